@@ -1,0 +1,2 @@
+# Re-estimate BN statistics after pruning.
+kind: auto

@@ -1,0 +1,2 @@
+# Re-estimate BN statistics after pruning, and again at the very end, after post-training quantization.
+kind: reestimate

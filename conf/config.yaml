@@ -1,0 +1,66 @@
+defaults:
+  - _self_
+  - model: small_cnn
+  - data: fashion_mini
+  - prune: none
+  - quant: none
+  - fold: auto
+  - bn: auto
+  - ema: none
+  - distill: none
+  - optim: sgd
+  - trainer: default
+  - logger: wandb
+  - experiment: null
+  - sweeps: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+seed: 0
+weights: null  # dense weights to start from, in place of training a baseline
+resume: null  # a checkpoint or a run's folder
+threads: null  # null: this job's share of the cores
+compile: false  # train through torch.compile
+cache_dir: ${oc.env:PARING_CACHE,outputs/cache}
+
+baseline:  # dense training, with AdamW on a cosine schedule
+  epochs: 8
+  lr: null  # null: 0.005 from scratch, 0.0005 from pretrained weights
+  weight_decay: 0.05
+  limit_train_batches: null
+
+calibration:  # the training images for ranges, BN statistics, second-order pruning and Taylor scores
+  samples: 1024
+  views: 1  # augmentations of each
+
+checkpoint:  # last.ckpt is also written after each epoch, and on SIGTERM and Ctrl-C
+  every_seconds: 120
+  every_steps: null
+  best: false  # keep best.ckpt as well, by validation accuracy
+  patience: null  # stop after this many validations with no gain
+
+export:
+  weight_storage: portable  # or int8: faster with VNNI and on Arm, wrong on other x86 processors
+  min_agreement: 0.99  # warn below this
+  latency_batch: 1
+  latency_threads: 1
+  latency_seconds: 1.0
+
+sensitivity:  # for `paring sensitivity`
+  kinds: [unstructured, nm, filter, bits]
+  sparsities: [0.3, 0.5, 0.7, 0.8, 0.9]
+  m: 4
+  bits: [2, 3, 4, 6, 8]
+  samples: 1000
+  exclude: []
+  memory_mb: 2048
+
+hydra:
+  output_subdir: null
+  job:
+    chdir: false
+  run:
+    dir: outputs/${paring_stamp:}
+  sweep:
+    dir: outputs/sweep-${paring_stamp:}
+    subdir: ${paring_job:${hydra.overrides.task}}

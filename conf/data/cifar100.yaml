@@ -1,0 +1,5 @@
+defaults: [_images]
+kind: cifar100
+root: ${cache_dir}/downloads
+download: true
+batch_size: 128

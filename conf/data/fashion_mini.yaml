@@ -1,0 +1,3 @@
+defaults: [_images]
+kind: fashion_mini
+pad: 0

@@ -1,0 +1,3 @@
+kind: ema
+decay: 0.99
+warmup: true

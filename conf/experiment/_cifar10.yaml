@@ -1,0 +1,7 @@
+# @package _global_
+# What the cifar10_* presets share. Each needs data.root, a class-folder CIFAR-10, and weights.
+defaults:
+  - override /model: resnet20
+  - override /data: folder
+data:
+  batch_size: 128

@@ -1,0 +1,12 @@
+# @package _global_
+# Half the MACs by removing channels, in three epochs.
+defaults:
+  - _cifar10
+  - override /prune: channel
+  - override /distill: kd
+prune:
+  macs: 0.5
+optim:
+  lr: 0.03
+trainer:
+  max_epochs: 3

@@ -1,0 +1,3 @@
+defaults: [_grids]
+kind: lsq
+calibration: mse

@@ -1,0 +1,4 @@
+defaults: [_grids]
+kind: ptq
+calibration: mse
+rounding: gptq  # or nearest

@@ -1,0 +1,5 @@
+import sys
+
+from paring.app.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Sensitivity, budgets and accounting. Everything here returns plain data."""

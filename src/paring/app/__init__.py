@@ -1,0 +1,1 @@
+"""The commands: configuration, and the stages of a run. Modules that need torch are imported late."""

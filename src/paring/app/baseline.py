@@ -1,0 +1,93 @@
+"""The dense baseline: the user's weights, or a training that is cached under a hash of all that affects it."""
+
+import hashlib
+import inspect
+import json
+from contextlib import suppress
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from paring import __version__
+from paring.analysis.tables import weights_hash
+from paring.app.assembling import model_from_file, new_model
+from paring.app.defaults import defaults_of
+from paring.app.fitting import fit, main_device
+from paring.app.monitoring import Monitor
+from paring.app.redaction import redact
+from paring.app.run_folder import locked
+from paring.app.saving import Saver
+from paring.app.terminal import Bars, say
+from paring.app.validation import Config
+from paring.data.loading import Data
+from paring.errors import ParingError
+from paring.files import write_bytes
+from paring.layers.running import faster_layout
+from paring.task import Classification, Optimization
+
+
+def model_identity(config: Config, model: nn.Module) -> list[object]:
+    """What tells one model from another. For a user's own, that includes the text of its code."""
+    sources = []
+    for kind in {type(module) for module in model.modules()} if config["model"]["kind"] == "custom" else ():
+        with suppress(OSError, TypeError):
+            sources.append(hashlib.sha256(Path(inspect.getfile(kind)).read_bytes()).hexdigest())
+    versions = [__version__, str(torch.__version__)]
+    return [redact(config["model"]), repr(model), sorted(set(sources)), weights_hash(model), *versions]
+
+
+def cache_key(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def _train(config: Config, data: Data, model: nn.Module, checkpoint: Path, bars: Bars) -> None:
+    settings, device = config["baseline"], main_device(config["trainer"])
+    rate = settings["lr"] or (5e-4 if config["model"].get("pretrained") else 5e-3)
+    optimization = Optimization("adamw", rate, weight_decay=settings["weight_decay"], warmup=0.15)
+    arguments = {
+        **defaults_of("trainer/default"),
+        "accelerator": device.type,
+        "devices": [device.index] if device.type == "cuda" else 1,
+        "max_epochs": settings["epochs"],
+        "limit_train_batches": settings["limit_train_batches"],
+    }
+    monitor = Monitor("Baseline", bars, lambda _: None, 50)
+    task = Classification(model, optimization, layout=faster_layout(model, torch.zeros(2, *data.shape)))
+    callbacks = [monitor, Saver(checkpoint, {}, monitor, config["checkpoint"])]
+    fit(
+        task,
+        data,
+        arguments,
+        callbacks,
+        seed=config["seed"],
+        checkpoint=checkpoint if checkpoint.exists() else None,
+    )
+
+
+def dense_baseline(config: Config, data: Data, bars: Bars) -> nn.Module:
+    classes = len(data.classes)
+    if config["weights"] is not None:
+        return model_from_file(config, classes, data.shape, Path(config["weights"]))
+    model = new_model(config, classes, data.shape, download=True)
+    if config["baseline"]["epochs"] == 0:
+        return model
+    machine = [main_device(config["trainer"]).type, torch.get_num_threads()]
+    training = [config["baseline"], config["seed"], config["data"].get("batch_size"), data.fingerprint]
+    folder = Path(
+        config["cache_dir"], f"baseline-{cache_key(model_identity(config, model), training, machine)}"
+    )
+    weights, checkpoint = folder / "dense.safetensors", folder / "last.ckpt"
+    with locked(folder, "Waiting for another job, which is training the same baseline"):
+        if weights.exists():
+            say(f"Baseline: cached in {folder}")
+        else:
+            _train(config, data, model, checkpoint, bars)
+            state = {name: tensor.cpu().contiguous().clone() for name, tensor in model.state_dict().items()}
+            write_bytes(weights, safetensors.torch.save(state))
+            checkpoint.unlink(missing_ok=True)
+    try:
+        return model_from_file(config, classes, data.shape, weights)
+    except ParingError as error:
+        raise ParingError(f"{error}\nDelete {folder} to train the baseline again.") from error

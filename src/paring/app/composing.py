@@ -1,0 +1,149 @@
+"""From the command line to a config, through Hydra."""
+
+import codecs
+import hashlib
+import os
+import re
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from hydra.version import setbase
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from paring.app.defaults import CONF, ROOT, defaults_of
+from paring.app.records import Record, is_free, key_of
+from paring.app.redaction import redact_text
+from paring.app.validation import not_among, validate
+from paring.errors import ParingError
+from paring.files import read_text, write_text
+
+_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+
+
+@dataclass
+class Request:
+    command: str
+    overrides: list[str]
+    config_dir: str | None = None
+    config_name: str = "config"
+
+    @property
+    def flags(self) -> list[str]:
+        folder = [] if self.config_dir is None else ["--config-dir", str(Path(self.config_dir).absolute())]
+        return folder + ([] if self.config_name == "config" else ["--config-name", self.config_name])
+
+
+def job_folder_name(overrides: Sequence[str]) -> str:
+    """The same for the same recipe, whatever its place in a sweep, and with no `=`, which Hydra cannot parse."""
+    recipe = sorted(redact_text(o.lstrip("+")) for o in overrides if not is_free(key_of(o)))
+    words = [re.sub(r"^[^=]*\.", "", override) for override in recipe if "/" not in override]
+    readable = "_".join(re.sub(r"[^\w.]+", "-", word, flags=re.ASCII).strip("-") for word in words)
+    return f"{readable[:70]}_{hashlib.sha256(ascii(recipe).encode()).hexdigest()[:6]}".lstrip("_.")
+
+
+def _readable_by_hydra(folder: Path) -> Path:
+    """A clean copy if need be: after a byte-order mark, Hydra silently misses a `# @package` line."""
+    if not folder.is_dir():
+        raise ParingError(f"--config-dir {folder} is not a folder")
+    files = sorted([*folder.glob("*.y*ml"), *folder.glob("*/*.y*ml"), *folder.glob("*/*/*.y*ml")])
+    if not any(path.suffix == ".yml" or path.read_bytes().startswith(_MARKS) for path in files):
+        return folder
+    texts = {path.relative_to(folder).with_suffix(".yaml"): read_text(path) for path in files}
+    copy = Path(
+        defaults_of("config")["cache_dir"], f"conf-{hashlib.sha256(ascii(texts).encode()).hexdigest()[:16]}"
+    )
+    for name, text in texts.items():
+        write_text(copy / name, text)
+    return copy.absolute()
+
+
+@contextmanager
+def hydra_for(request: Request) -> Iterator[Hydra]:
+    """Hydra without `@hydra.main`, which makes folders before a config is checked, and prints tracebacks."""
+    setbase("1.3")
+    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    OmegaConf.register_new_resolver("paring_stamp", lambda: stamp, replace=True)
+    OmegaConf.register_new_resolver("paring_job", job_folder_name, replace=True)
+    search = create_config_search_path(str(CONF))
+    search.append("sweeps", f"file://{ROOT}", SearchPathQuery(provider="main"))
+    if request.config_dir is not None:  # first, so that a user's file wins over a shipped one of its name
+        folder = _readable_by_hydra(Path(request.config_dir).expanduser().absolute())
+        search.prepend("command-line", f"file://{folder}")
+    GlobalHydra.instance().clear()
+    try:
+        yield Hydra.create_main_hydra2("paring", search)
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
+        text = str(error).partition("\nConfig search path")[0].partition("\nSee https")[0].strip()
+        hint = "\nQuote a value that holds spaces, commas or =, as in \"data.root='my, images'\"."
+        raise ParingError(
+            (text or str(error.__cause__)) + hint * ("Parse" in type(error).__name__)
+        ) from error
+    finally:
+        GlobalHydra.instance().clear()
+
+
+def quoted(text: str) -> str:
+    return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), text) + "'"
+
+
+def _for_hydra(hydra: Hydra, override: str) -> str:
+    """Let any key through to the schema, whose messages are better, and any path through the parser."""
+    key, equals, value = override.partition("=")
+    name = key.lstrip("+")
+    if not equals and not key.startswith("~"):
+        raise ParingError(f"{override!r} is not an override; write KEY=VALUE, with no spaces around the =")
+    if key.startswith("~"):
+        return override
+    if options := [o for o in hydra.config_loader.get_group_options(name) if not o.startswith("_")]:
+        for choice in value.split(",") if re.fullmatch(r"[\w,-]+", value) else ():
+            if choice not in options and (choice != "null" or name not in ("experiment", "sweeps")):
+                raise ParingError(not_among(f"{name}={choice} is not an option", choice, options))
+        shipped = (CONF / name).is_dir() or name == "sweeps"
+        return f"{name}={value}" if shipped else override
+    if not re.search(r"^['\"\[{]|\$\{|^\w+\(.*\)$|,", value) and re.search(
+        r"[^\w./:*@+\- ]", value, re.ASCII
+    ):
+        value = quoted(value)
+    return f"{key}={value}" if name.startswith("hydra") else f"++{name}={value}"
+
+
+def prepared(hydra: Hydra, overrides: Sequence[str]) -> list[str]:
+    return [_for_hydra(hydra, override) for override in overrides]
+
+
+def compose(hydra: Hydra, request: Request, *, multirun: bool = False) -> DictConfig:
+    mode = RunMode.MULTIRUN if multirun else RunMode.RUN
+    return hydra.compose_config(request.config_name, prepared(hydra, request.overrides), mode)
+
+
+def plain_values(composed: DictConfig) -> dict[str, Any]:
+    try:
+        values = {str(key): composed[key] for key in composed if key != "hydra"}
+        return {
+            key: OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+            if OmegaConf.is_config(value)
+            else value
+            for key, value in values.items()
+        }
+    except OmegaConfBaseException as error:
+        raise ParingError(str(error).partition("\n")[0]) from error
+
+
+def record_of(request: Request, composed: DictConfig, settings: Any) -> Record:
+    """`settings` is the `hydra` part of the config."""
+    given = [re.sub(r"^\+\+", "", override) for override in settings.overrides.task]
+    overrides = [override for override in given if key_of(override) != "sweeps"]
+    choices = {group: choice for group, choice in settings.runtime.choices.items() if "/" not in group}
+    return Record(request.command, validate(plain_values(composed)), overrides, request.flags, choices)

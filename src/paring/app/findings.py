@@ -1,0 +1,27 @@
+"""The context that a run gives its methods: data in, and sensitivity tables and plans out to its folder."""
+
+from paring.app.run_folder import RunFolder
+from paring.app.terminal import Bars, show_plan
+from paring.app.validation import Config
+from paring.callbacks.base import Context
+from paring.data.loading import Data, first_samples
+from paring.files import read_mapping, write_json
+
+
+def context_for(config: Config, folder: RunFolder, data: Data, bars: Bars) -> Context:
+    calibration = config["calibration"]
+    findings = {path.stem: read_mapping(path) for path in folder.path.glob("sensitivity*.json")}
+
+    def keep(name: str) -> None:
+        write_json(folder.path / f"{name}.json", findings[name])
+        if name.startswith("plan"):
+            show_plan(findings[name])
+
+    return Context(
+        train_batches=lambda: data.calibration(config["seed"], calibration["samples"], calibration["views"]),
+        validation_batches=lambda samples: list(first_samples(data.evaluation("val"), samples)),
+        trains=config["trainer"]["max_epochs"] > 0,
+        progress=bars,
+        findings=findings,
+        on_finding=keep,
+    )

@@ -1,0 +1,74 @@
+"""What identifies a run, and how two runs differ."""
+
+import json
+import shlex
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from paring.app.redaction import redact, redact_text
+from paring.app.validation import Config
+
+FORMAT = 1
+_FREE = ("logger", "resume", "threads", "cache_dir", "checkpoint.every_seconds", "checkpoint.every_steps", "export",
+         "data.workers", "data.memory_mb", "data.download", "trainer.enable_progress_bar", "hydra", "sweeps",
+         "trainer.log_every_n_steps", "sensitivity.memory_mb")  # fmt: skip
+
+
+def is_free(key: str) -> bool:
+    """Whether `key` may change on resume, because it is no part of the recipe."""
+    return any(key == free or key.startswith((f"{free}.", f"{free}/")) for free in _FREE)
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict) and not prefix:
+            yield from flatten(value, f"{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def differences(old: Config, new: Config, ignored: tuple[str, ...] = ()) -> list[str]:
+    """One line for each part of the recipe that differs."""
+    before, after = dict(flatten(redact(old))), dict(flatten(redact(new)))
+    swapped = [
+        key.removesuffix("kind") for key in before if key.endswith(".kind") and before[key] != after.get(key)
+    ]
+    return [
+        f"  {key.removesuffix('.kind')}: {json.dumps(before.get(key))} -> {json.dumps(after.get(key))}"
+        for key in {**before, **after}
+        if before.get(key) != after.get(key)
+        and not is_free(key)
+        and key not in ignored
+        and (key.endswith(".kind") or not key.startswith(tuple(swapped)))
+    ]
+
+
+@dataclass
+class Record:
+    """A job as it was asked for. It is stored, without credentials, in `run.json` and in each checkpoint."""
+
+    command: str
+    config: Config
+    overrides: list[str]
+    flags: list[str] = field(default_factory=list)
+    choices: dict[str, Any] = field(default_factory=dict)
+    """The option chosen in each config group."""
+    run_id: str = ""
+    group: str | None = None
+    threads: int = 0
+
+    def stored(self) -> dict[str, Any]:
+        result: dict[str, Any] = {"format": FORMAT, **redact(asdict(self))}
+        return result
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> "Record":
+        return cls(**{entry.name: stored[entry.name] for entry in fields(cls) if entry.name in stored})
+
+    def shell_command(self) -> str:
+        return shlex.join(["paring", self.command, *self.flags, *map(redact_text, self.overrides)])

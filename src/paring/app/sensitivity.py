@@ -1,0 +1,52 @@
+"""`paring sensitivity`: one table for each kind of damage, written after every layer."""
+
+import warnings
+from contextlib import closing
+
+import torch
+
+from paring.analysis.probes import probes_for
+from paring.analysis.scanning import Scanner
+from paring.analysis.tables import Table
+from paring.app.assembling import load_data
+from paring.app.baseline import dense_baseline
+from paring.app.findings import context_for
+from paring.app.fitting import main_device
+from paring.app.records import Record
+from paring.app.reporting import close_scan, tracked
+from paring.app.run_folder import RunFolder
+from paring.app.terminal import Bars
+from paring.errors import ParingWarning
+
+
+def scan(record: Record, folder: RunFolder) -> None:
+    config, settings = record.config, record.config["sensitivity"]
+    torch.set_num_threads(record.threads)
+    if chosen := [f"{g}={config[g]['kind']}" for g in ("prune", "quant") if config[g]["kind"] != "none"]:
+        message = f"a scan is of the dense model, so {chosen[0]} has no effect; see sensitivity.kinds"
+        warnings.warn(message, ParingWarning, stacklevel=1)
+    with closing(Bars(enabled=config["trainer"]["enable_progress_bar"])) as bars:
+        data = load_data(config, bars)
+        for note in data.notes:
+            warnings.warn(note, ParingWarning, stacklevel=1)
+        with tracked(record, folder.path) as tracker:
+            model = dense_baseline(config, data, bars).to(main_device(config["trainer"]))
+            context = context_for(config, folder, data, bars)
+            batches = context.validation_batches(settings["samples"])
+            scanner = Scanner(model, batches, exclude=settings["exclude"], memory_mb=settings["memory_mb"])
+            levels = {"nm": range(1, settings["m"]), "bits": settings["bits"]}
+            kinds = sorted(
+                set(settings["kinds"]), key=lambda kind: (kind != "unstructured", kind == "bits", kind)
+            )
+            for kind in kinds:
+                name = "sensitivity" if kind == kinds[0] != "bits" else f"sensitivity_{kind}"
+
+                def on_layer(table: Table, done: int, total: int, name: str = name) -> None:
+                    context.report(name, table)
+                    bars(f"Sensitivity ({table['kind']})", done, total)
+
+                probes = probes_for(kind, levels.get(kind, settings["sparsities"]), settings["m"])
+                context.report(
+                    name, scanner.scan(probes, earlier=context.findings.get(name), on_layer=on_layer)
+                )
+            close_scan(folder, tracker)

@@ -1,0 +1,136 @@
+"""Multiruns. Each job gets a process of its own, so that no failure, even a crash, reaches another."""
+
+import os
+import shlex
+import signal
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra._internal.hydra import Hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from omegaconf import DictConfig
+
+from paring.app.children import spawn
+from paring.app.composing import Request, prepared, quoted, record_of
+from paring.app.process import SIGNALS, Interrupted, cores
+from paring.app.records import differences, key_of
+from paring.app.redaction import redact, redact_text
+from paring.app.reporting import close_sweep
+from paring.app.run_folder import RunFolder, locked
+from paring.app.terminal import say
+from paring.app.validation import Config, validate
+from paring.errors import ParingError
+from paring.files import write_text
+
+_STOPPED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
+_REQUEUE_SECONDS = 150
+
+
+@dataclass
+class Outcome:
+    name: str
+    folder: Path
+    config: Config | None = None
+    error: str | None = None
+
+
+def _share_of_cores(launcher: Any) -> int:
+    if "n_jobs" in launcher:  # joblib, where -1 means one job for each core
+        return max(
+            cores() // (launcher.n_jobs if launcher.n_jobs > 0 else max(cores() + 1 + launcher.n_jobs, 1)), 1
+        )
+    if "cpus_per_task" in launcher:
+        return int(launcher.cpus_per_task or 1)
+    return int(os.environ.get("OMP_NUM_THREADS") or cores())
+
+
+def _supervise(child: Any) -> int:
+    try:
+        status: int = child.wait()
+        if status in _STOPPED and "SUBMITIT_EXECUTOR" in os.environ:
+            # Returning would count as done. The scheduler's next signal requeues the job, or ends it.
+            time.sleep(_REQUEUE_SECONDS)
+        return status
+    finally:
+        child.terminate()  # a job that is still running saves, and stops
+        child.wait()
+        child.stdin.close()
+
+
+def _job(request: Request, sweep: Path, composed: DictConfig) -> Outcome:
+    settings = HydraConfig.get()
+    folder = RunFolder(Path(settings.runtime.output_dir))
+    outcome = Outcome(redact_text(" ".join(o.lstrip("+") for o in settings.overrides.task)), folder.path)
+    try:
+        record = record_of(request, composed, settings)
+        outcome.config, earlier = redact(record.config), folder.record()
+        if folder.summary.exists() and earlier and not differences(validate(earlier.config), record.config):
+            say(f"Job {settings.job.num} has finished already: {outcome.name}")
+            return outcome
+    except ParingError as error:
+        return replace(outcome, error=str(error))
+    record.group, record.threads = sweep.name, _share_of_cores(settings.launcher)
+    say(f"Job {settings.job.num}: {outcome.name}")
+    status = _supervise(spawn(record, folder.path))
+    if status in _STOPPED:
+        raise Interrupted(status - 128)
+    if status:
+        died = (
+            f"it was killed by {signal.Signals(-status).name}"
+            if status < 0
+            else f"it exited with status {status}"
+        )
+        outcome.error = folder.failure.read_text() if folder.failure.exists() else died
+    return outcome
+
+
+def _remove_credentials(dump: Path) -> None:
+    with suppress(OSError, yaml.YAMLError, ParingError):
+        write_text(dump, yaml.safe_dump(redact(yaml.safe_load(dump.read_text()))))
+
+
+def _guarded_job(request: Request, sweep: Path, composed: DictConfig) -> Outcome:
+    _remove_credentials(sweep / "multirun.yaml")  # Hydra writes it just before the first job
+    return _job(request, sweep, composed)
+
+
+def run_sweep(hydra: Hydra, request: Request, sweep: Path) -> None:
+    kept = [override for override in request.overrides if key_of(override) != "hydra.sweep.dir"]
+    overrides = [*prepared(hydra, kept), f"hydra.sweep.dir={quoted(str(sweep))}", "hydra.mode=MULTIRUN"]
+    again = shlex.join(["paring", request.command, "-m", *request.flags, *kept, f"hydra.sweep.dir={sweep}"])
+    with locked(sweep, f"Waiting for another process to leave {sweep}", 20):
+        try:
+            batches = hydra.multirun(
+                request.config_name, partial(_guarded_job, request, sweep), overrides, False
+            )
+        except (Interrupted, HydraException):
+            if SIGNALS.pending or any(sweep.glob("*/run.json")):
+                say(f"Stopped. To go on: {redact_text(again)}")
+            raise
+        except Exception as error:
+            if not type(error).__module__.startswith(("submitit", "joblib")):
+                raise
+            lost = [
+                path.parent.name
+                for path in sweep.glob("*/run.json")
+                if not RunFolder(path.parent).summary.exists()
+            ]
+            raise ParingError(
+                f"the launcher failed: {str(error).strip().partition(chr(10))[0]}\n"
+                f"Unfinished: {', '.join(lost) or 'no job had started'}\nTo go on: {again}"
+            ) from error
+        finally:
+            _remove_credentials(sweep / "multirun.yaml")
+        outcomes: list[Outcome] = [job.return_value for batch in batches for job in batch]
+        failures = {outcome.name: outcome.error for outcome in outcomes if outcome.error is not None}
+        if configs := [outcome.config for outcome in outcomes if outcome.config and outcome.error is None]:
+            close_sweep(sweep, configs[0]["logger"], failures)
+    if failures:
+        lines = "".join(f"\n  {name}: {cause}" for name, cause in failures.items())
+        raise ParingError(f"{len(failures)} of {len(outcomes)} jobs failed:{lines}\nTo retry them: {again}")

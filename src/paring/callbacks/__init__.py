@@ -1,0 +1,1 @@
+"""Lightning callbacks, which say when each method acts."""

@@ -1,0 +1,73 @@
+"""An exponential moving average of the weights, which evaluation and the export use."""
+
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+
+from paring.callbacks.base import CompressionCallback, Stage
+from paring.errors import ParingError
+from paring.layers.sync import averaged_tensors, blend, warmed_up
+
+
+class EMA(CompressionCallback):
+    """Averages raw weights and BN statistics by name after each optimizer step.
+
+    The live masks and ranges apply to the average as they do to the live weights. The average stands in
+    during validation, and becomes the model's own when training ends.
+    """
+
+    stage = Stage.AVERAGE
+
+    def __init__(self, decay: float = 0.999, *, warmup: bool = True, **shared: Any) -> None:
+        super().__init__(**shared)
+        if not 0 <= decay <= 1:
+            raise ParingError(f"decay={decay} must be from 0 to 1")
+        self.decay, self.warmup = decay, warmup
+        self.average: dict[str, Tensor] = {}
+        self.live: dict[str, Tensor] = {}
+        self.step = 0
+
+    def _snapshot(self) -> dict[str, Tensor]:
+        return {name: tensor.clone() for name, tensor in averaged_tensors(self.model).items()}
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.tensors = averaged_tensors(self.model)
+        average = self.average or self._snapshot()
+        self.average = {name: average[name].to(tensor.device) for name, tensor in self.tensors.items()}
+        self.step = trainer.global_step
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if trainer.global_step > self.step:
+            blend(self.tensors, self.average, warmed_up(self.decay, self.step) if self.warmup else self.decay)
+            self.step = trainer.global_step
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.average:
+            self.live = self._snapshot()
+            blend(self.average, averaged_tensors(self.model), 0)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.live:
+            blend(self.live, averaged_tensors(self.model), 0)
+            self.live = {}
+
+    on_test_start = on_predict_start = on_validation_start
+    on_test_end = on_predict_end = on_validation_end
+
+    def finish(self) -> None:
+        if self.average:
+            blend(self.average, averaged_tensors(self.model), 0)
+            self.average = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"average": self.average}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.average = {name: tensor.clone() for name, tensor in state_dict["average"].items()}
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        super().on_save_checkpoint(trainer, pl_module, checkpoint)
+        checkpoint["paring"]["evaluated"] = self.average

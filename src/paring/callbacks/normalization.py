@@ -1,0 +1,82 @@
+"""When batch norms are folded, frozen and re-estimated."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+
+from paring.callbacks.base import CompressionCallback, Stage, total_steps
+from paring.errors import ParingError, require_choice
+from paring.layers.folding import fold_bn, freeze_bn, reestimate_bn
+
+_AUTO_FREEZE = 0.8  # of the training
+
+
+class BNFolding(CompressionCallback):
+    """Folds batch norms, and freezes them once global_step >= `freeze_bn_delay`.
+
+    The delay may be "auto" (the last fifth of training is frozen) or None (never). `freeze_bn` and
+    `unfreeze_bn` work by hand at any time, and the delay does not overrule them afterwards.
+    """
+
+    stage = Stage.FOLD
+
+    def __init__(
+        self,
+        mode: str = "fast",
+        *,
+        freeze_bn_delay: int | str | None = "auto",
+        pairs: Mapping[str, str] | None = None,
+        **shared: Any,
+    ) -> None:
+        super().__init__(**shared)
+        require_choice("mode", mode, ("fast", "exact"))
+        delay = freeze_bn_delay
+        if delay not in (None, "auto") and not (isinstance(delay, int) and delay >= 0):
+            raise ParingError(f"freeze_bn_delay={delay!r} must be a number of steps, 'auto' or None")
+        self.mode, self.delay, self.pairs, self.decided = mode, delay, pairs, False
+
+    def apply(self) -> None:
+        fold_bn(self.model, self.mode, pairs=self.pairs, example_input=self.context.example)
+
+    def freeze_bn(self, frozen: bool = True) -> None:
+        freeze_bn(self.model, frozen)
+        self.decided = True
+
+    def unfreeze_bn(self) -> None:
+        self.freeze_bn(False)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.freeze_at = (
+            int(total_steps(trainer) * _AUTO_FREEZE + 0.5) if self.delay == "auto" else self.delay
+        )
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if not self.decided and isinstance(self.freeze_at, int) and trainer.global_step >= self.freeze_at:
+            self.freeze_bn()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"decided": self.decided}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.decided = state_dict["decided"]
+
+
+class BNReestimation(CompressionCallback):
+    """Re-estimates BN statistics `after_pruning`, and `at_end`, which follows post-training quantization."""
+
+    stage = Stage.REESTIMATE
+
+    def __init__(self, *, after_pruning: bool = True, at_end: bool = False, **shared: Any) -> None:
+        super().__init__(**shared)
+        self.after_pruning, self.at_end = after_pruning, at_end
+
+    def apply(self) -> None:
+        if self.after_pruning:
+            reestimate_bn(self.model, self.context.inputs)
+
+    def finish(self) -> None:
+        if self.at_end:
+            reestimate_bn(self.model, self.context.inputs)

@@ -1,0 +1,207 @@
+"""When masks are set and moved."""
+
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+
+from paring.callbacks.base import CompressionCallback, Stage, steps_per_epoch, total_steps
+from paring.errors import ParingError
+from paring.layers import pruning
+from paring.layers.compressed import masked_layers
+from paring.layers.permuting import permute_channels
+from paring.layers.second_order import prune_obs
+from paring.layers.selection import LayerTypes
+from paring.sparsity.nm import nm_mask, require_pattern
+from paring.sparsity.schedule import cubic_sparsity, update_steps
+
+_DEFAULT_WINDOW = 0.75  # of the training, which leaves the last quarter to recover
+
+
+class _Pruning(CompressionCallback):
+    stage = Stage.PRUNE
+
+    def __init__(
+        self, *, exclude: Collection[str] = (), layer_types: LayerTypes | None = None, **shared: Any
+    ) -> None:
+        super().__init__(**shared)
+        self.selection: dict[str, Any] = {"exclude": exclude, "layer_types": layer_types}
+
+
+class MagnitudePruning(_Pruning):
+    """Prunes every `mini_batch_pruning_frequency` optimizer steps while start_epoch <= epoch < end_epoch.
+
+    The last mask stays. With `regrow`, earlier updates only zero the weights, which may then grow back.
+    With `initial_sparsity`, the sparsity rises from it along a cubic curve. With no training it prunes at once.
+    """
+
+    def __init__(
+        self,
+        sparsity: float | Mapping[str, float] | None = None,
+        *,
+        threshold: float | None = None,
+        scope: str = "global",
+        block: Sequence[int] = (1, 1),
+        initial_sparsity: float | None = None,
+        start_epoch: float = 0,
+        end_epoch: float | None = None,
+        mini_batch_pruning_frequency: int = 50,
+        regrow: bool = False,
+        **shared: Any,
+    ) -> None:
+        super().__init__(**shared)
+        pruning.require_magnitude_options(sparsity, threshold, scope, block)
+        if (
+            mini_batch_pruning_frequency < 1
+            or start_epoch < 0
+            or (end_epoch is not None and end_epoch <= start_epoch)
+        ):
+            raise ParingError("pruning needs 0 <= start_epoch < end_epoch, and a frequency of at least 1")
+        if initial_sparsity is not None and threshold is not None:
+            raise ParingError("gradual pruning needs a sparsity, not a threshold")
+        self.sparsity, self.initial, self.regrow = sparsity, initial_sparsity, regrow
+        self.options: dict[str, Any] = {"threshold": threshold, "scope": scope, "block": block}
+        self.window, self.frequency = (start_epoch, end_epoch), mini_batch_pruning_frequency
+        self.updates = range(1)
+
+    def _targets(self, layers: pruning.Layers) -> float | dict[str, float] | None:
+        if isinstance(self.sparsity, Mapping):
+            return pruning.layer_ratios(self.model, layers, self.sparsity)
+        return self.sparsity
+
+    def apply(self) -> None:
+        layers = pruning.prunable_layers(self.model, example_input=self.context.example, **self.selection)
+        if isinstance(targets := self._targets(layers), dict):
+            layers = {name: layers[name] for name in targets}
+        pruning.open_masks(self.model, layers)
+        if not self.context.trains or (self.window[0] == 0 and self.initial is None):
+            self._update(1.0, last=True)
+
+    def _update(self, progress: float, *, last: bool) -> None:
+        layers = masked_layers(self.model)
+        targets = self._targets(layers)
+        if (initial := self.initial) is not None and isinstance(targets, dict):
+            targets = {
+                name: cubic_sparsity(progress, min(initial, end), end) for name, end in targets.items()
+            }
+        elif initial is not None and isinstance(targets, int | float):
+            targets = cubic_sparsity(progress, min(initial, targets), targets)
+        for name, mask in pruning.magnitude_masks(layers, targets, **self.options).items():
+            pruning.set_mask(layers[name], mask)
+            if self.regrow and not last:
+                pruning.set_mask(layers[name], torch.ones_like(mask))
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        epoch, total = steps_per_epoch(trainer), total_steps(trainer)
+        start, end = self.window
+        first = int(start * epoch)
+        if first >= total:
+            raise ParingError(f"start_epoch={start} is past the end of training, so nothing would be pruned")
+        stop = (
+            first + round((total - first) * _DEFAULT_WINDOW)
+            if end is None
+            else min(round(end * epoch), total)
+        )
+        self.updates = update_steps(first, stop, self.frequency)
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        step, updates = trainer.global_step, self.updates
+        if step in updates and batch_idx % trainer.accumulate_grad_batches == 0:
+            progress = updates.index(step) / (len(updates) - 1) if len(updates) > 1 else 1.0
+            self._update(progress, last=step == updates[-1])
+
+    def settled(self, trainer: Trainer) -> bool:
+        steady = self.initial is None and not self.regrow and self.options["threshold"] is None
+        return trainer.global_step > self.updates[0 if steady else -1]
+
+
+class GradualPruning(MagnitudePruning):
+    """Magnitude pruning on the cubic schedule of Zhu and Gupta (2017)."""
+
+    def __init__(
+        self,
+        sparsity: float | Mapping[str, float],
+        *,
+        initial_sparsity: float = 0.0,
+        mini_batch_pruning_frequency: int = 10,
+        **options: Any,
+    ) -> None:
+        frequency = mini_batch_pruning_frequency
+        super().__init__(
+            sparsity, initial_sparsity=initial_sparsity, mini_batch_pruning_frequency=frequency, **options
+        )
+
+
+class ASP(_Pruning):
+    """Sets N:M masks before training and keeps them. `permute` reorders channels first."""
+
+    def __init__(
+        self, n: int = 2, m: int = 4, *, mask_algo: str = "mask_1d", permute: bool = False, **shared: Any
+    ) -> None:
+        super().__init__(**shared)
+        require_pattern(n, m, mask_algo)
+        self.n, self.m, self.mask_algo, self.permute = n, m, mask_algo, permute
+
+    def apply(self) -> None:
+        if self.permute:
+            permute_channels(self.model, self.context.example, self.n, self.m, **self.selection)
+        self._prune(n=self.n, m=self.m, mask_algo=self.mask_algo, **self.selection)
+
+    def _prune(self, **options: Any) -> None:
+        pruning.prune_nm(self.model, example_input=self.context.example, **options)
+
+
+class SecondOrderPruning(ASP):
+    """`prune_obs` before training: to `sparsity`, or to n:m if that is None."""
+
+    def __init__(
+        self,
+        sparsity: float | None = None,
+        *,
+        scope: str = "global",
+        damping: float = 0.01,
+        iterations: int = 100,
+        positions: int = 1 << 17,
+        refit_dense: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self.permute &= sparsity is None  # the order of channels means nothing to an unstructured mask
+        self.solver: dict[str, Any] = {
+            "sparsity": sparsity,
+            "scope": scope,
+            "damping": damping,
+            "iterations": iterations,
+            "positions": positions,
+            "refit_dense": refit_dense,
+        }
+
+    def _prune(self, **options: Any) -> None:
+        progress = partial(self.context.progress, "Second-order pruning")
+        prune_obs(self.model, self.context.inputs, progress=progress, **self.solver, **options)
+
+
+class SRSTE(ASP):
+    """N:M masks that are chosen again at every step, from weights that all keep training."""
+
+    def __init__(self, n: int = 2, m: int = 4, *, decay: float = 2e-4, **options: Any) -> None:
+        super().__init__(n, m, **options)
+        self.decay = decay
+
+    def _prune(self, **options: Any) -> None:
+        super()._prune(straight_through=True, **options)
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if batch_idx % trainer.accumulate_grad_batches == 0:
+            for layer in masked_layers(self.model).values():
+                pruning.set_mask(layer, nm_mask(layer.raw_weight, self.n, self.m, self.mask_algo))
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
+        super().on_before_optimizer_step(trainer, pl_module, optimizer)
+        pruning.decay_pruned_weights(self.model, self.decay)

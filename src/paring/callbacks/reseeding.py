@@ -1,0 +1,19 @@
+"""Randomness that is a function of the position in training, so that a resumed run repeats it."""
+
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from paring.seeding import seed_everything
+
+
+class Reseeding(Callback):
+    """Seeds dropout and the like afresh for each batch. Lightning's checkpoints hold no generator state."""
+
+    def __init__(self, seed: int = 0) -> None:
+        self.seed = seed
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        seed_everything(self.seed, "step", trainer.current_epoch, batch_idx, trainer.global_rank)

@@ -1,0 +1,35 @@
+"""Getting the sensitivity table that a method plans with."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from paring.analysis.probes import Probe
+from paring.analysis.scanning import Scanner
+from paring.analysis.tables import Table, read_table, require_match
+from paring.callbacks.base import Context
+
+
+def table_for(
+    scanner: Scanner,
+    probes: Sequence[Probe],
+    context: Context,
+    given: str | Path | None,
+    names: Collection[str],
+) -> Table:
+    """The table in the file `given`, checked against the model; without one, a new scan."""
+    kind = probes[0].kind
+    label = "sensitivity_bits" if kind == "bits" else "sensitivity"
+
+    def on_layer(table: Table, done: int, total: int) -> None:
+        context.report(label, table)
+        context.progress(f"Sensitivity ({kind})", done, total)
+
+    if given is None:
+        table = scanner.scan(
+            probes, whole_model=False, earlier=context.findings.get(label), on_layer=on_layer
+        )
+    else:
+        table = read_table(Path(given))
+        require_match(table, kind, scanner.weights_hash, names)
+    context.report(label, table)
+    return table

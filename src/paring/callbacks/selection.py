@@ -1,0 +1,28 @@
+"""Lightning's checkpointing and early stopping, held back until the model is fully compressed."""
+
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+
+from paring.callbacks.base import methods_of
+
+
+def _settled(trainer: Trainer) -> bool:
+    return all(method.settled(trainer) for method in methods_of(trainer))
+
+
+class CompressedCheckpoint(ModelCheckpoint):
+    """A denser model always scores better, so it must not compete for "best"."""
+
+    def _save_topk_checkpoint(self, trainer: Trainer, monitor_candidates: dict[str, Any]) -> None:
+        if _settled(trainer):
+            super()._save_topk_checkpoint(trainer, monitor_candidates)
+
+
+class CompressedEarlyStopping(EarlyStopping):
+    """Accuracy falls while sparsity rises, which must not stop the run."""
+
+    def _run_early_stopping_check(self, trainer: Trainer) -> None:
+        if _settled(trainer):
+            super()._run_early_stopping_check(trainer)

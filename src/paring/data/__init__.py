@@ -1,0 +1,1 @@
+"""Image classification data. Nothing here knows of compression."""

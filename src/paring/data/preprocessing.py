@@ -1,0 +1,114 @@
+"""From an image to the model's input: fitting to size, augmenting and normalising."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+
+from paring.errors import ParingError
+
+Pixels = NDArray[np.uint8]
+_STATISTICS = {3: ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), 1: ((0.449,), (0.226,))}
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Scale an image to cover `stored`, crop `size` from the centre, divide by 255 and normalise.
+
+    What is left as None comes from the data, in `resolved`.
+    """
+
+    size: tuple[int, int] | None = None
+    channels: int | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    crop_share: float = 1.0
+    interpolation: str = "bilinear"
+    usual_size: int = 224
+    """Used for images of mixed sizes, or over four times as large."""
+
+    def resolved(self, native: tuple[int, int] | None, channels: int) -> "Preprocessing":
+        if native is None or max(native) > 4 * self.usual_size:
+            native = (self.usual_size, self.usual_size)
+        channels = self.channels or channels
+        mean, std = (
+            given or usual for given, usual in zip((self.mean, self.std), _STATISTICS[channels], strict=True)
+        )
+        if len(mean) != channels or len(std) != channels:
+            raise ParingError(f"data.mean and data.std need one value for each of the {channels} channels")
+        return replace(self, size=self.size or native, channels=channels, mean=mean, std=std)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        assert self.size is not None and self.channels is not None
+        return (self.channels, *self.size)
+
+    @property
+    def stored(self) -> tuple[int, int]:
+        _, height, width = self.shape
+        return int(height / self.crop_share + 1e-6), int(width / self.crop_share + 1e-6)
+
+    def fit(self, image: Image.Image) -> Pixels:
+        """[H, W, C] at the stored size."""
+        height, width = self.stored
+        image = image.convert("RGB" if self.channels == 3 else "L")
+        if image.size != (width, height):
+            scale = max(width / image.width, height / image.height)
+            # As a resize to whole pixels and then a crop, but without computing the part that is cut off.
+            wide, high = (
+                max(int(image.width * scale + 1e-6), width),
+                max(int(image.height * scale + 1e-6), height),
+            )
+            left, top = round((wide - width) / 2), round((high - height) / 2)
+            across, down = image.width / wide, image.height / high
+            right, bottom = (
+                min((left + width) * across, image.width),
+                min((top + height) * down, image.height),
+            )
+            method = Image.Resampling[self.interpolation.upper()]
+            image = image.resize((width, height), method, (left * across, top * down, right, bottom))
+        return np.asarray(image).reshape(height, width, -1)
+
+    def _normalised(self, images: Tensor) -> Tensor:
+        width = images.shape[2]  # whole rows at once, since broadcasting over 3 channels is slow
+        mean, std = torch.tensor(self.mean).repeat(width), torch.tensor(self.std).repeat(width)
+        return (
+            images.flatten(2).float().div_(255).sub_(mean).div_(std).reshape(images.shape).permute(0, 3, 1, 2)
+        )
+
+    def plain(self, images: Tensor) -> Tensor:
+        """uint8 [B, H, W, C] -> float [B, C, h, w]"""
+        _, height, width = self.shape
+        top, left = round((images.shape[1] - height) / 2), round((images.shape[2] - width) / 2)
+        return self._normalised(images[:, top : top + height, left : left + width])
+
+    def augmented(self, images: Tensor, generator: torch.Generator, *, pad: int | None, flip: bool) -> Tensor:
+        """A random crop and flip of each image. By default an image with no margin is padded by an eighth."""
+        _, height, width = self.shape
+        if pad is None:
+            pad = min(height, width) // 8 if self.stored == (height, width) else 0
+        crops = (
+            F.pad(images, (0, 0, pad, pad, pad, pad)).unfold(1, height, 1).unfold(2, width, 1).movedim(3, -1)
+        )
+        top, left = (torch.randint(count, (len(images),), generator=generator) for count in crops.shape[1:3])
+        images = crops[torch.arange(len(images)), top, left]
+        if flip:
+            chosen = (torch.rand(len(images), generator=generator) < 0.5).nonzero()[:, 0]
+            images[chosen] = images[chosen].flip(2)
+        return self._normalised(images)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "color": "RGB" if self.channels == 3 else "L",
+            "resize_to_cover": list(self.stored),
+            "interpolation": self.interpolation,
+            "center_crop": list(self.shape[1:]),
+            "divide_by": 255,
+            "mean": list(self.mean or ()),
+            "std": list(self.std or ()),
+        }

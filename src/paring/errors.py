@@ -1,0 +1,22 @@
+"""What Paring raises and warns with."""
+
+from collections.abc import Collection
+
+
+class ParingError(ValueError):
+    """Something the user can put right. Commands show the message without a traceback."""
+
+
+class ParingWarning(UserWarning):
+    """A result differs from what the user is likely to expect."""
+
+
+def require_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in choices:
+        raise ParingError(f"{name}={value!r} is not one of: {', '.join(map(str, choices))}")
+
+
+def name_some(names: Collection[object], limit: int = 6) -> str:
+    """Join the first few names, and count the rest."""
+    shown = ", ".join(str(name) for name in list(names)[:limit])
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"

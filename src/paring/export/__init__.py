@@ -1,0 +1,1 @@
+"""The deployable files, and their verification in ONNX Runtime."""

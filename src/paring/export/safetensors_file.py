@@ -1,0 +1,20 @@
+"""Writing the final weights for plain PyTorch."""
+
+import json
+from pathlib import Path
+
+import safetensors.torch
+from torch import nn
+
+from paring.files import write_bytes
+from paring.layers.adoption import uncompiled
+from paring.layers.checkpoints import FORMAT
+from paring.layers.plain import plain_state
+from paring.layers.recipe import recipe_of
+
+
+def export_safetensors(model: nn.Module, path: str | Path) -> None:
+    """A state dict for the uncompressed class, with zeros and rounding baked in. Removed channels are noted."""
+    model = uncompiled(model)
+    note = {"format": FORMAT, "channels": recipe_of(model).get("channels", [])}
+    write_bytes(Path(path), safetensors.torch.save(plain_state(model), {"paring": json.dumps(note)}))

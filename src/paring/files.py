@@ -1,0 +1,109 @@
+"""Writing files whole or not at all, and reading the ones that people type."""
+
+import codecs
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import yaml
+
+from paring.errors import ParingError
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Open a sibling of `path`, then sync it and rename it over `path`. A failure leaves `path` as it was."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(path)
+    except (OSError, RuntimeError) as error:
+        # torch.save reports a failed write as a RuntimeError raised while handling the OSError.
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError):
+            raise
+        raise ParingError(
+            f"cannot write {path}: {cause.strerror or cause}. Any earlier version of the file is intact."
+        ) from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with replacing(path) as stream:
+        stream.write(content)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode(errors="backslashreplace"))
+
+
+def write_json(path: Path, content: object) -> None:
+    write_text(path, json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def read_text(path: Path) -> str:
+    """Read UTF-8, or UTF-16 with a byte-order mark (which PowerShell writes)."""
+    try:
+        raw = path.read_bytes()
+        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return raw.decode("utf-16" if wide else "utf-8-sig")
+    except OSError as error:
+        raise ParingError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise ParingError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+
+
+def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    mapping: dict[Any, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ParingError(f"the key {key!r} appears twice")
+        mapping[key] = value
+    return mapping
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads `1e-3` as a number, keeps keys as typed (layer `1.10` is not 1.1) and refuses repeated keys."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        return _without_repeats([(str(k.value), self.construct_object(v, deep=True)) for k, v in node.value])
+
+
+_Loader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+0123456789.")
+)
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    """Read a JSON or YAML file that holds a mapping."""
+    text = read_text(path)
+    try:
+        if path.suffix.lower() == ".json":
+            content = json.loads(text, object_pairs_hook=_without_repeats)
+        else:
+            content = yaml.load(text, _Loader)
+    except (ValueError, yaml.YAMLError) as error:
+        raise ParingError(f"cannot parse {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise ParingError(f"{path} must hold a mapping of names to values")
+    return content
+
+
+def require_format(found: object, newest: int, source: object) -> None:
+    """Refuse a stored file whose format version this release does not know."""
+    if isinstance(found, bool) or not isinstance(found, int | float) or found < 1:
+        raise ParingError(f"{source} has no valid Paring format version (found {found!r})")
+    if found > newest:
+        raise ParingError(
+            f"{source} has format {found}, which is newer than this Paring reads ({newest}); upgrade Paring"
+        )

@@ -1,0 +1,1 @@
+"""Compressed layers, and the plain functions that put them into any module."""

@@ -1,0 +1,152 @@
+"""Finding the layers of a model that can be compressed, and giving them slots."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from paring.errors import ParingError
+from paring.layers.compressed import COMPRESSED_TYPES, CompressedLayer, compressed_layers, plain_type
+from paring.layers.recipe import note_skipped, recipe_of
+from paring.layers.running import Inputs, call, evaluating, in_mode
+from paring.layers.tracing import UntraceableError, trace
+
+_OTHER_WEIGHTED = (_ConvNd, nn.RNNBase, nn.RNNCellBase, nn.Embedding, nn.EmbeddingBag, nn.Bilinear)
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """The module inside a `torch.compile` wrapper."""
+    inner: nn.Module = getattr(model, "_orig_mod", model)
+    return inner
+
+
+def weight_of(layer: nn.Module) -> nn.Parameter | None:
+    return layer._parameters.get(COMPRESSED_TYPES[plain_type(layer)].weight_name)
+
+
+def _obstacle(layer: nn.Module, holders: dict[int, list[nn.Module]]) -> str | None:
+    if not isinstance(layer, tuple(COMPRESSED_TYPES)):
+        return f"{type(layer).__name__} is not a supported layer type"
+    base, weight = plain_type(layer), weight_of(layer)
+    if any(getattr(type(layer), f, None) is not getattr(base, f, None) for f in ("forward", "_conv_forward")):
+        return f"{type(layer).__name__} has a forward of its own"
+    if weight is None or isinstance(weight, nn.parameter.UninitializedParameter):
+        return "its weight is not one plain parameter"
+    for holder in holders[id(weight)]:
+        if not isinstance(holder, tuple(COMPRESSED_TYPES)):
+            return f"it shares its weight with a {type(holder).__name__}"
+    return None
+
+
+class _WeightReads(TorchFunctionMode):
+    """Records which layers run, and whose weights are computed with outside their own forward."""
+
+    def __init__(self, layers: dict[str, nn.Module]) -> None:
+        super().__init__()
+        self.names: dict[int, list[str]] = defaultdict(list)
+        for name, layer in layers.items():
+            self.names[id(weight_of(layer))].append(name)
+        self.order: dict[str, None] = {}
+        self.read: set[str] = set()
+        self.running: str | None = None
+
+    def enter(self, name: str | None) -> None:
+        self.running = name
+        if name is not None:
+            self.order[name] = None
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
+            for leaf in tree_leaves((args, kwargs)):
+                if (names := self.names.get(id(leaf))) and self.running not in names:
+                    self.read.update(names)
+                    self.order.update(dict.fromkeys(names))
+        return result
+
+
+def _dry_run(model: nn.Module, layers: dict[str, nn.Module], example: Inputs) -> tuple[list[str], set[str]]:
+    reads = _WeightReads(layers)
+    hooks = []
+    for name, layer in layers.items():
+        hooks.append(layer.register_forward_pre_hook(lambda *_, name=name: reads.enter(name)))
+        hooks.append(layer.register_forward_hook(lambda *_: reads.enter(None)))
+    try:
+        with evaluating(model), reads:
+            call(model, example)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return list(reads.order), reads.read
+
+
+def _read_without_example(model: nn.Module, layers: dict[str, nn.Module]) -> set[str]:
+    try:
+        with in_mode(model, training=False):
+            graph = trace(model)
+    except UntraceableError:
+        return set(layers)  # any of them might be read, and exposing a weight is always correct
+    targets = {str(node.target) for node in graph.nodes if node.op == "get_attr"}
+    return {name for name in layers if f"{name}.weight" in targets}
+
+
+def install_layers(model: nn.Module, entries: dict[str, dict[str, bool]]) -> None:
+    """Change the class of each layer in place, so that its parameters, hooks and references all stay."""
+    first_holder: dict[int, CompressedLayer] = {}
+    for name, entry in entries.items():
+        layer = model.get_submodule(name)
+        layer.__class__ = COMPRESSED_TYPES[plain_type(layer)]
+        assert isinstance(layer, CompressedLayer)
+        layer.open_slots()
+        layer.exposed = entry["exposed"]
+        if (holder := first_holder.setdefault(id(layer.raw_weight), layer)) is not layer:
+            layer.link("twin", holder)
+    for module in model.modules():  # torch's fused encoder kernels would read the raw weights
+        if isinstance(module, nn.TransformerEncoderLayer):
+            module.activation_relu_or_gelu = 0
+        elif isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False
+    recipe_of(model)["layers"] = entries
+
+
+def adopt(model: nn.Module, example_input: Inputs | None = None) -> dict[str, CompressedLayer]:
+    """Give slots to every layer that can have them, once, and return those layers.
+
+    With `example_input` they come in the order in which they run, and unused ones are left out.
+    """
+    if "layers" not in recipe_of(model):
+        if compressed_layers(model):
+            raise ParingError(
+                "part of this model is compressed already; apply every method to the same module"
+            )
+        holders: dict[int, list[nn.Module]] = defaultdict(list)
+        for module in model.modules():
+            for parameter in module.parameters(recurse=False):
+                holders[id(parameter)].append(module)
+        layers = {}
+        for name, module in model.named_modules():
+            if isinstance(module, (*COMPRESSED_TYPES, *_OTHER_WEIGHTED)):
+                if reason := _obstacle(module, holders):
+                    note_skipped(model, name, "all", reason)
+                else:
+                    layers[name] = module
+
+        if example_input is None:
+            order, read = list(layers), _read_without_example(model, layers)
+        else:
+            order, read = _dry_run(model, layers, example_input)
+        for name, module in model.named_modules():
+            if isinstance(module, nn.MultiheadAttention):
+                read |= {name, f"{name}.out_proj".lstrip(".")}
+        for name in layers:
+            if name not in order:
+                note_skipped(model, name, "all", "it does not run in evaluation")
+        install_layers(model, {name: {"exposed": name in read} for name in order})
+    found = compressed_layers(model)
+    return {name: found[name] for name in recipe_of(model)["layers"]}

@@ -1,0 +1,278 @@
+"""Removing whole channels, so that the model really gets smaller and faster."""
+
+import heapq
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from paring.errors import ParingError, require_choice
+from paring.layers.adoption import adopt, uncompiled
+from paring.layers.channel_edits import is_depthwise, remove_channels, undone, width_of
+from paring.layers.channel_groups import ChannelGroup, channel_groups, scrambled
+from paring.layers.macs import layer_macs
+from paring.layers.recipe import note_skipped, recipe_of
+from paring.layers.running import Inputs, call, evaluating, in_mode, probe, same_output
+from paring.layers.selection import matching, nothing_to_do
+
+SCORES = ("l1", "bn_scale", "taylor")
+Loss = Callable[[nn.Module, Any], Tensor]
+Removed = Mapping[str, Tensor]
+"""{group's root: the group's channels to remove}"""
+
+
+def _cuts(groups: Iterable[ChannelGroup], removed: Removed) -> dict[str, dict[str, list[int]]]:
+    cuts: dict[str, dict[str, list[int]]] = {}
+    for group in groups:
+        for name, side, channels in group.members if len(removed[group.root]) else ():
+            cuts.setdefault(name, {}).setdefault(side, []).extend(
+                channels[removed[group.root]].flatten().tolist()
+            )
+    return cuts
+
+
+def _is_safe(trial: nn.Module, group: ChannelGroup, example: Inputs) -> bool:
+    """Whether removing channels gives what their consumers would compute without them."""
+    run = group.width // group.parts
+    picks = torch.randperm(run, generator=torch.Generator().manual_seed(0))[: max(run // 4, 1)]
+    cuts = _cuts([group], {group.root: (torch.arange(group.parts)[:, None] * run + picks).flatten()})
+
+    def silence(module: nn.Module, args: tuple[Tensor, ...], gone: list[int]) -> Tensor:
+        axis = -1 if isinstance(module, nn.Linear) else 1
+        return args[0].index_fill(axis, torch.tensor(gone, device=args[0].device), 0)
+
+    hooks = [
+        trial.get_submodule(name).register_forward_pre_hook(
+            lambda m, a, gone=cuts[name]["in"]: silence(m, a, gone)
+        )
+        for name, _, _ in group.layers(trial, "in")
+    ]
+    try:
+        expected = probe(trial, example)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    with undone(trial, list(cuts)):
+        try:
+            remove_channels(trial, cuts)
+            return same_output(expected, probe(trial, example))
+        except Exception:  # a width written into the model's own forward can fail in any way
+            return False
+
+
+def cuttable_groups(model: nn.Module, example: Inputs, exclude: Collection[str] = ()) -> list[ChannelGroup]:
+    """The groups whose channels can be removed. The others are noted as skipped."""
+    layers = adopt(model, example)
+    if recipe_of(model).get("masks"):
+        raise ParingError("remove channels before adding masks")
+    excluded, trial, groups = matching(model, exclude, "prune.exclude"), scrambled(model), []
+    for group in channel_groups(model, example):
+        producers = [member.name for member in group.layers(model, "out")] or [group.root]
+        reason = group.obstacle
+        if spared := sorted(excluded.intersection(producers)):
+            reason = f"its channels are tied to {spared[0]}, which is excluded"
+        elif reason is None and (group.width < 2 * group.parts or group.root not in layers):
+            reason = "it has no channel to spare"
+        elif reason is None and not _is_safe(trial, group, example):
+            reason = "a trial cut changed what the other channels compute, or did not run"
+        if reason is None:
+            groups.append(group)
+        for name in producers if reason else ():
+            note_skipped(model, name, "prune", "excluded" if name in excluded else str(reason))
+    if not groups:
+        raise nothing_to_do(model, "prune")
+    return groups
+
+
+def _consumed(module: nn.Module, values: Tensor) -> Tensor:
+    """Sum a tensor shaped like the weight over all but the input channels, of every conv group."""
+    grouped = values.reshape(int(getattr(module, "groups", 1)), -1, values.shape[1], values[0, 0].numel())
+    return grouped.sum((1, 3)).flatten()
+
+
+def _weight_scores(model: nn.Module, group: ChannelGroup, score: str) -> Tensor:
+    """Scaled to a mean of 1 / width, so that a channel's score is its share of its group."""
+    if score == "bn_scale":
+        modules = [(model.get_submodule(name), channels) for name, _, channels in group.members]
+        scales = [m.weight.abs()[c].sum(1) for m, c in modules if isinstance(m, _BatchNorm) and m.affine]
+        if scales:
+            return torch.stack(scales).sum(0) / sum(scale.sum() for scale in scales).clamp_min(1e-30)
+        note_skipped(model, group.root, "bn_scale", "it has no batch norm, so it was scored by L1")
+    total = []
+    for side in ("out", "in"):
+        for name, _, channels in group.layers(model, side):
+            module = model.get_submodule(name)
+            magnitude = module.get_parameter("weight").abs()
+            norms = magnitude.flatten(1).sum(1) if side == "out" else _consumed(module, magnitude)
+            total.append(norms[channels].sum(1) / norms[channels].sum().clamp_min(1e-30))
+    return torch.stack(total).mean(0)
+
+
+def _taylor_scores(
+    model: nn.Module, groups: Sequence[ChannelGroup], batches: Iterable[Any], loss: Loss
+) -> dict[str, Tensor]:
+    """The squared first-order change in each sample's loss if a channel fell silent (Molchanov et al., 2019)."""
+    gates: list[tuple[str, Tensor]] = []
+
+    def gate(name: str, module: nn.Module, x: Tensor) -> Tensor:
+        axis = x.dim() - 1 if isinstance(module, nn.Linear) else 1
+        shape = [size if dim in (0, axis) else 1 for dim, size in enumerate(x.shape)]
+        gates.append((name, torch.ones(shape, device=x.device, requires_grad=True)))
+        return x * gates[-1][1]
+
+    readers = {member.name for group in groups for member in group.layers(model, "in")}
+    hooks = [
+        model.get_submodule(name).register_forward_pre_hook(lambda m, args, name=name: gate(name, m, args[0]))
+        for name in readers
+    ]
+    scores: dict[str, Any] = {group.root: 0.0 for group in groups}
+    try:
+        with in_mode(model, training=False), torch.enable_grad():
+            for batch in batches:
+                value = loss(model, batch)
+                grads = torch.autograd.grad(value, [g for _, g in gates], materialize_grads=True)
+                change = {name: grad.flatten(1) for (name, _), grad in zip(gates, grads, strict=True)}
+                gates.clear()
+                for group in groups:
+                    parts = [
+                        change[name][:, channels].sum(2) for name, _, channels in group.layers(model, "in")
+                    ]
+                    rows = min(len(part) for part in parts)
+                    scores[group.root] += torch.stack([part[:rows] for part in parts]).sum(0).square().sum(0)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return scores
+
+
+def classification_loss(model: nn.Module, batch: tuple[Inputs, Tensor]) -> Tensor:
+    logits = call(model, batch[0])
+    return nn.functional.cross_entropy(logits, batch[1].to(logits.device), reduction="sum")
+
+
+class ChannelPlanner:
+    """Ranks each group's channels, and tells what removing some of them saves."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        example_input: Inputs,
+        *,
+        score: str = "l1",
+        round_to: int = 8,
+        max_ratio: float = 0.9,
+        exclude: Collection[str] = (),
+        batches: Sequence[Any] = (),
+        loss: Loss = classification_loss,
+    ) -> None:
+        require_choice("score", score, SCORES)
+        if score == "taylor" and not batches:
+            raise ParingError("the Taylor score needs batches of labelled data")
+        if round_to < 1:
+            raise ParingError(f"round_to={round_to} must be at least 1")
+        self.model, self.example, self.round_to, self.max_ratio = model, example_input, round_to, max_ratio
+        self.groups = cuttable_groups(model, example_input, exclude)
+        self.macs, self.total_macs = layer_macs(model, example_input)
+        if score == "taylor":
+            scores = _taylor_scores(model, self.groups, batches, loss)
+        else:
+            with torch.no_grad():
+                scores = {group.root: _weight_scores(model, group, score) for group in self.groups}
+        ranked = {g.root: scores[g.root].cpu().reshape(g.parts, -1).sort(stable=True) for g in self.groups}
+        self.order = {root: ranking.indices for root, ranking in ranked.items()}
+        self.costs = {root: ranking.values.sum(0).double() for root, ranking in ranked.items()}
+
+    def counts(self, group: ChannelGroup) -> list[int]:
+        """How many channels may go, in rising order, so that the width left is a multiple of `round_to`."""
+        step = math.lcm(self.round_to, group.parts)
+        options = [group.width - left for left in range(step, group.width, step)]
+        return [0, *sorted(count for count in options if count <= self.max_ratio * group.width)]
+
+    def rounded(self, ratios: Mapping[str, float]) -> dict[str, int]:
+        """The allowed count nearest to each group's ratio."""
+        wanted = [(group, ratios.get(group.root, 0) * group.width) for group in self.groups]
+        return {
+            g.root: min((abs(count - share), count) for count in self.counts(g))[1] for g, share in wanted
+        }
+
+    def macs_left(self, counts: Mapping[str, int]) -> float:
+        """The share of the model's MACs that remains."""
+        gone: dict[tuple[str, str], int] = {}
+        for group in self.groups:
+            for name, side, channels in group.members:
+                gone[name, side] = gone.get((name, side), 0) + counts[group.root] * channels.shape[1]
+        saved = 0.0
+        for name in {name for name, _ in gone} & self.macs.keys():
+            module = self.model.get_submodule(name)
+            sides = ("out",) if is_depthwise(module) else ("in", "out")
+            left = math.prod(1 - gone.get((name, side), 0) / (width_of(module, side) or 1) for side in sides)
+            saved += self.macs[name] * (1 - left)
+        return 1 - saved / self.total_macs
+
+    def unreachable(self, macs: float) -> ParingError:
+        least = self.macs_left({group.root: self.counts(group)[-1] for group in self.groups})
+        return ParingError(
+            f"prune.macs={macs} is out of reach: safe cuts leave at least {least:.3f} of the MACs with "
+            f"round_to={self.round_to} and max_ratio={self.max_ratio}"
+        )
+
+    def for_macs(self, macs: float) -> dict[str, int]:
+        """Cut, one step at a time, wherever the least score is lost for each MAC saved."""
+        counts = {group.root: 0 for group in self.groups}
+
+        def offer(index: int) -> list[tuple[float, int, int]]:
+            group = self.groups[index]
+            now = counts[group.root]
+            for count in (count for count in self.counts(group) if count > now):
+                saved = self.macs_left(counts) - self.macs_left({**counts, group.root: count})
+                cost = float(self.costs[group.root][now // group.parts : count // group.parts].sum())
+                return [(cost / max(saved, 1e-12), index, count)]
+            return []
+
+        offers = sorted(entry for index in range(len(self.groups)) for entry in offer(index))
+        while self.macs_left(counts) > macs:
+            if not offers:
+                raise self.unreachable(macs)
+            _, index, count = heapq.heappop(offers)
+            counts[self.groups[index].root] = count
+            for entry in offer(index):
+                heapq.heappush(offers, entry)
+        return counts
+
+    def cut(self, counts: Mapping[str, int]) -> None:
+        """Remove each group's lowest-scoring channels, and record them in the recipe."""
+        removed = {}
+        for group in self.groups:
+            starts = torch.arange(group.parts)[:, None] * (group.width // group.parts)
+            removed[group.root] = (
+                self.order[group.root][:, : counts[group.root] // group.parts] + starts
+            ).flatten()
+        if not (cuts := _cuts(self.groups, removed)):
+            raise ParingError(f"no channel would be removed; ask for more, or lower round_to={self.round_to}")
+        remove_channels(self.model, cuts)
+        recipe_of(self.model).setdefault("channels", []).append(cuts)
+        with evaluating(self.model):
+            call(self.model, self.example)
+
+
+def prune_channels(
+    model: nn.Module,
+    example_input: Inputs,
+    *,
+    macs: float | None = None,
+    sparsity: float | None = None,
+    **options: Any,
+) -> None:
+    """Remove channels in place, until the share `macs` of the MACs is left, or `sparsity` of each group's.
+
+    `options` are those of `ChannelPlanner`. Make the optimizer afterwards.
+    """
+    target = sparsity if macs is None else macs
+    if (macs is None) == (sparsity is None) or target is None or not 0 < target < 1:
+        raise ParingError("give either macs or sparsity, as a share above 0 and below 1")
+    planner = ChannelPlanner(uncompiled(model), example_input, **options)
+    uniform = dict.fromkeys(planner.order, target)
+    planner.cut(planner.rounded(uniform) if macs is None else planner.for_macs(macs))

@@ -1,0 +1,123 @@
+"""Checkpoints: a recipe from which the structure is built again, and a strict load of the numbers.
+
+A Paring checkpoint is a dict, readable with `weights_only=True`, that has `state_dict` and
+`paring: {format, recipe, prefix}`. `prefix` is the model's place in the state dict. `paring.evaluated`, where
+present, holds the tensors that replace the live ones in evaluation, such as an EMA's.
+"""
+
+import copy
+import io
+import pickle
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paring.errors import ParingError
+from paring.files import replacing, require_format
+from paring.layers.adoption import install_layers, uncompiled
+from paring.layers.channel_edits import remove_channels
+from paring.layers.folding import install_folds
+from paring.layers.pruning import install_masks
+from paring.layers.quantizing import install_quantizers
+from paring.layers.recipe import Recipe, recipe_of
+from paring.layers.sync import require_same_layout
+
+FORMAT = 1
+Checkpoint = dict[str, Any]
+_STRUCTURE = ("layers", "channels", "masks", "fold", "quant")
+
+
+def require_same_structure(present: Recipe, stored: Recipe) -> None:
+    if differing := [part for part in _STRUCTURE if present.get(part) != stored.get(part)]:
+        raise ParingError(
+            f"the model is compressed otherwise than the checkpoint, in: {', '.join(differing)}. "
+            "Use the same settings, or call paring.load on the freshly built model first."
+        )
+
+
+def apply_recipe(model: nn.Module, recipe: Recipe) -> None:
+    """Give a freshly built model the structure that `recipe` describes."""
+    recipe, present = copy.deepcopy(recipe), recipe_of(model)
+    if "layers" in present:
+        require_same_structure(present, recipe)
+    else:
+        try:
+            for cuts in recipe.get("channels", []):
+                remove_channels(model, cuts)
+            for part, install in (
+                ("layers", install_layers),
+                ("masks", install_masks),
+                ("fold", install_folds),
+                ("quant", install_quantizers),
+            ):
+                if part in recipe:
+                    install(model, recipe[part])
+        except (AttributeError, AssertionError, StopIteration, IndexError) as error:
+            raise ParingError(f"the checkpoint was made for another architecture: {error}") from error
+    present.update(recipe)
+
+
+def section_for(model: nn.Module, prefix: str = "") -> dict[str, Any]:
+    return {"format": FORMAT, "recipe": copy.deepcopy(recipe_of(model)), "prefix": prefix}
+
+
+def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
+    with replacing(path) as stream:
+        torch.save(checkpoint, stream)
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    """Read a Paring checkpoint, running no code from it."""
+    if not path.is_file():
+        raise ParingError(f"there is no checkpoint at {path}")
+    content = path.read_bytes()
+    if not b"PK\x03\x04".startswith(content[:4]):
+        raise ParingError(f"{path} is not a Paring checkpoint. To start from plain weights, use weights=")
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            if archive.testzip() is not None:  # torch.load does not verify checksums
+                raise zipfile.BadZipFile
+        checkpoint = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+    except (zipfile.BadZipFile, EOFError) as error:
+        raise ParingError(f"{path} is truncated or damaged") from error
+    except (pickle.UnpicklingError, RuntimeError) as error:
+        raise ParingError(
+            f"{path} is not a Paring checkpoint: it holds more than tensors and plain data"
+        ) from error
+    if not isinstance(checkpoint, dict) or not isinstance(checkpoint.get("paring"), dict):
+        raise ParingError(f"{path} is not a Paring checkpoint. To start from plain weights, use weights=")
+    require_format(checkpoint["paring"].get("format"), FORMAT, path)
+    return checkpoint
+
+
+def load_strictly(model: nn.Module, state: Mapping[str, Tensor]) -> None:
+    require_same_layout(state, model.state_dict(), "the checkpoint does not fit the model")
+    model.load_state_dict(state)
+
+
+def restore(model: nn.Module, checkpoint: Checkpoint, *, live: bool = False) -> None:
+    """Compress a freshly built `model` as the checkpoint says, and load its numbers.
+
+    These are the ones that evaluation uses; with `live`, the ones that training goes on from.
+    """
+    section = checkpoint["paring"]
+    apply_recipe(model, section["recipe"])
+    prefix = section["prefix"]
+    state = {k.removeprefix(prefix): v for k, v in checkpoint["state_dict"].items() if k.startswith(prefix)}
+    if not live:
+        first_names: dict[int, str] = {}
+        for name, tensor in model.state_dict(keep_vars=True).items():  # a shared tensor has several names
+            first = first_names.setdefault(id(tensor), name)
+            if first in section.get("evaluated", {}):
+                state[name] = section["evaluated"][first]
+    load_strictly(model, state)
+
+
+def save(model: nn.Module, path: str | Path) -> None:
+    """Write a model that was compressed with the plain functions, for `paring.load`."""
+    model = uncompiled(model)
+    write_checkpoint({"state_dict": model.state_dict(), "paring": section_for(model)}, Path(path))

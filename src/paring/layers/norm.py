@@ -1,0 +1,86 @@
+"""A batch norm that the layer before it applies."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+
+def is_foldable(module: nn.Module) -> bool:
+    """Plain batch norms, and timm's, which end in a dropout and an activation."""
+    known = type(module) in (nn.BatchNorm1d, nn.BatchNorm2d, FoldedBatchNorm)
+    from_timm = type(module).__name__ == "BatchNormAct2d" and type(module).__module__.startswith("timm.")
+    return (known or from_timm) and bool(module.track_running_stats)
+
+
+def has_tail(norm: nn.Module) -> bool:
+    return any(not isinstance(child, nn.Identity) for child in norm.children())
+
+
+def norm_scale(norm: _BatchNorm) -> Tensor:
+    """gamma / sigma, from the running statistics."""
+    assert norm.running_var is not None
+    inverse = (norm.running_var + norm.eps).rsqrt()
+    return inverse if norm.weight is None else norm.weight * inverse
+
+
+def norm_shift(norm: _BatchNorm, scale: Tensor, bias: Tensor | None) -> Tensor:
+    """beta + gamma (b - mu) / sigma, from the running statistics."""
+    assert norm.running_mean is not None
+    shift = scale * (-norm.running_mean if bias is None else bias - norm.running_mean)
+    return shift if norm.bias is None else shift + norm.bias
+
+
+class FoldedBatchNorm(_BatchNorm):
+    """Stays in its place, so that parameter names and order do not change, and passes its input on."""
+
+    frozen_flag: Tensor
+    frozen: bool
+    exact: bool
+
+    @classmethod
+    def take_over(cls, norm: _BatchNorm, *, exact: bool) -> "FoldedBatchNorm":
+        assert norm.running_var is not None
+        norm.__class__ = cls
+        assert isinstance(norm, cls)
+        norm.exact, norm.frozen = exact, False
+        norm.register_buffer("frozen_flag", torch.tensor(False, device=norm.running_var.device))
+        return norm
+
+    def freeze(self, frozen: bool = True) -> None:
+        self.frozen = frozen
+        self.frozen_flag.fill_(frozen)
+
+    def count_batch(self) -> float:
+        """Count one more batch, and return the share it gets in the running statistics."""
+        assert self.num_batches_tracked is not None
+        self.num_batches_tracked.add_(1)
+        return 1 / float(self.num_batches_tracked) if self.momentum is None else self.momentum
+
+    def normalise(self, x: Tensor) -> Tensor:
+        """What the batch norm would do in training."""
+        statistics = self.running_mean, self.running_var
+        return F.batch_norm(x, *statistics, self.weight, self.bias, True, self.count_batch(), self.eps)
+
+    def observe(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Update the running statistics, and return the batch's mean and variance with their gradients."""
+        assert self.running_mean is not None and self.running_var is not None
+        count = x.numel() // x.shape[1]
+        if count < 2:
+            raise ValueError("batch norm needs more than one value per channel in training")
+        variance, mean = torch.var_mean(x.float(), [0, *range(2, x.dim())], correction=0)
+        share = self.count_batch()
+        self.running_mean.lerp_(mean.detach(), share)
+        self.running_var.lerp_(variance.detach() * count / (count - 1), share)
+        return mean, variance
+
+    def forward(self, input: Tensor) -> Tensor:
+        for child in self.children():
+            input = child(input)
+        return input
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self.frozen = bool(self.frozen_flag)

@@ -1,0 +1,51 @@
+"""A conv or linear layer seen as a matrix product: outputs = patches x weight rows, for each conv group."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from paring.layers.compressed import CompressedLayer
+
+
+def groups_of(layer: nn.Module) -> int:
+    return int(getattr(layer, "groups", 1))
+
+
+def as_rows(layer: CompressedLayer, weight: Tensor) -> Tensor:
+    """[O, I, *kernel] -> [G, O / G, D], with input channels innermost, as in `patches`."""
+    return weight.movedim(1, -1).reshape(groups_of(layer), len(weight) // groups_of(layer), -1)
+
+
+def from_rows(layer: CompressedLayer, rows: Tensor) -> Tensor:
+    outputs, inputs, *kernel = layer.raw_weight.shape
+    return rows.reshape(outputs, *kernel, inputs).movedim(-1, 1)
+
+
+def _sample(view: Tensor, leading: int, limit: int) -> Tensor:
+    """Flatten the first `leading` dimensions, keeping at most `limit` entries: the same ones for one shape."""
+    shape = view.shape[:leading]
+    if shape.numel() <= limit:
+        return view.flatten(0, leading - 1).float()
+    picks = torch.randint(shape.numel(), (limit,), generator=torch.Generator().manual_seed(0)).sort().values
+    return view[torch.unravel_index(picks.to(view.device), shape)].float()
+
+
+def patches(layer: CompressedLayer, x: Tensor, *, limit: int) -> Tensor:
+    """[G, P, D]: what the layer multiplies its rows by, at up to `limit` output positions."""
+    if not isinstance(layer, nn.Conv1d | nn.Conv2d):
+        return _sample(x.reshape(-1, x.shape[-1]), 1, limit)[None]
+    mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
+    view = F.pad(x, layer._reversed_padding_repeated_twice, mode).movedim(1, -1).contiguous()
+    spatial = len(layer.kernel_size)
+    for axis, (size, stride, gap) in enumerate(
+        zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)
+    ):
+        view = view.unfold(axis + 1, gap * (size - 1) + 1, stride)[..., ::gap]
+    rows = _sample(view.movedim(spatial + 1, -1), spatial + 1, limit)
+    return rows.unflatten(-1, (layer.groups, -1)).movedim(-2, 0).flatten(2)
+
+
+def output_rows(layer: CompressedLayer, y: Tensor, *, limit: int) -> Tensor:
+    """[G, P, O / G]: the layer's outputs at the positions that `patches` takes."""
+    view = y.movedim(1, -1) if isinstance(layer, nn.Conv1d | nn.Conv2d) else y.reshape(-1, y.shape[-1])
+    return _sample(view, view.dim() - 1, limit).unflatten(-1, (groups_of(layer), -1)).movedim(1, 0)

@@ -1,0 +1,69 @@
+"""Reordering channels so that N:M masks keep more, while the model computes what it did."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor, nn
+
+from paring.layers.adoption import uncompiled
+from paring.layers.channel_edits import gather_channels, undone, width_of
+from paring.layers.channel_groups import ChannelGroup, channel_groups, scrambled
+from paring.layers.pruning import prunable_layers
+from paring.layers.running import Inputs, probe, same_output
+from paring.layers.selection import LayerTypes
+from paring.sparsity.nm import require_pattern
+from paring.sparsity.permutation import search_permutation
+
+
+def _reorder(model: nn.Module, group: ChannelGroup, order: Tensor) -> None:
+    for name, side, channels in group.members:
+        module = model.get_submodule(name)
+        index = torch.arange(width_of(module, side) or 0)
+        index[channels] = channels[order]
+        gather_channels(module, side, index)
+
+
+def permute_channels(
+    model: nn.Module,
+    example_input: Inputs,
+    n: int = 2,
+    m: int = 4,
+    *,
+    exclude: Collection[str] = (),
+    layer_types: LayerTypes | None = None,
+) -> list[str]:
+    """Reorder channels in place, ahead of N:M pruning. Returns the layers whose outputs were reordered.
+
+    Each order is first tried on a copy with random weights, and dropped if it changes that copy's output.
+    """
+    require_pattern(n, m)
+    model = uncompiled(model)
+    pruned = prunable_layers(
+        model, exclude=exclude, layer_types=layer_types, min_inputs=m, example_input=example_input
+    )
+    trial = scrambled(model)
+    expected, reordered = probe(trial, example_input), []
+    for group in channel_groups(model, example_input):
+        scores = []
+        for name, _, channels in [] if group.obstacle or group.parts > 1 else group.layers(model, "in"):
+            first = int(channels[0, 0])
+            if (
+                name in pruned
+                and first % m == 0
+                and channels.flatten().equal(torch.arange(group.width) + first)
+            ):
+                energy = pruned[name].raw_weight.detach().square()
+                energy = energy / energy.sum().clamp_min(1e-30)
+                scores.append(energy[:, first : first + group.width].movedim(1, -1).flatten(0, -2))
+        if not scores:
+            continue
+        order = search_permutation(torch.cat(scores), n, m)
+        if order.equal(torch.arange(group.width)):
+            continue
+        with undone(trial, [member.name for member in group.members]):
+            _reorder(trial, group, order)
+            safe = same_output(expected, probe(trial, example_input))
+        if safe:
+            _reorder(model, group, order)
+            reordered.append(group.root)
+    return reordered

@@ -1,0 +1,166 @@
+"""Deciding which tensors an integer runtime holds as integers.
+
+Those are: the input of each quantized layer; the output of each quantized conv, after its batch norm and
+ReLU; both inputs and the output of a residual add; and the average of such a tensor. A tensor has one
+quantizer, which all its consumers share.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import fx, nn
+
+from paring.layers.folding import pairs_in_graph
+from paring.layers.norm import has_tail
+from paring.layers.tracing import consumers, first_input, kind_of, module_of, sole_consumer
+
+_CEILINGS = {"relu": math.inf, "relu6": 6.0}
+
+
+@dataclass
+class Plan:
+    """Plain data for the recipe. A quantizer is named by its path in the model, a tensor by its node key."""
+
+    quantizers: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Each quantizer's bits, sign and ceiling."""
+    inputs: dict[str, str] = field(default_factory=dict)
+    """The quantizer that each layer's input passes through."""
+    tensors: dict[str, str] = field(default_factory=dict)
+    restated: dict[str, str] = field(default_factory=dict)
+    """Tensors that are on a grid already, because they only move the values of one that is."""
+    fed: list[str] = field(default_factory=list)
+    """The layers whose input the graph quantizes. The others quantize it themselves."""
+
+    def add(self, owner: str, slot: str, bits: int, sign: str | None, ceiling: float | None = None) -> str:
+        path = stem = f"{owner}.activations.{slot}".lstrip(".")
+        count = 0
+        while path in self.quantizers:
+            count += 1
+            path = f"{stem}{count}"
+        self.quantizers[path] = {"bits": bits, "sign": sign, "ceiling": ceiling}
+        return path
+
+
+def plan_inputs(bits: Mapping[str, int]) -> Plan:
+    """One quantizer on each layer's input, and no others."""
+    plan = Plan()
+    plan.inputs = {name: plan.add(name, "input", width, None) for name, width in bits.items()}
+    return plan
+
+
+class _Planner:
+    def __init__(self, model: nn.Module, graph: fx.Graph, bits: Mapping[str, int], other_bits: int) -> None:
+        self.model, self.bits, self.other_bits = model, bits, other_bits
+        self.nodes = list(graph.nodes)
+        self.kinds = {node: kind_of(model, node) for node in self.nodes}
+        self.pairs = pairs_in_graph(model, graph)
+        self.calls = Counter(str(node.target) for node in self.nodes if self.is_layer(node))
+
+    def is_layer(self, node: fx.Node) -> bool:
+        return node.op == "call_module" and node.target in self.bits
+
+    def source(self, node: fx.Node) -> fx.Node:
+        """The tensor whose values `node` only moves."""
+        while self.kinds[node] in ("identity", "move") and (earlier := first_input(node)) is not None:
+            node = earlier
+        return node
+
+    def past_relu(self, node: fx.Node) -> fx.Node:
+        """The ReLU that is fused with `node`, or `node` itself."""
+        user = sole_consumer(node)
+        while user is not None and self.kinds[user] == "identity":
+            user = sole_consumer(user)
+        return user if user is not None and self.kinds[user] in _CEILINGS else node
+
+    def conv_output(self, node: fx.Node) -> fx.Node:
+        if node.target in self.pairs:
+            (node,) = consumers(node)
+        return self.past_relu(node)
+
+    def sign(self, node: fx.Node) -> str | None:
+        kind, earlier, module = self.kinds[node], first_input(node), module_of(self.model, node)
+        if kind in ("identity", "move", "average") and earlier is not None:
+            return self.sign(earlier)
+        if kind in _CEILINGS:
+            return "unsigned"
+        if node.op == "placeholder":
+            return "signed"  # a small calibration sample cannot show that inputs are never negative
+        if module is not None and node.target in self.pairs.values() and has_tail(module):
+            return None
+        return "signed" if module is not None or kind == "add" else None
+
+    def integer_tensors(self) -> set[fx.Node]:
+        """The outputs of integer operators, and the inputs of residual adds."""
+        held: set[fx.Node] = set()
+        for node in self.nodes:
+            operands = node.all_input_nodes
+            from_integer = any(self.source(operand) in held for operand in operands)
+            if self.is_layer(node) and not isinstance(module_of(self.model, node), nn.Linear):
+                held.add(self.conv_output(node))
+            elif self.kinds[node] == "add" and from_integer and all(o.op != "get_attr" for o in operands):
+                held.update([*operands, self.past_relu(node)])
+            elif self.kinds[node] == "average" and from_integer:
+                held.update([operands[0], node])
+        return held
+
+    def plan(self) -> Plan:
+        held = self.integer_tensors()
+        wanted = held | {node.all_input_nodes[0] for node in self.nodes if self.is_layer(node)}
+        origin: dict[fx.Node, fx.Node] = {}
+        for node in self.nodes:
+            earlier = first_input(node)
+            if self.kinds[node] in ("identity", "move") and earlier in origin:
+                origin[node] = origin[earlier]
+            elif node in wanted:
+                origin[node] = node
+
+        widths: dict[fx.Node, int] = {}
+        for node, root in origin.items():
+            for user in consumers(node):
+                if user not in origin or origin[user] is not root:
+                    width = self.bits[str(user.target)] if self.is_layer(user) else self.other_bits
+                    widths[root] = max(widths.get(root, 0), width)
+
+        plan, paths = Plan(), {}
+        owner = next(iter(self.calls))
+        for node in self.nodes:
+            if self.is_layer(node):
+                owner = str(node.target)
+                self.feed(plan, owner, node.all_input_nodes[0], paths[origin[node.all_input_nodes[0]]])
+            if origin.get(node) is node:
+                bits, ceiling = widths.get(node, self.other_bits), _CEILINGS.get(self.kinds[node] or "")
+                paths[node] = plan.add(owner, "tensor", bits, self.sign(node), self.fused(node, ceiling))
+                plan.tensors[node.meta["key"]] = paths[node]
+            elif node in wanted:
+                plan.restated[node.meta["key"]] = paths[origin[node]]
+        for name, bits in self.bits.items():
+            if name not in plan.inputs:  # called inside a module that is not traced into
+                plan.inputs[name] = plan.add(name, "input", bits, None)
+        return plan
+
+    def fused(self, relu: fx.Node, ceiling: float | None) -> float | None:
+        """A ReLU can be left to its quantizer unless something else relies on it working in place."""
+        node = first_input(relu)
+        while node is not None and sole_consumer(node) is not None:
+            if self.kinds[node] not in ("identity", "move"):
+                return ceiling
+            node = first_input(node)
+        return None
+
+    def feed(self, plan: Plan, name: str, tensor: fx.Node, path: str) -> None:
+        """A layer that runs more than once, or wants fewer bits, quantizes its input again by itself."""
+        if self.calls[name] == 1 and plan.quantizers[path]["bits"] == self.bits[name]:
+            plan.inputs[name] = path
+            plan.fed.append(name)
+        elif name not in plan.inputs:
+            sign = self.sign(tensor) if self.calls[name] == 1 else None
+            plan.inputs[name] = plan.add(name, "input", self.bits[name], sign)
+
+
+def plan_tensors(model: nn.Module, graph: fx.Graph, bits: Mapping[str, int], other_bits: int) -> Plan:
+    """`bits` is the input width of each quantized layer; `other_bits` serves adds and other operators."""
+    planner = _Planner(model, graph, bits, other_bits)
+    return planner.plan() if planner.calls else plan_inputs(bits)

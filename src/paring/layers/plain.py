@@ -1,0 +1,44 @@
+"""Turning a compressed model back into torch's own layers."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+
+from paring.layers.compressed import compressed_layers, per_row
+from paring.layers.folding import find_pairs, install_folds
+from paring.layers.norm import norm_scale
+from paring.layers.recipe import recipe_of
+
+_SLOTS = ("weight_quantizer.", "activations.")
+
+
+@torch.no_grad()
+def plain_state(model: nn.Module) -> dict[str, Tensor]:
+    """A state dict for the uncompressed class, with masks and weight rounding baked into the weights."""
+    state = {name: t for name, t in model.state_dict().items() if not name.endswith(".frozen_flag")}
+    for path, module in model.named_modules(remove_duplicate=False):
+        for layer in (layer for name, layer in compressed_layers(module).items() if not name):
+            prefix, weight = f"{path}.".lstrip("."), layer.masked_weight()
+            deployed = layer.deployed()
+            if deployed.weight_step is not None:
+                scale = torch.ones(()) if layer.norm is None else per_row(norm_scale(layer.norm), weight)
+                weight = torch.where(scale != 0, deployed.weight / scale, weight)
+            slots = tuple(prefix + slot for slot in _SLOTS)
+            state = {
+                name: t for name, t in state.items() if not name.startswith(slots) and name != prefix + "mask"
+            }
+            state[prefix + layer.weight_name] = weight
+    return {name: tensor.detach().cpu().contiguous().clone() for name, tensor in state.items()}
+
+
+def folded_copy(model: nn.Module) -> nn.Module:
+    """An evaluation copy in which every batch norm that can fold without changing a grid is folded."""
+    twin = copy.deepcopy(model).eval()
+    layers = compressed_layers(twin)
+    done = recipe_of(twin).get("fold", {}).get("pairs", {})
+    pairs = {
+        c: n for c, n in find_pairs(twin).items() if c not in done and layers[c].weight_quantizer is None
+    }
+    install_folds(twin, {"exact": False, "pairs": pairs})
+    return twin

@@ -1,0 +1,76 @@
+"""A forward pass that runs the model's traced graph with quantizers on its tensors."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx, nn
+
+from paring.layers.running import in_mode
+from paring.layers.tracing import UntraceableError, first_input, is_leaf, trace
+
+
+def _rewired(model: nn.Module, plan: dict[str, Any]) -> Callable[..., Any]:
+    graph = trace(model)
+    nodes = {node.meta.get("key"): node for node in graph.nodes}
+    if any(key not in nodes for key in (*plan["tensors"], *plan["restated"])):
+        raise UntraceableError("it takes another path in training than in evaluation")
+    placeholders = graph.find_nodes(op="placeholder")
+
+    def follow(node: fx.Node, make: Callable[[], fx.Node]) -> fx.Node:
+        with graph.inserting_after(placeholders[-1] if node.op == "placeholder" else node):
+            after = make()
+        node.replace_all_uses_with(after, lambda user: user is not after)
+        return after
+
+    for key, path in plan["restated"].items():
+        with graph.inserting_before(nodes[key]):
+            quantizer = graph.create_node("get_attr", path)
+        follow(nodes[key], lambda: graph.call_method("restate", (quantizer, nodes[key])))  # noqa: B023
+    for key, path in plan["tensors"].items():
+        node = nodes[key]
+        after = follow(node, lambda: graph.call_module(path, (node,)))  # noqa: B023
+        if plan["quantizers"][path]["ceiling"] is not None:
+            after.args = (first_input(node),)
+            graph.erase_node(node)
+    for node in graph.nodes:
+        if node.op == "call_module" and node.target in plan["fed"]:
+            node.update_kwarg("quantized", True)
+
+    code = graph.python_code("self")
+    namespace = dict(code.globals)
+    exec(code.src, namespace)  # generated just above from the live model, as fx.GraphModule does
+    forward: Callable[..., Any] = namespace["forward"]
+    return forward
+
+
+class RewiredForward:
+    """Set as `model.forward`, so the model keeps its class, attributes and parameter names.
+
+    Tracing fixes the value of `self.training`, so there is one graph for each combination of modes in use.
+    """
+
+    def __init__(self, model: nn.Module, plan: dict[str, Any]) -> None:
+        self.model, self.plan = model, plan
+        self.containers = [module for module in model.modules() if not is_leaf(module)]
+        self.graphs: dict[tuple[bool, ...], Callable[..., Any]] = {}
+        for training in (True, False):
+            with in_mode(model, training=training):
+                self._current()
+
+    def _current(self) -> Callable[..., Any]:
+        modes = tuple([module.training for module in self.containers])
+        if modes not in self.graphs:
+            self.graphs[modes] = _rewired(self.model, self.plan)
+        return self.graphs[modes]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._current()(self.model, *args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "RewiredForward":
+        twin = memo[id(self)] = object.__new__(RewiredForward)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "graphs": {}}  # generated code cannot be pickled, and is made again on use

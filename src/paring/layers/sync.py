@@ -1,0 +1,83 @@
+"""Moving and averaging weights between models of one architecture."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from paring.errors import ParingError, name_some
+from paring.layers.adoption import uncompiled
+
+
+def averaged_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The parameters and BN statistics, with a shared tensor once. Never masks, observers or counters."""
+    statistics = {n: b for n, b in model.named_buffers() if n.endswith(("running_mean", "running_var"))}
+    return {
+        n: t.detach()
+        for n, t in {**dict(model.named_parameters()), **statistics}.items()
+        if t.is_floating_point()
+    }
+
+
+def require_same_layout(source: Mapping[str, Tensor], target: Mapping[str, Tensor], what: str) -> None:
+    problems = [f"{name} is missing" for name in target if name not in source]
+    problems += [f"{name} is unexpected" for name in source if name not in target]
+    problems += [
+        f"{name} is {tuple(source[name].shape)} instead of {tuple(tensor.shape)}"
+        for name, tensor in target.items()
+        if name in source and source[name].shape != tensor.shape
+    ]
+    if problems:
+        raise ParingError(f"{what}: {name_some(problems)}")
+
+
+@torch.no_grad()
+def blend(source: Mapping[str, Tensor], target: Mapping[str, Tensor], decay: float) -> None:
+    """target = decay x target + (1 - decay) x source, by name."""
+    targets = list(target.values())
+    sources = [source[name].to(tensor) for name, tensor in target.items()]
+    if targets and decay == 0:
+        torch._foreach_copy_(targets, sources)
+    elif targets:
+        torch._foreach_lerp_(targets, sources, 1 - decay)
+
+
+def sync_weights_to(source: nn.Module, target: nn.Module, decay: float = 0.0) -> None:
+    """Blend the parameters and BN statistics of `source` into `target`, and copy its masks and ranges."""
+    source, target = uncompiled(source), uncompiled(target)
+    if source is target:
+        raise ParingError("cannot sync a model to itself")
+    if not 0 <= decay <= 1:
+        raise ParingError(f"decay={decay} must be from 0 to 1")
+    state = source.state_dict(keep_vars=True)
+    require_same_layout(state, target.state_dict(), "the source has another architecture than the target")
+    ours, theirs = averaged_tensors(source), averaged_tensors(target)
+    require_same_layout(ours, theirs, "the source shares other tensors than the target")
+    blend(ours, theirs, decay)
+    blended = {tensor.data_ptr() for tensor in ours.values()}
+    kept = target.state_dict()
+    target.load_state_dict({n: kept[n] if t.data_ptr() in blended else t for n, t in state.items()})
+
+
+def get_weights(model: nn.Module) -> list[NDArray[Any]]:
+    """Copies of everything in the state dict, in its order."""
+    tensors = model.state_dict().values()
+    return [(t.float() if t.dtype == torch.bfloat16 else t).cpu().numpy().copy() for t in tensors]
+
+
+def set_weights(model: nn.Module, weights: Sequence[NDArray[Any]]) -> None:
+    """The inverse of `get_weights`. Nothing changes unless every array fits."""
+    current = model.state_dict()
+    if len(weights) != len(current):
+        raise ParingError(f"the model holds {len(current)} arrays, but {len(weights)} were given")
+    state = {name: torch.from_numpy(np.array(array)) for name, array in zip(current, weights, strict=True)}
+    require_same_layout(state, current, "the arrays do not fit the model")
+    model.load_state_dict(state)
+
+
+def warmed_up(decay: float, step: int) -> float:
+    """An EMA's decay, lowered early on so that the average soon forgets where it started."""
+    return min(decay, (1 + step) / (10 + step))

@@ -1,0 +1,1 @@
+"""Ordinary networks and their weight files. Nothing here knows of compression."""

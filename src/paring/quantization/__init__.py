@@ -1,0 +1,1 @@
+"""Tensor maths of quantization: grids, rounding and range estimation."""

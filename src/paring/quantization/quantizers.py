@@ -1,0 +1,149 @@
+"""Quantizers: a grid, and a rule that gives its step."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paring.errors import ParingError
+from paring.quantization.grid import MIN_STEP, fake_quantize, levels
+
+RULES = ("abs_max", "moving_average_abs_max", "learned", "fixed")
+
+
+class Quantizer(nn.Module):
+    """Simulates an integer tensor. The step is range / highest level, and `rule` gives the range.
+
+    abs_max                 max|x| of the tensor at hand
+    moving_average_abs_max  accum / state, with accum = rate accum + max|x| and state = rate state + 1
+    fixed, learned          set by calibration; `learned` trains its logarithm, which suits any optimizer
+
+    A fixed quantizer passes values through until it is calibrated.
+    """
+
+    flags: Tensor
+    accum: Tensor
+    state: Tensor
+    log_step: Tensor
+
+    def __init__(
+        self, bits: int, rule: str, *, channels: int | None = None, moving_rate: float = 0.9
+    ) -> None:
+        super().__init__()
+        self.bits, self.rule, self.channels, self.moving_rate = bits, rule, channels, moving_rate
+        # Held in Python so that a step never waits for the device, and in `flags` so that they are saved.
+        self.calibrated, self.signed = False, True
+        self.register_buffer("flags", torch.tensor([False, True]))
+        self.bypassed = False
+        shape = () if channels is None else (channels,)
+        if rule == "moving_average_abs_max":
+            self.register_buffer("accum", torch.zeros(shape))
+            self.register_buffer("state", torch.zeros(()))
+        elif rule == "learned":
+            self.log_step = nn.Parameter(torch.zeros(shape))
+        elif rule == "fixed":
+            self.register_buffer("log_step", torch.zeros(shape))
+
+    @property
+    def active(self) -> bool:
+        if self.bypassed:
+            return False
+        if not self.calibrated and self.rule != "fixed":
+            raise ParingError("the quantizers have no ranges yet: call paring.calibrate or load a checkpoint")
+        return self.calibrated
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        return levels(self.bits, signed=self.signed)
+
+    def peak(self, x: Tensor) -> Tensor:
+        x = x.detach()
+        if self.channels is not None:
+            return x.abs().amax(tuple(range(1, x.dim()))).float()
+        every = tuple(range(x.dim()))
+        return torch.maximum(x.amax(every), -x.amin(every) if self.signed else x.new_zeros(())).float()
+
+    @torch.no_grad()
+    def start(self, ranges: Tensor, *, signed: bool = True) -> None:
+        """Switch on. `ranges` has one entry for each calibration batch; a stored step takes the largest."""
+        self.calibrated, self.signed = True, signed
+        self.flags.copy_(torch.tensor([True, signed]))
+        if self.rule == "moving_average_abs_max":
+            self.accum.zero_()
+            self.state.zero_()
+            for peak in ranges:
+                self._observe(peak)
+        elif self.rule != "abs_max":
+            self.log_step.copy_((ranges.amax(0) / self.bounds[1]).clamp_min(MIN_STEP).log())
+
+    def _observe(self, peak: Tensor) -> None:
+        self.accum.mul_(self.moving_rate).add_(peak)
+        self.state.mul_(self.moving_rate).add_(1)
+
+    def step(self, x: Tensor | None = None) -> Tensor:
+        """The distance between levels. Only `abs_max` looks at `x`. Nothing is updated."""
+        if self.rule == "abs_max":
+            assert x is not None
+            step = self.peak(x) / self.bounds[1]
+        elif self.rule == "moving_average_abs_max":
+            step = self.accum / (self.state * self.bounds[1])
+        else:
+            step = self.log_step.exp()
+        return step.clamp_min(MIN_STEP)
+
+    def observe(self, x: Tensor) -> None:
+        if self.training and self.rule == "moving_average_abs_max":
+            self._observe(self.peak(x))
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self.calibrated, self.signed = self.flags.tolist()
+
+    def extra_repr(self) -> str:
+        return f"bits={self.bits}, rule={self.rule}, signed={self.signed}"
+
+
+class ActivationQuantizer(Quantizer):
+    """Quantizes one tensor of the forward pass.
+
+    `sign` is what the graph proves about the tensor; None leaves it to calibration. With a `ceiling` the
+    quantizer also does the work of the ReLU (infinity) or ReLU6 (6) before it, as an integer runtime does.
+    """
+
+    def __init__(
+        self,
+        bits: int,
+        rule: str,
+        *,
+        moving_rate: float = 0.9,
+        sign: str | None = None,
+        ceiling: float | None = None,
+    ) -> None:
+        super().__init__(bits, rule, moving_rate=moving_rate)
+        self.sign, self.ceiling = sign, ceiling
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        low, high = super().bounds
+        # QuantizeLinear saturates at -128, and clipping that one level away would cost an operator.
+        return (low - 1, high) if self.signed and self.bits in (8, 16) else (low, high)
+
+    def peak(self, x: Tensor) -> Tensor:
+        peak = super().peak(x)
+        return peak if self.ceiling is None else peak.clamp_max(self.ceiling)
+
+    def step(self, x: Tensor | None = None) -> Tensor:
+        step = super().step(x)
+        if self.ceiling is None or self.rule != "learned":
+            return step
+        return step.clamp_max(self.ceiling / self.bounds[1])
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.active:
+            return x if self.ceiling is None else x.clamp(0, self.ceiling)
+        self.observe(x)
+        return fake_quantize(x, self.step(x), *self.bounds, rectify=self.ceiling is not None)
+
+    def restate(self, x: Tensor) -> Tensor:
+        """Mark `x` as still on this grid after a pooling or reshape. Only the export acts on it."""
+        return x

@@ -1,0 +1,33 @@
+"""Error-compensating weight rounding (GPTQ; Frantar et al., 2023) that respects a pruning mask."""
+
+import torch
+from torch import Tensor
+
+_BLOCK = 128
+
+
+def compensated_round(
+    weight: Tensor, gram: Tensor, step: Tensor, high: int, mask: Tensor, *, damping: float = 0.01
+) -> Tensor:
+    """Round one input column at a time, and move its error onto the columns still to come.
+
+    `weight` and `mask` are [G, O, D], `step` is [G, O] and `gram` is X'X [G, D, D], for G conv groups.
+    Columns with the most energy go first. Masked weights end at exactly zero.
+    """
+    energy = gram.diagonal(dim1=1, dim2=2)
+    order = energy.sum(0).argsort(descending=True, stable=True)
+    work, mask = weight[..., order], mask[..., order]
+    gram = gram[:, order][:, :, order].double()
+    gram.diagonal(dim1=1, dim2=2).add_(damping * energy.mean(1, keepdim=True) + 1e-12)
+    factor = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(gram)), upper=True).float()
+
+    for start in range(0, len(order), _BLOCK):
+        stop = min(start + _BLOCK, len(order))
+        errors = []
+        for i in range(start, stop):
+            rounded = (work[..., i] / step).round().clamp(-high, high) * step * mask[..., i]
+            errors.append((work[..., i] - rounded) / factor[:, i, i, None])
+            work[..., i] = rounded
+            work[..., i + 1 : stop] -= errors[-1][..., None] * factor[:, None, i, i + 1 : stop]
+        work[..., stop:] -= torch.stack(errors, -1) @ factor[:, start:stop, stop:]
+    return work[..., order.argsort()]

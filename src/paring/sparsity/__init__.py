@@ -1,0 +1,1 @@
+"""Tensor maths of sparsity: masks, patterns, checkers, schedules and reconstruction."""

@@ -1,0 +1,59 @@
+"""Second-order pruning of one layer: the sparse W that minimises |X W' - Y|^2.
+
+This is the layer-wise problem of Optimal Brain Compression and SparseGPT. It is solved by ADMM with a
+growing penalty, as in ALPS (Meng et al., 2024), which takes any pattern as a projection and needs memory
+for a few D x D matrices only. Shapes: G conv groups, O outputs per group, D inputs per output.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+def _refit(weight: Tensor, mask: Tensor, gram: Tensor, cross: Tensor, iterations: int) -> Tensor:
+    """Least squares on the kept weights, by conjugate gradients on all rows at once."""
+    residual = (cross - weight @ gram) * mask
+    direction = residual
+    size = residual.square().sum(-1, keepdim=True)
+    for _ in range(iterations):
+        curved = (direction @ gram) * mask
+        step = size / (direction * curved).sum(-1, keepdim=True).clamp_min(1e-30)
+        weight, residual = weight + step * direction, residual - step * curved
+        size, previous = residual.square().sum(-1, keepdim=True), size
+        direction = residual + size / previous.clamp_min(1e-30) * direction
+    return weight
+
+
+def reconstruct(
+    weight: Tensor,
+    gram: Tensor,
+    cross: Tensor,
+    project: Callable[[Tensor], Tensor],
+    *,
+    damping: float = 0.01,
+    iterations: int = 100,
+) -> tuple[Tensor, Tensor]:
+    """Return the sparse weight and its mask, both [G, O, D].
+
+    `gram` is X'X [G, D, D], `cross` is Y'X [G, O, D], and `project` maps non-negative scores to a mask.
+    `damping` pulls towards `weight`, in units of each input's energy.
+    """
+    energy = gram.diagonal(dim1=1, dim2=2)
+    norm = energy.clamp_min(1e-8 * energy.amax(1, keepdim=True) + 1e-20).sqrt()[:, None]
+    weight = weight * norm
+    gram = gram / norm / norm.mT
+    gram.diagonal(dim1=1, dim2=2).add_(damping)
+    cross = cross / norm + damping * weight
+    values, vectors = torch.linalg.eigh(gram)
+    values = values.clamp_min(damping)[:, None]
+
+    mask = project(weight.abs())
+    sparse, dual = weight * mask, torch.zeros_like(weight)
+    for penalty in torch.logspace(-2, 1, iterations).tolist():
+        free = ((cross + penalty * sparse - dual) @ vectors / (values + penalty)) @ vectors.mT
+        proposal = free + dual / penalty
+        mask = project(proposal.abs())
+        sparse = proposal * mask
+        dual += penalty * (free - sparse)
+    return _refit(sparse, mask, gram, cross, max(iterations // 4, 10)) / norm, mask

@@ -1,0 +1,1 @@
+"""W&B runs and workspace, and the HTML report. Everything here takes plain data."""

@@ -1,0 +1,76 @@
+"""Grouping runs into curves, with the mean and spread over seeds."""
+
+import json
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from paring.tracking.results import Run, result_row
+
+_ALONG_A_CURVE = ("prune.sparsity", "prune.n", "prune.macs", "prune.threshold", "quant.weight_bits")
+_NO_PART = ("seed", "logger", "resume", "threads", "cache_dir", "checkpoint.every", "export.latency", "data.workers",
+            "data.memory_mb", "trainer.enable_progress_bar", "trainer.log_every_n_steps")  # fmt: skip
+_MEANS = ("accuracy", "dense_accuracy", "sparsity", "bytes", "zipped_bytes", "latency_ms", "macs")
+
+
+def _settings(run: Run) -> dict[str, str]:
+    """The run's recipe, with `prune=asp` for a group's choice and `prune.n=2` for a value."""
+    assert run.summary is not None
+    flat = {}
+    for section, values in run.summary.get("config", {"run": run.name}).items():
+        for key, value in values.items() if isinstance(values, dict) else [("kind", values)]:
+            flat[section if key == "kind" else f"{section}.{key}"] = (
+                value if isinstance(value, str) else json.dumps(value)
+            )
+    return {key: value for key, value in flat.items() if not key.startswith(_NO_PART)}
+
+
+def _label(settings: dict[str, str], keys: Sequence[str]) -> str:
+    return " ".join(f"{key}={settings[key]}" for key in keys if key in settings)
+
+
+def aggregate(runs: Sequence[Run]) -> list[dict[str, Any]]:
+    """One point for each recipe: runs that differ in their seed alone. `curve` names the line it lies on."""
+    finished = [(run, _settings(run)) for run in runs if run.summary is not None]
+    values: dict[str, set[str]] = {}
+    by_option: dict[tuple[str, str | None], set[str]] = {}
+    for _, settings in finished:
+        for key, value in settings.items():
+            values.setdefault(key, set()).add(value)
+            by_option.setdefault(
+                (key, settings.get(key.partition(".")[0]) if "." in key else None), set()
+            ).add(value)
+    # A key that differs only because the options differ in their defaults says nothing new.
+    varied = {key for (key, _), seen in by_option.items() if len(seen) > 1}
+    varied |= {key for key in _ALONG_A_CURVE if len(values.get(key, ())) > 1}
+    methods = {key for key in ("prune", "quant") if values.get(key, {"none"}) != {"none"}}
+    keys = sorted(varied | methods)
+
+    groups: dict[str, list[tuple[Run, dict[str, str]]]] = {}
+    for run, settings in finished:
+        groups.setdefault(json.dumps(settings, sort_keys=True), []).append((run, settings))
+    points = []
+    for members in groups.values():
+        rows, settings = [result_row(run) for run, _ in members], members[0][1]
+        accuracies = [row["accuracy"] for row in rows]
+        points.append(
+            {
+                "recipe": _label(settings, keys) or "dense",
+                "curve": _label(settings, [key for key in keys if key not in _ALONG_A_CURVE]) or "dense",
+                "runs": len(rows),
+                **{key: statistics.fmean(row[key] for row in rows) for key in _MEANS},
+                "accuracy_std": statistics.stdev(accuracies) if len(rows) > 1 else 0.0,
+                "accuracy_min": min(accuracies),
+                "accuracy_max": max(accuracies),
+            }
+        )
+    return sorted(points, key=lambda point: (point["curve"], point["sparsity"], point["recipe"]))
+
+
+def pareto_front(rows: Sequence[dict[str, Any]], cost: str) -> list[dict[str, Any]]:
+    """The rows that no other beats in both accuracy and `cost`, from the cheapest up."""
+    front: list[dict[str, Any]] = []
+    for row in sorted(rows, key=lambda row: (row[cost], -row["accuracy"])):
+        if not front or row["accuracy"] > front[-1]["accuracy"]:
+            front.append(row)
+    return front

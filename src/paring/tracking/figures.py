@@ -1,0 +1,235 @@
+"""The report's charts, as Plotly figures in plain data."""
+
+import html
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from paring.tracking.curves import pareto_front
+from paring.tracking.results import wilson_interval
+
+Figure = dict[str, Any]
+Rows = Sequence[dict[str, Any]]
+_COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#dc2626", "#0891b2", "#a16207", "#db2777")
+_GREY, _INK = "#c3c9d1", "#111827"
+_PERCENT = {"tickformat": ".1~%"}
+_ACCURACY = {"title": {"text": "test accuracy of model.onnx"}, **_PERCENT}
+_KINDS = {
+    "unstructured": "unstructured pruning",
+    "nm": "N:M pruning",
+    "filter": "filter pruning",
+    "bits": "weight bits",
+}
+
+
+def _text(name: object) -> str:
+    """Plotly reads some HTML in labels, and fills in templates."""
+    return html.escape(str(name), quote=False).replace("%{", "%&#123;")
+
+
+def _short(name: str) -> str:
+    return _text(name if len(name) <= 48 else f"{name[:20]}…{name[-27:]}")
+
+
+def _figure(
+    title: str, data: list[Any], x: dict[str, Any], y: dict[str, Any], height: int = 400, **more: Any
+) -> Figure:
+    axes = {"automargin": True, "gridcolor": "#eceff3", "zeroline": False}
+    layout = {
+        "height": height,
+        "margin": {"t": 16, "r": 16, "b": 48, "l": 56},
+        "font": {"family": "system-ui, sans-serif", "size": 12},
+        "xaxis": {**axes, **x},
+        "yaxis": {**axes, **y},
+        "hovermode": "closest",
+        "hoverlabel": {"namelength": -1},
+        **more,
+    }
+    return {"title": title, "data": data, "layout": layout}
+
+
+def _titled(text: str, **more: Any) -> dict[str, Any]:
+    return {"title": {"text": text}, **more}
+
+
+def _names_axis(names: Sequence[str]) -> dict[str, Any]:
+    """Every name on a row of its own. Rows are numbered, since Plotly would read a name like `0` as a number."""
+    ticks = {"tickvals": list(range(len(names))), "ticktext": [_short(name) for name in names]}
+    return {**ticks, "range": [len(names) - 0.5, -0.5], "showgrid": False, "tickfont": {"size": 11}}
+
+
+def _height(rows: int) -> int:
+    return max(17 * rows + 80, 180)
+
+
+def _column(rows: Rows, key: str) -> list[Any]:
+    return [row[key] for row in rows]
+
+
+def sweep_curves(points: Rows) -> Figure:
+    """With many curves, those with the best mean get colours and a legend entry; all have hover text."""
+    curves: dict[str, list[dict[str, Any]]] = {}
+    for point in points:
+        curves.setdefault(point["curve"], []).append(point)
+    ranked = sorted(curves, key=lambda name: -sum(_column(curves[name], "accuracy")) / len(curves[name]))
+    data = [
+        {
+            "name": _short(name),
+            "mode": "lines+markers",
+            "x": _column(curves[name], "sparsity"),
+            "y": _column(curves[name], "accuracy"),
+            "text": [_text(recipe) for recipe in _column(curves[name], "recipe")],
+            "error_y": {
+                "array": _column(curves[name], "accuracy_std"),
+                "thickness": 1,
+                "visible": rank < len(_COLOURS),
+            },
+            "line": {"color": _COLOURS[rank] if rank < len(_COLOURS) else _GREY},
+            "showlegend": rank < len(_COLOURS),
+        }
+        for rank, name in enumerate(ranked)
+    ]
+    title = "Accuracy against sparsity: mean and standard deviation over seeds"
+    legend = {"traceorder": "reversed", "orientation": "h", "y": -0.18}
+    return _figure(
+        title, data[::-1], _titled("sparsity", **_PERCENT), _ACCURACY, 460, showlegend=True, legend=legend
+    )
+
+
+def pareto(rows: Rows, cost: str, label: str) -> Figure:
+    def trace(chosen: Rows, **style: Any) -> dict[str, Any]:
+        names = [_text(name) for name in _column(chosen, "run")]
+        return {"x": _column(chosen, cost), "y": _column(chosen, "accuracy"), "text": names, **style}
+
+    data = [
+        trace(rows, name="runs", mode="markers", marker={"color": _GREY, "size": 7}),
+        trace(
+            pareto_front(rows, cost),
+            name="front",
+            mode="lines+markers",
+            line={"color": _COLOURS[0], "shape": "hv"},
+        ),
+    ]
+    return _figure(
+        f"Pareto front: accuracy against {label}", data, _titled(label), _ACCURACY, showlegend=False
+    )
+
+
+def intervals(named: Sequence[tuple[str, float, int | None]], title: str) -> Figure:
+    bounds = [wilson_interval(accuracy, count) for _, accuracy, count in named]
+    accuracies = [accuracy for _, accuracy, _ in named]
+    errors = {
+        "array": [high - accuracy for accuracy, (_, high) in zip(accuracies, bounds, strict=True)],
+        "arrayminus": [accuracy - low for accuracy, (low, _) in zip(accuracies, bounds, strict=True)],
+    }
+    trace = {
+        "mode": "markers",
+        "x": accuracies,
+        "y": list(range(len(named))),
+        "error_x": errors,
+        "hoverinfo": "x",
+    }
+    data = [{**trace, "marker": {"color": _COLOURS[0], "size": 8}}]
+    x = _titled("test accuracy", **_PERCENT)
+    return _figure(title, data, x, _names_axis([name for name, _, _ in named]), _height(len(named)))
+
+
+def layer_sparsity(layers: Rows) -> Figure:
+    bar = {
+        "type": "bar",
+        "orientation": "h",
+        "x": _column(layers, "sparsity"),
+        "y": list(range(len(layers))),
+        "text": [f"{row['sparsity']:.1%}, {row['weight_bits']} bits" for row in layers],
+        "textposition": "outside",
+        "cliponaxis": False,
+        "hoverinfo": "text",
+        "marker": {"color": _COLOURS[0]},
+    }
+    x = _titled("zeros", range=[0, 1.2], tickvals=[0, 0.25, 0.5, 0.75, 1], **_PERCENT)
+    return _figure("Sparsity by layer", [bar], x, _names_axis(_column(layers, "name")), _height(len(layers)))
+
+
+def training(history: Rows) -> list[Figure]:
+    def lines(*keys: str) -> list[dict[str, Any]]:
+        series = {key: [row for row in history if key in row] for key in keys}
+        return [
+            {"name": key, "x": _column(rows, "step"), "y": _column(rows, key), "line": {"color": colour}}
+            for (key, rows), colour in zip(series.items(), _COLOURS, strict=False)
+        ]
+
+    step, legend = _titled("optimizer step"), {"legend": {"orientation": "h", "y": 1.12}}
+    return [
+        _figure("Loss", lines("train/loss", "val/loss"), step, {}, 320, **legend),
+        _figure(
+            "Accuracy and sparsity",
+            lines("train/accuracy", "val/accuracy", "train/sparsity"),
+            step,
+            _PERCENT,
+            320,
+            **legend,
+        ),
+    ]
+
+
+def sensitivity(table: dict[str, Any]) -> list[Figure]:
+    """Curves with the most sensitive layers in colour, and a heat map of every layer."""
+    kind, layers = table.get("kind", "unstructured"), table["layers"]
+    axis, what = ("bits" if kind == "bits" else "sparsity"), _KINDS.get(kind, "pruning")
+    worst = sorted(layers, key=lambda name: sum(_column(layers[name], "accuracy")))[:6]
+
+    def curve(name: str, points: Rows, colour: str, **line: Any) -> dict[str, Any]:
+        style = {
+            "mode": "lines" if colour == _GREY and len(points) > 1 else "lines+markers",
+            "line": {"color": colour, **line},
+        }
+        shown = {"name": _short(name), "showlegend": colour != _GREY}
+        return {"x": _column(points, axis), "y": _column(points, "accuracy"), **shown, **style}
+
+    data = [curve(name, points, _GREY, width=1) for name, points in layers.items() if name not in worst]
+    data += [curve(name, layers[name], colour) for name, colour in zip(worst, _COLOURS, strict=False)]
+    if "whole_model" in table:
+        data.append(curve("whole model", table["whole_model"], _INK, dash="dash"))
+    x = _titled(axis, **({"autorange": "reversed"} if kind == "bits" else _PERCENT))
+    y = _titled(f"accuracy on {table.get('samples', '?')} validation images", **_PERCENT)
+    dense = {
+        "type": "line",
+        "xref": "paper",
+        "x0": 0,
+        "x1": 1,
+        "y0": table["baseline"],
+        "y1": table["baseline"],
+    }
+    curves = _figure(
+        f"Sensitivity to {what}", data, x, y, 440, shapes=[{**dense, "line": {"width": 1, "dash": "dot"}}]
+    )
+
+    levels = sorted({point[axis] for points in layers.values() for point in points}, reverse=kind == "bits")
+    lost = [
+        {p[axis]: 100 * (table["baseline"] - p["accuracy"]) for p in points} for points in layers.values()
+    ]
+    drops = [[row.get(level) for level in levels] for row in lost]
+    heat = {
+        "type": "heatmap",
+        "z": [[None if drop is None else math.log1p(max(drop, 0)) for drop in row] for row in drops],
+        "text": [["" if drop is None else f"{drop:.1f}" for drop in row] for row in drops],
+        "texttemplate": "%{text}",
+        "textfont": {"size": 10},
+        "hoverinfo": "text",
+        "colorscale": [[0, "#f8fafc"], [0.4, "#fdba74"], [1, "#991b1b"]],
+        "zmin": 0,
+        "zmax": math.log1p(80),
+        "showscale": False,
+    }
+    ticks = [str(level) if kind == "bits" else f"{level:.0%}" for level in levels]
+    across = _titled(axis, tickvals=list(range(len(levels))), ticktext=ticks, showgrid=False, side="top")
+    return [
+        curves,
+        _figure(
+            f"Points of accuracy lost to {what}",
+            [heat],
+            across,
+            _names_axis(list(layers)),
+            _height(len(layers)),
+        ),
+    ]

@@ -1,0 +1,159 @@
+"""The self-contained HTML report, and the same results as CSV."""
+
+import csv
+import io
+import json
+from collections.abc import Callable, Mapping, Sequence
+from html import escape
+from importlib import resources
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from plotly.offline import get_plotlyjs
+
+from paring.files import write_text
+from paring.tracking import figures
+from paring.tracking.curves import aggregate
+from paring.tracking.results import Run, result_row, scan_rows
+
+_PERCENT, _WHOLE = "{:.2%}".format, "{:,.0f}".format
+Columns = Mapping[str, tuple[str, Callable[[Any], str]]]
+_RUN_COLUMNS: Columns = {
+    "run": ("Run", str),
+    "accuracy": ("Accuracy", _PERCENT),
+    "dense_accuracy": ("Dense", _PERCENT),
+    "agreement": ("Agreement", _PERCENT),
+    "sparsity": ("Sparsity", _PERCENT),
+    "macs": ("MACs", _WHOLE),
+    "bytes": ("Bytes", _WHOLE),
+    "zipped_bytes": ("Zipped", _WHOLE),
+    "latency_ms": ("Latency, ms", "{:.3f}".format),
+    "speedup": ("Speed-up", "{:.2f}".format),
+    "command": ("Command", str),
+}
+_DETAILED = 12  # runs whose own charts are on a page of several
+
+
+def _table(rows: Sequence[Mapping[str, Any]], columns: Columns) -> str:
+    def cell(key: str, value: Any) -> str:
+        if isinstance(value, int | float):
+            return f'<td class="number" data-value="{value}">{columns[key][1](value)}</td>'
+        return f'<td class="{key}">{escape(str(value or ""))}</td>'
+
+    head = "".join(f'<th tabindex="0">{label}</th>' for label, _ in columns.values())
+    body = "".join(f"<tr>{''.join(cell(key, row.get(key)) for key in columns)}</tr>" for row in rows)
+    return f'<div class="scroll"><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>'
+
+
+class _Page:
+    def __init__(self) -> None:
+        self.parts: list[str] = []
+        self.figures: list[figures.Figure] = []
+
+    def heading(self, text: str) -> None:
+        self.parts.append(f"<h2>{escape(text)}</h2>")
+
+    def charts(self, *charts: figures.Figure) -> None:
+        boxes = []
+        for chart in charts:
+            plot = f'<div class="plot" id="plot{len(self.figures)}" style="height:{chart["layout"]["height"]}px"></div>'
+            boxes.append(f"<figure><figcaption>{escape(chart['title'])}</figcaption>{plot}</figure>")
+            self.figures.append(chart)
+        self.parts.append(f'<div class="charts">{"".join(boxes)}</div>')
+
+    def comparison(self, runs: Sequence[Run]) -> None:
+        rows = [result_row(run) for run in runs]
+        best = sorted(zip(rows, runs, strict=True), key=lambda pair: -pair[0]["accuracy"])[:25]
+        named = [(row["run"], row["accuracy"], (run.summary or {}).get("test_images")) for row, run in best]
+        title = "Accuracy with 95% confidence intervals" + (
+            f": the best {len(best)} runs" if len(runs) > len(best) else ""
+        )
+        self.charts(figures.sweep_curves(aggregate(runs)), figures.intervals(named, title))
+        self.charts(
+            figures.pareto(rows, "zipped_bytes", "zipped bytes"),
+            figures.pareto(rows, "latency_ms", "latency (ms)"),
+        )
+
+    def details(self, run: Run) -> None:
+        if run.command:
+            self.parts.append(f"<pre>{escape(run.command)}</pre>")
+        if (summary := run.summary) is not None:
+            self.parts += [f'<p class="warning">{escape(text)}</p>' for text in summary.get("warnings", [])]
+            stages = [
+                (s, summary[s]["accuracy"], summary.get("test_images"))
+                for s in ("dense", "compressed", "exported")
+            ]
+            self.charts(
+                figures.intervals(stages, "Accuracy with 95% confidence intervals"),
+                figures.layer_sparsity(summary["layers"]),
+            )
+            if run.history:
+                self.charts(*figures.training(run.history))
+            if summary.get("skipped"):
+                columns: Columns = {
+                    "name": ("Skipped", str),
+                    "method": ("Method", str),
+                    "reason": ("Reason", str),
+                }
+                self.parts.append(_table(summary["skipped"], columns))
+        for scan in run.scans:
+            if scan.get("complete") is False:
+                self.parts.append('<p class="warning">This scan was interrupted, and lacks some layers.</p>')
+            self.charts(*figures.sensitivity(scan))
+
+
+def _write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    def as_text(value: Any) -> Any:  # a spreadsheet would run a name that starts like a formula
+        return (
+            f"'{value}"
+            if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r"))
+            else value
+        )
+
+    stream = io.StringIO()
+    writer = csv.DictWriter(stream, list(rows[0]))
+    writer.writeheader()
+    writer.writerows({key: as_text(value) for key, value in row.items()} for row in rows)
+    write_text(path, stream.getvalue())
+
+
+def write_report(
+    runs: Sequence[Run], path: Path, table: Path, failures: Mapping[str, str] | None = None
+) -> None:
+    """Write the page to `path` and the runs' figures to `table`. Scans go to `sensitivity.csv` beside it."""
+    finished, page = [run for run in runs if run.summary is not None], _Page()
+    page.parts += [
+        f'<p class="warning">Failed: {escape(f"{job}: {why}")}</p>' for job, why in (failures or {}).items()
+    ]
+    if len(finished) > 1:
+        page.comparison(finished)
+    if finished:
+        rows = [result_row(run) for run in finished]
+        page.parts.append(
+            _table(rows, {k: c for k, c in _RUN_COLUMNS.items() if len(runs) > 1 or k != "command"})
+        )
+        _write_csv(table, rows)
+    detailed = runs if len(runs) <= _DETAILED else [run for run in runs if run.summary is None][:_DETAILED]
+    for run in detailed:
+        if len(runs) > 1:
+            page.heading(run.name)
+        page.details(run)
+    if len(detailed) < len(runs):
+        page.parts.append("<p>Each run's own charts are in the report in its folder.</p>")
+    if points := [{"run": run.name, **row} for run in runs for scan in run.scans for row in scan_rows(scan)]:
+        _write_csv(
+            table.with_name(
+                "sensitivity.csv" if table.stem == "results" else f"{table.stem}-sensitivity.csv"
+            ),
+            points,
+        )
+
+    template = Template(resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
+    content = template.substitute(
+        title=escape(runs[0].name if len(runs) == 1 else f"{len(runs)} runs"),
+        body="\n".join(page.parts),
+        figures=json.dumps(page.figures).replace("<", "\\u003c"),
+        plotly=get_plotlyjs(),
+    )
+    write_text(path, content)

@@ -1,0 +1,139 @@
+"""Reading finished runs from their folders."""
+
+import json
+import math
+import os
+import shlex
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from paring.errors import ParingError, ParingWarning, name_some
+from paring.files import read_mapping, read_text, require_format
+
+FORMAT = 1
+_REQUIRED = {
+    "dense": ("accuracy", "macs", "bytes", "latency_ms"),
+    "compressed": ("accuracy", "macs", "sparsity"),
+    "exported": ("accuracy", "agreement", "bytes", "latency_ms"),
+}
+
+
+@dataclass
+class Run:
+    name: str
+    command: str
+    summary: dict[str, Any] | None
+    history: list[dict[str, float]] = field(default_factory=list)
+    scans: list[dict[str, Any]] = field(default_factory=list)
+
+
+def wilson_interval(accuracy: float, count: int | None) -> tuple[float, float]:
+    """The 95% confidence interval of an accuracy measured on `count` samples."""
+    if not count:
+        return accuracy, accuracy
+    z = 1.96
+    centre = (accuracy + z * z / (2 * count)) / (1 + z * z / count)
+    half = z * math.sqrt(accuracy * (1 - accuracy) / count + (z / (2 * count)) ** 2) / (1 + z * z / count)
+    return min(centre - half, accuracy), max(centre + half, accuracy)
+
+
+def result_row(run: Run) -> dict[str, Any]:
+    assert run.summary is not None
+    dense, compressed, exported = (run.summary[stage] for stage in _REQUIRED)
+    low, high = wilson_interval(exported["accuracy"], run.summary.get("test_images"))
+    return {
+        "run": run.name,
+        "seed": run.summary.get("seed"),
+        "accuracy": exported["accuracy"],
+        "accuracy_low": low,
+        "accuracy_high": high,
+        "dense_accuracy": dense["accuracy"],
+        "agreement": exported["agreement"],
+        "sparsity": compressed["sparsity"],
+        "macs": compressed["macs"],
+        "bytes": exported["bytes"],
+        "zipped_bytes": exported.get("zipped_bytes", exported["bytes"]),
+        "latency_ms": exported["latency_ms"],
+        "speedup": dense["latency_ms"] / exported["latency_ms"],
+        "steps": run.summary.get("steps"),
+        "train_seconds": run.summary.get("train_seconds"),
+        "command": run.command,
+    }
+
+
+def scan_rows(table: dict[str, Any]) -> list[dict[str, Any]]:
+    curves = {**table["layers"], "(whole model)": table.get("whole_model", [])}
+    return [
+        {
+            "kind": table.get("kind", "unstructured"),
+            "layer": name,
+            "level": point.get("bits", point.get("sparsity")),
+            **{key: point.get(key) for key in ("accuracy", "loss", "divergence")},
+        }
+        for name, curve in curves.items()
+        for point in curve
+    ]
+
+
+def _read(path: Path, *keys: str) -> dict[str, Any]:
+    content = read_mapping(path)
+    require_format(content.get("format"), FORMAT, path)
+    if missing := [key for key in keys if key not in content]:
+        raise ParingError(f"{path} lacks {name_some(missing)}")
+    return content
+
+
+def read_scans(folder: Path) -> list[dict[str, Any]]:
+    return [_read(path, "layers", "baseline") for path in sorted(folder.glob("sensitivity*.json"))]
+
+
+def _read_run(folder: Path, name: str) -> Run:
+    run = Run(name, "", None, scans=read_scans(folder))
+    if (folder / "summary.json").exists():
+        run.summary = summary = _read(folder / "summary.json", *_REQUIRED, "layers")
+        for stage, keys in _REQUIRED.items():
+            if missing := [key for key in keys if not isinstance(summary[stage].get(key), int | float)]:
+                raise ParingError(f"{folder / 'summary.json'} has no number for {stage}.{missing[0]}")
+        run.command = summary.get("command", "")
+        if (folder / "history.json").exists():
+            run.history = json.loads(read_text(folder / "history.json"))
+    elif (folder / "run.json").exists():
+        record = _read(folder / "run.json", "command", "flags", "overrides")
+        run.command = shlex.join(["paring", record["command"], *record["flags"], *record["overrides"]])
+    return run
+
+
+def find_runs(roots: Sequence[Path]) -> list[Run]:
+    """The finished runs and scans under `roots`. One that cannot be read is named and left out."""
+    folders: set[Path] = set()
+    unfinished = []
+    for root in roots:
+        if not root.is_dir():
+            raise ParingError(f"{root} is not a folder")
+        for folder, inner, files in os.walk(root.resolve()):
+            inner[:] = [name for name in inner if name != "wandb" and not name.startswith(".")]
+            if "summary.json" in files or any(
+                n.startswith("sensitivity") and n.endswith(".json") for n in files
+            ):
+                folders.add(Path(folder))
+            elif "run.json" in files:
+                unfinished.append(Path(folder).name)
+    if unfinished:
+        warnings.warn(
+            f"unfinished, and left out: {name_some(sorted(unfinished))}", ParingWarning, stacklevel=2
+        )
+    runs, problems = [], []
+    base = os.path.commonpath([folder.parent for folder in folders]) if folders else ""
+    for path in sorted(folders):
+        try:
+            runs.append(_read_run(path, str(path.relative_to(base))))
+        except (ValueError, AttributeError) as error:
+            problems.append(str(error))
+    if not runs:
+        raise ParingError(problems[0] if problems else f"there is no finished run under {name_some(roots)}")
+    for problem in problems:
+        warnings.warn(f"{problem}; that run is left out", ParingWarning, stacklevel=2)
+    return runs

@@ -1,0 +1,179 @@
+"""One W&B run. No failure of W&B ever reaches the job: it becomes a warning, and logging stops."""
+
+import netrc
+import os
+import shlex
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlparse
+
+from paring.errors import ParingWarning
+from paring.tracking.results import Run, scan_rows
+
+STEP = "trainer/global_step"
+_LAYER_COLUMNS = ("name", "weights", "sparsity", "pattern", "weight_bits", "activation_bits")
+_MAX_ROWS = 10_000  # W&B cuts longer tables without a word
+
+
+def logged_in() -> bool:
+    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
+    for path in filter(None, (os.environ.get("NETRC"), Path.home() / ".netrc", Path.home() / "_netrc")):
+        with suppress(OSError, netrc.NetrcParseError):
+            return host in netrc.netrc(path).hosts
+    return False
+
+
+def choose_mode(wish: str) -> str:
+    """WANDB_MODE wins, then the config; `auto` is online only after a login."""
+    return os.environ.get("WANDB_MODE") or (
+        wish if wish != "auto" else "online" if logged_in() else "offline"
+    )
+
+
+class Tracker:
+    """Does nothing until it is started."""
+
+    def __init__(self) -> None:
+        self.run: Any = None
+        self.working = False
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.working = False
+            message = f"W&B failed, so the job goes on without it: {type(error).__name__}: {error}"
+            warnings.warn(message, ParingWarning, stacklevel=3)
+
+    def start(
+        self,
+        settings: Mapping[str, Any],
+        folder: Path,
+        *,
+        run_id: str | None,
+        group: str | None,
+        job_type: str,
+        config: dict[str, Any],
+    ) -> None:
+        self.folder, self.log_model = folder, settings["log_model"]
+        with self._guarded():
+            import wandb
+
+            self.wandb, mode = wandb, choose_mode(settings["mode"])
+            by_agent = "WANDB_SWEEP_ID" in os.environ
+            if by_agent:  # the agent's own flat keys, such as `prune`, would overwrite whole sections
+                config = {"paring": config}
+            # Metadata and console capture would record the command line, which may hold credentials.
+            quiet = wandb.Settings(
+                silent=True, console="off", x_disable_meta=True, disable_git=True, save_code=False
+            )
+            self.run = wandb.init(
+                project=settings["project"],
+                entity=settings["entity"],
+                name=settings["name"] or folder.name,
+                group=settings["group"] or group,
+                tags=settings["tags"] or None,
+                job_type=job_type,
+                id=os.environ.get("WANDB_RUN_ID", run_id) if by_agent else run_id,
+                resume="allow" if mode == "online" and run_id else None,
+                mode=mode,  # type: ignore[arg-type]
+                dir=folder,
+                config=config,
+                settings=quiet,
+                reinit="create_new",
+            )
+            for pattern in ("train/*", "val/*", "epoch"):  # W&B's own step restarts on an offline resume
+                self.run.define_metric(pattern, step_metric=STEP)
+            self.working = True
+
+    def log_step(self, values: Mapping[str, float]) -> None:
+        if self.working:
+            with self._guarded():
+                self.run.log({STEP if key == "step" else key: value for key, value in values.items()})
+
+    def _table(self, rows: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> Any:
+        if len(rows) > _MAX_ROWS:
+            warnings.warn(
+                f"W&B keeps {_MAX_ROWS} rows of a table; the CSV has all", ParingWarning, stacklevel=2
+            )
+        return self.wandb.Table(
+            list(columns), [[row.get(key) for key in columns] for row in rows[:_MAX_ROWS]]
+        )
+
+    def log_scans(self, scans: Sequence[dict[str, Any]]) -> None:
+        for scan in scans if self.working else ():
+            with self._guarded():
+                rows, kind = scan_rows(scan), scan.get("kind", "unstructured")
+                table = self._table(rows, list(rows[0]))
+                title = (
+                    f"Accuracy by {'bits' if kind == 'bits' else f'sparsity ({kind})'}, one layer at a time"
+                )
+                self.run.log(
+                    {f"sensitivity/{kind}": self.wandb.plot.line(table, "level", "accuracy", "layer", title)}
+                )
+
+    def log_run(self, run: Run, files: Sequence[Path]) -> None:
+        self.log_scans(run.scans)
+        if not self.working or run.summary is None:
+            return
+        with self._guarded():
+            summary, stages = run.summary, ("dense", "compressed", "exported")
+            figures = {f"{stage}/{key}": value for stage in stages for key, value in summary[stage].items()}
+            layers = self._table(summary["layers"], _LAYER_COLUMNS)
+            self.run.log(
+                {
+                    **figures,
+                    "steps": summary["steps"],
+                    "train_seconds": summary["train_seconds"],
+                    "layers": self.wandb.plot.bar(layers, "name", "sparsity", "Sparsity by layer"),
+                    "skipped": self._table(summary["skipped"], ("name", "method", "reason")),
+                }
+            )
+            if self.log_model:
+                artifact = self.wandb.Artifact(f"model-{self.run.id}", "model", metadata=figures)
+                for path in files:  # finished files never change, so they need no staged copy
+                    artifact.add_file(str(path), policy="immutable", skip_cache=True)
+                self.run.log_artifact(artifact)
+
+    def log_sweep(self, points: Sequence[dict[str, Any]]) -> None:
+        if not self.working:
+            return
+        with self._guarded():
+            charts = {"sweep/recipes": self._table(points, list(points[0]))}
+            lines = [
+                {
+                    **point,
+                    "accuracy": point["accuracy"] + sign * point["accuracy_std"],
+                    "curve": point["curve"] + suffix,
+                }
+                for point in points
+                for sign, suffix in ((0, ""), (-1, " (- std)"), (1, " (+ std)"))
+                if not sign or point["runs"] > 1
+            ]
+            for axis in ("sparsity", "bytes", "latency_ms"):
+                table = self._table(lines, (axis, "accuracy", "curve"))
+                title = f"Accuracy against {axis}: mean and standard deviation over seeds"
+                charts[f"sweep/accuracy_vs_{axis}"] = self.wandb.plot.line(
+                    table, axis, "accuracy", "curve", title
+                )
+            self.run.log(charts)
+
+    def finish(self, exit_code: int) -> str | None:
+        """Close the run, and return a line that says where it is."""
+        if self.run is None:
+            return None
+        with self._guarded():
+            offline, url, files = self.run.offline, None if self.run.offline else self.run.url, self.run.dir
+            disabled = self.run.disabled
+            self.run.finish(exit_code)
+            if offline:
+                parts = sorted(Path(files).parents[1].glob(f"offline-run-*-{self.run.id}"))
+                return f"W&B ran offline. To upload: wandb sync {shlex.join(map(str, parts))}"
+            return None if disabled else f"W&B: {url}"
+        return None

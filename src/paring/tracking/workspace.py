@@ -1,0 +1,77 @@
+"""The W&B workspace."""
+
+import json
+from typing import Any
+
+from paring.errors import ParingError
+from paring.tracking.wandb_run import STEP, choose_mode, logged_in
+
+
+def build_workspace(entity: str, project: str) -> Any:
+    try:
+        import wandb_workspaces.reports.v2 as panels
+        from wandb_workspaces import workspaces
+    except ImportError as error:
+        raise ParingError("paring dashboard needs the dashboard extra: pip install '.[dashboard]'") from error
+
+    def chart(key: str, title: str, preset: str, **fields: str) -> Any:
+        query = {"summaryTable": {"tableKey": f"{key}_table"}}
+        return panels.CustomChart(
+            query=query, chart_name=f"wandb/{preset}/v0", chart_fields=fields, chart_strings={"title": title}
+        )
+
+    def against(key: str) -> Any:
+        x, y = panels.SummaryMetric(key), panels.SummaryMetric("exported/accuracy")
+        return panels.ScatterPlot(title=f"Accuracy against {key}", x=x, y=y)
+
+    curves = ("train/loss", "train/accuracy", "train/sparsity", "train/lr", "val/loss", "val/accuracy")
+    sections = {
+        "Training": [panels.LinePlot(title=key, x=STEP, y=[key]) for key in curves],
+        "Layers": [
+            chart("layers", "Sparsity by layer", "bar", label="name", value="sparsity"),
+            *(
+                chart(
+                    f"sensitivity/{kind}",
+                    f"Sensitivity: {kind}",
+                    "line",
+                    x="level",
+                    y="accuracy",
+                    stroke="layer",
+                )
+                for kind in ("unstructured", "nm", "filter", "bits")
+            ),
+        ],
+        "Runs": [against(f"exported/{key}") for key in ("sparsity", "bytes", "zipped_bytes", "latency_ms")],
+        "Sweeps": [
+            chart(
+                f"sweep/accuracy_vs_{axis}",
+                f"Accuracy against {axis}",
+                "line",
+                x=axis,
+                y="accuracy",
+                stroke="curve",
+            )
+            for axis in ("sparsity", "bytes", "latency_ms")
+        ],
+    }
+    parts = [
+        workspaces.Section(name=name, panels=content, is_open=True) for name, content in sections.items()
+    ]
+    return workspaces.Workspace(entity=entity, project=project, name="Paring", sections=parts)
+
+
+def dashboard(entity: str | None, project: str, *, dry_run: bool) -> str:
+    """The workspace's address once it is saved; with `dry_run`, its JSON."""
+    if dry_run:
+        spec = build_workspace(entity or "entity", project)._to_model().spec
+        return json.dumps(json.loads(spec.model_dump_json(by_alias=True, exclude_none=True)), indent=1)
+    if choose_mode("auto") != "online" or not logged_in():
+        raise ParingError(
+            "saving a workspace needs `wandb login` and online mode; --dry-run prints it instead"
+        )
+    import wandb
+
+    try:
+        return str(build_workspace(entity or wandb.Api().default_entity or "", project).save().url)
+    except wandb.errors.Error as error:
+        raise ParingError(f"W&B refused the workspace: {error}") from error
