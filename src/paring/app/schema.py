@@ -153,6 +153,7 @@ class Channel(Scanning):
     macs: Share | None
     score: Literal["l1", "bn_scale", "taylor"]
     allocation: Literal["score", "uniform", "sensitivity"]
+    refit: bool
     round_to: Count
     max_ratio: Share
 

@@ -29,6 +29,7 @@ class ChannelPruning(CompressionCallback):
         sparsity: float | None = None,
         score: str = "l1",
         allocation: str = "score",
+        refit: bool = False,
         round_to: int = 8,
         max_ratio: float = 0.9,
         sensitivities: str | Path | None = None,
@@ -45,7 +46,7 @@ class ChannelPruning(CompressionCallback):
             raise ParingError("give either macs or sparsity, as a share above 0 and below 1")
         if macs is None and (sensitivities is not None or allocation == "sensitivity"):
             raise ParingError("a sensitivity plan needs a target in macs; sparsity cuts every layer alike")
-        self.macs, self.sparsity, self.sensitivities = macs, sparsity, sensitivities
+        self.macs, self.sparsity, self.sensitivities, self.refit = macs, sparsity, sensitivities, refit
         self.allocation = allocation if sensitivities is None else "sensitivity"
         self.probes, self.validation_samples = (
             probes_for("filter", multiples_below_one(delta_rate)),
@@ -97,4 +98,4 @@ class ChannelPruning(CompressionCallback):
         self.context.report(
             "plan", {"unit": "channels removed", "layers": ratios, "macs": planner.macs_left(counts)}
         )
-        planner.cut(counts)
+        planner.cut(counts, self.context.inputs if self.refit else ())

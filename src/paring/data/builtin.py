@@ -89,7 +89,7 @@ def read_builtin(
         classes, arrays = _IDX_CLASSES[kind], [read_idx_split(root, prefix) for prefix in ("train", "t10k")]
     else:
         classes, arrays = _from_torchvision(kind, root, download)
-    images, labels = (np.concatenate(parts) for parts in zip(*arrays, strict=True))
+    images, labels = (np.ascontiguousarray(np.concatenate(parts)) for parts in zip(*arrays, strict=True))
     channels = 1 if images.ndim == 3 else 3
     preprocessing = wanted.resolved((images.shape[1], images.shape[2]), channels)
     everything = torch.arange(len(labels))

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from typing import BinaryIO
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -20,12 +21,12 @@ _ORIENTATION = 0x0112
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the tighter limit
 
 
-def _open(path: str) -> Image.Image:
-    if os.path.getsize(path) > MAX_BYTES:
+def _open(stream: BinaryIO) -> Image.Image:
+    if os.fstat(stream.fileno()).st_size > MAX_BYTES:
         raise ParingError(_TOO_LARGE)
     Image.init()
     try:
-        image = Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN])
+        image = Image.open(stream, formats=[name for name in _FORMATS if name in Image.OPEN])
     except Image.DecompressionBombError:
         raise ParingError(_TOO_LARGE) from None
     except Image.UnidentifiedImageError:
@@ -38,7 +39,7 @@ def _open(path: str) -> Image.Image:
 
 def image_size(path: str) -> tuple[int, int]:
     """(height, width) as displayed, from the header alone."""
-    with _open(path) as image:
+    with open(path, "rb") as stream, _open(stream) as image:
         turned = (image.format == "TIFF" or "exif" in image.info) and image.getexif().get(
             _ORIENTATION, 1
         ) >= 5
@@ -58,7 +59,8 @@ def _eight_bit(image: Image.Image) -> Image.Image:
 
 def decode(path: str) -> Image.Image:
     """An upright 8-bit image. Transparent parts are shown against white."""
-    with _open(path) as opened:
+    # From a stream, since Pillow does not turn a TIFF that it maps from a named file.
+    with open(path, "rb") as stream, _open(stream) as opened:
         opened.load()
         image = ImageOps.exif_transpose(opened)
     if image.mode.startswith(("I", "F")):

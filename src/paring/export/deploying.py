@@ -1,11 +1,13 @@
 """A copy of a compressed model that holds integers, and whose forward pass is the exported graph."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
 from paring.errors import require_choice
 from paring.export.operators import clip, dequantize_linear, quantize_linear
-from paring.layers.compressed import CompressedLayer, CompressedLinear, Deployed, compressed_layers, per_row
+from paring.layers.compressed import CompressedLayer, Deployed, compressed_layers, per_row
 from paring.layers.plain import folded_copy
 from paring.layers.recipe import recipe_of
 from paring.quantization.quantizers import ActivationQuantizer
@@ -64,6 +66,7 @@ class StoredWeights(nn.Module):
     def __init__(self, deployed: Deployed, dtype: torch.dtype) -> None:
         super().__init__()
         weight, bias, step, bias_step = deployed
+        weight = weight + 0.0  # no negative zeros, which would zip worse
         if step is not None:
             zero = 128 if dtype == torch.uint8 else 0
             weight = ((weight / per_row(step, weight)).round() + zero).to(dtype)
@@ -88,16 +91,27 @@ class StoredWeights(nn.Module):
         return Deployed(weight, bias)
 
 
-class _MatrixLinear(CompressedLinear):
-    """Always a Gemm on a matrix, which ONNX Runtime runs on integers whatever the input's rank."""
+def _operate(layer: CompressedLayer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The layer's operation in the form that ONNX Runtime runs fast and right."""
+    plain, source = type(layer).operate, layer.input_quantizer
+    if (
+        bias is not None
+        and isinstance(source, StoredActivation)
+        and layer.get_submodule("stored").bias_scale is None
+    ):
+        # It would round a float bias to int32 by itself, which overflows with wide grids.
+        shape = (-1,) if isinstance(layer, nn.Linear) else (-1, *[1] * (x.dim() - 2))
+        return _operate(layer, x, weight, None) + bias.reshape(shape)
+    if not isinstance(layer, nn.Linear) or x.dim() == 2:
+        return plain(layer, x, weight, bias)
+    rows = x.reshape(-1, layer.in_features)  # a Gemm runs on integers whatever the input's rank was
+    rows = rows if source is None else source.restate(rows)
+    return plain(layer, rows, weight, bias).reshape(*x.shape[:-1], layer.out_features)
 
-    def operate(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if x.dim() == 2:
-            return super().operate(x, weight, bias)
-        rows = x.reshape(-1, self.in_features)
-        if self.input_quantizer is not None:
-            rows = self.input_quantizer.restate(rows)
-        return super().operate(rows, weight, bias).reshape(*x.shape[:-1], self.out_features)
+
+def _operate_in_float(layer: CompressedLayer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """ONNX Runtime quantizes a float layer that it finds between two quantizers. A Max before it stops that."""
+    return _operate(layer, torch.maximum(x, torch.full((), torch.finfo(x.dtype).min)), weight, bias)
 
 
 def _weight_type(layer: CompressedLayer, source: nn.Module | None, storage: str) -> torch.dtype:
@@ -129,7 +143,7 @@ def deployable(model: nn.Module, weight_storage: str = "portable") -> nn.Module:
         layer.link("input_quantizer", source)
         layer.stored = StoredWeights(deployed, _weight_type(layer, source, weight_storage))
         layer.link("deployed", layer.stored)
-        if isinstance(layer, CompressedLinear):
-            layer.__class__ = _MatrixLinear
+        left_float = bool(stored) and deployed.weight_step is None
+        vars(layer)["operate"] = partial(_operate_in_float if left_float else _operate, layer)
     result: nn.Module = twin.eval()
     return result

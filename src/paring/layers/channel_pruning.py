@@ -16,6 +16,7 @@ from paring.layers.channel_groups import ChannelGroup, channel_groups, scrambled
 from paring.layers.macs import layer_macs
 from paring.layers.recipe import note_skipped, recipe_of
 from paring.layers.running import Inputs, call, evaluating, in_mode, probe, same_output
+from paring.layers.second_order import refit_without_inputs
 from paring.layers.selection import matching, nothing_to_do
 
 SCORES = ("l1", "bn_scale", "taylor")
@@ -242,8 +243,11 @@ class ChannelPlanner:
                 heapq.heappush(offers, entry)
         return counts
 
-    def cut(self, counts: Mapping[str, int]) -> None:
-        """Remove each group's lowest-scoring channels, and record them in the recipe."""
+    def cut(self, counts: Mapping[str, int], refit_on: Sequence[Inputs] = ()) -> None:
+        """Remove each group's lowest-scoring channels, and record them in the recipe.
+
+        With `refit_on`, least squares first moves as much of their work as it can onto the channels that stay.
+        """
         removed = {}
         for group in self.groups:
             starts = torch.arange(group.parts)[:, None] * (group.width // group.parts)
@@ -252,6 +256,10 @@ class ChannelPlanner:
             ).flatten()
         if not (cuts := _cuts(self.groups, removed)):
             raise ParingError(f"no channel would be removed; ask for more, or lower round_to={self.round_to}")
+        if refit_on:
+            refit_without_inputs(
+                self.model, refit_on, {n: sides["in"] for n, sides in cuts.items() if "in" in sides}
+            )
         remove_channels(self.model, cuts)
         recipe_of(self.model).setdefault("channels", []).append(cuts)
         with evaluating(self.model):
@@ -264,6 +272,7 @@ def prune_channels(
     *,
     macs: float | None = None,
     sparsity: float | None = None,
+    refit_on: Sequence[Inputs] = (),
     **options: Any,
 ) -> None:
     """Remove channels in place, until the share `macs` of the MACs is left, or `sparsity` of each group's.
@@ -275,4 +284,4 @@ def prune_channels(
         raise ParingError("give either macs or sparsity, as a share above 0 and below 1")
     planner = ChannelPlanner(uncompiled(model), example_input, **options)
     uniform = dict.fromkeys(planner.order, target)
-    planner.cut(planner.rounded(uniform) if macs is None else planner.for_macs(macs))
+    planner.cut(planner.rounded(uniform) if macs is None else planner.for_macs(macs), refit_on)

@@ -28,7 +28,7 @@ def plain_state(model: nn.Module) -> dict[str, Tensor]:
             state = {
                 name: t for name, t in state.items() if not name.startswith(slots) and name != prefix + "mask"
             }
-            state[prefix + layer.weight_name] = weight
+            state[prefix + layer.weight_name] = weight + 0.0  # no negative zeros, which would zip worse
     return {name: tensor.detach().cpu().contiguous().clone() for name, tensor in state.items()}
 
 

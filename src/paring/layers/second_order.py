@@ -1,6 +1,6 @@
 """One-shot second-order pruning of a whole model, layer by layer, towards the dense model's outputs."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer, per_row
 from paring.layers.layer_samples import Sampler
 from paring.layers.norm import norm_scale
-from paring.layers.patches import as_rows, from_rows, output_rows, patches
+from paring.layers.patches import as_rows, from_rows, groups_of, output_rows, patches
 from paring.layers.recipe import note_skipped, recipe_of
 from paring.layers.running import Inputs, call, evaluating, flat_output
 from paring.layers.selection import LayerTypes
@@ -63,6 +63,30 @@ class _Problem:
             shift = (self.mean_y - weight @ self.mean_x.mT).flatten()
             shift = shift if layer.raw_bias is None else shift - layer.raw_bias
             self.offset.add_(shift if self.norm is None else -shift)
+
+
+def _refittable(model: nn.Module) -> dict[str, CompressedLayer]:
+    layers = adopt(model)
+    shared = {layer.twin for layer in layers.values()}
+    return {
+        name: layer for name, layer in layers.items() if not (layer.exposed or layer.twin or layer in shared)
+    }
+
+
+def refit_without_inputs(
+    model: nn.Module, batches: Sequence[Inputs], gone: Mapping[str, Sequence[int]]
+) -> None:
+    """Refit the layers that are about to lose the input channels in `gone`, and the ones after them."""
+    with evaluating(model):
+        sampler, affected = Sampler(model, batches, 2048), False
+        for name, layer in _refittable(model).items():
+            if affected := affected or name in gone:
+                weight, groups = layer.raw_weight, groups_of(layer)
+                kept = weight.new_ones(groups * weight.shape[1], dtype=torch.bool)
+                kept[list(gone.get(name, ()))] = False
+                rows = kept.reshape(groups, -1).repeat_interleave(len(weight) // groups, 0)
+                mask = rows.reshape(*rows.shape, *[1] * (weight.dim() - 2)).expand_as(weight)
+                _Problem(sampler, name, layer, 1 << 16).solve(lambda _, mask=mask: mask, 0.01, 20)  # type: ignore[misc]
 
 
 def _measured_ratios(
@@ -132,11 +156,7 @@ def prune_obs(
         example_input=batches[0],
     )
     pruning.open_masks(model, layers, pattern)
-    everything = adopt(model)
-    shared = {layer.twin for layer in everything.values()}
-    free = {
-        n: layer for n, layer in everything.items() if not (layer.exposed or layer.twin or layer in shared)
-    }
+    everything, free = adopt(model), _refittable(model)
     refitted = {name: layer for name, layer in layers.items() if name in free}
     visited = {n: layer for n, layer in everything.items() if n in layers or (refit_dense and n in free)}
     ratios = dict.fromkeys(layers, sparsity or 0.0)

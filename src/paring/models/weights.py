@@ -14,6 +14,9 @@ from torch import Tensor, nn
 from paring.errors import ParingError, name_some
 
 _WRAPPERS = ("state_dict", "model", "model_state_dict", "model_state", "net", "network", "weights")
+# Training scripts often save their settings beside the weights, as objects of these kinds.
+_SETTINGS = ("omegaconf.", "pathlib.", "numpy.", "argparse.", "typing.", "datetime.", "collections.defaultdict",
+             *(f"builtins.{name}" for name in ("dict", "list", "int", "long", "float", "str")))  # fmt: skip
 
 
 class _Ignored(dict[Any, Any]):
@@ -31,18 +34,18 @@ def _unpickle(path: Path) -> Any:
         foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path)
     except (ValueError, RuntimeError, OSError):
         foreign = []  # torch's format from before 1.6
-    # Training scripts often save their settings beside the weights, as objects of these packages.
-    harmless = [
-        n for n in foreign if n.startswith(("omegaconf.", "pathlib.", "numpy.", "argparse.", "typing."))
+    stand_ins: list[Any] = [
+        ((lambda *_: {}) if name == "collections.defaultdict" else type("Ignored", (_Ignored,), {}), name)
+        for name in foreign
+        if name.startswith(_SETTINGS)
     ]
-    stand_ins = [(type("Ignored", (_Ignored,), {}), name) for name in harmless]
     try:
         with torch.serialization.safe_globals([argparse.Namespace, *stand_ins]):
             return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         if foreign or "GLOBAL" in str(error):
             raise ParingError(
-                f"{path} holds pickled objects ({name_some(foreign, 3) or 'not tensors'}), and loading those "
+                f"{path} holds pickled objects ({name_some([n for n in foreign if not n.startswith(_SETTINGS)], 3) or 'not tensors'}), and loading those "
                 "could run code. Save the weights alone: torch.save(model.state_dict(), path)."
             ) from error
         raise ParingError(f"{path} is not a PyTorch or safetensors file, or is damaged") from error

@@ -34,6 +34,8 @@ class _FakeQuantize(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         (clamped,) = ctx.saved_tensors
+        if grad.stride() != clamped.stride():  # else a pooling's layout would spread, and slow every layer
+            grad = torch.empty_like(clamped).copy_(grad)
         grad_x = torch.ops.aten.hardtanh_backward(grad, clamped, *ctx.bounds)
         grad_step = None
         if ctx.needs_input_grad[1]:

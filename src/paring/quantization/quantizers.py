@@ -124,7 +124,7 @@ class ActivationQuantizer(Quantizer):
 
     @property
     def bounds(self) -> tuple[int, int]:
-        low, high = super().bounds
+        low, high = levels(self.bits, signed=self.signed)
         # QuantizeLinear saturates at -128, and clipping that one level away would cost an operator.
         return (low - 1, high) if self.signed and self.bits in (8, 16) else (low, high)
 

@@ -6,6 +6,18 @@ from torch import Tensor
 _BLOCK = 128
 
 
+def _polish(work: Tensor, weight: Tensor, gram: Tensor, step: Tensor, high: int, mask: Tensor) -> None:
+    """Coordinate descent on the output error. It wins back what the first pass moved onto masked weights."""
+    for start in [*range(0, work.shape[-1], _BLOCK)] * 2:
+        block = slice(start, start + _BLOCK)
+        slope = (work - weight) @ gram[..., block]
+        for offset, i in enumerate(range(work.shape[-1])[block]):
+            best = work[..., i] - slope[..., offset] / gram[:, i, i, None]
+            rounded = (best / step).round().clamp(-high, high) * step * mask[..., i]
+            slope += (rounded - work[..., i])[..., None] * gram[:, None, i, block]
+            work[..., i] = rounded
+
+
 def compensated_round(
     weight: Tensor, gram: Tensor, step: Tensor, high: int, mask: Tensor, *, damping: float = 0.01
 ) -> Tensor:
@@ -30,4 +42,5 @@ def compensated_round(
             work[..., i] = rounded
             work[..., i + 1 : stop] -= errors[-1][..., None] * factor[:, None, i, i + 1 : stop]
         work[..., stop:] -= torch.stack(errors, -1) @ factor[:, start:stop, stop:]
+    _polish(work, weight[..., order], gram.float(), step, high, mask)
     return work[..., order.argsort()]

@@ -1,0 +1,137 @@
+"""The cifar10_* presets beside their peers. Finished runs in --out are reused, so it can be interrupted.
+
+python benchmarks/presets.py --data cifar10-jpeg --weights resnet20-reference.safetensors --publish
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+from lightning.pytorch.callbacks import Checkpoint
+from peers import PEERS
+from publishing import PAGE, publish
+
+from paring.app.assembling import load_data, model_from_file
+from paring.app.composing import Request, compose, hydra_for, plain_values
+from paring.app.fitting import fit
+from paring.app.process import prepare_process, quiet_libraries
+from paring.app.terminal import Bars
+from paring.app.validation import validate
+from paring.export.verifying import predictions
+from paring.files import write_json
+from paring.task import Classification, Optimization
+
+
+def run_preset(overrides: list[str], folder: Path) -> dict:
+    clock = folder / "cpu_seconds.json"
+    if not clock.exists():
+        before = sum(os.times()[2:4])
+        command = [
+            sys.executable,
+            "-m",
+            "paring",
+            "train",
+            *overrides,
+            "logger=none",
+            f"hydra.run.dir={folder}",
+        ]
+        subprocess.run(command, check=True)
+        write_json(clock, sum(os.times()[2:4]) - before)
+    return {**json.loads((folder / "summary.json").read_text()), "cpu_seconds": json.loads(clock.read_text())}
+
+
+def run_peer(name: str, overrides: list[str], rate: float, result: Path) -> dict:
+    if result.exists():
+        return json.loads(result.read_text())
+    request = Request("train", overrides)
+    with hydra_for(request) as hydra:
+        config = validate(plain_values(compose(hydra, request)))
+    torch.set_num_threads(config["threads"])
+    began, epochs = time.process_time(), config["trainer"]["max_epochs"]
+    data = load_data(config, Bars(enabled=False))
+    dense = model_from_file(config, len(data.classes), data.shape, Path(config["weights"]))
+    images = torch.cat([batch[0] for batch in data.calibration(0, config["calibration"]["samples"])])
+    model, callbacks = PEERS[name][1](dense, images, epochs)
+    layout = (
+        torch.contiguous_format if name == "cifar10_2to4_int8" else torch.channels_last
+    )  # the faster for it
+    if epochs:
+        task = Classification(
+            model.to(memory_format=layout), Optimization(**{**config["optim"], "lr": rate}), layout=layout
+        )
+        settings = {**config["trainer"], "limit_val_batches": 0}
+        fit(task, data, settings, [*callbacks, Checkpoint()], seed=config["seed"], checkpoint=None)
+    model.eval().apply(torch.ao.quantization.disable_observer)
+    scores = {
+        split: float(torch.eq(*predictions(model, data.evaluation(split))).double().mean())
+        for split in ("val", "test")
+    }
+    write_json(result, {**scores, "lr": rate, "cpu_seconds": time.process_time() - began})
+    return json.loads(result.read_text())
+
+
+def row(name: str, ours: dict, peer: dict) -> list[str]:
+    dense, compressed, exported = ours["dense"], ours["compressed"], ours["exported"]
+    result = f"{exported['sparsity']:.1%} zeros, {dense['bytes'] / exported['bytes']:.1f}x smaller"
+    if compressed["macs"] < dense["macs"]:
+        result = f"{compressed['macs'] / dense['macs']:.1%} of the MACs"
+    rate = f", lr {peer['lr']:g}" if peer["lr"] else ""
+    return [
+        f"`{name}`",
+        ours["config"]["trainer"]["max_epochs"],
+        f"**{100 * exported['accuracy']:.2f}**",
+        f"{100 * exported['agreement']:.2f}",
+        f"{result}, {dense['latency_ms'] / exported['latency_ms']:.2f}x speed",
+        f"{ours['cpu_seconds']:.0f}",
+        f"{PEERS[name][0]}{rate}",
+        f"{100 * peer['test']:.2f}",
+        f"{peer['cpu_seconds']:.0f}",
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", required=True)
+    parser.add_argument("--weights", required=True)
+    parser.add_argument("--out", type=Path, default=Path("outputs/presets"))
+    parser.add_argument("--only", nargs="+", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--side", choices=("both", "paring", "peers"), default="both")
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--publish", action="store_true", help="rewrite the table in docs/benchmarks.md")
+    args = parser.parse_args()
+    prepare_process()
+    rows = []
+    for name in args.only:
+        overrides = [
+            f"experiment={name}",
+            f"data.root={args.data}",
+            f"weights={args.weights}",
+            f"threads={args.threads}",
+        ]
+        ours = run_preset(overrides, args.out / name) if args.side != "peers" else None
+        with quiet_libraries():
+            rates = PEERS[name][2] if args.side != "paring" else ()
+            tries = [run_peer(name, overrides, rate, args.out / f"{name}-peer-{rate}.json") for rate in rates]
+        if ours and tries:
+            rows.append(row(name, ours, max(tries, key=lambda result: result["val"])))
+    headings = [
+        "`experiment=`",
+        "Epochs",
+        "Accuracy",
+        "Agreement",
+        "`model.onnx`",
+        "CPU s",
+        "Peer",
+        "Accuracy",
+        "CPU s",
+    ]
+    publish("presets", headings, rows, PAGE if args.publish else None)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,109 @@
+"""Every option in conf/ meets every other. A new option joins by having a file there."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+import paring
+from networks import Residual
+from paring.app import training
+from paring.app.cli import main
+from paring.app.defaults import CONF
+from paring.export.runtime import Session
+from running import TARGET, assert_same_run, checkpoint_of, fullest_group, onnx_weights, signal_at, train
+
+
+def options(*groups):
+    return [
+        [f"{group}={path.stem}" for path in sorted((CONF / group).glob("[!_]*.yaml"))] for group in groups
+    ]
+
+
+def covering_every_pair(groups):
+    candidates = {choice: set(itertools.combinations(choice, 2)) for choice in itertools.product(*groups)}
+    uncovered, chosen = set().union(*candidates.values()), []
+    while uncovered:
+        chosen.append(max(candidates, key=lambda choice: len(candidates[choice] & uncovered)))
+        uncovered -= candidates[chosen[-1]]
+    return chosen
+
+
+def check_promises(folder, summary):
+    prune, quant = summary["config"]["prune"], summary["config"]["quant"]
+    weights = onnx_weights(folder / "model.onnx")
+    zeros = sum((weight == 0).sum() for weight in weights) / sum(weight.size for weight in weights)
+    assert len(weights) == 5 and summary["exported"]["pattern_holds"]
+    if prune["kind"] == "channel":
+        assert summary["compressed"]["macs"] <= prune["macs"] * summary["dense"]["macs"]
+        assert sum(weight.size for weight in weights) < 10_000
+    elif prune.get("sparsity") is not None:
+        assert zeros == pytest.approx(prune["sparsity"], abs=0.015) and zeros > prune["sparsity"] - 1e-3
+    elif prune["kind"] != "none":
+        assert [fullest_group(weight, prune["m"]) for weight in weights[1:]] == [prune["n"]] * 4
+    assert {weight.dtype.name for weight in weights} == {"float32" if quant["kind"] == "none" else "int32"}
+    assert quant["kind"] == "none" or all(np.abs(weight).max() <= 127 for weight in weights)
+
+    x = torch.randn(50, 3, 8, 8)
+    with torch.no_grad():
+        expected = paring.load(folder, Residual())(x)
+    assert ((Session(folder / "model.onnx")(x) - expected).abs().amax(1) / expected.std()).median() < 0.01
+    assert summary["exported"]["agreement"] == 1
+
+
+class Trained(BaseException):
+    pass
+
+
+def check_combination(tmp_path, monkeypatch, overrides, stop=10):
+    overrides = [*overrides, "trainer.max_epochs=2"]
+    if "prune=gradual" in overrides:
+        overrides.append("prune.mini_batch_pruning_frequency=2")
+    check_promises(tmp_path / "whole", train(tmp_path / "whole", *overrides))
+
+    def stop_before_export(*_):
+        raise Trained
+
+    build = training.build_methods
+    monkeypatch.setattr(training, "build_methods", lambda *args: build(*args)[::-1])
+    monkeypatch.setattr(training, "export_and_measure", stop_before_export)
+    with signal_at(stop):
+        assert main(["train", *overrides, f"hydra.run.dir={tmp_path / 'parts'}"]) == 143
+    assert checkpoint_of(tmp_path / "parts")["global_step"] == stop
+    with pytest.raises(Trained):
+        main(["train", f"resume={tmp_path / 'parts'}", TARGET])
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+
+
+PAIRS = covering_every_pair(options("prune", "quant", "fold", "ema", "distill", "bn"))
+
+
+@pytest.mark.parametrize("choice", PAIRS, ids=" ".join)
+def test_pairs(tmp_path, monkeypatch, tiny, choice):
+    """Stops in the first epoch, while masks move, and after the freeze, by turns."""
+    check_combination(tmp_path, monkeypatch, [*tiny, *choice], stop=(3, 9, 13)[PAIRS.index(choice) % 3])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "choice", list(itertools.product(*options("prune", "quant", "fold", "ema"))), ids=" ".join
+)
+def test_all(tmp_path, monkeypatch, tiny, choice):
+    check_combination(tmp_path, monkeypatch, [*tiny, *choice])
+
+
+@pytest.mark.parametrize(
+    ("choice", "stop"),
+    [
+        ("prune=gradual quant=qat ema=ema optim=adamw trainer.accumulate_grad_batches=3", 4),
+        ("prune=srste quant=lsq trainer.precision=bf16-mixed trainer.gradient_clip_val=1", 7),
+        ("prune=asp quant=qat fold=exact trainer.precision=bf16-mixed optim=adamw", 1),
+        (
+            "prune=magnitude prune.regrow=true prune.mini_batch_pruning_frequency=3 distill=kd distill.teacher=ema",
+            5,
+        ),
+    ],
+)
+def test_optimizers_accumulation_and_precision(tmp_path, monkeypatch, tiny, choice, stop):
+    check_combination(tmp_path, monkeypatch, [*tiny, *choice.split()], stop)

@@ -1,0 +1,140 @@
+"""Driving the commands, and reading what they leave."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnx import numpy_helper
+
+from paring.app.cli import main
+from paring.app.composing import Request, compose, hydra_for, plain_values
+from paring.app.monitoring import Monitor
+from paring.app.validation import validate
+
+REPOSITORY = Path(__file__).parents[1]
+TARGET = "model._target_=networks.Residual"
+
+
+def config_of(*overrides, config_dir=None):
+    request = Request("train", list(overrides), config_dir)
+    with hydra_for(request) as hydra:
+        return validate(plain_values(compose(hydra, request)))
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text())
+
+
+def train(folder, *overrides):
+    assert main(["train", *overrides, f"hydra.run.dir={folder}"]) == 0
+    return read_json(folder / "summary.json")
+
+
+def start(*words, **options):
+    """`python train.py` in a process of its own."""
+    command = [sys.executable, str(REPOSITORY / "train.py"), *map(str, words)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+
+
+def finished(process, status=0):
+    try:
+        output = process.communicate(timeout=500)[0]
+    finally:
+        process.kill()
+    assert process.returncode == status, output
+    return output
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert process.poll() is None, process.communicate()[0]
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+@contextmanager
+def signal_at(step, label="Compression", number=signal.SIGTERM):
+    """Send this process a real signal while it takes that optimizer step."""
+    original = Monitor.on_train_batch_start
+
+    def hook(self, trainer, *args):
+        original(self, trainer, *args)
+        if self.label == label and trainer.global_step == step - 1:
+            os.kill(os.getpid(), number)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Monitor, "on_train_batch_start", hook)
+        yield
+
+
+def checkpoint_of(folder):
+    return torch.load(folder / "checkpoints" / "last.ckpt", weights_only=True)
+
+
+def assert_same_run(first, second):
+    """The live weights, the weights that ship and the optimizer's state are equal bit for bit."""
+    a, b = checkpoint_of(first), checkpoint_of(second)
+    assert a["global_step"] == b["global_step"]
+    torch.testing.assert_close(a["state_dict"], b["state_dict"], rtol=0, atol=0)
+    torch.testing.assert_close(a["paring"]["evaluated"], b["paring"]["evaluated"], rtol=0, atol=0)
+    states = [[entry["state"] for entry in c.get("optimizer_states", [])] for c in (a, b)]
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+def onnx_weights(path):
+    """The weight of each Conv and Gemm, found by walking the graph; integers count from their zero point."""
+    graph = onnx.load(path).graph
+    arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    producers = {node.output[0]: node for node in graph.node}
+    weights = []
+    for node in graph.node:
+        if node.op_type in ("Conv", "Gemm") and node.input[1] in arrays:
+            weights.append(arrays[node.input[1]])
+        elif (
+            node.op_type in ("Conv", "Gemm")
+            and (source := producers[node.input[1]]).op_type == "DequantizeLinear"
+        ):
+            weights.append(arrays[source.input[0]].astype(np.int32) - int(arrays[source.input[2]].flat[0]))
+    return weights
+
+
+def fullest_group(weight, m=4):
+    """The most non-zeros among any m consecutive input channels."""
+    weight = np.asarray(weight)
+    return max(
+        int((weight[:, start : start + m] != 0).sum(1).max()) for start in range(0, weight.shape[1], m)
+    )
+
+
+def wandb_runs(folder):
+    """The records of each offline run directly in `folder`, by type, read back with W&B's own inspector."""
+    runs = []
+    for path in sorted(folder.glob("wandb/offline-run-*")):
+        command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", str(path)]
+        records = defaultdict(list, path=path)
+        for line in subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines():
+            record = json.loads(line)
+            records[record["type"]].append(record[record["type"]])
+        runs.append(records)
+    return runs
+
+
+def wandb_history(run):
+    return [record["item"] for record in run["history"]]
+
+
+def wandb_table(run, key):
+    path = next(row[f"{key}.path"] for row in wandb_history(run) if f"{key}.path" in row)
+    table = read_json(run["path"] / "files" / path)
+    return [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]

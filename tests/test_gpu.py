@@ -1,0 +1,41 @@
+"""These skip without a CUDA GPU."""
+
+import pytest
+import torch
+from torch import nn
+
+import paring
+from running import fullest_group, onnx_weights, train
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
+@pytest.mark.parametrize(
+    "methods", ["prune=asp quant=qat ema=ema", "prune=obs quant=ptq distill=kd", "prune=srste quant=lsq"]
+)
+def test_training_in_mixed_precision(tmp_path, tiny, methods, precision):
+    summary = train(
+        tmp_path, *tiny, *methods.split(), "trainer.accelerator=gpu", f"trainer.precision={precision}"
+    )
+    assert summary["exported"]["accuracy"] > 0.9 and summary["exported"]["agreement"] > 0.98
+    assert [fullest_group(weight) for weight in onnx_weights(tmp_path / "model.onnx")[1:]] == [2] * 4
+
+
+def test_pruned_linear_layers_run_as_semi_structured_tensors(record_property):
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("2:4 kernels need an Ampere GPU or later")
+    from torch.utils.benchmark import Timer
+
+    model = nn.Sequential(nn.Linear(4096, 4096)).cuda()
+    paring.prune_nm(model)
+    dense, x = model[0].deployed().weight.detach().half().contiguous(), torch.randn(2048, 4096).cuda().half()
+    sparse = torch.sparse.to_sparse_semi_structured(dense)
+    torch.testing.assert_close(
+        nn.functional.linear(x, sparse), nn.functional.linear(x, dense), rtol=1e-2, atol=1e-2
+    )
+    times = [
+        Timer("linear(x, w)", globals={"linear": nn.functional.linear, "x": x, "w": w}).timeit(50).median
+        for w in (dense, sparse)
+    ]
+    record_property("speed-up over dense", times[0] / times[1])  # reported, never asserted
