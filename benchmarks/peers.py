@@ -5,6 +5,7 @@ A peer is scored as its own PyTorch model, with quantization simulated; only Par
 
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 
 import torch
 from lightning.pytorch import Callback
@@ -19,9 +20,7 @@ Prepared = tuple[nn.Module, list[Callback]]
 
 
 def block_convs(model: nn.Module) -> list[nn.Module]:
-    return [
-        module for name, module in model.named_modules() if "layer" in name and isinstance(module, nn.Conv2d)
-    ]
+    return [module for name, module in model.named_modules() if "layer" in name and isinstance(module, nn.Conv2d)]
 
 
 def mask_2to4(model: nn.Module) -> None:
@@ -35,9 +34,7 @@ def magnitude_2to4(model: nn.Module, images: Tensor, epochs: int) -> Prepared:
 
 
 def global_magnitude(model: nn.Module, images: Tensor, epochs: int, amount: float) -> Prepared:
-    prune.global_unstructured(
-        [(conv, "weight") for conv in block_convs(model)], prune.L1Unstructured, amount=amount
-    )
+    prune.global_unstructured([(conv, "weight") for conv in block_convs(model)], prune.L1Unstructured, amount=amount)
     return model, []
 
 
@@ -63,7 +60,7 @@ def lightning_pruning(model: nn.Module, images: Tensor, epochs: int) -> Prepared
     """It prunes between epochs: here on a cubic schedule that reaches 90% with two epochs to spare."""
     steps = max(epochs - 1, 1)
     left = [1 - 0.9 * (1 - (1 - step / steps) ** 3) for step in range(steps + 1)]
-    amounts = [1 - after / before for before, after in zip(left, left[1:], strict=False)]
+    amounts = [1 - after / before for before, after in pairwise(left)]
     callback = ModelPruning(
         "l1_unstructured",
         [(conv, "weight") for conv in block_convs(model)],
@@ -92,9 +89,7 @@ def brevitas(model: nn.Module, images: Tensor, epochs: int) -> Prepared:
             if isinstance(old, nn.Linear):
                 new = quantized.QuantLinear(old.in_features, old.out_features, **options)
             else:
-                new = quantized.QuantConv2d(
-                    old.in_channels, old.out_channels, 3, old.stride, 1, bias=False, **options
-                )
+                new = quantized.QuantConv2d(old.in_channels, old.out_channels, 3, old.stride, 1, bias=False, **options)
             new.weight, new.bias = old.weight, old.bias
             model.set_submodule(name, new)
     with torch.no_grad(), calibration_mode(model.eval()):
@@ -106,11 +101,7 @@ def torch_pruning_l1(model: nn.Module, images: Tensor, epochs: int) -> Prepared:
     """Halves each block's inner channels. The padded shortcuts fix the widths of the others."""
     import torch_pruning as tp
 
-    fixed = [
-        module
-        for name, module in model.named_modules()
-        if name.endswith("conv2") or name in ("conv1", "linear")
-    ]
+    fixed = [module for name, module in model.named_modules() if name.endswith("conv2") or name in ("conv1", "linear")]
     importance = tp.importance.GroupMagnitudeImportance(p=1)
     tp.pruner.BasePruner(model.eval(), images[:2], importance, pruning_ratio=0.5, ignored_layers=fixed).step()
     return model, []

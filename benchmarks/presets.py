@@ -15,13 +15,10 @@ import torch
 from lightning.pytorch.callbacks import Checkpoint
 from peers import PEERS
 from publishing import PAGE, publish
+from reference import Reference, add_arguments
 
-from paring.app.assembling import load_data, model_from_file
-from paring.app.composing import Request, compose, hydra_for, plain_values
 from paring.app.fitting import fit
 from paring.app.process import prepare_process, quiet_libraries
-from paring.app.terminal import Bars
-from paring.app.validation import validate
 from paring.export.verifying import predictions
 from paring.files import write_json
 from paring.task import Classification, Optimization
@@ -45,21 +42,16 @@ def run_preset(overrides: list[str], folder: Path) -> dict:
     return {**json.loads((folder / "summary.json").read_text()), "cpu_seconds": json.loads(clock.read_text())}
 
 
-def run_peer(name: str, overrides: list[str], rate: float, result: Path) -> dict:
-    if result.exists():
+def run_peer(name: str, args: argparse.Namespace, rate: float) -> dict:
+    if (result := args.out / f"{name}-peer-{rate}.json").exists():
         return json.loads(result.read_text())
-    request = Request("train", overrides)
-    with hydra_for(request) as hydra:
-        config = validate(plain_values(compose(hydra, request)))
-    torch.set_num_threads(config["threads"])
-    began, epochs = time.process_time(), config["trainer"]["max_epochs"]
-    data = load_data(config, Bars(enabled=False))
-    dense = model_from_file(config, len(data.classes), data.shape, Path(config["weights"]))
+    torch.set_num_threads(args.threads)
+    began, reference = time.process_time(), Reference(args, f"experiment={name}")
+    config, data, dense = reference.config, reference.data, reference.model()
+    epochs = config["trainer"]["max_epochs"]
     images = torch.cat([batch[0] for batch in data.calibration(0, config["calibration"]["samples"])])
     model, callbacks = PEERS[name][1](dense, images, epochs)
-    layout = (
-        torch.contiguous_format if name == "cifar10_2to4_int8" else torch.channels_last
-    )  # the faster for it
+    layout = torch.contiguous_format if name == "cifar10_2to4_int8" else torch.channels_last  # the faster for it
     if epochs:
         task = Classification(
             model.to(memory_format=layout), Optimization(**{**config["optim"], "lr": rate}), layout=layout
@@ -68,8 +60,7 @@ def run_peer(name: str, overrides: list[str], rate: float, result: Path) -> dict
         fit(task, data, settings, [*callbacks, Checkpoint()], seed=config["seed"], checkpoint=None)
     model.eval().apply(torch.ao.quantization.disable_observer)
     scores = {
-        split: float(torch.eq(*predictions(model, data.evaluation(split))).double().mean())
-        for split in ("val", "test")
+        split: float(torch.eq(*predictions(model, data.evaluation(split))).double().mean()) for split in ("val", "test")
     }
     write_json(result, {**scores, "lr": rate, "cpu_seconds": time.process_time() - began})
     return json.loads(result.read_text())
@@ -96,13 +87,11 @@ def row(name: str, ours: dict, peer: dict) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", required=True)
-    parser.add_argument("--weights", required=True)
+    add_arguments(parser)
     parser.add_argument("--out", type=Path, default=Path("outputs/presets"))
     parser.add_argument("--only", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--side", choices=("both", "paring", "peers"), default="both")
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--publish", action="store_true", help="rewrite the table in docs/benchmarks.md")
     args = parser.parse_args()
     prepare_process()
     rows = []
@@ -116,7 +105,7 @@ def main() -> None:
         ours = run_preset(overrides, args.out / name) if args.side != "peers" else None
         with quiet_libraries():
             rates = PEERS[name][2] if args.side != "paring" else ()
-            tries = [run_peer(name, overrides, rate, args.out / f"{name}-peer-{rate}.json") for rate in rates]
+            tries = [run_peer(name, args, rate) for rate in rates]
         if ours and tries:
             rows.append(row(name, ours, max(tries, key=lambda result: result["val"])))
     headings = [

@@ -16,9 +16,7 @@ LAYOUTS = {"NCHW": torch.contiguous_format, "NHWC": torch.channels_last}
 CASES = {"ResNet-20": (resnet20, (128, 3, 32, 32)), "MobileNetV2": (mobilenet_v2, (32, 3, 96, 96))}
 
 
-def step_of(
-    model: nn.Module, images: Tensor, layout: torch.memory_format = torch.channels_last
-) -> Callable[[], None]:
+def step_of(model: nn.Module, images: Tensor, layout: torch.memory_format = torch.channels_last) -> Callable[[], None]:
     model, images = model.to(memory_format=layout), images.contiguous(memory_format=layout)
     optimizer = torch.optim.SGD(model.parameters(), 1e-4, 0.9, foreach=True)
     labels = torch.arange(len(images)) % 10
@@ -42,9 +40,7 @@ def pt2e_qat(model: nn.Module, images: Tensor) -> nn.Module:
     from torchao.quantization.pt2e.quantize_pt2e import prepare_qat_pt2e
     from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 
-    quantizer = x86.X86InductorQuantizer().set_global(
-        x86.get_default_x86_inductor_quantization_config(is_qat=True)
-    )
+    quantizer = x86.X86InductorQuantizer().set_global(x86.get_default_x86_inductor_quantization_config(is_qat=True))
     return prepare_qat_pt2e(torch.export.export(copy.deepcopy(model).train(), (images,)).module(), quantizer)
 
 
@@ -85,8 +81,6 @@ def rows(rounds: int) -> Iterator[tuple[str, str, str, str]]:
             "pruned": step_of(ours(model, images, quantized=False), images),
         }
         times = interleaved(pair, 2 * rounds)
-        dense, pruned = (
-            f"{milliseconds(times[name])}, {peak_megabytes(step):.0f} MB" for name, step in pair.items()
-        )
+        dense, pruned = (f"{milliseconds(times[name])}, {peak_megabytes(step):.0f} MB" for name, step in pair.items())
         cost = ratio(times["pruned"], times["dense"])
         yield f"Pruning-only step, {case}", pruned, f"dense: {dense}", f"{cost:.3f} times the cost"

@@ -7,9 +7,7 @@ from collections.abc import Callable, Mapping
 from torch.profiler import ProfilerActivity, profile
 
 
-def interleaved(
-    work: Mapping[str, Callable[[], object]], rounds: int, warmup: int = 2
-) -> dict[str, list[float]]:
+def interleaved(work: Mapping[str, Callable[[], object]], rounds: int, warmup: int = 2) -> dict[str, list[float]]:
     """The seconds that each contestant took in each round. The order rotates."""
     names, times = list(work), {name: [] for name in work}
     for index in range(warmup + rounds):

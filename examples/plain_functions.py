@@ -7,9 +7,7 @@ import paring
 
 
 def build() -> nn.Module:
-    return nn.Sequential(
-        nn.Conv2d(4, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Flatten(), nn.Linear(16 * 36, 4)
-    )
+    return nn.Sequential(nn.Conv2d(4, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Flatten(), nn.Linear(16 * 36, 4))
 
 
 torch.manual_seed(0)

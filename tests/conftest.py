@@ -1,12 +1,8 @@
 import os
 import tempfile
 
-os.environ.update(
-    WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", ORT_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1"
-)
-os.environ["PYTHONPATH"] = os.pathsep.join(
-    filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")])
-)
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", ORT_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")]))
 _SCRATCH = tempfile.TemporaryDirectory(prefix="paring-tests-")
 for _name in ("PARING_CACHE", "WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
     os.environ[_name] = os.path.join(_SCRATCH.name, _name.lower())
@@ -38,10 +34,11 @@ def images(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(images, tmp_path_factory):
     """Overrides for a small residual network with a baseline that is trained already. An epoch is 7 steps."""
+    from running import config_of
+
     from paring.app.assembling import load_data
     from paring.app.baseline import dense_baseline
     from paring.app.terminal import Bars
-    from running import config_of
 
     overrides = [
         "model=custom",

@@ -144,4 +144,5 @@ def fragile(num_classes=3, crash=False):
 
 class Unexportable(Residual):
     def forward(self, x):
-        return torch.special.bessel_j0(super().forward(x))
+        logits = super().forward(x)
+        return logits + torch.special.bessel_j0(logits.detach())

@@ -4,9 +4,9 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.strategies import DDPStrategy
+from networks import Residual
 
 import paring
-from networks import Residual
 from paring.app.fitting import _OwnProcesses
 from paring.task import Classification, Optimization
 
@@ -16,9 +16,7 @@ def fit_on_rank(rank, folder):
     torch.manual_seed(rank)  # other weights, and other data, on each rank
     batches = [(torch.randn(8, 3, 8, 8) * (1 + rank), torch.arange(8) % 3) for _ in range(4)]
     task, ema = Classification(Residual(), Optimization(lr=0.1)), paring.EMA()
-    keep = LambdaCallback(
-        on_train_end=lambda *_: torch.save([task.state_dict(), ema.average], folder / f"{rank}.pt")
-    )
+    keep = LambdaCallback(on_train_end=lambda *_: torch.save([task.state_dict(), ema.average], folder / f"{rank}.pt"))
     methods = [
         ema,
         paring.GradualPruning(0.5, mini_batch_pruning_frequency=1),
@@ -33,6 +31,4 @@ def fit_on_rank(rank, folder):
         "use_distributed_sampler": False,
     }
     ranks = {"accelerator": "cpu", "devices": 2, "strategy": DDPStrategy(), "plugins": _OwnProcesses(rank)}
-    Trainer(max_epochs=2, callbacks=methods, **options, **ranks).fit(
-        task, torch.utils.data.DataLoader(batches, None)
-    )
+    Trainer(max_epochs=2, callbacks=methods, **options, **ranks).fit(task, torch.utils.data.DataLoader(batches, None))

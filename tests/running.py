@@ -101,10 +101,7 @@ def onnx_weights(path):
     for node in graph.node:
         if node.op_type in ("Conv", "Gemm") and node.input[1] in arrays:
             weights.append(arrays[node.input[1]])
-        elif (
-            node.op_type in ("Conv", "Gemm")
-            and (source := producers[node.input[1]]).op_type == "DequantizeLinear"
-        ):
+        elif node.op_type in ("Conv", "Gemm") and (source := producers[node.input[1]]).op_type == "DequantizeLinear":
             weights.append(arrays[source.input[0]].astype(np.int32) - int(arrays[source.input[2]].flat[0]))
     return weights
 
@@ -112,9 +109,7 @@ def onnx_weights(path):
 def fullest_group(weight, m=4):
     """The most non-zeros among any m consecutive input channels."""
     weight = np.asarray(weight)
-    return max(
-        int((weight[:, start : start + m] != 0).sum(1).max()) for start in range(0, weight.shape[1], m)
-    )
+    return max(int((weight[:, start : start + m] != 0).sum(1).max()) for start in range(0, weight.shape[1], m))
 
 
 def wandb_runs(folder):

@@ -42,9 +42,7 @@ class SignalModule(LightningDataModule):
         self.batch_size = batch_size
 
     def train_dataloader(self):
-        return DataLoader(
-            Signals(48, True), self.batch_size, sampler=WeightedRandomSampler(torch.ones(48), 48)
-        )
+        return DataLoader(Signals(48, True), self.batch_size, sampler=WeightedRandomSampler(torch.ones(48), 48))
 
     def val_dataloader(self):
         return DataLoader(Signals(21, False), self.batch_size)

@@ -2,11 +2,11 @@ import runpy
 
 import pytest
 import torch
+from running import REPOSITORY, fullest_group, onnx_weights
 
 import paring
 from paring.app.cli import main
 from paring.export.runtime import Session
-from running import REPOSITORY, fullest_group, onnx_weights
 
 
 @pytest.fixture
@@ -19,9 +19,7 @@ def run_example(tmp_path, monkeypatch):
 def test_plain_functions(tmp_path, run_example):
     scope = run_example("plain_functions.py")
     assert [fullest_group(weight) for weight in onnx_weights(tmp_path / "classifier.onnx")] == [2, 2]
-    assert (
-        Session(tmp_path / "classifier.onnx")(scope["images"]).argmax(1) == scope["labels"]
-    ).float().mean() > 0.9
+    assert (Session(tmp_path / "classifier.onnx")(scope["images"]).argmax(1) == scope["labels"]).float().mean() > 0.9
     assert scope["restored"](scope["images"]).equal(scope["model"].eval()(scope["images"]))
 
 

@@ -6,26 +6,22 @@ from pathlib import Path
 
 import pytest
 import torch
+from networks import Residual
+from running import TARGET, read_json
 from safetensors.torch import load_file
 
 import paring
-from networks import Residual
 from paring.analysis import budgets
 from paring.analysis.tables import read_table
 from paring.app.cli import main
-from running import TARGET, read_json
 
 FILES = Path(__file__).parent / "fixtures" / "format1"
 
 
 def test_the_checkpoint_gives_the_outputs_that_it_gave():
     stored = load_file(FILES / "outputs.safetensors")
-    difference = (
-        (paring.load(FILES / "last.ckpt", Residual())(stored["inputs"]) - stored["outputs"]).abs().amax(1)
-    )
-    assert (
-        difference.median() < 1e-4 and difference.max() < 0.1
-    )  # another processor may round a tie otherwise
+    difference = (paring.load(FILES / "last.ckpt", Residual())(stored["inputs"]) - stored["outputs"]).abs().amax(1)
+    assert difference.median() < 1e-4 and difference.max() < 0.1  # another processor may round a tie otherwise
 
 
 def test_the_checkpoint_resumes(tmp_path, images):
@@ -46,7 +42,5 @@ def test_the_summary_and_the_table(tmp_path):
     (row,) = csv.DictReader((tmp_path / "results.csv").read_text().splitlines())
     assert float(row["accuracy"]) == read_json(FILES / "summary.json")["exported"]["accuracy"]
     table = read_table(FILES)
-    ratios = budgets.ratios_for_sparsity(
-        budgets.curves_of(table, "divergence", table["sizes"]), table["sizes"], 0.6
-    )
+    ratios = budgets.ratios_for_sparsity(budgets.curves_of(table, "divergence", table["sizes"]), table["sizes"], 0.6)
     assert budgets.overall(ratios, table["sizes"]) == pytest.approx(0.6) and len(ratios) == 5

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from running import fullest_group, onnx_weights, train
 from torch import nn
 
 import paring
-from running import fullest_group, onnx_weights, train
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -15,9 +15,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
     "methods", ["prune=asp quant=qat ema=ema", "prune=obs quant=ptq distill=kd", "prune=srste quant=lsq"]
 )
 def test_training_in_mixed_precision(tmp_path, tiny, methods, precision):
-    summary = train(
-        tmp_path, *tiny, *methods.split(), "trainer.accelerator=gpu", f"trainer.precision={precision}"
-    )
+    summary = train(tmp_path, *tiny, *methods.split(), "trainer.accelerator=gpu", f"trainer.precision={precision}")
     assert summary["exported"]["accuracy"] > 0.9 and summary["exported"]["agreement"] > 0.98
     assert [fullest_group(weight) for weight in onnx_weights(tmp_path / "model.onnx")[1:]] == [2] * 4
 
@@ -31,9 +29,7 @@ def test_pruned_linear_layers_run_as_semi_structured_tensors(record_property):
     paring.prune_nm(model)
     dense, x = model[0].deployed().weight.detach().half().contiguous(), torch.randn(2048, 4096).cuda().half()
     sparse = torch.sparse.to_sparse_semi_structured(dense)
-    torch.testing.assert_close(
-        nn.functional.linear(x, sparse), nn.functional.linear(x, dense), rtol=1e-2, atol=1e-2
-    )
+    torch.testing.assert_close(nn.functional.linear(x, sparse), nn.functional.linear(x, dense), rtol=1e-2, atol=1e-2)
     times = [
         Timer("linear(x, w)", globals={"linear": nn.functional.linear, "x": x, "w": w}).timeit(50).median
         for w in (dense, sparse)

@@ -5,7 +5,6 @@ import sys
 import sysconfig
 
 import pytest
-
 from running import REPOSITORY, read_json
 
 
@@ -29,9 +28,7 @@ def test_an_installed_copy_runs_the_main_job_elsewhere(tmp_path, source):
     ).exists()
 
     words = ["prune=asp", "quant=qat", "baseline.epochs=1", "trainer.max_steps=5", "logger=none"]
-    environment = {
-        key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "PARING_CACHE")
-    }
+    environment = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "PARING_CACHE")}
     subprocess.run([tmp_path / "env/bin/paring", "train", *words], check=True, cwd=tmp_path, env=environment)
     assert read_json(next(tmp_path.glob("outputs/*/summary.json")))["exported"]["integer_layers"] == 6
     shutil.rmtree(tmp_path / "env")

@@ -7,7 +7,11 @@ defaults:
   - override /distill: kd
 prune:
   exclude: ["@first", "@last"]
+  refit_dense: true
+  iterations: 200
+calibration:
+  views: 2
 optim:
-  lr: 0.003
+  lr: 0.01
 trainer:
   max_epochs: 1

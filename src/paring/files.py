@@ -79,7 +79,7 @@ class _Loader(yaml.SafeLoader):
         return _without_repeats([(str(k.value), self.construct_object(v, deep=True)) for k, v in node.value])
 
 
-_Loader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+_Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+0123456789.")
 )
 

@@ -32,9 +32,7 @@ class Optimization:
         if step < rise:
             return (step + 1) / rise
         progress = (step - rise) / max(total - rise, 1)
-        return {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress}.get(
-            self.schedule, 1.0
-        )
+        return {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress}.get(self.schedule, 1.0)
 
 
 def logits_of(output: Any) -> Tensor:

@@ -4,10 +4,10 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
+from networks import Attending, Mobile, PreActivation, Residual, Shared, Untraceable, settled
 from torch.nn.utils import prune
 
 import paring
-from networks import Attending, Mobile, PreActivation, Residual, Shared, Untraceable, settled
 from paring.analysis import budgets
 from paring.analysis.probes import multiples_below_one
 from paring.analysis.tables import read_table, require_match
@@ -26,9 +26,7 @@ def test_the_scan_equals_prune_evaluate_restore_and_leaves_the_model_alone(make,
     model = settled(make())
     ((x, labels),) = batches = sample(model)
     before, dense = copy.deepcopy(model.state_dict()), model(x).log_softmax(1)
-    table = paring.Scanner(model, batches, memory_mb=memory_mb).scan(
-        paring.probes_for("unstructured", [0.5, 0.9])
-    )
+    table = paring.Scanner(model, batches, memory_mb=memory_mb).scan(paring.probes_for("unstructured", [0.5, 0.9]))
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert not paring.describe_layers(model)
     for names, curve in [([name], curve) for name, curve in table["layers"].items()] + [
@@ -37,12 +35,8 @@ def test_the_scan_equals_prune_evaluate_restore_and_leaves_the_model_alone(make,
         for point in curve:
             for name in names:
                 module = model.get_submodule(name)
-                weight = (
-                    getattr(module, "in_proj_weight", None) if hasattr(module, "out_proj") else module.weight
-                )
-                weight.mul_(
-                    prune.L1Unstructured(point["sparsity"]).compute_mask(weight, torch.ones_like(weight))
-                )
+                weight = getattr(module, "in_proj_weight", None) if hasattr(module, "out_proj") else module.weight
+                weight.mul_(prune.L1Unstructured(point["sparsity"]).compute_mask(weight, torch.ones_like(weight)))
             output = model(x).log_softmax(1)
             model.load_state_dict(before)
             divergence = F.kl_div(output, dense, log_target=True, reduction="batchmean")
@@ -116,9 +110,7 @@ def test_the_sparsest_plan_is_the_one_that_the_whole_model_allows():
 
 
 def test_bits_fit_the_budget():
-    layers = {
-        n: [{"bits": b, "divergence": k / 4**b} for b in (2, 4, 8)] for n, k in (("tough", 1), ("noisy", 100))
-    }
+    layers = {n: [{"bits": b, "divergence": k / 4**b} for b in (2, 4, 8)] for n, k in (("tough", 1), ("noisy", 100))}
     curves = budgets.curves_of({"kind": "bits", "layers": layers}, "divergence", SIZES)
     assert budgets.bits_for_size(curves, SIZES, 5 / 32) == {"tough": 4, "noisy": 8}
     with pytest.raises(paring.ParingError, match="out of reach"):
@@ -134,9 +126,14 @@ def test_a_table_saved_on_windows_reads_the_same(tmp_path, encoding):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"format": 2}, "newer"), ({"baseline": 80}, "baseline"), ({"kind": "filter"}, "kind"), ({"weights_hash": "b"}, "other weights"),
-     ({"layers": {"tough": TABLE["layers"]["tough"]}}, "lacks noisy")],
-)  # fmt: skip
+    [
+        ({"format": 2}, "newer"),
+        ({"baseline": 80}, "baseline"),
+        ({"kind": "filter"}, "kind"),
+        ({"weights_hash": "b"}, "other weights"),
+        ({"layers": {"tough": TABLE["layers"]["tough"]}}, "lacks noisy"),
+    ],
+)
 def test_a_table_that_does_not_fit_is_refused(tmp_path, change, message):
     (tmp_path / "sensitivity.json").write_text(json.dumps({**TABLE, "weights_hash": "a", **change}))
     with pytest.raises(paring.ParingError, match=message):

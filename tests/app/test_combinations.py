@@ -5,20 +5,18 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from networks import Residual
+from running import TARGET, assert_same_run, checkpoint_of, fullest_group, onnx_weights, signal_at, train
 
 import paring
-from networks import Residual
 from paring.app import training
 from paring.app.cli import main
 from paring.app.defaults import CONF
 from paring.export.runtime import Session
-from running import TARGET, assert_same_run, checkpoint_of, fullest_group, onnx_weights, signal_at, train
 
 
 def options(*groups):
-    return [
-        [f"{group}={path.stem}" for path in sorted((CONF / group).glob("[!_]*.yaml"))] for group in groups
-    ]
+    return [[f"{group}={path.stem}" for path in sorted((CONF / group).glob("[!_]*.yaml"))] for group in groups]
 
 
 def covering_every_pair(groups):
@@ -86,9 +84,7 @@ def test_pairs(tmp_path, monkeypatch, tiny, choice):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "choice", list(itertools.product(*options("prune", "quant", "fold", "ema"))), ids=" ".join
-)
+@pytest.mark.parametrize("choice", list(itertools.product(*options("prune", "quant", "fold", "ema"))), ids=" ".join)
 def test_all(tmp_path, monkeypatch, tiny, choice):
     check_combination(tmp_path, monkeypatch, [*tiny, *choice])
 

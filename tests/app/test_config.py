@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import yaml
+from running import config_of
 
 from paring.app import schema
 from paring.app.cli import main
@@ -11,7 +12,6 @@ from paring.app.composing import job_folder_name
 from paring.app.defaults import CONF, ROOT
 from paring.app.methods import build_methods
 from paring.app.redaction import redact
-from running import config_of
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,8 @@ def test_a_mistake_stops_before_any_work_and_names_the_key(tmp_path, capsys, ove
 
 
 def test_help_and_mistakes_load_no_heavy_library():
-    script = "import sys; from paring.app.cli import main; main(['train', 'seed=x']); print({'torch', 'wandb'} & set(sys.modules))"
+    script = "import sys; from paring.app.cli import main; main(['train', 'seed=x'])"
+    script += "; print({'torch', 'wandb'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"
 
 
@@ -63,18 +64,14 @@ def test_files_and_schemas_name_the_same_options():
 def test_presets_need_only_data_and_weights_and_name_no_layer(name):
     config = config_of(f"experiment={name}", "data.root=.", "weights=w", "model=resnet56")
     named = [*config["prune"].get("exclude", []), *(config["quant"].get("overrides") or {})]
-    assert (
-        build_methods(config) and set(named) <= {"@first", "@last"} and config["model"]["kind"] == "resnet56"
-    )
+    assert build_methods(config) and set(named) <= {"@first", "@last"} and config["model"]["kind"] == "resnet56"
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("sweeps/*.yaml")), ids=lambda path: path.stem)
 def test_hydra_sweeps_compose(capsys, path):
     assert main(["train", f"sweeps={path.stem}", "--cfg", "hydra"]) == 0
     parameters = yaml.safe_load(capsys.readouterr().out)["hydra"]["sweeper"]["params"]
-    jobs = list(
-        itertools.product(*([f"{k}={v}" for v in values.split(",")] for k, values in parameters.items()))
-    )
+    jobs = list(itertools.product(*([f"{k}={v}" for v in values.split(",")] for k, values in parameters.items())))
     assert len({job_folder_name(job) for job in jobs}) == len(jobs) > 10
     assert all(build_methods(config_of(*job)) for job in jobs if "seed=0" in job)
 
@@ -86,17 +83,12 @@ def test_wandb_sweeps_compose_with_the_arguments_of_an_agent(path):
     sweep = yaml.safe_load(path.read_text())
     assert sweep["command"][-1] == "${args_no_hyphens}" and (ROOT / sweep["program"]).exists()
     choices = {
-        k: p.get("values") or [p[e] for e in ("value", "min", "max") if e in p]
-        for k, p in sweep["parameters"].items()
+        k: p.get("values") or [p[e] for e in ("value", "min", "max") if e in p] for k, p in sweep["parameters"].items()
     }
-    for values in itertools.product(
-        *(options[:1] if key == "seed" else options for key, options in choices.items())
-    ):
+    for values in itertools.product(*(options[:1] if key == "seed" else options for key, options in choices.items())):
         assigned = dict(zip(choices, values, strict=True))
         config = config_of(
-            *create_sweep_command_args({"args": {k: {"value": v} for k, v in assigned.items()}})[
-                "args_no_hyphens"
-            ]
+            *create_sweep_command_args({"args": {k: {"value": v} for k, v in assigned.items()}})["args_no_hyphens"]
         )
         for key, value in assigned.items():
             section, _, name = key.partition(".")
@@ -107,7 +99,7 @@ def test_wandb_sweeps_compose_with_the_arguments_of_an_agent(path):
 def test_typed_files_read_alike(tmp_path, encoding):
     (tmp_path / "conf" / "experiment").mkdir(parents=True)
     texts = {
-        "conf/experiment/mine.yaml": "# @package _global_\ndefaults:\n  - override /prune: magnitude\noptim:\n  lr: 1e-3\n",
+        "conf/experiment/mine.yaml": "# @package _global_\ndefaults: [override /prune: magnitude]\noptim: {lr: 1e-3}\n",
         "ratios é.yaml": "1.10: 5e-1\n'*': 0.25\n",
     }
     for name, text in texts.items():

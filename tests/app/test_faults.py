@@ -8,8 +8,6 @@ import time
 
 import pytest
 import torch
-
-from paring.app.cli import main
 from running import (
     TARGET,
     assert_same_run,
@@ -21,6 +19,8 @@ from running import (
     wait_for,
     wandb_runs,
 )
+
+from paring.app.cli import main
 
 JOB = [
     "prune=gradual",
@@ -74,16 +74,12 @@ def test_kill_at_random_moments(tmp_path, tiny, whole, trial):
 
 
 def test_sigterm_saves_closes_wandb_and_says_how_to_go_on(tmp_path, tiny):
-    process = start(
-        *tiny, "prune=asp", "logger=wandb", "trainer.max_epochs=9999", f"hydra.run.dir={tmp_path}"
-    )
+    process = start(*tiny, "prune=asp", "logger=wandb", "trainer.max_epochs=9999", f"hydra.run.dir={tmp_path}")
     wait_for(lambda: "validation accuracy" in process.stdout.readline(), process)
     process.terminate()
     output = finished(process, 143)
     assert f"resume={tmp_path}" in output and "Traceback" not in output
-    assert (
-        checkpoint_of(tmp_path)["global_step"] >= 7 and wandb_runs(tmp_path)[0]["exit"][0]["exit_code"] == 1
-    )
+    assert checkpoint_of(tmp_path)["global_step"] >= 7 and wandb_runs(tmp_path)[0]["exit"][0]["exit_code"] == 1
 
 
 def test_a_failed_write_leaves_the_last_checkpoint_whole(tmp_path, tiny, whole, capsys):

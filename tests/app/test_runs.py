@@ -7,12 +7,7 @@ import zipfile
 import onnx
 import pytest
 import torch
-from safetensors.torch import load_file
-
-import paring
 from networks import Residual
-from paring.app import measuring
-from paring.app.cli import main
 from running import (
     REPOSITORY,
     TARGET,
@@ -29,6 +24,11 @@ from running import (
     wandb_runs,
     wandb_table,
 )
+from safetensors.torch import load_file
+
+import paring
+from paring.app import measuring
+from paring.app.cli import main
 
 MAIN = ["prune=asp", "quant=qat", "trainer.max_epochs=2"]
 
@@ -41,9 +41,7 @@ def test_the_demo(tmp_path):
     assert dense["bytes"] >= 3 * exported["bytes"] == 3 * (tmp_path / "model.onnx").stat().st_size
     assert (exported["integer_layers"], exported["float_layers"], summary["test_images"]) == (6, 0, 2000)
     assert [fullest_group(weight) for weight in onnx_weights(tmp_path / "model.onnx")[1:]] == [2] * 5
-    metadata = {
-        entry.key: json.loads(entry.value) for entry in onnx.load(tmp_path / "model.onnx").metadata_props
-    }
+    metadata = {entry.key: json.loads(entry.value) for entry in onnx.load(tmp_path / "model.onnx").metadata_props}
     assert metadata["classes"][1] == "Trouser" and metadata["preprocessing"]["center_crop"] == [28, 28]
     assert "warn" not in output.lower() and "wandb sync" in output and "Skipped (prune) conv1" in output
 
@@ -88,12 +86,13 @@ def test_ctrl_c_and_resume_continue_one_wandb_run(tmp_path, tiny, done, capsys):
     assert_same_run(tmp_path, done)
     assert (tmp_path / "model.onnx").read_bytes() == (done / "model.onnx").read_bytes()
     runs = wandb_runs(tmp_path)
-    assert len({run["run"][0]["run_id"] for run in runs}) == 1 and [
-        run["exit"][0]["exit_code"] for run in runs
-    ] == [1, 0]
-    assert [
-        row["trainer/global_step"] for run in runs for row in wandb_history(run) if "train/loss" in row
-    ] == list(range(1, 15))
+    assert len({run["run"][0]["run_id"] for run in runs}) == 1 and [run["exit"][0]["exit_code"] for run in runs] == [
+        1,
+        0,
+    ]
+    assert [row["trainer/global_step"] for run in runs for row in wandb_history(run) if "train/loss" in row] == list(
+        range(1, 15)
+    )
 
 
 @pytest.mark.parametrize(
@@ -146,15 +145,11 @@ def test_export_gives_the_runs_own_files(tmp_path, done):
 def test_the_baseline_is_cached_by_seed_and_resumes(tmp_path, tiny, capsys):
     words = [*tiny, "weights=null", "baseline.epochs=2", "model=small_cnn", "~model._target_"]
     with signal_at(9, "Baseline"):
-        assert (
-            main(["train", *words, f"cache_dir={tmp_path / 'one'}", f"hydra.run.dir={tmp_path / 'a'}"]) == 143
-        )
+        assert main(["train", *words, f"cache_dir={tmp_path / 'one'}", f"hydra.run.dir={tmp_path / 'a'}"]) == 143
     assert main(["train", f"resume={tmp_path / 'a'}"]) == 0
     assert capsys.readouterr().out.count("epoch 1/2") == 1
     train(tmp_path / "b", *words, f"cache_dir={tmp_path / 'two'}")
-    assert (tmp_path / "a" / "model.safetensors").read_bytes() == (
-        tmp_path / "b" / "model.safetensors"
-    ).read_bytes()
+    assert (tmp_path / "a" / "model.safetensors").read_bytes() == (tmp_path / "b" / "model.safetensors").read_bytes()
     assert paring.load(tmp_path / "a").linear.weight.equal(
         load_file(tmp_path / "a" / "model.safetensors")["linear.weight"]
     )
@@ -192,23 +187,17 @@ def test_a_users_datamodule_resumes_exactly_and_leaks_no_credential(tmp_path, mo
     contents = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()] + [
         str(capsys.readouterr()).encode()
     ]
-    assert len(contents) > 20 and not any(
-        b"hunter2" in content or b"c0ffeec0ffee" in content for content in contents
-    )
+    assert len(contents) > 20 and not any(b"hunter2" in content or b"c0ffeec0ffee" in content for content in contents)
 
 
 def test_a_shrunk_model_is_a_starting_point_and_a_teacher(tmp_path, tiny):
-    first = train(
-        tmp_path / "a", *tiny, "prune=channel", "prune.allocation=sensitivity", "trainer.max_epochs=0"
-    )
+    first = train(tmp_path / "a", *tiny, "prune=channel", "prune.allocation=sensitivity", "trainer.max_epochs=0")
     words = [
         f"weights={tmp_path / 'a' / 'model.safetensors'}",
         "distill=kd",
         f"distill.teacher={tmp_path / 'a'}",
     ]
-    second = train(
-        tmp_path / "b", *tiny, *words, "quant=qat", "quant.size_budget=0.125", "trainer.max_epochs=1"
-    )
+    second = train(tmp_path / "b", *tiny, *words, "quant=qat", "quant.size_budget=0.125", "trainer.max_epochs=1")
     assert second["dense"]["macs"] == first["compressed"]["macs"] <= first["dense"]["macs"] / 2
     assert second["dense"]["accuracy"] == first["exported"]["accuracy"]
     layers = second["layers"]
@@ -217,10 +206,7 @@ def test_a_shrunk_model_is_a_starting_point_and_a_teacher(tmp_path, tiny):
 
 
 def test_a_saved_scan_drives_a_plan_within_a_drop(tmp_path, tiny, capsys):
-    assert (
-        main(["sensitivity", *tiny, "sensitivity.kinds=unstructured", f"hydra.run.dir={tmp_path / 'scan'}"])
-        == 0
-    )
+    assert main(["sensitivity", *tiny, "sensitivity.kinds=unstructured", f"hydra.run.dir={tmp_path / 'scan'}"]) == 0
     words = [
         "prune=sensitive",
         "prune.max_drop=4",
@@ -229,24 +215,16 @@ def test_a_saved_scan_drives_a_plan_within_a_drop(tmp_path, tiny, capsys):
     summary = train(tmp_path / "run", *tiny, *words, "trainer.max_epochs=0")
     plan = read_json(tmp_path / "run" / "plan.json")
     assert plan["accuracy"] >= plan["baseline"] - 0.04 and 0.3 < plan["overall"] < 0.98
-    assert {row["name"]: row["masked"] for row in summary["layers"]} == pytest.approx(
-        plan["layers"], abs=0.006
-    )
+    assert {row["name"]: row["masked"] for row in summary["layers"]} == pytest.approx(plan["layers"], abs=0.006)
     assert "block.conv2" in capsys.readouterr().out.partition("Plan")[2]
 
 
 def test_a_disagreeing_export_warns_loudly(tmp_path, tiny, monkeypatch, capsys):
     export = measuring.export_onnx
-    monkeypatch.setattr(
-        measuring, "export_onnx", lambda _, *args, **options: export(Residual(), *args, **options)
-    )
+    monkeypatch.setattr(measuring, "export_onnx", lambda _, *args, **options: export(Residual(), *args, **options))
     summary = train(tmp_path, *tiny, "prune=asp", "trainer.max_epochs=0", f"cache_dir={tmp_path / 'cache'}")
     message = capsys.readouterr().err
-    assert (
-        "DISAGREES" in message
-        and "PATTERN WAS NOT FOUND" in message
-        and summary["exported"]["agreement"] < 0.9
-    )
+    assert "DISAGREES" in message and "PATTERN WAS NOT FOUND" in message and summary["exported"]["agreement"] < 0.9
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,6 @@ import statistics
 from pathlib import Path
 
 import pytest
-
-from paring.app.cli import main
 from running import (
     assert_same_run,
     finished,
@@ -20,6 +18,8 @@ from running import (
     wandb_table,
 )
 
+from paring.app.cli import main
+
 
 def keys_read(spec):
     """Every metric that a panel of the workspace refers to."""
@@ -28,9 +28,7 @@ def keys_read(spec):
             yield f"{spec['value']}.path"
         for key, value in spec.items():
             if key in ("metrics", "xAxis", "yAxis") and (key == "metrics" or "/" in str(value)):
-                yield from (
-                    name.removeprefix("summary:") for name in ([value] if isinstance(value, str) else value)
-                )
+                yield from (name.removeprefix("summary:") for name in ([value] if isinstance(value, str) else value))
             else:
                 yield from keys_read(value)
     for item in spec if isinstance(spec, list) else ():
@@ -53,27 +51,19 @@ def test_a_parallel_sweep_its_summary_and_the_dashboard(tmp_path, tiny, capfd):
         start("-m", "prune.sparsity=0.5,0.9,1.5", *words, "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"),
         1,
     )
-    assert "2 of 6 jobs failed" in output and "prune.sparsity=1.5: should be less than 1" in output
+    assert "2 of 6 jobs failed" in output and "seed=1: prune.sparsity=1.5: should be less than 1" in output
     assert output.count("Baseline, epoch 1/2") == 2 == len(list(tmp_path.glob("cache/baseline-*")))
 
     paths = sorted(sweep.glob("*/summary.json"))
     summaries, jobs = [read_json(path) for path in paths], [wandb_runs(path.parent)[0] for path in paths]
-    assert {summary["environment"]["threads"] for summary in summaries} == {
-        max(len(os.sched_getaffinity(0)) // 2, 1)
-    }
+    assert {summary["environment"]["threads"] for summary in summaries} == {max(len(os.sched_getaffinity(0)) // 2, 1)}
     (closing,) = wandb_runs(sweep)
     identities = [run["run"][0] for run in (*jobs, closing)]
-    assert len({run["run_id"] for run in identities}) == 5 and {run["run_group"] for run in identities} == {
-        "sweep"
-    }
+    assert len({run["run_id"] for run in identities}) == 5 and {run["run_group"] for run in identities} == {"sweep"}
     for point, sparsity in zip(wandb_table(closing, "sweep/recipes"), (0.5, 0.9), strict=True):
-        accuracies = [
-            s["exported"]["accuracy"] for s in summaries if s["config"]["prune"]["sparsity"] == sparsity
-        ]
+        accuracies = [s["exported"]["accuracy"] for s in summaries if s["config"]["prune"]["sparsity"] == sparsity]
         expected = [sparsity, statistics.mean(accuracies), statistics.stdev(accuracies)]
-        assert [point["sparsity"], point["accuracy"], point["accuracy_std"]] == pytest.approx(
-            expected, abs=1e-3
-        )
+        assert [point["sparsity"], point["accuracy"], point["accuracy_std"]] == pytest.approx(expected, abs=1e-3)
     assert len(list(csv.DictReader((sweep / "results.csv").read_text().splitlines()))) == 4
 
     stamps = [path.stat().st_mtime_ns for path in paths]
@@ -84,12 +74,8 @@ def test_a_parallel_sweep_its_summary_and_the_dashboard(tmp_path, tiny, capfd):
 
     assert main(["sensitivity", *tiny, "logger=wandb", f"hydra.run.dir={tmp_path / 'scan'}"]) == 0
     (scan,) = wandb_runs(tmp_path / "scan")
-    curve = [
-        row["accuracy"] for row in wandb_table(scan, "sensitivity/unstructured_table") if row["layer"] == "fc"
-    ]
-    assert curve == [
-        point["accuracy"] for point in read_json(tmp_path / "scan" / "sensitivity.json")["layers"]["fc"]
-    ]
+    curve = [row["accuracy"] for row in wandb_table(scan, "sensitivity/unstructured_table") if row["layer"] == "fc"]
+    assert curve == [point["accuracy"] for point in read_json(tmp_path / "scan" / "sensitivity.json")["layers"]["fc"]]
     capfd.readouterr()
     assert main(["dashboard", "--dry-run"]) == 0
     wanted = set(keys_read(json.loads(capfd.readouterr().out)))
@@ -105,7 +91,7 @@ def test_a_crash_is_named_and_spoils_no_other_job(tmp_path, tiny, capfd):
         f"hydra.sweep.dir={tmp_path}",
     ]
     assert main(["train", "-m", *words]) == 1
-    assert "model.crash=true: it was killed by SIGKILL" in capfd.readouterr().err
+    assert "model.crash=True: it was killed by SIGKILL" in capfd.readouterr().err
     assert len(list(tmp_path.glob("*/summary.json"))) == 1
 
 

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import LambdaCallback
+from networks import Residual, settled
 from torch.utils.data import DataLoader, TensorDataset
 
 import paring
-from networks import Residual, settled
 from paring.analysis.accounting import masked_share
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -68,9 +68,7 @@ def test_with_regrow_weights_come_back_until_the_last_update():
     def zeros(net):
         return float((net.block.conv2.deployed().weight == 0).float().mean())
 
-    callback = paring.MagnitudePruning(
-        0.5, scope="uniform", regrow=True, end_epoch=2, mini_batch_pruning_frequency=4
-    )
+    callback = paring.MagnitudePruning(0.5, scope="uniform", regrow=True, end_epoch=2, mini_batch_pruning_frequency=4)
     seen = fit(callback, watch=zeros)[2]
     assert max(seen[:4]) < 0.1 and seen[4:] == [0.5] * 8
 

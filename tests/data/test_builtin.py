@@ -19,9 +19,7 @@ LABELS = np.arange(20, dtype=np.uint8) % 10
 
 def test_fashion_mini_is_balanced(tmp_path):
     collection = read_builtin("fashion_mini", tmp_path, Preprocessing())
-    counts = {
-        name: collection.labels[indices].bincount().tolist() for name, indices in collection.splits.items()
-    }
+    counts = {name: collection.labels[indices].bincount().tolist() for name, indices in collection.splits.items()}
     assert counts == {"train": [1000] * 10, "test": [200] * 10} and collection.preprocessing.shape == (
         1,
         28,
@@ -29,9 +27,7 @@ def test_fashion_mini_is_balanced(tmp_path):
     )
 
 
-@pytest.mark.parametrize(
-    ("kind", "folder", "zipped"), [("fashion_mnist", ".", True), ("mnist", "MNIST/raw", False)]
-)
+@pytest.mark.parametrize(("kind", "folder", "zipped"), [("fashion_mnist", ".", True), ("mnist", "MNIST/raw", False)])
 def test_idx_files_as_debian_and_torchvision_keep_them(tmp_path, kind, folder, zipped):
     (tmp_path / folder).mkdir(parents=True, exist_ok=True)
     for prefix in ("train", "t10k"):
@@ -42,9 +38,12 @@ def test_idx_files_as_debian_and_torchvision_keep_them(tmp_path, kind, folder, z
     collection = read_builtin(kind, tmp_path, Preprocessing(), download=False)
     assert np.array_equal(collection.load(collection.splits["test"]), PIXELS[:, :28, :28, :1])
     assert collection.labels.tolist() == LABELS.tolist() * 2
-    assert read_builtin(kind, tmp_path, Preprocessing((40, 40), 3), download=False).load(
-        torch.arange(2)
-    ).shape == (2, 40, 40, 3)
+    assert read_builtin(kind, tmp_path, Preprocessing((40, 40), 3), download=False).load(torch.arange(2)).shape == (
+        2,
+        40,
+        40,
+        3,
+    )
 
 
 @pytest.mark.parametrize("kind", ["cifar10", "cifar100"])

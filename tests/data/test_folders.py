@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from samples import write_class_folder
 from torchvision import transforms
 
 from paring import ParingError
@@ -15,7 +16,6 @@ from paring.data.decoding import decode, image_size
 from paring.data.folder_reading import read_folder
 from paring.data.loading import ImageData, Shard
 from paring.data.preprocessing import Preprocessing
-from samples import write_class_folder
 
 
 def data_of(root, seed=0, **options):
@@ -126,14 +126,10 @@ def test_evaluation_preprocessing_matches_torchvision(size):
 
 def huge_png():
     def chunk(kind, content):
-        return (
-            struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
-        )
+        return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
 
     return (
-        b"\x89PNG\r\n\x1a\n"
-        + chunk(b"IHDR", struct.pack(">IIBBBBB", 9000, 9000, 8, 0, 0, 0, 0))
-        + chunk(b"IDAT", b"")
+        b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", struct.pack(">IIBBBBB", 9000, 9000, 8, 0, 0, 0, 0)) + chunk(b"IDAT", b"")
     )
 
 

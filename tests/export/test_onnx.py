@@ -2,18 +2,18 @@ import copy
 import warnings
 from pathlib import Path
 
+import networks
 import numpy as np
 import onnx
 import pytest
 import torch
+from networks import Residual, settled
+from running import fullest_group, onnx_weights
 from safetensors.torch import load_file
 
-import networks
 import paring
-from networks import Residual, settled
 from paring.export.runtime import Session, count_layers, runtime_operators
 from paring.export.verifying import broken_patterns
-from running import fullest_group, onnx_weights
 
 
 def exported(path, model, shape=(3, 8, 8), fold="fast", storage="portable", **options):
@@ -71,19 +71,13 @@ def test_every_setting_exports_with_parity_and_cannot_saturate(tmp_path, options
         exported(tmp_path / "model.onnx", Residual(), **options)
     tensors = {tensor.name: tensor for tensor in onnx.load(tmp_path / "model.onnx").graph.initializer}
     assert onnx.numpy_helper.to_array(tensors["stem.0.weight"]).dtype == stored
-    assert (
-        np.abs(onnx_weights(tmp_path / "model.onnx")[0]).max() == 2 ** (options.get("weight_bits", 8) - 1) - 1
-    )
+    assert np.abs(onnx_weights(tmp_path / "model.onnx")[0]).max() == 2 ** (options.get("weight_bits", 8) - 1) - 1
 
 
 @pytest.mark.filterwarnings("ignore::paring.ParingWarning")
-@pytest.mark.parametrize(
-    "name", ["Mobile", "PreActivation", "Shared", "Untraceable", "Attending", "signal_net"]
-)
+@pytest.mark.parametrize("name", ["Mobile", "PreActivation", "Shared", "Untraceable", "Attending", "signal_net"])
 def test_awkward_structures_export_with_parity(tmp_path, name):
-    exported(
-        tmp_path / "model.onnx", getattr(networks, name)(), (4, 12) if name == "signal_net" else (3, 8, 8)
-    )
+    exported(tmp_path / "model.onnx", getattr(networks, name)(), (4, 12) if name == "signal_net" else (3, 8, 8))
 
 
 def test_a_branch_on_values_exports_one_path_and_warns(tmp_path):
@@ -96,9 +90,7 @@ def test_an_all_zero_channel_does_not_overflow_its_bias(tmp_path):
     model = Residual()
     model.fc.weight.data[0], model.fc.bias.data[0], model.block.conv1.weight.data[:4] = 0, 7, 0
     exported(tmp_path / "model.onnx", model)
-    assert float(Session(tmp_path / "model.onnx")(torch.randn(1, 3, 8, 8))[0, 0]) == pytest.approx(
-        7, rel=1e-4
-    )
+    assert float(Session(tmp_path / "model.onnx")(torch.randn(1, 3, 8, 8))[0, 0]) == pytest.approx(7, rel=1e-4)
 
 
 def test_a_file_without_the_pattern_is_noticed(tmp_path):

@@ -2,10 +2,10 @@ import copy
 
 import pytest
 import torch
+from networks import Mobile, PreActivation, Residual, Shared, conv_bn, head, settled
 from torch import nn
 
 import paring
-from networks import Mobile, PreActivation, Residual, Shared, conv_bn, head, settled
 from paring.layers.macs import layer_macs
 from paring.layers.recipe import recipe_of
 from paring.models.cifar_resnet import resnet20
@@ -46,10 +46,7 @@ def test_the_shrunk_model_equals_the_masked_one_and_loads_again(tmp_path, x, mak
 def test_depthwise_grouped_and_one_channel_convs_keep_their_kind(x):
     model = Mobile()
     paring.prune_channels(model, x, sparsity=0.5, round_to=4)
-    shapes = [
-        (c.in_channels, c.out_channels, c.groups)
-        for c in (model.depthwise[0], model.grouped[0], model.single)
-    ]
+    shapes = [(c.in_channels, c.out_channels, c.groups) for c in (model.depthwise[0], model.grouped[0], model.single)]
     assert shapes == [(8, 8, 8), (8, 8, 2), (8, 1, 1)] and model.mix[0].in_channels == 17
 
 
@@ -94,9 +91,7 @@ def test_shared_weights_are_not_cut(x):
 
 
 def test_macs_are_counted_as_by_hand():
-    assert (
-        layer_macs(nn.Sequential(conv_bn(3, 16), head(16, 3)), torch.ones(1, 3, 8, 8))[1] == 64 * 16 * 27 + 48
-    )
+    assert layer_macs(nn.Sequential(conv_bn(3, 16), head(16, 3)), torch.ones(1, 3, 8, 8))[1] == 64 * 16 * 27 + 48
 
 
 @pytest.mark.parametrize("make", [Residual, Mobile, PreActivation, resnet20, shuffling])

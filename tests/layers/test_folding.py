@@ -5,10 +5,10 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from networks import PreActivation, Residual, Untraceable, settled
 from torch import nn
 
 import paring
-from networks import PreActivation, Residual, Untraceable, settled
 
 
 @st.composite
@@ -85,9 +85,7 @@ def test_exact_folding_quantizes_the_folded_weight():
     )
     conv, norm = copy.deepcopy(model)
     paring.fold_bn(model, "exact")
-    paring.quantize(
-        model, weight_bits=3, activation_bits=4, weight_quantize_type="abs_max", placement="inputs"
-    )
+    paring.quantize(model, weight_bits=3, activation_bits=4, weight_quantize_type="abs_max", placement="inputs")
     paring.calibrate(model, [x])
     sigma = (norm.running_var + norm.eps).sqrt()
     weight = conv.weight * (norm.weight / sigma)[:, None, None, None]
@@ -113,9 +111,7 @@ def test_the_traceable_parts_of_an_untraceable_model_are_folded():
 
 def test_a_wrong_pair_is_caught():
     with pytest.raises(paring.ParingError, match="changed the model's output"):
-        paring.fold_bn(
-            settled(PreActivation()), pairs={"stem": "branch.0"}, example_input=torch.randn(2, 3, 8, 8)
-        )
+        paring.fold_bn(settled(PreActivation()), pairs={"stem": "branch.0"}, example_input=torch.randn(2, 3, 8, 8))
 
 
 @pytest.mark.parametrize("folded", [False, True])
@@ -128,7 +124,5 @@ def test_reestimation_gives_the_statistics_of_the_data_and_changes_nothing_else(
     before = copy.deepcopy(model.state_dict())
     paring.reestimate_bn(model, batches)
     torch.testing.assert_close(model.stem[1].running_mean, expected)
-    assert all(
-        tensor.equal(before[name]) != ("running" in name) for name, tensor in model.state_dict().items()
-    )
+    assert all(tensor.equal(before[name]) != ("running" in name) for name, tensor in model.state_dict().items())
     assert not model.stem[1].training and model.stem[1].momentum == 0.1

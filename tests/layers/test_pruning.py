@@ -2,13 +2,13 @@ import copy
 
 import pytest
 import torch
+from networks import Attending, Mobile, Residual, Shared, Untraceable, settled
+from running import fullest_group
 from torch import nn
 
 import paring
-from networks import Attending, Mobile, Residual, Shared, Untraceable, settled
 from paring.layers.compressed import compressed_layers, masked_layers
 from paring.layers.plain import plain_state
-from running import fullest_group
 
 
 @pytest.fixture
@@ -44,9 +44,7 @@ def test_prune_save_wipe_load_and_train(tmp_path, x, algo, compiled):
     take_steps(runner)
     for name, layer in compressed_layers(model).items():
         weight = layer.deployed().weight.detach()
-        assert (weight != 0).equal(pruned[f"{name}.weight"] != 0) and not weight.equal(
-            pruned[f"{name}.weight"]
-        )
+        assert (weight != 0).equal(pruned[f"{name}.weight"] != 0) and not weight.equal(pruned[f"{name}.weight"])
         assert weight.all() if name == "stem.0" else fullest_group(weight) == 2
 
 
@@ -63,9 +61,7 @@ def test_global_uniform_and_mapped_ratios(x):
     paring.prune_magnitude(models[1], 0.75, scope="uniform", exclude=["@first", "@last"], example_input=x)
     paring.prune_magnitude(models[2], {"*": 0.25, "block.conv*": 0.5, "block.conv2": 0.75})
     rows = paring.describe_layers(models[0])
-    assert sum(round(r["sparsity"] * r["weights"]) for r in rows) == round(
-        0.75 * sum(r["weights"] for r in rows)
-    )
+    assert sum(round(r["sparsity"] * r["weights"]) for r in rows) == round(0.75 * sum(r["weights"] for r in rows))
     assert len({row["sparsity"] for row in rows}) > 1
     assert list(sparsities(models[1]).values()) == [0, 0.75, 0.75, 0.75, 0]
     assert list(sparsities(models[2]).values()) == [0.25, 0.5, 0.75, 0.25, 0.25]
@@ -102,9 +98,7 @@ def test_weights_that_a_parent_reads_are_really_pruned(x, with_example):
     plain.load_state_dict(plain_state(model))
     with torch.no_grad():
         torch.testing.assert_close(model(x), plain(x))
-    assert {
-        sparsities(model)[name] for name in ("encoder.self_attn", "encoder.self_attn.out_proj", "read")
-    } == {0.5}
+    assert {sparsities(model)[name] for name in ("encoder.self_attn", "encoder.self_attn.out_proj", "read")} == {0.5}
     assert ("unused" in [entry["name"] for entry in paring.skipped_layers(model)]) == with_example
 
 

@@ -4,10 +4,10 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from networks import Residual, Shared, Untraceable, settled
 from torch import nn
 
 import paring
-from networks import Residual, Shared, Untraceable, settled
 from paring.layers.compressed import compressed_layers
 
 
@@ -129,9 +129,7 @@ def test_sync_blends_weights_and_statistics_once_and_copies_the_rest(x):
     assert target.stem[1].frozen
 
 
-@pytest.mark.parametrize(
-    ("make", "decay"), [(None, 0), (Shared, 0), (lambda: Residual(5), 0), (Residual, 1.5)]
-)
+@pytest.mark.parametrize(("make", "decay"), [(None, 0), (Shared, 0), (lambda: Residual(5), 0), (Residual, 1.5)])
 def test_sync_refuses_itself_another_architecture_and_a_bad_decay(make, decay):
     source = Residual()
     with pytest.raises(paring.ParingError):

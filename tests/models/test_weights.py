@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 import torchvision
+from networks import Residual, Shared, settled
 from omegaconf import OmegaConf
 from safetensors.torch import save_file, save_model
 
-from networks import Residual, Shared, settled
 from paring import ParingError
 from paring.models.building import build_model, expected_input
 from paring.models.weights import load_weights, read_weights
@@ -35,9 +35,7 @@ WAYS = {
     "bare": torch.save,
     "safetensors": save_file,
     "gpu": save_as_on_a_gpu,
-    "old": lambda s, p: torch.save(
-        {"state_dict": prefixed(s, "module.")}, p, _use_new_zipfile_serialization=False
-    ),
+    "old": lambda s, p: torch.save({"state_dict": prefixed(s, "module.")}, p, _use_new_zipfile_serialization=False),
     "model": lambda s, p: torch.save({"model": prefixed(s, "_orig_mod."), "epoch": 3}, p),
     "lightning": lambda s, p: torch.save(
         {"state_dict": prefixed(s, "model._orig_mod."), "hyper_parameters": SETTINGS}, p
@@ -97,10 +95,7 @@ def test_pretrained_torchvision_weights_get_a_fitted_head(monkeypatch):
     monkeypatch.setattr(torchvision.models.WeightsEnum, "get_state_dict", lambda *_, **__: source)
     settings = {"kind": "torchvision", "name": "mobilenet_v3_small", "pretrained": True, "args": None}
     model = build_model(settings, 3, (3, 64, 64))
-    assert (
-        model.classifier[0].weight.equal(source["classifier.0.weight"])
-        and len(model.classifier[3].weight) == 3
-    )
+    assert model.classifier[0].weight.equal(source["classifier.0.weight"]) and len(model.classifier[3].weight) == 3
     assert expected_input(settings)["crop_share"] == 224 / 256
 
 

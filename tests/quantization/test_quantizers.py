@@ -21,9 +21,7 @@ def test_values_and_gradients_match_torch(shape, bits, signed, exponent, seed):
     step = steps.reshape(-1, *[1] * (len(shape) - 1))
     x = (torch.randn(shape) * high * step).requires_grad_()
     ours = fake_quantize(x, step, low, high)
-    theirs = torch.fake_quantize_per_channel_affine(
-        x, steps, torch.zeros(shape[0], dtype=torch.int32), 0, low, high
-    )
+    theirs = torch.fake_quantize_per_channel_affine(x, steps, torch.zeros(shape[0], dtype=torch.int32), 0, low, high)
     assert ours.equal(theirs)
     upstream = torch.randn(shape)
     (gradient,), (expected,) = (torch.autograd.grad(y, x, upstream) for y in (ours, theirs))
@@ -38,9 +36,7 @@ def test_the_step_gets_the_gradient_of_lsq(bits, seed):
     x, step, upstream = torch.randn(50), torch.tensor(1.5 / high, requires_grad=True), torch.randn(50)
     scaled = (x / step).clamp(low, high)
     by_autograd = (scaled + (scaled.round() - scaled).detach()) * step
-    gradients = [
-        torch.autograd.grad(y, step, upstream) for y in (fake_quantize(x, step, low, high), by_autograd)
-    ]
+    gradients = [torch.autograd.grad(y, step, upstream) for y in (fake_quantize(x, step, low, high), by_autograd)]
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
 
 
@@ -73,12 +69,8 @@ def test_rounding_is_in_float32_under_autocast():
 
 def test_percentile_and_mse_ranges_ignore_an_outlier():
     values = torch.cat([torch.randn(20000), torch.tensor([25.0])])[None]
-    ranges = {
-        method: choose_range(values, 7, method, percentile=99.9) for method in ("minmax", "percentile", "mse")
-    }
-    errors = {
-        key: (fake_quantize(values, r / 7, -7, 7) - values).square().mean() for key, r in ranges.items()
-    }
+    ranges = {method: choose_range(values, 7, method, percentile=99.9) for method in ("minmax", "percentile", "mse")}
+    errors = {key: (fake_quantize(values, r / 7, -7, 7) - values).square().mean() for key, r in ranges.items()}
     assert ranges["minmax"] == 25 and 3 < ranges["percentile"] < 3.6
     assert errors["mse"] <= errors["percentile"] * 1.01 < errors["minmax"] / 5
 

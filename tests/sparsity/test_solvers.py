@@ -14,9 +14,7 @@ def test_reconstruction_is_least_squares_on_its_mask_and_beats_refitted_magnitud
     y = x @ weight.T
 
     def refitted_error(mask):
-        fits = [
-            x[:, kept] @ torch.linalg.lstsq(x[:, kept], y[:, [row]]).solution for row, kept in enumerate(mask)
-        ]
+        fits = [x[:, kept] @ torch.linalg.lstsq(x[:, kept], y[:, [row]]).solution for row, kept in enumerate(mask)]
         return float((torch.cat(fits, 1) - y).square().sum())
 
     found, mask = reconstruct(

@@ -3,6 +3,7 @@ import json
 import os
 import random
 import shutil
+from itertools import pairwise
 
 import pytest
 
@@ -17,9 +18,9 @@ HOSTILE = '=<img src=x onerror="window.hit=1"><script>window.hit=1<b>'
 def write_runs(root, count, layers=55):
     """Made-up results, to see how the page copes with many."""
     rng = random.Random(0)
-    names = [
-        f"layer{index // 18 + 1}.{index // 2 % 9}.conv{index % 2 + 1}" for index in range(layers - 1)
-    ] + [HOSTILE + "</script>"]
+    names = [f"layer{index // 18 + 1}.{index // 2 % 9}.conv{index % 2 + 1}" for index in range(layers - 1)] + [
+        HOSTILE + "</script>"
+    ]
     for index in range(count):
         sparsity, method = (0.5, 0.7, 0.8, 0.9, 0.95)[index % 5], index // 10
         accuracy = 0.92 - sparsity**6 * (0.05 + 0.01 * method) + rng.gauss(0, 0.003)
@@ -47,8 +48,7 @@ def write_runs(root, count, layers=55):
         (folder := root / (f"run{index}" if index else HOSTILE)).mkdir()
         (folder / "summary.json").write_text(json.dumps(summary))
     curves = {
-        name: [{"sparsity": s, "accuracy": 0.9 - rng.random() ** 3 * s**4} for s in (0.5, 0.7, 0.9)]
-        for name in names
+        name: [{"sparsity": s, "accuracy": 0.9 - rng.random() ** 3 * s**4} for s in (0.5, 0.7, 0.9)] for name in names
     }
     (root / "scan").mkdir()
     (root / "scan" / "sensitivity.json").write_text(
@@ -78,23 +78,15 @@ def test_the_page_draws_offline_sorts_and_keeps_names_as_text(tmp_path, browser,
     assert main(["report", str(tmp_path), "-o", str(tmp_path / "report.html")]) == 0
     page, problems = browser.new_page(offline=True, viewport={"width": 1300, "height": 900}), []
     page.on("pageerror", lambda error: problems.append(error))
-    page.on(
-        "request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request.url)
-    )
+    page.on("request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request.url))
     page.goto((tmp_path / "report.html").as_uri())
-    page.wait_for_function(
-        f"document.querySelectorAll('.plot .cartesianlayer .xtick:first-child').length == {charts}"
-    )
+    page.wait_for_function(f"document.querySelectorAll('.plot .cartesianlayer .xtick:first-child').length == {charts}")
     assert not problems and page.evaluate("window.hit") is None
     assert page.evaluate("document.documentElement.scrollWidth <= window.innerWidth")
 
     labels = page.locator(".plot").last.locator(".ytick text")
-    boxes = sorted(
-        labels.evaluate_all("all => all.map(e => e.getBoundingClientRect()).map(b => [b.top, b.bottom])")
-    )
-    assert len(boxes) == 55 and all(
-        above[1] <= below[0] + 1 for above, below in zip(boxes, boxes[1:], strict=False)
-    )
+    boxes = sorted(labels.evaluate_all("all => all.map(e => e.getBoundingClientRect()).map(b => [b.top, b.bottom])"))
+    assert len(boxes) == 55 and all(above[1] <= below[0] + 1 for above, below in pairwise(boxes))
     assert any(text.startswith("=<img src=x") for text in labels.all_text_contents())
     assert HOSTILE in page.locator("td.run").all_text_contents()
 
@@ -102,9 +94,7 @@ def test_the_page_draws_offline_sorts_and_keeps_names_as_text(tmp_path, browser,
         page.get_by_role("columnheader", name="Zipped").click()
         sizes = [int(text.replace(",", "")) for text in page.locator("td:nth-child(8)").all_text_contents()]
         assert len(sizes) == count and sizes == sorted(sizes, reverse=descending)
-    assert f"'{HOSTILE}" in [
-        row["run"] for row in csv.DictReader((tmp_path / "results.csv").read_text().splitlines())
-    ]
+    assert f"'{HOSTILE}" in [row["run"] for row in csv.DictReader((tmp_path / "results.csv").read_text().splitlines())]
 
 
 def test_an_unreadable_run_is_named_and_left_out(tmp_path, capsys):
@@ -117,8 +107,7 @@ def test_an_unreadable_run_is_named_and_left_out(tmp_path, capsys):
 def test_the_interval_and_the_front():
     assert wilson_interval(0.9, 100) == pytest.approx((0.8256, 0.9448), abs=1e-4)
     rows = [
-        {"bytes": size, "accuracy": accuracy}
-        for size, accuracy in ((3, 0.9), (1, 0.5), (2, 0.5), (1, 0.4), (4, 0.8))
+        {"bytes": size, "accuracy": accuracy} for size, accuracy in ((3, 0.9), (1, 0.5), (2, 0.5), (1, 0.4), (4, 0.8))
     ]
     assert pareto_front(rows, "bytes") == [rows[1], rows[0]]
 

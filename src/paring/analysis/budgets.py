@@ -52,9 +52,7 @@ def ratios_within(curves: Mapping[str, Curve], loss: float) -> dict[str, float]:
     return {name: ratio_within(curve, loss) for name, curve in curves.items()}
 
 
-def bisect(
-    curves: Mapping[str, Curve], plan_at: Callable[[float], Plan], enough: Callable[[Plan], bool]
-) -> Plan:
+def bisect(curves: Mapping[str, Curve], plan_at: Callable[[float], Plan], enough: Callable[[Plan], bool]) -> Plan:
     """The plan at the lowest common loss that is `enough`, or the harshest plan if none is."""
     low, high = 0.0, max(float(losses[-1]) for _, losses in curves.values())
     for _ in range(_ITERATIONS):
@@ -79,14 +77,10 @@ def extended(curves: Mapping[str, Curve]) -> dict[str, Curve]:
     return result
 
 
-def ratios_for_sparsity(
-    curves: Mapping[str, Curve], sizes: Mapping[str, int], target: float
-) -> dict[str, float]:
+def ratios_for_sparsity(curves: Mapping[str, Curve], sizes: Mapping[str, int], target: float) -> dict[str, float]:
     """Ratios whose mean, weighted by size, is `target`."""
     longer = extended(curves)
-    ratios = bisect(
-        longer, lambda loss: ratios_within(longer, loss), lambda plan: overall(plan, sizes) >= target
-    )
+    ratios = bisect(longer, lambda loss: ratios_within(longer, loss), lambda plan: overall(plan, sizes) >= target)
     reached = overall(ratios, sizes)
     if reached < target - 1e-9:
         raise ParingError(f"sparsity={target} is out of reach: the plan can give at most {reached:.4f}")
@@ -113,7 +107,7 @@ def bits_for_size(curves: Mapping[str, Curve], sizes: Mapping[str, int], budget:
 
     def plan_at(loss: float) -> dict[str, int]:
         return {
-            n: int(bits[max(np.searchsorted(losses, loss, "right") - 1, 0)])
+            n: int(bits[max(int(np.searchsorted(losses, loss, "right")) - 1, 0)])
             for n, (bits, losses) in curves.items()
         }
 

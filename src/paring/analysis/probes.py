@@ -51,9 +51,7 @@ class Probe:
         if self.kind == "filter":  # the bias and BN shift go too, as they would with the channel
             kept = ratio_mask(raw.abs().flatten(1).sum(1), self.level)
             return weight * per_row(kept, weight), None if bias is None else bias * kept
-        mask = (
-            nm_mask(raw, int(self.level), self.m) if self.kind == "nm" else ratio_mask(raw.abs(), self.level)
-        )
+        mask = nm_mask(raw, int(self.level), self.m) if self.kind == "nm" else ratio_mask(raw.abs(), self.level)
         return torch.where(mask, weight, 0.0), bias
 
 

@@ -74,9 +74,7 @@ class Scanner:
         layer.link("twin", None)
         layer.mask = None
         for name, tensor in ((layer.weight_name, weight), (layer.bias_name, bias)):
-            layer._parameters[name] = (
-                None if tensor is None else nn.Parameter(tensor.clone(), requires_grad=False)
-            )
+            layer._parameters[name] = None if tensor is None else nn.Parameter(tensor.clone(), requires_grad=False)
         return Deployed(weight, bias)
 
     def _assign(self, name: str, weight: Tensor, bias: Tensor | None) -> None:
@@ -114,11 +112,7 @@ class Scanner:
         cursor = self.cursor
         cursor.advance(start)
         with self._damaged(plan or {}):
-            return (
-                torch.cat([values[cursor.nodes[-1]] for values in cursor.values(len(cursor.nodes))])
-                .float()
-                .cpu()
-            )
+            return torch.cat([values[cursor.nodes[-1]] for values in cursor.values(len(cursor.nodes))]).float().cpu()
 
     def _score(self, logits: Tensor) -> dict[str, float]:
         log_probabilities = logits.log_softmax(1).nan_to_num(-100.0, neginf=-100.0)

@@ -57,13 +57,9 @@ def require_match(table: Table, kind: str, weights: str, names: Collection[str])
     if table.get("kind", "unstructured") != kind:
         raise ParingError(f"the sensitivity table is of kind {table.get('kind', 'unstructured')}, not {kind}")
     if "weights_hash" not in table:
-        message = (
-            "the sensitivity table has no weights_hash, so nothing shows that it belongs to these weights"
-        )
+        message = "the sensitivity table has no weights_hash, so nothing shows that it belongs to these weights"
         warnings.warn(message, ParingWarning, stacklevel=2)
     elif table["weights_hash"] != weights:
         raise ParingError("the sensitivity table was measured on other weights; scan these, or leave it out")
     if missing := [name for name in names if name not in table["layers"]]:
-        raise ParingError(
-            f"the sensitivity table lacks {name_some(missing)}; finish the scan, or exclude them"
-        )
+        raise ParingError(f"the sensitivity table lacks {name_some(missing)}; finish the scan, or exclude them")

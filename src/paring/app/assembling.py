@@ -67,9 +67,7 @@ def new_model(config: Config, classes: int, shape: tuple[int, ...], *, download:
         found = tuple(output.shape) if isinstance(output, torch.Tensor) else type(output).__name__
         raise ParingError(f"the model must give one tensor of logits, [batch, {classes}], but gives {found}")
     if output.shape[1] > classes:
-        warnings.warn(
-            f"the model has {output.shape[1]} outputs for {classes} classes", ParingWarning, stacklevel=2
-        )
+        warnings.warn(f"the model has {output.shape[1]} outputs for {classes} classes", ParingWarning, stacklevel=2)
     return model
 
 

@@ -75,9 +75,7 @@ def dense_baseline(config: Config, data: Data, bars: Bars) -> nn.Module:
         return model
     machine = [main_device(config["trainer"]).type, torch.get_num_threads()]
     training = [config["baseline"], config["seed"], config["data"].get("batch_size"), data.fingerprint]
-    folder = Path(
-        config["cache_dir"], f"baseline-{cache_key(model_identity(config, model), training, machine)}"
-    )
+    folder = Path(config["cache_dir"], f"baseline-{cache_key(model_identity(config, model), training, machine)}")
     weights, checkpoint = folder / "dense.safetensors", folder / "last.ckpt"
     with locked(folder, "Waiting for another job, which is training the same baseline"):
         if weights.exists():

@@ -32,9 +32,7 @@ def spawn(record: Record, folder: Path, **extra: Any) -> subprocess.Popen[str]:
         },
     )
     assert child.stdin is not None
-    child.stdin.write(
-        json.dumps({"record": asdict(record), "folder": str(folder), "path": sys.path, **extra}) + "\n"
-    )
+    child.stdin.write(json.dumps({"record": asdict(record), "folder": str(folder), "path": sys.path, **extra}) + "\n")
     child.stdin.flush()
     return child
 

@@ -107,9 +107,7 @@ def exit_status(work: Callable[[], None]) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     listing = "commands:\n" + "\n".join(f"  {name:13}{text}" for name, text in _COMMANDS.items())
-    parser = argparse.ArgumentParser(
-        "paring", epilog=listing, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser("paring", epilog=listing, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="see paring COMMAND --help")
     parser.add_argument("--version", action="version", version=__version__)
     command = parser.parse_args(words[:1] or ["--help"]).command

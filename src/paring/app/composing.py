@@ -48,9 +48,10 @@ class Request:
 def job_folder_name(overrides: Sequence[str]) -> str:
     """The same for the same recipe, whatever its place in a sweep, and with no `=`, which Hydra cannot parse."""
     recipe = sorted(redact_text(o.lstrip("+")) for o in overrides if not is_free(key_of(o)))
-    words = [re.sub(r"^[^=]*\.", "", override) for override in recipe if "/" not in override]
+    shown = sorted(recipe, key=lambda override: not override.startswith(("prune", "quant", "seed")))
+    words = [re.sub(r"^[^=]*\.", "", override) for override in shown if "/" not in override]
     readable = "_".join(re.sub(r"[^\w.]+", "-", word, flags=re.ASCII).strip("-") for word in words)
-    return f"{readable[:70]}_{hashlib.sha256(ascii(recipe).encode()).hexdigest()[:6]}".lstrip("_.")
+    return f"{readable[:56]}_{hashlib.sha256(ascii(recipe).encode()).hexdigest()[:6]}".lstrip("_.")
 
 
 def _readable_by_hydra(folder: Path) -> Path:
@@ -61,9 +62,7 @@ def _readable_by_hydra(folder: Path) -> Path:
     if not any(path.suffix == ".yml" or path.read_bytes().startswith(_MARKS) for path in files):
         return folder
     texts = {path.relative_to(folder).with_suffix(".yaml"): read_text(path) for path in files}
-    copy = Path(
-        defaults_of("config")["cache_dir"], f"conf-{hashlib.sha256(ascii(texts).encode()).hexdigest()[:16]}"
-    )
+    copy = Path(defaults_of("config")["cache_dir"], f"conf-{hashlib.sha256(ascii(texts).encode()).hexdigest()[:16]}")
     for name, text in texts.items():
         write_text(copy / name, text)
     return copy.absolute()
@@ -87,9 +86,7 @@ def hydra_for(request: Request) -> Iterator[Hydra]:
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
         text = str(error).partition("\nConfig search path")[0].partition("\nSee https")[0].strip()
         hint = "\nQuote a value that holds spaces, commas or =, as in \"data.root='my, images'\"."
-        raise ParingError(
-            (text or str(error.__cause__)) + hint * ("Parse" in type(error).__name__)
-        ) from error
+        raise ParingError((text or str(error.__cause__)) + hint * ("Parse" in type(error).__name__)) from error
     finally:
         GlobalHydra.instance().clear()
 
@@ -112,9 +109,7 @@ def _for_hydra(hydra: Hydra, override: str) -> str:
                 raise ParingError(not_among(f"{name}={choice} is not an option", choice, options))
         shipped = (CONF / name).is_dir() or name == "sweeps"
         return f"{name}={value}" if shipped else override
-    if not re.search(r"^['\"\[{]|\$\{|^\w+\(.*\)$|,", value) and re.search(
-        r"[^\w./:*@+\- ]", value, re.ASCII
-    ):
+    if not re.search(r"^['\"\[{]|\$\{|^\w+\(.*\)$|,", value) and re.search(r"[^\w./:*@+\- ]", value, re.ASCII):
         value = quoted(value)
     return f"{key}={value}" if name.startswith("hydra") else f"++{name}={value}"
 

@@ -18,9 +18,7 @@ CONF = ROOT / "conf"
 def _file(name: str) -> dict[str, Any]:
     content = read_mapping(CONF / f"{name}.yaml")
     bases = [base for base in content.pop("defaults", []) if "/" in name]
-    merged = {
-        key: value for base in bases for key, value in _file(f"{name.partition('/')[0]}/{base}").items()
-    }
+    merged = {key: value for base in bases for key, value in _file(f"{name.partition('/')[0]}/{base}").items()}
     return {**merged, **content}
 
 

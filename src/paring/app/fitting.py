@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment
+from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from paring.app.process import SIGNALS
 from paring.app.saving import WholeFiles
@@ -46,9 +46,7 @@ def main_device(settings: dict[str, Any]) -> torch.device:
     kind, devices = settings["accelerator"], settings["devices"]
     if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
         if isinstance(devices, list):
-            raise ParingError(
-                f"trainer.devices={devices} lists GPUs, but the run is on the CPU; give a number"
-            )
+            raise ParingError(f"trainer.devices={devices} lists GPUs, but the run is on the CPU; give a number")
         return torch.device("cpu")
     if kind == "mps":
         if not torch.backends.mps.is_available():
@@ -57,9 +55,7 @@ def main_device(settings: dict[str, Any]) -> torch.device:
     indices = devices if isinstance(devices, list) else list(range(devices))
     if max(indices) >= torch.cuda.device_count():
         found = torch.cuda.device_count()
-        raise ParingError(
-            f"trainer.accelerator={kind} with trainer.devices={devices}, but there are {found} GPUs"
-        )
+        raise ParingError(f"trainer.accelerator={kind} with trainer.devices={devices}, but there are {found} GPUs")
     return torch.device("cuda", indices[0])
 
 

@@ -23,15 +23,11 @@ def run_job(record: Record, path: Path) -> None:
     folder = RunFolder(path)
     if not record.config["resume"] and not folder.checkpoint.exists():
         require_files(record.config)
-    record.threads = (
-        record.config["threads"] or record.threads or int(os.environ.get("OMP_NUM_THREADS") or cores())
-    )
+    record.threads = record.config["threads"] or record.threads or int(os.environ.get("OMP_NUM_THREADS") or cores())
     with folder.claimed(record):
         if folder.summary.exists():
             if not record.config["resume"]:
-                raise ParingError(
-                    f"{path} holds this run, finished. Choose another hydra.run.dir to repeat it."
-                )
+                raise ParingError(f"{path} holds this run, finished. Choose another hydra.run.dir to repeat it.")
             say(f"This run has finished already: see {folder.summary}")
             return
         try:
@@ -53,9 +49,7 @@ def launch(command: str, args: argparse.Namespace) -> None:
     resuming = given.get("resume", "null") != "null"
     with hydra_for(request) as hydra:
         if args.cfg:
-            hydra.show_cfg(
-                request.config_name, prepared(hydra, request.overrides), args.cfg, None, args.resolve
-            )
+            hydra.show_cfg(request.config_name, prepared(hydra, request.overrides), args.cfg, None, args.resolve)
             return
         multirun = args.multirun or "sweeps" in given
         # On resume the stored config decides, and the overrides are only compared with it.
@@ -64,9 +58,7 @@ def launch(command: str, args: argparse.Namespace) -> None:
         HydraConfig.instance().set_config(composed)
         if multirun or composed.hydra.mode == RunMode.MULTIRUN:
             if resuming:
-                raise ParingError(
-                    "resume= is for one run. To continue a sweep, repeat it with its hydra.sweep.dir."
-                )
+                raise ParingError("resume= is for one run. To continue a sweep, repeat it with its hydra.sweep.dir.")
             from paring.app.sweeping import run_sweep
 
             run_sweep(hydra, request, Path(str(composed.hydra.sweep.dir)).expanduser().absolute())

@@ -49,9 +49,7 @@ def _dense_file(config: Config, dense: nn.Module, example: Tensor, metadata: dic
 def _torch_predictions(config: Config, model: nn.Module, data: Data) -> tuple[Tensor, Tensor]:
     layout = faster_layout(model.to(main_device(config["trainer"])).eval(), torch.zeros(2, *data.shape))
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        result = predictions(
-            lambda x: call(model, x.contiguous(memory_format=layout)), data.evaluation("test")
-        )
+        result = predictions(lambda x: call(model, x.contiguous(memory_format=layout)), data.evaluation("test"))
     model.cpu()
     return result
 
@@ -78,9 +76,7 @@ def export_and_measure(
         progress(2, 4)
         dense_exported, _ = predictions(Session(dense_path), data.evaluation("test"))
     except Exception as error:  # the exporters and the runtime each have errors of their own
-        raise ParingError(
-            f"the export failed: {error}\nThe trained model is safe in {folder.checkpoint}"
-        ) from error
+        raise ParingError(f"the export failed: {error}\nThe trained model is safe in {folder.checkpoint}") from error
     compressed, _ = _torch_predictions(config, model, data)
     original, _ = _torch_predictions(config, dense, data)
     progress(3, 4)
@@ -93,7 +89,7 @@ def export_and_measure(
     agreement, broken = _share(exported == compressed), broken_patterns(model, path)
     for name, share in (("model.onnx", agreement), ("the dense export", _share(dense_exported == original))):
         if share < settings["min_agreement"]:
-            message = f"THE EXPORT DISAGREES WITH PYTORCH: {name} predicts the same on only {share:.2%} of the test images"
+            message = f"THE EXPORT DISAGREES WITH PYTORCH: {name} agrees on only {share:.2%} of the test images"
             warnings.warn(message, ParingWarning, stacklevel=1)
     if broken:
         warnings.warn(

@@ -1,7 +1,6 @@
 """From a config to the compression callbacks."""
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import nn
 
@@ -15,13 +14,8 @@ from paring.callbacks.quantization import LSQ, PTQ, QAT
 from paring.callbacks.sensitive import SensitivePruning
 from paring.callbacks.structured import ChannelPruning
 
-
-def _asp(*, refit: bool, **options: Any) -> CompressionCallback:
-    return SecondOrderPruning(iterations=20, positions=1 << 15, **options) if refit else ASP(**options)
-
-
 _CALLBACKS: dict[str, Callable[..., CompressionCallback]] = {
-    "asp": _asp,
+    "asp": ASP,
     "magnitude": MagnitudePruning,
     "gradual": GradualPruning,
     "sensitive": SensitivePruning,
@@ -37,6 +31,7 @@ _CALLBACKS: dict[str, Callable[..., CompressionCallback]] = {
 
 
 def build_methods(config: Config, teacher: nn.Module | None = None) -> list[CompressionCallback]:
+    """`teacher` is needed for training only."""
     methods = []
     for group in ("prune", "quant", "ema", "distill"):
         options = dict(config[group])
@@ -46,8 +41,8 @@ def build_methods(config: Config, teacher: nn.Module | None = None) -> list[Comp
             options["sparsity"] = ratios
         if "sensitivities" in options or "size_budget" in options:
             options["validation_samples"] = config["sensitivity"]["samples"]
-        if teacher is not None and "teacher" in options:
-            options["teacher"] = teacher
+        if options.get("teacher", "ema") != "ema":
+            options["teacher"] = "dense" if teacher is None else teacher
         methods.append(_CALLBACKS[kind](**options))
 
     fold, bn, pruned = config["fold"], config["bn"]["kind"], config["prune"]["kind"] != "none"

@@ -50,9 +50,7 @@ class Monitor(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
-            values = {
-                key: float(value) for key, value in trainer.callback_metrics.items() if key.startswith("val/")
-            }
+            values = {key: float(value) for key, value in trainer.callback_metrics.items() if key.startswith("val/")}
             self._record(trainer, {**values, "epoch": trainer.current_epoch + 1})
             if trainer.is_global_zero:
                 epoch = f"epoch {trainer.current_epoch + 1}/{trainer.max_epochs}"

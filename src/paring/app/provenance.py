@@ -15,10 +15,7 @@ _LIBRARIES = ("torch", "torchvision", "lightning", "hydra-core", "onnx", "onnxru
 def _commit(folder: Path) -> str | None:
     command = ["git", "-C", str(folder), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     try:
-        return (
-            subprocess.run(command, capture_output=True, text=True, timeout=10, check=False).stdout.strip()
-            or None
-        )
+        return subprocess.run(command, capture_output=True, text=True, timeout=10, check=False).stdout.strip() or None
     except (OSError, subprocess.TimeoutExpired):
         return None
 

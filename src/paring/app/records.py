@@ -35,9 +35,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 def differences(old: Config, new: Config, ignored: tuple[str, ...] = ()) -> list[str]:
     """One line for each part of the recipe that differs."""
     before, after = dict(flatten(redact(old))), dict(flatten(redact(new)))
-    swapped = [
-        key.removesuffix("kind") for key in before if key.endswith(".kind") and before[key] != after.get(key)
-    ]
+    swapped = [key.removesuffix("kind") for key in before if key.endswith(".kind") and before[key] != after.get(key)]
     return [
         f"  {key.removesuffix('.kind')}: {json.dumps(before.get(key))} -> {json.dumps(after.get(key))}"
         for key in {**before, **after}

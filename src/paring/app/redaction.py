@@ -5,9 +5,7 @@ import re
 from typing import Any
 
 REDACTED = "REDACTED"
-_SECRET = (
-    r"(?:api_?key|access_?key|secret_?key|private_?key|token|secret|passw(?:or)?d|credentials?|authorization)"
-)
+_SECRET = r"(?:api_?key|access_?key|secret_?key|private_?key|token|secret|passw(?:or)?d|credentials?|authorization)"
 _SECRET_NAME = re.compile(rf"(?:^|[._-]){_SECRET}$", re.IGNORECASE)
 _ASSIGNMENT = re.compile(
     rf"""(\b\w*?(?<![a-z])(?:{_SECRET}|sig|signature)(?:=|:\s*))('[^']*'|"[^"]*"|[^\s,&}}'"]+)""",
@@ -21,9 +19,7 @@ def redact_text(text: str) -> str:
     for name, value in os.environ.items():
         if len(value) >= 8 and _SECRET_NAME.search(name):
             text = text.replace(value, REDACTED)
-    text = _ASSIGNMENT.sub(
-        lambda m: m[0] if m[2].lower() in _HARMLESS or "${" in m[2] else m[1] + REDACTED, text
-    )
+    text = _ASSIGNMENT.sub(lambda m: m[0] if m[2].lower() in _HARMLESS or "${" in m[2] else m[1] + REDACTED, text)
     return _USER_INFO.sub(REDACTED, text)
 
 

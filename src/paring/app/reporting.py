@@ -38,9 +38,7 @@ def tracked(record: Record, folder: Path) -> Iterator[Tracker]:
         yield tracker
 
 
-def close_run(
-    folder: RunFolder, summary: dict[str, Any], history: list[dict[str, float]], tracker: Tracker
-) -> None:
+def close_run(folder: RunFolder, summary: dict[str, Any], history: list[dict[str, float]], tracker: Tracker) -> None:
     run = Run(folder.path.name, summary["command"], summary, history, read_scans(folder.path))
     write_json(folder.path / "history.json", history)
     write_report([run], folder.path / "report.html", folder.path / "results.csv")
@@ -55,18 +53,12 @@ def close_scan(folder: RunFolder, tracker: Tracker) -> None:
     write_report([run], folder.path / "report.html", folder.path / "results.csv")
     tracker.log_scans(run.scans)
     for table in run.scans:
-        levels = [
-            f"{p['bits']} bits" if "bits" in p else f"{p['sparsity']:.0%}" for p in table["whole_model"]
-        ]
+        levels = [f"{p['bits']} bits" if "bits" in p else f"{p['sparsity']:.0%}" for p in table["whole_model"]]
         ranked = sorted(table["layers"].items(), key=lambda item: -item[1][-1]["divergence"])
         curves = [("whole model", table["whole_model"]), *ranked[:3]]
-        show_table(
-            [table["kind"], *levels], [(n, *(f"{p['accuracy']:.1%}" for p in curve)) for n, curve in curves]
-        )
+        show_table([table["kind"], *levels], [(n, *(f"{p['accuracy']:.1%}" for p in curve)) for n, curve in curves])
     first = run.scans[0]
-    say(
-        f"Accuracy on {first['samples']} validation images (dense: {first['baseline']:.1%}); most sensitive layers first."
-    )
+    say(f"Accuracy on {first['samples']} validation images (dense: {first['baseline']:.1%}), worst layers first.")
     say(f"Every layer: {folder.path / 'report.html'}")
 
 

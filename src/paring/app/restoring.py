@@ -57,9 +57,7 @@ def load(checkpoint: str | Path, model: nn.Module | None = None) -> nn.Module:
     if model is None:
         run = stored["paring"].get("run")
         if run is None or run["config"]["model"]["kind"] == "custom":
-            raise ParingError(
-                f"{checkpoint} is of your own model: build it, and call paring.load(path, model)"
-            )
+            raise ParingError(f"{checkpoint} is of your own model: build it, and call paring.load(path, model)")
         with torch.random.fork_rng(devices=[]):
             return compressed_model(validate(run["config"]), stored).eval()
     restore(uncompiled(model), stored)
@@ -78,9 +76,7 @@ def _model_and_settings(stored: Checkpoint, overrides: Sequence[str]) -> tuple[n
             config = with_overrides(hydra, request, record)
         return compressed_model(config, stored), config["export"]
     if "model._target_" not in map(key_of, overrides):
-        raise ParingError(
-            "this checkpoint is of your own model; name the callable that builds it: model._target_=..."
-        )
+        raise ParingError("this checkpoint is of your own model; name the callable that builds it: model._target_=...")
     request.overrides = ["model=custom", *overrides]
     with hydra_for(request) as hydra:
         config = validate(plain_values(compose(hydra, request)))
@@ -101,24 +97,16 @@ def export_command(path: Path, overrides: Sequence[str], out: Path | None, input
     model, settings = _model_and_settings(stored, overrides)
     if out is None:
         out = (
-            path
-            if path.is_dir()
-            else path.parent.parent
-            if path.parent.name == "checkpoints"
-            else path.parent
+            path if path.is_dir() else path.parent.parent if path.parent.name == "checkpoints" else path.parent
         ) / "export"
     elif RunFolder(out).summary.exists():
-        raise ParingError(
-            f"{out} holds a finished run, whose files will not be overwritten; choose another --out"
-        )
+        raise ParingError(f"{out} holds a finished run, whose files will not be overwritten; choose another --out")
     if stored["paring"].get("trained") is False:
         warn(f"this checkpoint is from step {stored['global_step']}, before the end of its training")
     source.pop("fingerprint", None)
     example = torch.randn(8, *shape, generator=torch.Generator().manual_seed(0))
     export_safetensors(model, out / "model.safetensors")
-    export_onnx(
-        model, example, out / "model.onnx", metadata=source, weight_storage=settings["weight_storage"]
-    )
+    export_onnx(model, example, out / "model.onnx", metadata=source, weight_storage=settings["weight_storage"])
     with evaluating(model):
         expected = flat_output(model(example))
     actual = Session(out / "model.onnx")(example).flatten()

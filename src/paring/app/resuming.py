@@ -28,9 +28,7 @@ def keys_to_repeat(config: Config) -> list[str]:
 def resume_command(record: Record, folder: Path) -> str:
     stored = record.stored()["config"]
     values = dict(flatten(stored))
-    repeats = [
-        f"{key}={values[key] if key.endswith('._target_') else '...'}" for key in keys_to_repeat(stored)
-    ]
+    repeats = [f"{key}={values[key] if key.endswith('._target_') else '...'}" for key in keys_to_repeat(stored)]
     return shlex.join(["paring", record.command, f"resume={folder}", *repeats])
 
 
@@ -43,9 +41,7 @@ def _stored_record(source: Path) -> tuple[Record, Path | None]:
         if (record := folder.record()) is not None:
             return record, folder.checkpoint if folder.checkpoint.exists() else None
         if not folder.checkpoint.exists():
-            raise ParingError(
-                f"resume={source} is not a run's folder. To continue a sweep, repeat its command."
-            )
+            raise ParingError(f"resume={source} is not a run's folder. To continue a sweep, repeat its command.")
         source = folder.checkpoint
     from paring.layers.checkpoints import read_checkpoint
 
@@ -74,9 +70,7 @@ def with_overrides(hydra: Hydra, request: Request, record: Record) -> Config:
             conflicts.append(f"  {key}: {record.choices.get(key)} -> {choice}")
         elif key in GROUPS:  # the option's own file may be what names the code
             fresh = plain_values(compose(hydra, replace(request, overrides=[override])))[key]
-            for name in (
-                name for name in keys_to_repeat({key: values[key]}) if fresh.get(name.partition(".")[2])
-            ):
+            for name in (name for name in keys_to_repeat({key: values[key]}) if fresh.get(name.partition(".")[2])):
                 values[key][name.partition(".")[2]] = fresh[name.partition(".")[2]]
                 given.add(name)
     if not conflicts:
@@ -84,17 +78,13 @@ def with_overrides(hydra: Hydra, request: Request, record: Record) -> Config:
         conflicts = differences(validate(record.config), config, ("data.root",))
     if conflicts:
         raise ParingError(
-            "these settings conflict with the run's own:\n"
-            + "\n".join(conflicts)
-            + "\nLeave them out to go on. "
+            "these settings conflict with the run's own:\n" + "\n".join(conflicts) + "\nLeave them out to go on. "
             "To start anew from a finished run, pass its model.safetensors as weights=."
         )
     if missing := [key for key in keys_to_repeat(record.config) if key not in given]:
         stored = dict(flatten(record.config))
         words = " ".join(f"{key}={stored[key] if key.endswith('._target_') else '...'}" for key in missing)
-        raise ParingError(
-            f"a stored run never supplies code to import, or credentials. If you trust it, add: {words}"
-        )
+        raise ParingError(f"a stored run never supplies code to import, or credentials. If you trust it, add: {words}")
     return config
 
 

@@ -63,9 +63,7 @@ class RunFolder:
                 raise ParingError(f"{self.path} holds another run's results; choose another hydra.run.dir")
             return
         # The data is checked by its fingerprint, wherever it now lies.
-        changed = differences(
-            validate(earlier.config), record.config, ("data.root",) * bool(record.config["resume"])
-        )
+        changed = differences(validate(earlier.config), record.config, ("data.root",) * bool(record.config["resume"]))
         changed += [f"  command: {earlier.command} -> {record.command}"] * (earlier.command != record.command)
         if not changed:
             record.run_id, record.group = earlier.run_id, earlier.group

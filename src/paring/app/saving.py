@@ -39,9 +39,7 @@ class Saver(Checkpoint):
     `extras` go into the checkpoint's `paring` section.
     """
 
-    def __init__(
-        self, path: Path, extras: dict[str, Any], monitor: Monitor, settings: dict[str, Any]
-    ) -> None:
+    def __init__(self, path: Path, extras: dict[str, Any], monitor: Monitor, settings: dict[str, Any]) -> None:
         self.path, self.extras, self.clock = path, extras, monitor
         self.seconds, self.steps = settings["every_seconds"] or float("inf"), settings["every_steps"]
 
@@ -74,9 +72,7 @@ class Saver(Checkpoint):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._consider(trainer, True)
 
-    def on_save_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         section = checkpoint.setdefault("paring", {})
         section.update(section_for(pl_module.get_submodule("model"), "model."), **self.extras)
         section["trained"] = trainer.should_stop or trainer.global_step >= trainer.estimated_stepping_batches

@@ -162,10 +162,7 @@ class Grids(Option):
     weight_bits: Bits
     activation_bits: Bits
     overrides: (
-        Annotated[
-            dict[Name, dict[Literal["weight_bits", "activation_bits"], Bits]], BeforeValidator(_mapping)
-        ]
-        | None
+        Annotated[dict[Name, dict[Literal["weight_bits", "activation_bits"], Bits]], BeforeValidator(_mapping)] | None
     )
     size_budget: Annotated[float, Field(ge=2 / 32, le=0.5)] | None
     placement: Literal["tensors", "inputs"]
@@ -196,9 +193,7 @@ class Ema(Option):
 
 
 class Kd(Option):
-    teacher: Annotated[
-        str, AfterValidator(lambda value: value if value in ("dense", "ema") else absolute(value))
-    ]
+    teacher: Annotated[str, AfterValidator(lambda value: value if value in ("dense", "ema") else absolute(value))]
     alpha: Unit
     temperature: Positive
     decay: Unit

@@ -35,9 +35,7 @@ def scan(record: Record, folder: RunFolder) -> None:
             batches = context.validation_batches(settings["samples"])
             scanner = Scanner(model, batches, exclude=settings["exclude"], memory_mb=settings["memory_mb"])
             levels = {"nm": range(1, settings["m"]), "bits": settings["bits"]}
-            kinds = sorted(
-                set(settings["kinds"]), key=lambda kind: (kind != "unstructured", kind == "bits", kind)
-            )
+            kinds = sorted(set(settings["kinds"]), key=lambda kind: (kind != "unstructured", kind == "bits", kind))
             for kind in kinds:
                 name = "sensitivity" if kind == kinds[0] != "bits" else f"sensitivity_{kind}"
 
@@ -46,7 +44,5 @@ def scan(record: Record, folder: RunFolder) -> None:
                     bars(f"Sensitivity ({table['kind']})", done, total)
 
                 probes = probes_for(kind, levels.get(kind, settings["sparsities"]), settings["m"])
-                context.report(
-                    name, scanner.scan(probes, earlier=context.findings.get(name), on_layer=on_layer)
-                )
+                context.report(name, scanner.scan(probes, earlier=context.findings.get(name), on_layer=on_layer))
             close_scan(folder, tracker)

@@ -34,17 +34,14 @@ _REQUEUE_SECONDS = 150
 
 @dataclass
 class Outcome:
-    name: str
-    folder: Path
+    overrides: list[str]
     config: Config | None = None
     error: str | None = None
 
 
 def _share_of_cores(launcher: Any) -> int:
     if "n_jobs" in launcher:  # joblib, where -1 means one job for each core
-        return max(
-            cores() // (launcher.n_jobs if launcher.n_jobs > 0 else max(cores() + 1 + launcher.n_jobs, 1)), 1
-        )
+        return max(cores() // (launcher.n_jobs if launcher.n_jobs > 0 else max(cores() + 1 + launcher.n_jobs, 1)), 1)
     if "cpus_per_task" in launcher:
         return int(launcher.cpus_per_task or 1)
     return int(os.environ.get("OMP_NUM_THREADS") or cores())
@@ -66,26 +63,23 @@ def _supervise(child: Any) -> int:
 def _job(request: Request, sweep: Path, composed: DictConfig) -> Outcome:
     settings = HydraConfig.get()
     folder = RunFolder(Path(settings.runtime.output_dir))
-    outcome = Outcome(redact_text(" ".join(o.lstrip("+") for o in settings.overrides.task)), folder.path)
+    outcome = Outcome([redact_text(override.lstrip("+")) for override in settings.overrides.task])
+    label = f"Job {settings.job.num} ({folder.path.name})"
     try:
         record = record_of(request, composed, settings)
         outcome.config, earlier = redact(record.config), folder.record()
         if folder.summary.exists() and earlier and not differences(validate(earlier.config), record.config):
-            say(f"Job {settings.job.num} has finished already: {outcome.name}")
+            say(f"{label} has finished already")
             return outcome
     except ParingError as error:
         return replace(outcome, error=str(error))
     record.group, record.threads = sweep.name, _share_of_cores(settings.launcher)
-    say(f"Job {settings.job.num}: {outcome.name}")
+    say(label)
     status = _supervise(spawn(record, folder.path))
     if status in _STOPPED:
         raise Interrupted(status - 128)
     if status:
-        died = (
-            f"it was killed by {signal.Signals(-status).name}"
-            if status < 0
-            else f"it exited with status {status}"
-        )
+        died = f"it was killed by {signal.Signals(-status).name}" if status < 0 else f"it exited with status {status}"
         outcome.error = folder.failure.read_text() if folder.failure.exists() else died
     return outcome
 
@@ -106,9 +100,7 @@ def run_sweep(hydra: Hydra, request: Request, sweep: Path) -> None:
     again = shlex.join(["paring", request.command, "-m", *request.flags, *kept, f"hydra.sweep.dir={sweep}"])
     with locked(sweep, f"Waiting for another process to leave {sweep}", 20):
         try:
-            batches = hydra.multirun(
-                request.config_name, partial(_guarded_job, request, sweep), overrides, False
-            )
+            batches = hydra.multirun(request.config_name, partial(_guarded_job, request, sweep), overrides, False)
         except (Interrupted, HydraException):
             if SIGNALS.pending or any(sweep.glob("*/run.json")):
                 say(f"Stopped. To go on: {redact_text(again)}")
@@ -117,9 +109,7 @@ def run_sweep(hydra: Hydra, request: Request, sweep: Path) -> None:
             if not type(error).__module__.startswith(("submitit", "joblib")):
                 raise
             lost = [
-                path.parent.name
-                for path in sweep.glob("*/run.json")
-                if not RunFolder(path.parent).summary.exists()
+                path.parent.name for path in sweep.glob("*/run.json") if not RunFolder(path.parent).summary.exists()
             ]
             raise ParingError(
                 f"the launcher failed: {str(error).strip().partition(chr(10))[0]}\n"
@@ -128,7 +118,12 @@ def run_sweep(hydra: Hydra, request: Request, sweep: Path) -> None:
         finally:
             _remove_credentials(sweep / "multirun.yaml")
         outcomes: list[Outcome] = [job.return_value for batch in batches for job in batch]
-        failures = {outcome.name: outcome.error for outcome in outcomes if outcome.error is not None}
+        common = set.intersection(*(set(outcome.overrides) for outcome in outcomes))
+        failures = {
+            " ".join([f"job {number}", *(word for word in outcome.overrides if word not in common)]): outcome.error
+            for number, outcome in enumerate(outcomes)
+            if outcome.error is not None
+        }
         if configs := [outcome.config for outcome in outcomes if outcome.config and outcome.error is None]:
             close_sweep(sweep, configs[0]["logger"], failures)
     if failures:

@@ -47,9 +47,7 @@ class Bars:
             return
         if self.display is None:
             columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
-            self.display = Progress(
-                *columns, TimeRemainingColumn(), console=_OUT, transient=True, refresh_per_second=4
-            )
+            self.display = Progress(*columns, TimeRemainingColumn(), console=_OUT, transient=True, refresh_per_second=4)
             self.task = self.display.add_task(label)
             self.display.start()
         self.display.update(self.task, completed=done, total=total)
@@ -73,9 +71,7 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 def show_plan(plan: Mapping[str, Any]) -> None:
     shown = "{}" if plan["unit"] == "weight bits" else "{:.1%}"
-    show_table(
-        ["Plan", plan["unit"]], [(name, shown.format(value)) for name, value in plan["layers"].items()]
-    )
+    show_table(["Plan", plan["unit"]], [(name, shown.format(value)) for name, value in plan["layers"].items()])
     if "accuracy" in plan:
         say(
             f"{plan['overall']:.1%} sparse overall. On the validation sample, before any recovery: "

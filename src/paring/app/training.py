@@ -55,9 +55,7 @@ def _packed_teacher(config: Config, data: Data, path: Path) -> dict[str, Any]:
     note, own = read_weights(path)[1], {}
     if "run" in note and note["run"]["config"]["model"]["kind"] != "custom":
         if (note["input"]["classes"], note["input"]["preprocessing"]) != (data.classes, data.preprocessing):
-            raise ParingError(
-                f"distill.teacher={path} was trained on other classes, or with other preprocessing"
-            )
+            raise ParingError(f"distill.teacher={path} was trained on other classes, or with other preprocessing")
         own = {"config": validate(note["run"]["config"])}
     return {**_packed(model_from_file(own.get("config", config), len(data.classes), data.shape, path)), **own}
 
@@ -76,7 +74,7 @@ def _start(record: Record, folder: RunFolder, data: Data, bars: Bars) -> Checkpo
     faster_layout(model, torch.zeros(2, *data.shape))
     adopt(model, context.example)
     seed_everything(config["seed"], "start")
-    begin(build_methods(config, model), model, context)
+    begin(build_methods(config), model, context)
     source = {"shape": list(data.shape), "classes": data.classes, "preprocessing": data.preprocessing}
     return {
         "state_dict": {f"model.{name}": tensor for name, tensor in _packed(model)["state"].items()},
@@ -92,9 +90,7 @@ def _start(record: Record, folder: RunFolder, data: Data, bars: Bars) -> Checkpo
     }
 
 
-def _compress(
-    record: Record, folder: RunFolder, data: Data, bars: Bars, tracker: Tracker, shard: Shard
-) -> None:
+def _compress(record: Record, folder: RunFolder, data: Data, bars: Bars, tracker: Tracker, shard: Shard) -> None:
     config, checkpoint = record.config, read_checkpoint(folder.checkpoint)
     section, example = checkpoint["paring"], torch.zeros(2, *data.shape)
     model, teacher = compressed_model(config, checkpoint, live=True), None
@@ -114,9 +110,7 @@ def _compress(
         options: dict[str, Any] = {"save_on_train_epoch_end": True, "enable_version_counter": False}
         callbacks.append(CompressedCheckpoint(folder.checkpoint.parent, "best", **watched, **options))
     extras = {name: section[name] for name in ("dense", "teacher", "input") if name in section}
-    callbacks.append(
-        Saver(folder.checkpoint, {**extras, "run": record.stored()}, monitor, config["checkpoint"])
-    )
+    callbacks.append(Saver(folder.checkpoint, {**extras, "run": record.stored()}, monitor, config["checkpoint"]))
 
     task = Classification(
         model,
@@ -141,9 +135,7 @@ def _finish(config: Config, folder: RunFolder, data: Data, bars: Bars) -> Checkp
         seed_everything(config["seed"], "finish")
         finish(methods)
         live, final = checkpoint["state_dict"], _packed(model)["state"]
-        evaluated = {
-            name: tensor for name, tensor in final.items() if not tensor.equal(live[f"model.{name}"])
-        }
+        evaluated = {name: tensor for name, tensor in final.items() if not tensor.equal(live[f"model.{name}"])}
         section.update(recipe=recipe_of(model), evaluated=evaluated, finished=True)
         write_checkpoint(checkpoint, folder.checkpoint)
     return checkpoint
@@ -161,9 +153,7 @@ def train(record: Record, folder: RunFolder) -> None:
         for note in data.notes:
             warnings.warn(note, ParingWarning, stacklevel=1)
         if section is not None and section["input"]["fingerprint"] != data.fingerprint:
-            raise ParingError(
-                "the images, labels or splits have changed since this run started, so it cannot go on"
-            )
+            raise ParingError("the images, labels or splits have changed since this run started, so it cannot go on")
         with tracked(record, folder.path) as tracker:
             if section is None:
                 checkpoint = _start(record, folder, data, bars)
@@ -173,9 +163,7 @@ def train(record: Record, folder: RunFolder) -> None:
                 with ranks(record, folder.path) as shard:
                     _compress(record, folder, data, bars, tracker, shard)
             checkpoint = _finish(config, folder, data, bars)
-            summary, history = export_and_measure(
-                record, folder, checkpoint, data, partial(bars, "Verifying")
-            )
+            summary, history = export_and_measure(record, folder, checkpoint, data, partial(bars, "Verifying"))
             SIGNALS.check()
             close_run(folder, {**summary, "warnings": notes}, history, tracker)
 

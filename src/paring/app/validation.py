@@ -27,9 +27,7 @@ def not_among(what: str, word: str, valid: Collection[str]) -> str:
     return f"{what}{f' (did you mean {close[0]}?)' if close else ''}. Valid: {', '.join(valid) or 'none'}"
 
 
-def _checked(
-    prefix: str, section: type[schema.Section], values: Mapping[str, Any], owner: str
-) -> dict[str, Any]:
+def _checked(prefix: str, section: type[schema.Section], values: Mapping[str, Any], owner: str) -> dict[str, Any]:
     try:
         return section.model_validate(values).model_dump(by_alias=True)
     except ValidationError as error:
@@ -65,13 +63,9 @@ def _settle_pruning(config: Config) -> None:
         if not given:
             prune[keys[0]] = default
     if "m" in prune and prune["n"] >= prune["m"]:
-        raise ParingError(
-            f"prune.n={prune['n']} is the number kept, so it must be below prune.m={prune['m']}"
-        )
+        raise ParingError(f"prune.n={prune['n']} is the number kept, so it must be below prune.m={prune['m']}")
     if prune.get("mask_algo") == "mask_2d_best" and prune["m"] > 4:
-        raise ParingError(
-            "prune.mask_algo=mask_2d_best needs prune.m <= 4. Valid above: mask_1d, mask_2d_greedy"
-        )
+        raise ParingError("prune.mask_algo=mask_2d_best needs prune.m <= 4. Valid above: mask_1d, mask_2d_greedy")
     if prune["kind"] == "obs" and prune["sparsity"] is not None and (prune["n"], prune["m"]) != (2, 4):
         raise ParingError("prune.sparsity and prune.n or prune.m cannot be used together")
     if "start_epoch" in prune:
@@ -89,19 +83,12 @@ def _settle(config: Config) -> None:
     kinds, trainer = {group: config[group]["kind"] for group in schema.GROUPS}, config["trainer"]
     learners = [f"{g}={kinds[g]}" for g in ("prune", "ema", "distill") if kinds[g] in ("srste", "ema", "kd")]
     if trainer["max_epochs"] is None:
-        trains = (
-            learners
-            or kinds["prune"] != "none"
-            or kinds["quant"] in ("qat", "lsq")
-            or trainer["max_steps"] > 0
-        )
+        trains = learners or kinds["prune"] != "none" or kinds["quant"] in ("qat", "lsq") or trainer["max_steps"] > 0
         trainer["max_epochs"] = _DEFAULT_EPOCHS if trains or kinds["fold"] in ("fast", "exact") else 0
     if trainer["max_steps"] == 0:
         trainer["max_epochs"] = 0
     if learners and trainer["max_epochs"] == 0:
-        raise ParingError(
-            f"{learners[0]} acts in training only, so it needs trainer.max_epochs of at least 1"
-        )
+        raise ParingError(f"{learners[0]} acts in training only, so it needs trainer.max_epochs of at least 1")
     _settle_pruning(config)
     watching = [key for key in ("best", "patience") if config["checkpoint"][key]]
     if watching and (trainer["limit_val_batches"] == 0 or trainer["check_val_every_n_epoch"] > 1):

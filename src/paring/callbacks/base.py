@@ -37,9 +37,7 @@ def first_item(batch: Any) -> Inputs:
         return batch
     if isinstance(batch, list | tuple) and isinstance(batch[0], Tensor):
         return batch[0]
-    raise ParingError(
-        "cannot tell the model's input from a batch; pass inputs=lambda batch: ... to the callback"
-    )
+    raise ParingError("cannot tell the model's input from a batch; pass inputs=lambda batch: ... to the callback")
 
 
 def _ignore(*_: object) -> None:
@@ -72,9 +70,7 @@ class Context:
     @cached_property
     def example(self) -> Inputs:
         for batch in self.train_batches():
-            example: Inputs = tree_map_only(
-                Tensor, lambda t: t[:2].clone() if t.dim() else t, self.inputs_of(batch)
-            )
+            example: Inputs = tree_map_only(Tensor, lambda t: t[:2].clone() if t.dim() else t, self.inputs_of(batch))
             return example
         raise ParingError("the training data has no batch")
 
@@ -165,17 +161,13 @@ class CompressionCallback(Callback):
             with _own_randomness():
                 finish(methods_of(trainer))
 
-    def on_save_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         path = next(name for name, module in pl_module.named_modules() if module is self.model)
         checkpoint.setdefault("paring", {}).update(section_for(self.model, f"{path}.".lstrip(".")))
         if isinstance(example := vars(self.context).get("example"), Tensor):  # for `paring export`
             checkpoint["paring"].setdefault("input", {"shape": list(example.shape[1:])})
 
-    def on_load_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._leads(trainer):
             require_same_structure(recipe_of(self.model), checkpoint.get("paring", {}).get("recipe", {}))
 
@@ -228,15 +220,11 @@ def _module_name(pl_module: LightningModule, given: str | None) -> str:
     if len(owners) == 1 and not isinstance(owners[0][1], (*kinds, nn.ModuleList, nn.ModuleDict)):
         return owners[0][0]
     if type(pl_module).forward is LightningModule.forward:
-        raise ParingError(
-            "give the LightningModule a forward, or name the attribute to compress with module="
-        )
+        raise ParingError("give the LightningModule a forward, or name the attribute to compress with module=")
     return ""
 
 
-def _context_from(
-    trainer: Trainer, pl_module: LightningModule, options: dict[str, Any], trains: bool
-) -> Context:
+def _context_from(trainer: Trainer, pl_module: LightningModule, options: dict[str, Any], trains: bool) -> Context:
     inputs_of = options.get("inputs", first_item)
 
     def loader(*loops: Any) -> Iterable[Any]:
@@ -245,16 +233,12 @@ def _context_from(
             if source.is_defined():
                 found = source.dataloader()
                 return found[0] if isinstance(found, list) and hasattr(found[0], "dataset") else found  # type: ignore[no-any-return]
-        raise ParingError(
-            "this method needs data, but the trainer has no such loader; pass data= to the callback"
-        )
+        raise ParingError("this method needs data, but the trainer has no such loader; pass data= to the callback")
 
     def train_batches() -> Iterable[Any]:
         # Outside `fit` the data serves to find the structure, and a checkpoint gives the numbers.
         loops = [trainer.fit_loop] if trains else [trainer._active_loop]
-        return _take(
-            options["data"] if "data" in options else loader(*loops), options.get("samples", 1024), inputs_of
-        )
+        return _take(options["data"] if "data" in options else loader(*loops), options.get("samples", 1024), inputs_of)
 
     def validation_batches(samples: int) -> list[tuple[Tensor, Tensor]]:
         loop = trainer.fit_loop.epoch_loop.val_loop if trains else trainer._active_loop
@@ -265,9 +249,7 @@ def _context_from(
 
 def steps_per_epoch(trainer: Trainer) -> int:
     if trainer.num_training_batches == float("inf"):
-        raise ParingError(
-            "a schedule in epochs needs a training loader with a length, or limit_train_batches"
-        )
+        raise ParingError("a schedule in epochs needs a training loader with a length, or limit_train_batches")
     return -(-int(trainer.num_training_batches) // trainer.accumulate_grad_batches)
 
 

@@ -66,8 +66,6 @@ class EMA(CompressionCallback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.average = {name: tensor.clone() for name, tensor in state_dict["average"].items()}
 
-    def on_save_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(trainer, pl_module, checkpoint)
         checkpoint["paring"]["evaluated"] = self.average

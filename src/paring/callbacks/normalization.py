@@ -47,13 +47,9 @@ class BNFolding(CompressionCallback):
         self.freeze_bn(False)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.freeze_at = (
-            int(total_steps(trainer) * _AUTO_FREEZE + 0.5) if self.delay == "auto" else self.delay
-        )
+        self.freeze_at = int(total_steps(trainer) * _AUTO_FREEZE + 0.5) if self.delay == "auto" else self.delay
 
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
-    ) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if not self.decided and isinstance(self.freeze_at, int) and trainer.global_step >= self.freeze_at:
             self.freeze_bn()
 

@@ -12,20 +12,21 @@ from paring.errors import ParingError
 from paring.layers import pruning
 from paring.layers.compressed import masked_layers
 from paring.layers.permuting import permute_channels
+from paring.layers.running import Inputs
 from paring.layers.second_order import prune_obs
 from paring.layers.selection import LayerTypes
 from paring.sparsity.nm import nm_mask, require_pattern
 from paring.sparsity.schedule import cubic_sparsity, update_steps
 
 _DEFAULT_WINDOW = 0.75  # of the training, which leaves the last quarter to recover
+# The quick refit takes this many input values, or this many samples if they are large.
+_REFIT_VALUES, _REFIT_SAMPLES = 1 << 22, 128
 
 
 class _Pruning(CompressionCallback):
     stage = Stage.PRUNE
 
-    def __init__(
-        self, *, exclude: Collection[str] = (), layer_types: LayerTypes | None = None, **shared: Any
-    ) -> None:
+    def __init__(self, *, exclude: Collection[str] = (), layer_types: LayerTypes | None = None, **shared: Any) -> None:
         super().__init__(**shared)
         self.selection: dict[str, Any] = {"exclude": exclude, "layer_types": layer_types}
 
@@ -53,11 +54,7 @@ class MagnitudePruning(_Pruning):
     ) -> None:
         super().__init__(**shared)
         pruning.require_magnitude_options(sparsity, threshold, scope, block)
-        if (
-            mini_batch_pruning_frequency < 1
-            or start_epoch < 0
-            or (end_epoch is not None and end_epoch <= start_epoch)
-        ):
+        if mini_batch_pruning_frequency < 1 or start_epoch < 0 or (end_epoch is not None and end_epoch <= start_epoch):
             raise ParingError("pruning needs 0 <= start_epoch < end_epoch, and a frequency of at least 1")
         if initial_sparsity is not None and threshold is not None:
             raise ParingError("gradual pruning needs a sparsity, not a threshold")
@@ -83,9 +80,7 @@ class MagnitudePruning(_Pruning):
         layers = masked_layers(self.model)
         targets = self._targets(layers)
         if (initial := self.initial) is not None and isinstance(targets, dict):
-            targets = {
-                name: cubic_sparsity(progress, min(initial, end), end) for name, end in targets.items()
-            }
+            targets = {name: cubic_sparsity(progress, min(initial, end), end) for name, end in targets.items()}
         elif initial is not None and isinstance(targets, int | float):
             targets = cubic_sparsity(progress, min(initial, targets), targets)
         for name, mask in pruning.magnitude_masks(layers, targets, **self.options).items():
@@ -99,16 +94,10 @@ class MagnitudePruning(_Pruning):
         first = int(start * epoch)
         if first >= total:
             raise ParingError(f"start_epoch={start} is past the end of training, so nothing would be pruned")
-        stop = (
-            first + round((total - first) * _DEFAULT_WINDOW)
-            if end is None
-            else min(round(end * epoch), total)
-        )
+        stop = first + round((total - first) * _DEFAULT_WINDOW) if end is None else min(round(end * epoch), total)
         self.updates = update_steps(first, stop, self.frequency)
 
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
-    ) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         step, updates = trainer.global_step, self.updates
         if step in updates and batch_idx % trainer.accumulate_grad_batches == 0:
             progress = updates.index(step) / (len(updates) - 1) if len(updates) > 1 else 1.0
@@ -131,13 +120,11 @@ class GradualPruning(MagnitudePruning):
         **options: Any,
     ) -> None:
         frequency = mini_batch_pruning_frequency
-        super().__init__(
-            sparsity, initial_sparsity=initial_sparsity, mini_batch_pruning_frequency=frequency, **options
-        )
+        super().__init__(sparsity, initial_sparsity=initial_sparsity, mini_batch_pruning_frequency=frequency, **options)
 
 
-class ASP(_Pruning):
-    """Sets N:M masks before training and keeps them. `permute` reorders channels first."""
+class _Patterned(_Pruning):
+    """`permute` reorders channels first, so that the masks can keep more."""
 
     def __init__(
         self, n: int = 2, m: int = 4, *, mask_algo: str = "mask_1d", permute: bool = False, **shared: Any
@@ -154,8 +141,28 @@ class ASP(_Pruning):
     def _prune(self, **options: Any) -> None:
         pruning.prune_nm(self.model, example_input=self.context.example, **options)
 
+    def _fit(self, batches: Sequence[Inputs], **options: Any) -> None:
+        prune_obs(self.model, batches, progress=partial(self.context.progress, "Second-order pruning"), **options)
 
-class SecondOrderPruning(ASP):
+
+class ASP(_Patterned):
+    """Sets N:M masks before training and keeps them: by magnitude, or with `refit` by a quick `prune_obs`."""
+
+    def __init__(self, n: int = 2, m: int = 4, *, refit: bool = False, **options: Any) -> None:
+        super().__init__(n, m, **options)
+        self.refit = refit
+
+    def _prune(self, **options: Any) -> None:
+        if not self.refit:
+            super()._prune(**options)
+            return
+        batches = self.context.inputs
+        first = batches[0][0] if isinstance(batches[0], tuple) else batches[0]
+        enough = max(_REFIT_VALUES // first.numel(), _REFIT_SAMPLES // len(first), 1)
+        self._fit(batches[:enough], iterations=20, positions=1 << 15, min_samples=1, **options)
+
+
+class SecondOrderPruning(_Patterned):
     """`prune_obs` before training: to `sparsity`, or to n:m if that is None."""
 
     def __init__(
@@ -181,11 +188,10 @@ class SecondOrderPruning(ASP):
         }
 
     def _prune(self, **options: Any) -> None:
-        progress = partial(self.context.progress, "Second-order pruning")
-        prune_obs(self.model, self.context.inputs, progress=progress, **self.solver, **options)
+        self._fit(self.context.inputs, **self.solver, **options)
 
 
-class SRSTE(ASP):
+class SRSTE(_Patterned):
     """N:M masks that are chosen again at every step, from weights that all keep training."""
 
     def __init__(self, n: int = 2, m: int = 4, *, decay: float = 2e-4, **options: Any) -> None:
@@ -195,9 +201,7 @@ class SRSTE(ASP):
     def _prune(self, **options: Any) -> None:
         super()._prune(straight_through=True, **options)
 
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
-    ) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if batch_idx % trainer.accumulate_grad_batches == 0:
             for layer in masked_layers(self.model).values():
                 pruning.set_mask(layer, nm_mask(layer.raw_weight, self.n, self.m, self.mask_algo))

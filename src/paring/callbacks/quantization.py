@@ -54,9 +54,7 @@ class QAT(CompressionCallback):
         sizes = {n: layer.raw_weight.numel() for n, layer in select(model, layers, "quant", **chosen).items()}
         overrides, most = options.get("overrides") or {}, options.get("weight_bits", 8)
         bits = layer_bits(model, most, options.get("activation_bits", 8), overrides)
-        pinned = per_layer(
-            model, {g: e for g, e in overrides.items() if "weight_bits" in e}, "quant.overrides"
-        )
+        pinned = per_layer(model, {g: e for g, e in overrides.items() if "weight_bits" in e}, "quant.overrides")
 
         scanner = Scanner(model, self.context.validation_batches(self.validation_samples))
         sizes = {name: size for name, size in sizes.items() if name in scanner.names}

@@ -25,9 +25,7 @@ def table_for(
         context.progress(f"Sensitivity ({kind})", done, total)
 
     if given is None:
-        table = scanner.scan(
-            probes, whole_model=False, earlier=context.findings.get(label), on_layer=on_layer
-        )
+        table = scanner.scan(probes, whole_model=False, earlier=context.findings.get(label), on_layer=on_layer)
     else:
         table = read_table(Path(given))
         require_match(table, kind, scanner.weights_hash, names)

@@ -45,9 +45,7 @@ class SensitivePruning(CompressionCallback):
         if sum(goal is not None for goal in (sparsity, acc_loss_threshold, max_drop)) != 1:
             raise ParingError("give exactly one of sparsity, acc_loss_threshold and max_drop")
         if acc_loss_threshold is not None and metric == "divergence":
-            raise ParingError(
-                "acc_loss_threshold is a share of the accuracy, so it cannot use metric=divergence"
-            )
+            raise ParingError("acc_loss_threshold is a share of the accuracy, so it cannot use metric=divergence")
         self.sparsity, self.threshold, self.max_drop = sparsity, acc_loss_threshold, max_drop
         self.probes = probes_for("unstructured", multiples_below_one(delta_rate))
         self.sensitivities, self.metric, self.per_weight = sensitivities, metric, per_weight
@@ -55,29 +53,21 @@ class SensitivePruning(CompressionCallback):
 
     def apply(self) -> None:
         layers = pruning.prunable_layers(self.model, exclude=self.exclude, example_input=self.context.example)
-        scanner = Scanner(
-            self.model, self.context.validation_batches(self.validation_samples), exclude=self.exclude
-        )
+        scanner = Scanner(self.model, self.context.validation_batches(self.validation_samples), exclude=self.exclude)
         table = table_for(scanner, self.probes, self.context, self.sensitivities, layers)
         sizes = {name: layer.raw_weight.numel() for name, layer in layers.items()}
 
         def evaluate(ratios: dict[str, float]) -> float:
-            return scanner.evaluate({name: Probe("unstructured", r) for name, r in ratios.items()})[
-                "accuracy"
-            ]
+            return scanner.evaluate({name: Probe("unstructured", r) for name, r in ratios.items()})["accuracy"]
 
         baseline = scanner.baseline["accuracy"]
         metric = budgets.best_metric(table) if self.metric == "auto" else self.metric
         weights = sizes if self.per_weight else dict.fromkeys(sizes, 1)
         if self.threshold is not None:
             metric = "accuracy"
-            ratios = budgets.ratios_within(
-                budgets.curves_of(table, metric, dict.fromkeys(sizes, 1)), self.threshold
-            )
+            ratios = budgets.ratios_within(budgets.curves_of(table, metric, dict.fromkeys(sizes, 1)), self.threshold)
         elif self.sparsity is not None:
-            ratios = budgets.ratios_for_sparsity(
-                budgets.curves_of(table, metric, weights), sizes, self.sparsity
-            )
+            ratios = budgets.ratios_for_sparsity(budgets.curves_of(table, metric, weights), sizes, self.sparsity)
         else:
             floor = baseline - (self.max_drop or 0) / 100 - 1e-12
             curves = budgets.curves_of(table, metric, weights)

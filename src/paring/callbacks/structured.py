@@ -66,15 +66,11 @@ class ChannelPruning(CompressionCallback):
         names = [name for names in producers.values() for name in names]
         scanner = Scanner(self.model, self.context.validation_batches(self.validation_samples))
         table = table_for(scanner, self.probes, self.context, self.sensitivities, names)
-        curves = budgets.extended(
-            budgets.curves_of(table, budgets.best_metric(table), dict.fromkeys(names, 1))
-        )
+        curves = budgets.extended(budgets.curves_of(table, budgets.best_metric(table), dict.fromkeys(names, 1)))
 
         def counts_at(loss: float) -> dict[str, int]:
             ratios = budgets.ratios_within(curves, loss)
-            return planner.rounded(
-                {root: min(ratios[name] for name in names) for root, names in producers.items()}
-            )
+            return planner.rounded({root: min(ratios[name] for name in names) for root, names in producers.items()})
 
         return budgets.bisect(curves, counts_at, lambda counts: planner.macs_left(counts) <= macs)
 
@@ -89,13 +85,9 @@ class ChannelPruning(CompressionCallback):
             counts = self._by_sensitivity(planner, self.macs)
         else:
             plans = (planner.rounded(dict.fromkeys(planner.order, percent / 100)) for percent in range(101))
-            counts = next(
-                (c for c in plans if planner.macs_left(c) <= self.macs), dict.fromkeys(planner.order, 0)
-            )
+            counts = next((c for c in plans if planner.macs_left(c) <= self.macs), dict.fromkeys(planner.order, 0))
         if self.macs is not None and planner.macs_left(counts) > self.macs:
             raise planner.unreachable(self.macs)
         ratios = {group.root: counts[group.root] / group.width for group in planner.groups}
-        self.context.report(
-            "plan", {"unit": "channels removed", "layers": ratios, "macs": planner.macs_left(counts)}
-        )
+        self.context.report("plan", {"unit": "channels removed", "layers": ratios, "macs": planner.macs_left(counts)})
         planner.cut(counts, self.context.inputs if self.refit else ())

@@ -34,7 +34,8 @@ class CustomData(Data):
             if (batch := next(self._batches(split, 0, 0), None)) is None:
                 raise ParingError(f"the DataModule's {_LOADERS[split]} is empty")
             digest.update(b"".join(tensor.contiguous().numpy().tobytes() for tensor in batch))
-        self.fingerprint, self.shape = digest.hexdigest()[:20], tuple(batch[0].shape[1:])
+            self.shape = tuple(batch[0].shape[1:])
+        self.fingerprint = digest.hexdigest()[:20]
         self.preprocessing = {"defined_by": type(module).__name__}
         count = getattr(module, "num_classes", None)
         if count is None and not hasattr(module, "classes"):
@@ -49,16 +50,12 @@ class CustomData(Data):
             None,
             getattr(LightningDataModule, name),
         ) and name not in vars(self.module):
-            raise ParingError(
-                f"the DataModule needs a {name}, since train, validation and test are kept apart"
-            )
+            raise ParingError(f"the DataModule needs a {name}, since train, validation and test are kept apart")
         loader = getattr(self.module, name)()
         if not hasattr(loader, "__len__"):
             raise ParingError(f"the DataModule's {name} must have a length")
         if split != "train" and getattr(loader, "drop_last", False):
-            raise ParingError(
-                f"the DataModule's {name} has drop_last=True, so some images would not be scored"
-            )
+            raise ParingError(f"the DataModule's {name} has drop_last=True, so some images would not be scored")
         return loader
 
     def _batches(self, split: str, *position: object) -> Iterator[Batch]:

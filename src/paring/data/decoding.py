@@ -5,7 +5,7 @@ import warnings
 from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from paring.errors import ParingError
 
@@ -29,7 +29,7 @@ def _open(stream: BinaryIO) -> Image.Image:
         image = Image.open(stream, formats=[name for name in _FORMATS if name in Image.OPEN])
     except Image.DecompressionBombError:
         raise ParingError(_TOO_LARGE) from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise ParingError("it is not an image in a supported format") from None
     if image.width * image.height > MAX_PIXELS:
         image.close()
@@ -40,12 +40,8 @@ def _open(stream: BinaryIO) -> Image.Image:
 def image_size(path: str) -> tuple[int, int]:
     """(height, width) as displayed, from the header alone."""
     with open(path, "rb") as stream, _open(stream) as image:
-        turned = (image.format == "TIFF" or "exif" in image.info) and image.getexif().get(
-            _ORIENTATION, 1
-        ) >= 5
-        return (
-            (image.width, image.height) if turned and image.format != "TIFF" else (image.height, image.width)
-        )
+        turned = (image.format == "TIFF" or "exif" in image.info) and image.getexif().get(_ORIENTATION, 1) >= 5
+        return (image.width, image.height) if turned and image.format != "TIFF" else (image.height, image.width)
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:

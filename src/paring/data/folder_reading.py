@@ -61,7 +61,8 @@ def _read_all(
     images = np.empty((len(paths) * (len(paths) * math.prod(shape) <= memory_mb * 2**20), *shape), np.uint8)
     workers = workers if max(height * width for height, width in sizes) > _SMALL else 0
 
-    digest, kept = hashlib.sha256(), []
+    digest = hashlib.sha256()
+    kept: list[int] = []
     for index, pixels in enumerate(_attempts(lambda path: preprocessing.fit(decode(path)), paths, workers)):
         if isinstance(pixels, str):
             problems[paths[index]] = pixels

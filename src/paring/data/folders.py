@@ -30,9 +30,7 @@ def _name(entry: os.DirEntry[str]) -> str:
 def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as found:
-            return sorted(
-                (e for e in found if e.name[0] != "." and e.name.lower() not in _CLUTTER), key=_name
-            )
+            return sorted((e for e in found if e.name[0] != "." and e.name.lower() not in _CLUTTER), key=_name)
     except OSError as error:
         raise ParingError(f"cannot list {folder}: {error.strerror}") from error
 
@@ -61,9 +59,7 @@ def _split_folders(root: Path, notes: list[str]) -> dict[str, str]:
             raise ParingError(f"{root} holds one folder only; did you mean data.root={folders[0].path}?")
         return {"train": str(root)}
     if "train" not in splits:
-        raise ParingError(
-            f"{root} has {name_some([Path(p).name for p in splits.values()])} but no train folder"
-        )
+        raise ParingError(f"{root} has {name_some([Path(p).name for p in splits.values()])} but no train folder")
     if others := [entry.name for entry in folders if entry.path not in splits.values()]:
         notes.append(f"Folders that are no split were left out: {name_some(others)}.")
     return splits
@@ -85,13 +81,9 @@ def list_folder(root: Path) -> Listing:
             elif _is_image(entry.path):
                 others.append(entry.path)
         if not any(paths for (part, _), paths in found.items() if part == split):
-            raise ParingError(
-                f"{folder} has no images in class folders, such as {Path(folder, 'cat', '1.jpg')}"
-            )
+            raise ParingError(f"{folder} has no images in class folders, such as {Path(folder, 'cat', '1.jpg')}")
     if others:
-        listing.notes.append(
-            f"Files that are not images, or in no class, were left out: {name_some(others, 3)}."
-        )
+        listing.notes.append(f"Files that are not images, or in no class, were left out: {name_some(others, 3)}.")
 
     # An empty class folder keeps its place, since a trained head counts it.
     listing.classes = sorted({name for _, name in found})
@@ -101,9 +93,7 @@ def list_folder(root: Path) -> Listing:
     untrained = [name for name in listing.classes if not found.get(("train", name))]
     for name in untrained:
         if trained.get(name.casefold(), name) != name and ("train", name) not in found:
-            raise ParingError(
-                f"the class {name!r} is spelled {trained[name.casefold()]!r} in train; rename one"
-            )
+            raise ParingError(f"the class {name!r} is spelled {trained[name.casefold()]!r} in train; rename one")
     if untrained:
         listing.notes.append(f"These classes have no training image: {name_some(untrained)}.")
     labels = {name: label for label, name in enumerate(listing.classes)}

@@ -96,9 +96,7 @@ class ImageData(Data):
         self.workers = 0 if isinstance(collection.images, Tensor) else workers
         self.classes, self.notes = collection.classes, collection.notes
         self.shape, self.preprocessing = collection.preprocessing.shape, collection.preprocessing.describe()
-        digest = hashlib.sha256(
-            ascii((collection.digest, self.classes, self.preprocessing, pad, flip)).encode()
-        )
+        digest = hashlib.sha256(ascii((collection.digest, self.classes, self.preprocessing, pad, flip)).encode())
         for tensor in (collection.labels, *(collection.splits[name] for name in ("train", "val", "test"))):
             digest.update(tensor.numpy().tobytes() + b"|")
         self.fingerprint = digest.hexdigest()[:20]

@@ -36,9 +36,7 @@ class Preprocessing:
         if native is None or max(native) > 4 * self.usual_size:
             native = (self.usual_size, self.usual_size)
         channels = self.channels or channels
-        mean, std = (
-            given or usual for given, usual in zip((self.mean, self.std), _STATISTICS[channels], strict=True)
-        )
+        mean, std = (given or usual for given, usual in zip((self.mean, self.std), _STATISTICS[channels], strict=True))
         if len(mean) != channels or len(std) != channels:
             raise ParingError(f"data.mean and data.std need one value for each of the {channels} channels")
         return replace(self, size=self.size or native, channels=channels, mean=mean, std=std)
@@ -77,9 +75,7 @@ class Preprocessing:
     def _normalised(self, images: Tensor) -> Tensor:
         width = images.shape[2]  # whole rows at once, since broadcasting over 3 channels is slow
         mean, std = torch.tensor(self.mean).repeat(width), torch.tensor(self.std).repeat(width)
-        return (
-            images.flatten(2).float().div_(255).sub_(mean).div_(std).reshape(images.shape).permute(0, 3, 1, 2)
-        )
+        return images.flatten(2).float().div_(255).sub_(mean).div_(std).reshape(images.shape).permute(0, 3, 1, 2)
 
     def plain(self, images: Tensor) -> Tensor:
         """uint8 [B, H, W, C] -> float [B, C, h, w]"""
@@ -92,9 +88,7 @@ class Preprocessing:
         _, height, width = self.shape
         if pad is None:
             pad = min(height, width) // 8 if self.stored == (height, width) else 0
-        crops = (
-            F.pad(images, (0, 0, pad, pad, pad, pad)).unfold(1, height, 1).unfold(2, width, 1).movedim(3, -1)
-        )
+        crops = F.pad(images, (0, 0, pad, pad, pad, pad)).unfold(1, height, 1).unfold(2, width, 1).movedim(3, -1)
         top, left = (torch.randint(count, (len(images),), generator=generator) for count in crops.shape[1:3])
         images = crops[torch.arange(len(images)), top, left]
         if flip:

@@ -13,7 +13,8 @@ from paring.data.preprocessing import Pixels, Preprocessing
 from paring.errors import ParingError
 from paring.seeding import generator_for
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 _MAX_HELD_OUT = 5000
 
 
@@ -70,16 +71,12 @@ class Collection:
     def complete_splits(self, *, val_share: float, test_share: float, seed: int) -> None:
         if "test" not in self.splits and "val" in self.splits:
             self.splits["test"] = self.splits.pop("val")
-            self.notes.append(
-                "With no test folder, the validation folder is the test split and decides nothing."
-            )
+            self.notes.append("With no test folder, the validation folder is the test split and decides nothing.")
         for name, share in (("test", test_share), ("val", val_share)):
             if name not in self.splits:
                 self._hold_out(name, share, seed)
         # Shuffled once, so that the first N of the split are a fair sample.
         validation = self.splits["val"]
-        self.splits["val"] = validation[
-            torch.randperm(len(validation), generator=generator_for(seed, "order"))
-        ]
+        self.splits["val"] = validation[torch.randperm(len(validation), generator=generator_for(seed, "order"))]
         if len(self.splits["train"]) < 2:
             raise ParingError("training needs at least two images")

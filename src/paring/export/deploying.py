@@ -94,11 +94,7 @@ class StoredWeights(nn.Module):
 def _operate(layer: CompressedLayer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The layer's operation in the form that ONNX Runtime runs fast and right."""
     plain, source = type(layer).operate, layer.input_quantizer
-    if (
-        bias is not None
-        and isinstance(source, StoredActivation)
-        and layer.get_submodule("stored").bias_scale is None
-    ):
+    if bias is not None and isinstance(source, StoredActivation) and layer.get_submodule("stored").bias_scale is None:
         # It would round a float bias to int32 by itself, which overflows with wide grids.
         shape = (-1,) if isinstance(layer, nn.Linear) else (-1, *[1] * (x.dim() - 2))
         return _operate(layer, x, weight, None) + bias.reshape(shape)
@@ -126,7 +122,7 @@ def _weight_type(layer: CompressedLayer, source: nn.Module | None, storage: str)
 @torch.no_grad()
 def deployable(model: nn.Module, weight_storage: str = "portable") -> nn.Module:
     require_choice("weight_storage", weight_storage, WEIGHT_STORAGE)
-    twin = folded_copy(model).cpu().float().to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    twin = folded_copy(model).cpu().float().to(memory_format=torch.contiguous_format)
     layers = compressed_layers(twin)
     weights = {layer: layer.deployed() for layer in layers.values()}
     plan = recipe_of(twin).get("quant", {}).get("plan", {"quantizers": {}})

@@ -95,9 +95,7 @@ def _use_global_pooling(graph: onnx.GraphProto) -> None:
         if rank < 3 or sorted(axis % rank for axis in axes) != list(range(2, rank)):
             continue
         if any(attribute.name == "keepdims" and attribute.i == 0 for attribute in node.attribute):
-            squeeze = onnx.helper.make_node(
-                "Squeeze", [f"{node.output[0]}_pooled", node.input[1]], node.output
-            )
+            squeeze = onnx.helper.make_node("Squeeze", [f"{node.output[0]}_pooled", node.input[1]], node.output)
             node.output[0] = squeeze.input[0]
             graph.node.insert(position + 1, squeeze)
         node.op_type = "GlobalAveragePool"
@@ -127,9 +125,7 @@ def _tidy(graph: onnx.GraphProto) -> None:
         tensor.name = names.get(tensor.name, tensor.name)
     for index, node in enumerate(graph.node):
         node.name = f"n{index}"
-        node.input[:], node.output[:] = (
-            [names.get(name, name) for name in side] for side in (node.input, node.output)
-        )
+        node.input[:], node.output[:] = ([names.get(name, name) for name in side] for side in (node.input, node.output))
         for attribute in node.attribute:
             for inner in attribute.g.node:
                 inner.ClearField("metadata_props")
@@ -164,9 +160,7 @@ def export_onnx(
         model = copy.deepcopy(model)
         adopt(model, args)
     if not all(quantizer.active for quantizer in quantizers_of(model)):
-        warnings.warn(
-            "the quantizers are not calibrated yet, so the file is float", ParingWarning, stacklevel=2
-        )
+        warnings.warn("the quantizers are not calibrated yet, so the file is float", ParingWarning, stacklevel=2)
     stored = deployable(model, weight_storage)
     with torch.no_grad():
         if not flat_output(stored(*args)).isfinite().all():

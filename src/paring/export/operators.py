@@ -34,9 +34,7 @@ def _emit(name: str, x: Tensor, first: Tensor, second: Tensor, dtype: torch.dtyp
         result: Tensor = _Traced.apply(name, x, first, second)
         return result
     attributes: dict[str, Any] = {"axis": 0} if first.dim() else {}
-    return torch.onnx.ops.symbolic(
-        name, (x, first, second), attributes, dtype=dtype, shape=x.shape, version=OPSET
-    )
+    return torch.onnx.ops.symbolic(name, (x, first, second), attributes, dtype=dtype, shape=x.shape, version=OPSET)
 
 
 def quantize_linear(x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:

@@ -43,18 +43,14 @@ class Session:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads or torch.get_num_threads()
         options.log_severity_level = 3
-        options.add_session_config_entry(
-            "session.force_spinning_stop", "1"
-        )  # idle threads would slow the next
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads would slow the next
         if optimised_copy is not None:
             options.optimized_model_filepath = str(optimised_copy)
         self.session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
         self.names = [value.name for value in self.session.get_inputs()]
 
     def feed(self, *inputs: Tensor) -> dict[str, Any]:
-        return {
-            name: x.detach().cpu().contiguous().numpy() for name, x in zip(self.names, inputs, strict=True)
-        }
+        return {name: x.detach().cpu().contiguous().numpy() for name, x in zip(self.names, inputs, strict=True)}
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         return torch.from_numpy(self.session.run(None, self.feed(*inputs))[0])
@@ -75,9 +71,7 @@ def count_layers(operators: Counter[str]) -> dict[str, int]:
     }
 
 
-def latencies_ms(
-    paths: Sequence[Path], example: Tensor, *, threads: int = 1, seconds: float = 1.0
-) -> list[float]:
+def latencies_ms(paths: Sequence[Path], example: Tensor, *, threads: int = 1, seconds: float = 1.0) -> list[float]:
     """The median time of one call for each file. Files take turns, so a busy moment costs them all alike."""
     sessions = [Session(path, threads=threads) for path in paths]
     feed = sessions[0].feed(example)

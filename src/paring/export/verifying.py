@@ -14,9 +14,7 @@ from paring.sparsity.nm import check_sparsity
 
 
 @torch.no_grad()
-def predictions(
-    predict: Callable[[Tensor], Tensor], batches: Iterable[tuple[Tensor, Tensor]]
-) -> tuple[Tensor, Tensor]:
+def predictions(predict: Callable[[Tensor], Tensor], batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     """The predicted and the true class of each sample."""
     pairs = [(predict(inputs).argmax(1).cpu(), labels) for inputs, labels in batches]
     return torch.cat([pair[0] for pair in pairs]), torch.cat([pair[1] for pair in pairs])
@@ -41,9 +39,7 @@ def _find(stored: dict[str, Tensor], name: str, layer: CompressedLayer) -> Tenso
     if named is not None:
         return named
     expected = (layer.deployed().weight != 0).cpu()
-    return next(
-        (view for found in stored.values() for view in (found, found.mT) if view.equal(expected)), None
-    )
+    return next((view for found in stored.values() for view in (found, found.mT) if view.equal(expected)), None)
 
 
 def broken_patterns(model: nn.Module, path: Path) -> list[str]:
@@ -52,11 +48,7 @@ def broken_patterns(model: nn.Module, path: Path) -> list[str]:
     for name, layer in masked_layers(model).items():
         assert layer.mask is not None
         nonzero, pattern = _find(stored, name, layer), recipe_of(model)["masks"][name]["pattern"]
-        if (
-            nonzero is None
-            or nonzero[~layer.mask.cpu()].any()
-            or (pattern and not check_sparsity(nonzero, **pattern))
-        ):
+        if nonzero is None or nonzero[~layer.mask.cpu()].any() or (pattern and not check_sparsity(nonzero, **pattern)):
             broken.append(name)
     return broken
 

@@ -59,9 +59,7 @@ class _WeightReads(TorchFunctionMode):
         if name is not None:
             self.order[name] = None
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
             for leaf in tree_leaves((args, kwargs)):
@@ -122,9 +120,7 @@ def adopt(model: nn.Module, example_input: Inputs | None = None) -> dict[str, Co
     """
     if "layers" not in recipe_of(model):
         if compressed_layers(model):
-            raise ParingError(
-                "part of this model is compressed already; apply every method to the same module"
-            )
+            raise ParingError("part of this model is compressed already; apply every method to the same module")
         holders: dict[int, list[nn.Module]] = defaultdict(list)
         for module in model.modules():
             for parameter in module.parameters(recurse=False):

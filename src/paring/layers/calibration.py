@@ -57,9 +57,7 @@ class _Record:
         ranges = extremes.abs().amax(1)
         if self.samples is not None:
             values = torch.cat([*self.samples, ranges.amax(0, keepdim=True)])[None]
-            ranges = choose_range(
-                values, levels(quantizer.bits, signed=signed)[1], method, percentile=percentile
-            )
+            ranges = choose_range(values, levels(quantizer.bits, signed=signed)[1], method, percentile=percentile)
         quantizer.start(ranges, signed=signed)
 
 
@@ -94,11 +92,7 @@ def calibrate(
             note_skipped(model, name, "quant", "its input stays float: the parent uses the weight directly")
             layer.input_quantizer.start(torch.ones(1, device=layer.raw_weight.device))
         with torch.no_grad(), in_float(layer):
-            rows = (
-                layer.masked_weight().flatten(1)
-                if weights.channels
-                else layer.deployed().weight.reshape(1, -1)
-            )
+            rows = layer.masked_weight().flatten(1) if weights.channels else layer.deployed().weight.reshape(1, -1)
         ranges = choose_range(rows, weights.bounds[1], "mse" if method == "mse" else "minmax")
         weights.start(ranges[None] if weights.channels else ranges)
 
@@ -120,10 +114,7 @@ def round_weights(model: nn.Module, batches: Sequence[Inputs], *, damping: float
     hooks = []
     for layer in layers:
         if layer.weight_quantizer is not None:
-            if (
-                layer.weight_quantizer.rule not in ("fixed", "learned")
-                or not layer.weight_quantizer.calibrated
-            ):
+            if layer.weight_quantizer.rule not in ("fixed", "learned") or not layer.weight_quantizer.calibrated:
                 raise ParingError("round_weights needs calibrated weight quantizers of type fixed or learned")
             if not layer.exposed and layer.twin is None and layer not in shared:
                 hooks.append(layer.register_forward_pre_hook(accumulate))
@@ -139,7 +130,5 @@ def round_weights(model: nn.Module, batches: Sequence[Inputs], *, damping: float
             weight = as_rows(layer, layer.masked_weight())
             mask = torch.ones_like(weight) if layer.mask is None else as_rows(layer, layer.mask)
             step = layer.weight_quantizer.step().reshape(groups_of(layer), -1)
-            rounded = compensated_round(
-                weight, gram, step, layer.weight_quantizer.bounds[1], mask, damping=damping
-            )
+            rounded = compensated_round(weight, gram, step, layer.weight_quantizer.bounds[1], mask, damping=damping)
             layer.raw_weight.copy_(from_rows(layer, rounded))

@@ -17,10 +17,7 @@ _SIZES = ("in_channels", "out_channels", "groups", "in_features", "out_features"
 
 def is_depthwise(module: nn.Module) -> bool:
     """One filter for each channel. A conv with a single channel is an ordinary one."""
-    return (
-        isinstance(module, nn.Conv1d | nn.Conv2d)
-        and 1 < module.groups == module.in_channels == module.out_channels
-    )
+    return isinstance(module, nn.Conv1d | nn.Conv2d) and 1 < module.groups == module.in_channels == module.out_channels
 
 
 def width_of(module: nn.Module, side: str) -> int | None:
@@ -63,9 +60,7 @@ def gather_channels(module: nn.Module, side: str, index: Tensor) -> None:
         tensor.grad = None
     if isinstance(module, nn.LayerNorm):
         module.normalized_shape = (len(index),)
-    names = (
-        ["in_channels", "out_channels", "groups"] if depthwise else [f"{side}_channels", f"{side}_features"]
-    )
+    names = ["in_channels", "out_channels", "groups"] if depthwise else [f"{side}_channels", f"{side}_features"]
     for name in (*names, "num_features", "num_parameters"):
         if name in vars(module):
             setattr(module, name, len(index))

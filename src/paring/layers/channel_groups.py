@@ -42,9 +42,7 @@ class ChannelGroup:
         return [m for m in self.members if m.side == side and isinstance(model.get_submodule(m.name), kinds)]
 
 
-def _add_member(
-    group: ChannelGroup, name: str, module: nn.Module, side: str, pairs: set[tuple[int, int]]
-) -> None:
+def _add_member(group: ChannelGroup, name: str, module: nn.Module, side: str, pairs: set[tuple[int, int]]) -> None:
     counts = Counter(root for root, _ in pairs)
     width = width_of(module, side)
     if width is None:
@@ -68,9 +66,7 @@ def channel_groups(model: nn.Module, example_input: Inputs) -> list[ChannelGroup
     holders = Counter(id(p) for module in twin.modules() for p in module.parameters(recurse=False))
     with warnings.catch_warnings(), torch.enable_grad():
         warnings.simplefilter("ignore")
-        graph = torch_pruning.DependencyGraph().build_dependency(
-            twin, arguments(twin, example_input), verbose=False
-        )
+        graph = torch_pruning.DependencyGraph().build_dependency(twin, arguments(twin, example_input), verbose=False)
 
     groups: list[ChannelGroup] = []
     covered: set[str] = set()

@@ -29,9 +29,7 @@ def _cuts(groups: Iterable[ChannelGroup], removed: Removed) -> dict[str, dict[st
     cuts: dict[str, dict[str, list[int]]] = {}
     for group in groups:
         for name, side, channels in group.members if len(removed[group.root]) else ():
-            cuts.setdefault(name, {}).setdefault(side, []).extend(
-                channels[removed[group.root]].flatten().tolist()
-            )
+            cuts.setdefault(name, {}).setdefault(side, []).extend(channels[removed[group.root]].flatten().tolist())
     return cuts
 
 
@@ -46,9 +44,7 @@ def _is_safe(trial: nn.Module, group: ChannelGroup, example: Inputs) -> bool:
         return args[0].index_fill(axis, torch.tensor(gone, device=args[0].device), 0)
 
     hooks = [
-        trial.get_submodule(name).register_forward_pre_hook(
-            lambda m, a, gone=cuts[name]["in"]: silence(m, a, gone)
-        )
+        trial.get_submodule(name).register_forward_pre_hook(lambda m, a, gone=cuts[name]["in"]: silence(m, a, gone))
         for name, _, _ in group.layers(trial, "in")
     ]
     try:
@@ -100,7 +96,7 @@ def _weight_scores(model: nn.Module, group: ChannelGroup, score: str) -> Tensor:
         modules = [(model.get_submodule(name), channels) for name, _, channels in group.members]
         scales = [m.weight.abs()[c].sum(1) for m, c in modules if isinstance(m, _BatchNorm) and m.affine]
         if scales:
-            return torch.stack(scales).sum(0) / sum(scale.sum() for scale in scales).clamp_min(1e-30)
+            return torch.stack(scales).sum(0) / torch.stack(scales).sum().clamp_min(1e-30)
         note_skipped(model, group.root, "bn_scale", "it has no batch norm, so it was scored by L1")
     total = []
     for side in ("out", "in"):
@@ -138,9 +134,7 @@ def _taylor_scores(
                 change = {name: grad.flatten(1) for (name, _), grad in zip(gates, grads, strict=True)}
                 gates.clear()
                 for group in groups:
-                    parts = [
-                        change[name][:, channels].sum(2) for name, _, channels in group.layers(model, "in")
-                    ]
+                    parts = [change[name][:, channels].sum(2) for name, _, channels in group.layers(model, "in")]
                     rows = min(len(part) for part in parts)
                     scores[group.root] += torch.stack([part[:rows] for part in parts]).sum(0).square().sum(0)
     finally:
@@ -195,9 +189,7 @@ class ChannelPlanner:
     def rounded(self, ratios: Mapping[str, float]) -> dict[str, int]:
         """The allowed count nearest to each group's ratio."""
         wanted = [(group, ratios.get(group.root, 0) * group.width) for group in self.groups]
-        return {
-            g.root: min((abs(count - share), count) for count in self.counts(g))[1] for g, share in wanted
-        }
+        return {g.root: min((abs(count - share), count) for count in self.counts(g))[1] for g, share in wanted}
 
     def macs_left(self, counts: Mapping[str, int]) -> float:
         """The share of the model's MACs that remains."""
@@ -251,15 +243,11 @@ class ChannelPlanner:
         removed = {}
         for group in self.groups:
             starts = torch.arange(group.parts)[:, None] * (group.width // group.parts)
-            removed[group.root] = (
-                self.order[group.root][:, : counts[group.root] // group.parts] + starts
-            ).flatten()
+            removed[group.root] = (self.order[group.root][:, : counts[group.root] // group.parts] + starts).flatten()
         if not (cuts := _cuts(self.groups, removed)):
             raise ParingError(f"no channel would be removed; ask for more, or lower round_to={self.round_to}")
         if refit_on:
-            refit_without_inputs(
-                self.model, refit_on, {n: sides["in"] for n, sides in cuts.items() if "in" in sides}
-            )
+            refit_without_inputs(self.model, refit_on, {n: sides["in"] for n, sides in cuts.items() if "in" in sides})
         remove_channels(self.model, cuts)
         recipe_of(self.model).setdefault("channels", []).append(cuts)
         with evaluating(self.model):

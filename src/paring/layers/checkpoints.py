@@ -85,9 +85,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     except (zipfile.BadZipFile, EOFError) as error:
         raise ParingError(f"{path} is truncated or damaged") from error
     except (pickle.UnpicklingError, RuntimeError) as error:
-        raise ParingError(
-            f"{path} is not a Paring checkpoint: it holds more than tensors and plain data"
-        ) from error
+        raise ParingError(f"{path} is not a Paring checkpoint: it holds more than tensors and plain data") from error
     if not isinstance(checkpoint, dict) or not isinstance(checkpoint.get("paring"), dict):
         raise ParingError(f"{path} is not a Paring checkpoint. To start from plain weights, use weights=")
     require_format(checkpoint["paring"].get("format"), FORMAT, path)

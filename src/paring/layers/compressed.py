@@ -113,9 +113,7 @@ class CompressedLayer(nn.Module):
             step = torch.maximum(step, floor if step.dim() else floor.amax())
             bias_step = step.detach() * input_step
             bias = round_through(bias, bias_step)
-        return Deployed(
-            fake_quantize(weight, per_row(step, weight), *quantizer.bounds), bias, step, bias_step
-        )
+        return Deployed(fake_quantize(weight, per_row(step, weight), *quantizer.bounds), bias, step, bias_step)
 
     def _unfolded_weight(self, norm: FoldedBatchNorm) -> Tensor:
         """Q(W gamma / sigma) sigma / gamma. With a step for each channel that is simply Q(W)."""
@@ -165,17 +163,19 @@ class _Called(CompressedLayer):
         return self.run(input, quantized)
 
 
-class CompressedConv1d(_Called, nn.Conv1d):  # type: ignore[misc]
+class CompressedConv1d(_Called, nn.Conv1d):
     def operate(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return self._conv_forward(x, weight, bias)
+        output: Tensor = self._conv_forward(x, weight, bias)
+        return output
 
 
-class CompressedConv2d(_Called, nn.Conv2d):  # type: ignore[misc]
+class CompressedConv2d(_Called, nn.Conv2d):
     def operate(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return self._conv_forward(x, weight, bias)
+        output: Tensor = self._conv_forward(x, weight, bias)
+        return output
 
 
-class CompressedLinear(_Called, nn.Linear):  # type: ignore[misc]
+class CompressedLinear(_Called, nn.Linear):
     def operate(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight, bias)
 
@@ -184,7 +184,7 @@ class CompressedAttention(CompressedLayer, nn.MultiheadAttention):
     """The packed query, key and value projection. `out_proj` is a linear layer of its own."""
 
     weight_name, bias_name = "in_proj_weight", "in_proj_bias"
-    in_proj_weight = property(CompressedLayer.visible_weight)  # type: ignore[assignment]
+    in_proj_weight = property(CompressedLayer.visible_weight)
 
 
 COMPRESSED_TYPES: dict[type[nn.Module], type[CompressedLayer]] = {

@@ -18,13 +18,9 @@ from paring.layers.tracing import UntraceableError, module_of, sole_consumer, tr
 
 
 def _can_pair(layer: nn.Module | None, norm: nn.Module | None) -> bool:
-    if (
-        not isinstance(layer, nn.Conv1d | nn.Conv2d)
-        or not isinstance(layer, CompressedLayer)
-        or layer.exposed
-    ):
+    if not isinstance(layer, nn.Conv1d | nn.Conv2d) or not isinstance(layer, CompressedLayer) or layer.exposed:
         return False
-    return norm is not None and is_foldable(norm) and norm.num_features == layer.out_channels
+    return norm is not None and is_foldable(norm) and bool(norm.num_features == layer.out_channels)
 
 
 def pairs_in_graph(model: nn.Module, graph: fx.Graph) -> dict[str, str]:
@@ -88,23 +84,15 @@ def fold_bn(
     layers, modules = adopt(model, example_input), dict(model.named_modules())
     for conv, norm in (pairs or {}).items():
         if not _can_pair(layers.get(conv), modules.get(norm)):
-            raise ParingError(
-                f"fold.pairs: {conv!r} and {norm!r} are not a conv and a batch norm of its width"
-            )
+            raise ParingError(f"fold.pairs: {conv!r} and {norm!r} are not a conv and a batch norm of its width")
     found = {**find_pairs(model), **(pairs or {})}
     for name, module in modules.items():
         if isinstance(module, _BatchNorm) and name not in found.values():
             reason = "it is not known to be the only consumer of a conv"
-            note_skipped(
-                model, name, "fold", reason if is_foldable(module) else "this kind of norm cannot fold"
-            )
+            note_skipped(model, name, "fold", reason if is_foldable(module) else "this kind of norm cannot fold")
     before = None if example_input is None else probe(model, example_input)
     install_folds(model, {"exact": mode == "exact", "pairs": found})
-    if (
-        before is not None
-        and example_input is not None
-        and not same_output(before, probe(model, example_input))
-    ):
+    if before is not None and example_input is not None and not same_output(before, probe(model, example_input)):
         raise ParingError("folding changed the model's output; check fold.pairs, or use fold=none")
 
 

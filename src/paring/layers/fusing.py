@@ -12,9 +12,8 @@ from paring.layers.tracing import kind_of, module_of, sole_consumer
 def _fused_conv(layer: CompressedConv2d, x: Tensor, other: object, relu: bool) -> Tensor:
     conv = layer.raw_weight, layer.raw_bias, layer.padding, layer.stride, layer.dilation, layer.groups
     kernel = torch.ops.mkldnn._convolution_pointwise
-    result: Tensor
     if other is None:
-        result = kernel(x, *conv, "relu" if relu else "none", [], "")
+        result: Tensor = kernel(x, *conv, "relu" if relu else "none", [], "")
     else:
         result = kernel.binary(x, other, *conv, "add", 1.0, "relu" if relu else None, [], "")
     return result
@@ -26,9 +25,7 @@ def _fuse(model: nn.Module, graph: fx.Graph, node: fx.Node) -> None:
         norm, kind = module_of(model, user), kind_of(model, user)
         if kind == "add" and other is None and len(user.all_input_nodes) == 2:
             other = next(operand for operand in user.all_input_nodes if operand is not chain[-1])
-        elif kind not in ("relu", "identity") and not (
-            isinstance(norm, FoldedBatchNorm) and not has_tail(norm)
-        ):
+        elif kind not in ("relu", "identity") and not (isinstance(norm, FoldedBatchNorm) and not has_tail(norm)):
             break
         relu = kind == "relu"
         chain.append(user)

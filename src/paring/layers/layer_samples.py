@@ -18,9 +18,7 @@ Sample = tuple[Tensor, Tensor]
 """A layer's input in the model as pruned so far, and the output that it should give."""
 
 
-def _hooked_samples(
-    model: nn.Module, dense: nn.Module, name: str, batches: Sequence[Inputs]
-) -> Iterator[Sample]:
+def _hooked_samples(model: nn.Module, dense: nn.Module, name: str, batches: Sequence[Inputs]) -> Iterator[Sample]:
     """Works on any model, at the cost of two full passes for each layer."""
     inputs: list[Tensor] = []
     outputs: list[Tensor] = []

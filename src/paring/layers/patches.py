@@ -37,15 +37,13 @@ def patches(layer: CompressedLayer, x: Tensor, *, limit: int) -> Tensor:
     mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
     view = F.pad(x, layer._reversed_padding_repeated_twice, mode).movedim(1, -1).contiguous()
     spatial = len(layer.kernel_size)
-    for axis, (size, stride, gap) in enumerate(
-        zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)
-    ):
+    for axis, (size, stride, gap) in enumerate(zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)):
         view = view.unfold(axis + 1, gap * (size - 1) + 1, stride)[..., ::gap]
     rows = _sample(view.movedim(spatial + 1, -1), spatial + 1, limit)
-    return rows.unflatten(-1, (layer.groups, -1)).movedim(-2, 0).flatten(2)
+    return torch.unflatten(rows, -1, (layer.groups, -1)).movedim(-2, 0).flatten(2)
 
 
 def output_rows(layer: CompressedLayer, y: Tensor, *, limit: int) -> Tensor:
     """[G, P, O / G]: the layer's outputs at the positions that `patches` takes."""
     view = y.movedim(1, -1) if isinstance(layer, nn.Conv1d | nn.Conv2d) else y.reshape(-1, y.shape[-1])
-    return _sample(view, view.dim() - 1, limit).unflatten(-1, (groups_of(layer), -1)).movedim(1, 0)
+    return torch.unflatten(_sample(view, view.dim() - 1, limit), -1, (groups_of(layer), -1)).movedim(1, 0)

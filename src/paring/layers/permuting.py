@@ -38,20 +38,14 @@ def permute_channels(
     """
     require_pattern(n, m)
     model = uncompiled(model)
-    pruned = prunable_layers(
-        model, exclude=exclude, layer_types=layer_types, min_inputs=m, example_input=example_input
-    )
+    pruned = prunable_layers(model, exclude=exclude, layer_types=layer_types, min_inputs=m, example_input=example_input)
     trial = scrambled(model)
     expected, reordered = probe(trial, example_input), []
     for group in channel_groups(model, example_input):
         scores = []
         for name, _, channels in [] if group.obstacle or group.parts > 1 else group.layers(model, "in"):
             first = int(channels[0, 0])
-            if (
-                name in pruned
-                and first % m == 0
-                and channels.flatten().equal(torch.arange(group.width) + first)
-            ):
+            if name in pruned and first % m == 0 and channels.flatten().equal(torch.arange(group.width) + first):
                 energy = pruned[name].raw_weight.detach().square()
                 energy = energy / energy.sum().clamp_min(1e-30)
                 scores.append(energy[:, first : first + group.width].movedim(1, -1).flatten(0, -2))

@@ -124,13 +124,14 @@ class _Planner:
                     width = self.bits[str(user.target)] if self.is_layer(user) else self.other_bits
                     widths[root] = max(widths.get(root, 0), width)
 
-        plan, paths = Plan(), {}
+        plan = Plan()
+        paths: dict[fx.Node, str] = {}
         owner = next(iter(self.calls))
         for node in self.nodes:
             if self.is_layer(node):
                 owner = str(node.target)
                 self.feed(plan, owner, node.all_input_nodes[0], paths[origin[node.all_input_nodes[0]]])
-            if origin.get(node) is node:
+            if node in origin and origin[node] == node:
                 bits, ceiling = widths.get(node, self.other_bits), _CEILINGS.get(self.kinds[node] or "")
                 paths[node] = plan.add(owner, "tensor", bits, self.sign(node), self.fused(node, ceiling))
                 plan.tensors[node.meta["key"]] = paths[node]

@@ -25,9 +25,7 @@ def plain_state(model: nn.Module) -> dict[str, Tensor]:
                 scale = torch.ones(()) if layer.norm is None else per_row(norm_scale(layer.norm), weight)
                 weight = torch.where(scale != 0, deployed.weight / scale, weight)
             slots = tuple(prefix + slot for slot in _SLOTS)
-            state = {
-                name: t for name, t in state.items() if not name.startswith(slots) and name != prefix + "mask"
-            }
+            state = {name: t for name, t in state.items() if not name.startswith(slots) and name != prefix + "mask"}
             state[prefix + layer.weight_name] = weight + 0.0  # no negative zeros, which would zip worse
     return {name: tensor.detach().cpu().contiguous().clone() for name, tensor in state.items()}
 
@@ -37,8 +35,6 @@ def folded_copy(model: nn.Module) -> nn.Module:
     twin = copy.deepcopy(model).eval()
     layers = compressed_layers(twin)
     done = recipe_of(twin).get("fold", {}).get("pairs", {})
-    pairs = {
-        c: n for c, n in find_pairs(twin).items() if c not in done and layers[c].weight_quantizer is None
-    }
+    pairs = {c: n for c, n in find_pairs(twin).items() if c not in done and layers[c].weight_quantizer is None}
     install_folds(twin, {"exact": False, "pairs": pairs})
     return twin

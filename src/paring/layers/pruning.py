@@ -33,9 +33,7 @@ def prunable_layers(
     result = {}
     for name, layer in chosen.items():
         if (inputs := layer.raw_weight.shape[1]) < min_inputs:
-            note_skipped(
-                model, name, "prune", f"input channels per group: {inputs}, fewer than m={min_inputs}"
-            )
+            note_skipped(model, name, "prune", f"input channels per group: {inputs}, fewer than m={min_inputs}")
         elif id(layer.raw_weight) in spared:
             note_skipped(model, name, "prune", "it shares its weight with an excluded layer")
         elif layer.twin is None:
@@ -61,9 +59,7 @@ def open_masks(
     model: nn.Module, layers: Layers, pattern: dict[str, int] | None = None, *, straight_through: bool = False
 ) -> None:
     """Give `layers` masks that keep everything, and record the N:M pattern that they promise."""
-    install_masks(
-        model, {name: {"pattern": pattern, "straight_through": straight_through} for name in layers}
-    )
+    install_masks(model, {name: {"pattern": pattern, "straight_through": straight_through} for name in layers})
 
 
 def nm_pattern(n: int, m: int, mask_algo: str) -> dict[str, int]:
@@ -154,9 +150,7 @@ def prune_magnitude(
         sparsity = layer_ratios(model, layers, sparsity)
         layers = {name: layers[name] for name in sparsity}
     open_masks(model, layers)
-    for name, mask in magnitude_masks(
-        layers, sparsity, threshold=threshold, scope=scope, block=block
-    ).items():
+    for name, mask in magnitude_masks(layers, sparsity, threshold=threshold, scope=scope, block=block).items():
         set_mask(layers[name], mask)
 
 
@@ -174,9 +168,7 @@ def prune_nm(
     """Keep `n` of every `m` input channels, in place. With `straight_through` the pruned weights still train."""
     pattern = nm_pattern(n, m, mask_algo)
     model = uncompiled(model)
-    layers = prunable_layers(
-        model, exclude=exclude, layer_types=layer_types, min_inputs=m, example_input=example_input
-    )
+    layers = prunable_layers(model, exclude=exclude, layer_types=layer_types, min_inputs=m, example_input=example_input)
     open_masks(model, layers, pattern, straight_through=straight_through)
     for layer in layers.values():
         source = layer.raw_weight if straight_through else layer.masked_weight()

@@ -65,9 +65,9 @@ def faster_layout(model: nn.Module, example: Tensor) -> torch.memory_format:
     """Move the model to channels-last if it runs that way (a `view` may not), and say which layout it has."""
     if example.dim() == 4 and all(parameter.dim() < 5 for parameter in model.parameters()):
         try:
-            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            model.to(memory_format=torch.channels_last)
             probe(model, example.contiguous(memory_format=torch.channels_last))
             return torch.channels_last
         except RuntimeError:
-            model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+            model.to(memory_format=torch.contiguous_format)
     return torch.contiguous_format

@@ -29,7 +29,7 @@ class _Problem:
     def __init__(self, sampler: Sampler, name: str, layer: CompressedLayer, positions: int) -> None:
         self.layer = layer
         self.norm: Any = sampler.model.get_submodule(sampler.pairs[name]) if name in sampler.pairs else None
-        self.offset: Tensor | None = layer.raw_bias if self.norm is None else self.norm.running_mean
+        self.offset: Any = layer.raw_bias if self.norm is None else self.norm.running_mean
         limit, count = max(positions // len(sampler.batches), 256), 0
         totals: list[Any] = [0.0] * 4
         for x, y in sampler.samples(name):
@@ -38,6 +38,7 @@ class _Problem:
             totals = [total + part for total, part in zip(totals, parts, strict=True)]
             count += rows.shape[1]
         self.gram, self.cross, self.mean_x, self.mean_y = (total / count for total in totals)
+        self.samples_per_input = count / self.gram.shape[-1]
         if self.offset is not None:
             # The floor keeps a constant input from leaving a negative variance behind after rounding.
             floor = (1e-5 * self.gram.diagonal(dim1=1, dim2=2)).diag_embed()
@@ -68,14 +69,10 @@ class _Problem:
 def _refittable(model: nn.Module) -> dict[str, CompressedLayer]:
     layers = adopt(model)
     shared = {layer.twin for layer in layers.values()}
-    return {
-        name: layer for name, layer in layers.items() if not (layer.exposed or layer.twin or layer in shared)
-    }
+    return {name: layer for name, layer in layers.items() if not (layer.exposed or layer.twin or layer in shared)}
 
 
-def refit_without_inputs(
-    model: nn.Module, batches: Sequence[Inputs], gone: Mapping[str, Sequence[int]]
-) -> None:
+def refit_without_inputs(model: nn.Module, batches: Sequence[Inputs], gone: Mapping[str, Sequence[int]]) -> None:
     """Refit the layers that are about to lose the input channels in `gone`, and the ones after them."""
     with evaluating(model):
         sampler, affected = Sampler(model, batches, 2048), False
@@ -127,6 +124,7 @@ def prune_obs(
     iterations: int = 100,
     positions: int = 1 << 17,
     refit_dense: bool = False,
+    min_samples: float = 0,
     memory_mb: float = 2048,
     exclude: Collection[str] = (),
     layer_types: LayerTypes | None = None,
@@ -137,7 +135,8 @@ def prune_obs(
     Each layer sees the inputs of the model as pruned so far and aims at the dense model's outputs, so it
     makes up for the layers before it; the last layer of a residual branch also makes up for its shortcut.
     `positions` bounds the output positions sampled for each layer. `refit_dense` lets the layers that stay
-    dense, such as an excluded classifier, make up for the others too.
+    dense, such as an excluded classifier, make up for the others too. A layer with fewer than `min_samples`
+    positions for each of its inputs, whose fit would follow the noise, is pruned by magnitude.
     """
     require_choice("scope", scope, ("global", "uniform"))
     pattern = pruning.nm_pattern(n, m, mask_algo) if sparsity is None else None
@@ -170,12 +169,12 @@ def prune_obs(
             choose = partial(nm_mask, n=n, m=m, mask_algo=mask_algo)
             if pattern is None or name not in layers:
                 choose = partial(ratio_mask, sparsity=ratios.get(name, 0.0))
-            if name in free:
-                _Problem(sampler, name, layer, positions).solve(choose, damping, iterations)
-            else:
-                note_skipped(
-                    model, name, "refit", "pruned by magnitude: its weight is shared or read directly"
-                )
+            problem = _Problem(sampler, name, layer, positions) if name in free else None
+            if problem is not None and problem.samples_per_input >= min_samples:
+                problem.solve(choose, damping, iterations)
+            elif name in layers:
+                why = "its weight is shared or read directly" if problem is None else "too little data to fit it"
+                note_skipped(model, name, "refit", f"pruned by magnitude: {why}")
                 pruning.set_mask(layer, choose(layer.masked_weight().abs()))
             if progress is not None:
                 progress(done, len(visited))

@@ -77,6 +77,4 @@ def select(
 def nothing_to_do(model: nn.Module, method: str) -> ParingError:
     skipped = [entry for entry in recipe_of(model).get("skipped", []) if entry["method"] in (method, "all")]
     reasons = name_some([f"{entry['name']} ({entry['reason']})" for entry in skipped])
-    return ParingError(
-        f"{method}: no layer is left to compress. {reasons or 'There is no conv or linear layer'}"
-    )
+    return ParingError(f"{method}: no layer is left to compress. {reasons or 'There is no conv or linear layer'}")

@@ -20,14 +20,10 @@ class Cursor:
     The caller sets the mode and switches gradients off.
     """
 
-    def __init__(
-        self, model: nn.Module, graph: fx.Graph, batches: Sequence[Inputs], memory_mb: float
-    ) -> None:
+    def __init__(self, model: nn.Module, graph: fx.Graph, batches: Sequence[Inputs], memory_mb: float) -> None:
         self.model, self.nodes, self.budget = model, list(graph.nodes), memory_mb * 2**20
         self.index = {node: position for position, node in enumerate(self.nodes)}
-        self.last_use = {
-            n: max((self.index[user] for user in n.users), default=i) for n, i in self.index.items()
-        }
+        self.last_use = {n: max((self.index[user] for user in n.users), default=i) for n, i in self.index.items()}
         self.interpreter = fx.Interpreter(model, graph=graph)
         inputs = graph.find_nodes(op="placeholder")
         self.position = max(self.index[node] for node in inputs) + 1

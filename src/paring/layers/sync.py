@@ -15,11 +15,7 @@ from paring.layers.adoption import uncompiled
 def averaged_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The parameters and BN statistics, with a shared tensor once. Never masks, observers or counters."""
     statistics = {n: b for n, b in model.named_buffers() if n.endswith(("running_mean", "running_var"))}
-    return {
-        n: t.detach()
-        for n, t in {**dict(model.named_parameters()), **statistics}.items()
-        if t.is_floating_point()
-    }
+    return {n: t.detach() for n, t in {**dict(model.named_parameters()), **statistics}.items() if t.is_floating_point()}
 
 
 def require_same_layout(source: Mapping[str, Tensor], target: Mapping[str, Tensor], what: str) -> None:

@@ -44,9 +44,7 @@ def call_target(path: str, key: str, given: Settings, offered: Settings) -> Any:
     target = import_callable(path, key)
     signature = inspect.signature(target)
     names = set(signature.parameters)
-    if path.startswith("torchvision.") and any(
-        p.kind is p.VAR_KEYWORD for p in signature.parameters.values()
-    ):
+    if path.startswith("torchvision.") and any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
         names.add("num_classes")
     arguments = {**{name: value for name, value in offered.items() if name in names}, **given}
     try:
@@ -65,9 +63,7 @@ def _timm(name: str) -> Any:
     try:
         import timm
     except ImportError as error:
-        raise ParingError(
-            "model=timm needs the timm extra: pip install '.[timm]' in Paring's folder"
-        ) from error
+        raise ParingError("model=timm needs the timm extra: pip install '.[timm]' in Paring's folder") from error
     if not timm.is_model(name):
         raise _unknown(name, "timm", timm.list_models())
     return timm
@@ -132,9 +128,7 @@ def _torchvision_model(settings: Settings, classes: int, size: int, pretrained: 
         head = [key for key in own if key in state and own[key].shape != state[key].shape]
         if any(len(own[key]) != classes for key in head):
             raise ParingError(f"model.args make {head[0]} differ in shape from the pretrained weights")
-        model.load_state_dict(
-            {key: own[key] if key in head else state[key] for key in own if key in state}, False
-        )
+        model.load_state_dict({key: own[key] if key in head else state[key] for key in own if key in state}, False)
     return model
 
 
@@ -148,9 +142,7 @@ def _timm_model(settings: Settings, classes: int, shape: tuple[int, ...], pretra
     return model
 
 
-def build_model(
-    settings: Settings, classes: int, shape: tuple[int, ...], *, download: bool = True
-) -> nn.Module:
+def build_model(settings: Settings, classes: int, shape: tuple[int, ...], *, download: bool = True) -> nn.Module:
     """A classifier for `classes` classes and inputs of `shape`. Without `download`, its weights are random."""
     kind = settings["kind"]
     if kind in _OWN:
@@ -161,9 +153,7 @@ def build_model(
             settings["_target_"], "model._target_", given, {"num_classes": classes, "in_channels": shape[0]}
         )
         if not isinstance(model, nn.Module):
-            raise ParingError(
-                f"model._target_={settings['_target_']} gave a {type(model).__name__}, not a module"
-            )
+            raise ParingError(f"model._target_={settings['_target_']} gave a {type(model).__name__}, not a module")
         return model
     pretrained = download and settings["pretrained"]
     try:
@@ -173,11 +163,5 @@ def build_model(
     except ParingError:
         raise
     except Exception as error:  # each library has its own errors for a bad argument and a failed download
-        hint = (
-            " If there is no network, set model.pretrained=false and pass a file as weights=."
-            if pretrained
-            else ""
-        )
-        raise ParingError(
-            f"cannot build {settings['name']}: {type(error).__name__}: {error}.{hint}"
-        ) from error
+        hint = " If there is no network, set model.pretrained=false and pass a file as weights=." if pretrained else ""
+        raise ParingError(f"cannot build {settings['name']}: {type(error).__name__}: {error}.{hint}") from error

@@ -14,7 +14,5 @@ def small_cnn(num_classes: int = 10, in_channels: int = 1) -> nn.Sequential:
         if index in (1, 3):
             layers[f"pool{index}"] = nn.MaxPool2d(2)
         in_channels = width
-    layers.update(
-        average=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), linear=nn.Linear(in_channels, num_classes)
-    )
+    layers.update(average=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), linear=nn.Linear(in_channels, num_classes))
     return nn.Sequential(layers)

@@ -43,9 +43,10 @@ def _unpickle(path: Path) -> Any:
         with torch.serialization.safe_globals([argparse.Namespace, *stand_ins]):
             return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
+        unknown = [name for name in foreign if not name.startswith(_SETTINGS)]
         if foreign or "GLOBAL" in str(error):
             raise ParingError(
-                f"{path} holds pickled objects ({name_some([n for n in foreign if not n.startswith(_SETTINGS)], 3) or 'not tensors'}), and loading those "
+                f"{path} holds pickled objects ({name_some(unknown, 3) or 'not tensors'}), and loading those "
                 "could run code. Save the weights alone: torch.save(model.state_dict(), path)."
             ) from error
         raise ParingError(f"{path} is not a PyTorch or safetensors file, or is damaged") from error
@@ -75,9 +76,7 @@ def read_weights(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
         content = inner[0]
     if not isinstance(content, Mapping) or not any(isinstance(value, Tensor) for value in content.values()):
         found = f"the keys {name_some(content)}" if isinstance(content, Mapping) else type(content).__name__
-        raise ParingError(
-            f"{path} holds no state dict, bare or under {name_some(_WRAPPERS, 3)}; found {found}"
-        )
+        raise ParingError(f"{path} holds no state dict, bare or under {name_some(_WRAPPERS, 3)}; found {found}")
     return {str(name): value for name, value in content.items() if isinstance(value, Tensor)}, note
 
 
@@ -89,9 +88,7 @@ def load_weights(model: nn.Module, state: Mapping[str, Tensor], source: object) 
     matches = {prefix: sum(prefix + name in state for name in own) for prefix in sorted(prefixes)}
     best = [prefix for prefix, count in matches.items() if count == max(matches.values())]
     if len(best) > 1 and matches[best[0]] and not {"", "model."} & set(best):
-        raise ParingError(
-            f"{source} holds several models that fit, under {name_some(best)}; save the one you mean"
-        )
+        raise ParingError(f"{source} holds several models that fit, under {name_some(best)}; save the one you mean")
     prefix = "model." if "model." in best and matches["model."] else best[0]
     found = {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
 
@@ -108,9 +105,7 @@ def load_weights(model: nn.Module, state: Mapping[str, Tensor], source: object) 
             for name, tensor in own.items()
             if name in found and found[name].shape != tensor.shape
         ],
-        "NaN or infinite": [
-            n for n, _ in model.named_parameters() if n in found and not found[n].isfinite().all()
-        ],
+        "NaN or infinite": [n for n, _ in model.named_parameters() if n in found and not found[n].isfinite().all()],
     }
     if any(problems.values()):
         details = "".join(f"\n  {kind}: {name_some(names)}" for kind, names in problems.items() if names)

@@ -26,9 +26,7 @@ class Quantizer(nn.Module):
     state: Tensor
     log_step: Tensor
 
-    def __init__(
-        self, bits: int, rule: str, *, channels: int | None = None, moving_rate: float = 0.9
-    ) -> None:
+    def __init__(self, bits: int, rule: str, *, channels: int | None = None, moving_rate: float = 0.9) -> None:
         super().__init__()
         self.bits, self.rule, self.channels, self.moving_rate = bits, rule, channels, moving_rate
         # Held in Python so that a step never waits for the device, and in `flags` so that they are saved.

@@ -24,7 +24,5 @@ def choose_range(values: Tensor, high: int, method: str, *, percentile: float = 
     errors = []
     for candidate in candidates:
         step = (candidate / high).clamp_min(MIN_STEP)[:, None]
-        errors.append(
-            (magnitude / step).round_().clamp_(max=high).mul_(step).sub_(magnitude).square_().sum(1)
-        )
+        errors.append((magnitude / step).round_().clamp_(max=high).mul_(step).sub_(magnitude).square_().sum(1))
     return candidates.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]

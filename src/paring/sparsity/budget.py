@@ -9,9 +9,7 @@ from torch import Tensor
 _GRID = 400
 
 
-def share_sparsity(
-    levels: Sequence[float], errors: Tensor, sizes: Sequence[int], sparsity: float
-) -> list[float]:
+def share_sparsity(levels: Sequence[float], errors: Tensor, sizes: Sequence[int], sparsity: float) -> list[float]:
     """A sparsity for each layer, given `errors` [layers, levels] measured with one layer pruned at a time.
 
     Log error is interpolated over the log-odds of sparsity, in which it is nearly linear, and continued

@@ -37,9 +37,7 @@ def aggregate(runs: Sequence[Run]) -> list[dict[str, Any]]:
     for _, settings in finished:
         for key, value in settings.items():
             values.setdefault(key, set()).add(value)
-            by_option.setdefault(
-                (key, settings.get(key.partition(".")[0]) if "." in key else None), set()
-            ).add(value)
+            by_option.setdefault((key, settings.get(key.partition(".")[0]) if "." in key else None), set()).add(value)
     # A key that differs only because the options differ in their defaults says nothing new.
     varied = {key for (key, _), seen in by_option.items() if len(seen) > 1}
     varied |= {key for key in _ALONG_A_CURVE if len(values.get(key, ())) > 1}

@@ -91,9 +91,7 @@ def sweep_curves(points: Rows) -> Figure:
     ]
     title = "Accuracy against sparsity: mean and standard deviation over seeds"
     legend = {"traceorder": "reversed", "orientation": "h", "y": -0.18}
-    return _figure(
-        title, data[::-1], _titled("sparsity", **_PERCENT), _ACCURACY, 460, showlegend=True, legend=legend
-    )
+    return _figure(title, data[::-1], _titled("sparsity", **_PERCENT), _ACCURACY, 460, showlegend=True, legend=legend)
 
 
 def pareto(rows: Rows, cost: str, label: str) -> Figure:
@@ -110,9 +108,7 @@ def pareto(rows: Rows, cost: str, label: str) -> Figure:
             line={"color": _COLOURS[0], "shape": "hv"},
         ),
     ]
-    return _figure(
-        f"Pareto front: accuracy against {label}", data, _titled(label), _ACCURACY, showlegend=False
-    )
+    return _figure(f"Pareto front: accuracy against {label}", data, _titled(label), _ACCURACY, showlegend=False)
 
 
 def intervals(named: Sequence[tuple[str, float, int | None]], title: str) -> Figure:
@@ -200,14 +196,10 @@ def sensitivity(table: dict[str, Any]) -> list[Figure]:
         "y0": table["baseline"],
         "y1": table["baseline"],
     }
-    curves = _figure(
-        f"Sensitivity to {what}", data, x, y, 440, shapes=[{**dense, "line": {"width": 1, "dash": "dot"}}]
-    )
+    curves = _figure(f"Sensitivity to {what}", data, x, y, 440, shapes=[{**dense, "line": {"width": 1, "dash": "dot"}}])
 
     levels = sorted({point[axis] for points in layers.values() for point in points}, reverse=kind == "bits")
-    lost = [
-        {p[axis]: 100 * (table["baseline"] - p["accuracy"]) for p in points} for points in layers.values()
-    ]
+    lost = [{p[axis]: 100 * (table["baseline"] - p["accuracy"]) for p in points} for points in layers.values()]
     drops = [[row.get(level) for level in levels] for row in lost]
     heat = {
         "type": "heatmap",

@@ -81,8 +81,7 @@ class _Page:
         if (summary := run.summary) is not None:
             self.parts += [f'<p class="warning">{escape(text)}</p>' for text in summary.get("warnings", [])]
             stages = [
-                (s, summary[s]["accuracy"], summary.get("test_images"))
-                for s in ("dense", "compressed", "exported")
+                (s, summary[s]["accuracy"], summary.get("test_images")) for s in ("dense", "compressed", "exported")
             ]
             self.charts(
                 figures.intervals(stages, "Accuracy with 95% confidence intervals"),
@@ -105,11 +104,7 @@ class _Page:
 
 def _write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
     def as_text(value: Any) -> Any:  # a spreadsheet would run a name that starts like a formula
-        return (
-            f"'{value}"
-            if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r"))
-            else value
-        )
+        return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r")) else value
 
     stream = io.StringIO()
     writer = csv.DictWriter(stream, list(rows[0]))
@@ -118,21 +113,15 @@ def _write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
     write_text(path, stream.getvalue())
 
 
-def write_report(
-    runs: Sequence[Run], path: Path, table: Path, failures: Mapping[str, str] | None = None
-) -> None:
+def write_report(runs: Sequence[Run], path: Path, table: Path, failures: Mapping[str, str] | None = None) -> None:
     """Write the page to `path` and the runs' figures to `table`. Scans go to `sensitivity.csv` beside it."""
     finished, page = [run for run in runs if run.summary is not None], _Page()
-    page.parts += [
-        f'<p class="warning">Failed: {escape(f"{job}: {why}")}</p>' for job, why in (failures or {}).items()
-    ]
+    page.parts += [f'<p class="warning">Failed: {escape(f"{job}: {why}")}</p>' for job, why in (failures or {}).items()]
     if len(finished) > 1:
         page.comparison(finished)
     if finished:
         rows = [result_row(run) for run in finished]
-        page.parts.append(
-            _table(rows, {k: c for k, c in _RUN_COLUMNS.items() if len(runs) > 1 or k != "command"})
-        )
+        page.parts.append(_table(rows, {k: c for k, c in _RUN_COLUMNS.items() if len(runs) > 1 or k != "command"}))
         _write_csv(table, rows)
     detailed = runs if len(runs) <= _DETAILED else [run for run in runs if run.summary is None][:_DETAILED]
     for run in detailed:
@@ -143,9 +132,7 @@ def write_report(
         page.parts.append("<p>Each run's own charts are in the report in its folder.</p>")
     if points := [{"run": run.name, **row} for run in runs for scan in run.scans for row in scan_rows(scan)]:
         _write_csv(
-            table.with_name(
-                "sensitivity.csv" if table.stem == "results" else f"{table.stem}-sensitivity.csv"
-            ),
+            table.with_name("sensitivity.csv" if table.stem == "results" else f"{table.stem}-sensitivity.csv"),
             points,
         )
 

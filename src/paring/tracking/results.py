@@ -115,16 +115,12 @@ def find_runs(roots: Sequence[Path]) -> list[Run]:
             raise ParingError(f"{root} is not a folder")
         for folder, inner, files in os.walk(root.resolve()):
             inner[:] = [name for name in inner if name != "wandb" and not name.startswith(".")]
-            if "summary.json" in files or any(
-                n.startswith("sensitivity") and n.endswith(".json") for n in files
-            ):
+            if "summary.json" in files or any(n.startswith("sensitivity") and n.endswith(".json") for n in files):
                 folders.add(Path(folder))
             elif "run.json" in files:
                 unfinished.append(Path(folder).name)
     if unfinished:
-        warnings.warn(
-            f"unfinished, and left out: {name_some(sorted(unfinished))}", ParingWarning, stacklevel=2
-        )
+        warnings.warn(f"unfinished, and left out: {name_some(sorted(unfinished))}", ParingWarning, stacklevel=2)
     runs, problems = [], []
     base = os.path.commonpath([folder.parent for folder in folders]) if folders else ""
     for path in sorted(folders):

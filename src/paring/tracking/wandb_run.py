@@ -24,15 +24,13 @@ def logged_in() -> bool:
     host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
     for path in filter(None, (os.environ.get("NETRC"), Path.home() / ".netrc", Path.home() / "_netrc")):
         with suppress(OSError, netrc.NetrcParseError):
-            return host in netrc.netrc(path).hosts
+            return host in netrc.netrc(str(path)).hosts
     return False
 
 
 def choose_mode(wish: str) -> str:
     """WANDB_MODE wins, then the config; `auto` is online only after a login."""
-    return os.environ.get("WANDB_MODE") or (
-        wish if wish != "auto" else "online" if logged_in() else "offline"
-    )
+    return os.environ.get("WANDB_MODE") or (wish if wish != "auto" else "online" if logged_in() else "offline")
 
 
 class Tracker:
@@ -70,9 +68,7 @@ class Tracker:
             if by_agent:  # the agent's own flat keys, such as `prune`, would overwrite whole sections
                 config = {"paring": config}
             # Metadata and console capture would record the command line, which may hold credentials.
-            quiet = wandb.Settings(
-                silent=True, console="off", x_disable_meta=True, disable_git=True, save_code=False
-            )
+            quiet = wandb.Settings(silent=True, console="off", x_disable_meta=True, disable_git=True, save_code=False)
             self.run = wandb.init(
                 project=settings["project"],
                 entity=settings["entity"],
@@ -99,24 +95,16 @@ class Tracker:
 
     def _table(self, rows: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> Any:
         if len(rows) > _MAX_ROWS:
-            warnings.warn(
-                f"W&B keeps {_MAX_ROWS} rows of a table; the CSV has all", ParingWarning, stacklevel=2
-            )
-        return self.wandb.Table(
-            list(columns), [[row.get(key) for key in columns] for row in rows[:_MAX_ROWS]]
-        )
+            warnings.warn(f"W&B keeps {_MAX_ROWS} rows of a table; the CSV has all", ParingWarning, stacklevel=2)
+        return self.wandb.Table(list(columns), [[row.get(key) for key in columns] for row in rows[:_MAX_ROWS]])
 
     def log_scans(self, scans: Sequence[dict[str, Any]]) -> None:
         for scan in scans if self.working else ():
             with self._guarded():
                 rows, kind = scan_rows(scan), scan.get("kind", "unstructured")
                 table = self._table(rows, list(rows[0]))
-                title = (
-                    f"Accuracy by {'bits' if kind == 'bits' else f'sparsity ({kind})'}, one layer at a time"
-                )
-                self.run.log(
-                    {f"sensitivity/{kind}": self.wandb.plot.line(table, "level", "accuracy", "layer", title)}
-                )
+                title = f"Accuracy by {'bits' if kind == 'bits' else f'sparsity ({kind})'}, one layer at a time"
+                self.run.log({f"sensitivity/{kind}": self.wandb.plot.line(table, "level", "accuracy", "layer", title)})
 
     def log_run(self, run: Run, files: Sequence[Path]) -> None:
         self.log_scans(run.scans)
@@ -159,9 +147,7 @@ class Tracker:
             for axis in ("sparsity", "bytes", "latency_ms"):
                 table = self._table(lines, (axis, "accuracy", "curve"))
                 title = f"Accuracy against {axis}: mean and standard deviation over seeds"
-                charts[f"sweep/accuracy_vs_{axis}"] = self.wandb.plot.line(
-                    table, axis, "accuracy", "curve", title
-                )
+                charts[f"sweep/accuracy_vs_{axis}"] = self.wandb.plot.line(table, axis, "accuracy", "curve", title)
             self.run.log(charts)
 
     def finish(self, exit_code: int) -> str | None:

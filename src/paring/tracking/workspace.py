@@ -54,9 +54,7 @@ def build_workspace(entity: str, project: str) -> Any:
             for axis in ("sparsity", "bytes", "latency_ms")
         ],
     }
-    parts = [
-        workspaces.Section(name=name, panels=content, is_open=True) for name, content in sections.items()
-    ]
+    parts = [workspaces.Section(name=name, panels=content, is_open=True) for name, content in sections.items()]
     return workspaces.Workspace(entity=entity, project=project, name="Paring", sections=parts)
 
 
@@ -66,9 +64,7 @@ def dashboard(entity: str | None, project: str, *, dry_run: bool) -> str:
         spec = build_workspace(entity or "entity", project)._to_model().spec
         return json.dumps(json.loads(spec.model_dump_json(by_alias=True, exclude_none=True)), indent=1)
     if choose_mode("auto") != "online" or not logged_in():
-        raise ParingError(
-            "saving a workspace needs `wandb login` and online mode; --dry-run prints it instead"
-        )
+        raise ParingError("saving a workspace needs `wandb login` and online mode; --dry-run prints it instead")
     import wandb
 
     try:

@@ -1,0 +1,35 @@
+"""The reference ResNet-20 and its data, as the benchmarks take them from the command line."""
+
+import argparse
+from pathlib import Path
+
+from torch import nn
+
+from paring.app.assembling import load_data, model_from_file
+from paring.app.composing import Request, compose, hydra_for, plain_values
+from paring.app.terminal import Bars
+from paring.app.validation import validate
+from paring.data.loading import Batch, first_samples
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--data", required=True, help="CIFAR-10 as a class folder")
+    parser.add_argument("--weights", required=True, help="dense ResNet-20 weights")
+    parser.add_argument("--publish", action="store_true", help="rewrite the tables in docs/benchmarks.md")
+
+
+class Reference:
+    def __init__(self, args: argparse.Namespace, *overrides: str) -> None:
+        files = [f"data.root={args.data}", f"weights={args.weights}"]
+        self.overrides = ["model=resnet20", "data=folder", "data.batch_size=128", *files, *overrides]
+        request = Request("train", self.overrides)
+        with hydra_for(request) as hydra:
+            self.config = validate(plain_values(compose(hydra, request)))
+        self.data = load_data(self.config, Bars(enabled=False))
+
+    def model(self) -> nn.Module:
+        weights = Path(self.config["weights"])
+        return model_from_file(self.config, len(self.data.classes), self.data.shape, weights).eval()
+
+    def validation(self, samples: int) -> list[Batch]:
+        return list(first_samples(self.data.evaluation("val"), samples))
