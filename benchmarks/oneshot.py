@@ -15,7 +15,8 @@ from torch import nn
 
 import paring
 from paring.app.process import prepare_process, quiet_libraries
-from paring.callbacks.base import CompressionCallback, Context, begin, finish
+from paring.callbacks.base import CompressionCallback, begin, finish
+from paring.callbacks.context import Context
 from paring.export.runtime import Session
 from paring.export.verifying import predictions
 

@@ -11,7 +11,9 @@ prune:
   iterations: 200
 calibration:
   views: 2
+fold:
+  freeze_bn_delay: 0  # the teacher runs on its running statistics too
 optim:
-  lr: 0.01
+  lr: 0.003
 trainer:
   max_epochs: 1

@@ -7,6 +7,6 @@ defaults:
 prune:
   macs: 0.5
 optim:
-  lr: 0.05
+  lr: 0.015
 trainer:
   max_epochs: 3

@@ -2,12 +2,15 @@
 # 90% unstructured sparsity, in four epochs.
 defaults:
   - _cifar10
-  - override /prune: obs
+  - override /prune: gradual
   - override /distill: kd
 prune:
   sparsity: 0.9
+  initial_sparsity: 0.6
+  end_epoch: 2
   exclude: ["@first", "@last"]
 optim:
-  lr: 0.03
+  lr: 0.1
+  schedule: linear
 trainer:
   max_epochs: 4

@@ -39,6 +39,7 @@ from paring.app.redaction import redact
         ("data=folder data.root=nowhere", "nowhere|does not exist"),
         ("model=custom", "model._target_"),
         ("seed=0,1", "multirun"),
+        ("prune=asp prune.exclude.x=a", "overrides"),
         ("prune asp", "KEY=VALUE"),
     ],
 )
@@ -132,3 +133,39 @@ def test_credentials_are_redacted_and_settings_are_not(monkeypatch):
     }
     plain = {"class_token": False, "num_tokens": 4, "words": ["model.args={class_token:false}"]}
     assert redact(plain) == plain
+
+
+def test_a_secret_anywhere_in_an_overrides_key_hides_the_whole_value():
+    words = ["model.credentials.key=abc", "++model.password=two words"]
+    assert redact(words) == ["model.credentials.key=REDACTED", "++model.password=REDACTED"]
+    assert "abc" not in job_folder_name(words)
+
+
+def test_max_steps_alone_sets_no_limit_on_epochs():
+    assert config_of("trainer.max_steps=50")["trainer"]["max_epochs"] >= 50
+
+
+def test_a_users_own_config_yaml_does_not_replace_the_main_one(tmp_path):
+    (tmp_path / "config.yaml").write_text("other: project")
+    with pytest.warns(UserWarning, match="--config-name"):
+        assert config_of("quant=qat", config_dir=str(tmp_path))["quant"]["kind"] == "qat"
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("model.safetensors", "train hydra.run.dir={}"),
+        ("results.csv", "report {} -o {}"),
+        ("report.html", "train -m hydra.sweep.dir={}"),
+    ],
+)
+def test_a_users_own_files_are_never_overwritten(tmp_path, capsys, name, words):
+    (tmp_path / name).write_text("mine")
+    assert main(words.replace("{}", str(tmp_path)).split()) == 1
+    assert (tmp_path / name).read_text() == "mine" and str(tmp_path) in capsys.readouterr().err
+
+
+def test_an_override_narrows_a_ready_sweep_and_export_settings_make_jobs(tmp_path, capsys):
+    words = ["sweeps=sparsity", "seed=0", "prune.sparsity=7", "export.weight_storage=portable,int8", "experiment=null"]
+    assert main(["train", *words, f"hydra.sweep.dir={tmp_path}"]) == 1
+    assert "2 of 2 jobs failed" in capsys.readouterr().err and len(list(tmp_path.glob("*sparsity-7*"))) == 2

@@ -190,3 +190,64 @@ def test_post_training_quantization_trains_in_float():
     quantized, *_ = fit(paring.ASP(), paring.PTQ(rounding="nearest"), max_epochs=1)
     torch.testing.assert_close(quantized.net.fc.weight, floating.net.fc.weight)
     assert {row["weight_bits"] for row in paring.describe_layers(quantized.net)} == {8}
+
+
+class Scaling(Module):
+    """Makes its data in `setup`, and preprocesses in a transfer hook and in the step."""
+
+    def setup(self, stage):
+        self.loader = LOADER
+
+    def train_dataloader(self):
+        return self.loader
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return {"image": batch[0] / 10, "label": batch[1]}
+
+    def training_step(self, batch, batch_idx):
+        return F.cross_entropy(self.net(x=batch["image"] / 10), batch["label"])
+
+
+def test_calibration_sees_the_input_that_the_step_gives():
+    module = Scaling()
+    Trainer(max_epochs=0, callbacks=[paring.QAT()], logger=False, limit_val_batches=0, accelerator="cpu").fit(module)
+    assert 0.02 < 127 * float(module.net.stem[0].input_quantizer.step()) < 0.05
+
+
+def test_validating_before_fit_leaves_the_model_dense_and_says_so():
+    module = Module()
+    with pytest.warns(paring.ParingWarning, match="dense model"):
+        Trainer(callbacks=[paring.GradualPruning(0.9)], logger=False, accelerator="cpu").validate(module, LOADER)
+    torch.testing.assert_close(module.state_dict(), Module().state_dict(), rtol=0, atol=0)
+
+
+def test_a_second_fit_prunes_further_and_rival_callbacks_are_refused():
+    module = fit(paring.ASP(), max_epochs=1)[0]
+    assert masked_share(fit(paring.ASP(1, 4), module=module, max_epochs=1)[0].net) == 0.75
+    with pytest.raises(paring.ParingError, match="same slot"):
+        fit(paring.ASP(), paring.MagnitudePruning(0.5))
+
+
+class TwoOptimizers(Module):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        self.manual_backward(super().training_step(batch))
+        for optimizer in self.optimizers():
+            optimizer.step()
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(part.parameters(), 0.01) for part in (self.net.block, self.net.fc)]
+
+
+def test_no_update_is_missed_when_the_step_rises_by_two():
+    module = fit(paring.GradualPruning(0.9, mini_batch_pruning_frequency=5), module=TwoOptimizers())[0]
+    assert masked_share(module.net) == pytest.approx(0.9, abs=1e-3)
+
+
+def test_a_checkpoint_from_before_ptq_is_not_passed_off_as_quantized(tmp_path):
+    module, trainer, _ = fit(paring.PTQ(), paring.CompressedCheckpoint(tmp_path, "a"), max_epochs=1)
+    with pytest.raises(paring.ParingError, match="float"):
+        trainer.validate(module, LOADER, tmp_path / "a.ckpt")

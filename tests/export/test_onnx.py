@@ -110,3 +110,14 @@ def test_safetensors_load_into_the_plain_class(tmp_path):
     plain.load_state_dict(load_file(tmp_path / "model.safetensors"))
     torch.testing.assert_close(plain(x), model(x), rtol=0.02, atol=0.02)
     assert paring.check_sparsity(plain.block.conv1.weight)
+
+
+def test_a_norm_is_not_folded_where_its_parent_looks_in_between(tmp_path):
+    class Tapping(networks.Untraceable):
+        def forward(self, x):
+            tapped = self.stem[0](x if x.shape[-1] > 4 else -x)
+            return self.head(tapped + self.body(self.stem[1](tapped)))
+
+    model, x = settled(Tapping()), torch.randn(4, 3, 8, 8)
+    paring.export_onnx(model, x, tmp_path / "model.onnx")
+    torch.testing.assert_close(Session(tmp_path / "model.onnx")(x), model(x))

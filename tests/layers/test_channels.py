@@ -4,6 +4,7 @@ import pytest
 import torch
 from networks import Mobile, PreActivation, Residual, Shared, conv_bn, head, settled
 from torch import nn
+from torchvision.models import SwinTransformer
 
 import paring
 from paring.layers.macs import layer_macs
@@ -106,3 +107,11 @@ def test_permutation_keeps_the_function_and_lets_masks_keep_more(x, make):
         return sum((w * paring.nm_mask(w)).square().sum() / w.square().sum() for w in weights)
 
     assert kept(model) > kept(original)
+
+
+def test_a_swin_transformer_is_permuted_safely():
+    model = SwinTransformer([4, 4], 16, [2, 2], [2, 2], [4, 4], num_classes=3).eval()
+    x = torch.randn(2, 3, 32, 32)
+    expected = model(x)
+    paring.permute_channels(model, x)
+    torch.testing.assert_close(model(x), expected)

@@ -7,6 +7,7 @@ from running import fullest_group
 from torch import nn
 
 import paring
+from paring.analysis.accounting import zero_share
 from paring.layers.compressed import compressed_layers, masked_layers
 from paring.layers.plain import plain_state
 
@@ -132,3 +133,26 @@ def test_second_order_pruning_gives_the_same_weights_with_no_memory_to_cache_in(
     for model, memory in zip(models, (0, 100), strict=True):
         paring.prune_obs(model, batches, iterations=5, memory_mb=memory)
     torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=0)
+
+
+def test_pruning_again_never_undoes_a_pattern():
+    model = Residual()
+    paring.prune_nm(model)
+    paring.prune_magnitude(model, 0.3)
+    assert paring.check_sparsity(model.block.conv1.mask) and paring.describe_layers(model)[1]["pattern"] == "2:4"
+
+
+def test_blocks_reach_the_sparsity_in_weights_though_some_are_partial():
+    model = Mobile()
+    paring.prune_magnitude(model, 0.5, block=(1, 4))
+    assert zero_share(paring.describe_layers(model)) == pytest.approx(0.5, abs=1e-3)
+
+
+def test_a_subclass_keeps_its_own_methods():
+    class Measured(nn.Linear):
+        def zeros(self):
+            return int((self.weight == 0).sum())
+
+    model = nn.Sequential(Measured(8, 2))
+    paring.prune_nm(model)
+    assert model[0].zeros() == 8

@@ -1,5 +1,6 @@
 import copy
 import pickle
+import random
 
 import numpy as np
 import pytest
@@ -146,3 +147,33 @@ def test_weights_move_as_arrays_that_are_checked(x):
     paring.set_weights(target, arrays)
     arrays[0][:] = 0
     assert target(x).equal(source(x)) and source.stem[0].weight.any()
+
+
+class Habit(Residual):
+    def __init__(self, habit="none"):
+        super().__init__()
+        self.habit, self.kept = habit, None
+
+    def forward(self, x, gain=None):
+        with torch.set_grad_enabled(torch.is_grad_enabled() and self.habit != "no_grad"):
+            y = super().forward(x)
+        if self.habit == "attribute":
+            self.kept = y
+        if self.habit == "random" and self.training and random.random() < 0.5:
+            y = -y
+        return y if gain is None else y * gain
+
+
+@pytest.mark.parametrize("habit", ["no_grad", "attribute", "random", "optional"])
+def test_a_forward_that_a_graph_would_change_is_left_as_it_is(x, habit):
+    model = Habit(habit)
+    with pytest.warns(paring.ParingWarning, match="cannot be traced"):
+        paring.quantize(model, example_input=(x, torch.ones(1)) if habit == "optional" else x)
+    assert "forward" not in vars(model) and not isinstance(model.kept, torch.fx.Proxy)
+
+
+def test_an_optional_argument_is_never_dropped(x):
+    model = compressed(x, Habit)
+    assert model(x=x, gain=None).equal(model(x))
+    with pytest.raises(paring.ParingError, match="without gain"):
+        model(x, gain=2)

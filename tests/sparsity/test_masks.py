@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from paring import ParingError, calculate_density, check_sparsity, nm_mask
 from paring.sparsity.schedule import cubic_sparsity
-from paring.sparsity.unstructured import block_scores, expand_blocks, global_masks, ratio_mask, threshold_mask
+from paring.sparsity.unstructured import block_masks, global_masks, threshold_mask
 
 
 @st.composite
@@ -101,13 +101,12 @@ def test_global_masks_remove_exactly_the_smallest_and_empty_no_layer(tensors, sp
 
 @given(weights(), st.tuples(st.integers(1, 4), st.integers(1, 4)))
 def test_blocks_are_scored_by_their_mean_and_go_whole(weight, block):
-    scores = block_scores(weight.abs(), block)
-    mask = expand_blocks(ratio_mask(scores, 0.5), block, weight.shape)
+    (mask,) = block_masks([weight.abs()], 0.5, block)
     means = {True: [], False: []}
     for place in tiles(weight, *block):
         assert mask[place].all() or not mask[place].any()
         means[bool(mask[place].all())].append(float(weight[place].abs().mean()))
-    assert len(means[False]) == min(round(scores.numel() / 2), scores.numel() - 1)
+    assert len(means[True]) == 1 or abs((~mask).sum() - round(mask.numel() / 2)) <= block[0] * block[1] / 2
     assert max(means[False], default=0) <= min(means[True]) + 1e-3
 
 

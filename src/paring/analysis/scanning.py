@@ -44,7 +44,7 @@ class Scanner:
         images, self.labels = (torch.cat([batch[i] for batch in batches]) for i in (0, 1))
         source = copy.deepcopy(model)
         self.names = list(prunable_layers(source, exclude=exclude, example_input=images[:2]))
-        self.model = folded_copy(source)
+        self.model = folded_copy(source, images[:2])
         layout = faster_layout(self.model, images[:2])
         on_cpu = not next(self.model.parameters()).is_cuda
         size = max(_VALUES_PER_BATCH // images[0].numel(), 4) if on_cpu else len(batches[0][0])

@@ -24,6 +24,7 @@ from paring.app.validation import Config
 from paring.data.loading import Data
 from paring.errors import ParingError
 from paring.files import write_bytes
+from paring.layers.folding import reestimate_bn
 from paring.layers.running import faster_layout
 from paring.task import Classification, Optimization
 
@@ -64,6 +65,8 @@ def _train(config: Config, data: Data, model: nn.Module, checkpoint: Path, bars:
         seed=config["seed"],
         checkpoint=checkpoint if checkpoint.exists() else None,
     )
+    # After a short training the running statistics still lag behind the weights.
+    reestimate_bn(model.to(device), (images for images, _ in data.calibration(config["seed"], 1024)))
 
 
 def dense_baseline(config: Config, data: Data, bars: Bars) -> nn.Module:

@@ -41,7 +41,7 @@ def _parser(command: str) -> argparse.ArgumentParser:
         add("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
         add("-m", "--multirun", action="store_true", help="run each combination of comma-separated values")
         add("-cd", "--config-dir", help="a folder with configs of your own")
-        add("-cn", "--config-name", default="config", help="the main config file")
+        add("-cn", "--config-name", help="the main config file")
         add("-c", "--cfg", choices=["job", "hydra", "all"], help="print the config and stop")
         add("--resolve", action="store_true", help="with --cfg, resolve interpolations")
     elif command == "export":

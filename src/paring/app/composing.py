@@ -4,7 +4,9 @@ import codecs
 import hashlib
 import os
 import re
+import tempfile
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,9 +26,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from paring.app.defaults import CONF, ROOT, defaults_of
 from paring.app.records import Record, is_free, key_of
-from paring.app.redaction import redact_text
-from paring.app.validation import not_among, validate
-from paring.errors import ParingError
+from paring.app.redaction import redact_override
+from paring.app.validation import named_paths, not_among, validate
+from paring.errors import ParingError, ParingWarning
 from paring.files import read_text, write_text
 
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -37,35 +39,45 @@ class Request:
     command: str
     overrides: list[str]
     config_dir: str | None = None
-    config_name: str = "config"
+    config_name: str | None = None
 
     @property
     def flags(self) -> list[str]:
         folder = [] if self.config_dir is None else ["--config-dir", str(Path(self.config_dir).absolute())]
-        return folder + ([] if self.config_name == "config" else ["--config-name", self.config_name])
+        return folder + ([] if self.config_name is None else ["--config-name", self.config_name])
 
 
 def job_folder_name(overrides: Sequence[str]) -> str:
     """The same for the same recipe, whatever its place in a sweep, and with no `=`, which Hydra cannot parse."""
-    recipe = sorted(redact_text(o.lstrip("+")) for o in overrides if not is_free(key_of(o)))
+    named = [o for o in overrides if not is_free(key_of(o)) or key_of(o).startswith(("export.", "threads"))]
+    recipe = sorted(redact_override(override.lstrip("+")) for override in named)
     shown = sorted(recipe, key=lambda override: not override.startswith(("prune", "quant", "seed")))
     words = [re.sub(r"^[^=]*\.", "", override) for override in shown if "/" not in override]
     readable = "_".join(re.sub(r"[^\w.]+", "-", word, flags=re.ASCII).strip("-") for word in words)
     return f"{readable[:56]}_{hashlib.sha256(ascii(recipe).encode()).hexdigest()[:6]}".lstrip("_.")
 
 
-def _readable_by_hydra(folder: Path) -> Path:
-    """A clean copy if need be: after a byte-order mark, Hydra silently misses a `# @package` line."""
-    if not folder.is_dir():
+@contextmanager
+def _readable_by_hydra(request: Request) -> Iterator[Path | None]:
+    """The user's folder, or a passing copy: after a byte-order mark, Hydra silently misses a `# @package` line."""
+    if request.config_dir is None:
+        yield None
+        return
+    if not (folder := Path(request.config_dir).expanduser().absolute()).is_dir():
         raise ParingError(f"--config-dir {folder} is not a folder")
-    files = sorted([*folder.glob("*.y*ml"), *folder.glob("*/*.y*ml"), *folder.glob("*/*/*.y*ml")])
-    if not any(path.suffix == ".yml" or path.read_bytes().startswith(_MARKS) for path in files):
-        return folder
-    texts = {path.relative_to(folder).with_suffix(".yaml"): read_text(path) for path in files}
-    copy = Path(defaults_of("config")["cache_dir"], f"conf-{hashlib.sha256(ascii(texts).encode()).hexdigest()[:16]}")
-    for name, text in texts.items():
-        write_text(copy / name, text)
-    return copy.absolute()
+    found = sorted([*folder.glob("*.y*ml"), *folder.glob("*/*.y*ml"), *folder.glob("*/*/*.y*ml")])
+    files = [path for path in found if request.config_name or path.with_suffix("") != folder / "config"]
+    if files != found:
+        message = f"the config file in {folder} is not used; to make it the main config, add --config-name config"
+        warnings.warn(message, ParingWarning, stacklevel=1)
+    elif not any(path.suffix == ".yml" or path.read_bytes().startswith(_MARKS) for path in files):
+        yield folder
+        return
+    (cache := Path(defaults_of("config")["cache_dir"])).mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="conf-", dir=cache) as copy:  # where a cluster's nodes can read it
+        for path in files:
+            write_text(Path(copy, path.relative_to(folder)).with_suffix(".yaml"), read_text(path))
+        yield Path(copy).absolute()
 
 
 @contextmanager
@@ -77,12 +89,12 @@ def hydra_for(request: Request) -> Iterator[Hydra]:
     OmegaConf.register_new_resolver("paring_job", job_folder_name, replace=True)
     search = create_config_search_path(str(CONF))
     search.append("sweeps", f"file://{ROOT}", SearchPathQuery(provider="main"))
-    if request.config_dir is not None:  # first, so that a user's file wins over a shipped one of its name
-        folder = _readable_by_hydra(Path(request.config_dir).expanduser().absolute())
-        search.prepend("command-line", f"file://{folder}")
     GlobalHydra.instance().clear()
     try:
-        yield Hydra.create_main_hydra2("paring", search)
+        with _readable_by_hydra(request) as folder:
+            if folder is not None:  # first, so that a user's file wins over a shipped one of its name
+                search.prepend("command-line", f"file://{folder}")
+            yield Hydra.create_main_hydra2("paring", search)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
         text = str(error).partition("\nConfig search path")[0].partition("\nSee https")[0].strip()
         hint = "\nQuote a value that holds spaces, commas or =, as in \"data.root='my, images'\"."
@@ -105,7 +117,7 @@ def _for_hydra(hydra: Hydra, override: str) -> str:
         return override
     if options := [o for o in hydra.config_loader.get_group_options(name) if not o.startswith("_")]:
         for choice in value.split(",") if re.fullmatch(r"[\w,-]+", value) else ():
-            if choice not in options and (choice != "null" or name not in ("experiment", "sweeps")):
+            if choice not in options:
                 raise ParingError(not_among(f"{name}={choice} is not an option", choice, options))
         shipped = (CONF / name).is_dir() or name == "sweeps"
         return f"{name}={value}" if shipped else override
@@ -118,9 +130,17 @@ def prepared(hydra: Hydra, overrides: Sequence[str]) -> list[str]:
     return [_for_hydra(hydra, override) for override in overrides]
 
 
+def path_override(key: str, path: Path) -> str:
+    """As a user would have to type it."""
+    return f"{key}={quoted(str(path)) if ',' in str(path) else path}"
+
+
 def compose(hydra: Hydra, request: Request, *, multirun: bool = False) -> DictConfig:
-    mode = RunMode.MULTIRUN if multirun else RunMode.RUN
-    return hydra.compose_config(request.config_name, prepared(hydra, request.overrides), mode)
+    mode, overrides = RunMode.MULTIRUN if multirun else RunMode.RUN, prepared(hydra, request.overrides)
+    try:
+        return hydra.compose_config(request.config_name or "config", overrides, mode)
+    except (ValueError, TypeError) as error:
+        raise ParingError(f"cannot apply the overrides: {str(error).partition(chr(10))[0]}") from error
 
 
 def plain_values(composed: DictConfig) -> dict[str, Any]:
@@ -138,7 +158,11 @@ def plain_values(composed: DictConfig) -> dict[str, Any]:
 
 def record_of(request: Request, composed: DictConfig, settings: Any) -> Record:
     """`settings` is the `hydra` part of the config."""
-    given = [re.sub(r"^\+\+", "", override) for override in settings.overrides.task]
-    overrides = [override for override in given if key_of(override) != "sweeps"]
+    overrides = [override.removeprefix("++") for override in settings.overrides.task]
     choices = {group: choice for group, choice in settings.runtime.choices.items() if "/" not in group}
-    return Record(request.command, validate(plain_values(composed)), overrides, request.flags, choices)
+    config, files = validate(plain_values(composed)), {}
+    for key, path in named_paths(config).items():
+        if path.is_file():
+            with path.open("rb") as stream:
+                files[key] = hashlib.file_digest(stream, "sha256").hexdigest()[:16]
+    return Record(request.command, config, overrides, request.flags, choices, files=files)

@@ -3,7 +3,7 @@
 from paring.app.run_folder import RunFolder
 from paring.app.terminal import Bars, show_plan
 from paring.app.validation import Config
-from paring.callbacks.base import Context
+from paring.callbacks.context import Context
 from paring.data.loading import Data, first_samples
 from paring.files import read_mapping, write_json
 

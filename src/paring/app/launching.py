@@ -16,6 +16,7 @@ from paring.app.run_folder import RunFolder
 from paring.app.terminal import say
 from paring.app.validation import require_files
 from paring.errors import ParingError
+from paring.tracking.wandb_run import agent_run_id
 
 
 def run_job(record: Record, path: Path) -> None:
@@ -23,6 +24,7 @@ def run_job(record: Record, path: Path) -> None:
     folder = RunFolder(path)
     if not record.config["resume"] and not folder.checkpoint.exists():
         require_files(record.config)
+    record.run_id = record.run_id or agent_run_id()
     record.threads = record.config["threads"] or record.threads or int(os.environ.get("OMP_NUM_THREADS") or cores())
     with folder.claimed(record):
         if folder.summary.exists():
@@ -44,12 +46,15 @@ def run_job(record: Record, path: Path) -> None:
 
 
 def launch(command: str, args: argparse.Namespace) -> None:
-    request = Request(command, args.overrides, args.config_dir, args.config_name)
+    overrides = [o for o in args.overrides if o.lstrip("+") not in ("experiment=null", "sweeps=null")]
+    request = Request(command, overrides, args.config_dir, args.config_name)
     given = {key_of(override): override.partition("=")[2] for override in request.overrides}
     resuming = given.get("resume", "null") != "null"
     with hydra_for(request) as hydra:
         if args.cfg:
-            hydra.show_cfg(request.config_name, prepared(hydra, request.overrides), args.cfg, None, args.resolve)
+            hydra.show_cfg(
+                request.config_name or "config", prepared(hydra, request.overrides), args.cfg, None, args.resolve
+            )
             return
         multirun = args.multirun or "sweeps" in given
         # On resume the stored config decides, and the overrides are only compared with it.
@@ -61,7 +66,8 @@ def launch(command: str, args: argparse.Namespace) -> None:
                 raise ParingError("resume= is for one run. To continue a sweep, repeat it with its hydra.sweep.dir.")
             from paring.app.sweeping import run_sweep
 
-            run_sweep(hydra, request, Path(str(composed.hydra.sweep.dir)).expanduser().absolute())
+            folder = Path(str(composed.hydra.sweep.dir)).expanduser().absolute()
+            run_sweep(hydra, request, folder, dict(composed.hydra.sweeper.get("params") or {}))
             return
         path = Path(str(composed.hydra.run.dir)).expanduser().absolute()
         if composed.get("resume") is not None:

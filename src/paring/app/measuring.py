@@ -25,6 +25,7 @@ from paring.export.safetensors_file import export_safetensors
 from paring.export.verifying import broken_patterns, predictions, stored_sparsity
 from paring.layers.checkpoints import Checkpoint
 from paring.layers.macs import layer_macs
+from paring.layers.recipe import recipe_of
 from paring.layers.running import call, faster_layout
 
 
@@ -128,6 +129,7 @@ def export_and_measure(
         },
         "layers": layers,
         "skipped": skipped_layers(model),
+        "remarks": recipe_of(model).get("remarks", []),
         "command": record.shell_command(),
         "overrides": record.stored()["overrides"],
         "config": record.stored()["config"],

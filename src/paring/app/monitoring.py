@@ -8,6 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from paring.analysis.accounting import masked_share
 from paring.app.terminal import Bars, say
+from paring.callbacks.base import steps_per_epoch
 
 
 class Monitor(Callback):
@@ -53,7 +54,7 @@ class Monitor(Callback):
             values = {key: float(value) for key, value in trainer.callback_metrics.items() if key.startswith("val/")}
             self._record(trainer, {**values, "epoch": trainer.current_epoch + 1})
             if trainer.is_global_zero:
-                epoch = f"epoch {trainer.current_epoch + 1}/{trainer.max_epochs}"
+                epoch = f"epoch {trainer.current_epoch + 1}/{-(-self.total // steps_per_epoch(trainer))}"
                 say(f"{self.label}, {epoch}: validation accuracy {values['val/accuracy']:.2%}")
         self.restart_clock()
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-from paring.app.redaction import redact, redact_text
+from paring.app.redaction import redact, redact_override
 from paring.app.validation import Config
 
 FORMAT = 1
@@ -59,9 +59,17 @@ class Record:
     run_id: str = ""
     group: str | None = None
     threads: int = 0
+    files: dict[str, str] = field(default_factory=dict)
+    """A hash of each file that the config names."""
+
+    def changed_files(self, earlier: "Record") -> list[str]:
+        return [
+            f"  {key}: the file has changed" for key, now in self.files.items() if earlier.files.get(key, now) != now
+        ]
 
     def stored(self) -> dict[str, Any]:
         result: dict[str, Any] = {"format": FORMAT, **redact(asdict(self))}
+        result["overrides"] = [redact_override(override) for override in self.overrides]
         return result
 
     @classmethod
@@ -69,4 +77,4 @@ class Record:
         return cls(**{entry.name: stored[entry.name] for entry in fields(cls) if entry.name in stored})
 
     def shell_command(self) -> str:
-        return shlex.join(["paring", self.command, *self.flags, *map(redact_text, self.overrides)])
+        return shlex.join(["paring", self.command, *self.flags, *map(redact_override, self.overrides)])

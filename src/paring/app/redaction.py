@@ -23,6 +23,13 @@ def redact_text(text: str) -> str:
     return _USER_INFO.sub(REDACTED, text)
 
 
+def redact_override(override: str) -> str:
+    key, _, value = override.partition("=")
+    secret = any(_SECRET_NAME.search(part) for part in key.lstrip("+").split("."))
+    hidden = secret and value.lower() not in _HARMLESS and "${" not in value
+    return f"{key}={REDACTED}" if hidden else redact_text(override)
+
+
 def redact(value: Any, name: str = "") -> Any:
     """A copy of plain data without values of secret-sounding keys or variables, or passwords in URLs."""
     if _SECRET_NAME.search(name) and value is not None and not isinstance(value, bool):
@@ -31,4 +38,6 @@ def redact(value: Any, name: str = "") -> Any:
         return {key: redact(inner, str(key)) for key, inner in value.items()}
     if isinstance(value, list):
         return [redact(inner) for inner in value]
-    return redact_text(value) if isinstance(value, str) else value
+    if isinstance(value, str):
+        return redact_override(value) if re.match(r"[+\w.]+=", value) else redact_text(value)
+    return value

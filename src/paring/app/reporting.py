@@ -62,13 +62,12 @@ def close_scan(folder: RunFolder, tracker: Tracker) -> None:
     say(f"Every layer: {folder.path / 'report.html'}")
 
 
+def _table_beside(page: Path) -> Path:
+    return page.with_name("results.csv" if page.name == "report.html" else f"{page.stem}.csv")
+
+
 def _compare(runs: Sequence[Run], page: Path, failures: Mapping[str, str]) -> list[dict[str, Any]]:
-    write_report(
-        runs,
-        page,
-        page.with_name("results.csv" if page.name == "report.html" else f"{page.stem}.csv"),
-        failures,
-    )
+    write_report(runs, page, _table_beside(page), failures)
     points = aggregate(runs)
     rows = [
         (
@@ -107,4 +106,9 @@ def report_command(folders: Sequence[Path], page: Path | None) -> None:
     others = [folder for folder in folders if folder.resolve() != page.parent.resolve()]
     if page.name == "report.html" and RunFolder(page.parent).record_file.exists() and others:
         raise ParingError(f"{page} is a run's own report; choose another page with --out")
+    if page.suffix.lower() not in (".html", ".htm"):
+        raise ParingError(f"--out {page} must be an .html file; the CSV is written beside it")
+    for path, mark in ((page, b"<title>Paring: "), (_table_beside(page), b"run,seed,accuracy,")):
+        if path.exists() and mark not in path.read_bytes()[:400]:
+            raise ParingError(f"{path} exists and is not Paring's; choose another page with --out")
     _compare(find_runs(folders), page, {})

@@ -1,5 +1,6 @@
 """Getting a model back from any Paring checkpoint, and exporting it."""
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,13 @@ from paring.app.resuming import with_overrides
 from paring.app.run_folder import RunFolder
 from paring.app.terminal import say, warn
 from paring.app.validation import Config, validate
-from paring.errors import ParingError
+from paring.errors import ParingError, ParingWarning
 from paring.export.onnx_file import export_onnx
 from paring.export.runtime import Session
 from paring.export.safetensors_file import export_safetensors
 from paring.layers.adoption import uncompiled
 from paring.layers.checkpoints import Checkpoint, load_strictly, read_checkpoint, restore
-from paring.layers.running import evaluating, flat_output
+from paring.layers.running import probe
 from paring.models.building import call_target
 
 
@@ -54,6 +55,9 @@ def load(checkpoint: str | Path, model: nn.Module | None = None) -> nn.Module:
     compressed in place. For a LightningModule, pass the attribute that was compressed.
     """
     stored = _read(Path(checkpoint))
+    section = stored["paring"]
+    if section["recipe"].get("quant", {}).get("weight_type") == "fixed" and section.get("trained") is False:
+        warnings.warn("this checkpoint is from before quant=ptq acted, so it is float", ParingWarning, stacklevel=2)
     if model is None:
         run = stored["paring"].get("run")
         if run is None or run["config"]["model"]["kind"] == "custom":
@@ -105,11 +109,13 @@ def export_command(path: Path, overrides: Sequence[str], out: Path | None, input
         warn(f"this checkpoint is from step {stored['global_step']}, before the end of its training")
     source.pop("fingerprint", None)
     example = torch.randn(8, *shape, generator=torch.Generator().manual_seed(0))
+    try:
+        expected = probe(model, example)
+    except (RuntimeError, AssertionError) as error:
+        raise ParingError(f"the model cannot take inputs of shape {shape}: {error}") from error
     export_safetensors(model, out / "model.safetensors")
     export_onnx(model, example, out / "model.onnx", metadata=source, weight_storage=settings["weight_storage"])
-    with evaluating(model):
-        expected = flat_output(model(example))
     actual = Session(out / "model.onnx")(example).flatten()
-    error = float((actual - expected[: len(actual)]).norm() / expected.norm().clamp_min(1e-30))
+    distance = float((actual - expected[: len(actual)]).norm() / expected.norm().clamp_min(1e-30))
     say(f"Wrote {out / 'model.onnx'} and {out / 'model.safetensors'}")
-    (say if error < 0.1 else warn)(f"On random inputs, ONNX Runtime's output is {error:.2%} from PyTorch's.")
+    (say if distance < 0.1 else warn)(f"On random inputs, ONNX Runtime's output is {distance:.2%} from PyTorch's.")

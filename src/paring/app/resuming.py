@@ -10,7 +10,7 @@ from hydra._internal.hydra import Hydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
-from paring.app.composing import Request, compose, plain_values, prepared
+from paring.app.composing import Request, compose, path_override, plain_values, prepared
 from paring.app.records import Record, differences, flatten, is_free, key_of
 from paring.app.redaction import REDACTED
 from paring.app.run_folder import RunFolder
@@ -29,7 +29,7 @@ def resume_command(record: Record, folder: Path) -> str:
     stored = record.stored()["config"]
     values = dict(flatten(stored))
     repeats = [f"{key}={values[key] if key.endswith('._target_') else '...'}" for key in keys_to_repeat(stored)]
-    return shlex.join(["paring", record.command, f"resume={folder}", *repeats])
+    return shlex.join(["paring", record.command, path_override("resume", folder), *repeats])
 
 
 def _stored_record(source: Path) -> tuple[Record, Path | None]:

@@ -15,6 +15,8 @@ from paring.app.validation import validate
 from paring.errors import ParingError
 from paring.files import read_mapping, require_format, write_json, write_text
 
+_OUTPUTS = ("summary.json", "config.yaml", "model.safetensors", "model.onnx", "report.html", "results.csv",
+            "history.json", "sensitivity.json", "sensitivity.csv", "plan.json")  # fmt: skip
 _LOCK_SECONDS = 20  # a pre-empted job may still be saving
 
 
@@ -59,12 +61,14 @@ class RunFolder:
         """Take over the identity of the run that is here, if it is the same one."""
         earlier = self.record()
         if earlier is None:
-            if self.summary.exists() or (self.checkpoint.exists() and not record.config["resume"]):
-                raise ParingError(f"{self.path} holds another run's results; choose another hydra.run.dir")
+            found = [name for name in _OUTPUTS if (self.path / name).exists()]
+            if found := found + [self.checkpoint.name] * self.checkpoint.exists():
+                raise ParingError(f"{self.path} has a {found[0]}, which a run would overwrite; set hydra.run.dir")
             return
         # The data is checked by its fingerprint, wherever it now lies.
         changed = differences(validate(earlier.config), record.config, ("data.root",) * bool(record.config["resume"]))
         changed += [f"  command: {earlier.command} -> {record.command}"] * (earlier.command != record.command)
+        changed += [] if record.config["resume"] else record.changed_files(earlier)
         if not changed:
             record.run_id, record.group = earlier.run_id, earlier.group
             record.threads = record.config["threads"] or earlier.threads  # the order of sums depends on it

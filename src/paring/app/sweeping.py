@@ -4,6 +4,7 @@ import os
 import shlex
 import signal
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,10 +18,10 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig
 
 from paring.app.children import spawn
-from paring.app.composing import Request, prepared, quoted, record_of
+from paring.app.composing import Request, path_override, prepared, quoted, record_of
 from paring.app.process import SIGNALS, Interrupted, cores
 from paring.app.records import differences, key_of
-from paring.app.redaction import redact, redact_text
+from paring.app.redaction import redact, redact_override
 from paring.app.reporting import close_sweep
 from paring.app.run_folder import RunFolder, locked
 from paring.app.terminal import say
@@ -63,12 +64,13 @@ def _supervise(child: Any) -> int:
 def _job(request: Request, sweep: Path, composed: DictConfig) -> Outcome:
     settings = HydraConfig.get()
     folder = RunFolder(Path(settings.runtime.output_dir))
-    outcome = Outcome([redact_text(override.lstrip("+")) for override in settings.overrides.task])
+    outcome = Outcome([redact_override(override.lstrip("+")) for override in settings.overrides.task])
     label = f"Job {settings.job.num} ({folder.path.name})"
     try:
         record = record_of(request, composed, settings)
         outcome.config, earlier = redact(record.config), folder.record()
-        if folder.summary.exists() and earlier and not differences(validate(earlier.config), record.config):
+        same = earlier and not differences(validate(earlier.config), record.config) + record.changed_files(earlier)
+        if folder.summary.exists() and same:
             say(f"{label} has finished already")
             return outcome
     except ParingError as error:
@@ -94,16 +96,25 @@ def _guarded_job(request: Request, sweep: Path, composed: DictConfig) -> Outcome
     return _job(request, sweep, composed)
 
 
-def run_sweep(hydra: Hydra, request: Request, sweep: Path) -> None:
+def run_sweep(hydra: Hydra, request: Request, sweep: Path, listed: Mapping[str, object]) -> None:
+    """`listed` holds the parameters of a sweep file. They become overrides, unless the user gave that key."""
     kept = [override for override in request.overrides if key_of(override) != "hydra.sweep.dir"]
-    overrides = [*prepared(hydra, kept), f"hydra.sweep.dir={quoted(str(sweep))}", "hydra.mode=MULTIRUN"]
-    again = shlex.join(["paring", request.command, "-m", *request.flags, *kept, f"hydra.sweep.dir={sweep}"])
+    given = {key_of(override) for override in kept}
+    overrides = prepared(hydra, [*(f"{k}={v}" for k, v in listed.items() if key_of(k) not in given), *kept])
+    overrides += [f"hydra.sweep.dir={quoted(str(sweep))}", "hydra.mode=MULTIRUN"]
+    overrides += ["hydra.sweeper.params=null"] * bool(listed)
+    words = [*request.flags, *map(redact_override, kept), path_override("hydra.sweep.dir", sweep)]
+    again = shlex.join(["paring", request.command, "-m", *words])
+    if not (sweep / "multirun.yaml").exists() and any((sweep / n).exists() for n in ("report.html", "results.csv")):
+        raise ParingError(f"{sweep} has a report or results, which a sweep would overwrite; set hydra.sweep.dir")
     with locked(sweep, f"Waiting for another process to leave {sweep}", 20):
         try:
-            batches = hydra.multirun(request.config_name, partial(_guarded_job, request, sweep), overrides, False)
+            batches = hydra.multirun(
+                request.config_name or "config", partial(_guarded_job, request, sweep), overrides, False
+            )
         except (Interrupted, HydraException):
             if SIGNALS.pending or any(sweep.glob("*/run.json")):
-                say(f"Stopped. To go on: {redact_text(again)}")
+                say(f"Stopped. To go on: {again}")
             raise
         except Exception as error:
             if not type(error).__module__.startswith(("submitit", "joblib")):
@@ -118,6 +129,8 @@ def run_sweep(hydra: Hydra, request: Request, sweep: Path) -> None:
         finally:
             _remove_credentials(sweep / "multirun.yaml")
         outcomes: list[Outcome] = [job.return_value for batch in batches for job in batch]
+        if not outcomes:
+            raise ParingError("the sweep has no job")
         common = set.intersection(*(set(outcome.overrides) for outcome in outcomes))
         failures = {
             " ".join([f"job {number}", *(word for word in outcome.overrides if word not in common)]): outcome.error

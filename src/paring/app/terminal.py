@@ -102,7 +102,9 @@ def show_summary(summary: Mapping[str, Any]) -> None:
         f"{exported['integer_layers']} layers on integers and {exported['float_layers']} on floats."
     )
     by_reason: dict[tuple[str, str], list[str]] = {}
-    for entry in summary["skipped"]:
-        by_reason.setdefault((entry["method"], entry["reason"]), []).append(entry["name"])
-    for (method, reason), names in by_reason.items():
-        say(f"Skipped ({method}) {name_some(names, 4)}: {reason}")
+    for part in ("skipped", "remarks"):
+        for entry in summary[part]:
+            label = f"Skipped ({entry['method']})" if part == "skipped" else "Note on"
+            by_reason.setdefault((label, entry["reason"]), []).append(entry["name"])
+    for (label, reason), names in by_reason.items():
+        say(f"{label} {name_some(names, 4)}: {reason}")

@@ -82,8 +82,10 @@ def _settle(config: Config) -> None:
     """Fill in the values that depend on others, and refuse combinations that cannot work."""
     kinds, trainer = {group: config[group]["kind"] for group in schema.GROUPS}, config["trainer"]
     learners = [f"{g}={kinds[g]}" for g in ("prune", "ema", "distill") if kinds[g] in ("srste", "ema", "kd")]
+    if trainer["max_epochs"] is None and trainer["max_steps"] > 0:
+        trainer["max_epochs"] = trainer["max_steps"]  # no limit, since an epoch has at least one step
     if trainer["max_epochs"] is None:
-        trains = learners or kinds["prune"] != "none" or kinds["quant"] in ("qat", "lsq") or trainer["max_steps"] > 0
+        trains = learners or kinds["prune"] != "none" or kinds["quant"] in ("qat", "lsq")
         trainer["max_epochs"] = _DEFAULT_EPOCHS if trains or kinds["fold"] in ("fast", "exact") else 0
     if trainer["max_steps"] == 0:
         trainer["max_epochs"] = 0
@@ -115,7 +117,7 @@ def validate(raw: Mapping[str, Any]) -> Config:
     return config
 
 
-def require_files(config: Config) -> None:
+def named_paths(config: Config) -> dict[str, Path]:
     teacher = config["distill"].get("teacher")
     paths = {
         "weights": config["weights"],
@@ -123,6 +125,10 @@ def require_files(config: Config) -> None:
         "prune.sensitivities": config["prune"].get("sensitivities"),
         "distill.teacher": None if teacher in ("dense", "ema") else teacher,
     }
-    for key, path in paths.items():
-        if path is not None and not Path(path).exists():
+    return {key: Path(path) for key, path in paths.items() if path is not None}
+
+
+def require_files(config: Config) -> None:
+    for key, path in named_paths(config).items():
+        if not path.exists():
             raise ParingError(f"{key}={path} does not exist")

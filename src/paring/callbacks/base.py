@@ -1,22 +1,22 @@
-"""What all compression callbacks share: the model they act on, their data, and the order of their work."""
+"""What all compression callbacks share: the model they act on, and the order of their work."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
-from paring.errors import ParingError
+from paring.callbacks.context import Context, context_from
+from paring.errors import ParingError, ParingWarning
 from paring.layers.adoption import uncompiled
-from paring.layers.checkpoints import require_same_structure, section_for
+from paring.layers.checkpoints import apply_recipe, require_same_structure, section_for
 from paring.layers.compressed import COMPRESSED_TYPES
-from paring.layers.recipe import recipe_of
+from paring.layers.recipe import Recipe, recipe_of
 from paring.layers.running import Inputs
 
 
@@ -32,62 +32,6 @@ class Stage(IntEnum):
     AVERAGE = 6
 
 
-def first_item(batch: Any) -> Inputs:
-    if isinstance(batch, Tensor):
-        return batch
-    if isinstance(batch, list | tuple) and isinstance(batch[0], Tensor):
-        return batch[0]
-    raise ParingError("cannot tell the model's input from a batch; pass inputs=lambda batch: ... to the callback")
-
-
-def _ignore(*_: object) -> None:
-    return None
-
-
-@dataclass
-class Context:
-    """The data that one-off work may use. Each part is loaded on first use."""
-
-    train_batches: Callable[[], Iterable[Any]]
-    """The calibration sample, augmented as in training."""
-    validation_batches: Callable[[int], Sequence[tuple[Tensor, Tensor]]]
-    inputs_of: Callable[[Any], Inputs] = first_item
-    trains: bool = True
-    """Whether any training follows."""
-    progress: Callable[[str, int, int], None] = _ignore
-    findings: dict[str, Any] = field(default_factory=dict)
-    """Sensitivity tables and plans. A scan goes on from a table that it finds here."""
-    on_finding: Callable[[str], None] = _ignore
-
-    @cached_property
-    def batches(self) -> list[Any]:
-        return list(self.train_batches())
-
-    @property
-    def inputs(self) -> list[Inputs]:
-        return [self.inputs_of(batch) for batch in self.batches]
-
-    @cached_property
-    def example(self) -> Inputs:
-        for batch in self.train_batches():
-            example: Inputs = tree_map_only(Tensor, lambda t: t[:2].clone() if t.dim() else t, self.inputs_of(batch))
-            return example
-        raise ParingError("the training data has no batch")
-
-    def report(self, name: str, finding: Any) -> None:
-        self.findings[name] = finding
-        self.on_finding(name)
-
-
-def _take(loader: Iterable[Any], samples: int, inputs_of: Callable[[Any], Inputs]) -> Iterator[Any]:
-    for batch in loader:
-        yield batch
-        inputs = inputs_of(batch)
-        samples -= len(inputs[0] if isinstance(inputs, tuple) else inputs)
-        if samples <= 0:
-            return
-
-
 @contextmanager
 def _own_randomness() -> Iterator[None]:
     """Every rank, and every restart, draws the same sample, and training's own stream is not disturbed."""
@@ -100,13 +44,22 @@ class CompressionCallback(Callback):
     """A method. Subclasses do one-off work in `apply` and `finish`, and the rest in Lightning's hooks.
 
     module   the attribute of the LightningModule to compress; by default its only child with layers, or itself
-    inputs   maps a batch to the model's input (a tensor, or a tuple of arguments); by default `batch[0]`
+    inputs   maps a batch to the model's input (a tensor, or a tuple of arguments); by default, what the
+             module's `training_step` is seen to pass
     data     batches for calibration; by default the first `samples` samples of the training loader
     """
 
     stage: Stage
     model: nn.Module
     context: Context
+    settings: str
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        method = super().__new__(cls)
+        plain = (int, float, str, list, tuple, dict)
+        given = {**{str(index): value for index, value in enumerate(args)}, **kwargs, "data": None}
+        method.settings = repr({key: value for key, value in given.items() if isinstance(value, plain)})
+        return method
 
     def __init__(
         self,
@@ -136,16 +89,34 @@ class CompressionCallback(Callback):
         return methods_of(trainer)[0] is self
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        methods = methods_of(trainer)
         if not self._leads(trainer):
             return
+        _require_supported(trainer)
+        methods = methods_of(trainer)
         options = _shared_options(methods)
-        model = uncompiled(pl_module.get_submodule(_module_name(pl_module, options.get("module"))))
-        if all(getattr(method, "model", None) is model for method in methods):
-            return
-        model.to(trainer.strategy.root_device)
-        with _own_randomness():
-            begin(methods, model, _context_from(trainer, pl_module, options, trains=stage == "fit"))
+
+        def after_setup(**_: object) -> None:
+            if is_overridden("configure_model", pl_module):
+                pl_module.configure_model()  # which Lightning requires to be repeatable
+            model = uncompiled(pl_module.get_submodule(_module_name(pl_module, options.get("module"))))
+            context = context_from(trainer, pl_module, model, options)
+            if stage == "fit":
+                _forget_changed(methods, model.to(trainer.strategy.root_device))
+                with _own_randomness():
+                    begin(methods, model, context)
+                return
+            for method in methods:  # only `fit` compresses; otherwise a checkpoint gives the structure
+                method.attach(model, context)
+            _after_next(pl_module, "on_load_checkpoint", lambda c: apply_recipe(model, _recipe_in(c)))
+
+        _after_next(pl_module, "setup", after_setup)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._leads(trainer) and stage != "fit":
+            vars(pl_module).pop("on_load_checkpoint", None)
+            if not recipe_of(self.model).get("applied"):
+                message = f"{stage} ran on the dense model: it is compressed by fit, with max_epochs=0 if need be"
+                warnings.warn(message, ParingWarning, stacklevel=1)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._leads(trainer):
@@ -169,7 +140,21 @@ class CompressionCallback(Callback):
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._leads(trainer):
-            require_same_structure(recipe_of(self.model), checkpoint.get("paring", {}).get("recipe", {}))
+            require_same_structure(recipe_of(self.model), _recipe_in(checkpoint))
+
+
+def _recipe_in(checkpoint: dict[str, Any]) -> Recipe:
+    recipe: Recipe = checkpoint.get("paring", {}).get("recipe", {})
+    return recipe
+
+
+def _forget_changed(methods: Sequence[CompressionCallback], model: nn.Module) -> None:
+    """A second fit with other settings, such as a higher sparsity, does its one-off work again."""
+    earlier, applied = vars(model).setdefault("_paring_settings", {}), recipe_of(model).get("applied", [])
+    for method in methods:
+        if earlier.get(method.state_key, method.settings) != method.settings and method.state_key in applied:
+            applied.remove(method.state_key)
+        earlier[method.state_key] = method.settings
 
 
 def methods_of(trainer: Trainer) -> list[CompressionCallback]:
@@ -180,6 +165,8 @@ def begin(methods: Sequence[CompressionCallback], model: nn.Module, context: Con
     """Do the one-off work that the model's recipe does not list as done."""
     applied = recipe_of(model).setdefault("applied", [])
     for method in methods:
+        if len(rivals := [type(other).__name__ for other in methods if other.stage == method.stage]) > 1:
+            raise ParingError(f"{' and '.join(rivals)} would fill the same slot; use one of them")
         method.attach(model, context)
     for method in sorted(methods, key=lambda method: method.stage):
         if method.state_key not in applied:
@@ -224,27 +211,23 @@ def _module_name(pl_module: LightningModule, given: str | None) -> str:
     return ""
 
 
-def _context_from(trainer: Trainer, pl_module: LightningModule, options: dict[str, Any], trains: bool) -> Context:
-    inputs_of = options.get("inputs", first_item)
+def _after_next(pl_module: LightningModule, hook: str, work: Callable[..., None]) -> None:
+    """Run `work` once, after the module's own hook. No callback hook comes at these points."""
+    original = getattr(pl_module, hook)
 
-    def loader(*loops: Any) -> Iterable[Any]:
-        # Lightning has no public way to reach the loaders as early as `setup`, where surgery must happen.
-        for source in (loop._data_source for loop in loops):
-            if source.is_defined():
-                found = source.dataloader()
-                return found[0] if isinstance(found, list) and hasattr(found[0], "dataset") else found  # type: ignore[no-any-return]
-        raise ParingError("this method needs data, but the trainer has no such loader; pass data= to the callback")
+    def wrapper(*args: Any, **kwargs: Any) -> None:
+        delattr(pl_module, hook)
+        original(*args, **kwargs)
+        work(*args, **kwargs)
 
-    def train_batches() -> Iterable[Any]:
-        # Outside `fit` the data serves to find the structure, and a checkpoint gives the numbers.
-        loops = [trainer.fit_loop] if trains else [trainer._active_loop]
-        return _take(options["data"] if "data" in options else loader(*loops), options.get("samples", 1024), inputs_of)
+    setattr(pl_module, hook, wrapper)
 
-    def validation_batches(samples: int) -> list[tuple[Tensor, Tensor]]:
-        loop = trainer.fit_loop.epoch_loop.val_loop if trains else trainer._active_loop
-        return [(inputs_of(batch), batch[1]) for batch in _take(loader(loop), samples, inputs_of)]
 
-    return Context(train_batches, validation_batches, inputs_of, trains and trainer.max_epochs != 0)
+def _require_supported(trainer: Trainer) -> None:
+    if trainer.precision.endswith("-true") and trainer.precision != "32-true":
+        raise ParingError(f"precision={trainer.precision} is not supported; use 32-true, bf16-mixed or 16-mixed")
+    if getattr(trainer.strategy, "_start_method", "popen") != "popen":
+        raise ParingError("ddp_spawn and ddp_notebook would hand back an uncompressed model; use strategy='ddp'")
 
 
 def steps_per_epoch(trainer: Trainer) -> int:

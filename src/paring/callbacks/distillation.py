@@ -49,18 +49,16 @@ class Distillation(CompressionCallback):
         self.stored: dict[str, Tensor] = {}
         self.teacher: nn.Module | None = None
         self.step = 0
+        self.keeps_weights = False  # true for a copy of the model, which a restarted program may not have
 
     def apply(self) -> None:
         if self.source == "dense":
             self.source = copy.deepcopy(self.model)
             self.keeps_weights = True
 
-    keeps_weights = False
-    """The teacher is a copy of a model whose weights a restarted program may not have."""
-
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.source == "dense":
-            raise ParingError("the model is compressed already, so pass the dense model as teacher=")
+            raise ParingError("the model is compressed already, so pass a dense one as teacher=; a checkpoint fills it")
         teacher = copy.deepcopy(self.source if isinstance(self.source, nn.Module) else self.model)
         if self.stored:
             teacher.load_state_dict(self.stored)
@@ -69,7 +67,7 @@ class Distillation(CompressionCallback):
         if self.source != "ema":
             teacher = copy.deepcopy(teacher)
             adopt(teacher, self.context.example)
-            teacher = folded_copy(teacher)
+            teacher = folded_copy(teacher, self.context.example)
         self.teacher = teacher
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
@@ -92,3 +90,4 @@ class Distillation(CompressionCallback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.stored = state_dict["teacher"]
+        self.keeps_weights |= bool(self.stored)

@@ -7,7 +7,8 @@ from lightning.pytorch import LightningModule, Trainer
 
 from paring.callbacks.base import CompressionCallback, Stage, total_steps
 from paring.errors import ParingError, require_choice
-from paring.layers.folding import fold_bn, freeze_bn, reestimate_bn
+from paring.layers.folding import fold_bn, folded_norms, freeze_bn, reestimate_bn
+from paring.layers.recipe import recipe_of
 
 _AUTO_FREEZE = 0.8  # of the training
 
@@ -47,6 +48,8 @@ class BNFolding(CompressionCallback):
         self.freeze_bn(False)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if len(folded_norms(self.model)) != len(recipe_of(self.model)["fold"]["pairs"]):
+            raise ParingError("folded batch norms have been replaced; BNFolding cannot work with sync_batchnorm")
         self.freeze_at = int(total_steps(trainer) * _AUTO_FREEZE + 0.5) if self.delay == "auto" else self.delay
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:

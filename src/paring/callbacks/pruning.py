@@ -1,5 +1,7 @@
 """When masks are set and moved."""
 
+import warnings
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -8,8 +10,9 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from paring.callbacks.base import CompressionCallback, Stage, steps_per_epoch, total_steps
-from paring.errors import ParingError
+from paring.errors import ParingError, ParingWarning
 from paring.layers import pruning
+from paring.layers.adoption import adopt
 from paring.layers.compressed import masked_layers
 from paring.layers.permuting import permute_channels
 from paring.layers.running import Inputs
@@ -63,22 +66,21 @@ class MagnitudePruning(_Pruning):
         self.window, self.frequency = (start_epoch, end_epoch), mini_batch_pruning_frequency
         self.updates = range(1)
 
-    def _targets(self, layers: pruning.Layers) -> float | dict[str, float] | None:
-        if isinstance(self.sparsity, Mapping):
-            return pruning.layer_ratios(self.model, layers, self.sparsity)
-        return self.sparsity
+    def _chosen(self) -> tuple[pruning.Layers, float | dict[str, float] | None]:
+        layers = pruning.prunable_layers(self.model, **self.selection)
+        if not isinstance(self.sparsity, Mapping):
+            return layers, self.sparsity
+        ratios = pruning.layer_ratios(self.model, layers, self.sparsity)
+        return {name: layers[name] for name in ratios}, ratios
 
     def apply(self) -> None:
-        layers = pruning.prunable_layers(self.model, example_input=self.context.example, **self.selection)
-        if isinstance(targets := self._targets(layers), dict):
-            layers = {name: layers[name] for name in targets}
-        pruning.open_masks(self.model, layers)
+        adopt(self.model, self.context.example)
+        pruning.open_masks(self.model, self._chosen()[0])
         if not self.context.trains or (self.window[0] == 0 and self.initial is None):
             self._update(1.0, last=True)
 
     def _update(self, progress: float, *, last: bool) -> None:
-        layers = masked_layers(self.model)
-        targets = self._targets(layers)
+        layers, targets = self._chosen()
         if (initial := self.initial) is not None and isinstance(targets, dict):
             targets = {name: cubic_sparsity(progress, min(initial, end), end) for name, end in targets.items()}
         elif initial is not None and isinstance(targets, int | float):
@@ -96,12 +98,18 @@ class MagnitudePruning(_Pruning):
             raise ParingError(f"start_epoch={start} is past the end of training, so nothing would be pruned")
         stop = first + round((total - first) * _DEFAULT_WINDOW) if end is None else min(round(end * epoch), total)
         self.updates = update_steps(first, stop, self.frequency)
+        self.done = bisect_left(self.updates, trainer.global_step)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        step, updates = trainer.global_step, self.updates
-        if step in updates and batch_idx % trainer.accumulate_grad_batches == 0:
-            progress = updates.index(step) / (len(updates) - 1) if len(updates) > 1 else 1.0
-            self._update(progress, last=step == updates[-1])
+        # With several optimizers the step rises by more than one, and can pass over an update.
+        due, count = bisect_right(self.updates, trainer.global_step), len(self.updates)
+        if due > self.done:
+            self.done = due
+            self._update((due - 1) / (count - 1) if count > 1 else 1.0, last=due == count)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self.settled(trainer):
+            warnings.warn("training ended before pruning reached its target", ParingWarning, stacklevel=1)
 
     def settled(self, trainer: Trainer) -> bool:
         steady = self.initial is None and not self.regrow and self.options["threshold"] is None
@@ -204,7 +212,8 @@ class SRSTE(_Patterned):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if batch_idx % trainer.accumulate_grad_batches == 0:
             for layer in masked_layers(self.model).values():
-                pruning.set_mask(layer, nm_mask(layer.raw_weight, self.n, self.m, self.mask_algo))
+                if layer.straight_through:
+                    pruning.set_mask(layer, nm_mask(layer.raw_weight, self.n, self.m, self.mask_algo))
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         super().on_before_optimizer_step(trainer, pl_module, optimizer)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from lightning.pytorch import LightningModule, Trainer
 
 from paring.analysis import budgets
 from paring.analysis.probes import probes_for
@@ -12,7 +13,7 @@ from paring.callbacks.scans import table_for
 from paring.errors import ParingError, require_choice
 from paring.layers.adoption import adopt
 from paring.layers.calibration import calibrate, round_weights
-from paring.layers.quantizing import layer_bits, quantize
+from paring.layers.quantizing import layer_bits, quantize, quantizers_of
 from paring.layers.selection import per_layer, select
 from paring.quantization.ranges import RANGE_METHODS
 
@@ -110,3 +111,10 @@ class PTQ(QAT):
         self._calibrate()
         if self.rounding == "gptq":
             round_weights(self.model, self.context.inputs)
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        quantizers = quantizers_of(self.model)
+        if trainer.state.fn != "fit" and not all(quantizer.calibrated for quantizer in quantizers):
+            raise ParingError("this checkpoint is float, since PTQ acts when fit ends; save one after fit")
+
+    on_validation_start = on_predict_start = on_test_start

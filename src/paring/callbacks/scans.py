@@ -6,7 +6,7 @@ from pathlib import Path
 from paring.analysis.probes import Probe
 from paring.analysis.scanning import Scanner
 from paring.analysis.tables import Table, read_table, require_match
-from paring.callbacks.base import Context
+from paring.callbacks.context import Context
 
 
 def table_for(

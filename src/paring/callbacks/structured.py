@@ -75,7 +75,9 @@ class ChannelPruning(CompressionCallback):
         return budgets.bisect(curves, counts_at, lambda counts: planner.macs_left(counts) <= macs)
 
     def apply(self) -> None:
-        batches = self.context.batches if self.options["score"] == "taylor" else ()
+        batches = self.context.batches if self.options["score"] == "taylor" else []
+        if batches and self.options["loss"] is classification_loss:
+            batches = [(inputs, batch[1]) for inputs, batch in zip(self.context.inputs, batches, strict=True)]
         planner = ChannelPlanner(self.model, self.context.example, batches=batches, **self.options)
         if self.macs is None:
             counts = planner.rounded(dict.fromkeys(planner.order, self.sparsity or 0.0))

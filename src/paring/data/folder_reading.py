@@ -120,6 +120,11 @@ def read_folder(
         raise ParingError(f"no image of the {name_some(empty)} split can be read")
     native = (int(read["native"][0]), int(read["native"][1])) if len(read["native"]) else None
     preprocessing = wanted.resolved(native, 3)
+    if wanted.size is None and preprocessing.size != native:
+        why = "of mixed sizes" if native is None else "large for this model"
+        listing.notes.append(
+            f"The images are {why}, so they are scaled to {wanted.usual_size} px; see data.image_size."
+        )
 
     def read_one(index: int) -> Pixels:
         try:

@@ -10,6 +10,7 @@ from paring.export.operators import clip, dequantize_linear, quantize_linear
 from paring.layers.compressed import CompressedLayer, Deployed, compressed_layers, per_row
 from paring.layers.plain import folded_copy
 from paring.layers.recipe import recipe_of
+from paring.layers.running import Inputs
 from paring.quantization.quantizers import ActivationQuantizer
 
 WEIGHT_STORAGE = ("portable", "int8")
@@ -120,9 +121,9 @@ def _weight_type(layer: CompressedLayer, source: nn.Module | None, storage: str)
 
 
 @torch.no_grad()
-def deployable(model: nn.Module, weight_storage: str = "portable") -> nn.Module:
+def deployable(model: nn.Module, example: Inputs, weight_storage: str = "portable") -> nn.Module:
     require_choice("weight_storage", weight_storage, WEIGHT_STORAGE)
-    twin = folded_copy(model).cpu().float().to(memory_format=torch.contiguous_format)
+    twin = folded_copy(model, example).cpu().float().to(memory_format=torch.contiguous_format)
     layers = compressed_layers(twin)
     weights = {layer: layer.deployed() for layer in layers.values()}
     plan = recipe_of(twin).get("quant", {}).get("plan", {"quantizers": {}})

@@ -161,7 +161,7 @@ def export_onnx(
         adopt(model, args)
     if not all(quantizer.active for quantizer in quantizers_of(model)):
         warnings.warn("the quantizers are not calibrated yet, so the file is float", ParingWarning, stacklevel=2)
-    stored = deployable(model, weight_storage)
+    stored = deployable(model, args, weight_storage)
     with torch.no_grad():
         if not flat_output(stored(*args)).isfinite().all():
             raise ParingError("the model gives NaN or infinite outputs, so it was not exported")

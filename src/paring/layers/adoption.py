@@ -94,12 +94,18 @@ def _read_without_example(model: nn.Module, layers: dict[str, nn.Module]) -> set
     return {name for name in layers if f"{name}.weight" in targets}
 
 
+def _compressed_type(own: type, plain: type[nn.Module]) -> type:
+    """A user's subclass keeps its own methods."""
+    compressed = COMPRESSED_TYPES[plain]
+    return compressed if own.__module__.startswith("torch.") else type(own.__name__, (compressed, own), {})
+
+
 def install_layers(model: nn.Module, entries: dict[str, dict[str, bool]]) -> None:
     """Change the class of each layer in place, so that its parameters, hooks and references all stay."""
     first_holder: dict[int, CompressedLayer] = {}
     for name, entry in entries.items():
         layer = model.get_submodule(name)
-        layer.__class__ = COMPRESSED_TYPES[plain_type(layer)]
+        layer.__class__ = _compressed_type(type(layer), plain_type(layer))
         assert isinstance(layer, CompressedLayer)
         layer.open_slots()
         layer.exposed = entry["exposed"]

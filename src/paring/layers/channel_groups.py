@@ -7,8 +7,11 @@ import copy
 import math
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -56,6 +59,19 @@ def _add_member(group: ChannelGroup, name: str, module: nn.Module, side: str, pa
             group.parts = math.lcm(group.parts, int(getattr(module, "groups", 1)))
 
 
+def _bound_index_maps(graph: Any, widest: int) -> None:
+    """Around a transformer's reshapes the index maps feed on each other, until memory runs out."""
+
+    def bounded(mapping: Callable[[list[Any]], list[Any]], indices: list[Any]) -> list[Any]:
+        if len(mapped := mapping(indices)) > widest or any(not 0 <= index.idx < widest for index in mapped):
+            raise OverflowError
+        return mapped
+
+    for node in graph.module2node.values():
+        for dependency in node.dependencies:
+            dependency.index_mapping = [m and partial(bounded, m) for m in dependency.index_mapping]
+
+
 def channel_groups(model: nn.Module, example_input: Inputs) -> list[ChannelGroup]:
     import torch_pruning
 
@@ -68,6 +84,7 @@ def channel_groups(model: nn.Module, example_input: Inputs) -> list[ChannelGroup
         warnings.simplefilter("ignore")
         graph = torch_pruning.DependencyGraph().build_dependency(twin, arguments(twin, example_input), verbose=False)
 
+    _bound_index_maps(graph, max(width_of(module, side) or 0 for module in names for side in ("in", "out")))
     groups: list[ChannelGroup] = []
     covered: set[str] = set()
     for root, name in names.items():
@@ -78,9 +95,11 @@ def channel_groups(model: nn.Module, example_input: Inputs) -> list[ChannelGroup
         groups.append(group)
         try:
             prune = graph.get_pruner_of_module(root).prune_out_channels
-            items = graph.get_pruning_group(root, prune, list(range(group.width))).items
-        except Exception as error:  # its index maps fail in many ways on reshapes that it does not know
-            group.obstacle = f"Torch-Pruning cannot follow its channels ({type(error).__name__})"
+            # It would work out its index maps again for each group, slowly and without the bounds.
+            with patch.object(torch_pruning.dependency.index_mapping, "update_index_mapping"):
+                items = graph.get_pruning_group(root, prune, list(range(group.width))).items
+        except Exception:  # its index maps fail in many ways on reshapes that it does not know
+            group.obstacle = "Torch-Pruning cannot follow its channels"
             continue
         found: dict[tuple[nn.Module, str], set[tuple[int, int]]] = {}
         for item in items:

@@ -14,7 +14,7 @@ from paring.layers.adoption import adopt, uncompiled
 from paring.layers.channel_edits import is_depthwise, remove_channels, undone, width_of
 from paring.layers.channel_groups import ChannelGroup, channel_groups, scrambled
 from paring.layers.macs import layer_macs
-from paring.layers.recipe import note_skipped, recipe_of
+from paring.layers.recipe import note_remark, note_skipped, recipe_of
 from paring.layers.running import Inputs, call, evaluating, in_mode, probe, same_output
 from paring.layers.second_order import refit_without_inputs
 from paring.layers.selection import matching, nothing_to_do
@@ -97,7 +97,7 @@ def _weight_scores(model: nn.Module, group: ChannelGroup, score: str) -> Tensor:
         scales = [m.weight.abs()[c].sum(1) for m, c in modules if isinstance(m, _BatchNorm) and m.affine]
         if scales:
             return torch.stack(scales).sum(0) / torch.stack(scales).sum().clamp_min(1e-30)
-        note_skipped(model, group.root, "bn_scale", "it has no batch norm, so it was scored by L1")
+        note_remark(model, group.root, "scored by L1: it has no batch norm")
     total = []
     for side in ("out", "in"):
         for name, _, channels in group.layers(model, side):

@@ -71,7 +71,7 @@ class CompressedLayer(nn.Module):
 
     def visible_weight(self) -> Any:
         raw = self.__getattr__(self.weight_name)  # a proxy while torch.fx traces
-        return self.deployed().weight if self.exposed and not isinstance(raw, fx.Proxy) else raw
+        return self.deployed(observe=True).weight if self.exposed and not isinstance(raw, fx.Proxy) else raw
 
     def operate(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """The plain conv or linear operation."""

@@ -46,7 +46,7 @@ class Sampler:
         self.pairs = find_pairs(model)
         self.graph: fx.Graph | None = None
         try:
-            self.graph = trace(model)
+            self.graph = trace(model, batches[0])
         except UntraceableError:
             return
         self.cursors = [Cursor(m, self.graph, batches, memory_mb / 2) for m in (model, self.dense)]

@@ -5,10 +5,12 @@ import copy
 import torch
 from torch import Tensor, nn
 
+from paring.layers.calibration import in_float
 from paring.layers.compressed import compressed_layers, per_row
 from paring.layers.folding import find_pairs, install_folds
 from paring.layers.norm import norm_scale
 from paring.layers.recipe import recipe_of
+from paring.layers.running import Inputs, probe, same_output
 
 _SLOTS = ("weight_quantizer.", "activations.")
 
@@ -30,11 +32,16 @@ def plain_state(model: nn.Module) -> dict[str, Tensor]:
     return {name: tensor.detach().cpu().contiguous().clone() for name, tensor in state.items()}
 
 
-def folded_copy(model: nn.Module) -> nn.Module:
-    """An evaluation copy in which every batch norm that can fold without changing a grid is folded."""
+def folded_copy(model: nn.Module, example: Inputs) -> nn.Module:
+    """An evaluation copy in which every batch norm that can fold without changing a grid is folded.
+
+    If that changes the output, because a parent that cannot be traced looks between a pair, none is.
+    """
     twin = copy.deepcopy(model).eval()
     layers = compressed_layers(twin)
     done = recipe_of(twin).get("fold", {}).get("pairs", {})
     pairs = {c: n for c, n in find_pairs(twin).items() if c not in done and layers[c].weight_quantizer is None}
-    install_folds(twin, {"exact": False, "pairs": pairs})
-    return twin
+    with in_float(twin):
+        expected = probe(twin, example)
+        install_folds(twin, {"exact": False, "pairs": pairs})
+        return twin if same_output(expected, probe(twin, example)) else copy.deepcopy(model).eval()

@@ -59,7 +59,9 @@ def open_masks(
     model: nn.Module, layers: Layers, pattern: dict[str, int] | None = None, *, straight_through: bool = False
 ) -> None:
     """Give `layers` masks that keep everything, and record the N:M pattern that they promise."""
-    install_masks(model, {name: {"pattern": pattern, "straight_through": straight_through} for name in layers})
+    earlier = recipe_of(model).get("masks", {})  # masks only lose weights, so an earlier pattern still holds
+    patterns = {name: pattern or earlier.get(name, {}).get("pattern") for name in layers}
+    install_masks(model, {name: {"pattern": p, "straight_through": straight_through} for name, p in patterns.items()})
 
 
 def nm_pattern(n: int, m: int, mask_algo: str) -> dict[str, int]:
@@ -97,24 +99,20 @@ def magnitude_masks(
     scope: str = "global",
     block: Sequence[int] = (1, 1),
 ) -> dict[str, Tensor]:
-    """Masks by magnitude. Weights that are masked already go first, so they never come back by accident."""
-    scores = []
-    for layer in layers.values():
-        magnitude = layer.raw_weight.abs()
-        score = magnitude if layer.mask is None else torch.where(layer.mask, magnitude, -1e-30)
-        scores.append(unstructured.block_scores(score, block))
-    if threshold is not None:
-        masks = [unstructured.threshold_mask(score, threshold) for score in scores]
-    elif isinstance(sparsity, Mapping):
-        masks = [unstructured.ratio_mask(s, sparsity[name]) for name, s in zip(layers, scores, strict=True)]
-    else:
-        assert sparsity is not None
-        groups = [scores] if scope == "global" else [[score] for score in scores]
-        masks = [mask for group in groups for mask in unstructured.global_masks(group, sparsity)]
-    return {
-        name: unstructured.expand_blocks(mask, block, layer.raw_weight.shape)
-        for (name, layer), mask in zip(layers.items(), masks, strict=True)
+    """Masks by magnitude. Weights that are masked already go first, and stay masked."""
+    kept = {
+        name: torch.ones_like(m.raw_weight, dtype=torch.bool) if m.mask is None else m.mask
+        for name, m in layers.items()
     }
+    scores = {name: torch.where(kept[name], layer.raw_weight.abs(), -1e-30) for name, layer in layers.items()}
+    if threshold is not None:
+        masks = {name: unstructured.threshold_mask(score, threshold, block) for name, score in scores.items()}
+    elif isinstance(sparsity, Mapping) or scope == "uniform":
+        ratios = sparsity if isinstance(sparsity, Mapping) else dict.fromkeys(layers, sparsity or 0.0)
+        masks = {name: unstructured.block_masks([score], ratios[name], block)[0] for name, score in scores.items()}
+    else:
+        masks = dict(zip(scores, unstructured.block_masks(list(scores.values()), sparsity or 0.0, block), strict=True))
+    return {name: mask & kept[name] for name, mask in masks.items()}
 
 
 def require_magnitude_options(

@@ -54,7 +54,7 @@ def install_quantizers(model: nn.Module, entry: dict[str, Any]) -> None:
 def _traced_plan(model: nn.Module, bits: dict[str, int], other_bits: int, example: Inputs | None) -> Any:
     """Plan from the graph, having checked that the graph can stand in for the model's own forward."""
     with in_mode(model, training=False):
-        graph = trace(model)
+        graph = trace(model, example)
     plan = asdict(plan_tensors(model, graph, bits, other_bits))
     RewiredForward(model, plan)
     if example is not None:

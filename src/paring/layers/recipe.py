@@ -6,6 +6,7 @@ masks     {name: {"pattern": {"n", "m", "dims"} or None, "straight_through": boo
 fold      {"exact": bool, "pairs": {layer: norm}}
 quant     the weight and activation quantizers, and where they sit
 skipped   [{"name", "method", "reason"}]
+remarks   the same, for layers that were compressed in a simpler way than was asked
 applied   the callbacks whose one-off work is done
 """
 
@@ -21,8 +22,15 @@ def recipe_of(model: nn.Module) -> Recipe:
     return recipe
 
 
+def _note(model: nn.Module, part: str, name: str, method: str, reason: str) -> None:
+    entry, entries = {"name": name, "method": method, "reason": reason}, recipe_of(model).setdefault(part, [])
+    if entry not in entries:
+        entries.append(entry)
+
+
 def note_skipped(model: nn.Module, name: str, method: str, reason: str) -> None:
-    entry = {"name": name, "method": method, "reason": reason}
-    skipped = recipe_of(model).setdefault("skipped", [])
-    if entry not in skipped:
-        skipped.append(entry)
+    _note(model, "skipped", name, method, reason)
+
+
+def note_remark(model: nn.Module, name: str, reason: str) -> None:
+    _note(model, "remarks", name, "prune", reason)

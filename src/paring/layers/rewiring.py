@@ -1,13 +1,15 @@
 """A forward pass that runs the model's traced graph with quantizers on its tensors."""
 
 import copy
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 from torch import fx, nn
 
+from paring.errors import ParingError
 from paring.layers.running import in_mode
-from paring.layers.tracing import UntraceableError, first_input, is_leaf, trace
+from paring.layers.tracing import UntraceableError, first_input, is_leaf, optional_arguments, trace, unusual_arguments
 
 
 def _rewired(model: nn.Module, plan: dict[str, Any]) -> Callable[..., Any]:
@@ -53,6 +55,8 @@ class RewiredForward:
     def __init__(self, model: nn.Module, plan: dict[str, Any]) -> None:
         self.model, self.plan = model, plan
         self.containers = [module for module in model.modules() if not is_leaf(module)]
+        parameters = inspect.signature(type(model).forward).parameters
+        self.required = len(parameters) - 1 - len(optional_arguments(model))
         self.graphs: dict[tuple[bool, ...], Callable[..., Any]] = {}
         for training in (True, False):
             with in_mode(model, training=training):
@@ -65,7 +69,14 @@ class RewiredForward:
         return self.graphs[modes]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._current()(self.model, *args, **kwargs)
+        if kwargs or len(args) != self.required:
+            if unusual := unusual_arguments(self.model, args, kwargs):
+                raise ParingError(
+                    f"this model was quantized for calls without {unusual[0]}; "
+                    "give quantize an example_input that has it, or placement='inputs'"
+                )
+            args = inspect.signature(type(self.model).forward).bind(None, *args, **kwargs).args[1:]
+        return self._current()(self.model, *args[: self.required])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "RewiredForward":
         twin = memo[id(self)] = object.__new__(RewiredForward)

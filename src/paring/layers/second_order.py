@@ -14,7 +14,7 @@ from paring.layers.compressed import CompressedLayer, per_row
 from paring.layers.layer_samples import Sampler
 from paring.layers.norm import norm_scale
 from paring.layers.patches import as_rows, from_rows, groups_of, output_rows, patches
-from paring.layers.recipe import note_skipped, recipe_of
+from paring.layers.recipe import note_remark, recipe_of
 from paring.layers.running import Inputs, call, evaluating, flat_output
 from paring.layers.selection import LayerTypes
 from paring.sparsity.budget import share_sparsity
@@ -174,7 +174,7 @@ def prune_obs(
                 problem.solve(choose, damping, iterations)
             elif name in layers:
                 why = "its weight is shared or read directly" if problem is None else "too little data to fit it"
-                note_skipped(model, name, "refit", f"pruned by magnitude: {why}")
+                note_remark(model, name, f"pruned by magnitude: {why}")
                 pruning.set_mask(layer, choose(layer.masked_weight().abs()))
             if progress is not None:
                 progress(done, len(visited))

@@ -2,9 +2,12 @@
 
 import inspect
 import operator
+import pickle
+import random
 from collections import Counter
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -38,6 +41,14 @@ def is_leaf(module: nn.Module) -> bool:
     return type(module).__module__.startswith("torch.nn") and not isinstance(module, nn.Sequential)
 
 
+def _autocasting() -> list[bool]:
+    return [torch.is_autocast_enabled(device) for device in ("cpu", "cuda")]
+
+
+def _random_state() -> object:
+    return torch.get_rng_state().numpy().tobytes(), random.getstate(), pickle.dumps(np.random.get_state())
+
+
 class _Tracer(fx.Tracer):
     """Gives each node a key that is the same in the training graph and the evaluation graph."""
 
@@ -46,11 +57,14 @@ class _Tracer(fx.Tracer):
     def __init__(self) -> None:
         super().__init__()
         self.seen: Counter[str] = Counter()
+        self.autocasting = _autocasting()
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return is_leaf(m)
 
     def create_node(self, kind: str, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        if not torch.is_grad_enabled() or _autocasting() != self.autocasting:
+            raise UntraceableError("its forward switches gradients or autocast, which a graph would forget")
         node = super().create_node(kind, target, *args, **kwargs)
         label = f"{self.scope.module_path}/{getattr(target, '__name__', target)}"
         node.meta["key"] = f"{label}#{self.seen[label]}"
@@ -58,24 +72,46 @@ class _Tracer(fx.Tracer):
         return node
 
 
-def trace(model: nn.Module) -> fx.Graph:
-    """The graph of `model` in its current mode, with optional arguments at their defaults."""
+def optional_arguments(model: nn.Module) -> dict[str, Any]:
+    parameters = inspect.signature(type(model).forward).parameters
+    return {name: p.default for name, p in parameters.items() if p.default is not p.empty}
+
+
+def unusual_arguments(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
+    """The optional arguments that a call does not leave at their defaults."""
+    given = inspect.signature(type(model).forward).bind(model, *args, **kwargs).arguments
+    return [name for name, default in optional_arguments(model).items() if given.get(name, default) is not default]
+
+
+def trace(model: nn.Module, example: object = None) -> fx.Graph:
+    """The graph of `model` in its current mode, with optional arguments at their defaults.
+
+    A forward that draws random numbers, makes tensors or sets attributes is refused: a graph would do so once.
+    """
     if is_leaf(model):
         raise UntraceableError("the model is a single layer")
-    parameters = inspect.signature(type(model).forward).parameters
-    defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
-    before = set(vars(model))
+    if any(
+        p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in inspect.signature(type(model).forward).parameters.values()
+    ):
+        raise UntraceableError("its forward takes *args or **kwargs")
+    if isinstance(example, tuple) and (unusual := unusual_arguments(model, example, {})):
+        raise UntraceableError(f"it is called with the optional argument {unusual[0]}")
+    before, state = [(vars(module), dict(vars(module))) for module in model.modules()], _random_state()
     try:
-        with torch.random.fork_rng(devices=[]):
-            graph = _Tracer().trace(model, concrete_args=defaults or None)
+        with torch.inference_mode(False), torch.enable_grad():
+            graph = _Tracer().trace(model, concrete_args=optional_arguments(model) or None)
     except Exception as error:  # the forward is the user's code, run on proxies: it can raise anything
         raise UntraceableError(str(error).partition("\n")[0][:120] or type(error).__name__) from error
     finally:
-        constants = [name for name in set(vars(model)) - before if name.startswith("_tensor_constant")]
-        for name in constants:
-            delattr(model, name)
-    if constants:  # a graph would fix their values and their device
-        raise UntraceableError("its forward creates tensors that do not depend on the input")
+        written = [name for now, then in before for name in now if name not in then or now[name] is not then[name]]
+        for now, then in before if written else ():
+            now.clear()
+            now.update(then)
+    if _random_state() != state:
+        raise UntraceableError("its forward draws random numbers that do not depend on the input")
+    if written:
+        constant = written[0].startswith("_tensor_constant")
+        raise UntraceableError("its forward makes a constant tensor" if constant else f"its forward sets {written[0]}")
     return graph
 
 

@@ -28,12 +28,12 @@ def _swap_gains(rows: Tensor, n: int, m: int) -> Tensor:
     return gain + gain.T
 
 
-def _improve(rows: Tensor, n: int, m: int) -> Tensor:
+def _improve(rows: Tensor, n: int, m: int, rounds: int) -> Tensor:
     """Swap columns between groups, best first and one swap per group at a time, until none helps."""
     order = torch.arange(rows.shape[1])
     group = order // m
     noise = 1e-5 * float(rows.sum()) / len(order)
-    for _ in range(4 * m):
+    for _ in range(rounds):
         gain = _swap_gains(rows[:, order], n, m).masked_fill(group[:, None] == group, 0)
         best, partner = gain.max(1)
         busy: set[int] = set()
@@ -59,9 +59,9 @@ def search_permutation(scores: Tensor, n: int, m: int) -> Tensor:
     order = torch.arange(scores.shape[1])
     if width <= m:
         return order
-    for _ in range(1 if width <= _WINDOW_GROUPS * m else 3):
-        for groups in torch.randperm(width // m, generator=generator).split(_WINDOW_GROUPS):
-            places = (groups[:, None] * m + torch.arange(m)).flatten()
-            order[places] = order[places][_improve(rows[:, order[places]], n, m)]
+    rounds = 4 * m if width <= 2 * _WINDOW_GROUPS * m else 3  # the first rounds bring most of the gain
+    for groups in torch.randperm(width // m, generator=generator).split(_WINDOW_GROUPS):
+        places = (groups[:, None] * m + torch.arange(m)).flatten()
+        order[places] = places[_improve(rows[:, places], n, m, rounds)]
     better = kept_score(scores[:, order[:width]], n, m) > kept_score(scores[:, :width], n, m)
     return order if better else torch.arange(len(order))

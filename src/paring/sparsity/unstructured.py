@@ -19,18 +19,23 @@ def calculate_density(tensor: Tensor) -> float:
     return int(tensor.count_nonzero()) / tensor.numel()
 
 
+def _ranked(scores: Sequence[Tensor]) -> Tensor:
+    """All scores as one vector, in which the best of each tensor is infinite."""
+    flat = torch.cat([score.detach().flatten().float() for score in scores])
+    if flat.isnan().any():
+        raise ParingError("cannot rank weights that contain NaN")
+    for part in flat.split([score.numel() for score in scores]):
+        part[len(part) - 1 - part.flip(0).argmax()] = torch.inf
+    return flat
+
+
 def global_masks(scores: Sequence[Tensor], sparsity: float) -> list[Tensor]:
     """Remove the round(sparsity x N) lowest of all N scores, but never the best one of a tensor.
 
     Among equal scores the one that comes first, in row-major order, goes first.
     """
     require_sparsity(sparsity)
-    flat = torch.cat([score.detach().flatten().float() for score in scores])
-    if flat.isnan().any():
-        raise ParingError("cannot rank weights that contain NaN")
-    sizes = [score.numel() for score in scores]
-    for part in flat.split(sizes):
-        part[len(part) - 1 - part.flip(0).argmax()] = torch.inf
+    flat, sizes = _ranked(scores), [score.numel() for score in scores]
     count = min(round(sparsity * len(flat)), len(flat) - len(scores))
     keep = torch.ones_like(flat, dtype=torch.bool)
     if count:
@@ -44,26 +49,38 @@ def ratio_mask(score: Tensor, sparsity: float) -> Tensor:
     return global_masks([score], sparsity)[0]
 
 
-def threshold_mask(score: Tensor, threshold: float) -> Tensor:
-    """Remove the scores below `threshold`, but never the best one."""
-    keep = (score >= threshold).flatten()
-    keep[score.argmax()] = True
-    return keep.reshape(score.shape)
+def _block_totals(tensor: Tensor, block: Sequence[int]) -> Tensor:
+    """[O, I, *kernel] -> [ceil(O / rows), ceil(I / columns), *kernel]. Edge blocks may be smaller."""
+    planes = tensor.reshape(*tensor.shape[:2], -1).permute(2, 0, 1)
+    planes = F.pad(planes, (0, -tensor.shape[1] % block[1], 0, -tensor.shape[0] % block[0]))
+    totals = F.avg_pool2d(planes, tuple(block), divisor_override=1)
+    return totals.permute(1, 2, 0).reshape(*totals.shape[1:], *tensor.shape[2:])
 
 
-def block_scores(score: Tensor, block: Sequence[int]) -> Tensor:
-    """Mean score of each block of (output channels, input channels), at each kernel position.
+def _expand(mask: Tensor, block: Sequence[int], like: Tensor) -> Tensor:
+    return mask.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[: like.shape[0], : like.shape[1]]
 
-    [O, I, *kernel] -> [ceil(O / rows), ceil(I / columns), *kernel]. Edge blocks may be smaller.
+
+def threshold_mask(score: Tensor, threshold: float, block: Sequence[int] = (1, 1)) -> Tensor:
+    """Remove the blocks whose mean score is below `threshold`, but never the best one."""
+    means = _block_totals(score, block) / _block_totals(torch.ones_like(score), block)
+    keep = (means >= threshold).flatten()
+    keep[means.argmax()] = True
+    return _expand(keep.reshape(means.shape), block, score)
+
+
+def block_masks(scores: Sequence[Tensor], sparsity: float, block: Sequence[int]) -> list[Tensor]:
+    """As `global_masks`, for blocks of (output channels, input channels) at one kernel position.
+
+    Blocks go by their mean score, until the share of weights removed is nearest to `sparsity`.
     """
     if tuple(block) == (1, 1):
-        return score
-    planes = score.reshape(*score.shape[:2], -1).permute(2, 0, 1)
-    padding = (0, -score.shape[1] % block[1], 0, -score.shape[0] % block[0])
-    total, count = (F.avg_pool2d(F.pad(t, padding), tuple(block)) for t in (planes, torch.ones_like(planes)))
-    return (total / count).permute(1, 2, 0).reshape(*total.shape[1:], *score.shape[2:])
-
-
-def expand_blocks(mask: Tensor, block: Sequence[int], shape: torch.Size) -> Tensor:
-    """Turn a mask over blocks into one over weights."""
-    return mask.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[: shape[0], : shape[1]]
+        return global_masks(scores, sparsity)
+    sizes = [_block_totals(torch.ones_like(score), block) for score in scores]
+    means = [_block_totals(score, block) / size for score, size in zip(scores, sizes, strict=True)]
+    flat, counts = _ranked(means), torch.cat([size.flatten() for size in sizes]).long()
+    order = flat.argsort(stable=True)[: len(flat) - len(scores)]
+    keep = torch.ones_like(flat, dtype=torch.bool)
+    keep[order] = 2 * counts[order].cumsum(0) - counts[order] > 2 * round(sparsity * int(counts.sum()))
+    parts = zip(keep.split([mean.numel() for mean in means]), means, scores, strict=True)
+    return [_expand(part.reshape(mean.shape), block, score) for part, mean, score in parts]

@@ -28,6 +28,11 @@ def logged_in() -> bool:
     return False
 
 
+def agent_run_id() -> str:
+    """The id that a W&B agent has chosen for this run, if one started it."""
+    return os.environ.get("WANDB_RUN_ID", "") if "WANDB_SWEEP_ID" in os.environ else ""
+
+
 def choose_mode(wish: str) -> str:
     """WANDB_MODE wins, then the config; `auto` is online only after a login."""
     return os.environ.get("WANDB_MODE") or (wish if wish != "auto" else "online" if logged_in() else "offline")
@@ -69,6 +74,7 @@ class Tracker:
                 config = {"paring": config}
             # Metadata and console capture would record the command line, which may hold credentials.
             quiet = wandb.Settings(silent=True, console="off", x_disable_meta=True, disable_git=True, save_code=False)
+            # With no mode given, W&B also honours the settings file that `wandb offline` writes.
             self.run = wandb.init(
                 project=settings["project"],
                 entity=settings["entity"],
@@ -76,9 +82,9 @@ class Tracker:
                 group=settings["group"] or group,
                 tags=settings["tags"] or None,
                 job_type=job_type,
-                id=os.environ.get("WANDB_RUN_ID", run_id) if by_agent else run_id,
+                id=run_id,
                 resume="allow" if mode == "online" and run_id else None,
-                mode=mode,  # type: ignore[arg-type]
+                mode=None if mode == "online" and settings["mode"] == "auto" else mode,  # type: ignore[arg-type]
                 dir=folder,
                 config=config,
                 settings=quiet,

@@ -1,0 +1,122 @@
+"""The data that a method's one-off work may use, and how to find it in a user's Trainer."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from paring.errors import ParingError, ParingWarning
+from paring.layers.running import Inputs, device_of, evaluating
+
+
+def first_item(batch: Any) -> Inputs:
+    if isinstance(batch, Tensor):
+        return batch
+    if isinstance(batch, list | tuple) and isinstance(batch[0], Tensor):
+        return batch[0]
+    raise ParingError("cannot tell the model's input from a batch; pass inputs=lambda batch: ... to the callback")
+
+
+def _ignore(*_: object) -> None:
+    return None
+
+
+@dataclass
+class Context:
+    """Each part is loaded on first use."""
+
+    train_batches: Callable[[], Iterable[Any]]
+    """The calibration sample, augmented as in training."""
+    validation_batches: Callable[[int], Sequence[tuple[Tensor, Tensor]]]
+    inputs_of: Callable[[Any], Inputs] = first_item
+    trains: bool = True
+    """Whether any training follows."""
+    progress: Callable[[str, int, int], None] = _ignore
+    findings: dict[str, Any] = field(default_factory=dict)
+    """Sensitivity tables and plans. A scan goes on from a table that it finds here."""
+    on_finding: Callable[[str], None] = _ignore
+
+    @cached_property
+    def batches(self) -> list[Any]:
+        return list(self.train_batches())
+
+    @cached_property
+    def inputs(self) -> list[Inputs]:
+        return [self.inputs_of(batch) for batch in self.batches]
+
+    @cached_property
+    def example(self) -> Inputs:
+        for batch in self.train_batches():
+            inputs = self.inputs_of(batch)
+            # Of several arguments, some may have no batch dimension.
+            example: Inputs = inputs[:2] if isinstance(inputs, Tensor) else inputs
+            return tree_map_only(Tensor, Tensor.clone, example)  # type: ignore[no-any-return]
+        raise ParingError("the training data has no batch")
+
+    def report(self, name: str, finding: Any) -> None:
+        self.findings[name] = finding
+        self.on_finding(name)
+
+
+class _Reached(BaseException):
+    """Carries the model's arguments out of the user's step."""
+
+
+def _observed_inputs(pl_module: LightningModule, model: nn.Module, step: str, batch: Any) -> Inputs:
+    """Run the user's own step until it calls the model, so that its preprocessing is not missed."""
+
+    def stop(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        bound = inspect.signature(type(module).forward).bind(module, *args, **kwargs)
+        bound.apply_defaults()
+        raise _Reached(*(bound.args[1:] if kwargs else args))
+
+    hook, function = model.register_forward_pre_hook(stop, with_kwargs=True), getattr(pl_module, step)
+    try:
+        with evaluating(pl_module):
+            function(*(batch, 0)[: len(inspect.signature(function).parameters)])
+        reason = "it never calls that module"
+    except _Reached as reached:
+        return reached.args[0] if len(reached.args) == 1 else reached.args
+    except Exception as error:  # the step may need what only a running fit has, such as its optimizers
+        reason = f"{type(error).__name__}: {error}"
+    finally:
+        hook.remove()
+    message = f"{step} did not show the compressed module's input ({reason}), so it gets batch[0]; or pass inputs="
+    warnings.warn(message, ParingWarning, stacklevel=1)
+    return first_item(batch)
+
+
+def context_from(trainer: Trainer, pl_module: LightningModule, model: nn.Module, options: dict[str, Any]) -> Context:
+    def take(loader: Iterable[Any], samples: int) -> Iterator[Any]:
+        for batch in loader:
+            batch = pl_module._on_before_batch_transfer(batch)
+            yield pl_module._apply_batch_transfer_handler(batch, device_of(model))
+            samples -= next(len(leaf) for leaf in tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.dim())
+            if samples <= 0:
+                return
+
+    def loader_of(loop: Any, name: str) -> Any:
+        # Lightning has no public way to reach the loaders as early as `setup`, where surgery must happen.
+        if not loop._data_source.is_defined():
+            raise ParingError(f"this method needs a {name} loader")
+        found = loop._data_source.dataloader()
+        return found[0] if isinstance(found, list) and hasattr(found[0], "dataset") else found
+
+    def inputs_in(step: str) -> Callable[[Any], Any]:
+        return options.get("inputs") or partial(_observed_inputs, pl_module, model, step)
+
+    def train_batches() -> Iterable[Any]:
+        loader = options["data"] if "data" in options else loader_of(trainer.fit_loop, "training")
+        return take(loader, options.get("samples", 1024))
+
+    def validation_batches(samples: int) -> list[tuple[Tensor, Tensor]]:
+        loader = loader_of(trainer.fit_loop.epoch_loop.val_loop, "validation")
+        return [(inputs_in("validation_step")(batch), batch[1]) for batch in take(loader, samples)]
+
+    return Context(train_batches, validation_batches, inputs_in("training_step"), trainer.max_epochs != 0)
