@@ -25,7 +25,7 @@ cache_dir: ${oc.env:PARING_CACHE,outputs/cache}
 
 baseline:  # dense training, with AdamW on a cosine schedule
   epochs: 8
-  lr: null  # null: 0.005 from scratch, 0.0005 from pretrained weights
+  lr: null  # null: 0.005 from scratch, 0.002 if pretrained, or 0.0002 without batch norms
   weight_decay: 0.05
   limit_train_batches: null
 

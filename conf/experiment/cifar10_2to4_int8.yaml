@@ -7,13 +7,9 @@ defaults:
   - override /distill: kd
 prune:
   exclude: ["@first", "@last"]
-  refit_dense: true
-  iterations: 200
-calibration:
-  views: 2
-fold:
-  freeze_bn_delay: 0  # the teacher runs on its running statistics too
+distill:
+  temperature: 4.0
 optim:
-  lr: 0.003
+  lr: 0.005
 trainer:
   max_epochs: 1

@@ -6,7 +6,10 @@ defaults:
   - override /distill: kd
 prune:
   macs: 0.5
+  refit: false
+data:
+  batch_size: 64
 optim:
-  lr: 0.015
+  lr: 0.03
 trainer:
   max_epochs: 3

@@ -45,7 +45,9 @@ def cache_key(*parts: object) -> str:
 
 def _train(config: Config, data: Data, model: nn.Module, checkpoint: Path, bars: Bars) -> None:
     settings, device = config["baseline"], main_device(config["trainer"])
-    rate = settings["lr"] or (5e-4 if config["model"].get("pretrained") else 5e-3)
+    # Pretrained networks without batch norms, which are mostly transformers, forget at higher rates.
+    normalised = any(isinstance(module, nn.BatchNorm2d) for module in model.modules())
+    rate = settings["lr"] or ((2e-3 if normalised else 2e-4) if config["model"].get("pretrained") else 5e-3)
     optimization = Optimization("adamw", rate, weight_decay=settings["weight_decay"], warmup=0.15)
     arguments = {
         **defaults_of("trainer/default"),

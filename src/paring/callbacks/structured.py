@@ -10,7 +10,8 @@ from paring.analysis.scanning import Scanner
 from paring.callbacks.base import CompressionCallback, Stage
 from paring.callbacks.scans import table_for
 from paring.errors import ParingError, require_choice
-from paring.layers.channel_pruning import SCORES, ChannelPlanner, Loss, classification_loss
+from paring.layers.channel_pruning import ChannelPlanner
+from paring.layers.channel_scores import SCORES, Loss, classification_loss
 
 
 class ChannelPruning(CompressionCallback):

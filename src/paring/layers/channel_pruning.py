@@ -2,25 +2,23 @@
 
 import heapq
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from paring.errors import ParingError, require_choice
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.channel_edits import is_depthwise, remove_channels, undone, width_of
 from paring.layers.channel_groups import ChannelGroup, channel_groups, scrambled
+from paring.layers.channel_scores import SCORES, Loss, classification_loss, taylor_scores, weight_scores
 from paring.layers.macs import layer_macs
-from paring.layers.recipe import note_remark, note_skipped, recipe_of
-from paring.layers.running import Inputs, call, evaluating, in_mode, probe, same_output
+from paring.layers.recipe import note_skipped, recipe_of
+from paring.layers.running import Inputs, call, evaluating, probe, same_output
 from paring.layers.second_order import refit_without_inputs
 from paring.layers.selection import matching, nothing_to_do
 
-SCORES = ("l1", "bn_scale", "taylor")
-Loss = Callable[[nn.Module, Any], Tensor]
 Removed = Mapping[str, Tensor]
 """{group's root: the group's channels to remove}"""
 
@@ -84,70 +82,6 @@ def cuttable_groups(model: nn.Module, example: Inputs, exclude: Collection[str] 
     return groups
 
 
-def _consumed(module: nn.Module, values: Tensor) -> Tensor:
-    """Sum a tensor shaped like the weight over all but the input channels, of every conv group."""
-    grouped = values.reshape(int(getattr(module, "groups", 1)), -1, values.shape[1], values[0, 0].numel())
-    return grouped.sum((1, 3)).flatten()
-
-
-def _weight_scores(model: nn.Module, group: ChannelGroup, score: str) -> Tensor:
-    """Scaled to a mean of 1 / width, so that a channel's score is its share of its group."""
-    if score == "bn_scale":
-        modules = [(model.get_submodule(name), channels) for name, _, channels in group.members]
-        scales = [m.weight.abs()[c].sum(1) for m, c in modules if isinstance(m, _BatchNorm) and m.affine]
-        if scales:
-            return torch.stack(scales).sum(0) / torch.stack(scales).sum().clamp_min(1e-30)
-        note_remark(model, group.root, "scored by L1: it has no batch norm")
-    total = []
-    for side in ("out", "in"):
-        for name, _, channels in group.layers(model, side):
-            module = model.get_submodule(name)
-            magnitude = module.get_parameter("weight").abs()
-            norms = magnitude.flatten(1).sum(1) if side == "out" else _consumed(module, magnitude)
-            total.append(norms[channels].sum(1) / norms[channels].sum().clamp_min(1e-30))
-    return torch.stack(total).mean(0)
-
-
-def _taylor_scores(
-    model: nn.Module, groups: Sequence[ChannelGroup], batches: Iterable[Any], loss: Loss
-) -> dict[str, Tensor]:
-    """The squared first-order change in each sample's loss if a channel fell silent (Molchanov et al., 2019)."""
-    gates: list[tuple[str, Tensor]] = []
-
-    def gate(name: str, module: nn.Module, x: Tensor) -> Tensor:
-        axis = x.dim() - 1 if isinstance(module, nn.Linear) else 1
-        shape = [size if dim in (0, axis) else 1 for dim, size in enumerate(x.shape)]
-        gates.append((name, torch.ones(shape, device=x.device, requires_grad=True)))
-        return x * gates[-1][1]
-
-    readers = {member.name for group in groups for member in group.layers(model, "in")}
-    hooks = [
-        model.get_submodule(name).register_forward_pre_hook(lambda m, args, name=name: gate(name, m, args[0]))
-        for name in readers
-    ]
-    scores: dict[str, Any] = {group.root: 0.0 for group in groups}
-    try:
-        with in_mode(model, training=False), torch.enable_grad():
-            for batch in batches:
-                value = loss(model, batch)
-                grads = torch.autograd.grad(value, [g for _, g in gates], materialize_grads=True)
-                change = {name: grad.flatten(1) for (name, _), grad in zip(gates, grads, strict=True)}
-                gates.clear()
-                for group in groups:
-                    parts = [change[name][:, channels].sum(2) for name, _, channels in group.layers(model, "in")]
-                    rows = min(len(part) for part in parts)
-                    scores[group.root] += torch.stack([part[:rows] for part in parts]).sum(0).square().sum(0)
-    finally:
-        for hook in hooks:
-            hook.remove()
-    return scores
-
-
-def classification_loss(model: nn.Module, batch: tuple[Inputs, Tensor]) -> Tensor:
-    logits = call(model, batch[0])
-    return nn.functional.cross_entropy(logits, batch[1].to(logits.device), reduction="sum")
-
-
 class ChannelPlanner:
     """Ranks each group's channels, and tells what removing some of them saves."""
 
@@ -172,10 +106,10 @@ class ChannelPlanner:
         self.groups = cuttable_groups(model, example_input, exclude)
         self.macs, self.total_macs = layer_macs(model, example_input)
         if score == "taylor":
-            scores = _taylor_scores(model, self.groups, batches, loss)
+            scores = taylor_scores(model, self.groups, batches, loss)
         else:
             with torch.no_grad():
-                scores = {group.root: _weight_scores(model, group, score) for group in self.groups}
+                scores = {group.root: weight_scores(model, group, score) for group in self.groups}
         ranked = {g.root: scores[g.root].cpu().reshape(g.parts, -1).sort(stable=True) for g in self.groups}
         self.order = {root: ranking.indices for root, ranking in ranked.items()}
         self.costs = {root: ranking.values.sum(0).double() for root, ranking in ranked.items()}
