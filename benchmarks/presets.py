@@ -51,7 +51,8 @@ def run_peer(name: str, args: argparse.Namespace, rate: float) -> dict:
     epochs = config["trainer"]["max_epochs"]
     images = torch.cat([batch[0] for batch in data.calibration(0, config["calibration"]["samples"])])
     model, callbacks = PEERS[name][1](dense, images, epochs)
-    layout = torch.contiguous_format if name == "cifar10_2to4_int8" else torch.channels_last  # the faster for it
+    # torch.ao is faster in NCHW, and torch's pruning cannot rank channels-last weights.
+    layout = torch.contiguous_format if name in ("cifar10_2to4_int8", "cifar10_sparse_90") else torch.channels_last
     if epochs:
         task = Classification(
             model.to(memory_format=layout), Optimization(**{**config["optim"], "lr": rate}), layout=layout

@@ -59,7 +59,7 @@ def epoch(args: argparse.Namespace) -> Rows:
 
     training.Monitor, original = TakingTurns, training.Monitor
     with tempfile.TemporaryDirectory() as folder:
-        limits = ["trainer.max_epochs=1", f"trainer.max_steps={args.steps}", "logger.mode=offline"]
+        limits = ["trainer.max_epochs=1", f"trainer.max_steps={args.steps}", "optim=sgd", "logger.mode=offline"]
         if command(["train", *reference.overrides, *limits, f"hydra.run.dir={folder}"]):
             raise SystemExit(1)
         seconds = read_checkpoint(Path(folder, "checkpoints", "last.ckpt"))["callbacks"]["Monitor"]["seconds"]

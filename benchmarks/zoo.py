@@ -38,6 +38,7 @@ JOB = [
     "baseline.epochs=4",
     "baseline.lr=0.001",
     "trainer.max_epochs=1",
+    "optim=sgd",
     "optim.lr=0.001",
     "calibration.samples=96",
     "logger=none",

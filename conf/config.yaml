@@ -8,7 +8,7 @@ defaults:
   - bn: auto
   - ema: none
   - distill: none
-  - optim: sgd
+  - optim: adamw
   - trainer: default
   - logger: wandb
   - experiment: null

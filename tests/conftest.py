@@ -49,6 +49,7 @@ def tiny(images, tmp_path_factory):
         "calibration.samples=64",
         "export.latency_seconds=0",
         "logger=none",
+        "optim=sgd",
     ]
     config, bars = config_of(*overrides, "baseline.epochs=12", "baseline.lr=0.02"), Bars(enabled=False)
     weights = tmp_path_factory.mktemp("weights") / "dense.safetensors"

@@ -3,5 +3,6 @@
 defaults:
   - override /model: resnet20
   - override /data: folder
+  - override /optim: sgd
 data:
   batch_size: 128

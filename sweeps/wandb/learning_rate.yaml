@@ -8,4 +8,4 @@ command: ["${env}", "${interpreter}", "${program}", "${args_no_hyphens}"]
 parameters:
   prune: {value: asp}
   quant: {value: qat}
-  optim.lr: {distribution: log_uniform_values, min: 0.00001, max: 0.1}
+  optim.lr: {distribution: log_uniform_values, min: 0.00001, max: 0.01}
