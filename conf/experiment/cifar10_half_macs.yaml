@@ -7,8 +7,6 @@ defaults:
 prune:
   macs: 0.5
   refit: false
-data:
-  batch_size: 64
 optim:
   lr: 0.03
 trainer:
