@@ -4,7 +4,7 @@ python benchmarks/speed.py --data cifar10-jpeg --weights resnet20-reference.safe
 """
 
 import argparse
-import copy
+import os
 import subprocess
 import sys
 import tempfile
@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import step_speed
 import torch
@@ -29,6 +30,7 @@ from paring.app import training
 from paring.app.cli import main as command
 from paring.app.process import prepare_process, quiet_libraries
 from paring.export.runtime import latencies_ms
+from paring.layers import winograd
 from paring.layers.checkpoints import read_checkpoint
 
 Rows = Iterator[tuple[str, str, str, str]]
@@ -141,17 +143,21 @@ def scan(args: argparse.Namespace) -> Rows:
                 counts.append(sum(int((model(x.contiguous()).argmax(1) == y).sum()) for x, y in batches))
                 layer.weight.copy_(original)
 
-    def ours() -> None:
-        table = paring.Scanner(copy.deepcopy(model), batches).scan(
-            paring.probes_for("unstructured", levels), whole_model=False
-        )
-        results["ours"] = [round(1000 * point["accuracy"]) for curve in table["layers"].values() for point in curve]
+    def ours(compiler: str) -> None:
+        winograd._kernel.cache_clear()  # every round pays for the build
+        with mock.patch.dict(os.environ, CC=compiler):
+            table = paring.Scanner(model, batches).scan(paring.probes_for("unstructured", levels), whole_model=False)
+        results[compiler] = [round(1000 * point["accuracy"]) for curve in table["layers"].values() for point in curve]
 
-    times = interleaved({"plain": plain, "ours": ours}, args.scan_rounds, warmup=0)
-    same = sum(a == b for a, b in zip(results["plain"], results["ours"], strict=True))
-    verdict = f"{ratio(times['plain'], times['ours']):.2f} times faster; {same} of {len(results['ours'])} counts equal"
-    peer = f"prune, evaluate, restore: {milliseconds(times['plain'])}"
-    yield "Sensitivity scan, 3 levels, 1,000 images", milliseconds(times["ours"]), peer, verdict
+    compilers = {"3 levels, 1,000 images": os.environ.get("CC", "cc"), "With no C compiler": "false"}
+    work = {name: partial(ours, compiler) for name, compiler in compilers.items()}
+    times = interleaved({"plain": plain, **work}, args.scan_rounds, warmup=0)
+    for name, compiler in compilers.items():
+        same = sum(a == b for a, b in zip(results["plain"], results[compiler], strict=True))
+        rounds = sorted(a / b for a, b in zip(times["plain"], times[name], strict=True))
+        faster = f"{ratio(times['plain'], times[name]):.2f} times faster ({rounds[0]:.2f} to {rounds[-1]:.2f})"
+        peer = f"prune, evaluate, restore: {milliseconds(times['plain'])}"
+        yield name, milliseconds(times[name]), peer, f"{faster}; {same} of {len(results[compiler])} counts equal"
 
 
 def start_up(args: argparse.Namespace) -> Rows:
@@ -172,7 +178,7 @@ def main() -> None:
     add_arguments(parser)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--scan-rounds", type=int, default=1)
+    parser.add_argument("--scan-rounds", type=int, default=7)
     parser.add_argument("--steps", type=int, default=-1, help="cut the epoch short")
     args = parser.parse_args()
     prepare_process()

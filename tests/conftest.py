@@ -1,4 +1,5 @@
 import os
+import shutil
 import tempfile
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", ORT_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
@@ -20,6 +21,18 @@ settings.load_profile("seeded")
 def seeded():
     torch.set_num_threads(1)
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def compiler():
+    """The Winograd kernel is built anew in this test, and after it."""
+    from paring.layers.winograd import _kernel
+
+    if shutil.which("cc") is None and not os.environ.get("CI"):
+        pytest.skip("needs a C compiler")
+    _kernel.cache_clear()
+    yield
+    _kernel.cache_clear()
 
 
 @pytest.fixture(scope="session")

@@ -1,16 +1,21 @@
 import copy
+import itertools
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
 from networks import Attending, Mobile, PreActivation, Residual, Shared, Untraceable, settled
+from torch import nn
 from torch.nn.utils import prune
 
 import paring
-from paring.analysis import budgets
-from paring.analysis.probes import multiples_below_one
+from paring.analysis import budgets, scanning
+from paring.analysis.probes import Probe, multiples_below_one
 from paring.analysis.tables import read_table, require_match
+from paring.layers import winograd
+from paring.layers.stepping import Cursor
 from paring.models.cifar_resnet import resnet20
 
 
@@ -19,11 +24,14 @@ def sample(model):
     return [(x, model(x).argmax(1))]
 
 
-@pytest.mark.parametrize("memory_mb", [0, 100])
-@pytest.mark.parametrize("make", [Residual, Mobile, PreActivation, Shared, Untraceable, Attending, resnet20])
+@pytest.fixture(autouse=True)
+def batches_of_13(monkeypatch):
+    """The last holds one image."""
+    monkeypatch.setattr(scanning, "_VALUES_PER_BATCH", 13 * 3 * 8 * 8)
+
+
 @torch.no_grad()
-def test_the_scan_equals_prune_evaluate_restore_and_leaves_the_model_alone(make, memory_mb):
-    model = settled(make())
+def assert_scan_equals_prune_evaluate_restore(model, memory_mb=100):
     ((x, labels),) = batches = sample(model)
     before, dense = copy.deepcopy(model.state_dict()), model(x).log_softmax(1)
     table = paring.Scanner(model, batches, memory_mb=memory_mb).scan(paring.probes_for("unstructured", [0.5, 0.9]))
@@ -44,6 +52,76 @@ def test_the_scan_equals_prune_evaluate_restore_and_leaves_the_model_alone(make,
             assert [point["loss"], point["divergence"]] == pytest.approx(
                 [float(F.nll_loss(output, labels)), float(divergence)], rel=1e-3, abs=1e-5
             )
+
+
+@pytest.mark.parametrize("memory_mb", [0, 100])
+@pytest.mark.parametrize("make", [Residual, Mobile, PreActivation, Shared, Untraceable, Attending, resnet20])
+def test_the_scan_equals_prune_evaluate_restore_and_leaves_the_model_alone(make, memory_mb):
+    torch.set_num_threads(2)
+    assert_scan_equals_prune_evaluate_restore(settled(make()), memory_mb)
+
+
+@pytest.mark.parametrize(("cc", "tiled"), [("cc", True), ("false", False), ("no-such-compiler", False)])
+def test_the_scan_uses_the_kernel_if_it_builds_and_is_the_same_if_not(compiler, monkeypatch, cc, tiled):
+    monkeypatch.setenv("CC", cc)
+    convolve, sizes = winograd.convolve, set()
+    monkeypatch.setattr(winograd, "convolve", lambda x, *a, **k: sizes.add(len(x)) or convolve(x, *a, **k))
+    model = settled(resnet20())
+    with torch.inference_mode():
+        assert_scan_equals_prune_evaluate_restore(model)
+    assert sizes == ({13, 1} if tiled else set())
+    assert paring.Scanner(model, sample(model)).mapper is scanning.across_threads
+
+
+class Viewing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.conv, self.fc = nn.Conv2d(3, 16, 2), nn.Conv2d(16, 16, 3, padding=1), nn.Linear(16 * 7 * 7, 4)
+
+    def forward(self, x):
+        x = self.conv(self.stem(x).relu())
+        return self.fc(x.view(x.size(0), -1))
+
+
+def test_a_model_that_views_its_maps_gets_the_fast_path_too():
+    assert_scan_equals_prune_evaluate_restore(model := Viewing())
+    assert paring.Scanner(model, sample(model)).mapper is scanning.across_threads
+
+
+def test_a_kernel_that_is_wrong_here_is_not_used(compiler, monkeypatch):
+    convolve = winograd.convolve
+    monkeypatch.setattr(winograd, "convolve", lambda *a, **k: convolve(*a, **k) * 1.01)
+    assert_scan_equals_prune_evaluate_restore(settled(resnet20()))
+
+
+def test_threads_change_no_figure_and_are_given_back():
+    model, curves = settled(resnet20()), []
+    batches = sample(model)
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        curves.append(paring.Scanner(model, batches).scan(paring.probes_for("unstructured", [0.5]))["layers"])
+        with ThreadPoolExecutor() as later:
+            assert torch.get_num_threads() == later.submit(torch.get_num_threads).result() == threads
+    assert curves[0] == curves[1]
+
+
+@pytest.mark.parametrize("at", [3, 7], ids=["moving on", "evaluating"])
+def test_a_scanner_is_still_right_after_an_interruption(monkeypatch, at):
+    model = settled(Residual())
+    scanner, run, calls = paring.Scanner(model, sample(model)), Cursor.run, itertools.count(1)
+    plan, unharmed = {"block.conv2": Probe("unstructured", 0.9)}, scanner.evaluate({})
+    expected = scanner.evaluate(plan)
+    scanner.evaluate({})
+
+    def interrupted(*args):
+        if next(calls) == at:
+            raise KeyboardInterrupt
+        return run(*args)
+
+    monkeypatch.setattr(Cursor, "run", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        scanner.evaluate(plan)
+    assert [scanner.evaluate(plan), scanner.evaluate({})] == [expected, unharmed]
 
 
 @pytest.mark.parametrize(("kind", "level"), [("filter", 0.5), ("nm", 1), ("bits", 3)])

@@ -21,16 +21,18 @@ from paring.layers.plain import folded_copy
 from paring.layers.pruning import prunable_layers
 from paring.layers.recipe import recipe_of
 from paring.layers.running import call, faster_layout
-from paring.layers.stepping import Cursor
+from paring.layers.stepping import Cursor, Mapper
+from paring.layers.threads import across_threads
 from paring.layers.tracing import UntraceableError, trace
 
 Batches = Sequence[tuple[Tensor, Tensor]]
-_VALUES_PER_BATCH = 100_000  # input values; small batches keep the activations in the processor's cache
+_VALUES_PER_BATCH = 150_000  # input values; small batches keep the activations in the processor's cache
 
 
 class Scanner:
     """Evaluates a classifier with some layers damaged. It works on a copy, with batch norms folded."""
 
+    @torch.inference_mode(False)  # whose tensors do not count their writes
     @torch.no_grad()
     def __init__(
         self, model: nn.Module, batches: Batches, *, exclude: Collection[str] = (), memory_mb: float = 2048
@@ -58,8 +60,11 @@ class Scanner:
         self.folded = {name: self._bake(layer) for name, layer in self.layers.items()}
         self.memory_mb = memory_mb
         self.graph: fx.Graph | None = None
+        self.mapper: Mapper = map
         with suppress(UntraceableError):
-            self.graph = fuse_for_inference(self.model, trace(self.model), self.inputs[0])
+            self.graph = fuse_for_inference(self.model, plain := trace(self.model), self.inputs[0])
+            if self.graph is not plain:  # it has given the same output twice, so no thread's turn can matter
+                self.mapper = across_threads
         self.cursor: Cursor | None = None
         self.dense = self._logits(None).log_softmax(1)
         self.baseline = self._score(self.dense)
@@ -107,10 +112,11 @@ class Scanner:
             with self._damaged(plan or {}):
                 return torch.cat([call(self.model, batch) for batch in self.inputs]).float().cpu()
         start = self._first_use(self.graph, plan or {})
-        if self.cursor is None or start < self.cursor.position:
-            self.cursor = Cursor(self.model, self.graph, self.inputs, self.memory_mb)
-        cursor = self.cursor
+        cursor, self.cursor = self.cursor, None  # one that is interrupted half-way is of no use
+        if cursor is None or start < cursor.position:
+            cursor = Cursor(self.model, self.graph, self.inputs, self.memory_mb, self.mapper)
         cursor.advance(start)
+        self.cursor = cursor
         with self._damaged(plan or {}):
             return torch.cat([values[cursor.nodes[-1]] for values in cursor.values(len(cursor.nodes))]).float().cpu()
 

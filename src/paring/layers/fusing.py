@@ -1,22 +1,42 @@
-"""Merging a conv, a residual add and a ReLU into one oneDNN call, for fast evaluation on the CPU."""
+"""Merging a conv, a residual add and a ReLU into one call, for fast evaluation on the CPU."""
+
+import threading
 
 import torch
 from torch import Tensor, fx, nn
 
+from paring.layers import winograd
 from paring.layers.compressed import CompressedConv2d
 from paring.layers.norm import FoldedBatchNorm, has_tail
 from paring.layers.running import same_output
 from paring.layers.tracing import kind_of, module_of, sole_consumer
 
 
-def _fused_conv(layer: CompressedConv2d, x: Tensor, other: object, relu: bool) -> Tensor:
-    conv = layer.raw_weight, layer.raw_bias, layer.padding, layer.stride, layer.dilation, layer.groups
-    kernel = torch.ops.mkldnn._convolution_pointwise
-    if other is None:
-        result: Tensor = kernel(x, *conv, "relu" if relu else "none", [], "")
-    else:
-        result = kernel.binary(x, other, *conv, "add", 1.0, "relu" if relu else None, [], "")
-    return result
+class _FusedConv:
+    """One use of a conv. It keeps the weight in the form that its kernel reads, until the layer's is written to."""
+
+    def __init__(self) -> None:
+        self.lock, self.version = threading.Lock(), -1
+
+    def run(self, layer: CompressedConv2d, x: Tensor, other: Tensor | None, relu: bool) -> Tensor:
+        onednn, weight = torch.ops.mkldnn, layer.raw_weight
+        settings = layer.padding, layer.stride, layer.dilation, layer.groups
+        with self.lock:
+            if weight._version != self.version:
+                self.tiled = winograd.suits(layer, x)
+                if self.tiled:
+                    self.weight = winograd.spread_weight(weight)
+                else:
+                    self.weight = onednn._reorder_convolution_weight(weight, *settings, x.shape)
+                self.version = weight._version
+        if self.tiled:
+            return winograd.convolve(x, self.weight, layer.raw_bias, other, relu=relu)
+        conv, kernel = (self.weight, layer.raw_bias, *settings), onednn._convolution_pointwise
+        if other is None:
+            result: Tensor = kernel.default(x, *conv, "relu" if relu else "none", [], "")
+        else:
+            result = kernel.binary(x, other, *conv, "add", 1.0, "relu" if relu else None, [], "")
+        return result
 
 
 def _fuse(model: nn.Module, graph: fx.Graph, node: fx.Node) -> None:
@@ -31,7 +51,7 @@ def _fuse(model: nn.Module, graph: fx.Graph, node: fx.Node) -> None:
         chain.append(user)
     with graph.inserting_before(chain[-1]):
         layer = graph.create_node("get_attr", str(node.target))
-        fused = graph.call_function(_fused_conv, (layer, node.args[0], other, relu))
+        fused = graph.call_function(_FusedConv().run, (layer, node.args[0], other, relu))
     chain[-1].replace_all_uses_with(fused)
     for old in reversed(chain):
         graph.erase_node(old)
@@ -47,8 +67,10 @@ def fuse_for_inference(model: nn.Module, graph: fx.Graph, example: Tensor) -> fx
         layer = module_of(model, node)
         if isinstance(layer, CompressedConv2d) and layer.padding_mode == "zeros" and layer.padding != "same":
             _fuse(model, fused, node)
+    for node in fused.find_nodes(op="call_method", target="view"):  # the kernels give channels-last
+        node.target = "reshape"
     try:
         before, after = (fx.Interpreter(model, graph=g).run(example.clone()) for g in (graph, fused))
-    except (RuntimeError, AttributeError):  # the kernel is private to torch, and takes no broadcast add
+    except (RuntimeError, AttributeError, TypeError):  # oneDNN's calls are private to torch, and do not broadcast
         return graph
     return fused if same_output(before, after) else graph

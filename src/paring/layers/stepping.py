@@ -1,6 +1,7 @@
 """Running a traced model in pieces, so that what precedes a layer is computed once."""
 
-from collections.abc import Collection, Iterator, Sequence
+import copy
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, fx, nn
@@ -11,17 +12,20 @@ from paring.layers.running import Inputs, arguments
 from paring.layers.tracing import first_input, kind_of, module_of
 
 Values = dict[fx.Node, Any]
+Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
 
 
 class Cursor:
     """Holds, for each batch, the values that are live at one point of the graph.
 
     Where those would take more than `memory_mb`, it stays at an earlier point and recomputes from there.
-    The caller sets the mode and switches gradients off.
+    The caller sets the mode and switches gradients off. `mapper` goes over the batches, in threads if it likes.
     """
 
-    def __init__(self, model: nn.Module, graph: fx.Graph, batches: Sequence[Inputs], memory_mb: float) -> None:
-        self.model, self.nodes, self.budget = model, list(graph.nodes), memory_mb * 2**20
+    def __init__(
+        self, model: nn.Module, graph: fx.Graph, batches: Sequence[Inputs], memory_mb: float, mapper: Mapper = map
+    ) -> None:
+        self.model, self.nodes, self.budget, self.mapper = model, list(graph.nodes), memory_mb * 2**20, mapper
         self.index = {node: position for position, node in enumerate(self.nodes)}
         self.last_use = {n: max((self.index[user] for user in n.users), default=i) for n, i in self.index.items()}
         self.interpreter = fx.Interpreter(model, graph=graph)
@@ -51,31 +55,35 @@ class Cursor:
         def guard(node: fx.Node, value: Any) -> Any:
             return tree_map_only(Tensor, Tensor.clone, value) if node in self.overwritten else value
 
-        env = self.interpreter.env = {node: guard(node, value) for node, value in values.items()}
+        interpreter = copy.copy(self.interpreter)
+        env = interpreter.env = {node: guard(node, value) for node, value in values.items()}
         kept = {node: values[node] for node in keep if node in values}
         for position, node in enumerate(self.nodes[start:stop], start):
-            env[node] = self.interpreter.run_node(node)
+            env[node] = interpreter.run_node(node)
             if node in keep:
                 kept[node] = guard(node, env[node])
             for used in node.all_input_nodes:
                 if self.last_use[used] == position:
                     del env[used]
-        self.interpreter.env = {}
         return {**env, **kept}
 
     def advance(self, stop: int) -> None:
         """Move to just before node `stop`, if the values there fit in the budget."""
         if stop <= self.position:
             return
-        first = self.run(self.stored[0], self.position, stop)
+
+        def move(batch: int) -> None:
+            self.stored[batch] = self.run(self.stored[batch], self.position, stop)
+
+        (first,) = self.mapper(lambda stored: self.run(stored, self.position, stop), self.stored[:1])
         size = sum(leaf.nbytes for leaf in tree_leaves(list(first.values())) if isinstance(leaf, Tensor))
         if size * len(self.stored) <= self.budget:
             self.stored[0] = first
-            for batch in range(1, len(self.stored)):
-                self.stored[batch] = self.run(self.stored[batch], self.position, stop)
+            list(self.mapper(move, range(1, len(self.stored))))
             self.position = stop
 
     def values(self, stop: int, keep: Collection[fx.Node] = ()) -> Iterator[Values]:
         """For each batch, the values live just before node `stop`."""
-        for stored in self.stored:
-            yield self.run(stored, self.position, stop, keep) if stop > self.position else stored
+        if stop <= self.position:
+            return iter(self.stored)
+        return iter(self.mapper(lambda stored: self.run(stored, self.position, stop, keep), self.stored))
