@@ -6,9 +6,8 @@ from pathlib import Path
 from torch import nn
 
 from paring.app.assembling import load_data, model_from_file
-from paring.app.composing import Request, compose, hydra_for, plain_values
+from paring.app.composing import Request, config_for
 from paring.app.terminal import Bars
-from paring.app.validation import validate
 from paring.data.loading import Batch, first_samples
 
 
@@ -22,9 +21,7 @@ class Reference:
     def __init__(self, args: argparse.Namespace, *overrides: str) -> None:
         files = [f"data.root={args.data}", f"weights={args.weights}"]
         self.overrides = ["model=resnet20", "data=folder", "data.batch_size=128", *files, *overrides]
-        request = Request("train", self.overrides)
-        with hydra_for(request) as hydra:
-            self.config = validate(plain_values(compose(hydra, request)))
+        self.config = config_for(Request("train", self.overrides))
         self.data = load_data(self.config, Bars(enabled=False))
 
     def model(self) -> nn.Module:

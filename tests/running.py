@@ -17,18 +17,15 @@ import torch
 from onnx import numpy_helper
 
 from paring.app.cli import main
-from paring.app.composing import Request, compose, hydra_for, plain_values
+from paring.app.composing import Request, config_for
 from paring.app.monitoring import Monitor
-from paring.app.validation import validate
 
 REPOSITORY = Path(__file__).parents[1]
 TARGET = "model._target_=networks.Residual"
 
 
 def config_of(*overrides, config_dir=None):
-    request = Request("train", list(overrides), config_dir)
-    with hydra_for(request) as hydra:
-        return validate(plain_values(compose(hydra, request)))
+    return config_for(Request("train", list(overrides), config_dir))
 
 
 def read_json(path):

@@ -27,7 +27,7 @@ from omegaconf.errors import OmegaConfBaseException
 from paring.app.defaults import CONF, ROOT, defaults_of
 from paring.app.records import Record, is_free, key_of
 from paring.app.redaction import redact_override
-from paring.app.validation import named_paths, not_among, validate
+from paring.app.validation import Config, named_paths, not_among, validate
 from paring.errors import ParingError, ParingWarning
 from paring.files import read_text, write_text
 
@@ -154,6 +154,12 @@ def plain_values(composed: DictConfig) -> dict[str, Any]:
         }
     except OmegaConfBaseException as error:
         raise ParingError(str(error).partition("\n")[0]) from error
+
+
+def config_for(request: Request) -> Config:
+    """The checked config of a request that starts no run."""
+    with hydra_for(request) as hydra:
+        return validate(plain_values(compose(hydra, request)))
 
 
 def record_of(request: Request, composed: DictConfig, settings: Any) -> Record:

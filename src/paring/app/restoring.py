@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from paring.app.assembling import new_model, with_cuts
-from paring.app.composing import Request, compose, hydra_for, plain_values
+from paring.app.composing import Request, config_for, hydra_for
 from paring.app.records import Record, key_of
 from paring.app.resuming import with_overrides
 from paring.app.run_folder import RunFolder
@@ -69,21 +69,16 @@ def load(checkpoint: str | Path, model: nn.Module | None = None) -> nn.Module:
 
 
 def _model_and_settings(stored: Checkpoint, overrides: Sequence[str]) -> tuple[nn.Module, dict[str, Any]]:
-    request = Request("train", list(overrides))
     if "run" in stored["paring"]:
-        record = Record.from_stored(stored["paring"]["run"])
-        record.config["data"], record.choices["data"] = (
-            {"kind": "fashion_mini"},
-            "fashion_mini",
-        )  # not needed here
+        request, record = Request("train", list(overrides)), Record.from_stored(stored["paring"]["run"])
+        # An export reads no images, so the run's own may be gone.
+        record.config["data"], record.choices["data"] = {"kind": "fashion_mini"}, "fashion_mini"
         with hydra_for(request) as hydra:
             config = with_overrides(hydra, request, record)
         return compressed_model(config, stored), config["export"]
     if "model._target_" not in map(key_of, overrides):
         raise ParingError("this checkpoint is of your own model; name the callable that builds it: model._target_=...")
-    request.overrides = ["model=custom", *overrides]
-    with hydra_for(request) as hydra:
-        config = validate(plain_values(compose(hydra, request)))
+    config = config_for(Request("train", ["model=custom", *overrides]))
     arguments = {key: value for key, value in config["model"].items() if key not in ("kind", "_target_")}
     model = call_target(config["model"]["_target_"], "model._target_", arguments, {})
     restore(model, stored)
