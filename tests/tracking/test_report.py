@@ -8,8 +8,8 @@ from itertools import pairwise
 import pytest
 
 from paring.app.cli import main
-from paring.tracking.curves import pareto_front
-from paring.tracking.results import wilson_interval
+from paring.tracking.curves import aggregate, pareto_front
+from paring.tracking.results import Run, level_label, wilson_interval
 from paring.tracking.wandb_run import choose_mode
 
 HOSTILE = '=<img src=x onerror="window.hit=1"><script>window.hit=1<b>'
@@ -110,6 +110,31 @@ def test_the_interval_and_the_front():
         {"bytes": size, "accuracy": accuracy} for size, accuracy in ((3, 0.9), (1, 0.5), (2, 0.5), (1, 0.4), (4, 0.8))
     ]
     assert pareto_front(rows, "bytes") == [rows[1], rows[0]]
+
+
+def made_up(name, seed, accuracy, **config):
+    figures = {"accuracy": accuracy, "macs": 1, "bytes": 1, "latency_ms": 1, "agreement": 1, "sparsity": 0.5}
+    stages = dict.fromkeys(("dense", "compressed", "exported"), figures)
+    return Run(name, "", {**stages, "seed": seed, "config": {"seed": seed, **config}})
+
+
+def test_a_seed_that_was_run_twice_counts_once():
+    (point,) = aggregate([made_up("a", 0, 0.8), made_up("again", 0, 0.8), made_up("b", 1, 0.9)])
+    assert [point[key] for key in ("runs", "seeds")] == [3, 2]
+    assert [point["accuracy"], point["accuracy_std"]] == pytest.approx([0.85, 0.1 / 2**0.5])
+
+
+def test_a_label_starts_with_the_method_and_says_what_sets_a_run_apart():
+    def run(kind, bits, samples, **more):
+        quant = {"kind": kind, "weight_bits": bits, **more}
+        return made_up(kind, 0, 0.8, calibration={"samples": samples}, prune={"kind": "none"}, quant=quant)
+
+    assert [point["recipe"] for point in aggregate([run("ptq", 8, 64, size_budget=0.125), run("lsq", 4, 32)])] == [
+        "quant=lsq quant.weight_bits=4 calibration.samples=32",
+        "quant=ptq quant.size_budget=0.125 quant.weight_bits=8 calibration.samples=64",
+    ]
+    points = [{"bits": 4}, {"sparsity": 0.75, "n": 1, "m": 4}, {"sparsity": 0.995}, {"sparsity": 0.7}]
+    assert list(map(level_label, points)) == ["4 bits", "1:4", "99.5%", "70%"]
 
 
 def test_wandb_goes_online_only_after_a_login(tmp_path, monkeypatch):

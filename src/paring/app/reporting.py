@@ -13,7 +13,7 @@ from paring.errors import ParingError
 from paring.files import write_json
 from paring.tracking.curves import aggregate
 from paring.tracking.page import write_report
-from paring.tracking.results import Run, find_runs, read_scans
+from paring.tracking.results import Run, find_runs, level_label, read_scans
 from paring.tracking.wandb_run import Tracker
 
 
@@ -53,7 +53,7 @@ def close_scan(folder: RunFolder, tracker: Tracker) -> None:
     write_report([run], folder.path / "report.html", folder.path / "results.csv")
     tracker.log_scans(run.scans)
     for table in run.scans:
-        levels = [f"{p['bits']} bits" if "bits" in p else f"{p['sparsity']:.0%}" for p in table["whole_model"]]
+        levels = [level_label(point) for point in table["whole_model"]]
         ranked = sorted(table["layers"].items(), key=lambda item: -item[1][-1]["divergence"])
         curves = [("whole model", table["whole_model"]), *ranked[:3]]
         show_table([table["kind"], *levels], [(n, *(f"{p['accuracy']:.1%}" for p in curve)) for n, curve in curves])
@@ -72,15 +72,15 @@ def _compare(runs: Sequence[Run], page: Path, failures: Mapping[str, str]) -> li
     rows = [
         (
             p["recipe"],
-            str(p["runs"]),
+            str(p["seeds"]),
             f"{p['sparsity']:.1%}",
-            f"{p['accuracy']:.2%} ± {100 * p['accuracy_std']:.2f}",
+            f"{p['accuracy']:.2%}" + (f" ± {100 * p['accuracy_std']:.2f}" if p["seeds"] > 1 else ""),
             f"{p['bytes']:,.0f}",
         )
         for p in points
     ]
     if rows:
-        show_table(["Recipe", "Runs", "Sparsity", "Accuracy", "Bytes"], rows)
+        show_table(["Recipe", "Seeds", "Sparsity", "Accuracy", "Bytes"], rows)
     say(f"Report: {page}")
     return points
 

@@ -72,6 +72,8 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 def show_plan(plan: Mapping[str, Any]) -> None:
     shown = "{}" if plan["unit"] == "weight bits" else "{:.1%}"
     show_table(["Plan", plan["unit"]], [(name, shown.format(value)) for name, value in plan["layers"].items()])
+    if plan["unit"] == "weight bits":
+        say(f"{plan['overall']:.2f} bits for each weight on average.")
     if "accuracy" in plan:
         say(
             f"{plan['overall']:.1%} sparse overall. On the validation sample, before any recovery: "

@@ -7,7 +7,9 @@ from typing import Any
 
 from paring.tracking.results import Run, result_row
 
-_ALONG_A_CURVE = ("prune.sparsity", "prune.n", "prune.macs", "prune.threshold", "quant.weight_bits")
+_ALONG_A_CURVE = ("prune.sparsity", "prune.n", "prune.macs", "prune.threshold", "prune.max_drop",
+                  "prune.acc_loss_threshold", "quant.weight_bits", "quant.size_budget")  # fmt: skip
+_METHODS = ("prune", "quant")
 _NO_PART = ("seed", "logger", "resume", "threads", "cache_dir", "checkpoint.every", "export.latency", "data.workers",
             "data.memory_mb", "trainer.enable_progress_bar", "trainer.log_every_n_steps")  # fmt: skip
 _MEANS = ("accuracy", "dense_accuracy", "sparsity", "bytes", "zipped_bytes", "latency_ms", "macs")
@@ -26,7 +28,19 @@ def _settings(run: Run) -> dict[str, str]:
 
 
 def _label(settings: dict[str, str], keys: Sequence[str]) -> str:
-    return " ".join(f"{key}={settings[key]}" for key in keys if key in settings)
+    """The methods first, and nothing that is switched off."""
+    ordered = sorted(keys, key=lambda key: (key not in _METHODS, not key.startswith(_METHODS), key))
+    said = [key for key in ordered if settings.get(key) not in (None, "null", "[]", "{}")]
+    return " ".join(f"{key}={settings[key]}" for key in said if key not in _METHODS or settings[key] != "none")
+
+
+def _by_seed(runs: Sequence[Run]) -> list[dict[str, float]]:
+    """Runs that repeat a seed count once, so that they neither weigh on the mean nor narrow the spread."""
+    repeats: dict[object, list[dict[str, Any]]] = {}
+    for run in runs:
+        row = result_row(run)
+        repeats.setdefault(run.name if row["seed"] is None else row["seed"], []).append(row)
+    return [{key: statistics.fmean(row[key] for row in rows) for key in _MEANS} for rows in repeats.values()]
 
 
 def aggregate(runs: Sequence[Run]) -> list[dict[str, Any]]:
@@ -41,21 +55,22 @@ def aggregate(runs: Sequence[Run]) -> list[dict[str, Any]]:
     # A key that differs only because the options differ in their defaults says nothing new.
     varied = {key for (key, _), seen in by_option.items() if len(seen) > 1}
     varied |= {key for key in _ALONG_A_CURVE if len(values.get(key, ())) > 1}
-    methods = {key for key in ("prune", "quant") if values.get(key, {"none"}) != {"none"}}
-    keys = sorted(varied | methods)
+    varied.add("quant.size_budget")  # which turns `weight_bits` into a ceiling
+    keys = [*varied.union(_METHODS)]
 
     groups: dict[str, list[tuple[Run, dict[str, str]]]] = {}
     for run, settings in finished:
         groups.setdefault(json.dumps(settings, sort_keys=True), []).append((run, settings))
     points = []
     for members in groups.values():
-        rows, settings = [result_row(run) for run, _ in members], members[0][1]
+        rows, settings = _by_seed([run for run, _ in members]), members[0][1]
         accuracies = [row["accuracy"] for row in rows]
         points.append(
             {
                 "recipe": _label(settings, keys) or "dense",
                 "curve": _label(settings, [key for key in keys if key not in _ALONG_A_CURVE]) or "dense",
-                "runs": len(rows),
+                "runs": len(members),
+                "seeds": len(rows),
                 **{key: statistics.fmean(row[key] for row in rows) for key in _MEANS},
                 "accuracy_std": statistics.stdev(accuracies) if len(rows) > 1 else 0.0,
                 "accuracy_min": min(accuracies),

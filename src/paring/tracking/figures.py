@@ -2,11 +2,12 @@
 
 import html
 import math
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
 from paring.tracking.curves import pareto_front
-from paring.tracking.results import wilson_interval
+from paring.tracking.results import level_label, wilson_interval
 
 Figure = dict[str, Any]
 Rows = Sequence[dict[str, Any]]
@@ -72,9 +73,10 @@ def sweep_curves(points: Rows) -> Figure:
     for point in points:
         curves.setdefault(point["curve"], []).append(point)
     ranked = sorted(curves, key=lambda name: -sum(_column(curves[name], "accuracy")) / len(curves[name]))
+    lines = {name: textwrap.wrap(name, 72, break_on_hyphens=False) for name in ranked}
     data = [
         {
-            "name": _short(name),
+            "name": "<br>".join(map(_text, lines[name])),
             "mode": "lines+markers",
             "x": _column(curves[name], "sparsity"),
             "y": _column(curves[name], "accuracy"),
@@ -90,8 +92,10 @@ def sweep_curves(points: Rows) -> Figure:
         for rank, name in enumerate(ranked)
     ]
     title = "Accuracy against sparsity: mean and standard deviation over seeds"
-    legend = {"traceorder": "reversed", "orientation": "h", "y": -0.18}
-    return _figure(title, data[::-1], _titled("sparsity", **_PERCENT), _ACCURACY, 460, showlegend=True, legend=legend)
+    below = 70 + sum(16 * len(lines[name]) + 4 for name in ranked[: len(_COLOURS)])
+    legend = {"traceorder": "reversed", "x": 0, "y": -56 / 320, "yanchor": "top", "maxheight": below}
+    layout = {"showlegend": True, "legend": legend, "margin": {"t": 16, "r": 16, "b": below, "l": 56}}
+    return _figure(title, data[::-1], _titled("sparsity", **_PERCENT), _ACCURACY, 16 + 320 + below, **layout)
 
 
 def pareto(rows: Rows, cost: str, label: str) -> Figure:
@@ -186,7 +190,12 @@ def sensitivity(table: dict[str, Any]) -> list[Figure]:
     data += [curve(name, layers[name], colour) for name, colour in zip(worst, _COLOURS, strict=False)]
     if "whole_model" in table:
         data.append(curve("whole model", table["whole_model"], _INK, dash="dash"))
+    labels = {point[axis]: level_label(point) for points in layers.values() for point in points}
+    levels = sorted(labels, reverse=kind == "bits")
+    ticks = [labels[level] for level in levels]
     x = _titled(axis, **({"autorange": "reversed"} if kind == "bits" else _PERCENT))
+    if kind == "nm":
+        x.update(tickvals=levels, ticktext=ticks)
     y = _titled(f"accuracy on {table.get('samples', '?')} validation images", **_PERCENT)
     dense = {
         "type": "line",
@@ -198,7 +207,6 @@ def sensitivity(table: dict[str, Any]) -> list[Figure]:
     }
     curves = _figure(f"Sensitivity to {what}", data, x, y, 440, shapes=[{**dense, "line": {"width": 1, "dash": "dot"}}])
 
-    levels = sorted({point[axis] for points in layers.values() for point in points}, reverse=kind == "bits")
     lost = [{p[axis]: 100 * (table["baseline"] - p["accuracy"]) for p in points} for points in layers.values()]
     drops = [[row.get(level) for level in levels] for row in lost]
     heat = {
@@ -213,7 +221,6 @@ def sensitivity(table: dict[str, Any]) -> list[Figure]:
         "zmax": math.log1p(80),
         "showscale": False,
     }
-    ticks = [str(level) if kind == "bits" else f"{level:.0%}" for level in levels]
     across = _titled(axis, tickvals=list(range(len(levels))), ticktext=ticks, showgrid=False, side="top")
     return [
         curves,

@@ -64,6 +64,12 @@ def result_row(run: Run) -> dict[str, Any]:
     }
 
 
+def level_label(point: dict[str, Any]) -> str:
+    if "bits" in point:
+        return f"{point['bits']:g} bits"
+    return f"{point['n']:g}:{point['m']:g}" if "n" in point else f"{100 * point['sparsity']:.4g}%"
+
+
 def scan_rows(table: dict[str, Any]) -> list[dict[str, Any]]:
     curves = {**table["layers"], "(whole model)": table.get("whole_model", [])}
     return [

@@ -148,7 +148,7 @@ class Tracker:
                 }
                 for point in points
                 for sign, suffix in ((0, ""), (-1, " (- std)"), (1, " (+ std)"))
-                if not sign or point["runs"] > 1
+                if not sign or point["seeds"] > 1
             ]
             for axis in ("sparsity", "bytes", "latency_ms"):
                 table = self._table(lines, (axis, "accuracy", "curve"))
