@@ -146,3 +146,12 @@ class Unexportable(Residual):
     def forward(self, x):
         logits = super().forward(x)
         return logits + torch.special.bessel_j0(logits.detach())
+
+
+class Scaling(Residual):
+    def __init__(self, num_classes=3, in_place=False):
+        super().__init__(num_classes)
+        self.in_place = in_place
+
+    def forward(self, x):
+        return super().forward(x.mul_(2) if self.in_place else x.mul(2))

@@ -66,7 +66,7 @@ class Classification(LightningModule):
 
     def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> dict[str, Tensor]:
         images, labels = batch
-        logits = self._train_forward(images)
+        logits = self._train_forward(images if self.extra_loss is None else images.clone())  # it may write to them
         loss = F.cross_entropy(logits, labels, label_smoothing=self.optimization.label_smoothing)
         if self.extra_loss is not None:
             loss = self.extra_loss(loss, logits, images)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from networks import Attending, Mobile, PreActivation, Residual, Shared, Untraceable, settled
+from networks import Attending, Mobile, PreActivation, Residual, Shared, Untraceable, head, settled
 from torch import nn
 from torch.nn.utils import prune
 
@@ -21,7 +21,7 @@ from paring.models.cifar_resnet import resnet20
 
 def sample(model):
     x = torch.randn(40, 3, 8, 8) + torch.randn(40, 3, 1, 1)
-    return [(x, model(x).argmax(1))]
+    return [(x, model(x.clone()).argmax(1))]
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +33,7 @@ def batches_of_13(monkeypatch):
 @torch.no_grad()
 def assert_scan_equals_prune_evaluate_restore(model, memory_mb=100):
     ((x, labels),) = batches = sample(model)
-    before, dense = copy.deepcopy(model.state_dict()), model(x).log_softmax(1)
+    before, dense = copy.deepcopy(model.state_dict()), model(x.clone()).log_softmax(1)
     table = paring.Scanner(model, batches, memory_mb=memory_mb).scan(paring.probes_for("unstructured", [0.5, 0.9]))
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert not paring.describe_layers(model)
@@ -45,7 +45,7 @@ def assert_scan_equals_prune_evaluate_restore(model, memory_mb=100):
                 module = model.get_submodule(name)
                 weight = getattr(module, "in_proj_weight", None) if hasattr(module, "out_proj") else module.weight
                 weight.mul_(prune.L1Unstructured(point["sparsity"]).compute_mask(weight, torch.ones_like(weight)))
-            output = model(x).log_softmax(1)
+            output = model(x.clone()).log_softmax(1)
             model.load_state_dict(before)
             divergence = F.kl_div(output, dense, log_target=True, reduction="batchmean")
             assert point["accuracy"] == int((output.argmax(1) == labels).sum()) / 40
@@ -86,6 +86,87 @@ class Viewing(nn.Module):
 def test_a_model_that_views_its_maps_gets_the_fast_path_too():
     assert_scan_equals_prune_evaluate_restore(model := Viewing())
     assert paring.Scanner(model, sample(model)).mapper is scanning.across_threads
+
+
+class Unusual(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.stem, self.a, self.b = (nn.Conv2d(inputs, 16, 3, padding=1) for inputs in (3, 16, 16))
+        self.early, self.late, self.head, self.body = nn.Tanh(), nn.Tanh(), head(16, 4), body
+
+    def forward(self, x):
+        return 20 * self.head(self.body(self, x))
+
+
+def plainly(net, x):
+    return net.late(net.b(net.a(net.early(net.stem(x)))))
+
+
+def adding_to_an_alias(net, x):
+    features = [x := net.stem(x)]
+    x += net.a(x).relu()
+    return net.b(features[0])
+
+
+def writing_through_a_view(net, x):
+    y = net.a(x := net.stem(x))
+    half = y.chunk(2, 1)[0]
+    half.mul_(net.b(x)[:, :8].sigmoid())
+    return y
+
+
+def writing_through_a_later_view(net, x):
+    y = net.a(x := net.stem(x))
+    return net.b(x)[:, :8].repeat(1, 2, 1, 1) * y.chunk(1, 1)[0].add_(1)
+
+
+def writing_to_the_input(net, x):
+    return plainly(net, x.sub_(0.5))
+
+
+def writing_to_the_input_untraceably(net, x):
+    x /= 2
+    return plainly(net, x) if x.size(1) == 3 else x
+
+
+def by_keyword(net, x):
+    return net.b(input=net.a(net.stem(x)))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        adding_to_an_alias,
+        writing_through_a_view,
+        writing_through_a_later_view,
+        writing_to_the_input,
+        writing_to_the_input_untraceably,
+        by_keyword,
+    ],
+)
+def test_a_forward_that_a_graph_can_get_wrong_is_scanned_right(body):
+    assert_scan_equals_prune_evaluate_restore(Unusual(body))
+
+
+@pytest.mark.parametrize("where", ["before", "after", "across"])
+def test_hooks_take_effect_in_a_scan(where):
+    torch.set_num_threads(3)
+    model, held = Unusual(plainly), {}
+    if where == "before":
+        model.register_forward_pre_hook(lambda _, args: 4 * args[0])
+    elif where == "after":
+        model.register_forward_hook(lambda _, args, y: y / 3)
+    else:
+        model.early.register_forward_hook(lambda _, args, y: held.update(y=y))
+        model.late.register_forward_hook(lambda _, args, y: y + held["y"])
+    assert_scan_equals_prune_evaluate_restore(model)
+
+
+def test_a_copy_of_a_scanner_is_on_its_own():
+    model = settled(resnet20())
+    scanner = paring.Scanner(model, sample(model))
+    twin, plans = copy.deepcopy(scanner), [{"layer1.0.conv1": Probe("unstructured", s)} for s in (0.5, 0.9)]
+    assert [twin.evaluate(plan) for plan in plans] == [scanner.evaluate(plan) for plan in plans[::-1]][::-1]
 
 
 def test_a_kernel_that_is_wrong_here_is_not_used(compiler, monkeypatch):

@@ -244,3 +244,12 @@ def test_a_bad_checkpoint_is_named_as_such(tmp_path, capsys, damage, message):
     damage(shutil.copy(REPOSITORY / "tests" / "fixtures" / "format1" / "last.ckpt", tmp_path / "bad.ckpt"))
     for words in (["train", f"resume={tmp_path / 'bad.ckpt'}"], ["export", str(tmp_path / "bad.ckpt")]):
         assert main(words) == 1 and message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("prune", [["prune=obs"], ["prune=channel"]], ids=str)
+def test_a_model_that_writes_to_its_input_gives_the_same_run(tmp_path, tiny, prune):
+    words = [*tiny, "model._target_=networks.Scaling", *prune, "quant=qat", "distill=kd", "trainer.max_steps=2"]
+    pure, writing = (train(tmp_path / flag, *words, f"model.in_place={flag}") for flag in ("false", "true"))
+    assert_same_run(tmp_path / "false", tmp_path / "true")
+    for stage, key in [(stage, "accuracy") for stage in ("dense", "compressed")] + [("exported", "agreement")]:
+        assert writing[stage][key] == pure[stage][key]

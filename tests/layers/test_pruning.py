@@ -156,3 +156,12 @@ def test_a_subclass_keeps_its_own_methods():
     model = nn.Sequential(Measured(8, 2))
     paring.prune_nm(model)
     assert model[0].zeros() == 8
+
+
+def test_a_refit_sees_the_inputs_that_a_hook_gives_the_model():
+    plain = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 4))
+    hooked, batches = copy.deepcopy(plain), [torch.randn(64, 8) for _ in range(4)]
+    hooked.register_forward_pre_hook(lambda _, args: args[0].abs() + 1)
+    paring.prune_obs(plain, [batch.abs() + 1 for batch in batches])
+    paring.prune_obs(hooked, batches)
+    torch.testing.assert_close(hooked.state_dict(), plain.state_dict())

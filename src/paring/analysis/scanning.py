@@ -4,7 +4,7 @@ import copy
 import hashlib
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -21,9 +21,8 @@ from paring.layers.plain import folded_copy
 from paring.layers.pruning import prunable_layers
 from paring.layers.recipe import recipe_of
 from paring.layers.running import call, faster_layout
-from paring.layers.stepping import Cursor, Mapper
+from paring.layers.stepping import Cursor, Mapper, steppable_graph
 from paring.layers.threads import across_threads
-from paring.layers.tracing import UntraceableError, trace
 
 Batches = Sequence[tuple[Tensor, Tensor]]
 _VALUES_PER_BATCH = 150_000  # input values; small batches keep the activations in the processor's cache
@@ -59,12 +58,10 @@ class Scanner:
         }
         self.folded = {name: self._bake(layer) for name, layer in self.layers.items()}
         self.memory_mb = memory_mb
-        self.graph: fx.Graph | None = None
-        self.mapper: Mapper = map
-        with suppress(UntraceableError):
-            self.graph = fuse_for_inference(self.model, plain := trace(self.model), self.inputs[0])
-            if self.graph is not plain:  # it has given the same output twice, so no thread's turn can matter
-                self.mapper = across_threads
+        self.graph = plain = steppable_graph(self.model, self.inputs[0])
+        if plain is not None:
+            self.graph = fuse_for_inference(self.model, plain, self.inputs[0])
+        self.mapper: Mapper = map if self.graph is plain else across_threads
         self.cursor: Cursor | None = None
         self.dense = self._logits(None).log_softmax(1)
         self.baseline = self._score(self.dense)

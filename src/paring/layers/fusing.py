@@ -1,6 +1,7 @@
 """Merging a conv, a residual add and a ReLU into one call, for fast evaluation on the CPU."""
 
 import threading
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -11,24 +12,29 @@ from paring.layers.norm import FoldedBatchNorm, has_tail
 from paring.layers.running import same_output
 from paring.layers.tracing import kind_of, module_of, sole_consumer
 
+_PREPARING = threading.Lock()
+
 
 class _FusedConv:
     """One use of a conv. It keeps the weight in the form that its kernel reads, until the layer's is written to."""
 
-    def __init__(self) -> None:
-        self.lock, self.version = threading.Lock(), -1
+    source: Tensor | None = None
+    version = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}  # oneDNN's tensors cannot be copied
 
     def run(self, layer: CompressedConv2d, x: Tensor, other: Tensor | None, relu: bool) -> Tensor:
-        onednn, weight = torch.ops.mkldnn, layer.raw_weight
+        onednn, source = torch.ops.mkldnn, layer.raw_weight
         settings = layer.padding, layer.stride, layer.dilation, layer.groups
-        with self.lock:
-            if weight._version != self.version:
+        with _PREPARING:
+            if source is not self.source or source._version != self.version:
                 self.tiled = winograd.suits(layer, x)
                 if self.tiled:
-                    self.weight = winograd.spread_weight(weight)
+                    self.weight = winograd.spread_weight(source)
                 else:
-                    self.weight = onednn._reorder_convolution_weight(weight, *settings, x.shape)
-                self.version = weight._version
+                    self.weight = onednn._reorder_convolution_weight(source, *settings, x.shape)
+                self.source, self.version = source, source._version
         if self.tiled:
             return winograd.convolve(x, self.weight, layer.raw_bias, other, relu=relu)
         conv, kernel = (self.weight, layer.raw_bias, *settings), onednn._convolution_pointwise
@@ -51,7 +57,7 @@ def _fuse(model: nn.Module, graph: fx.Graph, node: fx.Node) -> None:
         chain.append(user)
     with graph.inserting_before(chain[-1]):
         layer = graph.create_node("get_attr", str(node.target))
-        fused = graph.call_function(_FusedConv().run, (layer, node.args[0], other, relu))
+        fused = graph.call_function(_FusedConv().run, (layer, node.all_input_nodes[0], other, relu))
     chain[-1].replace_all_uses_with(fused)
     for old in reversed(chain):
         graph.erase_node(old)

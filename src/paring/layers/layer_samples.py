@@ -11,8 +11,8 @@ from paring.layers.compressed import per_row
 from paring.layers.folding import find_pairs
 from paring.layers.norm import has_tail, norm_scale
 from paring.layers.running import Inputs, call
-from paring.layers.stepping import Cursor
-from paring.layers.tracing import UntraceableError, kind_of, sole_consumer, trace
+from paring.layers.stepping import Cursor, steppable_graph
+from paring.layers.tracing import kind_of, sole_consumer
 
 Sample = tuple[Tensor, Tensor]
 """A layer's input in the model as pruned so far, and the output that it should give."""
@@ -44,12 +44,9 @@ class Sampler:
     def __init__(self, model: nn.Module, batches: Sequence[Inputs], memory_mb: float) -> None:
         self.model, self.dense, self.batches = model, copy.deepcopy(model), batches
         self.pairs = find_pairs(model)
-        self.graph: fx.Graph | None = None
-        try:
-            self.graph = trace(model, batches[0])
-        except UntraceableError:
-            return
-        self.cursors = [Cursor(m, self.graph, batches, memory_mb / 2) for m in (model, self.dense)]
+        self.graph = steppable_graph(model, batches[0])
+        if self.graph is not None:
+            self.cursors = [Cursor(m, self.graph, batches, memory_mb / 2) for m in (model, self.dense)]
 
     def _shortcut(self, node: fx.Node) -> tuple[fx.Node, Tensor] | None:
         """The earlier tensor that this layer's output is added to, and the factor that undoes its norm."""

@@ -16,10 +16,11 @@ def device_of(model: nn.Module) -> torch.device:
     return next(model.parameters(), torch.empty(0)).device
 
 
-def arguments(model: nn.Module, inputs: Inputs) -> tuple[Any, ...]:
+def arguments(model: nn.Module, inputs: Inputs, *, copy: bool = True) -> tuple[Any, ...]:
+    """On the model's device. They are copies, since a forward may write to its input (`x /= 255`)."""
     device = device_of(model)
     args = inputs if isinstance(inputs, tuple) else (inputs,)
-    return tuple(tree_map_only(Tensor, lambda tensor: tensor.to(device), args))
+    return tuple(tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=copy), args))
 
 
 def call(model: nn.Module, inputs: Inputs) -> Any:

@@ -7,12 +7,28 @@ from typing import Any
 from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from paring.layers.norm import FoldedBatchNorm
-from paring.layers.running import Inputs, arguments
-from paring.layers.tracing import first_input, kind_of, module_of
+from paring.layers.running import Inputs, arguments, evaluating, flat_output, probe, same_output
+from paring.layers.tracing import module_of, trace
 
 Values = dict[fx.Node, Any]
 Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
+
+
+def _may_write(model: nn.Module, node: fx.Node) -> bool:
+    if (module := module_of(model, node)) is not None:
+        return any(getattr(inner, "inplace", False) for inner in module.modules())
+    name, home = getattr(node.target, "__name__", str(node.target)), getattr(node.target, "__module__", None) or "torch"
+    opaque = node.op == "call_function" and not home.startswith(("torch", "_operator", "builtins", "paring."))
+    in_place = name.endswith("_") or name == "setitem" or node.kwargs.get("inplace") or "out" in node.kwargs
+    return node.op in ("call_function", "call_method") and bool(in_place or opaque)
+
+
+def _copied(values: Values) -> Values:
+    """Tensors that share memory still do."""
+    tensors = [leaf for leaf in tree_leaves(list(values.values())) if isinstance(leaf, Tensor)]
+    shared, memo = len({tensor.untyped_storage().data_ptr() for tensor in tensors}) < len(tensors), dict[int, Any]()
+    copier = (lambda tensor: copy.deepcopy(tensor.detach(), memo)) if shared else Tensor.clone
+    return {node: tree_map_only(Tensor, copier, value) for node, value in values.items()}
 
 
 class Cursor:
@@ -33,35 +49,19 @@ class Cursor:
         self.position = max(self.index[node] for node in inputs) + 1
         defaults = {node: node.args[0] for node in inputs if node.args}
         self.stored: list[Values] = [
-            {**defaults, **dict(zip(inputs, arguments(model, batch), strict=False))} for batch in batches
+            {**defaults, **dict(zip(inputs, arguments(model, batch, copy=False), strict=False))} for batch in batches
         ]
-        self.overwritten = {source for node in self.nodes for source in self._overwrites(node)}
-
-    def _overwrites(self, node: fx.Node) -> Iterator[fx.Node]:
-        """The values that `node` may write to: its first input, and those that this is a view of."""
-        module, name = module_of(self.model, node), getattr(node.target, "__name__", str(node.target))
-        in_place = node.kwargs.get("inplace") or name.endswith("_") or name in ("setitem", "iadd", "imul")
-        if in_place or (module is not None and any(getattr(m, "inplace", False) for m in module.modules())):
-            source = first_input(node)
-            while source is not None:
-                yield source
-                folded = isinstance(module_of(self.model, source), FoldedBatchNorm)
-                viewed = folded or kind_of(self.model, source) in ("identity", "move")
-                source = first_input(source) if viewed else None
+        self.last_write = max((i for node, i in self.index.items() if _may_write(model, node)), default=-1)
 
     def run(self, values: Values, start: int, stop: int, keep: Collection[fx.Node] = ()) -> Values:
         """Run nodes `start` to `stop` - 1 from `values`, which stay as they are. `keep` adds to the result."""
-
-        def guard(node: fx.Node, value: Any) -> Any:
-            return tree_map_only(Tensor, Tensor.clone, value) if node in self.overwritten else value
-
         interpreter = copy.copy(self.interpreter)
-        env = interpreter.env = {node: guard(node, value) for node, value in values.items()}
+        env = interpreter.env = _copied(values) if start <= self.last_write else dict(values)
         kept = {node: values[node] for node in keep if node in values}
         for position, node in enumerate(self.nodes[start:stop], start):
             env[node] = interpreter.run_node(node)
             if node in keep:
-                kept[node] = guard(node, env[node])
+                kept |= _copied({node: env[node]}) if position < self.last_write else {node: env[node]}
             for used in node.all_input_nodes:
                 if self.last_use[used] == position:
                     del env[used]
@@ -87,3 +87,17 @@ class Cursor:
         if stop <= self.position:
             return iter(self.stored)
         return iter(self.mapper(lambda stored: self.run(stored, self.position, stop, keep), self.stored))
+
+
+def steppable_graph(model: nn.Module, example: Inputs) -> fx.Graph | None:
+    """The model's graph in evaluation, if running that in pieces is the same as calling the model."""
+    if any(module._forward_hooks or module._forward_pre_hooks for module in model.modules()):
+        return None  # a hook may carry a value from one piece to the next, which no cursor would hold
+    try:
+        with evaluating(model):
+            cursor = Cursor(model, graph := trace(model, example), [example], 0)
+            (values,) = cursor.values(len(cursor.nodes))
+    except Exception:  # the forward is the user's code, and may have taken another path for proxies
+        return None
+    # Tracing turns `x += y` into `x = x + y`, which shows if x has another name.
+    return graph if same_output(probe(model, example), flat_output(values[cursor.nodes[-1]])) else None
