@@ -65,3 +65,8 @@ def test_tensors_that_do_not_fit_never_reach_the_kernel(compiler, wrong):
 def test_other_convs_are_left_alone(compiler, other):
     plain, x = {"in_channels": 32, "out_channels": 32, "kernel_size": 3, "padding": 1}, torch.ones(1, 32, 8, 8)
     assert winograd.suits(nn.Conv2d(**plain), x) and not winograd.suits(nn.Conv2d(**plain | other), x)
+
+
+def test_with_nowhere_to_build_no_conv_suits(compiler, monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
+    assert not winograd.suits(nn.Conv2d(16, 16, 3, padding=1), torch.ones(1, 16, 8, 8))

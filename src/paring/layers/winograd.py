@@ -30,14 +30,15 @@ _FLAGS = ["-O2", "-march=native", "-ffp-contract=fast"]
 @functools.cache
 def _kernel() -> Callable[..., None] | None:
     """Building takes a third of a second. Nothing is kept, since a shared disk may serve other processors."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        source, library = str(Path(__file__).with_suffix(".c")), str(Path(folder, "winograd.so"))
-        command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, "-shared", "-fPIC", source, "-o", library]
-        try:
-            subprocess.run([*command, f"-DP={_P}f", f"-DQ={_Q}f", f"-DGROUP={_GROUP}"], capture_output=True, check=True)
+    source, constants = Path(__file__).with_suffix(".c"), [f"-DP={_P}f", f"-DQ={_Q}f", f"-DGROUP={_GROUP}"]
+    try:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            compiler, library = shlex.split(os.environ.get("CC") or "cc"), str(Path(folder, "winograd.so"))
+            command = [*compiler, *_FLAGS, *constants, "-shared", "-fPIC", str(source), "-o", library]
+            subprocess.run(command, capture_output=True, check=True)
             kernel = ctypes.CDLL(library).convolve
-        except (OSError, subprocess.CalledProcessError):
-            return None
+    except (OSError, subprocess.CalledProcessError):
+        return None
     kernel.argtypes, kernel.restype = [ctypes.c_void_p] * 6 + [ctypes.c_ssize_t] * 6, None
     return kernel
 
@@ -63,13 +64,8 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, addend: Tensor | No
     """conv(x) + bias + addend, then the ReLU, on the calling thread. `weight` is from `spread_weight`."""
     kernel, layout = _kernel(), torch.channels_last
     (images, inputs, height, width), outputs = x.shape, weight.shape[-1]
-    if (
-        kernel is None
-        or weight.shape != (6, 6, inputs, outputs)
-        or inputs % _LANES
-        or outputs % _LANES
-        or not x.numel()
-    ):
+    fits = weight.shape == (6, 6, inputs, outputs) and inputs % _LANES == outputs % _LANES == 0 and x.numel()
+    if kernel is None or not fits:
         raise RuntimeError(f"no Winograd kernel for an input of {tuple(x.shape)} and {outputs} output channels")
     result = torch.empty((images, outputs, height, width), dtype=x.dtype, device=x.device, memory_format=layout)
     tensors = (
