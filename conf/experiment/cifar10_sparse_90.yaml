@@ -9,6 +9,8 @@ prune:
   initial_sparsity: 0.6
   end_epoch: 2
   exclude: ["@first", "@last"]
+distill:
+  temperature: 4.0
 optim:
   lr: 0.1
   schedule: linear
