@@ -16,6 +16,7 @@ import pytest
 import torch
 from onnx import numpy_helper
 
+from paring.app import training
 from paring.app.cli import main
 from paring.app.composing import Request, config_for
 from paring.app.monitoring import Monitor
@@ -35,6 +36,21 @@ def read_json(path):
 def train(folder, *overrides):
     assert main(["train", *overrides, f"hydra.run.dir={folder}"]) == 0
     return read_json(folder / "summary.json")
+
+
+class _Trained(BaseException):
+    pass
+
+
+def until_export(*overrides):
+    """Run a job up to its finished checkpoint, which saves the seconds that two exports take."""
+
+    def stop(*_):
+        raise _Trained
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(_Trained):
+        patch.setattr(training, "export_and_measure", stop)
+        main(["train", *overrides])
 
 
 def start(*words, **options):

@@ -1,0 +1,114 @@
+"""What commit bb41b63 stored, computed and offered. Its files in fixtures/bb41b63 are never made again."""
+
+import csv
+import importlib
+import inspect
+import shutil
+from pathlib import Path
+
+import pinned
+import pytest
+import torch
+from running import checkpoint_of, config_of, read_json, train, until_export
+from safetensors.torch import load_file
+
+import paring
+from paring.app.cli import main
+from paring.export.runtime import Session
+
+FILES = Path(__file__).parent / "fixtures" / "bb41b63"
+RECORDED = read_json(FILES / "losses.json")
+OUTPUTS = load_file(FILES / "outputs.safetensors")
+TARGET = "model._target_=pinned.Narrow"
+
+
+def assert_released_outputs(actual, name):
+    """Another processor may round a tie otherwise, which moves a few samples by a level."""
+    errors = (actual - OUTPUTS[name]).abs().amax(1)
+    assert errors.max() < 0.1 and (errors > 1e-4).sum() <= 3
+
+
+def assert_released_run(folder, name):
+    checkpoint, then = checkpoint_of(folder), RECORDED["jobs"][name]
+    losses = [row["train/loss"] for row in checkpoint["callbacks"]["Monitor"]["history"] if "train/loss" in row]
+    assert losses == pytest.approx(then["losses"], rel=0.2, abs=0.03)
+    if pinned.arithmetic() == RECORDED["arithmetic"]:
+        assert losses == then["losses"]
+        assert pinned.digest(checkpoint["state_dict"] | checkpoint["paring"]["evaluated"]) == then["weights"]
+
+
+@pytest.mark.parametrize("name", ["channel", "lsq", "ptq", "exact", "halfway", "saved"])
+def test_a_checkpoint_gives_the_outputs_that_it_gave(name):
+    model = paring.load(FILES / ("saved.ckpt" if name == "saved" else name), pinned.Narrow())
+    assert_released_outputs(model(OUTPUTS["inputs"]), name)
+
+
+def test_a_pickled_model_gives_the_outputs_that_it_gave():
+    model = torch.load(FILES / "pickled.pt", weights_only=False)
+    assert_released_outputs(model(OUTPUTS["inputs"]), "saved")
+    model.train()(OUTPUTS["inputs"]).sum().backward()
+    assert model.first[0].weight.grad.any()
+
+
+def test_a_run_exports_what_it_exported(tmp_path):
+    assert main(["export", str(FILES / "exact"), TARGET, "-o", str(tmp_path)]) == 0
+    assert_released_outputs(Session(tmp_path / "model.onnx")(OUTPUTS["inputs"]), "exact")
+    torch.testing.assert_close(*(load_file(folder / "model.safetensors") for folder in (tmp_path, FILES / "exact")))
+
+
+@pytest.mark.parametrize("name", pinned.JOBS)
+def test_seeded_losses_repeat(tmp_path, images, name):
+    files = [f"data.root={images}", f"weights={FILES / 'dense.safetensors'}"]
+    until_export(*pinned.COMMON.split(), *files, *pinned.JOBS[name].split(), f"hydra.run.dir={tmp_path}")
+    assert_released_run(tmp_path, name)
+
+
+def test_a_run_that_stopped_halfway_ends_as_it_would_have(tmp_path, images):
+    folder = shutil.copytree(FILES / "halfway", tmp_path / "run")
+    until_export(f"resume={folder}", TARGET, f"data.root={images}", f"cache_dir={tmp_path / 'cache'}")
+    assert_released_run(folder, "halfway")
+
+
+def test_a_run_on_a_datamodule_with_a_credential_goes_on(tmp_path):
+    folder = shutil.copytree(FILES / "datamodule", tmp_path / "run")
+    own = ["model._target_=networks.signal_net", "data._target_=samples.SignalModule", "data.token=abcdefgh"]
+    assert train(folder, f"resume={folder}", *own, f"cache_dir={tmp_path / 'cache'}")["steps"] == 12
+
+
+@pytest.mark.filterwarnings("ignore::paring.ParingWarning")
+def test_summaries_are_reported(tmp_path):
+    assert main(["report", str(FILES), "-o", str(tmp_path)]) == 0
+    rows = list(csv.DictReader((tmp_path / "results.csv").read_text().splitlines()))
+    stored = {path.parent.name: read_json(path)["exported"]["bytes"] for path in FILES.glob("*/summary.json")}
+    assert {row["run"]: int(row["bytes"]) for row in rows} == stored and len(stored) == 4
+
+
+def parameters_of(offered):
+    function = offered.__init__ if inspect.isclass(offered) else offered
+    return inspect.signature(function).parameters.values()
+
+
+def test_every_name_imports_and_takes_the_arguments_that_it_took():
+    for path, *names in map(str.split, (FILES / "names.txt").read_text().splitlines()):
+        module = importlib.import_module(path)
+        for name, _, arguments in (entry.rstrip(")").partition("(") for entry in names):
+            offered = getattr(module, name)
+            positional, _, keywords = (list(filter(None, part.split(","))) for part in arguments.partition("*"))
+            if arguments:
+                now = parameters_of(offered)
+                ordered = [p.name for p in now if p.kind is p.POSITIONAL_OR_KEYWORD and p.name != "self"]
+                assert ordered[: len(positional)] == positional, (path, name)
+                assert set(keywords) <= {p.name for p in now}, (path, name)
+
+
+def test_every_config_key_is_there_with_its_default():
+    needs = {"custom": ["{}._target_=a.b"], "folder": ["data.root=."]}
+    settled = {"sparsity", "macs", "root", "_target_", "max_epochs", "cache_dir"}
+    for option, then in read_json(FILES / "defaults.json").items():
+        group, _, kind = option.partition("=")
+        config = config_of(*([option] if kind else []), *(word.format(group) for word in needs.get(kind, [])))
+        sections = {group: then} if kind else {key: value for key, value in then.items() if isinstance(value, dict)}
+        for section, values in sections.items():
+            for key, value in values.items():
+                assert config[section][key] == value or key in settled, (option, key)
+        assert kind or then.keys() <= config.keys()
