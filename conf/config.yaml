@@ -18,6 +18,7 @@ defaults:
 
 seed: 0
 weights: null  # dense weights to start from, in place of training a baseline
+keep_zeros: true  # zeros that the weights come with stay zero
 resume: null  # a checkpoint or a run's folder
 threads: null  # null: this job's share of the cores
 compile: false  # train through torch.compile

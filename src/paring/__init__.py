@@ -10,6 +10,7 @@ _HOMES = {
     "sparsity.nm": ("check_sparsity", "nm_mask"),
     "sparsity.unstructured": ("calculate_density",),
     "layers.pruning": ("prune_magnitude", "prune_nm", "decay_pruned_weights"),
+    "layers.masks": ("keep_zeros",),
     "layers.second_order": ("prune_obs",),
     "layers.channel_pruning": ("prune_channels",),
     "layers.permuting": ("permute_channels",),

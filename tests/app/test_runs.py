@@ -253,3 +253,10 @@ def test_a_model_that_writes_to_its_input_gives_the_same_run(tmp_path, tiny, pru
     assert_same_run(tmp_path / "false", tmp_path / "true")
     for stage, key in [(stage, "accuracy") for stage in ("dense", "compressed")] + [("exported", "agreement")]:
         assert writing[stage][key] == pure[stage][key]
+
+
+def test_the_pattern_of_the_starting_weights_survives_training_and_the_run_says_so(tmp_path, tiny, done):
+    summary = train(tmp_path, *tiny, f"weights={done / 'model.safetensors'}", "quant=qat", "trainer.max_epochs=1")
+    assert [fullest_group(weight) for weight in onnx_weights(tmp_path / "model.onnx")[1:]] == [2] * 4
+    assert [row["pattern"] for row in summary["layers"]] == [None, *["2:4"] * 4]
+    assert any("pruned already (2:4)" in warning for warning in summary["warnings"])

@@ -251,3 +251,22 @@ def test_a_checkpoint_from_before_ptq_is_not_passed_off_as_quantized(tmp_path):
     module, trainer, _ = fit(paring.PTQ(), paring.CompressedCheckpoint(tmp_path, "a"), max_epochs=1)
     with pytest.raises(paring.ParingError, match="float"):
         trainer.validate(module, LOADER, tmp_path / "a.ckpt")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        paring.SRSTE,
+        paring.QAT,
+        lambda: paring.MagnitudePruning(0.3, regrow=True, end_epoch=1, mini_batch_pruning_frequency=2),
+    ],
+)
+def test_training_keeps_the_zeros_that_the_weights_came_with_and_resumes_from_any_weights(tmp_path, make):
+    module = Module()
+    weight = module.net.block.conv2.weight
+    zeros = weight.abs() < weight.abs().quantile(0.8)
+    weight.data[zeros] = 0
+    fit(make(), paring.Reseeding(), paring.CompressedCheckpoint(tmp_path, "{epoch}", save_top_k=-1), module=module)
+    assert not module.net.block.conv2.deployed().weight[zeros].any()
+    resumed = fit(make(), paring.Reseeding(), resume=tmp_path / "epoch=0.ckpt")[0]
+    torch.testing.assert_close(resumed.state_dict(), module.state_dict(), rtol=0, atol=0)

@@ -8,11 +8,15 @@ from torch import nn
 from paring.layers.adoption import uncompiled
 from paring.layers.compressed import compressed_layers, masked_layers
 from paring.layers.recipe import recipe_of
+from paring.sparsity.nm import check_sparsity
 
 
 @torch.no_grad()
 def describe_layers(model: nn.Module) -> list[dict[str, Any]]:
-    """One row for each weight. `sparsity` counts all zeros, `masked` only those that a mask holds."""
+    """One row for each weight. `sparsity` counts all zeros, `masked` only those that a mask holds.
+
+    A `pattern` is given only where the weight has it.
+    """
     model = uncompiled(model)
     recipe, layers, rows = recipe_of(model), compressed_layers(model), []
     for name in recipe.get("layers", layers):
@@ -21,6 +25,7 @@ def describe_layers(model: nn.Module) -> list[dict[str, Any]]:
             continue
         weight, source = layer.deployed().weight, layer.input_quantizer
         pattern = recipe.get("masks", {}).get(name, {}).get("pattern")
+        pattern = pattern if pattern and check_sparsity(weight, **pattern) else None
         quantizer = layer.weight_quantizer
         rows.append(
             {

@@ -281,6 +281,7 @@ class Sensitivity(Section):
 class Top(Section):
     seed: int
     weights: File | None
+    keep_zeros: bool
     resume: File | None
     threads: Count | None
     compile: bool

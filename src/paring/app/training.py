@@ -36,6 +36,7 @@ from paring.data.loading import Data, Shard
 from paring.errors import ParingError, ParingWarning
 from paring.layers.adoption import adopt
 from paring.layers.checkpoints import Checkpoint, read_checkpoint, section_for, write_checkpoint
+from paring.layers.masks import keep_zeros
 from paring.layers.recipe import recipe_of
 from paring.layers.running import faster_layout
 from paring.models.weights import read_weights
@@ -73,6 +74,7 @@ def _start(record: Record, folder: RunFolder, data: Data, bars: Bars) -> Checkpo
     context = context_for(config, folder, data, bars)
     faster_layout(model, torch.zeros(2, *data.shape))
     adopt(model, context.example)
+    keep_zeros(model, config["keep_zeros"])
     seed_everything(config["seed"], "start")
     begin(build_methods(config), model, context)
     source = {"shape": list(data.shape), "classes": data.classes, "preprocessing": data.preprocessing}

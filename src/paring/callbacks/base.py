@@ -16,6 +16,7 @@ from paring.errors import ParingError, ParingWarning
 from paring.layers.adoption import uncompiled
 from paring.layers.checkpoints import apply_recipe, require_same_structure, section_for
 from paring.layers.compressed import COMPRESSED_TYPES
+from paring.layers.masks import follow_stored_masks
 from paring.layers.recipe import Recipe, recipe_of
 from paring.layers.running import Inputs
 
@@ -104,6 +105,11 @@ class CompressionCallback(Callback):
                 _forget_changed(methods, model.to(trainer.strategy.root_device))
                 with _own_randomness():
                     begin(methods, model, context)
+                _after_next(
+                    pl_module,
+                    "on_load_checkpoint",
+                    lambda c: follow_stored_masks(model, _recipe_in(c).get("masks", {})),
+                )
                 return
             for method in methods:  # only `fit` compresses; otherwise a checkpoint gives the structure
                 method.attach(model, context)
@@ -120,6 +126,7 @@ class CompressionCallback(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._leads(trainer):
+            vars(pl_module).pop("on_load_checkpoint", None)
             share_buffers(self.model, trainer)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:

@@ -18,7 +18,7 @@ from paring.layers.permuting import permute_channels
 from paring.layers.running import Inputs
 from paring.layers.second_order import prune_obs
 from paring.layers.selection import LayerTypes
-from paring.sparsity.nm import nm_mask, require_pattern
+from paring.sparsity.nm import require_pattern
 from paring.sparsity.schedule import cubic_sparsity, update_steps
 
 _DEFAULT_WINDOW = 0.75  # of the training, which leaves the last quarter to recover
@@ -75,7 +75,7 @@ class MagnitudePruning(_Pruning):
 
     def apply(self) -> None:
         adopt(self.model, self.context.example)
-        pruning.open_masks(self.model, self._chosen()[0])
+        pruning.open_masks(self.model, self._chosen()[0], regrow=self.regrow)
         if not self.context.trains or (self.window[0] == 0 and self.initial is None):
             self._update(1.0, last=True)
 
@@ -213,7 +213,7 @@ class SRSTE(_Patterned):
         if batch_idx % trainer.accumulate_grad_batches == 0:
             for layer in masked_layers(self.model).values():
                 if layer.straight_through:
-                    pruning.set_mask(layer, nm_mask(layer.raw_weight, self.n, self.m, self.mask_algo))
+                    pruning.set_nm_mask(layer, self.n, self.m, self.mask_algo)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         super().on_before_optimizer_step(trainer, pl_module, optimizer)

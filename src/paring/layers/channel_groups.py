@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from paring.errors import ParingError
 from paring.layers.channel_edits import is_depthwise, width_of
+from paring.layers.compressed import masked_layers
 from paring.layers.recipe import recipe_of
 from paring.layers.running import Inputs, arguments, device_of
 
@@ -72,12 +73,19 @@ def _bound_index_maps(graph: Any, widest: int) -> None:
             dependency.index_mapping = [m and partial(bounded, m) for m in dependency.index_mapping]
 
 
+def _unmasked_copy(model: nn.Module) -> nn.Module:
+    twin = copy.deepcopy(model).eval()
+    for layer in masked_layers(twin).values():
+        layer.mask = None
+    return twin
+
+
 def channel_groups(model: nn.Module, example_input: Inputs) -> list[ChannelGroup]:
     import torch_pruning
 
     if recipe_of(model).keys() & {"fold", "quant"}:
         raise ParingError("edit channels before fold_bn and quantize")
-    twin = copy.deepcopy(model).eval().requires_grad_()
+    twin = _unmasked_copy(model).requires_grad_()
     names = {module: name for name, module in twin.named_modules()}
     holders = Counter(id(p) for module in twin.modules() for p in module.parameters(recurse=False))
     with warnings.catch_warnings(), torch.enable_grad():
@@ -123,7 +131,7 @@ def channel_groups(model: nn.Module, example_input: Inputs) -> list[ChannelGroup
 
 def scrambled(model: nn.Module) -> nn.Module:
     """A copy in which every channel matters and differs, so that no wrong edit can pass for a right one."""
-    twin = copy.deepcopy(model).eval()
+    twin = _unmasked_copy(model)
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for name, parameter in twin.named_parameters():

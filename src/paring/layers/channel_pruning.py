@@ -2,22 +2,25 @@
 
 import heapq
 import math
+import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from paring.errors import ParingError, require_choice
+from paring.errors import ParingError, ParingWarning, name_some, require_choice
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.channel_edits import is_depthwise, remove_channels, undone, width_of
 from paring.layers.channel_groups import ChannelGroup, channel_groups, scrambled
 from paring.layers.channel_scores import SCORES, Loss, classification_loss, taylor_scores, weight_scores
 from paring.layers.macs import layer_macs
+from paring.layers.masks import keep_zeros
 from paring.layers.recipe import note_skipped, recipe_of
 from paring.layers.running import Inputs, call, evaluating, probe, same_output
 from paring.layers.second_order import refit_without_inputs
 from paring.layers.selection import matching, nothing_to_do
+from paring.sparsity.nm import check_sparsity
 
 Removed = Mapping[str, Tensor]
 """{group's root: the group's channels to remove}"""
@@ -61,8 +64,9 @@ def _is_safe(trial: nn.Module, group: ChannelGroup, example: Inputs) -> bool:
 def cuttable_groups(model: nn.Module, example: Inputs, exclude: Collection[str] = ()) -> list[ChannelGroup]:
     """The groups whose channels can be removed. The others are noted as skipped."""
     layers = adopt(model, example)
-    if recipe_of(model).get("masks"):
-        raise ParingError("remove channels before adding masks")
+    keep_zeros(model)
+    if any(entry["pattern"] and not entry.get("inherited") for entry in recipe_of(model).get("masks", {}).values()):
+        raise ParingError("remove channels before adding masks with a pattern, whose groups a cut would break up")
     excluded, trial, groups = matching(model, exclude, "prune.exclude"), scrambled(model), []
     for group in channel_groups(model, example):
         producers = [member.name for member in group.layers(model, "out")] or [group.root]
@@ -80,6 +84,16 @@ def cuttable_groups(model: nn.Module, example: Inputs, exclude: Collection[str] 
     if not groups:
         raise nothing_to_do(model, "prune")
     return groups
+
+
+def _drop_broken_patterns(model: nn.Module) -> None:
+    layers, masks = adopt(model), recipe_of(model).get("masks", {})
+    broken = [n for n, e in masks.items() if e["pattern"] and not check_sparsity(layers[n].raw_weight, **e["pattern"])]
+    for name in broken:
+        masks[name]["pattern"] = None
+    if broken:
+        message = f"removing channels broke the N:M pattern of {name_some(broken)}; remove channels before pruning"
+        warnings.warn(message, ParingWarning, stacklevel=3)
 
 
 class ChannelPlanner:
@@ -184,6 +198,7 @@ class ChannelPlanner:
             refit_without_inputs(self.model, refit_on, {n: sides["in"] for n, sides in cuts.items() if "in" in sides})
         remove_channels(self.model, cuts)
         recipe_of(self.model).setdefault("channels", []).append(cuts)
+        _drop_broken_patterns(self.model)
         with evaluating(self.model):
             call(self.model, self.example)
 

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from paring.layers.adoption import uncompiled
 from paring.layers.channel_edits import gather_channels, undone, width_of
 from paring.layers.channel_groups import ChannelGroup, channel_groups, scrambled
+from paring.layers.compressed import masked_layers
+from paring.layers.masks import keep_zeros
 from paring.layers.pruning import prunable_layers
 from paring.layers.running import Inputs, probe, same_output
 from paring.layers.selection import LayerTypes
@@ -39,11 +41,14 @@ def permute_channels(
     require_pattern(n, m)
     model = uncompiled(model)
     pruned = prunable_layers(model, exclude=exclude, layer_types=layer_types, min_inputs=m, example_input=example_input)
-    trial = scrambled(model)
+    keep_zeros(model)
+    trial, masked = scrambled(model), masked_layers(model)
     expected, reordered = probe(trial, example_input), []
     for group in channel_groups(model, example_input):
         scores = []
-        for name, _, channels in [] if group.obstacle or group.parts > 1 else group.layers(model, "in"):
+        # Another order would scatter the groups or blocks of an earlier mask.
+        fixed = group.obstacle or group.parts > 1 or any(member.name in masked for member in group.members)
+        for name, _, channels in [] if fixed else group.layers(model, "in"):
             first = int(channels[0, 0])
             if name in pruned and first % m == 0 and channels.flatten().equal(torch.arange(group.width) + first):
                 energy = pruned[name].raw_weight.detach().square()

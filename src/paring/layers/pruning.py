@@ -1,7 +1,6 @@
 """Pruning a model by magnitude: unstructured, in blocks, or N:M."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,13 +8,16 @@ from torch import Tensor, nn
 from paring.errors import ParingError, require_choice
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer, masked_layers
-from paring.layers.recipe import note_skipped, recipe_of
+from paring.layers.masks import Layers as Layers
+from paring.layers.masks import install_masks as install_masks
+from paring.layers.masks import kept_by
+from paring.layers.masks import open_masks as open_masks
+from paring.layers.masks import set_mask as set_mask
+from paring.layers.recipe import note_skipped
 from paring.layers.running import Inputs
 from paring.layers.selection import LayerTypes, nothing_to_do, per_layer, select
 from paring.sparsity import unstructured
 from paring.sparsity.nm import nm_mask, require_pattern
-
-Layers = Mapping[str, CompressedLayer]
 
 
 def prunable_layers(
@@ -43,38 +45,9 @@ def prunable_layers(
     return result
 
 
-def install_masks(model: nn.Module, entries: Mapping[str, dict[str, Any]]) -> None:
-    for name, entry in entries.items():
-        layer = model.get_submodule(name)
-        assert isinstance(layer, CompressedLayer)
-        if layer.mask is None:
-            layer.mask = torch.ones_like(layer.raw_weight, dtype=torch.bool)
-        for module in model.modules():
-            if module is layer or getattr(module, "twin", None) is layer:
-                module.straight_through = entry["straight_through"]
-    recipe_of(model).setdefault("masks", {}).update(entries)
-
-
-def open_masks(
-    model: nn.Module, layers: Layers, pattern: dict[str, int] | None = None, *, straight_through: bool = False
-) -> None:
-    """Give `layers` masks that keep everything, and record the N:M pattern that they promise."""
-    earlier = recipe_of(model).get("masks", {})  # masks only lose weights, so an earlier pattern still holds
-    patterns = {name: pattern or earlier.get(name, {}).get("pattern") for name in layers}
-    install_masks(model, {name: {"pattern": p, "straight_through": straight_through} for name, p in patterns.items()})
-
-
 def nm_pattern(n: int, m: int, mask_algo: str) -> dict[str, int]:
     require_pattern(n, m, mask_algo)
     return {"n": n, "m": m, "dims": 1 if mask_algo == "mask_1d" else 2}
-
-
-@torch.no_grad()
-def set_mask(layer: CompressedLayer, mask: Tensor) -> None:
-    assert layer.mask is not None
-    layer.mask.copy_(mask)
-    if not layer.straight_through:
-        layer.raw_weight.masked_fill_(~mask, 0)
 
 
 def layer_ratios(model: nn.Module, layers: Layers, ratios: Mapping[str, float]) -> dict[str, float]:
@@ -100,10 +73,7 @@ def magnitude_masks(
     block: Sequence[int] = (1, 1),
 ) -> dict[str, Tensor]:
     """Masks by magnitude. Weights that are masked already go first, and stay masked."""
-    kept = {
-        name: torch.ones_like(m.raw_weight, dtype=torch.bool) if m.mask is None else m.mask
-        for name, m in layers.items()
-    }
+    kept = {name: kept_by(layer) for name, layer in layers.items()}
     scores = {name: torch.where(kept[name], layer.raw_weight.abs(), -1e-30) for name, layer in layers.items()}
     if threshold is not None:
         masks = {name: unstructured.threshold_mask(score, threshold, block) for name, score in scores.items()}
@@ -152,6 +122,13 @@ def prune_magnitude(
         set_mask(layers[name], mask)
 
 
+@torch.no_grad()
+def set_nm_mask(layer: CompressedLayer, n: int, m: int, mask_algo: str) -> None:
+    """The N:M mask among the weights that earlier methods have left."""
+    kept = kept_by(layer)
+    set_mask(layer, nm_mask(layer.raw_weight * kept, n, m, mask_algo) & kept)
+
+
 def prune_nm(
     model: nn.Module,
     n: int = 2,
@@ -169,8 +146,7 @@ def prune_nm(
     layers = prunable_layers(model, exclude=exclude, layer_types=layer_types, min_inputs=m, example_input=example_input)
     open_masks(model, layers, pattern, straight_through=straight_through)
     for layer in layers.values():
-        source = layer.raw_weight if straight_through else layer.masked_weight()
-        set_mask(layer, nm_mask(source, n, m, mask_algo))
+        set_nm_mask(layer, n, m, mask_algo)
 
 
 @torch.no_grad()

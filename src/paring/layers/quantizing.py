@@ -10,6 +10,7 @@ from torch import nn
 from paring.errors import ParingError, ParingWarning, require_choice
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer
+from paring.layers.masks import keep_zeros
 from paring.layers.placement import plan_inputs, plan_tensors
 from paring.layers.recipe import note_skipped, recipe_of
 from paring.layers.rewiring import RewiredForward
@@ -115,6 +116,7 @@ def quantize(
     if "quant" in recipe_of(model):
         raise ParingError("this model is quantized already")
     found = adopt(model, example_input)
+    keep_zeros(model)
     bits = layer_bits(model, weight_bits, activation_bits, overrides or {})
     layers = select(model, found, "quant", exclude=exclude, layer_types=quantizable_layer_type)
     if not layers:

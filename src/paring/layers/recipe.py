@@ -2,7 +2,8 @@
 
 channels  removed channels, as a list of {module: {"in" | "out": indices}}
 layers    {name: {"exposed": bool}} for each layer that has slots
-masks     {name: {"pattern": {"n", "m", "dims"} or None, "straight_through": bool}}
+masks     {name: {"pattern": {"n", "m", "dims"} or None, "straight_through": bool}}; "inherited" marks zeros that the
+          weights came with, and "held" a moving mask that stays within an earlier one
 fold      {"exact": bool, "pairs": {layer: norm}}
 quant     the weight and activation quantizers, and where they sit
 skipped   [{"name", "method", "reason"}]

@@ -12,6 +12,7 @@ from paring.layers import pruning
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer, per_row
 from paring.layers.layer_samples import Sampler
+from paring.layers.masks import kept_by
 from paring.layers.norm import norm_scale
 from paring.layers.patches import as_rows, from_rows, groups_of, output_rows, patches
 from paring.layers.recipe import note_remark, recipe_of
@@ -49,11 +50,12 @@ class _Problem:
         """Prune and refit the layer. `choose` maps scores, shaped like the weight, to a mask."""
         layer = self.layer
         gain = 1.0 if self.norm is None else per_row(norm_scale(self.norm).abs() + 1e-12, layer.raw_weight)
+        kept = kept_by(layer)
         weight, mask = reconstruct(
             as_rows(layer, layer.masked_weight()),
             self.gram,
             self.cross,
-            lambda score: as_rows(layer, choose(from_rows(layer, score) * gain)),
+            lambda score: as_rows(layer, choose(from_rows(layer, score) * gain * kept) & kept),
             damping=damping,
             iterations=iterations,
         )
@@ -175,6 +177,6 @@ def prune_obs(
             elif name in layers:
                 why = "its weight is shared or read directly" if problem is None else "too little data to fit it"
                 note_remark(model, name, f"pruned by magnitude: {why}")
-                pruning.set_mask(layer, choose(layer.masked_weight().abs()))
+                pruning.set_mask(layer, choose(layer.masked_weight().abs()) & kept_by(layer))
             if progress is not None:
                 progress(done, len(visited))

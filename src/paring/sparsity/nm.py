@@ -91,3 +91,18 @@ def check_sparsity(weight: Tensor, n: int = 2, m: int = 4, *, dims: int = 1) -> 
     require_choice("dims", dims, (1, 2))
     used = _tiles((weight != 0).float(), m if dims == 2 else 1, m, 0)
     return bool((used.sum(-1) <= n).all() and (used.sum(-2) <= n).all())
+
+
+def find_pattern(weight: Tensor) -> dict[str, int] | None:
+    """The sparsest N:M pattern that the zeros of `weight` fill, or else 2:4 if they lie within that."""
+    found = []
+    for m in (size for size in (4, 8, 16, 32, 2) if size <= weight.shape[1]):
+        counts = _tiles((weight[:, : weight.shape[1] // m * m] != 0).float(), 1, m, 0).sum(-1)
+        if 0 < (n := int(counts.max())) < m and counts.mean() > n - 0.5 and check_sparsity(weight, n, m):
+            found.append((n, m))
+    if not found and weight.shape[1] >= 4 and check_sparsity(weight):
+        found.append((2, 4))
+    if not found:
+        return None
+    n, m = min(found, key=lambda pattern: pattern[0] / pattern[1])
+    return {"n": n, "m": m, "dims": 1}

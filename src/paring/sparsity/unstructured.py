@@ -19,6 +19,18 @@ def calculate_density(tensor: Tensor) -> float:
     return int(tensor.count_nonzero()) / tensor.numel()
 
 
+def has_pruned_zeros(weight: Tensor) -> bool:
+    """Whether there are more zeros than rounding to a grid explains, which leaves as many on the levels beside zero.
+
+    A weight that is all zero has been initialised so, and must be free to learn.
+    """
+    if not 0 < calculate_density(weight) < 1:
+        return False
+    rows = weight.detach().flatten(1).abs()
+    beside = rows == rows.masked_fill(rows == 0, torch.inf).amin(1, keepdim=True)
+    return int((rows == 0).sum()) > int(beside.sum()) - len(rows)
+
+
 def _ranked(scores: Sequence[Tensor]) -> Tensor:
     """All scores as one vector, in which the best of each tensor is infinite."""
     flat = torch.cat([score.detach().flatten().float() for score in scores])

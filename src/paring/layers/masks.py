@@ -1,0 +1,118 @@
+"""Giving layers masks, and moving them without ever losing a zero that an earlier method set."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paring.errors import ParingWarning, name_some
+from paring.layers.adoption import adopt, uncompiled
+from paring.layers.compressed import CompressedLayer, compressed_layers
+from paring.layers.recipe import note_remark, recipe_of
+from paring.sparsity.nm import find_pattern
+from paring.sparsity.unstructured import calculate_density, has_pruned_zeros
+
+Layers = Mapping[str, CompressedLayer]
+Entries = Mapping[str, dict[str, Any]]
+_CLEARLY_PRUNED = 0.05  # the share of zeros that at least one layer must have
+
+
+def install_masks(model: nn.Module, entries: Entries) -> None:
+    for name, entry in entries.items():
+        layer = model.get_submodule(name)
+        assert isinstance(layer, CompressedLayer)
+        if layer.mask is None:
+            layer.mask = torch.ones_like(layer.raw_weight, dtype=torch.bool)
+        if not entry.get("held"):
+            layer._buffers.pop("earlier_mask", None)
+        elif "earlier_mask" not in layer._buffers:
+            layer.register_buffer("earlier_mask", layer.mask.clone())
+        for module in model.modules():
+            if module is layer or getattr(module, "twin", None) is layer:
+                module.straight_through = entry["straight_through"]
+    recipe_of(model).setdefault("masks", {}).update(entries)
+
+
+def open_masks(
+    model: nn.Module,
+    layers: Layers,
+    pattern: dict[str, int] | None = None,
+    *,
+    straight_through: bool = False,
+    regrow: bool = False,
+) -> None:
+    """Give `layers` masks, and record the N:M pattern that they promise.
+
+    A mask that lets weights come back gets a copy of the one that it replaces, beyond which it never opens.
+    """
+    keep_zeros(model)
+    entries = {}
+    for name, layer in layers.items():
+        earlier = recipe_of(model).get("masks", {}).get(name, {})
+        entries[name] = {"pattern": pattern or earlier.get("pattern"), "straight_through": straight_through}
+        goes_on = straight_through and layer.straight_through
+        if not goes_on:
+            layer._buffers.pop("earlier_mask", None)
+        if earlier.get("held") if goes_on else (straight_through or regrow) and not kept_by(layer).all():
+            entries[name]["held"] = True
+    install_masks(model, entries)
+
+
+def kept_by(layer: CompressedLayer) -> Tensor:
+    """The weights that the layer's next mask may keep."""
+    mask = layer._buffers.get("earlier_mask") if layer.straight_through else layer.mask
+    return torch.ones_like(layer.raw_weight, dtype=torch.bool) if mask is None else mask
+
+
+@torch.no_grad()
+def set_mask(layer: CompressedLayer, mask: Tensor) -> None:
+    assert layer.mask is not None
+    layer.mask.copy_(mask)
+    if (earlier := layer._buffers.get("earlier_mask")) is not None:
+        layer.mask &= earlier
+    if not layer.straight_through:
+        layer.raw_weight.masked_fill_(~layer.mask, 0)
+
+
+@torch.no_grad()
+def keep_zeros(model: nn.Module, keep: bool = True) -> None:
+    """Mask the zeros of weights that were pruned elsewhere, so that training and rounding leave them zero.
+
+    Every method does this by itself on a model without masks. Call it first, with `keep=False`, to stop that.
+    """
+    model = uncompiled(model)
+    recipe = recipe_of(model)
+    if not keep:
+        recipe["keep_zeros"] = False
+    if "masks" in recipe or not recipe.get("keep_zeros", True):
+        return
+    pruned = {n: layer for n, layer in adopt(model).items() if not layer.twin and has_pruned_zeros(layer.raw_weight)}
+    if all(calculate_density(layer.raw_weight) > 1 - _CLEARLY_PRUNED for layer in pruned.values()):
+        return
+    patterns = {name: find_pattern(layer.raw_weight) for name, layer in pruned.items()}
+    install_masks(model, {n: {"pattern": p, "straight_through": False, "inherited": True} for n, p in patterns.items()})
+    kinds = {name: f"{p['n']}:{p['m']}" if p else "unstructured" for name, p in patterns.items()}
+    for name, layer in pruned.items():
+        set_mask(layer, layer.raw_weight != 0)
+        note_remark(model, name, f"the {kinds[name]} zeros of its starting weights are kept")
+    message = (
+        f"the starting weights of {len(pruned)} layers are pruned already ({name_some(sorted(set(kinds.values())))}), "
+        "and their zeros are kept; see keep_zeros to let them grow back"
+    )
+    warnings.warn(message, ParingWarning, stacklevel=2)
+
+
+def follow_stored_masks(model: nn.Module, stored: Entries) -> None:
+    """Which zeros a model came with depends on its weights, so on resume the checkpoint decides that."""
+
+    def chosen(entries: Entries) -> dict[str, object]:
+        return {name: (e["pattern"], e["straight_through"]) for name, e in entries.items() if not e.get("inherited")}
+
+    present, layers = recipe_of(model).get("masks", {}), compressed_layers(model)
+    if present != stored and chosen(present) == chosen(stored) and stored.keys() <= layers.keys():
+        for name in recipe_of(model).pop("masks", {}):
+            layers[name].mask = None
+        if stored:
+            install_masks(model, stored)
