@@ -155,3 +155,14 @@ class Scaling(Residual):
 
     def forward(self, x):
         return super().forward(x.mul_(2) if self.in_place else x.mul(2))
+
+
+class LeNet(nn.Module):
+    def __init__(self, num_classes=10, in_channels=1):
+        super().__init__()
+        self.conv1, self.conv2 = nn.Conv2d(in_channels, 6, 5), nn.Conv2d(6, 16, 5)
+        self.fc1, self.fc2 = nn.Linear(256, 120), nn.Linear(120, num_classes)
+
+    def forward(self, x):
+        x = F.max_pool2d(F.relu(self.conv2(F.max_pool2d(F.relu(self.conv1(x)), 2))), 2)
+        return self.fc2(F.relu(self.fc1(x.view(x.size(0), -1))))

@@ -2,6 +2,8 @@
 
 import hashlib
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -23,3 +25,19 @@ def seed_everything(*parts: object) -> None:
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(seed)
+    if torch.backends.mps.is_available():
+        torch.mps.manual_seed(seed)
+
+
+@contextmanager
+def kept_generators() -> Iterator[None]:
+    """Whatever is drawn or seeded within leaves the caller's generators as they were."""
+    python, numpy = random.getstate(), np.random.get_state()
+    kind = "mps" if torch.backends.mps.is_available() else "cuda"
+    count = 1 if kind == "mps" else torch.cuda.device_count() * torch.cuda.is_initialized()
+    try:
+        with torch.random.fork_rng(range(count), device_type=kind):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

@@ -62,7 +62,8 @@ class Classification(LightningModule):
         return logits_of(self.model(images))
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> tuple[Tensor, Tensor]:
-        return batch[0].contiguous(memory_format=self.layout), batch[1]
+        plain = self.layout == torch.contiguous_format  # with one channel, only a copy gets rid of the other strides
+        return batch[0].to(memory_format=self.layout, copy=plain), batch[1]
 
     def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> dict[str, Tensor]:
         images, labels = batch

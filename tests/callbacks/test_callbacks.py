@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import paring
 from paring.analysis.accounting import masked_share
+from paring.layers.recipe import recipe_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 GENERATOR = torch.Generator().manual_seed(0)
@@ -270,3 +271,46 @@ def test_training_keeps_the_zeros_that_the_weights_came_with_and_resumes_from_an
     assert not module.net.block.conv2.deployed().weight[zeros].any()
     resumed = fit(make(), paring.Reseeding(), resume=tmp_path / "epoch=0.ckpt")[0]
     torch.testing.assert_close(resumed.state_dict(), module.state_dict(), rtol=0, atol=0)
+
+
+def loaded(tmp_path, *callbacks, with_settings):
+    fit(*callbacks, max_epochs=0)[1].save_checkpoint(tmp_path / "a.ckpt")
+    module = Module()
+    paring.load(tmp_path / "a.ckpt", module.net).train()
+    if not with_settings:  # as in the files of bb41b63
+        del recipe_of(module.net)["settings"]
+    return module
+
+
+@pytest.mark.parametrize("with_settings", [True, False])
+@pytest.mark.parametrize(
+    ("make", "first", "second"),
+    [
+        (paring.ASP, 2, 1),
+        (paring.SRSTE, 2, 1),
+        (paring.MagnitudePruning, 0.5, 0.75),
+        (paring.SecondOrderPruning, 0.5, 0.75),
+    ],
+)
+def test_other_pruning_settings_apply_to_a_loaded_model(tmp_path, make, first, second, with_settings):
+    module = loaded(tmp_path, make(first), with_settings=with_settings)
+    assert masked_share(fit(make(second), module=module, max_epochs=0)[0].net) == pytest.approx(0.75, abs=0.01)
+
+
+@pytest.mark.parametrize("with_settings", [True, False])
+def test_other_grids_are_refused_for_a_loaded_model_and_its_own_are_taken(tmp_path, with_settings):
+    module = loaded(tmp_path, paring.QAT(), paring.BNFolding(), with_settings=with_settings)
+    for other, cause in [
+        (paring.QAT(weight_bits=4), "weight_bits"),
+        (paring.QAT(exclude=["fc"]), "the layers"),
+        (paring.LSQ(), "quantize_type"),
+        (paring.BNFolding("exact"), "another mode"),
+    ]:
+        with pytest.raises(paring.ParingError, match=cause):
+            fit(other, module=copy.deepcopy(module), max_epochs=0)
+    assert fit(paring.QAT(weight_bits=8), paring.BNFolding(freeze_bn_delay=0), module=module)[1].global_step == 12
+
+
+def test_a_loaded_model_is_not_cut_again_by_the_same_settings(tmp_path):
+    module = loaded(tmp_path, paring.ChannelPruning(sparsity=0.5), with_settings=True)
+    assert fit(paring.ChannelPruning(sparsity=0.5, score="l1"), module=module, max_epochs=0)[0].net.fc.in_features == 16

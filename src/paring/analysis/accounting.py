@@ -7,6 +7,7 @@ from torch import nn
 
 from paring.layers.adoption import uncompiled
 from paring.layers.compressed import compressed_layers, masked_layers
+from paring.layers.coverage import weights_of
 from paring.layers.recipe import recipe_of
 from paring.sparsity.nm import check_sparsity
 
@@ -57,3 +58,25 @@ def masked_share(model: nn.Module) -> float:
 
 def skipped_layers(model: nn.Module) -> list[dict[str, str]]:
     return [dict(entry) for entry in recipe_of(uncompiled(model)).get("skipped", [])]
+
+
+@torch.no_grad()
+def compressed_share(model: nn.Module) -> dict[str, float]:
+    """`weights` counts every parameter of two or more dimensions, whatever owns it. The others are shares of that.
+
+    `pruned` have a mask, `quantized` are on a grid, `compressed` are either, and `zeros` are zero as the model runs.
+    """
+    model = uncompiled(model)
+    layers = {id(layer.raw_weight): layer for layer in compressed_layers(model).values() if layer.twin is None}
+    total, counts = 0, dict.fromkeys(("pruned", "quantized", "compressed", "zeros"), 0)
+    for weight in weights_of(model).values():
+        layer, size = layers.get(id(weight)), weight.numel()
+        pruned = layer is not None and layer.mask is not None
+        quantized = layer is not None and layer.weight_quantizer is not None
+        started = layer is not None and (layer.weight_quantizer is None or layer.weight_quantizer.calibrated)
+        values = weight if layer is None else layer.deployed().weight if started else layer.masked_weight()
+        total += size
+        for key, count in zip(counts, (pruned, quantized, pruned or quantized), strict=False):
+            counts[key] += size * count
+        counts["zeros"] += int((values == 0).sum())
+    return {"weights": total, **{key: count / max(total, 1) for key, count in counts.items()}}

@@ -1,10 +1,10 @@
 """The sensitivity scan: damage one layer, evaluate, restore."""
 
-import copy
 import hashlib
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -13,23 +13,50 @@ from torch import Tensor, fx, nn
 
 from paring.analysis.probes import Probe
 from paring.analysis.tables import FORMAT, Table, weights_hash
+from paring.class_scores import labelled_rows
 from paring.errors import ParingError
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer, Deployed
 from paring.layers.fusing import fuse_for_inference
+from paring.layers.inputs import first_tensor, tensors_in
+from paring.layers.layouts import faster_layout
 from paring.layers.plain import folded_copy
 from paring.layers.pruning import prunable_layers
 from paring.layers.recipe import recipe_of
-from paring.layers.running import call, faster_layout
+from paring.layers.running import call, copy_of, device_of, widened
+from paring.layers.spool import Spool
 from paring.layers.stepping import Cursor, Mapper, steppable_graph
 from paring.layers.threads import across_threads
 
-Batches = Sequence[tuple[Tensor, Tensor]]
+Batches = Sequence[tuple[Any, Tensor]]
+_POSITIONS_AT_ONCE = 1 << 14
 _VALUES_PER_BATCH = 150_000  # input values; small batches keep the activations in the processor's cache
 
 
+def _regrouped(batches: Iterable[tuple[Tensor, Tensor]], size: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """The same samples, `size` at a time as long as their shapes agree."""
+    for _, alike in groupby(batches, lambda batch: (batch[0].shape[1:], batch[1].shape[1:])):
+        waiting: list[tuple[Tensor, ...]] = []
+        count = 0
+        for batch in alike:
+            waiting.append(batch)
+            if (count := count + len(batch[1])) >= size:
+                waiting = list(zip(*(torch.cat(side).split(size) for side in zip(*waiting, strict=True)), strict=True))
+                yield from ((x, y) for x, y in waiting[: count // size])
+                waiting, count = waiting[count // size :], count % size
+        if count:
+            yield torch.cat([x for x, _ in waiting]), torch.cat([y for _, y in waiting])
+
+
+def _digest(labels: Tensor) -> str:
+    return hashlib.sha256(labels.cpu().numpy().tobytes()).hexdigest()
+
+
 class Scanner:
-    """Evaluates a classifier with some layers damaged. It works on a copy, with batch norms folded."""
+    """Evaluates a classifier of samples, tokens or pixels with some layers damaged.
+
+    It works on a copy, with batch norms folded. Of several outputs, the first holds the logits.
+    """
 
     @torch.inference_mode(False)  # whose tensors do not count their writes
     @torch.no_grad()
@@ -42,14 +69,15 @@ class Scanner:
         if "quant" in recipe_of(model):
             raise ParingError("scan the model before quantizing it")
         self.weights_hash = weights_hash(model)
-        images, self.labels = (torch.cat([batch[i] for batch in batches]) for i in (0, 1))
-        source = copy.deepcopy(model)
-        self.names = list(prunable_layers(source, exclude=exclude, example_input=images[:2]))
-        self.model = folded_copy(source, images[:2])
-        layout = faster_layout(self.model, images[:2])
-        on_cpu = not next(self.model.parameters()).is_cuda
-        size = max(_VALUES_PER_BATCH // images[0].numel(), 4) if on_cpu else len(batches[0][0])
-        self.inputs = [part.contiguous(memory_format=layout) for part in images.split(size)]
+        first = batches[0][0]
+        source, example = widened(copy_of(model)), first[:2] if isinstance(first, Tensor) else first
+        self.names = list(prunable_layers(source, exclude=exclude, example_input=example))
+        self.model = folded_copy(source, example)
+        if isinstance(first, Tensor):
+            layout, on_cpu = faster_layout(self.model, first[:2]), device_of(self.model).type == "cpu"
+            size = max(_VALUES_PER_BATCH // first[0].numel(), 4) if on_cpu else len(first)
+            batches = Spool((x.to(memory_format=layout), y) for x, y in _regrouped(batches, size))
+        self.inputs, self.labels = (Spool(batch[part] for batch in batches) for part in (0, 1))
         self.layers = adopt(self.model)
         self.raw = {name: layer.masked_weight().clone() for name, layer in self.layers.items()}
         self.users = {
@@ -59,11 +87,13 @@ class Scanner:
         self.folded = {name: self._bake(layer) for name, layer in self.layers.items()}
         self.memory_mb = memory_mb
         self.graph = plain = steppable_graph(self.model, self.inputs[0])
-        if plain is not None:
+        if plain is not None and isinstance(first, Tensor):
             self.graph = fuse_for_inference(self.model, plain, self.inputs[0])
         self.mapper: Mapper = map if self.graph is plain else across_threads
         self.cursor: Cursor | None = None
-        self.dense = self._logits(None).log_softmax(1)
+        self.dense = Spool((logits.log_softmax(1), labels) for logits, labels in self._rows(None))
+        if not self.dense:
+            raise ParingError("the validation data has no position with a label")
         self.baseline = self._score(self.dense)
         self.setup_seconds = time.perf_counter() - began
 
@@ -104,10 +134,11 @@ class Scanner:
                 return position
         return 0
 
-    def _logits(self, plan: Mapping[str, Probe] | None) -> Tensor:
+    def _outputs(self, plan: Mapping[str, Probe] | None) -> Generator[Any, None, None]:
         if self.graph is None:
             with self._damaged(plan or {}):
-                return torch.cat([call(self.model, batch) for batch in self.inputs]).float().cpu()
+                yield from (call(self.model, batch) for batch in self.inputs)
+            return
         start = self._first_use(self.graph, plan or {})
         cursor, self.cursor = self.cursor, None  # one that is interrupted half-way is of no use
         if cursor is None or start < cursor.position:
@@ -115,21 +146,30 @@ class Scanner:
         cursor.advance(start)
         self.cursor = cursor
         with self._damaged(plan or {}):
-            return torch.cat([values[cursor.nodes[-1]] for values in cursor.values(len(cursor.nodes))]).float().cpu()
+            yield from (values[cursor.nodes[-1]] for values in cursor.values(len(cursor.nodes)))
 
-    def _score(self, logits: Tensor) -> dict[str, float]:
-        log_probabilities = logits.log_softmax(1).nan_to_num(-100.0, neginf=-100.0)
-        divergence = F.kl_div(log_probabilities, self.dense, log_target=True, reduction="batchmean")
-        return {
-            "accuracy": int((logits.argmax(1) == self.labels.cpu()).sum()) / len(logits),
-            "loss": float(F.nll_loss(log_probabilities, self.labels.cpu())),
-            "divergence": max(float(divergence), 0.0),
-        }
+    def _rows(self, plan: Mapping[str, Probe] | None) -> Iterator[tuple[Tensor, Tensor]]:
+        """The logits [positions, classes] and their labels, in parts of bounded size."""
+        with closing(self._outputs(plan)) as outputs:
+            rows = (labelled_rows(first_tensor(y), labels) for y, labels in zip(outputs, self.labels, strict=True))
+            for logits, labels in _regrouped(rows, _POSITIONS_AT_ONCE):
+                yield logits.float().cpu(), labels.cpu()
+
+    def _score(self, rows: Iterable[tuple[Tensor, Tensor]]) -> dict[str, float]:
+        totals, count = {"accuracy": 0.0, "loss": 0.0, "divergence": 0.0}, 0
+        for (logits, labels), (dense, _) in zip(rows, self.dense, strict=True):
+            log_probabilities = logits.log_softmax(1).nan_to_num(-100.0, neginf=-100.0)
+            divergence = F.kl_div(log_probabilities, dense.clamp_min(-1e30), log_target=True, reduction="batchmean")
+            totals["accuracy"] += int((logits.argmax(1) == labels).sum())
+            totals["loss"] += float(F.nll_loss(log_probabilities, labels)) * len(labels)
+            totals["divergence"] += max(float(divergence), 0.0) * len(labels)
+            count += len(labels)
+        return {name: total / count for name, total in totals.items()}
 
     @torch.no_grad()
     def evaluate(self, plan: Mapping[str, Probe]) -> dict[str, float]:
         """Accuracy, cross-entropy and KL divergence from the dense outputs, with all of `plan` applied."""
-        return self._score(self._logits(plan))
+        return self._score(self._rows(plan))
 
     def scan(
         self,
@@ -143,7 +183,9 @@ class Scanner:
         names = [name for name in self.names if probes[0].fits(self.raw[name])]
         if not names:
             raise ParingError(f"no layer has the m={probes[0].m} input channels that an N:M scan needs")
-        sample = [self.labels.tolist(), float(sum(batch.double().sum() for batch in self.inputs))]
+        tensors = (tensor for batch in self.inputs for tensor in tensors_in(batch).values())
+        labels = [label for part in self.labels for label in (part.tolist() if part.dim() < 2 else [_digest(part)])]
+        sample = [labels, float(sum(tensor.cpu().double().sum() for tensor in tensors))]
         settings = repr((self.weights_hash, list(probes), names, sample))
         table: Table = {
             "format": FORMAT,
@@ -153,7 +195,7 @@ class Scanner:
             "complete": False,
             "baseline": self.baseline["accuracy"],
             "baseline_loss": self.baseline["loss"],
-            "samples": len(self.labels),
+            "samples": sum(map(len, self.labels)),
             "seconds": self.setup_seconds,
             "sizes": {name: self.raw[name].numel() for name in names},
             "layers": {},

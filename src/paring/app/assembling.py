@@ -55,7 +55,7 @@ def load_data(config: Config, bars: Bars) -> Data:
 def new_model(config: Config, classes: int, shape: tuple[int, ...], *, download: bool = False) -> nn.Module:
     """The configured model with seeded weights, checked on one batch."""
     seed_everything(config["seed"], "model")
-    model = build_model(config["model"], classes, shape, download=download)
+    model = build_model(config["model"], classes, shape, download=download).float()
     try:
         with evaluating(model):
             output = model(torch.zeros(2, *shape))

@@ -25,7 +25,7 @@ from paring.data.loading import Data
 from paring.errors import ParingError
 from paring.files import write_bytes
 from paring.layers.folding import reestimate_bn
-from paring.layers.running import faster_layout
+from paring.layers.layouts import faster_layout
 from paring.task import Classification, Optimization
 
 

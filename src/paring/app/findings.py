@@ -1,15 +1,18 @@
 """The context that a run gives its methods: data in, and sensitivity tables and plans out to its folder."""
 
+from pathlib import Path
+
 from paring.app.run_folder import RunFolder
 from paring.app.terminal import Bars, show_plan
 from paring.app.validation import Config
 from paring.callbacks.context import Context
 from paring.data.loading import Data, first_samples
 from paring.files import read_mapping, write_json
+from paring.layers.spool import Spool
 
 
 def context_for(config: Config, folder: RunFolder, data: Data, bars: Bars) -> Context:
-    calibration = config["calibration"]
+    calibration, scratch = config["calibration"], Path(config["cache_dir"])
     findings = {path.stem: read_mapping(path) for path in folder.path.glob("sensitivity*.json")}
 
     def keep(name: str) -> None:
@@ -19,9 +22,10 @@ def context_for(config: Config, folder: RunFolder, data: Data, bars: Bars) -> Co
 
     return Context(
         train_batches=lambda: data.calibration(config["seed"], calibration["samples"], calibration["views"]),
-        validation_batches=lambda samples: list(first_samples(data.evaluation("val"), samples)),
+        validation_batches=lambda samples: Spool(first_samples(data.evaluation("val"), samples), scratch),
         trains=config["trainer"]["max_epochs"] > 0,
         progress=bars,
         findings=findings,
         on_finding=keep,
+        scratch=scratch,
     )

@@ -24,9 +24,10 @@ from paring.export.runtime import Session, count_layers, latencies_ms, runtime_o
 from paring.export.safetensors_file import export_safetensors
 from paring.export.verifying import broken_patterns, predictions, stored_sparsity
 from paring.layers.checkpoints import Checkpoint
+from paring.layers.layouts import faster_layout
 from paring.layers.macs import layer_macs
 from paring.layers.recipe import recipe_of
-from paring.layers.running import call, faster_layout
+from paring.layers.running import call, without_tf32
 
 
 def _share(matches: Tensor) -> float:
@@ -49,7 +50,7 @@ def _dense_file(config: Config, dense: nn.Module, example: Tensor, metadata: dic
 
 def _torch_predictions(config: Config, model: nn.Module, data: Data) -> tuple[Tensor, Tensor]:
     layout = faster_layout(model.to(main_device(config["trainer"])).eval(), torch.zeros(2, *data.shape))
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    with without_tf32():
         result = predictions(lambda x: call(model, x.contiguous(memory_format=layout)), data.evaluation("test"))
     model.cpu()
     return result

@@ -23,6 +23,7 @@ from paring.layers.adoption import uncompiled
 from paring.layers.checkpoints import Checkpoint, load_strictly, read_checkpoint, restore
 from paring.layers.running import probe
 from paring.models.building import call_target
+from paring.seeding import kept_generators
 
 
 def _fresh(config: Config, checkpoint: Checkpoint) -> nn.Module:
@@ -62,7 +63,7 @@ def load(checkpoint: str | Path, model: nn.Module | None = None) -> nn.Module:
         run = stored["paring"].get("run")
         if run is None or run["config"]["model"]["kind"] == "custom":
             raise ParingError(f"{checkpoint} is of your own model: build it, and call paring.load(path, model)")
-        with torch.random.fork_rng(devices=[]):
+        with kept_generators():
             return compressed_model(validate(run["config"]), stored).eval()
     restore(uncompiled(model), stored)
     return model.eval()

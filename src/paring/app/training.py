@@ -36,9 +36,9 @@ from paring.data.loading import Data, Shard
 from paring.errors import ParingError, ParingWarning
 from paring.layers.adoption import adopt
 from paring.layers.checkpoints import Checkpoint, read_checkpoint, section_for, write_checkpoint
+from paring.layers.layouts import faster_layout
 from paring.layers.masks import keep_zeros
 from paring.layers.recipe import recipe_of
-from paring.layers.running import faster_layout
 from paring.models.weights import read_weights
 from paring.seeding import seed_everything
 from paring.task import Classification, Optimization

@@ -1,5 +1,7 @@
 """What all compression callbacks share: the model they act on, and the order of their work."""
 
+import inspect
+import json
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -53,13 +55,17 @@ class CompressionCallback(Callback):
     stage: Stage
     model: nn.Module
     context: Context
-    settings: str
+    settings: dict[str, str]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         method = super().__new__(cls)
-        plain = (int, float, str, list, tuple, dict)
-        given = {**{str(index): value for index, value in enumerate(args)}, **kwargs, "data": None}
-        method.settings = repr({key: value for key, value in given.items() if isinstance(value, plain)})
+        bound = inspect.signature(cls.__init__).bind_partial(method, *args, **kwargs)
+        given = {**dict(zip(list(bound.signature.parameters)[1:], args, strict=False)), **kwargs}
+        parents = [parent for parent in reversed(cls.__mro__) if issubclass(parent, CompressionCallback)]
+        declared = [p for parent in parents for p in inspect.signature(parent.__init__).parameters.values()]
+        values = {**{p.name: p.default for p in declared if p.default is not p.empty}, **given}
+        plain = {k: v for k, v in values.items() if isinstance(v, int | float | str | list | tuple | dict)}
+        method.settings = {k: json.dumps(v, default=str) for k, v in plain.items() if k not in ("data", "module")}
         return method
 
     def __init__(
@@ -79,12 +85,21 @@ class CompressionCallback(Callback):
     def apply(self) -> None:
         """Change the model, once, before training."""
 
+    def explains_model(self) -> bool:
+        """Whether these settings could have made the model, which a file without its settings has given."""
+        return True
+
     def finish(self) -> None:
         """Change the model, once, after training."""
 
     def settled(self, trainer: Trainer) -> bool:
         """Whether the model is now as compressed as this method will make it."""
         return True
+
+    def _warn_unchecked(self) -> None:
+        name = type(self).__name__
+        message = f"{name} does not act: it has acted on this model before, with settings that its file does not hold"
+        warnings.warn(message, ParingWarning, stacklevel=1)
 
     def _leads(self, trainer: Trainer) -> bool:
         return methods_of(trainer)[0] is self
@@ -102,7 +117,9 @@ class CompressionCallback(Callback):
             model = uncompiled(pl_module.get_submodule(_module_name(pl_module, options.get("module"))))
             context = context_from(trainer, pl_module, model, options)
             if stage == "fit":
-                _forget_changed(methods, model.to(trainer.strategy.root_device))
+                model.to(trainer.strategy.root_device)
+                if getattr(pl_module, "finishes_with_fit", True):
+                    _forget_changed(methods, model, context)
                 with _own_randomness():
                     begin(methods, model, context)
                 _after_next(
@@ -155,13 +172,15 @@ def _recipe_in(checkpoint: dict[str, Any]) -> Recipe:
     return recipe
 
 
-def _forget_changed(methods: Sequence[CompressionCallback], model: nn.Module) -> None:
-    """A second fit with other settings, such as a higher sparsity, does its one-off work again."""
-    earlier, applied = vars(model).setdefault("_paring_settings", {}), recipe_of(model).get("applied", [])
-    for method in methods:
-        if earlier.get(method.state_key, method.settings) != method.settings and method.state_key in applied:
+def _forget_changed(methods: Sequence[CompressionCallback], model: nn.Module, context: Context) -> None:
+    """Other settings than the model was made with, such as a higher sparsity, do their one-off work again."""
+    earlier, applied = recipe_of(model).get("settings", {}), recipe_of(model).get("applied", [])
+    for method in (method for method in methods if method.state_key in applied):
+        method.attach(model, context)
+        if not (
+            earlier[method.state_key] == method.settings if method.state_key in earlier else method.explains_model()
+        ):
             applied.remove(method.state_key)
-        earlier[method.state_key] = method.settings
 
 
 def methods_of(trainer: Trainer) -> list[CompressionCallback]:
@@ -179,6 +198,7 @@ def begin(methods: Sequence[CompressionCallback], model: nn.Module, context: Con
         if method.state_key not in applied:
             method.apply()
             applied.append(method.state_key)
+            recipe_of(model).setdefault("settings", {})[method.state_key] = method.settings
 
 
 def finish(methods: Sequence[CompressionCallback]) -> None:

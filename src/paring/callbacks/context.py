@@ -2,17 +2,20 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from paring.errors import ParingError, ParingWarning
+from paring.layers.inputs import Call, first_tensor, map_tensors, signature_of
 from paring.layers.running import Inputs, device_of, evaluating
+from paring.layers.spool import Spool
+from paring.progress import OccasionalLines, Progress
 
 
 def first_item(batch: Any) -> Inputs:
@@ -21,6 +24,15 @@ def first_item(batch: Any) -> Inputs:
     if isinstance(batch, list | tuple) and isinstance(batch[0], Tensor):
         return batch[0]
     raise ParingError("cannot tell the model's input from a batch; pass inputs=lambda batch: ... to the callback")
+
+
+def _labels(batch: Any) -> Tensor:
+    labels = batch[1] if isinstance(batch, list | tuple) and len(batch) > 1 else None
+    if isinstance(batch, Mapping):
+        labels = next((batch[key] for key in ("labels", "label", "target", "y") if key in batch), None)
+    if not isinstance(labels, Tensor):
+        raise ParingError("a scan needs validation batches of (input, labels), or dicts with the key 'labels'")
+    return labels
 
 
 def _ignore(*_: object) -> None:
@@ -37,18 +49,20 @@ class Context:
     inputs_of: Callable[[Any], Inputs] = first_item
     trains: bool = True
     """Whether any training follows."""
-    progress: Callable[[str, int, int], None] = _ignore
+    progress: Progress = field(default_factory=OccasionalLines)
     findings: dict[str, Any] = field(default_factory=dict)
     """Sensitivity tables and plans. A scan goes on from a table that it finds here."""
     on_finding: Callable[[str], None] = _ignore
+    scratch: Path | None = None
+    """Where large samples wait on disk; by default the system's temporary folder."""
 
     @cached_property
-    def batches(self) -> list[Any]:
-        return list(self.train_batches())
+    def batches(self) -> Sequence[Any]:
+        return Spool(self.train_batches(), self.scratch)
 
     @cached_property
-    def inputs(self) -> list[Inputs]:
-        return [self.inputs_of(batch) for batch in self.batches]
+    def inputs(self) -> Sequence[Inputs]:
+        return Spool(map(self.inputs_of, vars(self).get("batches") or self.train_batches()), self.scratch)
 
     @cached_property
     def example(self) -> Inputs:
@@ -56,7 +70,7 @@ class Context:
             inputs = self.inputs_of(batch)
             # Of several arguments, some may have no batch dimension.
             example: Inputs = inputs[:2] if isinstance(inputs, Tensor) else inputs
-            return tree_map_only(Tensor, Tensor.clone, example)  # type: ignore[no-any-return]
+            return map_tensors(lambda _, tensor: tensor.clone(), example)  # type: ignore[no-any-return]
         raise ParingError("the training data has no batch")
 
     def report(self, name: str, finding: Any) -> None:
@@ -72,9 +86,9 @@ def _observed_inputs(pl_module: LightningModule, model: nn.Module, step: str, ba
     """Run the user's own step until it calls the model, so that its preprocessing is not missed."""
 
     def stop(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        bound = inspect.signature(type(module).forward).bind(module, *args, **kwargs)
-        bound.apply_defaults()
-        raise _Reached(*(bound.args[1:] if kwargs else args))
+        bound = signature_of(module).bind(*args, **kwargs)
+        alone = not bound.kwargs and len(bound.args) == 1 and isinstance(bound.args[0], Tensor)
+        raise _Reached(bound.args[0] if alone else Call(*bound.args, **bound.kwargs) if bound.kwargs else bound.args)
 
     hook, function = model.register_forward_pre_hook(stop, with_kwargs=True), getattr(pl_module, step)
     try:
@@ -82,7 +96,8 @@ def _observed_inputs(pl_module: LightningModule, model: nn.Module, step: str, ba
             function(*(batch, 0)[: len(inspect.signature(function).parameters)])
         reason = "it never calls that module"
     except _Reached as reached:
-        return reached.args[0] if len(reached.args) == 1 else reached.args
+        inputs: Inputs = reached.args[0]
+        return inputs
     except Exception as error:  # the step may need what only a running fit has, such as its optimizers
         reason = f"{type(error).__name__}: {error}"
     finally:
@@ -97,7 +112,7 @@ def context_from(trainer: Trainer, pl_module: LightningModule, model: nn.Module,
         for batch in loader:
             batch = pl_module._on_before_batch_transfer(batch)
             yield pl_module._apply_batch_transfer_handler(batch, device_of(model))
-            samples -= next(len(leaf) for leaf in tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.dim())
+            samples -= len(first_tensor(batch))
             if samples <= 0:
                 return
 
@@ -115,8 +130,8 @@ def context_from(trainer: Trainer, pl_module: LightningModule, model: nn.Module,
         loader = options["data"] if "data" in options else loader_of(trainer.fit_loop, "training")
         return take(loader, options.get("samples", 1024))
 
-    def validation_batches(samples: int) -> list[tuple[Tensor, Tensor]]:
+    def validation_batches(samples: int) -> Sequence[tuple[Tensor, Tensor]]:
         loader = loader_of(trainer.fit_loop.epoch_loop.val_loop, "validation")
-        return [(inputs_in("validation_step")(batch), batch[1]) for batch in take(loader, samples)]
+        return Spool((inputs_in("validation_step")(batch), _labels(batch)) for batch in take(loader, samples))
 
     return Context(train_batches, validation_batches, inputs_in("training_step"), trainer.max_epochs != 0)

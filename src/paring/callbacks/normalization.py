@@ -37,8 +37,15 @@ class BNFolding(CompressionCallback):
             raise ParingError(f"freeze_bn_delay={delay!r} must be a number of steps, 'auto' or None")
         self.mode, self.delay, self.pairs, self.decided = mode, delay, pairs, False
 
+    def explains_model(self) -> bool:
+        done = recipe_of(self.model)["fold"]
+        return bool(done["exact"] == (self.mode == "exact") and dict(self.pairs or {}).items() <= done["pairs"].items())
+
     def apply(self) -> None:
-        fold_bn(self.model, self.mode, pairs=self.pairs, example_input=self.context.example)
+        if "fold" not in recipe_of(self.model):
+            fold_bn(self.model, self.mode, pairs=self.pairs, example_input=self.context.example)
+        elif not self.explains_model():
+            raise ParingError("this model is folded already, in another mode or with other pairs than BNFolding has")
 
     def freeze_bn(self, frozen: bool = True) -> None:
         freeze_bn(self.model, frozen)

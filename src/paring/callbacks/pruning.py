@@ -9,12 +9,16 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
+from paring.analysis.accounting import masked_share
 from paring.callbacks.base import CompressionCallback, Stage, steps_per_epoch, total_steps
 from paring.errors import ParingError, ParingWarning
 from paring.layers import pruning
 from paring.layers.adoption import adopt
 from paring.layers.compressed import masked_layers
+from paring.layers.coverage import warn_if_off_target
+from paring.layers.inputs import first_tensor
 from paring.layers.permuting import permute_channels
+from paring.layers.recipe import recipe_of
 from paring.layers.running import Inputs
 from paring.layers.second_order import prune_obs
 from paring.layers.selection import LayerTypes
@@ -79,6 +83,9 @@ class MagnitudePruning(_Pruning):
         if not self.context.trains or (self.window[0] == 0 and self.initial is None):
             self._update(1.0, last=True)
 
+    def explains_model(self) -> bool:
+        return self.context.trains and all(layer.mask is not None for layer in self._chosen()[0].values())
+
     def _update(self, progress: float, *, last: bool) -> None:
         layers, targets = self._chosen()
         if (initial := self.initial) is not None and isinstance(targets, dict):
@@ -89,6 +96,8 @@ class MagnitudePruning(_Pruning):
             pruning.set_mask(layers[name], mask)
             if self.regrow and not last:
                 pruning.set_mask(layers[name], torch.ones_like(mask))
+        if last:
+            warn_if_off_target(layers, targets)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         epoch, total = steps_per_epoch(trainer), total_steps(trainer)
@@ -143,8 +152,15 @@ class _Patterned(_Pruning):
 
     def apply(self) -> None:
         if self.permute:
-            permute_channels(self.model, self.context.example, self.n, self.m, **self.selection)
+            permute_channels(
+                self.model, self.context.example, self.n, self.m, progress=self.context.progress, **self.selection
+            )
         self._prune(n=self.n, m=self.m, mask_algo=self.mask_algo, **self.selection)
+
+    def explains_model(self) -> bool:
+        masks, pattern = recipe_of(self.model).get("masks", {}), pruning.nm_pattern(self.n, self.m, self.mask_algo)
+        layers = pruning.prunable_layers(self.model, min_inputs=self.m, **self.selection)
+        return all(masks.get(name, {}).get("pattern") == pattern for name in layers)
 
     def _prune(self, **options: Any) -> None:
         pruning.prune_nm(self.model, example_input=self.context.example, **options)
@@ -165,7 +181,7 @@ class ASP(_Patterned):
             super()._prune(**options)
             return
         batches = self.context.inputs
-        first = batches[0][0] if isinstance(batches[0], tuple) else batches[0]
+        first = first_tensor(batches[0])
         enough = max(_REFIT_VALUES // first.numel(), _REFIT_SAMPLES // len(first), 1)
         self._fit(batches[:enough], iterations=20, positions=1 << 15, min_samples=1, **options)
 
@@ -194,6 +210,10 @@ class SecondOrderPruning(_Patterned):
             "positions": positions,
             "refit_dense": refit_dense,
         }
+
+    def explains_model(self) -> bool:
+        sparsity = self.solver["sparsity"]
+        return super().explains_model() if sparsity is None else abs(masked_share(self.model) - sparsity) < 0.005
 
     def _prune(self, **options: Any) -> None:
         self._fit(self.context.inputs, **self.solver, **options)

@@ -1,5 +1,6 @@
 """When quantizers are added and calibrated."""
 
+import inspect
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from paring.errors import ParingError, require_choice
 from paring.layers.adoption import adopt
 from paring.layers.calibration import calibrate, round_weights
 from paring.layers.quantizing import layer_bits, quantize, quantizers_of
+from paring.layers.recipe import recipe_of
 from paring.layers.selection import per_layer, select
 from paring.quantization.ranges import RANGE_METHODS
 
@@ -71,8 +73,41 @@ class QAT(CompressionCallback):
             bits[name]["weight_bits"] = first.get(id(layer.raw_weight), bits[name]["weight_bits"])
         return bits
 
+    def _differences(self) -> list[str]:
+        """The settings in which the model's quantizers are not the ones that this callback would add."""
+        model, done = self.model, recipe_of(self.model)["quant"]
+        bound = inspect.signature(quantize).bind(model, **self.options)
+        bound.apply_defaults()
+        asked, layers = bound.arguments, adopt(model)
+        chosen = select(model, layers, "quant", exclude=asked["exclude"], layer_types=asked["quantizable_layer_type"])
+        bits = layer_bits(model, asked["weight_bits"], asked["activation_bits"], asked["overrides"] or {})
+        sources = {name: layer.input_quantizer for name, layer in layers.items()}
+        same = {
+            "the layers": chosen.keys() == done["weights"].keys(),
+            "weight_bits": all(bits[name]["weight_bits"] == width for name, width in done["weights"].items()),
+            "activation_bits": all(bits[n]["activation_bits"] == q.bits for n, q in sources.items() if q is not None),
+            "weight_quantize_type": asked["weight_quantize_type"] == done["weight_type"],
+            "activation_quantize_type": asked["activation_quantize_type"] == done["activation_type"],
+            "moving_rate": asked["moving_rate"] == done["moving_rate"],
+            "placement": asked["placement"] == "tensors" or not done["plan"]["tensors"],
+        }
+        if self.size_budget is not None:
+            sizes = {name: layers[name].raw_weight.numel() for name in done["weights"]}
+            same["weight_bits"] = budgets.overall(done["weights"], sizes) <= 32 * self.size_budget + 1e-9
+        return [name for name, agrees in same.items() if not agrees]
+
+    def explains_model(self) -> bool:
+        return not self._differences()
+
     def _add_quantizers(self) -> None:
         options = dict(self.options)
+        if "quant" in recipe_of(self.model):
+            if differing := self._differences():
+                raise ParingError(
+                    f"this model is quantized already, with other settings than {type(self).__name__}'s for: "
+                    f"{', '.join(differing)}. Use its own, or start from its plain weights (export_safetensors)."
+                )
+            return
         if self.size_budget is not None:
             options["overrides"] = self._budgeted_overrides(self.size_budget)
         quantize(self.model, example_input=self.context.example, **options)

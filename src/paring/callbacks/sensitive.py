@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from paring.analysis import budgets
+from paring.analysis.accounting import masked_share
 from paring.analysis.probes import Probe, multiples_below_one, probes_for
 from paring.analysis.scanning import Scanner
 from paring.callbacks.base import CompressionCallback, Stage
@@ -50,6 +51,11 @@ class SensitivePruning(CompressionCallback):
         self.probes = probes_for("unstructured", multiples_below_one(delta_rate))
         self.sensitivities, self.metric, self.per_weight = sensitivities, metric, per_weight
         self.validation_samples, self.exclude = validation_samples, exclude
+
+    def explains_model(self) -> bool:
+        if self.sparsity is None:
+            self._warn_unchecked()
+        return self.sparsity is None or abs(masked_share(self.model) - self.sparsity) < 0.005
 
     def apply(self) -> None:
         layers = pruning.prunable_layers(self.model, exclude=self.exclude, example_input=self.context.example)

@@ -1,6 +1,6 @@
 """Removing channels before training."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from paring.callbacks.scans import table_for
 from paring.errors import ParingError, require_choice
 from paring.layers.channel_pruning import ChannelPlanner
 from paring.layers.channel_scores import SCORES, Loss, classification_loss
+from paring.layers.spool import Spool
 
 
 class ChannelPruning(CompressionCallback):
@@ -75,11 +76,17 @@ class ChannelPruning(CompressionCallback):
 
         return budgets.bisect(curves, counts_at, lambda counts: planner.macs_left(counts) <= macs)
 
+    def explains_model(self) -> bool:
+        self._warn_unchecked()
+        return True
+
     def apply(self) -> None:
-        batches = self.context.batches if self.options["score"] == "taylor" else []
+        batches: Sequence[Any] = self.context.batches if self.options["score"] == "taylor" else []
         if batches and self.options["loss"] is classification_loss:
-            batches = [(inputs, batch[1]) for inputs, batch in zip(self.context.inputs, batches, strict=True)]
-        planner = ChannelPlanner(self.model, self.context.example, batches=batches, **self.options)
+            batches = Spool((inputs, batch[1]) for inputs, batch in zip(self.context.inputs, batches, strict=True))
+        planner = ChannelPlanner(
+            self.model, self.context.example, batches=batches, progress=self.context.progress, **self.options
+        )
         if self.macs is None:
             counts = planner.rounded(dict.fromkeys(planner.order, self.sparsity or 0.0))
         elif self.allocation == "score":
@@ -93,4 +100,5 @@ class ChannelPruning(CompressionCallback):
             raise planner.unreachable(self.macs)
         ratios = {group.root: counts[group.root] / group.width for group in planner.groups}
         self.context.report("plan", {"unit": "channels removed", "layers": ratios, "macs": planner.macs_left(counts)})
+        planner.warn_if_off_target(counts, self.macs, self.sparsity)
         planner.cut(counts, self.context.inputs if self.refit else ())

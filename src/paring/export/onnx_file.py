@@ -1,11 +1,10 @@
 """Writing a model as one ONNX file."""
 
-import copy
 import io
 import json
 import logging
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -16,13 +15,16 @@ from onnx import numpy_helper
 from torch import Tensor, nn
 
 from paring.errors import ParingError, ParingWarning
+from paring.export.axes import BATCH, Axes, DynamicAxes, add_axes, batch_axes, output_names, parameter_names
 from paring.export.deploying import deployable
 from paring.export.operators import OPSET
+from paring.export.sizes import size_failures
 from paring.files import write_bytes
 from paring.layers.adoption import adopt, uncompiled
+from paring.layers.inputs import Call, map_tensors, tensors_in
 from paring.layers.quantizing import quantizers_of
-from paring.layers.recipe import recipe_of
-from paring.layers.running import Inputs, flat_output
+from paring.layers.running import Inputs, call, copy_of, flat_output, placed
+from paring.seeding import kept_generators
 
 
 @contextmanager
@@ -39,14 +41,16 @@ def _silenced() -> Iterator[None]:
 
 
 class _Entry(nn.Module):
-    """torch.export calls the class's forward, and so would miss a rewired one."""
+    """Takes and gives plain tensors. torch.export calls the class's forward, and so would miss a rewired one."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, example: Call) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.outline = model, map_tensors(lambda *_: torch.empty(0), example)
 
-    def forward(self, *inputs: Tensor) -> Any:
-        return self.model(*inputs)
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        tensors = iter(inputs)
+        given = map_tensors(lambda *_: next(tensors), self.outline)
+        return tuple(tensors_in(self.model(*given.args, **given.kwargs)).values())
 
 
 def _first_line(error: BaseException) -> str:
@@ -55,32 +59,28 @@ def _first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
 
 
-def _convert(model: nn.Module, args: tuple[Tensor, ...]) -> onnx.ModelProto:
-    inputs = ["input"] if len(args) == 1 else [f"input{index}" for index in range(len(args))]
-    names: dict[str, Any] = {"input_names": inputs, "output_names": ["output"]}
-    entry = _Entry(model).eval()
+def _convert(model: nn.Module, axes: Axes, inputs: list[str], outputs: list[str]) -> tuple[onnx.ModelProto, str | None]:
+    """The graph and, if only the TorchScript exporter could make it, why."""
+    # No size of one, which torch.export takes for a constant.
+    example = axes.resized({name: 2 for name, size in axes.sizes().items() if size == 1 or name == BATCH})
+    args, entry = tuple(tensors_in(example).values()), _Entry(model, example).eval()
+    names: dict[str, Any] = {"input_names": inputs, "output_names": outputs}
     try:
         with _silenced():
-            shapes = (tuple({0: torch.export.Dim.DYNAMIC} for _ in args),)
+            shapes = (tuple(dict.fromkeys(named, torch.export.Dim.DYNAMIC) for named in axes.named),)
             program = torch.export.export(entry, args, dynamic_shapes=shapes, strict=False)
             converted = torch.onnx.export(program, opset_version=OPSET, verbose=False, **names)
         assert converted is not None
-        return converted.model_proto
+        return converted.model_proto, None
     except Exception as error:  # the forward is the user's code
         reason = _first_line(error)
     try:
-        stream, axes = io.BytesIO(), {name: {0: "batch"} for name in (*inputs, "output")}
+        stream, dynamic = io.BytesIO(), dict(zip(inputs, axes.named, strict=True))
         with _silenced():
-            torch.onnx.export(entry, args, stream, dynamo=False, opset_version=20, dynamic_axes=axes, **names)  # type: ignore[arg-type]
+            torch.onnx.export(entry, args, stream, dynamo=False, opset_version=20, dynamic_axes=dynamic, **names)  # type: ignore[arg-type]
+        return onnx.version_converter.convert_version(onnx.load_from_string(stream.getvalue()), OPSET), reason
     except Exception as error:
         raise ParingError(f"the model cannot be exported to ONNX: {reason}") from error
-    warnings.warn(
-        f"torch.export failed ({reason}), so model.onnx records the path that one example took. "
-        "It is wrong for inputs that take another branch.",
-        ParingWarning,
-        stacklevel=3,
-    )
-    return onnx.version_converter.convert_version(onnx.load_from_string(stream.getvalue()), OPSET)
 
 
 def _use_global_pooling(graph: onnx.GraphProto) -> None:
@@ -133,11 +133,38 @@ def _tidy(graph: onnx.GraphProto) -> None:
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.initializer):
         part.ClearField("metadata_props")
         part.ClearField("doc_string")
-    batch = graph.input[0].type.tensor_type.shape.dim[0].dim_param
-    for value in (*graph.input, *graph.output):
-        for dimension in value.type.tensor_type.shape.dim[:1]:
-            if dimension.dim_param == batch or value in graph.input:
-                dimension.dim_param = "batch"
+
+
+def _name_axes(graph: onnx.GraphProto, named: Mapping[str, Mapping[int, str]]) -> None:
+    labels = {}
+    for value in graph.input:
+        for axis, label in named[value.name].items():
+            dimension = value.type.tensor_type.shape.dim[axis]
+            labels[dimension.dim_param], dimension.dim_param = label, label
+    for dimension in (d for value in graph.output for d in value.type.tensor_type.shape.dim if d.dim_param):
+        dimension.dim_param = labels.get(dimension.dim_param, dimension.dim_param)
+
+
+def _serialised(
+    model: nn.Module, axes: Axes, inputs: list[str], outputs: list[str], metadata: Mapping[str, Any]
+) -> tuple[bytes, str | None]:
+    proto, traced = _convert(model, axes, inputs, outputs)
+    _use_global_pooling(proto.graph)
+    _tidy(proto.graph)
+    _name_axes(proto.graph, dict(zip(inputs, axes.named, strict=True)))
+    onnx.helper.set_model_props(proto, {key: json.dumps(value) for key, value in metadata.items()})
+    return proto.SerializeToString(), traced
+
+
+def _input_names(model: nn.Module, axes: Axes, given: Sequence[str] | None) -> list[str]:
+    """Plain tensors with the batch first are input, or input0, input1 and so on. All others keep their names."""
+    count, paths = len(axes.named), list(tensors_in(axes.example))
+    if given is not None and not len(given) == len(set(given)) == count:
+        raise ParingError(f"input_names must hold {count} different names, one for each tensor")
+    plain = paths == [(index,) for index in range(len(axes.example.args))]
+    if given is None and plain and (count == 1 or all(named == {0: BATCH} for named in axes.named)):
+        return ["input"] if count == 1 else [f"input{index}" for index in range(count)]
+    return list(given or parameter_names(model, axes.example))
 
 
 def export_onnx(
@@ -147,26 +174,50 @@ def export_onnx(
     *,
     metadata: Mapping[str, Any] | None = None,
     weight_storage: str = "portable",
+    dynamic_axes: DynamicAxes | None = None,
+    input_names: Sequence[str] | None = None,
 ) -> None:
-    """Write `model` as it evaluates, with a dynamic first dimension. The model itself is not changed.
+    """Write `model` as it evaluates, in float32 and with a dynamic batch. The model itself is not changed.
 
+    The file is run against the model, at the example's size and at another along each dynamic axis. If it works at
+    one batch size only, it gets the example's, with a warning. `dynamic_axes={"input": {2: "length"}}` frees others.
     `weight_storage="int8"` is faster on processors with VNNI and on Arm, and wrong on other x86 processors.
     """
-    model = uncompiled(model)
-    given = example_input if isinstance(example_input, tuple) else (example_input,)
-    # Two samples, since torch.export takes a size of one for a constant.
-    args = tuple(torch.cat([tensor, tensor])[:2].cpu().contiguous() for tensor in given)
-    if "layers" not in recipe_of(model):
-        model = copy.deepcopy(model)
-        adopt(model, args)
-    if not all(quantizer.active for quantizer in quantizers_of(model)):
-        warnings.warn("the quantizers are not calibrated yet, so the file is float", ParingWarning, stacklevel=2)
-    stored = deployable(model, args, weight_storage)
-    with torch.no_grad():
-        if not flat_output(stored(*args)).isfinite().all():
+    model = copy_of(uncompiled(model)).cpu().float()
+    example = map_tensors(lambda _, x: x.float() if x.is_floating_point() else x, placed(model, example_input))
+    with kept_generators():
+        axes = batch_axes(model, example)
+        small = axes.resized({BATCH: 2})
+        adopt(model, small)
+        if not all(quantizer.active or quantizer.floating for quantizer in quantizers_of(model)):
+            warnings.warn("the quantizers are not calibrated yet, so the file is float", ParingWarning, stacklevel=2)
+        stored, inputs = deployable(model, small, weight_storage), _input_names(model, axes, input_names)
+        add_axes(axes, dynamic_axes or {}, inputs, parameter_names(model, example))
+        with torch.no_grad():
+            output = call(stored, small)
+        if (values := flat_output(output)).isnan().any() or values.isposinf().any():
             raise ParingError("the model gives NaN or infinite outputs, so it was not exported")
-    proto = _convert(stored, args)
-    _use_global_pooling(proto.graph)
-    _tidy(proto.graph)
-    onnx.helper.set_model_props(proto, {key: json.dumps(value) for key, value in (metadata or {}).items()})
-    write_bytes(Path(path), proto.SerializeToString())
+        outputs, notes = output_names(output, inputs), []
+        content, traced = _serialised(stored, axes, inputs, outputs, metadata or {})
+        failures = size_failures(content, stored, axes, inputs)
+        if BATCH in failures or BATCH not in axes.sizes():
+            why = failures.get(BATCH, "the model does not run at another")
+            notes.append(f"the file takes only the example's batch size, since {why}")
+            axes.named = [{axis: name for axis, name in named.items() if name != BATCH} for named in axes.named]
+            if BATCH in failures:
+                with torch.no_grad():
+                    outputs = output_names(call(stored, example), inputs)
+                content, traced = _serialised(stored, axes, inputs, outputs, metadata or {})
+                failures = size_failures(content, stored, axes, inputs)
+    for name in failures.keys() - {None}:
+        raise ParingError(f"the axis {name} cannot be made dynamic: {failures[name]}")
+    if None in failures:
+        notes.append(f"THE EXPORT DISAGREES WITH PYTORCH: {failures[None]}")
+    if traced is not None:
+        notes.append(
+            f"torch.export failed ({traced}), so model.onnx records the path that one example took. "
+            "It is wrong for inputs that take another branch."
+        )
+    for note in notes:
+        warnings.warn(note, ParingWarning, stacklevel=2)
+    write_bytes(Path(path), content)

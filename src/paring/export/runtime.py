@@ -36,24 +36,27 @@ _FLOAT_LAYERS = (
 class Session:
     """A session with default optimisation, as a user's would be: switching that off hides real faults."""
 
-    def __init__(self, path: Path, *, threads: int | None = None, optimised_copy: Path | None = None) -> None:
+    def __init__(self, path: Path | bytes, *, threads: int | None = None, optimised_copy: Path | None = None) -> None:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads or torch.get_num_threads()
-        options.log_severity_level = 3
+        options.log_severity_level = 4  # errors are raised too
         options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads would slow the next
         if optimised_copy is not None:
             options.optimized_model_filepath = str(optimised_copy)
-        self.session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+        self.session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         self.names = [value.name for value in self.session.get_inputs()]
 
     def feed(self, *inputs: Tensor) -> dict[str, Any]:
         return {name: x.detach().cpu().contiguous().numpy() for name, x in zip(self.names, inputs, strict=True)}
 
+    def outputs(self, *inputs: Tensor) -> list[Tensor]:
+        return [torch.as_tensor(array) for array in self.session.run(None, self.feed(*inputs))]
+
     def __call__(self, *inputs: Tensor) -> Tensor:
-        return torch.from_numpy(self.session.run(None, self.feed(*inputs))[0])
+        return self.outputs(*inputs)[0]
 
 
 def runtime_operators(path: Path) -> Counter[str]:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from paring.errors import ParingError
 from paring.layers.compressed import COMPRESSED_TYPES, CompressedLayer, compressed_layers, plain_type
+from paring.layers.coverage import UNUSED, owns, weights_of
 from paring.layers.recipe import note_skipped, recipe_of
 from paring.layers.running import Inputs, call, evaluating, in_mode
 from paring.layers.tracing import UntraceableError, trace
@@ -94,10 +96,21 @@ def _read_without_example(model: nn.Module, layers: dict[str, nn.Module]) -> set
     return {name for name in layers if f"{name}.weight" in targets}
 
 
-def _compressed_type(own: type, plain: type[nn.Module]) -> type:
-    """A user's subclass keeps its own methods."""
+def _blank_layer(own: Any, plain: Any) -> Any:
+    return object.__new__(_compressed_type(own, plain))
+
+
+@cache
+def _compressed_type(own: Any, plain: Any) -> type:
+    """A user's subclass keeps its own methods. Pickle cannot find the joint class by name, so it names the two."""
     compressed = COMPRESSED_TYPES[plain]
-    return compressed if own.__module__.startswith("torch.") else type(own.__name__, (compressed, own), {})
+    if own.__module__.startswith("torch."):
+        return compressed
+
+    def reduce(layer: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return _blank_layer, (own, plain), layer.__getstate__()
+
+    return type(own.__name__, (compressed, own), {"__reduce_ex__": reduce})
 
 
 def install_layers(model: nn.Module, entries: dict[str, dict[str, bool]]) -> None:
@@ -105,7 +118,8 @@ def install_layers(model: nn.Module, entries: dict[str, dict[str, bool]]) -> Non
     first_holder: dict[int, CompressedLayer] = {}
     for name, entry in entries.items():
         layer = model.get_submodule(name)
-        layer.__class__ = _compressed_type(type(layer), plain_type(layer))
+        kinds: tuple[Any, Any] = type(layer), plain_type(layer)
+        layer.__class__ = _compressed_type(*kinds)
         assert isinstance(layer, CompressedLayer)
         layer.open_slots()
         layer.exposed = entry["exposed"]
@@ -117,6 +131,19 @@ def install_layers(model: nn.Module, entries: dict[str, dict[str, bool]]) -> Non
         elif isinstance(module, nn.TransformerEncoder):
             module.use_nested_tensor = False
     recipe_of(model)["layers"] = entries
+
+
+def _list_other_weights(model: nn.Module, layers: list[nn.Module]) -> None:
+    """Note every weight that is neither a layer's own nor listed yet, whatever kind of module holds it."""
+    taken, listed = {id(weight_of(layer)) for layer in layers}, list(recipe_of(model).get("skipped", []))
+    for name, weight in weights_of(model).items():
+        if id(weight) not in taken and not any(owns(entry["name"], name) for entry in listed):
+            path = name.partition("parametrizations.")[0].rpartition(".")[0]
+            owner = model.get_submodule(path)
+            if path and not any(isinstance(module, tuple(COMPRESSED_TYPES)) for module in owner.modules()):
+                note_skipped(model, path, "all", f"{type(owner).__name__} is not a supported layer type")
+            else:
+                note_skipped(model, name, "all", f"it is a bare parameter of {type(owner).__name__}")
 
 
 def adopt(model: nn.Module, example_input: Inputs | None = None) -> dict[str, CompressedLayer]:
@@ -148,7 +175,8 @@ def adopt(model: nn.Module, example_input: Inputs | None = None) -> dict[str, Co
                 read |= {name, f"{name}.out_proj".lstrip(".")}
         for name in layers:
             if name not in order:
-                note_skipped(model, name, "all", "it does not run in evaluation")
+                note_skipped(model, name, "all", UNUSED)
+        _list_other_weights(model, [layers[name] for name in order])
         install_layers(model, {name: {"exposed": name in read} for name in order})
     found = compressed_layers(model)
     return {name: found[name] for name in recipe_of(model)["layers"]}

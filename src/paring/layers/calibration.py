@@ -1,5 +1,6 @@
 """Setting quantizers' ranges from data, and rounding weights so that errors cancel."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -9,16 +10,19 @@ from torch import Tensor, nn
 from paring.errors import ParingError, require_choice
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer
-from paring.layers.patches import as_rows, from_rows, groups_of, patches
+from paring.layers.patches import as_rows, from_parts, from_rows, groups_of, in_parts, patches
 from paring.layers.quantizing import quantizers_of
 from paring.layers.recipe import note_skipped
 from paring.layers.running import Inputs, call, evaluating
+from paring.layers.sums import leave_lossy_adds
+from paring.progress import counted
 from paring.quantization.grid import levels
 from paring.quantization.quantizers import ActivationQuantizer
 from paring.quantization.ranges import RANGE_METHODS, choose_range
 from paring.quantization.rounding import compensated_round
 
 _SAMPLE = 1 << 16  # values kept of each tensor in each batch
+_MOST_SAMPLES = 1 << 21
 
 
 @contextmanager
@@ -35,23 +39,39 @@ def in_float(model: nn.Module) -> Iterator[None]:
 
 
 class _Record:
-    """A forward hook that keeps the extremes of a tensor, and a sample of its values."""
+    """A forward hook that keeps the extremes of a tensor, and a bounded sample of its values."""
 
     def __init__(self, *, sample: bool) -> None:
         self.extremes: list[Tensor] = []
         self.samples: list[Tensor] | None = [] if sample else None
         self.generator = torch.Generator().manual_seed(0)
+        self.held, self.stride = 0, 1
 
-    def __call__(self, module: nn.Module, args: object, x: Tensor) -> None:
+    def __call__(self, module: nn.Module, args: object, x: object) -> None:
+        if not isinstance(x, Tensor) or not x.numel():  # a plain number may be added to a tensor
+            return
         self.extremes.append(torch.stack([x.amin(), x.amax()]).float())
-        if self.samples is not None:
-            picks = torch.randint(x.numel(), (_SAMPLE,), generator=self.generator).to(x.device)
-            self.samples.append(x.take(picks) if x.numel() > _SAMPLE else x.flatten().clone())
+        if self.samples is None:
+            return
+        picks = torch.randint(x.numel(), (_SAMPLE,), generator=self.generator).to(x.device)
+        values = x[torch.unravel_index(picks, x.shape)] if x.numel() > _SAMPLE else x.flatten()
+        self.samples.append(self._thinned(values, self.stride))
+        self.held += len(self.samples[-1])
+        if self.held > _MOST_SAMPLES:
+            self.samples[:] = [self._thinned(torch.cat(self.samples), 2)]
+            self.held, self.stride = len(self.samples[0]), 2 * self.stride
+
+    def _thinned(self, values: Tensor, stride: int) -> Tensor:
+        if stride == 1:
+            return values.clone()
+        return values[torch.randperm(len(values), generator=self.generator)[::stride].to(values.device)]
+
+    @property
+    def peak(self) -> float:
+        return float(torch.stack(self.extremes).abs().amax()) if self.extremes else math.nan
 
     def start(self, quantizer: ActivationQuantizer, method: str, percentile: float) -> None:
         extremes = torch.stack(self.extremes)
-        if not extremes.isfinite().all():
-            raise ParingError("the model gives NaN or infinite activations on the calibration data")
         never_negative = bool(extremes.min() >= 0 and extremes.max() > 0)
         signed = quantizer.sign == "signed" or (quantizer.sign is None and not never_negative)
         ranges = extremes.abs().amax(1)
@@ -74,14 +94,22 @@ def calibrate(
     hooks = [quantizer.register_forward_hook(record) for quantizer, record in records.items()]
     try:
         with evaluating(model), in_float(model):
-            if not sum(call(model, inputs) is not None for inputs in batches):
-                raise ParingError("calibration needs at least one batch")
+            first = None
+            for inputs in batches:
+                first = inputs if first is None else first
+                call(model, inputs)
     finally:
         for hook in hooks:
             hook.remove()
+    if first is None:
+        raise ParingError("calibration needs at least one batch")
     for quantizer, record in records.items():
-        if record.extremes:
+        if math.isfinite(record.peak):
             record.start(quantizer, method, percentile)
+    with in_float(model):
+        leave_lossy_adds(model, {quantizer: record.peak for quantizer, record in records.items()}, first)
+    if any(r.extremes and not math.isfinite(r.peak) and not q.floating for q, r in records.items()):
+        raise ParingError("the model gives NaN or infinite activations on the calibration data")
 
     for name, layer in adopt(model).items():
         if (weights := layer.weight_quantizer) is None:
@@ -108,7 +136,7 @@ def round_weights(model: nn.Module, batches: Sequence[Inputs], *, damping: float
     grams: dict[CompressedLayer, Tensor | float] = {}
 
     def accumulate(layer: CompressedLayer, args: tuple[Tensor, ...]) -> None:
-        rows = patches(layer, args[0], limit=1 << 14)
+        rows = in_parts(layer, patches(layer, args[0], limit=1 << 14))
         grams[layer] = grams.get(layer, 0.0) + rows.mT @ rows
 
     hooks = []
@@ -125,10 +153,13 @@ def round_weights(model: nn.Module, batches: Sequence[Inputs], *, damping: float
         finally:
             for hook in hooks:
                 hook.remove()
-        for layer, gram in grams.items():
+        for layer, gram in counted(grams.items(), "Rounding weights"):
             assert layer.weight_quantizer is not None and isinstance(gram, Tensor)
-            weight = as_rows(layer, layer.masked_weight())
+            weight = as_rows(layer, layer.masked_weight()).float()
             mask = torch.ones_like(weight) if layer.mask is None else as_rows(layer, layer.mask)
             step = layer.weight_quantizer.step().reshape(groups_of(layer), -1)
-            rounded = compensated_round(weight, gram, step, layer.weight_quantizer.bounds[1], mask, damping=damping)
-            layer.raw_weight.copy_(from_rows(layer, rounded))
+            step, high = step.repeat_interleave(len(gram) // len(step), 0), layer.weight_quantizer.bounds[1]
+            rounded = compensated_round(
+                in_parts(layer, weight), gram, step, high, in_parts(layer, mask), damping=damping
+            )
+            layer.raw_weight.copy_(from_rows(layer, from_parts(layer, rounded)))

@@ -22,6 +22,8 @@ def is_depthwise(module: nn.Module) -> bool:
 
 def width_of(module: nn.Module, side: str) -> int | None:
     """The number of channels on one side, or None if this module's channels cannot be edited."""
+    if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Linear) and "weight" not in module._parameters:
+        return None  # it is computed, as under weight_norm
     if isinstance(module, nn.Conv1d | nn.Conv2d):
         return module.in_channels if side == "in" else module.out_channels
     if isinstance(module, nn.Linear):

@@ -3,15 +3,10 @@
 The graph is a guess about operators that it does not know, so callers try each edit before they trust it.
 """
 
-import copy
 import math
-import warnings
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, NamedTuple
-from unittest.mock import patch
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,8 +14,10 @@ from torch import Tensor, nn
 from paring.errors import ParingError
 from paring.layers.channel_edits import is_depthwise, width_of
 from paring.layers.compressed import masked_layers
+from paring.layers.dependencies import Dependencies, UnfollowableError
 from paring.layers.recipe import recipe_of
-from paring.layers.running import Inputs, arguments, device_of
+from paring.layers.running import Inputs, copy_of, device_of, widened
+from paring.progress import Progress, counted
 
 
 class Member(NamedTuple):
@@ -60,64 +57,41 @@ def _add_member(group: ChannelGroup, name: str, module: nn.Module, side: str, pa
             group.parts = math.lcm(group.parts, int(getattr(module, "groups", 1)))
 
 
-def _bound_index_maps(graph: Any, widest: int) -> None:
-    """Around a transformer's reshapes the index maps feed on each other, until memory runs out."""
-
-    def bounded(mapping: Callable[[list[Any]], list[Any]], indices: list[Any]) -> list[Any]:
-        if len(mapped := mapping(indices)) > widest or any(not 0 <= index.idx < widest for index in mapped):
-            raise OverflowError
-        return mapped
-
-    for node in graph.module2node.values():
-        for dependency in node.dependencies:
-            dependency.index_mapping = [m and partial(bounded, m) for m in dependency.index_mapping]
-
-
 def _unmasked_copy(model: nn.Module) -> nn.Module:
-    twin = copy.deepcopy(model).eval()
+    twin = widened(copy_of(model)).eval()
     for layer in masked_layers(twin).values():
         layer.mask = None
     return twin
 
 
-def channel_groups(model: nn.Module, example_input: Inputs) -> list[ChannelGroup]:
-    import torch_pruning
-
+def channel_groups(model: nn.Module, example_input: Inputs, progress: Progress | None = None) -> list[ChannelGroup]:
     if recipe_of(model).keys() & {"fold", "quant"}:
         raise ParingError("edit channels before fold_bn and quantize")
     twin = _unmasked_copy(model).requires_grad_()
     names = {module: name for name, module in twin.named_modules()}
     holders = Counter(id(p) for module in twin.modules() for p in module.parameters(recurse=False))
-    with warnings.catch_warnings(), torch.enable_grad():
-        warnings.simplefilter("ignore")
-        graph = torch_pruning.DependencyGraph().build_dependency(twin, arguments(twin, example_input), verbose=False)
-
-    _bound_index_maps(graph, max(width_of(module, side) or 0 for module in names for side in ("in", "out")))
+    widest = max(width_of(module, side) or 0 for module in names for side in ("in", "out"))
+    dependencies = Dependencies(twin, example_input, widest)
+    roots = [m for m in names if isinstance(m, nn.Conv1d | nn.Conv2d | nn.Linear) and not is_depthwise(m)]
     groups: list[ChannelGroup] = []
     covered: set[str] = set()
-    for root, name in names.items():
-        plain = isinstance(root, nn.Conv1d | nn.Conv2d | nn.Linear) and not is_depthwise(root)
-        if not plain or name in covered or root not in graph.module2node:
+    for root in counted(roots, "Following channels", progress):
+        if names[root] in covered or root not in dependencies or width_of(root, "out") is None:
             continue
-        group = ChannelGroup(name, width_of(root, "out") or 0)
+        group = ChannelGroup(names[root], width_of(root, "out") or 0)
         groups.append(group)
         try:
-            prune = graph.get_pruner_of_module(root).prune_out_channels
-            # It would work out its index maps again for each group, slowly and without the bounds.
-            with patch.object(torch_pruning.dependency.index_mapping, "update_index_mapping"):
-                items = graph.get_pruning_group(root, prune, list(range(group.width))).items
-        except Exception:  # its index maps fail in many ways on reshapes that it does not know
+            reached = dependencies.reach(root, group.width)
+        except UnfollowableError:
             group.obstacle = "Torch-Pruning cannot follow its channels"
             continue
         found: dict[tuple[nn.Module, str], set[tuple[int, int]]] = {}
-        for item in items:
-            module = item.dep.target.module
+        for (module, outputs), channels in reached.items():
             if isinstance(module, nn.Parameter):
                 group.obstacle = "its channels meet a bare parameter, which cannot be resized"
-            elif module in names and item.idxs and getattr(module, "num_parameters", None) != 1:
-                two_sided = isinstance(module, nn.Conv1d | nn.Conv2d | nn.Linear) and not is_depthwise(module)
-                side = "in" if two_sided and not graph.is_out_channel_pruning_fn(item.dep.handler) else "out"
-                found.setdefault((module, side), set()).update(zip(item.root_idxs, item.idxs, strict=True))
+            elif module in names and getattr(module, "num_parameters", None) != 1:
+                side = "in" if module in roots and not outputs else "out"
+                found.setdefault((module, side), set()).update((ours, its) for its, ours in channels.items())
         for (module, side), pairs in found.items():
             _add_member(group, names[module], module, side, pairs)
             if any(holders[id(p)] > 1 for p in module.parameters(recurse=False)):

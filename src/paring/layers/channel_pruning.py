@@ -14,12 +14,14 @@ from paring.layers.adoption import adopt, uncompiled
 from paring.layers.channel_edits import is_depthwise, remove_channels, undone, width_of
 from paring.layers.channel_groups import ChannelGroup, channel_groups, scrambled
 from paring.layers.channel_scores import SCORES, Loss, classification_loss, taylor_scores, weight_scores
+from paring.layers.coverage import warn_if_missed
 from paring.layers.macs import layer_macs
 from paring.layers.masks import keep_zeros
 from paring.layers.recipe import note_skipped, recipe_of
 from paring.layers.running import Inputs, call, evaluating, probe, same_output
 from paring.layers.second_order import refit_without_inputs
 from paring.layers.selection import matching, nothing_to_do
+from paring.progress import OccasionalLines, Progress, counted
 from paring.sparsity.nm import check_sparsity
 
 Removed = Mapping[str, Tensor]
@@ -61,14 +63,17 @@ def _is_safe(trial: nn.Module, group: ChannelGroup, example: Inputs) -> bool:
             return False
 
 
-def cuttable_groups(model: nn.Module, example: Inputs, exclude: Collection[str] = ()) -> list[ChannelGroup]:
+def cuttable_groups(
+    model: nn.Module, example: Inputs, exclude: Collection[str] = (), progress: Progress | None = None
+) -> list[ChannelGroup]:
     """The groups whose channels can be removed. The others are noted as skipped."""
     layers = adopt(model, example)
     keep_zeros(model)
     if any(entry["pattern"] and not entry.get("inherited") for entry in recipe_of(model).get("masks", {}).values()):
         raise ParingError("remove channels before adding masks with a pattern, whose groups a cut would break up")
     excluded, trial, groups = matching(model, exclude, "prune.exclude"), scrambled(model), []
-    for group in channel_groups(model, example):
+    progress = progress or OccasionalLines()
+    for group in counted(channel_groups(model, example, progress), "Trying cuts", progress):
         producers = [member.name for member in group.layers(model, "out")] or [group.root]
         reason = group.obstacle
         if spared := sorted(excluded.intersection(producers)):
@@ -110,6 +115,7 @@ class ChannelPlanner:
         exclude: Collection[str] = (),
         batches: Sequence[Any] = (),
         loss: Loss = classification_loss,
+        progress: Progress | None = None,
     ) -> None:
         require_choice("score", score, SCORES)
         if score == "taylor" and not batches:
@@ -117,10 +123,11 @@ class ChannelPlanner:
         if round_to < 1:
             raise ParingError(f"round_to={round_to} must be at least 1")
         self.model, self.example, self.round_to, self.max_ratio = model, example_input, round_to, max_ratio
-        self.groups = cuttable_groups(model, example_input, exclude)
+        self.progress = progress or OccasionalLines()
+        self.groups = cuttable_groups(model, example_input, exclude, self.progress)
         self.macs, self.total_macs = layer_macs(model, example_input)
         if score == "taylor":
-            scores = taylor_scores(model, self.groups, batches, loss)
+            scores = taylor_scores(model, self.groups, counted(batches, "Scoring channels", self.progress), loss)
         else:
             with torch.no_grad():
                 scores = {group.root: weight_scores(model, group, score) for group in self.groups}
@@ -183,6 +190,25 @@ class ChannelPlanner:
                 heapq.heappush(offers, entry)
         return counts
 
+    def warn_if_off_target(self, counts: Mapping[str, int], macs: float | None, sparsity: float | None) -> None:
+        """Groups that stay whole, and rounding to `round_to`, can leave a plan far from what was asked."""
+        layers, notes = adopt(self.model), recipe_of(self.model).get("skipped", [])
+        warn_if_missed(self.model, "prune", layers.values())
+        by_choice = ("excluded", "the model's output")
+        whole = {e["name"] for e in notes if e["method"] == "prune" and not e["reason"].endswith(by_choice)}
+        widths = [(len(group.layers(self.model, "out")), group) for group in self.groups]
+        total = sum(n * group.width for n, group in widths) + sum(
+            len(layers[n].raw_weight) for n in whole & set(layers)
+        )
+        removed, left = sum(n * counts[group.root] for n, group in widths) / total, self.macs_left(counts)
+        if sparsity is not None and not 0.7 * sparsity <= removed <= sparsity + 0.15:
+            message = f"{removed:.0%} of the channels go instead of {sparsity:.0%}; see round_to and the skipped layers"
+        elif macs is not None and left < 0.7 * macs:
+            message = f"{left:.0%} of the MACs are left instead of {macs:.0%}; a lower round_to gives finer steps"
+        else:
+            return
+        warnings.warn(message, ParingWarning, stacklevel=3)
+
     def cut(self, counts: Mapping[str, int], refit_on: Sequence[Inputs] = ()) -> None:
         """Remove each group's lowest-scoring channels, and record them in the recipe.
 
@@ -195,7 +221,8 @@ class ChannelPlanner:
         if not (cuts := _cuts(self.groups, removed)):
             raise ParingError(f"no channel would be removed; ask for more, or lower round_to={self.round_to}")
         if refit_on:
-            refit_without_inputs(self.model, refit_on, {n: sides["in"] for n, sides in cuts.items() if "in" in sides})
+            gone = {name: sides["in"] for name, sides in cuts.items() if "in" in sides}
+            refit_without_inputs(self.model, refit_on, gone, self.progress)
         remove_channels(self.model, cuts)
         recipe_of(self.model).setdefault("channels", []).append(cuts)
         _drop_broken_patterns(self.model)
@@ -221,4 +248,6 @@ def prune_channels(
         raise ParingError("give either macs or sparsity, as a share above 0 and below 1")
     planner = ChannelPlanner(uncompiled(model), example_input, **options)
     uniform = dict.fromkeys(planner.order, target)
-    planner.cut(planner.rounded(uniform) if macs is None else planner.for_macs(macs), refit_on)
+    counts = planner.rounded(uniform) if macs is None else planner.for_macs(macs)
+    planner.warn_if_off_target(counts, macs, sparsity)
+    planner.cut(counts, refit_on)

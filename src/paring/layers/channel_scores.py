@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from paring.class_scores import labelled_rows
 from paring.layers.channel_groups import ChannelGroup
 from paring.layers.recipe import note_remark
 from paring.layers.running import Inputs, call, in_mode
@@ -33,7 +34,7 @@ def weight_scores(model: nn.Module, group: ChannelGroup, score: str) -> Tensor:
     for side in ("out", "in"):
         for name, _, channels in group.layers(model, side):
             module = model.get_submodule(name)
-            magnitude = module.get_parameter("weight").abs()
+            magnitude = module.get_parameter("weight").abs().float()
             norms = magnitude.flatten(1).sum(1) if side == "out" else _consumed(module, magnitude)
             total.append(norms[channels].sum(1) / norms[channels].sum().clamp_min(1e-30))
     return torch.stack(total).mean(0)
@@ -48,7 +49,7 @@ def taylor_scores(
     def gate(name: str, module: nn.Module, x: Tensor) -> Tensor:
         axis = x.dim() - 1 if isinstance(module, nn.Linear) else 1
         shape = [size if dim in (0, axis) else 1 for dim, size in enumerate(x.shape)]
-        gates.append((name, torch.ones(shape, device=x.device, requires_grad=True)))
+        gates.append((name, x.new_ones(shape, requires_grad=True)))
         return x * gates[-1][1]
 
     readers = {member.name for group in groups for member in group.layers(model, "in")}
@@ -62,7 +63,7 @@ def taylor_scores(
             for batch in batches:
                 value = loss(model, batch)
                 grads = torch.autograd.grad(value, [g for _, g in gates], materialize_grads=True)
-                change = {name: grad.flatten(1) for (name, _), grad in zip(gates, grads, strict=True)}
+                change = {name: grad.flatten(1).float() for (name, _), grad in zip(gates, grads, strict=True)}
                 gates.clear()
                 for group in groups:
                     parts = [change[name][:, channels].sum(2) for name, _, channels in group.layers(model, "in")]
@@ -75,5 +76,4 @@ def taylor_scores(
 
 
 def classification_loss(model: nn.Module, batch: tuple[Inputs, Tensor]) -> Tensor:
-    logits = call(model, batch[0])
-    return nn.functional.cross_entropy(logits, batch[1].to(logits.device), reduction="sum")
+    return nn.functional.cross_entropy(*labelled_rows(call(model, batch[0]), batch[1]), reduction="sum")

@@ -25,6 +25,7 @@ from paring.layers.pruning import install_masks
 from paring.layers.quantizing import install_quantizers
 from paring.layers.recipe import Recipe, recipe_of
 from paring.layers.sync import require_same_layout
+from paring.states import assign_state
 
 FORMAT = 1
 Checkpoint = dict[str, Any]
@@ -94,7 +95,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 def load_strictly(model: nn.Module, state: Mapping[str, Tensor]) -> None:
     require_same_layout(state, model.state_dict(), "the checkpoint does not fit the model")
-    model.load_state_dict(state)
+    assign_state(model, state)
 
 
 def restore(model: nn.Module, checkpoint: Checkpoint, *, live: bool = False) -> None:

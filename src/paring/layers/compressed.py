@@ -12,6 +12,7 @@ from torch import Tensor, fx, nn
 from paring.layers.norm import FoldedBatchNorm, norm_scale, norm_shift
 from paring.quantization.grid import MIN_STEP, fake_quantize, round_through
 from paring.quantization.quantizers import ActivationQuantizer, Quantizer
+from paring.quantization.recomputation import repeatable
 
 _MAX_BIAS_LEVEL = 2.0**30  # half of int32, which leaves the other half to the sum of products
 
@@ -70,12 +71,21 @@ class CompressedLayer(nn.Module):
         return self.mask if self.twin is None else self.twin.mask
 
     def visible_weight(self) -> Any:
-        raw = self.__getattr__(self.weight_name)  # a proxy while torch.fx traces
-        return self.deployed(observe=True).weight if self.exposed and not isinstance(raw, fx.Proxy) else raw
+        raw: Any = self.__getattr__(self.weight_name)  # a proxy while torch.fx traces
+        if not self.exposed or isinstance(raw, fx.Proxy):
+            return raw
+        with repeatable(raw, self.weight_quantizer):
+            return self.deployed(observe=True).weight.to(raw.dtype)
 
     def operate(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """The plain conv or linear operation."""
         raise NotImplementedError
+
+    def _operate_rounded(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Grids are computed in float32, whatever precision the layer has."""
+        if (dtype := self.raw_weight.dtype) != torch.float32:
+            weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+        return self.operate(x, weight, bias)
 
     def masked_weight(self) -> Tensor:
         weight, mask = self.raw_weight, self.live_mask
@@ -109,6 +119,7 @@ class CompressedLayer(nn.Module):
         if scale is not None and quantizer.rule in ("learned", "fixed"):
             step = (step * scale.abs()).clamp_min(MIN_STEP)  # stored steps refer to the unfolded weight
         if bias is not None and (input_step := self._input_step()) is not None:
+            bias = bias.float()
             floor = bias.detach().abs() / (input_step * _MAX_BIAS_LEVEL)
             step = torch.maximum(step, floor if step.dim() else floor.amax())
             bias_step = step.detach() * input_step
@@ -132,7 +143,7 @@ class CompressedLayer(nn.Module):
         """conv(x, W') sigma / sigma_B + beta + gamma (b - mu_B) / sigma_B (Krishnamoorthi, 2018)."""
         assert norm.running_var is not None
         sigma = (norm.running_var + norm.eps).sqrt()
-        output = self.operate(x, self.deployed(observe=True).weight, None)
+        output = self._operate_rounded(x, self.deployed(observe=True).weight, None)
         mean, variance = norm.observe(self.operate(x, self.masked_weight(), self.raw_bias))
         inverse = (variance + norm.eps).rsqrt()
         shift = (-mean if self.raw_bias is None else self.raw_bias - mean) * inverse
@@ -141,18 +152,23 @@ class CompressedLayer(nn.Module):
         if norm.bias is not None:
             shift = shift + norm.bias
         shape = (-1, *[1] * (output.dim() - 2))
-        return torch.addcmul(shift.reshape(shape), output, (sigma * inverse).reshape(shape))
+        result = torch.addcmul(shift.reshape(shape), output, (sigma * inverse).reshape(shape))
+        return result.to(self.raw_weight.dtype)
 
     def run(self, x: Tensor, quantized: bool) -> Tensor:
         if self.input_quantizer is not None and not quantized:
             x = self.input_quantizer(x)
+        with repeatable(x, self.norm, self.weight_quantizer):
+            return self._run(x)
+
+    def _run(self, x: Tensor) -> Tensor:
         norm = self.norm
         if norm is None or norm.frozen or not norm.training:
             deployed = self.deployed(observe=True)
-            return self.operate(x, deployed.weight, deployed.bias)
+            return self._operate_rounded(x, deployed.weight, deployed.bias)
         if norm.exact:
             return self._exact(x, norm)
-        return norm.normalise(self.operate(x, self._unfolded_weight(norm), self.raw_bias))
+        return norm.normalise(self._operate_rounded(x, self._unfolded_weight(norm), self.raw_bias))
 
 
 class _Called(CompressedLayer):

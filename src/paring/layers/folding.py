@@ -1,5 +1,6 @@
 """Finding conv and batch-norm pairs by data flow, folding them, and freezing or re-estimating statistics."""
 
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -8,12 +9,13 @@ import torch
 from torch import fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from paring.errors import ParingError, require_choice
+from paring.errors import ParingError, ParingWarning, require_choice
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer
+from paring.layers.inputs import first_tensor
 from paring.layers.norm import FoldedBatchNorm, is_foldable
 from paring.layers.recipe import note_skipped, recipe_of
-from paring.layers.running import Inputs, call, evaluating, in_mode, probe, same_output
+from paring.layers.running import Inputs, call, copy_of, evaluating, in_mode, probe, same_output
 from paring.layers.tracing import UntraceableError, module_of, sole_consumer, trace
 
 
@@ -87,13 +89,18 @@ def fold_bn(
             raise ParingError(f"fold.pairs: {conv!r} and {norm!r} are not a conv and a batch norm of its width")
     found = {**find_pairs(model), **(pairs or {})}
     for name, module in modules.items():
-        if isinstance(module, _BatchNorm) and name not in found.values():
+        if (isinstance(module, _BatchNorm) or "running_var" in module._buffers) and name not in found.values():
             reason = "it is not known to be the only consumer of a conv"
             note_skipped(model, name, "fold", reason if is_foldable(module) else "this kind of norm cannot fold")
-    before = None if example_input is None else probe(model, example_input)
-    install_folds(model, {"exact": mode == "exact", "pairs": found})
-    if before is not None and example_input is not None and not same_output(before, probe(model, example_input)):
-        raise ParingError("folding changed the model's output; check fold.pairs, or use fold=none")
+    if not found and (left := [e for e in recipe.get("skipped", []) if e["method"] == "fold"]):
+        message = f"none of the {len(left)} norms was folded. For {left[0]['name']}: {left[0]['reason']}"
+        warnings.warn(message, ParingWarning, stacklevel=2)
+    entry = {"exact": mode == "exact", "pairs": found}
+    if example_input is not None:
+        install_folds(trial := copy_of(model), entry)
+        if not same_output(probe(model, example_input), probe(trial, example_input)):
+            raise ParingError("folding would change the model's output; check fold.pairs, or use fold=none")
+    install_folds(model, entry)
 
 
 def folded_norms(model: nn.Module) -> list[FoldedBatchNorm]:
@@ -125,7 +132,7 @@ def reestimate_bn(model: nn.Module, batches: Iterable[Inputs]) -> None:
     try:
         with evaluating(model):
             for inputs in batches if norms else ():
-                size = len(inputs[0] if isinstance(inputs, tuple) else inputs)
+                size = len(first_tensor(inputs))
                 if size < 2:  # one sample has no variance
                     continue
                 seen += size

@@ -9,7 +9,7 @@ from torch import Tensor, fx, nn
 from paring.layers import winograd
 from paring.layers.compressed import CompressedConv2d
 from paring.layers.norm import FoldedBatchNorm, has_tail
-from paring.layers.running import same_output
+from paring.layers.running import flat_output, same_output
 from paring.layers.tracing import kind_of, module_of, sole_consumer
 
 _PREPARING = threading.Lock()
@@ -65,7 +65,7 @@ def _fuse(model: nn.Module, graph: fx.Graph, node: fx.Node) -> None:
 
 def fuse_for_inference(model: nn.Module, graph: fx.Graph, example: Tensor) -> fx.Graph:
     """A faster graph for a model whose convs hold their folded weights; `graph` itself if that fails a trial."""
-    if next(model.parameters()).is_cuda or not torch.backends.mkldnn.is_available():
+    if not next(model.parameters()).is_cpu or not torch.backends.mkldnn.is_available():
         return graph
     fused = fx.Graph()
     fused.output(fused.graph_copy(graph, {}))
@@ -79,4 +79,4 @@ def fuse_for_inference(model: nn.Module, graph: fx.Graph, example: Tensor) -> fx
         before, after = (fx.Interpreter(model, graph=g).run(example.clone()) for g in (graph, fused))
     except (RuntimeError, AttributeError, TypeError):  # oneDNN's calls are private to torch, and do not broadcast
         return graph
-    return fused if same_output(before, after) else graph
+    return fused if same_output(flat_output(before), flat_output(after)) else graph

@@ -1,6 +1,5 @@
 """What one layer of a partly pruned model is given, and what it should give back."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import Tensor, fx, nn
 from paring.layers.compressed import per_row
 from paring.layers.folding import find_pairs
 from paring.layers.norm import has_tail, norm_scale
-from paring.layers.running import Inputs, call
+from paring.layers.running import Inputs, call, copy_of
 from paring.layers.stepping import Cursor, steppable_graph
 from paring.layers.tracing import kind_of, sole_consumer
 
@@ -42,7 +41,7 @@ class Sampler:
     """Walks the dense and the pruned model side by side."""
 
     def __init__(self, model: nn.Module, batches: Sequence[Inputs], memory_mb: float) -> None:
-        self.model, self.dense, self.batches = model, copy.deepcopy(model), batches
+        self.model, self.dense, self.batches = model, copy_of(model), batches
         self.pairs = find_pairs(model)
         self.graph = steppable_graph(model, batches[0])
         if self.graph is not None:

@@ -1,14 +1,12 @@
 """Counting multiply-accumulates, with torch's own operator counter."""
 
-import copy
-
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from paring.layers.compressed import compressed_layers
-from paring.layers.running import Inputs, call, in_mode
+from paring.layers.running import Inputs, call, copy_of, in_mode
 
 
 def layer_macs(model: nn.Module, example_input: Inputs) -> tuple[dict[str, int], int]:
@@ -16,7 +14,7 @@ def layer_macs(model: nn.Module, example_input: Inputs) -> tuple[dict[str, int],
 
     Zeros count like any other weight: only removed channels lower these figures.
     """
-    twin = copy.deepcopy(model).requires_grad_()  # with gradients, attention takes no fused, uncounted path
+    twin = copy_of(model).requires_grad_()  # with gradients, attention takes no fused, uncounted path
     counts: dict[str, int] = {}
 
     def count(name: str, weight: Tensor, output: object) -> None:

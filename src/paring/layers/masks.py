@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from paring.errors import ParingWarning, name_some
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer, compressed_layers
+from paring.layers.coverage import warn_if_missed
 from paring.layers.recipe import note_remark, recipe_of
 from paring.sparsity.nm import find_pattern
 from paring.sparsity.unstructured import calculate_density, has_pruned_zeros
@@ -57,6 +58,8 @@ def open_masks(
             layer._buffers.pop("earlier_mask", None)
         if earlier.get("held") if goes_on else (straight_through or regrow) and not kept_by(layer).all():
             entries[name]["held"] = True
+    if any(entry != recipe_of(model).get("masks", {}).get(name) for name, entry in entries.items()):
+        warn_if_missed(model, "prune", layers.values())
     install_masks(model, entries)
 
 

@@ -72,8 +72,8 @@ class FoldedBatchNorm(_BatchNorm):
             raise ValueError("batch norm needs more than one value per channel in training")
         variance, mean = torch.var_mean(x.float(), [0, *range(2, x.dim())], correction=0)
         share = self.count_batch()
-        self.running_mean.lerp_(mean.detach(), share)
-        self.running_var.lerp_(variance.detach() * count / (count - 1), share)
+        self.running_mean.lerp_(mean.detach().to(self.running_mean), share)
+        self.running_var.lerp_((variance.detach() * count / (count - 1)).to(self.running_var), share)
         return mean, variance
 
     def forward(self, input: Tensor) -> Tensor:

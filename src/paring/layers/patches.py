@@ -6,6 +6,33 @@ from torch import Tensor, nn
 
 from paring.layers.compressed import CompressedLayer
 
+_WIDEST, _PART = 6144, 512
+_VALUES = 1 << 27  # in the patches of one batch
+
+
+def is_wide(layer: CompressedLayer) -> bool:
+    """Whether the square matrix of the layer's inputs is too large, so that only its diagonal blocks are used."""
+    return layer.raw_weight[0].numel() > _WIDEST
+
+
+def in_parts(layer: CompressedLayer, rows: Tensor) -> Tensor:
+    """[G, R, D] -> [G x parts, R, 512], padded with zeros, for a wide layer. Each part is then a group of its own."""
+    if not is_wide(layer):
+        return rows
+    return torch.unflatten(F.pad(rows, (0, -rows.shape[2] % _PART)), 2, (-1, _PART)).transpose(1, 2).flatten(0, 1)
+
+
+def from_parts(layer: CompressedLayer, parts: Tensor) -> Tensor:
+    if not is_wide(layer):
+        return parts
+    rows = torch.unflatten(parts, 0, (groups_of(layer), -1)).transpose(1, 2).flatten(2)
+    return rows[..., : layer.raw_weight[0].numel()]
+
+
+def _affordable(layer: CompressedLayer, limit: int) -> int:
+    values = _VALUES // 4 if is_wide(layer) else _VALUES
+    return min(limit, max(values // (groups_of(layer) * layer.raw_weight[0].numel()), 1))
+
 
 def groups_of(layer: nn.Module) -> int:
     return int(getattr(layer, "groups", 1))
@@ -32,6 +59,7 @@ def _sample(view: Tensor, leading: int, limit: int) -> Tensor:
 
 def patches(layer: CompressedLayer, x: Tensor, *, limit: int) -> Tensor:
     """[G, P, D]: what the layer multiplies its rows by, at up to `limit` output positions."""
+    limit = _affordable(layer, limit)
     if not isinstance(layer, nn.Conv1d | nn.Conv2d):
         return _sample(x.reshape(-1, x.shape[-1]), 1, limit)[None]
     mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
@@ -46,4 +74,6 @@ def patches(layer: CompressedLayer, x: Tensor, *, limit: int) -> Tensor:
 def output_rows(layer: CompressedLayer, y: Tensor, *, limit: int) -> Tensor:
     """[G, P, O / G]: the layer's outputs at the positions that `patches` takes."""
     view = y.movedim(1, -1) if isinstance(layer, nn.Conv1d | nn.Conv2d) else y.reshape(-1, y.shape[-1])
-    return torch.unflatten(_sample(view, view.dim() - 1, limit), -1, (groups_of(layer), -1)).movedim(1, 0)
+    return torch.unflatten(
+        _sample(view, view.dim() - 1, _affordable(layer, limit)), -1, (groups_of(layer), -1)
+    ).movedim(1, 0)

@@ -13,6 +13,7 @@ from paring.layers.masks import keep_zeros
 from paring.layers.pruning import prunable_layers
 from paring.layers.running import Inputs, probe, same_output
 from paring.layers.selection import LayerTypes
+from paring.progress import Progress, counted
 from paring.sparsity.nm import require_pattern
 from paring.sparsity.permutation import search_permutation
 
@@ -33,6 +34,7 @@ def permute_channels(
     *,
     exclude: Collection[str] = (),
     layer_types: LayerTypes | None = None,
+    progress: Progress | None = None,
 ) -> list[str]:
     """Reorder channels in place, ahead of N:M pruning. Returns the layers whose outputs were reordered.
 
@@ -44,14 +46,14 @@ def permute_channels(
     keep_zeros(model)
     trial, masked = scrambled(model), masked_layers(model)
     expected, reordered = probe(trial, example_input), []
-    for group in channel_groups(model, example_input):
+    for group in counted(channel_groups(model, example_input, progress), "Reordering channels", progress):
         scores = []
         # Another order would scatter the groups or blocks of an earlier mask.
         fixed = group.obstacle or group.parts > 1 or any(member.name in masked for member in group.members)
         for name, _, channels in [] if fixed else group.layers(model, "in"):
             first = int(channels[0, 0])
             if name in pruned and first % m == 0 and channels.flatten().equal(torch.arange(group.width) + first):
-                energy = pruned[name].raw_weight.detach().square()
+                energy = pruned[name].raw_weight.detach().float().square()
                 energy = energy / energy.sum().clamp_min(1e-30)
                 scores.append(energy[:, first : first + group.width].movedim(1, -1).flatten(0, -2))
         if not scores:

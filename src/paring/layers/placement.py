@@ -7,7 +7,7 @@ quantizer, which all its consumers share.
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,9 @@ from torch import fx, nn
 
 from paring.layers.folding import pairs_in_graph
 from paring.layers.norm import has_tail
-from paring.layers.tracing import consumers, first_input, kind_of, module_of, sole_consumer
+from paring.layers.running import in_mode
+from paring.layers.tracing import consumers, first_input, kind_of, module_of, sole_consumer, trace
+from paring.quantization.quantizers import ActivationQuantizer
 
 _CEILINGS = {"relu": math.inf, "relu6": 6.0}
 
@@ -165,3 +167,22 @@ def plan_tensors(model: nn.Module, graph: fx.Graph, bits: Mapping[str, int], oth
     """`bits` is the input width of each quantized layer; `other_bits` serves adds and other operators."""
     planner = _Planner(model, graph, bits, other_bits)
     return planner.plan() if planner.calls else plan_inputs(bits)
+
+
+def integer_operators(
+    model: nn.Module, plan: Mapping[str, Any]
+) -> Iterator[tuple[str, list[ActivationQuantizer], ActivationQuantizer]]:
+    """Each add and average that `plan` holds in integers: its key, its operands' quantizers and its result's."""
+    if not plan["tensors"]:
+        return
+    with in_mode(model, training=False):
+        planner = _Planner(model, trace(model), {}, 8)
+    on_grid: dict[str, Any] = {
+        key: model.get_submodule(path) for key, path in (plan["tensors"] | plan["restated"]).items()
+    }
+    for node in (node for node in planner.nodes if planner.kinds[node] in ("add", "average")):
+        added = planner.kinds[node] == "add"
+        tensors = [*node.all_input_nodes, planner.past_relu(node)] if added else [node.all_input_nodes[0], node]
+        if all(tensor.meta["key"] in on_grid for tensor in tensors):
+            *sides, result = (on_grid[tensor.meta["key"]] for tensor in tensors)
+            yield node.meta["key"], sides, result

@@ -1,7 +1,5 @@
 """Turning a compressed model back into torch's own layers."""
 
-import copy
-
 import torch
 from torch import Tensor, nn
 
@@ -10,7 +8,7 @@ from paring.layers.compressed import compressed_layers, per_row
 from paring.layers.folding import find_pairs, install_folds
 from paring.layers.norm import norm_scale
 from paring.layers.recipe import recipe_of
-from paring.layers.running import Inputs, probe, same_output
+from paring.layers.running import Inputs, copy_of, probe, same_output
 
 _SLOTS = ("weight_quantizer.", "activations.")
 
@@ -28,7 +26,7 @@ def plain_state(model: nn.Module) -> dict[str, Tensor]:
                 weight = torch.where(scale != 0, deployed.weight / scale, weight)
             slots = tuple(prefix + slot for slot in _SLOTS)
             state = {name: t for name, t in state.items() if not name.startswith(slots) and name != prefix + "mask"}
-            state[prefix + layer.weight_name] = weight + 0.0  # no negative zeros, which would zip worse
+            state[prefix + layer.weight_name] = weight.to(layer.raw_weight.dtype) + 0.0  # -0.0 would zip worse
     return {name: tensor.detach().cpu().contiguous().clone() for name, tensor in state.items()}
 
 
@@ -37,11 +35,11 @@ def folded_copy(model: nn.Module, example: Inputs) -> nn.Module:
 
     If that changes the output, because a parent that cannot be traced looks between a pair, none is.
     """
-    twin = copy.deepcopy(model).eval()
+    twin = copy_of(model).eval()
     layers = compressed_layers(twin)
     done = recipe_of(twin).get("fold", {}).get("pairs", {})
     pairs = {c: n for c, n in find_pairs(twin).items() if c not in done and layers[c].weight_quantizer is None}
     with in_float(twin):
         expected = probe(twin, example)
         install_folds(twin, {"exact": False, "pairs": pairs})
-        return twin if same_output(expected, probe(twin, example)) else copy.deepcopy(model).eval()
+        return twin if same_output(expected, probe(twin, example)) else copy_of(model).eval()

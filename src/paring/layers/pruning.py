@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from paring.errors import ParingError, require_choice
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer, masked_layers
+from paring.layers.coverage import UNMAPPED, warn_if_off_target
 from paring.layers.masks import Layers as Layers
 from paring.layers.masks import install_masks as install_masks
 from paring.layers.masks import kept_by
@@ -57,7 +58,7 @@ def layer_ratios(model: nn.Module, layers: Layers, ratios: Mapping[str, float]) 
     found = per_layer(model, ratios, "prune.ratios")
     for name in layers:
         if name not in found:
-            note_skipped(model, name, "prune", "it is not in the map of ratios")
+            note_skipped(model, name, "prune", UNMAPPED)
     if not (result := {name: found[name] for name in layers if name in found}):
         raise nothing_to_do(model, "prune")
     return result
@@ -120,6 +121,7 @@ def prune_magnitude(
     open_masks(model, layers)
     for name, mask in magnitude_masks(layers, sparsity, threshold=threshold, scope=scope, block=block).items():
         set_mask(layers[name], mask)
+    warn_if_off_target(layers, sparsity)
 
 
 @torch.no_grad()

@@ -10,11 +10,12 @@ from torch import nn
 from paring.errors import ParingError, ParingWarning, require_choice
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer
+from paring.layers.coverage import warn_if_missed
 from paring.layers.masks import keep_zeros
 from paring.layers.placement import plan_inputs, plan_tensors
 from paring.layers.recipe import note_skipped, recipe_of
 from paring.layers.rewiring import RewiredForward
-from paring.layers.running import Inputs, call, device_of, evaluating, flat_output, in_mode, same_output
+from paring.layers.running import Inputs, device_of, in_mode, probe, same_output
 from paring.layers.selection import LayerTypes, nothing_to_do, per_layer, select
 from paring.layers.tracing import UntraceableError, trace
 from paring.quantization.grid import require_bits
@@ -60,14 +61,13 @@ def _traced_plan(model: nn.Module, bits: dict[str, int], other_bits: int, exampl
     RewiredForward(model, plan)
     if example is not None:
         plain = RewiredForward(model, asdict(plan_inputs({})))
-        with evaluating(model):
-            expected = flat_output(call(model, example))
-            model.forward = plain
-            try:
-                if not same_output(expected, flat_output(call(model, example))):
-                    raise UntraceableError("its traced graph gives another output")
-            finally:
-                del model.forward
+        expected = probe(model, example)
+        model.forward = plain
+        try:
+            if not same_output(expected, probe(model, example)):
+                raise UntraceableError("its traced graph gives another output")
+        finally:
+            del model.forward
     return plan
 
 
@@ -121,6 +121,7 @@ def quantize(
     layers = select(model, found, "quant", exclude=exclude, layer_types=quantizable_layer_type)
     if not layers:
         raise nothing_to_do(model, "quant")
+    warn_if_missed(model, "quant", layers.values())
 
     inputs = {name: bits[name]["activation_bits"] for name in layers}
     all_exposed = example_input is None and all(layer.exposed for layer in found.values())

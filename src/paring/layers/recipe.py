@@ -9,6 +9,7 @@ quant     the weight and activation quantizers, and where they sit
 skipped   [{"name", "method", "reason"}]
 remarks   the same, for layers that were compressed in a simpler way than was asked
 applied   the callbacks whose one-off work is done
+settings  {callback: {keyword: its value as JSON}}, with which that work was done
 """
 
 from typing import Any

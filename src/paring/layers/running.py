@@ -2,29 +2,68 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from copy import deepcopy
+from importlib import import_module
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-Inputs = Tensor | tuple[Any, ...]
-"""What a model is called with: one tensor, or a tuple of positional arguments."""
+from paring.errors import ParingError
+from paring.layers.inputs import Call, as_call, by_name, map_tensors, signature_of, tensors_in
+from paring.layers.inputs import Inputs as Inputs
+
+Module = TypeVar("Module", bound=nn.Module)
+HALF = (torch.float16, torch.bfloat16)
+_TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 1e-1}
 
 
 def device_of(model: nn.Module) -> torch.device:
     return next(model.parameters(), torch.empty(0)).device
 
 
+def layout_of(model: nn.Module) -> torch.memory_format:
+    moved = any(parameter.dim() == 4 and not parameter.is_contiguous() for parameter in model.parameters())
+    return torch.channels_last if moved else torch.contiguous_format
+
+
+def placed(model: nn.Module, inputs: Inputs, *, copy: bool = True) -> Call:
+    """On the model's device, and channels-last only if the model is, since its forward may `view` them.
+
+    They are copies, since a forward may write to its input (`x /= 255`).
+    """
+    first = next(model.parameters(), torch.empty(0))
+
+    def place(_: object, x: Tensor) -> Tensor:
+        plain = x.dim() == 4 and layout_of(model) == torch.contiguous_format
+        dtype = first.dtype if x.dtype in HALF and first.dtype == torch.float32 else x.dtype
+        layout = torch.contiguous_format if plain else torch.preserve_format
+        return x.to(first.device, dtype, copy=copy, memory_format=layout)
+
+    result: Call = map_tensors(place, as_call(model, inputs))
+    return result
+
+
 def arguments(model: nn.Module, inputs: Inputs, *, copy: bool = True) -> tuple[Any, ...]:
-    """On the model's device. They are copies, since a forward may write to its input (`x /= 255`)."""
-    device = device_of(model)
-    args = inputs if isinstance(inputs, tuple) else (inputs,)
-    return tuple(tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=copy), args))
+    """One value for each of the forward's parameters, as its traced graph takes them."""
+    given = by_name(model, placed(model, inputs, copy=copy))
+    return tuple(given.get(name, parameter.default) for name, parameter in signature_of(model).parameters.items())
 
 
 def call(model: nn.Module, inputs: Inputs) -> Any:
-    return model(*arguments(model, inputs))
+    given = placed(model, inputs)
+    return model(*given.args, **given.kwargs)
+
+
+def copy_of(model: Module) -> Module:
+    """`deepcopy` alone refuses a computed tensor that a module keeps, such as `weight_norm`'s weight."""
+    kept = (tensor for module in model.modules() for tensor in tensors_in(list(vars(module).values())).values())
+    return deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in kept if not tensor.is_leaf})
+
+
+def widened(model: Module) -> Module:
+    """The model, in float32 if it was in half precision."""
+    return model.float() if any(parameter.dtype in HALF for parameter in model.parameters()) else model
 
 
 @contextmanager
@@ -46,29 +85,44 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """CUDA convs keep 10 bits by default, which moves the output of a correct edit by a few percent."""
+    backends: Any = torch.backends
+    operators = (backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul)
+    before = [operator.fp32_precision for operator in operators]
+    for operator in operators:
+        operator.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for operator, precision in zip(operators, before, strict=True):
+            operator.fp32_precision = precision
+
+
 def flat_output(output: Any) -> Tensor:
-    """All the tensors in a model's output, as one vector."""
-    return torch.cat([leaf.flatten().float() for leaf in tree_leaves(output) if isinstance(leaf, Tensor)])
+    """All the tensors in a model's output, as one vector: of float32, unless the model gives half precision."""
+    if not (leaves := list(tensors_in(output).values())):
+        raise ParingError(f"the model gives a {type(output).__name__}, which holds no tensor")
+    dtype = next((leaf.dtype for leaf in leaves if leaf.dtype in HALF), torch.float32)
+    return torch.cat([leaf.flatten().to(dtype) for leaf in leaves])
 
 
 def probe(model: nn.Module, inputs: Inputs) -> Tensor:
-    with evaluating(model):
+    with evaluating(model), without_tf32():
         return flat_output(call(model, inputs))
 
 
 def same_output(first: Tensor, second: Tensor) -> bool:
-    """Equal up to the rounding of float32 sums taken in another order (of TF32 sums, on a GPU)."""
-    tolerance = 5e-3 if first.is_cuda else 1e-4
-    return first.shape == second.shape and bool((first - second).abs().max() <= tolerance * first.abs().max())
+    """Equal up to the rounding of sums taken in another order. Masked-out infinities must match."""
+    if first.shape != second.shape or not first.numel():
+        return first.shape == second.shape
+    tolerance = _TOLERANCES.get(first.dtype, 1e-4 if first.is_cpu else 1e-3)
+    largest = float(first.nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(first.float(), second.float(), 0, tolerance * largest)
 
 
-def faster_layout(model: nn.Module, example: Tensor) -> torch.memory_format:
-    """Move the model to channels-last if it runs that way (a `view` may not), and say which layout it has."""
-    if example.dim() == 4 and all(parameter.dim() < 5 for parameter in model.parameters()):
-        try:
-            model.to(memory_format=torch.channels_last)
-            probe(model, example.contiguous(memory_format=torch.channels_last))
-            return torch.channels_last
-        except RuntimeError:
-            model.to(memory_format=torch.contiguous_format)
-    return torch.contiguous_format
+def __getattr__(name: str) -> Any:
+    if name != "faster_layout":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return import_module("paring.layers.layouts").faster_layout

@@ -11,13 +11,15 @@ from paring.errors import ParingError, require_choice
 from paring.layers import pruning
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer, per_row
+from paring.layers.coverage import warn_if_off_target
 from paring.layers.layer_samples import Sampler
 from paring.layers.masks import kept_by
 from paring.layers.norm import norm_scale
-from paring.layers.patches import as_rows, from_rows, groups_of, output_rows, patches
+from paring.layers.patches import as_rows, from_parts, from_rows, groups_of, in_parts, is_wide, output_rows, patches
 from paring.layers.recipe import note_remark, recipe_of
 from paring.layers.running import Inputs, call, evaluating, flat_output
 from paring.layers.selection import LayerTypes
+from paring.progress import OccasionalLines, Progress, counted
 from paring.sparsity.budget import share_sparsity
 from paring.sparsity.nm import nm_mask
 from paring.sparsity.reconstruction import reconstruct
@@ -35,30 +37,34 @@ class _Problem:
         totals: list[Any] = [0.0] * 4
         for x, y in sampler.samples(name):
             rows, targets = patches(layer, x, limit=limit), output_rows(layer, y, limit=limit)
-            parts = rows.mT @ rows, targets.mT @ rows, rows.sum(1, keepdim=True), targets.sum(1)[..., None]
+            inputs = in_parts(layer, rows)
+            cross = 0.0 if is_wide(layer) else targets.mT @ rows
+            parts = inputs.mT @ inputs, cross, rows.sum(1, keepdim=True), targets.sum(1)[..., None]
             totals = [total + part for total, part in zip(totals, parts, strict=True)]
             count += rows.shape[1]
         self.gram, self.cross, self.mean_x, self.mean_y = (total / count for total in totals)
-        self.samples_per_input = count / self.gram.shape[-1]
+        self.samples_per_input = count / self.mean_x.shape[-1]
         if self.offset is not None:
             # The floor keeps a constant input from leaving a negative variance behind after rounding.
-            floor = (1e-5 * self.gram.diagonal(dim1=1, dim2=2)).diag_embed()
-            self.gram = self.gram - self.mean_x.mT @ self.mean_x + floor
+            floor, mean = (1e-5 * self.gram.diagonal(dim1=1, dim2=2)).diag_embed(), in_parts(layer, self.mean_x)
+            self.gram = self.gram - mean.mT @ mean + floor
             self.cross = self.cross - self.mean_y @ self.mean_x
+        if is_wide(layer):  # each part aims at its own share of the layer's output
+            self.cross = in_parts(layer, as_rows(layer, layer.masked_weight()).float()) @ self.gram
 
     def solve(self, choose: Callable[[Tensor], Tensor], damping: float, iterations: int) -> None:
         """Prune and refit the layer. `choose` maps scores, shaped like the weight, to a mask."""
         layer = self.layer
         gain = 1.0 if self.norm is None else per_row(norm_scale(self.norm).abs() + 1e-12, layer.raw_weight)
         kept = kept_by(layer)
-        weight, mask = reconstruct(
-            as_rows(layer, layer.masked_weight()),
-            self.gram,
-            self.cross,
-            lambda score: as_rows(layer, choose(from_rows(layer, score) * gain * kept) & kept),
-            damping=damping,
-            iterations=iterations,
-        )
+
+        def project(score: Tensor) -> Tensor:
+            mask = choose(from_rows(layer, from_parts(layer, score)) * gain * kept) & kept
+            return in_parts(layer, as_rows(layer, mask))
+
+        start = in_parts(layer, as_rows(layer, layer.masked_weight()).float())
+        solved = reconstruct(start, self.gram, self.cross, project, damping=damping, iterations=iterations)
+        weight, mask = (from_parts(layer, part) for part in solved)
         layer.raw_weight.copy_(from_rows(layer, weight))
         if layer.mask is not None:
             pruning.set_mask(layer, from_rows(layer, mask))
@@ -74,11 +80,13 @@ def _refittable(model: nn.Module) -> dict[str, CompressedLayer]:
     return {name: layer for name, layer in layers.items() if not (layer.exposed or layer.twin or layer in shared)}
 
 
-def refit_without_inputs(model: nn.Module, batches: Sequence[Inputs], gone: Mapping[str, Sequence[int]]) -> None:
+def refit_without_inputs(
+    model: nn.Module, batches: Sequence[Inputs], gone: Mapping[str, Sequence[int]], progress: Progress | None = None
+) -> None:
     """Refit the layers that are about to lose the input channels in `gone`, and the ones after them."""
     with evaluating(model):
         sampler, affected = Sampler(model, batches, 2048), False
-        for name, layer in _refittable(model).items():
+        for name, layer in counted(_refittable(model).items(), "Refitting", progress):
             if affected := affected or name in gone:
                 weight, groups = layer.raw_weight, groups_of(layer)
                 kept = weight.new_ones(groups * weight.shape[1], dtype=torch.bool)
@@ -96,10 +104,10 @@ def _measured_ratios(
     levels = [odds * factor / (1 + odds * factor) for factor in (1 / 3, 1, 3)]
 
     def outputs() -> Tensor:
-        return torch.cat([flat_output(call(sampler.model, batch)) for batch in sampler.batches])
+        return torch.cat([flat_output(call(sampler.model, batch)).float() for batch in sampler.batches])
 
     dense, errors = outputs(), []
-    for name, layer in layers.items():
+    for name, layer in counted(layers.items(), "Sharing the sparsity"):
         problem = _Problem(sampler, name, layer, positions)
         changed = [t for t in (layer.raw_weight, layer.mask, problem.offset) if t is not None]
         originals = [tensor.clone() for tensor in changed]
@@ -167,6 +175,7 @@ def prune_obs(
             ratios.update(_measured_ratios(few, refitted, sparsity, positions // 4, damping))
             del few
         sampler = Sampler(model, batches, memory_mb)
+        progress = progress or partial(OccasionalLines(), "Second-order pruning")
         for done, (name, layer) in enumerate(visited.items(), 1):
             choose = partial(nm_mask, n=n, m=m, mask_algo=mask_algo)
             if pattern is None or name not in layers:
@@ -178,5 +187,6 @@ def prune_obs(
                 why = "its weight is shared or read directly" if problem is None else "too little data to fit it"
                 note_remark(model, name, f"pruned by magnitude: {why}")
                 pruning.set_mask(layer, choose(layer.masked_weight().abs()) & kept_by(layer))
-            if progress is not None:
-                progress(done, len(visited))
+            progress(done, len(visited))
+    if sparsity is not None:
+        warn_if_off_target(layers, sparsity)

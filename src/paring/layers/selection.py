@@ -8,6 +8,7 @@ from torch import nn
 
 from paring.errors import ParingError, name_some, require_choice
 from paring.layers.compressed import COMPRESSED_TYPES, CompressedLayer
+from paring.layers.coverage import EXCLUDED, UNSELECTED
 from paring.layers.recipe import note_skipped, recipe_of
 
 Value = TypeVar("Value")
@@ -66,11 +67,14 @@ def select(
     chosen = {}
     for name, layer in layers.items():
         if name in excluded:
-            note_skipped(model, name, method, "excluded")
+            note_skipped(model, name, method, EXCLUDED)
         elif not isinstance(layer, tuple(kinds)):
-            note_skipped(model, name, method, "its type is not selected")
+            note_skipped(model, name, method, UNSELECTED)
         else:
             chosen[name] = layer
+    for name in [e["name"] for e in recipe_of(model).get("skipped", []) if e["method"] == "all"]:
+        if name in excluded:
+            note_skipped(model, name, method, EXCLUDED)
     return chosen
 
 

@@ -7,9 +7,10 @@ from typing import Any
 from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from paring.layers.running import Inputs, arguments, evaluating, flat_output, probe, same_output
+from paring.layers.running import Inputs, arguments, evaluating, flat_output, probe, same_output, without_tf32
 from paring.layers.tracing import module_of, trace
 
+_BATCHES_AT_ONCE = 32
 Values = dict[fx.Node, Any]
 Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
 
@@ -47,11 +48,19 @@ class Cursor:
         self.interpreter = fx.Interpreter(model, graph=graph)
         inputs = graph.find_nodes(op="placeholder")
         self.position = max(self.index[node] for node in inputs) + 1
-        defaults = {node: node.args[0] for node in inputs if node.args}
-        self.stored: list[Values] = [
-            {**defaults, **dict(zip(inputs, arguments(model, batch, copy=False), strict=False))} for batch in batches
-        ]
+        self.inputs, self.batches = inputs, batches
+        self.stored: list[Values] = []
+        """Empty while the cursor is at the model's inputs, which are not held."""
         self.last_write = max((i for node, i in self.index.items() if _may_write(model, node)), default=-1)
+
+    def _held(self, batch: int) -> Values:
+        if self.stored:
+            return self.stored[batch]
+        return dict(zip(self.inputs, arguments(self.model, self.batches[batch], copy=False), strict=True))
+
+    def _each(self, work: Callable[[int], Values], first: int = 0) -> Iterator[Values]:
+        for start in range(first, len(self.batches), _BATCHES_AT_ONCE):
+            yield from self.mapper(work, range(start, min(start + _BATCHES_AT_ONCE, len(self.batches))))
 
     def run(self, values: Values, start: int, stop: int, keep: Collection[fx.Node] = ()) -> Values:
         """Run nodes `start` to `stop` - 1 from `values`, which stay as they are. `keep` adds to the result."""
@@ -72,21 +81,23 @@ class Cursor:
         if stop <= self.position:
             return
 
-        def move(batch: int) -> None:
-            self.stored[batch] = self.run(self.stored[batch], self.position, stop)
+        def move(batch: int) -> Values:
+            return self.run(self._held(batch), self.position, stop)
 
-        (first,) = self.mapper(lambda stored: self.run(stored, self.position, stop), self.stored[:1])
+        (first,) = self.mapper(move, [0])
         size = sum(leaf.nbytes for leaf in tree_leaves(list(first.values())) if isinstance(leaf, Tensor))
-        if size * len(self.stored) <= self.budget:
-            self.stored[0] = first
-            list(self.mapper(move, range(1, len(self.stored))))
-            self.position = stop
+        if size * len(self.batches) <= self.budget:
+            moved = self.stored or [first] * len(self.batches)
+            moved[0] = first
+            for batch, values in enumerate(self._each(move, 1), 1):
+                moved[batch] = values
+            self.stored, self.position = moved, stop
 
     def values(self, stop: int, keep: Collection[fx.Node] = ()) -> Iterator[Values]:
         """For each batch, the values live just before node `stop`."""
         if stop <= self.position:
-            return iter(self.stored)
-        return iter(self.mapper(lambda stored: self.run(stored, self.position, stop, keep), self.stored))
+            return map(self._held, range(len(self.batches)))
+        return self._each(lambda batch: self.run(self._held(batch), self.position, stop, keep))
 
 
 def steppable_graph(model: nn.Module, example: Inputs) -> fx.Graph | None:
@@ -94,7 +105,7 @@ def steppable_graph(model: nn.Module, example: Inputs) -> fx.Graph | None:
     if any(module._forward_hooks or module._forward_pre_hooks for module in model.modules()):
         return None  # a hook may carry a value from one piece to the next, which no cursor would hold
     try:
-        with evaluating(model):
+        with evaluating(model), without_tf32():
             cursor = Cursor(model, graph := trace(model, example), [example], 0)
             (values,) = cursor.values(len(cursor.nodes))
     except Exception:  # the forward is the user's code, and may have taken another path for proxies

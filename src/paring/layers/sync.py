@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from paring.errors import ParingError, name_some
 from paring.layers.adoption import uncompiled
+from paring.states import assign_state
 
 
 def averaged_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -54,8 +55,7 @@ def sync_weights_to(source: nn.Module, target: nn.Module, decay: float = 0.0) ->
     require_same_layout(ours, theirs, "the source shares other tensors than the target")
     blend(ours, theirs, decay)
     blended = {tensor.data_ptr() for tensor in ours.values()}
-    kept = target.state_dict()
-    target.load_state_dict({n: kept[n] if t.data_ptr() in blended else t for n, t in state.items()})
+    assign_state(target, {name: tensor for name, tensor in state.items() if tensor.data_ptr() not in blended})
 
 
 def get_weights(model: nn.Module) -> list[NDArray[Any]]:
@@ -71,7 +71,7 @@ def set_weights(model: nn.Module, weights: Sequence[NDArray[Any]]) -> None:
         raise ParingError(f"the model holds {len(current)} arrays, but {len(weights)} were given")
     state = {name: torch.from_numpy(np.array(array)) for name, array in zip(current, weights, strict=True)}
     require_same_layout(state, current, "the arrays do not fit the model")
-    model.load_state_dict(state)
+    assign_state(model, state)
 
 
 def warmed_up(decay: float, step: int) -> float:

@@ -13,6 +13,8 @@ from torch import fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from paring.layers.compressed import CompressedLayer
+from paring.layers.inputs import Call, Inputs, by_name
+from paring.quantization.recomputation import checkpoint_region
 
 _DROP_PATHS = ("StochasticDepth", "DropPath")
 _KINDS = {
@@ -57,7 +59,7 @@ class _Tracer(fx.Tracer):
     def __init__(self) -> None:
         super().__init__()
         self.seen: Counter[str] = Counter()
-        self.autocasting = _autocasting()
+        self.autocasting, self.outer = _autocasting(), checkpoint_region()
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return is_leaf(m)
@@ -69,6 +71,8 @@ class _Tracer(fx.Tracer):
         label = f"{self.scope.module_path}/{getattr(target, '__name__', target)}"
         node.meta["key"] = f"{label}#{self.seen[label]}"
         self.seen[label] += 1
+        if (region := checkpoint_region()) is not self.outer:
+            node.meta["checkpoint"] = region
         return node
 
 
@@ -79,11 +83,11 @@ def optional_arguments(model: nn.Module) -> dict[str, Any]:
 
 def unusual_arguments(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
     """The optional arguments that a call does not leave at their defaults."""
-    given = inspect.signature(type(model).forward).bind(model, *args, **kwargs).arguments
+    given = by_name(model, Call(*args, **kwargs))
     return [name for name, default in optional_arguments(model).items() if given.get(name, default) is not default]
 
 
-def trace(model: nn.Module, example: object = None) -> fx.Graph:
+def trace(model: nn.Module, example: Inputs | None = None) -> fx.Graph:
     """The graph of `model` in its current mode, with optional arguments at their defaults.
 
     A forward that draws random numbers, makes tensors or sets attributes is refused: a graph would do so once.
@@ -94,7 +98,7 @@ def trace(model: nn.Module, example: object = None) -> fx.Graph:
         p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in inspect.signature(type(model).forward).parameters.values()
     ):
         raise UntraceableError("its forward takes *args or **kwargs")
-    if isinstance(example, tuple) and (unusual := unusual_arguments(model, example, {})):
+    if example is not None and (unusual := unusual_arguments(model, (), by_name(model, example))):
         raise UntraceableError(f"it is called with the optional argument {unusual[0]}")
     before, state = [(vars(module), dict(vars(module))) for module in model.modules()], _random_state()
     try:

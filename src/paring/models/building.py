@@ -12,6 +12,7 @@ from torch import nn
 from paring.errors import ParingError
 from paring.models.cifar_resnet import resnet20, resnet56
 from paring.models.small_cnn import small_cnn
+from paring.states import assign_state
 
 Settings = Mapping[str, Any]
 _OWN: dict[str, Callable[[int, int], nn.Module]] = {
@@ -128,7 +129,7 @@ def _torchvision_model(settings: Settings, classes: int, size: int, pretrained: 
         head = [key for key in own if key in state and own[key].shape != state[key].shape]
         if any(len(own[key]) != classes for key in head):
             raise ParingError(f"model.args make {head[0]} differ in shape from the pretrained weights")
-        model.load_state_dict({key: own[key] if key in head else state[key] for key in own if key in state}, False)
+        assign_state(model, {key: state[key] for key in own if key in state and key not in head})
     return model
 
 

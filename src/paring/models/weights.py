@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from paring.errors import ParingError, name_some
+from paring.states import assign_state
 
 _WRAPPERS = ("state_dict", "model", "model_state_dict", "model_state", "net", "network", "weights")
 # Training scripts often save their settings beside the weights, as objects of these kinds.
@@ -110,5 +111,5 @@ def load_weights(model: nn.Module, state: Mapping[str, Tensor], source: object) 
     if any(problems.values()):
         details = "".join(f"\n  {kind}: {name_some(names)}" for kind, names in problems.items() if names)
         raise ParingError(f"{source} does not fit the model, so nothing was loaded.{details}")
-    model.load_state_dict(found)
+    assign_state(model, found)
     return [name for name in state if not name.startswith(prefix)]

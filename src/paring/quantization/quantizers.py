@@ -1,5 +1,6 @@
 """Quantizers: a grid, and a rule that gives its step."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor, nn
 
 from paring.errors import ParingError
 from paring.quantization.grid import MIN_STEP, fake_quantize, levels
+from paring.quantization.recomputation import repeatable
 
 RULES = ("abs_max", "moving_average_abs_max", "learned", "fixed")
 
@@ -25,6 +27,8 @@ class Quantizer(nn.Module):
     accum: Tensor
     state: Tensor
     log_step: Tensor
+    floating = False
+    """Calibration has found that the tensor must stay float. `flags` holds this as neither calibrated nor signed."""
 
     def __init__(self, bits: int, rule: str, *, channels: int | None = None, moving_rate: float = 0.9) -> None:
         super().__init__()
@@ -44,7 +48,7 @@ class Quantizer(nn.Module):
 
     @property
     def active(self) -> bool:
-        if self.bypassed:
+        if self.bypassed or self.floating:
             return False
         if not self.calibrated and self.rule != "fixed":
             raise ParingError("the quantizers have no ranges yet: call paring.calibrate or load a checkpoint")
@@ -64,7 +68,7 @@ class Quantizer(nn.Module):
     @torch.no_grad()
     def start(self, ranges: Tensor, *, signed: bool = True) -> None:
         """Switch on. `ranges` has one entry for each calibration batch; a stored step takes the largest."""
-        self.calibrated, self.signed = True, signed
+        self.calibrated, self.signed, self.floating = True, signed, False
         self.flags.copy_(torch.tensor([True, signed]))
         if self.rule == "moving_average_abs_max":
             self.accum.zero_()
@@ -73,6 +77,10 @@ class Quantizer(nn.Module):
                 self._observe(peak)
         elif self.rule != "abs_max":
             self.log_step.copy_((ranges.amax(0) / self.bounds[1]).clamp_min(MIN_STEP).log())
+
+    def leave_in_float(self) -> None:
+        self.calibrated, self.signed, self.floating = True, False, True
+        self.flags.fill_(False)
 
     def _observe(self, peak: Tensor) -> None:
         self.accum.mul_(self.moving_rate).add_(peak)
@@ -93,9 +101,19 @@ class Quantizer(nn.Module):
         if self.training and self.rule == "moving_average_abs_max":
             self._observe(self.peak(x))
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Steps stay float32 under `model.half()`, in which small ones would be zero."""
+
+        def keeping_dtype(tensor: Tensor) -> Tensor:
+            return moved if (moved := fn(tensor)).dtype == tensor.dtype else tensor.to(moved.device)
+
+        return super()._apply(keeping_dtype, recurse)  # type: ignore[no-untyped-call]
+
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
-        self.calibrated, self.signed = self.flags.tolist()
+        started, self.signed = self.flags.tolist()
+        self.floating = not (started or self.signed)
+        self.calibrated = started or self.floating
 
     def extra_repr(self) -> str:
         return f"bits={self.bits}, rule={self.rule}, signed={self.signed}"
@@ -139,8 +157,12 @@ class ActivationQuantizer(Quantizer):
     def forward(self, x: Tensor) -> Tensor:
         if not self.active:
             return x if self.ceiling is None else x.clamp(0, self.ceiling)
-        self.observe(x)
-        return fake_quantize(x, self.step(x), *self.bounds, rectify=self.ceiling is not None)
+        with repeatable(x, self if self.rule == "moving_average_abs_max" else None):
+            self.observe(x)
+            step = self.step(x)
+        rounded = fake_quantize(x, step, *self.bounds, rectify=self.ceiling is not None)
+        stays = x.dtype == torch.float32 or not x.is_floating_point() or torch.is_autocast_enabled(x.device.type)
+        return rounded if stays else rounded.to(x.dtype)
 
     def restate(self, x: Tensor) -> Tensor:
         """Mark `x` as still on this grid after a pooling or reshape. Only the export acts on it."""

@@ -28,10 +28,11 @@ def compensated_round(
     """
     energy = gram.diagonal(dim1=1, dim2=2)
     order = energy.sum(0).argsort(descending=True, stable=True)
+    wide = "cpu" if weight.is_mps else weight.device  # MPS has no float64
     work, mask = weight[..., order], mask[..., order]
-    gram = gram[:, order][:, :, order].double()
+    gram, energy = gram[:, order][:, :, order].to(wide).double(), energy.to(wide)
     gram.diagonal(dim1=1, dim2=2).add_(damping * energy.mean(1, keepdim=True) + 1e-12)
-    factor = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(gram)), upper=True).float()
+    factor = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(gram)), upper=True).float().to(work)
 
     for start in range(0, len(order), _BLOCK):
         stop = min(start + _BLOCK, len(order))
@@ -42,5 +43,5 @@ def compensated_round(
             work[..., i] = rounded
             work[..., i + 1 : stop] -= errors[-1][..., None] * factor[:, None, i, i + 1 : stop]
         work[..., stop:] -= torch.stack(errors, -1) @ factor[:, start:stop, stop:]
-    _polish(work, weight[..., order], gram.float(), step, high, mask)
+    _polish(work, weight[..., order], gram.float().to(work), step, high, mask)
     return work[..., order.argsort()]

@@ -69,8 +69,9 @@ def _valid_tiles(n: int, m: int) -> Tensor:
 
 
 def _best(tiles: Tensor, n: int) -> Tensor:
-    valid = _valid_tiles(n, tiles.shape[-1]).to(tiles.device)
-    return valid[(tiles.flatten(1).double() @ valid.double().T).argmax(1)]
+    scores = tiles.cpu() if tiles.is_mps else tiles  # MPS has no float64
+    valid = _valid_tiles(n, tiles.shape[-1]).to(scores.device)
+    return valid[(scores.flatten(1).double() @ valid.double().T).argmax(1)].to(tiles.device)
 
 
 def nm_mask(weight: Tensor, n: int = 2, m: int = 4, mask_algo: str = "mask_1d") -> Tensor:

@@ -45,7 +45,7 @@ def reconstruct(
     gram = gram / norm / norm.mT
     gram.diagonal(dim1=1, dim2=2).add_(damping)
     cross = cross / norm + damping * weight
-    values, vectors = torch.linalg.eigh(gram)
+    values, vectors = (part.to(gram) for part in torch.linalg.eigh(gram.cpu() if gram.is_mps else gram))
     values = values.clamp_min(damping)[:, None]
 
     mask = project(weight.abs())

@@ -1,0 +1,45 @@
+"""Class scores with any number of positions in a sample: one, tokens or pixels."""
+
+from torch import Tensor
+
+from paring.errors import ParingError
+
+
+def usual_class_axis(logits: Tensor) -> int:
+    """Sequences are [batch, time, classes], and maps are [batch, classes, height, width]."""
+    return 1 if logits.dim() > 3 else logits.dim() - 1
+
+
+def as_rows(logits: Tensor, axis: int) -> Tensor:
+    """[positions, classes]"""
+    return logits.movedim(axis, -1).reshape(-1, logits.shape[axis])
+
+
+def labelled_rows(logits: object, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The scores [positions, classes] and label of each position that has one. The labels tell the class axis.
+
+    A negative label marks a position to ignore, and so does 255 in a map with fewer classes.
+    """
+    if not isinstance(logits, Tensor) or logits.dim() < 2:
+        found = tuple(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+        raise ParingError(f"this needs a tensor of class scores, but the model gives {found}")
+    if labels.is_floating_point():
+        raise ParingError(f"this needs class indices as labels, but they are {labels.dtype}")
+
+    def sizes(shape: tuple[int, ...]) -> list[int]:
+        return [size for size in shape if size != 1]
+
+    axes = [usual_class_axis(logits), 1, logits.dim() - 1]
+    axis = next((a for a in axes if sizes(logits.shape[:a] + logits.shape[a + 1 :]) == sizes(labels.shape)), None)
+    if axis is None or logits.shape[axis] < 2:
+        raise ParingError(
+            f"scores of shape {tuple(logits.shape)} and labels of shape {tuple(labels.shape)} do not give "
+            "one label, and a score for each of two or more classes, at each position"
+        )
+    rows, flat = as_rows(logits, axis), labels.to(logits.device).flatten().long()
+    used = (flat >= 0) & ((flat != 255) | (logits.dim() == 2 or rows.shape[1] > 255))
+    if (used & (flat >= rows.shape[1])).any():
+        raise ParingError(
+            f"a label is {int(flat[used].max())}, but the model has {rows.shape[1]} classes, which count from 0"
+        )
+    return (rows, flat) if used.all() else (rows[used], flat[used])

@@ -1,0 +1,31 @@
+"""Showing that long work is moving."""
+
+import sys
+import time
+from collections.abc import Callable, Collection, Iterator
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Progress = Callable[[str, int, int], None]
+"""Called with a label, the steps done and the steps in all."""
+
+
+class OccasionalLines:
+    """A line on standard error every few seconds, so that quick work stays silent."""
+
+    seconds = 5.0
+
+    def __init__(self) -> None:
+        self.last = time.monotonic()
+
+    def __call__(self, label: str, done: int, total: int) -> None:
+        if time.monotonic() - self.last >= self.seconds:
+            self.last = time.monotonic()
+            print(f"{label}: {done}/{total}", file=sys.stderr, flush=True)
+
+
+def counted(items: Collection[Item], label: str, progress: Progress | None = None) -> Iterator[Item]:
+    progress = progress or OccasionalLines()
+    for done, item in enumerate(items, 1):
+        yield item
+        progress(label, done, len(items))
