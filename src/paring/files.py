@@ -13,6 +13,8 @@ import yaml
 
 from paring.errors import ParingError
 
+MAX_BYTES, MAX_DEPTH = 32 * 2**20, 32
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
@@ -54,7 +56,10 @@ def write_json(path: Path, content: object) -> None:
 def read_text(path: Path) -> str:
     """Read UTF-8, or UTF-16 with a byte-order mark (which PowerShell writes)."""
     try:
-        raw = path.read_bytes()
+        with path.open("rb") as stream:
+            raw = stream.read(MAX_BYTES + 1)
+        if len(raw) > MAX_BYTES:
+            raise ParingError(f"{path} is over the limit of {MAX_BYTES >> 20} MB for a text file")
         wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         return raw.decode("utf-16" if wide else "utf-8-sig")
     except OSError as error:
@@ -84,6 +89,31 @@ _Loader.add_implicit_resolver(
 )
 
 
+def require_bounded_yaml(text: str, most_values: int) -> None:
+    """Refuse what is too deep, too large once its aliases are written out, or circular. Nothing is built."""
+    sizes: dict[str | None, tuple[int, int]] = {}
+    opened: list[tuple[str | None, int, list[int]]] = []
+    count = 0
+    for event in yaml.parse(text, yaml.SafeLoader):
+        size, height = 1, 0
+        if isinstance(event, yaml.AliasEvent):
+            if any(anchor == event.anchor for anchor, *_ in opened):
+                raise ParingError(f"the alias *{event.anchor} is circular")
+            size, height = sizes.get(event.anchor, (1, 0))
+        elif isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, count, [0]))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start, heights = opened.pop()
+            size, height = 0, max(heights) + 1
+            sizes[anchor] = count - start, height
+        if len(opened) + height > MAX_DEPTH:
+            raise ParingError(f"it is nested more deeply than the limit of {MAX_DEPTH}")
+        if (count := count + size) > most_values:
+            raise ParingError(f"with its aliases written out it is over the limit of {most_values:,} values")
+        if opened and height:
+            opened[-1][2].append(height)
+
+
 def read_mapping(path: Path) -> dict[str, Any]:
     """Read a JSON or YAML file that holds a mapping."""
     text = read_text(path)
@@ -91,7 +121,10 @@ def read_mapping(path: Path) -> dict[str, Any]:
         if path.suffix.lower() == ".json":
             content = json.loads(text, object_pairs_hook=_without_repeats)
         else:
+            require_bounded_yaml(text, 200_000)
             content = yaml.load(text, _Loader)
+    except RecursionError:
+        raise ParingError(f"cannot parse {path}: it is nested too deeply") from None
     except (ValueError, yaml.YAMLError) as error:
         raise ParingError(f"cannot parse {path}: {error}") from error
     if not isinstance(content, dict):

@@ -41,6 +41,12 @@ from paring.app.redaction import redact
         ("seed=0,1", "multirun"),
         ("prune=asp prune.exclude.x=a", "overrides"),
         ("prune asp", "KEY=VALUE"),
+        ("prune=magnitude prune.ratios={fc:0.5,*:0.1,fc:0.9}", "prune.ratios|'fc' appears twice"),
+        ("quant=qat quant.overrides={fc:{weight_bits:4,weight_bits:8}}", "'weight_bits' appears twice"),
+        ("data.pad=100000", "data.pad|1024"),
+        ("threads=100000", "threads|1024"),
+        ("seed=" + "[" * 500 + "]" * 500, "seed|limit of 32"),
+        ("seed=${threads} threads=${seed}", "circular"),
     ],
 )
 def test_a_mistake_stops_before_any_work_and_names_the_key(tmp_path, capsys, overrides, words):
@@ -169,3 +175,44 @@ def test_an_override_narrows_a_ready_sweep_and_export_settings_make_jobs(tmp_pat
     words = ["sweeps=sparsity", "seed=0", "prune.sparsity=7", "export.weight_storage=portable,int8", "experiment=null"]
     assert main(["train", *words, f"hydra.sweep.dir={tmp_path}"]) == 1
     assert "2 of 2 jobs failed" in capsys.readouterr().err and len(list(tmp_path.glob("*sparsity-7*"))) == 2
+
+
+def repeating(first, line):
+    """Nine values, each of which holds the one before it nine times."""
+    return "# @package _global_\n" + first + "".join(line(level) for level in range(1, 10))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("optim: {lr: 0.1}", "# @package _global_"),
+        ("defaults: [override /prune: asp]\nprune: {n: 1}", "# @package _global_"),
+        (repeating("a0: &a0 [x]\n", lambda n: f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n"), "limit of 20,000 values"),
+        (repeating("a0: x\n", lambda n: f"a{n}: " + f"${{a{n - 1}}}" * 9 + "\n"), "limit of 10,000 interpolations"),
+        ("a: &a [*a]", "circular"),
+        ("a: " + "[" * 3000 + "]" * 3000, "limit of 32"),
+        ("# @package _global_\ndefaults: [mine]", "circular"),
+        ("# @package _global_\nprune: {ratios: {0: 0.5, 0: 0.9}}", "appears twice"),
+    ],
+    ids=lambda value: value[-24:],
+)
+def test_a_config_file_that_cannot_work_is_refused_with_its_cause(tmp_path, capsys, text, cause):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment" / "mine.yaml").write_text(text)
+    assert main(["train", "-cd", str(tmp_path), "experiment=mine", f"hydra.run.dir={tmp_path / 'run'}"]) == 1
+    assert cause in capsys.readouterr().err
+
+
+def test_a_map_of_nested_aliases_is_refused(tmp_path):
+    (tmp_path / "ratios.yaml").write_text(repeating("a0: &a0 [x]\n", lambda n: f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n"))
+    with pytest.raises(ValueError, match="over the limit"):
+        config_of("prune=magnitude", f"prune.ratios={tmp_path / 'ratios.yaml'}")
+
+
+@pytest.mark.parametrize("name", ["2024_01", "1.10", "1e3", "010", "2024", "true"])
+def test_a_folder_named_like_a_number_keeps_its_name(tmp_path, name):
+    assert config_of("data=folder", f"data.root={name}")["data"]["root"].endswith(f"/{name}")
+    if name not in ("1e3", "true"):
+        (tmp_path / "data").mkdir()
+        (tmp_path / "data" / "mine.yml").write_text(f"kind: folder\nroot: {name}")
+        assert config_of("data=mine", config_dir=str(tmp_path))["data"]["root"].endswith(f"/{name}")

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from paring.app.process import SIGNALS, Interrupted, prepare_process, quiet_libr
 from paring.app.terminal import fail
 from paring.errors import ParingError
 
+_NO_MEMORY = re.compile("can't allocate memory|out of memory|bad_alloc")
 _COMMANDS = {
     "train": "Train or load a baseline, compress it, export it, verify the file and report.",
     "sensitivity": "Measure how much pruning and quantization each layer can take.",
@@ -100,6 +102,11 @@ def exit_status(work: Callable[[], None]) -> int:
         if os.environ.get("PARING_DEBUG"):
             raise
         fail(str(error))
+        return 1
+    except (MemoryError, RuntimeError) as error:
+        if os.environ.get("PARING_DEBUG") or not (isinstance(error, MemoryError) or _NO_MEMORY.search(str(error))):
+            raise
+        fail("out of memory. Lower data.batch_size, data.image_size or data.memory_mb.")
         return 1
     return 0
 

@@ -1,10 +1,8 @@
 """From the command line to a config, through Hydra."""
 
-import codecs
 import hashlib
 import os
 import re
-import tempfile
 import time
 import warnings
 from collections.abc import Iterator, Sequence
@@ -15,6 +13,7 @@ from typing import Any
 
 import yaml
 from hydra._internal.hydra import Hydra
+from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
@@ -24,14 +23,14 @@ from hydra.version import setbase
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from paring.app.defaults import CONF, ROOT, defaults_of
+from paring.app.config_files import MAIN, TypedFiles
+from paring.app.defaults import CONF, ROOT
+from paring.app.overrides import as_meant, require_bounded_interpolation
+from paring.app.overrides import quoted as quoted
 from paring.app.records import Record, is_free, key_of
 from paring.app.redaction import redact_override
 from paring.app.validation import Config, named_paths, not_among, validate
 from paring.errors import ParingError, ParingWarning
-from paring.files import read_text, write_text
-
-_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 @dataclass
@@ -57,27 +56,15 @@ def job_folder_name(overrides: Sequence[str]) -> str:
     return f"{readable[:56]}_{hashlib.sha256(ascii(recipe).encode()).hexdigest()[:6]}".lstrip("_.")
 
 
-@contextmanager
-def _readable_by_hydra(request: Request) -> Iterator[Path | None]:
-    """The user's folder, or a passing copy: after a byte-order mark, Hydra silently misses a `# @package` line."""
+def _own_folder(request: Request) -> Path | None:
     if request.config_dir is None:
-        yield None
-        return
+        return None
     if not (folder := Path(request.config_dir).expanduser().absolute()).is_dir():
         raise ParingError(f"--config-dir {folder} is not a folder")
-    found = sorted([*folder.glob("*.y*ml"), *folder.glob("*/*.y*ml"), *folder.glob("*/*/*.y*ml")])
-    files = [path for path in found if request.config_name or path.with_suffix("") != folder / "config"]
-    if files != found:
+    if not request.config_name and any(folder.glob("config.y*ml")):
         message = f"the config file in {folder} is not used; to make it the main config, add --config-name config"
         warnings.warn(message, ParingWarning, stacklevel=1)
-    elif not any(path.suffix == ".yml" or path.read_bytes().startswith(_MARKS) for path in files):
-        yield folder
-        return
-    (cache := Path(defaults_of("config")["cache_dir"])).mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="conf-", dir=cache) as copy:  # where a cluster's nodes can read it
-        for path in files:
-            write_text(Path(copy, path.relative_to(folder)).with_suffix(".yaml"), read_text(path))
-        yield Path(copy).absolute()
+    return folder
 
 
 @contextmanager
@@ -91,20 +78,18 @@ def hydra_for(request: Request) -> Iterator[Hydra]:
     search.append("sweeps", f"file://{ROOT}", SearchPathQuery(provider="main"))
     GlobalHydra.instance().clear()
     try:
-        with _readable_by_hydra(request) as folder:
-            if folder is not None:  # first, so that a user's file wins over a shipped one of its name
-                search.prepend("command-line", f"file://{folder}")
-            yield Hydra.create_main_hydra2("paring", search)
+        if (folder := _own_folder(request)) is not None:  # first, so that a user's file wins over a shipped one
+            SourcesRegistry.instance().register(TypedFiles)
+            search.prepend(MAIN if request.config_name else "command-line", f"{TypedFiles.scheme()}://{folder}")
+        yield Hydra.create_main_hydra2("paring", search)
+    except RecursionError:
+        raise ParingError("the config is circular or too deep: see its defaults lists and interpolations") from None
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
         text = str(error).partition("\nConfig search path")[0].partition("\nSee https")[0].strip()
         hint = "\nQuote a value that holds spaces, commas or =, as in \"data.root='my, images'\"."
         raise ParingError((text or str(error.__cause__)) + hint * ("Parse" in type(error).__name__)) from error
     finally:
         GlobalHydra.instance().clear()
-
-
-def quoted(text: str) -> str:
-    return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), text) + "'"
 
 
 def _for_hydra(hydra: Hydra, override: str) -> str:
@@ -121,8 +106,7 @@ def _for_hydra(hydra: Hydra, override: str) -> str:
                 raise ParingError(not_among(f"{name}={choice} is not an option", choice, options))
         shipped = (CONF / name).is_dir() or name == "sweeps"
         return f"{name}={value}" if shipped else override
-    if not re.search(r"^['\"\[{]|\$\{|^\w+\(.*\)$|,", value) and re.search(r"[^\w./:*@+\- ]", value, re.ASCII):
-        value = quoted(value)
+    value = as_meant(name, value)
     return f"{key}={value}" if name.startswith("hydra") else f"++{name}={value}"
 
 
@@ -139,11 +123,15 @@ def compose(hydra: Hydra, request: Request, *, multirun: bool = False) -> DictCo
     mode, overrides = RunMode.MULTIRUN if multirun else RunMode.RUN, prepared(hydra, request.overrides)
     try:
         return hydra.compose_config(request.config_name or "config", overrides, mode)
+    except ParingError:
+        raise
     except (ValueError, TypeError) as error:
         raise ParingError(f"cannot apply the overrides: {str(error).partition(chr(10))[0]}") from error
 
 
 def plain_values(composed: DictConfig) -> dict[str, Any]:
+    unresolved: Any = OmegaConf.to_container(composed)
+    require_bounded_interpolation({key: value for key, value in unresolved.items() if key != "hydra"})
     try:
         values = {str(key): composed[key] for key in composed if key != "hydra"}
         return {

@@ -36,6 +36,7 @@ NotNegative = Annotated[float, Field(ge=0)]
 Unit = Annotated[float, Field(ge=0, le=1)]
 Share = Annotated[float, Field(gt=0, lt=1)]
 Sparsity = Annotated[float, Field(ge=0, lt=1)]
+Threads = Annotated[int, Field(ge=1, le=1024)]
 Bits = Annotated[int, Field(ge=2, le=16)]
 Batches = Count | Annotated[float, Field(gt=0, le=1)] | None
 Scope = Literal["global", "uniform"]
@@ -68,11 +69,11 @@ class Images(Option):
     channels: Literal[1, 3] | None
     mean: Annotated[list[float], BeforeValidator(_listed)] | None
     std: Annotated[list[Positive], BeforeValidator(_listed)] | None
-    pad: Whole | None
+    pad: Annotated[int, Field(ge=0, le=1024)] | None
     flip: bool
     val_share: Share
     split_seed: int
-    workers: Whole
+    workers: Annotated[int, Field(ge=0, le=256)]
     memory_mb: NotNegative
 
 
@@ -111,7 +112,7 @@ class Obs(Patterned):
     sparsity: Sparsity | None
     scope: Scope
     damping: Positive
-    iterations: Count
+    iterations: Annotated[int, Field(ge=1, le=100_000)]
     positions: Count
     refit_dense: bool
 
@@ -120,7 +121,7 @@ class Scheduled(Pruning):
     sparsity: Sparsity | None
     ratios: Annotated[dict[Name, Sparsity], BeforeValidator(_mapping)] | None
     scope: Scope
-    block: Annotated[list[Count], Field(min_length=2, max_length=2)]
+    block: Annotated[list[Annotated[int, Field(ge=1, le=4096)]], Field(min_length=2, max_length=2)]
     start_epoch: NotNegative
     end_epoch: Positive | None
     mini_batch_pruning_frequency: Count
@@ -222,7 +223,7 @@ class Trainer(Section):
     max_epochs: Whole | None
     max_steps: Annotated[int, Field(ge=-1)]
     accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"]
-    devices: Count | Annotated[list[Whole], Field(min_length=1)]
+    devices: Annotated[int, Field(ge=1, le=256)] | Annotated[list[Whole], Field(min_length=1)]
     strategy: Literal["auto", "ddp"]
     precision: Literal[32, "32", "32-true", "bf16-mixed", "16-mixed"]
     accumulate_grad_batches: Count
@@ -248,7 +249,7 @@ class Baseline(Section):
 
 class Calibration(Section):
     samples: Annotated[int, Field(ge=2)]
-    views: Count
+    views: Annotated[int, Field(ge=1, le=256)]
 
 
 class Checkpoint(Section):
@@ -261,8 +262,8 @@ class Checkpoint(Section):
 class Export(Section):
     weight_storage: Literal["portable", "int8"]
     min_agreement: Unit
-    latency_batch: Count
-    latency_threads: Count
+    latency_batch: Annotated[int, Field(ge=1, le=65536)]
+    latency_threads: Threads
     latency_seconds: NotNegative
 
 
@@ -283,7 +284,7 @@ class Top(Section):
     weights: File | None
     keep_zeros: bool
     resume: File | None
-    threads: Count | None
+    threads: Threads | None
     compile: bool
     cache_dir: File
 

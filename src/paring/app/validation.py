@@ -100,6 +100,10 @@ def _settle(config: Config) -> None:
 def validate(raw: Mapping[str, Any]) -> Config:
     """Keys that `raw` lacks get their defaults, so partial files and configs of earlier releases work."""
     defaults, raw = defaults_of("config"), dict(raw)
+    for group in raw.keys() & {"experiment", "sweeps"}:
+        raise ParingError(
+            f"the {group} file's first line must be `# @package _global_`; without it, its keys end up under {group}."
+        )
     config: Config = {}
     for group, kinds in schema.GROUPS.items():
         values = _section(group, raw.pop(group, {}))
