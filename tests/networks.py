@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import torch
 import torch.nn.functional as F
@@ -166,3 +167,13 @@ class LeNet(nn.Module):
     def forward(self, x):
         x = F.max_pool2d(F.relu(self.conv2(F.max_pool2d(F.relu(self.conv1(x)), 2))), 2)
         return self.fc2(F.relu(self.fc1(x.view(x.size(0), -1))))
+
+
+class Stuck(Residual):
+    """Rank 1 fails, and rank 0 waits as it would in an NCCL collective."""
+
+    def forward(self, x):
+        if self.training and torch.is_grad_enabled() and torch.distributed.is_initialized():
+            assert torch.distributed.get_rank() == 0
+            time.sleep(3600)
+        return super().forward(x)

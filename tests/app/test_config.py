@@ -46,7 +46,7 @@ from paring.app.redaction import redact
         ("data.pad=100000", "data.pad|1024"),
         ("threads=100000", "threads|1024"),
         ("seed=" + "[" * 500 + "]" * 500, "seed|limit of 32"),
-        ("seed=${threads} threads=${seed}", "circular"),
+        ("seed=${threads} threads=${seed}", "Recursive interpolation"),
     ],
 )
 def test_a_mistake_stops_before_any_work_and_names_the_key(tmp_path, capsys, overrides, words):

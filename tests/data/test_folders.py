@@ -175,3 +175,14 @@ def test_ranks_share_the_validation_images_with_none_twice(tmp_path):
     shards = [list(data.sharded_evaluation("val", Shard(rank, 2))) for rank in range(2)]
     assert [len(shard) for shard in shards] == [data.batch_count("val", 2)] * 2
     assert sum(int((labels >= 0).sum()) for shard in shards for _, labels in shard) == 9
+
+
+@pytest.mark.parametrize("size", [(97, 61), (40, 130), (50, 53)])
+@pytest.mark.parametrize("mode", ["squash", "border"])
+def test_the_other_crop_modes_match_timm(size, mode):
+    from timm.data import create_transform
+
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 255, (*size, 3), np.uint8))
+    ours = Preprocessing((28, 28), crop_share=0.875, crop_mode=mode).resolved(None, 3)
+    theirs = create_transform(28, crop_pct=0.875, crop_mode=mode, interpolation="bilinear")
+    torch.testing.assert_close(ours.plain(torch.tensor(ours.fit(image))[None])[0], theirs(image), rtol=0, atol=0.02)

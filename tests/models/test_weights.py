@@ -110,3 +110,7 @@ def test_timm_models_bring_their_preprocessing_and_take_the_image_size():
     assert build_model(settings, 3, (3, 32, 32))(torch.zeros(1, 3, 32, 32)).shape == (1, 3)
     with pytest.raises(ParingError, match="resnet18"):
         expected_input({**settings, "name": "resnett18"})
+
+
+def test_timm_models_bring_their_crop_mode():
+    assert expected_input({"kind": "timm", "name": "convnext_tiny.in12k_ft_in1k_384"})["crop_mode"] == "squash"

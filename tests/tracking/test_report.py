@@ -8,6 +8,7 @@ from itertools import pairwise
 import pytest
 
 from paring.app.cli import main
+from paring.tracking import workspace
 from paring.tracking.curves import aggregate, pareto_front
 from paring.tracking.results import Run, level_label, wilson_interval
 from paring.tracking.wandb_run import choose_mode
@@ -137,10 +138,48 @@ def test_a_label_starts_with_the_method_and_says_what_sets_a_run_apart():
     assert list(map(level_label, points)) == ["4 bits", "1:4", "99.5%", "70%"]
 
 
-def test_wandb_goes_online_only_after_a_login(tmp_path, monkeypatch):
+@pytest.mark.parametrize("host", [None, "https://wandb.example.com"])
+def test_wandb_goes_online_only_after_a_login(tmp_path, monkeypatch, host):
+    """The files are written by W&B's own code for a login, which sends nothing."""
+    import wandb
+    from wandb.sdk.lib.wbauth import write_netrc_auth
+
     for name in ("WANDB_MODE", "WANDB_API_KEY", "WANDB_BASE_URL", "NETRC"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in ("HOME", "WANDB_CONFIG_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    write_netrc_auth(host="https://other.example.com", api_key="a" * 40)
     assert choose_mode("auto") == "offline"
-    (tmp_path / ".netrc").write_text("machine api.wandb.ai login user password x\n")
+    write_netrc_auth(host=host or wandb.Settings().base_url, api_key="a" * 40)
+    if host:
+        (tmp_path / "settings").write_text(f"[default]\nbase_url = {host}\n")
     assert choose_mode("auto") == "online" and choose_mode("offline") == "offline"
+
+
+def test_a_failure_of_wandbs_service_is_a_message(monkeypatch):
+    from wandb.sdk.lib.service.service_connection import WandbApiFailedError
+
+    def refuse(*_):
+        raise WandbApiFailedError("no such project")
+
+    for name, value in {
+        "choose_mode": lambda _: "online",
+        "logged_in": lambda: True,
+        "build_workspace": refuse,
+    }.items():
+        monkeypatch.setattr(workspace, name, value)
+    with pytest.raises(ValueError, match="no such project"):
+        workspace.dashboard("entity", "project", dry_run=False)
+
+
+@pytest.mark.parametrize(
+    "curve", [[{"sparsity": 0.5}], [{"accuracy": 0.5}], [{"sparsity": 0.5, "accuracy": "x"}], [], 3]
+)
+@pytest.mark.parametrize("place", ["layers", "whole_model"])
+def test_a_scan_with_a_broken_point_is_named(tmp_path, capsys, curve, place):
+    table = {"format": 1, "baseline": 0.9, "layers": {"fc": [{"sparsity": 0.5, "accuracy": 0.8}]}}
+    (tmp_path / "sensitivity.json").write_text(
+        json.dumps({**table, place: {"fc": curve} if place == "layers" else curve})
+    )
+    assert main(["report", str(tmp_path), "-o", str(tmp_path / "page.html")]) == 1
+    assert "sensitivity.json" in capsys.readouterr().err

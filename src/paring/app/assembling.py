@@ -1,6 +1,7 @@
 """From a config to the data and the dense model."""
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from paring.app.fitting import device_name, main_device, world_size
+from paring.app.records import Record
 from paring.app.redaction import redact
-from paring.app.terminal import Bars
+from paring.app.terminal import Bars, say
 from paring.app.validation import Config
 from paring.data.builtin import read_builtin
 from paring.data.custom import CustomData
@@ -27,7 +30,15 @@ from paring.models.weights import load_weights, read_weights
 from paring.seeding import seed_everything
 
 
-def load_data(config: Config, bars: Bars) -> Data:
+def announce_device(record: Record) -> str:
+    settings = record.config["trainer"]
+    name, count = device_name(main_device(settings)), world_size(settings)
+    say(f"Device: {name}{f', {count} ranks' * (count > 1)}; CPU threads: {record.threads}")
+    return name
+
+
+def load_data(config: Config, bars: Bars, started: Mapping[str, Any] | None = None) -> Data:
+    """`started` is the checkpoint's record of the input, for a run that goes on with the crop that it began with."""
     settings = config["data"]
     if settings["kind"] == "custom":
         given = {key: value for key, value in settings.items() if key not in ("kind", "_target_")}
@@ -35,6 +46,8 @@ def load_data(config: Config, bars: Bars) -> Data:
         return CustomData(module, redact({key: value for key, value in settings.items() if key != "root"}))
 
     wanted = Preprocessing(**expected_input(config["model"]))
+    if started is not None and "resize_to_cover" in started["preprocessing"]:
+        wanted = replace(wanted, crop_mode="center")
     if settings["image_size"] is not None:
         wanted = replace(wanted, size=(settings["image_size"],) * 2)
     if settings["channels"] not in (None, wanted.channels):

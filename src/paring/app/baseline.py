@@ -53,6 +53,7 @@ def _train(config: Config, data: Data, model: nn.Module, checkpoint: Path, bars:
         **defaults_of("trainer/default"),
         "accelerator": device.type,
         "devices": [device.index] if device.type == "cuda" else 1,
+        "deterministic": config["trainer"]["deterministic"],
         "max_epochs": settings["epochs"],
         "limit_train_batches": settings["limit_train_batches"],
     }
@@ -78,7 +79,7 @@ def dense_baseline(config: Config, data: Data, bars: Bars) -> nn.Module:
     model = new_model(config, classes, data.shape, download=True)
     if config["baseline"]["epochs"] == 0:
         return model
-    machine = [main_device(config["trainer"]).type, torch.get_num_threads()]
+    machine = [main_device(config["trainer"]).type, torch.get_num_threads(), config["trainer"]["deterministic"]]
     training = [config["baseline"], config["seed"], config["data"].get("batch_size"), data.fingerprint]
     folder = Path(config["cache_dir"], f"baseline-{cache_key(model_identity(config, model), training, machine)}")
     weights, checkpoint = folder / "dense.safetensors", folder / "last.ckpt"

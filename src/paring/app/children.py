@@ -6,11 +6,13 @@ import signal
 import subprocess
 import sys
 import threading
+import traceback
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from paring.app.cli import exit_status
 from paring.app.records import Record
 from paring.app.redaction import redact_text
 from paring.errors import ParingError
@@ -37,24 +39,34 @@ def spawn(record: Record, folder: Path, **extra: Any) -> subprocess.Popen[str]:
     return child
 
 
-def _stop_with_parent(number: int) -> None:
+def _stop_with_parent(*, at_once: bool) -> None:
     while os.read(0, 1):
         pass
-    os.kill(os.getpid(), number)
+    if at_once:
+        os._exit(1)
+    if hasattr(signal, "pthread_kill"):
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+    else:  # on Windows, a signal from outside ends a process without running its handler
+        signal.raise_signal(signal.SIGTERM)
 
 
 def _serve() -> None:
     order = json.loads(sys.stdin.readline())
     record, folder = Record.from_stored(order["record"]), Path(order["folder"])
     sys.path[:] = order["path"]
-    ending = signal.SIGKILL if "rank" in order else signal.SIGTERM
-    threading.Thread(target=_stop_with_parent, args=(ending,), daemon=True).start()
-    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # submitit's warning, on which the parent acts
+    threading.Thread(target=_stop_with_parent, kwargs={"at_once": "rank" in order}, daemon=True).start()
+    if hasattr(signal, "SIGUSR2"):
+        signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # submitit's warning, on which the parent acts
     if "rank" in order:
         from paring.app.training import assist
 
-        assist(record, folder, order["rank"], Path(order["meeting"]))
-        return
+        try:
+            status = exit_status(lambda: assist(record, folder, order["rank"], Path(order["meeting"])))
+        except Exception:
+            traceback.print_exc()
+            status = 1
+        sys.stderr.flush()
+        os._exit(status)  # under NCCL, an orderly exit would wait for the other ranks
     from paring.app.launching import run_job
 
     try:
@@ -67,6 +79,4 @@ def _serve() -> None:
 
 
 if __name__ == "__main__":
-    from paring.app.cli import exit_status
-
     sys.exit(exit_status(_serve))

@@ -86,6 +86,8 @@ def hydra_for(request: Request) -> Iterator[Hydra]:
         raise ParingError("the config is circular or too deep: see its defaults lists and interpolations") from None
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
         text = str(error).partition("\nConfig search path")[0].partition("\nSee https")[0].strip()
+        if re.match(r"In '(experiment|sweeps)/.*Could not override '\w+@", text):
+            text += "\nThe file's first line must be `# @package _global_`."
         hint = "\nQuote a value that holds spaces, commas or =, as in \"data.root='my, images'\"."
         raise ParingError((text or str(error.__cause__)) + hint * ("Parse" in type(error).__name__)) from error
     finally:

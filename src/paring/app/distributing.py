@@ -4,8 +4,9 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -14,8 +15,11 @@ import torch
 from paring.app.children import spawn
 from paring.app.fitting import main_device, world_size
 from paring.app.records import Record
+from paring.app.terminal import fail
 from paring.data.loading import WHOLE, Shard
 from paring.errors import ParingError
+
+_GRACE_SECONDS = 60  # for a checkpoint that is being written
 
 
 @contextmanager
@@ -31,9 +35,22 @@ def joined(record: Record, rank: int, meeting: Path) -> Iterator[Shard]:
     torch.set_num_threads(max(record.threads // world, 1))
     try:
         yield Shard(rank, world)
+    except BaseException:
+        if backend == "nccl":  # whose orderly end waits for ranks that may never come
+            torch.distributed.distributed_c10d._abort_process_group()
+        raise
     finally:
         torch.set_num_threads(threads)
-        torch.distributed.destroy_process_group()
+        if torch.distributed.is_initialized():
+            torch.distributed.destroy_process_group()
+
+
+def _watch(children: Sequence[subprocess.Popen[str]], over: threading.Event) -> None:
+    """NCCL leaves this rank in a collective until its time-out, half an hour after another rank has died."""
+    while not over.wait(0.5):
+        if any(child.poll() for child in children) and not over.wait(_GRACE_SECONDS):
+            fail("another rank stopped, and this one is stuck waiting for it. The last checkpoint is whole.")
+            os._exit(1)
 
 
 @contextmanager
@@ -45,6 +62,8 @@ def ranks(record: Record, folder: Path) -> Iterator[Shard]:
         return
     with tempfile.TemporaryDirectory() as meeting:
         children = [spawn(record, folder, rank=rank, meeting=meeting) for rank in range(1, world)]
+        over = threading.Event()
+        threading.Thread(target=_watch, args=(children, over), daemon=True).start()
         try:
             while len(list(Path(meeting).glob("ready*"))) < world - 1:
                 if any(child.poll() is not None for child in children):
@@ -59,6 +78,7 @@ def ranks(record: Record, folder: Path) -> Iterator[Shard]:
                 raise ParingError("another rank stopped; any message of its own is above") from error
             raise
         finally:
+            over.set()
             for child in children:
                 child.kill()
                 child.communicate()

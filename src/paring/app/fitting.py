@@ -1,6 +1,9 @@
 """One Lightning fit, for the baseline or the compression stage, from its start or from a checkpoint."""
 
+import os
+import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +62,28 @@ def main_device(settings: dict[str, Any]) -> torch.device:
     return torch.device("cuda", indices[0])
 
 
+def device_name(device: torch.device) -> str:
+    return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device.type
+
+
+@contextmanager
+def determinism(settings: dict[str, Any]) -> Iterator[None]:
+    """`trainer.deterministic` for a whole job. A Trainer alone would cover only what follows it."""
+    wish, cudnn = settings["deterministic"], torch.backends.cudnn
+    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    benchmark = cudnn.benchmark
+    if wish:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True, warn_only=wish == "warn")
+        cudnn.benchmark = False
+    try:
+        yield
+    finally:
+        if wish:
+            torch.use_deterministic_algorithms(before[0], warn_only=before[1])
+        cudnn.benchmark = benchmark
+
+
 def fit(
     task: Classification,
     data: Data,
@@ -86,8 +111,10 @@ def fit(
         Loader(data.batch_count("train", shard.world), training),
         Loader(data.batch_count("val", shard.world), lambda: data.sharded_evaluation("val", shard)),
     )
+    root = tempfile.TemporaryDirectory()  # under Slurm, Lightning would resume from any hpc_ckpt file in its root
     try:
         trainer = Trainer(
+            default_root_dir=root.name,
             **arguments,
             callbacks=[Reseeding(seed), *callbacks],
             plugins=[WholeFiles(), _OwnProcesses(shard.rank)],
@@ -99,5 +126,6 @@ def fit(
     except MisconfigurationException as error:
         raise ParingError(f"trainer: {error}") from error
     finally:
+        root.cleanup()
         SIGNALS.deferred = bool(SIGNALS.pending)
     SIGNALS.check()

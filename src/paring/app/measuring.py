@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from paring.analysis.accounting import describe_layers, skipped_layers, zero_share
 from paring.app.baseline import cache_key, model_identity
-from paring.app.fitting import main_device
+from paring.app.fitting import device_name, main_device
 from paring.app.provenance import environment
 from paring.app.records import FORMAT, Record
 from paring.app.restoring import compressed_model, stored_model
@@ -134,6 +134,6 @@ def export_and_measure(
         "command": record.shell_command(),
         "overrides": record.stored()["overrides"],
         "config": record.stored()["config"],
-        "environment": environment(record.threads),
+        "environment": environment(record.threads, device_name(main_device(config["trainer"]))),
     }
     return summary, monitor["history"]

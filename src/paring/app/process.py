@@ -1,6 +1,7 @@
 """Settings of the whole process: environment, allocator, library noise and signals."""
 
 import ctypes
+import io
 import logging
 import os
 import signal
@@ -24,7 +25,10 @@ class Interrupted(BaseException):
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Those that this job may use. Slurm often does not bind a job to its allocation."""
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    allotted = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE") or ""
+    return min(usable, int(allotted)) if allotted.isdigit() else usable
 
 
 def keep_freed_memory() -> None:
@@ -41,6 +45,9 @@ def prepare_process() -> None:
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
     keep_freed_memory()
+    for stream in (sys.stdout, sys.stderr):  # a Windows pipe takes the locale's encoding, which lacks most letters
+        if isinstance(stream, io.TextIOWrapper) and stream.errors in ("strict", "surrogateescape"):
+            stream.reconfigure(errors="backslashreplace")
     if os.getcwd() not in sys.path:  # for the modules that `_target_` names
         sys.path.append(os.getcwd())
 

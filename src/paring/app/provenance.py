@@ -20,7 +20,7 @@ def _commit(folder: Path) -> str | None:
         return None
 
 
-def environment(threads: int) -> dict[str, Any]:
+def environment(threads: int, device: str | None = None) -> dict[str, Any]:
     """`git_commit` is that of the working folder, or else of Paring's checkout."""
     versions = {name: metadata.version(name) for name in _LIBRARIES}
     return {
@@ -28,4 +28,5 @@ def environment(threads: int) -> dict[str, Any]:
         "versions": {"paring": __version__, "python": platform.python_version(), **versions},
         "machine": platform.machine(),
         "threads": threads,
+        **({} if device is None else {"device": device}),
     }

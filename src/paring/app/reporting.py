@@ -31,8 +31,8 @@ def _tracker(settings: Mapping[str, Any], folder: Path, **identity: Any) -> Iter
 
 
 @contextmanager
-def tracked(record: Record, folder: Path) -> Iterator[Tracker]:
-    config = {**record.stored()["config"], "environment": environment(record.threads)}
+def tracked(record: Record, folder: Path, device: str | None = None) -> Iterator[Tracker]:
+    config = {**record.stored()["config"], "environment": environment(record.threads, device)}
     identity = {"run_id": record.run_id, "group": record.group, "job_type": record.command, "config": config}
     with _tracker(record.config["logger"], folder, **identity) as tracker:
         yield tracker

@@ -8,10 +8,10 @@ import torch
 from paring.analysis.probes import probes_for
 from paring.analysis.scanning import Scanner
 from paring.analysis.tables import Table
-from paring.app.assembling import load_data
+from paring.app.assembling import announce_device, load_data
 from paring.app.baseline import dense_baseline
 from paring.app.findings import context_for
-from paring.app.fitting import main_device
+from paring.app.fitting import determinism, main_device
 from paring.app.records import Record
 from paring.app.reporting import close_scan, tracked
 from paring.app.run_folder import RunFolder
@@ -25,11 +25,12 @@ def scan(record: Record, folder: RunFolder) -> None:
     if chosen := [f"{g}={config[g]['kind']}" for g in ("prune", "quant") if config[g]["kind"] != "none"]:
         message = f"a scan is of the dense model, so {chosen[0]} has no effect; see sensitivity.kinds"
         warnings.warn(message, ParingWarning, stacklevel=1)
-    with closing(Bars(enabled=config["trainer"]["enable_progress_bar"])) as bars:
+    device = announce_device(record)
+    with closing(Bars(enabled=config["trainer"]["enable_progress_bar"])) as bars, determinism(config["trainer"]):
         data = load_data(config, bars)
         for note in data.notes:
             warnings.warn(note, ParingWarning, stacklevel=1)
-        with tracked(record, folder.path) as tracker:
+        with tracked(record, folder.path, device) as tracker:
             model = dense_baseline(config, data, bars).to(main_device(config["trainer"]))
             context = context_for(config, folder, data, bars)
             batches = context.validation_batches(settings["samples"])

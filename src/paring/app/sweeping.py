@@ -27,7 +27,7 @@ from paring.app.run_folder import RunFolder, locked
 from paring.app.terminal import say
 from paring.app.validation import Config, validate
 from paring.errors import ParingError
-from paring.files import write_text
+from paring.files import read_text, write_text
 
 _STOPPED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
 _REQUEUE_SECONDS = 150
@@ -56,9 +56,8 @@ def _supervise(child: Any) -> int:
             time.sleep(_REQUEUE_SECONDS)
         return status
     finally:
-        child.terminate()  # a job that is still running saves, and stops
+        child.stdin.close()  # a job that is still running saves, and stops
         child.wait()
-        child.stdin.close()
 
 
 def _job(request: Request, sweep: Path, composed: DictConfig) -> Outcome:
@@ -82,13 +81,13 @@ def _job(request: Request, sweep: Path, composed: DictConfig) -> Outcome:
         raise Interrupted(status - 128)
     if status:
         died = f"it was killed by {signal.Signals(-status).name}" if status < 0 else f"it exited with status {status}"
-        outcome.error = folder.failure.read_text() if folder.failure.exists() else died
+        outcome.error = read_text(folder.failure) if folder.failure.exists() else died
     return outcome
 
 
 def _remove_credentials(dump: Path) -> None:
     with suppress(OSError, yaml.YAMLError, ParingError):
-        write_text(dump, yaml.safe_dump(redact(yaml.safe_load(dump.read_text()))))
+        write_text(dump, yaml.safe_dump(redact(yaml.safe_load(read_text(dump)))))
 
 
 def _guarded_job(request: Request, sweep: Path, composed: DictConfig) -> Outcome:

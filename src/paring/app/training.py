@@ -13,11 +13,11 @@ import torch
 from lightning.pytorch import Callback
 from torch import nn
 
-from paring.app.assembling import load_data, model_from_file
+from paring.app.assembling import announce_device, load_data, model_from_file
 from paring.app.baseline import dense_baseline
 from paring.app.distributing import joined, ranks
 from paring.app.findings import context_for
-from paring.app.fitting import fit, main_device
+from paring.app.fitting import determinism, fit, main_device
 from paring.app.measuring import export_and_measure
 from paring.app.methods import build_methods
 from paring.app.monitoring import Monitor
@@ -146,17 +146,17 @@ def _finish(config: Config, folder: RunFolder, data: Data, bars: Bars) -> Checkp
 def train(record: Record, folder: RunFolder) -> None:
     config, bars = record.config, Bars(enabled=record.config["trainer"]["enable_progress_bar"])
     torch.set_num_threads(record.threads)
-    main_device(config["trainer"])
+    device = announce_device(record)
     if not folder.checkpoint.exists() and config["resume"] and Path(config["resume"]).is_file():
         write_checkpoint(read_checkpoint(Path(config["resume"])), folder.checkpoint)
     section = read_checkpoint(folder.checkpoint)["paring"] if folder.checkpoint.exists() else None
-    with quiet_libraries() as notes, closing(bars):
-        data = load_data(config, bars)
+    with quiet_libraries() as notes, closing(bars), determinism(config["trainer"]):
+        data = load_data(config, bars, section and section["input"])
         for note in data.notes:
             warnings.warn(note, ParingWarning, stacklevel=1)
         if section is not None and section["input"]["fingerprint"] != data.fingerprint:
             raise ParingError("the images, labels or splits have changed since this run started, so it cannot go on")
-        with tracked(record, folder.path) as tracker:
+        with tracked(record, folder.path, device) as tracker:
             if section is None:
                 checkpoint = _start(record, folder, data, bars)
                 write_checkpoint(checkpoint, folder.checkpoint)
@@ -175,6 +175,6 @@ def assist(record: Record, folder: Path, rank: int, meeting: Path) -> None:
     SIGNALS.deferred = True  # rank 0 decides when to stop
     warnings.simplefilter("ignore", ParingWarning)
     bars = Bars(enabled=False)
-    data = load_data(record.config, bars)
+    data = load_data(record.config, bars, read_checkpoint(RunFolder(folder).checkpoint)["paring"]["input"])
     with joined(record, rank, meeting) as shard:
         _compress(record, RunFolder(folder), data, bars, Tracker(), shard)

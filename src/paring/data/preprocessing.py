@@ -31,6 +31,8 @@ class Preprocessing:
     interpolation: str = "bilinear"
     usual_size: int = 224
     """Used for images of mixed sizes, or over four times as large."""
+    crop_mode: str = "center"
+    """As in timm: `squash` stretches the image to `stored`, and `border` fits it within and pads with the mean."""
 
     def resolved(self, native: tuple[int, int] | None, channels: int) -> "Preprocessing":
         if native is None or max(native) > 4 * self.usual_size:
@@ -55,7 +57,15 @@ class Preprocessing:
         """[H, W, C] at the stored size."""
         height, width = self.stored
         image = image.convert("RGB" if self.channels == 3 else "L")
-        if image.size != (width, height):
+        method = Image.Resampling[self.interpolation.upper()]
+        if self.crop_mode == "squash":
+            image = image.resize((width, height), method)
+        elif self.crop_mode == "border":
+            scale = min(width / image.width, height / image.height)
+            inner = image.resize((max(round(image.width * scale), 1), max(round(image.height * scale), 1)), method)
+            image = Image.new(image.mode, (width, height), tuple(round(255 * value) for value in self.mean or ()))
+            image.paste(inner, (self._border(1, inner.width), self._border(0, inner.height)))
+        elif image.size != (width, height):
             scale = max(width / image.width, height / image.height)
             # As a resize to whole pixels and then a crop, but without computing the part that is cut off.
             wide, high = (
@@ -68,9 +78,13 @@ class Preprocessing:
                 min((left + width) * across, image.width),
                 min((top + height) * down, image.height),
             )
-            method = Image.Resampling[self.interpolation.upper()]
             image = image.resize((width, height), method, (left * across, top * down, right, bottom))
         return np.asarray(image).reshape(height, width, -1)
+
+    def _border(self, axis: int, length: int) -> int:
+        """Where a side of this length starts, so that the crop of `plain` is centred on it."""
+        stored, size = self.stored[axis], self.shape[1 + axis]
+        return round((stored - size) / 2) + ((size - length) // 2 if length < size else -round((length - size) / 2))
 
     def _normalised(self, images: Tensor) -> Tensor:
         width = images.shape[2]  # whole rows at once, since broadcasting over 3 channels is slow
@@ -99,7 +113,9 @@ class Preprocessing:
     def describe(self) -> dict[str, Any]:
         return {
             "color": "RGB" if self.channels == 3 else "L",
-            "resize_to_cover": list(self.stored),
+            {"squash": "resize", "border": "resize_within_and_pad_with_mean"}.get(
+                self.crop_mode, "resize_to_cover"
+            ): list(self.stored),
             "interpolation": self.interpolation,
             "center_crop": list(self.shape[1:]),
             "divide_by": 255,

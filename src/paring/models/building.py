@@ -84,6 +84,7 @@ def _torchvision_weights(name: str) -> Any:
 
 def expected_input(settings: Settings) -> dict[str, Any]:
     """The model's own preprocessing, as far as it has one."""
+    cropping: dict[str, str] = {}
     if settings["kind"] == "torchvision":
         steps = _torchvision_weights(settings["name"]).transforms()
         size, mean, std = (steps.crop_size[0],) * 2, steps.mean, steps.std
@@ -96,12 +97,13 @@ def expected_input(settings: Settings) -> dict[str, Any]:
             raise ParingError(f"model.name={name}: {error}") from error
         if config is None:
             return {"size": (224, 224), "channels": 3}
+        cropping = {"crop_mode": config.crop_mode or "center"}
         size, mean, std = tuple(config.input_size[1:]), config.mean, config.std
         share, interpolation = min(config.crop_pct, 1.0), config.interpolation
     else:
         return {"usual_size": {"custom": 224, "small_cnn": 64}.get(settings["kind"], 32)}
     statistics = {"channels": len(mean), "mean": tuple(mean), "std": tuple(std)}
-    return {"size": size, "crop_share": share, "interpolation": interpolation, **statistics}
+    return {"size": size, "crop_share": share, "interpolation": interpolation, **statistics, **cropping}
 
 
 def _torchvision_model(settings: Settings, classes: int, size: int, pretrained: bool) -> nn.Module:

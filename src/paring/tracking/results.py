@@ -12,6 +12,7 @@ from typing import Any
 
 from paring.errors import ParingError, ParingWarning, name_some
 from paring.files import read_mapping, read_text, require_format
+from paring.scan_files import read_table
 
 FORMAT = 1
 _REQUIRED = {
@@ -93,7 +94,7 @@ def _read(path: Path, *keys: str) -> dict[str, Any]:
 
 
 def read_scans(folder: Path) -> list[dict[str, Any]]:
-    return [_read(path, "layers", "baseline") for path in sorted(folder.glob("sensitivity*.json"))]
+    return [read_table(path) for path in sorted(folder.glob("sensitivity*.json"))]
 
 
 def _read_run(folder: Path, name: str) -> Run:

@@ -1,14 +1,12 @@
 """One W&B run. No failure of W&B ever reaches the job: it becomes a warning, and logging stops."""
 
-import netrc
 import os
 import shlex
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlparse
 
 from paring.errors import ParingWarning
 from paring.tracking.results import Run, scan_rows
@@ -19,13 +17,18 @@ _MAX_ROWS = 10_000  # W&B cuts longer tables without a word
 
 
 def logged_in() -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+    """By W&B's own settings and look-up, since its default host differs between releases. Nothing is sent."""
+    import wandb
+    from wandb.sdk.lib.wbauth import read_netrc_auth
+
+    folder = os.environ.get("WANDB_CONFIG_DIR") or Path.home() / ".config" / "wandb"
+    settings = wandb.Settings(silent=True, settings_system=str(Path(folder, "settings")))
+    settings.update_from_system_settings()
+    settings.update_from_env_vars(dict(os.environ))
+    try:
+        return bool(settings.api_key or settings.identity_token_file or read_netrc_auth(host=settings.base_url))
+    except wandb.errors.AuthenticationError:  # a malformed key, which W&B will name
         return True
-    host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
-    for path in filter(None, (os.environ.get("NETRC"), Path.home() / ".netrc", Path.home() / "_netrc")):
-        with suppress(OSError, netrc.NetrcParseError):
-            return host in netrc.netrc(str(path)).hosts
-    return False
 
 
 def agent_run_id() -> str:
@@ -83,7 +86,7 @@ class Tracker:
                 tags=settings["tags"] or None,
                 job_type=job_type,
                 id=run_id,
-                resume="allow" if mode == "online" and run_id else None,
+                resume="allow" if run_id else None,
                 mode=None if mode == "online" and settings["mode"] == "auto" else mode,  # type: ignore[arg-type]
                 dir=folder,
                 config=config,

@@ -66,8 +66,9 @@ def dashboard(entity: str | None, project: str, *, dry_run: bool) -> str:
     if choose_mode("auto") != "online" or not logged_in():
         raise ParingError("saving a workspace needs `wandb login` and online mode; --dry-run prints it instead")
     import wandb
+    from wandb.sdk.lib.service.service_connection import WandbApiFailedError
 
     try:
         return str(build_workspace(entity or wandb.Api().default_entity or "", project).save().url)
-    except wandb.errors.Error as error:
+    except (wandb.errors.Error, WandbApiFailedError) as error:
         raise ParingError(f"W&B refused the workspace: {error}") from error
