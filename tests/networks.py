@@ -177,3 +177,7 @@ class Stuck(Residual):
             assert torch.distributed.get_rank() == 0
             time.sleep(3600)
         return super().forward(x)
+
+
+def perceptron(num_classes=3, **ignored):
+    return nn.Sequential(nn.Flatten(), nn.Linear(48, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, num_classes))

@@ -1,5 +1,8 @@
 """Small data that the tests make for themselves."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
@@ -49,3 +52,25 @@ class SignalModule(LightningDataModule):
 
     def test_dataloader(self):
         return DataLoader(Signals(30, False), self.batch_size)
+
+
+class Labelled(LightningDataModule):
+    """Its training set ends in a batch of one. `labels` is a file of corrections, as {sample: label}."""
+
+    def __init__(self, first=0, num_classes=None, labels=None, drop_last=False):
+        super().__init__()
+        self.num_classes, self.drop_last = num_classes, drop_last
+        self.sets = [Signals(count, False) for count in (33, 21, 30)]
+        for part in self.sets:
+            part.labels = part.labels + first
+        for index, label in (json.loads(Path(labels).read_text()) if labels else {}).items():
+            self.sets[0].labels[int(index)] = label
+
+    def train_dataloader(self):
+        return DataLoader(self.sets[0], 8, drop_last=self.drop_last)
+
+    def val_dataloader(self):
+        return DataLoader(self.sets[1], 8)
+
+    def test_dataloader(self):
+        return DataLoader(self.sets[2], 8)

@@ -3,3 +3,4 @@ kind: folder
 root: null
 test_share: 0.1  # where the folder has no splits
 skip_unreadable: false
+classes: null  # in the order of the model's outputs: a list, or a file with one name a line; null: sorted

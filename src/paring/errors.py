@@ -7,6 +7,10 @@ class ParingError(ValueError):
     """Something the user can put right. Commands show the message without a traceback."""
 
 
+class HopelessError(ParingError):
+    """A run has failed in a way that resuming it would only repeat."""
+
+
 class ParingWarning(UserWarning):
     """A result differs from what the user is likely to expect."""
 

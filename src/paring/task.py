@@ -1,7 +1,8 @@
 """The LightningModule of a run: loss, metrics and optimizer. It knows no compression method."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +10,10 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
-from paring.errors import ParingError
+from paring.errors import HopelessError
+from paring.layers.running import probe
 
 LossTerm = Callable[[Tensor, Tensor, Tensor], Tensor]
 """(loss so far, logits, images) -> loss"""
@@ -41,6 +44,28 @@ def logits_of(output: Any) -> Tensor:
     return logits
 
 
+@contextmanager
+def lone_sample(model: nn.Module, inputs: Tensor) -> Iterator[None]:
+    """In a batch of one, a norm that would see a single value for each channel uses its running statistics."""
+    norms = [m for m in model.modules() if isinstance(m, _BatchNorm) and m.training] if len(inputs) == 1 else []
+    starved: list[nn.Module] = []
+    if norms:
+        hooks = [
+            n.register_forward_pre_hook(lambda n, args: starved.extend([n] * (args[0].shape[2:].numel() == 1)))
+            for n in norms
+        ]
+        probe(model, inputs)
+        for hook in hooks:
+            hook.remove()
+    for norm in starved:
+        norm.training = False
+    try:
+        yield
+    finally:
+        for norm in starved:
+            norm.training = True
+
+
 class Classification(LightningModule):
     finishes_with_fit = False
     """The caller finishes the methods, after it has saved the state from which training could go on."""
@@ -67,17 +92,21 @@ class Classification(LightningModule):
 
     def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> dict[str, Tensor]:
         images, labels = batch
-        logits = self._train_forward(images if self.extra_loss is None else images.clone())  # it may write to them
+        with lone_sample(self.model, images):
+            logits = self._train_forward(images if self.extra_loss is None else images.clone())  # it may write to them
         loss = F.cross_entropy(logits, labels, label_smoothing=self.optimization.label_smoothing)
         if self.extra_loss is not None:
             loss = self.extra_loss(loss, logits, images)
         if not loss.isfinite():
-            raise ParingError(
-                f"the loss is {float(loss.detach())} at step {self.global_step}; the last checkpoint is untouched. "
-                "Try a lower learning rate."
-            )
+            raise self._diverged("loss", loss)
         accuracy = (logits.argmax(1) == labels).float().mean()
         return {"loss": loss, "measures": torch.stack([loss.detach().float(), accuracy])}
+
+    def _diverged(self, name: str, loss: Tensor) -> HopelessError:
+        return HopelessError(
+            f"training has diverged: the {name} is {float(loss.detach())} at step {self.global_step}. "
+            "Start again with a lower learning rate."
+        )
 
     def on_validation_epoch_start(self) -> None:
         self._totals = torch.zeros(3, device=self.device)
@@ -90,6 +119,8 @@ class Classification(LightningModule):
 
     def on_validation_epoch_end(self) -> None:
         loss, correct, count = self.trainer.strategy.reduce(self._totals, reduce_op="sum")
+        if not loss.isfinite():
+            raise self._diverged("validation loss", loss)
         self.log_dict({"val/loss": loss / count, "val/accuracy": correct / count, "val/images": count})
 
     def configure_optimizers(self) -> Any:

@@ -1,6 +1,7 @@
 import itertools
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
@@ -12,6 +13,8 @@ from paring.app.composing import job_folder_name
 from paring.app.defaults import CONF, ROOT
 from paring.app.methods import build_methods
 from paring.app.redaction import redact
+
+RELEASED = Path(__file__).parents[1] / "fixtures" / "format1"
 
 
 @pytest.mark.parametrize(
@@ -161,7 +164,11 @@ def test_a_users_own_config_yaml_does_not_replace_the_main_one(tmp_path):
     ("name", "words"),
     [
         ("model.safetensors", "train hydra.run.dir={}"),
-        ("results.csv", "report {} -o {}"),
+        ("plan_bits.json", "train hydra.run.dir={}"),
+        ("failure.txt", "train hydra.run.dir={}"),
+        ("results.csv", f"report {RELEASED} -o {{}}"),
+        ("sensitivity.csv", f"report {RELEASED} -o {{}}"),
+        ("multirun.yaml", "train -m hydra.sweep.dir={}"),
         ("report.html", "train -m hydra.sweep.dir={}"),
     ],
 )

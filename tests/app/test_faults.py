@@ -120,7 +120,7 @@ def test_a_nan_loss_stops_the_run_and_spares_the_checkpoint(tmp_path, tiny, caps
         )
         == 1
     )
-    assert "nan" in capsys.readouterr().err.lower()
+    assert "has diverged" in capsys.readouterr().err
     assert all(torch.isfinite(tensor).all() for tensor in checkpoint_of(tmp_path)["state_dict"].values())
     assert not (tmp_path / "summary.json").exists()
 

@@ -12,6 +12,7 @@ from samples import write_class_folder
 from torchvision import transforms
 
 from paring import ParingError
+from paring.app.cache import trim_cache
 from paring.data.decoding import decode, image_size
 from paring.data.folder_reading import read_folder
 from paring.data.loading import ImageData, Shard
@@ -186,3 +187,87 @@ def test_the_other_crop_modes_match_timm(size, mode):
     ours = Preprocessing((28, 28), crop_share=0.875, crop_mode=mode).resolved(None, 3)
     theirs = create_transform(28, crop_pct=0.875, crop_mode=mode, interpolation="bilinear")
     torch.testing.assert_close(ours.plain(torch.tensor(ours.fit(image))[None])[0], theirs(image), rtol=0, atol=0.02)
+
+
+def counts_of(data):
+    return [sum(counts) for counts in data.class_counts.values()]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("training_set", "test_set"),
+        ("training_set/training_set", "test_set/test_set"),
+        ("seg_train", "seg_test"),
+        ("TrainImages", "TestImages"),
+        ("train", "testset"),
+    ],
+)
+def test_splits_are_recognised_by_a_word_in_their_names(tmp_path, names):
+    data = data_of(write_class_folder(tmp_path, dict(zip(names, (10, 3), strict=True))))
+    assert data.classes == ["blue", "green", "red"] and counts_of(data) == [24, 6, 9]
+
+
+@pytest.mark.parametrize("parents", [("site_a", "site_b"), ("train/site_a", "train/site_b")])
+def test_folders_that_share_their_subfolders_are_refused_unless_they_are_named_as_the_classes(tmp_path, parents):
+    root = write_class_folder(tmp_path, dict.fromkeys(parents, 3))
+    with pytest.raises(ParingError, match=r"site_a, site_b .* each hold blue, green, red"):
+        data_of(root)
+    assert data_of(root, classes=["site_b", "site_a"]).classes == ["site_b", "site_a"]
+
+
+def test_given_classes_set_the_order_and_must_cover_the_folders(tmp_path):
+    root = write_class_folder(tmp_path, {".": 5})
+    for images, labels in data_of(root, classes=["red", "green", "blue", "absent"]).evaluation("train"):
+        assert images.mean((2, 3)).argmax(1).equal(labels)
+    with pytest.raises(ParingError, match="lacks blue"):
+        data_of(root, classes=["red", "green"])
+
+
+@pytest.mark.parametrize("link", ["test", "train/yellow", "train/red/more"])
+def test_a_dangling_link_is_named(tmp_path, link):
+    (write_class_folder(tmp_path, {"train": 5}) / link).symlink_to("unmounted")
+    with pytest.raises(ParingError, match=f"{link} is a link to unmounted"):
+        data_of(tmp_path)
+
+
+def test_a_test_split_that_repeats_training_images_is_flagged(tmp_path):
+    root = write_class_folder(tmp_path, {"train": 5, "val": 2, "test": 2})
+    assert not data_of(root).notes
+    shutil.copy(root / "train" / "red" / "0.png", root / "test" / "red" / "other name.png")
+    assert data_of(root).notes[0].startswith("1 of the 7 test samples are also in train")
+
+
+def test_the_layout_of_tiny_imagenet(tmp_path):
+    source, root, lines = write_class_folder(tmp_path / "source", {"train": 6, "val": 2}), tmp_path / "tiny", []
+    for folder in ("val", "test"):
+        (root / folder / "images").mkdir(parents=True)
+    for name in ("blue", "green", "red"):
+        shutil.copytree(source / "train" / name, root / "train" / name / "images")
+        (root / "train" / name / f"{name}_boxes.txt").touch()
+        for path in (source / "val" / name).iterdir():
+            shutil.copy(path, root / "test" / "images" / f"test_{len(lines)}.png")
+            shutil.copy(path, root / "val" / "images" / f"val_{len(lines)}.png")
+            lines.append(f"val_{len(lines)}.png\t{name}\t0\t0\t7\t7\n")
+    with pytest.raises(ParingError, match="val shares no class with train"):
+        data_of(root)
+    (root / "val" / "val_annotations.txt").write_text("".join(lines[1:]))
+    with pytest.raises(ParingError, match=r"no line for val_0\.png"):
+        data_of(root)
+    (root / "val" / "val_annotations.txt").write_text("".join(lines))
+    data = data_of(root)
+    assert data.classes == ["blue", "green", "red"] and counts_of(data) == [15, 3, 6] and "no labels" in data.notes[0]
+    assert all(images.mean((2, 3)).argmax(1).equal(2 - labels) for images, labels in data.evaluation("test"))
+
+
+def test_the_cache_keeps_one_entry_for_a_folder_and_stays_within_its_budget(tmp_path):
+    roots, cache = [write_class_folder(tmp_path / name, {".": 5}) for name in "ab"], tmp_path / "cache"
+    for colour in ("red", "blue"):
+        Image.new("RGB", (8, 8), colour).save(roots[0] / "red" / "0.png")
+        data_of(roots[0], cache=cache)
+    (older,) = cache.iterdir()
+    os.utime(older, (older.stat().st_mtime - 9,) * 2)
+    data_of(roots[1], cache=cache)
+    (cache / "images-mine.npz").write_bytes(bytes(10**5))
+    trim_cache(cache, 1.5 * older.stat().st_size / 2**20)
+    assert not older.exists() and len(list(cache.iterdir())) == 2

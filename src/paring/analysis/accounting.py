@@ -3,12 +3,14 @@
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from paring.layers.adoption import uncompiled
 from paring.layers.compressed import compressed_layers, masked_layers
 from paring.layers.coverage import weights_of
 from paring.layers.recipe import recipe_of
+from paring.layers.running import Inputs, probe
+from paring.quantization.quantizers import ActivationQuantizer
 from paring.sparsity.nm import check_sparsity
 
 
@@ -80,3 +82,27 @@ def compressed_share(model: nn.Module) -> dict[str, float]:
             counts[key] += size * count
         counts["zeros"] += int((values == 0).sum())
     return {"weights": total, **{key: count / max(total, 1) for key, count in counts.items()}}
+
+
+def clipped_shares(model: nn.Module, inputs: Inputs) -> dict[str, float]:
+    """For each activation quantizer, the share of its values on `inputs` that lie far beyond its range.
+
+    After a step that blew the weights up, clipping keeps the outputs finite and hides the damage.
+    """
+    shares: dict[str, float] = {}
+
+    def count(name: str, quantizer: ActivationQuantizer, x: Tensor) -> None:
+        values = x.abs() if quantizer.ceiling is None else x.clamp(0, quantizer.ceiling)
+        shares[name] = float((values > 2 * quantizer.bounds[1] * quantizer.step(x)).float().mean())
+
+    hooks = [
+        module.register_forward_pre_hook(lambda quantizer, args, name=name: count(name, quantizer, args[0]))
+        for name, module in model.named_modules()
+        if isinstance(module, ActivationQuantizer) and module.active
+    ]
+    try:
+        probe(model, inputs)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return shares

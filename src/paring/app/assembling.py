@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from paring.app.cache import trim_cache
 from paring.app.fitting import device_name, main_device, world_size
 from paring.app.records import Record
-from paring.app.redaction import redact
 from paring.app.terminal import Bars, say
 from paring.app.validation import Config
 from paring.data.builtin import read_builtin
@@ -43,7 +43,7 @@ def load_data(config: Config, bars: Bars, started: Mapping[str, Any] | None = No
     if settings["kind"] == "custom":
         given = {key: value for key, value in settings.items() if key not in ("kind", "_target_")}
         module = call_target(settings["_target_"], "data._target_", given, {})
-        return CustomData(module, redact({key: value for key, value in settings.items() if key != "root"}))
+        return CustomData(module, progress=bars)
 
     wanted = Preprocessing(**expected_input(config["model"]))
     if started is not None and "resize_to_cover" in started["preprocessing"]:
@@ -55,14 +55,28 @@ def load_data(config: Config, bars: Bars, started: Mapping[str, Any] | None = No
     wanted = replace(wanted, **{key: tuple(settings[key]) for key in ("mean", "std") if settings[key]})  # type: ignore[arg-type]
     root = Path(settings.get("root", "."))
     if settings["kind"] == "folder":
-        options = {key: settings[key] for key in ("memory_mb", "workers", "skip_unreadable")}
-        collection = read_folder(root, wanted, cache=Path(config["cache_dir"]), progress=bars, **options)
+        options = {key: settings[key] for key in ("memory_mb", "workers", "skip_unreadable", "classes")}
+        cache = Path(config["cache_dir"])
+        collection = read_folder(root, wanted, cache=cache, progress=bars, own=[cache], **options)
+        trim_cache(cache, config["cache_mb"])
     else:
         options = {"download": settings.get("download", False), "memory_mb": settings["memory_mb"]}
         collection = read_builtin(settings["kind"], root, wanted, **options)
+    if any(value > 1 for value in settings["mean"] or ()) or any(value > 10 for value in settings["std"] or ()):
+        collection.notes.append("data.mean and data.std apply to pixels from 0 to 1, but look made for 0 to 255.")
     shares = {"val_share": settings["val_share"], "test_share": settings.get("test_share", 0)}
     collection.complete_splits(seed=settings["split_seed"], **shares)
     return ImageData(collection, **{key: settings[key] for key in ("batch_size", "pad", "flip", "workers")})
+
+
+def show_data(data: Data) -> None:
+    """Say what was read, so that a misread folder shows at once."""
+    counts = data.class_counts
+    each = [f"{name} ({'/'.join(str(split[i]) for split in counts.values())})" for i, name in enumerate(data.classes)]
+    totals = ", ".join(f"{sum(split):,} {name}" for name, split in counts.items())
+    say(f"Data: {totals}, in {len(each):,} classes: {name_some(each, 12)}")
+    for note in data.notes:
+        warnings.warn(note, ParingWarning, stacklevel=1)
 
 
 def new_model(config: Config, classes: int, shape: tuple[int, ...], *, download: bool = False) -> nn.Module:
@@ -78,7 +92,9 @@ def new_model(config: Config, classes: int, shape: tuple[int, ...], *, download:
         ) from error
     if not isinstance(output, torch.Tensor) or output.dim() != 2 or output.shape[1] < classes:
         found = tuple(output.shape) if isinstance(output, torch.Tensor) else type(output).__name__
-        raise ParingError(f"the model must give one tensor of logits, [batch, {classes}], but gives {found}")
+        raise ParingError(
+            f"the model must give one tensor of logits, [batch, {classes}], but gives {found}. Labels count from 0."
+        )
     if output.shape[1] > classes:
         warnings.warn(f"the model has {output.shape[1]} outputs for {classes} classes", ParingWarning, stacklevel=2)
     return model

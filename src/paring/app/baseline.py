@@ -13,10 +13,11 @@ from torch import nn
 from paring import __version__
 from paring.analysis.tables import weights_hash
 from paring.app.assembling import model_from_file, new_model
+from paring.app.code_identity import code_of
 from paring.app.defaults import defaults_of
 from paring.app.fitting import fit, main_device
 from paring.app.monitoring import Monitor
-from paring.app.redaction import redact
+from paring.app.plausibility import check_given_weights
 from paring.app.run_folder import locked
 from paring.app.saving import Saver
 from paring.app.terminal import Bars, say
@@ -30,13 +31,20 @@ from paring.task import Classification, Optimization
 
 
 def model_identity(config: Config, model: nn.Module) -> list[object]:
-    """What tells one model from another. For a user's own, that includes the text of its code."""
+    """What tells one model from another. For a user's own, that includes its code and the modules that it imports."""
     sources = []
     for kind in {type(module) for module in model.modules()} if config["model"]["kind"] == "custom" else ():
         with suppress(OSError, TypeError):
             sources.append(hashlib.sha256(Path(inspect.getfile(kind)).read_bytes()).hexdigest())
     versions = [__version__, str(torch.__version__)]
-    return [redact(config["model"]), repr(model), sorted(set(sources)), weights_hash(model), *versions]
+    return [
+        config["model"],
+        code_of(config["model"]),
+        repr(model),
+        sorted(set(sources)),
+        weights_hash(model),
+        *versions,
+    ]
 
 
 def cache_key(*parts: object) -> str:
@@ -74,13 +82,18 @@ def _train(config: Config, data: Data, model: nn.Module, checkpoint: Path, bars:
 
 def dense_baseline(config: Config, data: Data, bars: Bars) -> nn.Module:
     classes = len(data.classes)
-    if config["weights"] is not None:
-        return model_from_file(config, classes, data.shape, Path(config["weights"]))
+    if config["weights"] is not None or config["baseline"]["epochs"] == 0:
+        if config["weights"] is None:
+            model = new_model(config, classes, data.shape, download=True)
+        else:
+            model = model_from_file(config, classes, data.shape, Path(config["weights"]))
+        check_given_weights(model.to(main_device(config["trainer"])), data)
+        return model.cpu()
     model = new_model(config, classes, data.shape, download=True)
-    if config["baseline"]["epochs"] == 0:
-        return model
     machine = [main_device(config["trainer"]).type, torch.get_num_threads(), config["trainer"]["deterministic"]]
     training = [config["baseline"], config["seed"], config["data"].get("batch_size"), data.fingerprint]
+    if config["data"]["kind"] == "custom":  # whose later epochs the fingerprint does not see
+        training += [{key: value for key, value in config["data"].items() if key != "root"}, code_of(config["data"])]
     folder = Path(config["cache_dir"], f"baseline-{cache_key(model_identity(config, model), training, machine)}")
     weights, checkpoint = folder / "dense.safetensors", folder / "last.ckpt"
     with locked(folder, "Waiting for another job, which is training the same baseline"):

@@ -70,11 +70,11 @@ def _serve() -> None:
     from paring.app.launching import run_job
 
     try:
-        run_job(record, folder)
+        run_job(record, folder, in_sweep=True)
     except Exception as error:
         cause = str(error) if isinstance(error, ParingError) else f"{type(error).__name__}: {error}"
         with suppress(ParingError):
-            write_text(folder / "failure.txt", redact_text(cause))
+            write_text(Path(order["failure"]), redact_text(cause))
         raise
 
 

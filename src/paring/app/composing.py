@@ -28,7 +28,7 @@ from paring.app.defaults import CONF, ROOT
 from paring.app.overrides import as_meant, require_bounded_interpolation
 from paring.app.overrides import quoted as quoted
 from paring.app.records import Record, is_free, key_of
-from paring.app.redaction import redact_override
+from paring.app.redaction import redact_override, secret_digest
 from paring.app.validation import Config, named_paths, not_among, validate
 from paring.errors import ParingError, ParingWarning
 
@@ -53,6 +53,8 @@ def job_folder_name(overrides: Sequence[str]) -> str:
     shown = sorted(recipe, key=lambda override: not override.startswith(("prune", "quant", "seed")))
     words = [re.sub(r"^[^=]*\.", "", override) for override in shown if "/" not in override]
     readable = "_".join(re.sub(r"[^\w.]+", "-", word, flags=re.ASCII).strip("-") for word in words)
+    if hidden := sorted(o.lstrip("+") for o in named if redact_override(o) != o):
+        recipe.append(secret_digest(hidden))
     return f"{readable[:56]}_{hashlib.sha256(ascii(recipe).encode()).hexdigest()[:6]}".lstrip("_.")
 
 
@@ -161,4 +163,6 @@ def record_of(request: Request, composed: DictConfig, settings: Any) -> Record:
         if path.is_file():
             with path.open("rb") as stream:
                 files[key] = hashlib.file_digest(stream, "sha256").hexdigest()[:16]
-    return Record(request.command, config, overrides, request.flags, choices, files=files)
+    record = Record(request.command, config, overrides, request.flags, choices, files=files)
+    record.identify()
+    return record

@@ -15,11 +15,11 @@ from paring.app.resuming import resume_command, resumed
 from paring.app.run_folder import RunFolder
 from paring.app.terminal import say
 from paring.app.validation import require_files
-from paring.errors import ParingError
+from paring.errors import HopelessError, ParingError
 from paring.tracking.wandb_run import agent_run_id
 
 
-def run_job(record: Record, path: Path) -> None:
+def run_job(record: Record, path: Path, *, in_sweep: bool = False) -> None:
     """Run one job in this process, or go on with it."""
     folder = RunFolder(path)
     if not record.config["resume"] and not folder.checkpoint.exists():
@@ -28,7 +28,11 @@ def run_job(record: Record, path: Path) -> None:
     record.threads = record.config["threads"] or record.threads or int(os.environ.get("OMP_NUM_THREADS") or cores())
     with folder.claimed(record):
         if folder.summary.exists():
-            if not record.config["resume"]:
+            if in_sweep:
+                from paring.app.training import require_same_data
+
+                require_same_data(record, folder)
+            elif not record.config["resume"]:
                 raise ParingError(f"{path} holds this run, finished. Choose another hydra.run.dir to repeat it.")
             say(f"This run has finished already: see {folder.summary}")
             return
@@ -40,7 +44,8 @@ def run_job(record: Record, path: Path) -> None:
             SIGNALS.check()
             work(record, folder)
         except BaseException as error:
-            if isinstance(error, Interrupted) or SIGNALS.pending or folder.checkpoint.exists():
+            hopeless = isinstance(error, HopelessError)
+            if isinstance(error, Interrupted) or SIGNALS.pending or (folder.checkpoint.exists() and not hopeless):
                 say(f"Stopped. To go on: {resume_command(record, path)}")
             raise
 

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paring.analysis.accounting import describe_layers, skipped_layers, zero_share
+from paring.analysis.accounting import clipped_shares, compressed_share, describe_layers, skipped_layers, zero_share
 from paring.app.baseline import cache_key, model_identity
 from paring.app.fitting import device_name, main_device
+from paring.app.plausibility import AT_CHANCE, skill
 from paring.app.provenance import environment
 from paring.app.records import FORMAT, Record
 from paring.app.restoring import compressed_model, stored_model
@@ -29,6 +30,8 @@ from paring.layers.macs import layer_macs
 from paring.layers.recipe import recipe_of
 from paring.layers.running import call, without_tf32
 
+_MOST_CLIPPED = 0.2
+
 
 def _share(matches: Tensor) -> float:
     return int(matches.sum()) / len(matches)
@@ -45,6 +48,7 @@ def _dense_file(config: Config, dense: nn.Module, example: Tensor, metadata: dic
     path = Path(config["cache_dir"], f"dense-{key}.onnx")
     if not path.exists():
         export_onnx(dense, example, path, metadata=metadata)
+    path.touch()
     return path
 
 
@@ -100,6 +104,17 @@ def export_and_measure(
             stacklevel=1,
         )
 
+    if skill(exported, labels) < AT_CHANCE < 2 * AT_CHANCE < skill(dense_exported, labels):
+        message = "the compressed model scores no better than chance: lower optim.lr, or compress less"
+        warnings.warn(message, ParingWarning, stacklevel=1)
+    clipped = clipped_shares(model, next(data.evaluation("val"))[0])
+    if swamped := [name.partition(".activations")[0] for name, share in clipped.items() if share > _MOST_CLIPPED]:
+        message = (
+            f"up to {max(clipped.values()):.0%} of the activations at {name_some(dict.fromkeys(swamped), 3)} lie far "
+            "beyond their range, as when training has diverged: lower optim.lr, or set trainer.gradient_clip_val"
+        )
+        warnings.warn(message, ParingWarning, stacklevel=1)
+
     layers, macs = describe_layers(model), layer_macs(model, example)[1]
     monitor = checkpoint.get("callbacks", {}).get("Monitor", {"history": [], "seconds": 0.0})
     summary = {
@@ -108,6 +123,9 @@ def export_and_measure(
         "steps": checkpoint["global_step"],
         "train_seconds": monitor["seconds"],
         "test_images": len(labels),
+        "classes": data.classes,
+        "class_counts": data.class_counts,
+        "preprocessing": data.preprocessing,
         "dense": {
             "accuracy": _share(dense_exported == labels),
             "macs": layer_macs(dense, example)[1],
@@ -128,9 +146,16 @@ def export_and_measure(
             "pattern_holds": not broken,
             **count_layers(runtime_operators(path)),
         },
+        "coverage": compressed_share(model),
         "layers": layers,
         "skipped": skipped_layers(model),
         "remarks": recipe_of(model).get("remarks", []),
+        "identity": {
+            "data": data.fingerprint,
+            "code": cache_key(record.code),
+            "hidden": cache_key([entry for entry in record.hidden if not entry[0].startswith("data.")]),
+            "files": cache_key(record.files),
+        },
         "command": record.shell_command(),
         "overrides": record.stored()["overrides"],
         "config": record.stored()["config"],

@@ -2,17 +2,20 @@
 
 import json
 import shlex
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-from paring.app.redaction import redact, redact_override
+from paring.app.code_identity import code_of
+from paring.app.redaction import REDACTED, redact, redact_override, secret_digest
 from paring.app.validation import Config
+from paring.errors import ParingWarning
 
 FORMAT = 1
 _FREE = ("logger", "resume", "threads", "cache_dir", "checkpoint.every_seconds", "checkpoint.every_steps", "export",
          "data.workers", "data.memory_mb", "data.download", "trainer.enable_progress_bar", "hydra", "sweeps",
-         "trainer.log_every_n_steps", "sensitivity.memory_mb")  # fmt: skip
+         "trainer.log_every_n_steps", "sensitivity.memory_mb", "cache_mb", "accept_changes")  # fmt: skip
 
 
 def is_free(key: str) -> bool:
@@ -32,9 +35,16 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield f"{prefix}{key}", value
 
 
+def _hidden_alike(old: Any, new: Any) -> Any:
+    """`new`, redacted wherever `old` is. What counts as a credential may differ between releases."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return {key: _hidden_alike(old.get(key), value) for key, value in new.items()}
+    return REDACTED if old == REDACTED else new
+
+
 def differences(old: Config, new: Config, ignored: tuple[str, ...] = ()) -> list[str]:
     """One line for each part of the recipe that differs."""
-    before, after = dict(flatten(redact(old))), dict(flatten(redact(new)))
+    before, after = dict(flatten(redact(old))), dict(flatten(_hidden_alike(old, redact(new))))
     swapped = [key.removesuffix("kind") for key in before if key.endswith(".kind") and before[key] != after.get(key)]
     return [
         f"  {key.removesuffix('.kind')}: {json.dumps(before.get(key))} -> {json.dumps(after.get(key))}"
@@ -61,6 +71,30 @@ class Record:
     threads: int = 0
     files: dict[str, str] = field(default_factory=dict)
     """A hash of each file that the config names."""
+    code: dict[str, str] = field(default_factory=dict)
+    """A digest of each module of the user's that the config leads to."""
+    hidden: list[list[str]] = field(default_factory=list)
+    """Each key of the recipe whose value is redacted, with a digest of that value."""
+    data_state: str = ""
+    """Of a folder's files when a sweep's job started. While it holds, the data need not be read to be checked."""
+
+    def identify(self) -> None:
+        """Take the digests of what the stored config does not show."""
+        self.code = code_of(self.config)
+        pairs = zip(flatten(self.config), flatten(redact(self.config)), strict=True)
+        self.hidden = [[key, secret_digest(v)] for (key, v), (_, shown) in pairs if v != shown and not is_free(key)]
+
+    def changed_unseen(self, earlier: "Record") -> list[str]:
+        """Edits to code and to redacted values. Those of the data show in its fingerprint, so a key may be renewed."""
+        before = earlier.code | {entry[0]: entry[1] for entry in earlier.hidden}
+        now = {**self.code, **{key: digest for key, digest in self.hidden if not key.startswith("data.")}}
+        changed = [f"  {name}: it has changed" for name, digest in now.items() if before.get(name, digest) != digest]
+        if changed and self.config["accept_changes"]:
+            warnings.warn(
+                "going on, as accept_changes asks, although:\n" + "\n".join(changed), ParingWarning, stacklevel=1
+            )
+            return []
+        return changed
 
     def changed_files(self, earlier: "Record") -> list[str]:
         return [

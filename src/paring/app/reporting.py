@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from paring.app.ownership import require_own
 from paring.app.provenance import environment
 from paring.app.records import Record
 from paring.app.run_folder import RunFolder
@@ -12,7 +13,7 @@ from paring.app.terminal import say, show_summary, show_table
 from paring.errors import ParingError
 from paring.files import write_json
 from paring.tracking.curves import aggregate
-from paring.tracking.page import write_report
+from paring.tracking.page import scan_table_beside, write_report
 from paring.tracking.results import Run, find_runs, level_label, read_scans
 from paring.tracking.wandb_run import Tracker
 
@@ -108,7 +109,7 @@ def report_command(folders: Sequence[Path], page: Path | None) -> None:
         raise ParingError(f"{page} is a run's own report; choose another page with --out")
     if page.suffix.lower() not in (".html", ".htm"):
         raise ParingError(f"--out {page} must be an .html file; the CSV is written beside it")
-    for path, mark in ((page, b"<title>Paring: "), (_table_beside(page), b"run,seed,accuracy,")):
-        if path.exists() and mark not in path.read_bytes()[:400]:
-            raise ParingError(f"{path} exists and is not Paring's; choose another page with --out")
-    _compare(find_runs(folders), page, {})
+    runs, table = find_runs(folders), _table_beside(page)
+    scans = [scan_table_beside(table)] * any(run.scans for run in runs)
+    require_own([page, table, *scans], "choose another page with --out")
+    _compare(runs, page, {})

@@ -10,6 +10,7 @@ from torch import nn
 
 from paring.app.assembling import new_model, with_cuts
 from paring.app.composing import Request, config_for, hydra_for
+from paring.app.ownership import require_own
 from paring.app.records import Record, key_of
 from paring.app.resuming import with_overrides
 from paring.app.run_folder import RunFolder
@@ -101,6 +102,7 @@ def export_command(path: Path, overrides: Sequence[str], out: Path | None, input
         ) / "export"
     elif RunFolder(out).summary.exists():
         raise ParingError(f"{out} holds a finished run, whose files will not be overwritten; choose another --out")
+    require_own([out / "model.onnx", out / "model.safetensors"], "choose another --out")
     if stored["paring"].get("trained") is False:
         warn(f"this checkpoint is from step {stored['global_step']}, before the end of its training")
     source.pop("fingerprint", None)

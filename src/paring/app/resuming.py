@@ -53,7 +53,7 @@ def _stored_record(source: Path) -> tuple[Record, Path | None]:
 
 def with_overrides(hydra: Hydra, request: Request, record: Record) -> Config:
     """The record's config after the request's overrides. Nothing in the stored one is interpolated."""
-    values, conflicts, given = copy.deepcopy(record.config), [], set()
+    values, conflicts, given = {**copy.deepcopy(record.config), "accept_changes": False}, [], set()
     overrides = [o for o in prepared(hydra, request.overrides) if not key_of(o).startswith("hydra")]
     for override in sorted(overrides, key=lambda override: override.startswith("++")):
         key = key_of(override)
@@ -93,7 +93,14 @@ def resumed(hydra: Hydra, request: Request, source: Path, new_folder: Path) -> t
     record, checkpoint = _stored_record(source)
     if record.command != request.command:
         raise ParingError(f"{source} is a run of `paring {record.command}`, so resume it with that command")
+    earlier = copy.copy(record)
     record.config = {**with_overrides(hydra, request, record), "resume": str(checkpoint or source)}
+    record.identify()
+    if (checkpoint is not None or record.command != "train") and (changed := record.changed_unseen(earlier)):
+        raise ParingError(
+            "this run was started with other code or values:\n" + "\n".join(changed) + "\nUndo the edit or start a "
+            "new run. If the edit changes no result, add accept_changes=true."
+        )
     record.threads = record.config["threads"] or record.threads
     home = source if source.is_dir() else source.parent.parent
     at_home = source.is_dir() or source == RunFolder(home).checkpoint

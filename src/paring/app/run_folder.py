@@ -9,14 +9,16 @@ from pathlib import Path
 import yaml
 from filelock import FileLock, Timeout
 
+from paring.app.ownership import require_own
 from paring.app.records import FORMAT, Record, differences
 from paring.app.terminal import say
 from paring.app.validation import validate
 from paring.errors import ParingError
 from paring.files import read_mapping, require_format, write_json, write_text
 
-_OUTPUTS = ("summary.json", "config.yaml", "model.safetensors", "model.onnx", "report.html", "results.csv",
-            "history.json", "sensitivity.json", "sensitivity.csv", "plan.json")  # fmt: skip
+_RECOGNISABLE = ("model.safetensors", "model.onnx", "report.html", "results.csv", "sensitivity.csv")
+_OUTPUTS = (*_RECOGNISABLE, "summary.json", "config.yaml", "history.json", "sensitivity*.json", "plan.json",
+            "plan_bits.json", "failure.txt", "checkpoints/last.ckpt", "checkpoints/best.ckpt")  # fmt: skip
 _LOCK_SECONDS = 20  # a pre-empted job may still be saving
 
 
@@ -36,7 +38,7 @@ def locked(folder: Path, waiting: str, timeout: float = -1) -> Iterator[None]:
     except OSError as error:
         raise ParingError(f"cannot write to {folder}: {error.strerror}") from error
     try:
-        for leftover in (*folder.glob(".*.partial"), *folder.glob("checkpoints/.*.partial")):
+        for leftover in (*folder.glob(".*.[0-9]*.partial"), *folder.glob("checkpoints/.*.[0-9]*.partial")):
             leftover.unlink()
         yield
     finally:
@@ -61,14 +63,16 @@ class RunFolder:
         """Take over the identity of the run that is here, if it is the same one."""
         earlier = self.record()
         if earlier is None:
-            found = [name for name in _OUTPUTS if (self.path / name).exists()]
-            if found := found + [self.checkpoint.name] * self.checkpoint.exists():
-                raise ParingError(f"{self.path} has a {found[0]}, which a run would overwrite; set hydra.run.dir")
+            for found in (path for pattern in _OUTPUTS for path in self.path.glob(pattern)):
+                name = found.relative_to(self.path)
+                raise ParingError(f"{self.path} has a {name}, which a run would overwrite; set hydra.run.dir")
             return
+        if not self.summary.exists():
+            require_own((self.path / name for name in _RECOGNISABLE), "move it, or set hydra.run.dir")
         # The data is checked by its fingerprint, wherever it now lies.
         changed = differences(validate(earlier.config), record.config, ("data.root",) * bool(record.config["resume"]))
         changed += [f"  command: {earlier.command} -> {record.command}"] * (earlier.command != record.command)
-        changed += [] if record.config["resume"] else record.changed_files(earlier)
+        changed += [] if record.config["resume"] else record.changed_files(earlier) + record.changed_unseen(earlier)
         if not changed:
             record.run_id, record.group = earlier.run_id, earlier.group
             record.threads = record.config["threads"] or earlier.threads  # the order of sums depends on it
@@ -76,7 +80,7 @@ class RunFolder:
             raise ParingError(
                 f"{self.path} holds a run with other settings, which will not be overwritten:\n"
                 + "\n".join(changed)
-                + "\nChoose another hydra.run.dir."
+                + "\nChoose another hydra.run.dir or hydra.sweep.dir."
             )
 
     @contextmanager

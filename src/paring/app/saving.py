@@ -11,7 +11,7 @@ from lightning.pytorch.plugins import CheckpointIO
 
 from paring.app.monitoring import Monitor
 from paring.app.process import SIGNALS, Interrupted
-from paring.errors import ParingError
+from paring.errors import HopelessError
 from paring.layers.checkpoints import read_checkpoint, section_for, write_checkpoint
 
 
@@ -21,9 +21,7 @@ class WholeFiles(CheckpointIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         for name, tensor in checkpoint["state_dict"].items():
             if tensor.is_floating_point() and tensor.isnan().any():
-                raise ParingError(
-                    f"{name} has become NaN; the last checkpoint is untouched. Try a lower learning rate."
-                )
+                raise HopelessError(f"training has diverged: {name} has become NaN. Lower the learning rate.")
         write_checkpoint(checkpoint, Path(path))
 
     def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:

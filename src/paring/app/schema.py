@@ -1,11 +1,12 @@
 """The type and range of every config key. The defaults are in `conf/`."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from paring.files import read_mapping
+from paring.files import read_mapping, read_text
 
 
 def _name(value: Any) -> Any:
@@ -24,6 +25,18 @@ def absolute(path: str) -> str:
 
 def _mapping(value: Any) -> Any:
     return read_mapping(Path(absolute(value))) if isinstance(value, str) else value
+
+
+def _lines(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    return [line.strip() for line in read_text(Path(absolute(value))).splitlines() if line.strip()]
+
+
+def _distinct(names: list[str]) -> list[str]:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f"{repeated[0]!r} appears twice")
+    return names
 
 
 Name = Annotated[str, BeforeValidator(_name)]
@@ -86,6 +99,7 @@ class Folder(Images):
     root: File
     test_share: Share
     skip_unreadable: bool
+    classes: Annotated[list[Name], BeforeValidator(_lines), AfterValidator(_distinct)] | None
 
 
 class Pruning(Option):
@@ -287,6 +301,8 @@ class Top(Section):
     threads: Threads | None
     compile: bool
     cache_dir: File
+    cache_mb: NotNegative
+    accept_changes: bool
 
 
 SECTIONS: dict[str, type[Section]] = {

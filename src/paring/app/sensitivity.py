@@ -8,7 +8,7 @@ import torch
 from paring.analysis.probes import probes_for
 from paring.analysis.scanning import Scanner
 from paring.analysis.tables import Table
-from paring.app.assembling import announce_device, load_data
+from paring.app.assembling import announce_device, load_data, show_data
 from paring.app.baseline import dense_baseline
 from paring.app.findings import context_for
 from paring.app.fitting import determinism, main_device
@@ -28,8 +28,7 @@ def scan(record: Record, folder: RunFolder) -> None:
     device = announce_device(record)
     with closing(Bars(enabled=config["trainer"]["enable_progress_bar"])) as bars, determinism(config["trainer"]):
         data = load_data(config, bars)
-        for note in data.notes:
-            warnings.warn(note, ParingWarning, stacklevel=1)
+        show_data(data)
         with tracked(record, folder.path, device) as tracker:
             model = dense_baseline(config, data, bars).to(main_device(config["trainer"]))
             context = context_for(config, folder, data, bars)

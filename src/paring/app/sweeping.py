@@ -3,7 +3,9 @@
 import os
 import shlex
 import signal
+import tempfile
 import time
+import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -19,6 +21,7 @@ from omegaconf import DictConfig
 
 from paring.app.children import spawn
 from paring.app.composing import Request, path_override, prepared, quoted, record_of
+from paring.app.ownership import require_own
 from paring.app.process import SIGNALS, Interrupted, cores
 from paring.app.records import differences, key_of
 from paring.app.redaction import redact, redact_override
@@ -26,6 +29,7 @@ from paring.app.reporting import close_sweep
 from paring.app.run_folder import RunFolder, locked
 from paring.app.terminal import say
 from paring.app.validation import Config, validate
+from paring.data.folders import file_states, list_folder
 from paring.errors import ParingError
 from paring.files import read_text, write_text
 
@@ -60,6 +64,15 @@ def _supervise(child: Any) -> int:
         child.wait()
 
 
+def _data_state(config: Config) -> str:
+    """Empty where only reading the data tells whether it has changed."""
+    settings = config["data"]
+    if settings["kind"] != "folder":
+        return "" if settings["kind"] == "custom" else "built in"
+    listing = list_folder(Path(settings["root"]), classes=settings["classes"], own=[Path(config["cache_dir"])])
+    return f"{file_states(listing.paths)}-{zlib.crc32(repr((listing.classes, listing.labels)).encode()):x}"
+
+
 def _job(request: Request, sweep: Path, composed: DictConfig) -> Outcome:
     settings = HydraConfig.get()
     folder = RunFolder(Path(settings.runtime.output_dir))
@@ -68,20 +81,29 @@ def _job(request: Request, sweep: Path, composed: DictConfig) -> Outcome:
     try:
         record = record_of(request, composed, settings)
         outcome.config, earlier = redact(record.config), folder.record()
-        same = earlier and not differences(validate(earlier.config), record.config) + record.changed_files(earlier)
-        if folder.summary.exists() and same:
+        record.data_state = _data_state(record.config)
+        same = (
+            earlier is not None
+            and earlier.data_state == record.data_state != ""
+            and not (differences(validate(earlier.config), record.config) + record.changed_files(earlier))
+        )
+        if earlier is not None and same and folder.summary.exists() and not record.changed_unseen(earlier):
             say(f"{label} has finished already")
             return outcome
     except ParingError as error:
         return replace(outcome, error=str(error))
     record.group, record.threads = sweep.name, _share_of_cores(settings.launcher)
     say(label)
-    status = _supervise(spawn(record, folder.path))
+    with tempfile.TemporaryDirectory() as scratch:
+        status = _supervise(spawn(record, folder.path, failure=str(failure := Path(scratch, "failure.txt"))))
+        cause = read_text(failure) if failure.exists() else None
     if status in _STOPPED:
         raise Interrupted(status - 128)
     if status:
         died = f"it was killed by {signal.Signals(-status).name}" if status < 0 else f"it exited with status {status}"
-        outcome.error = read_text(folder.failure) if folder.failure.exists() else died
+        outcome.error = cause or died
+        if folder.record_file.exists() and not folder.summary.exists():
+            write_text(folder.failure, outcome.error)
     return outcome
 
 
@@ -104,8 +126,10 @@ def run_sweep(hydra: Hydra, request: Request, sweep: Path, listed: Mapping[str, 
     overrides += ["hydra.sweeper.params=null"] * bool(listed)
     words = [*request.flags, *map(redact_override, kept), path_override("hydra.sweep.dir", sweep)]
     again = shlex.join(["paring", request.command, "-m", *words])
-    if not (sweep / "multirun.yaml").exists() and any((sweep / n).exists() for n in ("report.html", "results.csv")):
-        raise ParingError(f"{sweep} has a report or results, which a sweep would overwrite; set hydra.sweep.dir")
+    written = ("multirun.yaml", "report.html", "results.csv", "sensitivity.csv")
+    require_own((sweep / name for name in written), "set hydra.sweep.dir")
+    if not (sweep / "multirun.yaml").exists() and (sweep / "report.html").exists():
+        raise ParingError(f"{sweep} has the report of other runs, which a sweep would overwrite; set hydra.sweep.dir")
     with locked(sweep, f"Waiting for another process to leave {sweep}", 20):
         try:
             batches = hydra.multirun(

@@ -103,6 +103,11 @@ def show_summary(summary: Mapping[str, Any]) -> None:
         f"{dense['latency_ms'] / exported['latency_ms']:.2f} times its speed here. ONNX Runtime runs "
         f"{exported['integer_layers']} layers on integers and {exported['float_layers']} on floats."
     )
+    coverage = summary["coverage"]
+    say(
+        f"Of the model's {coverage['weights']:,} weights, {coverage['pruned']:.1%} are in pruned layers, "
+        f"{coverage['quantized']:.1%} are quantized and {coverage['zeros']:.1%} are zero."
+    )
     by_reason: dict[tuple[str, str], list[str]] = {}
     for part in ("skipped", "remarks"):
         for entry in summary[part]:

@@ -13,7 +13,7 @@ import torch
 from lightning.pytorch import Callback
 from torch import nn
 
-from paring.app.assembling import announce_device, load_data, model_from_file
+from paring.app.assembling import announce_device, load_data, model_from_file, show_data
 from paring.app.baseline import dense_baseline
 from paring.app.distributing import joined, ranks
 from paring.app.findings import context_for
@@ -33,12 +33,14 @@ from paring.callbacks.base import begin, finish
 from paring.callbacks.distillation import Distillation
 from paring.callbacks.selection import CompressedCheckpoint, CompressedEarlyStopping
 from paring.data.loading import Data, Shard
-from paring.errors import ParingError, ParingWarning
+from paring.errors import HopelessError, ParingError, ParingWarning
+from paring.files import read_mapping
 from paring.layers.adoption import adopt
 from paring.layers.checkpoints import Checkpoint, read_checkpoint, section_for, write_checkpoint
 from paring.layers.layouts import faster_layout
 from paring.layers.masks import keep_zeros
 from paring.layers.recipe import recipe_of
+from paring.layers.running import probe
 from paring.models.weights import read_weights
 from paring.seeding import seed_everything
 from paring.task import Classification, Optimization
@@ -133,7 +135,9 @@ def _finish(config: Config, folder: RunFolder, data: Data, bars: Bars) -> Checkp
         model = compressed_model(config, checkpoint).to(main_device(config["trainer"]))
         faster_layout(model, torch.zeros(2, *data.shape))
         methods = build_methods(config)
-        begin(methods, model, context_for(config, folder, data, bars))
+        begin(methods, model, context := context_for(config, folder, data, bars))
+        if not probe(model, context.example).isfinite().all():
+            raise HopelessError("training has diverged: the model gives NaN or infinite outputs. Lower optim.lr.")
         seed_everything(config["seed"], "finish")
         finish(methods)
         live, final = checkpoint["state_dict"], _packed(model)["state"]
@@ -141,6 +145,24 @@ def _finish(config: Config, folder: RunFolder, data: Data, bars: Bars) -> Checkp
         section.update(recipe=recipe_of(model), evaluated=evaluated, finished=True)
         write_checkpoint(checkpoint, folder.checkpoint)
     return checkpoint
+
+
+def _require_data_of(section: dict[str, Any], data: Data) -> None:
+    if not data.is_as_recorded(section["input"]["fingerprint"], section["run"]["config"]["data"]):
+        raise HopelessError("the images, labels or splits have changed since this run started; start a new one")
+
+
+def require_same_data(record: Record, folder: RunFolder) -> None:
+    """For a finished run, whose checkpoint may have been deleted to save space."""
+    summary = read_mapping(folder.summary)
+    if "identity" in summary:
+        source = {"fingerprint": summary["identity"]["data"], "preprocessing": summary["preprocessing"]}
+        section = {"input": source, "run": summary}
+    elif folder.checkpoint.exists():
+        section = read_checkpoint(folder.checkpoint)["paring"]
+    else:
+        return
+    _require_data_of(section, load_data(record.config, Bars(enabled=False), section["input"]))
 
 
 def train(record: Record, folder: RunFolder) -> None:
@@ -152,10 +174,9 @@ def train(record: Record, folder: RunFolder) -> None:
     section = read_checkpoint(folder.checkpoint)["paring"] if folder.checkpoint.exists() else None
     with quiet_libraries() as notes, closing(bars), determinism(config["trainer"]):
         data = load_data(config, bars, section and section["input"])
-        for note in data.notes:
-            warnings.warn(note, ParingWarning, stacklevel=1)
-        if section is not None and section["input"]["fingerprint"] != data.fingerprint:
-            raise ParingError("the images, labels or splits have changed since this run started, so it cannot go on")
+        show_data(data)
+        if section is not None:
+            _require_data_of(section, data)
         with tracked(record, folder.path, device) as tracker:
             if section is None:
                 checkpoint = _start(record, folder, data, bars)

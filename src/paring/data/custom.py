@@ -1,24 +1,29 @@
 """A user's own LightningDataModule, made repeatable and resumable."""
 
 import hashlib
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
 from paring.data.loading import WHOLE, Batch, Data, Shard
+from paring.data.repeats import mark_of, repeat_notes
 from paring.errors import ParingError
+from paring.progress import Progress
 from paring.seeding import derive_seed, seed_everything
 
 _LOADERS = {"train": "train_dataloader", "val": "val_dataloader", "test": "test_dataloader"}
+_WHOLE_PASS = "all-"
 
 
 class CustomData(Data):
     """Seeds every generator before each batch, and resumes by loading and dropping the batches already seen."""
 
-    def __init__(self, module: Any, settings: object) -> None:
-        self.module, self.notes = module, []
+    def __init__(self, module: Any, settings: object = None, progress: Progress = lambda *_: None) -> None:
+        self.module, self.notes, self.progress = module, [], progress
         seed_everything("setup")
         if hasattr(module, "prepare_data"):
             module.prepare_data()
@@ -29,18 +34,63 @@ class CustomData(Data):
             module.setup("test")
         self.counts["test"] = len(self._loader("test"))
 
-        digest = hashlib.sha256(repr((settings, self.counts)).encode())
-        for split in _LOADERS:
-            if (batch := next(self._batches(split, 0, 0), None)) is None:
-                raise ParingError(f"the DataModule's {_LOADERS[split]} is empty")
-            digest.update(b"".join(tensor.contiguous().numpy().tobytes() for tensor in batch))
-            self.shape = tuple(batch[0].shape[1:])
-        self.fingerprint = digest.hexdigest()[:20]
         self.preprocessing = {"defined_by": type(module).__name__}
-        count = getattr(module, "num_classes", None)
-        if count is None and not hasattr(module, "classes"):
-            count = 1 + max(int(y.max()) for split in _LOADERS for _, y in self._batches(split, 0, 0))
-        self.classes = [str(name) for name in getattr(module, "classes", None) or range(count or 0)]
+        labels = self._survey()
+        highest = max(max(counts) for counts in labels.values())
+        names = getattr(module, "classes", None)
+        count = getattr(module, "num_classes", None) or highest + 1
+        self.classes = [str(name) for name in (range(count) if names is None or not len(names) else names)]
+        from_one = not any(counts[0] for counts in labels.values())
+        if highest >= len(self.classes):
+            hint = " They count from 1, so subtract 1." * from_one
+            raise ParingError(f"a label is {highest}, but labels of {len(self.classes)} classes count from 0.{hint}")
+        if from_one:
+            self.notes.append("No sample has the label 0. If labels count from 1, subtract 1: outputs count from 0.")
+        self.class_counts = {split: [labels[split][c] for c in range(len(self.classes))] for split in _LOADERS}
+
+    def _survey(self) -> dict[str, Counter[int]]:
+        """Read everything once, for the fingerprint, the labels' counts and repeated samples."""
+        digest, marks, labels = hashlib.sha256(), dict[str, list[int]](), dict[str, Counter[int]]()
+        for split in _LOADERS:
+            if not self.counts[split]:
+                raise ParingError(f"the DataModule's {_LOADERS[split]} is empty")
+            marks[split], labels[split] = [], Counter()
+            for done, (x, y) in enumerate(self._batches(split, 0, 0), 1):
+                self.shape = tuple(x.shape[1:]) if done == 1 else self.shape
+                marks[split] += [mark_of(sample.tobytes()) for sample in x.numpy()]
+                labels[split].update(y.tolist())
+                digest.update(repr((split, marks[split][-len(x) :], y.tolist())).encode())
+                self.progress(f"Reading {split}", done, self.counts[split])
+        for batch in self._unsampled():
+            digest.update(repr([mark_of(torch.as_tensor(part).numpy().tobytes()) for part in batch[:2]]).encode())
+        self.fingerprint = _WHOLE_PASS + digest.hexdigest()[:20]
+        self.notes += repeat_notes(marks)
+        return labels
+
+    def _unsampled(self) -> Iterable[Any]:
+        """The whole training set, where one epoch may miss some of it."""
+        seed_everything("unsampled")
+        loader = self._loader("train")
+        if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset) or not loader.batch_size:
+            return ()
+        sampler: Any = loader.sampler
+        each_once = type(sampler) in (SequentialSampler, RandomSampler) and not getattr(sampler, "replacement", False)
+        if each_once and not loader.drop_last and len(sampler) == len(sampler.data_source):
+            return ()
+        return DataLoader(
+            loader.dataset, loader.batch_size, collate_fn=loader.collate_fn, num_workers=loader.num_workers
+        )
+
+    def is_as_recorded(self, fingerprint: str, settings: Mapping[str, Any]) -> bool:
+        """A fingerprint without the prefix is of the stored settings and the first batch of each split."""
+        if fingerprint.startswith(_WHOLE_PASS):
+            return fingerprint == self.fingerprint
+        digest = hashlib.sha256(repr(({k: v for k, v in settings.items() if k != "root"}, self.counts)).encode())
+        for split in _LOADERS:
+            digest.update(
+                b"".join(tensor.contiguous().numpy().tobytes() for tensor in next(self._batches(split, 0, 0)))
+            )
+        return fingerprint == digest.hexdigest()[:20]
 
     def _loader(self, split: str) -> Any:
         from lightning.pytorch import LightningDataModule

@@ -2,9 +2,8 @@
 
 import hashlib
 import math
-import os
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,8 +12,9 @@ import numpy as np
 import torch
 
 from paring.data.decoding import decode, image_size
-from paring.data.folders import list_folder
+from paring.data.folders import file_states, list_folder
 from paring.data.preprocessing import Pixels, Preprocessing
+from paring.data.repeats import mark_of
 from paring.data.sources import Collection, mapped
 from paring.errors import ParingError, name_some
 from paring.files import replacing
@@ -63,6 +63,7 @@ def _read_all(
 
     digest = hashlib.sha256()
     kept: list[int] = []
+    marks: list[int] = []
     for index, pixels in enumerate(_attempts(lambda path: preprocessing.fit(decode(path)), paths, workers)):
         if isinstance(pixels, str):
             problems[paths[index]] = pixels
@@ -70,20 +71,14 @@ def _read_all(
             if len(images):
                 images[len(kept)] = pixels
             kept.append(index)
-            digest.update(pixels.tobytes())
+            digest.update(content := pixels.tobytes())
+            marks.append(mark_of(content))
         if index % 256 == 255 or index == len(paths) - 1:
             progress("Reading images", index + 1, len(paths))
     if problems and (not skip or not kept):
         raise _refuse(problems)
-    return {"images": images[: len(kept)], "kept": kept, "digest": digest.hexdigest(), "native": native or ()}
-
-
-def _file_state(path: str) -> tuple[object, ...]:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return (path,)
-    return path, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    found = {"images": images[: len(kept)], "kept": kept, "marks": np.array(marks, np.int64)}
+    return {**found, "digest": digest.hexdigest(), "native": native or ()}
 
 
 def read_folder(
@@ -95,20 +90,23 @@ def read_folder(
     workers: int = 2,
     skip_unreadable: bool = False,
     progress: Progress = lambda *_: None,
+    classes: Sequence[str] | None = None,
+    own: Sequence[Path] = (),
 ) -> Collection:
-    """The result is cached for as long as no file's size or time changes."""
-    listing = list_folder(root.resolve())
-    key = hashlib.sha256(repr((wanted, memory_mb, skip_unreadable)).encode())
-    for path in listing.paths:
-        key.update(ascii(_file_state(path)).encode())
-    cached = None if cache is None else cache / f"images-{key.hexdigest()[:20]}.npz"
+    """The result is cached until a file's size or time changes, and then replaced."""
+    listing = list_folder(root.resolve(), classes=classes, own=own)
+    place = hashlib.sha256(ascii((root.resolve(), wanted, memory_mb, skip_unreadable)).encode()).hexdigest()[:12]
+    cached = None if cache is None else cache / f"images-{place}-{file_states(listing.paths)}.npz"
     read: dict[str, Any] | None = None
     if cached is not None:
         with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(cached) as archive:
             read = dict(archive)
+            cached.touch()
     if read is None:
         read = _read_all(listing.paths, wanted, memory_mb, workers, skip_unreadable, progress)
         if cached is not None:
+            for outdated in cached.parent.glob(f"images-{place}-*.npz"):
+                outdated.unlink(missing_ok=True)
             with suppress(ParingError), replacing(cached) as stream:  # the cache only saves time
                 np.savez(stream, **read)
 
@@ -140,4 +138,5 @@ def read_folder(
         str(read["digest"]),
         torch.from_numpy(read["images"]) if len(read["images"]) else read_one,
         listing.notes,
+        read["marks"],
     )

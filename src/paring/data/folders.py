@@ -1,16 +1,22 @@
 """Finding the splits, classes and images of a folder."""
 
+import hashlib
 import os
+import re
 import unicodedata
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from paring.data.decoding import SUFFIXES
 from paring.errors import ParingError, name_some
+from paring.files import read_text
 
 _SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val",
            "test": "test", "testing": "test"}  # fmt: skip
+_LOOSE_SPLITS = {**_SPLITS, "dev": "val", "eval": "val"}
 _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__", "$recycle.bin")
 
 
@@ -30,9 +36,21 @@ def _name(entry: os.DirEntry[str]) -> str:
 def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as found:
-            return sorted((e for e in found if e.name[0] != "." and e.name.lower() not in _CLUTTER), key=_name)
+            entries = sorted((e for e in found if e.name[0] != "." and e.name.lower() not in _CLUTTER), key=_name)
     except OSError as error:
         raise ParingError(f"cannot list {folder}: {error.strerror}") from error
+    for entry in entries:  # a link to an image is left to the check that names every unreadable file
+        if entry.is_symlink() and not _is_image(entry.name) and not os.path.exists(entry.path):
+            raise ParingError(f"{entry.path} is a link to {os.readlink(entry.path)}, which does not exist")
+    return entries
+
+
+def _subfolders(folder: str | Path) -> list[os.DirEntry[str]]:
+    return [entry for entry in _entries(folder) if entry.is_dir()]
+
+
+def _inner_names(folder: str | Path) -> set[str]:
+    return {_name(entry).casefold() for entry in _subfolders(folder)}
 
 
 def _files(folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
@@ -45,14 +63,48 @@ def _is_image(path: str) -> bool:
     return path.lower().endswith(SUFFIXES)
 
 
-def _split_folders(root: Path, notes: list[str]) -> dict[str, str]:
-    folders = [entry for entry in _entries(root) if entry.is_dir()]
+def _holds_results(folder: Path, own: Collection[Path]) -> bool:
+    """Whether Paring writes, or has written, its runs or its cache here, as under `data.root=.`."""
+    records = (path for pattern in ("", "*/", "*/*/") for path in folder.glob(f"{pattern}run.json"))
+    return any(path.is_relative_to(folder) for path in own) or (
+        not any(_is_image(entry.name) for entry in _entries(folder)) and any(records)
+    )
+
+
+def _unwrapped(folder: str) -> str:
+    """Archives often unpack to `training_set/training_set/`."""
+    inner = _subfolders(folder)
+    return (
+        inner[0].path
+        if len(inner) == 1 and inner[0].name == Path(folder).name and _subfolders(inner[0].path)
+        else folder
+    )
+
+
+def _split_named_within(name: str) -> str | None:
+    """As in training_set, TestImages, seg_train and val2017."""
+    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    found = {_LOOSE_SPLITS.get(re.sub(r"(set|data)$", "", word)) for word in words} - {None}
+    return found.pop() if len(found) == 1 else None
+
+
+def _split_folders(root: Path, folders: list[os.DirEntry[str]], notes: list[str]) -> dict[str, str]:
+    named = {_unwrapped(entry.path): _SPLITS.get(entry.name.lower()) for entry in folders}
+    loose = {path: _split_named_within(Path(path).name) for path, split in named.items() if split is None}
+    # Such a name may be a class's, like test_tube, so it counts only beside a training folder with its classes.
+    for train in [path for path, split in (named | loose).items() if split == "train"]:
+        alike = [p for p in named if p != train and (named | loose)[p] and _inner_names(p) & _inner_names(train)]
+        if len(_inner_names(train)) > 1 and alike:
+            free = {
+                path: loose[path] for path in (train, *alike) if path in loose and loose[path] not in named.values()
+            }
+            named |= free
+            break
     splits: dict[str, str] = {}
-    for entry in folders:
-        if (split := _SPLITS.get(entry.name.lower())) and splits.setdefault(split, entry.path) != entry.path:
-            raise ParingError(f"{splits[split]} and {entry.path} are both the {split} split; keep one")
-    nested = any(entry.is_dir() for path in splits.values() for entry in _entries(path))
-    if not nested:  # so `train` beside `bus` and `car` is a class
+    for path, split in named.items():
+        if split and splits.setdefault(split, path) != path:
+            raise ParingError(f"{splits[split]} and {path} are both the {split} split; keep one")
+    if not any(map(_subfolders, splits.values())):  # so `train` beside `bus` and `car` is a class
         if len(splits) > 1:
             raise ParingError(f"the splits of {root} need one folder for each class, such as train/cat/")
         if len(folders) == 1:
@@ -60,37 +112,100 @@ def _split_folders(root: Path, notes: list[str]) -> dict[str, str]:
         return {"train": str(root)}
     if "train" not in splits:
         raise ParingError(f"{root} has {name_some([Path(p).name for p in splits.values()])} but no train folder")
-    if others := [entry.name for entry in folders if entry.path not in splits.values()]:
+    if others := [Path(path).name for path in named if path not in splits.values()]:
         notes.append(f"Folders that are no split were left out: {name_some(others)}.")
     return splits
 
 
-def list_folder(root: Path) -> Listing:
-    """Classes are the sorted names of all splits together, so a class missing from one shifts no label."""
+def _refuse_shared_subfolders(parent: str, classes: Sequence[os.DirEntry[str]]) -> None:
+    """Folders that all hold the same folders are far more often splits or sites than classes."""
+    inner = {entry.name: names for entry in classes if len(names := _inner_names(entry.path)) > 1}
+    shared = [name for name, count in Counter(n for names in inner.values() for n in names).items() if count > 1]
+    if len(shared) > 1 and 2 * len(inner) > len(classes):
+        raise ParingError(
+            f"the folders {name_some(inner, 3)} of {parent} each hold {name_some(sorted(shared), 3)}, so it is unclear "
+            "which are the classes. Name splits train, val and test, above the classes; point data.root at one "
+            "folder; or list the outer folders in data.classes if they are the classes."
+        )
+
+
+def _annotated(folder: str, split: str) -> dict[str, list[str]]:
+    """Tiny-ImageNet's `val`: one folder of images, and a text file whose lines start with an image and its class."""
+    table = next(e.path for e in _entries(folder) if e.name.lower().endswith("_annotations.txt"))
+    rows = [re.split(r"\s*[\t,;]\s*|\s+", line.strip()) for line in read_text(Path(table)).splitlines()]
+    classes: dict[str, str] = {}
+    for image, label in (row[:2] for row in rows if len(row) > 1):
+        if classes.setdefault(image.casefold(), label) != label:
+            raise ParingError(f"{table} gives {image} two classes")
+    found: dict[str, list[str]] = {}
+    for path in filter(_is_image, _files(folder)):
+        if (name := classes.get(Path(path).name.casefold())) is None:
+            raise ParingError(f"{table} has no line for {Path(path).name}, so the {split} split lacks a label")
+        found.setdefault(name, []).append(path)
+    return found
+
+
+def _by_class(entries: Iterable[os.DirEntry[str]], others: list[str]) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for entry in entries:
+        if entry.is_dir():
+            files = list(_files(entry.path))
+            found.setdefault(_name(entry), []).extend(filter(_is_image, files))
+            others += [path for path in files if not _is_image(path) and not path.endswith("_boxes.txt")]
+        elif _is_image(entry.path):
+            others.append(entry.path)
+    return found
+
+
+def _find_images(root: Path, own: Collection[Path], checked: bool, notes: list[str]) -> dict[str, dict[str, list[str]]]:
+    top = [entry for entry in _entries(root) if not (entry.is_dir() and _holds_results(Path(entry.path), own))]
+    folders, others = _split_folders(root, [entry for entry in top if entry.is_dir()], notes), list[str]()
+    found: dict[str, dict[str, list[str]]] = {}
+    for split, folder in sorted(folders.items(), key=lambda item: item[0] != "train"):
+        entries = top if folder == str(root) else _entries(folder)
+        inner = [entry for entry in entries if entry.is_dir()]
+        if not checked:
+            _refuse_shared_subfolders(folder, inner)
+        known = {name.casefold() for name in found.get("train", ())}
+        foreign = split != "train" and not known & _inner_names(folder)
+        tabled = foreign and any(entry.name.lower().endswith("_annotations.txt") for entry in entries)
+        images = _annotated(folder, split) if tabled else _by_class(entries, others)
+        if not any(images.values()):
+            raise ParingError(f"{folder} has no images in class folders, such as {Path(folder, 'cat', '1.jpg')}")
+        if foreign and split == "test" and not tabled and len(inner) == 1:
+            notes.append(f"{inner[0].path} is not one of the classes, so that split has no labels and was left out.")
+        elif foreign and not known & {name.casefold() for name in images}:
+            raise ParingError(
+                f"{folder} shares no class with train: it has {name_some(images, 3)}, "
+                f"and train has {name_some(found['train'], 3)}"
+            )
+        else:
+            found[split] = images
+    if others:
+        notes.append(f"Files that are not images, or in no class, were left out: {name_some(others, 3)}.")
+    return found
+
+
+def list_folder(root: Path, *, classes: Sequence[str] | None = None, own: Collection[Path] = ()) -> Listing:
+    """Classes are the sorted names of all splits together, so a class missing from one shifts no label.
+
+    `classes` gives them another order. `own` are the folders that Paring writes to, which are no classes.
+    """
     if not root.is_dir():
         raise ParingError(f"data.root={root} is not a folder")
-    listing, others = Listing(), []
-    found: dict[tuple[str, str], list[str]] = {}
-    folders = _split_folders(root, listing.notes)
-    for split, folder in folders.items():
-        for entry in _entries(folder):
-            if entry.is_dir():
-                files = list(_files(entry.path))
-                found.setdefault((split, _name(entry)), []).extend(filter(_is_image, files))
-                others += [path for path in files if not _is_image(path)]
-            elif _is_image(entry.path):
-                others.append(entry.path)
-        if not any(paths for (part, _), paths in found.items() if part == split):
-            raise ParingError(f"{folder} has no images in class folders, such as {Path(folder, 'cat', '1.jpg')}")
-    if others:
-        listing.notes.append(f"Files that are not images, or in no class, were left out: {name_some(others, 3)}.")
+    listing = Listing()
+    splits = _find_images(root, [path.resolve() for path in own], classes is not None, listing.notes)
+    found = {(split, name): paths for split, images in splits.items() for name, paths in images.items()}
 
     # An empty class folder keeps its place, since a trained head counts it.
-    listing.classes = sorted({name for _, name in found})
+    present = sorted({name for _, name in found})
+    listing.classes = present if classes is None else [unicodedata.normalize("NFC", name) for name in classes]
+    if unlisted := sorted(set(present) - set(listing.classes)):
+        raise ParingError(f"data.classes lacks {name_some(unlisted)}, which {root} has")
     if len(listing.classes) < 2:
         raise ParingError(f"{root} has one class only: {listing.classes[0]}")
-    trained = {name.casefold(): name for split, name in found if split == "train"}
-    untrained = [name for name in listing.classes if not found.get(("train", name))]
+    trained = {name.casefold(): name for name in splits["train"]}
+    untrained = [name for name in present if not found.get(("train", name))]
     for name in untrained:
         if trained.get(name.casefold(), name) != name and ("train", name) not in found:
             raise ParingError(f"the class {name!r} is spelled {trained[name.casefold()]!r} in train; rename one")
@@ -102,3 +217,14 @@ def list_folder(root: Path) -> Listing:
         listing.labels += [labels[name]] * len(found[split, name])
         listing.splits += [split] * len(found[split, name])
     return listing
+
+
+def file_states(paths: Iterable[str]) -> str:
+    """A digest that changes with any file's place, size or times."""
+    digest = hashlib.sha256()
+    for path in paths:
+        digest.update(ascii(path).encode())
+        with suppress(OSError):
+            status = os.stat(path)
+            digest.update(repr((status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
+    return digest.hexdigest()[:20]

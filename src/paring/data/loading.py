@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +46,12 @@ class Data(ABC):
     fingerprint: str
     """Changes with the images, labels, splits or preprocessing, and not with where they are stored."""
     notes: list[str]
+    class_counts: dict[str, list[int]]
+    """For each split, the number of samples of each class."""
+
+    def is_as_recorded(self, fingerprint: str, settings: Mapping[str, Any]) -> bool:
+        """Whether a run that stored this fingerprint, and these data settings, had the same data."""
+        return fingerprint == self.fingerprint
 
     @abstractmethod
     def batch_count(self, split: str, world: int = 1) -> int:
@@ -100,6 +106,12 @@ class ImageData(Data):
         for tensor in (collection.labels, *(collection.splits[name] for name in ("train", "val", "test"))):
             digest.update(tensor.numpy().tobytes() + b"|")
         self.fingerprint = digest.hexdigest()[:20]
+        self.class_counts = {
+            name: collection.labels[collection.splits[name]].bincount(minlength=len(self.classes)).tolist()
+            for name in ("train", "val", "test")
+        }
+        if pad is not None and pad > max(*self.shape[1:], 64):
+            raise ParingError(f"data.pad={pad} is wider than the images, so most crops would be blank")
 
     def batch_count(self, split: str, world: int = 1) -> int:
         count, step = len(self.collection.splits[split]), self.batch_size * world

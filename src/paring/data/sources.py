@@ -7,9 +7,11 @@ from typing import TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from paring.data.preprocessing import Pixels, Preprocessing
+from paring.data.repeats import repeat_notes
 from paring.errors import ParingError
 from paring.seeding import generator_for
 
@@ -45,6 +47,8 @@ class Collection:
     images: Tensor | Callable[[int], Pixels]
     """uint8 [N, H, W, C], or a function that reads one of them."""
     notes: list[str] = field(default_factory=list)
+    marks: NDArray[np.int64] | None = None
+    """Equal for equal images."""
 
     def load(self, indices: Tensor) -> Tensor:
         if isinstance(self.images, Tensor):
@@ -80,3 +84,5 @@ class Collection:
         self.splits["val"] = validation[torch.randperm(len(validation), generator=generator_for(seed, "order"))]
         if len(self.splits["train"]) < 2:
             raise ParingError("training needs at least two images")
+        if self.marks is not None:
+            self.notes += repeat_notes({name: self.marks[indices.numpy()] for name, indices in self.splits.items()})

@@ -11,7 +11,8 @@ _ALONG_A_CURVE = ("prune.sparsity", "prune.n", "prune.macs", "prune.threshold", 
                   "prune.acc_loss_threshold", "quant.weight_bits", "quant.size_budget")  # fmt: skip
 _METHODS = ("prune", "quant")
 _NO_PART = ("seed", "logger", "resume", "threads", "cache_dir", "checkpoint.every", "export.latency", "data.workers",
-            "data.memory_mb", "trainer.enable_progress_bar", "trainer.log_every_n_steps")  # fmt: skip
+            "data.memory_mb", "cache_mb", "accept_changes", "trainer.enable_progress_bar",
+            "trainer.log_every_n_steps")  # fmt: skip
 _MEANS = ("accuracy", "dense_accuracy", "sparsity", "bytes", "zipped_bytes", "latency_ms", "macs")
 
 
@@ -24,6 +25,7 @@ def _settings(run: Run) -> dict[str, str]:
             flat[section if key == "kind" else f"{section}.{key}"] = (
                 value if isinstance(value, str) else json.dumps(value)
             )
+    flat |= {f"identity.{part}": digest[-6:] for part, digest in run.summary.get("identity", {}).items()}
     return {key: value for key, value in flat.items() if not key.startswith(_NO_PART)}
 
 
@@ -55,6 +57,10 @@ def aggregate(runs: Sequence[Run]) -> list[dict[str, Any]]:
     # A key that differs only because the options differ in their defaults says nothing new.
     varied = {key for (key, _), seen in by_option.items() if len(seen) > 1}
     varied |= {key for key in _ALONG_A_CURVE if len(values.get(key, ())) > 1}
+    # Code, data and files are named only where nothing else tells two recipes apart.
+    visible = {json.dumps({k: v for k, v in s.items() if not k.startswith("identity.")}) for _, s in finished}
+    if len(visible) == len({json.dumps(settings) for _, settings in finished}):
+        varied = {key for key in varied if not key.startswith("identity.")}
     varied.add("quant.size_budget")  # which turns `weight_bits` into a ceiling
     keys = [*varied.union(_METHODS)]
 

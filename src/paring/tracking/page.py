@@ -113,6 +113,10 @@ def _write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
     write_text(path, stream.getvalue())
 
 
+def scan_table_beside(table: Path) -> Path:
+    return table.with_name("sensitivity.csv" if table.stem == "results" else f"{table.stem}-sensitivity.csv")
+
+
 def write_report(runs: Sequence[Run], path: Path, table: Path, failures: Mapping[str, str] | None = None) -> None:
     """Write the page to `path` and the runs' figures to `table`. Scans go to `sensitivity.csv` beside it."""
     finished, page = [run for run in runs if run.summary is not None], _Page()
@@ -131,10 +135,7 @@ def write_report(runs: Sequence[Run], path: Path, table: Path, failures: Mapping
     if len(detailed) < len(runs):
         page.parts.append("<p>Each run's own charts are in the report in its folder.</p>")
     if points := [{"run": run.name, **row} for run in runs for scan in run.scans for row in scan_rows(scan)]:
-        _write_csv(
-            table.with_name("sensitivity.csv" if table.stem == "results" else f"{table.stem}-sensitivity.csv"),
-            points,
-        )
+        _write_csv(scan_table_beside(table), points)
 
     template = Template(resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
     content = template.substitute(
