@@ -19,7 +19,7 @@ import torch
 import torch.nn.functional as F
 from publishing import PAGE, publish
 from reference import Reference, add_arguments
-from timing import interleaved, milliseconds, ratio
+from timing import interleaved, milliseconds, ratio, verdict
 from torch import nn
 from torch.ao.pruning import WeightNormSparsifier
 from torch.nn.utils import prune
@@ -86,7 +86,7 @@ def masks(args: argparse.Namespace) -> Rows:
     times = interleaved({"peer": sparsifier.step, **work}, 3, warmup=0)
     for algo in work:
         peer = f"`WeightNormSparsifier` (1-D): {milliseconds(times['peer'])}"
-        faster = f"{ratio(times['peer'], times[algo]):.2f} times faster"
+        faster = verdict(ratio(times["peer"], times[algo]))
         yield f"2:4 masks for ResNet-50, `{algo}`", milliseconds(times[algo]), peer, faster
 
 
@@ -120,12 +120,12 @@ def exported(args: argparse.Namespace) -> Rows:
                 f"{ms:.1f} ms, {path.stat().st_size / 1e6:.2f} MB"
                 for ms, path in zip(times, (ours, theirs), strict=False)
             )
-            verdict = f"{times[1] / times[0]:.2f} times faster; {times[2] / times[0]:.2f} beside float"
+            result = f"{verdict(times[1] / times[0])}; {times[2] / times[0]:.2f} beside float"
             yield (
                 f"int8 ResNet-18, `weight_storage={storage}`",
                 mine,
                 f"`quantize_static`, {kind.name}: {peer}",
-                verdict,
+                result,
             )
 
 
@@ -155,7 +155,7 @@ def scan(args: argparse.Namespace) -> Rows:
     for name, compiler in compilers.items():
         same = sum(a == b for a, b in zip(results["plain"], results[compiler], strict=True))
         rounds = sorted(a / b for a, b in zip(times["plain"], times[name], strict=True))
-        faster = f"{ratio(times['plain'], times[name]):.2f} times faster ({rounds[0]:.2f} to {rounds[-1]:.2f})"
+        faster = f"{verdict(ratio(times['plain'], times[name]))} ({rounds[0]:.2f} to {rounds[-1]:.2f})"
         peer = f"prune, evaluate, restore: {milliseconds(times['plain'])}"
         yield name, milliseconds(times[name]), peer, f"{faster}; {same} of {len(results[compiler])} counts equal"
 
@@ -166,7 +166,7 @@ def start_up(args: argparse.Namespace) -> Rows:
     work = {name: partial(run, [sys.executable, "-m", "paring", "train", word]) for name, word in words.items()}
     times = interleaved({**work, "torch": partial(run, [sys.executable, "-c", "import torch"])}, 3, warmup=1)
     for name in work:
-        faster = f"{ratio(times['torch'], times[name]):.2f} times faster"
+        faster = verdict(ratio(times["torch"], times[name]))
         yield name, milliseconds(times[name]), f"`import torch`: {milliseconds(times['torch'])}", faster
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
-from timing import interleaved, milliseconds, peak_megabytes, ratio
+from timing import interleaved, milliseconds, peak_megabytes, ratio, verdict
 from torch import Tensor, nn
 from torchvision.models import mobilenet_v2
 
@@ -74,7 +74,7 @@ def rows(rounds: int) -> Iterator[tuple[str, str, str, str]]:
         bar = f"{best}: {milliseconds(times[best])}, {peak_megabytes(peers[best]):.0f} MB"
         for name, step in own.items():
             figure = f"{milliseconds(times[name])}, {peak_megabytes(step):.0f} MB"
-            yield f"{name}, {case}", figure, bar, f"{ratio(times[best], times[name]):.2f} times faster"
+            yield f"{name}, {case}", figure, bar, verdict(ratio(times[best], times[name]))
 
         pair = {
             "dense": step_of(model, images),

@@ -23,6 +23,10 @@ def ratio(slower: list[float], faster: list[float]) -> float:
     return statistics.median(a / b for a, b in zip(slower, faster, strict=True))
 
 
+def verdict(times_faster: float) -> str:
+    return f"{times_faster:.2f} times faster" if times_faster >= 1 else f"{1 / times_faster:.2f} times slower"
+
+
 def milliseconds(times: list[float]) -> str:
     return f"{1000 * statistics.median(times):,.1f} ms"
 

@@ -33,13 +33,14 @@ JOB = [
     "prune=asp",
     "quant=qat",
     "data=folder",
-    "data.image_size=32",
+    "data.image_size=64",
     "data.batch_size=24",
     "baseline.epochs=4",
     "baseline.lr=0.001",
     "trainer.max_epochs=1",
     "optim=sgd",
     "optim.lr=0.001",
+    "trainer.gradient_clip_val=1",  # a barely trained network can blow up in one step once its norms are frozen
     "calibration.samples=96",
     "logger=none",
 ]
@@ -49,13 +50,13 @@ def row(name: str, folder: Path) -> list[object]:
     summary = json.loads((folder / "summary.json").read_text())
     exported, layers, target = summary["exported"], summary["layers"], summary["config"]["model"].get("_target_")
     model = paring.load(folder, import_callable(target, "model")() if target else None)
-    images = torch.randn(32, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+    images = torch.randn(32, 3, 64, 64, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
         expected = model(images)
     error = (Session(folder / "model.onnx")(images) - expected).norm() / expected.norm()
     kinds = {"prune": "dense", "quant": "float input", "fold": "BN unfolded", "all": "untouched"}
     left = Counter(kinds[e["method"]] for e in summary["skipped"] if e["method"] in kinds and e["name"][0] != "(")
-    untraced = ["not traced"] * any(entry["name"][0] == "(" for entry in summary["skipped"])
+    untraced = ["not traced"] * any(entry["name"] == "(other activations)" for entry in summary["skipped"])
     return [
         f"`{name}`",
         f"{sum(layer['pattern'] is not None for layer in layers)} / {len(layers)}",

@@ -1,3 +1,4 @@
+import functools
 import os
 import shutil
 import tempfile
@@ -21,6 +22,17 @@ settings.load_profile("seeded")
 def seeded():
     torch.set_num_threads(1)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def one_operator_registry():
+    """torch builds it anew for each export, which is a third of a small one's time."""
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    build = functools.cache(ONNXRegistry.from_torchlib)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(build))
+        yield
 
 
 @pytest.fixture

@@ -146,3 +146,9 @@ def wandb_table(run, key):
     path = next(row[f"{key}.path"] for row in wandb_history(run) if f"{key}.path" in row)
     table = read_json(run["path"] / "files" / path)
     return [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
+
+
+def assert_parity(actual, expected):
+    """Every output is close, and most are equal. In the others, a tie has been rounded the other way."""
+    errors = (actual - expected.detach()).abs().flatten(1).amax(1) / expected.detach().std()
+    assert errors.max() < 0.05 and (errors < 2e-3).float().mean() >= 0.7, errors.sort().values

@@ -21,7 +21,7 @@ FILES = Path(__file__).parent / "fixtures" / "format1"
 def test_the_checkpoint_gives_the_outputs_that_it_gave():
     stored = load_file(FILES / "outputs.safetensors")
     difference = (paring.load(FILES / "last.ckpt", Residual())(stored["inputs"]) - stored["outputs"]).abs().amax(1)
-    assert difference.median() < 1e-4 and difference.max() < 0.1  # another processor may round a tie otherwise
+    assert (difference > 1e-4).sum() <= 2 and difference.max() < 0.1  # another processor may round a tie otherwise
 
 
 def test_the_checkpoint_resumes(tmp_path, images):

@@ -94,13 +94,13 @@ class Classification(LightningModule):
         images, labels = batch
         with lone_sample(self.model, images):
             logits = self._train_forward(images if self.extra_loss is None else images.clone())  # it may write to them
-        loss = F.cross_entropy(logits, labels, label_smoothing=self.optimization.label_smoothing)
+        loss = own = F.cross_entropy(logits, labels, label_smoothing=self.optimization.label_smoothing)
         if self.extra_loss is not None:
             loss = self.extra_loss(loss, logits, images)
         if not loss.isfinite():
             raise self._diverged("loss", loss)
         accuracy = (logits.argmax(1) == labels).float().mean()
-        return {"loss": loss, "measures": torch.stack([loss.detach().float(), accuracy])}
+        return {"loss": loss, "measures": torch.stack([loss.detach().float(), accuracy, own.detach().float()])}
 
     def _diverged(self, name: str, loss: Tensor) -> HopelessError:
         return HopelessError(

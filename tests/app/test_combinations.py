@@ -5,14 +5,27 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from effects import traced, without_effect
 from networks import Residual
-from running import TARGET, assert_same_run, checkpoint_of, fullest_group, onnx_weights, signal_at, train
+from running import (
+    TARGET,
+    assert_parity,
+    assert_same_run,
+    checkpoint_of,
+    fullest_group,
+    onnx_weights,
+    signal_at,
+    train,
+    until_export,
+)
 
 import paring
 from paring.app import training
 from paring.app.cli import main
 from paring.app.defaults import CONF
 from paring.export.runtime import Session
+
+GROUPS = ("prune", "quant", "fold", "ema", "distill", "bn")
 
 
 def options(*groups):
@@ -46,35 +59,28 @@ def check_promises(folder, summary):
     x = torch.randn(50, 3, 8, 8)
     with torch.no_grad():
         expected = paring.load(folder, Residual())(x)
-    assert ((Session(folder / "model.onnx")(x) - expected).abs().amax(1) / expected.std()).median() < 0.01
-    assert summary["exported"]["agreement"] == 1
-
-
-class Trained(BaseException):
-    pass
+    assert_parity(Session(folder / "model.onnx")(x), expected)
+    assert summary["exported"]["agreement"] == 1 and summary["exported"]["accuracy"] > 0.95
 
 
 def check_combination(tmp_path, monkeypatch, overrides, stop=10):
     overrides = [*overrides, "trainer.max_epochs=2"]
     if "prune=gradual" in overrides:
         overrides.append("prune.mini_batch_pruning_frequency=2")
-    check_promises(tmp_path / "whole", train(tmp_path / "whole", *overrides))
-
-    def stop_before_export(*_):
-        raise Trained
+    with traced() as run:
+        check_promises(tmp_path / "whole", train(tmp_path / "whole", *overrides))
+    assert not without_effect(run, GROUPS)
 
     build = training.build_methods
     monkeypatch.setattr(training, "build_methods", lambda *args: build(*args)[::-1])
-    monkeypatch.setattr(training, "export_and_measure", stop_before_export)
     with signal_at(stop):
         assert main(["train", *overrides, f"hydra.run.dir={tmp_path / 'parts'}"]) == 143
     assert checkpoint_of(tmp_path / "parts")["global_step"] == stop
-    with pytest.raises(Trained):
-        main(["train", f"resume={tmp_path / 'parts'}", TARGET])
+    until_export(f"resume={tmp_path / 'parts'}", TARGET)
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
 
 
-PAIRS = covering_every_pair(options("prune", "quant", "fold", "ema", "distill", "bn"))
+PAIRS = covering_every_pair(options(*GROUPS))
 
 
 @pytest.mark.parametrize("choice", PAIRS, ids=" ".join)
@@ -103,3 +109,21 @@ def test_all(tmp_path, monkeypatch, tiny, choice):
 )
 def test_optimizers_accumulation_and_precision(tmp_path, monkeypatch, tiny, choice, stop):
     check_combination(tmp_path, monkeypatch, [*tiny, *choice.split()], stop)
+
+
+@pytest.mark.parametrize("option", [o for group in options(*GROUPS) for o in group if not o.endswith("=none")])
+def test_an_option_that_is_switched_off_fails_its_check(tmp_path, monkeypatch, tiny, option):
+    group, build = option.partition("=")[0], training.build_methods
+    monkeypatch.setattr(
+        training, "build_methods", lambda config, *rest: build({**config, group: {"kind": "none"}}, *rest)
+    )
+    with traced() as run:
+        until_export(*tiny, "prune=magnitude", "quant=qat", option, "trainer.max_epochs=1", f"hydra.run.dir={tmp_path}")
+    assert option in without_effect(run, [group])
+
+
+def test_a_distillation_term_of_zero_fails_its_check(tmp_path, monkeypatch, tiny):
+    monkeypatch.setattr("paring.callbacks.distillation.distillation_loss", lambda *_, **__: 0.0)
+    with traced() as run:
+        until_export(*tiny, "distill=kd", "trainer.max_epochs=1", f"hydra.run.dir={tmp_path}")
+    assert without_effect(run, ["distill"])

@@ -5,10 +5,11 @@ from pathlib import Path
 import networks
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 from networks import Residual, settled
-from running import fullest_group, onnx_weights
+from running import assert_parity, fullest_group, onnx_weights
 from safetensors.torch import load_file
 
 import paring
@@ -30,9 +31,14 @@ def exported(path, model, shape=(3, 8, 8), fold="fast", storage="portable", **op
     assert all(module.training for module in model.modules())
     with torch.no_grad():
         expected = model.eval()(unseen)
-    # A value on the edge between two levels may round either way, so a few samples may differ a little.
-    errors = (Session(path)(unseen) - expected).abs().amax(1) / expected.std(0).mean()
-    assert errors.median() < 0.02 and not broken_patterns(model, path)
+    actual = Session(path)(unseen)
+    if runtime_operators(path)["MatMulNBits"]:  # which rounds its float input to 8 bits, unless it is told not to
+        assert (actual - expected).abs().max() < 0.05 * expected.std()
+        options = onnxruntime.SessionOptions()
+        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+        actual = torch.tensor(onnxruntime.InferenceSession(path, options).run(None, {"input": unseen.numpy()})[0])
+    assert_parity(actual, expected)
+    assert not broken_patterns(model, path)
     return model
 
 

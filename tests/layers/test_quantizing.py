@@ -39,7 +39,8 @@ def test_each_layer_sees_inputs_and_weights_of_its_own_width(x):
 
         layer.operate = operate
     model(x)
-    assert seen.pop("stem.0") > (100, 0)
+    inputs, weights = seen.pop("stem.0")
+    assert 100 < inputs <= 256 and 7 < weights <= 255
     assert len(seen) == 4 and all(inputs <= 4 and weights <= 7 for inputs, weights in seen.values())
 
 

@@ -104,7 +104,9 @@ def _for_hydra(hydra: Hydra, override: str) -> str:
         raise ParingError(f"{override!r} is not an override; write KEY=VALUE, with no spaces around the =")
     if key.startswith("~"):
         return override
-    if options := [o for o in hydra.config_loader.get_group_options(name) if not o.startswith("_")]:
+    if "." not in name and (
+        options := [o for o in hydra.config_loader.get_group_options(name) if not o.startswith("_")]
+    ):
         for choice in value.split(",") if re.fullmatch(r"[\w,-]+", value) else ():
             if choice not in options:
                 raise ParingError(not_among(f"{name}={choice} is not an option", choice, options))

@@ -1,5 +1,6 @@
 """Where the shipped configs are, and the default values that they hold."""
 
+import copy
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,8 @@ def _file(name: str) -> dict[str, Any]:
 
 def defaults_of(name: str) -> dict[str, Any]:
     """The resolved values of one shipped file, such as `config` or `prune/asp`."""
+    if "/" in name and "${" not in repr(_file(name)):
+        return copy.deepcopy(_file(name))
     top = {key: value for key, value in _file("config").items() if key != "hydra"}
     resolved: Any = OmegaConf.to_container(
         OmegaConf.create({**top, "option": _file(name) if "/" in name else {}}), resolve=True

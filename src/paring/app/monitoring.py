@@ -37,9 +37,10 @@ class Monitor(Callback):
         if (step := trainer.global_step) > self.step:
             self.step = step
             if step % self.every == 0 or step in (1, self.total):
-                loss, accuracy = trainer.strategy.reduce(outputs["measures"], reduce_op="mean").tolist()
+                loss, accuracy, task_loss = trainer.strategy.reduce(outputs["measures"], reduce_op="mean").tolist()
                 values = {
                     "loss": loss,
+                    "task_loss": task_loss,
                     "accuracy": accuracy,
                     "sparsity": masked_share(pl_module),
                     "lr": self.rate,
