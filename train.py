@@ -2,7 +2,7 @@
 
 import sys
 
-from paring.app.cli import main
+from paring.cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main(["train", *sys.argv[1:]]))

@@ -14,11 +14,11 @@ from reference import Reference, add_arguments
 from torch import nn
 
 import paring
-from paring.app.process import prepare_process, quiet_libraries
 from paring.callbacks.base import CompressionCallback, begin, finish
 from paring.callbacks.context import Context
 from paring.export.runtime import Session
-from paring.export.verifying import predictions
+from paring.export.verification import predictions
+from paring.runs.process import prepare_process, quiet_libraries
 
 BLOCKS = {"exclude": ["@first", "@last"]}
 

@@ -17,11 +17,11 @@ from peers import PEERS
 from publishing import PAGE, publish
 from reference import Reference, add_arguments
 
-from paring.app.fitting import fit
-from paring.app.process import prepare_process, quiet_libraries
-from paring.export.verifying import predictions
+from paring.export.verification import predictions
 from paring.files import write_json
-from paring.task import Classification, Optimization
+from paring.pipeline.module import Classification, Optimization
+from paring.pipeline.trainer import fit
+from paring.runs.process import prepare_process, quiet_libraries
 
 
 def run_preset(overrides: list[str], folder: Path) -> dict:

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from torch import nn
 
-from paring.app.assembling import load_data, model_from_file
-from paring.app.composing import Request, config_for
-from paring.app.terminal import Bars
-from paring.data.loading import Batch, first_samples
+from paring.cli.composition import Request, config_for
+from paring.data.batches import Batch, first_samples
+from paring.pipeline.assembly import load_data, model_from_file
+from paring.runs.terminal import Bars
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -16,8 +16,8 @@ import numpy as np
 from PIL import Image
 from publishing import PAGE, publish
 
-from paring.data.folder_reading import read_folder
-from paring.data.loading import ImageData
+from paring.data.batches import ImageData
+from paring.data.folder_images import read_folder
 from paring.data.preprocessing import Preprocessing
 
 

@@ -26,12 +26,12 @@ from torch.nn.utils import prune
 from torchvision.models import resnet18, resnet50
 
 import paring
-from paring.app import training
-from paring.app.cli import main as command
-from paring.app.process import prepare_process, quiet_libraries
+from paring.analysis.kernels import winograd
+from paring.cli.main import main as command
 from paring.export.runtime import latencies_ms
-from paring.layers import winograd
 from paring.layers.checkpoints import read_checkpoint
+from paring.pipeline import stages
+from paring.runs.process import prepare_process, quiet_libraries
 
 Rows = Iterator[tuple[str, str, str, str]]
 
@@ -47,7 +47,7 @@ def epoch(args: argparse.Namespace) -> Rows:
     optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=1e-4, nesterov=True, foreach=True)
     ready, bare = list(reference.data.calibration(0, 128 * 64)), []
 
-    class TakingTurns(training.Monitor):
+    class TakingTurns(stages.Monitor):
         state_key = "Monitor"
 
         def on_train_batch_end(self, *arguments: object) -> None:
@@ -59,13 +59,13 @@ def epoch(args: argparse.Namespace) -> Rows:
             bare.append(time.perf_counter() - began)
             self.restart_clock()
 
-    training.Monitor, original = TakingTurns, training.Monitor
+    stages.Monitor, original = TakingTurns, stages.Monitor
     with tempfile.TemporaryDirectory() as folder:
         limits = ["trainer.max_epochs=1", f"trainer.max_steps={args.steps}", "optim=sgd", "logger.mode=offline"]
         if command(["train", *reference.overrides, *limits, f"hydra.run.dir={folder}"]):
             raise SystemExit(1)
         seconds = read_checkpoint(Path(folder, "checkpoints", "last.ckpt"))["callbacks"]["Monitor"]["seconds"]
-    training.Monitor = original
+    stages.Monitor = original
     work = f"{len(bare)} steps through `train.py`, W&B on"
     yield work, f"{seconds:.1f} s", f"bare loop: {sum(bare):.1f} s", f"{seconds / sum(bare):.3f} times the cost"
 

@@ -13,9 +13,9 @@ import torch
 from publishing import PAGE, publish
 
 import paring
-from paring.app.cli import main as command
+from paring.cli.main import main as command
 from paring.export.runtime import Session
-from paring.models.building import import_callable
+from paring.targets import import_callable
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from samples import write_class_folder

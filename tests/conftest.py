@@ -38,7 +38,7 @@ def one_operator_registry():
 @pytest.fixture
 def compiler():
     """The Winograd kernel is built anew in this test, and after it."""
-    from paring.layers.winograd import _kernel
+    from paring.analysis.kernels.winograd import _kernel
 
     if shutil.which("cc") is None and not os.environ.get("CI"):
         pytest.skip("needs a C compiler")
@@ -61,9 +61,9 @@ def tiny(images, tmp_path_factory):
     """Overrides for a small residual network with a baseline that is trained already. An epoch is 7 steps."""
     from running import config_of
 
-    from paring.app.assembling import load_data
-    from paring.app.baseline import dense_baseline
-    from paring.app.terminal import Bars
+    from paring.pipeline.assembly import load_data
+    from paring.pipeline.baseline import dense_baseline
+    from paring.runs.terminal import Bars
 
     overrides = [
         "model=custom",

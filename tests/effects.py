@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from paring.app import training
 from paring.layers.checkpoints import write_checkpoint
+from paring.pipeline import stages
 
 
 @dataclass
@@ -46,7 +46,7 @@ def traced():
         trace.first = trace.first or trace.last
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(training, "write_checkpoint", write)
+        patch.setattr(stages, "write_checkpoint", write)
         yield trace
 
 

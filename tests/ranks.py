@@ -7,8 +7,8 @@ from lightning.pytorch.strategies import DDPStrategy
 from networks import Residual
 
 import paring
-from paring.app.fitting import _OwnProcesses
-from paring.task import Classification, Optimization
+from paring.pipeline.module import Classification, Optimization
+from paring.pipeline.trainer import _OwnProcesses
 
 
 def fit_on_rank(rank, folder):

@@ -16,10 +16,10 @@ import pytest
 import torch
 from onnx import numpy_helper
 
-from paring.app import training
-from paring.app.cli import main
-from paring.app.composing import Request, config_for
-from paring.app.monitoring import Monitor
+from paring.cli.composition import Request, config_for
+from paring.cli.main import main
+from paring.pipeline import stages
+from paring.pipeline.monitor import Monitor
 
 REPOSITORY = Path(__file__).parents[1]
 TARGET = "model._target_=networks.Residual"
@@ -49,7 +49,7 @@ def until_export(*overrides):
         raise _Trained
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(_Trained):
-        patch.setattr(training, "export_and_measure", stop)
+        patch.setattr(stages, "export_and_measure", stop)
         main(["train", *overrides])
 
 

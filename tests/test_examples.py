@@ -5,7 +5,7 @@ import torch
 from running import REPOSITORY, fullest_group, onnx_weights
 
 import paring
-from paring.app.cli import main
+from paring.cli.main import main
 from paring.export.runtime import Session
 
 

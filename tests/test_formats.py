@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 
 import paring
 from paring.analysis import budgets
-from paring.analysis.tables import read_table
-from paring.app.cli import main
+from paring.cli.main import main
+from paring.scan_files import read_table
 
 FILES = Path(__file__).parent / "fixtures" / "format1"
 

@@ -13,7 +13,7 @@ from running import checkpoint_of, config_of, read_json, train, until_export
 from safetensors.torch import load_file
 
 import paring
-from paring.app.cli import main
+from paring.cli.main import main
 from paring.export.runtime import Session
 
 FILES = Path(__file__).parent / "fixtures" / "bb41b63"

@@ -1,5 +1,5 @@
 import sys
 
-from paring.app.cli import main
+from paring.cli.main import main
 
 sys.exit(main())

@@ -11,12 +11,13 @@ from torch import nn
 from torch.nn.utils import prune
 
 import paring
-from paring.analysis import budgets, scanning
+from paring.analysis import budgets, scanner
+from paring.analysis.kernels import winograd
 from paring.analysis.probes import Probe, multiples_below_one
-from paring.analysis.tables import read_table, require_match
-from paring.layers import winograd
-from paring.layers.stepping import Cursor
+from paring.analysis.tables import require_match
+from paring.graph.cursor import Cursor
 from paring.models.cifar_resnet import resnet20
+from paring.scan_files import read_table
 
 
 def sample(model):
@@ -27,7 +28,7 @@ def sample(model):
 @pytest.fixture(autouse=True)
 def batches_of_13(monkeypatch):
     """The last holds one image."""
-    monkeypatch.setattr(scanning, "_VALUES_PER_BATCH", 13 * 3 * 8 * 8)
+    monkeypatch.setattr(scanner, "_VALUES_PER_BATCH", 13 * 3 * 8 * 8)
 
 
 @torch.no_grad()
@@ -70,7 +71,7 @@ def test_the_scan_uses_the_kernel_if_it_builds_and_is_the_same_if_not(compiler, 
     with torch.inference_mode():
         assert_scan_equals_prune_evaluate_restore(model)
     assert sizes == ({13, 1} if tiled else set())
-    assert paring.Scanner(model, sample(model)).mapper is scanning.across_threads
+    assert paring.Scanner(model, sample(model)).mapper is scanner.across_threads
 
 
 class Viewing(nn.Module):
@@ -85,7 +86,7 @@ class Viewing(nn.Module):
 
 def test_a_model_that_views_its_maps_gets_the_fast_path_too():
     assert_scan_equals_prune_evaluate_restore(model := Viewing())
-    assert paring.Scanner(model, sample(model)).mapper is scanning.across_threads
+    assert paring.Scanner(model, sample(model)).mapper is scanner.across_threads
 
 
 class Unusual(nn.Module):

@@ -20,10 +20,10 @@ from running import (
 )
 
 import paring
-from paring.app import training
-from paring.app.cli import main
-from paring.app.defaults import CONF
+from paring.cli.main import main
+from paring.config.defaults import CONF
 from paring.export.runtime import Session
+from paring.pipeline import stages
 
 GROUPS = ("prune", "quant", "fold", "ema", "distill", "bn")
 
@@ -71,8 +71,8 @@ def check_combination(tmp_path, monkeypatch, overrides, stop=10):
         check_promises(tmp_path / "whole", train(tmp_path / "whole", *overrides))
     assert not without_effect(run, GROUPS)
 
-    build = training.build_methods
-    monkeypatch.setattr(training, "build_methods", lambda *args: build(*args)[::-1])
+    build = stages.build_methods
+    monkeypatch.setattr(stages, "build_methods", lambda *args: build(*args)[::-1])
     with signal_at(stop):
         assert main(["train", *overrides, f"hydra.run.dir={tmp_path / 'parts'}"]) == 143
     assert checkpoint_of(tmp_path / "parts")["global_step"] == stop
@@ -113,9 +113,9 @@ def test_optimizers_accumulation_and_precision(tmp_path, monkeypatch, tiny, choi
 
 @pytest.mark.parametrize("option", [o for group in options(*GROUPS) for o in group if not o.endswith("=none")])
 def test_an_option_that_is_switched_off_fails_its_check(tmp_path, monkeypatch, tiny, option):
-    group, build = option.partition("=")[0], training.build_methods
+    group, build = option.partition("=")[0], stages.build_methods
     monkeypatch.setattr(
-        training, "build_methods", lambda config, *rest: build({**config, group: {"kind": "none"}}, *rest)
+        stages, "build_methods", lambda config, *rest: build({**config, group: {"kind": "none"}}, *rest)
     )
     with traced() as run:
         until_export(*tiny, "prune=magnitude", "quant=qat", option, "trainer.max_epochs=1", f"hydra.run.dir={tmp_path}")
@@ -123,7 +123,7 @@ def test_an_option_that_is_switched_off_fails_its_check(tmp_path, monkeypatch, t
 
 
 def test_a_distillation_term_of_zero_fails_its_check(tmp_path, monkeypatch, tiny):
-    monkeypatch.setattr("paring.callbacks.distillation.distillation_loss", lambda *_, **__: 0.0)
+    monkeypatch.setattr("paring.methods.kd.callback.distillation_loss", lambda *_, **__: 0.0)
     with traced() as run:
         until_export(*tiny, "distill=kd", "trainer.max_epochs=1", f"hydra.run.dir={tmp_path}")
     assert without_effect(run, ["distill"])

@@ -7,12 +7,12 @@ import pytest
 import yaml
 from running import config_of
 
-from paring.app import schema
-from paring.app.cli import main
-from paring.app.composing import job_folder_name
-from paring.app.defaults import CONF, ROOT
-from paring.app.methods import build_methods
-from paring.app.redaction import redact
+from paring.cli.composition import job_folder_name
+from paring.cli.main import main
+from paring.config import schema
+from paring.config.defaults import CONF, ROOT
+from paring.pipeline.methods import build_methods
+from paring.runs.redaction import redact
 
 RELEASED = Path(__file__).parents[1] / "fixtures" / "format1"
 
@@ -60,7 +60,7 @@ def test_a_mistake_stops_before_any_work_and_names_the_key(tmp_path, capsys, ove
 
 
 def test_help_and_mistakes_load_no_heavy_library():
-    script = "import sys; from paring.app.cli import main; main(['train', 'seed=x'])"
+    script = "import sys; from paring.cli.main import main; main(['train', 'seed=x'])"
     script += "; print({'torch', 'wandb'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"
 

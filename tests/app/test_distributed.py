@@ -2,7 +2,7 @@ import torch
 from ranks import fit_on_rank
 from running import TARGET, assert_same_run, read_json, signal_at, train, wandb_runs
 
-from paring.app.cli import main
+from paring.cli.main import main
 
 JOB = [
     "prune=srste",

@@ -20,7 +20,7 @@ from running import (
     wandb_runs,
 )
 
-from paring.app.cli import main
+from paring.cli.main import main
 
 JOB = [
     "prune=gradual",

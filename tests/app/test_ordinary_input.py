@@ -10,8 +10,8 @@ from running import TARGET, read_json, train, until_export
 from safetensors.torch import save_file
 
 import paring
-from paring.analysis.accounting import clipped_shares
-from paring.app.cli import main
+from paring.analysis.accounts import clipped_shares
+from paring.cli.main import main
 
 RELEASED = Path(__file__).parents[1] / "fixtures" / "bb41b63" / "exact"
 SIGNALS = ["model=custom", "model._target_=networks.perceptron", "data=custom", "data._target_=samples.Labelled"]

@@ -27,8 +27,8 @@ from running import (
 from safetensors.torch import load_file
 
 import paring
-from paring.app import measuring
-from paring.app.cli import main
+from paring.cli.main import main
+from paring.pipeline import measurement
 
 MAIN = ["prune=asp", "quant=qat", "trainer.max_epochs=2"]
 
@@ -220,8 +220,8 @@ def test_a_saved_scan_drives_a_plan_within_a_drop(tmp_path, tiny, capsys):
 
 
 def test_a_disagreeing_export_warns_loudly(tmp_path, tiny, monkeypatch, capsys):
-    export = measuring.export_onnx
-    monkeypatch.setattr(measuring, "export_onnx", lambda _, *args, **options: export(Residual(), *args, **options))
+    export = measurement.export_onnx
+    monkeypatch.setattr(measurement, "export_onnx", lambda _, *args, **options: export(Residual(), *args, **options))
     summary = train(tmp_path, *tiny, "prune=asp", "trainer.max_epochs=0", f"cache_dir={tmp_path / 'cache'}")
     message = capsys.readouterr().err
     assert "DISAGREES" in message and "PATTERN WAS NOT FOUND" in message and summary["exported"]["agreement"] < 0.9

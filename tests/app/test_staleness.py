@@ -7,12 +7,12 @@ import pytest
 from running import config_of, read_json, signal_at, train, until_export
 from samples import Labelled
 
-from paring.app.cli import main
-from paring.app.code_identity import code_of
-from paring.app.composing import job_folder_name
-from paring.app.records import differences
-from paring.app.redaction import redact
+from paring.cli.composition import job_folder_name
+from paring.cli.main import main
 from paring.data.custom import CustomData
+from paring.runs.code_identity import code_of
+from paring.runs.records import differences
+from paring.runs.redaction import redact
 from paring.tracking.curves import aggregate
 from paring.tracking.results import find_runs
 

@@ -18,7 +18,7 @@ from running import (
     wandb_table,
 )
 
-from paring.app.cli import main
+from paring.cli.main import main
 
 
 def keys_read(spec):
@@ -113,7 +113,7 @@ def test_a_preempted_submitit_job_is_requeued_and_resumes(tmp_path, tiny):
 
 
 def test_an_interrupted_scan_goes_on(tmp_path, tiny, monkeypatch):
-    from paring.analysis.scanning import Scanner
+    from paring.analysis.scanner import Scanner
 
     evaluate, calls = Scanner.evaluate, []
 

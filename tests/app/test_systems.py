@@ -10,7 +10,7 @@ import pytest
 import torch
 from running import REPOSITORY, finished, read_json, start, train, until_export
 
-from paring.app.process import cores
+from paring.runs.process import cores
 
 
 def test_under_slurm_the_allocation_counts_and_a_stray_checkpoint_does_not(tmp_path, tiny, monkeypatch, capsys):

@@ -11,7 +11,7 @@ from networks import Residual, settled
 from torch.utils.data import DataLoader, TensorDataset
 
 import paring
-from paring.analysis.accounting import masked_share
+from paring.analysis.accounts import masked_share
 from paring.layers.recipe import recipe_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

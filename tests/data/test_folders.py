@@ -12,11 +12,11 @@ from samples import write_class_folder
 from torchvision import transforms
 
 from paring import ParingError
-from paring.app.cache import trim_cache
-from paring.data.decoding import decode, image_size
-from paring.data.folder_reading import read_folder
-from paring.data.loading import ImageData, Shard
+from paring.data.batches import ImageData, Shard
+from paring.data.folder_images import read_folder
+from paring.data.images import decode, image_size
 from paring.data.preprocessing import Preprocessing
+from paring.runs.cache import trim_cache
 
 
 def data_of(root, seed=0, **options):

@@ -11,8 +11,8 @@ from torch import nn
 
 import paring
 from paring.export.runtime import Session
-from paring.layers.inputs import tensors_in
-from paring.layers.running import call
+from paring.graph.calls import call
+from paring.trees import tensors_in
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

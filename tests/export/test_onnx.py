@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 import paring
 from paring.export.runtime import Session, count_layers, runtime_operators
-from paring.export.verifying import broken_patterns
+from paring.export.verification import broken_patterns
 
 
 def exported(path, model, shape=(3, 8, 8), fold="fast", storage="portable", **options):

@@ -17,10 +17,11 @@ from torch.utils.checkpoint import checkpoint
 
 import paring
 from paring.export.runtime import Session, runtime_operators
-from paring.layers import calibration, patches, spool
-from paring.layers.layouts import faster_layout
+from paring.graph import spool
+from paring.graph.layouts import faster_layout
 from paring.models.cifar_resnet import resnet20
 from paring.progress import OccasionalLines
+from paring.solvers import calibration, patches
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 FIXED = {"weight_quantize_type": "fixed", "activation_quantize_type": "fixed"}

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from paring.layers import winograd
+from paring.analysis.kernels import winograd
 
 NARROWER = [["-mno-avx512f"], ["-mno-avx"]] if platform.machine() == "x86_64" else []
 

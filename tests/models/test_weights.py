@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from safetensors.torch import save_file, save_model
 
 from paring import ParingError
-from paring.models.building import build_model, expected_input
+from paring.models.builders import build_model, expected_input
 from paring.models.weights import load_weights, read_weights
 
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import pytest
 
-from paring.app.cli import main
+from paring.cli.main import main
 from paring.tracking import workspace
 from paring.tracking.curves import aggregate, pareto_front
 from paring.tracking.results import Run, level_label, wilson_interval

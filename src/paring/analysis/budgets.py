@@ -6,8 +6,8 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from paring.analysis.tables import Table, axis_of
 from paring.errors import ParingError, require_choice
+from paring.scan_files import Table, axis_of
 
 Plan = TypeVar("Plan")
 Curve = tuple[NDArray[np.float64], NDArray[np.float64]]

@@ -15,12 +15,12 @@ from torch import Tensor, nn
 
 from paring.callbacks.context import Context, context_from
 from paring.errors import ParingError, ParingWarning
+from paring.graph.inputs import Inputs
 from paring.layers.adoption import uncompiled
 from paring.layers.checkpoints import apply_recipe, require_same_structure, section_for
 from paring.layers.compressed import COMPRESSED_TYPES
 from paring.layers.masks import follow_stored_masks
 from paring.layers.recipe import Recipe, recipe_of
-from paring.layers.running import Inputs
 
 
 class Stage(IntEnum):

@@ -12,10 +12,11 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
 from paring.errors import ParingError, ParingWarning
-from paring.layers.inputs import Call, first_tensor, map_tensors, signature_of
-from paring.layers.running import Inputs, device_of, evaluating
-from paring.layers.spool import Spool
+from paring.graph.calls import device_of, evaluating
+from paring.graph.inputs import Inputs, signature_of
+from paring.graph.spool import Spool
 from paring.progress import OccasionalLines, Progress
+from paring.trees import Call, first_tensor, map_tensors
 
 
 def first_item(batch: Any) -> Inputs:

@@ -7,7 +7,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from paring.callbacks.base import CompressionCallback, Stage, total_steps
 from paring.errors import ParingError, require_choice
-from paring.layers.folding import fold_bn, folded_norms, freeze_bn, reestimate_bn
+from paring.layers.folds import fold_bn, folded_norms, freeze_bn, reestimate_bn
 from paring.layers.recipe import recipe_of
 
 _AUTO_FREEZE = 0.8  # of the training

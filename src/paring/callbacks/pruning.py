@@ -9,21 +9,22 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from paring.analysis.accounting import masked_share
+from paring.analysis.accounts import masked_share
 from paring.callbacks.base import CompressionCallback, Stage, steps_per_epoch, total_steps
 from paring.errors import ParingError, ParingWarning
-from paring.layers import pruning
+from paring.graph.inputs import Inputs
+from paring.layers import pruners
 from paring.layers.adoption import adopt
 from paring.layers.compressed import masked_layers
 from paring.layers.coverage import warn_if_off_target
-from paring.layers.inputs import first_tensor
-from paring.layers.permuting import permute_channels
+from paring.layers.masks import Layers, open_masks, set_mask
 from paring.layers.recipe import recipe_of
-from paring.layers.running import Inputs
-from paring.layers.second_order import prune_obs
 from paring.layers.selection import LayerTypes
+from paring.solvers.channel_order import permute_channels
+from paring.solvers.second_order import prune_obs
 from paring.sparsity.nm import require_pattern
 from paring.sparsity.schedule import cubic_sparsity, update_steps
+from paring.trees import first_tensor
 
 _DEFAULT_WINDOW = 0.75  # of the training, which leaves the last quarter to recover
 # The quick refit takes this many input values, or this many samples if they are large.
@@ -60,7 +61,7 @@ class MagnitudePruning(_Pruning):
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
-        pruning.require_magnitude_options(sparsity, threshold, scope, block)
+        pruners.require_magnitude_options(sparsity, threshold, scope, block)
         if mini_batch_pruning_frequency < 1 or start_epoch < 0 or (end_epoch is not None and end_epoch <= start_epoch):
             raise ParingError("pruning needs 0 <= start_epoch < end_epoch, and a frequency of at least 1")
         if initial_sparsity is not None and threshold is not None:
@@ -70,16 +71,16 @@ class MagnitudePruning(_Pruning):
         self.window, self.frequency = (start_epoch, end_epoch), mini_batch_pruning_frequency
         self.updates = range(1)
 
-    def _chosen(self) -> tuple[pruning.Layers, float | dict[str, float] | None]:
-        layers = pruning.prunable_layers(self.model, **self.selection)
+    def _chosen(self) -> tuple[Layers, float | dict[str, float] | None]:
+        layers = pruners.prunable_layers(self.model, **self.selection)
         if not isinstance(self.sparsity, Mapping):
             return layers, self.sparsity
-        ratios = pruning.layer_ratios(self.model, layers, self.sparsity)
+        ratios = pruners.layer_ratios(self.model, layers, self.sparsity)
         return {name: layers[name] for name in ratios}, ratios
 
     def apply(self) -> None:
         adopt(self.model, self.context.example)
-        pruning.open_masks(self.model, self._chosen()[0], regrow=self.regrow)
+        open_masks(self.model, self._chosen()[0], regrow=self.regrow)
         if not self.context.trains or (self.window[0] == 0 and self.initial is None):
             self._update(1.0, last=True)
 
@@ -92,10 +93,10 @@ class MagnitudePruning(_Pruning):
             targets = {name: cubic_sparsity(progress, min(initial, end), end) for name, end in targets.items()}
         elif initial is not None and isinstance(targets, int | float):
             targets = cubic_sparsity(progress, min(initial, targets), targets)
-        for name, mask in pruning.magnitude_masks(layers, targets, **self.options).items():
-            pruning.set_mask(layers[name], mask)
+        for name, mask in pruners.magnitude_masks(layers, targets, **self.options).items():
+            set_mask(layers[name], mask)
             if self.regrow and not last:
-                pruning.set_mask(layers[name], torch.ones_like(mask))
+                set_mask(layers[name], torch.ones_like(mask))
         if last:
             warn_if_off_target(layers, targets)
 
@@ -158,12 +159,12 @@ class _Patterned(_Pruning):
         self._prune(n=self.n, m=self.m, mask_algo=self.mask_algo, **self.selection)
 
     def explains_model(self) -> bool:
-        masks, pattern = recipe_of(self.model).get("masks", {}), pruning.nm_pattern(self.n, self.m, self.mask_algo)
-        layers = pruning.prunable_layers(self.model, min_inputs=self.m, **self.selection)
+        masks, pattern = recipe_of(self.model).get("masks", {}), pruners.nm_pattern(self.n, self.m, self.mask_algo)
+        layers = pruners.prunable_layers(self.model, min_inputs=self.m, **self.selection)
         return all(masks.get(name, {}).get("pattern") == pattern for name in layers)
 
     def _prune(self, **options: Any) -> None:
-        pruning.prune_nm(self.model, example_input=self.context.example, **options)
+        pruners.prune_nm(self.model, example_input=self.context.example, **options)
 
     def _fit(self, batches: Sequence[Inputs], **options: Any) -> None:
         prune_obs(self.model, batches, progress=partial(self.context.progress, "Second-order pruning"), **options)
@@ -233,8 +234,8 @@ class SRSTE(_Patterned):
         if batch_idx % trainer.accumulate_grad_batches == 0:
             for layer in masked_layers(self.model).values():
                 if layer.straight_through:
-                    pruning.set_nm_mask(layer, self.n, self.m, self.mask_algo)
+                    pruners.set_nm_mask(layer, self.n, self.m, self.mask_algo)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         super().on_before_optimizer_step(trainer, pl_module, optimizer)
-        pruning.decay_pruned_weights(self.model, self.decay)
+        pruners.decay_pruned_weights(self.model, self.decay)

@@ -8,16 +8,16 @@ from lightning.pytorch import LightningModule, Trainer
 
 from paring.analysis import budgets
 from paring.analysis.probes import probes_for
-from paring.analysis.scanning import Scanner
+from paring.analysis.scanner import Scanner
 from paring.callbacks.base import CompressionCallback, Stage
 from paring.callbacks.scans import table_for
 from paring.errors import ParingError, require_choice
 from paring.layers.adoption import adopt
-from paring.layers.calibration import calibrate, round_weights
-from paring.layers.quantizing import layer_bits, quantize, quantizers_of
+from paring.layers.grids import layer_bits, quantize, quantizers_of
 from paring.layers.recipe import recipe_of
 from paring.layers.selection import per_layer, select
 from paring.quantization.ranges import RANGE_METHODS
+from paring.solvers.calibration import calibrate, round_weights
 
 _SHARED = ("module", "inputs", "data", "samples")
 

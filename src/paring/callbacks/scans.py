@@ -4,9 +4,10 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from paring.analysis.probes import Probe
-from paring.analysis.scanning import Scanner
-from paring.analysis.tables import Table, read_table, require_match
+from paring.analysis.scanner import Scanner
+from paring.analysis.tables import require_match
 from paring.callbacks.context import Context
+from paring.scan_files import Table, read_table
 
 
 def table_for(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
-from paring.data.loading import WHOLE, Batch, Data, Shard
+from paring.data.batches import WHOLE, Batch, Data, Shard
 from paring.data.repeats import mark_of, repeat_notes
 from paring.errors import ParingError
 from paring.progress import Progress

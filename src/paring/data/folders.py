@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from paring.data.decoding import SUFFIXES
+from paring.data.images import SUFFIXES
 from paring.errors import ParingError, name_some
 from paring.files import read_text
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from paring.errors import ParingError, name_some
-from paring.layers.inputs import Call, TreePath, map_tensors, signature_of, tensors_in
-from paring.layers.running import call, evaluating
+from paring.graph.calls import call, evaluating
+from paring.graph.inputs import signature_of
+from paring.trees import Call, TreePath, map_tensors, tensors_in
 
 BATCH = "batch"
 DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int]]

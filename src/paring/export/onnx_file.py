@@ -16,15 +16,16 @@ from torch import Tensor, nn
 
 from paring.errors import ParingError, ParingWarning
 from paring.export.axes import BATCH, Axes, DynamicAxes, add_axes, batch_axes, output_names, parameter_names
-from paring.export.deploying import deployable
+from paring.export.deployable import deployable
 from paring.export.operators import OPSET
 from paring.export.sizes import size_failures
 from paring.files import write_bytes
+from paring.graph.calls import call, copy_of, flat_output, placed
+from paring.graph.inputs import Inputs
 from paring.layers.adoption import adopt, uncompiled
-from paring.layers.inputs import Call, map_tensors, tensors_in
-from paring.layers.quantizing import quantizers_of
-from paring.layers.running import Inputs, call, copy_of, flat_output, placed
+from paring.layers.grids import quantizers_of
 from paring.seeding import kept_generators
+from paring.trees import Call, map_tensors, tensors_in
 
 
 @contextmanager

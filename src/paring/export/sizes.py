@@ -9,9 +9,9 @@ from torch import nn
 from paring.errors import ParingError
 from paring.export.axes import BATCH, Axes, runs
 from paring.export.runtime import Session
-from paring.layers.inputs import Call, tensors_in
-from paring.layers.quantizing import quantizers_of
-from paring.layers.running import call, flat_output
+from paring.graph.calls import call, flat_output
+from paring.layers.grids import quantizers_of
+from paring.trees import Call, tensors_in
 
 # Relative errors. Between quantized models, a value that rounds the other way spreads through the layers after it.
 _FLOAT_LIMIT, _QUANTIZED_LIMIT = 0.01, 0.25

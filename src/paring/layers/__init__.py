@@ -1,1 +1,1 @@
-"""Compressed layers, and the plain functions that put them into any module."""
+"""Compressed layers, their slots, and the recipe that builds them again."""

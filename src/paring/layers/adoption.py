@@ -11,11 +11,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from paring.errors import ParingError
+from paring.graph.calls import call, evaluating, in_mode
+from paring.graph.inputs import Inputs
+from paring.graph.traces import UntraceableError, trace
 from paring.layers.compressed import COMPRESSED_TYPES, CompressedLayer, compressed_layers, plain_type
 from paring.layers.coverage import UNUSED, owns, weights_of
 from paring.layers.recipe import note_skipped, recipe_of
-from paring.layers.running import Inputs, call, evaluating, in_mode
-from paring.layers.tracing import UntraceableError, trace
 
 _OTHER_WEIGHTED = (_ConvNd, nn.RNNBase, nn.RNNCellBase, nn.Embedding, nn.EmbeddingBag, nn.Bilinear)
 

@@ -18,11 +18,11 @@ from torch import Tensor, nn
 
 from paring.errors import ParingError
 from paring.files import replacing, require_format
+from paring.graph.channel_edits import remove_channels
 from paring.layers.adoption import install_layers, uncompiled
-from paring.layers.channel_edits import remove_channels
-from paring.layers.folding import install_folds
-from paring.layers.pruning import install_masks
-from paring.layers.quantizing import install_quantizers
+from paring.layers.folds import install_folds
+from paring.layers.grids import install_quantizers
+from paring.layers.masks import install_masks
 from paring.layers.recipe import Recipe, recipe_of
 from paring.layers.sync import require_same_layout
 from paring.states import assign_state

@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 from paring.layers.norm import FoldedBatchNorm, norm_scale, norm_shift
 from paring.quantization.grid import MIN_STEP, fake_quantize, round_through
 from paring.quantization.quantizers import ActivationQuantizer, Quantizer
-from paring.quantization.recomputation import repeatable
+from paring.recomputation import repeatable
 
 _MAX_BIAS_LEVEL = 2.0**30  # half of int32, which leaves the other half to the sum of products
 
@@ -34,6 +34,7 @@ def per_row(values: Tensor, like: Tensor) -> Tensor:
 class CompressedLayer(nn.Module):
     """The slots. With all of them empty the layer behaves as torch's own."""
 
+    has_slots = True
     weight_name, bias_name = "weight", "bias"
     mask: Tensor | None
     weight_quantizer: Quantizer | None

@@ -13,10 +13,10 @@ from typing import Any
 
 from torch import fx, nn
 
-from paring.layers.folding import pairs_in_graph
+from paring.graph.calls import in_mode
+from paring.graph.traces import consumers, first_input, kind_of, module_of, sole_consumer, trace
+from paring.layers.folds import pairs_in_graph
 from paring.layers.norm import has_tail
-from paring.layers.running import in_mode
-from paring.layers.tracing import consumers, first_input, kind_of, module_of, sole_consumer, trace
 from paring.quantization.quantizers import ActivationQuantizer
 
 _CEILINGS = {"relu": math.inf, "relu6": 6.0}

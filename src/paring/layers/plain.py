@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor, nn
 
-from paring.layers.calibration import in_float
+from paring.graph.calls import copy_of, probe, same_output
+from paring.graph.inputs import Inputs
 from paring.layers.compressed import compressed_layers, per_row
-from paring.layers.folding import find_pairs, install_folds
+from paring.layers.folds import find_pairs, install_folds
+from paring.layers.grids import in_float
 from paring.layers.norm import norm_scale
 from paring.layers.recipe import recipe_of
-from paring.layers.running import Inputs, copy_of, probe, same_output
 
 _SLOTS = ("weight_quantizer.", "activations.")
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from paring.errors import ParingError
 from paring.quantization.grid import MIN_STEP, fake_quantize, levels
-from paring.quantization.recomputation import repeatable
+from paring.recomputation import repeatable
 
 RULES = ("abs_max", "moving_average_abs_max", "learned", "fixed")
 

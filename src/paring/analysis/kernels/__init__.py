@@ -1,0 +1,1 @@
+"""The fast evaluation that scans use on a CPU."""

@@ -1,1 +1,0 @@
-"""The commands: configuration, and the stages of a run. Modules that need torch are imported late."""

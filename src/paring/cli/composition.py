@@ -1,0 +1,164 @@
+"""From the command line to a config, through Hydra."""
+
+import hashlib
+import os
+import re
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra._internal.hydra import Hydra
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from hydra.version import setbase
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from paring.cli.config_files import MAIN, TypedFiles
+from paring.cli.overrides import as_meant, require_bounded_interpolation
+from paring.config.defaults import CONF, ROOT
+from paring.config.validation import Config, named_paths, not_among, validate
+from paring.errors import ParingError, ParingWarning
+from paring.runs.records import Record, is_free, key_of
+from paring.runs.redaction import redact_override, secret_digest
+
+
+@dataclass
+class Request:
+    command: str
+    overrides: list[str]
+    config_dir: str | None = None
+    config_name: str | None = None
+
+    @property
+    def flags(self) -> list[str]:
+        folder = [] if self.config_dir is None else ["--config-dir", str(Path(self.config_dir).absolute())]
+        return folder + ([] if self.config_name is None else ["--config-name", self.config_name])
+
+
+def job_folder_name(overrides: Sequence[str]) -> str:
+    """The same for the same recipe, whatever its place in a sweep, and with no `=`, which Hydra cannot parse."""
+    named = [o for o in overrides if not is_free(key_of(o)) or key_of(o).startswith(("export.", "threads"))]
+    recipe = sorted(redact_override(override.lstrip("+")) for override in named)
+    shown = sorted(recipe, key=lambda override: not override.startswith(("prune", "quant", "seed")))
+    words = [re.sub(r"^[^=]*\.", "", override) for override in shown if "/" not in override]
+    readable = "_".join(re.sub(r"[^\w.]+", "-", word, flags=re.ASCII).strip("-") for word in words)
+    if hidden := sorted(o.lstrip("+") for o in named if redact_override(o) != o):
+        recipe.append(secret_digest(hidden))
+    return f"{readable[:56]}_{hashlib.sha256(ascii(recipe).encode()).hexdigest()[:6]}".lstrip("_.")
+
+
+def _own_folder(request: Request) -> Path | None:
+    if request.config_dir is None:
+        return None
+    if not (folder := Path(request.config_dir).expanduser().absolute()).is_dir():
+        raise ParingError(f"--config-dir {folder} is not a folder")
+    if not request.config_name and any(folder.glob("config.y*ml")):
+        message = f"the config file in {folder} is not used; to make it the main config, add --config-name config"
+        warnings.warn(message, ParingWarning, stacklevel=1)
+    return folder
+
+
+@contextmanager
+def hydra_for(request: Request) -> Iterator[Hydra]:
+    """Hydra without `@hydra.main`, which makes folders before a config is checked, and prints tracebacks."""
+    setbase("1.3")
+    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    OmegaConf.register_new_resolver("paring_stamp", lambda: stamp, replace=True)
+    OmegaConf.register_new_resolver("paring_job", job_folder_name, replace=True)
+    search = create_config_search_path(str(CONF))
+    search.append("sweeps", f"file://{ROOT}", SearchPathQuery(provider="main"))
+    GlobalHydra.instance().clear()
+    try:
+        if (folder := _own_folder(request)) is not None:  # first, so that a user's file wins over a shipped one
+            SourcesRegistry.instance().register(TypedFiles)
+            search.prepend(MAIN if request.config_name else "command-line", f"{TypedFiles.scheme()}://{folder}")
+        yield Hydra.create_main_hydra2("paring", search)
+    except RecursionError:
+        raise ParingError("the config is circular or too deep: see its defaults lists and interpolations") from None
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
+        text = str(error).partition("\nConfig search path")[0].partition("\nSee https")[0].strip()
+        if re.match(r"In '(experiment|sweeps)/.*Could not override '\w+@", text):
+            text += "\nThe file's first line must be `# @package _global_`."
+        hint = "\nQuote a value that holds spaces, commas or =, as in \"data.root='my, images'\"."
+        raise ParingError((text or str(error.__cause__)) + hint * ("Parse" in type(error).__name__)) from error
+    finally:
+        GlobalHydra.instance().clear()
+
+
+def _for_hydra(hydra: Hydra, override: str) -> str:
+    """Let any key through to the schema, whose messages are better, and any path through the parser."""
+    key, equals, value = override.partition("=")
+    name = key.lstrip("+")
+    if not equals and not key.startswith("~"):
+        raise ParingError(f"{override!r} is not an override; write KEY=VALUE, with no spaces around the =")
+    if key.startswith("~"):
+        return override
+    if "." not in name and (
+        options := [o for o in hydra.config_loader.get_group_options(name) if not o.startswith("_")]
+    ):
+        for choice in value.split(",") if re.fullmatch(r"[\w,-]+", value) else ():
+            if choice not in options:
+                raise ParingError(not_among(f"{name}={choice} is not an option", choice, options))
+        shipped = (CONF / name).is_dir() or name == "sweeps"
+        return f"{name}={value}" if shipped else override
+    value = as_meant(name, value)
+    return f"{key}={value}" if name.startswith("hydra") else f"++{name}={value}"
+
+
+def prepared(hydra: Hydra, overrides: Sequence[str]) -> list[str]:
+    return [_for_hydra(hydra, override) for override in overrides]
+
+
+def compose(hydra: Hydra, request: Request, *, multirun: bool = False) -> DictConfig:
+    mode, overrides = RunMode.MULTIRUN if multirun else RunMode.RUN, prepared(hydra, request.overrides)
+    try:
+        return hydra.compose_config(request.config_name or "config", overrides, mode)
+    except ParingError:
+        raise
+    except (ValueError, TypeError) as error:
+        raise ParingError(f"cannot apply the overrides: {str(error).partition(chr(10))[0]}") from error
+
+
+def plain_values(composed: DictConfig) -> dict[str, Any]:
+    unresolved: Any = OmegaConf.to_container(composed)
+    require_bounded_interpolation({key: value for key, value in unresolved.items() if key != "hydra"})
+    try:
+        values = {str(key): composed[key] for key in composed if key != "hydra"}
+        return {
+            key: OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+            if OmegaConf.is_config(value)
+            else value
+            for key, value in values.items()
+        }
+    except OmegaConfBaseException as error:
+        raise ParingError(str(error).partition("\n")[0]) from error
+
+
+def config_for(request: Request) -> Config:
+    """The checked config of a request that starts no run."""
+    with hydra_for(request) as hydra:
+        return validate(plain_values(compose(hydra, request)))
+
+
+def record_of(request: Request, composed: DictConfig, settings: Any) -> Record:
+    """`settings` is the `hydra` part of the config."""
+    overrides = [override.removeprefix("++") for override in settings.overrides.task]
+    choices = {group: choice for group, choice in settings.runtime.choices.items() if "/" not in group}
+    config, files = validate(plain_values(composed)), {}
+    for key, path in named_paths(config).items():
+        if path.is_file():
+            with path.open("rb") as stream:
+                files[key] = hashlib.file_digest(stream, "sha256").hexdigest()[:16]
+    record = Record(request.command, config, overrides, request.flags, choices, files=files)
+    record.identify()
+    return record

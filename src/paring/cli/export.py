@@ -1,0 +1,72 @@
+"""`paring export`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from paring.cli.composition import Request, config_for, hydra_for
+from paring.cli.resumption import with_overrides
+from paring.errors import ParingError
+from paring.export.onnx_file import export_onnx
+from paring.export.runtime import Session
+from paring.export.safetensors_file import export_safetensors
+from paring.graph.calls import probe
+from paring.layers.checkpoints import Checkpoint, restore
+from paring.pipeline.stored import compressed_model, read_stored
+from paring.runs.folder import RunFolder
+from paring.runs.ownership import require_own
+from paring.runs.records import Record, key_of
+from paring.runs.terminal import say, warn
+from paring.targets import call_target
+
+
+def _model_and_settings(stored: Checkpoint, overrides: Sequence[str]) -> tuple[nn.Module, dict[str, Any]]:
+    if "run" in stored["paring"]:
+        request, record = Request("train", list(overrides)), Record.from_stored(stored["paring"]["run"])
+        # An export reads no images, so the run's own may be gone.
+        record.config["data"], record.choices["data"] = {"kind": "fashion_mini"}, "fashion_mini"
+        with hydra_for(request) as hydra:
+            config = with_overrides(hydra, request, record)
+        return compressed_model(config, stored), config["export"]
+    if "model._target_" not in map(key_of, overrides):
+        raise ParingError("this checkpoint is of your own model; name the callable that builds it: model._target_=...")
+    config = config_for(Request("train", ["model=custom", *overrides]))
+    arguments = {key: value for key, value in config["model"].items() if key not in ("kind", "_target_")}
+    model = call_target(config["model"]["_target_"], "model._target_", arguments, {})
+    restore(model, stored)
+    return model, config["export"]
+
+
+def export_command(path: Path, overrides: Sequence[str], out: Path | None, input_shape: str | None) -> None:
+    stored = read_stored(path)
+    source = dict(stored["paring"].get("input", {}))
+    shape = source.pop("shape", None)
+    if input_shape is not None or shape is None:
+        if not all(size.strip().isdigit() for size in (input_shape or "").split(",")):
+            raise ParingError("give the shape of one input sample, as in --input-shape 3,32,32")
+        shape = [int(size) for size in (input_shape or "").split(",")]
+    model, settings = _model_and_settings(stored, overrides)
+    if out is None:
+        out = (
+            path if path.is_dir() else path.parent.parent if path.parent.name == "checkpoints" else path.parent
+        ) / "export"
+    elif RunFolder(out).summary.exists():
+        raise ParingError(f"{out} holds a finished run, whose files will not be overwritten; choose another --out")
+    require_own([out / "model.onnx", out / "model.safetensors"], "choose another --out")
+    if stored["paring"].get("trained") is False:
+        warn(f"this checkpoint is from step {stored['global_step']}, before the end of its training")
+    source.pop("fingerprint", None)
+    example = torch.randn(8, *shape, generator=torch.Generator().manual_seed(0))
+    try:
+        expected = probe(model, example)
+    except (RuntimeError, AssertionError) as error:
+        raise ParingError(f"the model cannot take inputs of shape {shape}: {error}") from error
+    export_safetensors(model, out / "model.safetensors")
+    export_onnx(model, example, out / "model.onnx", metadata=source, weight_storage=settings["weight_storage"])
+    actual = Session(out / "model.onnx")(example).flatten()
+    distance = float((actual - expected[: len(actual)]).norm() / expected.norm().clamp_min(1e-30))
+    say(f"Wrote {out / 'model.onnx'} and {out / 'model.safetensors'}")
+    (say if distance < 0.1 else warn)(f"On random inputs, ONNX Runtime's output is {distance:.2%} from PyTorch's.")

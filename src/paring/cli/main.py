@@ -1,0 +1,97 @@
+"""The `paring` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from paring import __version__
+from paring.config.defaults import CONF, ROOT
+from paring.runs.process import exit_status
+
+_COMMANDS = {
+    "train": "Train or load a baseline, compress it, export it, verify the file and report.",
+    "sensitivity": "Measure how much pruning and quantization each layer can take.",
+    "export": "Write model.onnx and model.safetensors from a checkpoint.",
+    "report": "Write one page, and a CSV, that compare the runs under some folders.",
+    "dashboard": "Create the W&B workspace.",
+}
+
+
+def _options() -> str:
+    lines = ["config groups:"]
+    for folder in (*sorted(path for path in CONF.iterdir() if path.is_dir()), ROOT / "sweeps"):
+        names = sorted(path.stem for path in folder.glob("[!_]*.yaml"))
+        lines.append(f"  {folder.name + '=':12}{', '.join(names)}")
+    return "\n".join(lines) + "\n\nexample: paring train prune=asp quant=qat. --cfg job lists every key."
+
+
+def _parser(command: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        f"paring {command}",
+        description=_COMMANDS[command],
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    if command in ("train", "sensitivity"):
+        parser.epilog = _options()
+        add("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
+        add("-m", "--multirun", action="store_true", help="run each combination of comma-separated values")
+        add("-cd", "--config-dir", help="a folder with configs of your own")
+        add("-cn", "--config-name", help="the main config file")
+        add("-c", "--cfg", choices=["job", "hydra", "all"], help="print the config and stop")
+        add("--resolve", action="store_true", help="with --cfg, resolve interpolations")
+    elif command == "export":
+        add("checkpoint", type=Path, help="a checkpoint, or a run's folder")
+        add(
+            "overrides",
+            nargs="*",
+            metavar="KEY=VALUE",
+            help="model._target_ and its arguments; export.weight_storage",
+        )
+        add("-o", "--out", type=Path, help="the folder to write to (default: `export` beside the checkpoint)")
+        add("--input-shape", help="of one sample, such as 3,32,32, for a checkpoint that does not hold it")
+    elif command == "report":
+        add("folders", nargs="+", type=Path, metavar="DIR")
+        add(
+            "-o",
+            "--out",
+            type=Path,
+            help="the page to write (default: report.html here); the CSV goes beside it",
+        )
+    else:
+        add("--project", default=os.environ.get("WANDB_PROJECT", "paring"))
+        add("--entity", default=os.environ.get("WANDB_ENTITY"))
+        add("--dry-run", action="store_true", help="print the workspace as JSON, with no network")
+    return parser
+
+
+def _dispatch(command: str, args: argparse.Namespace) -> None:
+    if command == "export":
+        from paring.cli.export import export_command
+
+        export_command(args.checkpoint, args.overrides, args.out, args.input_shape)
+    elif command == "report":
+        from paring.cli.report import report_command
+
+        report_command(args.folders, args.out)
+    elif command == "dashboard":
+        from paring.tracking.workspace import dashboard
+
+        print(dashboard(args.entity, args.project, dry_run=args.dry_run))
+    else:
+        from paring.cli.train import launch
+
+        launch(command, args)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    listing = "commands:\n" + "\n".join(f"  {name:13}{text}" for name, text in _COMMANDS.items())
+    parser = argparse.ArgumentParser("paring", epilog=listing, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="see paring COMMAND --help")
+    parser.add_argument("--version", action="version", version=__version__)
+    command = parser.parse_args(words[:1] or ["--help"]).command
+    args = _parser(command).parse_intermixed_args(words[1:])
+    return exit_status(lambda: _dispatch(command, args))

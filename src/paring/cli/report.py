@@ -1,0 +1,25 @@
+"""`paring report`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from paring.errors import ParingError
+from paring.runs.folder import RunFolder
+from paring.runs.ownership import require_own
+from paring.runs.reports import compare, table_beside
+from paring.tracking.page import scan_table_beside
+from paring.tracking.results import find_runs
+
+
+def report_command(folders: Sequence[Path], page: Path | None) -> None:
+    page = (page or Path("report.html")).absolute()
+    page = page / "report.html" if page.is_dir() or not page.suffix else page
+    others = [folder for folder in folders if folder.resolve() != page.parent.resolve()]
+    if page.name == "report.html" and RunFolder(page.parent).record_file.exists() and others:
+        raise ParingError(f"{page} is a run's own report; choose another page with --out")
+    if page.suffix.lower() not in (".html", ".htm"):
+        raise ParingError(f"--out {page} must be an .html file; the CSV is written beside it")
+    runs, table = find_runs(folders), table_beside(page)
+    scans = [scan_table_beside(table)] * any(run.scans for run in runs)
+    require_own([page, table, *scans], "choose another page with --out")
+    compare(runs, page, {})

@@ -1,0 +1,168 @@
+"""Multiruns. Each job gets a process of its own, so that no failure, even a crash, reaches another."""
+
+import os
+import shlex
+import signal
+import tempfile
+import time
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra._internal.hydra import Hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from omegaconf import DictConfig
+
+from paring.cli.composition import Request, prepared, record_of
+from paring.config.validation import Config, validate
+from paring.data.folders import file_states, list_folder
+from paring.errors import ParingError
+from paring.files import read_text, write_text
+from paring.runs.children import spawn
+from paring.runs.commands import path_override, quoted
+from paring.runs.folder import RunFolder, locked
+from paring.runs.ownership import require_own
+from paring.runs.process import SIGNALS, Interrupted, cores
+from paring.runs.records import differences, key_of
+from paring.runs.redaction import redact, redact_override
+from paring.runs.reports import close_sweep
+from paring.runs.terminal import say
+
+_STOPPED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
+_REQUEUE_SECONDS = 150
+
+
+@dataclass
+class Outcome:
+    overrides: list[str]
+    config: Config | None = None
+    error: str | None = None
+
+
+def _share_of_cores(launcher: Any) -> int:
+    if "n_jobs" in launcher:  # joblib, where -1 means one job for each core
+        return max(cores() // (launcher.n_jobs if launcher.n_jobs > 0 else max(cores() + 1 + launcher.n_jobs, 1)), 1)
+    if "cpus_per_task" in launcher:
+        return int(launcher.cpus_per_task or 1)
+    return int(os.environ.get("OMP_NUM_THREADS") or cores())
+
+
+def _supervise(child: Any) -> int:
+    try:
+        status: int = child.wait()
+        if status in _STOPPED and "SUBMITIT_EXECUTOR" in os.environ:
+            # Returning would count as done. The scheduler's next signal requeues the job, or ends it.
+            time.sleep(_REQUEUE_SECONDS)
+        return status
+    finally:
+        child.stdin.close()  # a job that is still running saves, and stops
+        child.wait()
+
+
+def _data_state(config: Config) -> str:
+    """Empty where only reading the data tells whether it has changed."""
+    settings = config["data"]
+    if settings["kind"] != "folder":
+        return "" if settings["kind"] == "custom" else "built in"
+    listing = list_folder(Path(settings["root"]), classes=settings["classes"], own=[Path(config["cache_dir"])])
+    return f"{file_states(listing.paths)}-{zlib.crc32(repr((listing.classes, listing.labels)).encode()):x}"
+
+
+def _job(request: Request, sweep: Path, composed: DictConfig) -> Outcome:
+    settings = HydraConfig.get()
+    folder = RunFolder(Path(settings.runtime.output_dir))
+    outcome = Outcome([redact_override(override.lstrip("+")) for override in settings.overrides.task])
+    label = f"Job {settings.job.num} ({folder.path.name})"
+    try:
+        record = record_of(request, composed, settings)
+        outcome.config, earlier = redact(record.config), folder.record()
+        record.data_state = _data_state(record.config)
+        same = (
+            earlier is not None
+            and earlier.data_state == record.data_state != ""
+            and not (differences(validate(earlier.config), record.config) + record.changed_files(earlier))
+        )
+        if earlier is not None and same and folder.summary.exists() and not record.changed_unseen(earlier):
+            say(f"{label} has finished already")
+            return outcome
+    except ParingError as error:
+        return replace(outcome, error=str(error))
+    record.group, record.threads = sweep.name, _share_of_cores(settings.launcher)
+    say(label)
+    with tempfile.TemporaryDirectory() as scratch:
+        status = _supervise(spawn(record, folder.path, failure=str(failure := Path(scratch, "failure.txt"))))
+        cause = read_text(failure) if failure.exists() else None
+    if status in _STOPPED:
+        raise Interrupted(status - 128)
+    if status:
+        died = f"it was killed by {signal.Signals(-status).name}" if status < 0 else f"it exited with status {status}"
+        outcome.error = cause or died
+        if folder.record_file.exists() and not folder.summary.exists():
+            write_text(folder.failure, outcome.error)
+    return outcome
+
+
+def _remove_credentials(dump: Path) -> None:
+    with suppress(OSError, yaml.YAMLError, ParingError):
+        write_text(dump, yaml.safe_dump(redact(yaml.safe_load(read_text(dump)))))
+
+
+def _guarded_job(request: Request, sweep: Path, composed: DictConfig) -> Outcome:
+    _remove_credentials(sweep / "multirun.yaml")  # Hydra writes it just before the first job
+    return _job(request, sweep, composed)
+
+
+def run_sweep(hydra: Hydra, request: Request, sweep: Path, listed: Mapping[str, object]) -> None:
+    """`listed` holds the parameters of a sweep file. They become overrides, unless the user gave that key."""
+    kept = [override for override in request.overrides if key_of(override) != "hydra.sweep.dir"]
+    given = {key_of(override) for override in kept}
+    overrides = prepared(hydra, [*(f"{k}={v}" for k, v in listed.items() if key_of(k) not in given), *kept])
+    overrides += [f"hydra.sweep.dir={quoted(str(sweep))}", "hydra.mode=MULTIRUN"]
+    overrides += ["hydra.sweeper.params=null"] * bool(listed)
+    words = [*request.flags, *map(redact_override, kept), path_override("hydra.sweep.dir", sweep)]
+    again = shlex.join(["paring", request.command, "-m", *words])
+    written = ("multirun.yaml", "report.html", "results.csv", "sensitivity.csv")
+    require_own((sweep / name for name in written), "set hydra.sweep.dir")
+    if not (sweep / "multirun.yaml").exists() and (sweep / "report.html").exists():
+        raise ParingError(f"{sweep} has the report of other runs, which a sweep would overwrite; set hydra.sweep.dir")
+    with locked(sweep, f"Waiting for another process to leave {sweep}", 20):
+        try:
+            batches = hydra.multirun(
+                request.config_name or "config", partial(_guarded_job, request, sweep), overrides, False
+            )
+        except (Interrupted, HydraException):
+            if SIGNALS.pending or any(sweep.glob("*/run.json")):
+                say(f"Stopped. To go on: {again}")
+            raise
+        except Exception as error:
+            if not type(error).__module__.startswith(("submitit", "joblib")):
+                raise
+            lost = [
+                path.parent.name for path in sweep.glob("*/run.json") if not RunFolder(path.parent).summary.exists()
+            ]
+            raise ParingError(
+                f"the launcher failed: {str(error).strip().partition(chr(10))[0]}\n"
+                f"Unfinished: {', '.join(lost) or 'no job had started'}\nTo go on: {again}"
+            ) from error
+        finally:
+            _remove_credentials(sweep / "multirun.yaml")
+        outcomes: list[Outcome] = [job.return_value for batch in batches for job in batch]
+        if not outcomes:
+            raise ParingError("the sweep has no job")
+        common = set.intersection(*(set(outcome.overrides) for outcome in outcomes))
+        failures = {
+            " ".join([f"job {number}", *(word for word in outcome.overrides if word not in common)]): outcome.error
+            for number, outcome in enumerate(outcomes)
+            if outcome.error is not None
+        }
+        if configs := [outcome.config for outcome in outcomes if outcome.config and outcome.error is None]:
+            close_sweep(sweep, configs[0]["logger"], failures)
+    if failures:
+        lines = "".join(f"\n  {name}: {cause}" for name, cause in failures.items())
+        raise ParingError(f"{len(failures)} of {len(outcomes)} jobs failed:{lines}\nTo retry them: {again}")

@@ -1,0 +1,46 @@
+"""Starting the job, or the sweep, that a command line asks for."""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+
+from paring.cli.composition import Request, compose, hydra_for, prepared, record_of
+from paring.cli.resumption import resumed
+from paring.errors import ParingError
+from paring.pipeline.job import run_job
+from paring.runs.records import key_of
+
+
+def launch(command: str, args: argparse.Namespace) -> None:
+    overrides = [o for o in args.overrides if o.lstrip("+") not in ("experiment=null", "sweeps=null")]
+    request = Request(command, overrides, args.config_dir, args.config_name)
+    given = {key_of(override): override.partition("=")[2] for override in request.overrides}
+    resuming = given.get("resume", "null") != "null"
+    with hydra_for(request) as hydra:
+        if args.cfg:
+            hydra.show_cfg(
+                request.config_name or "config", prepared(hydra, request.overrides), args.cfg, None, args.resolve
+            )
+            return
+        multirun = args.multirun or "sweeps" in given
+        # On resume the stored config decides, and the overrides are only compared with it.
+        own = [o for o in request.overrides if not resuming or key_of(o).startswith(("hydra", "resume"))]
+        composed = compose(hydra, replace(request, overrides=own), multirun=multirun)
+        HydraConfig.instance().set_config(composed)
+        if multirun or composed.hydra.mode == RunMode.MULTIRUN:
+            if resuming:
+                raise ParingError("resume= is for one run. To continue a sweep, repeat it with its hydra.sweep.dir.")
+            from paring.cli.sweep import run_sweep
+
+            folder = Path(str(composed.hydra.sweep.dir)).expanduser().absolute()
+            run_sweep(hydra, request, folder, dict(composed.hydra.sweeper.get("params") or {}))
+            return
+        path = Path(str(composed.hydra.run.dir)).expanduser().absolute()
+        if composed.get("resume") is not None:
+            record, path = resumed(hydra, request, Path(str(composed.resume)).expanduser().absolute(), path)
+        else:
+            record = record_of(request, composed, composed.hydra)
+    run_job(record, path)

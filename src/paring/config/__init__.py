@@ -1,0 +1,1 @@
+"""What a config may hold. Nothing here loads torch."""

@@ -1,0 +1,146 @@
+"""A copy of a compressed model that holds integers, and whose forward pass is the exported graph."""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from paring.errors import require_choice
+from paring.export.operators import clip, dequantize_linear, quantize_linear
+from paring.graph.inputs import Inputs
+from paring.layers.compressed import CompressedLayer, Deployed, compressed_layers, per_row
+from paring.layers.plain import folded_copy
+from paring.layers.recipe import recipe_of
+from paring.quantization.quantizers import ActivationQuantizer
+
+WEIGHT_STORAGE = ("portable", "int8")
+
+
+class StoredActivation(nn.Module):
+    """QuantizeLinear and DequantizeLinear, with a Clip between them for a grid narrower than its type."""
+
+    zero_point: Tensor
+    scale: Tensor
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, quantizer: ActivationQuantizer, *, requantizes: bool) -> None:
+        super().__init__()
+        low, high = quantizer.bounds
+        self.wide, self.dynamic = quantizer.bits > 8, quantizer.rule == "abs_max"
+        dtype = torch.uint16 if self.wide else torch.uint8
+        zero = -low if quantizer.signed else 0
+        self.largest = zero + high
+        self.bounds, self.rule = (low, high), [quantizer.step]
+        # ONNX Runtime would merge two quantizers in a row into one with another scale; a Clip stops that.
+        self.clips = self.largest < torch.iinfo(dtype).max or requantizes
+        for name, level in (("zero_point", zero), ("low", 0), ("high", self.largest)):
+            self.register_buffer(name, torch.tensor(level, dtype=dtype))
+        if not self.dynamic:
+            self.register_buffer("scale", quantizer.step().clone())
+
+    def forward(self, x: Tensor) -> Tensor:
+        scale = self.rule[0](x) if self.dynamic else self.scale
+        if self.clips and self.wide:  # there is no Clip for 16-bit integers
+            x = torch.minimum(x, scale * self.bounds[1])
+        levels = quantize_linear(x, scale, self.zero_point)
+        if self.clips and not self.wide:
+            levels = clip(levels, self.low, self.high)
+        return dequantize_linear(levels, scale, self.zero_point)
+
+    def restate(self, x: Tensor) -> Tensor:
+        if self.dynamic:
+            return x
+        return dequantize_linear(quantize_linear(x, self.scale, self.zero_point), self.scale, self.zero_point)
+
+
+class StoredWeights(nn.Module):
+    """Takes the place of a layer's `deployed` method."""
+
+    weight: Tensor
+    weight_scale: Tensor | None
+    weight_zero_point: Tensor
+    bias: Tensor | None
+    bias_scale: Tensor | None
+    bias_zero_point: Tensor
+
+    def __init__(self, deployed: Deployed, dtype: torch.dtype) -> None:
+        super().__init__()
+        weight, bias, step, bias_step = deployed
+        weight = weight + 0.0  # no negative zeros, which would zip worse
+        if step is not None:
+            zero = 128 if dtype == torch.uint8 else 0
+            weight = ((weight / per_row(step, weight)).round() + zero).to(dtype)
+            self.register_buffer("weight_zero_point", torch.full(step.shape, zero, dtype=dtype))
+        if bias is not None and bias_step is not None:
+            bias = (bias / bias_step).round().to(torch.int32)
+            self.register_buffer("bias_zero_point", torch.zeros(bias_step.shape, dtype=torch.int32))
+        for name, tensor in (
+            ("weight", weight),
+            ("weight_scale", step),
+            ("bias", bias),
+            ("bias_scale", bias_step),
+        ):
+            self.register_buffer(name, None if tensor is None else tensor.detach().clone().contiguous())
+
+    def forward(self, *, observe: bool = False) -> Deployed:
+        weight, bias = self.weight, self.bias
+        if self.weight_scale is not None:
+            weight = dequantize_linear(weight, self.weight_scale, self.weight_zero_point)
+        if bias is not None and self.bias_scale is not None:
+            bias = dequantize_linear(bias, self.bias_scale, self.bias_zero_point)
+        return Deployed(weight, bias)
+
+
+def _operate(layer: CompressedLayer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The layer's operation in the form that ONNX Runtime runs fast and right."""
+    plain, source = type(layer).operate, layer.input_quantizer
+    if bias is not None and isinstance(source, StoredActivation) and layer.get_submodule("stored").bias_scale is None:
+        # It would round a float bias to int32 by itself, which overflows with wide grids.
+        shape = (-1,) if isinstance(layer, nn.Linear) else (-1, *[1] * (x.dim() - 2))
+        return _operate(layer, x, weight, None) + bias.reshape(shape)
+    if not isinstance(layer, nn.Linear) or x.dim() == 2:
+        return plain(layer, x, weight, bias)
+    rows = x.reshape(-1, layer.in_features)  # a Gemm runs on integers whatever the input's rank was
+    rows = rows if source is None else source.restate(rows)
+    return plain(layer, rows, weight, bias).reshape(*x.shape[:-1], layer.out_features)
+
+
+def _operate_in_float(layer: CompressedLayer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """ONNX Runtime quantizes a float layer that it finds between two quantizers. A Max before it stops that."""
+    return _operate(layer, torch.maximum(x, torch.full((), torch.finfo(x.dtype).min)), weight, bias)
+
+
+def _weight_type(layer: CompressedLayer, source: nn.Module | None, storage: str) -> torch.dtype:
+    """Without VNNI, x86 adds pairs of uint8 x int8 products in 16 bits, and saturates. uint8 weights avoid it."""
+    if layer.weight_quantizer is None or layer.weight_quantizer.bits > 8:
+        return torch.int16
+    largest = source.largest if isinstance(source, StoredActivation) else 255
+    saturates = 2 * largest * layer.weight_quantizer.bounds[1] > 32767
+    return torch.uint8 if saturates and storage == "portable" else torch.int8
+
+
+@torch.no_grad()
+def deployable(model: nn.Module, example: Inputs, weight_storage: str = "portable") -> nn.Module:
+    require_choice("weight_storage", weight_storage, WEIGHT_STORAGE)
+    twin = folded_copy(model, example).cpu().float().to(memory_format=torch.contiguous_format)
+    layers = compressed_layers(twin)
+    weights = {layer: layer.deployed() for layer in layers.values()}
+    plan = recipe_of(twin).get("quant", {}).get("plan", {"quantizers": {}})
+    stored: dict[nn.Module | None, nn.Module | None] = {}
+    for path in plan["quantizers"]:
+        quantizer = twin.get_submodule(path)
+        assert isinstance(quantizer, ActivationQuantizer)
+        if quantizer.active:
+            requantizes = bool(plan["tensors"]) and path not in plan["tensors"].values()
+            stored[quantizer] = replacement = StoredActivation(quantizer, requantizes=requantizes)
+            twin.set_submodule(path, replacement)
+    for layer, deployed in weights.items():
+        source = stored.get(layer.input_quantizer, layer.input_quantizer)
+        layer.link("input_quantizer", source)
+        layer.stored = StoredWeights(deployed, _weight_type(layer, source, weight_storage))
+        layer.link("deployed", layer.stored)
+        left_float = bool(stored) and deployed.weight_step is None
+        vars(layer)["operate"] = partial(_operate_in_float if left_float else _operate, layer)
+    result: nn.Module = twin.eval()
+    return result

@@ -1,0 +1,115 @@
+"""Running a traced model in pieces, so that what precedes a layer is computed once."""
+
+import copy
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, fx, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from paring.graph.calls import arguments, evaluating, flat_output, probe, same_output, without_tf32
+from paring.graph.inputs import Inputs
+from paring.graph.traces import module_of, trace
+
+_BATCHES_AT_ONCE = 32
+Values = dict[fx.Node, Any]
+Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
+
+
+def _may_write(model: nn.Module, node: fx.Node) -> bool:
+    if (module := module_of(model, node)) is not None:
+        return any(getattr(inner, "inplace", False) for inner in module.modules())
+    name, home = getattr(node.target, "__name__", str(node.target)), getattr(node.target, "__module__", None) or "torch"
+    opaque = node.op == "call_function" and not home.startswith(("torch", "_operator", "builtins", "paring."))
+    in_place = name.endswith("_") or name == "setitem" or node.kwargs.get("inplace") or "out" in node.kwargs
+    return node.op in ("call_function", "call_method") and bool(in_place or opaque)
+
+
+def _copied(values: Values) -> Values:
+    """Tensors that share memory still do."""
+    tensors = [leaf for leaf in tree_leaves(list(values.values())) if isinstance(leaf, Tensor)]
+    shared, memo = len({tensor.untyped_storage().data_ptr() for tensor in tensors}) < len(tensors), dict[int, Any]()
+    copier = (lambda tensor: copy.deepcopy(tensor.detach(), memo)) if shared else Tensor.clone
+    return {node: tree_map_only(Tensor, copier, value) for node, value in values.items()}
+
+
+class Cursor:
+    """Holds, for each batch, the values that are live at one point of the graph.
+
+    Where those would take more than `memory_mb`, it stays at an earlier point and recomputes from there.
+    The caller sets the mode and switches gradients off. `mapper` goes over the batches, in threads if it likes.
+    """
+
+    def __init__(
+        self, model: nn.Module, graph: fx.Graph, batches: Sequence[Inputs], memory_mb: float, mapper: Mapper = map
+    ) -> None:
+        self.model, self.nodes, self.budget, self.mapper = model, list(graph.nodes), memory_mb * 2**20, mapper
+        self.index = {node: position for position, node in enumerate(self.nodes)}
+        self.last_use = {n: max((self.index[user] for user in n.users), default=i) for n, i in self.index.items()}
+        self.interpreter = fx.Interpreter(model, graph=graph)
+        inputs = graph.find_nodes(op="placeholder")
+        self.position = max(self.index[node] for node in inputs) + 1
+        self.inputs, self.batches = inputs, batches
+        self.stored: list[Values] = []
+        """Empty while the cursor is at the model's inputs, which are not held."""
+        self.last_write = max((i for node, i in self.index.items() if _may_write(model, node)), default=-1)
+
+    def _held(self, batch: int) -> Values:
+        if self.stored:
+            return self.stored[batch]
+        return dict(zip(self.inputs, arguments(self.model, self.batches[batch], copy=False), strict=True))
+
+    def _each(self, work: Callable[[int], Values], first: int = 0) -> Iterator[Values]:
+        for start in range(first, len(self.batches), _BATCHES_AT_ONCE):
+            yield from self.mapper(work, range(start, min(start + _BATCHES_AT_ONCE, len(self.batches))))
+
+    def run(self, values: Values, start: int, stop: int, keep: Collection[fx.Node] = ()) -> Values:
+        """Run nodes `start` to `stop` - 1 from `values`, which stay as they are. `keep` adds to the result."""
+        interpreter = copy.copy(self.interpreter)
+        env = interpreter.env = _copied(values) if start <= self.last_write else dict(values)
+        kept = {node: values[node] for node in keep if node in values}
+        for position, node in enumerate(self.nodes[start:stop], start):
+            env[node] = interpreter.run_node(node)
+            if node in keep:
+                kept |= _copied({node: env[node]}) if position < self.last_write else {node: env[node]}
+            for used in node.all_input_nodes:
+                if self.last_use[used] == position:
+                    del env[used]
+        return {**env, **kept}
+
+    def advance(self, stop: int) -> None:
+        """Move to just before node `stop`, if the values there fit in the budget."""
+        if stop <= self.position:
+            return
+
+        def move(batch: int) -> Values:
+            return self.run(self._held(batch), self.position, stop)
+
+        (first,) = self.mapper(move, [0])
+        size = sum(leaf.nbytes for leaf in tree_leaves(list(first.values())) if isinstance(leaf, Tensor))
+        if size * len(self.batches) <= self.budget:
+            moved = self.stored or [first] * len(self.batches)
+            moved[0] = first
+            for batch, values in enumerate(self._each(move, 1), 1):
+                moved[batch] = values
+            self.stored, self.position = moved, stop
+
+    def values(self, stop: int, keep: Collection[fx.Node] = ()) -> Iterator[Values]:
+        """For each batch, the values live just before node `stop`."""
+        if stop <= self.position:
+            return map(self._held, range(len(self.batches)))
+        return self._each(lambda batch: self.run(self._held(batch), self.position, stop, keep))
+
+
+def steppable_graph(model: nn.Module, example: Inputs) -> fx.Graph | None:
+    """The model's graph in evaluation, if running that in pieces is the same as calling the model."""
+    if any(module._forward_hooks or module._forward_pre_hooks for module in model.modules()):
+        return None  # a hook may carry a value from one piece to the next, which no cursor would hold
+    try:
+        with evaluating(model), without_tf32():
+            cursor = Cursor(model, graph := trace(model, example), [example], 0)
+            (values,) = cursor.values(len(cursor.nodes))
+    except Exception:  # the forward is the user's code, and may have taken another path for proxies
+        return None
+    # Tracing turns `x += y` into `x = x + y`, which shows if x has another name.
+    return graph if same_output(probe(model, example), flat_output(values[cursor.nodes[-1]])) else None

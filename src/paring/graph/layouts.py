@@ -1,0 +1,56 @@
+"""Moving a model to the faster channels-last layout, where that cannot break it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from paring.graph.calls import call, copy_of, in_mode, probe, same_output
+from paring.seeding import kept_generators
+
+_BY_STRIDES = ("view", "view_as", "as_strided", "view_as_complex")
+
+
+class _StrideUse(TorchFunctionMode):
+    """Notices an operator on a feature map whose success depends on the map's strides."""
+
+    seen = False
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (
+            getattr(func, "__name__", "") in _BY_STRIDES
+            and args[0].dim() == 4
+            and not isinstance(args[-1], torch.dtype)
+        ):
+            self.seen |= args[0].shape[1] > 1 and args[0].shape[2:].numel() > 1
+        return func(*args, **(kwargs or {}))
+
+
+def _runs_channels_last(model: nn.Module, example: Tensor) -> bool:
+    """A trial alone does not show it: which strides reach a `view` varies with the batch and with compression."""
+    trial = copy_of(model)
+    with _StrideUse() as strides:
+        expected = probe(trial, example)
+        if not strides.seen and same_output(expected, probe(trial.to(memory_format=torch.channels_last), example)):
+            with in_mode(trial, training=True), torch.no_grad():
+                for norm in (m for m in trial.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)):
+                    norm.training = False  # the example may be too small for its statistics
+                call(trial, example)
+            return not strides.seen
+    return False
+
+
+def faster_layout(model: nn.Module, example: Tensor) -> torch.memory_format:
+    """Move the model to channels-last if it is sure to run that way, and say which layout it has."""
+    if example.dim() != 4 or any(parameter.dim() > 4 for parameter in model.parameters()):
+        return torch.contiguous_format
+    with kept_generators():
+        try:
+            safe = _runs_channels_last(model, example.contiguous(memory_format=torch.channels_last))
+        except Exception:  # the forward is the user's code, and may need more arguments in training
+            safe = False
+    layout = torch.channels_last if safe else torch.contiguous_format
+    model.to(memory_format=layout)
+    return layout

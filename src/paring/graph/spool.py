@@ -1,0 +1,94 @@
+"""Batches that are gone through many times, in memory that does not grow with their number."""
+
+import copy
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import IO, Any, NamedTuple, TypeVar, overload
+
+import torch
+from torch import Tensor
+
+from paring.errors import ParingError
+from paring.trees import map_tensors, tensors_in
+
+Item = TypeVar("Item")
+MEMORY_BYTES = 256 * 2**20
+
+
+class _Stored(NamedTuple):
+    """A batch whose tensors lie one after another in the file. `outline` has an empty tensor in place of each."""
+
+    outline: Any
+    offset: int
+    layouts: list[tuple[torch.Size, tuple[int, ...]]]
+
+
+def _bytes_of(tensor: Tensor) -> Any:
+    """Of a dense tensor on the CPU, in the order of its memory."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
+
+
+class Spool(Sequence[Item]):
+    """Keeps the first 256 MB, and the rest in a nameless file in `folder`, which goes when the process does."""
+
+    def __init__(self, items: Iterable[Item], folder: Path | None = None) -> None:
+        self.folder, self.lock = folder, threading.Lock()
+        self.file: IO[bytes] | None = None
+        self.items: list[Any] = []
+        size = 0
+        for item in items:
+            size += sum(tensor.nbytes for tensor in tensors_in(item).values())
+            try:
+                self.items.append(item if size <= MEMORY_BYTES else self._write(item))
+            except OSError as error:
+                where = folder or tempfile.gettempdir()
+                raise ParingError(f"cannot keep the samples in {where}: {error.strerror}; take fewer") from error
+
+    def _write(self, item: Item) -> _Stored:
+        if self.file is None:
+            if self.folder is not None:
+                self.folder.mkdir(parents=True, exist_ok=True)
+            self.file = tempfile.TemporaryFile(dir=self.folder)  # noqa: SIM115
+            weakref.finalize(self, self.file.close)
+        outline = map_tensors(lambda _, tensor: tensor.new_empty(0), item)
+        stored = _Stored(outline, self.file.seek(0, os.SEEK_END), [])
+        for tensor in tensors_in(item).values():
+            dense = tensor.detach().to("cpu", copy=True)
+            stored.layouts.append((dense.shape, dense.stride()))
+            self.file.write(_bytes_of(dense))
+        return stored
+
+    def _read(self, stored: _Stored) -> Any:
+        file: Any = self.file
+        layouts = iter(stored.layouts)
+
+        def fill(_: object, blank: Tensor) -> Tensor:
+            tensor = torch.empty_strided(*next(layouts), dtype=blank.dtype)
+            file.readinto(_bytes_of(tensor))
+            return tensor.to(blank.device)
+
+        with self.lock:
+            file.seek(stored.offset)
+            return map_tensors(fill, stored.outline)
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    @overload
+    def __getitem__(self, index: int) -> Item: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Spool[Item]": ...
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            part = copy.copy(self)
+            vars(part).update(items=self.items[index], whole=self)  # whose end closes the file
+            return part
+        item = self.items[index]
+        return self._read(item) if isinstance(item, _Stored) else item
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Spool[Item]":
+        return self  # nothing writes to it

@@ -1,0 +1,167 @@
+"""Tracing a model's data flow with torch.fx, and telling what its nodes do."""
+
+import inspect
+import operator
+import pickle
+import random
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from paring.graph.inputs import Inputs, by_name
+from paring.recomputation import checkpoint_region
+from paring.trees import Call
+
+_DROP_PATHS = ("StochasticDepth", "DropPath")
+_KINDS = {
+    "relu": ("ReLU", "relu", "relu_"),
+    "relu6": ("ReLU6", "relu6"),
+    "add": ("add", "add_", "iadd"),
+    "average": ("AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AvgPool1d", "AvgPool2d", "mean",
+                "adaptive_avg_pool1d", "adaptive_avg_pool2d", "avg_pool1d", "avg_pool2d"),
+    # Nothing at all in evaluation.
+    "identity": ("Identity", "Dropout", "Dropout1d", "Dropout2d", "dropout", "dropout2d", "contiguous",
+                 "stochastic_depth", *_DROP_PATHS),
+    # These select or move values, or add zeros, so a tensor stays on its grid.
+    "move": ("MaxPool1d", "MaxPool2d", "Flatten", "ZeroPad2d", "max_pool1d", "max_pool2d", "flatten", "view",
+             "reshape", "permute", "transpose", "squeeze", "unsqueeze", "getitem", "pad"),
+}  # fmt: skip
+_KIND_OF = {name: kind for kind, names in _KINDS.items() for name in names}
+
+
+class UntraceableError(Exception):
+    """The model's forward is not one fixed graph."""
+
+
+def is_leaf(module: nn.Module) -> bool:
+    if isinstance(module, _BatchNorm) or getattr(module, "has_slots", False) or type(module).__name__ in _DROP_PATHS:
+        return True
+    return type(module).__module__.startswith("torch.nn") and not isinstance(module, nn.Sequential)
+
+
+def _autocasting() -> list[bool]:
+    return [torch.is_autocast_enabled(device) for device in ("cpu", "cuda")]
+
+
+def _random_state() -> object:
+    return torch.get_rng_state().numpy().tobytes(), random.getstate(), pickle.dumps(np.random.get_state())
+
+
+class _Tracer(fx.Tracer):
+    """Gives each node a key that is the same in the training graph and the evaluation graph."""
+
+    proxy_buffer_attributes = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: Counter[str] = Counter()
+        self.autocasting, self.outer = _autocasting(), checkpoint_region()
+
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        return is_leaf(m)
+
+    def create_node(self, kind: str, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        if not torch.is_grad_enabled() or _autocasting() != self.autocasting:
+            raise UntraceableError("its forward switches gradients or autocast, which a graph would forget")
+        node = super().create_node(kind, target, *args, **kwargs)
+        label = f"{self.scope.module_path}/{getattr(target, '__name__', target)}"
+        node.meta["key"] = f"{label}#{self.seen[label]}"
+        self.seen[label] += 1
+        if (region := checkpoint_region()) is not self.outer:
+            node.meta["checkpoint"] = region
+        return node
+
+
+def optional_arguments(model: nn.Module) -> dict[str, Any]:
+    parameters = inspect.signature(type(model).forward).parameters
+    return {name: p.default for name, p in parameters.items() if p.default is not p.empty}
+
+
+def unusual_arguments(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
+    """The optional arguments that a call does not leave at their defaults."""
+    given = by_name(model, Call(*args, **kwargs))
+    return [name for name, default in optional_arguments(model).items() if given.get(name, default) is not default]
+
+
+def trace(model: nn.Module, example: Inputs | None = None) -> fx.Graph:
+    """The graph of `model` in its current mode, with optional arguments at their defaults.
+
+    A forward that draws random numbers, makes tensors or sets attributes is refused: a graph would do so once.
+    """
+    if is_leaf(model):
+        raise UntraceableError("the model is a single layer")
+    if any(
+        p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in inspect.signature(type(model).forward).parameters.values()
+    ):
+        raise UntraceableError("its forward takes *args or **kwargs")
+    if example is not None and (unusual := unusual_arguments(model, (), by_name(model, example))):
+        raise UntraceableError(f"it is called with the optional argument {unusual[0]}")
+    before, state = [(vars(module), dict(vars(module))) for module in model.modules()], _random_state()
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            graph = _Tracer().trace(model, concrete_args=optional_arguments(model) or None)
+    except Exception as error:  # the forward is the user's code, run on proxies: it can raise anything
+        raise UntraceableError(str(error).partition("\n")[0][:120] or type(error).__name__) from error
+    finally:
+        written = [name for now, then in before for name in now if name not in then or now[name] is not then[name]]
+        for now, then in before if written else ():
+            now.clear()
+            now.update(then)
+    if _random_state() != state:
+        raise UntraceableError("its forward draws random numbers that do not depend on the input")
+    if written:
+        constant = written[0].startswith("_tensor_constant")
+        raise UntraceableError("its forward makes a constant tensor" if constant else f"its forward sets {written[0]}")
+    return graph
+
+
+def module_of(model: nn.Module, node: object) -> nn.Module | None:
+    if isinstance(node, fx.Node) and node.op == "call_module":
+        return model.get_submodule(str(node.target))
+    return None
+
+
+def first_input(node: fx.Node) -> fx.Node | None:
+    return node.args[0] if node.args and isinstance(node.args[0], fx.Node) else None
+
+
+def _reads_metadata(node: fx.Node) -> bool:
+    if node.target is getattr:
+        return node.args[1] in ("shape", "ndim", "dtype", "device")
+    return node.op == "call_method" and node.target in ("size", "dim")
+
+
+def consumers(node: fx.Node) -> list[fx.Node]:
+    """The nodes that use the values of `node`, rather than its shape."""
+    return [user for user in node.users if not _reads_metadata(user)]
+
+
+def sole_consumer(node: fx.Node) -> fx.Node | None:
+    users = consumers(node)
+    return users[0] if len(users) == 1 else None
+
+
+def kind_of(model: nn.Module, node: fx.Node) -> str | None:
+    """One of relu, relu6, add, average, identity and move; None for anything else."""
+    if (module := module_of(model, node)) is not None:
+        return _KIND_OF.get(type(module).__name__)
+    if node.op == "call_method":
+        name = str(node.target)
+    elif node.op == "call_function" and (node.target.__module__ or "").startswith(("torch", "_operator")):
+        name = getattr(node.target, "__name__", "")
+    else:
+        return None
+    if name == "pad" and (node.kwargs.get("value") or any(node.args[3:])):
+        return None
+    if name.startswith("dropout") and node.kwargs.get("training") and not model.training:
+        return None
+    if _KIND_OF.get(name) == "add":
+        plain = len(node.args) == 2 and not node.kwargs and all(isinstance(a, fx.Node) for a in node.args)
+        return "add" if plain else None
+    if node.target is operator.getitem and first_input(node) is None:
+        return None
+    return _KIND_OF.get(name)

@@ -1,0 +1,152 @@
+"""Finding conv and batch-norm pairs by data flow, folding them, and freezing or re-estimating statistics."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from paring.errors import ParingError, ParingWarning, require_choice
+from paring.graph.calls import call, copy_of, evaluating, in_mode, probe, same_output
+from paring.graph.inputs import Inputs
+from paring.graph.traces import UntraceableError, module_of, sole_consumer, trace
+from paring.layers.adoption import adopt, uncompiled
+from paring.layers.compressed import CompressedLayer
+from paring.layers.norm import FoldedBatchNorm, is_foldable
+from paring.layers.recipe import note_skipped, recipe_of
+from paring.trees import first_tensor
+
+
+def _can_pair(layer: nn.Module | None, norm: nn.Module | None) -> bool:
+    if not isinstance(layer, nn.Conv1d | nn.Conv2d) or not isinstance(layer, CompressedLayer) or layer.exposed:
+        return False
+    return norm is not None and is_foldable(norm) and bool(norm.num_features == layer.out_channels)
+
+
+def pairs_in_graph(model: nn.Module, graph: fx.Graph) -> dict[str, str]:
+    """Pairs in which the norm is the only consumer of the conv, and sees nothing else, at every call."""
+    calls = Counter(str(node.target) for node in graph.nodes if node.op == "call_module")
+    links: Counter[tuple[str, str]] = Counter()
+    for node in graph.nodes:
+        user = sole_consumer(node)
+        if user is not None and _can_pair(module_of(model, node), module_of(model, user)):
+            links[str(node.target), str(user.target)] += 1
+    return {conv: norm for (conv, norm), count in links.items() if count == calls[conv] == calls[norm]}
+
+
+def _pairs_within(module: nn.Module) -> dict[str, str]:
+    try:
+        with in_mode(module, training=False):
+            pairs = pairs_in_graph(module, trace(module))
+    except UntraceableError:
+        return {
+            f"{prefix}.{conv}": f"{prefix}.{norm}"
+            for prefix, child in module.named_children()
+            for conv, norm in _pairs_within(child).items()
+        }
+    try:
+        with in_mode(module, training=True):
+            in_training = pairs_in_graph(module, trace(module))
+    except UntraceableError:
+        return pairs
+    return {conv: norm for conv, norm in pairs.items() if in_training.get(conv) == norm}
+
+
+def find_pairs(model: nn.Module) -> dict[str, str]:
+    """{conv: batch norm}. Of a model that cannot be traced, the parts that can be are searched."""
+    return _pairs_within(model)
+
+
+def install_folds(model: nn.Module, entry: dict[str, Any]) -> None:
+    for conv, name in entry["pairs"].items():
+        layer, norm = model.get_submodule(conv), model.get_submodule(name)
+        assert isinstance(layer, CompressedLayer) and isinstance(norm, _BatchNorm)
+        layer.link("norm", FoldedBatchNorm.take_over(norm, exact=entry["exact"]))
+    recipe_of(model)["fold"] = entry
+
+
+def fold_bn(
+    model: nn.Module,
+    mode: str = "fast",
+    *,
+    pairs: Mapping[str, str] | None = None,
+    example_input: Inputs | None = None,
+) -> None:
+    """Fold each batch norm into the conv before it, in place; both go on training.
+
+    `pairs` adds {conv: norm} names to those found. With `example_input`, the result is checked.
+    """
+    require_choice("fold mode", mode, ("fast", "exact"))
+    model = uncompiled(model)
+    recipe = recipe_of(model)
+    if "fold" in recipe or "quant" in recipe:
+        raise ParingError("call fold_bn once, and before quantize: the ranges depend on the folded weights")
+    layers, modules = adopt(model, example_input), dict(model.named_modules())
+    for conv, norm in (pairs or {}).items():
+        if not _can_pair(layers.get(conv), modules.get(norm)):
+            raise ParingError(f"fold.pairs: {conv!r} and {norm!r} are not a conv and a batch norm of its width")
+    found = {**find_pairs(model), **(pairs or {})}
+    for name, module in modules.items():
+        if (isinstance(module, _BatchNorm) or "running_var" in module._buffers) and name not in found.values():
+            reason = "it is not known to be the only consumer of a conv"
+            note_skipped(model, name, "fold", reason if is_foldable(module) else "this kind of norm cannot fold")
+    if not found and (left := [e for e in recipe.get("skipped", []) if e["method"] == "fold"]):
+        message = f"none of the {len(left)} norms was folded. For {left[0]['name']}: {left[0]['reason']}"
+        warnings.warn(message, ParingWarning, stacklevel=2)
+    entry = {"exact": mode == "exact", "pairs": found}
+    if example_input is not None:
+        install_folds(trial := copy_of(model), entry)
+        if not same_output(probe(model, example_input), probe(trial, example_input)):
+            raise ParingError("folding would change the model's output; check fold.pairs, or use fold=none")
+    install_folds(model, entry)
+
+
+def folded_norms(model: nn.Module) -> list[FoldedBatchNorm]:
+    return [module for module in model.modules() if isinstance(module, FoldedBatchNorm)]
+
+
+def freeze_bn(model: nn.Module, frozen: bool = True) -> None:
+    """Train with the running statistics of the folded batch norms, and stop updating them."""
+    if "fold" not in recipe_of(uncompiled(model)) and not folded_norms(model):
+        raise ParingError("there is no folded batch norm to freeze; call fold_bn first")
+    for norm in folded_norms(model):
+        norm.freeze(frozen)
+
+
+def unfreeze_bn(model: nn.Module) -> None:
+    freeze_bn(model, False)
+
+
+@torch.no_grad()
+def reestimate_bn(model: nn.Module, batches: Iterable[Inputs]) -> None:
+    """Replace the running statistics by their means over `batches`. Nothing else changes.
+
+    Give it images augmented as in training: the weights were fitted to those statistics.
+    """
+    norms = [m for m in model.modules() if isinstance(m, _BatchNorm) and m.num_batches_tracked is not None]
+    saved = [(norm.momentum, getattr(norm, "frozen", None), norm.state_dict()) for norm in norms]
+    counts = [state["num_batches_tracked"].clone() for *_, state in saved]
+    seen = 0
+    try:
+        with evaluating(model):
+            for inputs in batches if norms else ():
+                size = len(first_tensor(inputs))
+                if size < 2:  # one sample has no variance
+                    continue
+                seen += size
+                for norm in norms:
+                    norm.training, norm.momentum = True, size / seen
+                    if isinstance(norm, FoldedBatchNorm):
+                        norm.frozen = False
+                call(model, inputs)
+    finally:
+        for norm, (momentum, frozen, state), count in zip(norms, saved, counts, strict=True):
+            norm.momentum = momentum
+            state["num_batches_tracked"].copy_(count)
+            if isinstance(norm, FoldedBatchNorm):
+                norm.frozen = bool(frozen)
+    if norms and not seen:
+        raise ParingError("re-estimating batch norms needs a batch of at least two samples")

@@ -1,0 +1,162 @@
+"""Giving a model its weight and activation quantizers."""
+
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+from torch import nn
+
+from paring.errors import ParingError, ParingWarning, require_choice
+from paring.graph.calls import device_of, in_mode, probe, same_output
+from paring.graph.inputs import Inputs
+from paring.graph.traces import UntraceableError, trace
+from paring.layers.adoption import adopt, uncompiled
+from paring.layers.compressed import CompressedLayer
+from paring.layers.coverage import warn_if_missed
+from paring.layers.masks import keep_zeros
+from paring.layers.placement import plan_inputs, plan_tensors
+from paring.layers.recipe import note_skipped, recipe_of
+from paring.layers.rewired import RewiredForward
+from paring.layers.selection import LayerTypes, nothing_to_do, per_layer, select
+from paring.quantization.grid import require_bits
+from paring.quantization.quantizers import RULES, ActivationQuantizer, Quantizer
+
+WEIGHT_TYPES = ("channel_wise_abs_max", *RULES)
+_PER_CHANNEL = ("channel_wise_abs_max", "learned", "fixed")
+
+
+def quantizers_of(model: nn.Module) -> list[Quantizer]:
+    return [module for module in model.modules() if isinstance(module, Quantizer)]
+
+
+@contextmanager
+def in_float(model: nn.Module) -> Iterator[None]:
+    """Run with every quantizer switched off."""
+    quantizers = [quantizer for quantizer in quantizers_of(model) if not quantizer.bypassed]
+    for quantizer in quantizers:
+        quantizer.bypassed = True
+    try:
+        yield
+    finally:
+        for quantizer in quantizers:
+            quantizer.bypassed = False
+
+
+def install_quantizers(model: nn.Module, entry: dict[str, Any]) -> None:
+    device, rate, plan = device_of(model), entry["moving_rate"], entry["plan"]
+    if plan["tensors"]:
+        model.forward = RewiredForward(model, plan)
+    for name, bits in entry["weights"].items():
+        layer = model.get_submodule(name)
+        assert isinstance(layer, CompressedLayer)
+        channels = len(layer.raw_weight) if entry["weight_type"] in _PER_CHANNEL else None
+        rule = entry["weight_type"].removeprefix("channel_wise_")
+        layer.weight_quantizer = Quantizer(bits, rule, channels=channels, moving_rate=rate).to(device)
+        layer.activations = nn.ModuleDict()
+    for path, spec in plan["quantizers"].items():
+        quantizer = ActivationQuantizer(rule=entry["activation_type"], moving_rate=rate, **spec)
+        model.set_submodule(path, quantizer.to(device))
+    for name, path in plan["inputs"].items():
+        layer = model.get_submodule(name)
+        assert isinstance(layer, CompressedLayer)
+        layer.link("input_quantizer", model.get_submodule(path))
+    for name in entry["weights"]:
+        layer = model.get_submodule(name)
+        layer.train(layer.training)
+    recipe_of(model)["quant"] = entry
+
+
+def _traced_plan(model: nn.Module, bits: dict[str, int], other_bits: int, example: Inputs | None) -> Any:
+    """Plan from the graph, having checked that the graph can stand in for the model's own forward."""
+    with in_mode(model, training=False):
+        graph = trace(model, example)
+    plan = asdict(plan_tensors(model, graph, bits, other_bits))
+    RewiredForward(model, plan)
+    if example is not None:
+        plain = RewiredForward(model, asdict(plan_inputs({})))
+        expected = probe(model, example)
+        model.forward = plain
+        try:
+            if not same_output(expected, probe(model, example)):
+                raise UntraceableError("its traced graph gives another output")
+        finally:
+            del model.forward
+    return plan
+
+
+def layer_bits(
+    model: nn.Module, weight_bits: int, activation_bits: int, overrides: Mapping[str, Mapping[str, int]]
+) -> dict[str, dict[str, int]]:
+    """The weight and activation bits of every layer, after `overrides`."""
+    defaults = {"weight_bits": weight_bits, "activation_bits": activation_bits}
+    for entry in (defaults, *overrides.values()):
+        for key, bits in entry.items():
+            require_choice("a key in quant.overrides", key, defaults)
+            require_bits(bits, key)
+    result = {name: dict(defaults) for name in recipe_of(model)["layers"]}
+    for key in defaults:
+        given = {glob: entry[key] for glob, entry in overrides.items() if key in entry}
+        for name, bits in per_layer(model, given, "quant.overrides").items():
+            result[name][key] = bits
+    return result
+
+
+def quantize(
+    model: nn.Module,
+    *,
+    weight_bits: int = 8,
+    activation_bits: int = 8,
+    weight_quantize_type: str = "channel_wise_abs_max",
+    activation_quantize_type: str = "moving_average_abs_max",
+    moving_rate: float = 0.9,
+    quantizable_layer_type: LayerTypes | None = None,
+    exclude: Collection[str] = (),
+    overrides: Mapping[str, Mapping[str, int]] | None = None,
+    placement: str = "tensors",
+    example_input: Inputs | None = None,
+) -> None:
+    """Add quantizers in place. Call `calibrate` next, and make the optimizer after that.
+
+    `overrides` maps globs to {"weight_bits": ..., "activation_bits": ...}. `placement="tensors"` simulates an
+    integer runtime, whose adds and poolings work on at least 8 bits; "inputs" quantizes layers' inputs only.
+    """
+    require_choice("weight_quantize_type", weight_quantize_type, WEIGHT_TYPES)
+    require_choice("activation_quantize_type", activation_quantize_type, RULES)
+    require_choice("placement", placement, ("tensors", "inputs"))
+    if not 0 <= moving_rate <= 1:
+        raise ParingError(f"moving_rate={moving_rate} must be from 0 to 1")
+    model = uncompiled(model)
+    if "quant" in recipe_of(model):
+        raise ParingError("this model is quantized already")
+    found = adopt(model, example_input)
+    keep_zeros(model)
+    bits = layer_bits(model, weight_bits, activation_bits, overrides or {})
+    layers = select(model, found, "quant", exclude=exclude, layer_types=quantizable_layer_type)
+    if not layers:
+        raise nothing_to_do(model, "quant")
+    warn_if_missed(model, "quant", layers.values())
+
+    inputs = {name: bits[name]["activation_bits"] for name in layers}
+    all_exposed = example_input is None and all(layer.exposed for layer in found.values())
+    for name, layer in layers.items():
+        if layer.exposed and (not all_exposed or isinstance(layer, nn.MultiheadAttention)):
+            note_skipped(model, name, "quant", "its input stays float: the parent uses the weight directly")
+            del inputs[name]
+    plan = asdict(plan_inputs(inputs))
+    if placement == "tensors":
+        try:
+            plan = _traced_plan(model, inputs, max(activation_bits, 8), example_input)
+        except UntraceableError as error:
+            reason = f"only layers' inputs are quantized, since the model cannot be traced: {error}"
+            note_skipped(model, "(other activations)", "quant", reason)
+            warnings.warn(reason, ParingWarning, stacklevel=2)
+    entry = {
+        "weights": {name: bits[name]["weight_bits"] for name in layers},
+        "weight_type": weight_quantize_type,
+        "activation_type": activation_quantize_type,
+        "moving_rate": moving_rate,
+        "plan": plan,
+    }
+    install_quantizers(model, entry)

@@ -1,0 +1,155 @@
+"""Pruning a model by magnitude: unstructured, in blocks, or N:M."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from paring.errors import ParingError, require_choice
+from paring.graph.inputs import Inputs
+from paring.layers.adoption import adopt, uncompiled
+from paring.layers.compressed import CompressedLayer, masked_layers
+from paring.layers.coverage import UNMAPPED, warn_if_off_target
+from paring.layers.masks import Layers, kept_by, open_masks, set_mask
+from paring.layers.recipe import note_skipped
+from paring.layers.selection import LayerTypes, nothing_to_do, per_layer, select
+from paring.sparsity import unstructured
+from paring.sparsity.nm import nm_mask, require_pattern
+
+
+def prunable_layers(
+    model: nn.Module,
+    *,
+    exclude: Collection[str] = (),
+    layer_types: LayerTypes | None = None,
+    min_inputs: int = 1,
+    example_input: Inputs | None = None,
+) -> dict[str, CompressedLayer]:
+    """The layers to prune, with a shared weight listed once. The others are noted as skipped."""
+    layers = adopt(model, example_input)
+    chosen = select(model, layers, "prune", exclude=exclude, layer_types=layer_types)
+    spared = {id(layer.raw_weight) for name, layer in layers.items() if name not in chosen}
+    result = {}
+    for name, layer in chosen.items():
+        if (inputs := layer.raw_weight.shape[1]) < min_inputs:
+            note_skipped(model, name, "prune", f"input channels per group: {inputs}, fewer than m={min_inputs}")
+        elif id(layer.raw_weight) in spared:
+            note_skipped(model, name, "prune", "it shares its weight with an excluded layer")
+        elif layer.twin is None:
+            result[name] = layer
+    if not result:
+        raise nothing_to_do(model, "prune")
+    return result
+
+
+def nm_pattern(n: int, m: int, mask_algo: str) -> dict[str, int]:
+    require_pattern(n, m, mask_algo)
+    return {"n": n, "m": m, "dims": 1 if mask_algo == "mask_1d" else 2}
+
+
+def layer_ratios(model: nn.Module, layers: Layers, ratios: Mapping[str, float]) -> dict[str, float]:
+    """Each layer's sparsity from a map of globs. A layer that the map does not cover stays dense."""
+    for glob, ratio in ratios.items():
+        unstructured.require_sparsity(ratio, f"prune.ratios[{glob}]")
+    found = per_layer(model, ratios, "prune.ratios")
+    for name in layers:
+        if name not in found:
+            note_skipped(model, name, "prune", UNMAPPED)
+    if not (result := {name: found[name] for name in layers if name in found}):
+        raise nothing_to_do(model, "prune")
+    return result
+
+
+@torch.no_grad()
+def magnitude_masks(
+    layers: Layers,
+    sparsity: float | Mapping[str, float] | None = None,
+    *,
+    threshold: float | None = None,
+    scope: str = "global",
+    block: Sequence[int] = (1, 1),
+) -> dict[str, Tensor]:
+    """Masks by magnitude. Weights that are masked already go first, and stay masked."""
+    kept = {name: kept_by(layer) for name, layer in layers.items()}
+    scores = {name: torch.where(kept[name], layer.raw_weight.abs(), -1e-30) for name, layer in layers.items()}
+    if threshold is not None:
+        masks = {name: unstructured.threshold_mask(score, threshold, block) for name, score in scores.items()}
+    elif isinstance(sparsity, Mapping) or scope == "uniform":
+        ratios = sparsity if isinstance(sparsity, Mapping) else dict.fromkeys(layers, sparsity or 0.0)
+        masks = {name: unstructured.block_masks([score], ratios[name], block)[0] for name, score in scores.items()}
+    else:
+        masks = dict(zip(scores, unstructured.block_masks(list(scores.values()), sparsity or 0.0, block), strict=True))
+    return {name: mask & kept[name] for name, mask in masks.items()}
+
+
+def require_magnitude_options(
+    sparsity: float | Mapping[str, float] | None, threshold: float | None, scope: str, block: Sequence[int]
+) -> None:
+    require_choice("scope", scope, ("global", "uniform"))
+    if (sparsity is None) == (threshold is None):
+        raise ParingError("give either a sparsity or a threshold")
+    if sparsity is not None and not isinstance(sparsity, Mapping):
+        unstructured.require_sparsity(sparsity)
+    if threshold is not None and not threshold > 0:
+        raise ParingError(f"threshold={threshold} must be above 0")
+    if len(block) != 2 or min(block) < 1:
+        raise ParingError(f"block={block} must be two positive sizes: output channels, input channels")
+
+
+def prune_magnitude(
+    model: nn.Module,
+    sparsity: float | Mapping[str, float] | None = None,
+    *,
+    threshold: float | None = None,
+    scope: str = "global",
+    block: Sequence[int] = (1, 1),
+    exclude: Collection[str] = (),
+    layer_types: LayerTypes | None = None,
+    example_input: Inputs | None = None,
+) -> None:
+    """Mask the weights of smallest magnitude, in place. `sparsity` may map globs to ratios."""
+    require_magnitude_options(sparsity, threshold, scope, block)
+    model = uncompiled(model)
+    layers = prunable_layers(model, exclude=exclude, layer_types=layer_types, example_input=example_input)
+    if isinstance(sparsity, Mapping):
+        sparsity = layer_ratios(model, layers, sparsity)
+        layers = {name: layers[name] for name in sparsity}
+    open_masks(model, layers)
+    for name, mask in magnitude_masks(layers, sparsity, threshold=threshold, scope=scope, block=block).items():
+        set_mask(layers[name], mask)
+    warn_if_off_target(layers, sparsity)
+
+
+@torch.no_grad()
+def set_nm_mask(layer: CompressedLayer, n: int, m: int, mask_algo: str) -> None:
+    """The N:M mask among the weights that earlier methods have left."""
+    kept = kept_by(layer)
+    set_mask(layer, nm_mask(layer.raw_weight * kept, n, m, mask_algo) & kept)
+
+
+def prune_nm(
+    model: nn.Module,
+    n: int = 2,
+    m: int = 4,
+    *,
+    mask_algo: str = "mask_1d",
+    straight_through: bool = False,
+    exclude: Collection[str] = (),
+    layer_types: LayerTypes | None = None,
+    example_input: Inputs | None = None,
+) -> None:
+    """Keep `n` of every `m` input channels, in place. With `straight_through` the pruned weights still train."""
+    pattern = nm_pattern(n, m, mask_algo)
+    model = uncompiled(model)
+    layers = prunable_layers(model, exclude=exclude, layer_types=layer_types, min_inputs=m, example_input=example_input)
+    open_masks(model, layers, pattern, straight_through=straight_through)
+    for layer in layers.values():
+        set_nm_mask(layer, n, m, mask_algo)
+
+
+@torch.no_grad()
+def decay_pruned_weights(model: nn.Module, decay: float) -> None:
+    """SR-STE (Zhou et al., 2021): add decay x weight to the gradient of each pruned weight."""
+    for layer in masked_layers(uncompiled(model)).values():
+        if layer.raw_weight.grad is not None and layer.mask is not None:
+            layer.raw_weight.grad.add_(torch.where(layer.mask, 0.0, layer.raw_weight), alpha=decay)

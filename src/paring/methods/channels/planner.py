@@ -1,0 +1,254 @@
+"""Removing whole channels, so that the model really gets smaller and faster."""
+
+import heapq
+import math
+import warnings
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paring.analysis.macs import layer_macs
+from paring.errors import ParingError, ParingWarning, name_some, require_choice
+from paring.graph.calls import call, evaluating, probe, same_output
+from paring.graph.channel_edits import is_depthwise, remove_channels, undone, width_of
+from paring.graph.channel_groups import ChannelGroup, channel_groups, scrambled
+from paring.graph.inputs import Inputs
+from paring.layers.adoption import adopt, uncompiled
+from paring.layers.coverage import warn_if_missed
+from paring.layers.masks import keep_zeros
+from paring.layers.recipe import note_skipped, recipe_of
+from paring.layers.selection import matching, nothing_to_do
+from paring.methods.channels.scores import SCORES, Loss, classification_loss, taylor_scores, weight_scores
+from paring.progress import OccasionalLines, Progress, counted
+from paring.solvers.second_order import refit_without_inputs
+from paring.sparsity.nm import check_sparsity
+
+Removed = Mapping[str, Tensor]
+"""{group's root: the group's channels to remove}"""
+
+
+def _cuts(groups: Iterable[ChannelGroup], removed: Removed) -> dict[str, dict[str, list[int]]]:
+    cuts: dict[str, dict[str, list[int]]] = {}
+    for group in groups:
+        for name, side, channels in group.members if len(removed[group.root]) else ():
+            cuts.setdefault(name, {}).setdefault(side, []).extend(channels[removed[group.root]].flatten().tolist())
+    return cuts
+
+
+def _is_safe(trial: nn.Module, group: ChannelGroup, example: Inputs) -> bool:
+    """Whether removing channels gives what their consumers would compute without them."""
+    run = group.width // group.parts
+    picks = torch.randperm(run, generator=torch.Generator().manual_seed(0))[: max(run // 4, 1)]
+    cuts = _cuts([group], {group.root: (torch.arange(group.parts)[:, None] * run + picks).flatten()})
+
+    def silence(module: nn.Module, args: tuple[Tensor, ...], gone: list[int]) -> Tensor:
+        axis = -1 if isinstance(module, nn.Linear) else 1
+        return args[0].index_fill(axis, torch.tensor(gone, device=args[0].device), 0)
+
+    hooks = [
+        trial.get_submodule(name).register_forward_pre_hook(lambda m, a, gone=cuts[name]["in"]: silence(m, a, gone))
+        for name, _, _ in group.layers(trial, "in")
+    ]
+    try:
+        expected = probe(trial, example)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    with undone(trial, list(cuts)):
+        try:
+            remove_channels(trial, cuts)
+            return same_output(expected, probe(trial, example))
+        except Exception:  # a width written into the model's own forward can fail in any way
+            return False
+
+
+def cuttable_groups(
+    model: nn.Module, example: Inputs, exclude: Collection[str] = (), progress: Progress | None = None
+) -> list[ChannelGroup]:
+    """The groups whose channels can be removed. The others are noted as skipped."""
+    layers = adopt(model, example)
+    keep_zeros(model)
+    if any(entry["pattern"] and not entry.get("inherited") for entry in recipe_of(model).get("masks", {}).values()):
+        raise ParingError("remove channels before adding masks with a pattern, whose groups a cut would break up")
+    excluded, trial, groups = matching(model, exclude, "prune.exclude"), scrambled(model), []
+    progress = progress or OccasionalLines()
+    for group in counted(channel_groups(model, example, progress), "Trying cuts", progress):
+        producers = [member.name for member in group.layers(model, "out")] or [group.root]
+        reason = group.obstacle
+        if spared := sorted(excluded.intersection(producers)):
+            reason = f"its channels are tied to {spared[0]}, which is excluded"
+        elif reason is None and (group.width < 2 * group.parts or group.root not in layers):
+            reason = "it has no channel to spare"
+        elif reason is None and not _is_safe(trial, group, example):
+            reason = "a trial cut changed what the other channels compute, or did not run"
+        if reason is None:
+            groups.append(group)
+        for name in producers if reason else ():
+            note_skipped(model, name, "prune", "excluded" if name in excluded else str(reason))
+    if not groups:
+        raise nothing_to_do(model, "prune")
+    return groups
+
+
+def _drop_broken_patterns(model: nn.Module) -> None:
+    layers, masks = adopt(model), recipe_of(model).get("masks", {})
+    broken = [n for n, e in masks.items() if e["pattern"] and not check_sparsity(layers[n].raw_weight, **e["pattern"])]
+    for name in broken:
+        masks[name]["pattern"] = None
+    if broken:
+        message = f"removing channels broke the N:M pattern of {name_some(broken)}; remove channels before pruning"
+        warnings.warn(message, ParingWarning, stacklevel=3)
+
+
+class ChannelPlanner:
+    """Ranks each group's channels, and tells what removing some of them saves."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        example_input: Inputs,
+        *,
+        score: str = "l1",
+        round_to: int = 8,
+        max_ratio: float = 0.9,
+        exclude: Collection[str] = (),
+        batches: Sequence[Any] = (),
+        loss: Loss = classification_loss,
+        progress: Progress | None = None,
+    ) -> None:
+        require_choice("score", score, SCORES)
+        if score == "taylor" and not batches:
+            raise ParingError("the Taylor score needs batches of labelled data")
+        if round_to < 1:
+            raise ParingError(f"round_to={round_to} must be at least 1")
+        self.model, self.example, self.round_to, self.max_ratio = model, example_input, round_to, max_ratio
+        self.progress = progress or OccasionalLines()
+        self.groups = cuttable_groups(model, example_input, exclude, self.progress)
+        self.macs, self.total_macs = layer_macs(model, example_input)
+        if score == "taylor":
+            scores = taylor_scores(model, self.groups, counted(batches, "Scoring channels", self.progress), loss)
+        else:
+            with torch.no_grad():
+                scores = {group.root: weight_scores(model, group, score) for group in self.groups}
+        ranked = {g.root: scores[g.root].cpu().reshape(g.parts, -1).sort(stable=True) for g in self.groups}
+        self.order = {root: ranking.indices for root, ranking in ranked.items()}
+        self.costs = {root: ranking.values.sum(0).double() for root, ranking in ranked.items()}
+
+    def counts(self, group: ChannelGroup) -> list[int]:
+        """How many channels may go, in rising order, so that the width left is a multiple of `round_to`."""
+        step = math.lcm(self.round_to, group.parts)
+        options = [group.width - left for left in range(step, group.width, step)]
+        return [0, *sorted(count for count in options if count <= self.max_ratio * group.width)]
+
+    def rounded(self, ratios: Mapping[str, float]) -> dict[str, int]:
+        """The allowed count nearest to each group's ratio."""
+        wanted = [(group, ratios.get(group.root, 0) * group.width) for group in self.groups]
+        return {g.root: min((abs(count - share), count) for count in self.counts(g))[1] for g, share in wanted}
+
+    def macs_left(self, counts: Mapping[str, int]) -> float:
+        """The share of the model's MACs that remains."""
+        gone: dict[tuple[str, str], int] = {}
+        for group in self.groups:
+            for name, side, channels in group.members:
+                gone[name, side] = gone.get((name, side), 0) + counts[group.root] * channels.shape[1]
+        saved = 0.0
+        for name in {name for name, _ in gone} & self.macs.keys():
+            module = self.model.get_submodule(name)
+            sides = ("out",) if is_depthwise(module) else ("in", "out")
+            left = math.prod(1 - gone.get((name, side), 0) / (width_of(module, side) or 1) for side in sides)
+            saved += self.macs[name] * (1 - left)
+        return 1 - saved / self.total_macs
+
+    def unreachable(self, macs: float) -> ParingError:
+        least = self.macs_left({group.root: self.counts(group)[-1] for group in self.groups})
+        return ParingError(
+            f"prune.macs={macs} is out of reach: safe cuts leave at least {least:.3f} of the MACs with "
+            f"round_to={self.round_to} and max_ratio={self.max_ratio}"
+        )
+
+    def for_macs(self, macs: float) -> dict[str, int]:
+        """Cut, one step at a time, wherever the least score is lost for each MAC saved."""
+        counts = {group.root: 0 for group in self.groups}
+
+        def offer(index: int) -> list[tuple[float, int, int]]:
+            group = self.groups[index]
+            now = counts[group.root]
+            for count in (count for count in self.counts(group) if count > now):
+                saved = self.macs_left(counts) - self.macs_left({**counts, group.root: count})
+                cost = float(self.costs[group.root][now // group.parts : count // group.parts].sum())
+                return [(cost / max(saved, 1e-12), index, count)]
+            return []
+
+        offers = sorted(entry for index in range(len(self.groups)) for entry in offer(index))
+        while self.macs_left(counts) > macs:
+            if not offers:
+                raise self.unreachable(macs)
+            _, index, count = heapq.heappop(offers)
+            counts[self.groups[index].root] = count
+            for entry in offer(index):
+                heapq.heappush(offers, entry)
+        return counts
+
+    def warn_if_off_target(self, counts: Mapping[str, int], macs: float | None, sparsity: float | None) -> None:
+        """Groups that stay whole, and rounding to `round_to`, can leave a plan far from what was asked."""
+        layers, notes = adopt(self.model), recipe_of(self.model).get("skipped", [])
+        warn_if_missed(self.model, "prune", layers.values())
+        by_choice = ("excluded", "the model's output")
+        whole = {e["name"] for e in notes if e["method"] == "prune" and not e["reason"].endswith(by_choice)}
+        widths = [(len(group.layers(self.model, "out")), group) for group in self.groups]
+        total = sum(n * group.width for n, group in widths) + sum(
+            len(layers[n].raw_weight) for n in whole & set(layers)
+        )
+        removed, left = sum(n * counts[group.root] for n, group in widths) / total, self.macs_left(counts)
+        if sparsity is not None and not 0.7 * sparsity <= removed <= sparsity + 0.15:
+            message = f"{removed:.0%} of the channels go instead of {sparsity:.0%}; see round_to and the skipped layers"
+        elif macs is not None and left < 0.7 * macs:
+            message = f"{left:.0%} of the MACs are left instead of {macs:.0%}; a lower round_to gives finer steps"
+        else:
+            return
+        warnings.warn(message, ParingWarning, stacklevel=3)
+
+    def cut(self, counts: Mapping[str, int], refit_on: Sequence[Inputs] = ()) -> None:
+        """Remove each group's lowest-scoring channels, and record them in the recipe.
+
+        With `refit_on`, least squares first moves as much of their work as it can onto the channels that stay.
+        """
+        removed = {}
+        for group in self.groups:
+            starts = torch.arange(group.parts)[:, None] * (group.width // group.parts)
+            removed[group.root] = (self.order[group.root][:, : counts[group.root] // group.parts] + starts).flatten()
+        if not (cuts := _cuts(self.groups, removed)):
+            raise ParingError(f"no channel would be removed; ask for more, or lower round_to={self.round_to}")
+        if refit_on:
+            gone = {name: sides["in"] for name, sides in cuts.items() if "in" in sides}
+            refit_without_inputs(self.model, refit_on, gone, self.progress)
+        remove_channels(self.model, cuts)
+        recipe_of(self.model).setdefault("channels", []).append(cuts)
+        _drop_broken_patterns(self.model)
+        with evaluating(self.model):
+            call(self.model, self.example)
+
+
+def prune_channels(
+    model: nn.Module,
+    example_input: Inputs,
+    *,
+    macs: float | None = None,
+    sparsity: float | None = None,
+    refit_on: Sequence[Inputs] = (),
+    **options: Any,
+) -> None:
+    """Remove channels in place, until the share `macs` of the MACs is left, or `sparsity` of each group's.
+
+    `options` are those of `ChannelPlanner`. Make the optimizer afterwards.
+    """
+    target = sparsity if macs is None else macs
+    if (macs is None) == (sparsity is None) or target is None or not 0 < target < 1:
+        raise ParingError("give either macs or sparsity, as a share above 0 and below 1")
+    planner = ChannelPlanner(uncompiled(model), example_input, **options)
+    uniform = dict.fromkeys(planner.order, target)
+    counts = planner.rounded(uniform) if macs is None else planner.for_macs(macs)
+    planner.warn_if_off_target(counts, macs, sparsity)
+    planner.cut(counts, refit_on)

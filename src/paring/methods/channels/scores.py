@@ -1,0 +1,80 @@
+"""How much each channel of a group matters."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from paring.graph.calls import call, in_mode
+from paring.graph.channel_groups import ChannelGroup
+from paring.graph.inputs import Inputs
+from paring.layers.recipe import note_remark
+from paring.tasks.class_scores import labelled_rows
+
+SCORES = ("l1", "bn_scale", "taylor")
+Loss = Callable[[nn.Module, Any], Tensor]
+
+
+def _consumed(module: nn.Module, values: Tensor) -> Tensor:
+    """Sum a tensor shaped like the weight over all but the input channels, of every conv group."""
+    grouped = values.reshape(int(getattr(module, "groups", 1)), -1, values.shape[1], values[0, 0].numel())
+    return grouped.sum((1, 3)).flatten()
+
+
+def weight_scores(model: nn.Module, group: ChannelGroup, score: str) -> Tensor:
+    """Scaled to a mean of 1 / width, so that a channel's score is its share of its group."""
+    if score == "bn_scale":
+        modules = [(model.get_submodule(name), channels) for name, _, channels in group.members]
+        scales = [m.weight.abs()[c].sum(1) for m, c in modules if isinstance(m, _BatchNorm) and m.affine]
+        if scales:
+            return torch.stack(scales).sum(0) / torch.stack(scales).sum().clamp_min(1e-30)
+        note_remark(model, group.root, "scored by L1: it has no batch norm")
+    total = []
+    for side in ("out", "in"):
+        for name, _, channels in group.layers(model, side):
+            module = model.get_submodule(name)
+            magnitude = module.get_parameter("weight").abs().float()
+            norms = magnitude.flatten(1).sum(1) if side == "out" else _consumed(module, magnitude)
+            total.append(norms[channels].sum(1) / norms[channels].sum().clamp_min(1e-30))
+    return torch.stack(total).mean(0)
+
+
+def taylor_scores(
+    model: nn.Module, groups: Sequence[ChannelGroup], batches: Iterable[Any], loss: Loss
+) -> dict[str, Tensor]:
+    """The squared first-order change in each sample's loss if a channel fell silent (Molchanov et al., 2019)."""
+    gates: list[tuple[str, Tensor]] = []
+
+    def gate(name: str, module: nn.Module, x: Tensor) -> Tensor:
+        axis = x.dim() - 1 if isinstance(module, nn.Linear) else 1
+        shape = [size if dim in (0, axis) else 1 for dim, size in enumerate(x.shape)]
+        gates.append((name, x.new_ones(shape, requires_grad=True)))
+        return x * gates[-1][1]
+
+    readers = {member.name for group in groups for member in group.layers(model, "in")}
+    hooks = [
+        model.get_submodule(name).register_forward_pre_hook(lambda m, args, name=name: gate(name, m, args[0]))
+        for name in readers
+    ]
+    scores: dict[str, Any] = {group.root: 0.0 for group in groups}
+    try:
+        with in_mode(model, training=False), torch.enable_grad():
+            for batch in batches:
+                value = loss(model, batch)
+                grads = torch.autograd.grad(value, [g for _, g in gates], materialize_grads=True)
+                change = {name: grad.flatten(1).float() for (name, _), grad in zip(gates, grads, strict=True)}
+                gates.clear()
+                for group in groups:
+                    parts = [change[name][:, channels].sum(2) for name, _, channels in group.layers(model, "in")]
+                    rows = min(len(part) for part in parts)
+                    scores[group.root] += torch.stack([part[:rows] for part in parts]).sum(0).square().sum(0)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return scores
+
+
+def classification_loss(model: nn.Module, batch: tuple[Inputs, Tensor]) -> Tensor:
+    return nn.functional.cross_entropy(*labelled_rows(call(model, batch[0]), batch[1]), reduction="sum")

@@ -1,0 +1,136 @@
+"""Building a classifier from its settings, and telling what input it expects."""
+
+import re
+from collections.abc import Callable, Mapping
+from difflib import get_close_matches
+from typing import Any
+
+from torch import nn
+
+from paring.errors import ParingError
+from paring.models.cifar_resnet import resnet20, resnet56
+from paring.models.small_cnn import small_cnn
+from paring.states import assign_state
+from paring.targets import call_target
+
+Settings = Mapping[str, Any]
+_OWN: dict[str, Callable[[int, int], nn.Module]] = {
+    "small_cnn": small_cnn,
+    "resnet20": resnet20,
+    "resnet56": resnet56,
+}
+
+
+def _unknown(name: str, library: str, known: list[str]) -> ParingError:
+    close = get_close_matches(name, known, 5) or known[:5]
+    return ParingError(f"model.name={name} is not a {library} classifier; the nearest are {', '.join(close)}")
+
+
+def _timm(name: str) -> Any:
+    try:
+        import timm
+    except ImportError as error:
+        raise ParingError("model=timm needs the timm extra: pip install '.[timm]' in Paring's folder") from error
+    if not timm.is_model(name):
+        raise _unknown(name, "timm", timm.list_models())
+    return timm
+
+
+def _timm_name(settings: Settings) -> str:
+    return re.sub(r"^(hf[-_]hub:)?timm/", "", settings["name"])
+
+
+def _torchvision_weights(name: str) -> Any:
+    from torchvision import models
+
+    if name not in (known := models.list_models(models)):
+        raise _unknown(name, "torchvision", known)
+    return models.get_model_weights(name).DEFAULT
+
+
+def expected_input(settings: Settings) -> dict[str, Any]:
+    """The model's own preprocessing, as far as it has one."""
+    cropping: dict[str, str] = {}
+    if settings["kind"] == "torchvision":
+        steps = _torchvision_weights(settings["name"]).transforms()
+        size, mean, std = (steps.crop_size[0],) * 2, steps.mean, steps.std
+        share, interpolation = size[0] / steps.resize_size[0], steps.interpolation.value
+    elif settings["kind"] == "timm":
+        name = _timm_name(settings)
+        try:
+            config = _timm(name).get_pretrained_cfg(name)
+        except RuntimeError as error:
+            raise ParingError(f"model.name={name}: {error}") from error
+        if config is None:
+            return {"size": (224, 224), "channels": 3}
+        cropping = {"crop_mode": config.crop_mode or "center"}
+        size, mean, std = tuple(config.input_size[1:]), config.mean, config.std
+        share, interpolation = min(config.crop_pct, 1.0), config.interpolation
+    else:
+        return {"usual_size": {"custom": 224, "small_cnn": 64}.get(settings["kind"], 32)}
+    statistics = {"channels": len(mean), "mean": tuple(mean), "std": tuple(std)}
+    return {"size": size, "crop_share": share, "interpolation": interpolation, **statistics, **cropping}
+
+
+def _torchvision_model(settings: Settings, classes: int, size: int, pretrained: bool) -> nn.Module:
+    from torchvision import models
+
+    name, arguments = settings["name"], dict(settings["args"] or {})
+    weights = _torchvision_weights(name)
+    if name.startswith("vit_"):
+        arguments.setdefault("image_size", size)
+    if name in ("googlenet", "inception_v3"):
+        arguments = {
+            "aux_logits": False,
+            "init_weights": False,
+            "transform_input": settings["pretrained"],
+            **arguments,
+        }
+    model: nn.Module = models.get_model(name, num_classes=classes, **arguments)
+    if pretrained:
+        source = weights.get_state_dict(progress=False, check_hash=True)
+        state = {re.sub(r"(denselayer\d+\.(?:norm|conv))\.([12])", r"\1\2", k): v for k, v in source.items()}
+        if name.startswith("vit_"):
+            patch = int(name.rpartition("_")[2])
+            state = models.vision_transformer.interpolate_embeddings(arguments["image_size"], patch, state)
+        own = model.state_dict()
+        head = [key for key in own if key in state and own[key].shape != state[key].shape]
+        if any(len(own[key]) != classes for key in head):
+            raise ParingError(f"model.args make {head[0]} differ in shape from the pretrained weights")
+        assign_state(model, {key: state[key] for key in own if key in state and key not in head})
+    return model
+
+
+def _timm_model(settings: Settings, classes: int, shape: tuple[int, ...], pretrained: bool) -> nn.Module:
+    name = _timm_name(settings)
+    timm = _timm(name)
+    arguments = {"num_classes": classes, "in_chans": shape[0], "exportable": True, **(settings["args"] or {})}
+    if getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
+        arguments.setdefault("img_size", shape[1:])
+    model: nn.Module = timm.create_model(name, pretrained=pretrained, **arguments)
+    return model
+
+
+def build_model(settings: Settings, classes: int, shape: tuple[int, ...], *, download: bool = True) -> nn.Module:
+    """A classifier for `classes` classes and inputs of `shape`. Without `download`, its weights are random."""
+    kind = settings["kind"]
+    if kind in _OWN:
+        return _OWN[kind](classes, shape[0])
+    if kind == "custom":
+        given = {key: value for key, value in settings.items() if key not in ("kind", "_target_")}
+        model = call_target(
+            settings["_target_"], "model._target_", given, {"num_classes": classes, "in_channels": shape[0]}
+        )
+        if not isinstance(model, nn.Module):
+            raise ParingError(f"model._target_={settings['_target_']} gave a {type(model).__name__}, not a module")
+        return model
+    pretrained = download and settings["pretrained"]
+    try:
+        if kind == "timm":
+            return _timm_model(settings, classes, shape, pretrained)
+        return _torchvision_model(settings, classes, shape[-1], pretrained)
+    except ParingError:
+        raise
+    except Exception as error:  # each library has its own errors for a bad argument and a failed download
+        hint = " If there is no network, set model.pretrained=false and pass a file as weights=." if pretrained else ""
+        raise ParingError(f"cannot build {settings['name']}: {type(error).__name__}: {error}.{hint}") from error

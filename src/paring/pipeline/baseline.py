@@ -1,0 +1,110 @@
+"""The dense baseline: the user's weights, or a training that is cached under a hash of all that affects it."""
+
+import hashlib
+import inspect
+import json
+from contextlib import suppress
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from paring import __version__
+from paring.analysis.tables import weights_hash
+from paring.config.defaults import defaults_of
+from paring.config.validation import Config
+from paring.data.batches import Data
+from paring.errors import ParingError
+from paring.files import write_bytes
+from paring.graph.layouts import faster_layout
+from paring.layers.folds import reestimate_bn
+from paring.pipeline.assembly import model_from_file, new_model
+from paring.pipeline.module import Classification, Optimization
+from paring.pipeline.monitor import Monitor
+from paring.pipeline.plausibility import check_given_weights
+from paring.pipeline.saver import Saver
+from paring.pipeline.trainer import fit, main_device
+from paring.runs.code_identity import code_of
+from paring.runs.folder import locked
+from paring.runs.terminal import Bars, say
+
+
+def model_identity(config: Config, model: nn.Module) -> list[object]:
+    """What tells one model from another. For a user's own, that includes its code and the modules that it imports."""
+    sources = []
+    for kind in {type(module) for module in model.modules()} if config["model"]["kind"] == "custom" else ():
+        with suppress(OSError, TypeError):
+            sources.append(hashlib.sha256(Path(inspect.getfile(kind)).read_bytes()).hexdigest())
+    versions = [__version__, str(torch.__version__)]
+    return [
+        config["model"],
+        code_of(config["model"]),
+        repr(model),
+        sorted(set(sources)),
+        weights_hash(model),
+        *versions,
+    ]
+
+
+def cache_key(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def _train(config: Config, data: Data, model: nn.Module, checkpoint: Path, bars: Bars) -> None:
+    settings, device = config["baseline"], main_device(config["trainer"])
+    # Pretrained networks without batch norms, which are mostly transformers, forget at higher rates.
+    normalised = any(isinstance(module, nn.BatchNorm2d) for module in model.modules())
+    rate = settings["lr"] or ((2e-3 if normalised else 2e-4) if config["model"].get("pretrained") else 5e-3)
+    optimization = Optimization("adamw", rate, weight_decay=settings["weight_decay"], warmup=0.15)
+    arguments = {
+        **defaults_of("trainer/default"),
+        "accelerator": device.type,
+        "devices": [device.index] if device.type == "cuda" else 1,
+        "deterministic": config["trainer"]["deterministic"],
+        "max_epochs": settings["epochs"],
+        "limit_train_batches": settings["limit_train_batches"],
+    }
+    monitor = Monitor("Baseline", bars, lambda _: None, 50)
+    task = Classification(model, optimization, layout=faster_layout(model, torch.zeros(2, *data.shape)))
+    callbacks = [monitor, Saver(checkpoint, {}, monitor, config["checkpoint"])]
+    fit(
+        task,
+        data,
+        arguments,
+        callbacks,
+        seed=config["seed"],
+        checkpoint=checkpoint if checkpoint.exists() else None,
+    )
+    # After a short training the running statistics still lag behind the weights.
+    reestimate_bn(model.to(device), (images for images, _ in data.calibration(config["seed"], 1024)))
+
+
+def dense_baseline(config: Config, data: Data, bars: Bars) -> nn.Module:
+    classes = len(data.classes)
+    if config["weights"] is not None or config["baseline"]["epochs"] == 0:
+        if config["weights"] is None:
+            model = new_model(config, classes, data.shape, download=True)
+        else:
+            model = model_from_file(config, classes, data.shape, Path(config["weights"]))
+        check_given_weights(model.to(main_device(config["trainer"])), data)
+        return model.cpu()
+    model = new_model(config, classes, data.shape, download=True)
+    machine = [main_device(config["trainer"]).type, torch.get_num_threads(), config["trainer"]["deterministic"]]
+    training = [config["baseline"], config["seed"], config["data"].get("batch_size"), data.fingerprint]
+    if config["data"]["kind"] == "custom":  # whose later epochs the fingerprint does not see
+        training += [{key: value for key, value in config["data"].items() if key != "root"}, code_of(config["data"])]
+    folder = Path(config["cache_dir"], f"baseline-{cache_key(model_identity(config, model), training, machine)}")
+    weights, checkpoint = folder / "dense.safetensors", folder / "last.ckpt"
+    with locked(folder, "Waiting for another job, which is training the same baseline"):
+        if weights.exists():
+            say(f"Baseline: cached in {folder}")
+        else:
+            _train(config, data, model, checkpoint, bars)
+            state = {name: tensor.cpu().contiguous().clone() for name, tensor in model.state_dict().items()}
+            write_bytes(weights, safetensors.torch.save(state))
+            checkpoint.unlink(missing_ok=True)
+    try:
+        return model_from_file(config, classes, data.shape, weights)
+    except ParingError as error:
+        raise ParingError(f"{error}\nDelete {folder} to train the baseline again.") from error

@@ -1,0 +1,31 @@
+"""The context that a run gives its methods: data in, and sensitivity tables and plans out to its folder."""
+
+from pathlib import Path
+
+from paring.callbacks.context import Context
+from paring.config.validation import Config
+from paring.data.batches import Data, first_samples
+from paring.files import read_mapping, write_json
+from paring.graph.spool import Spool
+from paring.runs.folder import RunFolder
+from paring.runs.terminal import Bars, show_plan
+
+
+def context_for(config: Config, folder: RunFolder, data: Data, bars: Bars) -> Context:
+    calibration, scratch = config["calibration"], Path(config["cache_dir"])
+    findings = {path.stem: read_mapping(path) for path in folder.path.glob("sensitivity*.json")}
+
+    def keep(name: str) -> None:
+        write_json(folder.path / f"{name}.json", findings[name])
+        if name.startswith("plan"):
+            show_plan(findings[name])
+
+    return Context(
+        train_batches=lambda: data.calibration(config["seed"], calibration["samples"], calibration["views"]),
+        validation_batches=lambda samples: Spool(first_samples(data.evaluation("val"), samples), scratch),
+        trains=config["trainer"]["max_epochs"] > 0,
+        progress=bars,
+        findings=findings,
+        on_finding=keep,
+        scratch=scratch,
+    )

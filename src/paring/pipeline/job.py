@@ -1,0 +1,94 @@
+"""One job from its record to its folder. Run as a module, this is the process that `spawn` starts."""
+
+import json
+import os
+import signal
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+from paring.config.validation import require_files
+from paring.errors import HopelessError, ParingError
+from paring.files import write_text
+from paring.runs.commands import resume_command
+from paring.runs.folder import RunFolder
+from paring.runs.process import SIGNALS, Interrupted, cores, exit_status
+from paring.runs.records import Record
+from paring.runs.redaction import redact_text
+from paring.runs.terminal import say
+from paring.tracking.wandb_run import agent_run_id
+
+
+def run_job(record: Record, path: Path, *, in_sweep: bool = False) -> None:
+    """Run one job in this process, or go on with it."""
+    folder = RunFolder(path)
+    if not record.config["resume"] and not folder.checkpoint.exists():
+        require_files(record.config)
+    record.run_id = record.run_id or agent_run_id()
+    record.threads = record.config["threads"] or record.threads or int(os.environ.get("OMP_NUM_THREADS") or cores())
+    with folder.claimed(record):
+        if folder.summary.exists():
+            if in_sweep:
+                from paring.pipeline.stages import require_same_data
+
+                require_same_data(record, folder)
+            elif not record.config["resume"]:
+                raise ParingError(f"{path} holds this run, finished. Choose another hydra.run.dir to repeat it.")
+            say(f"This run has finished already: see {folder.summary}")
+            return
+        try:
+            if record.command == "train":
+                from paring.pipeline.stages import train as work
+            else:
+                from paring.pipeline.scan import scan as work
+            SIGNALS.check()
+            work(record, folder)
+        except BaseException as error:
+            hopeless = isinstance(error, HopelessError)
+            if isinstance(error, Interrupted) or SIGNALS.pending or (folder.checkpoint.exists() and not hopeless):
+                say(f"Stopped. To go on: {resume_command(record, path)}")
+            raise
+
+
+def _stop_with_parent(*, at_once: bool) -> None:
+    while os.read(0, 1):
+        pass
+    if at_once:
+        os._exit(1)
+    if hasattr(signal, "pthread_kill"):
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+    else:  # on Windows, a signal from outside ends a process without running its handler
+        signal.raise_signal(signal.SIGTERM)
+
+
+def _serve() -> None:
+    order = json.loads(sys.stdin.readline())
+    record, folder = Record.from_stored(order["record"]), Path(order["folder"])
+    sys.path[:] = order["path"]
+    threading.Thread(target=_stop_with_parent, kwargs={"at_once": "rank" in order}, daemon=True).start()
+    if hasattr(signal, "SIGUSR2"):
+        signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # submitit's warning, on which the parent acts
+    if "rank" in order:
+        from paring.pipeline.stages import assist
+
+        try:
+            status = exit_status(lambda: assist(record, folder, order["rank"], Path(order["meeting"])))
+        except Exception:
+            traceback.print_exc()
+            status = 1
+        sys.stderr.flush()
+        os._exit(status)  # under NCCL, an orderly exit would wait for the other ranks
+
+    try:
+        run_job(record, folder, in_sweep=True)
+    except Exception as error:
+        cause = str(error) if isinstance(error, ParingError) else f"{type(error).__name__}: {error}"
+        with suppress(ParingError):
+            write_text(Path(order["failure"]), redact_text(cause))
+        raise
+
+
+if __name__ == "__main__":
+    sys.exit(exit_status(_serve))

@@ -1,0 +1,48 @@
+"""`paring sensitivity`: one table for each kind of damage, written after every layer."""
+
+import warnings
+from contextlib import closing
+
+import torch
+
+from paring.analysis.probes import probes_for
+from paring.analysis.scanner import Scanner
+from paring.errors import ParingWarning
+from paring.pipeline.assembly import announce_device, load_data, show_data
+from paring.pipeline.baseline import dense_baseline
+from paring.pipeline.findings import context_for
+from paring.pipeline.trainer import determinism, main_device
+from paring.runs.folder import RunFolder
+from paring.runs.records import Record
+from paring.runs.reports import close_scan, tracked
+from paring.runs.terminal import Bars
+from paring.scan_files import Table
+
+
+def scan(record: Record, folder: RunFolder) -> None:
+    config, settings = record.config, record.config["sensitivity"]
+    torch.set_num_threads(record.threads)
+    if chosen := [f"{g}={config[g]['kind']}" for g in ("prune", "quant") if config[g]["kind"] != "none"]:
+        message = f"a scan is of the dense model, so {chosen[0]} has no effect; see sensitivity.kinds"
+        warnings.warn(message, ParingWarning, stacklevel=1)
+    device = announce_device(record)
+    with closing(Bars(enabled=config["trainer"]["enable_progress_bar"])) as bars, determinism(config["trainer"]):
+        data = load_data(config, bars)
+        show_data(data)
+        with tracked(record, folder.path, device) as tracker:
+            model = dense_baseline(config, data, bars).to(main_device(config["trainer"]))
+            context = context_for(config, folder, data, bars)
+            batches = context.validation_batches(settings["samples"])
+            scanner = Scanner(model, batches, exclude=settings["exclude"], memory_mb=settings["memory_mb"])
+            levels = {"nm": range(1, settings["m"]), "bits": settings["bits"]}
+            kinds = sorted(set(settings["kinds"]), key=lambda kind: (kind != "unstructured", kind == "bits", kind))
+            for kind in kinds:
+                name = "sensitivity" if kind == kinds[0] != "bits" else f"sensitivity_{kind}"
+
+                def on_layer(table: Table, done: int, total: int, name: str = name) -> None:
+                    context.report(name, table)
+                    bars(f"Sensitivity ({table['kind']})", done, total)
+
+                probes = probes_for(kind, levels.get(kind, settings["sparsities"]), settings["m"])
+                context.report(name, scanner.scan(probes, earlier=context.findings.get(name), on_layer=on_layer))
+            close_scan(folder, tracker)

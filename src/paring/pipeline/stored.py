@@ -1,0 +1,57 @@
+"""Getting a model back from any Paring checkpoint."""
+
+import warnings
+from pathlib import Path
+
+from torch import nn
+
+from paring.config.validation import Config, validate
+from paring.errors import ParingError, ParingWarning
+from paring.layers.adoption import uncompiled
+from paring.layers.checkpoints import Checkpoint, load_strictly, read_checkpoint, restore
+from paring.pipeline.assembly import new_model, with_cuts
+from paring.runs.folder import RunFolder
+from paring.seeding import kept_generators
+
+
+def _fresh(config: Config, checkpoint: Checkpoint) -> nn.Module:
+    source = checkpoint["paring"]["input"]
+    return new_model(config, len(source["classes"]), tuple(source["shape"]))
+
+
+def compressed_model(config: Config, checkpoint: Checkpoint, *, live: bool = False) -> nn.Module:
+    model = _fresh(config, checkpoint)
+    restore(model, checkpoint, live=live)
+    return model
+
+
+def stored_model(config: Config, checkpoint: Checkpoint, name: str) -> nn.Module:
+    """The `dense` baseline or the `teacher`, which a run's checkpoint carries so that it needs no other file."""
+    entry = checkpoint["paring"][name]
+    model = with_cuts(_fresh(entry.get("config", config), checkpoint), entry["channels"])
+    load_strictly(model, entry["state"])
+    return model.eval()
+
+
+def read_stored(path: Path) -> Checkpoint:
+    return read_checkpoint(RunFolder(path).checkpoint if path.is_dir() else path)
+
+
+def load(checkpoint: str | Path, model: nn.Module | None = None) -> nn.Module:
+    """The compressed model in a checkpoint or a run's folder, as it evaluates, in evaluation mode.
+
+    A checkpoint never chooses code to run, so a model of your own must be passed in, freshly built; it is
+    compressed in place. For a LightningModule, pass the attribute that was compressed.
+    """
+    stored = read_stored(Path(checkpoint))
+    section = stored["paring"]
+    if section["recipe"].get("quant", {}).get("weight_type") == "fixed" and section.get("trained") is False:
+        warnings.warn("this checkpoint is from before quant=ptq acted, so it is float", ParingWarning, stacklevel=2)
+    if model is None:
+        run = stored["paring"].get("run")
+        if run is None or run["config"]["model"]["kind"] == "custom":
+            raise ParingError(f"{checkpoint} is of your own model: build it, and call paring.load(path, model)")
+        with kept_generators():
+            return compressed_model(validate(run["config"]), stored).eval()
+    restore(uncompiled(model), stored)
+    return model.eval()

@@ -1,0 +1,131 @@
+"""One Lightning fit, for the baseline or the compression stage, from its start or from a checkpoint."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.strategies import DDPStrategy
+
+from paring.callbacks.base import steps_per_epoch
+from paring.callbacks.reseeding import Reseeding
+from paring.data.batches import WHOLE, Batch, Data, Loader, Shard
+from paring.errors import ParingError
+from paring.pipeline.module import Classification
+from paring.pipeline.saver import WholeFiles
+from paring.runs.process import SIGNALS
+
+
+class _OwnProcesses(LightningEnvironment):
+    """Paring starts the ranks and handles requeueing, so Lightning must not, even under Slurm."""
+
+    def __init__(self, rank: int) -> None:
+        super().__init__()
+        self.rank = rank
+
+    @property
+    def creates_processes_externally(self) -> bool:
+        return True
+
+    def local_rank(self) -> int:
+        return self.rank
+
+    def node_rank(self) -> int:
+        return 0
+
+
+def world_size(settings: dict[str, Any]) -> int:
+    return len(settings["devices"]) if isinstance(settings["devices"], list) else int(settings["devices"])
+
+
+def main_device(settings: dict[str, Any]) -> torch.device:
+    """The device of rank 0. `auto` takes a CUDA GPU if there is one."""
+    kind, devices = settings["accelerator"], settings["devices"]
+    if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
+        if isinstance(devices, list):
+            raise ParingError(f"trainer.devices={devices} lists GPUs, but the run is on the CPU; give a number")
+        return torch.device("cpu")
+    if kind == "mps":
+        if not torch.backends.mps.is_available():
+            raise ParingError("trainer.accelerator=mps, but there is no such device. Valid here: auto, cpu")
+        return torch.device("mps")
+    indices = devices if isinstance(devices, list) else list(range(devices))
+    if max(indices) >= torch.cuda.device_count():
+        found = torch.cuda.device_count()
+        raise ParingError(f"trainer.accelerator={kind} with trainer.devices={devices}, but there are {found} GPUs")
+    return torch.device("cuda", indices[0])
+
+
+def device_name(device: torch.device) -> str:
+    return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device.type
+
+
+@contextmanager
+def determinism(settings: dict[str, Any]) -> Iterator[None]:
+    """`trainer.deterministic` for a whole job. A Trainer alone would cover only what follows it."""
+    wish, cudnn = settings["deterministic"], torch.backends.cudnn
+    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    benchmark = cudnn.benchmark
+    if wish:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True, warn_only=wish == "warn")
+        cudnn.benchmark = False
+    try:
+        yield
+    finally:
+        if wish:
+            torch.use_deterministic_algorithms(before[0], warn_only=before[1])
+        cudnn.benchmark = benchmark
+
+
+def fit(
+    task: Classification,
+    data: Data,
+    settings: dict[str, Any],
+    callbacks: Sequence[Callback],
+    *,
+    seed: int,
+    checkpoint: Path | None,
+    shard: Shard = WHOLE,
+) -> None:
+    """`settings` are Lightning's arguments. The training loader finds its place from the global step."""
+    several = shard.world > 1
+    arguments = {
+        **settings,
+        "accelerator": main_device(settings).type,
+        "strategy": DDPStrategy(find_unused_parameters=True) if several else "auto",
+        "enable_progress_bar": False,
+    }
+
+    def training() -> Iterator[Batch]:
+        epoch, step = divmod(trainer.global_step, steps_per_epoch(trainer))
+        return data.training(seed, epoch, step * trainer.accumulate_grad_batches, shard)
+
+    loaders = (
+        Loader(data.batch_count("train", shard.world), training),
+        Loader(data.batch_count("val", shard.world), lambda: data.sharded_evaluation("val", shard)),
+    )
+    root = tempfile.TemporaryDirectory()  # under Slurm, Lightning would resume from any hpc_ckpt file in its root
+    try:
+        trainer = Trainer(
+            default_root_dir=root.name,
+            **arguments,
+            callbacks=[Reseeding(seed), *callbacks],
+            plugins=[WholeFiles(), _OwnProcesses(shard.rank)],
+            logger=False,
+            enable_model_summary=False,
+            use_distributed_sampler=False,
+        )
+        trainer.fit(task.train(), *loaders, ckpt_path=checkpoint)
+    except MisconfigurationException as error:
+        raise ParingError(f"trainer: {error}") from error
+    finally:
+        root.cleanup()
+        SIGNALS.deferred = bool(SIGNALS.pending)
+    SIGNALS.check()

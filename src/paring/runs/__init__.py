@@ -1,0 +1,1 @@
+"""A run's record, folder, process and output. Nothing here loads torch."""

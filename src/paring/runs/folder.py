@@ -1,0 +1,97 @@
+"""A run's folder: its files, and the rules that keep one run from spoiling another."""
+
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import yaml
+from filelock import FileLock, Timeout
+
+from paring.config.validation import validate
+from paring.errors import ParingError
+from paring.files import read_mapping, require_format, write_json, write_text
+from paring.runs.ownership import require_own
+from paring.runs.records import FORMAT, Record, differences
+from paring.runs.terminal import say
+
+_RECOGNISABLE = ("model.safetensors", "model.onnx", "report.html", "results.csv", "sensitivity.csv")
+_OUTPUTS = (*_RECOGNISABLE, "summary.json", "config.yaml", "history.json", "sensitivity*.json", "plan.json",
+            "plan_bits.json", "failure.txt", "checkpoints/last.ckpt", "checkpoints/best.ckpt")  # fmt: skip
+_LOCK_SECONDS = 20  # a pre-empted job may still be saving
+
+
+@contextmanager
+def locked(folder: Path, waiting: str, timeout: float = -1) -> Iterator[None]:
+    """Create `folder` and hold its lock, which the system frees if the process dies."""
+    lock = FileLock(folder / ".lock")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            say(waiting)
+            lock.acquire(timeout=timeout)
+    except Timeout:
+        raise ParingError(f"another process is running in {folder}") from None
+    except OSError as error:
+        raise ParingError(f"cannot write to {folder}: {error.strerror}") from error
+    try:
+        for leftover in (*folder.glob(".*.[0-9]*.partial"), *folder.glob("checkpoints/.*.[0-9]*.partial")):
+            leftover.unlink()
+        yield
+    finally:
+        lock.release()
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.record_file, self.summary = path / "run.json", path / "summary.json"
+        self.checkpoint = path / "checkpoints" / "last.ckpt"
+        self.failure = path / "failure.txt"
+
+    def record(self) -> Record | None:
+        if not self.record_file.is_file():
+            return None
+        stored = read_mapping(self.record_file)
+        require_format(stored.get("format"), FORMAT, self.record_file)
+        return Record.from_stored(stored)
+
+    def _continue(self, record: Record) -> None:
+        """Take over the identity of the run that is here, if it is the same one."""
+        earlier = self.record()
+        if earlier is None:
+            for found in (path for pattern in _OUTPUTS for path in self.path.glob(pattern)):
+                name = found.relative_to(self.path)
+                raise ParingError(f"{self.path} has a {name}, which a run would overwrite; set hydra.run.dir")
+            return
+        if not self.summary.exists():
+            require_own((self.path / name for name in _RECOGNISABLE), "move it, or set hydra.run.dir")
+        # The data is checked by its fingerprint, wherever it now lies.
+        changed = differences(validate(earlier.config), record.config, ("data.root",) * bool(record.config["resume"]))
+        changed += [f"  command: {earlier.command} -> {record.command}"] * (earlier.command != record.command)
+        changed += [] if record.config["resume"] else record.changed_files(earlier) + record.changed_unseen(earlier)
+        if not changed:
+            record.run_id, record.group = earlier.run_id, earlier.group
+            record.threads = record.config["threads"] or earlier.threads  # the order of sums depends on it
+        elif self.summary.exists() or self.checkpoint.exists() or any(self.path.glob("sensitivity*.json")):
+            raise ParingError(
+                f"{self.path} holds a run with other settings, which will not be overwritten:\n"
+                + "\n".join(changed)
+                + "\nChoose another hydra.run.dir or hydra.sweep.dir."
+            )
+
+    @contextmanager
+    def claimed(self, record: Record) -> Iterator[None]:
+        """Hold the folder for `record`. An unfinished run with the same recipe is continued."""
+        with locked(self.path, f"Waiting for another process to leave {self.path}", _LOCK_SECONDS):
+            self._continue(record)
+            if not self.summary.exists():
+                record.run_id = record.run_id or f"{time.strftime('%m%d')}{secrets.token_hex(4)}"
+                stored = record.stored()
+                write_json(self.record_file, stored)
+                write_text(self.path / "config.yaml", yaml.safe_dump(stored["config"], allow_unicode=True))
+                self.failure.unlink(missing_ok=True)
+            yield

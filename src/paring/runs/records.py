@@ -1,0 +1,114 @@
+"""What identifies a run, and how two runs differ."""
+
+import json
+import shlex
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from paring.config.validation import Config
+from paring.errors import ParingWarning
+from paring.runs.code_identity import code_of
+from paring.runs.redaction import REDACTED, redact, redact_override, secret_digest
+
+FORMAT = 1
+_FREE = ("logger", "resume", "threads", "cache_dir", "checkpoint.every_seconds", "checkpoint.every_steps", "export",
+         "data.workers", "data.memory_mb", "data.download", "trainer.enable_progress_bar", "hydra", "sweeps",
+         "trainer.log_every_n_steps", "sensitivity.memory_mb", "cache_mb", "accept_changes")  # fmt: skip
+
+
+def is_free(key: str) -> bool:
+    """Whether `key` may change on resume, because it is no part of the recipe."""
+    return any(key == free or key.startswith((f"{free}.", f"{free}/")) for free in _FREE)
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict) and not prefix:
+            yield from flatten(value, f"{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _hidden_alike(old: Any, new: Any) -> Any:
+    """`new`, redacted wherever `old` is. What counts as a credential may differ between releases."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return {key: _hidden_alike(old.get(key), value) for key, value in new.items()}
+    return REDACTED if old == REDACTED else new
+
+
+def differences(old: Config, new: Config, ignored: tuple[str, ...] = ()) -> list[str]:
+    """One line for each part of the recipe that differs."""
+    before, after = dict(flatten(redact(old))), dict(flatten(_hidden_alike(old, redact(new))))
+    swapped = [key.removesuffix("kind") for key in before if key.endswith(".kind") and before[key] != after.get(key)]
+    return [
+        f"  {key.removesuffix('.kind')}: {json.dumps(before.get(key))} -> {json.dumps(after.get(key))}"
+        for key in {**before, **after}
+        if before.get(key) != after.get(key)
+        and not is_free(key)
+        and key not in ignored
+        and (key.endswith(".kind") or not key.startswith(tuple(swapped)))
+    ]
+
+
+@dataclass
+class Record:
+    """A job as it was asked for. It is stored, without credentials, in `run.json` and in each checkpoint."""
+
+    command: str
+    config: Config
+    overrides: list[str]
+    flags: list[str] = field(default_factory=list)
+    choices: dict[str, Any] = field(default_factory=dict)
+    """The option chosen in each config group."""
+    run_id: str = ""
+    group: str | None = None
+    threads: int = 0
+    files: dict[str, str] = field(default_factory=dict)
+    """A hash of each file that the config names."""
+    code: dict[str, str] = field(default_factory=dict)
+    """A digest of each module of the user's that the config leads to."""
+    hidden: list[list[str]] = field(default_factory=list)
+    """Each key of the recipe whose value is redacted, with a digest of that value."""
+    data_state: str = ""
+    """Of a folder's files when a sweep's job started. While it holds, the data need not be read to be checked."""
+
+    def identify(self) -> None:
+        """Take the digests of what the stored config does not show."""
+        self.code = code_of(self.config)
+        pairs = zip(flatten(self.config), flatten(redact(self.config)), strict=True)
+        self.hidden = [[key, secret_digest(v)] for (key, v), (_, shown) in pairs if v != shown and not is_free(key)]
+
+    def changed_unseen(self, earlier: "Record") -> list[str]:
+        """Edits to code and to redacted values. Those of the data show in its fingerprint, so a key may be renewed."""
+        before = earlier.code | {entry[0]: entry[1] for entry in earlier.hidden}
+        now = {**self.code, **{key: digest for key, digest in self.hidden if not key.startswith("data.")}}
+        changed = [f"  {name}: it has changed" for name, digest in now.items() if before.get(name, digest) != digest]
+        if changed and self.config["accept_changes"]:
+            warnings.warn(
+                "going on, as accept_changes asks, although:\n" + "\n".join(changed), ParingWarning, stacklevel=1
+            )
+            return []
+        return changed
+
+    def changed_files(self, earlier: "Record") -> list[str]:
+        return [
+            f"  {key}: the file has changed" for key, now in self.files.items() if earlier.files.get(key, now) != now
+        ]
+
+    def stored(self) -> dict[str, Any]:
+        result: dict[str, Any] = {"format": FORMAT, **redact(asdict(self))}
+        result["overrides"] = [redact_override(override) for override in self.overrides]
+        return result
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> "Record":
+        return cls(**{entry.name: stored[entry.name] for entry in fields(cls) if entry.name in stored})
+
+    def shell_command(self) -> str:
+        return shlex.join(["paring", self.command, *self.flags, *map(redact_override, self.overrides)])

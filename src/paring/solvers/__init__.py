@@ -1,0 +1,1 @@
+"""Fitting layers to sample inputs: masks, weights, ranges and channel orders."""

@@ -1,0 +1,152 @@
+"""Setting quantizers' ranges from data, and rounding weights so that errors cancel."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from paring.errors import ParingError, require_choice
+from paring.graph.calls import call, evaluating
+from paring.graph.inputs import Inputs
+from paring.layers.adoption import adopt, uncompiled
+from paring.layers.compressed import CompressedLayer
+from paring.layers.grids import in_float, quantizers_of
+from paring.layers.recipe import note_skipped
+from paring.progress import counted
+from paring.quantization.grid import levels
+from paring.quantization.quantizers import ActivationQuantizer
+from paring.quantization.ranges import RANGE_METHODS, choose_range
+from paring.quantization.rounding import compensated_round
+from paring.solvers.patches import as_rows, from_parts, from_rows, groups_of, in_parts, patches
+from paring.solvers.sums import leave_lossy_adds
+
+_SAMPLE = 1 << 16  # values kept of each tensor in each batch
+_MOST_SAMPLES = 1 << 21
+
+
+class _Record:
+    """A forward hook that keeps the extremes of a tensor, and a bounded sample of its values."""
+
+    def __init__(self, *, sample: bool) -> None:
+        self.extremes: list[Tensor] = []
+        self.samples: list[Tensor] | None = [] if sample else None
+        self.generator = torch.Generator().manual_seed(0)
+        self.held, self.stride = 0, 1
+
+    def __call__(self, module: nn.Module, args: object, x: object) -> None:
+        if not isinstance(x, Tensor) or not x.numel():  # a plain number may be added to a tensor
+            return
+        self.extremes.append(torch.stack([x.amin(), x.amax()]).float())
+        if self.samples is None:
+            return
+        picks = torch.randint(x.numel(), (_SAMPLE,), generator=self.generator).to(x.device)
+        values = x[torch.unravel_index(picks, x.shape)] if x.numel() > _SAMPLE else x.flatten()
+        self.samples.append(self._thinned(values, self.stride))
+        self.held += len(self.samples[-1])
+        if self.held > _MOST_SAMPLES:
+            self.samples[:] = [self._thinned(torch.cat(self.samples), 2)]
+            self.held, self.stride = len(self.samples[0]), 2 * self.stride
+
+    def _thinned(self, values: Tensor, stride: int) -> Tensor:
+        if stride == 1:
+            return values.clone()
+        return values[torch.randperm(len(values), generator=self.generator)[::stride].to(values.device)]
+
+    @property
+    def peak(self) -> float:
+        return float(torch.stack(self.extremes).abs().amax()) if self.extremes else math.nan
+
+    def start(self, quantizer: ActivationQuantizer, method: str, percentile: float) -> None:
+        extremes = torch.stack(self.extremes)
+        never_negative = bool(extremes.min() >= 0 and extremes.max() > 0)
+        signed = quantizer.sign == "signed" or (quantizer.sign is None and not never_negative)
+        ranges = extremes.abs().amax(1)
+        if self.samples is not None:
+            values = torch.cat([*self.samples, ranges.amax(0, keepdim=True)])[None]
+            ranges = choose_range(values, levels(quantizer.bits, signed=signed)[1], method, percentile=percentile)
+        quantizer.start(ranges, signed=signed)
+
+
+def calibrate(
+    model: nn.Module, batches: Iterable[Inputs], *, method: str = "minmax", percentile: float = 99.99
+) -> None:
+    """Set every quantizer's range from the float model's run over `batches`, and switch it on."""
+    require_choice("calibration", method, RANGE_METHODS)
+    model = uncompiled(model)
+    if not quantizers_of(model):
+        raise ParingError("there is nothing to calibrate; call quantize first")
+    activations = [q for q in quantizers_of(model) if isinstance(q, ActivationQuantizer)]
+    records = {quantizer: _Record(sample=method != "minmax") for quantizer in activations}
+    hooks = [quantizer.register_forward_hook(record) for quantizer, record in records.items()]
+    try:
+        with evaluating(model), in_float(model):
+            first = None
+            for inputs in batches:
+                first = inputs if first is None else first
+                call(model, inputs)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    if first is None:
+        raise ParingError("calibration needs at least one batch")
+    for quantizer, record in records.items():
+        if math.isfinite(record.peak):
+            record.start(quantizer, method, percentile)
+    with in_float(model):
+        leave_lossy_adds(model, {quantizer: record.peak for quantizer, record in records.items()}, first)
+    if any(r.extremes and not math.isfinite(r.peak) and not q.floating for q, r in records.items()):
+        raise ParingError("the model gives NaN or infinite activations on the calibration data")
+
+    for name, layer in adopt(model).items():
+        if (weights := layer.weight_quantizer) is None:
+            continue
+        if layer.input_quantizer is not None and not layer.input_quantizer.calibrated:
+            if not layer.exposed:
+                raise ParingError(f"{name} did not run on the calibration data; exclude it from quantization")
+            note_skipped(model, name, "quant", "its input stays float: the parent uses the weight directly")
+            layer.input_quantizer.start(torch.ones(1, device=layer.raw_weight.device))
+        with torch.no_grad(), in_float(layer):
+            rows = layer.masked_weight().flatten(1) if weights.channels else layer.deployed().weight.reshape(1, -1)
+        ranges = choose_range(rows, weights.bounds[1], "mse" if method == "mse" else "minmax")
+        weights.start(ranges[None] if weights.channels else ranges)
+
+
+def round_weights(model: nn.Module, batches: Sequence[Inputs], *, damping: float = 0.01) -> None:
+    """Put calibrated weights on their grids by error-compensating rounding, in place. Masks hold.
+
+    A weight that is shared, or that its parent uses directly, is rounded to nearest as before.
+    """
+    model = uncompiled(model)
+    layers = list(adopt(model).values())
+    shared = {layer.twin for layer in layers}
+    grams: dict[CompressedLayer, Tensor | float] = {}
+
+    def accumulate(layer: CompressedLayer, args: tuple[Tensor, ...]) -> None:
+        rows = in_parts(layer, patches(layer, args[0], limit=1 << 14))
+        grams[layer] = grams.get(layer, 0.0) + rows.mT @ rows
+
+    hooks = []
+    for layer in layers:
+        if layer.weight_quantizer is not None:
+            if layer.weight_quantizer.rule not in ("fixed", "learned") or not layer.weight_quantizer.calibrated:
+                raise ParingError("round_weights needs calibrated weight quantizers of type fixed or learned")
+            if not layer.exposed and layer.twin is None and layer not in shared:
+                hooks.append(layer.register_forward_pre_hook(accumulate))
+    with evaluating(model):
+        try:
+            for inputs in batches:
+                call(model, inputs)
+        finally:
+            for hook in hooks:
+                hook.remove()
+        for layer, gram in counted(grams.items(), "Rounding weights"):
+            assert layer.weight_quantizer is not None and isinstance(gram, Tensor)
+            weight = as_rows(layer, layer.masked_weight()).float()
+            mask = torch.ones_like(weight) if layer.mask is None else as_rows(layer, layer.mask)
+            step = layer.weight_quantizer.step().reshape(groups_of(layer), -1)
+            step, high = step.repeat_interleave(len(gram) // len(step), 0), layer.weight_quantizer.bounds[1]
+            rounded = compensated_round(
+                in_parts(layer, weight), gram, step, high, in_parts(layer, mask), damping=damping
+            )
+            layer.raw_weight.copy_(from_rows(layer, from_parts(layer, rounded)))

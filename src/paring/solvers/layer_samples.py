@@ -1,0 +1,84 @@
+"""What one layer of a partly pruned model is given, and what it should give back."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from paring.graph.calls import call, copy_of
+from paring.graph.cursor import Cursor, steppable_graph
+from paring.graph.inputs import Inputs
+from paring.graph.traces import kind_of, sole_consumer
+from paring.layers.compressed import per_row
+from paring.layers.folds import find_pairs
+from paring.layers.norm import has_tail, norm_scale
+
+Sample = tuple[Tensor, Tensor]
+"""A layer's input in the model as pruned so far, and the output that it should give."""
+
+
+def _hooked_samples(model: nn.Module, dense: nn.Module, name: str, batches: Sequence[Inputs]) -> Iterator[Sample]:
+    """Works on any model, at the cost of two full passes for each layer."""
+    inputs: list[Tensor] = []
+    outputs: list[Tensor] = []
+    hooks = [
+        model.get_submodule(name).register_forward_pre_hook(lambda _, args: inputs.append(args[0].clone())),
+        dense.get_submodule(name).register_forward_hook(lambda _, args, y: outputs.append(y.clone())),
+    ]
+    try:
+        for batch in batches:
+            call(model, batch)
+            call(dense, batch)
+            yield from zip(inputs, outputs, strict=False)
+            inputs.clear()
+            outputs.clear()
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+class Sampler:
+    """Walks the dense and the pruned model side by side."""
+
+    def __init__(self, model: nn.Module, batches: Sequence[Inputs], memory_mb: float) -> None:
+        self.model, self.dense, self.batches = model, copy_of(model), batches
+        self.pairs = find_pairs(model)
+        self.graph = steppable_graph(model, batches[0])
+        if self.graph is not None:
+            self.cursors = [Cursor(m, self.graph, batches, memory_mb / 2) for m in (model, self.dense)]
+
+    def _shortcut(self, node: fx.Node) -> tuple[fx.Node, Tensor] | None:
+        """The earlier tensor that this layer's output is added to, and the factor that undoes its norm."""
+        factor, end = torch.ones(()), node
+        if node.target in self.pairs:
+            norm: Any = self.model.get_submodule(self.pairs[str(node.target)])
+            scale = norm_scale(norm)
+            if has_tail(norm):
+                return None
+            # A channel that its norm all but switches off cannot make up for anything.
+            factor = scale / (scale.square() + (0.1 * scale.abs().median()).square() + 1e-20)
+            end = next(iter(node.users))
+        while (user := sole_consumer(end)) is not None and kind_of(self.model, user) == "identity":
+            end = user
+        if user is None or kind_of(self.model, user) != "add" or len(user.all_input_nodes) != 2:
+            return None
+        return next(other for other in user.all_input_nodes if other is not end), factor
+
+    def samples(self, name: str) -> Iterator[Sample]:
+        nodes = [] if self.graph is None else self.graph.find_nodes(op="call_module", target=name)
+        if len(nodes) != 1 or self.cursors[0].index[nodes[0]] < self.cursors[0].position:
+            yield from _hooked_samples(self.model, self.dense, name, self.batches)
+            return
+        node, index = nodes[0], self.cursors[0].index
+        source, shortcut = node.all_input_nodes[0], self._shortcut(node)
+        keep = [source, node] if shortcut is None else [source, node, shortcut[0]]
+        for cursor in self.cursors:
+            cursor.advance(index[node])
+        stop = max(index[kept] for kept in keep) + 1
+        for ours, dense in zip(*(cursor.values(stop, keep) for cursor in self.cursors), strict=True):
+            target = dense[node]
+            if shortcut is not None and getattr(dense[shortcut[0]], "shape", None) == target.shape:
+                drift = dense[shortcut[0]] - ours[shortcut[0]]
+                target = target + drift * per_row(shortcut[1].to(drift.device), drift[0])
+            yield ours[source], target

@@ -1,0 +1,57 @@
+"""Telling a residual add from one whose sides cannot share a grid, such as logits and a padding mask."""
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+
+from torch import nn
+
+from paring.errors import ParingWarning
+from paring.graph.calls import probe
+from paring.graph.inputs import Inputs
+from paring.layers.placement import integer_operators
+from paring.layers.recipe import note_skipped, recipe_of
+from paring.quantization.quantizers import ActivationQuantizer
+
+_LOST = 128  # a side this many times narrower than the sum rounds to zero
+_DOUBTFUL = 8  # a side this many times narrower than another has lost three bits
+_TOLERATED = 0.02  # the relative error of the model's output that one add may cause
+
+
+def _harm(model: nn.Module, quantizers: Sequence[ActivationQuantizer], example: Inputs) -> float:
+    """The error that these quantizers alone cause."""
+    expected = probe(model, example).float().nan_to_num(0, 0, 0)
+    for quantizer in quantizers:
+        quantizer.bypassed = False
+    try:
+        return float((probe(model, example).nan_to_num(0, 0, 0) - expected).norm() / expected.norm().clamp_min(1e-30))
+    finally:
+        for quantizer in quantizers:
+            quantizer.bypassed = True
+
+
+def leave_lossy_adds(model: nn.Module, peaks: Mapping[ActivationQuantizer, float], example: Inputs) -> None:
+    """Leave an add in float, with the adds and poolings that follow it, unless both sides survive its grid.
+
+    `peaks` are the largest magnitudes that calibration saw. Every quantizer is bypassed when this is called.
+    """
+    plan = recipe_of(model).get("quant", {}).get("plan", {"tensors": {}, "inputs": {}})
+    fed = {model.get_submodule(path): name for name, path in plan["inputs"].items()}
+    for key, sides, result in integer_operators(model, plan):
+        every = [*sides, result]
+        narrowest = min((peaks[side] for side in sides if peaks[side] > 0), default=math.inf)
+        wide = [quantizer for quantizer in every if not peaks[quantizer] <= _DOUBTFUL * narrowest]
+        lost = peaks[result] > _LOST * narrowest or not all(math.isfinite(peaks[q]) for q in every)
+        follows = any(side.floating for side in sides) and (len(sides) == 1 or not wide)
+        if not (lost or follows or (wide and len(sides) > 1 and _harm(model, [*wide, result], example) > _TOLERATED)):
+            continue
+        for quantizer in {*wide, result} - fed.keys():
+            quantizer.leave_in_float()
+        if result not in fed:
+            note_skipped(model, f"({key})", "quant", "it stays float: its sides do not survive one grid")
+        elif not follows:
+            message = (
+                f"the input of {fed[result]} is a sum whose smaller side does not survive its grid, as with a "
+                "padding mask; exclude that layer from quantization"
+            )
+            warnings.warn(message, ParingWarning, stacklevel=3)

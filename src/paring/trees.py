@@ -1,0 +1,66 @@
+"""The tensors in nested arguments and results."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from typing import Any
+
+from torch import Tensor
+
+from paring.errors import ParingError
+
+TreePath = tuple[str | int, ...]
+
+
+class Call:
+    """The arguments of one call, where a tuple cannot say them: `Call(x, None, mask=mask)`."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        self.args, self.kwargs = args, kwargs
+
+
+def map_tensors(change: Callable[[TreePath, Tensor], Any], tree: Any, path: TreePath = ()) -> Any:
+    """A copy of `tree` with each tensor changed, through lists, tuples, mappings, dataclasses and calls."""
+    if isinstance(tree, Tensor):
+        return change(path, tree)
+    if isinstance(tree, Call):
+        return Call(*map_tensors(change, tree.args, path), **map_tensors(change, tree.kwargs, path))
+    if isinstance(tree, list | tuple):
+        names = getattr(tree, "_fields", range(len(tree)))
+        parts = [map_tensors(change, part, (*path, name)) for name, part in zip(names, tree, strict=True)]
+        return type(tree)(*parts) if hasattr(tree, "_fields") else type(tree)(parts)
+    if isinstance(tree, Mapping):
+        mapping = copy.copy(tree) if isinstance(tree, MutableMapping) else {}
+        for key, part in tree.items():
+            mapping[key] = map_tensors(change, part, (*path, key))
+        return mapping
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        record = copy.copy(tree)
+        for name in (field.name for field in dataclasses.fields(tree)):
+            object.__setattr__(record, name, map_tensors(change, getattr(tree, name), (*path, name)))
+        return record
+    return tree
+
+
+def tensors_in(tree: Any, path: TreePath = ()) -> dict[TreePath, Tensor]:
+    """In the order in which `map_tensors` meets them."""
+    parts: Iterable[tuple[Any, Any]] = ()
+    if isinstance(tree, Tensor):
+        return {path: tree}
+    if isinstance(tree, Call):
+        parts = [*enumerate(tree.args), *tree.kwargs.items()]
+    elif isinstance(tree, list | tuple):
+        parts = zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True)
+    elif isinstance(tree, Mapping):
+        parts = tree.items()
+    elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        parts = [(field.name, getattr(tree, field.name)) for field in dataclasses.fields(tree)]
+    return {inner: tensor for key, part in parts for inner, tensor in tensors_in(part, (*path, key)).items()}
+
+
+def first_tensor(tree: Any) -> Tensor:
+    """The first one with a dimension, whose length is taken for the number of samples."""
+    for tensor in tensors_in(tree).values():
+        if tensor.dim():
+            return tensor
+    raise ParingError(f"a batch must hold a tensor, but this {type(tree).__name__} has none")
