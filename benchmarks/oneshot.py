@@ -17,8 +17,8 @@ import paring
 from paring.callbacks.base import CompressionCallback, begin, finish
 from paring.callbacks.context import Context
 from paring.export.runtime import Session
-from paring.export.verification import predictions
 from paring.runs.process import prepare_process, quiet_libraries
+from paring.tasks.classification import predictions
 
 BLOCKS = {"exclude": ["@first", "@last"]}
 

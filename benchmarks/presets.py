@@ -17,11 +17,12 @@ from peers import PEERS
 from publishing import PAGE, publish
 from reference import Reference, add_arguments
 
-from paring.export.verification import predictions
 from paring.files import write_json
-from paring.pipeline.module import Classification, Optimization
+from paring.pipeline.module import TrainingModule
+from paring.pipeline.optimization import Optimization
 from paring.pipeline.trainer import fit
 from paring.runs.process import prepare_process, quiet_libraries
+from paring.tasks.classification import predictions
 
 
 def run_preset(overrides: list[str], folder: Path) -> dict:
@@ -54,7 +55,7 @@ def run_peer(name: str, args: argparse.Namespace, rate: float) -> dict:
     # torch.ao is faster in NCHW, and torch's pruning cannot rank channels-last weights.
     layout = torch.contiguous_format if name in ("cifar10_2to4_int8", "cifar10_sparse_90") else torch.channels_last
     if epochs:
-        task = Classification(
+        task = TrainingModule(
             model.to(memory_format=layout), Optimization(**{**config["optim"], "lr": rate}), layout=layout
         )
         settings = {**config["trainer"], "limit_val_batches": 0}

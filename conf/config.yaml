@@ -2,6 +2,7 @@ defaults:
   - _self_
   - model: small_cnn
   - data: fashion_mini
+  - shrink: none
   - prune: none
   - quant: none
   - fold: auto
@@ -17,7 +18,10 @@ defaults:
   - override hydra/hydra_logging: none
 
 seed: 0
+task: auto  # or classification, which is the only one
+plugins: []  # modules of yours that register methods
 weights: null  # dense weights to start from, in place of training a baseline
+start: null  # a finished run to compress further
 keep_zeros: true  # zeros that the weights come with stay zero
 resume: null  # a checkpoint or a run's folder
 accept_changes: false  # go on with a run although its code or a credential has changed
@@ -25,6 +29,9 @@ threads: null  # null: this job's share of the cores
 compile: false  # train through torch.compile
 cache_dir: ${oc.env:PARING_CACHE,outputs/cache}
 cache_mb: 8192  # of decoded images and dense exports; the least recently used go first
+
+callbacks: {}  # Lightning's, as NAME: {_target_: ..., and its arguments}
+scheduler: null  # {_target_: ..., interval: step or epoch}, in place of optim.schedule and optim.warmup
 
 baseline:  # dense training, with AdamW on a cosine schedule
   epochs: 8
@@ -44,6 +51,7 @@ checkpoint:  # last.ckpt is also written after each epoch, and on SIGTERM and Ct
 
 export:
   weight_storage: portable  # or int8: faster with VNNI and on Arm, wrong on other x86 processors
+  dynamic_axes: null  # besides the batch, as in {input: [2, 3]}
   min_agreement: 0.99  # warn below this
   latency_batch: 1
   latency_threads: 1

@@ -1,7 +1,10 @@
-"""What each option must leave in a run's checkpoints. A new option needs an entry here."""
+"""What each option must leave in a run's checkpoints. Each method states that as `EFFECTS` in tests/methods."""
 
+import runpy
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
@@ -72,74 +75,20 @@ def moved(run, name):
     return not run.live(name).equal(run.start(name))
 
 
-def on_its_grid(run):
-    levels = run.final(f"{CONV}.weight").flatten(1) / run.final(f"{CONV}.weight_quantizer.log_step").exp()[:, None]
-    return (levels - levels.round()).abs().max() < 1e-3 and levels.abs().max() > 30
-
-
-def distilled(run):
-    alpha = run.setting("distill")["alpha"]
-    losses = zip(run.logged("train/loss"), run.logged("train/task_loss"), strict=True)
-    return all(loss != own and loss > 1.0001 * (1 - alpha) * own for loss, own in losses)
-
-
-def averaged(run):
-    average = run.last["callbacks"]["EMA"]["average"][f"{NORM}.bias"]
-    return run.final(f"{NORM}.bias").equal(average) and not average.equal(run.live(f"{NORM}.bias"))
-
-
-def folded(run, exact=False):
-    batches = run.live(f"{NORM}.num_batches_tracked") - run.start(f"{NORM}.num_batches_tracked")
-    seen = run.last["global_step"] * run.setting("trainer")["accumulate_grad_batches"]
-    return (
-        run.live(f"{NORM}.frozen_flag")
-        and 0 < batches < seen
-        and run.last["paring"]["recipe"]["fold"]["exact"] == exact
-    )
-
-
-def reestimated_after_pruning(run):
-    name = f"{NORM}.running_var"
-    return run.setting("prune")["kind"] == "none" or all_new(run.start(name), run.dense(name))
-
-
-def reestimated_at_the_end(run):
-    name = f"{NORM}.running_var"
-    average = run.last["callbacks"].get("EMA", {}).get("average", {}).get(name, run.live(name))
-    return reestimated_after_pruning(run) and all_new(run.final(name), average)
-
-
-EFFECTS = {
-    "prune=asp": refitted,
-    "prune=obs": refitted,
-    "prune=srste": lambda run: zeros(run, run.live) == 0.5 and moved(run, f"{CONV}.mask"),
-    "prune=magnitude": lambda run: 0.3 < zeros(run, run.start) < 0.8,
-    "prune=gradual": lambda run: zeros(run, run.start) == 0 and zeros(run, run.live) > 0.7,
-    "prune=sensitive": lambda run: abs(zeros(run, run.start) - float((~run.start("fc.mask")).float().mean())) > 0.05,
-    "prune=channel": lambda run: run.start(f"{CONV}.weight").numel() < run.dense(f"{CONV}.weight").numel(),
-    "quant=qat": lambda run: moved(run, f"{RANGE}.accum"),
-    "quant=lsq": lambda run: (
-        moved(run, "fc.weight_quantizer.log_step") and moved(run, "stem.0.activations.tensor.log_step")
-    ),
-    "quant=ptq": on_its_grid,
-    "fold=auto": lambda run: run.setting("quant")["kind"] == "none" or folded(run),
-    "fold=fast": folded,
-    "fold=exact": lambda run: folded(run, exact=True),
-    "bn=auto": reestimated_after_pruning,
-    "bn=reestimate": reestimated_at_the_end,
-    "ema=ema": averaged,
-    "distill=kd": distilled,
-}
+@cache
+def effects():
+    files = Path(__file__).with_name("methods").glob("test_*.py")
+    return {option: check for path in files for option, check in runpy.run_path(str(path)).get("EFFECTS", {}).items()}
 
 
 def without_effect(run, groups):
     """The run's options that left nothing of what they must."""
 
     def shows(option):
+        check = effects()[option]
         try:
-            return EFFECTS[option](run)
-        except KeyError as missing:
-            assert missing.args != (option,), f"{option} has no entry in EFFECTS"
+            return check(run)
+        except KeyError:  # a tensor or a state that the method would have added
             return False
 
     kinds = {group: run.setting(group)["kind"] for group in groups}

@@ -181,3 +181,15 @@ class Stuck(Residual):
 
 def perceptron(num_classes=3, **ignored):
     return nn.Sequential(nn.Flatten(), nn.Linear(48, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, num_classes))
+
+
+class Reader(nn.Module):
+    """Takes keywords, and gives a dict in which the logits are not first."""
+
+    def __init__(self, num_classes=3):
+        super().__init__()
+        self.embed, self.fc = nn.Linear(4, 16), nn.Linear(16, num_classes)
+
+    def forward(self, signal, mask):
+        features = (self.embed(signal).relu() * mask[..., None]).mean(1)
+        return {"features": features, "logits": self.fc(features)}

@@ -7,7 +7,8 @@ from lightning.pytorch.strategies import DDPStrategy
 from networks import Residual
 
 import paring
-from paring.pipeline.module import Classification, Optimization
+from paring.pipeline.module import TrainingModule
+from paring.pipeline.optimization import Optimization
 from paring.pipeline.trainer import _OwnProcesses
 
 
@@ -15,7 +16,7 @@ def fit_on_rank(rank, folder):
     torch.distributed.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=2)
     torch.manual_seed(rank)  # other weights, and other data, on each rank
     batches = [(torch.randn(8, 3, 8, 8) * (1 + rank), torch.arange(8) % 3) for _ in range(4)]
-    task, ema = Classification(Residual(), Optimization(lr=0.1)), paring.EMA()
+    task, ema = TrainingModule(Residual(), Optimization(lr=0.1)), paring.EMA()
     keep = LambdaCallback(on_train_end=lambda *_: torch.save([task.state_dict(), ema.average], folder / f"{rank}.pt"))
     methods = [
         ema,

@@ -2,7 +2,9 @@
 
 import json
 import os
+import shlex
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -105,6 +107,17 @@ def assert_same_run(first, second):
     torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
+def assert_resumes(tmp_path, words, stop, capsys):
+    """Stop a run at that step, and go on with the command that it prints. `whole` has the run without a stop."""
+    with signal_at(stop):
+        assert main(["train", *words, f"hydra.run.dir={tmp_path / 'parts'}"]) == 143
+    printed = shlex.split(capsys.readouterr().out.rpartition("To go on: paring train ")[2])
+    until_export(
+        *(next(w for w in words if w.lstrip("+").startswith(p[:-3])) if p.endswith("=...") else p for p in printed)
+    )
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+
+
 def onnx_weights(path):
     """The weight of each Conv and Gemm, found by walking the graph; integers count from their zero point."""
     graph = onnx.load(path).graph
@@ -152,3 +165,8 @@ def assert_parity(actual, expected):
     """Every output is close, and most are equal. In the others, a tie has been rounded the other way."""
     errors = (actual - expected.detach()).abs().flatten(1).amax(1) / expected.detach().std()
     assert errors.max() < 0.05 and (errors < 2e-3).float().mean() >= 0.7, errors.sort().values
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]

@@ -74,3 +74,18 @@ class Labelled(LightningDataModule):
 
     def test_dataloader(self):
         return DataLoader(self.sets[2], 8)
+
+
+class Keyed(Labelled):
+    """Batches are dicts, with a mask beside the signal."""
+
+    def __init__(self):
+        super().__init__()
+        rows = [
+            [
+                {"signal": x.T, "mask": torch.arange(12) < 11, "labels": y}
+                for x, y in map(part.__getitem__, range(len(part)))
+            ]
+            for part in self.sets
+        ]
+        self.sets = rows

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 
 import paring
 from paring.cli.main import main
+from paring.config.defaults import defaults_of
 from paring.export.runtime import Session
 
 FILES = Path(__file__).parent / "fixtures" / "bb41b63"
@@ -83,11 +84,6 @@ def test_summaries_are_reported(tmp_path):
     assert {row["run"]: int(row["bytes"]) for row in rows} == stored and len(stored) == 4
 
 
-def parameters_of(offered):
-    function = offered.__init__ if inspect.isclass(offered) else offered
-    return inspect.signature(function).parameters.values()
-
-
 def test_every_name_imports_and_takes_the_arguments_that_it_took():
     for path, *names in map(str.split, (FILES / "names.txt").read_text().splitlines()):
         module = importlib.import_module(path)
@@ -95,20 +91,30 @@ def test_every_name_imports_and_takes_the_arguments_that_it_took():
             offered = getattr(module, name)
             positional, _, keywords = (list(filter(None, part.split(","))) for part in arguments.partition("*"))
             if arguments:
-                now = parameters_of(offered)
+                now = inspect.signature(offered).parameters.values()
                 ordered = [p.name for p in now if p.kind is p.POSITIONAL_OR_KEYWORD and p.name != "self"]
                 assert ordered[: len(positional)] == positional, (path, name)
                 assert set(keywords) <= {p.name for p in now}, (path, name)
 
 
 def test_every_config_key_is_there_with_its_default():
-    needs = {"custom": ["{}._target_=a.b"], "folder": ["data.root=."]}
-    settled = {"sparsity", "macs", "root", "_target_", "max_epochs", "cache_dir"}
+    settled = {"root", "max_epochs"}
     for option, then in read_json(FILES / "defaults.json").items():
         group, _, kind = option.partition("=")
-        config = config_of(*([option] if kind else []), *(word.format(group) for word in needs.get(kind, [])))
+        config = config_of() if not kind else {group: defaults_of(f"{group}/{kind}")}
         sections = {group: then} if kind else {key: value for key, value in then.items() if isinstance(value, dict)}
         for section, values in sections.items():
             for key, value in values.items():
                 assert config[section][key] == value or key in settled, (option, key)
         assert kind or then.keys() <= config.keys()
+
+
+def test_the_callbacks_are_related_as_they_were():
+    assert isinstance(paring.GradualPruning(0.5), paring.MagnitudePruning) and issubclass(paring.PTQ, paring.QAT)
+    assert not isinstance(paring.ASP(), paring.MagnitudePruning | paring.QAT)
+
+
+def test_an_old_path_reads_and_writes_the_new_module(monkeypatch):
+    old = importlib.import_module("paring.layers.pruning")
+    monkeypatch.setattr(old, "prune_nm", len)
+    assert paring.prune_nm is len and "open_masks" in old.__all__

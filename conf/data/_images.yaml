@@ -9,3 +9,4 @@ val_share: 0.1  # of the training images, at most 5,000, where there is no valid
 split_seed: 0
 workers: 2
 memory_mb: 2048  # larger sets are streamed
+transforms: null  # more augmentation, as a list of {_target_: ...}; each takes one uint8 image, [C, H, W]

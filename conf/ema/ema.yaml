@@ -1,3 +1,2 @@
 kind: ema
 decay: 0.99
-warmup: true

@@ -1,4 +1,1 @@
-# fast when quantizing, and otherwise none
 kind: auto
-freeze_bn_delay: auto  # optimizer steps; auto: the last fifth is frozen; null: never
-pairs: null  # {conv: norm}, besides those found

@@ -1,3 +1,2 @@
 defaults: [_grids]
 kind: lsq
-calibration: mse

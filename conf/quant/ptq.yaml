@@ -1,4 +1,3 @@
 defaults: [_grids]
 kind: ptq
 calibration: mse
-rounding: gptq  # or nearest

@@ -2,7 +2,8 @@
 max_epochs: null  # null: 3 if any chosen method trains, and else 0
 max_steps: -1
 accelerator: auto
-devices: 1
+devices: 1  # on each machine
+num_nodes: 1  # for srun; torchrun tells it by itself
 strategy: auto
 precision: 32-true
 accumulate_grad_batches: 1

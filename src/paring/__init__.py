@@ -1,6 +1,8 @@
 """Prune and quantize PyTorch models. Names load on first use, so that the command line starts fast."""
 
 import importlib
+import importlib.util
+from functools import cache
 from typing import Any
 
 from paring import aliases
@@ -11,44 +13,53 @@ aliases.install()
 
 _HOMES = {
     "errors": ("ParingError", "ParingWarning"),
+    "trees": ("Call",),
     "sparsity.nm": ("check_sparsity", "nm_mask"),
     "sparsity.unstructured": ("calculate_density",),
     "layers.pruners": ("prune_magnitude", "prune_nm", "decay_pruned_weights"),
-    "trees": ("Call",),
     "layers.masks": ("keep_zeros",),
     "solvers.second_order": ("prune_obs",),
-    "methods.channels.planner": ("prune_channels",),
     "solvers.channel_order": ("permute_channels",),
     "layers.folds": ("fold_bn", "freeze_bn", "unfreeze_bn", "reestimate_bn"),
     "layers.grids": ("quantize",),
     "solvers.calibration": ("calibrate", "round_weights"),
     "layers.sync": ("sync_weights_to", "get_weights", "set_weights"),
-    "layers.checkpoints": ("save",),
     "analysis.accounts": ("describe_layers", "skipped_layers", "compressed_share"),
     "analysis.scanner": ("Scanner",),
     "analysis.probes": ("probes_for",),
     "export.onnx_file": ("export_onnx",),
     "export.safetensors_file": ("export_safetensors",),
-    "callbacks.pruning": ("ASP", "GradualPruning", "MagnitudePruning", "SecondOrderPruning", "SRSTE"),
-    "methods.sensitive.callback": ("SensitivePruning",),
-    "methods.channels.callback": ("ChannelPruning",),
-    "callbacks.quantization": ("LSQ", "PTQ", "QAT"),
-    "callbacks.normalization": ("BNFolding", "BNReestimation"),
-    "methods.ema.callback": ("EMA",),
-    "methods.kd.callback": ("Distillation", "distillation_loss"),
+    "layers.checkpoints": ("save",),
+    "pipeline.stored": ("load",),
     "callbacks.selection": ("CompressedCheckpoint", "CompressedEarlyStopping"),
     "callbacks.reseeding": ("Reseeding",),
-    "pipeline.stored": ("load",),
+    "callbacks.base": ("CompressionCallback", "Stage"),
+    "options": ("Options", "option"),
+    "registry": ("Method", "register"),
 }
-_HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
-__all__ = sorted(_HOME_OF)
+
+
+@cache
+def _homes() -> dict[str, str]:
+    """The module of each name: those above, and what Paring's own methods offer."""
+    importlib.import_module("paring.methods")
+    methods = [
+        method for group in importlib.import_module("paring.registry").METHODS.values() for method in group.values()
+    ]
+    paths = [
+        path for method in methods for path in (method.callback, *method.exports) if str(path).startswith("paring.")
+    ]
+    offered = {path.rpartition(".")[2]: path.rpartition(".")[0] for path in paths}
+    return {name: f"paring.{home}" for home, names in _HOMES.items() for name in names} | offered
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOME_OF:
+    if name == "__all__":
+        return sorted(_homes())
+    if name.startswith("_") or importlib.util.find_spec(f"paring.{name}") or name not in _homes():
         raise AttributeError(f"module 'paring' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"paring.{_HOME_OF[name]}"), name)
+    return getattr(importlib.import_module(_homes()[name]), name)
 
 
 def __dir__() -> list[str]:
-    return [*globals(), *__all__]
+    return [*globals(), *_homes()]

@@ -33,13 +33,23 @@ MOVED = {
     "app.resuming": "cli.resumption runs.commands",
     "app.run_folder": "runs.folder",
     "app.saving": "pipeline.saver",
-    "app.schema": "config.schema",
+    "app.schema": (
+        "config.schema values callbacks.options Pruning=callbacks.options.Selecting "
+        "Scheduled=callbacks.options.ByRank Asp=methods.asp.AspOptions Srste=methods.srste.SrsteOptions "
+        "Obs=methods.obs.ObsOptions Magnitude=methods.magnitude.MagnitudeOptions "
+        "Gradual=methods.gradual.GradualOptions Sensitive=methods.sensitive.SensitiveOptions "
+        "Channel=methods.channels.ChannelOptions Qat=methods.qat.QatOptions Ptq=methods.ptq.PtqOptions "
+        "Fold=methods.fold.FoldOptions Ema=methods.ema.EmaOptions Kd=methods.kd.KdOptions "
+    ),
     "app.sensitivity": "pipeline.scan",
     "app.sweeping": "cli.sweep",
     "app.terminal": "runs.terminal",
     "app.training": "pipeline.stages",
-    "app.validation": "config.validation",
+    "app.validation": "config.validation errors",
     "callbacks.distillation": "methods.kd.callback",
+    "callbacks.normalization": "methods.fold.callback methods.bn.callback",
+    "callbacks.pruning": " ".join(f"methods.{m}.callback" for m in ("magnitude", "gradual", "asp", "obs", "srste")),
+    "callbacks.quantization": "methods.qat.callback methods.lsq.callback methods.ptq.callback",
     "callbacks.ema": "methods.ema.callback",
     "callbacks.sensitive": "methods.sensitive.callback",
     "callbacks.structured": "methods.channels.callback",
@@ -47,7 +57,7 @@ MOVED = {
     "data.folder_reading": "data.folder_images",
     "data.loading": "data.batches",
     "export.deploying": "export.deployable",
-    "export.verifying": "export.verification",
+    "export.verifying": "export.verification tasks.classification",
     "layers.calibration": "solvers.calibration layers.grids",
     "layers.channel_edits": "graph.channel_edits",
     "layers.channel_groups": "graph.channel_groups",
@@ -69,7 +79,7 @@ MOVED = {
     "layers.tracing": "graph.traces",
     "layers.winograd": "analysis.kernels.winograd",
     "models.building": "models.builders targets",
-    "task": "pipeline.module",
+    "task": "Classification=pipeline.module.TrainingModule pipeline.module pipeline.optimization tasks.class_scores",
 }
 """{a module that is gone: those that hold its names now}. `old=module.new` is a name that has changed too."""
 

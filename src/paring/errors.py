@@ -1,6 +1,7 @@
 """What Paring raises and warns with."""
 
 from collections.abc import Collection
+from difflib import get_close_matches
 
 
 class ParingError(ValueError):
@@ -24,3 +25,8 @@ def name_some(names: Collection[object], limit: int = 6) -> str:
     """Join the first few names, and count the rest."""
     shown = ", ".join(str(name) for name in list(names)[:limit])
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
+
+
+def not_among(what: str, word: str, valid: Collection[str]) -> str:
+    close = get_close_matches(word, list(valid), 1)
+    return f"{what}{f' (did you mean {close[0]}?)' if close else ''}. Valid: {', '.join(valid) or 'none'}"

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from paring.errors import ParingError
@@ -29,13 +30,74 @@ def import_callable(path: str, key: str) -> Callable[..., Any]:
 def call_target(path: str, key: str, given: Mapping[str, Any], offered: Mapping[str, Any]) -> Any:
     """Call the user's callable with `given`, and with those of `offered` that it names."""
     target = import_callable(path, key)
-    signature = inspect.signature(target)
-    names = set(signature.parameters)
-    if path.startswith("torchvision.") and any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
+    parameters = _parameters_of(target)
+    names = set(parameters)
+    if path.startswith("torchvision.") and any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         names.add("num_classes")
     arguments = {**{name: value for name, value in offered.items() if name in names}, **given}
+    return _bound(target, f"{key}={path}", **arguments)()
+
+
+class Rule:
+    """A function of the user's, or its import path. It gets `arguments`, and what it names of what is offered."""
+
+    def __init__(
+        self, function: str | Callable[..., Any], key: str, arguments: Mapping[str, Any] | None = None
+    ) -> None:
+        self.function = import_callable(function, key) if isinstance(function, str) else function
+        self.label = f"{key}={function if isinstance(function, str) else getattr(function, '__name__', function)}"
+        self.arguments = dict(arguments or {})
+        if inspect.isclass(self.function):  # its instances are called
+            self.function, self.arguments = _bound(self.function, self.label, **self.arguments)(), {}
+        self.parameters = list(_parameters_of(self.function))
+        self.first = next(iter(self.parameters), None)
+
+    def __str__(self) -> str:
+        return self.label
+
+    def takes(self, name: str) -> bool:
+        return name in self.parameters[1:]
+
+    def __call__(self, value: Any, **offered: Any) -> Any:
+        named = {name: item for name, item in offered.items() if self.takes(name)}
+        return _bound(self.function, self.label, value, **(named | self.arguments))()
+
+
+def _parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     try:
-        signature.bind(**arguments)
+        return inspect.signature(function).parameters
+    except ValueError:  # a built-in, such as torch.abs
+        return {}
+
+
+def _bound(function: Callable[..., Any], label: str, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
+    """Arguments that do not fit are the user's mistake, unlike a TypeError from within."""
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
     except TypeError as error:
-        raise ParingError(f"{key}={path}: {error}") from error
-    return target(**arguments)
+        raise ParingError(f"{label}: {error}") from error
+    except ValueError:
+        pass
+    return partial(function, *args, **kwargs)
+
+
+def instantiate(spec: Any, key: str, /, *args: Any, **offered: Any) -> Any:
+    """Build what a config describes by `_target_`, at any depth, with `_args_` and `_partial_` as in Hydra."""
+    if isinstance(spec, list):
+        return [instantiate(item, key) for item in spec]
+    if not isinstance(spec, Mapping):
+        return spec
+    given = {name: instantiate(value, f"{key}.{name}") for name, value in spec.items()}
+    if "_target_" not in given:
+        return given
+    path = given.pop("_target_")
+    target = import_callable(str(path), f"{key}._target_")
+    args, named = (*args, *given.pop("_args_", ())), {n: v for n, v in offered.items() if n in _parameters_of(target)}
+    if given.pop("_partial_", False):
+        return partial(target, *args, **(named | given))
+    try:
+        return _bound(target, f"{key}._target_={path}", *args, **(named | given))()
+    except ParingError:
+        raise
+    except Exception as error:  # each library has its own errors for a value that it refuses
+        raise ParingError(f"{key}._target_={path}: {type(error).__name__}: {error}") from error

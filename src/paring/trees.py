@@ -9,6 +9,8 @@ from torch import Tensor
 
 from paring.errors import ParingError
 
+LABEL_KEYS = ("labels", "label", "target", "y")
+"""Where a batch that is a dict holds its labels."""
 TreePath = tuple[str | int, ...]
 
 

@@ -1,4 +1,4 @@
-"""Every option in conf/ meets every other. A new option joins by having a file there."""
+"""Every option in conf/ meets every other. A new one joins by having a file there, and its effect in tests/methods."""
 
 import itertools
 
@@ -25,15 +25,22 @@ from paring.config.defaults import CONF
 from paring.export.runtime import Session
 from paring.pipeline import stages
 
-GROUPS = ("prune", "quant", "fold", "ema", "distill", "bn")
+GROUPS = ("shrink", "prune", "quant", "fold", "ema", "distill", "bn")
 
 
 def options(*groups):
-    return [[f"{group}={path.stem}" for path in sorted((CONF / group).glob("[!_]*.yaml"))] for group in groups]
+    return [
+        [f"{group}={path.stem}" for path in sorted((CONF / group).glob("[!_]*.yaml")) if path.stem != "custom"]
+        for group in groups
+    ]
+
+
+def every_choice(groups):
+    return [choice for choice in itertools.product(*groups) if not {"shrink=channels", "prune=channel"} <= set(choice)]
 
 
 def covering_every_pair(groups):
-    candidates = {choice: set(itertools.combinations(choice, 2)) for choice in itertools.product(*groups)}
+    candidates = {choice: set(itertools.combinations(choice, 2)) for choice in every_choice(groups)}
     uncovered, chosen = set().union(*candidates.values()), []
     while uncovered:
         chosen.append(max(candidates, key=lambda choice: len(candidates[choice] & uncovered)))
@@ -46,12 +53,12 @@ def check_promises(folder, summary):
     weights = onnx_weights(folder / "model.onnx")
     zeros = sum((weight == 0).sum() for weight in weights) / sum(weight.size for weight in weights)
     assert len(weights) == 5 and summary["exported"]["pattern_holds"]
-    if prune["kind"] == "channel":
-        assert summary["compressed"]["macs"] <= prune["macs"] * summary["dense"]["macs"]
+    for cut in (part for part in (summary["config"]["shrink"], prune) if "macs" in part):
+        assert summary["compressed"]["macs"] <= cut["macs"] * summary["dense"]["macs"]
         assert sum(weight.size for weight in weights) < 10_000
-    elif prune.get("sparsity") is not None:
+    if prune.get("sparsity") is not None:
         assert zeros == pytest.approx(prune["sparsity"], abs=0.015) and zeros > prune["sparsity"] - 1e-3
-    elif prune["kind"] != "none":
+    elif "m" in prune:
         assert [fullest_group(weight, prune["m"]) for weight in weights[1:]] == [prune["n"]] * 4
     assert {weight.dtype.name for weight in weights} == {"float32" if quant["kind"] == "none" else "int32"}
     assert quant["kind"] == "none" or all(np.abs(weight).max() <= 127 for weight in weights)
@@ -90,7 +97,7 @@ def test_pairs(tmp_path, monkeypatch, tiny, choice):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("choice", list(itertools.product(*options("prune", "quant", "fold", "ema"))), ids=" ".join)
+@pytest.mark.parametrize("choice", every_choice(options("shrink", "prune", "quant", "fold", "ema")), ids=" ".join)
 def test_all(tmp_path, monkeypatch, tiny, choice):
     check_combination(tmp_path, monkeypatch, [*tiny, *choice])
 

@@ -66,8 +66,8 @@ def test_help_and_mistakes_load_no_heavy_library():
 
 
 def test_files_and_schemas_name_the_same_options():
-    for group, kinds in schema.GROUPS.items():
-        assert {path.stem for path in (CONF / group).glob("[!_]*.yaml")} == set(kinds)
+    for group in schema.GROUPS:
+        assert {path.stem for path in (CONF / group).glob("[!_]*.yaml")} == set(schema.options_in(group))
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in (CONF / "experiment").glob("cifar10_*.yaml")))

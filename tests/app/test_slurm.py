@@ -4,10 +4,11 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 import time
 
 import pytest
-from running import assert_same_run, finished, read_json, start, train, wait_for
+from running import REPOSITORY, assert_same_run, finished, free_port, read_json, start, train, wait_for
 
 PROGRAMS = ("slurmctld", "slurmd", "munged", "sbatch")
 CONFIG = """
@@ -33,11 +34,6 @@ SchedulerParameters=sched_interval=2,batch_sched_delay=0
 NodeName={host} NodeAddr=127.0.0.1 CPUs=2 RealMemory=8000
 PartitionName=main Nodes=ALL Default=YES State=UP
 """
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def output_of(*words):
@@ -90,3 +86,18 @@ def test_a_requeued_job_of_a_sweep_resumes_exactly(tmp_path, tiny, slurm):
     assert folders.keys() == {0, 1} and read_json(folders[0] / "summary.json")["environment"]["threads"] == 1
     train(tmp_path / "whole", *words)
     assert_same_run(tmp_path / "whole", folders[0])
+
+
+@pytest.mark.slow
+def test_sruns_tasks_make_one_run(tmp_path, tiny, slurm, monkeypatch):
+    for name, value in {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+    }.items():
+        monkeypatch.setenv(name, value)
+    words = [*tiny, "prune=gradual", "quant=qat", "trainer.devices=2", "trainer.accelerator=cpu"]
+    command = [sys.executable, REPOSITORY / "train.py", *words, f"hydra.run.dir={tmp_path / 'srun'}"]
+    subprocess.run(["srun", "--ntasks=2", "--cpus-per-task=1", *command], check=True, timeout=400)
+    assert train(tmp_path / "own", *words)["steps"] == 9
+    assert_same_run(tmp_path / "own", tmp_path / "srun")

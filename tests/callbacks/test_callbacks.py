@@ -5,122 +5,15 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import LambdaCallback
-from networks import Residual, settled
-from torch.utils.data import DataLoader, TensorDataset
+from fitting import LOADER, Module, fit
+from lightning.pytorch import Trainer
+from networks import Residual
 
 import paring
 from paring.analysis.accounts import masked_share
 from paring.layers.recipe import recipe_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-GENERATOR = torch.Generator().manual_seed(0)
-LOADER = DataLoader(TensorDataset(torch.randn(32, 3, 8, 8, generator=GENERATOR), torch.arange(32) % 3), 8)
-
-
-class Module(LightningModule):
-    def __init__(self, distillation=None):
-        super().__init__()
-        torch.manual_seed(0)
-        self.net, self.distillation = settled(Residual()).train(), distillation
-
-    def training_step(self, batch):
-        logits = self.net(batch[0])
-        loss = F.cross_entropy(logits, batch[1])
-        return loss if self.distillation is None else self.distillation.loss(loss, logits, batch[0])
-
-    def validation_step(self, batch):
-        self.net(batch[0])
-        self.log("score", -masked_share(self.net) + 0.001 * self.current_epoch)
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.05, momentum=0.9)
-
-
-def fit(*callbacks, module=None, resume=None, watch=None, **options):
-    """The module, the trainer, and what `watch` saw after each batch."""
-    module, seen = module or Module(), []
-    watcher = LambdaCallback(on_train_batch_end=lambda *_: watch and seen.append(watch(module.net)))
-    quiet = {
-        "logger": False,
-        "enable_progress_bar": False,
-        "enable_model_summary": False,
-        "accelerator": "cpu",
-    }
-    saving = any(isinstance(callback, paring.CompressedCheckpoint) for callback in callbacks)
-    trainer = Trainer(
-        **{"max_epochs": 3, **options}, **quiet, enable_checkpointing=saving, callbacks=[*callbacks, watcher]
-    )
-    trainer.fit(module, LOADER, LOADER, ckpt_path=resume)
-    return module, trainer, seen
-
-
-def test_the_window_limits_updates_and_the_mask_lasts():
-    callback = paring.GradualPruning(
-        0.8, initial_sparsity=0.16, start_epoch=1, end_epoch=2.5, mini_batch_pruning_frequency=2
-    )
-    assert fit(callback, watch=masked_share)[2] == pytest.approx(
-        [0] * 4 + [0.16] * 2 + [0.72] * 2 + [0.8] * 4, abs=1e-3
-    )
-
-
-def test_with_regrow_weights_come_back_until_the_last_update():
-    def zeros(net):
-        return float((net.block.conv2.deployed().weight == 0).float().mean())
-
-    callback = paring.MagnitudePruning(0.5, scope="uniform", regrow=True, end_epoch=2, mini_batch_pruning_frequency=4)
-    seen = fit(callback, watch=zeros)[2]
-    assert max(seen[:4]) < 0.1 and seen[4:] == [0.5] * 8
-
-
-def test_a_threshold_and_blocks():
-    module, *_ = fit(paring.MagnitudePruning(threshold=0.03, block=(2, 4)), max_epochs=0)
-    before, mask = Module().net.block.conv2.weight, module.net.block.conv2.mask
-    means = before.abs().reshape(16, 2, 8, 4, 3, 3).mean((1, 3), keepdim=True)
-    assert mask.reshape(16, 2, 8, 4, 3, 3).eq(means >= 0.03).all() and 0.1 < mask.float().mean() < 0.9
-
-
-def test_srste_masks_move_and_always_hold_the_pattern():
-    seen = fit(paring.SRSTE(), watch=lambda net: net.block.conv1.mask.clone())[2]
-    assert all(paring.check_sparsity(mask) for mask in seen) and not seen[0].equal(seen[-1])
-
-
-def test_srste_adds_decay_to_pruned_weights_only():
-    model = Residual()
-    paring.prune_nm(model, straight_through=True)
-    model(torch.randn(4, 3, 8, 8)).sum().backward()
-    layer = model.block.conv1
-    before = layer.weight.grad.clone()
-    paring.decay_pruned_weights(model, 0.5)
-    assert before[~layer.mask].any()
-    torch.testing.assert_close(layer.weight.grad, before + 0.5 * layer.weight * ~layer.mask)
-
-
-def test_the_freeze_counts_optimizer_steps():
-    seen = fit(
-        paring.BNFolding(freeze_bn_delay=2),
-        watch=lambda net: int(net.stem[1].num_batches_tracked),
-        accumulate_grad_batches=2,
-    )[2]
-    assert seen == [1, 2, 3] + [4] * 9
-
-
-def test_a_choice_by_hand_outlasts_the_delay():
-    folding = paring.BNFolding(freeze_bn_delay=0)
-    by_hand = LambdaCallback(on_train_epoch_end=lambda *_: folding.unfreeze_bn())
-    assert fit(folding, by_hand, watch=lambda net: net.stem[1].frozen)[2] == [True] * 4 + [False] * 8
-
-
-def test_the_ema_is_the_warmed_up_average_and_sparse():
-    pruning = paring.GradualPruning(0.5, scope="uniform", mini_batch_pruning_frequency=2)
-    module, _, seen = fit(paring.EMA(0.4), pruning, watch=lambda net: net.fc.weight.detach().clone())
-    average = Module().net.fc.weight
-    for step, weight in enumerate(seen):
-        decay = min(0.4, (1 + step) / (10 + step))
-        average = decay * average + (1 - decay) * weight
-    torch.testing.assert_close(module.net.fc.weight, average)
-    assert paring.calculate_density(module.net.fc.deployed().weight) == 0.5
 
 
 def test_only_fully_compressed_epochs_compete_or_stop_the_run(tmp_path):
@@ -173,24 +66,6 @@ def test_testing_a_fresh_module_from_a_checkpoint(tmp_path):
         fresh, LOADER, tmp_path / "a.ckpt"
     )
     torch.testing.assert_close(fresh.state_dict(), trained.state_dict(), rtol=0, atol=0)
-
-
-def test_distillation_follows_hintons_formula_and_the_dense_teacher_stays_dense():
-    distillation = paring.Distillation(alpha=0.25, temperature=3)
-    module = Module(distillation)
-    dense = copy.deepcopy(module.net).eval()
-    fit(paring.ASP(), distillation, module=module, max_epochs=1)
-    x, logits = torch.randn(5, 3, 8, 8), torch.randn(5, 3)
-    soft = (dense(x) / 3).softmax(1)
-    expected = 0.75 * 2 + 0.25 * 9 * (soft * (soft.log() - (logits / 3).log_softmax(1))).sum() / 5
-    torch.testing.assert_close(distillation.loss(torch.tensor(2.0), logits, x), expected)
-
-
-def test_post_training_quantization_trains_in_float():
-    floating, *_ = fit(paring.ASP(), max_epochs=1)
-    quantized, *_ = fit(paring.ASP(), paring.PTQ(rounding="nearest"), max_epochs=1)
-    torch.testing.assert_close(quantized.net.fc.weight, floating.net.fc.weight)
-    assert {row["weight_bits"] for row in paring.describe_layers(quantized.net)} == {8}
 
 
 class Scaling(Module):
@@ -246,12 +121,6 @@ class TwoOptimizers(Module):
 def test_no_update_is_missed_when_the_step_rises_by_two():
     module = fit(paring.GradualPruning(0.9, mini_batch_pruning_frequency=5), module=TwoOptimizers())[0]
     assert masked_share(module.net) == pytest.approx(0.9, abs=1e-3)
-
-
-def test_a_checkpoint_from_before_ptq_is_not_passed_off_as_quantized(tmp_path):
-    module, trainer, _ = fit(paring.PTQ(), paring.CompressedCheckpoint(tmp_path, "a"), max_epochs=1)
-    with pytest.raises(paring.ParingError, match="float"):
-        trainer.validate(module, LOADER, tmp_path / "a.ckpt")
 
 
 @pytest.mark.parametrize(

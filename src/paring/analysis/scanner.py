@@ -1,6 +1,7 @@
 """The sensitivity scan: damage one layer, evaluate, restore."""
 
 import hashlib
+import math
 import time
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -8,7 +9,6 @@ from itertools import groupby
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from paring.analysis.kernels.fusion import fuse_for_inference
@@ -25,12 +25,14 @@ from paring.layers.compressed import CompressedLayer, Deployed
 from paring.layers.plain import folded_copy
 from paring.layers.pruners import prunable_layers
 from paring.layers.recipe import recipe_of
+from paring.layers.scores import positive
 from paring.scan_files import Table
-from paring.tasks.class_scores import labelled_rows
-from paring.trees import first_tensor, tensors_in
+from paring.tasks.classification import ClassificationTask
+from paring.tasks.task import Task, evaluate
+from paring.trees import map_tensors, tensors_in
 
 Batches = Sequence[tuple[Any, Tensor]]
-_POSITIONS_AT_ONCE = 1 << 14
+_WORST_LOSS = 100.0  # stands for one that is not finite, which JSON cannot hold
 _VALUES_PER_BATCH = 150_000  # input values; small batches keep the activations in the processor's cache
 
 
@@ -54,22 +56,29 @@ def _digest(labels: Tensor) -> str:
 
 
 class Scanner:
-    """Evaluates a classifier of samples, tokens or pixels with some layers damaged.
+    """Evaluates a model with some layers damaged; by default, as a classifier of samples, tokens or pixels.
 
-    It works on a copy, with batch norms folded. Of several outputs, the first holds the logits.
+    It works on a copy, with batch norms folded. `scores` rank each layer's weights in place of their magnitudes.
     """
 
     @torch.inference_mode(False)  # whose tensors do not count their writes
     @torch.no_grad()
     def __init__(
-        self, model: nn.Module, batches: Batches, *, exclude: Collection[str] = (), memory_mb: float = 2048
+        self,
+        model: nn.Module,
+        batches: Batches,
+        *,
+        exclude: Collection[str] = (),
+        memory_mb: float = 2048,
+        scores: Mapping[str, Tensor] | None = None,
+        task: Task | None = None,
     ) -> None:
         if not batches:
             raise ParingError("a sensitivity scan needs validation data")
         began, model = time.perf_counter(), uncompiled(model)
         if "quant" in recipe_of(model):
             raise ParingError("scan the model before quantizing it")
-        self.weights_hash = weights_hash(model)
+        self.weights_hash, self.task = weights_hash(model), task or ClassificationTask()
         first = batches[0][0]
         source, example = widened(copy_of(model)), first[:2] if isinstance(first, Tensor) else first
         self.names = list(prunable_layers(source, exclude=exclude, example_input=example))
@@ -85,6 +94,9 @@ class Scanner:
             name: [n for n, other in self.layers.items() if self.layers[name] in (other, other.twin)]
             for name in self.names
         }
+        self.ranked = [_digest(score) for score in (scores or {}).values()]
+        for name, score in (scores or {}).items():  # probes rank `raw` by magnitude
+            self.raw |= dict.fromkeys(self.users[name], positive(score) * (self.raw[name] != 0))
         self.folded = {name: self._bake(layer) for name, layer in self.layers.items()}
         self.memory_mb = memory_mb
         self.graph = plain = steppable_graph(self.model, self.inputs[0])
@@ -92,9 +104,7 @@ class Scanner:
             self.graph = fuse_for_inference(self.model, plain, self.inputs[0])
         self.mapper: Mapper = map if self.graph is plain else across_threads
         self.cursor: Cursor | None = None
-        self.dense = Spool((logits.log_softmax(1), labels) for logits, labels in self._rows(None))
-        if not self.dense:
-            raise ParingError("the validation data has no position with a label")
+        self.dense = Spool(map_tensors(lambda _, y: y.cpu(), output) for output in self._outputs(None))
         self.baseline = self._score(self.dense)
         self.setup_seconds = time.perf_counter() - began
 
@@ -149,28 +159,16 @@ class Scanner:
         with self._damaged(plan or {}):
             yield from (values[cursor.nodes[-1]] for values in cursor.values(len(cursor.nodes)))
 
-    def _rows(self, plan: Mapping[str, Probe] | None) -> Iterator[tuple[Tensor, Tensor]]:
-        """The logits [positions, classes] and their labels, in parts of bounded size."""
-        with closing(self._outputs(plan)) as outputs:
-            rows = (labelled_rows(first_tensor(y), labels) for y, labels in zip(outputs, self.labels, strict=True))
-            for logits, labels in _regrouped(rows, _POSITIONS_AT_ONCE):
-                yield logits.float().cpu(), labels.cpu()
-
-    def _score(self, rows: Iterable[tuple[Tensor, Tensor]]) -> dict[str, float]:
-        totals, count = {"accuracy": 0.0, "loss": 0.0, "divergence": 0.0}, 0
-        for (logits, labels), (dense, _) in zip(rows, self.dense, strict=True):
-            log_probabilities = logits.log_softmax(1).nan_to_num(-100.0, neginf=-100.0)
-            divergence = F.kl_div(log_probabilities, dense.clamp_min(-1e30), log_target=True, reduction="batchmean")
-            totals["accuracy"] += int((logits.argmax(1) == labels).sum())
-            totals["loss"] += float(F.nll_loss(log_probabilities, labels)) * len(labels)
-            totals["divergence"] += max(float(divergence), 0.0) * len(labels)
-            count += len(labels)
-        return {name: total / count for name, total in totals.items()}
+    def _score(self, outputs: Iterable[Any]) -> dict[str, float]:
+        scores = evaluate(self.task, outputs, self.labels, self.dense)
+        scores["loss"] = scores["loss"] if math.isfinite(scores["loss"]) else _WORST_LOSS
+        return {name: scores[name] for name in (self.task.metric.name, "loss", "divergence")}
 
     @torch.no_grad()
     def evaluate(self, plan: Mapping[str, Probe]) -> dict[str, float]:
-        """Accuracy, cross-entropy and KL divergence from the dense outputs, with all of `plan` applied."""
-        return self._score(self._rows(plan))
+        """The task's metric and loss, and the divergence from the dense outputs, with all of `plan` applied."""
+        with closing(self._outputs(plan)) as outputs:
+            return self._score(outputs)
 
     def scan(
         self,
@@ -187,14 +185,14 @@ class Scanner:
         tensors = (tensor for batch in self.inputs for tensor in tensors_in(batch).values())
         labels = [label for part in self.labels for label in (part.tolist() if part.dim() < 2 else [_digest(part)])]
         sample = [labels, float(sum(tensor.cpu().double().sum() for tensor in tensors))]
-        settings = repr((self.weights_hash, list(probes), names, sample))
+        settings = repr((self.weights_hash, list(probes), names, sample, *self.ranked))
         table: Table = {
             "format": FORMAT,
             "kind": probes[0].kind,
             "hash": hashlib.sha256(settings.encode()).hexdigest()[:16],
             "weights_hash": self.weights_hash,
             "complete": False,
-            "baseline": self.baseline["accuracy"],
+            "baseline": self.baseline[self.task.metric.name],
             "baseline_loss": self.baseline["loss"],
             "samples": sum(map(len, self.labels)),
             "seconds": self.setup_seconds,

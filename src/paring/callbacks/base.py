@@ -5,13 +5,16 @@ import json
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import MISSING, fields, replace
 from enum import IntEnum
-from typing import Any, Self
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, cast
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten
 
 from paring.callbacks.context import Context, context_from
 from paring.errors import ParingError, ParingWarning
@@ -21,6 +24,11 @@ from paring.layers.checkpoints import apply_recipe, require_same_structure, sect
 from paring.layers.compressed import COMPRESSED_TYPES
 from paring.layers.masks import follow_stored_masks
 from paring.layers.recipe import Recipe, recipe_of
+from paring.options import Options
+from paring.trees import first_tensor, map_tensors
+
+Declared = TypeVar("Declared", bound=Options)
+_SHARED = ("module", "inputs", "data", "samples")
 
 
 class Stage(IntEnum):
@@ -43,8 +51,10 @@ def _own_randomness() -> Iterator[None]:
         yield
 
 
-class CompressionCallback(Callback):
+class CompressionCallback(Callback, Generic[Declared]):
     """A method. Subclasses do one-off work in `apply` and `finish`, and the rest in Lightning's hooks.
+
+    Its keywords are the fields of `declared`, which it finds in `options`, and these:
 
     module   the attribute of the LightningModule to compress; by default its only child with layers, or itself
     inputs   maps a batch to the model's input (a tensor, or a tuple of arguments); by default, what the
@@ -55,28 +65,77 @@ class CompressionCallback(Callback):
     stage: Stage
     model: nn.Module
     context: Context
-    settings: dict[str, str]
+    options: Declared
+    arguments_given: dict[str, str]
+    declared: ClassVar[type[Options]] = Options
+    positional: ClassVar[tuple[str, ...]] = ()
+    """The options that may be given without their names."""
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        method = super().__new__(cls)
-        bound = inspect.signature(cls.__init__).bind_partial(method, *args, **kwargs)
-        given = {**dict(zip(list(bound.signature.parameters)[1:], args, strict=False)), **kwargs}
-        parents = [parent for parent in reversed(cls.__mro__) if issubclass(parent, CompressionCallback)]
-        declared = [p for parent in parents for p in inspect.signature(parent.__init__).parameters.values()]
-        values = {**{p.name: p.default for p in declared if p.default is not p.empty}, **given}
-        plain = {k: v for k, v in values.items() if isinstance(v, int | float | str | list | tuple | dict)}
-        method.settings = {k: json.dumps(v, default=str) for k, v in plain.items() if k not in ("data", "module")}
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        own = cls.__init__ is not CompressionCallback.__init__
+        cls.__signature__ = None if own else cls._signature()  # type: ignore[attr-defined]
+
+    @classmethod
+    def _signature(cls) -> inspect.Signature:
+        kind = inspect.Parameter
+        defaults = {f.name: kind.empty if f.default is MISSING else f.default for f in fields(cls.declared)}
+        first = [
+            kind(name, kind.POSITIONAL_OR_KEYWORD, default=defaults.pop(name))
+            for name in cls.positional
+            if name in defaults
+        ]
+        rest = [
+            kind(name, kind.KEYWORD_ONLY, default=value) for name, value in (defaults | dict.fromkeys(_SHARED)).items()
+        ]
+        return inspect.Signature(first + rest)
+
+    def __new__(cls, *args: Any, **keywords: Any) -> Self:
+        method, plain = super().__new__(cls), (int, float, str, list, tuple, dict)
+        given = {**{str(index): value for index, value in enumerate(args)}, **keywords, "data": None}
+        own = cls.__init__ is not CompressionCallback.__init__  # whose arguments no options hold
+        method.arguments_given = {key: repr(value) for key, value in given.items() if own and isinstance(value, plain)}
         return method
 
     def __init__(
         self,
-        *,
+        *args: Any,
         module: str | None = None,
         inputs: Callable[[Any], Inputs] | None = None,
         data: Iterable[Any] | None = None,
         samples: int | None = None,
+        **keywords: Any,
     ) -> None:
         self.shared = {"module": module, "inputs": inputs, "data": data, "samples": samples}
+        given = self._signature().bind(*args, **keywords).arguments
+        self.options = cast(Declared, self.declared.from_keywords(type(self).__name__, given))
+        self.prepare()
+
+    if not TYPE_CHECKING:  # an option also reads and writes as an attribute, as in `distillation.alpha = 0.5`
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in self.declared.__dataclass_fields__ or "options" not in vars(self):
+                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+            return getattr(self.options, name)
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            if name in self.declared.__dataclass_fields__ and "options" in vars(self):
+                super().__setattr__("options", replace(self.options, **{name: value}))
+            super().__setattr__(name, value)
+
+    @property
+    def settings(self) -> dict[str, str]:
+        """The options as text, to tell whether a model was made with these."""
+        values = {f.name: getattr(self.options, f.name) for f in fields(self.declared) if f.name != "group"}
+        named = partial(json.dumps, default=lambda value: getattr(value, "__name__", type(value).__name__))
+        return self.arguments_given | {name: named(value) for name, value in values.items()}
+
+    def keywords(self, *names: str) -> dict[str, Any]:
+        """Some of the options, to hand on to a function."""
+        return {name: getattr(self.options, name) for name in names}
+
+    def prepare(self) -> None:
+        """Set up the callback's own state. The options are there, and the model is not yet."""
 
     def attach(self, model: nn.Module, context: Context) -> None:
         """Called in every process, whether the model is fresh or restored."""
@@ -91,6 +150,10 @@ class CompressionCallback(Callback):
 
     def finish(self) -> None:
         """Change the model, once, after training."""
+
+    def adjust_loss(self, loss: Tensor, output: Any, inputs: Inputs) -> Tensor:
+        """The loss of a training step, with this method's term. The commands call it; your own step may."""
+        return loss
 
     def settled(self, trainer: Trainer) -> bool:
         """Whether the model is now as compressed as this method will make it."""
@@ -108,6 +171,8 @@ class CompressionCallback(Callback):
         if not self._leads(trainer):
             return
         _require_supported(trainer)
+        if not getattr(pl_module, "finishes_with_fit", True) and hasattr(self, "context"):  # its caller has begun it
+            return
         methods = methods_of(trainer)
         options = _shared_options(methods)
 
@@ -117,9 +182,7 @@ class CompressionCallback(Callback):
             model = uncompiled(pl_module.get_submodule(_module_name(pl_module, options.get("module"))))
             context = context_from(trainer, pl_module, model, options)
             if stage == "fit":
-                model.to(trainer.strategy.root_device)
-                if getattr(pl_module, "finishes_with_fit", True):
-                    _forget_changed(methods, model, context)
+                _forget_changed(methods, model.to(trainer.strategy.root_device), context)
                 with _own_randomness():
                     begin(methods, model, context)
                 _after_next(
@@ -159,12 +222,28 @@ class CompressionCallback(Callback):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         path = next(name for name, module in pl_module.named_modules() if module is self.model)
         checkpoint.setdefault("paring", {}).update(section_for(self.model, f"{path}.".lstrip(".")))
-        if isinstance(example := vars(self.context).get("example"), Tensor):  # for `paring export`
-            checkpoint["paring"].setdefault("input", {"shape": list(example.shape[1:])})
+        if (example := vars(self.context).get("example")) is not None:  # for `paring export`
+            checkpoint["paring"].setdefault("input", _outline(example))
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._leads(trainer):
             require_same_structure(recipe_of(self.model), _recipe_in(checkpoint))
+
+
+CompressionCallback.__signature__ = CompressionCallback._signature()  # type: ignore[attr-defined]
+AnyMethod = CompressionCallback[Any]
+
+
+def _outline(example: Inputs) -> dict[str, Any]:
+    """The form of the input, with none of its data. Only what a weights-only load can read is kept."""
+    if isinstance(example, Tensor) and example.is_floating_point():
+        return {"shape": list(example.shape[1:])}
+    blank = map_tensors(lambda _, x: torch.full(x.shape, x.dtype == torch.bool, dtype=x.dtype), example)
+    leaves, containers = tree_flatten(blank)
+    plain = all(isinstance(leaf, Tensor | int | float | str | None) for leaf in leaves) and "namedtuple" not in str(
+        containers
+    )
+    return {"shape": list(first_tensor(example).shape[1:]), "example": blank} if plain else {}
 
 
 def _recipe_in(checkpoint: dict[str, Any]) -> Recipe:
@@ -172,22 +251,21 @@ def _recipe_in(checkpoint: dict[str, Any]) -> Recipe:
     return recipe
 
 
-def _forget_changed(methods: Sequence[CompressionCallback], model: nn.Module, context: Context) -> None:
+def _forget_changed(methods: Sequence[AnyMethod], model: nn.Module, context: Context) -> None:
     """Other settings than the model was made with, such as a higher sparsity, do their one-off work again."""
     earlier, applied = recipe_of(model).get("settings", {}), recipe_of(model).get("applied", [])
     for method in (method for method in methods if method.state_key in applied):
         method.attach(model, context)
-        if not (
-            earlier[method.state_key] == method.settings if method.state_key in earlier else method.explains_model()
-        ):
+        stored = earlier.get(method.state_key)
+        if not (method.explains_model() if stored is None else stored == method.settings):
             applied.remove(method.state_key)
 
 
-def methods_of(trainer: Trainer) -> list[CompressionCallback]:
+def methods_of(trainer: Trainer) -> list[AnyMethod]:
     return [c for c in trainer.callbacks if isinstance(c, CompressionCallback)]  # type: ignore[attr-defined]
 
 
-def begin(methods: Sequence[CompressionCallback], model: nn.Module, context: Context) -> None:
+def begin(methods: Sequence[AnyMethod], model: nn.Module, context: Context) -> None:
     """Do the one-off work that the model's recipe does not list as done."""
     applied = recipe_of(model).setdefault("applied", [])
     for method in methods:
@@ -201,7 +279,7 @@ def begin(methods: Sequence[CompressionCallback], model: nn.Module, context: Con
             recipe_of(model).setdefault("settings", {})[method.state_key] = method.settings
 
 
-def finish(methods: Sequence[CompressionCallback]) -> None:
+def finish(methods: Sequence[AnyMethod]) -> None:
     """In reverse: the averaged weights come in, then they are quantized, then statistics are re-estimated."""
     for method in sorted(methods, key=lambda method: -method.stage):
         method.finish()
@@ -217,7 +295,7 @@ def share_buffers(model: nn.Module, trainer: Trainer) -> None:
             buffer.copy_(part.reshape(buffer.shape))
 
 
-def _shared_options(methods: Sequence[CompressionCallback]) -> dict[str, Any]:
+def _shared_options(methods: Sequence[AnyMethod]) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for method in methods:
         for key, value in method.shared.items():

@@ -16,7 +16,9 @@ from paring.graph.calls import device_of, evaluating
 from paring.graph.inputs import Inputs, signature_of
 from paring.graph.spool import Spool
 from paring.progress import OccasionalLines, Progress
-from paring.trees import Call, first_tensor, map_tensors
+from paring.tasks.classification import ClassificationTask
+from paring.tasks.task import Task
+from paring.trees import LABEL_KEYS, Call, first_tensor, map_tensors
 
 
 def first_item(batch: Any) -> Inputs:
@@ -27,10 +29,10 @@ def first_item(batch: Any) -> Inputs:
     raise ParingError("cannot tell the model's input from a batch; pass inputs=lambda batch: ... to the callback")
 
 
-def _labels(batch: Any) -> Tensor:
+def labels_of(batch: Any) -> Tensor:
     labels = batch[1] if isinstance(batch, list | tuple) and len(batch) > 1 else None
     if isinstance(batch, Mapping):
-        labels = next((batch[key] for key in ("labels", "label", "target", "y") if key in batch), None)
+        labels = next((batch[key] for key in LABEL_KEYS if key in batch), None)
     if not isinstance(labels, Tensor):
         raise ParingError("a scan needs validation batches of (input, labels), or dicts with the key 'labels'")
     return labels
@@ -54,6 +56,7 @@ class Context:
     findings: dict[str, Any] = field(default_factory=dict)
     """Sensitivity tables and plans. A scan goes on from a table that it finds here."""
     on_finding: Callable[[str], None] = _ignore
+    task: Task = field(default_factory=ClassificationTask)
     scratch: Path | None = None
     """Where large samples wait on disk; by default the system's temporary folder."""
 
@@ -133,6 +136,6 @@ def context_from(trainer: Trainer, pl_module: LightningModule, model: nn.Module,
 
     def validation_batches(samples: int) -> Sequence[tuple[Tensor, Tensor]]:
         loader = loader_of(trainer.fit_loop.epoch_loop.val_loop, "validation")
-        return Spool((inputs_in("validation_step")(batch), _labels(batch)) for batch in take(loader, samples))
+        return Spool((inputs_in("validation_step")(batch), labels_of(batch)) for batch in take(loader, samples))
 
     return Context(train_batches, validation_batches, inputs_in("training_step"), trainer.max_epochs != 0)

@@ -16,10 +16,11 @@ def table_for(
     context: Context,
     given: str | Path | None,
     names: Collection[str],
+    suffix: str = "",
 ) -> Table:
     """The table in the file `given`, checked against the model; without one, a new scan."""
     kind = probes[0].kind
-    label = "sensitivity_bits" if kind == "bits" else "sensitivity"
+    label = "sensitivity_bits" if kind == "bits" else f"sensitivity{suffix}"
 
     def on_layer(table: Table, done: int, total: int) -> None:
         context.report(label, table)

@@ -5,17 +5,13 @@ import os
 import re
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra._internal.hydra import Hydra
-from hydra._internal.sources_registry import SourcesRegistry
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
 from hydra.types import RunMode
@@ -23,11 +19,13 @@ from hydra.version import setbase
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from paring.cli.config_files import MAIN, TypedFiles
+from paring.cli.hydra_internals import Hydra, new_hydra
 from paring.cli.overrides import as_meant, require_bounded_interpolation
-from paring.config.defaults import CONF, ROOT
-from paring.config.validation import Config, named_paths, not_among, validate
-from paring.errors import ParingError, ParingWarning
+from paring.config.defaults import CONF, defaults_of
+from paring.config.validation import Config, import_plugins, named_paths, validate
+from paring.errors import ParingError, ParingWarning, not_among
+from paring.runs.commands import paths_to_repeat, value_at
+from paring.runs.folder import RunFolder
 from paring.runs.records import Record, is_free, key_of
 from paring.runs.redaction import redact_override, secret_digest
 
@@ -57,6 +55,12 @@ def job_folder_name(overrides: Sequence[str]) -> str:
     return f"{readable[:56]}_{hashlib.sha256(ascii(recipe).encode()).hexdigest()[:6]}".lstrip("_.")
 
 
+def _import_plugins(request: Request) -> None:
+    """Those on the command line, whose methods the other overrides may choose."""
+    for override in (override for override in request.overrides if key_of(override) == "plugins"):
+        import_plugins(re.findall(r"[\w.]+", override.partition("=")[2]))
+
+
 def _own_folder(request: Request) -> Path | None:
     if request.config_dir is None:
         return None
@@ -75,14 +79,10 @@ def hydra_for(request: Request) -> Iterator[Hydra]:
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     OmegaConf.register_new_resolver("paring_stamp", lambda: stamp, replace=True)
     OmegaConf.register_new_resolver("paring_job", job_folder_name, replace=True)
-    search = create_config_search_path(str(CONF))
-    search.append("sweeps", f"file://{ROOT}", SearchPathQuery(provider="main"))
     GlobalHydra.instance().clear()
     try:
-        if (folder := _own_folder(request)) is not None:  # first, so that a user's file wins over a shipped one
-            SourcesRegistry.instance().register(TypedFiles)
-            search.prepend(MAIN if request.config_name else "command-line", f"{TypedFiles.scheme()}://{folder}")
-        yield Hydra.create_main_hydra2("paring", search)
+        _import_plugins(request)
+        yield new_hydra(_own_folder(request), own_main=bool(request.config_name))
     except RecursionError:
         raise ParingError("the config is circular or too deep: see its defaults lists and interpolations") from None
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
@@ -150,11 +150,41 @@ def config_for(request: Request) -> Config:
         return validate(plain_values(compose(hydra, request)))
 
 
+def _inherit(values: dict[str, Any], overrides: Sequence[str], choices: Mapping[str, Any]) -> dict[str, Any]:
+    """Give `values` the model, data and quantization of the run in `start`, unless the user has chosen them.
+
+    Returns that run's choices for them.
+    """
+    source = Path(values["start"]).expanduser()
+    folder = next((path for path in (source, source.parent.parent) if RunFolder(path).record_file.is_file()), None)
+    if folder is None or (earlier := RunFolder(folder).record()) is None:
+        return {}
+    typed, taken = {key_of(override) for override in overrides}, {}
+    for group, usual in (("model", "small_cnn"), ("data", "fashion_mini"), ("quant", "none"), ("fold", "auto")):
+        if group in typed or choices.get(group) != usual:
+            continue
+        defaults = defaults_of(f"{group}/{usual}")
+        own = {k: v for k, v in values[group].items() if v != defaults.get(k, MISSING) or f"{group}.{k}" in typed}
+        repeats = paths_to_repeat({group: earlier.config[group]})
+        if missing := [
+            f"{'.'.join(path)}={shown}" for path, shown in repeats.items() if value_at(own, path[1:]) is None
+        ]:
+            words = " ".join(missing)
+            raise ParingError(
+                f"a stored run never supplies code to import, or credentials. If you trust it, add: {words}"
+            )
+        values[group], taken[group] = {**earlier.config[group], **own}, earlier.choices.get(group)
+    return taken
+
+
 def record_of(request: Request, composed: DictConfig, settings: Any) -> Record:
     """`settings` is the `hydra` part of the config."""
     overrides = [override.removeprefix("++") for override in settings.overrides.task]
     choices = {group: choice for group, choice in settings.runtime.choices.items() if "/" not in group}
-    config, files = validate(plain_values(composed)), {}
+    values = plain_values(composed)
+    if isinstance(values.get("start"), str):
+        choices |= _inherit(values, overrides, choices)
+    config, files = validate(values), {}
     for key, path in named_paths(config).items():
         if path.is_file():
             with path.open("rb") as stream:

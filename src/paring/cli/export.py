@@ -13,21 +13,21 @@ from paring.errors import ParingError
 from paring.export.onnx_file import export_onnx
 from paring.export.runtime import Session
 from paring.export.safetensors_file import export_safetensors
-from paring.graph.calls import probe
+from paring.graph.calls import flat_output, probe
 from paring.layers.checkpoints import Checkpoint, restore
-from paring.pipeline.stored import compressed_model, read_stored
+from paring.pipeline.stored import compressed_model, model_config, read_stored
 from paring.runs.folder import RunFolder
 from paring.runs.ownership import require_own
 from paring.runs.records import Record, key_of
 from paring.runs.terminal import say, warn
 from paring.targets import call_target
+from paring.trees import map_tensors
 
 
 def _model_and_settings(stored: Checkpoint, overrides: Sequence[str]) -> tuple[nn.Module, dict[str, Any]]:
     if "run" in stored["paring"]:
         request, record = Request("train", list(overrides)), Record.from_stored(stored["paring"]["run"])
-        # An export reads no images, so the run's own may be gone.
-        record.config["data"], record.choices["data"] = {"kind": "fashion_mini"}, "fashion_mini"
+        record.config = model_config(record.config)
         with hydra_for(request) as hydra:
             config = with_overrides(hydra, request, record)
         return compressed_model(config, stored), config["export"]
@@ -43,7 +43,7 @@ def _model_and_settings(stored: Checkpoint, overrides: Sequence[str]) -> tuple[n
 def export_command(path: Path, overrides: Sequence[str], out: Path | None, input_shape: str | None) -> None:
     stored = read_stored(path)
     source = dict(stored["paring"].get("input", {}))
-    shape = source.pop("shape", None)
+    shape, outline = source.pop("shape", None), source.pop("example", None)
     if input_shape is not None or shape is None:
         if not all(size.strip().isdigit() for size in (input_shape or "").split(",")):
             raise ParingError("give the shape of one input sample, as in --input-shape 3,32,32")
@@ -59,14 +59,19 @@ def export_command(path: Path, overrides: Sequence[str], out: Path | None, input
     if stored["paring"].get("trained") is False:
         warn(f"this checkpoint is from step {stored['global_step']}, before the end of its training")
     source.pop("fingerprint", None)
-    example = torch.randn(8, *shape, generator=torch.Generator().manual_seed(0))
+    generator = torch.Generator().manual_seed(0)
+    example = map_tensors(
+        lambda _, x: torch.randn(x.shape, generator=generator) if x.is_floating_point() else x,
+        torch.empty(8, *shape) if outline is None else outline,
+    )
     try:
         expected = probe(model, example)
     except (RuntimeError, AssertionError) as error:
         raise ParingError(f"the model cannot take inputs of shape {shape}: {error}") from error
     export_safetensors(model, out / "model.safetensors")
-    export_onnx(model, example, out / "model.onnx", metadata=source, weight_storage=settings["weight_storage"])
-    actual = Session(out / "model.onnx")(example).flatten()
-    distance = float((actual - expected[: len(actual)]).norm() / expected.norm().clamp_min(1e-30))
+    options = {key: settings[key] for key in ("weight_storage", "dynamic_axes")}
+    export_onnx(model, example, out / "model.onnx", metadata=source, **options)
+    actual = flat_output(Session(out / "model.onnx").predict(example))
+    distance = float((actual - expected).norm() / expected.norm().clamp_min(1e-30))
     say(f"Wrote {out / 'model.onnx'} and {out / 'model.safetensors'}")
     (say if distance < 0.1 else warn)(f"On random inputs, ONNX Runtime's output is {distance:.2%} from PyTorch's.")

@@ -1,39 +1,20 @@
 """Overrides as people type them, made fit for Hydra's parser, and the limits on interpolation."""
 
 import re
-from collections import Counter
 from functools import cache
 from itertools import accumulate
 from typing import Any
 
-from antlr4 import CommonTokenStream, InputStream
-from hydra.grammar.gen.OverrideLexer import OverrideLexer
-from hydra.grammar.gen.OverrideParser import OverrideParser
-
+from paring.cli.hydra_internals import refuse_repeated_keys
 from paring.errors import ParingError
 from paring.files import MAX_DEPTH
 from paring.runs.commands import quoted
 
-_TEXT_KEYS = ("data.root", "weights", "resume", "cache_dir", "prune.sensitivities", "distill.teacher", "logger.name",
-              "logger.project", "logger.entity", "logger.group", "hydra.run.dir", "hydra.sweep.dir")  # fmt: skip
+_TEXT_KEYS = ("data.root", "weights", "resume", "cache_dir", "prune.sensitivities", "shrink.sensitivities", "start",
+              "distill.teacher", "logger.name", "logger.project", "logger.entity", "logger.group",
+              "hydra.run.dir", "hydra.sweep.dir")  # fmt: skip
 _NOT_TEXT = re.compile(r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)(e[-+]?\d[\d_]*)?|true|false|inf|nan", re.IGNORECASE)
 _MAX_LOOKUPS = 10_000
-
-
-def _refuse_repeated_keys(key: str, value: str) -> None:
-    """Hydra keeps the last of them without a word."""
-    lexer = OverrideLexer(InputStream(f"key={value}"))
-    parser = OverrideParser(CommonTokenStream(lexer))
-    for part in (lexer, parser):
-        part.removeErrorListeners()
-    pending = [parser.override()]
-    while pending:
-        children = getattr(pending.pop(), "children", None) or []
-        pairs = [child for child in children if isinstance(child, OverrideParser.DictKeyValuePairContext)]
-        for name, count in Counter(pair.getChild(0).getText().strip() for pair in pairs).items():
-            if count > 1:
-                raise ParingError(f"{key}: the key {name!r} appears twice")
-        pending += children
 
 
 def as_meant(key: str, value: str) -> str:
@@ -41,7 +22,7 @@ def as_meant(key: str, value: str) -> str:
     if max(accumulate((letter in "[{(") - (letter in "]})") for letter in value), default=0) > MAX_DEPTH:
         raise ParingError(f"{key} is nested more deeply than the limit of {MAX_DEPTH}")
     if "{" in value:
-        _refuse_repeated_keys(key, value)
+        refuse_repeated_keys(key, value)
     if not re.search(r"^['\"\[{]|\$\{|^\w+\(.*\)$|,", value) and re.search(r"[^\w./:*@+\- ]", value, re.ASCII):
         return quoted(value)
     if key in _TEXT_KEYS and not re.search(r"['\"(\[{]", value):

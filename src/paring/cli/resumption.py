@@ -1,21 +1,22 @@
 """`resume=`: the stored config, with only such overrides as leave the recipe as it was."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.hydra import Hydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
 from paring.cli.composition import Request, compose, plain_values, prepared
+from paring.cli.hydra_internals import Hydra
 from paring.config.schema import GROUPS
 from paring.config.validation import Config, validate
 from paring.errors import ParingError
-from paring.runs.commands import keys_to_repeat
+from paring.runs.commands import paths_to_repeat, value_at
 from paring.runs.folder import RunFolder
-from paring.runs.records import Record, differences, flatten, is_free, key_of
+from paring.runs.records import Record, differences, is_free, key_of
 
 
 def _stored_record(source: Path) -> tuple[Record, Path | None]:
@@ -37,39 +38,44 @@ def _stored_record(source: Path) -> tuple[Record, Path | None]:
     return Record.from_stored(section["run"]), source
 
 
+def _assign(values: dict[str, Any], path: Sequence[str], value: Any) -> None:
+    for part in path[:-1]:
+        values[part] = values = values[part] if isinstance(values.get(part), dict) else {}
+    values[path[-1]] = value
+
+
 def with_overrides(hydra: Hydra, request: Request, record: Record) -> Config:
-    """The record's config after the request's overrides. Nothing in the stored one is interpolated."""
-    values, conflicts, given = {**copy.deepcopy(record.config), "accept_changes": False}, [], set()
+    """The record's config after the request's overrides. Nothing in the stored one is interpolated or imported."""
+    values, conflicts = {**copy.deepcopy(record.config), "accept_changes": False}, []
     overrides = [o for o in prepared(hydra, request.overrides) if not key_of(o).startswith("hydra")]
     for override in sorted(overrides, key=lambda override: override.startswith("++")):
         key = key_of(override)
         if override.startswith("++"):
             parsed = OmegaConf.create({"value": OverridesParser.create().parse_override(override).value()})
-            holder: Any = values
-            for part in key.split(".")[:-1]:
-                holder[part] = holder = holder.get(part) if isinstance(holder.get(part), dict) else {}
-            holder[key.rpartition(".")[2]] = plain_values(parsed)["value"]
-            given.add(".".join(key.split(".")[:2]))
+            _assign(values, key.split("."), plain_values(parsed)["value"])
         elif is_free(key) and key in GROUPS:
             values[key] = plain_values(compose(hydra, replace(request, overrides=[override])))[key]
-        elif (choice := override.partition("=")[2]) != record.choices.get(key):
+        elif (choice := override.partition("=")[2]) != record.choices.get(key, "none"):
             conflicts.append(f"  {key}: {record.choices.get(key)} -> {choice}")
-        elif key in GROUPS:  # the option's own file may be what names the code
-            fresh = plain_values(compose(hydra, replace(request, overrides=[override])))[key]
-            for name in (name for name in keys_to_repeat({key: values[key]}) if fresh.get(name.partition(".")[2])):
-                values[key][name.partition(".")[2]] = fresh[name.partition(".")[2]]
-                given.add(name)
-    if not conflicts:
+
+    # The request's own overrides and files, such as its experiment, must name the code and the credentials again.
+    repeats, missing = paths_to_repeat({**record.config, "logger": values["logger"]}), []
+    fresh = plain_values(compose(hydra, request)) if repeats and not conflicts else {}
+    for path, shown in repeats.items():
+        if value_at(fresh, path) in (None, []):
+            missing.append(f"{'.'.join(path)}={shown}")
+        else:
+            _assign(values, path, value_at(fresh, path))
+    if not conflicts and not (missing and values.get("plugins")):
         config = validate(values)
-        conflicts = differences(validate(record.config), config, ("data.root",))
+        conflicts = differences(validate({**record.config, "plugins": config["plugins"]}), config, ("data.root",))
     if conflicts:
         raise ParingError(
             "these settings conflict with the run's own:\n" + "\n".join(conflicts) + "\nLeave them out to go on. "
-            "To start anew from a finished run, pass its model.safetensors as weights=."
+            "To compress a finished run further, name it as start=."
         )
-    if missing := [key for key in keys_to_repeat(record.config) if key not in given]:
-        stored = dict(flatten(record.config))
-        words = " ".join(f"{key}={stored[key] if key.endswith('._target_') else '...'}" for key in missing)
+    if missing:
+        words = " ".join(missing)
         raise ParingError(f"a stored run never supplies code to import, or credentials. If you trust it, add: {words}")
     return config
 

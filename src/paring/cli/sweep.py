@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra._internal.hydra import Hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from omegaconf import DictConfig
 
 from paring.cli.composition import Request, prepared, record_of
-from paring.config.validation import Config, validate
+from paring.cli.hydra_internals import Hydra
+from paring.config.validation import Config
 from paring.data.folders import file_states, list_folder
 from paring.errors import ParingError
 from paring.files import read_text, write_text
@@ -28,7 +28,7 @@ from paring.runs.children import spawn
 from paring.runs.commands import path_override, quoted
 from paring.runs.folder import RunFolder, locked
 from paring.runs.ownership import require_own
-from paring.runs.process import SIGNALS, Interrupted, cores
+from paring.runs.process import SIGNALS, Interrupted, cores, prepare_process
 from paring.runs.records import differences, key_of
 from paring.runs.redaction import redact, redact_override
 from paring.runs.reports import close_sweep
@@ -80,13 +80,14 @@ def _job(request: Request, sweep: Path, composed: DictConfig) -> Outcome:
     outcome = Outcome([redact_override(override.lstrip("+")) for override in settings.overrides.task])
     label = f"Job {settings.job.num} ({folder.path.name})"
     try:
+        prepare_process()  # a launcher's own process has not looked in the working folder yet
         record = record_of(request, composed, settings)
         outcome.config, earlier = redact(record.config), folder.record()
         record.data_state = _data_state(record.config)
         same = (
             earlier is not None
             and earlier.data_state == record.data_state != ""
-            and not (differences(validate(earlier.config), record.config) + record.changed_files(earlier))
+            and not (differences(earlier.config_beside(record), record.config) + record.changed_files(earlier))
         )
         if earlier is not None and same and folder.summary.exists() and not record.changed_unseen(earlier):
             say(f"{label} has finished already")

@@ -11,12 +11,34 @@ from paring.cli.composition import Request, compose, hydra_for, prepared, record
 from paring.cli.resumption import resumed
 from paring.errors import ParingError
 from paring.pipeline.job import run_job
+from paring.runs.launchers import Launch, find_launch
 from paring.runs.records import key_of
+
+
+def _wanted_ranks(request: Request) -> int:
+    own = [o for o in request.overrides if key_of(o) != "resume"]
+    with hydra_for(request) as hydra:
+        trainer = compose(hydra, replace(request, overrides=own)).trainer
+        return int(trainer.num_nodes * (trainer.devices if isinstance(trainer.devices, int) else len(trainer.devices)))
 
 
 def launch(command: str, args: argparse.Namespace) -> None:
     overrides = [o for o in args.overrides if o.lstrip("+") not in ("experiment=null", "sweeps=null")]
     request = Request(command, overrides, args.config_dir, args.config_name)
+    ranks = None if args.cfg else find_launch(lambda: 1 if args.multirun else _wanted_ranks(request))
+    if ranks is not None and ranks.rank:
+        from paring.pipeline.stages import follow
+
+        follow(ranks)
+        return
+    try:
+        _start(request, args, ranks)
+    finally:
+        if ranks is not None:
+            ranks.announce(None)
+
+
+def _start(request: Request, args: argparse.Namespace, ranks: Launch | None) -> None:
     given = {key_of(override): override.partition("=")[2] for override in request.overrides}
     resuming = given.get("resume", "null") != "null"
     with hydra_for(request) as hydra:
@@ -31,6 +53,8 @@ def launch(command: str, args: argparse.Namespace) -> None:
         composed = compose(hydra, replace(request, overrides=own), multirun=multirun)
         HydraConfig.instance().set_config(composed)
         if multirun or composed.hydra.mode == RunMode.MULTIRUN:
+            if ranks is not None:
+                raise ParingError("a sweep cannot run under torchrun or srun; send its jobs out with hydra/launcher")
             if resuming:
                 raise ParingError("resume= is for one run. To continue a sweep, repeat it with its hydra.sweep.dir.")
             from paring.cli.sweep import run_sweep
@@ -43,4 +67,4 @@ def launch(command: str, args: argparse.Namespace) -> None:
             record, path = resumed(hydra, request, Path(str(composed.resume)).expanduser().absolute(), path)
         else:
             record = record_of(request, composed, composed.hydra)
-    run_job(record, path)
+    run_job(record, path, launch=ranks)

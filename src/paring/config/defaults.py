@@ -7,7 +7,9 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from paring import methods as _registered  # noqa: F401
 from paring.files import read_mapping
+from paring.registry import METHODS
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 ROOT = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1]
@@ -23,8 +25,19 @@ def _file(name: str) -> dict[str, Any]:
     return {**merged, **content}
 
 
+def method_defaults(name: str) -> dict[str, Any] | None:
+    """Of the method that `group/kind` names: the library's, under those of its file, which it need not have."""
+    group, _, kind = name.partition("/")
+    if (method := METHODS.get(group, {}).get(kind)) is None:
+        return None
+    own = _file(name) if (CONF / f"{name}.yaml").exists() else {}
+    return copy.deepcopy({"kind": kind, **method.options.defaults(), **own})
+
+
 def defaults_of(name: str) -> dict[str, Any]:
     """The resolved values of one shipped file, such as `config` or `prune/asp`."""
+    if (values := method_defaults(name)) is not None:
+        return values
     if "/" in name and "${" not in repr(_file(name)):
         return copy.deepcopy(_file(name))
     top = {key: value for key, value in _file("config").items() if key != "hydra"}

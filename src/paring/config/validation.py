@@ -1,50 +1,22 @@
 """Checking a whole config before any work, with a message that names the key and what is valid."""
 
-from collections.abc import Collection, Mapping
-from difflib import get_close_matches
+import importlib
+from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel
 
 from paring.config import schema
 from paring.config.defaults import defaults_of
-from paring.errors import ParingError
+from paring.errors import ParingError, not_among
+from paring.options import checked, schema_of
+from paring.registry import METHODS, Method
 
 Config = dict[str, Any]
 """A checked config, as plain data."""
 _DEFAULT_EPOCHS = 3
-_GOALS = {  # the keys of which one is given, and the value of the first if none is
-    "magnitude": (("sparsity", "ratios", "threshold"), 0.5),
-    "gradual": (("sparsity", "ratios"), 0.8),
-    "sensitive": (("sparsity", "acc_loss_threshold", "max_drop"), 0.7),
-    "channel": (("macs", "sparsity"), 0.5),
-}
-
-
-def not_among(what: str, word: str, valid: Collection[str]) -> str:
-    close = get_close_matches(word, list(valid), 1)
-    return f"{what}{f' (did you mean {close[0]}?)' if close else ''}. Valid: {', '.join(valid) or 'none'}"
-
-
-def _checked(prefix: str, section: type[schema.Section], values: Mapping[str, Any], owner: str) -> dict[str, Any]:
-    try:
-        return section.model_validate(values).model_dump(by_alias=True)
-    except ValidationError as error:
-        first = error.errors()[0]
-        field = str(first["loc"][0])
-        problems = [problem for problem in error.errors() if problem["loc"][0] == first["loc"][0]]
-    if first["type"] in ("extra_forbidden", "invalid_key"):
-        valid = [name for name in section.model_fields if name != "kind"]
-        valid += [] if prefix else [*schema.GROUPS, *schema.SECTIONS, "experiment", "sweeps"]
-        others = [k for k, s in schema.GROUPS.get(prefix[:-1], {}).items() if field in s.model_fields]
-        hint = f", but of {prefix[:-1]}={'|'.join(others)}" if others else ""
-        raise ParingError(not_among(f"{prefix}{field} is not a key of {owner}{hint}", field, valid))
-    if values.get(field) is None:
-        raise ParingError(f"{owner} needs a value for {prefix}{field}")
-    wanted = dict.fromkeys(p["msg"].removeprefix("Input ").removeprefix("Value error, ") for p in problems)
-    inner = "" if first["input"] == values[field] else f" {first['input']!r}"
-    raise ParingError(f"{prefix}{field}={values[field]!r}:{inner} {', or '.join(wanted)}")
 
 
 def _section(name: str, values: object) -> dict[str, Any]:
@@ -53,48 +25,69 @@ def _section(name: str, values: object) -> dict[str, Any]:
     return values
 
 
-def _settle_pruning(config: Config) -> None:
-    prune, epochs = config["prune"], config["trainer"]["max_epochs"]
-    if prune["kind"] in _GOALS:
-        keys, default = _GOALS[prune["kind"]]
-        given = [f"prune.{key}" for key in keys if prune[key] is not None]
-        if len(given) > 1:
-            raise ParingError(f"{' and '.join(given)} cannot be used together; set all but one to null")
-        if not given:
-            prune[keys[0]] = default
-    if "m" in prune and prune["n"] >= prune["m"]:
-        raise ParingError(f"prune.n={prune['n']} is the number kept, so it must be below prune.m={prune['m']}")
-    if prune.get("mask_algo") == "mask_2d_best" and prune["m"] > 4:
-        raise ParingError("prune.mask_algo=mask_2d_best needs prune.m <= 4. Valid above: mask_1d, mask_2d_greedy")
-    if prune["kind"] == "obs" and prune["sparsity"] is not None and (prune["n"], prune["m"]) != (2, 4):
-        raise ParingError("prune.sparsity and prune.n or prune.m cannot be used together")
-    if "start_epoch" in prune:
-        start, end = prune["start_epoch"], prune["end_epoch"]
-        if end is not None and end <= start:
-            raise ParingError(f"prune.end_epoch={end} must be above prune.start_epoch={start}")
-        if 0 < epochs <= start:
-            raise ParingError(f"prune.start_epoch={start} must be below trainer.max_epochs={epochs}")
-    if prune["kind"] == "gradual" and prune["initial_sparsity"] > (prune["sparsity"] or 1):
-        raise ParingError("prune.initial_sparsity must not be above prune.sparsity")
+def _checked(prefix: str, section: type[BaseModel], values: Mapping[str, Any], owner: str) -> dict[str, Any]:
+    def hint(key: str) -> str:
+        choices = schema.options_in(group) if (group := prefix[:-1]) in schema.GROUPS else {}
+        others = [kind for kind, other in choices.items() if key.strip("_") in other.model_fields]
+        return f", but of {group}={'|'.join(others)}" if others else ""
+
+    neighbours = [] if prefix else [*schema.GROUPS, *schema.SECTIONS, "experiment", "sweeps"]
+    return checked(prefix, section, values, owner, neighbours=neighbours, hint=hint).model_dump(by_alias=True)
+
+
+def methods_in(config: Config) -> list[Method]:
+    return [METHODS[group][kind] for group in METHODS if (kind := config[group]["kind"]) != "none"]
 
 
 def _settle(config: Config) -> None:
     """Fill in the values that depend on others, and refuse combinations that cannot work."""
-    kinds, trainer = {group: config[group]["kind"] for group in schema.GROUPS}, config["trainer"]
-    learners = [f"{g}={kinds[g]}" for g in ("prune", "ema", "distill") if kinds[g] in ("srste", "ema", "kd")]
+    methods, trainer = methods_in(config), config["trainer"]
     if trainer["max_epochs"] is None and trainer["max_steps"] > 0:
         trainer["max_epochs"] = trainer["max_steps"]  # no limit, since an epoch has at least one step
     if trainer["max_epochs"] is None:
-        trains = learners or kinds["prune"] != "none" or kinds["quant"] in ("qat", "lsq")
-        trainer["max_epochs"] = _DEFAULT_EPOCHS if trains or kinds["fold"] in ("fast", "exact") else 0
+        trainer["max_epochs"] = _DEFAULT_EPOCHS if any(method.training != "none" for method in methods) else 0
     if trainer["max_steps"] == 0:
         trainer["max_epochs"] = 0
-    if learners and trainer["max_epochs"] == 0:
-        raise ParingError(f"{learners[0]} acts in training only, so it needs trainer.max_epochs of at least 1")
-    _settle_pruning(config)
+    for method in methods:
+        section, options = config[method.group], method.options
+        if method.training == "needed" and trainer["max_epochs"] == 0:
+            choice = f"{method.group}={method.kind}"
+            raise ParingError(f"{choice} acts in training only, so it needs trainer.max_epochs of at least 1")
+        if options.goals and all(section[goal] is None for goal in options.goals):
+            section[options.goals[0]] = options.usual_goal
+        options(**options.keywords_from(section)).check(f"{method.group}.", trainer["max_epochs"])
+    for callback, count in Counter(method.callback for method in methods).items():
+        if count > 1:
+            both = " and ".join(f"{method.group}={method.kind}" for method in methods if method.callback == callback)
+            raise ParingError(f"{both} are the same method; use one of them")
+    if config["start"] is not None and config["weights"] is not None:
+        raise ParingError("start and weights cannot be used together: a finished run brings its own dense baseline")
     watching = [key for key in ("best", "patience") if config["checkpoint"][key]]
     if watching and (trainer["limit_val_batches"] == 0 or trainer["check_val_every_n_epoch"] > 1):
         raise ParingError(f"checkpoint.{watching[0]} needs a validation after every epoch")
+
+
+def import_plugins(names: object) -> None:
+    """Import the modules that register a user's methods."""
+    for name in names if isinstance(names, list) else [names]:
+        try:
+            importlib.import_module(str(name))
+        except ModuleNotFoundError as error:
+            raise ParingError(
+                f"plugins: importing {name} needs {error.name}, in this folder or on PYTHONPATH"
+            ) from error
+
+
+def validate_group(group: str, given: object) -> dict[str, Any]:
+    """A group that an earlier release did not have is switched off."""
+    values = {"kind": "none"} if given is None and group in METHODS else _section(group, given or {})
+    kinds = [*schema.GROUPS[group], *METHODS.get(group, ())]
+    kind = values.get("kind", "custom" if "_target_" in values else None)
+    if not isinstance(kind, str) or kind not in kinds:
+        raise ParingError(not_among(f"{group}.kind={kind} is unknown", str(kind), kinds))
+    method = METHODS.get(group, {}).get(kind)
+    section = schema.GROUPS[group][kind] if method is None else schema_of(method.options, strict=True)
+    return _checked(f"{group}.", section, {**defaults_of(f"{group}/{kind}"), **values}, f"{group}={kind}")
 
 
 def validate(raw: Mapping[str, Any]) -> Config:
@@ -105,28 +98,31 @@ def validate(raw: Mapping[str, Any]) -> Config:
             f"the {group} file's first line must be `# @package _global_`; without it, its keys end up under {group}."
         )
     config: Config = {}
-    for group, kinds in schema.GROUPS.items():
-        values = _section(group, raw.pop(group, {}))
-        kind = values.get("kind", "custom" if "_target_" in values else None)
-        if not isinstance(kind, str) or kind not in kinds:
-            raise ParingError(not_among(f"{group}.kind={kind} is unknown", str(kind), kinds))
-        merged = {**defaults_of(f"{group}/{kind}"), **values}
-        config[group] = _checked(f"{group}.", kinds[kind], merged, f"{group}={kind}")
+    import_plugins(raw.get("plugins") or [])
+    config.update({group: validate_group(group, raw.pop(group, None)) for group in schema.GROUPS})
     defaults["trainer"] = defaults_of("trainer/default")
     for name, section in schema.SECTIONS.items():
         merged = {**defaults.pop(name), **_section(name, raw.pop(name, {}))}
         config[name] = _checked(f"{name}.", section, merged, name)
     config.update(_checked("", schema.Top, {**defaults, **raw}, "the config"))
+    if config["scheduler"] is not None:
+        config["scheduler"] = _checked("scheduler.", schema.Scheduler, config["scheduler"], "scheduler")
     _settle(config)
     return config
+
+
+def checkpoint_in(path: Path) -> Path:
+    """A run's folder stands for its last checkpoint."""
+    return path / "checkpoints" / "last.ckpt" if path.is_dir() else path
 
 
 def named_paths(config: Config) -> dict[str, Path]:
     teacher = config["distill"].get("teacher")
     paths = {
         "weights": config["weights"],
+        "start": config["start"] and checkpoint_in(Path(config["start"])),
         "data.root": config["data"]["root"] if config["data"]["kind"] == "folder" else None,
-        "prune.sensitivities": config["prune"].get("sensitivities"),
+        **{f"{group}.sensitivities": config[group].get("sensitivities") for group in METHODS},
         "distill.teacher": None if teacher in ("dense", "ema") else teacher,
     }
     return {key: Path(path) for key, path in paths.items() if path is not None}

@@ -2,8 +2,9 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import torch
@@ -11,15 +12,22 @@ from torch import Tensor
 
 from paring.data.sources import Collection, mapped
 from paring.errors import ParingError
-from paring.seeding import generator_for
+from paring.seeding import generator_for, kept_generators, seed_everything
 
-Batch = tuple[Tensor, Tensor]
+Batch = tuple[Any, Tensor]
+"""What the model is called with, and the target."""
+Transform = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class Shard:
     rank: int = 0
     world: int = 1
+    nodes: int = 1
+
+    @property
+    def per_node(self) -> int:
+        return self.world // self.nodes
 
 
 WHOLE = Shard()
@@ -49,6 +57,11 @@ class Data(ABC):
     class_counts: dict[str, list[int]]
     """For each split, the number of samples of each class."""
 
+    @property
+    def example(self) -> Any:
+        """An input of the right form that holds no data."""
+        return torch.zeros(2, *self.shape)
+
     def is_as_recorded(self, fingerprint: str, settings: Mapping[str, Any]) -> bool:
         """Whether a run that stored this fingerprint, and these data settings, had the same data."""
         return fingerprint == self.fingerprint
@@ -71,19 +84,21 @@ class Data(ABC):
             raise ParingError("calibration.views needs a built-in data set or a folder")
         return first_samples(self.training(seed, -1), samples)
 
-    def sharded_evaluation(self, split: str, shard: Shard) -> Iterator[Batch]:
-        """This rank's batches. A rank that runs short gets a filler labelled -1, to keep in step."""
-        index = -1
+    def sharded_evaluation(
+        self, split: str, shard: Shard, ignored: Transform = lambda target: torch.full_like(target, -1)
+    ) -> Iterator[Batch]:
+        """This rank's batches. A rank that runs short repeats one with an `ignored` target, to keep in step."""
         for index, batch in enumerate(self.evaluation(split)):
             if index % shard.world == shard.rank:
                 yield batch
         if index % shard.world < shard.rank:
-            yield torch.zeros(2, *self.shape), torch.full((2,), -1)
+            yield batch[0], ignored(batch[1])
 
 
 def first_samples(batches: Iterable[Batch], samples: int) -> Iterator[Batch]:
-    for images, labels in batches:
-        yield images[:samples], labels[:samples]
+    """Only a lone tensor is cut short, since other inputs may have their batch on any axis."""
+    for inputs, labels in batches:
+        yield (inputs[:samples], labels[:samples]) if isinstance(inputs, Tensor) else (inputs, labels)
         if (samples := samples - len(labels)) <= 0:
             return
 
@@ -97,7 +112,9 @@ class ImageData(Data):
         pad: int | None = None,
         flip: bool = True,
         workers: int = 2,
+        transforms: Sequence[Transform] = (),
     ) -> None:
+        self.transforms = transforms
         self.collection, self.batch_size, self.pad, self.flip = collection, batch_size, pad, flip
         self.workers = 0 if isinstance(collection.images, Tensor) else workers
         self.classes, self.notes = collection.classes, collection.notes
@@ -118,10 +135,26 @@ class ImageData(Data):
         # Training drops a short last batch, whose statistics would unsettle the batch norms.
         return max(count // step, 1) if split == "train" else -(-count // step)
 
-    def _augmented(self, indices: Tensor, *position: object) -> Batch:
-        images, generator = self.collection.load(indices), generator_for(*position)
-        augmented = self.collection.preprocessing.augmented(images, generator, pad=self.pad, flip=self.flip)
-        return augmented, self.collection.labels[indices]
+    def _cropped(self, indices: Tensor, *position: object) -> Callable[[], Batch]:
+        """The part of the augmentation that any thread can do, and the rest, which draws from the global generators."""
+        steps, labels = self.collection.preprocessing, self.collection.labels[indices]
+        crops = steps.cropped(self.collection.load(indices), generator_for(*position), pad=self.pad, flip=self.flip)
+        if not self.transforms:
+            images = steps.normalised(crops)
+            return lambda: (images, labels)
+
+        def transformed() -> Batch:
+            with kept_generators():
+                seed_everything("transforms", *position)
+                images = [reduce(lambda x, change: change(x), self.transforms, x) for x in crops.permute(0, 3, 1, 2)]
+            for image in images:
+                if not isinstance(image, Tensor) or image.shape != self.shape or image.dtype != torch.uint8:
+                    raise ParingError(
+                        f"data.transforms must give uint8 tensors of {self.shape}; Paring normalises them"
+                    )
+            return steps.normalised(torch.stack(images).permute(0, 2, 3, 1).contiguous()), labels
+
+        return transformed
 
     def _shuffled(self, *position: object) -> Tensor:
         train = self.collection.splits["train"]
@@ -130,17 +163,17 @@ class ImageData(Data):
     def training(self, seed: int, epoch: int, start: int = 0, shard: Shard = WHOLE) -> Iterator[Batch]:
         steps = self._shuffled(seed, "order", epoch).split(self.batch_size * shard.world)
 
-        def load(index: int) -> Batch:
-            return self._augmented(steps[index][shard.rank :: shard.world], seed, epoch, index, shard.rank)
+        def load(index: int) -> Callable[[], Batch]:
+            return self._cropped(steps[index][shard.rank :: shard.world], seed, epoch, index, shard.rank)
 
-        return mapped(load, range(start, self.batch_count("train", shard.world)), self.workers)
+        return (rest() for rest in mapped(load, range(start, self.batch_count("train", shard.world)), self.workers))
 
     def calibration(self, seed: int, samples: int, views: int = 1) -> Iterator[Batch]:
         chosen = self._shuffled(seed, "calibration")[:samples]
         parts = chosen.tensor_split(-(-len(chosen) // self.batch_size))
         for view in range(views):
             for index, part in enumerate(parts):
-                yield self._augmented(part, seed, "calibration", view, index)
+                yield self._cropped(part, seed, "calibration", view, index)()
 
     def evaluation(self, split: str) -> Iterator[Batch]:
         collection = self.collection

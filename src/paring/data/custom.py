@@ -14,9 +14,36 @@ from paring.data.repeats import mark_of, repeat_notes
 from paring.errors import ParingError
 from paring.progress import Progress
 from paring.seeding import derive_seed, seed_everything
+from paring.trees import LABEL_KEYS, first_tensor, map_tensors, tensors_in
 
 _LOADERS = {"train": "train_dataloader", "val": "val_dataloader", "test": "test_dataloader"}
 _WHOLE_PASS = "all-"
+
+
+def _pair(batch: Any, loader: str) -> Batch:
+    """A dict is the model's input, less its labels. A collated tuple of inputs is its arguments."""
+    inputs: Any = None
+    labels = None
+    if isinstance(batch, Mapping) and (key := next((key for key in LABEL_KEYS if key in batch), None)):
+        inputs, labels = {name: value for name, value in batch.items() if name != key}, batch[key]
+    elif isinstance(batch, list | tuple) and len(batch) > 1:
+        inputs, labels = tuple(batch[0]) if isinstance(batch[0], list) else batch[0], batch[1]
+    if not isinstance(labels, Tensor) or not tensors_in(inputs):
+        raise ParingError(f"the DataModule's {loader} must give (inputs, labels), or a dict with the key 'labels'")
+    if labels.dim() != 1 or labels.is_floating_point() or labels.min() < 0:
+        raise ParingError(f"the labels of the DataModule's {loader} must be class indices")
+    if isinstance(inputs, Tensor):
+        return inputs.float(), labels.long()
+    inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs
+    return map_tensors(lambda _, x: x.float() if x.is_floating_point() else x, inputs), labels.long()
+
+
+def _marks(inputs: Any, count: int) -> list[int]:
+    """One for each sample. A tensor that does not start with the batch counts for all of them."""
+    arrays = [tensor.numpy() for tensor in tensors_in(inputs).values()]
+    rows, others = ([a for a in arrays if (a.shape[:1] == (count,)) == wanted] for wanted in (True, False))
+    marks = [mark_of(b"".join(array[index].tobytes() for array in rows)) for index in range(count)]
+    return [mark ^ mark_of(b"".join(array.tobytes() for array in others)) for mark in marks] if others else marks
 
 
 class CustomData(Data):
@@ -56,13 +83,16 @@ class CustomData(Data):
                 raise ParingError(f"the DataModule's {_LOADERS[split]} is empty")
             marks[split], labels[split] = [], Counter()
             for done, (x, y) in enumerate(self._batches(split, 0, 0), 1):
-                self.shape = tuple(x.shape[1:]) if done == 1 else self.shape
-                marks[split] += [mark_of(sample.tobytes()) for sample in x.numpy()]
+                if (split, done) == ("test", 1):
+                    self.shape = tuple(first_tensor(x).shape[1:])
+                    blank = map_tensors(lambda _, t: torch.full_like(t, t.dtype == torch.bool), x)
+                    self.outline = None if isinstance(x, Tensor) else blank
+                marks[split] += _marks(x, len(y))
                 labels[split].update(y.tolist())
-                digest.update(repr((split, marks[split][-len(x) :], y.tolist())).encode())
+                digest.update(repr((split, marks[split][-len(y) :], y.tolist())).encode())
                 self.progress(f"Reading {split}", done, self.counts[split])
         for batch in self._unsampled():
-            digest.update(repr([mark_of(torch.as_tensor(part).numpy().tobytes()) for part in batch[:2]]).encode())
+            digest.update(repr([mark_of(part.numpy().tobytes()) for part in tensors_in(batch).values()]).encode())
         self.fingerprint = _WHOLE_PASS + digest.hexdigest()[:20]
         self.notes += repeat_notes(marks)
         return labels
@@ -119,16 +149,11 @@ class CustomData(Data):
         batches = iter(loader)
         for index in range(len(loader)):
             seed_everything(split, *position, index)
-            batch = next(batches)
-            if (
-                not isinstance(batch, list | tuple)
-                or len(batch) < 2
-                or not all(isinstance(t, Tensor) for t in batch[:2])
-            ):
-                raise ParingError(f"the DataModule's {_LOADERS[split]} must give (inputs, labels) tensors")
-            if batch[1].dim() != 1 or batch[1].is_floating_point() or batch[1].min() < 0:
-                raise ParingError(f"the labels of the DataModule's {_LOADERS[split]} must be class indices")
-            yield batch[0].float(), batch[1].long()
+            yield _pair(next(batches), _LOADERS[split])
+
+    @property
+    def example(self) -> Any:
+        return super().example if self.outline is None else self.outline
 
     def batch_count(self, split: str, world: int = 1) -> int:
         return self.counts[split] // world if split == "train" else -(-self.counts[split] // world)

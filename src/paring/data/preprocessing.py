@@ -86,7 +86,7 @@ class Preprocessing:
         stored, size = self.stored[axis], self.shape[1 + axis]
         return round((stored - size) / 2) + ((size - length) // 2 if length < size else -round((length - size) / 2))
 
-    def _normalised(self, images: Tensor) -> Tensor:
+    def normalised(self, images: Tensor) -> Tensor:
         width = images.shape[2]  # whole rows at once, since broadcasting over 3 channels is slow
         mean, std = torch.tensor(self.mean).repeat(width), torch.tensor(self.std).repeat(width)
         return images.flatten(2).float().div_(255).sub_(mean).div_(std).reshape(images.shape).permute(0, 3, 1, 2)
@@ -95,9 +95,12 @@ class Preprocessing:
         """uint8 [B, H, W, C] -> float [B, C, h, w]"""
         _, height, width = self.shape
         top, left = round((images.shape[1] - height) / 2), round((images.shape[2] - width) / 2)
-        return self._normalised(images[:, top : top + height, left : left + width])
+        return self.normalised(images[:, top : top + height, left : left + width])
 
     def augmented(self, images: Tensor, generator: torch.Generator, *, pad: int | None, flip: bool) -> Tensor:
+        return self.normalised(self.cropped(images, generator, pad=pad, flip=flip))
+
+    def cropped(self, images: Tensor, generator: torch.Generator, *, pad: int | None, flip: bool) -> Tensor:
         """A random crop and flip of each image. By default an image with no margin is padded by an eighth."""
         _, height, width = self.shape
         if pad is None:
@@ -108,7 +111,7 @@ class Preprocessing:
         if flip:
             chosen = (torch.rand(len(images), generator=generator) < 0.5).nonzero()[:, 0]
             images[chosen] = images[chosen].flip(2)
-        return self._normalised(images)
+        return images
 
     def describe(self) -> dict[str, Any]:
         return {

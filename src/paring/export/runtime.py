@@ -13,6 +13,8 @@ import onnx
 import torch
 from torch import Tensor
 
+from paring.trees import tensors_in
+
 _INTEGER_LAYERS = (
     "QLinearConv",
     "QGemm",
@@ -55,6 +57,13 @@ class Session:
     def outputs(self, *inputs: Tensor) -> list[Tensor]:
         return [torch.as_tensor(array) for array in self.session.run(None, self.feed(*inputs))]
 
+    def predict(self, inputs: Any) -> dict[str, Tensor]:
+        """Every output by its name, for inputs as the model takes them."""
+        tensors, names = list(tensors_in(inputs).values()), [value.name for value in self.session.get_outputs()]
+        if isinstance(inputs, Tensor) and self.session.get_inputs()[0].shape[:1] == [1]:  # a file for one at a time
+            return dict(zip(names, map(torch.cat, zip(*map(self.outputs, inputs.split(1)), strict=True)), strict=True))
+        return dict(zip(names, self.outputs(*tensors), strict=True))
+
     def __call__(self, *inputs: Tensor) -> Tensor:
         return self.outputs(*inputs)[0]
 
@@ -74,10 +83,10 @@ def count_layers(operators: Counter[str]) -> dict[str, int]:
     }
 
 
-def latencies_ms(paths: Sequence[Path], example: Tensor, *, threads: int = 1, seconds: float = 1.0) -> list[float]:
+def latencies_ms(paths: Sequence[Path], example: Any, *, threads: int = 1, seconds: float = 1.0) -> list[float]:
     """The median time of one call for each file. Files take turns, so a busy moment costs them all alike."""
     sessions = [Session(path, threads=threads) for path in paths]
-    feed = sessions[0].feed(example)
+    feed = sessions[0].feed(*tensors_in(example).values())
     times: list[list[float]] = [[] for _ in paths]
     deadline = time.perf_counter() + seconds
     while len(times[0]) < 10 or time.perf_counter() < deadline:

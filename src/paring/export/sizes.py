@@ -9,9 +9,9 @@ from torch import nn
 from paring.errors import ParingError
 from paring.export.axes import BATCH, Axes, runs
 from paring.export.runtime import Session
-from paring.graph.calls import call, flat_output
+from paring.graph.calls import call, flat_output, probe
 from paring.layers.grids import quantizers_of
-from paring.trees import Call, tensors_in
+from paring.trees import Call, map_tensors, tensors_in
 
 # Relative errors. Between quantized models, a value that rounds the other way spreads through the layers after it.
 _FLOAT_LIMIT, _QUANTIZED_LIMIT = 0.01, 0.25
@@ -28,6 +28,13 @@ def _error(session: Session, model: nn.Module, inputs: Call, names: Sequence[str
     return float((actual - expected).norm() / expected.norm().clamp_min(1e-6))
 
 
+def _restlessness(model: nn.Module, inputs: Call) -> float:
+    """How far the output moves when a few values round the other way. A barely trained, deep network can be chaotic."""
+    nudged = map_tensors(lambda _, x: x * (1 + 1e-3) if x.is_floating_point() else x, inputs)
+    before, after = (probe(model, given).nan_to_num(0, 0, 0) for given in (inputs, nudged))
+    return float((after - before).norm() / before.norm().clamp_min(1e-6))
+
+
 def _described(error: float) -> str:
     return "has outputs of other shapes than the model" if math.isinf(error) else f"is {error:.0%} off"
 
@@ -40,6 +47,8 @@ def size_failures(content: bytes, model: nn.Module, axes: Axes, names: Sequence[
         first = _error(session, model, axes.resized(sizes), names)
     except Exception as error:  # the runtime has errors of its own
         raise ParingError(f"ONNX Runtime cannot run the exported model: {str(error)[:300]}") from error
+    if first > limit and quantizers_of(model):
+        limit = max(limit, 3 * _restlessness(model, axes.resized(sizes)))
     failures: dict[str | None, str] = {None: f"on the example, the file {_described(first)}"} if first > limit else {}
     for name, size in axes.sizes().items():
         # A model may need a length that its strides divide.
@@ -53,6 +62,9 @@ def size_failures(content: bytes, model: nn.Module, axes: Axes, names: Sequence[
             except Exception:
                 failures[name] = f"at a size of {other} it does not run"
             else:
-                if distance > max(limit, 3 * first):
+                if distance > max(limit, 3 * first) and (
+                    not quantizers_of(model)
+                    or distance > 3 * _restlessness(model, axes.resized({**sizes, name: other}))
+                ):
                     failures[name] = f"at a size of {other} it {_described(distance)}"
     return failures

@@ -1,6 +1,5 @@
 """Checking an exported file against the model that it came from."""
 
-from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import onnx
@@ -11,13 +10,6 @@ from torch import Tensor, nn
 from paring.layers.compressed import CompressedLayer, compressed_layers, masked_layers
 from paring.layers.recipe import recipe_of
 from paring.sparsity.nm import check_sparsity
-
-
-@torch.no_grad()
-def predictions(predict: Callable[[Tensor], Tensor], batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-    """The predicted and the true class of each sample."""
-    pairs = [(predict(inputs).argmax(1).cpu(), labels) for inputs, labels in batches]
-    return torch.cat([pair[0] for pair in pairs]), torch.cat([pair[1] for pair in pairs])
 
 
 def _stored_nonzeros(path: Path) -> dict[str, Tensor]:

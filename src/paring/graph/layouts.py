@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from paring.graph.calls import call, copy_of, in_mode, probe, same_output
+from paring.graph.inputs import Inputs
 from paring.seeding import kept_generators
 
 _BY_STRIDES = ("view", "view_as", "as_strided", "view_as_complex")
@@ -42,9 +43,13 @@ def _runs_channels_last(model: nn.Module, example: Tensor) -> bool:
     return False
 
 
-def faster_layout(model: nn.Module, example: Tensor) -> torch.memory_format:
+def faster_layout(model: nn.Module, example: Inputs) -> torch.memory_format:
     """Move the model to channels-last if it is sure to run that way, and say which layout it has."""
-    if example.dim() != 4 or any(parameter.dim() > 4 for parameter in model.parameters()):
+    if (
+        not isinstance(example, Tensor)
+        or example.dim() != 4
+        or any(parameter.dim() > 4 for parameter in model.parameters())
+    ):
         return torch.contiguous_format
     with kept_generators():
         try:

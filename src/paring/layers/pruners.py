@@ -1,6 +1,6 @@
 """Pruning a model by magnitude: unstructured, in blocks, or N:M."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from paring.layers.compressed import CompressedLayer, masked_layers
 from paring.layers.coverage import UNMAPPED, warn_if_off_target
 from paring.layers.masks import Layers, kept_by, open_masks, set_mask
 from paring.layers.recipe import note_skipped
+from paring.layers.scores import Score, positive, scores_of
 from paring.layers.selection import LayerTypes, nothing_to_do, per_layer, select
 from paring.sparsity import unstructured
 from paring.sparsity.nm import nm_mask, require_pattern
@@ -68,10 +69,14 @@ def magnitude_masks(
     threshold: float | None = None,
     scope: str = "global",
     block: Sequence[int] = (1, 1),
+    scores: Mapping[str, Tensor] | None = None,
 ) -> dict[str, Tensor]:
-    """Masks by magnitude. Weights that are masked already go first, and stay masked."""
+    """Masks by `scores`, or else by magnitude. Weights that are masked already go first, and stay masked."""
     kept = {name: kept_by(layer) for name, layer in layers.items()}
-    scores = {name: torch.where(kept[name], layer.raw_weight.abs(), -1e-30) for name, layer in layers.items()}
+    floor = -1e-30 if scores is None else 2 * min(min(float(score.min()) for score in scores.values()), -1e-30)
+    scores = {
+        n: torch.where(kept[n], m.raw_weight.abs() if scores is None else scores[n], floor) for n, m in layers.items()
+    }
     if threshold is not None:
         masks = {name: unstructured.threshold_mask(score, threshold, block) for name, score in scores.items()}
     elif isinstance(sparsity, Mapping) or scope == "uniform":
@@ -106,8 +111,13 @@ def prune_magnitude(
     exclude: Collection[str] = (),
     layer_types: LayerTypes | None = None,
     example_input: Inputs | None = None,
+    score: Score = "magnitude",
+    batches: Iterable[Inputs] = (),
 ) -> None:
-    """Mask the weights of smallest magnitude, in place. `sparsity` may map globs to ratios."""
+    """Mask the weights of smallest magnitude, in place. `sparsity` may map globs to ratios.
+
+    `score` ranks them in another way, and `batches` serve a score that takes `input_rms`.
+    """
     require_magnitude_options(sparsity, threshold, scope, block)
     model = uncompiled(model)
     layers = prunable_layers(model, exclude=exclude, layer_types=layer_types, example_input=example_input)
@@ -115,16 +125,18 @@ def prune_magnitude(
         sparsity = layer_ratios(model, layers, sparsity)
         layers = {name: layers[name] for name in sparsity}
     open_masks(model, layers)
-    for name, mask in magnitude_masks(layers, sparsity, threshold=threshold, scope=scope, block=block).items():
+    scores = scores_of(model, layers, score, lambda: batches)
+    masks = magnitude_masks(layers, sparsity, threshold=threshold, scope=scope, block=block, scores=scores)
+    for name, mask in masks.items():
         set_mask(layers[name], mask)
     warn_if_off_target(layers, sparsity)
 
 
 @torch.no_grad()
-def set_nm_mask(layer: CompressedLayer, n: int, m: int, mask_algo: str) -> None:
+def set_nm_mask(layer: CompressedLayer, n: int, m: int, mask_algo: str, scores: Tensor | None = None) -> None:
     """The N:M mask among the weights that earlier methods have left."""
     kept = kept_by(layer)
-    set_mask(layer, nm_mask(layer.raw_weight * kept, n, m, mask_algo) & kept)
+    set_mask(layer, nm_mask((layer.raw_weight if scores is None else positive(scores)) * kept, n, m, mask_algo) & kept)
 
 
 def prune_nm(
@@ -137,14 +149,17 @@ def prune_nm(
     exclude: Collection[str] = (),
     layer_types: LayerTypes | None = None,
     example_input: Inputs | None = None,
+    score: Score = "magnitude",
+    batches: Iterable[Inputs] = (),
 ) -> None:
     """Keep `n` of every `m` input channels, in place. With `straight_through` the pruned weights still train."""
     pattern = nm_pattern(n, m, mask_algo)
     model = uncompiled(model)
     layers = prunable_layers(model, exclude=exclude, layer_types=layer_types, min_inputs=m, example_input=example_input)
     open_masks(model, layers, pattern, straight_through=straight_through)
-    for layer in layers.values():
-        set_nm_mask(layer, n, m, mask_algo)
+    scores = scores_of(model, layers, score, lambda: batches) or {}
+    for name, layer in layers.items():
+        set_nm_mask(layer, n, m, mask_algo, scores.get(name))
 
 
 @torch.no_grad()

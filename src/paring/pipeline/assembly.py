@@ -1,7 +1,7 @@
 """From a config to the data and the dense model."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,9 @@ from paring.data.custom import CustomData
 from paring.data.folder_images import read_folder
 from paring.data.preprocessing import Preprocessing
 from paring.errors import ParingError, ParingWarning, name_some
-from paring.graph.calls import evaluating
+from paring.graph.calls import call, evaluating
 from paring.graph.channel_edits import remove_channels
+from paring.graph.inputs import Inputs
 from paring.layers.checkpoints import read_checkpoint, restore
 from paring.layers.plain import plain_state
 from paring.layers.recipe import recipe_of
@@ -28,12 +29,14 @@ from paring.runs.cache import trim_cache
 from paring.runs.records import Record
 from paring.runs.terminal import Bars, say
 from paring.seeding import seed_everything
-from paring.targets import call_target
+from paring.targets import call_target, instantiate
+from paring.tasks.classification import ClassificationTask
+from paring.tasks.task import Task
 
 
 def announce_device(record: Record) -> str:
     settings = record.config["trainer"]
-    name, count = device_name(main_device(settings)), world_size(settings)
+    name, count = device_name(main_device(settings)), world_size(settings) * settings["num_nodes"]
     say(f"Device: {name}{f', {count} ranks' * (count > 1)}; CPU threads: {record.threads}")
     return name
 
@@ -67,7 +70,13 @@ def load_data(config: Config, bars: Bars, started: Mapping[str, Any] | None = No
         collection.notes.append("data.mean and data.std apply to pixels from 0 to 1, but look made for 0 to 255.")
     shares = {"val_share": settings["val_share"], "test_share": settings.get("test_share", 0)}
     collection.complete_splits(seed=settings["split_seed"], **shares)
-    return ImageData(collection, **{key: settings[key] for key in ("batch_size", "pad", "flip", "workers")})
+    specs = settings["transforms"] or []
+    transforms = instantiate(list(specs.values()) if isinstance(specs, dict) else specs, "data.transforms")
+    if not all(map(callable, transforms)):
+        raise ParingError("each of data.transforms needs a _target_ that gives a transform")
+    return ImageData(
+        collection, transforms=transforms, **{key: settings[key] for key in ("batch_size", "pad", "flip", "workers")}
+    )
 
 
 def show_data(data: Data) -> None:
@@ -80,24 +89,24 @@ def show_data(data: Data) -> None:
         warnings.warn(note, ParingWarning, stacklevel=1)
 
 
-def new_model(config: Config, classes: int, shape: tuple[int, ...], *, download: bool = False) -> nn.Module:
-    """The configured model with seeded weights, checked on one batch."""
+def task_for(config: Config, classes: Sequence[str], *, smoothed: bool = False) -> Task:
+    return ClassificationTask(classes, config["optim"]["label_smoothing"] if smoothed else 0.0)
+
+
+def new_model(
+    config: Config, classes: int, shape: tuple[int, ...], *, download: bool = False, example: Inputs | None = None
+) -> nn.Module:
+    """The configured model with seeded weights, checked on `example`, or else on one tensor of samples of `shape`."""
     seed_everything(config["seed"], "model")
     model = build_model(config["model"], classes, shape, download=download).float()
     try:
         with evaluating(model):
-            output = model(torch.zeros(2, *shape))
-    except (RuntimeError, AssertionError, ValueError, TypeError) as error:
+            output = call(model, torch.zeros(2, *shape) if example is None else example)
+    except (RuntimeError, AssertionError, ValueError, TypeError, KeyError, IndexError) as error:
         raise ParingError(
             f"the model cannot take inputs of shape {shape}; see data.image_size and data.channels. It says: {error}"
         ) from error
-    if not isinstance(output, torch.Tensor) or output.dim() != 2 or output.shape[1] < classes:
-        found = tuple(output.shape) if isinstance(output, torch.Tensor) else type(output).__name__
-        raise ParingError(
-            f"the model must give one tensor of logits, [batch, {classes}], but gives {found}. Labels count from 0."
-        )
-    if output.shape[1] > classes:
-        warnings.warn(f"the model has {output.shape[1]} outputs for {classes} classes", ParingWarning, stacklevel=2)
+    task_for(config, [str(index) for index in range(classes)]).require_fit(output)
     return model
 
 
@@ -112,14 +121,16 @@ def with_cuts(model: nn.Module, cuts: list[Any]) -> nn.Module:
     return model
 
 
-def model_from_file(config: Config, classes: int, shape: tuple[int, ...], path: Path) -> nn.Module:
+def model_from_file(
+    config: Config, classes: int, shape: tuple[int, ...], path: Path, example: Inputs | None = None
+) -> nn.Module:
     """The dense model with the weights in `path`. Of a Paring checkpoint it takes the weights as they ship."""
     state, note = read_weights(path)
     if "recipe" in note:
-        compressed = new_model(config, classes, shape)
+        compressed = new_model(config, classes, shape, example=example)
         restore(compressed, read_checkpoint(path))
         state, note = plain_state(compressed), note["recipe"]
-    model = with_cuts(new_model(config, classes, shape), note.get("channels", []))
+    model = with_cuts(new_model(config, classes, shape, example=example), note.get("channels", []))
     if unused := load_weights(model, state, path):
         message = f"{path} also holds tensors outside the model, which were not used: {name_some(unused)}"
         warnings.warn(message, ParingWarning, stacklevel=2)

@@ -19,9 +19,10 @@ from paring.errors import ParingError
 from paring.files import write_bytes
 from paring.graph.layouts import faster_layout
 from paring.layers.folds import reestimate_bn
-from paring.pipeline.assembly import model_from_file, new_model
-from paring.pipeline.module import Classification, Optimization
+from paring.pipeline.assembly import model_from_file, new_model, task_for
+from paring.pipeline.module import TrainingModule
 from paring.pipeline.monitor import Monitor
+from paring.pipeline.optimization import Optimization
 from paring.pipeline.plausibility import check_given_weights
 from paring.pipeline.saver import Saver
 from paring.pipeline.trainer import fit, main_device
@@ -66,7 +67,7 @@ def _train(config: Config, data: Data, model: nn.Module, checkpoint: Path, bars:
         "limit_train_batches": settings["limit_train_batches"],
     }
     monitor = Monitor("Baseline", bars, lambda _: None, 50)
-    task = Classification(model, optimization, layout=faster_layout(model, torch.zeros(2, *data.shape)))
+    task = TrainingModule(model, optimization, layout=faster_layout(model, data.example))
     callbacks = [monitor, Saver(checkpoint, {}, monitor, config["checkpoint"])]
     fit(
         task,
@@ -84,15 +85,15 @@ def dense_baseline(config: Config, data: Data, bars: Bars) -> nn.Module:
     classes = len(data.classes)
     if config["weights"] is not None or config["baseline"]["epochs"] == 0:
         if config["weights"] is None:
-            model = new_model(config, classes, data.shape, download=True)
+            model = new_model(config, classes, data.shape, download=True, example=data.example)
         else:
-            model = model_from_file(config, classes, data.shape, Path(config["weights"]))
-        check_given_weights(model.to(main_device(config["trainer"])), data)
+            model = model_from_file(config, classes, data.shape, Path(config["weights"]), data.example)
+        check_given_weights(model.to(main_device(config["trainer"])), data, task_for(config, data.classes))
         return model.cpu()
-    model = new_model(config, classes, data.shape, download=True)
+    model = new_model(config, classes, data.shape, download=True, example=data.example)
     machine = [main_device(config["trainer"]).type, torch.get_num_threads(), config["trainer"]["deterministic"]]
     training = [config["baseline"], config["seed"], config["data"].get("batch_size"), data.fingerprint]
-    if config["data"]["kind"] == "custom":  # whose later epochs the fingerprint does not see
+    if config["data"]["kind"] == "custom" or config["data"]["transforms"]:  # the fingerprint sees no later epoch
         training += [{key: value for key, value in config["data"].items() if key != "root"}, code_of(config["data"])]
     folder = Path(config["cache_dir"], f"baseline-{cache_key(model_identity(config, model), training, machine)}")
     weights, checkpoint = folder / "dense.safetensors", folder / "last.ckpt"
@@ -105,6 +106,6 @@ def dense_baseline(config: Config, data: Data, bars: Bars) -> nn.Module:
             write_bytes(weights, safetensors.torch.save(state))
             checkpoint.unlink(missing_ok=True)
     try:
-        return model_from_file(config, classes, data.shape, weights)
+        return model_from_file(config, classes, data.shape, weights, data.example)
     except ParingError as error:
         raise ParingError(f"{error}\nDelete {folder} to train the baseline again.") from error

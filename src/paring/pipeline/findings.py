@@ -1,5 +1,6 @@
 """The context that a run gives its methods: data in, and sensitivity tables and plans out to its folder."""
 
+from operator import itemgetter
 from pathlib import Path
 
 from paring.callbacks.context import Context
@@ -7,6 +8,7 @@ from paring.config.validation import Config
 from paring.data.batches import Data, first_samples
 from paring.files import read_mapping, write_json
 from paring.graph.spool import Spool
+from paring.pipeline.assembly import task_for
 from paring.runs.folder import RunFolder
 from paring.runs.terminal import Bars, show_plan
 
@@ -28,4 +30,6 @@ def context_for(config: Config, folder: RunFolder, data: Data, bars: Bars) -> Co
         findings=findings,
         on_finding=keep,
         scratch=scratch,
+        inputs_of=itemgetter(0),
+        task=task_for(config, data.classes),
     )

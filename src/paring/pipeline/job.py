@@ -9,11 +9,12 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 
-from paring.config.validation import require_files
+from paring.config.validation import import_plugins, require_files
 from paring.errors import HopelessError, ParingError
 from paring.files import write_text
 from paring.runs.commands import resume_command
 from paring.runs.folder import RunFolder
+from paring.runs.launchers import Launch, with_ranks
 from paring.runs.process import SIGNALS, Interrupted, cores, exit_status
 from paring.runs.records import Record
 from paring.runs.redaction import redact_text
@@ -21,13 +22,20 @@ from paring.runs.terminal import say
 from paring.tracking.wandb_run import agent_run_id
 
 
-def run_job(record: Record, path: Path, *, in_sweep: bool = False) -> None:
+def _share(launch: Launch | None) -> int:
+    """Of this machine's cores. Slurm tells each task its own."""
+    return cores() if launch is None or "SLURM_CPUS_PER_TASK" in os.environ else max(cores() // launch.per_node, 1)
+
+
+def run_job(record: Record, path: Path, *, in_sweep: bool = False, launch: Launch | None = None) -> None:
     """Run one job in this process, or go on with it."""
-    folder = RunFolder(path)
+    folder, record.config = RunFolder(path), with_ranks(record.config, launch)
     if not record.config["resume"] and not folder.checkpoint.exists():
         require_files(record.config)
     record.run_id = record.run_id or agent_run_id()
-    record.threads = record.config["threads"] or record.threads or int(os.environ.get("OMP_NUM_THREADS") or cores())
+    record.threads = (
+        record.config["threads"] or record.threads or int(os.environ.get("OMP_NUM_THREADS") or _share(launch))
+    )
     with folder.claimed(record):
         if folder.summary.exists():
             if in_sweep:
@@ -40,11 +48,15 @@ def run_job(record: Record, path: Path, *, in_sweep: bool = False) -> None:
             return
         try:
             if record.command == "train":
-                from paring.pipeline.stages import train as work
+                from paring.pipeline.stages import train
+
+                SIGNALS.check()
+                train(record, folder, launch)
             else:
-                from paring.pipeline.scan import scan as work
-            SIGNALS.check()
-            work(record, folder)
+                from paring.pipeline.scan import scan
+
+                SIGNALS.check()
+                scan(record, folder)
         except BaseException as error:
             hopeless = isinstance(error, HopelessError)
             if isinstance(error, Interrupted) or SIGNALS.pending or (folder.checkpoint.exists() and not hopeless):
@@ -67,6 +79,7 @@ def _serve() -> None:
     order = json.loads(sys.stdin.readline())
     record, folder = Record.from_stored(order["record"]), Path(order["folder"])
     sys.path[:] = order["path"]
+    import_plugins(record.config["plugins"])
     threading.Thread(target=_stop_with_parent, kwargs={"at_once": "rank" in order}, daemon=True).start()
     if hasattr(signal, "SIGUSR2"):
         signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # submitit's warning, on which the parent acts

@@ -2,7 +2,9 @@
 
 import warnings
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,27 +16,29 @@ from paring.analysis.macs import layer_macs
 from paring.config.validation import Config
 from paring.data.batches import Data
 from paring.errors import ParingError, ParingWarning, name_some
+from paring.export.axes import BATCH, batch_axes
 from paring.export.onnx_file import export_onnx
 from paring.export.runtime import Session, count_layers, latencies_ms, runtime_operators
 from paring.export.safetensors_file import export_safetensors
-from paring.export.verification import broken_patterns, predictions, stored_sparsity
-from paring.graph.calls import call, without_tf32
+from paring.export.verification import broken_patterns, stored_sparsity
+from paring.graph.calls import call, placed, without_tf32
+from paring.graph.inputs import Inputs
 from paring.graph.layouts import faster_layout
+from paring.graph.spool import Spool
 from paring.layers.checkpoints import Checkpoint
 from paring.layers.recipe import recipe_of
+from paring.pipeline.assembly import task_for
 from paring.pipeline.baseline import cache_key, model_identity
-from paring.pipeline.plausibility import AT_CHANCE, skill
+from paring.pipeline.plausibility import AT_CHANCE
 from paring.pipeline.stored import compressed_model, stored_model
 from paring.pipeline.trainer import device_name, main_device
 from paring.runs.folder import RunFolder
 from paring.runs.provenance import environment
 from paring.runs.records import FORMAT, Record
+from paring.tasks.task import evaluate
+from paring.trees import map_tensors, tensors_in
 
 _MOST_CLIPPED = 0.2
-
-
-def _share(matches: Tensor) -> float:
-    return int(matches.sum()) / len(matches)
 
 
 def _sizes(path: Path) -> dict[str, int]:
@@ -42,22 +46,49 @@ def _sizes(path: Path) -> dict[str, int]:
     return {"bytes": len(content), "zipped_bytes": len(zlib.compress(content))}
 
 
-def _dense_file(config: Config, dense: nn.Module, example: Tensor, metadata: dict[str, Any]) -> Path:
+def _dense_file(config: Config, dense: nn.Module, example: Inputs, metadata: dict[str, Any]) -> Path:
     statistics = [float(buffer.double().sum()) for buffer in dense.buffers()]
-    key = cache_key(model_identity(config, dense), statistics, metadata, list(example.shape))
-    path = Path(config["cache_dir"], f"dense-{key}.onnx")
+    shapes, axes = [list(tensor.shape) for tensor in tensors_in(example).values()], config["export"]["dynamic_axes"]
+    path = Path(
+        config["cache_dir"],
+        f"dense-{cache_key(model_identity(config, dense), statistics, metadata, shapes, axes)}.onnx",
+    )
     if not path.exists():
-        export_onnx(dense, example, path, metadata=metadata)
+        export_onnx(dense, example, path, metadata=metadata, dynamic_axes=axes)
     path.touch()
     return path
 
 
-def _torch_predictions(config: Config, model: nn.Module, data: Data) -> tuple[Tensor, Tensor]:
-    layout = faster_layout(model.to(main_device(config["trainer"])).eval(), torch.zeros(2, *data.shape))
-    with without_tf32():
-        result = predictions(lambda x: call(model, x.contiguous(memory_format=layout)), data.evaluation("test"))
+def _test_outputs(predict: Callable[[Any], Any], config: Config, data: Data) -> Spool[Any]:
+    outputs = (predict(inputs) for inputs, _ in data.evaluation("test"))
+    return Spool((map_tensors(lambda _, y: y.cpu(), output) for output in outputs), Path(config["cache_dir"]))
+
+
+def _torch_outputs(model: nn.Module, config: Config, data: Data) -> Spool[Any]:
+    faster_layout(model.to(main_device(config["trainer"])).eval(), data.example)
+    with torch.no_grad(), without_tf32():
+        outputs = _test_outputs(partial(call, model), config, data)
     model.cpu()
-    return result
+    return outputs
+
+
+def _of_size(model: nn.Module, inputs: Inputs, size: int) -> Inputs:
+    if isinstance(inputs, Tensor):
+        return inputs[:1].expand(size, *inputs.shape[1:])
+    return batch_axes(model, placed(model, inputs)).resized({BATCH: size})
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, ParingWarning, stacklevel=2)
+
+
+def _warn_if_swamped(model: nn.Module, inputs: Inputs) -> None:
+    clipped = clipped_shares(model, inputs)
+    if swamped := [name.partition(".activations")[0] for name, share in clipped.items() if share > _MOST_CLIPPED]:
+        _warn(
+            f"up to {max(clipped.values()):.0%} of the activations at {name_some(dict.fromkeys(swamped), 3)} lie far "
+            "beyond their range, as when training has diverged: lower optim.lr, or set trainer.gradient_clip_val"
+        )
 
 
 def export_and_measure(
@@ -70,50 +101,44 @@ def export_and_measure(
     """The run's summary, and its training history."""
     config, settings, path = record.config, record.config["export"], folder.path / "model.onnx"
     model, dense = compressed_model(config, checkpoint).eval(), stored_model(config, checkpoint, "dense")
-    example = next(data.evaluation("val"))[0][:1]
-    metadata = {"classes": data.classes, "preprocessing": data.preprocessing}
+    task, sample = task_for(config, data.classes), next(data.evaluation("val"))[0]
+    example, metadata = _of_size(model, sample, 1), {"classes": data.classes, "preprocessing": data.preprocessing}
     progress(0, 4)
     export_safetensors(model, folder.path / "model.safetensors")
     try:
-        export_onnx(model, example, path, metadata=metadata, weight_storage=settings["weight_storage"])
+        export_onnx(
+            model, example, path, metadata=metadata, **{k: settings[k] for k in ("weight_storage", "dynamic_axes")}
+        )
         dense_path = _dense_file(config, dense, example, metadata)
         progress(1, 4)
-        exported, labels = predictions(Session(path), data.evaluation("test"))
+        shipped = _test_outputs(Session(path).predict, config, data)
         progress(2, 4)
-        dense_exported, _ = predictions(Session(dense_path), data.evaluation("test"))
+        dense_shipped = _test_outputs(Session(dense_path).predict, config, data)
     except Exception as error:  # the exporters and the runtime each have errors of their own
         raise ParingError(f"the export failed: {error}\nThe trained model is safe in {folder.checkpoint}") from error
-    compressed, _ = _torch_predictions(config, model, data)
-    original, _ = _torch_predictions(config, dense, data)
+    targets = Spool(target for _, target in data.evaluation("test"))
+    compressed = evaluate(task, _torch_outputs(model, config, data), targets, shipped)
+    original = evaluate(task, _torch_outputs(dense, config, data), targets, dense_shipped)
+    exported, baseline = evaluate(task, shipped, targets, dense_shipped), evaluate(task, dense_shipped, targets)
     progress(3, 4)
-    batch = example.expand(settings["latency_batch"], *data.shape)
-    times = latencies_ms(
-        [dense_path, path], batch, threads=settings["latency_threads"], seconds=settings["latency_seconds"]
+    batch, timing = (
+        _of_size(model, sample, settings["latency_batch"]),
+        {k: settings[f"latency_{k}"] for k in ("threads", "seconds")},
     )
+    times = latencies_ms([dense_path, path], batch, **timing)
     progress(4, 4)
 
-    agreement, broken = _share(exported == compressed), broken_patterns(model, path)
-    for name, share in (("model.onnx", agreement), ("the dense export", _share(dense_exported == original))):
+    for name, share in (("model.onnx", compressed["agreement"]), ("the dense export", original["agreement"])):
         if share < settings["min_agreement"]:
-            message = f"THE EXPORT DISAGREES WITH PYTORCH: {name} agrees on only {share:.2%} of the test images"
-            warnings.warn(message, ParingWarning, stacklevel=1)
-    if broken:
-        warnings.warn(
-            f"THE PRUNING PATTERN WAS NOT FOUND in model.onnx for {name_some(broken)}",
-            ParingWarning,
-            stacklevel=1,
-        )
+            _warn(f"THE EXPORT DISAGREES WITH PYTORCH: {name} agrees on only {share:.2%} of the test images")
+    if broken := broken_patterns(model, path):
+        _warn(f"THE PRUNING PATTERN WAS NOT FOUND in model.onnx for {name_some(broken)}")
+    if task.skill(shipped, targets) < AT_CHANCE < 2 * AT_CHANCE < task.skill(dense_shipped, targets):
+        _warn("the compressed model scores no better than chance: lower optim.lr, or compress less")
+    _warn_if_swamped(model, sample)
 
-    if skill(exported, labels) < AT_CHANCE < 2 * AT_CHANCE < skill(dense_exported, labels):
-        message = "the compressed model scores no better than chance: lower optim.lr, or compress less"
-        warnings.warn(message, ParingWarning, stacklevel=1)
-    clipped = clipped_shares(model, next(data.evaluation("val"))[0])
-    if swamped := [name.partition(".activations")[0] for name, share in clipped.items() if share > _MOST_CLIPPED]:
-        message = (
-            f"up to {max(clipped.values()):.0%} of the activations at {name_some(dict.fromkeys(swamped), 3)} lie far "
-            "beyond their range, as when training has diverged: lower optim.lr, or set trainer.gradient_clip_val"
-        )
-        warnings.warn(message, ParingWarning, stacklevel=1)
+    def scored(scores: Mapping[str, float]) -> dict[str, float]:
+        return dict.fromkeys((task.metric.name, "score"), scores[task.metric.name])
 
     layers, macs = describe_layers(model), layer_macs(model, example)[1]
     monitor = checkpoint.get("callbacks", {}).get("Monitor", {"history": [], "seconds": 0.0})
@@ -122,24 +147,27 @@ def export_and_measure(
         "seed": config["seed"],
         "steps": checkpoint["global_step"],
         "train_seconds": monitor["seconds"],
-        "test_images": len(labels),
+        "test_images": int(exported["count"]),
+        "metric": asdict(task.metric),
         "classes": data.classes,
         "class_counts": data.class_counts,
         "preprocessing": data.preprocessing,
         "dense": {
-            "accuracy": _share(dense_exported == labels),
+            **scored(baseline),
             "macs": layer_macs(dense, example)[1],
             **_sizes(dense_path),
             "latency_ms": times[0],
         },
         "compressed": {
-            "accuracy": _share(compressed == labels),
+            **scored(compressed),
             "macs": macs,
             "sparsity": zero_share(layers),
         },
         "exported": {
-            "accuracy": _share(exported == labels),
-            "agreement": agreement,
+            **scored(exported),
+            "agreement": compressed["agreement"],
+            "dense_agreement": exported["agreement"],
+            "divergence": exported["divergence"],
             "sparsity": stored_sparsity(model, path),
             **_sizes(path),
             "latency_ms": times[1],

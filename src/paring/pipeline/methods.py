@@ -1,54 +1,33 @@
 """From a config to the compression callbacks."""
 
-from collections.abc import Callable
+from dataclasses import MISSING
+from functools import partial
 
 from torch import nn
 
-from paring.callbacks.base import CompressionCallback
-from paring.callbacks.normalization import BNFolding, BNReestimation
-from paring.callbacks.pruning import ASP, SRSTE, GradualPruning, MagnitudePruning, SecondOrderPruning
-from paring.callbacks.quantization import LSQ, PTQ, QAT
-from paring.config.validation import Config
-from paring.methods.channels.callback import ChannelPruning
-from paring.methods.ema.callback import EMA
-from paring.methods.kd.callback import Distillation
-from paring.methods.sensitive.callback import SensitivePruning
-
-_CALLBACKS: dict[str, Callable[..., CompressionCallback]] = {
-    "asp": ASP,
-    "magnitude": MagnitudePruning,
-    "gradual": GradualPruning,
-    "sensitive": SensitivePruning,
-    "srste": SRSTE,
-    "obs": SecondOrderPruning,
-    "channel": ChannelPruning,
-    "qat": QAT,
-    "lsq": LSQ,
-    "ptq": PTQ,
-    "ema": EMA,
-    "kd": Distillation,
-}
+from paring.callbacks.base import AnyMethod, CompressionCallback
+from paring.config.validation import Config, methods_in
+from paring.runs.code_identity import names_code
+from paring.targets import call_target, import_callable
 
 
-def build_methods(config: Config, teacher: nn.Module | None = None) -> list[CompressionCallback]:
+def build_methods(config: Config, teacher: nn.Module | None = None) -> list[AnyMethod]:
     """`teacher` is needed for training only."""
-    methods = []
-    for group in ("prune", "quant", "ema", "distill"):
-        options = dict(config[group])
-        if (kind := options.pop("kind")) == "none":
+    built = []
+    for method in methods_in(config):
+        if (extra := method.keywords(config)) is None:
             continue
-        if (ratios := options.pop("ratios", None)) is not None:
-            options["sparsity"] = ratios
-        if "sensitivities" in options or "size_budget" in options:
-            options["validation_samples"] = config["sensitivity"]["samples"]
-        if options.get("teacher", "ema") != "ema":
-            options["teacher"] = "dense" if teacher is None else teacher
-        methods.append(_CALLBACKS[kind](**options))
-
-    fold, bn, pruned = config["fold"], config["bn"]["kind"], config["prune"]["kind"] != "none"
-    if fold["kind"] in ("fast", "exact") or (fold["kind"] == "auto" and config["quant"]["kind"] != "none"):
-        mode = "exact" if fold["kind"] == "exact" else "fast"
-        methods.append(BNFolding(mode, freeze_bn_delay=fold["freeze_bn_delay"], pairs=fold["pairs"]))
-    if bn == "reestimate" or (bn == "auto" and pruned):
-        methods.append(BNReestimation(after_pruning=pruned, at_end=bn == "reestimate"))
-    return methods
+        keywords, key = {**method.options.keywords_from(config[method.group]), **extra}, f"{method.group}._target_"
+        make = import_callable(method.callback, key) if isinstance(method.callback, str) else method.callback
+        if keywords.get("teacher", "ema") != "ema":
+            keywords["teacher"] = "dense" if teacher is None else teacher
+        for name in (name for name in ("score", "target") if names_code(name, keywords.get(name))):
+            target = import_callable(keywords[name], f"{method.group}.score" if name == "score" else key)
+            if isinstance(target, type) and issubclass(target, CompressionCallback):
+                changed = {
+                    k: v for k, v in config[method.group].items() if v != method.options.defaults().get(k, MISSING)
+                }
+                make, keywords = partial(call_target, changed.pop("_target_"), key, changed, {}), {}
+                del changed["kind"]
+        built.append(make(**keywords))
+    return built

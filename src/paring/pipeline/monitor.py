@@ -24,6 +24,8 @@ class Monitor(Callback):
 
     def _record(self, trainer: Trainer, values: dict[str, float]) -> None:
         self.history.append({"step": trainer.global_step, **values})
+        if trainer.logger is not None:
+            trainer.logger.log_metrics(values, trainer.global_step)
         self.sink(self.history[-1])
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -33,30 +35,24 @@ class Monitor(Callback):
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         self.rate = trainer.optimizers[0].param_groups[0]["lr"]
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, *_: Any) -> None:
         if (step := trainer.global_step) > self.step:
             self.step = step
             if step % self.every == 0 or step in (1, self.total):
-                loss, accuracy, task_loss = trainer.strategy.reduce(outputs["measures"], reduce_op="mean").tolist()
-                values = {
-                    "loss": loss,
-                    "task_loss": task_loss,
-                    "accuracy": accuracy,
-                    "sparsity": masked_share(pl_module),
-                    "lr": self.rate,
-                }
+                values = {**pl_module.step_scores(outputs, batch), "sparsity": masked_share(pl_module), "lr": self.rate}
                 self._record(trainer, {f"train/{key}": value for key, value in values.items()})
             self.bars(self.label, step, self.total)
         self.seconds += time.perf_counter() - self.mark
         self.restart_clock()
 
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         if not trainer.sanity_checking:
             values = {key: float(value) for key, value in trainer.callback_metrics.items() if key.startswith("val/")}
             self._record(trainer, {**values, "epoch": trainer.current_epoch + 1})
             if trainer.is_global_zero:
                 epoch = f"epoch {trainer.current_epoch + 1}/{-(-self.total // steps_per_epoch(trainer))}"
-                say(f"{self.label}, {epoch}: validation accuracy {values['val/accuracy']:.2%}")
+                metric = pl_module.task.metric.name
+                say(f"{self.label}, {epoch}: validation {metric} {values[f'val/{metric}']:.2%}")
         self.restart_clock()
 
     def state_dict(self) -> dict[str, Any]:

@@ -9,8 +9,8 @@ from paring.analysis.probes import probes_for
 from paring.analysis.scanner import Scanner
 from paring.errors import ParingWarning
 from paring.pipeline.assembly import announce_device, load_data, show_data
-from paring.pipeline.baseline import dense_baseline
 from paring.pipeline.findings import context_for
+from paring.pipeline.start import starting_point
 from paring.pipeline.trainer import determinism, main_device
 from paring.runs.folder import RunFolder
 from paring.runs.records import Record
@@ -22,7 +22,7 @@ from paring.scan_files import Table
 def scan(record: Record, folder: RunFolder) -> None:
     config, settings = record.config, record.config["sensitivity"]
     torch.set_num_threads(record.threads)
-    if chosen := [f"{g}={config[g]['kind']}" for g in ("prune", "quant") if config[g]["kind"] != "none"]:
+    if chosen := [f"{g}={config[g]['kind']}" for g in ("shrink", "prune", "quant") if config[g]["kind"] != "none"]:
         message = f"a scan is of the dense model, so {chosen[0]} has no effect; see sensitivity.kinds"
         warnings.warn(message, ParingWarning, stacklevel=1)
     device = announce_device(record)
@@ -30,10 +30,12 @@ def scan(record: Record, folder: RunFolder) -> None:
         data = load_data(config, bars)
         show_data(data)
         with tracked(record, folder.path, device) as tracker:
-            model = dense_baseline(config, data, bars).to(main_device(config["trainer"]))
+            model = starting_point(config, data, bars)[0].to(main_device(config["trainer"]))
             context = context_for(config, folder, data, bars)
             batches = context.validation_batches(settings["samples"])
-            scanner = Scanner(model, batches, exclude=settings["exclude"], memory_mb=settings["memory_mb"])
+            scanner = Scanner(
+                model, batches, exclude=settings["exclude"], memory_mb=settings["memory_mb"], task=context.task
+            )
             levels = {"nm": range(1, settings["m"]), "bits": settings["bits"]}
             kinds = sorted(set(settings["kinds"]), key=lambda kind: (kind != "unstructured", kind == "bits", kind))
             for kind in kinds:

@@ -3,42 +3,47 @@
 Each stage starts from `last.ckpt` and ends by writing it, so a fresh run and a resumed one take the same path.
 """
 
+import tempfile
 import warnings
-from contextlib import closing
-from functools import partial
+from contextlib import AbstractContextManager, closing
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback
-from torch import nn
+from lightning.pytorch.loggers import Logger
+from torch import Tensor
 
-from paring.callbacks.base import begin, finish
+from paring.callbacks.base import CompressionCallback, begin, finish
 from paring.callbacks.selection import CompressedCheckpoint, CompressedEarlyStopping
-from paring.config.validation import Config, require_files, validate
+from paring.config.validation import Config, checkpoint_in, import_plugins, require_files
 from paring.data.batches import Data, Shard
 from paring.errors import HopelessError, ParingError, ParingWarning
 from paring.files import read_mapping
 from paring.graph.calls import probe
+from paring.graph.inputs import Inputs
 from paring.graph.layouts import faster_layout
 from paring.layers.adoption import adopt
 from paring.layers.checkpoints import Checkpoint, read_checkpoint, section_for, write_checkpoint
 from paring.layers.masks import keep_zeros
 from paring.layers.recipe import recipe_of
-from paring.methods.kd.callback import Distillation
 from paring.models.weights import read_weights
-from paring.pipeline.assembly import announce_device, load_data, model_from_file, show_data
-from paring.pipeline.baseline import dense_baseline
+from paring.pipeline.assembly import announce_device, load_data, model_from_file, show_data, task_for
 from paring.pipeline.findings import context_for
 from paring.pipeline.measurement import export_and_measure
 from paring.pipeline.methods import build_methods
-from paring.pipeline.module import Classification, Optimization
+from paring.pipeline.module import TrainingModule
 from paring.pipeline.monitor import Monitor
-from paring.pipeline.ranks import joined, ranks
+from paring.pipeline.optimization import Optimization
+from paring.pipeline.parts import logger_for, logging_to, own_callbacks, try_parts
+from paring.pipeline.ranks import joined, launched, ranks
 from paring.pipeline.saver import Saver
-from paring.pipeline.stored import compressed_model, stored_model
+from paring.pipeline.start import packed, starting_point
+from paring.pipeline.stored import compressed_model, model_config, stored_model
 from paring.pipeline.trainer import determinism, fit, main_device
 from paring.runs.folder import RunFolder
+from paring.runs.launchers import Launch
 from paring.runs.process import SIGNALS, quiet_libraries
 from paring.runs.records import Record
 from paring.runs.reports import close_run, tracked
@@ -47,20 +52,18 @@ from paring.seeding import seed_everything
 from paring.tracking.wandb_run import Tracker
 
 
-def _packed(model: nn.Module) -> dict[str, Any]:
-    state = {name: tensor.detach().cpu().clone() for name, tensor in model.state_dict().items()}
-    return {"state": state, "channels": list(recipe_of(model).get("channels", []))}
-
-
 def _packed_teacher(config: Config, data: Data, path: Path) -> dict[str, Any]:
     """A run of another built-in architecture can teach, if it took the same input."""
-    path = RunFolder(path).checkpoint if path.is_dir() else path
+    path = checkpoint_in(path)
     note, own = read_weights(path)[1], {}
     if "run" in note and note["run"]["config"]["model"]["kind"] != "custom":
         if (note["input"]["classes"], note["input"]["preprocessing"]) != (data.classes, data.preprocessing):
             raise ParingError(f"distill.teacher={path} was trained on other classes, or with other preprocessing")
-        own = {"config": validate(note["run"]["config"])}
-    return {**_packed(model_from_file(own.get("config", config), len(data.classes), data.shape, path)), **own}
+        own = {"config": model_config(note["run"]["config"])}
+    return {
+        **packed(model_from_file(own.get("config", config), len(data.classes), data.shape, path, data.example)),
+        **own,
+    }
 
 
 def _start(record: Record, folder: RunFolder, data: Data, bars: Bars) -> Checkpoint:
@@ -70,18 +73,18 @@ def _start(record: Record, folder: RunFolder, data: Data, bars: Bars) -> Checkpo
     extras: dict[str, Any] = {}
     if config["distill"].get("teacher", "dense") not in ("dense", "ema"):
         extras["teacher"] = _packed_teacher(config, data, Path(config["distill"]["teacher"]))
-    model = dense_baseline(config, data, bars)
-    extras["dense"] = _packed(model)
+    model, extras["dense"] = starting_point(config, data, bars)
     model.to(main_device(config["trainer"]))
     context = context_for(config, folder, data, bars)
-    faster_layout(model, torch.zeros(2, *data.shape))
+    faster_layout(model, data.example)
     adopt(model, context.example)
     keep_zeros(model, config["keep_zeros"])
     seed_everything(config["seed"], "start")
     begin(build_methods(config), model, context)
     source = {"shape": list(data.shape), "classes": data.classes, "preprocessing": data.preprocessing}
+    source |= {} if isinstance(data.example, Tensor) else {"example": data.example}
     return {
-        "state_dict": {f"model.{name}": tensor for name, tensor in _packed(model)["state"].items()},
+        "state_dict": {f"model.{name}": tensor for name, tensor in packed(model)["state"].items()},
         "global_step": 0,
         "epoch": 0,
         "paring": {
@@ -94,9 +97,9 @@ def _start(record: Record, folder: RunFolder, data: Data, bars: Bars) -> Checkpo
     }
 
 
-def _compress(record: Record, folder: RunFolder, data: Data, bars: Bars, tracker: Tracker, shard: Shard) -> None:
+def _compress(record: Record, folder: RunFolder, data: Data, bars: Bars, logger: Logger, shard: Shard) -> None:
     config, checkpoint = record.config, read_checkpoint(folder.checkpoint)
-    section, example = checkpoint["paring"], torch.zeros(2, *data.shape)
+    section, example = checkpoint["paring"], data.example
     model, teacher = compressed_model(config, checkpoint, live=True), None
     if config["distill"].get("teacher", "ema") != "ema":
         teacher = stored_model(config, checkpoint, "teacher" if "teacher" in section else "dense")
@@ -104,9 +107,13 @@ def _compress(record: Record, folder: RunFolder, data: Data, bars: Bars, tracker
     methods = build_methods(config, teacher)
     begin(methods, model, context_for(config, folder, data, bars))
 
-    monitor = Monitor("Compression", bars, tracker.log_step, config["trainer"]["log_every_n_steps"])
-    callbacks: list[Callback] = [*methods, monitor]
-    watched: dict[str, Any] = {"monitor": "val/accuracy", "mode": "max"}
+    task = task_for(config, data.classes, smoothed=True)
+    monitor = Monitor("Compression", bars, lambda _: None, config["trainer"]["log_every_n_steps"])
+    callbacks: list[Callback] = [*methods, monitor, *own_callbacks(config)]
+    watched: dict[str, Any] = {
+        "monitor": f"val/{task.metric.name}",
+        "mode": "max" if task.metric.higher_is_better else "min",
+    }
     if config["checkpoint"]["patience"]:
         patience = config["checkpoint"]["patience"]
         callbacks.append(CompressedEarlyStopping(**watched, patience=patience, check_on_train_epoch_end=True))
@@ -116,15 +123,21 @@ def _compress(record: Record, folder: RunFolder, data: Data, bars: Bars, tracker
     extras = {name: section[name] for name in ("dense", "teacher", "input") if name in section}
     callbacks.append(Saver(folder.checkpoint, {**extras, "run": record.stored()}, monitor, config["checkpoint"]))
 
-    task = Classification(
+    def adjusted(loss: Tensor, output: Any, inputs: Inputs) -> Tensor:
+        return reduce(lambda loss, method: method.adjust_loss(loss, output, inputs), methods, loss)
+
+    adjusts = any(type(method).adjust_loss is not CompressionCallback.adjust_loss for method in methods)
+    module = TrainingModule(
         model,
-        Optimization(**config["optim"]),
-        extra_loss=next((method.loss for method in methods if isinstance(method, Distillation)), None),
+        Optimization.of(config),
+        extra_loss=adjusted if adjusts else None,
         layout=faster_layout(model, example),
         compiled=config["compile"],
+        task=task,
     )
     resume_from = folder.checkpoint if "optimizer_states" in checkpoint else None
-    fit(task, data, config["trainer"], callbacks, seed=config["seed"], checkpoint=resume_from, shard=shard)
+    place: dict[str, Any] = {"shard": shard, "logger": logger, "root": folder.path / "lightning"}
+    fit(module, data, config["trainer"], callbacks, seed=config["seed"], checkpoint=resume_from, **place)
 
 
 def _finish(config: Config, folder: RunFolder, data: Data, bars: Bars) -> Checkpoint:
@@ -133,14 +146,14 @@ def _finish(config: Config, folder: RunFolder, data: Data, bars: Bars) -> Checkp
     section = checkpoint["paring"]
     if not section.get("finished"):
         model = compressed_model(config, checkpoint).to(main_device(config["trainer"]))
-        faster_layout(model, torch.zeros(2, *data.shape))
+        faster_layout(model, data.example)
         methods = build_methods(config)
         begin(methods, model, context := context_for(config, folder, data, bars))
         if not probe(model, context.example).isfinite().all():
             raise HopelessError("training has diverged: the model gives NaN or infinite outputs. Lower optim.lr.")
         seed_everything(config["seed"], "finish")
         finish(methods)
-        live, final = checkpoint["state_dict"], _packed(model)["state"]
+        live, final = checkpoint["state_dict"], packed(model)["state"]
         evaluated = {name: tensor for name, tensor in final.items() if not tensor.equal(live[f"model.{name}"])}
         section.update(recipe=recipe_of(model), evaluated=evaluated, finished=True)
         write_checkpoint(checkpoint, folder.checkpoint)
@@ -165,7 +178,7 @@ def require_same_data(record: Record, folder: RunFolder) -> None:
     _require_data_of(section, load_data(record.config, Bars(enabled=False), section["input"]))
 
 
-def train(record: Record, folder: RunFolder) -> None:
+def train(record: Record, folder: RunFolder, launch: Launch | None = None) -> None:
     config, bars = record.config, Bars(enabled=record.config["trainer"]["enable_progress_bar"])
     torch.set_num_threads(record.threads)
     device = announce_device(record)
@@ -173,29 +186,57 @@ def train(record: Record, folder: RunFolder) -> None:
         write_checkpoint(read_checkpoint(Path(config["resume"])), folder.checkpoint)
     section = read_checkpoint(folder.checkpoint)["paring"] if folder.checkpoint.exists() else None
     with quiet_libraries() as notes, closing(bars), determinism(config["trainer"]):
+        try_parts(config)
         data = load_data(config, bars, section and section["input"])
         show_data(data)
         if section is not None:
             _require_data_of(section, data)
-        with tracked(record, folder.path, device) as tracker:
+        with (
+            tracked(record, folder.path, device) as tracker,
+            logging_to(logger := logger_for(config, folder.path, tracker), record.stored()["config"]),
+        ):
             if section is None:
                 checkpoint = _start(record, folder, data, bars)
                 write_checkpoint(checkpoint, folder.checkpoint)
                 section = checkpoint["paring"]
             if not section["trained"]:
-                with ranks(record, folder.path) as shard:
-                    _compress(record, folder, data, bars, tracker, shard)
+                with (
+                    ranks(record, folder.path)
+                    if launch is None
+                    else launched(launch, record, folder.checkpoint) as shard
+                ):
+                    _compress(record, folder, data, bars, logger, shard)
             checkpoint = _finish(config, folder, data, bars)
             summary, history = export_and_measure(record, folder, checkpoint, data, partial(bars, "Verifying"))
             SIGNALS.check()
+            if config["logger"]["kind"] != "wandb":
+                stages = ("dense", "compressed", "exported")
+                logger.log_metrics(
+                    {f"{s}/{k}": float(v) for s in stages for k, v in summary[s].items()}, summary["steps"]
+                )
             close_run(folder, {**summary, "warnings": notes}, history, tracker)
 
 
-def assist(record: Record, folder: Path, rank: int, meeting: Path) -> None:
-    """The work of a DDP rank other than 0."""
+def _help(record: Record, folder: RunFolder, group: AbstractContextManager[Shard]) -> None:
     SIGNALS.deferred = True  # rank 0 decides when to stop
     warnings.simplefilter("ignore", ParingWarning)
-    bars = Bars(enabled=False)
-    data = load_data(record.config, bars, read_checkpoint(RunFolder(folder).checkpoint)["paring"]["input"])
-    with joined(record, rank, meeting) as shard:
-        _compress(record, RunFolder(folder), data, bars, Tracker(), shard)
+    bars, quiet = Bars(enabled=False), {**record.config, "logger": {"kind": "none"}}
+    with group as shard:
+        section = read_checkpoint(folder.checkpoint)["paring"]
+        data = load_data(record.config, bars, section["input"])
+        _require_data_of(section, data)
+        _compress(record, folder, data, bars, logger_for(quiet, folder.path, Tracker()), shard)
+
+
+def assist(record: Record, folder: Path, rank: int, meeting: Path) -> None:
+    """The work of a rank other than 0 that this job has started."""
+    _help(record, RunFolder(folder), joined(record, rank, meeting))
+
+
+def follow(launch: Launch) -> None:
+    """The work of a rank other than 0 under torchrun or srun. It needs none of rank 0's files."""
+    if (record := launch.awaited_record()) is not None:
+        import_plugins(record.config["plugins"])
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = RunFolder(Path(scratch))
+            _help(record, folder, launched(launch, record, folder.checkpoint))

@@ -1,22 +1,29 @@
 """Getting a model back from any Paring checkpoint."""
 
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
-from paring.config.validation import Config, validate
+from paring.config.validation import Config, checkpoint_in, validate
 from paring.errors import ParingError, ParingWarning
 from paring.layers.adoption import uncompiled
 from paring.layers.checkpoints import Checkpoint, load_strictly, read_checkpoint, restore
 from paring.pipeline.assembly import new_model, with_cuts
-from paring.runs.folder import RunFolder
 from paring.seeding import kept_generators
 
 
 def _fresh(config: Config, checkpoint: Checkpoint) -> nn.Module:
     source = checkpoint["paring"]["input"]
-    return new_model(config, len(source["classes"]), tuple(source["shape"]))
+    return new_model(config, len(source["classes"]), tuple(source["shape"]), example=source.get("example"))
+
+
+def model_config(stored: Mapping[str, Any]) -> Config:
+    """A config that builds a stored run's model. The rest is left out, since it may name code to import."""
+    plain = {"data": {"kind": "fashion_mini"}, "optim": {"kind": "adamw"}, "logger": {"kind": "none"}}
+    return validate({**plain, **{key: stored[key] for key in ("model", "seed", "export") if key in stored}})
 
 
 def compressed_model(config: Config, checkpoint: Checkpoint, *, live: bool = False) -> nn.Module:
@@ -34,7 +41,7 @@ def stored_model(config: Config, checkpoint: Checkpoint, name: str) -> nn.Module
 
 
 def read_stored(path: Path) -> Checkpoint:
-    return read_checkpoint(RunFolder(path).checkpoint if path.is_dir() else path)
+    return read_checkpoint(checkpoint_in(path))
 
 
 def load(checkpoint: str | Path, model: nn.Module | None = None) -> nn.Module:
@@ -52,6 +59,6 @@ def load(checkpoint: str | Path, model: nn.Module | None = None) -> nn.Module:
         if run is None or run["config"]["model"]["kind"] == "custom":
             raise ParingError(f"{checkpoint} is of your own model: build it, and call paring.load(path, model)")
         with kept_generators():
-            return compressed_model(validate(run["config"]), stored).eval()
+            return compressed_model(model_config(run["config"]), stored).eval()
     restore(uncompiled(model), stored)
     return model.eval()

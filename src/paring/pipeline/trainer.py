@@ -11,13 +11,15 @@ import torch
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import DDPStrategy
 
 from paring.callbacks.base import steps_per_epoch
 from paring.callbacks.reseeding import Reseeding
 from paring.data.batches import WHOLE, Batch, Data, Loader, Shard
 from paring.errors import ParingError
-from paring.pipeline.module import Classification
+from paring.pipeline.module import TrainingModule
 from paring.pipeline.saver import WholeFiles
 from paring.runs.process import SIGNALS
 
@@ -25,9 +27,9 @@ from paring.runs.process import SIGNALS
 class _OwnProcesses(LightningEnvironment):
     """Paring starts the ranks and handles requeueing, so Lightning must not, even under Slurm."""
 
-    def __init__(self, rank: int) -> None:
+    def __init__(self, rank: int, node: int = 0) -> None:
         super().__init__()
-        self.rank = rank
+        self.rank, self.node = rank, node
 
     @property
     def creates_processes_externally(self) -> bool:
@@ -37,10 +39,11 @@ class _OwnProcesses(LightningEnvironment):
         return self.rank
 
     def node_rank(self) -> int:
-        return 0
+        return self.node
 
 
 def world_size(settings: dict[str, Any]) -> int:
+    """The ranks on one machine."""
     return len(settings["devices"]) if isinstance(settings["devices"], list) else int(settings["devices"])
 
 
@@ -85,7 +88,7 @@ def determinism(settings: dict[str, Any]) -> Iterator[None]:
 
 
 def fit(
-    task: Classification,
+    task: TrainingModule,
     data: Data,
     settings: dict[str, Any],
     callbacks: Sequence[Callback],
@@ -93,6 +96,8 @@ def fit(
     seed: int,
     checkpoint: Path | None,
     shard: Shard = WHOLE,
+    logger: Logger | None = None,
+    root: Path | None = None,
 ) -> None:
     """`settings` are Lightning's arguments. The training loader finds its place from the global step."""
     several = shard.world > 1
@@ -100,7 +105,8 @@ def fit(
         **settings,
         "accelerator": main_device(settings).type,
         "strategy": DDPStrategy(find_unused_parameters=True) if several else "auto",
-        "enable_progress_bar": False,
+        "enable_progress_bar": any(isinstance(callback, ProgressBar) for callback in callbacks),
+        "num_nodes": shard.nodes,
     }
 
     def training() -> Iterator[Batch]:
@@ -109,16 +115,16 @@ def fit(
 
     loaders = (
         Loader(data.batch_count("train", shard.world), training),
-        Loader(data.batch_count("val", shard.world), lambda: data.sharded_evaluation("val", shard)),
+        Loader(data.batch_count("val", shard.world), lambda: data.sharded_evaluation("val", shard, task.task.ignored)),
     )
-    root = tempfile.TemporaryDirectory()  # under Slurm, Lightning would resume from any hpc_ckpt file in its root
+    scratch = tempfile.TemporaryDirectory()  # under Slurm, Lightning would resume from any hpc_ckpt file in its root
     try:
         trainer = Trainer(
-            default_root_dir=root.name,
+            default_root_dir=root or scratch.name,
             **arguments,
             callbacks=[Reseeding(seed), *callbacks],
-            plugins=[WholeFiles(), _OwnProcesses(shard.rank)],
-            logger=False,
+            plugins=[WholeFiles(), _OwnProcesses(shard.rank % shard.per_node, shard.rank // shard.per_node)],
+            logger=logger or False,
             enable_model_summary=False,
             use_distributed_sampler=False,
         )
@@ -126,6 +132,6 @@ def fit(
     except MisconfigurationException as error:
         raise ParingError(f"trainer: {error}") from error
     finally:
-        root.cleanup()
+        scratch.cleanup()
         SIGNALS.deferred = bool(SIGNALS.pending)
     SIGNALS.check()

@@ -3,11 +3,14 @@
 import ast
 import hashlib
 import importlib.util
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
+
+from paring.registry import METHODS
 
 _LIBRARIES = {
     "paring",
@@ -21,11 +24,23 @@ _LIBRARIES = {
 }
 
 
-def targets_in(values: Any) -> Iterator[str]:
-    for key, value in values.items() if isinstance(values, Mapping) else ():
-        yield from [value] if key == "_target_" and isinstance(value, str) else targets_in(value)
-    for value in values if isinstance(values, list) else ():
-        yield from targets_in(value)
+def names_code(key: str, value: object) -> bool:
+    return isinstance(value, str) and key in ("_target_", "target", "score") and bool(re.search(r"\w[.:]\w", value))
+
+
+def code_keys(values: Any, path: tuple[str, ...] = ()) -> dict[tuple[str, ...], list[str]]:
+    """Each key of a config that names code to import, with those names. A list counts as one key."""
+    if path == ("plugins",):
+        return {path: values} if values else {}
+    if isinstance(values, Mapping):
+        return {k: names for key, inner in values.items() for k, names in code_keys(inner, (*path, str(key))).items()}
+    if isinstance(values, list):
+        names = [name for inner in values for found in code_keys(inner, (*path, "")).values() for name in found]
+        return {path: names} if names else {}
+    named = path[-1:] == ("_target_",) or (
+        path[-1:] == ("score",) and path[0] in METHODS and names_code("score", values)
+    )
+    return {path: [values]} if named and isinstance(values, str) else {}
 
 
 def _files_of(name: str) -> Iterator[tuple[str, Path]]:
@@ -70,7 +85,7 @@ def _read(source: bytes, package: str) -> tuple[str, list[str]]:
 
 def code_of(values: Mapping[str, Any]) -> dict[str, str]:
     """{module's file: digest}. Of the installed packages, only one that a `_target_` names is followed."""
-    pending = [target.replace(":", ".") for target in targets_in(values)]
+    pending = [target.replace(":", ".") for names in code_keys(values).values() for target in names]
     named, seen, digests = {name.partition(".")[0] for name in pending}, set[str](), {}
     while pending:
         if (wanted := pending.pop()) in seen or not wanted.partition(".")[0]:

@@ -1,11 +1,14 @@
 """The command lines that a run prints for its user to type."""
 
+import os
 import re
 import shlex
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from paring.config.validation import Config
-from paring.runs.records import Record, flatten
+from paring.runs.code_identity import code_keys
+from paring.runs.records import Record
 from paring.runs.redaction import REDACTED
 
 
@@ -18,14 +21,37 @@ def path_override(key: str, path: Path) -> str:
     return f"{key}={quoted(str(path)) if ',' in str(path) else path}"
 
 
-def keys_to_repeat(config: Config) -> list[str]:
-    """What a file must not supply: code to import, and the credentials that it does not hold."""
-    stored = dict(flatten(config))
-    return [key for key, value in stored.items() if key.endswith("._target_") or REDACTED in repr(value)]
+def paths_to_repeat(config: Mapping[str, Any]) -> dict[tuple[str, ...], str]:
+    """What a file must not supply, with the text to show for it: code to import, and credentials, which it lacks."""
+
+    def hidden(values: Any, path: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+        for key, inner in values.items() if isinstance(values, Mapping) else ():
+            yield from hidden(inner, (*path, key))
+        if not isinstance(values, Mapping) and REDACTED in repr(values):
+            yield path
+
+    code = {
+        path: names[0] if value_at(config, path) == names[0] else "..." for path, names in code_keys(config).items()
+    }
+    if config.get("plugins"):
+        code["plugins",] = f"[{','.join(config['plugins'])}]"
+    return code | dict.fromkeys(hidden(config, ()), "...")
+
+
+def value_at(values: Any, path: Sequence[str]) -> Any:
+    for key in path:
+        values = values.get(key) if isinstance(values, Mapping) else None
+    return values
+
+
+def keys_to_repeat(config: Mapping[str, Any]) -> list[str]:
+    return [".".join(path) for path in paths_to_repeat(config)]
 
 
 def resume_command(record: Record, folder: Path) -> str:
-    stored = record.stored()["config"]
-    values = dict(flatten(stored))
-    repeats = [f"{key}={values[key] if key.endswith('._target_') else '...'}" for key in keys_to_repeat(stored)]
+    repeats = [f"{'.'.join(path)}={shown}" for path, shown in paths_to_repeat(record.stored()["config"]).items()]
+    if (trainer := record.config["trainer"])["num_nodes"] > 1 or "SLURM_STEP_NUM_TASKS" in os.environ:
+        repeats += [
+            f"trainer.{key}={trainer[key]}".replace(" ", "") for key in ("num_nodes", "devices") if trainer[key] != 1
+        ]
     return shlex.join(["paring", record.command, path_override("resume", folder), *repeats])

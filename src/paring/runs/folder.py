@@ -9,7 +9,6 @@ from pathlib import Path
 import yaml
 from filelock import FileLock, Timeout
 
-from paring.config.validation import validate
 from paring.errors import ParingError
 from paring.files import read_mapping, require_format, write_json, write_text
 from paring.runs.ownership import require_own
@@ -18,7 +17,7 @@ from paring.runs.terminal import say
 
 _RECOGNISABLE = ("model.safetensors", "model.onnx", "report.html", "results.csv", "sensitivity.csv")
 _OUTPUTS = (*_RECOGNISABLE, "summary.json", "config.yaml", "history.json", "sensitivity*.json", "plan.json",
-            "plan_bits.json", "failure.txt", "checkpoints/last.ckpt", "checkpoints/best.ckpt")  # fmt: skip
+            "plan_*s.json", "failure.txt", "checkpoints/last.ckpt", "checkpoints/best.ckpt")  # fmt: skip
 _LOCK_SECONDS = 20  # a pre-empted job may still be saving
 
 
@@ -70,7 +69,9 @@ class RunFolder:
         if not self.summary.exists():
             require_own((self.path / name for name in _RECOGNISABLE), "move it, or set hydra.run.dir")
         # The data is checked by its fingerprint, wherever it now lies.
-        changed = differences(validate(earlier.config), record.config, ("data.root",) * bool(record.config["resume"]))
+        changed = differences(
+            earlier.config_beside(record), record.config, ("data.root",) * bool(record.config["resume"])
+        )
         changed += [f"  command: {earlier.command} -> {record.command}"] * (earlier.command != record.command)
         changed += [] if record.config["resume"] else record.changed_files(earlier) + record.changed_unseen(earlier)
         if not changed:

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-from paring.config.validation import Config
-from paring.errors import ParingWarning
+from paring.config.validation import Config, validate
+from paring.errors import ParingError, ParingWarning
 from paring.runs.code_identity import code_of
 from paring.runs.redaction import REDACTED, redact, redact_override, secret_digest
 
@@ -83,6 +83,13 @@ class Record:
         self.code = code_of(self.config)
         pairs = zip(flatten(self.config), flatten(redact(self.config)), strict=True)
         self.hidden = [[key, secret_digest(v)] for (key, v), (_, shown) in pairs if v != shown and not is_free(key)]
+
+    def config_beside(self, other: "Record") -> Config:
+        """This stored record's config with today's defaults, and without importing any plugin that it names."""
+        try:
+            return validate({**self.config, "plugins": other.config["plugins"]})
+        except ParingError:  # of a method that is not registered here, so it differs in any case
+            return self.config
 
     def changed_unseen(self, earlier: "Record") -> list[str]:
         """Edits to code and to redacted values. Those of the data show in its fingerprint, so a key may be renewed."""

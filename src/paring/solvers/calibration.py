@@ -1,7 +1,7 @@
 """Setting quantizers' ranges from data, and rounding weights so that errors cancel."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,8 @@ from paring.quantization.rounding import compensated_round
 from paring.solvers.patches import as_rows, from_parts, from_rows, groups_of, in_parts, patches
 from paring.solvers.sums import leave_lossy_adds
 
+Observer = Callable[[Tensor, int, str], Tensor]
+"""(values [rows, samples], the highest level, "activation" or "weight") -> the range of each row"""
 _SAMPLE = 1 << 16  # values kept of each tensor in each batch
 _MOST_SAMPLES = 1 << 21
 
@@ -57,22 +59,27 @@ class _Record:
     def peak(self) -> float:
         return float(torch.stack(self.extremes).abs().amax()) if self.extremes else math.nan
 
-    def start(self, quantizer: ActivationQuantizer, method: str, percentile: float) -> None:
+    def start(self, quantizer: ActivationQuantizer, method: str | Observer, percentile: float) -> None:
         extremes = torch.stack(self.extremes)
         never_negative = bool(extremes.min() >= 0 and extremes.max() > 0)
         signed = quantizer.sign == "signed" or (quantizer.sign is None and not never_negative)
         ranges = extremes.abs().amax(1)
         if self.samples is not None:
             values = torch.cat([*self.samples, ranges.amax(0, keepdim=True)])[None]
-            ranges = choose_range(values, levels(quantizer.bits, signed=signed)[1], method, percentile=percentile)
+            high = levels(quantizer.bits, signed=signed)[1]
+            if callable(method):
+                ranges = method(values, high, "activation")
+            else:
+                ranges = choose_range(values, high, method, percentile=percentile)
         quantizer.start(ranges, signed=signed)
 
 
 def calibrate(
-    model: nn.Module, batches: Iterable[Inputs], *, method: str = "minmax", percentile: float = 99.99
+    model: nn.Module, batches: Iterable[Inputs], *, method: str | Observer = "minmax", percentile: float = 99.99
 ) -> None:
     """Set every quantizer's range from the float model's run over `batches`, and switch it on."""
-    require_choice("calibration", method, RANGE_METHODS)
+    if not callable(method):
+        require_choice("calibration", method, RANGE_METHODS)
     model = uncompiled(model)
     if not quantizers_of(model):
         raise ParingError("there is nothing to calibrate; call quantize first")
@@ -108,7 +115,10 @@ def calibrate(
             layer.input_quantizer.start(torch.ones(1, device=layer.raw_weight.device))
         with torch.no_grad(), in_float(layer):
             rows = layer.masked_weight().flatten(1) if weights.channels else layer.deployed().weight.reshape(1, -1)
-        ranges = choose_range(rows, weights.bounds[1], "mse" if method == "mse" else "minmax")
+        if callable(method):
+            ranges = method(rows.detach().float().clone(), weights.bounds[1], "weight")
+        else:
+            ranges = choose_range(rows, weights.bounds[1], "mse" if method == "mse" else "minmax")
         weights.start(ranges[None] if weights.channels else ranges)
 
 

@@ -1,8 +1,11 @@
 """Class scores with any number of positions in a sample: one, tokens or pixels."""
 
+from typing import Any
+
 from torch import Tensor
 
 from paring.errors import ParingError
+from paring.trees import tensors_in
 
 
 def usual_class_axis(logits: Tensor) -> int:
@@ -10,19 +13,26 @@ def usual_class_axis(logits: Tensor) -> int:
     return 1 if logits.dim() > 3 else logits.dim() - 1
 
 
+def logits_of(output: Any) -> Tensor:
+    """Of several outputs, the one named `logits`, or else the first."""
+    tensors = tensors_in(output)
+    if not tensors:
+        raise ParingError(f"this needs a tensor of class scores, but the model gives a {type(output).__name__}")
+    return tensors.get(("logits",), next(iter(tensors.values())))
+
+
 def as_rows(logits: Tensor, axis: int) -> Tensor:
     """[positions, classes]"""
     return logits.movedim(axis, -1).reshape(-1, logits.shape[axis])
 
 
-def labelled_rows(logits: object, labels: Tensor) -> tuple[Tensor, Tensor]:
+def labelled_rows(output: Any, labels: Tensor) -> tuple[Tensor, Tensor]:
     """The scores [positions, classes] and label of each position that has one. The labels tell the class axis.
 
     A negative label marks a position to ignore, and so does 255 in a map with fewer classes.
     """
-    if not isinstance(logits, Tensor) or logits.dim() < 2:
-        found = tuple(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-        raise ParingError(f"this needs a tensor of class scores, but the model gives {found}")
+    if (logits := logits_of(output)).dim() < 2:
+        raise ParingError(f"this needs a tensor of class scores, but the model gives {tuple(logits.shape)}")
     if labels.is_floating_point():
         raise ParingError(f"this needs class indices as labels, but they are {labels.dtype}")
 

@@ -7,9 +7,10 @@ from typing import Any
 
 from paring.tracking.results import Run, result_row
 
-_ALONG_A_CURVE = ("prune.sparsity", "prune.n", "prune.macs", "prune.threshold", "prune.max_drop",
-                  "prune.acc_loss_threshold", "quant.weight_bits", "quant.size_budget")  # fmt: skip
-_METHODS = ("prune", "quant")
+_ALONG_A_CURVE = ("prune.sparsity", "prune.n", "prune.macs", "shrink.macs", "shrink.sparsity",
+                  "prune.threshold", "prune.max_drop", "prune.acc_loss_threshold",
+                  "quant.weight_bits", "quant.size_budget")  # fmt: skip
+_METHODS = ("shrink", "prune", "quant")
 _NO_PART = ("seed", "logger", "resume", "threads", "cache_dir", "checkpoint.every", "export.latency", "data.workers",
             "data.memory_mb", "cache_mb", "accept_changes", "trainer.enable_progress_bar",
             "trainer.log_every_n_steps")  # fmt: skip
@@ -19,7 +20,7 @@ _MEANS = ("accuracy", "dense_accuracy", "sparsity", "bytes", "zipped_bytes", "la
 def _settings(run: Run) -> dict[str, str]:
     """The run's recipe, with `prune=asp` for a group's choice and `prune.n=2` for a value."""
     assert run.summary is not None
-    flat = {}
+    flat: dict[str, str] = {}
     for section, values in run.summary.get("config", {"run": run.name}).items():
         for key, value in values.items() if isinstance(values, dict) else [("kind", values)]:
             flat[section if key == "kind" else f"{section}.{key}"] = (

@@ -65,14 +65,18 @@ def _is_safe(trial: nn.Module, group: ChannelGroup, example: Inputs) -> bool:
 
 
 def cuttable_groups(
-    model: nn.Module, example: Inputs, exclude: Collection[str] = (), progress: Progress | None = None
+    model: nn.Module,
+    example: Inputs,
+    exclude: Collection[str] = (),
+    progress: Progress | None = None,
+    method: str = "prune",
 ) -> list[ChannelGroup]:
     """The groups whose channels can be removed. The others are noted as skipped."""
     layers = adopt(model, example)
     keep_zeros(model)
     if any(entry["pattern"] and not entry.get("inherited") for entry in recipe_of(model).get("masks", {}).values()):
         raise ParingError("remove channels before adding masks with a pattern, whose groups a cut would break up")
-    excluded, trial, groups = matching(model, exclude, "prune.exclude"), scrambled(model), []
+    excluded, trial, groups = matching(model, exclude, f"{method}.exclude"), scrambled(model), []
     progress = progress or OccasionalLines()
     for group in counted(channel_groups(model, example, progress), "Trying cuts", progress):
         producers = [member.name for member in group.layers(model, "out")] or [group.root]
@@ -86,9 +90,9 @@ def cuttable_groups(
         if reason is None:
             groups.append(group)
         for name in producers if reason else ():
-            note_skipped(model, name, "prune", "excluded" if name in excluded else str(reason))
+            note_skipped(model, name, method, "excluded" if name in excluded else str(reason))
     if not groups:
-        raise nothing_to_do(model, "prune")
+        raise nothing_to_do(model, method)
     return groups
 
 
@@ -117,6 +121,7 @@ class ChannelPlanner:
         batches: Sequence[Any] = (),
         loss: Loss = classification_loss,
         progress: Progress | None = None,
+        group: str = "prune",
     ) -> None:
         require_choice("score", score, SCORES)
         if score == "taylor" and not batches:
@@ -124,8 +129,8 @@ class ChannelPlanner:
         if round_to < 1:
             raise ParingError(f"round_to={round_to} must be at least 1")
         self.model, self.example, self.round_to, self.max_ratio = model, example_input, round_to, max_ratio
-        self.progress = progress or OccasionalLines()
-        self.groups = cuttable_groups(model, example_input, exclude, self.progress)
+        self.method, self.progress = group, progress or OccasionalLines()
+        self.groups = cuttable_groups(model, example_input, exclude, self.progress, group)
         self.macs, self.total_macs = layer_macs(model, example_input)
         if score == "taylor":
             scores = taylor_scores(model, self.groups, counted(batches, "Scoring channels", self.progress), loss)
@@ -164,7 +169,7 @@ class ChannelPlanner:
     def unreachable(self, macs: float) -> ParingError:
         least = self.macs_left({group.root: self.counts(group)[-1] for group in self.groups})
         return ParingError(
-            f"prune.macs={macs} is out of reach: safe cuts leave at least {least:.3f} of the MACs with "
+            f"{self.method}.macs={macs} is out of reach: safe cuts leave at least {least:.3f} of the MACs with "
             f"round_to={self.round_to} and max_ratio={self.max_ratio}"
         )
 
@@ -194,9 +199,9 @@ class ChannelPlanner:
     def warn_if_off_target(self, counts: Mapping[str, int], macs: float | None, sparsity: float | None) -> None:
         """Groups that stay whole, and rounding to `round_to`, can leave a plan far from what was asked."""
         layers, notes = adopt(self.model), recipe_of(self.model).get("skipped", [])
-        warn_if_missed(self.model, "prune", layers.values())
+        warn_if_missed(self.model, self.method, layers.values())
         by_choice = ("excluded", "the model's output")
-        whole = {e["name"] for e in notes if e["method"] == "prune" and not e["reason"].endswith(by_choice)}
+        whole = {e["name"] for e in notes if e["method"] == self.method and not e["reason"].endswith(by_choice)}
         widths = [(len(group.layers(self.model, "out")), group) for group in self.groups]
         total = sum(n * group.width for n, group in widths) + sum(
             len(layers[n].raw_weight) for n in whole & set(layers)

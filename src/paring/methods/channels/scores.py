@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from paring.graph.calls import call, in_mode
+from paring.graph.calls import call, device_of, in_mode
 from paring.graph.channel_groups import ChannelGroup
 from paring.graph.inputs import Inputs
 from paring.layers.recipe import note_remark
-from paring.tasks.class_scores import labelled_rows
+from paring.tasks.classification import ClassificationTask
+from paring.tasks.task import Task
 
 SCORES = ("l1", "bn_scale", "taylor")
 Loss = Callable[[nn.Module, Any], Tensor]
@@ -76,5 +77,10 @@ def taylor_scores(
     return scores
 
 
+def summed_loss(task: Task, model: nn.Module, batch: tuple[Inputs, Tensor]) -> Tensor:
+    """Over the samples, so that the gradient for each does not depend on the size of its batch."""
+    return task.loss(call(model, batch[0]), batch[1].to(device_of(model))) * len(batch[1])
+
+
 def classification_loss(model: nn.Module, batch: tuple[Inputs, Tensor]) -> Tensor:
-    return nn.functional.cross_entropy(*labelled_rows(call(model, batch[0]), batch[1]), reduction="sum")
+    return summed_loss(ClassificationTask(), model, batch)

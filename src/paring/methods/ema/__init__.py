@@ -1,1 +1,13 @@
-"""A method."""
+"""`ema=ema`: a moving average of the weights."""
+
+from paring.options import Options, option
+from paring.registry import Method, register
+from paring.values import Sparsity, Unit
+
+
+class EmaOptions(Options):
+    decay: Sparsity = option(0.999, doc="The share of the average that each step keeps", keyword=Unit)
+    warmup: bool = option(True, doc="Use min(`decay`, (1 + t) / (10 + t)) at step t")
+
+
+register(Method("ema", "ema", EmaOptions, f"{__name__}.callback.EMA", training="needed"))

@@ -6,24 +6,20 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from paring.callbacks.base import CompressionCallback, Stage
-from paring.errors import ParingError
 from paring.layers.sync import averaged_tensors, blend, warmed_up
+from paring.methods.ema import EmaOptions
 
 
-class EMA(CompressionCallback):
+class EMA(CompressionCallback[EmaOptions]):
     """Averages raw weights and BN statistics by name after each optimizer step.
 
     The live masks and ranges apply to the average as they do to the live weights. The average stands in
     during validation, and becomes the model's own when training ends.
     """
 
-    stage = Stage.AVERAGE
+    stage, declared, positional = Stage.AVERAGE, EmaOptions, ("decay",)
 
-    def __init__(self, decay: float = 0.999, *, warmup: bool = True, **shared: Any) -> None:
-        super().__init__(**shared)
-        if not 0 <= decay <= 1:
-            raise ParingError(f"decay={decay} must be from 0 to 1")
-        self.decay, self.warmup = decay, warmup
+    def prepare(self) -> None:
         self.average: dict[str, Tensor] = {}
         self.live: dict[str, Tensor] = {}
         self.step = 0
@@ -39,7 +35,11 @@ class EMA(CompressionCallback):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if trainer.global_step > self.step:
-            blend(self.tensors, self.average, warmed_up(self.decay, self.step) if self.warmup else self.decay)
+            blend(
+                self.tensors,
+                self.average,
+                warmed_up(self.options.decay, self.step) if self.options.warmup else self.options.decay,
+            )
             self.step = trainer.global_step
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

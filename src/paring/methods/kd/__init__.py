@@ -1,1 +1,23 @@
-"""A method."""
+"""`distill=kd`: learning from a teacher."""
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator
+
+from paring.options import Options, option
+from paring.registry import Method, register
+from paring.values import Positive, Unit, absolute
+
+Teacher = Annotated[str, AfterValidator(lambda value: value if value in ("dense", "ema") else absolute(value))]
+
+
+class KdOptions(Options):
+    teacher: Teacher = option("dense", doc="`dense`, `ema`, a file of weights, or a Paring run", keyword=Any)
+    alpha: Unit = option(0.9, doc="The teacher's share of the loss")
+    temperature: Positive = option(2.0, doc="Of both softmaxes")
+    decay: Unit = option(0.999, doc="Of the `ema` teacher")
+    class_axis: int | None = option(None, config=False)
+
+
+_CALLBACK, _LOSS = f"{__name__}.callback.Distillation", f"{__name__}.callback.distillation_loss"
+register(Method("distill", "kd", KdOptions, _CALLBACK, training="needed", exports=(_LOSS,)))

@@ -15,8 +15,8 @@ from paring.layers.adoption import adopt
 from paring.layers.checkpoints import load_strictly
 from paring.layers.plain import folded_copy
 from paring.layers.sync import sync_weights_to, warmed_up
-from paring.tasks.class_scores import as_rows, usual_class_axis
-from paring.trees import first_tensor
+from paring.methods.kd import KdOptions
+from paring.tasks.class_scores import as_rows, logits_of, usual_class_axis
 
 
 def distillation_loss(student: Tensor, teacher: Tensor, temperature: float, *, class_axis: int | None = None) -> Tensor:
@@ -36,32 +36,19 @@ def distillation_loss(student: Tensor, teacher: Tensor, temperature: float, *, c
     return F.kl_div(ours, theirs, log_target=True, reduction="batchmean") * temperature**2
 
 
-class Distillation(CompressionCallback):
+class Distillation(CompressionCallback[KdOptions]):
     """Holds the teacher. In `training_step`, return `distillation.loss(task_loss, logits, inputs)`.
 
     `teacher` is a module; "dense", the model as it is before compression; or "ema", a moving average of the
     compressed model.
     """
 
-    stage = Stage.TEACHER
+    stage, declared, positional = Stage.TEACHER, KdOptions, ("teacher",)
 
-    def __init__(
-        self,
-        teacher: nn.Module | str = "dense",
-        *,
-        alpha: float = 0.9,
-        temperature: float = 2.0,
-        decay: float = 0.999,
-        class_axis: int | None = None,
-        **shared: Any,
-    ) -> None:
-        super().__init__(**shared)
-        if not isinstance(teacher, nn.Module) and teacher not in ("dense", "ema"):
-            raise ParingError(f"teacher={teacher!r} must be a module, 'dense' or 'ema'")
-        if not 0 <= alpha <= 1 or temperature <= 0:
-            raise ParingError("distillation needs an alpha from 0 to 1, and a temperature above 0")
-        self.source, self.alpha, self.temperature, self.decay = teacher, alpha, temperature, decay
-        self.class_axis = class_axis
+    def prepare(self) -> None:
+        self.source: nn.Module | str = self.options.teacher
+        if not isinstance(self.source, nn.Module) and self.source not in ("dense", "ema"):
+            raise ParingError(f"teacher={self.source!r} must be a module, 'dense' or 'ema'")
         self.stored: dict[str, Tensor] = {}
         self.teacher: nn.Module | None = None
         self.step = 0
@@ -88,7 +75,7 @@ class Distillation(CompressionCallback):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if self.source == "ema" and trainer.global_step > self.step:
-            sync_weights_to(self.model, self.kept, warmed_up(self.decay, self.step))
+            sync_weights_to(self.model, self.kept, warmed_up(self.options.decay, self.step))
             self.step = trainer.global_step
 
     def loss(self, task_loss: Tensor, logits: Tensor, inputs: Inputs) -> Tensor:
@@ -96,8 +83,13 @@ class Distillation(CompressionCallback):
         assert self.teacher is not None
         with torch.no_grad():
             target = call(self.teacher, inputs)
-        term = distillation_loss(logits, first_tensor(target), self.temperature, class_axis=self.class_axis)
-        return (1 - self.alpha) * task_loss + self.alpha * term
+        term = distillation_loss(
+            logits_of(logits), logits_of(target), self.options.temperature, class_axis=self.options.class_axis
+        )
+        return (1 - self.options.alpha) * task_loss + self.options.alpha * term
+
+    def adjust_loss(self, loss: Tensor, output: Any, inputs: Inputs) -> Tensor:
+        return self.loss(loss, output, inputs)
 
     def state_dict(self) -> dict[str, Any]:
         saved = self.teacher is not None and (self.source == "ema" or self.keeps_weights)

@@ -1,1 +1,32 @@
-"""A method."""
+"""`prune=sensitive`: each layer by what it can take."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from paring.callbacks.options import Scanning, Scored, scan_size
+from paring.errors import ParingError
+from paring.options import option
+from paring.registry import Method, register
+from paring.values import Sparsity, Unit
+
+
+class SensitiveOptions(Scanning, Scored):
+    goals, usual_goal = ("sparsity", "acc_loss_threshold", "max_drop"), 0.7
+
+    sparsity: Sparsity | None = option(None, doc="This share of zeros overall, at one loss level for all layers")
+    acc_loss_threshold: Unit | None = option(None, doc="Or: each layer alone loses at most this share of the accuracy")
+    max_drop: Annotated[float, Field(ge=0, le=100)] | None = option(
+        None, doc="Or: the whole model, before any recovery, loses at most this many points"
+    )
+    delta_rate: Annotated[float, Field(ge=0.005, lt=1)] = option(0.1, doc="The step of the scan", keyword=float)
+    metric: Literal["auto", "accuracy", "divergence"] = option("auto", doc="The loss that the plan weighs")
+    per_weight: bool = option(True, doc="The common level is the loss for each weight in the layer")
+
+    def check(self, at: str, epochs: int | None) -> None:
+        super().check(at, epochs)
+        if self.acc_loss_threshold is not None and self.metric == "divergence":
+            raise ParingError(f"{at}acc_loss_threshold is a share of the accuracy, so it cannot use metric=divergence")
+
+
+register(Method("prune", "sensitive", SensitiveOptions, f"{__name__}.callback.SensitivePruning", keywords=scan_size))

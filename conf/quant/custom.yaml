@@ -1,0 +1,2 @@
+defaults: [_grids]
+kind: custom

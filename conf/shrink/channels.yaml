@@ -1,0 +1,3 @@
+kind: channels
+score: taylor
+refit: true

@@ -1,0 +1,118 @@
+"""What the quantization methods share: when quantizers are added and calibrated."""
+
+from typing import Any, TypeVar
+
+import numpy as np
+from lightning.pytorch import LightningModule, Trainer
+
+from paring.analysis import budgets
+from paring.analysis.probes import probes_for
+from paring.analysis.scanner import Scanner
+from paring.callbacks.base import CompressionCallback, Stage
+from paring.callbacks.options import Grids
+from paring.callbacks.scans import table_for
+from paring.errors import ParingError
+from paring.layers.adoption import adopt
+from paring.layers.compressed import CompressedLayer
+from paring.layers.grids import layer_bits, quantize, quantizers_of
+from paring.layers.recipe import recipe_of
+from paring.layers.selection import per_layer, select
+from paring.solvers.calibration import calibrate
+
+Grid = TypeVar("Grid", bound=Grids)
+_QUANTIZE_KEYWORDS = ("weight_bits", "activation_bits", "weight_quantize_type", "activation_quantize_type", "exclude",
+                      "moving_rate", "quantizable_layer_type", "overrides", "placement")  # fmt: skip
+
+
+class Quantization(CompressionCallback[Grid]):
+    """Adds the quantizers and calibrates them, before training."""
+
+    stage = Stage.QUANTIZE
+
+    def _wanted(self) -> tuple[dict[str, CompressedLayer], dict[str, dict[str, int]]]:
+        """The layers to quantize, and the bits of every layer."""
+        model, options = self.model, self.options
+        chosen = select(
+            model, adopt(model), "quant", exclude=options.exclude, layer_types=options.quantizable_layer_type
+        )
+        overrides: Any = options.overrides or {}
+        return chosen, layer_bits(model, options.weight_bits, options.activation_bits, overrides)
+
+    def _budgeted_overrides(self, budget: float) -> dict[str, dict[str, int]]:
+        model, layers = self.model, adopt(self.model, self.context.example)
+        chosen, bits = self._wanted()
+        sizes = {name: layer.raw_weight.numel() for name, layer in chosen.items()}
+        overrides, most = self.options.overrides or {}, self.options.weight_bits
+        pinned = per_layer(model, {g: e for g, e in overrides.items() if "weight_bits" in e}, "quant.overrides")
+
+        scanner = Scanner(
+            model, self.context.validation_batches(self.options.validation_samples), task=self.context.task
+        )
+        sizes = {name: size for name, size in sizes.items() if name in scanner.names}
+        probes = probes_for("bits", [width for width in (2, 3, 4, 5, 6, 8, 12, most) if width <= most])
+        curves = budgets.curves_of(table_for(scanner, probes, self.context, None, sizes), "divergence", sizes)
+        for name in pinned.keys() & curves.keys():
+            curves[name] = np.array([bits[name]["weight_bits"]], float), np.zeros(1)
+        widths = budgets.bits_for_size(curves, sizes, budget)
+        plan = {"unit": "weight bits", "layers": widths, "overall": budgets.overall(widths, sizes)}
+        self.context.report("plan_bits", plan)
+        first = {id(layers[name].raw_weight): width for name, width in widths.items()}
+        for name, layer in layers.items():
+            bits[name]["weight_bits"] = first.get(id(layer.raw_weight), bits[name]["weight_bits"])
+        return bits
+
+    def _differences(self) -> list[str]:
+        """The settings in which the model's quantizers are not the ones that this callback would add."""
+        model, done = self.model, recipe_of(self.model)["quant"]
+        layers, (chosen, bits), asked = adopt(model), self._wanted(), self.options
+        sources = {name: layer.input_quantizer for name, layer in layers.items()}
+        same = {
+            "the layers": chosen.keys() == done["weights"].keys(),
+            "weight_bits": all(bits[name]["weight_bits"] == width for name, width in done["weights"].items()),
+            "activation_bits": all(bits[n]["activation_bits"] == q.bits for n, q in sources.items() if q is not None),
+            "weight_quantize_type": asked.weight_quantize_type == done["weight_type"],
+            "activation_quantize_type": asked.activation_quantize_type == done["activation_type"],
+            "moving_rate": asked.moving_rate == done["moving_rate"],
+            "placement": asked.placement == "tensors" or not done["plan"]["tensors"],
+        }
+        if self.options.size_budget is not None:
+            sizes = {name: layers[name].raw_weight.numel() for name in done["weights"]}
+            same["weight_bits"] = budgets.overall(done["weights"], sizes) <= 32 * self.options.size_budget + 1e-9
+        return [name for name, agrees in same.items() if not agrees]
+
+    def explains_model(self) -> bool:
+        return not self._differences()
+
+    def add_quantizers(self) -> None:
+        options = self.keywords(*_QUANTIZE_KEYWORDS)
+        if "quant" in recipe_of(self.model):
+            if differing := self._differences():
+                raise ParingError(
+                    f"this model is quantized already, with other settings than {type(self).__name__}'s for: "
+                    f"{', '.join(differing)}. Use its own, or start from its plain weights (export_safetensors)."
+                )
+            return
+        if self.options.size_budget is not None:
+            options["overrides"] = self._budgeted_overrides(self.options.size_budget)
+        quantize(self.model, example_input=self.context.example, **options)
+
+    def calibrate(self) -> None:
+        calibrate(self.model, self.context.inputs, method=self.options.calibration, percentile=self.options.percentile)
+
+    def apply(self) -> None:
+        self.add_quantizers()
+        self.calibrate()
+
+
+class LateQuantization(Quantization[Grid]):
+    """Its quantizers pass values through until `finish` has fitted them."""
+
+    def apply(self) -> None:
+        self.add_quantizers()
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        quantizers = quantizers_of(self.model)
+        if trainer.state.fn != "fit" and not all(quantizer.calibrated for quantizer in quantizers):
+            raise ParingError("this checkpoint is float, since PTQ acts when fit ends; save one after fit")
+
+    on_validation_start = on_predict_start = on_test_start

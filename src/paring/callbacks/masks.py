@@ -1,0 +1,152 @@
+"""What the pruning methods share: when masks are set and moved."""
+
+import warnings
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+
+from paring.callbacks.base import CompressionCallback, Stage, steps_per_epoch, total_steps
+from paring.callbacks.options import ByRank, Patterned, Windowed
+from paring.errors import ParingError, ParingWarning
+from paring.graph.inputs import Inputs
+from paring.layers.adoption import adopt
+from paring.layers.coverage import warn_if_off_target
+from paring.layers.masks import Layers, open_masks, set_mask
+from paring.layers.pruners import layer_ratios, magnitude_masks, nm_pattern, prunable_layers, set_nm_mask
+from paring.layers.recipe import recipe_of
+from paring.layers.scores import Score, scores_of
+from paring.solvers.channel_order import permute_channels
+from paring.solvers.second_order import prune_obs
+from paring.sparsity.schedule import cubic_sparsity, update_steps
+
+_DEFAULT_WINDOW = 0.75  # of the training, which leaves the last quarter to recover
+Window = TypeVar("Window", bound=Windowed)
+Pattern = TypeVar("Pattern", bound=Patterned)
+
+
+class ScheduledPruning(CompressionCallback[Window]):
+    """Calls `update` before each optimizer step of the window at which one is due."""
+
+    stage = Stage.PRUNE
+    updates = range(1)
+
+    @property
+    def steady(self) -> bool:
+        """Whether the first update reaches the target."""
+        raise NotImplementedError
+
+    def update(self, progress: float, step: int, *, last: bool) -> None:
+        raise NotImplementedError
+
+    def layers(self) -> Layers:
+        return prunable_layers(self.model, **self.keywords("exclude", "layer_types"))
+
+    def explains_model(self) -> bool:
+        return self.context.trains and all(layer.mask is not None for layer in self.layers().values())
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        epoch, total = steps_per_epoch(trainer), total_steps(trainer)
+        start, end = self.options.start_epoch, self.options.end_epoch
+        first = int(start * epoch)
+        if first >= total:
+            raise ParingError(f"start_epoch={start} is past the end of training, so nothing would be pruned")
+        stop = first + round((total - first) * _DEFAULT_WINDOW) if end is None else min(round(end * epoch), total)
+        self.updates = update_steps(first, stop, self.options.mini_batch_pruning_frequency)
+        self.done = bisect_left(self.updates, trainer.global_step)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        # With several optimizers the step rises by more than one, and can pass over an update.
+        due, count = bisect_right(self.updates, trainer.global_step), len(self.updates)
+        if due > self.done:
+            self.done = due
+            self.update((due - 1) / (count - 1) if count > 1 else 1.0, self.updates[due - 1], last=due == count)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self.settled(trainer):
+            warnings.warn("training ended before pruning reached its target", ParingWarning, stacklevel=1)
+
+    def settled(self, trainer: Trainer) -> bool:
+        return trainer.global_step > self.updates[0 if self.steady else -1]
+
+
+class RankedPruning(ScheduledPruning[ByRank]):
+    """Removes the weights of lowest score, at once or along a cubic curve from `initial_sparsity`."""
+
+    positional = ("sparsity",)
+
+    @property
+    def steady(self) -> bool:
+        return self.options.initial_sparsity is None and not self.options.regrow and self.options.threshold is None
+
+    def layers(self) -> Layers:
+        layers, ratios = super().layers(), self.options.ratios
+        return layers if ratios is None else {name: layers[name] for name in layer_ratios(self.model, layers, ratios)}
+
+    def apply(self) -> None:
+        adopt(self.model, self.context.example)
+        open_masks(self.model, self.layers(), regrow=self.options.regrow)
+        if not self.context.trains or (self.options.start_epoch == 0 and self.options.initial_sparsity is None):
+            self.update(1.0, 0, last=True)
+
+    def update(self, progress: float, step: int, *, last: bool) -> None:
+        layers, options = self.layers(), self.options
+
+        def now(end: float) -> float:
+            start = options.initial_sparsity
+            return end if start is None else cubic_sparsity(progress, min(start, end), end)
+
+        targets: float | dict[str, float] | None = None if options.sparsity is None else now(options.sparsity)
+        if options.ratios is not None:
+            targets = {name: now(end) for name, end in layer_ratios(self.model, layers, options.ratios).items()}
+        scores = scores_of(self.model, layers, options.score, lambda: self.context.inputs, step)
+        masks = magnitude_masks(layers, targets, scores=scores, **self.keywords("threshold", "scope", "block"))
+        for name, mask in masks.items():
+            set_mask(layers[name], mask)
+            if options.regrow and not last:
+                set_mask(layers[name], torch.ones_like(mask))
+        if last:
+            warn_if_off_target(layers, targets)
+
+
+class PatternedPruning(CompressionCallback[Pattern]):
+    """N:M masks, which `prune` sets, after the channels have been reordered."""
+
+    stage = Stage.PRUNE
+    positional: ClassVar[tuple[str, ...]] = ("n", "m")
+
+    def prune(self) -> None:
+        raise NotImplementedError
+
+    def apply(self) -> None:
+        if self.options.permute:
+            settings = self.keywords("n", "m", "exclude", "layer_types")
+            permute_channels(self.model, self.context.example, progress=self.context.progress, **settings)
+        self.prune()
+
+    def _layers(self) -> Layers:
+        selection = self.keywords("exclude", "layer_types")
+        return prunable_layers(self.model, min_inputs=self.options.m, example_input=self.context.example, **selection)
+
+    def explains_model(self) -> bool:
+        masks, pattern = recipe_of(self.model).get("masks", {}), nm_pattern(**self.keywords("n", "m", "mask_algo"))
+        return all(name in masks and masks[name]["pattern"] == pattern for name in self._layers())
+
+    def open_masks(self, *, straight_through: bool = False) -> Layers:
+        layers, pattern = self._layers(), nm_pattern(**self.keywords("n", "m", "mask_algo"))
+        open_masks(self.model, layers, pattern, straight_through=straight_through)
+        return layers
+
+    def set_masks(self, layers: Layers, score: Score, step: int = 0) -> None:
+        scores = scores_of(self.model, layers, score, lambda: self.context.inputs, step) or {}
+        for name, layer in layers.items():
+            set_nm_mask(layer, self.options.n, self.options.m, self.options.mask_algo, scores.get(name))
+
+    def fit(self, batches: Sequence[Inputs], **solver: Any) -> None:
+        settings = self.keywords("n", "m", "mask_algo", "exclude", "layer_types")
+        prune_obs(
+            self.model, batches, progress=partial(self.context.progress, "Second-order pruning"), **settings, **solver
+        )

@@ -1,0 +1,120 @@
+"""The options that several methods share."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field
+
+from paring.errors import ParingError
+from paring.options import Options, option
+from paring.values import (
+    Bits,
+    Count,
+    File,
+    LayerTypes,
+    Name,
+    Names,
+    NotNegative,
+    Positive,
+    Scope,
+    Sparsity,
+    Unit,
+    mapping_or_file,
+)
+
+_SCORE = "What ranks single weights: `magnitude`, or `module.function` ([your own](../extending.md))"
+
+
+class Selecting(Options):
+    exclude: Names = option((), doc="Globs of whole layer names, or `@first` and `@last`")
+
+
+class Typed(Selecting):
+    layer_types: LayerTypes = option(None, doc="`Conv1d`, `Conv2d`, `Linear`; null: all", keyword=Any)
+
+
+class Scored(Options):
+    score: Annotated[str, Field(pattern=r"^magnitude$|\w[.:]\w")] = option("magnitude", doc=_SCORE, keyword=Any)
+
+
+class Scanning(Selecting):
+    sensitivities: File | None = option(None, doc="A saved scan to plan from")
+    validation_samples: Count = option(1000, config=False)
+
+
+class Windowed(Typed):
+    start_epoch: NotNegative = option(0, doc="Of the window in which masks are updated")
+    end_epoch: Positive | None = option(None, doc="Null: three quarters of the way to the end")
+    mini_batch_pruning_frequency: Count = option(10, doc="Optimizer steps between updates")
+
+    def check(self, at: str, epochs: int | None) -> None:
+        super().check(at, epochs)
+        if self.end_epoch is not None and self.end_epoch <= self.start_epoch:
+            raise ParingError(f"{at}end_epoch={self.end_epoch} must be above {at}start_epoch={self.start_epoch}")
+        if epochs and epochs <= self.start_epoch:
+            raise ParingError(f"{at}start_epoch={self.start_epoch} must be below trainer.max_epochs={epochs}")
+
+
+class ByRank(Windowed, Scored):
+    sparsity: Sparsity | None = option(None, doc="The share of zeros")
+    ratios: Annotated[dict[Name, Sparsity], BeforeValidator(mapping_or_file)] | None = option(
+        None, doc="In place of `sparsity`: a map from globs to sparsities, or a YAML or JSON file of one"
+    )
+    threshold: Positive | None = option(None, config=False)
+    initial_sparsity: Sparsity | None = option(None, config=False)
+    scope: Scope = option("global", doc="Rank all layers together, or each by itself (`uniform`)")
+    block: Annotated[list[Annotated[int, Field(ge=1, le=4096)]], Field(min_length=2, max_length=2)] = option(
+        (1, 1), doc="Output by input channels that go together, by their mean score"
+    )
+    regrow: bool = option(False, doc="Updates before the last only zero the weights, which may grow back")
+
+    @classmethod
+    def from_keywords(cls, owner: str, keywords: Mapping[str, Any]) -> Self:
+        if isinstance(keywords.get("sparsity"), Mapping):
+            keywords = {**keywords, "sparsity": None, "ratios": keywords["sparsity"]}
+        return super().from_keywords(owner, keywords)
+
+    def check(self, at: str, epochs: int | None) -> None:
+        super().check(at, epochs)
+        if self.initial_sparsity is not None and self.threshold is not None:
+            raise ParingError("gradual pruning needs a sparsity, not a threshold")
+
+
+class Patterned(Typed):
+    n: Count = option(2, doc="The weights kept in each group")
+    m: Annotated[int, Field(ge=2, le=256)] = option(4, doc="The input channels in a group", keyword=int)
+    mask_algo: Literal["mask_1d", "mask_2d_greedy", "mask_2d_best"] = option("mask_1d", doc="See [ASP](asp.md)")
+    permute: bool = option(False, doc="First reorder channels, so that the masks keep more")
+
+    def check(self, at: str, epochs: int | None) -> None:
+        if self.n >= self.m:
+            raise ParingError(f"{at}n={self.n} is the number kept, so it must be below {at}m={self.m}")
+        if self.mask_algo == "mask_2d_best" and self.m > 4:
+            raise ParingError(f"{at}mask_algo=mask_2d_best needs {at}m <= 4. Valid above: mask_1d, mask_2d_greedy")
+
+
+Widths = dict[Name, dict[Literal["weight_bits", "activation_bits"], Bits]]
+RangeMethod = Literal["minmax", "percentile", "mse"]
+
+
+class Grids(Selecting):
+    weight_bits: Bits = option(8, doc="From 2 to 16")
+    activation_bits: Bits = option(8, doc="From 2 to 16")
+    overrides: Annotated[Widths, BeforeValidator(mapping_or_file)] | None = option(
+        None, doc="A map from globs to `weight_bits` and `activation_bits`, or a file of one"
+    )
+    size_budget: Annotated[float, Field(ge=2 / 32, le=0.5)] | None = option(
+        None, doc="Pick each layer's weight bits, for this share of the float size", keyword=float | None
+    )
+    placement: Literal["tensors", "inputs"] = option("tensors", doc="As an integer runtime, or layers' inputs only")
+    quantizable_layer_type: LayerTypes = option(None, doc="`Conv1d`, `Conv2d`, `Linear`; null: all", keyword=Any)
+    calibration: RangeMethod = option("minmax", doc="How ranges are chosen: `minmax`, `percentile` or `mse`")
+    percentile: Annotated[float, Field(gt=50, le=100)] = option(99.99, doc="For that calibration", keyword=float)
+    weight_quantize_type: str = option("fixed", config=False, keyword=Literal["fixed"])
+    activation_quantize_type: str = option("fixed", config=False, keyword=Literal["fixed"])
+    moving_rate: Unit = option(0.9, config=False)
+    validation_samples: Count = option(1000, config=False)
+
+
+def scan_size(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {"validation_samples": config["sensitivity"]["samples"]}

@@ -1,0 +1,93 @@
+"""All that rests on the parts of Hydra that it does not publish."""
+
+import re
+from collections import Counter
+from pathlib import Path
+
+from antlr4 import CommonTokenStream, InputStream
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.hydra import Hydra as Hydra
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.object_type import ObjectType
+from hydra.grammar.gen.OverrideLexer import OverrideLexer
+from hydra.grammar.gen.OverrideParser import OverrideParser
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import OmegaConf
+
+from paring.cli.typed_yaml import config_from
+from paring.config.defaults import CONF, ROOT, method_defaults
+from paring.errors import ParingError
+from paring.files import read_text
+from paring.registry import METHODS
+
+_MAIN = "main-config"  # the provider whose `config` file is used; any other's belongs to some other project
+
+
+class TypedFiles(FileConfigSource):
+    """A user's folder. Also reads `.yml`, UTF-16, and a byte-order mark, after which Hydra would miss `# @package`."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "typed"
+
+    def _file(self, config_path: str) -> Path | None:
+        stem = re.sub(r"\.ya?ml$", "", config_path)
+        found = (path for suffix in ("yaml", "yml") if (path := Path(self.path, f"{stem}.{suffix}")).is_file())
+        return None if stem == "config" and self.provider != _MAIN else next(found, None)
+
+    def is_config(self, config_path: str) -> bool:
+        return self._file(config_path) is not None
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = self._file(config_path)
+        assert path is not None
+        text = read_text(path)
+        return ConfigResult(self.provider, self.full_path(), config_from(text, path), self._get_header_dict(text))
+
+
+class ShippedFiles(FileConfigSource):
+    """`conf/`, in which a registered method has every key of its options, whether or not it has a file."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "shipped"
+
+    def is_config(self, config_path: str) -> bool:
+        return method_defaults(config_path.removesuffix(".yaml")) is not None or super().is_config(config_path)
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        if (values := method_defaults(config_path.removesuffix(".yaml"))) is None:
+            return super().load_config(config_path)
+        return ConfigResult(self.provider, self.full_path(), OmegaConf.create(values), {"package": None})
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        registered = {} if results_filter == ObjectType.GROUP else METHODS.get(config_path, {})
+        return sorted({*super().list(config_path, results_filter), *registered})
+
+
+def new_hydra(own_folder: Path | None, *, own_main: bool) -> Hydra:
+    for source in (TypedFiles, ShippedFiles):
+        SourcesRegistry.instance().register(source)
+    search = create_config_search_path(f"{ShippedFiles.scheme()}://{CONF}")
+    search.append("sweeps", f"file://{ROOT}", SearchPathQuery(provider="main"))
+    if own_folder is not None:  # first, so that a user's file wins over a shipped one of its name
+        search.prepend(_MAIN if own_main else "command-line", f"{TypedFiles.scheme()}://{own_folder}")
+    return Hydra.create_main_hydra2("paring", search)
+
+
+def refuse_repeated_keys(key: str, value: str) -> None:
+    """Hydra keeps the last of them without a word."""
+    lexer = OverrideLexer(InputStream(f"key={value}"))
+    parser = OverrideParser(CommonTokenStream(lexer))
+    for part in (lexer, parser):
+        part.removeErrorListeners()
+    pending = [parser.override()]
+    while pending:
+        children = getattr(pending.pop(), "children", None) or []
+        pairs = [child for child in children if isinstance(child, OverrideParser.DictKeyValuePairContext)]
+        for name, count in Counter(pair.getChild(0).getText().strip() for pair in pairs).items():
+            if count > 1:
+                raise ParingError(f"{key}: the key {name!r} appears twice")
+        pending += children

@@ -1,0 +1,103 @@
+"""Asking a function of the user's about each weight: for scores, a mask or its rounding."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paring.errors import ParingError
+from paring.graph.calls import call, evaluating
+from paring.graph.inputs import Inputs
+from paring.layers.grids import in_float
+from paring.layers.masks import Layers, kept_by
+from paring.layers.recipe import note_remark
+from paring.seeding import kept_generators, seed_everything
+from paring.targets import Rule
+
+Score = str | Callable[..., Tensor]
+"""`magnitude`, or a function or its import path, from a weight to scores of its shape. The highest are kept."""
+Sample = Callable[[], Iterable[Inputs]]
+
+
+def _input_rms(model: nn.Module, layers: Layers, batches: Iterable[Inputs]) -> dict[str, Tensor]:
+    """For each weight, the root mean square of the input channel that it multiplies, shaped to broadcast over it."""
+    sums: dict[str, Any] = {}
+
+    def add(name: str, layer: nn.Module, x: Tensor) -> None:
+        rows = (x if isinstance(layer, nn.Linear) else x.movedim(1, -1)).flatten(0, -2).float()
+        total, count = sums.get(name, (0.0, 0))
+        sums[name] = total + rows.square().sum(0), count + len(rows)
+
+    called = {name: layer for name, layer in layers.items() if not isinstance(layer, nn.MultiheadAttention)}
+    hooks = [
+        m.register_forward_pre_hook(lambda m, args, name=name: add(name, m, args[0])) for name, m in called.items()
+    ]
+    try:
+        with evaluating(model), in_float(model):
+            seen = sum(call(model, inputs) is not None for inputs in batches)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    if not seen:
+        raise ParingError("a function that takes input_rms needs batches of the model's inputs")
+    result = {}
+    for name, layer in layers.items():
+        weight, groups = layer.raw_weight, int(getattr(layer, "groups", 1))
+        if name not in sums:
+            note_remark(model, name, "its input_rms is 1: the parent uses the weight directly")
+        total, count = sums.get(name, (weight.new_ones(groups * weight.shape[1]), 1))
+        rows = (
+            (total / count).sqrt().reshape(groups, -1).repeat_interleave(len(weight) // groups if groups > 1 else 1, 0)
+        )
+        result[name] = rows.reshape(*rows.shape, *[1] * (weight.dim() - 2))
+    return result
+
+
+@torch.no_grad()
+def asked_of(
+    rule: Rule,
+    model: nn.Module,
+    layers: Layers,
+    batches: Sample,
+    step: int,
+    values: Mapping[str, Tensor] | None = None,
+    **offered: Any,
+) -> dict[str, Tensor]:
+    """What `rule` gives for each layer's weight, or for its entry in `values`.
+
+    Its random numbers follow from `step` and the layer, so they are the same on every rank and after a resume.
+    """
+    answers = {}
+    with kept_generators():
+        seed_everything("sample")
+        rms = _input_rms(model, layers, batches()) if rule.takes("input_rms") else {}
+        for name, layer in layers.items():
+            seed_everything("rule", step, name)
+            weight = (layer.raw_weight * kept_by(layer) if values is None else values[name]).float().contiguous()
+            answer = rule(weight, name=name, layer=layer, input_rms=rms.get(name), **offered)
+            if not isinstance(answer, Tensor) or answer.shape != weight.shape:
+                found = tuple(answer.shape) if isinstance(answer, Tensor) else f"a {type(answer).__name__}"
+                raise ParingError(f"{rule} must give a tensor of {tuple(weight.shape)} for {name}, but gives {found}")
+            if not answer.isfinite().all():
+                raise ParingError(f"{rule} gives NaN or infinite values for {name}")
+            answers[name] = answer.to(weight.device)
+    return answers
+
+
+def scores_of(
+    model: nn.Module, layers: Layers, score: Score, batches: Sample, step: int = 0
+) -> dict[str, Tensor] | None:
+    """None for the magnitudes."""
+    if score == "magnitude":
+        return None
+    return {name: s.float() for name, s in asked_of(Rule(score, "prune.score"), model, layers, batches, step).items()}
+
+
+def positive(scores: Tensor) -> Tensor:
+    """In the same order, and above zero, for code that ranks magnitudes."""
+    return (
+        scores
+        if scores.min() > 0
+        else (scores.flatten().argsort(stable=True).argsort() + 1).reshape(scores.shape).float()
+    )

@@ -1,0 +1,23 @@
+"""Automatic N:M sparsity."""
+
+from paring.callbacks.masks import PatternedPruning
+from paring.methods.asp import AspOptions
+from paring.trees import first_tensor
+
+# The quick refit takes this many input values, or this many samples if they are large.
+_REFIT_VALUES, _REFIT_SAMPLES = 1 << 22, 128
+
+
+class ASP(PatternedPruning[AspOptions]):
+    """Sets N:M masks before training and keeps them. With a `score` of your own, `refit` only corrects the weights."""
+
+    declared = AspOptions
+
+    def prune(self) -> None:
+        if not self.options.refit or self.options.score != "magnitude":
+            self.set_masks(self.open_masks(), self.options.score)
+        if self.options.refit:
+            batches = self.context.inputs
+            first = first_tensor(batches[0])
+            enough = max(_REFIT_VALUES // first.numel(), _REFIT_SAMPLES // len(first), 1)
+            self.fit(batches[:enough], iterations=20, positions=1 << 15, min_samples=1)

@@ -1,0 +1,22 @@
+"""`bn=auto` and `bn=reestimate`: batch-norm statistics estimated anew."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from paring.options import Options, option
+from paring.registry import Method, register
+
+
+class BnOptions(Options):
+    after_pruning: bool = option(True, config=False)
+    at_end: bool = option(False, config=False)
+
+
+def _when(config: Mapping[str, Any]) -> dict[str, Any] | None:
+    pruned = any(config[group]["kind"] != "none" for group in ("shrink", "prune"))
+    at_end = config["bn"]["kind"] == "reestimate"
+    return {"after_pruning": pruned, "at_end": at_end} if pruned or at_end else None
+
+
+for _kind in ("auto", "reestimate"):
+    register(Method("bn", _kind, BnOptions, f"{__name__}.callback.BNReestimation", training="none", keywords=_when))

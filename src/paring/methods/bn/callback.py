@@ -1,0 +1,19 @@
+"""When statistics are re-estimated."""
+
+from paring.callbacks.base import CompressionCallback, Stage
+from paring.layers.folds import reestimate_bn
+from paring.methods.bn import BnOptions
+
+
+class BNReestimation(CompressionCallback[BnOptions]):
+    """Re-estimates BN statistics `after_pruning`, and `at_end`, which follows post-training quantization."""
+
+    stage, declared = Stage.REESTIMATE, BnOptions
+
+    def apply(self) -> None:
+        if self.options.after_pruning:
+            reestimate_bn(self.model, self.context.inputs)
+
+    def finish(self) -> None:
+        if self.options.at_end:
+            reestimate_bn(self.model, self.context.inputs)

@@ -1,0 +1,15 @@
+"""`prune=custom`: a pattern, a schedule or a callback of your own."""
+
+from typing import Any
+
+from paring.callbacks.options import Windowed
+from paring.options import option
+from paring.registry import Method, register
+
+
+class CustomPruneOptions(Windowed):
+    target: str = option(doc="A function that gives a weight's mask, or a `CompressionCallback`", keyword=Any)
+    arguments: dict[str, Any] | None = option(None, config=False)
+
+
+register(Method("prune", "custom", CustomPruneOptions, f"{__name__}.callback.CustomPruning"))

@@ -1,0 +1,54 @@
+"""Masks from a function of the user's."""
+
+import warnings
+from functools import cached_property
+
+import torch
+
+from paring.callbacks.masks import ScheduledPruning
+from paring.errors import ParingError, ParingWarning
+from paring.layers.adoption import adopt
+from paring.layers.masks import open_masks, set_mask
+from paring.layers.scores import asked_of
+from paring.methods.custom_prune import CustomPruneOptions
+from paring.targets import Rule
+
+
+class CustomPruning(ScheduledPruning[CustomPruneOptions]):
+    """`target(weight, **arguments)` gives a mask of the weight's shape, in which True means kept.
+
+    It also gets those that it names of `name`, `layer`, `input_rms` and `progress`. With `progress`, which goes from
+    0 to 1 over the window, it is asked again at every update; otherwise once.
+    """
+
+    declared, positional = CustomPruneOptions, ("target",)
+
+    @cached_property
+    def rule(self) -> Rule:
+        return Rule(self.options.target, "prune._target_", self.options.arguments)
+
+    @property
+    def rising(self) -> bool:
+        return self.rule.takes("progress")
+
+    @property
+    def steady(self) -> bool:
+        return not self.rising
+
+    def apply(self) -> None:
+        adopt(self.model, self.context.example)
+        open_masks(self.model, self.layers(), regrow=True)
+        if not self.context.trains:
+            self.update(1.0, 0, last=True)
+
+    def update(self, progress: float, step: int, *, last: bool) -> None:
+        if self.steady and step > self.updates[0]:
+            return
+        layers = self.layers()
+        masks = asked_of(self.rule, self.model, layers, lambda: self.context.inputs, step, progress=progress)
+        for name, mask in masks.items():
+            if mask.dtype != torch.bool and not ((mask == 0) | (mask == 1)).all():
+                raise ParingError(f"{self.rule} must give True or False for each weight, but not so for {name}")
+            set_mask(layers[name], mask.bool())
+        if (last or self.steady) and all(mask.all() for mask in masks.values()):
+            warnings.warn(f"{self.rule} keeps every weight, so nothing was pruned", ParingWarning, stacklevel=1)

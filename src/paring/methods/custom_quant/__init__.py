@@ -1,0 +1,16 @@
+"""`quant=custom`: an observer, a rounding rule or a callback of your own."""
+
+from typing import Any
+
+from paring.callbacks.options import Grids, scan_size
+from paring.options import option
+from paring.registry import Method, register
+
+
+class CustomQuantOptions(Grids):
+    target: str = option(doc="A function of `values` or of `levels`, or a `CompressionCallback`", keyword=Any)
+    arguments: dict[str, Any] | None = option(None, config=False)
+
+
+_CALLBACK = f"{__name__}.callback.CustomQuantization"
+register(Method("quant", "custom", CustomQuantOptions, _CALLBACK, training="none", keywords=scan_size))

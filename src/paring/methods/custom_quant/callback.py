@@ -1,0 +1,60 @@
+"""Post-training quantization with a function of the user's."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from paring.callbacks.grids import LateQuantization
+from paring.errors import ParingError
+from paring.layers.adoption import adopt
+from paring.layers.compressed import per_row
+from paring.layers.scores import asked_of
+from paring.methods.custom_quant import CustomQuantOptions
+from paring.solvers.calibration import calibrate
+from paring.targets import Rule
+
+
+class CustomQuantization(LateQuantization[CustomQuantOptions]):
+    """The name of the first parameter of `target` tells what it is.
+
+    An observer, `target(values)`, gives the range of each row of `values`: a sample of an activation as one row, or a
+    weight with a row for each output channel. It may name `high`, the highest level, and `kind`.
+
+    A rounding rule, `target(levels)`, gives whole numbers for a weight that has been divided by its step. It may name
+    `name`, `layer` and `input_rms`.
+    """
+
+    declared, positional = CustomQuantOptions, ("target",)
+
+    @cached_property
+    def rule(self) -> Rule:
+        rule = Rule(self.options.target, "quant._target_", self.options.arguments)
+        if rule.first not in ("values", "levels"):
+            raise ParingError(f"{rule} must call its first parameter `values`, to give ranges, or `levels`, to round")
+        return rule
+
+    def apply(self) -> None:
+        assert self.rule  # refused now, if at all, and not after the training
+        super().apply()
+
+    def _ranges(self, values: Tensor, high: int, kind: str) -> Tensor:
+        ranges = torch.as_tensor(self.rule(values, high=high, kind=kind)).to(values).flatten()
+        if len(ranges) != len(values) or not (ranges.isfinite() & (ranges >= 0)).all():
+            raise ParingError(f"{self.rule} must give one finite range, not below zero, for each row of `values`")
+        return ranges
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        if self.rule.first == "values":
+            calibrate(self.model, self.context.inputs, method=self._ranges)
+            return
+        self.calibrate()
+        layers = {n: m for n, m in adopt(self.model).items() if m.weight_quantizer is not None and m.twin is None}
+        grids = {name: layer.weight_quantizer for name, layer in layers.items() if layer.weight_quantizer is not None}
+        steps = {name: per_row(grids[name].step(), layer.raw_weight) for name, layer in layers.items()}
+        levels = {name: layer.masked_weight() / steps[name] for name, layer in layers.items()}
+        for name, rounded in asked_of(self.rule, self.model, layers, lambda: self.context.inputs, 0, levels).items():
+            if not rounded.equal(rounded.round()):
+                raise ParingError(f"{self.rule} must give whole numbers, but not so for {name}")
+            layers[name].raw_weight.copy_(rounded.clamp(*grids[name].bounds) * steps[name])

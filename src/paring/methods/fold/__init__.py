@@ -1,0 +1,30 @@
+"""`fold=fast`, `exact` and `auto`: batch norms folded while training."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator
+
+from paring.options import Options, option
+from paring.registry import Method, register
+from paring.values import Name, Whole, mapping_or_file
+
+
+class FoldOptions(Options):
+    freeze_bn_delay: Whole | Literal["auto"] | None = option(
+        "auto", doc="Optimizer steps until the statistics freeze; `auto`: the last fifth is frozen; null: never"
+    )
+    pairs: Annotated[dict[Name, Name], BeforeValidator(mapping_or_file)] | None = option(
+        None, doc="A map from convs to their norms, besides those that are found"
+    )
+    mode: Literal["fast", "exact"] = option("fast", config=False)
+
+
+def _when_quantizing(config: Mapping[str, Any]) -> dict[str, Any] | None:
+    return None if config["quant"]["kind"] == "none" else {}
+
+
+_CALLBACK = f"{__name__}.callback.BNFolding"
+register(Method("fold", "auto", FoldOptions, _CALLBACK, training="none", keywords=_when_quantizing))
+register(Method("fold", "fast", FoldOptions, _CALLBACK))
+register(Method("fold", "exact", FoldOptions, _CALLBACK, keywords=lambda config: {"mode": "exact"}))

@@ -1,0 +1,63 @@
+"""When batch norms are folded and frozen."""
+
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+
+from paring.callbacks.base import CompressionCallback, Stage, total_steps
+from paring.errors import ParingError
+from paring.layers.folds import fold_bn, folded_norms, freeze_bn
+from paring.layers.recipe import recipe_of
+from paring.methods.fold import FoldOptions
+
+_AUTO_FREEZE = 0.8  # of the training
+
+
+class BNFolding(CompressionCallback[FoldOptions]):
+    """Folds batch norms, and freezes them once global_step >= `freeze_bn_delay`.
+
+    The delay may be "auto" (the last fifth of training is frozen) or None (never). `freeze_bn` and
+    `unfreeze_bn` work by hand at any time, and the delay does not overrule them afterwards.
+    """
+
+    stage, declared, positional = Stage.FOLD, FoldOptions, ("mode",)
+    decided = False
+
+    def explains_model(self) -> bool:
+        done = recipe_of(self.model)["fold"]
+        return bool(
+            done["exact"] == (self.options.mode == "exact")
+            and dict(self.options.pairs or {}).items() <= done["pairs"].items()
+        )
+
+    def apply(self) -> None:
+        if "fold" not in recipe_of(self.model):
+            fold_bn(self.model, self.options.mode, pairs=self.options.pairs, example_input=self.context.example)
+        elif not self.explains_model():
+            raise ParingError("this model is folded already, in another mode or with other pairs than BNFolding has")
+
+    def freeze_bn(self, frozen: bool = True) -> None:
+        freeze_bn(self.model, frozen)
+        self.decided = True
+
+    def unfreeze_bn(self) -> None:
+        self.freeze_bn(False)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if len(folded_norms(self.model)) != len(recipe_of(self.model)["fold"]["pairs"]):
+            raise ParingError("folded batch norms have been replaced; BNFolding cannot work with sync_batchnorm")
+        self.freeze_at = (
+            int(total_steps(trainer) * _AUTO_FREEZE + 0.5)
+            if self.options.freeze_bn_delay == "auto"
+            else self.options.freeze_bn_delay
+        )
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if not self.decided and isinstance(self.freeze_at, int) and trainer.global_step >= self.freeze_at:
+            self.freeze_bn()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"decided": self.decided}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.decided = state_dict["decided"]

@@ -1,0 +1,21 @@
+"""`prune=gradual`: a rising sparsity."""
+
+from paring.callbacks.options import ByRank
+from paring.errors import ParingError
+from paring.options import option
+from paring.registry import Method, register
+from paring.values import Sparsity
+
+
+class GradualOptions(ByRank):
+    goals, usual_goal = ("sparsity", "ratios"), 0.8
+
+    initial_sparsity: Sparsity = option(0.0, doc="At the window's first update")
+
+    def check(self, at: str, epochs: int | None) -> None:
+        super().check(at, epochs)
+        if at and self.initial_sparsity > (self.sparsity or 1):
+            raise ParingError(f"{at}initial_sparsity must not be above {at}sparsity")
+
+
+register(Method("prune", "gradual", GradualOptions, f"{__name__}.callback.GradualPruning"))

@@ -1,0 +1,16 @@
+"""`quant=lsq`: learned steps."""
+
+from typing import Literal
+
+from paring.callbacks.options import Grids, RangeMethod, scan_size
+from paring.options import option
+from paring.registry import Method, register
+
+
+class LsqOptions(Grids):
+    calibration: RangeMethod = option("mse", doc="How the first steps are chosen: `minmax`, `percentile` or `mse`")
+    weight_quantize_type: str = option("learned", config=False, keyword=Literal["learned"])
+    activation_quantize_type: str = option("learned", config=False, keyword=Literal["learned"])
+
+
+register(Method("quant", "lsq", LsqOptions, f"{__name__}.callback.LSQ", keywords=scan_size))

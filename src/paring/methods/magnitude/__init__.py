@@ -1,0 +1,16 @@
+"""`prune=magnitude`: by ratio or threshold."""
+
+from paring.callbacks.options import ByRank
+from paring.options import option
+from paring.registry import Method, register
+from paring.values import Count, Positive
+
+
+class MagnitudeOptions(ByRank):
+    goals, usual_goal = ("sparsity", "ratios", "threshold"), 0.5
+
+    threshold: Positive | None = option(None, doc="In place of `sparsity`: remove the scores below this")
+    mini_batch_pruning_frequency: Count = option(50, doc="Optimizer steps between updates")
+
+
+register(Method("prune", "magnitude", MagnitudeOptions, f"{__name__}.callback.MagnitudePruning"))

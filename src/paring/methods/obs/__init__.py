@@ -1,0 +1,28 @@
+"""`prune=obs`: second-order pruning in one shot."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from paring.callbacks.options import Patterned
+from paring.errors import ParingError
+from paring.options import option
+from paring.registry import Method, register
+from paring.values import Count, NotNegative, Positive, Scope, Sparsity
+
+
+class ObsOptions(Patterned):
+    sparsity: Sparsity | None = option(None, doc="The share of zeros; null: `n`:`m`")
+    scope: Scope = option("global", doc="Share `sparsity` out by each layer's measured harm, or `uniform`ly")
+    damping: Positive = option(0.01, doc="The pull towards the dense weights", keyword=NotNegative)
+    iterations: Annotated[int, Field(ge=1, le=100_000)] = option(100, doc="Of the solver, for each layer")
+    positions: Count = option(1 << 17, doc="Output positions sampled in each layer")
+    refit_dense: bool = option(False, doc="Let the layers that stay dense compensate too")
+
+    def check(self, at: str, epochs: int | None) -> None:
+        super().check(at, epochs)
+        if at and self.sparsity is not None and (self.n, self.m) != (2, 4):
+            raise ParingError(f"{at}sparsity and {at}n or {at}m cannot be used together")
+
+
+register(Method("prune", "obs", ObsOptions, f"{__name__}.callback.SecondOrderPruning"))

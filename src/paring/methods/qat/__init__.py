@@ -1,0 +1,21 @@
+"""`quant=qat`: quantization-aware training."""
+
+from typing import Literal
+
+from paring.callbacks.options import Grids, scan_size
+from paring.options import option
+from paring.registry import Method, register
+from paring.values import Unit
+
+
+class QatOptions(Grids):
+    weight_quantize_type: Literal["abs_max", "channel_wise_abs_max", "moving_average_abs_max"] = option(
+        "channel_wise_abs_max", doc="Or `abs_max` or `moving_average_abs_max`, for the whole weight", keyword=str
+    )
+    activation_quantize_type: Literal["moving_average_abs_max", "abs_max"] = option(
+        "moving_average_abs_max", doc="Or `abs_max`, computed on every batch, in the export too", keyword=str
+    )
+    moving_rate: Unit = option(0.9, doc="Of the moving average")
+
+
+register(Method("quant", "qat", QatOptions, f"{__name__}.callback.QAT", keywords=scan_size))

@@ -1,0 +1,13 @@
+"""`prune=srste`: N:M masks that move."""
+
+from paring.callbacks.options import Patterned, Scored
+from paring.options import option
+from paring.registry import Method, register
+from paring.values import NotNegative
+
+
+class SrsteOptions(Patterned, Scored):
+    decay: NotNegative = option(2e-4, doc="Times the weight, added to the gradient of each pruned weight")
+
+
+register(Method("prune", "srste", SrsteOptions, f"{__name__}.callback.SRSTE", training="needed"))

@@ -1,0 +1,28 @@
+"""The sparse-refined straight-through estimator (Zhou et al., 2021)."""
+
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+
+from paring.callbacks.masks import PatternedPruning
+from paring.layers.compressed import masked_layers
+from paring.layers.pruners import decay_pruned_weights
+from paring.methods.srste import SrsteOptions
+
+
+class SRSTE(PatternedPruning[SrsteOptions]):
+    """N:M masks that are chosen again at every step, from weights that all keep training."""
+
+    declared = SrsteOptions
+
+    def prune(self) -> None:
+        self.set_masks(self.open_masks(straight_through=True), self.options.score)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if batch_idx % trainer.accumulate_grad_batches == 0:
+            moving = {name: layer for name, layer in masked_layers(self.model).items() if layer.straight_through}
+            self.set_masks(moving, self.options.score, trainer.global_step)
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
+        super().on_before_optimizer_step(trainer, pl_module, optimizer)
+        decay_pruned_weights(self.model, self.options.decay)

@@ -1,0 +1,114 @@
+"""A method's options, declared once: its config schema, its keywords and the table on its card follow from them."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import MISSING, Field, dataclass, field, fields
+from typing import Any, ClassVar, Self, dataclass_transform, get_type_hints
+
+import pydantic
+from pydantic import BaseModel, ConfigDict, ValidationError, create_model
+
+from paring.errors import ParingError, not_among
+from paring.values import Section
+
+
+def option(default: Any = MISSING, *, doc: str = "", config: bool = True, keyword: Any = None) -> Any:
+    """A field of `Options`. `config=False` makes it a keyword only; `keyword` is a wider type for Python's callers."""
+    return field(default=default, metadata={"doc": doc, "config": config, "keyword": keyword})
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Each subclass is a frozen dataclass. Its defaults are the library's; a file in `conf/` may set others."""
+
+    goals: ClassVar[tuple[str, ...]] = ()
+    """Keys of which exactly one is given."""
+    usual_goal: ClassVar[float | None] = None
+    """The value of the first goal in a config that gives none."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, kw_only=True)(cls)
+
+    def check(self, at: str, epochs: int | None) -> None:
+        """Refuse values that cannot go together. `at` is the keys' prefix in a config, where `epochs` is known too."""
+        given = [f"{at}{goal}" for goal in self.goals if getattr(self, goal) is not None]
+        if len(given) > 1:
+            raise ParingError(f"{' and '.join(given)} cannot be used together; set all but one to null")
+        if self.goals and not given:
+            raise ParingError(f"give exactly one of {', '.join(self.goals)}")
+
+    @classmethod
+    def keys(cls) -> dict[str, "Field[Any]"]:
+        """The fields that a config has, by their keys."""
+        found = {entry.name: entry for entry in fields(cls) if entry.metadata.get("config", True)}
+        return {"_target_" if name == "target" else name: entry for name, entry in found.items()}
+
+    @classmethod
+    def defaults(cls) -> dict[str, Any]:
+        """As plain data. A key with no default is null."""
+        values = {key: None if entry.default is MISSING else entry.default for key, entry in cls.keys().items()}
+        return {key: list(value) if isinstance(value, tuple) else value for key, value in values.items()}
+
+    @classmethod
+    def keywords_from(cls, section: Mapping[str, Any]) -> dict[str, Any]:
+        """Of a checked config section. Keys that are no options go to the user's `_target_`, as `arguments`."""
+        keys = cls.keys()
+        others = {key: value for key, value in section.items() if key not in keys and key != "kind"}
+        return {entry.name: section[key] for key, entry in keys.items()} | ({"arguments": others} if others else {})
+
+    @classmethod
+    def from_keywords(cls, owner: str, keywords: Mapping[str, Any]) -> Self:
+        schema = schema_of(cls, strict=False)
+        options = cls(**dict(checked("", schema, keywords, owner)))
+        options.check("", None)
+        return options
+
+
+_SCHEMAS: dict[tuple[type, bool], type[BaseModel]] = {}
+
+
+def schema_of(options: type[Options], *, strict: bool) -> type[BaseModel]:
+    """Strict for a config section; otherwise for Python's keywords, which may be tuples, paths and objects."""
+    if (options, strict) not in _SCHEMAS:
+        _SCHEMAS[options, strict] = _new_schema(options, strict)
+    return _SCHEMAS[options, strict]
+
+
+def _new_schema(options: type[Options], strict: bool) -> type[BaseModel]:
+    types: dict[str, Any] = get_type_hints(options, include_extras=True)
+    if not strict:
+        declared: dict[str, Any] = {
+            f.name: (f.metadata.get("keyword") or types[f.name], ... if f.default is MISSING else f.default)
+            for f in fields(options)
+        }
+        lax = ConfigDict(extra="forbid", arbitrary_types_allowed=True, allow_inf_nan=False)
+        return create_model(options.__name__, __config__=lax, **declared)
+    declared = {f.name: (types[f.name], pydantic.Field(alias=key)) for key, f in options.keys().items()}
+    config = Section.model_config | ConfigDict(extra="allow" if "target" in declared else "forbid")
+    return create_model(options.__name__, __config__=config, kind=(str, ...), **declared)
+
+
+def checked(
+    prefix: str,
+    schema: type[BaseModel],
+    values: Mapping[str, Any],
+    owner: str,
+    *,
+    neighbours: Collection[str] = (),
+    hint: Callable[[str], str] = lambda key: "",
+) -> BaseModel:
+    """Raises with the key and what is valid. `neighbours` are further valid keys; `hint` explains an unknown one."""
+    try:
+        return schema.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = str(first["loc"][0])
+        problems = [problem for problem in error.errors() if problem["loc"][0] == first["loc"][0]]
+    if first["type"] in ("extra_forbidden", "invalid_key"):
+        valid = [*(name for name in schema.model_fields if name != "kind"), *neighbours]
+        raise ParingError(not_among(f"{prefix}{key} is not a key of {owner}{hint(key)}", key, valid))
+    if values.get(key) is None:
+        raise ParingError(f"{owner} needs a value for {prefix}{key}")
+    wanted = dict.fromkeys(p["msg"].removeprefix("Input ").removeprefix("Value error, ") for p in problems)
+    inner = "" if first["input"] is values[key] or first["input"] == values[key] else f" {first['input']!r}"
+    raise ParingError(f"{prefix}{key}={values[key]!r}:{inner} {', or '.join(wanted)}")

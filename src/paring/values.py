@@ -1,0 +1,60 @@
+"""The types and ranges that config keys and keywords share."""
+
+from collections import Counter
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from paring.files import read_mapping, read_text
+
+
+def _name(value: Any) -> Any:
+    if isinstance(value, float):
+        raise ValueError(f"put the name {value} in quotes, since 1.10 and 1.1 are the same number")
+    return str(value) if type(value) is int or isinstance(value, PathLike) else value
+
+
+def listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | int | float) else value
+
+
+def absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+def mapping_or_file(value: Any) -> Any:
+    return read_mapping(Path(absolute(value))) if isinstance(value, str) else value
+
+
+def lines_of_file(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    return [line.strip() for line in read_text(Path(absolute(value))).splitlines() if line.strip()]
+
+
+def distinct(names: list[str]) -> list[str]:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f"{repeated[0]!r} appears twice")
+    return names
+
+
+Name = Annotated[str, BeforeValidator(_name)]
+Names = Annotated[list[Name], BeforeValidator(listed)]
+File = Annotated[Name, Field(min_length=1), AfterValidator(absolute)]
+Count = Annotated[int, Field(ge=1)]
+Whole = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NotNegative = Annotated[float, Field(ge=0)]
+Unit = Annotated[float, Field(ge=0, le=1)]
+Share = Annotated[float, Field(gt=0, lt=1)]
+Sparsity = Annotated[float, Field(ge=0, lt=1)]
+Bits = Annotated[int, Field(ge=2, le=16)]
+Scope = Literal["global", "uniform"]
+LayerTypes = Annotated[list[Literal["Conv1d", "Conv2d", "Linear", "MultiheadAttention", "Conv1D", "Conv2D"]],
+                       BeforeValidator(listed)] | None  # fmt: skip
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, defer_build=True)
