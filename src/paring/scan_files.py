@@ -2,13 +2,31 @@
 
 import math
 from pathlib import Path
-from typing import Any
+from typing import TypedDict, cast
 
 from paring.errors import ParingError
 from paring.files import read_mapping, require_format
 
 FORMAT = 1
-Table = dict[str, Any]
+Point = dict[str, float]
+"""The level (`sparsity` or `bits`, with `n` and `m` for a pattern), the task's metric, `loss` and `divergence`."""
+
+
+class Table(TypedDict, total=False):
+    """A table that a user has typed needs only `format`, `baseline` and `layers`."""
+
+    format: int
+    kind: str
+    hash: str
+    weights_hash: str
+    complete: bool
+    baseline: float
+    baseline_loss: float
+    samples: int
+    seconds: float
+    sizes: dict[str, int]
+    layers: dict[str, list[Point]]
+    whole_model: list[Point]
 
 
 def axis_of(table: Table) -> str:
@@ -28,7 +46,7 @@ def read_table(path: Path) -> Table:
     if not isinstance(table.get("layers"), dict) or not table["layers"]:
         raise ParingError(f"{path} is not a sensitivity table: it has no layers")
     _require_number(table.get("baseline"), 0, 1, f"{path}: baseline")
-    axis = axis_of(table)
+    axis = axis_of(cast(Table, table))
     for name, curve in [
         *table["layers"].items(),
         *(("whole_model", c) for k, c in table.items() if k == "whole_model"),
@@ -42,4 +60,4 @@ def read_table(path: Path) -> Table:
             if "n" in point:
                 _require_number(point["n"], 1, 256, f"{path}: an n of {name}")
                 _require_number(point.get("m"), 2, 256, f"{path}: an m of {name}")
-    return table
+    return cast(Table, table)

@@ -1,7 +1,5 @@
 """What a compressed model holds, counted on the weights that it computes with."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -13,22 +11,23 @@ from paring.layers.coverage import weights_of
 from paring.layers.recipe import recipe_of
 from paring.quantization.quantizers import ActivationQuantizer
 from paring.sparsity.nm import check_sparsity
+from paring.summaries import LayerRow, Note
 
 
 @torch.no_grad()
-def describe_layers(model: nn.Module) -> list[dict[str, Any]]:
+def describe_layers(model: nn.Module) -> list[LayerRow]:
     """One row for each weight. `sparsity` counts all zeros, `masked` only those that a mask holds.
 
     A `pattern` is given only where the weight has it.
     """
     model = uncompiled(model)
-    recipe, layers, rows = recipe_of(model), compressed_layers(model), []
+    recipe, layers, rows = recipe_of(model), compressed_layers(model), list[LayerRow]()
     for name in recipe.get("layers", layers):
         layer = layers[name]
         if layer.twin is not None:
             continue
         weight, source = layer.deployed().weight, layer.input_quantizer
-        pattern = recipe.get("masks", {}).get(name, {}).get("pattern")
+        pattern = recipe["masks"][name]["pattern"] if name in recipe.get("masks", {}) else None
         pattern = pattern if pattern and check_sparsity(weight, **pattern) else None
         quantizer = layer.weight_quantizer
         rows.append(
@@ -38,7 +37,7 @@ def describe_layers(model: nn.Module) -> list[dict[str, Any]]:
                 "shape": list(weight.shape),
                 "sparsity": int((weight == 0).sum()) / weight.numel(),
                 "masked": None if layer.mask is None else int((~layer.mask).sum()) / weight.numel(),
-                "pattern": pattern and f"{pattern['n']}:{pattern['m']}",
+                "pattern": f"{pattern['n']}:{pattern['m']}" if pattern else None,
                 "weight_bits": quantizer.bits if quantizer is not None and quantizer.calibrated else 32,
                 "activation_bits": source.bits if source is not None and source.calibrated else 32,
             }
@@ -46,7 +45,7 @@ def describe_layers(model: nn.Module) -> list[dict[str, Any]]:
     return rows
 
 
-def zero_share(rows: list[dict[str, Any]]) -> float:
+def zero_share(rows: list[LayerRow]) -> float:
     """Zeros among the weights that pruning targets; among all weights if there is no mask."""
     targeted = [row for row in rows if row["masked"] is not None] or rows
     total = sum(row["weights"] for row in targeted)
@@ -59,8 +58,9 @@ def masked_share(model: nn.Module) -> float:
     return 1 - int(sum(mask.sum() for mask in masks)) / sum(mask.numel() for mask in masks) if masks else 0.0
 
 
-def skipped_layers(model: nn.Module) -> list[dict[str, str]]:
-    return [dict(entry) for entry in recipe_of(uncompiled(model)).get("skipped", [])]
+def skipped_layers(model: nn.Module) -> list[Note]:
+    """Each layer or parameter that a method has left alone, with the reason."""
+    return [entry.copy() for entry in recipe_of(uncompiled(model)).get("skipped", [])]
 
 
 @torch.no_grad()

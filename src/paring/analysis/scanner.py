@@ -26,7 +26,7 @@ from paring.layers.plain import folded_copy
 from paring.layers.pruners import prunable_layers
 from paring.layers.recipe import recipe_of
 from paring.layers.scores import positive
-from paring.scan_files import Table
+from paring.scan_files import Point, Table
 from paring.tasks.classification import ClassificationTask
 from paring.tasks.task import Task, evaluate
 from paring.trees import map_tensors, tensors_in
@@ -211,7 +211,7 @@ class Scanner:
         table["complete"] = True
         return table
 
-    def _curve(self, table: Table, names: Sequence[str], probes: Sequence[Probe]) -> list[dict[str, Any]]:
+    def _curve(self, table: Table, names: Sequence[str], probes: Sequence[Probe]) -> list[Point]:
         began = time.perf_counter()
         curve = [{**probe.point, **self.evaluate(dict.fromkeys(names, probe))} for probe in probes]
         table["seconds"] += time.perf_counter() - began

@@ -25,7 +25,7 @@ from paring.sparsity.schedule import cubic_sparsity, update_steps
 
 _DEFAULT_WINDOW = 0.75  # of the training, which leaves the last quarter to recover
 Window = TypeVar("Window", bound=Windowed)
-Pattern = TypeVar("Pattern", bound=Patterned)
+Groups = TypeVar("Groups", bound=Patterned)
 
 
 class ScheduledPruning(CompressionCallback[Window]):
@@ -112,7 +112,7 @@ class RankedPruning(ScheduledPruning[ByRank]):
             warn_if_off_target(layers, targets)
 
 
-class PatternedPruning(CompressionCallback[Pattern]):
+class PatternedPruning(CompressionCallback[Groups]):
     """N:M masks, which `prune` sets, after the channels have been reordered."""
 
     stage = Stage.PRUNE

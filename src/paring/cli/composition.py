@@ -22,7 +22,8 @@ from omegaconf.errors import OmegaConfBaseException
 from paring.cli.hydra_internals import Hydra, new_hydra
 from paring.cli.overrides import as_meant, require_bounded_interpolation
 from paring.config.defaults import CONF, defaults_of
-from paring.config.validation import Config, import_plugins, named_paths, validate
+from paring.config.schema import Config, choice_in
+from paring.config.validation import import_plugins, named_paths, validate
 from paring.errors import ParingError, ParingWarning, not_among
 from paring.runs.commands import paths_to_repeat, value_at
 from paring.runs.folder import RunFolder
@@ -165,7 +166,7 @@ def _inherit(values: dict[str, Any], overrides: Sequence[str], choices: Mapping[
             continue
         defaults = defaults_of(f"{group}/{usual}")
         own = {k: v for k, v in values[group].items() if v != defaults.get(k, MISSING) or f"{group}.{k}" in typed}
-        repeats = paths_to_repeat({group: earlier.config[group]})
+        repeats = paths_to_repeat({group: choice_in(earlier.config, group)})
         if missing := [
             f"{'.'.join(path)}={shown}" for path, shown in repeats.items() if value_at(own, path[1:]) is None
         ]:
@@ -173,7 +174,7 @@ def _inherit(values: dict[str, Any], overrides: Sequence[str], choices: Mapping[
             raise ParingError(
                 f"a stored run never supplies code to import, or credentials. If you trust it, add: {words}"
             )
-        values[group], taken[group] = {**earlier.config[group], **own}, earlier.choices.get(group)
+        values[group], taken[group] = {**choice_in(earlier.config, group), **own}, earlier.choices.get(group)
     return taken
 
 

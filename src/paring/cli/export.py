@@ -9,6 +9,7 @@ from torch import nn
 
 from paring.cli.composition import Request, config_for, hydra_for
 from paring.cli.resumption import with_overrides
+from paring.config import schema
 from paring.errors import ParingError
 from paring.export.onnx_file import export_onnx
 from paring.export.runtime import Session
@@ -24,7 +25,7 @@ from paring.targets import call_target
 from paring.trees import map_tensors
 
 
-def _model_and_settings(stored: Checkpoint, overrides: Sequence[str]) -> tuple[nn.Module, dict[str, Any]]:
+def _model_and_settings(stored: Checkpoint, overrides: Sequence[str]) -> tuple[nn.Module, schema.Export]:
     if "run" in stored["paring"]:
         request, record = Request("train", list(overrides)), Record.from_stored(stored["paring"]["run"])
         record.config = model_config(record.config)
@@ -42,7 +43,7 @@ def _model_and_settings(stored: Checkpoint, overrides: Sequence[str]) -> tuple[n
 
 def export_command(path: Path, overrides: Sequence[str], out: Path | None, input_shape: str | None) -> None:
     stored = read_stored(path)
-    source = dict(stored["paring"].get("input", {}))
+    source: dict[str, Any] = dict(stored["paring"].get("input", {}))
     shape, outline = source.pop("shape", None), source.pop("example", None)
     if input_shape is not None or shape is None:
         if not all(size.strip().isdigit() for size in (input_shape or "").split(",")):
@@ -69,7 +70,7 @@ def export_command(path: Path, overrides: Sequence[str], out: Path | None, input
     except (RuntimeError, AssertionError) as error:
         raise ParingError(f"the model cannot take inputs of shape {shape}: {error}") from error
     export_safetensors(model, out / "model.safetensors")
-    options = {key: settings[key] for key in ("weight_storage", "dynamic_axes")}
+    options: dict[str, Any] = {key: settings[key] for key in ("weight_storage", "dynamic_axes")}
     export_onnx(model, example, out / "model.onnx", metadata=source, **options)
     actual = flat_output(Session(out / "model.onnx").predict(example))
     distance = float((actual - expected).norm() / expected.norm().clamp_min(1e-30))

@@ -11,8 +11,8 @@ from omegaconf import OmegaConf
 
 from paring.cli.composition import Request, compose, plain_values, prepared
 from paring.cli.hydra_internals import Hydra
-from paring.config.schema import GROUPS
-from paring.config.validation import Config, validate
+from paring.config.schema import GROUPS, Config
+from paring.config.validation import validate
 from paring.errors import ParingError
 from paring.runs.commands import paths_to_repeat, value_at
 from paring.runs.folder import RunFolder

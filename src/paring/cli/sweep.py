@@ -20,7 +20,7 @@ from omegaconf import DictConfig
 
 from paring.cli.composition import Request, prepared, record_of
 from paring.cli.hydra_internals import Hydra
-from paring.config.validation import Config
+from paring.config.schema import Config
 from paring.data.folders import file_states, list_folder
 from paring.errors import ParingError
 from paring.files import read_text, write_text

@@ -1,8 +1,9 @@
 """The type and range of every config key. The defaults are in `conf/`."""
 
-from typing import Annotated, Any, Literal
+from functools import cache
+from typing import Annotated, Any, Literal, TypedDict, cast, is_typeddict
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, create_model
 
 from paring.options import schema_of
 from paring.registry import METHODS
@@ -104,7 +105,7 @@ class Wandb(Option):
     log_model: bool
 
 
-class Trainer(Section):
+class Trainer(TypedDict):
     max_epochs: Whole | None
     max_steps: Annotated[int, Field(ge=-1)]
     accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"]
@@ -126,26 +127,26 @@ class Trainer(Section):
     detect_anomaly: bool
 
 
-class Baseline(Section):
+class Baseline(TypedDict):
     epochs: Whole
     lr: Positive | None
     weight_decay: NotNegative
     limit_train_batches: Batches
 
 
-class Calibration(Section):
+class Calibration(TypedDict):
     samples: Annotated[int, Field(ge=2)]
     views: Annotated[int, Field(ge=1, le=256)]
 
 
-class Checkpoint(Section):
+class Checkpoint(TypedDict):
     every_seconds: Positive | None
     every_steps: Count | None
     best: bool
     patience: Count | None
 
 
-class Export(Section):
+class Export(TypedDict):
     weight_storage: Literal["portable", "int8"]
     min_agreement: Unit
     dynamic_axes: dict[Name, list[int] | dict[int, Name]] | None
@@ -154,7 +155,7 @@ class Export(Section):
     latency_seconds: NotNegative
 
 
-class Sensitivity(Section):
+class Sensitivity(TypedDict):
     kinds: Annotated[
         list[Literal["unstructured", "nm", "filter", "bits"]], Field(min_length=1), BeforeValidator(listed)
     ]
@@ -166,7 +167,7 @@ class Sensitivity(Section):
     memory_mb: NotNegative
 
 
-class Top(Section):
+class Top(TypedDict):
     seed: int
     plugins: Names
     task: Literal["auto", "classification"]
@@ -183,14 +184,44 @@ class Top(Section):
     accept_changes: bool
 
 
-SECTIONS: dict[str, type[Section]] = {
-    "trainer": Trainer,
-    "baseline": Baseline,
-    "calibration": Calibration,
-    "checkpoint": Checkpoint,
-    "export": Export,
-    "sensitivity": Sensitivity,
-}
+Choice = dict[str, Any]
+"""A group's section: its `kind`, and that option's keys. A method's become its `Options`."""
+
+
+class Config(Top):
+    """A checked config, as plain data."""
+
+    model: Choice
+    data: Choice
+    shrink: Choice
+    prune: Choice
+    quant: Choice
+    fold: Choice
+    bn: Choice
+    ema: Choice
+    distill: Choice
+    optim: Choice
+    logger: Choice
+    trainer: Trainer
+    baseline: Baseline
+    calibration: Calibration
+    checkpoint: Checkpoint
+    export: Export
+    sensitivity: Sensitivity
+
+
+def choice_in(config: Config, group: str) -> Choice:
+    return cast(dict[str, Choice], config)[group]
+
+
+@cache
+def schema_for(section: str) -> type[BaseModel]:
+    """Of one of `SECTIONS`, or of the top level."""
+    keys: dict[str, Any] = {key: (kind, ...) for key, kind in SECTIONS.get(section, Top).__annotations__.items()}
+    return create_model(section, __base__=Section, **keys)
+
+
+SECTIONS = {name: kind for name, kind in Config.__annotations__.items() if is_typeddict(kind)}
 GROUPS: dict[str, dict[str, type[Section]]] = {
     "model": {
         **dict.fromkeys(("small_cnn", "resnet20", "resnet56"), Option),

@@ -4,18 +4,18 @@ import importlib
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from pydantic import BaseModel
 
 from paring.config import schema
 from paring.config.defaults import defaults_of
+from paring.config.schema import Config as Config
+from paring.config.schema import choice_in
 from paring.errors import ParingError, not_among
 from paring.options import checked, schema_of
 from paring.registry import METHODS, Method
 
-Config = dict[str, Any]
-"""A checked config, as plain data."""
 _DEFAULT_EPOCHS = 3
 
 
@@ -36,7 +36,7 @@ def _checked(prefix: str, section: type[BaseModel], values: Mapping[str, Any], o
 
 
 def methods_in(config: Config) -> list[Method]:
-    return [METHODS[group][kind] for group in METHODS if (kind := config[group]["kind"]) != "none"]
+    return [METHODS[group][kind] for group in METHODS if (kind := choice_in(config, group)["kind"]) != "none"]
 
 
 def _settle(config: Config) -> None:
@@ -49,7 +49,7 @@ def _settle(config: Config) -> None:
     if trainer["max_steps"] == 0:
         trainer["max_epochs"] = 0
     for method in methods:
-        section, options = config[method.group], method.options
+        section, options = choice_in(config, method.group), method.options
         if method.training == "needed" and trainer["max_epochs"] == 0:
             choice = f"{method.group}={method.kind}"
             raise ParingError(f"{choice} acts in training only, so it needs trainer.max_epochs of at least 1")
@@ -97,18 +97,18 @@ def validate(raw: Mapping[str, Any]) -> Config:
         raise ParingError(
             f"the {group} file's first line must be `# @package _global_`; without it, its keys end up under {group}."
         )
-    config: Config = {}
+    config: dict[str, Any] = {}
     import_plugins(raw.get("plugins") or [])
     config.update({group: validate_group(group, raw.pop(group, None)) for group in schema.GROUPS})
     defaults["trainer"] = defaults_of("trainer/default")
-    for name, section in schema.SECTIONS.items():
+    for name in schema.SECTIONS:
         merged = {**defaults.pop(name), **_section(name, raw.pop(name, {}))}
-        config[name] = _checked(f"{name}.", section, merged, name)
-    config.update(_checked("", schema.Top, {**defaults, **raw}, "the config"))
+        config[name] = _checked(f"{name}.", schema.schema_for(name), merged, name)
+    config.update(_checked("", schema.schema_for("top"), {**defaults, **raw}, "the config"))
     if config["scheduler"] is not None:
         config["scheduler"] = _checked("scheduler.", schema.Scheduler, config["scheduler"], "scheduler")
-    _settle(config)
-    return config
+    _settle(checked_config := cast(Config, config))
+    return checked_config
 
 
 def checkpoint_in(path: Path) -> Path:
@@ -122,7 +122,7 @@ def named_paths(config: Config) -> dict[str, Path]:
         "weights": config["weights"],
         "start": config["start"] and checkpoint_in(Path(config["start"])),
         "data.root": config["data"]["root"] if config["data"]["kind"] == "folder" else None,
-        **{f"{group}.sensitivities": config[group].get("sensitivities") for group in METHODS},
+        **{f"{group}.sensitivities": choice_in(config, group).get("sensitivities") for group in METHODS},
         "distill.teacher": None if teacher in ("dense", "ema") else teacher,
     }
     return {key: Path(path) for key, path in paths.items() if path is not None}

@@ -9,8 +9,8 @@ from paring.errors import require_choice
 from paring.export.operators import clip, dequantize_linear, quantize_linear
 from paring.graph.inputs import Inputs
 from paring.layers.compressed import CompressedLayer, Deployed, compressed_layers, per_row
+from paring.layers.placement import placement_of
 from paring.layers.plain import folded_copy
-from paring.layers.recipe import recipe_of
 from paring.quantization.quantizers import ActivationQuantizer
 
 WEIGHT_STORAGE = ("portable", "int8")
@@ -126,7 +126,7 @@ def deployable(model: nn.Module, example: Inputs, weight_storage: str = "portabl
     twin = folded_copy(model, example).cpu().float().to(memory_format=torch.contiguous_format)
     layers = compressed_layers(twin)
     weights = {layer: layer.deployed() for layer in layers.values()}
-    plan = recipe_of(twin).get("quant", {}).get("plan", {"quantizers": {}})
+    plan = placement_of(twin)
     stored: dict[nn.Module | None, nn.Module | None] = {}
     for path in plan["quantizers"]:
         quantizer = twin.get_submodule(path)

@@ -16,7 +16,7 @@ from paring.graph.inputs import Inputs
 from paring.graph.traces import UntraceableError, trace
 from paring.layers.compressed import COMPRESSED_TYPES, CompressedLayer, compressed_layers, plain_type
 from paring.layers.coverage import UNUSED, owns, weights_of
-from paring.layers.recipe import note_skipped, recipe_of
+from paring.layers.recipe import LayerEntry, note_skipped, recipe_of
 
 _OTHER_WEIGHTED = (_ConvNd, nn.RNNBase, nn.RNNCellBase, nn.Embedding, nn.EmbeddingBag, nn.Bilinear)
 
@@ -114,7 +114,7 @@ def _compressed_type(own: Any, plain: Any) -> type:
     return type(own.__name__, (compressed, own), {"__reduce_ex__": reduce})
 
 
-def install_layers(model: nn.Module, entries: dict[str, dict[str, bool]]) -> None:
+def install_layers(model: nn.Module, entries: dict[str, LayerEntry]) -> None:
     """Change the class of each layer in place, so that its parameters, hooks and references all stay."""
     first_holder: dict[int, CompressedLayer] = {}
     for name, entry in entries.items():

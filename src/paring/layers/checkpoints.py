@@ -1,9 +1,4 @@
-"""Checkpoints: a recipe from which the structure is built again, and a strict load of the numbers.
-
-A Paring checkpoint is a dict, readable with `weights_only=True`, that has `state_dict` and
-`paring: {format, recipe, prefix}`. `prefix` is the model's place in the state dict. `paring.evaluated`, where
-present, holds the tensors that replace the live ones in evaluation, such as an EMA's.
-"""
+"""Checkpoints: a recipe from which the structure is built again, and a strict load of the numbers."""
 
 import copy
 import io
@@ -11,14 +6,14 @@ import pickle
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict, cast
 
 import torch
 from torch import Tensor, nn
 
 from paring.errors import ParingError
 from paring.files import replacing, require_format
-from paring.graph.channel_edits import remove_channels
+from paring.graph.channel_edits import Cuts, remove_channels
 from paring.layers.adoption import install_layers, uncompiled
 from paring.layers.folds import install_folds
 from paring.layers.grids import install_quantizers
@@ -28,8 +23,51 @@ from paring.layers.sync import require_same_layout
 from paring.states import assign_state
 
 FORMAT = 1
-Checkpoint = dict[str, Any]
 _STRUCTURE = ("layers", "channels", "masks", "fold", "quant")
+
+
+class PackedModel(TypedDict):
+    """A plain model that a run's checkpoint carries, so that it needs no other file."""
+
+    state: dict[str, Tensor]
+    channels: list[Cuts]
+    config: NotRequired[Mapping[str, Any]]
+    """Of a model that is not the run's own."""
+
+
+class InputRecord(TypedDict, total=False):
+    shape: list[int]
+    example: Any
+    """Blank, for an input that is more than one float tensor."""
+    classes: list[str]
+    preprocessing: Mapping[str, object]
+    fingerprint: str
+
+
+class ParingSection(TypedDict, total=False):
+    format: int
+    recipe: Recipe
+    prefix: str
+    """The model's place in the state dict."""
+    evaluated: dict[str, Tensor]
+    """The tensors that replace the live ones in evaluation, such as an EMA's."""
+    input: InputRecord
+    run: Mapping[str, Any]
+    """The stored `Record` of a command's run. The fields below are a run's too."""
+    dense: PackedModel
+    teacher: PackedModel
+    trained: bool
+    finished: bool
+
+
+class Checkpoint(TypedDict, total=False):
+    """Readable with `weights_only=True`. Lightning adds fields of its own."""
+
+    state_dict: dict[str, Tensor]
+    paring: ParingSection
+    global_step: int
+    epoch: int
+    callbacks: dict[str, Any]
 
 
 def require_same_structure(present: Recipe, stored: Recipe) -> None:
@@ -49,20 +87,20 @@ def apply_recipe(model: nn.Module, recipe: Recipe) -> None:
         try:
             for cuts in recipe.get("channels", []):
                 remove_channels(model, cuts)
-            for part, install in (
-                ("layers", install_layers),
-                ("masks", install_masks),
-                ("fold", install_folds),
-                ("quant", install_quantizers),
-            ):
-                if part in recipe:
-                    install(model, recipe[part])
+            if "layers" in recipe:
+                install_layers(model, recipe["layers"])
+            if "masks" in recipe:
+                install_masks(model, recipe["masks"])
+            if "fold" in recipe:
+                install_folds(model, recipe["fold"])
+            if "quant" in recipe:
+                install_quantizers(model, recipe["quant"])
         except (AttributeError, AssertionError, StopIteration, IndexError) as error:
             raise ParingError(f"the checkpoint was made for another architecture: {error}") from error
     present.update(recipe)
 
 
-def section_for(model: nn.Module, prefix: str = "") -> dict[str, Any]:
+def section_for(model: nn.Module, prefix: str = "") -> ParingSection:
     return {"format": FORMAT, "recipe": copy.deepcopy(recipe_of(model)), "prefix": prefix}
 
 
@@ -90,7 +128,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     if not isinstance(checkpoint, dict) or not isinstance(checkpoint.get("paring"), dict):
         raise ParingError(f"{path} is not a Paring checkpoint. To start from plain weights, use weights=")
     require_format(checkpoint["paring"].get("format"), FORMAT, path)
-    return checkpoint
+    return cast(Checkpoint, checkpoint)
 
 
 def load_strictly(model: nn.Module, state: Mapping[str, Tensor]) -> None:

@@ -3,7 +3,6 @@
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import torch
 from torch import fx, nn
@@ -16,7 +15,7 @@ from paring.graph.traces import UntraceableError, module_of, sole_consumer, trac
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer
 from paring.layers.norm import FoldedBatchNorm, is_foldable
-from paring.layers.recipe import note_skipped, recipe_of
+from paring.layers.recipe import FoldEntry, note_skipped, recipe_of
 from paring.trees import first_tensor
 
 
@@ -60,7 +59,7 @@ def find_pairs(model: nn.Module) -> dict[str, str]:
     return _pairs_within(model)
 
 
-def install_folds(model: nn.Module, entry: dict[str, Any]) -> None:
+def install_folds(model: nn.Module, entry: FoldEntry) -> None:
     for conv, name in entry["pairs"].items():
         layer, norm = model.get_submodule(conv), model.get_submodule(name)
         assert isinstance(layer, CompressedLayer) and isinstance(norm, _BatchNorm)
@@ -96,7 +95,7 @@ def fold_bn(
     if not found and (left := [e for e in recipe.get("skipped", []) if e["method"] == "fold"]):
         message = f"none of the {len(left)} norms was folded. For {left[0]['name']}: {left[0]['reason']}"
         warnings.warn(message, ParingWarning, stacklevel=2)
-    entry = {"exact": mode == "exact", "pairs": found}
+    entry: FoldEntry = {"exact": mode == "exact", "pairs": found}
     if example_input is not None:
         install_folds(trial := copy_of(model), entry)
         if not same_output(probe(model, example_input), probe(trial, example_input)):
@@ -117,6 +116,7 @@ def freeze_bn(model: nn.Module, frozen: bool = True) -> None:
 
 
 def unfreeze_bn(model: nn.Module) -> None:
+    """Let the folded batch norms use and gather batch statistics again."""
     freeze_bn(model, False)
 
 

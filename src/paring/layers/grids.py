@@ -3,8 +3,6 @@
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
-from typing import Any
 
 from torch import nn
 
@@ -17,7 +15,7 @@ from paring.layers.compressed import CompressedLayer
 from paring.layers.coverage import warn_if_missed
 from paring.layers.masks import keep_zeros
 from paring.layers.placement import plan_inputs, plan_tensors
-from paring.layers.recipe import note_skipped, recipe_of
+from paring.layers.recipe import Placement, QuantEntry, note_skipped, recipe_of
 from paring.layers.rewired import RewiredForward
 from paring.layers.selection import LayerTypes, nothing_to_do, per_layer, select
 from paring.quantization.grid import require_bits
@@ -44,7 +42,7 @@ def in_float(model: nn.Module) -> Iterator[None]:
             quantizer.bypassed = False
 
 
-def install_quantizers(model: nn.Module, entry: dict[str, Any]) -> None:
+def install_quantizers(model: nn.Module, entry: QuantEntry) -> None:
     device, rate, plan = device_of(model), entry["moving_rate"], entry["plan"]
     if plan["tensors"]:
         model.forward = RewiredForward(model, plan)
@@ -68,14 +66,14 @@ def install_quantizers(model: nn.Module, entry: dict[str, Any]) -> None:
     recipe_of(model)["quant"] = entry
 
 
-def _traced_plan(model: nn.Module, bits: dict[str, int], other_bits: int, example: Inputs | None) -> Any:
+def _traced_plan(model: nn.Module, bits: dict[str, int], other_bits: int, example: Inputs | None) -> Placement:
     """Plan from the graph, having checked that the graph can stand in for the model's own forward."""
     with in_mode(model, training=False):
         graph = trace(model, example)
-    plan = asdict(plan_tensors(model, graph, bits, other_bits))
+    plan = plan_tensors(model, graph, bits, other_bits).stored()
     RewiredForward(model, plan)
     if example is not None:
-        plain = RewiredForward(model, asdict(plan_inputs({})))
+        plain = RewiredForward(model, plan_inputs({}).stored())
         expected = probe(model, example)
         model.forward = plain
         try:
@@ -144,7 +142,7 @@ def quantize(
         if layer.exposed and (not all_exposed or isinstance(layer, nn.MultiheadAttention)):
             note_skipped(model, name, "quant", "its input stays float: the parent uses the weight directly")
             del inputs[name]
-    plan = asdict(plan_inputs(inputs))
+    plan = plan_inputs(inputs).stored()
     if placement == "tensors":
         try:
             plan = _traced_plan(model, inputs, max(activation_bits, 8), example_input)
@@ -152,7 +150,7 @@ def quantize(
             reason = f"only layers' inputs are quantized, since the model cannot be traced: {error}"
             note_skipped(model, "(other activations)", "quant", reason)
             warnings.warn(reason, ParingWarning, stacklevel=2)
-    entry = {
+    entry: QuantEntry = {
         "weights": {name: bits[name]["weight_bits"] for name in layers},
         "weight_type": weight_quantize_type,
         "activation_type": activation_quantize_type,

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +10,12 @@ from paring.errors import ParingWarning, name_some
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer, compressed_layers
 from paring.layers.coverage import warn_if_missed
-from paring.layers.recipe import note_remark, recipe_of
-from paring.sparsity.nm import find_pattern
+from paring.layers.recipe import MaskEntry, note_remark, recipe_of
+from paring.sparsity.nm import Pattern, find_pattern
 from paring.sparsity.unstructured import calculate_density, has_pruned_zeros
 
 Layers = Mapping[str, CompressedLayer]
-Entries = Mapping[str, dict[str, Any]]
+Entries = Mapping[str, MaskEntry]
 _CLEARLY_PRUNED = 0.05  # the share of zeros that at least one layer must have
 
 
@@ -30,8 +29,8 @@ def install_masks(model: nn.Module, entries: Entries) -> None:
             layer._buffers.pop("earlier_mask", None)
         elif "earlier_mask" not in layer._buffers:
             layer.register_buffer("earlier_mask", layer.mask.clone())
-        for module in model.modules():
-            if module is layer or getattr(module, "twin", None) is layer:
+        for module in compressed_layers(model).values():
+            if layer in (module, module.twin):
                 module.straight_through = entry["straight_through"]
     recipe_of(model).setdefault("masks", {}).update(entries)
 
@@ -39,7 +38,7 @@ def install_masks(model: nn.Module, entries: Entries) -> None:
 def open_masks(
     model: nn.Module,
     layers: Layers,
-    pattern: dict[str, int] | None = None,
+    pattern: Pattern | None = None,
     *,
     straight_through: bool = False,
     regrow: bool = False,
@@ -49,9 +48,9 @@ def open_masks(
     A mask that lets weights come back gets a copy of the one that it replaces, beyond which it never opens.
     """
     keep_zeros(model)
-    entries = {}
+    entries: dict[str, MaskEntry] = {}
     for name, layer in layers.items():
-        earlier = recipe_of(model).get("masks", {}).get(name, {})
+        earlier = recipe_of(model).get("masks", {}).get(name, MaskEntry(pattern=None, straight_through=False))
         entries[name] = {"pattern": pattern or earlier.get("pattern"), "straight_through": straight_through}
         goes_on = straight_through and layer.straight_through
         if not goes_on:

@@ -8,8 +8,8 @@ quantizer, which all its consumers share.
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from typing import Any, cast
 
 from torch import fx, nn
 
@@ -17,6 +17,7 @@ from paring.graph.calls import in_mode
 from paring.graph.traces import consumers, first_input, kind_of, module_of, sole_consumer, trace
 from paring.layers.folds import pairs_in_graph
 from paring.layers.norm import has_tail
+from paring.layers.recipe import Placement, QuantizerEntry, recipe_of
 from paring.quantization.quantizers import ActivationQuantizer
 
 _CEILINGS = {"relu": math.inf, "relu6": 6.0}
@@ -24,17 +25,16 @@ _CEILINGS = {"relu": math.inf, "relu6": 6.0}
 
 @dataclass
 class Plan:
-    """Plain data for the recipe. A quantizer is named by its path in the model, a tensor by its node key."""
+    """A `Placement` in the making."""
 
-    quantizers: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """Each quantizer's bits, sign and ceiling."""
+    quantizers: dict[str, QuantizerEntry] = field(default_factory=dict)
     inputs: dict[str, str] = field(default_factory=dict)
-    """The quantizer that each layer's input passes through."""
     tensors: dict[str, str] = field(default_factory=dict)
     restated: dict[str, str] = field(default_factory=dict)
-    """Tensors that are on a grid already, because they only move the values of one that is."""
     fed: list[str] = field(default_factory=list)
-    """The layers whose input the graph quantizes. The others quantize it themselves."""
+
+    def stored(self) -> Placement:
+        return cast(Placement, asdict(self))
 
     def add(self, owner: str, slot: str, bits: int, sign: str | None, ceiling: float | None = None) -> str:
         path = stem = f"{owner}.activations.{slot}".lstrip(".")
@@ -170,7 +170,7 @@ def plan_tensors(model: nn.Module, graph: fx.Graph, bits: Mapping[str, int], oth
 
 
 def integer_operators(
-    model: nn.Module, plan: Mapping[str, Any]
+    model: nn.Module, plan: Placement
 ) -> Iterator[tuple[str, list[ActivationQuantizer], ActivationQuantizer]]:
     """Each add and average that `plan` holds in integers: its key, its operands' quantizers and its result's."""
     if not plan["tensors"]:
@@ -186,3 +186,9 @@ def integer_operators(
         if all(tensor.meta["key"] in on_grid for tensor in tensors):
             *sides, result = (on_grid[tensor.meta["key"]] for tensor in tensors)
             yield node.meta["key"], sides, result
+
+
+def placement_of(model: nn.Module) -> Placement:
+    """An empty one for a model that is not quantized."""
+    recipe = recipe_of(model)
+    return recipe["quant"]["plan"] if "quant" in recipe else Plan().stored()

@@ -38,7 +38,7 @@ def folded_copy(model: nn.Module, example: Inputs) -> nn.Module:
     """
     twin = copy_of(model).eval()
     layers = compressed_layers(twin)
-    done = recipe_of(twin).get("fold", {}).get("pairs", {})
+    done = recipe_of(twin)["fold"]["pairs"] if "fold" in recipe_of(twin) else {}
     pairs = {c: n for c, n in find_pairs(twin).items() if c not in done and layers[c].weight_quantizer is None}
     with in_float(twin):
         expected = probe(twin, example)

@@ -15,7 +15,7 @@ from paring.layers.recipe import note_skipped
 from paring.layers.scores import Score, positive, scores_of
 from paring.layers.selection import LayerTypes, nothing_to_do, per_layer, select
 from paring.sparsity import unstructured
-from paring.sparsity.nm import nm_mask, require_pattern
+from paring.sparsity.nm import Pattern, nm_mask, require_pattern
 
 
 def prunable_layers(
@@ -43,7 +43,7 @@ def prunable_layers(
     return result
 
 
-def nm_pattern(n: int, m: int, mask_algo: str) -> dict[str, int]:
+def nm_pattern(n: int, m: int, mask_algo: str) -> Pattern:
     require_pattern(n, m, mask_algo)
     return {"n": n, "m": m, "dims": 1 if mask_algo == "mask_1d" else 2}
 

@@ -1,22 +1,75 @@
-"""The recipe: plain data, kept on the model, from which its compressed structure can be built again.
+"""The recipe: plain data, kept on the model, from which its compressed structure can be built again."""
 
-channels  removed channels, as a list of {module: {"in" | "out": indices}}
-layers    {name: {"exposed": bool}} for each layer that has slots
-masks     {name: {"pattern": {"n", "m", "dims"} or None, "straight_through": bool}}; "inherited" marks zeros that the
-          weights came with, and "held" a moving mask that stays within an earlier one
-fold      {"exact": bool, "pairs": {layer: norm}}
-quant     the weight and activation quantizers, and where they sit
-skipped   [{"name", "method", "reason"}]
-remarks   the same, for layers that were compressed in a simpler way than was asked
-applied   the callbacks whose one-off work is done
-settings  {callback: {keyword: its value as JSON}}, with which that work was done
-"""
-
-from typing import Any
+from typing import Literal, NotRequired, TypedDict
 
 from torch import nn
 
-Recipe = dict[str, Any]
+from paring.graph.channel_edits import Cuts
+from paring.sparsity.nm import Pattern
+from paring.summaries import Note
+
+
+class LayerEntry(TypedDict):
+    exposed: bool
+
+
+class MaskEntry(TypedDict):
+    pattern: Pattern | None
+    straight_through: bool
+    inherited: NotRequired[bool]
+    """The weights came with these zeros."""
+    held: NotRequired[bool]
+    """The mask moves, within an earlier one."""
+
+
+class FoldEntry(TypedDict):
+    exact: bool
+    pairs: dict[str, str]
+    """{layer: norm}"""
+
+
+class QuantizerEntry(TypedDict):
+    bits: int
+    sign: str | None
+    ceiling: float | None
+
+
+class Placement(TypedDict):
+    """A quantizer is named by its path in the model, and a tensor by its node's key."""
+
+    quantizers: dict[str, QuantizerEntry]
+    inputs: dict[str, str]
+    """The quantizer that each layer's input passes through."""
+    tensors: dict[str, str]
+    restated: dict[str, str]
+    """Tensors that are on a grid already, because they only move the values of one that is."""
+    fed: list[str]
+    """The layers whose input the graph quantizes. The others quantize it themselves."""
+
+
+class QuantEntry(TypedDict):
+    weights: dict[str, int]
+    """Each layer's bits."""
+    weight_type: str
+    activation_type: str
+    moving_rate: float
+    plan: Placement
+
+
+class Recipe(TypedDict, total=False):
+    channels: list[Cuts]
+    layers: dict[str, LayerEntry]
+    """Each layer that has slots, in the order in which they run."""
+    masks: dict[str, MaskEntry]
+    keep_zeros: bool
+    fold: FoldEntry
+    quant: QuantEntry
+    skipped: list[Note]
+    remarks: list[Note]
+    applied: list[str]
+    """The steps: the callbacks whose one-off work is done, in order."""
+    settings: dict[str, dict[str, str]]
+    """The options of each, as JSON."""
 
 
 def recipe_of(model: nn.Module) -> Recipe:
@@ -24,15 +77,14 @@ def recipe_of(model: nn.Module) -> Recipe:
     return recipe
 
 
-def _note(model: nn.Module, part: str, name: str, method: str, reason: str) -> None:
-    entry, entries = {"name": name, "method": method, "reason": reason}, recipe_of(model).setdefault(part, [])
-    if entry not in entries:
-        entries.append(entry)
+def _note(model: nn.Module, part: Literal["skipped", "remarks"], note: Note) -> None:
+    if note not in (notes := recipe_of(model).setdefault(part, [])):
+        notes.append(note)
 
 
 def note_skipped(model: nn.Module, name: str, method: str, reason: str) -> None:
-    _note(model, "skipped", name, method, reason)
+    _note(model, "skipped", Note(name=name, method=method, reason=reason))
 
 
 def note_remark(model: nn.Module, name: str, reason: str) -> None:
-    _note(model, "remarks", name, "prune", reason)
+    _note(model, "remarks", Note(name=name, method="prune", reason=reason))

@@ -14,6 +14,7 @@ from paring.errors import ParingError
 from paring.graph.calls import in_mode
 from paring.graph.inputs import by_name, signature_of
 from paring.graph.traces import UntraceableError, first_input, is_leaf, optional_arguments, trace, unusual_arguments
+from paring.layers.recipe import Placement
 from paring.trees import Call
 
 
@@ -60,7 +61,7 @@ def _checkpoint_again(graph: fx.Graph, nodes: list[fx.Node]) -> None:
         graph.erase_node(node)
 
 
-def _rewired(model: nn.Module, plan: dict[str, Any]) -> Callable[..., Any]:
+def _rewired(model: nn.Module, plan: Placement) -> Callable[..., Any]:
     graph = trace(model)
     nodes = {node.meta.get("key"): node for node in graph.nodes}
     if any(key not in nodes for key in (*plan["tensors"], *plan["restated"])):
@@ -100,7 +101,7 @@ class RewiredForward:
     Tracing fixes the value of `self.training`, so there is one graph for each combination of modes in use.
     """
 
-    def __init__(self, model: nn.Module, plan: dict[str, Any]) -> None:
+    def __init__(self, model: nn.Module, plan: Placement) -> None:
         self.model, self.plan = model, plan
         self.containers = [module for module in model.modules() if not is_leaf(module)]
         parameters = inspect.signature(type(model).forward).parameters

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from paring.config.validation import Config
+from paring.config.schema import Config
 from paring.data.batches import Data, ImageData
 from paring.data.builtin import read_builtin
 from paring.data.custom import CustomData

@@ -5,6 +5,7 @@ import inspect
 import json
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -13,7 +14,7 @@ from torch import nn
 from paring import __version__
 from paring.analysis.tables import weights_hash
 from paring.config.defaults import defaults_of
-from paring.config.validation import Config
+from paring.config.schema import Config
 from paring.data.batches import Data
 from paring.errors import ParingError
 from paring.files import write_bytes
@@ -58,7 +59,7 @@ def _train(config: Config, data: Data, model: nn.Module, checkpoint: Path, bars:
     normalised = any(isinstance(module, nn.BatchNorm2d) for module in model.modules())
     rate = settings["lr"] or ((2e-3 if normalised else 2e-4) if config["model"].get("pretrained") else 5e-3)
     optimization = Optimization("adamw", rate, weight_decay=settings["weight_decay"], warmup=0.15)
-    arguments = {
+    arguments: Any = {
         **defaults_of("trainer/default"),
         "accelerator": device.type,
         "devices": [device.index] if device.type == "cuda" else 1,

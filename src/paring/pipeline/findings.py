@@ -4,7 +4,7 @@ from operator import itemgetter
 from pathlib import Path
 
 from paring.callbacks.context import Context
-from paring.config.validation import Config
+from paring.config.schema import Config
 from paring.data.batches import Data, first_samples
 from paring.files import read_mapping, write_json
 from paring.graph.spool import Spool
@@ -25,7 +25,7 @@ def context_for(config: Config, folder: RunFolder, data: Data, bars: Bars) -> Co
     return Context(
         train_batches=lambda: data.calibration(config["seed"], calibration["samples"], calibration["views"]),
         validation_batches=lambda samples: Spool(first_samples(data.evaluation("val"), samples), scratch),
-        trains=config["trainer"]["max_epochs"] > 0,
+        trains=bool(config["trainer"]["max_epochs"]),
         progress=bars,
         findings=findings,
         on_finding=keep,

@@ -3,7 +3,6 @@
 import warnings
 import zlib
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 
 from paring.analysis.accounts import clipped_shares, compressed_share, describe_layers, skipped_layers, zero_share
 from paring.analysis.macs import layer_macs
-from paring.config.validation import Config
+from paring.config.schema import Config
 from paring.data.batches import Data
 from paring.errors import ParingError, ParingWarning, name_some
 from paring.export.axes import BATCH, batch_axes
@@ -35,6 +34,7 @@ from paring.pipeline.trainer import device_name, main_device
 from paring.runs.folder import RunFolder
 from paring.runs.provenance import environment
 from paring.runs.records import FORMAT, Record
+from paring.summaries import History, MetricName, Summary
 from paring.tasks.task import evaluate
 from paring.trees import map_tensors, tensors_in
 
@@ -97,7 +97,7 @@ def export_and_measure(
     checkpoint: Checkpoint,
     data: Data,
     progress: Callable[[int, int], None],
-) -> tuple[dict[str, Any], list[dict[str, float]]]:
+) -> tuple[Summary, History]:
     """The run's summary, and its training history."""
     config, settings, path = record.config, record.config["export"], folder.path / "model.onnx"
     model, dense = compressed_model(config, checkpoint).eval(), stored_model(config, checkpoint, "dense")
@@ -106,9 +106,8 @@ def export_and_measure(
     progress(0, 4)
     export_safetensors(model, folder.path / "model.safetensors")
     try:
-        export_onnx(
-            model, example, path, metadata=metadata, **{k: settings[k] for k in ("weight_storage", "dynamic_axes")}
-        )
+        storage, axes = settings["weight_storage"], settings["dynamic_axes"]
+        export_onnx(model, example, path, metadata=metadata, weight_storage=storage, dynamic_axes=axes)
         dense_path = _dense_file(config, dense, example, metadata)
         progress(1, 4)
         shipped = _test_outputs(Session(path).predict, config, data)
@@ -121,11 +120,10 @@ def export_and_measure(
     original = evaluate(task, _torch_outputs(dense, config, data), targets, dense_shipped)
     exported, baseline = evaluate(task, shipped, targets, dense_shipped), evaluate(task, dense_shipped, targets)
     progress(3, 4)
-    batch, timing = (
-        _of_size(model, sample, settings["latency_batch"]),
-        {k: settings[f"latency_{k}"] for k in ("threads", "seconds")},
+    batch = _of_size(model, sample, settings["latency_batch"])
+    times = latencies_ms(
+        [dense_path, path], batch, threads=settings["latency_threads"], seconds=settings["latency_seconds"]
     )
-    times = latencies_ms([dense_path, path], batch, **timing)
     progress(4, 4)
 
     for name, share in (("model.onnx", compressed["agreement"]), ("the dense export", original["agreement"])):
@@ -142,13 +140,13 @@ def export_and_measure(
 
     layers, macs = describe_layers(model), layer_macs(model, example)[1]
     monitor = checkpoint.get("callbacks", {}).get("Monitor", {"history": [], "seconds": 0.0})
-    summary = {
+    summary: Summary = {
         "format": FORMAT,
         "seed": config["seed"],
         "steps": checkpoint["global_step"],
         "train_seconds": monitor["seconds"],
         "test_images": int(exported["count"]),
-        "metric": asdict(task.metric),
+        "metric": MetricName(name=task.metric.name, higher_is_better=task.metric.higher_is_better),
         "classes": data.classes,
         "class_counts": data.class_counts,
         "preprocessing": data.preprocessing,

@@ -6,7 +6,8 @@ from functools import partial
 from torch import nn
 
 from paring.callbacks.base import AnyMethod, CompressionCallback
-from paring.config.validation import Config, methods_in
+from paring.config.schema import Config, choice_in
+from paring.config.validation import methods_in
 from paring.runs.code_identity import names_code
 from paring.targets import call_target, import_callable
 
@@ -17,7 +18,10 @@ def build_methods(config: Config, teacher: nn.Module | None = None) -> list[AnyM
     for method in methods_in(config):
         if (extra := method.keywords(config)) is None:
             continue
-        keywords, key = {**method.options.keywords_from(config[method.group]), **extra}, f"{method.group}._target_"
+        keywords, key = (
+            {**method.options.keywords_from(choice_in(config, method.group)), **extra},
+            f"{method.group}._target_",
+        )
         make = import_callable(method.callback, key) if isinstance(method.callback, str) else method.callback
         if keywords.get("teacher", "ema") != "ema":
             keywords["teacher"] = "dense" if teacher is None else teacher
@@ -25,7 +29,9 @@ def build_methods(config: Config, teacher: nn.Module | None = None) -> list[AnyM
             target = import_callable(keywords[name], f"{method.group}.score" if name == "score" else key)
             if isinstance(target, type) and issubclass(target, CompressionCallback):
                 changed = {
-                    k: v for k, v in config[method.group].items() if v != method.options.defaults().get(k, MISSING)
+                    k: v
+                    for k, v in choice_in(config, method.group).items()
+                    if v != method.options.defaults().get(k, MISSING)
                 }
                 make, keywords = partial(call_target, changed.pop("_target_"), key, changed, {}), {}
                 del changed["kind"]

@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
-from paring.config.validation import Config
+from paring.config.schema import Config
 from paring.errors import ParingError
 from paring.targets import instantiate
 

@@ -12,7 +12,7 @@ from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from torch import nn
 
 from paring.callbacks.base import CompressionCallback
-from paring.config.validation import Config
+from paring.config.schema import Config
 from paring.errors import ParingError, ParingWarning
 from paring.pipeline.methods import build_methods
 from paring.pipeline.optimization import Optimization

@@ -2,15 +2,16 @@
 
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import CheckpointIO
 
+from paring.config import schema
 from paring.errors import HopelessError
-from paring.layers.checkpoints import read_checkpoint, section_for, write_checkpoint
+from paring.layers.checkpoints import ParingSection, read_checkpoint, section_for, write_checkpoint
 from paring.pipeline.monitor import Monitor
 from paring.runs.process import SIGNALS, Interrupted
 
@@ -22,10 +23,10 @@ class WholeFiles(CheckpointIO):
         for name, tensor in checkpoint["state_dict"].items():
             if tensor.is_floating_point() and tensor.isnan().any():
                 raise HopelessError(f"training has diverged: {name} has become NaN. Lower the learning rate.")
-        write_checkpoint(checkpoint, Path(path))
+        write_checkpoint(cast(Any, checkpoint), Path(path))
 
     def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
-        return read_checkpoint(Path(path))
+        return dict(read_checkpoint(Path(path)))
 
     def remove_checkpoint(self, path: Any) -> None:
         Path(path).unlink(missing_ok=True)
@@ -37,9 +38,9 @@ class Saver(Checkpoint):
     `extras` go into the checkpoint's `paring` section.
     """
 
-    def __init__(self, path: Path, extras: dict[str, Any], monitor: Monitor, settings: dict[str, Any]) -> None:
+    def __init__(self, path: Path, extras: ParingSection, monitor: Monitor, settings: schema.Checkpoint) -> None:
         self.path, self.extras, self.clock = path, extras, monitor
-        self.seconds, self.steps = settings["every_seconds"] or float("inf"), settings["every_steps"]
+        self.seconds, self.steps = settings["every_seconds"] or float("inf"), settings["every_steps"] or 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.saved_at = time.monotonic()

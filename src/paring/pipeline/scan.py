@@ -7,6 +7,7 @@ import torch
 
 from paring.analysis.probes import probes_for
 from paring.analysis.scanner import Scanner
+from paring.config.schema import choice_in
 from paring.errors import ParingWarning
 from paring.pipeline.assembly import announce_device, load_data, show_data
 from paring.pipeline.findings import context_for
@@ -22,7 +23,11 @@ from paring.scan_files import Table
 def scan(record: Record, folder: RunFolder) -> None:
     config, settings = record.config, record.config["sensitivity"]
     torch.set_num_threads(record.threads)
-    if chosen := [f"{g}={config[g]['kind']}" for g in ("shrink", "prune", "quant") if config[g]["kind"] != "none"]:
+    if chosen := [
+        f"{g}={choice_in(config, g)['kind']}"
+        for g in ("shrink", "prune", "quant")
+        if choice_in(config, g)["kind"] != "none"
+    ]:
         message = f"a scan is of the dense model, so {chosen[0]} has no effect; see sensitivity.kinds"
         warnings.warn(message, ParingWarning, stacklevel=1)
     device = announce_device(record)

@@ -17,7 +17,8 @@ from torch import Tensor
 
 from paring.callbacks.base import CompressionCallback, begin, finish
 from paring.callbacks.selection import CompressedCheckpoint, CompressedEarlyStopping
-from paring.config.validation import Config, checkpoint_in, import_plugins, require_files
+from paring.config.schema import Config
+from paring.config.validation import checkpoint_in, import_plugins, require_files
 from paring.data.batches import Data, Shard
 from paring.errors import HopelessError, ParingError, ParingWarning
 from paring.files import read_mapping
@@ -25,7 +26,15 @@ from paring.graph.calls import probe
 from paring.graph.inputs import Inputs
 from paring.graph.layouts import faster_layout
 from paring.layers.adoption import adopt
-from paring.layers.checkpoints import Checkpoint, read_checkpoint, section_for, write_checkpoint
+from paring.layers.checkpoints import (
+    Checkpoint,
+    InputRecord,
+    PackedModel,
+    ParingSection,
+    read_checkpoint,
+    section_for,
+    write_checkpoint,
+)
 from paring.layers.masks import keep_zeros
 from paring.layers.recipe import recipe_of
 from paring.models.weights import read_weights
@@ -49,28 +58,27 @@ from paring.runs.records import Record
 from paring.runs.reports import close_run, tracked
 from paring.runs.terminal import Bars
 from paring.seeding import seed_everything
+from paring.summaries import STAGES
 from paring.tracking.wandb_run import Tracker
 
 
-def _packed_teacher(config: Config, data: Data, path: Path) -> dict[str, Any]:
+def _packed_teacher(config: Config, data: Data, path: Path) -> PackedModel:
     """A run of another built-in architecture can teach, if it took the same input."""
     path = checkpoint_in(path)
-    note, own = read_weights(path)[1], {}
-    if "run" in note and note["run"]["config"]["model"]["kind"] != "custom":
-        if (note["input"]["classes"], note["input"]["preprocessing"]) != (data.classes, data.preprocessing):
-            raise ParingError(f"distill.teacher={path} was trained on other classes, or with other preprocessing")
-        own = {"config": model_config(note["run"]["config"])}
-    return {
-        **packed(model_from_file(own.get("config", config), len(data.classes), data.shape, path, data.example)),
-        **own,
-    }
+    note = read_weights(path)[1]
+    if "run" not in note or note["run"]["config"]["model"]["kind"] == "custom":
+        return packed(model_from_file(config, len(data.classes), data.shape, path, data.example))
+    if (note["input"]["classes"], note["input"]["preprocessing"]) != (data.classes, data.preprocessing):
+        raise ParingError(f"distill.teacher={path} was trained on other classes, or with other preprocessing")
+    own = model_config(note["run"]["config"])
+    return {**packed(model_from_file(own, len(data.classes), data.shape, path, data.example)), "config": own}
 
 
 def _start(record: Record, folder: RunFolder, data: Data, bars: Bars) -> Checkpoint:
     """The baseline, after all the work that precedes training."""
     config = record.config
     require_files(config)
-    extras: dict[str, Any] = {}
+    extras: ParingSection = {}
     if config["distill"].get("teacher", "dense") not in ("dense", "ema"):
         extras["teacher"] = _packed_teacher(config, data, Path(config["distill"]["teacher"]))
     model, extras["dense"] = starting_point(config, data, bars)
@@ -81,8 +89,9 @@ def _start(record: Record, folder: RunFolder, data: Data, bars: Bars) -> Checkpo
     keep_zeros(model, config["keep_zeros"])
     seed_everything(config["seed"], "start")
     begin(build_methods(config), model, context)
-    source = {"shape": list(data.shape), "classes": data.classes, "preprocessing": data.preprocessing}
-    source |= {} if isinstance(data.example, Tensor) else {"example": data.example}
+    source = InputRecord(shape=list(data.shape), classes=data.classes, preprocessing=data.preprocessing)
+    if not isinstance(data.example, Tensor):
+        source["example"] = data.example
     return {
         "state_dict": {f"model.{name}": tensor for name, tensor in packed(model)["state"].items()},
         "global_step": 0,
@@ -120,8 +129,10 @@ def _compress(record: Record, folder: RunFolder, data: Data, bars: Bars, logger:
     if config["checkpoint"]["best"]:
         options: dict[str, Any] = {"save_on_train_epoch_end": True, "enable_version_counter": False}
         callbacks.append(CompressedCheckpoint(folder.checkpoint.parent, "best", **watched, **options))
-    extras = {name: section[name] for name in ("dense", "teacher", "input") if name in section}
-    callbacks.append(Saver(folder.checkpoint, {**extras, "run": record.stored()}, monitor, config["checkpoint"]))
+    extras = ParingSection(dense=section["dense"], input=section["input"], run=record.stored())
+    if "teacher" in section:
+        extras["teacher"] = section["teacher"]
+    callbacks.append(Saver(folder.checkpoint, extras, monitor, config["checkpoint"]))
 
     def adjusted(loss: Tensor, output: Any, inputs: Inputs) -> Tensor:
         return reduce(lambda loss, method: method.adjust_loss(loss, output, inputs), methods, loss)
@@ -155,12 +166,12 @@ def _finish(config: Config, folder: RunFolder, data: Data, bars: Bars) -> Checkp
         finish(methods)
         live, final = checkpoint["state_dict"], packed(model)["state"]
         evaluated = {name: tensor for name, tensor in final.items() if not tensor.equal(live[f"model.{name}"])}
-        section.update(recipe=recipe_of(model), evaluated=evaluated, finished=True)
+        section.update({"recipe": recipe_of(model), "evaluated": evaluated, "finished": True})
         write_checkpoint(checkpoint, folder.checkpoint)
     return checkpoint
 
 
-def _require_data_of(section: dict[str, Any], data: Data) -> None:
+def _require_data_of(section: ParingSection, data: Data) -> None:
     if not data.is_as_recorded(section["input"]["fingerprint"], section["run"]["config"]["data"]):
         raise HopelessError("the images, labels or splits have changed since this run started; start a new one")
 
@@ -169,8 +180,8 @@ def require_same_data(record: Record, folder: RunFolder) -> None:
     """For a finished run, whose checkpoint may have been deleted to save space."""
     summary = read_mapping(folder.summary)
     if "identity" in summary:
-        source = {"fingerprint": summary["identity"]["data"], "preprocessing": summary["preprocessing"]}
-        section = {"input": source, "run": summary}
+        source = InputRecord(fingerprint=summary["identity"]["data"], preprocessing=summary["preprocessing"])
+        section = ParingSection(input=source, run=summary)
     elif folder.checkpoint.exists():
         section = read_checkpoint(folder.checkpoint)["paring"]
     else:
@@ -210,9 +221,8 @@ def train(record: Record, folder: RunFolder, launch: Launch | None = None) -> No
             summary, history = export_and_measure(record, folder, checkpoint, data, partial(bars, "Verifying"))
             SIGNALS.check()
             if config["logger"]["kind"] != "wandb":
-                stages = ("dense", "compressed", "exported")
                 logger.log_metrics(
-                    {f"{s}/{k}": float(v) for s in stages for k, v in summary[s].items()}, summary["steps"]
+                    {f"{s}/{k}": float(v) for s in STAGES for k, v in summary[s].items()}, summary["steps"]
                 )
             close_run(folder, {**summary, "warnings": notes}, history, tracker)
 
@@ -220,7 +230,8 @@ def train(record: Record, folder: RunFolder, launch: Launch | None = None) -> No
 def _help(record: Record, folder: RunFolder, group: AbstractContextManager[Shard]) -> None:
     SIGNALS.deferred = True  # rank 0 decides when to stop
     warnings.simplefilter("ignore", ParingWarning)
-    bars, quiet = Bars(enabled=False), {**record.config, "logger": {"kind": "none"}}
+    bars = Bars(enabled=False)
+    quiet: Config = {**record.config, "logger": {"kind": "none"}}
     with group as shard:
         section = read_checkpoint(folder.checkpoint)["paring"]
         data = load_data(record.config, bars, section["input"])

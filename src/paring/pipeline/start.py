@@ -1,17 +1,15 @@
 """What a run starts from: a dense baseline, or a finished run with its masks and its own baseline."""
 
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
-from paring.config.validation import Config
+from paring.config.schema import Config
 from paring.data.batches import Data
 from paring.errors import ParingError, ParingWarning
 from paring.layers.adoption import adopt
-from paring.layers.checkpoints import Checkpoint
+from paring.layers.checkpoints import Checkpoint, PackedModel, ParingSection
 from paring.layers.compressed import masked_layers
 from paring.layers.masks import install_masks, keep_zeros, set_mask
 from paring.layers.plain import plain_state
@@ -24,13 +22,13 @@ from paring.runs.terminal import Bars
 from paring.states import assign_state
 
 
-def packed(model: nn.Module) -> dict[str, Any]:
+def packed(model: nn.Module) -> PackedModel:
     """A plain model as a checkpoint carries it."""
     state = {name: tensor.detach().cpu().clone() for name, tensor in model.state_dict().items()}
     return {"state": state, "channels": list(recipe_of(model).get("channels", []))}
 
 
-def _require_same_job(config: Config, data: Data, section: Mapping[str, Any]) -> None:
+def _require_same_job(config: Config, data: Data, section: ParingSection) -> None:
     where = f"start={config['start']}"
     if "run" not in section or not section.get("finished"):
         raise ParingError(f"{where} is not a finished run. Resume it first, or give its weights as weights=")
@@ -72,7 +70,7 @@ def _continued(config: Config, data: Data, checkpoint: Checkpoint) -> nn.Module:
     return model
 
 
-def starting_point(config: Config, data: Data, bars: Bars) -> tuple[nn.Module, dict[str, Any]]:
+def starting_point(config: Config, data: Data, bars: Bars) -> tuple[nn.Module, PackedModel]:
     """The model to compress, and the packed dense baseline against which every figure stands."""
     if config["start"] is None:
         model = dense_baseline(config, data, bars)

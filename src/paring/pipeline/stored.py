@@ -3,11 +3,12 @@
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 
-from paring.config.validation import Config, checkpoint_in, validate
+from paring.config.schema import Config
+from paring.config.validation import checkpoint_in, validate
 from paring.errors import ParingError, ParingWarning
 from paring.layers.adoption import uncompiled
 from paring.layers.checkpoints import Checkpoint, load_strictly, read_checkpoint, restore
@@ -32,10 +33,12 @@ def compressed_model(config: Config, checkpoint: Checkpoint, *, live: bool = Fal
     return model
 
 
-def stored_model(config: Config, checkpoint: Checkpoint, name: str) -> nn.Module:
+def stored_model(config: Config, checkpoint: Checkpoint, name: Literal["dense", "teacher"]) -> nn.Module:
     """The `dense` baseline or the `teacher`, which a run's checkpoint carries so that it needs no other file."""
     entry = checkpoint["paring"][name]
-    model = with_cuts(_fresh(entry.get("config", config), checkpoint), entry["channels"])
+    model = with_cuts(
+        _fresh(model_config(entry["config"]) if "config" in entry else config, checkpoint), entry["channels"]
+    )
     load_strictly(model, entry["state"])
     return model.eval()
 

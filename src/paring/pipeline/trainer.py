@@ -17,6 +17,7 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from paring.callbacks.base import steps_per_epoch
 from paring.callbacks.reseeding import Reseeding
+from paring.config import schema
 from paring.data.batches import WHOLE, Batch, Data, Loader, Shard
 from paring.errors import ParingError
 from paring.pipeline.module import TrainingModule
@@ -42,12 +43,12 @@ class _OwnProcesses(LightningEnvironment):
         return self.node
 
 
-def world_size(settings: dict[str, Any]) -> int:
+def world_size(settings: schema.Trainer) -> int:
     """The ranks on one machine."""
     return len(settings["devices"]) if isinstance(settings["devices"], list) else int(settings["devices"])
 
 
-def main_device(settings: dict[str, Any]) -> torch.device:
+def main_device(settings: schema.Trainer) -> torch.device:
     """The device of rank 0. `auto` takes a CUDA GPU if there is one."""
     kind, devices = settings["accelerator"], settings["devices"]
     if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
@@ -70,7 +71,7 @@ def device_name(device: torch.device) -> str:
 
 
 @contextmanager
-def determinism(settings: dict[str, Any]) -> Iterator[None]:
+def determinism(settings: schema.Trainer) -> Iterator[None]:
     """`trainer.deterministic` for a whole job. A Trainer alone would cover only what follows it."""
     wish, cudnn = settings["deterministic"], torch.backends.cudnn
     before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
@@ -90,7 +91,7 @@ def determinism(settings: dict[str, Any]) -> Iterator[None]:
 def fit(
     task: TrainingModule,
     data: Data,
-    settings: dict[str, Any],
+    settings: schema.Trainer,
     callbacks: Sequence[Callback],
     *,
     seed: int,
@@ -101,7 +102,7 @@ def fit(
 ) -> None:
     """`settings` are Lightning's arguments. The training loader finds its place from the global step."""
     several = shard.world > 1
-    arguments = {
+    arguments: dict[str, Any] = {
         **settings,
         "accelerator": main_device(settings).type,
         "strategy": DDPStrategy(find_unused_parameters=True) if several else "auto",

@@ -11,7 +11,7 @@ from datetime import timedelta
 from functools import cached_property
 from typing import Any
 
-from paring.config.validation import Config
+from paring.config.schema import Config
 from paring.errors import ParingError, ParingWarning
 from paring.runs.records import Record
 

@@ -4,10 +4,10 @@ import platform
 import subprocess
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 from paring import __version__
 from paring.config.defaults import ROOT
+from paring.summaries import Environment
 
 _LIBRARIES = ("torch", "torchvision", "lightning", "hydra-core", "onnx", "onnxruntime", "wandb")
 
@@ -20,13 +20,13 @@ def _commit(folder: Path) -> str | None:
         return None
 
 
-def environment(threads: int, device: str | None = None) -> dict[str, Any]:
+def environment(threads: int, device: str | None = None) -> Environment:
     """`git_commit` is that of the working folder, or else of Paring's checkout."""
     versions = {name: metadata.version(name) for name in _LIBRARIES}
-    return {
+    found: Environment = {
         "git_commit": _commit(Path.cwd()) or (_commit(ROOT) if (ROOT / ".git").exists() else None),
         "versions": {"paring": __version__, "python": platform.python_version(), **versions},
         "machine": platform.machine(),
         "threads": threads,
-        **({} if device is None else {"device": device}),
     }
+    return found if device is None else {**found, "device": device}

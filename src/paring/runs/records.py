@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-from paring.config.validation import Config, validate
+from paring.config.schema import Config
+from paring.config.validation import validate
 from paring.errors import ParingError, ParingWarning
 from paring.runs.code_identity import code_of
 from paring.runs.redaction import REDACTED, redact, redact_override, secret_digest

@@ -10,6 +10,7 @@ from paring.runs.folder import RunFolder
 from paring.runs.provenance import environment
 from paring.runs.records import Record
 from paring.runs.terminal import say, show_summary, show_table
+from paring.summaries import History, Summary
 from paring.tracking.curves import aggregate
 from paring.tracking.page import write_report
 from paring.tracking.results import Run, find_runs, level_label, read_scans
@@ -37,7 +38,7 @@ def tracked(record: Record, folder: Path, device: str | None = None) -> Iterator
         yield tracker
 
 
-def close_run(folder: RunFolder, summary: dict[str, Any], history: list[dict[str, float]], tracker: Tracker) -> None:
+def close_run(folder: RunFolder, summary: Summary, history: History, tracker: Tracker) -> None:
     run = Run(folder.path.name, summary["command"], summary, history, read_scans(folder.path))
     write_json(folder.path / "history.json", history)
     write_report([run], folder.path / "report.html", folder.path / "results.csv")

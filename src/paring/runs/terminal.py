@@ -11,6 +11,7 @@ from rich.text import Text
 
 from paring.errors import name_some
 from paring.runs.redaction import redact_text
+from paring.summaries import STAGES, Summary
 
 _OUT, _ERR = Console(highlight=False), Console(stderr=True, highlight=False)
 
@@ -81,8 +82,8 @@ def show_plan(plan: Mapping[str, Any]) -> None:
         )
 
 
-def show_summary(summary: Mapping[str, Any]) -> None:
-    stages = [summary[stage] for stage in ("dense", "compressed", "exported")]
+def show_summary(summary: Summary) -> None:
+    stages = [summary[stage] for stage in STAGES]
     formats = {
         "Test accuracy": ("accuracy", "{:.2%}"),
         "Agreement with PyTorch": ("agreement", "{:.2%}"),
@@ -109,9 +110,8 @@ def show_summary(summary: Mapping[str, Any]) -> None:
         f"{coverage['quantized']:.1%} are quantized and {coverage['zeros']:.1%} are zero."
     )
     by_reason: dict[tuple[str, str], list[str]] = {}
-    for part in ("skipped", "remarks"):
-        for entry in summary[part]:
-            label = f"Skipped ({entry['method']})" if part == "skipped" else "Note on"
-            by_reason.setdefault((label, entry["reason"]), []).append(entry["name"])
+    for entry in (*summary["skipped"], *summary["remarks"]):
+        label = f"Skipped ({entry['method']})" if entry in summary["skipped"] else "Note on"
+        by_reason.setdefault((label, entry["reason"]), []).append(entry["name"])
     for (label, reason), names in by_reason.items():
         say(f"{label} {name_some(names, 4)}: {reason}")

@@ -9,8 +9,8 @@ from torch import nn
 from paring.errors import ParingWarning
 from paring.graph.calls import probe
 from paring.graph.inputs import Inputs
-from paring.layers.placement import integer_operators
-from paring.layers.recipe import note_skipped, recipe_of
+from paring.layers.placement import integer_operators, placement_of
+from paring.layers.recipe import note_skipped
 from paring.quantization.quantizers import ActivationQuantizer
 
 _LOST = 128  # a side this many times narrower than the sum rounds to zero
@@ -35,7 +35,7 @@ def leave_lossy_adds(model: nn.Module, peaks: Mapping[ActivationQuantizer, float
 
     `peaks` are the largest magnitudes that calibration saw. Every quantizer is bypassed when this is called.
     """
-    plan = recipe_of(model).get("quant", {}).get("plan", {"tensors": {}, "inputs": {}})
+    plan = placement_of(model)
     fed = {model.get_submodule(path): name for name, path in plan["inputs"].items()}
     for key, sides, result in integer_operators(model, plan):
         every = [*sides, result]

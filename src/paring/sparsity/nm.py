@@ -5,6 +5,7 @@ A group lies at one output channel and one kernel position. Weights are [O, I, *
 
 import itertools
 from functools import cache
+from typing import TypedDict
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +15,14 @@ from paring.errors import ParingError, require_choice
 
 MASK_ALGORITHMS = ("mask_1d", "mask_2d_greedy", "mask_2d_best")
 _TILES_AT_ONCE = 1 << 15
+
+
+class Pattern(TypedDict):
+    """The keywords of `check_sparsity`."""
+
+    n: int
+    m: int
+    dims: int
 
 
 def require_pattern(n: int, m: int, mask_algo: str = "mask_1d") -> None:
@@ -94,7 +103,7 @@ def check_sparsity(weight: Tensor, n: int = 2, m: int = 4, *, dims: int = 1) -> 
     return bool((used.sum(-1) <= n).all() and (used.sum(-2) <= n).all())
 
 
-def find_pattern(weight: Tensor) -> dict[str, int] | None:
+def find_pattern(weight: Tensor) -> Pattern | None:
     """The sparsest N:M pattern that the zeros of `weight` fill, or else 2:4 if they lie within that."""
     found = []
     for m in (size for size in (4, 8, 16, 32, 2) if size <= weight.shape[1]):

@@ -2,7 +2,7 @@
 
 import json
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from paring.tracking.results import Run, result_row
@@ -87,9 +87,9 @@ def aggregate(runs: Sequence[Run]) -> list[dict[str, Any]]:
     return sorted(points, key=lambda point: (point["curve"], point["sparsity"], point["recipe"]))
 
 
-def pareto_front(rows: Sequence[dict[str, Any]], cost: str) -> list[dict[str, Any]]:
+def pareto_front(rows: Sequence[Mapping[str, Any]], cost: str) -> list[Mapping[str, Any]]:
     """The rows that no other beats in both accuracy and `cost`, from the cheapest up."""
-    front: list[dict[str, Any]] = []
+    front: list[Mapping[str, Any]] = []
     for row in sorted(rows, key=lambda row: (row[cost], -row["accuracy"])):
         if not front or row["accuracy"] > front[-1]["accuracy"]:
             front.append(row)

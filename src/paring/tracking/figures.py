@@ -3,14 +3,15 @@
 import html
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from paring.scan_files import Table
 from paring.tracking.curves import pareto_front
 from paring.tracking.results import level_label, wilson_interval
 
 Figure = dict[str, Any]
-Rows = Sequence[dict[str, Any]]
+Rows = Sequence[Mapping[str, Any]]
 _COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#dc2626", "#0891b2", "#a16207", "#db2777")
 _GREY, _INK = "#c3c9d1", "#111827"
 _PERCENT = {"tickformat": ".1~%"}
@@ -69,7 +70,7 @@ def _column(rows: Rows, key: str) -> list[Any]:
 
 def sweep_curves(points: Rows) -> Figure:
     """With many curves, those with the best mean get colours and a legend entry; all have hover text."""
-    curves: dict[str, list[dict[str, Any]]] = {}
+    curves: dict[str, list[Mapping[str, Any]]] = {}
     for point in points:
         curves.setdefault(point["curve"], []).append(point)
     ranked = sorted(curves, key=lambda name: -sum(_column(curves[name], "accuracy")) / len(curves[name]))
@@ -172,7 +173,7 @@ def training(history: Rows) -> list[Figure]:
     ]
 
 
-def sensitivity(table: dict[str, Any]) -> list[Figure]:
+def sensitivity(table: Table) -> list[Figure]:
     """Curves with the most sensitive layers in colour, and a heat map of every layer."""
     kind, layers = table.get("kind", "unstructured"), table["layers"]
     axis, what = ("bits" if kind == "bits" else "sparsity"), _KINDS.get(kind, "pruning")

@@ -13,6 +13,7 @@ from typing import Any
 from plotly.offline import get_plotlyjs
 
 from paring.files import write_text
+from paring.summaries import STAGES
 from paring.tracking import figures
 from paring.tracking.curves import aggregate
 from paring.tracking.results import Run, result_row, scan_rows
@@ -80,9 +81,7 @@ class _Page:
             self.parts.append(f"<pre>{escape(run.command)}</pre>")
         if (summary := run.summary) is not None:
             self.parts += [f'<p class="warning">{escape(text)}</p>' for text in summary.get("warnings", [])]
-            stages = [
-                (s, summary[s]["accuracy"], summary.get("test_images")) for s in ("dense", "compressed", "exported")
-            ]
+            stages = [(s, summary[s]["accuracy"], summary.get("test_images")) for s in STAGES]
             self.charts(
                 figures.intervals(stages, "Accuracy with 95% confidence intervals"),
                 figures.layer_sparsity(summary["layers"]),

@@ -8,13 +8,14 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from paring.errors import ParingError, ParingWarning, name_some
 from paring.files import read_mapping, read_text, require_format
-from paring.scan_files import read_table
+from paring.scan_files import Point, Table, read_table
+from paring.summaries import FORMAT as FORMAT
+from paring.summaries import STAGES, Summary
 
-FORMAT = 1
 _REQUIRED = {
     "dense": ("accuracy", "macs", "bytes", "latency_ms"),
     "compressed": ("accuracy", "macs", "sparsity"),
@@ -26,9 +27,9 @@ _REQUIRED = {
 class Run:
     name: str
     command: str
-    summary: dict[str, Any] | None
+    summary: Summary | None
     history: list[dict[str, float]] = field(default_factory=list)
-    scans: list[dict[str, Any]] = field(default_factory=list)
+    scans: list[Table] = field(default_factory=list)
 
 
 def wilson_interval(accuracy: float, count: int | None) -> tuple[float, float]:
@@ -43,7 +44,7 @@ def wilson_interval(accuracy: float, count: int | None) -> tuple[float, float]:
 
 def result_row(run: Run) -> dict[str, Any]:
     assert run.summary is not None
-    dense, compressed, exported = (run.summary[stage] for stage in _REQUIRED)
+    dense, compressed, exported = (run.summary[stage] for stage in STAGES)
     low, high = wilson_interval(exported["accuracy"], run.summary.get("test_images"))
     return {
         "run": run.name,
@@ -65,13 +66,13 @@ def result_row(run: Run) -> dict[str, Any]:
     }
 
 
-def level_label(point: dict[str, Any]) -> str:
+def level_label(point: Point) -> str:
     if "bits" in point:
         return f"{point['bits']:g} bits"
     return f"{point['n']:g}:{point['m']:g}" if "n" in point else f"{100 * point['sparsity']:.4g}%"
 
 
-def scan_rows(table: dict[str, Any]) -> list[dict[str, Any]]:
+def scan_rows(table: Table) -> list[dict[str, Any]]:
     curves = {**table["layers"], "(whole model)": table.get("whole_model", [])}
     return [
         {
@@ -93,14 +94,15 @@ def _read(path: Path, *keys: str) -> dict[str, Any]:
     return content
 
 
-def read_scans(folder: Path) -> list[dict[str, Any]]:
+def read_scans(folder: Path) -> list[Table]:
     return [read_table(path) for path in sorted(folder.glob("sensitivity*.json"))]
 
 
 def _read_run(folder: Path, name: str) -> Run:
     run = Run(name, "", None, scans=read_scans(folder))
     if (folder / "summary.json").exists():
-        run.summary = summary = _read(folder / "summary.json", *_REQUIRED, "layers")
+        summary = _read(folder / "summary.json", *_REQUIRED, "layers")
+        run.summary = cast(Summary, summary)
         for stage, keys in _REQUIRED.items():
             if missing := [key for key in keys if not isinstance(summary[stage].get(key), int | float)]:
                 raise ParingError(f"{folder / 'summary.json'} has no number for {stage}.{missing[0]}")

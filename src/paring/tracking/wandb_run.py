@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from paring.errors import ParingWarning
+from paring.scan_files import Table
+from paring.summaries import STAGES
 from paring.tracking.results import Run, scan_rows
 
 STEP = "trainer/global_step"
@@ -107,7 +109,7 @@ class Tracker:
             warnings.warn(f"W&B keeps {_MAX_ROWS} rows of a table; the CSV has all", ParingWarning, stacklevel=2)
         return self.wandb.Table(list(columns), [[row.get(key) for key in columns] for row in rows[:_MAX_ROWS]])
 
-    def log_scans(self, scans: Sequence[dict[str, Any]]) -> None:
+    def log_scans(self, scans: Sequence[Table]) -> None:
         for scan in scans if self.working else ():
             with self._guarded():
                 rows, kind = scan_rows(scan), scan.get("kind", "unstructured")
@@ -120,8 +122,8 @@ class Tracker:
         if not self.working or run.summary is None:
             return
         with self._guarded():
-            summary, stages = run.summary, ("dense", "compressed", "exported")
-            figures = {f"{stage}/{key}": value for stage in stages for key, value in summary[stage].items()}
+            summary = run.summary
+            figures = {f"{stage}/{key}": value for stage in STAGES for key, value in summary[stage].items()}
             layers = self._table(summary["layers"], _LAYER_COLUMNS)
             self.run.log(
                 {

@@ -1,0 +1,70 @@
+"""What `summary.json` holds. These are plain dicts, as the file has them, with types that mypy checks."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, NotRequired, TypedDict
+
+FORMAT = 1
+StageName = Literal["dense", "compressed", "exported"]
+STAGES: tuple[StageName, ...] = ("dense", "compressed", "exported")
+Figures = dict[str, float]
+"""By name. The names depend on the task's metric, and on the stage."""
+History = list[Figures]
+
+
+class Note(TypedDict):
+    """A layer that a method left alone, or treated in a simpler way than was asked."""
+
+    name: str
+    method: str
+    reason: str
+
+
+class LayerRow(TypedDict):
+    name: str
+    weights: int
+    shape: list[int]
+    sparsity: float
+    masked: float | None
+    pattern: str | None
+    weight_bits: int
+    activation_bits: int
+
+
+class MetricName(TypedDict):
+    name: str
+    higher_is_better: bool
+
+
+class Environment(TypedDict):
+    git_commit: str | None
+    versions: dict[str, str]
+    machine: str
+    threads: int
+    device: NotRequired[str]
+
+
+class Summary(TypedDict, total=False):
+    """A file of an earlier release lacks the later fields."""
+
+    format: int
+    seed: int
+    steps: int
+    train_seconds: float
+    test_images: int
+    metric: MetricName
+    classes: list[str]
+    class_counts: dict[str, list[int]]
+    preprocessing: Mapping[str, object]
+    dense: Figures
+    compressed: Figures
+    exported: Figures
+    coverage: Figures
+    layers: list[LayerRow]
+    skipped: list[Note]
+    remarks: list[Note]
+    warnings: list[str]
+    identity: dict[str, str]
+    command: str
+    overrides: list[str]
+    config: Mapping[str, Any]
+    environment: Environment
