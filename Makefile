@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-slow lint bench-env
+.PHONY: demo test test-slow lint docs bench-env
 
 demo: .venv/core
 	$(BIN)/python train.py prune=asp quant=qat
@@ -18,6 +18,10 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python scripts/write_docs.py --check
+
+docs: .venv/dev
+	$(BIN)/python scripts/write_docs.py
 
 bench-env: .venv/bench
 

@@ -46,6 +46,7 @@ def test_ssdlite_is_cut_and_its_file_declares_the_one_batch_size_that_it_takes(t
     model, x = build(weights_backbone=None, num_classes=3).eval(), torch.rand(1, 3, 320, 320)
     with pytest.warns(paring.ParingWarning) as caught:
         paring.prune_channels(model, x, sparsity=0.25)
+        paring.reestimate_bn(model, [torch.rand(8, 3, 320, 320)])  # or else all scores tie
         paring.export_onnx(model, x, tmp_path / "model.onnx")
     assert any("only the example's batch size" in str(warning.message) for warning in caught)
     session = Session(tmp_path / "model.onnx")
