@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-slow lint docs bench-env
+.PHONY: demo test test-processes test-slow lint docs bench-env
 
 demo: .venv/core
 	$(BIN)/python train.py prune=asp quant=qat
 
 test: .venv/dev
 	$(PYTEST)
+
+test-processes: .venv/dev
+	$(PYTEST) -m processes
 
 test-slow: .venv/dev
 	$(PYTEST) -m slow

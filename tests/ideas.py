@@ -5,6 +5,7 @@ import signal
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from lightning.pytorch import Callback
 
@@ -87,3 +88,13 @@ class Witness(Callback):
 
     def on_train_end(self, trainer, module):
         torch.save(module.state_dict(), Path(self.folder, f"{trainer.global_rank}.pt"))
+
+
+class Averaging(Callback):
+    def state_dict(self):
+        return {"mean": np.mean([1, 2])}
+
+
+class Zeroing(Callback):
+    def on_train_end(self, trainer, module):
+        module.model.fc.bias.data.zero_()

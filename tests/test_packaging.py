@@ -8,7 +8,9 @@ import pytest
 from running import REPOSITORY, read_json
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "source", [pytest.param("wheel", marks=pytest.mark.processes), pytest.param("git", marks=pytest.mark.slow)]
+)
 def test_an_installed_copy_runs_the_main_job_elsewhere(tmp_path, source):
     """The new environment borrows this one's libraries, but not its editable Paring."""
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)

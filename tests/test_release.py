@@ -3,16 +3,19 @@
 import csv
 import importlib
 import inspect
+import pickle
 import shutil
 from pathlib import Path
 
 import pinned
 import pytest
 import torch
+from fitting import fit
 from running import checkpoint_of, config_of, read_json, train, until_export
 from safetensors.torch import load_file
 
 import paring
+from paring.analysis.accounts import masked_share
 from paring.cli.main import main
 from paring.config.defaults import defaults_of
 from paring.export.runtime import Session
@@ -118,3 +121,10 @@ def test_an_old_path_reads_and_writes_the_new_module(monkeypatch):
     old = importlib.import_module("paring.layers.pruning")
     monkeypatch.setattr(old, "prune_nm", len)
     assert paring.prune_nm is len and "open_masks" in old.__all__
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_pickled_callbacks_still_work():
+    net = fit(*pickle.loads((FILES / "callbacks.pickle").read_bytes()), max_epochs=2)[0].net
+    assert masked_share(net) == pytest.approx(0.6, abs=1e-3) and net.fc.mask is None and net.stem[1].frozen
+    assert {row["weight_bits"] for row in paring.describe_layers(net)} == {5}

@@ -1,7 +1,7 @@
 """A method's options, declared once: its config schema, its keywords and the table on its card follow from them."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import MISSING, Field, dataclass, field, fields
+from dataclasses import MISSING, Field, dataclass, field, fields, replace
 from typing import Any, ClassVar, Self, dataclass_transform, get_type_hints
 
 import pydantic
@@ -36,6 +36,9 @@ class Options:
             raise ParingError(f"{' and '.join(given)} cannot be used together; set all but one to null")
         if self.goals and not given:
             raise ParingError(f"give exactly one of {', '.join(self.goals)}")
+
+    def changed(self, name: str, value: Any) -> Self:
+        return replace(self, **{name: value})
 
     @classmethod
     def keys(cls) -> dict[str, "Field[Any]"]:

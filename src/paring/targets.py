@@ -11,10 +11,14 @@ from paring.errors import ParingError
 
 def import_callable(path: str, key: str) -> Callable[..., Any]:
     parts = path.replace(":", ".").split(".")
+    if not all(parts) or "/" in path:
+        raise ParingError(f"{key}={path} is a path; give module.name, for a module in this folder or on PYTHONPATH")
     for cut in range(len(parts) - 1, 0, -1):
         name = ".".join(parts[:cut])
         try:
             found: Any = importlib.import_module(name)
+        except SyntaxError as error:
+            raise ParingError(f"{key}={path}: line {error.lineno} of {error.filename}: {error.msg}") from error
         except ModuleNotFoundError as error:
             if not f"{name}.".startswith(f"{error.name}."):
                 raise ParingError(f"{key}={path}: importing {name} needs {error.name}") from error

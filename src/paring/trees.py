@@ -21,6 +21,11 @@ class Call:
         self.args, self.kwargs = args, kwargs
 
 
+def _from_fx(tree: object) -> bool:
+    """The dicts that a traced graph gives refuse to be changed."""
+    return type(tree).__name__ == "immutable_dict"
+
+
 def map_tensors(change: Callable[[TreePath, Tensor], Any], tree: Any, path: TreePath = ()) -> Any:
     """A copy of `tree` with each tensor changed, through lists, tuples, mappings, dataclasses and calls."""
     if isinstance(tree, Tensor):
@@ -32,7 +37,7 @@ def map_tensors(change: Callable[[TreePath, Tensor], Any], tree: Any, path: Tree
         parts = [map_tensors(change, part, (*path, name)) for name, part in zip(names, tree, strict=True)]
         return type(tree)(*parts) if hasattr(tree, "_fields") else type(tree)(parts)
     if isinstance(tree, Mapping):
-        mapping = copy.copy(tree) if isinstance(tree, MutableMapping) else {}
+        mapping = copy.copy(tree) if isinstance(tree, MutableMapping) and not _from_fx(tree) else {}
         for key, part in tree.items():
             mapping[key] = map_tensors(change, part, (*path, key))
         return mapping

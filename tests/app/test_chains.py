@@ -1,6 +1,9 @@
 """`start=`: a finished run, compressed further."""
 
+import shutil
+
 import pytest
+import torch
 from networks import Residual
 from running import TARGET, assert_resumes, checkpoint_of, fullest_group, onnx_weights, signal_at, train, until_export
 
@@ -75,3 +78,11 @@ def test_an_unfinished_run_is_no_start(tmp_path, tiny, capsys):
         assert main(["train", *tiny, "prune=magnitude", f"hydra.run.dir={tmp_path / 'a'}"]) == 143
     assert main(["train", f"start={tmp_path / 'a'}", *QUICK, f"hydra.run.dir={tmp_path / 'b'}"]) == 1
     assert "not a finished run" in capsys.readouterr().err
+
+
+def test_a_checkpoints_dense_model_cannot_name_code(tmp_path, first, capsys):
+    checkpoint = checkpoint_of(first[0])
+    checkpoint["paring"]["dense"]["config"] = {"model": {"kind": "custom", "_target_": "absent.Model"}}
+    torch.save(checkpoint, copy := shutil.copytree(first[0], tmp_path / "copy") / "checkpoints" / "last.ckpt")
+    assert main(["train", f"start={copy}", *QUICK, "distill=kd", f"hydra.run.dir={tmp_path / 'run'}"]) == 1
+    assert "names code to import" in capsys.readouterr().err

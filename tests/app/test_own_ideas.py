@@ -25,7 +25,7 @@ import paring
 from paring.cli.main import main
 from paring.registry import METHODS
 
-CONV = "block.conv2"
+CONV, OWN = "block.conv2", "lightning.pytorch.callbacks"
 
 
 def whole(tmp_path, *words):
@@ -101,6 +101,15 @@ def test_an_observer_sets_the_ranges(tmp_path, tiny):
         ("scheduler._target_=torch.optim.lr_scheduler.StepLR", "step_size"),
         ("data.transforms=[{_target_:torchvision.transforms.v2.Grayscale}] prune=asp", "uint8 tensors of (3, 8, 8)"),
         ("plugins=absent", "plugins"),
+        ("plugins=[./mine.py]", "not a module's name"),
+        ("prune=magnitude prune.score=./mine.py:score", "is a path"),
+        ("data.transforms=[{_target_:torchvision.transforms.ToTensor}] prune=asp", "uint8 tensors"),
+        (f"prune=magnitude +callbacks.a={{_target_:{OWN}.EarlyStopping,monitor:val_loss}}", "val/loss"),
+        (
+            f"prune=magnitude +callbacks.a={{_target_:{OWN}.GradientAccumulationScheduler,scheduling:{{1:2}}}}",
+            "one size",
+        ),
+        ("prune=magnitude +callbacks.a={_target_:ideas.Averaging}", "Averaging holds a float64"),
         ("shrink=channels prune=channel", "same method"),
         ("trainer.num_nodes=2", "torchrun or srun"),
     ],
@@ -211,6 +220,7 @@ def test_a_datamodule_of_dicts_with_a_dynamic_length_and_tensorboard(tmp_path):
     assert events.Scalars("train/loss")[-1].step == summary["steps"]
 
 
+@pytest.mark.processes
 def test_the_wanda_example_as_written(tmp_path, tiny):
     """On the tests' small data and weights, so that it takes no baseline."""
     folder = shutil.copytree(REPOSITORY / "examples" / "wanda", tmp_path / "wanda")
@@ -225,3 +235,25 @@ def test_the_wanda_example_as_written(tmp_path, tiny):
         set(wanda) == {0.5} != set(ours)
         and "prune.score=wanda.score" in next(folder.glob("outputs/*/report.html")).read_text()
     )
+
+
+def test_code_beside_the_config_and_number_keys_go_on_with_the_printed_command(tmp_path, tiny, capsys, monkeypatch):
+    monkeypatch.setitem(METHODS, "prune", dict(METHODS["prune"]))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "beside.py").write_text((REPOSITORY / "tests" / "plugin.py").read_text().replace("shrinking", "near"))
+    lines = [
+        "# @package _global_",
+        "defaults: [override /prune: near]",
+        "plugins: [beside]",
+        "export: {dynamic_axes: {input: {2: height}}}",
+    ]
+    (tmp_path / "experiment" / "near.yaml").write_text("\n".join(lines))
+    words = ["-cd", str(tmp_path), "experiment=near", *tiny, "trainer.max_epochs=1"]
+    whole(tmp_path, *words)
+    assert_resumes(tmp_path, words, 3, capsys)
+
+
+def test_what_a_callback_does_when_training_ends_ships(tmp_path, tiny):
+    model = whole(tmp_path, *tiny, "trainer.max_steps=1", "+callbacks.a._target_=ideas.Zeroing")
+    assert not model.fc.bias.any()

@@ -78,6 +78,7 @@ def test_a_label_that_no_first_epoch_sees_is_in_the_fingerprint(tmp_path):
     assert plain.fingerprint != edited.fingerprint
 
 
+@pytest.mark.processes
 def test_a_restarted_sweep_skips_only_what_is_unchanged_and_reports_keep_the_rest_apart(tmp_path, edit, capfd):
     sweep = ["train", "-m", *JOB, "hydra.sweep.dir=sweep"]
     assert [main(sweep), main(sweep)] == [0, 0] and capfd.readouterr().out.count("finished already") == 1
@@ -90,6 +91,7 @@ def test_a_restarted_sweep_skips_only_what_is_unchanged_and_reports_keep_the_res
     assert main(sweep) == 1 and "constants_of_mine.py: it has changed" in capfd.readouterr().err
 
 
+@pytest.mark.processes
 def test_a_restarted_sweep_notices_changed_images(tmp_path, tiny, images, capfd):
     root = shutil.copytree(images, tmp_path / "images")
     sweep = ["train", "-m", *tiny, f"data.root={root}", f"hydra.sweep.dir={tmp_path / 'sweep'}"]
@@ -113,3 +115,10 @@ def test_a_value_that_an_earlier_release_redacted_is_no_difference():
     assert redact(config) == config and not differences(
         {**config, "model": {**config["model"], "eos_token": "REDACTED"}}, config
     )
+
+
+def test_a_module_in_a_folder_that_the_code_adds_to_the_path_is_followed(tmp_path, edit):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib" / "blocks_of_mine.py").touch()
+    edit("mine/net.py", "import networks", "import sys; sys.path.append('lib'); import blocks_of_mine")
+    assert "blocks_of_mine.py" in code_of({"_target_": "mine.net.Net"})

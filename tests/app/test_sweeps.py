@@ -35,6 +35,7 @@ def keys_read(spec):
         yield from keys_read(item)
 
 
+@pytest.mark.processes
 def test_a_parallel_sweep_its_summary_and_the_dashboard(tmp_path, tiny, capfd):
     sweep = tmp_path / "sweep"
     words = [
@@ -83,6 +84,7 @@ def test_a_parallel_sweep_its_summary_and_the_dashboard(tmp_path, tiny, capfd):
     assert len(wanted) == 20 and wanted <= logged
 
 
+@pytest.mark.processes
 def test_a_crash_is_named_and_spoils_no_other_job(tmp_path, tiny, capfd):
     words = [
         *tiny,
@@ -95,6 +97,7 @@ def test_a_crash_is_named_and_spoils_no_other_job(tmp_path, tiny, capfd):
     assert len(list(tmp_path.glob("*/summary.json"))) == 1
 
 
+@pytest.mark.processes
 def test_a_preempted_submitit_job_is_requeued_and_resumes(tmp_path, tiny):
     words = [*tiny, "prune=asp", "trainer.max_epochs=25"]
     process = start("-m", *words, "hydra/launcher=submitit_local", f"hydra.sweep.dir={tmp_path / 'sweep'}")

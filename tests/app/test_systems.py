@@ -37,6 +37,7 @@ def test_determinism_covers_the_baseline_and_the_one_off_steps(tmp_path, tiny, m
     assert seen == {True} and not torch.are_deterministic_algorithms_enabled()
 
 
+@pytest.mark.processes
 def test_a_sweep_runs_without_posix_signals_and_in_an_ascii_locale(tmp_path, tiny, images):
     """The nearest that Linux comes to Windows."""
     removal = "import signal\ndel signal.SIGUSR2, signal.SIGKILL, signal.pthread_kill\n"

@@ -183,3 +183,18 @@ def test_other_grids_are_refused_for_a_loaded_model_and_its_own_are_taken(tmp_pa
 def test_a_loaded_model_is_not_cut_again_by_the_same_settings(tmp_path):
     module = loaded(tmp_path, paring.ChannelPruning(sparsity=0.5), with_settings=True)
     assert fit(paring.ChannelPruning(sparsity=0.5, score="l1"), module=module, max_epochs=0)[0].net.fc.in_features == 16
+
+
+def test_a_cut_model_is_cut_again_only_for_another_target_and_says_so(tmp_path):
+    module = loaded(tmp_path, paring.ChannelPruning(sparsity=0.5), with_settings=True)
+    with pytest.raises(paring.ParingError, match="max_ratio"):
+        fit(paring.ChannelPruning(sparsity=0.5, max_ratio=0.8), module=copy.deepcopy(module), max_epochs=0)
+    with pytest.warns(paring.ParingWarning, match="share of what was left"):
+        fit(paring.ChannelPruning(sparsity=0.6), module=module, max_epochs=0)
+
+
+@pytest.mark.parametrize("make", [paring.MagnitudePruning, paring.SecondOrderPruning])
+def test_a_resume_with_a_sparsity_that_would_never_act_is_refused(tmp_path, make):
+    fit(make(0.5), max_epochs=1)[1].save_checkpoint(tmp_path / "a.ckpt")
+    with pytest.raises(paring.ParingError, match="other sparsity"):
+        fit(make(0.9), resume=tmp_path / "a.ckpt")

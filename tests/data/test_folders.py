@@ -271,3 +271,16 @@ def test_the_cache_keeps_one_entry_for_a_folder_and_stays_within_its_budget(tmp_
     (cache / "images-mine.npz").write_bytes(bytes(10**5))
     trim_cache(cache, 1.5 * older.stat().st_size / 2**20)
     assert not older.exists() and len(list(cache.iterdir())) == 2
+
+
+@pytest.mark.parametrize("other", ["test_set", "test_set/unknown", "test_set/blues"])
+def test_splits_without_common_classes_are_not_taken_for_classes(tmp_path, other):
+    root = write_class_folder(tmp_path, {"training_set": 3})
+    shutil.copytree(root / "training_set" / "blue", root / other)
+    with pytest.raises(ParingError, match="look like splits"):
+        data_of(root)
+
+
+def test_beside_plainly_named_splits_other_folders_are_left_out(tmp_path):
+    data = data_of(write_class_folder(tmp_path, {"train": 10, "val": 2, "test_easy": 3, "test_hard": 4}))
+    assert counts_of(data)[2] == 6 and "test_easy, test_hard" in data.notes[0]

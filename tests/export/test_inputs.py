@@ -147,3 +147,26 @@ def test_a_file_that_works_at_one_batch_size_declares_the_examples_and_says_so(t
         paring.export_onnx(model, x, tmp_path / "model.onnx")
     torch.testing.assert_close(Session(tmp_path / "model.onnx")(x), model(x))
     assert onnx.load(tmp_path / "model.onnx").graph.input[0].type.tensor_type.shape.dim[0].dim_value == 5
+
+
+class Squeezing(Base):
+    def forward(self, x):
+        return self.both(x.mean(-1, keepdim=True).squeeze())
+
+
+class TimeFirst(Base):
+    def __init__(self):
+        super().__init__()
+        self.gru = nn.GRU(8, 8)
+
+    def forward(self, x):
+        return self.both(self.gru(x)[0].mean(0))
+
+
+@pytest.mark.parametrize(
+    ("make", "shape", "other"), [(Squeezing, (1, 8, 3), (5, 8, 3)), (TimeFirst, (10, 4, 8), (7, 5, 8))]
+)
+def test_the_batch_is_found_and_left_free(tmp_path, make, shape, other):
+    model, x = make().eval(), torch.randn(other)
+    paring.export_onnx(model, torch.randn(shape), tmp_path / "model.onnx")
+    torch.testing.assert_close(Session(tmp_path / "model.onnx")(x), model(x))

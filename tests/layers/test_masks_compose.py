@@ -100,6 +100,7 @@ def test_zeros_from_rounding_or_initialisation_are_free_to_learn_and_so_are_othe
     paring.prune_nm(pruned)
     rounded, pruned = reloaded(rounded), reloaded(pruned)
     rounded.fc.weight.data.zero_()
+    torch.nn.init.dirac_(rounded.block.conv2.weight)
     paring.keep_zeros(pruned, False)
     for model in (rounded, pruned):
         assert paring.calculate_density(model.block.conv1.weight) < 0.95

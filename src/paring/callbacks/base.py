@@ -5,7 +5,7 @@ import json
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import MISSING, fields, replace
+from dataclasses import MISSING, fields
 from enum import IntEnum
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, cast
@@ -28,6 +28,7 @@ from paring.options import Options
 from paring.trees import first_tensor, map_tensors
 
 Declared = TypeVar("Declared", bound=Options)
+_SHORT_NAMES = {"delay": "freeze_bn_delay", "frequency": "mini_batch_pruning_frequency", "initial": "initial_sparsity"}
 _SHARED = ("module", "inputs", "data", "samples")
 
 
@@ -114,14 +115,26 @@ class CompressionCallback(Callback, Generic[Declared]):
     if not TYPE_CHECKING:  # an option also reads and writes as an attribute, as in `distillation.alpha = 0.5`
 
         def __getattr__(self, name: str) -> Any:
+            name = _SHORT_NAMES.get(name, name)
             if name not in self.declared.__dataclass_fields__ or "options" not in vars(self):
                 raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
             return getattr(self.options, name)
 
         def __setattr__(self, name: str, value: Any) -> None:
-            if name in self.declared.__dataclass_fields__ and "options" in vars(self):
-                super().__setattr__("options", replace(self.options, **{name: value}))
+            if (key := _SHORT_NAMES.get(name, name)) in self.declared.__dataclass_fields__ and "options" in vars(self):
+                super().__setattr__("options", self.options.changed(key, value))
             super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """In a pickle of the first release, the options are attributes, or in dicts of several names."""
+        if not isinstance(state.get("options"), Options) and fields(self.declared):
+            parts = [state, *(state.get(name, {}) for name in ("selection", "solver", "options"))]
+            known = {_SHORT_NAMES.get(key, key): value for part in parts for key, value in part.items()}
+            known |= dict(zip(("start_epoch", "end_epoch"), state.get("window", ()), strict=False))
+            known |= {"teacher": state.get("source"), "acc_loss_threshold": state.get("threshold")}
+            keywords = {entry.name: known[entry.name] for entry in fields(self.declared) if entry.name in known}
+            state = {**state, "options": self.declared.from_keywords(type(self).__name__, keywords)}
+        vars(self).update(state)
 
     @property
     def settings(self) -> dict[str, str]:
@@ -228,6 +241,20 @@ class CompressionCallback(Callback, Generic[Declared]):
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._leads(trainer):
             require_same_structure(recipe_of(self.model), _recipe_in(checkpoint))
+        if self.stage in (Stage.SHRINK, Stage.PRUNE) and trainer.state.fn == "fit":
+            differing = [key for key in self.changed_since(_recipe_in(checkpoint)) if key != "decay"]
+            self.resume_despite(differing)
+
+    def changed_since(self, recipe: Recipe) -> list[str]:
+        stored = recipe.get("settings", {}).get(self.state_key, {})
+        return [key for key, value in self.settings.items() if stored.get(key, value) != value]
+
+    def resume_despite(self, differing: Sequence[str]) -> None:
+        if differing:
+            raise ParingError(
+                f"{type(self).__name__} made the checkpoint with other {', '.join(differing)}, so new values would "
+                "have no effect. Resume with its own, or call paring.load and start a new fit."
+            )
 
 
 CompressionCallback.__signature__ = CompressionCallback._signature()  # type: ignore[attr-defined]

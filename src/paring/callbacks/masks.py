@@ -33,6 +33,7 @@ class ScheduledPruning(CompressionCallback[Window]):
 
     stage = Stage.PRUNE
     updates = range(1)
+    differing: Sequence[str] = ()
 
     @property
     def steady(self) -> bool:
@@ -48,6 +49,9 @@ class ScheduledPruning(CompressionCallback[Window]):
     def explains_model(self) -> bool:
         return self.context.trains and all(layer.mask is not None for layer in self.layers().values())
 
+    def resume_despite(self, differing: Sequence[str]) -> None:
+        self.differing = differing  # which take effect if an update is still to come
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         epoch, total = steps_per_epoch(trainer), total_steps(trainer)
         start, end = self.options.start_epoch, self.options.end_epoch
@@ -57,6 +61,8 @@ class ScheduledPruning(CompressionCallback[Window]):
         stop = first + round((total - first) * _DEFAULT_WINDOW) if end is None else min(round(end * epoch), total)
         self.updates = update_steps(first, stop, self.options.mini_batch_pruning_frequency)
         self.done = bisect_left(self.updates, trainer.global_step)
+        if self.done == len(self.updates):
+            super().resume_despite(self.differing)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         # With several optimizers the step rises by more than one, and can pass over an update.

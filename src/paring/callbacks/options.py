@@ -1,6 +1,7 @@
 """The options that several methods share."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field
@@ -73,6 +74,15 @@ class ByRank(Windowed, Scored):
         if isinstance(keywords.get("sparsity"), Mapping):
             keywords = {**keywords, "sparsity": None, "ratios": keywords["sparsity"]}
         return super().from_keywords(owner, keywords)
+
+    def changed(self, name: str, value: Any) -> Self:
+        if name != "sparsity":
+            return super().changed(name, value)
+        return (
+            replace(self, sparsity=None, ratios=dict(value))
+            if isinstance(value, Mapping)
+            else replace(self, sparsity=value, ratios=None)
+        )
 
     def check(self, at: str, epochs: int | None) -> None:
         super().check(at, epochs)

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import sys
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -29,6 +30,7 @@ from paring.runs.commands import paths_to_repeat, value_at
 from paring.runs.folder import RunFolder
 from paring.runs.records import Record, is_free, key_of
 from paring.runs.redaction import redact_override, secret_digest
+from paring.runs.terminal import say
 
 
 @dataclass
@@ -59,7 +61,15 @@ def job_folder_name(overrides: Sequence[str]) -> str:
 def _import_plugins(request: Request) -> None:
     """Those on the command line, whose methods the other overrides may choose."""
     for override in (override for override in request.overrides if key_of(override) == "plugins"):
-        import_plugins(re.findall(r"[\w.]+", override.partition("=")[2]))
+        import_plugins(re.findall(r"[^][,'\" ]+", override.partition("=")[2]))
+
+
+def make_importable(request: Request) -> None:
+    """The Python files beside the user's configs."""
+    if request.config_dir is not None:
+        folder = Path(request.config_dir).expanduser().absolute()
+        homes = dict.fromkeys([folder, *sorted(path.parent for path in folder.glob("*/*.y*ml"))])
+        sys.path += [str(home) for home in homes if str(home) not in sys.path and any(home.glob("*.py"))]
 
 
 def _own_folder(request: Request) -> Path | None:
@@ -70,6 +80,7 @@ def _own_folder(request: Request) -> Path | None:
     if not request.config_name and any(folder.glob("config.y*ml")):
         message = f"the config file in {folder} is not used; to make it the main config, add --config-name config"
         warnings.warn(message, ParingWarning, stacklevel=1)
+    make_importable(request)
     return folder
 
 
@@ -82,8 +93,9 @@ def hydra_for(request: Request) -> Iterator[Hydra]:
     OmegaConf.register_new_resolver("paring_job", job_folder_name, replace=True)
     GlobalHydra.instance().clear()
     try:
+        folder = _own_folder(request)
         _import_plugins(request)
-        yield new_hydra(_own_folder(request), own_main=bool(request.config_name))
+        yield new_hydra(folder, own_main=bool(request.config_name))
     except RecursionError:
         raise ParingError("the config is circular or too deep: see its defaults lists and interpolations") from None
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
@@ -175,6 +187,8 @@ def _inherit(values: dict[str, Any], overrides: Sequence[str], choices: Mapping[
                 f"a stored run never supplies code to import, or credentials. If you trust it, add: {words}"
             )
         values[group], taken[group] = {**choice_in(earlier.config, group), **own}, earlier.choices.get(group)
+    if kinds := [f"{group}={values[group]['kind']}" for group in taken]:
+        say(f"From {source}, unless you choose them on the command line: {' '.join(kinds)}")
     return taken
 
 

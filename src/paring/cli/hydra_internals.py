@@ -14,10 +14,11 @@ from hydra.core.object_type import ObjectType
 from hydra.grammar.gen.OverrideLexer import OverrideLexer
 from hydra.grammar.gen.OverrideParser import OverrideParser
 from hydra.plugins.config_source import ConfigResult
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 from paring.cli.typed_yaml import config_from
 from paring.config.defaults import CONF, ROOT, method_defaults
+from paring.config.validation import import_plugins
 from paring.errors import ParingError
 from paring.files import read_text
 from paring.registry import METHODS
@@ -44,7 +45,10 @@ class TypedFiles(FileConfigSource):
         path = self._file(config_path)
         assert path is not None
         text = read_text(path)
-        return ConfigResult(self.provider, self.full_path(), config_from(text, path), self._get_header_dict(text))
+        config = config_from(text, path)
+        if isinstance(config, DictConfig) and config.get("plugins"):  # whose methods this file may choose
+            import_plugins(config.plugins if isinstance(config.plugins, str) else list(config.plugins))
+        return ConfigResult(self.provider, self.full_path(), config, self._get_header_dict(text))
 
 
 class ShippedFiles(FileConfigSource):

@@ -18,7 +18,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from omegaconf import DictConfig
 
-from paring.cli.composition import Request, prepared, record_of
+from paring.cli.composition import Request, make_importable, prepared, record_of
 from paring.cli.hydra_internals import Hydra
 from paring.config.schema import Config
 from paring.data.folders import file_states, list_folder
@@ -81,6 +81,7 @@ def _job(request: Request, sweep: Path, composed: DictConfig) -> Outcome:
     label = f"Job {settings.job.num} ({folder.path.name})"
     try:
         prepare_process()  # a launcher's own process has not looked in the working folder yet
+        make_importable(request)
         record = record_of(request, composed, settings)
         outcome.config, earlier = redact(record.config), folder.record()
         record.data_state = _data_state(record.config)

@@ -70,6 +70,8 @@ def _settle(config: Config) -> None:
 def import_plugins(names: object) -> None:
     """Import the modules that register a user's methods."""
     for name in names if isinstance(names, list) else [names]:
+        if not all(map(str.isidentifier, str(name).split("."))):
+            raise ParingError(f"plugins: {name} is not a module's name")
         try:
             importlib.import_module(str(name))
         except ModuleNotFoundError as error:

@@ -146,7 +146,10 @@ class ImageData(Data):
         def transformed() -> Batch:
             with kept_generators():
                 seed_everything("transforms", *position)
-                images = [reduce(lambda x, change: change(x), self.transforms, x) for x in crops.permute(0, 3, 1, 2)]
+                try:
+                    images = [reduce(lambda x, step: step(x), self.transforms, x) for x in crops.permute(0, 3, 1, 2)]
+                except (TypeError, ValueError, RuntimeError) as error:
+                    raise ParingError(f"data.transforms must take uint8 tensors, and not normalise: {error}") from error
             for image in images:
                 if not isinstance(image, Tensor) or image.shape != self.shape or image.dtype != torch.uint8:
                     raise ParingError(

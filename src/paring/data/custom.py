@@ -92,7 +92,9 @@ class CustomData(Data):
                 digest.update(repr((split, marks[split][-len(y) :], y.tolist())).encode())
                 self.progress(f"Reading {split}", done, self.counts[split])
         for batch in self._unsampled():
-            digest.update(repr([mark_of(part.numpy().tobytes()) for part in tensors_in(batch).values()]).encode())
+            digest.update(
+                repr([mark_of(part.float().numpy().tobytes()) for part in tensors_in(batch).values()]).encode()
+            )
         self.fingerprint = _WHOLE_PASS + digest.hexdigest()[:20]
         self.notes += repeat_notes(marks)
         return labels
@@ -101,14 +103,18 @@ class CustomData(Data):
         """The whole training set, where one epoch may miss some of it."""
         seed_everything("unsampled")
         loader = self._loader("train")
-        if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset) or not loader.batch_size:
+        if (
+            not isinstance(loader, DataLoader)
+            or isinstance(loader.dataset, IterableDataset)
+            or not loader.batch_sampler
+        ):
             return ()
         sampler: Any = loader.sampler
         each_once = type(sampler) in (SequentialSampler, RandomSampler) and not getattr(sampler, "replacement", False)
-        if each_once and not loader.drop_last and len(sampler) == len(sampler.data_source):
+        if loader.batch_size and each_once and not loader.drop_last and len(sampler) == len(sampler.data_source):
             return ()
         return DataLoader(
-            loader.dataset, loader.batch_size, collate_fn=loader.collate_fn, num_workers=loader.num_workers
+            loader.dataset, loader.batch_size or 1, collate_fn=loader.collate_fn, num_workers=loader.num_workers
         )
 
     def is_as_recorded(self, fingerprint: str, settings: Mapping[str, Any]) -> bool:

@@ -88,18 +88,15 @@ def _split_named_within(name: str) -> str | None:
     return found.pop() if len(found) == 1 else None
 
 
-def _split_folders(root: Path, folders: list[os.DirEntry[str]], notes: list[str]) -> dict[str, str]:
+def _split_folders(root: Path, folders: list[os.DirEntry[str]], checked: bool, notes: list[str]) -> dict[str, str]:
     named = {_unwrapped(entry.path): _SPLITS.get(entry.name.lower()) for entry in folders}
-    loose = {path: _split_named_within(Path(path).name) for path, split in named.items() if split is None}
+    guessed = {path: split or _split_named_within(Path(path).name) for path, split in named.items()}
     # Such a name may be a class's, like test_tube, so it counts only beside a training folder with its classes.
-    for train in [path for path, split in (named | loose).items() if split == "train"]:
-        alike = [p for p in named if p != train and (named | loose)[p] and _inner_names(p) & _inner_names(train)]
-        if len(_inner_names(train)) > 1 and alike:
-            free = {
-                path: loose[path] for path in (train, *alike) if path in loose and loose[path] not in named.values()
-            }
-            named |= free
-            break
+    if not {"train"} < set(named.values()) - {None}:
+        exact = [path for path, split in named.items() if split == "train"]
+        for train in (exact or [path for path, split in guessed.items() if split == "train"])[:1]:
+            alike = [p for p in named if guessed[p] not in (None, "train") and _inner_names(p) & _inner_names(train)]
+            named |= {path: guessed[path] for path in (train, *alike) if alike and len(_inner_names(train)) > 1}
     splits: dict[str, str] = {}
     for path, split in named.items():
         if split and splits.setdefault(split, path) != path:
@@ -107,6 +104,11 @@ def _split_folders(root: Path, folders: list[os.DirEntry[str]], notes: list[str]
     if not any(map(_subfolders, splits.values())):  # so `train` beside `bus` and `car` is a class
         if len(splits) > 1:
             raise ParingError(f"the splits of {root} need one folder for each class, such as train/cat/")
+        if not checked and {"train"} < set(guessed.values()) - {None} and list(guessed.values()).count(None) < 2:
+            raise ParingError(
+                f"{name_some([entry.name for entry in folders])} in {root} look like splits, but do not hold the same "
+                "class folders. Give each a folder for each class; if they are the classes, list them in data.classes."
+            )
         if len(folders) == 1:
             raise ParingError(f"{root} holds one folder only; did you mean data.root={folders[0].path}?")
         return {"train": str(root)}
@@ -159,7 +161,7 @@ def _by_class(entries: Iterable[os.DirEntry[str]], others: list[str]) -> dict[st
 
 def _find_images(root: Path, own: Collection[Path], checked: bool, notes: list[str]) -> dict[str, dict[str, list[str]]]:
     top = [entry for entry in _entries(root) if not (entry.is_dir() and _holds_results(Path(entry.path), own))]
-    folders, others = _split_folders(root, [entry for entry in top if entry.is_dir()], notes), list[str]()
+    folders, others = _split_folders(root, [entry for entry in top if entry.is_dir()], checked, notes), list[str]()
     found: dict[str, dict[str, list[str]]] = {}
     for split, folder in sorted(folders.items(), key=lambda item: item[0] != "train"):
         entries = top if folder == str(root) else _entries(folder)

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from paring.errors import ParingError, name_some
 from paring.graph.calls import call, evaluating
 from paring.graph.inputs import signature_of
-from paring.trees import Call, TreePath, map_tensors, tensors_in
+from paring.trees import Call, TreePath, first_tensor, map_tensors, tensors_in
 
-BATCH = "batch"
+BATCH, SEQUENCE = "batch", "sequence"
 DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int]]
 """{input: {axis: its name}}. Axes of one name are of one size. A list of axes leaves the names to Paring."""
 _MOST_TRIALS = 64
@@ -70,36 +70,48 @@ class Axes:
         return resized
 
 
-def runs(model: nn.Module, inputs: Call) -> bool:
+def _output_shapes(model: nn.Module, inputs: Call) -> list[torch.Size] | None:
     try:
         with evaluating(model):
-            call(model, inputs)
+            return [tensor.shape for tensor in tensors_in(call(model, inputs)).values()]
     except Exception:  # the forward is the user's code
-        return False
-    return True
+        return None
 
 
-def batch_axes(model: nn.Module, example: Call) -> Axes:
-    """By trial: a recurrent state has its batch on the second axis, and a causal mask has none."""
+def runs(model: nn.Module, inputs: Call) -> bool:
+    return _output_shapes(model, inputs) is not None
+
+
+def _growing(model: nn.Module, example: Call, first: int) -> tuple[Axes, bool] | None:
+    """The most axes that can grow with axis `first` of the first tensor, and whether the output grows too."""
     tensors = list(tensors_in(example).values())
-    lead = next((tensor for tensor in tensors if tensor.dim()), torch.empty(0))
-    # The first axis of a sequence runs as well at any size, so only the layers can tell that it is time.
-    time_first = any(getattr(module, "batch_first", True) is False for module in model.modules())
-    states = [tensor for tensor in tensors if tensor.dim() == 3]
-    first = int(time_first and lead.dim() == 3 and len({t.shape[0] for t in states}) > 1)
-    options = [
-        [
-            *(axis for axis in (first, 1 - first) if axis < tensor.dim() and tensor.shape[axis] == lead.shape[first]),
-            None,
-        ]
-        for tensor in tensors
-    ]
+    size = first_tensor(example).shape[first]
+    options = [[*(a for a in (first, 1 - first) if a < x.dim() and x.shape[a] == size), None] for x in tensors]
     candidates = itertools.islice(itertools.product(*options), _MOST_TRIALS**2)
     for choice in sorted(candidates, key=lambda choice: choice.count(None))[:_MOST_TRIALS]:
         axes = Axes(example, [{} if axis is None else {axis: BATCH} for axis in choice])
-        if all(runs(model, axes.resized({BATCH: size})) for size in (2, 3)):
-            return axes
-    return Axes(example, [{} for _ in tensors])
+        shapes = [_output_shapes(model, axes.resized({BATCH: count})) for count in (2, 3)]
+        if any(axes.named) and None not in shapes:
+            return axes, shapes[0] != shapes[1]
+    return None
+
+
+def batch_axes(model: nn.Module, example: Call) -> Axes:
+    """By trial: a recurrent state has its batch on the second axis, and a causal mask has none.
+
+    Time runs as well at any size, so it is taken to come first only if the layers say so and the trial agrees.
+    """
+    usual, sequences = _growing(model, example, 0), [x for x in tensors_in(example).values() if x.dim() == 3]
+    time_first = first_tensor(example).dim() == 3 and any(
+        getattr(m, "batch_first", 1) is False for m in model.modules()
+    )
+    if time_first and (other := _growing(model, example, 1)) and other[1]:
+        whole = usual is not None and usual[1] and sum(map(bool, usual[0].named)) >= len(sequences)
+        if not whole:
+            for named, alone in zip(other[0].named, usual[0].named if usual else [], strict=False):
+                named.update({0: SEQUENCE} if 0 in alone and 0 not in named else {})
+            return other[0]
+    return usual[0] if usual else Axes(example, [{} for _ in tensors_in(example)])
 
 
 def add_axes(axes: Axes, wanted: DynamicAxes, *namings: Sequence[str]) -> None:

@@ -15,7 +15,7 @@ from onnx import numpy_helper
 from torch import Tensor, nn
 
 from paring.errors import ParingError, ParingWarning
-from paring.export.axes import BATCH, Axes, DynamicAxes, add_axes, batch_axes, output_names, parameter_names
+from paring.export.axes import BATCH, SEQUENCE, Axes, DynamicAxes, add_axes, batch_axes, output_names, parameter_names
 from paring.export.deployable import deployable
 from paring.export.operators import OPSET
 from paring.export.sizes import size_failures
@@ -201,15 +201,15 @@ def export_onnx(
         outputs, notes = output_names(output, inputs), []
         content, traced = _serialised(stored, axes, inputs, outputs, metadata or {})
         failures = size_failures(content, stored, axes, inputs)
-        if BATCH in failures or BATCH not in axes.sizes():
-            why = failures.get(BATCH, "the model does not run at another")
-            notes.append(f"the file takes only the example's batch size, since {why}")
-            axes.named = [{axis: name for axis, name in named.items() if name != BATCH} for named in axes.named]
-            if BATCH in failures:
-                with torch.no_grad():
-                    outputs = output_names(call(stored, example), inputs)
-                content, traced = _serialised(stored, axes, inputs, outputs, metadata or {})
-                failures = size_failures(content, stored, axes, inputs)
+        if BATCH not in axes.sizes():
+            notes.append("the file takes only the example's batch size, since the model does not run at another")
+        if fixed := [name for name in (BATCH, SEQUENCE) if name in failures]:
+            notes += [f"the file takes only the example's {name} size, since {failures[name]}" for name in fixed]
+            axes.named = [{axis: name for axis, name in named.items() if name not in fixed} for named in axes.named]
+            with torch.no_grad():
+                outputs = output_names(call(stored, axes.resized({BATCH: 2})), inputs)
+            content, traced = _serialised(stored, axes, inputs, outputs, metadata or {})
+            failures = size_failures(content, stored, axes, inputs)
     for name in failures.keys() - {None}:
         raise ParingError(f"the axis {name} cannot be made dynamic: {failures[name]}")
     if None in failures:

@@ -9,6 +9,7 @@ from torch import nn
 from paring.files import write_bytes
 from paring.layers.adoption import uncompiled
 from paring.layers.checkpoints import FORMAT
+from paring.layers.compressed import masked_layers
 from paring.layers.plain import plain_state
 from paring.layers.recipe import recipe_of
 
@@ -17,4 +18,6 @@ def export_safetensors(model: nn.Module, path: str | Path) -> None:
     """A state dict for the uncompressed class, with zeros and rounding baked in. Removed channels are noted."""
     model = uncompiled(model)
     note = {"format": FORMAT, "channels": recipe_of(model).get("channels", [])}
+    if "quant" in recipe_of(model) and not masked_layers(model):
+        note["zeros"] = "rounded"
     write_bytes(Path(path), safetensors.torch.save(plain_state(model), {"paring": json.dumps(note)}))

@@ -22,7 +22,8 @@ def _error(session: Session, model: nn.Module, inputs: Call, names: Sequence[str
     """Infinite if the outputs differ in number or shape."""
     given = dict(zip(names, tensors_in(inputs).values(), strict=True))
     ours, theirs = session.outputs(*(given[name] for name in session.names)), tensors_in(call(model, inputs))
-    if [tensor.shape for tensor in ours] != [tensor.shape for tensor in theirs.values()]:
+    # A forward that ends in `squeeze()` loses a batch of one, which the file keeps.
+    if [tensor.squeeze().shape for tensor in ours] != [tensor.squeeze().shape for tensor in theirs.values()]:
         return math.inf
     actual, expected = (flat_output(side).nan_to_num(0, 0, 0) for side in (ours, list(theirs.values())))
     return float((actual - expected).norm() / expected.norm().clamp_min(1e-6))
@@ -53,7 +54,7 @@ def size_failures(content: bytes, model: nn.Module, axes: Axes, names: Sequence[
     for name, size in axes.sizes().items():
         # A model may need a length that its strides divide.
         wanted = (1, 3) if name == BATCH else (size + size // 2 + 1, 2 * size)
-        usable = [n for n in wanted if name == BATCH or runs(model, axes.resized({**sizes, name: n}))]
+        usable = [n for n in wanted if runs(model, axes.resized({**sizes, name: n}))]
         if not usable:
             failures[name] = f"the model itself does not run at a size of {wanted[-1]}"
         for other in usable:

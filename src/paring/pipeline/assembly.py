@@ -20,6 +20,7 @@ from paring.graph.calls import call, evaluating
 from paring.graph.channel_edits import remove_channels
 from paring.graph.inputs import Inputs
 from paring.layers.checkpoints import read_checkpoint, restore
+from paring.layers.masks import keep_zeros
 from paring.layers.plain import plain_state
 from paring.layers.recipe import recipe_of
 from paring.models.builders import build_model, expected_input
@@ -129,8 +130,11 @@ def model_from_file(
     if "recipe" in note:
         compressed = new_model(config, classes, shape, example=example)
         restore(compressed, read_checkpoint(path))
-        state, note = plain_state(compressed), note["recipe"]
+        state, note = plain_state(compressed), dict(note["recipe"])
+        note |= {"zeros": "rounded"} if "quant" in note and not note.get("masks") else {}
     model = with_cuts(new_model(config, classes, shape, example=example), note.get("channels", []))
+    if note.get("zeros") == "rounded":
+        keep_zeros(model, False)
     if unused := load_weights(model, state, path):
         message = f"{path} also holds tensors outside the model, which were not used: {name_some(unused)}"
         warnings.warn(message, ParingWarning, stacklevel=2)

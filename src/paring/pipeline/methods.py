@@ -1,5 +1,6 @@
 """From a config to the compression callbacks."""
 
+import inspect
 from dataclasses import MISSING
 from functools import partial
 
@@ -8,6 +9,7 @@ from torch import nn
 from paring.callbacks.base import AnyMethod, CompressionCallback
 from paring.config.schema import Config, choice_in
 from paring.config.validation import methods_in
+from paring.errors import ParingError
 from paring.runs.code_identity import names_code
 from paring.targets import call_target, import_callable
 
@@ -28,12 +30,12 @@ def build_methods(config: Config, teacher: nn.Module | None = None) -> list[AnyM
         for name in (name for name in ("score", "target") if names_code(name, keywords.get(name))):
             target = import_callable(keywords[name], f"{method.group}.score" if name == "score" else key)
             if isinstance(target, type) and issubclass(target, CompressionCallback):
-                changed = {
-                    k: v
-                    for k, v in choice_in(config, method.group).items()
-                    if v != method.options.defaults().get(k, MISSING)
-                }
-                make, keywords = partial(call_target, changed.pop("_target_"), key, changed, {}), {}
-                del changed["kind"]
+                section, usual = choice_in(config, method.group), method.options.defaults()
+                own = inspect.signature(target).parameters  # the config is what runs, so its values come first
+                given = {k: v for k, v in section.items() if k in own or v != usual.get(k, MISSING)}
+                make, keywords = partial(call_target, given.pop("_target_"), key, given, {}), {}
+                del given["kind"]
         built.append(make(**keywords))
+    for callback in (callback for callback in built if not hasattr(callback, "stage")):
+        raise ParingError(f"{type(callback).__name__} needs a stage, such as `stage = paring.Stage.PRUNE`")
     return built

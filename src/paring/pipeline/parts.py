@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, StochasticWeightAveraging
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from torch import nn
 
@@ -71,6 +72,13 @@ def own_callbacks(config: Config) -> list[Callback]:
     for name, callback in built.items():
         if not isinstance(callback, Callback):
             raise ParingError(f"callbacks.{name} needs a _target_ that gives a Lightning callback")
+        if isinstance(callback, GradientAccumulationScheduler):
+            raise ParingError(
+                f"callbacks.{name}: schedules need steps of one size; use trainer.accumulate_grad_batches"
+            )
+        if isinstance(callback, StochasticWeightAveraging):
+            message = f"callbacks.{name} does not resume exactly while it averages; ema=ema does"
+            warnings.warn(message, ParingWarning, stacklevel=1)
         if isinstance(callback, CompressionCallback):
             raise ParingError(f"callbacks.{name} is a compression method; choose it with prune=custom or quant=custom")
     return list(built.values())

@@ -8,12 +8,15 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import CheckpointIO
+from torch.utils._pytree import tree_leaves
 
 from paring.config import schema
-from paring.errors import HopelessError
+from paring.errors import HopelessError, ParingError
 from paring.layers.checkpoints import ParingSection, read_checkpoint, section_for, write_checkpoint
 from paring.pipeline.monitor import Monitor
 from paring.runs.process import SIGNALS, Interrupted
+
+_PLAIN = (bool, int, float, complex, str, bytes, set, torch.dtype, torch.device, type(None))  # which load weights-only
 
 
 class WholeFiles(CheckpointIO):
@@ -23,6 +26,11 @@ class WholeFiles(CheckpointIO):
         for name, tensor in checkpoint["state_dict"].items():
             if tensor.is_floating_point() and tensor.isnan().any():
                 raise HopelessError(f"training has diverged: {name} has become NaN. Lower the learning rate.")
+        for name, state in checkpoint.get("callbacks", {}).items():
+            for value in (
+                leaf for leaf in tree_leaves(state) if type(leaf) not in _PLAIN and not isinstance(leaf, torch.Tensor)
+            ):
+                raise ParingError(f"the state of {name} holds a {type(value).__name__}; keep to tensors and plain data")
         write_checkpoint(cast(Any, checkpoint), Path(path))
 
     def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
@@ -70,6 +78,12 @@ class Saver(Checkpoint):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._consider(trainer, True)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """A user's callback may have changed the weights in this hook."""
+        callbacks: list[Any] = trainer.callbacks  # type: ignore[attr-defined]
+        if any(not type(callback).__module__.startswith("paring.") for callback in callbacks):
+            self._consider(trainer, True)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         section = checkpoint.setdefault("paring", {})

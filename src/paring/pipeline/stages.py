@@ -155,6 +155,8 @@ def _finish(config: Config, folder: RunFolder, data: Data, bars: Bars) -> Checkp
     """Add the weights that ship to the checkpoint, beside the live ones."""
     checkpoint = read_checkpoint(folder.checkpoint)
     section = checkpoint["paring"]
+    if not section["trained"]:
+        raise ParingError(f"training stopped at step {checkpoint['global_step']}, before its end; see your callbacks")
     if not section.get("finished"):
         model = compressed_model(config, checkpoint).to(main_device(config["trainer"]))
         faster_layout(model, data.example)

@@ -13,6 +13,7 @@ from paring.errors import ParingError, ParingWarning
 from paring.layers.adoption import uncompiled
 from paring.layers.checkpoints import Checkpoint, load_strictly, read_checkpoint, restore
 from paring.pipeline.assembly import new_model, with_cuts
+from paring.runs.code_identity import code_keys
 from paring.seeding import kept_generators
 
 
@@ -36,6 +37,8 @@ def compressed_model(config: Config, checkpoint: Checkpoint, *, live: bool = Fal
 def stored_model(config: Config, checkpoint: Checkpoint, name: Literal["dense", "teacher"]) -> nn.Module:
     """The `dense` baseline or the `teacher`, which a run's checkpoint carries so that it needs no other file."""
     entry = checkpoint["paring"][name]
+    if code_keys(entry.get("config", {}).get("model")):
+        raise ParingError(f"the checkpoint names code to import for its {name} model, which Paring never writes")
     model = with_cuts(
         _fresh(model_config(entry["config"]) if "config" in entry else config, checkpoint), entry["channels"]
     )

@@ -1,7 +1,9 @@
 """One Lightning fit, for the baseline or the compression stage, from its start or from a checkpoint."""
 
 import os
+import re
 import tempfile
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -132,6 +134,11 @@ def fit(
         trainer.fit(task.train(), *loaders, ckpt_path=checkpoint)
     except MisconfigurationException as error:
         raise ParingError(f"trainer: {error}") from error
+    except (RuntimeError, ValueError) as error:
+        origin = traceback.extract_tb(error.__traceback__)[-1].filename
+        if not re.search(r"lightning.pytorch.(callbacks|trainer.connectors)|optim.lr_scheduler", origin):
+            raise
+        raise ParingError(f"a callback or the scheduler has stopped the training: {error}") from error
     finally:
         scratch.cleanup()
         SIGNALS.deferred = bool(SIGNALS.pending)

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -43,11 +44,15 @@ def code_keys(values: Any, path: tuple[str, ...] = ()) -> dict[tuple[str, ...], 
     return {path: [values]} if named and isinstance(values, str) else {}
 
 
-def _files_of(name: str) -> Iterator[tuple[str, Path]]:
+def _files_of(name: str, added: list[str]) -> Iterator[tuple[str, Path]]:
     """The files that importing `name` runs: those of its packages, then its own."""
     top, *parts = name.split(".")
     try:
-        spec = None if top in _LIBRARIES or top in sys.stdlib_module_names else importlib.util.find_spec(top)
+        spec = (
+            None
+            if top in _LIBRARIES or top in sys.stdlib_module_names
+            else importlib.util.find_spec(top) or PathFinder.find_spec(top, added)
+        )
     except (ImportError, ValueError):
         return
     if spec is None:
@@ -63,39 +68,49 @@ def _files_of(name: str) -> Iterator[tuple[str, Path]]:
 
 
 @lru_cache(4096)
-def _read(source: bytes, package: str) -> tuple[str, list[str]]:
-    """The digest, which comments and layout do not change, and the names that the module imports."""
+def _read(source: bytes, package: str) -> tuple[str, list[str], list[str]]:
+    """The digest, which comments and layout do not change; the imported names; what it may add to `sys.path`."""
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):  # importing it will say so
-        return hashlib.sha256(source).hexdigest()[:16], []
-    names = []
+        return hashlib.sha256(source).hexdigest()[:16], [], []
+    names, folders = [], []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
             above = package.rsplit(".", node.level - 1)[0] if node.level else ""
             names += [".".join(filter(None, (above, node.module, alias.name))) for alias in node.names]
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and b"sys.path" in source:
+            folders += [node.value] * (len(node.value) < 200 and node.value.isprintable())
         elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
             names += [
                 arg.value for arg in node.args[:1] if isinstance(arg, ast.Constant) and isinstance(arg.value, str)
             ]
-    return hashlib.sha256(ast.unparse(tree).encode(errors="backslashreplace")).hexdigest()[:16], names
+    return hashlib.sha256(ast.unparse(tree).encode(errors="backslashreplace")).hexdigest()[:16], names, folders
 
 
 def code_of(values: Mapping[str, Any]) -> dict[str, str]:
     """{module's file: digest}. Of the installed packages, only one that a `_target_` names is followed."""
     pending = [target.replace(":", ".") for names in code_keys(values).values() for target in names]
     named, seen, digests = {name.partition(".")[0] for name in pending}, set[str](), {}
+    added: list[str] = []
     while pending:
         if (wanted := pending.pop()) in seen or not wanted.partition(".")[0]:
             continue
         seen.add(wanted)
-        for name, path in _files_of(wanted):
+        for name, path in _files_of(wanted, added):
             installed = {"site-packages", "dist-packages"}.intersection(path.parts)
             key = name.replace(".", "/") + ("/__init__.py" if path.name == "__init__.py" else ".py")
             if key not in digests and (not installed or name.partition(".")[0] in named):
                 package = name if path.name == "__init__.py" else name.rpartition(".")[0]
-                digests[key], imported = _read(path.read_bytes(), package)
+                digests[key], imported, folders = _read(path.read_bytes(), package)
+                bases = (Path.cwd(), path.parent, path.parent.parent)
+                added += [
+                    str(base / folder)
+                    for folder in folders + [""] * bool(folders)
+                    for base in bases
+                    if (base / folder).is_dir()
+                ]
                 pending += imported
     return dict(sorted(digests.items()))

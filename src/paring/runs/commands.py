@@ -54,4 +54,5 @@ def resume_command(record: Record, folder: Path) -> str:
         repeats += [
             f"trainer.{key}={trainer[key]}".replace(" ", "") for key in ("num_nodes", "devices") if trainer[key] != 1
         ]
-    return shlex.join(["paring", record.command, path_override("resume", folder), *repeats])
+    flags = record.flags[:2] if repeats and record.flags[:1] == ["--config-dir"] else []  # the code may lie there
+    return shlex.join(["paring", record.command, *flags, path_override("resume", folder), *repeats])

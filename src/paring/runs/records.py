@@ -57,6 +57,23 @@ def differences(old: Config, new: Config, ignored: tuple[str, ...] = ()) -> list
     ]
 
 
+def _number_keys(values: Any, path: list[str]) -> Iterator[list[str]]:
+    for key, inner in (
+        values.items() if isinstance(values, dict) else enumerate(values) if isinstance(values, list) else ()
+    ):
+        yield from [[*path, str(key)]] * (isinstance(key, int) and isinstance(values, dict))
+        yield from _number_keys(inner, [*path, str(key)])
+
+
+def _with_numbers(values: Any, path: list[str], numbers: list[list[str]]) -> Any:
+    if isinstance(values, list):
+        return [_with_numbers(inner, [*path, str(index)], numbers) for index, inner in enumerate(values)]
+    if not isinstance(values, dict):
+        return values
+    places = {key: [*path, str(key)] for key in values}
+    return {int(k) if places[k] in numbers else k: _with_numbers(v, places[k], numbers) for k, v in values.items()}
+
+
 @dataclass
 class Record:
     """A job as it was asked for. It is stored, without credentials, in `run.json` and in each checkpoint."""
@@ -79,9 +96,12 @@ class Record:
     data_state: str = ""
     """Of a folder's files when a sweep's job started. While it holds, the data need not be read to be checked."""
 
+    number_keys: list[list[str]] = field(default_factory=list)
+    """The paths of the config's keys that are whole numbers, which JSON turns into text."""
+
     def identify(self) -> None:
         """Take the digests of what the stored config does not show."""
-        self.code = code_of(self.config)
+        self.code, self.number_keys = code_of(self.config), list(_number_keys(self.config, []))
         pairs = zip(flatten(self.config), flatten(redact(self.config)), strict=True)
         self.hidden = [[key, secret_digest(v)] for (key, v), (_, shown) in pairs if v != shown and not is_free(key)]
 
@@ -116,7 +136,9 @@ class Record:
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "Record":
-        return cls(**{entry.name: stored[entry.name] for entry in fields(cls) if entry.name in stored})
+        record = cls(**{entry.name: stored[entry.name] for entry in fields(cls) if entry.name in stored})
+        record.config = _with_numbers(record.config, [], record.number_keys)
+        return record
 
     def shell_command(self) -> str:
         return shlex.join(["paring", self.command, *self.flags, *map(redact_override, self.overrides)])

@@ -99,8 +99,10 @@ def show_summary(summary: Summary) -> None:
     ]
     show_table(["", "Dense", "Compressed", "Exported"], rows)
     dense, _, exported = stages
+    ratio = dense["bytes"] / exported["bytes"]
+    size = f"{ratio:.2f} times smaller" if ratio >= 1 else f"{1 / ratio:.2f} times larger"
     say(
-        f"model.onnx is {dense['bytes'] / exported['bytes']:.2f} times smaller than the dense export and runs at "
+        f"model.onnx is {size} than the dense export and runs at "
         f"{dense['latency_ms'] / exported['latency_ms']:.2f} times its speed here. ONNX Runtime runs "
         f"{exported['integer_layers']} layers on integers and {exported['float_layers']} on floats."
     )

@@ -22,11 +22,13 @@ def calculate_density(tensor: Tensor) -> float:
 def has_pruned_zeros(weight: Tensor) -> bool:
     """Whether there are more zeros than rounding to a grid explains, which leaves as many on the levels beside zero.
 
-    A weight that is all zero has been initialised so, and must be free to learn.
+    A weight that is all zero, or an identity, has been initialised so, and must be free to learn.
     """
     if not 0 < calculate_density(weight) < 1:
         return False
     rows = weight.detach().flatten(1).abs()
+    if ((rows == 0) | (rows == rows.max())).all():
+        return False
     beside = rows == rows.masked_fill(rows == 0, torch.inf).amin(1, keepdim=True)
     return int((rows == 0).sum()) > int(beside.sum()) - len(rows)
 

@@ -1,5 +1,6 @@
 """Removing channels before training."""
 
+import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -10,7 +11,9 @@ from paring.analysis.scanner import Scanner
 from paring.callbacks.base import CompressionCallback, Stage
 from paring.callbacks.context import labels_of
 from paring.callbacks.scans import table_for
+from paring.errors import ParingError, ParingWarning
 from paring.graph.spool import Spool
+from paring.layers.recipe import recipe_of
 from paring.methods.channels import ChannelOptions
 from paring.methods.channels.planner import ChannelPlanner
 from paring.methods.channels.scores import summed_loss
@@ -52,6 +55,11 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
 
     def apply(self) -> None:
         options, context = self.options, self.context
+        if changed := self.changed_since(recipe_of(self.model)):
+            if not {"macs", "sparsity"}.intersection(changed):
+                raise ParingError(f"this model has been cut to this target already, with another {', '.join(changed)}")
+            message = "this model has been cut before, and the new target is a share of what was left"
+            warnings.warn(message, ParingWarning, stacklevel=1)
         batches: Sequence[Any] = context.batches if options.score == "taylor" else []
         if batches and options.loss is None:
             batches = Spool(zip(context.inputs, map(labels_of, batches), strict=True), context.scratch)

@@ -35,15 +35,22 @@ class CustomPruning(ScheduledPruning[CustomPruneOptions]):
     def steady(self) -> bool:
         return not self.rising
 
+    @property
+    def _at_once(self) -> bool:
+        """Before statistics and ranges are estimated, as the other methods do."""
+        return self.steady and self.options.start_epoch == 0
+
     def apply(self) -> None:
         adopt(self.model, self.context.example)
         open_masks(self.model, self.layers(), regrow=True)
-        if not self.context.trains:
-            self.update(1.0, 0, last=True)
+        if not self.context.trains or self._at_once:
+            self._ask(1.0, 0, last=True)
 
     def update(self, progress: float, step: int, *, last: bool) -> None:
-        if self.steady and step > self.updates[0]:
-            return
+        if self.rising or (step == self.updates[0] and not self._at_once):
+            self._ask(progress, step, last=last)
+
+    def _ask(self, progress: float, step: int, *, last: bool) -> None:
         layers = self.layers()
         masks = asked_of(self.rule, self.model, layers, lambda: self.context.inputs, step, progress=progress)
         for name, mask in masks.items():

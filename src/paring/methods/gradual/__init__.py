@@ -10,7 +10,7 @@ from paring.values import Sparsity
 class GradualOptions(ByRank):
     goals, usual_goal = ("sparsity", "ratios"), 0.8
 
-    initial_sparsity: Sparsity = option(0.0, doc="At the window's first update")
+    initial_sparsity: Sparsity = option(0.0, doc="At the window's first update", keyword=Sparsity | None)
 
     def check(self, at: str, epochs: int | None) -> None:
         super().check(at, epochs)

@@ -8,14 +8,16 @@ from paring.callbacks.options import Patterned
 from paring.errors import ParingError
 from paring.options import option
 from paring.registry import Method, register
-from paring.values import Count, NotNegative, Positive, Scope, Sparsity
+from paring.values import Count, NotNegative, Positive, Scope, Sparsity, Whole
 
 
 class ObsOptions(Patterned):
     sparsity: Sparsity | None = option(None, doc="The share of zeros; null: `n`:`m`")
     scope: Scope = option("global", doc="Share `sparsity` out by each layer's measured harm, or `uniform`ly")
     damping: Positive = option(0.01, doc="The pull towards the dense weights", keyword=NotNegative)
-    iterations: Annotated[int, Field(ge=1, le=100_000)] = option(100, doc="Of the solver, for each layer")
+    iterations: Annotated[int, Field(ge=1, le=100_000)] = option(
+        100, doc="Of the solver, for each layer", keyword=Whole
+    )
     positions: Count = option(1 << 17, doc="Output positions sampled in each layer")
     refit_dense: bool = option(False, doc="Let the layers that stay dense compensate too")
 
