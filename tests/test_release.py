@@ -121,6 +121,8 @@ def test_an_old_path_reads_and_writes_the_new_module(monkeypatch):
     old = importlib.import_module("paring.layers.pruning")
     monkeypatch.setattr(old, "prune_nm", len)
     assert paring.prune_nm is len and "open_masks" in old.__all__
+    monkeypatch.undo()
+    assert paring.prune_nm.__name__ == old.prune_nm.__name__ == "prune_nm"
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -107,7 +107,15 @@ class _Alias(ModuleType):
         if (home := self._home(name)) is None:
             super().__setattr__(name, value)
         else:
+            vars(self).setdefault("_replaced", {}).setdefault(name, getattr(*home))
             setattr(*home, value)
+
+    def __delattr__(self, name: str) -> None:
+        """Patching tools undo a name that is not in the module's own dict by deleting it."""
+        if name in vars(self).get("_replaced", {}) and (home := self._home(name)):
+            setattr(*home, self._replaced.pop(name))
+        else:
+            super().__delattr__(name)
 
     def __dir__(self) -> list[str]:
         entries = [entry.partition("=") for entry in MOVED[self.__name__.removeprefix("paring.")].split()]
