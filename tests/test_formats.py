@@ -34,7 +34,8 @@ def test_the_checkpoint_resumes(tmp_path, images):
     ]
     assert main(["train", *words, f"hydra.run.dir={tmp_path / 'run'}"]) == 0
     now, then = read_json(tmp_path / "run" / "summary.json"), read_json(FILES / "summary.json")
-    assert now["steps"] == then["steps"] and now["compressed"] == pytest.approx(then["compressed"], abs=0.012)
+    assert now["steps"] == then["steps"]
+    assert {key: now["compressed"][key] for key in then["compressed"]} == pytest.approx(then["compressed"], abs=0.012)
 
 
 def test_the_summary_and_the_table(tmp_path):

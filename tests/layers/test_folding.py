@@ -110,7 +110,7 @@ def test_the_traceable_parts_of_an_untraceable_model_are_folded():
 
 
 def test_a_wrong_pair_is_caught():
-    with pytest.raises(paring.ParingError, match="changed the model's output"):
+    with pytest.raises(paring.ParingError, match="would change the model's output"):
         paring.fold_bn(settled(PreActivation()), pairs={"stem": "branch.0"}, example_input=torch.randn(2, 3, 8, 8))
 
 

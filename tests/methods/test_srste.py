@@ -2,14 +2,23 @@
 
 import pytest
 import torch
-from effects import CONV, moved, zeros
+from effects import CONV, zeros
 from fitting import fit
 from networks import Residual
 
 import paring
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-EFFECTS = {"prune=srste": lambda run: zeros(run, run.live) == 0.5 and moved(run, f"{CONV}.mask")}
+
+
+def pruned_weights_learn(run):
+    """They are pruned at both ends, so only a gradient through the mask can have raised one."""
+    pruned = ~run.start(f"{CONV}.mask") & ~run.live(f"{CONV}.mask")
+    grown = run.live(f"{CONV}.weight").abs() > run.start(f"{CONV}.weight").abs()
+    return zeros(run, run.live) == 0.5 and grown[pruned].any()
+
+
+EFFECTS = {"prune=srste": pruned_weights_learn}
 
 
 def test_srste_masks_move_and_always_hold_the_pattern():

@@ -27,7 +27,7 @@ def has_pruned_zeros(weight: Tensor) -> bool:
     if not 0 < calculate_density(weight) < 1:
         return False
     rows = weight.detach().flatten(1).abs()
-    if ((rows == 0) | (rows == rows.max())).all():
+    if ((rows == 0) | (rows == 1)).all():
         return False
     beside = rows == rows.masked_fill(rows == 0, torch.inf).amin(1, keepdim=True)
     return int((rows == 0).sum()) > int(beside.sum()) - len(rows)
