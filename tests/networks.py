@@ -7,6 +7,7 @@ import time
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torchvision.models import efficientnet, mobilenetv3
 from torchvision.models.resnet import BasicBlock
 
 
@@ -193,3 +194,16 @@ class Reader(nn.Module):
     def forward(self, signal, mask):
         features = (self.embed(signal).relu() * mask[..., None]).mean(1)
         return {"features": features, "logits": self.fc(features)}
+
+
+def hard_gated(num_classes=3):
+    """MobileNetV3's block: hard-swish, and squeeze-excite with a hard sigmoid."""
+    block = mobilenetv3.InvertedResidualConfig(16, 3, 32, 16, True, "HS", 1, 1, 1.0)
+    body = mobilenetv3.InvertedResidual(block, nn.BatchNorm2d)
+    return nn.Sequential(conv_bn(3, 16), nn.Hardswish(inplace=True), body, head(16, num_classes))
+
+
+def soft_gated(num_classes=3):
+    """EfficientNet's block: SiLU, squeeze-excite and stochastic depth."""
+    body = efficientnet.MBConv(efficientnet.MBConvConfig(2, 3, 1, 16, 16, 1), 0.1, nn.BatchNorm2d)
+    return nn.Sequential(conv_bn(3, 16), nn.SiLU(), body, head(16, num_classes))

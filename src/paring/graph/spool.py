@@ -39,14 +39,17 @@ class Spool(Sequence[Item]):
         self.folder, self.lock = folder, threading.Lock()
         self.file: IO[bytes] | None = None
         self.items: list[Any] = []
-        size = 0
+        self.size = 0
         for item in items:
-            size += sum(tensor.nbytes for tensor in tensors_in(item).values())
-            try:
-                self.items.append(item if size <= MEMORY_BYTES else self._write(item))
-            except OSError as error:
-                where = folder or tempfile.gettempdir()
-                raise ParingError(f"cannot keep the samples in {where}: {error.strerror}; take fewer") from error
+            self.append(item)
+
+    def append(self, item: Item) -> None:
+        self.size += sum(tensor.nbytes for tensor in tensors_in(item).values())
+        try:
+            self.items.append(item if self.size <= MEMORY_BYTES else self._write(item))
+        except OSError as error:
+            where = self.folder or tempfile.gettempdir()
+            raise ParingError(f"cannot keep the samples in {where}: {error.strerror}; take fewer") from error
 
     def _write(self, item: Item) -> _Stored:
         if self.file is None:

@@ -1,41 +1,24 @@
 """What one layer of a partly pruned model is given, and what it should give back."""
 
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from paring.graph.calls import call, copy_of
+from paring.graph.calls import copy_of
 from paring.graph.cursor import Cursor, steppable_graph
 from paring.graph.inputs import Inputs
 from paring.graph.traces import kind_of, sole_consumer
+from paring.graph.walker import Walker
+from paring.layers.adoption import adopt
 from paring.layers.compressed import per_row
 from paring.layers.folds import find_pairs
 from paring.layers.norm import has_tail, norm_scale
 
 Sample = tuple[Tensor, Tensor]
 """A layer's input in the model as pruned so far, and the output that it should give."""
-
-
-def _hooked_samples(model: nn.Module, dense: nn.Module, name: str, batches: Sequence[Inputs]) -> Iterator[Sample]:
-    """Works on any model, at the cost of two full passes for each layer."""
-    inputs: list[Tensor] = []
-    outputs: list[Tensor] = []
-    hooks = [
-        model.get_submodule(name).register_forward_pre_hook(lambda _, args: inputs.append(args[0].clone())),
-        dense.get_submodule(name).register_forward_hook(lambda _, args, y: outputs.append(y.clone())),
-    ]
-    try:
-        for batch in batches:
-            call(model, batch)
-            call(dense, batch)
-            yield from zip(inputs, outputs, strict=False)
-            inputs.clear()
-            outputs.clear()
-    finally:
-        for hook in hooks:
-            hook.remove()
 
 
 class Sampler:
@@ -45,6 +28,7 @@ class Sampler:
         self.model, self.dense, self.batches = model, copy_of(model), batches
         self.pairs = find_pairs(model)
         self.graph = steppable_graph(model, batches[0])
+        self.walkers: list[Walker] = []
         if self.graph is not None:
             self.cursors = [Cursor(m, self.graph, batches, memory_mb / 2) for m in (model, self.dense)]
 
@@ -65,10 +49,19 @@ class Sampler:
             return None
         return next(other for other in user.all_input_nodes if other is not end), factor
 
+    def _walked(self, name: str) -> Iterator[Sample]:
+        """Works on any model, but knows of no shortcut."""
+        if not self.walkers:
+            self.walkers = [Walker(m, self.batches, adopt(m).values()) for m in (self.model, self.dense)]
+        layer, dense = (model.get_submodule(name) for model in (self.model, self.dense))
+        for ours, theirs in zip_longest(self.walkers[0].calls(layer), self.walkers[1].calls(dense)):
+            if ours is not None and theirs is not None:
+                yield ours.args[0], dense(*theirs.args, **theirs.kwargs)
+
     def samples(self, name: str) -> Iterator[Sample]:
         nodes = [] if self.graph is None else self.graph.find_nodes(op="call_module", target=name)
         if len(nodes) != 1 or self.cursors[0].index[nodes[0]] < self.cursors[0].position:
-            yield from _hooked_samples(self.model, self.dense, name, self.batches)
+            yield from self._walked(name)
             return
         node, index = nodes[0], self.cursors[0].index
         source, shortcut = node.all_input_nodes[0], self._shortcut(node)

@@ -1,0 +1,51 @@
+"""Tensors that have a shape and no values, for the parts of a forward pass whose results are not needed."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paring.trees import Call, map_tensors, tensors_in
+
+
+class Absent(Tensor):
+    """What is computed from one is absent too, and has the `sources` of all that went into it."""
+
+    sources: frozenset[object] = frozenset()
+    value: Tensor | None = None
+    """Once this is set, it takes the placeholder's place in every operation."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = filled(Call(*args, **(kwargs or {})))
+        if not any(isinstance(x, Absent) for x in tensors_in(given).values()):
+            return func(*given.args, **given.kwargs)
+        sources, blanks = sources_of(given), map_tensors(lambda _, tensor: _blank(tensor), given)
+        result = func(*blanks.args, **blanks.kwargs)
+        if getattr(func, "__name__", "") == "__setitem__" or (args and result is blanks.args[0]):
+            if not isinstance(args[0], Absent):
+                raise RuntimeError("an absent value would be written to a real tensor")
+            args[0].sources, args[0].value = sources, None
+        return absent(result, sources) if tensors_in(result) else result
+
+
+def _blank(tensor: Tensor) -> Tensor:
+    with torch._C.DisableTorchFunctionSubclass():
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def absent(tree: Any, sources: frozenset[object]) -> Any:
+    def placeholder(_: object, tensor: Tensor) -> Tensor:
+        blank = _blank(tensor).as_subclass(Absent)
+        blank.sources = sources
+        return blank
+
+    return map_tensors(placeholder, tree)
+
+
+def filled(tree: Any) -> Any:
+    return map_tensors(lambda _, x: x.value if isinstance(x, Absent) and x.value is not None else x, tree)
+
+
+def sources_of(tree: Any) -> frozenset[object]:
+    return frozenset().union(*(x.sources for x in tensors_in(tree).values() if isinstance(x, Absent)))
