@@ -19,6 +19,7 @@ defaults:
 
 seed: 0
 task: auto  # or classification, which is the only one
+target: cpu  # ONNX Runtime on any x86 or Arm; or openvino, tensorrt
 plugins: []  # modules of yours that register methods
 weights: null  # dense weights to start from, in place of training a baseline
 start: null  # a finished run to compress further
@@ -50,9 +51,9 @@ checkpoint:  # last.ckpt is also written after each epoch, and on SIGTERM and Ct
   patience: null  # stop after this many validations with no gain
 
 export:
-  weight_storage: portable  # or int8: faster with VNNI and on Arm, wrong on other x86 processors
+  weight_storage: portable  # or int8, for 8-bit weights: faster with VNNI and on Arm, wrong on other x86 processors
   dynamic_axes: null  # besides the batch, as in {input: [2, 3]}
-  min_agreement: 0.99  # warn below this
+  min_agreement: null  # warn if the file agrees with PyTorch on fewer predictions
   latency_batch: 1
   latency_threads: 1
   latency_seconds: 1.0

@@ -14,9 +14,9 @@ from paring.targets import import_callable
 DOCS = Path(__file__).parents[1] / "docs"
 TOPICS = {
     "Pruning": ("pruners", "masks", "second_order", "channel_order", "nm", "unstructured"),
-    "Batch norms and quantization": ("folds", "grids", "calibration"),
+    "Batch norms and quantization": ("folds", "grids", "calibration", "rounding"),
     "Analysis": ("accounts", "scanner", "probes"),
-    "Files": ("onnx_file", "safetensors_file", "checkpoints", "stored"),
+    "Files": ("onnx_file", "packed_file", "safetensors_file", "checkpoints", "stored"),
     "Weights": ("sync",),
     "Lightning": ("base", "selection", "reseeding"),
     "Extending": ("options", "registry"),

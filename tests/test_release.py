@@ -19,10 +19,14 @@ from paring.analysis.accounts import masked_share
 from paring.cli.main import main
 from paring.config.defaults import defaults_of
 from paring.export.runtime import Session
+from paring.runs.folder import RunFolder
 
 FILES = Path(__file__).parent / "fixtures" / "bb41b63"
 RECORDED = read_json(FILES / "losses.json")
 OUTPUTS = load_file(FILES / "outputs.safetensors")
+GRIDS = {"weight_bits": 8, "placement": "tensors", "activation_grid": "symmetric"}
+FORMER = {"qat": GRIDS, "lsq": GRIDS, "ptq": GRIDS | {"rounding": "gptq", "bias_correction": False}}
+"""What the configs' defaults for quantization were."""
 TARGET = "model._target_=pinned.Narrow"
 
 
@@ -63,7 +67,10 @@ def test_a_run_exports_what_it_exported(tmp_path):
 @pytest.mark.parametrize("name", pinned.JOBS)
 def test_seeded_losses_repeat(tmp_path, images, name):
     files = [f"data.root={images}", f"weights={FILES / 'dense.safetensors'}"]
-    until_export(*pinned.COMMON.split(), *files, *pinned.JOBS[name].split(), f"hydra.run.dir={tmp_path}")
+    job = pinned.JOBS[name].split()
+    kind = next((word[6:] for word in job if word.startswith("quant=")), None)
+    then = [f"quant.{key}={value}" for key, value in FORMER.get(kind, {}).items() if f"quant.{key}=" not in str(job)]
+    until_export(*pinned.COMMON.split(), *files, *job, *then, f"hydra.run.dir={tmp_path}")
     assert_released_run(tmp_path, name)
 
 
@@ -71,6 +78,12 @@ def test_a_run_that_stopped_halfway_ends_as_it_would_have(tmp_path, images):
     folder = shutil.copytree(FILES / "halfway", tmp_path / "run")
     until_export(f"resume={folder}", TARGET, f"data.root={images}", f"cache_dir={tmp_path / 'cache'}")
     assert_released_run(folder, "halfway")
+
+
+def test_stored_runs_keep_the_grids_that_they_began_with():
+    for name, rounding in [("ptq", "gptq"), ("halfway", None)]:
+        quant = RunFolder(FILES / name).record().config["quant"]
+        assert GRIDS.items() <= quant.items() and quant.get("rounding") == rounding and not quant.get("bias_correction")
 
 
 def test_a_run_on_a_datamodule_with_a_credential_goes_on(tmp_path):
@@ -102,13 +115,20 @@ def test_every_name_imports_and_takes_the_arguments_that_it_took():
 
 def test_every_config_key_is_there_with_its_default():
     settled = {"root", "max_epochs"}
+    moved = {
+        "weight_bits": (8, 7),
+        "placement": ("tensors", "auto"),
+        "min_agreement": (0.99, None),
+        "rounding": ("gptq", "sequential"),
+    }
     for option, then in read_json(FILES / "defaults.json").items():
         group, _, kind = option.partition("=")
         config = config_of() if not kind else {group: defaults_of(f"{group}/{kind}")}
         sections = {group: then} if kind else {key: value for key, value in then.items() if isinstance(value, dict)}
         for section, values in sections.items():
             for key, value in values.items():
-                assert config[section][key] == value or key in settled, (option, key)
+                now = config[section][key]
+                assert now == value or key in settled or moved.get(key) == (value, now), (option, key)
         assert kind or then.keys() <= config.keys()
 
 

@@ -1,2 +1,4 @@
-weight_bits: 8
+weight_bits: 7
 activation_bits: 8
+activation_grid: auto
+placement: auto

@@ -43,6 +43,14 @@ class Environment(TypedDict):
     device: NotRequired[str]
 
 
+class ShippedFile(TypedDict):
+    name: str
+    target: str
+    measured_in: str
+    inputs: dict[str, list[int]]
+    """The shape of each, for one sample."""
+
+
 class Summary(TypedDict, total=False):
     """A file of an earlier release lacks the later fields."""
 
@@ -58,6 +66,8 @@ class Summary(TypedDict, total=False):
     dense: Figures
     compressed: Figures
     exported: Figures
+    validation: Figures
+    file: ShippedFile
     coverage: Figures
     layers: list[LayerRow]
     skipped: list[Note]

@@ -28,7 +28,7 @@ from safetensors.torch import load_file
 
 import paring
 from paring.cli.main import main
-from paring.pipeline import measurement
+from paring.pipeline import shipping
 
 MAIN = ["prune=asp", "quant=qat", "trainer.max_epochs=2"]
 
@@ -60,7 +60,11 @@ def test_the_demo(tmp_path):
         row["sparsity"] for row in summary["layers"]
     ]
     (model,) = (artifact for artifact in run["artifact"] if artifact["type"] == "model")
-    assert {entry["path"] for entry in model["manifest"]["contents"]} == {"model.onnx", "model.safetensors"}
+    assert {entry["path"] for entry in model["manifest"]["contents"]} == {
+        "model.onnx",
+        "model.packed.onnx",
+        "model.safetensors",
+    }
 
 
 @pytest.fixture(scope="module")
@@ -220,8 +224,8 @@ def test_a_saved_scan_drives_a_plan_within_a_drop(tmp_path, tiny, capsys):
 
 
 def test_a_disagreeing_export_warns_loudly(tmp_path, tiny, monkeypatch, capsys):
-    export = measurement.export_onnx
-    monkeypatch.setattr(measurement, "export_onnx", lambda _, *args, **options: export(Residual(), *args, **options))
+    export = shipping.export_onnx
+    monkeypatch.setattr(shipping, "export_onnx", lambda _, *args, **options: export(Residual(), *args, **options))
     summary = train(tmp_path, *tiny, "prune=asp", "trainer.max_epochs=0", f"cache_dir={tmp_path / 'cache'}")
     message = capsys.readouterr().err
     assert "DISAGREES" in message and "PATTERN WAS NOT FOUND" in message and summary["exported"]["agreement"] < 0.9

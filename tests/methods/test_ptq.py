@@ -1,9 +1,12 @@
 """`quant=ptq`."""
 
+from copy import deepcopy
+
 import pytest
 import torch
 from effects import CONV
 from fitting import LOADER, fit
+from torch import nn
 
 import paring
 
@@ -29,3 +32,43 @@ def test_a_checkpoint_from_before_ptq_is_not_passed_off_as_quantized(tmp_path):
     module, trainer, _ = fit(paring.PTQ(), paring.CompressedCheckpoint(tmp_path, "a"), max_epochs=1)
     with pytest.raises(paring.ParingError, match="float"):
         trainer.validate(module, LOADER, tmp_path / "a.ckpt")
+
+
+def calibrated(bits):
+    torch.manual_seed(0)
+    convs = [nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 3, groups=2), nn.ReLU()]
+    dense, batches = nn.Sequential(*convs, nn.Flatten(), nn.Linear(128, 6)).eval(), list(torch.rand(8, 32, 3, 6, 6) + 1)
+    model = deepcopy(dense)
+    paring.fold_bn(model, example_input=batches[0])
+    paring.quantize(
+        model, weight_bits=bits, activation_bits=None, weight_quantize_type="fixed", example_input=batches[0]
+    )
+    paring.calibrate(model, batches)
+    return dense, model.eval(), batches
+
+
+@pytest.mark.parametrize("how", ["nearest", "gptq", "sequential"])
+@torch.no_grad()
+def test_bias_correction_leaves_no_channel_a_mean_error(how):
+    def mean_errors(correct):
+        dense, model, batches = calibrated(3)
+        x, errors = torch.cat(batches), []
+        if how == "gptq":
+            paring.round_weights(model, batches, bias_correction=correct)
+        else:
+            paring.round_in_turn(model, batches, rounding=how == "sequential", bias_correction=correct)
+        for start, stop in [(0, 2), (3, 4), (6, 7)][: 1 if how == "gptq" else 3]:
+            given = model[:start](x)
+            errors.append((model[start:stop](given) - dense[start:stop](given)).transpose(0, 1).flatten(1).mean(1))
+        return torch.cat(errors).abs().max()
+
+    assert mean_errors(True) < 1e-5 < 1e-3 < mean_errors(False)
+
+
+@torch.no_grad()
+def test_rounding_in_turn_loses_less_than_rounding_to_nearest():
+    dense, model, batches = calibrated(3)
+    x = torch.rand(64, 3, 6, 6) + 1
+    nearest = (model(x) - dense(x)).norm()
+    paring.round_in_turn(model, batches, bias_correction=False)
+    assert (model(x) - dense(x)).norm() < 0.7 * nearest

@@ -92,8 +92,8 @@ def test_the_page_draws_offline_sorts_and_keeps_names_as_text(tmp_path, browser,
     assert HOSTILE in page.locator("td.run").all_text_contents()
 
     for descending in (False, True):
-        page.get_by_role("columnheader", name="Zipped").click()
-        sizes = [int(text.replace(",", "")) for text in page.locator("td:nth-child(8)").all_text_contents()]
+        page.get_by_role("columnheader", name="Packed").click()
+        sizes = [int(text.replace(",", "")) for text in page.locator("td:nth-child(10)").all_text_contents()]
         assert len(sizes) == count and sizes == sorted(sizes, reverse=descending)
     assert f"'{HOSTILE}" in [row["run"] for row in csv.DictReader((tmp_path / "results.csv").read_text().splitlines())]
 

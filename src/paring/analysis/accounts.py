@@ -9,6 +9,7 @@ from paring.layers.adoption import uncompiled
 from paring.layers.compressed import compressed_layers, masked_layers
 from paring.layers.coverage import weights_of
 from paring.layers.recipe import recipe_of
+from paring.quantization.gates import FUNCTIONS
 from paring.quantization.quantizers import ActivationQuantizer
 from paring.sparsity.nm import check_sparsity
 from paring.summaries import LayerRow, Note
@@ -93,8 +94,10 @@ def clipped_shares(model: nn.Module, inputs: Inputs) -> dict[str, float]:
     shares: dict[str, float] = {}
 
     def count(name: str, quantizer: ActivationQuantizer, x: Tensor) -> None:
-        values = x.abs() if quantizer.ceiling is None else x.clamp(0, quantizer.ceiling)
-        shares[name] = float((values > 2 * quantizer.bounds[1] * quantizer.step(x)).float().mean())
+        x = quantizer.within(x if quantizer.function is None else FUNCTIONS[quantizer.function](x))
+        values = x if quantizer.ceiling is None else x.clamp(0, quantizer.ceiling)
+        widest = max(-quantizer.bounds[0], quantizer.bounds[1]) * quantizer.step(x)
+        shares[name] = float((values.abs() > 2 * widest).float().mean())
 
     hooks = [
         module.register_forward_pre_hook(lambda quantizer, args, name=name: count(name, quantizer, args[0]))

@@ -102,8 +102,16 @@ def sparsest_within(
     return best
 
 
-def bits_for_size(curves: Mapping[str, Curve], sizes: Mapping[str, int], budget: float) -> dict[str, int]:
-    """Weight bits for each layer, so that the weights take at most the share `budget` of their float size."""
+def bits_for_size(
+    curves: Mapping[str, Curve], sizes: Mapping[str, int], budget: float, densities: Mapping[str, float] | None = None
+) -> dict[str, int]:
+    """Weight bits for each layer, so that the weights take at most the share `budget` of their float size.
+
+    A layer in `densities` may leave its zeros out, for one more bit for each weight.
+    """
+
+    def share(bits: Mapping[str, int]) -> float:
+        return overall({n: min(b, 1 + b * (densities or {}).get(n, 1)) for n, b in bits.items()}, sizes) / 32
 
     def plan_at(loss: float) -> dict[str, int]:
         return {
@@ -111,8 +119,8 @@ def bits_for_size(curves: Mapping[str, Curve], sizes: Mapping[str, int], budget:
             for n, (bits, losses) in curves.items()
         }
 
-    plan = bisect(curves, plan_at, lambda bits: overall(bits, sizes) <= 32 * budget + 1e-9)
-    if (least := overall(plan, sizes) / 32) > budget + 1e-9:
+    plan = bisect(curves, plan_at, lambda bits: share(bits) <= budget + 1e-9)
+    if (least := share(plan)) > budget + 1e-9:
         raise ParingError(f"size_budget={budget} is out of reach: the narrowest widths take {least:.4f}")
     return plan
 

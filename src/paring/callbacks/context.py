@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -59,6 +59,8 @@ class Context:
     task: Task = field(default_factory=ClassificationTask)
     scratch: Path | None = None
     """Where large samples wait on disk; by default the system's temporary folder."""
+    weight_bytes: Callable[[nn.Module, Collection[str], float], float] | None = None
+    """(the model with 8-bit weights, some layers, a size budget) -> the bytes that the file has left for those."""
 
     @cached_property
     def batches(self) -> Sequence[Any]:

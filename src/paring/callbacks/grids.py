@@ -1,5 +1,7 @@
 """What the quantization methods share: when quantizers are added and calibrated."""
 
+import warnings
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,7 +13,8 @@ from paring.analysis.scanner import Scanner
 from paring.callbacks.base import CompressionCallback, Stage
 from paring.callbacks.options import Grids
 from paring.callbacks.scans import table_for
-from paring.errors import ParingError
+from paring.errors import ParingError, ParingWarning
+from paring.graph.calls import copy_of
 from paring.layers.adoption import adopt
 from paring.layers.compressed import CompressedLayer
 from paring.layers.grids import layer_bits, quantize, quantizers_of
@@ -21,7 +24,8 @@ from paring.solvers.calibration import calibrate
 
 Grid = TypeVar("Grid", bound=Grids)
 _QUANTIZE_KEYWORDS = ("weight_bits", "activation_bits", "weight_quantize_type", "activation_quantize_type", "exclude",
-                      "moving_rate", "quantizable_layer_type", "overrides", "placement")  # fmt: skip
+                      "moving_rate", "quantizable_layer_type", "overrides", "placement", "runtime", "activation_grid",
+                      "group_size", "symmetric")  # fmt: skip
 
 
 class Quantization(CompressionCallback[Grid]):
@@ -38,6 +42,34 @@ class Quantization(CompressionCallback[Grid]):
         overrides: Any = options.overrides or {}
         return chosen, layer_bits(model, options.weight_bits, options.activation_bits, overrides)
 
+    def _widths(self, curves: Mapping[str, budgets.Curve], sizes: Mapping[str, int], budget: float) -> dict[str, int]:
+        """For the bytes on disk where the context can tell them, or else for the weights' share of float's size."""
+        whole, layers = 4 * sum(sizes.values()), adopt(self.model)
+        if self.context.weight_bytes is not None:
+            bits: Any = self._wanted()[1]
+            options = self.keywords(*_QUANTIZE_KEYWORDS)
+            options["overrides"] = {
+                n: {**entry, "weight_bits": 8} if n in sizes else entry for n, entry in bits.items()
+            }
+            quantize(trial := copy_of(self.model), example_input=self.context.example, **options)
+            calibrate(trial, [self.context.example])
+            left = self.context.weight_bytes(trial, sizes, budget)
+            masks = {name: layers[name].mask for name in sizes}
+            densities = {name: float(mask.float().mean()) for name, mask in masks.items() if mask is not None}
+            try:
+                return budgets.bits_for_size(
+                    curves, sizes, left / whole, densities if self.options.runtime == "cpu" else {}
+                )
+            except ParingError:
+                message = (
+                    f"quant.size_budget={budget:g} is out of reach on disk: it leaves {max(left, 0):,.0f} bytes for "
+                    f"{whole // 4:,} weights, beside the graph, the steps and the biases"
+                )
+                if budget > 1:
+                    raise ParingError(message) from None
+                warnings.warn(f"{message}. It is applied to the weights alone.", ParingWarning, stacklevel=1)
+        return budgets.bits_for_size(curves, sizes, budget if budget <= 1 else budget / whole)
+
     def _budgeted_overrides(self, budget: float) -> dict[str, dict[str, int]]:
         model, layers = self.model, adopt(self.model, self.context.example)
         chosen, bits = self._wanted()
@@ -53,7 +85,7 @@ class Quantization(CompressionCallback[Grid]):
         curves = budgets.curves_of(table_for(scanner, probes, self.context, None, sizes), "divergence", sizes)
         for name in pinned.keys() & curves.keys():
             curves[name] = np.array([bits[name]["weight_bits"]], float), np.zeros(1)
-        widths = budgets.bits_for_size(curves, sizes, budget)
+        widths = self._widths(curves, sizes, budget)
         plan = {"unit": "weight bits", "layers": widths, "overall": budgets.overall(widths, sizes)}
         self.context.report("plan_bits", plan)
         first = {id(layers[name].raw_weight): width for name, width in widths.items()}
@@ -69,15 +101,30 @@ class Quantization(CompressionCallback[Grid]):
         same = {
             "the layers": chosen.keys() == done["weights"].keys(),
             "weight_bits": all(bits[name]["weight_bits"] == width for name, width in done["weights"].items()),
-            "activation_bits": all(bits[n]["activation_bits"] == q.bits for n, q in sources.items() if q is not None),
+            "activation_bits": all(
+                bits[n]["activation_bits"] == (q and q.bits)
+                for n, q in sources.items()
+                if q or (n in chosen and not layers[n].exposed)
+            ),
             "weight_quantize_type": asked.weight_quantize_type == done["weight_type"],
             "activation_quantize_type": asked.activation_quantize_type == done["activation_type"],
             "moving_rate": asked.moving_rate == done["moving_rate"],
-            "placement": asked.placement == "tensors" or not done["plan"]["tensors"],
+            "placement": not done["plan"]["tensors"]
+            or asked.placement == ("auto" if "opened" in done["plan"] else "tensors"),
+            "runtime": asked.runtime == done.get("runtime", "cpu"),
+            "group_size": asked.group_size == done.get("group_size"),
+            "symmetric": asked.symmetric == done.get("symmetric", True),
+            "activation_grid": asked.activation_grid == "auto"
+            or all(
+                spec.get("asymmetric", False) == (asked.activation_grid == "asymmetric")
+                for spec in done["plan"]["quantizers"].values()
+                if spec["sign"] != "unsigned"
+            ),
         }
         if self.options.size_budget is not None:
             sizes = {name: layers[name].raw_weight.numel() for name in done["weights"]}
-            same["weight_bits"] = budgets.overall(done["weights"], sizes) <= 32 * self.options.size_budget + 1e-9
+            budget = self.options.size_budget / (1 if self.options.size_budget <= 1 else 4 * sum(sizes.values()))
+            same["weight_bits"] = budgets.overall(done["weights"], sizes) <= 32 * budget + 1e-9
         return [name for name, agrees in same.items() if not agrees]
 
     def explains_model(self) -> bool:

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from paring.errors import ParingError
 from paring.options import Options, option
+from paring.quantization.runtimes import RuntimeName, Scheme
 from paring.values import (
     Bits,
     Count,
@@ -103,20 +104,44 @@ class Patterned(Typed):
             raise ParingError(f"{at}mask_algo=mask_2d_best needs {at}m <= 4. Valid above: mask_1d, mask_2d_greedy")
 
 
-Widths = dict[Name, dict[Literal["weight_bits", "activation_bits"], Bits]]
+def _weights_have_bits(entry: dict[str, int | None]) -> dict[str, int | None]:
+    if entry.get("weight_bits", 8) is None:
+        raise ValueError("weight_bits cannot be null; exclude the layer to leave it float")
+    return entry
+
+
+Widths = dict[
+    Name, Annotated[dict[Literal["weight_bits", "activation_bits"], Bits | None], AfterValidator(_weights_have_bits)]
+]
 RangeMethod = Literal["minmax", "percentile", "mse"]
 
 
+def _share_or_bytes(budget: float) -> float:
+    if not (0 < budget <= 1 or budget >= 1000):
+        raise ValueError("it must be a share of the dense file up to 1, or a number of bytes from 1000")
+    return budget
+
+
 class Grids(Selecting):
-    weight_bits: Bits = option(8, doc="From 2 to 16")
-    activation_bits: Bits = option(8, doc="From 2 to 16")
+    weight_bits: Bits = option(
+        8, doc="From 2 to 16; [7 is the fastest](../export.md#why-7-bits) that is right everywhere"
+    )
+    activation_bits: Bits | None = option(8, doc="From 2 to 16; null: weights only")
+    activation_grid: Literal["auto", "symmetric", "asymmetric"] = option(
+        "symmetric", doc="Whether signed activations get a zero point; `auto`: where the target can run it"
+    )
+    group_size: Annotated[int, Field(ge=2)] | None = option(None, doc="Inputs that share a step; null: all of them")
+    symmetric: bool = option(True, doc="False gives the weights zero points")
     overrides: Annotated[Widths, BeforeValidator(mapping_or_file)] | None = option(
         None, doc="A map from globs to `weight_bits` and `activation_bits`, or a file of one"
     )
-    size_budget: Annotated[float, Field(ge=2 / 32, le=0.5)] | None = option(
-        None, doc="Pick each layer's weight bits, for this share of the float size", keyword=float | None
+    size_budget: Annotated[float, AfterValidator(_share_or_bytes)] | None = option(
+        None, doc="Pick each layer's weight bits for [this size](../export.md#a-size-budget)", keyword=float | None
     )
-    placement: Literal["tensors", "inputs"] = option("tensors", doc="As an integer runtime, or layers' inputs only")
+    placement: Literal["auto", "tensors", "inputs"] = option(
+        "tensors", doc="`auto`: as the target runs; `tensors`: convs, adds and poolings; `inputs`: layers' inputs only"
+    )
+    runtime: RuntimeName = option("cpu", config=False)
     quantizable_layer_type: LayerTypes = option(None, doc="`Conv1d`, `Conv2d`, `Linear`; null: all", keyword=Any)
     calibration: RangeMethod = option("minmax", doc="How ranges are chosen: `minmax`, `percentile` or `mse`")
     percentile: Annotated[float, Field(gt=50, le=100)] = option(99.99, doc="For that calibration", keyword=float)
@@ -125,6 +150,15 @@ class Grids(Selecting):
     moving_rate: Unit = option(0.9, config=False)
     validation_samples: Count = option(1000, config=False)
 
+    def check(self, at: str, epochs: int | None) -> None:
+        grids = self.activation_grid, self.group_size, self.symmetric
+        scheme = Scheme(self.weight_bits, self.activation_bits, self.overrides or {}, *grids)
+        scheme.check(at, self.runtime, self.weight_quantize_type, self.activation_quantize_type)
+
 
 def scan_size(config: Mapping[str, Any]) -> dict[str, Any]:
     return {"validation_samples": config["sensitivity"]["samples"]}
+
+
+def grid_keywords(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {**scan_size(config), "runtime": config["target"]}

@@ -6,7 +6,7 @@ import re
 import sys
 import time
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import MISSING, dataclass
 from pathlib import Path
@@ -192,6 +192,16 @@ def _inherit(values: dict[str, Any], overrides: Sequence[str], choices: Mapping[
     return taken
 
 
+def _settle_head(config: Config, typed: Collection[str]) -> None:
+    """A baseline that the user has asked for is trained, and by default it gets a new head."""
+    model, baseline = config["model"], config["baseline"]
+    asked = "baseline.epochs" in typed or baseline["epochs"] != defaults_of("config")["baseline"]["epochs"]
+    if model["kind"] != "custom" and model.get("head") == "auto" and asked and baseline["epochs"]:
+        model["head"] = "new"
+    if model["kind"] != "custom" and model.get("head") == "keep" and not asked:
+        baseline["epochs"] = 0
+
+
 def record_of(request: Request, composed: DictConfig, settings: Any) -> Record:
     """`settings` is the `hydra` part of the config."""
     overrides = [override.removeprefix("++") for override in settings.overrides.task]
@@ -200,6 +210,7 @@ def record_of(request: Request, composed: DictConfig, settings: Any) -> Record:
     if isinstance(values.get("start"), str):
         choices |= _inherit(values, overrides, choices)
     config, files = validate(values), {}
+    _settle_head(config, {key_of(override) for override in overrides})
     for key, path in named_paths(config).items():
         if path.is_file():
             with path.open("rb") as stream:

@@ -12,10 +12,13 @@ from paring.cli.resumption import with_overrides
 from paring.config import schema
 from paring.errors import ParingError
 from paring.export.onnx_file import export_onnx
-from paring.export.runtime import Session
+from paring.export.packed_file import export_packed
+from paring.export.packing import packed_path
 from paring.export.safetensors_file import export_safetensors
+from paring.export.targets import TARGETS
 from paring.graph.calls import flat_output, probe
 from paring.layers.checkpoints import Checkpoint, restore
+from paring.layers.recipe import recipe_of, runtime_of
 from paring.pipeline.stored import compressed_model, model_config, read_stored
 from paring.runs.folder import RunFolder
 from paring.runs.ownership import require_own
@@ -25,20 +28,20 @@ from paring.targets import call_target
 from paring.trees import map_tensors
 
 
-def _model_and_settings(stored: Checkpoint, overrides: Sequence[str]) -> tuple[nn.Module, schema.Export]:
+def _model_and_settings(stored: Checkpoint, overrides: Sequence[str]) -> tuple[nn.Module, schema.Config]:
     if "run" in stored["paring"]:
         request, record = Request("train", list(overrides)), Record.from_stored(stored["paring"]["run"])
         record.config = model_config(record.config)
         with hydra_for(request) as hydra:
             config = with_overrides(hydra, request, record)
-        return compressed_model(config, stored), config["export"]
+        return compressed_model(config, stored), config
     if "model._target_" not in map(key_of, overrides):
         raise ParingError("this checkpoint is of your own model; name the callable that builds it: model._target_=...")
     config = config_for(Request("train", ["model=custom", *overrides]))
     arguments = {key: value for key, value in config["model"].items() if key not in ("kind", "_target_")}
     model = call_target(config["model"]["_target_"], "model._target_", arguments, {})
     restore(model, stored)
-    return model, config["export"]
+    return model, config
 
 
 def export_command(path: Path, overrides: Sequence[str], out: Path | None, input_shape: str | None) -> None:
@@ -49,14 +52,16 @@ def export_command(path: Path, overrides: Sequence[str], out: Path | None, input
         if not all(size.strip().isdigit() for size in (input_shape or "").split(",")):
             raise ParingError("give the shape of one input sample, as in --input-shape 3,32,32")
         shape = [int(size) for size in (input_shape or "").split(",")]
-    model, settings = _model_and_settings(stored, overrides)
+    model, config = _model_and_settings(stored, overrides)
     if out is None:
         out = (
             path if path.is_dir() else path.parent.parent if path.parent.name == "checkpoints" else path.parent
         ) / "export"
     elif RunFolder(out).summary.exists():
         raise ParingError(f"{out} holds a finished run, whose files will not be overwritten; choose another --out")
-    require_own([out / "model.onnx", out / "model.safetensors"], "choose another --out")
+    require_own(
+        [out / name for name in ("model.onnx", "model.packed.onnx", "model.safetensors")], "choose another --out"
+    )
     if stored["paring"].get("trained") is False:
         warn(f"this checkpoint is from step {stored['global_step']}, before the end of its training")
     source.pop("fingerprint", None)
@@ -70,9 +75,14 @@ def export_command(path: Path, overrides: Sequence[str], out: Path | None, input
     except (RuntimeError, AssertionError) as error:
         raise ParingError(f"the model cannot take inputs of shape {shape}: {error}") from error
     export_safetensors(model, out / "model.safetensors")
-    options: dict[str, Any] = {key: settings[key] for key in ("weight_storage", "dynamic_axes")}
-    export_onnx(model, example, out / "model.onnx", metadata=source, **options)
-    actual = flat_output(Session(out / "model.onnx").predict(example))
+    options: dict[str, Any] = {key: config["export"][key] for key in ("weight_storage", "dynamic_axes")}
+    runtime = runtime_of(model) if "quant" in recipe_of(model) else config["target"]
+    export_onnx(model, example, path := out / "model.onnx", metadata=source, runtime=runtime, **options)
+    packed_path(path).unlink(missing_ok=True)
+    written = [path, *filter(None, [export_packed(path, example)]), out / "model.safetensors"]
+    actual = flat_output(TARGETS[runtime].open(path).predict(example))
     distance = float((actual - expected).norm() / expected.norm().clamp_min(1e-30))
-    say(f"Wrote {out / 'model.onnx'} and {out / 'model.safetensors'}")
-    (say if distance < 0.1 else warn)(f"On random inputs, ONNX Runtime's output is {distance:.2%} from PyTorch's.")
+    say(f"Wrote {', '.join(map(str, written))}")
+    (say if distance < 0.1 else warn)(
+        f"On random inputs, {TARGETS[runtime].runs_in}'s output is {distance:.2%} from PyTorch's."
+    )

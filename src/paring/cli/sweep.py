@@ -70,7 +70,9 @@ def _data_state(config: Config) -> str:
     settings = config["data"]
     if settings["kind"] != "folder":
         return "" if settings["kind"] == "custom" else "built in"
-    listing = list_folder(Path(settings["root"]), classes=settings["classes"], own=[Path(config["cache_dir"])])
+    # Only the files and their folders matter here, so any two classes will do for images without labels.
+    options = {"classes": settings["classes"], "known": lambda folders: [*folders, "/", "//"]}
+    listing = list_folder(Path(settings["root"]), own=[Path(config["cache_dir"])], **options)
     return f"{file_states(listing.paths)}-{zlib.crc32(repr((listing.classes, listing.labels)).encode()):x}"
 
 
@@ -84,6 +86,8 @@ def _job(request: Request, sweep: Path, composed: DictConfig) -> Outcome:
         make_importable(request)
         record = record_of(request, composed, settings)
         outcome.config, earlier = redact(record.config), folder.record()
+        if earlier is not None:
+            record.follow_defaults_of(earlier)
         record.data_state = _data_state(record.config)
         same = (
             earlier is not None

@@ -1,6 +1,7 @@
 """Where the shipped configs are, and the default values that they hold."""
 
 import copy
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -46,3 +47,26 @@ def defaults_of(name: str) -> dict[str, Any]:
     )
     option: dict[str, Any] = resolved.pop("option")
     return option if "/" in name else resolved
+
+
+FIRST_DEFAULTS: dict[str, dict[str, Any]] = {
+    "quant": {
+        "weight_bits": 8,
+        "placement": "tensors",
+        "activation_grid": "symmetric",
+        "rounding": "gptq",
+        "bias_correction": False,
+    },
+    "model": {"head": "new"},
+}
+"""What the configs of format 1's first release meant by the keys whose defaults are others now."""
+
+
+def with_first_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored config of that release, with those of the keys that it lacks and that its options have."""
+    result = dict(config)
+    for group, values in FIRST_DEFAULTS.items():
+        if isinstance(section := config.get(group), dict) and (CONF / group / f"{section.get('kind')}.yaml").is_file():
+            today = defaults_of(f"{group}/{section['kind']}")
+            result[group] = {key: value for key, value in values.items() if key in today} | section
+    return result

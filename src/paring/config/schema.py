@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypedDict, cast, is_typeddict
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, create_model
 
 from paring.options import schema_of
+from paring.quantization.runtimes import RuntimeName
 from paring.registry import METHODS
 from paring.values import (
     Bits,
@@ -41,6 +42,7 @@ class Custom(Option):
 class LibraryModel(Option):
     name: str
     pretrained: bool
+    head: Literal["auto", "keep", "new"]
     args: dict[str, Any] | None
 
 
@@ -148,7 +150,7 @@ class Checkpoint(TypedDict):
 
 class Export(TypedDict):
     weight_storage: Literal["portable", "int8"]
-    min_agreement: Unit
+    min_agreement: Unit | None
     dynamic_axes: dict[Name, list[int] | dict[int, Name]] | None
     latency_batch: Annotated[int, Field(ge=1, le=65536)]
     latency_threads: Threads
@@ -171,6 +173,7 @@ class Top(TypedDict):
     seed: int
     plugins: Names
     task: Literal["auto", "classification"]
+    target: RuntimeName
     start: File | None
     callbacks: dict[Name, dict[str, Any] | None]
     scheduler: dict[str, Any] | None

@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from pydantic import BaseModel
 
+from paring.callbacks.options import Grids
 from paring.config import schema
 from paring.config.defaults import defaults_of
 from paring.config.schema import Config as Config
@@ -55,7 +56,11 @@ def _settle(config: Config) -> None:
             raise ParingError(f"{choice} acts in training only, so it needs trainer.max_epochs of at least 1")
         if options.goals and all(section[goal] is None for goal in options.goals):
             section[options.goals[0]] = options.usual_goal
-        options(**options.keywords_from(section)).check(f"{method.group}.", trainer["max_epochs"])
+        given = {
+            **options.keywords_from(section),
+            **({"runtime": config["target"]} if issubclass(options, Grids) else {}),
+        }
+        options(**given).check(f"{method.group}.", trainer["max_epochs"])
     for callback, count in Counter(method.callback for method in methods).items():
         if count > 1:
             both = " and ".join(f"{method.group}={method.kind}" for method in methods if method.callback == callback)

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -56,6 +57,12 @@ class Data(ABC):
     notes: list[str]
     class_counts: dict[str, list[int]]
     """For each split, the number of samples of each class."""
+    unlabelled: Mapping[str, int] = MappingProxyType({})
+    """The size of each split that has no labels."""
+
+    def require_labels(self, split: str, work: str, advice: str) -> None:
+        if split in self.unlabelled:
+            raise ParingError(f"{work} needs labels, but the {split} images are in no class folders; {advice}")
 
     @property
     def example(self) -> Any:
@@ -123,10 +130,9 @@ class ImageData(Data):
         for tensor in (collection.labels, *(collection.splits[name] for name in ("train", "val", "test"))):
             digest.update(tensor.numpy().tobytes() + b"|")
         self.fingerprint = digest.hexdigest()[:20]
-        self.class_counts = {
-            name: collection.labels[collection.splits[name]].bincount(minlength=len(self.classes)).tolist()
-            for name in ("train", "val", "test")
-        }
+        labels = {name: collection.labels[collection.splits[name]] for name in ("train", "val", "test")}
+        self.class_counts = {n: y[y >= 0].bincount(minlength=len(self.classes)).tolist() for n, y in labels.items()}
+        self.unlabelled = {name: len(y) for name, y in labels.items() if (y < 0).any()}
         if pad is not None and pad > max(*self.shape[1:], 64):
             raise ParingError(f"data.pad={pad} is wider than the images, so most crops would be blank")
 

@@ -5,13 +5,14 @@ import math
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from paring.data.folders import file_states, list_folder
+from paring.data.folders import KnownClasses, file_states, list_folder
 from paring.data.images import decode, image_size
 from paring.data.preprocessing import Pixels, Preprocessing
 from paring.data.repeats import mark_of
@@ -39,14 +40,15 @@ def _attempts(read: Callable[[str], Result], paths: list[str], workers: int) -> 
         yield from results
 
 
-def _refuse(problems: dict[str, str]) -> ParingError:
+def unreadable(
+    problems: dict[str, str], advice: str = " Remove or repair them, or set data.skip_unreadable=true."
+) -> ParingError:
     listed = name_some([f"{path} ({reason})" for path, reason in problems.items()], 10)
-    return ParingError(f"cannot read {listed}. Remove or repair them, or set data.skip_unreadable=true.")
+    return ParingError(f"cannot read {listed}.{advice}")
 
 
-def _read_all(
-    paths: list[str], wanted: Preprocessing, memory_mb: float, workers: int, skip: bool, progress: Progress
-) -> dict[str, Any]:
+def require_readable(paths: list[str], *, skip: bool) -> tuple[set[tuple[int, int]], dict[str, str]]:
+    """From the headers alone: the sizes that occur, and why each file to skip cannot be read."""
     sizes, problems = set(), {}
     for path, size in zip(paths, _attempts(image_size, paths, 0), strict=True):
         if isinstance(size, str):
@@ -54,7 +56,25 @@ def _read_all(
         else:
             sizes.add(size)
     if problems and (not skip or not sizes):
-        raise _refuse(problems)
+        raise unreadable(problems)
+    return sizes, problems
+
+
+def batches_of(
+    paths: list[str], preprocessing: Preprocessing, problems: dict[str, str], *, size: int, workers: int
+) -> Iterator[tuple[list[str], torch.Tensor]]:
+    """Paths and their images as a model takes them, a few at a time. What cannot be read goes to `problems`."""
+    read = zip(paths, _attempts(lambda path: preprocessing.fit(decode(path)), paths, workers), strict=True)
+    while chunk := list(islice(read, size)):
+        problems.update({path: reason for path, reason in chunk if isinstance(reason, str)})
+        if good := [(path, pixels) for path, pixels in chunk if not isinstance(pixels, str)]:
+            yield [path for path, _ in good], preprocessing.plain(torch.from_numpy(np.stack([p for _, p in good])))
+
+
+def _read_all(
+    paths: list[str], wanted: Preprocessing, memory_mb: float, workers: int, skip: bool, progress: Progress
+) -> dict[str, Any]:
+    sizes, problems = require_readable(paths, skip=skip)
     native = next(iter(sizes)) if len(sizes) == 1 else None
     preprocessing = wanted.resolved(native, 3)
     shape = (*preprocessing.stored, preprocessing.shape[0])
@@ -76,7 +96,7 @@ def _read_all(
         if index % 256 == 255 or index == len(paths) - 1:
             progress("Reading images", index + 1, len(paths))
     if problems and (not skip or not kept):
-        raise _refuse(problems)
+        raise unreadable(problems)
     found = {"images": images[: len(kept)], "kept": kept, "marks": np.array(marks, np.int64)}
     return {**found, "digest": digest.hexdigest(), "native": native or ()}
 
@@ -92,9 +112,10 @@ def read_folder(
     progress: Progress = lambda *_: None,
     classes: Sequence[str] | None = None,
     own: Sequence[Path] = (),
+    known: KnownClasses = lambda _: None,
 ) -> Collection:
     """The result is cached until a file's size or time changes, and then replaced."""
-    listing = list_folder(root.resolve(), classes=classes, own=own)
+    listing = list_folder(root.resolve(), classes=classes, own=own, known=known)
     place = hashlib.sha256(ascii((root.resolve(), wanted, memory_mb, skip_unreadable)).encode()).hexdigest()[:12]
     cached = None if cache is None else cache / f"images-{place}-{file_states(listing.paths)}.npz"
     read: dict[str, Any] | None = None

@@ -5,7 +5,7 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +18,10 @@ _SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", 
            "test": "test", "testing": "test"}  # fmt: skip
 _LOOSE_SPLITS = {**_SPLITS, "dev": "val", "eval": "val"}
 _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__", "$recycle.bin")
+_NO_CLASS = ""
+_LEFT_OUT = "Files that are not images, or in no class, were left out: {}."
+KnownClasses = Callable[[Sequence[str]], list[str] | None]
+"""From the class folders' names to all the classes of a model that has those already."""
 
 
 @dataclass
@@ -31,6 +35,11 @@ class Listing:
 
 def _name(entry: os.DirEntry[str]) -> str:
     return unicodedata.normalize("NFC", entry.name)  # macOS stores accents apart from their letters
+
+
+def plain_name(name: str) -> str:
+    """A class's name, without what differs between a folder's and a model's spelling of it."""
+    return unicodedata.normalize("NFC", name).casefold().replace("_", " ")
 
 
 def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
@@ -102,6 +111,8 @@ def _split_folders(root: Path, folders: list[os.DirEntry[str]], checked: bool, n
         if split and splits.setdefault(split, path) != path:
             raise ParingError(f"{splits[split]} and {path} are both the {split} split; keep one")
     if not any(map(_subfolders, splits.values())):  # so `train` beside `bus` and `car` is a class
+        if len(splits) > 1 and "train" in splits and len(splits) == len(folders):
+            return splits
         if len(splits) > 1:
             raise ParingError(f"the splits of {root} need one folder for each class, such as train/cat/")
         if not checked and {"train"} < set(guessed.values()) - {None} and list(guessed.values()).count(None) < 2:
@@ -171,6 +182,11 @@ def _find_images(root: Path, own: Collection[Path], checked: bool, notes: list[s
         known = {name.casefold() for name in found.get("train", ())}
         foreign = split != "train" and not known & _inner_names(folder)
         tabled = foreign and any(entry.name.lower().endswith("_annotations.txt") for entry in entries)
+        loose = [entry.path for entry in entries if not inner and _is_image(entry.path)]
+        if loose and (split == "train" or _NO_CLASS in known):
+            found[split] = {_NO_CLASS: loose}
+            continue
+        foreign = foreign and _NO_CLASS not in known
         images = _annotated(folder, split) if tabled else _by_class(entries, others)
         if not any(images.values()):
             raise ParingError(f"{folder} has no images in class folders, such as {Path(folder, 'cat', '1.jpg')}")
@@ -184,14 +200,21 @@ def _find_images(root: Path, own: Collection[Path], checked: bool, notes: list[s
         else:
             found[split] = images
     if others:
-        notes.append(f"Files that are not images, or in no class, were left out: {name_some(others, 3)}.")
+        notes.append(_LEFT_OUT.format(name_some(others, 3)))
     return found
 
 
-def list_folder(root: Path, *, classes: Sequence[str] | None = None, own: Collection[Path] = ()) -> Listing:
+def list_folder(
+    root: Path,
+    *,
+    classes: Sequence[str] | None = None,
+    own: Collection[Path] = (),
+    known: KnownClasses = lambda _: None,
+) -> Listing:
     """Classes are the sorted names of all splits together, so a class missing from one shifts no label.
 
     `classes` gives them another order. `own` are the folders that Paring writes to, which are no classes.
+    Images that lie in no class folder get the label -1, which needs `classes` or `known` ones.
     """
     if not root.is_dir():
         raise ParingError(f"data.root={root} is not a folder")
@@ -200,8 +223,15 @@ def list_folder(root: Path, *, classes: Sequence[str] | None = None, own: Collec
     found = {(split, name): paths for split, images in splits.items() for name, paths in images.items()}
 
     # An empty class folder keeps its place, since a trained head counts it.
-    present = sorted({name for _, name in found})
-    listing.classes = present if classes is None else [unicodedata.normalize("NFC", name) for name in classes]
+    present = sorted({name for _, name in found} - {_NO_CLASS})
+    given = known(present) if classes is None else [unicodedata.normalize("NFC", name) for name in classes]
+    listing.classes = present if given is None else given
+    if given is None and _NO_CLASS in splits["train"]:
+        folder = Path(splits["train"][_NO_CLASS][0]).parent
+        raise ParingError(
+            f"{folder} has no images in class folders, such as {folder / 'cat' / '1.jpg'}; each split needs one folder "
+            "for each class. Images without labels need a pretrained model, or weights= and data.classes."
+        )
     if unlisted := sorted(set(present) - set(listing.classes)):
         raise ParingError(f"data.classes lacks {name_some(unlisted)}, which {root} has")
     if len(listing.classes) < 2:
@@ -211,14 +241,47 @@ def list_folder(root: Path, *, classes: Sequence[str] | None = None, own: Collec
     for name in untrained:
         if trained.get(name.casefold(), name) != name and ("train", name) not in found:
             raise ParingError(f"the class {name!r} is spelled {trained[name.casefold()]!r} in train; rename one")
-    if untrained:
+    if untrained and len(listing.classes) == len(present) and _NO_CLASS not in splits["train"]:
         listing.notes.append(f"These classes have no training image: {name_some(untrained)}.")
-    labels = {name: label for label, name in enumerate(listing.classes)}
+    labels = {name: label for label, name in enumerate(listing.classes)} | {_NO_CLASS: -1}
     for split, name in sorted(found, key=lambda key: (key[0] != "train", key)):
         listing.paths += found[split, name]
         listing.labels += [labels[name]] * len(found[split, name])
         listing.splits += [split] * len(found[split, name])
     return listing
+
+
+def labelled_images(root: Path, notes: list[str]) -> dict[str, list[str]]:
+    """The images of each class folder of `root`, from all its splits together. One split or one class is enough."""
+    if not root.is_dir():
+        raise ParingError(f"data.root={root} is not a folder")
+    top, others = _subfolders(root), list[str]()
+    splits = {_SPLITS.get(entry.name.lower()) for entry in top if _subfolders(entry.path)} - {None}
+    if "train" in splits or (len(top) > 1 and not splits):
+        parts = list(_find_images(root, [], False, notes).values())
+    else:
+        folders = [entry.path for entry in top] if splits else [str(root)]
+        parts = [_by_class(_entries(folder), others) for folder in folders]
+    if others:
+        notes.append(_LEFT_OUT.format(name_some(others, 3)))
+    found: dict[str, list[str]] = {}
+    for name, paths in (pair for part in parts for pair in part.items() if pair[1]):
+        found.setdefault(name, []).extend(paths)
+    if not found or _NO_CLASS in found:
+        raise ParingError(
+            f"{root} has no images in class folders, such as {root / 'cat' / '1.jpg'}. "
+            "For images without labels, use paring predict."
+        )
+    return found
+
+
+def images_in(path: str) -> list[str]:
+    """A file itself, or the images anywhere in a folder."""
+    if not os.path.isdir(path):
+        return [path]
+    if not (found := list(filter(_is_image, _files(path)))):
+        raise ParingError(f"{path} holds no images")
+    return found
 
 
 def file_states(paths: Iterable[str]) -> str:

@@ -1,5 +1,6 @@
 """From an image to the model's input: fitting to size, augmenting and normalising."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,9 +11,11 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
+from paring.data.images import MAX_PIXELS
 from paring.errors import ParingError
 
 Pixels = NDArray[np.uint8]
+_RESIZING = {"center": "resize_to_cover", "squash": "resize", "border": "resize_within_and_pad_with_mean"}
 _STATISTICS = {3: ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), 1: ((0.449,), (0.226,))}
 
 
@@ -116,12 +119,31 @@ class Preprocessing:
     def describe(self) -> dict[str, Any]:
         return {
             "color": "RGB" if self.channels == 3 else "L",
-            {"squash": "resize", "border": "resize_within_and_pad_with_mean"}.get(
-                self.crop_mode, "resize_to_cover"
-            ): list(self.stored),
+            _RESIZING.get(self.crop_mode, _RESIZING["center"]): list(self.stored),
             "interpolation": self.interpolation,
             "center_crop": list(self.shape[1:]),
             "divide_by": 255,
             "mean": list(self.mean or ()),
             "std": list(self.std or ()),
         }
+
+    @classmethod
+    def described(cls, description: Mapping[str, Any]) -> "Preprocessing":
+        """The inverse of `describe`."""
+        try:
+            (mode,) = (mode for mode, key in _RESIZING.items() if key in description)
+            (height, width), (high, wide) = description["center_crop"], description[_RESIZING[mode]]
+            found = cls(
+                (height, width),
+                3 if description["color"] == "RGB" else 1,
+                tuple(description["mean"]),
+                tuple(description["std"]),
+                min(height / high, width / wide),
+                description["interpolation"],
+                crop_mode=mode,
+            )
+            if found.describe() == description and high * wide <= MAX_PIXELS:
+                return found.resolved(None, 3)
+        except (KeyError, TypeError, ValueError, ZeroDivisionError):
+            pass
+        raise ParingError(f"this is no preprocessing that Paring writes: {description}")

@@ -9,9 +9,14 @@ from paring.errors import require_choice
 from paring.export.operators import clip, dequantize_linear, quantize_linear
 from paring.graph.inputs import Inputs
 from paring.layers.compressed import CompressedLayer, Deployed, compressed_layers, per_row
+from paring.layers.norm import norm_scale
 from paring.layers.placement import placement_of
 from paring.layers.plain import folded_copy
+from paring.layers.recipe import runtime_of
+from paring.quantization.blocks import BlockQuantizer, spread
+from paring.quantization.gates import GATE_LEVELS, gated
 from paring.quantization.quantizers import ActivationQuantizer
+from paring.quantization.runtimes import RUNTIMES
 
 WEIGHT_STORAGE = ("portable", "int8")
 
@@ -23,27 +28,46 @@ class StoredActivation(nn.Module):
     scale: Tensor
     low: Tensor
     high: Tensor
+    one: Tensor
+    three: Tensor
+    gate_step: Tensor
+    sum_step: Tensor
 
-    def __init__(self, quantizer: ActivationQuantizer, *, requantizes: bool) -> None:
+    def __init__(self, quantizer: ActivationQuantizer, *, requantizes: bool, zero_points: bool = True) -> None:
         super().__init__()
         low, high = quantizer.bounds
         self.wide, self.dynamic = quantizer.bits > 8, quantizer.rule == "abs_max"
-        dtype = torch.uint16 if self.wide else torch.uint8
-        zero = -low if quantizer.signed else 0
-        self.largest = zero + high
+        dtype = torch.uint16 if self.wide else torch.uint8 if zero_points else torch.int8
+        zero, self.largest, self.function = -low * zero_points, high - low, quantizer.function
         self.bounds, self.rule = (low, high), [quantizer.step]
         # ONNX Runtime would merge two quantizers in a row into one with another scale; a Clip stops that.
-        self.clips = self.largest < torch.iinfo(dtype).max or requantizes
-        for name, level in (("zero_point", zero), ("low", 0), ("high", self.largest)):
+        self.clips = zero_points and (self.largest < torch.iinfo(dtype).max or requantizes)
+        for name, level in (("zero_point", zero), ("low", 0), ("high", zero + high)):
             self.register_buffer(name, torch.tensor(level, dtype=dtype))
         if not self.dynamic:
             self.register_buffer("scale", quantizer.step().clone())
+        if self.function is not None and not self.dynamic:
+            step = self.scale.clone() if self.function == "hardsigmoid" else torch.tensor(1 / GATE_LEVELS)
+            constants = {"one": torch.ones((), dtype=dtype), "three": torch.tensor(3.0), "gate_step": step}
+            for name, constant in {**constants, "sum_step": 6 * step}.items():
+                self.register_buffer(name, constant)
+
+    def _gate(self, x: Tensor) -> Tensor:
+        """Its levels. There is no integer hard sigmoid, but x + 3 saturates at 0 and 6 on a grid that ends there."""
+        if self.function == "silu":
+            return quantize_linear(torch.sigmoid(x), self.gate_step, self.low)
+        return quantize_linear(x + dequantize_linear(self.one, self.three, self.low), self.sum_step, self.low)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.function is not None and self.dynamic:
+            x = gated(self.function, x)
+        elif self.function in ("silu", "hardswish"):
+            x = x * dequantize_linear(self._gate(x), self.gate_step, self.low)
         scale = self.rule[0](x) if self.dynamic else self.scale
         if self.clips and self.wide:  # there is no Clip for 16-bit integers
             x = torch.minimum(x, scale * self.bounds[1])
-        levels = quantize_linear(x, scale, self.zero_point)
+        is_gate = self.function == "hardsigmoid" and not self.dynamic
+        levels = self._gate(x) if is_gate else quantize_linear(x, scale, self.zero_point)
         if self.clips and not self.wide:
             levels = clip(levels, self.low, self.high)
         return dequantize_linear(levels, scale, self.zero_point)
@@ -52,6 +76,16 @@ class StoredActivation(nn.Module):
         if self.dynamic:
             return x
         return dequantize_linear(quantize_linear(x, self.scale, self.zero_point), self.scale, self.zero_point)
+
+
+def _zero_points(layer: CompressedLayer, quantizer: BlockQuantizer) -> tuple[Tensor, torch.dtype]:
+    """With the weights' type. Pruned weights count from their zero points, so that packing finds their zeros."""
+    zero, mask = quantizer.blocks(layer.masked_weight())[1], layer.live_mask
+    if quantizer.symmetric or (mask is not None and quantizer.bits < 16 and mask.float().mean() < 0.7):
+        return torch.zeros_like(zero), torch.int8 if quantizer.bounds[1] <= 127 else torch.int16
+    if layer.norm is not None:  # a negative factor mirrors the grid
+        zero = torch.where(per_row(norm_scale(layer.norm), zero) < 0, quantizer.bounds[1] - zero, zero)
+    return zero, torch.uint8 if quantizer.bits <= 8 else torch.uint16
 
 
 class StoredWeights(nn.Module):
@@ -64,11 +98,20 @@ class StoredWeights(nn.Module):
     bias_scale: Tensor | None
     bias_zero_point: Tensor
 
-    def __init__(self, deployed: Deployed, dtype: torch.dtype) -> None:
+    def __init__(self, deployed: Deployed, dtype: torch.dtype, layer: CompressedLayer | None = None) -> None:
         super().__init__()
         weight, bias, step, bias_step = deployed
-        weight = weight + 0.0  # no negative zeros, which would zip worse
-        if step is not None:
+        weight, self.block = weight + 0.0, 0  # no negative zeros, which would zip worse
+        if step is not None and layer is not None and isinstance(quantizer := layer.weight_quantizer, BlockQuantizer):
+            self.block, inputs = quantizer.size or 0, weight.shape[1]
+            zero_point, dtype = _zero_points(layer, quantizer)
+            weight = (weight / spread(step, quantizer.size, inputs)).round() + spread(
+                zero_point, quantizer.size, inputs
+            )
+            step, zero_point = (part if self.block else part.flatten() for part in (step, zero_point))
+            weight = weight.to(dtype)
+            self.register_buffer("weight_zero_point", zero_point.to(dtype))
+        elif step is not None:
             zero = 128 if dtype == torch.uint8 else 0
             weight = ((weight / per_row(step, weight)).round() + zero).to(dtype)
             self.register_buffer("weight_zero_point", torch.full(step.shape, zero, dtype=dtype))
@@ -86,7 +129,7 @@ class StoredWeights(nn.Module):
     def forward(self, *, observe: bool = False) -> Deployed:
         weight, bias = self.weight, self.bias
         if self.weight_scale is not None:
-            weight = dequantize_linear(weight, self.weight_scale, self.weight_zero_point)
+            weight = dequantize_linear(weight, self.weight_scale, self.weight_zero_point, self.block)
         if bias is not None and self.bias_scale is not None:
             bias = dequantize_linear(bias, self.bias_scale, self.bias_zero_point)
         return Deployed(weight, bias)
@@ -95,7 +138,8 @@ class StoredWeights(nn.Module):
 def _operate(layer: CompressedLayer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The layer's operation in the form that ONNX Runtime runs fast and right."""
     plain, source = type(layer).operate, layer.input_quantizer
-    if bias is not None and isinstance(source, StoredActivation) and layer.get_submodule("stored").bias_scale is None:
+    on_grid = isinstance(source, StoredActivation) and not layer.float_bias
+    if bias is not None and on_grid and layer.get_submodule("stored").bias_scale is None:
         # It would round a float bias to int32 by itself, which overflows with wide grids.
         shape = (-1,) if isinstance(layer, nn.Linear) else (-1, *[1] * (x.dim() - 2))
         return _operate(layer, x, weight, None) + bias.reshape(shape)
@@ -115,6 +159,8 @@ def _weight_type(layer: CompressedLayer, source: nn.Module | None, storage: str)
     """Without VNNI, x86 adds pairs of uint8 x int8 products in 16 bits, and saturates. uint8 weights avoid it."""
     if layer.weight_quantizer is None or layer.weight_quantizer.bits > 8:
         return torch.int16
+    if not (source or layer.exposed) or layer.float_bias:  # no integer product, or none on x86
+        return torch.int8
     largest = source.largest if isinstance(source, StoredActivation) else 255
     saturates = 2 * largest * layer.weight_quantizer.bounds[1] > 32767
     return torch.uint8 if saturates and storage == "portable" else torch.int8
@@ -126,21 +172,24 @@ def deployable(model: nn.Module, example: Inputs, weight_storage: str = "portabl
     twin = folded_copy(model, example).cpu().float().to(memory_format=torch.contiguous_format)
     layers = compressed_layers(twin)
     weights = {layer: layer.deployed() for layer in layers.values()}
-    plan = placement_of(twin)
+    plan, zero_points = placement_of(twin), RUNTIMES[runtime_of(twin)].zero_points
     stored: dict[nn.Module | None, nn.Module | None] = {}
     for path in plan["quantizers"]:
         quantizer = twin.get_submodule(path)
         assert isinstance(quantizer, ActivationQuantizer)
         if quantizer.active:
             requantizes = bool(plan["tensors"]) and path not in plan["tensors"].values()
-            stored[quantizer] = replacement = StoredActivation(quantizer, requantizes=requantizes)
+            stored[quantizer] = replacement = StoredActivation(
+                quantizer, requantizes=requantizes, zero_points=zero_points
+            )
             twin.set_submodule(path, replacement)
     for layer, deployed in weights.items():
         source = stored.get(layer.input_quantizer, layer.input_quantizer)
         layer.link("input_quantizer", source)
-        layer.stored = StoredWeights(deployed, _weight_type(layer, source, weight_storage))
+        layer.stored = StoredWeights(deployed, _weight_type(layer, source, weight_storage), layer)
         layer.link("deployed", layer.stored)
-        left_float = bool(stored) and deployed.weight_step is None
-        vars(layer)["operate"] = partial(_operate_in_float if left_float else _operate, layer)
+        unfused = isinstance(layer.weight_quantizer, BlockQuantizer) or not (layer.exposed or source)
+        guarded = bool(stored) and runtime_of(twin) == "cpu" and (deployed.weight_step is None or unfused)
+        vars(layer)["operate"] = partial(_operate_in_float if guarded else _operate, layer)
     result: nn.Module = twin.eval()
     return result

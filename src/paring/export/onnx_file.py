@@ -14,16 +14,18 @@ import torch
 from onnx import numpy_helper
 from torch import Tensor, nn
 
-from paring.errors import ParingError, ParingWarning
+from paring.errors import ParingError, ParingWarning, require_choice
 from paring.export.axes import BATCH, SEQUENCE, Axes, DynamicAxes, add_axes, batch_axes, output_names, parameter_names
 from paring.export.deployable import deployable
 from paring.export.operators import OPSET
 from paring.export.sizes import size_failures
+from paring.export.targets import TARGETS, Target
 from paring.files import write_bytes
 from paring.graph.calls import call, copy_of, flat_output, placed
 from paring.graph.inputs import Inputs
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.grids import quantizers_of
+from paring.layers.recipe import runtime_of
 from paring.seeding import kept_generators
 from paring.trees import Call, map_tensors, tensors_in
 
@@ -124,8 +126,8 @@ def _tidy(graph: onnx.GraphProto) -> None:
     names.update({} if nested else {name: f"t{i}" for i, name in enumerate(outputs) if name not in public})
     for tensor in graph.initializer:
         tensor.name = names.get(tensor.name, tensor.name)
-    for index, node in enumerate(graph.node):
-        node.name = f"n{index}"
+    for node in graph.node:
+        node.ClearField("name")
         node.input[:], node.output[:] = ([names.get(name, name) for name in side] for side in (node.input, node.output))
         for attribute in node.attribute:
             for inner in attribute.g.node:
@@ -147,11 +149,15 @@ def _name_axes(graph: onnx.GraphProto, named: Mapping[str, Mapping[int, str]]) -
 
 
 def _serialised(
-    model: nn.Module, axes: Axes, inputs: list[str], outputs: list[str], metadata: Mapping[str, Any]
+    model: nn.Module, axes: Axes, inputs: list[str], outputs: list[str], metadata: Mapping[str, Any], target: Target
 ) -> tuple[bytes, str | None]:
     proto, traced = _convert(model, axes, inputs, outputs)
     _use_global_pooling(proto.graph)
     _tidy(proto.graph)
+    target.finish(proto.graph)
+    proto.graph.node[0].name = "n0"  # by which Paring knows its own files
+    if broken := target.broken_rules(proto):
+        raise ParingError(f"the target would reject this file: {'; '.join(broken)}")
     _name_axes(proto.graph, dict(zip(inputs, axes.named, strict=True)))
     onnx.helper.set_model_props(proto, {key: json.dumps(value) for key, value in metadata.items()})
     return proto.SerializeToString(), traced
@@ -177,13 +183,20 @@ def export_onnx(
     weight_storage: str = "portable",
     dynamic_axes: DynamicAxes | None = None,
     input_names: Sequence[str] | None = None,
+    runtime: str | None = None,
 ) -> None:
     """Write `model` as it evaluates, in float32 and with a dynamic batch. The model itself is not changed.
 
     The file is run against the model, at the example's size and at another along each dynamic axis. If it works at
     one batch size only, it gets the example's, with a warning. `dynamic_axes={"input": {2: "length"}}` frees others.
     `weight_storage="int8"` is faster on processors with VNNI and on Arm, and wrong on other x86 processors.
+    A quantized model is written for the `runtime` that it was quantized for, and checked there.
     """
+    runtime = runtime or runtime_of(uncompiled(model))
+    require_choice("runtime", runtime, TARGETS)
+    if quantizers_of(model) and runtime != (own := runtime_of(uncompiled(model))):
+        raise ParingError(f"this model was quantized for {own}, and its grids are not those of {runtime}")
+    target, metadata = TARGETS[runtime], {**(metadata or {}), **({} if runtime == "cpu" else {"target": runtime})}
     model = copy_of(uncompiled(model)).cpu().float()
     example = map_tensors(lambda _, x: x.float() if x.is_floating_point() else x, placed(model, example_input))
     with kept_generators():
@@ -199,8 +212,8 @@ def export_onnx(
         if (values := flat_output(output)).isnan().any() or values.isposinf().any():
             raise ParingError("the model gives NaN or infinite outputs, so it was not exported")
         outputs, notes = output_names(output, inputs), []
-        content, traced = _serialised(stored, axes, inputs, outputs, metadata or {})
-        failures = size_failures(content, stored, axes, inputs)
+        content, traced = _serialised(stored, axes, inputs, outputs, metadata, target)
+        failures = size_failures(content, stored, axes, inputs, target)
         if BATCH not in axes.sizes():
             notes.append("the file takes only the example's batch size, since the model does not run at another")
         if fixed := [name for name in (BATCH, SEQUENCE) if name in failures]:
@@ -208,8 +221,8 @@ def export_onnx(
             axes.named = [{axis: name for axis, name in named.items() if name not in fixed} for named in axes.named]
             with torch.no_grad():
                 outputs = output_names(call(stored, axes.resized({BATCH: 2})), inputs)
-            content, traced = _serialised(stored, axes, inputs, outputs, metadata or {})
-            failures = size_failures(content, stored, axes, inputs)
+            content, traced = _serialised(stored, axes, inputs, outputs, metadata, target)
+            failures = size_failures(content, stored, axes, inputs, target)
     for name in failures.keys() - {None}:
         raise ParingError(f"the axis {name} cannot be made dynamic: {failures[name]}")
     if None in failures:

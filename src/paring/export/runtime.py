@@ -4,8 +4,9 @@ import os
 import statistics
 import tempfile
 import time
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,10 +36,46 @@ _FLOAT_LAYERS = (
 )
 
 
-class Session:
-    """A session with default optimisation, as a user's would be: switching that off hides real faults."""
+class Runner(ABC):
+    """An exported file, open in some runtime."""
 
-    def __init__(self, path: Path | bytes, *, threads: int | None = None, optimised_copy: Path | None = None) -> None:
+    names: list[str]
+    output_names: list[str]
+    one_at_a_time: bool
+
+    @abstractmethod
+    def run(self, feed: dict[str, Any]) -> list[Any]: ...
+
+    @abstractmethod
+    def count_layers(self) -> dict[str, int]:
+        """The `integer_layers` and `float_layers` that run."""
+
+    def feed(self, *inputs: Tensor) -> dict[str, Any]:
+        return {name: x.detach().cpu().contiguous().numpy() for name, x in zip(self.names, inputs, strict=True)}
+
+    def outputs(self, *inputs: Tensor) -> list[Tensor]:
+        return [torch.as_tensor(array) for array in self.run(self.feed(*inputs))]
+
+    def predict(self, inputs: Any) -> dict[str, Tensor]:
+        """Every output by its name, for inputs as the model takes them."""
+        if isinstance(inputs, Tensor) and self.one_at_a_time:
+            parts = zip(*map(self.outputs, inputs.split(1)), strict=True)
+            return dict(zip(self.output_names, map(torch.cat, parts), strict=True))
+        return dict(zip(self.output_names, self.outputs(*tensors_in(inputs).values()), strict=True))
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        return self.outputs(*inputs)[0]
+
+
+class Session(Runner):
+    """A session with default optimisation, as a user's would be: switching that off hides real faults.
+
+    Without `fused`, each quantizer computes what ONNX defines, and no integer kernel of this processor takes over.
+    """
+
+    def __init__(
+        self, path: Path | bytes, *, threads: int | None = None, optimised_copy: Path | None = None, fused: bool = True
+    ) -> None:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         import onnxruntime
 
@@ -46,32 +83,28 @@ class Session:
         options.intra_op_num_threads = threads or torch.get_num_threads()
         options.log_severity_level = 4  # errors are raised too
         options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads would slow the next
+        if not fused:
+            options.add_session_config_entry("session.disable_quant_qdq", "1")
         if optimised_copy is not None:
             options.optimized_model_filepath = str(optimised_copy)
         self.session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        self.names = [value.name for value in self.session.get_inputs()]
+        self.path, self.fused, inputs = path, fused, self.session.get_inputs()
+        self.names, self.output_names = (
+            [value.name for value in side] for side in (inputs, self.session.get_outputs())
+        )
+        self.one_at_a_time = bool(inputs) and inputs[0].shape[:1] == [1]
 
-    def feed(self, *inputs: Tensor) -> dict[str, Any]:
-        return {name: x.detach().cpu().contiguous().numpy() for name, x in zip(self.names, inputs, strict=True)}
+    def run(self, feed: dict[str, Any]) -> list[Any]:
+        return list(self.session.run(None, feed))
 
-    def outputs(self, *inputs: Tensor) -> list[Tensor]:
-        return [torch.as_tensor(array) for array in self.session.run(None, self.feed(*inputs))]
-
-    def predict(self, inputs: Any) -> dict[str, Tensor]:
-        """Every output by its name, for inputs as the model takes them."""
-        tensors, names = list(tensors_in(inputs).values()), [value.name for value in self.session.get_outputs()]
-        if isinstance(inputs, Tensor) and self.session.get_inputs()[0].shape[:1] == [1]:  # a file for one at a time
-            return dict(zip(names, map(torch.cat, zip(*map(self.outputs, inputs.split(1)), strict=True)), strict=True))
-        return dict(zip(names, self.outputs(*tensors), strict=True))
-
-    def __call__(self, *inputs: Tensor) -> Tensor:
-        return self.outputs(*inputs)[0]
+    def count_layers(self) -> dict[str, int]:
+        return count_layers(runtime_operators(self.path, fused=self.fused))
 
 
-def runtime_operators(path: Path) -> Counter[str]:
+def runtime_operators(path: Path | bytes, *, fused: bool = True) -> Counter[str]:
     """The operators that ONNX Runtime runs for this file, after its optimisation."""
     with tempfile.TemporaryDirectory() as folder:
-        Session(path, optimised_copy=Path(folder, "optimised.onnx"))
+        Session(path, optimised_copy=Path(folder, "optimised.onnx"), fused=fused)
         return Counter(node.op_type for node in onnx.load(Path(folder, "optimised.onnx")).graph.node)
 
 
@@ -83,17 +116,24 @@ def count_layers(operators: Counter[str]) -> dict[str, int]:
     }
 
 
-def latencies_ms(paths: Sequence[Path], example: Any, *, threads: int = 1, seconds: float = 1.0) -> list[float]:
+def latencies_ms(
+    paths: Sequence[Path],
+    example: Any,
+    *,
+    threads: int = 1,
+    seconds: float = 1.0,
+    open_file: Callable[..., Runner] = Session,
+) -> list[float]:
     """The median time of one call for each file. Files take turns, so a busy moment costs them all alike."""
-    sessions = [Session(path, threads=threads) for path in paths]
+    sessions = [open_file(path, threads=threads) for path in paths]
     feed = sessions[0].feed(*tensors_in(example).values())
     times: list[list[float]] = [[] for _ in paths]
     deadline = time.perf_counter() + seconds
     while len(times[0]) < 10 or time.perf_counter() < deadline:
         for session, taken in zip(sessions, times, strict=True):
-            session.session.run(None, feed)  # fills the processor's caches
+            session.run(feed)  # fills the processor's caches
             for _ in range(5):
                 began = time.perf_counter()
-                session.session.run(None, feed)
+                session.run(feed)
                 taken.append(time.perf_counter() - began)
     return [1000 * statistics.median(taken) for taken in times]

@@ -11,7 +11,7 @@ from paring.layers.adoption import uncompiled
 from paring.layers.checkpoints import FORMAT
 from paring.layers.compressed import masked_layers
 from paring.layers.plain import plain_state
-from paring.layers.recipe import recipe_of
+from paring.layers.recipe import only_rounded, recipe_of
 
 
 def export_safetensors(model: nn.Module, path: str | Path) -> None:
@@ -20,4 +20,6 @@ def export_safetensors(model: nn.Module, path: str | Path) -> None:
     note = {"format": FORMAT, "channels": recipe_of(model).get("channels", [])}
     if "quant" in recipe_of(model) and not masked_layers(model):
         note["zeros"] = "rounded"
+    elif rounded := only_rounded(recipe_of(model)):
+        note["rounded"] = rounded
     write_bytes(Path(path), safetensors.torch.save(plain_state(model), {"paring": json.dumps(note)}))

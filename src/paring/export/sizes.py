@@ -8,7 +8,8 @@ from torch import nn
 
 from paring.errors import ParingError
 from paring.export.axes import BATCH, Axes, runs
-from paring.export.runtime import Session
+from paring.export.runtime import Runner
+from paring.export.targets import Target
 from paring.graph.calls import call, flat_output, probe
 from paring.layers.grids import quantizers_of
 from paring.trees import Call, map_tensors, tensors_in
@@ -18,7 +19,7 @@ _FLOAT_LIMIT, _QUANTIZED_LIMIT = 0.01, 0.25
 
 
 @torch.no_grad()
-def _error(session: Session, model: nn.Module, inputs: Call, names: Sequence[str]) -> float:
+def _error(session: Runner, model: nn.Module, inputs: Call, names: Sequence[str]) -> float:
     """Infinite if the outputs differ in number or shape."""
     given = dict(zip(names, tensors_in(inputs).values(), strict=True))
     ours, theirs = session.outputs(*(given[name] for name in session.names)), tensors_in(call(model, inputs))
@@ -40,14 +41,16 @@ def _described(error: float) -> str:
     return "has outputs of other shapes than the model" if math.isinf(error) else f"is {error:.0%} off"
 
 
-def size_failures(content: bytes, model: nn.Module, axes: Axes, names: Sequence[str]) -> dict[str | None, str]:
+def size_failures(
+    content: bytes, model: nn.Module, axes: Axes, names: Sequence[str], target: Target
+) -> dict[str | None, str]:
     """What is wrong at another size of each dynamic axis; under None, at the example's own."""
     sizes, limit = {**axes.sizes(), BATCH: 2}, _QUANTIZED_LIMIT if quantizers_of(model) else _FLOAT_LIMIT
     try:
-        session = Session(content)
+        session = target.open(content)
         first = _error(session, model, axes.resized(sizes), names)
     except Exception as error:  # the runtime has errors of its own
-        raise ParingError(f"ONNX Runtime cannot run the exported model: {str(error)[:300]}") from error
+        raise ParingError(f"{target.runs_in} cannot run the exported model: {str(error)[:300]}") from error
     if first > limit and quantizers_of(model):
         limit = max(limit, 3 * _restlessness(model, axes.resized(sizes)))
     failures: dict[str | None, str] = {None: f"on the example, the file {_described(first)}"} if first > limit else {}

@@ -1,27 +1,58 @@
 """Checking an exported file against the model that it came from."""
 
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx
 import torch
 from onnx import numpy_helper
 from torch import Tensor, nn
 
+from paring.export.float_layers import PREFIX
+from paring.export.graph_edits import attributes_of
+from paring.export.runtime import Runner
+from paring.graph.calls import flat_output, probe
+from paring.graph.inputs import Inputs
 from paring.layers.compressed import CompressedLayer, compressed_layers, masked_layers
+from paring.layers.grids import in_float, quantizers_of
 from paring.layers.recipe import recipe_of
+from paring.quantization.blocks import BlockQuantizer
+from paring.quantization.quantizers import ActivationQuantizer
 from paring.sparsity.nm import check_sparsity
+
+_SUMS_IN_ANOTHER_ORDER = 1e-3
+_RUNTIMES_OWN_ROUNDING = 0.03  # weight-only kernels round their float input to 8 bits
+# What takes the zero points of groups to each of their weights.
+_SPREADING: dict[str, Any] = {"Range": np.arange, "Div": np.floor_divide, "Gather": np.take}
+
+
+def _zero_point(node: onnx.NodeProto, arrays: dict[str, Any], shape: tuple[int, ...]) -> Any:
+    zero, layout = arrays[node.input[2]], attributes_of(node)
+    axis = layout.get("axis", 1)
+    if "block_size" in layout:
+        return zero.repeat(layout["block_size"], axis).take(range(shape[axis]), axis)
+    return zero.reshape(-1, *[1] * (len(shape) - 1 - axis))
 
 
 def _stored_nonzeros(path: Path) -> dict[str, Tensor]:
     """Where each matrix or kernel in the file differs from its zero point."""
     graph = onnx.load(path).graph
     arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
-    zero_points = {
-        node.input[0]: arrays[node.input[2]].flat[0]
-        for node in graph.node
-        if node.op_type == "DequantizeLinear" and len(node.input) > 2 and node.input[2] in arrays
-    }
-    return {name: torch.tensor(a != zero_points.get(name, 0)) for name, a in arrays.items() if a.ndim > 1}
+    zeros, casts = {}, dict[str, str]()
+    weights = [name for name, array in arrays.items() if array.ndim > 1]
+    for node in (node for node in graph.node if node.input and all(name in arrays for name in node.input)):
+        given = [arrays[name] for name in node.input]
+        if node.op_type == "DequantizeLinear" and len(given) > 2 and given[0].ndim > 1:
+            zeros[node.input[0]] = _zero_point(node, arrays, given[0].shape)
+        elif node.op_type == "Cast":
+            arrays[node.output[0]], casts[node.output[0]] = given[0], node.input[0]
+        elif node.op_type == "Sub" and node.input[0] in casts:
+            zeros[casts[node.input[0]]] = given[1]
+        elif node.op_type in _SPREADING and node.output[0].startswith(PREFIX):
+            arrays[node.output[0]] = _SPREADING[node.op_type](*given, **attributes_of(node))
+    return {name: torch.tensor(arrays[name] != zeros.get(name, 0)) for name in weights}
 
 
 @torch.no_grad()
@@ -30,6 +61,8 @@ def _find(stored: dict[str, Tensor], name: str, layer: CompressedLayer) -> Tenso
     named = stored.get(f"{name}.weight".lstrip("."))
     if named is not None:
         return named
+    if (turned := stored.get(f"{name}.weight.T".lstrip("."))) is not None:
+        return turned.T
     expected = (layer.deployed().weight != 0).cpu()
     return next((view for found in stored.values() for view in (found, found.mT) if view.equal(expected)), None)
 
@@ -52,3 +85,26 @@ def stored_sparsity(model: nn.Module, path: Path) -> float:
     found = [_find(stored, name, layer) for name, layer in layers.items()]
     zeros = sum(int((~nonzero).sum()) for nonzero in found if nonzero is not None)
     return zeros / max(sum(layer.raw_weight.numel() for layer in layers.values()), 1)
+
+
+@torch.no_grad()
+def export_error(model: nn.Module, file: Runner, batches: Iterable[Inputs]) -> tuple[float, float]:
+    """The file's distance from the model, and the most that rounding explains; both relative to the outputs' size.
+
+    A value between two levels may round either way, and the layers after it then round otherwise too. At worst the
+    two sides' errors are independent, which puts them sqrt(2) times the error of rounding activations apart.
+    """
+    activations = nn.ModuleList(q for q in quantizers_of(model) if isinstance(q, ActivationQuantizer))
+    squares = torch.zeros(3, dtype=torch.float64)
+    for inputs in batches:
+        simulated = probe(model, inputs).cpu().nan_to_num(0, 0, 0)
+        with in_float(activations):
+            unrounded = probe(model, inputs).cpu() if len(activations) else simulated
+        sides = flat_output(file.predict(inputs)), unrounded, torch.zeros(())
+        squares += torch.stack([(side.nan_to_num(0, 0, 0) - simulated).square().sum() for side in sides])
+    error, noise, _ = (squares / squares[2].clamp_min(1e-30)).sqrt().tolist()
+    layers = [layer for layer in compressed_layers(model).values() if layer.weight_quantizer is not None]
+    rounds_inputs = any(
+        m.exposed or m.input_quantizer is None or isinstance(m.weight_quantizer, BlockQuantizer) for m in layers
+    )
+    return error, 2 * noise + (_RUNTIMES_OWN_ROUNDING if rounds_inputs else _SUMS_IN_ANOTHER_ORDER)

@@ -20,6 +20,12 @@ _DROP_PATHS = ("StochasticDepth", "DropPath")
 _KINDS = {
     "relu": ("ReLU", "relu", "relu_"),
     "relu6": ("ReLU6", "relu6"),
+    "silu": ("SiLU", "silu"),
+    "hardswish": ("Hardswish", "hardswish"),
+    "hardsigmoid": ("Hardsigmoid", "hardsigmoid"),
+    "sigmoid": ("Sigmoid", "sigmoid"),
+    "smooth": ("GELU", "gelu", "LeakyReLU", "leaky_relu", "Mish", "mish", "ELU", "elu", "Tanh", "tanh"),
+    "mul": ("mul", "mul_", "imul"),
     "add": ("add", "add_", "iadd"),
     "average": ("AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AvgPool1d", "AvgPool2d", "mean",
                 "adaptive_avg_pool1d", "adaptive_avg_pool2d", "avg_pool1d", "avg_pool2d"),
@@ -146,7 +152,7 @@ def sole_consumer(node: fx.Node) -> fx.Node | None:
 
 
 def kind_of(model: nn.Module, node: fx.Node) -> str | None:
-    """One of relu, relu6, add, average, identity and move; None for anything else."""
+    """A key of `_KINDS`, or None."""
     if (module := module_of(model, node)) is not None:
         return _KIND_OF.get(type(module).__name__)
     if node.op == "call_method":
@@ -159,9 +165,9 @@ def kind_of(model: nn.Module, node: fx.Node) -> str | None:
         return None
     if name.startswith("dropout") and node.kwargs.get("training") and not model.training:
         return None
-    if _KIND_OF.get(name) == "add":
+    if _KIND_OF.get(name) in ("add", "mul"):
         plain = len(node.args) == 2 and not node.kwargs and all(isinstance(a, fx.Node) for a in node.args)
-        return "add" if plain else None
+        return _KIND_OF[name] if plain else None
     if node.target is operator.getitem and first_input(node) is None:
         return None
     return _KIND_OF.get(name)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from paring.layers.norm import FoldedBatchNorm, norm_scale, norm_shift
+from paring.quantization.blocks import BlockQuantizer
 from paring.quantization.grid import MIN_STEP, fake_quantize, round_through
 from paring.quantization.quantizers import ActivationQuantizer, Quantizer
 from paring.recomputation import repeatable
@@ -41,6 +42,8 @@ class CompressedLayer(nn.Module):
     activations: nn.ModuleDict
     straight_through = False
     """Pruned weights get gradients too, so that they can come back."""
+    float_bias = False
+    """The target adds the bias in float, after the integer product."""
     exposed = False
     """Other code reads `.weight`, which therefore gives the compressed weight instead of the parameter."""
 
@@ -99,7 +102,7 @@ class CompressedLayer(nn.Module):
     def _input_step(self) -> Tensor | None:
         """The input's step, if an integer runtime would hold this layer's bias in int32."""
         source, quantizer = self.input_quantizer, self.weight_quantizer
-        if source is None or quantizer is None or source.rule == "abs_max" or not source.active:
+        if source is None or quantizer is None or self.float_bias or source.rule == "abs_max" or not source.active:
             return None
         return source.step().detach() if max(source.bits, quantizer.bits) <= 8 else None
 
@@ -114,6 +117,11 @@ class CompressedLayer(nn.Module):
         if quantizer is None or not quantizer.active:
             return Deployed(weight, bias)
 
+        if isinstance(quantizer, BlockQuantizer):
+            weight = self.masked_weight()
+            factor = weight.new_ones(()) if scale is None else per_row(scale, weight)
+            steps = (quantizer.blocks(weight)[0] * abs(factor)).clamp_min(MIN_STEP)
+            return Deployed(quantizer.rounded(weight) * factor, bias, steps)
         if observe:
             quantizer.observe(weight)
         step, bias_step = quantizer.step(weight), None
@@ -133,7 +141,7 @@ class CompressedLayer(nn.Module):
         if quantizer is None or not quantizer.active:
             return weight
         if quantizer.channels is not None:
-            return fake_quantize(weight, per_row(quantizer.step(weight), weight), *quantizer.bounds)
+            return quantizer.rounded(weight)
         scale = per_row(norm_scale(norm).detach(), weight)
         folded, usable = weight * scale, scale.abs() > 1e-12
         quantizer.observe(folded)

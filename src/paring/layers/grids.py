@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 from torch import nn
 
@@ -14,12 +15,15 @@ from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer
 from paring.layers.coverage import warn_if_missed
 from paring.layers.masks import keep_zeros
+from paring.layers.norm import open_tails
 from paring.layers.placement import plan_inputs, plan_tensors
 from paring.layers.recipe import Placement, QuantEntry, note_skipped, recipe_of
 from paring.layers.rewired import RewiredForward
 from paring.layers.selection import LayerTypes, nothing_to_do, per_layer, select
+from paring.quantization.blocks import BlockQuantizer
 from paring.quantization.grid import require_bits
 from paring.quantization.quantizers import RULES, ActivationQuantizer, Quantizer
+from paring.quantization.runtimes import RUNTIMES, Runtime, Scheme
 
 WEIGHT_TYPES = ("channel_wise_abs_max", *RULES)
 _PER_CHANNEL = ("channel_wise_abs_max", "learned", "fixed")
@@ -51,7 +55,13 @@ def install_quantizers(model: nn.Module, entry: QuantEntry) -> None:
         assert isinstance(layer, CompressedLayer)
         channels = len(layer.raw_weight) if entry["weight_type"] in _PER_CHANNEL else None
         rule = entry["weight_type"].removeprefix("channel_wise_")
-        layer.weight_quantizer = Quantizer(bits, rule, channels=channels, moving_rate=rate).to(device)
+        shape, size, symmetric = layer.raw_weight.shape, entry.get("group_size"), entry.get("symmetric", True)
+        size = size if size is not None and size < shape[1] else None
+        if size is None and symmetric:
+            layer.weight_quantizer = Quantizer(bits, rule, channels=channels, moving_rate=rate).to(device)
+        else:
+            layer.weight_quantizer = BlockQuantizer(bits, rule, shape, size=size, symmetric=symmetric).to(device)
+        layer.float_bias = not RUNTIMES[entry.get("runtime", "cpu")].zero_points
         layer.activations = nn.ModuleDict()
     for path, spec in plan["quantizers"].items():
         quantizer = ActivationQuantizer(rule=entry["activation_type"], moving_rate=rate, **spec)
@@ -66,11 +76,16 @@ def install_quantizers(model: nn.Module, entry: QuantEntry) -> None:
     recipe_of(model)["quant"] = entry
 
 
-def _traced_plan(model: nn.Module, bits: dict[str, int], other_bits: int, example: Inputs | None) -> Placement:
+def _traced_plan(
+    model: nn.Module, bits: dict[str, int], other_bits: int, example: Inputs | None, runtime: Runtime | None
+) -> Placement:
     """Plan from the graph, having checked that the graph can stand in for the model's own forward."""
     with in_mode(model, training=False):
         graph = trace(model, example)
-    plan = plan_tensors(model, graph, bits, other_bits).stored()
+    if runtime is None:
+        plan = plan_tensors(model, graph, bits, other_bits).stored()
+    else:
+        plan = {**plan_tensors(model, open_tails(model, graph), bits, other_bits, runtime).stored(), "opened": True}
     RewiredForward(model, plan)
     if example is not None:
         plain = RewiredForward(model, plan_inputs({}).stored())
@@ -85,14 +100,15 @@ def _traced_plan(model: nn.Module, bits: dict[str, int], other_bits: int, exampl
 
 
 def layer_bits(
-    model: nn.Module, weight_bits: int, activation_bits: int, overrides: Mapping[str, Mapping[str, int]]
-) -> dict[str, dict[str, int]]:
-    """The weight and activation bits of every layer, after `overrides`."""
+    model: nn.Module, weight_bits: int, activation_bits: int | None, overrides: Mapping[str, Mapping[str, Any]]
+) -> dict[str, dict[str, Any]]:
+    """The weight and activation bits of every layer, after `overrides`. None leaves a layer's input float."""
     defaults = {"weight_bits": weight_bits, "activation_bits": activation_bits}
     for entry in (defaults, *overrides.values()):
         for key, bits in entry.items():
             require_choice("a key in quant.overrides", key, defaults)
-            require_bits(bits, key)
+            if (key, bits) != ("activation_bits", None):
+                require_bits(bits, key)
     result = {name: dict(defaults) for name in recipe_of(model)["layers"]}
     for key in defaults:
         given = {glob: entry[key] for glob, entry in overrides.items() if key in entry}
@@ -101,28 +117,48 @@ def layer_bits(
     return result
 
 
+def _choose_grids(plan: Placement, activation_grid: str, runtime: Runtime) -> None:
+    for spec in plan["quantizers"].values():
+        if not runtime.zero_points:
+            spec["sign"], spec["ceiling"] = "signed", None
+        elif activation_grid != "symmetric" and spec["sign"] != "unsigned":
+            spec["asymmetric"] = True
+
+
 def quantize(
     model: nn.Module,
     *,
     weight_bits: int = 8,
-    activation_bits: int = 8,
+    activation_bits: int | None = 8,
     weight_quantize_type: str = "channel_wise_abs_max",
     activation_quantize_type: str = "moving_average_abs_max",
     moving_rate: float = 0.9,
     quantizable_layer_type: LayerTypes | None = None,
     exclude: Collection[str] = (),
-    overrides: Mapping[str, Mapping[str, int]] | None = None,
+    overrides: Mapping[str, Mapping[str, int | None]] | None = None,
     placement: str = "tensors",
     example_input: Inputs | None = None,
+    runtime: str = "cpu",
+    activation_grid: str = "symmetric",
+    group_size: int | None = None,
+    symmetric: bool = True,
 ) -> None:
     """Add quantizers in place. Call `calibrate` next, and make the optimizer after that.
 
     `overrides` maps globs to {"weight_bits": ..., "activation_bits": ...}. `placement="tensors"` simulates an
-    integer runtime, whose adds and poolings work on at least 8 bits; "inputs" quantizes layers' inputs only.
+    integer runtime, whose adds and poolings work on at least 8 bits; "inputs" quantizes layers' inputs only;
+    "auto" follows `runtime` ("cpu", "openvino" or "tensorrt") through SiLU, hard-swish and squeeze-excite too.
+    `activation_grid="asymmetric"` gives signed activations a zero point, and "auto" does where `runtime` can run it.
+    `activation_bits=None` quantizes weights only. `group_size` gives each so many inputs a step of their own, and
+    `symmetric=False` gives weights zero points; no integer kernel runs either, so they save bytes and not time.
     """
     require_choice("weight_quantize_type", weight_quantize_type, WEIGHT_TYPES)
     require_choice("activation_quantize_type", activation_quantize_type, RULES)
-    require_choice("placement", placement, ("tensors", "inputs"))
+    require_choice("placement", placement, ("tensors", "inputs", "auto"))
+    require_choice("runtime", runtime, RUNTIMES)
+    require_choice("activation_grid", activation_grid, ("symmetric", "asymmetric", "auto"))
+    scheme = Scheme(weight_bits, activation_bits, overrides or {}, activation_grid, group_size, symmetric)
+    scheme.check("", runtime, weight_quantize_type, activation_quantize_type)
     if not 0 <= moving_rate <= 1:
         raise ParingError(f"moving_rate={moving_rate} must be from 0 to 1")
     model = uncompiled(model)
@@ -136,20 +172,22 @@ def quantize(
         raise nothing_to_do(model, "quant")
     warn_if_missed(model, "quant", layers.values())
 
-    inputs = {name: bits[name]["activation_bits"] for name in layers}
+    inputs = {name: bits[name]["activation_bits"] for name in layers if bits[name]["activation_bits"] is not None}
     all_exposed = example_input is None and all(layer.exposed for layer in found.values())
     for name, layer in layers.items():
-        if layer.exposed and (not all_exposed or isinstance(layer, nn.MultiheadAttention)):
+        if name in inputs and layer.exposed and (not all_exposed or isinstance(layer, nn.MultiheadAttention)):
             note_skipped(model, name, "quant", "its input stays float: the parent uses the weight directly")
             del inputs[name]
     plan = plan_inputs(inputs).stored()
-    if placement == "tensors":
+    if placement != "inputs" and inputs:
         try:
-            plan = _traced_plan(model, inputs, max(activation_bits, 8), example_input)
+            followed = RUNTIMES[runtime] if placement == "auto" else None
+            plan = _traced_plan(model, inputs, max(activation_bits or 8, 8), example_input, followed)
         except UntraceableError as error:
             reason = f"only layers' inputs are quantized, since the model cannot be traced: {error}"
             note_skipped(model, "(other activations)", "quant", reason)
             warnings.warn(reason, ParingWarning, stacklevel=2)
+    _choose_grids(plan, activation_grid, RUNTIMES[runtime])
     entry: QuantEntry = {
         "weights": {name: bits[name]["weight_bits"] for name in layers},
         "weight_type": weight_quantize_type,
@@ -157,4 +195,10 @@ def quantize(
         "moving_rate": moving_rate,
         "plan": plan,
     }
+    if runtime != "cpu":
+        entry["runtime"] = runtime
+    if group_size is not None:
+        entry["group_size"] = group_size
+    if not symmetric:
+        entry["symmetric"] = False
     install_quantizers(model, entry)

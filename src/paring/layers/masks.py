@@ -90,7 +90,8 @@ def keep_zeros(model: nn.Module, keep: bool = True) -> None:
         recipe["keep_zeros"] = False
     if "masks" in recipe or not recipe.get("keep_zeros", True):
         return
-    pruned = {n: layer for n, layer in adopt(model).items() if not layer.twin and has_pruned_zeros(layer.raw_weight)}
+    layers = {n: layer for n, layer in adopt(model).items() if not layer.twin and n not in recipe.get("rounded", ())}
+    pruned = {name: layer for name, layer in layers.items() if has_pruned_zeros(layer.raw_weight)}
     if all(calculate_density(layer.raw_weight) > 1 - _CLEARLY_PRUNED for layer in pruned.values()):
         return
     patterns = {name: find_pattern(layer.raw_weight) for name, layer in pruned.items()}

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 
@@ -84,3 +84,17 @@ class FoldedBatchNorm(_BatchNorm):
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
         self.frozen = bool(self.frozen_flag)
+
+
+def open_tails(model: nn.Module, graph: fx.Graph) -> fx.Graph:
+    """Put the dropout and the activation of each folded norm that has them in its place in `graph`."""
+    for node in graph.find_nodes(op="call_module"):
+        if isinstance(norm := model.get_submodule(str(node.target)), FoldedBatchNorm) and has_tail(norm):
+            (last,) = node.all_input_nodes
+            for name, _ in norm.named_children():
+                with graph.inserting_before(node):
+                    last = graph.call_module(f"{node.target}.{name}", (last,))
+                last.meta = {**node.meta, "key": f"{node.meta['key']}.{name}"}
+            node.replace_all_uses_with(last)
+            graph.erase_node(node)
+    return graph

@@ -2,13 +2,15 @@
 
 Those are: the input of each quantized layer; the output of each quantized conv, after its batch norm and
 ReLU; both inputs and the output of a residual add; and the average of such a tensor. A tensor has one
-quantizer, which all its consumers share.
+quantizer, which all its consumers share. A plan for a named runtime also covers SiLU, hard-swish and the gate and
+product of squeeze-excite, in the way in which that runtime computes them.
 """
 
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
+from itertools import permutations
 from typing import Any, cast
 
 from torch import fx, nn
@@ -16,11 +18,14 @@ from torch import fx, nn
 from paring.graph.calls import in_mode
 from paring.graph.traces import consumers, first_input, kind_of, module_of, sole_consumer, trace
 from paring.layers.folds import pairs_in_graph
-from paring.layers.norm import has_tail
-from paring.layers.recipe import Placement, QuantizerEntry, recipe_of
+from paring.layers.norm import has_tail, open_tails
+from paring.layers.recipe import Placement, QuantizerEntry, recipe_of, runtime_of
+from paring.quantization.gates import FUNCTIONS, WINDOWS
 from paring.quantization.quantizers import ActivationQuantizer
+from paring.quantization.runtimes import RUNTIMES, Runtime
 
 _CEILINGS = {"relu": math.inf, "relu6": 6.0}
+_GATES = ("sigmoid", "hardsigmoid")
 
 
 @dataclass
@@ -54,8 +59,17 @@ def plan_inputs(bits: Mapping[str, int]) -> Plan:
 
 
 class _Planner:
-    def __init__(self, model: nn.Module, graph: fx.Graph, bits: Mapping[str, int], other_bits: int) -> None:
-        self.model, self.bits, self.other_bits = model, bits, other_bits
+    def __init__(
+        self,
+        model: nn.Module,
+        graph: fx.Graph,
+        bits: Mapping[str, int],
+        other_bits: int,
+        runtime: Runtime | None = None,
+    ) -> None:
+        self.model, self.bits, self.other_bits, self.runtime = model, bits, other_bits, runtime
+        self.last_steps = {*_CEILINGS, *([*WINDOWS, "smooth"] if runtime and runtime.fuses else [])}
+        """The activations that a conv or an add applies before it rounds."""
         self.nodes = list(graph.nodes)
         self.kinds = {node: kind_of(model, node) for node in self.nodes}
         self.pairs = pairs_in_graph(model, graph)
@@ -71,11 +85,15 @@ class _Planner:
         return node
 
     def past_relu(self, node: fx.Node) -> fx.Node:
-        """The ReLU that is fused with `node`, or `node` itself."""
+        """The activation that is fused with `node`, or `node` itself."""
+        user = self.next_step(node)
+        return user if user is not None and self.kinds[user] in self.last_steps else node
+
+    def next_step(self, node: fx.Node) -> fx.Node | None:
         user = sole_consumer(node)
         while user is not None and self.kinds[user] == "identity":
             user = sole_consumer(user)
-        return user if user is not None and self.kinds[user] in _CEILINGS else node
+        return user
 
     def conv_output(self, node: fx.Node) -> fx.Node:
         if node.target in self.pairs:
@@ -86,7 +104,7 @@ class _Planner:
         kind, earlier, module = self.kinds[node], first_input(node), module_of(self.model, node)
         if kind in ("identity", "move", "average") and earlier is not None:
             return self.sign(earlier)
-        if kind in _CEILINGS:
+        if kind in _CEILINGS or (self.runtime and kind in _GATES):
             return "unsigned"
         if node.op == "placeholder":
             return "signed"  # a small calibration sample cannot show that inputs are never negative
@@ -97,6 +115,7 @@ class _Planner:
     def integer_tensors(self) -> set[fx.Node]:
         """The outputs of integer operators, and the inputs of residual adds."""
         held: set[fx.Node] = set()
+        unary = {"average", *(WINDOWS.keys() - self.last_steps if self.runtime else ())}
         for node in self.nodes:
             operands = node.all_input_nodes
             from_integer = any(self.source(operand) in held for operand in operands)
@@ -104,9 +123,40 @@ class _Planner:
                 held.add(self.conv_output(node))
             elif self.kinds[node] == "add" and from_integer and all(o.op != "get_attr" for o in operands):
                 held.update([*operands, self.past_relu(node)])
-            elif self.kinds[node] == "average" and from_integer:
+            elif self.kinds[node] in unary and from_integer:
                 held.update([operands[0], node])
-        return held
+            elif self.runtime and self.kinds[node] == "mul" and self.is_gated(operands, held):
+                held.update([*operands, self.past_relu(node)])
+        return held - self.fused_summands(held) if self.runtime and self.runtime.fuses else held
+
+    def is_gated(self, operands: list[fx.Node], held: set[fx.Node]) -> bool:
+        """An integer tensor times a value from 0 to 1, which cannot swamp it."""
+        sources = [self.source(operand) for operand in operands]
+        return any(x in held and self.kinds[gate] in _GATES for x, gate in permutations(sources, 2))
+
+    def fused_summands(self, held: set[fx.Node]) -> set[fx.Node]:
+        """For each add, the output of one conv that goes nowhere else."""
+        outputs = {self.conv_output(node) for node in self.nodes if self.is_layer(node)}
+        fused: set[fx.Node] = set()
+        for node in (node for node in self.nodes if self.kinds[node] == "add"):
+            for side in node.all_input_nodes:
+                source = self.source(side)
+                if source in outputs & held and self.kinds[source] is None and self.next_step(source) is node:
+                    fused |= {side, source}
+                    break
+        return fused
+
+    def quantizer_for(self, plan: Plan, owner: str, node: fx.Node, bits: int, held: set[fx.Node]) -> str:
+        kind, user = self.kinds[node] or "", self.next_step(node)
+        path = plan.add(owner, "tensor", bits, self.sign(node), self.fused(node, _CEILINGS.get(kind)))
+        if self.runtime is None or self.runtime.fuses:
+            return path
+        if kind in FUNCTIONS and node.all_input_nodes[0] in held and self.fused(node, math.inf) and bits <= 8:
+            plan.quantizers[path]["function"] = kind
+            plan.quantizers[path]["ceiling"] = 1.0 if kind == "hardsigmoid" else None
+        if user is not None and (following := self.kinds[user]) in WINDOWS:
+            plan.quantizers[path]["window"] = list(WINDOWS[following])
+        return path
 
     def plan(self) -> Plan:
         held = self.integer_tensors()
@@ -134,8 +184,7 @@ class _Planner:
                 owner = str(node.target)
                 self.feed(plan, owner, node.all_input_nodes[0], paths[origin[node.all_input_nodes[0]]])
             if node in origin and origin[node] == node:
-                bits, ceiling = widths.get(node, self.other_bits), _CEILINGS.get(self.kinds[node] or "")
-                paths[node] = plan.add(owner, "tensor", bits, self.sign(node), self.fused(node, ceiling))
+                paths[node] = self.quantizer_for(plan, owner, node, widths.get(node, self.other_bits), held)
                 plan.tensors[node.meta["key"]] = paths[node]
             elif node in wanted:
                 plan.restated[node.meta["key"]] = paths[origin[node]]
@@ -163,9 +212,11 @@ class _Planner:
             plan.inputs[name] = plan.add(name, "input", self.bits[name], sign)
 
 
-def plan_tensors(model: nn.Module, graph: fx.Graph, bits: Mapping[str, int], other_bits: int) -> Plan:
+def plan_tensors(
+    model: nn.Module, graph: fx.Graph, bits: Mapping[str, int], other_bits: int, runtime: Runtime | None = None
+) -> Plan:
     """`bits` is the input width of each quantized layer; `other_bits` serves adds and other operators."""
-    planner = _Planner(model, graph, bits, other_bits)
+    planner = _Planner(model, graph, bits, other_bits, runtime)
     return planner.plan() if planner.calls else plan_inputs(bits)
 
 
@@ -176,7 +227,9 @@ def integer_operators(
     if not plan["tensors"]:
         return
     with in_mode(model, training=False):
-        planner = _Planner(model, trace(model), {}, 8)
+        graph = open_tails(model, trace(model)) if plan.get("opened") else trace(model)
+    runtime = RUNTIMES[runtime_of(model)] if plan.get("opened") else None
+    planner = _Planner(model, graph, {}, 8, runtime)
     on_grid: dict[str, Any] = {
         key: model.get_submodule(path) for key, path in (plan["tensors"] | plan["restated"]).items()
     }

@@ -32,6 +32,9 @@ class QuantizerEntry(TypedDict):
     bits: int
     sign: str | None
     ceiling: float | None
+    asymmetric: NotRequired[bool]
+    function: NotRequired[str]
+    window: NotRequired[list[float]]
 
 
 class Placement(TypedDict):
@@ -45,6 +48,8 @@ class Placement(TypedDict):
     """Tensors that are on a grid already, because they only move the values of one that is."""
     fed: list[str]
     """The layers whose input the graph quantizes. The others quantize it themselves."""
+    opened: NotRequired[bool]
+    """The activations inside folded norms, as timm has them, are nodes of the graph."""
 
 
 class QuantEntry(TypedDict):
@@ -54,6 +59,9 @@ class QuantEntry(TypedDict):
     activation_type: str
     moving_rate: float
     plan: Placement
+    runtime: NotRequired[str]
+    group_size: NotRequired[int]
+    symmetric: NotRequired[bool]
 
 
 class Recipe(TypedDict, total=False):
@@ -62,6 +70,8 @@ class Recipe(TypedDict, total=False):
     """Each layer that has slots, in the order in which they run."""
     masks: dict[str, MaskEntry]
     keep_zeros: bool
+    rounded: list[str]
+    """The layers whose starting weights have their zeros from rounding alone."""
     fold: FoldEntry
     quant: QuantEntry
     skipped: list[Note]
@@ -75,6 +85,20 @@ class Recipe(TypedDict, total=False):
 def recipe_of(model: nn.Module) -> Recipe:
     recipe: Recipe = model.__dict__.setdefault("_paring_recipe", {})
     return recipe
+
+
+def only_rounded(recipe: Recipe) -> list[str]:
+    """The layers that are quantized and have no mask."""
+    return (
+        [name for name in recipe["quant"]["weights"] if name not in recipe.get("masks", {})]
+        if "quant" in recipe
+        else []
+    )
+
+
+def runtime_of(model: nn.Module) -> str:
+    """The target that the model is quantized for."""
+    return recipe_of(model)["quant"].get("runtime", "cpu") if "quant" in recipe_of(model) else "cpu"
 
 
 def _note(model: nn.Module, part: Literal["skipped", "remarks"], note: Note) -> None:

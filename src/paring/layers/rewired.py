@@ -14,6 +14,7 @@ from paring.errors import ParingError
 from paring.graph.calls import in_mode
 from paring.graph.inputs import by_name, signature_of
 from paring.graph.traces import UntraceableError, first_input, is_leaf, optional_arguments, trace, unusual_arguments
+from paring.layers.norm import open_tails
 from paring.layers.recipe import Placement
 from paring.trees import Call
 
@@ -62,7 +63,7 @@ def _checkpoint_again(graph: fx.Graph, nodes: list[fx.Node]) -> None:
 
 
 def _rewired(model: nn.Module, plan: Placement) -> Callable[..., Any]:
-    graph = trace(model)
+    graph = open_tails(model, trace(model)) if plan.get("opened") else trace(model)
     nodes = {node.meta.get("key"): node for node in graph.nodes}
     if any(key not in nodes for key in (*plan["tensors"], *plan["restated"])):
         raise UntraceableError("it takes another path in training than in evaluation")
@@ -83,7 +84,7 @@ def _rewired(model: nn.Module, plan: Placement) -> Callable[..., Any]:
     for key, path in plan["tensors"].items():
         node = nodes[key]
         after = follow(node, lambda: graph.call_module(path, (node,)))  # noqa: B023
-        if plan["quantizers"][path]["ceiling"] is not None:
+        if plan["quantizers"][path]["ceiling"] is not None or "function" in plan["quantizers"][path]:
             after.args = (first_input(node),)
             graph.erase_node(node)
     for node in graph.nodes:

@@ -1,8 +1,10 @@
 """Building a classifier from its settings, and telling what input it expects."""
 
+import importlib
 import re
 from collections.abc import Callable, Mapping
 from difflib import get_close_matches
+from importlib import resources
 from typing import Any
 
 from torch import nn
@@ -46,6 +48,23 @@ def _torchvision_weights(name: str) -> Any:
     if name not in (known := models.list_models(models)):
         raise _unknown(name, "torchvision", known)
     return models.get_model_weights(name).DEFAULT
+
+
+def own_namings(settings: Settings) -> list[list[str]]:
+    """Each usual way to name the outputs of the model's pretrained head, in their order."""
+    if settings["kind"] not in ("torchvision", "timm"):
+        return []
+    synsets = resources.files(__package__).joinpath("imagenet_synsets.txt").read_text(encoding="ascii").split()
+    imagenet = [synsets, _torchvision_weights("resnet18").meta["categories"]]
+    if settings["kind"] == "torchvision":
+        return imagenet
+    config = _timm(name := _timm_name(settings)).get_pretrained_cfg(name)
+    data = importlib.import_module("timm.data")
+    if config is None or not (config.label_names or (subset := data.infer_imagenet_subset(config.to_dict()))):
+        return []
+    if config.label_names:
+        return [list(config.label_names)]
+    return imagenet if subset == "imagenet-1k" else [list(data.ImageNetInfo(subset).label_names())]
 
 
 def expected_input(settings: Settings) -> dict[str, Any]:

@@ -22,9 +22,10 @@ from paring.graph.inputs import Inputs
 from paring.layers.checkpoints import read_checkpoint, restore
 from paring.layers.masks import keep_zeros
 from paring.layers.plain import plain_state
-from paring.layers.recipe import recipe_of
+from paring.layers.recipe import only_rounded, recipe_of
 from paring.models.builders import build_model, expected_input
 from paring.models.weights import load_weights, read_weights
+from paring.pipeline.heads import own_classes
 from paring.pipeline.trainer import device_name, main_device, world_size
 from paring.runs.cache import trim_cache
 from paring.runs.records import Record
@@ -62,7 +63,13 @@ def load_data(config: Config, bars: Bars, started: Mapping[str, Any] | None = No
     if settings["kind"] == "folder":
         options = {key: settings[key] for key in ("memory_mb", "workers", "skip_unreadable", "classes")}
         cache = Path(config["cache_dir"])
-        collection = read_folder(root, wanted, cache=cache, progress=bars, own=[cache], **options)
+
+        def known(folders: Sequence[str]) -> list[str] | None:
+            if started is None:
+                return own_classes(config, folders)
+            return started["classes"] if set(folders) <= set(started.get("classes") or ()) else None
+
+        collection = read_folder(root, wanted, cache=cache, progress=bars, own=[cache], known=known, **options)
         trim_cache(cache, config["cache_mb"])
     else:
         options = {"download": settings.get("download", False), "memory_mb": settings["memory_mb"]}
@@ -84,8 +91,16 @@ def show_data(data: Data) -> None:
     """Say what was read, so that a misread folder shows at once."""
     counts = data.class_counts
     each = [f"{name} ({'/'.join(str(split[i]) for split in counts.values())})" for i, name in enumerate(data.classes)]
-    totals = ", ".join(f"{sum(split):,} {name}" for name, split in counts.items())
-    say(f"Data: {totals}, in {len(each):,} classes: {name_some(each, 12)}")
+    each = [text for i, text in enumerate(each) if any(split[i] for split in counts.values()) or len(each) <= 12]
+    totals = ", ".join(
+        f"{data.unlabelled[name]:,} {name} without labels" if name in data.unlabelled else f"{sum(split):,} {name}"
+        for name, split in counts.items()
+    )
+    share = "" if len(each) == len(data.classes) else f"{len(each):,} of "
+    say(
+        f"Data: {totals}"
+        + f", in {share}{len(data.classes):,} classes: {name_some(each, 12)}" * (len(data.unlabelled) < 3)
+    )
     for note in data.notes:
         warnings.warn(note, ParingWarning, stacklevel=1)
 
@@ -132,9 +147,12 @@ def model_from_file(
         restore(compressed, read_checkpoint(path))
         state, note = plain_state(compressed), dict(note["recipe"])
         note |= {"zeros": "rounded"} if "quant" in note and not note.get("masks") else {}
+        note["rounded"] = only_rounded(recipe_of(compressed))
     model = with_cuts(new_model(config, classes, shape, example=example), note.get("channels", []))
     if note.get("zeros") == "rounded":
         keep_zeros(model, False)
+    elif note.get("rounded"):
+        recipe_of(model)["rounded"] = list(note["rounded"])
     if unused := load_weights(model, state, path):
         message = f"{path} also holds tensors outside the model, which were not used: {name_some(unused)}"
         warnings.warn(message, ParingWarning, stacklevel=2)

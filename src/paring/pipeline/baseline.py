@@ -21,6 +21,7 @@ from paring.files import write_bytes
 from paring.graph.layouts import faster_layout
 from paring.layers.folds import reestimate_bn
 from paring.pipeline.assembly import model_from_file, new_model, task_for
+from paring.pipeline.heads import keeps_head
 from paring.pipeline.module import TrainingModule
 from paring.pipeline.monitor import Monitor
 from paring.pipeline.optimization import Optimization
@@ -83,14 +84,22 @@ def _train(config: Config, data: Data, model: nn.Module, checkpoint: Path, bars:
 
 
 def dense_baseline(config: Config, data: Data, bars: Bars) -> nn.Module:
-    classes = len(data.classes)
-    if config["weights"] is not None or config["baseline"]["epochs"] == 0:
+    classes, kept = len(data.classes), keeps_head(config, data.classes)
+    untrained = config["baseline"]["epochs"] == 0 or (kept and config["model"]["head"] == "auto")
+    if kept and untrained and config["weights"] is None:
+        say(
+            f"Baseline: the pretrained model keeps its head for its own {classes:,} classes, and is not trained. "
+            "To train a head for your classes alone, set model.head=new."
+        )
+    if config["weights"] is not None or untrained:
         if config["weights"] is None:
             model = new_model(config, classes, data.shape, download=True, example=data.example)
         else:
             model = model_from_file(config, classes, data.shape, Path(config["weights"]), data.example)
-        check_given_weights(model.to(main_device(config["trainer"])), data, task_for(config, data.classes))
+        if "val" not in data.unlabelled:
+            check_given_weights(model.to(main_device(config["trainer"])), data, task_for(config, data.classes))
         return model.cpu()
+    data.require_labels("train", "training a baseline", "give weights=")
     model = new_model(config, classes, data.shape, download=True, example=data.example)
     machine = [main_device(config["trainer"]).type, torch.get_num_threads(), config["trainer"]["deterministic"]]
     training = [config["baseline"], config["seed"], config["data"].get("batch_size"), data.fingerprint]

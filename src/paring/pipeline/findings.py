@@ -5,7 +5,7 @@ from pathlib import Path
 
 from paring.callbacks.context import Context
 from paring.config.schema import Config
-from paring.data.batches import Data, first_samples
+from paring.data.batches import Batch, Data, first_samples
 from paring.files import read_mapping, write_json
 from paring.graph.spool import Spool
 from paring.pipeline.assembly import task_for
@@ -22,9 +22,13 @@ def context_for(config: Config, folder: RunFolder, data: Data, bars: Bars) -> Co
         if name.startswith("plan"):
             show_plan(findings[name])
 
+    def validation_batches(samples: int) -> Spool[Batch]:
+        data.require_labels("val", "a sensitivity scan", "give a val folder with a folder for each class")
+        return Spool(first_samples(data.evaluation("val"), samples), scratch)
+
     return Context(
         train_batches=lambda: data.calibration(config["seed"], calibration["samples"], calibration["views"]),
-        validation_batches=lambda samples: Spool(first_samples(data.evaluation("val"), samples), scratch),
+        validation_batches=validation_batches,
         trains=bool(config["trainer"]["max_epochs"]),
         progress=bars,
         findings=findings,

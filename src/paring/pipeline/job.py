@@ -1,5 +1,6 @@
 """One job from its record to its folder. Run as a module, this is the process that `spawn` starts."""
 
+import importlib.util
 import json
 import os
 import signal
@@ -32,6 +33,8 @@ def run_job(record: Record, path: Path, *, in_sweep: bool = False, launch: Launc
     folder, record.config = RunFolder(path), with_ranks(record.config, launch)
     if not record.config["resume"] and not folder.checkpoint.exists():
         require_files(record.config)
+    if record.config["target"] == "openvino" and importlib.util.find_spec("openvino") is None:
+        raise ParingError("target=openvino needs the openvino extra: pip install '.[openvino]' in Paring's folder")
     record.run_id = record.run_id or agent_run_id()
     record.threads = (
         record.config["threads"] or record.threads or int(os.environ.get("OMP_NUM_THREADS") or _share(launch))

@@ -8,37 +8,38 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from paring.analysis.accounts import clipped_shares, compressed_share, describe_layers, skipped_layers, zero_share
 from paring.analysis.macs import layer_macs
 from paring.config.schema import Config
-from paring.data.batches import Data
+from paring.data.batches import Data, first_samples
 from paring.errors import ParingError, ParingWarning, name_some
-from paring.export.axes import BATCH, batch_axes
-from paring.export.onnx_file import export_onnx
-from paring.export.runtime import Session, count_layers, latencies_ms, runtime_operators
+from paring.export.runtime import Runner, Session, latencies_ms
 from paring.export.safetensors_file import export_safetensors
-from paring.export.verification import broken_patterns, stored_sparsity
-from paring.graph.calls import call, placed, without_tf32
+from paring.export.targets import TARGETS
+from paring.export.verification import broken_patterns, export_error, stored_sparsity
+from paring.graph.calls import call, without_tf32
 from paring.graph.inputs import Inputs
 from paring.graph.layouts import faster_layout
 from paring.graph.spool import Spool
 from paring.layers.checkpoints import Checkpoint
 from paring.layers.recipe import recipe_of
 from paring.pipeline.assembly import task_for
-from paring.pipeline.baseline import cache_key, model_identity
+from paring.pipeline.baseline import cache_key
 from paring.pipeline.plausibility import AT_CHANCE
+from paring.pipeline.shipping import dense_file, of_size, write_files
 from paring.pipeline.stored import compressed_model, stored_model
 from paring.pipeline.trainer import device_name, main_device
 from paring.runs.folder import RunFolder
 from paring.runs.provenance import environment
 from paring.runs.records import FORMAT, Record
-from paring.summaries import History, MetricName, Summary
+from paring.summaries import Figures, History, MetricName, Summary
 from paring.tasks.task import evaluate
 from paring.trees import map_tensors, tensors_in
 
 _MOST_CLIPPED = 0.2
+_JUDGED = 128  # samples
 
 
 def _sizes(path: Path) -> dict[str, int]:
@@ -46,36 +47,22 @@ def _sizes(path: Path) -> dict[str, int]:
     return {"bytes": len(content), "zipped_bytes": len(zlib.compress(content))}
 
 
-def _dense_file(config: Config, dense: nn.Module, example: Inputs, metadata: dict[str, Any]) -> Path:
-    statistics = [float(buffer.double().sum()) for buffer in dense.buffers()]
-    shapes, axes = [list(tensor.shape) for tensor in tensors_in(example).values()], config["export"]["dynamic_axes"]
-    path = Path(
-        config["cache_dir"],
-        f"dense-{cache_key(model_identity(config, dense), statistics, metadata, shapes, axes)}.onnx",
-    )
-    if not path.exists():
-        export_onnx(dense, example, path, metadata=metadata, dynamic_axes=axes)
-    path.touch()
-    return path
-
-
-def _test_outputs(predict: Callable[[Any], Any], config: Config, data: Data) -> Spool[Any]:
-    outputs = (predict(inputs) for inputs, _ in data.evaluation("test"))
+def _outputs(predict: Callable[[Any], Any], config: Config, data: Data, split: str = "test") -> Spool[Any]:
+    outputs = (predict(inputs) for inputs, _ in data.evaluation(split))
     return Spool((map_tensors(lambda _, y: y.cpu(), output) for output in outputs), Path(config["cache_dir"]))
+
+
+def _targets(data: Data, split: str) -> Spool[Any]:
+    """Without labels, any class will do: only the comparisons are reported."""
+    return Spool(target * (split not in data.unlabelled) for _, target in data.evaluation(split))
 
 
 def _torch_outputs(model: nn.Module, config: Config, data: Data) -> Spool[Any]:
     faster_layout(model.to(main_device(config["trainer"])).eval(), data.example)
     with torch.no_grad(), without_tf32():
-        outputs = _test_outputs(partial(call, model), config, data)
+        outputs = _outputs(partial(call, model), config, data)
     model.cpu()
     return outputs
-
-
-def _of_size(model: nn.Module, inputs: Inputs, size: int) -> Inputs:
-    if isinstance(inputs, Tensor):
-        return inputs[:1].expand(size, *inputs.shape[1:])
-    return batch_axes(model, placed(model, inputs)).resized({BATCH: size})
 
 
 def _warn(message: str) -> None:
@@ -91,6 +78,13 @@ def _warn_if_swamped(model: nn.Module, inputs: Inputs) -> None:
         )
 
 
+def _judged(name: str, model: nn.Module, file: Runner, data: Data) -> Figures:
+    error, explained = export_error(model, file, (x for x, _ in first_samples(data.evaluation("test"), _JUDGED)))
+    if error > explained:
+        _warn(f"THE EXPORT DISAGREES WITH PYTORCH: {name} is {error:.2%} off, where rounding explains {explained:.2%}")
+    return {"error": error, "explained_error": explained}
+
+
 def export_and_measure(
     record: Record,
     folder: RunFolder,
@@ -102,41 +96,49 @@ def export_and_measure(
     config, settings, path = record.config, record.config["export"], folder.path / "model.onnx"
     model, dense = compressed_model(config, checkpoint).eval(), stored_model(config, checkpoint, "dense")
     task, sample = task_for(config, data.classes), next(data.evaluation("val"))[0]
-    example, metadata = _of_size(model, sample, 1), {"classes": data.classes, "preprocessing": data.preprocessing}
+    example, target = of_size(model, sample, 1), TARGETS[config["target"]]
     progress(0, 4)
     export_safetensors(model, folder.path / "model.safetensors")
     try:
-        storage, axes = settings["weight_storage"], settings["dynamic_axes"]
-        export_onnx(model, example, path, metadata=metadata, weight_storage=storage, dynamic_axes=axes)
-        dense_path = _dense_file(config, dense, example, metadata)
+        dense_path = dense_file(config, dense, data)
+        paths = write_files(config, model, data, path, dense_path)
         progress(1, 4)
-        shipped = _test_outputs(Session(path).predict, config, data)
-        progress(2, 4)
-        dense_shipped = _test_outputs(Session(dense_path).predict, config, data)
+        file, dense_export = target.open(path), target.open(dense_path)
+        shipped, dense_shipped = (_outputs(session.predict, config, data) for session in (file, dense_export))
     except Exception as error:  # the exporters and the runtime each have errors of their own
         raise ParingError(f"the export failed: {error}\nThe trained model is safe in {folder.checkpoint}") from error
-    targets = Spool(target for _, target in data.evaluation("test"))
+    progress(2, 4)
+    validation = {
+        stage: evaluate(task, (session.predict(x) for x, _ in data.evaluation("val")), _targets(data, "val"))[
+            task.metric.name
+        ]
+        for stage, session in (("dense", dense_export), ("exported", file))
+        if "val" not in data.unlabelled
+    }
+    errors, targets = _judged("model.onnx", model, file, data), _targets(data, "test")
+    _judged("the dense export", dense, dense_export, data)
     compressed = evaluate(task, _torch_outputs(model, config, data), targets, shipped)
     original = evaluate(task, _torch_outputs(dense, config, data), targets, dense_shipped)
     exported, baseline = evaluate(task, shipped, targets, dense_shipped), evaluate(task, dense_shipped, targets)
     progress(3, 4)
-    batch = _of_size(model, sample, settings["latency_batch"])
-    times = latencies_ms(
-        [dense_path, path], batch, threads=settings["latency_threads"], seconds=settings["latency_seconds"]
-    )
+    timing: dict[str, Any] = {"threads": settings["latency_threads"], "seconds": settings["latency_seconds"]}
+    batch = of_size(model, sample, settings["latency_batch"])
+    timed = target.open if target.is_run else Session
+    times = latencies_ms([dense_path, *paths], batch, open_file=timed, **timing)
     progress(4, 4)
 
     for name, share in (("model.onnx", compressed["agreement"]), ("the dense export", original["agreement"])):
-        if share < settings["min_agreement"]:
-            _warn(f"THE EXPORT DISAGREES WITH PYTORCH: {name} agrees on only {share:.2%} of the test images")
+        if share < (settings["min_agreement"] or 0):
+            _warn(f"{name} agrees with PyTorch on only {share:.2%} of the test images, below export.min_agreement")
     if broken := broken_patterns(model, path):
         _warn(f"THE PRUNING PATTERN WAS NOT FOUND in model.onnx for {name_some(broken)}")
-    if task.skill(shipped, targets) < AT_CHANCE < 2 * AT_CHANCE < task.skill(dense_shipped, targets):
+    labelled = "test" not in data.unlabelled
+    if labelled and task.skill(shipped, targets) < AT_CHANCE < 2 * AT_CHANCE < task.skill(dense_shipped, targets):
         _warn("the compressed model scores no better than chance: lower optim.lr, or compress less")
     _warn_if_swamped(model, sample)
 
     def scored(scores: Mapping[str, float]) -> dict[str, float]:
-        return dict.fromkeys((task.metric.name, "score"), scores[task.metric.name])
+        return dict.fromkeys((task.metric.name, "score"), scores[task.metric.name]) if labelled else {}
 
     layers, macs = describe_layers(model), layer_macs(model, example)[1]
     monitor = checkpoint.get("callbacks", {}).get("Monitor", {"history": [], "seconds": 0.0})
@@ -168,9 +170,19 @@ def export_and_measure(
             "divergence": exported["divergence"],
             "sparsity": stored_sparsity(model, path),
             **_sizes(path),
+            "packed_bytes": paths[-1].stat().st_size,
             "latency_ms": times[1],
+            "packed_latency_ms": times[-1],
+            **errors,
             "pattern_holds": not broken,
-            **count_layers(runtime_operators(path)),
+            **timed(path).count_layers(),
+        },
+        "validation": validation,
+        "file": {
+            "name": paths[-1].name,
+            "target": config["target"],
+            "measured_in": target.runs_in,
+            "inputs": {name: list(x.shape) for name, x in zip(file.names, tensors_in(example).values(), strict=False)},
         },
         "coverage": compressed_share(model),
         "layers": layers,

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from paring.callbacks.base import CompressionCallback, begin, finish
 from paring.callbacks.selection import CompressedCheckpoint, CompressedEarlyStopping
-from paring.config.schema import Config
+from paring.config.schema import Config, choice_in
 from paring.config.validation import checkpoint_in, import_plugins, require_files
 from paring.data.batches import Data, Shard
 from paring.errors import HopelessError, ParingError, ParingWarning
@@ -48,6 +48,7 @@ from paring.pipeline.optimization import Optimization
 from paring.pipeline.parts import logger_for, logging_to, own_callbacks, try_parts
 from paring.pipeline.ranks import joined, launched, ranks
 from paring.pipeline.saver import Saver
+from paring.pipeline.shipping import bytes_for_weights
 from paring.pipeline.start import packed, starting_point
 from paring.pipeline.stored import compressed_model, model_config, stored_model
 from paring.pipeline.trainer import determinism, fit, main_device
@@ -78,12 +79,17 @@ def _start(record: Record, folder: RunFolder, data: Data, bars: Bars) -> Checkpo
     """The baseline, after all the work that precedes training."""
     config = record.config
     require_files(config)
+    if config["trainer"]["max_epochs"]:
+        data.require_labels("train", "training", "use quant=ptq, prune=obs or trainer.max_epochs=0")
+    for group in (group for group in ("shrink", "prune") if choice_in(config, group).get("score") == "taylor"):
+        data.require_labels("train", f"{group}.score=taylor", f"choose another {group}.score")
     extras: ParingSection = {}
     if config["distill"].get("teacher", "dense") not in ("dense", "ema"):
         extras["teacher"] = _packed_teacher(config, data, Path(config["distill"]["teacher"]))
     model, extras["dense"] = starting_point(config, data, bars)
     model.to(main_device(config["trainer"]))
     context = context_for(config, folder, data, bars)
+    context.weight_bytes = partial(bytes_for_weights, config, data, extras["dense"])
     faster_layout(model, data.example)
     adopt(model, context.example)
     keep_zeros(model, config["keep_zeros"])
@@ -183,6 +189,7 @@ def require_same_data(record: Record, folder: RunFolder) -> None:
     summary = read_mapping(folder.summary)
     if "identity" in summary:
         source = InputRecord(fingerprint=summary["identity"]["data"], preprocessing=summary["preprocessing"])
+        source["classes"] = summary["classes"]
         section = ParingSection(input=source, run=summary)
     elif folder.checkpoint.exists():
         section = read_checkpoint(folder.checkpoint)["paring"]

@@ -33,7 +33,7 @@ def _require_same_job(config: Config, data: Data, section: ParingSection) -> Non
     if "run" not in section or not section.get("finished"):
         raise ParingError(f"{where} is not a finished run. Resume it first, or give its weights as weights=")
     earlier = model_config(section["run"]["config"])
-    if changed := [line for line in differences(earlier, config) if line.lstrip().startswith("model")]:
+    if changed := [line for line in differences(earlier, config, ("model.head",)) if line.lstrip().startswith("model")]:
         raise ParingError(f"{where} is a run of another model:\n" + "\n".join(changed))
     if (section["input"]["classes"], section["input"]["preprocessing"]) != (data.classes, data.preprocessing):
         raise ParingError(f"{where} was trained on other classes, or with other preprocessing")

@@ -25,7 +25,7 @@ def _fresh(config: Config, checkpoint: Checkpoint) -> nn.Module:
 def model_config(stored: Mapping[str, Any]) -> Config:
     """A config that builds a stored run's model. The rest is left out, since it may name code to import."""
     plain = {"data": {"kind": "fashion_mini"}, "optim": {"kind": "adamw"}, "logger": {"kind": "none"}}
-    return validate({**plain, **{key: stored[key] for key in ("model", "seed", "export") if key in stored}})
+    return validate({**plain, **{key: stored[key] for key in ("model", "seed", "export", "target") if key in stored}})
 
 
 def compressed_model(config: Config, checkpoint: Checkpoint, *, live: bool = False) -> nn.Module:

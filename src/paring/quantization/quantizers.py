@@ -1,5 +1,6 @@
 """Quantizers: a grid, and a rule that gives its step."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from paring.errors import ParingError
+from paring.quantization.gates import FUNCTIONS, gated
 from paring.quantization.grid import MIN_STEP, fake_quantize, levels
 from paring.recomputation import repeatable
 
@@ -97,6 +99,18 @@ class Quantizer(nn.Module):
             step = self.log_step.exp()
         return step.clamp_min(MIN_STEP)
 
+    def rows(self, weight: Tensor) -> Tensor:
+        """A row for each step."""
+        return weight.flatten(1) if self.channels else weight.reshape(1, -1)
+
+    def grid(self, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The step, and the lowest and highest multiple of it, to broadcast over `weight`."""
+        step = self.step(weight).reshape(-1, *[1] * (weight.dim() - 1))
+        return step, torch.full_like(step, self.bounds[0]), torch.full_like(step, self.bounds[1])
+
+    def rounded(self, weight: Tensor) -> Tensor:
+        return fake_quantize(weight, self.step(weight).reshape(-1, *[1] * (weight.dim() - 1)), *self.bounds)
+
     def observe(self, x: Tensor) -> None:
         if self.training and self.rule == "moving_average_abs_max":
             self._observe(self.peak(x))
@@ -123,8 +137,16 @@ class ActivationQuantizer(Quantizer):
     """Quantizes one tensor of the forward pass.
 
     `sign` is what the graph proves about the tensor; None leaves it to calibration. With a `ceiling` the
-    quantizer also does the work of the ReLU (infinity) or ReLU6 (6) before it, as an integer runtime does.
+    quantizer also does the work of the ReLU (infinity) or ReLU6 (6) before it, as an integer runtime does, and
+    with a `function` that of the SiLU, hard-swish or hard sigmoid. Values outside `window` do not widen the range.
+
+    An `asymmetric` one gives a signed tensor a zero point. Calibration sets it, and training moves the step alone.
     """
+
+    zero_point: Tensor
+    asymmetric = False
+    function: str | None = None
+    window: list[float] | None = None
 
     def __init__(
         self,
@@ -134,18 +156,49 @@ class ActivationQuantizer(Quantizer):
         moving_rate: float = 0.9,
         sign: str | None = None,
         ceiling: float | None = None,
+        asymmetric: bool = False,
+        function: str | None = None,
+        window: list[float] | None = None,
     ) -> None:
         super().__init__(bits, rule, moving_rate=moving_rate)
-        self.sign, self.ceiling = sign, ceiling
+        self.sign, self.ceiling, self.asymmetric, self.function, self.window = (
+            sign,
+            ceiling,
+            asymmetric,
+            function,
+            window,
+        )
+        if asymmetric:
+            self.register_buffer("zero_point", torch.zeros((), dtype=torch.int32))
+            self.place_zero(-1.0, 1.0)
+
+    def place_zero(self, low: float, high: float) -> None:
+        top = 2**self.bits - 1
+        self.zero = min(max(math.ceil(top * -low / (high - low)), 1), top - 1)
+        self.zero_point.fill_(self.zero)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        if self.asymmetric:
+            self.zero = int(self.zero_point)
 
     @property
     def bounds(self) -> tuple[int, int]:
+        if self.asymmetric and self.signed:
+            return -self.zero, 2**self.bits - 1 - self.zero
         low, high = levels(self.bits, signed=self.signed)
         # QuantizeLinear saturates at -128, and clipping that one level away would cost an operator.
         return (low - 1, high) if self.signed and self.bits in (8, 16) else (low, high)
 
+    def within(self, x: Tensor) -> Tensor:
+        return x if self.window is None else x.clamp(*self.window)
+
     def peak(self, x: Tensor) -> Tensor:
-        peak = super().peak(x)
+        if self.asymmetric and self.signed:
+            every, (low, high) = tuple(range(x.dim())), self.bounds
+            least, most = (self.within(end.float()) for end in (x.detach().amin(every), x.detach().amax(every)))
+            return torch.maximum(most, least * (high / low))
+        peak = super().peak(self.within(x))
         return peak if self.ceiling is None else peak.clamp_max(self.ceiling)
 
     def step(self, x: Tensor | None = None) -> Tensor:
@@ -155,6 +208,8 @@ class ActivationQuantizer(Quantizer):
         return step.clamp_max(self.ceiling / self.bounds[1])
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.function is not None:
+            x = gated(self.function, x) if self.active else FUNCTIONS[self.function](x)
         if not self.active:
             return x if self.ceiling is None else x.clamp(0, self.ceiling)
         with repeatable(x, self if self.rule == "moving_average_abs_max" else None):

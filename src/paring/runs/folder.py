@@ -15,7 +15,14 @@ from paring.runs.ownership import require_own
 from paring.runs.records import FORMAT, Record, differences
 from paring.runs.terminal import say
 
-_RECOGNISABLE = ("model.safetensors", "model.onnx", "report.html", "results.csv", "sensitivity.csv")
+_RECOGNISABLE = (
+    "model.safetensors",
+    "model.onnx",
+    "model.packed.onnx",
+    "report.html",
+    "results.csv",
+    "sensitivity.csv",
+)
 _OUTPUTS = (*_RECOGNISABLE, "summary.json", "config.yaml", "history.json", "sensitivity*.json", "plan.json",
             "plan_*s.json", "failure.txt", "checkpoints/last.ckpt", "checkpoints/best.ckpt")  # fmt: skip
 _LOCK_SECONDS = 20  # a pre-empted job may still be saving
@@ -68,6 +75,7 @@ class RunFolder:
             return
         if not self.summary.exists():
             require_own((self.path / name for name in _RECOGNISABLE), "move it, or set hydra.run.dir")
+        record.follow_defaults_of(earlier)
         # The data is checked by its fingerprint, wherever it now lies.
         changed = differences(
             earlier.config_beside(record), record.config, ("data.root",) * bool(record.config["resume"])

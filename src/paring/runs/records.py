@@ -5,9 +5,10 @@ import shlex
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any
+from typing import Any, cast
 
-from paring.config.schema import Config
+from paring.config.defaults import FIRST_DEFAULTS, defaults_of, with_first_defaults
+from paring.config.schema import Config, choice_in
 from paring.config.validation import validate
 from paring.errors import ParingError, ParingWarning
 from paring.runs.code_identity import code_of
@@ -99,6 +100,20 @@ class Record:
     number_keys: list[list[str]] = field(default_factory=list)
     """The paths of the config's keys that are whole numbers, which JSON turns into text."""
 
+    first_defaults: bool = False
+    """The run began under the first release, whose defaults it keeps."""
+
+    def follow_defaults_of(self, earlier: "Record") -> None:
+        """The command that began a run goes on with it, although a default has changed since."""
+        ours, theirs = (sorted(o for o in run.overrides if not is_free(key_of(o))) for run in (self, earlier))
+        if not earlier.first_defaults or (ours != theirs and not self.config["resume"]):
+            return
+        self.first_defaults = True
+        for group, values in FIRST_DEFAULTS.items():
+            now, then = choice_in(self.config, group), choice_in(earlier.config, group)
+            usual = defaults_of(f"{group}/{now['kind']}") if now["kind"] == then["kind"] else {}
+            now |= {k: old for k, old in values.items() if k in usual and (then.get(k), now[k]) == (old, usual[k])}
+
     def identify(self) -> None:
         """Take the digests of what the stored config does not show."""
         self.code, self.number_keys = code_of(self.config), list(_number_keys(self.config, []))
@@ -138,6 +153,8 @@ class Record:
     def from_stored(cls, stored: Mapping[str, Any]) -> "Record":
         record = cls(**{entry.name: stored[entry.name] for entry in fields(cls) if entry.name in stored})
         record.config = _with_numbers(record.config, [], record.number_keys)
+        if isinstance(record.config, dict) and "target" not in record.config:
+            record.config, record.first_defaults = cast(Config, with_first_defaults(record.config)), True
         return record
 
     def shell_command(self) -> str:

@@ -9,7 +9,8 @@ from paring.files import write_json
 from paring.runs.folder import RunFolder
 from paring.runs.provenance import environment
 from paring.runs.records import Record
-from paring.runs.terminal import say, show_summary, show_table
+from paring.runs.terminal import say, show_table
+from paring.runs.verdict import show_summary
 from paring.summaries import History, Summary
 from paring.tracking.curves import aggregate
 from paring.tracking.page import write_report
@@ -42,9 +43,10 @@ def close_run(folder: RunFolder, summary: Summary, history: History, tracker: Tr
     run = Run(folder.path.name, summary["command"], summary, history, read_scans(folder.path))
     write_json(folder.path / "history.json", history)
     write_report([run], folder.path / "report.html", folder.path / "results.csv")
-    tracker.log_run(run, [folder.path / "model.onnx", folder.path / "model.safetensors"])
+    files = dict.fromkeys(("model.onnx", summary["file"]["name"], "model.safetensors"))
+    tracker.log_run(run, [folder.path / name for name in files])
     write_json(folder.summary, summary)
-    show_summary(summary)
+    show_summary(summary, folder.path)
     say(f"Results: {folder.path}")
 
 
@@ -75,12 +77,14 @@ def compare(runs: Sequence[Run], page: Path, failures: Mapping[str, str]) -> lis
             str(p["seeds"]),
             f"{p['sparsity']:.1%}",
             f"{p['accuracy']:.2%}" + (f" ± {100 * p['accuracy_std']:.2f}" if p["seeds"] > 1 else ""),
-            f"{p['bytes']:,.0f}",
+            f"{p['packed_bytes']:,.0f}",
+            f"{p['times_smaller']:.2f}x",
+            f"{p['speedup']:.2f}x",
         )
         for p in points
     ]
     if rows:
-        show_table(["Recipe", "Seeds", "Sparsity", "Accuracy", "Bytes"], rows)
+        show_table(["Recipe", "Seeds", "Sparsity", "Accuracy", "Bytes", "Smaller", "Speed"], rows)
     say(f"Report: {page}")
     return points
 

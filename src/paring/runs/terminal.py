@@ -9,9 +9,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from paring.errors import name_some
 from paring.runs.redaction import redact_text
-from paring.summaries import STAGES, Summary
 
 _OUT, _ERR = Console(highlight=False), Console(stderr=True, highlight=False)
 
@@ -80,40 +78,3 @@ def show_plan(plan: Mapping[str, Any]) -> None:
             f"{plan['overall']:.1%} sparse overall. On the validation sample, before any recovery: "
             f"{plan['baseline']:.2%} -> {plan['accuracy']:.2%}"
         )
-
-
-def show_summary(summary: Summary) -> None:
-    stages = [summary[stage] for stage in STAGES]
-    formats = {
-        "Test accuracy": ("accuracy", "{:.2%}"),
-        "Agreement with PyTorch": ("agreement", "{:.2%}"),
-        "Sparsity": ("sparsity", "{:.1%}"),
-        "MACs": ("macs", "{:,}"),
-        "File bytes": ("bytes", "{:,}"),
-        "Zipped bytes": ("zipped_bytes", "{:,}"),
-        "Latency (ms)": ("latency_ms", "{:.3f}"),
-    }
-    rows = [
-        (label, *(form.format(stage[key]) if key in stage else "" for stage in stages))
-        for label, (key, form) in formats.items()
-    ]
-    show_table(["", "Dense", "Compressed", "Exported"], rows)
-    dense, _, exported = stages
-    ratio = dense["bytes"] / exported["bytes"]
-    size = f"{ratio:.2f} times smaller" if ratio >= 1 else f"{1 / ratio:.2f} times larger"
-    say(
-        f"model.onnx is {size} than the dense export and runs at "
-        f"{dense['latency_ms'] / exported['latency_ms']:.2f} times its speed here. ONNX Runtime runs "
-        f"{exported['integer_layers']} layers on integers and {exported['float_layers']} on floats."
-    )
-    coverage = summary["coverage"]
-    say(
-        f"Of the model's {coverage['weights']:,} weights, {coverage['pruned']:.1%} are in pruned layers, "
-        f"{coverage['quantized']:.1%} are quantized and {coverage['zeros']:.1%} are zero."
-    )
-    by_reason: dict[tuple[str, str], list[str]] = {}
-    for entry in (*summary["skipped"], *summary["remarks"]):
-        label = f"Skipped ({entry['method']})" if entry in summary["skipped"] else "Note on"
-        by_reason.setdefault((label, entry["reason"]), []).append(entry["name"])
-    for (label, reason), names in by_reason.items():
-        say(f"{label} {name_some(names, 4)}: {reason}")

@@ -1,7 +1,7 @@
-"""Setting quantizers' ranges from data, and rounding weights so that errors cancel."""
+"""Setting quantizers' ranges from data."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
@@ -10,15 +10,12 @@ from paring.errors import ParingError, require_choice
 from paring.graph.calls import call, evaluating
 from paring.graph.inputs import Inputs
 from paring.layers.adoption import adopt, uncompiled
-from paring.layers.compressed import CompressedLayer
 from paring.layers.grids import in_float, quantizers_of
 from paring.layers.recipe import note_skipped
-from paring.progress import counted
+from paring.quantization.blocks import BlockQuantizer
 from paring.quantization.grid import levels
-from paring.quantization.quantizers import ActivationQuantizer
-from paring.quantization.ranges import RANGE_METHODS, choose_range
-from paring.quantization.rounding import compensated_round
-from paring.solvers.patches import as_rows, from_parts, from_rows, groups_of, in_parts, patches
+from paring.quantization.quantizers import ActivationQuantizer, Quantizer
+from paring.quantization.ranges import RANGE_METHODS, choose_interval, choose_range, row_intervals
 from paring.solvers.sums import leave_lossy_adds
 
 Observer = Callable[[Tensor, int, str], Tensor]
@@ -39,6 +36,7 @@ class _Record:
     def __call__(self, module: nn.Module, args: object, x: object) -> None:
         if not isinstance(x, Tensor) or not x.numel():  # a plain number may be added to a tensor
             return
+        x = x if not isinstance(module, ActivationQuantizer) else module.within(x)
         self.extremes.append(torch.stack([x.amin(), x.amax()]).float())
         if self.samples is None:
             return
@@ -64,7 +62,15 @@ class _Record:
         never_negative = bool(extremes.min() >= 0 and extremes.max() > 0)
         signed = quantizer.sign == "signed" or (quantizer.sign is None and not never_negative)
         ranges = extremes.abs().amax(1)
-        if self.samples is not None:
+        if quantizer.asymmetric and extremes.min() < 0 and not callable(method):
+            values = torch.cat([*(self.samples or []), extremes.amin()[None], extremes.amax()[None]])
+            ends = choose_interval(values, 2**quantizer.bits - 1, method, percentile=percentile)
+            quantizer.signed = True
+            quantizer.place_zero(*ends)
+            ranges = torch.stack(
+                [*map(quantizer.peak, extremes if self.samples is None else values.new_tensor([ends]))]
+            )
+        elif self.samples is not None:
             values = torch.cat([*self.samples, ranges.amax(0, keepdim=True)])[None]
             high = levels(quantizer.bits, signed=signed)[1]
             if callable(method):
@@ -72,6 +78,19 @@ class _Record:
             else:
                 ranges = choose_range(values, high, method, percentile=percentile)
         quantizer.start(ranges, signed=signed)
+
+
+def _start_weights(quantizer: Quantizer, rows: Tensor, method: str | Observer) -> None:
+    high, builtin = quantizer.bounds[1], "mse" if method == "mse" else "minmax"
+    ranges = method(rows.detach().float().clone(), high, "weight") if callable(method) else None
+    if isinstance(quantizer, BlockQuantizer) and not quantizer.symmetric:
+        least, most = row_intervals(rows, high, builtin)
+        quantizer.start_between(
+            *((least, most) if ranges is None else (least.clamp(min=-ranges), most.clamp(max=ranges)))
+        )
+    else:
+        ranges = choose_range(rows, high, builtin) if ranges is None else ranges
+        quantizer.start(ranges[None] if quantizer.channels else ranges)
 
 
 def calibrate(
@@ -114,49 +133,5 @@ def calibrate(
             note_skipped(model, name, "quant", "its input stays float: the parent uses the weight directly")
             layer.input_quantizer.start(torch.ones(1, device=layer.raw_weight.device))
         with torch.no_grad(), in_float(layer):
-            rows = layer.masked_weight().flatten(1) if weights.channels else layer.deployed().weight.reshape(1, -1)
-        if callable(method):
-            ranges = method(rows.detach().float().clone(), weights.bounds[1], "weight")
-        else:
-            ranges = choose_range(rows, weights.bounds[1], "mse" if method == "mse" else "minmax")
-        weights.start(ranges[None] if weights.channels else ranges)
-
-
-def round_weights(model: nn.Module, batches: Sequence[Inputs], *, damping: float = 0.01) -> None:
-    """Put calibrated weights on their grids by error-compensating rounding, in place. Masks hold.
-
-    A weight that is shared, or that its parent uses directly, is rounded to nearest as before.
-    """
-    model = uncompiled(model)
-    layers = list(adopt(model).values())
-    shared = {layer.twin for layer in layers}
-    grams: dict[CompressedLayer, Tensor | float] = {}
-
-    def accumulate(layer: CompressedLayer, args: tuple[Tensor, ...]) -> None:
-        rows = in_parts(layer, patches(layer, args[0], limit=1 << 14))
-        grams[layer] = grams.get(layer, 0.0) + rows.mT @ rows
-
-    hooks = []
-    for layer in layers:
-        if layer.weight_quantizer is not None:
-            if layer.weight_quantizer.rule not in ("fixed", "learned") or not layer.weight_quantizer.calibrated:
-                raise ParingError("round_weights needs calibrated weight quantizers of type fixed or learned")
-            if not layer.exposed and layer.twin is None and layer not in shared:
-                hooks.append(layer.register_forward_pre_hook(accumulate))
-    with evaluating(model):
-        try:
-            for inputs in batches:
-                call(model, inputs)
-        finally:
-            for hook in hooks:
-                hook.remove()
-        for layer, gram in counted(grams.items(), "Rounding weights"):
-            assert layer.weight_quantizer is not None and isinstance(gram, Tensor)
-            weight = as_rows(layer, layer.masked_weight()).float()
-            mask = torch.ones_like(weight) if layer.mask is None else as_rows(layer, layer.mask)
-            step = layer.weight_quantizer.step().reshape(groups_of(layer), -1)
-            step, high = step.repeat_interleave(len(gram) // len(step), 0), layer.weight_quantizer.bounds[1]
-            rounded = compensated_round(
-                in_parts(layer, weight), gram, step, high, in_parts(layer, mask), damping=damping
-            )
-            layer.raw_weight.copy_(from_rows(layer, from_parts(layer, rounded)))
+            rows = weights.rows(layer.masked_weight() if weights.channels else layer.deployed().weight)
+        _start_weights(weights, rows, method)

@@ -77,3 +77,15 @@ def output_rows(layer: CompressedLayer, y: Tensor, *, limit: int) -> Tensor:
     return torch.unflatten(
         _sample(view, view.dim() - 1, _affordable(layer, limit)), -1, (groups_of(layer), -1)
     ).movedim(1, 0)
+
+
+def add_gram(gram: Tensor | None, rows: Tensor) -> Tensor:
+    """`gram` + X'X for `rows` [G, P, D], in place. Of a large one, half is computed and the rest mirrored."""
+    width = rows.shape[2]
+    gram = rows.new_zeros(len(rows), width, width) if gram is None else gram
+    for start in range(0, width, _PART):
+        part = slice(start, start + _PART)
+        product = rows[..., part].mT @ rows[..., start:]
+        gram[:, part, start:] += product
+        gram[:, part.stop :, part] += product[..., _PART:].mT
+    return gram

@@ -35,6 +35,9 @@ class Task(Protocol):
     def comparison(self, output: Any, reference: Any, target: Tensor) -> Tensor:
         """Three sums: the predictions that are the reference's, the divergence from it, and the count."""
 
+    def answers(self, output: Any) -> list[dict[str, Any]]:
+        """For each sample, what `paring predict` prints."""
+
     def ignored(self, target: Tensor) -> Tensor:
         """A target that counts for nothing, with which a rank that has run out of batches keeps in step."""
 

@@ -14,7 +14,8 @@ _METHODS = ("shrink", "prune", "quant")
 _NO_PART = ("seed", "logger", "resume", "threads", "cache_dir", "checkpoint.every", "export.latency", "data.workers",
             "data.memory_mb", "cache_mb", "accept_changes", "trainer.enable_progress_bar",
             "trainer.log_every_n_steps")  # fmt: skip
-_MEANS = ("accuracy", "dense_accuracy", "sparsity", "bytes", "zipped_bytes", "latency_ms", "macs")
+_MEANS = ("accuracy", "dense_accuracy", "sparsity", "bytes", "zipped_bytes", "latency_ms", "macs",
+          "packed_bytes", "times_smaller", "speedup")  # fmt: skip
 
 
 def _settings(run: Run) -> dict[str, str]:
@@ -48,7 +49,7 @@ def _by_seed(runs: Sequence[Run]) -> list[dict[str, float]]:
 
 def aggregate(runs: Sequence[Run]) -> list[dict[str, Any]]:
     """One point for each recipe: runs that differ in their seed alone. `curve` names the line it lies on."""
-    finished = [(run, _settings(run)) for run in runs if run.summary is not None]
+    finished = [(run, _settings(run)) for run in runs if run.is_scored]
     values: dict[str, set[str]] = {}
     by_option: dict[tuple[str, str | None], set[str]] = {}
     for _, settings in finished:

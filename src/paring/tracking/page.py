@@ -25,10 +25,13 @@ _RUN_COLUMNS: Columns = {
     "accuracy": ("Accuracy", _PERCENT),
     "dense_accuracy": ("Dense", _PERCENT),
     "agreement": ("Agreement", _PERCENT),
+    "dense_agreement": ("Same as dense", _PERCENT),
+    "divergence": ("Divergence", "{:.4f}".format),
     "sparsity": ("Sparsity", _PERCENT),
     "macs": ("MACs", _WHOLE),
     "bytes": ("Bytes", _WHOLE),
-    "zipped_bytes": ("Zipped", _WHOLE),
+    "packed_bytes": ("Packed", _WHOLE),
+    "times_smaller": ("Smaller", "{:.2f}".format),
     "latency_ms": ("Latency, ms", "{:.3f}".format),
     "speedup": ("Speed-up", "{:.2f}".format),
     "command": ("Command", str),
@@ -72,7 +75,7 @@ class _Page:
         )
         self.charts(figures.sweep_curves(aggregate(runs)), figures.intervals(named, title))
         self.charts(
-            figures.pareto(rows, "zipped_bytes", "zipped bytes"),
+            figures.pareto(rows, "packed_bytes", "bytes on disk"),
             figures.pareto(rows, "latency_ms", "latency (ms)"),
         )
 
@@ -81,11 +84,9 @@ class _Page:
             self.parts.append(f"<pre>{escape(run.command)}</pre>")
         if (summary := run.summary) is not None:
             self.parts += [f'<p class="warning">{escape(text)}</p>' for text in summary.get("warnings", [])]
-            stages = [(s, summary[s]["accuracy"], summary.get("test_images")) for s in STAGES]
-            self.charts(
-                figures.intervals(stages, "Accuracy with 95% confidence intervals"),
-                figures.layer_sparsity(summary["layers"]),
-            )
+            stages = [(s, summary[s]["accuracy"], summary.get("test_images")) for s in STAGES if run.is_scored]
+            scores = [figures.intervals(stages, "Accuracy with 95% confidence intervals")] if stages else []
+            self.charts(*scores, figures.layer_sparsity(summary["layers"]))
             if run.history:
                 self.charts(*figures.training(run.history))
             if summary.get("skipped"):
@@ -120,8 +121,8 @@ def write_report(runs: Sequence[Run], path: Path, table: Path, failures: Mapping
     """Write the page to `path` and the runs' figures to `table`. Scans go to `sensitivity.csv` beside it."""
     finished, page = [run for run in runs if run.summary is not None], _Page()
     page.parts += [f'<p class="warning">Failed: {escape(f"{job}: {why}")}</p>' for job, why in (failures or {}).items()]
-    if len(finished) > 1:
-        page.comparison(finished)
+    if len(scored := [run for run in finished if run.is_scored]) > 1:
+        page.comparison(scored)
     if finished:
         rows = [result_row(run) for run in finished]
         page.parts.append(_table(rows, {k: c for k, c in _RUN_COLUMNS.items() if len(runs) > 1 or k != "command"}))

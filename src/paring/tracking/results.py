@@ -31,6 +31,11 @@ class Run:
     history: list[dict[str, float]] = field(default_factory=list)
     scans: list[Table] = field(default_factory=list)
 
+    @property
+    def is_scored(self) -> bool:
+        """It has finished, and its test split had labels."""
+        return self.summary is not None and "accuracy" in self.summary["exported"]
+
 
 def wilson_interval(accuracy: float, count: int | None) -> tuple[float, float]:
     """The 95% confidence interval of an accuracy measured on `count` samples."""
@@ -45,14 +50,14 @@ def wilson_interval(accuracy: float, count: int | None) -> tuple[float, float]:
 def result_row(run: Run) -> dict[str, Any]:
     assert run.summary is not None
     dense, compressed, exported = (run.summary[stage] for stage in STAGES)
-    low, high = wilson_interval(exported["accuracy"], run.summary.get("test_images"))
+    low, high = wilson_interval(exported["accuracy"], run.summary.get("test_images")) if run.is_scored else (None, None)
     return {
         "run": run.name,
         "seed": run.summary.get("seed"),
-        "accuracy": exported["accuracy"],
+        "accuracy": exported.get("accuracy"),
         "accuracy_low": low,
         "accuracy_high": high,
-        "dense_accuracy": dense["accuracy"],
+        "dense_accuracy": dense.get("accuracy"),
         "agreement": exported["agreement"],
         "sparsity": compressed["sparsity"],
         "macs": compressed["macs"],
@@ -63,6 +68,10 @@ def result_row(run: Run) -> dict[str, Any]:
         "steps": run.summary.get("steps"),
         "train_seconds": run.summary.get("train_seconds"),
         "command": run.command,
+        "packed_bytes": (smallest := exported.get("packed_bytes", exported["bytes"])),
+        "times_smaller": dense["bytes"] / smallest,
+        "dense_agreement": exported.get("dense_agreement"),
+        "divergence": exported.get("divergence"),
     }
 
 
@@ -104,6 +113,7 @@ def _read_run(folder: Path, name: str) -> Run:
         summary = _read(folder / "summary.json", *_REQUIRED, "layers")
         run.summary = cast(Summary, summary)
         for stage, keys in _REQUIRED.items():
+            keys = keys[1:] if "file" in summary and "score" not in summary["exported"] else keys  # without labels
             if missing := [key for key in keys if not isinstance(summary[stage].get(key), int | float)]:
                 raise ParingError(f"{folder / 'summary.json'} has no number for {stage}.{missing[0]}")
         run.command = summary.get("command", "")

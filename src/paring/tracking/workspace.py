@@ -41,7 +41,9 @@ def build_workspace(entity: str, project: str) -> Any:
                 for kind in ("unstructured", "nm", "filter", "bits")
             ),
         ],
-        "Runs": [against(f"exported/{key}") for key in ("sparsity", "bytes", "zipped_bytes", "latency_ms")],
+        "Runs": [
+            against(f"exported/{key}") for key in ("sparsity", "bytes", "packed_bytes", "zipped_bytes", "latency_ms")
+        ],
         "Sweeps": [
             chart(
                 f"sweep/accuracy_vs_{axis}",

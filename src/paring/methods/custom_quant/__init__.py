@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from paring.callbacks.options import Grids, scan_size
+from paring.callbacks.options import Grids, grid_keywords
 from paring.options import option
 from paring.registry import Method, register
 
@@ -13,4 +13,4 @@ class CustomQuantOptions(Grids):
 
 
 _CALLBACK = f"{__name__}.callback.CustomQuantization"
-register(Method("quant", "custom", CustomQuantOptions, _CALLBACK, training="none", keywords=scan_size))
+register(Method("quant", "custom", CustomQuantOptions, _CALLBACK, training="none", keywords=grid_keywords))

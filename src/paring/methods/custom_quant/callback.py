@@ -8,7 +8,6 @@ from torch import Tensor
 from paring.callbacks.grids import LateQuantization
 from paring.errors import ParingError
 from paring.layers.adoption import adopt
-from paring.layers.compressed import per_row
 from paring.layers.scores import asked_of
 from paring.methods.custom_quant import CustomQuantOptions
 from paring.solvers.calibration import calibrate
@@ -51,10 +50,9 @@ class CustomQuantization(LateQuantization[CustomQuantOptions]):
             return
         self.calibrate()
         layers = {n: m for n, m in adopt(self.model).items() if m.weight_quantizer is not None and m.twin is None}
-        grids = {name: layer.weight_quantizer for name, layer in layers.items() if layer.weight_quantizer is not None}
-        steps = {name: per_row(grids[name].step(), layer.raw_weight) for name, layer in layers.items()}
-        levels = {name: layer.masked_weight() / steps[name] for name, layer in layers.items()}
+        grids = {n: m.weight_quantizer.grid(m.raw_weight) for n, m in layers.items() if m.weight_quantizer is not None}
+        levels = {name: layer.masked_weight() / grids[name][0] for name, layer in layers.items()}
         for name, rounded in asked_of(self.rule, self.model, layers, lambda: self.context.inputs, 0, levels).items():
             if not rounded.equal(rounded.round()):
                 raise ParingError(f"{self.rule} must give whole numbers, but not so for {name}")
-            layers[name].raw_weight.copy_(rounded.clamp(*grids[name].bounds) * steps[name])
+            layers[name].raw_weight.copy_(rounded.clamp(*grids[name][1:]) * grids[name][0])

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from paring.callbacks.options import Grids, RangeMethod, scan_size
+from paring.callbacks.options import Grids, RangeMethod, grid_keywords
 from paring.options import option
 from paring.registry import Method, register
 
@@ -13,4 +13,4 @@ class LsqOptions(Grids):
     activation_quantize_type: str = option("learned", config=False, keyword=Literal["learned"])
 
 
-register(Method("quant", "lsq", LsqOptions, f"{__name__}.callback.LSQ", keywords=scan_size))
+register(Method("quant", "lsq", LsqOptions, f"{__name__}.callback.LSQ", keywords=grid_keywords))

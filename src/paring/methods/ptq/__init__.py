@@ -2,13 +2,16 @@
 
 from typing import Literal
 
-from paring.callbacks.options import Grids, scan_size
+from paring.callbacks.options import Grids, grid_keywords
 from paring.options import option
 from paring.registry import Method, register
 
 
 class PtqOptions(Grids):
-    rounding: Literal["gptq", "nearest"] = option("gptq", doc="Move each column's error onto the rest, or `nearest`")
+    rounding: Literal["sequential", "gptq", "nearest"] = option(
+        "gptq", doc="`gptq` moves each column's error onto the rest; `sequential` does so layer after layer; `nearest`"
+    )
+    bias_correction: bool = option(False, doc="Move the mean of each channel's rounding error into its bias")
 
 
-register(Method("quant", "ptq", PtqOptions, f"{__name__}.callback.PTQ", training="none", keywords=scan_size))
+register(Method("quant", "ptq", PtqOptions, f"{__name__}.callback.PTQ", training="none", keywords=grid_keywords))

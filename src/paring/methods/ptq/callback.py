@@ -2,7 +2,8 @@
 
 from paring.callbacks.grids import LateQuantization
 from paring.methods.ptq import PtqOptions
-from paring.solvers.calibration import round_weights
+from paring.solvers.calibration import calibrate
+from paring.solvers.rounding import round_in_turn, round_weights
 
 
 class PTQ(LateQuantization[PtqOptions]):
@@ -11,6 +12,16 @@ class PTQ(LateQuantization[PtqOptions]):
     declared = PtqOptions
 
     def finish(self) -> None:
-        self.calibrate()
-        if self.options.rounding == "gptq":
-            round_weights(self.model, self.context.inputs)
+        model, context, options = self.model, self.context, self.options
+        calibrate(model, context.inputs, method=options.calibration, percentile=options.percentile)
+        if options.rounding == "gptq":
+            round_weights(model, context.inputs, bias_correction=options.bias_correction)
+        elif options.rounding == "sequential" or options.bias_correction:
+            round_in_turn(
+                model,
+                context.inputs,
+                rounding=options.rounding == "sequential",
+                bias_correction=options.bias_correction,
+                scratch=context.scratch,
+                progress=context.progress,
+            )

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from paring.callbacks.options import Grids, scan_size
+from paring.callbacks.options import Grids, grid_keywords
 from paring.options import option
 from paring.registry import Method, register
 from paring.values import Unit
@@ -18,4 +18,4 @@ class QatOptions(Grids):
     moving_rate: Unit = option(0.9, doc="Of the moving average")
 
 
-register(Method("quant", "qat", QatOptions, f"{__name__}.callback.QAT", keywords=scan_size))
+register(Method("quant", "qat", QatOptions, f"{__name__}.callback.QAT", keywords=grid_keywords))

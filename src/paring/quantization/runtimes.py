@@ -1,0 +1,62 @@
+"""What each target can run, as far as training has to simulate it. Nothing here loads torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from paring.errors import ParingError
+
+RuntimeName = Literal["cpu", "openvino", "tensorrt"]
+
+
+@dataclass(frozen=True)
+class Runtime:
+    title: str
+    fuses: bool
+    """A conv adds a shortcut and applies any activation before it rounds. Otherwise it applies only a ReLU, and the
+    others are integer operators of their own."""
+    zero_points: bool = True
+    """Otherwise every tensor is signed int8 around zero, and biases stay float."""
+
+
+RUNTIMES = {
+    "cpu": Runtime("ONNX Runtime", fuses=False),
+    "openvino": Runtime("OpenVINO", fuses=True),
+    "tensorrt": Runtime("TensorRT", fuses=True, zero_points=False),
+}
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """The grids that a user asks for."""
+
+    weight_bits: int
+    activation_bits: int | None
+    overrides: Mapping[Any, Mapping[Any, int | None]]
+    activation_grid: str
+    group_size: int | None
+    symmetric: bool
+
+    def check(self, at: str, runtime: str, weight_type: str, activation_type: str) -> None:
+        """Refuse what cannot go together, or what `runtime` cannot run. `at` is the keys' prefix."""
+        if self.group_size is not None and (not isinstance(self.group_size, int) or self.group_size < 2):
+            raise ParingError(f"{at}group_size={self.group_size!r} must be a whole number of at least 2")
+        if (self.group_size or not self.symmetric) and weight_type in ("abs_max", "moving_average_abs_max"):
+            raise ParingError(
+                f"{at}weight_quantize_type={weight_type} has one symmetric grid for a whole weight, so it cannot go "
+                f"with {at}group_size or {at}symmetric=false"
+            )
+        if RUNTIMES[runtime].zero_points:
+            return
+        entries = [{"weight_bits": self.weight_bits, "activation_bits": self.activation_bits}, *self.overrides.values()]
+        refused = {
+            "activation_bits other than 8": any(entry.get("activation_bits", 8) != 8 for entry in entries),
+            "weight_bits above 8": any((entry.get("weight_bits") or 8) > 8 for entry in entries),
+            "activation_grid=asymmetric": self.activation_grid == "asymmetric",
+            "activation_quantize_type=abs_max": activation_type == "abs_max",
+            "group_size": self.group_size is not None,
+            "symmetric=false": not self.symmetric,
+        }
+        if found := [f"{at}{name}" for name, asked in refused.items() if asked]:
+            title = RUNTIMES[runtime].title
+            raise ParingError(f"{title} takes symmetric int8 with fixed steps, so it cannot run {' or '.join(found)}")

@@ -1,0 +1,119 @@
+"""What a finished run says: its figures against dense, what they mean, and which file to ship."""
+
+import shlex
+from pathlib import Path
+
+from paring.errors import name_some
+from paring.quantization.runtimes import RUNTIMES
+from paring.runs.terminal import say, show_table
+from paring.summaries import STAGES, Summary
+
+_FASTER = 1.05  # beyond the noise of a timing
+_ROWS = {
+    "Test accuracy": ("accuracy", "{:.2%}"),
+    "Same class as dense": ("dense_agreement", "{:.2%}"),
+    "Divergence from dense": ("divergence", "{:.4f}"),
+    "Agreement with PyTorch": ("agreement", "{:.2%}"),
+    "Sparsity": ("sparsity", "{:.1%}"),
+    "MACs": ("macs", "{:,}"),
+    "File bytes": ("bytes", "{:,}"),
+    "Packed bytes": ("packed_bytes", "{:,}"),
+    "Zipped bytes": ("zipped_bytes", "{:,}"),
+    "Latency (ms)": ("latency_ms", "{:.3f}"),
+}
+
+
+def _times(ratio: float, better: str, worse: str) -> str:
+    return f"{ratio:.2f}x {better}" if round(ratio, 2) >= 1 else f"{1 / ratio:.2f}x {worse}"
+
+
+def _was_run(summary: Summary) -> bool:
+    return summary["file"]["measured_in"] == RUNTIMES[summary["file"]["target"]].title
+
+
+def time_advice(summary: Summary) -> str | None:
+    """Where zeros or bits buy no time on the target: that, and what would."""
+    layers, exported, config = summary["layers"], summary["exported"], summary["config"]
+    bits = {layer["weight_bits"] for layer in layers} - {32}
+    faster = summary["dense"]["latency_ms"] > _FASTER * exported["latency_ms"]
+    idle = ["zeros"] * any(layer["masked"] for layer in layers)
+    idle += ["bits below 8"] if faster and min(bits, default=8) < 7 else ["fewer bits"] * (bool(bits) and not faster)
+    if not idle or not _was_run(summary):
+        return None
+    shrunk = summary["compressed"]["macs"] < summary["dense"]["macs"]
+    cures = ["a lower shrink.macs" if shrunk else "shrink=channels"]
+    if not bits:
+        cures.append("quant=ptq")
+    elif exported["float_layers"] > exported["integer_layers"]:
+        cures.append("integer kernels (quant.activation_bits=8, symmetric weights without groups, folded norms)")
+    elif max(bits) == 8 and config["quant"]["weight_bits"] == 8 == config["quant"]["activation_bits"] and not faster:
+        cures.append("quant.weight_bits=7")
+    where = summary["file"]["measured_in"]
+    return f"Here {' and '.join(idle)} buy no time in {where}, only bytes. For speed, use {' or '.join(cures)}."
+
+
+def _how_to_call(summary: Summary, path: Path) -> None:
+    file, quoted = summary["file"], shlex.quote(str(path))
+    feed = "{" + ", ".join(f"{name!r}: x{index or ''}" for index, name in enumerate(file["inputs"])) + "}"
+    calls = {
+        "cpu": f"onnxruntime.InferenceSession({path.name!r}).run(None, {feed})",
+        "openvino": f"openvino.compile_model({path.name!r}, 'CPU')({feed})",
+        "tensorrt": f"trtexec --onnx={path.name} --stronglyTyped",
+    }
+    say(f"Ship {path}")
+    if "center_crop" in summary["preprocessing"]:
+        say(f"  paring predict {quoted} IMAGE")
+    shapes = " and ".join(map(str, file["inputs"].values()))
+    prepared = ", prepared as the file's metadata says" * ("center_crop" in summary["preprocessing"])
+    say(f"  {calls[file['target']]}  # one sample is {shapes}{prepared}")
+
+
+def show_summary(summary: Summary, folder: Path | None = None) -> None:
+    dense, _, exported = stages = [summary[stage] for stage in STAGES]
+    against: dict[str, str] = {
+        key: _times(dense["bytes"] / exported[key], "smaller", "larger")
+        for key in ("bytes", "packed_bytes")
+        if key in exported
+    }
+    against["latency_ms"] = _times(dense["latency_ms"] / exported["latency_ms"], "faster", "slower")
+    if "accuracy" in exported:
+        against["accuracy"] = f"{100 * (exported['accuracy'] - dense['accuracy']):+.2f} points"
+    hidden = {"latency_ms"} if "file" in summary and not _was_run(summary) else set()
+    hidden |= {"packed_bytes"} if exported.get("packed_bytes") == exported["bytes"] else set()
+    rows = [
+        (label, *(form.format(stage[key]) if key in stage else "" for stage in stages), against.get(key, ""))
+        for label, (key, form) in _ROWS.items()
+        if key not in hidden and any(key in stage for stage in stages)
+    ]
+    show_table(["", "Dense", "Compressed", "Exported", "Against dense"], rows)
+    if "file" in summary:  # which a stored summary may lack
+        _show_notes(summary)
+        if folder is not None:
+            _how_to_call(summary, folder / summary["file"]["name"])
+
+
+def _show_notes(summary: Summary) -> None:
+    exported, file = summary["exported"], summary["file"]
+    if _was_run(summary):
+        integers, floats = exported["integer_layers"], exported["float_layers"]
+        say(f"{file['measured_in']} runs {integers} layers on integers and {floats} on floats.")
+    else:
+        say(
+            f"{RUNTIMES[file['target']].title} was not run. The graph keeps its rules; the scores are from "
+            f"{file['measured_in']}, and so are the times in summary.json, which say nothing of a GPU."
+        )
+    if advice := time_advice(summary):
+        say(advice)
+    if "score" not in exported:
+        say("The test images have no labels, so the file is only compared with the dense model.")
+    coverage = summary["coverage"]
+    say(
+        f"Of the model's {coverage['weights']:,} weights, {coverage['pruned']:.1%} are in pruned layers, "
+        f"{coverage['quantized']:.1%} are quantized and {coverage['zeros']:.1%} are zero."
+    )
+    by_reason: dict[tuple[str, str], list[str]] = {}
+    for entry in (*summary["skipped"], *summary["remarks"]):
+        label = f"Skipped ({entry['method']})" if entry in summary["skipped"] else "Note on"
+        by_reason.setdefault((label, entry["reason"]), []).append(entry["name"])
+    for (label, reason), names in by_reason.items():
+        say(f"{label} {name_some(names, 4)}: {reason}")
