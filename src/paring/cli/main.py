@@ -13,6 +13,8 @@ from paring.runs.process import exit_status
 _COMMANDS = {
     "train": "Train or load a baseline, compress it, export it, verify the file and report.",
     "sensitivity": "Measure how much pruning and quantization each layer can take.",
+    "eval": "Score an exported file on a folder of labelled images.",
+    "predict": "Give an exported file's answer for each image.",
     "export": "Write model.onnx and model.safetensors from a checkpoint.",
     "report": "Write one page, and a CSV, that compare the runs under some folders.",
     "dashboard": "Create the W&B workspace.",
@@ -42,6 +44,13 @@ def _parser(command: str) -> argparse.ArgumentParser:
         add("-cn", "--config-name", help="the main config file")
         add("-c", "--cfg", choices=["job", "hydra", "all"], help="print the config and stop")
         add("--resolve", action="store_true", help="with --cfg, resolve interpolations")
+    elif command in ("eval", "predict"):
+        add("source", type=Path, metavar="RUN_OR_FILE", help="a run's folder, or an ONNX file that Paring wrote")
+        if command == "eval":
+            add("overrides", nargs="*", metavar="KEY=VALUE", help="data.root=DIR; data.classes, data.skip_unreadable")
+        else:
+            add("inputs", nargs="+", metavar="INPUT", help="an image, or a folder of them")
+        add("--json", action="store_true", help="print one JSON object" + " for each image" * (command == "predict"))
     elif command == "export":
         add("checkpoint", type=Path, help="a checkpoint, or a run's folder")
         add(
@@ -72,6 +81,14 @@ def _dispatch(command: str, args: argparse.Namespace) -> None:
         from paring.cli.export import export_command
 
         export_command(args.checkpoint, args.overrides, args.out, args.input_shape)
+    elif command == "eval":
+        from paring.cli.inference import eval_command
+
+        eval_command(args.source, args.overrides, as_json=args.json)
+    elif command == "predict":
+        from paring.cli.inference import predict_command
+
+        predict_command(args.source, args.inputs, as_json=args.json)
     elif command == "report":
         from paring.cli.report import report_command
 

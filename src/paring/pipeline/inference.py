@@ -1,0 +1,105 @@
+"""An exported file on its own: opened with the classes and the preprocessing that it carries, and given images."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, tee
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+from google.protobuf.message import DecodeError
+
+from paring.data.folder_images import batches_of, unreadable
+from paring.data.folders import plain_name
+from paring.data.preprocessing import Preprocessing
+from paring.errors import ParingError, name_some
+from paring.export.graph_edits import metadata_of
+from paring.export.targets import TARGETS
+from paring.files import read_mapping
+from paring.runs.folder import RunFolder
+from paring.tasks.classification import ClassificationTask
+from paring.tasks.task import Task, evaluate
+
+_BATCH, _WORKERS = 16, 2
+
+
+def file_of(path: Path) -> Path:
+    """`path` itself, or the file that the run in this folder says to ship."""
+    if not path.is_dir():
+        return path
+    run = RunFolder(path)
+    named = read_mapping(run.summary).get("file", {}).get("name") if run.summary.is_file() else None
+    if (file := path / Path(named or "model.onnx").name).is_file() or (file := path / "model.onnx").is_file():
+        return file
+    if run.record_file.is_file() and not run.summary.is_file():
+        raise ParingError(f"the run in {path} has not written its file; finish it with paring train resume={path}")
+    raise ParingError(f"{path} holds no model.onnx; give a finished run's folder, or an exported file")
+
+
+def _metadata(path: Path) -> dict[str, Any]:
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except OSError as error:
+        raise ParingError(f"cannot read {path}: {error.strerror}") from error
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not model.graph.node:
+        raise ParingError(f"{path} is not an ONNX file, or is damaged; paring export writes one from a checkpoint")
+    return metadata_of(model)
+
+
+class ShippedFile:
+    """`classes` give its outputs other names. Images that cannot be read are passed over, and kept in `problems`."""
+
+    def __init__(self, run_or_file: Path, *, classes: Sequence[str] | None = None, threads: int | None = None) -> None:
+        self.path = file_of(run_or_file)
+        metadata = _metadata(self.path)
+        described, own = metadata.get("preprocessing"), metadata.get("classes")
+        if not isinstance(described, dict) or "center_crop" not in described or not isinstance(own, list):
+            raise ParingError(
+                f"{self.path} does not say how to prepare an image, or what its classes are. "
+                "The file of a run on a folder of images or on built-in data does; one from data=custom cannot."
+            )
+        if classes is not None and len(classes) != len(own):
+            raise ParingError(f"data.classes has {len(classes)} names, but {self.path} has {len(own)} classes")
+        if (target := str(metadata.get("target", "cpu"))) not in TARGETS:
+            raise ParingError(f"{self.path} is for the target {target!r}, which this version of Paring does not have")
+        self.classes, self.target = [str(name) for name in classes or own], TARGETS[target]
+        self.preprocessing, self.runner = (
+            Preprocessing.described(described),
+            self.target.open(self.path, threads=threads),
+        )
+        self.task: Task = ClassificationTask(self.classes)
+        self.problems: dict[str, str] = {}
+
+    def _outputs(self, paths: list[str]) -> Iterator[tuple[list[str], Any]]:
+        for read, images in batches_of(paths, self.preprocessing, self.problems, size=_BATCH, workers=_WORKERS):
+            yield read, self.runner.predict(images)
+
+    def predict(self, paths: list[str]) -> Iterator[dict[str, Any]]:
+        for read, output in self._outputs(paths):
+            yield from ({"input": path, **answer} for path, answer in zip(read, self.task.answers(output), strict=True))
+
+    def labels(self, images: Mapping[str, Sequence[str]]) -> dict[str, int]:
+        """The label of each image, by the name of its folder and never by that folder's place."""
+        spelled: dict[str, list[int]] = {}
+        for label, name in enumerate(self.classes):
+            spelled.setdefault(plain_name(name), []).append(label)
+        found = {}
+        for name in images:
+            alike = spelled.get(plain_name(name), [])
+            found[name] = [label for label in alike if self.classes[label] == name] or alike
+        if unclear := [name for name, labels in found.items() if len(labels) != 1]:
+            raise ParingError(
+                f"the folders {name_some(unclear)} do not each name one of the file's classes, which are "
+                f"{name_some(self.classes)}. Rename them, or give a name for each output in data.classes."
+            )
+        return {path: found[name][0] for name, paths in images.items() for path in paths}
+
+    def score(self, labels: Mapping[str, int]) -> dict[str, float]:
+        batches = self._outputs(list(labels))
+        if (first := next(batches, None)) is None:
+            raise unreadable(self.problems, advice="")
+        outputs, paths = tee(chain([first], batches))
+        targets = (torch.tensor([labels[path] for path in read]) for read, _ in paths)
+        return evaluate(self.task, (output for _, output in outputs), targets)
