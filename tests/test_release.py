@@ -25,7 +25,11 @@ FILES = Path(__file__).parent / "fixtures" / "bb41b63"
 RECORDED = read_json(FILES / "losses.json")
 OUTPUTS = load_file(FILES / "outputs.safetensors")
 GRIDS = {"weight_bits": 8, "placement": "tensors", "activation_grid": "symmetric"}
-FORMER = {"qat": GRIDS, "lsq": GRIDS, "ptq": GRIDS | {"rounding": "gptq", "bias_correction": False}}
+FORMER = {
+    "qat": GRIDS,
+    "lsq": GRIDS,
+    "ptq": GRIDS | {"rounding": "gptq", "bias_correction": False, "calibration": "mse"},
+}
 """What the configs' defaults for quantization were."""
 TARGET = "model._target_=pinned.Narrow"
 
@@ -120,6 +124,7 @@ def test_every_config_key_is_there_with_its_default():
         "placement": ("tensors", "auto"),
         "min_agreement": (0.99, None),
         "rounding": ("gptq", "sequential"),
+        "calibration": ("mse", "relative"),
     }
     for option, then in read_json(FILES / "defaults.json").items():
         group, _, kind = option.partition("=")

@@ -1,5 +1,5 @@
 defaults: [_grids]
 kind: ptq
-calibration: mse
+calibration: relative
 rounding: sequential
 bias_correction: true

@@ -72,3 +72,18 @@ def test_rounding_in_turn_loses_less_than_rounding_to_nearest():
     nearest = (model(x) - dense(x)).norm()
     paring.round_in_turn(model, batches, bias_correction=False)
     assert (model(x) - dense(x)).norm() < 0.7 * nearest
+
+
+@pytest.mark.parametrize("grid", ["symmetric", "asymmetric"])
+@pytest.mark.parametrize(
+    ("rare", "method", "survives"), [(300, "mse", False), (300, "relative", True), (1e-6, "relative", True)]
+)
+@torch.no_grad()
+def test_rare_samples_of_another_scale_do_not_cost_the_ordinary_ones_their_levels(grid, rare, method, survives):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(256, 8)), torch.randn(1024, 256) + 1
+    x[::500] *= rare
+    paring.quantize(model, activation_grid=grid, activation_quantize_type="fixed", example_input=x)
+    paring.calibrate(model, x.split(512), method=method)
+    ordinary = x[1:500]
+    assert ((model[0].input_quantizer(ordinary) - ordinary).norm() < 0.2 * ordinary.norm()) == survives

@@ -113,7 +113,7 @@ def _weights_have_bits(entry: dict[str, int | None]) -> dict[str, int | None]:
 Widths = dict[
     Name, Annotated[dict[Literal["weight_bits", "activation_bits"], Bits | None], AfterValidator(_weights_have_bits)]
 ]
-RangeMethod = Literal["minmax", "percentile", "mse"]
+RangeMethod = Literal["minmax", "percentile", "mse", "relative"]
 
 
 def _share_or_bytes(budget: float) -> float:
@@ -143,7 +143,9 @@ class Grids(Selecting):
     )
     runtime: RuntimeName = option("cpu", config=False)
     quantizable_layer_type: LayerTypes = option(None, doc="`Conv1d`, `Conv2d`, `Linear`; null: all", keyword=Any)
-    calibration: RangeMethod = option("minmax", doc="How ranges are chosen: `minmax`, `percentile` or `mse`")
+    calibration: RangeMethod = option(
+        "minmax", doc="[How ranges are chosen](ptq.md): `minmax`, `percentile`, `mse`, `relative`"
+    )
     percentile: Annotated[float, Field(gt=50, le=100)] = option(99.99, doc="For that calibration", keyword=float)
     weight_quantize_type: str = option("fixed", config=False, keyword=Literal["fixed"])
     activation_quantize_type: str = option("fixed", config=False, keyword=Literal["fixed"])

@@ -56,6 +56,7 @@ FIRST_DEFAULTS: dict[str, dict[str, Any]] = {
         "activation_grid": "symmetric",
         "rounding": "gptq",
         "bias_correction": False,
+        "calibration": "mse",
     },
     "model": {"head": "new"},
 }

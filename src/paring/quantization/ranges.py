@@ -7,7 +7,9 @@ from torch import Tensor
 from paring.errors import require_choice
 from paring.quantization.grid import MIN_STEP
 
-RANGE_METHODS = ("minmax", "percentile", "mse")
+RANGE_METHODS = ("minmax", "percentile", "mse", "relative")
+_CLIPPING = 4  # times as harmful as rounding, whose errors have both signs and partly cancel
+_MOST_WEIGHT = 10  # times the usual one, so that a nearly blank sample does not decide the range
 _CACHED = 1 << 16  # values that stay in the processor's cache while every candidate is tried
 
 
@@ -53,6 +55,33 @@ def choose_interval(values: Tensor, top: int, method: str, *, percentile: float 
     rounding = sum(map(len, sides)) * ((ends[0][:, None] + ends[1]) / top).square() / 12
     low, high = divmod(int((lost[0][:, None] + lost[1] + rounding).argmin()), len(ends[1]))
     return -float(ends[0][low]), float(ends[1][high])
+
+
+def relative_interval(values: Tensor, energies: Tensor, top: int) -> tuple[float, float]:
+    """As `choose_interval`, with each value's squared error divided by the mean square of its own sample.
+
+    Otherwise a few samples with huge values set a step so coarse that the ordinary ones round to zero.
+    """
+    values, energies = values[values != 0].float(), energies[values != 0].float()
+    weights = energies.median() / energies.clamp_min(1e-30)
+    weights, ends, lost = weights.clamp_max(_MOST_WEIGHT), [], []
+    for side in (-values, values):
+        ends.append(end := side.max().clamp_min(0) * torch.logspace(0, -2, 60, device=side.device))
+        beyond, counts = side[side > end[-1]], weights[side > end[-1]]
+        lost.append(_CLIPPING * _clipping_errors(beyond, counts, end))
+    rounding = weights.sum() * ((ends[0][:, None] + ends[1]) / top).square() / 12
+    low, high = divmod(int((lost[0][:, None] + lost[1] + rounding).argmin()), len(ends[1]))
+    return -float(ends[0][low]), float(ends[1][high])
+
+
+def _clipping_errors(values: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """The weighted sum of (value - end)^2 over the values above each of the falling `ends`, in one pass."""
+    first_below = torch.bucketize(-values, -ends, right=True).cpu()
+    values, weights, at = (part.cpu().double() for part in (values, weights, ends))
+    count, total, squares = (
+        first_below.bincount(weights * values**power, len(ends) + 1)[:-1].cumsum(0) for power in range(3)
+    )
+    return (squares - 2 * at * total + at.square() * count).to(ends)
 
 
 def row_intervals(rows: Tensor, top: int, method: str) -> tuple[Tensor, Tensor]:

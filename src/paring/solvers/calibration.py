@@ -15,7 +15,7 @@ from paring.layers.recipe import note_skipped
 from paring.quantization.blocks import BlockQuantizer
 from paring.quantization.grid import levels
 from paring.quantization.quantizers import ActivationQuantizer, Quantizer
-from paring.quantization.ranges import RANGE_METHODS, choose_interval, choose_range, row_intervals
+from paring.quantization.ranges import RANGE_METHODS, choose_interval, choose_range, relative_interval, row_intervals
 from paring.solvers.sums import leave_lossy_adds
 
 Observer = Callable[[Tensor, int, str], Tensor]
@@ -25,9 +25,13 @@ _MOST_SAMPLES = 1 << 21
 
 
 class _Record:
-    """A forward hook that keeps the extremes of a tensor, and a bounded sample of its values."""
+    """A forward hook that keeps the extremes of a tensor, and a bounded sample of its values.
 
-    def __init__(self, *, sample: bool) -> None:
+    With `relative`, each value is paired with the mean square of the sample that it is from.
+    """
+
+    def __init__(self, *, sample: bool, relative: bool = False) -> None:
+        self.relative = relative
         self.extremes: list[Tensor] = []
         self.samples: list[Tensor] | None = [] if sample else None
         self.generator = torch.Generator().manual_seed(0)
@@ -42,6 +46,11 @@ class _Record:
             return
         picks = torch.randint(x.numel(), (_SAMPLE,), generator=self.generator).to(x.device)
         values = x[torch.unravel_index(picks, x.shape)] if x.numel() > _SAMPLE else x.flatten()
+        if self.relative:
+            rows = x.float() if x.dim() > 1 else x.float().reshape(1, -1)
+            size, places = rows[0].numel(), picks if x.numel() > _SAMPLE else torch.arange(x.numel(), device=x.device)
+            energies = torch.linalg.vector_norm(rows, dim=tuple(range(1, rows.dim()))).square() / size
+            values = torch.stack([values.float(), energies[places // size]], 1)
         self.samples.append(self._thinned(values, self.stride))
         self.held += len(self.samples[-1])
         if self.held > _MOST_SAMPLES:
@@ -62,7 +71,18 @@ class _Record:
         never_negative = bool(extremes.min() >= 0 and extremes.max() > 0)
         signed = quantizer.sign == "signed" or (quantizer.sign is None and not never_negative)
         ranges = extremes.abs().amax(1)
-        if quantizer.asymmetric and extremes.min() < 0 and not callable(method):
+        zero_point = quantizer.asymmetric and extremes.min() < 0
+        if self.relative and self.samples is not None:
+            values, energies = torch.cat(self.samples).unbind(1)
+            if zero_point and values.any():
+                ends = relative_interval(values, energies, 2**quantizer.bits - 1)
+                quantizer.signed = True
+                quantizer.place_zero(*ends)
+                ranges = quantizer.peak(values.new_tensor(ends))[None]
+            elif values.any():
+                high = levels(quantizer.bits, signed=signed)[1]
+                ranges = values.new_tensor(relative_interval(values.abs(), energies, high)[1:])
+        elif zero_point and not callable(method):
             values = torch.cat([*(self.samples or []), extremes.amin()[None], extremes.amax()[None]])
             ends = choose_interval(values, 2**quantizer.bits - 1, method, percentile=percentile)
             quantizer.signed = True
@@ -81,7 +101,7 @@ class _Record:
 
 
 def _start_weights(quantizer: Quantizer, rows: Tensor, method: str | Observer) -> None:
-    high, builtin = quantizer.bounds[1], "mse" if method == "mse" else "minmax"
+    high, builtin = quantizer.bounds[1], "mse" if method in ("mse", "relative") else "minmax"
     ranges = method(rows.detach().float().clone(), high, "weight") if callable(method) else None
     if isinstance(quantizer, BlockQuantizer) and not quantizer.symmetric:
         least, most = row_intervals(rows, high, builtin)
@@ -103,7 +123,9 @@ def calibrate(
     if not quantizers_of(model):
         raise ParingError("there is nothing to calibrate; call quantize first")
     activations = [q for q in quantizers_of(model) if isinstance(q, ActivationQuantizer)]
-    records = {quantizer: _Record(sample=method != "minmax") for quantizer in activations}
+    records = {
+        quantizer: _Record(sample=method != "minmax", relative=method == "relative") for quantizer in activations
+    }
     hooks = [quantizer.register_forward_hook(record) for quantizer, record in records.items()]
     try:
         with evaluating(model), in_float(model):

@@ -8,7 +8,7 @@ from paring.registry import Method, register
 
 
 class LsqOptions(Grids):
-    calibration: RangeMethod = option("mse", doc="How the first steps are chosen: `minmax`, `percentile` or `mse`")
+    calibration: RangeMethod = option("mse", doc="How the first steps are chosen, as in [PTQ](ptq.md)")
     weight_quantize_type: str = option("learned", config=False, keyword=Literal["learned"])
     activation_quantize_type: str = option("learned", config=False, keyword=Literal["learned"])
 
