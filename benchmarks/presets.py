@@ -70,7 +70,7 @@ def run_peer(name: str, args: argparse.Namespace, rate: float) -> dict:
 
 def row(name: str, ours: dict, peer: dict) -> list[str]:
     dense, compressed, exported = ours["dense"], ours["compressed"], ours["exported"]
-    result = f"{exported['sparsity']:.1%} zeros, {dense['bytes'] / exported['bytes']:.1f}x smaller"
+    result = f"{exported['sparsity']:.1%} zeros"
     if compressed["macs"] < dense["macs"]:
         result = f"{compressed['macs'] / dense['macs']:.1%} of the MACs"
     rate = f", lr {peer['lr']:g}" if peer["lr"] else ""
@@ -78,8 +78,9 @@ def row(name: str, ours: dict, peer: dict) -> list[str]:
         f"`{name}`",
         ours["config"]["trainer"]["max_epochs"],
         f"**{100 * exported['accuracy']:.2f}**",
-        f"{100 * exported['agreement']:.2f}",
-        f"{result}, {dense['latency_ms'] / exported['latency_ms']:.2f}x speed",
+        result,
+        " / ".join(f"{dense['bytes'] / exported[key]:.1f}" for key in ("bytes", "packed_bytes")),
+        f"{dense['latency_ms'] / exported['latency_ms']:.2f}",
         f"{ours['cpu_seconds']:.0f}",
         f"{PEERS[name][0]}{rate}",
         f"{100 * peer['test']:.2f}",
@@ -114,8 +115,9 @@ def main() -> None:
         "`experiment=`",
         "Epochs",
         "Accuracy",
-        "Agreement",
-        "`model.onnx`",
+        "Result",
+        "Times smaller: plain / packed",
+        "Times faster",
         "CPU s",
         "Peer",
         "Accuracy",
