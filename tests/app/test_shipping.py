@@ -189,6 +189,20 @@ def test_folders_that_name_the_models_classes_keep_its_head(tmp_path, imagenet):
     assert np.flatnonzero(summary["class_counts"]["test"]).tolist() == [0, 217, 701]
 
 
+def test_a_file_of_classes_keeps_the_head_and_its_heading_is_refused(tmp_path, imagenet, refusal):
+    root = write_class_folder(tmp_path / "images", {"train": 8}, size=32) / "train"
+    words, path = [*imagenet, f"data.root={root}", f"data.classes={tmp_path / 'classes.txt'}"], tmp_path / "classes.txt"
+    path.write_bytes("\r\n\r\n".join([*map(str, range(997)), *CLASSES]).encode("utf-8-sig"))
+    summary = train(tmp_path / "run", *words)
+    assert np.flatnonzero(summary["class_counts"]["test"]).tolist() == [997, 998, 999]
+    assert summary["classes"][0] == "0" and summary["layers"][-1]["shape"][0] == 1000
+
+    for name, own in zip(CLASSES, ("tench", "goldfish", "hen"), strict=True):
+        (root / name).rename(root / own)
+    path.write_text("\n".join(["ImageNet", *models.SqueezeNet1_1_Weights.DEFAULT.meta["categories"]]))
+    assert "also ImageNet" in refusal("train", *words, f"hydra.run.dir={tmp_path / 'titled'}")
+
+
 def test_unlabelled_images_give_agreement_and_divergence_alone(tmp_path, imagenet, refusal):
     root = write_class_folder(tmp_path / "images", {"train": 20}, size=32) / "train" / "red"
     summary = train(tmp_path / "run", *imagenet, f"data.root={root}")

@@ -224,6 +224,12 @@ def test_given_classes_set_the_order_and_must_cover_the_folders(tmp_path):
         data_of(root, classes=["red", "green"])
 
 
+def test_a_heading_above_the_classes_is_named(tmp_path):
+    root = write_class_folder(tmp_path, {".": 5})
+    assert "starts with 'Colours'" in data_of(root, classes=["Colours", "red", "green", "blue"]).notes[0]
+    assert not data_of(root, classes=["red", "green", "blue"]).notes
+
+
 @pytest.mark.parametrize("link", ["test", "train/yellow", "train/red/more"])
 def test_a_dangling_link_is_named(tmp_path, link):
     (write_class_folder(tmp_path, {"train": 5}) / link).symlink_to("unmounted")

@@ -243,6 +243,11 @@ def list_folder(
             raise ParingError(f"the class {name!r} is spelled {trained[name.casefold()]!r} in train; rename one")
     if untrained and len(listing.classes) == len(present) and _NO_CLASS not in splits["train"]:
         listing.notes.append(f"These classes have no training image: {name_some(untrained)}.")
+    if classes is not None and set(listing.classes[1:]) == set(present):
+        listing.notes.append(
+            f"data.classes starts with {listing.classes[0]!r}, which has no folder. If that is a heading, remove it: "
+            "it shifts every label by one."
+        )
     labels = {name: label for label, name in enumerate(listing.classes)} | {_NO_CLASS: -1}
     for split, name in sorted(found, key=lambda key: (key[0] != "train", key)):
         listing.paths += found[split, name]

@@ -39,6 +39,13 @@ def keeps_head(config: Config, classes: Sequence[str]) -> bool:
             "data.classes has the model's own classes in another order than its outputs; leave it out, or set "
             "model.head=new to train a head for this order"
         )
+    for own in map(set, namings):
+        if listed and own < set(given):
+            extra = [name for name in classes if plain_name(name) not in own]
+            raise ParingError(
+                f"data.classes has the model's own classes and also {name_some(extra, 3)}; remove what is no class, "
+                "such as a heading, or set model.head=new to train a head for all of them"
+            )
     keeps = given in namings or (listed and bool(namings) and len(given) == len(namings[0]))
     if config["model"].get("head") == "keep" and config["model"]["kind"] != "custom" and not keeps:
         raise ParingError(
