@@ -10,6 +10,6 @@ prune:
 distill:
   temperature: 4.0
 optim:
-  lr: 0.005
+  lr: 0.02
 trainer:
   max_epochs: 1
