@@ -110,7 +110,7 @@ def torch_pruning_l1(model: nn.Module, images: Tensor, epochs: int) -> Prepared:
 PEERS: dict[str, tuple[str, Callable[[nn.Module, Tensor, int], Prepared], tuple[float, ...]]] = {
     "cifar10_oneshot_2to4": ("magnitude", magnitude_2to4, (0.0,)),
     "cifar10_oneshot_80": ("`torch.nn.utils.prune`", partial(global_magnitude, amount=0.8), (0.0,)),
-    "cifar10_2to4_int8": ("`torch.ao` FX", torch_ao, (0.01, 0.02)),
+    "cifar10_2to4_int8": ("`torch.ao` FX", torch_ao, (0.02, 0.01)),
     "cifar10_sparse_90": ("Lightning `ModelPruning`", lightning_pruning, (0.1,)),
     "cifar10_w4a4": ("Brevitas", brevitas, (0.01,)),
     "cifar10_half_macs": ("Torch-Pruning L1", torch_pruning_l1, (0.05,)),
