@@ -52,8 +52,10 @@ def row(name: str, folder: Path) -> list[object]:
     model = paring.load(folder, import_callable(target, "model")() if target else None)
     images = torch.randn(32, 3, 64, 64, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
-        expected = model(images)
-    error = (Session(folder / "model.onnx")(images) - expected).norm() / expected.norm()
+        expected, nudged = model(images), model(images * (1 + 1e-4))
+    error, noise = (
+        (logits - expected).norm() / expected.norm() for logits in (Session(folder / "model.onnx")(images), nudged)
+    )
     kinds = {"prune": "dense", "quant": "float input", "fold": "BN unfolded", "all": "untouched"}
     left = Counter(kinds[e["method"]] for e in summary["skipped"] if e["method"] in kinds and e["name"][0] != "(")
     untraced = ["not traced"] * any(entry["name"] == "(other activations)" for entry in summary["skipped"])
@@ -65,6 +67,7 @@ def row(name: str, folder: Path) -> list[object]:
         f"{summary['dense']['bytes'] / exported['bytes']:.1f}",
         f"{exported['agreement']:.1%}",
         f"{error:.1%}",
+        f"{noise:.1%}",
         ", ".join([*(f"{count} {kind}" for kind, count in left.items()), *untraced]),
     ]
 
@@ -81,9 +84,9 @@ def main() -> None:
     for name in args.only:
         words = [*MODELS[name], *JOB, f"data.root={images}", f"hydra.run.dir={args.out / name}"]
         done = (args.out / name / "summary.json").exists() or command(["train", *words]) == 0
-        rows.append(row(name, args.out / name) if done else [f"`{name}`", "failed", *[""] * 6])
+        rows.append(row(name, args.out / name) if done else [f"`{name}`", "failed", *[""] * 7])
     headings = ["Model", "2:4 layers", "Pattern in file", "Integer / float operators", "Times smaller", "Agreement"]
-    publish("zoo", [*headings, "Logit error", "Left"], rows, PAGE if args.publish else None)
+    publish("zoo", [*headings, "Logit error", "Noise", "Left"], rows, PAGE if args.publish else None)
 
 
 if __name__ == "__main__":
