@@ -12,6 +12,7 @@ from typing import IO, Any, NamedTuple, TypeVar, overload
 import torch
 from torch import Tensor
 
+from paring.allocator import limit_freed_memory
 from paring.errors import ParingError
 from paring.trees import map_tensors, tensors_in
 
@@ -52,6 +53,7 @@ class Spool(Sequence[Item]):
             raise ParingError(f"cannot keep the samples in {where}: {error.strerror}; take fewer") from error
 
     def _write(self, item: Item) -> _Stored:
+        limit_freed_memory()
         if self.file is None:
             if self.folder is not None:
                 self.folder.mkdir(parents=True, exist_ok=True)
@@ -66,6 +68,7 @@ class Spool(Sequence[Item]):
         return stored
 
     def _read(self, stored: _Stored) -> Any:
+        limit_freed_memory()
         file: Any = self.file
         layouts = iter(stored.layouts)
 

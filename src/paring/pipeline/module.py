@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from paring.allocator import keep_freed_memory
 from paring.callbacks.base import steps_per_epoch
 from paring.data.batches import Batch
 from paring.errors import HopelessError
@@ -81,6 +82,9 @@ class TrainingModule(LightningModule):
             f"training has diverged: the {name} is {loss} at step {self.global_step}. "
             "Start again with a lower learning rate."
         )
+
+    def on_train_epoch_start(self) -> None:
+        keep_freed_memory()  # which calibration may have limited
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
         inputs, target = batch

@@ -1,6 +1,5 @@
 """Settings of the whole process: environment, allocator, library noise and signals."""
 
-import ctypes
 import io
 import logging
 import os
@@ -10,14 +9,14 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from types import FrameType
 
+from paring.allocator import keep_freed_memory
 from paring.errors import ParingError, ParingWarning
 from paring.runs.terminal import fail, warn
 
 _QUIET = {"WANDB_ERROR_REPORTING": "false", "ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 class Interrupted(BaseException):
@@ -30,15 +29,6 @@ def cores() -> int:
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     allotted = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE") or ""
     return min(usable, int(allotted)) if allotted.isdigit() else usable
-
-
-def keep_freed_memory() -> None:
-    """glibc hands large blocks back at once, so that each step would fault in its activations anew."""
-    if sys.platform == "linux":
-        with suppress(OSError, AttributeError):
-            mallopt = ctypes.CDLL("libc.so.6").mallopt
-            mallopt(_M_MMAP_MAX, 0)
-            mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def prepare_process() -> None:

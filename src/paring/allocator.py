@@ -1,0 +1,37 @@
+"""Settings of the allocator of glibc 2.33 or later. Only Paring's commands change them."""
+
+import ctypes
+import sys
+from contextlib import suppress
+
+MAX_FREE_BYTES = 256 * 2**20
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _USUAL_MMAP_MAX = -1, -4, 65536
+_libc: ctypes.CDLL | None = None
+
+
+class _Usage(ctypes.Structure):
+    """`struct mallinfo2`."""
+
+    _fields_ = (("before", ctypes.c_size_t * 8), ("free", ctypes.c_size_t), ("after", ctypes.c_size_t))
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back at once, so that each step would fault in its activations anew."""
+    global _libc
+    if sys.platform == "linux":
+        with suppress(OSError, AttributeError):
+            libc = ctypes.CDLL("libc.so.6")
+            libc.mallinfo2.restype = _Usage
+            libc.mallopt(_M_MMAP_MAX, 0)
+            libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+            _libc = libc
+
+
+def limit_freed_memory() -> None:
+    """Stop the heap from growing for large blocks if much of it is free, until `keep_freed_memory` is called again.
+
+    For loops that keep something small of each batch. It lands between the freed blocks, each of which is then a few
+    bytes short for the next aligned tensor of its size, so that the heap would grow with every batch.
+    """
+    if _libc is not None and _libc.mallinfo2().free > MAX_FREE_BYTES:
+        _libc.mallopt(_M_MMAP_MAX, _USUAL_MMAP_MAX)
