@@ -39,6 +39,20 @@ JOBS = {
 }
 
 
+def one_thread_for_sessions() -> None:
+    """The peers open ONNX Runtime sessions that take every core, and have no setting for it."""
+    import onnxruntime
+
+    open_session = onnxruntime.InferenceSession.__init__
+
+    def on_one_thread(session, model, sess_options=None, *args, **kwargs) -> None:
+        options = sess_options or onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        open_session(session, model, options, *args, **kwargs)
+
+    onnxruntime.InferenceSession.__init__ = on_one_thread
+
+
 def with_onnxruntime(dense: Path, feeds: list[dict], path: Path) -> None:
     from onnxruntime import quantization
 
@@ -54,7 +68,7 @@ def with_onnxruntime(dense: Path, feeds: list[dict], path: Path) -> None:
 
 
 def with_nncf(dense: Path, feeds: list[dict], path: Path) -> None:
-    """Default settings but for the sample's size. Its sessions take every core, so the process is pinned to one."""
+    """Default settings but for the sample's size."""
     os.environ["NNCF_CI"] = "1"  # no telemetry
     import_openvino()
     import nncf
@@ -114,7 +128,7 @@ def main() -> None:
     args = parser.parse_args()
     prepare_process()
     torch.set_num_threads(1)
-    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    one_thread_for_sessions()
     rows = [row for name in args.only for row in measure(name, args)]
     headings = ["Model", "File", "Accuracy", "Same as dense", "KL from dense", "MB", "ms", "Seconds to make"]
     publish("shipped", headings, rows, PAGE if args.publish else None)
