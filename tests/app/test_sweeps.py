@@ -81,7 +81,7 @@ def test_a_parallel_sweep_its_summary_and_the_dashboard(tmp_path, tiny, capfd):
     assert main(["dashboard", "--dry-run"]) == 0
     wanted = set(keys_read(json.loads(capfd.readouterr().out)))
     logged = {key for run in (jobs[0], closing, scan) for row in wandb_history(run) for key in row}
-    assert len(wanted) == 20 and wanted <= logged
+    assert len(wanted) == 21 and "exported/packed_bytes" in wanted and wanted <= logged
 
 
 @pytest.mark.processes
