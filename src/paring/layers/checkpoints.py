@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from paring.errors import ParingError
 from paring.files import replacing, require_format
-from paring.graph.channel_edits import Cuts, remove_channels
+from paring.graph.channels.edits import Cuts, remove_channels
 from paring.layers.adoption import install_layers, uncompiled
 from paring.layers.folds import install_folds
 from paring.layers.grids import install_quantizers

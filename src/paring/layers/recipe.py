@@ -4,7 +4,7 @@ from typing import Literal, NotRequired, TypedDict
 
 from torch import nn
 
-from paring.graph.channel_edits import Cuts
+from paring.graph.channels.edits import Cuts
 from paring.sparsity.nm import Pattern
 from paring.summaries import Note
 

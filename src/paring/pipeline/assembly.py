@@ -17,7 +17,7 @@ from paring.data.folder_images import read_folder
 from paring.data.preprocessing import Preprocessing
 from paring.errors import ParingError, ParingWarning, name_some
 from paring.graph.calls import call, evaluating
-from paring.graph.channel_edits import remove_channels
+from paring.graph.channels.edits import remove_channels
 from paring.graph.inputs import Inputs
 from paring.layers.checkpoints import read_checkpoint, restore
 from paring.layers.masks import keep_zeros

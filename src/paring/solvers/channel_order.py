@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from paring.graph.calls import probe, same_output
-from paring.graph.channel_edits import gather_channels, undone, width_of
-from paring.graph.channel_groups import ChannelGroup, channel_groups, scrambled
+from paring.graph.channels.edits import gather_channels, undone, width_of
+from paring.graph.channels.groups import ChannelGroup, channel_groups, scrambled
 from paring.graph.inputs import Inputs
 from paring.layers.adoption import uncompiled
 from paring.layers.compressed import masked_layers

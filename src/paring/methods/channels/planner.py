@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from paring.analysis.macs import layer_macs
 from paring.errors import ParingError, ParingWarning, name_some, require_choice
 from paring.graph.calls import call, evaluating, probe, same_output
-from paring.graph.channel_edits import is_depthwise, remove_channels, undone, width_of
-from paring.graph.channel_groups import ChannelGroup, channel_groups, scrambled
+from paring.graph.channels.edits import is_depthwise, remove_channels, undone, width_of
+from paring.graph.channels.groups import ChannelGroup, channel_groups, scrambled
 from paring.graph.inputs import Inputs
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.coverage import warn_if_missed

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from paring.graph.calls import call, device_of, in_mode
-from paring.graph.channel_groups import ChannelGroup
+from paring.graph.channels.groups import ChannelGroup
 from paring.graph.inputs import Inputs
 from paring.layers.recipe import note_remark
 from paring.tasks.classification import ClassificationTask

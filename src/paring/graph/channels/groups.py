@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from paring.errors import ParingError
 from paring.graph.calls import copy_of, device_of, widened
-from paring.graph.channel_edits import is_depthwise, width_of
+from paring.graph.channels.edits import is_depthwise, width_of
 from paring.graph.dependencies import Dependencies, UnfollowableError
 from paring.graph.inputs import Inputs
 from paring.progress import Progress, counted

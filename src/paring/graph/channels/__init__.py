@@ -1,0 +1,1 @@
+"""Which channels belong together, and how to remove or reorder them."""
