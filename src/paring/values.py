@@ -52,7 +52,9 @@ Share = Annotated[float, Field(gt=0, lt=1)]
 Sparsity = Annotated[float, Field(ge=0, lt=1)]
 Bits = Annotated[int, Field(ge=2, le=16)]
 Scope = Literal["global", "uniform"]
-LayerTypes = Annotated[list[Literal["Conv1d", "Conv2d", "Linear", "MultiheadAttention", "Conv1D", "Conv2D"]],
+LayerTypes = Annotated[list[Literal["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d",
+                                    "ConvTranspose3d", "Linear", "MultiheadAttention", "Embedding", "RNN", "LSTM",
+                                    "GRU", "RNNCell", "LSTMCell", "GRUCell", "Conv1D", "Conv2D"]],
                        BeforeValidator(listed)] | None  # fmt: skip
 
 

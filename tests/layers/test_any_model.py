@@ -171,7 +171,7 @@ class Mixed(nn.Module):
     def __init__(self):
         super().__init__()
         self.position, self.own, self.fc = nn.Parameter(torch.ones(1, 8)), Transposed(8, 16), nn.Linear(16, 4)
-        self.volume = nn.Conv3d(2, 4, 1)
+        self.pairs = nn.Bilinear(2, 1, 4)
 
     def forward(self, x):
         return self.fc(self.own(x + self.position))
@@ -183,7 +183,7 @@ class Mixed(nn.Module):
 def test_every_weight_is_accounted_for_and_a_small_reach_is_a_warning(method):
     with pytest.warns(paring.ParingWarning, match=r"only 64 of 208 weights \(30.8%\).*Transposed .* \(128\)"):
         method(model := Mixed())
-    assert {entry["name"] for entry in paring.skipped_layers(model)} == {"position", "own", "volume"}
+    assert {entry["name"] for entry in paring.skipped_layers(model)} == {"position", "own", "pairs"}
     share = paring.compressed_share(model)
     assert (share["weights"], share["compressed"]) == (208, 64 / 208)
     with warnings.catch_warnings():
@@ -202,8 +202,12 @@ def test_results_far_from_the_request_are_warnings(x):
         paring.prune_channels(resnet20(), x, sparsity=0.5)
 
 
-def test_a_frozen_norm_is_listed():
-    model = nn.Sequential(nn.Conv2d(3, 4, 1), torchvision.ops.FrozenBatchNorm2d(4))
+def test_a_frozen_norm_with_other_arithmetic_is_listed():
+    class Doubling(torchvision.ops.FrozenBatchNorm2d):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), Doubling(4))
     with pytest.warns(paring.ParingWarning, match="none of the 1 norms"):
         paring.fold_bn(model)
     assert paring.skipped_layers(model) == [{"name": "1", "method": "fold", "reason": "this kind of norm cannot fold"}]
@@ -230,13 +234,13 @@ def test_a_model_in_another_precision_goes_through_every_method(tmp_path, x, dty
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("wrap", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm, nn.utils.spectral_norm])
-def test_a_reparametrized_layer_is_listed_and_exported(tmp_path, x, wrap):
+def test_a_reparametrized_layer_is_pruned_by_magnitude_and_exported(tmp_path, x, wrap):
     model = settled(Residual())
     wrap(model.block.conv1)
     model.train()(x)
     paring.permute_channels(model.eval(), x)
     paring.prune_obs(model, [x], iterations=2)
-    assert "block.conv1" in [entry["name"] for entry in paring.skipped_layers(model)]
+    assert paring.check_sparsity(model.block.conv1.weight)
     paring.export_onnx(model, x, tmp_path / "model.onnx")
     assert distance(Session(tmp_path / "model.onnx")(x), model(x)) < 1e-4
 

@@ -71,15 +71,15 @@ def compressed_share(model: nn.Module) -> dict[str, float]:
     `pruned` have a mask, `quantized` are on a grid, `compressed` are either, and `zeros` are zero as the model runs.
     """
     model = uncompiled(model)
-    layers = {id(layer.raw_weight): layer for layer in compressed_layers(model).values() if layer.twin is None}
+    layers = {id(layer.parameter): layer for layer in compressed_layers(model).values() if layer.twin is None}
     total, counts = 0, dict.fromkeys(("pruned", "quantized", "compressed", "zeros"), 0)
     for weight in weights_of(model).values():
-        layer, size = layers.get(id(weight)), weight.numel()
+        layer = layers.get(id(weight))
         pruned = layer is not None and layer.mask is not None
         quantized = layer is not None and layer.weight_quantizer is not None
         started = layer is not None and (layer.weight_quantizer is None or layer.weight_quantizer.calibrated)
         values = weight if layer is None else layer.deployed().weight if started else layer.masked_weight()
-        total += size
+        total += (size := values.numel())
         for key, count in zip(counts, (pruned, quantized, pruned or quantized), strict=False):
             counts[key] += size * count
         counts["zeros"] += int((values == 0).sum())

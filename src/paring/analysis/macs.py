@@ -1,13 +1,18 @@
 """Counting multiply-accumulates, with torch's own operator counter."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.modules.conv import _ConvTransposeNd
 from torch.utils.flop_counter import FlopCounterMode
 
 from paring.graph.calls import call, copy_of, in_mode
+from paring.graph.channels.attention import opened_attention
 from paring.graph.inputs import Inputs
-from paring.layers.compressed import compressed_layers
+from paring.graph.weights import WEIGHTED
+from paring.layers.compressed import CompressedLayer, compressed_layers
 
 
 def layer_macs(model: nn.Module, example_input: Inputs) -> tuple[dict[str, int], int]:
@@ -18,13 +23,21 @@ def layer_macs(model: nn.Module, example_input: Inputs) -> tuple[dict[str, int],
     twin = copy_of(model).requires_grad_()  # with gradients, attention takes no fused, uncounted path
     counts: dict[str, int] = {}
 
-    def count(name: str, weight: Tensor, output: object) -> None:
-        if isinstance(output, Tensor):
-            counts[name] = counts.get(name, 0) + output.numel() * weight[0].numel()
+    def count(name: str, layer: CompressedLayer, args: tuple[Tensor, ...], output: object) -> None:
+        if isinstance(layer, _ConvTransposeNd):
+            counts[name] = counts.get(name, 0) + args[0].numel() * layer.raw_weight.numel() // layer.in_channels
+        elif isinstance(layer, WEIGHTED) and isinstance(output, Tensor):
+            counts[name] = counts.get(name, 0) + output.numel() * layer.raw_weight[0].numel()
 
     for name, layer in compressed_layers(twin).items():
-        layer.register_forward_hook(lambda m, _, output, name=name: count(name, m.raw_weight, output))
+        layer.register_forward_hook(partial(count, name))
     counter = FlopCounterMode(display=False)
-    with in_mode(twin, training=False), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), counter:
+    with (
+        in_mode(twin, training=False),
+        torch.enable_grad(),
+        sdpa_kernel(SDPBackend.MATH),
+        opened_attention(twin),
+        counter,
+    ):
         call(twin, example_input)
     return counts, counter.get_total_flops() // 2

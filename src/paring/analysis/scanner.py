@@ -3,6 +3,7 @@
 import hashlib
 import math
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from itertools import groupby
@@ -20,8 +21,10 @@ from paring.graph.calls import call, copy_of, device_of, widened
 from paring.graph.cursor import Cursor, Mapper, steppable_graph
 from paring.graph.layouts import faster_layout
 from paring.graph.spool import Spool
+from paring.graph.weights import turned
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer, Deployed
+from paring.layers.computed import source_of
 from paring.layers.plain import folded_copy
 from paring.layers.pruners import prunable_layers
 from paring.layers.recipe import recipe_of
@@ -112,17 +115,22 @@ class Scanner:
     def _bake(layer: CompressedLayer) -> Deployed:
         """Make the folded weight and bias the layer's own."""
         weight, bias = (None if t is None else t.detach().clone() for t in layer.deployed()[:2])
+        layer._forward_pre_hooks = OrderedDict(
+            h for h in layer._forward_pre_hooks.items() if h[1] is not source_of(layer)
+        )
         assert weight is not None
         layer.link("norm", None)
         layer.link("twin", None)
         layer.mask = None
-        for name, tensor in ((layer.weight_name, weight), (layer.bias_name, bias)):
-            layer._parameters[name] = None if tensor is None else nn.Parameter(tensor.clone(), requires_grad=False)
+        for name, tensor in ((layer.weight_name, turned(layer, weight)), (layer.bias_name, bias)):
+            (layer.holder if tensor is not None else layer)._parameters[name] = (
+                None if tensor is None else nn.Parameter(tensor.clone(), requires_grad=False)
+            )
         return Deployed(weight, bias)
 
     def _assign(self, name: str, weight: Tensor, bias: Tensor | None) -> None:
         layer = self.layers[name]
-        layer.raw_weight.copy_(weight)
+        layer.write(weight)
         if layer.raw_bias is not None and bias is not None:
             layer.raw_bias.copy_(bias)
 

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 from lightning.pytorch import LightningModule, Trainer
+from torch import nn
 
 from paring.analysis import budgets
 from paring.analysis.probes import probes_for
@@ -17,9 +18,9 @@ from paring.errors import ParingError, ParingWarning
 from paring.graph.calls import copy_of
 from paring.layers.adoption import adopt
 from paring.layers.compressed import CompressedLayer
-from paring.layers.grids import layer_bits, quantize, quantizers_of
+from paring.layers.grids import layer_bits, quantizable_layers, quantize, quantizers_of
 from paring.layers.recipe import recipe_of
-from paring.layers.selection import per_layer, select
+from paring.layers.selection import per_layer
 from paring.solvers.calibration import calibrate
 
 Grid = TypeVar("Grid", bound=Grids)
@@ -36,9 +37,7 @@ class Quantization(CompressionCallback[Grid]):
     def _wanted(self) -> tuple[dict[str, CompressedLayer], dict[str, dict[str, int]]]:
         """The layers to quantize, and the bits of every layer."""
         model, options = self.model, self.options
-        chosen = select(
-            model, adopt(model), "quant", exclude=options.exclude, layer_types=options.quantizable_layer_type
-        )
+        chosen = quantizable_layers(model, options.exclude, options.quantizable_layer_type)
         overrides: Any = options.overrides or {}
         return chosen, layer_bits(model, options.weight_bits, options.activation_bits, overrides)
 
@@ -88,9 +87,9 @@ class Quantization(CompressionCallback[Grid]):
         widths = self._widths(curves, sizes, budget)
         plan = {"unit": "weight bits", "layers": widths, "overall": budgets.overall(widths, sizes)}
         self.context.report("plan_bits", plan)
-        first = {id(layers[name].raw_weight): width for name, width in widths.items()}
+        first = {id(layers[name].parameter): width for name, width in widths.items()}
         for name, layer in layers.items():
-            bits[name]["weight_bits"] = first.get(id(layer.raw_weight), bits[name]["weight_bits"])
+            bits[name]["weight_bits"] = first.get(id(layer.parameter), bits[name]["weight_bits"])
         return bits
 
     def _differences(self) -> list[str]:
@@ -104,7 +103,7 @@ class Quantization(CompressionCallback[Grid]):
             "activation_bits": all(
                 bits[n]["activation_bits"] == (q and q.bits)
                 for n, q in sources.items()
-                if q or (n in chosen and not layers[n].exposed)
+                if q or (n in chosen and not layers[n].exposed and not isinstance(layers[n], nn.Embedding))
             ),
             "weight_quantize_type": asked.weight_quantize_type == done["weight_type"],
             "activation_quantize_type": asked.activation_quantize_type == done["activation_type"],

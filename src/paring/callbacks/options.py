@@ -32,7 +32,9 @@ class Selecting(Options):
 
 
 class Typed(Selecting):
-    layer_types: LayerTypes = option(None, doc="`Conv1d`, `Conv2d`, `Linear`; null: all", keyword=Any)
+    layer_types: LayerTypes = option(
+        None, doc="Such as `Conv2d`, `Linear` or `LSTM`; null: all but `Embedding`", keyword=Any
+    )
 
 
 class Scored(Options):
@@ -142,7 +144,9 @@ class Grids(Selecting):
         "tensors", doc="`auto`: as the target runs; `tensors`: convs, adds and poolings; `inputs`: layers' inputs only"
     )
     runtime: RuntimeName = option("cpu", config=False)
-    quantizable_layer_type: LayerTypes = option(None, doc="`Conv1d`, `Conv2d`, `Linear`; null: all", keyword=Any)
+    quantizable_layer_type: LayerTypes = option(
+        None, doc="Such as `Conv2d`, `Linear` or `Embedding`; null: all", keyword=Any
+    )
     calibration: RangeMethod = option(
         "minmax", doc="[How ranges are chosen](ptq.md): `minmax`, `percentile`, `mse`, `relative`"
     )

@@ -1,8 +1,10 @@
 """A copy of a compressed model that holds integers, and whose forward pass is the exported graph."""
 
 from functools import partial
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from paring.errors import require_choice
@@ -150,12 +152,25 @@ def _operate(layer: CompressedLayer, x: Tensor, weight: Tensor, bias: Tensor | N
     return plain(layer, rows, weight, bias).reshape(*x.shape[:-1], layer.out_features)
 
 
+def _look_up(layer: CompressedLayer, x: Tensor) -> Tensor:
+    """Only the rows that are asked for are dequantized."""
+    stored: Any = layer.stored
+    if stored.weight_scale is None or stored.block:
+        return F.embedding(x, stored().weight)
+    scale, zero = (
+        part[x][..., None] if part.dim() else part for part in (stored.weight_scale, stored.weight_zero_point)
+    )
+    rows = F.embedding(x, stored.weight).float()
+    result: Tensor = (rows if stored.weight.is_signed() else rows - zero.float()) * scale
+    return result
+
+
 def _operate_in_float(layer: CompressedLayer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """ONNX Runtime quantizes a float layer that it finds between two quantizers. A Max before it stops that."""
     return _operate(layer, torch.maximum(x, torch.full((), torch.finfo(x.dtype).min)), weight, bias)
 
 
-def _weight_type(layer: CompressedLayer, source: nn.Module | None, storage: str) -> torch.dtype:
+def _weight_type(layer: CompressedLayer, source: nn.Module | None, storage: str, runtime: str) -> torch.dtype:
     """Without VNNI, x86 adds pairs of uint8 x int8 products in 16 bits, and saturates. uint8 weights avoid it."""
     if layer.weight_quantizer is None or layer.weight_quantizer.bits > 8:
         return torch.int16
@@ -163,7 +178,11 @@ def _weight_type(layer: CompressedLayer, source: nn.Module | None, storage: str)
         return torch.int8
     largest = source.largest if isinstance(source, StoredActivation) else 255
     saturates = 2 * largest * layer.weight_quantizer.bounds[1] > 32767
-    return torch.uint8 if saturates and storage == "portable" else torch.int8
+    if not saturates or storage != "portable":
+        return torch.int8
+    if getattr(layer, "transposed", False):  # ONNX Runtime has no integer kernel, and OpenVINO misreads uint8
+        return torch.int8 if runtime == "cpu" else torch.int16
+    return torch.uint8
 
 
 @torch.no_grad()
@@ -183,10 +202,16 @@ def deployable(model: nn.Module, example: Inputs, weight_storage: str = "portabl
                 quantizer, requantizes=requantizes, zero_points=zero_points
             )
             twin.set_submodule(path, replacement)
-    for layer, deployed in weights.items():
+    for layer, deployed in sorted(weights.items(), key=lambda entry: entry[0].twin is not None):
+        if isinstance(layer, nn.Embedding):
+            vars(layer)["_run"] = partial(_look_up, layer)
+            if layer.twin is not None:
+                layer.link("stored", layer.twin.get_submodule("stored"))
+                layer.link("deployed", layer.twin.get_submodule("stored"))
+                continue
         source = stored.get(layer.input_quantizer, layer.input_quantizer)
         layer.link("input_quantizer", source)
-        layer.stored = StoredWeights(deployed, _weight_type(layer, source, weight_storage), layer)
+        layer.stored = StoredWeights(deployed, _weight_type(layer, source, weight_storage, runtime_of(twin)), layer)
         layer.link("deployed", layer.stored)
         unfused = isinstance(layer.weight_quantizer, BlockQuantizer) or not (layer.exposed or source)
         guarded = bool(stored) and runtime_of(twin) == "cpu" and (deployed.weight_step is None or unfused)

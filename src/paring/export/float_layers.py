@@ -14,19 +14,21 @@ from onnx import TensorProto, helper, numpy_helper
 from paring.export.graph_edits import Additions, attributes_of, set_nodes
 
 PREFIX = "w_"
+_LAYERS = ("Conv", "ConvTranspose", "Gemm")
+_REARRANGING = ("Slice", "Gather", "Unsqueeze")  # for a recurrent layer, or an embedding
 
 
 def _expanded(new: Additions, node: onnx.NodeProto, arrays: list[Any]) -> None:
     weight, scale, zero = arrays
-    block = attributes_of(node).get("block_size")
+    block, axis = attributes_of(node).get("block_size"), attributes_of(node).get("axis", 1)
 
     def for_each_weight(values: Any) -> str:
-        name = new.constant(values if block else values.reshape(-1, *[1] * (weight.ndim - 1)))
+        name = new.constant(values if block else values.reshape(-1, *[1] * (weight.ndim - 1 - axis)))
         name = name if values.dtype == np.float32 else new.node("Cast", name, to=TensorProto.FLOAT)
         if not block:
             return name
-        inputs = new.node("Range", *(new.constant(value, np.int32) for value in (0, weight.shape[1], 1)))
-        return new.node("Gather", name, new.node("Div", inputs, new.constant(block, np.int32)), axis=1)
+        inputs = new.node("Range", *(new.constant(value, np.int32) for value in (0, weight.shape[axis], 1)))
+        return new.node("Gather", name, new.node("Div", inputs, new.constant(block, np.int32)), axis=axis)
 
     levels = new.node("Cast", node.input[0], to=TensorProto.FLOAT)
     levels = new.node("Sub", levels, for_each_weight(zero)) if zero.any() else levels
@@ -60,7 +62,10 @@ def speed_up_float_layers(graph: onnx.GraphProto) -> None:
     for node in graph.node:
         layers = users[node.output[0]]
         stored = node.op_type == "DequantizeLinear" and len(node.input) == 3 and set(node.input) <= constants.keys()
-        in_float = all(user.op_type in ("Conv", "Gemm") and user.input[0] not in dequantized for user in layers)
+        in_float = all(
+            user.op_type in _REARRANGING or (user.op_type in _LAYERS and user.input[0] not in dequantized)
+            for user in layers
+        )
         if stored and in_float and len(constants[node.input[0]].dims) > 1:
             arrays = [numpy_helper.to_array(constants[name]) for name in node.input]
             block = attributes_of(node).get("block_size", 16)

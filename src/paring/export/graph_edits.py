@@ -1,6 +1,7 @@
 """Reading and editing an ONNX graph."""
 
 import json
+from collections import Counter
 from contextlib import suppress
 from typing import Any
 
@@ -58,3 +59,33 @@ def set_nodes(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
     for index in reversed(range(len(graph.initializer))):
         if graph.initializer[index].name not in used and not nested:
             del graph.initializer[index]
+
+
+def store_as_transposed_convs_read(graph: onnx.GraphProto) -> None:
+    """Give the weight of each ConvTranspose that operator's own layout, in place of a Transpose before it."""
+    constants, makers = {t.name: t for t in graph.initializer}, {node.output[0]: node for node in graph.node}
+    uses = Counter(name for node in graph.node for name in node.input)
+    turned: set[str] = set()
+    for conv in [node for node in graph.node if node.op_type == "ConvTranspose"]:
+        if (turn := makers.get(conv.input[1])) is None or turn.op_type != "Transpose":
+            continue
+        source = makers.get(turn.input[0])
+        names = [turn.input[0]] if source is None else list(source.input) * (source.op_type == "DequantizeLinear")
+        if not names or not set(names) <= constants.keys() or uses[turn.input[0]] > 1 or uses[names[0]] > 1:
+            continue
+        conv.input[1] = turn.input[0]
+        if turn.output[0] in turned:
+            continue
+        turned.add(turn.output[0])
+        for index, name in enumerate(names):
+            if (array := numpy_helper.to_array(constants[name])).ndim > 1:
+                swapped = numpy_helper.from_array(array.swapaxes(0, 1), f"{name}.{len(turned)}" if index else name)
+                if source is not None and index:  # equal steps or zero points may serve other weights too
+                    graph.initializer.append(swapped)
+                    source.input[index] = swapped.name
+                else:
+                    constants[name].CopyFrom(swapped)
+        for attribute in (a for a in ([] if source is None else source.attribute) if a.name == "axis"):
+            attribute.i = 1 - attribute.i
+    if turned:
+        set_nodes(graph, [node for node in graph.node if node.output[0] not in turned])

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from paring.errors import ParingError, ParingWarning, require_choice
 from paring.export.axes import BATCH, SEQUENCE, Axes, DynamicAxes, add_axes, batch_axes, output_names, parameter_names
 from paring.export.deployable import deployable
+from paring.export.graph_edits import store_as_transposed_convs_read
 from paring.export.operators import OPSET
 from paring.export.sizes import size_failures
 from paring.export.targets import TARGETS, Target
@@ -154,6 +155,7 @@ def _serialised(
     proto, traced = _convert(model, axes, inputs, outputs)
     _use_global_pooling(proto.graph)
     _tidy(proto.graph)
+    store_as_transposed_convs_read(proto.graph)
     target.finish(proto.graph)
     proto.graph.node[0].name = "n0"  # by which Paring knows its own files
     if broken := target.broken_rules(proto):

@@ -26,6 +26,10 @@ _INTEGER_LAYERS = (
 )
 _FLOAT_LAYERS = (
     "Conv",
+    "ConvTranspose",
+    "LSTM",
+    "GRU",
+    "RNN",
     "FusedConv",
     "NhwcFusedConv",
     "Gemm",

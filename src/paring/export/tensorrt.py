@@ -10,6 +10,7 @@ from paring.export.graph_edits import attributes_of
 def broken_rules(model: onnx.ModelProto) -> list[str]:
     constants = {tensor.name: tensor for tensor in model.graph.initializer}
     levels = {node.output[0] for node in model.graph.node if node.op_type == "QuantizeLinear"}
+    transposed = {node.input[1] for node in model.graph.node if node.op_type == "ConvTranspose"}
     broken: dict[str, None] = {}
     for node in model.graph.node:
         if node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
@@ -27,7 +28,7 @@ def broken_rules(model: onnx.ModelProto) -> list[str]:
             "an activation must have one scale": values is not None or steps is None or steps.size == 1,
             "a weight's scales must run along its output channels": steps is None
             or steps.size == 1
-            or attributes_of(node) == {"axis": 0},
+            or attributes_of(node) == {"axis": int(node.output[0] in transposed)},
         }
         broken |= {rule: None for rule, holds in rules.items() if not holds}
     return list(broken)

@@ -15,7 +15,8 @@ from paring.export.graph_edits import attributes_of
 from paring.export.runtime import Runner
 from paring.graph.calls import flat_output, probe
 from paring.graph.inputs import Inputs
-from paring.layers.compressed import CompressedLayer, compressed_layers, masked_layers
+from paring.graph.weights import turned
+from paring.layers.compressed import CompressedLayer, CompressedMatrix, compressed_layers, masked_layers
 from paring.layers.grids import in_float, quantizers_of
 from paring.layers.recipe import recipe_of
 from paring.quantization.blocks import BlockQuantizer
@@ -59,12 +60,23 @@ def _stored_nonzeros(path: Path) -> dict[str, Tensor]:
 def _find(stored: dict[str, Tensor], name: str, layer: CompressedLayer) -> Tensor | None:
     """By name, or else by content: the exporter renames a weight that it transposes, or that equals another."""
     named = stored.get(f"{name}.weight".lstrip("."))
-    if named is not None:
+    if named is not None and not getattr(layer, "transposed", False):
         return named
-    if (turned := stored.get(f"{name}.weight.T".lstrip("."))) is not None:
-        return turned.T
+    if (product := stored.get(f"{name}.weight.T".lstrip("."))) is not None:
+        return product.T
     expected = (layer.deployed().weight != 0).cpu()
-    return next((view for found in stored.values() for view in (found, found.mT) if view.equal(expected)), None)
+    layouts = [expected, turned(layer, expected), expected.mT]
+    if any(found.equal(layout) for found in stored.values() for layout in layouts):
+        return expected
+    if isinstance(layer, CompressedMatrix):  # ONNX orders the gates otherwise, and joins the two directions
+        rows = {
+            row.numpy().tobytes()
+            for found in stored.values()
+            if found.shape[-2:] == expected.shape
+            for row in found.flatten(0, -2)
+        }
+        return expected if all(row.numpy().tobytes() in rows for row in expected) else None
+    return None
 
 
 def broken_patterns(model: nn.Module, path: Path) -> list[str]:

@@ -5,6 +5,7 @@ import operator
 import pickle
 import random
 from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from torch import fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from paring.graph.channels.sizes import ResizedForward
 from paring.graph.inputs import Inputs, by_name
 from paring.recomputation import checkpoint_region
 from paring.trees import Call
@@ -28,13 +30,14 @@ _KINDS = {
     "mul": ("mul", "mul_", "imul"),
     "add": ("add", "add_", "iadd"),
     "average": ("AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AvgPool1d", "AvgPool2d", "mean",
-                "adaptive_avg_pool1d", "adaptive_avg_pool2d", "avg_pool1d", "avg_pool2d"),
+                "adaptive_avg_pool1d", "adaptive_avg_pool2d", "avg_pool1d", "avg_pool2d",
+                "AdaptiveAvgPool3d", "AvgPool3d", "adaptive_avg_pool3d", "avg_pool3d"),
     # Nothing at all in evaluation.
     "identity": ("Identity", "Dropout", "Dropout1d", "Dropout2d", "dropout", "dropout2d", "contiguous",
-                 "stochastic_depth", *_DROP_PATHS),
+                 "Dropout3d", "stochastic_depth", *_DROP_PATHS),
     # These select or move values, or add zeros, so a tensor stays on its grid.
     "move": ("MaxPool1d", "MaxPool2d", "Flatten", "ZeroPad2d", "max_pool1d", "max_pool2d", "flatten", "view",
-             "reshape", "permute", "transpose", "squeeze", "unsqueeze", "getitem", "pad"),
+             "reshape", "permute", "transpose", "squeeze", "unsqueeze", "getitem", "pad", "MaxPool3d", "max_pool3d"),
 }  # fmt: skip
 _KIND_OF = {name: kind for kind, names in _KINDS.items() for name in names}
 
@@ -45,6 +48,8 @@ class UntraceableError(Exception):
 
 def is_leaf(module: nn.Module) -> bool:
     if isinstance(module, _BatchNorm) or getattr(module, "has_slots", False) or type(module).__name__ in _DROP_PATHS:
+        return True
+    if isinstance(vars(module).get("forward"), ResizedForward):  # a trace would miss its sizes
         return True
     return type(module).__module__.startswith("torch.nn") and not isinstance(module, nn.Sequential)
 
@@ -62,13 +67,14 @@ class _Tracer(fx.Tracer):
 
     proxy_buffer_attributes = True
 
-    def __init__(self) -> None:
+    def __init__(self, leaves: Collection[nn.Module]) -> None:
         super().__init__()
+        self.leaves = leaves
         self.seen: Counter[str] = Counter()
         self.autocasting, self.outer = _autocasting(), checkpoint_region()
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        return is_leaf(m)
+        return is_leaf(m) or m in self.leaves
 
     def create_node(self, kind: str, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
         if not torch.is_grad_enabled() or _autocasting() != self.autocasting:
@@ -93,7 +99,7 @@ def unusual_arguments(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str,
     return [name for name, default in optional_arguments(model).items() if given.get(name, default) is not default]
 
 
-def trace(model: nn.Module, example: Inputs | None = None) -> fx.Graph:
+def trace(model: nn.Module, example: Inputs | None = None, *, leaves: Collection[nn.Module] = ()) -> fx.Graph:
     """The graph of `model` in its current mode, with optional arguments at their defaults.
 
     A forward that draws random numbers, makes tensors or sets attributes is refused: a graph would do so once.
@@ -109,7 +115,7 @@ def trace(model: nn.Module, example: Inputs | None = None) -> fx.Graph:
     before, state = [(vars(module), dict(vars(module))) for module in model.modules()], _random_state()
     try:
         with torch.inference_mode(False), torch.enable_grad():
-            graph = _Tracer().trace(model, concrete_args=optional_arguments(model) or None)
+            graph = _Tracer(leaves).trace(model, concrete_args=optional_arguments(model) or None)
     except Exception as error:  # the forward is the user's code, run on proxies: it can raise anything
         raise UntraceableError(str(error).partition("\n")[0][:120] or type(error).__name__) from error
     finally:

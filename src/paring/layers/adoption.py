@@ -7,18 +7,22 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
+from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from paring.errors import ParingError
 from paring.graph.calls import call, evaluating, in_mode
+from paring.graph.channels.attention import avoid_fused_encoders
 from paring.graph.inputs import Inputs
 from paring.graph.traces import UntraceableError, trace
-from paring.layers.compressed import COMPRESSED_TYPES, CompressedLayer, compressed_layers, plain_type
+from paring.layers.compressed import COMPRESSED_TYPES, CompressedLayer, CompressedMatrix, compressed_layers, plain_type
+from paring.layers.computed import originals_of, source_of
 from paring.layers.coverage import UNUSED, owns, weights_of
 from paring.layers.recipe import LayerEntry, note_skipped, recipe_of
+from paring.layers.recurrent import RECURRENT, install_matrix, matrices_of
 
-_OTHER_WEIGHTED = (_ConvNd, nn.RNNBase, nn.RNNCellBase, nn.Embedding, nn.EmbeddingBag, nn.Bilinear)
+_OTHER_WEIGHTED = (_ConvNd, nn.EmbeddingBag, nn.Bilinear)
 
 
 def uncompiled(model: nn.Module) -> nn.Module:
@@ -28,7 +32,12 @@ def uncompiled(model: nn.Module) -> nn.Module:
 
 
 def weight_of(layer: nn.Module) -> nn.Parameter | None:
-    return layer._parameters.get(COMPRESSED_TYPES[plain_type(layer)].weight_name)
+    """The parameter that is the layer's weight, or the largest that it is computed from."""
+    if isinstance(layer, CompressedMatrix):
+        return layer.parameter
+    if source_of(layer) is not None:
+        return next(iter(originals_of(layer).values()), None)
+    return None if is_parametrized(layer) else layer._parameters.get(COMPRESSED_TYPES[plain_type(layer)].weight_name)
 
 
 def _obstacle(layer: nn.Module, holders: dict[int, list[nn.Module]]) -> str | None:
@@ -39,8 +48,10 @@ def _obstacle(layer: nn.Module, holders: dict[int, list[nn.Module]]) -> str | No
         return f"{type(layer).__name__} has a forward of its own"
     if weight is None or isinstance(weight, nn.parameter.UninitializedParameter):
         return "its weight is not one plain parameter"
+    if isinstance(layer, nn.Embedding) and (layer.max_norm is not None or layer.sparse):
+        return "it renormalises its rows, or has sparse gradients"
     for holder in holders[id(weight)]:
-        if not isinstance(holder, tuple(COMPRESSED_TYPES)):
+        if not isinstance(holder, tuple(COMPRESSED_TYPES)) and holder is not source_of(layer):
             return f"it shares its weight with a {type(holder).__name__}"
     return None
 
@@ -76,7 +87,7 @@ def _dry_run(model: nn.Module, layers: dict[str, nn.Module], example: Inputs) ->
     reads = _WeightReads(layers)
     hooks = []
     for name, layer in layers.items():
-        hooks.append(layer.register_forward_pre_hook(lambda *_, name=name: reads.enter(name)))
+        hooks.append(layer.register_forward_pre_hook(lambda *_, name=name: reads.enter(name), prepend=True))
         hooks.append(layer.register_forward_hook(lambda *_: reads.enter(None)))
     try:
         with evaluating(model), reads:
@@ -116,27 +127,32 @@ def _compressed_type(own: Any, plain: Any) -> type:
 
 def install_layers(model: nn.Module, entries: dict[str, LayerEntry]) -> None:
     """Change the class of each layer in place, so that its parameters, hooks and references all stay."""
-    first_holder: dict[int, CompressedLayer] = {}
+    layers = []
     for name, entry in entries.items():
-        layer = model.get_submodule(name)
-        kinds: tuple[Any, Any] = type(layer), plain_type(layer)
-        layer.__class__ = _compressed_type(*kinds)
+        path, _, last = name.rpartition(".")
+        if name and isinstance(owner := model.get_submodule(path), RECURRENT) and last not in owner._modules:
+            layer: nn.Module = install_matrix(owner, last)
+        else:
+            layer = model.get_submodule(name)
+            kinds: tuple[Any, Any] = type_before_parametrizations(layer), plain_type(layer)
+            layer.__class__ = _compressed_type(*kinds)
+            vars(layer).pop("weight", None)  # as an older hook last computed it
         assert isinstance(layer, CompressedLayer)
         layer.open_slots()
         layer.exposed = entry["exposed"]
-        if (holder := first_holder.setdefault(id(layer.raw_weight), layer)) is not layer:
+        layers.append(layer)
+    first_holder: dict[int, CompressedLayer] = {}
+    for layer in sorted(layers, key=lambda layer: isinstance(layer, nn.Embedding)):
+        if (holder := first_holder.setdefault(id(layer.parameter), layer)) is not layer:
             layer.link("twin", holder)
-    for module in model.modules():  # torch's fused encoder kernels would read the raw weights
-        if isinstance(module, nn.TransformerEncoderLayer):
-            module.activation_relu_or_gelu = 0
-        elif isinstance(module, nn.TransformerEncoder):
-            module.use_nested_tensor = False
+    avoid_fused_encoders(model)
     recipe_of(model)["layers"] = entries
 
 
 def _list_other_weights(model: nn.Module, layers: list[nn.Module]) -> None:
     """Note every weight that is neither a layer's own nor listed yet, whatever kind of module holds it."""
-    taken, listed = {id(weight_of(layer)) for layer in layers}, list(recipe_of(model).get("skipped", []))
+    taken = {id(weight) for layer in layers for weight in (weight_of(layer), *originals_of(layer).values())}
+    listed = list(recipe_of(model).get("skipped", []))
     for name, weight in weights_of(model).items():
         if id(weight) not in taken and not any(owns(entry["name"], name) for entry in listed):
             path = name.partition("parametrizations.")[0].rpartition(".")[0]
@@ -159,9 +175,13 @@ def adopt(model: nn.Module, example_input: Inputs | None = None) -> dict[str, Co
         for module in model.modules():
             for parameter in module.parameters(recurse=False):
                 holders[id(parameter)].append(module)
-        layers = {}
+        layers: dict[str, nn.Module] = {}
         for name, module in model.named_modules():
-            if isinstance(module, (*COMPRESSED_TYPES, *_OTHER_WEIGHTED)):
+            if isinstance(module, RECURRENT) and (is_parametrized(module) or module._forward_pre_hooks):
+                note_skipped(model, name, "all", "its weights are not plain parameters")
+            elif isinstance(module, RECURRENT):
+                layers |= {f"{name}.{key}".lstrip("."): matrix for key, matrix in matrices_of(module).items()}
+            elif isinstance(module, (*COMPRESSED_TYPES, *_OTHER_WEIGHTED)):
                 if reason := _obstacle(module, holders):
                     note_skipped(model, name, "all", reason)
                 else:
@@ -174,6 +194,7 @@ def adopt(model: nn.Module, example_input: Inputs | None = None) -> dict[str, Co
         for name, module in model.named_modules():
             if isinstance(module, nn.MultiheadAttention):
                 read |= {name, f"{name}.out_proj".lstrip(".")}
+        read |= {name for name, layer in layers.items() if isinstance(layer, CompressedMatrix)}
         for name in layers:
             if name not in order:
                 note_skipped(model, name, "all", UNUSED)

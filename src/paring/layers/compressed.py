@@ -1,4 +1,4 @@
-"""Conv, linear and attention layers with a slot for each method, in one fixed order:
+"""Layers with a slot for each method, in one fixed order:
 
 weight -> mask -> BN scale -> weight quantizer -> conv or linear -> BN correction, bias
 """
@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
+from torch.nn.modules.conv import _ConvTransposeNd
 
+from paring.graph.weights import WEIGHTED, turned
+from paring.layers.computed import advance, computed_weight, originals_of, source_of
 from paring.layers.norm import FoldedBatchNorm, norm_scale, norm_shift
 from paring.quantization.blocks import BlockQuantizer
 from paring.quantization.grid import MIN_STEP, fake_quantize, round_through
@@ -33,7 +36,10 @@ def per_row(values: Tensor, like: Tensor) -> Tensor:
 
 
 class CompressedLayer(nn.Module):
-    """The slots. With all of them empty the layer behaves as torch's own."""
+    """The slots. With all of them empty the layer behaves as torch's own.
+
+    Weights, masks and steps here are [outputs, inputs of one group, *kernel], also for a transposed conv.
+    """
 
     has_slots = True
     weight_name, bias_name = "weight", "bias"
@@ -61,25 +67,56 @@ class CompressedLayer(nn.Module):
         self.__dict__[name] = module
 
     @property
-    def raw_weight(self) -> nn.Parameter:
-        weight = self._parameters[self.weight_name]
+    def holder(self) -> nn.Module:
+        """The module whose parameter the weight is."""
+        return self
+
+    @property
+    def computed(self) -> bool:
+        """Whether torch reparametrizes the weight, which can then be masked and rounded but not written to."""
+        return self.weight_name not in self.holder._parameters
+
+    @property
+    def fittable(self) -> bool:
+        """Whether a solver can see the layer's inputs, and give it another weight."""
+        return isinstance(self, WEIGHTED) and not (self.exposed or self.computed or self.twin)
+
+    @property
+    def parameter(self) -> nn.Parameter:
+        """What stands for the weight among the model's parameters."""
+        weight = next(iter(originals_of(self).values())) if self.computed else self.holder._parameters[self.weight_name]
         assert weight is not None
         return weight
 
     @property
+    def raw_weight(self) -> Tensor:
+        return turned(self, computed_weight(self) if self.computed else self.parameter)
+
+    @property
     def raw_bias(self) -> nn.Parameter | None:
-        return self._parameters[self.bias_name]
+        return self._parameters.get(self.bias_name)
+
+    def write(self, weight: Tensor) -> None:
+        assert not self.computed
+        self.parameter.copy_(turned(self, weight))
 
     @property
     def live_mask(self) -> Tensor | None:
         return self.mask if self.twin is None else self.twin.mask
 
     def visible_weight(self) -> Any:
-        raw: Any = self.__getattr__(self.weight_name)  # a proxy while torch.fx traces
-        if not self.exposed or isinstance(raw, fx.Proxy):
+        if self.computed and not self.exposed:
+            return turned(self, self.masked_weight())
+        raw: Any = self.parameter if self.computed else self.holder.__getattr__(self.weight_name)
+        if not self.exposed or isinstance(raw, fx.Proxy):  # as it is while torch.fx traces
             return raw
         with repeatable(raw, self.weight_quantizer):
-            return self.deployed(observe=True).weight.to(raw.dtype)
+            return turned(self, self.deployed(observe=True).weight).to(raw.dtype)
+
+    def assign_weight(self, weight: Tensor) -> None:
+        """The older hooks assign what they have computed before each call, which `raw_weight` does not need."""
+        if isinstance(source := source_of(self), nn.Module):
+            source.right_inverse(weight)  # type: ignore[operator]
 
     def operate(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """The plain conv or linear operation."""
@@ -87,7 +124,7 @@ class CompressedLayer(nn.Module):
 
     def _operate_rounded(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Grids are computed in float32, whatever precision the layer has."""
-        if (dtype := self.raw_weight.dtype) != torch.float32:
+        if (dtype := self.parameter.dtype) != torch.float32:
             weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
         return self.operate(x, weight, bias)
 
@@ -162,11 +199,13 @@ class CompressedLayer(nn.Module):
             shift = shift + norm.bias
         shape = (-1, *[1] * (output.dim() - 2))
         result = torch.addcmul(shift.reshape(shape), output, (sigma * inverse).reshape(shape))
-        return result.to(self.raw_weight.dtype)
+        return result.to(self.parameter.dtype)
 
     def run(self, x: Tensor, quantized: bool) -> Tensor:
         if self.input_quantizer is not None and not quantized:
             x = self.input_quantizer(x)
+        if self.training and self.computed:
+            advance(self)
         with repeatable(x, self.norm, self.weight_quantizer):
             return self._run(x)
 
@@ -181,28 +220,95 @@ class CompressedLayer(nn.Module):
 
 
 class _Called(CompressedLayer):
-    weight = property(CompressedLayer.visible_weight)
+    weight = property(CompressedLayer.visible_weight, CompressedLayer.assign_weight)
 
     def forward(self, input: Tensor, quantized: bool = False) -> Tensor:
         """`quantized` says that the input has been through `input_quantizer` already."""
         return self.run(input, quantized)
 
 
-class CompressedConv1d(_Called, nn.Conv1d):
+class _Conv(_Called):
     def operate(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        output: Tensor = self._conv_forward(x, weight, bias)
+        output: Tensor = self._conv_forward(x, weight, bias)  # type: ignore[operator]
         return output
 
 
-class CompressedConv2d(_Called, nn.Conv2d):
+class CompressedConv1d(_Conv, nn.Conv1d):
+    pass
+
+
+class CompressedConv2d(_Conv, nn.Conv2d):
+    pass
+
+
+class CompressedConv3d(_Conv, nn.Conv3d):
+    pass
+
+
+class _Transposed(_Called, _ConvTransposeNd):
+    def forward(self, input: Tensor, output_size: list[int] | None = None, quantized: bool = False) -> Tensor:  # type: ignore[override]
+        shape: Any = self.stride, self.padding, self.kernel_size, len(self.kernel_size), self.dilation
+        usual, self.output_padding = self.output_padding, tuple(self._output_padding(input, output_size, *shape))
+        try:
+            return self.run(input, quantized)
+        finally:
+            self.output_padding = usual
+
     def operate(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        output: Tensor = self._conv_forward(x, weight, bias)
+        settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation
+        output: Tensor = getattr(F, f"conv_transpose{len(self.kernel_size)}d")(x, turned(self, weight), bias, *settings)
         return output
+
+
+class CompressedConvTranspose1d(_Transposed, nn.ConvTranspose1d):
+    pass
+
+
+class CompressedConvTranspose2d(_Transposed, nn.ConvTranspose2d):
+    pass
+
+
+class CompressedConvTranspose3d(_Transposed, nn.ConvTranspose3d):
+    pass
 
 
 class CompressedLinear(_Called, nn.Linear):
     def operate(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight, bias)
+
+    def run(self, x: Tensor, quantized: bool) -> Tensor:
+        if self.norm is not None and x.dim() != 2:  # the norm is over another axis, which no trace shows
+            self.norm.alone = True
+            self.link("norm", None)
+        return super().run(x, quantized)
+
+
+class CompressedEmbedding(_Called, nn.Embedding):
+    """Each row has a step, as each output of a linear layer has. One that is tied to such a layer takes its weight."""
+
+    def operate(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return F.embedding(x, weight, self.padding_idx, scale_grad_by_freq=self.scale_grad_by_freq)
+
+    def deployed(self, *, observe: bool = False) -> Deployed:
+        if self.twin is None:
+            return super().deployed(observe=observe)
+        return self.twin.deployed(observe=observe)._replace(bias=None, bias_step=None)
+
+
+class CompressedMatrix(CompressedLayer):
+    """One of the weights of a module that has several."""
+
+    owner: nn.Module
+    weight = property(CompressedLayer.visible_weight)
+
+    def __init__(self, owner: nn.Module, weight_name: str) -> None:
+        super().__init__()
+        self.link("owner", owner)
+        self.weight_name = weight_name
+
+    @property
+    def holder(self) -> nn.Module:
+        return self.owner
 
 
 class CompressedAttention(CompressedLayer, nn.MultiheadAttention):
@@ -215,7 +321,12 @@ class CompressedAttention(CompressedLayer, nn.MultiheadAttention):
 COMPRESSED_TYPES: dict[type[nn.Module], type[CompressedLayer]] = {
     nn.Conv1d: CompressedConv1d,
     nn.Conv2d: CompressedConv2d,
+    nn.Conv3d: CompressedConv3d,
+    nn.ConvTranspose1d: CompressedConvTranspose1d,
+    nn.ConvTranspose2d: CompressedConvTranspose2d,
+    nn.ConvTranspose3d: CompressedConvTranspose3d,
     nn.Linear: CompressedLinear,
+    nn.Embedding: CompressedEmbedding,
     nn.MultiheadAttention: CompressedAttention,
 }
 

@@ -29,7 +29,7 @@ def owns(entry: str, parameter: str) -> bool:
 
 def warn_if_missed(model: nn.Module, method: str, layers: Iterable[CompressedLayer]) -> None:
     """Warn if `layers` leave out much that the user did not leave out."""
-    reached = {id(layer.raw_weight) for layer in layers}
+    reached = {id(layer.parameter) for layer in layers}
     notes = [entry for entry in recipe_of(model).get("skipped", []) if entry["method"] in (method, "all")]
     total, missed = 0, dict[str, int]()
     for name, weight in weights_of(model).items():

@@ -3,26 +3,31 @@
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from paring.errors import ParingError, ParingWarning, require_choice
 from paring.graph.calls import call, copy_of, evaluating, in_mode, probe, same_output
 from paring.graph.inputs import Inputs
 from paring.graph.traces import UntraceableError, module_of, sole_consumer, trace
+from paring.graph.weights import WEIGHTED
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer
-from paring.layers.norm import FoldedBatchNorm, is_foldable
+from paring.layers.norm import FoldedBatchNorm, is_foldable, is_frozen_norm
 from paring.layers.recipe import FoldEntry, note_skipped, recipe_of
 from paring.trees import first_tensor
 
 
 def _can_pair(layer: nn.Module | None, norm: nn.Module | None) -> bool:
-    if not isinstance(layer, nn.Conv1d | nn.Conv2d) or not isinstance(layer, CompressedLayer) or layer.exposed:
+    if not isinstance(layer, WEIGHTED) or not isinstance(layer, CompressedLayer) or layer.exposed or norm is None:
         return False
-    return norm is not None and is_foldable(norm) and bool(norm.num_features == layer.out_channels)
+    if isinstance(layer, nn.Linear) and not isinstance(norm, nn.BatchNorm1d | FoldedBatchNorm):
+        return False
+    width = layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
+    return is_foldable(norm) and len(norm.get_buffer("running_var")) == width
 
 
 def pairs_in_graph(model: nn.Module, graph: fx.Graph) -> dict[str, str]:
@@ -36,33 +41,48 @@ def pairs_in_graph(model: nn.Module, graph: fx.Graph) -> dict[str, str]:
     return {conv: norm for (conv, norm), count in links.items() if count == calls[conv] == calls[norm]}
 
 
-def _pairs_within(module: nn.Module) -> dict[str, str]:
+def _pairs_within(module: nn.Module, frozen: set[nn.Module]) -> dict[str, str]:
     try:
         with in_mode(module, training=False):
-            pairs = pairs_in_graph(module, trace(module))
+            pairs = pairs_in_graph(module, trace(module, leaves=frozen))
     except UntraceableError:
         return {
             f"{prefix}.{conv}": f"{prefix}.{norm}"
             for prefix, child in module.named_children()
-            for conv, norm in _pairs_within(child).items()
+            for conv, norm in _pairs_within(child, frozen).items()
         }
     try:
         with in_mode(module, training=True):
-            in_training = pairs_in_graph(module, trace(module))
+            in_training = pairs_in_graph(module, trace(module, leaves=frozen))
     except UntraceableError:
         return pairs
     return {conv: norm for conv, norm in pairs.items() if in_training.get(conv) == norm}
 
 
-def find_pairs(model: nn.Module) -> dict[str, str]:
-    """{conv: batch norm}. Of a model that cannot be traced, the parts that can be are searched."""
-    return _pairs_within(model)
+def find_pairs(model: nn.Module, example: Inputs | None = None) -> dict[str, str]:
+    """{layer: batch norm}. Of a model that cannot be traced, the parts that can be are searched.
+
+    A norm after a linear layer is over the same axis only for rows, which `example` shows.
+    """
+    pairs = _pairs_within(model, set(filter(is_frozen_norm, model.modules())))
+    linear = {layer: name for name in pairs if isinstance(layer := model.get_submodule(name), nn.Linear)}
+
+    def check(layer: nn.Linear, args: object, output: Tensor) -> None:
+        if output.dim() != 2:
+            pairs.pop(linear[layer], None)
+
+    if linear and example is not None:
+        with ExitStack() as hooks, evaluating(model):
+            for layer in linear:
+                hooks.enter_context(layer.register_forward_hook(check))
+            call(model, example)
+    return pairs
 
 
 def install_folds(model: nn.Module, entry: FoldEntry) -> None:
     for conv, name in entry["pairs"].items():
         layer, norm = model.get_submodule(conv), model.get_submodule(name)
-        assert isinstance(layer, CompressedLayer) and isinstance(norm, _BatchNorm)
+        assert isinstance(layer, CompressedLayer) and "running_var" in norm._buffers
         layer.link("norm", FoldedBatchNorm.take_over(norm, exact=entry["exact"]))
     recipe_of(model)["fold"] = entry
 
@@ -74,7 +94,7 @@ def fold_bn(
     pairs: Mapping[str, str] | None = None,
     example_input: Inputs | None = None,
 ) -> None:
-    """Fold each batch norm into the conv before it, in place; both go on training.
+    """Fold each batch norm into the conv or linear layer before it, in place; both go on training.
 
     `pairs` adds {conv: norm} names to those found. With `example_input`, the result is checked.
     """
@@ -87,10 +107,10 @@ def fold_bn(
     for conv, norm in (pairs or {}).items():
         if not _can_pair(layers.get(conv), modules.get(norm)):
             raise ParingError(f"fold.pairs: {conv!r} and {norm!r} are not a conv and a batch norm of its width")
-    found = {**find_pairs(model), **(pairs or {})}
+    found = {**find_pairs(model, example_input), **(pairs or {})}
     for name, module in modules.items():
         if (isinstance(module, _BatchNorm) or "running_var" in module._buffers) and name not in found.values():
-            reason = "it is not known to be the only consumer of a conv"
+            reason = "it is not known to be the only consumer of a layer, over that layer's outputs"
             note_skipped(model, name, "fold", reason if is_foldable(module) else "this kind of norm cannot fold")
     if not found and (left := [e for e in recipe.get("skipped", []) if e["method"] == "fold"]):
         message = f"none of the {len(left)} norms was folded. For {left[0]['name']}: {left[0]['reason']}"

@@ -11,6 +11,7 @@ from paring.errors import ParingError, ParingWarning, require_choice
 from paring.graph.calls import device_of, in_mode, probe, same_output
 from paring.graph.inputs import Inputs
 from paring.graph.traces import UntraceableError, trace
+from paring.graph.weights import WEIGHTED
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer
 from paring.layers.coverage import warn_if_missed
@@ -117,6 +118,19 @@ def layer_bits(
     return result
 
 
+def quantizable_layers(
+    model: nn.Module, exclude: Collection[str], layer_types: LayerTypes | None
+) -> dict[str, CompressedLayer]:
+    """A tied embedding is not among them: it takes the weight of the layer that it is tied to, grid and all."""
+    layers = adopt(model)
+    chosen = select(model, layers, "quant", exclude=exclude, layer_types=layer_types)
+    tied = {name: m.twin for name, m in layers.items() if isinstance(m, nn.Embedding) and m.twin is not None}
+    spared = [holder for name, holder in tied.items() if name not in chosen]
+    for name in (name for name, layer in chosen.items() if layer in spared):
+        note_skipped(model, name, "quant", "it shares its weight with an embedding that stays float")
+    return {name: layer for name, layer in chosen.items() if name not in tied and layer not in spared}
+
+
 def _choose_grids(plan: Placement, activation_grid: str, runtime: Runtime) -> None:
     for spec in plan["quantizers"].values():
         if not runtime.zero_points:
@@ -167,7 +181,7 @@ def quantize(
     found = adopt(model, example_input)
     keep_zeros(model)
     bits = layer_bits(model, weight_bits, activation_bits, overrides or {})
-    layers = select(model, found, "quant", exclude=exclude, layer_types=quantizable_layer_type)
+    layers = quantizable_layers(model, exclude, quantizable_layer_type)
     if not layers:
         raise nothing_to_do(model, "quant")
     warn_if_missed(model, "quant", layers.values())
@@ -175,7 +189,9 @@ def quantize(
     inputs = {name: bits[name]["activation_bits"] for name in layers if bits[name]["activation_bits"] is not None}
     all_exposed = example_input is None and all(layer.exposed for layer in found.values())
     for name, layer in layers.items():
-        if name in inputs and layer.exposed and (not all_exposed or isinstance(layer, nn.MultiheadAttention)):
+        if isinstance(layer, nn.Embedding):
+            inputs.pop(name, None)
+        elif name in inputs and layer.exposed and not (all_exposed and isinstance(layer, WEIGHTED)):
             note_skipped(model, name, "quant", "its input stays float: the parent uses the weight directly")
             del inputs[name]
     plan = plan_inputs(inputs).stored()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from paring.errors import ParingWarning, name_some
+from paring.graph.weights import turned
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer, compressed_layers
 from paring.layers.coverage import warn_if_missed
@@ -74,8 +75,8 @@ def set_mask(layer: CompressedLayer, mask: Tensor) -> None:
     layer.mask.copy_(mask)
     if (earlier := layer._buffers.get("earlier_mask")) is not None:
         layer.mask &= earlier
-    if not layer.straight_through:
-        layer.raw_weight.masked_fill_(~layer.mask, 0)
+    if not layer.straight_through and not layer.computed:
+        layer.parameter.masked_fill_(~turned(layer, layer.mask), 0)
 
 
 @torch.no_grad()
@@ -91,6 +92,7 @@ def keep_zeros(model: nn.Module, keep: bool = True) -> None:
     if "masks" in recipe or not recipe.get("keep_zeros", True):
         return
     layers = {n: layer for n, layer in adopt(model).items() if not layer.twin and n not in recipe.get("rounded", ())}
+    layers = {n: layer for n, layer in layers.items() if not isinstance(layer, nn.Embedding)}  # padding has zeros
     pruned = {name: layer for name, layer in layers.items() if has_pruned_zeros(layer.raw_weight)}
     if all(calculate_density(layer.raw_weight) > 1 - _CLEARLY_PRUNED for layer in pruned.values()):
         return

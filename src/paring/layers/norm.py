@@ -7,10 +7,32 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from paring.graph.calls import evaluating, same_output
+
+
+def is_frozen_norm(module: nn.Module) -> bool:
+    """torchvision's `FrozenBatchNorm2d` and its many copies: four buffers, and the arithmetic of a batch norm."""
+    if isinstance(module, _BatchNorm) or module._buffers.keys() != {"weight", "bias", "running_mean", "running_var"}:
+        return False
+    norm: Any = module
+    x = torch.linspace(-3, 3, 8 * len(norm.weight)).to(norm.weight).reshape(2, -1, 2, 2)
+    expected = F.batch_norm(x, norm.running_mean, norm.running_var, norm.weight, norm.bias, eps=_eps(module))
+    try:
+        with evaluating(module):
+            return same_output(nn.Sequential(*module.children())(expected), module.forward(x))
+    except Exception:  # the forward is the user's code
+        return False
+
+
+def _eps(norm: nn.Module) -> float:
+    return float(getattr(norm, "eps", 1e-5))
+
 
 def is_foldable(module: nn.Module) -> bool:
-    """Plain batch norms, and timm's, which end in a dropout and an activation."""
-    known = type(module) in (nn.BatchNorm1d, nn.BatchNorm2d, FoldedBatchNorm)
+    """Plain batch norms, frozen ones, and timm's, which end in a dropout and an activation."""
+    if isinstance(module, FoldedBatchNorm) or is_frozen_norm(module):
+        return True
+    known = type(module) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
     from_timm = type(module).__name__ == "BatchNormAct2d" and type(module).__module__.startswith("timm.")
     return (known or from_timm) and bool(module.track_running_stats)
 
@@ -22,7 +44,7 @@ def has_tail(norm: nn.Module) -> bool:
 def norm_scale(norm: _BatchNorm) -> Tensor:
     """gamma / sigma, from the running statistics."""
     assert norm.running_var is not None
-    inverse = (norm.running_var + norm.eps).rsqrt()
+    inverse = (norm.running_var + _eps(norm)).rsqrt()
     return inverse if norm.weight is None else norm.weight * inverse
 
 
@@ -39,19 +61,23 @@ class FoldedBatchNorm(_BatchNorm):
     frozen_flag: Tensor
     frozen: bool
     exact: bool
+    alone = False
+    """Its layer has found it to be over another axis, so it does its own work after all."""
 
     @classmethod
-    def take_over(cls, norm: _BatchNorm, *, exact: bool) -> "FoldedBatchNorm":
-        assert norm.running_var is not None
+    def take_over(cls, norm: Any, *, exact: bool) -> "FoldedBatchNorm":
+        if fixed := not isinstance(norm, _BatchNorm):
+            settings = {"num_features": len(norm.running_var), "eps": _eps(norm), "momentum": 0.0, "affine": True}
+            vars(norm).update(settings, track_running_stats=False, num_batches_tracked=None)
+        norm.register_buffer("frozen_flag", torch.tensor(fixed, device=norm.running_var.device))
         norm.__class__ = cls
         assert isinstance(norm, cls)
-        norm.exact, norm.frozen = exact, False
-        norm.register_buffer("frozen_flag", torch.tensor(False, device=norm.running_var.device))
+        norm.exact, norm.frozen = exact, fixed
         return norm
 
     def freeze(self, frozen: bool = True) -> None:
-        self.frozen = frozen
-        self.frozen_flag.fill_(frozen)
+        self.frozen = frozen or not self.track_running_stats  # one that came frozen stays so
+        self.frozen_flag.fill_(self.frozen)
 
     def count_batch(self) -> float:
         """Count one more batch, and return the share it gets in the running statistics."""
@@ -77,6 +103,10 @@ class FoldedBatchNorm(_BatchNorm):
         return mean, variance
 
     def forward(self, input: Tensor) -> Tensor:
+        if self.alone and self.training and not self.frozen:
+            input = self.normalise(input)
+        elif self.alone:
+            input = F.batch_norm(input, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
         for child in self.children():
             input = child(input)
         return input

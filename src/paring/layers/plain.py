@@ -1,17 +1,34 @@
 """Turning a compressed model back into torch's own layers."""
 
+import warnings
+
 import torch
 from torch import Tensor, nn
 
+from paring.errors import ParingWarning
 from paring.graph.calls import copy_of, probe, same_output
 from paring.graph.inputs import Inputs
-from paring.layers.compressed import compressed_layers, per_row
+from paring.graph.weights import turned
+from paring.layers.compressed import CompressedLayer, compressed_layers, per_row
+from paring.layers.computed import computed_weight, state_giving
 from paring.layers.folds import find_pairs, install_folds
 from paring.layers.grids import in_float
 from paring.layers.norm import norm_scale
 from paring.layers.recipe import recipe_of
 
 _SLOTS = ("weight_quantizer.", "activations.")
+
+
+def _behind(name: str, layer: CompressedLayer, weight: Tensor) -> dict[str, Tensor]:
+    """The state from which torch computes `weight`."""
+    state, trial = state_giving(layer, weight), copy_of(layer)
+    trial.load_state_dict(state, strict=False)
+    if not same_output(weight, computed_weight(trial)):
+        message = (
+            f"the parametrization of {name} cannot give its compressed weight, so its plain weights differ from it"
+        )
+        warnings.warn(message, ParingWarning, stacklevel=4)
+    return state
 
 
 @torch.no_grad()
@@ -27,7 +44,12 @@ def plain_state(model: nn.Module) -> dict[str, Tensor]:
                 weight = torch.where(scale != 0, deployed.weight / scale, weight)
             slots = tuple(prefix + slot for slot in _SLOTS)
             state = {name: t for name, t in state.items() if not name.startswith(slots) and name != prefix + "mask"}
-            state[prefix + layer.weight_name] = weight.to(layer.raw_weight.dtype) + 0.0  # -0.0 would zip worse
+            weight = turned(layer, weight).to(layer.parameter.dtype) + 0.0  # -0.0 would zip worse
+            if layer.computed:
+                state |= {prefix + name: tensor for name, tensor in _behind(path, layer, weight).items()}
+            else:
+                owner = path if layer.holder is layer else path.rpartition(".")[0]
+                state[f"{owner}.{layer.weight_name}".lstrip(".")] = weight
     return {name: tensor.detach().cpu().contiguous().clone() for name, tensor in state.items()}
 
 
@@ -39,7 +61,7 @@ def folded_copy(model: nn.Module, example: Inputs) -> nn.Module:
     twin = copy_of(model).eval()
     layers = compressed_layers(twin)
     done = recipe_of(twin)["fold"]["pairs"] if "fold" in recipe_of(twin) else {}
-    pairs = {c: n for c, n in find_pairs(twin).items() if c not in done and layers[c].weight_quantizer is None}
+    pairs = {c: n for c, n in find_pairs(twin, example).items() if c not in done and layers[c].weight_quantizer is None}
     with in_float(twin):
         expected = probe(twin, example)
         install_folds(twin, {"exact": False, "pairs": pairs})

@@ -9,6 +9,7 @@ from paring.errors import ParingError, require_choice
 from paring.graph.inputs import Inputs
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer, masked_layers
+from paring.layers.computed import originals_of
 from paring.layers.coverage import UNMAPPED, warn_if_off_target
 from paring.layers.masks import Layers, kept_by, open_masks, set_mask
 from paring.layers.recipe import note_skipped
@@ -29,13 +30,17 @@ def prunable_layers(
     """The layers to prune, with a shared weight listed once. The others are noted as skipped."""
     layers = adopt(model, example_input)
     chosen = select(model, layers, "prune", exclude=exclude, layer_types=layer_types)
-    spared = {id(layer.raw_weight) for name, layer in layers.items() if name not in chosen}
+    for name in [name for name, layer in chosen.items() if isinstance(layer, nn.Embedding) and layer_types is None]:
+        note_skipped(model, name, "prune", "an embedding is pruned only if layer_types names it")
+        del chosen[name]
+    spared = {id(layer.parameter): name for name, layer in layers.items() if name not in chosen}
     result = {}
     for name, layer in chosen.items():
         if (inputs := layer.raw_weight.shape[1]) < min_inputs:
             note_skipped(model, name, "prune", f"input channels per group: {inputs}, fewer than m={min_inputs}")
-        elif id(layer.raw_weight) in spared:
-            note_skipped(model, name, "prune", "it shares its weight with an excluded layer")
+        elif (other := spared.get(id(layer.parameter))) is not None:
+            kind = "embedding" if isinstance(layers[other], nn.Embedding) else "excluded layer"
+            note_skipped(model, name, "prune", f"it shares its weight with an {kind}")
         elif layer.twin is None:
             result[name] = layer
     if not result:
@@ -166,5 +171,11 @@ def prune_nm(
 def decay_pruned_weights(model: nn.Module, decay: float) -> None:
     """SR-STE (Zhou et al., 2021): add decay x weight to the gradient of each pruned weight."""
     for layer in masked_layers(uncompiled(model)).values():
-        if layer.raw_weight.grad is not None and layer.mask is not None:
-            layer.raw_weight.grad.add_(torch.where(layer.mask, 0.0, layer.raw_weight), alpha=decay)
+        trained = [p for p in (originals_of(layer).values() or [layer.parameter]) if p.grad is not None]
+        if trained and layer.mask is not None:
+            with torch.enable_grad():
+                weight = layer.raw_weight
+            pulls = torch.autograd.grad(weight, trained, torch.where(layer.mask, 0.0, weight), materialize_grads=True)
+            for parameter, pull in zip(trained, pulls, strict=True):
+                assert parameter.grad is not None
+                parameter.grad.add_(pull, alpha=decay)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from paring.errors import ParingError
 from paring.graph.calls import call, evaluating
 from paring.graph.inputs import Inputs
+from paring.graph.weights import WEIGHTED, channel_axis
 from paring.layers.grids import in_float
 from paring.layers.masks import Layers, kept_by
 from paring.layers.recipe import note_remark
@@ -25,11 +26,11 @@ def _input_rms(model: nn.Module, layers: Layers, batches: Iterable[Inputs]) -> d
     sums: dict[str, Any] = {}
 
     def add(name: str, layer: nn.Module, x: Tensor) -> None:
-        rows = (x if isinstance(layer, nn.Linear) else x.movedim(1, -1)).flatten(0, -2).float()
+        rows = x.movedim(channel_axis(layer), -1).flatten(0, -2).float()
         total, count = sums.get(name, (0.0, 0))
         sums[name] = total + rows.square().sum(0), count + len(rows)
 
-    called = {name: layer for name, layer in layers.items() if not isinstance(layer, nn.MultiheadAttention)}
+    called = {name: layer for name, layer in layers.items() if isinstance(layer, WEIGHTED)}
     hooks = [
         m.register_forward_pre_hook(lambda m, args, name=name: add(name, m, args[0])) for name, m in called.items()
     ]

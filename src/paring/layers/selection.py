@@ -7,7 +7,7 @@ from typing import TypeVar
 from torch import nn
 
 from paring.errors import ParingError, name_some, require_choice
-from paring.layers.compressed import COMPRESSED_TYPES, CompressedLayer
+from paring.layers.compressed import COMPRESSED_TYPES, CompressedLayer, CompressedMatrix
 from paring.layers.coverage import EXCLUDED, UNSELECTED
 from paring.layers.recipe import note_skipped, recipe_of
 
@@ -15,20 +15,27 @@ Value = TypeVar("Value")
 LayerTypes = Sequence[str | type[nn.Module]]
 _TYPE_NAMES: dict[str, type[nn.Module]] = {
     **{kind.__name__: kind for kind in COMPRESSED_TYPES},
+    **{kind.__name__: kind for kind in (nn.RNN, nn.LSTM, nn.GRU, nn.RNNCell, nn.LSTMCell, nn.GRUCell)},
     "Conv1D": nn.Conv1d,  # Paddle's spellings
     "Conv2D": nn.Conv2d,
 }
 
 
 def matching(model: nn.Module, globs: Collection[str], option: str) -> set[str]:
-    """The layers that any of `globs` names. `@first` and `@last` are the first and last layer to run."""
+    """The layers that any of `globs` names. `@first` and `@last` are the first and last layer to run.
+
+    Embeddings do not count as either. The name of a recurrent module stands for all its matrices.
+    """
     recipe = recipe_of(model)
     names = list(recipe["layers"])
     known = names + [entry["name"] for entry in recipe.get("skipped", []) if entry["method"] == "all"]
+    layers = {name: model.get_submodule(name) for name in names}
+    owners = {name: name.rpartition(".")[0] for name, layer in layers.items() if isinstance(layer, CompressedMatrix)}
+    computing = [name for name in names if not isinstance(layers[name], nn.Embedding)]
     found: set[str] = set()
     for glob in [globs] if isinstance(globs, str) else globs:
-        ends = {"@first": names[:1], "@last": names[-1:]}
-        hits = ends.get(glob) or [name for name in known if fnmatchcase(name, str(glob))]
+        ends = {"@first": computing[:1], "@last": computing[-1:]}
+        hits = ends.get(glob) or [n for n in known if any(fnmatchcase(m, str(glob)) for m in (n, owners.get(n, n)))]
         if not hits:
             raise ParingError(
                 f"{option}: {glob!r} matches no layer. A pattern must match a whole name, as 'layer1.*' "
@@ -58,8 +65,10 @@ def select(
 ) -> dict[str, CompressedLayer]:
     """The layers that `method` should act on. The others are noted as skipped."""
     kinds = []
-    for kind in list(COMPRESSED_TYPES) if layer_types is None else layer_types:
-        require_choice("layer type", kind, _TYPE_NAMES if isinstance(kind, str) else COMPRESSED_TYPES)
+    for kind in layer_types or ():
+        require_choice(
+            "layer type", kind, _TYPE_NAMES if isinstance(kind, str) else dict.fromkeys(_TYPE_NAMES.values())
+        )
         kinds.append(_TYPE_NAMES[kind] if isinstance(kind, str) else kind)
     if nn.Linear in kinds:
         kinds.append(nn.MultiheadAttention)
@@ -68,7 +77,7 @@ def select(
     for name, layer in layers.items():
         if name in excluded:
             note_skipped(model, name, method, EXCLUDED)
-        elif not isinstance(layer, tuple(kinds)):
+        elif layer_types is not None and not isinstance(layer.holder, tuple(kinds)):
             note_skipped(model, name, method, UNSELECTED)
         else:
             chosen[name] = layer

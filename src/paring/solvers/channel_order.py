@@ -23,7 +23,7 @@ def _reorder(model: nn.Module, group: ChannelGroup, order: Tensor) -> None:
     for name, side, channels in group.members:
         module = model.get_submodule(name)
         index = torch.arange(width_of(module, side) or 0)
-        index[channels] = channels[order]
+        index[channels[channels >= 0]] = channels[order][channels >= 0]
         gather_channels(module, side, index)
 
 

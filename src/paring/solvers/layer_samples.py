@@ -26,7 +26,7 @@ class Sampler:
 
     def __init__(self, model: nn.Module, batches: Sequence[Inputs], memory_mb: float) -> None:
         self.model, self.dense, self.batches = model, copy_of(model), batches
-        self.pairs = find_pairs(model)
+        self.pairs = find_pairs(model, batches[0])
         self.graph = steppable_graph(model, batches[0])
         self.walkers: list[Walker] = []
         if self.graph is not None:

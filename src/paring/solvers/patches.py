@@ -1,9 +1,13 @@
 """A conv or linear layer seen as a matrix product: outputs = patches x weight rows, for each conv group."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.modules.conv import _ConvNd
 
+from paring.graph.weights import groups_of
 from paring.layers.compressed import CompressedLayer
 
 _WIDEST, _PART = 6144, 512
@@ -34,10 +38,6 @@ def _affordable(layer: CompressedLayer, limit: int) -> int:
     return min(limit, max(values // (groups_of(layer) * layer.raw_weight[0].numel()), 1))
 
 
-def groups_of(layer: nn.Module) -> int:
-    return int(getattr(layer, "groups", 1))
-
-
 def as_rows(layer: CompressedLayer, weight: Tensor) -> Tensor:
     """[O, I, *kernel] -> [G, O / G, D], with input channels innermost, as in `patches`."""
     return weight.movedim(1, -1).reshape(groups_of(layer), len(weight) // groups_of(layer), -1)
@@ -57,23 +57,40 @@ def _sample(view: Tensor, leading: int, limit: int) -> Tensor:
     return view[torch.unravel_index(picks.to(view.device), shape)].float()
 
 
+def _padded(layer: _ConvNd, x: Tensor) -> Tensor:
+    """A transposed conv is a plain one, with its kernel reversed, over its input spread out with zeros."""
+    if not layer.transposed:
+        mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
+        return F.pad(x, layer._reversed_padding_repeated_twice, mode)
+    spread = x.new_zeros(*x.shape[:2], *((n - 1) * s + 1 for n, s in zip(x.shape[2:], layer.stride, strict=True)))
+    spread[tuple(slice(None, None, stride) for stride in (1, 1, *layer.stride))] = x
+    return F.pad(spread, [margin for margin in reversed(_margins(layer)) for _ in "lr"])
+
+
+def _margins(layer: Any) -> list[int]:
+    return [gap * (n - 1) - pad for n, gap, pad in zip(layer.kernel_size, layer.dilation, layer.padding, strict=True)]
+
+
 def patches(layer: CompressedLayer, x: Tensor, *, limit: int) -> Tensor:
     """[G, P, D]: what the layer multiplies its rows by, at up to `limit` output positions."""
     limit = _affordable(layer, limit)
-    if not isinstance(layer, nn.Conv1d | nn.Conv2d):
+    if not isinstance(layer, _ConvNd):
         return _sample(x.reshape(-1, x.shape[-1]), 1, limit)[None]
-    mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
-    view = F.pad(x, layer._reversed_padding_repeated_twice, mode).movedim(1, -1).contiguous()
+    view = _padded(layer, x).movedim(1, -1).contiguous()
     spatial = len(layer.kernel_size)
     for axis, (size, stride, gap) in enumerate(zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)):
-        view = view.unfold(axis + 1, gap * (size - 1) + 1, stride)[..., ::gap]
+        view = view.unfold(axis + 1, gap * (size - 1) + 1, 1 if layer.transposed else stride)[..., ::gap]
     rows = _sample(view.movedim(spatial + 1, -1), spatial + 1, limit)
+    rows = rows.flip(list(range(1, spatial + 1))) if layer.transposed else rows
     return torch.unflatten(rows, -1, (layer.groups, -1)).movedim(-2, 0).flatten(2)
 
 
-def output_rows(layer: CompressedLayer, y: Tensor, *, limit: int) -> Tensor:
+def output_rows(layer: Any, y: Tensor, *, limit: int) -> Tensor:
     """[G, P, O / G]: the layer's outputs at the positions that `patches` takes."""
-    view = y.movedim(1, -1) if isinstance(layer, nn.Conv1d | nn.Conv2d) else y.reshape(-1, y.shape[-1])
+    if getattr(layer, "transposed", False):  # less its output padding
+        for axis, (stride, margin, pad) in enumerate(zip(layer.stride, _margins(layer), layer.padding, strict=True), 2):
+            y = y.narrow(axis, 0, y.shape[axis] - (y.shape[axis] - 1 - margin + pad) % stride)
+    view = y.movedim(1, -1) if isinstance(layer, _ConvNd) else y.reshape(-1, y.shape[-1])
     return torch.unflatten(
         _sample(view, view.dim() - 1, _affordable(layer, limit)), -1, (groups_of(layer), -1)
     ).movedim(1, 0)

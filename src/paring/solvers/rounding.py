@@ -23,13 +23,13 @@ _POSITIONS_FOR_EACH_INPUT, _FEWEST_POSITIONS = 4, 8192
 
 
 def _roundable(model: nn.Module) -> list[CompressedLayer]:
-    """A weight that is shared, or that its parent uses directly, is left to round to nearest."""
+    """A weight that is shared or computed, or that its parent uses directly, is left to round to nearest."""
     layers = list(adopt(model).values())
     for quantizer in (layer.weight_quantizer for layer in layers if layer.weight_quantizer is not None):
         if quantizer.rule not in ("fixed", "learned") or not quantizer.calibrated:
             raise ParingError("round_weights needs calibrated weight quantizers of type fixed or learned")
     shared = {layer.twin for layer in layers}
-    return [m for m in layers if m.weight_quantizer is not None and not (m.exposed or m.twin or m in shared)]
+    return [m for m in layers if m.weight_quantizer is not None and m.fittable and m not in shared]
 
 
 def _round(layer: CompressedLayer, gram: Tensor, damping: float, *, polish: bool) -> None:
@@ -40,7 +40,7 @@ def _round(layer: CompressedLayer, gram: Tensor, damping: float, *, polish: bool
     rounded = compensated_round(
         rows, gram, step.clamp_min(MIN_STEP), high, mask, damping=damping, low=low, polish=polish
     )
-    layer.raw_weight.copy_(from_rows(layer, from_parts(layer, rounded)))
+    layer.write(from_rows(layer, from_parts(layer, rounded)))
 
 
 class _Seen:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from paring.errors import ParingError, require_choice
 from paring.graph.calls import call, evaluating, flat_output
 from paring.graph.inputs import Inputs
+from paring.graph.weights import groups_of
 from paring.layers import pruners
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer, per_row
@@ -20,7 +21,7 @@ from paring.layers.recipe import note_remark, recipe_of
 from paring.layers.selection import LayerTypes
 from paring.progress import OccasionalLines, Progress, counted
 from paring.solvers.layer_samples import Sampler
-from paring.solvers.patches import as_rows, from_parts, from_rows, groups_of, in_parts, is_wide, output_rows, patches
+from paring.solvers.patches import as_rows, from_parts, from_rows, in_parts, is_wide, output_rows, patches
 from paring.sparsity.budget import share_sparsity
 from paring.sparsity.nm import nm_mask
 from paring.sparsity.reconstruction import reconstruct
@@ -66,7 +67,7 @@ class _Problem:
         start = in_parts(layer, as_rows(layer, layer.masked_weight()).float())
         solved = reconstruct(start, self.gram, self.cross, project, damping=damping, iterations=iterations)
         weight, mask = (from_parts(layer, part) for part in solved)
-        layer.raw_weight.copy_(from_rows(layer, weight))
+        layer.write(from_rows(layer, weight))
         if layer.mask is not None:
             set_mask(layer, from_rows(layer, mask))
         if self.offset is not None:
@@ -78,7 +79,7 @@ class _Problem:
 def _refittable(model: nn.Module) -> dict[str, CompressedLayer]:
     layers = adopt(model)
     shared = {layer.twin for layer in layers.values()}
-    return {name: layer for name, layer in layers.items() if not (layer.exposed or layer.twin or layer in shared)}
+    return {name: layer for name, layer in layers.items() if layer.fittable and layer not in shared}
 
 
 def refit_without_inputs(
@@ -110,7 +111,7 @@ def _measured_ratios(
     dense, errors = outputs(), []
     for name, layer in counted(layers.items(), "Sharing the sparsity"):
         problem = _Problem(sampler, name, layer, positions)
-        changed = [t for t in (layer.raw_weight, layer.mask, problem.offset) if t is not None]
+        changed = [t for t in (layer.parameter, layer.mask, problem.offset) if t is not None]
         originals = [tensor.clone() for tensor in changed]
         for level in levels:
             problem.solve(partial(ratio_mask, sparsity=level), damping, iterations=30)
@@ -185,7 +186,11 @@ def prune_obs(
             if problem is not None and problem.samples_per_input >= min_samples:
                 problem.solve(choose, damping, iterations)
             elif name in layers:
-                why = "its weight is shared or read directly" if problem is None else "too little data to fit it"
+                why = (
+                    "its weight is shared, computed or read directly"
+                    if problem is None
+                    else "too little data to fit it"
+                )
                 note_remark(model, name, f"pruned by magnitude: {why}")
                 set_mask(layer, choose(layer.masked_weight().abs()) & kept_by(layer))
             progress(done, len(visited))

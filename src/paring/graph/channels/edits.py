@@ -1,42 +1,61 @@
-"""Removing or reordering the channels of single modules. The recipe replays removals from here."""
+"""Removing or reordering the channels of single modules. The recipe replays removals from here.
 
-from collections.abc import Iterator, Mapping, Sequence
+A side of a module is one of:
+
+    in, out                 of a layer or a norm
+    tensor NAME AXIS        of a bare parameter or buffer
+    number NAME             an attribute that the forward uses as a size, such as `num_heads`
+    size CALL PLACE WIDTH   a size that the forward writes out or works out; see `sizes`
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.conv import _ConvNd
 
 from paring.errors import ParingError
+from paring.graph.channels.attention import NarrowAttention, avoid_fused_encoders, has_plain_heads
+from paring.graph.channels.sizes import override_size
+from paring.graph.weights import WEIGHTED, groups_of, turned
 
 Cuts = Mapping[str, Mapping[str, Sequence[int]]]
-"""{module: {"in" | "out": the channels to remove}}"""
-_SIZES = ("in_channels", "out_channels", "groups", "in_features", "out_features", "num_features",
-          "num_parameters", "normalized_shape")  # fmt: skip
+"""{module: {side: the channels to remove}}"""
 
 
 def is_depthwise(module: nn.Module) -> bool:
     """One filter for each channel. A conv with a single channel is an ordinary one."""
-    return isinstance(module, nn.Conv1d | nn.Conv2d) and 1 < module.groups == module.in_channels == module.out_channels
+    return isinstance(module, _ConvNd) and 1 < module.groups == module.in_channels == module.out_channels
 
 
 def width_of(module: nn.Module, side: str) -> int | None:
     """The number of channels on one side, or None if this module's channels cannot be edited."""
-    if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Linear) and "weight" not in module._parameters:
+    kind, *where = side.split()
+    if kind == "tensor":
+        return int(getattr(module, where[0]).shape[int(where[1])])
+    if where:
+        return int(getattr(module, where[0]) if kind == "number" else where[2])
+    if isinstance(module, WEIGHTED) and "weight" not in module._parameters:
         return None  # it is computed, as under weight_norm
-    if isinstance(module, nn.Conv1d | nn.Conv2d):
+    if isinstance(module, _ConvNd):
         return module.in_channels if side == "in" else module.out_channels
     if isinstance(module, nn.Linear):
         return module.in_features if side == "in" else module.out_features
-    if isinstance(module, _BatchNorm):
+    if isinstance(module, nn.MultiheadAttention) and has_plain_heads(module) and side == "out":
+        return int(3 * module.num_heads * module.head_dim)
+    if isinstance(module, _NormBase):
         return module.num_features
+    if isinstance(module, nn.GroupNorm):
+        return module.num_channels
     if isinstance(module, nn.LayerNorm) and len(module.normalized_shape) == 1:
         return module.normalized_shape[0]
     return module.num_parameters if isinstance(module, nn.PReLU) else None
 
 
-def _tensors(module: nn.Module) -> list[Tensor]:
-    return [t for t in (*module.parameters(recurse=False), *module.buffers(recurse=False)) if t.dim()]
+def _tensors(module: nn.Module) -> dict[str, Tensor]:
+    return {name: t for name, t in (module._parameters | module._buffers).items() if t is not None and t.dim()}
 
 
 def _by_group(index: Tensor, width: int, groups: int) -> Tensor:
@@ -47,46 +66,85 @@ def _by_group(index: Tensor, width: int, groups: int) -> Tensor:
     return (index % (width // groups)).reshape(groups, -1)
 
 
-def gather_channels(module: nn.Module, side: str, index: Tensor) -> None:
-    """Keep the channels in `index`, in that order. The Parameter objects stay the same."""
-    width = width_of(module, side)
-    assert width is not None
-    depthwise, groups = is_depthwise(module), int(getattr(module, "groups", 1))
+def _gather_layer(module: nn.Module, side: str, index: Tensor, width: int) -> None:
+    depthwise, groups = is_depthwise(module), groups_of(module)
     local = None if depthwise else _by_group(index, width, groups)
-    for tensor in _tensors(module):
+    for name, tensor in _tensors(module).items():
+        turns = name == "weight" and not depthwise and getattr(module, "transposed", False)
+        values = turned(module, tensor.data) if turns else tensor.data
         if side == "out":
-            tensor.data = tensor.data[index.to(tensor.device)]
+            values = values[index.to(tensor.device)]
         elif tensor.dim() > 1 and local is not None:
-            parts = zip(tensor.data.chunk(groups), local.to(tensor.device), strict=True)
-            tensor.data = torch.cat([part[:, kept] for part, kept in parts])
-        tensor.grad = None
+            parts = zip(values.chunk(groups), local.to(tensor.device), strict=True)
+            values = torch.cat([part[:, kept] for part, kept in parts])
+        tensor.data, tensor.grad = turned(module, values).contiguous() if turns else values, None
     if isinstance(module, nn.LayerNorm):
         module.normalized_shape = (len(index),)
+    elif isinstance(module, nn.GroupNorm) and module.num_groups == module.num_channels:
+        module.num_groups = len(index)
+    elif isinstance(module, nn.MultiheadAttention) and len(index) < width:
+        vars(module)["forward"] = NarrowAttention(module)
     names = ["in_channels", "out_channels", "groups"] if depthwise else [f"{side}_channels", f"{side}_features"]
-    for name in (*names, "num_features", "num_parameters"):
+    for name in (*names, "num_features", "num_parameters", "num_channels"):
         if name in vars(module):
             setattr(module, name, len(index))
+
+
+def gather_channels(module: nn.Module, side: str, index: Tensor) -> None:
+    """Keep the channels in `index`, in that order. The Parameter objects stay the same."""
+    width, (kind, *where) = width_of(module, side), side.split()
+    assert width is not None
+    if kind == "tensor":
+        tensor = getattr(module, where[0])
+        tensor.data, tensor.grad = tensor.data.index_select(int(where[1]), index.to(tensor.device)), None
+    elif kind == "number":
+        setattr(module, where[0], len(index))
+    elif kind == "size":
+        override_size(module, int(where[0]), int(where[1]), len(index))
+    else:
+        _gather_layer(module, side, index, width)
+
+
+def kept_channels(width: int, removed: Sequence[int]) -> Tensor:
+    gone = set(removed)
+    return torch.tensor([channel for channel in range(width) if channel not in gone], dtype=torch.long)
 
 
 def remove_channels(model: nn.Module, cuts: Cuts) -> None:
     for name, sides in cuts.items():
         module = model.get_submodule(name)
-        for side, removed in sides.items():
-            gone = set(removed)
-            kept = [channel for channel in range(width_of(module, side) or 0) if channel not in gone]
-            gather_channels(module, side, torch.tensor(kept, dtype=torch.long))
+        # An attention's width follows from its number of heads, so that changes last.
+        for side in sorted(sides, key=lambda side: side.startswith("number")):
+            gather_channels(module, side, kept_channels(width_of(module, side) or 0, sides[side]))
+    if any(isinstance(vars(module).get("forward"), NarrowAttention) for module in model.modules()):
+        avoid_fused_encoders(model)
+
+
+def snapshot(modules: Sequence[nn.Module]) -> Callable[[], None]:
+    """A function that gives the modules their present classes, attributes and shapes again. It copies no tensor."""
+    states = [
+        (m, type(m), {key: value.copy() if isinstance(value, dict) else value for key, value in vars(m).items()})
+        for m in modules
+    ]
+    tensors = [(tensor, tensor.data) for module in modules for tensor in _tensors(module).values()]
+
+    def restore() -> None:
+        for tensor, data in tensors:
+            tensor.data = data
+        for module, kind, state in states:
+            hooks = {key: value for key, value in vars(module).items() if "_hooks" in key}
+            module.__class__ = kind
+            vars(module).clear()
+            vars(module).update(state | hooks)
+
+    return restore
 
 
 @contextmanager
 def undone(model: nn.Module, names: Sequence[str]) -> Iterator[None]:
     """Take back whatever edits are made to the named modules within."""
-    modules = [model.get_submodule(name) for name in names]
-    tensors = [(tensor, tensor.data) for module in modules for tensor in _tensors(module)]
-    sizes = [{key: value for key, value in vars(module).items() if key in _SIZES} for module in modules]
+    restore = snapshot([model.get_submodule(name) for name in names])
     try:
         yield
     finally:
-        for tensor, data in tensors:
-            tensor.data = data
-        for module, size in zip(modules, sizes, strict=True):
-            vars(module).update(size)
+        restore()

@@ -3,17 +3,19 @@
 import heapq
 import math
 import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from paring.analysis.macs import layer_macs
 from paring.errors import ParingError, ParingWarning, name_some, require_choice
-from paring.graph.calls import call, evaluating, probe, same_output
-from paring.graph.channels.edits import is_depthwise, remove_channels, undone, width_of
-from paring.graph.channels.groups import ChannelGroup, channel_groups, scrambled
+from paring.graph.calls import call, evaluating
+from paring.graph.channels.edits import is_depthwise, remove_channels, width_of
+from paring.graph.channels.groups import ChannelGroup, channel_groups, cuts_for, scrambled
+from paring.graph.channels.ties import FIXED_WIDTH
+from paring.graph.channels.trials import is_exact, verdicts
 from paring.graph.inputs import Inputs
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.coverage import warn_if_missed
@@ -24,44 +26,6 @@ from paring.methods.channels.scores import SCORES, Loss, classification_loss, ta
 from paring.progress import OccasionalLines, Progress, counted
 from paring.solvers.second_order import refit_without_inputs
 from paring.sparsity.nm import check_sparsity
-
-Removed = Mapping[str, Tensor]
-"""{group's root: the group's channels to remove}"""
-
-
-def _cuts(groups: Iterable[ChannelGroup], removed: Removed) -> dict[str, dict[str, list[int]]]:
-    cuts: dict[str, dict[str, list[int]]] = {}
-    for group in groups:
-        for name, side, channels in group.members if len(removed[group.root]) else ():
-            cuts.setdefault(name, {}).setdefault(side, []).extend(channels[removed[group.root]].flatten().tolist())
-    return cuts
-
-
-def _is_safe(trial: nn.Module, group: ChannelGroup, example: Inputs) -> bool:
-    """Whether removing channels gives what their consumers would compute without them."""
-    run = group.width // group.parts
-    picks = torch.randperm(run, generator=torch.Generator().manual_seed(0))[: max(run // 4, 1)]
-    cuts = _cuts([group], {group.root: (torch.arange(group.parts)[:, None] * run + picks).flatten()})
-
-    def silence(module: nn.Module, args: tuple[Tensor, ...], gone: list[int]) -> Tensor:
-        axis = -1 if isinstance(module, nn.Linear) else 1
-        return args[0].index_fill(axis, torch.tensor(gone, device=args[0].device), 0)
-
-    hooks = [
-        trial.get_submodule(name).register_forward_pre_hook(lambda m, a, gone=cuts[name]["in"]: silence(m, a, gone))
-        for name, _, _ in group.layers(trial, "in")
-    ]
-    try:
-        expected = probe(trial, example)
-    finally:
-        for hook in hooks:
-            hook.remove()
-    with undone(trial, list(cuts)):
-        try:
-            remove_channels(trial, cuts)
-            return same_output(expected, probe(trial, example))
-        except Exception:  # a width written into the model's own forward can fail in any way
-            return False
 
 
 def cuttable_groups(
@@ -76,21 +40,29 @@ def cuttable_groups(
     keep_zeros(model)
     if any(entry["pattern"] and not entry.get("inherited") for entry in recipe_of(model).get("masks", {}).values()):
         raise ParingError("remove channels before adding masks with a pattern, whose groups a cut would break up")
-    excluded, trial, groups = matching(model, exclude, f"{method}.exclude"), scrambled(model), []
-    progress = progress or OccasionalLines()
-    for group in counted(channel_groups(model, example, progress), "Trying cuts", progress):
-        producers = [member.name for member in group.layers(model, "out")] or [group.root]
-        reason = group.obstacle
-        if spared := sorted(excluded.intersection(producers)):
-            reason = f"its channels are tied to {spared[0]}, which is excluded"
-        elif reason is None and (group.width < 2 * group.parts or group.root not in layers):
-            reason = "it has no channel to spare"
-        elif reason is None and not _is_safe(trial, group, example):
-            reason = "a trial cut changed what the other channels compute, or did not run"
-        if reason is None:
-            groups.append(group)
-        for name in producers if reason else ():
-            note_skipped(model, name, method, "excluded" if name in excluded else str(reason))
+    excluded, found, reasons = matching(model, exclude, f"{method}.exclude"), channel_groups(model, example), {}
+    producers = {group.root: [member.name for member in group.layers(model, "out")] for group in found}
+    for group in found:
+        if spared := sorted(excluded.intersection(producers[group.root])):
+            reasons[group.root] = f"its channels are tied to {spared[0]}, which is excluded"
+        elif reason := group.obstacle or group.mixed:
+            reasons[group.root] = reason
+        elif group.width < 2 * group.parts or group.root not in layers:
+            reasons[group.root] = "it has no channel to spare"
+    hopeful = [group for group in found if group.root not in reasons]
+    tried = verdicts(scrambled(model), hopeful, example)
+    for group, safe in zip(counted(hopeful, "Trying cuts", progress), tried, strict=True):
+        if not safe:
+            reasons[group.root] = "a trial cut changed what the other channels compute, or did not run"
+    blocked = {name: reason for root, reason in reasons.items() for name in producers[root]}
+    tracked = {name for names in producers.values() for name in names}
+    for name, layer in layers.items():
+        if name not in tracked and not isinstance(layer, nn.Embedding) and not name.endswith("out_proj"):
+            plain = width_of(layer, "out") is not None and not layer.exposed
+            blocked[name] = FIXED_WIDTH if plain else "its weight is recurrent, computed, or read by its parent"
+    for name, reason in blocked.items():
+        note_skipped(model, name, method, "excluded" if name in excluded else reason)
+    groups = [group for group in found if group.root not in reasons]
     if not groups:
         raise nothing_to_do(model, method)
     return groups
@@ -143,7 +115,9 @@ class ChannelPlanner:
 
     def counts(self, group: ChannelGroup) -> list[int]:
         """How many channels may go, in rising order, so that the width left is a multiple of `round_to`."""
-        step = math.lcm(self.round_to, group.parts)
+        layers = [*group.layers(self.model, "in"), *group.layers(self.model, "out")]
+        each = min(member.channels.shape[1] for member in layers)
+        step = math.lcm(self.round_to // math.gcd(self.round_to, each), group.parts)
         options = [group.width - left for left in range(step, group.width, step)]
         return [0, *sorted(count for count in options if count <= self.max_ratio * group.width)]
 
@@ -157,8 +131,10 @@ class ChannelPlanner:
         gone: dict[tuple[str, str], int] = {}
         for group in self.groups:
             for name, side, channels in group.members:
-                gone[name, side] = gone.get((name, side), 0) + counts[group.root] * channels.shape[1]
-        saved = 0.0
+                gone[name, side] = (
+                    gone.get((name, side), 0) + counts[group.root] * int((channels >= 0).sum()) // group.width
+                )
+        saved = sum(group.macs * counts[group.root] / group.width for group in self.groups)
         for name in {name for name, _ in gone} & self.macs.keys():
             module = self.model.get_submodule(name)
             sides = ("out",) if is_depthwise(module) else ("in", "out")
@@ -224,8 +200,10 @@ class ChannelPlanner:
         for group in self.groups:
             starts = torch.arange(group.parts)[:, None] * (group.width // group.parts)
             removed[group.root] = (self.order[group.root][:, : counts[group.root] // group.parts] + starts).flatten()
-        if not (cuts := _cuts(self.groups, removed)):
+        if not (cuts := cuts_for(self.groups, removed)):
             raise ParingError(f"no channel would be removed; ask for more, or lower round_to={self.round_to}")
+        if not is_exact(scrambled(self.model), cuts, self.example):
+            raise ParingError("the planned cuts are safe one by one but not together; exclude some of the layers")
         if refit_on:
             gone = {name: sides["in"] for name, sides in cuts.items() if "in" in sides}
             refit_without_inputs(self.model, refit_on, gone, self.progress)

@@ -8,8 +8,10 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from paring.graph.calls import call, device_of, in_mode
+from paring.graph.channels.attention import opened_attention
 from paring.graph.channels.groups import ChannelGroup
 from paring.graph.inputs import Inputs
+from paring.graph.weights import channel_axis, turned
 from paring.layers.recipe import note_remark
 from paring.tasks.classification import ClassificationTask
 from paring.tasks.task import Task
@@ -27,18 +29,19 @@ def _consumed(module: nn.Module, values: Tensor) -> Tensor:
 def weight_scores(model: nn.Module, group: ChannelGroup, score: str) -> Tensor:
     """Scaled to a mean of 1 / width, so that a channel's score is its share of its group."""
     if score == "bn_scale":
-        modules = [(model.get_submodule(name), channels) for name, _, channels in group.members]
-        scales = [m.weight.abs()[c].sum(1) for m, c in modules if isinstance(m, _BatchNorm) and m.affine]
+        modules = [(model.get_submodule(member.name), member) for member in group.members]
+        scales = [member.totals(m.weight.abs()) for m, member in modules if isinstance(m, _BatchNorm) and m.affine]
         if scales:
             return torch.stack(scales).sum(0) / torch.stack(scales).sum().clamp_min(1e-30)
         note_remark(model, group.root, "scored by L1: it has no batch norm")
     total = []
     for side in ("out", "in"):
-        for name, _, channels in group.layers(model, side):
-            module = model.get_submodule(name)
-            magnitude = module.get_parameter("weight").abs().float()
-            norms = magnitude.flatten(1).sum(1) if side == "out" else _consumed(module, magnitude)
-            total.append(norms[channels].sum(1) / norms[channels].sum().clamp_min(1e-30))
+        for member in group.layers(model, side):
+            module = model.get_submodule(member.name)
+            weight = module.get_parameter("in_proj_weight" if isinstance(module, nn.MultiheadAttention) else "weight")
+            magnitude = turned(module, weight).abs().float()
+            norms = member.totals(magnitude.flatten(1).sum(1) if side == "out" else _consumed(module, magnitude))
+            total.append(norms / norms.sum().clamp_min(1e-30))
     return torch.stack(total).mean(0)
 
 
@@ -49,7 +52,7 @@ def taylor_scores(
     gates: list[tuple[str, Tensor]] = []
 
     def gate(name: str, module: nn.Module, x: Tensor) -> Tensor:
-        axis = x.dim() - 1 if isinstance(module, nn.Linear) else 1
+        axis = channel_axis(module) % x.dim()
         shape = [size if dim in (0, axis) else 1 for dim, size in enumerate(x.shape)]
         gates.append((name, x.new_ones(shape, requires_grad=True)))
         return x * gates[-1][1]
@@ -61,14 +64,14 @@ def taylor_scores(
     ]
     scores: dict[str, Any] = {group.root: 0.0 for group in groups}
     try:
-        with in_mode(model, training=False), torch.enable_grad():
+        with in_mode(model, training=False), torch.enable_grad(), opened_attention(model):
             for batch in batches:
                 value = loss(model, batch)
                 grads = torch.autograd.grad(value, [g for _, g in gates], materialize_grads=True)
                 change = {name: grad.flatten(1).float() for (name, _), grad in zip(gates, grads, strict=True)}
                 gates.clear()
                 for group in groups:
-                    parts = [change[name][:, channels].sum(2) for name, _, channels in group.layers(model, "in")]
+                    parts = [m.totals(change[m.name]) for m in group.layers(model, "in") if m.name in change]
                     rows = min(len(part) for part in parts)
                     scores[group.root] += torch.stack([part[:rows] for part in parts]).sum(0).square().sum(0)
     finally:

@@ -8,6 +8,7 @@ from torch import Tensor
 from paring.callbacks.grids import LateQuantization
 from paring.errors import ParingError
 from paring.layers.adoption import adopt
+from paring.layers.recipe import note_skipped
 from paring.layers.scores import asked_of
 from paring.methods.custom_quant import CustomQuantOptions
 from paring.solvers.calibration import calibrate
@@ -50,9 +51,12 @@ class CustomQuantization(LateQuantization[CustomQuantOptions]):
             return
         self.calibrate()
         layers = {n: m for n, m in adopt(self.model).items() if m.weight_quantizer is not None and m.twin is None}
+        for name in [name for name, layer in layers.items() if layer.computed]:
+            note_skipped(self.model, name, "quant", "it is rounded to nearest, since its weight is computed")
+            del layers[name]
         grids = {n: m.weight_quantizer.grid(m.raw_weight) for n, m in layers.items() if m.weight_quantizer is not None}
         levels = {name: layer.masked_weight() / grids[name][0] for name, layer in layers.items()}
         for name, rounded in asked_of(self.rule, self.model, layers, lambda: self.context.inputs, 0, levels).items():
             if not rounded.equal(rounded.round()):
                 raise ParingError(f"{self.rule} must give whole numbers, but not so for {name}")
-            layers[name].raw_weight.copy_(rounded.clamp(*grids[name][1:]) * grids[name][0])
+            layers[name].write(rounded.clamp(*grids[name][1:]) * grids[name][0])

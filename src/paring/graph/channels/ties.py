@@ -1,0 +1,100 @@
+"""What a run shows about channels: which go together, which must stay, and which must stay equal in number.
+
+Each channel of each side of a module has a label, a number from 1. A tensor of labels has the rank of the tensor that
+it describes, and a size of 1 on each axis along which they do not vary. 0 marks values that belong to no channel.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+FIXED_WIDTH = "its channels are tied to a tensor of a fixed width"
+
+
+class Side(NamedTuple):
+    name: str
+    side: str
+
+
+@dataclass
+class Grid:
+    """A channel axis that was split into several. Only one of them can shrink."""
+
+    labels: Tensor
+    free: int | None = None
+    """The axis that the forward left to be inferred, with -1."""
+
+
+def varying(labels: Tensor) -> list[int]:
+    return [axis for axis, size in enumerate(labels.shape) if size > 1]
+
+
+def squeezed(labels: Tensor) -> Tensor:
+    for axis in varying(labels):
+        if not labels.stride(axis) or (labels == labels.narrow(axis, 0, 1)).all():
+            labels = labels.narrow(axis, 0, 1)
+    return labels.contiguous()
+
+
+class Ties:
+    def __init__(self) -> None:
+        self.count = 1
+        self.sides: dict[Side, Tensor] = {}
+        self.pairs: list[Tensor] = []
+        self.pinned: list[tuple[Tensor, str]] = []
+        """Channels that can neither go nor move, and why."""
+        self.mixed: list[tuple[Tensor, str]] = []
+        """Channels that can move, but whose removal would change the others."""
+        self.parts: list[list[Tensor]] = []
+        """Each entry's parts must all lose the same share."""
+        self.grids: list[Grid] = []
+        self.sizes: list[tuple[Side, Tensor, int]] = []
+        """A number or a size of the forward's, and the labels and their axis that it counts."""
+        self.products: list[tuple[Tensor, int]] = []
+        """The MACs outside layers that go with these channels."""
+
+    def labels_of(self, name: str, side: str, width: int) -> Tensor:
+        if (name, side) not in self.sides:
+            self.sides[Side(name, side)] = torch.arange(self.count, self.count + width)
+            self.count += width
+        return self.sides[Side(name, side)]
+
+    def pin(self, labels: Tensor | None, reason: str) -> None:
+        if labels is not None:
+            self.pinned.append((labels.flatten(), reason))
+
+    def tie(self, first: Tensor, second: Tensor) -> Tensor:
+        pair = torch.stack(torch.broadcast_tensors(first, second))
+        flat = pair.flatten(1)
+        both = (flat > 0).all(0)
+        self.pairs.append(flat[:, both])
+        if not both.all():
+            self.pin(flat[:, ~both], FIXED_WIDTH)
+        return pair[0]
+
+    def collapse(self, labels: Tensor, axes: list[int]) -> Tensor:
+        """Tie all that lie along `axes`."""
+        for axis in (axis for axis in axes if labels.shape[axis] > 1):
+            labels = self.tie(labels.narrow(axis, 0, 1), labels).narrow(axis, 0, 1)
+        return labels
+
+    def _classes(self) -> Tensor:
+        """For each label, the lowest one that it is tied to."""
+        lowest, (left, right) = torch.arange(self.count), torch.cat([torch.zeros(2, 0).long(), *self.pairs], 1)
+        while not (a := lowest[left]).equal(b := lowest[right]):
+            lowest.scatter_reduce_(0, torch.maximum(a, b), torch.minimum(a, b), "amin")
+            while not (further := lowest[lowest]).equal(lowest):
+                lowest = further
+        return lowest
+
+    def resolve(self) -> Tensor:
+        """The class of each label, once every grid has one axis left: the inferred one, or else the longest."""
+        classes = self._classes()
+        for grid in self.grids:
+            if len(axes := varying(squeezed(classes[grid.labels]))) > 1:
+                stays = grid.free if grid.free in axes else max(axes, key=lambda axis: grid.labels.shape[axis])
+                self.collapse(grid.labels, [axis for axis in axes if axis != stays])
+                classes = self._classes()
+        return classes

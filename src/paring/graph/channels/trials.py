@@ -1,0 +1,103 @@
+"""Trying a cut on a copy with random weights: the smaller model must compute what the masked one does."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from paring.graph.calls import probe, same_output
+from paring.graph.channels.attention import opened_attention
+from paring.graph.channels.edits import Cuts, kept_channels, remove_channels, undone
+from paring.graph.channels.groups import ChannelGroup, cuts_for
+from paring.graph.inputs import Inputs
+from paring.graph.weights import WEIGHTED, channel_axis
+
+
+class _Ranking(TorchFunctionMode):
+    """Notices a model that ranks its results, as a detector does. Rounding alone can then reorder its output."""
+
+    seen = False
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen |= getattr(func, "__name__", "") in ("topk", "sort", "argsort", "nms")
+        return func(*args, **(kwargs or {}))
+
+
+def _silenced(gone: Sequence[int], module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    index = torch.tensor(gone, dtype=torch.long, device=args[0].device)
+    return args[0].index_fill(channel_axis(module), index, 0), *args[1:]
+
+
+def _normalised_without(gone: Sequence[int], norm: Any, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    kept = kept_channels(norm.num_channels, gone).to(output.device)
+    weight, bias = (None if tensor is None else tensor[kept] for tensor in (norm.weight, norm.bias))
+    return output.index_copy(1, kept, F.group_norm(args[0][:, kept], norm.num_groups, weight, bias, norm.eps))
+
+
+def masked(model: nn.Module, cuts: Cuts) -> ExitStack:
+    """Within, no layer reads the channels in `cuts`, and no group norm counts them."""
+    stack = ExitStack()
+    stack.enter_context(opened_attention(model))
+    for name, sides in cuts.items():
+        module = model.get_submodule(name)
+        if "in" in sides:
+            stack.enter_context(module.register_forward_pre_hook(partial(_silenced, sides["in"])))
+        elif isinstance(module, nn.GroupNorm) and module.num_groups < module.num_channels:
+            stack.enter_context(module.register_forward_hook(partial(_normalised_without, sides["out"])))
+    return stack
+
+
+def _results(model: nn.Module, example: Inputs, cuts: Cuts) -> list[Tensor]:
+    """What each layer gives, less the channels in `cuts`, and then the model's output."""
+    results: list[Tensor] = []
+
+    def note(name: str, layer: nn.Module, args: Any, output: Tensor) -> None:
+        kept = kept_channels(output.shape[channel_axis(layer)], cuts.get(name, {}).get("out", ()))
+        results.append(output.index_select(channel_axis(layer), kept.to(output.device)))
+
+    with masked(model, cuts) as stack, _Ranking() as ranking:
+        for name, layer in model.named_modules():
+            if isinstance(layer, WEIGHTED):
+                stack.enter_context(layer.register_forward_hook(partial(note, name)))
+        output = probe(model, example)
+    return results if ranking.seen else [*results, output]
+
+
+def is_exact(trial: nn.Module, cuts: Cuts, example: Inputs) -> bool:
+    """`trial` is a `scrambled` model, and is left as it was."""
+    expected = _results(trial, example, cuts)
+    with undone(trial, list(cuts)):
+        try:
+            remove_channels(trial, cuts)
+            actual = _results(trial, example, {})
+        except Exception:  # a width written into the model's own forward can fail in any way
+            return False
+    return len(actual) == len(expected) and all(map(same_output, expected, actual))
+
+
+def _some_of(group: ChannelGroup) -> Tensor:
+    run = group.width // group.parts
+    picks = torch.randperm(run, generator=torch.Generator().manual_seed(0))[: max(run // 4, 1)]
+    return (torch.arange(group.parts)[:, None] * run + picks).flatten()
+
+
+def verdicts(trial: nn.Module, groups: Sequence[ChannelGroup], example: Inputs) -> Iterator[bool]:
+    """Whether each group is safe to cut. All are tried at once, and then by halves.
+
+    A group that needs its `sizes` gets them as members.
+    """
+    if not groups or is_exact(trial, cuts_for(groups, {group.root: _some_of(group) for group in groups}), example):
+        yield from [True] * len(groups)
+    elif len(groups) > 1:
+        for half in (groups[: len(groups) // 2], groups[len(groups) // 2 :]):
+            yield from verdicts(trial, half, example)
+    elif (group := groups[0]).sizes:
+        group.members, group.sizes = group.members + group.sizes, []
+        yield from verdicts(trial, groups, example)
+    else:
+        yield False

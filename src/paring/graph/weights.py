@@ -1,0 +1,26 @@
+"""One layout for every layer's weight: [outputs, inputs of one group, *kernel]."""
+
+from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
+
+WEIGHTED = (_ConvNd, nn.Linear)
+
+
+def groups_of(layer: nn.Module) -> int:
+    return int(getattr(layer, "groups", 1))
+
+
+def turned(layer: nn.Module, weight: Tensor) -> Tensor:
+    """From the layer's own layout to the common one, or back. Only a transposed conv's differs."""
+    if not isinstance(layer, _ConvTransposeNd):
+        return weight
+    if layer.groups == 1:
+        return weight.transpose(0, 1)
+    return weight.reshape(layer.groups, -1, *weight.shape[1:]).transpose(1, 2).flatten(0, 1)
+
+
+def channel_axis(layer: nn.Module) -> int:
+    """Of the layer's input and output: counted from the end, where a batch axis is optional."""
+    if isinstance(layer, _ConvNd):
+        return -1 - len(layer.kernel_size)
+    return -1 if isinstance(layer, nn.Linear | nn.LayerNorm | nn.MultiheadAttention) else 1

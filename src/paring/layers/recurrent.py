@@ -1,0 +1,39 @@
+"""Slots for the matrices of an RNN, LSTM or GRU. Each gets a layer of its own: `lstm.ih_l0` for `weight_ih_l0`."""
+
+from typing import Any
+
+from torch import nn
+
+from paring.layers.compressed import CompressedMatrix
+
+RECURRENT = (nn.RNNBase, nn.RNNCellBase)
+
+
+def matrices_of(module: nn.Module) -> dict[str, CompressedMatrix]:
+    """They are not part of the module until `install_matrix`."""
+    names = [name for name, p in module.named_parameters(recurse=False) if name.startswith("weight_") and p.dim() == 2]
+    return {name.removeprefix("weight_"): CompressedMatrix(module, name) for name in names}
+
+
+class RecurrentForward:
+    """Set as the module's `forward`. torch's own runs, with the compressed matrices in the parameters' places."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module, own = self.module, dict(self.module._parameters)
+        layers = [child for child in module.children() if isinstance(child, CompressedMatrix)]
+        module._parameters.update({layer.weight_name: layer.visible_weight() for layer in layers})
+        try:
+            return type(module).forward(module, *args, **kwargs)
+        finally:
+            module._parameters.update(own)
+            if isinstance(module, nn.RNNBase):
+                module._update_flat_weights()
+
+
+def install_matrix(module: nn.Module, name: str) -> CompressedMatrix:
+    module.add_module(name, layer := matrices_of(module)[name].train(module.training))
+    vars(module)["forward"] = RecurrentForward(module)
+    return layer
