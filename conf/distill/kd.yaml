@@ -1,2 +1,3 @@
 kind: kd
 decay: 0.99
+precision: auto

@@ -3,10 +3,14 @@
 defaults:
   - _cifar10
   - override /prune: channel
+  - override /bn: reestimate
   - override /distill: kd
 prune:
   macs: 0.5
-  refit: false
+  score: obs
+distill:
+  temperature: 4
+  features: 10
 optim:
   lr: 0.03
 trainer:

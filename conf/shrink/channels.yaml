@@ -1,3 +1,3 @@
 kind: channels
-score: taylor
+score: obs
 refit: true

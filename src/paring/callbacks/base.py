@@ -3,7 +3,7 @@
 import inspect
 import json
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import MISSING, fields
 from enum import IntEnum
@@ -18,9 +18,10 @@ from torch.utils._pytree import tree_flatten
 
 from paring.callbacks.context import Context, context_from
 from paring.errors import ParingError, ParingWarning
+from paring.graph.channels.edits import snapshot
 from paring.graph.inputs import Inputs
 from paring.layers.adoption import uncompiled
-from paring.layers.checkpoints import apply_recipe, require_same_structure, section_for
+from paring.layers.checkpoints import apply_recipe, other_structure, require_same_structure, section_for
 from paring.layers.compressed import COMPRESSED_TYPES
 from paring.layers.masks import follow_stored_masks
 from paring.layers.recipe import Recipe, recipe_of
@@ -30,6 +31,7 @@ from paring.trees import first_tensor, map_tensors
 Declared = TypeVar("Declared", bound=Options)
 _SHORT_NAMES = {"delay": "freeze_bn_delay", "frequency": "mini_batch_pruning_frequency", "initial": "initial_sparsity"}
 _SHARED = ("module", "inputs", "data", "samples")
+_as_text = partial(json.dumps, default=lambda value: getattr(value, "__name__", type(value).__name__))
 
 
 class Stage(IntEnum):
@@ -140,8 +142,12 @@ class CompressionCallback(Callback, Generic[Declared]):
     def settings(self) -> dict[str, str]:
         """The options as text, to tell whether a model was made with these."""
         values = {f.name: getattr(self.options, f.name) for f in fields(self.declared) if f.name != "group"}
-        named = partial(json.dumps, default=lambda value: getattr(value, "__name__", type(value).__name__))
-        return self.arguments_given | {name: named(value) for name, value in values.items()}
+        return self.arguments_given | {name: _as_text(value) for name, value in values.items()}
+
+    def has_settings(self, stored: Mapping[str, str]) -> bool:
+        """An option that is newer than `stored` counts as its default there."""
+        defaults = {f.name: _as_text(f.default) for f in fields(self.declared) if f.name != "group"}
+        return defaults | dict(stored) == self.settings
 
     def keywords(self, *names: str) -> dict[str, Any]:
         """Some of the options, to hand on to a function."""
@@ -196,13 +202,10 @@ class CompressionCallback(Callback, Generic[Declared]):
             context = context_from(trainer, pl_module, model, options)
             if stage == "fit":
                 _forget_changed(methods, model.to(trainer.strategy.root_device), context)
+                undo = None if "layers" in recipe_of(model) else snapshot(list(model.modules()))
                 with _own_randomness():
                     begin(methods, model, context)
-                _after_next(
-                    pl_module,
-                    "on_load_checkpoint",
-                    lambda c: follow_stored_masks(model, _recipe_in(c).get("masks", {})),
-                )
+                _after_next(pl_module, "on_load_checkpoint", lambda c: _follow(methods, model, _recipe_in(c), undo))
                 return
             for method in methods:  # only `fit` compresses; otherwise a checkpoint gives the structure
                 method.attach(model, context)
@@ -278,13 +281,32 @@ def _recipe_in(checkpoint: dict[str, Any]) -> Recipe:
     return recipe
 
 
+def _follow(methods: Sequence[AnyMethod], model: nn.Module, stored: Recipe, undo: Callable[[], None] | None) -> None:
+    """On resume the checkpoint's structure holds, where the same settings give another one today.
+
+    A plan may rest on timings, and a later release may reach more layers. `undo` makes the model dense again.
+    """
+    present = recipe_of(model)
+    follow_stored_masks(model, stored.get("masks", {}))
+    if undo is None or not other_structure(present, stored) or present["applied"] != stored.get("applied"):
+        return
+    if "settings" in stored:
+        same = not any(method.changed_since(stored) for method in methods)
+    else:  # all that shows is that the checkpoint left alone what is now reached
+        left = {entry["name"] for entry in stored.get("skipped", [])}
+        same = bool(left - {entry["name"] for entry in present.get("skipped", [])})
+    if same:
+        undo()
+        apply_recipe(model, stored)
+
+
 def _forget_changed(methods: Sequence[AnyMethod], model: nn.Module, context: Context) -> None:
     """Other settings than the model was made with, such as a higher sparsity, do their one-off work again."""
     earlier, applied = recipe_of(model).get("settings", {}), recipe_of(model).get("applied", [])
     for method in (method for method in methods if method.state_key in applied):
         method.attach(model, context)
         stored = earlier.get(method.state_key)
-        if not (method.explains_model() if stored is None else stored == method.settings):
+        if not (method.explains_model() if stored is None else method.has_settings(stored)):
             applied.remove(method.state_key)
 
 

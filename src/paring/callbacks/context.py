@@ -61,6 +61,8 @@ class Context:
     """Where large samples wait on disk; by default the system's temporary folder."""
     weight_bytes: Callable[[nn.Module, Collection[str], float], float] | None = None
     """(the model with 8-bit weights, some layers, a size budget) -> the bytes that the file has left for those."""
+    number_format: Callable[[nn.Module], None] | None = None
+    """Quantizes a copy of the model as the final one will be, well enough to time it."""
 
     @cached_property
     def batches(self) -> Sequence[Any]:

@@ -12,12 +12,14 @@ from paring.analysis import budgets
 from paring.analysis.probes import probes_for
 from paring.analysis.scanner import Scanner
 from paring.callbacks.base import CompressionCallback, Stage
+from paring.callbacks.context import Context
 from paring.callbacks.options import Grids
 from paring.callbacks.scans import table_for
 from paring.errors import ParingError, ParingWarning
 from paring.graph.calls import copy_of
 from paring.layers.adoption import adopt
 from paring.layers.compressed import CompressedLayer
+from paring.layers.folds import fold_bn
 from paring.layers.grids import layer_bits, quantizable_layers, quantize, quantizers_of
 from paring.layers.recipe import recipe_of
 from paring.layers.selection import per_layer
@@ -33,6 +35,16 @@ class Quantization(CompressionCallback[Grid]):
     """Adds the quantizers and calibrates them, before training."""
 
     stage = Stage.QUANTIZE
+
+    def attach(self, model: nn.Module, context: Context) -> None:
+        super().attach(model, context)
+        context.number_format = self._in_number_format
+
+    def _in_number_format(self, model: nn.Module) -> None:
+        example = self.context.example
+        fold_bn(model, example_input=example)
+        quantize(model, example_input=example, **self.keywords(*_QUANTIZE_KEYWORDS))
+        calibrate(model, [example])
 
     def _wanted(self) -> tuple[dict[str, CompressedLayer], dict[str, dict[str, int]]]:
         """The layers to quantize, and the bits of every layer."""

@@ -61,12 +61,14 @@ FIRST_DEFAULTS: dict[str, dict[str, Any]] = {
     "model": {"head": "new"},
 }
 """What the configs of format 1's first release meant by the keys whose defaults are others now."""
+LATER_DEFAULTS: dict[str, dict[str, Any]] = {"shrink": {"score": "taylor"}, "distill": {"precision": "float"}}
+"""The same for the releases after it, whose configs name a target."""
 
 
-def with_first_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A stored config of that release, with those of the keys that it lacks and that its options have."""
+def with_former_defaults(config: Mapping[str, Any], former: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """A stored config, with those of the keys that it lacks and that its options have."""
     result = dict(config)
-    for group, values in FIRST_DEFAULTS.items():
+    for group, values in former.items():
         if isinstance(section := config.get(group), dict) and (CONF / group / f"{section.get('kind')}.yaml").is_file():
             today = defaults_of(f"{group}/{section['kind']}")
             result[group] = {key: value for key, value in values.items() if key in today} | section

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from paring.errors import ParingError, name_some
-from paring.graph.calls import call, evaluating
-from paring.graph.inputs import signature_of
+from paring.graph.calls import call, evaluating, placed
+from paring.graph.inputs import Inputs, signature_of
 from paring.trees import Call, TreePath, first_tensor, map_tensors, tensors_in
 
 BATCH, SEQUENCE = "batch", "sequence"
@@ -130,3 +130,10 @@ def add_axes(axes: Axes, wanted: DynamicAxes, *namings: Sequence[str]) -> None:
                 raise ParingError(f"dynamic_axes: the axes named {label} differ in size in the example")
             if isinstance(given, Mapping) or axis % len(shape) not in axes.named[index[name]]:
                 axes.named[index[name]][axis % len(shape)] = label
+
+
+def of_size(model: nn.Module, inputs: Inputs, size: int) -> Inputs:
+    """A batch of `size` samples."""
+    if isinstance(inputs, Tensor):
+        return inputs[:1].expand(size, *inputs.shape[1:])
+    return batch_axes(model, placed(model, inputs)).resized({BATCH: size})

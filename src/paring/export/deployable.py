@@ -176,13 +176,23 @@ def _weight_type(layer: CompressedLayer, source: nn.Module | None, storage: str,
         return torch.int16
     if not (source or layer.exposed) or layer.float_bias:  # no integer product, or none on x86
         return torch.int8
-    largest = source.largest if isinstance(source, StoredActivation) else 255
+    largest = 255
+    if isinstance(source, StoredActivation | ActivationQuantizer):
+        largest = source.bounds[1] - source.bounds[0]
     saturates = 2 * largest * layer.weight_quantizer.bounds[1] > 32767
     if not saturates or storage != "portable":
         return torch.int8
     if getattr(layer, "transposed", False):  # ONNX Runtime has no integer kernel, and OpenVINO misreads uint8
         return torch.int8 if runtime == "cpu" else torch.int16
     return torch.uint8
+
+
+def integer_weight_type(layer: CompressedLayer) -> str:
+    """The type of the weight in the layer's integer kernel, or `float32` if it has none."""
+    weights, source = layer.weight_quantizer, layer.input_quantizer
+    if weights is None or source is None or isinstance(weights, BlockQuantizer) or max(weights.bits, source.bits) > 8:
+        return "float32"
+    return "uint8" if _weight_type(layer, source, "portable", "cpu") == torch.uint8 else "int8"
 
 
 @torch.no_grad()

@@ -4,7 +4,7 @@ import io
 import json
 import logging
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -186,6 +186,7 @@ def export_onnx(
     dynamic_axes: DynamicAxes | None = None,
     input_names: Sequence[str] | None = None,
     runtime: str | None = None,
+    around: Callable[[nn.Module], nn.Module] | None = None,
 ) -> None:
     """Write `model` as it evaluates, in float32 and with a dynamic batch. The model itself is not changed.
 
@@ -193,6 +194,7 @@ def export_onnx(
     one batch size only, it gets the example's, with a warning. `dynamic_axes={"input": {2: "length"}}` frees others.
     `weight_storage="int8"` is faster on processors with VNNI and on Arm, and wrong on other x86 processors.
     A quantized model is written for the `runtime` that it was quantized for, and checked there.
+    `around` wraps the model in a module of your own, for a file with other outputs.
     """
     runtime = runtime or runtime_of(uncompiled(model))
     require_choice("runtime", runtime, TARGETS)
@@ -208,6 +210,7 @@ def export_onnx(
         if not all(quantizer.active or quantizer.floating for quantizer in quantizers_of(model)):
             warnings.warn("the quantizers are not calibrated yet, so the file is float", ParingWarning, stacklevel=2)
         stored, inputs = deployable(model, small, weight_storage), _input_names(model, axes, input_names)
+        stored = stored if around is None else around(stored).eval()
         add_axes(axes, dynamic_axes or {}, inputs, parameter_names(model, example))
         with torch.no_grad():
             output = call(stored, small)

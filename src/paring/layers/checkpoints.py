@@ -70,8 +70,13 @@ class Checkpoint(TypedDict, total=False):
     callbacks: dict[str, Any]
 
 
+def other_structure(present: Recipe, stored: Recipe) -> list[str]:
+    """The parts in which they differ."""
+    return [part for part in _STRUCTURE if present.get(part) != stored.get(part)]
+
+
 def require_same_structure(present: Recipe, stored: Recipe) -> None:
-    if differing := [part for part in _STRUCTURE if present.get(part) != stored.get(part)]:
+    if differing := other_structure(present, stored):
         raise ParingError(
             f"the model is compressed otherwise than the checkpoint, in: {', '.join(differing)}. "
             "Use the same settings, or call paring.load on the freshly built model first."

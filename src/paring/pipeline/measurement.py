@@ -15,6 +15,7 @@ from paring.analysis.macs import layer_macs
 from paring.config.schema import Config
 from paring.data.batches import Data, first_samples
 from paring.errors import ParingError, ParingWarning, name_some
+from paring.export.axes import of_size
 from paring.export.runtime import Runner, Session, latencies_ms
 from paring.export.safetensors_file import export_safetensors
 from paring.export.targets import TARGETS
@@ -28,7 +29,7 @@ from paring.layers.recipe import recipe_of
 from paring.pipeline.assembly import task_for
 from paring.pipeline.baseline import cache_key
 from paring.pipeline.plausibility import AT_CHANCE
-from paring.pipeline.shipping import dense_file, of_size, write_files
+from paring.pipeline.shipping import dense_file, write_files
 from paring.pipeline.stored import compressed_model, stored_model
 from paring.pipeline.trainer import device_name, main_device
 from paring.runs.folder import RunFolder

@@ -6,16 +6,15 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from paring.config.schema import Config
 from paring.data.batches import Data
 from paring.errors import ParingWarning
-from paring.export.axes import BATCH, batch_axes
+from paring.export.axes import of_size
 from paring.export.onnx_file import export_onnx
 from paring.export.packed_file import export_packed
 from paring.export.packing import packed_path, packing_overhead
-from paring.graph.calls import placed
 from paring.graph.inputs import Inputs
 from paring.layers.adoption import adopt
 from paring.layers.checkpoints import PackedModel, load_strictly
@@ -25,12 +24,6 @@ from paring.seeding import kept_generators
 from paring.trees import tensors_in
 
 _WIDTHS = 7  # that a size budget chooses among
-
-
-def of_size(model: nn.Module, inputs: Inputs, size: int) -> Inputs:
-    if isinstance(inputs, Tensor):
-        return inputs[:1].expand(size, *inputs.shape[1:])
-    return batch_axes(model, placed(model, inputs)).resized({BATCH: size})
 
 
 def _example(model: nn.Module, data: Data) -> Inputs:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, cast
 
-from paring.config.defaults import FIRST_DEFAULTS, defaults_of, with_first_defaults
+from paring.config.defaults import FIRST_DEFAULTS, LATER_DEFAULTS, defaults_of, with_former_defaults
 from paring.config.schema import Config, choice_in
 from paring.config.validation import validate
 from paring.errors import ParingError, ParingWarning
@@ -106,12 +106,13 @@ class Record:
     def follow_defaults_of(self, earlier: "Record") -> None:
         """The command that began a run goes on with it, although a default has changed since."""
         ours, theirs = (sorted(o for o in run.overrides if not is_free(key_of(o))) for run in (self, earlier))
-        if not earlier.first_defaults or (ours != theirs and not self.config["resume"]):
+        if ours != theirs and not self.config["resume"]:
             return
-        self.first_defaults = True
-        for group, values in FIRST_DEFAULTS.items():
-            now, then = choice_in(self.config, group), choice_in(earlier.config, group)
-            usual = defaults_of(f"{group}/{now['kind']}") if now["kind"] == then["kind"] else {}
+        self.first_defaults = earlier.first_defaults
+        for group, values in (LATER_DEFAULTS | (FIRST_DEFAULTS if self.first_defaults else {})).items():
+            now, then = choice_in(self.config, group), cast(dict[str, Any], earlier.config.get(group, {}))
+            shipped = now["kind"] == then.get("kind") and values.keys() & then.keys()
+            usual = defaults_of(f"{group}/{now['kind']}") if shipped else {}
             now |= {k: old for k, old in values.items() if k in usual and (then.get(k), now[k]) == (old, usual[k])}
 
     def identify(self) -> None:
@@ -153,8 +154,10 @@ class Record:
     def from_stored(cls, stored: Mapping[str, Any]) -> "Record":
         record = cls(**{entry.name: stored[entry.name] for entry in fields(cls) if entry.name in stored})
         record.config = _with_numbers(record.config, [], record.number_keys)
-        if isinstance(record.config, dict) and "target" not in record.config:
-            record.config, record.first_defaults = cast(Config, with_first_defaults(record.config)), True
+        if isinstance(record.config, dict):
+            record.first_defaults |= (first := "target" not in record.config)
+            former = LATER_DEFAULTS | (FIRST_DEFAULTS if first else {})
+            record.config = cast(Config, with_former_defaults(record.config, former))
         return record
 
     def shell_command(self) -> str:

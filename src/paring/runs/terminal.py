@@ -73,6 +73,8 @@ def show_plan(plan: Mapping[str, Any]) -> None:
     show_table(["Plan", plan["unit"]], [(name, shown.format(value)) for name, value in plan["layers"].items()])
     if plan["unit"] == "weight bits":
         say(f"{plan['overall']:.2f} bits for each weight on average.")
+    if "latency" in plan:
+        say(f"Its file was timed at {plan['latency']:.0%} of the uncut one's, with {plan['macs']:.0%} of the MACs.")
     if "accuracy" in plan:
         say(
             f"{plan['overall']:.1%} sparse overall. On the validation sample, before any recovery: "

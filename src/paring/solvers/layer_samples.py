@@ -55,7 +55,7 @@ class Sampler:
             self.walkers = [Walker(m, self.batches, adopt(m).values()) for m in (self.model, self.dense)]
         layer, dense = (model.get_submodule(name) for model in (self.model, self.dense))
         for ours, theirs in zip_longest(self.walkers[0].calls(layer), self.walkers[1].calls(dense)):
-            if ours is not None and theirs is not None:
+            if ours is not None and theirs is not None and ours.args[0].shape == theirs.args[0].shape:
                 yield ours.args[0], dense(*theirs.args, **theirs.kwargs)
 
     def samples(self, name: str) -> Iterator[Sample]:

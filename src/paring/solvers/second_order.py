@@ -9,6 +9,9 @@ from torch import Tensor, nn
 
 from paring.errors import ParingError, require_choice
 from paring.graph.calls import call, evaluating, flat_output
+from paring.graph.channels.attention import opened_attention
+from paring.graph.channels.edits import Cuts
+from paring.graph.channels.trials import masked
 from paring.graph.inputs import Inputs
 from paring.graph.weights import groups_of
 from paring.layers import pruners
@@ -31,7 +34,10 @@ from paring.sparsity.unstructured import ratio_mask, require_sparsity
 class _Problem:
     """One layer's least-squares problem. A bias or a batch norm after the layer serves as the intercept."""
 
-    def __init__(self, sampler: Sampler, name: str, layer: CompressedLayer, positions: int) -> None:
+    def __init__(
+        self, sampler: Sampler, name: str, layer: CompressedLayer, positions: int, columns: Tensor | None = None
+    ) -> None:
+        """With `columns`, only those inputs of a layer that has one group and is not wide are looked at."""
         self.layer = layer
         self.norm: Any = sampler.model.get_submodule(sampler.pairs[name]) if name in sampler.pairs else None
         self.offset: Any = layer.raw_bias if self.norm is None else self.norm.running_mean
@@ -39,6 +45,7 @@ class _Problem:
         totals: list[Any] = [0.0] * 4
         for x, y in sampler.samples(name):
             rows, targets = patches(layer, x, limit=limit), output_rows(layer, y, limit=limit)
+            rows = rows if columns is None else rows.index_select(2, columns)
             inputs = in_parts(layer, rows)
             cross = 0.0 if is_wide(layer) else targets.mT @ rows
             parts = inputs.mT @ inputs, cross, rows.sum(1, keepdim=True), targets.sum(1)[..., None]
@@ -70,6 +77,20 @@ class _Problem:
         layer.write(from_rows(layer, weight))
         if layer.mask is not None:
             set_mask(layer, from_rows(layer, mask))
+        self._move_intercept(weight)
+
+    def solve_directly(self, columns: Tensor, damping: float) -> None:
+        """Least squares on `columns`, for a layer with no mask. The other weights become zero."""
+        rows = as_rows(self.layer, self.layer.raw_weight).float()
+        energy = self.gram.diagonal(dim1=1, dim2=2)
+        pull = damping * energy.clamp_min(1e-8 * float(energy.max()) + 1e-20)
+        factor = torch.linalg.cholesky(self.gram + pull.diag_embed())
+        weight = torch.cholesky_solve((self.cross + pull * rows[..., columns]).mT, factor).mT
+        self.layer.write(from_rows(self.layer, torch.zeros_like(rows).index_copy_(2, columns, weight)))
+        self._move_intercept(weight)
+
+    def _move_intercept(self, weight: Tensor) -> None:
+        layer = self.layer
         if self.offset is not None:
             shift = (self.mean_y - weight @ self.mean_x.mT).flatten()
             shift = shift if layer.raw_bias is None else shift - layer.raw_bias
@@ -82,20 +103,39 @@ def _refittable(model: nn.Module) -> dict[str, CompressedLayer]:
     return {name: layer for name, layer in layers.items() if layer.fittable and layer not in shared}
 
 
-def refit_without_inputs(
-    model: nn.Module, batches: Sequence[Inputs], gone: Mapping[str, Sequence[int]], progress: Progress | None = None
+def refit_for_cuts(
+    model: nn.Module, batches: Sequence[Inputs], cuts: Cuts, progress: Progress | None = None, *, directly: bool = False
 ) -> None:
-    """Refit the layers that are about to lose the input channels in `gone`, and the ones after them."""
-    with evaluating(model):
-        sampler, affected = Sampler(model, batches, 2048), False
-        for name, layer in counted(_refittable(model).items(), "Refitting", progress):
-            if affected := affected or name in gone:
+    """Refit the layers that are about to lose input channels, and the ones after them.
+
+    `directly` solves in one step where a layer allows it, which is several times faster than by iteration.
+    """
+    gone = {name: sides["in"] for name, sides in cuts.items() if "in" in sides}
+    with evaluating(model), opened_attention(model):
+        sampler, affected, free = Sampler(model, batches, 2048), False, _refittable(model)
+        layers = {n: m for n, m in adopt(model).items() if n in free or (n in gone and n.endswith("out_proj"))}
+        with masked(model, {name: sides for name, sides in cuts.items() if "in" not in sides}):
+            for name, layer in counted(layers.items(), "Refitting", progress):
+                if not (affected := affected or name in gone):
+                    continue
                 weight, groups = layer.raw_weight, groups_of(layer)
                 kept = weight.new_ones(groups * weight.shape[1], dtype=torch.bool)
                 kept[list(gone.get(name, ()))] = False
+                if directly and groups == 1 and layer.mask is None and not is_wide(layer):
+                    columns = kept.repeat(weight[0, 0].numel()).nonzero()[:, 0]
+                    positions = max(16 * len(columns), 1 << 15)
+                    _Problem(sampler, name, layer, positions, columns).solve_directly(columns, 0.01)
+                    continue
                 rows = kept.reshape(groups, -1).repeat_interleave(len(weight) // groups, 0)
                 mask = rows.reshape(*rows.shape, *[1] * (weight.dim() - 2)).expand_as(weight)
                 _Problem(sampler, name, layer, 1 << 16).solve(lambda _, mask=mask: mask, 0.01, 20)  # type: ignore[misc]
+
+
+def refit_without_inputs(
+    model: nn.Module, batches: Sequence[Inputs], gone: Mapping[str, Sequence[int]], progress: Progress | None = None
+) -> None:
+    """`refit_for_cuts`, for the input channels in `gone`."""
+    refit_for_cuts(model, batches, {name: {"in": channels} for name, channels in gone.items()}, progress)
 
 
 def _measured_ratios(

@@ -18,7 +18,7 @@ from paring.graph.inputs import Inputs
 from paring.graph.weights import WEIGHTED, channel_axis
 
 
-class _Ranking(TorchFunctionMode):
+class Ranking(TorchFunctionMode):
     """Notices a model that ranks its results, as a detector does. Rounding alone can then reorder its output."""
 
     seen = False
@@ -60,7 +60,7 @@ def _results(model: nn.Module, example: Inputs, cuts: Cuts) -> list[Tensor]:
         kept = kept_channels(output.shape[channel_axis(layer)], cuts.get(name, {}).get("out", ()))
         results.append(output.index_select(channel_axis(layer), kept.to(output.device)))
 
-    with masked(model, cuts) as stack, _Ranking() as ranking:
+    with masked(model, cuts) as stack, Ranking() as ranking:
         for name, layer in model.named_modules():
             if isinstance(layer, WEIGHTED):
                 stack.enter_context(layer.register_forward_hook(partial(note, name)))

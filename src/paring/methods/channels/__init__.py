@@ -5,23 +5,25 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from paring.callbacks.options import Scanning, scan_size
+from paring.callbacks.options import Scanning, grid_keywords
 from paring.errors import ParingError
 from paring.options import option
+from paring.quantization.runtimes import RuntimeName
 from paring.registry import Method, register
 from paring.values import Count, Share
 
 
 class ChannelOptions(Scanning):
-    goals, usual_goal = ("macs", "sparsity"), 0.5
+    goals, usual_goal = ("macs", "sparsity", "latency"), 0.5
 
     macs: Share | None = option(None, doc="The share of the MACs that is left")
     sparsity: Share | None = option(None, doc="Or: the share of each layer's channels that goes")
-    score: Literal["l1", "bn_scale", "taylor"] = option(
-        "l1", doc="`l1`, `bn_scale`, or `taylor`: the change in the loss"
+    latency: Share | None = option(None, doc="Or: the share of the exported file's time that is left")
+    score: Literal["l1", "bn_scale", "taylor", "obs"] = option(
+        "l1", doc="`obs`: the damage after a refit; `taylor`: the change in the loss; `l1`; `bn_scale`"
     )
     allocation: Literal["score", "uniform", "sensitivity"] = option(
-        "score", doc="Of `macs`: least `score` lost for each MAC, `uniform`, or by a filter scan (`sensitivity`)"
+        "score", doc="Least `score` lost for what is saved, `uniform`, or, of `macs`, by a filter scan (`sensitivity`)"
     )
     refit: bool = option(False, doc="Least squares moves the work of the removed channels onto the others")
     round_to: Count = option(8, doc="Widths stay multiples of this")
@@ -29,17 +31,33 @@ class ChannelOptions(Scanning):
     delta_rate: Annotated[float, Field(ge=0.005, lt=1)] = option(0.25, doc="The step of the scan", keyword=float)
     loss: Callable[..., Any] | None = option(None, config=False)
     group: Literal["shrink", "prune"] = option("prune", config=False)
+    runtime: RuntimeName = option("cpu", config=False)
+    latency_batch: Count = option(1, config=False)
+    latency_threads: Count = option(1, config=False)
 
     def check(self, at: str, epochs: int | None) -> None:
         super().check(at, epochs)
         if self.macs is None and (self.sensitivities is not None or self.allocation == "sensitivity"):
-            raise ParingError(f"a sensitivity plan needs a target in {at}macs; sparsity cuts every layer alike")
+            raise ParingError(f"a sensitivity plan needs a target in {at}macs")
+
+
+def _keywords(config: Mapping[str, Any]) -> dict[str, Any]:
+    return grid_keywords(config) | {key: config["export"][key] for key in ("latency_batch", "latency_threads")}
 
 
 def _as_a_step(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {**scan_size(config), "group": "shrink"}
+    return {**_keywords(config), "group": "shrink"}
 
 
 _CALLBACK, _FUNCTION = f"{__name__}.callback.ChannelPruning", f"{__name__}.planner.prune_channels"
-register(Method("shrink", "channels", ChannelOptions, _CALLBACK, keywords=_as_a_step, exports=(_FUNCTION,)))
-register(Method("prune", "channel", ChannelOptions, _CALLBACK, keywords=scan_size))
+register(
+    Method(
+        "shrink",
+        "channels",
+        ChannelOptions,
+        _CALLBACK,
+        keywords=_as_a_step,
+        exports=(_FUNCTION, f"{__name__}.latency.Deployment"),
+    )
+)
+register(Method("prune", "channel", ChannelOptions, _CALLBACK, keywords=_keywords))

@@ -1,9 +1,11 @@
 """Removing channels before training."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
+
+import torch
 
 from paring.analysis import budgets
 from paring.analysis.probes import multiples_below_one, probes_for
@@ -15,14 +17,26 @@ from paring.errors import ParingError, ParingWarning
 from paring.graph.spool import Spool
 from paring.layers.recipe import recipe_of
 from paring.methods.channels import ChannelOptions
+from paring.methods.channels.allocation import Counts
+from paring.methods.channels.latency import Deployment, counts_for_latency
 from paring.methods.channels.planner import ChannelPlanner
 from paring.methods.channels.scores import summed_loss
 
 
-class ChannelPruning(CompressionCallback[ChannelOptions]):
-    """Cuts the model to the share `macs` of its MACs, or cuts the share `sparsity` of each layer's channels.
+def _on_one_rank(work: Callable[[], tuple[Counts, float]]) -> tuple[Counts, float]:
+    """Ranks that each took their own times would cut otherwise, and slow each other down."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return work()
+    results: list[Any] = [work() if torch.distributed.get_rank() == 0 else None]
+    torch.distributed.broadcast_object_list(results)
+    return results[0]  # type: ignore[no-any-return]
 
-    `loss(model, batch)` serves the Taylor score, in place of the task's own.
+
+class ChannelPruning(CompressionCallback[ChannelOptions]):
+    """Cuts the model to the share `macs` of its MACs or `latency` of its time, or by `sparsity` in each layer.
+
+    `loss(model, batch)` serves the Taylor score, in place of the task's own. The file is timed in `runtime`, in the
+    number format of any quantizing callback beside this one.
     """
 
     stage, declared = Stage.SHRINK, ChannelOptions
@@ -49,6 +63,31 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
 
         return budgets.bisect(curves, counts_at, lambda counts: planner.macs_left(counts) <= macs)
 
+    def _timed(self, planner: ChannelPlanner, share: float) -> tuple[Counts, float]:
+        options, context = self.options, self.context
+        running = options.runtime, options.latency_batch, options.latency_threads
+        deployment = Deployment(*running, context.number_format, context.scratch)
+        if options.allocation == "uniform":
+            return counts_for_latency(planner, share, deployment, planner.uniformly)
+        return planner.for_latency(share, deployment)
+
+    def _planned(self, planner: ChannelPlanner) -> tuple[Counts, dict[str, float]]:
+        options = self.options
+        if options.latency is not None:
+            counts, measured = _on_one_rank(partial(self._timed, planner, options.latency))
+            return counts, {"latency": measured}
+        if options.macs is None:
+            return planner.rounded(dict.fromkeys(planner.order, options.sparsity or 0.0)), {}
+        if options.allocation == "sensitivity" or options.sensitivities is not None:
+            found: Counts | None = self._by_sensitivity(planner, options.macs)
+        else:
+            found = (planner.uniformly if options.allocation == "uniform" else planner.by_score)(
+                planner.macs_left, options.macs
+            )
+        if found is None or planner.macs_left(found) > options.macs:
+            raise planner.unreachable(options.macs)
+        return found, {}
+
     def explains_model(self) -> bool:
         self._warn_unchecked()
         return True
@@ -56,7 +95,7 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
     def apply(self) -> None:
         options, context = self.options, self.context
         if changed := self.changed_since(recipe_of(self.model)):
-            if not {"macs", "sparsity"}.intersection(changed):
+            if not set(options.goals).intersection(changed):
                 raise ParingError(f"this model has been cut to this target already, with another {', '.join(changed)}")
             message = "this model has been cut before, and the new target is a share of what was left"
             warnings.warn(message, ParingWarning, stacklevel=1)
@@ -65,25 +104,11 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
             batches = Spool(zip(context.inputs, map(labels_of, batches), strict=True), context.scratch)
         settings = self.keywords("score", "round_to", "max_ratio", "exclude", "group")
         loss = options.loss or partial(summed_loss, context.task)
-        planner = ChannelPlanner(
-            self.model, context.example, batches=batches, loss=loss, progress=context.progress, **settings
-        )
-        if self.options.macs is None:
-            counts = planner.rounded(dict.fromkeys(planner.order, self.options.sparsity or 0.0))
-        elif self.options.allocation == "score" and self.options.sensitivities is None:
-            counts = planner.for_macs(self.options.macs)
-        elif self.options.allocation == "sensitivity" or self.options.sensitivities is not None:
-            counts = self._by_sensitivity(planner, self.options.macs)
-        else:
-            plans = (planner.rounded(dict.fromkeys(planner.order, percent / 100)) for percent in range(101))
-            counts = next(
-                (c for c in plans if planner.macs_left(c) <= self.options.macs), dict.fromkeys(planner.order, 0)
-            )
-        if self.options.macs is not None and planner.macs_left(counts) > self.options.macs:
-            raise planner.unreachable(self.options.macs)
+        settings |= {"batches": batches, "inputs": context.inputs if options.score == "obs" else ()}
+        planner = ChannelPlanner(self.model, context.example, loss=loss, progress=context.progress, **settings)
+        counts, figures = self._planned(planner)
         ratios = {group.root: counts[group.root] / group.width for group in planner.groups}
-        self.context.report(
-            f"plan{self._suffix}", {"unit": "channels removed", "layers": ratios, "macs": planner.macs_left(counts)}
-        )
-        planner.warn_if_off_target(counts, self.options.macs, self.options.sparsity)
-        planner.cut(counts, self.context.inputs if self.options.refit else ())
+        plan = {"unit": "channels removed", "layers": ratios, "macs": planner.macs_left(counts)}
+        context.report(f"plan{self._suffix}", plan | figures)
+        planner.warn_if_off_target(counts, options.macs, options.sparsity)
+        planner.cut(counts, context.inputs if options.refit else ())

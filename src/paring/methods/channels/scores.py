@@ -16,7 +16,7 @@ from paring.layers.recipe import note_remark
 from paring.tasks.classification import ClassificationTask
 from paring.tasks.task import Task
 
-SCORES = ("l1", "bn_scale", "taylor")
+SCORES = ("l1", "bn_scale", "taylor", "obs")
 Loss = Callable[[nn.Module, Any], Tensor]
 
 

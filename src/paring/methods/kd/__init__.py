@@ -1,12 +1,12 @@
 """`distill=kd`: learning from a teacher."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator
 
 from paring.options import Options, option
 from paring.registry import Method, register
-from paring.values import Positive, Unit, absolute
+from paring.values import NotNegative, Positive, Unit, absolute
 
 Teacher = Annotated[str, AfterValidator(lambda value: value if value in ("dense", "ema") else absolute(value))]
 
@@ -16,6 +16,10 @@ class KdOptions(Options):
     alpha: Unit = option(0.9, doc="The teacher's share of the loss")
     temperature: Positive = option(2.0, doc="Of both softmaxes")
     decay: Unit = option(0.999, doc="Of the `ema` teacher")
+    features: NotNegative = option(0.0, doc="The weight of matching the teacher's last feature map; try 10 after a cut")
+    precision: Literal["float", "int8", "auto"] = option(
+        "float", doc="Of a fixed teacher; `auto`: int8 on a CPU, if the training is long enough to repay making it"
+    )
     class_axis: int | None = option(None, config=False)
 
 

@@ -1,5 +1,6 @@
 """Knowledge distillation (Hinton et al., 2015)."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -7,16 +8,23 @@ import torch.nn.functional as F
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
+from paring.analysis.macs import layer_macs
 from paring.callbacks.base import CompressionCallback, Stage
-from paring.errors import ParingError
-from paring.graph.calls import call, copy_of, device_of
+from paring.errors import ParingError, ParingWarning
+from paring.graph.calls import copy_of, device_of, evaluating
 from paring.graph.inputs import Inputs
 from paring.layers.adoption import adopt
 from paring.layers.checkpoints import load_strictly
 from paring.layers.plain import folded_copy
 from paring.layers.sync import sync_weights_to, warmed_up
 from paring.methods.kd import KdOptions
+from paring.methods.kd.features import LastMap, feature_loss, matching_channels, with_last_map
+from paring.methods.kd.teachers import IntegerTeacher, lesson_of
+from paring.seeding import kept_generators, seed_everything
 from paring.tasks.class_scores import as_rows, logits_of, usual_class_axis
+from paring.trees import first_tensor
+
+_WORTH_QUANTIZING = 1.5e12  # MACs of the teacher in the whole training, which take half a minute on one core
 
 
 def distillation_loss(student: Tensor, teacher: Tensor, temperature: float, *, class_axis: int | None = None) -> Tensor:
@@ -44,6 +52,10 @@ class Distillation(CompressionCallback[KdOptions]):
     """
 
     stage, declared, positional = Stage.TEACHER, KdOptions, ("teacher",)
+    integer: IntegerTeacher | None = None
+    pairs: Tensor | None = None
+    """The channels of the last feature map that the model shares with the teacher, found when training begins."""
+    seen: LastMap | None = None
 
     def prepare(self) -> None:
         self.source: nn.Module | str = self.options.teacher
@@ -72,29 +84,86 @@ class Distillation(CompressionCallback[KdOptions]):
             adopt(teacher, self.context.example)
             teacher = folded_copy(teacher, self.context.example)
         self.teacher = teacher
+        with kept_generators():
+            seed_everything("teacher")
+            if self.options.features and self.pairs is None:
+                self.pairs = self._shared_channels(teacher)
+            if self.source != "ema" and self.options.precision != "float":
+                self.integer = self._in_integers(teacher, trainer)
+
+    def _shared_channels(self, teacher: nn.Module) -> Tensor:
+        with evaluating(self.model):
+            ours, theirs = (with_last_map(model, self.context.inputs[0])[1] for model in (self.model, teacher))
+        if ours is None or theirs is None or ours.shape[:2] != theirs.shape[:2]:
+            raise ParingError("distill.features needs a model and a teacher that end by pooling maps of one size")
+        if not (pairs := matching_channels(ours, theirs)).numel():
+            raise ParingError("distill.features needs a model that was made from its teacher: they share no channel")
+        return pairs
+
+    def _in_integers(self, teacher: nn.Module, trainer: Trainer) -> IntegerTeacher | None:
+        asked, first = self.options.precision == "int8", self.context.inputs[0]
+        try:
+            if device_of(teacher).type != "cpu":
+                raise ParingError("it does not run on the CPU")
+            size, example = len(first_tensor(first)), self.context.example
+            macs = layer_macs(teacher, example)[1] / len(first_tensor(example))
+            if not asked and macs * size * trainer.estimated_stepping_batches < _WORTH_QUANTIZING:
+                return None
+            batches = list(self.context.inputs[: 1 + -(-128 // size)])
+            return IntegerTeacher(self.kept, batches, features=bool(self.options.features))
+        except ParingError as error:
+            if asked:
+                warnings.warn(f"the teacher stays float, since {error}", ParingWarning, stacklevel=1)
+            return None
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if self.options.features:
+            self.seen = LastMap()
+            self.hooks = self.seen.watch(self.model)
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        self._stop_watching()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._stop_watching()
+
+    def _stop_watching(self) -> None:
+        for hook in vars(self).pop("hooks", ()):
+            hook.remove()
+        self.seen = None
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        self._stop_watching()
         if self.source == "ema" and trainer.global_step > self.step:
             sync_weights_to(self.model, self.kept, warmed_up(self.options.decay, self.step))
             self.step = trainer.global_step
 
     def loss(self, task_loss: Tensor, logits: Tensor, inputs: Inputs) -> Tensor:
-        """(1 - alpha) x task loss + alpha x distillation loss."""
+        """(1 - alpha) x task loss + alpha x distillation loss + features x the last feature map's relative error."""
         assert self.teacher is not None
-        with torch.no_grad():
-            target = call(self.teacher, inputs)
-        term = distillation_loss(
-            logits_of(logits), logits_of(target), self.options.temperature, class_axis=self.options.class_axis
-        )
-        return (1 - self.options.alpha) * task_loss + self.options.alpha * term
+        options, seen = self.options, None if self.seen is None else self.seen.rows
+        if self.integer is not None and isinstance(inputs, Tensor) and inputs.shape[1:] == self.integer.shape:
+            target, rows = self.integer(inputs)
+        else:
+            with torch.no_grad():
+                target, rows = lesson_of(self.teacher, inputs, features=bool(options.features))
+        term = distillation_loss(logits_of(logits), target, options.temperature, class_axis=options.class_axis)
+        loss = (1 - options.alpha) * task_loss + options.alpha * term
+        if seen is None or rows is None or self.pairs is None:
+            return loss
+        return loss + options.features * feature_loss(seen, rows, self.pairs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "integer": None}  # a session cannot be pickled
 
     def adjust_loss(self, loss: Tensor, output: Any, inputs: Inputs) -> Tensor:
         return self.loss(loss, output, inputs)
 
     def state_dict(self) -> dict[str, Any]:
         saved = self.teacher is not None and (self.source == "ema" or self.keeps_weights)
-        return {"teacher": self.kept.state_dict() if saved else self.stored}
+        state = {"teacher": self.kept.state_dict() if saved else self.stored}
+        return state if self.pairs is None else {**state, "pairs": self.pairs}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.stored = state_dict["teacher"]
+        self.stored, self.pairs = state_dict["teacher"], state_dict.get("pairs")
         self.keeps_weights |= bool(self.stored)

@@ -1,0 +1,180 @@
+"""Cutting to a share of the time that the exported file takes.
+
+Time is a staircase in a layer's width, so each layer is timed at every width that it may get. Those times share the
+cut between the groups. How deep it goes is settled by exporting the cut model and timing it beside the uncut one.
+"""
+
+import math
+import tempfile
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from paring.errors import ParingError, ParingWarning
+from paring.export.axes import of_size
+from paring.export.deployable import integer_weight_type
+from paring.export.kernel_times import Kernel, Timings, kernel_times
+from paring.export.onnx_file import export_onnx
+from paring.export.runtime import latencies_ms
+from paring.export.targets import TARGETS
+from paring.graph.calls import copy_of, probe
+from paring.graph.channels.attention import opened_attention
+from paring.graph.channels.edits import is_depthwise, remove_channels
+from paring.graph.inputs import Inputs
+from paring.graph.weights import WEIGHTED, channel_axis
+from paring.layers.compressed import compressed_layers
+from paring.methods.channels.allocation import Counts, Left
+from paring.methods.channels.ranking import RankedGroups
+from paring.progress import counted
+from paring.seeding import kept_generators
+
+WIDTHS = 16  # the most that are timed for one side of a layer
+_EXPORTS, _CLOSE, _SECONDS = 6, 0.015, 2.0
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """How the file will be made and run."""
+
+    runtime: str = "cpu"
+    batch: int = 1
+    threads: int = 1
+    number_format: Callable[[nn.Module], None] | None = None
+    """Quantizes a copy of the model in place, as the final one will be."""
+    cache: Path | None = None
+
+
+def _kernels(model: nn.Module, example: Inputs) -> dict[str, list[Kernel]]:
+    """One for each call of each layer."""
+    found = defaultdict(list)
+
+    def note(name: str, layer: Any, args: tuple[Tensor, ...], output: Tensor) -> None:
+        x, axis, kind = args[0], channel_axis(layer), integer_weight_type(layer)
+        if isinstance(layer, nn.Linear):
+            kernel = Kernel(x.shape[-1], output.shape[-1], (x.shape[:-1].numel(),), weight_type=kind)
+        else:
+            positions = (x.shape[:axis].numel(), *x.shape[axis + 1 :])
+            layout = layer.kernel_size, layer.stride, layer.dilation, layer.groups, layer.transposed
+            kernel = Kernel(x.shape[axis], output.shape[axis], positions, *layout, weight_type=kind)
+        found[name].append(kernel)
+
+    with ExitStack() as hooks, opened_attention(model):
+        for name, layer in compressed_layers(model).items():
+            if isinstance(layer, WEIGHTED):
+                hooks.enter_context(layer.register_forward_hook(partial(note, name)))
+        probe(model, example)
+    return found
+
+
+class Stopwatch:
+    def __init__(self, planner: RankedGroups, deployment: Deployment) -> None:
+        if not TARGETS[deployment.runtime].is_run:
+            raise ParingError(f"{planner.method}.latency needs a target that runs here, not {deployment.runtime}")
+        self.planner, self.deployment = planner, deployment
+        self.timings = Timings(deployment.runtime, deployment.threads, deployment.cache)
+        self.example = of_size(planner.model, planner.example, deployment.batch)
+        self.kernels = _kernels(self._formatted({}), self.example)
+        self.options = {group.root: planner.counts(group, WIDTHS) for group in planner.groups}
+        reached: dict[tuple[str, str], set[int]] = defaultdict(set)
+        for step in range(max(map(len, self.options.values()))):
+            counts = {root: options[min(step, len(options) - 1)] for root, options in self.options.items()}
+            for side, gone in planner.channels_gone(counts).items():
+                reached[side].add(gone)
+        self.curves: dict[str, list[tuple[float, dict[str, Any]]]] = defaultdict(list)
+        """For each call of each layer: its time, and for each side the share of that left by so many channels gone."""
+        for name, kernels in counted(self.kernels.items(), "Timing layers", planner.progress):
+            sides = ("out",) if is_depthwise(planner.model.get_submodule(name)) else ("in", "out")
+            for kernel in kernels:
+                self.curves[name].append(self._timed(kernel, {s: sorted(reached[name, s] | {0}) for s in sides}))
+        self.total = sum(ms for curves in self.curves.values() for ms, _ in curves)
+        self.ms_for_a_mac = self.total / max(sum(planner.macs.values()), 1)
+        self.total += self.ms_for_a_mac * (planner.total_macs - sum(planner.macs.values()))
+
+    def _formatted(self, counts: Counts) -> nn.Module:
+        model = copy_of(self.planner.model).eval()
+        remove_channels(model, self.planner.cuts(counts) if counts else {})
+        if self.deployment.number_format is not None:
+            self.deployment.number_format(model)
+        return model
+
+    def _timed(self, kernel: Kernel, gone: Mapping[str, list[int]]) -> tuple[float, dict[str, Any]]:
+        full = {"in": kernel.inputs, "out": kernel.outputs}
+        narrower = [kernel.resized(side, full[side] - count) for side, counts in gone.items() for count in counts[1:]]
+        measure = partial(kernel_times, [kernel, *narrower], self.deployment.runtime, self.deployment.threads)
+        whole, *rest = self.timings.of([kernel, narrower], measure)
+        times = iter(rest)
+        return whole, {
+            side: (counts, [1.0, *(next(times) / whole for _ in counts[1:])]) for side, counts in gone.items()
+        }
+
+    def left(self, counts: Counts) -> float:
+        """The share of the time that remains, as far as single layers tell. A layer's two sides multiply."""
+        gone, saved = self.planner.channels_gone(counts), self.ms_for_a_mac * self.planner.other_macs_gone(counts)
+        for name, curves in self.curves.items():
+            for ms, sides in curves:
+                shares = (np.interp(count, *curve) for s, curve in sides.items() if (count := gone.get((name, s))))
+                saved += ms * (1 - math.prod(shares))
+        return float(1 - saved / self.total)
+
+    def _export(self, counts: Counts, path: Path) -> Path:
+        if not path.exists():
+            export_onnx(self._formatted(counts), self.example, path, runtime=self.deployment.runtime)
+        return path
+
+    def measured(self, counts: Counts, folder: Path) -> float:
+        """The cut model's file against the uncut one's."""
+
+        def measure() -> float:
+            (folder / "cut.onnx").unlink(missing_ok=True)
+            paths = [self._export({}, folder / "uncut.onnx"), self._export(counts, folder / "cut.onnx")]
+            options: dict[str, Any] = {"threads": self.deployment.threads, "seconds": _SECONDS}
+            uncut, cut = latencies_ms(paths, self.example, open_file=TARGETS[self.deployment.runtime].open, **options)
+            return cut / uncut
+
+        return float(self.timings.of([repr(self.planner.model), self.kernels, counts], measure))
+
+
+def counts_for_latency(
+    planner: RankedGroups, share: float, deployment: Deployment, plan: Callable[[Left, float], Counts | None]
+) -> tuple[Counts, float]:
+    """The cut whose file comes nearest to `share` of the uncut file's time, and the share that it was timed at.
+
+    `plan` gives a cut that leaves at most so much of a cost, or None.
+    """
+    with tempfile.TemporaryDirectory() as folder, kept_generators(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", ParingWarning)  # the real steps give them
+        watch = Stopwatch(planner, deployment)
+        deepest = {root: options[-1] for root, options in watch.options.items()}
+        tried: list[tuple[float, float, Counts]] = [(1.0, 1.0, dict.fromkeys(deepest, 0))]
+        aim = share
+        for _ in counted(range(_EXPORTS), "Timing cuts", planner.progress):
+            nudge = 0.01 if tried[-1][0] < share else -0.01  # past the cuts that have been timed
+            plans = (plan(watch.left, aim + step * nudge) or deepest for step in range(8))
+            if (counts := next((c for c in plans if c not in [earlier for *_, earlier in tried]), None)) is None:
+                break
+            tried.append((measured := watch.measured(counts, Path(folder)), watch.left(counts), counts))
+            if abs(measured - share) <= _CLOSE:
+                break
+            ordered = sorted(tried, key=lambda entry: entry[0])
+            over = [entry for entry in ordered if entry[0] > share]
+            under = [entry for entry in ordered if entry[0] <= share]
+            (a, x, _), (b, y, _) = (under[-1], over[0]) if under else (over[0], tried[0])
+            aim = x + (share - a) * (y - x) / max(b - a, 0.05 * (y - x), 1e-9)
+    measured, _, counts = min(tried[1:] or tried, key=lambda entry: abs(entry[0] - share))
+    if measured > share + 0.05 and deepest in [counts for *_, counts in tried]:
+        raise ParingError(
+            f"{planner.method}.latency={share} is out of reach: safe cuts leave at least {measured:.2f} of the time "
+            f"with round_to={planner.round_to} and max_ratio={planner.max_ratio}"
+        )
+    if abs(measured - share) > 0.05:
+        message = f"the nearest cut takes {measured:.2f} of the time, not {share}: the kernels' times move in steps"
+        warnings.warn(message, ParingWarning, stacklevel=3)
+    return counts, measured
