@@ -28,6 +28,7 @@ _STEPS = 32
 _POSITIONS_FOR_EACH_INPUT, _FEWEST_POSITIONS = 4, 16384
 _VALUES = 1 << 20  # of the input, in one pass
 _MEASURED_SAMPLES, _MEASURED_PASSES = 256, 3
+_MOST_INPUTS = 2400
 _MOST_OUTPUTS = 4096  # beyond which each output's error counts alone
 
 
@@ -39,22 +40,34 @@ class Order(NamedTuple):
 
 
 class _Reader:
-    """One layer's inputs, and how much the model's output moves with each of the layer's."""
+    """One layer's inputs, and how much the model's output moves with each of the layer's.
+
+    A large kernel's taps count as unrelated uses of the same channels, which takes a few hundredths of the time.
+    """
 
     def __init__(self, layer: CompressedLayer, passes: int) -> None:
-        self.layer, self.count = layer, 0
-        self.limit = -(-max(_POSITIONS_FOR_EACH_INPUT * layer.raw_weight[0].numel(), _FEWEST_POSITIONS) // passes)
+        self.layer, self.count, size = layer, 0, layer.raw_weight[0].numel()
+        self.taps = layer.raw_weight[0, 0].numel() if size > _MOST_INPUTS else 1
+        self.limit = -(-max(_POSITIONS_FOR_EACH_INPUT * size // self.taps, _FEWEST_POSITIONS) // passes)
         self.gram: Any = None
         self.total: Any = 0.0
         self.stakes: Any = None
 
-    def see(self, x: Tensor) -> None:
-        rows = in_parts(self.layer, patches(self.layer, x.detach(), limit=self.limit))
-        self.gram, self.total, self.count = (
-            add_gram(self.gram, rows),
-            self.total + rows.sum(1),
-            self.count + rows.shape[1],
+    def _blocks(self, rows: Tensor) -> Tensor:
+        """[G, R, D] as the problems that are solved apart."""
+        return in_parts(self.layer, rows) if self.taps == 1 else rows.reshape(len(rows), -1, rows.shape[2] // self.taps)
+
+    def _rows(self, blocks: Tensor) -> Tensor:
+        return (
+            from_parts(self.layer, blocks)
+            if self.taps == 1
+            else blocks.reshape(len(blocks), -1, self.taps * blocks.shape[2])
         )
+
+    def see(self, x: Tensor) -> None:
+        rows = self._blocks(patches(self.layer, x.detach(), limit=-(-self.limit // self.taps)))
+        self.gram, self.total = add_gram(self.gram, rows), self.total + rows.sum(1)
+        self.count += rows.shape[1]
 
     def feel(self, gradient: Tensor) -> None:
         rows = output_rows(self.layer, gradient, limit=4 * self.limit)
@@ -69,10 +82,12 @@ class _Reader:
         layer, inputs = self.layer, self.layer.raw_weight.shape[1]
         rows = as_rows(layer, layer.masked_weight()).float()
         weighted = self.stakes @ rows if self.stakes.dim() == 3 else self.stakes[..., None] * rows
-        weights, weighted = in_parts(layer, rows), in_parts(layer, weighted)
+        weights, weighted = self._blocks(rows), self._blocks(weighted)
         size, channels = weights.shape[2], member.channels[..., None]
         starts = channels // inputs * (len(weights) // groups_of(layer)) * size + channels % inputs
-        columns = torch.where(channels >= 0, starts + torch.arange(0, rows.shape[2], inputs), -1).flatten(1)
+        columns = torch.where(channels >= 0, starts + torch.arange(0, rows.shape[2] // self.taps, inputs), -1).flatten(
+            1
+        )
         found = []
         for index, (gram, mean) in enumerate(zip(self.gram / self.count, self.total / self.count, strict=True)):
             # The floor keeps a constant input from leaving a negative variance behind after rounding.
@@ -85,8 +100,8 @@ class _Reader:
     def refit(self, eliminations: Sequence[Elimination], stack: ExitStack) -> None:
         """Give the layer its refitted weight and intercept, until `stack` closes."""
         layer, before = self.layer, self.layer.raw_weight.clone()
-        rows = from_parts(layer, torch.stack([elimination.refitted() for elimination in eliminations]))
-        mean = from_parts(layer, (self.total / self.count)[:, None])
+        rows = self._rows(torch.stack([elimination.refitted() for elimination in eliminations]))
+        mean = self._rows((self.total / self.count)[:, None].repeat(1, self.taps, 1))
         shift = ((as_rows(layer, layer.masked_weight()) - rows) @ mean.mT).reshape(
             -1, *[1] * (-1 - channel_axis(layer))
         )

@@ -24,7 +24,7 @@ from paring.layers.recipe import note_remark, recipe_of
 from paring.layers.selection import LayerTypes
 from paring.progress import OccasionalLines, Progress, counted
 from paring.solvers.layer_samples import Sampler
-from paring.solvers.patches import as_rows, from_parts, from_rows, in_parts, is_wide, output_rows, patches
+from paring.solvers.patches import add_gram, as_rows, from_parts, from_rows, in_parts, is_wide, output_rows, patches
 from paring.sparsity.budget import share_sparsity
 from paring.sparsity.nm import nm_mask
 from paring.sparsity.reconstruction import reconstruct
@@ -48,7 +48,8 @@ class _Problem:
             rows = rows if columns is None else rows.index_select(2, columns)
             inputs = in_parts(layer, rows)
             cross = 0.0 if is_wide(layer) else targets.mT @ rows
-            parts = inputs.mT @ inputs, cross, rows.sum(1, keepdim=True), targets.sum(1)[..., None]
+            gram = inputs.mT @ inputs if columns is None else add_gram(None, inputs)
+            parts = gram, cross, rows.sum(1, keepdim=True), targets.sum(1)[..., None]
             totals = [total + part for total, part in zip(totals, parts, strict=True)]
             count += rows.shape[1]
         self.gram, self.cross, self.mean_x, self.mean_y = (total / count for total in totals)
@@ -123,7 +124,7 @@ def refit_for_cuts(
                 kept[list(gone.get(name, ()))] = False
                 if directly and groups == 1 and layer.mask is None and not is_wide(layer):
                     columns = kept.repeat(weight[0, 0].numel()).nonzero()[:, 0]
-                    positions = max(16 * len(columns), 1 << 15)
+                    positions = max(16 * len(columns), 1 << 14)
                     _Problem(sampler, name, layer, positions, columns).solve_directly(columns, 0.01)
                     continue
                 rows = kept.reshape(groups, -1).repeat_interleave(len(weight) // groups, 0)
