@@ -91,7 +91,7 @@ def run_peer(overrides: list[str], criterion: str, rate: float, steps: int, devi
     model, began = halved(dense, batches, criterion), time.process_time()
     if steps:
         task = TrainingModule(model, Optimization(**{**config["optim"], "lr": rate}), layout=torch.channels_last)
-        limits = {"max_epochs": -1, "max_steps": steps, "limit_val_batches": 0, "accelerator": device}
+        limits = {"max_epochs": steps, "max_steps": steps, "limit_val_batches": 0, "accelerator": device}
         fit(task, data, {**config["trainer"], **limits}, [Checkpoint()], seed=config["seed"], checkpoint=None)
     seconds = time.process_time() - began
     paring.reestimate_bn(model.cpu(), [images for images, _ in batches])

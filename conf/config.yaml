@@ -2,6 +2,7 @@ defaults:
   - _self_
   - model: small_cnn
   - data: fashion_mini
+  - resize: none
   - shrink: none
   - prune: none
   - quant: none

@@ -2,10 +2,13 @@
 
 import pytest
 import torch
+from networks import settled
 from running import fullest_group, onnx_weights, train
+from structures import CUTTABLE, STRUCTURES
 from torch import nn
 
 import paring
+from paring.layers.compressed import compressed_layers
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -35,3 +38,22 @@ def test_pruned_linear_layers_run_as_semi_structured_tensors(record_property):
         for w in (dense, sparse)
     ]
     record_property("speed-up over dense", times[0] / times[1])  # reported, never asserted
+
+
+@pytest.mark.filterwarnings("ignore::paring.ParingWarning")
+@pytest.mark.parametrize("name", STRUCTURES)
+def test_a_structure_is_cut_pruned_quantized_and_trained(name):
+    model, x = settled(STRUCTURES[name]()).cuda(), torch.randn(32, 3, 8, 8).cuda()
+    if name in CUTTABLE:
+        paring.prune_channels(model, x, macs=0.7, round_to=4, score="obs", refit_on=[x])
+    paring.prune_nm(model, example_input=x)
+    paring.fold_bn(model, example_input=x)
+    paring.quantize(model, example_input=x)
+    paring.calibrate(model, [x])
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for _ in range(2):
+        optimizer.zero_grad()
+        model.train()(x).square().mean().backward()
+        optimizer.step()
+    assert all(layer.parameter.grad.any() for layer in compressed_layers(model).values())
+    assert all(row["pattern"] == "2:4" for row in paring.describe_layers(model.eval()) if row["shape"][1] >= 4)

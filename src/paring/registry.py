@@ -8,7 +8,7 @@ from paring.errors import ParingError, require_choice
 from paring.options import Options
 
 Keywords = Callable[[Mapping[str, Any]], Mapping[str, Any] | None]
-GROUPS = ("shrink", "prune", "quant", "fold", "bn", "ema", "distill")
+GROUPS = ("resize", "shrink", "prune", "quant", "fold", "bn", "ema", "distill")
 
 
 @dataclass(frozen=True)

@@ -171,3 +171,14 @@ def test_a_fit_resumes_with_its_checkpoints_cut_although_the_timings_have_change
     assert resumed.net.stem[0].out_channels == 8
     shapes = [{name: t.shape for name, t in module.state_dict().items()} for module in (whole, resumed)]
     assert shapes[0] == shapes[1] and all(row["pattern"] for row in paring.describe_layers(resumed.net)[1:])
+
+
+def test_a_share_of_the_weights_is_taken_from_other_layers_than_a_share_of_the_macs():
+    def build():
+        return nn.Sequential(unit(3, 32), unit(32, 32), nn.MaxPool2d(8), unit(32, 128), unit(128, 128), head(128, 3))
+
+    left = {}
+    for goal in ("macs", "weights"):
+        paring.prune_channels(model := build(), torch.randn(2, 3, 16, 16), **{goal: 0.5})
+        left[goal] = paring.compressed_share(model)["weights"] / paring.compressed_share(build())["weights"]
+    assert 0.45 < left["weights"] <= 0.5 < left["macs"]

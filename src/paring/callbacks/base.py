@@ -44,6 +44,12 @@ class Stage(IntEnum):
     FOLD = 4
     QUANTIZE = 5
     AVERAGE = 6
+    RESIZE = 7
+
+    @property
+    def turn(self) -> float:
+        """Resizing comes before shrinking."""
+        return 0.5 if self is Stage.RESIZE else self.value
 
 
 @contextmanager
@@ -244,7 +250,7 @@ class CompressionCallback(Callback, Generic[Declared]):
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._leads(trainer):
             require_same_structure(recipe_of(self.model), _recipe_in(checkpoint))
-        if self.stage in (Stage.SHRINK, Stage.PRUNE) and trainer.state.fn == "fit":
+        if self.stage in (Stage.RESIZE, Stage.SHRINK, Stage.PRUNE) and trainer.state.fn == "fit":
             differing = [key for key in self.changed_since(_recipe_in(checkpoint)) if key != "decay"]
             self.resume_despite(differing)
 
@@ -321,7 +327,7 @@ def begin(methods: Sequence[AnyMethod], model: nn.Module, context: Context) -> N
         if len(rivals := [type(other).__name__ for other in methods if other.stage == method.stage]) > 1:
             raise ParingError(f"{' and '.join(rivals)} would fill the same slot; use one of them")
         method.attach(model, context)
-    for method in sorted(methods, key=lambda method: method.stage):
+    for method in sorted(methods, key=lambda method: Stage(method.stage).turn):
         if method.state_key not in applied:
             method.apply()
             applied.append(method.state_key)
@@ -330,7 +336,7 @@ def begin(methods: Sequence[AnyMethod], model: nn.Module, context: Context) -> N
 
 def finish(methods: Sequence[AnyMethod]) -> None:
     """In reverse: the averaged weights come in, then they are quantized, then statistics are re-estimated."""
-    for method in sorted(methods, key=lambda method: -method.stage):
+    for method in sorted(methods, key=lambda method: -Stage(method.stage).turn):
         method.finish()
 
 

@@ -196,6 +196,7 @@ class Config(Top):
 
     model: Choice
     data: Choice
+    resize: Choice
     shrink: Choice
     prune: Choice
     quant: Choice

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from paring.errors import ParingError
 from paring.graph.inputs import Inputs, as_call, by_name, signature_of
+from paring.graph.resolution import resize_of
 from paring.trees import Call, map_tensors, tensors_in
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -45,7 +46,10 @@ def placed(model: nn.Module, inputs: Inputs, *, copy: bool = True) -> Call:
 
 def arguments(model: nn.Module, inputs: Inputs, *, copy: bool = True) -> tuple[Any, ...]:
     """One value for each of the forward's parameters, as its traced graph takes them."""
-    given = by_name(model, placed(model, inputs, copy=copy))
+    moved = placed(model, inputs, copy=copy)
+    if (resize := resize_of(model)) is not None:
+        moved.args = resize(model, moved.args)
+    given = by_name(model, moved)
     return tuple(given.get(name, parameter.default) for name, parameter in signature_of(model).parameters.items())
 
 

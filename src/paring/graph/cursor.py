@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from paring.graph.calls import arguments, evaluating, flat_output, probe, same_output, without_tf32
 from paring.graph.inputs import Inputs
+from paring.graph.resolution import resize_of
 from paring.graph.traces import module_of, trace
 
 _BATCHES_AT_ONCE = 32
@@ -103,7 +104,8 @@ class Cursor:
 
 def steppable_graph(model: nn.Module, example: Inputs) -> fx.Graph | None:
     """The model's graph in evaluation, if running that in pieces is the same as calling the model."""
-    if any(module._forward_hooks or module._forward_pre_hooks for module in model.modules()):
+    hooks = [hook for m in model.modules() for hook in (*m._forward_hooks.values(), *m._forward_pre_hooks.values())]
+    if any(hook is not resize_of(model) for hook in hooks):
         return None  # a hook may carry a value from one piece to the next, which no cursor would hold
     try:
         with evaluating(model), without_tf32():

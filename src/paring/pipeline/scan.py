@@ -25,7 +25,7 @@ def scan(record: Record, folder: RunFolder) -> None:
     torch.set_num_threads(record.threads)
     if chosen := [
         f"{g}={choice_in(config, g)['kind']}"
-        for g in ("shrink", "prune", "quant")
+        for g in ("resize", "shrink", "prune", "quant")
         if choice_in(config, g)["kind"] != "none"
     ]:
         message = f"a scan is of the dense model, so {chosen[0]} has no effect; see sensitivity.kinds"

@@ -7,10 +7,11 @@ from typing import Any
 
 from paring.tracking.results import Run, result_row
 
-_ALONG_A_CURVE = ("prune.sparsity", "prune.n", "prune.macs", "shrink.macs", "shrink.sparsity",
+_ALONG_A_CURVE = ("prune.sparsity", "prune.n", "prune.macs", "shrink.macs", "shrink.sparsity", "shrink.weights",
+                  "shrink.latency", "resize.scale",
                   "prune.threshold", "prune.max_drop", "prune.acc_loss_threshold",
                   "quant.weight_bits", "quant.size_budget")  # fmt: skip
-_METHODS = ("shrink", "prune", "quant")
+_METHODS = ("resize", "shrink", "prune", "quant")
 _NO_PART = ("seed", "logger", "resume", "threads", "cache_dir", "checkpoint.every", "export.latency", "data.workers",
             "data.memory_mb", "cache_mb", "accept_changes", "trainer.enable_progress_bar",
             "trainer.log_every_n_steps")  # fmt: skip

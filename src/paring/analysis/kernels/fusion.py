@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from paring.analysis.kernels import winograd
-from paring.graph.calls import flat_output, same_output
+from paring.graph.calls import arguments, flat_output, same_output
 from paring.graph.traces import kind_of, module_of, sole_consumer
 from paring.layers.compressed import CompressedConv2d
 from paring.layers.norm import FoldedBatchNorm, has_tail
@@ -76,7 +76,7 @@ def fuse_for_inference(model: nn.Module, graph: fx.Graph, example: Tensor) -> fx
     for node in fused.find_nodes(op="call_method", target="view"):  # the kernels give channels-last
         node.target = "reshape"
     try:
-        before, after = (fx.Interpreter(model, graph=g).run(example.clone()) for g in (graph, fused))
+        before, after = (fx.Interpreter(model, graph=g).run(*arguments(model, example)) for g in (graph, fused))
     except (RuntimeError, AttributeError, TypeError):  # oneDNN's calls are private to torch, and do not broadcast
         return graph
     return fused if same_output(flat_output(before), flat_output(after)) else graph

@@ -6,6 +6,7 @@ A side of a module is one of:
     tensor NAME AXIS        of a bare parameter or buffer
     number NAME             an attribute that the forward uses as a size, such as `num_heads`
     size CALL PLACE WIDTH   a size that the forward writes out or works out; see `sizes`
+    input HEIGHT WIDTH      of the whole model: the size to which it scales its images
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,6 +20,7 @@ from torch.nn.modules.conv import _ConvNd
 from paring.errors import ParingError
 from paring.graph.channels.attention import NarrowAttention, avoid_fused_encoders, has_plain_heads
 from paring.graph.channels.sizes import override_size
+from paring.graph.resolution import Resize, set_resolution
 from paring.graph.weights import WEIGHTED, groups_of, turned
 
 Cuts = Mapping[str, Mapping[str, Sequence[int]]]
@@ -115,6 +117,9 @@ def remove_channels(model: nn.Module, cuts: Cuts) -> None:
         module = model.get_submodule(name)
         # An attention's width follows from its number of heads, so that changes last.
         for side in sorted(sides, key=lambda side: side.startswith("number")):
+            if side.startswith("input "):
+                set_resolution(module, *map(int, side.split()[1:]))
+                continue
             gather_channels(module, side, kept_channels(width_of(module, side) or 0, sides[side]))
     if any(isinstance(vars(module).get("forward"), NarrowAttention) for module in model.modules()):
         avoid_fused_encoders(model)
@@ -133,6 +138,9 @@ def snapshot(modules: Sequence[nn.Module]) -> Callable[[], None]:
             tensor.data = data
         for module, kind, state in states:
             hooks = {key: value for key, value in vars(module).items() if "_hooks" in key}
+            for key, hook in list(module._forward_pre_hooks.items()):
+                if isinstance(hook, Resize) and key not in state["_forward_pre_hooks"]:
+                    del module._forward_pre_hooks[key]
             module.__class__ = kind
             vars(module).clear()
             vars(module).update(state | hooks)

@@ -14,11 +14,12 @@ from paring.values import Count, Share
 
 
 class ChannelOptions(Scanning):
-    goals, usual_goal = ("macs", "sparsity", "latency"), 0.5
+    goals, usual_goal = ("macs", "sparsity", "latency", "weights"), 0.5
 
     macs: Share | None = option(None, doc="The share of the MACs that is left")
     sparsity: Share | None = option(None, doc="Or: the share of each layer's channels that goes")
     latency: Share | None = option(None, doc="Or: the share of the exported file's time that is left")
+    weights: Share | None = option(None, doc="Or: the share of the layers' weights that is left")
     score: Literal["l1", "bn_scale", "taylor", "obs"] = option(
         "l1", doc="`obs`: the damage after a refit; `taylor`: the change in the loss; `l1`; `bn_scale`"
     )

@@ -33,7 +33,7 @@ def _on_one_rank(work: Callable[[], tuple[Counts, float]]) -> tuple[Counts, floa
 
 
 class ChannelPruning(CompressionCallback[ChannelOptions]):
-    """Cuts the model to the share `macs` of its MACs or `latency` of its time, or by `sparsity` in each layer.
+    """Cuts the model to a share of its `macs`, its `weights` or its `latency`, or by `sparsity` in each layer.
 
     `loss(model, batch)` serves the Taylor score, in place of the task's own. The file is timed in `runtime`, in the
     number format of any quantizing callback beside this one.
@@ -76,16 +76,16 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
         if options.latency is not None:
             counts, measured = _on_one_rank(partial(self._timed, planner, options.latency))
             return counts, {"latency": measured}
-        if options.macs is None:
-            return planner.rounded(dict.fromkeys(planner.order, options.sparsity or 0.0)), {}
+        if options.sparsity is not None:
+            return planner.rounded(dict.fromkeys(planner.order, options.sparsity)), {}
+        goal, left = ("macs", planner.macs_left) if options.weights is None else ("weights", planner.weights_left)
+        share: float = getattr(options, goal)
         if options.allocation == "sensitivity" or options.sensitivities is not None:
-            found: Counts | None = self._by_sensitivity(planner, options.macs)
+            found: Counts | None = self._by_sensitivity(planner, share)
         else:
-            found = (planner.uniformly if options.allocation == "uniform" else planner.by_score)(
-                planner.macs_left, options.macs
-            )
-        if found is None or planner.macs_left(found) > options.macs:
-            raise planner.unreachable(options.macs)
+            found = (planner.uniformly if options.allocation == "uniform" else planner.by_score)(left, share)
+        if found is None or left(found) > share:
+            raise planner.unreachable(share, goal)
         return found, {}
 
     def explains_model(self) -> bool:

@@ -38,12 +38,18 @@ def _drop_broken_patterns(model: nn.Module) -> None:
 class ChannelPlanner(RankedGroups):
     """Ranks each group's channels, plans a cut and makes it."""
 
-    def unreachable(self, macs: float) -> ParingError:
-        least = self.macs_left({group.root: self.counts(group)[-1] for group in self.groups})
+    def unreachable(self, macs: float, goal: str = "macs") -> ParingError:
+        left, what = (self.macs_left, "MACs") if goal == "macs" else (self.weights_left, goal)
+        least = left({group.root: self.counts(group)[-1] for group in self.groups})
         return ParingError(
-            f"{self.method}.macs={macs} is out of reach: safe cuts leave at least {least:.3f} of the MACs with "
+            f"{self.method}.{goal}={macs} is out of reach: safe cuts leave at least {least:.3f} of the {what} with "
             f"round_to={self.round_to} and max_ratio={self.max_ratio}"
         )
+
+    def for_weights(self, share: float) -> dict[str, int]:
+        if (counts := self.by_score(self.weights_left, share)) is None:
+            raise self.unreachable(share, "weights")
+        return counts
 
     def for_macs(self, macs: float) -> dict[str, int]:
         """Cut, one step at a time, wherever the least score is lost for each MAC saved."""
@@ -100,21 +106,24 @@ def prune_channels(
     sparsity: float | None = None,
     refit_on: Sequence[Inputs] = (),
     latency: float | None = None,
+    weights: float | None = None,
     deployment: Deployment | None = None,
     **options: Any,
 ) -> None:
-    """Remove channels in place, until the share `macs` of the MACs or `latency` of the exported file's time is left,
-    or the share `sparsity` of each group's channels has gone.
+    """Remove channels in place, until the share `macs` of the MACs, `weights` of the weights or `latency` of the
+    exported file's time is left, or the share `sparsity` of each group's channels has gone.
 
     `score="obs"` with `refit_on`, some batches of inputs, loses the least. `deployment` says how the file is timed.
     The other `options` are those of `ChannelPlanner`. Make the optimizer afterwards.
     """
-    targets = [target for target in (macs, sparsity, latency) if target is not None]
+    targets = [target for target in (macs, sparsity, latency, weights) if target is not None]
     if len(targets) != 1 or not 0 < targets[0] < 1:
-        raise ParingError("give either macs or sparsity or latency, as a share above 0 and below 1")
+        raise ParingError("give either macs or sparsity or latency or weights, as a share above 0 and below 1")
     planner = ChannelPlanner(uncompiled(model), example_input, **{"inputs": refit_on, **options})
     if latency is not None:
         counts = planner.for_latency(latency, deployment or Deployment())[0]
+    elif weights is not None:
+        counts = planner.for_weights(weights)
     else:
         counts = planner.rounded(dict.fromkeys(planner.order, targets[0])) if macs is None else planner.for_macs(macs)
     planner.warn_if_off_target(counts, macs, sparsity)

@@ -91,6 +91,8 @@ class RankedGroups:
         self.method, self.score, self.progress = group, score, progress or OccasionalLines()
         self.groups = cuttable_groups(model, example_input, exclude, self.progress, group)
         self.macs, self.total_macs = layer_macs(model, example_input)
+        self.sizes = {name: layer.raw_weight.numel() for name, layer in adopt(model).items()}
+        self.macs |= {n: 0 for n in self.sizes if isinstance(model.get_submodule(n), nn.MultiheadAttention)}
         if score == "taylor":
             scores = taylor_scores(model, self.groups, counted(batches, "Scoring channels", self.progress), loss)
         else:
@@ -109,7 +111,7 @@ class RankedGroups:
             (g.root, (m.name, m.side), int((m.channels >= 0).sum()) / g.width) for g in self.groups for m in g.members
         ]
         """How many channels of each layer's side go with one of a group's."""
-        self._shares = [entry for entry in self._shares if entry[1][0] in self.macs]
+        self._shares = [entry for entry in self._shares if entry[1][0] in self.macs and entry[1][1] in ("in", "out")]
         self._widths = {side: width_of(model.get_submodule(side[0]), side[1]) or 1 for _, side, _ in self._shares}
         self._damage = {g.root: (g.parts, [0.0, *self.costs[g.root].cumsum(0).tolist()]) for g in self.groups}
 
@@ -141,13 +143,18 @@ class RankedGroups:
     def other_macs_gone(self, counts: Counts) -> float:
         return sum(group.macs * counts[group.root] / group.width for group in self.groups)
 
-    def macs_left(self, counts: Counts) -> float:
-        """The share of the model's MACs that remains."""
+    def _saved(self, costs: Mapping[str, int], counts: Counts) -> float:
         left = dict.fromkeys(self.macs, 1.0)
         for side, gone in self.channels_gone(counts).items():
             left[side[0]] *= 1 - gone / self._widths[side]
-        saved = sum(self.macs[name] * (1 - share) for name, share in left.items()) + self.other_macs_gone(counts)
-        return 1 - saved / self.total_macs
+        return sum(costs[name] * (1 - share) for name, share in left.items())
+
+    def macs_left(self, counts: Counts) -> float:
+        """The share of the model's MACs that remains."""
+        return 1 - (self._saved(self.macs, counts) + self.other_macs_gone(counts)) / self.total_macs
+
+    def weights_left(self, counts: Counts) -> float:
+        return 1 - self._saved(self.sizes, counts) / sum(self.sizes.values())
 
     def damage(self, root: str, count: int) -> float:
         """The score that is lost with so many of a group's channels."""

@@ -94,8 +94,8 @@ class Distillation(CompressionCallback[KdOptions]):
     def _shared_channels(self, teacher: nn.Module) -> Tensor:
         with evaluating(self.model):
             ours, theirs = (with_last_map(model, self.context.inputs[0])[1] for model in (self.model, teacher))
-        if ours is None or theirs is None or ours.shape[:2] != theirs.shape[:2]:
-            raise ParingError("distill.features needs a model and a teacher that end by pooling maps of one size")
+        if ours is None or theirs is None:
+            raise ParingError("distill.features needs a model and a teacher that end by pooling a feature map")
         if not (pairs := matching_channels(ours, theirs)).numel():
             raise ParingError("distill.features needs a model that was made from its teacher: they share no channel")
         return pairs

@@ -31,7 +31,7 @@ class LastMap(TorchFunctionMode):
                 left = [axis for axis in range(1, result.dim()) if result.shape[axis] != 1]
                 likely = (1, -1) if x.dim() > 3 else (-1, 1)
                 axis = next((a for a in likely if len(left) == 1 and x.shape[a] == result.shape[left[0]]), 0)
-                if axis and x.shape[1:].numel() > x.shape[axis]:
+                if axis and (x.shape[1:].numel() > x.shape[axis] or "pool" in func.__name__):
                     self.rows = x.movedim(axis, -1).flatten(1, -2)
         return result
 
@@ -53,10 +53,15 @@ def with_last_map(model: nn.Module, inputs: Inputs) -> tuple[Any, Tensor | None]
         return call(model, inputs), seen.rows
 
 
+def _alike(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
+    """Maps of different sizes are compared by their means."""
+    return (ours, theirs) if ours.shape[1] == theirs.shape[1] else (ours.mean(1, True), theirs.mean(1, True))
+
+
 def matching_channels(ours: Tensor, theirs: Tensor) -> Tensor:
     """[2, pairs]: each of our channels that follows one of theirs, and that one. It undoes any cut or reordering."""
     first, second = (
-        F.normalize(rows - rows.mean(0), dim=0) for rows in (x.flatten(0, 1).float() for x in (ours, theirs))
+        F.normalize(rows - rows.mean(0), dim=0) for rows in (x.flatten(0, 1).float() for x in _alike(ours, theirs))
     )
     best = (first.T @ second).max(1)
     own = (best.values > _LEAST_CORRELATION).nonzero()[:, 0]
@@ -66,6 +71,6 @@ def matching_channels(ours: Tensor, theirs: Tensor) -> Tensor:
 def feature_loss(ours: Tensor, theirs: Tensor, pairs: Tensor) -> Tensor:
     """The squared error, as a share of the teacher's energy."""
     student, teacher = (
-        x.index_select(2, index.to(x.device)).float() for x, index in zip((ours, theirs), pairs, strict=True)
+        x.index_select(2, index.to(x.device)).float() for x, index in zip(_alike(ours, theirs), pairs, strict=True)
     )
     return F.mse_loss(student, teacher) / teacher.square().mean().clamp_min(1e-12)

@@ -1,0 +1,13 @@
+"""`resize=input`: fewer pixels, behind the same input."""
+
+from paring.options import Options, option
+from paring.registry import Method, register
+from paring.values import Share
+
+
+class ResizeOptions(Options):
+    scale: Share = option(0.75, doc="Of the images' height and width")
+
+
+_HOME = f"{__name__}.callback"
+register(Method("resize", "input", ResizeOptions, f"{_HOME}.InputResizing", exports=(f"{_HOME}.resize_input",)))

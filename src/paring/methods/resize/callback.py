@@ -1,0 +1,46 @@
+"""Lowering the resolution before the other steps."""
+
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+
+from paring.callbacks.base import CompressionCallback, Stage
+from paring.errors import ParingError
+from paring.graph.calls import copy_of, probe
+from paring.graph.channels.edits import remove_channels
+from paring.graph.inputs import Inputs
+from paring.layers.adoption import uncompiled
+from paring.layers.folds import reestimate_bn
+from paring.layers.recipe import recipe_of
+from paring.methods.resize import ResizeOptions
+
+
+def resize_input(model: nn.Module, example_input: Inputs, scale: float, batches: Iterable[Inputs] = ()) -> None:
+    """Make the model scale its images, bilinearly, before all else. Its batch norms are re-estimated on `batches`."""
+    model = uncompiled(model)
+    if not isinstance(example_input, Tensor) or example_input.dim() != 4:
+        raise ParingError("resizing needs a model that takes one tensor of images")
+    if not 0 < scale < 1:
+        raise ParingError(f"resize.scale={scale} must be above 0 and below 1")
+    height, width = (max(round(scale * side), 1) for side in example_input.shape[2:])
+    step: dict[str, dict[str, list[int]]] = {"": {f"input {height} {width}": []}}
+    remove_channels(trial := copy_of(model), step)
+    try:
+        fits = probe(trial, example_input).shape == probe(model, example_input).shape
+    except Exception:  # the forward is the user's code
+        fits = False
+    if not fits:
+        raise ParingError(f"the model does not give its usual output at {height} x {width}, so it cannot be resized")
+    remove_channels(model, step)
+    recipe_of(model).setdefault("channels", []).append(step)
+    if batches:
+        reestimate_bn(model, batches)
+
+
+class InputResizing(CompressionCallback[ResizeOptions]):
+    """`resize_input` before training. A teacher still sees every pixel."""
+
+    stage, declared, positional = Stage.RESIZE, ResizeOptions, ("scale",)
+
+    def apply(self) -> None:
+        resize_input(self.model, self.context.example, self.options.scale, self.context.inputs)
