@@ -68,6 +68,15 @@ sensitivity:  # for `paring sensitivity`
   exclude: []
   memory_mb: 2048
 
+search:  # for `paring search`
+  goal: latency  # or size
+  max_drop: 1.0  # in points of the task's metric, on the validation split
+  minutes: 20  # of wall time after the baseline
+  trials: 100  # at most
+  max_epochs: 60  # of one trial
+  methods: null  # more to try, as in [prune/asp]; null: those that your plugins register
+  parallel: null  # trials at once under a launcher; null: joblib's n_jobs, or else 1
+
 hydra:
   output_subdir: null
   job:

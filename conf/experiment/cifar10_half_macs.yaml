@@ -4,13 +4,10 @@ defaults:
   - _cifar10
   - override /prune: channel
   - override /bn: reestimate
-  - override /distill: kd
+  - override /distill: _after_cut
 prune:
   macs: 0.5
   score: obs
-distill:
-  temperature: 4
-  features: 10
 optim:
   lr: 0.03
 trainer:

@@ -30,6 +30,14 @@ class LayerRow(TypedDict):
     activation_bits: int
 
 
+class ClassRow(TypedDict):
+    name: str
+    samples: int
+    dense: float
+    exported: float
+    drop: float
+
+
 class MetricName(TypedDict):
     name: str
     higher_is_better: bool
@@ -67,6 +75,7 @@ class Summary(TypedDict, total=False):
     compressed: Figures
     exported: Figures
     validation: Figures
+    by_class: list[ClassRow]
     file: ShippedFile
     coverage: Figures
     layers: list[LayerRow]

@@ -12,6 +12,7 @@ from paring.runs.process import exit_status
 
 _COMMANDS = {
     "train": "Train or load a baseline, compress it, export it, verify the file and report.",
+    "search": "Find the fastest or smallest file that loses no more than you allow.",
     "sensitivity": "Measure how much pruning and quantization each layer can take.",
     "eval": "Score an exported file on a folder of labelled images.",
     "predict": "Give an exported file's answer for each image.",
@@ -36,10 +37,13 @@ def _parser(command: str) -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    if command in ("train", "sensitivity"):
+    if command in ("train", "search", "sensitivity"):
         parser.epilog = _options()
         add("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
-        add("-m", "--multirun", action="store_true", help="run each combination of comma-separated values")
+        if command == "search":
+            parser.epilog += "\nsearch keys: search.goal (latency or size), search.max_drop, search.minutes."
+        else:
+            add("-m", "--multirun", action="store_true", help="run each combination of comma-separated values")
         add("-cd", "--config-dir", help="a folder with configs of your own")
         add("-cn", "--config-name", help="the main config file")
         add("-c", "--cfg", choices=["job", "hydra", "all"], help="print the config and stop")
@@ -69,6 +73,8 @@ def _parser(command: str) -> argparse.ArgumentParser:
             type=Path,
             help="the page to write (default: report.html here); the CSV goes beside it",
         )
+        add("--goal", choices=["latency", "size"], default="latency", help="what to recommend runs for")
+        add("--max-drop", type=float, default=1.0, metavar="POINTS", help="the loss to allow them (default: 1)")
     else:
         add("--project", default=os.environ.get("WANDB_PROJECT", "paring"))
         add("--entity", default=os.environ.get("WANDB_ENTITY"))
@@ -92,7 +98,11 @@ def _dispatch(command: str, args: argparse.Namespace) -> None:
     elif command == "report":
         from paring.cli.report import report_command
 
-        report_command(args.folders, args.out)
+        report_command(args.folders, args.out, args.goal, args.max_drop)
+    elif command == "search":
+        from paring.cli.search import search_command
+
+        search_command(args)
     elif command == "dashboard":
         from paring.tracking.workspace import dashboard
 

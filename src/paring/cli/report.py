@@ -1,5 +1,6 @@
 """`paring report`."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from paring.tracking.page import scan_table_beside
 from paring.tracking.results import find_runs
 
 
-def report_command(folders: Sequence[Path], page: Path | None) -> None:
+def report_command(folders: Sequence[Path], page: Path | None, goal: str = "latency", max_drop: float = 1.0) -> None:
+    if not 0 <= max_drop < math.inf:
+        raise ParingError(f"--max-drop {max_drop} must be a number of points, from 0")
     page = (page or Path("report.html")).absolute()
     page = page / "report.html" if page.is_dir() or not page.suffix else page
     others = [folder for folder in folders if folder.resolve() != page.parent.resolve()]
@@ -22,4 +25,4 @@ def report_command(folders: Sequence[Path], page: Path | None) -> None:
     runs, table = find_runs(folders), table_beside(page)
     scans = [scan_table_beside(table)] * any(run.scans for run in runs)
     require_own([page, table, *scans], "choose another page with --out")
-    compare(runs, page, {})
+    compare(runs, page, {}, goal, max_drop)

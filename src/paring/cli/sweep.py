@@ -1,41 +1,31 @@
 """Multiruns. Each job gets a process of its own, so that no failure, even a crash, reaches another."""
 
-import os
 import shlex
-import signal
-import tempfile
-import time
 import zlib
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import yaml
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from omegaconf import DictConfig
 
 from paring.cli.composition import Request, make_importable, prepared, record_of
 from paring.cli.hydra_internals import Hydra
+from paring.cli.jobs import remove_credentials, run_apart, share_of_cores
 from paring.config.schema import Config
 from paring.data.folders import file_states, list_folder
 from paring.errors import ParingError
-from paring.files import read_text, write_text
-from paring.runs.children import spawn
+from paring.files import write_text
 from paring.runs.commands import path_override, quoted
 from paring.runs.folder import RunFolder, locked
 from paring.runs.ownership import require_own
-from paring.runs.process import SIGNALS, Interrupted, cores, prepare_process
+from paring.runs.process import SIGNALS, Interrupted, prepare_process
 from paring.runs.records import differences, key_of
 from paring.runs.redaction import redact, redact_override
 from paring.runs.reports import close_sweep
 from paring.runs.terminal import say
-
-_STOPPED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
-_REQUEUE_SECONDS = 150
 
 
 @dataclass
@@ -43,26 +33,6 @@ class Outcome:
     overrides: list[str]
     config: Config | None = None
     error: str | None = None
-
-
-def _share_of_cores(launcher: Any) -> int:
-    if "n_jobs" in launcher:  # joblib, where -1 means one job for each core
-        return max(cores() // (launcher.n_jobs if launcher.n_jobs > 0 else max(cores() + 1 + launcher.n_jobs, 1)), 1)
-    if "cpus_per_task" in launcher:
-        return int(launcher.cpus_per_task or 1)
-    return int(os.environ.get("OMP_NUM_THREADS") or cores())
-
-
-def _supervise(child: Any) -> int:
-    try:
-        status: int = child.wait()
-        if status in _STOPPED and "SUBMITIT_EXECUTOR" in os.environ:
-            # Returning would count as done. The scheduler's next signal requeues the job, or ends it.
-            time.sleep(_REQUEUE_SECONDS)
-        return status
-    finally:
-        child.stdin.close()  # a job that is still running saves, and stops
-        child.wait()
 
 
 def _data_state(config: Config) -> str:
@@ -99,28 +69,16 @@ def _job(request: Request, sweep: Path, composed: DictConfig) -> Outcome:
             return outcome
     except ParingError as error:
         return replace(outcome, error=str(error))
-    record.group, record.threads = sweep.name, _share_of_cores(settings.launcher)
+    record.group, record.threads = sweep.name, share_of_cores(settings.launcher)
     say(label)
-    with tempfile.TemporaryDirectory() as scratch:
-        status = _supervise(spawn(record, folder.path, failure=str(failure := Path(scratch, "failure.txt"))))
-        cause = read_text(failure) if failure.exists() else None
-    if status in _STOPPED:
-        raise Interrupted(status - 128)
-    if status:
-        died = f"it was killed by {signal.Signals(-status).name}" if status < 0 else f"it exited with status {status}"
-        outcome.error = cause or died
-        if folder.record_file.exists() and not folder.summary.exists():
-            write_text(folder.failure, outcome.error)
+    outcome.error = run_apart(record, folder.path)
+    if outcome.error is not None and folder.record_file.exists() and not folder.summary.exists():
+        write_text(folder.failure, outcome.error)
     return outcome
 
 
-def _remove_credentials(dump: Path) -> None:
-    with suppress(OSError, yaml.YAMLError, ParingError):
-        write_text(dump, yaml.safe_dump(redact(yaml.safe_load(read_text(dump)))))
-
-
 def _guarded_job(request: Request, sweep: Path, composed: DictConfig) -> Outcome:
-    _remove_credentials(sweep / "multirun.yaml")  # Hydra writes it just before the first job
+    remove_credentials(sweep / "multirun.yaml")
     return _job(request, sweep, composed)
 
 
@@ -157,7 +115,7 @@ def run_sweep(hydra: Hydra, request: Request, sweep: Path, listed: Mapping[str, 
                 f"Unfinished: {', '.join(lost) or 'no job had started'}\nTo go on: {again}"
             ) from error
         finally:
-            _remove_credentials(sweep / "multirun.yaml")
+            remove_credentials(sweep / "multirun.yaml")
         outcomes: list[Outcome] = [job.return_value for batch in batches for job in batch]
         if not outcomes:
             raise ParingError("the sweep has no job")

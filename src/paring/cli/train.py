@@ -24,6 +24,8 @@ def _wanted_ranks(request: Request) -> int:
 
 def launch(command: str, args: argparse.Namespace) -> None:
     overrides = [o for o in args.overrides if o.lstrip("+") not in ("experiment=null", "sweeps=null")]
+    for key in (key for key in map(key_of, overrides) if key.startswith("search.")):
+        raise ParingError(f"{key} is for `paring search`, and would have no effect on `paring {command}`")
     request = Request(command, overrides, args.config_dir, args.config_name)
     ranks = None if args.cfg else find_launch(lambda: 1 if args.multirun else _wanted_ranks(request))
     if ranks is not None and ranks.rank:

@@ -169,6 +169,16 @@ class Sensitivity(TypedDict):
     memory_mb: NotNegative
 
 
+class Search(TypedDict):
+    goal: Literal["latency", "size"]
+    max_drop: NotNegative
+    minutes: Annotated[float, Field(gt=0, le=100_000)]
+    trials: Annotated[int, Field(ge=1, le=1000)]
+    max_epochs: Whole
+    methods: Names | None
+    parallel: Annotated[int, Field(ge=1, le=64)] | None
+
+
 class Top(TypedDict):
     seed: int
     plugins: Names
@@ -212,6 +222,7 @@ class Config(Top):
     checkpoint: Checkpoint
     export: Export
     sensitivity: Sensitivity
+    search: Search
 
 
 def choice_in(config: Config, group: str) -> Choice:

@@ -9,6 +9,7 @@ import threading
 import traceback
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from paring.config.validation import import_plugins, require_files
 from paring.errors import HopelessError, ParingError
@@ -28,7 +29,9 @@ def _share(launch: Launch | None) -> int:
     return cores() if launch is None or "SLURM_CPUS_PER_TASK" in os.environ else max(cores() // launch.per_node, 1)
 
 
-def run_job(record: Record, path: Path, *, in_sweep: bool = False, launch: Launch | None = None) -> None:
+def run_job(
+    record: Record, path: Path, *, in_sweep: bool = False, launch: Launch | None = None, trial: Any = None
+) -> None:
     """Run one job in this process, or go on with it."""
     folder, record.config = RunFolder(path), with_ranks(record.config, launch)
     if not record.config["resume"] and not folder.checkpoint.exists():
@@ -54,7 +57,7 @@ def run_job(record: Record, path: Path, *, in_sweep: bool = False, launch: Launc
                 from paring.pipeline.stages import train
 
                 SIGNALS.check()
-                train(record, folder, launch)
+                train(record, folder, launch, trial)
             else:
                 from paring.pipeline.scan import scan
 
@@ -98,7 +101,7 @@ def _serve() -> None:
         os._exit(status)  # under NCCL, an orderly exit would wait for the other ranks
 
     try:
-        run_job(record, folder, in_sweep=True)
+        run_job(record, folder, in_sweep=True, trial=order.get("trial"))
     except Exception as error:
         cause = str(error) if isinstance(error, ParingError) else f"{type(error).__name__}: {error}"
         with suppress(ParingError):

@@ -35,7 +35,8 @@ from paring.pipeline.trainer import device_name, main_device
 from paring.runs.folder import RunFolder
 from paring.runs.provenance import environment
 from paring.runs.records import FORMAT, Record
-from paring.summaries import Figures, History, MetricName, Summary
+from paring.summaries import ClassRow, Figures, History, MetricName, Summary
+from paring.tasks.pairs import class_scores, paired_drop, points_lost
 from paring.tasks.task import evaluate
 from paring.trees import map_tensors, tensors_in
 
@@ -141,6 +142,7 @@ def export_and_measure(
     def scored(scores: Mapping[str, float]) -> dict[str, float]:
         return dict.fromkeys((task.metric.name, "score"), scores[task.metric.name]) if labelled else {}
 
+    by_class = [class_scores(task, outputs, targets) if labelled else {} for outputs in (dense_shipped, shipped)]
     layers, macs = describe_layers(model), layer_macs(model, example)[1]
     monitor = checkpoint.get("callbacks", {}).get("Monitor", {"history": [], "seconds": 0.0})
     summary: Summary = {
@@ -166,6 +168,7 @@ def export_and_measure(
         },
         "exported": {
             **scored(exported),
+            **(paired_drop(task, shipped, dense_shipped, list(targets)) if labelled else {}),
             "agreement": compressed["agreement"],
             "dense_agreement": exported["agreement"],
             "divergence": exported["divergence"],
@@ -179,6 +182,17 @@ def export_and_measure(
             **timed(path).count_layers(),
         },
         "validation": validation,
+        "by_class": [
+            ClassRow(
+                name=data.classes[label],
+                samples=data.class_counts["test"][label],
+                dense=score,
+                exported=by_class[1][label],
+                drop=points_lost(task, score, by_class[1][label]),
+            )
+            for label, score in by_class[0].items()
+            if label < len(data.classes)
+        ],
         "file": {
             "name": paths[-1].name,
             "target": config["target"],

@@ -6,6 +6,7 @@ Each stage starts from `last.ckpt` and ends by writing it, so a fresh run and a 
 import tempfile
 import warnings
 from contextlib import AbstractContextManager, closing
+from dataclasses import replace
 from functools import partial, reduce
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,7 @@ from paring.pipeline.shipping import bytes_for_weights
 from paring.pipeline.start import packed, starting_point
 from paring.pipeline.stored import compressed_model, model_config, stored_model
 from paring.pipeline.trainer import determinism, fit, main_device
+from paring.pipeline.trials import GivingUp, TrialOrder, ship_trial
 from paring.runs.folder import RunFolder
 from paring.runs.launchers import Launch
 from paring.runs.process import SIGNALS, quiet_libraries
@@ -112,7 +114,15 @@ def _start(record: Record, folder: RunFolder, data: Data, bars: Bars) -> Checkpo
     }
 
 
-def _compress(record: Record, folder: RunFolder, data: Data, bars: Bars, logger: Logger, shard: Shard) -> None:
+def _compress(
+    record: Record,
+    folder: RunFolder,
+    data: Data,
+    bars: Bars,
+    logger: Logger,
+    shard: Shard,
+    trial: TrialOrder | None = None,
+) -> None:
     config, checkpoint = record.config, read_checkpoint(folder.checkpoint)
     section, example = checkpoint["paring"], data.example
     model, teacher = compressed_model(config, checkpoint, live=True), None
@@ -125,6 +135,8 @@ def _compress(record: Record, folder: RunFolder, data: Data, bars: Bars, logger:
     task = task_for(config, data.classes, smoothed=True)
     monitor = Monitor("Compression", bars, lambda _: None, config["trainer"]["log_every_n_steps"])
     callbacks: list[Callback] = [*methods, monitor, *own_callbacks(config)]
+    if trial and "hopeless" in trial and shard.world == 1:
+        callbacks.append(GivingUp(trial["hopeless"]))
     watched: dict[str, Any] = {
         "monitor": f"val/{task.metric.name}",
         "mode": "max" if task.metric.higher_is_better else "min",
@@ -198,7 +210,10 @@ def require_same_data(record: Record, folder: RunFolder) -> None:
     _require_data_of(section, load_data(record.config, Bars(enabled=False), section["input"]))
 
 
-def train(record: Record, folder: RunFolder, launch: Launch | None = None) -> None:
+def train(record: Record, folder: RunFolder, launch: Launch | None = None, trial: TrialOrder | None = None) -> None:
+    """A search's `trial` ends with its files. The search scores them, and tells W&B."""
+    if trial is not None and record.config["logger"]["kind"] == "wandb":
+        record = replace(record, config={**record.config, "logger": {"kind": "none"}})
     config, bars = record.config, Bars(enabled=record.config["trainer"]["enable_progress_bar"])
     torch.set_num_threads(record.threads)
     device = announce_device(record)
@@ -225,8 +240,11 @@ def train(record: Record, folder: RunFolder, launch: Launch | None = None) -> No
                     if launch is None
                     else launched(launch, record, folder.checkpoint) as shard
                 ):
-                    _compress(record, folder, data, bars, logger, shard)
+                    _compress(record, folder, data, bars, logger, shard, trial)
             checkpoint = _finish(config, folder, data, bars)
+            if trial is not None:
+                ship_trial(config, folder, checkpoint, data)
+                return
             summary, history = export_and_measure(record, folder, checkpoint, data, partial(bars, "Verifying"))
             SIGNALS.check()
             if config["logger"]["kind"] != "wandb":

@@ -11,12 +11,20 @@ from typing import Any
 from paring.runs.records import Record
 
 
-def spawn(record: Record, folder: Path, **extra: Any) -> subprocess.Popen[str]:
-    """The order goes through a pipe, since it may hold credentials. The child stops if the pipe closes."""
+def spawn(record: Record, folder: Path, *, log: Path | None = None, **extra: Any) -> subprocess.Popen[str]:
+    """The order goes through a pipe, since it may hold credentials. The child stops if the pipe closes.
+
+    With a `log`, it prints there.
+    """
+    if log is not None:
+        log.parent.mkdir(parents=True, exist_ok=True)
+    output = None if log is None else log.open("ab")
     threads = str(record.config["threads"] or record.threads)
     child = subprocess.Popen(
         [sys.executable, "-P", "-m", "paring.pipeline.job"],
         stdin=subprocess.PIPE,
+        stdout=output,
+        stderr=output,
         text=True,
         env={
             **os.environ,
@@ -25,6 +33,8 @@ def spawn(record: Record, folder: Path, **extra: Any) -> subprocess.Popen[str]:
             "OPENBLAS_NUM_THREADS": threads,
         },
     )
+    if output is not None:
+        output.close()
     assert child.stdin is not None
     child.stdin.write(json.dumps({"record": asdict(record), "folder": str(folder), "path": sys.path, **extra}) + "\n")
     child.stdin.flush()

@@ -17,7 +17,7 @@ from paring.runs.redaction import REDACTED, redact, redact_override, secret_dige
 FORMAT = 1
 _FREE = ("logger", "resume", "threads", "cache_dir", "checkpoint.every_seconds", "checkpoint.every_steps", "export",
          "data.workers", "data.memory_mb", "data.download", "trainer.enable_progress_bar", "hydra", "sweeps",
-         "trainer.log_every_n_steps", "sensitivity.memory_mb", "cache_mb", "accept_changes")  # fmt: skip
+         "trainer.log_every_n_steps", "sensitivity.memory_mb", "cache_mb", "accept_changes", "search")  # fmt: skip
 
 
 def is_free(key: str) -> bool:

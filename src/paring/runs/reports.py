@@ -1,5 +1,6 @@
 """The end of a run, a scan or a sweep: terminal, report and W&B."""
 
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,10 +12,12 @@ from paring.runs.provenance import environment
 from paring.runs.records import Record
 from paring.runs.terminal import say, show_table
 from paring.runs.verdict import show_summary
+from paring.search_files import Trial
 from paring.summaries import History, Summary
+from paring.tracking.answers import Frontier, comparable, frontiers_of, search_frontier, sweep_frontier, trial_rows
 from paring.tracking.curves import aggregate
 from paring.tracking.page import write_report
-from paring.tracking.results import Run, find_runs, level_label, read_scans
+from paring.tracking.results import Run, find_runs, level_label, read_run, read_scans
 from paring.tracking.wandb_run import Tracker
 
 
@@ -68,30 +71,89 @@ def table_beside(page: Path) -> Path:
     return page.with_name("results.csv" if page.name == "report.html" else f"{page.stem}.csv")
 
 
-def compare(runs: Sequence[Run], page: Path, failures: Mapping[str, str]) -> list[dict[str, Any]]:
-    write_report(runs, page, table_beside(page), failures)
-    points = aggregate(runs)
-    rows = [
-        (
-            p["recipe"],
-            str(p["seeds"]),
-            f"{p['sparsity']:.1%}",
-            f"{p['accuracy']:.2%}" + (f" ± {100 * p['accuracy_std']:.2f}" if p["seeds"] > 1 else ""),
-            f"{p['packed_bytes']:,.0f}",
-            f"{p['times_smaller']:.2f}x",
-            f"{p['speedup']:.2f}x",
+def _show(members: Sequence[Run], frontier: Frontier) -> None:
+    if (search := members[0].search) is not None:
+        forms = {"speedup": "{:.2f}x", "times_smaller": "{:.1f}x", "drop": "{:.2f}", "judged_drop": "{:.2f}"}
+        rows = [
+            (
+                f"{row['number']}: {row['label']}",
+                *(form.format(row[key]) if key in row else "" for key, form in forms.items()),
+                row["verdict"].partition(":")[0],
+            )
+            for row in trial_rows(search)
+        ]
+        show_table([f"Trials of {frontier.title}", "Speed", "Smaller", "Points lost", "Counts as", "Verdict"], rows)
+    else:
+        rows = [
+            (
+                p["label"],
+                str(p["seeds"]),
+                f"{p['accuracy']:.2%}" + (f" ± {100 * p['accuracy_std']:.2f}" if p["seeds"] > 1 else ""),
+                f"{p['packed_bytes']:,.0f}",
+                f"{p['times_smaller']:.2f}x",
+                f"{p['latency_ms']:.3f}",
+                f"{p['speedup']:.2f}x",
+            )
+            for p in frontier.points
+        ]
+        dense = frontier.dense
+        first = (
+            "(baseline)",
+            "",
+            f"{dense['score']:.2%}",
+            f"{dense['bytes']:,.0f}",
+            "",
+            f"{dense['latency_ms']:.3f}",
+            "",
         )
-        for p in points
-    ]
-    if rows:
-        show_table(["Recipe", "Seeds", "Sparsity", "Accuracy", "Bytes", "Smaller", "Speed"], rows)
+        show_table([frontier.title, "Seeds", "Accuracy", "Bytes", "Smaller", "Latency (ms)", "Speed"], [first, *rows])
+    for line in (frontier.headline, *frontier.notes, *([f"Ship {frontier.file}"] if frontier.file else [])):
+        say(line)
+
+
+def compare(
+    runs: Sequence[Run], page: Path, failures: Mapping[str, str], goal: str = "latency", max_drop: float = 1.0
+) -> list[dict[str, Any]]:
+    write_report(runs, page, table_beside(page), failures, goal, max_drop)
+    alone = [(group, sweep_frontier(group, goal, max_drop)) for group in comparable(runs)[:1]]
+    for members, frontier in frontiers_of(runs, goal, max_drop) or alone:
+        _show(members, frontier)
     say(f"Report: {page}")
-    return points
+    return aggregate(runs)
+
+
+def log_trial(record: Record, search: Path, trial: Trial, history: History) -> None:
+    """One W&B run, in the search's group."""
+    settings, tracker = {**record.config["logger"], "name": f"{trial['number']}: {trial['label']}"}, Tracker()
+    if settings["kind"] == "wandb":
+        config = {**record.stored()["config"], "trial": {key: trial.get(key) for key in ("number", "origin", "reason")}}
+        tracker.start(settings, search, run_id=None, group=search.name, job_type="trial", config=config)
+        for row in (*history, {f"validation/{key}": value for key, value in trial.get("validation", {}).items()}):
+            tracker.log_step(row)
+        tracker.finish(int(trial["status"] == "failed"))
+
+
+def close_search(record: Record, folder: Path) -> None:
+    """The page, the answer, and a W&B run that holds the frontier. The winner's own run has the artifact."""
+    (run,) = runs = [read_run(folder, folder.name)]
+    assert run.search is not None
+    compare(runs, folder / "report.html", {})
+    say(f"To make it again: {run.command}")
+    settings, config = {**record.config["logger"], "name": f"{folder.name} summary"}, record.stored()["config"]
+    columns = ("number", "label", "verdict", "score", "drop", "drop_low", "drop_high", "latency_ms", "bytes", "command")
+    tracker = Tracker()
+    if settings["kind"] == "wandb":
+        tracker.start(settings, folder, run_id=None, group=folder.name, job_type="summary", config=config)
+        tracker.log_frontier(search_frontier(run.search, folder, run.summary), "search")
+        tracker.log_table("search/trials", trial_rows(run.search), columns)
+    if line := tracker.finish(0):
+        places = " ".join(f"{shlex.quote(str(path))}/wandb/offline-run-*" for path in (folder, folder / "best"))
+        say(f"W&B ran offline. To upload: wandb sync {places}" if "offline" in line else line)
 
 
 def close_sweep(folder: Path, logger: Mapping[str, Any], failures: Mapping[str, str]) -> None:
     """The report of everything in the folder, and a W&B run that holds the curves."""
-    points = compare(find_runs([folder]), folder / "report.html", failures)
+    points = compare(runs := find_runs([folder]), folder / "report.html", failures)
     settings = {**logger, "name": f"{folder.name} summary"}
     identity = {
         "run_id": None,
@@ -102,3 +164,5 @@ def close_sweep(folder: Path, logger: Mapping[str, Any], failures: Mapping[str, 
     if points:
         with _tracker(settings, folder, **identity) as tracker:
             tracker.log_sweep(points)
+            for index, (_, frontier) in enumerate(frontiers_of(runs, "latency", 1.0)):
+                tracker.log_frontier(frontier, f"sweep{index or ''}")

@@ -78,6 +78,8 @@ def show_summary(summary: Summary, folder: Path | None = None) -> None:
     against["latency_ms"] = _times(dense["latency_ms"] / exported["latency_ms"], "faster", "slower")
     if "accuracy" in exported:
         against["accuracy"] = f"{100 * (exported['accuracy'] - dense['accuracy']):+.2f} points"
+    if "drop_low" in exported:
+        against["accuracy"] += f" ± {exported['drop_high'] - exported['drop']:.2f}"
     hidden = {"latency_ms"} if "file" in summary and not _was_run(summary) else set()
     hidden |= {"packed_bytes"} if exported.get("packed_bytes") == exported["bytes"] else set()
     rows = [

@@ -12,6 +12,8 @@ from torch import Tensor
 class Metric:
     name: str
     higher_is_better: bool
+    points: float = 100.0
+    """In one unit of the score: a share is counted in percentage points."""
 
 
 class Task(Protocol):

@@ -1,10 +1,12 @@
 """Grouping runs into curves, with the mean and spread over seeds."""
 
 import json
+import re
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from paring.tracking.labels import short_label
 from paring.tracking.results import Run, result_row
 
 _ALONG_A_CURVE = ("prune.sparsity", "prune.n", "prune.macs", "shrink.macs", "shrink.sparsity", "shrink.weights",
@@ -14,7 +16,7 @@ _ALONG_A_CURVE = ("prune.sparsity", "prune.n", "prune.macs", "shrink.macs", "shr
 _METHODS = ("resize", "shrink", "prune", "quant")
 _NO_PART = ("seed", "logger", "resume", "threads", "cache_dir", "checkpoint.every", "export.latency", "data.workers",
             "data.memory_mb", "cache_mb", "accept_changes", "trainer.enable_progress_bar",
-            "trainer.log_every_n_steps")  # fmt: skip
+            "trainer.log_every_n_steps", "search")  # fmt: skip
 _MEANS = ("accuracy", "dense_accuracy", "sparsity", "bytes", "zipped_bytes", "latency_ms", "macs",
           "packed_bytes", "times_smaller", "speedup")  # fmt: skip
 
@@ -48,6 +50,22 @@ def _by_seed(runs: Sequence[Run]) -> list[dict[str, float]]:
     return [{key: statistics.fmean(row[key] for row in rows) for key in _MEANS} for rows in repeats.values()]
 
 
+def _tell_apart(points: Sequence[dict[str, Any]]) -> None:
+    """Points with one label get the settings in which they differ, or a number if those are many."""
+    alike: dict[str, list[dict[str, Any]]] = {}
+    for point in points:
+        alike.setdefault(point["label"], []).append(point)
+    for label, group in ((label, group) for label, group in alike.items() if len(group) > 1):
+        words = [point["recipe"].split() for point in group]
+        common = set(words[0]).intersection(*words)
+        own = [[re.sub(r"^(\w+\.)+|^(prune|quant)=", "", w) for w in each if w not in common] for each in words]
+        few = [" ".join(each[:2])[:32] for each in own]
+        for number, (point, text) in enumerate(zip(group, few, strict=True), 1):
+            point["label"] = f"{label} ({text if few.count(text) == 1 else f'{text} #{number}'.strip()})".removesuffix(
+                " ()"
+            )
+
+
 def aggregate(runs: Sequence[Run]) -> list[dict[str, Any]]:
     """One point for each recipe: runs that differ in their seed alone. `curve` names the line it lies on."""
     finished = [(run, _settings(run)) for run in runs if run.is_scored]
@@ -78,6 +96,8 @@ def aggregate(runs: Sequence[Run]) -> list[dict[str, Any]]:
             {
                 "recipe": _label(settings, keys) or "dense",
                 "curve": _label(settings, [key for key in keys if key not in _ALONG_A_CURVE]) or "dense",
+                "label": short_label((members[0][0].summary or {}).get("config", {})),
+                "names": [run.name for run, _ in members],
                 "runs": len(members),
                 "seeds": len(rows),
                 **{key: statistics.fmean(row[key] for row in rows) for key in _MEANS},
@@ -86,6 +106,7 @@ def aggregate(runs: Sequence[Run]) -> list[dict[str, Any]]:
                 "accuracy_max": max(accuracies),
             }
         )
+    _tell_apart(points)
     return sorted(points, key=lambda point: (point["curve"], point["sparsity"], point["recipe"]))
 
 

@@ -12,8 +12,8 @@ from paring.tracking.results import level_label, wilson_interval
 
 Figure = dict[str, Any]
 Rows = Sequence[Mapping[str, Any]]
-_COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#dc2626", "#0891b2", "#a16207", "#db2777")
-_GREY, _INK = "#c3c9d1", "#111827"
+COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#dc2626", "#0891b2", "#a16207", "#db2777")
+GREY, INK = "#c3c9d1", "#111827"
 _PERCENT = {"tickformat": ".1~%"}
 _ACCURACY = {"title": {"text": "test accuracy of model.onnx"}, **_PERCENT}
 _KINDS = {
@@ -24,18 +24,16 @@ _KINDS = {
 }
 
 
-def _text(name: object) -> str:
+def as_text(name: object) -> str:
     """Plotly reads some HTML in labels, and fills in templates."""
     return html.escape(str(name), quote=False).replace("%{", "%&#123;")
 
 
 def _short(name: str) -> str:
-    return _text(name if len(name) <= 48 else f"{name[:20]}…{name[-27:]}")
+    return as_text(name if len(name) <= 48 else f"{name[:20]}…{name[-27:]}")
 
 
-def _figure(
-    title: str, data: list[Any], x: dict[str, Any], y: dict[str, Any], height: int = 400, **more: Any
-) -> Figure:
+def figure(title: str, data: list[Any], x: dict[str, Any], y: dict[str, Any], height: int = 400, **more: Any) -> Figure:
     axes = {"automargin": True, "gridcolor": "#eceff3", "zeroline": False}
     layout = {
         "height": height,
@@ -54,13 +52,13 @@ def _titled(text: str, **more: Any) -> dict[str, Any]:
     return {"title": {"text": text}, **more}
 
 
-def _names_axis(names: Sequence[str]) -> dict[str, Any]:
+def names_axis(names: Sequence[str]) -> dict[str, Any]:
     """Every name on a row of its own. Rows are numbered, since Plotly would read a name like `0` as a number."""
     ticks = {"tickvals": list(range(len(names))), "ticktext": [_short(name) for name in names]}
     return {**ticks, "range": [len(names) - 0.5, -0.5], "showgrid": False, "tickfont": {"size": 11}}
 
 
-def _height(rows: int) -> int:
+def height_for(rows: int) -> int:
     return max(17 * rows + 80, 180)
 
 
@@ -77,43 +75,43 @@ def sweep_curves(points: Rows) -> Figure:
     lines = {name: textwrap.wrap(name, 72, break_on_hyphens=False) for name in ranked}
     data = [
         {
-            "name": "<br>".join(map(_text, lines[name])),
+            "name": "<br>".join(map(as_text, lines[name])),
             "mode": "lines+markers",
             "x": _column(curves[name], "sparsity"),
             "y": _column(curves[name], "accuracy"),
-            "text": [_text(recipe) for recipe in _column(curves[name], "recipe")],
+            "text": [as_text(recipe) for recipe in _column(curves[name], "recipe")],
             "error_y": {
                 "array": _column(curves[name], "accuracy_std"),
                 "thickness": 1,
-                "visible": rank < len(_COLOURS),
+                "visible": rank < len(COLOURS),
             },
-            "line": {"color": _COLOURS[rank] if rank < len(_COLOURS) else _GREY},
-            "showlegend": rank < len(_COLOURS),
+            "line": {"color": COLOURS[rank] if rank < len(COLOURS) else GREY},
+            "showlegend": rank < len(COLOURS),
         }
         for rank, name in enumerate(ranked)
     ]
     title = "Accuracy against sparsity: mean and standard deviation over seeds"
-    below = 70 + sum(16 * len(lines[name]) + 4 for name in ranked[: len(_COLOURS)])
+    below = 70 + sum(16 * len(lines[name]) + 4 for name in ranked[: len(COLOURS)])
     legend = {"traceorder": "reversed", "x": 0, "y": -56 / 320, "yanchor": "top", "maxheight": below}
     layout = {"showlegend": True, "legend": legend, "margin": {"t": 16, "r": 16, "b": below, "l": 56}}
-    return _figure(title, data[::-1], _titled("sparsity", **_PERCENT), _ACCURACY, 16 + 320 + below, **layout)
+    return figure(title, data[::-1], _titled("sparsity", **_PERCENT), _ACCURACY, 16 + 320 + below, **layout)
 
 
 def pareto(rows: Rows, cost: str, label: str) -> Figure:
     def trace(chosen: Rows, **style: Any) -> dict[str, Any]:
-        names = [_text(name) for name in _column(chosen, "run")]
+        names = [as_text(name) for name in _column(chosen, "run")]
         return {"x": _column(chosen, cost), "y": _column(chosen, "accuracy"), "text": names, **style}
 
     data = [
-        trace(rows, name="runs", mode="markers", marker={"color": _GREY, "size": 7}),
+        trace(rows, name="runs", mode="markers", marker={"color": GREY, "size": 7}),
         trace(
             pareto_front(rows, cost),
             name="front",
             mode="lines+markers",
-            line={"color": _COLOURS[0], "shape": "hv"},
+            line={"color": COLOURS[0], "shape": "hv"},
         ),
     ]
-    return _figure(f"Pareto front: accuracy against {label}", data, _titled(label), _ACCURACY, showlegend=False)
+    return figure(f"Pareto front: accuracy against {label}", data, _titled(label), _ACCURACY, showlegend=False)
 
 
 def intervals(named: Sequence[tuple[str, float, int | None]], title: str) -> Figure:
@@ -130,9 +128,9 @@ def intervals(named: Sequence[tuple[str, float, int | None]], title: str) -> Fig
         "error_x": errors,
         "hoverinfo": "x",
     }
-    data = [{**trace, "marker": {"color": _COLOURS[0], "size": 8}}]
+    data = [{**trace, "marker": {"color": COLOURS[0], "size": 8}}]
     x = _titled("test accuracy", **_PERCENT)
-    return _figure(title, data, x, _names_axis([name for name, _, _ in named]), _height(len(named)))
+    return figure(title, data, x, names_axis([name for name, _, _ in named]), height_for(len(named)))
 
 
 def layer_sparsity(layers: Rows) -> Figure:
@@ -145,10 +143,10 @@ def layer_sparsity(layers: Rows) -> Figure:
         "textposition": "outside",
         "cliponaxis": False,
         "hoverinfo": "text",
-        "marker": {"color": _COLOURS[0]},
+        "marker": {"color": COLOURS[0]},
     }
     x = _titled("zeros", range=[0, 1.2], tickvals=[0, 0.25, 0.5, 0.75, 1], **_PERCENT)
-    return _figure("Sparsity by layer", [bar], x, _names_axis(_column(layers, "name")), _height(len(layers)))
+    return figure("Sparsity by layer", [bar], x, names_axis(_column(layers, "name")), height_for(len(layers)))
 
 
 def training(history: Rows) -> list[Figure]:
@@ -156,13 +154,13 @@ def training(history: Rows) -> list[Figure]:
         series = {key: [row for row in history if key in row] for key in keys}
         return [
             {"name": key, "x": _column(rows, "step"), "y": _column(rows, key), "line": {"color": colour}}
-            for (key, rows), colour in zip(series.items(), _COLOURS, strict=False)
+            for (key, rows), colour in zip(series.items(), COLOURS, strict=False)
         ]
 
     step, legend = _titled("optimizer step"), {"legend": {"orientation": "h", "y": 1.12}}
     return [
-        _figure("Loss", lines("train/loss", "val/loss"), step, {}, 320, **legend),
-        _figure(
+        figure("Loss", lines("train/loss", "val/loss"), step, {}, 320, **legend),
+        figure(
             "Accuracy and sparsity",
             lines("train/accuracy", "val/accuracy", "train/sparsity"),
             step,
@@ -181,16 +179,16 @@ def sensitivity(table: Table) -> list[Figure]:
 
     def curve(name: str, points: Rows, colour: str, **line: Any) -> dict[str, Any]:
         style = {
-            "mode": "lines" if colour == _GREY and len(points) > 1 else "lines+markers",
+            "mode": "lines" if colour == GREY and len(points) > 1 else "lines+markers",
             "line": {"color": colour, **line},
         }
-        shown = {"name": _short(name), "showlegend": colour != _GREY}
+        shown = {"name": _short(name), "showlegend": colour != GREY}
         return {"x": _column(points, axis), "y": _column(points, "accuracy"), **shown, **style}
 
-    data = [curve(name, points, _GREY, width=1) for name, points in layers.items() if name not in worst]
-    data += [curve(name, layers[name], colour) for name, colour in zip(worst, _COLOURS, strict=False)]
+    data = [curve(name, points, GREY, width=1) for name, points in layers.items() if name not in worst]
+    data += [curve(name, layers[name], colour) for name, colour in zip(worst, COLOURS, strict=False)]
     if "whole_model" in table:
-        data.append(curve("whole model", table["whole_model"], _INK, dash="dash"))
+        data.append(curve("whole model", table["whole_model"], INK, dash="dash"))
     labels = {point[axis]: level_label(point) for points in layers.values() for point in points}
     levels = sorted(labels, reverse=kind == "bits")
     ticks = [labels[level] for level in levels]
@@ -206,7 +204,7 @@ def sensitivity(table: Table) -> list[Figure]:
         "y0": table["baseline"],
         "y1": table["baseline"],
     }
-    curves = _figure(f"Sensitivity to {what}", data, x, y, 440, shapes=[{**dense, "line": {"width": 1, "dash": "dot"}}])
+    curves = figure(f"Sensitivity to {what}", data, x, y, 440, shapes=[{**dense, "line": {"width": 1, "dash": "dot"}}])
 
     lost = [{p[axis]: 100 * (table["baseline"] - p["accuracy"]) for p in points} for points in layers.values()]
     drops = [[row.get(level) for level in levels] for row in lost]
@@ -225,11 +223,11 @@ def sensitivity(table: Table) -> list[Figure]:
     across = _titled(axis, tickvals=list(range(len(levels))), ticktext=ticks, showgrid=False, side="top")
     return [
         curves,
-        _figure(
+        figure(
             f"Points of accuracy lost to {what}",
             [heat],
             across,
-            _names_axis(list(layers)),
-            _height(len(layers)),
+            names_axis(list(layers)),
+            height_for(len(layers)),
         ),
     ]

@@ -13,9 +13,12 @@ from typing import Any
 from plotly.offline import get_plotlyjs
 
 from paring.files import write_text
+from paring.search_files import Search
 from paring.summaries import STAGES
 from paring.tracking import figures
+from paring.tracking.answers import Frontier, frontiers_of, trial_rows
 from paring.tracking.curves import aggregate
+from paring.tracking.frontiers import classes_that_lost, score_against
 from paring.tracking.results import Run, result_row, scan_rows
 
 _PERCENT, _WHOLE = "{:.2%}".format, "{:,.0f}".format
@@ -34,6 +37,20 @@ _RUN_COLUMNS: Columns = {
     "times_smaller": ("Smaller", "{:.2f}".format),
     "latency_ms": ("Latency, ms", "{:.3f}".format),
     "speedup": ("Speed-up", "{:.2f}".format),
+    "command": ("Command", str),
+}
+_TRIAL_COLUMNS: Columns = {
+    "number": ("Trial", str),
+    "label": ("Recipe", str),
+    "verdict": ("Verdict", str),
+    "speedup": ("Speed-up", "{:.2f}".format),
+    "times_smaller": ("Smaller", "{:.1f}".format),
+    "drop": ("Points lost", "{:.2f}".format),
+    "interval": ("95% interval", str),
+    "judged_drop": ("Counts as", "{:.2f}".format),
+    "divergence": ("Divergence", "{:.4f}".format),
+    "steps": ("Steps", _WHOLE),
+    "seconds": ("Seconds", _WHOLE),
     "command": ("Command", str),
 }
 _DETAILED = 12  # runs whose own charts are on a page of several
@@ -66,27 +83,40 @@ class _Page:
             self.figures.append(chart)
         self.parts.append(f'<div class="charts">{"".join(boxes)}</div>')
 
-    def comparison(self, runs: Sequence[Run]) -> None:
-        rows = [result_row(run) for run in runs]
-        best = sorted(zip(rows, runs, strict=True), key=lambda pair: -pair[0]["accuracy"])[:25]
-        named = [(row["run"], row["accuracy"], (run.summary or {}).get("test_images")) for row, run in best]
-        title = "Accuracy with 95% confidence intervals" + (
-            f": the best {len(best)} runs" if len(runs) > len(best) else ""
-        )
-        self.charts(figures.sweep_curves(aggregate(runs)), figures.intervals(named, title))
-        self.charts(
-            figures.pareto(rows, "packed_bytes", "bytes on disk"),
-            figures.pareto(rows, "latency_ms", "latency (ms)"),
-        )
+    def answer(self, frontier: Frontier) -> None:
+        parts = [f'<p class="headline">{escape(frontier.headline)}</p>']
+        parts += [f"<p>The file: <code>{escape(frontier.file)}</code></p>"] if frontier.file else []
+        parts += [f'<p class="note">{escape(note)}</p>' for note in frontier.notes]
+        self.parts.append(f'<section class="answer{"" if frontier.met else " missed"}">{"".join(parts)}</section>')
+        self.charts(*(score_against(frontier, cost) for cost in ("latency_ms", "bytes")))
 
-    def details(self, run: Run) -> None:
-        if run.command:
+    def comparison(self, runs: Sequence[Run], frontier: Frontier) -> None:
+        self.answer(frontier)
+        best = sorted(frontier.points, key=lambda point: -point["score"])[:25]
+        count = (runs[0].summary or {}).get("test_images")
+        title = "Accuracy with 95% confidence intervals" + f": the best {len(best)}" * (
+            len(frontier.points) > len(best)
+        )
+        intervals = figures.intervals([(point["label"], point["score"], count) for point in best], title)
+        self.charts(*classes_that_lost(frontier.winner), intervals)
+        if len({point["curve"] for point in frontier.points}) < len(frontier.points):
+            self.charts(figures.sweep_curves(aggregate(runs)))
+
+    def trials(self, search: Search, frontier: Frontier) -> None:
+        self.answer(frontier)
+        self.charts(*classes_that_lost(frontier.winner))
+        self.parts.append(_table(trial_rows(search), _TRIAL_COLUMNS))
+        self.parts.append(f"<p>The search:</p><pre>{escape(search['command'])}</pre><p>The winner, again:</p>")
+
+    def details(self, run: Run, *, alone: bool = False) -> None:
+        classes = classes_that_lost(run.summary) if alone and run.search is None else []
+        if run.command and run.search is None:
             self.parts.append(f"<pre>{escape(run.command)}</pre>")
         if (summary := run.summary) is not None:
             self.parts += [f'<p class="warning">{escape(text)}</p>' for text in summary.get("warnings", [])]
             stages = [(s, summary[s]["accuracy"], summary.get("test_images")) for s in STAGES if run.is_scored]
             scores = [figures.intervals(stages, "Accuracy with 95% confidence intervals")] if stages else []
-            self.charts(*scores, figures.layer_sparsity(summary["layers"]))
+            self.charts(*scores, figures.layer_sparsity(summary["layers"]), *classes)
             if run.history:
                 self.charts(*figures.training(run.history))
             if summary.get("skipped"):
@@ -117,12 +147,31 @@ def scan_table_beside(table: Path) -> Path:
     return table.with_name("sensitivity.csv" if table.stem == "results" else f"{table.stem}-sensitivity.csv")
 
 
-def write_report(runs: Sequence[Run], path: Path, table: Path, failures: Mapping[str, str] | None = None) -> None:
-    """Write the page to `path` and the runs' figures to `table`. Scans go to `sensitivity.csv` beside it."""
+def write_report(
+    runs: Sequence[Run],
+    path: Path,
+    table: Path,
+    failures: Mapping[str, str] | None = None,
+    goal: str = "latency",
+    max_drop: float = 1.0,
+) -> None:
+    """Write the page to `path` and the runs' figures to `table`. Scans go to `sensitivity.csv` beside it.
+
+    Of each set of comparable runs it recommends one, for `goal` and within `max_drop` points.
+    """
     finished, page = [run for run in runs if run.summary is not None], _Page()
     page.parts += [f'<p class="warning">Failed: {escape(f"{job}: {why}")}</p>' for job, why in (failures or {}).items()]
-    if len(scored := [run for run in finished if run.is_scored]) > 1:
-        page.comparison(scored)
+    sections = frontiers_of(runs, goal, max_drop)
+    for members, frontier in sections:
+        if len(runs) > len(members):
+            page.heading(frontier.title)
+        if (search := members[0].search) is not None:
+            page.trials(search, frontier)
+            page.parts.append(f"<pre>{escape(members[0].command)}</pre>")
+        else:
+            page.comparison(members, frontier)
+    if sections and finished:
+        page.heading("All runs" if len(runs) > 1 else "The winner")
     if finished:
         rows = [result_row(run) for run in finished]
         page.parts.append(_table(rows, {k: c for k, c in _RUN_COLUMNS.items() if len(runs) > 1 or k != "command"}))
@@ -131,7 +180,7 @@ def write_report(runs: Sequence[Run], path: Path, table: Path, failures: Mapping
     for run in detailed:
         if len(runs) > 1:
             page.heading(run.name)
-        page.details(run)
+        page.details(run, alone=len(runs) == 1)
     if len(detailed) < len(runs):
         page.parts.append("<p>Each run's own charts are in the report in its folder.</p>")
     if points := [{"run": run.name, **row} for run in runs for scan in run.scans for row in scan_rows(scan)]:

@@ -6,13 +6,14 @@ import os
 import shlex
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
 
 from paring.errors import ParingError, ParingWarning, name_some
 from paring.files import read_mapping, read_text, require_format
 from paring.scan_files import Point, Table, read_table
+from paring.search_files import NAME, Search, read_search
 from paring.summaries import FORMAT as FORMAT
 from paring.summaries import STAGES, Summary
 
@@ -30,6 +31,9 @@ class Run:
     summary: Summary | None
     history: list[dict[str, float]] = field(default_factory=list)
     scans: list[Table] = field(default_factory=list)
+    folder: Path | None = None
+    search: Search | None = None
+    """Of a search, whose `summary` is its winner's."""
 
     @property
     def is_scored(self) -> bool:
@@ -107,8 +111,13 @@ def read_scans(folder: Path) -> list[Table]:
     return [read_table(path) for path in sorted(folder.glob("sensitivity*.json"))]
 
 
-def _read_run(folder: Path, name: str) -> Run:
-    run = Run(name, "", None, scans=read_scans(folder))
+def read_run(folder: Path, name: str) -> Run:
+    if (folder / NAME).exists():
+        search = read_search(folder / NAME)
+        if "dense" not in search:
+            raise ParingError(f"the search in {folder} has no baseline yet")
+        return replace(read_run(folder / "best", name), search=search)
+    run = Run(name, "", None, scans=read_scans(folder), folder=folder)
     if (folder / "summary.json").exists():
         summary = _read(folder / "summary.json", *_REQUIRED, "layers")
         run.summary = cast(Summary, summary)
@@ -134,7 +143,13 @@ def find_runs(roots: Sequence[Path]) -> list[Run]:
             raise ParingError(f"{root} is not a folder")
         for folder, inner, files in os.walk(root.resolve()):
             inner[:] = [name for name in inner if name != "wandb" and not name.startswith(".")]
-            if "summary.json" in files or any(n.startswith("sensitivity") and n.endswith(".json") for n in files):
+            if NAME in files:
+                inner[:] = [name for name in inner if name not in ("best", "trials")]
+            if (
+                NAME in files
+                or "summary.json" in files
+                or any(n.startswith("sensitivity") and n.endswith(".json") for n in files)
+            ):
                 folders.add(Path(folder))
             elif "run.json" in files:
                 unfinished.append(Path(folder).name)
@@ -144,7 +159,7 @@ def find_runs(roots: Sequence[Path]) -> list[Run]:
     base = os.path.commonpath([folder.parent for folder in folders]) if folders else ""
     for path in sorted(folders):
         try:
-            runs.append(_read_run(path, str(path.relative_to(base))))
+            runs.append(read_run(path, str(path.relative_to(base))))
         except (ValueError, AttributeError) as error:
             problems.append(str(error))
     if not runs:

@@ -11,6 +11,8 @@ from typing import Any
 from paring.errors import ParingWarning
 from paring.scan_files import Table
 from paring.summaries import STAGES
+from paring.tracking.answers import Frontier
+from paring.tracking.frontiers import front_of
 from paring.tracking.results import Run, scan_rows
 
 STEP = "trainer/global_step"
@@ -144,7 +146,7 @@ class Tracker:
         if not self.working:
             return
         with self._guarded():
-            charts = {"sweep/recipes": self._table(points, list(points[0]))}
+            charts = {"sweep/recipes": self._table(points, [key for key in points[0] if key != "names"])}
             lines = [
                 {
                     **point,
@@ -160,6 +162,29 @@ class Tracker:
                 title = f"Accuracy against {axis}: mean and standard deviation over seeds"
                 charts[f"sweep/accuracy_vs_{axis}"] = self.wandb.plot.line(table, axis, "accuracy", "curve", title)
             self.run.log(charts)
+
+    def log_frontier(self, frontier: Frontier, prefix: str) -> None:
+        """Its front, its dense point and its tolerance against each cost, and its answer."""
+        if not self.working:
+            return
+        with self._guarded():
+            logged: dict[str, Any] = {f"{prefix}/answer": frontier.headline}
+            for cost in ("latency_ms", "bytes"):
+                front = [{**point, "line": "front"} for point in front_of(frontier, cost)]
+                ends = sorted(point[cost] for point in (frontier.dense, *frontier.points))
+                levels = {"dense": frontier.dense["score"], "tolerance": frontier.limit}
+                lines = [{cost: x, "score": y, "line": name} for name, y in levels.items() for x in (ends[0], ends[-1])]
+                table, title = (
+                    self._table(front + lines, (cost, "score", "line", "label")),
+                    f"{frontier.axis} against {cost}",
+                )
+                logged[f"{prefix}/frontier_{cost}"] = self.wandb.plot.line(table, cost, "score", "line", title)
+            self.run.log(logged)
+
+    def log_table(self, key: str, rows: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> None:
+        if self.working:
+            with self._guarded():
+                self.run.log({key: self._table(rows, columns)})
 
     def finish(self, exit_code: int) -> str | None:
         """Close the run, and return a line that says where it is."""

@@ -20,9 +20,9 @@ def build_workspace(entity: str, project: str) -> Any:
             query=query, chart_name=f"wandb/{preset}/v0", chart_fields=fields, chart_strings={"title": title}
         )
 
-    def against(key: str) -> Any:
-        x, y = panels.SummaryMetric(key), panels.SummaryMetric("exported/accuracy")
-        return panels.ScatterPlot(title=f"Accuracy against {key}", x=x, y=y)
+    def against(key: str, score: str = "exported/accuracy") -> Any:
+        x, y = panels.SummaryMetric(key), panels.SummaryMetric(score)
+        return panels.ScatterPlot(title=f"{score} against {key}", x=x, y=y)
 
     curves = ("train/loss", "train/accuracy", "train/sparsity", "train/lr", "val/loss", "val/accuracy")
     sections = {
@@ -43,6 +43,13 @@ def build_workspace(entity: str, project: str) -> Any:
         ],
         "Runs": [
             against(f"exported/{key}") for key in ("sparsity", "bytes", "packed_bytes", "zipped_bytes", "latency_ms")
+        ],
+        "Searches": [
+            *(
+                chart(f"search/frontier_{cost}", f"Front: {cost}", "line", x=cost, y="score", stroke="line")
+                for cost in ("latency_ms", "bytes")
+            ),
+            *(against(f"validation/{cost}", "validation/score") for cost in ("latency_ms", "bytes")),
         ],
         "Sweeps": [
             chart(

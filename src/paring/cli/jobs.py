@@ -1,0 +1,72 @@
+"""What a sweep and a search share: running a job in a process of its own, under any of Hydra's launchers."""
+
+import os
+import signal
+import subprocess
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from paring.errors import ParingError
+from paring.files import read_text, write_text
+from paring.runs.children import spawn
+from paring.runs.process import Interrupted, cores
+from paring.runs.records import Record
+from paring.runs.redaction import redact
+
+LATE = "the time ran out"
+_STOPPED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
+_REQUEUE_SECONDS = 150
+
+
+def jobs_at_once(launcher: Any) -> int:
+    """Under joblib, where -1 means one for each core."""
+    count = int(launcher.get("n_jobs", 1))
+    return count if count > 0 else max(cores() + 1 + count, 1)
+
+
+def share_of_cores(launcher: Any) -> int:
+    if "n_jobs" in launcher:
+        return max(cores() // jobs_at_once(launcher), 1)
+    if "cpus_per_task" in launcher:
+        return int(launcher.cpus_per_task or 1)
+    return int(os.environ.get("OMP_NUM_THREADS") or cores())
+
+
+def _supervise(child: Any, deadline: float | None) -> int | None:
+    try:
+        status: int = child.wait(None if deadline is None else max(deadline - time.time(), 0))
+        if status in _STOPPED and "SUBMITIT_EXECUTOR" in os.environ:
+            # Returning would count as done. The scheduler's next signal requeues the job, or ends it.
+            time.sleep(_REQUEUE_SECONDS)
+        return status
+    except subprocess.TimeoutExpired:
+        return None
+    finally:
+        child.stdin.close()  # a job that is still running saves, and stops
+        child.wait()
+
+
+def run_apart(record: Record, folder: Path, deadline: float | None = None, **order: Any) -> str | None:
+    """Why it failed, if it did."""
+    with tempfile.TemporaryDirectory() as scratch:
+        status = _supervise(
+            spawn(record, folder, failure=str(failure := Path(scratch, "failure.txt")), **order), deadline
+        )
+        cause = read_text(failure) if failure.exists() else None
+    if status is None:
+        return LATE
+    if status in _STOPPED:
+        raise Interrupted(status - 128)
+    died = f"it was killed by {signal.Signals(-status).name}" if status < 0 else f"it exited with status {status}"
+    return (cause or died) if status else None
+
+
+def remove_credentials(dump: Path) -> None:
+    """From the copy of the config that Hydra writes just before the first job."""
+    with suppress(OSError, yaml.YAMLError, ParingError):
+        write_text(dump, yaml.safe_dump(redact(yaml.safe_load(read_text(dump)))))

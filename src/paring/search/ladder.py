@@ -1,0 +1,48 @@
+"""Every combination of the surveyed settings, ranked by a cost and a damage that need no training."""
+
+from collections.abc import Mapping
+from itertools import product
+from typing import Any, NamedTuple
+
+from paring.search.recipes import Recipe
+
+_LASTING = {"scale": 0.25, "channels": 1.0, "sparsity": 0.25, "bits": 0.25}
+"""The share of each kind's damage that fine-tuning leaves, against that of a cut, which has been refitted already."""
+_FULL_BITS = 7
+
+
+class Rung(NamedTuple):
+    recipe: Recipe
+    cost: float
+    """As a share of the safe answer's."""
+    damage: float
+    macs: float
+
+
+def rungs(facts: Mapping[str, Any], goal: str, bits: int | None) -> list[Rung]:
+    """From the cheapest up. `bits` is the width where it is not lowered."""
+    untouched: dict[str, list[Any]] = {
+        "scale": [1.0, 1.0, 0.0],
+        "channels": [1.0, 1.0, 0.0, 1.0],
+        "sparsity": [0.0, 1.0, 0.0],
+    }
+    curves = {name: [first, *facts[name]] for name, first in {**untouched, "bits": [bits, 1.0, 0.0]}.items()}
+    found = []
+    for points in product(*curves.values()):
+        scale, channels, sparsity, width = points
+        recipe = Recipe(scale[0], channels[0], sparsity[0], width[0])
+        stored = recipe.bits or 32  # a packed file has a bit for each weight, and the values of those that are left
+        each = min(stored, 1 + stored * (1 - recipe.sparsity)) / (32 if bits is None else _FULL_BITS)
+        damage = sum(_LASTING[name] * point[2] for name, point in zip(curves, points, strict=True))
+        cost = channels[1] * (scale[1] if goal == "latency" else each)
+        found.append(Rung(recipe, cost, damage, scale[1] * channels[3]))
+    return sorted(found, key=lambda rung: (rung.cost, rung.damage))
+
+
+def front(every: list[Rung]) -> list[Rung]:
+    """Those that no cheaper one matches in damage."""
+    kept: list[Rung] = []
+    for rung in every:
+        if not kept or rung.damage < kept[-1].damage:
+            kept.append(rung)
+    return kept

@@ -1,0 +1,224 @@
+"""A search from its dense baseline to its report."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+
+from paring.config.schema import Config
+from paring.errors import ParingError
+from paring.files import read_mapping
+from paring.pipeline.trials import HOPELESS, RESULT, TrialOrder
+from paring.registry import GROUPS
+from paring.runs.process import SIGNALS, Interrupted
+from paring.runs.records import Record
+from paring.runs.reports import close_search, log_trial
+from paring.runs.terminal import say, warn
+from paring.search.judgement import judged_drop
+from paring.search.ledger import Ledger
+from paring.search.proposals import Proposer
+from paring.search.recipes import Recipe, Space
+from paring.search.referee import Referee
+from paring.search.survey import survey
+from paring.search_files import Trial, best_of, measured, passes
+from paring.tracking.answers import gains
+from paring.tracking.labels import short_label
+
+_MOST_FAILURES = 4  # in a row
+_CTRL_C = 130
+
+
+@dataclass
+class Job:
+    record: Record
+    folder: Path
+    order: TrialOrder | None
+    """None for a whole run, with its test."""
+    deadline: float | None = None
+    quiet: bool = True
+
+
+@dataclass
+class Outcome:
+    error: str | None
+    seconds: float
+    late: bool = False
+
+
+@dataclass
+class Launcher:
+    run: Callable[[Sequence[Job]], list[Outcome]]
+    """Returns when all have ended."""
+    record_for: Callable[[Sequence[str]], Record]
+    """Of the `train` command with these overrides after the search's own."""
+    slots: int = 1
+
+
+class Loop:
+    def __init__(self, record: Record, ledger: Ledger, space: Space, methods: list[str], launcher: Launcher) -> None:
+        self.record, self.config, self.ledger, self.search = record, record.config, ledger, ledger.search
+        self.space, self.methods, self.launcher = space, methods, launcher
+
+    @cached_property
+    def referee(self) -> Referee:
+        torch.set_num_threads(self.record.threads)
+        return Referee(self.config, self.ledger.dense)
+
+    def _baseline(self) -> None:
+        dense, began = self.ledger.dense, time.time()
+        if fresh := not (dense.path / RESULT).exists():
+            plain: Any = {**self.config, **{group: {"kind": "none"} for group in GROUPS}, "logger": {"kind": "none"}}
+            plain["trainer"] = {**plain["trainer"], "max_epochs": 0, "max_steps": -1}
+            record = replace(self.launcher.record_for([]), config=cast(Config, plain))
+            record.identify()
+            (outcome,) = self.launcher.run([Job(record, dense.path, {}, quiet=False)])
+            if outcome.error is not None:
+                raise ParingError(f"the dense baseline failed: {outcome.error}")
+        self.ledger.mark = max(dense.checkpoint.stat().st_mtime, began) if fresh else began
+        if "dense" not in self.search:
+            self.search["metric"] = asdict(self.referee.task.metric)
+            self.search["dense"] = self.referee.dense_figures()
+            self.search["dense"]["seconds"] = time.time() - self.ledger.mark
+            self.ledger.save()
+
+    def _reserve(self) -> float:
+        """Seconds for the winner's own run: two exports, and both models on the test split in both runtimes."""
+        batches = 3 * self.referee.data.batch_count("test") + 1.5 * self.referee.data.batch_count("val")
+        return float(self.search["dense"]["seconds"] + 10 + self.search["survey"]["forward_seconds"] * batches)
+
+    def _add(self, recipe: Recipe, origin: str) -> None:
+        overrides = self.space.overrides(recipe)
+        trial = Trial(
+            number=len(self.search["trials"]) + 1,
+            label=" ".join(overrides),
+            origin=origin,
+            recipe=asdict(recipe),
+            overrides=overrides,
+            command="",
+            status="running",
+        )
+        try:
+            record = self.launcher.record_for(overrides)
+            trial.update({"label": short_label(record.config), "command": record.shell_command()})
+        except ParingError as error:
+            trial.update({"status": "failed", "reason": str(error), "seconds": 0.0})
+            warn(f"trial {trial['number']} ({trial['label']}) failed: {error}")
+        self.search["trials"].append(trial)
+
+    def _order(self) -> TrialOrder:
+        metric = self.referee.task.metric
+        margin = (3 * self.search["max_drop"] + 6) / metric.points
+        return {"hopeless": self.search["dense"]["score"] + (-margin if metric.higher_is_better else margin)}
+
+    def _settle(self, trial: Trial, job: Job, outcome: Outcome) -> None:
+        trial["seconds"], began, history = trial.get("seconds", 0.0) + outcome.seconds, time.time(), []
+        try:
+            if outcome.error is not None:
+                raise ParingError(outcome.error)
+            result = read_mapping(job.folder / RESULT)
+            figures = self.referee.figures(job.folder / result["file"], self.search["dense"]["latency_ms"])
+            figures["judged_drop"] = judged_drop(figures, [other["validation"] for other in measured(self.search)])
+            trial.update(
+                {"validation": figures, "file": result["file"], "status": "finished", "steps": result["steps"]}
+            )
+            trial.update({"train_seconds": result["train_seconds"], "seconds": trial["seconds"] + time.time() - began})
+            history, verdict = result["history"], "within" if passes(self.search, trial) else "outside"
+            say(
+                f"Trial {trial['number']}: {gains(figures)}, {-figures['drop']:+.2f} points: {verdict} the tolerance"
+            )
+        except Exception as error:  # a file that the runtime refuses has errors of the runtime's own
+            SIGNALS.check()
+            stopped = outcome.late or str(error).startswith(HOPELESS)
+            trial.update({"status": "stopped" if stopped else "failed", "reason": str(error)})
+            warn(f"trial {trial['number']} ({trial['label']}) {trial['status']}: {error}")
+        self.ledger.save()
+        self.ledger.keep_best()
+        log_trial(job.record, self.ledger.path, trial, history)
+
+    def _run_open_trials(self) -> None:
+        trials = [trial for trial in self.search["trials"] if trial["status"] == "running"]
+        self.ledger.save()
+        spare = 0.04 * 60 * self.search["minutes"]
+        deadline = time.time() + self.ledger.left - self._reserve() + spare if "survey" in self.search else None
+        jobs = []
+        for trial in trials:
+            record, folder = self.launcher.record_for(trial["overrides"]), self.ledger.folder(trial).path
+            jobs.append(Job(record, folder, self._order(), deadline))
+            length = f", {steps} steps" if (steps := trial["recipe"]["steps"]) else ""
+            say(f"{self._standing()} Trying {trial['number']}: {trial['label']}{length}")
+        for trial, job, outcome in zip(trials, jobs, self.launcher.run(jobs) if jobs else (), strict=True):
+            self._settle(trial, job, outcome)
+
+    def _standing(self) -> str:
+        minutes, seconds = divmod(max(round(self.ledger.left), 0), 60)
+        if (best := best_of(self.search)) is None or not passes(self.search, best):
+            return f"[{minutes}:{seconds:02} left; no answer yet]"
+        return f"[{minutes}:{seconds:02} left; best so far: {best['label']}, {gains(best['validation'])}]"
+
+    def _propose(self) -> bool:
+        settings, before = self.config["search"], len(trials := self.search["trials"])
+        failures = [trial["status"] == "failed" for trial in trials[-_MOST_FAILURES:]]
+        for _ in range(self.launcher.slots * (sum(failures) < _MOST_FAILURES)):
+            proposer = Proposer(self.search, self.space, self.methods, settings["max_epochs"], self.config["seed"])
+            found = proposer.next(self.ledger.left - self._reserve())
+            if found is None or len(trials) >= settings["trials"]:
+                break
+            if self.space.overrides(found[0]) in [trial["overrides"] for trial in trials]:
+                break
+            self._add(*found)
+        return len(trials) > before
+
+    def _explore(self) -> None:
+        if not self.search["trials"]:
+            self._add(Recipe(bits=7 if self.space.varies("quant") else None), "safe")
+        self.space.facts = self.search.get("survey", {})
+        self._run_open_trials()
+        wanted = self.config["search"]["trials"] > 1 and self.ledger.left > 2 * self.search["dense"]["seconds"]
+        if "survey" not in self.search and wanted:
+            say(f"{self._standing()} Measuring what each method saves and costs")
+            self.space.facts = self.search["survey"] = survey(
+                self.config, self.referee.data, self.referee.model, self.space
+            )
+        while "survey" in self.search and self._propose():
+            self._run_open_trials()
+
+    def _finish(self) -> None:
+        self.ledger.keep_best()
+        if (best := best_of(self.search)) is not None and not self.ledger.best.summary.exists():
+            say(f"Scoring {best['label']} on the test split")
+            (outcome,) = self.launcher.run(
+                [Job(self.launcher.record_for(best["overrides"]), self.ledger.best.path, None)]
+            )
+            if outcome.error is not None:
+                raise ParingError(f"the winner's run failed: {outcome.error}\nIts files are in {self.ledger.best.path}")
+            self.search["test_scorings"] += 1
+        self.ledger.save()
+        if best is None:
+            causes = "".join(f"\n  {trial['label']}: {trial.get('reason')}" for trial in self.search["trials"])
+            raise ParingError(f"no trial has finished:{causes}")
+        close_search(self.record, self.ledger.path)
+
+    def run(self) -> None:
+        self.search["status"] = "running"
+        self.ledger.save()
+        try:
+            self._baseline()
+            self._explore()
+            self.search["status"] = "finished"
+            self._finish()
+        except Interrupted as stop:
+            self.search["status"] = "interrupted"
+            self.ledger.save()
+            try:
+                if stop.status == _CTRL_C and measured(self.search) and not self.ledger.best.summary.exists():
+                    say("Keeping the best so far. Press Ctrl-C again to leave without its test score.")
+                    SIGNALS.pending, SIGNALS.deferred = 0, False
+                    self._finish()
+            finally:
+                kept = f" The best file so far is in {self.ledger.best.path}." * bool(measured(self.search))
+                say(f"Stopped.{kept} To go on: {self.search['command']}")
+            raise

@@ -1,0 +1,134 @@
+"""The next recipe to try.
+
+The survey orders all recipes by damage, so finding the edge of the tolerance is a search along one line. Once that
+edge is found, Optuna varies the learning rate and the mix of methods just beyond it.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from paring.pipeline.trials import HOPELESS
+from paring.search.ladder import Rung, front, rungs
+from paring.search.recipes import Recipe, Space
+from paring.search.schedule import Clock
+from paring.search_files import COSTS, Search, Trial, best_of, measured, passes
+
+_GAIN, _JUMP, _AIM = 0.9, 2.5, 0.85
+_FIRST_DAMAGE = 0.04  # for each point of tolerance
+_LEARNING = 0.2  # the drop falls with this power of the steps
+_MIXES = 4
+
+
+def recipe_in(trial: Trial) -> Recipe:
+    return Recipe(**trial["recipe"])
+
+
+class Proposer:
+    def __init__(self, search: Search, space: Space, methods: list[str], max_epochs: int, seed: int) -> None:
+        self.search, self.space, self.methods, self.seed = search, space, methods, seed
+        facts, safe = search["survey"], search["trials"][0]
+        self.most, self.rate = max_epochs * facts["steps_per_epoch"], facts["lr"]
+        bits = recipe_in(safe).bits
+        if space.varies("quant") and "quant" not in space.fixed:
+            slower = safe["status"] == "finished" and safe["validation"]["latency_ms"] > search["dense"]["latency_ms"]
+            if safe["status"] != "finished" or (slower and space.goal == "latency"):
+                bits, facts = None, {**facts, "bits": []}
+            else:
+                space.careful = safe["validation"]["drop_low"] > 0 or not passes(search, safe)
+        self.every = rungs(facts, space.goal, bits)
+        self.by_shape = {rung.recipe.shape: rung for rung in self.every}
+        self.clock = Clock(search, lambda trial: self.rung_of(trial).macs)
+
+    def rung_of(self, trial: Trial) -> Rung:
+        return self.by_shape.get(recipe_in(trial).shape, self.every[-1])
+
+    def _filled(self, rung: Rung, seconds: float, **changes: Any) -> Recipe:
+        steps = self.clock.steps(seconds, rung.macs, self.most) if self.space.sets_length else 0
+        epoch = self.search["survey"]["steps_per_epoch"]
+        return replace(
+            rung.recipe, **{"steps": steps - steps % epoch * (steps >= 3 * epoch), "lr": self.rate, **changes}
+        )
+
+    def _best_cost(self) -> float:
+        best = best_of(self.search)
+        return self.rung_of(best).cost if best is not None and passes(self.search, best) else math.inf
+
+    def _expected_drop(self, rung: Rung, steps: int) -> float:
+        """From the trials so far, the nearer and the longer the more. The drop grows as the root of the damage."""
+        total = weights = 0.0
+        for trial in (t for t in self.search["trials"] if t["origin"] != "safe" and t["status"] != "running"):
+            other, length = self.rung_of(trial), recipe_in(trial).steps
+            hopeless = trial["status"] == "stopped" and trial.get("reason", "").startswith(HOPELESS)
+            if other.damage > 0 and (trial["status"] == "finished" or hopeless):
+                drop = 3 * self.search["max_drop"] + 1 if hopeless else trial["validation"]["judged_drop"]
+                weight = (length + 30) / (0.1 + math.log(rung.cost / other.cost) ** 2)
+                learned = ((length + 30) / (steps + 30)) ** _LEARNING
+                total, weights = total + weight * drop * learned * (rung.damage / other.damage) ** 0.5, weights + weight
+        if not weights:
+            return self.search["max_drop"] * _AIM * (rung.damage / (_FIRST_DAMAGE * max(self.search["max_drop"], 0.25)))
+        return total / weights
+
+    def _is_beaten(self, rung: Rung, steps: int) -> bool:
+        """Whether a recipe that does no more damage has missed with about as much training, or is under way."""
+        for trial in (trial for trial in self.search["trials"] if trial["origin"] == "ladder"):
+            other, long_enough = self.rung_of(trial), recipe_in(trial).steps >= 0.7 * steps
+            if other == rung and (trial["status"] in ("running", "failed") or passes(self.search, trial)):
+                return True
+            missed = trial["status"] in ("finished", "stopped") and not passes(self.search, trial)
+            if missed and long_enough and other.damage <= rung.damage:
+                return True
+        return False
+
+    def _on_the_ladder(self, seconds: float) -> Recipe | None:
+        best, tried = self._best_cost(), [self.rung_of(trial).cost for trial in self.search["trials"][1:]]
+        floor = min(tried) / _JUMP if tried else 0.0
+        open_rungs = [
+            (rung, recipe)
+            for rung in front(self.every)
+            if floor <= rung.cost <= _GAIN * best
+            and not self._is_beaten(rung, (recipe := self._filled(rung, seconds)).steps)
+        ]
+        for rung, recipe in open_rungs:
+            if self._expected_drop(rung, recipe.steps) <= _AIM * self.search["max_drop"]:
+                return recipe
+        return open_rungs[-1][1] if open_rungs else None
+
+    def _with_a_method(self, seconds: float) -> Recipe | None:
+        waiting = [m for m in self.methods if m not in [trial["recipe"]["method"] for trial in self.search["trials"]]]
+        if not waiting or (len(self.search["trials"]) < 2 and len(self.every) > 1):
+            return None
+        best = best_of(self.search)
+        return self._filled(self.every[-1] if best is None else self.rung_of(best), seconds, method=waiting[0])
+
+    def _sampled(self, seconds: float) -> Recipe | None:
+        import optuna
+
+        best = self._best_cost()
+        beyond = sorted((rung for rung in self.every if rung.cost <= _GAIN * best), key=lambda rung: rung.damage)
+        if not beyond or not self._filled(beyond[0], seconds).steps + (not self.space.sets_length):
+            return None
+        shapes: dict[str, Any] = {
+            "lr": optuna.distributions.FloatDistribution(self.rate / 4, self.rate * 4, log=True),
+            "mix": optuna.distributions.IntDistribution(0, _MIXES - 1),
+        }
+        sampler = optuna.samplers.TPESampler(n_startup_trials=3, seed=(self.seed + len(self.search["trials"])) % 2**32)
+        study, tolerance = optuna.create_study(sampler=sampler), max(self.search["max_drop"], 0.1)
+        for trial in (t for t in measured(self.search) if t["origin"] in ("ladder", "sampler")):
+            figures, recipe = trial["validation"], recipe_in(trial)
+            value = math.log(figures[COSTS[self.space.goal]]) + figures["judged_drop"] / tolerance
+            chosen = {"lr": recipe.lr, "mix": recipe.mix}
+            study.add_trial(optuna.trial.create_trial(params=chosen, distributions=shapes, value=value))
+        asked = study.ask(shapes).params
+        return self._filled(beyond[asked["mix"] % len(beyond)], seconds, **asked)
+
+    def next(self, left: float) -> tuple[Recipe, str] | None:
+        """With its origin. None if the seconds `left` are too few, or nothing is left to try."""
+        if left < self.clock.overhead:
+            return None
+        seconds = self.clock.share(left)
+        if recipe := self._with_a_method(seconds):
+            return recipe, "method"
+        if recipe := self._on_the_ladder(seconds):
+            return recipe, "ladder"
+        return (recipe, "sampler") if (recipe := self._sampled(seconds)) else None

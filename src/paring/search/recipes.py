@@ -1,0 +1,127 @@
+"""What a search may vary, and the overrides of `paring train` that a choice stands for."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from paring.config.defaults import defaults_of
+from paring.registry import GROUPS, METHODS
+from paring.runs.records import key_of
+
+_GOALS = {"latency": "shrink.macs", "size": "shrink.weights"}
+_OWN = {
+    "resize": ("input",),
+    "shrink": ("channels",),
+    "prune": ("gradual", "magnitude"),
+    "quant": ("ptq", "qat", "lsq"),
+}
+"""The choices of each group whose depth a search can set."""
+_DEPTHS = {
+    "resize": ("scale",),
+    "shrink": ("macs", "weights", "latency", "sparsity"),
+    "prune": ("sparsity", "ratios"),
+    "quant": ("weight_bits", "size_budget"),
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    scale: float = 1.0
+    channels: float = 1.0
+    """The share that is left: of the MACs for latency, and of the weights for size."""
+    sparsity: float = 0.0
+    bits: int | None = None
+    steps: int = 0
+    lr: float | None = None
+    method: str | None = None
+    """One of the user's, as `group=kind`, in place of the search's own choice for that group."""
+    mix: int = 0
+    """Its rank in damage among the recipes that it was sampled from."""
+
+    @property
+    def shape(self) -> tuple[object, ...]:
+        return self.scale, self.channels, self.sparsity, self.bits
+
+
+def fixed_keys(values: Mapping[str, Any], typed: Collection[str]) -> set[str]:
+    """The groups and keys that the user has chosen, on the command line or in a file. `values` is not checked yet."""
+    fixed, usual = set(map(key_of, typed)), {"fold": "auto", "bn": "auto", "optim": "adamw"}
+    sections = {"trainer": defaults_of("trainer/default"), "calibration": defaults_of("config")["calibration"]}
+    for group in (*GROUPS, "optim"):
+        if (kind := values[group].get("kind", "custom")) != usual.get(group, "none"):
+            fixed.add(group)
+        sections[group] = defaults_of(f"{group}/{kind}")
+    for name, defaults in sections.items():
+        fixed |= {f"{name}.{key}" for key, value in values[name].items() if value != defaults.get(key)}
+    return fixed
+
+
+def users_methods() -> list[str]:
+    """Those that plugins have registered."""
+    methods = (method for group in METHODS.values() for method in group.values())
+    return [f"{m.group}={m.kind}" for m in methods if not m.options.__module__.startswith("paring.")]
+
+
+@dataclass
+class Space:
+    goal: str
+    config: Mapping[str, Any]
+    fixed: set[str]
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    """The survey."""
+    careful: bool = False
+    """Rounding after the training has cost too much, so trials train with it."""
+
+    def varies(self, group: str) -> bool:
+        if group in self.fixed and self.config[group]["kind"] not in _OWN[group]:
+            return False
+        if group == "shrink" and self.config["prune"]["kind"] == "channel":
+            return False
+        return not any(f"{group}.{key}" in self.fixed for key in _DEPTHS[group])
+
+    @property
+    def sets_length(self) -> bool:
+        return not self.fixed & {"trainer.max_epochs", "trainer.max_steps"}
+
+    def _steps(self, recipe: Recipe, trains: bool) -> dict[str, dict[str, object]]:
+        groups: dict[str, dict[str, object]] = {}
+        if recipe.scale < 1:
+            groups["resize"] = {"resize": "input", "resize.scale": recipe.scale}
+        if recipe.channels < 1:
+            widths = {"shrink.round_to": self.facts["round_to"], "shrink.max_ratio": self.facts["max_ratio"]}
+            groups["shrink"] = {"shrink": "channels", _GOALS[self.goal]: recipe.channels, **widths}
+            groups["shrink"] |= {} if trains else {"calibration.views": 2}
+        if recipe.sparsity:
+            groups["prune"] = {"prune": "gradual" if trains else "obs", "prune.sparsity": recipe.sparsity}
+        if recipe.bits is not None:
+            narrow = recipe.bits < 7
+            groups["quant"] = {"quant": "ptq" if not trains else "lsq" if narrow else "qat" if self.careful else "ptq"}
+            if narrow:
+                ends = "{@first:{weight_bits:7},@last:{weight_bits:7}}"
+                groups["quant"] |= {"quant.weight_bits": recipe.bits, "quant.overrides": ends}
+        if trains and self.facts:
+            groups["distill"] = {"distill": "kd"} | ({"distill.features": 10} if self.facts["features"] else {})
+        return groups
+
+    def overrides(self, recipe: Recipe) -> list[str]:
+        """Nothing that the user has fixed is among them."""
+        trains = recipe.steps > 0 if self.sets_length else self.config["trainer"]["max_epochs"] > 0
+        groups = self._steps(recipe, trains)
+        if recipe.method is not None:
+            group, kind = recipe.method.split("=")
+            offered = METHODS[group][kind].options.keys()
+            shared = {k: v for k, v in groups.get(group, {}).items() if k.partition(".")[2] in offered}
+            groups[group] = {group: kind, **shared}
+        chosen: dict[str, object] = {}
+        for group, values in groups.items():
+            if group not in self.fixed or (group in _OWN and self.varies(group)):
+                chosen |= values
+        if trains and recipe.lr is not None and "optim" not in self.fixed:
+            chosen["optim.lr"] = f"{recipe.lr:.2g}"
+        if self.sets_length and self.facts:
+            epochs = recipe.steps // self.facts["steps_per_epoch"]
+            length = {"trainer.max_steps": recipe.steps} if recipe.steps > 0 and epochs < 3 else {}
+            chosen |= length or {"trainer.max_epochs": epochs}
+            if epochs >= 8 and not any(self.config["checkpoint"][key] for key in ("best", "patience")):
+                chosen["trainer.check_val_every_n_epoch"] = epochs // 4
+        return [f"{key}={value}" for key, value in chosen.items() if key not in self.fixed]

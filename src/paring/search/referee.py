@@ -1,0 +1,66 @@
+"""Scoring trials' files on the validation split, and timing them, in the search's own process while no trial runs."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from paring.config.schema import Config
+from paring.errors import ParingError
+from paring.export.axes import of_size
+from paring.export.runtime import latencies_ms
+from paring.export.targets import TARGETS
+from paring.graph.spool import Spool
+from paring.layers.checkpoints import read_checkpoint
+from paring.pipeline.assembly import load_data, task_for
+from paring.pipeline.stored import stored_model
+from paring.runs.folder import RunFolder
+from paring.runs.terminal import Bars
+from paring.tasks.pairs import paired_drop
+from paring.tasks.task import evaluate
+
+
+class Referee:
+    """`dense` is the folder of the trial that compressed nothing."""
+
+    def __init__(self, config: Config, dense: RunFolder) -> None:
+        checkpoint = read_checkpoint(dense.checkpoint)
+        self.config, self.target, self.file = config, TARGETS[config["target"]], dense.path / "model.onnx"
+        self.data = load_data(config, Bars(enabled=False), checkpoint["paring"]["input"])
+        if self.data.fingerprint != checkpoint["paring"]["input"]["fingerprint"]:
+            raise ParingError("the images, labels or splits have changed since this search started; start a new one")
+        self.data.require_labels("val", "a search", "give a val folder with a folder for each class")
+        self.task = task_for(config, self.data.classes)
+        self.model: nn.Module = stored_model(config, checkpoint, "dense")
+        self.batch = of_size(self.model, next(self.data.evaluation("val"))[0], config["export"]["latency_batch"])
+        self.targets = [target for _, target in self.data.evaluation("val")]
+        self.dense = self._outputs(self.file)
+
+    def _outputs(self, path: Path) -> Spool[Any]:
+        session = self.target.open(path)
+        return Spool((session.predict(x) for x, _ in self.data.evaluation("val")), Path(self.config["cache_dir"]))
+
+    def _times(self, *paths: Path) -> list[float]:
+        settings = self.config["export"]
+        options: dict[str, Any] = {"threads": settings["latency_threads"], "seconds": settings["latency_seconds"]}
+        return latencies_ms([self.file, *paths], self.batch, open_file=self.target.open, **options)
+
+    def dense_figures(self) -> dict[str, float]:
+        scores = evaluate(self.task, self.dense, self.targets)
+        figures = {"score": scores[self.task.metric.name], "samples": scores["count"]}
+        return figures | {"latency_ms": self._times()[0], "bytes": self.file.stat().st_size}
+
+    def figures(self, path: Path, dense_ms: float) -> dict[str, float]:
+        """The machine's speed drifts, so its time is `dense_ms` over the speed-up that is seen in turns."""
+        outputs, (theirs, ours) = self._outputs(path), self._times(path)
+        scores = evaluate(self.task, outputs, self.targets, self.dense)
+        return {
+            "score": scores[self.task.metric.name],
+            "dense_agreement": scores["agreement"],
+            "divergence": scores["divergence"],
+            **paired_drop(self.task, outputs, self.dense, self.targets),
+            "latency_ms": dense_ms * ours / theirs,
+            "speedup": theirs / ours,
+            "bytes": path.stat().st_size,
+            "times_smaller": self.file.stat().st_size / path.stat().st_size,
+        }

@@ -1,0 +1,112 @@
+"""What each kind of compression saves, and what it costs before any training, from a small sample.
+
+Damage is the share of the output's energy that is lost. A curve is a list of [setting, share of the cost, damage].
+"""
+
+import math
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paring.analysis.macs import layer_macs
+from paring.config.schema import Config
+from paring.data.batches import Data
+from paring.errors import ParingError, ParingWarning
+from paring.graph.calls import copy_of, evaluating, probe
+from paring.graph.layouts import faster_layout
+from paring.layers.adoption import adopt
+from paring.layers.folds import reestimate_bn
+from paring.layers.grids import quantize
+from paring.layers.pruners import prune_magnitude
+from paring.methods.channels.planner import ChannelPlanner
+from paring.methods.kd.features import with_last_map
+from paring.methods.resize.callback import resize_input
+from paring.pipeline.trainer import main_device
+from paring.search.recipes import Space
+from paring.solvers.calibration import calibrate
+from paring.trees import first_tensor
+
+_SAMPLES, _JUDGED, _MAX_RATIO = 384, 128, 0.95
+_STEP = 0.8  # from one share of the channels to the next
+
+
+def _scales(side: int) -> list[float]:
+    """Sizes that strides divide well."""
+    unit = 2 ** max(int(math.log2(side / 5)), 0)
+    sizes = {unit * round(side * share / unit) for share in (5 / 6, 2 / 3, 1 / 2)}
+    return [round(size / side, 4) for size in sorted(sizes, reverse=True) if 4 <= size < side]
+
+
+def _channels(planner: ChannelPlanner, goal: str) -> list[list[float]]:
+    left, curve = planner.macs_left if goal == "latency" else planner.weights_left, list[list[float]]()
+    for step in range(1, 25):
+        if (counts := planner.by_score(left, share := float(f"{_STEP**step:.2g}"))) is None:
+            break
+        point = [share, left(counts), sum(planner.damage(root, count) for root, count in counts.items())]
+        if not curve or point[1] < curve[-1][1]:
+            curve.append([*point, planner.macs_left(counts)])
+    return curve
+
+
+def survey(config: Config, data: Data, dense: nn.Module, space: Space) -> dict[str, Any]:
+    began = time.perf_counter()
+    faster_layout(dense.to(main_device(config["trainer"])).eval(), data.example)
+    batches = [
+        inputs for inputs, _ in data.calibration(config["seed"], min(_SAMPLES, config["calibration"]["samples"]))
+    ]
+    few = batches[: -(-_JUDGED // len(first_tensor(batches[0])))]
+    example = few[0][:2] if isinstance(few[0], Tensor) else few[0]
+    layers, macs = adopt(dense, example), layer_macs(dense, example)[1]
+    expected = torch.cat([probe(dense, inputs) for inputs in few])
+    timed = time.perf_counter()
+    with evaluating(dense):
+        features = with_last_map(dense, few[0])[1] is not None
+    widths = sorted(len(layer.raw_weight) for layer in layers.values())
+    normalised = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in dense.modules())
+    facts: dict[str, Any] = {
+        "forward_seconds": time.perf_counter() - timed,
+        "steps_per_epoch": max(data.batch_count("train") // config["trainer"]["accumulate_grad_batches"], 1),
+        "features": features,
+        "lr": 1e-3 if normalised else 1e-4 if config["model"].get("pretrained") else 5e-4,
+        "round_to": 16 if space.goal == "latency" and widths[len(widths) // 2] >= 64 else 8 if widths[-1] > 32 else 4,
+        "max_ratio": _MAX_RATIO,
+        **{name: [] for name in ("scale", "channels", "sparsity", "bits")},
+    }
+
+    def add(name: str, setting: float, change: Callable[[nn.Module], object]) -> None:
+        with suppress(ParingError):  # the model does not allow it
+            change(model := copy_of(dense))
+            errors = torch.cat([probe(model, inputs) for inputs in few]) - expected
+            share = layer_macs(model, example)[1] / macs
+            facts[name].append([setting, share, min(float(errors.square().sum() / expected.square().sum()), 10.0)])
+
+    def pruned(model: nn.Module, sparsity: float) -> None:
+        prune_magnitude(model, sparsity)
+        reestimate_bn(model, few)
+
+    def rounded(model: nn.Module, bits: int) -> None:
+        ends = {end: {"weight_bits": 7} for end in ("@first", "@last")}
+        quantize(model, weight_bits=bits, activation_bits=None, weight_quantize_type="fixed", overrides=ends)
+        calibrate(model, [example], method="mse")
+        reestimate_bn(model, few)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ParingWarning)
+        if space.goal == "latency" and space.varies("resize") and isinstance(example, Tensor) and example.dim() == 4:
+            for scale in _scales(min(example.shape[2:])):
+                add("scale", scale, lambda model, scale=scale: resize_input(model, example, scale, few))  # type: ignore[misc]
+        for sparsity in (0.5, 0.7, 0.85) if space.goal == "size" and space.varies("prune") else ():
+            add("sparsity", sparsity, lambda model, sparsity=sparsity: pruned(model, sparsity))  # type: ignore[misc]
+        for bits in (5, 4, 3, 2) if space.goal == "size" and space.varies("quant") else ():
+            add("bits", bits, lambda model, bits=bits: rounded(model, bits))  # type: ignore[misc]
+        if space.varies("shrink"):
+            with suppress(ParingError):
+                options: dict[str, Any] = {"round_to": facts["round_to"], "max_ratio": _MAX_RATIO, "inputs": batches}
+                planner = ChannelPlanner(copy_of(dense), example, score="obs", progress=lambda *_: None, **options)
+                facts["channels"] = _channels(planner, space.goal)
+    return facts | {"seconds": time.perf_counter() - began}

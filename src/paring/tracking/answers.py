@@ -1,0 +1,199 @@
+"""What a search or a set of comparable runs comes to: its points, its dense model, and the recipe to take."""
+
+import json
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from paring.search_files import Search, best_of, measured, passes
+from paring.summaries import Summary
+from paring.tracking.curves import aggregate
+from paring.tracking.labels import job_title
+from paring.tracking.results import Run
+
+_FASTER = 1.05  # beyond the noise of a timing
+
+
+@dataclass
+class Frontier:
+    """A point has a `label`, a `detail`, a `score`, its `latency_ms` and `bytes`, and its score's `margin`."""
+
+    title: str
+    axis: str
+    dense: dict[str, float]
+    points: list[dict[str, Any]]
+    limit: float
+    """The worst score that the tolerance allows."""
+    higher_is_better: bool = True
+    chosen: dict[str, Any] | None = None
+    headline: str = ""
+    notes: list[str] = field(default_factory=list)
+    met: bool = True
+    file: str | None = None
+    winner: Summary | None = None
+
+
+def gains(figures: Mapping[str, float]) -> str:
+    def times(ratio: float, better: str, worse: str) -> str:
+        return f"{ratio:.1f}x {better}" if round(ratio, 1) >= 1 else f"{1 / ratio:.1f}x {worse}"
+
+    return f"{times(figures['speedup'], 'faster', 'slower')} and {times(figures['times_smaller'], 'smaller', 'larger')}"
+
+
+def _loss(figures: Mapping[str, float], where: str) -> str:
+    interval = (
+        f" (95% interval: {figures['drop_low']:.2f} to {figures['drop_high']:.2f})" if "drop_low" in figures else ""
+    )
+    return f"{figures['drop']:.2f} points lost on {where}{interval}"
+
+
+def _unresolved(figures: Mapping[str, float], tolerance: float) -> list[str]:
+    margin = (figures["drop_high"] - figures["drop_low"]) / 2 if "drop_low" in figures else 0.0
+    return [
+        f"The data cannot resolve a tolerance of {tolerance:g} points: this loss is known to ±{margin:.1f} only. "
+        f"That would take {(margin / max(tolerance, 1e-9)) ** 2:.1f} times as many samples."
+        if tolerance
+        else f"The data cannot show that nothing is lost: this loss is known to ±{margin:.1f} only."
+    ] * (margin > tolerance)
+
+
+def _tested(summary: Summary) -> dict[str, float]:
+    """Where a summary has no paired interval, the two scores count as unrelated, which makes it wider."""
+    dense, exported = summary["dense"], summary["exported"]
+    smallest = exported.get("packed_bytes", exported["bytes"])
+    figures = {"speedup": dense["latency_ms"] / exported["latency_ms"], "times_smaller": dense["bytes"] / smallest}
+    if "drop" in exported or "accuracy" not in exported:
+        return exported | figures
+    figures["drop"] = drop = 100 * (dense["accuracy"] - exported["accuracy"])
+    if count := summary.get("test_images"):
+        margin = 196 * math.sqrt(sum(s["accuracy"] * (1 - s["accuracy"]) for s in (dense, exported)) / count)
+        figures |= {"drop_low": drop - margin, "drop_high": drop + margin}
+    return figures
+
+
+def search_frontier(search: Search, folder: Path, winner: Summary | None) -> Frontier:
+    metric, dense, tolerance = search["metric"], search["dense"], search["max_drop"]
+    points = {
+        trial["number"]: {
+            "label": trial["label"],
+            "detail": f"trial {trial['number']}: {' '.join(trial['overrides'])}",
+            "margin": (trial["validation"]["drop_high"] - trial["validation"]["drop"]) / metric["points"],
+            **trial["validation"],
+        }
+        for trial in measured(search)
+    }
+    limit = dense["score"] - tolerance / metric["points"] * (1 if metric["higher_is_better"] else -1)
+    title, axis = job_title(search["record"]["config"]), f"validation {metric['name']}"
+    found = Frontier(title, axis, dense, list(points.values()), limit, metric["higher_is_better"], winner=winner)
+    if (best := best_of(search)) is None:
+        found.headline, found.met = "No trial has finished.", False
+        return found
+    figures, tested = best["validation"], None if winner is None else _tested(winner)
+    found.chosen, found.met, found.file = (
+        points[best["number"]],
+        passes(search, best),
+        str(folder / "best" / best["file"]),
+    )
+    lead = "" if found.met else f"Nothing met the tolerance of {tolerance:g} points. The nearest is "
+    loss = _loss(tested, "the test split") if tested and "drop" in tested else _loss(figures, "validation")
+    found.headline = f"{lead}{best['label']}: {gains(tested or figures)}, for {loss}."
+    found.notes.append(
+        f"Chosen among {len(points)} finished trials, for {search['goal']} within {tolerance:g} points, on "
+        f"{dense['samples']:,.0f} validation samples. There it has {_loss(figures, 'them')}, which counts as "
+        f"{figures['judged_drop']:.2f} once the luck of choosing is allowed for."
+    )
+    found.notes += _unresolved(figures, tolerance)
+    if tested and tested.get("drop", 0) > tolerance and found.met:
+        sure = "even at the near end of its interval" if tested["drop_low"] > tolerance else "by less than its noise"
+        found.notes.append(f"On the test split the loss is above the tolerance, {sure}.")
+    if search["status"] != "finished":
+        found.notes.append("The search has not run to its end.")
+    if search["test_scorings"] > 1:
+        found.notes.append(
+            f"The search went on after it had ended, so {search['test_scorings']} winners have been tested."
+        )
+    return found
+
+
+def comparable(runs: Sequence[Run]) -> list[list[Run]]:
+    """Runs of one model, on the same data and target. With the same seed they must have the same dense score too."""
+    groups: dict[tuple[str, int], list[Run]] = {}
+    scores: dict[tuple[str, object], list[float]] = {}
+    for run in (run for run in runs if run.is_scored):
+        assert run.summary is not None
+        config, data = run.summary.get("config", {}), run.summary.get("identity", {}).get("data")
+        timing = [config.get("export", {}).get(key, 1) for key in ("latency_batch", "latency_threads")]
+        parts = [job_title(config), config.get("model"), run.summary["dense"]["macs"], config.get("target", "cpu")]
+        key = json.dumps([*parts, timing, data, run.summary.get("test_images")], sort_keys=True)
+        seen = scores.setdefault((key, run.summary.get("seed", run.name)), [])
+        if (score := run.summary["dense"]["accuracy"]) not in seen:
+            seen.append(score)
+        groups.setdefault((key, seen.index(score)), []).append(run)
+    return list(groups.values())
+
+
+def sweep_frontier(runs: Sequence[Run], goal: str, tolerance: float) -> Frontier:
+    """`runs` are comparable. Times are speed-ups over one dense time, since a machine's speed drifts between runs."""
+    summaries = {run.name: run.summary for run in runs if run.summary is not None}
+    keys = {"score": "accuracy", "latency_ms": "latency_ms", "bytes": "bytes"}
+    dense = {name: statistics.fmean(s["dense"][key] for s in summaries.values()) for name, key in keys.items()}
+    validated = all(summary.get("validation") for summary in summaries.values())
+    points: list[dict[str, Any]] = []
+    for point in aggregate(runs):
+        tested = [_tested(summaries[name]) for name in point["names"]]
+        means = {
+            key: statistics.fmean(t[key] for t in tested)
+            for key in ("drop", "drop_low", "drop_high")
+            if all(key in t for t in tested)
+        }
+        seen = [summaries[name].get("validation", {}) for name in point["names"]]
+        judged = statistics.fmean(100 * (s["dense"] - s["exported"]) for s in seen) if validated else means["drop"]
+        figures = {"score": point["accuracy"], "latency_ms": dense["latency_ms"] / point["speedup"], "judged": judged}
+        margin = (means.get("drop_high", means["drop"]) - means["drop"]) / 100
+        points.append(
+            point | means | figures | {"detail": point["recipe"], "bytes": point["packed_bytes"], "margin": margin}
+        )
+    first = next(iter(summaries.values()))
+    found = Frontier(
+        job_title(first.get("config", {})), "test accuracy", dense, points, dense["score"] - tolerance / 100
+    )
+    passing = [point for point in points if point["judged"] <= tolerance + 1e-9]
+    fastest = max((point["speedup"] for point in passing), default=0.0)
+    near = [point for point in passing if goal == "size" or point["speedup"] * _FASTER >= fastest]
+    best = min(near, key=lambda p: p["bytes"]) if passing else min(points, key=lambda p: p["judged"])
+    lead = "" if passing else f"Nothing is within {tolerance:g} points. The nearest is "
+    found.chosen, found.met, found.winner = best, bool(passing), summaries[best["names"][0]]
+    found.headline = f"{lead}{best['label']}: {gains(best)}, for {_loss(best, 'the test split')}."
+    where = "validation" if validated else "the test split, for want of validation scores, which flatters it"
+    found.notes.append(f"Chosen among {len(points)} recipes, for {goal} within {tolerance:g} points, on {where}.")
+    found.notes += _unresolved(best, tolerance)
+    folder = next(run.folder for run in runs if run.name == best["names"][0])
+    found.file = str((folder or Path(best["names"][0])) / found.winner.get("file", {}).get("name", "model.onnx"))
+    return found
+
+
+def frontiers_of(runs: Sequence[Run], goal: str, tolerance: float) -> list[tuple[list[Run], Frontier]]:
+    """One for each search, and one for each set of comparable runs where there are several runs."""
+    found = [
+        ([run], search_frontier(run.search, run.folder.parent, run.summary))
+        for run in runs
+        if run.search is not None and run.folder is not None
+    ]
+    groups = comparable([run for run in runs if run.search is None])
+    several = len(found) + sum(map(len, groups)) > 1
+    return found + [(group, sweep_frontier(group, goal, tolerance)) for group in groups if several]
+
+
+def trial_rows(search: Search) -> list[dict[str, Any]]:
+    rows = []
+    for trial in search["trials"]:
+        row: dict[str, Any] = {**trial, "verdict": f"{trial['status']}: {trial.get('reason', 'not to its end')}"}
+        if trial["status"] == "finished":
+            figures, verdict = trial["validation"], "within" if passes(search, trial) else "outside"
+            row |= figures | {"verdict": verdict + ", chosen" * (trial["number"] == search.get("best"))}
+            row["interval"] = f"{figures['drop_low']:.1f} to {figures['drop_high']:.1f}"
+        rows.append(row)
+    return rows
