@@ -55,9 +55,13 @@ def until_export(*overrides):
         main(["train", *overrides])
 
 
-def start(*words, **options):
-    """`python train.py` in a process of its own."""
-    command = [sys.executable, str(REPOSITORY / "train.py"), *map(str, words)]
+def start(*words, command=None, **options):
+    """`python train.py`, or `paring COMMAND`, in a process of its own."""
+    command = [
+        sys.executable,
+        *(["-m", "paring", command] if command else [str(REPOSITORY / "train.py")]),
+        *map(str, words),
+    ]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
 
 

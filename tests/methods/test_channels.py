@@ -182,3 +182,14 @@ def test_a_share_of_the_weights_is_taken_from_other_layers_than_a_share_of_the_m
         paring.prune_channels(model := build(), torch.randn(2, 3, 16, 16), **{goal: 0.5})
         left[goal] = paring.compressed_share(model)["weights"] / paring.compressed_share(build())["weights"]
     assert 0.45 < left["weights"] <= 0.5 < left["macs"]
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_an_input_with_hardly_any_energy_gets_no_huge_weight_from_the_refit(groups):
+    body = nn.Conv2d(32, 16, 1), nn.ReLU(), nn.Conv2d(16, 16, 1), nn.ReLU(), nn.Conv2d(16, 4, 1, groups=groups)
+    model, x = nn.Sequential(*body), torch.randn(256, 32, 1, 1)
+    model[2].weight.data[0] *= 1e-4
+    model[2].bias.data[0] = 0
+    largest = model[4].weight.abs().max()
+    paring.prune_channels(model, x, sparsity=0.5, score="obs", refit_on=[x], exclude=["2"])
+    assert model[4].weight.abs().max() < 3 * largest

@@ -183,3 +183,78 @@ def test_a_scan_with_a_broken_point_is_named(tmp_path, capsys, curve, place):
     )
     assert main(["report", str(tmp_path), "-o", str(tmp_path / "page.html")]) == 1
     assert "sensitivity.json" in capsys.readouterr().err
+
+
+def write_mixed_runs(root):
+    """Two networks. The first has a recipe that only its test split favours, and one that is barely faster."""
+    jobs = [
+        ("resnet20", {"quant": {"kind": "ptq", "weight_bits": 7}}, 0.90, 0.90, 5.0, 250),
+        ("resnet20", {"shrink": {"kind": "channels", "sparsity": 0.5}, "quant": {"kind": "qat"}}, 0.895, 0.88, 2.5, 80),
+        ("resnet20", {"shrink": {"kind": "channels", "macs": 0.2}}, 0.895, 0.89, 2.45, 200),
+        ("resnet20", {"shrink": {"kind": "channels", "macs": 0.1}}, 0.85, 0.90, 1.0, 90),
+        ("small_cnn", {"prune": {"kind": "asp", "n": 2, "m": 4}}, 0.80, 0.85, 10.0, 500),
+    ]
+    for index, (model, config, validation, score, ms, size) in enumerate(jobs):
+        dense = {"accuracy": 0.9, "macs": 9, "bytes": 1000, "latency_ms": 10}
+        drop = {
+            "drop": 100 * (0.9 - score),
+            "drop_low": 100 * (0.9 - score) - 0.5,
+            "drop_high": 100 * (0.9 - score) + 0.5,
+        }
+        summary = {
+            "format": 1,
+            "seed": 0,
+            "test_images": 2000,
+            "dense": dense,
+            "compressed": {**dense, "sparsity": 0},
+            "exported": {"accuracy": score, "agreement": 1, "bytes": size, "latency_ms": ms, **drop},
+            "validation": {"dense": 0.9, "exported": validation},
+            "by_class": [
+                {"name": name, "samples": 9, "dense": 0.9, "exported": 0.9 - lost / 100, "drop": lost}
+                for name, lost in (("cat", 1), (HOSTILE, 5))
+            ],
+            "layers": [],
+            "config": {"model": {"kind": model}, "data": {"kind": "folder", "root": "/data/pets"}, **config},
+        }
+        (root / f"run{index}").mkdir()
+        (root / f"run{index}" / "summary.json").write_text(json.dumps(summary))
+
+
+@pytest.mark.parametrize("width", [1300, 375])
+def test_the_page_leads_with_an_answer_for_each_set_of_comparable_runs(tmp_path, browser, capsys, width):
+    write_mixed_runs(tmp_path)
+    assert main(["report", str(tmp_path), "-o", str(tmp_path / "report.html")]) == 0
+    answer = (
+        "half the channels + int8: 4.0x faster and 12.5x smaller, for 2.00 points lost on the test split (95% interval"
+    )
+    assert answer in (said := capsys.readouterr().out) and "2.500" in said
+    page, problems = browser.new_page(offline=True, viewport={"width": width, "height": 800}), []
+    page.on("pageerror", lambda error: problems.append(error))
+    page.goto((tmp_path / "report.html").as_uri())
+    page.wait_for_selector("#plot1 .annotation")
+    first, second = page.locator(".headline").all_text_contents()
+    assert first.startswith(answer) and second.startswith("Nothing is within 1 points. The nearest is 2:4")
+    assert (
+        page.locator(".headline").first.bounding_box()["y"] < 200
+        and "run1" in page.locator(".answer code").first.inner_text()
+    )
+    traces = page.evaluate("Object.fromEntries(document.getElementById('plot0').data.map(t => [t.name, [t.x, t.y]]))")
+    assert traces["dense"] == [[10], [0.9]] and traces["tolerance"][1] == [0.89, 0.89] and len(traces["tried"][0]) == 4
+    assert traces["front"] == [[1.0], [0.9]] and traces["chosen"] == [[2.5], [0.88]]
+    boxes = page.locator("#plot1 .annotation-text").evaluate_all(
+        "all => all.map(e => e.getBoundingClientRect().toJSON())"
+    )
+    assert boxes and all(box["left"] >= 0 and box["right"] <= width for box in boxes)
+    assert page.locator("#plot2 .ytick text").first.text_content().startswith("=<img")
+    assert not problems and page.evaluate("window.hit") is None
+    assert page.evaluate("document.documentElement.scrollWidth <= window.innerWidth")
+
+
+def test_the_goal_and_the_tolerance_change_the_answer(tmp_path, capsys):
+    write_mixed_runs(tmp_path)
+    assert main(["report", str(tmp_path), "-o", str(tmp_path / "report.html"), "--max-drop", "6"]) == 0
+    assert "10% MACs: 10.0x faster" in capsys.readouterr().out
+    assert (
+        main(["report", str(tmp_path), "-o", str(tmp_path / "report.html"), "--max-drop", "6", "--goal", "size"]) == 0
+    )
+    assert "half the channels + int8: 4.0x faster" in capsys.readouterr().out

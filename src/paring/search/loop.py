@@ -127,9 +127,7 @@ class Loop:
             )
             trial.update({"train_seconds": result["train_seconds"], "seconds": trial["seconds"] + time.time() - began})
             history, verdict = result["history"], "within" if passes(self.search, trial) else "outside"
-            say(
-                f"Trial {trial['number']}: {gains(figures)}, {-figures['drop']:+.2f} points: {verdict} the tolerance"
-            )
+            say(f"Trial {trial['number']}: {gains(figures)}, {-figures['drop']:+.2f} points: {verdict} the tolerance")
         except Exception as error:  # a file that the runtime refuses has errors of the runtime's own
             SIGNALS.check()
             stopped = outcome.late or str(error).startswith(HOPELESS)

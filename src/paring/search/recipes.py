@@ -100,6 +100,7 @@ class Space:
                 ends = "{@first:{weight_bits:7},@last:{weight_bits:7}}"
                 groups["quant"] |= {"quant.weight_bits": recipe.bits, "quant.overrides": ends}
         if trains and self.facts:
+            groups["calibration"] = {"calibration.samples": 512}  # the seconds are worth more in training
             groups["distill"] = {"distill": "kd"} | ({"distill.features": 10} if self.facts["features"] else {})
         return groups
 

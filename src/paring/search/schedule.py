@@ -33,7 +33,7 @@ class Clock:
         wanted = max(
             left * (_SHARES[len(self.trained)] if len(self.trained) < len(_SHARES) else 1), 1.8 * self.overhead
         )
-        return wanted if left - wanted > 2.2 * self.overhead else 0.92 * left
+        return wanted if left - wanted > 2.2 * self.overhead else 0.9 * left
 
     def steps(self, seconds: float, macs: float, most: int) -> int:
         """0 where too few fit to be worth it."""

@@ -27,7 +27,7 @@ from paring.solvers.layer_samples import Sampler
 from paring.solvers.patches import add_gram, as_rows, from_parts, from_rows, in_parts, is_wide, output_rows, patches
 from paring.sparsity.budget import share_sparsity
 from paring.sparsity.nm import nm_mask
-from paring.sparsity.reconstruction import reconstruct
+from paring.sparsity.reconstruction import reconstruct, steady_energy
 from paring.sparsity.unstructured import ratio_mask, require_sparsity
 
 
@@ -62,7 +62,9 @@ class _Problem:
         if is_wide(layer):  # each part aims at its own share of the layer's output
             self.cross = in_parts(layer, as_rows(layer, layer.masked_weight()).float()) @ self.gram
 
-    def solve(self, choose: Callable[[Tensor], Tensor], damping: float, iterations: int) -> None:
+    def solve(
+        self, choose: Callable[[Tensor], Tensor], damping: float, iterations: int, *, steady: bool = False
+    ) -> None:
         """Prune and refit the layer. `choose` maps scores, shaped like the weight, to a mask."""
         layer = self.layer
         gain = 1.0 if self.norm is None else per_row(norm_scale(self.norm).abs() + 1e-12, layer.raw_weight)
@@ -73,7 +75,9 @@ class _Problem:
             return in_parts(layer, as_rows(layer, mask))
 
         start = in_parts(layer, as_rows(layer, layer.masked_weight()).float())
-        solved = reconstruct(start, self.gram, self.cross, project, damping=damping, iterations=iterations)
+        solved = reconstruct(
+            start, self.gram, self.cross, project, damping=damping, iterations=iterations, steady=steady
+        )
         weight, mask = (from_parts(layer, part) for part in solved)
         layer.write(from_rows(layer, weight))
         if layer.mask is not None:
@@ -83,8 +87,7 @@ class _Problem:
     def solve_directly(self, columns: Tensor, damping: float) -> None:
         """Least squares on `columns`, for a layer with no mask. The other weights become zero."""
         rows = as_rows(self.layer, self.layer.raw_weight).float()
-        energy = self.gram.diagonal(dim1=1, dim2=2)
-        pull = damping * energy.clamp_min(1e-8 * float(energy.max()) + 1e-20)
+        pull = damping * steady_energy(self.gram)
         factor = torch.linalg.cholesky(self.gram + pull.diag_embed())
         weight = torch.cholesky_solve((self.cross + pull * rows[..., columns]).mT, factor).mT
         self.layer.write(from_rows(self.layer, torch.zeros_like(rows).index_copy_(2, columns, weight)))
@@ -109,7 +112,8 @@ def refit_for_cuts(
 ) -> None:
     """Refit the layers that are about to lose input channels, and the ones after them.
 
-    `directly` solves in one step where a layer allows it, which is several times faster than by iteration.
+    `directly` solves in one step where a layer allows it, which is several times faster than by iteration, and
+    keeps the weights of inputs that hardly ever fire small.
     """
     gone = {name: sides["in"] for name, sides in cuts.items() if "in" in sides}
     with evaluating(model), opened_attention(model):
@@ -129,7 +133,7 @@ def refit_for_cuts(
                     continue
                 rows = kept.reshape(groups, -1).repeat_interleave(len(weight) // groups, 0)
                 mask = rows.reshape(*rows.shape, *[1] * (weight.dim() - 2)).expand_as(weight)
-                _Problem(sampler, name, layer, 1 << 16).solve(lambda _, mask=mask: mask, 0.01, 20)  # type: ignore[misc]
+                _Problem(sampler, name, layer, 1 << 16).solve(lambda _, mask=mask: mask, 0.01, 20, steady=directly)  # type: ignore[misc]
 
 
 def refit_without_inputs(

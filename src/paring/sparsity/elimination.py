@@ -7,6 +7,8 @@ others refitted, |X W'|^2 changes by tr(W_S ([H^-1]_SS)^-1 W_S'), where H = X'X.
 import torch
 from torch import Tensor
 
+from paring.sparsity.reconstruction import steady_energy
+
 
 class Elimination:
     """`weight` is [O, D] and `gram` [D, D]. Row u of `columns` holds the inputs that go with unit u, then -1.
@@ -16,8 +18,7 @@ class Elimination:
     """
 
     def __init__(self, weight: Tensor, weighted: Tensor, gram: Tensor, columns: Tensor, damping: float = 0.01) -> None:
-        energy = gram.diagonal()
-        self.norm = energy.clamp_min(1e-8 * float(energy.max()) + 1e-20).sqrt()
+        self.norm = steady_energy(gram).sqrt()
         gram = gram / self.norm / self.norm[:, None]
         gram.diagonal().add_(damping)
         self.inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram)).contiguous()

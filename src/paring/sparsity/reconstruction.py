@@ -11,6 +11,13 @@ import torch
 from torch import Tensor
 
 
+def steady_energy(gram: Tensor) -> Tensor:
+    """Each input's energy, with a floor, for damping. An input that hardly ever fires would otherwise get a huge
+    weight, which fits the sample's noise and sets the step of its whole row once it is quantized."""
+    energy = gram.diagonal(dim1=-2, dim2=-1)
+    return energy + 0.05 * energy.mean(-1, keepdim=True) + 1e-20
+
+
 def _refit(weight: Tensor, mask: Tensor, gram: Tensor, cross: Tensor, iterations: int) -> Tensor:
     """Least squares on the kept weights, by conjugate gradients on all rows at once."""
     residual = (cross - weight @ gram) * mask
@@ -33,14 +40,16 @@ def reconstruct(
     *,
     damping: float = 0.01,
     iterations: int = 100,
+    steady: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Return the sparse weight and its mask, both [G, O, D].
 
     `gram` is X'X [G, D, D], `cross` is Y'X [G, O, D], and `project` maps non-negative scores to a mask.
-    `damping` pulls towards `weight`, in units of each input's energy.
+    `damping` pulls towards `weight`, in units of each input's energy, or with `steady` of its `steady_energy`.
     """
     energy = gram.diagonal(dim1=1, dim2=2)
     norm = energy.clamp_min(1e-8 * energy.amax(1, keepdim=True) + 1e-20).sqrt()[:, None]
+    norm = steady_energy(gram).sqrt()[:, None] if steady else norm
     weight = weight * norm
     gram = gram / norm / norm.mT
     gram.diagonal(dim1=1, dim2=2).add_(damping)

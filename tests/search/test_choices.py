@@ -1,0 +1,140 @@
+"""How a search judges trials and chooses the next, on made-up results."""
+
+import math
+from dataclasses import asdict
+
+import pytest
+import torch
+from running import config_of
+
+from paring.cli.composition import Request, compose, hydra_for, plain_values
+from paring.search.judgement import judged_drop
+from paring.search.ladder import rungs
+from paring.search.proposals import Proposer
+from paring.search.recipes import Recipe, Space, fixed_keys
+from paring.search_files import best_of
+from paring.tasks.classification import ClassificationTask
+from paring.tasks.pairs import class_scores, paired_drop
+from paring.tasks.task import Metric
+from paring.tracking.labels import short_label
+
+FACTS = {
+    "forward_seconds": 0.1,
+    "steps_per_epoch": 30,
+    "features": True,
+    "lr": 1e-3,
+    "round_to": 8,
+    "max_ratio": 0.95,
+    "seconds": 10,
+    "scale": [[0.75, 0.56, 0.2], [0.5, 0.25, 0.9]],
+    "channels": [[round(0.8**k, 3), 0.8**k, 0.004 * k**2, 0.8**k] for k in range(1, 20)],
+    "sparsity": [],
+    "bits": [],
+}
+
+
+def space_of(*words, goal="latency"):
+    with hydra_for(request := Request("search", list(words))) as hydra:
+        fixed = fixed_keys(plain_values(compose(hydra, request)), words)
+    return Space(goal, config_of(*words), fixed, FACTS)
+
+
+def test_the_paired_interval_is_mcnemars_and_never_empty():
+    labels = torch.arange(500) % 2
+    dense, other = (torch.eye(2)[labels] for _ in "ab")
+    other[:30], dense[30:40] = other[:30].flip(1), dense[30:40].flip(1)
+    found = paired_drop(ClassificationTask(), other.split(64), dense.split(64), list(labels.split(64)))
+    assert found["drop"] == pytest.approx(4)
+    assert found["drop_error"] == pytest.approx(100 * math.sqrt(40 - 20**2 / 500 + 1) / 500, rel=0.01)
+    assert paired_drop(ClassificationTask(), [dense], [dense], [labels])["drop_high"] == pytest.approx(1.96 * 0.2)
+    other[[100, 102]] = other[[100, 102]].flip(1)
+    assert class_scores(ClassificationTask(), other.split(64), labels.split(64)) == {0: 233 / 250, 1: 235 / 250}
+
+
+def test_a_metric_where_lower_is_better_drops_by_rising_in_its_own_points():
+    class Errors:
+        metric = Metric("mae", higher_is_better=False, points=1)
+
+        def statistics(self, output, target):
+            return torch.stack([(output - target).abs().sum(), torch.tensor(len(target))])
+
+        def scores(self, statistics):
+            return {"mae": float(statistics[0] / statistics[1])}
+
+    target = torch.randn(400)
+    found = paired_drop(Errors(), [target + 0.5 + 0.1 * (torch.arange(400) % 2)], [target + 0.2], [target])
+    assert found["drop"] == pytest.approx(0.35) and found["drop_error"] == pytest.approx(0.0025 * 2**0.5, rel=0.01)
+
+
+def test_a_lucky_trial_is_held_to_its_divergence_and_an_unlucky_one_is_not_forgiven():
+    earlier = [{"drop": 20 * kl, "divergence": kl, "drop_error": 1} for kl in (0.1, 0.15, 0.2)]
+    assert judged_drop({"drop": 0.5, "divergence": 0.15, "drop_error": 0}, earlier) > 1.4
+    assert judged_drop({"drop": 5, "divergence": 0.15, "drop_error": 0}, earlier) == 5
+    assert judged_drop(earlier[0], []) == 2 < judged_drop(earlier[0], earlier) < judged_drop(earlier[0], earlier * 5)
+
+
+def simulated(harm, slots=1, methods=()):
+    """A search of 1,200 s in a world where the drop is `harm` times the damage."""
+    search = {"goal": "latency", "max_drop": 2, "survey": FACTS, "trials": [], "dense": {"latency_ms": 4, "seconds": 5}}
+    search["trials"].append({"recipe": asdict(Recipe(bits=7)), "origin": "safe", "status": "running"})
+    world, space, spent = {rung.recipe.shape: rung for rung in rungs(FACTS, "latency", 7)}, space_of(), 0
+    while running := [trial for trial in search["trials"] if trial["status"] == "running"]:
+        for trial in running:
+            rung, steps = world[Recipe(**trial["recipe"]).shape], trial["recipe"]["steps"]
+            figures = {"judged_drop": harm * rung.damage, "drop_low": -1, "latency_ms": rung.cost}
+            trial.update(
+                status="finished", validation=figures, steps=steps, train_seconds=steps / 5, seconds=30 + steps / 5
+            )
+        spent += max(trial["seconds"] for trial in running)
+        for _ in range(slots):
+            if found := Proposer(search, space, list(methods), 60, 0).next(1200 - spent):
+                search["trials"].append({"recipe": asdict(found[0]), "origin": found[1], "status": "running"})
+    return search, spent, min(rung.cost for rung in world.values() if harm * rung.damage <= 2)
+
+
+@pytest.mark.parametrize("slots", [1, 3])
+@pytest.mark.parametrize("harm", [4, 20, 150])
+def test_a_few_trials_find_the_edge_of_the_tolerance_within_the_time(harm, slots):
+    search, spent, ideal = simulated(harm, slots)
+    assert ideal <= best_of(search)["validation"]["latency_ms"] < 1.6 * ideal and 1000 < spent <= 1200
+    assert len({str(trial["recipe"]) for trial in search["trials"]}) == len(search["trials"]) > 4
+
+
+def test_the_sampler_takes_over_at_the_edge_and_a_users_method_gets_a_turn():
+    trials = simulated(20, 3, ["prune=asp"])[0]["trials"]
+    assert [trial["recipe"]["method"] for trial in trials].count("prune=asp") == 1
+    assert len({trial["recipe"]["lr"] for trial in trials if trial["origin"] == "sampler"}) > 1
+
+
+@pytest.mark.parametrize(
+    ("words", "absent", "present"),
+    [
+        ("", "", "resize.scale=0.5 shrink.macs=0.3 quant=lsq quant.weight_bits=4 distill=kd trainer.max_epochs=3"),
+        ("shrink=none resize=none distill=none", "shrink resize distill", "quant=lsq"),
+        ("quant=qat", "quant=", "quant.weight_bits=4"),
+        ("quant=qat quant.weight_bits=6", "quant", "shrink=channels"),
+        ("shrink=channels shrink.round_to=16", "shrink= shrink.round_to", "shrink.macs=0.3"),
+        ("prune=asp optim=sgd trainer.max_epochs=2", "prune optim trainer", "distill=kd"),
+        ("experiment=cifar10_half_macs data.root=.", "prune optim trainer distill", "quant=lsq"),
+    ],
+)
+def test_what_the_user_has_fixed_is_left_alone(words, absent, present):
+    space = space_of(*words.split())
+    recipe = Recipe(0.5, 0.3 if space.varies("shrink") else 1, 0.5, 4, 90, 1e-3)
+    overrides = space.overrides(recipe)
+    assert set(present.split()) <= set(overrides) and not [o for o in overrides if o.startswith(tuple(absent.split()))]
+    config_of(*words.split(), *overrides)
+
+
+@pytest.mark.parametrize(
+    ("words", "label"),
+    [
+        ("", "dense"),
+        ("shrink=channels shrink.sparsity=0.5 quant=qat", "half the channels + int8"),
+        ("resize=input prune=asp quant=lsq quant.weight_bits=4", "75% resolution + 2:4 + 4-bit"),
+        ("prune=channel prune.macs=0.125", "12.5% MACs"),
+        ("prune=gradual prune.sparsity=0.9", "90% sparse"),
+    ],
+)
+def test_labels_are_short(words, label):
+    assert short_label(config_of(*words.split())) == label

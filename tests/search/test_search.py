@@ -1,0 +1,152 @@
+"""`paring search` from end to end. Most tests run the trials in this process, which saves their start-up."""
+
+import shlex
+import signal
+
+import pytest
+import torch
+from running import (
+    checkpoint_of,
+    finished,
+    read_json,
+    start,
+    until_export,
+    wait_for,
+    wandb_history,
+    wandb_runs,
+    wandb_table,
+)
+
+from paring.cli import search as command
+from paring.cli.main import main
+from paring.data.batches import ImageData
+from paring.errors import ParingError
+from paring.pipeline.job import run_job
+from paring.runs.process import Interrupted
+
+QUICK = ["search.max_epochs=2", "search.max_drop=10", "search.minutes=10"]
+
+
+@pytest.fixture
+def jobs(monkeypatch):
+    """The folders of the jobs that have run. `jobs.before(name)` may raise in a job's place."""
+
+    class Jobs(list):
+        before = staticmethod(lambda name: None)
+
+    ran = Jobs()
+
+    def here(record, folder, deadline, trial, log):
+        ran.append(folder.name)
+        try:
+            ran.before(folder.name)
+            run_job(record, folder, in_sweep=True, trial=trial)
+        except ParingError as error:
+            return str(error)
+
+    monkeypatch.setattr(command, "run_apart", here)
+    return ran
+
+
+def search(folder, *words, status=0):
+    assert main(["search", *QUICK, *words, f"hydra.run.dir={folder}"]) == status
+    return read_json(folder / "search.json")
+
+
+def test_the_winner_alone_sees_the_test_split_and_its_command_makes_it_again(tmp_path, tiny, jobs, monkeypatch, capsys):
+    readers, evaluation = set(), ImageData.evaluation
+    monkeypatch.setattr(
+        ImageData,
+        "evaluation",
+        lambda data, split: (split == "test" and readers.add(jobs[-1])) or evaluation(data, split),
+    )
+    found = search(folder := tmp_path / "search", *tiny, "logger=wandb", "search.trials=3", "search.goal=size")
+    assert jobs == ["dense", "001", "002", "003", "best"] and readers == {"best"} and found["test_scorings"] == 1
+    first, best = found["trials"][0], found["trials"][found["best"] - 1]
+    assert first["overrides"] == ["quant=ptq"] and found["met"] and "best so far: int8" in capsys.readouterr().out
+    summary = read_json(folder / "best" / "summary.json")
+    assert summary["exported"]["packed_bytes"] == best["validation"]["bytes"] < first["validation"]["bytes"]
+    assert summary["validation"]["exported"] == best["validation"]["score"] and summary["command"] == best["command"]
+
+    until_export(*shlex.split(summary["command"])[2:], "logger=none", f"hydra.run.dir={tmp_path / 'again'}")
+    torch.testing.assert_close(
+        *(checkpoint_of(f)["state_dict"] for f in (folder / "best", tmp_path / "again")), rtol=0, atol=0
+    )
+
+    *trials, closing = runs = wandb_runs(folder)
+    (winner,) = wandb_runs(folder / "best")
+    assert len(trials) == 3 and {run["run"][0]["run_group"] for run in (*runs, winner)} == {"search"}
+    assert winner["artifact"] and not any(run["artifact"] for run in trials)
+    assert [row["bytes"] for row in wandb_table(closing, "search/trials")] == [
+        t.get("validation", {}).get("bytes") for t in found["trials"]
+    ]
+    logged = {key for run in runs for row in wandb_history(run) for key in row}
+    keys = [f"validation/{key}" for key in ("score", "bytes", "latency_ms")]
+    assert {*keys, "search/frontier_bytes_table", "search/frontier_latency_ms_table"} <= logged
+    assert main(["report", str(tmp_path), "-o", str(tmp_path / "page.html")]) == 0
+    assert f"{best['label']}: " in (tmp_path / "page.html").read_text()
+
+
+def test_a_failed_trial_does_not_end_it_and_an_interrupted_search_repeats_nothing(tmp_path, tiny, jobs, capsys):
+    def disturb(name):
+        if name == "002":
+            raise ParingError("no luck")
+        if name == "003" and jobs.count(name) == 1:
+            raise Interrupted(signal.SIGINT)
+
+    jobs.before = disturb
+    found = search(tmp_path, *tiny, "search.trials=3", status=130)
+    assert [trial["status"] for trial in found["trials"]] == ["finished", "failed", "running"]
+    assert read_json(tmp_path / "best" / "summary.json")["config"]["quant"]["kind"] == "ptq"
+    search(tmp_path, *tiny, "seed=1", status=1)
+    assert main(["search", f"resume={tmp_path}"]) == 1
+    assert "seed: 0 -> 1" in (errors := capsys.readouterr().err) and "model._target_" in errors
+
+    assert main(["search", f"resume={tmp_path}", "model._target_=networks.Residual"]) == 0
+    found = read_json(tmp_path / "search.json")
+    assert jobs[:6] == ["dense", "001", "002", "003", "best", "003"] and set(jobs[6:]) <= {"best"}
+    assert found["status"] == found["trials"][2]["status"] == "finished" and found["trials"][1]["reason"] == "no luck"
+
+
+def test_it_says_so_if_nothing_meets_the_tolerance_and_stops_a_hopeless_trial(tmp_path, tiny, jobs, capsys):
+    words = "prune=magnitude prune.sparsity=0.995 quant=none trainer.max_epochs=0 search.max_drop=1 search.trials=1"
+    assert not search(tmp_path / "missed", *tiny, *words.split())["met"]
+    said = capsys.readouterr().out
+    assert "Nothing met the tolerance of 1 points. The nearest is 99.5% sparse" in said and "cannot resolve" in said
+    found = search(tmp_path / "stopped", *tiny, *words.split(), "trainer.max_epochs=4", "optim.lr=1e-6", status=1)
+    assert found["trials"][0]["status"] == "stopped" and "after 50% of its training" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("search search.goal=speed", "'latency' or 'size'"),
+        ("search search.max_drop=-1", "search.max_drop"),
+        ("search search.methods=[prune/nope]", "prune/nope is not a method"),
+        ("search target=tensorrt", "needs a target that runs here"),
+        ("train search.minutes=3", "is for `paring search`"),
+    ],
+)
+def test_a_mistake_is_named_before_any_work(tmp_path, capsys, words, cause):
+    assert main([*words.split(), f"hydra.run.dir={tmp_path / 'out'}"]) == 1
+    assert cause in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_a_folder_of_the_users_is_not_overwritten(tmp_path, capsys):
+    (tmp_path / "best").mkdir()
+    assert main(["search", f"hydra.run.dir={tmp_path}"]) == 1 and "has a best" in capsys.readouterr().err
+
+
+@pytest.mark.processes
+def test_a_killed_search_goes_on_under_a_launcher_with_a_users_method(tmp_path, tiny):
+    words = [*tiny, *QUICK, "search.trials=3", "plugins=[ideas]", "threads=1", f"hydra.run.dir={tmp_path}"]
+    process = start(*words, command="search")
+    wait_for((tmp_path / "trials" / "002").exists, process)
+    process.kill()
+    process.communicate()
+    stamp = (tmp_path / "trials" / "001" / "model.onnx").stat().st_mtime_ns
+    assert (tmp_path / "best" / "model.onnx").read_bytes() == (tmp_path / "trials" / "001" / "model.onnx").read_bytes()
+    finished(start(*words, "search.trials=4", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", command="search"))
+    trials = read_json(tmp_path / "search.json")["trials"]
+    assert [trial["status"] for trial in trials] == ["finished"] * 4 and trials[2]["origin"] == "method"
+    assert (tmp_path / "trials" / "001" / "model.onnx").stat().st_mtime_ns == stamp
