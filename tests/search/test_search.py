@@ -139,7 +139,7 @@ def test_a_folder_of_the_users_is_not_overwritten(tmp_path, capsys):
 
 @pytest.mark.processes
 def test_a_killed_search_goes_on_under_a_launcher_with_a_users_method(tmp_path, tiny):
-    words = [*tiny, *QUICK, "search.trials=3", "plugins=[ideas]", "threads=1", f"hydra.run.dir={tmp_path}"]
+    words = [*tiny, *QUICK, "search.trials=3", "plugins=[plugin]", "threads=1", f"hydra.run.dir={tmp_path}"]
     process = start(*words, command="search")
     wait_for((tmp_path / "trials" / "002").exists, process)
     process.kill()

@@ -78,8 +78,6 @@ def show_summary(summary: Summary, folder: Path | None = None) -> None:
     against["latency_ms"] = _times(dense["latency_ms"] / exported["latency_ms"], "faster", "slower")
     if "accuracy" in exported:
         against["accuracy"] = f"{100 * (exported['accuracy'] - dense['accuracy']):+.2f} points"
-    if "drop_low" in exported:
-        against["accuracy"] += f" ± {exported['drop_high'] - exported['drop']:.2f}"
     hidden = {"latency_ms"} if "file" in summary and not _was_run(summary) else set()
     hidden |= {"packed_bytes"} if exported.get("packed_bytes") == exported["bytes"] else set()
     rows = [
@@ -96,6 +94,9 @@ def show_summary(summary: Summary, folder: Path | None = None) -> None:
 
 def _show_notes(summary: Summary) -> None:
     exported, file = summary["exported"], summary["file"]
+    if "drop_low" in exported:
+        low, high = -exported["drop_high"], -exported["drop_low"]
+        say(f"The 95% interval of the change in the score is {low:+.2f} to {high:+.2f} points.")
     if _was_run(summary):
         integers, floats = exported["integer_layers"], exported["float_layers"]
         say(f"{file['measured_in']} runs {integers} layers on integers and {floats} on floats.")

@@ -54,12 +54,8 @@ def score_against(frontier: Frontier, cost: str) -> Figure:
         {"x": p[cost] * factor, "y": p["score"], "text": as_text(p["label"]), "chosen": p is chosen}
         for p in ([] if chosen is None else [chosen]) + named
     ]
-    x = {
-        "title": {"text": unit},
-        "type": "log",
-        "dtick": "D2" if max(ends) > 4 * min(ends) else "D1",
-        "tickformat": "~g",
-    }
+    x: dict[str, Any] = {"title": {"text": unit}, "tickformat": "~g"}
+    x |= {"type": "log", "dtick": "D2"} if max(ends) > 4 * min(ends) else {}
     y = {"title": {"text": frontier.axis}, **({"tickformat": ".1~%"} if frontier.axis.endswith("accuracy") else {})}
     legend = {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"}
     return figure(f"Score against {name}", data, x, y, 420, legend=legend) | {"labels": labels}

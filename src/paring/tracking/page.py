@@ -163,7 +163,7 @@ def write_report(
     page.parts += [f'<p class="warning">Failed: {escape(f"{job}: {why}")}</p>' for job, why in (failures or {}).items()]
     sections = frontiers_of(runs, goal, max_drop)
     for members, frontier in sections:
-        if len(runs) > len(members):
+        if len(sections) > 1:
             page.heading(frontier.title)
         if (search := members[0].search) is not None:
             page.trials(search, frontier)
