@@ -63,7 +63,7 @@ MOVED = {
     "layers.calibration": "solvers.calibration solvers.rounding layers.grids",
     "layers.channel_edits": "graph.channels.edits",
     "layers.channel_groups": "graph.channels.groups",
-    "layers.channel_pruning": "methods.channels.planner graph.channels.groups",
+    "layers.channel_pruning": "methods.channels.planner",
     "layers.channel_scores": "methods.channels.scores",
     "layers.folding": "layers.folds",
     "layers.fusing": "analysis.kernels.fusion",

@@ -45,11 +45,7 @@ class Stage(IntEnum):
     QUANTIZE = 5
     AVERAGE = 6
     RESIZE = 7
-
-    @property
-    def turn(self) -> float:
-        """Resizing comes before shrinking."""
-        return 0.5 if self is Stage.RESIZE else self.value
+    """It comes just before `SHRINK`."""
 
 
 @contextmanager
@@ -320,6 +316,10 @@ def methods_of(trainer: Trainer) -> list[AnyMethod]:
     return [c for c in trainer.callbacks if isinstance(c, CompressionCallback)]  # type: ignore[attr-defined]
 
 
+def _turn(method: AnyMethod) -> float:
+    return Stage.SHRINK - 0.5 if method.stage is Stage.RESIZE else method.stage
+
+
 def begin(methods: Sequence[AnyMethod], model: nn.Module, context: Context) -> None:
     """Do the one-off work that the model's recipe does not list as done."""
     applied = recipe_of(model).setdefault("applied", [])
@@ -327,7 +327,7 @@ def begin(methods: Sequence[AnyMethod], model: nn.Module, context: Context) -> N
         if len(rivals := [type(other).__name__ for other in methods if other.stage == method.stage]) > 1:
             raise ParingError(f"{' and '.join(rivals)} would fill the same slot; use one of them")
         method.attach(model, context)
-    for method in sorted(methods, key=lambda method: Stage(method.stage).turn):
+    for method in sorted(methods, key=_turn):
         if method.state_key not in applied:
             method.apply()
             applied.append(method.state_key)
@@ -336,7 +336,7 @@ def begin(methods: Sequence[AnyMethod], model: nn.Module, context: Context) -> N
 
 def finish(methods: Sequence[AnyMethod]) -> None:
     """In reverse: the averaged weights come in, then they are quantized, then statistics are re-estimated."""
-    for method in sorted(methods, key=lambda method: -Stage(method.stage).turn):
+    for method in sorted(methods, key=lambda method: -_turn(method)):
         method.finish()
 
 

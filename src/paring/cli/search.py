@@ -98,11 +98,10 @@ def search_command(args: argparse.Namespace) -> None:
         _require_searchable(record)
         fixed, path = fixed_keys(plain_values(composed), words), Path(composed.hydra.run.dir).expanduser().absolute()
         methods, record.threads = _methods(record, fixed), record.config["threads"] or share_of_cores(launcher)
-        base = [word for word in words if not key_of(word).startswith(("hydra", "search."))]
-        base += [f"threads={record.threads}"] * ("threads" not in typed)  # on which the order of sums depends
+        base = [word for word in words if not key_of(word).startswith(("hydra", "search.", "threads"))]
 
         def record_for(overrides: Sequence[str]) -> Record:
-            wanted = replace(request, command="train", overrides=[*base, *overrides])
+            wanted = replace(request, command="train", overrides=[*base, f"threads={record.threads}", *overrides])
             trial = record_of(wanted, config := compose(hydra, wanted), config.hydra)
             return replace(trial, group=path.name, threads=record.threads)
 

@@ -65,7 +65,9 @@ LATER_DEFAULTS: dict[str, dict[str, Any]] = {"shrink": {"score": "taylor"}, "dis
 """The same for the releases after it, whose configs name a target."""
 
 
-def with_former_defaults(config: Mapping[str, Any], former: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+def with_first_defaults(
+    config: Mapping[str, Any], former: Mapping[str, Mapping[str, Any]] = FIRST_DEFAULTS
+) -> dict[str, Any]:
     """A stored config, with those of the keys that it lacks and that its options have."""
     result = dict(config)
     for group, values in former.items():

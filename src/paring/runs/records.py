@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, cast
 
-from paring.config.defaults import FIRST_DEFAULTS, LATER_DEFAULTS, defaults_of, with_former_defaults
+from paring.config.defaults import FIRST_DEFAULTS, LATER_DEFAULTS, defaults_of, with_first_defaults
 from paring.config.schema import Config, choice_in
 from paring.config.validation import validate
 from paring.errors import ParingError, ParingWarning
@@ -157,7 +157,7 @@ class Record:
         if isinstance(record.config, dict):
             record.first_defaults |= (first := "target" not in record.config)
             former = LATER_DEFAULTS | (FIRST_DEFAULTS if first else {})
-            record.config = cast(Config, with_former_defaults(record.config, former))
+            record.config = cast(Config, with_first_defaults(record.config, former))
         return record
 
     def shell_command(self) -> str:

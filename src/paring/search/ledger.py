@@ -54,6 +54,7 @@ class Ledger:
                 f"{self.path} holds a search with other settings:\n{lines}\n"
                 f"Choose another hydra.run.dir, or go on with: {search['command']}"
             )
+        record.threads = earlier.threads  # with another number, the order of sums would give another baseline
         return search
 
     def folder(self, trial: Trial) -> RunFolder:

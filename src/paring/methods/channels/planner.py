@@ -10,7 +10,7 @@ from torch import nn
 from paring.errors import ParingError, ParingWarning, name_some
 from paring.graph.calls import call, evaluating
 from paring.graph.channels.edits import remove_channels
-from paring.graph.channels.groups import scrambled
+from paring.graph.channels.groups import Removed, scrambled
 from paring.graph.channels.trials import is_exact
 from paring.graph.inputs import Inputs
 from paring.layers.adoption import adopt, uncompiled
@@ -22,7 +22,7 @@ from paring.methods.channels.ranking import RankedGroups, cuttable_groups
 from paring.solvers.second_order import refit_for_cuts
 from paring.sparsity.nm import check_sparsity
 
-__all__ = ["ChannelPlanner", "Deployment", "cuttable_groups", "prune_channels"]
+__all__ = ["ChannelPlanner", "Deployment", "Removed", "cuttable_groups", "prune_channels"]
 
 
 def _drop_broken_patterns(model: nn.Module) -> None:
