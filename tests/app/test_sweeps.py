@@ -82,7 +82,7 @@ def test_a_parallel_sweep_its_summary_and_the_dashboard(tmp_path, tiny, capfd):
     wanted = set(keys_read(json.loads(capfd.readouterr().out)))
     logged = {key for run in (jobs[0], closing, scan) for row in wandb_history(run) for key in row}
     searches = {f"validation/{key}" for key in ("score", "bytes", "latency_ms")}  # which tests/search sees logged
-    searches |= {f"search/frontier_{cost}_table" for cost in ("bytes", "latency_ms")}
+    searches |= {f"search/frontier_{cost}_table.path" for cost in ("bytes", "latency_ms")}
     assert len(wanted) == 26 and "exported/packed_bytes" in wanted and wanted - logged == searches
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from effects import CONV
 from fitting import fit
-from networks import head, settled
+from networks import Residual, head, settled
 from running import onnx_weights, read_json, until_export
 from structures import CUTTABLE, unit
 from torch import nn
@@ -193,3 +193,13 @@ def test_an_input_with_hardly_any_energy_gets_no_huge_weight_from_the_refit(grou
     largest = model[4].weight.abs().max()
     paring.prune_channels(model, x, sparsity=0.5, score="obs", refit_on=[x], exclude=["2"])
     assert model[4].weight.abs().max() < 3 * largest
+
+
+def test_rescaling_after_a_refit_keeps_the_function_and_each_layers_size():
+    dense, x, outputs = settled(Residual()), torch.randn(128, 3, 8, 8), []
+    for rescale in (False, True):
+        planner = ChannelPlanner(model := copy.deepcopy(dense), x[:2], score="obs", inputs=[x])
+        planner.cut(dict.fromkeys(planner.order, 0) | {"block.conv1": 24}, [x], rescale=rescale)
+        outputs.append(model(x))
+        assert (model.block.conv2.weight.std() > 1.01 * dense.block.conv2.weight.std()) != rescale
+    torch.testing.assert_close(*outputs, rtol=1e-4, atol=1e-5)

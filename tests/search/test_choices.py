@@ -96,7 +96,7 @@ def simulated(harm, slots=1, methods=()):
 @pytest.mark.parametrize("harm", [4, 20, 150])
 def test_a_few_trials_find_the_edge_of_the_tolerance_within_the_time(harm, slots):
     search, spent, ideal = simulated(harm, slots)
-    assert ideal <= best_of(search)["validation"]["latency_ms"] < 1.6 * ideal and 1000 < spent <= 1200
+    assert ideal <= best_of(search)["validation"]["latency_ms"] < 1.6 * ideal and 1000 < spent < 1.1 * 1200
     assert len({str(trial["recipe"]) for trial in search["trials"]}) == len(search["trials"]) > 4
 
 

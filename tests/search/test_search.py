@@ -82,7 +82,7 @@ def test_the_winner_alone_sees_the_test_split_and_its_command_makes_it_again(tmp
     ]
     logged = {key for run in runs for row in wandb_history(run) for key in row}
     keys = [f"validation/{key}" for key in ("score", "bytes", "latency_ms")]
-    assert {*keys, "search/frontier_bytes_table", "search/frontier_latency_ms_table"} <= logged
+    assert {*keys, "search/frontier_bytes_table.path", "search/frontier_latency_ms_table.path"} <= logged
     assert main(["report", str(tmp_path), "-o", str(tmp_path / "page.html")]) == 0
     assert f"{best['label']}: " in (tmp_path / "page.html").read_text()
 

@@ -323,6 +323,7 @@ def _turn(method: AnyMethod) -> float:
 def begin(methods: Sequence[AnyMethod], model: nn.Module, context: Context) -> None:
     """Do the one-off work that the model's recipe does not list as done."""
     applied = recipe_of(model).setdefault("applied", [])
+    context.prunes = any(method.stage == Stage.PRUNE for method in methods)
     for method in methods:
         if len(rivals := [type(other).__name__ for other in methods if other.stage == method.stage]) > 1:
             raise ParingError(f"{' and '.join(rivals)} would fill the same slot; use one of them")

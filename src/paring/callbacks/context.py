@@ -63,6 +63,8 @@ class Context:
     """(the model with 8-bit weights, some layers, a size budget) -> the bytes that the file has left for those."""
     number_format: Callable[[nn.Module], None] | None = None
     """Quantizes a copy of the model as the final one will be, well enough to time it."""
+    prunes: bool = False
+    """Whether a method gives the model masks."""
 
     @cached_property
     def batches(self) -> Sequence[Any]:

@@ -15,7 +15,8 @@ class BnOptions(Options):
 def _when(config: Mapping[str, Any]) -> dict[str, Any] | None:
     steps = [config[group] for group in ("shrink", "prune") if config[group]["kind"] != "none"]
     # A refit leaves each output as near as it can be to the dense one, and new statistics would undo that.
-    pruned = not all(step.get("score") == "obs" and step.get("refit") for step in steps)
+    fitted = not config["trainer"]["max_epochs"] and all(s.get("score") == "obs" and s.get("refit") for s in steps)
+    pruned = bool(steps) and not fitted
     at_end = config["bn"]["kind"] == "reestimate"
     return {"after_pruning": pruned, "at_end": at_end} if pruned or at_end else None
 

@@ -111,4 +111,5 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
         plan = {"unit": "channels removed", "layers": ratios, "macs": planner.macs_left(counts)}
         context.report(f"plan{self._suffix}", plan | figures)
         planner.warn_if_off_target(counts, options.macs, options.sparsity)
-        planner.cut(counts, context.inputs if options.refit else ())
+        rescale = options.refit and options.score == "obs" and context.prunes
+        planner.cut(counts, context.inputs if options.refit else (), rescale=rescale)

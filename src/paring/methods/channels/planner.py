@@ -3,8 +3,9 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
+import torch
 from torch import nn
 
 from paring.errors import ParingError, ParingWarning, name_some
@@ -14,7 +15,10 @@ from paring.graph.channels.groups import Removed, scrambled
 from paring.graph.channels.trials import is_exact
 from paring.graph.inputs import Inputs
 from paring.layers.adoption import adopt, uncompiled
+from paring.layers.compressed import CompressedLayer
 from paring.layers.coverage import warn_if_missed
+from paring.layers.folds import find_pairs
+from paring.layers.norm import norm_scale
 from paring.layers.recipe import recipe_of
 from paring.methods.channels.allocation import Counts
 from paring.methods.channels.latency import WIDTHS, Deployment, counts_for_latency
@@ -33,6 +37,30 @@ def _drop_broken_patterns(model: nn.Module) -> None:
     if broken:
         message = f"removing channels broke the N:M pattern of {name_some(broken)}; remove channels before pruning"
         warnings.warn(message, ParingWarning, stacklevel=3)
+
+
+def _root_mean_square(layer: CompressedLayer) -> float:
+    return float(layer.raw_weight.detach().float().square().mean().sqrt())
+
+
+@torch.no_grad()
+def _restore_sizes(model: nn.Module, example: Inputs, sizes: Mapping[str, float]) -> None:
+    """Scale each layer that a batch norm follows back to its size. The model computes what it did."""
+    layers = adopt(model)
+    shared = {layer.twin for layer in layers.values()}
+    for name, path in find_pairs(model, example).items():
+        layer, norm = layers[name], cast(Any, model.get_submodule(path))
+        if (
+            layer.fittable
+            and layer not in shared
+            and norm.weight is not None
+            and _root_mean_square(layer) > sizes[name]
+        ):
+            factor, before = sizes[name] / _root_mean_square(layer), norm_scale(norm)
+            for tensor in (layer.parameter, layer.raw_bias, norm.running_mean, norm.running_var, norm.running_var):
+                if tensor is not None:
+                    tensor.mul_(factor)
+            norm.weight.mul_((before / (factor * norm_scale(norm))).nan_to_num(1.0))  # for the norm's epsilon
 
 
 class ChannelPlanner(RankedGroups):
@@ -80,19 +108,23 @@ class ChannelPlanner(RankedGroups):
             return
         warnings.warn(message, ParingWarning, stacklevel=3)
 
-    def cut(self, counts: Mapping[str, int], refit_on: Sequence[Inputs] = ()) -> None:
+    def cut(self, counts: Mapping[str, int], refit_on: Sequence[Inputs] = (), *, rescale: bool = False) -> None:
         """Remove each group's lowest-scoring channels, and record them in the recipe.
 
         With `refit_on`, least squares first moves as much of their work as it can onto the channels that stay.
+        That makes weights larger. `rescale` moves the growth into their norms, for a pruning that ranks across layers.
         """
         if not (cuts := self.cuts(counts)):
             raise ParingError(f"no channel would be removed; ask for more, or lower round_to={self.round_to}")
         if not is_exact(scrambled(self.model), cuts, self.example):
             raise ParingError("the planned cuts are safe one by one but not together; exclude some of the layers")
+        sizes = {name: _root_mean_square(layer) for name, layer in adopt(self.model).items()} if rescale else {}
         if refit_on:
             refit_for_cuts(self.model, refit_on, cuts, self.progress, directly=self.score == "obs")
         remove_channels(self.model, cuts)
         recipe_of(self.model).setdefault("channels", []).append(cuts)
+        if rescale:
+            _restore_sizes(self.model, self.example, sizes)
         _drop_broken_patterns(self.model)
         with evaluating(self.model):
             call(self.model, self.example)
