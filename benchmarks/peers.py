@@ -97,22 +97,11 @@ def brevitas(model: nn.Module, images: Tensor, epochs: int) -> Prepared:
     return model, []
 
 
-def torch_pruning_l1(model: nn.Module, images: Tensor, epochs: int) -> Prepared:
-    """Halves each block's inner channels. The padded shortcuts fix the widths of the others."""
-    import torch_pruning as tp
-
-    fixed = [module for name, module in model.named_modules() if name.endswith("conv2") or name in ("conv1", "linear")]
-    importance = tp.importance.GroupMagnitudeImportance(p=1)
-    tp.pruner.BasePruner(model.eval(), images[:2], importance, pruning_ratio=0.5, ignored_layers=fixed).step()
-    return model, []
-
-
 PEERS: dict[str, tuple[str, Callable[[nn.Module, Tensor, int], Prepared], tuple[float, ...]]] = {
     "cifar10_oneshot_2to4": ("magnitude", magnitude_2to4, (0.0,)),
     "cifar10_oneshot_80": ("`torch.nn.utils.prune`", partial(global_magnitude, amount=0.8), (0.0,)),
     "cifar10_2to4_int8": ("`torch.ao` FX", torch_ao, (0.02, 0.01)),
     "cifar10_sparse_90": ("Lightning `ModelPruning`", lightning_pruning, (0.1,)),
     "cifar10_w4a4": ("Brevitas", brevitas, (0.01,)),
-    "cifar10_half_macs": ("Torch-Pruning L1", torch_pruning_l1, (0.05,)),
 }
 """The peer's name, how to prepare it, and the learning rates that it may choose from on validation data."""

@@ -69,10 +69,8 @@ def run_peer(name: str, args: argparse.Namespace, rate: float) -> dict:
 
 
 def row(name: str, ours: dict, peer: dict) -> list[str]:
-    dense, compressed, exported = ours["dense"], ours["compressed"], ours["exported"]
+    dense, exported = ours["dense"], ours["exported"]
     result = f"{exported['sparsity']:.1%} zeros"
-    if compressed["macs"] < dense["macs"]:
-        result = f"{compressed['macs'] / dense['macs']:.1%} of the MACs"
     rate = f", lr {peer['lr']:g}" if peer["lr"] else ""
     return [
         f"`{name}`",

@@ -53,6 +53,7 @@ def search(folder, *words, status=0):
     return read_json(folder / "search.json")
 
 
+@pytest.mark.processes
 def test_the_winner_alone_sees_the_test_split_and_its_command_makes_it_again(tmp_path, tiny, jobs, monkeypatch, capsys):
     readers, evaluation = set(), ImageData.evaluation
     monkeypatch.setattr(
@@ -87,6 +88,7 @@ def test_the_winner_alone_sees_the_test_split_and_its_command_makes_it_again(tmp
     assert f"{best['label']}: " in (tmp_path / "page.html").read_text()
 
 
+@pytest.mark.processes
 def test_a_failed_trial_does_not_end_it_and_an_interrupted_search_repeats_nothing(tmp_path, tiny, jobs, capsys):
     def disturb(name):
         if name == "002":
@@ -108,6 +110,7 @@ def test_a_failed_trial_does_not_end_it_and_an_interrupted_search_repeats_nothin
     assert found["status"] == found["trials"][2]["status"] == "finished" and found["trials"][1]["reason"] == "no luck"
 
 
+@pytest.mark.processes
 def test_it_says_so_if_nothing_meets_the_tolerance_and_stops_a_hopeless_trial(tmp_path, tiny, jobs, capsys):
     words = "prune=magnitude prune.sparsity=0.995 quant=none trainer.max_epochs=0 search.max_drop=1 search.trials=1"
     assert not search(tmp_path / "missed", *tiny, *words.split())["met"]
