@@ -78,7 +78,12 @@ def halved(name: str, folder: Path) -> list[object]:
     paring.prune_channels(model, x[:1], macs=0.5)
     paring.reestimate_bn(model, batches)
     paring.export_onnx(model, x[:1], folder / "model.onnx")
-    expected, actual = probe(model, x[1:2]), flat_output(Session(folder / "model.onnx").outputs(x[1:2]))
+    outputs = Session(folder / "model.onnx").outputs(x[1:2])
+    expected, actual = probe(model, x[1:2]), flat_output(outputs)
+    if len(outputs) == 3:  # detections whose scores tie come in any order, so each meets its nearest
+        with torch.no_grad():
+            expected, actual = (torch.column_stack([*side]) for side in (model(x[1:2])[0].values(), outputs))
+        actual = actual[(expected[:, None] - actual).norm(dim=2).argmin(1)]
     error = float((actual - expected).norm() / expected.norm())
     return [name, f"{layer_macs(model, x[:1])[1] / before:.1%}", f"{error:.0e}"]
 

@@ -62,7 +62,8 @@ def test_the_winner_alone_sees_the_test_split_and_its_command_makes_it_again(tmp
         lambda data, split: (split == "test" and readers.add(jobs[-1])) or evaluation(data, split),
     )
     found = search(folder := tmp_path / "search", *tiny, "logger=wandb", "search.trials=3", "search.goal=size")
-    assert jobs == ["dense", "001", "002", "003", "best"] and readers == {"best"} and found["test_scorings"] == 1
+    numbers = [f"{trial['number']:03}" for trial in found["trials"]]  # it ends early if the smallest recipe passes
+    assert jobs == ["dense", *numbers, "best"] and readers == {"best"} and found["test_scorings"] == 1
     first, best = found["trials"][0], found["trials"][found["best"] - 1]
     assert first["overrides"] == ["quant=ptq"] and found["met"] and "best so far: int8" in capsys.readouterr().out
     summary = read_json(folder / "best" / "summary.json")
@@ -76,7 +77,7 @@ def test_the_winner_alone_sees_the_test_split_and_its_command_makes_it_again(tmp
 
     *trials, closing = runs = wandb_runs(folder)
     (winner,) = wandb_runs(folder / "best")
-    assert len(trials) == 3 and {run["run"][0]["run_group"] for run in (*runs, winner)} == {"search"}
+    assert len(trials) == len(numbers) and {run["run"][0]["run_group"] for run in (*runs, winner)} == {"search"}
     assert winner["artifact"] and not any(run["artifact"] for run in trials)
     assert [row["bytes"] for row in wandb_table(closing, "search/trials")] == [
         t.get("validation", {}).get("bytes") for t in found["trials"]
@@ -151,5 +152,5 @@ def test_a_killed_search_goes_on_under_a_launcher_with_a_users_method(tmp_path, 
     assert (tmp_path / "best" / "model.onnx").read_bytes() == (tmp_path / "trials" / "001" / "model.onnx").read_bytes()
     finished(start(*words, "search.trials=4", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", command="search"))
     trials = read_json(tmp_path / "search.json")["trials"]
-    assert [trial["status"] for trial in trials] == ["finished"] * 4 and trials[2]["origin"] == "method"
+    assert {trial["status"] for trial in trials} == {"finished"} and trials[2]["origin"] == "method"
     assert (tmp_path / "trials" / "001" / "model.onnx").stat().st_mtime_ns == stamp

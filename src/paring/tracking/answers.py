@@ -53,10 +53,10 @@ def _loss(figures: Mapping[str, float], where: str) -> str:
 def _unresolved(figures: Mapping[str, float], tolerance: float) -> list[str]:
     margin = (figures["drop_high"] - figures["drop_low"]) / 2 if "drop_low" in figures else 0.0
     return [
-        f"The data cannot resolve a tolerance of {tolerance:g} points: this loss is known to ±{margin:.1f} only. "
+        f"The data cannot resolve a tolerance of {tolerance:g} points: this loss may be {margin:.1f} more or less. "
         f"That would take {(margin / max(tolerance, 1e-9)) ** 2:.1f} times as many samples."
         if tolerance
-        else f"The data cannot show that nothing is lost: this loss is known to ±{margin:.1f} only."
+        else f"The data cannot show that nothing is lost: this loss may be {margin:.1f} more or less."
     ] * (margin > tolerance)
 
 
