@@ -115,8 +115,8 @@ def compare(
     runs: Sequence[Run], page: Path, failures: Mapping[str, str], goal: str = "latency", max_drop: float = 1.0
 ) -> list[dict[str, Any]]:
     write_report(runs, page, table_beside(page), failures, goal, max_drop)
-    alone = [(group, sweep_frontier(group, goal, max_drop)) for group in comparable(runs)[:1]]
-    for members, frontier in frontiers_of(runs, goal, max_drop) or alone:
+    sections = frontiers_of(runs, goal, max_drop) or [(g, sweep_frontier(g, goal, max_drop)) for g in comparable(runs)]
+    for members, frontier in sections:
         _show(members, frontier)
     say(f"Report: {page}")
     return aggregate(runs)
