@@ -1,6 +1,9 @@
+import ctypes
 import functools
+import gc
 import os
 import shutil
+import sys
 import tempfile
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", ORT_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
@@ -16,6 +19,20 @@ from safetensors.torch import save_file
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_testnodedown(node, error):
+    if error:
+        print(f"\nworker {node.gateway.id} ended with status {node.gateway._io.popen.wait(10)}")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def returned_memory():
+    """Paring's commands keep what they free, and a worker runs hundreds of them."""
+    yield
+    gc.collect()
+    if sys.platform == "linux":
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,6 @@
 """Driving the commands, and reading what they leave."""
 
 import json
-import os
 import shlex
 import signal
 import socket
@@ -22,6 +21,7 @@ from paring.cli.composition import Request, config_for
 from paring.cli.main import main
 from paring.pipeline import stages
 from paring.pipeline.monitor import Monitor
+from paring.runs.process import SIGNALS
 
 REPOSITORY = Path(__file__).parents[1]
 TARGET = "model._target_=networks.Residual"
@@ -82,6 +82,12 @@ def wait_for(condition, process):
         time.sleep(0.001)
 
 
+def send(number):
+    """To this process. With another handler than Paring's, it would end the worker without a word."""
+    assert signal.getsignal(number) == SIGNALS._handle
+    signal.raise_signal(number)
+
+
 @contextmanager
 def signal_at(step, label="Compression", number=signal.SIGTERM):
     """Send this process a real signal while it takes that optimizer step."""
@@ -90,7 +96,7 @@ def signal_at(step, label="Compression", number=signal.SIGTERM):
     def hook(self, trainer, *args):
         original(self, trainer, *args)
         if self.label == label and trainer.global_step == step - 1:
-            os.kill(os.getpid(), number)
+            send(number)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Monitor, "on_train_batch_start", hook)

@@ -10,6 +10,7 @@ from running import (
     assert_same_run,
     finished,
     read_json,
+    send,
     start,
     train,
     wait_for,
@@ -125,7 +126,7 @@ def test_an_interrupted_scan_goes_on(tmp_path, tiny, monkeypatch):
     def counted(self, plan):
         calls.append(list(plan))
         if len(calls) == 3:
-            os.kill(os.getpid(), signal.SIGTERM)
+            send(signal.SIGTERM)
         return evaluate(self, plan)
 
     monkeypatch.setattr(Scanner, "evaluate", counted)
