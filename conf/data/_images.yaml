@@ -1,4 +1,5 @@
 batch_size: 64
+tuning_batch_size: null  # of the compression stage's training; null: the same
 image_size: null  # null: the model's own, or else the images' own
 channels: null
 mean: null

@@ -20,6 +20,7 @@ from paring.tracking.labels import short_label
 
 FACTS = {
     "forward_seconds": 0.1,
+    "step_seconds": 0.2,
     "steps_per_epoch": 30,
     "features": True,
     "lr": 1e-3,

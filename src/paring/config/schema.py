@@ -48,6 +48,7 @@ class LibraryModel(Option):
 
 class Images(Option):
     batch_size: Annotated[int, Field(ge=2)]
+    tuning_batch_size: Annotated[int, Field(ge=2)] | None
     image_size: Annotated[int, Field(ge=1, le=4096)] | None
     channels: Literal[1, 3] | None
     mean: Annotated[list[float], BeforeValidator(listed)] | None

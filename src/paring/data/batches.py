@@ -1,12 +1,13 @@
 """Batches for training, calibration and evaluation. Each is a function of a seed and a position."""
 
+import copy
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -59,6 +60,13 @@ class Data(ABC):
     """For each split, the number of samples of each class."""
     unlabelled: Mapping[str, int] = MappingProxyType({})
     """The size of each split that has no labels."""
+    batch_size: int | None = None
+    """None where the batches are the user's own."""
+
+    def in_batches_of(self, size: int | None) -> Self:
+        other = copy.copy(self)
+        other.batch_size = self.batch_size and (size or self.batch_size)
+        return other
 
     def require_labels(self, split: str, work: str, advice: str) -> None:
         if split in self.unlabelled:
@@ -111,6 +119,8 @@ def first_samples(batches: Iterable[Batch], samples: int) -> Iterator[Batch]:
 
 
 class ImageData(Data):
+    batch_size: int
+
     def __init__(
         self,
         collection: Collection,

@@ -104,7 +104,8 @@ def dense_baseline(config: Config, data: Data, bars: Bars) -> nn.Module:
     machine = [main_device(config["trainer"]).type, torch.get_num_threads(), config["trainer"]["deterministic"]]
     training = [config["baseline"], config["seed"], config["data"].get("batch_size"), data.fingerprint]
     if config["data"]["kind"] == "custom" or config["data"]["transforms"]:  # the fingerprint sees no later epoch
-        training += [{key: value for key, value in config["data"].items() if key != "root"}, code_of(config["data"])]
+        given = {key: value for key, value in config["data"].items() if key not in ("root", "tuning_batch_size")}
+        training += [given, code_of(config["data"])]
     folder = Path(config["cache_dir"], f"baseline-{cache_key(model_identity(config, model), training, machine)}")
     weights, checkpoint = folder / "dense.safetensors", folder / "last.ckpt"
     with locked(folder, "Waiting for another job, which is training the same baseline"):

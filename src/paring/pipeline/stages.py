@@ -166,6 +166,7 @@ def _compress(
     )
     resume_from = folder.checkpoint if "optimizer_states" in checkpoint else None
     place: dict[str, Any] = {"shard": shard, "logger": logger, "root": folder.path / "lightning"}
+    data = data.in_batches_of(config["data"].get("tuning_batch_size"))
     fit(module, data, config["trainer"], callbacks, seed=config["seed"], checkpoint=resume_from, **place)
 
 

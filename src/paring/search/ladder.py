@@ -16,7 +16,8 @@ class Rung(NamedTuple):
     cost: float
     """As a share of the safe answer's."""
     damage: float
-    macs: float
+    effort: float
+    """The time of a training step, against the dense model's."""
 
 
 def rungs(facts: Mapping[str, Any], goal: str, bits: int | None) -> list[Rung]:
@@ -35,7 +36,9 @@ def rungs(facts: Mapping[str, Any], goal: str, bits: int | None) -> list[Rung]:
         each = min(stored, 1 + stored * (1 - recipe.sparsity)) / (32 if bits is None else _FULL_BITS)
         damage = sum(_LASTING[name] * point[2] for name, point in zip(curves, points, strict=True))
         cost = channels[1] * (scale[1] if goal == "latency" else each)
-        found.append(Rung(recipe, cost, damage, scale[1] * channels[3]))
+        # A narrow model makes worse use of the processor, its teacher does not shrink, and rounding takes time.
+        effort = (scale[1] * channels[3]) ** 0.45 * (1.4 if stored < _FULL_BITS else 1)
+        found.append(Rung(recipe, cost, damage, effort))
     return sorted(found, key=lambda rung: (rung.cost, rung.damage))
 
 

@@ -15,8 +15,8 @@ from paring.search.schedule import Clock
 from paring.search_files import COSTS, Search, Trial, best_of, measured, passes
 
 _GAIN, _JUMP, _AIM = 0.9, 2.5, 0.85
-_FIRST_DAMAGE = 0.04  # for each point of tolerance
-_LEARNING = 0.2  # the drop falls with this power of the steps
+_FIRST_DAMAGE = 0.085  # for each point of tolerance
+_LEARNING = 0.3  # the drop falls with this power of the steps
 _MIXES = 4
 
 
@@ -38,13 +38,13 @@ class Proposer:
                 space.careful = safe["validation"]["drop_low"] > 0 or not passes(search, safe)
         self.every = rungs(facts, space.goal, bits)
         self.by_shape = {rung.recipe.shape: rung for rung in self.every}
-        self.clock = Clock(search, lambda trial: self.rung_of(trial).macs)
+        self.clock = Clock(search, lambda trial: self.rung_of(trial).effort)
 
     def rung_of(self, trial: Trial) -> Rung:
         return self.by_shape.get(recipe_in(trial).shape, self.every[-1])
 
     def _filled(self, rung: Rung, seconds: float, **changes: Any) -> Recipe:
-        steps = self.clock.steps(seconds, rung.macs, self.most) if self.space.sets_length else 0
+        steps = self.clock.steps(seconds, rung.effort, self.most) if self.space.sets_length else 0
         epoch = self.search["survey"]["steps_per_epoch"]
         return replace(
             rung.recipe, **{"steps": steps - steps % epoch * (steps >= 3 * epoch), "lr": self.rate, **changes}

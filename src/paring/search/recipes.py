@@ -100,8 +100,8 @@ class Space:
                 ends = "{@first:{weight_bits:7},@last:{weight_bits:7}}"
                 groups["quant"] |= {"quant.weight_bits": recipe.bits, "quant.overrides": ends}
         if trains and self.facts:
-            groups["calibration"] = {"calibration.samples": 512}  # the seconds are worth more in training
-            groups["distill"] = {"distill": "kd"} | ({"distill.features": 10} if self.facts["features"] else {})
+            groups["calibration"] = {"calibration.samples": 256}  # the seconds are worth more in training
+            groups["distill"] = {"distill": "kd"} | ({"distill.features": 40} if self.facts["features"] else {})
         return groups
 
     def overrides(self, recipe: Recipe) -> list[str]:
@@ -119,10 +119,12 @@ class Space:
                 chosen |= values
         if trains and recipe.lr is not None and "optim" not in self.fixed:
             chosen["optim.lr"] = f"{recipe.lr:.2g}"
+        for key, fact in (("data.tuning_batch_size", "batch_size"), ("trainer.precision", "precision")):
+            chosen |= {key: self.facts[fact]} if trains and self.facts.get(fact) else {}
         if self.sets_length and self.facts:
             epochs = recipe.steps // self.facts["steps_per_epoch"]
             length = {"trainer.max_steps": recipe.steps} if recipe.steps > 0 and epochs < 3 else {}
             chosen |= length or {"trainer.max_epochs": epochs}
-            if epochs >= 8 and not any(self.config["checkpoint"][key] for key in ("best", "patience")):
-                chosen["trainer.check_val_every_n_epoch"] = epochs // 4
+            if epochs >= 4 and not any(self.config["checkpoint"][key] for key in ("best", "patience")):
+                chosen["trainer.check_val_every_n_epoch"] = epochs // 2
         return [f"{key}={value}" for key, value in chosen.items() if key not in self.fixed]

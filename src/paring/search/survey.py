@@ -17,7 +17,8 @@ from paring.analysis.macs import layer_macs
 from paring.config.schema import Config
 from paring.data.batches import Data
 from paring.errors import ParingError, ParingWarning
-from paring.graph.calls import copy_of, evaluating, probe
+from paring.graph.calls import call, copy_of, device_of, evaluating, flat_output, probe
+from paring.graph.inputs import Inputs
 from paring.graph.layouts import faster_layout
 from paring.layers.adoption import adopt
 from paring.layers.folds import reestimate_bn
@@ -28,10 +29,12 @@ from paring.methods.kd.features import with_last_map
 from paring.methods.resize.callback import resize_input
 from paring.pipeline.trainer import main_device
 from paring.search.recipes import Space
+from paring.seeding import kept_generators
 from paring.solvers.calibration import calibrate
 from paring.trees import first_tensor
 
-_SAMPLES, _JUDGED, _MAX_RATIO = 384, 128, 0.95
+_SAMPLES, _JUDGED, _MAX_RATIO = 256, 128, 0.95
+_CPU_BATCH = 32  # a CPU is hardly faster for each sample with more, and minutes allow few steps
 _STEP = 0.8  # from one share of the channels to the next
 
 
@@ -53,6 +56,44 @@ def _channels(planner: ChannelPlanner, goal: str) -> list[list[float]]:
     return curve
 
 
+def _step_seconds(model: nn.Module, inputs: Inputs, *, halved: bool) -> float:
+    """Of a forward and a backward pass."""
+    times, device = [], device_of(model)
+    for _ in range(3):
+        began = time.perf_counter()
+        with torch.autocast(device.type, torch.bfloat16, enabled=halved):
+            loss = flat_output(call(model, inputs)).float().square().mean()
+        loss.backward()  # type: ignore[no-untyped-call]
+        float(next(model.parameters()).detach().sum())  # which waits for a GPU
+        times.append(time.perf_counter() - began)
+    return min(times)
+
+
+def _training(config: Config, data: Data, dense: nn.Module, space: Space) -> dict[str, Any]:
+    """The batch size and the precision with which trials train, and how long the dense model's step then takes."""
+    on_cpu, batch = device_of(dense).type == "cpu", None
+    if (
+        on_cpu
+        and (data.batch_size or 0) > _CPU_BATCH
+        and not space.fixed & {"data.batch_size", "data.tuning_batch_size"}
+    ):
+        batch = _CPU_BATCH
+    data = data.in_batches_of(batch or config["data"].get("tuning_batch_size"))
+    model, inputs = copy_of(dense).train(), next(data.training(config["seed"], 0))[0]
+    with kept_generators():
+        full, half = _step_seconds(model, inputs, halved=False), math.inf
+        if on_cpu and "trainer.precision" not in space.fixed and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            with suppress(RuntimeError):  # an operator that has no such kernel
+                half = _step_seconds(model, inputs, halved=True)
+    halved = half < 0.75 * full
+    return {
+        "batch_size": batch,
+        "precision": "bf16-mixed" if halved else None,
+        "step_seconds": half if halved else full,
+        "steps_per_epoch": max(data.batch_count("train") // config["trainer"]["accumulate_grad_batches"], 1),
+    }
+
+
 def survey(config: Config, data: Data, dense: nn.Module, space: Space) -> dict[str, Any]:
     began = time.perf_counter()
     faster_layout(dense.to(main_device(config["trainer"])).eval(), data.example)
@@ -70,9 +111,9 @@ def survey(config: Config, data: Data, dense: nn.Module, space: Space) -> dict[s
     normalised = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in dense.modules())
     facts: dict[str, Any] = {
         "forward_seconds": time.perf_counter() - timed,
-        "steps_per_epoch": max(data.batch_count("train") // config["trainer"]["accumulate_grad_batches"], 1),
+        **_training(config, data, dense, space),
         "features": features,
-        "lr": 1e-3 if normalised else 1e-4 if config["model"].get("pretrained") else 5e-4,
+        "lr": 2e-3 if normalised else 1e-4 if config["model"].get("pretrained") else 5e-4,
         "round_to": 16 if space.goal == "latency" and widths[len(widths) // 2] >= 64 else 8 if widths[-1] > 32 else 4,
         "max_ratio": _MAX_RATIO,
         **{name: [] for name in ("scale", "channels", "sparsity", "bits")},
