@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from paring.search.recipes import Recipe
 
-_LASTING = {"scale": 1.0, "channels": 1.0, "sparsity": 0.25, "bits": 0.25}
+_LASTING = {"scale": 1.0, "channels": 1.0, "sparsity": 0.6, "bits": 0.6}
 """The share of each kind's damage that fine-tuning leaves, against that of a cut, which has been refitted already."""
 _FULL_BITS = 7
 

@@ -80,7 +80,7 @@ class Proposer:
                 return True
         return False
 
-    def _on_the_ladder(self, seconds: float) -> Recipe | None:
+    def _on_the_ladder(self, seconds: float, *, last: bool) -> Recipe | None:
         best, tried = self._best_cost(), [self.rung_of(trial).cost for trial in self.search["trials"][1:]]
         floor = min(tried) / _JUMP if tried else 0.0
         open_rungs = [
@@ -89,6 +89,14 @@ class Proposer:
             if floor <= rung.cost <= _GAIN * best
             and not self._is_beaten(rung, (recipe := self._filled(rung, seconds)).steps)
         ]
+        # Short trials read low, so a near miss is followed by a moderate step back, while there is time for another.
+        near = [
+            self.rung_of(t).cost
+            for t in measured(self.search)[1:]
+            if t["validation"]["judged_drop"] < 3 * self.search["max_drop"]
+        ]
+        if near and not last:
+            open_rungs = [entry for entry in open_rungs if entry[0].cost <= _JUMP * max(near)] or open_rungs
         for rung, recipe in open_rungs:
             if self._expected_drop(rung, recipe.steps) <= _AIM * self.search["max_drop"]:
                 return recipe
@@ -129,6 +137,6 @@ class Proposer:
         seconds = self.clock.share(left)
         if recipe := self._with_a_method(seconds):
             return recipe, "method"
-        if recipe := self._on_the_ladder(seconds):
+        if recipe := self._on_the_ladder(seconds, last=seconds > 0.9 * left):
             return recipe, "ladder"
         return (recipe, "sampler") if (recipe := self._sampled(seconds)) else None

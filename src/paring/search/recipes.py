@@ -8,6 +8,8 @@ from paring.config.defaults import defaults_of
 from paring.registry import GROUPS, METHODS
 from paring.runs.records import key_of
 
+ENDS = ("@first", "@last")
+"""Few weights, which matter most. A new head's are small, so a ranking across layers would take them all."""
 _GOALS = {"latency": "shrink.macs", "size": "shrink.weights"}
 _OWN = {
     "resize": ("input",),
@@ -90,9 +92,12 @@ class Space:
         if recipe.channels < 1:
             widths = {"shrink.round_to": self.facts["round_to"], "shrink.max_ratio": self.facts["max_ratio"]}
             groups["shrink"] = {"shrink": "channels", _GOALS[self.goal]: recipe.channels, **widths}
-            groups["shrink"] |= {} if trains else {"calibration.views": 2}
+            groups["shrink"] |= (
+                {} if trains or self.config["data"]["kind"] in ("table", "custom") else {"calibration.views": 2}
+            )
         if recipe.sparsity:
             groups["prune"] = {"prune": "gradual" if trains else "obs", "prune.sparsity": recipe.sparsity}
+            groups["prune"]["prune.exclude"] = f"[{','.join(ENDS)}]"
         if recipe.bits is not None:
             narrow = recipe.bits < 7
             groups["quant"] = {"quant": "ptq" if not trains else "lsq" if narrow else "qat" if self.careful else "ptq"}

@@ -28,7 +28,7 @@ from paring.methods.channels.planner import ChannelPlanner
 from paring.methods.kd.features import with_last_map
 from paring.methods.resize.callback import resize_input
 from paring.pipeline.trainer import main_device
-from paring.search.recipes import Space
+from paring.search.recipes import ENDS, Space
 from paring.seeding import kept_generators
 from paring.solvers.calibration import calibrate
 from paring.trees import first_tensor
@@ -127,11 +127,11 @@ def survey(config: Config, data: Data, dense: nn.Module, space: Space) -> dict[s
             facts[name].append([setting, share, min(float(errors.square().sum() / expected.square().sum()), 10.0)])
 
     def pruned(model: nn.Module, sparsity: float) -> None:
-        prune_magnitude(model, sparsity)
+        prune_magnitude(model, sparsity, exclude=ENDS)
         reestimate_bn(model, few)
 
     def rounded(model: nn.Module, bits: int) -> None:
-        ends = {end: {"weight_bits": 7} for end in ("@first", "@last")}
+        ends = {end: {"weight_bits": 7} for end in ENDS}
         quantize(model, weight_bits=bits, activation_bits=None, weight_quantize_type="fixed", overrides=ends)
         calibrate(model, [example], method="mse")
         reestimate_bn(model, few)
