@@ -15,18 +15,27 @@ class Absent(Tensor):
     value: Tensor | None = None
     """Once this is set, it takes the placeholder's place in every operation."""
 
+    home = torch.device("cpu")
+    """The device that it reports, so that a mask which is made beside it still has values."""
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = filled(Call(*args, **(kwargs or {})))
-        if not any(isinstance(x, Absent) for x in tensors_in(given).values()):
+        if (first := next((x for x in tensors_in(given).values() if isinstance(x, Absent)), None)) is None:
             return func(*given.args, **given.kwargs)
+        if getattr(func, "__self__", None) is Tensor.device:
+            return first.home
         sources, blanks = sources_of(given), map_tensors(lambda _, tensor: _blank(tensor), given)
-        result = func(*blanks.args, **blanks.kwargs)
+        result = func(*map(_on_meta, blanks.args), **{key: _on_meta(value) for key, value in blanks.kwargs.items()})
         if getattr(func, "__name__", "") == "__setitem__" or (args and result is blanks.args[0]):
             if not isinstance(args[0], Absent):
                 raise RuntimeError("an absent value would be written to a real tensor")
             args[0].sources, args[0].value = sources, None
-        return absent(result, sources) if tensors_in(result) else result
+        return absent(result, sources, first.home) if tensors_in(result) else result
+
+
+def _on_meta(argument: Any) -> Any:
+    return torch.device("meta") if isinstance(argument, torch.device) else argument
 
 
 def _blank(tensor: Tensor) -> Tensor:
@@ -34,10 +43,10 @@ def _blank(tensor: Tensor) -> Tensor:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
-def absent(tree: Any, sources: frozenset[object]) -> Any:
+def absent(tree: Any, sources: frozenset[object], home: torch.device | None = None) -> Any:
     def placeholder(_: object, tensor: Tensor) -> Tensor:
         blank = _blank(tensor).as_subclass(Absent)
-        blank.sources = sources
+        blank.sources, blank.home = sources, home or tensor.device
         return blank
 
     return map_tensors(placeholder, tree)
