@@ -2,3 +2,4 @@ weight_bits: 7
 activation_bits: 8
 activation_grid: auto
 placement: auto
+smoothing: true

@@ -28,7 +28,7 @@ from paring.solvers.calibration import calibrate
 Grid = TypeVar("Grid", bound=Grids)
 _QUANTIZE_KEYWORDS = ("weight_bits", "activation_bits", "weight_quantize_type", "activation_quantize_type", "exclude",
                       "moving_rate", "quantizable_layer_type", "overrides", "placement", "runtime", "activation_grid",
-                      "group_size", "symmetric")  # fmt: skip
+                      "group_size", "symmetric", "smoothing")  # fmt: skip
 
 
 class Quantization(CompressionCallback[Grid]):

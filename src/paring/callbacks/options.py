@@ -134,6 +134,9 @@ class Grids(Selecting):
     )
     group_size: Annotated[int, Field(ge=2)] | None = option(None, doc="Inputs that share a step; null: all of them")
     symmetric: bool = option(True, doc="False gives the weights zero points")
+    smoothing: bool = option(
+        False, doc="In a transformer, [even out the channels](../export.md#transformers) of each input"
+    )
     overrides: Annotated[Widths, BeforeValidator(mapping_or_file)] | None = option(
         None, doc="A map from globs to `weight_bits` and `activation_bits`, or a file of one"
     )

@@ -57,11 +57,16 @@ FIRST_DEFAULTS: dict[str, dict[str, Any]] = {
         "rounding": "gptq",
         "bias_correction": False,
         "calibration": "mse",
+        "smoothing": False,
     },
     "model": {"head": "new"},
 }
 """What the configs of format 1's first release meant by the keys whose defaults are others now."""
-LATER_DEFAULTS: dict[str, dict[str, Any]] = {"shrink": {"score": "taylor"}, "distill": {"precision": "float"}}
+LATER_DEFAULTS: dict[str, dict[str, Any]] = {
+    "shrink": {"score": "taylor"},
+    "distill": {"precision": "float"},
+    "quant": {"smoothing": False},
+}
 """The same for the releases after it, whose configs name a target."""
 
 

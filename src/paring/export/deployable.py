@@ -103,6 +103,7 @@ class StoredWeights(nn.Module):
     def __init__(self, deployed: Deployed, dtype: torch.dtype, layer: CompressedLayer | None = None) -> None:
         super().__init__()
         weight, bias, step, bias_step = deployed
+        weight = weight if layer is None or step is None else layer.smoothed(weight)
         weight, self.block = weight + 0.0, 0  # no negative zeros, which would zip worse
         if step is not None and layer is not None and isinstance(quantizer := layer.weight_quantizer, BlockQuantizer):
             self.block, inputs = quantizer.size or 0, weight.shape[1]
@@ -128,28 +129,46 @@ class StoredWeights(nn.Module):
         ):
             self.register_buffer(name, None if tensor is None else tensor.detach().clone().contiguous())
 
-    def forward(self, *, observe: bool = False) -> Deployed:
-        weight, bias = self.weight, self.bias
+    def forward(self, *, observe: bool = False, rows: slice | None = None) -> Deployed:
+        def part(name: str) -> Any:
+            tensor = getattr(self, name)
+            return tensor if rows is None or tensor is None or not tensor.dim() else tensor[rows]
+
+        weight, bias = part("weight"), part("bias")
         if self.weight_scale is not None:
-            weight = dequantize_linear(weight, self.weight_scale, self.weight_zero_point, self.block)
+            weight = dequantize_linear(weight, part("weight_scale"), part("weight_zero_point"), self.block)
         if bias is not None and self.bias_scale is not None:
-            bias = dequantize_linear(bias, self.bias_scale, self.bias_zero_point)
+            bias = dequantize_linear(bias, part("bias_scale"), part("bias_zero_point"))
         return Deployed(weight, bias)
+
+
+def _smoothed_input(layer: CompressedLayer, x: Tensor) -> Tensor:
+    """The stored weight holds the factors."""
+    assert layer.input_quantizer is not None
+    result: Tensor = layer.input_quantizer(x * layer.get_buffer("unsmoothing"))
+    return result
+
+
+def _project(layer: CompressedLayer, x: Tensor, rows: slice) -> Tensor:
+    """The integers are sliced, since ONNX Runtime fuses no product whose dequantized weight is."""
+    stored = layer.get_submodule("stored")(rows=None if rows.start is None else rows)
+    return layer.operate(layer.quantized_input(x), stored.weight, stored.bias)
 
 
 def _operate(layer: CompressedLayer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The layer's operation in the form that ONNX Runtime runs fast and right."""
     plain, source = type(layer).operate, layer.input_quantizer
     on_grid = isinstance(source, StoredActivation) and not layer.float_bias
+    linear = isinstance(layer, nn.Linear | nn.MultiheadAttention)
     if bias is not None and on_grid and layer.get_submodule("stored").bias_scale is None:
         # It would round a float bias to int32 by itself, which overflows with wide grids.
-        shape = (-1,) if isinstance(layer, nn.Linear) else (-1, *[1] * (x.dim() - 2))
+        shape = (-1,) if linear else (-1, *[1] * (x.dim() - 2))
         return _operate(layer, x, weight, None) + bias.reshape(shape)
-    if not isinstance(layer, nn.Linear) or x.dim() == 2:
+    if not linear or x.dim() == 2:
         return plain(layer, x, weight, bias)
-    rows = x.reshape(-1, layer.in_features)  # a Gemm runs on integers whatever the input's rank was
+    rows = x.reshape(-1, weight.shape[1])  # a Gemm runs on integers whatever the input's rank was
     rows = rows if source is None else source.restate(rows)
-    return plain(layer, rows, weight, bias).reshape(*x.shape[:-1], layer.out_features)
+    return plain(layer, rows, weight, bias).reshape(*x.shape[:-1], weight.shape[0])
 
 
 def _look_up(layer: CompressedLayer, x: Tensor) -> Tensor:
@@ -223,6 +242,11 @@ def deployable(model: nn.Module, example: Inputs, weight_storage: str = "portabl
         layer.link("input_quantizer", source)
         layer.stored = StoredWeights(deployed, _weight_type(layer, source, weight_storage, runtime_of(twin)), layer)
         layer.link("deployed", layer.stored)
+        if layer.smoothing is not None and deployed.weight_step is not None:
+            layer.register_buffer("unsmoothing", layer.smoothing.reciprocal())
+            vars(layer)["quantized_input"] = partial(_smoothed_input, layer)
+        if isinstance(layer, nn.MultiheadAttention) and source is not None:
+            vars(layer)["project"] = partial(_project, layer)
         unfused = isinstance(layer.weight_quantizer, BlockQuantizer) or not (layer.exposed or source)
         guarded = bool(stored) and runtime_of(twin) == "cpu" and (deployed.weight_step is None or unfused)
         vars(layer)["operate"] = partial(_operate_in_float if guarded else _operate, layer)

@@ -68,11 +68,12 @@ def _find(stored: dict[str, Tensor], name: str, layer: CompressedLayer) -> Tenso
     layouts = [expected, turned(layer, expected), expected.mT]
     if any(found.equal(layout) for found in stored.values() for layout in layouts):
         return expected
-    if isinstance(layer, CompressedMatrix):  # ONNX orders the gates otherwise, and joins the two directions
+    # ONNX orders a recurrent layer's gates otherwise, and joins its two directions. An attention's weight may be split.
+    if isinstance(layer, CompressedMatrix | nn.MultiheadAttention):
         rows = {
             row.numpy().tobytes()
             for found in stored.values()
-            if found.shape[-2:] == expected.shape
+            if found.shape[-1] == expected.shape[-1] and found.shape[-2] in (len(expected), len(expected) // 3)
             for row in found.flatten(0, -2)
         }
         return expected if all(row.numpy().tobytes() in rows for row in expected) else None

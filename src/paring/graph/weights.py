@@ -1,9 +1,25 @@
 """One layout for every layer's weight: [outputs, inputs of one group, *kernel]."""
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
 
 WEIGHTED = (_ConvNd, nn.Linear)
+
+
+class TurnedLinear(nn.Linear):
+    """What transformers' `Conv1D` is: a linear layer whose weight is stored as [inputs, outputs]."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.linear(input, self.weight.T, self.bias)
+
+
+def as_linear_layers(model: nn.Module) -> None:
+    """Change the class of each `Conv1D` in place."""
+    for module in model.modules():
+        if (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D"):
+            module.__class__ = TurnedLinear
+            vars(module).update(zip(("in_features", "out_features"), module.get_parameter("weight").shape, strict=True))
 
 
 def groups_of(layer: nn.Module) -> int:
@@ -11,7 +27,9 @@ def groups_of(layer: nn.Module) -> int:
 
 
 def turned(layer: nn.Module, weight: Tensor) -> Tensor:
-    """From the layer's own layout to the common one, or back. Only a transposed conv's differs."""
+    """From the layer's own layout to the common one, or back. Only transposed layers differ."""
+    if isinstance(layer, TurnedLinear):
+        return weight.T
     if not isinstance(layer, _ConvTransposeNd):
         return weight
     if layer.groups == 1:

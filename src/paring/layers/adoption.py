@@ -16,6 +16,7 @@ from paring.graph.calls import call, evaluating, in_mode
 from paring.graph.channels.attention import avoid_fused_encoders
 from paring.graph.inputs import Inputs
 from paring.graph.traces import UntraceableError, trace
+from paring.graph.weights import TurnedLinear, as_linear_layers
 from paring.layers.compressed import COMPRESSED_TYPES, CompressedLayer, CompressedMatrix, compressed_layers, plain_type
 from paring.layers.computed import originals_of, source_of
 from paring.layers.coverage import UNUSED, owns, weights_of
@@ -44,6 +45,7 @@ def _obstacle(layer: nn.Module, holders: dict[int, list[nn.Module]]) -> str | No
     if not isinstance(layer, tuple(COMPRESSED_TYPES)):
         return f"{type(layer).__name__} is not a supported layer type"
     base, weight = plain_type(layer), weight_of(layer)
+    base = TurnedLinear if isinstance(layer, TurnedLinear) else base
     if any(getattr(type(layer), f, None) is not getattr(base, f, None) for f in ("forward", "_conv_forward")):
         return f"{type(layer).__name__} has a forward of its own"
     if weight is None or isinstance(weight, nn.parameter.UninitializedParameter):
@@ -127,6 +129,7 @@ def _compressed_type(own: Any, plain: Any) -> type:
 
 def install_layers(model: nn.Module, entries: dict[str, LayerEntry]) -> None:
     """Change the class of each layer in place, so that its parameters, hooks and references all stay."""
+    as_linear_layers(model)
     layers = []
     for name, entry in entries.items():
         path, _, last = name.rpartition(".")
@@ -171,6 +174,7 @@ def adopt(model: nn.Module, example_input: Inputs | None = None) -> dict[str, Co
     if "layers" not in recipe_of(model):
         if compressed_layers(model):
             raise ParingError("part of this model is compressed already; apply every method to the same module")
+        as_linear_layers(model)
         holders: dict[int, list[nn.Module]] = defaultdict(list)
         for module in model.modules():
             for parameter in module.parameters(recurse=False):

@@ -45,6 +45,8 @@ class CompressedLayer(nn.Module):
     weight_name, bias_name = "weight", "bias"
     mask: Tensor | None
     weight_quantizer: Quantizer | None
+    smoothing: Tensor | None
+    """A factor for each input channel. The two grids hold the input over it, and the weight times it."""
     activations: nn.ModuleDict
     straight_through = False
     """Pruned weights get gradients too, so that they can come back."""
@@ -61,7 +63,12 @@ class CompressedLayer(nn.Module):
 
     def open_slots(self) -> None:
         self.register_buffer("mask", None)
+        self.register_buffer("smoothing", None)
         self.weight_quantizer = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._buffers.setdefault("smoothing", None)  # which an older pickle lacks
 
     def link(self, name: str, module: nn.Module | None) -> None:
         self.__dict__[name] = module
@@ -136,6 +143,19 @@ class CompressedLayer(nn.Module):
         masked = weight * (mask if torch.compiler.is_compiling() else mask.view(torch.uint8))
         return masked.detach() + (weight - weight.detach()) if self.straight_through else masked
 
+    def smoothed(self, weight: Tensor) -> Tensor:
+        return weight if self.smoothing is None else weight * self.smoothing
+
+    def unsmoothed(self, weight: Tensor) -> Tensor:
+        return weight if self.smoothing is None else weight / self.smoothing
+
+    def quantized_input(self, x: Tensor) -> Tensor:
+        if self.input_quantizer is None:
+            return x
+        if self.smoothing is None:
+            return self.input_quantizer(x)  # type: ignore[no-any-return]
+        return (self.input_quantizer(x * self.smoothing.reciprocal()) * self.smoothing).to(x.dtype)  # type: ignore[no-any-return]
+
     def _input_step(self) -> Tensor | None:
         """The input's step, if an integer runtime would hold this layer's bias in int32."""
         source, quantizer = self.input_quantizer, self.weight_quantizer
@@ -159,6 +179,7 @@ class CompressedLayer(nn.Module):
             factor = weight.new_ones(()) if scale is None else per_row(scale, weight)
             steps = (quantizer.blocks(weight)[0] * abs(factor)).clamp_min(MIN_STEP)
             return Deployed(quantizer.rounded(weight) * factor, bias, steps)
+        weight = self.smoothed(weight)
         if observe:
             quantizer.observe(weight)
         step, bias_step = quantizer.step(weight), None
@@ -170,7 +191,8 @@ class CompressedLayer(nn.Module):
             step = torch.maximum(step, floor if step.dim() else floor.amax())
             bias_step = step.detach() * input_step
             bias = round_through(bias, bias_step)
-        return Deployed(fake_quantize(weight, per_row(step, weight), *quantizer.bounds), bias, step, bias_step)
+        rounded = fake_quantize(weight, per_row(step, weight), *quantizer.bounds)
+        return Deployed(self.unsmoothed(rounded), bias, step, bias_step)
 
     def _unfolded_weight(self, norm: FoldedBatchNorm) -> Tensor:
         """Q(W gamma / sigma) sigma / gamma. With a step for each channel that is simply Q(W)."""
@@ -202,8 +224,7 @@ class CompressedLayer(nn.Module):
         return result.to(self.parameter.dtype)
 
     def run(self, x: Tensor, quantized: bool) -> Tensor:
-        if self.input_quantizer is not None and not quantized:
-            x = self.input_quantizer(x)
+        x = x if quantized else self.quantized_input(x)
         if self.training and self.computed:
             advance(self)
         with repeatable(x, self.norm, self.weight_quantizer):
@@ -289,6 +310,19 @@ class CompressedEmbedding(_Called, nn.Embedding):
     def operate(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.embedding(x, weight, self.padding_idx, scale_grad_by_freq=self.scale_grad_by_freq)
 
+    def _run(self, x: Tensor) -> Tensor:
+        """Only the rows that are asked for are rounded."""
+        grid = self.weight_quantizer
+        if self.twin is not None or type(grid) is not Quantizer or not grid.channels or not grid.active:
+            return super()._run(x)
+        rows = self.operate(x.flatten(), self.masked_weight(), None)
+        step = grid.step(rows) if grid.rule == "abs_max" else F.embedding(x.flatten(), grid.step()[:, None])[:, 0]
+        return (
+            fake_quantize(rows, step[:, None], *grid.bounds)
+            .to(self.parameter.dtype)
+            .reshape(*x.shape, self.embedding_dim)
+        )
+
     def deployed(self, *, observe: bool = False) -> Deployed:
         if self.twin is None:
             return super().deployed(observe=observe)
@@ -316,6 +350,16 @@ class CompressedAttention(CompressedLayer, nn.MultiheadAttention):
 
     weight_name, bias_name = "in_proj_weight", "in_proj_bias"
     in_proj_weight = property(CompressedLayer.visible_weight)
+
+    def operate(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(x, weight, bias)
+
+    def project(self, x: Tensor, rows: slice) -> Tensor:
+        """Some of the three projections, for `NarrowAttention`."""
+        x = self.quantized_input(x)
+        with repeatable(x, self.weight_quantizer):
+            weight, bias, *_ = self.deployed(observe=not rows.start)
+            return self._operate_rounded(x, weight[rows], None if bias is None else bias[rows])
 
 
 COMPRESSED_TYPES: dict[type[nn.Module], type[CompressedLayer]] = {

@@ -5,10 +5,12 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 
 from paring.errors import ParingError, ParingWarning, require_choice
 from paring.graph.calls import device_of, in_mode, probe, same_output
+from paring.graph.channels.attention import NarrowAttention, has_plain_heads
 from paring.graph.inputs import Inputs
 from paring.graph.traces import UntraceableError, trace
 from paring.graph.weights import WEIGHTED
@@ -71,6 +73,10 @@ def install_quantizers(model: nn.Module, entry: QuantEntry) -> None:
         layer = model.get_submodule(name)
         assert isinstance(layer, CompressedLayer)
         layer.link("input_quantizer", model.get_submodule(path))
+        if isinstance(layer, nn.MultiheadAttention):  # whose own forward would quantize neither projection's input
+            vars(layer)["forward"], vars(layer.out_proj)["exposed"] = NarrowAttention(layer), False
+        if name in entry.get("smoothed", ()):
+            layer.smoothing = torch.ones(layer.raw_weight.shape[1], device=device)
     for name in entry["weights"]:
         layer = model.get_submodule(name)
         layer.train(layer.training)
@@ -131,6 +137,31 @@ def quantizable_layers(
     return {name: layer for name, layer in chosen.items() if name not in tied and layer not in spared}
 
 
+def _smoothable(
+    model: nn.Module, layers: Mapping[str, CompressedLayer], opened: Collection[str], example: Inputs
+) -> list[str]:
+    """The linear layers with a weight of their own, if the model has one that works on tokens."""
+    shared = {layer.twin for layer in adopt(model).values()}
+    linear = [
+        name
+        for name, layer in layers.items()
+        if (name in opened or (isinstance(layer, nn.Linear) and not layer.exposed))
+        and not (layer.norm or layer.twin or layer in shared)
+    ]
+    ranks = [3] * bool(opened)
+    hooks = [
+        layers[name].register_forward_hook(lambda _, args, y: ranks.append(y.dim()))
+        for name in linear
+        if name not in opened
+    ]
+    try:
+        probe(model, example)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return linear if max(ranks, default=0) > 2 else []
+
+
 def _choose_grids(plan: Placement, activation_grid: str, runtime: Runtime) -> None:
     for spec in plan["quantizers"].values():
         if not runtime.zero_points:
@@ -156,6 +187,7 @@ def quantize(
     activation_grid: str = "symmetric",
     group_size: int | None = None,
     symmetric: bool = True,
+    smoothing: bool = False,
 ) -> None:
     """Add quantizers in place. Call `calibrate` next, and make the optimizer after that.
 
@@ -165,6 +197,7 @@ def quantize(
     `activation_grid="asymmetric"` gives signed activations a zero point, and "auto" does where `runtime` can run it.
     `activation_bits=None` quantizes weights only. `group_size` gives each so many inputs a step of their own, and
     `symmetric=False` gives weights zero points; no integer kernel runs either, so they save bytes and not time.
+    `smoothing` lets `calibrate` even out the channels of a transformer's linear layers; it needs `example_input`.
     """
     require_choice("weight_quantize_type", weight_quantize_type, WEIGHT_TYPES)
     require_choice("activation_quantize_type", activation_quantize_type, RULES)
@@ -188,21 +221,32 @@ def quantize(
 
     inputs = {name: bits[name]["activation_bits"] for name in layers if bits[name]["activation_bits"] is not None}
     all_exposed = example_input is None and all(layer.exposed for layer in found.values())
+    attentions = [name for name in inputs if has_plain_heads(layers[name]) and f"{name}.out_proj".lstrip(".") in inputs]
+    apart = [*attentions, *(f"{name}.out_proj".lstrip(".") for name in attentions)]
     for name, layer in layers.items():
         if isinstance(layer, nn.Embedding):
             inputs.pop(name, None)
-        elif name in inputs and layer.exposed and not (all_exposed and isinstance(layer, WEIGHTED)):
+        elif (
+            name in inputs and name not in apart and layer.exposed and not (all_exposed and isinstance(layer, WEIGHTED))
+        ):
             note_skipped(model, name, "quant", "its input stays float: the parent uses the weight directly")
             del inputs[name]
+    smoothed = []
+    if smoothing and example_input is not None and group_size is None and symmetric:
+        smoothed = _smoothable(model, {name: layers[name] for name in inputs}, apart, example_input)
+    own = plan_inputs({name: inputs.pop(name) for name in dict.fromkeys([*apart, *smoothed])}).stored()
     plan = plan_inputs(inputs).stored()
     if placement != "inputs" and inputs:
         try:
             followed = RUNTIMES[runtime] if placement == "auto" else None
             plan = _traced_plan(model, inputs, max(activation_bits or 8, 8), example_input, followed)
         except UntraceableError as error:
-            reason = f"only layers' inputs are quantized, since the model cannot be traced: {error}"
-            note_skipped(model, "(other activations)", "quant", reason)
-            warnings.warn(reason, ParingWarning, stacklevel=2)
+            if len(inputs) > 1 or not smoothed:  # a transformer's one conv has no neighbour to share a grid with
+                reason = f"only layers' inputs are quantized, since the model cannot be traced: {error}"
+                note_skipped(model, "(other activations)", "quant", reason)
+                warnings.warn(reason, ParingWarning, stacklevel=2)
+    plan["quantizers"] |= own["quantizers"]
+    plan["inputs"] |= own["inputs"]
     _choose_grids(plan, activation_grid, RUNTIMES[runtime])
     entry: QuantEntry = {
         "weights": {name: bits[name]["weight_bits"] for name in layers},
@@ -217,4 +261,6 @@ def quantize(
         entry["group_size"] = group_size
     if not symmetric:
         entry["symmetric"] = False
+    if smoothed:
+        entry["smoothed"] = smoothed
     install_quantizers(model, entry)

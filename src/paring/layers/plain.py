@@ -16,7 +16,7 @@ from paring.layers.grids import in_float
 from paring.layers.norm import norm_scale
 from paring.layers.recipe import recipe_of
 
-_SLOTS = ("weight_quantizer.", "activations.")
+_SLOTS = ("weight_quantizer.", "activations.", "smoothing")
 
 
 def _behind(name: str, layer: CompressedLayer, weight: Tensor) -> dict[str, Tensor]:

@@ -62,6 +62,8 @@ class QuantEntry(TypedDict):
     runtime: NotRequired[str]
     group_size: NotRequired[int]
     symmetric: NotRequired[bool]
+    smoothed: NotRequired[list[str]]
+    """The layers that have smoothing factors."""
 
 
 class Recipe(TypedDict, total=False):

@@ -7,6 +7,7 @@ from typing import TypeVar
 from torch import nn
 
 from paring.errors import ParingError, name_some, require_choice
+from paring.graph.weights import TurnedLinear
 from paring.layers.compressed import COMPRESSED_TYPES, CompressedLayer, CompressedMatrix
 from paring.layers.coverage import EXCLUDED, UNSELECTED
 from paring.layers.recipe import note_skipped, recipe_of
@@ -70,6 +71,7 @@ def select(
             "layer type", kind, _TYPE_NAMES if isinstance(kind, str) else dict.fromkeys(_TYPE_NAMES.values())
         )
         kinds.append(_TYPE_NAMES[kind] if isinstance(kind, str) else kind)
+    kinds += [TurnedLinear] * ("Conv1D" in (layer_types or ()))
     if nn.Linear in kinds:
         kinds.append(nn.MultiheadAttention)
     excluded = matching(model, exclude, f"{method}.exclude")

@@ -1,7 +1,7 @@
 """Setting quantizers' ranges from data."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from paring.errors import ParingError, require_choice
 from paring.graph.calls import call, evaluating
 from paring.graph.inputs import Inputs
+from paring.graph.spool import Spool
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.grids import in_float, quantizers_of
 from paring.layers.recipe import note_skipped
@@ -16,6 +17,7 @@ from paring.quantization.blocks import BlockQuantizer
 from paring.quantization.grid import levels
 from paring.quantization.quantizers import ActivationQuantizer, Quantizer
 from paring.quantization.ranges import RANGE_METHODS, choose_interval, choose_range, relative_interval, row_intervals
+from paring.solvers.smoothing import smooth
 from paring.solvers.sums import leave_lossy_adds
 
 Observer = Callable[[Tensor, int, str], Tensor]
@@ -122,6 +124,9 @@ def calibrate(
     model = uncompiled(model)
     if not quantizers_of(model):
         raise ParingError("there is nothing to calibrate; call quantize first")
+    if any(layer.smoothing is not None for layer in adopt(model).values()):
+        with evaluating(model), in_float(model):
+            smooth(model, batches := batches if isinstance(batches, Sequence) else Spool(batches))
     activations = [q for q in quantizers_of(model) if isinstance(q, ActivationQuantizer)]
     records = {
         quantizer: _Record(sample=method != "minmax", relative=method == "relative") for quantizer in activations
@@ -155,5 +160,5 @@ def calibrate(
             note_skipped(model, name, "quant", "its input stays float: the parent uses the weight directly")
             layer.input_quantizer.start(torch.ones(1, device=layer.raw_weight.device))
         with torch.no_grad(), in_float(layer):
-            rows = weights.rows(layer.masked_weight() if weights.channels else layer.deployed().weight)
+            rows = weights.rows(layer.smoothed(layer.masked_weight() if weights.channels else layer.deployed().weight))
         _start_weights(weights, rows, method)

@@ -34,13 +34,13 @@ def _roundable(model: nn.Module) -> list[CompressedLayer]:
 
 def _round(layer: CompressedLayer, gram: Tensor, damping: float, *, polish: bool) -> None:
     assert layer.weight_quantizer is not None
-    weight = layer.masked_weight().float()
+    weight = layer.smoothed(layer.masked_weight().float())
     parts = weight, torch.ones_like(weight) if layer.mask is None else layer.mask, *layer.weight_quantizer.grid(weight)
     rows, mask, step, low, high = (in_parts(layer, as_rows(layer, part.expand_as(weight))) for part in parts)
     rounded = compensated_round(
         rows, gram, step.clamp_min(MIN_STEP), high, mask, damping=damping, low=low, polish=polish
     )
-    layer.write(from_rows(layer, from_parts(layer, rounded)))
+    layer.write(layer.unsmoothed(from_rows(layer, from_parts(layer, rounded))))
 
 
 class _Seen:
@@ -53,7 +53,8 @@ class _Seen:
 
     def add(self, x: Tensor, positions: int) -> None:
         if self.rounding:
-            self.gram = add_gram(self.gram, in_parts(self.layer, patches(self.layer, x, limit=positions)))
+            rows = patches(self.layer, self.layer.unsmoothed(x), limit=positions)
+            self.gram = add_gram(self.gram, in_parts(self.layer, rows))
         if self.bias_correction:
             x = x.reshape(-1, *x.shape[1 - self.layer.raw_weight.dim() :])
             total, count = self.sums.get(x.shape[1:], (torch.zeros(()), 0))
@@ -134,7 +135,6 @@ def round_in_turn(
             seen = _Seen(layer, rounding=rounding, bias_correction=bias_correction)
             for given in walker.calls(layer):
                 x = given.args[0] if given.args else given.kwargs["input"]
-                if layer.input_quantizer is not None and not given.kwargs.get("quantized"):
-                    x = layer.input_quantizer(x)
+                x = x if given.kwargs.get("quantized") else layer.quantized_input(x)
                 seen.add(x, -(-positions // len(batches)))
             seen.settle(damping, polish=layer.mask is not None)

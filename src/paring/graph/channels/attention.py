@@ -1,4 +1,4 @@
-"""torch's `MultiheadAttention` with fewer heads than fill its width, which its own forward refuses."""
+"""torch's `MultiheadAttention` with projections that can be quantized, or with fewer heads than fill its width."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,6 +27,10 @@ class NarrowAttention:
     def __init__(self, module: nn.MultiheadAttention) -> None:
         self.module = module
 
+    def _project(self, x: Tensor, rows: slice) -> Tensor:
+        bias = self.module.in_proj_bias
+        return F.linear(x, self.module.in_proj_weight[rows], None if bias is None else bias[rows])
+
     def __call__(
         self,
         query: Tensor,
@@ -39,12 +43,12 @@ class NarrowAttention:
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         module, batched = self.module, query.dim() == 3
-        weight, bias = module.in_proj_weight, module.in_proj_bias
+        project = getattr(module, "project", self._project)
+        width = module.num_heads * module.head_dim
         if query is key and key is value:
-            parts = list(F.linear(query, weight, bias).chunk(3, -1))
+            parts = list(project(query, slice(None)).chunk(3, -1))
         else:
-            biases = [None] * 3 if bias is None else bias.chunk(3)
-            parts = [F.linear(*given) for given in zip((query, key, value), weight.chunk(3), biases, strict=True)]
+            parts = [project(x, slice(i * width, (i + 1) * width)) for i, x in enumerate((query, key, value))]
         parts = [x[None] if not batched else x if module.batch_first else x.transpose(0, 1) for x in parts]
         q, k, v = (torch.unflatten(x, -1, (module.num_heads, module.head_dim)).transpose(1, 2) for x in parts)
 

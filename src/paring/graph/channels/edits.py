@@ -21,7 +21,7 @@ from paring.errors import ParingError
 from paring.graph.channels.attention import NarrowAttention, avoid_fused_encoders, has_plain_heads
 from paring.graph.channels.sizes import override_size
 from paring.graph.resolution import Resize, set_resolution
-from paring.graph.weights import WEIGHTED, groups_of, turned
+from paring.graph.weights import WEIGHTED, TurnedLinear, as_linear_layers, groups_of, turned
 
 Cuts = Mapping[str, Mapping[str, Sequence[int]]]
 """{module: {side: the channels to remove}}"""
@@ -72,7 +72,11 @@ def _gather_layer(module: nn.Module, side: str, index: Tensor, width: int) -> No
     depthwise, groups = is_depthwise(module), groups_of(module)
     local = None if depthwise else _by_group(index, width, groups)
     for name, tensor in _tensors(module).items():
-        turns = name == "weight" and not depthwise and getattr(module, "transposed", False)
+        turns = (
+            name == "weight"
+            and not depthwise
+            and (isinstance(module, TurnedLinear) or getattr(module, "transposed", False))
+        )
         values = turned(module, tensor.data) if turns else tensor.data
         if side == "out":
             values = values[index.to(tensor.device)]
@@ -113,6 +117,7 @@ def kept_channels(width: int, removed: Sequence[int]) -> Tensor:
 
 
 def remove_channels(model: nn.Module, cuts: Cuts) -> None:
+    as_linear_layers(model)
     for name, sides in cuts.items():
         module = model.get_submodule(name)
         # An attention's width follows from its number of heads, so that changes last.

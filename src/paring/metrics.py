@@ -1,0 +1,64 @@
+"""What a score is called, which way is better, and how it is written."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from paring.errors import ParingError
+
+_TITLES = {"top5": "top-5 accuracy", "f1": "F1", "miou": "mean IoU", "map": "mAP"}
+_TITLES |= {name: name.upper() for name in ("mae", "rmse", "psnr")}
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    higher_is_better: bool
+    points: float = 100.0
+    """In one unit of the score: a share is counted in percentage points."""
+
+    @property
+    def is_share(self) -> bool:
+        return self.points == 100
+
+    @property
+    def title(self) -> str:
+        return _TITLES.get(self.name, self.name.replace("_", " "))
+
+    @property
+    def heading(self) -> str:
+        return self.title if self.name == "map" else self.title[:1].upper() + self.title[1:]
+
+    @property
+    def sign(self) -> int:
+        return 1 if self.higher_is_better else -1
+
+    def lost(self, dense: float, other: float) -> float:
+        """In points."""
+        return self.points * (dense - other) * self.sign
+
+    def worse_by(self, score: float, points: float) -> float:
+        return score - self.sign * points / self.points
+
+    def shown(self, score: float, digits: int = 2) -> str:
+        return f"{score:.{digits}%}" if self.is_share else f"{score:.{digits + 2}g}"
+
+    def shown_points(self, points: float, sign: str = "") -> str:
+        return f"{points:{sign}.2f}" if self.is_share else f"{points:{sign}.3g}"
+
+    def stored(self) -> dict[str, Any]:
+        points = {} if self.is_share else {"points": self.points}
+        return {"name": self.name, "higher_is_better": self.higher_is_better, **points}
+
+
+ACCURACY = Metric("accuracy", higher_is_better=True)
+
+
+def metric_in(record: Mapping[str, Any] | None) -> Metric:
+    """Of a summary, a sensitivity table or a search. One that names none is of accuracy."""
+    if (stored := (record or {}).get("metric")) is None:
+        return ACCURACY
+    try:
+        return Metric(str(stored["name"]), bool(stored["higher_is_better"]), float(stored.get("points", 100)))
+    except (KeyError, TypeError, ValueError):
+        raise ParingError(f"metric is {stored!r}, but must hold a name and higher_is_better") from None

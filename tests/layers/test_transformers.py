@@ -1,0 +1,84 @@
+"""What quantizing a transformer needs: Conv1D, integer attention, and smoothing."""
+
+import pytest
+import torch
+from language import text_model
+from torch import nn
+
+import paring
+from paring.export.runtime import Session
+from paring.export.verification import broken_patterns, export_error
+from paring.graph.calls import probe
+from paring.graph.walker import Walker
+from paring.layers.adoption import adopt
+from paring.layers.compressed import CompressedLinear
+from paring.layers.plain import plain_state
+
+
+class Attending(nn.Module):
+    def __init__(self, cross):
+        super().__init__()
+        self.attention, self.cross = nn.MultiheadAttention(32, 4, batch_first=True), cross
+        nn.init.normal_(self.attention.in_proj_bias)
+
+    def forward(self, x):
+        other = x.flip(1)[:, :3] if self.cross else x
+        return self.attention(x, other, other, need_weights=False)[0]
+
+
+@pytest.mark.parametrize(("cross", "kernels"), [(False, 2), (True, 4)])
+def test_attentions_projections_run_on_integers(tmp_path, cross, kernels):
+    model, x = Attending(cross).eval(), torch.randn(8, 5, 32)
+    paring.prune_nm(model, example_input=x)
+    expected = probe(model, x)
+    paring.quantize(model, weight_bits=7, example_input=x, smoothing=True)
+    paring.calibrate(model, [x])
+    paring.export_onnx(model, x, path := tmp_path / "model.onnx")
+    error, explained = export_error(model, file := Session(path), [x])
+    assert file.count_layers()["integer_layers"] == kernels and error <= explained and not broken_patterns(model, path)
+    assert 0 < (probe(model, x) - expected).norm() < 0.05 * expected.norm()
+
+
+def test_smoothing_saves_the_channels_beside_an_outlier_and_leaves_plain_weights(tmp_path):
+    x, errors = torch.randn(16, 9, 32) * torch.tensor([200.0] + [1] * 31), {}
+    for smoothing in (False, True):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(32, 32)).eval()
+        model[0].weight.data[:, 0] /= 200
+        expected, grids = probe(model, x), {"weight_quantize_type": "fixed", "activation_quantize_type": "fixed"}
+        paring.quantize(model, weight_bits=7, example_input=x, smoothing=smoothing, **grids)
+        paring.calibrate(model, iter([x]))
+        paring.round_in_turn(model, [x])
+        paring.export_onnx(model, x, tmp_path / "model.onnx")
+        errors[smoothing] = (Session(tmp_path / "model.onnx")(x).flatten() - expected).norm() / expected.norm()
+    assert errors[True] < 0.03 and errors[False] > 0.3
+    (plain := nn.Sequential(nn.Linear(32, 32))).load_state_dict(plain_state(model))
+    assert (probe(plain, x) - expected).norm() < 0.03 * expected.norm()
+
+
+def test_conv1d_is_cut_pruned_and_quantized_along_its_inputs_and_keeps_its_layout(tmp_path):
+    model, x = text_model("gpt2"), {"input_ids": torch.randint(5, 17, (16, 9))}
+    model.config.use_cache = False
+    paring.prune_channels(model, x, sparsity=0.5, score="obs", refit_on=[x])
+    paring.prune_obs(model, [x], None)
+    paring.quantize(model, example_input=x)
+    paring.calibrate(model, [x])
+    weight = plain_state(model)["transformer.h.0.mlp.c_fc.weight"]
+    assert weight.shape == (32, 64) and paring.check_sparsity(weight.T, 2, 4)
+    assert paring.compressed_share(model)["quantized"] == 1 and model.transformer.h[0].attn.c_attn.out_features == 48
+    paring.save(model, tmp_path / "model.pt")
+    (again := text_model("gpt2")).config.use_cache = False
+    assert probe(paring.load(tmp_path / "model.pt", again), x).equal(probe(model, x))
+
+
+@pytest.mark.parametrize("family", ["bert", "gpt2"])
+def test_the_walk_through_a_model_that_looks_at_its_mask_costs_about_one_pass(family, monkeypatch):
+    model, products = text_model(family), []
+    model.config.use_cache = False
+    batches = [{"input_ids": torch.randint(5, 17, (4, n)), "attention_mask": torch.ones(4, n).long()} for n in (5, 7)]
+    layers = [layer for layer in adopt(model, batches[0]).values() if isinstance(layer, nn.Linear)]
+    with torch.no_grad():
+        walker, operate = Walker(model, batches, layers), CompressedLinear.operate
+        monkeypatch.setattr(CompressedLinear, "operate", lambda *args: products.append(1) or operate(*args))
+        assert all(len(list(walker.calls(layer))) == 2 for layer in layers)
+    assert len(products) <= 2 * len(layers)
