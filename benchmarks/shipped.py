@@ -108,7 +108,7 @@ def measure(name: str, args: argparse.Namespace) -> list[list[str]]:
     outputs = {label: list(map(target.open(path), images)) for label, path in files.items()}
     rows = []
     for (label, path), taken in zip(files.items(), times, strict=True):
-        scores = evaluate(task_for(config, data.classes), outputs[label], labels, outputs["Float"])
+        scores = evaluate(task_for(config, data), outputs[label], labels, outputs["Float"])
         close = ["", ""] if label == "Float" else [f"{scores['agreement']:.1%}", f"{scores['divergence']:.5f}"]
         figures = [f"{path.stat().st_size / 1e6:.2f}", f"{taken:.2f}", seconds.get(label, "")]
         rows.append([f"`{name}`" * (not rows), label, f"{scores['accuracy']:.1%}", *close, *figures])

@@ -2,6 +2,7 @@ defaults:
   - _self_
   - model: small_cnn
   - data: fashion_mini
+  - task: auto
   - resize: none
   - shrink: none
   - prune: none
@@ -19,7 +20,6 @@ defaults:
   - override hydra/hydra_logging: none
 
 seed: 0
-task: auto  # or classification, which is the only one
 target: cpu  # ONNX Runtime on any x86 or Arm; or openvino, tensorrt
 plugins: []  # modules of yours that register methods
 weights: null  # dense weights to start from, in place of training a baseline
@@ -37,7 +37,7 @@ scheduler: null  # {_target_: ..., interval: step or epoch}, in place of optim.s
 
 baseline:  # dense training, with AdamW on a cosine schedule
   epochs: 8
-  lr: null  # null: 0.005 from scratch, 0.002 if pretrained, or 0.0002 without batch norms
+  lr: null  # null: 0.005 from scratch, 0.002 if pretrained, or without batch norms 0.0002, and 0.00005 for model=hf
   weight_decay: 0.05
   limit_train_batches: null
 
@@ -48,7 +48,7 @@ calibration:  # the training images for ranges, BN statistics, second-order prun
 checkpoint:  # last.ckpt is also written after each epoch, and on SIGTERM and Ctrl-C
   every_seconds: 120
   every_steps: null
-  best: false  # keep best.ckpt as well, by validation accuracy
+  best: false  # keep best.ckpt as well, by the validation score
   patience: null  # stop after this many validations with no gain
 
 export:

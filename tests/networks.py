@@ -207,3 +207,11 @@ def soft_gated(num_classes=3):
     """EfficientNet's block: SiLU, squeeze-excite and stochastic depth."""
     body = efficientnet.MBConv(efficientnet.MBConvConfig(2, 3, 1, 16, 16, 1), 0.1, nn.BatchNorm2d)
     return nn.Sequential(conv_bn(3, 16), nn.SiLU(), body, head(16, num_classes))
+
+
+def per_pixel(num_classes):
+    return nn.Sequential(nn.Conv2d(3, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, num_classes, 1))
+
+
+def regressor(num_classes):
+    return nn.Sequential(nn.Linear(6, 64), nn.ReLU(), nn.Linear(64, num_classes))

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 from PIL import Image
-from torch.utils.data import DataLoader, Dataset, WeightedRandomSampler
+from torch.utils.data import DataLoader, Dataset, TensorDataset, WeightedRandomSampler
 
 CLASSES = ("blue", "green", "red")
 
@@ -89,3 +89,20 @@ class Keyed(Labelled):
             for part in self.sets
         ]
         self.sets = rows
+
+
+class Numbers:
+    """Six numbers, and a smooth function of them."""
+
+    def _loader(self, seed, count):
+        x = torch.randn(count, 6, generator=torch.Generator().manual_seed(seed))
+        return DataLoader(TensorDataset(x, x[:, 0] + x[:, 1].abs() - 0.5 * x[:, 2]), 32, shuffle=not seed)
+
+    def train_dataloader(self):
+        return self._loader(0, 256)
+
+    def val_dataloader(self):
+        return self._loader(1, 100)
+
+    def test_dataloader(self):
+        return self._loader(2, 100)

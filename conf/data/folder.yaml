@@ -4,3 +4,4 @@ root: null
 test_share: 0.1  # where the folder has no splits
 skip_unreadable: false
 classes: null  # in the order of the model's outputs: a list, or a file with one name a line; null: sorted
+ignore: auto  # the value in masks that is not scored, or null; auto: 255, unless they have only 0 and 255

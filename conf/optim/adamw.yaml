@@ -1,5 +1,5 @@
 kind: adamw
-lr: 3e-4
+lr: 3e-4  # unless you set it, 3e-5 for a pretrained model=hf
 momentum: 0.9  # beta 1
 weight_decay: 0.01
 schedule: cosine  # cosine, linear, constant

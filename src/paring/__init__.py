@@ -36,6 +36,7 @@ _HOMES = {
     "callbacks.selection": ("CompressedCheckpoint", "CompressedEarlyStopping"),
     "callbacks.reseeding": ("Reseeding",),
     "callbacks.base": ("CompressionCallback", "Stage"),
+    "tasks.custom": ("CustomTask",),
     "options": ("Options", "option"),
     "registry": ("Method", "register"),
 }

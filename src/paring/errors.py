@@ -12,6 +12,10 @@ class HopelessError(ParingError):
     """A run has failed in a way that resuming it would only repeat."""
 
 
+class NothingScoredError(ParingError):
+    """No sample, token or pixel has a label."""
+
+
 class ParingWarning(UserWarning):
     """A result differs from what the user is likely to expect."""
 

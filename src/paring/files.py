@@ -53,13 +53,13 @@ def write_json(path: Path, content: object) -> None:
     write_text(path, json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False) + "\n")
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most_bytes: int = MAX_BYTES) -> str:
     """Read UTF-8, or UTF-16 with a byte-order mark (which PowerShell writes)."""
     try:
         with path.open("rb") as stream:
-            raw = stream.read(MAX_BYTES + 1)
-        if len(raw) > MAX_BYTES:
-            raise ParingError(f"{path} is over the limit of {MAX_BYTES >> 20} MB for a text file")
+            raw = stream.read(min(most_bytes, os.fstat(stream.fileno()).st_size or MAX_BYTES) + 1)
+        if len(raw) > most_bytes:
+            raise ParingError(f"{path} is over the limit of {most_bytes >> 20} MB for a text file")
         wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         return raw.decode("utf-16" if wide else "utf-8-sig")
     except OSError as error:

@@ -2,10 +2,11 @@
 
 import math
 from pathlib import Path
-from typing import TypedDict, cast
+from typing import Any, TypedDict, cast
 
 from paring.errors import ParingError
 from paring.files import read_mapping, require_format
+from paring.metrics import metric_in
 
 FORMAT = 1
 Point = dict[str, float]
@@ -20,6 +21,8 @@ class Table(TypedDict, total=False):
     hash: str
     weights_hash: str
     complete: bool
+    metric: dict[str, Any]
+    """Where it is not accuracy."""
     baseline: float
     baseline_loss: float
     samples: int
@@ -35,7 +38,7 @@ def axis_of(table: Table) -> str:
 
 def _require_number(value: object, low: float, high: float, what: str) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
-        raise ParingError(f"{what} is {value!r}, but must be a number from {low} to {high}")
+        raise ParingError(f"{what} is {value!r}, but must be a number from {low:g} to {high:g}")
 
 
 def read_table(path: Path) -> Table:
@@ -45,7 +48,9 @@ def read_table(path: Path) -> Table:
     require_format(table.get("format"), FORMAT, path)
     if not isinstance(table.get("layers"), dict) or not table["layers"]:
         raise ParingError(f"{path} is not a sensitivity table: it has no layers")
-    _require_number(table.get("baseline"), 0, 1, f"{path}: baseline")
+    metric = metric_in(table)
+    low, high = (0.0, 1.0) if metric.name == "accuracy" else (-math.inf, math.inf)
+    _require_number(table.get("baseline"), low, high, f"{path}: baseline")
     axis = axis_of(cast(Table, table))
     for name, curve in [
         *table["layers"].items(),
@@ -55,7 +60,7 @@ def read_table(path: Path) -> Table:
             raise ParingError(f"{path}: layer {name} must have a list of points")
         for point in curve:
             _require_number(point.get(axis), 0, 16 if axis == "bits" else 1, f"{path}: a level ({axis}) of {name}")
-            _require_number(point.get("accuracy"), 0, 1, f"{path}: an accuracy of {name}")
+            _require_number(point.get(metric.name), low, high, f"{path}: an {metric.name} of {name}")
             _require_number(point.get("divergence", 0), 0, math.inf, f"{path}: a divergence of {name}")
             if "n" in point:
                 _require_number(point["n"], 1, 256, f"{path}: an n of {name}")

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from typing import Any, Literal, NotRequired, TypedDict
 
 FORMAT = 1
+MASKS = "masks.png"
+"""Beside the summary of a segmenter."""
 StageName = Literal["dense", "compressed", "exported"]
 STAGES: tuple[StageName, ...] = ("dense", "compressed", "exported")
 Figures = dict[str, float]
@@ -41,6 +43,8 @@ class ClassRow(TypedDict):
 class MetricName(TypedDict):
     name: str
     higher_is_better: bool
+    points: NotRequired[float]
+    """In one unit of the score, where that is not 100."""
 
 
 class Environment(TypedDict):
@@ -67,6 +71,7 @@ class Summary(TypedDict, total=False):
     steps: int
     train_seconds: float
     test_images: int
+    """The samples of the test split, whatever they are."""
     metric: MetricName
     classes: list[str]
     class_counts: dict[str, list[int]]

@@ -21,6 +21,17 @@ class Call:
         self.args, self.kwargs = args, kwargs
 
 
+@dataclasses.dataclass
+class Targets:
+    """A batch's targets where they are not one tensor, such as a dict of boxes for each image."""
+
+    value: Any
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+
 def _from_fx(tree: object) -> bool:
     """The dicts that a traced graph gives refuse to be changed."""
     return type(tree).__name__ == "immutable_dict"

@@ -24,6 +24,10 @@ def absolute(path: str) -> str:
     return str(Path(path).expanduser().absolute())
 
 
+def _if_local(name: str) -> str:
+    return absolute(name) if name.startswith((".", "~")) or Path(name).is_dir() else name
+
+
 def mapping_or_file(value: Any) -> Any:
     return read_mapping(Path(absolute(value))) if isinstance(value, str) else value
 
@@ -43,6 +47,7 @@ def distinct(names: list[str]) -> list[str]:
 Name = Annotated[str, BeforeValidator(_name)]
 Names = Annotated[list[Name], BeforeValidator(listed)]
 File = Annotated[Name, Field(min_length=1), AfterValidator(absolute)]
+NameOrFolder = Annotated[Name, Field(min_length=1), AfterValidator(_if_local)]
 Count = Annotated[int, Field(ge=1)]
 Whole = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]

@@ -64,7 +64,7 @@ def test_a_metric_where_lower_is_better_drops_by_rising_in_its_own_points():
 
     target = torch.randn(400)
     found = paired_drop(Errors(), [target + 0.5 + 0.1 * (torch.arange(400) % 2)], [target + 0.2], [target])
-    assert found["drop"] == pytest.approx(0.35) and found["drop_error"] == pytest.approx(0.0025 * 2**0.5, rel=0.01)
+    assert found["drop"] == pytest.approx(0.35) and found["drop_error"] == pytest.approx(0.05 / 20, rel=0.01)
 
 
 def test_a_lucky_trial_is_held_to_its_divergence_and_an_unlucky_one_is_not_forgiven():

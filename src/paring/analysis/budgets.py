@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paring.errors import ParingError, require_choice
+from paring.metrics import metric_in
 from paring.scan_files import Table, axis_of
 
 Plan = TypeVar("Plan")
@@ -20,18 +21,22 @@ _MOST = 0.999
 def curves_of(table: Table, metric: str, weights: Mapping[str, float]) -> dict[str, Curve]:
     """The loss curves of the layers in `weights`, each divided by its weight.
 
-    By accuracy, the loss is (base - damaged) / base. A sparsity curve starts at (0, 0).
+    By `accuracy`, which stands for the table's score, the loss is a share of the baseline's. A sparsity curve starts
+    at (0, 0).
     """
     require_choice("metric", metric, METRICS)
-    axis, curves = axis_of(table), {}
+    axis, score, curves = axis_of(table), metric_in(table), {}
+    key = score.name if metric == "accuracy" else metric
     if metric == "accuracy" and table["baseline"] <= 0:
-        raise ParingError("the model gets no validation image right, so there is no accuracy to budget")
+        raise ParingError(
+            f"the model scores {table['baseline']:g} on validation, so there is no {score.title} to budget"
+        )
     for name, weight in weights.items():
         points = sorted(table["layers"][name], key=lambda point: point[axis], reverse=axis == "bits")
-        if any(metric not in point for point in points):
-            raise ParingError(f"the sensitivity table has no {metric} for {name}; use metric=accuracy")
+        if any(key not in point for point in points):
+            raise ParingError(f"the sensitivity table has no {key} for {name}; use metric=accuracy")
         levels = [point[axis] for point in points]
-        losses = [1 - p[metric] / table["baseline"] if metric == "accuracy" else p[metric] for p in points]
+        losses = [score.sign * (1 - p[key] / table["baseline"]) if metric == "accuracy" else p[key] for p in points]
         if axis == "sparsity":
             levels, losses = [0.0, *levels], [0.0, *losses]
         curves[name] = np.array(levels), np.maximum.accumulate(np.maximum(losses, 0.0)) / weight

@@ -29,6 +29,7 @@ from paring.layers.plain import folded_copy
 from paring.layers.pruners import prunable_layers
 from paring.layers.recipe import recipe_of
 from paring.layers.scores import positive
+from paring.metrics import ACCURACY
 from paring.scan_files import Point, Table
 from paring.tasks.classification import ClassificationTask
 from paring.tasks.task import Task, evaluate
@@ -86,7 +87,7 @@ class Scanner:
         source, example = widened(copy_of(model)), first[:2] if isinstance(first, Tensor) else first
         self.names = list(prunable_layers(source, exclude=exclude, example_input=example))
         self.model = folded_copy(source, example)
-        if isinstance(first, Tensor):
+        if isinstance(first, Tensor) and isinstance(batches[0][1], Tensor):
             layout, on_cpu = faster_layout(self.model, first[:2]), device_of(self.model).type == "cpu"
             size = max(_VALUES_PER_BATCH // first[0].numel(), 4) if on_cpu else len(first)
             batches = Spool((x.to(memory_format=layout), y) for x, y in _regrouped(batches, size))
@@ -103,7 +104,7 @@ class Scanner:
         self.folded = {name: self._bake(layer) for name, layer in self.layers.items()}
         self.memory_mb = memory_mb
         self.graph = plain = steppable_graph(self.model, self.inputs[0])
-        if plain is not None and isinstance(first, Tensor):
+        if plain is not None and isinstance(first, Tensor) and isinstance(batches[0][1], Tensor):
             self.graph = fuse_for_inference(self.model, plain, self.inputs[0])
         self.mapper: Mapper = map if self.graph is plain else across_threads
         self.cursor: Cursor | None = None
@@ -169,8 +170,12 @@ class Scanner:
 
     def _score(self, outputs: Iterable[Any]) -> dict[str, float]:
         scores = evaluate(self.task, outputs, self.labels, self.dense)
-        scores["loss"] = scores["loss"] if math.isfinite(scores["loss"]) else _WORST_LOSS
-        return {name: scores[name] for name in (self.task.metric.name, "loss", "divergence")}
+        worst = {
+            self.task.metric.name: -self.task.metric.sign * _WORST_LOSS,
+            "loss": _WORST_LOSS,
+            "divergence": _WORST_LOSS,
+        }
+        return {name: scores[name] if math.isfinite(scores[name]) else value for name, value in worst.items()}
 
     @torch.no_grad()
     def evaluate(self, plan: Mapping[str, Probe]) -> dict[str, float]:
@@ -191,7 +196,8 @@ class Scanner:
         if not names:
             raise ParingError(f"no layer has the m={probes[0].m} input channels that an N:M scan needs")
         tensors = (tensor for batch in self.inputs for tensor in tensors_in(batch).values())
-        labels = [label for part in self.labels for label in (part.tolist() if part.dim() < 2 else [_digest(part)])]
+        parts = (part for target in self.labels for part in tensors_in(target).values())
+        labels = [label for part in parts for label in (part.tolist() if part.dim() == 1 else [_digest(part)])]
         sample = [labels, float(sum(tensor.cpu().double().sum() for tensor in tensors))]
         settings = repr((self.weights_hash, list(probes), names, sample, *self.ranked))
         table: Table = {
@@ -207,6 +213,8 @@ class Scanner:
             "sizes": {name: self.raw[name].numel() for name in names},
             "layers": {},
         }
+        if self.task.metric != ACCURACY:
+            table.update({"metric": self.task.metric.stored(), "hash": f"{table['hash']}-{self.task.metric.name}"})
         if earlier is not None and earlier.get("hash") == table["hash"]:
             table = earlier
         for done, name in enumerate(names, 1):

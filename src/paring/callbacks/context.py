@@ -18,7 +18,7 @@ from paring.graph.spool import Spool
 from paring.progress import OccasionalLines, Progress
 from paring.tasks.classification import ClassificationTask
 from paring.tasks.task import Task
-from paring.trees import LABEL_KEYS, Call, first_tensor, map_tensors
+from paring.trees import LABEL_KEYS, Call, Targets, first_tensor, map_tensors
 
 
 def first_item(batch: Any) -> Inputs:
@@ -29,11 +29,11 @@ def first_item(batch: Any) -> Inputs:
     raise ParingError("cannot tell the model's input from a batch; pass inputs=lambda batch: ... to the callback")
 
 
-def labels_of(batch: Any) -> Tensor:
+def labels_of(batch: Any) -> Any:
     labels = batch[1] if isinstance(batch, list | tuple) and len(batch) > 1 else None
     if isinstance(batch, Mapping):
         labels = next((batch[key] for key in LABEL_KEYS if key in batch), None)
-    if not isinstance(labels, Tensor):
+    if not isinstance(labels, Tensor | Targets):
         raise ParingError("a scan needs validation batches of (input, labels), or dicts with the key 'labels'")
     return labels
 

@@ -164,7 +164,7 @@ def config_for(request: Request) -> Config:
 
 
 def _inherit(values: dict[str, Any], overrides: Sequence[str], choices: Mapping[str, Any]) -> dict[str, Any]:
-    """Give `values` the model, data and quantization of the run in `start`, unless the user has chosen them.
+    """Give `values` the model, data, task and quantization of the run in `start`, unless the user has chosen them.
 
     Returns that run's choices for them.
     """
@@ -173,21 +173,24 @@ def _inherit(values: dict[str, Any], overrides: Sequence[str], choices: Mapping[
     if folder is None or (earlier := RunFolder(folder).record()) is None:
         return {}
     typed, taken = {key_of(override) for override in overrides}, {}
-    for group, usual in (("model", "small_cnn"), ("data", "fashion_mini"), ("quant", "none"), ("fold", "auto")):
+    usuals = {"model": "small_cnn", "data": "fashion_mini", "task": "auto", "quant": "none", "fold": "auto"}
+    for group, usual in usuals.items():
         if group in typed or choices.get(group) != usual:
             continue
         defaults = defaults_of(f"{group}/{usual}")
         own = {k: v for k, v in values[group].items() if v != defaults.get(k, MISSING) or f"{group}.{k}" in typed}
         repeats = paths_to_repeat({group: choice_in(earlier.config, group)})
         if missing := [
-            f"{'.'.join(path)}={shown}" for path, shown in repeats.items() if value_at(own, path[1:]) is None
+            f"{'.'.join(path)}={shown}" for path, shown in repeats.items() if value_at(own, path[1:]) in (None, False)
         ]:
             words = " ".join(missing)
             raise ParingError(
                 f"a stored run never supplies code to import, or credentials. If you trust it, add: {words}"
             )
         values[group], taken[group] = {**choice_in(earlier.config, group), **own}, earlier.choices.get(group)
-    if kinds := [f"{group}={values[group]['kind']}" for group in taken]:
+    if kinds := [
+        f"{group}={values[group]['kind']}" for group in taken if (group, values[group]["kind"]) != ("task", "auto")
+    ]:
         say(f"From {source}, unless you choose them on the command line: {' '.join(kinds)}")
     return taken
 
@@ -202,6 +205,13 @@ def _settle_head(config: Config, typed: Collection[str]) -> None:
         baseline["epochs"] = 0
 
 
+def _settle_rate(config: Config, typed: Collection[str]) -> None:
+    """A pretrained transformer forgets at the usual rate."""
+    usual = config["optim"]["kind"] == "adamw" and config["optim"]["lr"] == defaults_of("optim/adamw")["lr"]
+    if config["model"]["kind"] == "hf" and config["model"]["pretrained"] and usual and "optim.lr" not in typed:
+        config["optim"]["lr"] = 3e-5
+
+
 def record_of(request: Request, composed: DictConfig, settings: Any) -> Record:
     """`settings` is the `hydra` part of the config."""
     overrides = [override.removeprefix("++") for override in settings.overrides.task]
@@ -210,7 +220,8 @@ def record_of(request: Request, composed: DictConfig, settings: Any) -> Record:
     if isinstance(values.get("start"), str):
         choices |= _inherit(values, overrides, choices)
     config, files = validate(values), {}
-    _settle_head(config, {key_of(override) for override in overrides})
+    _settle_head(config, typed := set(map(key_of, overrides)))
+    _settle_rate(config, typed)
     for key, path in named_paths(config).items():
         if path.is_file():
             with path.open("rb") as stream:

@@ -1,6 +1,6 @@
 """`paring export`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import nn
 from paring.cli.composition import Request, config_for, hydra_for
 from paring.cli.resumption import with_overrides
 from paring.config import schema
+from paring.data.tokens import Encoder
 from paring.errors import ParingError
 from paring.export.onnx_file import export_onnx
 from paring.export.packed_file import export_packed
@@ -44,6 +45,13 @@ def _model_and_settings(stored: Checkpoint, overrides: Sequence[str]) -> tuple[n
     return model, config
 
 
+def _copy_tokenizer(source: Path, described: Mapping[str, Any], out: Path) -> None:
+    try:
+        Encoder.beside((source if source.is_dir() else source.parent.parent) / "model.onnx", described).save(out)
+    except ParingError:
+        warn("the run's folder does not hold its tokenizer, so none is saved beside the file")
+
+
 def export_command(path: Path, overrides: Sequence[str], out: Path | None, input_shape: str | None) -> None:
     stored = read_stored(path)
     source: dict[str, Any] = dict(stored["paring"].get("input", {}))
@@ -76,6 +84,9 @@ def export_command(path: Path, overrides: Sequence[str], out: Path | None, input
         raise ParingError(f"the model cannot take inputs of shape {shape}: {error}") from error
     export_safetensors(model, out / "model.safetensors")
     options: dict[str, Any] = {key: config["export"][key] for key in ("weight_storage", "dynamic_axes")}
+    if "tokenizer" in (described := source.get("preprocessing", {})):
+        options["dynamic_axes"] = options["dynamic_axes"] or {name: {1: "length"} for name in outline}
+        _copy_tokenizer(path, described, out)
     runtime = runtime_of(model) if "quant" in recipe_of(model) else config["target"]
     export_onnx(model, example, path := out / "model.onnx", metadata=source, runtime=runtime, **options)
     packed_path(path).unlink(missing_ok=True)

@@ -1,18 +1,28 @@
 """`paring eval` and `paring predict`."""
 
+import io
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from paring.cli.composition import Request, config_for
+from paring.data.batches import Batch
 from paring.data.folder_images import require_readable, unreadable
 from paring.data.folders import images_in, labelled_images
 from paring.errors import ParingError, name_some
+from paring.files import write_bytes
+from paring.pipeline.assembly import load_data, task_for
 from paring.pipeline.inference import ShippedFile
+from paring.pipeline.inference_inputs import labelled_texts, paired_images
+from paring.pipeline.previews import picture_of
+from paring.runs.commands import quoted
 from paring.runs.records import key_of
-from paring.runs.terminal import say, warn
+from paring.runs.terminal import Bars, say, warn
+from paring.tasks.choice import build_task
 
-_KEYS = ("data.root", "data.classes", "data.skip_unreadable", "threads")
+_KEYS = ("data.root", "data.classes", "data.skip_unreadable", "data.text", "data.label", "task.metric", "threads")
+_SOURCES = ("data=folder", "data=table")
 
 
 def _open(source: Path, *, classes: Sequence[str] | None = None, threads: int | None = None) -> ShippedFile:
@@ -22,39 +32,106 @@ def _open(source: Path, *, classes: Sequence[str] | None = None, threads: int | 
     return file
 
 
-def eval_command(source: Path, overrides: Sequence[str], *, as_json: bool) -> None:
-    if others := [word for word in overrides if key_of(word) not in _KEYS and word != "data=folder"]:
-        raise ParingError(
-            f"paring eval takes {', '.join(_KEYS)} as KEY=VALUE, and the rest from the file; it got {name_some(others)}"
-        )
-    if "data.root" not in map(key_of, overrides):
-        raise ParingError("name the images to score: data.root=DIR, with one folder for each class")
-    config = config_for(Request("train", ["data=folder", *(word for word in overrides if word != "data=folder")]))
-    data, notes = config["data"], list[str]()
-    file = _open(source, classes=data["classes"], threads=config["threads"])
+def _score_classes(file: ShippedFile, data: dict[str, Any], notes: list[str]) -> dict[str, float]:
     labels = file.labels(labelled_images(Path(data["root"]), notes))
-    for note in notes:
-        warn(note)
     file.problems.update(require_readable(list(labels), skip=data["skip_unreadable"])[1])
     scores = file.score(labels)
     if file.problems and not data["skip_unreadable"]:
         raise unreadable(file.problems)
-    if file.problems:
-        warn(f"Skipped {len(file.problems)} unreadable: {name_some(file.problems)}.")
-    metric, samples = file.task.metric.name, int(scores["count"])
+    notes += [f"Skipped {len(file.problems)} unreadable: {name_some(file.problems)}."] * bool(file.problems)
+    return scores
+
+
+def _score_own_data(source: Path, overrides: Sequence[str]) -> tuple[ShippedFile, dict[str, float]]:
+    """The test split of a DataModule."""
+    config = config_for(Request("train", list(overrides)))
+    file = _open(source, threads=config["threads"])
+    if config["task"]["kind"] == "auto":
+        if file.task_settings["kind"] == "custom":
+            raise ParingError("a file never supplies code to import; add the run's task=custom task._target_=...")
+        config["task"] = {**file.task_settings, "metric": config["task"]["metric"] or file.task_settings.get("metric")}
+    data = load_data(config, Bars(enabled=False))
+    data.classes = file.classes if len(data.classes) <= len(file.classes) else data.classes
+    file.task = task_for(config, data)
+    return file, file.score_batches(data.evaluation("test"))
+
+
+def _score_files(source: Path, overrides: Sequence[str]) -> tuple[ShippedFile, dict[str, float]]:
+    words, notes = [word for word in overrides if word not in _SOURCES], list[str]()
+    if others := [word for word in words if key_of(word) not in _KEYS]:
+        raise ParingError(
+            f"paring eval takes {', '.join(_KEYS)} as KEY=VALUE, or data=custom with its keys, and the rest from the "
+            f"file; it got {name_some(others)}"
+        )
+    if "data.root" not in map(key_of, words):
+        raise ParingError("name what to score: data.root=DIR, laid out as the run's own data was")
+    described = ShippedFile.preprocessing_of(source.expanduser())
+    own = ["data=table", f"data.label={quoted(described['label'])}"] if "tokenizer" in described else ["data=folder"]
+    config = config_for(Request("train", [*own, *words]))
+    data, root = config["data"], Path(config["data"]["root"])
+    file = _open(source, classes=data["classes"], threads=config["threads"])
+    if (file.encoder is None and file.preprocessing is None) or file.task_settings["kind"] == "custom":
+        raise ParingError(
+            f"{file.path} does not say how to prepare an image, or how to score it: one from data=custom or "
+            "task=custom cannot. Give the run's data=custom data._target_=..., and its task, in place of data.root."
+        )
+    if metric := config["task"]["metric"]:
+        file.task = build_task({**file.task_settings, "metric": metric}, file.classes)
+    batches: Iterable[Batch] | None = None
+    if file.encoder is not None:
+        batches = labelled_texts(
+            file.encoder, data, None if file.task_settings["kind"] == "regression" else file.classes, notes
+        )
+    elif file.preprocessing is not None and file.task_settings["kind"] != "classification":
+        batches = paired_images(file.preprocessing, file.task_settings, len(file.classes), root, notes)
+    scores = _score_classes(file, data, notes) if batches is None else file.score_batches(batches)
+    for note in notes:
+        warn(note)
+    return file, scores
+
+
+def eval_command(source: Path, overrides: Sequence[str], *, as_json: bool) -> None:
+    own = {"data=custom", "task=custom"}.intersection(overrides)
+    file, scores = (_score_own_data if own else _score_files)(source, overrides)
+    metric, samples = file.task.metric, int(scores["samples"])
     if as_json:
-        found = {"score": scores[metric], "metric": metric, "samples": samples, "skipped": len(file.problems)}
+        found = {"score": scores[metric.name], "metric": metric.name, "samples": samples, "skipped": len(file.problems)}
         print(json.dumps({**found, "file": str(file.path), "measured_in": file.target.runs_in}))
     else:
-        say(f"{metric.capitalize()} {scores[metric]:.2%} on {samples:,} images: {file.path} in {file.target.runs_in}")
+        what = f"{samples:,} {'samples' if file.preprocessing is None else 'images'}"
+        say(f"{metric.heading} {metric.shown(scores[metric.name])} on {what}: {file.path} in {file.target.runs_in}")
 
 
-def predict_command(source: Path, inputs: Sequence[str], *, as_json: bool) -> None:
+def _save_picture(answer: dict[str, Any], out: Path | None) -> None:
+    """A mask or an image goes to a file of its input's size, or nowhere."""
+    for key in answer.keys() & {"mask", "image"}:
+        tensor = answer.pop(key)
+        answer["shape"] = list(tensor.shape)
+        if out is not None:
+            if (path := out / f"{Path(answer['input']).stem}.png").exists():
+                raise ParingError(f"{path} exists, and will not be overwritten; choose another --out")
+            picture_of(tensor, answer["input"]).save(stream := io.BytesIO(), "PNG")
+            write_bytes(path, stream.getvalue())
+            answer["file"] = str(path)
+
+
+def _in_words(answer: dict[str, Any]) -> str:
+    where = f" -> {answer['file']}" if "file" in answer else "; --out DIR saves it" * ("shape" in answer)
+    if "shares" in answer:
+        return ", ".join(f"{name} {share:.1%}" for name, share in answer["shares"].items()) + where
+    if "label" in answer:
+        return f"{answer['label']} ({answer['probability']:.1%})"
+    return f"an image of {answer['shape']}{where}" if "shape" in answer else json.dumps(answer["value"])
+
+
+def predict_command(source: Path, inputs: Sequence[str], *, as_json: bool, out: Path | None = None) -> None:
     file = _open(source)
-    for answer in file.predict([path for given in inputs for path in images_in(given)]):
+    given = list(inputs) if file.preprocessing is None else [path for each in inputs for path in images_in(each)]
+    for answer in file.predict(given):
+        _save_picture(answer, out)
         if as_json:
             print(json.dumps(answer), flush=True)
         else:
-            say(f"{answer['input']}: {answer['label']} ({answer['probability']:.1%})")
+            say(f"{answer['input']}: {_in_words(answer)}")
     if file.problems:
         raise unreadable(file.problems, advice="")

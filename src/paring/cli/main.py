@@ -14,8 +14,8 @@ _COMMANDS = {
     "train": "Train or load a baseline, compress it, export it, verify the file and report.",
     "search": "Find the fastest or smallest file that loses no more than you allow.",
     "sensitivity": "Measure how much pruning and quantization each layer can take.",
-    "eval": "Score an exported file on a folder of labelled images.",
-    "predict": "Give an exported file's answer for each image.",
+    "eval": "Score an exported file on labelled data.",
+    "predict": "Give an exported file's answer for each input.",
     "export": "Write model.onnx and model.safetensors from a checkpoint.",
     "report": "Write one page, and a CSV, that compare the runs under some folders.",
     "dashboard": "Create the W&B workspace.",
@@ -51,10 +51,11 @@ def _parser(command: str) -> argparse.ArgumentParser:
     elif command in ("eval", "predict"):
         add("source", type=Path, metavar="RUN_OR_FILE", help="a run's folder, or an ONNX file that Paring wrote")
         if command == "eval":
-            add("overrides", nargs="*", metavar="KEY=VALUE", help="data.root=DIR; data.classes, data.skip_unreadable")
+            add("overrides", nargs="*", metavar="KEY=VALUE", help="data.root=DIR, and see docs/export.md")
         else:
-            add("inputs", nargs="+", metavar="INPUT", help="an image, or a folder of them")
-        add("--json", action="store_true", help="print one JSON object" + " for each image" * (command == "predict"))
+            add("inputs", nargs="+", metavar="INPUT", help="an image or a folder of them; a text or a file of them")
+            add("-o", "--out", type=Path, metavar="DIR", help="where to save predicted masks or images")
+        add("--json", action="store_true", help="print one JSON object" + " for each input" * (command == "predict"))
     elif command == "export":
         add("checkpoint", type=Path, help="a checkpoint, or a run's folder")
         add(
@@ -78,6 +79,7 @@ def _parser(command: str) -> argparse.ArgumentParser:
     else:
         add("--project", default=os.environ.get("WANDB_PROJECT", "paring"))
         add("--entity", default=os.environ.get("WANDB_ENTITY"))
+        add("--metric", default="accuracy", help="the runs' metric, such as f1, miou or rmse (default: accuracy)")
         add("--dry-run", action="store_true", help="print the workspace as JSON, with no network")
     return parser
 
@@ -94,7 +96,7 @@ def _dispatch(command: str, args: argparse.Namespace) -> None:
     elif command == "predict":
         from paring.cli.inference import predict_command
 
-        predict_command(args.source, args.inputs, as_json=args.json)
+        predict_command(args.source, args.inputs, as_json=args.json, out=args.out)
     elif command == "report":
         from paring.cli.report import report_command
 
@@ -106,7 +108,7 @@ def _dispatch(command: str, args: argparse.Namespace) -> None:
     elif command == "dashboard":
         from paring.tracking.workspace import dashboard
 
-        print(dashboard(args.entity, args.project, dry_run=args.dry_run))
+        print(dashboard(args.entity, args.project, dry_run=args.dry_run, metric=args.metric))
     else:
         from paring.cli.train import launch
 

@@ -12,7 +12,7 @@ from paring.runs.commands import quoted
 
 _TEXT_KEYS = ("data.root", "weights", "resume", "cache_dir", "prune.sensitivities", "shrink.sensitivities", "start",
               "distill.teacher", "logger.name", "logger.project", "logger.entity", "logger.group",
-              "hydra.run.dir", "hydra.sweep.dir")  # fmt: skip
+              "hydra.run.dir", "hydra.sweep.dir", "data.tokenizer")  # fmt: skip
 _NOT_TEXT = re.compile(r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)(e[-+]?\d[\d_]*)?|true|false|inf|nan", re.IGNORECASE)
 _MAX_LOOKUPS = 10_000
 

@@ -62,7 +62,7 @@ def with_overrides(hydra: Hydra, request: Request, record: Record) -> Config:
     repeats, missing = paths_to_repeat({**record.config, "logger": values["logger"]}), []
     fresh = plain_values(compose(hydra, request)) if repeats and not conflicts else {}
     for path, shown in repeats.items():
-        if value_at(fresh, path) in (None, []):
+        if value_at(fresh, path) in (None, []) or (shown == "true" and not value_at(fresh, path)):
             missing.append(f"{'.'.join(path)}={shown}")
         else:
             _assign(values, path, value_at(fresh, path))

@@ -25,7 +25,7 @@ from paring.runs.redaction import REDACTED, redact_override
 from paring.search.recipes import Space, fixed_keys, users_methods
 from paring.search_files import NAME, read_search
 
-_NEVER_STORED = re.compile(rf"_target_|^[+~]*(plugins|hydra)|score|\$\{{|{re.escape(REDACTED)}")
+_NEVER_STORED = re.compile(rf"_target_|trust_remote_code|^[+~]*(plugins|hydra)|score|\$\{{|{re.escape(REDACTED)}")
 
 
 def _stored_overrides(folder: Path, typed: Sequence[str]) -> list[str]:

@@ -18,6 +18,7 @@ from paring.config.schema import Config
 from paring.data.folders import file_states, list_folder
 from paring.errors import ParingError
 from paring.files import write_text
+from paring.pipeline.loading import is_paired
 from paring.runs.commands import path_override, quoted
 from paring.runs.folder import RunFolder, locked
 from paring.runs.ownership import require_own
@@ -38,8 +39,10 @@ class Outcome:
 def _data_state(config: Config) -> str:
     """Empty where only reading the data tells whether it has changed."""
     settings = config["data"]
+    if settings["kind"] in ("custom", "table") or is_paired(config):
+        return ""
     if settings["kind"] != "folder":
-        return "" if settings["kind"] == "custom" else "built in"
+        return "built in"
     # Only the files and their folders matter here, so any two classes will do for images without labels.
     options = {"classes": settings["classes"], "known": lambda folders: [*folders, "/", "//"]}
     listing = list_folder(Path(settings["root"]), own=[Path(config["cache_dir"])], **options)

@@ -13,6 +13,7 @@ from paring.values import (
     Count,
     File,
     Name,
+    NameOrFolder,
     Names,
     NotNegative,
     Positive,
@@ -46,6 +47,31 @@ class LibraryModel(Option):
     args: dict[str, Any] | None
 
 
+class HuggingFace(Option):
+    name: NameOrFolder
+    pretrained: bool
+    head: Literal["auto", "keep", "new"]
+    args: dict[str, Any] | None
+    trust_remote_code: bool
+
+
+Classes = Annotated[list[Name], BeforeValidator(lines_of_file), AfterValidator(distinct)]
+
+
+class Table(Option):
+    root: File
+    text: Annotated[list[Name], Field(min_length=1, max_length=2), BeforeValidator(listed)] | None
+    label: Name
+    classes: Classes | None
+    tokenizer: NameOrFolder | None
+    max_length: Annotated[int, Field(ge=2, le=2**20)] | None
+    batch_size: Annotated[int, Field(ge=2)]
+    tuning_batch_size: Annotated[int, Field(ge=2)] | None
+    val_share: Share
+    test_share: Share
+    split_seed: int
+
+
 class Images(Option):
     batch_size: Annotated[int, Field(ge=2)]
     tuning_batch_size: Annotated[int, Field(ge=2)] | None
@@ -71,7 +97,16 @@ class Folder(Images):
     root: File
     test_share: Share
     skip_unreadable: bool
-    classes: Annotated[list[Name], BeforeValidator(lines_of_file), AfterValidator(distinct)] | None
+    classes: Classes | None
+    ignore: Literal["auto"] | int | None
+
+
+class BuiltInTask(Option):
+    metric: Literal["accuracy", "top5", "f1", "balanced_accuracy", "miou", "rmse", "mae", "psnr"] | None
+
+
+class Regression(BuiltInTask):
+    peak: Positive
 
 
 class Optim(Option):
@@ -183,7 +218,6 @@ class Search(TypedDict):
 class Top(TypedDict):
     seed: int
     plugins: Names
-    task: Literal["auto", "classification"]
     target: RuntimeName
     start: File | None
     callbacks: dict[Name, dict[str, Any] | None]
@@ -207,6 +241,7 @@ class Config(Top):
 
     model: Choice
     data: Choice
+    task: Choice
     resize: Choice
     shrink: Choice
     prune: Choice
@@ -242,12 +277,19 @@ GROUPS: dict[str, dict[str, type[Section]]] = {
     "model": {
         **dict.fromkeys(("small_cnn", "resnet20", "resnet56"), Option),
         **dict.fromkeys(("torchvision", "timm"), LibraryModel),
+        "hf": HuggingFace,
         "custom": Custom,
     },
     "data": {
         "fashion_mini": Images,
         **dict.fromkeys(("fashion_mnist", "mnist", "cifar10", "cifar100"), Downloaded),
         "folder": Folder,
+        "table": Table,
+        "custom": Custom,
+    },
+    "task": {
+        **dict.fromkeys(("auto", "classification", "segmentation"), BuiltInTask),
+        "regression": Regression,
         "custom": Custom,
     },
     **{group: {"none": Option} for group in METHODS},

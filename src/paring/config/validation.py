@@ -87,6 +87,7 @@ def import_plugins(names: object) -> None:
 
 def validate_group(group: str, given: object) -> dict[str, Any]:
     """A group that an earlier release did not have is switched off."""
+    given = {"kind": given or "auto"} if group == "task" and not isinstance(given, dict) else given  # as a plain key
     values = {"kind": "none"} if given is None and group in METHODS else _section(group, given or {})
     kinds = [*schema.GROUPS[group], *METHODS.get(group, ())]
     kind = values.get("kind", "custom" if "_target_" in values else None)
@@ -128,7 +129,7 @@ def named_paths(config: Config) -> dict[str, Path]:
     paths = {
         "weights": config["weights"],
         "start": config["start"] and checkpoint_in(Path(config["start"])),
-        "data.root": config["data"]["root"] if config["data"]["kind"] == "folder" else None,
+        "data.root": config["data"]["root"] if config["data"]["kind"] in ("folder", "table") else None,
         **{f"{group}.sensitivities": choice_in(config, group).get("sensitivities") for group in METHODS},
         "distill.teacher": None if teacher in ("dense", "ema") else teacher,
     }

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -16,8 +17,8 @@ from paring.data.sources import Collection, mapped
 from paring.errors import ParingError
 from paring.seeding import generator_for, kept_generators, seed_everything
 
-Batch = tuple[Any, Tensor]
-"""What the model is called with, and the target."""
+Batch = tuple[Any, Any]
+"""What the model is called with, and the target: a tensor, or `Targets`."""
 Transform = Callable[[Tensor], Tensor]
 
 
@@ -51,6 +52,7 @@ class Loader:
 
 class Data(ABC):
     classes: list[str]
+    """For regression, the names of the outputs."""
     shape: tuple[int, ...]
     preprocessing: dict[str, Any]
     fingerprint: str
@@ -60,6 +62,10 @@ class Data(ABC):
     """For each split, the number of samples of each class."""
     unlabelled: Mapping[str, int] = MappingProxyType({})
     """The size of each split that has no labels."""
+    sizes: Mapping[str, int] = MappingProxyType({})
+    """Of each split, where its `class_counts` do not add up to it."""
+    task: Mapping[str, Any] = MappingProxyType({"kind": "classification"})
+    """What the targets are for, with any settings that follow from the data."""
     batch_size: int | None = None
     """None where the batches are the user's own."""
 
@@ -67,6 +73,26 @@ class Data(ABC):
         other = copy.copy(self)
         other.batch_size = self.batch_size and (size or self.batch_size)
         return other
+
+    def size(self, split: str) -> int:
+        return self.sizes.get(split) or self.unlabelled.get(split) or sum(self.class_counts[split])
+
+    @property
+    def has_classes(self) -> bool:
+        return self.task["kind"] in ("classification", "segmentation")
+
+    @property
+    def typical(self) -> Any:
+        """Inputs whose first sample is one to time, and to count MACs on."""
+        return next(self.evaluation("val"))[0]
+
+    @property
+    def dynamic_axes(self) -> dict[str, dict[int, str]]:
+        """Of the inputs, besides the batch."""
+        return {}
+
+    def save_beside(self, folder: Path) -> None:  # noqa: B027
+        """Write what the exported file's user needs to prepare an input."""
 
     def require_labels(self, split: str, work: str, advice: str) -> None:
         if split in self.unlabelled:
@@ -113,7 +139,11 @@ class Data(ABC):
 def first_samples(batches: Iterable[Batch], samples: int) -> Iterator[Batch]:
     """Only a lone tensor is cut short, since other inputs may have their batch on any axis."""
     for inputs, labels in batches:
-        yield (inputs[:samples], labels[:samples]) if isinstance(inputs, Tensor) else (inputs, labels)
+        yield (
+            (inputs[:samples], labels[:samples])
+            if isinstance(inputs, Tensor) and isinstance(labels, Tensor)
+            else (inputs, labels)
+        )
         if (samples := samples - len(labels)) <= 0:
             return
 

@@ -14,7 +14,7 @@ from paring.data.repeats import mark_of, repeat_notes
 from paring.errors import ParingError
 from paring.progress import Progress
 from paring.seeding import derive_seed, seed_everything
-from paring.trees import LABEL_KEYS, first_tensor, map_tensors, tensors_in
+from paring.trees import LABEL_KEYS, Targets, first_tensor, map_tensors, tensors_in
 
 _LOADERS = {"train": "train_dataloader", "val": "val_dataloader", "test": "test_dataloader"}
 _WHOLE_PASS = "all-"
@@ -28,14 +28,41 @@ def _pair(batch: Any, loader: str) -> Batch:
         inputs, labels = {name: value for name, value in batch.items() if name != key}, batch[key]
     elif isinstance(batch, list | tuple) and len(batch) > 1:
         inputs, labels = tuple(batch[0]) if isinstance(batch[0], list) else batch[0], batch[1]
-    if not isinstance(labels, Tensor) or not tensors_in(inputs):
+    if not tensors_in(labels) or not tensors_in(inputs):
         raise ParingError(f"the DataModule's {loader} must give (inputs, labels), or a dict with the key 'labels'")
-    if labels.dim() != 1 or labels.is_floating_point() or labels.min() < 0:
-        raise ParingError(f"the labels of the DataModule's {loader} must be class indices")
     if isinstance(inputs, Tensor):
-        return inputs.float(), labels.long()
+        return inputs.float(), labels
     inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs
-    return map_tensors(lambda _, x: x.float() if x.is_floating_point() else x, inputs), labels.long()
+    return map_tensors(lambda _, x: x.float() if x.is_floating_point() else x, inputs), labels
+
+
+def _task_of(labels: Any) -> str:
+    """Floats that are whole, or that add up to one, may as well be classes."""
+    if isinstance(labels, Tensor) and labels.is_floating_point():
+        known = labels[~labels.isnan()]
+        soft = labels.dim() == 2 and labels.shape[1] > 1 and ((labels.sum(1) - 1).abs() < 1e-3).all()
+        return "classification" if soft or (known == known.round()).all() else "regression"
+    return "segmentation" if isinstance(labels, Tensor) and labels.dim() > 2 else "classification"
+
+
+def _target(labels: Any, inputs: Any, task: str, loader: str) -> Any:
+    if task == "custom":
+        labels = map_tensors(lambda _, y: y.float() if y.is_floating_point() else y, labels)
+        return labels if isinstance(labels, Tensor) and labels.dim() else Targets(labels, len(first_tensor(inputs)))
+    if isinstance(labels, Tensor) and labels.dim():
+        if task == "regression":
+            return labels.float()
+        if task == "segmentation" and (mask := labels.squeeze(1) if labels.dim() == 4 else labels).dim() == 3:
+            if (mask == mask.long()).all():
+                return torch.where(mask == 255, -1, mask.long())
+        elif task == "classification" and labels.dim() == 1 and not labels.is_floating_point() and labels.min() >= 0:
+            return labels.long()
+    form = {"regression": "one tensor", "segmentation": "class indices of [batch, height, width]"}.get(
+        task, "class indices"
+    )
+    raise ParingError(
+        f"the labels of the DataModule's {loader} must be {form}; for others see task=regression and task=custom"
+    )
 
 
 def _marks(inputs: Any, count: int) -> list[int]:
@@ -49,7 +76,9 @@ def _marks(inputs: Any, count: int) -> list[int]:
 class CustomData(Data):
     """Seeds every generator before each batch, and resumes by loading and dropping the batches already seen."""
 
-    def __init__(self, module: Any, settings: object = None, progress: Progress = lambda *_: None) -> None:
+    def __init__(
+        self, module: Any, settings: object = None, progress: Progress = lambda *_: None, task: str = "auto"
+    ) -> None:
         self.module, self.notes, self.progress = module, [], progress
         seed_everything("setup")
         if hasattr(module, "prepare_data"):
@@ -62,8 +91,16 @@ class CustomData(Data):
         self.counts["test"] = len(self._loader("test"))
 
         self.preprocessing = {"defined_by": type(module).__name__}
+        if task == "auto" and self.counts["test"]:
+            task = _task_of(_pair(next(iter(self._loader("test"))), _LOADERS["test"])[1])
+        self.task = {"kind": task}
         labels = self._survey()
-        highest = max(max(counts) for counts in labels.values())
+        if not self.has_classes:
+            names, count = getattr(module, "classes", None), getattr(module, "num_classes", None) or self.outputs
+            self.classes = [str(name) for name in (range(count) if names is None or not len(names) else names)]
+            self.class_counts = {split: [0] * len(self.classes) for split in _LOADERS}
+            return
+        highest = max(max(counts, default=0) for counts in labels.values())
         names = getattr(module, "classes", None)
         count = getattr(module, "num_classes", None) or highest + 1
         self.classes = [str(name) for name in (range(count) if names is None or not len(names) else names)]
@@ -86,10 +123,16 @@ class CustomData(Data):
                 if (split, done) == ("test", 1):
                     self.shape = tuple(first_tensor(x).shape[1:])
                     blank = map_tensors(lambda _, t: torch.full_like(t, t.dtype == torch.bool), x)
+                    self.outputs = y.shape[1] if isinstance(y, Tensor) and y.dim() > 1 else 1
                     self.outline = None if isinstance(x, Tensor) else blank
                 marks[split] += _marks(x, len(y))
-                labels[split].update(y.tolist())
-                digest.update(repr((split, marks[split][-len(y) :], y.tolist())).encode())
+                if self.task["kind"] == "classification":
+                    labels[split].update(described := y.tolist())
+                else:
+                    described = [mark_of(part.numpy().tobytes()) for part in tensors_in(y).values()]
+                    masks = y if self.has_classes else ()
+                    labels[split].update(label for mask in masks for label in mask[mask >= 0].unique().tolist())
+                digest.update(repr((split, marks[split][-len(y) :], described)).encode())
                 self.progress(f"Reading {split}", done, self.counts[split])
         for batch in self._unsampled():
             digest.update(
@@ -97,6 +140,7 @@ class CustomData(Data):
             )
         self.fingerprint = _WHOLE_PASS + digest.hexdigest()[:20]
         self.notes += repeat_notes(marks)
+        self.sizes = {split: len(found) for split, found in marks.items()}
         return labels
 
     def _unsampled(self) -> Iterable[Any]:
@@ -155,7 +199,8 @@ class CustomData(Data):
         batches = iter(loader)
         for index in range(len(loader)):
             seed_everything(split, *position, index)
-            yield _pair(next(batches), _LOADERS[split])
+            inputs, labels = _pair(next(batches), _LOADERS[split])
+            yield inputs, _target(labels, inputs, self.task["kind"], _LOADERS[split])
 
     @property
     def example(self) -> Any:

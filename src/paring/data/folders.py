@@ -90,7 +90,7 @@ def _unwrapped(folder: str) -> str:
     )
 
 
-def _split_named_within(name: str) -> str | None:
+def split_named_within(name: str) -> str | None:
     """As in training_set, TestImages, seg_train and val2017."""
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
     found = {_LOOSE_SPLITS.get(re.sub(r"(set|data)$", "", word)) for word in words} - {None}
@@ -99,7 +99,7 @@ def _split_named_within(name: str) -> str | None:
 
 def _split_folders(root: Path, folders: list[os.DirEntry[str]], checked: bool, notes: list[str]) -> dict[str, str]:
     named = {_unwrapped(entry.path): _SPLITS.get(entry.name.lower()) for entry in folders}
-    guessed = {path: split or _split_named_within(Path(path).name) for path, split in named.items()}
+    guessed = {path: split or split_named_within(Path(path).name) for path, split in named.items()}
     # Such a name may be a class's, like test_tube, so it counts only beside a training folder with its classes.
     if not {"train"} < set(named.values()) - {None}:
         exact = [path for path, split in named.items() if split == "train"]

@@ -53,12 +53,16 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     return Image.fromarray(np.round(values * (255 / top)).astype(np.uint8))
 
 
-def decode(path: str) -> Image.Image:
-    """An upright 8-bit image. Transparent parts are shown against white."""
+def upright(path: str) -> Image.Image:
     # From a stream, since Pillow does not turn a TIFF that it maps from a named file.
     with open(path, "rb") as stream, _open(stream) as opened:
         opened.load()
-        image = ImageOps.exif_transpose(opened)
+        return ImageOps.exif_transpose(opened)
+
+
+def decode(path: str) -> Image.Image:
+    """An upright 8-bit image. Transparent parts are shown against white."""
+    image = upright(path)
     if image.mode.startswith(("I", "F")):
         return _eight_bit(image)
     if image.has_transparency_data:

@@ -41,6 +41,8 @@ class InputRecord(TypedDict, total=False):
     """Blank, for an input that is more than one float tensor."""
     classes: list[str]
     preprocessing: Mapping[str, object]
+    task: Mapping[str, Any]
+    """Unless it is classification, scored by accuracy."""
     fingerprint: str
 
 

@@ -1,4 +1,4 @@
-"""Building a classifier from its settings, and telling what input it expects."""
+"""Building a model from its settings, and telling what input it expects."""
 
 import importlib
 import re
@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from paring.errors import ParingError
+from paring.models import hugging_face
 from paring.models.cifar_resnet import resnet20, resnet56
 from paring.models.small_cnn import small_cnn
 from paring.states import assign_state
@@ -25,7 +26,7 @@ _OWN: dict[str, Callable[[int, int], nn.Module]] = {
 
 def _unknown(name: str, library: str, known: list[str]) -> ParingError:
     close = get_close_matches(name, known, 5) or known[:5]
-    return ParingError(f"model.name={name} is not a {library} classifier; the nearest are {', '.join(close)}")
+    return ParingError(f"model.name={name} is not a {library} model; the nearest are {', '.join(close)}")
 
 
 def _timm(name: str) -> Any:
@@ -45,17 +46,27 @@ def _timm_name(settings: Settings) -> str:
 def _torchvision_weights(name: str) -> Any:
     from torchvision import models
 
-    if name not in (known := models.list_models(models)):
+    if name not in (known := models.list_models(models) + models.list_models(models.segmentation)):
         raise _unknown(name, "torchvision", known)
     return models.get_model_weights(name).DEFAULT
 
 
+def is_segmenter(settings: Settings) -> bool:
+    from torchvision import models
+
+    return settings["kind"] == "torchvision" and settings["name"] in models.list_models(models.segmentation)
+
+
 def own_namings(settings: Settings) -> list[list[str]]:
     """Each usual way to name the outputs of the model's pretrained head, in their order."""
-    if settings["kind"] not in ("torchvision", "timm"):
+    if settings["kind"] not in ("torchvision", "timm", "hf") or is_segmenter(settings):
         return []
+    if settings["kind"] == "hf" and (own := hugging_face.label_names(settings))[:1] != ["tench, Tinca tinca"]:
+        return [own] if own else []
     synsets = resources.files(__package__).joinpath("imagenet_synsets.txt").read_text(encoding="ascii").split()
     imagenet = [synsets, _torchvision_weights("resnet18").meta["categories"]]
+    if settings["kind"] == "hf":
+        return [*imagenet * (len(own) == len(synsets)), own]
     if settings["kind"] == "torchvision":
         return imagenet
     config = _timm(name := _timm_name(settings)).get_pretrained_cfg(name)
@@ -70,6 +81,10 @@ def own_namings(settings: Settings) -> list[list[str]]:
 def expected_input(settings: Settings) -> dict[str, Any]:
     """The model's own preprocessing, as far as it has one."""
     cropping: dict[str, str] = {}
+    if settings["kind"] == "hf":
+        return hugging_face.image_input(settings)
+    if is_segmenter(settings):
+        return {"channels": 3}
     if settings["kind"] == "torchvision":
         steps = _torchvision_weights(settings["name"]).transforms()
         size, mean, std = (steps.crop_size[0],) * 2, steps.mean, steps.std
@@ -98,6 +113,8 @@ def _torchvision_model(settings: Settings, classes: int, size: int, pretrained: 
     weights = _torchvision_weights(name)
     if name.startswith("vit_"):
         arguments.setdefault("image_size", size)
+    if is_segmenter(settings):
+        arguments.setdefault("weights_backbone", None)
     if name in ("googlenet", "inception_v3"):
         arguments = {
             "aux_logits": False,
@@ -144,6 +161,8 @@ def build_model(settings: Settings, classes: int, shape: tuple[int, ...], *, dow
             raise ParingError(f"model._target_={settings['_target_']} gave a {type(model).__name__}, not a module")
         return model
     pretrained = download and settings["pretrained"]
+    if kind == "hf":
+        return hugging_face.build(settings, classes, pretrained=pretrained)
     try:
         if kind == "timm":
             return _timm_model(settings, classes, shape, pretrained)

@@ -1,8 +1,6 @@
-"""From a config to the data and the dense model."""
+"""From a config to the task and the dense model."""
 
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,29 +8,24 @@ import torch
 from torch import nn
 
 from paring.config.schema import Config
-from paring.data.batches import Data, ImageData
-from paring.data.builtin import read_builtin
-from paring.data.custom import CustomData
-from paring.data.folder_images import read_folder
-from paring.data.preprocessing import Preprocessing
+from paring.data.batches import Data
 from paring.errors import ParingError, ParingWarning, name_some
 from paring.graph.calls import call, evaluating
 from paring.graph.channels.edits import remove_channels
 from paring.graph.inputs import Inputs
-from paring.layers.checkpoints import read_checkpoint, restore
+from paring.layers.checkpoints import InputRecord, read_checkpoint, restore
 from paring.layers.masks import keep_zeros
 from paring.layers.plain import plain_state
 from paring.layers.recipe import only_rounded, recipe_of
-from paring.models.builders import build_model, expected_input
+from paring.models.builders import build_model
 from paring.models.weights import load_weights, read_weights
-from paring.pipeline.heads import own_classes
+from paring.pipeline.loading import load_data as load_data
+from paring.pipeline.loading import show_data as show_data
 from paring.pipeline.trainer import device_name, main_device, world_size
-from paring.runs.cache import trim_cache
 from paring.runs.records import Record
-from paring.runs.terminal import Bars, say
+from paring.runs.terminal import say
 from paring.seeding import seed_everything
-from paring.targets import call_target, instantiate
-from paring.tasks.classification import ClassificationTask
+from paring.tasks.choice import build_task
 from paring.tasks.task import Task
 
 
@@ -43,70 +36,23 @@ def announce_device(record: Record) -> str:
     return name
 
 
-def load_data(config: Config, bars: Bars, started: Mapping[str, Any] | None = None) -> Data:
-    """`started` is the checkpoint's record of the input, for a run that goes on with the crop that it began with."""
-    settings = config["data"]
-    if settings["kind"] == "custom":
-        given = {key: value for key, value in settings.items() if key not in ("kind", "_target_")}
-        module = call_target(settings["_target_"], "data._target_", given, {})
-        return CustomData(module, progress=bars)
-
-    wanted = Preprocessing(**expected_input(config["model"]))
-    if started is not None and "resize_to_cover" in started["preprocessing"]:
-        wanted = replace(wanted, crop_mode="center")
-    if settings["image_size"] is not None:
-        wanted = replace(wanted, size=(settings["image_size"],) * 2)
-    if settings["channels"] not in (None, wanted.channels):
-        wanted = replace(wanted, channels=settings["channels"], mean=None, std=None)
-    wanted = replace(wanted, **{key: tuple(settings[key]) for key in ("mean", "std") if settings[key]})  # type: ignore[arg-type]
-    root = Path(settings.get("root", "."))
-    if settings["kind"] == "folder":
-        options = {key: settings[key] for key in ("memory_mb", "workers", "skip_unreadable", "classes")}
-        cache = Path(config["cache_dir"])
-
-        def known(folders: Sequence[str]) -> list[str] | None:
-            if started is None:
-                return own_classes(config, folders)
-            return started["classes"] if set(folders) <= set(started.get("classes") or ()) else None
-
-        collection = read_folder(root, wanted, cache=cache, progress=bars, own=[cache], known=known, **options)
-        trim_cache(cache, config["cache_mb"])
-    else:
-        options = {"download": settings.get("download", False), "memory_mb": settings["memory_mb"]}
-        collection = read_builtin(settings["kind"], root, wanted, **options)
-    if any(value > 1 for value in settings["mean"] or ()) or any(value > 10 for value in settings["std"] or ()):
-        collection.notes.append("data.mean and data.std apply to pixels from 0 to 1, but look made for 0 to 255.")
-    shares = {"val_share": settings["val_share"], "test_share": settings.get("test_share", 0)}
-    collection.complete_splits(seed=settings["split_seed"], **shares)
-    specs = settings["transforms"] or []
-    transforms = instantiate(list(specs.values()) if isinstance(specs, dict) else specs, "data.transforms")
-    if not all(map(callable, transforms)):
-        raise ParingError("each of data.transforms needs a _target_ that gives a transform")
-    return ImageData(
-        collection, transforms=transforms, **{key: settings[key] for key in ("batch_size", "pad", "flip", "workers")}
-    )
+def task_settings(config: Config, data: Data) -> dict[str, Any]:
+    """The config's, with what it leaves to the data."""
+    if config["task"]["kind"] == "custom":
+        return config["task"]
+    return {**data.task, **{key: value for key, value in config["task"].items() if value not in (None, "auto")}}
 
 
-def show_data(data: Data) -> None:
-    """Say what was read, so that a misread folder shows at once."""
-    counts = data.class_counts
-    each = [f"{name} ({'/'.join(str(split[i]) for split in counts.values())})" for i, name in enumerate(data.classes)]
-    each = [text for i, text in enumerate(each) if any(split[i] for split in counts.values()) or len(each) <= 12]
-    totals = ", ".join(
-        f"{data.unlabelled[name]:,} {name} without labels" if name in data.unlabelled else f"{sum(split):,} {name}"
-        for name, split in counts.items()
-    )
-    share = "" if len(each) == len(data.classes) else f"{len(each):,} of "
-    say(
-        f"Data: {totals}"
-        + f", in {share}{len(data.classes):,} classes: {name_some(each, 12)}" * (len(data.unlabelled) < 3)
-    )
-    for note in data.notes:
-        warnings.warn(note, ParingWarning, stacklevel=1)
+def task_for(config: Config, data: Data, *, smoothed: bool = False) -> Task:
+    return build_task(task_settings(config, data), data.classes, config["optim"]["label_smoothing"] * smoothed)
 
 
-def task_for(config: Config, classes: Sequence[str], *, smoothed: bool = False) -> Task:
-    return ClassificationTask(classes, config["optim"]["label_smoothing"] if smoothed else 0.0)
+def metadata_for(config: Config, data: Data) -> InputRecord:
+    """What an exported file says of itself. It never names code."""
+    record = InputRecord(classes=data.classes, preprocessing=data.preprocessing)
+    if (settings := task_settings(config, data)) != {"kind": "classification"}:
+        record["task"] = {"kind": "custom"} if settings["kind"] == "custom" else settings
+    return record
 
 
 def new_model(
@@ -117,12 +63,13 @@ def new_model(
     model = build_model(config["model"], classes, shape, download=download).float()
     try:
         with evaluating(model):
-            output = call(model, torch.zeros(2, *shape) if example is None else example)
+            call(model, torch.zeros(2, *shape) if example is None else example)
     except (RuntimeError, AssertionError, ValueError, TypeError, KeyError, IndexError) as error:
         raise ParingError(
             f"the model cannot take inputs of shape {shape}; see data.image_size and data.channels. It says: {error}"
+            if shape
+            else f"the model cannot take input_ids and attention_mask. It says: {error}"
         ) from error
-    task_for(config, [str(index) for index in range(classes)]).require_fit(output)
     return model
 
 

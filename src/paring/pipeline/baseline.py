@@ -18,9 +18,10 @@ from paring.config.schema import Config
 from paring.data.batches import Data
 from paring.errors import ParingError
 from paring.files import write_bytes
+from paring.graph.calls import call, evaluating
 from paring.graph.layouts import faster_layout
 from paring.layers.folds import reestimate_bn
-from paring.pipeline.assembly import model_from_file, new_model, task_for
+from paring.pipeline.assembly import model_from_file, new_model, task_for, task_settings
 from paring.pipeline.heads import keeps_head
 from paring.pipeline.module import TrainingModule
 from paring.pipeline.monitor import Monitor
@@ -59,6 +60,7 @@ def _train(config: Config, data: Data, model: nn.Module, checkpoint: Path, bars:
     # Pretrained networks without batch norms, which are mostly transformers, forget at higher rates.
     normalised = any(isinstance(module, nn.BatchNorm2d) for module in model.modules())
     rate = settings["lr"] or ((2e-3 if normalised else 2e-4) if config["model"].get("pretrained") else 5e-3)
+    rate = 5e-5 if not settings["lr"] and rate == 2e-4 and config["model"]["kind"] == "hf" else rate
     optimization = Optimization("adamw", rate, weight_decay=settings["weight_decay"], warmup=0.15)
     arguments: Any = {
         **defaults_of("trainer/default"),
@@ -69,7 +71,7 @@ def _train(config: Config, data: Data, model: nn.Module, checkpoint: Path, bars:
         "limit_train_batches": settings["limit_train_batches"],
     }
     monitor = Monitor("Baseline", bars, lambda _: None, 50)
-    task = TrainingModule(model, optimization, layout=faster_layout(model, data.example))
+    task = TrainingModule(model, optimization, layout=faster_layout(model, data.example), task=task_for(config, data))
     callbacks = [monitor, Saver(checkpoint, {}, monitor, config["checkpoint"])]
     fit(
         task,
@@ -81,6 +83,11 @@ def _train(config: Config, data: Data, model: nn.Module, checkpoint: Path, bars:
     )
     # After a short training the running statistics still lag behind the weights.
     reestimate_bn(model.to(device), (images for images, _ in data.calibration(config["seed"], 1024)))
+
+
+def _require_fit(config: Config, data: Data, model: nn.Module) -> None:
+    with evaluating(model):
+        task_for(config, data).require_fit(call(model, data.example))
 
 
 def dense_baseline(config: Config, data: Data, bars: Bars) -> nn.Module:
@@ -96,16 +103,20 @@ def dense_baseline(config: Config, data: Data, bars: Bars) -> nn.Module:
             model = new_model(config, classes, data.shape, download=True, example=data.example)
         else:
             model = model_from_file(config, classes, data.shape, Path(config["weights"]), data.example)
+        _require_fit(config, data, model)
         if "val" not in data.unlabelled:
-            check_given_weights(model.to(main_device(config["trainer"])), data, task_for(config, data.classes))
+            check_given_weights(model.to(main_device(config["trainer"])), data, task_for(config, data))
         return model.cpu()
     data.require_labels("train", "training a baseline", "give weights=")
     model = new_model(config, classes, data.shape, download=True, example=data.example)
+    _require_fit(config, data, model)
     machine = [main_device(config["trainer"]).type, torch.get_num_threads(), config["trainer"]["deterministic"]]
     training = [config["baseline"], config["seed"], config["data"].get("batch_size"), data.fingerprint]
-    if config["data"]["kind"] == "custom" or config["data"]["transforms"]:  # the fingerprint sees no later epoch
+    if config["data"]["kind"] == "custom" or config["data"].get("transforms"):  # the fingerprint sees no later epoch
         given = {key: value for key, value in config["data"].items() if key not in ("root", "tuning_batch_size")}
         training += [given, code_of(config["data"])]
+    if (task := task_settings(config, data))["kind"] in ("regression", "custom"):  # which choose the loss
+        training += [task, code_of(task)]
     folder = Path(config["cache_dir"], f"baseline-{cache_key(model_identity(config, model), training, machine)}")
     weights, checkpoint = folder / "dense.safetensors", folder / "last.ckpt"
     with locked(folder, "Waiting for another job, which is training the same baseline"):

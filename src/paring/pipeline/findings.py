@@ -35,5 +35,5 @@ def context_for(config: Config, folder: RunFolder, data: Data, bars: Bars) -> Co
         on_finding=keep,
         scratch=scratch,
         inputs_of=itemgetter(0),
-        task=task_for(config, data.classes),
+        task=task_for(config, data),
     )

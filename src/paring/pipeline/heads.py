@@ -21,6 +21,11 @@ def _namings(config: Config) -> list[list[str]]:
     return namings if any(len(tensor) == len(namings[0]) for tensor in last_layers) else []
 
 
+def own_labels(config: Config) -> list[str]:
+    """The names of the outputs of the head that the model comes with, if it has one."""
+    return (_namings(config) or [[]])[-1]
+
+
 def own_classes(config: Config, folders: Sequence[str]) -> list[str] | None:
     """All the model's classes, spelled as in `folders`, if each folder names one. Without folders, in words."""
     spelled, namings = {plain_name(name): name for name in folders}, _namings(config)
@@ -46,7 +51,7 @@ def keeps_head(config: Config, classes: Sequence[str]) -> bool:
                 f"data.classes has the model's own classes and also {name_some(extra, 3)}; remove what is no class, "
                 "such as a heading, or set model.head=new to train a head for all of them"
             )
-    keeps = given in namings or (listed and bool(namings) and len(given) == len(namings[0]))
+    keeps = given in namings or ((listed or len(given) == 1) and bool(namings) and len(given) == len(namings[0]))
     if config["model"].get("head") == "keep" and config["model"]["kind"] != "custom" and not keeps:
         raise ParingError(
             f"model.head=keep needs a pretrained head and its own classes, but the data have {name_some(classes, 3)}. "

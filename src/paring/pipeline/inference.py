@@ -1,23 +1,27 @@
-"""An exported file on its own: opened with the classes and the preprocessing that it carries, and given images."""
+"""An exported file on its own: opened with the classes and the preprocessing that it carries, and given inputs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, tee
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import onnx
 import torch
 from google.protobuf.message import DecodeError
 
+from paring.data.batches import Batch
 from paring.data.folder_images import batches_of, unreadable
 from paring.data.folders import plain_name
 from paring.data.preprocessing import Preprocessing
+from paring.data.tokens import Encoder
 from paring.errors import ParingError, name_some
 from paring.export.graph_edits import metadata_of
 from paring.export.targets import TARGETS
 from paring.files import read_mapping
+from paring.pipeline.inference_inputs import array_inputs, text_inputs
 from paring.runs.folder import RunFolder
-from paring.tasks.classification import ClassificationTask
+from paring.tasks.choice import build_task
+from paring.tasks.custom import CustomTask
 from paring.tasks.task import Task, evaluate
 
 _BATCH, _WORKERS = 16, 2
@@ -55,30 +59,64 @@ class ShippedFile:
         self.path = file_of(run_or_file)
         metadata = _metadata(self.path)
         described, own = metadata.get("preprocessing"), metadata.get("classes")
-        if not isinstance(described, dict) or "center_crop" not in described or not isinstance(own, list):
+        if not isinstance(described, dict) or not isinstance(own, list):
             raise ParingError(
                 f"{self.path} does not say how to prepare an image, or what its classes are. "
-                "The file of a run on a folder of images or on built-in data does; one from data=custom cannot."
+                "The file of a run does; one from paring.export_onnx has only the metadata that you gave it."
             )
         if classes is not None and len(classes) != len(own):
             raise ParingError(f"data.classes has {len(classes)} names, but {self.path} has {len(own)} classes")
         if (target := str(metadata.get("target", "cpu"))) not in TARGETS:
             raise ParingError(f"{self.path} is for the target {target!r}, which this version of Paring does not have")
         self.classes, self.target = [str(name) for name in classes or own], TARGETS[target]
-        self.preprocessing, self.runner = (
-            Preprocessing.described(described),
-            self.target.open(self.path, threads=threads),
+        self.preprocessing = Preprocessing.described(described) if "center_crop" in described else None
+        self.encoder = Encoder.beside(self.path, described) if "tokenizer" in described else None
+        self.runner = self.target.open(self.path, threads=threads)
+        self.task_settings: dict[str, Any] = metadata.get("task") or {"kind": "classification"}
+        self.task: Task = (  # a file never supplies code, so a user's own task gives plain outputs
+            CustomTask(torch.dist)
+            if self.task_settings["kind"] == "custom"
+            else build_task(self.task_settings, self.classes)
         )
-        self.task: Task = ClassificationTask(self.classes)
         self.problems: dict[str, str] = {}
 
-    def _outputs(self, paths: list[str]) -> Iterator[tuple[list[str], Any]]:
-        for read, images in batches_of(paths, self.preprocessing, self.problems, size=_BATCH, workers=_WORKERS):
-            yield read, self.runner.predict(images)
+    @staticmethod
+    def preprocessing_of(run_or_file: Path) -> dict[str, Any]:
+        described = _metadata(file_of(run_or_file)).get("preprocessing")
+        return described if isinstance(described, dict) else {}
+
+    def _run(self, inputs: Any) -> Any:
+        if isinstance(inputs, dict) and inputs.keys() == set(self.runner.names):
+            inputs = {name: inputs[name] for name in self.runner.names}
+        try:
+            return self.runner.predict(inputs)
+        except Exception as error:  # each runtime has errors of its own
+            raise ParingError(
+                f"{self.path} cannot take this input; it has {name_some(self.runner.names)}: {error}"
+            ) from error
+
+    def _outputs(self, given: list[str]) -> Iterator[tuple[list[str], Any]]:
+        size = 1 if self.task_settings["kind"] == "custom" else _BATCH  # whose outputs need not have the batch first
+        if self.preprocessing is not None:
+            batches = batches_of(given, self.preprocessing, self.problems, size=size, workers=_WORKERS)
+        else:
+            batches = array_inputs(given) if self.encoder is None else text_inputs(self.encoder, given, size)
+        for read, inputs in batches:
+            yield read, self._run(inputs)
 
     def predict(self, paths: list[str]) -> Iterator[dict[str, Any]]:
+        """`paths` are images; for a text model, texts or files of them; and else NumPy files."""
         for read, output in self._outputs(paths):
             yield from ({"input": path, **answer} for path, answer in zip(read, self.task.answers(output), strict=True))
+
+    def score_batches(self, batches: Iterable[Batch]) -> dict[str, float]:
+        total, samples = cast(Any, 0.0), 0
+        for inputs, target in batches:
+            total, samples = (
+                total + self.task.statistics(self._run(inputs), target).cpu().double(),
+                samples + len(target),
+            )
+        return {**self.task.scores(total), "samples": samples}
 
     def labels(self, images: Mapping[str, Sequence[str]]) -> dict[str, int]:
         """The label of each image, by the name of its folder and never by that folder's place."""
@@ -102,4 +140,5 @@ class ShippedFile:
             raise unreadable(self.problems, advice="")
         outputs, paths = tee(chain([first], batches))
         targets = (torch.tensor([labels[path] for path in read]) for read, _ in paths)
-        return evaluate(self.task, (output for _, output in outputs), targets)
+        scores = evaluate(self.task, (output for _, output in outputs), targets)
+        return {**scores, "samples": scores["count"]}

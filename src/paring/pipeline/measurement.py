@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -29,13 +29,15 @@ from paring.layers.recipe import recipe_of
 from paring.pipeline.assembly import task_for
 from paring.pipeline.baseline import cache_key
 from paring.pipeline.plausibility import AT_CHANCE
+from paring.pipeline.previews import write_masks
 from paring.pipeline.shipping import dense_file, write_files
 from paring.pipeline.stored import compressed_model, stored_model
 from paring.pipeline.trainer import device_name, main_device
 from paring.runs.folder import RunFolder
 from paring.runs.provenance import environment
 from paring.runs.records import FORMAT, Record
-from paring.summaries import ClassRow, Figures, History, MetricName, Summary
+from paring.summaries import MASKS, ClassRow, Figures, History, MetricName, Summary
+from paring.tasks.class_scores import logits_of
 from paring.tasks.pairs import class_scores, paired_drop, points_lost
 from paring.tasks.task import evaluate
 from paring.trees import map_tensors, tensors_in
@@ -56,7 +58,7 @@ def _outputs(predict: Callable[[Any], Any], config: Config, data: Data, split: s
 
 def _targets(data: Data, split: str) -> Spool[Any]:
     """Without labels, any class will do: only the comparisons are reported."""
-    return Spool(target * (split not in data.unlabelled) for _, target in data.evaluation(split))
+    return Spool(target * 0 if split in data.unlabelled else target for _, target in data.evaluation(split))
 
 
 def _torch_outputs(model: nn.Module, config: Config, data: Data) -> Spool[Any]:
@@ -97,7 +99,7 @@ def export_and_measure(
     """The run's summary, and its training history."""
     config, settings, path = record.config, record.config["export"], folder.path / "model.onnx"
     model, dense = compressed_model(config, checkpoint).eval(), stored_model(config, checkpoint, "dense")
-    task, sample = task_for(config, data.classes), next(data.evaluation("val"))[0]
+    task, sample = task_for(config, data), data.typical
     example, target = of_size(model, sample, 1), TARGETS[config["target"]]
     progress(0, 4)
     export_safetensors(model, folder.path / "model.safetensors")
@@ -131,7 +133,7 @@ def export_and_measure(
 
     for name, share in (("model.onnx", compressed["agreement"]), ("the dense export", original["agreement"])):
         if share < (settings["min_agreement"] or 0):
-            _warn(f"{name} agrees with PyTorch on only {share:.2%} of the test images, below export.min_agreement")
+            _warn(f"{name} agrees with PyTorch on only {share:.2%} of the test samples, below export.min_agreement")
     if broken := broken_patterns(model, path):
         _warn(f"THE PRUNING PATTERN WAS NOT FOUND in model.onnx for {name_some(broken)}")
     labelled = "test" not in data.unlabelled
@@ -140,7 +142,12 @@ def export_and_measure(
     _warn_if_swamped(model, sample)
 
     def scored(scores: Mapping[str, float]) -> dict[str, float]:
-        return dict.fromkeys((task.metric.name, "score"), scores[task.metric.name]) if labelled else {}
+        found = {name: scores[name] for name in ("accuracy", task.metric.name) if name in scores}
+        return {**found, "score": scores[task.metric.name]} if labelled else {}
+
+    if data.task["kind"] == "segmentation" and isinstance(images := next(data.evaluation("test"))[0], torch.Tensor):
+        masks = [logits_of(outputs[0]).argmax(1) for outputs in (dense_shipped, shipped)]
+        write_masks(folder.path / MASKS, images, [targets[0], *masks])
 
     by_class = [class_scores(task, outputs, targets) if labelled else {} for outputs in (dense_shipped, shipped)]
     layers, macs = describe_layers(model), layer_macs(model, example)[1]
@@ -150,8 +157,8 @@ def export_and_measure(
         "seed": config["seed"],
         "steps": checkpoint["global_step"],
         "train_seconds": monitor["seconds"],
-        "test_images": int(exported["count"]),
-        "metric": MetricName(name=task.metric.name, higher_is_better=task.metric.higher_is_better),
+        "test_images": data.size("test"),
+        "metric": cast(MetricName, task.metric.stored()),
         "classes": data.classes,
         "class_counts": data.class_counts,
         "preprocessing": data.preprocessing,
@@ -214,4 +221,6 @@ def export_and_measure(
         "config": record.stored()["config"],
         "environment": environment(record.threads, device_name(main_device(config["trainer"]))),
     }
+    if not data.has_classes:
+        del summary["classes"], summary["class_counts"]
     return summary, monitor["history"]

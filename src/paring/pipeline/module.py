@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from paring.allocator import keep_freed_memory
 from paring.callbacks.base import steps_per_epoch
 from paring.data.batches import Batch
-from paring.errors import HopelessError
+from paring.errors import HopelessError, NothingScoredError
 from paring.graph.calls import probe
 from paring.graph.inputs import Inputs, as_call
 from paring.pipeline.optimization import Optimization
@@ -105,12 +105,19 @@ class TrainingModule(LightningModule):
             [outputs["loss"].detach().float() * self.trainer.accumulate_grad_batches, outputs["task_loss"].float()]
         )
         loss, own = self.trainer.strategy.reduce(losses, reduce_op="mean").tolist()
-        statistics = self.trainer.strategy.reduce(self.task.statistics(outputs["output"], batch[1]), reduce_op="sum")
-        return {
-            "loss": loss,
-            "task_loss": own,
-            self.task.metric.name: self.task.scores(statistics)[self.task.metric.name],
-        }
+        scores, statistics = {}, self._over_ranks(self.task.statistics(outputs["output"], batch[1]))
+        with suppress(NothingScoredError):
+            scores[self.task.metric.name] = self.task.scores(statistics)[self.task.metric.name]
+        return {"loss": loss, "task_loss": own} | {name: value for name, value in scores.items() if name != "loss"}
+
+    def _over_ranks(self, statistics: Any) -> Any:
+        if self.trainer.world_size == 1 or (isinstance(statistics, Tensor) and statistics.device == self.device):
+            return (
+                self.trainer.strategy.reduce(statistics, reduce_op="sum") if self.trainer.world_size > 1 else statistics
+            )
+        parts: list[Any] = [None] * self.trainer.world_size
+        torch.distributed.all_gather_object(parts, statistics)
+        return sum(parts)
 
     def on_validation_epoch_start(self) -> None:
         self._totals: Any = 0.0
@@ -119,7 +126,7 @@ class TrainingModule(LightningModule):
         self._totals = self._totals + self.task.statistics(self(batch[0]), batch[1])
 
     def on_validation_epoch_end(self) -> None:
-        scores = self.task.scores(self.trainer.strategy.reduce(self._totals, reduce_op="sum"))
+        scores = self.task.scores(self._over_ranks(self._totals))
         if not math.isfinite(scores["loss"]):
             raise self._diverged("validation loss", scores["loss"])
         scores["images"] = scores.pop("count")

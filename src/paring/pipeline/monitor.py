@@ -51,8 +51,8 @@ class Monitor(Callback):
             self._record(trainer, {**values, "epoch": trainer.current_epoch + 1})
             if trainer.is_global_zero:
                 epoch = f"epoch {trainer.current_epoch + 1}/{-(-self.total // steps_per_epoch(trainer))}"
-                metric = pl_module.task.metric.name
-                say(f"{self.label}, {epoch}: validation {metric} {values[f'val/{metric}']:.2%}")
+                metric = pl_module.task.metric
+                say(f"{self.label}, {epoch}: validation {metric.title} {metric.shown(values[f'val/{metric.name}'])}")
         self.restart_clock()
 
     def state_dict(self) -> dict[str, Any]:

@@ -23,12 +23,13 @@ def check_given_weights(model: nn.Module, data: Data, task: Task) -> None:
     blind, (mistake, causes) = task.skill(outputs, targets) < AT_CHANCE, task.suspicions(outputs, targets)
     if not (blind or mistake):
         return
-    causes += [
-        "the input is scaled otherwise (data.mean and data.std are for pixels from 0 to 1; see data.image_size too)",
-        "the weights are of an untrained model, or for other data",
-    ]
-    scores = evaluate(task, outputs, targets)
-    score = f"{task.metric.name} is {scores[task.metric.name]:.1%} on {scores['count']:.0f} validation samples"
+    if "tokenizer" not in data.preprocessing:
+        causes.append(
+            "the input is scaled otherwise (data.mean and data.std are for pixels from 0 to 1; see data.image_size too)"
+        )
+    causes.append("the weights are of an untrained model, or for other data")
+    scores, samples = evaluate(task, outputs, targets), sum(map(len, targets))
+    score = f"{task.metric.title} is {task.metric.shown(scores[task.metric.name], 1)} on {samples} validation samples"
     level = "no better than chance" if blind else "far less than it could be"
     message = f"the starting weights' {score}, {level}. {mistake}Likely causes: {'; '.join(causes)}."
     warnings.warn(message, ParingWarning, stacklevel=1)

@@ -18,7 +18,7 @@ from paring.export.packing import packed_path, packing_overhead
 from paring.graph.inputs import Inputs
 from paring.layers.adoption import adopt
 from paring.layers.checkpoints import PackedModel, load_strictly
-from paring.pipeline.assembly import new_model, with_cuts
+from paring.pipeline.assembly import metadata_for, new_model, with_cuts
 from paring.pipeline.baseline import cache_key, model_identity
 from paring.seeding import kept_generators
 from paring.trees import tensors_in
@@ -27,30 +27,32 @@ _WIDTHS = 7  # that a size budget chooses among
 
 
 def _example(model: nn.Module, data: Data) -> Inputs:
-    return of_size(model, next(data.evaluation("val"))[0], 1)
+    return of_size(model, data.example if data.dynamic_axes else data.typical, 1)
 
 
-def _metadata(data: Data) -> dict[str, Any]:
-    return {"classes": data.classes, "preprocessing": data.preprocessing}
+def _options(config: Config, data: Data) -> dict[str, Any]:
+    return {
+        "metadata": metadata_for(config, data),
+        "dynamic_axes": config["export"]["dynamic_axes"] or data.dynamic_axes or None,
+    }
 
 
 def dense_file(config: Config, dense: nn.Module, data: Data) -> Path:
-    example, metadata = _example(dense, data), _metadata(data)
+    example, options = _example(dense, data), _options(config, data)
     statistics = [float(buffer.double().sum()) for buffer in dense.buffers()]
-    shapes, axes = [list(tensor.shape) for tensor in tensors_in(example).values()], config["export"]["dynamic_axes"]
+    shapes = [list(tensor.shape) for tensor in tensors_in(example).values()]
     path = Path(
-        config["cache_dir"],
-        f"dense-{cache_key(model_identity(config, dense), statistics, metadata, shapes, axes)}.onnx",
+        config["cache_dir"], f"dense-{cache_key(model_identity(config, dense), statistics, shapes, options)}.onnx"
     )
     if not path.exists():
-        export_onnx(dense, example, path, metadata=metadata, dynamic_axes=axes)
+        export_onnx(dense, example, path, **options)
     path.touch()
     return path
 
 
 def _write(config: Config, model: nn.Module, data: Data, path: Path) -> None:
-    options: dict[str, Any] = {key: config["export"][key] for key in ("weight_storage", "dynamic_axes")}
-    export_onnx(model, _example(model, data), path, metadata=_metadata(data), runtime=config["target"], **options)
+    options = {**_options(config, data), "weight_storage": config["export"]["weight_storage"]}
+    export_onnx(model, _example(model, data), path, runtime=config["target"], **options)
 
 
 def _budget_bytes(budget: float, dense: Path) -> float:
@@ -60,6 +62,7 @@ def _budget_bytes(budget: float, dense: Path) -> float:
 def write_files(config: Config, model: nn.Module, data: Data, path: Path, dense: Path) -> list[Path]:
     """`path`, and its packed twin if that saves a tenth or is needed to meet a size budget."""
     _write(config, model, data, path)
+    data.save_beside(path.parent)
     packed_path(path).unlink(missing_ok=True)
     budget = config["quant"].get("size_budget")
     most = None if budget is None else _budget_bytes(budget, dense)

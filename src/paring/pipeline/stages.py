@@ -39,7 +39,7 @@ from paring.layers.checkpoints import (
 from paring.layers.masks import keep_zeros
 from paring.layers.recipe import recipe_of
 from paring.models.weights import read_weights
-from paring.pipeline.assembly import announce_device, load_data, model_from_file, show_data, task_for
+from paring.pipeline.assembly import announce_device, load_data, metadata_for, model_from_file, show_data, task_for
 from paring.pipeline.findings import context_for
 from paring.pipeline.measurement import export_and_measure
 from paring.pipeline.methods import build_methods
@@ -54,6 +54,7 @@ from paring.pipeline.start import packed, starting_point
 from paring.pipeline.stored import compressed_model, model_config, stored_model
 from paring.pipeline.trainer import determinism, fit, main_device
 from paring.pipeline.trials import GivingUp, TrialOrder, ship_trial
+from paring.runs.code_identity import code_keys
 from paring.runs.folder import RunFolder
 from paring.runs.launchers import Launch
 from paring.runs.process import SIGNALS, quiet_libraries
@@ -69,7 +70,7 @@ def _packed_teacher(config: Config, data: Data, path: Path) -> PackedModel:
     """A run of another built-in architecture can teach, if it took the same input."""
     path = checkpoint_in(path)
     note = read_weights(path)[1]
-    if "run" not in note or note["run"]["config"]["model"]["kind"] == "custom":
+    if "run" not in note or code_keys({"model": note["run"]["config"]["model"]}):
         return packed(model_from_file(config, len(data.classes), data.shape, path, data.example))
     if (note["input"]["classes"], note["input"]["preprocessing"]) != (data.classes, data.preprocessing):
         raise ParingError(f"distill.teacher={path} was trained on other classes, or with other preprocessing")
@@ -97,7 +98,7 @@ def _start(record: Record, folder: RunFolder, data: Data, bars: Bars) -> Checkpo
     keep_zeros(model, config["keep_zeros"])
     seed_everything(config["seed"], "start")
     begin(build_methods(config), model, context)
-    source = InputRecord(shape=list(data.shape), classes=data.classes, preprocessing=data.preprocessing)
+    source: InputRecord = {"shape": list(data.shape), **metadata_for(config, data)}
     if not isinstance(data.example, Tensor):
         source["example"] = data.example
     return {
@@ -132,7 +133,7 @@ def _compress(
     methods = build_methods(config, teacher)
     begin(methods, model, context_for(config, folder, data, bars))
 
-    task = task_for(config, data.classes, smoothed=True)
+    task = task_for(config, data, smoothed=True)
     monitor = Monitor("Compression", bars, lambda _: None, config["trainer"]["log_every_n_steps"])
     callbacks: list[Callback] = [*methods, monitor, *own_callbacks(config)]
     if trial and "hopeless" in trial and shard.world == 1:
@@ -202,7 +203,7 @@ def require_same_data(record: Record, folder: RunFolder) -> None:
     summary = read_mapping(folder.summary)
     if "identity" in summary:
         source = InputRecord(fingerprint=summary["identity"]["data"], preprocessing=summary["preprocessing"])
-        source["classes"] = summary["classes"]
+        source["classes"] = summary.get("classes", [])
         section = ParingSection(input=source, run=summary)
     elif folder.checkpoint.exists():
         section = read_checkpoint(folder.checkpoint)["paring"]

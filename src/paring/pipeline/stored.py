@@ -37,7 +37,7 @@ def compressed_model(config: Config, checkpoint: Checkpoint, *, live: bool = Fal
 def stored_model(config: Config, checkpoint: Checkpoint, name: Literal["dense", "teacher"]) -> nn.Module:
     """The `dense` baseline or the `teacher`, which a run's checkpoint carries so that it needs no other file."""
     entry = checkpoint["paring"][name]
-    if code_keys(entry.get("config", {}).get("model")):
+    if code_keys({"model": entry.get("config", {}).get("model")}):
         raise ParingError(f"the checkpoint names code to import for its {name} model, which Paring never writes")
     model = with_cuts(
         _fresh(model_config(entry["config"]) if "config" in entry else config, checkpoint), entry["channels"]
@@ -62,7 +62,7 @@ def load(checkpoint: str | Path, model: nn.Module | None = None) -> nn.Module:
         warnings.warn("this checkpoint is from before quant=ptq acted, so it is float", ParingWarning, stacklevel=2)
     if model is None:
         run = stored["paring"].get("run")
-        if run is None or run["config"]["model"]["kind"] == "custom":
+        if run is None or run["config"]["model"]["kind"] == "custom" or code_keys({"model": run["config"]["model"]}):
             raise ParingError(f"{checkpoint} is of your own model: build it, and call paring.load(path, model)")
         with kept_generators():
             return compressed_model(model_config(run["config"]), stored).eval()

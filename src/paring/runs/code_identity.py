@@ -33,6 +33,8 @@ def code_keys(values: Any, path: tuple[str, ...] = ()) -> dict[tuple[str, ...], 
     """Each key of a config that names code to import, with those names. A list counts as one key."""
     if path == ("plugins",):
         return {path: values} if values else {}
+    if path == ("model", "trust_remote_code"):
+        return {path: ["true"]} if values else {}
     if isinstance(values, Mapping):
         return {k: names for key, inner in values.items() for k, names in code_keys(inner, (*path, str(key))).items()}
     if isinstance(values, list):

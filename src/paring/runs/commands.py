@@ -31,7 +31,8 @@ def paths_to_repeat(config: Mapping[str, Any]) -> dict[tuple[str, ...], str]:
             yield path
 
     code = {
-        path: names[0] if value_at(config, path) == names[0] else "..." for path, names in code_keys(config).items()
+        path: names[0] if value_at(config, path) in (names[0], True) else "..."
+        for path, names in code_keys(config).items()
     }
     if config.get("plugins"):
         code["plugins",] = f"[{','.join(config['plugins'])}]"

@@ -157,6 +157,9 @@ class Record:
         if isinstance(record.config, dict):
             record.first_defaults |= (first := "target" not in record.config)
             former = LATER_DEFAULTS | (FIRST_DEFAULTS if first else {})
+            if isinstance(task := cast(dict[str, Any], record.config).get("task", "auto"), str):
+                record.config = {**record.config, "task": {"kind": task, "metric": None}}
+                record.choices = {"task": task, **record.choices}
             record.config = cast(Config, with_first_defaults(record.config, former))
         return record
 

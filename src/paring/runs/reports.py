@@ -43,10 +43,11 @@ def tracked(record: Record, folder: Path, device: str | None = None) -> Iterator
 
 
 def close_run(folder: RunFolder, summary: Summary, history: History, tracker: Tracker) -> None:
-    run = Run(folder.path.name, summary["command"], summary, history, read_scans(folder.path))
+    run = Run(folder.path.name, summary["command"], summary, history, read_scans(folder.path), folder.path)
     write_json(folder.path / "history.json", history)
     write_report([run], folder.path / "report.html", folder.path / "results.csv")
     files = dict.fromkeys(("model.onnx", summary["file"]["name"], "model.safetensors"))
+    files |= dict.fromkeys(path.name for path in folder.path.glob("tokenizer*.json"))
     tracker.log_run(run, [folder.path / name for name in files])
     write_json(folder.summary, summary)
     show_summary(summary, folder.path)
@@ -57,13 +58,16 @@ def close_scan(folder: RunFolder, tracker: Tracker) -> None:
     (run,) = find_runs([folder.path])
     write_report([run], folder.path / "report.html", folder.path / "results.csv")
     tracker.log_scans(run.scans)
+    metric = run.metric
     for table in run.scans:
         levels = [level_label(point) for point in table["whole_model"]]
         ranked = sorted(table["layers"].items(), key=lambda item: -item[1][-1]["divergence"])
         curves = [("whole model", table["whole_model"]), *ranked[:3]]
-        show_table([table["kind"], *levels], [(n, *(f"{p['accuracy']:.1%}" for p in curve)) for n, curve in curves])
+        rows = [(name, *(metric.shown(point[metric.name], 1) for point in curve)) for name, curve in curves]
+        show_table([table["kind"], *levels], rows)
     first = run.scans[0]
-    say(f"Accuracy on {first['samples']} validation images (dense: {first['baseline']:.1%}), worst layers first.")
+    dense = metric.shown(first["baseline"], 1)
+    say(f"{metric.heading} on {first['samples']} validation samples (dense: {dense}), worst layers first.")
     say(f"Every layer: {folder.path / 'report.html'}")
 
 
@@ -72,12 +76,14 @@ def table_beside(page: Path) -> Path:
 
 
 def _show(members: Sequence[Run], frontier: Frontier) -> None:
+    metric = frontier.metric
     if (search := members[0].search) is not None:
-        forms = {"speedup": "{:.2f}x", "times_smaller": "{:.1f}x", "drop": "{:.2f}", "judged_drop": "{:.2f}"}
+        forms: dict[str, Any] = {"speedup": "{:.2f}x".format, "times_smaller": "{:.1f}x".format}
+        forms |= dict.fromkeys(("drop", "judged_drop"), metric.shown_points)
         rows = [
             (
                 f"{row['number']}: {row['label']}",
-                *(form.format(row[key]) if key in row else "" for key, form in forms.items()),
+                *(form(row[key]) if key in row else "" for key, form in forms.items()),
                 row["verdict"].partition(":")[0],
             )
             for row in trial_rows(search)
@@ -88,7 +94,8 @@ def _show(members: Sequence[Run], frontier: Frontier) -> None:
             (
                 p["label"],
                 str(p["seeds"]),
-                f"{p['accuracy']:.2%}" + (f" ± {100 * p['accuracy_std']:.2f}" if p["seeds"] > 1 else ""),
+                metric.shown(p["score"])
+                + f" ± {metric.shown_points(metric.points * p['score_std'])}" * (p["seeds"] > 1),
                 f"{p['packed_bytes']:,.0f}",
                 f"{p['times_smaller']:.2f}x",
                 f"{p['latency_ms']:.3f}",
@@ -100,13 +107,15 @@ def _show(members: Sequence[Run], frontier: Frontier) -> None:
         first = (
             "(baseline)",
             "",
-            f"{dense['score']:.2%}",
+            metric.shown(dense["score"]),
             f"{dense['bytes']:,.0f}",
             "",
             f"{dense['latency_ms']:.3f}",
             "",
         )
-        show_table([frontier.title, "Seeds", "Accuracy", "Bytes", "Smaller", "Latency (ms)", "Speed"], [first, *rows])
+        show_table(
+            [frontier.title, "Seeds", metric.heading, "Bytes", "Smaller", "Latency (ms)", "Speed"], [first, *rows]
+        )
     for line in (frontier.headline, *frontier.notes, *([f"Ship {frontier.file}"] if frontier.file else [])):
         say(line)
 

@@ -9,6 +9,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
+from paring.metrics import metric_in
 from paring.runs.redaction import redact_text
 
 _OUT, _ERR = Console(highlight=False), Console(stderr=True, highlight=False)
@@ -75,8 +76,9 @@ def show_plan(plan: Mapping[str, Any]) -> None:
         say(f"{plan['overall']:.2f} bits for each weight on average.")
     if "latency" in plan:
         say(f"Its file was timed at {plan['latency']:.0%} of the uncut one's, with {plan['macs']:.0%} of the MACs.")
-    if "accuracy" in plan:
+    if "baseline" in plan:
+        metric = metric_in({"metric": plan.get("score")})
         say(
             f"{plan['overall']:.1%} sparse overall. On the validation sample, before any recovery: "
-            f"{plan['baseline']:.2%} -> {plan['accuracy']:.2%}"
+            f"{metric.shown(plan['baseline'])} -> {metric.shown(plan[metric.name])}"
         )

@@ -4,13 +4,13 @@ import shlex
 from pathlib import Path
 
 from paring.errors import name_some
+from paring.metrics import metric_in
 from paring.quantization.runtimes import RUNTIMES
 from paring.runs.terminal import say, show_table
 from paring.summaries import STAGES, Summary
 
 _FASTER = 1.05  # beyond the noise of a timing
 _ROWS = {
-    "Test accuracy": ("accuracy", "{:.2%}"),
     "Same class as dense": ("dense_agreement", "{:.2%}"),
     "Divergence from dense": ("divergence", "{:.4f}"),
     "Agreement with PyTorch": ("agreement", "{:.2%}"),
@@ -63,6 +63,10 @@ def _how_to_call(summary: Summary, path: Path) -> None:
     say(f"Ship {path}")
     if "center_crop" in summary["preprocessing"]:
         say(f"  paring predict {quoted} IMAGE")
+    if "tokenizer" in summary["preprocessing"]:
+        say(f"  paring predict {quoted} TEXT")
+        say(f"  {calls[file['target']]}  # any batch size and length, from the tokenizer beside it")
+        return
     shapes = " and ".join(map(str, file["inputs"].values()))
     prepared = ", prepared as the file's metadata says" * ("center_crop" in summary["preprocessing"])
     say(f"  {calls[file['target']]}  # one sample is {shapes}{prepared}")
@@ -76,13 +80,18 @@ def show_summary(summary: Summary, folder: Path | None = None) -> None:
         if key in exported
     }
     against["latency_ms"] = _times(dense["latency_ms"] / exported["latency_ms"], "faster", "slower")
-    if "accuracy" in exported:
-        against["accuracy"] = f"{100 * (exported['accuracy'] - dense['accuracy']):+.2f} points"
+    metric = metric_in(summary)
+    forms = {f"Test {metric.title}": (metric.name, metric.shown)}
+    for label, (key, form) in _ROWS.items():
+        forms["Close to dense" if key == "dense_agreement" and "classes" not in summary else label] = key, form.format
+    if metric.name in exported:
+        change = metric.points * (exported[metric.name] - dense[metric.name])
+        against[metric.name] = f"{metric.shown_points(change, '+')} points"
     hidden = {"latency_ms"} if "file" in summary and not _was_run(summary) else set()
     hidden |= {"packed_bytes"} if exported.get("packed_bytes") == exported["bytes"] else set()
     rows = [
-        (label, *(form.format(stage[key]) if key in stage else "" for stage in stages), against.get(key, ""))
-        for label, (key, form) in _ROWS.items()
+        (label, *(form(stage[key]) if key in stage else "" for stage in stages), against.get(key, ""))
+        for label, (key, form) in forms.items()
         if key not in hidden and any(key in stage for stage in stages)
     ]
     show_table(["", "Dense", "Compressed", "Exported", "Against dense"], rows)
@@ -95,8 +104,10 @@ def show_summary(summary: Summary, folder: Path | None = None) -> None:
 def _show_notes(summary: Summary) -> None:
     exported, file = summary["exported"], summary["file"]
     if "drop_low" in exported:
-        low, high = -exported["drop_high"], -exported["drop_low"]
-        say(f"The 95% interval of the change in the score is {low:+.2f} to {high:+.2f} points.")
+        metric = metric_in(summary)
+        ends = sorted(-metric.sign * exported[key] for key in ("drop_low", "drop_high"))
+        low, high = (metric.shown_points(end, "+") for end in ends)
+        say(f"The 95% interval of the change in the score is {low} to {high} points.")
     if _was_run(summary):
         integers, floats = exported["integer_layers"], exported["float_layers"]
         say(f"{file['measured_in']} runs {integers} layers on integers and {floats} on floats.")

@@ -111,8 +111,9 @@ class Loop:
 
     def _order(self) -> TrialOrder:
         metric = self.referee.task.metric
-        margin = (3 * self.search["max_drop"] + 6) / metric.points
-        return {"hopeless": self.search["dense"]["score"] + (-margin if metric.higher_is_better else margin)}
+        dense = self.search["dense"]["score"]
+        noise = 6 if metric.is_share else 0.25 * metric.points * abs(dense)
+        return {"hopeless": metric.worse_by(dense, 3 * self.search["max_drop"] + noise)}
 
     def _settle(self, trial: Trial, job: Job, outcome: Outcome) -> None:
         trial["seconds"], began, history = trial.get("seconds", 0.0) + outcome.seconds, time.time(), []
@@ -127,7 +128,8 @@ class Loop:
             )
             trial.update({"train_seconds": result["train_seconds"], "seconds": trial["seconds"] + time.time() - began})
             history, verdict = result["history"], "within" if passes(self.search, trial) else "outside"
-            say(f"Trial {trial['number']}: {gains(figures)}, {-figures['drop']:+.2f} points: {verdict} the tolerance")
+            change = self.referee.task.metric.shown_points(-figures["drop"], "+")
+            say(f"Trial {trial['number']}: {gains(figures)}, {change} points: {verdict} the tolerance")
         except Exception as error:  # a file that the runtime refuses has errors of the runtime's own
             SIGNALS.check()
             stopped = outcome.late or str(error).startswith(HOPELESS)

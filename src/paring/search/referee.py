@@ -30,9 +30,9 @@ class Referee:
         if self.data.fingerprint != checkpoint["paring"]["input"]["fingerprint"]:
             raise ParingError("the images, labels or splits have changed since this search started; start a new one")
         self.data.require_labels("val", "a search", "give a val folder with a folder for each class")
-        self.task = task_for(config, self.data.classes)
+        self.task = task_for(config, self.data)
         self.model: nn.Module = stored_model(config, checkpoint, "dense")
-        self.batch = of_size(self.model, next(self.data.evaluation("val"))[0], config["export"]["latency_batch"])
+        self.batch = of_size(self.model, self.data.typical, config["export"]["latency_batch"])
         self.targets = [target for _, target in self.data.evaluation("val")]
         self.dense = self._outputs(self.file)
 
@@ -47,7 +47,7 @@ class Referee:
 
     def dense_figures(self) -> dict[str, float]:
         scores = evaluate(self.task, self.dense, self.targets)
-        figures = {"score": scores[self.task.metric.name], "samples": scores["count"]}
+        figures = {"score": scores[self.task.metric.name], "samples": sum(map(len, self.targets))}
         return figures | {"latency_ms": self._times()[0], "bytes": self.file.stat().st_size}
 
     def figures(self, path: Path, dense_ms: float) -> dict[str, float]:

@@ -63,7 +63,7 @@ def _step_seconds(model: nn.Module, inputs: Inputs, *, halved: bool) -> float:
         began = time.perf_counter()
         with torch.autocast(device.type, torch.bfloat16, enabled=halved):
             loss = flat_output(call(model, inputs)).float().square().mean()
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         float(next(model.parameters()).detach().sum())  # which waits for a GPU
         times.append(time.perf_counter() - began)
     return min(times)

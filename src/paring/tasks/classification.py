@@ -10,16 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from paring.errors import ParingError, ParingWarning, name_some
+from paring.errors import NothingScoredError, ParingError, ParingWarning, name_some
+from paring.metrics import ACCURACY
 from paring.tasks.class_scores import labelled_rows, logits_of
-from paring.tasks.task import Metric
 
 
 @dataclass(frozen=True)
 class ClassificationTask:
     classes: Sequence[str] = ()
     label_smoothing: float = 0.0
-    metric = Metric("accuracy", higher_is_better=True)
+    metric = ACCURACY
 
     def require_fit(self, output: Any) -> None:
         logits, count = logits_of(output), len(self.classes)
@@ -44,7 +44,7 @@ class ClassificationTask:
     def scores(self, statistics: Tensor) -> dict[str, float]:
         loss, correct, count = statistics.tolist()
         if not count:
-            raise ParingError("the data has no position with a label")
+            raise NothingScoredError("the data has no position with a label")
         return {"accuracy": correct / count, "loss": loss / count, "count": count}
 
     def comparison(self, output: Any, reference: Any, target: Tensor) -> Tensor:

@@ -8,49 +8,70 @@ import torch
 from torch import Tensor
 
 from paring.errors import ParingError
+from paring.tasks.classification import ClassificationTask
 from paring.tasks.task import Task
-from paring.trees import map_tensors
+from paring.trees import map_tensors, tensors_in
 
 _MOST_BLOCKS, _Z = 2000, 1.96
 
 
-def _blocks(task: Task, outputs: Iterable[Any], targets: Iterable[Tensor], size: int) -> Iterator[Tensor]:
+def _parts(task: Task, outputs: Iterable[Any], targets: Iterable[Any], size: int) -> Iterator[tuple[int, Any]]:
+    """The statistics of `size` samples at a time. A batch stays whole unless all its tensors have a row for each."""
     for output, target in zip(outputs, targets, strict=True):
+        if not isinstance(target, Tensor) or any(y.shape[:1] != target.shape[:1] for y in tensors_in(output).values()):
+            yield len(target), task.statistics(output, target).cpu().double()
+            continue
         for part in (slice(start, start + size) for start in range(0, len(target), size)):
-            yield task.statistics(map_tensors(lambda _, y, part=part: y[part], output), target[part]).cpu().double()  # type: ignore[misc]
+            rows = map_tensors(lambda _, y, part=part: y[part], output)  # type: ignore[misc]
+            yield len(target[part]), task.statistics(rows, target[part]).cpu().double()
+
+
+def _blocks(task: Task, outputs: Iterable[Any], targets: Iterable[Any], size: int) -> list[Any]:
+    blocks, held = list[Any](), size
+    for count, statistics in _parts(task, outputs, targets, size):
+        if held >= size:
+            blocks.append(held := 0)
+        blocks[-1], held = blocks[-1] + statistics, held + count
+    return blocks
 
 
 def points_lost(task: Task, dense: float, other: float) -> float:
-    return task.metric.points * (dense - other) * (1 if task.metric.higher_is_better else -1)
+    return task.metric.lost(dense, other)
 
 
 def paired_drop(task: Task, outputs: Iterable[Any], dense: Iterable[Any], targets: list[Tensor]) -> dict[str, float]:
     """The `drop` from the dense score, in the metric's points, with its standard error and its 95% interval.
 
     The error is the jackknife's, so it serves any metric whose statistics add up. Where few samples differ it would
-    be near zero, so it never falls below what one more differing sample would give.
+    be near zero, so that of a share never falls below what one more differing sample would give.
     """
     count = sum(map(len, targets))
-    sides = [torch.stack(list(_blocks(task, side, targets, -(-count // _MOST_BLOCKS)))) for side in (dense, outputs)]
-    totals = [side.sum(0) for side in sides]
+    size = -(-count // getattr(task, "most_blocks", _MOST_BLOCKS))
+    sides = [_blocks(task, side, targets, size) for side in (dense, outputs)]
+    totals: list[Any] = [sum(side) for side in sides]
 
-    def drop(*statistics: Tensor) -> float:
+    def drop(*statistics: Any) -> float:
         return points_lost(task, *(task.scores(part)[task.metric.name] for part in statistics))
 
+    scale = 100.0 if task.metric.is_share else task.metric.points * abs(task.scores(totals[0])[task.metric.name])
     try:
         without = torch.tensor([drop(totals[0] - a, totals[1] - b) for a, b in zip(*sides, strict=True)]).double()
         variance = float(without.var(correction=0)) * (len(without) - 1)
     except ParingError:  # one block holds all that has a label
-        variance = task.metric.points**2
-    lost, error = drop(*totals), math.sqrt(variance + (task.metric.points / count) ** 2)
+        variance = scale**2
+    lost, error = drop(*totals), math.sqrt(variance + (scale / count) ** 2 * task.metric.is_share)
     return {"drop": lost, "drop_error": error, "drop_low": lost - _Z * error, "drop_high": lost + _Z * error}
 
 
 def class_scores(task: Task, outputs: Iterable[Any], targets: Iterable[Tensor]) -> dict[int, float]:
-    """The score on each class's samples. It is empty unless a sample's target is one class."""
-    totals: dict[int, Any] = {}
+    """Each class's accuracy, or the task's own `class_scores`. It is empty for a task without classes."""
+    if hasattr(task, "class_scores"):
+        return task.class_scores(outputs, targets)  # type: ignore[no-any-return]
+    if not isinstance(task, ClassificationTask):
+        return {}
+    task, totals = ClassificationTask(), dict[int, Any]()
     for output, target in zip(outputs, targets, strict=True):
-        if target.dim() != 1 or target.is_floating_point():
+        if target.dim() != 1:
             return {}
         for label in target[target >= 0].unique().tolist():
             chosen = target == label

@@ -1,23 +1,19 @@
 """What a model is for, as training, scans and verification see it."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from itertools import repeat
 from typing import Any, Protocol
 
 from torch import Tensor
 
-
-@dataclass(frozen=True)
-class Metric:
-    name: str
-    higher_is_better: bool
-    points: float = 100.0
-    """In one unit of the score: a share is counted in percentage points."""
+from paring.metrics import Metric as Metric
 
 
 class Task(Protocol):
-    """A batch is (inputs, target), and an output is whatever the model or its exported file gives."""
+    """A batch is (inputs, target), and an output is whatever the model or its exported file gives.
+
+    A task whose outputs are no class scores also has `imitation(output, lesson)`: the loss against a teacher's output.
+    """
 
     @property
     def metric(self) -> Metric: ...

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from paring.metrics import ACCURACY, Metric, metric_in
 from paring.search_files import Search, best_of, measured, passes
 from paring.summaries import Summary
 from paring.tracking.curves import aggregate
@@ -27,7 +28,7 @@ class Frontier:
     points: list[dict[str, Any]]
     limit: float
     """The worst score that the tolerance allows."""
-    higher_is_better: bool = True
+    metric: Metric = ACCURACY
     chosen: dict[str, Any] | None = None
     headline: str = ""
     notes: list[str] = field(default_factory=list)
@@ -43,20 +44,19 @@ def gains(figures: Mapping[str, float]) -> str:
     return f"{times(figures['speedup'], 'faster', 'slower')} and {times(figures['times_smaller'], 'smaller', 'larger')}"
 
 
-def _loss(figures: Mapping[str, float], where: str) -> str:
-    interval = (
-        f" (95% interval: {figures['drop_low']:.2f} to {figures['drop_high']:.2f})" if "drop_low" in figures else ""
-    )
-    return f"{figures['drop']:.2f} points lost on {where}{interval}"
+def _loss(figures: Mapping[str, float], where: str, metric: Metric) -> str:
+    shown = {key: metric.shown_points(value) for key, value in figures.items() if key.startswith("drop")}
+    interval = f" (95% interval: {shown['drop_low']} to {shown['drop_high']})" if "drop_low" in shown else ""
+    return f"{shown['drop']} points {f'of {metric.title} ' * (metric != ACCURACY)}lost on {where}{interval}"
 
 
 def _unresolved(figures: Mapping[str, float], tolerance: float) -> list[str]:
     margin = (figures["drop_high"] - figures["drop_low"]) / 2 if "drop_low" in figures else 0.0
     return [
-        f"The data cannot resolve a tolerance of {tolerance:g} points: this loss may be {margin:.1f} more or less. "
+        f"The data cannot resolve a tolerance of {tolerance:g} points: this loss may be {margin:.2g} more or less. "
         f"That would take {(margin / max(tolerance, 1e-9)) ** 2:.1f} times as many samples."
         if tolerance
-        else f"The data cannot show that nothing is lost: this loss may be {margin:.1f} more or less."
+        else f"The data cannot show that nothing is lost: this loss may be {margin:.2g} more or less."
     ] * (margin > tolerance)
 
 
@@ -75,19 +75,19 @@ def _tested(summary: Summary) -> dict[str, float]:
 
 
 def search_frontier(search: Search, folder: Path, winner: Summary | None) -> Frontier:
-    metric, dense, tolerance = search["metric"], search["dense"], search["max_drop"]
+    metric, dense, tolerance = metric_in(search), search["dense"], search["max_drop"]
     points = {
         trial["number"]: {
             "label": trial["label"],
             "detail": f"trial {trial['number']}: {' '.join(trial['overrides'])}",
-            "margin": (trial["validation"]["drop_high"] - trial["validation"]["drop"]) / metric["points"],
+            "margin": (trial["validation"]["drop_high"] - trial["validation"]["drop"]) / metric.points,
             **trial["validation"],
         }
         for trial in measured(search)
     }
-    limit = dense["score"] - tolerance / metric["points"] * (1 if metric["higher_is_better"] else -1)
-    title, axis = job_title(search["record"]["config"]), f"validation {metric['name']}"
-    found = Frontier(title, axis, dense, list(points.values()), limit, metric["higher_is_better"], winner=winner)
+    title, axis = job_title(search["record"]["config"]), f"validation {metric.title}"
+    limit = metric.worse_by(dense["score"], tolerance)
+    found = Frontier(title, axis, dense, list(points.values()), limit, metric, winner=winner)
     if (best := best_of(search)) is None:
         found.headline, found.met = "No trial has finished.", False
         return found
@@ -98,12 +98,12 @@ def search_frontier(search: Search, folder: Path, winner: Summary | None) -> Fro
         str(folder / "best" / best["file"]),
     )
     lead = "" if found.met else f"Nothing met the tolerance of {tolerance:g} points. The nearest is "
-    loss = _loss(tested, "the test split") if tested and "drop" in tested else _loss(figures, "validation")
+    loss = _loss(*((tested, "the test split") if tested and "drop" in tested else (figures, "validation")), metric)
     found.headline = f"{lead}{best['label']}: {gains(tested or figures)}, for {loss}."
     found.notes.append(
         f"Chosen among {len(points)} finished trials, for {search['goal']} within {tolerance:g} points, on "
-        f"{dense['samples']:,.0f} validation samples. There it has {_loss(figures, 'them')}, which counts as "
-        f"{figures['judged_drop']:.2f} once the luck of choosing is allowed for."
+        f"{dense['samples']:,.0f} validation samples. There it has {_loss(figures, 'them', metric)}, which counts as "
+        f"{metric.shown_points(figures['judged_drop'])} once the luck of choosing is allowed for."
     )
     found.notes += _unresolved(figures, tolerance)
     if tested and tested.get("drop", 0) > tolerance and found.met:
@@ -127,9 +127,9 @@ def comparable(runs: Sequence[Run]) -> list[list[Run]]:
         config, data = run.summary.get("config", {}), run.summary.get("identity", {}).get("data")
         timing = [config.get("export", {}).get(key, 1) for key in ("latency_batch", "latency_threads")]
         parts = [job_title(config), config.get("model"), run.summary["dense"]["macs"], config.get("target", "cpu")]
-        key = json.dumps([*parts, timing, data, run.summary.get("test_images")], sort_keys=True)
+        key = json.dumps([*parts, timing, data, run.summary.get("test_images"), run.metric.name], sort_keys=True)
         seen = scores.setdefault((key, run.summary.get("seed", run.name)), [])
-        if (score := run.summary["dense"]["accuracy"]) not in seen:
+        if (score := run.summary["dense"][run.metric.name]) not in seen:
             seen.append(score)
         groups.setdefault((key, seen.index(score)), []).append(run)
     return list(groups.values())
@@ -138,7 +138,8 @@ def comparable(runs: Sequence[Run]) -> list[list[Run]]:
 def sweep_frontier(runs: Sequence[Run], goal: str, tolerance: float) -> Frontier:
     """`runs` are comparable. Times are speed-ups over one dense time, since a machine's speed drifts between runs."""
     summaries = {run.name: run.summary for run in runs if run.summary is not None}
-    keys = {"score": "accuracy", "latency_ms": "latency_ms", "bytes": "bytes"}
+    metric = runs[0].metric
+    keys = {"score": metric.name, "latency_ms": "latency_ms", "bytes": "bytes"}
     dense = {name: statistics.fmean(s["dense"][key] for s in summaries.values()) for name, key in keys.items()}
     validated = all(summary.get("validation") for summary in summaries.values())
     points: list[dict[str, Any]] = []
@@ -150,23 +151,22 @@ def sweep_frontier(runs: Sequence[Run], goal: str, tolerance: float) -> Frontier
             if all(key in t for t in tested)
         }
         seen = [summaries[name].get("validation", {}) for name in point["names"]]
-        judged = statistics.fmean(100 * (s["dense"] - s["exported"]) for s in seen) if validated else means["drop"]
-        figures = {"score": point["accuracy"], "latency_ms": dense["latency_ms"] / point["speedup"], "judged": judged}
-        margin = (means.get("drop_high", means["drop"]) - means["drop"]) / 100
+        judged = statistics.fmean(metric.lost(s["dense"], s["exported"]) for s in seen) if validated else means["drop"]
+        figures = {"latency_ms": dense["latency_ms"] / point["speedup"], "judged": judged}
+        margin = (means.get("drop_high", means["drop"]) - means["drop"]) / metric.points
         points.append(
             point | means | figures | {"detail": point["recipe"], "bytes": point["packed_bytes"], "margin": margin}
         )
     first = next(iter(summaries.values()))
-    found = Frontier(
-        job_title(first.get("config", {})), "test accuracy", dense, points, dense["score"] - tolerance / 100
-    )
+    title, limit = job_title(first.get("config", {})), metric.worse_by(dense["score"], tolerance)
+    found = Frontier(title, f"test {metric.title}", dense, points, limit, metric)
     passing = [point for point in points if point["judged"] <= tolerance + 1e-9]
     fastest = max((point["speedup"] for point in passing), default=0.0)
     near = [point for point in passing if goal == "size" or point["speedup"] * _FASTER >= fastest]
     best = min(near, key=lambda p: p["bytes"]) if passing else min(points, key=lambda p: p["judged"])
     lead = "" if passing else f"Nothing is within {tolerance:g} points. The nearest is "
     found.chosen, found.met, found.winner = best, bool(passing), summaries[best["names"][0]]
-    found.headline = f"{lead}{best['label']}: {gains(best)}, for {_loss(best, 'the test split')}."
+    found.headline = f"{lead}{best['label']}: {gains(best)}, for {_loss(best, 'the test split', metric)}."
     where = "validation" if validated else "the test split, for want of validation scores, which flatters it"
     found.notes.append(f"Chosen among {len(points)} recipes, for {goal} within {tolerance:g} points, on {where}.")
     found.notes += _unresolved(best, tolerance)
@@ -194,6 +194,8 @@ def trial_rows(search: Search) -> list[dict[str, Any]]:
         if trial["status"] == "finished":
             figures, verdict = trial["validation"], "within" if passes(search, trial) else "outside"
             row |= figures | {"verdict": verdict + ", chosen" * (trial["number"] == search.get("best"))}
-            row["interval"] = f"{figures['drop_low']:.1f} to {figures['drop_high']:.1f}"
+            row["interval"] = " to ".join(
+                metric_in(search).shown_points(figures[f"drop_{end}"]) for end in ("low", "high")
+            )
         rows.append(row)
     return rows

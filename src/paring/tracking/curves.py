@@ -17,7 +17,7 @@ _METHODS = ("resize", "shrink", "prune", "quant")
 _NO_PART = ("seed", "logger", "resume", "threads", "cache_dir", "checkpoint.every", "export.latency", "data.workers",
             "data.memory_mb", "cache_mb", "accept_changes", "trainer.enable_progress_bar",
             "trainer.log_every_n_steps", "search")  # fmt: skip
-_MEANS = ("accuracy", "dense_accuracy", "sparsity", "bytes", "zipped_bytes", "latency_ms", "macs",
+_MEANS = ("score", "dense_score", "sparsity", "bytes", "zipped_bytes", "latency_ms", "macs",
           "packed_bytes", "times_smaller", "speedup")  # fmt: skip
 
 
@@ -67,7 +67,10 @@ def _tell_apart(points: Sequence[dict[str, Any]]) -> None:
 
 
 def aggregate(runs: Sequence[Run]) -> list[dict[str, Any]]:
-    """One point for each recipe: runs that differ in their seed alone. `curve` names the line it lies on."""
+    """One point for each recipe: runs that differ in their seed alone. `curve` names the line it lies on.
+
+    The `score` and its spread are also under the metric's own name.
+    """
     finished = [(run, _settings(run)) for run in runs if run.is_scored]
     values: dict[str, set[str]] = {}
     by_option: dict[tuple[str, str | None], set[str]] = {}
@@ -91,7 +94,10 @@ def aggregate(runs: Sequence[Run]) -> list[dict[str, Any]]:
     points = []
     for members in groups.values():
         rows, settings = _by_seed([run for run, _ in members]), members[0][1]
-        accuracies = [row["accuracy"] for row in rows]
+        scores, metric = [row["score"] for row in rows], members[0][0].metric.name
+        means = {key: statistics.fmean(row[key] for row in rows) for key in _MEANS}
+        spread = {"": means["score"], "_std": statistics.stdev(scores) if len(rows) > 1 else 0.0}
+        spread |= {"_min": min(scores), "_max": max(scores)}
         points.append(
             {
                 "recipe": _label(settings, keys) or "dense",
@@ -100,10 +106,10 @@ def aggregate(runs: Sequence[Run]) -> list[dict[str, Any]]:
                 "names": [run.name for run, _ in members],
                 "runs": len(members),
                 "seeds": len(rows),
-                **{key: statistics.fmean(row[key] for row in rows) for key in _MEANS},
-                "accuracy_std": statistics.stdev(accuracies) if len(rows) > 1 else 0.0,
-                "accuracy_min": min(accuracies),
-                "accuracy_max": max(accuracies),
+                **means,
+                **{name + suffix: value for name in (metric, "score") for suffix, value in spread.items()},
+                f"dense_{metric}": means["dense_score"],
+                "metric": metric,
             }
         )
     _tell_apart(points)

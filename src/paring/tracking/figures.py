@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from paring.metrics import ACCURACY, Metric, metric_in
 from paring.scan_files import Table
 from paring.tracking.curves import pareto_front
 from paring.tracking.results import level_label, wilson_interval
@@ -52,6 +53,12 @@ def _titled(text: str, **more: Any) -> dict[str, Any]:
     return {"title": {"text": text}, **more}
 
 
+def score_axis(metric: Metric, text: str) -> dict[str, Any]:
+    return _titled(
+        as_text(text + ("" if metric.higher_is_better else " (lower is better)")), **_PERCENT if metric.is_share else {}
+    )
+
+
 def names_axis(names: Sequence[str]) -> dict[str, Any]:
     """Every name on a row of its own. Rows are numbered, since Plotly would read a name like `0` as a number."""
     ticks = {"tickvals": list(range(len(names))), "ticktext": [_short(name) for name in names]}
@@ -66,22 +73,22 @@ def _column(rows: Rows, key: str) -> list[Any]:
     return [row[key] for row in rows]
 
 
-def sweep_curves(points: Rows) -> Figure:
+def sweep_curves(points: Rows, metric: Metric = ACCURACY) -> Figure:
     """With many curves, those with the best mean get colours and a legend entry; all have hover text."""
     curves: dict[str, list[Mapping[str, Any]]] = {}
     for point in points:
         curves.setdefault(point["curve"], []).append(point)
-    ranked = sorted(curves, key=lambda name: -sum(_column(curves[name], "accuracy")) / len(curves[name]))
+    ranked = sorted(curves, key=lambda name: -metric.sign * sum(_column(curves[name], metric.name)) / len(curves[name]))
     lines = {name: textwrap.wrap(name, 72, break_on_hyphens=False) for name in ranked}
     data = [
         {
             "name": "<br>".join(map(as_text, lines[name])),
             "mode": "lines+markers",
             "x": _column(curves[name], "sparsity"),
-            "y": _column(curves[name], "accuracy"),
+            "y": _column(curves[name], metric.name),
             "text": [as_text(recipe) for recipe in _column(curves[name], "recipe")],
             "error_y": {
-                "array": _column(curves[name], "accuracy_std"),
+                "array": _column(curves[name], f"{metric.name}_std"),
                 "thickness": 1,
                 "visible": rank < len(COLOURS),
             },
@@ -90,11 +97,12 @@ def sweep_curves(points: Rows) -> Figure:
         }
         for rank, name in enumerate(ranked)
     ]
-    title = "Accuracy against sparsity: mean and standard deviation over seeds"
+    title = f"{metric.heading} against sparsity: mean and standard deviation over seeds"
     below = 70 + sum(16 * len(lines[name]) + 4 for name in ranked[: len(COLOURS)])
     legend = {"traceorder": "reversed", "x": 0, "y": -56 / 320, "yanchor": "top", "maxheight": below}
     layout = {"showlegend": True, "legend": legend, "margin": {"t": 16, "r": 16, "b": below, "l": 56}}
-    return figure(title, data[::-1], _titled("sparsity", **_PERCENT), _ACCURACY, 16 + 320 + below, **layout)
+    y = score_axis(metric, f"test {metric.title} of model.onnx")
+    return figure(title, data[::-1], _titled("sparsity", **_PERCENT), y, 16 + 320 + below, **layout)
 
 
 def pareto(rows: Rows, cost: str, label: str) -> Figure:
@@ -114,7 +122,7 @@ def pareto(rows: Rows, cost: str, label: str) -> Figure:
     return figure(f"Pareto front: accuracy against {label}", data, _titled(label), _ACCURACY, showlegend=False)
 
 
-def intervals(named: Sequence[tuple[str, float, int | None]], title: str) -> Figure:
+def intervals(named: Sequence[tuple[str, float, int | None]], title: str, metric: Metric = ACCURACY) -> Figure:
     bounds = [wilson_interval(accuracy, count) for _, accuracy, count in named]
     accuracies = [accuracy for _, accuracy, _ in named]
     errors = {
@@ -129,7 +137,7 @@ def intervals(named: Sequence[tuple[str, float, int | None]], title: str) -> Fig
         "hoverinfo": "x",
     }
     data = [{**trace, "marker": {"color": COLOURS[0], "size": 8}}]
-    x = _titled("test accuracy", **_PERCENT)
+    x = score_axis(metric, f"test {metric.title}")
     return figure(title, data, x, names_axis([name for name, _, _ in named]), height_for(len(named)))
 
 
@@ -149,7 +157,7 @@ def layer_sparsity(layers: Rows) -> Figure:
     return figure("Sparsity by layer", [bar], x, names_axis(_column(layers, "name")), height_for(len(layers)))
 
 
-def training(history: Rows) -> list[Figure]:
+def training(history: Rows, metric: Metric = ACCURACY) -> list[Figure]:
     def lines(*keys: str) -> list[dict[str, Any]]:
         series = {key: [row for row in history if key in row] for key in keys}
         return [
@@ -161,10 +169,10 @@ def training(history: Rows) -> list[Figure]:
     return [
         figure("Loss", lines("train/loss", "val/loss"), step, {}, 320, **legend),
         figure(
-            "Accuracy and sparsity",
-            lines("train/accuracy", "val/accuracy", "train/sparsity"),
+            metric.heading + " and sparsity" * metric.is_share,
+            lines(f"train/{metric.name}", f"val/{metric.name}", *["train/sparsity"] * metric.is_share),
             step,
-            _PERCENT,
+            _PERCENT if metric.is_share else {},
             320,
             **legend,
         ),
@@ -173,9 +181,9 @@ def training(history: Rows) -> list[Figure]:
 
 def sensitivity(table: Table) -> list[Figure]:
     """Curves with the most sensitive layers in colour, and a heat map of every layer."""
-    kind, layers = table.get("kind", "unstructured"), table["layers"]
+    kind, layers, metric = table.get("kind", "unstructured"), table["layers"], metric_in(table)
     axis, what = ("bits" if kind == "bits" else "sparsity"), _KINDS.get(kind, "pruning")
-    worst = sorted(layers, key=lambda name: sum(_column(layers[name], "accuracy")))[:6]
+    worst = sorted(layers, key=lambda name: metric.sign * sum(_column(layers[name], metric.name)))[:6]
 
     def curve(name: str, points: Rows, colour: str, **line: Any) -> dict[str, Any]:
         style = {
@@ -183,7 +191,7 @@ def sensitivity(table: Table) -> list[Figure]:
             "line": {"color": colour, **line},
         }
         shown = {"name": _short(name), "showlegend": colour != GREY}
-        return {"x": _column(points, axis), "y": _column(points, "accuracy"), **shown, **style}
+        return {"x": _column(points, axis), "y": _column(points, metric.name), **shown, **style}
 
     data = [curve(name, points, GREY, width=1) for name, points in layers.items() if name not in worst]
     data += [curve(name, layers[name], colour) for name, colour in zip(worst, COLOURS, strict=False)]
@@ -195,7 +203,7 @@ def sensitivity(table: Table) -> list[Figure]:
     x = _titled(axis, **({"autorange": "reversed"} if kind == "bits" else _PERCENT))
     if kind == "nm":
         x.update(tickvals=levels, ticktext=ticks)
-    y = _titled(f"accuracy on {table.get('samples', '?')} validation images", **_PERCENT)
+    y = score_axis(metric, f"{metric.title} on {table.get('samples', '?')} validation samples")
     dense = {
         "type": "line",
         "xref": "paper",
@@ -206,12 +214,16 @@ def sensitivity(table: Table) -> list[Figure]:
     }
     curves = figure(f"Sensitivity to {what}", data, x, y, 440, shapes=[{**dense, "line": {"width": 1, "dash": "dot"}}])
 
-    lost = [{p[axis]: 100 * (table["baseline"] - p["accuracy"]) for p in points} for points in layers.values()]
+    lost = [{p[axis]: metric.lost(table["baseline"], p[metric.name]) for p in points} for points in layers.values()]
     drops = [[row.get(level) for level in levels] for row in lost]
+    unit = 1.0 if metric.is_share else abs(metric.points * table["baseline"]) / 100 or 1.0  # of the colours
     heat = {
         "type": "heatmap",
-        "z": [[None if drop is None else math.log1p(max(drop, 0)) for drop in row] for row in drops],
-        "text": [["" if drop is None else f"{drop:.1f}" for drop in row] for row in drops],
+        "z": [[None if drop is None else math.log1p(max(drop / unit, 0)) for drop in row] for row in drops],
+        "text": [
+            ["" if drop is None else f"{drop:.1f}" if metric.is_share else f"{drop:.2g}" for drop in row]
+            for row in drops
+        ],
         "texttemplate": "%{text}",
         "textfont": {"size": 10},
         "hoverinfo": "text",
@@ -224,7 +236,7 @@ def sensitivity(table: Table) -> list[Figure]:
     return [
         curves,
         figure(
-            f"Points of accuracy lost to {what}",
+            f"Points of {metric.title} lost to {what}",
             [heat],
             across,
             names_axis(list(layers)),

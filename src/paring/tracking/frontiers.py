@@ -3,18 +3,20 @@
 from collections.abc import Mapping
 from typing import Any
 
+from paring.metrics import metric_in
 from paring.summaries import Summary
 from paring.tracking.answers import Frontier
 from paring.tracking.curves import pareto_front
-from paring.tracking.figures import COLOURS, GREY, INK, Figure, as_text, figure, height_for, names_axis
+from paring.tracking.figures import COLOURS, GREY, INK, Figure, as_text, figure, height_for, names_axis, score_axis
 
 _NAMED, _CLASSES = 8, 12
 _COSTS = {"latency_ms": ("latency", "milliseconds", 1.0), "bytes": ("size", "megabytes on disk", 1e-6)}
 
 
 def front_of(frontier: Frontier, cost: str) -> list[Mapping[str, Any]]:
-    sign = 1 if frontier.higher_is_better else -1
-    return pareto_front([{**point, "accuracy": sign * point["score"]} for point in frontier.points], cost)
+    return pareto_front(
+        [{**point, "accuracy": frontier.metric.sign * point["score"]} for point in frontier.points], cost
+    )
 
 
 def score_against(frontier: Frontier, cost: str) -> Figure:
@@ -56,7 +58,7 @@ def score_against(frontier: Frontier, cost: str) -> Figure:
     ]
     x: dict[str, Any] = {"title": {"text": unit}, "tickformat": "~g"}
     x |= {"type": "log", "dtick": "D2"} if max(ends) > 4 * min(ends) else {}
-    y = {"title": {"text": frontier.axis}, **({"tickformat": ".1~%"} if frontier.axis.endswith("accuracy") else {})}
+    y = score_axis(frontier.metric, frontier.axis)
     legend = {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"}
     return figure(f"Score against {name}", data, x, y, 420, legend=legend) | {"labels": labels}
 
@@ -75,5 +77,6 @@ def classes_that_lost(summary: Summary | None) -> list[Figure]:
         "marker": {"color": [COLOURS[1] if row["drop"] > 0 else GREY for row in rows]},
     }
     names = names_axis([f"{row['name']} ({row['samples']})" for row in rows])
-    x = {"title": {"text": "points lost on the test split"}, "zeroline": True}
+    unit = "IoU" if metric_in(summary).name == "miou" else "accuracy"
+    x = {"title": {"text": f"points of {unit} lost on the test split"}, "zeroline": True}
     return [figure("The classes that lost most, with their samples", [bar], x, names, height_for(len(rows)))]

@@ -1,5 +1,6 @@
 """A recipe in a few words, such as "half the MACs + int8"."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -43,7 +44,10 @@ def short_label(config: Mapping[str, Any]) -> str:
 def job_title(config: Mapping[str, Any]) -> str:
     """Such as "resnet18 on flowers"."""
     model, data = (config.get(group) or {} for group in ("model", "data"))
-    names = [model.get("name") or model.get("_target_") or model.get("kind"), data.get("_target_") or data.get("kind")]
-    if data.get("kind") == "folder":
+    names = [
+        re.split(r"[/\\]", str(model.get("name") or ""))[-1] or model.get("_target_") or model.get("kind"),
+        data.get("_target_") or data.get("kind"),
+    ]
+    if data.get("kind") in ("folder", "table"):
         names[1] = str(data.get("root")).replace("\\", "/").rstrip("/").rpartition("/")[2]
     return " on ".join(str(name) for name in names if name) or "runs"

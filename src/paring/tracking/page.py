@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from base64 import b64encode
 from collections.abc import Callable, Mapping, Sequence
 from html import escape
 from importlib import resources
@@ -14,7 +15,7 @@ from plotly.offline import get_plotlyjs
 
 from paring.files import write_text
 from paring.search_files import Search
-from paring.summaries import STAGES
+from paring.summaries import MASKS, STAGES
 from paring.tracking import figures
 from paring.tracking.answers import Frontier, frontiers_of, trial_rows
 from paring.tracking.curves import aggregate
@@ -25,8 +26,9 @@ _PERCENT, _WHOLE = "{:.2%}".format, "{:,.0f}".format
 Columns = Mapping[str, tuple[str, Callable[[Any], str]]]
 _RUN_COLUMNS: Columns = {
     "run": ("Run", str),
-    "accuracy": ("Accuracy", _PERCENT),
-    "dense_accuracy": ("Dense", _PERCENT),
+    "metric": ("Metric", str),
+    "score": ("Score", "{:.4g}".format),
+    "dense_score": ("Dense", "{:.4g}".format),
     "agreement": ("Agreement", _PERCENT),
     "dense_agreement": ("Same as dense", _PERCENT),
     "divergence": ("Divergence", "{:.4f}".format),
@@ -45,9 +47,9 @@ _TRIAL_COLUMNS: Columns = {
     "verdict": ("Verdict", str),
     "speedup": ("Speed-up", "{:.2f}".format),
     "times_smaller": ("Smaller", "{:.1f}".format),
-    "drop": ("Points lost", "{:.2f}".format),
+    "drop": ("Points lost", "{:.3g}".format),
     "interval": ("95% interval", str),
-    "judged_drop": ("Counts as", "{:.2f}".format),
+    "judged_drop": ("Counts as", "{:.3g}".format),
     "divergence": ("Divergence", "{:.4f}".format),
     "steps": ("Steps", _WHOLE),
     "seconds": ("Seconds", _WHOLE),
@@ -65,6 +67,19 @@ def _table(rows: Sequence[Mapping[str, Any]], columns: Columns) -> str:
     head = "".join(f'<th tabindex="0">{label}</th>' for label, _ in columns.values())
     body = "".join(f"<tr>{''.join(cell(key, row.get(key)) for key in columns)}</tr>" for row in rows)
     return f'<div class="scroll"><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>'
+
+
+def _run_columns(runs: Sequence[Run]) -> dict[str, Any]:
+    """One metric names its column itself."""
+    columns, (metric, *others) = dict(_RUN_COLUMNS), {run.metric for run in runs}
+    if not others:
+        del columns["metric"]
+        columns |= {"score": (escape(metric.heading), metric.shown), "dense_score": ("Dense", metric.shown)}
+    return columns
+
+
+def _scores_title(run: Run) -> str:
+    return run.metric.heading + " with 95% confidence intervals" * bool(run.trials)
 
 
 class _Page:
@@ -92,15 +107,15 @@ class _Page:
 
     def comparison(self, runs: Sequence[Run], frontier: Frontier) -> None:
         self.answer(frontier)
-        best = sorted(frontier.points, key=lambda point: -point["score"])[:25]
-        count = (runs[0].summary or {}).get("test_images")
-        title = "Accuracy with 95% confidence intervals" + f": the best {len(best)}" * (
-            len(frontier.points) > len(best)
+        metric = frontier.metric
+        best = sorted(frontier.points, key=lambda point: -metric.sign * point["score"])[:25]
+        title = _scores_title(runs[0]) + f": the best {len(best)}" * (len(frontier.points) > len(best))
+        intervals = figures.intervals(
+            [(point["label"], point["score"], runs[0].trials) for point in best], title, metric
         )
-        intervals = figures.intervals([(point["label"], point["score"], count) for point in best], title)
         self.charts(*classes_that_lost(frontier.winner), intervals)
         if len({point["curve"] for point in frontier.points}) < len(frontier.points):
-            self.charts(figures.sweep_curves(aggregate(runs)))
+            self.charts(figures.sweep_curves(aggregate(runs), metric))
 
     def trials(self, search: Search, frontier: Frontier) -> None:
         self.answer(frontier)
@@ -114,11 +129,18 @@ class _Page:
             self.parts.append(f"<pre>{escape(run.command)}</pre>")
         if (summary := run.summary) is not None:
             self.parts += [f'<p class="warning">{escape(text)}</p>' for text in summary.get("warnings", [])]
-            stages = [(s, summary[s]["accuracy"], summary.get("test_images")) for s in STAGES if run.is_scored]
-            scores = [figures.intervals(stages, "Accuracy with 95% confidence intervals")] if stages else []
+            stages = [(s, summary[s][run.metric.name], run.trials) for s in STAGES if run.is_scored]
+            scores = [figures.intervals(stages, _scores_title(run), run.metric)] if stages else []
             self.charts(*scores, figures.layer_sparsity(summary["layers"]), *classes)
+            if run.folder is not None and (masks := run.folder / MASKS).is_file():
+                source, caption = (
+                    b64encode(masks.read_bytes()).decode(),
+                    "Test images, and their true, dense and exported masks",
+                )
+                picture = f'<img alt="{caption}" src="data:image/png;base64,{source}">'
+                self.parts.append(f"<figure><figcaption>{caption}</figcaption>{picture}</figure>")
             if run.history:
-                self.charts(*figures.training(run.history))
+                self.charts(*figures.training(run.history, run.metric))
             if summary.get("skipped"):
                 columns: Columns = {
                     "name": ("Skipped", str),
@@ -137,7 +159,7 @@ def _write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
         return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r")) else value
 
     stream = io.StringIO()
-    writer = csv.DictWriter(stream, list(rows[0]))
+    writer = csv.DictWriter(stream, list({key: None for row in rows for key in row}))
     writer.writeheader()
     writer.writerows({key: as_text(value) for key, value in row.items()} for row in rows)
     write_text(path, stream.getvalue())
@@ -174,7 +196,9 @@ def write_report(
         page.heading("All runs" if len(runs) > 1 else "The winner")
     if finished:
         rows = [result_row(run) for run in finished]
-        page.parts.append(_table(rows, {k: c for k, c in _RUN_COLUMNS.items() if len(runs) > 1 or k != "command"}))
+        page.parts.append(
+            _table(rows, {k: c for k, c in _run_columns(finished).items() if len(runs) > 1 or k != "command"})
+        )
         _write_csv(table, rows)
     detailed = runs if len(runs) <= _DETAILED else [run for run in runs if run.summary is None][:_DETAILED]
     for run in detailed:

@@ -12,15 +12,16 @@ from typing import Any, cast
 
 from paring.errors import ParingError, ParingWarning, name_some
 from paring.files import read_mapping, read_text, require_format
+from paring.metrics import Metric, metric_in
 from paring.scan_files import Point, Table, read_table
 from paring.search_files import NAME, Search, read_search
 from paring.summaries import FORMAT as FORMAT
 from paring.summaries import STAGES, Summary
 
 _REQUIRED = {
-    "dense": ("accuracy", "macs", "bytes", "latency_ms"),
-    "compressed": ("accuracy", "macs", "sparsity"),
-    "exported": ("accuracy", "agreement", "bytes", "latency_ms"),
+    "dense": ("macs", "bytes", "latency_ms"),
+    "compressed": ("macs", "sparsity"),
+    "exported": ("agreement", "bytes", "latency_ms"),
 }
 
 
@@ -38,7 +39,16 @@ class Run:
     @property
     def is_scored(self) -> bool:
         """It has finished, and its test split had labels."""
-        return self.summary is not None and "accuracy" in self.summary["exported"]
+        return self.summary is not None and self.metric.name in self.summary["exported"]
+
+    @property
+    def metric(self) -> Metric:
+        return metric_in(self.summary or self.search or next(iter(self.scans), None))
+
+    @property
+    def trials(self) -> int | None:
+        """The samples of which the score is the share that is right, if it is one."""
+        return (self.summary or {}).get("test_images") if self.metric.name in ("accuracy", "top5") else None
 
 
 def wilson_interval(accuracy: float, count: int | None) -> tuple[float, float]:
@@ -54,7 +64,9 @@ def wilson_interval(accuracy: float, count: int | None) -> tuple[float, float]:
 def result_row(run: Run) -> dict[str, Any]:
     assert run.summary is not None
     dense, compressed, exported = (run.summary[stage] for stage in STAGES)
-    low, high = wilson_interval(exported["accuracy"], run.summary.get("test_images")) if run.is_scored else (None, None)
+    low, high = (None, None)
+    if "accuracy" in exported:
+        low, high = wilson_interval(exported["accuracy"], run.summary.get("test_images"))
     return {
         "run": run.name,
         "seed": run.summary.get("seed"),
@@ -76,6 +88,9 @@ def result_row(run: Run) -> dict[str, Any]:
         "times_smaller": dense["bytes"] / smallest,
         "dense_agreement": exported.get("dense_agreement"),
         "divergence": exported.get("divergence"),
+        "metric": run.metric.name,
+        "score": exported.get(run.metric.name),
+        "dense_score": dense.get(run.metric.name),
     }
 
 
@@ -92,7 +107,7 @@ def scan_rows(table: Table) -> list[dict[str, Any]]:
             "kind": table.get("kind", "unstructured"),
             "layer": name,
             "level": point.get("bits", point.get("sparsity")),
-            **{key: point.get(key) for key in ("accuracy", "loss", "divergence")},
+            **{key: point.get(key) for key in (metric_in(table).name, "loss", "divergence")},
         }
         for name, curve in curves.items()
         for point in curve
@@ -122,7 +137,8 @@ def read_run(folder: Path, name: str) -> Run:
         summary = _read(folder / "summary.json", *_REQUIRED, "layers")
         run.summary = cast(Summary, summary)
         for stage, keys in _REQUIRED.items():
-            keys = keys[1:] if "file" in summary and "score" not in summary["exported"] else keys  # without labels
+            labelled = "file" not in summary or "score" in summary["exported"]
+            keys = (*[run.metric.name] * labelled, *keys)
             if missing := [key for key in keys if not isinstance(summary[stage].get(key), int | float)]:
                 raise ParingError(f"{folder / 'summary.json'} has no number for {stage}.{missing[0]}")
         run.command = summary.get("command", "")

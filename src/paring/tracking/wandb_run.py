@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from paring.errors import ParingWarning
+from paring.metrics import Metric, metric_in
 from paring.scan_files import Table
-from paring.summaries import STAGES
+from paring.summaries import MASKS, STAGES
 from paring.tracking.answers import Frontier
 from paring.tracking.frontiers import front_of
 from paring.tracking.results import Run, scan_rows
@@ -116,8 +117,9 @@ class Tracker:
             with self._guarded():
                 rows, kind = scan_rows(scan), scan.get("kind", "unstructured")
                 table = self._table(rows, list(rows[0]))
-                title = f"Accuracy by {'bits' if kind == 'bits' else f'sparsity ({kind})'}, one layer at a time"
-                self.run.log({f"sensitivity/{kind}": self.wandb.plot.line(table, "level", "accuracy", "layer", title)})
+                metric, level = metric_in(scan), "bits" if kind == "bits" else f"sparsity ({kind})"
+                title = f"{metric.heading} by {level}, one layer at a time"
+                self.run.log({f"sensitivity/{kind}": self.wandb.plot.line(table, "level", metric.name, "layer", title)})
 
     def log_run(self, run: Run, files: Sequence[Path]) -> None:
         self.log_scans(run.scans)
@@ -136,6 +138,8 @@ class Tracker:
                     "skipped": self._table(summary["skipped"], ("name", "method", "reason")),
                 }
             )
+            if run.folder is not None and (run.folder / MASKS).is_file():
+                self.run.log({"masks": self.wandb.Image(str(run.folder / MASKS))})
             if self.log_model:
                 artifact = self.wandb.Artifact(f"model-{self.run.id}", "model", metadata=figures)
                 for path in files:  # finished files never change, so they need no staged copy
@@ -146,21 +150,19 @@ class Tracker:
         if not self.working:
             return
         with self._guarded():
-            charts = {"sweep/recipes": self._table(points, [key for key in points[0] if key != "names"])}
-            lines = [
-                {
-                    **point,
-                    "accuracy": point["accuracy"] + sign * point["accuracy_std"],
-                    "curve": point["curve"] + suffix,
-                }
-                for point in points
-                for sign, suffix in ((0, ""), (-1, " (- std)"), (1, " (+ std)"))
-                if not sign or point["seeds"] > 1
-            ]
-            for axis in ("sparsity", "bytes", "latency_ms"):
-                table = self._table(lines, (axis, "accuracy", "curve"))
-                title = f"Accuracy against {axis}: mean and standard deviation over seeds"
-                charts[f"sweep/accuracy_vs_{axis}"] = self.wandb.plot.line(table, axis, "accuracy", "curve", title)
+            columns = {key: None for point in points for key in point if key != "names"}
+            charts = {"sweep/recipes": self._table(points, list(columns))}
+            for name in dict.fromkeys(point["metric"] for point in points):
+                lines = [
+                    {**point, name: point["score"] + sign * point["score_std"], "curve": point["curve"] + suffix}
+                    for point in points
+                    for sign, suffix in ((0, ""), (-1, " (- std)"), (1, " (+ std)"))
+                    if point["metric"] == name and (not sign or point["seeds"] > 1)
+                ]
+                for axis in ("sparsity", "bytes", "latency_ms"):
+                    table = self._table(lines, (axis, name, "curve"))
+                    title = f"{Metric(name, True).heading} against {axis}: mean and standard deviation over seeds"
+                    charts[f"sweep/{name}_vs_{axis}"] = self.wandb.plot.line(table, axis, name, "curve", title)
             self.run.log(charts)
 
     def log_frontier(self, frontier: Frontier, prefix: str) -> None:

@@ -4,10 +4,11 @@ import json
 from typing import Any
 
 from paring.errors import ParingError
+from paring.metrics import Metric
 from paring.tracking.wandb_run import STEP, choose_mode, logged_in
 
 
-def build_workspace(entity: str, project: str) -> Any:
+def build_workspace(entity: str, project: str, metric: str = "accuracy") -> Any:
     try:
         import wandb_workspaces.reports.v2 as panels
         from wandb_workspaces import workspaces
@@ -20,11 +21,11 @@ def build_workspace(entity: str, project: str) -> Any:
             query=query, chart_name=f"wandb/{preset}/v0", chart_fields=fields, chart_strings={"title": title}
         )
 
-    def against(key: str, score: str = "exported/accuracy") -> Any:
+    def against(key: str, score: str = f"exported/{metric}") -> Any:
         x, y = panels.SummaryMetric(key), panels.SummaryMetric(score)
         return panels.ScatterPlot(title=f"{score} against {key}", x=x, y=y)
 
-    curves = ("train/loss", "train/accuracy", "train/sparsity", "train/lr", "val/loss", "val/accuracy")
+    curves = ("train/loss", f"train/{metric}", "train/sparsity", "train/lr", "val/loss", f"val/{metric}")
     sections = {
         "Training": [panels.LinePlot(title=key, x=STEP, y=[key]) for key in curves],
         "Layers": [
@@ -35,7 +36,7 @@ def build_workspace(entity: str, project: str) -> Any:
                     f"Sensitivity: {kind}",
                     "line",
                     x="level",
-                    y="accuracy",
+                    y=metric,
                     stroke="layer",
                 )
                 for kind in ("unstructured", "nm", "filter", "bits")
@@ -53,11 +54,11 @@ def build_workspace(entity: str, project: str) -> Any:
         ],
         "Sweeps": [
             chart(
-                f"sweep/accuracy_vs_{axis}",
-                f"Accuracy against {axis}",
+                f"sweep/{metric}_vs_{axis}",
+                f"{Metric(metric, True).heading} against {axis}",
                 "line",
                 x=axis,
-                y="accuracy",
+                y=metric,
                 stroke="curve",
             )
             for axis in ("sparsity", "bytes", "latency_ms")
@@ -67,10 +68,10 @@ def build_workspace(entity: str, project: str) -> Any:
     return workspaces.Workspace(entity=entity, project=project, name="Paring", sections=parts)
 
 
-def dashboard(entity: str | None, project: str, *, dry_run: bool) -> str:
+def dashboard(entity: str | None, project: str, *, dry_run: bool, metric: str = "accuracy") -> str:
     """The workspace's address once it is saved; with `dry_run`, its JSON."""
     if dry_run:
-        spec = build_workspace(entity or "entity", project)._to_model().spec
+        spec = build_workspace(entity or "entity", project, metric)._to_model().spec
         return json.dumps(json.loads(spec.model_dump_json(by_alias=True, exclude_none=True)), indent=1)
     if choose_mode("auto") != "online" or not logged_in():
         raise ParingError("saving a workspace needs `wandb login` and online mode; --dry-run prints it instead")
@@ -78,6 +79,6 @@ def dashboard(entity: str | None, project: str, *, dry_run: bool) -> str:
     from wandb.sdk.lib.service.service_connection import WandbApiFailedError
 
     try:
-        return str(build_workspace(entity or wandb.Api().default_entity or "", project).save().url)
+        return str(build_workspace(entity or wandb.Api().default_entity or "", project, metric).save().url)
     except (wandb.errors.Error, WandbApiFailedError) as error:
         raise ParingError(f"W&B refused the workspace: {error}") from error

@@ -15,6 +15,7 @@ from paring.graph.weights import channel_axis, turned
 from paring.layers.recipe import note_remark
 from paring.tasks.classification import ClassificationTask
 from paring.tasks.task import Task
+from paring.trees import map_tensors
 
 SCORES = ("l1", "bn_scale", "taylor", "obs")
 Loss = Callable[[nn.Module, Any], Tensor]
@@ -82,7 +83,7 @@ def taylor_scores(
 
 def summed_loss(task: Task, model: nn.Module, batch: tuple[Inputs, Tensor]) -> Tensor:
     """Over the samples, so that the gradient for each does not depend on the size of its batch."""
-    return task.loss(call(model, batch[0]), batch[1].to(device_of(model))) * len(batch[1])
+    return task.loss(call(model, batch[0]), map_tensors(lambda _, y: y.to(device_of(model)), batch[1])) * len(batch[1])
 
 
 def classification_loss(model: nn.Module, batch: tuple[Inputs, Tensor]) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from paring.analysis.macs import layer_macs
 from paring.callbacks.base import CompressionCallback, Stage
 from paring.errors import ParingError, ParingWarning
-from paring.graph.calls import copy_of, device_of, evaluating
+from paring.graph.calls import call, copy_of, device_of, evaluating
 from paring.graph.inputs import Inputs
 from paring.layers.adoption import adopt
 from paring.layers.checkpoints import load_strictly
@@ -19,10 +19,10 @@ from paring.layers.plain import folded_copy
 from paring.layers.sync import sync_weights_to, warmed_up
 from paring.methods.kd import KdOptions
 from paring.methods.kd.features import LastMap, feature_loss, matching_channels, with_last_map
-from paring.methods.kd.teachers import IntegerTeacher, lesson_of
+from paring.methods.kd.teachers import IntegerTeacher
 from paring.seeding import kept_generators, seed_everything
 from paring.tasks.class_scores import as_rows, logits_of, usual_class_axis
-from paring.trees import first_tensor
+from paring.trees import first_tensor, tensors_in
 
 _WORTH_QUANTIZING = 1.5e12  # MACs of the teacher in the whole training, which take half a minute on one core
 
@@ -105,6 +105,8 @@ class Distillation(CompressionCallback[KdOptions]):
         try:
             if device_of(teacher).type != "cpu":
                 raise ParingError("it does not run on the CPU")
+            if hasattr(self.context.task, "imitation") and len(tensors_in(call(teacher, self.context.example))) > 1:
+                raise ParingError("it has several outputs")
             size, example = len(first_tensor(first)), self.context.example
             macs = layer_macs(teacher, example)[1] / len(first_tensor(example))
             if not asked and macs * size * trainer.estimated_stepping_batches < _WORTH_QUANTIZING:
@@ -142,12 +144,19 @@ class Distillation(CompressionCallback[KdOptions]):
         """(1 - alpha) x task loss + alpha x distillation loss + features x the last feature map's relative error."""
         assert self.teacher is not None
         options, seen = self.options, None if self.seen is None else self.seen.rows
+        imitation = getattr(self.context.task, "imitation", None)
         if self.integer is not None and isinstance(inputs, Tensor) and inputs.shape[1:] == self.integer.shape:
-            target, rows = self.integer(inputs)
+            output, rows = self.integer(inputs)
         else:
             with torch.no_grad():
-                target, rows = lesson_of(self.teacher, inputs, features=bool(options.features))
-        term = distillation_loss(logits_of(logits), target, options.temperature, class_axis=options.class_axis)
+                output, rows = (
+                    with_last_map(self.teacher, inputs) if options.features else (call(self.teacher, inputs), None)
+                )
+        if imitation is None:
+            sides = logits_of(logits), logits_of(output)
+            term = distillation_loss(*sides, options.temperature, class_axis=options.class_axis)
+        else:
+            term = imitation(logits, output)
         loss = (1 - options.alpha) * task_loss + options.alpha * term
         if seen is None or rows is None or self.pairs is None:
             return loss

@@ -20,7 +20,9 @@ class SensitiveOptions(Scanning, Scored):
         None, doc="Or: the whole model, before any recovery, loses at most this many points"
     )
     delta_rate: Annotated[float, Field(ge=0.005, lt=1)] = option(0.1, doc="The step of the scan", keyword=float)
-    metric: Literal["auto", "accuracy", "divergence"] = option("auto", doc="The loss that the plan weighs")
+    metric: Literal["auto", "accuracy", "divergence"] = option(
+        "auto", doc="The loss that the plan weighs; `accuracy` stands for the task's score"
+    )
     per_weight: bool = option(True, doc="The common level is the loss for each weight in the layer")
 
     def check(self, at: str, epochs: int | None) -> None:

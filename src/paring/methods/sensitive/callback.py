@@ -35,12 +35,12 @@ class SensitivePruning(CompressionCallback[SensitiveOptions]):
         table = table_for(scanner, probes, self.context, self.options.sensitivities, layers)
         sizes = {name: layer.raw_weight.numel() for name, layer in layers.items()}
 
-        score = scanner.task.metric.name
+        score = scanner.task.metric
 
         def evaluate(ratios: dict[str, float]) -> float:
-            return scanner.evaluate({name: Probe("unstructured", r) for name, r in ratios.items()})[score]
+            return scanner.evaluate({name: Probe("unstructured", r) for name, r in ratios.items()})[score.name]
 
-        baseline = scanner.baseline[score]
+        baseline = scanner.baseline[score.name]
         metric = budgets.best_metric(table) if self.options.metric == "auto" else self.options.metric
         weights = sizes if self.options.per_weight else dict.fromkeys(sizes, 1)
         if self.options.acc_loss_threshold is not None:
@@ -53,9 +53,9 @@ class SensitivePruning(CompressionCallback[SensitiveOptions]):
                 budgets.curves_of(table, metric, weights), sizes, self.options.sparsity
             )
         else:
-            floor = baseline - (self.options.max_drop or 0) / 100 - 1e-12
+            most = (self.options.max_drop or 0) + 1e-10
             curves = budgets.curves_of(table, metric, weights)
-            ratios = budgets.sparsest_within(curves, sizes, lambda plan: evaluate(plan) >= floor)
+            ratios = budgets.sparsest_within(curves, sizes, lambda plan: score.lost(baseline, evaluate(plan)) <= most)
         ratios = {name: min(ratio, 1 - 1 / sizes[name]) for name, ratio in ratios.items()}
         if not any(round(ratio * sizes[name]) for name, ratio in ratios.items()):
             raise ParingError("the plan prunes nothing: every layer loses more than is allowed")
@@ -66,7 +66,9 @@ class SensitivePruning(CompressionCallback[SensitiveOptions]):
             "overall": budgets.overall(ratios, sizes),
             "metric": metric,
         }
-        self.context.report("plan", {**plan, "baseline": baseline, "accuracy": evaluate(ratios)})
+        self.context.report(
+            "plan", {**plan, "baseline": baseline, score.name: evaluate(ratios), "score": score.stored()}
+        )
         open_masks(self.model, layers)
         for name, mask in pruners.magnitude_masks(layers, ratios, scores=scores).items():
             set_mask(layers[name], mask)

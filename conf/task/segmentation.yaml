@@ -1,0 +1,2 @@
+kind: segmentation
+metric: null  # miou

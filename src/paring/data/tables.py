@@ -1,0 +1,178 @@
+"""Reading some columns of a CSV, TSV, JSON Lines or Parquet file as text, through Arrow, with no row lost or merged."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from paring.errors import ParingError, name_some
+from paring.files import read_text
+
+SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".parquet")
+MAX_BYTES = 2**30
+_SEPARATORS = "\t,;|"
+_TITLE_LINES = 50
+_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+
+
+def column_key(name: str) -> str:
+    return name.strip().strip('"').strip().casefold()
+
+
+@dataclass
+class Table:
+    path: Path
+    names: list[str]
+    content: Any
+    """Arrow's, with a column for each name."""
+    notes: list[str] = field(default_factory=list)
+    unquotes: bool = False
+
+    def _places(self, name: str) -> list[int]:
+        exact = [place for place, own in enumerate(self.names) if own == name]
+        return exact or [place for place, own in enumerate(self.names) if column_key(own) == column_key(name)]
+
+    def has(self, name: str) -> bool:
+        return bool(self._places(name))
+
+    def column(self, name: str, key: str) -> list[str]:
+        """An empty cell is an empty text."""
+        if len(places := self._places(name)) != 1:
+            problem = "twice" if places else f"not among {name_some([repr(own) for own in self.names], 12)}"
+            raise ParingError(f"{key}={name}: in {self.path}, that column is {problem}")
+        try:
+            cells = [cell or "" for cell in self.content.column(places[0]).cast("large_string").to_pylist()]
+        except (NotImplementedError, ValueError) as error:
+            raise ParingError(f"{key}={name}: in {self.path}, that column holds neither texts nor numbers") from error
+        return [c[1:-1].replace('""', '"') if c[:1] == '"' else c for c in cells] if self.unquotes else cells
+
+
+def _arrow() -> Any:
+    try:
+        import pyarrow.compute
+        import pyarrow.csv
+        import pyarrow.json
+        import pyarrow.parquet
+    except ImportError as error:
+        raise ParingError("tables need the hf extra: pip install '.[hf]' in Paring's folder") from error
+    return pyarrow
+
+
+def _header(text: str, wanted: Iterable[str], usual: str) -> tuple[int, int, str]:
+    """Where the first line with the most of the wanted names starts, the filled lines above it, and its separator."""
+    keys, found, above = set(map(column_key, wanted)), [], 0
+    for line in islice(re.finditer(r"[^\r\n]+", text), _TITLE_LINES):
+        if line[0].strip(f"{_SEPARATORS} "):
+            for separator in usual + _SEPARATORS:
+                cells = line[0].split(separator)
+                found.append(
+                    (len(keys.intersection(map(column_key, cells))), -above, len(cells), line.start(), separator)
+                )
+            above += 1
+    _, rank, _, start, separator = max(found, key=lambda entry: entry[:3], default=(0, 0, 0, 0, usual))
+    return start, -rank, separator
+
+
+def _parsed(text: str, separator: str, *, quotes: bool) -> Any:
+    """With the header as its first row."""
+    arrow, ragged = _arrow(), []
+    if quotes:  # Arrow would run an unclosed quotation on through the rows after it
+        csv.field_size_limit(MAX_BYTES)
+        lines = csv.reader(io.StringIO(text, newline=""), delimiter=separator, strict=True)
+        try:
+            width = len(next(lines))
+            sum(1 for _ in lines)
+        except csv.Error as error:
+            raise ParingError(f"a quotation mark is unclosed or out of place, up to line {lines.line_num}") from error
+    else:
+        width = re.split(r"[\r\n]", text, maxsplit=1)[0].count(separator) + 1
+
+    def odd(row: Any) -> str:
+        ragged.extend([row] * bool(row.text.strip(f"{separator} ")))
+        return "skip"
+
+    names, content = list(map(str, range(width))), text.encode()
+    table = arrow.csv.read_csv(
+        arrow.BufferReader(content),
+        arrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=min(len(content) + 1, 2**31 - 1)),
+        arrow.csv.ParseOptions(
+            delimiter=separator, quote_char=quotes and '"', newlines_in_values=quotes, invalid_row_handler=odd
+        ),
+        arrow.csv.ConvertOptions(column_types=dict.fromkeys(names, arrow.large_string())),
+    )
+    if ragged:
+        row = ragged[0]
+        raise ParingError(
+            f"{len(ragged):,} rows do not have the header's {width} cells. The first has {row.actual_columns}: "
+            f"{row.text[:80]!r}. Put a text that holds {separator!r} or a line break in quotation marks"
+        )
+    return table
+
+
+def _cells_with(table: Any, part: str) -> list[str]:
+    return [
+        c for column in table.columns for c in column.filter(_arrow().compute.match_substring(column, part)).to_pylist()
+    ]
+
+
+def _delimited(path: Path, wanted: Sequence[str]) -> Table:
+    """Between tabs a quotation mark is plain text, as in GLUE, unless every one of them is a spreadsheet's."""
+    text = read_text(path, MAX_BYTES)
+    if not text.strip():
+        raise ParingError("it is empty")
+    start, above, separator = _header(text, wanted, "," if path.suffix.lower() == ".csv" else "\t")
+    text, notes, unquotes = text[start:].rstrip("\r\n") + "\n", [], False
+    try:
+        table = _parsed(text, separator, quotes=separator != "\t")
+        if separator == "\t" and all(map(_QUOTED.fullmatch, marked := _cells_with(table, '"'))):
+            unquotes = text.startswith('"') or any('""' in cell[1:-1] for cell in marked)
+    except ParingError as error:
+        if separator != "\t" or '"' not in text:
+            raise
+        try:
+            table = _parsed(text, separator, quotes=True)
+        except ParingError:
+            raise error from None
+    if above:
+        notes.append(f"{path.name} has {above} lines above its header, which were left out.")
+    if spanning := _cells_with(table, "\n"):
+        notes.append(f"{len(spanning):,} quoted cells of {path.name} span several lines, such as {spanning[0][:60]!r}.")
+    names = [column[0].as_py().strip().strip('"') for column in table.columns]
+    return Table(path, names, table.slice(1), notes, unquotes)
+
+
+def read_table(path: Path, wanted: Sequence[str]) -> Table:
+    """`wanted` are the names by which the header is told from a title above it. Blank rows are no rows."""
+    arrow, suffix = _arrow(), path.suffix.lower()
+    try:
+        if suffix == ".parquet":
+            if sum(group.total_byte_size for group in _row_groups(path)) > MAX_BYTES:
+                raise ParingError(f"unpacked, it is over the limit of {MAX_BYTES >> 20} MB")
+            content = arrow.parquet.ParquetFile(path).read()
+        elif suffix in (".jsonl", ".ndjson", ".json"):
+            if (raw := read_text(path, MAX_BYTES).encode()).lstrip().startswith(b"["):
+                raise ParingError("it is one JSON list; write one object on each line")
+            content = arrow.json.read_json(arrow.BufferReader(raw), arrow.json.ReadOptions(block_size=len(raw) + 1))
+        else:
+            content = None
+        table = _delimited(path, wanted) if content is None else Table(path, content.column_names, content)
+    except (ValueError, OSError, arrow.ArrowException) as error:
+        raise ParingError(str(error) if str(path) in str(error) else f"cannot read {path}: {error}") from error
+    filled, compute = arrow.repeat(False, table.content.num_rows), arrow.compute
+    for column in table.content.columns:
+        textual = arrow.types.is_string(column.type) or arrow.types.is_large_string(column.type)
+        present = compute.not_equal(compute.utf8_trim_whitespace(column), "") if textual else compute.is_valid(column)
+        filled = compute.or_(filled, compute.fill_null(present, False))
+    table.content = table.content.filter(filled)
+    if not table.content.num_rows:
+        raise ParingError(f"{path} has no row under its header")
+    return table
+
+
+def _row_groups(path: Path) -> list[Any]:
+    metadata = _arrow().parquet.read_metadata(path)
+    return [metadata.row_group(index) for index in range(metadata.num_row_groups)]

@@ -1,0 +1,89 @@
+"""From texts to a model's input."""
+
+import hashlib
+import json
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paring.errors import ParingError
+from paring.files import write_bytes
+
+Text = tuple[str, ...]
+"""One text, or a pair."""
+
+
+def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Any:
+    try:
+        from transformers import AutoTokenizer
+    except ImportError as error:
+        raise ParingError("texts need the hf extra: pip install '.[hf]' in Paring's folder") from error
+    try:
+        tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+    except Exception as error:  # the hub, the files and each tokenizer have errors of their own
+        raise ParingError(f"cannot load a tokenizer from {name}: {str(error).strip()[:400]}") from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # as transformers makes up for a folder without one
+        raise ParingError(f"{name} has no tokenizer; save one there, or name another as data.tokenizer")
+    tokenizer.pad_token, tokenizer.padding_side = tokenizer.pad_token or tokenizer.eos_token, "right"
+    if tokenizer.pad_token is None:
+        raise ParingError(f"the tokenizer of {name} has no token to pad with")
+    return tokenizer
+
+
+class Encoder:
+    """Pads a batch to its longest text. `token_type_ids` are given only where they tell a pair's texts apart."""
+
+    def __init__(self, tokenizer: Any, max_length: int, columns: Sequence[str], label: str) -> None:
+        self.tokenizer, self.max_length, self.columns, self.label = tokenizer, max_length, list(columns), label
+        typed = len(columns) > 1 and any(tokenizer("a", "a").get("token_type_ids", ()))
+        self.names = ["input_ids", "attention_mask", *["token_type_ids"] * typed]
+        self.shortest: int = tokenizer.num_special_tokens_to_add(len(columns) > 1) + len(columns)
+        if max_length < self.shortest:
+            raise ParingError(f"data.max_length={max_length} leaves no room beside the special tokens")
+
+    def _encoded(self, texts: Sequence[Text], most: int) -> Mapping[str, list[list[int]]]:
+        sides = ([text or " " for text in side] for side in zip(*texts, strict=True))
+        encoded: Mapping[str, list[list[int]]] = self.tokenizer(*sides, truncation=True, max_length=most)
+        return encoded
+
+    def lengths(self, texts: Sequence[Text]) -> list[int]:
+        """One more than `max_length` for a text that is cut short."""
+        return [len(ids) for ids in self._encoded(texts, self.max_length + 1)["input_ids"]]
+
+    def __call__(self, texts: Sequence[Text], most: int | None = None) -> dict[str, Tensor]:
+        encoded = dict(self._encoded(texts, min(most or self.max_length, self.max_length)))
+        encoded["attention_mask"] = [[1] * max(len(ids), 1) for ids in encoded["input_ids"]]
+        width, padding = max(map(len, encoded["attention_mask"])), {"input_ids": self.tokenizer.pad_token_id}
+        return {
+            name: torch.tensor([row + [padding.get(name, 0)] * (width - len(row)) for row in encoded[name]])
+            for name in self.names
+        }
+
+    def describe(self) -> dict[str, Any]:
+        vocabulary = hashlib.sha256(json.dumps(sorted(self.tokenizer.get_vocab().items())).encode()).hexdigest()[:16]
+        return {"tokenizer": vocabulary, "max_length": self.max_length, "text": self.columns, "label": self.label}
+
+    def save(self, folder: Path) -> None:
+        self.tokenizer.model_max_length = self.max_length
+        if (backend := getattr(self.tokenizer, "backend_tokenizer", None)) is not None:
+            backend.enable_truncation(self.max_length)
+        with tempfile.TemporaryDirectory() as scratch:
+            self.tokenizer.save_pretrained(scratch)
+            for path in filter(Path.is_file, Path(scratch).iterdir()):
+                write_bytes(folder / path.name, path.read_bytes())
+
+    @classmethod
+    def beside(cls, file: Path, description: Mapping[str, Any]) -> "Encoder":
+        """The one that `save` left in the file's folder."""
+        if not (file.parent / "tokenizer_config.json").is_file():
+            raise ParingError(f"{file} takes tokens, so it needs the run's tokenizer files beside it")
+        found = cls(
+            load_tokenizer(str(file.parent)), description["max_length"], description["text"], description["label"]
+        )
+        if found.describe() != description:
+            raise ParingError(f"the tokenizer in {file.parent} is not the one that {file.name} was made with")
+        return found

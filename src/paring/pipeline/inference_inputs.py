@@ -1,0 +1,100 @@
+"""What `paring eval` and `paring predict` read for an exported file: images, texts, or a DataModule's test split."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from paring.data.batches import Batch
+from paring.data.image_pairs import PairReader
+from paring.data.labels import found_classes, indices_in, numbers_of
+from paring.data.masks import MaskCode
+from paring.data.pair_folders import list_pairs
+from paring.data.preprocessing import Preprocessing
+from paring.data.tables import SUFFIXES, read_table
+from paring.data.text_rows import labelled_rows
+from paring.data.tokens import Encoder, Text
+from paring.errors import ParingError, name_some
+from paring.files import read_text
+
+_BATCH = 16
+
+
+def _chunks(items: Any, size: int = _BATCH) -> Iterator[list[Any]]:
+    remaining = iter(items)
+    while chunk := list(islice(remaining, size)):
+        yield chunk
+
+
+def _texts_in(given: str, columns: Sequence[str]) -> list[Text]:
+    """A table's rows, a text file's lines, or the text itself. A tab parts a pair."""
+    suffix = Path(given).suffix.lower()
+    if suffix in SUFFIXES and os.path.isfile(given):
+        table = read_table(Path(given), columns)
+        return list(zip(*(map(str.strip, table.column(name, "data.text")) for name in columns), strict=True))
+    lines = [given]
+    if suffix == ".txt" and os.path.isfile(given):
+        lines = [line for line in read_text(Path(given)).split("\n") if line.strip()]
+    elif suffix in (*SUFFIXES, ".txt") and len(given.split()) == 1:
+        raise ParingError(f"{given} looks like a file, but there is none")
+    texts = [tuple(map(str.strip, line.split("\t", len(columns) - 1))) for line in lines]
+    if any(len(text) != len(columns) for text in texts):
+        raise ParingError(
+            f"this model takes pairs: part the two texts with a tab, or give a table of {name_some(columns)}"
+        )
+    return texts
+
+
+def text_inputs(encoder: Encoder, given: Sequence[str], size: int) -> Iterator[tuple[list[str], Any]]:
+    for texts in _chunks([text for each in given for text in _texts_in(each, encoder.columns)], size):
+        yield ["\t".join(text) for text in texts], encoder(texts)
+
+
+def array_inputs(given: Sequence[str]) -> Iterator[tuple[list[str], Any]]:
+    """One prepared sample in each file: an .npy, or an .npz with an array for each input."""
+    for path in given:
+        try:
+            loaded = np.load(path)
+            arrays = dict(loaded) if isinstance(loaded, Mapping) else {"input": loaded}
+            tensors = {name: torch.as_tensor(array)[None] for name, array in arrays.items()}
+        except (OSError, ValueError, EOFError, TypeError) as error:
+            raise ParingError(
+                f"cannot read {path} as a NumPy array. This file does not say how to prepare an image or a text, as "
+                "none from data=custom can, so give each sample as the model takes it, in an .npy or .npz file"
+            ) from error
+        yield [path], {name: x.float() if x.is_floating_point() else x for name, x in tensors.items()}
+
+
+def labelled_texts(
+    encoder: Encoder, settings: Mapping[str, Any], classes: Sequence[str] | None, notes: list[str]
+) -> Iterator[Batch]:
+    """Without `classes`, the labels are numbers."""
+    if len(columns := settings["text"] or encoder.columns) != len(encoder.columns):
+        raise ParingError(f"data.text must name {len(encoder.columns)} columns, as the run's did")
+    rows = labelled_rows(Path(settings["root"]), columns, settings["label"])
+    notes += rows.notes
+    if classes is None:
+        targets = torch.tensor(numbers_of(rows.labels, settings["label"]))
+    elif (indices := indices_in(classes, rows.labels)) is not None:
+        targets = torch.tensor([indices[label] for label in rows.labels])
+    else:
+        raise ParingError(
+            f"the labels {name_some(found_classes(rows.labels))} neither name nor number the file's classes, which are "
+            f"{name_some(classes)}. Correct them, or give a name for each output in data.classes."
+        )
+    order = sorted(range(len(targets)), key=lambda index: sum(map(len, rows.texts[index])))
+    return ((encoder([rows.texts[index] for index in part]), targets[part]) for part in _chunks(order))
+
+
+def paired_images(
+    preprocessing: Preprocessing, task: Mapping[str, Any], channels: int, root: Path, notes: list[str]
+) -> Iterator[Batch]:
+    pairs = list_pairs(root, any_split=True)
+    notes += pairs.notes
+    reader = PairReader(preprocessing, *([MaskCode.described(task["masks"])] if "masks" in task else [None, channels]))
+    for chunk in _chunks(zip(pairs.images, pairs.targets, strict=True)):
+        yield reader.batch(torch.from_numpy(np.stack([reader.read(*pair) for pair in chunk])))
