@@ -98,3 +98,12 @@ class Averaging(Callback):
 class Zeroing(Callback):
     def on_train_end(self, trainer, module):
         module.model.fc.bias.data.zero_()
+
+
+def ranking():
+    from torchmetrics import SpearmanCorrCoef
+
+    def loss(output, target):
+        return (output[:, 0] - target).square().mean()
+
+    return paring.CustomTask(loss, SpearmanCorrCoef(), decode=lambda output: output[:, 0], name="spearman")

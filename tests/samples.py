@@ -94,6 +94,9 @@ class Keyed(Labelled):
 class Numbers:
     """Six numbers, and a smooth function of them."""
 
+    def __init__(self, held_out=100):
+        self.held_out = held_out
+
     def _loader(self, seed, count):
         x = torch.randn(count, 6, generator=torch.Generator().manual_seed(seed))
         return DataLoader(TensorDataset(x, x[:, 0] + x[:, 1].abs() - 0.5 * x[:, 2]), 32, shuffle=not seed)
@@ -102,7 +105,7 @@ class Numbers:
         return self._loader(0, 256)
 
     def val_dataloader(self):
-        return self._loader(1, 100)
+        return self._loader(1, self.held_out)
 
     def test_dataloader(self):
-        return self._loader(2, 100)
+        return self._loader(2, self.held_out)

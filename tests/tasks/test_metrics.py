@@ -150,3 +150,22 @@ def test_the_detector_of_the_examples_keeps_its_map(tmp_path, quick, capsys, exa
     assert summary["metric"]["name"] == "map" and 0.3 < summary["dense"]["score"] < summary["exported"]["score"] + 0.03
     assert main(["eval", str(tmp_path), *DETECTOR[2:], "--json"]) == 0
     assert json.loads(capsys.readouterr().out.splitlines()[-1])["score"] == pytest.approx(summary["exported"]["score"])
+
+
+@pytest.mark.processes
+def test_a_search_holds_a_regressor_to_its_tolerance_in_the_metrics_units(tmp_path, quick):
+    settings = ["search.goal=size", "search.max_drop=0.05", "search.trials=2", "search.max_epochs=4", "threads=1"]
+    assert main(["search", *REGRESSOR, *quick, "baseline.lr=0.02", *settings, f"hydra.run.dir={tmp_path}"]) == 0
+    search, best = read_json(tmp_path / "search.json"), read_json(tmp_path / "best/summary.json")
+    assert [trial["status"] for trial in search["trials"]] == ["finished"] * 2 and search["met"]
+    assert best["validation"]["exported"] <= best["validation"]["dense"] + 0.05
+
+
+@pytest.mark.processes
+def test_ranks_add_up_a_metric_that_keeps_its_samples(tmp_path, quick):
+    task = ["task=custom", "task._target_=ideas.ranking", "trainer.devices=2", "trainer.max_epochs=1", "threads=1"]
+    summary = train(tmp_path, *REGRESSOR, *quick, *task, "data.held_out=70")
+    last = read_json(tmp_path / "history.json")[-1]
+    assert last["val/images"] == 70 and last["val/spearman"] == pytest.approx(
+        summary["validation"]["exported"], abs=1e-4
+    )

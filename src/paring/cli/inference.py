@@ -12,7 +12,6 @@ from paring.data.folder_images import require_readable, unreadable
 from paring.data.folders import images_in, labelled_images
 from paring.errors import ParingError, name_some
 from paring.files import write_bytes
-from paring.pipeline.assembly import load_data, task_for
 from paring.pipeline.inference import ShippedFile
 from paring.pipeline.inference_inputs import labelled_texts, paired_images
 from paring.pipeline.previews import picture_of
@@ -44,6 +43,8 @@ def _score_classes(file: ShippedFile, data: dict[str, Any], notes: list[str]) ->
 
 def _score_own_data(source: Path, overrides: Sequence[str]) -> tuple[ShippedFile, dict[str, float]]:
     """The test split of a DataModule."""
+    from paring.pipeline.assembly import load_data, task_for  # which load Lightning
+
     config = config_for(Request("train", list(overrides)))
     file = _open(source, threads=config["threads"])
     if config["task"]["kind"] == "auto":

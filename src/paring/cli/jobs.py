@@ -66,6 +66,12 @@ def run_apart(record: Record, folder: Path, deadline: float | None = None, **ord
     return (cause or died) if status else None
 
 
+def launcher_failure(error: Exception) -> str | None:
+    """None unless the error is a launcher's own."""
+    own = type(error).__module__.startswith(("submitit", "joblib"))
+    return f"the launcher failed: {str(error).strip().partition(chr(10))[0]}" if own else None
+
+
 def remove_credentials(dump: Path) -> None:
     """From the copy of the config that Hydra writes just before the first job."""
     with suppress(OSError, yaml.YAMLError, ParingError):

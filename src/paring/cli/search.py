@@ -14,7 +14,7 @@ from hydra.core.hydra_config import HydraConfig
 
 from paring.cli.composition import Request, compose, hydra_for, plain_values, prepared, record_of
 from paring.cli.hydra_internals import Hydra
-from paring.cli.jobs import LATE, jobs_at_once, remove_credentials, run_apart, share_of_cores
+from paring.cli.jobs import LATE, jobs_at_once, launcher_failure, remove_credentials, run_apart, share_of_cores
 from paring.config.validation import require_files
 from paring.errors import ParingError, not_among
 from paring.registry import METHODS
@@ -61,9 +61,9 @@ def _launch(hydra: Hydra, request: Request, folder: Path, jobs: Sequence[Any]) -
         work = partial(_job, jobs, scratch / "multirun.yaml")
         batches = hydra.multirun(request.config_name or "config", work, [*prepared(hydra, own), *sweep], False)
     except Exception as error:
-        if not type(error).__module__.startswith(("submitit", "joblib")):
+        if (failure := launcher_failure(error)) is None:
             raise
-        return [(f"the launcher failed: {str(error).strip().partition(chr(10))[0]}", 0.0)] * len(jobs)
+        return [(failure, 0.0)] * len(jobs)
     finally:
         remove_credentials(scratch / "multirun.yaml")
     return [job.return_value for batch in batches for job in batch]

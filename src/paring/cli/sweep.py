@@ -13,12 +13,11 @@ from omegaconf import DictConfig
 
 from paring.cli.composition import Request, make_importable, prepared, record_of
 from paring.cli.hydra_internals import Hydra
-from paring.cli.jobs import remove_credentials, run_apart, share_of_cores
+from paring.cli.jobs import launcher_failure, remove_credentials, run_apart, share_of_cores
 from paring.config.schema import Config
 from paring.data.folders import file_states, list_folder
 from paring.errors import ParingError
 from paring.files import write_text
-from paring.pipeline.loading import is_paired
 from paring.runs.commands import path_override, quoted
 from paring.runs.folder import RunFolder, locked
 from paring.runs.ownership import require_own
@@ -39,13 +38,16 @@ class Outcome:
 def _data_state(config: Config) -> str:
     """Empty where only reading the data tells whether it has changed."""
     settings = config["data"]
-    if settings["kind"] in ("custom", "table") or is_paired(config):
+    if settings["kind"] in ("custom", "table") or config["task"]["kind"] in ("segmentation", "regression"):
         return ""
     if settings["kind"] != "folder":
         return "built in"
     # Only the files and their folders matter here, so any two classes will do for images without labels.
     options = {"classes": settings["classes"], "known": lambda folders: [*folders, "/", "//"]}
-    listing = list_folder(Path(settings["root"]), own=[Path(config["cache_dir"])], **options)
+    try:
+        listing = list_folder(Path(settings["root"]), own=[Path(config["cache_dir"])], **options)
+    except ParingError:  # it may hold masks; if not, the job says what is wrong
+        return ""
     return f"{file_states(listing.paths)}-{zlib.crc32(repr((listing.classes, listing.labels)).encode()):x}"
 
 
@@ -108,14 +110,13 @@ def run_sweep(hydra: Hydra, request: Request, sweep: Path, listed: Mapping[str, 
                 say(f"Stopped. To go on: {again}")
             raise
         except Exception as error:
-            if not type(error).__module__.startswith(("submitit", "joblib")):
+            if (failure := launcher_failure(error)) is None:
                 raise
             lost = [
                 path.parent.name for path in sweep.glob("*/run.json") if not RunFolder(path.parent).summary.exists()
             ]
             raise ParingError(
-                f"the launcher failed: {str(error).strip().partition(chr(10))[0]}\n"
-                f"Unfinished: {', '.join(lost) or 'no job had started'}\nTo go on: {again}"
+                f"{failure}\nUnfinished: {', '.join(lost) or 'no job had started'}\nTo go on: {again}"
             ) from error
         finally:
             remove_credentials(sweep / "multirun.yaml")

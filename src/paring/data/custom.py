@@ -95,12 +95,13 @@ class CustomData(Data):
             task = _task_of(_pair(next(iter(self._loader("test"))), _LOADERS["test"])[1])
         self.task = {"kind": task}
         labels = self._survey()
+        highest = max(max(counts, default=0) for counts in labels.values())
         if not self.has_classes:
+            self.outputs = highest + 1 if highest else self.outputs
             names, count = getattr(module, "classes", None), getattr(module, "num_classes", None) or self.outputs
             self.classes = [str(name) for name in (range(count) if names is None or not len(names) else names)]
             self.class_counts = {split: [0] * len(self.classes) for split in _LOADERS}
             return
-        highest = max(max(counts, default=0) for counts in labels.values())
         names = getattr(module, "classes", None)
         count = getattr(module, "num_classes", None) or highest + 1
         self.classes = [str(name) for name in (range(count) if names is None or not len(names) else names)]
@@ -130,7 +131,7 @@ class CustomData(Data):
                     labels[split].update(described := y.tolist())
                 else:
                     described = [mark_of(part.numpy().tobytes()) for part in tensors_in(y).values()]
-                    masks = y if self.has_classes else ()
+                    masks = y if isinstance(y, Tensor) and not y.is_floating_point() else ()
                     labels[split].update(label for mask in masks for label in mask[mask >= 0].unique().tolist())
                 digest.update(repr((split, marks[split][-len(y) :], described)).encode())
                 self.progress(f"Reading {split}", done, self.counts[split])

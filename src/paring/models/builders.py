@@ -52,9 +52,11 @@ def _torchvision_weights(name: str) -> Any:
 
 
 def is_segmenter(settings: Settings) -> bool:
+    if settings["kind"] != "torchvision":
+        return False
     from torchvision import models
 
-    return settings["kind"] == "torchvision" and settings["name"] in models.list_models(models.segmentation)
+    return settings["name"] in models.list_models(models.segmentation)
 
 
 def own_namings(settings: Settings) -> list[list[str]]:

@@ -21,7 +21,6 @@ from paring.files import read_mapping
 from paring.pipeline.inference_inputs import array_inputs, text_inputs
 from paring.runs.folder import RunFolder
 from paring.tasks.choice import build_task
-from paring.tasks.custom import CustomTask
 from paring.tasks.task import Task, evaluate
 
 _BATCH, _WORKERS = 16, 2
@@ -52,6 +51,15 @@ def _metadata(path: Path) -> dict[str, Any]:
     return metadata_of(model)
 
 
+def _task_in(settings: Mapping[str, Any], classes: Sequence[str]) -> Task:
+    """A file never supplies code, so a user's own task gives plain outputs."""
+    if settings["kind"] != "custom":
+        return build_task(settings, classes)
+    from paring.tasks.custom import CustomTask
+
+    return CustomTask(torch.dist)
+
+
 class ShippedFile:
     """`classes` give its outputs other names. Images that cannot be read are passed over, and kept in `problems`."""
 
@@ -73,11 +81,7 @@ class ShippedFile:
         self.encoder = Encoder.beside(self.path, described) if "tokenizer" in described else None
         self.runner = self.target.open(self.path, threads=threads)
         self.task_settings: dict[str, Any] = metadata.get("task") or {"kind": "classification"}
-        self.task: Task = (  # a file never supplies code, so a user's own task gives plain outputs
-            CustomTask(torch.dist)
-            if self.task_settings["kind"] == "custom"
-            else build_task(self.task_settings, self.classes)
-        )
+        self.task = _task_in(self.task_settings, self.classes)
         self.problems: dict[str, str] = {}
 
     @staticmethod

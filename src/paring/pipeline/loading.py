@@ -50,7 +50,7 @@ def _preprocessing(config: Config, started: Mapping[str, Any] | None) -> Preproc
     return replace(wanted, **{key: tuple(settings[key]) for key in ("mean", "std") if settings[key]})  # type: ignore[arg-type]
 
 
-def is_paired(config: Config) -> bool:
+def _is_paired(config: Config) -> bool:
     """Whether the data is a folder of images beside their masks or targets."""
     if config["data"]["kind"] != "folder" or (kind := config["task"]["kind"]) == "classification":
         return False
@@ -72,7 +72,7 @@ def _paired_images(config: Config, wanted: Preprocessing, bars: Bars) -> Data:
 
 def _images(config: Config, bars: Bars, started: Mapping[str, Any] | None) -> Data:
     settings, wanted = config["data"], _preprocessing(config, started)
-    if is_paired(config):
+    if _is_paired(config):
         return _paired_images(config, wanted, bars)
     root = Path(settings.get("root", "."))
     if settings["kind"] == "folder":

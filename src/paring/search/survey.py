@@ -8,6 +8,7 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import torch
@@ -79,7 +80,8 @@ def _training(config: Config, data: Data, dense: nn.Module, space: Space) -> dic
     ):
         batch = _CPU_BATCH
     data = data.in_batches_of(batch or config["data"].get("tuning_batch_size"))
-    model, inputs = copy_of(dense).train(), next(data.training(config["seed"], 0))[0]
+    some = sorted((x for x, _ in islice(data.training(config["seed"], 0), 9)), key=lambda x: first_tensor(x).numel())
+    model, inputs = copy_of(dense).train(), some[len(some) // 2]  # texts differ in length
     with kept_generators():
         full, half = _step_seconds(model, inputs, halved=False), math.inf
         if on_cpu and "trainer.precision" not in space.fixed and torch.ops.mkldnn._is_mkldnn_bf16_supported():
