@@ -8,7 +8,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from paring.data.labels import numbers_of
+from paring.data.labels import are_measurements, found_classes, numbers_of
 from paring.data.text_rows import read_rows
 from paring.errors import ParingError
 
@@ -54,10 +54,11 @@ def test_parquet_shards_are_read_in_order(tmp_path):
     assert [text for (text,) in read_rows(tmp_path, None, "label").texts] == [text for text, _ in ROWS]
 
 
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
 @pytest.mark.parametrize("separator", ",\t")
-def test_a_quoted_line_break_stays_in_its_row_and_is_mentioned(tmp_path, separator):
+def test_a_quoted_line_break_stays_in_its_row_and_is_mentioned(tmp_path, separator, quoting):
     rows = [("two\nlines", "1"), ("one", "0")]
-    assert read(tmp_path, "train.csv", written(separator, rows)) == rows
+    assert read(tmp_path, "train.csv", written(separator, rows, quoting=quoting)) == rows
     assert "span several lines" in read_rows(tmp_path, None, "label").notes[0]
 
 
@@ -71,6 +72,7 @@ def test_a_quoted_line_break_stays_in_its_row_and_is_mentioned(tmp_path, separat
         ("train.csv", "text,label,label\nyes,1,0\n", "twice"),
         ("train.csv", "a,b,label\nyes,no,1\n", "say which columns"),
         ("train.csv", "text,label\n", "no row"),
+        ("train.csv", "text,label\n,1\n ,0\n", "column text of .* is empty"),
         ("train.csv", "text,label\ncafé,1\n".encode("cp1252"), "not UTF-8"),
         ("train.jsonl", '{"text": "a", "label": 1}\n{"text": "b"', "cannot read"),
         ("train.parquet", "text,label\n", "train.parquet"),
@@ -85,3 +87,16 @@ def test_a_decimal_comma_counts_unless_it_may_mark_thousands():
     assert numbers_of(["1,5", "2", "1,250"], "y") == [1.5, 2, 1.25]
     with pytest.raises(ParingError, match="decimals or thousands"):
         numbers_of(["1,500", "2"], "y")
+
+
+@pytest.mark.parametrize("odd", ["NaN", "n/a", "inf", "#DIV/0!", "about 1.5", "(2)", "3-"])
+@pytest.mark.parametrize("numbers", [["0.5", "1.25", "2"], ["0", "1", "1"]])
+def test_a_word_among_numbers_does_not_become_a_class(numbers, odd):
+    with pytest.raises(ParingError, match="most labels are numbers, but not") as caught:
+        are_measurements([*numbers, odd])
+    assert odd in str(caught.value)
+
+
+def test_typographic_signs_and_wide_letters_are_the_plain_ones():
+    assert numbers_of(["\u22121.5", "\uff12"], "y") == [-1.5, 2]
+    assert found_classes(["ok", "\uff2f\uff2b", "no"]) == ["no", "ok"]

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 
 from paring.data.folders import plain_name
@@ -13,6 +14,7 @@ _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE 
 
 def number_in(label: str) -> float | None:
     """A spreadsheet may write a decimal comma."""
+    label = unicodedata.normalize("NFKC", label).replace("\N{MINUS SIGN}", "-")
     value = float(label.replace(",", ".")) if _NUMBER.fullmatch(label) else math.nan
     return value if math.isfinite(value) else None
 
@@ -20,12 +22,19 @@ def number_in(label: str) -> float | None:
 def label_key(label: str) -> str:
     """What `1` and `1.0` share, or `Positive` and `positive`."""
     value = number_in(label)
-    return str(int(value)) if value is not None and value.is_integer() else plain_name(label)
+    return str(int(value)) if value is not None and value.is_integer() else plain_name(unicodedata.normalize("NFKC", label))
 
 
 def are_measurements(labels: Sequence[str]) -> bool:
-    values = [number_in(label) for label in set(labels)]
-    return None not in values and not all(value.is_integer() for value in values if value is not None)
+    """Raises where a few words stand among numbers: they may be classes, or cells without a value."""
+    values = {label: number_in(label) for label in set(labels)}
+    words = [label for label in labels if values[label] is None]
+    if 0 < len(words) < len(labels) / 2:
+        raise ParingError(
+            f"most labels are numbers, but not {name_some(sorted(map(repr, set(words))), 3)}; "
+            "correct those rows, or say that they are classes, with task=classification or data.classes"
+        )
+    return not words and not all(value.is_integer() for value in values.values() if value is not None)
 
 
 def numbers_of(labels: Sequence[str], column: str) -> list[float]:

@@ -107,7 +107,7 @@ def _parsed(text: str, separator: str, *, quotes: bool) -> Any:
     if ragged:
         row = ragged[0]
         raise ParingError(
-            f"{len(ragged):,} rows do not have the header's {width} cells. The first has {row.actual_columns}: "
+            f"the header's {width} cells are not those of {len(ragged):,} of its rows. The first has {row.actual_columns}: "
             f"{row.text[:80]!r}. Put a text that holds {separator!r} or a line break in quotation marks"
         )
     return table
@@ -126,21 +126,22 @@ def _delimited(path: Path, wanted: Sequence[str]) -> Table:
         raise ParingError("it is empty")
     start, above, separator = _header(text, wanted, "," if path.suffix.lower() == ".csv" else "\t")
     text, notes, unquotes = text[start:].rstrip("\r\n") + "\n", [], False
+    quotes = separator != "\t" or text.startswith('"')
     try:
-        table = _parsed(text, separator, quotes=separator != "\t")
-        if separator == "\t" and all(map(_QUOTED.fullmatch, marked := _cells_with(table, '"'))):
-            unquotes = text.startswith('"') or any('""' in cell[1:-1] for cell in marked)
+        table = _parsed(text, separator, quotes=quotes)
+        if not quotes and all(map(_QUOTED.fullmatch, marked := _cells_with(table, '"'))):
+            unquotes = any('""' in cell[1:-1] for cell in marked)
     except ParingError as error:
-        if separator != "\t" or '"' not in text:
+        if quotes or '"' not in text:
             raise
         try:
             table = _parsed(text, separator, quotes=True)
         except ParingError:
             raise error from None
     if above:
-        notes.append(f"{path.name} has {above} lines above its header, which were left out.")
+        notes.append(f"What stands above the header of {path.name} was left out: {above} of its lines.")
     if spanning := _cells_with(table, "\n"):
-        notes.append(f"{len(spanning):,} quoted cells of {path.name} span several lines, such as {spanning[0][:60]!r}.")
+        notes.append(f"Quoted cells of {path.name} span several lines: {len(spanning):,}, such as {spanning[0][:60]!r}.")
     names = [column[0].as_py().strip().strip('"') for column in table.columns]
     return Table(path, names, table.slice(1), notes, unquotes)
 

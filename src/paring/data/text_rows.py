@@ -71,12 +71,15 @@ def _add(rows: Rows, split: str, path: Path, label: str) -> bool:
         return False
     if blank := [number for number, cell in enumerate(labels) if not cell]:
         raise ParingError(
-            f"{len(blank):,} rows of {path} have no label. The first is row {blank[0] + 1} under the header: "
+            f"{path} has no label in {len(blank):,} of its rows. The first is row {blank[0] + 1} under the header: "
             f"{texts[0][blank[0]][:60]!r}"
         )
     rows.notes += table.notes
-    if empty := sum(not cell.strip() for cell in texts[0]):
-        rows.notes.append(f"{empty:,} rows of {path.name} have an empty text, and were kept.")
+    for name, column in zip(rows.columns, texts, strict=True):
+        if (empty := sum(not cell.strip() for cell in column)) == len(column):
+            raise ParingError(f"the column {name} of {path} is empty; see data.text")
+        if empty:
+            rows.notes.append(f"The column {name} is empty in {empty:,} of the rows of {path.name}, which were kept.")
     rows.splits.setdefault(split, []).extend(range(len(rows.labels), len(rows.labels) + len(labels)))
     rows.texts += zip(*([cell.strip() for cell in column] for column in texts), strict=True)
     rows.labels += labels

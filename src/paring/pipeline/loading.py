@@ -137,8 +137,8 @@ def _classes(config: Config, rows: Rows) -> list[str]:
 def _texts(config: Config) -> Data:
     settings, kind = config["data"], config["task"]["kind"]
     rows = read_rows(Path(settings["root"]), settings["text"], settings["label"])
-    measured = settings["classes"] is None and (len(own_labels(config)) == 1 or are_measurements(rows.labels))
-    if kind == "regression" or (kind in ("auto", "custom") and measured):
+    undecided = kind in ("auto", "custom") and settings["classes"] is None
+    if kind == "regression" or (undecided and (len(own_labels(config)) == 1 or are_measurements(rows.labels))):
         classes, targets = [settings["label"]], torch.tensor(numbers_of(rows.labels, settings["label"]))
     elif (indices := indices_in(classes := _classes(config, rows), rows.labels)) is None:
         strange = [name for name in found_classes(rows.labels) if label_key(name) not in map(label_key, classes)]
