@@ -33,6 +33,7 @@ from paring.pipeline import shipping
 MAIN = ["prune=asp", "quant=qat", "trainer.max_epochs=2"]
 
 
+@pytest.mark.processes
 def test_the_demo(tmp_path):
     output = finished(start("prune=asp", "quant=qat", f"hydra.run.dir={tmp_path}"))
     summary = read_json(tmp_path / "summary.json")

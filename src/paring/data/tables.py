@@ -107,7 +107,7 @@ def _parsed(text: str, separator: str, *, quotes: bool) -> Any:
     if ragged:
         row = ragged[0]
         raise ParingError(
-            f"the header's {width} cells are not those of {len(ragged):,} of its rows. The first has {row.actual_columns}: "
+            f"the header has {width} cells, unlike {len(ragged):,} of the rows. The first has {row.actual_columns}: "
             f"{row.text[:80]!r}. Put a text that holds {separator!r} or a line break in quotation marks"
         )
     return table
