@@ -32,6 +32,36 @@ def _refit(weight: Tensor, mask: Tensor, gram: Tensor, cross: Tensor, iterations
     return weight
 
 
+class Reconstruction:
+    """`gram` is X'X [G, D, D]. `damping` pulls towards the given weight, in units of each input's energy, or with
+    `steady` of its `steady_energy`."""
+
+    def __init__(self, gram: Tensor, damping: float = 0.01, *, steady: bool = False) -> None:
+        energy = gram.diagonal(dim1=1, dim2=2)
+        norm = energy.clamp_min(1e-8 * energy.amax(1, keepdim=True) + 1e-20).sqrt()[:, None]
+        self.norm, self.damping = steady_energy(gram).sqrt()[:, None] if steady else norm, damping
+        self.gram = gram = gram / self.norm / self.norm.mT
+        gram.diagonal(dim1=1, dim2=2).add_(damping)
+        values, self.vectors = (part.to(gram) for part in torch.linalg.eigh(gram.cpu() if gram.is_mps else gram))
+        self.values = values.clamp_min(damping)[:, None]
+
+    def solve(
+        self, weight: Tensor, cross: Tensor, project: Callable[[Tensor], Tensor], iterations: int = 100
+    ) -> tuple[Tensor, Tensor]:
+        """The sparse weight and its mask. `cross` is Y'X [G, O, D]; `project` maps non-negative scores to a mask."""
+        weight, vectors = weight * self.norm, self.vectors
+        cross = cross / self.norm + self.damping * weight
+        mask = project(weight.abs())
+        sparse, dual = weight * mask, torch.zeros_like(weight)
+        for penalty in torch.logspace(-2, 1, iterations).tolist():
+            free = ((cross + penalty * sparse - dual) @ vectors / (self.values + penalty)) @ vectors.mT
+            proposal = free + dual / penalty
+            mask = project(proposal.abs())
+            sparse = proposal * mask
+            dual += penalty * (free - sparse)
+        return _refit(sparse, mask, self.gram, cross, max(iterations // 4, 10)) / self.norm, mask
+
+
 def reconstruct(
     weight: Tensor,
     gram: Tensor,
@@ -42,27 +72,5 @@ def reconstruct(
     iterations: int = 100,
     steady: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Return the sparse weight and its mask, both [G, O, D].
-
-    `gram` is X'X [G, D, D], `cross` is Y'X [G, O, D], and `project` maps non-negative scores to a mask.
-    `damping` pulls towards `weight`, in units of each input's energy, or with `steady` of its `steady_energy`.
-    """
-    energy = gram.diagonal(dim1=1, dim2=2)
-    norm = energy.clamp_min(1e-8 * energy.amax(1, keepdim=True) + 1e-20).sqrt()[:, None]
-    norm = steady_energy(gram).sqrt()[:, None] if steady else norm
-    weight = weight * norm
-    gram = gram / norm / norm.mT
-    gram.diagonal(dim1=1, dim2=2).add_(damping)
-    cross = cross / norm + damping * weight
-    values, vectors = (part.to(gram) for part in torch.linalg.eigh(gram.cpu() if gram.is_mps else gram))
-    values = values.clamp_min(damping)[:, None]
-
-    mask = project(weight.abs())
-    sparse, dual = weight * mask, torch.zeros_like(weight)
-    for penalty in torch.logspace(-2, 1, iterations).tolist():
-        free = ((cross + penalty * sparse - dual) @ vectors / (values + penalty)) @ vectors.mT
-        proposal = free + dual / penalty
-        mask = project(proposal.abs())
-        sparse = proposal * mask
-        dual += penalty * (free - sparse)
-    return _refit(sparse, mask, gram, cross, max(iterations // 4, 10)) / norm, mask
+    """Return the sparse weight and its mask, both [G, O, D]."""
+    return Reconstruction(gram, damping, steady=steady).solve(weight, cross, project, iterations)
