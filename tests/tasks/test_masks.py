@@ -104,6 +104,7 @@ def test_a_segmenter_is_scored_by_the_mean_iou_of_the_masks_that_it_writes(tmp_p
     ours, truth = (np.stack([*map(Image.open, sorted(f.iterdir()))]) for f in (tmp_path / "masks", root / "test/masks"))
     ious = [((ours == c) & (truth == c)).sum() / ((ours == c) | (truth == c)).sum() for c in range(3)]
     assert summary["metric"]["name"] == "miou" and summary["exported"]["score"] == pytest.approx(np.mean(ious))
+    assert summary["exported"]["drop_error"] < 2  # ten images, but thousands of pixels
     assert [row["exported"] for row in summary["by_class"]] == pytest.approx(ious) and min(ious) > 0.5
     assert main(["eval", str(run), f"data.root={root / 'test'}", "--json"]) == 0
     found = json.loads(capsys.readouterr().out.splitlines()[-1])

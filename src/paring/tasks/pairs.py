@@ -43,23 +43,28 @@ def paired_drop(task: Task, outputs: Iterable[Any], dense: Iterable[Any], target
     """The `drop` from the dense score, in the metric's points, with its standard error and its 95% interval.
 
     The error is the jackknife's, so it serves any metric whose statistics add up. Where few samples differ it would
-    be near zero, so that of a share never falls below what one more differing sample would give.
+    be near zero, so that of a share never falls below what one more differing sample or pixel would give.
     """
     count = sum(map(len, targets))
     size = -(-count // getattr(task, "most_blocks", _MOST_BLOCKS))
-    sides = [_blocks(task, side, targets, size) for side in (dense, outputs)]
+    return drop_between(task, [_blocks(task, side, targets, size) for side in (dense, outputs)], count)
+
+
+def drop_between(task: Task, sides: list[list[Any]], count: int) -> dict[str, float]:
+    """From the dense model's statistics and the other's, for each block of the `count` samples."""
     totals: list[Any] = [sum(side) for side in sides]
 
     def drop(*statistics: Any) -> float:
         return points_lost(task, *(task.scores(part)[task.metric.name] for part in statistics))
 
     scale = 100.0 if task.metric.is_share else task.metric.points * abs(task.scores(totals[0])[task.metric.name])
+    scored = task.scores(totals[0]).get("count", count)
     try:
         without = torch.tensor([drop(totals[0] - a, totals[1] - b) for a, b in zip(*sides, strict=True)]).double()
         variance = float(without.var(correction=0)) * (len(without) - 1)
     except ParingError:  # one block holds all that has a label
         variance = scale**2
-    lost, error = drop(*totals), math.sqrt(variance + (scale / count) ** 2 * task.metric.is_share)
+    lost, error = drop(*totals), math.sqrt(variance + (scale / scored) ** 2 * task.metric.is_share)
     return {"drop": lost, "drop_error": error, "drop_low": lost - _Z * error, "drop_high": lost + _Z * error}
 
 
