@@ -24,7 +24,7 @@ from paring.values import (
     mapping_or_file,
 )
 
-_SCORE = "What ranks single weights: `magnitude`, or `module.function` ([your own](../extending.md))"
+_SCORE = "What ranks single weights: `magnitude`, `wanda`, or `module.function` ([your own](../extending.md))"
 
 
 class Selecting(Options):
@@ -38,7 +38,7 @@ class Typed(Selecting):
 
 
 class Scored(Options):
-    score: Annotated[str, Field(pattern=r"^magnitude$|\w[.:]\w")] = option("magnitude", doc=_SCORE, keyword=Any)
+    score: Annotated[str, Field(pattern=r"^magnitude$|^wanda$|\w[.:]\w")] = option("magnitude", doc=_SCORE, keyword=Any)
 
 
 class Scanning(Selecting):

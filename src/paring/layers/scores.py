@@ -17,7 +17,7 @@ from paring.seeding import kept_generators, seed_everything
 from paring.targets import Rule
 
 Score = str | Callable[..., Tensor]
-"""`magnitude`, or a function or its import path, from a weight to scores of its shape. The highest are kept."""
+"""`magnitude`, `wanda`, or a function or its import path, from a weight to scores of its shape. The highest stay."""
 Sample = Callable[[], Iterable[Inputs]]
 
 
@@ -55,6 +55,29 @@ def _input_rms(model: nn.Module, layers: Layers, batches: Iterable[Inputs]) -> d
     return result
 
 
+def wanda(weight: Tensor, input_rms: Tensor) -> Tensor:
+    """Each weight's rank within its output, by its magnitude times its input's (Sun et al., 2024)."""
+    order = (weight.abs() * input_rms).flatten(1).argsort(dim=1, stable=True)
+    ranks = torch.arange(1, order.shape[1] + 1, device=weight.device).float().expand_as(order)
+    return (torch.empty_like(ranks).scatter_(1, order, ranks) / order.shape[1]).reshape(weight.shape)
+
+
+def rule_for(score: Score) -> Rule | None:
+    """None for the magnitudes."""
+    return None if score == "magnitude" else Rule(wanda if score == "wanda" else score, "prune.score")
+
+
+def answer_of(rule: Rule, weight: Tensor, name: str, layer: nn.Module, step: int, **offered: Any) -> Tensor:
+    seed_everything("rule", step, name)
+    answer = rule(weight, name=name, layer=layer, **offered)
+    if not isinstance(answer, Tensor) or answer.shape != weight.shape:
+        found = tuple(answer.shape) if isinstance(answer, Tensor) else f"a {type(answer).__name__}"
+        raise ParingError(f"{rule} must give a tensor of {tuple(weight.shape)} for {name}, but gives {found}")
+    if not answer.isfinite().all():
+        raise ParingError(f"{rule} gives NaN or infinite values for {name}")
+    return answer.to(weight.device)
+
+
 @torch.no_grad()
 def asked_of(
     rule: Rule,
@@ -74,15 +97,8 @@ def asked_of(
         seed_everything("sample")
         rms = _input_rms(model, layers, batches()) if rule.takes("input_rms") else {}
         for name, layer in layers.items():
-            seed_everything("rule", step, name)
             weight = (layer.raw_weight * kept_by(layer) if values is None else values[name]).float().contiguous()
-            answer = rule(weight, name=name, layer=layer, input_rms=rms.get(name), **offered)
-            if not isinstance(answer, Tensor) or answer.shape != weight.shape:
-                found = tuple(answer.shape) if isinstance(answer, Tensor) else f"a {type(answer).__name__}"
-                raise ParingError(f"{rule} must give a tensor of {tuple(weight.shape)} for {name}, but gives {found}")
-            if not answer.isfinite().all():
-                raise ParingError(f"{rule} gives NaN or infinite values for {name}")
-            answers[name] = answer.to(weight.device)
+            answers[name] = answer_of(rule, weight, name, layer, step, input_rms=rms.get(name), **offered)
     return answers
 
 
@@ -90,9 +106,9 @@ def scores_of(
     model: nn.Module, layers: Layers, score: Score, batches: Sample, step: int = 0
 ) -> dict[str, Tensor] | None:
     """None for the magnitudes."""
-    if score == "magnitude":
+    if (rule := rule_for(score)) is None:
         return None
-    return {name: s.float() for name, s in asked_of(Rule(score, "prune.score"), model, layers, batches, step).items()}
+    return {name: s.float() for name, s in asked_of(rule, model, layers, batches, step).items()}
 
 
 def positive(scores: Tensor) -> Tensor:
