@@ -1,0 +1,1 @@
+"""Compressing one block of a language model."""

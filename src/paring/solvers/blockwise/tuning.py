@@ -1,0 +1,47 @@
+"""A short reconstruction of a whole block by gradient descent, which sees what no single layer's fit does."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from paring.graph.blocks import Block
+from paring.graph.weights import turned
+from paring.seeding import generator_for
+
+Knob = tuple[Tensor, Callable[[Tensor], Tensor]]
+"""Values that start at zero and move by about the rate in a step, and the layer's weight for them."""
+
+
+def token_weights(states: Tensor) -> Tensor:
+    """Errors count against each token's own size, as the next norm has it. A few are a thousand times larger."""
+    return states.square().mean(-1, keepdim=True).add(1e-12).rsqrt()
+
+
+def tune(
+    block: Block,
+    knobs: Mapping[str, Knob],
+    inputs: Sequence[Tensor],
+    targets: Sequence[Tensor],
+    *,
+    epochs: int,
+    rate: float,
+) -> None:
+    """Moves the values of `knobs`, one window at a time. The block itself stays as it is."""
+    values, total = [value.requires_grad_() for value, _ in knobs.values()], epochs * len(inputs)
+    optimizer = torch.optim.Adam(values, rate, betas=(0.9, 0.99), eps=1e-14, fused=True)
+    orders = (torch.randperm(len(inputs), generator=generator_for("block", epoch)) for epoch in range(epochs))
+    with torch.enable_grad():
+        for step, window in enumerate(torch.cat(list(orders)).tolist()):
+            optimizer.param_groups[0]["lr"] = rate * min((step + 1) / 4, 1 - step / total)
+            weights = {
+                f"inner.{name}.weight": turned(block.inner.get_submodule(name), weight_for(value))
+                for name, (value, weight_for) in knobs.items()
+            }
+            target = targets[window].to(block.device)
+            output = torch.func.functional_call(block, weights, inputs[window])
+            ((output - target) * token_weights(target)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    for value in values:
+        value.requires_grad_(False)

@@ -1,0 +1,30 @@
+"""SparseGPT (Frantar and Alistarh, 2023): columns are fixed in their order, and the later ones make up for them."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+_BLOCK = 128
+
+
+def sparsegpt(
+    weight: Tensor, gram: Tensor, project: Callable[[Tensor], Tensor], m: int | None, damping: float
+) -> tuple[Tensor, Tensor]:
+    """The sparse weight and its mask. `project` masks the scores of `m` columns at a time, or else of 128."""
+    gram, weight = gram.clone(), weight.T.contiguous().clone()
+    gram.diagonal().add_(damping * gram.diagonal().mean() + 1e-12)
+    upper = torch.linalg.cholesky(gram.flip(0, 1)).flip(0, 1)
+    factor = torch.linalg.solve_triangular(upper, torch.eye(len(gram), device=gram.device), upper=True)
+    mask, size, width = torch.ones_like(weight, dtype=torch.bool), m or _BLOCK, _BLOCK + -_BLOCK % (m or 1)
+    for start in range(0, len(weight), width):
+        stop = min(start + width, len(weight))
+        errors = torch.empty_like(weight[start:stop])
+        for i in range(start, stop):
+            if i % size == 0:
+                part = slice(i, i + size)
+                mask[part] = project((weight[part].abs() / factor.diagonal()[part, None]).T).T
+            errors[i - start] = weight[i] * ~mask[i] / factor[i, i]
+            weight[i:stop].addr_(factor[i, i:stop], errors[i - start], alpha=-1)
+        weight[stop:].addmm_(factor[start:stop, stop:].T, errors, alpha=-1)
+    return (weight * mask).T, mask.T
