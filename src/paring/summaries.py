@@ -6,6 +6,8 @@ from typing import Any, Literal, NotRequired, TypedDict
 FORMAT = 1
 MASKS = "masks.png"
 """Beside the summary of a segmenter."""
+MODEL_FOLDER = "model"
+"""Which a language model ships as."""
 StageName = Literal["dense", "compressed", "exported"]
 STAGES: tuple[StageName, ...] = ("dense", "compressed", "exported")
 Figures = dict[str, float]

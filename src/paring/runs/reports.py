@@ -48,7 +48,7 @@ def close_run(folder: RunFolder, summary: Summary, history: History, tracker: Tr
     write_report([run], folder.path / "report.html", folder.path / "results.csv")
     files = dict.fromkeys(("model.onnx", summary["file"]["name"], "model.safetensors"))
     files |= dict.fromkeys(path.name for path in folder.path.glob("tokenizer*.json"))
-    tracker.log_run(run, [folder.path / name for name in files])
+    tracker.log_run(run, [folder.path / name for name in files if (folder.path / name).exists()])
     write_json(folder.summary, summary)
     show_summary(summary, folder.path)
     say(f"Results: {folder.path}")
@@ -90,6 +90,7 @@ def _show(members: Sequence[Run], frontier: Frontier) -> None:
         ]
         show_table([f"Trials of {frontier.title}", "Speed", "Smaller", "Points lost", "Counts as", "Verdict"], rows)
     else:
+        timed = "latency_ms" in frontier.costs
         rows = [
             (
                 p["label"],
@@ -98,8 +99,7 @@ def _show(members: Sequence[Run], frontier: Frontier) -> None:
                 + f" ± {metric.shown_points(metric.points * p['score_std'])}" * (p["seeds"] > 1),
                 f"{p['packed_bytes']:,.0f}",
                 f"{p['times_smaller']:.2f}x",
-                f"{p['latency_ms']:.3f}",
-                f"{p['speedup']:.2f}x",
+                *((f"{p['latency_ms']:.3f}", f"{p['speedup']:.2f}x") if timed else ()),
             )
             for p in frontier.points
         ]
@@ -110,11 +110,11 @@ def _show(members: Sequence[Run], frontier: Frontier) -> None:
             metric.shown(dense["score"]),
             f"{dense['bytes']:,.0f}",
             "",
-            f"{dense['latency_ms']:.3f}",
-            "",
+            *((f"{dense['latency_ms']:.3f}", "") if timed else ()),
         )
         show_table(
-            [frontier.title, "Seeds", metric.heading, "Bytes", "Smaller", "Latency (ms)", "Speed"], [first, *rows]
+            [frontier.title, "Seeds", metric.heading, "Bytes", "Smaller", *["Latency (ms)", "Speed"] * timed],
+            [first, *rows],
         )
     for line in (frontier.headline, *frontier.notes, *([f"Ship {frontier.file}"] if frontier.file else [])):
         say(line)

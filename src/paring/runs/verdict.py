@@ -7,7 +7,7 @@ from paring.errors import name_some
 from paring.metrics import metric_in
 from paring.quantization.runtimes import RUNTIMES
 from paring.runs.terminal import say, show_table
-from paring.summaries import STAGES, Summary
+from paring.summaries import MODEL_FOLDER, STAGES, Summary
 
 _FASTER = 1.05  # beyond the noise of a timing
 _ROWS = {
@@ -35,6 +35,12 @@ def time_advice(summary: Summary) -> str | None:
     """Where zeros or bits buy no time on the target: that, and what would."""
     layers, exported, config = summary["layers"], summary["exported"], summary["config"]
     bits = {layer["weight_bits"] for layer in layers} - {32}
+    if "latency_ms" not in exported:
+        if bits:
+            return "Narrow weights buy memory, where the runtime keeps them packed as vLLM does, and no speed on a CPU."
+        return "Zeros are stored as they are, so they buy no bytes here, and no speed on a CPU." * bool(
+            summary["coverage"]["pruned"]
+        )
     faster = summary["dense"]["latency_ms"] > _FASTER * exported["latency_ms"]
     idle = ["zeros"] * any(layer["masked"] for layer in layers)
     idle += ["bits below 8"] if faster and min(bits, default=8) < 7 else ["fewer bits"] * (bool(bits) and not faster)
@@ -61,6 +67,10 @@ def _how_to_call(summary: Summary, path: Path) -> None:
         "tensorrt": f"trtexec --onnx={path.name} --stronglyTyped",
     }
     say(f"Ship {path}")
+    if file["name"] == MODEL_FOLDER:
+        say(f"  paring predict {quoted} PROMPT")
+        say(f"  transformers.AutoModelForCausalLM.from_pretrained({str(path)!r})")
+        return
     if "center_crop" in summary["preprocessing"]:
         say(f"  paring predict {quoted} IMAGE")
     if "tokenizer" in summary["preprocessing"]:
@@ -79,11 +89,14 @@ def show_summary(summary: Summary, folder: Path | None = None) -> None:
         for key in ("bytes", "packed_bytes")
         if key in exported
     }
-    against["latency_ms"] = _times(dense["latency_ms"] / exported["latency_ms"], "faster", "slower")
+    if "latency_ms" in dense:
+        against["latency_ms"] = _times(dense["latency_ms"] / exported["latency_ms"], "faster", "slower")
     metric = metric_in(summary)
     forms = {f"Test {metric.title}": (metric.name, metric.shown)}
     for label, (key, form) in _ROWS.items():
-        forms["Close to dense" if key == "dense_agreement" and "classes" not in summary else label] = key, form.format
+        if key == "dense_agreement" and "classes" not in summary:
+            label = "Same token as dense" if metric.name == "perplexity" else "Close to dense"
+        forms[label] = key, form.format
     if metric.name in exported:
         change = metric.points * (exported[metric.name] - dense[metric.name])
         against[metric.name] = f"{metric.shown_points(change, '+')} points"
@@ -108,7 +121,9 @@ def _show_notes(summary: Summary) -> None:
         ends = sorted(-metric.sign * exported[key] for key in ("drop_low", "drop_high"))
         low, high = (metric.shown_points(end, "+") for end in ends)
         say(f"The 95% interval of the change in the score is {low} to {high} points.")
-    if _was_run(summary):
+    if file["name"] == MODEL_FOLDER:
+        say(f"The score is of {MODEL_FOLDER}/, loaded afresh by {file['measured_in']}.")
+    elif _was_run(summary):
         integers, floats = exported["integer_layers"], exported["float_layers"]
         say(f"{file['measured_in']} runs {integers} layers on integers and {floats} on floats.")
     else:

@@ -13,7 +13,7 @@ from paring.search_files import Search, best_of, measured, passes
 from paring.summaries import Summary
 from paring.tracking.curves import aggregate
 from paring.tracking.labels import job_title
-from paring.tracking.results import Run
+from paring.tracking.results import Run, speedup_in
 
 _FASTER = 1.05  # beyond the noise of a timing
 
@@ -36,12 +36,17 @@ class Frontier:
     file: str | None = None
     winner: Summary | None = None
 
+    @property
+    def costs(self) -> list[str]:
+        return [cost for cost in ("latency_ms", "bytes") if cost in self.dense]
+
 
 def gains(figures: Mapping[str, float]) -> str:
     def times(ratio: float, better: str, worse: str) -> str:
         return f"{ratio:.1f}x {better}" if round(ratio, 1) >= 1 else f"{1 / ratio:.1f}x {worse}"
 
-    return f"{times(figures['speedup'], 'faster', 'slower')} and {times(figures['times_smaller'], 'smaller', 'larger')}"
+    size = times(figures["times_smaller"], "smaller", "larger")
+    return f"{times(figures['speedup'], 'faster', 'slower')} and {size}" if "speedup" in figures else size
 
 
 def _loss(figures: Mapping[str, float], where: str, metric: Metric) -> str:
@@ -64,7 +69,9 @@ def _tested(summary: Summary) -> dict[str, float]:
     """Where a summary has no paired interval, the two scores count as unrelated, which makes it wider."""
     dense, exported = summary["dense"], summary["exported"]
     smallest = exported.get("packed_bytes", exported["bytes"])
-    figures = {"speedup": dense["latency_ms"] / exported["latency_ms"], "times_smaller": dense["bytes"] / smallest}
+    figures = {"times_smaller": dense["bytes"] / smallest}
+    if (speedup := speedup_in(summary)) is not None:
+        figures["speedup"] = speedup
     if "drop" in exported or "accuracy" not in exported:
         return exported | figures
     figures["drop"] = drop = 100 * (dense["accuracy"] - exported["accuracy"])
@@ -140,6 +147,8 @@ def sweep_frontier(runs: Sequence[Run], goal: str, tolerance: float) -> Frontier
     summaries = {run.name: run.summary for run in runs if run.summary is not None}
     metric = runs[0].metric
     keys = {"score": metric.name, "latency_ms": "latency_ms", "bytes": "bytes"}
+    if not (timed := all("latency_ms" in summary["dense"] for summary in summaries.values())):
+        goal, _ = "size", keys.pop("latency_ms")
     dense = {name: statistics.fmean(s["dense"][key] for s in summaries.values()) for name, key in keys.items()}
     validated = all(summary.get("validation") for summary in summaries.values())
     points: list[dict[str, Any]] = []
@@ -152,7 +161,7 @@ def sweep_frontier(runs: Sequence[Run], goal: str, tolerance: float) -> Frontier
         }
         seen = [summaries[name].get("validation", {}) for name in point["names"]]
         judged = statistics.fmean(metric.lost(s["dense"], s["exported"]) for s in seen) if validated else means["drop"]
-        figures = {"latency_ms": dense["latency_ms"] / point["speedup"], "judged": judged}
+        figures = {"judged": judged} | ({"latency_ms": dense["latency_ms"] / point["speedup"]} if timed else {})
         margin = (means.get("drop_high", means["drop"]) - means["drop"]) / metric.points
         points.append(
             point | means | figures | {"detail": point["recipe"], "bytes": point["packed_bytes"], "margin": margin}
@@ -161,7 +170,7 @@ def sweep_frontier(runs: Sequence[Run], goal: str, tolerance: float) -> Frontier
     title, limit = job_title(first.get("config", {})), metric.worse_by(dense["score"], tolerance)
     found = Frontier(title, f"test {metric.title}", dense, points, limit, metric)
     passing = [point for point in points if point["judged"] <= tolerance + 1e-9]
-    fastest = max((point["speedup"] for point in passing), default=0.0)
+    fastest = max((point["speedup"] for point in passing if timed), default=0.0)
     near = [point for point in passing if goal == "size" or point["speedup"] * _FASTER >= fastest]
     best = min(near, key=lambda p: p["bytes"]) if passing else min(points, key=lambda p: p["judged"])
     lead = "" if passing else f"Nothing is within {tolerance:g} points. The nearest is "

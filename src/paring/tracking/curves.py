@@ -41,13 +41,17 @@ def _label(settings: dict[str, str], keys: Sequence[str]) -> str:
     return " ".join(f"{key}={settings[key]}" for key in said if key not in _METHODS or settings[key] != "none")
 
 
+def _means(rows: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+    return {key: statistics.fmean(row[key] for row in rows) for key in _MEANS if rows[0].get(key) is not None}
+
+
 def _by_seed(runs: Sequence[Run]) -> list[dict[str, float]]:
     """Runs that repeat a seed count once, so that they neither weigh on the mean nor narrow the spread."""
     repeats: dict[object, list[dict[str, Any]]] = {}
     for run in runs:
         row = result_row(run)
         repeats.setdefault(run.name if row["seed"] is None else row["seed"], []).append(row)
-    return [{key: statistics.fmean(row[key] for row in rows) for key in _MEANS} for rows in repeats.values()]
+    return [_means(rows) for rows in repeats.values()]
 
 
 def _tell_apart(points: Sequence[dict[str, Any]]) -> None:
@@ -95,7 +99,7 @@ def aggregate(runs: Sequence[Run]) -> list[dict[str, Any]]:
     for members in groups.values():
         rows, settings = _by_seed([run for run, _ in members]), members[0][1]
         scores, metric = [row["score"] for row in rows], members[0][0].metric.name
-        means = {key: statistics.fmean(row[key] for row in rows) for key in _MEANS}
+        means = _means(rows)
         spread = {"": means["score"], "_std": statistics.stdev(scores) if len(rows) > 1 else 0.0}
         spread |= {"_min": min(scores), "_max": max(scores)}
         points.append(

@@ -20,7 +20,7 @@ def _cut(section: Mapping[str, Any]) -> str:
     return f"{_SHARES.get(left, _percent(left))} channels"
 
 
-def _part(group: str, section: Mapping[str, Any]) -> str:
+def _part(group: str, section: Mapping[str, Any], language: bool) -> str:
     kind = str(section.get("kind", "none"))
     if (group, kind) in (("shrink", "channels"), ("prune", "channel")):
         return _cut(section)
@@ -32,13 +32,18 @@ def _part(group: str, section: Mapping[str, Any]) -> str:
         return f"{section['n']}:{section['m']}" if "m" in section else "sparse"
     if group == "quant" and kind in ("ptq", "qat", "lsq"):
         bits = section.get("weight_bits", 8)
-        return "mixed bits" if section.get("size_budget") else "int8" if bits in (7, 8) else f"{bits}-bit"
+        return (
+            "mixed bits" if section.get("size_budget") else "int8" if bits in (7, 8) and not language else f"{bits}-bit"
+        )
     return str(section.get("_target_", kind)).rpartition(".")[2]
 
 
 def short_label(config: Mapping[str, Any]) -> str:
     groups = [group for group in ("resize", "shrink", "prune", "quant") if isinstance(config.get(group), Mapping)]
-    return " + ".join(_part(g, config[g]) for g in groups if config[g].get("kind", "none") != "none") or "dense"
+    language = (config.get("data") or {}).get("kind") == "text"
+    return (
+        " + ".join(_part(g, config[g], language) for g in groups if config[g].get("kind", "none") != "none") or "dense"
+    )
 
 
 def job_title(config: Mapping[str, Any]) -> str:
@@ -48,6 +53,6 @@ def job_title(config: Mapping[str, Any]) -> str:
         re.split(r"[/\\]", str(model.get("name") or ""))[-1] or model.get("_target_") or model.get("kind"),
         data.get("_target_") or data.get("kind"),
     ]
-    if data.get("kind") in ("folder", "table"):
-        names[1] = str(data.get("root")).replace("\\", "/").rstrip("/").rpartition("/")[2]
+    if data.get("kind") in ("folder", "table", "text"):
+        names[1] = str(data.get("root") or data.get("test")).replace("\\", "/").rstrip("/").rpartition("/")[2]
     return " on ".join(str(name) for name in names if name) or "runs"

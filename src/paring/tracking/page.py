@@ -72,6 +72,8 @@ def _table(rows: Sequence[Mapping[str, Any]], columns: Columns) -> str:
 def _run_columns(runs: Sequence[Run]) -> dict[str, Any]:
     """One metric names its column itself."""
     columns, (metric, *others) = dict(_RUN_COLUMNS), {run.metric for run in runs}
+    if all(run.summary and "latency_ms" not in run.summary["dense"] for run in runs):
+        del columns["latency_ms"], columns["speedup"]
     if not others:
         del columns["metric"]
         columns |= {"score": (escape(metric.heading), metric.shown), "dense_score": ("Dense", metric.shown)}
@@ -103,7 +105,7 @@ class _Page:
         parts += [f"<p>The file: <code>{escape(frontier.file)}</code></p>"] if frontier.file else []
         parts += [f'<p class="note">{escape(note)}</p>' for note in frontier.notes]
         self.parts.append(f'<section class="answer{"" if frontier.met else " missed"}">{"".join(parts)}</section>')
-        self.charts(*(score_against(frontier, cost) for cost in ("latency_ms", "bytes")))
+        self.charts(*(score_against(frontier, cost) for cost in frontier.costs))
 
     def comparison(self, runs: Sequence[Run], frontier: Frontier) -> None:
         self.answer(frontier)

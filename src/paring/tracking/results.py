@@ -16,7 +16,7 @@ from paring.metrics import Metric, metric_in
 from paring.scan_files import Point, Table, read_table
 from paring.search_files import NAME, Search, read_search
 from paring.summaries import FORMAT as FORMAT
-from paring.summaries import STAGES, Summary
+from paring.summaries import MODEL_FOLDER, STAGES, Summary
 
 _REQUIRED = {
     "dense": ("macs", "bytes", "latency_ms"),
@@ -61,6 +61,12 @@ def wilson_interval(accuracy: float, count: int | None) -> tuple[float, float]:
     return min(centre - half, accuracy), max(centre + half, accuracy)
 
 
+def speedup_in(summary: Summary) -> float | None:
+    """A language model is not timed."""
+    dense, exported = (summary[stage].get("latency_ms") for stage in ("dense", "exported"))
+    return dense / exported if dense is not None and exported is not None else None
+
+
 def result_row(run: Run) -> dict[str, Any]:
     assert run.summary is not None
     dense, compressed, exported = (run.summary[stage] for stage in STAGES)
@@ -79,8 +85,8 @@ def result_row(run: Run) -> dict[str, Any]:
         "macs": compressed["macs"],
         "bytes": exported["bytes"],
         "zipped_bytes": exported.get("zipped_bytes", exported["bytes"]),
-        "latency_ms": exported["latency_ms"],
-        "speedup": dense["latency_ms"] / exported["latency_ms"],
+        "latency_ms": exported.get("latency_ms"),
+        "speedup": speedup_in(run.summary),
         "steps": run.summary.get("steps"),
         "train_seconds": run.summary.get("train_seconds"),
         "command": run.command,
@@ -138,7 +144,8 @@ def read_run(folder: Path, name: str) -> Run:
         run.summary = cast(Summary, summary)
         for stage, keys in _REQUIRED.items():
             labelled = "file" not in summary or "score" in summary["exported"]
-            keys = (*[run.metric.name] * labelled, *keys)
+            timed = summary.get("file", {}).get("name") != MODEL_FOLDER
+            keys = (*[run.metric.name] * labelled, *(key for key in keys if timed or key != "latency_ms"))
             if missing := [key for key in keys if not isinstance(summary[stage].get(key), int | float)]:
                 raise ParingError(f"{folder / 'summary.json'} has no number for {stage}.{missing[0]}")
         run.command = summary.get("command", "")

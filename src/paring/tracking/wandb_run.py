@@ -143,7 +143,9 @@ class Tracker:
             if self.log_model:
                 artifact = self.wandb.Artifact(f"model-{self.run.id}", "model", metadata=figures)
                 for path in files:  # finished files never change, so they need no staged copy
-                    artifact.add_file(str(path), policy="immutable", skip_cache=True)
+                    (artifact.add_dir if path.is_dir() else artifact.add_file)(
+                        str(path), path.name, policy="immutable", skip_cache=True
+                    )
                 self.run.log_artifact(artifact)
 
     def log_sweep(self, points: Sequence[dict[str, Any]]) -> None:
@@ -159,7 +161,7 @@ class Tracker:
                     for sign, suffix in ((0, ""), (-1, " (- std)"), (1, " (+ std)"))
                     if point["metric"] == name and (not sign or point["seeds"] > 1)
                 ]
-                for axis in ("sparsity", "bytes", "latency_ms"):
+                for axis in (axis for axis in ("sparsity", "bytes", "latency_ms") if axis in lines[0]):
                     table = self._table(lines, (axis, name, "curve"))
                     title = f"{Metric(name, True).heading} against {axis}: mean and standard deviation over seeds"
                     charts[f"sweep/{name}_vs_{axis}"] = self.wandb.plot.line(table, axis, name, "curve", title)
@@ -171,7 +173,7 @@ class Tracker:
             return
         with self._guarded():
             logged: dict[str, Any] = {f"{prefix}/answer": frontier.headline}
-            for cost in ("latency_ms", "bytes"):
+            for cost in frontier.costs:
                 front = [{**point, "line": "front"} for point in front_of(frontier, cost)]
                 ends = sorted(point[cost] for point in (frontier.dense, *frontier.points))
                 levels = {"dense": frontier.dense["score"], "tolerance": frontier.limit}
