@@ -57,3 +57,29 @@ def save_text_model(folder, *args, **options):
     text_model(*args, **options).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
+
+
+def prose(count, seed):
+    """Each word allows only three after it, so there is something to learn."""
+    words, draw, at, text = [*GOOD, *BAD, *PLAIN], random.Random(seed), 0, []
+    for _ in range(count):
+        text.append(words[at := (5 * at + draw.choices([1, 2, 7], [6, 3, 1])[0]) % len(words)])
+    return " ".join(text)
+
+
+def save_language_model(folder, family="llama", dtype=torch.float32, steps=60, **changes):
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = SMALL if family != "gpt2" else {"n_embd": 32, "n_head": 4, "n_layer": 2}
+    names = {"max_position_embeddings": 32, "tie_word_embeddings": True, "eos_token_id": 4, "bos_token_id": 2}
+    config = transformers.AutoConfig.for_model(family, vocab_size=len(tokenizer()), **(sizes | names | changes))
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    optimizer, tokens = torch.optim.AdamW(model.parameters(), 5e-3), tokenizer()(prose(256 * steps, 9))["input_ids"]
+    for windows in torch.tensor(tokens[1:-1]).reshape(steps, 8, 32):
+        model(windows, labels=windows).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.to(dtype).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder

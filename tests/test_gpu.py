@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from language import prose, save_language_model
 from networks import settled
 from running import fullest_group, onnx_weights, train
 from structures import CUTTABLE, STRUCTURES
@@ -57,3 +58,13 @@ def test_a_structure_is_cut_pruned_quantized_and_trained(name):
         optimizer.step()
     assert all(layer.parameter.grad.any() for layer in compressed_layers(model).values())
     assert all(row["pattern"] == "2:4" for row in paring.describe_layers(model.eval()) if row["shape"][1] >= 4)
+
+
+def test_a_language_model_is_compressed_on_the_gpu_as_on_the_cpu(tmp_path):
+    for name, count in (("train", 2000), ("test", 200)):
+        (tmp_path / name).write_text(prose(count, count))
+    words = f"model=hf model.name={save_language_model(tmp_path / 'dense')} data=text data.train={tmp_path / 'train'}"
+    words += f" data.test={tmp_path / 'test'} prune=obs quant=ptq quant.weight_bits=4 logger=none"
+    cpu, gpu = (train(tmp_path / on, *words.split(), f"trainer.accelerator={on}") for on in ("cpu", "gpu"))
+    assert gpu["dense"]["score"] == pytest.approx(cpu["dense"]["score"], rel=1e-4)
+    assert gpu["exported"]["divergence"] == pytest.approx(cpu["exported"]["divergence"], rel=0.5)

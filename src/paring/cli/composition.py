@@ -23,6 +23,7 @@ from omegaconf.errors import OmegaConfBaseException
 from paring.cli.hydra_internals import Hydra, new_hydra
 from paring.cli.overrides import as_meant, require_bounded_interpolation
 from paring.config.defaults import CONF, defaults_of
+from paring.config.language import give_defaults
 from paring.config.schema import Config, choice_in
 from paring.config.validation import import_plugins, named_paths, validate
 from paring.errors import ParingError, ParingWarning, not_among
@@ -160,7 +161,8 @@ def plain_values(composed: DictConfig) -> dict[str, Any]:
 def config_for(request: Request) -> Config:
     """The checked config of a request that starts no run."""
     with hydra_for(request) as hydra:
-        return validate(plain_values(compose(hydra, request)))
+        give_defaults(values := plain_values(compose(hydra, request)), set(map(key_of, request.overrides)))
+        return validate(values)
 
 
 def _inherit(values: dict[str, Any], overrides: Sequence[str], choices: Mapping[str, Any]) -> dict[str, Any]:
@@ -219,8 +221,9 @@ def record_of(request: Request, composed: DictConfig, settings: Any) -> Record:
     values = plain_values(composed)
     if isinstance(values.get("start"), str):
         choices |= _inherit(values, overrides, choices)
+    give_defaults(values, typed := set(map(key_of, overrides)))
     config, files = validate(values), {}
-    _settle_head(config, typed := set(map(key_of, overrides)))
+    _settle_head(config, typed)
     _settle_rate(config, typed)
     for key, path in named_paths(config).items():
         if path.is_file():

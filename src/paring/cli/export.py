@@ -55,6 +55,8 @@ def _copy_tokenizer(source: Path, described: Mapping[str, Any], out: Path) -> No
 def export_command(path: Path, overrides: Sequence[str], out: Path | None, input_shape: str | None) -> None:
     stored = read_stored(path)
     source: dict[str, Any] = dict(stored["paring"].get("input", {}))
+    if source.get("task", {}).get("kind") == "causal_lm":
+        raise ParingError("a language model has no ONNX file; its run leaves model/, which transformers loads")
     shape, outline = source.pop("shape", None), source.pop("example", None)
     if input_shape is not None or shape is None:
         if not all(size.strip().isdigit() for size in (input_shape or "").split(",")):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from paring.cli.composition import Request, config_for
+from paring.cli.language import continue_prompts, eval_language, language_folder
 from paring.data.batches import Batch
 from paring.data.folder_images import require_readable, unreadable
 from paring.data.folders import images_in, labelled_images
@@ -92,6 +93,8 @@ def _score_files(source: Path, overrides: Sequence[str]) -> tuple[ShippedFile, d
 
 
 def eval_command(source: Path, overrides: Sequence[str], *, as_json: bool) -> None:
+    if (folder := language_folder(source)) is not None:
+        return eval_language(folder, overrides, as_json=as_json)
     own = {"data=custom", "task=custom"}.intersection(overrides)
     file, scores = (_score_own_data if own else _score_files)(source, overrides)
     metric, samples = file.task.metric, int(scores["samples"])
@@ -125,7 +128,11 @@ def _in_words(answer: dict[str, Any]) -> str:
     return f"an image of {answer['shape']}{where}" if "shape" in answer else json.dumps(answer["value"])
 
 
-def predict_command(source: Path, inputs: Sequence[str], *, as_json: bool, out: Path | None = None) -> None:
+def predict_command(
+    source: Path, inputs: Sequence[str], *, as_json: bool, out: Path | None = None, tokens: int = 32
+) -> None:
+    if (folder := language_folder(source)) is not None:
+        return continue_prompts(folder, inputs, tokens, as_json=as_json)
     file = _open(source)
     given = list(inputs) if file.preprocessing is None else [path for each in inputs for path in images_in(each)]
     for answer in file.predict(given):

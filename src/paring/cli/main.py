@@ -55,6 +55,7 @@ def _parser(command: str) -> argparse.ArgumentParser:
         else:
             add("inputs", nargs="+", metavar="INPUT", help="an image or a folder of them; a text or a file of them")
             add("-o", "--out", type=Path, metavar="DIR", help="where to save predicted masks or images")
+            add("--tokens", type=int, default=32, metavar="N", help="how far a language model goes on (default: 32)")
         add("--json", action="store_true", help="print one JSON object" + " for each input" * (command == "predict"))
     elif command == "export":
         add("checkpoint", type=Path, help="a checkpoint, or a run's folder")
@@ -96,7 +97,7 @@ def _dispatch(command: str, args: argparse.Namespace) -> None:
     elif command == "predict":
         from paring.cli.inference import predict_command
 
-        predict_command(args.source, args.inputs, as_json=args.json, out=args.out)
+        predict_command(args.source, args.inputs, as_json=args.json, out=args.out, tokens=args.tokens)
     elif command == "report":
         from paring.cli.report import report_command
 

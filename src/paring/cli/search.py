@@ -15,6 +15,7 @@ from hydra.core.hydra_config import HydraConfig
 from paring.cli.composition import Request, compose, hydra_for, plain_values, prepared, record_of
 from paring.cli.hydra_internals import Hydra
 from paring.cli.jobs import LATE, jobs_at_once, launcher_failure, remove_credentials, run_apart, share_of_cores
+from paring.config.language import is_language
 from paring.config.validation import require_files
 from paring.errors import ParingError, not_among
 from paring.registry import METHODS
@@ -71,6 +72,8 @@ def _launch(hydra: Hydra, request: Request, folder: Path, jobs: Sequence[Any]) -
 
 def _require_searchable(record: Record) -> None:
     config = record.config
+    if is_language(config):
+        raise ParingError("a search does not take a language model; sweep its methods with paring train -m")
     if config["start"] is not None:
         raise ParingError("a search begins from a dense model, so it takes weights= but not start=")
     if config["target"] == "tensorrt" and config["search"]["goal"] == "latency":

@@ -38,7 +38,7 @@ class Outcome:
 def _data_state(config: Config) -> str:
     """Empty where only reading the data tells whether it has changed."""
     settings = config["data"]
-    if settings["kind"] in ("custom", "table") or config["task"]["kind"] in ("segmentation", "regression"):
+    if settings["kind"] in ("custom", "table", "text") or config["task"]["kind"] in ("segmentation", "regression"):
         return ""
     if settings["kind"] != "folder":
         return "built in"

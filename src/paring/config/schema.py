@@ -72,6 +72,16 @@ class Table(Option):
     split_seed: int
 
 
+class Text(Option):
+    train: File
+    test: File
+    val: File | None
+    sequence_length: Annotated[int, Field(ge=2, le=2**20)] | None
+    test_windows: Count | None
+    val_windows: Count | None
+    batch_size: Count
+
+
 class Images(Option):
     batch_size: Annotated[int, Field(ge=2)]
     tuning_batch_size: Annotated[int, Field(ge=2)] | None
@@ -102,7 +112,7 @@ class Folder(Images):
 
 
 class BuiltInTask(Option):
-    metric: Literal["accuracy", "top5", "f1", "balanced_accuracy", "miou", "rmse", "mae", "psnr"] | None
+    metric: Literal["accuracy", "top5", "f1", "balanced_accuracy", "miou", "rmse", "mae", "psnr", "perplexity"] | None
 
 
 class Regression(BuiltInTask):
@@ -175,6 +185,15 @@ class Baseline(TypedDict):
 class Calibration(TypedDict):
     samples: Annotated[int, Field(ge=2)]
     views: Annotated[int, Field(ge=1, le=256)]
+
+
+class Blocks(TypedDict):
+    also: Names
+    aim: Literal["dense", "own"]
+    drift: Unit
+    epochs: Annotated[int, Field(ge=0, le=1000)]
+    damping: Positive
+    solver: Literal["admm", "sparsegpt"]
 
 
 class Checkpoint(TypedDict):
@@ -255,6 +274,7 @@ class Config(Top):
     trainer: Trainer
     baseline: Baseline
     calibration: Calibration
+    blocks: Blocks
     checkpoint: Checkpoint
     export: Export
     sensitivity: Sensitivity
@@ -285,10 +305,11 @@ GROUPS: dict[str, dict[str, type[Section]]] = {
         **dict.fromkeys(("fashion_mnist", "mnist", "cifar10", "cifar100"), Downloaded),
         "folder": Folder,
         "table": Table,
+        "text": Text,
         "custom": Custom,
     },
     "task": {
-        **dict.fromkeys(("auto", "classification", "segmentation"), BuiltInTask),
+        **dict.fromkeys(("auto", "classification", "segmentation", "causal_lm"), BuiltInTask),
         "regression": Regression,
         "custom": Custom,
     },

@@ -9,7 +9,7 @@ from typing import Any, cast
 from pydantic import BaseModel
 
 from paring.callbacks.options import Grids
-from paring.config import schema
+from paring.config import language, schema
 from paring.config.defaults import defaults_of
 from paring.config.schema import Config as Config
 from paring.config.schema import choice_in
@@ -67,6 +67,8 @@ def _settle(config: Config) -> None:
             raise ParingError(f"{both} are the same method; use one of them")
     if config["start"] is not None and config["weights"] is not None:
         raise ParingError("start and weights cannot be used together: a finished run brings its own dense baseline")
+    if language.is_language(config):
+        language.require_fit(config)
     watching = [key for key in ("best", "patience") if config["checkpoint"][key]]
     if watching and (trainer["limit_val_batches"] == 0 or trainer["check_val_every_n_epoch"] > 1):
         raise ParingError(f"checkpoint.{watching[0]} needs a validation after every epoch")
@@ -130,6 +132,9 @@ def named_paths(config: Config) -> dict[str, Path]:
         "weights": config["weights"],
         "start": config["start"] and checkpoint_in(Path(config["start"])),
         "data.root": config["data"]["root"] if config["data"]["kind"] in ("folder", "table") else None,
+        **{
+            f"data.{split}": config["data"][split] for split in ("train", "val", "test") if language.is_language(config)
+        },
         **{f"{group}.sensitivities": choice_in(config, group).get("sensitivities") for group in METHODS},
         "distill.teacher": None if teacher in ("dense", "ema") else teacher,
     }

@@ -22,7 +22,11 @@ def number_in(label: str) -> float | None:
 def label_key(label: str) -> str:
     """What `1` and `1.0` share, or `Positive` and `positive`."""
     value = number_in(label)
-    return str(int(value)) if value is not None and value.is_integer() else plain_name(unicodedata.normalize("NFKC", label))
+    return (
+        str(int(value))
+        if value is not None and value.is_integer()
+        else plain_name(unicodedata.normalize("NFKC", label))
+    )
 
 
 def are_measurements(labels: Sequence[str]) -> bool:

@@ -141,7 +141,9 @@ def _delimited(path: Path, wanted: Sequence[str]) -> Table:
     if above:
         notes.append(f"What stands above the header of {path.name} was left out: {above} of its lines.")
     if spanning := _cells_with(table, "\n"):
-        notes.append(f"Quoted cells of {path.name} span several lines: {len(spanning):,}, such as {spanning[0][:60]!r}.")
+        notes.append(
+            f"Quoted cells of {path.name} span several lines: {len(spanning):,}, such as {spanning[0][:60]!r}."
+        )
     names = [column[0].as_py().strip().strip('"') for column in table.columns]
     return Table(path, names, table.slice(1), notes, unquotes)
 

@@ -17,7 +17,7 @@ Text = tuple[str, ...]
 """One text, or a pair."""
 
 
-def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Any:
+def load_tokenizer(name: str, *, trust_remote_code: bool = False, pads: bool = True) -> Any:
     try:
         from transformers import AutoTokenizer
     except ImportError as error:
@@ -28,10 +28,16 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Any:
         raise ParingError(f"cannot load a tokenizer from {name}: {str(error).strip()[:400]}") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # as transformers makes up for a folder without one
         raise ParingError(f"{name} has no tokenizer; save one there, or name another as data.tokenizer")
+    if not pads:
+        return tokenizer
     tokenizer.pad_token, tokenizer.padding_side = tokenizer.pad_token or tokenizer.eos_token, "right"
     if tokenizer.pad_token is None:
         raise ParingError(f"the tokenizer of {name} has no token to pad with")
     return tokenizer
+
+
+def vocabulary_digest(tokenizer: Any) -> str:
+    return hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()[:16]
 
 
 class Encoder:
@@ -64,7 +70,7 @@ class Encoder:
         }
 
     def describe(self) -> dict[str, Any]:
-        vocabulary = hashlib.sha256(json.dumps(sorted(self.tokenizer.get_vocab().items())).encode()).hexdigest()[:16]
+        vocabulary = vocabulary_digest(self.tokenizer)
         return {"tokenizer": vocabulary, "max_length": self.max_length, "text": self.columns, "label": self.label}
 
     def save(self, folder: Path) -> None:

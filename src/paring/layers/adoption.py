@@ -19,7 +19,7 @@ from paring.graph.traces import UntraceableError, trace
 from paring.graph.weights import TurnedLinear, as_linear_layers
 from paring.layers.compressed import COMPRESSED_TYPES, CompressedLayer, CompressedMatrix, compressed_layers, plain_type
 from paring.layers.computed import originals_of, source_of
-from paring.layers.coverage import UNUSED, owns, weights_of
+from paring.layers.coverage import OUTSIDE, UNUSED, owns, weights_of
 from paring.layers.recipe import LayerEntry, note_skipped, recipe_of
 from paring.layers.recurrent import RECURRENT, install_matrix, matrices_of
 
@@ -42,6 +42,8 @@ def weight_of(layer: nn.Module) -> nn.Parameter | None:
 
 
 def _obstacle(layer: nn.Module, holders: dict[int, list[nn.Module]]) -> str | None:
+    if hasattr(layer, "left_alone"):
+        return OUTSIDE
     if not isinstance(layer, tuple(COMPRESSED_TYPES)):
         return f"{type(layer).__name__} is not a supported layer type"
     base, weight = plain_type(layer), weight_of(layer)

@@ -11,6 +11,7 @@ from paring.layers.recipe import recipe_of
 
 EXCLUDED, UNSELECTED, UNMAPPED = "excluded", "its type is not selected", "it is not in the map of ratios"
 UNUSED = "it does not run in evaluation"
+OUTSIDE = "it lies outside the blocks; see blocks.also"
 _MOST_MISSED = 0.2  # of the weights
 _SLACK = 0.05  # in sparsity
 
@@ -34,7 +35,7 @@ def warn_if_missed(model: nn.Module, method: str, layers: Iterable[CompressedLay
     total, missed = 0, dict[str, int]()
     for name, weight in weights_of(model).items():
         reasons = [] if id(weight) in reached else [e["reason"] for e in notes if owns(e["name"], name)]
-        if not {EXCLUDED, UNSELECTED, UNMAPPED, UNUSED}.intersection(reasons):
+        if not {EXCLUDED, UNSELECTED, UNMAPPED, UNUSED, OUTSIDE}.intersection(reasons):
             total += weight.numel()
             for reason in reasons[:1]:
                 missed[reason] = missed.get(reason, 0) + weight.numel()

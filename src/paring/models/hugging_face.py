@@ -18,7 +18,7 @@ _HEADS = ("ForSequenceClassification", "ForImageClassification", "ForImageClassi
 
 
 @contextmanager
-def _loading(settings: Settings) -> Iterator[Any]:
+def loading(settings: Settings) -> Iterator[Any]:
     try:
         import transformers
     except ImportError as error:
@@ -37,7 +37,7 @@ def _loading(settings: Settings) -> Iterator[Any]:
 
 @lru_cache(8)
 def _stored_configuration(name: str, trusted: bool, changed: float) -> Any:
-    with _loading({"name": name}) as transformers:
+    with loading({"name": name}) as transformers:
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trusted)
 
 
@@ -81,7 +81,7 @@ def image_input(settings: Settings) -> dict[str, Any]:
         warnings.warn(message, ParingWarning, stacklevel=1)
         side = getattr(configuration(settings), "image_size", None)
         return {"size": (side, side) if isinstance(side, int) else side and tuple(side)}
-    with _loading(settings) as transformers:
+    with loading(settings) as transformers:
         options = {"trust_remote_code": settings["trust_remote_code"]}
         steps = transformers.AutoImageProcessor.from_pretrained(settings["name"], **options).to_dict()
     size, crop = dict(steps["size"]), dict(steps.get("crop_size") or {}) if steps.get("do_center_crop") else {}
@@ -111,7 +111,7 @@ def build(settings: Settings, classes: int, *, pretrained: bool) -> nn.Module:
     if (text := takes_text(settings)) and getattr(found, "pad_token_id", None) is None:
         found.pad_token_id = getattr(found, "eos_token_id", None)
     options = {"trust_remote_code": settings["trust_remote_code"], "attn_implementation": "eager"}
-    with _loading(settings) as transformers:
+    with loading(settings) as transformers:
         kind = transformers.AutoModelForSequenceClassification if text else transformers.AutoModelForImageClassification
         if not pretrained:
             model: nn.Module = kind.from_config(found, **options)

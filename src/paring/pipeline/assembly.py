@@ -10,6 +10,7 @@ from torch import nn
 from paring.config.schema import Config
 from paring.data.batches import Data
 from paring.errors import ParingError, ParingWarning, name_some
+from paring.graph.blocks import sparing_the_outside
 from paring.graph.calls import call, evaluating
 from paring.graph.channels.edits import remove_channels
 from paring.graph.inputs import Inputs
@@ -18,6 +19,7 @@ from paring.layers.masks import keep_zeros
 from paring.layers.plain import plain_state
 from paring.layers.recipe import only_rounded, recipe_of
 from paring.models.builders import build_model
+from paring.models.language_models import load_language_model
 from paring.models.weights import load_weights, read_weights
 from paring.pipeline.loading import load_data as load_data
 from paring.pipeline.loading import show_data as show_data
@@ -55,12 +57,22 @@ def metadata_for(config: Config, data: Data) -> InputRecord:
     return record
 
 
+def language_model(config: Config, *, download: bool) -> nn.Module:
+    return sparing_the_outside(load_language_model(config["model"], download=download), config["blocks"]["also"])
+
+
 def new_model(
     config: Config, classes: int, shape: tuple[int, ...], *, download: bool = False, example: Inputs | None = None
 ) -> nn.Module:
-    """The configured model with seeded weights, checked on `example`, or else on one tensor of samples of `shape`."""
+    """The configured model with seeded weights, checked on `example`, or else on one tensor of samples of `shape`.
+
+    One of Hugging Face's without classes is a language model.
+    """
     seed_everything(config["seed"], "model")
-    model = build_model(config["model"], classes, shape, download=download).float()
+    if config["model"]["kind"] == "hf" and not classes:
+        model = language_model(config, download=download).float().train()
+    else:
+        model = build_model(config["model"], classes, shape, download=download).float()
     try:
         with evaluating(model):
             call(model, torch.zeros(2, *shape) if example is None else example)

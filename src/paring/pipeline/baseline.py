@@ -104,7 +104,7 @@ def dense_baseline(config: Config, data: Data, bars: Bars) -> nn.Module:
         else:
             model = model_from_file(config, classes, data.shape, Path(config["weights"]), data.example)
         _require_fit(config, data, model)
-        if "val" not in data.unlabelled:
+        if "val" not in data.unlabelled and data.task["kind"] != "causal_lm":  # whose logits are too many to hold
             check_given_weights(model.to(main_device(config["trainer"])), data, task_for(config, data))
         return model.cpu()
     data.require_labels("train", "training a baseline", "give weights=")

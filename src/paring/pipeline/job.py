@@ -65,7 +65,7 @@ def run_job(
                 scan(record, folder)
         except BaseException as error:
             hopeless = isinstance(error, HopelessError)
-            if isinstance(error, Interrupted) or SIGNALS.pending or (folder.checkpoint.exists() and not hopeless):
+            if isinstance(error, Interrupted) or SIGNALS.pending or (folder.has_progress and not hopeless):
                 say(f"Stopped. To go on: {resume_command(record, path)}")
             raise
 

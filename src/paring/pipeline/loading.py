@@ -18,11 +18,13 @@ from paring.data.labels import are_measurements, found_classes, indices_in, labe
 from paring.data.pair_folders import has_masks, list_pairs
 from paring.data.preprocessing import Preprocessing
 from paring.data.text_rows import Rows, read_rows
+from paring.data.text_windows import TextWindows
 from paring.data.texts import TextData
 from paring.data.tokens import Encoder, load_tokenizer
 from paring.errors import ParingError, ParingWarning, name_some
 from paring.models import hugging_face
 from paring.models.builders import expected_input, is_segmenter
+from paring.models.language_models import window_length
 from paring.pipeline.heads import own_classes, own_labels
 from paring.runs.cache import trim_cache
 from paring.runs.terminal import Bars, say
@@ -149,12 +151,25 @@ def _texts(config: Config) -> Data:
     return TextData(rows, targets, classes, _encoder(config, rows), **options)
 
 
+def _windows(config: Config) -> Data:
+    model = config["model"]
+    if not hugging_face.takes_text(model):
+        raise ParingError(f"data=text needs a language model, which model.name={model['name']} is not")
+    length = window_length(model, config["data"]["sequence_length"])
+    tokenizer = load_tokenizer(model["name"], trust_remote_code=model["trust_remote_code"], pads=False)
+    if len(tokenizer) > (known := hugging_face.configuration(model).vocab_size):
+        raise ParingError(f"the tokenizer has {len(tokenizer):,} tokens, but the model only {known:,}")
+    return TextWindows(config["data"], tokenizer, length)
+
+
 def load_data(config: Config, bars: Bars, started: Mapping[str, Any] | None = None) -> Data:
     """`started` is the checkpoint's record of the input, for a run that goes on with the crop that it began with."""
     settings, kind = config["data"], config["task"]["kind"]
     if settings["kind"] == "custom":
         given = {key: value for key, value in settings.items() if key not in ("kind", "_target_")}
         data: Data = CustomData(call_target(settings["_target_"], "data._target_", given, {}), progress=bars, task=kind)
+    elif settings["kind"] == "text":
+        data = _windows(config)
     else:
         data = _texts(config) if settings["kind"] == "table" else _images(config, bars, started)
     if kind not in ("auto", "custom", data.task["kind"]):
@@ -169,7 +184,9 @@ def show_data(data: Data) -> None:
     each = [text for i, text in enumerate(each) if any(split[i] for split in counts.values()) or len(each) <= 12]
     totals = ", ".join(f"{data.size(name):,} {name}{' without labels' * (name in data.unlabelled)}" for name in counts)
     share = "" if len(each) == len(data.classes) else f"{len(each):,} of "
-    if data.task["kind"] != "classification":
+    if data.task["kind"] == "causal_lm":
+        totals += f" windows of {data.preprocessing['sequence_length']:,} tokens"
+    elif data.task["kind"] != "classification":
         totals += f", for {'a custom task' if data.task['kind'] == 'custom' else data.task['kind']}"
     listed = len(data.unlabelled) < 3 and data.has_classes
     say(f"Data: {totals}" + f", in {share}{len(data.classes):,} classes: {name_some(each, 12)}" * listed)

@@ -89,6 +89,27 @@ def _judged(name: str, model: nn.Module, file: Runner, data: Data) -> Figures:
     return {"error": error, "explained_error": explained}
 
 
+def run_fields(record: Record, data: Data) -> Summary:
+    """The part of a summary that says what was run."""
+    config = record.config
+    return {
+        "format": FORMAT,
+        "seed": config["seed"],
+        "test_images": data.size("test"),
+        "preprocessing": data.preprocessing,
+        "identity": {
+            "data": data.fingerprint,
+            "code": cache_key(record.code),
+            "hidden": cache_key([entry for entry in record.hidden if not entry[0].startswith("data.")]),
+            "files": cache_key(record.files),
+        },
+        "command": record.shell_command(),
+        "overrides": record.stored()["overrides"],
+        "config": record.stored()["config"],
+        "environment": environment(record.threads, device_name(main_device(config["trainer"]))),
+    }
+
+
 def export_and_measure(
     record: Record,
     folder: RunFolder,
@@ -153,15 +174,12 @@ def export_and_measure(
     layers, macs = describe_layers(model), layer_macs(model, example)[1]
     monitor = checkpoint.get("callbacks", {}).get("Monitor", {"history": [], "seconds": 0.0})
     summary: Summary = {
-        "format": FORMAT,
-        "seed": config["seed"],
+        **run_fields(record, data),
         "steps": checkpoint["global_step"],
         "train_seconds": monitor["seconds"],
-        "test_images": data.size("test"),
         "metric": cast(MetricName, task.metric.stored()),
         "classes": data.classes,
         "class_counts": data.class_counts,
-        "preprocessing": data.preprocessing,
         "dense": {
             **scored(baseline),
             "macs": layer_macs(dense, example)[1],
@@ -210,16 +228,6 @@ def export_and_measure(
         "layers": layers,
         "skipped": skipped_layers(model),
         "remarks": recipe_of(model).get("remarks", []),
-        "identity": {
-            "data": data.fingerprint,
-            "code": cache_key(record.code),
-            "hidden": cache_key([entry for entry in record.hidden if not entry[0].startswith("data.")]),
-            "files": cache_key(record.files),
-        },
-        "command": record.shell_command(),
-        "overrides": record.stored()["overrides"],
-        "config": record.stored()["config"],
-        "environment": environment(record.threads, device_name(main_device(config["trainer"]))),
     }
     if not data.has_classes:
         del summary["classes"], summary["class_counts"]

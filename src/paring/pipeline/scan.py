@@ -7,10 +7,12 @@ import torch
 
 from paring.analysis.probes import probes_for
 from paring.analysis.scanner import Scanner
+from paring.config.language import is_language
 from paring.config.schema import choice_in
 from paring.errors import ParingWarning
 from paring.pipeline.assembly import announce_device, load_data, show_data
 from paring.pipeline.findings import context_for
+from paring.pipeline.language.stages import scanner_for
 from paring.pipeline.start import starting_point
 from paring.pipeline.trainer import determinism, main_device
 from paring.runs.folder import RunFolder
@@ -35,12 +37,15 @@ def scan(record: Record, folder: RunFolder) -> None:
         data = load_data(config, bars)
         show_data(data)
         with tracked(record, folder.path, device) as tracker:
-            model = starting_point(config, data, bars)[0].to(main_device(config["trainer"]))
             context = context_for(config, folder, data, bars)
-            batches = context.validation_batches(settings["samples"])
-            scanner = Scanner(
-                model, batches, exclude=settings["exclude"], memory_mb=settings["memory_mb"], task=context.task
-            )
+            if is_language(config):
+                scanner: Scanner = scanner_for(config, data, bars)
+            else:
+                model = starting_point(config, data, bars)[0].to(main_device(config["trainer"]))
+                batches = context.validation_batches(settings["samples"])
+                scanner = Scanner(
+                    model, batches, exclude=settings["exclude"], memory_mb=settings["memory_mb"], task=context.task
+                )
             levels = {"nm": range(1, settings["m"]), "bits": settings["bits"]}
             kinds = sorted(set(settings["kinds"]), key=lambda kind: (kind != "unstructured", kind == "bits", kind))
             for kind in kinds:

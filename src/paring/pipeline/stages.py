@@ -3,6 +3,7 @@
 Each stage starts from `last.ckpt` and ends by writing it, so a fresh run and a resumed one take the same path.
 """
 
+import shutil
 import tempfile
 import warnings
 from contextlib import AbstractContextManager, closing
@@ -18,6 +19,7 @@ from torch import Tensor
 
 from paring.callbacks.base import CompressionCallback, begin, finish
 from paring.callbacks.selection import CompressedCheckpoint, CompressedEarlyStopping
+from paring.config.language import is_language, needs_whole_model
 from paring.config.schema import Config, choice_in
 from paring.config.validation import checkpoint_in, import_plugins, require_files
 from paring.data.batches import Data, Shard
@@ -41,6 +43,7 @@ from paring.layers.recipe import recipe_of
 from paring.models.weights import read_weights
 from paring.pipeline.assembly import announce_device, load_data, metadata_for, model_from_file, show_data, task_for
 from paring.pipeline.findings import context_for
+from paring.pipeline.language import stages as language
 from paring.pipeline.measurement import export_and_measure
 from paring.pipeline.methods import build_methods
 from paring.pipeline.module import TrainingModule
@@ -60,7 +63,7 @@ from paring.runs.launchers import Launch
 from paring.runs.process import SIGNALS, quiet_libraries
 from paring.runs.records import Record
 from paring.runs.reports import close_run, tracked
-from paring.runs.terminal import Bars
+from paring.runs.terminal import Bars, say
 from paring.seeding import seed_everything
 from paring.summaries import STAGES
 from paring.tracking.wandb_run import Tracker
@@ -193,6 +196,29 @@ def _finish(config: Config, folder: RunFolder, data: Data, bars: Bars) -> Checkp
     return checkpoint
 
 
+def _compressed(
+    record: Record,
+    folder: RunFolder,
+    data: Data,
+    bars: Bars,
+    logger: Logger,
+    section: ParingSection | None,
+    launch: Launch | None,
+    trial: TrialOrder | None,
+) -> Checkpoint:
+    """The stages that are still to do, after those in the stored `section`."""
+    if section is None:
+        if is_language(record.config):
+            say(f"The whole model is held in float32, and not block by block, for {needs_whole_model(record.config)}.")
+        checkpoint = _start(record, folder, data, bars)
+        write_checkpoint(checkpoint, folder.checkpoint)
+        section = checkpoint["paring"]
+    if not section["trained"]:
+        with ranks(record, folder.path) if launch is None else launched(launch, record, folder.checkpoint) as shard:
+            _compress(record, folder, data, bars, logger, shard, trial)
+    return _finish(record.config, folder, data, bars)
+
+
 def _require_data_of(section: ParingSection, data: Data) -> None:
     if not data.is_as_recorded(section["input"]["fingerprint"], section["run"]["config"]["data"]):
         raise HopelessError("the images, labels or splits have changed since this run started; start a new one")
@@ -232,28 +258,24 @@ def train(record: Record, folder: RunFolder, launch: Launch | None = None, trial
             tracked(record, folder.path, device) as tracker,
             logging_to(logger := logger_for(config, folder.path, tracker), record.stored()["config"]),
         ):
-            if section is None:
-                checkpoint = _start(record, folder, data, bars)
-                write_checkpoint(checkpoint, folder.checkpoint)
-                section = checkpoint["paring"]
-            if not section["trained"]:
-                with (
-                    ranks(record, folder.path)
-                    if launch is None
-                    else launched(launch, record, folder.checkpoint) as shard
-                ):
-                    _compress(record, folder, data, bars, logger, shard, trial)
-            checkpoint = _finish(config, folder, data, bars)
-            if trial is not None:
-                ship_trial(config, folder, checkpoint, data)
-                return
-            summary, history = export_and_measure(record, folder, checkpoint, data, partial(bars, "Verifying"))
+            if is_language(config) and not needs_whole_model(config):
+                summary, history = language.in_one_shot(record, folder, data, bars)
+            else:
+                checkpoint = _compressed(record, folder, data, bars, logger, section, launch, trial)
+                if trial is not None:
+                    ship_trial(config, folder, checkpoint, data)
+                    return
+                if is_language(config):
+                    summary, history = language.after_training(record, folder, checkpoint, data, bars)
+                else:
+                    summary, history = export_and_measure(record, folder, checkpoint, data, partial(bars, "Verifying"))
             SIGNALS.check()
             if config["logger"]["kind"] != "wandb":
                 logger.log_metrics(
                     {f"{s}/{k}": float(v) for s in STAGES for k, v in summary[s].items()}, summary["steps"]
                 )
             close_run(folder, {**summary, "warnings": notes}, history, tracker)
+            shutil.rmtree(folder.blocks, ignore_errors=True)
 
 
 def _help(record: Record, folder: RunFolder, group: AbstractContextManager[Shard]) -> None:

@@ -15,6 +15,7 @@ from paring.layers.checkpoints import Checkpoint, load_strictly, read_checkpoint
 from paring.pipeline.assembly import new_model, with_cuts
 from paring.runs.code_identity import code_keys
 from paring.seeding import kept_generators
+from paring.summaries import MODEL_FOLDER
 
 
 def _fresh(config: Config, checkpoint: Checkpoint) -> nn.Module:
@@ -25,7 +26,9 @@ def _fresh(config: Config, checkpoint: Checkpoint) -> nn.Module:
 def model_config(stored: Mapping[str, Any]) -> Config:
     """A config that builds a stored run's model. The rest is left out, since it may name code to import."""
     plain = {"data": {"kind": "fashion_mini"}, "optim": {"kind": "adamw"}, "logger": {"kind": "none"}}
-    return validate({**plain, **{key: stored[key] for key in ("model", "seed", "export", "target") if key in stored}})
+    return validate(
+        {**plain, **{key: stored[key] for key in ("model", "seed", "export", "target", "blocks") if key in stored}}
+    )
 
 
 def compressed_model(config: Config, checkpoint: Checkpoint, *, live: bool = False) -> nn.Module:
@@ -47,6 +50,10 @@ def stored_model(config: Config, checkpoint: Checkpoint, name: Literal["dense", 
 
 
 def read_stored(path: Path) -> Checkpoint:
+    if not checkpoint_in(path).exists() and (path / MODEL_FOLDER).is_dir():
+        raise ParingError(
+            f"a run in one shot keeps no checkpoint; transformers and model.name take {path / MODEL_FOLDER}"
+        )
     return read_checkpoint(checkpoint_in(path))
 
 

@@ -9,11 +9,13 @@ from pathlib import Path
 import yaml
 from filelock import FileLock, Timeout
 
+from paring.config.language import is_language
 from paring.errors import ParingError
 from paring.files import read_mapping, require_format, write_json, write_text
 from paring.runs.ownership import require_own
 from paring.runs.records import FORMAT, Record, differences
 from paring.runs.terminal import say
+from paring.summaries import MODEL_FOLDER
 
 _RECOGNISABLE = (
     "model.safetensors",
@@ -24,7 +26,8 @@ _RECOGNISABLE = (
     "sensitivity.csv",
 )
 _OUTPUTS = (*_RECOGNISABLE, "summary.json", "config.yaml", "history.json", "sensitivity*.json", "plan.json",
-            "plan_*s.json", "failure.txt", "checkpoints/last.ckpt", "checkpoints/best.ckpt")  # fmt: skip
+            "plan_*s.json", "failure.txt", "checkpoints/last.ckpt", "checkpoints/best.ckpt",
+            "checkpoints/blocks")  # fmt: skip
 _LOCK_SECONDS = 20  # a pre-empted job may still be saving
 
 
@@ -44,7 +47,7 @@ def locked(folder: Path, waiting: str, timeout: float = -1) -> Iterator[None]:
     except OSError as error:
         raise ParingError(f"cannot write to {folder}: {error.strerror}") from error
     try:
-        for leftover in (*folder.glob(".*.[0-9]*.partial"), *folder.glob("checkpoints/.*.[0-9]*.partial")):
+        for leftover in (*folder.glob(".*.[0-9]*.partial"), *folder.glob("checkpoints/**/.*.[0-9]*.partial")):
             leftover.unlink()
         yield
     finally:
@@ -56,7 +59,12 @@ class RunFolder:
         self.path = path
         self.record_file, self.summary = path / "run.json", path / "summary.json"
         self.checkpoint = path / "checkpoints" / "last.ckpt"
+        self.blocks = path / "checkpoints" / "blocks"
         self.failure = path / "failure.txt"
+
+    @property
+    def has_progress(self) -> bool:
+        return self.checkpoint.exists() or self.blocks.exists()
 
     def record(self) -> Record | None:
         if not self.record_file.is_file():
@@ -68,6 +76,12 @@ class RunFolder:
     def _continue(self, record: Record) -> None:
         """Take over the identity of the run that is here, if it is the same one."""
         earlier = self.record()
+        if (
+            is_language(record.config)
+            and (self.path / MODEL_FOLDER).exists()
+            and not ((earlier and self.has_progress) or self.summary.exists())
+        ):
+            raise ParingError(f"{self.path} has a {MODEL_FOLDER}, which a run would overwrite; set hydra.run.dir")
         if earlier is None:
             for found in (path for pattern in _OUTPUTS for path in self.path.glob(pattern)):
                 name = found.relative_to(self.path)
@@ -85,7 +99,7 @@ class RunFolder:
         if not changed:
             record.run_id, record.group = earlier.run_id, earlier.group
             record.threads = record.config["threads"] or earlier.threads  # the order of sums depends on it
-        elif self.summary.exists() or self.checkpoint.exists() or any(self.path.glob("sensitivity*.json")):
+        elif self.summary.exists() or self.has_progress or any(self.path.glob("sensitivity*.json")):
             raise ParingError(
                 f"{self.path} holds a run with other settings, which will not be overwritten:\n"
                 + "\n".join(changed)

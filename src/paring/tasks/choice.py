@@ -6,12 +6,14 @@ from typing import Any
 from paring.errors import ParingError, not_among
 from paring.targets import instantiate
 from paring.tasks.classification import ClassificationTask
+from paring.tasks.language import LanguageTask
 from paring.tasks.task import Task
 
 _METRICS = {
     "classification": ("accuracy", "top5", "f1", "balanced_accuracy"),
     "segmentation": ("miou",),
     "regression": ("rmse", "mae", "psnr"),
+    "causal_lm": ("perplexity",),
 }
 _NEEDED = ("metric", "require_fit", "loss", "statistics", "scores", "comparison", "ignored", "skill", "suspicions")
 
@@ -32,6 +34,8 @@ def build_task(settings: Mapping[str, Any], classes: Sequence[str], label_smooth
         from paring.tasks.regression import RegressionTask
 
         return RegressionTask(name, settings.get("peak") or 1.0)
+    if kind == "causal_lm":
+        return LanguageTask((), label_smoothing)
     if kind == "segmentation":
         from paring.tasks.segmentation import SegmentationTask
 

@@ -49,7 +49,10 @@ class ClassificationTask:
 
     def comparison(self, output: Any, reference: Any, target: Tensor) -> Tensor:
         """The divergence is KL(reference || output)."""
-        ours, theirs = (labelled_rows(side, target)[0].float().cpu().log_softmax(1) for side in (output, reference))
+        device = logits_of(output).device
+        ours, theirs = (
+            labelled_rows(side, target)[0].float().to(device).log_softmax(1) for side in (output, reference)
+        )
         ours, theirs = ours.nan_to_num(-100.0, neginf=-100.0), theirs.clamp_min(-1e30)
         divergence = F.kl_div(ours, theirs, log_target=True, reduction="sum")
         return torch.stack([(ours.argmax(1) == theirs.argmax(1)).sum(), divergence, divergence.new_tensor(len(ours))])

@@ -1,0 +1,75 @@
+"""One-shot 4-bit and 2:4 language models, beside the papers' methods; and memory against depth.
+
+Finished runs in --out are reused. python benchmarks/language.py --text wikitext-2-raw --publish
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from publishing import PAGE, publish
+
+MODELS = {"SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M", "GPT-2": "openai-community/gpt2"}
+JOB = "model=hf data=text data.train={text}/wiki.valid.raw data.test={text}/wiki.test.raw logger=none"
+WINDOWS = "data.sequence_length=512 data.test_windows=16 calibration.samples=16"
+NARROW = "quant=ptq quant.weight_bits=4 quant.group_size=64 quant.symmetric=false"
+METHODS = {
+    "gptq": ("4 bits, GPTQ", f"{NARROW} quant.rounding=gptq"),
+    "ptq": ("4 bits, Paring", NARROW),
+    "sparsegpt": ("2:4, SparseGPT", "prune=obs blocks.solver=sparsegpt"),
+    "obs": ("2:4, Paring", "prune=obs"),
+}
+
+
+def measured(words: str, folder: Path) -> dict:
+    """The run's summary, with the `seconds` and the peak `megabytes` of its process."""
+    if not (cost := folder / "cost.json").exists():
+        began = time.perf_counter()
+        child = subprocess.Popen([sys.executable, "-m", "paring", "train", *words.split(), f"hydra.run.dir={folder}"])
+        _, status, usage = os.wait4(child.pid, 0)
+        if status:
+            raise SystemExit(1)
+        cost.write_text(json.dumps({"seconds": time.perf_counter() - began, "megabytes": usage.ru_maxrss * 1024e-6}))
+    return json.loads((folder / "summary.json").read_text()) | json.loads(cost.read_text())
+
+
+def method_row(model: str, method: str, args: argparse.Namespace) -> list[str]:
+    title, words = METHODS[method]
+    job = f"{JOB.format(text=args.text)} model.name={MODELS[model]} {WINDOWS} {words}"
+    run = measured(job, args.out / f"{model}-{method}")
+    dense, exported = run["dense"], run["exported"]
+    scores = f"{dense['score']:.2f}", f"{exported['score']:.2f}", f"{exported['divergence']:.3f}"
+    return [model, title, *scores, *(f"{x:,.0f}" for x in (exported["bytes"] / 1e6, run["seconds"], run["megabytes"]))]
+
+
+def depth_row(blocks: int, args: argparse.Namespace) -> list[str]:
+    job = f"{JOB.format(text=args.text)} model.name={MODELS['SmolLM2-135M']} model.pretrained=false {NARROW}"
+    job += f" model.args={{num_hidden_layers:{blocks}}} data.sequence_length=512 calibration.samples=2"
+    run = measured(f"{job} data.test_windows=1 data.val_windows=1", args.out / f"depth-{blocks}")
+    own = run["dense"]["bytes"] / 1e6
+    return [f"{x:,.0f}" for x in (blocks, own, run["megabytes"], run["megabytes"] - own)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--text", required=True, help="the folder of WikiText-2's raw files")
+    parser.add_argument("--out", type=Path, default=Path("outputs/language"))
+    parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--depths", nargs="*", type=int, default=[30, 300])
+    parser.add_argument("--publish", action="store_true", help="rewrite the tables in docs/benchmarks.md")
+    args = parser.parse_args()
+    page = PAGE if args.publish else None
+    if rows := [method_row(model, method, args) for model in args.models for method in args.methods]:
+        headings = ["Model", "Method", "Dense", "Perplexity", "KL from dense", "Weights, MB", "Seconds", "Peak MB"]
+        publish("language", headings, rows, page)
+    if rows := [depth_row(blocks, args) for blocks in args.depths]:
+        publish("depth", ["Blocks", "The model's own MB", "Peak MB", "Beyond its own"], rows, page)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,2 @@
+kind: causal_lm
+metric: null  # perplexity

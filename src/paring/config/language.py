@@ -1,0 +1,91 @@
+"""What a language model changes in a config: some defaults, and what cannot work."""
+
+from collections.abc import Collection
+from typing import Any
+
+from paring.config.defaults import defaults_of
+from paring.config.schema import Config, choice_in
+from paring.errors import ParingError
+
+_ONE_SHOT = {"prune": ("none", "magnitude", "asp", "obs"), "quant": ("none", "ptq"), "distill": ("none",)}
+_DEFAULTS: dict[str, Any] = {
+    "baseline.epochs": 0,
+    "calibration.samples": 128,
+    "sensitivity.samples": 2,
+    "prune.scope": "uniform",
+    "prune.permute": False,
+    "prune.refit": False,
+    "prune.iterations": 20,
+    "quant.weight_bits": 8,
+    "quant.activation_bits": None,
+}
+
+
+def is_language(config: Config) -> bool:
+    return bool(config["data"]["kind"] == "text")
+
+
+def give_defaults(values: dict[str, Any], typed: Collection[str]) -> None:
+    """Change the values of a composed config that are the shipped ones, and that the user has not typed."""
+    if not all(isinstance(values.get(name), dict) for name in ("data", "trainer", *_ONE_SHOT)):
+        return
+    if values["data"].get("kind") != "text":
+        return
+    wanted = dict(_DEFAULTS)
+    if values["quant"].get("rounding") in ("nearest", "gptq"):
+        wanted["quant.calibration"] = "minmax"
+    trainer, single = values["trainer"], all(values[group].get("kind") in _ONE_SHOT[group] for group in _ONE_SHOT)
+    if single and trainer.get("max_epochs") is None and trainer.get("max_steps", -1) == -1:
+        trainer["max_epochs"] = 0
+    for path, value in wanted.items():
+        group, key = path.split(".")
+        if isinstance(section := values.get(group), dict) and key in section and path not in typed:
+            kind = section.get("kind")
+            try:
+                shipped = defaults_of(f"{group}/{kind}") if kind else defaults_of("config")[group]
+            except ParingError:  # validation names it
+                continue
+            section[key] = value if section[key] == shipped.get(key) else section[key]
+
+
+def require_fit(config: Config) -> None:
+    quant, prune = config["quant"], config["prune"]
+    widths = [quant, *(quant.get("overrides") or {}).values()]
+    refused = {
+        "data=text needs a language model: model=hf model.name=...": config["model"]["kind"] != "hf",
+        "data=text goes with task=causal_lm only": config["task"]["kind"] not in ("auto", "causal_lm"),
+        "transformers loads a language model at its own sizes, so shrink, resize and prune=channel cannot act on one": (
+            any(choice_in(config, group)["kind"] != "none" for group in ("shrink", "resize"))
+            or prune["kind"] == "channel"
+        ),
+        "a language model's activations stay float; set quant.activation_bits=null": any(
+            entry.get("activation_bits") for entry in widths
+        ),
+        "a language model's weights take from 2 to 8 bits; see quant.weight_bits": any(
+            entry.get("weight_bits", 8) > 8 for entry in widths
+        ),
+        "a language model ships as a folder for transformers, so it has no target": config["target"] != "cpu",
+        "prune=obs prunes a language model one block at a time; set prune.scope=uniform": (
+            prune["kind"] == "obs" and prune["sparsity"] is not None and prune["scope"] == "global"
+        ),
+        "calibration.views is for images, which are augmented": config["calibration"]["views"] > 1,
+    }
+    for message in (message for message, applies in refused.items() if applies):
+        raise ParingError(message)
+    if (quant.get("size_budget") or prune["kind"] == "sensitive") and (cause := needs_whole_model(config)):
+        raise ParingError(f"a language model is scanned for quant.size_budget in one shot only, and {cause} is not")
+
+
+def needs_whole_model(config: Config) -> str | None:
+    """The setting, if any, that keeps a run from going block by block."""
+    prune, quant = config["prune"], config["quant"]
+    causes = {
+        **{f"{g}={choice_in(config, g)['kind']}": choice_in(config, g)["kind"] not in _ONE_SHOT[g] for g in _ONE_SHOT},
+        "training": config["trainer"]["max_epochs"] or config["baseline"]["epochs"],
+        **{key: config.get(key) for key in ("weights", "start")},
+        **{f"prune.{key}": prune.get(key) for key in ("ratios", "threshold", "permute", "refit", "layer_types")},
+        "prune.block": prune.get("block", [1, 1]) != [1, 1],
+        "prune.scope=global": prune.get("scope") == "global" and prune["sparsity"] is not None,
+        "quant.quantizable_layer_type": quant.get("quantizable_layer_type"),
+    }
+    return next((cause for cause, applies in causes.items() if applies), None)

@@ -1,0 +1,106 @@
+"""A language model as a folder that `transformers` loads: quantized layers are in the compressed-tensors format."""
+
+import copy
+import hashlib
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paring.errors import ParingError
+from paring.graph.weights import TurnedLinear, turned
+from paring.quantization.codes import Coded, Format
+
+
+def digest_of(tensor: Tensor) -> str:
+    return hashlib.sha256((tensor.detach().float().cpu() + 0.0).contiguous().numpy()).hexdigest()
+
+
+def packing() -> Any:
+    try:
+        from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+    except ImportError as error:
+        raise ParingError("a quantized language model needs the hf extra: pip install '.[hf]'") from error
+    return pack_to_int32
+
+
+def weight_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+
+
+def packs(layer: nn.Module) -> bool:
+    """compressed-tensors passes over transformers' `Conv1D`, which would then load with random weights."""
+    return not isinstance(layer, TurnedLinear)
+
+
+class ModelFolder:
+    """Gathers the tensors. `digests` has one for each, as it should be once the folder is loaded."""
+
+    def __init__(self, config: Any, dtype: torch.dtype) -> None:
+        self.config, self.dtype = copy.deepcopy(config), dtype
+        self.tensors: dict[str, Tensor] = {}
+        self.digests: dict[str, str] = {}
+        self.formats: dict[Format, list[str]] = {}
+
+    def add(self, key: str, tensor: Tensor) -> None:
+        self.tensors[key] = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        if not self.tensors[key].isfinite().all():
+            raise ParingError(f"{key} is not finite in {tensor.dtype}")
+        self.digests[key] = digest_of(tensor)
+
+    def add_weight(self, name: str, layer: nn.Module, weight: Tensor) -> None:
+        self.add(f"{name}.weight", turned(layer, weight).to(self.dtype) + 0.0)  # -0.0 would zip worse
+
+    def add_coded(self, name: str, layer: nn.Module, weight: Coded, form: Format) -> None:
+        self.add_weight(name, layer, weight.weight())
+        if not packs(layer):
+            return
+        del self.tensors[f"{name}.weight"]
+        codes, zeros = ((part.short() - (1 << form.bits - 1)).to(torch.int8) for part in (weight.codes, weight.zeros))
+        parts = {"packed": packing()(codes, form.bits), "scale": weight.steps.to(self.dtype)}
+        parts["shape"] = torch.tensor(codes.shape)
+        if not form.symmetric:
+            parts["zero_point"] = packing()(zeros, form.bits, packed_dim=0)
+        self.tensors |= {f"{name}.weight_{key}": part.contiguous() for key, part in parts.items()}
+        self.formats.setdefault(form, []).append(name)
+
+    def _quantization(self) -> dict[str, Any]:
+        from compressed_tensors import __version__
+        from compressed_tensors.quantization import QuantizationConfig
+
+        groups = {
+            f"group_{index}": {
+                "targets": names,
+                "format": "pack-quantized",
+                "weights": {
+                    "num_bits": form.bits,
+                    "symmetric": form.symmetric,
+                    **({"strategy": "group", "group_size": form.group_size} if form.group_size else {}),
+                    **({} if form.group_size else {"strategy": "channel"}),
+                },
+            }
+            for index, (form, names) in enumerate(self.formats.items())
+        }
+        fields = {"config_groups": groups, "format": "pack-quantized", "quantization_status": "compressed"}
+        return {**QuantizationConfig.model_validate(fields).model_dump(mode="json"), "version": __version__}
+
+    def write(self, folder: Path, *companions: Any) -> None:
+        """Whole or not at all. `companions` save themselves, as a tokenizer does. The tensors are then let go."""
+        from huggingface_hub import save_torch_state_dict
+
+        partial = folder.with_name(f".{folder.name}.partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir()
+        self.config.dtype = self.dtype
+        if self.formats:
+            self.config.quantization_config = self._quantization()
+        for part in (self.config, *companions):
+            part.save_pretrained(partial)
+        save_torch_state_dict(self.tensors, partial)
+        self.tensors = {}
+        for path in partial.glob("*.safetensors"):  # safetensors leaves them to their owner alone
+            shutil.copymode(partial / "config.json", path)
+        shutil.rmtree(folder, ignore_errors=True)
+        partial.rename(folder)

@@ -1,0 +1,51 @@
+"""Hugging Face's causal language models."""
+
+import io
+from contextlib import redirect_stderr
+from typing import Any
+
+import torch
+from torch import nn
+
+from paring.errors import ParingError, name_some
+from paring.models.hugging_face import Settings, configuration, loading, most_tokens
+
+_USUAL_LENGTH = 2048
+
+
+def stored_dtype(settings: Settings) -> torch.dtype:
+    return getattr(configuration(settings), "dtype", None) or torch.float32
+
+
+def window_length(settings: Settings, asked: int | None) -> int:
+    if (most := most_tokens(settings)) and (asked or 0) > most:
+        raise ParingError(f"data.sequence_length={asked} is beyond the model's {most} positions")
+    return asked or min(most or _USUAL_LENGTH, _USUAL_LENGTH)
+
+
+def load_language_model(settings: Settings, *, download: bool = True, quantized: bool = False) -> nn.Module:
+    """In the checkpoint's own dtype. Only with `quantized` may that be in a packed format, which is then unpacked."""
+    found, name = configuration(settings), settings["name"]
+    if hasattr(found, "quantization_config") and not quantized:
+        raise ParingError(f"model.name={name} is quantized already; start from its float weights")
+    if other := [kind for kind in found.architectures or () if "For" in kind and not kind.endswith("ForCausalLM")]:
+        raise ParingError(f"data=text needs a model that predicts the next token, but {name} is a {other[0]}")
+    options = {"trust_remote_code": settings["trust_remote_code"]}
+    with loading(settings) as transformers, redirect_stderr(io.StringIO()):  # compressed-tensors draws bars
+        if not (download and settings["pretrained"]):
+            model = transformers.AutoModelForCausalLM.from_config(found, dtype=stored_dtype(settings), **options)
+        else:
+            options |= {"config": found, "dtype": "auto", "output_loading_info": True}
+            model, report = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
+            if lacking := sorted(report["missing_keys"]):
+                raise ParingError(f"the weights of {name} lack {name_some(lacking, 4)}")
+        if hasattr(found, "quantization_config"):
+            with torch.no_grad():
+                model(torch.ones(1, 1, dtype=torch.long))
+    model.register_forward_pre_hook(_without_cache, with_kwargs=True)
+    return model  # type: ignore[no-any-return]
+
+
+def _without_cache(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Unless one is asked for. The model's configuration, which ships, keeps its own default."""
+    return args, {"use_cache": False, **kwargs}

@@ -1,0 +1,55 @@
+"""Scoring a shipped language model on a text, and letting it continue a prompt."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from paring.analysis.window_scores import Ending, first_states, scores_in, through, window_sums
+from paring.data.text_windows import windows_of
+from paring.data.tokens import load_tokenizer
+from paring.errors import ParingError
+from paring.files import read_mapping
+from paring.graph.blocks import Stack
+from paring.models.hugging_face import most_tokens
+from paring.models.language_models import load_language_model, window_length
+from paring.runs.folder import RunFolder
+
+
+class ShippedModel:
+    """A folder never supplies code to run."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.settings = {"name": str(folder.absolute()), "pretrained": True, "args": None, "trust_remote_code": False}
+        self.tokenizer = load_tokenizer(self.settings["name"], pads=False)
+        self.model: nn.Module = load_language_model(self.settings, quantized=True)
+
+    @torch.no_grad()
+    def score(self, text: Path, length: int | None, most: int | None, scratch: Path) -> dict[str, float]:
+        """By default, in windows as long as the run's own."""
+        if length is None and (summary := RunFolder(self.folder.parent).summary).is_file():
+            length = read_mapping(summary).get("preprocessing", {}).get("sequence_length")
+        windows = windows_of(text, self.tokenizer, window_length(self.settings, length), most)
+        stack = Stack(self.model, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        ending = Ending(stack, through(stack, first_states(stack, windows, scratch), range(len(stack)), scratch))
+        return {**scores_in(*window_sums(windows, ending)), "samples": len(windows)}
+
+    @torch.no_grad()
+    def continued(self, prompt: str, tokens: int) -> dict[str, Any]:
+        """With the likeliest token at each step. The `probability` is that of them all."""
+        encoded = self.tokenizer(prompt, return_tensors="pt", return_special_tokens_mask=True, verbose=False)
+        if not len(own := (encoded["special_tokens_mask"][0] == 0).nonzero()):
+            raise ParingError("the prompt is empty")
+        given = encoded["input_ids"][:, : (length := int(own[-1]) + 1)]  # without a mark of the end
+        if (room := (most_tokens(self.settings) or length + tokens) - length) < 1:
+            raise ParingError(f"the prompt has {length:,} tokens, which leaves the model no position to go on in")
+        model: Any = self.model
+        options = {"do_sample": False, "use_cache": True, "return_dict_in_generate": True, "output_logits": True}
+        output = model.generate(
+            given, attention_mask=torch.ones_like(given), max_new_tokens=min(tokens, room), **options
+        )
+        chances = torch.cat(output.logits).float().log_softmax(1).gather(1, output.sequences[0, length:, None])
+        start, whole = (self.tokenizer.decode(ids[0], skip_special_tokens=True) for ids in (given, output.sequences))
+        return {"input": prompt, "label": whole[len(start) :], "probability": float(chances.double().sum().exp())}

@@ -1,0 +1,216 @@
+"""Language models, checked against plain transformers on the folder that ships."""
+
+import json
+import math
+import shutil
+import signal
+
+import pytest
+import torch
+from language import prose, save_language_model
+from running import (
+    assert_same_run,
+    fullest_group,
+    read_json,
+    send,
+    signal_at,
+    train,
+    wandb_runs,
+    wandb_table,
+)
+from safetensors.torch import load_file
+
+from paring.cli.main import main
+from paring.pipeline.language import walk
+
+NARROW = ["quant=ptq", "quant.weight_bits=3", "quant.group_size=16", "quant.symmetric=false"]
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("language")
+    (folder / "train.txt").write_text(prose(2000, 0))
+    (folder / "test.txt").write_text(prose(200, 1))
+    save_language_model(folder / "llama", num_key_value_heads=2)
+    return folder
+
+
+@pytest.fixture
+def job(home):
+    texts = [f"data.train={home / 'train.txt'}", f"data.test={home / 'test.txt'}"]
+    return ["model=hf", f"model.name={home / 'llama'}", "data=text", *texts, "calibration.samples=12", "logger=none"]
+
+
+def loaded(folder):
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    model(torch.ones(1, 1, dtype=torch.long))
+    return torch.nn.Module.float(model)
+
+
+@torch.no_grad()
+def plain_scores(folder, dense, text):
+    from transformers import AutoTokenizer
+
+    tokens = AutoTokenizer.from_pretrained(folder)(text.read_text(), return_tensors="pt")["input_ids"][0]
+    windows = tokens[: len(tokens) // 32 * 32].reshape(-1, 32)
+    ours, theirs = (loaded(source)(windows, labels=windows) for source in (folder, dense))
+    p, q = (side.logits[:, :-1].log_softmax(-1) for side in (theirs, ours))
+    return math.exp(theirs.loss), math.exp(ours.loss), float((p.exp() * (p - q)).sum(-1).mean())
+
+
+def assert_scored_as_shipped(summary, run, dense, home):
+    found = summary["dense"]["score"], summary["exported"]["score"], summary["exported"]["divergence"]
+    assert found == pytest.approx(plain_scores(run / "model", dense, home / "test.txt"), rel=1e-3, abs=1e-6)
+
+
+def block_weights(folder):
+    named = loaded(folder).named_parameters()
+    weights = {n: w for n, w in named if n.endswith(".weight") and w.dim() == 2 and (".layers." in n or ".h." in n)}
+    return {name: (weight.T if ".h." in name else weight).detach() for name, weight in weights.items()}
+
+
+def most_levels(weight, size):
+    return max(len(group.unique()) for group in weight.reshape(-1, size))
+
+
+def test_a_quantized_model_ships_packed_and_is_scored_and_prompted_as_transformers_has_it(tmp_path, job, home, capsys):
+    summary = train(tmp_path, *job, *NARROW)
+    assert "no speed on a CPU" in capsys.readouterr().out and not (tmp_path / "checkpoints/blocks").exists()
+    assert_scored_as_shipped(summary, tmp_path, home / "llama", home)
+    stored, dense = (load_file(folder / "model.safetensors") for folder in (tmp_path / "model", home / "llama"))
+    assert stored["model.layers.0.mlp.up_proj.weight_packed"].nbytes == 64 * 32 * 3 / 8
+    assert all(stored[key].equal(dense[key]) for key in dense if "proj" not in key) and "lm_head.weight" not in stored
+    assert {most_levels(weight, 16) for weight in block_weights(tmp_path / "model").values()} == {8}
+    assert summary["exported"]["bytes"] == (tmp_path / "model/model.safetensors").stat().st_size
+
+    assert main(["eval", str(tmp_path), f"data.test={home / 'test.txt'}", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["score"] == pytest.approx(summary["exported"]["score"])
+    assert main(["predict", str(tmp_path), "a dull", "--tokens", "3", "--json"]) == 0
+    answer = json.loads(capsys.readouterr().out)
+    assert len(answer["label"].split()) == 3 and 0 < answer["probability"] < 1
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "changes"),
+    [
+        ("gpt2", torch.float32, {}),
+        ("llama", torch.bfloat16, {}),
+        ("gpt_neox", torch.float16, {"tie_word_embeddings": False}),
+        ("gemma2", torch.float32, {"sliding_window": 4, "head_dim": 8, "num_key_value_heads": 2}),
+    ],
+)
+def test_families_and_precisions_are_pruned_and_rounded_together(tmp_path, job, home, family, dtype, changes):
+    source = save_language_model(tmp_path / "source", family, dtype, steps=20, **changes)
+    summary = train(run := tmp_path / "run", *job, f"model.name={source}", "prune=obs", *NARROW)
+    assert_scored_as_shipped(summary, run, source, home)
+    for weight in block_weights(run / "model").values():
+        assert fullest_group(weight) == 2 and most_levels(weight, 16) <= 8
+    assert {t.dtype for t in load_file(run / "model/model.safetensors").values() if t.is_floating_point()} == {dtype}
+    assert summary["exported"]["divergence"] < 0.05
+    assert any("no smaller" in warning for warning in summary["warnings"]) == (family == "gpt2")
+
+
+@pytest.mark.parametrize(
+    "ladder",
+    [
+        ["prune=asp", "prune=obs blocks.solver=sparsegpt", "prune=obs blocks.aim=own", "prune=obs"],
+        [f"quant=ptq quant.weight_bits=2 quant.rounding={rule}" for rule in ("nearest", "gptq", "sequential")],
+    ],
+)
+def test_each_method_loses_less_than_the_simpler_one(tmp_path, job, ladder):
+    runs = [train(tmp_path / str(index), *job, *words.split()) for index, words in enumerate(ladder)]
+    divergences = [summary["exported"]["divergence"] for summary in runs]
+    assert divergences == sorted(set(divergences), reverse=True)
+
+
+def test_wanda_takes_the_same_share_of_each_output_by_its_inputs(tmp_path, job, home):
+    train(tmp_path, *job, "prune=magnitude", "prune.score=wanda", "prune.sparsity=0.25")
+    dense = block_weights(home / "llama")
+    for name, weight in block_weights(tmp_path / "model").items():
+        assert ((weight == 0).sum(1) == weight.shape[1] // 4).all() and weight.equal(dense[name] * (weight != 0))
+    by_magnitude = dense[name].abs() > dense[name].abs().kthvalue(weight.shape[1] // 4, keepdim=True).values
+    assert not by_magnitude.equal(weight != 0)
+
+
+def test_a_killed_run_goes_on_at_its_block_unless_the_text_has_changed(tmp_path, job, home, capsys, monkeypatch):
+    text = shutil.copy(home / "train.txt", tmp_path)
+    words, written, write = [*job, f"data.train={text}", "prune=obs", *NARROW], [], walk._write
+    train(tmp_path / "whole", *words)
+
+    def counted(path, *args):
+        write(path, *args)
+        written.append(path.stem)
+        if written == ["0"]:
+            send(signal.SIGTERM)
+
+    monkeypatch.setattr(walk, "_write", counted)
+    assert main(["train", *words, f"hydra.run.dir={tmp_path / 'parts'}"]) == 143
+    (tmp_path / "train.txt").write_text(prose(2000, 5))
+    assert main(["train", f"resume={tmp_path / 'parts'}"]) == 1 and "text changed" in capsys.readouterr().err
+    shutil.copy(home / "train.txt", tmp_path)
+    assert main(["train", f"resume={tmp_path / 'parts'}"]) == 0 and written == ["0", "1"]
+    assert len({(tmp_path / run / "model/model.safetensors").read_bytes() for run in ("whole", "parts")}) == 1
+
+
+def test_a_size_budget_gives_mixed_widths_and_the_head_joins_when_asked(tmp_path, job, home):
+    words = ["quant=ptq", "quant.size_budget=24000", "blocks.also=[lm_head]", "quant.exclude=[*.0.self_attn.k_proj]"]
+    summary = train(tmp_path, *job, *words)
+    bits = {row["name"]: row["weight_bits"] for row in summary["layers"]}
+    assert 21000 < summary["exported"]["bytes"] <= 24000 and len(set(bits.values())) > 3
+    assert (bits["lm_head"], bits["model.layers.0.self_attn.k_proj"]) == (8, 32)
+    assert_scored_as_shipped(summary, tmp_path, home / "llama", home)
+
+
+def test_a_scan_measures_what_a_run_does(tmp_path, job):
+    scan = ["sensitivity.kinds=[nm]", "sensitivity.samples=8", "sensitivity.exclude=[*.self_attn.*]"]
+    assert main(["sensitivity", *job, *scan, f"hydra.run.dir={tmp_path / 'scan'}"]) == 0
+    table = read_json(tmp_path / "scan/sensitivity.json")
+    others = "prune.exclude=[*.self_attn.*,*.0.*,*gate_proj,*down_proj]"
+    validation = train(tmp_path / "run", *job, "prune=asp", others)["validation"]
+    assert len(table["layers"]) == 6 and table["baseline"] == pytest.approx(validation["dense"])
+    assert table["layers"]["model.layers.1.mlp.up_proj"][1]["perplexity"] == pytest.approx(validation["exported"])
+
+
+@pytest.mark.processes
+def test_a_sweep_gives_a_table_and_curves(tmp_path, job, capsys):
+    words = [*job[:-1], "quant=ptq", "quant.weight_bits=2,8", "logger.log_model=true", f"hydra.sweep.dir={tmp_path}"]
+    assert main(["train", "-m", *words]) == 0
+    assert "Perplexity" in (shown := capsys.readouterr().out) and "faster" not in shown
+    (summary,) = wandb_runs(tmp_path)
+    narrow, wide = sorted(wandb_table(summary, "sweep/perplexity_vs_bytes_table"), key=lambda row: row["bytes"])
+    assert narrow["perplexity"] > wide["perplexity"]
+    assert not [w for path in tmp_path.glob("*/summary.json") for w in read_json(path)["warnings"]]
+
+
+def test_fine_tuning_keeps_masks_and_grids_and_resumes_exactly(tmp_path, job, home):
+    words = [*job, "prune=asp", *NARROW[1:], "quant=qat", "distill=kd", "trainer.max_epochs=2", "optim.lr=1e-3"]
+    summary = train(tmp_path / "whole", *words)
+    assert_scored_as_shipped(summary, tmp_path / "whole", home / "llama", home)
+    assert summary["compressed"]["score"] == pytest.approx(summary["exported"]["score"], rel=1e-4)
+    for weight in block_weights(tmp_path / "whole/model").values():
+        assert fullest_group(weight) == 2 and most_levels(weight, 16) <= 8
+    untrained = train(tmp_path / "untrained", *job, "prune=asp", *NARROW, "quant.rounding=nearest")
+    assert summary["exported"]["divergence"] < untrained["exported"]["divergence"] / 2
+    with signal_at(17):
+        assert main(["train", *words, f"hydra.run.dir={tmp_path / 'parts'}"]) == 143
+    assert main(["train", f"resume={tmp_path / 'parts'}"]) == 0
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("data.sequence_length=33", "beyond the model's 32 positions"),
+        ("quant=ptq quant.group_size=24", "does not divide the 32 inputs"),
+        ("quant=ptq quant.activation_bits=8", "activations stay float"),
+        ("quant=ptq quant.size_budget=0.01", "narrowest widths"),
+        ("shrink=channels", "own sizes"),
+        ("blocks.also=[head]", "matches no layer outside"),
+        ("data.test=/no/such.txt", "does not exist"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, job, capsys, words, cause):
+    assert main(["train", *job, *words.split(), f"hydra.run.dir={tmp_path}"]) == 1
+    assert cause in capsys.readouterr().err
