@@ -49,8 +49,8 @@ blocks:  # for data=text: a language model is compressed one block at a time
   also: []  # globs of layers outside the blocks to compress too, such as lm_head
   aim: dense  # at the dense model's outputs; own: at each layer's own, as the papers do
   drift: 0.5  # the share of the residual stream's error that a layer which adds to it makes up for
-  epochs: 2  # of each block's reconstruction by gradient descent, with aim=dense
-  damping: 0.01  # of quant.rounding=sequential
+  epochs: 1  # of each block's reconstruction by gradient descent, with aim=dense
+  damping: 4  # the pull towards the dense weights, times a layer's inputs over the calibration tokens
   solver: admm  # of prune=obs; or sparsegpt, as in its paper
 
 checkpoint:  # last.ckpt is also written after each epoch, and on SIGTERM and Ctrl-C

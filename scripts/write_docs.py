@@ -19,7 +19,7 @@ TOPICS = {
     "Files": ("onnx_file", "packed_file", "safetensors_file", "checkpoints", "stored"),
     "Weights": ("sync",),
     "Lightning": ("base", "selection", "reseeding"),
-    "Extending": ("options", "registry"),
+    "Extending": ("options", "registry", "custom"),
     "Inputs and errors": ("trees", "errors"),
 }
 

@@ -80,6 +80,7 @@ def save_language_model(folder, family="llama", dtype=torch.float32, steps=60, *
         model(windows, labels=windows).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+    model.generation_config.eos_token_id = [4, 3]
     model.to(dtype).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder

@@ -10,6 +10,7 @@ import torch
 from language import prose, save_language_model
 from running import (
     assert_same_run,
+    config_of,
     fullest_group,
     read_json,
     send,
@@ -68,7 +69,7 @@ def assert_scored_as_shipped(summary, run, dense, home):
 def block_weights(folder):
     named = loaded(folder).named_parameters()
     weights = {n: w for n, w in named if n.endswith(".weight") and w.dim() == 2 and (".layers." in n or ".h." in n)}
-    return {name: (weight.T if ".h." in name else weight).detach() for name, weight in weights.items()}
+    return {name: (weight.T if ".c_" in name else weight).detach() for name, weight in weights.items()}
 
 
 def most_levels(weight, size):
@@ -97,6 +98,7 @@ def test_a_quantized_model_ships_packed_and_is_scored_and_prompted_as_transforme
     [
         ("gpt2", torch.float32, {}),
         ("llama", torch.bfloat16, {}),
+        ("falcon", torch.float32, {}),
         ("gpt_neox", torch.float16, {"tie_word_embeddings": False}),
         ("gemma2", torch.float32, {"sliding_window": 4, "head_dim": 8, "num_key_value_heads": 2}),
     ],
@@ -109,7 +111,7 @@ def test_families_and_precisions_are_pruned_and_rounded_together(tmp_path, job, 
         assert fullest_group(weight) == 2 and most_levels(weight, 16) <= 8
     assert {t.dtype for t in load_file(run / "model/model.safetensors").values() if t.is_floating_point()} == {dtype}
     assert summary["exported"]["divergence"] < 0.05
-    assert any("no smaller" in warning for warning in summary["warnings"]) == (family == "gpt2")
+    assert any("no smaller" in warning for warning in summary["warnings"]) == (family in ("gpt2", "falcon"))
 
 
 @pytest.mark.parametrize(
@@ -149,9 +151,9 @@ def test_a_killed_run_goes_on_at_its_block_unless_the_text_has_changed(tmp_path,
     assert main(["train", *words, f"hydra.run.dir={tmp_path / 'parts'}"]) == 143
     (tmp_path / "train.txt").write_text(prose(2000, 5))
     assert main(["train", f"resume={tmp_path / 'parts'}"]) == 1 and "text changed" in capsys.readouterr().err
-    shutil.copy(home / "train.txt", tmp_path)
-    assert main(["train", f"resume={tmp_path / 'parts'}"]) == 0 and written == ["0", "1"]
-    assert len({(tmp_path / run / "model/model.safetensors").read_bytes() for run in ("whole", "parts")}) == 1
+    moved = [f"data.train={home / 'train.txt'}", f"hydra.run.dir={tmp_path / 'moved'}"]
+    assert main(["train", f"resume={tmp_path / 'parts'}", *moved]) == 0 and written == ["0", "1"]
+    assert len({(tmp_path / run / "model/model.safetensors").read_bytes() for run in ("whole", "moved")}) == 1
 
 
 def test_a_size_budget_gives_mixed_widths_and_the_head_joins_when_asked(tmp_path, job, home):
@@ -159,6 +161,7 @@ def test_a_size_budget_gives_mixed_widths_and_the_head_joins_when_asked(tmp_path
     summary = train(tmp_path, *job, *words)
     bits = {row["name"]: row["weight_bits"] for row in summary["layers"]}
     assert 21000 < summary["exported"]["bytes"] <= 24000 and len(set(bits.values())) > 3
+    assert summary["dense"]["bytes"] == sum(t.nbytes for t in load_file(home / "llama/model.safetensors").values())
     assert (bits["lm_head"], bits["model.layers.0.self_attn.k_proj"]) == (8, 32)
     assert_scored_as_shipped(summary, tmp_path, home / "llama", home)
 
@@ -191,6 +194,7 @@ def test_fine_tuning_keeps_masks_and_grids_and_resumes_exactly(tmp_path, job, ho
     assert summary["compressed"]["score"] == pytest.approx(summary["exported"]["score"], rel=1e-4)
     for weight in block_weights(tmp_path / "whole/model").values():
         assert fullest_group(weight) == 2 and most_levels(weight, 16) <= 8
+    assert read_json(tmp_path / "whole/model/generation_config.json")["eos_token_id"] == [4, 3]
     untrained = train(tmp_path / "untrained", *job, "prune=asp", *NARROW, "quant.rounding=nearest")
     assert summary["exported"]["divergence"] < untrained["exported"]["divergence"] / 2
     with signal_at(17):
@@ -204,6 +208,8 @@ def test_fine_tuning_keeps_masks_and_grids_and_resumes_exactly(tmp_path, job, ho
     [
         ("data.sequence_length=33", "beyond the model's 32 positions"),
         ("quant=ptq quant.group_size=24", "does not divide the 32 inputs"),
+        ("quant=qat quant.group_size=24", "does not divide the 32 inputs"),
+        ("quant=ptq quant.overrides={lm_head:{weight_bits:4}}", "name it in blocks.also"),
         ("quant=ptq quant.activation_bits=8", "activations stay float"),
         ("quant=ptq quant.size_budget=0.01", "narrowest widths"),
         ("shrink=channels", "own sizes"),
@@ -213,4 +219,13 @@ def test_fine_tuning_keeps_masks_and_grids_and_resumes_exactly(tmp_path, job, ho
 )
 def test_a_mistake_is_named(tmp_path, job, capsys, words, cause):
     assert main(["train", *job, *words.split(), f"hydra.run.dir={tmp_path}"]) == 1
-    assert cause in capsys.readouterr().err
+    assert cause in capsys.readouterr().err and not (tmp_path / "checkpoints").exists()
+
+
+def test_what_an_experiment_sets_is_kept_although_it_is_the_usual_default(tmp_path, job):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine.yaml").write_text("# @package _global_\nprune: {scope: global}\n")
+    words = [*job, "prune=magnitude", "quant=ptq"]
+    config = config_of(*words, "experiment=mine", config_dir=str(tmp_path))
+    assert (config["prune"]["scope"], config["quant"]["weight_bits"]) == ("global", 8)
+    assert config_of(*words)["prune"]["scope"] == "uniform"

@@ -69,6 +69,13 @@ def test_every_way_to_save_a_mask_gives_its_classes(tmp_path, name):
     assert np.array_equal(next(data.evaluation("test"))[1][0], scene(38, STORES[name][1])[1])
 
 
+def test_the_names_of_colours_are_shown_and_255_is_not_taken_for_blue(tmp_path):
+    write(tmp_path, *STORES["colours"])
+    assert "lawn is #005a00, roof is #c80000" in data_of(tmp_path, "data.classes=[none,lawn,roof]").notes[0]
+    with pytest.raises(ParingError, match="pure blue"):
+        data_of(tmp_path, "data.ignore=255")
+
+
 def test_masks_are_cropped_with_their_images_and_padding_is_ignored(tmp_path):
     places = "Images/{split}/{n}.PNG", "annotations/{split}/{n}_mask.png"
     images, masks = next(

@@ -46,6 +46,11 @@ def test_a_fine_tuned_model_keeps_its_head_and_ships_with_its_tokenizer(tmp_path
     assert main(["predict", str(tmp_path / "model.onnx"), "dull"]) == 1 and "tokenizer" in capsys.readouterr().err
 
 
+def test_a_users_tokenizer_is_not_overwritten(tmp_path, text_job, capsys):
+    (tmp_path / "tokenizer.json").write_text("mine")
+    assert main(["train", *text_job, f"hydra.run.dir={tmp_path}"]) == 1 and "tokenizer.json" in capsys.readouterr().err
+
+
 def test_heads_go_and_training_with_every_method_resumes_exactly(tmp_path, text_job, capsys):
     methods = ["shrink=channels", "shrink.sparsity=0.5", "prune=asp", "quant=qat", "distill=kd", "trainer.max_epochs=2"]
     until_export(*text_job, *methods, f"hydra.run.dir={tmp_path / 'whole'}")

@@ -20,7 +20,7 @@ from hydra.version import setbase
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from paring.cli.hydra_internals import Hydra, new_hydra
+from paring.cli.hydra_internals import Hydra, keys_in_own_files, new_hydra
 from paring.cli.overrides import as_meant, require_bounded_interpolation
 from paring.config.defaults import CONF, defaults_of
 from paring.config.language import give_defaults
@@ -158,10 +158,18 @@ def plain_values(composed: DictConfig) -> dict[str, Any]:
         raise ParingError(str(error).partition("\n")[0]) from error
 
 
+def _give_language_defaults(values: dict[str, Any], request: Request, overrides: Sequence[str]) -> None:
+    if isinstance(values.get("data"), dict) and values["data"].get("kind") == "text":
+        hydra, own = GlobalHydra.instance().hydra, [o for o in overrides if not key_of(o).startswith("hydra")]
+        hydra = hydra or new_hydra(_own_folder(request), own_main=bool(request.config_name))  # in a launcher's worker
+        filed = keys_in_own_files(hydra, request.config_name or "config", prepared(hydra, own))
+        give_defaults(values, {*filed, *map(key_of, overrides)})
+
+
 def config_for(request: Request) -> Config:
     """The checked config of a request that starts no run."""
     with hydra_for(request) as hydra:
-        give_defaults(values := plain_values(compose(hydra, request)), set(map(key_of, request.overrides)))
+        _give_language_defaults(values := plain_values(compose(hydra, request)), request, request.overrides)
         return validate(values)
 
 
@@ -221,9 +229,9 @@ def record_of(request: Request, composed: DictConfig, settings: Any) -> Record:
     values = plain_values(composed)
     if isinstance(values.get("start"), str):
         choices |= _inherit(values, overrides, choices)
-    give_defaults(values, typed := set(map(key_of, overrides)))
+    _give_language_defaults(values, request, overrides)
     config, files = validate(values), {}
-    _settle_head(config, typed)
+    _settle_head(config, typed := set(map(key_of, overrides)))
     _settle_rate(config, typed)
     for key, path in named_paths(config).items():
         if path.is_file():

@@ -21,7 +21,7 @@ from paring.graph.calls import flat_output, probe
 from paring.layers.checkpoints import Checkpoint, restore
 from paring.layers.recipe import recipe_of, runtime_of
 from paring.pipeline.stored import compressed_model, model_config, read_stored
-from paring.runs.folder import RunFolder
+from paring.runs.folder import TOKENIZER_FILES, RunFolder
 from paring.runs.ownership import require_own
 from paring.runs.records import Record, key_of
 from paring.runs.terminal import say, warn
@@ -72,6 +72,11 @@ def export_command(path: Path, overrides: Sequence[str], out: Path | None, input
     require_own(
         [out / name for name in ("model.onnx", "model.packed.onnx", "model.safetensors")], "choose another --out"
     )
+    if "tokenizer" in source.get("preprocessing", {}) and not (out / "model.onnx").exists():
+        for found in out.glob(TOKENIZER_FILES):
+            raise ParingError(
+                f"{found} exists and is not Paring's, so it will not be overwritten; choose another --out"
+            )
     if stored["paring"].get("trained") is False:
         warn(f"this checkpoint is from step {stored['global_step']}, before the end of its training")
     source.pop("fingerprint", None)

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 from antlr4 import CommonTokenStream, InputStream
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
@@ -14,6 +15,7 @@ from hydra.core.object_type import ObjectType
 from hydra.grammar.gen.OverrideLexer import OverrideLexer
 from hydra.grammar.gen.OverrideParser import OverrideParser
 from hydra.plugins.config_source import ConfigResult
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from paring.cli.typed_yaml import config_from
@@ -79,6 +81,19 @@ def new_hydra(own_folder: Path | None, *, own_main: bool) -> Hydra:
     if own_folder is not None:  # first, so that a user's file wins over a shipped one of its name
         search.prepend(_MAIN if own_main else "command-line", f"{TypedFiles.scheme()}://{own_folder}")
     return Hydra.create_main_hydra2("paring", search)
+
+
+def keys_in_own_files(hydra: Hydra, name: str, overrides: list[str]) -> set[str]:
+    """The keys of sections, such as `prune.scope`, that the user's files or an experiment set."""
+    loader: Any = hydra.config_loader
+    keys = set()
+    for entry in loader.compute_defaults_list(name, overrides, RunMode.RUN).defaults:
+        found = loader.repository.load_config(entry.config_path)
+        if found.path.startswith(TypedFiles.scheme()) or entry.config_path.startswith(("experiment/", "sweeps/")):
+            content: Any = OmegaConf.to_container(found.config)
+            sections = {entry.package: content} if entry.package else content
+            keys |= {f"{group}.{key}" for group, inner in sections.items() if isinstance(inner, dict) for key in inner}
+    return keys
 
 
 def refuse_repeated_keys(key: str, value: str) -> None:

@@ -11,6 +11,7 @@ from omegaconf import OmegaConf
 
 from paring.cli.composition import Request, compose, plain_values, prepared
 from paring.cli.hydra_internals import Hydra
+from paring.config.language import movable_keys
 from paring.config.schema import GROUPS, Config
 from paring.config.validation import validate
 from paring.errors import ParingError
@@ -68,7 +69,7 @@ def with_overrides(hydra: Hydra, request: Request, record: Record) -> Config:
             _assign(values, path, value_at(fresh, path))
     if not conflicts and not (missing and values.get("plugins")):
         config = validate(values)
-        conflicts = differences(validate({**record.config, "plugins": config["plugins"]}), config, ("data.root",))
+        conflicts = differences(validate({**record.config, "plugins": config["plugins"]}), config, movable_keys(config))
     if conflicts:
         raise ParingError(
             "these settings conflict with the run's own:\n" + "\n".join(conflicts) + "\nLeave them out to go on. "

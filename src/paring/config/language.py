@@ -7,7 +7,14 @@ from paring.config.defaults import defaults_of
 from paring.config.schema import Config, choice_in
 from paring.errors import ParingError
 
-_ONE_SHOT = {"prune": ("none", "magnitude", "asp", "obs"), "quant": ("none", "ptq"), "distill": ("none",)}
+_ONE_SHOT = {
+    "prune": ("none", "magnitude", "asp", "obs"),
+    "quant": ("none", "ptq"),
+    "fold": ("none", "auto"),
+    "bn": ("none", "auto", "reestimate"),
+    "ema": ("none",),
+    "distill": ("none",),
+}
 _DEFAULTS: dict[str, Any] = {
     "baseline.epochs": 0,
     "calibration.samples": 128,
@@ -25,11 +32,14 @@ def is_language(config: Config) -> bool:
     return bool(config["data"]["kind"] == "text")
 
 
+def movable_keys(config: Config) -> tuple[str, ...]:
+    """The paths of the data, which its fingerprint checks wherever it lies."""
+    return ("data.train", "data.val", "data.test") if is_language(config) else ("data.root",)
+
+
 def give_defaults(values: dict[str, Any], typed: Collection[str]) -> None:
-    """Change the values of a composed config that are the shipped ones, and that the user has not typed."""
-    if not all(isinstance(values.get(name), dict) for name in ("data", "trainer", *_ONE_SHOT)):
-        return
-    if values["data"].get("kind") != "text":
+    """Change the values of a composed config that are the shipped ones, and that the user has not set."""
+    if not all(isinstance(values.get(name), dict) for name in ("trainer", *_ONE_SHOT)):
         return
     wanted = dict(_DEFAULTS)
     if values["quant"].get("rounding") in ("nearest", "gptq"):
@@ -68,6 +78,10 @@ def require_fit(config: Config) -> None:
         "prune=obs prunes a language model one block at a time; set prune.scope=uniform": (
             prune["kind"] == "obs" and prune["sparsity"] is not None and prune["scope"] == "global"
         ),
+        "a language model is compressed in one shot on one device; leave trainer.devices out": (
+            config["trainer"]["devices"] != 1 and not isinstance(config["trainer"]["devices"], list)
+        )
+        and not config["trainer"]["max_epochs"],
         "calibration.views is for images, which are augmented": config["calibration"]["views"] > 1,
     }
     for message in (message for message, applies in refused.items() if applies):

@@ -192,7 +192,7 @@ class Blocks(TypedDict):
     aim: Literal["dense", "own"]
     drift: Unit
     epochs: Annotated[int, Field(ge=0, le=1000)]
-    damping: Positive
+    damping: NotNegative
     solver: Literal["admm", "sparsegpt"]
 
 

@@ -94,6 +94,7 @@ class CustomData(Data):
         if task == "auto" and self.counts["test"]:
             task = _task_of(_pair(next(iter(self._loader("test"))), _LOADERS["test"])[1])
         self.task = {"kind": task}
+        self.outputs: int = 1
         labels = self._survey()
         highest = max(max(counts, default=0) for counts in labels.values())
         if not self.has_classes:

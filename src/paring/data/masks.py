@@ -85,6 +85,8 @@ def find_code(
     grey = all(colour % _GREY == 0 for colour in colours)
     if not steady:
         values = Counter({colour // _GREY: count for colour, count in colours.items()}) if grey else colours
+    if not (steady or grey) and ignore == 255:
+        raise ParingError("the masks are in colours, where data.ignore=255 is pure blue; white is 16777215")
     void = (255 if steady or grey else _VOC_VOID) if ignore == "auto" else ignore
     kept, ends = sorted(set(values) - {void}), sum(count for v, count in values.items() if v < 8 or 248 <= v < 256)
     blurred = grey and len(values) > _BLURRED and max(values) == 255 and ends > 0.8 * values.total()
@@ -110,6 +112,9 @@ def find_code(
     if len(names) < 2 or len(classes or names) != len(names):
         wanted = f"data.classes has {len(classes)}" if classes else "segmentation needs two"
         raise ParingError(f"the masks have {len(names)} classes ({name_some(names)}), but {wanted}")
+    if classes and not (steady or grey):
+        named = name_some([f"{name} is {colour}" for name, colour in zip(classes, names, strict=True)], 32)
+        notes.append(f"data.classes names the masks' colours in the order of their codes: {named}.")
     if labels and isinstance(void, int) and (ignore != "auto" or void not in labels):
         labels[void] = -1
     if grey and not steady:

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from paring.errors import ParingError
-from paring.graph.weights import TurnedLinear, turned
+from paring.graph.weights import turned
+from paring.layers.compressed import CompressedLinear
 from paring.quantization.codes import Coded, Format
 
 
 def digest_of(tensor: Tensor) -> str:
-    return hashlib.sha256((tensor.detach().float().cpu() + 0.0).contiguous().numpy()).hexdigest()
+    return hashlib.sha256((tensor.detach().float().cpu() + 0.0).contiguous().numpy().data).hexdigest()
 
 
 def packing() -> Any:
@@ -31,8 +32,8 @@ def weight_bytes(folder: Path) -> int:
 
 
 def packs(layer: nn.Module) -> bool:
-    """compressed-tensors passes over transformers' `Conv1D`, which would then load with random weights."""
-    return not isinstance(layer, TurnedLinear)
+    """transformers loads a packed `Conv1D` with random weights, and fails on an embedding or a subclass."""
+    return type(layer) in (nn.Linear, CompressedLinear)
 
 
 class ModelFolder:
@@ -86,9 +87,10 @@ class ModelFolder:
         fields = {"config_groups": groups, "format": "pack-quantized", "quantization_status": "compressed"}
         return {**QuantizationConfig.model_validate(fields).model_dump(mode="json"), "version": __version__}
 
-    def write(self, folder: Path, *companions: Any) -> None:
+    def write(self, folder: Path, model: Any, *companions: Any) -> None:
         """Whole or not at all. `companions` save themselves, as a tokenizer does. The tensors are then let go."""
         from huggingface_hub import save_torch_state_dict
+        from transformers.dynamic_module_utils import custom_object_save
 
         partial = folder.with_name(f".{folder.name}.partial")
         shutil.rmtree(partial, ignore_errors=True)
@@ -96,6 +98,8 @@ class ModelFolder:
         self.config.dtype = self.dtype
         if self.formats:
             self.config.quantization_config = self._quantization()
+        if model.is_remote_code():
+            custom_object_save(model, partial, config=self.config)
         for part in (self.config, *companions):
             part.save_pretrained(partial)
         save_torch_state_dict(self.tensors, partial)

@@ -42,6 +42,7 @@ def sparing_the_outside(model: Any, also: Collection[str]) -> nn.Module:
     first, head = model.get_input_embeddings(), model.get_output_embeddings()
     if head.weight is first.weight and not (hasattr(first, "left_alone") and hasattr(head, "left_alone")):
         head.weight, model.config.tie_word_embeddings = nn.Parameter(head.weight.detach().clone()), False
+        vars(head)["untied"] = True
     return model  # type: ignore[no-any-return]
 
 
@@ -83,6 +84,8 @@ class Stack:
             nn.Module.float(model)  # which transformers refuses for a model that was packed
         self.dtype = next(self.blocks.parameters()).dtype
         self.bytes = sum(t.nbytes for t in (*self.outside.values(), *self.blocks.state_dict().values()))
+        untied = [f"{name}.weight" for name, module in model.named_modules() if hasattr(module, "untied")]
+        self.dense_bytes = self.bytes - sum(self.outside[key].nbytes for key in untied)
         self._require_faithful(*trial)
 
     def __len__(self) -> int:

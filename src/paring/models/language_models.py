@@ -1,7 +1,7 @@
 """Hugging Face's causal language models."""
 
 import io
-from contextlib import redirect_stderr
+from contextlib import redirect_stderr, suppress
 from typing import Any
 
 import torch
@@ -15,6 +15,13 @@ _USUAL_LENGTH = 2048
 
 def stored_dtype(settings: Settings) -> torch.dtype:
     return getattr(configuration(settings), "dtype", None) or torch.float32
+
+
+def generation_settings(settings: Settings, model: Any) -> Any:
+    """The checkpoint's own, which a model that was rebuilt from its configuration lacks."""
+    with suppress(OSError):
+        return type(model.generation_config).from_pretrained(settings["name"])
+    return model.generation_config
 
 
 def window_length(settings: Settings, asked: int | None) -> int:

@@ -44,6 +44,7 @@ from paring.models.weights import read_weights
 from paring.pipeline.assembly import announce_device, load_data, metadata_for, model_from_file, show_data, task_for
 from paring.pipeline.findings import context_for
 from paring.pipeline.language import stages as language
+from paring.pipeline.language.shipment import require_packable
 from paring.pipeline.measurement import export_and_measure
 from paring.pipeline.methods import build_methods
 from paring.pipeline.module import TrainingModule
@@ -101,6 +102,8 @@ def _start(record: Record, folder: RunFolder, data: Data, bars: Bars) -> Checkpo
     keep_zeros(model, config["keep_zeros"])
     seed_everything(config["seed"], "start")
     begin(build_methods(config), model, context)
+    if is_language(config):
+        require_packable(model, config["quant"])
     source: InputRecord = {"shape": list(data.shape), **metadata_for(config, data)}
     if not isinstance(data.example, Tensor):
         source["example"] = data.example

@@ -51,9 +51,7 @@ def stored_model(config: Config, checkpoint: Checkpoint, name: Literal["dense", 
 
 def read_stored(path: Path) -> Checkpoint:
     if not checkpoint_in(path).exists() and (path / MODEL_FOLDER).is_dir():
-        raise ParingError(
-            f"a run in one shot keeps no checkpoint; transformers and model.name take {path / MODEL_FOLDER}"
-        )
+        raise ParingError(f"a run in one shot keeps no checkpoint; transformers loads its {path / MODEL_FOLDER}")
     return read_checkpoint(checkpoint_in(path))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import yaml
 from filelock import FileLock, Timeout
 
-from paring.config.language import is_language
+from paring.config.language import is_language, movable_keys
 from paring.errors import ParingError
 from paring.files import read_mapping, require_format, write_json, write_text
 from paring.runs.ownership import require_own
@@ -28,6 +28,7 @@ _RECOGNISABLE = (
 _OUTPUTS = (*_RECOGNISABLE, "summary.json", "config.yaml", "history.json", "sensitivity*.json", "plan.json",
             "plan_*s.json", "failure.txt", "checkpoints/last.ckpt", "checkpoints/best.ckpt",
             "checkpoints/blocks")  # fmt: skip
+TOKENIZER_FILES = "tokenizer*.json"
 _LOCK_SECONDS = 20  # a pre-empted job may still be saving
 
 
@@ -83,7 +84,8 @@ class RunFolder:
         ):
             raise ParingError(f"{self.path} has a {MODEL_FOLDER}, which a run would overwrite; set hydra.run.dir")
         if earlier is None:
-            for found in (path for pattern in _OUTPUTS for path in self.path.glob(pattern)):
+            patterns = (*_OUTPUTS, *[TOKENIZER_FILES] * (record.config["data"]["kind"] == "table"))
+            for found in (path for pattern in patterns for path in self.path.glob(pattern)):
                 name = found.relative_to(self.path)
                 raise ParingError(f"{self.path} has a {name}, which a run would overwrite; set hydra.run.dir")
             return
@@ -92,7 +94,7 @@ class RunFolder:
         record.follow_defaults_of(earlier)
         # The data is checked by its fingerprint, wherever it now lies.
         changed = differences(
-            earlier.config_beside(record), record.config, ("data.root",) * bool(record.config["resume"])
+            earlier.config_beside(record), record.config, movable_keys(record.config) * bool(record.config["resume"])
         )
         changed += [f"  command: {earlier.command} -> {record.command}"] * (earlier.command != record.command)
         changed += [] if record.config["resume"] else record.changed_files(earlier) + record.changed_unseen(earlier)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from paring.files import write_json
-from paring.runs.folder import RunFolder
+from paring.runs.folder import TOKENIZER_FILES, RunFolder
 from paring.runs.provenance import environment
 from paring.runs.records import Record
 from paring.runs.terminal import say, show_table
@@ -47,7 +47,7 @@ def close_run(folder: RunFolder, summary: Summary, history: History, tracker: Tr
     write_json(folder.path / "history.json", history)
     write_report([run], folder.path / "report.html", folder.path / "results.csv")
     files = dict.fromkeys(("model.onnx", summary["file"]["name"], "model.safetensors"))
-    files |= dict.fromkeys(path.name for path in folder.path.glob("tokenizer*.json"))
+    files |= dict.fromkeys(path.name for path in folder.path.glob(TOKENIZER_FILES))
     tracker.log_run(run, [folder.path / name for name in files if (folder.path / name).exists()])
     write_json(folder.summary, summary)
     show_summary(summary, folder.path)

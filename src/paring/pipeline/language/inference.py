@@ -23,7 +23,7 @@ class ShippedModel:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.settings = {"name": str(folder.absolute()), "pretrained": True, "args": None, "trust_remote_code": False}
-        self.tokenizer = load_tokenizer(self.settings["name"], pads=False)
+        self.tokenizer = load_tokenizer(str(folder.absolute()), pads=False)
         self.model: nn.Module = load_language_model(self.settings, quantized=True)
 
     @torch.no_grad()
@@ -46,7 +46,8 @@ class ShippedModel:
         if (room := (most_tokens(self.settings) or length + tokens) - length) < 1:
             raise ParingError(f"the prompt has {length:,} tokens, which leaves the model no position to go on in")
         model: Any = self.model
-        options = {"do_sample": False, "use_cache": True, "return_dict_in_generate": True, "output_logits": True}
+        options = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
+        options |= {"use_cache": True, "return_dict_in_generate": True, "output_logits": True}
         output = model.generate(
             given, attention_mask=torch.ones_like(given), max_new_tokens=min(tokens, room), **options
         )

@@ -16,7 +16,7 @@ from paring.errors import ParingError, ParingWarning, name_some
 from paring.export.model_folder import digest_of, weight_bytes
 from paring.graph.blocks import Stack, linear_layers
 from paring.layers.coverage import weights_of
-from paring.models.language_models import load_language_model
+from paring.models.language_models import generation_settings, load_language_model
 from paring.pipeline.language.shipment import Shipment
 from paring.pipeline.measurement import run_fields
 from paring.pipeline.trainer import main_device
@@ -60,7 +60,7 @@ def ship_and_measure(
     """Without `trained`, the compressed weights are the folder's bit for bit, so one score stands for both."""
     config, data, task, path = record.config, scorer.data, LanguageTask(), folder.path / MODEL_FOLDER
     model, tests = dense.stack.model, data.size("test")
-    shipment.folder.write(path, data.tokenizer, model.generation_config)
+    shipment.folder.write(path, model, data.tokenizer, generation_settings(config["model"], model))
     shipped = scorer.ending(_loaded_afresh(config, path, shipment), f"Scoring {MODEL_FOLDER}/")
     sums = window_sums(scorer.windows, dense, shipped)
     before, after = scores_in(sums[0][:tests]), scores_in(sums[1][:tests], sums[2][:tests])
@@ -90,7 +90,7 @@ def ship_and_measure(
         "steps": 0,
         "train_seconds": 0.0,
         "metric": cast(MetricName, task.metric.stored()),
-        "dense": {**scored(before), "macs": macs, "bytes": dense.stack.bytes},
+        "dense": {**scored(before), "macs": macs, "bytes": dense.stack.dense_bytes},
         "compressed": {**scored(own), "macs": macs, "sparsity": zero_share(rows)},
         "exported": {
             **scored(after),

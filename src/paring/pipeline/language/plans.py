@@ -67,11 +67,15 @@ def _prunings(config: Config, model: nn.Module) -> dict[str, Pruning]:
     usual = Pruning(
         settings.get("sparsity"), *pattern, solver if settings["kind"] == "obs" else None, settings.get("iterations", 0)
     )
-    return {name: replace(usual, score=rule and partial(score, name)) for name in chosen(model, settings, "prune")}
+    return {
+        name: replace(usual, score=partial(score, name) if rule else None) for name in chosen(model, settings, "prune")
+    }
 
 
 def _own_bits(model: nn.Module, settings: Mapping[str, Any]) -> dict[str, int]:
     given = {glob: own["weight_bits"] for glob, own in (settings["overrides"] or {}).items() if "weight_bits" in own}
+    for glob in (glob for glob in given if not matching(model, [glob], "quant.overrides") & candidates(model).keys()):
+        raise ParingError(f"quant.overrides: {glob!r} lies outside the blocks, so name it in blocks.also too")
     return per_layer(model, given, "quant.overrides")
 
 
@@ -80,7 +84,7 @@ def _roundings(config: Config, model: nn.Module, dtype: torch.dtype) -> dict[str
     weights, own = chosen(model, settings, "quant"), _own_bits(model, settings)
     return {
         name: Rounding(
-            format_for(name, weight.shape[1], own.get(name, settings["weight_bits"]), settings, dtype),
+            format_for(name, weight.shape[1], own.get(name) or settings["weight_bits"], settings, dtype),
             settings["rounding"],
             searched=settings["calibration"] in ("mse", "relative"),
         )
@@ -91,7 +95,7 @@ def _roundings(config: Config, model: nn.Module, dtype: torch.dtype) -> dict[str
 def work_for(config: Config, stack: Stack, validation: Tensor, context: Context) -> Work:
     blocks, prune, quant = config["blocks"], config["prune"], config["quant"]
     work = Work(keep_zeros=config["keep_zeros"])
-    full = Effort(blocks["aim"] == "dense", blocks["drift"], blocks["damping"], blocks["epochs"])
+    full = Effort(blocks["aim"] == "dense", blocks["drift"], caution=blocks["damping"], epochs=blocks["epochs"])
     candidates(stack.model)
     if prune["kind"] != "none":
         work.prunings = _prunings(config, stack.model)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from paring.errors import ParingWarning
-from paring.export.model_folder import ModelFolder, packs
+from paring.export.model_folder import ModelFolder, packing, packs
 from paring.graph.blocks import Stack
 from paring.layers.compressed import CompressedLayer, compressed_layers
 from paring.layers.plain import plain_state
@@ -39,8 +39,8 @@ class Shipment:
             self.folder.add_coded(name, layer, result, form)
             if not packs(layer):
                 message = (
-                    "compressed-tensors cannot hold transformers' Conv1D, so those layers are stored rounded but "
-                    "unpacked: the score is that of the narrow weights, and the folder is no smaller"
+                    "transformers loads only plain linear layers in the compressed-tensors format, so others, such as "
+                    "Conv1D and embeddings, are stored rounded but unpacked, and are no smaller"
                 )
                 warnings.warn(message, ParingWarning, stacklevel=1)
         else:
@@ -71,7 +71,8 @@ def from_blocks(stack: Stack, work: Work, results: Path) -> Shipment:
 
     def add(name: str, result: Result) -> None:
         pruning, rounding, layer = work.prunings.get(name), work.roundings.get(name), stack.model.get_submodule(name)
-        shipment.add_layer(name, layer, result, rounding and rounding.form, bool(pruning), pruning and pruning.pattern)
+        form = rounding.form if rounding else None
+        shipment.add_layer(name, layer, result, form, bool(pruning), pruning and pruning.pattern)
 
     for index in range(len(stack)):
         found = {f"{stack.path}.{index}.{name}": result for name, result in read_results(results, index)}
@@ -96,12 +97,20 @@ def _coded(layer: CompressedLayer, form: Format) -> Coded:
     return found._replace(steps=form.stored(step))
 
 
+def require_packable(model: nn.Module, settings: Mapping[str, Any]) -> None:
+    """Before a training, what `from_slots` will need after it."""
+    for name, layer in compressed_layers(model).items():
+        if layer.weight_quantizer is not None:
+            packing()
+            format_for(name, layer.raw_weight.shape[1], layer.weight_quantizer.bits, settings, torch.float32)
+
+
 def from_slots(model: nn.Module, settings: Mapping[str, Any], dtype: torch.dtype) -> Shipment:
     """Of a model that the methods have acted on as a whole. `settings` are those of `quant`."""
     shipment, masks = Shipment(model, dtype), recipe_of(model).get("masks", {})
     for name, layer in compressed_layers(model).items():
         grid, weight = layer.weight_quantizer, layer.deployed().weight
-        form = grid and format_for(name, weight.shape[1], grid.bits, settings, dtype)
+        form = None if grid is None else format_for(name, weight.shape[1], grid.bits, settings, dtype)
         pattern = masks[name]["pattern"] if name in masks else None
         shipment.add_layer(name, layer, weight if form is None else _coded(layer, form), form, name in masks, pattern)
     repeats = model.state_dict().keys() & dict(model.named_parameters(remove_duplicate=False)).keys()

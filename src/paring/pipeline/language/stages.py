@@ -1,5 +1,6 @@
 """A language model's run: in one shot and block by block, or after the methods have acted on the whole model."""
 
+import shutil
 import time
 from pathlib import Path
 
@@ -40,6 +41,12 @@ def _dense_stack(config: Config) -> Stack:
 
 def _require_same_source(record: Record, folder: RunFolder, data: Data, stack: Stack) -> None:
     source = {"text": data.fingerprint, "model's weights": weights_hash(stack.model), "code": record.code}
+    if (
+        (resumed := record.config["resume"])
+        and (begun := RunFolder(Path(resumed)).blocks).is_dir()
+        and not folder.blocks.exists()
+    ):
+        shutil.copytree(begun, folder.blocks)
     earlier = read_mapping(path) if (path := folder.blocks / "source.json").exists() else source
     for part in source.keys() - ({"code"} if record.config["accept_changes"] else set()):
         if earlier.get(part) != source[part]:
@@ -78,7 +85,7 @@ def after_training(
             from_slots(model, config["quant"], dtype),
             Stack(stored_model(config, checkpoint, "dense"), device),
         )
-        dense.bytes = dense.bytes * dtype.itemsize // 4
+        dense.dense_bytes = dense.dense_bytes * dtype.itemsize // 4
         endings = scorer.ending(dense, "Scoring the dense model"), scorer.ending(Stack(model, device), "Scoring")
         summary = ship_and_measure(record, folder, scorer, endings[0], shipment, endings[1])
     monitor = checkpoint.get("callbacks", {}).get("Monitor", {"history": [], "seconds": 0.0})

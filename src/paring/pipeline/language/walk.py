@@ -22,7 +22,7 @@ def _file(folder: Path, index: int) -> Path:
 
 
 def _write(path: Path, results: dict[str, Result], dtype: torch.dtype) -> None:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, result in results.items():
         parts = result._asdict() if isinstance(result, Coded) else {"weight": result.to(dtype)}
         tensors |= {f"{name}/{key}": part.cpu().contiguous() for key, part in parts.items()}
@@ -54,7 +54,7 @@ def walk(stack: Stack, work: Work, windows: Tensor, folder: Path, scratch: Path,
             try:
                 fit.prune(own)
                 fit.round(own)
-            except torch.linalg.LinAlgError as error:
+            except torch.linalg.LinAlgError as error:  # type: ignore[attr-defined]
                 raise ParingError(f"block {index} cannot be solved; raise the damping. {error}") from error
             _write(_file(folder, index), fit.results, stack.dtype)
             dense = fit.dense_outputs

@@ -38,11 +38,11 @@ def widths_for(
     Each layer is scanned at one width, since the divergence that rounding causes goes with the square of the step.
     """
     if not all(packs(stack.model.get_submodule(name)) for name in forms):
-        raise ParingError("quant.size_budget cannot be met, since compressed-tensors cannot pack this model's Conv1D")
+        raise ParingError("quant.size_budget cannot be met, since only plain linear layers can be packed")
     sizes = {name: stack.model.get_parameter(f"{name}.weight").numel() for name in forms}
     free = [name for name in forms if name not in pinned and name.startswith(f"{stack.path}.")]
     widths = {name: np.arange(form.bits, 1 if name in free else form.bits - 1, -1.0) for name, form in forms.items()}
-    most, rest = budget * (stack.bytes if budget <= 1 else 1), _bytes_besides(stack, forms)
+    most, rest = budget * (stack.dense_bytes if budget <= 1 else 1), _bytes_besides(stack, forms)
     if (least := rest + sum(widths[name][-1] * size / 8 for name, size in sizes.items())) > most:
         raise ParingError(f"quant.size_budget allows {most:,.0f} bytes, but the narrowest widths take {least:,.0f}")
 

@@ -13,13 +13,13 @@ from paring.graph.weights import turned
 from paring.quantization.codes import Coded
 from paring.solvers.blockwise.layer_fits import Moments, Pruning, Rounding
 from paring.solvers.blockwise.tuning import Knob, token_weights, tune
-from paring.solvers.blockwise.wiring import Seen, watch, wiring_of
+from paring.solvers.blockwise.wiring import watch, wiring_of
 from paring.solvers.patches import add_gram
 from paring.sparsity.unstructured import has_pruned_zeros
 
 Result = Tensor | Coded
 """A layer's new weight, [outputs, inputs]."""
-_PRUNED_RATE, _STEP_RATE = 0.01, 0.003  # of a row's root mean square, and of a step
+_PRUNED_RATE, _STEP_RATE = 0.005, 0.001  # of a row's root mean square, and of a step
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class Effort:
     drift: float = 0.5
     """The share of the residual stream's error that a layer which adds to it makes up for."""
     damping: float = 0.01
+    caution: float = 0.0
+    """More damping, for each input for each token: few tokens show correlations that are not there."""
     epochs: int = 0
 
 
@@ -114,17 +116,17 @@ class BlockFit:
             seen = watch(self.block, self.wiring, states, until=first)
             x = seen.inputs[first]
             if effort.aimed:
-                dense = Seen(*self.lessons[window])
-                error = dense.inputs[first] - x
+                inputs, streams = self.lessons[window]
+                error = inputs[first] - x
                 if writes:
-                    error = error @ self._weight(first).T + effort.drift * (dense.streams[first] - seen.streams[first])
+                    error = error @ self._weight(first).T + effort.drift * (streams[first] - seen.streams[first])
                     weights = token_weights(self.targets[window]).reshape(-1, 1).to(x)
                     x, error = x * weights, error * weights
                 lacking = lacking + error.T @ x
             gram, count = add_gram(gram, x[None]), count + len(x)
         assert gram is not None
         lacking = lacking / count
-        moments = Moments(gram[0] / count, effort.damping)
+        moments = Moments(gram[0] / count, effort.damping + effort.caution * gram.shape[1] / count)
         return moments, lambda weight: (lacking if writes else weight @ lacking) if effort.aimed else None
 
     def _fit(self, work: Work, methods: Mapping[str, Pruning | Rounding], effort: Effort, *, pruned: bool) -> None:

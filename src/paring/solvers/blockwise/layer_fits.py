@@ -11,7 +11,7 @@ from torch import Tensor
 from paring.quantization.codes import Coded, Format, choose_grid, coded
 from paring.quantization.rounding import compensated_round
 from paring.sparsity.nm import Pattern, nm_mask
-from paring.sparsity.reconstruction import Reconstruction
+from paring.sparsity.reconstruction import Reconstruction, steady_energy
 from paring.sparsity.sparsegpt import sparsegpt
 from paring.sparsity.unstructured import ratio_mask
 
@@ -21,6 +21,7 @@ class Moments:
     gram: Tensor
     """X'X over the tokens, for the inputs that the model gives as it is by now."""
     damping: float
+    """In units of each input's own energy; for the papers' methods, of the mean."""
 
     @cached_property
     def reconstruction(self) -> Reconstruction:
@@ -28,10 +29,12 @@ class Moments:
         return Reconstruction(self.gram[None], self.damping, steady=True)
 
     @cached_property
+    def damped(self) -> Tensor:
+        return self.gram + (self.damping * steady_energy(self.gram)).diag()
+
+    @cached_property
     def factor(self) -> Tensor:
-        damped = self.gram.clone()
-        damped.diagonal().add_(self.damping * self.gram.diagonal().mean() + 1e-12)
-        return torch.linalg.cholesky(damped)  # type: ignore[no-any-return]
+        return torch.linalg.cholesky(self.damped)  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
@@ -87,13 +90,14 @@ class Rounding:
         if self.rule == "nearest" or moments is None:
             return coded(weight, steps, zeros, self.form)
         step, zero = (part.repeat_interleave(weight.shape[1] // steps.shape[1], 1)[None] for part in (steps, zeros))
+        gram, damping = (moments.gram, moments.damping) if self.rule == "gptq" else (moments.damped, 0.0)
         rounded = compensated_round(
             weight[None],
-            moments.gram[None],
+            gram[None],
             step,
             self.form.top - zero,
             kept[None],
-            damping=moments.damping,
+            damping=damping,
             low=-zero,
             polish=self.rule == "sequential" or not kept.all(),
         )
