@@ -90,7 +90,7 @@ def test_an_observer_sets_the_ranges(tmp_path, tiny):
     ("words", "cause"),
     [
         ("prune=magnitude prune.score=ideas.absent", "prune.score=ideas.absent"),
-        ("prune=magnitude prune.score=wanda", "prune.score"),
+        ("prune=magnitude prune.score=largest", "prune.score"),
         ("prune=asp prune.score=ideas.misshapen", "must give a tensor of"),
         ("prune=custom prune._target_=ideas.smallest", "True or False"),
         ("prune=custom prune._target_=ideas.stripes prune.perod=2", "perod"),
