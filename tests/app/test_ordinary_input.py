@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 import paring
 from paring.analysis.accounts import clipped_shares
 from paring.cli.main import main
+from paring.runs import terminal
 
 RELEASED = Path(__file__).parents[1] / "fixtures" / "bb41b63" / "exact"
 SIGNALS = ["model=custom", "model._target_=networks.perceptron", "data=custom", "data._target_=samples.Labelled"]
@@ -101,3 +102,9 @@ def test_a_run_that_is_tried_again_spares_what_was_put_in_its_folder_since(tmp_p
     (tmp_path / "model.safetensors").write_text("mine")
     assert main(["train", *tiny, TARGET, f"hydra.run.dir={tmp_path}"]) == 1
     assert (tmp_path / "model.safetensors").read_text() == "mine"
+
+
+def test_a_narrow_terminal_folds_a_tables_text_but_not_its_numbers(capsys, monkeypatch):
+    monkeypatch.setattr(terminal._OUT, "_width", 40)
+    terminal.show_table(["", "Dense", "Compressed"], [["Multiplications and additions", *["68,853,694,464"] * 2]])
+    assert capsys.readouterr().out.count("68,853,694,464") == 2

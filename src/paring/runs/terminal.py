@@ -1,10 +1,11 @@
 """What the user sees while a command runs."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
@@ -61,12 +62,15 @@ class Bars:
 
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD)
+    """Text is folded to fit, but a number stays on one line."""
+    table, rows = Table(box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False), list(rows)
     for index, heading in enumerate(headings):
-        table.add_column(heading, justify="right" if index else "left", overflow="fold")
+        numbers = [len(cell) for row in rows for cell in row[index : index + 1] if re.fullmatch(r"[-+\d.,%x]+", cell)]
+        justify: JustifyMethod = "right" if index else "left"
+        table.add_column(heading, justify=justify, overflow="fold", min_width=max(numbers, default=None))
     for row in rows:
         table.add_row(*map(Text, row))
-    _OUT.print(table)
+    _OUT.print(table, crop=False)
 
 
 def show_plan(plan: Mapping[str, Any]) -> None:
