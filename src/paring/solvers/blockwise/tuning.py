@@ -28,6 +28,8 @@ def tune(
     rate: float,
 ) -> None:
     """Moves the values of `knobs`, one window at a time. The block itself stays as it is."""
+    # On other CPUs bfloat16 is emulated, and slower than float32.
+    halved = block.device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     values, total = [value.requires_grad_() for value, _ in knobs.values()], epochs * len(inputs)
     optimizer = torch.optim.Adam(values, rate, betas=(0.9, 0.99), eps=1e-14, fused=True)
     orders = (torch.randperm(len(inputs), generator=generator_for("block", epoch)) for epoch in range(epochs))
@@ -39,7 +41,8 @@ def tune(
                 for name, (value, weight_for) in knobs.items()
             }
             target = targets[window].to(block.device)
-            output = torch.func.functional_call(block, weights, inputs[window])
+            with torch.autocast("cpu", torch.bfloat16, enabled=halved):
+                output = torch.func.functional_call(block, weights, inputs[window])
             ((output - target) * token_weights(target)).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
