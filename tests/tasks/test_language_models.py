@@ -229,3 +229,10 @@ def test_what_an_experiment_sets_is_kept_although_it_is_the_usual_default(tmp_pa
     config = config_of(*words, "experiment=mine", config_dir=str(tmp_path))
     assert (config["prune"]["scope"], config["quant"]["weight_bits"]) == ("global", 8)
     assert config_of(*words)["prune"]["scope"] == "uniform"
+
+
+@pytest.mark.parametrize(
+    ("words", "epochs"), [("", 0), ("quant.weight_bits=4", 1), ("prune=obs", 1), ("blocks.epochs=1", 1)]
+)
+def test_blocks_are_tuned_unless_they_are_only_rounded_finely(job, words, epochs):
+    assert config_of(*job, "quant=ptq", *words.split())["blocks"]["epochs"] == epochs

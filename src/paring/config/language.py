@@ -37,6 +37,11 @@ def movable_keys(config: Config) -> tuple[str, ...]:
     return ("data.train", "data.val", "data.test") if is_language(config) else ("data.root",)
 
 
+def _is_wide(quant: dict[str, Any]) -> bool:
+    bits = quant.get("weight_bits")
+    return isinstance(bits, int) and bits >= 7 and not (quant.get("size_budget") or quant.get("overrides"))
+
+
 def give_defaults(values: dict[str, Any], typed: Collection[str]) -> None:
     """Change the values of a composed config that are the shipped ones, and that the user has not set."""
     if not all(isinstance(values.get(name), dict) for name in ("trainer", *_ONE_SHOT)):
@@ -44,6 +49,8 @@ def give_defaults(values: dict[str, Any], typed: Collection[str]) -> None:
     wanted = dict(_DEFAULTS)
     if values["quant"].get("rounding") in ("nearest", "gptq"):
         wanted["quant.calibration"] = "minmax"
+    if values["prune"].get("kind") == "none" and _is_wide(values["quant"]):
+        wanted["blocks.epochs"] = 0  # tuning would move the steps by more than they are wrong
     trainer, single = values["trainer"], all(values[group].get("kind") in _ONE_SHOT[group] for group in _ONE_SHOT)
     if single and trainer.get("max_epochs") is None and trainer.get("max_steps", -1) == -1:
         trainer["max_epochs"] = 0
