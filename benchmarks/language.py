@@ -1,6 +1,6 @@
 """One-shot 4-bit and 2:4 language models, beside the papers' methods; and memory against depth.
 
-Finished runs in --out are reused. python benchmarks/language.py --text wikitext-2-raw --publish
+Finished runs in --out are reused. python benchmarks/language.py --text wikitext-2-raw --peers peers/bin/python
 """
 
 import argparse
@@ -12,6 +12,12 @@ import time
 from pathlib import Path
 
 from publishing import PAGE, publish
+from safetensors.torch import save_file
+
+from paring.cli.composition import Request, config_for
+from paring.data.text_windows import TextWindows
+from paring.pipeline.assembly import load_data
+from paring.runs.terminal import Bars
 
 MODELS = {"SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M", "GPT-2": "openai-community/gpt2"}
 JOB = "model=hf data=text data.train={text}/wiki.valid.raw data.test={text}/wiki.test.raw logger=none"
@@ -22,6 +28,11 @@ METHODS = {
     "ptq": ("4 bits, Paring", NARROW),
     "sparsegpt": ("2:4, SparseGPT", "prune=obs blocks.solver=sparsegpt"),
     "obs": ("2:4, Paring", "prune=obs"),
+}
+PEERS = {
+    "gptq": "4 bits, llm-compressor's GPTQ",
+    "awq": "4 bits, llm-compressor's AWQ",
+    "auto-round --steps 50 --batch 2": "4 bits, auto-round",
 }
 
 
@@ -37,13 +48,31 @@ def measured(words: str, folder: Path) -> dict:
     return json.loads((folder / "summary.json").read_text()) | json.loads(cost.read_text())
 
 
+def job_for(model: str, args: argparse.Namespace) -> str:
+    return f"{JOB.format(text=args.text)} model.name={MODELS[model]} {WINDOWS}"
+
+
 def method_row(model: str, method: str, args: argparse.Namespace) -> list[str]:
     title, words = METHODS[method]
-    job = f"{JOB.format(text=args.text)} model.name={MODELS[model]} {WINDOWS} {words}"
-    run = measured(job, args.out / f"{model}-{method}")
+    run = measured(f"{job_for(model, args)} {words}", args.out / f"{model}-{method}")
     dense, exported = run["dense"], run["exported"]
     scores = f"{dense['score']:.2f}", f"{exported['score']:.2f}", f"{exported['divergence']:.3f}"
-    return [model, title, *scores, *(f"{x:,.0f}" for x in (exported["bytes"] / 1e6, run["seconds"], run["megabytes"]))]
+    costs = run["train_seconds"], run["seconds"], run["megabytes"], exported["bytes"] / 1e6
+    return [model, title, *scores, *(f"{cost:,.0f}" for cost in costs)]
+
+
+def peer_row(model: str, peer: str, args: argparse.Namespace) -> list[str]:
+    if not (result := args.out / f"{model}-peer-{peer.split()[0]}.json").exists():
+        config = config_for(Request("train", job_for(model, args).split()))
+        data = load_data(config, Bars(enabled=False))
+        assert isinstance(data, TextWindows)
+        calibration = data.calibration_windows(config["seed"], config["calibration"]["samples"])
+        save_file({"calibration": calibration, "test": data.windows["test"]}, windows := args.out / "windows")
+        script = Path(__file__).with_name("language_peers.py")
+        subprocess.run([args.peers, script, MODELS[model], windows, result, *peer.split()], check=True)
+    run = json.loads(result.read_text())
+    scores = f"{run['dense']:.2f}", f"{run['score']:.2f}", f"{run['divergence']:.3f}"
+    return [model, PEERS[peer], *scores, f"{run['seconds']:,.0f}", "", "", ""]
 
 
 def depth_row(blocks: int, args: argparse.Namespace) -> list[str]:
@@ -60,13 +89,16 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("outputs/language"))
     parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--peers", help="the Python of an environment with llmcompressor and auto-round")
     parser.add_argument("--depths", nargs="*", type=int, default=[30, 300])
     parser.add_argument("--publish", action="store_true", help="rewrite the tables in docs/benchmarks.md")
     args = parser.parse_args()
     page = PAGE if args.publish else None
-    if rows := [method_row(model, method, args) for model in args.models for method in args.methods]:
-        headings = ["Model", "Method", "Dense", "Perplexity", "KL from dense", "Weights, MB", "Seconds", "Peak MB"]
-        publish("language", headings, rows, page)
+    args.out.mkdir(parents=True, exist_ok=True)
+    rows = [peer_row("SmolLM2-135M", peer, args) for peer in PEERS if args.peers]
+    if rows := rows + [method_row(model, method, args) for model in args.models for method in args.methods]:
+        costs = "Seconds to compress", "Of the whole run", "Peak MB", "Weights, MB"
+        publish("language", ["Model", "Method", "Dense", "Perplexity", "KL from dense", *costs], rows, page)
     if rows := [depth_row(blocks, args) for blocks in args.depths]:
         publish("depth", ["Blocks", "The model's own MB", "Peak MB", "Beyond its own"], rows, page)
 
