@@ -17,6 +17,7 @@ def with_llm_compressor(method: str, model, tokenizer, windows: torch.Tensor):
     from llmcompressor.modifiers.quantization import QuantizationModifier
     from llmcompressor.modifiers.transform.awq import AWQModifier
 
+    torch.Tensor.pin_memory = lambda tensor: tensor  # its AWQ pins its inputs, which fails without a GPU
     weights = {"num_bits": 4, "type": "int", "symmetric": False, "strategy": "group", "group_size": 64}
     scheme = {"config_groups": {"all": {"targets": ["Linear"], "weights": weights}}, "ignore": ["lm_head"]}
     recipe = [GPTQModifier(**scheme)] if method == "gptq" else [AWQModifier(), QuantizationModifier(**scheme)]
