@@ -1,5 +1,8 @@
 """Each scheme and target: the file computes what training simulated, with the kernels that it is meant for."""
 
+import subprocess
+import sys
+
 import networks
 import numpy as np
 import onnx
@@ -191,3 +194,15 @@ def test_nothing_is_packed_where_it_saves_little_or_changes_an_output(tmp_path, 
     with pytest.warns(paring.ParingWarning, match="same outputs"):
         assert paring.export_packed(written(quantized(Residual(), weight_bits=3), tmp_path), X) is None
     assert not (tmp_path / "model.packed.onnx").exists()
+
+
+def test_a_signal_is_handled_after_openvino_sessions_have_closed(tmp_path):
+    program = """
+import signal, sys
+from paring.export.openvino import OpenVinoSession
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+first, second = OpenVinoSession(sys.argv[1]), OpenVinoSession(sys.argv[1])
+del first, second
+signal.raise_signal(signal.SIGTERM)
+"""
+    assert subprocess.run([sys.executable, "-c", program, written(Residual().eval(), tmp_path)]).returncode == 143

@@ -1,5 +1,6 @@
 """Running exported files in OpenVINO."""
 
+import functools
 import sys
 from pathlib import Path
 from typing import Any
@@ -28,11 +29,18 @@ def import_openvino() -> Any:
     return openvino
 
 
+@functools.cache
+def _core() -> Any:
+    """One for the process. Each swaps in a signal stack of its own, and when two close out of turn, the second puts
+    back the first's, which is freed. The next Ctrl-C is then a segmentation fault."""
+    return import_openvino().Core()
+
+
 class OpenVinoSession(Runner):
     """On the CPU, and in float32 where it would otherwise choose half precision."""
 
     def __init__(self, path: Path | bytes, *, threads: int | None = None) -> None:
-        core = import_openvino().Core()
+        core = _core()
         settings = {"INFERENCE_NUM_THREADS": threads or torch.get_num_threads(), "INFERENCE_PRECISION_HINT": "f32"}
         model = core.read_model(path)
         self.compiled = core.compile_model(model, "CPU", {**settings, "ENABLE_CPU_PINNING": False})
