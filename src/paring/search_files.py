@@ -47,6 +47,8 @@ class Search(TypedDict):
     data: NotRequired[str]
     metric: NotRequired[dict[str, Any]]
     dense: NotRequired[dict[str, float]]
+    val_may_be_learned: NotRequired[bool]
+    """The validation samples came out of the training data, and the dense model was trained elsewhere."""
     survey: NotRequired[dict[str, Any]]
     best: NotRequired[int]
     met: NotRequired[bool]

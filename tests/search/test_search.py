@@ -1,6 +1,7 @@
 """`paring search` from end to end. Most tests run the trials in this process, which saves their start-up."""
 
 import shlex
+import shutil
 import signal
 
 import pytest
@@ -117,8 +118,18 @@ def test_it_says_so_if_nothing_meets_the_tolerance_and_stops_a_hopeless_trial(tm
     assert not search(tmp_path / "missed", *tiny, *words.split())["met"]
     said = capsys.readouterr().out
     assert "Nothing met the tolerance of 1 points. The nearest is 99.5% sparse" in said and "cannot resolve" in said
+    assert "came out of the training data" not in said
     found = search(tmp_path / "stopped", *tiny, *words.split(), "trainer.max_epochs=4", "optim.lr=1e-6", status=1)
     assert found["trials"][0]["status"] == "stopped" and "after 50% of its training" in capsys.readouterr().err
+
+
+@pytest.mark.processes
+def test_it_warns_where_given_weights_may_have_learned_the_validation_samples(tmp_path, tiny, images, jobs, capsys):
+    for split in ("train", "test"):
+        shutil.copytree(images / split, tmp_path / "images" / split)
+    search(folder := tmp_path / "search", *tiny, f"data.root={tmp_path / 'images'}", "search.trials=1")
+    for text in (capsys.readouterr().err, (folder / "report.html").read_text()):
+        assert "The validation samples came out of the training data" in text
 
 
 @pytest.mark.parametrize(

@@ -68,6 +68,8 @@ class Data(ABC):
     """What the targets are for, with any settings that follow from the data."""
     batch_size: int | None = None
     """None where the batches are the user's own."""
+    val_is_cut: bool = False
+    """Whether the validation samples came out of the training data."""
 
     def in_batches_of(self, size: int | None) -> Self:
         other = copy.copy(self)
@@ -164,7 +166,7 @@ class ImageData(Data):
         self.transforms = transforms
         self.collection, self.batch_size, self.pad, self.flip = collection, batch_size, pad, flip
         self.workers = 0 if isinstance(collection.images, Tensor) else workers
-        self.classes, self.notes = collection.classes, collection.notes
+        self.classes, self.notes, self.val_is_cut = collection.classes, collection.notes, collection.val_is_cut
         self.shape, self.preprocessing = collection.preprocessing.shape, collection.preprocessing.describe()
         digest = hashlib.sha256(ascii((collection.digest, self.classes, self.preprocessing, pad, flip)).encode())
         for tensor in (collection.labels, *(collection.splits[name] for name in ("train", "val", "test"))):

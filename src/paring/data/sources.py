@@ -47,6 +47,7 @@ class Collection:
     notes: list[str] = field(default_factory=list)
     marks: NDArray[np.int64] | None = None
     """Equal for equal images."""
+    val_is_cut: bool = False
 
     def load(self, indices: Tensor) -> Tensor:
         if isinstance(self.images, Tensor):
@@ -56,6 +57,8 @@ class Collection:
     def complete_splits(self, *, val_share: float, test_share: float, seed: int) -> None:
         if "test" not in self.splits and "val" in self.splits:
             self.notes.append("With no test folder, the validation folder is the test split and decides nothing.")
-        complete_splits(self.splits, self.labels, val_share=val_share, test_share=test_share, seed=seed, noun="images")
+        self.val_is_cut = complete_splits(
+            self.splits, self.labels, val_share=val_share, test_share=test_share, seed=seed, noun="images"
+        )
         if self.marks is not None:
             self.notes += repeat_notes({name: self.marks[indices.numpy()] for name, indices in self.splits.items()})

@@ -25,10 +25,11 @@ def _hold_out(splits: dict[str, Tensor], strata: Tensor, name: str, share: float
 
 def complete_splits(
     splits: dict[str, Tensor], strata: Tensor, *, val_share: float, test_share: float, seed: int, noun: str
-) -> None:
-    """`splits` maps names to indices. Without `test`, `val` becomes it, and a new `val` comes out of `train`."""
+) -> bool:
+    """`splits` maps names to indices. Without `test`, `val` becomes it. Returns whether `val` came out of `train`."""
     if "test" not in splits and "val" in splits:
         splits["test"] = splits.pop("val")
+    val_is_cut = "val" not in splits
     for name, share in (("test", test_share), ("val", val_share)):
         if name not in splits:
             _hold_out(splits, strata, name, share, seed)
@@ -38,3 +39,4 @@ def complete_splits(
     splits["val"] = splits["val"][torch.randperm(len(splits["val"]), generator=generator_for(seed, "order"))]
     if len(splits["train"]) < 2:
         raise ParingError(f"training needs at least two {noun}")
+    return val_is_cut

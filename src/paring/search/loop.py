@@ -12,6 +12,7 @@ import torch
 from paring.config.schema import Config
 from paring.errors import ParingError
 from paring.files import read_mapping
+from paring.pipeline.heads import keeps_head
 from paring.pipeline.trials import HOPELESS, RESULT, TrialOrder
 from paring.registry import GROUPS
 from paring.runs.process import SIGNALS, Interrupted
@@ -25,7 +26,7 @@ from paring.search.recipes import Recipe, Space
 from paring.search.referee import Referee
 from paring.search.survey import survey
 from paring.search_files import Trial, best_of, measured, passes
-from paring.tracking.answers import gains
+from paring.tracking.answers import MAY_BE_LEARNED, gains
 from paring.tracking.labels import short_label
 
 _MOST_FAILURES = 4  # in a row
@@ -83,6 +84,10 @@ class Loop:
             self.search["metric"] = asdict(self.referee.task.metric)
             self.search["dense"] = self.referee.dense_figures()
             self.search["dense"]["seconds"] = time.time() - self.ledger.mark
+            data = self.referee.data
+            if data.val_is_cut and (self.config["weights"] is not None or keeps_head(self.config, data.classes)):
+                self.search["val_may_be_learned"] = True
+                warn(MAY_BE_LEARNED)
             self.ledger.save()
 
     def _reserve(self) -> float:

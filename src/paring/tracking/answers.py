@@ -16,6 +16,10 @@ from paring.tracking.labels import job_title
 from paring.tracking.results import Run, speedup_in
 
 _FASTER = 1.05  # beyond the noise of a timing
+MAY_BE_LEARNED = (
+    "The validation samples came out of the training data. If the dense model was trained on them, their drops do not "
+    "tell what new samples lose; give the data a val split that it has not seen, beside its test split."
+)
 
 
 @dataclass
@@ -113,6 +117,8 @@ def search_frontier(search: Search, folder: Path, winner: Summary | None) -> Fro
         f"{metric.shown_points(figures['judged_drop'])} once the luck of choosing is allowed for."
     )
     found.notes += _unresolved(figures, tolerance)
+    if search.get("val_may_be_learned"):
+        found.notes.append(MAY_BE_LEARNED)
     if tested and tested.get("drop", 0) > tolerance and found.met:
         sure = "even at the near end of its interval" if tested["drop_low"] > tolerance else "by less than its noise"
         found.notes.append(f"On the test split the loss is above the tolerance, {sure}.")
