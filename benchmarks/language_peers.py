@@ -3,6 +3,7 @@
 import argparse
 import json
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -61,13 +62,14 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=8)
     args = parser.parse_args()
     windows = load_file(args.windows)
-    given = AutoModelForCausalLM.from_pretrained(args.model), AutoTokenizer.from_pretrained(args.model)
+    load = partial(AutoModelForCausalLM.from_pretrained, args.model, dtype=torch.float32)  # few CPUs have bfloat16
+    given = load(), AutoTokenizer.from_pretrained(args.model)
     began = time.perf_counter()
     if args.method == "auto-round":
         model = with_auto_round(args.steps, args.batch, *given, windows["calibration"])
     else:
         model = with_llm_compressor(args.method, *given, windows["calibration"])
-    seconds, dense = time.perf_counter() - began, AutoModelForCausalLM.from_pretrained(args.model)
+    seconds, dense = time.perf_counter() - began, load()
     args.result.write_text(json.dumps({"seconds": seconds, **scores(dense, model, windows["test"])}))
 
 
