@@ -277,6 +277,22 @@ def test_only_a_model_that_views_no_map_is_moved_to_channels_last(channels):
     assert faster_layout(Residual(10, channels), example) == torch.channels_last
 
 
+@pytest.mark.parametrize("inputs", [3, 4, 12])
+@pytest.mark.parametrize("compressed", [False, True])
+def test_a_narrow_strided_pointwise_conv_gets_its_true_gradient(inputs, compressed):
+    """In the channels-last layout, oneDNN overruns a buffer on it."""
+    model, x = nn.Sequential(nn.Conv2d(3, inputs, 3), nn.Conv2d(inputs, 8, 1, 2)), torch.randn(16, 3, 34, 34)
+    if compressed:
+        paring.prune_magnitude(model, 0.0)
+    (exact := copy.deepcopy(model).double())(x.double()).square().mean().backward()
+    layout = faster_layout(model, x)
+    assert layout == (torch.channels_last if compressed else torch.contiguous_format)
+    (output := model(x.to(memory_format=layout))).square().mean().backward()
+    assert output.is_contiguous()
+    for found, expected in zip(model.parameters(), exact.parameters(), strict=True):
+        torch.testing.assert_close(found.grad, expected.grad.float(), rtol=1e-3, atol=1e-5)
+
+
 def test_models_are_compared_without_tf32_and_the_setting_is_given_back(x):
     model, seen = settled(Residual()), []
     paring.prune_nm(model)

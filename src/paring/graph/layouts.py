@@ -12,6 +12,7 @@ from paring.graph.inputs import Inputs
 from paring.seeding import kept_generators
 
 _BY_STRIDES = ("view", "view_as", "as_strided", "view_as_complex")
+_WIDEST_VECTOR = 16
 
 
 class _StrideUse(TorchFunctionMode):
@@ -27,6 +28,14 @@ class _StrideUse(TorchFunctionMode):
         ):
             self.seen |= args[0].shape[1] > 1 and args[0].shape[2:].numel() > 1
         return func(*args, **(kwargs or {}))
+
+
+def needs_plain_layout(layer: nn.Module) -> bool:
+    """On a CPU, the channels-last weight gradient of a strided 1 x 1 conv with fewer inputs than a vector holds
+    overruns a buffer, and is wrong or ends the process (oneDNN's issue 6035)."""
+    if not isinstance(layer, nn.Conv2d) or layer.kernel_size != (1, 1) or layer.stride == (1, 1):
+        return False
+    return layer.in_channels // layer.groups < _WIDEST_VECTOR
 
 
 def _runs_channels_last(model: nn.Module, example: Tensor) -> bool:
@@ -51,9 +60,11 @@ def faster_layout(model: nn.Module, example: Inputs) -> torch.memory_format:
         or any(parameter.dim() > 4 for parameter in model.parameters())
     ):
         return torch.contiguous_format
+    # A compressed layer sees to its own layout.
+    safe = not any(needs_plain_layout(layer) and not hasattr(layer, "operate") for layer in model.modules())
     with kept_generators():
         try:
-            safe = _runs_channels_last(model, example.contiguous(memory_format=torch.channels_last))
+            safe = safe and _runs_channels_last(model, example.contiguous(memory_format=torch.channels_last))
         except Exception:  # the forward is the user's code, and may need more arguments in training
             safe = False
     layout = torch.channels_last if safe else torch.contiguous_format

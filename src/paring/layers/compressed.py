@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch.nn.modules.conv import _ConvTransposeNd
 
+from paring.graph.layouts import needs_plain_layout
 from paring.graph.weights import WEIGHTED, turned
 from paring.layers.computed import advance, computed_weight, originals_of, source_of
 from paring.layers.norm import FoldedBatchNorm, norm_scale, norm_shift
@@ -259,7 +260,10 @@ class CompressedConv1d(_Conv, nn.Conv1d):
 
 
 class CompressedConv2d(_Conv, nn.Conv2d):
-    pass
+    def operate(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if needs_plain_layout(self) and x.is_cpu and weight.requires_grad and torch.is_grad_enabled():
+            x, weight = (tensor.clone(memory_format=torch.contiguous_format) for tensor in (x, weight))
+        return super().operate(x, weight, bias)
 
 
 class CompressedConv3d(_Conv, nn.Conv3d):
