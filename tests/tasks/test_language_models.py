@@ -1,9 +1,11 @@
 """Language models, checked against plain transformers on the folder that ships."""
 
+import gc
 import json
 import math
 import shutil
 import signal
+import weakref
 
 import pytest
 import torch
@@ -22,6 +24,8 @@ from running import (
 from safetensors.torch import load_file
 
 from paring.cli.main import main
+from paring.graph.blocks import Stack
+from paring.models.language_models import load_language_model
 from paring.pipeline.language import walk
 
 NARROW = ["quant=ptq", "quant.weight_bits=3", "quant.group_size=16", "quant.symmetric=false"]
@@ -236,3 +240,18 @@ def test_what_an_experiment_sets_is_kept_although_it_is_the_usual_default(tmp_pa
 )
 def test_blocks_are_tuned_unless_they_are_only_rounded_finely(job, words, epochs):
     assert config_of(*job, "quant=ptq", *words.split())["blocks"]["epochs"] == epochs
+
+
+def test_the_copy_of_a_packed_block_is_freed_without_the_collector(tmp_path, job):
+    train(tmp_path, *job, *NARROW, "quant.rounding=nearest")
+    settings = {**config_of(*job)["model"], "name": str(tmp_path / "model")}
+    stack = Stack(load_language_model(settings, quantized=True), torch.device("cpu"))
+    states = stack.first_states(torch.ones(1, 8, dtype=torch.long))
+    gc.disable()
+    try:
+        (block := stack.block(0, 8))(states)
+        weights = [weakref.ref(weight) for weight in block.parameters()]
+        del block
+        assert {weight() is None for weight in weights} == {True}
+    finally:
+        gc.enable()

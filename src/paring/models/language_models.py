@@ -47,10 +47,19 @@ def load_language_model(settings: Settings, *, download: bool = True, quantized:
             if lacking := sorted(report["missing_keys"]):
                 raise ParingError(f"the weights of {name} lack {name_some(lacking, 4)}")
         if hasattr(found, "quantization_config"):
-            with torch.no_grad():
-                model(torch.ones(1, 1, dtype=torch.long))
+            _unpack(model)
     model.register_forward_pre_hook(_without_cache, with_kwargs=True)
     return model  # type: ignore[no-any-return]
+
+
+@torch.no_grad()
+def _unpack(model: nn.Module) -> None:
+    """To plain layers: compressed-tensors' wrappers refer to themselves, so each copy of a block would linger."""
+    from compressed_tensors.offload import remove_dispatch
+
+    model(torch.ones(1, 1, dtype=torch.long))
+    for module in remove_dispatch(model).modules():
+        vars(module).pop("forward", None)
 
 
 def _without_cache(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
