@@ -60,6 +60,8 @@ def _unpack(model: nn.Module) -> None:
     model(torch.ones(1, 1, dtype=torch.long))
     for module in remove_dispatch(model).modules():
         vars(module).pop("forward", None)
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = tensor.clone()  # one view of the packed file would keep all of it mapped
 
 
 def _without_cache(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
