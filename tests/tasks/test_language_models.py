@@ -255,3 +255,31 @@ def test_the_copy_of_a_packed_block_is_freed_without_the_collector(tmp_path, job
         assert {weight() is None for weight in weights} == {True}
     finally:
         gc.enable()
+
+
+OWN_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class Config(LlamaConfig):
+    model_type = "mine"
+
+class MineForCausalLM(LlamaForCausalLM):
+    config_class = Config
+"""
+
+
+def test_a_trusted_models_code_ships_in_its_folder_and_predict_does_not_run_it(
+    tmp_path, job, home, capsys, monkeypatch
+):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    folder = shutil.copytree(home / "llama", tmp_path / "mine")
+    (folder / "mine.py").write_text(OWN_CODE)
+    classes = {"AutoConfig": "mine.Config", "AutoModelForCausalLM": "mine.MineForCausalLM"}
+    config = read_json(folder / "config.json") | {"model_type": "mine", "auto_map": classes}
+    (folder / "config.json").write_text(json.dumps(config))
+    own = train(tmp_path / "own", *job, *NARROW, f"model.name={folder}", "model.trust_remote_code=true")
+    assert own["exported"]["score"] == pytest.approx(train(tmp_path / "plain", *job, *NARROW)["exported"]["score"])
+    assert (tmp_path / "own/model/mine.py").read_text() == OWN_CODE
+    capsys.readouterr()
+    assert main(["predict", str(tmp_path / "own"), "a dull"]) == 1
+    assert "eval and predict never run" in capsys.readouterr().err

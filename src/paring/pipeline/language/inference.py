@@ -23,8 +23,14 @@ class ShippedModel:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.settings = {"name": str(folder.absolute()), "pretrained": True, "args": None, "trust_remote_code": False}
-        self.tokenizer = load_tokenizer(str(folder.absolute()), pads=False)
-        self.model: nn.Module = load_language_model(self.settings, quantized=True)
+        try:
+            self.tokenizer = load_tokenizer(str(folder.absolute()), pads=False)
+            self.model: nn.Module = load_language_model(self.settings, quantized=True)
+        except ParingError as error:
+            if "trust_remote_code" not in str(error.__cause__):
+                raise
+            advice = "if you trust it, load the folder in transformers with trust_remote_code=True"
+            raise ParingError(f"{folder} brings code of its own, which eval and predict never run; {advice}") from error
 
     @torch.no_grad()
     def score(self, text: Path, length: int | None, most: int | None, scratch: Path) -> dict[str, float]:
