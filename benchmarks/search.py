@@ -25,8 +25,16 @@ from paring.runs.terminal import Bars
 from paring.tasks.classification import predictions
 
 FLOWERS = "model=timm model.name=resnet18.a1_in1k data=folder data.root={flowers} data.image_size=96 baseline.epochs=4"
-JOBS = {"latency": (FLOWERS, "latency"), "size": (FLOWERS, "size"), "fashion": ("model=small_cnn", "latency")}
-MAX_DROP = 2
+SST2 = (
+    "model=hf model.name=distilbert/distilbert-base-uncased-finetuned-sst-2-english data=table data.root={sst2} "
+    "data.text=text_a data.label=label"
+)
+JOBS = {
+    "latency": ("ResNet-18, flowers", FLOWERS, "latency"),
+    "size": ("ResNet-18, flowers", FLOWERS, "size"),
+    "fashion": ("`small_cnn`, Fashion-MNIST", "model=small_cnn", "latency"),
+    "text": ("DistilBERT, SST-2", SST2, "latency"),
+}
 
 
 def searched(words: list[str], folder: Path) -> tuple[dict, dict]:
@@ -35,7 +43,7 @@ def searched(words: list[str], folder: Path) -> tuple[dict, dict]:
     return tuple(json.loads((folder / name).read_text()) for name in ("search.json", "best/summary.json"))
 
 
-def with_nncf(words: list[str], folder: Path) -> list[str]:
+def with_nncf(words: list[str], folder: Path, max_drop: float) -> list[str]:
     os.environ["NNCF_CI"] = "1"  # no telemetry
     import_openvino()
     import nncf
@@ -54,7 +62,7 @@ def with_nncf(words: list[str], folder: Path) -> list[str]:
         return float(right.mean()), right.tolist()
 
     sets = dataset(data.calibration(config["seed"], 300)), dataset(data.evaluation("val"))
-    onnx.save(nncf.quantize_with_accuracy_control(model, *sets, accuracy, max_drop=MAX_DROP / 100), path)
+    onnx.save(nncf.quantize_with_accuracy_control(model, *sets, accuracy, max_drop=max_drop / 100), path)
     seconds, times = time.perf_counter() - began, latencies_ms([dense, path], next(data.evaluation("val"))[0][:1])
     drops = [
         100
@@ -70,11 +78,13 @@ def with_nncf(words: list[str], folder: Path) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--flowers", required=True, help="TensorFlow's flower photographs, split into class folders")
+    parser.add_argument("--flowers", help="TensorFlow's flower photographs, split into class folders")
+    parser.add_argument("--sst2", help="GLUE's SST-2, with the columns label and text_a")
     parser.add_argument("--out", type=Path, default=Path("outputs/search"))
-    parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--only", nargs="+", choices=JOBS, default=["latency", "size", "fashion"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1])
     parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--max-drop", type=float, default=2)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--publish", action="store_true")
     args = parser.parse_args()
@@ -82,19 +92,19 @@ def main() -> None:
     torch.set_num_threads(args.threads)
     rows, peers = [], {}
     for name, seed in ((name, seed) for name in args.only for seed in args.seeds):
-        job, goal = JOBS[name]
+        title, job, goal = JOBS[name]
         words, folder = [*job.format(**vars(args)).split(), f"seed={seed}"], args.out / f"{name}-{seed}"
-        settings = f"search.goal={goal} search.max_drop={MAX_DROP} search.minutes={args.minutes} threads={args.threads}"
-        search, summary = searched([*words, *settings.split()], folder)
+        settings = f"search.goal={goal} search.max_drop={args.max_drop} search.minutes={args.minutes}"
+        search, summary = searched([*words, *settings.split(), f"threads={args.threads}"], folder)
         best, dense, exported = search["trials"][search["best"] - 1], summary["dense"], summary["exported"]
-        title = "`small_cnn`, Fashion-MNIST" if name == "fashion" else "ResNet-18, flowers"
         gains = dense["latency_ms"] / exported["latency_ms"], dense["bytes"] / exported["packed_bytes"]
         drops = f"{best['validation']['drop']:.2f}", f"{exported['drop']:.2f} ± {1.96 * exported['drop_error']:.1f}"
         spent = len(search["trials"]), f"{search['seconds'] / 60:.1f}"
         rows.append(
             [title, f"`{goal}`, seed {seed}", best["label"], *(f"{gain:.1f}" for gain in gains), *drops, *spent]
         )
-        peers.setdefault(title, (words, folder))
+        if name != "text":  # hub.py has NNCF's file of that job
+            peers.setdefault(title, (words, folder, args.max_drop))
     rows += [[title, "NNCF", *with_nncf(*job)] for title, job in peers.items()]
     headings = [
         "Job",
