@@ -6,6 +6,7 @@ import math
 import shutil
 import signal
 import weakref
+from itertools import pairwise
 
 import pytest
 import torch
@@ -125,10 +126,11 @@ def test_families_and_precisions_are_pruned_and_rounded_together(tmp_path, job, 
         [f"quant=ptq quant.weight_bits=2 quant.rounding={rule}" for rule in ("nearest", "gptq", "sequential")],
     ],
 )
-def test_each_method_loses_less_than_the_simpler_one(tmp_path, job, ladder):
+def test_each_method_loses_less_than_half_of_the_simpler_one(tmp_path, job, ladder):
+    job = [*job, "calibration.samples=48"]  # on 12 windows, the seed decides between the two best roundings
     runs = [train(tmp_path / str(index), *job, *words.split()) for index, words in enumerate(ladder)]
     divergences = [summary["exported"]["divergence"] for summary in runs]
-    assert divergences == sorted(set(divergences), reverse=True)
+    assert min(simpler / better for simpler, better in pairwise(divergences)) > 2
 
 
 def test_wanda_takes_the_same_share_of_each_output_by_its_inputs(tmp_path, job, home):
