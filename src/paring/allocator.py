@@ -35,3 +35,9 @@ def limit_freed_memory() -> None:
     """
     if _libc is not None and _libc.mallinfo2().free > MAX_FREE_BYTES:
         _libc.mallopt(_M_MMAP_MAX, _USUAL_MMAP_MAX)
+
+
+def return_freed_memory() -> None:
+    """Hand the heap's holes back to the system. For steps that trade a model's tensors for ones of other sizes."""
+    if _libc is not None:
+        _libc.malloc_trim(0)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from paring.allocator import return_freed_memory
 from paring.errors import ParingError, name_some
 from paring.graph.calls import copy_of, device_of, same_output
 from paring.graph.weights import as_linear_layers
@@ -156,6 +157,7 @@ class Stack:
     def release(self, index: int) -> None:
         """Free a block's weights. `first_states` and `logits` go on working."""
         self.blocks[index].to_empty(device="meta")
+        return_freed_memory()
 
     def logits(self, states: Tensor) -> Tensor:
         """From the last block's output, or any run of its positions."""

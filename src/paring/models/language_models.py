@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from paring.allocator import return_freed_memory
 from paring.errors import ParingError, name_some
 from paring.models.hugging_face import Settings, configuration, loading, most_tokens
 
@@ -33,7 +34,7 @@ def window_length(settings: Settings, asked: int | None) -> int:
 def load_language_model(settings: Settings, *, download: bool = True, quantized: bool = False) -> nn.Module:
     """In the checkpoint's own dtype. Only with `quantized` may that be in a packed format, which is then unpacked."""
     found, name = configuration(settings), settings["name"]
-    if hasattr(found, "quantization_config") and not quantized:
+    if (packed := hasattr(found, "quantization_config")) and not quantized:
         raise ParingError(f"model.name={name} is quantized already; start from its float weights")
     if other := [kind for kind in found.architectures or () if "For" in kind and not kind.endswith("ForCausalLM")]:
         raise ParingError(f"data=text needs a model that predicts the next token, but {name} is a {other[0]}")
@@ -43,10 +44,11 @@ def load_language_model(settings: Settings, *, download: bool = True, quantized:
             model = transformers.AutoModelForCausalLM.from_config(found, dtype=stored_dtype(settings), **options)
         else:
             options |= {"config": found, "dtype": "auto", "output_loading_info": True}
+            options |= {"disable_mmap": True} if packed else {}  # or all of the file stays beside what it unpacks to
             model, report = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
             if lacking := sorted(report["missing_keys"]):
                 raise ParingError(f"the weights of {name} lack {name_some(lacking, 4)}")
-        if hasattr(found, "quantization_config"):
+        if packed:
             _unpack(model)
     model.register_forward_pre_hook(_without_cache, with_kwargs=True)
     return model  # type: ignore[no-any-return]
@@ -55,13 +57,15 @@ def load_language_model(settings: Settings, *, download: bool = True, quantized:
 @torch.no_grad()
 def _unpack(model: nn.Module) -> None:
     """To plain layers: compressed-tensors' wrappers refer to themselves, so each copy of a block would linger."""
+    from compressed_tensors.compressors import decompress_module
     from compressed_tensors.offload import remove_dispatch
 
+    for layer in [module for module in model.modules() if hasattr(module, "weight_packed")]:
+        decompress_module(layer)
+        return_freed_memory()
     model(torch.ones(1, 1, dtype=torch.long))
     for module in remove_dispatch(model).modules():
         vars(module).pop("forward", None)
-    for tensor in (*model.parameters(), *model.buffers()):
-        tensor.data = tensor.clone()  # one view of the packed file would keep all of it mapped
 
 
 def _without_cache(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

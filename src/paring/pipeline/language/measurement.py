@@ -8,6 +8,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from paring.allocator import return_freed_memory
 from paring.analysis.accounts import zero_share
 from paring.analysis.window_scores import Ending, first_states, scores_in, through, window_sums
 from paring.config.schema import Config
@@ -61,6 +62,7 @@ def ship_and_measure(
     config, data, task, path = record.config, scorer.data, LanguageTask(), folder.path / MODEL_FOLDER
     model, tests = dense.stack.model, data.size("test")
     shipment.folder.write(path, model, data.tokenizer, generation_settings(config["model"], model))
+    return_freed_memory()
     shipped = scorer.ending(_loaded_afresh(config, path, shipment), f"Scoring {MODEL_FOLDER}/")
     sums = window_sums(scorer.windows, dense, shipped)
     before, after = scores_in(sums[0][:tests]), scores_in(sums[1][:tests], sums[2][:tests])
