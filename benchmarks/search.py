@@ -12,6 +12,7 @@ import sys
 import time
 from pathlib import Path
 
+import hub
 import onnx
 import torch
 from publishing import PAGE, publish
@@ -25,15 +26,11 @@ from paring.runs.terminal import Bars
 from paring.tasks.classification import predictions
 
 FLOWERS = "model=timm model.name=resnet18.a1_in1k data=folder data.root={flowers} data.image_size=96 baseline.epochs=4"
-SST2 = (
-    "model=hf model.name=distilbert/distilbert-base-uncased-finetuned-sst-2-english data=table data.root={sst2} "
-    "data.text=text_a data.label=label"
-)
 JOBS = {
     "latency": ("ResNet-18, flowers", FLOWERS, "latency"),
     "size": ("ResNet-18, flowers", FLOWERS, "size"),
     "fashion": ("`small_cnn`, Fashion-MNIST", "model=small_cnn", "latency"),
-    "text": ("DistilBERT, SST-2", SST2, "latency"),
+    "text": ("DistilBERT, SST-2", f"model=hf {hub.JOBS['DistilBERT']}", "latency"),
 }
 
 
