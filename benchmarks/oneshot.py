@@ -14,8 +14,9 @@ from reference import Reference, add_arguments
 from torch import nn
 
 import paring
-from paring.callbacks.base import CompressionCallback, begin, finish
+from paring.callbacks.base import CompressionCallback
 from paring.callbacks.context import Context
+from paring.callbacks.order import begin, finish
 from paring.export.runtime import Session
 from paring.runs.process import prepare_process, quiet_libraries
 from paring.tasks.classification import predictions

@@ -15,7 +15,7 @@ import torch
 from publishing import PAGE, publish
 
 import paring
-from paring.callbacks.base import begin, finish
+from paring.callbacks.order import begin, finish
 from paring.cli.composition import Request, config_for
 from paring.export.openvino import import_openvino
 from paring.export.runtime import latencies_ms

@@ -18,7 +18,7 @@ TOPICS = {
     "Analysis": ("accounts", "scanner", "probes"),
     "Files": ("onnx_file", "packed_file", "safetensors_file", "checkpoints", "stored"),
     "Weights": ("sync",),
-    "Lightning": ("base", "selection", "reseeding"),
+    "Lightning": ("base", "order", "selection", "reseeding"),
     "Extending": ("options", "registry", "custom"),
     "Inputs and errors": ("trees", "errors"),
 }

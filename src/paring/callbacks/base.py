@@ -1,12 +1,10 @@
-"""What all compression callbacks share: the model they act on, and the order of their work."""
+"""What all compression callbacks share: their options, the model they act on, and Lightning's hooks."""
 
 import inspect
 import json
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import MISSING, fields
-from enum import IntEnum
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, cast
 
@@ -17,43 +15,24 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten
 
 from paring.callbacks.context import Context, context_from
+from paring.callbacks.hosts import after_next, module_name, require_supported, share_buffers
+from paring.callbacks.lengths import steps_per_epoch, total_steps
+from paring.callbacks.order import Stage, begin, finish, follow, forget_changed, own_randomness, shared_options
 from paring.errors import ParingError, ParingWarning
 from paring.graph.channels.edits import snapshot
 from paring.graph.inputs import Inputs
 from paring.layers.adoption import uncompiled
-from paring.layers.checkpoints import apply_recipe, other_structure, require_same_structure, section_for
-from paring.layers.compressed import COMPRESSED_TYPES
-from paring.layers.masks import follow_stored_masks
+from paring.layers.checkpoints import apply_recipe, require_same_structure, section_for
 from paring.layers.recipe import Recipe, recipe_of
 from paring.options import Options
 from paring.trees import first_tensor, map_tensors
 
+__all__ = ["AnyMethod", "CompressionCallback", "Declared", "Stage", "begin", "finish", "methods_of", "share_buffers",
+           "steps_per_epoch", "total_steps"]  # fmt: skip
 Declared = TypeVar("Declared", bound=Options)
 _SHORT_NAMES = {"delay": "freeze_bn_delay", "frequency": "mini_batch_pruning_frequency", "initial": "initial_sparsity"}
 _SHARED = ("module", "inputs", "data", "samples")
 _as_text = partial(json.dumps, default=lambda value: getattr(value, "__name__", type(value).__name__))
-
-
-class Stage(IntEnum):
-    """The order of one-off work, whatever the order in which the callbacks are listed."""
-
-    TEACHER = 0
-    SHRINK = 1
-    PRUNE = 2
-    REESTIMATE = 3
-    FOLD = 4
-    QUANTIZE = 5
-    AVERAGE = 6
-    RESIZE = 7
-    """It comes just before `SHRINK`."""
-
-
-@contextmanager
-def _own_randomness() -> Iterator[None]:
-    """Every rank, and every restart, draws the same sample, and training's own stream is not disturbed."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        yield
 
 
 class CompressionCallback(Callback, Generic[Declared]):
@@ -111,7 +90,7 @@ class CompressionCallback(Callback, Generic[Declared]):
         samples: int | None = None,
         **keywords: Any,
     ) -> None:
-        self.shared = {"module": module, "inputs": inputs, "data": data, "samples": samples}
+        self.shared: dict[str, Any] = {"module": module, "inputs": inputs, "data": data, "samples": samples}
         given = self._signature().bind(*args, **keywords).arguments
         self.options = cast(Declared, self.declared.from_keywords(type(self).__name__, given))
         self.prepare()
@@ -191,29 +170,29 @@ class CompressionCallback(Callback, Generic[Declared]):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if not self._leads(trainer):
             return
-        _require_supported(trainer)
+        require_supported(trainer)
         if not getattr(pl_module, "finishes_with_fit", True) and hasattr(self, "context"):  # its caller has begun it
             return
         methods = methods_of(trainer)
-        options = _shared_options(methods)
+        options = shared_options(methods)
 
         def after_setup(**_: object) -> None:
             if is_overridden("configure_model", pl_module):
                 pl_module.configure_model()  # which Lightning requires to be repeatable
-            model = uncompiled(pl_module.get_submodule(_module_name(pl_module, options.get("module"))))
+            model = uncompiled(pl_module.get_submodule(module_name(pl_module, options.get("module"))))
             context = context_from(trainer, pl_module, model, options)
             if stage == "fit":
-                _forget_changed(methods, model.to(trainer.strategy.root_device), context)
+                forget_changed(methods, model.to(trainer.strategy.root_device), context)
                 undo = None if "layers" in recipe_of(model) else snapshot(list(model.modules()))
-                with _own_randomness():
+                with own_randomness():
                     begin(methods, model, context)
-                _after_next(pl_module, "on_load_checkpoint", lambda c: _follow(methods, model, _recipe_in(c), undo))
+                after_next(pl_module, "on_load_checkpoint", lambda c: follow(methods, model, _recipe_in(c), undo))
                 return
             for method in methods:  # only `fit` compresses; otherwise a checkpoint gives the structure
                 method.attach(model, context)
-            _after_next(pl_module, "on_load_checkpoint", lambda c: apply_recipe(model, _recipe_in(c)))
+            after_next(pl_module, "on_load_checkpoint", lambda c: apply_recipe(model, _recipe_in(c)))
 
-        _after_next(pl_module, "setup", after_setup)
+        after_next(pl_module, "setup", after_setup)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._leads(trainer) and stage != "fit":
@@ -234,7 +213,7 @@ class CompressionCallback(Callback, Generic[Declared]):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._leads(trainer) and getattr(pl_module, "finishes_with_fit", True):
-            with _own_randomness():
+            with own_randomness():
                 finish(methods_of(trainer))
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -283,122 +262,5 @@ def _recipe_in(checkpoint: dict[str, Any]) -> Recipe:
     return recipe
 
 
-def _follow(methods: Sequence[AnyMethod], model: nn.Module, stored: Recipe, undo: Callable[[], None] | None) -> None:
-    """On resume the checkpoint's structure holds, where the same settings give another one today.
-
-    A plan may rest on timings, and a later release may reach more layers. `undo` makes the model dense again.
-    """
-    present = recipe_of(model)
-    follow_stored_masks(model, stored.get("masks", {}))
-    if undo is None or not other_structure(present, stored) or present["applied"] != stored.get("applied"):
-        return
-    if "settings" in stored:
-        same = not any(method.changed_since(stored) for method in methods)
-    else:  # all that shows is that the checkpoint left alone what is now reached
-        left = {entry["name"] for entry in stored.get("skipped", [])}
-        same = bool(left - {entry["name"] for entry in present.get("skipped", [])})
-    if same:
-        undo()
-        apply_recipe(model, stored)
-
-
-def _forget_changed(methods: Sequence[AnyMethod], model: nn.Module, context: Context) -> None:
-    """Other settings than the model was made with, such as a higher sparsity, do their one-off work again."""
-    earlier, applied = recipe_of(model).get("settings", {}), recipe_of(model).get("applied", [])
-    for method in (method for method in methods if method.state_key in applied):
-        method.attach(model, context)
-        stored = earlier.get(method.state_key)
-        if not (method.explains_model() if stored is None else method.has_settings(stored)):
-            applied.remove(method.state_key)
-
-
 def methods_of(trainer: Trainer) -> list[AnyMethod]:
     return [c for c in trainer.callbacks if isinstance(c, CompressionCallback)]  # type: ignore[attr-defined]
-
-
-def _turn(method: AnyMethod) -> float:
-    return Stage.SHRINK - 0.5 if method.stage is Stage.RESIZE else method.stage
-
-
-def begin(methods: Sequence[AnyMethod], model: nn.Module, context: Context) -> None:
-    """Do the one-off work that the model's recipe does not list as done."""
-    applied = recipe_of(model).setdefault("applied", [])
-    context.prunes = any(method.stage == Stage.PRUNE for method in methods)
-    for method in methods:
-        if len(rivals := [type(other).__name__ for other in methods if other.stage == method.stage]) > 1:
-            raise ParingError(f"{' and '.join(rivals)} would fill the same slot; use one of them")
-        method.attach(model, context)
-    for method in sorted(methods, key=_turn):
-        if method.state_key not in applied:
-            method.apply()
-            applied.append(method.state_key)
-            recipe_of(model).setdefault("settings", {})[method.state_key] = method.settings
-
-
-def finish(methods: Sequence[AnyMethod]) -> None:
-    """In reverse: the averaged weights come in, then they are quantized, then statistics are re-estimated."""
-    for method in sorted(methods, key=lambda method: -_turn(method)):
-        method.finish()
-
-
-def share_buffers(model: nn.Module, trainer: Trainer) -> None:
-    """Give every rank rank 0's statistics and ranges."""
-    buffers = [b for b in model.buffers() if b.dtype == torch.float32] if trainer.world_size > 1 else []
-    if buffers:
-        flat = torch.cat([buffer.flatten() for buffer in buffers])
-        torch.distributed.broadcast(flat, 0)
-        for buffer, part in zip(buffers, flat.split([b.numel() for b in buffers]), strict=True):
-            buffer.copy_(part.reshape(buffer.shape))
-
-
-def _shared_options(methods: Sequence[AnyMethod]) -> dict[str, Any]:
-    options: dict[str, Any] = {}
-    for method in methods:
-        for key, value in method.shared.items():
-            if value is not None and options.setdefault(key, value) is not value and options[key] != value:
-                raise ParingError(f"the callbacks disagree on {key}=; give it to one of them only")
-    return options
-
-
-def _module_name(pl_module: LightningModule, given: str | None) -> str:
-    if given is not None:
-        return given
-    kinds = tuple(COMPRESSED_TYPES)
-    owners = [(n, c) for n, c in pl_module.named_children() if any(isinstance(m, kinds) for m in c.modules())]
-    if len(owners) == 1 and not isinstance(owners[0][1], (*kinds, nn.ModuleList, nn.ModuleDict)):
-        return owners[0][0]
-    if type(pl_module).forward is LightningModule.forward:
-        raise ParingError("give the LightningModule a forward, or name the attribute to compress with module=")
-    return ""
-
-
-def _after_next(pl_module: LightningModule, hook: str, work: Callable[..., None]) -> None:
-    """Run `work` once, after the module's own hook. No callback hook comes at these points."""
-    original = getattr(pl_module, hook)
-
-    def wrapper(*args: Any, **kwargs: Any) -> None:
-        delattr(pl_module, hook)
-        original(*args, **kwargs)
-        work(*args, **kwargs)
-
-    setattr(pl_module, hook, wrapper)
-
-
-def _require_supported(trainer: Trainer) -> None:
-    if trainer.precision.endswith("-true") and trainer.precision != "32-true":
-        raise ParingError(f"precision={trainer.precision} is not supported; use 32-true, bf16-mixed or 16-mixed")
-    if getattr(trainer.strategy, "_start_method", "popen") != "popen":
-        raise ParingError("ddp_spawn and ddp_notebook would hand back an uncompressed model; use strategy='ddp'")
-
-
-def steps_per_epoch(trainer: Trainer) -> int:
-    if trainer.num_training_batches == float("inf"):
-        raise ParingError("a schedule in epochs needs a training loader with a length, or limit_train_batches")
-    return -(-int(trainer.num_training_batches) // trainer.accumulate_grad_batches)
-
-
-def total_steps(trainer: Trainer) -> int:
-    total = trainer.estimated_stepping_batches
-    if not 0 <= total < float("inf"):
-        raise ParingError("a schedule needs a training of known length; set max_epochs or max_steps")
-    return int(total)

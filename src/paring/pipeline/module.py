@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from paring.allocator import keep_freed_memory
-from paring.callbacks.base import steps_per_epoch
+from paring.callbacks.lengths import steps_per_epoch
 from paring.data.batches import Batch
 from paring.errors import HopelessError, NothingScoredError
 from paring.graph.calls import probe

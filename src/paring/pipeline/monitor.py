@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from paring.analysis.accounts import masked_share
-from paring.callbacks.base import steps_per_epoch
+from paring.callbacks.lengths import steps_per_epoch
 from paring.runs.terminal import Bars, say
 
 

@@ -17,7 +17,8 @@ from lightning.pytorch import Callback
 from lightning.pytorch.loggers import Logger
 from torch import Tensor
 
-from paring.callbacks.base import CompressionCallback, begin, finish
+from paring.callbacks.base import CompressionCallback
+from paring.callbacks.order import begin, finish
 from paring.callbacks.selection import CompressedCheckpoint, CompressedEarlyStopping
 from paring.config.language import is_language, needs_whole_model
 from paring.config.schema import Config, choice_in

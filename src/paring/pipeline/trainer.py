@@ -17,7 +17,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import DDPStrategy
 
-from paring.callbacks.base import steps_per_epoch
+from paring.callbacks.lengths import steps_per_epoch
 from paring.callbacks.reseeding import Reseeding
 from paring.config import schema
 from paring.data.batches import WHOLE, Batch, Data, Loader, Shard

@@ -4,7 +4,8 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from paring.callbacks.base import CompressionCallback, Stage, total_steps
+from paring.callbacks.base import CompressionCallback, Stage
+from paring.callbacks.lengths import total_steps
 from paring.errors import ParingError
 from paring.layers.folds import fold_bn, folded_norms, freeze_bn
 from paring.layers.recipe import recipe_of

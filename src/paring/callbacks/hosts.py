@@ -1,0 +1,52 @@
+"""Working inside the user's Trainer and LightningModule."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import nn
+
+from paring.errors import ParingError
+from paring.layers.compressed import COMPRESSED_TYPES
+
+
+def share_buffers(model: nn.Module, trainer: Trainer) -> None:
+    """Give every rank rank 0's statistics and ranges."""
+    buffers = [b for b in model.buffers() if b.dtype == torch.float32] if trainer.world_size > 1 else []
+    if buffers:
+        flat = torch.cat([buffer.flatten() for buffer in buffers])
+        torch.distributed.broadcast(flat, 0)
+        for buffer, part in zip(buffers, flat.split([b.numel() for b in buffers]), strict=True):
+            buffer.copy_(part.reshape(buffer.shape))
+
+
+def module_name(pl_module: LightningModule, given: str | None) -> str:
+    if given is not None:
+        return given
+    kinds = tuple(COMPRESSED_TYPES)
+    owners = [(n, c) for n, c in pl_module.named_children() if any(isinstance(m, kinds) for m in c.modules())]
+    if len(owners) == 1 and not isinstance(owners[0][1], (*kinds, nn.ModuleList, nn.ModuleDict)):
+        return owners[0][0]
+    if type(pl_module).forward is LightningModule.forward:
+        raise ParingError("give the LightningModule a forward, or name the attribute to compress with module=")
+    return ""
+
+
+def after_next(pl_module: LightningModule, hook: str, work: Callable[..., None]) -> None:
+    """Run `work` once, after the module's own hook. No callback hook comes at these points."""
+    original = getattr(pl_module, hook)
+
+    def wrapper(*args: Any, **kwargs: Any) -> None:
+        delattr(pl_module, hook)
+        original(*args, **kwargs)
+        work(*args, **kwargs)
+
+    setattr(pl_module, hook, wrapper)
+
+
+def require_supported(trainer: Trainer) -> None:
+    if trainer.precision.endswith("-true") and trainer.precision != "32-true":
+        raise ParingError(f"precision={trainer.precision} is not supported; use 32-true, bf16-mixed or 16-mixed")
+    if getattr(trainer.strategy, "_start_method", "popen") != "popen":
+        raise ParingError("ddp_spawn and ddp_notebook would hand back an uncompressed model; use strategy='ddp'")

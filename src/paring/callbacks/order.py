@@ -1,0 +1,118 @@
+"""Methods' one-off work: in which order it is done, and when it is done again."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from paring.callbacks.context import Context
+from paring.errors import ParingError
+from paring.layers.checkpoints import apply_recipe, other_structure
+from paring.layers.masks import follow_stored_masks
+from paring.layers.recipe import Recipe, recipe_of
+
+
+class Stage(IntEnum):
+    """The order of one-off work, whatever the order in which the callbacks are listed."""
+
+    TEACHER = 0
+    SHRINK = 1
+    PRUNE = 2
+    REESTIMATE = 3
+    FOLD = 4
+    QUANTIZE = 5
+    AVERAGE = 6
+    RESIZE = 7
+    """It comes just before `SHRINK`."""
+
+
+class Step(Protocol):
+    """What is needed here of a `CompressionCallback`."""
+
+    stage: Stage
+    shared: dict[str, Any]
+
+    @property
+    def state_key(self) -> str: ...
+    @property
+    def settings(self) -> dict[str, str]: ...
+    def has_settings(self, stored: Mapping[str, str]) -> bool: ...
+    def changed_since(self, recipe: Recipe) -> list[str]: ...
+    def explains_model(self) -> bool: ...
+    def attach(self, model: nn.Module, context: Context) -> None: ...
+    def apply(self) -> None: ...
+    def finish(self) -> None: ...
+
+
+@contextmanager
+def own_randomness() -> Iterator[None]:
+    """Every rank, and every restart, draws the same sample, and training's own stream is not disturbed."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+def shared_options(methods: Sequence[Step]) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    for method in methods:
+        for key, value in method.shared.items():
+            if value is not None and options.setdefault(key, value) is not value and options[key] != value:
+                raise ParingError(f"the callbacks disagree on {key}=; give it to one of them only")
+    return options
+
+
+def _turn(method: Step) -> float:
+    return Stage.SHRINK - 0.5 if method.stage is Stage.RESIZE else method.stage
+
+
+def begin(methods: Sequence[Step], model: nn.Module, context: Context) -> None:
+    """Do the one-off work that the model's recipe does not list as done."""
+    applied = recipe_of(model).setdefault("applied", [])
+    context.prunes = any(method.stage == Stage.PRUNE for method in methods)
+    for method in methods:
+        if len(rivals := [type(other).__name__ for other in methods if other.stage == method.stage]) > 1:
+            raise ParingError(f"{' and '.join(rivals)} would fill the same slot; use one of them")
+        method.attach(model, context)
+    for method in sorted(methods, key=_turn):
+        if method.state_key not in applied:
+            method.apply()
+            applied.append(method.state_key)
+            recipe_of(model).setdefault("settings", {})[method.state_key] = method.settings
+
+
+def finish(methods: Sequence[Step]) -> None:
+    """In reverse: the averaged weights come in, then they are quantized, then statistics are re-estimated."""
+    for method in sorted(methods, key=lambda method: -_turn(method)):
+        method.finish()
+
+
+def follow(methods: Sequence[Step], model: nn.Module, stored: Recipe, undo: Callable[[], None] | None) -> None:
+    """On resume the checkpoint's structure holds, where the same settings give another one today.
+
+    A plan may rest on timings, and a later release may reach more layers. `undo` makes the model dense again.
+    """
+    present = recipe_of(model)
+    follow_stored_masks(model, stored.get("masks", {}))
+    if undo is None or not other_structure(present, stored) or present["applied"] != stored.get("applied"):
+        return
+    if "settings" in stored:
+        same = not any(method.changed_since(stored) for method in methods)
+    else:  # all that shows is that the checkpoint left alone what is now reached
+        left = {entry["name"] for entry in stored.get("skipped", [])}
+        same = bool(left - {entry["name"] for entry in present.get("skipped", [])})
+    if same:
+        undo()
+        apply_recipe(model, stored)
+
+
+def forget_changed(methods: Sequence[Step], model: nn.Module, context: Context) -> None:
+    """Other settings than the model was made with, such as a higher sparsity, do their one-off work again."""
+    earlier, applied = recipe_of(model).get("settings", {}), recipe_of(model).get("applied", [])
+    for method in (method for method in methods if method.state_key in applied):
+        method.attach(model, context)
+        stored = earlier.get(method.state_key)
+        if not (method.explains_model() if stored is None else method.has_settings(stored)):
+            applied.remove(method.state_key)
