@@ -23,6 +23,8 @@ class Trial(TypedDict):
     command: str
     status: Literal["running", "finished", "failed", "stopped"]
     reason: NotRequired[str]
+    allowed_seconds: NotRequired[float]
+    """For its training, where the search chose the length."""
     seconds: NotRequired[float]
     train_seconds: NotRequired[float]
     steps: NotRequired[int]
@@ -56,6 +58,11 @@ class Search(TypedDict):
 
 def measured(search: Search) -> list[Trial]:
     return [trial for trial in search["trials"] if trial["status"] == "finished"]
+
+
+def was_too_slow(trial: Trial) -> bool:
+    """It was stopped for its pace, which `steps` and `train_seconds` give. It tells nothing of its recipe's drop."""
+    return trial["status"] == "stopped" and "steps" in trial
 
 
 def passes(search: Search, trial: Trial) -> bool:

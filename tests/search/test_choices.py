@@ -74,8 +74,8 @@ def test_a_lucky_trial_is_held_to_its_divergence_and_an_unlucky_one_is_not_forgi
     assert judged_drop(earlier[0], []) == 2 < judged_drop(earlier[0], earlier) < judged_drop(earlier[0], earlier * 5)
 
 
-def simulated(harm, slots=1, methods=()):
-    """A search of 1,200 s in a world where the drop is `harm` times the damage."""
+def simulated(harm, slots=1, methods=(), step=0.2):
+    """A search of 1,200 s in a world where the drop is `harm` times the damage, and a step takes `step` seconds."""
     search = {"goal": "latency", "max_drop": 2, "survey": FACTS, "trials": [], "dense": {"latency_ms": 4, "seconds": 5}}
     search["trials"].append({"recipe": asdict(Recipe(bits=7)), "origin": "safe", "status": "running"})
     world, space, spent = {rung.recipe.shape: rung for rung in rungs(FACTS, "latency", 7)}, space_of(), 0
@@ -83,13 +83,16 @@ def simulated(harm, slots=1, methods=()):
         for trial in running:
             rung, steps = world[Recipe(**trial["recipe"]).shape], trial["recipe"]["steps"]
             figures = {"judged_drop": harm * rung.damage, "drop_low": -1, "latency_ms": rung.cost}
-            trial.update(
-                status="finished", validation=figures, steps=steps, train_seconds=steps / 5, seconds=30 + steps / 5
-            )
+            if steps * step > trial.get("allowed_seconds", math.inf):
+                trial.update(status="stopped", steps=(steps := 10))
+            else:
+                trial.update(status="finished", validation=figures, steps=steps)
+            trial.update(train_seconds=steps * step, seconds=30 + steps * step)
         spent += max(trial["seconds"] for trial in running)
         for _ in range(slots):
-            if found := Proposer(search, space, list(methods), 60, 0).next(1200 - spent):
+            if found := (proposer := Proposer(search, space, list(methods), 60, 0)).next(1200 - spent):
                 search["trials"].append({"recipe": asdict(found[0]), "origin": found[1], "status": "running"})
+                search["trials"][-1]["allowed_seconds"] = proposer.clock.allowed(1200 - spent)
     return search, spent, min(rung.cost for rung in world.values() if harm * rung.damage <= 2)
 
 
@@ -99,6 +102,14 @@ def test_a_few_trials_find_the_edge_of_the_tolerance_within_the_time(harm, slots
     search, spent, ideal = simulated(harm, slots)
     assert ideal <= best_of(search)["validation"]["latency_ms"] < 1.6 * ideal and 1000 < spent < 1.1 * 1200
     assert len({str(trial["recipe"]) for trial in search["trials"]}) == len(search["trials"]) > 4
+
+
+def test_a_trial_that_is_far_slower_than_planned_is_tried_again_with_fewer_steps():
+    search, spent, ideal = simulated(20, step=2)
+    slow, again = [trial for trial in search["trials"] if trial["origin"] == "ladder"][:2]
+    assert slow["status"] == "stopped" and again["status"] == "finished" and spent < 1.1 * 1200
+    assert again["recipe"] == {**slow["recipe"], "steps": again["steps"]}
+    assert best_of(search)["validation"]["latency_ms"] < 1.6 * ideal
 
 
 def test_the_sampler_takes_over_at_the_edge_and_a_users_method_gets_a_turn():

@@ -22,8 +22,10 @@ from paring.cli import search as command
 from paring.cli.main import main
 from paring.data.batches import ImageData
 from paring.errors import ParingError
+from paring.pipeline import trials
 from paring.pipeline.job import run_job
 from paring.runs.process import Interrupted
+from paring.search.schedule import Clock
 
 QUICK = ["search.max_epochs=2", "search.max_drop=10", "search.minutes=10"]
 
@@ -76,10 +78,10 @@ def test_the_winner_alone_sees_the_test_split_and_its_command_makes_it_again(tmp
         *(checkpoint_of(f)["state_dict"] for f in (folder / "best", tmp_path / "again")), rtol=0, atol=0
     )
 
-    *trials, closing = runs = wandb_runs(folder)
+    *tried, closing = runs = wandb_runs(folder)
     (winner,) = wandb_runs(folder / "best")
-    assert len(trials) == len(numbers) and {run["run"][0]["run_group"] for run in (*runs, winner)} == {"search"}
-    assert winner["artifact"] and not any(run["artifact"] for run in trials)
+    assert len(tried) == len(numbers) and {run["run"][0]["run_group"] for run in (*runs, winner)} == {"search"}
+    assert winner["artifact"] and not any(run["artifact"] for run in tried)
     assert [row["bytes"] for row in wandb_table(closing, "search/trials")] == [
         t.get("validation", {}).get("bytes") for t in found["trials"]
     ]
@@ -121,6 +123,17 @@ def test_it_says_so_if_nothing_meets_the_tolerance_and_stops_a_hopeless_trial(tm
     assert "came out of the training data" not in said
     found = search(tmp_path / "stopped", *tiny, *words.split(), "trainer.max_epochs=4", "optim.lr=1e-6", status=1)
     assert found["trials"][0]["status"] == "stopped" and "after 50% of its training" in capsys.readouterr().err
+
+
+@pytest.mark.processes
+def test_a_trial_that_would_overrun_stops_at_once_and_leaves_its_pace(tmp_path, tiny, jobs, monkeypatch):
+    monkeypatch.setattr(Clock, "allowed", lambda clock, left: 1e-9)
+    monkeypatch.setattr(trials, "_WARM_SECONDS", 0)
+    monkeypatch.setattr(trials, "_EARLY", (0, 1e12))
+    found = search(tmp_path, *tiny, "search.trials=2", "search.max_drop=0.01")
+    slow = found["trials"][1]
+    assert slow["status"] == "stopped" and "would have taken" in slow["reason"] and found["best"] == 1
+    assert slow["steps"] == 1 < slow["recipe"]["steps"] and slow["train_seconds"] > 0
 
 
 @pytest.mark.processes

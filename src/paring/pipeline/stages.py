@@ -58,7 +58,7 @@ from paring.pipeline.shipping import bytes_for_weights
 from paring.pipeline.start import packed, starting_point
 from paring.pipeline.stored import compressed_model, model_config, stored_model
 from paring.pipeline.trainer import determinism, fit, main_device
-from paring.pipeline.trials import GivingUp, TrialOrder, ship_trial
+from paring.pipeline.trials import PACE, GivingUp, Pacing, TrialOrder, ship_trial
 from paring.runs.code_identity import code_keys
 from paring.runs.folder import RunFolder
 from paring.runs.launchers import Launch
@@ -145,6 +145,8 @@ def _compress(
     callbacks: list[Callback] = [*methods, monitor, *own_callbacks(config)]
     if trial and "hopeless" in trial and shard.world == 1:
         callbacks.append(GivingUp(trial["hopeless"]))
+    if trial and "seconds" in trial and shard.world == 1:
+        callbacks.append(Pacing(trial["seconds"], monitor, folder.path / PACE))
     watched: dict[str, Any] = {
         "monitor": f"val/{task.metric.name}",
         "mode": "max" if task.metric.higher_is_better else "min",

@@ -13,7 +13,7 @@ from paring.config.schema import Config
 from paring.errors import ParingError
 from paring.files import read_mapping
 from paring.pipeline.heads import keeps_head
-from paring.pipeline.trials import HOPELESS, RESULT, TrialOrder
+from paring.pipeline.trials import HOPELESS, PACE, RESULT, TrialOrder
 from paring.registry import GROUPS
 from paring.runs.process import SIGNALS, Interrupted
 from paring.runs.records import Record
@@ -25,7 +25,7 @@ from paring.search.proposals import Proposer
 from paring.search.recipes import Recipe, Space
 from paring.search.referee import Referee
 from paring.search.survey import survey
-from paring.search_files import Trial, best_of, measured, passes
+from paring.search_files import Trial, best_of, measured, passes, was_too_slow
 from paring.tracking.answers import MAY_BE_LEARNED, gains
 from paring.tracking.labels import short_label
 
@@ -95,7 +95,7 @@ class Loop:
         batches = 3 * self.referee.data.batch_count("test") + 1.5 * self.referee.data.batch_count("val")
         return float(self.search["dense"]["seconds"] + 10 + self.search["survey"]["forward_seconds"] * batches)
 
-    def _add(self, recipe: Recipe, origin: str) -> None:
+    def _add(self, recipe: Recipe, origin: str, seconds: float = 0.0) -> None:
         overrides = self.space.overrides(recipe)
         trial = Trial(
             number=len(self.search["trials"]) + 1,
@@ -106,6 +106,8 @@ class Loop:
             command="",
             status="running",
         )
+        if recipe.steps and seconds:
+            trial["allowed_seconds"] = seconds
         try:
             record = self.launcher.record_for(overrides)
             trial.update({"label": short_label(record.config), "command": record.shell_command()})
@@ -114,11 +116,14 @@ class Loop:
             warn(f"trial {trial['number']} ({trial['label']}) failed: {error}")
         self.search["trials"].append(trial)
 
-    def _order(self) -> TrialOrder:
+    def _order(self, trial: Trial) -> TrialOrder:
         metric = self.referee.task.metric
         dense = self.search["dense"]["score"]
         noise = 6 if metric.is_share else 0.25 * metric.points * abs(dense)
-        return {"hopeless": metric.worse_by(dense, 3 * self.search["max_drop"] + noise)}
+        order = TrialOrder(hopeless=metric.worse_by(dense, 3 * self.search["max_drop"] + noise))
+        if "allowed_seconds" in trial:
+            order["seconds"] = trial["allowed_seconds"]
+        return order
 
     def _settle(self, trial: Trial, job: Job, outcome: Outcome) -> None:
         trial["seconds"], began, history = trial.get("seconds", 0.0) + outcome.seconds, time.time(), []
@@ -137,7 +142,10 @@ class Loop:
             say(f"Trial {trial['number']}: {gains(figures)}, {change} points: {verdict} the tolerance")
         except Exception as error:  # a file that the runtime refuses has errors of the runtime's own
             SIGNALS.check()
-            stopped = outcome.late or str(error).startswith(HOPELESS)
+            if slow := outcome.error is not None and (job.folder / PACE).exists():
+                pace = read_mapping(job.folder / PACE)
+                trial.update({"steps": pace["steps"], "train_seconds": pace["train_seconds"]})
+            stopped = slow or outcome.late or str(error).startswith(HOPELESS)
             trial.update({"status": "stopped" if stopped else "failed", "reason": str(error)})
             warn(f"trial {trial['number']} ({trial['label']}) {trial['status']}: {error}")
         self.ledger.save()
@@ -152,7 +160,7 @@ class Loop:
         jobs = []
         for trial in trials:
             record, folder = self.launcher.record_for(trial["overrides"]), self.ledger.folder(trial).path
-            jobs.append(Job(record, folder, self._order(), deadline))
+            jobs.append(Job(record, folder, self._order(trial), deadline))
             length = f", {steps} steps" if (steps := trial["recipe"]["steps"]) else ""
             say(f"{self._standing()} Trying {trial['number']}: {trial['label']}{length}")
         for trial, job, outcome in zip(trials, jobs, self.launcher.run(jobs) if jobs else (), strict=True):
@@ -169,12 +177,12 @@ class Loop:
         failures = [trial["status"] == "failed" for trial in trials[-_MOST_FAILURES:]]
         for _ in range(self.launcher.slots * (sum(failures) < _MOST_FAILURES)):
             proposer = Proposer(self.search, self.space, self.methods, settings["max_epochs"], self.config["seed"])
-            found = proposer.next(self.ledger.left - self._reserve())
+            found = proposer.next(left := self.ledger.left - self._reserve())
             if found is None or len(trials) >= settings["trials"]:
                 break
-            if self.space.overrides(found[0]) in [trial["overrides"] for trial in trials]:
+            if self.space.overrides(found[0]) in [t["overrides"] for t in trials if not was_too_slow(t)]:
                 break
-            self._add(*found)
+            self._add(*found, proposer.clock.allowed(left))
         return len(trials) > before
 
     def _explore(self) -> None:

@@ -12,7 +12,7 @@ from paring.pipeline.trials import HOPELESS
 from paring.search.ladder import Rung, front, rungs
 from paring.search.recipes import Recipe, Space
 from paring.search.schedule import Clock
-from paring.search_files import COSTS, Search, Trial, best_of, measured, passes
+from paring.search_files import COSTS, Search, Trial, best_of, measured, passes, was_too_slow
 
 _GAIN, _JUMP, _AIM = 0.9, 2.5, 0.85
 _FIRST_DAMAGE = 0.085  # for each point of tolerance
@@ -71,7 +71,9 @@ class Proposer:
 
     def _is_beaten(self, rung: Rung, steps: int) -> bool:
         """Whether a recipe that does no more damage has missed with about as much training, or is under way."""
-        for trial in (trial for trial in self.search["trials"] if trial["origin"] == "ladder"):
+        for trial in (
+            trial for trial in self.search["trials"] if trial["origin"] == "ladder" and not was_too_slow(trial)
+        ):
             other, long_enough = self.rung_of(trial), recipe_in(trial).steps >= 0.7 * steps
             if other == rung and (trial["status"] in ("running", "failed") or passes(self.search, trial)):
                 return True
@@ -81,7 +83,10 @@ class Proposer:
         return False
 
     def _on_the_ladder(self, seconds: float, *, last: bool) -> Recipe | None:
-        best, tried = self._best_cost(), [self.rung_of(trial).cost for trial in self.search["trials"][1:]]
+        best, tried = (
+            self._best_cost(),
+            [self.rung_of(t).cost for t in self.search["trials"][1:] if not was_too_slow(t)],
+        )
         floor = min(tried) / _JUMP if tried else 0.0
         open_rungs = [
             (rung, recipe)
@@ -103,7 +108,8 @@ class Proposer:
         return open_rungs[-1][1] if open_rungs else None
 
     def _with_a_method(self, seconds: float) -> Recipe | None:
-        waiting = [m for m in self.methods if m not in [trial["recipe"]["method"] for trial in self.search["trials"]]]
+        tried = [trial["recipe"]["method"] for trial in self.search["trials"] if not was_too_slow(trial)]
+        waiting = [method for method in self.methods if method not in tried]
         if not waiting or (len(self.search["trials"]) < 2 and len(self.every) > 1):
             return None
         best = best_of(self.search)

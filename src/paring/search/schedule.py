@@ -3,11 +3,12 @@
 import statistics
 from collections.abc import Callable
 
-from paring.search_files import Search, Trial, measured
+from paring.search_files import Search, Trial, measured, was_too_slow
 
 _SHARES = (0.13, 0.18, 0.28, 0.45)  # short trials find the edge, and long ones push it
 _OVERHEADS = 3.5  # in the shortest trial
 _FEWEST_STEPS = 10
+_OVERRUN = 1.25
 
 
 class Clock:
@@ -17,8 +18,10 @@ class Clock:
         facts, done = search["survey"], measured(search)
         self.trained = [trial for trial in done if trial["steps"] and trial["origin"] != "safe"]
         self.dense_step: float = facts["step_seconds"] * 1.7  # with its teacher, its optimizer and its data
-        if self.trained:
-            self.dense_step = self.trained[-1]["train_seconds"] / self.trained[-1]["steps"] / effort(self.trained[-1])
+        if timed := [trial for trial in search["trials"] if trial in self.trained or was_too_slow(trial)]:
+            self.dense_step = timed[-1]["train_seconds"] / timed[-1]["steps"] / effort(timed[-1])
+        # A trial that was too slow shows that much of a step, such as an embedding's update, does not shrink.
+        self.least_step = min(t["train_seconds"] / t["steps"] for t in timed) if any(map(was_too_slow, timed)) else 0.0
         others = [trial["seconds"] - trial["train_seconds"] for trial in done if trial["origin"] != "safe"]
         first = done[0]["seconds"] - done[0]["train_seconds"] if done else search["dense"]["seconds"]
         self.overhead: float = statistics.median(others[-3:]) if others else first + facts["seconds"]
@@ -30,7 +33,11 @@ class Clock:
         )
         return wanted if left - wanted > 2.5 * self.overhead else 0.93 * left
 
+    def allowed(self, left: float) -> float:
+        """The seconds beyond which its training is stopped, to start again with fewer steps."""
+        return _OVERRUN * self.share(left)
+
     def steps(self, seconds: float, effort: float, most: int) -> int:
         """0 where too few fit to be worth it."""
-        steps = min(int((seconds - self.overhead) / (self.dense_step * effort)), most)
+        steps = min(int((seconds - self.overhead) / max(self.dense_step * effort, self.least_step)), most)
         return steps if steps >= min(_FEWEST_STEPS, most) else 0
