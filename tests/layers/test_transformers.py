@@ -1,5 +1,7 @@
 """What quantizing a transformer needs: Conv1D, integer attention, and smoothing."""
 
+from copy import deepcopy
+
 import pytest
 import torch
 from language import text_model
@@ -13,6 +15,7 @@ from paring.graph.walker import Walker
 from paring.layers.adoption import adopt
 from paring.layers.compressed import CompressedLinear
 from paring.layers.plain import plain_state
+from paring.solvers.smoothing import best_factors
 
 
 class Attending(nn.Module):
@@ -54,6 +57,21 @@ def test_smoothing_saves_the_channels_beside_an_outlier_and_leaves_plain_weights
     assert errors[True] < 0.03 and errors[False] > 0.3
     (plain := nn.Sequential(nn.Linear(32, 32))).load_state_dict(plain_state(model))
     assert (probe(plain, x) - expected).norm() < 0.03 * expected.norm()
+
+
+def test_smoothing_spares_channels_whose_rare_peaks_it_has_not_seen(monkeypatch):
+    """After a GELU most channels are near zero, and fire now and then. One of them is huge, for a few tokens."""
+    x, errors = nn.functional.gelu(torch.randn(96, 16, 512) * 1.5 - 4.5) + 0.01, []
+    x[:, 0, 0] = 100
+    dense, known, new = nn.Sequential(nn.Linear(512, 64)).eval(), x[:32].split(8), x[32:]
+    dense[0].weight.data[:, 0] /= 100
+    for choose in (best_factors, lambda *args: best_factors(*args[:5])):  # the second assumes uniform noise
+        monkeypatch.setattr("paring.solvers.smoothing.best_factors", choose)
+        grids = {"weight_quantize_type": "fixed", "activation_quantize_type": "fixed", "activation_grid": "auto"}
+        paring.quantize(model := deepcopy(dense), weight_bits=7, example_input=new, smoothing=True, **grids)
+        paring.calibrate(model, known)
+        errors.append((probe(model, new) - probe(dense, new)).square().mean())
+    assert errors[0] < 0.2 * errors[1]
 
 
 def test_conv1d_is_cut_pruned_and_quantized_along_its_inputs_and_keeps_its_layout(tmp_path):

@@ -1,70 +1,112 @@
 """SmoothQuant (Xiao et al., 2023): x W' = (x / s) (W s)', with an s that evens out the channels of x."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from paring.graph.calls import call
 from paring.graph.inputs import Inputs
+from paring.graph.spool import Spool
 from paring.layers.compressed import CompressedLayer, compressed_layers
 
-_STRENGTHS = 11
 _FLOOR = 1e-3  # of the largest peak, for a channel that calibration found all but silent
+_WEIGHT_HARM = 0.25  # of their rounding noise: the rest is cancelled by error compensation, or by training
+_CACHED = 1 << 16  # values that stay in the processor's cache while every candidate is tried
+
+
+def _candidates(peaks: Tensor, weight: Tensor) -> Tensor:
+    """A row for each: 1, SmoothQuant's max|x|^a / max|W|^(1 - a), and factors that shrink only the largest channels."""
+    x, w = (side.clamp_min(_FLOOR * side.max()).clamp_min(1e-20) for side in (peaks.amax(0), weight.abs().amax(0)))
+    balanced = (x**a / w ** (1 - a) for a in (0.25, 0.5, 0.75, 1))
+    largest = (x.clamp_min(x.quantile(share)) ** a for share in (0.5, 0.9, 0.99) for a in (0.5, 0.75, 1))
+    options = torch.stack([torch.ones_like(x), *balanced, *largest])
+    return options / options.log().mean(1, keepdim=True).exp()
+
+
+def best_factors(
+    peaks: Tensor, squares: Tensor, weight: Tensor, input_levels: int, weight_levels: int, errors: Tensor | None = None
+) -> Tensor:
+    """The candidate with which the two grids add the least noise to the output.
+
+    `peaks` is [2, channels], below and above zero, and `squares` has each channel's mean square. `errors` is
+    [candidates, channels], the input's measured mean square error. Without it, that is taken to be step^2 / 12.
+    """
+    options = _candidates(peaks, weight)
+    if errors is None:
+        errors = ((peaks / options[:, None]).amax(2).sum(1, keepdim=True) / input_levels * options).square() / 12
+    weight_steps = torch.stack([(weight * s).abs().amax(1) / weight_levels for s in options])
+    of_weights = weight_steps.square().sum(1) / 12 * (squares / options**2).sum(1)
+    return options[int((errors @ weight.square().sum(0) + _WEIGHT_HARM * of_weights).argmin())]
 
 
 class _Channels:
-    """A forward hook of an input's quantizer: each channel's extremes and mean square."""
+    """A forward hook of an input's quantizer: each channel's extremes and mean square, and each candidate's error."""
 
-    def __init__(self) -> None:
+    def __init__(self, layer: CompressedLayer) -> None:
+        assert layer.input_quantizer is not None and layer.weight_quantizer is not None
+        self.layer, self.asymmetric = layer, layer.input_quantizer.asymmetric
+        self.levels = 2**layer.input_quantizer.bits - 1, layer.weight_quantizer.bounds[1]
         self.peaks: Tensor | None = None
         self.squares, self.count = torch.zeros(()), 0
+        self.grids: list[tuple[Tensor, float, float]] = []
+        self.errors, self.tried = torch.zeros(()), 0
+
+    def start_trying(self) -> None:
+        """Fix each candidate's grid from the peaks so far: its step in each channel, and its two ends in steps."""
+        if self.peaks is not None and self.peaks.isfinite().all() and self.peaks.any():
+            for factors in _candidates(self.peaks, self.layer.masked_weight().float()):
+                below, above = (self.peaks / factors).amax(1).tolist()
+                step = (below + above) / self.levels[0]
+                self.grids.append((step * factors, -below / step, above / step))
 
     def __call__(self, module: nn.Module, args: object, x: Tensor) -> None:
-        if x.numel():
-            rows = x.float().flatten(0, -2) if x.dim() > 1 else x.float()[None]
-            peaks = torch.stack([-rows.amin(0), rows.amax(0)]).clamp_min(0)
-            self.peaks = peaks if self.peaks is None else torch.maximum(self.peaks, peaks)
-            self.squares, self.count = self.squares + rows.square().sum(0), self.count + len(rows)
+        if not x.numel():
+            return
+        rows = x.float().reshape(-1, x.shape[-1])
+        peaks = torch.stack([-rows.amin(0), rows.amax(0)]).clamp_min(0)
+        peaks = peaks.amax(0).expand(2, -1) if not self.asymmetric and peaks[0].any() else peaks
+        self.peaks = peaks if self.peaks is None else torch.maximum(self.peaks, peaks)
+        self.squares, self.count = self.squares + rows.square().sum(0), self.count + len(rows)
+        if self.grids:
+            self._try(rows)
 
+    def _try(self, rows: Tensor) -> None:
+        for part in rows.split(max(_CACHED // rows.shape[1], 1) if rows.is_cpu else len(rows)):
+            errors = [(part / s).round_().clamp_(*ends).mul_(s).sub_(part).square_().sum(0) for s, *ends in self.grids]
+            self.errors, self.tried = self.errors + torch.stack(errors), self.tried + len(part)
 
-def best_factors(peaks: Tensor, squares: Tensor, weight: Tensor, input_levels: int, weight_levels: int) -> Tensor:
-    """s = max|x|^a / max|W|^(1 - a) with the a, or s = 1, for which the two grids add the least noise to the output.
-
-    `peaks` is [2, channels], below and above zero, and `squares` has each channel's mean square.
-    """
-    sides = [side.clamp_min(_FLOOR * side.max()).clamp_min(1e-20) for side in (peaks.amax(0), weight.abs().amax(0))]
-    options = [
-        torch.ones_like(squares),
-        *(sides[0] ** a / sides[1] ** (1 - a) for a in torch.linspace(0, 1, _STRENGTHS)),
-    ]
-    columns = weight.square().sum(0)
-
-    def noise(s: Tensor) -> Tensor:
-        input_step, weight_steps = (peaks / s).amax(1).sum() / input_levels, (weight * s).abs().amax(1) / weight_levels
-        return input_step**2 * (columns * s**2).sum() + weight_steps.square().sum() * (squares / s**2).sum()
-
-    best = options[int(torch.stack([*map(noise, options)]).argmin())]
-    return best / best.log().mean().exp()
+    def settle(self) -> None:
+        assert self.layer.smoothing is not None
+        if self.peaks is not None and self.peaks.isfinite().all():
+            weight, errors = self.layer.masked_weight().float(), self.errors / self.tried if self.tried else None
+            self.layer.smoothing.copy_(
+                best_factors(self.peaks, self.squares / self.count, weight, *self.levels, errors)
+            )
 
 
 def smooth(model: nn.Module, batches: Iterable[Inputs]) -> None:
-    """Set the factors of each layer that has them. The model is in evaluation, with its quantizers bypassed."""
-    seen: dict[CompressedLayer, _Channels] = {}
-    hooks = []
+    """Set the factors of each layer that has them. The model is in evaluation, with its quantizers bypassed.
+
+    Strong smoothing brings every channel's peak to the end of the grid, where new samples are clipped. So the
+    candidates are judged on a quarter of the batches, with grids from the others.
+    """
+    batches = batches if isinstance(batches, Sequence) else Spool(batches)
+    seen, hooks, held_out = [], [], max(len(batches) // 4, 1)
     for layer in compressed_layers(model).values():
         if layer.smoothing is not None and layer.input_quantizer is not None:
             layer.smoothing.fill_(1)
-            hooks.append(layer.input_quantizer.register_forward_hook(seen.setdefault(layer, _Channels())))
+            seen.append(_Channels(layer))
+            hooks.append(layer.input_quantizer.register_forward_hook(seen[-1]))
     try:
-        for inputs in batches:
+        for inputs in batches[held_out:] or batches:
+            call(model, inputs)
+        for channels in seen:
+            channels.start_trying()
+        for inputs in batches[:held_out]:
             call(model, inputs)
     finally:
         for hook in hooks:
             hook.remove()
-    for layer, found in seen.items():
-        assert layer.smoothing is not None and layer.input_quantizer is not None and layer.weight_quantizer is not None
-        if found.peaks is not None and found.peaks.isfinite().all():
-            levels = 2**layer.input_quantizer.bits - 1, layer.weight_quantizer.bounds[1]
-            weight = layer.masked_weight().float()
-            layer.smoothing.copy_(best_factors(found.peaks, found.squares / found.count, weight, *levels))
+    for channels in seen:
+        channels.settle()
