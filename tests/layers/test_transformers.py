@@ -74,6 +74,23 @@ def test_smoothing_spares_channels_whose_rare_peaks_it_has_not_seen(monkeypatch)
     assert errors[0] < 0.2 * errors[1]
 
 
+def test_a_patch_embeddings_output_is_not_rounded():
+    class Patches(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.mix = nn.Conv2d(3, 32, 4, 4), nn.Linear(32, 32)
+
+        def forward(self, x):
+            return self.mix(self.embed(x).flatten(2).transpose(1, 2))
+
+    model, x = Patches().eval(), torch.randn(16, 3, 16, 16)
+    model.embed.bias.data[0], model.mix.weight.data[:, 0] = 200, 0
+    expected = probe(model, x)
+    paring.quantize(model, example_input=x, placement="auto", smoothing=True)
+    paring.calibrate(model, [x])
+    assert (probe(model, x) - expected).norm() < 0.05 * expected.norm()
+
+
 def test_conv1d_is_cut_pruned_and_quantized_along_its_inputs_and_keeps_its_layout(tmp_path):
     model, x = text_model("gpt2"), {"input_ids": torch.randint(5, 17, (16, 9))}
     model.config.use_cache = False

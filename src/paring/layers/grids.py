@@ -236,12 +236,13 @@ def quantize(
         smoothed = _smoothable(model, {name: layers[name] for name in inputs}, apart, example_input)
     own = plan_inputs({name: inputs.pop(name) for name in dict.fromkeys([*apart, *smoothed])}).stored()
     plan = plan_inputs(inputs).stored()
-    if placement != "inputs" and inputs:
+    alone = len(inputs) == 1 and bool(smoothed)  # a transformer's one conv has no neighbour to share a grid with
+    if placement != "inputs" and inputs and not (alone and placement == "auto"):
         try:
             followed = RUNTIMES[runtime] if placement == "auto" else None
             plan = _traced_plan(model, inputs, max(activation_bits or 8, 8), example_input, followed)
         except UntraceableError as error:
-            if len(inputs) > 1 or not smoothed:  # a transformer's one conv has no neighbour to share a grid with
+            if not alone:
                 reason = f"only layers' inputs are quantized, since the model cannot be traced: {error}"
                 note_skipped(model, "(other activations)", "quant", reason)
                 warnings.warn(reason, ParingWarning, stacklevel=2)
