@@ -1,5 +1,6 @@
 """What quantizing a transformer needs: Conv1D, integer attention, and smoothing."""
 
+from collections import deque
 from copy import deepcopy
 
 import pytest
@@ -63,7 +64,7 @@ def test_smoothing_spares_channels_whose_rare_peaks_it_has_not_seen(monkeypatch)
     """After a GELU most channels are near zero, and fire now and then. One of them is huge, for a few tokens."""
     x, errors = nn.functional.gelu(torch.randn(96, 16, 512) * 1.5 - 4.5) + 0.01, []
     x[:, 0, 0] = 100
-    dense, known, new = nn.Sequential(nn.Linear(512, 64)).eval(), x[:32].split(8), x[32:]
+    dense, known, new = nn.Sequential(nn.Linear(512, 64)).eval(), deque(x[:32].split(8)), x[32:]
     dense[0].weight.data[:, 0] /= 100
     for choose in (best_factors, lambda *args: best_factors(*args[:5])):  # the second assumes uniform noise
         monkeypatch.setattr("paring.solvers.smoothing.best_factors", choose)

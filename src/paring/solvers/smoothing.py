@@ -1,6 +1,7 @@
 """SmoothQuant (Xiao et al., 2023): x W' = (x / s) (W s)', with an s that evens out the channels of x."""
 
 from collections.abc import Iterable, Sequence
+from itertools import islice
 
 import torch
 from torch import Tensor, nn
@@ -89,7 +90,7 @@ def smooth(model: nn.Module, batches: Iterable[Inputs]) -> None:
     """Set the factors of each layer that has them. The model is in evaluation, with its quantizers bypassed.
 
     Strong smoothing brings every channel's peak to the end of the grid, where new samples are clipped. So the
-    candidates are judged on a quarter of the batches, with grids from the others.
+    candidates are judged on a quarter of the batches, with grids from the others. A single batch serves for both.
     """
     batches = batches if isinstance(batches, Sequence) else Spool(batches)
     seen, hooks, held_out = [], [], max(len(batches) // 4, 1)
@@ -99,11 +100,11 @@ def smooth(model: nn.Module, batches: Iterable[Inputs]) -> None:
             seen.append(_Channels(layer))
             hooks.append(layer.input_quantizer.register_forward_hook(seen[-1]))
     try:
-        for inputs in batches[held_out:] or batches:
-            call(model, inputs)
+        for index in range(held_out, len(batches)) or range(len(batches)):
+            call(model, batches[index])
         for channels in seen:
             channels.start_trying()
-        for inputs in batches[:held_out]:
+        for inputs in islice(batches, held_out):
             call(model, inputs)
     finally:
         for hook in hooks:
