@@ -25,7 +25,7 @@ from paring.search.proposals import Proposer
 from paring.search.recipes import Recipe, Space
 from paring.search.referee import Referee
 from paring.search.survey import survey
-from paring.search_files import Trial, best_of, measured, passes, was_too_slow
+from paring.search_files import Trial, best_of, measured, passes
 from paring.tracking.answers import MAY_BE_LEARNED, gains
 from paring.tracking.labels import short_label
 
@@ -180,7 +180,7 @@ class Loop:
             found = proposer.next(left := self.ledger.left - self._reserve())
             if found is None or len(trials) >= settings["trials"]:
                 break
-            if self.space.overrides(found[0]) in [t["overrides"] for t in trials if not was_too_slow(t)]:
+            if self.space.overrides(found[0]) in [trial["overrides"] for trial in proposer.tried]:
                 break
             self._add(*found, proposer.clock.allowed(left))
         return len(trials) > before

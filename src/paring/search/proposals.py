@@ -27,6 +27,7 @@ def recipe_in(trial: Trial) -> Recipe:
 class Proposer:
     def __init__(self, search: Search, space: Space, methods: list[str], max_epochs: int, seed: int) -> None:
         self.search, self.space, self.methods, self.seed = search, space, methods, seed
+        self.tried = [trial for trial in search["trials"] if not was_too_slow(trial)]
         facts, safe = search["survey"], search["trials"][0]
         self.most, self.rate = max_epochs * facts["steps_per_epoch"], facts["lr"]
         bits = recipe_in(safe).bits
@@ -71,9 +72,7 @@ class Proposer:
 
     def _is_beaten(self, rung: Rung, steps: int) -> bool:
         """Whether a recipe that does no more damage has missed with about as much training, or is under way."""
-        for trial in (
-            trial for trial in self.search["trials"] if trial["origin"] == "ladder" and not was_too_slow(trial)
-        ):
+        for trial in (trial for trial in self.tried if trial["origin"] == "ladder"):
             other, long_enough = self.rung_of(trial), recipe_in(trial).steps >= 0.7 * steps
             if other == rung and (trial["status"] in ("running", "failed") or passes(self.search, trial)):
                 return True
@@ -83,10 +82,7 @@ class Proposer:
         return False
 
     def _on_the_ladder(self, seconds: float, *, last: bool) -> Recipe | None:
-        best, tried = (
-            self._best_cost(),
-            [self.rung_of(t).cost for t in self.search["trials"][1:] if not was_too_slow(t)],
-        )
+        best, tried = self._best_cost(), [self.rung_of(trial).cost for trial in self.tried[1:]]
         floor = min(tried) / _JUMP if tried else 0.0
         open_rungs = [
             (rung, recipe)
@@ -108,8 +104,7 @@ class Proposer:
         return open_rungs[-1][1] if open_rungs else None
 
     def _with_a_method(self, seconds: float) -> Recipe | None:
-        tried = [trial["recipe"]["method"] for trial in self.search["trials"] if not was_too_slow(trial)]
-        waiting = [method for method in self.methods if method not in tried]
+        waiting = [m for m in self.methods if m not in [trial["recipe"]["method"] for trial in self.tried]]
         if not waiting or (len(self.search["trials"]) < 2 and len(self.every) > 1):
             return None
         best = best_of(self.search)
