@@ -20,8 +20,9 @@ defaults:
   - override hydra/hydra_logging: none
 
 seed: 0
-target: cpu  # ONNX Runtime on any x86 or Arm; or openvino, tensorrt
+target: cpu  # ONNX Runtime on any x86 or Arm; or openvino, tensorrt, cuda
 plugins: []  # modules of yours that register methods
+share: []  # keys of your own code whose text may be stored, logged and shown
 weights: null  # dense weights to start from, in place of training a baseline
 start: null  # a finished run to compress further
 keep_zeros: true  # zeros that the weights come with stay zero
@@ -36,7 +37,7 @@ callbacks: {}  # Lightning's, as NAME: {_target_: ..., and its arguments}
 scheduler: null  # {_target_: ..., interval: step or epoch}, in place of optim.schedule and optim.warmup
 
 baseline:  # dense training, with AdamW on a cosine schedule
-  epochs: 8
+  epochs: 8  # unless you set it, a pretrained model that knows the classes is not trained
   lr: null  # null: 0.005 from scratch, 0.002 if pretrained, or without batch norms 0.0002, and 0.00005 for model=hf
   weight_decay: 0.05
   limit_train_batches: null
@@ -56,14 +57,15 @@ blocks:  # for data=text: a language model is compressed one block at a time
 checkpoint:  # last.ckpt is also written after each epoch, and on SIGTERM and Ctrl-C
   every_seconds: 120
   every_steps: null
-  best: false  # keep best.ckpt as well, by the validation score
-  patience: null  # stop after this many validations with no gain
+  best: false  # ship the epoch with the best validation score, and keep best.ckpt
+  patience: null  # stop after this many validations with no gain, and ship the best
 
 export:
+  smallest: false  # ship the packed file whatever memory it takes to load
   weight_storage: portable  # or int8, for 8-bit weights: faster with VNNI and on Arm, wrong on other x86 processors
   dynamic_axes: null  # besides the batch, as in {input: [2, 3]}
   min_agreement: null  # warn if the file agrees with PyTorch on fewer predictions
-  latency_batch: 1
+  latency_batch: 1  # unless you set it, data.batch_size for target=cuda
   latency_threads: 1
   latency_seconds: 1.0
 
@@ -78,7 +80,7 @@ sensitivity:  # for `paring sensitivity`
 
 search:  # for `paring search`
   goal: latency  # or size
-  max_drop: 1.0  # in points of the task's metric, on the validation split
+  max_drop: null  # in points of the task's metric, on validation; null: 1 for a share, and else 2% of the dense score
   minutes: 20  # of wall time after the baseline
   trials: 100  # at most
   max_epochs: 60  # of one trial
@@ -93,4 +95,4 @@ hydra:
     dir: outputs/${paring_stamp:}
   sweep:
     dir: outputs/sweep-${paring_stamp:}
-    subdir: ${paring_job:${hydra.overrides.task}}
+    subdir: ${paring_job:${hydra.overrides.task},${hydra.sweep.dir}}

@@ -107,3 +107,11 @@ def ranking():
         return (output[:, 0] - target).square().mean()
 
     return paring.CustomTask(loss, SpearmanCorrCoef(), decode=lambda output: output[:, 0], name="spearman")
+
+
+class Spoiling(Callback):
+    """Ruins the weights in the last epoch."""
+
+    def on_train_batch_end(self, trainer, module, *_):
+        if trainer.current_epoch == trainer.max_epochs - 1:
+            module.model.fc.weight.data.zero_()

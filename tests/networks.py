@@ -215,3 +215,17 @@ def per_pixel(num_classes):
 
 def regressor(num_classes):
     return nn.Sequential(nn.Linear(6, 64), nn.ReLU(), nn.Linear(64, num_classes))
+
+
+class Mixed(nn.Module):
+    """A 3 x 3 conv, a strided 1 x 1 conv with its norm, both kinds of attention, and a head of odd sizes."""
+
+    def __init__(self, num_classes=3):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 24, 3), nn.ReLU(), nn.Conv2d(24, 32, 1, 2), nn.BatchNorm2d(32))
+        self.block = nn.TransformerEncoderLayer(32, 2, 128, 0.0, batch_first=True)
+        self.cross, self.head = nn.MultiheadAttention(32, 2, batch_first=True), nn.Linear(32, num_classes)
+
+    def forward(self, x):
+        tokens = self.block(self.stem(x).flatten(2).mT)
+        return self.head(self.cross(tokens[:, :1], tokens, tokens, need_weights=False)[0][:, 0])

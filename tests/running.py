@@ -19,6 +19,7 @@ from onnx import numpy_helper
 
 from paring.cli.composition import Request, config_for
 from paring.cli.main import main
+from paring.export.stored_zeros import nonzeros_in
 from paring.pipeline import stages
 from paring.pipeline.monitor import Monitor
 from paring.runs.process import SIGNALS
@@ -140,6 +141,10 @@ def onnx_weights(path):
         elif node.op_type in ("Conv", "Gemm") and (source := producers[node.input[1]]).op_type == "DequantizeLinear":
             weights.append(arrays[source.input[0]].astype(np.int32) - int(arrays[source.input[2]].flat[0]))
     return weights
+
+
+def nonzeros_of(path):
+    return nonzeros_in(onnx.load(path).graph)
 
 
 def fullest_group(weight, m=4):

@@ -109,3 +109,10 @@ class Numbers:
 
     def test_dataloader(self):
         return self._loader(2, self.held_out)
+
+
+class Connected(SignalModule):
+    """Takes whatever settings a connection might need."""
+
+    def __init__(self, **settings):
+        super().__init__()

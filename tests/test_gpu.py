@@ -4,12 +4,18 @@ import pytest
 import torch
 from language import prose, save_language_model
 from networks import settled
-from running import fullest_group, onnx_weights, train
+from running import assert_resumes, config_of, fullest_group, onnx_weights, train
 from structures import CUTTABLE, STRUCTURES
 from torch import nn
 
 import paring
+from paring.data.batches import WHOLE
+from paring.export.cuda.deployable import Deployment
+from paring.export.cuda.device import why_no_gpu
+from paring.export.cuda.kernels import KernelLinear
 from paring.layers.compressed import compressed_layers
+from paring.pipeline.assembly import load_data
+from paring.runs.terminal import Bars
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -22,6 +28,62 @@ def test_training_in_mixed_precision(tmp_path, tiny, methods, precision):
     summary = train(tmp_path, *tiny, *methods.split(), "trainer.accelerator=gpu", f"trainer.precision={precision}")
     assert summary["exported"]["accuracy"] > 0.9 and summary["exported"]["agreement"] > 0.98
     assert [fullest_group(weight) for weight in onnx_weights(tmp_path / "model.onnx")[1:]] == [2] * 4
+
+
+OTHER_METHODS = [
+    "resize=input resize.scale=0.75 prune=magnitude bn=reestimate",
+    "shrink=channels shrink.round_to=4 prune=gradual quant=qat fold=exact",
+    "prune=sensitive quant=qat fold=fast",
+    "prune=channel prune.round_to=4",
+    "prune=custom prune._target_=ideas.stripes",
+    "quant=custom quant._target_=ideas.even_levels",
+]
+
+
+@pytest.mark.parametrize("methods", OTHER_METHODS)
+def test_every_other_method_runs_and_resumes_exactly(tmp_path, tiny, methods, capsys):
+    words = [*tiny, *methods.split(), "trainer.accelerator=gpu", "trainer.deterministic=warn", "trainer.max_epochs=2"]
+    assert train(tmp_path / "whole", *words)["exported"]["agreement"] > 0.95
+    assert_resumes(tmp_path, words, 9, capsys)
+
+
+def test_batches_on_the_gpu_are_those_on_the_cpu(tiny):
+    data = load_data(config_of(*tiny, "data.flip=true"), Bars(enabled=False))
+    fed = list(data.training_on(torch.device("cuda"), 0, 1, 0, WHOLE))
+    assert all(x.is_cuda and y.is_cuda for x, y in fed)
+    torch.testing.assert_close(fed, list(data.training(0, 1)), check_device=False, check_stride=False)
+
+
+def needs_kernels(format):
+    if cause := why_no_gpu(format):
+        pytest.skip(cause)
+
+
+@pytest.mark.parametrize("format", ["int", "fp8"])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 40, 10), (197, 768, 3072)])
+def test_every_kernel_gives_what_plain_operators_give(format, rows, inputs, outputs):
+    needs_kernels(format)
+    model, x = nn.Sequential(nn.Linear(inputs, outputs)).cuda().eval(), torch.randn(rows, inputs).cuda().bfloat16()
+    paring.prune_nm(model)
+    paring.quantize(model, runtime="cuda", format=format, example_input=x.float())
+    paring.calibrate(model, [x.float()])
+    (product,) = Deployment(model, x.float(), x.float(), x.device).products.values()
+    assert len(product.kernels()) == 4
+    for kernel in product.kernels():
+        layer, expected = KernelLinear(product, kernel), product.plain(x, kernel)
+        for forward in (layer, torch.compile(layer, fullgraph=True)):
+            assert (forward(x) - expected).norm() < 0.02 * expected.norm(), kernel
+        assert layer.nonzeros().equal(product.weight.cpu() != 0)
+
+
+@pytest.mark.parametrize("format", ["int", "fp8"])
+def test_the_cuda_target_is_scored_and_timed_on_the_gpu(tmp_path, tiny, format):
+    needs_kernels(format)
+    own = [word for word in tiny if not word.startswith(("weights", "optim", "model._target_"))]
+    words = ["model._target_=networks.Mixed", "target=cuda", "prune=asp", "quant=qat", f"quant.format={format}"]
+    summary = train(tmp_path, *own, *words)
+    assert summary["file"]["measured_in"] == "PyTorch on a GPU" and summary["exported"]["score"] > 0.9
+    assert summary["exported"]["peak_bytes"] > 0 and all(len(row["ms"]) == 4 for row in summary["kernels"])
 
 
 def test_pruned_linear_layers_run_as_semi_structured_tensors(record_property):

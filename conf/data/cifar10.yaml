@@ -3,3 +3,4 @@ kind: cifar10
 root: ${cache_dir}/downloads
 download: true
 batch_size: 128
+flip: true

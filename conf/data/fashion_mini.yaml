@@ -1,3 +1,4 @@
 defaults: [_images]
 kind: fashion_mini
 pad: 0
+flip: true

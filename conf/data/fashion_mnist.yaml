@@ -4,3 +4,4 @@ root: ${cache_dir}/downloads
 download: true
 batch_size: 128
 pad: 1
+flip: true

@@ -4,4 +4,3 @@ root: ${cache_dir}/downloads
 download: true
 batch_size: 128
 pad: 2
-flip: false

@@ -57,7 +57,6 @@ MOVED = {
     "data.folder_reading": "data.folder_images",
     "data.loading": "data.batches",
     "export.deploying": "export.deployable",
-    "export.verifying": "export.verification tasks.classification",
     "graph.channel_edits": "graph.channels.edits",
     "graph.channel_groups": "graph.channels.groups",
     "layers.calibration": "solvers.calibration solvers.rounding layers.grids",

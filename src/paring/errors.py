@@ -12,6 +12,17 @@ class HopelessError(ParingError):
     """A run has failed in a way that resuming it would only repeat."""
 
 
+class WrongFileError(HopelessError):
+    """An export does not compute what its model does, so it is not written."""
+
+    def __str__(self) -> str:
+        return f"there is no file to ship, since {super().__str__()}"
+
+
+class NoPlainWeightsError(ParingError):
+    """The compressed weights cannot be put into the uncompressed class."""
+
+
 class NothingScoredError(ParingError):
     """No sample, token or pixel has a label."""
 

@@ -12,13 +12,17 @@ from typing import Any, BinaryIO
 import yaml
 
 from paring.errors import ParingError
+from paring.manifest import Manifest
 
 MAX_BYTES, MAX_DEPTH = 32 * 2**20, 32
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Open a sibling of `path`, then sync it and rename it over `path`. A failure leaves `path` as it was."""
+    """Open a sibling of `path`, then sync it and rename it over `path`. A failure leaves `path` as it was.
+
+    If the folder's manifest has claimed the name, only a file that Paring wrote is replaced.
+    """
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -26,7 +30,10 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
-        partial.replace(path)
+        if path.name in (manifest := Manifest(path.parent)).digests:
+            manifest.install(partial, path.name)
+        else:
+            partial.replace(path)
     except (OSError, RuntimeError) as error:
         # torch.save reports a failed write as a RuntimeError raised while handling the OSError.
         cause = error if isinstance(error, OSError) else error.__context__

@@ -37,6 +37,10 @@ class Metric:
         """In points."""
         return self.points * (dense - other) * self.sign
 
+    def usual_tolerance(self, dense: float) -> float:
+        """In points: one for a share, and else 2% of the dense score, since the score's unit may be anything."""
+        return 1.0 if self.is_share else float(f"{0.02 * self.points * abs(dense):.2g}")
+
     def worse_by(self, score: float, points: float) -> float:
         return score - self.sign * points / self.points
 

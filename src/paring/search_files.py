@@ -29,6 +29,7 @@ class Trial(TypedDict):
     train_seconds: NotRequired[float]
     steps: NotRequired[int]
     file: NotRequired[str]
+    warnings: NotRequired[list[str]]
     validation: NotRequired[dict[str, float]]
     """`score`, `divergence`, the paired `drop` with its interval, `judged_drop`, `latency_ms` and `bytes`."""
 

@@ -10,6 +10,8 @@ MODEL_FOLDER = "model"
 """Which a language model ships as."""
 StageName = Literal["dense", "compressed", "exported"]
 STAGES: tuple[StageName, ...] = ("dense", "compressed", "exported")
+NOISE = 1.05
+"""A ratio of two times that is nearer to one than this says nothing."""
 Figures = dict[str, float]
 """By name. The names depend on the task's metric, and on the stage."""
 History = list[Figures]
@@ -32,6 +34,15 @@ class LayerRow(TypedDict):
     pattern: str | None
     weight_bits: int
     activation_bits: int
+
+
+class KernelRow(TypedDict):
+    """The kernel that a layer has in the file."""
+
+    name: str
+    kernel: str
+    ms: dict[str, float]
+    """Of each kernel that was timed for the layer."""
 
 
 class ClassRow(TypedDict):
@@ -63,6 +74,11 @@ class ShippedFile(TypedDict):
     measured_in: str
     inputs: dict[str, list[int]]
     """The shape of each, for one sample."""
+    axes: NotRequired[dict[str, dict[str, int]]]
+    """For each input, the largest size of each dynamic axis besides the batch, by the axis's number."""
+    bytes: NotRequired[int]
+    smallest: NotRequired[str]
+    """The packed twin, if there is one."""
 
 
 class Summary(TypedDict, total=False):
@@ -84,6 +100,9 @@ class Summary(TypedDict, total=False):
     validation: Figures
     by_class: list[ClassRow]
     file: ShippedFile
+    kernels: list[KernelRow]
+    objections: list[str]
+    """Why the file is not worth shipping."""
     coverage: Figures
     layers: list[LayerRow]
     skipped: list[Note]
@@ -94,3 +113,15 @@ class Summary(TypedDict, total=False):
     overrides: list[str]
     config: Mapping[str, Any]
     environment: Environment
+
+
+def is_faster(figures: Mapping[str, float]) -> bool | None:
+    """True if a file is faster than the dense one, False if it is slower, and None if its timing cannot tell."""
+    low, high = (figures.get(f"speedup_{end}", figures.get("speedup", 1.0)) for end in ("low", "high"))
+    return True if low > NOISE else False if high < 1 / NOISE else None
+
+
+def shipped_bytes(summary: Summary) -> int:
+    """Of the file that the run names. Where the summary does not say, that is the smallest."""
+    exported = summary["exported"]
+    return int(summary.get("file", {}).get("bytes", exported.get("packed_bytes", exported["bytes"])))

@@ -1,5 +1,6 @@
 """The types and ranges that config keys and keywords share."""
 
+import re
 from collections import Counter
 from os import PathLike
 from pathlib import Path
@@ -32,10 +33,15 @@ def mapping_or_file(value: Any) -> Any:
     return read_mapping(Path(absolute(value))) if isinstance(value, str) else value
 
 
+def unquoted(cell: str) -> str:
+    """Without the quotation marks that a spreadsheet puts around a whole cell."""
+    return cell[1:-1].replace('""', '"') if re.fullmatch(r'"(?:[^"]|"")*+"', cell) else cell
+
+
 def lines_of_file(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    return [line.strip() for line in read_text(Path(absolute(value))).splitlines() if line.strip()]
+    return [unquoted(line.strip()) for line in read_text(Path(absolute(value))).splitlines() if line.strip()]
 
 
 def distinct(names: list[str]) -> list[str]:

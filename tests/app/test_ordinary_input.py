@@ -86,9 +86,8 @@ def test_weights_that_blew_up_behind_their_quantizers_are_noticed():
 
 @pytest.mark.parametrize("name", ["model.safetensors", "model.onnx"])
 def test_export_replaces_its_own_files_and_no_others(tmp_path, capsys, name):
-    shutil.copy(RELEASED / name, tmp_path)
     words = ["export", str(RELEASED), "model._target_=pinned.Narrow", "-o", str(tmp_path)]
-    assert main(words) == 0
+    assert main(words) == 0 and main(words) == 0
     if name == "model.onnx":
         torch.onnx.export(torch.nn.Linear(2, 2), (torch.ones(1, 2),), tmp_path / name, dynamo=False)
     else:

@@ -28,7 +28,7 @@ from safetensors.torch import load_file
 
 import paring
 from paring.cli.main import main
-from paring.pipeline import shipping
+from paring.export import onnx_file
 
 MAIN = ["prune=asp", "quant=qat", "trainer.max_epochs=2"]
 
@@ -224,12 +224,12 @@ def test_a_saved_scan_drives_a_plan_within_a_drop(tmp_path, tiny, capsys):
     assert "block.conv2" in capsys.readouterr().out.partition("Plan")[2]
 
 
-def test_a_disagreeing_export_warns_loudly(tmp_path, tiny, monkeypatch, capsys):
-    export = shipping.export_onnx
-    monkeypatch.setattr(shipping, "export_onnx", lambda _, *args, **options: export(Residual(), *args, **options))
-    summary = train(tmp_path, *tiny, "prune=asp", "trainer.max_epochs=0", f"cache_dir={tmp_path / 'cache'}")
-    message = capsys.readouterr().err
-    assert "DISAGREES" in message and "PATTERN WAS NOT FOUND" in message and summary["exported"]["agreement"] < 0.9
+def test_a_disagreeing_export_is_an_error_and_leaves_no_file(tmp_path, tiny, monkeypatch, capsys):
+    monkeypatch.setattr(onnx_file, "deployable", lambda *_: Residual().eval())
+    words = ["prune=asp", "trainer.max_epochs=0", f"cache_dir={tmp_path / 'cache'}", f"hydra.run.dir={tmp_path}"]
+    assert main(["train", *tiny, *words]) == 1
+    out, err = capsys.readouterr()
+    assert "no file to ship" in err and "Ship" not in out and not list(tmp_path.rglob("*.onnx"))
 
 
 @pytest.mark.parametrize(

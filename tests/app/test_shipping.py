@@ -17,8 +17,8 @@ from torchvision import models
 
 from paring.cli.main import main
 from paring.data.preprocessing import Preprocessing
+from paring.export import onnx_file
 from paring.export.runtime import Session
-from paring.pipeline import shipping
 
 RELEASED = Path(__file__).parents[1] / "fixtures" / "bb41b63"
 
@@ -151,17 +151,17 @@ def test_each_target_gets_its_file_and_says_where_it_ran(tmp_path, tiny, images,
     assert found["measured_in"] == ("OpenVINO" if target == "openvino" else "ONNX Runtime")
 
 
-def test_a_file_that_is_slightly_wrong_raises_the_alarm_though_every_prediction_agrees(tmp_path, tiny, monkeypatch):
-    def louder(model, *args, **named):
+def test_a_file_that_is_slightly_wrong_is_refused_though_every_prediction_agrees(tmp_path, tiny, monkeypatch, capsys):
+    def louder(model, *args):
         model = deepcopy(model)
         for parameter in model.fc.parameters():
             parameter.data *= 1.01
-        export(model, *args, **named)
+        return deployable(model, *args)
 
-    export = shipping.export_onnx
-    monkeypatch.setattr(shipping, "export_onnx", louder)
-    summary = train(tmp_path, *tiny, "trainer.max_epochs=0", f"cache_dir={tmp_path / 'cache'}")
-    assert summary["exported"]["agreement"] == 1 and any("is 1.00% off" in text for text in summary["warnings"])
+    deployable = onnx_file.deployable
+    monkeypatch.setattr(onnx_file, "deployable", louder)
+    assert main(["train", *tiny, f"cache_dir={tmp_path / 'cache'}", f"hydra.run.dir={tmp_path}"]) == 1
+    assert "is 1.0% off" in capsys.readouterr().err
 
 
 def test_a_size_budget_is_met_on_disk(tmp_path, images):

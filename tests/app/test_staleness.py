@@ -11,6 +11,7 @@ from paring.cli.composition import job_folder_name
 from paring.cli.main import main
 from paring.data.custom import CustomData
 from paring.runs.code_identity import code_of
+from paring.runs.folder import RunFolder
 from paring.runs.records import differences
 from paring.runs.redaction import redact
 from paring.tracking.curves import aggregate
@@ -106,7 +107,8 @@ def test_values_of_any_key_make_jobs_and_baselines_of_their_own(tmp_path, edit, 
     for value in "ab":
         until_export(*JOB, f"model.{key}={value}", f"hydra.run.dir={value}")
     assert len(list(tmp_path.glob("cache/baseline-*"))) == 2
-    assert read_json(tmp_path / "a" / "run.json")["config"]["model"][key] == ("REDACTED" if key == "odd_token" else "a")
+    assert read_json(tmp_path / "a" / "run.json")["config"]["model"][key] == "REDACTED"
+    assert RunFolder(tmp_path / "a").record().config["model"][key] == ("REDACTED" if key == "odd_token" else "a")
     assert main(["train", "resume=a", *TARGETS, f"model.{key}=b"]) == 1 and f"model.{key}" in capsys.readouterr().err
 
 

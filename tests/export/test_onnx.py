@@ -9,12 +9,12 @@ import onnxruntime
 import pytest
 import torch
 from networks import Residual, settled
-from running import assert_parity, fullest_group, onnx_weights
+from running import assert_parity, fullest_group, nonzeros_of, onnx_weights
 from safetensors.torch import load_file
 
 import paring
 from paring.export.runtime import Session, count_layers, runtime_operators
-from paring.export.verification import broken_patterns
+from paring.export.stored_zeros import broken_patterns
 
 
 def exported(path, model, shape=(3, 8, 8), fold="fast", storage="portable", **options):
@@ -38,7 +38,7 @@ def exported(path, model, shape=(3, 8, 8), fold="fast", storage="portable", **op
         options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
         actual = torch.tensor(onnxruntime.InferenceSession(path, options).run(None, {"input": unseen.numpy()})[0])
     assert_parity(actual, expected)
-    assert not broken_patterns(model, path)
+    assert not broken_patterns(model, nonzeros_of(path))
     return model
 
 
@@ -86,10 +86,10 @@ def test_awkward_structures_export_with_parity(tmp_path, name):
     exported(tmp_path / "model.onnx", getattr(networks, name)(), (4, 12) if name == "signal_net" else (3, 8, 8))
 
 
-def test_a_branch_on_values_exports_one_path_and_warns(tmp_path):
-    with pytest.warns(paring.ParingWarning) as caught:
+def test_a_branch_on_values_is_not_exported_as_one_path(tmp_path):
+    with pytest.raises(paring.ParingError, match="depends on its input's values"):
         exported(tmp_path / "model.onnx", networks.Branching())
-    assert any("another branch" in str(warning.message) for warning in caught)
+    assert not list(tmp_path.iterdir())
 
 
 def test_an_all_zero_channel_does_not_overflow_its_bias(tmp_path):
@@ -103,7 +103,7 @@ def test_a_file_without_the_pattern_is_noticed(tmp_path):
     model = Residual()
     paring.export_onnx(model, torch.randn(1, 3, 8, 8), tmp_path / "dense.onnx")
     paring.prune_nm(model, exclude=["block.*"])
-    assert broken_patterns(model, tmp_path / "dense.onnx") == ["fc"]
+    assert broken_patterns(model, nonzeros_of(tmp_path / "dense.onnx")) == ["fc"]
 
 
 def test_safetensors_load_into_the_plain_class(tmp_path):

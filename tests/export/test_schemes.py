@@ -10,15 +10,15 @@ import pytest
 import timm
 import torch
 from networks import Residual, settled
-from running import assert_parity
+from running import assert_parity, nonzeros_of
 from torch import nn
 
 import paring
 from paring.export.packing import packed
 from paring.export.runtime import Session, runtime_operators
+from paring.export.stored_zeros import broken_patterns, stored_sparsity
 from paring.export.targets import TARGETS
 from paring.export.tensorrt import broken_rules
-from paring.export.verification import broken_patterns, stored_sparsity
 
 pytestmark = pytest.mark.filterwarnings("error::paring.ParingWarning", "ignore:prune reached only")
 X, UNSEEN = torch.randn(2, 48, 3, 8, 8, generator=torch.Generator().manual_seed(0))
@@ -85,7 +85,7 @@ def test_other_targets_compute_what_was_simulated(tmp_path, make, runtime):
     model = quantized(make(), prune=True, runtime=runtime, **TUNED)
     session = TARGETS[runtime].open(path := written(model, tmp_path))
     assert_parity(session(UNSEEN), model(UNSEEN))
-    assert not broken_patterns(model, path)
+    assert not broken_patterns(model, nonzeros_of(path))
     if runtime == "openvino":
         assert session.count_layers()["float_layers"] == 0 < session.count_layers()["integer_layers"]
     else:
@@ -127,8 +127,8 @@ def test_groups_zero_points_and_weights_only(tmp_path, options):
     else:
         assert_parity(actual, expected)
     zeros = paring.compressed_share(model)["zeros"]
-    assert not broken_patterns(model, path)
-    assert stored_sparsity(model, path) == pytest.approx(zeros, abs=0.02 if options.get("prune") else 1e-9)
+    assert not broken_patterns(model, nonzeros_of(path))
+    assert stored_sparsity(model, nonzeros_of(path)) == pytest.approx(zeros, abs=0.02 if options.get("prune") else 1e-9)
     weight, size = model.block.conv2.deployed().weight, options.get("group_size", 32)
     assert max(len(group.unique()) for group in weight[0, :, 0, 0].split(size)) <= 2 ** options.get("weight_bits", 8)
     assert path.stat().st_size < 0.9 * 4 * sum(parameter.numel() for parameter in model.parameters())

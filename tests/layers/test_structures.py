@@ -9,14 +9,16 @@ import pytest
 import structures
 import torch
 from networks import conv_bn, settled
+from running import nonzeros_of
 from safetensors.torch import load_file
 from structures import CUTTABLE, STRUCTURES
 from torch import nn
 
 import paring
 from paring.analysis.macs import layer_macs
+from paring.export.agreement import export_error
 from paring.export.runtime import Session, runtime_operators
-from paring.export.verification import broken_patterns, export_error
+from paring.export.stored_zeros import broken_patterns
 from paring.graph.calls import copy_of
 from paring.graph.channels.trials import masked
 from paring.layers.adoption import adopt
@@ -165,7 +167,7 @@ def test_pruned_folded_and_quantized_layers_train_load_and_ship(tmp_path, x, nam
     assert paring.load(tmp_path / "model.ckpt", build(name))(x).equal(model(x))
     paring.export_onnx(model, x, path)
     error, allowed = export_error(model, Session(path), [x[:5]])
-    assert error <= allowed and not broken_patterns(model, path)
+    assert error <= allowed and not broken_patterns(model, nonzeros_of(path))
     assert not [
         t.name for t in onnx.load(path).graph.initializer if t.data_type == 1 and sum(d > 2 for d in t.dims) > 1
     ]
@@ -221,7 +223,7 @@ def test_a_transposed_conv_is_stored_in_its_own_layout_for_every_target(tmp_path
     with warnings.catch_warnings(record=True, action="always") as caught:
         paring.export_onnx(model, x, tmp_path / "model.onnx")
     shapes = {tensor.name: tensor.dims for tensor in onnx.load(tmp_path / "model.onnx").graph.initializer}
-    assert shapes["up.weight"] == [32, 16, 3, 3] and not broken_patterns(model, tmp_path / "model.onnx")
+    assert shapes["up.weight"] == [32, 16, 3, 3] and not broken_patterns(model, nonzeros_of(tmp_path / "model.onnx"))
     assert not [warning for warning in caught if "DISAGREES" in str(warning.message)]
 
 

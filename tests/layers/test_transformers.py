@@ -6,11 +6,13 @@ from copy import deepcopy
 import pytest
 import torch
 from language import text_model
+from running import nonzeros_of
 from torch import nn
 
 import paring
+from paring.export.agreement import export_error
 from paring.export.runtime import Session
-from paring.export.verification import broken_patterns, export_error
+from paring.export.stored_zeros import broken_patterns
 from paring.graph.calls import probe
 from paring.graph.walker import Walker
 from paring.layers.adoption import adopt
@@ -39,7 +41,11 @@ def test_attentions_projections_run_on_integers(tmp_path, cross, kernels):
     paring.calibrate(model, [x])
     paring.export_onnx(model, x, path := tmp_path / "model.onnx")
     error, explained = export_error(model, file := Session(path), [x])
-    assert file.count_layers()["integer_layers"] == kernels and error <= explained and not broken_patterns(model, path)
+    assert (
+        file.count_layers()["integer_layers"] == kernels
+        and error <= explained
+        and not broken_patterns(model, nonzeros_of(path))
+    )
     assert 0 < (probe(model, x) - expected).norm() < 0.05 * expected.norm()
 
 

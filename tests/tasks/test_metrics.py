@@ -169,3 +169,28 @@ def test_ranks_add_up_a_metric_that_keeps_its_samples(tmp_path, quick):
     assert last["val/images"] == 70 and last["val/spearman"] == pytest.approx(
         summary["validation"]["exported"], abs=1e-4
     )
+
+
+def squared_error(output, target):
+    return (output - target).square().mean()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torchmetrics.MeanSquaredError() + torchmetrics.MeanAbsoluteError(),
+        lambda: torchmetrics.MultioutputWrapper(torchmetrics.MeanAbsoluteError(), 3),
+        torchmetrics.R2Score,
+    ],
+)
+def test_a_metric_that_is_made_of_others_or_grows_its_states_scores_as_it_does_by_itself(make):
+    outputs, targets = torch.randn(2, 40, 3)
+    task = paring.CustomTask(squared_error, make(), name="mine", higher_is_better=False)
+    found = evaluate(task, outputs.split(16), targets.split(16))["mine"]
+    assert found == pytest.approx(float(make()(outputs, targets).mean()), rel=1e-5)
+    assert paired_drop(task, outputs.split(16), outputs.split(16), list(targets.split(16)))["drop"] == 0
+
+
+def test_a_loss_with_a_name_is_the_score():
+    scores = evaluate(paring.CustomTask(squared_error, name="x"), [torch.ones(4)], [torch.zeros(4)])
+    assert scores["x"] == 1

@@ -28,7 +28,7 @@ from paring.solvers.calibration import calibrate
 Grid = TypeVar("Grid", bound=Grids)
 _QUANTIZE_KEYWORDS = ("weight_bits", "activation_bits", "weight_quantize_type", "activation_quantize_type", "exclude",
                       "moving_rate", "quantizable_layer_type", "overrides", "placement", "runtime", "activation_grid",
-                      "group_size", "symmetric", "smoothing")  # fmt: skip
+                      "group_size", "symmetric", "smoothing", "format")  # fmt: skip
 
 
 class Quantization(CompressionCallback[Grid]):
@@ -49,7 +49,7 @@ class Quantization(CompressionCallback[Grid]):
     def _wanted(self) -> tuple[dict[str, CompressedLayer], dict[str, dict[str, int]]]:
         """The layers to quantize, and the bits of every layer."""
         model, options = self.model, self.options
-        chosen = quantizable_layers(model, options.exclude, options.quantizable_layer_type)
+        chosen = quantizable_layers(model, options.exclude, options.quantizable_layer_type, options.runtime)
         overrides: Any = options.overrides or {}
         return chosen, layer_bits(model, options.weight_bits, options.activation_bits, overrides)
 
@@ -123,6 +123,7 @@ class Quantization(CompressionCallback[Grid]):
             "placement": not done["plan"]["tensors"]
             or asked.placement == ("auto" if "opened" in done["plan"] else "tensors"),
             "runtime": asked.runtime == done.get("runtime", "cpu"),
+            "format": asked.format == done.get("format", "int"),
             "group_size": asked.group_size == done.get("group_size"),
             "symmetric": asked.symmetric == done.get("symmetric", True),
             "activation_grid": asked.activation_grid == "auto"
@@ -155,7 +156,8 @@ class Quantization(CompressionCallback[Grid]):
         quantize(self.model, example_input=self.context.example, **options)
 
     def calibrate(self) -> None:
-        calibrate(self.model, self.context.inputs, method=self.options.calibration, percentile=self.options.percentile)
+        options: dict[str, Any] = {"percentile": self.options.percentile, "averaged": self.context.trains}
+        calibrate(self.model, self.context.inputs, method=self.options.calibration, **options)
 
     def apply(self) -> None:
         self.add_quantizers()

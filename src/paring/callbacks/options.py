@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from paring.errors import ParingError
 from paring.options import Options, option
-from paring.quantization.runtimes import RuntimeName, Scheme
+from paring.quantization.runtimes import RUNTIMES, FormatName, RuntimeName, Scheme
 from paring.values import (
     Bits,
     Count,
@@ -125,6 +125,7 @@ def _share_or_bytes(budget: float) -> float:
 
 
 class Grids(Selecting):
+    format: FormatName = option("int", doc="`int`, or `fp8` (E4M3) for [`target=cuda`](../gpu.md)")
     weight_bits: Bits = option(
         8, doc="From 2 to 16; [7 is the fastest](../export.md#why-7-bits) that is right everywhere"
     )
@@ -160,9 +161,11 @@ class Grids(Selecting):
     validation_samples: Count = option(1000, config=False)
 
     def check(self, at: str, epochs: int | None) -> None:
-        grids = self.activation_grid, self.group_size, self.symmetric
+        grids = self.activation_grid, self.group_size, self.symmetric, self.format
         scheme = Scheme(self.weight_bits, self.activation_bits, self.overrides or {}, *grids)
         scheme.check(at, self.runtime, self.weight_quantize_type, self.activation_quantize_type)
+        if self.size_budget is not None and RUNTIMES[self.runtime].products_only:
+            raise ParingError(f"{at}size_budget cannot be met for target={self.runtime}, which stores whole bytes")
 
 
 def scan_size(config: Mapping[str, Any]) -> dict[str, Any]:

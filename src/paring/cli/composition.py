@@ -7,10 +7,10 @@ import sys
 import time
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import MISSING, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
 from hydra.core.global_hydra import GlobalHydra
@@ -20,17 +20,20 @@ from hydra.version import setbase
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from paring.cli.hydra_internals import Hydra, keys_in_own_files, new_hydra
+from paring.cli.hydra_internals import Hydra, keys_in_own_files, new_hydra, parsed_overrides
 from paring.cli.overrides import as_meant, require_bounded_interpolation
+from paring.config.choices import give_defaults
 from paring.config.defaults import CONF, defaults_of
-from paring.config.language import give_defaults
+from paring.config.effects import idle_keys
 from paring.config.schema import Config, choice_in
 from paring.config.validation import import_plugins, named_paths, validate
 from paring.errors import ParingError, ParingWarning, not_among
+from paring.runs.code_identity import code_keys
 from paring.runs.commands import paths_to_repeat, value_at
 from paring.runs.folder import RunFolder
 from paring.runs.records import Record, is_free, key_of
 from paring.runs.redaction import redact_override, secret_digest
+from paring.runs.sharing import shared_overrides
 from paring.runs.terminal import say
 
 
@@ -47,16 +50,22 @@ class Request:
         return folder + ([] if self.config_name is None else ["--config-name", self.config_name])
 
 
-def job_folder_name(overrides: Sequence[str]) -> str:
-    """The same for the same recipe, whatever its place in a sweep, and with no `=`, which Hydra cannot parse."""
+def job_folder_name(overrides: Sequence[str], sweep: str | None = None) -> str:
+    """The same for the same recipe, whatever its place in a sweep, and with no `=`, which Hydra cannot parse.
+
+    A job that the folder `sweep` holds already keeps its name.
+    """
     named = [o for o in overrides if not is_free(key_of(o)) or key_of(o).startswith(("export.", "threads"))]
     recipe = sorted(redact_override(override.lstrip("+")) for override in named)
-    shown = sorted(recipe, key=lambda override: not override.startswith(("prune", "quant", "seed")))
+    shown = [o.lstrip("+") for o, own in zip(shared_overrides(overrides), overrides, strict=True) if own in named]
+    shown.sort(key=lambda override: (not override.startswith(("prune", "quant", "seed")), override))
     words = [re.sub(r"^[^=]*\.", "", override) for override in shown if "/" not in override]
     readable = "_".join(re.sub(r"[^\w.]+", "-", word, flags=re.ASCII).strip("-") for word in words)
     if hidden := sorted(o.lstrip("+") for o in named if redact_override(o) != o):
         recipe.append(secret_digest(hidden))
-    return f"{readable[:56]}_{hashlib.sha256(ascii(recipe).encode()).hexdigest()[:6]}".lstrip("_.")
+    digest = hashlib.sha256(ascii(recipe).encode()).hexdigest()[:6]
+    earlier = [] if sweep is None else sorted(Path(sweep).glob(f"*_{digest}/run.json"))
+    return earlier[0].parent.name if earlier else f"{readable[:56]}_{digest}".lstrip("_.")
 
 
 def _import_plugins(request: Request) -> None:
@@ -158,31 +167,55 @@ def plain_values(composed: DictConfig) -> dict[str, Any]:
         raise ParingError(str(error).partition("\n")[0]) from error
 
 
-def _give_language_defaults(values: dict[str, Any], request: Request, overrides: Sequence[str]) -> None:
-    if isinstance(values.get("data"), dict) and values["data"].get("kind") == "text":
-        hydra, own = GlobalHydra.instance().hydra, [o for o in overrides if not key_of(o).startswith("hydra")]
-        hydra = hydra or new_hydra(_own_folder(request), own_main=bool(request.config_name))  # in a launcher's worker
-        filed = keys_in_own_files(hydra, request.config_name or "config", prepared(hydra, own))
-        give_defaults(values, {*filed, *map(key_of, overrides)})
+def typed_keys(request: Request, overrides: Sequence[str]) -> set[str]:
+    """The groups and keys that the user has set: on the command line, in their own files or in an experiment."""
+    typed, own = set(map(key_of, overrides)), [o for o in overrides if not key_of(o).startswith("hydra")]
+    for override in parsed_overrides([o for o in own if "." not in key_of(o) and o.partition("=")[2].startswith("{")]):
+        typed |= {f"{override.key_or_group}.{key}" for key in cast(dict[str, Any], override.value())}
+    if request.config_dir is not None or typed & {"experiment", "sweeps"}:
+        hydra = GlobalHydra.instance().hydra  # which a launcher's worker lacks
+        hydra = hydra or new_hydra(_own_folder(request), own_main=bool(request.config_name))
+        typed |= keys_in_own_files(hydra, request.config_name or "config", prepared(hydra, own))
+    return typed
 
 
 def config_for(request: Request) -> Config:
     """The checked config of a request that starts no run."""
     with hydra_for(request) as hydra:
-        _give_language_defaults(values := plain_values(compose(hydra, request)), request, request.overrides)
+        give_defaults(values := plain_values(compose(hydra, request)), typed_keys(request, request.overrides))
         return validate(values)
 
 
-def _inherit(values: dict[str, Any], overrides: Sequence[str], choices: Mapping[str, Any]) -> dict[str, Any]:
+def show_config(hydra: Hydra, request: Request, part: str, *, resolve: bool) -> None:
+    """`--cfg`. The job's part is the config that would run, and it runs the same when given back as a file."""
+    if part != "job":
+        hydra.show_cfg(request.config_name or "config", prepared(hydra, request.overrides), part, None, resolve)
+        return
+    composed, typed = compose(hydra, request), typed_keys(request, request.overrides)
+    values = plain_values(composed)
+    if isinstance(values.get("start"), str):
+        typed |= _inherit(values, typed, composed.hydra.runtime.choices, quiet=True)[1]
+    asked = "baseline.epochs" in typed and values["baseline"].get("epochs") is not None
+    give_defaults(values, typed)
+    with suppress(ParingError):  # an incomplete config is shown too, since this is how its keys are looked up
+        values = dict(validate(values))
+    if values["model"].get("head") == "auto" and not asked and values["baseline"]["epochs"]:
+        values["baseline"]["epochs"] = None  # a number would ask for a baseline, and so for a new head
+    print(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), end="")
+
+
+def _inherit(
+    values: dict[str, Any], typed: Collection[str], choices: Mapping[str, Any], *, quiet: bool = False
+) -> tuple[dict[str, Any], set[str]]:
     """Give `values` the model, data, task and quantization of the run in `start`, unless the user has chosen them.
 
-    Returns that run's choices for them.
+    Returns that run's choices for them, and their keys.
     """
     source = Path(values["start"]).expanduser()
     folder = next((path for path in (source, source.parent.parent) if RunFolder(path).record_file.is_file()), None)
     if folder is None or (earlier := RunFolder(folder).record()) is None:
-        return {}
-    typed, taken = {key_of(override) for override in overrides}, {}
+        return {}, set()
+    taken = {}
     usuals = {"model": "small_cnn", "data": "fashion_mini", "task": "auto", "quant": "none", "fold": "auto"}
     for group, usual in usuals.items():
         if group in typed or choices.get(group) != usual:
@@ -198,41 +231,36 @@ def _inherit(values: dict[str, Any], overrides: Sequence[str], choices: Mapping[
                 f"a stored run never supplies code to import, or credentials. If you trust it, add: {words}"
             )
         values[group], taken[group] = {**choice_in(earlier.config, group), **own}, earlier.choices.get(group)
-    if kinds := [
+    kinds = [
         f"{group}={values[group]['kind']}" for group in taken if (group, values[group]["kind"]) != ("task", "auto")
-    ]:
+    ]
+    if kinds and not quiet:
         say(f"From {source}, unless you choose them on the command line: {' '.join(kinds)}")
-    return taken
+    return taken, {f"{group}.{key}" for group in taken for key in values[group]}
 
 
-def _settle_head(config: Config, typed: Collection[str]) -> None:
-    """A baseline that the user has asked for is trained, and by default it gets a new head."""
-    model, baseline = config["model"], config["baseline"]
-    asked = "baseline.epochs" in typed or baseline["epochs"] != defaults_of("config")["baseline"]["epochs"]
-    if model["kind"] != "custom" and model.get("head") == "auto" and asked and baseline["epochs"]:
-        model["head"] = "new"
-    if model["kind"] != "custom" and model.get("head") == "keep" and not asked:
-        baseline["epochs"] = 0
-
-
-def _settle_rate(config: Config, typed: Collection[str]) -> None:
-    """A pretrained transformer forgets at the usual rate."""
-    usual = config["optim"]["kind"] == "adamw" and config["optim"]["lr"] == defaults_of("optim/adamw")["lr"]
-    if config["model"]["kind"] == "hf" and config["model"]["pretrained"] and usual and "optim.lr" not in typed:
-        config["optim"]["lr"] = 3e-5
-
-
-def record_of(request: Request, composed: DictConfig, settings: Any) -> Record:
-    """`settings` is the `hydra` part of the config."""
+def record_of(request: Request, composed: DictConfig, settings: Any, *, among_others: bool = False) -> Record:
+    """`settings` is the `hydra` part of the config. `among_others` is for a job of a sweep or a search."""
     overrides = [override.removeprefix("++") for override in settings.overrides.task]
     choices = {group: choice for group, choice in settings.runtime.choices.items() if "/" not in group}
-    values = plain_values(composed)
+    values, typed, inherited = plain_values(composed), typed_keys(request, overrides), set[str]()
     if isinstance(values.get("start"), str):
-        choices |= _inherit(values, overrides, choices)
-    _give_language_defaults(values, request, overrides)
+        taken, inherited = _inherit(values, typed, choices)
+        choices |= taken
+    give_defaults(values, typed | inherited)
     config, files = validate(values), {}
-    _settle_head(config, typed := set(map(key_of, overrides)))
-    _settle_rate(config, typed)
+    try:
+        idle = idle_keys(
+            config, typed, among_others=among_others or request.command != "train" or "WANDB_SWEEP_ID" in os.environ
+        )
+    except ParingError:
+        if code_keys(config):  # a mistake in a part of the user's is named first
+            from paring.pipeline.parts import try_parts
+
+            try_parts(config)
+        raise
+    if request.command == "train":  # so that the job's own command is not refused
+        overrides = [override for override in overrides if key_of(override) not in idle]
     for key, path in named_paths(config).items():
         if path.is_file():
             with path.open("rb") as stream:

@@ -1,6 +1,7 @@
 """`paring export`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,23 +11,24 @@ from torch import nn
 from paring.cli.composition import Request, config_for, hydra_for
 from paring.cli.resumption import with_overrides
 from paring.config import schema
-from paring.data.tokens import Encoder
+from paring.data.tokens import load_tokenizer, save_tokenizer
 from paring.errors import ParingError
-from paring.export.onnx_file import export_onnx
-from paring.export.packed_file import export_packed
-from paring.export.packing import packed_path
 from paring.export.safetensors_file import export_safetensors
+from paring.export.target import ExportOptions
 from paring.export.targets import TARGETS
-from paring.graph.calls import flat_output, probe
+from paring.graph.calls import probe
 from paring.layers.checkpoints import Checkpoint, restore
-from paring.layers.recipe import recipe_of, runtime_of
+from paring.layers.recipe import format_of, recipe_of, runtime_of
+from paring.manifest import Manifest
 from paring.pipeline.stored import compressed_model, model_config, read_stored
-from paring.runs.folder import TOKENIZER_FILES, RunFolder
-from paring.runs.ownership import require_own
+from paring.runs.folder import MODEL_FILES, TOKENIZER_FILES, RunFolder
 from paring.runs.records import Record, key_of
 from paring.runs.terminal import say, warn
+from paring.runs.verdict import show_kernels
 from paring.targets import call_target
 from paring.trees import map_tensors
+
+_USUAL_TOKENS = 128
 
 
 def _model_and_settings(stored: Checkpoint, overrides: Sequence[str]) -> tuple[nn.Module, schema.Config]:
@@ -45,9 +47,11 @@ def _model_and_settings(stored: Checkpoint, overrides: Sequence[str]) -> tuple[n
     return model, config
 
 
-def _copy_tokenizer(source: Path, described: Mapping[str, Any], out: Path) -> None:
+def _copy_tokenizer(source: Path, out: Path) -> None:
     try:
-        Encoder.beside((source if source.is_dir() else source.parent.parent) / "model.onnx", described).save(out)
+        save_tokenizer(
+            load_tokenizer(str((source if source.is_dir() else source.parent.parent).absolute()), pads=False), out
+        )
     except ParingError:
         warn("the run's folder does not hold its tokenizer, so none is saved beside the file")
 
@@ -55,7 +59,7 @@ def _copy_tokenizer(source: Path, described: Mapping[str, Any], out: Path) -> No
 def export_command(path: Path, overrides: Sequence[str], out: Path | None, input_shape: str | None) -> None:
     stored = read_stored(path)
     source: dict[str, Any] = dict(stored["paring"].get("input", {}))
-    if source.get("task", {}).get("kind") == "causal_lm":
+    if source.get("task", {}).get("kind") == "causal_lm" and stored["paring"]["run"]["config"]["target"] == "cpu":
         raise ParingError("a language model has no ONNX file; its run leaves model/, which transformers loads")
     shape, outline = source.pop("shape", None), source.pop("example", None)
     if input_shape is not None or shape is None:
@@ -69,14 +73,11 @@ def export_command(path: Path, overrides: Sequence[str], out: Path | None, input
         ) / "export"
     elif RunFolder(out).summary.exists():
         raise ParingError(f"{out} holds a finished run, whose files will not be overwritten; choose another --out")
-    require_own(
-        [out / name for name in ("model.onnx", "model.packed.onnx", "model.safetensors")], "choose another --out"
+    manifest = Manifest(out)
+    tokenizer = (
+        [path.name for path in out.glob(TOKENIZER_FILES)] if "tokenizer" in source.get("preprocessing", {}) else []
     )
-    if "tokenizer" in source.get("preprocessing", {}) and not (out / "model.onnx").exists():
-        for found in out.glob(TOKENIZER_FILES):
-            raise ParingError(
-                f"{found} exists and is not Paring's, so it will not be overwritten; choose another --out"
-            )
+    manifest.require_free([*MODEL_FILES, *tokenizer], "choose another --out")
     if stored["paring"].get("trained") is False:
         warn(f"this checkpoint is from step {stored['global_step']}, before the end of its training")
     source.pop("fingerprint", None)
@@ -86,21 +87,34 @@ def export_command(path: Path, overrides: Sequence[str], out: Path | None, input
         torch.empty(8, *shape) if outline is None else outline,
     )
     try:
-        expected = probe(model, example)
+        probe(model, example)
     except (RuntimeError, AssertionError) as error:
         raise ParingError(f"the model cannot take inputs of shape {shape}: {error}") from error
-    export_safetensors(model, out / "model.safetensors")
-    options: dict[str, Any] = {key: config["export"][key] for key in ("weight_storage", "dynamic_axes")}
-    if "tokenizer" in (described := source.get("preprocessing", {})):
-        options["dynamic_axes"] = options["dynamic_axes"] or {name: {1: "length"} for name in outline}
-        _copy_tokenizer(path, described, out)
-    runtime = runtime_of(model) if "quant" in recipe_of(model) else config["target"]
-    export_onnx(model, example, path := out / "model.onnx", metadata=source, runtime=runtime, **options)
-    packed_path(path).unlink(missing_ok=True)
-    written = [path, *filter(None, [export_packed(path, example)]), out / "model.safetensors"]
-    actual = flat_output(TARGETS[runtime].open(path).predict(example))
-    distance = float((actual - expected).norm() / expected.norm().clamp_min(1e-30))
-    say(f"Wrote {', '.join(map(str, written))}")
-    (say if distance < 0.1 else warn)(
-        f"On random inputs, {TARGETS[runtime].runs_in}'s output is {distance:.2%} from PyTorch's."
+    described, settings = source.get("preprocessing", {}), config["export"]
+    options = ExportOptions(
+        metadata=source,
+        dynamic_axes=settings["dynamic_axes"],
+        weight_storage=settings["weight_storage"],
+        batch_size=settings["latency_batch"],
     )
+    if "tokenizer" in described and options.dynamic_axes is None:
+        most = described.get("max_length") or described["sequence_length"]
+        lengths = {"length": most if "sequence_length" in described else min(most, _USUAL_TOKENS)}
+        options = replace(
+            options, dynamic_axes={name: {1: "length"} for name in outline}, largest={"length": most}, usual=lengths
+        )
+    target = TARGETS[runtime_of(model) if "quant" in recipe_of(model) else config["target"]].for_format(
+        format_of(model)
+    )
+    if shortfall := target.shortfall():
+        say(shortfall)
+    manifest.claim(MODEL_FILES)
+    manifest.remove(MODEL_FILES)
+    written = target.write(model, example, file := out / target.supports.file_name, options)
+    paths = [file, *filter(None, [target.write_packed(file, example, 0.1)]), out / "model.safetensors"]
+    export_safetensors(model, paths[-1])
+    if "tokenizer" in described:
+        _copy_tokenizer(path, out)
+    show_kernels(written.kernels, written.figures)
+    say(f"Wrote {', '.join(map(str, paths))}")
+    say(f"On random inputs, the output of {target.runs_in} is {written.figures['error']:.2%} from PyTorch's.")

@@ -12,6 +12,8 @@ from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.object_type import ObjectType
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.grammar.gen.OverrideLexer import OverrideLexer
 from hydra.grammar.gen.OverrideParser import OverrideParser
 from hydra.plugins.config_source import ConfigResult
@@ -84,16 +86,21 @@ def new_hydra(own_folder: Path | None, *, own_main: bool) -> Hydra:
 
 
 def keys_in_own_files(hydra: Hydra, name: str, overrides: list[str]) -> set[str]:
-    """The keys of sections, such as `prune.scope`, that the user's files or an experiment set."""
+    """The groups that the user's files or an experiment choose, and the keys that they set, such as `prune.scope`."""
     loader: Any = hydra.config_loader
-    keys = set()
-    for entry in loader.compute_defaults_list(name, overrides, RunMode.RUN).defaults:
+    listed = loader.compute_defaults_list(name, overrides, RunMode.RUN)
+    keys = {group for group in listed.overrides.override_choices if not group.startswith("hydra")}
+    for entry in listed.defaults:
         found = loader.repository.load_config(entry.config_path)
         if found.path.startswith(TypedFiles.scheme()) or entry.config_path.startswith(("experiment/", "sweeps/")):
             content: Any = OmegaConf.to_container(found.config)
-            sections = {entry.package: content} if entry.package else content
-            keys |= {f"{group}.{key}" for group, inner in sections.items() if isinstance(inner, dict) for key in inner}
+            for group, inner in ({entry.package: content} if entry.package else content).items():
+                keys |= {f"{group}.{key}" for key in inner} if isinstance(inner, dict) else {group}
     return keys
+
+
+def parsed_overrides(overrides: list[str]) -> list[Override]:
+    return OverridesParser.create().parse_overrides(overrides)
 
 
 def refuse_repeated_keys(key: str, value: str) -> None:

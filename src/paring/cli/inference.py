@@ -2,26 +2,37 @@
 
 import io
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from paring.cli.composition import Request, config_for
 from paring.cli.language import continue_prompts, eval_language, language_folder
+from paring.config.validation import validate
 from paring.data.batches import Batch
 from paring.data.folder_images import require_readable, unreadable
 from paring.data.folders import images_in, labelled_images
 from paring.errors import ParingError, name_some
-from paring.files import write_bytes
+from paring.files import read_mapping, write_bytes
 from paring.pipeline.inference import ShippedFile
 from paring.pipeline.inference_inputs import labelled_texts, paired_images
 from paring.pipeline.previews import picture_of
 from paring.runs.commands import quoted
+from paring.runs.folder import RunFolder
 from paring.runs.records import key_of
 from paring.runs.terminal import Bars, say, warn
 from paring.tasks.choice import build_task
 
-_KEYS = ("data.root", "data.classes", "data.skip_unreadable", "data.text", "data.label", "task.metric", "threads")
+_KEYS = (
+    "data.root",
+    "data.classes",
+    "data.skip_unreadable",
+    "data.text",
+    "data.label",
+    "data.decimal",
+    "task.metric",
+    "threads",
+)
 _SOURCES = ("data=folder", "data=table")
 
 
@@ -58,6 +69,45 @@ def _score_own_data(source: Path, overrides: Sequence[str]) -> tuple[ShippedFile
     return file, file.score_batches(data.evaluation("test"))
 
 
+def _own_test_split(file: ShippedFile, root: Path, asked: Mapping[str, Any]) -> Iterable[Batch] | None:
+    """The run's test samples, if `root` is its data. No folder shows which samples it set aside."""
+    from paring.pipeline.loading import load_data
+
+    folder = RunFolder(file.path.parent)
+    if not folder.summary.is_file() or (record := folder.record()) is None:
+        return None
+    settings, summary = record.config["data"], read_mapping(folder.summary)
+    if settings["kind"] not in ("folder", "table") or Path(settings["root"]).resolve() != root.resolve():
+        return None
+    if file.encoder is not None and (asked["label"], asked["text"] or file.encoder.columns) != (
+        file.encoder.label,
+        file.encoder.columns,
+    ):
+        return None
+    model = {"kind": "small_cnn"} if file.encoder is None else {"kind": "custom", "_target_": "unused"}
+    own = (
+        {"transforms": None}
+        if file.encoder is None
+        else {"tokenizer": str(folder.path.absolute()), "max_length": file.encoder.max_length}
+    )
+    plain = {
+        "model": model,
+        "task": {"kind": file.task_settings["kind"]},
+        "optim": {"kind": "adamw"},
+        "logger": {"kind": "none"},
+    }
+    started = {"preprocessing": summary["preprocessing"], "classes": summary.get("classes")}
+    data = load_data(validate({**plain, "data": settings | own}), Bars(enabled=False), started)
+    if data.fingerprint == summary["identity"]["data"] and "test" not in data.unlabelled:
+        return data.evaluation("test")
+    if "test" in data.cut and "test" not in data.unlabelled:
+        raise ParingError(
+            f"{root} has changed since the run set its test samples aside, so they cannot be told from those that it "
+            "trained on; give a folder of test samples alone"
+        )
+    return None
+
+
 def _score_files(source: Path, overrides: Sequence[str]) -> tuple[ShippedFile, dict[str, float]]:
     words, notes = [word for word in overrides if word not in _SOURCES], list[str]()
     if others := [word for word in words if key_of(word) not in _KEYS]:
@@ -79,12 +129,12 @@ def _score_files(source: Path, overrides: Sequence[str]) -> tuple[ShippedFile, d
         )
     if metric := config["task"]["metric"]:
         file.task = build_task({**file.task_settings, "metric": metric}, file.classes)
-    batches: Iterable[Batch] | None = None
-    if file.encoder is not None:
+    batches = _own_test_split(file, root, data)
+    if batches is None and file.encoder is not None:
         batches = labelled_texts(
             file.encoder, data, None if file.task_settings["kind"] == "regression" else file.classes, notes
         )
-    elif file.preprocessing is not None and file.task_settings["kind"] != "classification":
+    elif batches is None and file.preprocessing is not None and file.task_settings["kind"] != "classification":
         batches = paired_images(file.preprocessing, file.task_settings, len(file.classes), root, notes)
     scores = _score_classes(file, data, notes) if batches is None else file.score_batches(batches)
     for note in notes:

@@ -13,10 +13,11 @@ import yaml
 
 from paring.errors import ParingError
 from paring.files import read_text, write_text
+from paring.manifest import Manifest
 from paring.runs.children import spawn
 from paring.runs.process import Interrupted, cores
 from paring.runs.records import Record
-from paring.runs.redaction import redact
+from paring.runs.sharing import shared_dump
 
 LATE = "the time ran out"
 _STOPPED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
@@ -75,4 +76,5 @@ def launcher_failure(error: Exception) -> str | None:
 def remove_credentials(dump: Path) -> None:
     """From the copy of the config that Hydra writes just before the first job."""
     with suppress(OSError, yaml.YAMLError, ParingError):
-        write_text(dump, yaml.safe_dump(redact(yaml.safe_load(read_text(dump)))))
+        write_text(dump, yaml.safe_dump(shared_dump(yaml.safe_load(read_text(dump)))))
+        Manifest(dump.parent).adopt([dump.name])

@@ -16,7 +16,7 @@ _COMMANDS = {
     "sensitivity": "Measure how much pruning and quantization each layer can take.",
     "eval": "Score an exported file on labelled data.",
     "predict": "Give an exported file's answer for each input.",
-    "export": "Write model.onnx and model.safetensors from a checkpoint.",
+    "export": "Write the target's file and model.safetensors from a checkpoint.",
     "report": "Write one page, and a CSV, that compare the runs under some folders.",
     "dashboard": "Create the W&B workspace.",
 }
@@ -49,7 +49,7 @@ def _parser(command: str) -> argparse.ArgumentParser:
         add("-c", "--cfg", choices=["job", "hydra", "all"], help="print the config and stop")
         add("--resolve", action="store_true", help="with --cfg, resolve interpolations")
     elif command in ("eval", "predict"):
-        add("source", type=Path, metavar="RUN_OR_FILE", help="a run's folder, or an ONNX file that Paring wrote")
+        add("source", type=Path, metavar="RUN_OR_FILE", help="a run's folder, or a file that Paring wrote")
         if command == "eval":
             add("overrides", nargs="*", metavar="KEY=VALUE", help="data.root=DIR, and see docs/export.md")
         else:
@@ -76,7 +76,7 @@ def _parser(command: str) -> argparse.ArgumentParser:
             help="the page to write (default: report.html here); the CSV goes beside it",
         )
         add("--goal", choices=["latency", "size"], default="latency", help="what to recommend runs for")
-        add("--max-drop", type=float, default=1.0, metavar="POINTS", help="the loss to allow them (default: 1)")
+        add("--max-drop", type=float, metavar="POINTS", help="the loss to allow them (default: as search.max_drop)")
     else:
         add("--project", default=os.environ.get("WANDB_PROJECT", "paring"))
         add("--entity", default=os.environ.get("WANDB_ENTITY"))

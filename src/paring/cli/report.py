@@ -6,14 +6,15 @@ from pathlib import Path
 
 from paring.errors import ParingError
 from paring.runs.folder import RunFolder
-from paring.runs.ownership import require_own
 from paring.runs.reports import compare, table_beside
 from paring.tracking.page import scan_table_beside
 from paring.tracking.results import find_runs
 
 
-def report_command(folders: Sequence[Path], page: Path | None, goal: str = "latency", max_drop: float = 1.0) -> None:
-    if not 0 <= max_drop < math.inf:
+def report_command(
+    folders: Sequence[Path], page: Path | None, goal: str = "latency", max_drop: float | None = None
+) -> None:
+    if max_drop is not None and not 0 <= max_drop < math.inf:
         raise ParingError(f"--max-drop {max_drop} must be a number of points, from 0")
     page = (page or Path("report.html")).absolute()
     page = page / "report.html" if page.is_dir() or not page.suffix else page
@@ -24,5 +25,7 @@ def report_command(folders: Sequence[Path], page: Path | None, goal: str = "late
         raise ParingError(f"--out {page} must be an .html file; the CSV is written beside it")
     runs, table = find_runs(folders), table_beside(page)
     scans = [scan_table_beside(table)] * any(run.scans for run in runs)
-    require_own([page, table, *scans], "choose another page with --out")
+    RunFolder(page.parent).manifest().claim(
+        (path.name for path in (page, table, *scans)), "choose another page with --out"
+    )
     compare(runs, page, {}, goal, max_drop)

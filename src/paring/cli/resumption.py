@@ -1,7 +1,7 @@
 """`resume=`: the stored config, with only such overrides as leave the recipe as it was."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -45,6 +45,17 @@ def _assign(values: dict[str, Any], path: Sequence[str], value: Any) -> None:
     values[path[-1]] = value
 
 
+def supply_again(hydra: Hydra, request: Request, values: Any, repeats: Mapping[tuple[str, ...], str]) -> list[str]:
+    """Set the code and the credentials in `values` from the request's overrides and files. Returns those it lacks."""
+    fresh, missing = plain_values(compose(hydra, request)) if repeats else {}, []
+    for path, shown in repeats.items():
+        if value_at(fresh, path) in (None, []) or (shown == "true" and not value_at(fresh, path)):
+            missing.append(f"{'.'.join(path)}={shown}")
+        else:
+            _assign(values, path, value_at(fresh, path))
+    return missing
+
+
 def with_overrides(hydra: Hydra, request: Request, record: Record) -> Config:
     """The record's config after the request's overrides. Nothing in the stored one is interpolated or imported."""
     values, conflicts = {**copy.deepcopy(record.config), "accept_changes": False}, []
@@ -59,14 +70,8 @@ def with_overrides(hydra: Hydra, request: Request, record: Record) -> Config:
         elif (choice := override.partition("=")[2]) != record.choices.get(key, "none"):
             conflicts.append(f"  {key}: {record.choices.get(key)} -> {choice}")
 
-    # The request's own overrides and files, such as its experiment, must name the code and the credentials again.
-    repeats, missing = paths_to_repeat({**record.config, "logger": values["logger"]}), []
-    fresh = plain_values(compose(hydra, request)) if repeats and not conflicts else {}
-    for path, shown in repeats.items():
-        if value_at(fresh, path) in (None, []) or (shown == "true" and not value_at(fresh, path)):
-            missing.append(f"{'.'.join(path)}={shown}")
-        else:
-            _assign(values, path, value_at(fresh, path))
+    repeats = paths_to_repeat({**record.config, "logger": values["logger"]})
+    missing = [] if conflicts else supply_again(hydra, request, values, repeats)
     if not conflicts and not (missing and values.get("plugins")):
         config = validate(values)
         conflicts = differences(validate({**record.config, "plugins": config["plugins"]}), config, movable_keys(config))

@@ -4,7 +4,7 @@ import argparse
 import re
 import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,29 +12,76 @@ from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 
-from paring.cli.composition import Request, compose, hydra_for, plain_values, prepared, record_of
+from paring.cli.composition import (
+    Request,
+    compose,
+    hydra_for,
+    plain_values,
+    prepared,
+    record_of,
+    show_config,
+    typed_keys,
+)
 from paring.cli.hydra_internals import Hydra
 from paring.cli.jobs import LATE, jobs_at_once, launcher_failure, remove_credentials, run_apart, share_of_cores
 from paring.config.language import is_language
 from paring.config.validation import require_files
 from paring.errors import ParingError, not_among
+from paring.quantization.runtimes import RUNTIMES
 from paring.registry import METHODS
+from paring.runs.code_identity import names_code
 from paring.runs.commands import path_override, quoted
 from paring.runs.folder import locked
 from paring.runs.records import Record, key_of
-from paring.runs.redaction import REDACTED, redact_override
+from paring.runs.redaction import REDACTED
+from paring.runs.sharing import shared_overrides
+from paring.runs.terminal import Bars, say
 from paring.search.recipes import Space, fixed_keys, users_methods
 from paring.search_files import NAME, read_search
 
-_NEVER_STORED = re.compile(rf"_target_|trust_remote_code|^[+~]*(plugins|hydra)|score|\$\{{|{re.escape(REDACTED)}")
+_NEVER_STORED = re.compile(rf"_target_|trust_remote_code|^[+~]*(plugins|hydra)|\$\{{|{re.escape(REDACTED)}")
+_KEPT_DEFAULTS = ("flip", "val_from")
+
+
+def _names_code(override: str) -> bool:
+    """Besides the keys that always do, a method's `score` may."""
+    key, value = key_of(override), override.partition("=")[2]
+    scored = key.partition(".")[0] in METHODS and (key.endswith(".score") or "score" in value)
+    return bool(_NEVER_STORED.search(override) or (scored and names_code("score", value)))
 
 
 def _stored_overrides(folder: Path, typed: Sequence[str]) -> list[str]:
     """A stored search never supplies code to import, or credentials."""
     if not (folder / NAME).is_file():
         raise ParingError(f"resume={folder} is not a search's folder")
-    given, stored = set(map(key_of, typed)), read_search(folder / NAME)["record"].get("overrides", [])
-    return [word for word in map(str, stored) if key_of(word) not in given and not _NEVER_STORED.search(word)]
+    given, stored = set(map(key_of, typed)), Record.from_stored(read_search(folder / NAME)["record"]).overrides
+    return [word for word in map(str, stored) if key_of(word) not in given and not _names_code(word)]
+
+
+def _data_overrides(record: Record, path: Path, typed: Collection[str]) -> list[str]:
+    """A search goes on with the data that it began with. A new one validates on samples that its model has not seen."""
+    config = record.config
+    if (path / NAME).is_file():
+        earlier = {"val_from": "train", **read_search(path / NAME)["record"]["config"]["data"]}
+        changed = [key for key in _KEPT_DEFAULTS if config["data"].get(key, earlier.get(key)) != earlier.get(key)]
+        return [
+            f"data.{key}={str(earlier[key]).lower()}"
+            for key in changed
+            if f"data.{key}" not in typed and key in earlier
+        ]
+    trained_elsewhere = config["weights"] is not None or (
+        config["model"].get("pretrained") and config["model"].get("head") != "new"
+    )
+    if "data.val_from" in typed or "val_from" not in config["data"] or not trained_elsewhere:
+        return []
+    from paring.pipeline.heads import keeps_head
+    from paring.pipeline.loading import load_data
+
+    data = load_data(config, Bars(enabled=config["trainer"]["enable_progress_bar"]))
+    if data.cut != {"val"} or (config["weights"] is None and not keeps_head(config, data.classes)):
+        return []
+    say("The model may have been trained on train, so half of the test split validates, and only the rest is tested.")
+    return ["data.val_from=test"]
 
 
 def _methods(record: Record, fixed: set[str]) -> list[str]:
@@ -43,6 +90,12 @@ def _methods(record: Record, fixed: set[str]) -> list[str]:
     for name in (name for name in listed or () if name not in known):
         raise ParingError(not_among(f"search.methods: {name} is not a method", name, known))
     methods = users_methods() if listed is None else [name.replace("/", "=") for name in listed]
+    if (
+        listed is None
+        and RUNTIMES[record.config["target"]].products_only
+        and record.config["search"]["goal"] == "latency"
+    ):
+        methods.insert(0, "prune=asp")
     return [method for method in methods if key_of(method) not in fixed]
 
 
@@ -76,9 +129,14 @@ def _require_searchable(record: Record) -> None:
         raise ParingError("a search does not take a language model; sweep its methods with paring train -m")
     if config["start"] is not None:
         raise ParingError("a search begins from a dense model, so it takes weights= but not start=")
-    if config["target"] == "tensorrt" and config["search"]["goal"] == "latency":
-        raise ParingError("search.goal=latency needs a target that runs here, which tensorrt does not")
     require_files(config)
+    if config["target"] not in ("cpu", "openvino"):
+        from paring.pipeline.shipping import target_of
+
+        if (shortfall := target_of(config).shortfall()) and config["search"]["goal"] == "latency":
+            raise ParingError(f"search.goal=latency needs a target that runs here. {shortfall}")
+        if shortfall:
+            say(shortfall)
 
 
 def search_command(args: argparse.Namespace) -> None:
@@ -93,19 +151,24 @@ def search_command(args: argparse.Namespace) -> None:
     request = Request("search", words, args.config_dir, args.config_name)
     with hydra_for(request) as hydra:
         if args.cfg:
-            hydra.show_cfg(request.config_name or "config", prepared(hydra, words), args.cfg, None, args.resolve)
+            show_config(hydra, request, args.cfg, resolve=args.resolve)
             return
         composed = compose(hydra, request)
         HydraConfig.instance().set_config(composed)
         record, launcher = record_of(request, composed, composed.hydra), composed.hydra.launcher
         _require_searchable(record)
-        fixed, path = fixed_keys(plain_values(composed), words), Path(composed.hydra.run.dir).expanduser().absolute()
+        chosen, path = typed_keys(request, words), Path(composed.hydra.run.dir).expanduser().absolute()
+        if added := _data_overrides(record, path, chosen):
+            words += added  # which the request holds too
+            record = record_of(request, composed := compose(hydra, request), composed.hydra)
+        fixed = fixed_keys(plain_values(composed), chosen)
         methods, record.threads = _methods(record, fixed), record.config["threads"] or share_of_cores(launcher)
         base = [word for word in words if not key_of(word).startswith(("hydra", "search.", "threads"))]
+        base += ["export.smallest=true"] if record.config["search"]["goal"] == "size" else []
 
         def record_for(overrides: Sequence[str]) -> Record:
             wanted = replace(request, command="train", overrides=[*base, f"threads={record.threads}", *overrides])
-            trial = record_of(wanted, config := compose(hydra, wanted), config.hydra)
+            trial = record_of(wanted, config := compose(hydra, wanted), config.hydra, among_others=True)
             return replace(trial, group=path.name, threads=record.threads)
 
         from paring.search.ledger import Ledger
@@ -114,7 +177,7 @@ def search_command(args: argparse.Namespace) -> None:
         def run(jobs: Sequence[Any]) -> list[Outcome]:
             return [Outcome(error, seconds, error == LATE) for error, seconds in _launch(hydra, request, path, jobs)]
 
-        shown = [redact_override(word) for word in words if key_of(word) != "hydra.run.dir"]
+        shown = shared_overrides([word for word in words if key_of(word) != "hydra.run.dir"], record.config)
         command = shlex.join(["paring", "search", *request.flags, *shown, path_override("hydra.run.dir", path)])
         slots = record.config["search"]["parallel"] or jobs_at_once(launcher)
         with locked(path, f"Waiting for another process to leave {path}", 20):

@@ -1,8 +1,9 @@
 """Multiruns. Each job gets a process of its own, so that no failure, even a crash, reaches another."""
 
+import re
 import shlex
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,19 +13,20 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig
 
 from paring.cli.composition import Request, make_importable, prepared, record_of
-from paring.cli.hydra_internals import Hydra
+from paring.cli.hydra_internals import Hydra, parsed_overrides
 from paring.cli.jobs import launcher_failure, remove_credentials, run_apart, share_of_cores
 from paring.config.schema import Config
 from paring.data.folders import file_states, list_folder
 from paring.errors import ParingError
 from paring.files import write_text
+from paring.manifest import Manifest
 from paring.runs.commands import path_override, quoted
-from paring.runs.folder import RunFolder, locked
-from paring.runs.ownership import require_own
+from paring.runs.folder import REPORT_FILES, RunFolder, locked
 from paring.runs.process import SIGNALS, Interrupted, prepare_process
 from paring.runs.records import differences, key_of
 from paring.runs.redaction import redact, redact_override
 from paring.runs.reports import close_sweep
+from paring.runs.sharing import shared_overrides
 from paring.runs.terminal import say
 
 
@@ -54,12 +56,12 @@ def _data_state(config: Config) -> str:
 def _job(request: Request, sweep: Path, composed: DictConfig) -> Outcome:
     settings = HydraConfig.get()
     folder = RunFolder(Path(settings.runtime.output_dir))
-    outcome = Outcome([redact_override(override.lstrip("+")) for override in settings.overrides.task])
+    outcome = Outcome(shared_overrides([override.lstrip("+") for override in settings.overrides.task]))
     label = f"Job {settings.job.num} ({folder.path.name})"
     try:
         prepare_process()  # a launcher's own process has not looked in the working folder yet
         make_importable(request)
-        record = record_of(request, composed, settings)
+        record = record_of(request, composed, settings, among_others=True)
         outcome.config, earlier = redact(record.config), folder.record()
         if earlier is not None:
             record.follow_defaults_of(earlier)
@@ -87,20 +89,38 @@ def _guarded_job(request: Request, sweep: Path, composed: DictConfig) -> Outcome
     return _job(request, sweep, composed)
 
 
+def _share_swept(overrides: Sequence[str]) -> list[str]:
+    """The override that lets the report show the values which the sweep is about, if it would hide any."""
+    parsed = [*zip(parsed_overrides(list(overrides)), overrides, shared_overrides(overrides), strict=True)]
+    swept = [o.key_or_group for o, text, shown in parsed if o.is_sweep_override() and shown != redact_override(text)]
+    own = [name for o, text, _ in parsed if o.key_or_group == "share" for name in re.findall(r"[\w.]+", text)[1:]]
+    return [f"++share=[{','.join([*own, *swept])}]"] if swept else []
+
+
+def _claim(sweep: Path) -> None:
+    """Hydra writes `multirun.yaml` itself. The manifest takes it over each time that its credentials are removed."""
+    manifest, written = Manifest(sweep), ("multirun.yaml", *REPORT_FILES)
+    if not manifest.path.exists() and (sweep / written[0]).exists() and any(sweep.glob("*/run.json")):
+        manifest.adopt(written)  # a sweep of format 1 may have no manifest
+    if not (sweep / written[0]).exists() and (sweep / "report.html").exists():
+        raise ParingError(f"{sweep} has the report of other runs, which a sweep would overwrite; set hydra.sweep.dir")
+    manifest.require_free(written, "set hydra.sweep.dir")
+
+
 def run_sweep(hydra: Hydra, request: Request, sweep: Path, listed: Mapping[str, object]) -> None:
     """`listed` holds the parameters of a sweep file. They become overrides, unless the user gave that key."""
     kept = [override for override in request.overrides if key_of(override) != "hydra.sweep.dir"]
     given = {key_of(override) for override in kept}
     overrides = prepared(hydra, [*(f"{k}={v}" for k, v in listed.items() if key_of(k) not in given), *kept])
+    shared = _share_swept(overrides)
+    overrides = [override for override in overrides if not shared or key_of(override) != "share"] + shared
     overrides += [f"hydra.sweep.dir={quoted(str(sweep))}", "hydra.mode=MULTIRUN"]
     overrides += ["hydra.sweeper.params=null"] * bool(listed)
-    words = [*request.flags, *map(redact_override, kept), path_override("hydra.sweep.dir", sweep)]
+    words = [*request.flags, *shared_overrides([*kept, *shared])[: len(kept)], path_override("hydra.sweep.dir", sweep)]
     again = shlex.join(["paring", request.command, "-m", *words])
-    written = ("multirun.yaml", "report.html", "results.csv", "sensitivity.csv")
-    require_own((sweep / name for name in written), "set hydra.sweep.dir")
-    if not (sweep / "multirun.yaml").exists() and (sweep / "report.html").exists():
-        raise ParingError(f"{sweep} has the report of other runs, which a sweep would overwrite; set hydra.sweep.dir")
+    _claim(sweep)
     with locked(sweep, f"Waiting for another process to leave {sweep}", 20):
+        Manifest(sweep).claim(REPORT_FILES)
         try:
             batches = hydra.multirun(
                 request.config_name or "config", partial(_guarded_job, request, sweep), overrides, False

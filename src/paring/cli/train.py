@@ -7,10 +7,11 @@ from pathlib import Path
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
-from paring.cli.composition import Request, compose, hydra_for, prepared, record_of
-from paring.cli.resumption import resumed
+from paring.cli.composition import Request, compose, hydra_for, record_of, show_config
+from paring.cli.resumption import resumed, supply_again
 from paring.errors import ParingError
 from paring.pipeline.job import run_job
+from paring.runs.commands import paths_to_repeat
 from paring.runs.launchers import Launch, find_launch
 from paring.runs.records import key_of
 
@@ -22,16 +23,30 @@ def _wanted_ranks(request: Request) -> int:
         return int(trainer.num_nodes * (trainer.devices if isinstance(trainer.devices, int) else len(trainer.devices)))
 
 
+def _follow(request: Request, ranks: Launch) -> None:
+    from paring.pipeline.stages import follow
+
+    if (record := ranks.awaited_record()) is None:
+        return
+    with hydra_for(request) as hydra:
+        if missing := supply_again(hydra, request, record.config, paths_to_repeat(record.config)):
+            raise ParingError(f"rank 0 sends no code to import and no credentials; give each rank: {' '.join(missing)}")
+    follow(ranks, record)
+
+
 def launch(command: str, args: argparse.Namespace) -> None:
     overrides = [o for o in args.overrides if o.lstrip("+") not in ("experiment=null", "sweeps=null")]
     for key in (key for key in map(key_of, overrides) if key.startswith("search.")):
         raise ParingError(f"{key} is for `paring search`, and would have no effect on `paring {command}`")
+    for override in overrides if command == "sensitivity" else ():
+        if key_of(override) in ("resize", "shrink", "prune", "quant") and not override.endswith("=none"):
+            raise ParingError(
+                f"a scan is of the dense model, so {override} would have no effect; see sensitivity.kinds"
+            )
     request = Request(command, overrides, args.config_dir, args.config_name)
     ranks = None if args.cfg else find_launch(lambda: 1 if args.multirun else _wanted_ranks(request))
     if ranks is not None and ranks.rank:
-        from paring.pipeline.stages import follow
-
-        follow(ranks)
+        _follow(request, ranks)
         return
     try:
         _start(request, args, ranks)
@@ -45,9 +60,7 @@ def _start(request: Request, args: argparse.Namespace, ranks: Launch | None) -> 
     resuming = given.get("resume", "null") != "null"
     with hydra_for(request) as hydra:
         if args.cfg:
-            hydra.show_cfg(
-                request.config_name or "config", prepared(hydra, request.overrides), args.cfg, None, args.resolve
-            )
+            show_config(hydra, request, args.cfg, resolve=args.resolve)
             return
         multirun = args.multirun or "sweeps" in given
         # On resume the stored config decides, and the overrides are only compared with it.

@@ -66,6 +66,7 @@ LATER_DEFAULTS: dict[str, dict[str, Any]] = {
     "shrink": {"score": "taylor"},
     "distill": {"precision": "float"},
     "quant": {"smoothing": False},
+    "data": {"flip": True, "start_token": False},
 }
 """The same for the releases after it, whose configs name a target."""
 

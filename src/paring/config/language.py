@@ -1,9 +1,7 @@
 """What a language model changes in a config: some defaults, and what cannot work."""
 
-from collections.abc import Collection
 from typing import Any
 
-from paring.config.defaults import defaults_of
 from paring.config.schema import Config, choice_in
 from paring.errors import ParingError
 
@@ -32,6 +30,11 @@ def is_language(config: Config) -> bool:
     return bool(config["data"]["kind"] == "text")
 
 
+def ships_as_folder(config: Config) -> bool:
+    """Whether the result is a folder for transformers, and not a target's file."""
+    return is_language(config) and config["target"] == "cpu"
+
+
 def movable_keys(config: Config) -> tuple[str, ...]:
     """The paths of the data, which its fingerprint checks wherever it lies."""
     return ("data.train", "data.val", "data.test") if is_language(config) else ("data.root",)
@@ -42,10 +45,10 @@ def _is_wide(quant: dict[str, Any]) -> bool:
     return isinstance(bits, int) and bits >= 7 and not (quant.get("size_budget") or quant.get("overrides"))
 
 
-def give_defaults(values: dict[str, Any], typed: Collection[str]) -> None:
-    """Change the values of a composed config that are the shipped ones, and that the user has not set."""
+def defaults_for(values: dict[str, Any]) -> dict[str, Any]:
+    """By key, for a composed config that has not been checked yet."""
     if not all(isinstance(values.get(name), dict) for name in ("trainer", *_ONE_SHOT)):
-        return
+        return {}
     wanted = dict(_DEFAULTS)
     if values["quant"].get("rounding") in ("nearest", "gptq"):
         wanted["quant.calibration"] = "minmax"
@@ -54,15 +57,7 @@ def give_defaults(values: dict[str, Any], typed: Collection[str]) -> None:
     trainer, single = values["trainer"], all(values[group].get("kind") in _ONE_SHOT[group] for group in _ONE_SHOT)
     if single and trainer.get("max_epochs") is None and trainer.get("max_steps", -1) == -1:
         trainer["max_epochs"] = 0
-    for path, value in wanted.items():
-        group, key = path.split(".")
-        if isinstance(section := values.get(group), dict) and key in section and path not in typed:
-            kind = section.get("kind")
-            try:
-                shipped = defaults_of(f"{group}/{kind}") if kind else defaults_of("config")[group]
-            except ParingError:  # validation names it
-                continue
-            section[key] = value if section[key] == shipped.get(key) else section[key]
+    return wanted
 
 
 def require_fit(config: Config) -> None:
@@ -75,13 +70,14 @@ def require_fit(config: Config) -> None:
             any(choice_in(config, group)["kind"] != "none" for group in ("shrink", "resize"))
             or prune["kind"] == "channel"
         ),
-        "a language model's activations stay float; set quant.activation_bits=null": any(
-            entry.get("activation_bits") for entry in widths
+        "a language model's activations stay float; set quant.activation_bits=null, or target=cuda": (
+            ships_as_folder(config) and any(entry.get("activation_bits") for entry in widths)
         ),
         "a language model's weights take from 2 to 8 bits; see quant.weight_bits": any(
             entry.get("weight_bits", 8) > 8 for entry in widths
         ),
-        "a language model ships as a folder for transformers, so it has no target": config["target"] != "cpu",
+        "a language model ships as a folder for transformers, or for target=cuda": config["target"]
+        not in ("cpu", "cuda"),
         "prune=obs prunes a language model one block at a time; set prune.scope=uniform": (
             prune["kind"] == "obs" and prune["sparsity"] is not None and prune["scope"] == "global"
         ),
@@ -102,6 +98,7 @@ def needs_whole_model(config: Config) -> str | None:
     prune, quant = config["prune"], config["quant"]
     causes = {
         **{f"{g}={choice_in(config, g)['kind']}": choice_in(config, g)["kind"] not in _ONE_SHOT[g] for g in _ONE_SHOT},
+        "target=cuda": not ships_as_folder(config),
         "training": config["trainer"]["max_epochs"] or config["baseline"]["epochs"],
         **{key: config.get(key) for key in ("weights", "start")},
         **{f"prune.{key}": prune.get(key) for key in ("ratios", "threshold", "permute", "refit", "layer_types")},

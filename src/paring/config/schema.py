@@ -49,6 +49,7 @@ class LibraryModel(Option):
 
 class HuggingFace(Option):
     name: NameOrFolder
+    revision: Name | None
     pretrained: bool
     head: Literal["auto", "keep", "new"]
     args: dict[str, Any] | None
@@ -62,12 +63,14 @@ class Table(Option):
     root: File
     text: Annotated[list[Name], Field(min_length=1, max_length=2), BeforeValidator(listed)] | None
     label: Name
+    decimal: Literal["point", "comma"] | None
     classes: Classes | None
     tokenizer: NameOrFolder | None
     max_length: Annotated[int, Field(ge=2, le=2**20)] | None
     batch_size: Annotated[int, Field(ge=2)]
     tuning_batch_size: Annotated[int, Field(ge=2)] | None
     val_share: Share
+    val_from: Literal["train", "test"]
     test_share: Share
     split_seed: int
 
@@ -77,6 +80,7 @@ class Text(Option):
     test: File
     val: File | None
     sequence_length: Annotated[int, Field(ge=2, le=2**20)] | None
+    start_token: bool
     test_windows: Count | None
     val_windows: Count | None
     batch_size: Count
@@ -92,8 +96,9 @@ class Images(Option):
     pad: Annotated[int, Field(ge=0, le=1024)] | None
     flip: bool
     val_share: Share
+    val_from: Literal["train", "test"]
     split_seed: int
-    workers: Annotated[int, Field(ge=0, le=256)]
+    workers: Annotated[int, Field(ge=0, le=256)] | None
     memory_mb: NotNegative
     transforms: list[dict[str, Any]] | dict[Name, dict[str, Any]] | None
 
@@ -107,6 +112,7 @@ class Folder(Images):
     root: File
     test_share: Share
     skip_unreadable: bool
+    bit_depth: Annotated[int, Field(ge=1, le=16)] | None
     classes: Classes | None
     ignore: Literal["auto"] | int | None
 
@@ -151,6 +157,7 @@ class Wandb(Option):
     tags: Names
     mode: Literal["auto", "online", "offline"]
     log_model: bool
+    log_samples: bool
 
 
 class Trainer(TypedDict):
@@ -204,6 +211,7 @@ class Checkpoint(TypedDict):
 
 
 class Export(TypedDict):
+    smallest: bool
     weight_storage: Literal["portable", "int8"]
     min_agreement: Unit | None
     dynamic_axes: dict[Name, list[int] | dict[int, Name]] | None
@@ -226,7 +234,7 @@ class Sensitivity(TypedDict):
 
 class Search(TypedDict):
     goal: Literal["latency", "size"]
-    max_drop: NotNegative
+    max_drop: NotNegative | None
     minutes: Annotated[float, Field(gt=0, le=100_000)]
     trials: Annotated[int, Field(ge=1, le=1000)]
     max_epochs: Whole
@@ -237,6 +245,7 @@ class Search(TypedDict):
 class Top(TypedDict):
     seed: int
     plugins: Names
+    share: Names
     target: RuntimeName
     start: File | None
     callbacks: dict[Name, dict[str, Any] | None]

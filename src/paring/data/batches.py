@@ -3,7 +3,7 @@
 import copy
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from paring.data.feeding import fed, reading_threads, sent
 from paring.data.sources import Collection, mapped
 from paring.errors import ParingError
 from paring.seeding import generator_for, kept_generators, seed_everything
@@ -68,8 +69,8 @@ class Data(ABC):
     """What the targets are for, with any settings that follow from the data."""
     batch_size: int | None = None
     """None where the batches are the user's own."""
-    val_is_cut: bool = False
-    """Whether the validation samples came out of the training data."""
+    cut: Set[str] = frozenset()
+    """The splits that came out of the training data."""
 
     def in_batches_of(self, size: int | None) -> Self:
         other = copy.copy(self)
@@ -92,6 +93,16 @@ class Data(ABC):
     def dynamic_axes(self) -> dict[str, dict[int, str]]:
         """Of the inputs, besides the batch."""
         return {}
+
+    @property
+    def largest(self) -> dict[str, int]:
+        """The largest size of each of the `dynamic_axes`."""
+        return {}
+
+    def usual_sizes(self) -> dict[str, int]:
+        """The size of each of the `dynamic_axes` in the `typical` inputs."""
+        typical = self.typical if self.dynamic_axes else {}
+        return {label: typical[name].shape[a] for name, axes in self.dynamic_axes.items() for a, label in axes.items()}
 
     def save_beside(self, folder: Path) -> None:  # noqa: B027
         """Write what the exported file's user needs to prepare an input."""
@@ -116,6 +127,10 @@ class Data(ABC):
     @abstractmethod
     def training(self, seed: int, epoch: int, start: int = 0, shard: Shard = WHOLE) -> Iterator[Batch]:
         """One shuffled, augmented epoch, from batch `start` on."""
+
+    def training_on(self, device: torch.device, seed: int, epoch: int, start: int, shard: Shard) -> Iterator[Batch]:
+        """The same batches, sent to an accelerator without waiting for it."""
+        return (sent(batch, device) for batch in self.training(seed, epoch, start, shard))
 
     @abstractmethod
     def evaluation(self, split: str) -> Iterator[Batch]:
@@ -160,13 +175,14 @@ class ImageData(Data):
         batch_size: int,
         pad: int | None = None,
         flip: bool = True,
-        workers: int = 2,
+        workers: int | None = None,
         transforms: Sequence[Transform] = (),
     ) -> None:
         self.transforms = transforms
         self.collection, self.batch_size, self.pad, self.flip = collection, batch_size, pad, flip
-        self.workers = 0 if isinstance(collection.images, Tensor) else workers
-        self.classes, self.notes, self.val_is_cut = collection.classes, collection.notes, collection.val_is_cut
+        self.feeding_workers = workers
+        self.workers = 0 if isinstance(collection.images, Tensor) else reading_threads(workers)
+        self.classes, self.notes, self.cut = collection.classes, collection.notes, collection.cut
         self.shape, self.preprocessing = collection.preprocessing.shape, collection.preprocessing.describe()
         digest = hashlib.sha256(ascii((collection.digest, self.classes, self.preprocessing, pad, flip)).encode())
         for tensor in (collection.labels, *(collection.splits[name] for name in ("train", "val", "test"))):
@@ -183,48 +199,62 @@ class ImageData(Data):
         # Training drops a short last batch, whose statistics would unsettle the batch norms.
         return max(count // step, 1) if split == "train" else -(-count // step)
 
-    def _cropped(self, indices: Tensor, *position: object) -> Callable[[], Batch]:
-        """The part of the augmentation that any thread can do, and the rest, which draws from the global generators."""
-        steps, labels = self.collection.preprocessing, self.collection.labels[indices]
-        crops = steps.cropped(self.collection.load(indices), generator_for(*position), pad=self.pad, flip=self.flip)
+    def _stored_batch(self, indices: Tensor, *position: object) -> Batch:
+        """Random crops as bytes, and their labels. Any thread can make them."""
+        steps, generator = self.collection.preprocessing, generator_for(*position)
+        return steps.cropped(
+            self.collection.load(indices), generator, pad=self.pad, flip=self.flip
+        ), self.collection.labels[indices]
+
+    def _transformed(self, stored: Batch, *position: object) -> Batch:
+        """The user's transforms draw from the global generators, so only a process's main thread may run them."""
         if not self.transforms:
-            images = steps.normalised(crops)
-            return lambda: (images, labels)
+            return stored
+        with kept_generators():
+            seed_everything("transforms", *position)
+            try:
+                images = [reduce(lambda x, step: step(x), self.transforms, x) for x in stored[0].permute(0, 3, 1, 2)]
+            except (TypeError, ValueError, RuntimeError) as error:
+                raise ParingError(f"data.transforms must take uint8 tensors, and not normalise: {error}") from error
+        for image in images:
+            if not isinstance(image, Tensor) or image.shape != self.shape or image.dtype != torch.uint8:
+                raise ParingError(f"data.transforms must give uint8 tensors of {self.shape}; Paring normalises them")
+        return torch.stack(images).permute(0, 2, 3, 1).contiguous(), stored[1]
 
-        def transformed() -> Batch:
-            with kept_generators():
-                seed_everything("transforms", *position)
-                try:
-                    images = [reduce(lambda x, step: step(x), self.transforms, x) for x in crops.permute(0, 3, 1, 2)]
-                except (TypeError, ValueError, RuntimeError) as error:
-                    raise ParingError(f"data.transforms must take uint8 tensors, and not normalise: {error}") from error
-            for image in images:
-                if not isinstance(image, Tensor) or image.shape != self.shape or image.dtype != torch.uint8:
-                    raise ParingError(
-                        f"data.transforms must give uint8 tensors of {self.shape}; Paring normalises them"
-                    )
-            return steps.normalised(torch.stack(images).permute(0, 2, 3, 1).contiguous()), labels
-
-        return transformed
+    def _finished(self, stored: Batch) -> Batch:
+        """As the model takes it, on whatever device the bytes are."""
+        return self.collection.preprocessing.normalised(stored[0]), stored[1]
 
     def _shuffled(self, *position: object) -> Tensor:
         train = self.collection.splits["train"]
         return train[torch.randperm(len(train), generator=generator_for(*position))]
 
     def training(self, seed: int, epoch: int, start: int = 0, shard: Shard = WHOLE) -> Iterator[Batch]:
+        load, indices = self._loader(seed, epoch, shard), range(start, self.batch_count("train", shard.world))
+        for index, stored in zip(indices, mapped(load, indices, self.workers), strict=True):
+            yield self._finished(self._transformed(stored, seed, epoch, index, shard.rank))
+
+    def training_on(self, device: torch.device, seed: int, epoch: int, start: int, shard: Shard) -> Iterator[Batch]:
+        """Processes decode and augment. Only bytes cross to the device, which normalises them."""
+        load, indices = self._loader(seed, epoch, shard), range(start, self.batch_count("train", shard.world))
+
+        def prepared(index: int) -> Batch:
+            return self._transformed(load(index), seed, epoch, index, shard.rank)
+
+        workers = self.feeding_workers or max(torch.get_num_threads() - 1, 1)
+        return map(self._finished, fed(prepared, indices, device, 0 if self.feeding_workers == 0 else workers))
+
+    def _loader(self, seed: int, epoch: int, shard: Shard) -> Callable[[int], Batch]:
         steps = self._shuffled(seed, "order", epoch).split(self.batch_size * shard.world)
-
-        def load(index: int) -> Callable[[], Batch]:
-            return self._cropped(steps[index][shard.rank :: shard.world], seed, epoch, index, shard.rank)
-
-        return (rest() for rest in mapped(load, range(start, self.batch_count("train", shard.world)), self.workers))
+        return lambda index: self._stored_batch(steps[index][shard.rank :: shard.world], seed, epoch, index, shard.rank)
 
     def calibration(self, seed: int, samples: int, views: int = 1) -> Iterator[Batch]:
         chosen = self._shuffled(seed, "calibration")[:samples]
         parts = chosen.tensor_split(-(-len(chosen) // self.batch_size))
         for view in range(views):
             for index, part in enumerate(parts):
-                yield self._cropped(part, seed, "calibration", view, index)()
+                position = seed, "calibration", view, index
+                yield self._finished(self._transformed(self._stored_batch(part, *position), *position))
 
     def evaluation(self, split: str) -> Iterator[Batch]:
         collection = self.collection

@@ -5,6 +5,7 @@ import math
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 
 from paring.data.folders import KnownClasses, file_states, list_folder
-from paring.data.images import decode, image_size
+from paring.data.images import bit_depth_of, image_size
 from paring.data.preprocessing import Pixels, Preprocessing
 from paring.data.repeats import mark_of
 from paring.data.sources import Collection, mapped
@@ -64,7 +65,7 @@ def batches_of(
     paths: list[str], preprocessing: Preprocessing, problems: dict[str, str], *, size: int, workers: int
 ) -> Iterator[tuple[list[str], torch.Tensor]]:
     """Paths and their images as a model takes them, a few at a time. What cannot be read goes to `problems`."""
-    read = zip(paths, _attempts(lambda path: preprocessing.fit(decode(path)), paths, workers), strict=True)
+    read = zip(paths, _attempts(preprocessing.read, paths, workers), strict=True)
     while chunk := list(islice(read, size)):
         problems.update({path: reason for path, reason in chunk if isinstance(reason, str)})
         if good := [(path, pixels) for path, pixels in chunk if not isinstance(pixels, str)]:
@@ -76,7 +77,7 @@ def _read_all(
 ) -> dict[str, Any]:
     sizes, problems = require_readable(paths, skip=skip)
     native = next(iter(sizes)) if len(sizes) == 1 else None
-    preprocessing = wanted.resolved(native, 3)
+    preprocessing = replace(wanted, bit_depth=wanted.bit_depth or bit_depth_of(paths)).resolved(native, 3)
     shape = (*preprocessing.stored, preprocessing.shape[0])
     images = np.empty((len(paths) * (len(paths) * math.prod(shape) <= memory_mb * 2**20), *shape), np.uint8)
     workers = workers if max(height * width for height, width in sizes) > _SMALL else 0
@@ -84,7 +85,7 @@ def _read_all(
     digest = hashlib.sha256()
     kept: list[int] = []
     marks: list[int] = []
-    for index, pixels in enumerate(_attempts(lambda path: preprocessing.fit(decode(path)), paths, workers)):
+    for index, pixels in enumerate(_attempts(preprocessing.read, paths, workers)):
         if isinstance(pixels, str):
             problems[paths[index]] = pixels
         else:
@@ -98,7 +99,7 @@ def _read_all(
     if problems and (not skip or not kept):
         raise unreadable(problems)
     found = {"images": images[: len(kept)], "kept": kept, "marks": np.array(marks, np.int64)}
-    return {**found, "digest": digest.hexdigest(), "native": native or ()}
+    return {**found, "digest": digest.hexdigest(), "native": native or (), "bit_depth": preprocessing.bit_depth or 16}
 
 
 def read_folder(
@@ -138,7 +139,7 @@ def read_folder(
     if empty := set(listing.splits) - set(splits):
         raise ParingError(f"no image of the {name_some(empty)} split can be read")
     native = (int(read["native"][0]), int(read["native"][1])) if len(read["native"]) else None
-    preprocessing = wanted.resolved(native, 3)
+    preprocessing = replace(wanted, bit_depth=int(read["bit_depth"]) % 16 or None).resolved(native, 3)
     if wanted.size is None and preprocessing.size != native:
         why = "of mixed sizes" if native is None else "large for this model"
         listing.notes.append(
@@ -147,7 +148,7 @@ def read_folder(
 
     def read_one(index: int) -> Pixels:
         try:
-            return preprocessing.fit(decode(paths[index]))
+            return preprocessing.read(paths[index])
         except (OSError, ValueError) as error:
             raise ParingError(f"{paths[index]} can no longer be read: {error}") from error
 

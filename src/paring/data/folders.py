@@ -5,10 +5,11 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from paring.data.images import SUFFIXES
 from paring.errors import ParingError, name_some
@@ -20,6 +21,7 @@ _LOOSE_SPLITS = {**_SPLITS, "dev": "val", "eval": "val"}
 _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__", "$recycle.bin")
 _NO_CLASS = ""
 _LEFT_OUT = "Files that are not images, or in no class, were left out: {}."
+Part = TypeVar("Part")
 KnownClasses = Callable[[Sequence[str]], list[str] | None]
 """From the class folders' names to all the classes of a model that has those already."""
 
@@ -244,9 +246,9 @@ def list_folder(
     if untrained and len(listing.classes) == len(present) and _NO_CLASS not in splits["train"]:
         listing.notes.append(f"These classes have no training image: {name_some(untrained)}.")
     if classes is not None and set(listing.classes[1:]) == set(present):
-        listing.notes.append(
-            f"data.classes starts with {listing.classes[0]!r}, which has no folder. If that is a heading, remove it: "
-            "it shifts every label by one."
+        raise ParingError(
+            f"data.classes starts with {listing.classes[0]!r}, which has no folder. If that is a heading, remove it, "
+            "since it would shift every label by one. If it is a class, give it an empty folder."
         )
     labels = {name: label for label, name in enumerate(listing.classes)} | {_NO_CLASS: -1}
     for split, name in sorted(found, key=lambda key: (key[0] != "train", key)):
@@ -256,22 +258,25 @@ def list_folder(
     return listing
 
 
+def held_out(splits: Mapping[str, Part]) -> Part:
+    """The split to score: `test`, or else `val`, or else the only one."""
+    return splits[next(name for name in ("test", "val", *splits) if name in splits)]
+
+
 def labelled_images(root: Path, notes: list[str]) -> dict[str, list[str]]:
-    """The images of each class folder of `root`, from all its splits together. One split or one class is enough."""
+    """The images of each class folder of `root`; where it has splits, of `test` or else `val`. One class is enough."""
     if not root.is_dir():
         raise ParingError(f"data.root={root} is not a folder")
     top, others = _subfolders(root), list[str]()
     splits = {_SPLITS.get(entry.name.lower()) for entry in top if _subfolders(entry.path)} - {None}
     if "train" in splits or (len(top) > 1 and not splits):
-        parts = list(_find_images(root, [], False, notes).values())
+        parts = _find_images(root, [], False, notes)
     else:
-        folders = [entry.path for entry in top] if splits else [str(root)]
-        parts = [_by_class(_entries(folder), others) for folder in folders]
+        folders = {str(_SPLITS.get(entry.name.lower())): entry.path for entry in top} if splits else {"test": str(root)}
+        parts = {split: _by_class(_entries(folder), others) for split, folder in folders.items()}
     if others:
         notes.append(_LEFT_OUT.format(name_some(others, 3)))
-    found: dict[str, list[str]] = {}
-    for name, paths in (pair for part in parts for pair in part.items() if pair[1]):
-        found.setdefault(name, []).extend(paths)
+    found = {name: paths for name, paths in held_out(parts).items() if paths}
     if not found or _NO_CLASS in found:
         raise ParingError(
             f"{root} has no images in class folders, such as {root / 'cat' / '1.jpg'}. "

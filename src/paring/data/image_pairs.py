@@ -12,10 +12,12 @@ from PIL import Image
 from torch import Tensor
 
 from paring.data.batches import Batch, ImageData
+from paring.data.feeding import reading_threads
 from paring.data.folder_images import require_readable
-from paring.data.images import decode, upright
-from paring.data.masks import MaskCode, find_code
-from paring.data.pair_folders import Pairs
+from paring.data.images import bit_depth_of, decode, is_deep, unit_values, upright
+from paring.data.mask_codes import find_code
+from paring.data.mask_layouts import Pairs
+from paring.data.masks import MaskCode
 from paring.data.preprocessing import Pixels, Preprocessing
 from paring.data.repeats import mark_of
 from paring.data.sources import Collection, mapped
@@ -31,14 +33,33 @@ class PairReader:
     preprocessing: Preprocessing
     code: MaskCode | None
     channels: int = 1
+    target_bits: int | None = None
+    """Of grey targets with more than 8. Each is then stored in two bytes."""
+
+    @property
+    def stored_channels(self) -> int:
+        return 2 if self.target_bits else self.channels
+
+    def _two_bytes(self, path: str) -> Pixels:
+        image, (height, width) = upright(path), self.preprocessing.stored
+        values = unit_values(image, self.target_bits) if is_deep(image) else np.asarray(decode(path), np.float32) / 255
+        method = Image.Resampling[self.preprocessing.interpolation.upper()]
+        levels = (65535 * np.asarray(Image.fromarray(values).resize((width, height), method)).clip(0, 1)).round()
+        return np.dstack(np.divmod(levels.astype(np.uint16), 256)).astype(np.uint8)
 
     def read(self, image: str, target: str) -> Pixels:
         """A mask's classes count from 1 here, so that a crop's padding is ignored."""
         path, (height, width) = image, self.preprocessing.stored
         try:
-            pixels, size, path = self.preprocessing.fit(picture := decode(image)), picture.size, target
+            pixels, size, path = (
+                self.preprocessing.fit(picture := decode(image, self.preprocessing.bit_depth)),
+                picture.size,
+                target,
+            )
             if (other := (upright if self.code else decode)(target)).size != size:
                 raise ParingError(f"it is {other.width} by {other.height} pixels, but its image {size[0]} by {size[1]}")
+            if self.target_bits:
+                return np.concatenate([pixels, self._two_bytes(target)], 2)
             if self.code is None:
                 return np.concatenate([pixels, replace(self.preprocessing, channels=self.channels).fit(other)], 2)
             mask = Image.fromarray((self.code.decode(other) + 1).astype(np.uint8))
@@ -47,8 +68,11 @@ class PairReader:
         return np.dstack([pixels, np.asarray(mask.resize((width, height), Image.Resampling.NEAREST))])
 
     def batch(self, stored: Tensor) -> Batch:
-        images, targets = stored.split([self.preprocessing.shape[0], self.channels], 3)
-        target = targets.permute(0, 3, 1, 2).contiguous() / 255 if self.code is None else targets[..., 0].long() - 1
+        images, targets = stored.split([self.preprocessing.shape[0], self.stored_channels], 3)
+        if self.target_bits:
+            target = (256 * targets[:, None, ..., 0].float() + targets[:, None, ..., 1]) / 65535
+        else:
+            target = targets.permute(0, 3, 1, 2).contiguous() / 255 if self.code is None else targets[..., 0].long() - 1
         return self.preprocessing.normalised(images.contiguous()), target
 
 
@@ -66,25 +90,34 @@ class PairData(ImageData):
         progress: Progress,
         **options: Any,
     ) -> None:
-        sizes, workers = require_readable(pairs.images, skip=False)[0], options["workers"]
+        sizes, workers = require_readable(pairs.images, skip=False)[0], reading_threads(options["workers"])
         native = next(iter(sizes)) if len(sizes) == 1 else None
         steps = replace(wanted, crop_mode="squash", crop_share=1.0, usual_size=max(wanted.usual_size, 256))
-        steps = steps.resolved(native, 3)
+        steps = replace(steps, bit_depth=(steps.bit_depth or bit_depth_of(pairs.images) or 16) % 16 or None).resolved(
+            native, 3
+        )
         if masks:
-            code, names = find_code(pairs.targets, classes, ignore, pairs.notes)
+            if pairs.known is not None and ignore == "auto" and len(classes or pairs.known[1]) == len(pairs.known[1]):
+                code, names = pairs.known[0], list(classes or pairs.known[1])
+            else:
+                code, names = find_code(pairs.targets, classes, ignore, pairs.notes)
             self.reader, self.task = PairReader(steps, code), {"kind": "segmentation", "masks": code.describe()}
         else:
             require_readable(pairs.targets, skip=False)
-            grey = all(decode(path).mode in ("1", "L") for path in pairs.targets)
+            modes = {upright(path).mode for path in pairs.targets}
+            deep = {mode for mode in modes if mode.startswith(("I", "F"))}
+            grey = modes - deep <= {"1", "L"}
+            bits = (wanted.bit_depth or bit_depth_of(pairs.targets, strict=False) or 16) if deep and grey else None
             names = ["grey"] if grey else ["red", "green", "blue"]
-            self.reader, self.task = PairReader(steps, None, len(names)), {"kind": "regression", "metric": "psnr"}
+            self.reader, self.task = PairReader(steps, None, len(names), bits), {"kind": "regression", "metric": "psnr"}
+            self.task = {**self.task, **({"target_bits": bits} if bits else {})}
         if steps.size != native:
             pairs.notes.append(f"Images and targets are scaled to {steps.size}, and scored there; see data.image_size.")
 
         def read(index: int) -> Pixels:
             return self.reader.read(pairs.images[index], pairs.targets[index])
 
-        count, shape = len(pairs.images), (*steps.stored, steps.shape[0] + self.reader.channels)
+        count, shape = len(pairs.images), (*steps.stored, steps.shape[0] + self.reader.stored_channels)
         held = np.empty((count * (count * math.prod(shape) <= memory_mb * 2**20), *shape), np.uint8)
         digest, marks, present = hashlib.sha256(), [], torch.zeros(count, len(names), dtype=torch.bool)
         for index, pixels in enumerate(mapped(read, range(count), workers)):
@@ -105,11 +138,12 @@ class PairData(ImageData):
         if masks:
             self.class_counts = {name: present[splits[name]].sum(0).tolist() for name in self.class_counts}
 
-    def _cropped(self, indices: Tensor, *position: object) -> Callable[[], Batch]:
+    def _stored_batch(self, indices: Tensor, *position: object) -> Batch:
         options: dict[str, Any] = {"pad": self.pad, "flip": self.flip}
-        crops = self.reader.preprocessing.cropped(self.collection.load(indices), generator_for(*position), **options)
-        batch = self.reader.batch(crops)
-        return lambda: batch
+        return self.reader.preprocessing.cropped(self.collection.load(indices), generator_for(*position), **options), ()
+
+    def _finished(self, stored: Batch) -> Batch:
+        return self.reader.batch(stored[0])
 
     def evaluation(self, split: str) -> Iterator[Batch]:
         parts = self.collection.splits[split].split(self.batch_size)

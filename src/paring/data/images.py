@@ -2,9 +2,12 @@
 
 import os
 import warnings
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import BinaryIO
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from paring.errors import ParingError
@@ -16,6 +19,7 @@ SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", "
 # What a file may turn out to be, whatever its name. Pillow hands some other formats to outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF", "JPEG2000")
 _TOO_LARGE = f"it is over the limit of {MAX_PIXELS // 10**6} megapixels or {MAX_BYTES >> 20} MB"
+_FEWEST_LEVELS = 24  # of the 256 that an image is read into
 _ORIENTATION = 0x0112
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the tighter limit
@@ -44,13 +48,62 @@ def image_size(path: str) -> tuple[int, int]:
         return (image.width, image.height) if turned and image.format != "TIFF" else (image.height, image.width)
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips 16-bit values at 255, which turns such images white."""
-    values = np.asarray(image)
-    top = 1.0 if image.mode == "F" else 65535
-    if not (values.min() >= 0 and values.max() <= top):
-        raise ParingError(f"its values are outside 0 to {top:g}, so their scale is unknown")
-    return Image.fromarray(np.round(values * (255 / top)).astype(np.uint8))
+def is_deep(image: Image.Image) -> bool:
+    """Whether it has more than 8 bits for each pixel, in one channel."""
+    return image.mode.startswith(("I", "F"))
+
+
+def unit_values(image: Image.Image, bit_depth: int | None) -> NDArray[np.float32]:
+    """The pixels of a deep image, from 0 to 1. Those above `bit_depth` bits, as a hot pixel may be, are white."""
+    values, most = np.asarray(image), 1.0 if image.mode == "F" else 65535
+    if not (values.min() >= 0 and values.max() <= most):
+        raise ParingError(f"its values are outside 0 to {most:g}, so their scale is unknown")
+    white = most if image.mode == "F" else 2 ** (bit_depth or 16) - 1
+    return np.asarray(np.minimum(values / white, 1), np.float32)
+
+
+def _deep_range(path: str) -> tuple[int, int, int] | None:
+    """The darkest and the brightest ordinary value of a 16-bit image, and its largest. None for any other image."""
+    with open(path, "rb") as stream, _open(stream) as image:
+        if image.mode.startswith("I"):
+            low, high, peak = np.quantile(np.asarray(image), (0.001, 0.999, 1))
+            return int(low), int(high), int(peak)
+        if any(";16" in str(tile[3]) for tile in getattr(image, "tile", ())) and image.mode.startswith("RGB"):
+            return 0, 65535 * (np.asarray(image)[..., :3].max() >= _FEWEST_LEVELS), 65535  # Pillow keeps the high byte
+    return None
+
+
+def bit_depth_of(paths: Sequence[str], *, strict: bool = True) -> int | None:
+    """The bits that 16-bit files really use, as 12 of them do in many a camera's. None for all 16, or no such file.
+
+    It is one number for all the images, since scaling each by itself would hide how bright it is. With
+    `strict`, values that would fill few of 256 levels are refused.
+    """
+    ranges: list[tuple[int, int, int]] = []
+    for path in paths:
+        with suppress(Exception):  # an unreadable file is named where it is decoded
+            ranges += filter(None, [_deep_range(path)])
+    if not ranges:
+        return None
+    lows, highs, peaks = zip(*ranges, strict=True)
+    depth = next((bits for bits in (8, 10, 12, 14) if max(peaks) < 2**bits), 16)
+    if (
+        strict
+        and depth > 8
+        and max(peaks) - min(lows) > 0
+        and (max(highs) - min(lows)) * 256 < _FEWEST_LEVELS * 2**depth
+    ):
+        raise ParingError(
+            f"the 16-bit images reach {max(peaks):,}, but nearly all their values lie from {min(lows):,} to "
+            f"{max(highs):,}, which would leave few grey levels. Say how many bits they use, as in data.bit_depth=12. "
+            "Colour images must use all 16."
+        )
+    return None if depth == 16 else depth
+
+
+def is_lossy(path: str) -> bool:
+    with open(path, "rb") as stream, _open(stream) as image:
+        return image.format in ("JPEG", "MPO")
 
 
 def upright(path: str) -> Image.Image:
@@ -60,11 +113,11 @@ def upright(path: str) -> Image.Image:
         return ImageOps.exif_transpose(opened)
 
 
-def decode(path: str) -> Image.Image:
+def decode(path: str, bit_depth: int | None = None) -> Image.Image:
     """An upright 8-bit image. Transparent parts are shown against white."""
     image = upright(path)
-    if image.mode.startswith(("I", "F")):
-        return _eight_bit(image)
+    if is_deep(image):  # Pillow's own conversion clips at 255, which turns such images white
+        return Image.fromarray(np.round(255 * unit_values(image, bit_depth)).astype(np.uint8))
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image

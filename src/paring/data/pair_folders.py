@@ -1,25 +1,23 @@
 """Finding each image's mask, or its target image."""
 
 import re
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from paring.data.folders import images_in, split_named_within
+from paring.data.mask_layouts import Pairs, ade20k_code, named_layout
 from paring.errors import ParingError, name_some
 
 _IMAGES = re.compile(r"(?:^|[^a-z])(?:jpegimages|images?|imgs?|inputs?|noisy)(?:$|[^a-z])")
 _TARGETS = re.compile(
-    r"(?:^|[^a-z])(?:segmentationclass|masks?|labels?|annotations?|trimaps|gt|targets?|clean)(?:$|[^a-z])"
+    r"(?:^|[^a-z])(?:segmentationclass|masks?|labels?|annotations?|ann|trimaps|gt|targets?|clean)(?:$|[^a-z])"
+)
+_MASK_FOLDERS = (
+    {"images", "masks"},
+    {"img_dir", "ann_dir"},
+    {"jpegimages", "segmentationclass"},
+    {"leftimg8bit", "gtfine"},
 )
 _ENDING = re.compile(r"[-_. ](mask|label|labels|seg|segmentation|gt|target)$")
-
-
-@dataclass
-class Pairs:
-    images: list[str] = field(default_factory=list)
-    targets: list[str] = field(default_factory=list)
-    splits: dict[str, list[int]] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
 
 
 def _role(folder: str) -> str | None:
@@ -27,15 +25,17 @@ def _role(folder: str) -> str | None:
 
 
 def has_masks(root: Path) -> bool:
-    """Whether it is laid out as images/ and masks/, and not by class."""
-    names = {path.name.lower() for pattern in ("*/", "*/*/") for path in root.glob(pattern)}
-    return {"images", "masks"} <= names
+    """Whether it is laid out as images beside masks, and not by class."""
+    names = {path.name.lower() for pattern in ("*/", "*/*/", "VOC*/VOC*/*/") for path in root.glob(pattern)}
+    return any(pair <= names for pair in _MASK_FOLDERS)
 
 
 def list_pairs(root: Path, *, any_split: bool = False) -> Pairs:
     """Splits lie above or below the folders of images and targets. A pair has one name, up to an ending like _mask."""
     if not root.is_dir():
         raise ParingError(f"data.root={root} is not a folder")
+    if (named := named_layout(root)) is not None:
+        return named
     pairs, others = Pairs(), []
     found: dict[str, dict[tuple[str, ...], str]] = {"images": {}, "targets": {}}
     for path in images_in(str(root)):
@@ -57,10 +57,9 @@ def list_pairs(root: Path, *, any_split: bool = False) -> Pairs:
     for ours, theirs, lack in ((images, targets, "mask or target"), (targets, images, "image")):
         if alone := [path for key, path in ours.items() if key not in theirs]:
             raise ParingError(f"{len(alone):,} files have no {lack} of the same name: {name_some(alone, 3)}")
-    for index, key in enumerate(sorted(images)):
-        pairs.images.append(images[key])
-        pairs.targets.append(targets[key])
-        pairs.splits.setdefault(key[0], []).append(index)
+    for key in sorted(images):
+        pairs.add(key[0], images[key], targets[key])
+    pairs.known = ade20k_code(root, pairs)
     if "train" not in pairs.splits and not any_split:
         raise ParingError(f"{root} has {name_some(pairs.splits)} but no train split")
     if others:

@@ -47,18 +47,25 @@ class Collection:
     notes: list[str] = field(default_factory=list)
     marks: NDArray[np.int64] | None = None
     """Equal for equal images."""
-    val_is_cut: bool = False
+    cut: set[str] = field(default_factory=set)
+    """The splits that came out of `train`."""
 
     def load(self, indices: Tensor) -> Tensor:
         if isinstance(self.images, Tensor):
             return self.images[indices]
         return torch.from_numpy(np.stack([self.images(index) for index in indices.tolist()]))
 
-    def complete_splits(self, *, val_share: float, test_share: float, seed: int) -> None:
+    def complete_splits(self, *, val_share: float, test_share: float, seed: int, val_from: str = "train") -> None:
         if "test" not in self.splits and "val" in self.splits:
             self.notes.append("With no test folder, the validation folder is the test split and decides nothing.")
-        self.val_is_cut = complete_splits(
-            self.splits, self.labels, val_share=val_share, test_share=test_share, seed=seed, noun="images"
+        self.cut = complete_splits(
+            self.splits,
+            self.labels,
+            val_share=val_share,
+            test_share=test_share,
+            seed=seed,
+            val_from=val_from,
+            noun="images",
         )
         if self.marks is not None:
             self.notes += repeat_notes({name: self.marks[indices.numpy()] for name, indices in self.splits.items()})

@@ -24,12 +24,24 @@ def _hold_out(splits: dict[str, Tensor], strata: Tensor, name: str, share: float
 
 
 def complete_splits(
-    splits: dict[str, Tensor], strata: Tensor, *, val_share: float, test_share: float, seed: int, noun: str
-) -> bool:
-    """`splits` maps names to indices. Without `test`, `val` becomes it. Returns whether `val` came out of `train`."""
+    splits: dict[str, Tensor],
+    strata: Tensor,
+    *,
+    val_share: float,
+    test_share: float,
+    seed: int,
+    noun: str,
+    val_from: str = "train",
+) -> set[str]:
+    """`splits` maps names to indices. Without `test`, `val` becomes it. Returns those that came out of `train`."""
     if "test" not in splits and "val" in splits:
         splits["test"] = splits.pop("val")
-    val_is_cut = "val" not in splits
+    if val_from == "test" and "val" not in splits and "test" in splits:
+        test = splits["test"][torch.randperm(len(splits["test"]), generator=generator_for(seed, "halves"))]
+        if len(test := test[strata[test].argsort(stable=True)]) < 2:
+            raise ParingError(f"data.val_from=test needs at least two test {noun}")
+        splits.update(test=test[::2].sort().values, val=test[1::2].sort().values)
+    cut = {"val", "test"} - splits.keys()
     for name, share in (("test", test_share), ("val", val_share)):
         if name not in splits:
             _hold_out(splits, strata, name, share, seed)
@@ -39,4 +51,4 @@ def complete_splits(
     splits["val"] = splits["val"][torch.randperm(len(splits["val"]), generator=generator_for(seed, "order"))]
     if len(splits["train"]) < 2:
         raise ParingError(f"training needs at least two {noun}")
-    return val_is_cut
+    return cut

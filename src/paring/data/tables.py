@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -11,10 +12,12 @@ from typing import Any
 
 from paring.errors import ParingError, name_some
 from paring.files import read_text
+from paring.values import unquoted
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".parquet")
 MAX_BYTES = 2**30
 _SEPARATORS = "\t,;|"
+_MOST_COLUMNS = 1000
 _TITLE_LINES = 50
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 
@@ -31,6 +34,8 @@ class Table:
     """Arrow's, with a column for each name."""
     notes: list[str] = field(default_factory=list)
     unquotes: bool = False
+    typed: bool = False
+    """Its numbers were not written for people, so a point marks their decimals."""
 
     def _places(self, name: str) -> list[int]:
         exact = [place for place, own in enumerate(self.names) if own == name]
@@ -48,14 +53,13 @@ class Table:
             cells = [cell or "" for cell in self.content.column(places[0]).cast("large_string").to_pylist()]
         except (NotImplementedError, ValueError) as error:
             raise ParingError(f"{key}={name}: in {self.path}, that column holds neither texts nor numbers") from error
-        return [c[1:-1].replace('""', '"') if c[:1] == '"' else c for c in cells] if self.unquotes else cells
+        return [*map(unquoted, cells)] if self.unquotes else cells
 
 
 def _arrow() -> Any:
     try:
         import pyarrow.compute
         import pyarrow.csv
-        import pyarrow.json
         import pyarrow.parquet
     except ImportError as error:
         raise ParingError("tables need the hf extra: pip install '.[hf]' in Paring's folder") from error
@@ -77,7 +81,7 @@ def _header(text: str, wanted: Iterable[str], usual: str) -> tuple[int, int, str
     return start, -rank, separator
 
 
-def _parsed(text: str, separator: str, *, quotes: bool) -> Any:
+def _parsed(text: str, separator: str, *, quotes: bool, blank_cells: bool) -> Any:
     """With the header as its first row."""
     arrow, ragged = _arrow(), []
     if quotes:  # Arrow would run an unclosed quotation on through the rows after it
@@ -100,7 +104,11 @@ def _parsed(text: str, separator: str, *, quotes: bool) -> Any:
         arrow.BufferReader(content),
         arrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=min(len(content) + 1, 2**31 - 1)),
         arrow.csv.ParseOptions(
-            delimiter=separator, quote_char=quotes and '"', newlines_in_values=quotes, invalid_row_handler=odd
+            delimiter=separator,
+            quote_char=quotes and '"',
+            newlines_in_values=quotes,
+            invalid_row_handler=odd,
+            ignore_empty_lines=not (blank_cells and width == 1),
         ),
         arrow.csv.ConvertOptions(column_types=dict.fromkeys(names, arrow.large_string())),
     )
@@ -119,7 +127,7 @@ def _cells_with(table: Any, part: str) -> list[str]:
     ]
 
 
-def _delimited(path: Path, wanted: Sequence[str]) -> Table:
+def _delimited(path: Path, wanted: Sequence[str], blank_cells: bool) -> Table:
     """Between tabs a quotation mark is plain text, as in GLUE, unless every one of them is a spreadsheet's."""
     text = read_text(path, MAX_BYTES)
     if not text.strip():
@@ -128,14 +136,14 @@ def _delimited(path: Path, wanted: Sequence[str]) -> Table:
     text, notes, unquotes = text[start:].rstrip("\r\n") + "\n", [], False
     quotes = separator != "\t" or text.startswith('"')
     try:
-        table = _parsed(text, separator, quotes=quotes)
+        table = _parsed(text, separator, quotes=quotes, blank_cells=blank_cells)
         if not quotes and all(map(_QUOTED.fullmatch, marked := _cells_with(table, '"'))):
-            unquotes = any('""' in cell[1:-1] for cell in marked)
+            unquotes = any('""' in cell[1:-1] for cell in marked) or all("," in cell or ";" in cell for cell in marked)
     except ParingError as error:
         if quotes or '"' not in text:
             raise
         try:
-            table = _parsed(text, separator, quotes=True)
+            table = _parsed(text, separator, quotes=True, blank_cells=blank_cells)
         except ParingError:
             raise error from None
     if above:
@@ -148,8 +156,38 @@ def _delimited(path: Path, wanted: Sequence[str]) -> Table:
     return Table(path, names, table.slice(1), notes, unquotes)
 
 
-def read_table(path: Path, wanted: Sequence[str]) -> Table:
-    """`wanted` are the names by which the header is told from a title above it. Blank rows are no rows."""
+def _json_lines(path: Path) -> Any:
+    """Every value as it is written, whatever type it has in other rows. A column with a nested value holds no text."""
+    if (text := read_text(path, MAX_BYTES)).lstrip().startswith("["):
+        raise ParingError("it is one JSON list; write one object on each line")
+    columns: dict[str, dict[int, Any]] = {}
+    lines = (line for line in re.finditer(r"[^\r\n]+", text) if line[0].strip())
+    count = 0
+    for count, line in enumerate(lines, 1):
+        try:
+            cells = json.loads(line[0], parse_int=str, parse_float=str, parse_constant=str).items()
+        except (ValueError, AttributeError, RecursionError) as error:
+            raise ParingError(f"its row {count:,} is not one JSON object: {line[0][:60]!r}") from error
+        for name, cell in cells:
+            columns.setdefault(name, {})[count - 1] = json.dumps(cell) if isinstance(cell, bool) else cell
+        if len(columns) > _MOST_COLUMNS:
+            raise ParingError(f"its rows have more different keys than the limit of {_MOST_COLUMNS:,}")
+    arrow = _arrow()
+
+    def array(cells: dict[int, Any]) -> Any:
+        if any(isinstance(cell, list | dict) for cell in cells.values()):
+            return arrow.array([[] if row in cells else None for row in range(count)])
+        return arrow.array([*map(cells.get, range(count))], arrow.large_string())
+
+    return arrow.table({name: array(cells) for name, cells in columns.items()})
+
+
+def read_table(path: Path, wanted: Sequence[str], *, blank_cells: bool = False) -> Table:
+    """`wanted` are the names by which the header is told from a title above it.
+
+    Blank rows are no rows, and nor is the header where it comes again. With `blank_cells` every record stays, and so
+    does each blank line within a table of one column, since that is an empty cell.
+    """
     arrow, suffix = _arrow(), path.suffix.lower()
     try:
         if suffix == ".parquet":
@@ -157,20 +195,27 @@ def read_table(path: Path, wanted: Sequence[str]) -> Table:
                 raise ParingError(f"unpacked, it is over the limit of {MAX_BYTES >> 20} MB")
             content = arrow.parquet.ParquetFile(path).read()
         elif suffix in (".jsonl", ".ndjson", ".json"):
-            if (raw := read_text(path, MAX_BYTES).encode()).lstrip().startswith(b"["):
-                raise ParingError("it is one JSON list; write one object on each line")
-            content = arrow.json.read_json(arrow.BufferReader(raw), arrow.json.ReadOptions(block_size=len(raw) + 1))
+            content = _json_lines(path)
         else:
             content = None
-        table = _delimited(path, wanted) if content is None else Table(path, content.column_names, content)
+        table = (
+            _delimited(path, wanted, blank_cells)
+            if content is None
+            else Table(path, content.column_names, content, typed=True)
+        )
     except (ValueError, OSError, arrow.ArrowException) as error:
         raise ParingError(str(error) if str(path) in str(error) else f"cannot read {path}: {error}") from error
     filled, compute = arrow.repeat(False, table.content.num_rows), arrow.compute
-    for column in table.content.columns:
+    header = arrow.repeat(not table.typed and len(table.names) > 1, table.content.num_rows)
+    for name, column in zip(table.names, table.content.columns, strict=True):
+        if not table.typed:
+            spelled = compute.utf8_lower(compute.utf8_trim(column, ' "\ufeff'))
+            header = compute.and_(header, compute.fill_null(compute.equal(spelled, name.lower()), False))
         textual = arrow.types.is_string(column.type) or arrow.types.is_large_string(column.type)
         present = compute.not_equal(compute.utf8_trim_whitespace(column), "") if textual else compute.is_valid(column)
         filled = compute.or_(filled, compute.fill_null(present, False))
-    table.content = table.content.filter(filled)
+    if not (blank_cells and (table.typed or len(table.names) == 1)):
+        table.content = table.content.filter(compute.and_not(filled, header))
     if not table.content.num_rows:
         raise ParingError(f"{path} has no row under its header")
     return table

@@ -8,6 +8,7 @@ from pathlib import Path
 from paring.data.folders import split_named_within
 from paring.data.tables import SUFFIXES, Table, column_key, read_table
 from paring.errors import ParingError, name_some
+from paring.values import unquoted
 
 _NO_TEXT = re.compile(r"|id|idx|index|unnamed: \d+|__index_level_\d+__")
 _SHARD = re.compile(r"-\d+-of-\d+.*")
@@ -21,6 +22,8 @@ class Rows:
     splits: dict[str, list[int]] = field(default_factory=dict)
     columns: list[str] = field(default_factory=list)
     """Of the texts."""
+    typed: bool = True
+    """As `Table.typed`, for all the tables."""
     notes: list[str] = field(default_factory=list)
 
 
@@ -66,7 +69,11 @@ def _add(rows: Rows, split: str, path: Path, label: str) -> bool:
     table = read_table(path, [*rows.columns, label])
     rows.columns = rows.columns or _text_columns(table, label)
     texts = [table.column(name, "data.text") for name in rows.columns]
-    labels = [cell.strip() for cell in table.column(label, "data.label")] if table.has(label) or split != "test" else []
+    labels = (
+        [unquoted(cell.strip()) for cell in table.column(label, "data.label")]
+        if table.has(label) or split != "test"
+        else []
+    )
     if split == "test" and set(labels) <= _NO_LABEL:
         return False
     if blank := [number for number, cell in enumerate(labels) if not cell]:
@@ -74,7 +81,7 @@ def _add(rows: Rows, split: str, path: Path, label: str) -> bool:
             f"{path} has no label in {len(blank):,} of its rows. The first is row {blank[0] + 1} under the header: "
             f"{texts[0][blank[0]][:60]!r}"
         )
-    rows.notes += table.notes
+    rows.notes, rows.typed = rows.notes + table.notes, rows.typed and table.typed
     for name, column in zip(rows.columns, texts, strict=True):
         if (empty := sum(not cell.strip() for cell in column)) == len(column):
             raise ParingError(f"the column {name} of {path} is empty; see data.text")
@@ -95,16 +102,19 @@ def read_rows(root: Path, text: Sequence[str] | None, label: str) -> Rows:
     if "test" not in rows.splits and (unlabelled or "val" in splits):
         why = f"{name_some(unlabelled)} has no labels" if unlabelled else "There is no test table"
         instead = splits["val"][0].name if "val" in splits else "a part of train"
-        rows.notes.append(f"{why}, so the test score is on {instead}. Validation rows come out of train.")
+        rows.notes.append(f"{why}, so the test score is on {instead}.")
     return rows
 
 
 def labelled_rows(root: Path, text: Sequence[str], label: str) -> Rows:
-    """Of every table together."""
-    rows = Rows(columns=list(text))
-    for path in tables_in(root):
-        if not _add(rows, "test", path, label):
-            rows.notes.append(f"{path.name} has no labels in a column {label}, and was left out.")
+    """Those of the test split where the tables are splits, or else of `val`. Other tables are taken together."""
+    rows, paths = Rows(columns=list(text)), tables_in(root)
+    splits = {path: split_named_within(path.stem) if len(paths) > 1 else None for path in paths}
+    held_out = [[path for path in paths if splits[path] == split] for split in ("test", "val")]
+    for part in held_out if any(held_out) else [paths]:
+        for path in part if not rows.labels else ():
+            if not _add(rows, "test", path, label):
+                rows.notes.append(f"{path.name} has no labels in a column {label}, and was left out.")
     if not rows.labels:
         raise ParingError(f"no table of {root} has labels in a column {label}; see data.label, or use paring predict")
     return rows

@@ -31,7 +31,7 @@ class TextData(Data):
         self.splits = {name: torch.tensor(indices) for name, indices in rows.splits.items()}
         self.task = {"kind": "regression" if targets.is_floating_point() else "classification"}
         strata = torch.zeros(len(targets), dtype=torch.long) if targets.is_floating_point() else targets
-        self.val_is_cut = complete_splits(self.splits, strata, noun="rows", **shares)
+        self.cut = complete_splits(self.splits, strata, noun="rows", **shares)
         self.splits = {name: self.splits[name] for name in ("train", "val", "test")}
         self.class_counts = {n: strata[i].bincount(minlength=len(classes)).tolist() for n, i in self.splits.items()}
         self.letters = torch.tensor([sum(map(len, text)) for text in rows.texts])
@@ -68,6 +68,10 @@ class TextData(Data):
     @property
     def dynamic_axes(self) -> dict[str, dict[int, str]]:
         return {name: {1: "length"} for name in self.encoder.names}
+
+    @property
+    def largest(self) -> dict[str, int]:
+        return {"length": self.encoder.max_length}
 
     def save_beside(self, folder: Path) -> None:
         self.encoder.save(folder)

@@ -12,24 +12,37 @@ from torch import Tensor
 
 from paring.errors import ParingError
 from paring.files import write_bytes
+from paring.manifest import Manifest
 
 Text = tuple[str, ...]
 """One text, or a pair."""
 
 
-def load_tokenizer(name: str, *, trust_remote_code: bool = False, pads: bool = True) -> Any:
+def load_tokenizer(
+    name: str,
+    *,
+    trust_remote_code: bool = False,
+    revision: str | None = None,
+    pads: bool = True,
+    pad_id: int | None = None,
+) -> Any:
+    """`pad_id` is the model's own, which comes before the tokenizer's."""
     try:
         from transformers import AutoTokenizer
     except ImportError as error:
         raise ParingError("texts need the hf extra: pip install '.[hf]' in Paring's folder") from error
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, revision=revision)
     except Exception as error:  # the hub, the files and each tokenizer have errors of their own
         raise ParingError(f"cannot load a tokenizer from {name}: {str(error).strip()[:400]}") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # as transformers makes up for a folder without one
         raise ParingError(f"{name} has no tokenizer; save one there, or name another as data.tokenizer")
     if not pads:
         return tokenizer
+    if pad_id is not None and pad_id != tokenizer.pad_token_id:
+        if pad_id >= len(tokenizer):
+            raise ParingError(f"the model pads with the token {pad_id}, which the tokenizer of {name} lacks")
+        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad_id)
     tokenizer.pad_token, tokenizer.padding_side = tokenizer.pad_token or tokenizer.eos_token, "right"
     if tokenizer.pad_token is None:
         raise ParingError(f"the tokenizer of {name} has no token to pad with")
@@ -38,6 +51,15 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False, pads: bool = T
 
 def vocabulary_digest(tokenizer: Any) -> str:
     return hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()[:16]
+
+
+def save_tokenizer(tokenizer: Any, folder: Path) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        tokenizer.save_pretrained(scratch)
+        files = [path for path in Path(scratch).iterdir() if path.is_file()]
+        Manifest(folder).claim(path.name for path in files)
+        for path in files:
+            write_bytes(folder / path.name, path.read_bytes())
 
 
 class Encoder:
@@ -77,10 +99,7 @@ class Encoder:
         self.tokenizer.model_max_length = self.max_length
         if (backend := getattr(self.tokenizer, "backend_tokenizer", None)) is not None:
             backend.enable_truncation(self.max_length)
-        with tempfile.TemporaryDirectory() as scratch:
-            self.tokenizer.save_pretrained(scratch)
-            for path in filter(Path.is_file, Path(scratch).iterdir()):
-                write_bytes(folder / path.name, path.read_bytes())
+        save_tokenizer(self.tokenizer, folder)
 
     @classmethod
     def beside(cls, file: Path, description: Mapping[str, Any]) -> "Encoder":

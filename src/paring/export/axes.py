@@ -62,7 +62,7 @@ class Axes:
         def resize(_: object, tensor: Tensor) -> Tensor:
             for axis, name in next(named).items():
                 tensor = tensor.index_select(
-                    axis, torch.arange(sizes.get(name, tensor.shape[axis])) % tensor.shape[axis]
+                    axis, torch.arange(sizes.get(name, tensor.shape[axis]), device=tensor.device) % tensor.shape[axis]
                 )
             return tensor.clone(memory_format=torch.contiguous_format)
 

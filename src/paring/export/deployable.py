@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from paring.errors import require_choice
 from paring.export.operators import clip, dequantize_linear, quantize_linear
+from paring.graph.calls import copy_of
 from paring.graph.inputs import Inputs
 from paring.layers.compressed import CompressedLayer, Deployed, compressed_layers, per_row
 from paring.layers.norm import norm_scale
@@ -129,16 +130,19 @@ class StoredWeights(nn.Module):
         ):
             self.register_buffer(name, None if tensor is None else tensor.detach().clone().contiguous())
 
-    def forward(self, *, observe: bool = False, rows: slice | None = None) -> Deployed:
-        def part(name: str) -> Any:
-            tensor = getattr(self, name)
-            return tensor if rows is None or tensor is None or not tensor.dim() else tensor[rows]
+    def third(self, index: int) -> "StoredWeights":
+        """The query's, the key's or the value's rows of a packed projection."""
+        part = copy_of(self)
+        for name, tensor in self.named_buffers():
+            part.register_buffer(name, tensor.chunk(3)[index].clone() if tensor.dim() else tensor)
+        return part
 
-        weight, bias = part("weight"), part("bias")
+    def forward(self, *, observe: bool = False) -> Deployed:
+        weight, bias = self.weight, self.bias
         if self.weight_scale is not None:
-            weight = dequantize_linear(weight, part("weight_scale"), part("weight_zero_point"), self.block)
+            weight = dequantize_linear(weight, self.weight_scale, self.weight_zero_point, self.block)
         if bias is not None and self.bias_scale is not None:
-            bias = dequantize_linear(bias, part("bias_scale"), part("bias_zero_point"))
+            bias = dequantize_linear(bias, self.bias_scale, self.bias_zero_point)
         return Deployed(weight, bias)
 
 
@@ -150,8 +154,10 @@ def _smoothed_input(layer: CompressedLayer, x: Tensor) -> Tensor:
 
 
 def _project(layer: CompressedLayer, x: Tensor, rows: slice) -> Tensor:
-    """The integers are sliced, since ONNX Runtime fuses no product whose dequantized weight is."""
-    stored = layer.get_submodule("stored")(rows=None if rows.start is None else rows)
+    """Each third has integers of its own, since no runtime fuses a product whose weight is sliced in the graph."""
+    stored = layer.get_submodule(
+        "stored" if rows.start is None else f"thirds.{rows.start // (rows.stop - rows.start)}"
+    )()
     return layer.operate(layer.quantized_input(x), stored.weight, stored.bias)
 
 
@@ -238,7 +244,7 @@ def deployable(model: nn.Module, example: Inputs, weight_storage: str = "portabl
                 layer.link("stored", layer.twin.get_submodule("stored"))
                 layer.link("deployed", layer.twin.get_submodule("stored"))
                 continue
-        source = stored.get(layer.input_quantizer, layer.input_quantizer)
+        source = stored.get(layer.input_quantizer)
         layer.link("input_quantizer", source)
         layer.stored = StoredWeights(deployed, _weight_type(layer, source, weight_storage, runtime_of(twin)), layer)
         layer.link("deployed", layer.stored)
@@ -246,6 +252,7 @@ def deployable(model: nn.Module, example: Inputs, weight_storage: str = "portabl
             layer.register_buffer("unsmoothing", layer.smoothing.reciprocal())
             vars(layer)["quantized_input"] = partial(_smoothed_input, layer)
         if isinstance(layer, nn.MultiheadAttention) and source is not None:
+            layer.thirds = nn.ModuleList(layer.stored.third(index) for index in range(3))
             vars(layer)["project"] = partial(_project, layer)
         unfused = isinstance(layer.weight_quantizer, BlockQuantizer) or not (layer.exposed or source)
         guarded = bool(stored) and runtime_of(twin) == "cpu" and (deployed.weight_step is None or unfused)

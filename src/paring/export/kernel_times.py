@@ -18,8 +18,8 @@ from onnx import GraphProto, TensorProto, helper
 
 from paring.errors import ParingError
 from paring.export.graph_edits import Additions
+from paring.export.onnx_engines import ENGINES
 from paring.export.operators import OPSET
-from paring.export.targets import TARGETS
 from paring.files import read_mapping, write_json
 
 _COPIES = 3  # of the layer in one file, which share the cost of bringing the input into the kernel's layout
@@ -87,7 +87,7 @@ def _file(kernel: Kernel) -> bytes:
 
 def kernel_times(kernels: Sequence[Kernel], runtime: str, threads: int) -> list[float]:
     """Milliseconds for each. They take turns, and the fastest call counts, since a busy moment only ever adds."""
-    sessions = [TARGETS[runtime].open(_file(kernel), threads=threads) for kernel in kernels]
+    sessions = [ENGINES[runtime].open(_file(kernel), threads=threads) for kernel in kernels]
     feeds = [{"x": np.ones(k.shape, np.float32 if k.weight_type == "float32" else np.uint8)} for k in kernels]
     times = [float("inf")] * len(kernels)
     for _ in range(_ROUNDS):

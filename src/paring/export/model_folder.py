@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from paring.errors import ParingError
 from paring.graph.weights import turned
 from paring.layers.compressed import CompressedLinear
+from paring.manifest import Manifest
 from paring.quantization.codes import Coded, Format
 
 
@@ -33,7 +34,7 @@ def weight_bytes(folder: Path) -> int:
 
 def packs(layer: nn.Module) -> bool:
     """transformers loads a packed `Conv1D` with random weights, and fails on an embedding or a subclass."""
-    return type(layer) in (nn.Linear, CompressedLinear)
+    return type(layer) in (nn.Linear, CompressedLinear) and not hasattr(layer, "unpackable")
 
 
 class ModelFolder:
@@ -88,7 +89,7 @@ class ModelFolder:
         return {**QuantizationConfig.model_validate(fields).model_dump(mode="json"), "version": __version__}
 
     def write(self, folder: Path, model: Any, *companions: Any) -> None:
-        """Whole or not at all. `companions` save themselves, as a tokenizer does. The tensors are then let go."""
+        """`companions` save themselves, as a tokenizer does. It does not load until `config.json` is there, last."""
         from huggingface_hub import save_torch_state_dict
         from transformers.dynamic_module_utils import custom_object_save
 
@@ -106,5 +107,10 @@ class ModelFolder:
         self.tensors = {}
         for path in partial.glob("*.safetensors"):  # safetensors leaves them to their owner alone
             shutil.copymode(partial / "config.json", path)
-        shutil.rmtree(folder, ignore_errors=True)
-        partial.rename(folder)
+        manifest = Manifest(folder.parent)
+        files = {f"{folder.name}/{p.relative_to(partial).as_posix()}": p for p in partial.rglob("*") if p.is_file()}
+        manifest.require_free(files)
+        manifest.remove(name for name in manifest.digests if name.startswith(f"{folder.name}/"))
+        for name, path in sorted(files.items(), key=lambda item: item[1].name == "config.json"):
+            manifest.install(path, name)
+        shutil.rmtree(partial)

@@ -2,89 +2,76 @@
 
 import io
 import json
-import logging
+import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import onnx
 import torch
 from onnx import numpy_helper
-from torch import Tensor, nn
+from torch import nn
 
-from paring.errors import ParingError, ParingWarning, require_choice
-from paring.export.axes import BATCH, SEQUENCE, Axes, DynamicAxes, add_axes, batch_axes, output_names, parameter_names
+from paring.errors import ParingError, ParingWarning, WrongFileError, name_some, require_choice
+from paring.export.axes import BATCH, Axes, DynamicAxes, output_names
 from paring.export.deployable import deployable
+from paring.export.float_operators import fewest_needed, fusable_operators, known_to_be_wrong, leave_in_float
+from paring.export.gate import Draft, Gate, Sizes
 from paring.export.graph_edits import store_as_transposed_convs_read
+from paring.export.onnx_engines import ENGINES, Engine
 from paring.export.operators import OPSET
-from paring.export.sizes import size_failures
-from paring.export.targets import TARGETS, Target
+from paring.export.programs import Entry, Source, captured, first_line, silenced, sizes_beyond_guards, traced_example
+from paring.export.stored_zeros import nonzeros_in
+from paring.export.target import ExportOptions, Runner
 from paring.files import write_bytes
-from paring.graph.calls import call, copy_of, flat_output, placed
+from paring.graph.branches import branch_on_values, idle_layers
+from paring.graph.calls import call
 from paring.graph.inputs import Inputs
-from paring.layers.adoption import adopt, uncompiled
+from paring.layers.adoption import uncompiled
 from paring.layers.grids import quantizers_of
 from paring.layers.recipe import runtime_of
 from paring.seeding import kept_generators
-from paring.trees import Call, map_tensors, tensors_in
+from paring.summaries import Figures
+from paring.trees import tensors_in
 
 
-@contextmanager
-def _silenced() -> Iterator[None]:
-    """The exporters print whole graphs, and warn of things that a user cannot change."""
-    level = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
+def _traced(entry: nn.Module, model: nn.Module, axes: Axes, names: dict[str, Any], reason: str) -> onnx.ModelProto:
+    """By the TorchScript exporter, which records the example's path. `reason` is why torch.export failed."""
+    example = traced_example(axes)
+    branch = branch_on_values(model, example)
+    if branch is None and "DataDependent" in reason and (idle := idle_layers(model, example)):
+        branch = f"the example does not reach {name_some(idle, 3)}"
+    if branch is not None:
+        raise WrongFileError(
+            f"the model's path depends on its input's values ({branch}), and a file would hold only the example's "
+            "path. Write the choice with torch.where or torch.cond"
+        )
     try:
-        with warnings.catch_warnings(), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(level)
-
-
-class _Entry(nn.Module):
-    """Takes and gives plain tensors. torch.export calls the class's forward, and so would miss a rewired one."""
-
-    def __init__(self, model: nn.Module, example: Call) -> None:
-        super().__init__()
-        self.model, self.outline = model, map_tensors(lambda *_: torch.empty(0), example)
-
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        tensors = iter(inputs)
-        given = map_tensors(lambda *_: next(tensors), self.outline)
-        return tuple(tensors_in(self.model(*given.args, **given.kwargs)).values())
-
-
-def _first_line(error: BaseException) -> str:
-    while error.__cause__ is not None:
-        error = error.__cause__
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
-
-
-def _convert(model: nn.Module, axes: Axes, inputs: list[str], outputs: list[str]) -> tuple[onnx.ModelProto, str | None]:
-    """The graph and, if only the TorchScript exporter could make it, why."""
-    # No size of one, which torch.export takes for a constant.
-    example = axes.resized({name: 2 for name, size in axes.sizes().items() if size == 1 or name == BATCH})
-    args, entry = tuple(tensors_in(example).values()), _Entry(model, example).eval()
-    names: dict[str, Any] = {"input_names": inputs, "output_names": outputs}
-    try:
-        with _silenced():
-            shapes = (tuple(dict.fromkeys(named, torch.export.Dim.DYNAMIC) for named in axes.named),)
-            program = torch.export.export(entry, args, dynamic_shapes=shapes, strict=False)
-            converted = torch.onnx.export(program, opset_version=OPSET, verbose=False, **names)
-        assert converted is not None
-        return converted.model_proto, None
-    except Exception as error:  # the forward is the user's code
-        reason = _first_line(error)
-    try:
-        stream, dynamic = io.BytesIO(), dict(zip(inputs, axes.named, strict=True))
-        with _silenced():
+        stream, dynamic = io.BytesIO(), dict(zip(names["input_names"], axes.named, strict=True))
+        with silenced():
+            args = tuple(tensors_in(example).values())
             torch.onnx.export(entry, args, stream, dynamo=False, opset_version=20, dynamic_axes=dynamic, **names)  # type: ignore[arg-type]
-        return onnx.version_converter.convert_version(onnx.load_from_string(stream.getvalue()), OPSET), reason
+        return onnx.version_converter.convert_version(onnx.load_from_string(stream.getvalue()), OPSET)
     except Exception as error:
         raise ParingError(f"the model cannot be exported to ONNX: {reason}") from error
+
+
+def _convert(stored: nn.Module, source: Source) -> tuple[onnx.ModelProto, list[Sizes]]:
+    """The graph, and the sizes at which the forward may take another path."""
+    entry = Entry(stored, example := traced_example(source.axes)).eval()
+    with torch.no_grad():
+        outputs = output_names(call(stored, example), source.inputs)
+    names: dict[str, Any] = {"input_names": source.inputs, "output_names": outputs}
+    try:
+        suspects = sizes_beyond_guards(program := captured(entry, source.axes), source.axes)
+        with silenced():
+            converted = torch.onnx.export(program, opset_version=OPSET, verbose=False, **names)
+        assert converted is not None
+        return converted.model_proto, suspects
+    except Exception as error:  # the forward is the user's code
+        return _traced(entry, source.model, source.axes, names, first_line(error)), []
 
 
 def _use_global_pooling(graph: onnx.GraphProto) -> None:
@@ -114,7 +101,7 @@ def _tidy(graph: onnx.GraphProto) -> None:
         graph.node.remove(alias)
     for node in graph.node:
         node.input[:] = [aliases[name].input[0] if name in aliases else name for name in node.input]
-        if node.op_type == "DequantizeLinear" and node.input[0].endswith("stored.bias"):
+        if node.op_type == "DequantizeLinear" and re.search(r"(stored|thirds\.\d)\.bias$", node.input[0]):
             del node.input[2:]
     used = {name for node in graph.node for name in node.input} | {value.name for value in graph.output}
     nested = any(attribute.HasField("g") for node in graph.node for attribute in node.attribute)
@@ -149,31 +136,77 @@ def _name_axes(graph: onnx.GraphProto, named: Mapping[str, Mapping[int, str]]) -
         dimension.dim_param = labels.get(dimension.dim_param, dimension.dim_param)
 
 
-def _serialised(
-    model: nn.Module, axes: Axes, inputs: list[str], outputs: list[str], metadata: Mapping[str, Any], target: Target
-) -> tuple[bytes, str | None]:
-    proto, traced = _convert(model, axes, inputs, outputs)
-    _use_global_pooling(proto.graph)
-    _tidy(proto.graph)
-    store_as_transposed_convs_read(proto.graph)
-    target.finish(proto.graph)
-    proto.graph.node[0].name = "n0"  # by which Paring knows its own files
-    if broken := target.broken_rules(proto):
-        raise ParingError(f"the target would reject this file: {'; '.join(broken)}")
-    _name_axes(proto.graph, dict(zip(inputs, axes.named, strict=True)))
-    onnx.helper.set_model_props(proto, {key: json.dumps(value) for key, value in metadata.items()})
-    return proto.SerializeToString(), traced
+class _WithEveryInput(Runner):
+    """A session that also takes the inputs which the exporter has dropped as unused."""
+
+    def __init__(self, session: Runner, names: list[str]) -> None:
+        self.session, self.names = session, names
+        self.output_names, self.one_at_a_time = session.output_names, False
+
+    def run(self, feed: dict[str, Any]) -> list[Any]:
+        return self.session.run({name: feed[name] for name in self.session.names})
+
+    def count_layers(self) -> dict[str, int]:
+        return self.session.count_layers()
 
 
-def _input_names(model: nn.Module, axes: Axes, given: Sequence[str] | None) -> list[str]:
-    """Plain tensors with the batch first are input, or input0, input1 and so on. All others keep their names."""
-    count, paths = len(axes.named), list(tensors_in(axes.example))
-    if given is not None and not len(given) == len(set(given)) == count:
-        raise ParingError(f"input_names must hold {count} different names, one for each tensor")
-    plain = paths == [(index,) for index in range(len(axes.example.args))]
-    if given is None and plain and (count == 1 or all(named == {0: BATCH} for named in axes.named)):
-        return ["input"] if count == 1 else [f"input{index}" for index in range(count)]
-    return list(given or parameter_names(model, axes.example))
+def _draft(proto: onnx.ModelProto, inputs: list[str], engine: Engine, suspects: list[Sizes]) -> Draft[bytes]:
+    def with_float(outputs: list[str]) -> Draft[bytes]:
+        (changed := onnx.ModelProto()).CopyFrom(proto)
+        leave_in_float(changed.graph, outputs)
+        return _draft(changed, inputs, engine, suspects)
+
+    def mended(agrees: Callable[[Runner], bool]) -> Draft[bytes] | None:
+        kinds = {node.output[0]: node.op_type for node in fusable_operators(proto.graph)}
+        if not (wrong := fewest_needed(list(kinds), lambda outputs: agrees(with_float(outputs).file))):
+            return None
+        names = name_some(sorted({kinds[output] for output in wrong}))
+        message = f"{len(wrong)} operators ({names}) stay float, since {engine.runs_in} gets them wrong on integers"
+        warnings.warn(message, ParingWarning, stacklevel=2)
+        return with_float(wrong)
+
+    try:
+        session = engine.open(content := proto.SerializeToString())
+    except Exception as error:  # the runtime has errors of its own
+        raise ParingError(f"{engine.runs_in} cannot run the exported model: {str(error)[:300]}") from error
+    return Draft(content, _WithEveryInput(session, inputs), lambda: nonzeros_in(proto.graph), suspects, mended)
+
+
+def write_onnx(
+    model: nn.Module,
+    example_input: Inputs,
+    path: Path,
+    options: ExportOptions,
+    *,
+    runtime: str,
+    input_names: Sequence[str] | None = None,
+    around: Callable[[nn.Module], nn.Module] = lambda model: model,
+) -> Figures:
+    """Write the file if it passes the gate, and return what the gate has measured."""
+    require_choice("the runtime of an ONNX file", runtime, ENGINES)
+    if quantizers_of(model) and runtime != (own := runtime_of(uncompiled(model))):
+        raise ParingError(f"this model was quantized for {own}, and its grids are not those of {runtime}")
+    engine, metadata = ENGINES[runtime], {**options.metadata, **({} if runtime == "cpu" else {"target": runtime})}
+
+    def draft_for(axes: Axes) -> Draft[bytes]:
+        proto, suspects = _convert(stored, replace(source, axes=axes))
+        _use_global_pooling(proto.graph)
+        _tidy(proto.graph)
+        store_as_transposed_convs_read(proto.graph)
+        leave_in_float(proto.graph, known_to_be_wrong(proto.graph) if runtime == "cpu" else [])
+        engine.finish(proto.graph)
+        if broken := engine.broken_rules(proto):
+            raise ParingError(f"the target would reject this file: {'; '.join(broken)}")
+        _name_axes(proto.graph, dict(zip(source.inputs, axes.named, strict=True)))
+        onnx.helper.set_model_props(proto, {key: json.dumps(value) for key, value in metadata.items()})
+        return _draft(proto, source.inputs, engine, suspects)
+
+    with kept_generators():
+        source = Source.of(model, example_input, options.dynamic_axes, input_names)
+        stored = around(deployable(source.model, source.axes.resized({BATCH: 2}), options.weight_storage)).eval()
+        draft, figures = Gate(source.model, source.axes, options, around=around).passed(draft_for)
+    write_bytes(path, draft.content)
+    return figures
 
 
 def export_onnx(
@@ -187,56 +220,19 @@ def export_onnx(
     input_names: Sequence[str] | None = None,
     runtime: str | None = None,
     around: Callable[[nn.Module], nn.Module] | None = None,
+    samples: Sequence[Inputs] = (),
 ) -> None:
     """Write `model` as it evaluates, in float32 and with a dynamic batch. The model itself is not changed.
 
-    The file is run against the model, at the example's size and at another along each dynamic axis. If it works at
+    The file is run against the model: on the example, on the real batches in `samples`, and at small and large sizes
+    of each dynamic axis. If it disagrees, or lacks a pruning pattern, this raises and writes nothing. If it works at
     one batch size only, it gets the example's, with a warning. `dynamic_axes={"input": {2: "length"}}` frees others.
     `weight_storage="int8"` is faster on processors with VNNI and on Arm, and wrong on other x86 processors.
     A quantized model is written for the `runtime` that it was quantized for, and checked there.
     `around` wraps the model in a module of your own, for a file with other outputs.
     """
-    runtime = runtime or runtime_of(uncompiled(model))
-    require_choice("runtime", runtime, TARGETS)
-    if quantizers_of(model) and runtime != (own := runtime_of(uncompiled(model))):
-        raise ParingError(f"this model was quantized for {own}, and its grids are not those of {runtime}")
-    target, metadata = TARGETS[runtime], {**(metadata or {}), **({} if runtime == "cpu" else {"target": runtime})}
-    model = copy_of(uncompiled(model)).cpu().float()
-    example = map_tensors(lambda _, x: x.float() if x.is_floating_point() else x, placed(model, example_input))
-    with kept_generators():
-        axes = batch_axes(model, example)
-        small = axes.resized({BATCH: 2})
-        adopt(model, small)
-        if not all(quantizer.active or quantizer.floating for quantizer in quantizers_of(model)):
-            warnings.warn("the quantizers are not calibrated yet, so the file is float", ParingWarning, stacklevel=2)
-        stored, inputs = deployable(model, small, weight_storage), _input_names(model, axes, input_names)
-        stored = stored if around is None else around(stored).eval()
-        add_axes(axes, dynamic_axes or {}, inputs, parameter_names(model, example))
-        with torch.no_grad():
-            output = call(stored, small)
-        if (values := flat_output(output)).isnan().any() or values.isposinf().any():
-            raise ParingError("the model gives NaN or infinite outputs, so it was not exported")
-        outputs, notes = output_names(output, inputs), []
-        content, traced = _serialised(stored, axes, inputs, outputs, metadata, target)
-        failures = size_failures(content, stored, axes, inputs, target)
-        if BATCH not in axes.sizes():
-            notes.append("the file takes only the example's batch size, since the model does not run at another")
-        if fixed := [name for name in (BATCH, SEQUENCE) if name in failures]:
-            notes += [f"the file takes only the example's {name} size, since {failures[name]}" for name in fixed]
-            axes.named = [{axis: name for axis, name in named.items() if name not in fixed} for named in axes.named]
-            with torch.no_grad():
-                outputs = output_names(call(stored, axes.resized({BATCH: 2})), inputs)
-            content, traced = _serialised(stored, axes, inputs, outputs, metadata, target)
-            failures = size_failures(content, stored, axes, inputs, target)
-    for name in failures.keys() - {None}:
-        raise ParingError(f"the axis {name} cannot be made dynamic: {failures[name]}")
-    if None in failures:
-        notes.append(f"THE EXPORT DISAGREES WITH PYTORCH: {failures[None]}")
-    if traced is not None:
-        notes.append(
-            f"torch.export failed ({traced}), so model.onnx records the path that one example took. "
-            "It is wrong for inputs that take another branch."
-        )
-    for note in notes:
-        warnings.warn(note, ParingWarning, stacklevel=2)
-    write_bytes(Path(path), content)
+    options = ExportOptions(
+        metadata=metadata or {}, weight_storage=weight_storage, dynamic_axes=dynamic_axes, samples=samples
+    )
+    extras: dict[str, Any] = {"input_names": input_names, **({"around": around} if around else {})}
+    write_onnx(model, example_input, Path(path), options, runtime=runtime or runtime_of(uncompiled(model)), **extras)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from paring.errors import ParingError
-from paring.export.runtime import Runner
+from paring.export.target import Runner
 
 _LAYERS = ("Convolution", "GroupConvolution", "FullyConnected", "MatMul", "Deconvolution")
 

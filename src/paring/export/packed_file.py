@@ -8,8 +8,8 @@ import torch
 
 from paring.errors import ParingWarning
 from paring.export.graph_edits import metadata_of
+from paring.export.onnx_engines import ENGINES
 from paring.export.packing import packed, packed_path
-from paring.export.targets import TARGETS
 from paring.files import write_bytes
 from paring.graph.inputs import Inputs
 from paring.trees import map_tensors
@@ -21,7 +21,7 @@ def export_packed(path: str | Path, example_input: Inputs, *, least_saving: floa
     Returns its path, or None where it would save less than `least_saving` or the target cannot load it.
     """
     path, model = Path(path), onnx.load(path)
-    target = TARGETS[metadata_of(model).get("target", "cpu")]
+    target = ENGINES[metadata_of(model).get("target", "cpu")]
     content = packed(model, drops_zeros=target.drops_zeros).SerializeToString()
     if not target.packs or len(content) >= (1 - least_saving) * path.stat().st_size:
         return None

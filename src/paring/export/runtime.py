@@ -1,19 +1,17 @@
 """Running and timing exported files in ONNX Runtime."""
 
 import os
-import statistics
 import tempfile
-import time
-from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import onnx
 import torch
-from torch import Tensor
 
+from paring.export.target import Runner, Timing, in_turns
 from paring.trees import tensors_in
 
 _INTEGER_LAYERS = (
@@ -38,37 +36,6 @@ _FLOAT_LAYERS = (
     "FusedMatMul",
     "MatMulNBits",
 )
-
-
-class Runner(ABC):
-    """An exported file, open in some runtime."""
-
-    names: list[str]
-    output_names: list[str]
-    one_at_a_time: bool
-
-    @abstractmethod
-    def run(self, feed: dict[str, Any]) -> list[Any]: ...
-
-    @abstractmethod
-    def count_layers(self) -> dict[str, int]:
-        """The `integer_layers` and `float_layers` that run."""
-
-    def feed(self, *inputs: Tensor) -> dict[str, Any]:
-        return {name: x.detach().cpu().contiguous().numpy() for name, x in zip(self.names, inputs, strict=True)}
-
-    def outputs(self, *inputs: Tensor) -> list[Tensor]:
-        return [torch.as_tensor(array) for array in self.run(self.feed(*inputs))]
-
-    def predict(self, inputs: Any) -> dict[str, Tensor]:
-        """Every output by its name, for inputs as the model takes them."""
-        if isinstance(inputs, Tensor) and self.one_at_a_time:
-            parts = zip(*map(self.outputs, inputs.split(1)), strict=True)
-            return dict(zip(self.output_names, map(torch.cat, parts), strict=True))
-        return dict(zip(self.output_names, self.outputs(*tensors_in(inputs).values()), strict=True))
-
-    def __call__(self, *inputs: Tensor) -> Tensor:
-        return self.outputs(*inputs)[0]
 
 
 class Session(Runner):
@@ -120,6 +87,19 @@ def count_layers(operators: Counter[str]) -> dict[str, int]:
     }
 
 
+def timings_of(
+    paths: Sequence[Path],
+    example: Any,
+    *,
+    threads: int = 1,
+    seconds: float = 1.0,
+    open_file: Callable[..., Runner] = Session,
+) -> list[Timing]:
+    sessions = [open_file(path, threads=threads) for path in paths]
+    feed = sessions[0].feed(*tensors_in(example).values())
+    return in_turns([partial(session.run, feed) for session in sessions], seconds)
+
+
 def latencies_ms(
     paths: Sequence[Path],
     example: Any,
@@ -128,16 +108,5 @@ def latencies_ms(
     seconds: float = 1.0,
     open_file: Callable[..., Runner] = Session,
 ) -> list[float]:
-    """The median time of one call for each file. Files take turns, so a busy moment costs them all alike."""
-    sessions = [open_file(path, threads=threads) for path in paths]
-    feed = sessions[0].feed(*tensors_in(example).values())
-    times: list[list[float]] = [[] for _ in paths]
-    deadline = time.perf_counter() + seconds
-    while len(times[0]) < 10 or time.perf_counter() < deadline:
-        for session, taken in zip(sessions, times, strict=True):
-            session.run(feed)  # fills the processor's caches
-            for _ in range(5):
-                began = time.perf_counter()
-                session.run(feed)
-                taken.append(time.perf_counter() - began)
-    return [1000 * statistics.median(taken) for taken in times]
+    """The median time of one call for each file."""
+    return [timing.ms for timing in timings_of(paths, example, threads=threads, seconds=seconds, open_file=open_file)]

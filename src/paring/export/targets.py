@@ -1,36 +1,17 @@
-"""For each target: how its file is finished, what it forbids, and what runs it here."""
+"""The deployment targets, by the names that `target=` takes."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from pathlib import Path
+from typing import Any
 
-import onnx
+from paring.export.cuda.target import CudaTarget
+from paring.export.onnx_engines import ENGINES
+from paring.export.onnx_target import OnnxTarget
+from paring.export.target import Target
 
-from paring.export import tensorrt
-from paring.export.float_layers import speed_up_float_layers
-from paring.export.openvino import OpenVinoSession
-from paring.export.runtime import Runner, Session
-
-
-@dataclass(frozen=True)
-class Target:
-    open: Callable[..., Runner]
-    """(path or bytes, threads=) -> a session"""
-    runs_in: str
-    finish: Callable[[onnx.GraphProto], None] = lambda graph: None
-    broken_rules: Callable[[onnx.ModelProto], list[str]] = lambda model: []
-    is_run: bool = True
-    """Otherwise `runs_in` only stands in for it."""
-    packs: bool = True
-    """It loads the operators that expand packed weights."""
-    drops_zeros: bool = True
-    """It puts zeros back while loading, and not on every call."""
+TARGETS: dict[str, Target] = {**{name: OnnxTarget(name) for name in ENGINES}, "cuda": CudaTarget()}
 
 
-TARGETS = {
-    "cpu": Target(Session, "ONNX Runtime", finish=speed_up_float_layers),
-    "openvino": Target(OpenVinoSession, "OpenVINO", drops_zeros=False),
-    "tensorrt": Target(
-        partial(Session, fused=False), "ONNX Runtime", broken_rules=tensorrt.broken_rules, is_run=False, packs=False
-    ),
-}
+def metadata_in(path: Path) -> dict[str, Any]:
+    """What an exported file says of itself. A file whose ending names no target is read as the first one's."""
+    fitting = (target for target in TARGETS.values() if target.supports.file_name.endswith(path.suffix.lower()))
+    return next(fitting, TARGETS["cpu"]).metadata(path)

@@ -5,7 +5,7 @@ import operator
 import pickle
 import random
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from torch import fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from paring.graph.channels.sizes import ResizedForward
+from paring.graph.hooks import has_hooks, run_hooks, run_pre_hooks
 from paring.graph.inputs import Inputs, by_name
 from paring.recomputation import checkpoint_region
 from paring.trees import Call
@@ -62,19 +63,45 @@ def _random_state() -> object:
     return torch.get_rng_state().numpy().tobytes(), random.getstate(), pickle.dumps(np.random.get_state())
 
 
+def _like(outline: Any, whole: Any) -> Any:
+    """The parts of the proxy `whole`, in the containers of `outline`."""
+    if isinstance(outline, list | tuple):
+        parts = [_like(part, whole[index]) for index, part in enumerate(outline)]
+        return type(outline)(*parts) if hasattr(outline, "_fields") else type(outline)(parts)
+    if isinstance(outline, dict):
+        return type(outline)({key: _like(part, whole[key]) for key, part in outline.items()})
+    return whole if isinstance(outline, fx.Proxy) else outline
+
+
 class _Tracer(fx.Tracer):
     """Gives each node a key that is the same in the training graph and the evaluation graph."""
 
     proxy_buffer_attributes = True
 
-    def __init__(self, leaves: Collection[nn.Module]) -> None:
+    def __init__(self, leaves: Collection[nn.Module], hooks: str) -> None:
         super().__init__()
-        self.leaves = leaves
+        self.leaves, self.hooks = leaves, hooks
         self.seen: Counter[str] = Counter()
         self.autocasting, self.outer = _autocasting(), checkpoint_region()
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return is_leaf(m) or m in self.leaves
+
+    def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """A block's hooks would run once, on proxies. They become nodes that call them, or are left out."""
+        if self.hooks == "inline" or not has_hooks(m) or self.is_leaf_module(m, ""):
+            return super().call_module(m, forward, args, kwargs)
+        if self.hooks == "skip":
+            return super().call_module(m, m.forward, args, kwargs)
+        block = self.create_proxy("get_attr", self.path_of_module(m), (), {})
+        if m._forward_pre_hooks:
+            args, kwargs = _like(
+                (args, kwargs), self.create_proxy("call_function", run_pre_hooks, (block, args, kwargs), {})
+            )
+        output = super().call_module(m, m.forward, args, kwargs)
+        if m._forward_hooks:
+            output = _like(output, self.create_proxy("call_function", run_hooks, (block, args, kwargs, output), {}))
+        return output
 
     def create_node(self, kind: str, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
         if not torch.is_grad_enabled() or _autocasting() != self.autocasting:
@@ -99,10 +126,13 @@ def unusual_arguments(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str,
     return [name for name, default in optional_arguments(model).items() if given.get(name, default) is not default]
 
 
-def trace(model: nn.Module, example: Inputs | None = None, *, leaves: Collection[nn.Module] = ()) -> fx.Graph:
+def trace(
+    model: nn.Module, example: Inputs | None = None, *, leaves: Collection[nn.Module] = (), hooks: str = "call"
+) -> fx.Graph:
     """The graph of `model` in its current mode, with optional arguments at their defaults.
 
     A forward that draws random numbers, makes tensors or sets attributes is refused: a graph would do so once.
+    The graph calls the `hooks` of the blocks that it is traced through, or it may "skip" them, or hold them "inline".
     """
     if is_leaf(model):
         raise UntraceableError("the model is a single layer")
@@ -115,7 +145,7 @@ def trace(model: nn.Module, example: Inputs | None = None, *, leaves: Collection
     before, state = [(vars(module), dict(vars(module))) for module in model.modules()], _random_state()
     try:
         with torch.inference_mode(False), torch.enable_grad():
-            graph = _Tracer(leaves).trace(model, concrete_args=optional_arguments(model) or None)
+            graph = _Tracer(leaves, hooks).trace(model, concrete_args=optional_arguments(model) or None)
     except Exception as error:  # the forward is the user's code, run on proxies: it can raise anything
         raise UntraceableError(str(error).partition("\n")[0][:120] or type(error).__name__) from error
     finally:

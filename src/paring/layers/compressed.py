@@ -192,7 +192,7 @@ class CompressedLayer(nn.Module):
             step = torch.maximum(step, floor if step.dim() else floor.amax())
             bias_step = step.detach() * input_step
             bias = round_through(bias, bias_step)
-        rounded = fake_quantize(weight, per_row(step, weight), *quantizer.bounds)
+        rounded = quantizer.rounded_with(weight, per_row(step, weight))
         return Deployed(self.unsmoothed(rounded), bias, step, bias_step)
 
     def _unfolded_weight(self, norm: FoldedBatchNorm) -> Tensor:
@@ -205,7 +205,7 @@ class CompressedLayer(nn.Module):
         scale = per_row(norm_scale(norm).detach(), weight)
         folded, usable = weight * scale, scale.abs() > 1e-12
         quantizer.observe(folded)
-        rounded = fake_quantize(folded, quantizer.step(folded), *quantizer.bounds)
+        rounded = quantizer.rounded_with(folded, quantizer.step(folded))
         return torch.where(usable, rounded / torch.where(usable, scale, 1.0), weight)
 
     def _exact(self, x: Tensor, norm: FoldedBatchNorm) -> Tensor:

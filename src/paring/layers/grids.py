@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.conv import _ConvNd
 
 from paring.errors import ParingError, ParingWarning, require_choice
 from paring.graph.calls import device_of, in_mode, probe, same_output
@@ -14,6 +15,7 @@ from paring.graph.channels.attention import NarrowAttention, has_plain_heads
 from paring.graph.inputs import Inputs
 from paring.graph.traces import UntraceableError, trace
 from paring.graph.weights import WEIGHTED
+from paring.graph.writes import follow_writes
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer
 from paring.layers.coverage import warn_if_missed
@@ -77,6 +79,8 @@ def install_quantizers(model: nn.Module, entry: QuantEntry) -> None:
             vars(layer)["forward"], vars(layer.out_proj)["exposed"] = NarrowAttention(layer), False
         if name in entry.get("smoothed", ()):
             layer.smoothing = torch.ones(layer.raw_weight.shape[1], device=device)
+    for added in quantizers_of(model):
+        added.format = entry.get("format", "int")
     for name in entry["weights"]:
         layer = model.get_submodule(name)
         layer.train(layer.training)
@@ -88,7 +92,7 @@ def _traced_plan(
 ) -> Placement:
     """Plan from the graph, having checked that the graph can stand in for the model's own forward."""
     with in_mode(model, training=False):
-        graph = trace(model, example)
+        graph = follow_writes(model, trace(model, example, hooks="skip"))
     if runtime is None:
         plan = plan_tensors(model, graph, bits, other_bits).stored()
     else:
@@ -124,12 +128,38 @@ def layer_bits(
     return result
 
 
+def is_product(layer: nn.Module) -> bool:
+    """Whether the layer is one matrix product over its input's channels, as a 1 x 1 conv is."""
+    if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+        unpadded = isinstance(layer.padding, str) or not any(layer.padding)
+        return layer.groups == 1 and set(layer.kernel_size) == {1} and unpadded
+    return isinstance(layer, nn.Linear) or has_plain_heads(layer)
+
+
+def _products(model: nn.Module, layers: Mapping[str, CompressedLayer]) -> dict[str, CompressedLayer]:
+    """The layers that a GPU has narrow kernels for. The others are noted as skipped."""
+    outputs = {name: f"{name}.out_proj".lstrip(".") for name, layer in layers.items() if has_plain_heads(layer)}
+    attentions = [part for pair in outputs.items() if pair[1] in layers for part in pair]
+    found = {}
+    for name, layer in layers.items():
+        if is_product(layer) and (name in attentions or not layer.exposed):
+            found[name] = layer
+        elif isinstance(layer, _ConvNd) and not is_product(layer):
+            reason = "it stays in 16 bits, since only 1 x 1 convs have a narrow kernel here; target=tensorrt has more"
+            note_skipped(model, name, "quant", reason)
+        else:
+            note_skipped(model, name, "quant", "it stays in 16 bits, since it is not called as a matrix product")
+    return found
+
+
 def quantizable_layers(
-    model: nn.Module, exclude: Collection[str], layer_types: LayerTypes | None
+    model: nn.Module, exclude: Collection[str], layer_types: LayerTypes | None, runtime: str = "cpu"
 ) -> dict[str, CompressedLayer]:
     """A tied embedding is not among them: it takes the weight of the layer that it is tied to, grid and all."""
     layers = adopt(model)
     chosen = select(model, layers, "quant", exclude=exclude, layer_types=layer_types)
+    if RUNTIMES[runtime].products_only:
+        chosen = _products(model, chosen)
     tied = {name: m.twin for name, m in layers.items() if isinstance(m, nn.Embedding) and m.twin is not None}
     spared = [holder for name, holder in tied.items() if name not in chosen]
     for name in (name for name, layer in chosen.items() if layer in spared):
@@ -188,6 +218,7 @@ def quantize(
     group_size: int | None = None,
     symmetric: bool = True,
     smoothing: bool = False,
+    format: str = "int",
 ) -> None:
     """Add quantizers in place. Call `calibrate` next, and make the optimizer after that.
 
@@ -198,13 +229,14 @@ def quantize(
     `activation_bits=None` quantizes weights only. `group_size` gives each so many inputs a step of their own, and
     `symmetric=False` gives weights zero points; no integer kernel runs either, so they save bytes and not time.
     `smoothing` lets `calibrate` even out the channels of a transformer's linear layers; it needs `example_input`.
+    `runtime="cuda"` quantizes matrix products and their inputs alone, to integers or with `format="fp8"` to FP8.
     """
     require_choice("weight_quantize_type", weight_quantize_type, WEIGHT_TYPES)
     require_choice("activation_quantize_type", activation_quantize_type, RULES)
     require_choice("placement", placement, ("tensors", "inputs", "auto"))
     require_choice("runtime", runtime, RUNTIMES)
     require_choice("activation_grid", activation_grid, ("symmetric", "asymmetric", "auto"))
-    scheme = Scheme(weight_bits, activation_bits, overrides or {}, activation_grid, group_size, symmetric)
+    scheme = Scheme(weight_bits, activation_bits, overrides or {}, activation_grid, group_size, symmetric, format)
     scheme.check("", runtime, weight_quantize_type, activation_quantize_type)
     if not 0 <= moving_rate <= 1:
         raise ParingError(f"moving_rate={moving_rate} must be from 0 to 1")
@@ -214,7 +246,7 @@ def quantize(
     found = adopt(model, example_input)
     keep_zeros(model)
     bits = layer_bits(model, weight_bits, activation_bits, overrides or {})
-    layers = quantizable_layers(model, exclude, quantizable_layer_type)
+    layers = quantizable_layers(model, exclude, quantizable_layer_type, runtime)
     if not layers:
         raise nothing_to_do(model, "quant")
     warn_if_missed(model, "quant", layers.values())
@@ -232,11 +264,12 @@ def quantize(
             note_skipped(model, name, "quant", "its input stays float: the parent uses the weight directly")
             del inputs[name]
     smoothed = []
-    if smoothing and example_input is not None and group_size is None and symmetric:
+    if smoothing and format == "int" and example_input is not None and group_size is None and symmetric:
         smoothed = _smoothable(model, {name: layers[name] for name in inputs}, apart, example_input)
     own = plan_inputs({name: inputs.pop(name) for name in dict.fromkeys([*apart, *smoothed])}).stored()
     plan = plan_inputs(inputs).stored()
     alone = len(inputs) == 1 and bool(smoothed)  # a transformer's one conv has no neighbour to share a grid with
+    placement = "inputs" if RUNTIMES[runtime].products_only else placement
     if placement != "inputs" and inputs and not (alone and placement == "auto"):
         try:
             followed = RUNTIMES[runtime] if placement == "auto" else None
@@ -258,6 +291,8 @@ def quantize(
     }
     if runtime != "cpu":
         entry["runtime"] = runtime
+    if format != "int":
+        entry["format"] = format
     if group_size is not None:
         entry["group_size"] = group_size
     if not symmetric:

@@ -17,6 +17,8 @@ from torch import fx, nn
 
 from paring.graph.calls import in_mode
 from paring.graph.traces import consumers, first_input, kind_of, module_of, sole_consumer, trace
+from paring.graph.writes import follow_writes
+from paring.layers.compressed import CompressedLayer
 from paring.layers.folds import pairs_in_graph
 from paring.layers.norm import has_tail, open_tails
 from paring.layers.recipe import Placement, QuantizerEntry, recipe_of, runtime_of
@@ -25,6 +27,7 @@ from paring.quantization.quantizers import ActivationQuantizer
 from paring.quantization.runtimes import RUNTIMES, Runtime
 
 _CEILINGS = {"relu": math.inf, "relu6": 6.0}
+_BLANKS = ("new_", "zeros_like", "ones_like", "full_like")
 _GATES = ("sigmoid", "hardsigmoid")
 
 
@@ -112,16 +115,35 @@ class _Planner:
             return None
         return "signed" if module is not None or kind == "add" else None
 
+    def varying(self) -> set[fx.Node]:
+        """The tensors that depend on the input's values. The others, such as a grid of positions, are constants."""
+        found: set[fx.Node] = set()
+        for node in self.nodes:
+            if node.op == "placeholder" or any(
+                node in consumers(operand) for operand in found.intersection(node.all_input_nodes)
+            ):
+                found |= set() if str(getattr(node.target, "__name__", node.target)).startswith(_BLANKS) else {node}
+        return found
+
+    def feeding(self) -> set[fx.Node]:
+        """The tensors that reach a layer with weights. Arithmetic after the last one gains nothing from integers."""
+        found: set[fx.Node] = set()
+        for node in reversed(self.nodes):
+            if node in found or isinstance(module_of(self.model, node), CompressedLayer):
+                found.update(node.all_input_nodes)
+        return found
+
     def integer_tensors(self) -> set[fx.Node]:
         """The outputs of integer operators, and the inputs of residual adds."""
         held: set[fx.Node] = set()
+        varying, feeding = self.varying(), self.feeding()
         unary = {"average", *(WINDOWS.keys() - self.last_steps if self.runtime else ())}
         for node in self.nodes:
             operands = node.all_input_nodes
             from_integer = any(self.source(operand) in held for operand in operands)
             if self.is_layer(node) and not isinstance(module_of(self.model, node), nn.Linear):
                 held.add(self.conv_output(node))
-            elif self.kinds[node] == "add" and from_integer and all(o.op != "get_attr" for o in operands):
+            elif self.kinds[node] == "add" and from_integer and node in feeding and varying.issuperset(operands):
                 held.update([*operands, self.past_relu(node)])
             elif self.kinds[node] in unary and from_integer:
                 held.update([operands[0], node])
@@ -227,7 +249,8 @@ def integer_operators(
     if not plan["tensors"]:
         return
     with in_mode(model, training=False):
-        graph = open_tails(model, trace(model)) if plan.get("opened") else trace(model)
+        graph = follow_writes(model, trace(model, hooks="skip"), strict=False)
+        graph = open_tails(model, graph) if plan.get("opened") else graph
     runtime = RUNTIMES[runtime_of(model)] if plan.get("opened") else None
     planner = _Planner(model, graph, {}, 8, runtime)
     on_grid: dict[str, Any] = {

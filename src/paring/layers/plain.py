@@ -1,11 +1,9 @@
 """Turning a compressed model back into torch's own layers."""
 
-import warnings
-
 import torch
 from torch import Tensor, nn
 
-from paring.errors import ParingWarning
+from paring.errors import NoPlainWeightsError
 from paring.graph.calls import copy_of, probe, same_output
 from paring.graph.inputs import Inputs
 from paring.graph.weights import turned
@@ -24,10 +22,9 @@ def _behind(name: str, layer: CompressedLayer, weight: Tensor) -> dict[str, Tens
     state, trial = state_giving(layer, weight), copy_of(layer)
     trial.load_state_dict(state, strict=False)
     if not same_output(weight, computed_weight(trial)):
-        message = (
-            f"the parametrization of {name} cannot give its compressed weight, so its plain weights differ from it"
+        raise NoPlainWeightsError(
+            f"the parametrization of {name} cannot give its compressed weight, so it has no plain weights"
         )
-        warnings.warn(message, ParingWarning, stacklevel=4)
     return state
 
 
@@ -61,7 +58,11 @@ def folded_copy(model: nn.Module, example: Inputs) -> nn.Module:
     twin = copy_of(model).eval()
     layers = compressed_layers(twin)
     done = recipe_of(twin)["fold"]["pairs"] if "fold" in recipe_of(twin) else {}
-    pairs = {c: n for c, n in find_pairs(twin, example).items() if c not in done and layers[c].weight_quantizer is None}
+    grids = {name: layer.weight_quantizer for name, layer in layers.items() if name not in done}
+    free = {
+        name for name, grid in grids.items() if grid is None or grid.channels
+    }  # a norm only scales each channel's step
+    pairs = {conv: norm for conv, norm in find_pairs(twin, example).items() if conv in free}
     with in_float(twin):
         expected = probe(twin, example)
         install_folds(twin, {"exact": False, "pairs": pairs})

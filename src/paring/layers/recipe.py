@@ -60,6 +60,7 @@ class QuantEntry(TypedDict):
     moving_rate: float
     plan: Placement
     runtime: NotRequired[str]
+    format: NotRequired[str]
     group_size: NotRequired[int]
     symmetric: NotRequired[bool]
     smoothed: NotRequired[list[str]]
@@ -101,6 +102,11 @@ def only_rounded(recipe: Recipe) -> list[str]:
 def runtime_of(model: nn.Module) -> str:
     """The target that the model is quantized for."""
     return recipe_of(model)["quant"].get("runtime", "cpu") if "quant" in recipe_of(model) else "cpu"
+
+
+def format_of(model: nn.Module) -> str:
+    """The number format of the model's quantized tensors."""
+    return recipe_of(model)["quant"].get("format", "int") if "quant" in recipe_of(model) else "int"
 
 
 def _note(model: nn.Module, part: Literal["skipped", "remarks"], note: Note) -> None:

@@ -14,6 +14,7 @@ from paring.errors import ParingError
 from paring.graph.calls import in_mode
 from paring.graph.inputs import by_name, signature_of
 from paring.graph.traces import UntraceableError, first_input, is_leaf, optional_arguments, trace, unusual_arguments
+from paring.graph.writes import follow_writes
 from paring.layers.norm import open_tails
 from paring.layers.recipe import Placement
 from paring.trees import Call
@@ -63,9 +64,15 @@ def _checkpoint_again(graph: fx.Graph, nodes: list[fx.Node]) -> None:
 
 
 def _rewired(model: nn.Module, plan: Placement) -> Callable[..., Any]:
-    graph = open_tails(model, trace(model)) if plan.get("opened") else trace(model)
-    nodes = {node.meta.get("key"): node for node in graph.nodes}
-    if any(key not in nodes for key in (*plan["tensors"], *plan["restated"])):
+    # A plan of format 1 may name nodes of a hook that changes its block's output.
+    for hooks in ("call", "inline"):
+        graph = follow_writes(model, trace(model, hooks=hooks), strict=False)
+        nodes = {
+            node.meta.get("key"): node for node in (open_tails(model, graph) if plan.get("opened") else graph).nodes
+        }
+        if nodes.keys() >= {*plan["tensors"], *plan["restated"]}:
+            break
+    else:
         raise UntraceableError("it takes another path in training than in evaluation")
     placeholders = graph.find_nodes(op="placeholder")
 
@@ -99,7 +106,8 @@ def _rewired(model: nn.Module, plan: Placement) -> Callable[..., Any]:
 class RewiredForward:
     """Set as `model.forward`, so the model keeps its class, attributes and parameter names.
 
-    Tracing fixes the value of `self.training`, so there is one graph for each combination of modes in use.
+    Tracing fixes the value of `self.training`, so there is one graph for each combination of modes in use, and of the
+    blocks that have hooks.
     """
 
     def __init__(self, model: nn.Module, plan: Placement) -> None:
@@ -114,6 +122,8 @@ class RewiredForward:
 
     def _current(self) -> Callable[..., Any]:
         modes = tuple([module.training for module in self.containers])
+        hooked = [(bool(m._forward_pre_hooks), bool(m._forward_hooks)) for m in self.containers[1:]]
+        modes += tuple(flag for flags in hooked for flag in flags)
         if modes not in self.graphs:
             self.graphs[modes] = _rewired(self.model, self.plan)
         return self.graphs[modes]

@@ -47,6 +47,12 @@ def _torchvision_weights(name: str) -> Any:
     from torchvision import models
 
     if name not in (known := models.list_models(models) + models.list_models(models.segmentation)):
+        if name in models.list_models():
+            kind = models.get_model_builder(name).__module__.split(".")[2]
+            raise ParingError(
+                f"model.name={name} is one of torchvision's {kind} models, and model=torchvision takes its classifiers "
+                "and segmenters only; for others see task=custom"
+            )
         raise _unknown(name, "torchvision", known)
     return models.get_model_weights(name).DEFAULT
 
@@ -83,8 +89,6 @@ def own_namings(settings: Settings) -> list[list[str]]:
 def expected_input(settings: Settings) -> dict[str, Any]:
     """The model's own preprocessing, as far as it has one."""
     cropping: dict[str, str] = {}
-    if settings["kind"] == "hf":
-        return hugging_face.image_input(settings)
     if is_segmenter(settings):
         return {"channels": 3}
     if settings["kind"] == "torchvision":

@@ -1,19 +1,20 @@
 """Hugging Face's sequence and image classifiers, with their labels and their preprocessing."""
 
 import copy
-import warnings
+import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
 from torch import nn
 
-from paring.errors import ParingError, ParingWarning, name_some
+from paring.errors import ParingError, name_some
 
 Settings = Mapping[str, Any]
+_IMPLEMENTATION = re.compile(r"(attn|experts)_implementation")
+_BUILT_IN = ("eager", "sdpa", "flex_attention", "batched_mm", "grouped_mm")
 _HEADS = ("ForSequenceClassification", "ForImageClassification", "ForImageClassificationWithTeacher")
 
 
@@ -36,9 +37,25 @@ def loading(settings: Settings) -> Iterator[Any]:
 
 
 @lru_cache(8)
-def _stored_configuration(name: str, trusted: bool, changed: float) -> Any:
+def _stored_configuration(name: str, revision: str | None, trusted: bool, changed: float) -> Any:
     with loading({"name": name}) as transformers:
-        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trusted)
+        return transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trusted)
+
+
+def hub_options(settings: Settings) -> dict[str, Any]:
+    return {"trust_remote_code": settings["trust_remote_code"], "revision": settings.get("revision")}
+
+
+def _refuse_fetched_kernels(values: Any, key: str = "") -> None:
+    """transformers downloads and runs an attention or an expert kernel that it does not have itself."""
+    inner = vars(values) if hasattr(values, "model_type") else values
+    for name, value in inner.items() if isinstance(inner, Mapping) else ():
+        _refuse_fetched_kernels(value, key if _IMPLEMENTATION.search(key) else str(name))
+    if isinstance(values, str) and _IMPLEMENTATION.search(key) and values not in _BUILT_IN:
+        raise ParingError(
+            f"the model's configuration asks for the kernel {values!r}, which transformers may fetch as code. "
+            "If you trust it, set model.trust_remote_code=true"
+        )
 
 
 def configuration(settings: Settings) -> Any:
@@ -46,15 +63,54 @@ def configuration(settings: Settings) -> Any:
     if file.parent.is_absolute() and not file.is_file():
         raise ParingError(f"model.name={settings['name']} has no config.json; give a folder that save_pretrained wrote")
     changed = file.stat().st_mtime_ns if file.is_file() else 0
-    found = copy.deepcopy(_stored_configuration(settings["name"], settings["trust_remote_code"], changed))
+    found = copy.deepcopy(
+        _stored_configuration(settings["name"], settings.get("revision"), settings["trust_remote_code"], changed)
+    )
     if unknown := [key for key in settings["args"] or {} if not hasattr(found, key)]:
         raise ParingError(f"model.args: the configuration of {settings['name']} has no {name_some(unknown)}")
     found.update(settings["args"] or {})
+    if not settings["trust_remote_code"]:
+        _refuse_fetched_kernels({**vars(found), **(settings["args"] or {})})
     return found
 
 
+def modality(settings: Settings) -> str:
+    """What the model takes: `text`, `images` or `audio`. Some image and speech models have a vocabulary too."""
+    found = configuration(settings)
+    with loading(settings):
+        from transformers.models.auto import modeling_auto
+    heads = " ".join(found.architectures or ())
+    if (
+        "ForSequenceClassification" not in heads
+        and found.model_type in modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
+    ):
+        return "images"
+    speech = (
+        modeling_auto.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING_NAMES
+        | modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES
+    )
+    return "audio" if found.model_type in speech else "text" if hasattr(found, "vocab_size") else "images"
+
+
 def takes_text(settings: Settings) -> bool:
-    return hasattr(configuration(settings), "vocab_size")
+    return modality(settings) == "text"
+
+
+def is_multi_label(settings: Settings) -> bool:
+    found = configuration(settings)
+    return getattr(found, "problem_type", None) == "multi_label_classification" and bool(label_names(settings))
+
+
+def pad_id(settings: Settings) -> int | None:
+    """The token by which a decoder finds the end of each text in a batch, so the one that batches are padded with."""
+    found = configuration(settings)
+    if isinstance(own := getattr(found, "pad_token_id", None), int) and 0 <= own < found.vocab_size:
+        return own
+    with suppress(ParingError), loading(settings) as transformers:
+        own = transformers.AutoTokenizer.from_pretrained(settings["name"], **hub_options(settings)).pad_token_id
+    ends = getattr(found, "eos_token_id", None)
+    options = [own, *(ends if isinstance(ends, list | tuple) else [ends])]
+    return next((token for token in options if isinstance(token, int) and 0 <= token < found.vocab_size), None)
 
 
 def label_names(settings: Settings) -> list[str]:
@@ -72,34 +128,15 @@ def most_tokens(settings: Settings) -> int | None:
     return positions and positions - 2 * any(kind in found.model_type for kind in ("roberta", "mpnet", "camembert"))
 
 
-def image_input(settings: Settings) -> dict[str, Any]:
-    """The image processor, as the arguments of `Preprocessing`."""
-    if takes_text(settings):
-        raise ParingError(f"model.name={settings['name']} takes text, so it needs data=table")
+def image_processor(settings: Settings) -> Any:
+    """None for a folder that has none."""
+    if (kind := modality(settings)) != "images":
+        advice = "so it needs data=table" if kind == "text" else "which model=hf has no data or task for"
+        raise ParingError(f"model.name={settings['name']} takes {kind}, {advice}")
     if Path(settings["name"]).is_dir() and not any(Path(settings["name"]).glob("*processor_config.json")):
-        message = f"{settings['name']} has no image processor, so ImageNet's mean and std are used; see data.mean"
-        warnings.warn(message, ParingWarning, stacklevel=1)
-        side = getattr(configuration(settings), "image_size", None)
-        return {"size": (side, side) if isinstance(side, int) else side and tuple(side)}
+        return None
     with loading(settings) as transformers:
-        options = {"trust_remote_code": settings["trust_remote_code"]}
-        steps = transformers.AutoImageProcessor.from_pretrained(settings["name"], **options).to_dict()
-    size, crop = dict(steps["size"]), dict(steps.get("crop_size") or {}) if steps.get("do_center_crop") else {}
-    side, mode = size.get("shortest_edge") or size["height"], "center" if size.get("shortest_edge") else "squash"
-    final = (crop["height"], crop["width"]) if crop else (side, size.get("width") or side)
-    share = min(final[0] / side, 1.0)
-    if steps.get("crop_pct") and not crop:  # as ConvNeXt and ResNet have it
-        share, mode = (steps["crop_pct"], "center") if side < 384 else (1.0, "squash")
-    channels = getattr(configuration(settings), "num_channels", 3)
-    unit = 255 * (steps["rescale_factor"] if steps.get("do_rescale") else 1)
-    given = (steps["image_mean"], steps["image_std"]) if steps.get("do_normalize") else (0.0, 1.0)
-    mean, std = (
-        tuple(round(value / unit, 9) for value in (part if isinstance(part, list | tuple) else [part] * channels))
-        for part in given
-    )
-    cropping = {"size": final, "crop_share": share, "crop_mode": mode}
-    method = Image.Resampling(int(steps.get("resample", 2))).name.lower()
-    return {**cropping, "interpolation": method, "channels": channels, "mean": mean, "std": std}
+        return transformers.AutoImageProcessor.from_pretrained(settings["name"], **hub_options(settings))
 
 
 def build(settings: Settings, classes: int, *, pretrained: bool) -> nn.Module:
@@ -108,15 +145,19 @@ def build(settings: Settings, classes: int, *, pretrained: bool) -> nn.Module:
     if found.num_labels != classes:
         found.num_labels = classes
     found.update({"use_cache": False, "return_dict": True, "output_hidden_states": False})
-    if (text := takes_text(settings)) and getattr(found, "pad_token_id", None) is None:
-        found.pad_token_id = getattr(found, "eos_token_id", None)
+    if text := takes_text(settings):
+        found.pad_token_id = pad_id(settings)
     options = {"trust_remote_code": settings["trust_remote_code"], "attn_implementation": "eager"}
     with loading(settings) as transformers:
         kind = transformers.AutoModelForSequenceClassification if text else transformers.AutoModelForImageClassification
         if not pretrained:
             model: nn.Module = kind.from_config(found, **options)
             return model
-        options |= {"ignore_mismatched_sizes": True, "output_loading_info": True, "dtype": "float32"}
+        options |= hub_options(settings) | {
+            "ignore_mismatched_sizes": True,
+            "output_loading_info": True,
+            "dtype": "float32",
+        }
         loaded, report = kind.from_pretrained(settings["name"], config=found, **options)
     fresh = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
     body = [key for key in fresh if key.startswith(f"{loaded.base_model_prefix}.") and "pooler" not in key]

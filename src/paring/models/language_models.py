@@ -1,6 +1,8 @@
 """Hugging Face's causal language models."""
 
+import copy
 import io
+import re
 from contextlib import redirect_stderr, suppress
 from typing import Any
 
@@ -21,7 +23,7 @@ def stored_dtype(settings: Settings) -> torch.dtype:
 def generation_settings(settings: Settings, model: Any) -> Any:
     """The checkpoint's own, which a model that was rebuilt from its configuration lacks."""
     with suppress(OSError):
-        return type(model.generation_config).from_pretrained(settings["name"])
+        return type(model.generation_config).from_pretrained(settings["name"], revision=settings.get("revision"))
     return model.generation_config
 
 
@@ -43,15 +45,42 @@ def load_language_model(settings: Settings, *, download: bool = True, quantized:
         if not (download and settings["pretrained"]):
             model = transformers.AutoModelForCausalLM.from_config(found, dtype=stored_dtype(settings), **options)
         else:
-            options |= {"config": found, "dtype": "auto", "output_loading_info": True}
+            options |= {
+                "revision": settings.get("revision"),
+                "config": found,
+                "dtype": "auto",
+                "output_loading_info": True,
+            }
             options |= {"disable_mmap": True} if packed else {}  # or all of the file stays beside what it unpacks to
             model, report = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
             if lacking := sorted(report["missing_keys"]):
                 raise ParingError(f"the weights of {name} lack {name_some(lacking, 4)}")
         if packed:
             _unpack(model)
+        elif not quantized:
+            _mark_unpackable(model)
     model.register_forward_pre_hook(_without_cache, with_kwargs=True)
     return model  # type: ignore[no-any-return]
+
+
+def _mark_unpackable(model: Any) -> None:
+    """Mark the linear layers whose weight the model's initialisation reads, which runs as a folder is loaded.
+
+    A packed layer has no weight then. Each kind of layer is tried without one, in a twin that holds no data.
+    """
+    with torch.device("meta"):
+        twin, fails = type(model)(copy.deepcopy(model.config)), dict[str, bool]()
+        for name, layer in twin.named_modules():
+            if isinstance(layer, nn.Linear) and (kind := re.sub(r"\d+", "", name)) not in fails:
+                weight, fails[kind] = layer._parameters.pop("weight"), False
+                try:
+                    twin._init_weights(twin.get_submodule(name.rpartition(".")[0]))
+                except AttributeError:
+                    fails[kind] = True
+                layer._parameters["weight"] = weight
+    for name, layer in model.named_modules():
+        if fails.get(re.sub(r"\d+", "", name)):
+            vars(layer)["unpackable"] = True
 
 
 @torch.no_grad()

@@ -18,6 +18,7 @@ def context_for(config: Config, folder: RunFolder, data: Data, bars: Bars) -> Co
     findings = {path.stem: read_mapping(path) for path in folder.path.glob("sensitivity*.json")}
 
     def keep(name: str) -> None:
+        folder.manifest().claim([f"{name}.json"])
         write_json(folder.path / f"{name}.json", findings[name])
         if name.startswith("plan"):
             show_plan(findings[name])

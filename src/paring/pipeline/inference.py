@@ -5,9 +5,7 @@ from itertools import chain, tee
 from pathlib import Path
 from typing import Any, cast
 
-import onnx
 import torch
-from google.protobuf.message import DecodeError
 
 from paring.data.batches import Batch
 from paring.data.folder_images import batches_of, unreadable
@@ -15,8 +13,7 @@ from paring.data.folders import plain_name
 from paring.data.preprocessing import Preprocessing
 from paring.data.tokens import Encoder
 from paring.errors import ParingError, name_some
-from paring.export.graph_edits import metadata_of
-from paring.export.targets import TARGETS
+from paring.export.targets import TARGETS, metadata_in
 from paring.files import read_mapping
 from paring.pipeline.inference_inputs import array_inputs, text_inputs
 from paring.runs.folder import RunFolder
@@ -32,23 +29,12 @@ def file_of(path: Path) -> Path:
         return path
     run = RunFolder(path)
     named = read_mapping(run.summary).get("file", {}).get("name") if run.summary.is_file() else None
-    if (file := path / Path(named or "model.onnx").name).is_file() or (file := path / "model.onnx").is_file():
-        return file
+    for name in filter(None, (named, *(target.supports.file_name for target in TARGETS.values()))):
+        if (file := path / Path(name).name).is_file():
+            return file
     if run.record_file.is_file() and not run.summary.is_file():
         raise ParingError(f"the run in {path} has not written its file; finish it with paring train resume={path}")
     raise ParingError(f"{path} holds no model.onnx; give a finished run's folder, or an exported file")
-
-
-def _metadata(path: Path) -> dict[str, Any]:
-    try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
-    except OSError as error:
-        raise ParingError(f"cannot read {path}: {error.strerror}") from error
-    except DecodeError:
-        model = onnx.ModelProto()
-    if not model.graph.node:
-        raise ParingError(f"{path} is not an ONNX file, or is damaged; paring export writes one from a checkpoint")
-    return metadata_of(model)
 
 
 def _task_in(settings: Mapping[str, Any], classes: Sequence[str]) -> Task:
@@ -65,18 +51,23 @@ class ShippedFile:
 
     def __init__(self, run_or_file: Path, *, classes: Sequence[str] | None = None, threads: int | None = None) -> None:
         self.path = file_of(run_or_file)
-        metadata = _metadata(self.path)
+        metadata = metadata_in(self.path)
         described, own = metadata.get("preprocessing"), metadata.get("classes")
         if not isinstance(described, dict) or not isinstance(own, list):
             raise ParingError(
                 f"{self.path} does not say how to prepare an image, or what its classes are. "
                 "The file of a run does; one from paring.export_onnx has only the metadata that you gave it."
             )
+        if "sequence_length" in described:
+            raise ParingError(f"{self.path} gives a language model's logits; load it with torch.export.load")
         if classes is not None and len(classes) != len(own):
             raise ParingError(f"data.classes has {len(classes)} names, but {self.path} has {len(own)} classes")
         if (target := str(metadata.get("target", "cpu"))) not in TARGETS:
             raise ParingError(f"{self.path} is for the target {target!r}, which this version of Paring does not have")
-        self.classes, self.target = [str(name) for name in classes or own], TARGETS[target]
+        self.classes, self.target = (
+            [str(name) for name in classes or own],
+            TARGETS[target].for_format(metadata.get("format", "int")),
+        )
         self.preprocessing = Preprocessing.described(described) if "center_crop" in described else None
         self.encoder = Encoder.beside(self.path, described) if "tokenizer" in described else None
         self.runner = self.target.open(self.path, threads=threads)
@@ -86,7 +77,7 @@ class ShippedFile:
 
     @staticmethod
     def preprocessing_of(run_or_file: Path) -> dict[str, Any]:
-        described = _metadata(file_of(run_or_file)).get("preprocessing")
+        described = metadata_in(file_of(run_or_file)).get("preprocessing")
         return described if isinstance(described, dict) else {}
 
     def _run(self, inputs: Any) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from paring.data.batches import Batch
+from paring.data.folders import held_out
 from paring.data.image_pairs import PairReader
 from paring.data.labels import found_classes, indices_in, numbers_of
 from paring.data.masks import MaskCode
@@ -31,15 +32,22 @@ def _chunks(items: Any, size: int = _BATCH) -> Iterator[list[Any]]:
 
 
 def _texts_in(given: str, columns: Sequence[str]) -> list[Text]:
-    """A table's rows, a text file's lines, or the text itself. A tab parts a pair."""
-    suffix = Path(given).suffix.lower()
+    """A table's rows, a text file's lines, those of a folder's files, or the text itself. A tab parts a pair."""
+    suffix, readable = os.path.splitext(given)[1].lower(), (*SUFFIXES, ".txt")
+    if os.path.isdir(given):
+        files = sorted(p for p in Path(given).rglob("[!.~]*") if p.is_file() and p.suffix.lower() in readable)
+        if not files:
+            raise ParingError(f"{given} is a folder with no file of texts; those end in {name_some(readable, 9)}")
+        return [text for path in files for text in _texts_in(str(path), columns)]
     if suffix in SUFFIXES and os.path.isfile(given):
-        table = read_table(Path(given), columns)
+        table = read_table(Path(given), columns, blank_cells=True)
         return list(zip(*(map(str.strip, table.column(name, "data.text")) for name in columns), strict=True))
     lines = [given]
     if suffix == ".txt" and os.path.isfile(given):
         lines = [line for line in read_text(Path(given)).split("\n") if line.strip()]
-    elif suffix in (*SUFFIXES, ".txt") and len(given.split()) == 1:
+    elif os.path.isfile(given):
+        raise ParingError(f"{given} is a file that Paring cannot read texts from; save it as CSV, or as .txt")
+    elif suffix in (*readable, ".xlsx", ".xls", ".ods") and len(given.split()) == 1:
         raise ParingError(f"{given} looks like a file, but there is none")
     texts = [tuple(map(str.strip, line.split("\t", len(columns) - 1))) for line in lines]
     if any(len(text) != len(columns) for text in texts):
@@ -78,7 +86,9 @@ def labelled_texts(
     rows = labelled_rows(Path(settings["root"]), columns, settings["label"])
     notes += rows.notes
     if classes is None:
-        targets = torch.tensor(numbers_of(rows.labels, settings["label"]))
+        targets = torch.tensor(
+            numbers_of(rows.labels, settings["label"], "point" if rows.typed else settings["decimal"])
+        )
     elif (indices := indices_in(classes, rows.labels)) is not None:
         targets = torch.tensor([indices[label] for label in rows.labels])
     else:
@@ -95,6 +105,9 @@ def paired_images(
 ) -> Iterator[Batch]:
     pairs = list_pairs(root, any_split=True)
     notes += pairs.notes
-    reader = PairReader(preprocessing, *([MaskCode.described(task["masks"])] if "masks" in task else [None, channels]))
-    for chunk in _chunks(zip(pairs.images, pairs.targets, strict=True)):
+    if "masks" in task:
+        reader = PairReader(preprocessing, MaskCode.described(task["masks"]))
+    else:
+        reader = PairReader(preprocessing, None, channels, task.get("target_bits"))
+    for chunk in _chunks((pairs.images[index], pairs.targets[index]) for index in held_out(pairs.splits)):
         yield reader.batch(torch.from_numpy(np.stack([reader.read(*pair) for pair in chunk])))

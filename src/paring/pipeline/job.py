@@ -3,9 +3,11 @@
 import importlib.util
 import json
 import os
+import re
 import signal
 import sys
 import threading
+import time
 import traceback
 from contextlib import suppress
 from pathlib import Path
@@ -19,7 +21,8 @@ from paring.runs.folder import RunFolder
 from paring.runs.launchers import Launch, with_ranks
 from paring.runs.process import SIGNALS, Interrupted, cores, exit_status
 from paring.runs.records import Record
-from paring.runs.redaction import redact_text
+from paring.runs.redaction import REDACTED, redact_text
+from paring.runs.sharing import private_texts
 from paring.runs.terminal import say
 from paring.tracking.wandb_run import agent_run_id
 
@@ -71,8 +74,20 @@ def run_job(
 
 
 def _stop_with_parent(*, at_once: bool) -> None:
-    while os.read(0, 1):
-        pass
+    """The parent holds the other end of the standard input.
+
+    On Windows a pending read of it would block every library that looks at it while loading, as NumPy's do.
+    """
+    if sys.platform == "win32":
+        import _winapi
+        import msvcrt
+
+        with suppress(OSError):  # once the pipe is closed
+            while _winapi.PeekNamedPipe(msvcrt.get_osfhandle(0)):
+                time.sleep(0.2)
+    else:
+        while os.read(0, 1):
+            pass
     if at_once:
         os._exit(1)
     if hasattr(signal, "pthread_kill"):
@@ -104,6 +119,8 @@ def _serve() -> None:
         run_job(record, folder, in_sweep=True, trial=order.get("trial"))
     except Exception as error:
         cause = str(error) if isinstance(error, ParingError) else f"{type(error).__name__}: {error}"
+        for text in private_texts(record.config):
+            cause = re.sub(rf"(?<!\w){re.escape(text)}(?!\w)", REDACTED, cause)
         with suppress(ParingError):
             write_text(Path(order["failure"]), redact_text(cause))
         raise

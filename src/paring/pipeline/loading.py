@@ -2,19 +2,33 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 
 from paring.config.schema import Config
 from paring.data.batches import Data, ImageData
-from paring.data.builtin import read_builtin
+from paring.data.builtin import FASHION_MINI, read_builtin
 from paring.data.custom import CustomData
+from paring.data.feeding import reading_threads
 from paring.data.folder_images import read_folder
+from paring.data.folders import images_in
 from paring.data.image_pairs import PairData
-from paring.data.labels import are_measurements, found_classes, indices_in, label_key, numbers_of
+from paring.data.images import decode
+from paring.data.labels import (
+    are_measurements,
+    found_classes,
+    indices_in,
+    label_key,
+    numbers_of,
+    require_no_heading,
+    require_plain_classes,
+)
 from paring.data.pair_folders import has_masks, list_pairs
 from paring.data.preprocessing import Preprocessing
 from paring.data.text_rows import Rows, read_rows
@@ -25,7 +39,8 @@ from paring.errors import ParingError, ParingWarning, name_some
 from paring.models import hugging_face
 from paring.models.builders import expected_input, is_segmenter
 from paring.models.language_models import window_length
-from paring.pipeline.heads import own_classes, own_labels
+from paring.pipeline.heads import keeps_head, own_classes, own_labels
+from paring.pipeline.image_processors import preprocessing_of, require_same_as
 from paring.runs.cache import trim_cache
 from paring.runs.terminal import Bars, say
 from paring.targets import call_target, instantiate
@@ -38,17 +53,36 @@ def _shares(settings: Mapping[str, Any]) -> dict[str, Any]:
         "val_share": settings["val_share"],
         "test_share": settings.get("test_share", 0),
         "seed": settings["split_seed"],
+        "val_from": settings["val_from"],
     }
 
 
+def _real_image(settings: Mapping[str, Any]) -> Image.Image:
+    """The first one of the folder that can be read, or else one of the shipped photographs."""
+    for path in images_in(settings["root"])[:10] if settings["kind"] == "folder" else ():
+        with suppress(Exception):  # the folder's own check names it
+            return decode(path)
+    with np.load(FASHION_MINI) as stored:
+        return Image.fromarray(stored["test_images"][0])
+
+
 def _preprocessing(config: Config, started: Mapping[str, Any] | None) -> Preprocessing:
-    settings, wanted = config["data"], Preprocessing(**expected_input(config["model"]))
-    if started is not None and "resize_to_cover" in started["preprocessing"]:
-        wanted = replace(wanted, crop_mode="center")
+    """A run that has started goes on with what it began with."""
+    settings = config["data"]
+    if started is not None and "center_crop" in started["preprocessing"]:
+        own = Preprocessing.described(started["preprocessing"])
+        return replace(own, bit_depth=own.bit_depth or 16) if settings["kind"] == "folder" else own
+    if config["model"]["kind"] == "hf":
+        wanted, processor = preprocessing_of(config["model"])
+        if processor is not None:
+            require_same_as(processor, wanted, _real_image(settings))
+    else:
+        wanted = Preprocessing(**expected_input(config["model"]))
+    wanted = replace(wanted, bit_depth=settings.get("bit_depth"))
     if settings["image_size"] is not None:
         wanted = replace(wanted, size=(settings["image_size"],) * 2)
     if settings["channels"] not in (None, wanted.channels):
-        wanted = replace(wanted, channels=settings["channels"], mean=None, std=None)
+        wanted = replace(wanted, channels=settings["channels"], mean=None, std=None, bgr=False)
     return replace(wanted, **{key: tuple(settings[key]) for key in ("mean", "std") if settings[key]})  # type: ignore[arg-type]
 
 
@@ -78,7 +112,8 @@ def _images(config: Config, bars: Bars, started: Mapping[str, Any] | None) -> Da
         return _paired_images(config, wanted, bars)
     root = Path(settings.get("root", "."))
     if settings["kind"] == "folder":
-        options = {key: settings[key] for key in ("memory_mb", "workers", "skip_unreadable", "classes")}
+        options = {key: settings[key] for key in ("memory_mb", "skip_unreadable", "classes")}
+        options["workers"] = reading_threads(settings["workers"])
         cache = Path(config["cache_dir"])
 
         def known(folders: Sequence[str]) -> list[str] | None:
@@ -87,7 +122,6 @@ def _images(config: Config, bars: Bars, started: Mapping[str, Any] | None) -> Da
             return started["classes"] if set(folders) <= set(started.get("classes") or ()) else None
 
         collection = read_folder(root, wanted, cache=cache, progress=bars, own=[cache], known=known, **options)
-        trim_cache(cache, config["cache_mb"])
     else:
         options = {"download": settings.get("download", False), "memory_mb": settings["memory_mb"]}
         collection = read_builtin(settings["kind"], root, wanted, **options)
@@ -104,11 +138,16 @@ def _images(config: Config, bars: Bars, started: Mapping[str, Any] | None) -> Da
 
 def _encoder(config: Config, rows: Rows) -> Encoder:
     settings, model = config["data"], config["model"]
-    if model["kind"] != "custom" and not (model["kind"] == "hf" and hugging_face.takes_text(model)):
+    if model["kind"] == "hf" and not hugging_face.takes_text(model):
+        raise ParingError(
+            f"data=table holds texts, but model.name={model['name']} takes {hugging_face.modality(model)}"
+        )
+    if model["kind"] not in ("custom", "hf"):
         raise ParingError("data=table holds texts, so it needs a text model: model=hf model.name=..., or model=custom")
     if not (name := settings["tokenizer"] or (model["kind"] == "hf" and model["name"])):
         raise ParingError("with model=custom, name a Hugging Face tokenizer or its folder: data.tokenizer=...")
-    tokenizer = load_tokenizer(name, trust_remote_code=model["kind"] == "hf" and model["trust_remote_code"])
+    options = {**hugging_face.hub_options(model), "pad_id": hugging_face.pad_id(model)} if model["kind"] == "hf" else {}
+    tokenizer = load_tokenizer(name, **(options | {"revision": None} if settings["tokenizer"] else options))
     most = hugging_face.most_tokens(model) if model["kind"] == "hf" else None
     if most and (settings["max_length"] or 0) > most:
         raise ParingError(f"data.max_length={settings['max_length']} is beyond the model's {most} positions")
@@ -122,9 +161,13 @@ def _classes(config: Config, rows: Rows) -> list[str]:
     """The listed ones; or the model's own, where the labels name them or number all of them; or those found."""
     found, own = found_classes(rows.labels), own_labels(config)
     if (listed := config["data"]["classes"]) is not None:
+        if len(listed) != len(own):
+            require_no_heading(listed, set(rows.labels), config["data"]["label"])
         return list(listed)
-    if set(map(label_key, found)) <= set(map(label_key, own)) or found == list(map(str, range(len(own)))):
+    keys = [*map(label_key, found)]
+    if set(keys) <= set(map(label_key, own)) or keys == list(map(str, range(len(own)))):
         return own
+    require_plain_classes(set(rows.labels))
     trained = {label_key(rows.labels[index]) for index in rows.splits["train"]}
     if unseen := [name for name in found if label_key(name) not in trained]:
         raise ParingError(
@@ -136,13 +179,18 @@ def _classes(config: Config, rows: Rows) -> list[str]:
     return found
 
 
-def _texts(config: Config) -> Data:
+def _texts(config: Config, started: Mapping[str, Any] | None) -> Data:
     settings, kind = config["data"], config["task"]["kind"]
     rows = read_rows(Path(settings["root"]), settings["text"], settings["label"])
-    undecided = kind in ("auto", "custom") and settings["classes"] is None
-    if kind == "regression" or (undecided and (len(own_labels(config)) == 1 or are_measurements(rows.labels))):
-        classes, targets = [settings["label"]], torch.tensor(numbers_of(rows.labels, settings["label"]))
-    elif (indices := indices_in(classes := _classes(config, rows), rows.labels)) is None:
+    decimal, began = "point" if rows.typed else settings["decimal"], (started or {}).get("classes")
+    if kind in ("auto", "custom") and settings["classes"] is None:
+        own = own_labels(config)
+        named = len(own) > 1 and indices_in(own, rows.labels) is not None
+        measured = len(began) == 1 if began else len(own) == 1 or (not named and are_measurements(rows.labels, decimal))
+        kind = "regression" if measured else kind
+    if kind == "regression":
+        classes, targets = [settings["label"]], torch.tensor(numbers_of(rows.labels, settings["label"], decimal))
+    elif (indices := indices_in(classes := began or _classes(config, rows), rows.labels)) is None:
         strange = [name for name in found_classes(rows.labels) if label_key(name) not in map(label_key, classes)]
         raise ParingError(f"data.classes lacks {name_some(strange)}; labels name the classes, or count them from 0")
     else:
@@ -156,7 +204,7 @@ def _windows(config: Config) -> Data:
     if not hugging_face.takes_text(model):
         raise ParingError(f"data=text needs a language model, which model.name={model['name']} is not")
     length = window_length(model, config["data"]["sequence_length"])
-    tokenizer = load_tokenizer(model["name"], trust_remote_code=model["trust_remote_code"], pads=False)
+    tokenizer = load_tokenizer(model["name"], **hugging_face.hub_options(model), pads=False)
     if len(tokenizer) > (known := hugging_face.configuration(model).vocab_size):
         raise ParingError(f"the tokenizer has {len(tokenizer):,} tokens, but the model only {known:,}")
     return TextWindows(config["data"], tokenizer, length)
@@ -171,9 +219,13 @@ def load_data(config: Config, bars: Bars, started: Mapping[str, Any] | None = No
     elif settings["kind"] == "text":
         data = _windows(config)
     else:
-        data = _texts(config) if settings["kind"] == "table" else _images(config, bars, started)
+        data = _texts(config, started) if settings["kind"] == "table" else _images(config, bars, started)
     if kind not in ("auto", "custom", data.task["kind"]):
         raise ParingError(f"task={kind} does not go with data={settings['kind']}, which is for {data.task['kind']}")
+    model = config["model"]
+    if model["kind"] == "hf" and data.task["kind"] == "classification" and hugging_face.is_multi_label(model):
+        data.task = {**data.task, "multi_label": True} if keeps_head(config, data.classes) else data.task
+    trim_cache(Path(config["cache_dir"]), config["cache_mb"])
     return data
 
 

@@ -2,8 +2,7 @@
 
 import warnings
 import zlib
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,13 +12,11 @@ from torch import nn
 from paring.analysis.accounts import clipped_shares, compressed_share, describe_layers, skipped_layers, zero_share
 from paring.analysis.macs import layer_macs
 from paring.config.schema import Config
-from paring.data.batches import Data, first_samples
-from paring.errors import ParingError, ParingWarning, name_some
+from paring.data.batches import Data
+from paring.errors import HopelessError, NoPlainWeightsError, ParingError, ParingWarning, WrongFileError, name_some
 from paring.export.axes import of_size
-from paring.export.runtime import Runner, Session, latencies_ms
 from paring.export.safetensors_file import export_safetensors
-from paring.export.targets import TARGETS
-from paring.export.verification import broken_patterns, export_error, stored_sparsity
+from paring.export.target import Timing
 from paring.graph.calls import call, without_tf32
 from paring.graph.inputs import Inputs
 from paring.graph.layouts import faster_layout
@@ -28,9 +25,9 @@ from paring.layers.checkpoints import Checkpoint
 from paring.layers.recipe import recipe_of
 from paring.pipeline.assembly import task_for
 from paring.pipeline.baseline import cache_key
-from paring.pipeline.plausibility import AT_CHANCE
+from paring.pipeline.objections import objections_to
 from paring.pipeline.previews import write_masks
-from paring.pipeline.shipping import dense_file, write_files
+from paring.pipeline.shipping import Files, dense_file, target_of, write_files
 from paring.pipeline.stored import compressed_model, stored_model
 from paring.pipeline.trainer import device_name, main_device
 from paring.runs.folder import RunFolder
@@ -43,7 +40,6 @@ from paring.tasks.task import evaluate
 from paring.trees import map_tensors, tensors_in
 
 _MOST_CLIPPED = 0.2
-_JUDGED = 128  # samples
 
 
 def _sizes(path: Path) -> dict[str, int]:
@@ -51,8 +47,20 @@ def _sizes(path: Path) -> dict[str, int]:
     return {"bytes": len(content), "zipped_bytes": len(zlib.compress(content))}
 
 
-def _outputs(predict: Callable[[Any], Any], config: Config, data: Data, split: str = "test") -> Spool[Any]:
-    outputs = (predict(inputs) for inputs, _ in data.evaluation(split))
+class _Recomputed:
+    """Outputs that are too many to keep, as a language model's logits are. Each pass computes them again."""
+
+    def __init__(self, predict: Callable[[Any], Any], data: Data) -> None:
+        self.predict, self.data = predict, data
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self.predict(inputs) for inputs, _ in self.data.evaluation("test"))
+
+
+def _outputs(predict: Callable[[Any], Any], config: Config, data: Data) -> Iterable[Any]:
+    if data.task["kind"] == "causal_lm":
+        return _Recomputed(predict, data)
+    outputs = (predict(inputs) for inputs, _ in data.evaluation("test"))
     return Spool((map_tensors(lambda _, y: y.cpu(), output) for output in outputs), Path(config["cache_dir"]))
 
 
@@ -61,12 +69,14 @@ def _targets(data: Data, split: str) -> Spool[Any]:
     return Spool(target * 0 if split in data.unlabelled else target for _, target in data.evaluation(split))
 
 
-def _torch_outputs(model: nn.Module, config: Config, data: Data) -> Spool[Any]:
+def _torch_scores(model: nn.Module, config: Config, data: Data, targets: Spool[Any], file: Iterable[Any]) -> Figures:
+    """With the agreement of the model and its `file`."""
     faster_layout(model.to(main_device(config["trainer"])).eval(), data.example)
     with torch.no_grad(), without_tf32():
-        outputs = _outputs(partial(call, model), config, data)
+        outputs = (call(model, inputs) for inputs, _ in data.evaluation("test"))
+        scores = evaluate(task_for(config, data), outputs, targets, file)
     model.cpu()
-    return outputs
+    return scores
 
 
 def _warn(message: str) -> None:
@@ -82,11 +92,39 @@ def _warn_if_swamped(model: nn.Module, inputs: Inputs) -> None:
         )
 
 
-def _judged(name: str, model: nn.Module, file: Runner, data: Data) -> Figures:
-    error, explained = export_error(model, file, (x for x, _ in first_samples(data.evaluation("test"), _JUDGED)))
-    if error > explained:
-        _warn(f"THE EXPORT DISAGREES WITH PYTORCH: {name} is {error:.2%} off, where rounding explains {explained:.2%}")
-    return {"error": error, "explained_error": explained}
+def _timed(config: Config, batch: Inputs, dense: Path, files: Files) -> tuple[Figures, Figures]:
+    """The dense file's figures and the exported one's. They are empty if this machine cannot time the target."""
+    settings, paths = config["export"], [dense, files.plain, *filter(None, [files.packed])]
+    timings = target_of(config).time(
+        paths, batch, threads=settings["latency_threads"], seconds=settings["latency_seconds"]
+    )
+    if timings is None:
+        return {}, {}
+
+    def figures(timing: Timing) -> Figures:
+        if timing.peak_bytes is None:
+            return {"latency_ms": timing.ms}
+        throughput = 1000 * settings["latency_batch"] / timing.ms
+        return {"latency_ms": timing.ms, "samples_per_second": throughput, "peak_bytes": timing.peak_bytes}
+
+    low, high = timings[paths.index(files.shipped)].speedup_range(timings[0])
+    others = {"packed_latency_ms": timings[-1].ms, "speedup_low": low, "speedup_high": high}
+    return figures(timings[0]), figures(timings[1]) | others
+
+
+def _load_costs(files: Files) -> Figures:
+    packed = {} if files.packed is None else files.load_costs[files.packed]
+    return files.load_costs[files.plain] | {f"packed_{key}": value for key, value in packed.items()}
+
+
+def _dynamic_sizes(config: Config, data: Data, names: Sequence[str]) -> dict[str, dict[str, int]]:
+    """The largest size of each dynamic axis, or 0 where the data does not tell it."""
+    wanted = config["export"]["dynamic_axes"] or data.dynamic_axes
+    return {
+        name: {str(axis): data.largest.get(axes[axis], 0) if isinstance(axes, dict) else 0 for axis in axes}
+        for name, axes in wanted.items()
+        if name in names
+    }
 
 
 def run_fields(record: Record, data: Data) -> Summary:
@@ -118,20 +156,26 @@ def export_and_measure(
     progress: Callable[[int, int], None],
 ) -> tuple[Summary, History]:
     """The run's summary, and its training history."""
-    config, settings, path = record.config, record.config["export"], folder.path / "model.onnx"
+    config, settings, target = record.config, record.config["export"], target_of(record.config)
     model, dense = compressed_model(config, checkpoint).eval(), stored_model(config, checkpoint, "dense")
     task, sample = task_for(config, data), data.typical
-    example, target = of_size(model, sample, 1), TARGETS[config["target"]]
+    example = of_size(model, sample, 1)
     progress(0, 4)
-    export_safetensors(model, folder.path / "model.safetensors")
+    try:
+        export_safetensors(model, folder.path / "model.safetensors")
+    except NoPlainWeightsError as error:
+        _warn(f"model.safetensors was not written, since {error}")
+    safe = f"The trained model is safe in {folder.checkpoint}"
     try:
         dense_path = dense_file(config, dense, data)
-        paths = write_files(config, model, data, path, dense_path)
+        files = write_files(config, model, data, folder.path, dense_path)
         progress(1, 4)
-        file, dense_export = target.open(path), target.open(dense_path)
+        file, dense_export = target.open(path := files.plain), target.open(dense_path)
         shipped, dense_shipped = (_outputs(session.predict, config, data) for session in (file, dense_export))
+    except WrongFileError as error:
+        raise HopelessError(f"{error}\n{safe}") from error
     except Exception as error:  # the exporters and the runtime each have errors of their own
-        raise ParingError(f"the export failed: {error}\nThe trained model is safe in {folder.checkpoint}") from error
+        raise ParingError(f"the export failed: {error}\n{safe}") from error
     progress(2, 4)
     validation = {
         stage: evaluate(task, (session.predict(x) for x, _ in data.evaluation("val")), _targets(data, "val"))[
@@ -140,26 +184,18 @@ def export_and_measure(
         for stage, session in (("dense", dense_export), ("exported", file))
         if "val" not in data.unlabelled
     }
-    errors, targets = _judged("model.onnx", model, file, data), _targets(data, "test")
-    _judged("the dense export", dense, dense_export, data)
-    compressed = evaluate(task, _torch_outputs(model, config, data), targets, shipped)
-    original = evaluate(task, _torch_outputs(dense, config, data), targets, dense_shipped)
+    targets = _targets(data, "test")
+    compressed = _torch_scores(model, config, data, targets, shipped)
+    original = _torch_scores(dense, config, data, targets, dense_shipped)
     exported, baseline = evaluate(task, shipped, targets, dense_shipped), evaluate(task, dense_shipped, targets)
     progress(3, 4)
-    timing: dict[str, Any] = {"threads": settings["latency_threads"], "seconds": settings["latency_seconds"]}
-    batch = of_size(model, sample, settings["latency_batch"])
-    timed = target.open if target.is_run else Session
-    times = latencies_ms([dense_path, *paths], batch, open_file=timed, **timing)
+    dense_times, times = _timed(config, of_size(model, sample, settings["latency_batch"]), dense_path, files)
     progress(4, 4)
 
-    for name, share in (("model.onnx", compressed["agreement"]), ("the dense export", original["agreement"])):
+    for name, share in ((path.name, compressed["agreement"]), ("the dense export", original["agreement"])):
         if share < (settings["min_agreement"] or 0):
             _warn(f"{name} agrees with PyTorch on only {share:.2%} of the test samples, below export.min_agreement")
-    if broken := broken_patterns(model, path):
-        _warn(f"THE PRUNING PATTERN WAS NOT FOUND in model.onnx for {name_some(broken)}")
     labelled = "test" not in data.unlabelled
-    if labelled and task.skill(shipped, targets) < AT_CHANCE < 2 * AT_CHANCE < task.skill(dense_shipped, targets):
-        _warn("the compressed model scores no better than chance: lower optim.lr, or compress less")
     _warn_if_swamped(model, sample)
 
     def scored(scores: Mapping[str, float]) -> dict[str, float]:
@@ -167,7 +203,7 @@ def export_and_measure(
         return {**found, "score": scores[task.metric.name]} if labelled else {}
 
     if data.task["kind"] == "segmentation" and isinstance(images := next(data.evaluation("test"))[0], torch.Tensor):
-        masks = [logits_of(outputs[0]).argmax(1) for outputs in (dense_shipped, shipped)]
+        masks = [logits_of(next(iter(outputs))).argmax(1) for outputs in (dense_shipped, shipped)]
         write_masks(folder.path / MASKS, images, [targets[0], *masks])
 
     by_class = [class_scores(task, outputs, targets) if labelled else {} for outputs in (dense_shipped, shipped)]
@@ -184,7 +220,7 @@ def export_and_measure(
             **scored(baseline),
             "macs": layer_macs(dense, example)[1],
             **_sizes(dense_path),
-            "latency_ms": times[0],
+            **dense_times,
         },
         "compressed": {
             **scored(compressed),
@@ -197,14 +233,12 @@ def export_and_measure(
             "agreement": compressed["agreement"],
             "dense_agreement": exported["agreement"],
             "divergence": exported["divergence"],
-            "sparsity": stored_sparsity(model, path),
             **_sizes(path),
-            "packed_bytes": paths[-1].stat().st_size,
-            "latency_ms": times[1],
-            "packed_latency_ms": times[-1],
-            **errors,
-            "pattern_holds": not broken,
-            **timed(path).count_layers(),
+            "packed_bytes": (files.packed or path).stat().st_size,
+            **times,
+            **_load_costs(files),
+            **files.written.figures,
+            **file.count_layers(),
         },
         "validation": validation,
         "by_class": [
@@ -219,16 +253,22 @@ def export_and_measure(
             if label < len(data.classes)
         ],
         "file": {
-            "name": paths[-1].name,
+            "name": files.shipped.name,
+            "bytes": files.shipped.stat().st_size,
+            "smallest": (files.packed or path).name,
+            "axes": _dynamic_sizes(config, data, file.names),
             "target": config["target"],
             "measured_in": target.runs_in,
             "inputs": {name: list(x.shape) for name, x in zip(file.names, tensors_in(example).values(), strict=False)},
         },
+        "kernels": files.written.kernels,
         "coverage": compressed_share(model),
         "layers": layers,
         "skipped": skipped_layers(model),
         "remarks": recipe_of(model).get("remarks", []),
     }
+    skills = (task.skill(dense_shipped, targets), task.skill(shipped, targets)) if labelled else None
+    summary["objections"] = objections_to(summary, skills)
     if not data.has_classes:
         del summary["classes"], summary["class_counts"]
     return summary, monitor["history"]

@@ -65,6 +65,7 @@ class TrainingModule(LightningModule):
         super().__init__()
         self.model, self.optimization, self.extra_loss, self.layout = model, optimization, extra_loss, layout
         self.task = task or ClassificationTask(label_smoothing=optimization.label_smoothing)
+        self._loss_sum: Tensor | float = 0.0
         self._train_forward = torch.compile(self.forward) if compiled else self.forward
 
     def forward(self, inputs: Inputs) -> Any:
@@ -83,6 +84,15 @@ class TrainingModule(LightningModule):
             "Start again with a lower learning rate."
         )
 
+    def _require_finite(self) -> None:
+        """Reading a loss would make each step wait for a GPU, so there this runs only where a step waits anyway."""
+        total, self._loss_sum = float(self._loss_sum), 0.0
+        if not math.isfinite(total):
+            raise self._diverged("loss", total)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._require_finite()
+
     def on_train_epoch_start(self) -> None:
         keep_freed_memory()  # which calibration may have limited
 
@@ -95,12 +105,14 @@ class TrainingModule(LightningModule):
         loss = own = self.task.loss(output, target)
         if self.extra_loss is not None:
             loss = self.extra_loss(loss, output, inputs)
-        if not loss.isfinite():
-            raise self._diverged("loss", float(loss.detach()))
+        self._loss_sum = self._loss_sum + loss.detach().float()
+        if loss.is_cpu:
+            self._require_finite()
         return {"loss": loss, "task_loss": own.detach(), "output": map_tensors(lambda _, y: y.detach(), output)}
 
     def step_scores(self, outputs: Mapping[str, Any], batch: Batch) -> dict[str, float]:
         """Of a training step, over all ranks."""
+        self._require_finite()
         losses = torch.stack(
             [outputs["loss"].detach().float() * self.trainer.accumulate_grad_batches, outputs["task_loss"].float()]
         )

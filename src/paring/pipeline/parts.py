@@ -90,8 +90,4 @@ def try_parts(config: Config) -> None:
     optimization = Optimization.of(config)
     if optimization.optimizer or optimization.scheduler:
         optimization.schedule_for(optimization.optimizer_for(nn.Linear(2, 2).parameters()), 100, 10)
-    if (own_callbacks(config) or optimization.optimizer or optimization.scheduler) and not config["trainer"][
-        "max_epochs"
-    ]:
-        message = "nothing is trained, so callbacks, optim and scheduler have no effect; set trainer.max_epochs"
-        warnings.warn(message, ParingWarning, stacklevel=1)
+    own_callbacks(config)

@@ -1,6 +1,5 @@
 """`paring sensitivity`: one table for each kind of damage, written after every layer."""
 
-import warnings
 from contextlib import closing
 
 import torch
@@ -8,8 +7,6 @@ import torch
 from paring.analysis.probes import probes_for
 from paring.analysis.scanner import Scanner
 from paring.config.language import is_language
-from paring.config.schema import choice_in
-from paring.errors import ParingWarning
 from paring.pipeline.assembly import announce_device, load_data, show_data
 from paring.pipeline.findings import context_for
 from paring.pipeline.language.stages import scanner_for
@@ -25,13 +22,6 @@ from paring.scan_files import Table
 def scan(record: Record, folder: RunFolder) -> None:
     config, settings = record.config, record.config["sensitivity"]
     torch.set_num_threads(record.threads)
-    if chosen := [
-        f"{g}={choice_in(config, g)['kind']}"
-        for g in ("resize", "shrink", "prune", "quant")
-        if choice_in(config, g)["kind"] != "none"
-    ]:
-        message = f"a scan is of the dense model, so {chosen[0]} has no effect; see sensitivity.kinds"
-        warnings.warn(message, ParingWarning, stacklevel=1)
     device = announce_device(record)
     with closing(Bars(enabled=config["trainer"]["enable_progress_bar"])) as bars, determinism(config["trainer"]):
         data = load_data(config, bars)

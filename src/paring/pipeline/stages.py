@@ -20,7 +20,7 @@ from torch import Tensor
 from paring.callbacks.base import CompressionCallback
 from paring.callbacks.order import begin, finish
 from paring.callbacks.selection import CompressedCheckpoint, CompressedEarlyStopping
-from paring.config.language import is_language, needs_whole_model
+from paring.config.language import is_language, needs_whole_model, ships_as_folder
 from paring.config.schema import Config, choice_in
 from paring.config.validation import checkpoint_in, import_plugins, require_files
 from paring.data.batches import Data, Shard
@@ -35,6 +35,7 @@ from paring.layers.checkpoints import (
     InputRecord,
     PackedModel,
     ParingSection,
+    load_strictly,
     read_checkpoint,
     section_for,
     write_checkpoint,
@@ -43,6 +44,7 @@ from paring.layers.masks import keep_zeros
 from paring.layers.recipe import recipe_of
 from paring.models.weights import read_weights
 from paring.pipeline.assembly import announce_device, load_data, metadata_for, model_from_file, show_data, task_for
+from paring.pipeline.best_weights import BestWeights
 from paring.pipeline.findings import context_for
 from paring.pipeline.language import stages as language
 from paring.pipeline.language.shipment import require_packable
@@ -54,7 +56,7 @@ from paring.pipeline.optimization import Optimization
 from paring.pipeline.parts import logger_for, logging_to, own_callbacks, try_parts
 from paring.pipeline.ranks import joined, launched, ranks
 from paring.pipeline.saver import Saver
-from paring.pipeline.shipping import bytes_for_weights
+from paring.pipeline.shipping import bytes_for_weights, target_of
 from paring.pipeline.start import packed, starting_point
 from paring.pipeline.stored import compressed_model, model_config, stored_model
 from paring.pipeline.trainer import determinism, fit, main_device
@@ -103,7 +105,7 @@ def _start(record: Record, folder: RunFolder, data: Data, bars: Bars) -> Checkpo
     keep_zeros(model, config["keep_zeros"])
     seed_everything(config["seed"], "start")
     begin(build_methods(config), model, context)
-    if is_language(config):
+    if ships_as_folder(config):
         require_packable(model, config["quant"])
     source: InputRecord = {"shape": list(data.shape), **metadata_for(config, data)}
     if not isinstance(data.example, Tensor):
@@ -154,6 +156,8 @@ def _compress(
     if config["checkpoint"]["patience"]:
         patience = config["checkpoint"]["patience"]
         callbacks.append(CompressedEarlyStopping(**watched, patience=patience, check_on_train_epoch_end=True))
+    if config["checkpoint"]["best"] or config["checkpoint"]["patience"]:
+        callbacks.append(BestWeights(task.metric))
     if config["checkpoint"]["best"]:
         options: dict[str, Any] = {"save_on_train_epoch_end": True, "enable_version_counter": False}
         callbacks.append(CompressedCheckpoint(folder.checkpoint.parent, "best", **watched, **options))
@@ -187,7 +191,11 @@ def _finish(config: Config, folder: RunFolder, data: Data, bars: Bars) -> Checkp
     if not section["trained"]:
         raise ParingError(f"training stopped at step {checkpoint['global_step']}, before its end; see your callbacks")
     if not section.get("finished"):
-        model = compressed_model(config, checkpoint).to(main_device(config["trainer"]))
+        model, best = compressed_model(config, checkpoint), checkpoint.get("callbacks", {}).get("BestWeights")
+        if best and best["step"] != checkpoint["global_step"]:
+            say(f"The best validation score was at step {best['step']}, so those weights ship.")
+            load_strictly(model, best["state"])
+        model.to(main_device(config["trainer"]))
         faster_layout(model, data.example)
         methods = build_methods(config)
         begin(methods, model, context := context_for(config, folder, data, bars))
@@ -255,6 +263,8 @@ def train(record: Record, folder: RunFolder, launch: Launch | None = None, trial
         write_checkpoint(read_checkpoint(Path(config["resume"])), folder.checkpoint)
     section = read_checkpoint(folder.checkpoint)["paring"] if folder.checkpoint.exists() else None
     with quiet_libraries() as notes, closing(bars), determinism(config["trainer"]):
+        if trial is None and (shortfall := target_of(config).shortfall()):
+            say(shortfall)
         try_parts(config)
         data = load_data(config, bars, section and section["input"])
         show_data(data)
@@ -269,9 +279,9 @@ def train(record: Record, folder: RunFolder, launch: Launch | None = None, trial
             else:
                 checkpoint = _compressed(record, folder, data, bars, logger, section, launch, trial)
                 if trial is not None:
-                    ship_trial(config, folder, checkpoint, data)
+                    ship_trial(config, folder, checkpoint, data, notes)
                     return
-                if is_language(config):
+                if ships_as_folder(config):
                     summary, history = language.after_training(record, folder, checkpoint, data, bars)
                 else:
                     summary, history = export_and_measure(record, folder, checkpoint, data, partial(bars, "Verifying"))
@@ -301,10 +311,9 @@ def assist(record: Record, folder: Path, rank: int, meeting: Path) -> None:
     _help(record, RunFolder(folder), joined(record, rank, meeting))
 
 
-def follow(launch: Launch) -> None:
+def follow(launch: Launch, record: Record) -> None:
     """The work of a rank other than 0 under torchrun or srun. It needs none of rank 0's files."""
-    if (record := launch.awaited_record()) is not None:
-        import_plugins(record.config["plugins"])
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = RunFolder(Path(scratch))
-            _help(record, folder, launched(launch, record, folder.checkpoint))
+    import_plugins(record.config["plugins"])
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = RunFolder(Path(scratch))
+        _help(record, folder, launched(launch, record, folder.checkpoint))

@@ -114,7 +114,8 @@ def fit(
 
     def training() -> Iterator[Batch]:
         epoch, step = divmod(trainer.global_step, steps_per_epoch(trainer))
-        return data.training(seed, epoch, step * trainer.accumulate_grad_batches, shard)
+        place = seed, epoch, step * trainer.accumulate_grad_batches, shard
+        return data.training(*place) if task.device.type == "cpu" else data.training_on(task.device, *place)
 
     loaders = (
         Loader(data.batch_count("train", shard.world), training),

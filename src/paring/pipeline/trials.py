@@ -57,14 +57,16 @@ class Pacing(Callback):
             raise HopelessError(f"its training would have taken {needed:.0f} s, and it had {self.limit:.0f} s")
 
 
-def ship_trial(config: Config, folder: RunFolder, checkpoint: Checkpoint, data: Data) -> None:
-    model, path = compressed_model(config, checkpoint).eval(), folder.path / "model.onnx"
+def ship_trial(config: Config, folder: RunFolder, checkpoint: Checkpoint, data: Data, notes: list[str]) -> None:
+    """`notes` collects the run's warnings."""
+    model, budgeted = compressed_model(config, checkpoint).eval(), config["quant"].get("size_budget") is not None
     try:
-        budgeted = config["quant"].get("size_budget") is not None
-        dense = dense_file(config, stored_model(config, checkpoint, "dense"), data) if budgeted else path
-        paths = write_files(config, model, data, path, dense)
+        dense = dense_file(config, stored_model(config, checkpoint, "dense"), data) if budgeted else None
+        files = write_files(config, model, data, folder.path, dense)
+    except ParingError:
+        raise
     except Exception as error:  # the exporters and the runtime each have errors of their own
         raise ParingError(f"the export failed: {error}") from error
     monitor = checkpoint.get("callbacks", {}).get("Monitor", {"history": [], "seconds": 0.0})
-    result = {"file": paths[-1].name, "steps": checkpoint["global_step"], "train_seconds": monitor["seconds"]}
-    write_json(folder.path / RESULT, {**result, "history": monitor["history"]})
+    result = {"file": files.shipped.name, "steps": checkpoint["global_step"], "train_seconds": monitor["seconds"]}
+    write_json(folder.path / RESULT, {**result, "history": monitor["history"], "warnings": notes})

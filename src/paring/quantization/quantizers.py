@@ -8,15 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from paring.errors import ParingError
+from paring.quantization.formats import FP8_MAX
 from paring.quantization.gates import FUNCTIONS, gated
 from paring.quantization.grid import MIN_STEP, fake_quantize, levels
 from paring.recomputation import repeatable
 
 RULES = ("abs_max", "moving_average_abs_max", "learned", "fixed")
+_FP8_HEADROOM = 4  # FP8 is as precise at a quarter of its range, so a louder input need not be clipped
 
 
 class Quantizer(nn.Module):
-    """Simulates an integer tensor. The step is range / highest level, and `rule` gives the range.
+    """Simulates a tensor of integers or of FP8. The step is range / highest level, and `rule` gives the range.
 
     abs_max                 max|x| of the tensor at hand
     moving_average_abs_max  accum / state, with accum = rate accum + max|x| and state = rate state + 1
@@ -29,6 +31,7 @@ class Quantizer(nn.Module):
     accum: Tensor
     state: Tensor
     log_step: Tensor
+    format = "int"
     floating = False
     """Calibration has found that the tensor must stay float. `flags` holds this as neither calibrated nor signed."""
 
@@ -58,7 +61,7 @@ class Quantizer(nn.Module):
 
     @property
     def bounds(self) -> tuple[int, int]:
-        return levels(self.bits, signed=self.signed)
+        return (-FP8_MAX, FP8_MAX) if self.format == "fp8" else levels(self.bits, signed=self.signed)
 
     def peak(self, x: Tensor) -> Tensor:
         x = x.detach()
@@ -109,7 +112,10 @@ class Quantizer(nn.Module):
         return step, torch.full_like(step, self.bounds[0]), torch.full_like(step, self.bounds[1])
 
     def rounded(self, weight: Tensor) -> Tensor:
-        return fake_quantize(weight, self.step(weight).reshape(-1, *[1] * (weight.dim() - 1)), *self.bounds)
+        return self.rounded_with(weight, self.step(weight).reshape(-1, *[1] * (weight.dim() - 1)))
+
+    def rounded_with(self, x: Tensor, step: Tensor, *, rectify: bool = False) -> Tensor:
+        return fake_quantize(x, step, *self.bounds, rectify=rectify, format=self.format)
 
     def observe(self, x: Tensor) -> None:
         if self.training and self.rule == "moving_average_abs_max":
@@ -186,6 +192,8 @@ class ActivationQuantizer(Quantizer):
     def bounds(self) -> tuple[int, int]:
         if self.asymmetric and self.signed:
             return -self.zero, 2**self.bits - 1 - self.zero
+        if self.format == "fp8":
+            return -FP8_MAX, FP8_MAX
         low, high = levels(self.bits, signed=self.signed)
         # QuantizeLinear saturates at -128, and clipping that one level away would cost an operator.
         return (low - 1, high) if self.signed and self.bits in (8, 16) else (low, high)
@@ -203,6 +211,8 @@ class ActivationQuantizer(Quantizer):
 
     def step(self, x: Tensor | None = None) -> Tensor:
         step = super().step(x)
+        if self.format == "fp8":
+            return step * _FP8_HEADROOM
         if self.ceiling is None or self.rule != "learned":
             return step
         return step.clamp_max(self.ceiling / self.bounds[1])
@@ -215,7 +225,7 @@ class ActivationQuantizer(Quantizer):
         with repeatable(x, self if self.rule == "moving_average_abs_max" else None):
             self.observe(x)
             step = self.step(x)
-        rounded = fake_quantize(x, step, *self.bounds, rectify=self.ceiling is not None)
+        rounded = self.rounded_with(x, step, rectify=self.ceiling is not None)
         stays = x.dtype == torch.float32 or not x.is_floating_point() or torch.is_autocast_enabled(x.device.type)
         return rounded if stays else rounded.to(x.dtype)
 

@@ -3,17 +3,21 @@
 import torch
 from torch import Tensor
 
+from paring.quantization.formats import Rounding
+
 _BLOCK = 128
 
 
-def _polish(work: Tensor, weight: Tensor, gram: Tensor, step: Tensor, low: Tensor, high: Tensor) -> None:
+def _polish(
+    work: Tensor, weight: Tensor, gram: Tensor, step: Tensor, low: Tensor, high: Tensor, rounding: Rounding
+) -> None:
     """Coordinate descent on the output error. It wins back what the first pass moved onto masked weights."""
     for start in [*range(0, work.shape[1], _BLOCK)] * 2:
         block = slice(start, start + _BLOCK)
         slope = gram[:, block] @ (work - weight)
         for offset, i in enumerate(range(work.shape[1])[block]):
             best = work[:, i] - slope[:, offset] / gram[:, i, i, None]
-            rounded = (best / step[:, i]).round_().clamp_(low[:, i], high[:, i]).mul_(step[:, i])
+            rounded = rounding((best / step[:, i]).clamp_(low[:, i], high[:, i])).mul_(step[:, i])
             slope.baddbmm_(gram[:, block, i, None], (rounded - work[:, i])[:, None])
             work[:, i] = rounded
 
@@ -28,6 +32,7 @@ def compensated_round(
     damping: float = 0.01,
     low: Tensor | None = None,
     polish: bool = True,
+    rounding: Rounding = torch.round,
 ) -> Tensor:
     """Round one input column at a time, and move its error onto the columns still to come.
 
@@ -55,8 +60,8 @@ def compensated_round(
         local = feedback[:, start:stop, start:stop].mT.contiguous()
         for i in range(start, stop):
             aim = torch.baddbmm(work[:, i, None], local[:, i - start, None, : i - start], errors[:, start:i])[:, 0]
-            work[:, i] = aim.div_(step[:, i]).round_().clamp_(low[:, i], high[:, i]).mul_(step[:, i])
+            work[:, i] = rounding(aim.div_(step[:, i]).clamp_(low[:, i], high[:, i])).mul_(step[:, i])
             torch.sub(weight[:, i], work[:, i], out=errors[:, i])
     if polish:
-        _polish(work, weight, gram.flip(1, 2), step, low, high)
+        _polish(work, weight, gram.flip(1, 2), step, low, high, rounding)
     return work[:, order.argsort()].mT

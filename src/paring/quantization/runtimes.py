@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from paring.errors import ParingError
 
-RuntimeName = Literal["cpu", "openvino", "tensorrt"]
+RuntimeName = Literal["cpu", "openvino", "tensorrt", "cuda"]
+FormatName = Literal["int", "fp8"]
 
 
 @dataclass(frozen=True)
@@ -17,12 +18,24 @@ class Runtime:
     others are integer operators of their own."""
     zero_points: bool = True
     """Otherwise every tensor is signed int8 around zero, and biases stay float."""
+    products_only: bool = False
+    """Only matrix products have narrow kernels, and each rounds its own input. All else runs in 16 bits."""
+    formats: tuple[str, ...] = ("int",)
+    file_name: str = "model.onnx"
 
 
 RUNTIMES = {
     "cpu": Runtime("ONNX Runtime", fuses=False),
     "openvino": Runtime("OpenVINO", fuses=True),
     "tensorrt": Runtime("TensorRT", fuses=True, zero_points=False),
+    "cuda": Runtime(
+        "PyTorch on a GPU",
+        fuses=True,
+        zero_points=False,
+        products_only=True,
+        formats=("int", "fp8"),
+        file_name="model.pt2",
+    ),
 }
 
 
@@ -36,6 +49,7 @@ class Scheme:
     activation_grid: str
     group_size: int | None
     symmetric: bool
+    format: str = "int"
 
     def check(self, at: str, runtime: str, weight_type: str, activation_type: str) -> None:
         """Refuse what cannot go together, or what `runtime` cannot run. `at` is the keys' prefix."""
@@ -46,9 +60,15 @@ class Scheme:
                 f"{at}weight_quantize_type={weight_type} has one symmetric grid for a whole weight, so it cannot go "
                 f"with {at}group_size or {at}symmetric=false"
             )
+        if self.format not in RUNTIMES[runtime].formats:
+            able = " or ".join(f"target={name}" for name, other in RUNTIMES.items() if self.format in other.formats)
+            advice = f"it needs {able}" if able else "the formats are int and fp8"
+            raise ParingError(f"{RUNTIMES[runtime].title} cannot run {at}format={self.format}; {advice}")
         if RUNTIMES[runtime].zero_points:
             return
         entries = [{"weight_bits": self.weight_bits, "activation_bits": self.activation_bits}, *self.overrides.values()]
+        if self.format == "fp8" and any(entry.get("weight_bits", 8) != 8 for entry in entries):
+            raise ParingError(f"{at}format=fp8 has 8 bits, so {at}weight_bits cannot be another number")
         refused = {
             "activation_bits other than 8": any(entry.get("activation_bits", 8) != 8 for entry in entries),
             "weight_bits above 8": any((entry.get("weight_bits") or 8) > 8 for entry in entries),
@@ -59,4 +79,6 @@ class Scheme:
         }
         if found := [f"{at}{name}" for name, asked in refused.items() if asked]:
             title = RUNTIMES[runtime].title
-            raise ParingError(f"{title} takes symmetric int8 with fixed steps, so it cannot run {' or '.join(found)}")
+            raise ParingError(
+                f"{title} takes symmetric 8-bit numbers with fixed steps, so it cannot run {' or '.join(found)}"
+            )

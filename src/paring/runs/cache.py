@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-_EVICTABLE = re.compile(r"images(-[0-9a-f]+)+\.npz|dense-[0-9a-f]{20}\.onnx")
+_EVICTABLE = re.compile(r"images(-[0-9a-f]+)+\.npz|dense-[0-9a-f]{20}\.(onnx|pt2)")
 _IN_USE_SECONDS = 3600  # another job may be about to open a dense export
 _UNUSED_SECONDS = 30 * 86400
 

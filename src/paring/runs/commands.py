@@ -9,7 +9,7 @@ from typing import Any
 
 from paring.runs.code_identity import code_keys
 from paring.runs.records import Record
-from paring.runs.redaction import REDACTED
+from paring.runs.redaction import REDACTED, redact
 
 
 def quoted(text: str) -> str:
@@ -50,7 +50,7 @@ def keys_to_repeat(config: Mapping[str, Any]) -> list[str]:
 
 
 def resume_command(record: Record, folder: Path) -> str:
-    repeats = [f"{'.'.join(path)}={shown}" for path, shown in paths_to_repeat(record.stored()["config"]).items()]
+    repeats = [f"{'.'.join(path)}={shown}" for path, shown in paths_to_repeat(redact(record.config)).items()]
     if (trainer := record.config["trainer"])["num_nodes"] > 1 or "SLURM_STEP_NUM_TASKS" in os.environ:
         repeats += [
             f"trainer.{key}={trainer[key]}".replace(" ", "") for key in ("num_nodes", "devices") if trainer[key] != 1

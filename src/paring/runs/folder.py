@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,22 +12,18 @@ from filelock import FileLock, Timeout
 from paring.config.language import is_language, movable_keys
 from paring.errors import ParingError
 from paring.files import read_mapping, require_format, write_json, write_text
-from paring.runs.ownership import require_own
+from paring.manifest import Manifest
 from paring.runs.records import FORMAT, Record, differences
 from paring.runs.terminal import say
-from paring.summaries import MODEL_FOLDER
+from paring.summaries import MASKS, MODEL_FOLDER
 
-_RECOGNISABLE = (
-    "model.safetensors",
-    "model.onnx",
-    "model.packed.onnx",
-    "report.html",
-    "results.csv",
-    "sensitivity.csv",
-)
-_OUTPUTS = (*_RECOGNISABLE, "summary.json", "config.yaml", "history.json", "sensitivity*.json", "plan.json",
-            "plan_*s.json", "failure.txt", "checkpoints/last.ckpt", "checkpoints/best.ckpt",
-            "checkpoints/blocks")  # fmt: skip
+MODEL_FILES = ("model.safetensors", "model.onnx", "model.packed.onnx", "model.pt2")
+REPORT_FILES = ("report.html", "results.csv", "sensitivity.csv")
+_RESULTS = (*MODEL_FILES, *REPORT_FILES, MASKS, "history.json")
+_NOTES = ("config.yaml", "failure.txt")
+_FINDINGS = ("sensitivity*.json", "plan.json", "plan_*s.json")
+_STATE = ("summary.json", "checkpoints/last.ckpt", "checkpoints/best.ckpt", "checkpoints/blocks")
+_TOKENIZER = ("tokenizer*", "vocab*", "merges.txt", "*_tokens*.json", "chat_template.*", "*.model")
 TOKENIZER_FILES = "tokenizer*.json"
 _LOCK_SECONDS = 20  # a pre-empted job may still be saving
 
@@ -60,6 +56,7 @@ class RunFolder:
         self.path = path
         self.record_file, self.summary = path / "run.json", path / "summary.json"
         self.checkpoint = path / "checkpoints" / "last.ckpt"
+        self.best = path / "checkpoints" / "best.ckpt"
         self.blocks = path / "checkpoints" / "blocks"
         self.failure = path / "failure.txt"
 
@@ -74,23 +71,32 @@ class RunFolder:
         require_format(stored.get("format"), FORMAT, self.record_file)
         return Record.from_stored(stored)
 
+    def _matching(self, patterns: Iterable[str]) -> list[str]:
+        return [path.relative_to(self.path).as_posix() for pattern in patterns for path in self.path.glob(pattern)]
+
+    def manifest(self) -> Manifest:
+        """A run's folder of format 1 may have none. What a run had written by then is taken to be Paring's."""
+        manifest = Manifest(self.path)
+        if self.record_file.is_file() and not manifest.path.exists():
+            ended = self.summary.exists() or (self.path / "trial.json").exists()
+            scanned = REPORT_FILES if self._matching(_FINDINGS[:1]) and not self.has_progress else ()
+            results = (*_RESULTS, *_TOKENIZER, f"{MODEL_FOLDER}/*") if ended else scanned
+            manifest.adopt(self._matching((*_NOTES, *_FINDINGS, *results)))
+        return manifest
+
+    def _claim_names(self, record: Record) -> None:
+        """Refuse before any work if a file of the user's is in the way."""
+        patterns = [*_FINDINGS, *([TOKENIZER_FILES] if record.config["data"]["kind"] == "table" else [])]
+        if is_language(record.config):
+            patterns.append(f"{MODEL_FOLDER}/*" if (self.path / MODEL_FOLDER).is_dir() else MODEL_FOLDER)
+        self.manifest().claim([*_RESULTS, *_NOTES, *self._matching(patterns)], "move it, or set hydra.run.dir")
+
     def _continue(self, record: Record) -> None:
         """Take over the identity of the run that is here, if it is the same one."""
-        earlier = self.record()
-        if (
-            is_language(record.config)
-            and (self.path / MODEL_FOLDER).exists()
-            and not ((earlier and self.has_progress) or self.summary.exists())
-        ):
-            raise ParingError(f"{self.path} has a {MODEL_FOLDER}, which a run would overwrite; set hydra.run.dir")
-        if earlier is None:
-            patterns = (*_OUTPUTS, *[TOKENIZER_FILES] * (record.config["data"]["kind"] == "table"))
-            for found in (path for pattern in patterns for path in self.path.glob(pattern)):
-                name = found.relative_to(self.path)
+        if (earlier := self.record()) is None:
+            for name in self._matching(_STATE):
                 raise ParingError(f"{self.path} has a {name}, which a run would overwrite; set hydra.run.dir")
             return
-        if not self.summary.exists():
-            require_own((self.path / name for name in _RECOGNISABLE), "move it, or set hydra.run.dir")
         record.follow_defaults_of(earlier)
         # The data is checked by its fingerprint, wherever it now lies.
         changed = differences(
@@ -99,7 +105,11 @@ class RunFolder:
         changed += [f"  command: {earlier.command} -> {record.command}"] * (earlier.command != record.command)
         changed += [] if record.config["resume"] else record.changed_files(earlier) + record.changed_unseen(earlier)
         if not changed:
-            record.run_id, record.group = earlier.run_id, earlier.group
+            record.run_id, record.group, record.private = (
+                earlier.run_id,
+                earlier.group,
+                earlier.private or record.private,
+            )
             record.threads = record.config["threads"] or earlier.threads  # the order of sums depends on it
         elif self.summary.exists() or self.has_progress or any(self.path.glob("sensitivity*.json")):
             raise ParingError(
@@ -114,9 +124,11 @@ class RunFolder:
         with locked(self.path, f"Waiting for another process to leave {self.path}", _LOCK_SECONDS):
             self._continue(record)
             if not self.summary.exists():
+                self._claim_names(record)
                 record.run_id = record.run_id or f"{time.strftime('%m%d')}{secrets.token_hex(4)}"
+                record.keep_private()
                 stored = record.stored()
                 write_json(self.record_file, stored)
                 write_text(self.path / "config.yaml", yaml.safe_dump(stored["config"], allow_unicode=True))
-                self.failure.unlink(missing_ok=True)
+                self.manifest().remove([self.failure.name])
             yield

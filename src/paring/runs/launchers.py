@@ -6,7 +6,7 @@ import os
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
 from typing import Any
@@ -41,10 +41,13 @@ class Launch:
         return distributed.PrefixStore(f"paring{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}", store)
 
     def announce(self, record: Record | None) -> None:
-        """Call the others to train with `record`, or let them go. They wait for one of the two."""
+        """Call the others to train with `record`, or let them go. They wait for one of the two.
+
+        The store is not encrypted, so credentials stay here. Each rank takes them from its own command line.
+        """
         if not self.announced:
             self.announced = True
-            self.store.set(_ORDER, json.dumps(record and asdict(record)))
+            self.store.set(_ORDER, json.dumps(record and record.stored()))
             deadline = time.monotonic() + 30  # under srun, the store ends with this process
             while self.store.add(_TAKEN, 0) < self.world - 1 and time.monotonic() < deadline:
                 time.sleep(0.05)

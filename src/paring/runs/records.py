@@ -1,6 +1,7 @@
 """What identifies a run, and how two runs differ."""
 
 import json
+import secrets
 import shlex
 import warnings
 from collections.abc import Iterator, Mapping
@@ -12,12 +13,14 @@ from paring.config.schema import Config, choice_in
 from paring.config.validation import validate
 from paring.errors import ParingError, ParingWarning
 from paring.runs.code_identity import code_of
-from paring.runs.redaction import REDACTED, redact, redact_override, secret_digest
+from paring.runs.redaction import REDACTED, redact, secret_digest
+from paring.runs.sharing import keep_private, recalled, shared_config, shared_overrides
 
 FORMAT = 1
 _FREE = ("logger", "resume", "threads", "cache_dir", "checkpoint.every_seconds", "checkpoint.every_steps", "export",
          "data.workers", "data.memory_mb", "data.download", "trainer.enable_progress_bar", "hydra", "sweeps",
-         "trainer.log_every_n_steps", "sensitivity.memory_mb", "cache_mb", "accept_changes", "search")  # fmt: skip
+         "trainer.log_every_n_steps", "sensitivity.memory_mb", "cache_mb", "accept_changes", "search",
+         "share")  # fmt: skip
 
 
 def is_free(key: str) -> bool:
@@ -38,15 +41,17 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def _hidden_alike(old: Any, new: Any) -> Any:
-    """`new`, redacted wherever `old` is. What counts as a credential may differ between releases."""
+    """`new`, redacted wherever `old` is. What is hidden differs between releases, and between machines."""
     if isinstance(old, dict) and isinstance(new, dict):
         return {key: _hidden_alike(old.get(key), value) for key, value in new.items()}
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        return [*map(_hidden_alike, old, new)]
     return REDACTED if old == REDACTED else new
 
 
 def differences(old: Config, new: Config, ignored: tuple[str, ...] = ()) -> list[str]:
     """One line for each part of the recipe that differs."""
-    before, after = dict(flatten(redact(old))), dict(flatten(_hidden_alike(old, redact(new))))
+    before, after = dict(flatten(redact(old))), dict(flatten(_hidden_alike(redact(old), redact(new))))
     swapped = [key.removesuffix("kind") for key in before if key.endswith(".kind") and before[key] != after.get(key)]
     return [
         f"  {key.removesuffix('.kind')}: {json.dumps(before.get(key))} -> {json.dumps(after.get(key))}"
@@ -100,6 +105,8 @@ class Record:
     number_keys: list[list[str]] = field(default_factory=list)
     """The paths of the config's keys that are whole numbers, which JSON turns into text."""
 
+    private: str = ""
+    """The name of the private file that holds the text which is given to the user's own code."""
     first_defaults: bool = False
     """The run began under the first release, whose defaults it keeps."""
 
@@ -118,8 +125,10 @@ class Record:
     def identify(self) -> None:
         """Take the digests of what the stored config does not show."""
         self.code, self.number_keys = code_of(self.config), list(_number_keys(self.config, []))
-        pairs = zip(flatten(self.config), flatten(redact(self.config)), strict=True)
+        pairs = zip(flatten(self.config), flatten(shared_config(self.config)), strict=True)
         self.hidden = [[key, secret_digest(v)] for (key, v), (_, shown) in pairs if v != shown and not is_free(key)]
+        if shared_config(self.config) != redact(self.config):
+            self.private = self.private or secrets.token_hex(8)
 
     def config_beside(self, other: "Record") -> Config:
         """This stored record's config with today's defaults, and without importing any plugin that it names."""
@@ -147,11 +156,17 @@ class Record:
 
     def stored(self) -> dict[str, Any]:
         result: dict[str, Any] = {"format": FORMAT, **redact(asdict(self))}
-        result["overrides"] = [redact_override(override) for override in self.overrides]
-        return result
+        return result | {
+            "config": shared_config(self.config),
+            "overrides": shared_overrides(self.overrides, self.config),
+        }
+
+    def keep_private(self) -> None:
+        keep_private(self.config, self.overrides, self.private)
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "Record":
+        stored = recalled(stored, str(stored.get("private", "")))
         record = cls(**{entry.name: stored[entry.name] for entry in fields(cls) if entry.name in stored})
         record.config = _with_numbers(record.config, [], record.number_keys)
         if isinstance(record.config, dict):
@@ -160,8 +175,10 @@ class Record:
             if isinstance(task := cast(dict[str, Any], record.config).get("task", "auto"), str):
                 record.config = {**record.config, "task": {"kind": task, "metric": None}}
                 record.choices = {"task": task, **record.choices}
+            if "log_samples" not in (logger := record.config.get("logger", {})) and logger.get("log_model"):
+                logger["log_model"] = any(key_of(o) == "logger.log_model" for o in record.overrides)  # true unasked
             record.config = cast(Config, with_first_defaults(record.config, former))
         return record
 
     def shell_command(self) -> str:
-        return shlex.join(["paring", self.command, *self.flags, *map(redact_override, self.overrides)])
+        return shlex.join(["paring", self.command, *self.flags, *shared_overrides(self.overrides, self.config)])

@@ -7,10 +7,13 @@ import re
 from typing import Any
 
 REDACTED = "REDACTED"
-_SECRET = r"(?:api_?key|access_?key|secret_?key|private_?key|token|secret|passw(?:or)?d|credentials?|authorization)"
-_SECRET_NAME = re.compile(rf"(?:^|[._-]){_SECRET}$", re.IGNORECASE)
+_SECRET = (
+    r"(?:(?:api|access|secret|private|account)_?key|token|secret|pass(?:w(?:or)?d|phrase)|pwd|credentials?"
+    r"|authorization)"
+)
+_SECRET_NAME = re.compile(rf"(?:^|[._-]|(?-i:(?<=[a-z])(?=[A-Z])))(?:{_SECRET}|auth|(?<=db_)pass)$", re.IGNORECASE)
 _ASSIGNMENT = re.compile(
-    rf"""(\b\w*?(?<![a-z])(?:{_SECRET}|sig|signature)(?:=|:\s*))('[^']*'|"[^"]*"|[^\s,&}}'"]+)""",
+    rf"""(\b\w*?(?<![a-z])(?:{_SECRET}|sig|signature)(?:=|:\s*))('[^']*'|"[^"]*"|[^\s,;&}}'"]+)""",
     re.IGNORECASE,
 )
 _USER_INFO = re.compile(r"(?<=://)[^/\s@]+(?=@)")
@@ -39,7 +42,7 @@ def secret_digest(values: object) -> str:
 
 def redact_text(text: str) -> str:
     for name, value in os.environ.items():
-        if len(value) >= 8 and _names_a_secret(name):
+        if len(value) >= 8 and _names_a_secret(name) and not name.endswith("PWD"):  # which is the working folder
             text = text.replace(value, REDACTED)
     text = _ASSIGNMENT.sub(_hidden, text)
     return _USER_INFO.sub(REDACTED, text)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from paring.files import write_json
+from paring.quantization.runtimes import RUNTIMES
 from paring.runs.folder import TOKENIZER_FILES, RunFolder
 from paring.runs.provenance import environment
 from paring.runs.records import Record
@@ -46,7 +47,7 @@ def close_run(folder: RunFolder, summary: Summary, history: History, tracker: Tr
     run = Run(folder.path.name, summary["command"], summary, history, read_scans(folder.path), folder.path)
     write_json(folder.path / "history.json", history)
     write_report([run], folder.path / "report.html", folder.path / "results.csv")
-    files = dict.fromkeys(("model.onnx", summary["file"]["name"], "model.safetensors"))
+    files = dict.fromkeys((RUNTIMES[summary["file"]["target"]].file_name, summary["file"]["name"], "model.safetensors"))
     files |= dict.fromkeys(path.name for path in folder.path.glob(TOKENIZER_FILES))
     tracker.log_run(run, [folder.path / name for name in files if (folder.path / name).exists()])
     write_json(folder.summary, summary)
@@ -97,7 +98,7 @@ def _show(members: Sequence[Run], frontier: Frontier) -> None:
                 str(p["seeds"]),
                 metric.shown(p["score"])
                 + f" ± {metric.shown_points(metric.points * p['score_std'])}" * (p["seeds"] > 1),
-                f"{p['packed_bytes']:,.0f}",
+                f"{p['bytes']:,.0f}",
                 f"{p['times_smaller']:.2f}x",
                 *((f"{p['latency_ms']:.3f}", f"{p['speedup']:.2f}x") if timed else ()),
             )
@@ -121,7 +122,7 @@ def _show(members: Sequence[Run], frontier: Frontier) -> None:
 
 
 def compare(
-    runs: Sequence[Run], page: Path, failures: Mapping[str, str], goal: str = "latency", max_drop: float = 1.0
+    runs: Sequence[Run], page: Path, failures: Mapping[str, str], goal: str = "latency", max_drop: float | None = None
 ) -> list[dict[str, Any]]:
     write_report(runs, page, table_beside(page), failures, goal, max_drop)
     sections = frontiers_of(runs, goal, max_drop) or [(g, sweep_frontier(g, goal, max_drop)) for g in comparable(runs)]
@@ -173,5 +174,5 @@ def close_sweep(folder: Path, logger: Mapping[str, Any], failures: Mapping[str, 
     if points:
         with _tracker(settings, folder, **identity) as tracker:
             tracker.log_sweep(points)
-            for index, (_, frontier) in enumerate(frontiers_of(runs, "latency", 1.0)):
+            for index, (_, frontier) in enumerate(frontiers_of(runs, "latency", None)):
                 tracker.log_frontier(frontier, f"sweep{index or ''}")

@@ -1,15 +1,15 @@
 """What a finished run says: its figures against dense, what they mean, and which file to ship."""
 
 import shlex
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from paring.errors import name_some
 from paring.metrics import metric_in
 from paring.quantization.runtimes import RUNTIMES
 from paring.runs.terminal import say, show_table
-from paring.summaries import MODEL_FOLDER, STAGES, Summary
+from paring.summaries import MODEL_FOLDER, NOISE, STAGES, Figures, KernelRow, Summary, is_faster
 
-_FASTER = 1.05  # beyond the noise of a timing
 _ROWS = {
     "Same class as dense": ("dense_agreement", "{:.2%}"),
     "Divergence from dense": ("divergence", "{:.4f}"),
@@ -20,6 +20,8 @@ _ROWS = {
     "Packed bytes": ("packed_bytes", "{:,}"),
     "Zipped bytes": ("zipped_bytes", "{:,}"),
     "Latency (ms)": ("latency_ms", "{:.3f}"),
+    "Samples a second": ("samples_per_second", "{:,.0f}"),
+    "Peak memory (bytes)": ("peak_bytes", "{:,}"),
 }
 
 
@@ -31,17 +33,66 @@ def _was_run(summary: Summary) -> bool:
     return summary["file"]["measured_in"] == RUNTIMES[summary["file"]["target"]].title
 
 
+def _speeds(summary: Summary) -> Figures:
+    return {"speedup": summary["dense"]["latency_ms"] / summary["exported"]["latency_ms"], **summary["exported"]}
+
+
+def show_kernels(kernels: Sequence[KernelRow], figures: Figures) -> None:
+    """Which layers got which kernel, and what 2:4 added."""
+    for kernel in dict.fromkeys(row["kernel"] for row in kernels):
+        names = [row["name"] for row in kernels if row["kernel"] == kernel]
+        say(f"Kernel {kernel}, for {len(names)} of {len(kernels)} layers: {name_some(names, 4)}")
+    if (gain := figures.get("sparsity_speedup")) is not None:
+        say(
+            f"The 2:4 kernels make the file {gain:.2f}x faster."
+            if gain > NOISE
+            else "The 2:4 kernels add no speed here."
+        )
+
+
+def _show_load_costs(summary: Summary) -> None:
+    exported, file = summary["exported"], summary["file"]
+    names = {"": RUNTIMES[file["target"]].file_name, "packed_": file.get("smallest")}
+    if costs := [
+        f"{name} takes {exported[f'{prefix}load_bytes'] / 1e6:,.0f} MB and {exported[f'{prefix}load_ms']:,.0f} ms"
+        for prefix, name in names.items()
+        if f"{prefix}load_bytes" in exported
+    ]:
+        passed_over = file.get("smallest", file["name"]) != file["name"]
+        say(f"To load, {'; '.join(costs)}.{' export.smallest=true ships the smaller one.' if passed_over else ''}")
+
+
+def _trtexec(summary: Summary, name: str) -> str:
+    """A dynamic axis needs its least, usual and largest size."""
+    file, batch = summary["file"], summary["config"]["export"]["latency_batch"]
+
+    def shapes(samples: int, size: Callable[[int, int], int]) -> str:
+        described = []
+        for key, shape in file["inputs"].items():
+            largest = {int(axis) % len(shape): most for axis, most in file.get("axes", {}).get(key, {}).items()}
+            sizes = [size(n, largest[axis] or n) if axis in largest else n for axis, n in enumerate(shape)]
+            described.append(f"{key}:{'x'.join(map(str, [samples if sizes[0] == 1 else sizes[0], *sizes[1:]]))}")
+        return shlex.quote(",".join(described))
+
+    least = shapes(1, lambda usual, most: 1 if most > usual else usual)
+    usual, most = shapes(batch, lambda usual, most: usual), shapes(max(batch, 32), lambda usual, most: most)
+    sparse = " --sparsity=enable" if any(layer["pattern"] == "2:4" for layer in summary["layers"]) else ""
+    return f"trtexec --onnx={name} --stronglyTyped{sparse} --minShapes={least} --optShapes={usual} --maxShapes={most}"
+
+
 def time_advice(summary: Summary) -> str | None:
     """Where zeros or bits buy no time on the target: that, and what would."""
     layers, exported, config = summary["layers"], summary["exported"], summary["config"]
     bits = {layer["weight_bits"] for layer in layers} - {32}
+    if RUNTIMES[summary["file"]["target"]].products_only:
+        return None
     if "latency_ms" not in exported:
         if bits:
             return "Narrow weights buy memory, where the runtime keeps them packed as vLLM does, and no speed on a CPU."
         return "Zeros are stored as they are, so they buy no bytes here, and no speed on a CPU." * bool(
             summary["coverage"]["pruned"]
         )
-    faster = summary["dense"]["latency_ms"] > _FASTER * exported["latency_ms"]
+    faster = is_faster(_speeds(summary))
     idle = ["zeros"] * any(layer["masked"] for layer in layers)
     idle += ["bits below 8"] if faster and min(bits, default=8) < 7 else ["fewer bits"] * (bool(bits) and not faster)
     if not idle or not _was_run(summary):
@@ -61,12 +112,21 @@ def time_advice(summary: Summary) -> str | None:
 def _how_to_call(summary: Summary, path: Path) -> None:
     file, quoted = summary["file"], shlex.quote(str(path))
     feed = "{" + ", ".join(f"{name!r}: x{index or ''}" for index, name in enumerate(file["inputs"])) + "}"
+    program = f"torch.export.load({path.name!r})"
+    program = program if _was_run(summary) else f"torch.export.passes.move_to_device_pass({program}, 'cuda')"
+    arguments = ", ".join(f"x{index or ''}" for index in range(len(file["inputs"])))
     calls = {
         "cpu": f"onnxruntime.InferenceSession({path.name!r}).run(None, {feed})",
-        "openvino": f"openvino.compile_model({path.name!r}, 'CPU')({feed})",
-        "tensorrt": f"trtexec --onnx={path.name} --stronglyTyped",
+        "openvino": f"openvino.compile_model({path.name!r}, 'CPU', {{'INFERENCE_PRECISION_HINT': 'f32'}})({feed})",
+        "tensorrt": _trtexec(summary, path.name),
+        "cuda": f"torch.compile({program}.module())({arguments})",
     }
-    say(f"Ship {path}")
+    if objections := summary.get("objections"):
+        say(f"Not worth shipping: {'; '.join(objections)}. It is in {path}")
+        return
+    coverage = summary["coverage"]
+    few = 0 < coverage["compressed"] < 0.5
+    say(f"Ship {path}" + (f", in which only {coverage['compressed']:.0%} of the weights are compressed" if few else ""))
     if file["name"] == MODEL_FOLDER:
         say(f"  paring predict {quoted} PROMPT")
         say(f"  transformers.AutoModelForCausalLM.from_pretrained({str(path)!r})")
@@ -74,7 +134,8 @@ def _how_to_call(summary: Summary, path: Path) -> None:
     if "center_crop" in summary["preprocessing"]:
         say(f"  paring predict {quoted} IMAGE")
     if "tokenizer" in summary["preprocessing"]:
-        say(f"  paring predict {quoted} TEXT")
+        if "sequence_length" not in summary["preprocessing"]:
+            say(f"  paring predict {quoted} TEXT")
         say(f"  {calls[file['target']]}  # any batch size and length, from the tokenizer beside it")
         return
     shapes = " and ".join(map(str, file["inputs"].values()))
@@ -90,7 +151,8 @@ def show_summary(summary: Summary, folder: Path | None = None) -> None:
         if key in exported
     }
     if "latency_ms" in dense:
-        against["latency_ms"] = _times(dense["latency_ms"] / exported["latency_ms"], "faster", "slower")
+        told = is_faster(speeds := _speeds(summary)) is not None
+        against["latency_ms"] = _times(speeds["speedup"], "faster", "slower") if told else "no faster"
     metric = metric_in(summary)
     forms = {f"Test {metric.title}": (metric.name, metric.shown)}
     for label, (key, form) in _ROWS.items():
@@ -123,6 +185,10 @@ def _show_notes(summary: Summary) -> None:
         say(f"The 95% interval of the change in the score is {low} to {high} points.")
     if file["name"] == MODEL_FOLDER:
         say(f"The score is of {MODEL_FOLDER}/, loaded afresh by {file['measured_in']}.")
+    elif RUNTIMES[file["target"]].products_only:
+        show_kernels(summary["kernels"], exported)
+        baseline = "The dense model is in bfloat16, and was compiled and timed in the same way."
+        say(baseline if _was_run(summary) else f"Nothing was timed. The scores are from {file['measured_in']}.")
     elif _was_run(summary):
         integers, floats = exported["integer_layers"], exported["float_layers"]
         say(f"{file['measured_in']} runs {integers} layers on integers and {floats} on floats.")
@@ -131,6 +197,7 @@ def _show_notes(summary: Summary) -> None:
             f"{RUNTIMES[file['target']].title} was not run. The graph keeps its rules; the scores are from "
             f"{file['measured_in']}, and so are the times in summary.json, which say nothing of a GPU."
         )
+    _show_load_costs(summary)
     if advice := time_advice(summary):
         say(advice)
     if "score" not in exported:

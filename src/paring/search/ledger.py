@@ -2,15 +2,15 @@
 
 import shutil
 import time
+from filecmp import cmp
 from pathlib import Path
 
 from paring.errors import ParingError
-from paring.files import write_json
-from paring.pipeline.trials import RESULT
-from paring.runs.folder import RunFolder
-from paring.runs.ownership import require_own
+from paring.files import replacing, write_json
+from paring.manifest import Manifest
+from paring.runs.folder import REPORT_FILES, RunFolder
 from paring.runs.records import Record, differences
-from paring.search_files import FORMAT, NAME, Search, Trial, best_of, passes, read_search
+from paring.search_files import FORMAT, NAME, Search, Trial, best_of, measured, passes, read_search
 
 
 class Ledger:
@@ -32,10 +32,15 @@ class Ledger:
             trials=[],
             test_scorings=0,
         )
-        self.search.update({"max_drop": settings["max_drop"], "minutes": settings["minutes"], "command": command})
+        self.search.update({"max_drop": settings["max_drop"] or 0, "minutes": settings["minutes"], "command": command})
+        if not (manifest := Manifest(path)).path.exists() and self.search["test_scorings"]:
+            manifest.adopt(REPORT_FILES)  # a search of format 1 may have no manifest
+        manifest.claim(REPORT_FILES, "set hydra.run.dir")
+        record.private = self.search["record"].get("private") or record.private
+        record.keep_private()
+        self.search["record"] = {**record.stored(), "threads": self.search["record"]["threads"]}
 
     def _earlier(self, record: Record) -> Search | None:
-        require_own([self.path / "report.html", self.path / "results.csv"], "set hydra.run.dir")
         if not (self.path / NAME).exists():
             for name in (n for n in ("best", "trials", "run.json", "report.html") if (self.path / n).exists()):
                 raise ParingError(f"{self.path} has a {name}, which a search would overwrite; set hydra.run.dir")
@@ -70,18 +75,33 @@ class Ledger:
         self.mark = now
         write_json(self.path / NAME, self.search)
 
+    def _best_manifest(self) -> Manifest:
+        """In a search of format 1, `best/` may have none. Its copies of a trial's files are Paring's all the same."""
+        if Manifest(self.best.path).path.exists() or not self.best.path.exists():
+            return Manifest(self.best.path)
+        manifest, trials = self.best.manifest(), [self.folder(trial).path for trial in measured(self.search)]
+        files = [path for path in self.best.path.iterdir() if path.is_file()]
+        manifest.adopt(
+            p.name for p in files if any((t / p.name).is_file() and cmp(p, t / p.name, False) for t in trials)
+        )
+        return manifest
+
     def keep_best(self) -> None:
-        """Make `best/` a copy of the best trial."""
+        """Give `best/` the files of the best trial. Whatever else the user keeps there stays."""
         if (best := best_of(self.search)) is None:
             return
-        fresh, stale = self.path / ".best.new", self.path / ".best.old"
-        if self.search.get("best") != best["number"] or not self.best.path.exists():
-            for leftover in (fresh, stale):
-                shutil.rmtree(leftover, ignore_errors=True)
-            shutil.copytree(self.folder(best).path, fresh, ignore=shutil.ignore_patterns(RESULT, ".lock", "output.txt"))
-            if self.best.path.exists():
-                self.best.path.rename(stale)
-            fresh.rename(self.best.path)
-            shutil.rmtree(stale, ignore_errors=True)
+        manifest, trial = self._best_manifest(), self.folder(best)
+        if self.search.get("best") != best["number"] or not self.best.checkpoint.exists():
+            names = trial.manifest().owned()
+            manifest.claim(names, "move it, and go on with the search")
+            self.search.pop("best", None)
+            self.save()
+            for state in (self.best.summary, self.best.checkpoint, self.best.best):
+                state.unlink(missing_ok=True)
+            manifest.remove(manifest.digests)
+            states = (path for path in (trial.record_file, trial.best, trial.checkpoint) if path.exists())
+            for name in (*names, *(str(path.relative_to(trial.path)) for path in states)):
+                with (trial.path / name).open("rb") as source, replacing(self.best.path / name) as stream:
+                    shutil.copyfileobj(source, stream)
         self.search.update({"best": best["number"], "met": passes(self.search, best)})
         self.save()

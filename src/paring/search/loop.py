@@ -12,6 +12,7 @@ import torch
 from paring.config.schema import Config
 from paring.errors import ParingError
 from paring.files import read_mapping
+from paring.metrics import metric_in
 from paring.pipeline.heads import keeps_head
 from paring.pipeline.trials import HOPELESS, PACE, RESULT, TrialOrder
 from paring.registry import GROUPS
@@ -85,10 +86,12 @@ class Loop:
             self.search["dense"] = self.referee.dense_figures()
             self.search["dense"]["seconds"] = time.time() - self.ledger.mark
             data = self.referee.data
-            if data.val_is_cut and (self.config["weights"] is not None or keeps_head(self.config, data.classes)):
+            if "val" in data.cut and (self.config["weights"] is not None or keeps_head(self.config, data.classes)):
                 self.search["val_may_be_learned"] = True
                 warn(MAY_BE_LEARNED)
-            self.ledger.save()
+        if self.config["search"]["max_drop"] is None and not self.search["max_drop"]:
+            self.search["max_drop"] = metric_in(self.search).usual_tolerance(self.search["dense"]["score"])
+        self.ledger.save()
 
     def _reserve(self) -> float:
         """Seconds for the winner's own run: two exports, and both models on the test split in both runtimes."""
@@ -131,12 +134,13 @@ class Loop:
             if outcome.error is not None:
                 raise ParingError(outcome.error)
             result = read_mapping(job.folder / RESULT)
-            figures = self.referee.figures(job.folder / result["file"], self.search["dense"]["latency_ms"])
+            figures = self.referee.figures(job.folder / result["file"], self.search["dense"].get("latency_ms"))
             figures["judged_drop"] = judged_drop(figures, [other["validation"] for other in measured(self.search)])
             trial.update(
                 {"validation": figures, "file": result["file"], "status": "finished", "steps": result["steps"]}
             )
             trial.update({"train_seconds": result["train_seconds"], "seconds": trial["seconds"] + time.time() - began})
+            trial["warnings"] = result.get("warnings", [])
             history, verdict = result["history"], "within" if passes(self.search, trial) else "outside"
             change = self.referee.task.metric.shown_points(-figures["drop"], "+")
             say(f"Trial {trial['number']}: {gains(figures)}, {change} points: {verdict} the tolerance")
@@ -209,6 +213,9 @@ class Loop:
             if outcome.error is not None:
                 raise ParingError(f"the winner's run failed: {outcome.error}\nIts files are in {self.ledger.best.path}")
             self.search["test_scorings"] += 1
+            best["warnings"] = list(
+                dict.fromkeys([*best.get("warnings", []), *read_mapping(self.ledger.best.summary)["warnings"]])
+            )
         self.ledger.save()
         if best is None:
             causes = "".join(f"\n  {trial['label']}: {trial.get('reason')}" for trial in self.search["trials"])

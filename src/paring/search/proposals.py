@@ -8,6 +8,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from paring.metrics import metric_in
 from paring.pipeline.trials import HOPELESS
 from paring.search.ladder import Rung, front, rungs
 from paring.search.recipes import Recipe, Space
@@ -31,8 +32,10 @@ class Proposer:
         facts, safe = search["survey"], search["trials"][0]
         self.most, self.rate = max_epochs * facts["steps_per_epoch"], facts["lr"]
         bits = recipe_in(safe).bits
+        self.point = metric_in(search).usual_tolerance(search["dense"].get("score", 1.0)) or 1.0
+        """In the metric's own points, the loss that counts as one point of accuracy does."""
         if space.varies("quant") and "quant" not in space.fixed:
-            slower = safe["status"] == "finished" and safe["validation"]["latency_ms"] > search["dense"]["latency_ms"]
+            slower = safe["status"] == "finished" and safe["validation"].get("speedup", 1.0) < 1
             if safe["status"] != "finished" or (slower and space.goal == "latency"):
                 bits, facts = None, {**facts, "bits": []}
             else:
@@ -62,12 +65,13 @@ class Proposer:
             other, length = self.rung_of(trial), recipe_in(trial).steps
             hopeless = trial["status"] == "stopped" and trial.get("reason", "").startswith(HOPELESS)
             if other.damage > 0 and (trial["status"] == "finished" or hopeless):
-                drop = 3 * self.search["max_drop"] + 1 if hopeless else trial["validation"]["judged_drop"]
+                drop = 3 * self.search["max_drop"] + self.point if hopeless else trial["validation"]["judged_drop"]
                 weight = (length + 30) / (0.1 + math.log(rung.cost / other.cost) ** 2)
                 learned = ((length + 30) / (steps + 30)) ** _LEARNING
                 total, weights = total + weight * drop * learned * (rung.damage / other.damage) ** 0.5, weights + weight
         if not weights:
-            return self.search["max_drop"] * _AIM * (rung.damage / (_FIRST_DAMAGE * max(self.search["max_drop"], 0.25)))
+            allowed = _FIRST_DAMAGE * max(self.search["max_drop"] / self.point, 0.25)
+            return self.search["max_drop"] * _AIM * rung.damage / allowed
         return total / weights
 
     def _is_beaten(self, rung: Rung, steps: int) -> bool:
@@ -122,7 +126,7 @@ class Proposer:
             "mix": optuna.distributions.IntDistribution(0, _MIXES - 1),
         }
         sampler = optuna.samplers.TPESampler(n_startup_trials=3, seed=(self.seed + len(self.search["trials"])) % 2**32)
-        study, tolerance = optuna.create_study(sampler=sampler), max(self.search["max_drop"], 0.1)
+        study, tolerance = optuna.create_study(sampler=sampler), max(self.search["max_drop"], 0.1 * self.point)
         for trial in (t for t in measured(self.search) if t["origin"] in ("ladder", "sampler")):
             figures, recipe = trial["validation"], recipe_in(trial)
             value = math.log(figures[COSTS[self.space.goal]]) + figures["judged_drop"] / tolerance

@@ -8,11 +8,11 @@ from torch import nn
 from paring.config.schema import Config
 from paring.errors import ParingError
 from paring.export.axes import of_size
-from paring.export.runtime import latencies_ms
-from paring.export.targets import TARGETS
+from paring.export.target import Timing
 from paring.graph.spool import Spool
 from paring.layers.checkpoints import read_checkpoint
 from paring.pipeline.assembly import load_data, task_for
+from paring.pipeline.shipping import target_of
 from paring.pipeline.stored import stored_model
 from paring.runs.folder import RunFolder
 from paring.runs.terminal import Bars
@@ -25,7 +25,11 @@ class Referee:
 
     def __init__(self, config: Config, dense: RunFolder) -> None:
         checkpoint = read_checkpoint(dense.checkpoint)
-        self.config, self.target, self.file = config, TARGETS[config["target"]], dense.path / "model.onnx"
+        self.config, self.target, self.file = (
+            config,
+            target_of(config),
+            dense.path / target_of(config).supports.file_name,
+        )
         self.data = load_data(config, Bars(enabled=False), checkpoint["paring"]["input"])
         if self.data.fingerprint != checkpoint["paring"]["input"]["fingerprint"]:
             raise ParingError("the images, labels or splits have changed since this search started; start a new one")
@@ -40,27 +44,29 @@ class Referee:
         session = self.target.open(path)
         return Spool((session.predict(x) for x, _ in self.data.evaluation("val")), Path(self.config["cache_dir"]))
 
-    def _times(self, *paths: Path) -> list[float]:
+    def _times(self, *paths: Path) -> list[Timing] | None:
         settings = self.config["export"]
         options: dict[str, Any] = {"threads": settings["latency_threads"], "seconds": settings["latency_seconds"]}
-        return latencies_ms([self.file, *paths], self.batch, open_file=self.target.open, **options)
+        return self.target.time([self.file, *paths], self.batch, **options)
 
     def dense_figures(self) -> dict[str, float]:
-        scores = evaluate(self.task, self.dense, self.targets)
+        scores, timings = evaluate(self.task, self.dense, self.targets), self._times()
         figures = {"score": scores[self.task.metric.name], "samples": sum(map(len, self.targets))}
-        return figures | {"latency_ms": self._times()[0], "bytes": self.file.stat().st_size}
+        return figures | ({"latency_ms": timings[0].ms} if timings else {}) | {"bytes": self.file.stat().st_size}
 
-    def figures(self, path: Path, dense_ms: float) -> dict[str, float]:
+    def figures(self, path: Path, dense_ms: float | None) -> dict[str, float]:
         """The machine's speed drifts, so its time is `dense_ms` over the speed-up that is seen in turns."""
-        outputs, (theirs, ours) = self._outputs(path), self._times(path)
+        outputs, times = self._outputs(path), {}
+        if dense_ms is not None and (timings := self._times(path)):
+            speedup, (low, high) = timings[0].ms / timings[1].ms, timings[1].speedup_range(timings[0])
+            times = {"latency_ms": dense_ms / speedup, "speedup": speedup, "speedup_low": low, "speedup_high": high}
         scores = evaluate(self.task, outputs, self.targets, self.dense)
         return {
             "score": scores[self.task.metric.name],
             "dense_agreement": scores["agreement"],
             "divergence": scores["divergence"],
             **paired_drop(self.task, outputs, self.dense, self.targets),
-            "latency_ms": dense_ms * ours / theirs,
-            "speedup": theirs / ours,
+            **times,
             "bytes": path.stat().st_size,
             "times_smaller": self.file.stat().st_size / path.stat().st_size,
         }

@@ -29,6 +29,7 @@ from paring.methods.channels.planner import ChannelPlanner
 from paring.methods.kd.features import with_last_map
 from paring.methods.resize.callback import resize_input
 from paring.pipeline.trainer import main_device
+from paring.quantization.runtimes import RUNTIMES
 from paring.search.recipes import ENDS, Space
 from paring.seeding import kept_generators
 from paring.solvers.calibration import calibrate
@@ -143,9 +144,10 @@ def survey(config: Config, data: Data, dense: nn.Module, space: Space) -> dict[s
         if space.goal == "latency" and space.varies("resize") and isinstance(example, Tensor) and example.dim() == 4:
             for scale in _scales(min(example.shape[2:])):
                 add("scale", scale, lambda model, scale=scale: resize_input(model, example, scale, few))  # type: ignore[misc]
-        for sparsity in (0.5, 0.7, 0.85) if space.goal == "size" and space.varies("prune") else ():
+        packs = space.goal == "size" and not RUNTIMES[config["target"]].products_only
+        for sparsity in (0.5, 0.7, 0.85) if packs and space.varies("prune") else ():
             add("sparsity", sparsity, lambda model, sparsity=sparsity: pruned(model, sparsity))  # type: ignore[misc]
-        for bits in (5, 4, 3, 2) if space.goal == "size" and space.varies("quant") else ():
+        for bits in (5, 4, 3, 2) if packs and space.varies("quant") else ():
             add("bits", bits, lambda model, bits=bits: rounded(model, bits))  # type: ignore[misc]
         if space.varies("shrink"):
             with suppress(ParingError):

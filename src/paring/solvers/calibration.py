@@ -7,13 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from paring.errors import ParingError, require_choice
-from paring.graph.calls import call, evaluating
+from paring.graph.calls import call, evaluating, probe, same_output
 from paring.graph.inputs import Inputs
 from paring.graph.spool import Spool
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.grids import in_float, quantizers_of
-from paring.layers.recipe import note_skipped
+from paring.layers.recipe import format_of, note_skipped
+from paring.layers.rewired import RewiredForward
 from paring.quantization.blocks import BlockQuantizer
+from paring.quantization.formats import FP8_MAX
 from paring.quantization.grid import levels
 from paring.quantization.quantizers import ActivationQuantizer, Quantizer
 from paring.quantization.ranges import RANGE_METHODS, choose_interval, choose_range, relative_interval, row_intervals
@@ -68,7 +70,7 @@ class _Record:
     def peak(self) -> float:
         return float(torch.stack(self.extremes).abs().amax()) if self.extremes else math.nan
 
-    def start(self, quantizer: ActivationQuantizer, method: str | Observer, percentile: float) -> None:
+    def start(self, quantizer: ActivationQuantizer, method: str | Observer, percentile: float, averaged: bool) -> None:
         extremes = torch.stack(self.extremes)
         never_negative = bool(extremes.min() >= 0 and extremes.max() > 0)
         signed = quantizer.sign == "signed" or (quantizer.sign is None and not never_negative)
@@ -94,12 +96,12 @@ class _Record:
             )
         elif self.samples is not None:
             values = torch.cat([*self.samples, ranges.amax(0, keepdim=True)])[None]
-            high = levels(quantizer.bits, signed=signed)[1]
+            high = FP8_MAX if quantizer.format == "fp8" else levels(quantizer.bits, signed=signed)[1]
             if callable(method):
                 ranges = method(values, high, "activation")
             else:
                 ranges = choose_range(values, high, method, percentile=percentile)
-        quantizer.start(ranges, signed=signed)
+        quantizer.start(ranges if averaged else ranges.amax(0).expand_as(ranges), signed=signed)
 
 
 def _start_weights(quantizer: Quantizer, rows: Tensor, method: str | Observer) -> None:
@@ -115,10 +117,36 @@ def _start_weights(quantizer: Quantizer, rows: Tensor, method: str | Observer) -
         quantizer.start(ranges[None] if quantizer.channels else ranges)
 
 
+def _require_own_forward(model: nn.Module, example: Inputs) -> None:
+    """Without an example, `quantize` could not check that its traced graph computes what the forward does."""
+    if isinstance(rewired := vars(model).get("forward"), RewiredForward):
+        with in_float(model):
+            traced = probe(model, example)
+            del model.forward
+            try:
+                own = probe(model, example)
+            finally:
+                model.forward = rewired
+        if own.isfinite().all() and not same_output(own, traced):
+            raise ParingError(
+                "the model's traced graph gives another output than its forward, as with `+=` on a tensor that has a "
+                "second name; call quantize with example_input=, or with placement='inputs'"
+            )
+
+
 def calibrate(
-    model: nn.Module, batches: Iterable[Inputs], *, method: str | Observer = "minmax", percentile: float = 99.99
+    model: nn.Module,
+    batches: Iterable[Inputs],
+    *,
+    method: str | Observer = "minmax",
+    percentile: float = 99.99,
+    averaged: bool = False,
 ) -> None:
-    """Set every quantizer's range from the float model's run over `batches`, and switch it on."""
+    """Set every quantizer's range from the float model's run over `batches`, and switch it on.
+
+    The order of the batches does not matter. With `averaged`, a moving average takes each in turn, as it will go on to
+    do in training.
+    """
     if not callable(method):
         require_choice("calibration", method, RANGE_METHODS)
     model = uncompiled(model)
@@ -127,6 +155,8 @@ def calibrate(
     if any(layer.smoothing is not None for layer in adopt(model).values()):
         with evaluating(model), in_float(model):
             smooth(model, batches := batches if isinstance(batches, Sequence) else Spool(batches))
+    if not callable(method) and format_of(model) == "fp8":  # whose levels get no finer if the range is clipped
+        method = "minmax"
     activations = [q for q in quantizers_of(model) if isinstance(q, ActivationQuantizer)]
     records = {
         quantizer: _Record(sample=method != "minmax", relative=method == "relative") for quantizer in activations
@@ -143,9 +173,10 @@ def calibrate(
             hook.remove()
     if first is None:
         raise ParingError("calibration needs at least one batch")
+    _require_own_forward(model, first)
     for quantizer, record in records.items():
         if math.isfinite(record.peak):
-            record.start(quantizer, method, percentile)
+            record.start(quantizer, method, percentile, averaged)
     with in_float(model):
         leave_lossy_adds(model, {quantizer: record.peak for quantizer, record in records.items()}, first)
     if any(r.extremes and not math.isfinite(r.peak) and not q.floating for q, r in records.items()):

@@ -15,6 +15,7 @@ from paring.layers.compressed import CompressedLayer
 from paring.layers.grids import in_float
 from paring.layers.norm import norm_scale
 from paring.progress import Progress, counted
+from paring.quantization.formats import ROUNDINGS
 from paring.quantization.grid import MIN_STEP
 from paring.quantization.rounding import compensated_round
 from paring.solvers.patches import add_gram, as_rows, from_parts, from_rows, in_parts, patches
@@ -37,8 +38,9 @@ def _round(layer: CompressedLayer, gram: Tensor, damping: float, *, polish: bool
     weight = layer.smoothed(layer.masked_weight().float())
     parts = weight, torch.ones_like(weight) if layer.mask is None else layer.mask, *layer.weight_quantizer.grid(weight)
     rows, mask, step, low, high = (in_parts(layer, as_rows(layer, part.expand_as(weight))) for part in parts)
+    rounding = ROUNDINGS[layer.weight_quantizer.format]
     rounded = compensated_round(
-        rows, gram, step.clamp_min(MIN_STEP), high, mask, damping=damping, low=low, polish=polish
+        rows, gram, step.clamp_min(MIN_STEP), high, mask, damping=damping, low=low, polish=polish, rounding=rounding
     )
     layer.write(layer.unsmoothed(from_rows(layer, from_parts(layer, rounded))))
 

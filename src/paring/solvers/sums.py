@@ -1,12 +1,10 @@
 """Telling a residual add from one whose sides cannot share a grid, such as logits and a padding mask."""
 
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 
 from torch import nn
 
-from paring.errors import ParingWarning
 from paring.graph.calls import probe
 from paring.graph.inputs import Inputs
 from paring.layers.placement import integer_operators, placement_of
@@ -45,13 +43,10 @@ def leave_lossy_adds(model: nn.Module, peaks: Mapping[ActivationQuantizer, float
         follows = any(side.floating for side in sides) and (len(sides) == 1 or not wide)
         if not (lost or follows or (wide and len(sides) > 1 and _harm(model, [*wide, result], example) > _TOLERATED)):
             continue
-        for quantizer in {*wide, result} - fed.keys():
+        unfed = {*wide, result} - fed.keys()
+        for quantizer in unfed if follows else {*unfed, result}:
             quantizer.leave_in_float()
-        if result not in fed:
+        if result.floating:
             note_skipped(model, f"({key})", "quant", "it stays float: its sides do not survive one grid")
-        elif not follows:
-            message = (
-                f"the input of {fed[result]} is a sum whose smaller side does not survive its grid, as with a "
-                "padding mask; exclude that layer from quantization"
-            )
-            warnings.warn(message, ParingWarning, stacklevel=3)
+        if result.floating and result in fed:
+            note_skipped(model, fed[result], "quant", "its input stays float: it is a sum that does not survive a grid")

@@ -41,7 +41,7 @@ def build_task(settings: Mapping[str, Any], classes: Sequence[str], label_smooth
 
         return SegmentationTask(classes, label_smoothing)
     if name == "accuracy":
-        return ClassificationTask(classes, label_smoothing)
+        return ClassificationTask(classes, label_smoothing, multi_label=bool(settings.get("multi_label")))
     from paring.tasks.class_metrics import MeasuredClassification
 
-    return MeasuredClassification(classes, label_smoothing, name)
+    return MeasuredClassification(classes, label_smoothing, name, multi_label=bool(settings.get("multi_label")))

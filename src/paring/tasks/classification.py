@@ -3,7 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -19,6 +19,8 @@ from paring.tasks.class_scores import labelled_rows, logits_of
 class ClassificationTask:
     classes: Sequence[str] = ()
     label_smoothing: float = 0.0
+    multi_label: bool = field(default=False, kw_only=True)
+    """Each output is a yes or no of its own, with a sigmoid, and not one of several choices."""
     metric = ACCURACY
 
     def require_fit(self, output: Any) -> None:
@@ -33,6 +35,8 @@ class ClassificationTask:
 
     def loss(self, output: Any, target: Tensor) -> Tensor:
         logits = logits_of(output)
+        if self.multi_label:
+            return F.binary_cross_entropy_with_logits(logits, F.one_hot(target, logits.shape[1]).to(logits))
         rows = (logits, target) if logits.dim() == 2 else labelled_rows(logits, target)
         return F.cross_entropy(*rows, label_smoothing=self.label_smoothing)
 
@@ -61,7 +65,9 @@ class ClassificationTask:
         logits, names = logits_of(output).float(), dict(enumerate(self.classes))
         if (logits.isnan() | logits.isposinf()).any():
             raise ParingError("the model's output is not finite")
-        probabilities, labels = (part.tolist() for part in logits.softmax(1).max(1))
+        probabilities, labels = (
+            part.tolist() for part in (logits.sigmoid() if self.multi_label else logits.softmax(1)).max(1)
+        )
         return [
             {"label": names.get(label, str(label)), "probability": probability}
             for label, probability in zip(labels, probabilities, strict=True)

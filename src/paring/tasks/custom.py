@@ -105,7 +105,8 @@ class CustomTask:
             return self.measure.scores(self.metric.name, statistics)
         if not statistics[1]:
             raise NothingScoredError("the data has no sample")
-        return {"loss": float(statistics[0] / statistics[1]), "count": float(statistics[1])}
+        loss = float(statistics[0] / statistics[1])
+        return {"loss": loss, self.metric.name: loss, "count": float(statistics[1])}
 
     def comparison(self, output: Any, reference: Any, target: Any) -> Tensor:
         return closeness(_flat(output), _flat(reference))

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchmetrics.utilities.data import dim_zero_sum
 
 from paring.errors import NothingScoredError, ParingError, name_some
-from paring.trees import map_tensors
+from paring.trees import map_tensors, tensors_in
 
 
 @dataclass
@@ -40,23 +40,28 @@ class Measure:
 
     def __init__(self, metric: torchmetrics.Metric, key: str | None = None) -> None:
         self.metric, self.key = metric.clone().cpu(), key
-        self.metric.sync_on_compute = self.metric._to_sync = False  # the statistics are added up over ranks already
+        parts = [part for part in self.metric.modules() if isinstance(part, torchmetrics.Metric)]
+        for part in parts:
+            part.sync_on_compute = part._to_sync = False  # the statistics are added up over ranks already
         self.metric.reset()
         reductions = {name: reduce for name, reduce in metric._reductions.items() if name != "data_range"}
         self.states = {name: getattr(self.metric, name) for name in reductions}
-        self.adds = all(reduce is dim_zero_sum for reduce in reductions.values())
+        self.adds = len(parts) == 1 and {*reductions.values()} == {dim_zero_sum}
+        """Whether its own states, in the shapes that they start with, are all that it keeps."""
 
     def statistics(self, loss: float, count: int, prediction: Any, target: Any) -> Any:
         sums = torch.tensor([loss * count if count else 0.0, count], dtype=torch.float64)
-        pair = map_tensors(
-            lambda _, x: (x.float() if x.is_floating_point() else x).detach().cpu(), (prediction, target)
-        )
-        if not self.adds:
-            return Kept(sums, [map_tensors(lambda _, x: x.clone(), pair)] if count else [])
-        self.metric.reset()
-        if count:
-            self._update(*pair)
-        return torch.cat([sums, *(getattr(self.metric, name).flatten().double() for name in self.states)])
+        pair = map_tensors(lambda _, x: (x.float() if x.is_floating_point() else x).detach(), (prediction, target))
+        if self.adds:  # on the predictions' device, from which only the sums come back
+            device = next(iter(tensors_in(pair).values()), sums).device
+            self.metric.to(device).reset()
+            if count:
+                self._update(*map_tensors(lambda _, x: x.to(device), pair))
+            states = [getattr(self.metric, name).cpu() for name in self.states]
+            self.adds = [state.shape for state in states] == [state.shape for state in self.states.values()]
+            if self.adds:
+                return torch.cat([sums, *(state.flatten().double() for state in states)])
+        return Kept(sums, [map_tensors(lambda _, x: x.to("cpu", copy=True), pair)] if count else [])
 
     def _update(self, prediction: Any, target: Any) -> None:
         try:
@@ -65,7 +70,7 @@ class Measure:
             raise ParingError(f"{type(self.metric).__name__} refuses the predictions or targets: {error}") from error
 
     def result(self, statistics: Any) -> Any:
-        self.metric.reset()
+        self.metric.cpu().reset()
         if isinstance(statistics, Kept):
             for pair in statistics.pairs:
                 self._update(*pair)
@@ -85,6 +90,8 @@ class Measure:
             if self.key not in value:
                 raise ParingError(f"the metric gives {name_some(value, 20)}; choose one of them as name=")
             value = value[self.key]
+        if isinstance(self.metric, torchmetrics.MultioutputWrapper):
+            value = value.float().mean()
         if not isinstance(value, Tensor) or value.numel() != 1:
             raise ParingError(f"{type(self.metric).__name__} must give one number; see its argument `average`")
         return {"loss": loss / count, "count": count, name: float(value)}

@@ -38,6 +38,11 @@ class SegmentationTask(ClassificationTask):
             )
 
     def loss(self, output: Any, target: Tensor) -> Tensor:
+        if not (logits := logits_of(output)).is_cpu:  # picking the labelled pixels would wait for the device
+            total = F.cross_entropy(
+                logits, target, ignore_index=-1, reduction="sum", label_smoothing=self.label_smoothing
+            )
+            return total / (target >= 0).sum().clamp_min(1)
         logits, labels = labelled_rows(output, target)
         return (
             F.cross_entropy(logits, labels, label_smoothing=self.label_smoothing) if len(labels) else 0 * logits.sum()

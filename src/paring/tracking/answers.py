@@ -10,12 +10,11 @@ from typing import Any
 
 from paring.metrics import ACCURACY, Metric, metric_in
 from paring.search_files import Search, best_of, measured, passes
-from paring.summaries import Summary
+from paring.summaries import NOISE, Summary, is_faster, shipped_bytes
 from paring.tracking.curves import aggregate
 from paring.tracking.labels import job_title
 from paring.tracking.results import Run, speedup_in
 
-_FASTER = 1.05  # beyond the noise of a timing
 MAY_BE_LEARNED = (
     "The validation samples came out of the training data. If the dense model was trained on them, their drops do not "
     "tell what new samples lose; give the data a val split that it has not seen, beside its test split."
@@ -50,7 +49,9 @@ def gains(figures: Mapping[str, float]) -> str:
         return f"{ratio:.1f}x {better}" if round(ratio, 1) >= 1 else f"{1 / ratio:.1f}x {worse}"
 
     size = times(figures["times_smaller"], "smaller", "larger")
-    return f"{times(figures['speedup'], 'faster', 'slower')} and {size}" if "speedup" in figures else size
+    if "speedup" not in figures:
+        return size
+    return f"{'no faster' if is_faster(figures) is None else times(figures['speedup'], 'faster', 'slower')} and {size}"
 
 
 def _loss(figures: Mapping[str, float], where: str, metric: Metric) -> str:
@@ -69,11 +70,11 @@ def _unresolved(figures: Mapping[str, float], tolerance: float) -> list[str]:
     ] * (margin > tolerance)
 
 
-def _tested(summary: Summary) -> dict[str, float]:
+def _tested(summary: Summary, goal: str = "latency") -> dict[str, float]:
     """Where a summary has no paired interval, the two scores count as unrelated, which makes it wider."""
     dense, exported = summary["dense"], summary["exported"]
-    smallest = exported.get("packed_bytes", exported["bytes"])
-    figures = {"times_smaller": dense["bytes"] / smallest}
+    size = exported.get("packed_bytes", exported["bytes"]) if goal == "size" else shipped_bytes(summary)
+    figures = {"times_smaller": dense["bytes"] / size, "bytes": size}
     if (speedup := speedup_in(summary)) is not None:
         figures["speedup"] = speedup
     if "drop" in exported or "accuracy" not in exported:
@@ -83,6 +84,12 @@ def _tested(summary: Summary) -> dict[str, float]:
         margin = 196 * math.sqrt(sum(s["accuracy"] * (1 - s["accuracy"]) for s in (dense, exported)) / count)
         figures |= {"drop_low": drop - margin, "drop_high": drop + margin}
     return figures
+
+
+def _object(found: Frontier, objections: Sequence[str]) -> None:
+    if objections:
+        found.headline = f"Not worth shipping: {'; '.join(objections)}. {found.headline}"
+        found.met, found.file = False, None
 
 
 def search_frontier(search: Search, folder: Path, winner: Summary | None) -> Frontier:
@@ -117,6 +124,8 @@ def search_frontier(search: Search, folder: Path, winner: Summary | None) -> Fro
         f"{metric.shown_points(figures['judged_drop'])} once the luck of choosing is allowed for."
     )
     found.notes += _unresolved(figures, tolerance)
+    found.notes += [f"Warning: {text}" for text in best.get("warnings", [])]
+    _object(found, (winner or {}).get("objections", []))
     if search.get("val_may_be_learned"):
         found.notes.append(MAY_BE_LEARNED)
     if tested and tested.get("drop", 0) > tolerance and found.met:
@@ -148,7 +157,7 @@ def comparable(runs: Sequence[Run]) -> list[list[Run]]:
     return list(groups.values())
 
 
-def sweep_frontier(runs: Sequence[Run], goal: str, tolerance: float) -> Frontier:
+def sweep_frontier(runs: Sequence[Run], goal: str, tolerance: float | None) -> Frontier:
     """`runs` are comparable. Times are speed-ups over one dense time, since a machine's speed drifts between runs."""
     summaries = {run.name: run.summary for run in runs if run.summary is not None}
     metric = runs[0].metric
@@ -156,28 +165,27 @@ def sweep_frontier(runs: Sequence[Run], goal: str, tolerance: float) -> Frontier
     if not (timed := all("latency_ms" in summary["dense"] for summary in summaries.values())):
         goal, _ = "size", keys.pop("latency_ms")
     dense = {name: statistics.fmean(s["dense"][key] for s in summaries.values()) for name, key in keys.items()}
+    tolerance = metric.usual_tolerance(dense["score"]) if tolerance is None else tolerance
     validated = all(summary.get("validation") for summary in summaries.values())
     points: list[dict[str, Any]] = []
     for point in aggregate(runs):
-        tested = [_tested(summaries[name]) for name in point["names"]]
+        tested = [_tested(summaries[name], goal) for name in point["names"]]
         means = {
             key: statistics.fmean(t[key] for t in tested)
-            for key in ("drop", "drop_low", "drop_high")
+            for key in ("drop", "drop_low", "drop_high", "bytes", "times_smaller", "speedup_low", "speedup_high")
             if all(key in t for t in tested)
         }
         seen = [summaries[name].get("validation", {}) for name in point["names"]]
         judged = statistics.fmean(metric.lost(s["dense"], s["exported"]) for s in seen) if validated else means["drop"]
         figures = {"judged": judged} | ({"latency_ms": dense["latency_ms"] / point["speedup"]} if timed else {})
         margin = (means.get("drop_high", means["drop"]) - means["drop"]) / metric.points
-        points.append(
-            point | means | figures | {"detail": point["recipe"], "bytes": point["packed_bytes"], "margin": margin}
-        )
+        points.append(point | means | figures | {"detail": point["recipe"], "margin": margin})
     first = next(iter(summaries.values()))
     title, limit = job_title(first.get("config", {})), metric.worse_by(dense["score"], tolerance)
     found = Frontier(title, f"test {metric.title}", dense, points, limit, metric)
     passing = [point for point in points if point["judged"] <= tolerance + 1e-9]
     fastest = max((point["speedup"] for point in passing if timed), default=0.0)
-    near = [point for point in passing if goal == "size" or point["speedup"] * _FASTER >= fastest]
+    near = [point for point in passing if goal == "size" or point["speedup"] * NOISE >= fastest]
     best = min(near, key=lambda p: p["bytes"]) if passing else min(points, key=lambda p: p["judged"])
     lead = "" if passing else f"Nothing is within {tolerance:g} points. The nearest is "
     found.chosen, found.met, found.winner = best, bool(passing), summaries[best["names"][0]]
@@ -186,11 +194,15 @@ def sweep_frontier(runs: Sequence[Run], goal: str, tolerance: float) -> Frontier
     found.notes.append(f"Chosen among {len(points)} recipes, for {goal} within {tolerance:g} points, on {where}.")
     found.notes += _unresolved(best, tolerance)
     folder = next(run.folder for run in runs if run.name == best["names"][0])
-    found.file = str((folder or Path(best["names"][0])) / found.winner.get("file", {}).get("name", "model.onnx"))
+    file: Mapping[str, Any] = found.winner.get("file", {"name": "model.onnx"})
+    found.file = str(
+        (folder or Path(best["names"][0])) / (file.get("smallest", file["name"]) if goal == "size" else file["name"])
+    )
+    _object(found, found.winner.get("objections", []))
     return found
 
 
-def frontiers_of(runs: Sequence[Run], goal: str, tolerance: float) -> list[tuple[list[Run], Frontier]]:
+def frontiers_of(runs: Sequence[Run], goal: str, tolerance: float | None) -> list[tuple[list[Run], Frontier]]:
     """One for each search, and one for each set of comparable runs where there are several runs."""
     found = [
         ([run], search_frontier(run.search, run.folder.parent, run.summary))

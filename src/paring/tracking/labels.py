@@ -31,6 +31,8 @@ def _part(group: str, section: Mapping[str, Any], language: bool) -> str:
             return f"{_percent(section['sparsity'])} sparse"
         return f"{section['n']}:{section['m']}" if "m" in section else "sparse"
     if group == "quant" and kind in ("ptq", "qat", "lsq"):
+        if section.get("format") == "fp8":
+            return "fp8"
         bits = section.get("weight_bits", 8)
         return (
             "mixed bits" if section.get("size_budget") else "int8" if bits in (7, 8) and not language else f"{bits}-bit"

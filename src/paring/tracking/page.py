@@ -130,7 +130,9 @@ class _Page:
         if run.command and run.search is None:
             self.parts.append(f"<pre>{escape(run.command)}</pre>")
         if (summary := run.summary) is not None:
-            self.parts += [f'<p class="warning">{escape(text)}</p>' for text in summary.get("warnings", [])]
+            objections = summary.get("objections", [])
+            others = [text for text in summary.get("warnings", []) if text not in objections]
+            self.parts += [f'<p class="warning">{escape(t)}</p>' for t in others]
             stages = [(s, summary[s][run.metric.name], run.trials) for s in STAGES if run.is_scored]
             scores = [figures.intervals(stages, _scores_title(run), run.metric)] if stages else []
             self.charts(*scores, figures.layer_sparsity(summary["layers"]), *classes)
@@ -143,6 +145,12 @@ class _Page:
                 self.parts.append(f"<figure><figcaption>{caption}</figcaption>{picture}</figure>")
             if run.history:
                 self.charts(*figures.training(run.history, run.metric))
+            if summary.get("kernels"):
+                times = [", ".join(f"{k}: {ms:.3f}" for k, ms in row["ms"].items()) for row in summary["kernels"]]
+                rows = [{**row, "ms": text} for row, text in zip(summary["kernels"], times, strict=True)]
+                self.parts.append(
+                    _table(rows, {"name": ("Layer", str), "kernel": ("Kernel", str), "ms": ("Timed, ms", str)})
+                )
             if summary.get("skipped"):
                 columns: Columns = {
                     "name": ("Skipped", str),
@@ -177,7 +185,7 @@ def write_report(
     table: Path,
     failures: Mapping[str, str] | None = None,
     goal: str = "latency",
-    max_drop: float = 1.0,
+    max_drop: float | None = None,
 ) -> None:
     """Write the page to `path` and the runs' figures to `table`. Scans go to `sensitivity.csv` beside it.
 
@@ -186,6 +194,10 @@ def write_report(
     finished, page = [run for run in runs if run.summary is not None], _Page()
     page.parts += [f'<p class="warning">Failed: {escape(f"{job}: {why}")}</p>' for job, why in (failures or {}).items()]
     sections = frontiers_of(runs, goal, max_drop)
+    for run in finished:
+        if objections := (run.summary or {}).get("objections"):
+            text = f"{run.name + ' is not' if len(runs) > 1 else 'Not'} worth shipping: {'; '.join(objections)}."
+            page.parts += [f'<p class="warning">{escape(text)}</p>'] if run.search is None else []
     for members, frontier in sections:
         if len(sections) > 1:
             page.heading(frontier.title)

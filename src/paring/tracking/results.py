@@ -16,7 +16,7 @@ from paring.metrics import Metric, metric_in
 from paring.scan_files import Point, Table, read_table
 from paring.search_files import NAME, Search, read_search
 from paring.summaries import FORMAT as FORMAT
-from paring.summaries import MODEL_FOLDER, STAGES, Summary
+from paring.summaries import STAGES, Summary
 
 _REQUIRED = {
     "dense": ("macs", "bytes", "latency_ms"),
@@ -62,7 +62,7 @@ def wilson_interval(accuracy: float, count: int | None) -> tuple[float, float]:
 
 
 def speedup_in(summary: Summary) -> float | None:
-    """A language model is not timed."""
+    """None for a file that was not timed."""
     dense, exported = (summary[stage].get("latency_ms") for stage in ("dense", "exported"))
     return dense / exported if dense is not None and exported is not None else None
 
@@ -144,7 +144,7 @@ def read_run(folder: Path, name: str) -> Run:
         run.summary = cast(Summary, summary)
         for stage, keys in _REQUIRED.items():
             labelled = "file" not in summary or "score" in summary["exported"]
-            timed = summary.get("file", {}).get("name") != MODEL_FOLDER
+            timed = "file" not in summary or "latency_ms" in summary["dense"]
             keys = (*[run.metric.name] * labelled, *(key for key in keys if timed or key != "latency_ms"))
             if missing := [key for key in keys if not isinstance(summary[stage].get(key), int | float)]:
                 raise ParingError(f"{folder / 'summary.json'} has no number for {stage}.{missing[0]}")

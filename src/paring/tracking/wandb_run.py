@@ -5,8 +5,12 @@ import shlex
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from http.client import HTTPException
 from pathlib import Path
+from ssl import SSLError
 from typing import Any
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
 
 from paring.errors import ParingWarning
 from paring.metrics import Metric, metric_in
@@ -18,18 +22,27 @@ from paring.tracking.results import Run, scan_rows
 
 STEP = "trainer/global_step"
 _LAYER_COLUMNS = ("name", "weights", "sparsity", "pattern", "weight_bits", "activation_bits")
+_ANSWER_SECONDS = 5
 _MAX_ROWS = 10_000  # W&B cuts longer tables without a word
 
 
-def logged_in() -> bool:
-    """By W&B's own settings and look-up, since its default host differs between releases. Nothing is sent."""
+def _own_settings() -> Any:
+    """W&B's, since its default host differs between releases."""
     import wandb
-    from wandb.sdk.lib.wbauth import read_netrc_auth
 
     folder = os.environ.get("WANDB_CONFIG_DIR") or Path.home() / ".config" / "wandb"
     settings = wandb.Settings(silent=True, settings_system=str(Path(folder, "settings")))
     settings.update_from_system_settings()
     settings.update_from_env_vars(dict(os.environ))
+    return settings
+
+
+def logged_in() -> bool:
+    """By W&B's own look-up. Nothing is sent."""
+    import wandb
+    from wandb.sdk.lib.wbauth import read_netrc_auth
+
+    settings = _own_settings()
     try:
         return bool(settings.api_key or settings.identity_token_file or read_netrc_auth(host=settings.base_url))
     except wandb.errors.AuthenticationError:  # a malformed key, which W&B will name
@@ -44,6 +57,15 @@ def agent_run_id() -> str:
 def choose_mode(wish: str) -> str:
     """WANDB_MODE wins, then the config; `auto` is online only after a login."""
     return os.environ.get("WANDB_MODE") or (wish if wish != "auto" else "online" if logged_in() else "offline")
+
+
+def server_answers() -> bool:
+    """W&B itself would wait for a minute and a half. The request carries no key, and goes through any proxy."""
+    try:
+        urlopen(Request(_own_settings().base_url, method="HEAD"), timeout=_ANSWER_SECONDS).close()
+    except (OSError, HTTPException) as error:
+        return isinstance(error, HTTPError) or isinstance(getattr(error, "reason", None), SSLError)
+    return True
 
 
 class Tracker:
@@ -72,11 +94,16 @@ class Tracker:
         job_type: str,
         config: dict[str, Any],
     ) -> None:
-        self.folder, self.log_model = folder, settings["log_model"]
+        self.folder, self.log_model, self.log_samples = folder, settings["log_model"], settings.get("log_samples")
         with self._guarded():
             import wandb
 
             self.wandb, mode = wandb, choose_mode(settings["mode"])
+            if mode == "online" and _own_settings().mode == "online" and not server_answers():
+                warnings.warn(
+                    "W&B's server does not answer, so this run is logged offline", ParingWarning, stacklevel=2
+                )
+                mode = "offline"
             by_agent = "WANDB_SWEEP_ID" in os.environ
             if by_agent:  # the agent's own flat keys, such as `prune`, would overwrite whole sections
                 config = {"paring": config}
@@ -128,6 +155,8 @@ class Tracker:
         with self._guarded():
             summary = run.summary
             figures = {f"{stage}/{key}": value for stage in STAGES for key, value in summary[stage].items()}
+            if "exported" in summary.get("validation", {}):  # the last value is a sweep agent's objective
+                figures |= {f"val/{run.metric.name}": summary["validation"]["exported"], STEP: summary["steps"]}
             layers = self._table(summary["layers"], _LAYER_COLUMNS)
             self.run.log(
                 {
@@ -138,7 +167,7 @@ class Tracker:
                     "skipped": self._table(summary["skipped"], ("name", "method", "reason")),
                 }
             )
-            if run.folder is not None and (run.folder / MASKS).is_file():
+            if self.log_samples and run.folder is not None and (run.folder / MASKS).is_file():
                 self.run.log({"masks": self.wandb.Image(str(run.folder / MASKS))})
             if self.log_model:
                 artifact = self.wandb.Artifact(f"model-{self.run.id}", "model", metadata=figures)

@@ -173,6 +173,20 @@ class _Flow:
                 self.ties.pinned.insert(0, (labels.flatten(), "its channels are the model's output"))
 
 
+def _hold_neighbours(model: nn.Module, ties: Ties, ran: set[nn.Module]) -> None:
+    """A layer that did not run may run for another input, as an expert does, and then needs its neighbours' channels.
+
+    Nothing shows who they are, so every layer that it could follow or feed keeps its own: those of its widths.
+    """
+    modules = dict(model.named_modules())
+    for name, idle in ((n, m) for n, m in modules.items() if isinstance(m, WEIGHTED) and m not in ran):
+        widths = {side: width_of(idle, side) for side in ("in", "out")}
+        for side, labels in ties.sides.items():
+            fits = len(labels) == widths["in"] or (side.side == "in" and len(labels) == widths["out"])
+            if fits and side.side in widths and isinstance(modules[side.name], WEIGHTED):
+                ties.pin(labels, f"{name} did not run on the example, and may use these channels")
+
+
 def follow_channels(model: nn.Module, example: Inputs) -> Ties:
     """`model` must be a copy in evaluation. Layers that only run in training, such as an auxiliary head, count too."""
     flow = _Flow(model)
@@ -184,4 +198,6 @@ def follow_channels(model: nn.Module, example: Inputs) -> Ties:
             for norm in (module for module in model.modules() if isinstance(module, _NormBase)):
                 norm.training = False
             flow.run(example)
+        closed = {inner for module in flow.ran if isinstance(module, _WHOLE) for inner in module.modules()}
+        _hold_neighbours(model, flow.ties, flow.ran | closed)
     return flow.ties

@@ -22,9 +22,9 @@ from paring.errors import ParingError, ParingWarning
 from paring.export.axes import of_size
 from paring.export.deployable import integer_weight_type
 from paring.export.kernel_times import Kernel, Timings, kernel_times
+from paring.export.onnx_engines import ENGINES
 from paring.export.onnx_file import export_onnx
 from paring.export.runtime import latencies_ms
-from paring.export.targets import TARGETS
 from paring.graph.calls import copy_of, probe
 from paring.graph.channels.attention import opened_attention
 from paring.graph.channels.edits import is_depthwise, remove_channels
@@ -76,8 +76,10 @@ def _kernels(model: nn.Module, example: Inputs) -> dict[str, list[Kernel]]:
 
 class Stopwatch:
     def __init__(self, planner: RankedGroups, deployment: Deployment) -> None:
-        if not TARGETS[deployment.runtime].is_run:
-            raise ParingError(f"{planner.method}.latency needs a target that runs here, not {deployment.runtime}")
+        if deployment.runtime not in ("cpu", "openvino"):
+            raise ParingError(
+                f"{planner.method}.latency times kernels on a CPU, so it cannot go with target={deployment.runtime}"
+            )
         self.planner, self.deployment = planner, deployment
         self.timings = Timings(deployment.runtime, deployment.threads, deployment.cache)
         self.example = of_size(planner.model, planner.example, deployment.batch)
@@ -136,7 +138,7 @@ class Stopwatch:
             (folder / "cut.onnx").unlink(missing_ok=True)
             paths = [self._export({}, folder / "uncut.onnx"), self._export(counts, folder / "cut.onnx")]
             options: dict[str, Any] = {"threads": self.deployment.threads, "seconds": _SECONDS}
-            uncut, cut = latencies_ms(paths, self.example, open_file=TARGETS[self.deployment.runtime].open, **options)
+            uncut, cut = latencies_ms(paths, self.example, open_file=ENGINES[self.deployment.runtime].open, **options)
             return cut / uncut
 
         return float(self.timings.of([repr(self.planner.model), self.kernels, counts], measure))

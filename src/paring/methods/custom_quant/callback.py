@@ -32,6 +32,8 @@ class CustomQuantization(LateQuantization[CustomQuantOptions]):
         rule = Rule(self.options.target, "quant._target_", self.options.arguments)
         if rule.first not in ("values", "levels"):
             raise ParingError(f"{rule} must call its first parameter `values`, to give ranges, or `levels`, to round")
+        if rule.first == "levels" and self.options.format != "int":
+            raise ParingError(f"{rule} rounds to whole numbers, which are not the levels of quant.format=fp8")
         return rule
 
     def apply(self) -> None:

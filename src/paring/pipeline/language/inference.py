@@ -34,10 +34,14 @@ class ShippedModel:
 
     @torch.no_grad()
     def score(self, text: Path, length: int | None, most: int | None, scratch: Path) -> dict[str, float]:
-        """By default, in windows as long as the run's own."""
-        if length is None and (summary := RunFolder(self.folder.parent).summary).is_file():
-            length = read_mapping(summary).get("preprocessing", {}).get("sequence_length")
-        windows = windows_of(text, self.tokenizer, window_length(self.settings, length), most)
+        """By default, in windows like the run's own."""
+        summary = RunFolder(self.folder.parent).summary
+        run: dict[str, Any] = (
+            read_mapping(summary) if summary.is_file() else {"config": {"data": {"start_token": True}}}
+        )
+        length = window_length(self.settings, length or run.get("preprocessing", {}).get("sequence_length"))
+        start_token = run.get("config", {}).get("data", {}).get("start_token", False)
+        windows = windows_of(text, self.tokenizer, length, most, start_token=start_token)
         stack = Stack(self.model, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
         ending = Ending(stack, through(stack, first_states(stack, windows, scratch), range(len(stack)), scratch))
         return {**scores_in(*window_sums(windows, ending)), "samples": len(windows)}

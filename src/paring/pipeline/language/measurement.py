@@ -1,6 +1,6 @@
 """Writing `model/`, loading it afresh, and scoring it beside the dense model."""
 
-import warnings
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -13,13 +13,14 @@ from paring.analysis.accounts import zero_share
 from paring.analysis.window_scores import Ending, first_states, scores_in, through, window_sums
 from paring.config.schema import Config
 from paring.data.text_windows import TextWindows
-from paring.errors import ParingError, ParingWarning, name_some
+from paring.errors import ParingError, WrongFileError, name_some
 from paring.export.model_folder import digest_of, weight_bytes
 from paring.graph.blocks import Stack, linear_layers
 from paring.layers.coverage import weights_of
 from paring.models.language_models import generation_settings, load_language_model
 from paring.pipeline.language.shipment import Shipment
 from paring.pipeline.measurement import run_fields
+from paring.pipeline.objections import objections_to
 from paring.pipeline.trainer import main_device
 from paring.progress import Progress, counted
 from paring.runs.folder import RunFolder
@@ -47,7 +48,7 @@ class Scorer:
 
 
 def _loaded_afresh(config: Config, path: Path, shipment: Shipment) -> Stack:
-    settings = {**config["model"], "name": str(path), "pretrained": True, "args": None}
+    settings = {**config["model"], "name": str(path), "revision": None, "pretrained": True, "args": None}
     stack = Stack(load_language_model(settings, quantized=True), main_device(config["trainer"]))
     state = stack.model.state_dict()
     if other := [k for k, digest in shipment.folder.digests.items() if k not in state or digest_of(state[k]) != digest]:
@@ -61,6 +62,8 @@ def ship_and_measure(
     """Without `trained`, the compressed weights are the folder's bit for bit, so one score stands for both."""
     config, data, task, path = record.config, scorer.data, LanguageTask(), folder.path / MODEL_FOLDER
     model, tests = dense.stack.model, data.size("test")
+    if shipment.broken:
+        raise WrongFileError(f"the weights lack the pruning pattern of {name_some(shipment.broken)}")
     shipment.folder.write(path, model, data.tokenizer, generation_settings(config["model"], model))
     return_freed_memory()
     shipped = scorer.ending(_loaded_afresh(config, path, shipment), f"Scoring {MODEL_FOLDER}/")
@@ -71,9 +74,6 @@ def ship_and_measure(
     own = {**after, "agreement": 1.0}
     if trained is not None:
         own = scores_in(*window_sums(data.windows["test"], shipped, trained)[1:])
-    if shipment.broken:
-        message = f"THE PRUNING PATTERN WAS NOT FOUND in {path} for {name_some(shipment.broken)}"
-        warnings.warn(message, ParingWarning, stacklevel=1)
 
     def scored(scores: dict[str, float]) -> dict[str, float]:
         return dict.fromkeys(("perplexity", "score"), scores["perplexity"])
@@ -87,7 +87,7 @@ def ship_and_measure(
         "compressed": sum(row["weights"] for row in rows if row["weight_bits"] < 32 or row["masked"] is not None),
         "zeros": sum(row["weights"] * row["sparsity"] for row in rows),
     }
-    return {
+    summary: Summary = {
         **run_fields(record, data),
         "steps": 0,
         "train_seconds": 0.0,
@@ -103,7 +103,7 @@ def ship_and_measure(
             "sparsity": zero_share(rows),
             "bytes": size,
             "packed_bytes": size,
-            "pattern_holds": not shipment.broken,
+            "pattern_holds": True,
         },
         "validation": {
             stage: scores_in(side[tests:])["perplexity"]
@@ -120,3 +120,6 @@ def ship_and_measure(
         "skipped": shipment.skipped,
         "remarks": [],
     }
+    uniform = math.log(len(data.tokenizer))  # the loss of a model that ignores its input
+    summary["objections"] = objections_to(summary, (1 - before["loss"] / uniform, 1 - after["loss"] / uniform))
+    return summary

@@ -40,7 +40,7 @@ class Shipment:
             if not packs(layer):
                 message = (
                     "transformers loads only plain linear layers in the compressed-tensors format, so others, such as "
-                    "Conv1D and embeddings, are stored rounded but unpacked, and are no smaller"
+                    "Conv1D, embeddings and Mamba's, are stored rounded but unpacked, and are no smaller"
                 )
                 warnings.warn(message, ParingWarning, stacklevel=1)
         else:

@@ -1,7 +1,5 @@
-"""Checking an exported file against the model that it came from."""
+"""Reading the zeros of pruned weights back from an exported file."""
 
-from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,19 +10,11 @@ from torch import Tensor, nn
 
 from paring.export.float_layers import PREFIX
 from paring.export.graph_edits import attributes_of
-from paring.export.runtime import Runner
-from paring.graph.calls import flat_output, probe
-from paring.graph.inputs import Inputs
 from paring.graph.weights import turned
 from paring.layers.compressed import CompressedLayer, CompressedMatrix, compressed_layers, masked_layers
-from paring.layers.grids import in_float, quantizers_of
 from paring.layers.recipe import recipe_of
-from paring.quantization.blocks import BlockQuantizer
-from paring.quantization.quantizers import ActivationQuantizer
 from paring.sparsity.nm import check_sparsity
 
-_SUMS_IN_ANOTHER_ORDER = 1e-3
-_RUNTIMES_OWN_ROUNDING = 0.03  # weight-only kernels round their float input to 8 bits
 # What takes the zero points of groups to each of their weights.
 _SPREADING: dict[str, Any] = {"Range": np.arange, "Div": np.floor_divide, "Gather": np.take}
 
@@ -37,9 +27,8 @@ def _zero_point(node: onnx.NodeProto, arrays: dict[str, Any], shape: tuple[int, 
     return zero.reshape(-1, *[1] * (len(shape) - 1 - axis))
 
 
-def _stored_nonzeros(path: Path) -> dict[str, Tensor]:
+def nonzeros_in(graph: onnx.GraphProto) -> dict[str, Tensor]:
     """Where each matrix or kernel in the file differs from its zero point."""
-    graph = onnx.load(path).graph
     arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
     zeros, casts = {}, dict[str, str]()
     weights = [name for name, array in arrays.items() if array.ndim > 1]
@@ -80,9 +69,9 @@ def _find(stored: dict[str, Tensor], name: str, layer: CompressedLayer) -> Tenso
     return None
 
 
-def broken_patterns(model: nn.Module, path: Path) -> list[str]:
+def broken_patterns(model: nn.Module, stored: dict[str, Tensor]) -> list[str]:
     """The pruned layers for which the file holds no weight with the mask's zeros and the promised pattern."""
-    stored, broken = _stored_nonzeros(path), []
+    broken = []
     for name, layer in masked_layers(model).items():
         assert layer.mask is not None
         nonzero, pattern = _find(stored, name, layer), recipe_of(model)["masks"][name]["pattern"]
@@ -91,33 +80,9 @@ def broken_patterns(model: nn.Module, path: Path) -> list[str]:
     return broken
 
 
-def stored_sparsity(model: nn.Module, path: Path) -> float:
+def stored_sparsity(model: nn.Module, stored: dict[str, Tensor]) -> float:
     """The share of zeros in the file, among the weights that pruning targets; among all if there is no mask."""
-    stored = _stored_nonzeros(path)
     layers = masked_layers(model) or {n: m for n, m in compressed_layers(model).items() if m.twin is None}
     found = [_find(stored, name, layer) for name, layer in layers.items()]
     zeros = sum(int((~nonzero).sum()) for nonzero in found if nonzero is not None)
     return zeros / max(sum(layer.raw_weight.numel() for layer in layers.values()), 1)
-
-
-@torch.no_grad()
-def export_error(model: nn.Module, file: Runner, batches: Iterable[Inputs]) -> tuple[float, float]:
-    """The file's distance from the model, and the most that rounding explains; both relative to the outputs' size.
-
-    A value between two levels may round either way, and the layers after it then round otherwise too. At worst the
-    two sides' errors are independent, which puts them sqrt(2) times the error of rounding activations apart.
-    """
-    activations = nn.ModuleList(q for q in quantizers_of(model) if isinstance(q, ActivationQuantizer))
-    squares = torch.zeros(3, dtype=torch.float64)
-    for inputs in batches:
-        simulated = probe(model, inputs).cpu().nan_to_num(0, 0, 0)
-        with in_float(activations):
-            unrounded = probe(model, inputs).cpu() if len(activations) else simulated
-        sides = flat_output(file.predict(inputs)), unrounded, torch.zeros(())
-        squares += torch.stack([(side.nan_to_num(0, 0, 0) - simulated).square().sum() for side in sides])
-    error, noise, _ = (squares / squares[2].clamp_min(1e-30)).sqrt().tolist()
-    layers = [layer for layer in compressed_layers(model).values() if layer.weight_quantizer is not None]
-    rounds_inputs = any(
-        m.exposed or m.input_quantizer is None or isinstance(m.weight_quantizer, BlockQuantizer) for m in layers
-    )
-    return error, 2 * noise + (_RUNTIMES_OWN_ROUNDING if rounds_inputs else _SUMS_IN_ANOTHER_ORDER)

@@ -1,0 +1,49 @@
+"""The defaults that follow from other choices. They never replace a value that the user has set."""
+
+from collections.abc import Collection
+from typing import Any
+
+from paring.config import language
+from paring.config.defaults import defaults_of
+
+_GPU_BATCH = 64  # for batches of the user's own
+
+
+def _wanted(values: dict[str, Any]) -> dict[str, Any]:
+    def value(path: str) -> Any:
+        group, key = path.split(".")
+        return values[group].get(key) if isinstance(values.get(group), dict) else None
+
+    wanted: dict[str, Any] = {}
+    if value("data.kind") == "text":
+        wanted |= language.defaults_for(values)
+    if values.get("target") == "cuda":
+        wanted |= {"quant.weight_bits": 8, "quant.activation_bits": 8}
+        wanted["export.latency_batch"] = value("data.batch_size") if value("data.kind") != "custom" else _GPU_BATCH
+    if value("quant.format") == "fp8":
+        wanted["quant.weight_bits"] = 8
+    if value("model.kind") == "hf" and value("model.pretrained") and value("optim.kind") == "adamw":
+        wanted["optim.lr"] = 3e-5  # a pretrained transformer forgets at the usual rate
+    if value("model.kind") != "custom" and value("model.head") == "keep":
+        wanted["baseline.epochs"] = 0
+    return wanted
+
+
+def give_defaults(values: dict[str, Any], typed: Collection[str]) -> None:
+    """Change a composed config in place. `typed` has the keys that are set on the command line or in a file."""
+    baseline: dict[str, Any] = values["baseline"] if isinstance(values.get("baseline"), dict) else {}
+    model: dict[str, Any] = values["model"] if isinstance(values.get("model"), dict) else {}
+    if baseline.get("epochs", 0) is None:
+        baseline["epochs"], typed = defaults_of("config")["baseline"]["epochs"], set(typed) - {"baseline.epochs"}
+    for path, wanted in _wanted(values).items():
+        group, key = path.split(".")
+        if isinstance(section := values.get(group), dict) and key in section and path not in typed:
+            section[key] = wanted
+    # A baseline that the user has asked for is trained, and by default it gets a new head.
+    if (
+        "baseline.epochs" in typed
+        and baseline.get("epochs")
+        and model.get("kind") != "custom"
+        and model.get("head") == "auto"
+    ):
+        model["head"] = "new"

@@ -1,0 +1,70 @@
+"""Refusing a key that the user has set and that would have no effect."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from paring.config.defaults import defaults_of
+from paring.config.language import is_language, needs_whole_model
+from paring.config.schema import Config
+from paring.errors import ParingError
+from paring.quantization.runtimes import RUNTIMES
+
+_SOLVER = ("blocks.aim", "blocks.drift", "blocks.epochs", "blocks.damping")
+_ACTIVATIONS = ("quant.activation_grid", "quant.placement", "quant.smoothing", "quant.percentile")
+_TRAINING = ("optim.", "scheduler", "callbacks", "checkpoint.best", "checkpoint.patience", "data.tuning_batch_size")
+
+
+def _always_idle(config: Config) -> Iterator[tuple[tuple[str, ...], str]]:
+    """Keys, or the starts of keys, with the reason why this run does not use them."""
+    if not is_language(config):
+        yield ("blocks.",), "it is for language models, with data=text"
+    elif cause := needs_whole_model(config):
+        yield (*_SOLVER, "blocks.solver"), f"it is for a run that goes block by block, which {cause} does not"
+    else:
+        if config["quant"].get("calibration") == "percentile":
+            yield ("quant.calibration",), "percentile is for activations, and a language model's stay float"
+        yield _ACTIVATIONS, "a language model's activations stay float"
+        yield ("quant.bias_correction", "prune.positions", "prune.refit_dense"), "the run goes block by block"
+    if RUNTIMES[config["target"]].products_only:
+        keys = ("quant.placement", "export.latency_threads", "export.weight_storage")
+        yield keys, f"target={config['target']} has no use for it"
+    if config["quant"].get("format") == "fp8":
+        yield ("quant.smoothing", "quant.calibration", "quant.percentile"), "FP8 covers each tensor's whole range"
+
+
+def _idle_for_these_methods(config: Config, typed: Collection[str]) -> Iterator[tuple[tuple[str, ...], str]]:
+    if not config["trainer"]["max_epochs"] and not {"trainer.max_epochs", "trainer.max_steps"} & set(typed):
+        yield _TRAINING, "these methods do not train unless you set trainer.max_epochs"
+    if config["quant"].get("calibration", "percentile") != "percentile":
+        yield ("quant.percentile",), "it needs quant.calibration=percentile"
+    if is_language(config) and not needs_whole_model(config):
+        if config["prune"]["kind"] != "obs":
+            yield ("blocks.solver",), "it is for prune=obs"
+        solved = config["prune"]["kind"] == "obs" and config["blocks"]["solver"] == "admm"
+        if not solved and config["quant"].get("rounding") != "sequential":
+            yield _SOLVER, "it is for prune=obs with blocks.solver=admm, and for quant.rounding=sequential"
+
+
+def _is_shipped_value(config: Config, key: str) -> bool:
+    group, _, name = key.partition(".")
+    values: Any = dict(config)[group]
+    if group in ("scheduler", "callbacks"):
+        return not values
+    shipped = defaults_of(f"{group}/{values['kind']}") if "kind" in values else defaults_of("config")[group]
+    return bool(name == "kind" or values.get(name) == shipped.get(name))
+
+
+def idle_keys(config: Config, typed: Collection[str], *, among_others: bool = False) -> list[str]:
+    """Raise for a key that is set in vain. Its shipped value does not count, since a full config has them all.
+
+    `among_others` is for one job of a sweep or a search, whose keys may be meant for the jobs with other methods.
+    Those keys are returned, to be left out of the job's own command.
+    """
+    idle = []
+    for lenient, rules in ((False, _always_idle(config)), (among_others, _idle_for_these_methods(config, typed))):
+        for starts, reason in rules:
+            for key in (key for key in sorted(typed) if key.startswith(starts) and not _is_shipped_value(config, key)):
+                if not lenient:
+                    raise ParingError(f"{key} would have no effect: {reason}")
+                idle.append(key)
+    return idle

@@ -1,0 +1,1 @@
+"""The `cuda` target: `model.pt2`, on the sparse and narrow tensor cores of NVIDIA's GPUs."""

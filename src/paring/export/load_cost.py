@@ -1,0 +1,35 @@
+"""Run as a script: open one ONNX file, and print the memory and the time that it took. It imports no torch."""
+
+import json
+import re
+import sys
+import time
+from pathlib import Path
+
+
+def _kilobytes(field: str) -> int:
+    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text(encoding="ascii"))[0])
+
+
+def _measure(runtime: str, path: str) -> dict[str, float]:
+    if runtime == "openvino":
+        sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]  # whose import reports to Intel
+        import openvino
+
+        core = openvino.Core()
+        core.get_versions("CPU")  # loads the plugin, which is no cost of the file's
+    else:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = 1, 4
+    before, began = _kilobytes("VmRSS"), time.perf_counter()
+    if runtime == "openvino":
+        core.compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    else:
+        onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return {"load_ms": 1000 * (time.perf_counter() - began), "load_bytes": 1024 * (_kilobytes("VmHWM") - before)}
+
+
+if __name__ == "__main__":
+    print(json.dumps(_measure(*sys.argv[1:])))

@@ -1,0 +1,26 @@
+"""Calling a module's forward hooks as torch does, for a graph that holds the module's insides in its place."""
+
+from typing import Any
+
+from torch import nn
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def run_pre_hooks(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    args, kwargs = tuple(args), dict(kwargs)
+    for key, hook in list(module._forward_pre_hooks.items()):
+        if key in module._forward_pre_hooks_with_kwargs:
+            args, kwargs = hook(module, args, kwargs) or (args, kwargs)
+        elif (result := hook(module, args)) is not None:
+            args = result if isinstance(result, tuple) else (result,)
+    return args, kwargs
+
+
+def run_hooks(module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+    for key, hook in list(module._forward_hooks.items()):
+        given = (args, dict(kwargs), output) if key in module._forward_hooks_with_kwargs else (args, output)
+        output = output if (result := hook(module, *given)) is None else result
+    return output

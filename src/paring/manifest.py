@@ -1,0 +1,79 @@
+"""The list of the files that Paring wrote into a folder. It overwrites and deletes no others."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from paring.errors import ParingError
+
+NAME = ".paring-files.json"
+_MOVE_IT = "move it, or choose another folder"
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()[:20]
+
+
+class Manifest:
+    """Maps each claimed name to the digests of what Paring wrote there, so a file that the user changed is theirs."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.path = folder, folder / NAME
+        try:
+            self.digests: dict[str, list[str]] = dict(json.loads(self.path.read_bytes()))
+        except (FileNotFoundError, NotADirectoryError):
+            self.digests = {}
+        except (ValueError, TypeError) as error:
+            raise ParingError(f"{self.path} is damaged; delete it, and move the files that are in the way") from error
+        if any(Path(name).is_absolute() or ".." in Path(name).parts for name in self.digests):
+            raise ParingError(f"{self.path} names a file outside its folder, which Paring never writes")
+
+    def _save(self) -> None:
+        partial = self.path.with_name(f"{NAME}.{os.getpid()}.partial")
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            partial.write_text(json.dumps(self.digests, indent=1), encoding="utf-8")
+            partial.replace(self.path)
+        except OSError as error:
+            raise ParingError(f"cannot write to {self.folder}: {error.strerror}") from error
+
+    def owns(self, name: str) -> bool:
+        path = self.folder / name
+        return path.is_file() and name in self.digests and _digest(path) in self.digests[name]
+
+    def owned(self) -> list[str]:
+        return [name for name in self.digests if self.owns(name)]
+
+    def require_free(self, names: Iterable[str], advice: str = _MOVE_IT) -> None:
+        for name in names:
+            if os.path.lexists(path := self.folder / name) and not self.owns(name):
+                raise ParingError(f"{path} exists and is not Paring's, so it will not be overwritten; {advice}")
+
+    def claim(self, names: Iterable[str], advice: str = _MOVE_IT) -> None:
+        """Refuse now if a file of the user's has one of these names. `files.replacing` guards them from here on."""
+        self.require_free(names := list(names), advice)
+        if not self.digests.keys() >= set(names):
+            self.digests = {name: [] for name in names} | self.digests
+            self._save()
+
+    def adopt(self, names: Iterable[str]) -> None:
+        """Count those of these files that exist as Paring's."""
+        self.digests |= {name: [_digest(self.folder / name)] for name in names if (self.folder / name).is_file()}
+        self._save()
+
+    def install(self, source: Path, name: str) -> None:
+        """Rename `source` to `name`. Both digests are listed first, so that a kill in between disowns neither."""
+        self.require_free([name])
+        path = self.folder / name
+        self.digests[name] = [*([_digest(path)] if path.exists() else []), _digest(source)]
+        self._save()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        source.replace(path)
+
+    def remove(self, names: Iterable[str]) -> None:
+        """Delete those of these files that are Paring's."""
+        for name in filter(self.owns, list(names)):
+            (self.folder / name).unlink()

@@ -1,0 +1,67 @@
+"""A stand-in for a GPU: the CPU, with kernels that insist on what cuBLASLt and cuSPARSELt insist on."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from paring.export.cuda import device
+from paring.export.cuda.runner import plain_operators
+from paring.export.target import Timing
+
+
+def _compress(weight):
+    """Two values of every four, and then their places, as cuSPARSELt's own layout has them in one tensor."""
+    groups = weight.float().reshape(len(weight), -1, 4)
+    assert weight.is_contiguous() and not len(weight) % 32 and not weight.shape[1] % 32
+    assert ((groups != 0).sum(2) <= 2).all()
+    places = groups.abs().topk(2).indices.sort().values
+    return torch.cat([groups.gather(2, places).flatten(1), places.flatten(1).float()], 1).to(weight.dtype)
+
+
+def _sparse_mm(packed, dense, bias=None, alpha=None, out_dtype=None, *_):
+    assert packed.dtype == dense.dtype and not dense.shape[1] % 16 and (out_dtype is None) == (dense.itemsize == 2)
+    assert dense.itemsize == 2 or dense.t().is_contiguous()  # 8-bit products take their dense side by columns
+    values, places = (part.reshape(len(packed), -1, 2) for part in packed.float().chunk(2, 1))
+    weight = torch.zeros(*values.shape[:2], 4).scatter(2, places.long(), values).flatten(1)
+    return (weight @ dense.float()).to(out_dtype or dense.dtype)
+
+
+class Recorded(plain_operators):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = func.overloadpacket.__name__
+        if name in ("_int_mm", "_scaled_mm"):
+            first, second = args[:2]
+            assert len(first) > 16 and not second.shape[0] % 16 and not second.shape[1] % 16
+            assert first.is_contiguous() and second.t().is_contiguous()
+        if name in ("_int_mm", "_scaled_mm", "_cslt_sparse_mm", "addmm", "mm"):
+            self.calls.append((name, args[{"_cslt_sparse_mm": 0, "addmm": 2}.get(name, 1)].numel()))
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+@contextmanager
+def stand_in(cost):
+    """`cost(operator, weights)` is the time of one product, so that a test decides which kernel is the fastest."""
+
+    def timed(calls, seconds):
+        timings = []
+        for call in calls:
+            with Recorded() as recorded:
+                call()
+            timings.append(Timing([sum(cost(*entry) for entry in recorded.calls)] * 4, 0))
+        return timings
+
+    with pytest.MonkeyPatch.context() as patch, torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_cslt_compress", _compress, "CPU")
+        library.impl("_cslt_sparse_mm", _sparse_mm, "CPU")
+        patch.setattr(device, "why_no_gpu", lambda format: None)
+        patch.setattr(device, "usable_gpu", lambda format: torch.device("cpu"))
+        patch.setattr(device, "name_of", lambda found: "a stand-in")
+        patch.setattr(device, "compiled", lambda module, **_: module)
+        patch.setattr(device, "timed", timed)
+        patch.setattr("paring.export.cuda.runner.plain_operators", torch.no_grad)
+        yield
