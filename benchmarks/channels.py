@@ -38,7 +38,7 @@ CIFAR = "experiment=cifar10_half_macs data.root={data} weights={weights}"
 FLOWERS = (
     "model=timm model.name=resnet18.a1_in1k data=folder data.root={flowers} data.image_size=96 baseline.epochs=4 "
     "model.head=new shrink=channels shrink.macs=0.25 distill=kd distill.features=10 bn=reestimate optim.lr=1e-3 "
-    "trainer.max_epochs=5"
+    "data.flip=true trainer.max_epochs=5"
 )
 JOBS = {
     "untrained": (

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 class Reference:
     def __init__(self, args: argparse.Namespace, *overrides: str) -> None:
         files = [f"data.root={args.data}", f"weights={args.weights}"]
-        self.overrides = ["model=resnet20", "data=folder", "data.batch_size=128", *files, *overrides]
+        self.overrides = ["model=resnet20", "data=folder", "data.flip=true", "data.batch_size=128", *files, *overrides]
         self.config = config_for(Request("train", self.overrides))
         self.data = load_data(self.config, Bars(enabled=False))
 

@@ -25,7 +25,10 @@ from paring.runs.process import prepare_process
 from paring.runs.terminal import Bars
 from paring.tasks.classification import predictions
 
-FLOWERS = "model=timm model.name=resnet18.a1_in1k data=folder data.root={flowers} data.image_size=96 baseline.epochs=4"
+FLOWERS = (
+    "model=timm model.name=resnet18.a1_in1k data=folder data.root={flowers} data.image_size=96 data.flip=true "
+    "baseline.epochs=4"
+)
 JOBS = {
     "latency": ("ResNet-18, flowers", FLOWERS, "latency"),
     "size": ("ResNet-18, flowers", FLOWERS, "size"),

@@ -81,7 +81,14 @@ def with_nncf(dense: Path, feeds: list[dict], path: Path) -> None:
 
 def measure(name: str, args: argparse.Namespace) -> list[list[str]]:
     source, words = JOBS[name]
-    overrides = [*words.split(), "data=folder", f"data.root={getattr(args, source)}", "quant=ptq", *args.overrides]
+    overrides = [
+        *words.split(),
+        "data=folder",
+        "data.flip=true",
+        f"data.root={getattr(args, source)}",
+        "quant=ptq",
+        *args.overrides,
+    ]
     config, bars = config_for(Request("train", overrides)), Bars(enabled=False)
     data, folder, target = load_data(config, bars), args.out / name, TARGETS[config["target"]]
     model, context = dense_baseline(config, data, bars).eval(), context_for(config, RunFolder(folder), data, bars)
