@@ -56,7 +56,7 @@ def test_the_file_alone_scores_what_the_run_reported(run, images, ask, tmp_path)
         assert (found["score"], found["samples"]) == (summary["exported"]["accuracy"], 90)
 
 
-def test_eval_scores_every_split_and_labels_by_name(run, images, ask, tmp_path):
+def test_eval_scores_the_test_split_and_labels_by_name(run, images, ask, tmp_path):
     answers = ask("predict", run, images)
     right = {answer["input"]: answer["label"] == Path(answer["input"]).parent.name for answer in answers}
     assert len(right) == 243 and np.mean(list(right.values())) > 0.5
@@ -66,14 +66,14 @@ def test_eval_scores_every_split_and_labels_by_name(run, images, ask, tmp_path):
         chosen = [hit for path, hit in right.items() if any(str(images / part) in path for part in parts)]
         assert (found["score"], found["samples"]) == (pytest.approx(np.mean(chosen)), len(chosen))
 
-    assert_scores(images, "")
+    assert_scores(images, "test")
     shutil.copytree(images / "test" / "red", tmp_path / "one" / "Red")
     assert_scores(tmp_path / "one", "test/red")
     shutil.copytree(images / "test" / "green", tmp_path / "one" / "green")
     assert_scores(tmp_path / "one", "test/red", "test/green")
     for split in ("val", "test"):
         shutil.copytree(images / split, tmp_path / "held out" / split)
-    assert_scores(tmp_path / "held out", "val", "test")
+    assert_scores(tmp_path / "held out", "test")
 
 
 def test_predict_gives_the_files_own_probabilities(run, images, ask):

@@ -226,7 +226,8 @@ def test_given_classes_set_the_order_and_must_cover_the_folders(tmp_path):
 
 def test_a_heading_above_the_classes_is_named(tmp_path):
     root = write_class_folder(tmp_path, {".": 5})
-    assert "starts with 'Colours'" in data_of(root, classes=["Colours", "red", "green", "blue"]).notes[0]
+    with pytest.raises(ParingError, match="starts with 'Colours'"):
+        data_of(root, classes=["Colours", "red", "green", "blue"])
     assert not data_of(root, classes=["red", "green", "blue"]).notes
 
 

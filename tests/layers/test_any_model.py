@@ -40,10 +40,11 @@ class Masking(nn.Module):
     def __init__(self, fill, twice=False):
         super().__init__()
         self.conv, self.fill, self.twice = nn.Conv1d(4, 4, 3, padding=1), fill, twice
+        self.mix = nn.Conv1d(4, 4, 1, bias=False)
 
     def forward(self, x, padding):
         scores = self.conv(x) + torch.where(padding > 0, self.fill, 0.0)
-        return (scores + padding.flip(-1) * self.fill if self.twice else scores).softmax(-1)
+        return self.mix((scores + padding.flip(-1) * self.fill if self.twice else scores).softmax(-1))
 
 
 @pytest.mark.parametrize(("fill", "twice"), [(-1e4, False), (-1e4, True), (-40.0, False), (-torch.inf, False)])

@@ -60,7 +60,8 @@ def plain_scores(folder, dense, text):
     from transformers import AutoTokenizer
 
     tokens = AutoTokenizer.from_pretrained(folder)(text.read_text(), return_tensors="pt")["input_ids"][0]
-    windows = tokens[: len(tokens) // 32 * 32].reshape(-1, 32)
+    start, tokens = tokens[:1], tokens[1:]  # which every window begins with
+    windows = torch.stack([torch.cat([start, part]) for part in tokens.split(31) if len(part) == 31])
     ours, theirs = (loaded(source)(windows, labels=windows) for source in (folder, dense))
     p, q = (side.logits[:, :-1].log_softmax(-1) for side in (theirs, ours))
     return math.exp(theirs.loss), math.exp(ours.loss), float((p.exp() * (p - q)).sum(-1).mean())

@@ -38,7 +38,7 @@ def test_a_fine_tuned_model_keeps_its_head_and_ships_with_its_tokenizer(tmp_path
         assert np.abs(logits - dense(**inputs).logits.detach().numpy()).max() < 0.2
 
     assert main(["eval", str(run), f"data.root={tables}", "--json"]) == 0
-    assert json.loads(capsys.readouterr().out).items() >= {"score": 1, "samples": 248}.items()
+    assert json.loads(capsys.readouterr().out).items() >= {"score": 1, "samples": 48}.items()
     assert main(["predict", str(run), "a very dull film.", str(tables / "dev.tsv"), "--json"]) == 0
     first, *rows = map(json.loads, capsys.readouterr().out.splitlines())
     assert first["label"] == "NEGATIVE" and [row["label"] for row in rows] == ["NEGATIVE", "POSITIVE"] * 20

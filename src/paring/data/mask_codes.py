@@ -132,6 +132,16 @@ def _require_one_coding(masks: Sequence[_Mask], by_colour: bool) -> None:
         )
 
 
+def _is_void_beside_classes(masks: Sequence[_Mask], by_colour: bool) -> bool:
+    """Whether most masks with 255 have a fair share of other classes too, which a blemished foreground has not."""
+    shares = [
+        (pixels.total() - pixels[0] - pixels[255]) / pixels[255]
+        for pixels in (mask.values.pixels for mask in masks if mask.values is not None and not by_colour)
+        if pixels[255]
+    ]
+    return 2 * sum(share > 10 * _STRAY for share in shares) > len(shares)
+
+
 def find_code(
     paths: Iterable[str], classes: Sequence[str] | None, ignore: int | str | None, notes: list[str]
 ) -> tuple[MaskCode, list[str]]:
@@ -151,7 +161,7 @@ def find_code(
     void = (_VOC_VOID if coloured else 255) if ignore == "auto" else ignore
     kept = sorted(set(pixels) - {void})
     if ignore == "auto" and not coloured and pixels[255] > sum(pixels[value] for value in kept if value):
-        numbered = len(kept) > 8 and kept[-1] < 2 * len(kept)
+        numbered = (len(kept) > 8 and kept[-1] < 2 * len(kept)) or _is_void_beside_classes(masks, by_colour)
     else:
         numbered = bool(kept) and not coloured and kept[0] >= 0
     first = 1 if void == 0 and classes else 0  # without names, output 0 is left unused

@@ -48,6 +48,8 @@ class Preprocessing:
     """The model takes blue first. `mean` and `std` are in its order."""
     rounds_down: bool = False
     """Where the centre lies between two pixels, the crop starts at the first, as transformers' processors do."""
+    rounds_length: bool = False
+    """The longer side is scaled to the nearest whole pixel, and not to the one below."""
     bit_depth: int | None = None
     """Of 16-bit files, where they use fewer."""
 
@@ -89,10 +91,8 @@ class Preprocessing:
         elif image.size != (width, height):
             scale = max(width / image.width, height / image.height)
             # As a resize to whole pixels and then a crop, but without computing the part that is cut off.
-            wide, high = (
-                max(int(image.width * scale + 1e-6), width),
-                max(int(image.height * scale + 1e-6), height),
-            )
+            up = 0.5 if self.rounds_length else 1e-6
+            wide, high = max(int(image.width * scale + up), width), max(int(image.height * scale + up), height)
             left, top = self._start(1, wide), self._start(0, high)
             across, down = image.width / wide, image.height / high
             right, bottom = (
@@ -155,6 +155,7 @@ class Preprocessing:
             "interpolation": self.interpolation,
             "center_crop": list(self.shape[1:]),
             **({"crop_offset": "floor"} if self.rounds_down else {}),
+            **({"longer_side": "nearest"} if self.rounds_length else {}),
             "divide_by": 255,
             "mean": list(self.mean or ()),
             "std": list(self.std or ()),
@@ -175,6 +176,7 @@ class Preprocessing:
                 description["interpolation"],
                 crop_mode=mode,
                 rounds_down="crop_offset" in description,
+                rounds_length="longer_side" in description,
                 bgr=description["color"] == "BGR",
                 bit_depth=description.get("bit_depth") and int(description["bit_depth"]),
             )

@@ -87,6 +87,19 @@ def install_quantizers(model: nn.Module, entry: QuantEntry) -> None:
     recipe_of(model)["quant"] = entry
 
 
+def traces_faithfully(model: nn.Module, example: Inputs) -> bool:
+    """Whether the traced graph, with nothing added to it, computes what the model's own forward does."""
+    installed = vars(model).pop("forward", None)
+    try:
+        plain, expected = RewiredForward(model, plan_inputs({}).stored()), probe(model, example)
+        model.forward = plain
+        return bool(expected.isnan().any()) or same_output(expected, probe(model, example))
+    finally:
+        vars(model).pop("forward", None)
+        if installed is not None:
+            model.forward = installed
+
+
 def _traced_plan(
     model: nn.Module, bits: dict[str, int], other_bits: int, example: Inputs | None, runtime: Runtime | None
 ) -> Placement:
@@ -98,15 +111,8 @@ def _traced_plan(
     else:
         plan = {**plan_tensors(model, open_tails(model, graph), bits, other_bits, runtime).stored(), "opened": True}
     RewiredForward(model, plan)
-    if example is not None:
-        plain = RewiredForward(model, plan_inputs({}).stored())
-        expected = probe(model, example)
-        model.forward = plain
-        try:
-            if not same_output(expected, probe(model, example)):
-                raise UntraceableError("its traced graph gives another output")
-        finally:
-            del model.forward
+    if example is not None and not traces_faithfully(model, example):
+        raise UntraceableError("its traced graph gives another output")
     return plan
 
 

@@ -6,6 +6,7 @@ Processors give their settings in fields of their own, with meanings of their ow
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -88,9 +89,8 @@ def preprocessing_of(settings: Mapping[str, Any]) -> tuple[Preprocessing, Any]:
 
         steps = nearest(_crops(replace(steps, interpolation="bilinear"), processor, mode))
         methods = dict.fromkeys((method, "bilinear", "bicubic"))
-        return nearest(
-            replace(steps, interpolation=m, rounds_down=r) for m in methods for r in (False, True)
-        ), processor
+        ways = product(methods, (False, True), (False, True))
+        return nearest(replace(steps, interpolation=m, rounds_down=d, rounds_length=n) for m, d, n in ways), processor
 
 
 def require_same_as(processor: Any, steps: Preprocessing, image: Image.Image) -> None:

@@ -182,6 +182,8 @@ def _classes(config: Config, rows: Rows) -> list[str]:
 def _texts(config: Config, started: Mapping[str, Any] | None) -> Data:
     settings, kind = config["data"], config["task"]["kind"]
     rows = read_rows(Path(settings["root"]), settings["text"], settings["label"])
+    if kind == "auto" and (metric := config["task"].get("metric")) is not None:
+        kind = "regression" if metric in ("rmse", "mae") else "classification"
     decimal, began = "point" if rows.typed else settings["decimal"], (started or {}).get("classes")
     if kind in ("auto", "custom") and settings["classes"] is None:
         own = own_labels(config)

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from paring.errors import ParingError, require_choice
-from paring.graph.calls import call, evaluating, probe, same_output
+from paring.graph.calls import call, evaluating
 from paring.graph.inputs import Inputs
 from paring.graph.spool import Spool
 from paring.layers.adoption import adopt, uncompiled
-from paring.layers.grids import in_float, quantizers_of
+from paring.layers.grids import in_float, quantizers_of, traces_faithfully
 from paring.layers.recipe import format_of, note_skipped
 from paring.layers.rewired import RewiredForward
 from paring.quantization.blocks import BlockQuantizer
@@ -119,15 +119,8 @@ def _start_weights(quantizer: Quantizer, rows: Tensor, method: str | Observer) -
 
 def _require_own_forward(model: nn.Module, example: Inputs) -> None:
     """Without an example, `quantize` could not check that its traced graph computes what the forward does."""
-    if isinstance(rewired := vars(model).get("forward"), RewiredForward):
-        with in_float(model):
-            traced = probe(model, example)
-            del model.forward
-            try:
-                own = probe(model, example)
-            finally:
-                model.forward = rewired
-        if own.isfinite().all() and not same_output(own, traced):
+    with in_float(model):
+        if isinstance(vars(model).get("forward"), RewiredForward) and not traces_faithfully(model, example):
             raise ParingError(
                 "the model's traced graph gives another output than its forward, as with `+=` on a tensor that has a "
                 "second name; call quantize with example_input=, or with placement='inputs'"
