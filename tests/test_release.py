@@ -83,6 +83,15 @@ def test_a_run_that_stopped_halfway_ends_as_it_would_have(tmp_path, images):
     assert_released_run(folder, "halfway")
 
 
+def test_a_run_that_stopped_while_it_exported_keeps_only_its_own_files(tmp_path):
+    folder = shutil.copytree(FILES / "exact", tmp_path / "run")
+    (folder / "summary.json").unlink()
+    paring.export_safetensors(pinned.Narrow(), folder / "model.safetensors")
+    (folder / "masks.png").write_text("mine")
+    owned = RunFolder(folder).manifest().owned()
+    assert "model.safetensors" in owned and "masks.png" not in owned
+
+
 def test_stored_runs_keep_the_grids_that_they_began_with():
     for name, rounding in [("ptq", "gptq"), ("halfway", None)]:
         quant = RunFolder(FILES / name).record().config["quant"]

@@ -35,7 +35,7 @@ MAIN = ["prune=asp", "quant=qat", "trainer.max_epochs=2"]
 
 @pytest.mark.processes
 def test_the_demo(tmp_path):
-    output = finished(start("prune=asp", "quant=qat", f"hydra.run.dir={tmp_path}"))
+    output = finished(start("prune=asp", "quant=qat", "logger.log_model=true", f"hydra.run.dir={tmp_path}"))
     summary = read_json(tmp_path / "summary.json")
     dense, exported = summary["dense"], summary["exported"]
     assert exported["accuracy"] >= max(0.87, dense["accuracy"] - 0.01) and exported["agreement"] >= 0.99

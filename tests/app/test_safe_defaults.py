@@ -212,6 +212,12 @@ def test_such_a_run_resumes_without_the_text_being_typed_again_unless_it_is_a_kn
     until_export(*(word.replace("...", "x") for word in again))
 
 
+def test_a_repeated_sweep_keeps_private_text_out_of_hydras_own_file(tmp_path):
+    for _ in range(3):
+        assert main(["train", "-m", *OWN, "prune=magnitude", "prune.sparsity=7", f"hydra.sweep.dir={tmp_path}"]) == 1
+        assert "sEcReT" not in (tmp_path / "multirun.yaml").read_text() and Manifest(tmp_path).owns("multirun.yaml")
+
+
 def test_a_swept_value_names_its_job_and_another_does_not():
     assert "sEcReT" not in job_folder_name(["++data.word=sEcReT", "seed=1"])
     assert "mild" in job_folder_name(["++data.flavour=mild", "++share=[data.flavour]"])

@@ -6,6 +6,7 @@ import signal
 
 import pytest
 import torch
+from language import save_text_model, sentences
 from running import (
     checkpoint_of,
     finished,
@@ -64,7 +65,8 @@ def test_the_winner_alone_sees_the_test_split_and_its_command_makes_it_again(tmp
         "evaluation",
         lambda data, split: (split == "test" and readers.add(jobs[-1])) or evaluation(data, split),
     )
-    found = search(folder := tmp_path / "search", *tiny, "logger=wandb", "search.trials=3", "search.goal=size")
+    words = "logger=wandb", "logger.log_model=true", "search.trials=3", "search.goal=size"
+    found = search(folder := tmp_path / "search", *tiny, *words)
     numbers = [f"{trial['number']:03}" for trial in found["trials"]]  # it ends early if the smallest recipe passes
     assert jobs == ["dense", *numbers, "best"] and readers == {"best"} and found["test_scorings"] == 1
     first, best = found["trials"][0], found["trials"][found["best"] - 1]
@@ -73,7 +75,8 @@ def test_the_winner_alone_sees_the_test_split_and_its_command_makes_it_again(tmp
     assert summary["exported"]["packed_bytes"] == best["validation"]["bytes"] < first["validation"]["bytes"]
     assert summary["validation"]["exported"] == best["validation"]["score"] and summary["command"] == best["command"]
 
-    until_export(*shlex.split(summary["command"])[2:], "logger=none", f"hydra.run.dir={tmp_path / 'again'}")
+    again = [word for word in shlex.split(summary["command"])[2:] if not word.startswith("logger")]
+    until_export(*again, "logger=none", f"hydra.run.dir={tmp_path / 'again'}")
     torch.testing.assert_close(
         *(checkpoint_of(f)["state_dict"] for f in (folder / "best", tmp_path / "again")), rtol=0, atol=0
     )
@@ -137,12 +140,36 @@ def test_a_trial_that_would_overrun_stops_at_once_and_leaves_its_pace(tmp_path, 
 
 
 @pytest.mark.processes
-def test_it_warns_where_given_weights_may_have_learned_the_validation_samples(tmp_path, tiny, images, jobs, capsys):
+def test_given_weights_are_not_validated_on_samples_that_they_may_have_learned(tmp_path, tiny, images, jobs):
     for split in ("train", "test"):
         shutil.copytree(images / split, tmp_path / "images" / split)
     search(folder := tmp_path / "search", *tiny, f"data.root={tmp_path / 'images'}", "search.trials=1")
-    for text in (capsys.readouterr().err, (folder / "report.html").read_text()):
-        assert "The validation samples came out of the training data" in text
+    counts = {split: sum(row) for split, row in read_json(folder / "best" / "summary.json")["class_counts"].items()}
+    files = {split: len(list((images / split).glob("*/*"))) for split in ("train", "test")}
+    assert counts["train"] == files["train"] and counts["val"] + counts["test"] == files["test"]
+
+
+@pytest.mark.processes
+def test_a_regression_has_a_relative_tolerance_and_goes_on_with_its_label_and_the_users_files(tmp_path, jobs):
+    rows = [f"{text}\t{0.1 + 0.7 * label + index / 1000}" for index, (text, label) in enumerate(sentences(100))]
+    (tmp_path / "all.tsv").write_text("\n".join(["text\tscore", *rows]))
+    words = [
+        "model=hf",
+        f"model.name={save_text_model(tmp_path / 'bert')}",
+        "data=table",
+        f"data.root={tmp_path}/all.tsv",
+    ]
+    words += ["data.label=score", "task=regression", "baseline.epochs=2", "logger=none", "export.latency_seconds=0"]
+    folder = tmp_path / "search"
+    assert main(["search", *words, "search.trials=1", f"hydra.run.dir={folder}"]) == 0
+    found = read_json(folder / "search.json")
+    assert found["max_drop"] == pytest.approx(0.02 * found["dense"]["score"], rel=0.05)
+
+    (folder / "best" / "notes.txt").write_text("mine")
+    (folder / "best" / "checkpoints" / "last.ckpt").unlink()  # so that the winner's files are copied again
+    assert main(["search", f"resume={folder}", "search.max_drop=1"]) == 0
+    assert read_json(folder / "best" / "summary.json")["config"]["data"]["label"] == "score"
+    assert (folder / "best" / "notes.txt").read_text() == "mine"
 
 
 @pytest.mark.parametrize(

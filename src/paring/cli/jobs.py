@@ -76,5 +76,5 @@ def launcher_failure(error: Exception) -> str | None:
 def remove_credentials(dump: Path) -> None:
     """From the copy of the config that Hydra writes just before the first job."""
     with suppress(OSError, yaml.YAMLError, ParingError):
-        write_text(dump, yaml.safe_dump(shared_dump(yaml.safe_load(read_text(dump)))))
         Manifest(dump.parent).adopt([dump.name])
+        write_text(dump, yaml.safe_dump(shared_dump(yaml.safe_load(read_text(dump)))))

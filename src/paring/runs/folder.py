@@ -8,6 +8,7 @@ from pathlib import Path
 
 import yaml
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
 
 from paring.config.language import is_language, movable_keys
 from paring.errors import ParingError
@@ -74,14 +75,28 @@ class RunFolder:
     def _matching(self, patterns: Iterable[str]) -> list[str]:
         return [path.relative_to(self.path).as_posix() for pattern in patterns for path in self.path.glob(pattern)]
 
+    def _has_begun_to_export(self) -> bool:
+        try:
+            with safe_open(self.path / MODEL_FILES[0], "numpy") as weights:
+                return "paring" in (weights.metadata() or {})
+        except (OSError, SafetensorError):
+            return False
+
+    def _written_by_format_1(self, record: Record) -> list[str]:
+        """The patterns of what a run of this kind had written by now."""
+        ended = self.summary.exists() or (self.path / "trial.json").exists()
+        if not ended and not self._has_begun_to_export():
+            return list(REPORT_FILES if self._matching(_FINDINGS[:1]) and not self.has_progress else ())
+        summary = read_mapping(self.summary) if self.summary.exists() else {}
+        by_kind = {"table": _TOKENIZER, "text": [f"{MODEL_FOLDER}/*"]}.get(record.config["data"]["kind"], ())
+        masks = [MASKS] * ("miou" in summary.get("dense", {}) or record.config["task"]["kind"] == "segmentation")
+        return [*MODEL_FILES, "history.json", *by_kind, *masks, *(REPORT_FILES if ended else ())]
+
     def manifest(self) -> Manifest:
-        """A run's folder of format 1 may have none. What a run had written by then is taken to be Paring's."""
+        """A run's folder of format 1 may have none. What its run wrote is then taken to be Paring's."""
         manifest = Manifest(self.path)
-        if self.record_file.is_file() and not manifest.path.exists():
-            ended = self.summary.exists() or (self.path / "trial.json").exists()
-            scanned = REPORT_FILES if self._matching(_FINDINGS[:1]) and not self.has_progress else ()
-            results = (*_RESULTS, *_TOKENIZER, f"{MODEL_FOLDER}/*") if ended else scanned
-            manifest.adopt(self._matching((*_NOTES, *_FINDINGS, *results)))
+        if not manifest.path.exists() and (record := self.record()) is not None:
+            manifest.adopt(self._matching((*_NOTES, *_FINDINGS, *self._written_by_format_1(record))))
         return manifest
 
     def _claim_names(self, record: Record) -> None:
