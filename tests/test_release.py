@@ -1,9 +1,10 @@
 """What commit bb41b63 stored, computed and offered. Its files in fixtures/bb41b63 are never made again."""
 
 import csv
-import importlib
 import pickle
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pinned
@@ -135,17 +136,9 @@ def test_every_config_key_is_there_with_its_default():
         assert kind or then.keys() <= config.keys()
 
 
-def test_the_callbacks_are_related_as_they_were():
-    assert isinstance(paring.GradualPruning(0.5), paring.MagnitudePruning) and issubclass(paring.PTQ, paring.QAT)
-    assert not isinstance(paring.ASP(), paring.MagnitudePruning | paring.QAT)
-
-
-def test_an_old_path_reads_and_writes_the_new_module(monkeypatch):
-    old = importlib.import_module("paring.layers.pruning")
-    monkeypatch.setattr(old, "prune_nm", len)
-    assert paring.prune_nm is len and "open_masks" in old.__all__
-    monkeypatch.undo()
-    assert paring.prune_nm.__name__ == old.prune_nm.__name__ == "prune_nm"
+def test_a_pickle_finds_its_classes_in_a_process_that_has_not_imported_paring():
+    code = "import pickle; print(pickle.loads(b'cparing.callbacks.structured\\nChannelPruning\\n.').__module__)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "paring.methods.channels.callback\n"
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -5,11 +5,11 @@ import importlib.util
 from functools import cache
 from typing import Any
 
-from paring import aliases
+from paring import migrations
 
 __version__ = "0.1.0"
 
-aliases.install()
+migrations.register_pickled_modules()
 
 _HOMES = {
     "errors": ("ParingError", "ParingWarning"),
@@ -35,7 +35,8 @@ _HOMES = {
     "pipeline.stored": ("load",),
     "callbacks.selection": ("CompressedCheckpoint", "CompressedEarlyStopping"),
     "callbacks.reseeding": ("Reseeding",),
-    "callbacks.base": ("CompressionCallback", "Stage"),
+    "callbacks.base": ("CompressionCallback",),
+    "callbacks.order": ("Stage",),
     "tasks.custom": ("CustomTask",),
     "options": ("Options", "option"),
     "registry": ("Method", "register"),

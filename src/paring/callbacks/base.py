@@ -16,7 +16,6 @@ from torch.utils._pytree import tree_flatten
 
 from paring.callbacks.context import Context, context_from
 from paring.callbacks.hosts import after_next, module_name, require_supported, share_buffers
-from paring.callbacks.lengths import steps_per_epoch, total_steps
 from paring.callbacks.order import Stage, begin, finish, follow, forget_changed, own_randomness, shared_options
 from paring.errors import ParingError, ParingWarning
 from paring.graph.channels.edits import snapshot
@@ -24,13 +23,11 @@ from paring.graph.inputs import Inputs
 from paring.layers.adoption import uncompiled
 from paring.layers.checkpoints import apply_recipe, require_same_structure, section_for
 from paring.layers.recipe import Recipe, recipe_of
+from paring.migrations import pickled_options
 from paring.options import Options
 from paring.trees import first_tensor, map_tensors
 
-__all__ = ["AnyMethod", "CompressionCallback", "Declared", "Stage", "begin", "finish", "methods_of", "share_buffers",
-           "steps_per_epoch", "total_steps"]  # fmt: skip
 Declared = TypeVar("Declared", bound=Options)
-_SHORT_NAMES = {"delay": "freeze_bn_delay", "frequency": "mini_batch_pruning_frequency", "initial": "initial_sparsity"}
 _SHARED = ("module", "inputs", "data", "samples")
 _as_text = partial(json.dumps, default=lambda value: getattr(value, "__name__", type(value).__name__))
 
@@ -98,23 +95,19 @@ class CompressionCallback(Callback, Generic[Declared]):
     if not TYPE_CHECKING:  # an option also reads and writes as an attribute, as in `distillation.alpha = 0.5`
 
         def __getattr__(self, name: str) -> Any:
-            name = _SHORT_NAMES.get(name, name)
             if name not in self.declared.__dataclass_fields__ or "options" not in vars(self):
                 raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
             return getattr(self.options, name)
 
         def __setattr__(self, name: str, value: Any) -> None:
-            if (key := _SHORT_NAMES.get(name, name)) in self.declared.__dataclass_fields__ and "options" in vars(self):
-                super().__setattr__("options", self.options.changed(key, value))
+            if name in self.declared.__dataclass_fields__ and "options" in vars(self):
+                super().__setattr__("options", self.options.changed(name, value))
             super().__setattr__(name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """In a pickle of the first release, the options are attributes, or in dicts of several names."""
         if not isinstance(state.get("options"), Options) and fields(self.declared):
-            parts = [state, *(state.get(name, {}) for name in ("selection", "solver", "options"))]
-            known = {_SHORT_NAMES.get(key, key): value for part in parts for key, value in part.items()}
-            known |= dict(zip(("start_epoch", "end_epoch"), state.get("window", ()), strict=False))
-            known |= {"teacher": state.get("source"), "acc_loss_threshold": state.get("threshold")}
+            known = pickled_options(state)
             keywords = {entry.name: known[entry.name] for entry in fields(self.declared) if entry.name in known}
             state = {**state, "options": self.declared.from_keywords(type(self).__name__, keywords)}
         vars(self).update(state)

@@ -11,9 +11,10 @@ from torch import nn
 from paring.analysis import budgets
 from paring.analysis.probes import probes_for
 from paring.analysis.scanner import Scanner
-from paring.callbacks.base import CompressionCallback, Stage
+from paring.callbacks.base import CompressionCallback
 from paring.callbacks.context import Context
 from paring.callbacks.options import Grids
+from paring.callbacks.order import Stage
 from paring.callbacks.scans import table_for
 from paring.errors import ParingError, ParingWarning
 from paring.graph.calls import copy_of

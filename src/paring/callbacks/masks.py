@@ -9,9 +9,10 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from paring.callbacks.base import CompressionCallback, Stage
+from paring.callbacks.base import CompressionCallback
 from paring.callbacks.lengths import steps_per_epoch, total_steps
 from paring.callbacks.options import ByRank, Patterned, Windowed
+from paring.callbacks.order import Stage
 from paring.errors import ParingError, ParingWarning
 from paring.graph.inputs import Inputs
 from paring.layers.adoption import adopt

@@ -10,6 +10,7 @@ from omegaconf import OmegaConf
 
 from paring import methods as _registered  # noqa: F401
 from paring.files import read_mapping
+from paring.migrations import FIRST_DEFAULTS
 from paring.registry import METHODS
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -47,28 +48,6 @@ def defaults_of(name: str) -> dict[str, Any]:
     )
     option: dict[str, Any] = resolved.pop("option")
     return option if "/" in name else resolved
-
-
-FIRST_DEFAULTS: dict[str, dict[str, Any]] = {
-    "quant": {
-        "weight_bits": 8,
-        "placement": "tensors",
-        "activation_grid": "symmetric",
-        "rounding": "gptq",
-        "bias_correction": False,
-        "calibration": "mse",
-        "smoothing": False,
-    },
-    "model": {"head": "new"},
-}
-"""What the configs of format 1's first release meant by the keys whose defaults are others now."""
-LATER_DEFAULTS: dict[str, dict[str, Any]] = {
-    "shrink": {"score": "taylor"},
-    "distill": {"precision": "float"},
-    "quant": {"smoothing": False},
-    "data": {"flip": True, "start_token": False},
-}
-"""The same for the releases after it, whose configs name a target."""
 
 
 def with_first_defaults(

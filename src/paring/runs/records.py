@@ -8,10 +8,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, cast
 
-from paring.config.defaults import FIRST_DEFAULTS, LATER_DEFAULTS, defaults_of, with_first_defaults
+from paring.config.defaults import defaults_of, with_first_defaults
 from paring.config.schema import Config, choice_in
 from paring.config.validation import validate
 from paring.errors import ParingError, ParingWarning
+from paring.migrations import FIRST_DEFAULTS, LATER_DEFAULTS
 from paring.runs.code_identity import code_of
 from paring.runs.redaction import REDACTED, redact, secret_digest
 from paring.runs.sharing import keep_private, recalled, shared_config, shared_overrides

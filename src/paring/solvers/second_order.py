@@ -1,6 +1,6 @@
 """One-shot second-order pruning of a whole model, layer by layer, towards the dense model's outputs."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -134,13 +134,6 @@ def refit_for_cuts(
                 rows = kept.reshape(groups, -1).repeat_interleave(len(weight) // groups, 0)
                 mask = rows.reshape(*rows.shape, *[1] * (weight.dim() - 2)).expand_as(weight)
                 _Problem(sampler, name, layer, 1 << 16).solve(lambda _, mask=mask: mask, 0.01, 20, steady=directly)  # type: ignore[misc]
-
-
-def refit_without_inputs(
-    model: nn.Module, batches: Sequence[Inputs], gone: Mapping[str, Sequence[int]], progress: Progress | None = None
-) -> None:
-    """`refit_for_cuts`, for the input channels in `gone`."""
-    refit_for_cuts(model, batches, {name: {"in": channels} for name, channels in gone.items()}, progress)
 
 
 def _measured_ratios(

@@ -1,6 +1,7 @@
 """When statistics are re-estimated."""
 
-from paring.callbacks.base import CompressionCallback, Stage
+from paring.callbacks.base import CompressionCallback
+from paring.callbacks.order import Stage
 from paring.layers.folds import reestimate_bn
 from paring.methods.bn import BnOptions
 

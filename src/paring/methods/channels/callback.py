@@ -10,8 +10,9 @@ import torch
 from paring.analysis import budgets
 from paring.analysis.probes import multiples_below_one, probes_for
 from paring.analysis.scanner import Scanner
-from paring.callbacks.base import CompressionCallback, Stage
+from paring.callbacks.base import CompressionCallback
 from paring.callbacks.context import labels_of
+from paring.callbacks.order import Stage
 from paring.callbacks.scans import table_for
 from paring.errors import ParingError, ParingWarning
 from paring.graph.spool import Spool

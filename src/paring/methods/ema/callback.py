@@ -5,7 +5,8 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from paring.callbacks.base import CompressionCallback, Stage
+from paring.callbacks.base import CompressionCallback
+from paring.callbacks.order import Stage
 from paring.layers.sync import averaged_tensors, blend, warmed_up
 from paring.methods.ema import EmaOptions
 

@@ -4,8 +4,9 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from paring.callbacks.base import CompressionCallback, Stage
+from paring.callbacks.base import CompressionCallback
 from paring.callbacks.lengths import total_steps
+from paring.callbacks.order import Stage
 from paring.errors import ParingError
 from paring.layers.folds import fold_bn, folded_norms, freeze_bn
 from paring.layers.recipe import recipe_of

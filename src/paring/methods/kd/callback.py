@@ -9,7 +9,8 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
 from paring.analysis.macs import layer_macs
-from paring.callbacks.base import CompressionCallback, Stage
+from paring.callbacks.base import CompressionCallback
+from paring.callbacks.order import Stage
 from paring.errors import ParingError, ParingWarning
 from paring.graph.calls import call, copy_of, device_of, evaluating
 from paring.graph.inputs import Inputs

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from torch import Tensor, nn
 
-from paring.callbacks.base import CompressionCallback, Stage
+from paring.callbacks.base import CompressionCallback
+from paring.callbacks.order import Stage
 from paring.errors import ParingError
 from paring.graph.calls import copy_of, probe
 from paring.graph.channels.edits import remove_channels

@@ -4,7 +4,8 @@ from paring.analysis import budgets
 from paring.analysis.accounts import masked_share
 from paring.analysis.probes import Probe, multiples_below_one, probes_for
 from paring.analysis.scanner import Scanner
-from paring.callbacks.base import CompressionCallback, Stage
+from paring.callbacks.base import CompressionCallback
+from paring.callbacks.order import Stage
 from paring.callbacks.scans import table_for
 from paring.errors import ParingError
 from paring.layers import pruners
