@@ -4,7 +4,6 @@ python benchmarks/speed.py --data cifar10-jpeg --weights resnet20-reference.safe
 """
 
 import argparse
-import os
 import subprocess
 import sys
 import tempfile
@@ -12,7 +11,6 @@ import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import step_speed
 import torch
@@ -26,7 +24,6 @@ from torch.nn.utils import prune
 from torchvision.models import resnet18, resnet50
 
 import paring
-from paring.analysis.kernels import winograd
 from paring.cli.main import main as command
 from paring.export.runtime import latencies_ms
 from paring.layers.checkpoints import read_checkpoint
@@ -143,21 +140,16 @@ def scan(args: argparse.Namespace) -> Rows:
                 counts.append(sum(int((model(x.contiguous()).argmax(1) == y).sum()) for x, y in batches))
                 layer.weight.copy_(original)
 
-    def ours(compiler: str) -> None:
-        winograd._kernel.cache_clear()  # every round pays for the build
-        with mock.patch.dict(os.environ, CC=compiler):
-            table = paring.Scanner(model, batches).scan(paring.probes_for("unstructured", levels), whole_model=False)
-        results[compiler] = [round(1000 * point["accuracy"]) for curve in table["layers"].values() for point in curve]
+    def ours() -> None:
+        table = paring.Scanner(model, batches).scan(paring.probes_for("unstructured", levels), whole_model=False)
+        results["ours"] = [round(1000 * point["accuracy"]) for curve in table["layers"].values() for point in curve]
 
-    compilers = {"3 levels, 1,000 images": os.environ.get("CC", "cc"), "With no C compiler": "false"}
-    work = {name: partial(ours, compiler) for name, compiler in compilers.items()}
-    times = interleaved({"plain": plain, **work}, args.scan_rounds, warmup=0)
-    for name, compiler in compilers.items():
-        same = sum(a == b for a, b in zip(results["plain"], results[compiler], strict=True))
-        rounds = sorted(a / b for a, b in zip(times["plain"], times[name], strict=True))
-        faster = f"{verdict(ratio(times['plain'], times[name]))} ({rounds[0]:.2f} to {rounds[-1]:.2f})"
-        peer = f"prune, evaluate, restore: {milliseconds(times['plain'])}"
-        yield name, milliseconds(times[name]), peer, f"{faster}; {same} of {len(results[compiler])} counts equal"
+    times = interleaved({"plain": plain, "ours": ours}, args.scan_rounds, warmup=0)
+    same = sum(a == b for a, b in zip(results["plain"], results["ours"], strict=True))
+    rounds = sorted(a / b for a, b in zip(times["plain"], times["ours"], strict=True))
+    faster = f"{verdict(ratio(times['plain'], times['ours']))} ({rounds[0]:.2f} to {rounds[-1]:.2f})"
+    peer, equal = f"prune, evaluate, restore: {milliseconds(times['plain'])}", f"{same} of {len(results['ours'])}"
+    yield "3 levels, 1,000 images", milliseconds(times["ours"]), peer, f"{faster}; {equal} counts equal"
 
 
 def start_up(args: argparse.Namespace) -> Rows:

@@ -2,7 +2,6 @@ import ctypes
 import functools
 import gc
 import os
-import shutil
 import sys
 import tempfile
 
@@ -50,18 +49,6 @@ def one_operator_registry():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(build))
         yield
-
-
-@pytest.fixture
-def compiler():
-    """The Winograd kernel is built anew in this test, and after it."""
-    from paring.analysis.kernels.winograd import _kernel
-
-    if shutil.which("cc") is None and not os.environ.get("CI"):
-        pytest.skip("needs a C compiler")
-    _kernel.cache_clear()
-    yield
-    _kernel.cache_clear()
 
 
 @pytest.fixture(scope="session")

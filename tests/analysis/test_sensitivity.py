@@ -11,8 +11,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import paring
-from paring.analysis import budgets, scanner
-from paring.analysis.kernels import winograd
+from paring.analysis import budgets, fusion, scanner
 from paring.analysis.probes import Probe, multiples_below_one
 from paring.analysis.tables import require_match
 from paring.graph.cursor import Cursor
@@ -62,15 +61,13 @@ def test_the_scan_equals_prune_evaluate_restore_and_leaves_the_model_alone(make,
     assert_scan_equals_prune_evaluate_restore(settled(make()), memory_mb)
 
 
-@pytest.mark.parametrize(("cc", "tiled"), [("cc", True), ("false", False), ("no-such-compiler", False)])
-def test_the_scan_uses_the_kernel_if_it_builds_and_is_the_same_if_not(compiler, monkeypatch, cc, tiled):
-    monkeypatch.setenv("CC", cc)
-    convolve, sizes = winograd.convolve, set()
-    monkeypatch.setattr(winograd, "convolve", lambda x, *a, **k: sizes.add(len(x)) or convolve(x, *a, **k))
+def test_the_scan_runs_fused_convs_on_whole_batches(monkeypatch):
+    run, sizes = fusion._FusedConv.run, set()
+    monkeypatch.setattr(fusion._FusedConv, "run", lambda *args: sizes.add(len(args[2])) or run(*args))
     model = settled(resnet20())
     with torch.inference_mode():
         assert_scan_equals_prune_evaluate_restore(model)
-    assert sizes == ({13, 1} if tiled else set())
+    assert sizes == {13, 1}
     assert paring.Scanner(model, sample(model)).mapper is scanner.across_threads
 
 
@@ -170,9 +167,9 @@ def test_a_copy_of_a_scanner_is_on_its_own():
     assert [twin.evaluate(plan) for plan in plans] == [scanner.evaluate(plan) for plan in plans[::-1]][::-1]
 
 
-def test_a_kernel_that_is_wrong_here_is_not_used(compiler, monkeypatch):
-    convolve = winograd.convolve
-    monkeypatch.setattr(winograd, "convolve", lambda *a, **k: convolve(*a, **k) * 1.01)
+def test_a_kernel_that_is_wrong_here_is_not_used(monkeypatch):
+    run = fusion._FusedConv.run
+    monkeypatch.setattr(fusion._FusedConv, "run", lambda *args: run(*args) * 1.01)
     assert_scan_equals_prune_evaluate_restore(settled(resnet20()))
 
 

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from paring.analysis.kernels.fusion import fuse_for_inference
-from paring.analysis.kernels.threads import across_threads
+from paring.analysis.fusion import fuse_for_inference
 from paring.analysis.probes import Probe
 from paring.analysis.tables import FORMAT, weights_hash
+from paring.analysis.threads import across_threads
 from paring.errors import ParingError
 from paring.graph.calls import call, copy_of, device_of, widened
 from paring.graph.cursor import Cursor, Mapper, steppable_graph

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from paring.analysis.kernels import winograd
 from paring.graph.calls import arguments, flat_output, same_output
 from paring.graph.traces import kind_of, module_of, sole_consumer
 from paring.layers.compressed import CompressedConv2d
@@ -29,14 +28,8 @@ class _FusedConv:
         settings = layer.padding, layer.stride, layer.dilation, layer.groups
         with _PREPARING:
             if source is not self.source or source._version != self.version:
-                self.tiled = winograd.suits(layer, x)
-                if self.tiled:
-                    self.weight = winograd.spread_weight(source)
-                else:
-                    self.weight = onednn._reorder_convolution_weight(source, *settings, x.shape)
+                self.weight = onednn._reorder_convolution_weight(source, *settings, x.shape)
                 self.source, self.version = source, source._version
-        if self.tiled:
-            return winograd.convolve(x, self.weight, layer.raw_bias, other, relu=relu)
         conv, kernel = (self.weight, layer.raw_bias, *settings), onednn._convolution_pointwise
         if other is None:
             result: Tensor = kernel.default(x, *conv, "relu" if relu else "none", [], "")

@@ -1,1 +1,0 @@
-"""The fast evaluation that scans use on a CPU."""
