@@ -5,6 +5,7 @@ import shlex
 import shutil
 import socket
 import threading
+from base64 import b64encode
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -163,12 +164,14 @@ def stopped(folder, words, capsys):
 
 def test_a_resume_keeps_the_dynamic_axes_and_spares_the_users_files(tmp_path, tiny, capsys):
     again = stopped(tmp_path, [*tiny, "prune=asp", "export.dynamic_axes={input:{2:height,3:width}}"], capsys)
-    for name in ("masks.png", "report.html"):
+    for name in ("model.onnx", "report.html"):
         (tmp_path / name).write_text("mine")
         assert main(["train", *again]) == 1 and f"{name} exists and is not Paring's" in capsys.readouterr().err
         assert (tmp_path / name).read_text() == "mine"
         (tmp_path / name).unlink()
-    assert main(["train", *again]) == 0
+    (tmp_path / "masks.png").write_text("my own picture")
+    assert main(["train", *again]) == 0 and (tmp_path / "masks.png").read_text() == "my own picture"
+    assert b64encode(b"my own picture").decode() not in (tmp_path / "report.html").read_text()
     assert read_json(tmp_path / "summary.json")["file"]["axes"] == {"input": {"2": 0, "3": 0}}
 
 

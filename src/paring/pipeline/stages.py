@@ -69,7 +69,7 @@ from paring.runs.records import Record
 from paring.runs.reports import close_run, tracked
 from paring.runs.terminal import Bars, say
 from paring.seeding import seed_everything
-from paring.summaries import STAGES
+from paring.summaries import MASKS, STAGES
 from paring.tracking.wandb_run import Tracker
 
 
@@ -268,6 +268,8 @@ def train(record: Record, folder: RunFolder, launch: Launch | None = None, trial
         try_parts(config)
         data = load_data(config, bars, section and section["input"])
         show_data(data)
+        if data.task["kind"] == "segmentation":
+            folder.manifest().claim([MASKS], "move it, or set hydra.run.dir")
         if section is not None:
             _require_data_of(section, data)
         with (

@@ -20,7 +20,7 @@ from paring.summaries import MASKS, MODEL_FOLDER
 
 MODEL_FILES = ("model.safetensors", "model.onnx", "model.packed.onnx", "model.pt2")
 REPORT_FILES = ("report.html", "results.csv", "sensitivity.csv")
-_RESULTS = (*MODEL_FILES, *REPORT_FILES, MASKS, "history.json")
+_RESULTS = (*MODEL_FILES, *REPORT_FILES, "history.json")
 _NOTES = ("config.yaml", "failure.txt")
 _FINDINGS = ("sensitivity*.json", "plan.json", "plan_*s.json")
 _STATE = ("summary.json", "checkpoints/last.ckpt", "checkpoints/best.ckpt", "checkpoints/blocks")

@@ -15,7 +15,7 @@ from plotly.offline import get_plotlyjs
 
 from paring.files import write_text
 from paring.search_files import Search
-from paring.summaries import MASKS, STAGES
+from paring.summaries import STAGES
 from paring.tracking import figures
 from paring.tracking.answers import Frontier, frontiers_of, trial_rows
 from paring.tracking.curves import aggregate
@@ -136,7 +136,7 @@ class _Page:
             stages = [(s, summary[s][run.metric.name], run.trials) for s in STAGES if run.is_scored]
             scores = [figures.intervals(stages, _scores_title(run), run.metric)] if stages else []
             self.charts(*scores, figures.layer_sparsity(summary["layers"]), *classes)
-            if run.folder is not None and (masks := run.folder / MASKS).is_file():
+            if (masks := run.masks) is not None:
                 source, caption = (
                     b64encode(masks.read_bytes()).decode(),
                     "Test images, and their true, dense and exported masks",

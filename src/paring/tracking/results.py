@@ -16,7 +16,7 @@ from paring.metrics import Metric, metric_in
 from paring.scan_files import Point, Table, read_table
 from paring.search_files import NAME, Search, read_search
 from paring.summaries import FORMAT as FORMAT
-from paring.summaries import STAGES, Summary
+from paring.summaries import MASKS, STAGES, Summary
 
 _REQUIRED = {
     "dense": ("macs", "bytes", "latency_ms"),
@@ -44,6 +44,13 @@ class Run:
     @property
     def metric(self) -> Metric:
         return metric_in(self.summary or self.search or next(iter(self.scans), None))
+
+    @property
+    def masks(self) -> Path | None:
+        """A segmenter's picture of some test images. In another run's folder, a file of that name is the user's."""
+        if self.folder is None or self.metric.name != "miou" or not (self.folder / MASKS).is_file():
+            return None
+        return self.folder / MASKS
 
     @property
     def trials(self) -> int | None:

@@ -15,7 +15,7 @@ from urllib.request import Request, urlopen
 from paring.errors import ParingWarning
 from paring.metrics import Metric, metric_in
 from paring.scan_files import Table
-from paring.summaries import MASKS, STAGES
+from paring.summaries import STAGES
 from paring.tracking.answers import Frontier
 from paring.tracking.frontiers import front_of
 from paring.tracking.results import Run, scan_rows
@@ -167,8 +167,8 @@ class Tracker:
                     "skipped": self._table(summary["skipped"], ("name", "method", "reason")),
                 }
             )
-            if self.log_samples and run.folder is not None and (run.folder / MASKS).is_file():
-                self.run.log({"masks": self.wandb.Image(str(run.folder / MASKS))})
+            if self.log_samples and run.masks is not None:
+                self.run.log({"masks": self.wandb.Image(str(run.masks))})
             if self.log_model:
                 artifact = self.wandb.Artifact(f"model-{self.run.id}", "model", metadata=figures)
                 for path in files:  # finished files never change, so they need no staged copy
