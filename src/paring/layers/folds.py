@@ -4,6 +4,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -12,6 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from paring.errors import ParingError, ParingWarning, require_choice
 from paring.graph.calls import call, copy_of, evaluating, in_mode, probe, same_output
 from paring.graph.inputs import Inputs
+from paring.graph.loaders import model_inputs
 from paring.graph.traces import UntraceableError, module_of, sole_consumer, trace
 from paring.graph.weights import WEIGHTED
 from paring.layers.adoption import adopt, uncompiled
@@ -141,7 +143,7 @@ def unfreeze_bn(model: nn.Module) -> None:
 
 
 @torch.no_grad()
-def reestimate_bn(model: nn.Module, batches: Iterable[Inputs]) -> None:
+def reestimate_bn(model: nn.Module, batches: Iterable[Any]) -> None:
     """Replace the running statistics by their means over `batches`. Nothing else changes.
 
     Give it images augmented as in training: the weights were fitted to those statistics.
@@ -152,7 +154,7 @@ def reestimate_bn(model: nn.Module, batches: Iterable[Inputs]) -> None:
     seen = 0
     try:
         with evaluating(model):
-            for inputs in batches if norms else ():
+            for inputs in model_inputs(model, batches) if norms else ():
                 size = len(first_tensor(inputs))
                 if size < 2:  # one sample has no variance
                     continue

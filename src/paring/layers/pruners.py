@@ -1,12 +1,14 @@
 """Pruning a model by magnitude: unstructured, in blocks, or N:M."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from paring.errors import ParingError, require_choice
 from paring.graph.inputs import Inputs
+from paring.graph.loaders import model_inputs
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer, masked_layers
 from paring.layers.computed import originals_of
@@ -117,7 +119,7 @@ def prune_magnitude(
     layer_types: LayerTypes | None = None,
     example_input: Inputs | None = None,
     score: Score = "magnitude",
-    batches: Iterable[Inputs] = (),
+    batches: Iterable[Any] = (),
 ) -> None:
     """Mask the weights of smallest magnitude, in place. `sparsity` may map globs to ratios.
 
@@ -130,7 +132,7 @@ def prune_magnitude(
         sparsity = layer_ratios(model, layers, sparsity)
         layers = {name: layers[name] for name in sparsity}
     open_masks(model, layers)
-    scores = scores_of(model, layers, score, lambda: batches)
+    scores = scores_of(model, layers, score, lambda: model_inputs(model, batches))
     masks = magnitude_masks(layers, sparsity, threshold=threshold, scope=scope, block=block, scores=scores)
     for name, mask in masks.items():
         set_mask(layers[name], mask)
@@ -155,14 +157,14 @@ def prune_nm(
     layer_types: LayerTypes | None = None,
     example_input: Inputs | None = None,
     score: Score = "magnitude",
-    batches: Iterable[Inputs] = (),
+    batches: Iterable[Any] = (),
 ) -> None:
     """Keep `n` of every `m` input channels, in place. With `straight_through` the pruned weights still train."""
     pattern = nm_pattern(n, m, mask_algo)
     model = uncompiled(model)
     layers = prunable_layers(model, exclude=exclude, layer_types=layer_types, min_inputs=m, example_input=example_input)
     open_masks(model, layers, pattern, straight_through=straight_through)
-    scores = scores_of(model, layers, score, lambda: batches) or {}
+    scores = scores_of(model, layers, score, lambda: model_inputs(model, batches)) or {}
     for name, layer in layers.items():
         set_nm_mask(layer, n, m, mask_algo, scores.get(name))
 

@@ -1,7 +1,8 @@
 """Setting quantizers' ranges from data."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from paring.errors import ParingError, require_choice
 from paring.graph.calls import call, evaluating
 from paring.graph.inputs import Inputs
-from paring.graph.spool import Spool
+from paring.graph.loaders import model_inputs, stored_inputs
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.grids import in_float, quantizers_of, traces_faithfully
 from paring.layers.recipe import format_of, note_skipped
@@ -129,7 +130,7 @@ def _require_own_forward(model: nn.Module, example: Inputs) -> None:
 
 def calibrate(
     model: nn.Module,
-    batches: Iterable[Inputs],
+    batches: Iterable[Any],
     *,
     method: str | Observer = "minmax",
     percentile: float = 99.99,
@@ -145,9 +146,11 @@ def calibrate(
     model = uncompiled(model)
     if not quantizers_of(model):
         raise ParingError("there is nothing to calibrate; call quantize first")
+    with in_float(model):
+        batches = model_inputs(model, batches)
     if any(layer.smoothing is not None for layer in adopt(model).values()):
         with evaluating(model), in_float(model):
-            smooth(model, batches := batches if isinstance(batches, Sequence) else Spool(batches))
+            smooth(model, batches := stored_inputs(model, batches))
     if not callable(method) and format_of(model) == "fp8":  # whose levels get no finer if the range is clipped
         method = "minmax"
     activations = [q for q in quantizers_of(model) if isinstance(q, ActivationQuantizer)]

@@ -1,14 +1,15 @@
 """Rounding calibrated weights so that their errors cancel, and correcting the biases for what is left."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from paring.errors import ParingError
 from paring.graph.calls import call, evaluating
-from paring.graph.inputs import Inputs
+from paring.graph.loaders import model_inputs, stored_inputs
 from paring.graph.walker import Walker
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer
@@ -89,7 +90,7 @@ def _shift(layer: CompressedLayer, amount: Tensor) -> None:
 
 
 def round_weights(
-    model: nn.Module, batches: Sequence[Inputs], *, damping: float = 0.01, bias_correction: bool = False
+    model: nn.Module, batches: Iterable[Any], *, damping: float = 0.01, bias_correction: bool = False
 ) -> None:
     """Put calibrated weights on their grids by error-compensating rounding, in place. Masks hold.
 
@@ -97,6 +98,7 @@ def round_weights(
     `bias_correction` moves the mean of each channel's rounding error into its bias or folded norm (Nagel et al., 2019).
     """
     model = uncompiled(model)
+    batches = model_inputs(model, batches)
     seen: dict[nn.Module, _Seen] = {}
 
     def accumulate(layer: CompressedLayer, args: tuple[Tensor, ...]) -> None:
@@ -116,7 +118,7 @@ def round_weights(
 
 def round_in_turn(
     model: nn.Module,
-    batches: Sequence[Inputs],
+    batches: Iterable[Any],
     *,
     rounding: bool = True,
     bias_correction: bool = True,
@@ -129,7 +131,7 @@ def round_in_turn(
     One layer's square matrix is held at a time, and activations beyond 256 MB wait in `scratch`.
     """
     model = uncompiled(model)
-    layers = _roundable(model)
+    layers, batches = _roundable(model), stored_inputs(model, batches)
     with evaluating(model):
         walker = Walker(model, batches, layers, scratch)
         for layer in counted(layers, "Rounding weights", progress):

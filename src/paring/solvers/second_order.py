@@ -1,6 +1,6 @@
 """One-shot second-order pruning of a whole model, layer by layer, towards the dense model's outputs."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from paring.graph.channels.attention import opened_attention
 from paring.graph.channels.edits import Cuts
 from paring.graph.channels.trials import masked
 from paring.graph.inputs import Inputs
+from paring.graph.loaders import stored_inputs
 from paring.graph.weights import groups_of
 from paring.layers import pruners
 from paring.layers.adoption import adopt, uncompiled
@@ -163,7 +164,7 @@ def _measured_ratios(
 
 def prune_obs(
     model: nn.Module,
-    batches: Sequence[Inputs],
+    batches: Iterable[Any],
     sparsity: float | None = None,
     *,
     n: int = 2,
@@ -193,7 +194,7 @@ def prune_obs(
     if sparsity is not None:
         require_sparsity(sparsity)
     model = uncompiled(model)
-    if not batches:
+    if not (batches := stored_inputs(model, batches)):
         raise ParingError("prune_obs needs at least one batch")
     if recipe_of(model).keys() & {"fold", "quant"}:
         raise ParingError("call prune_obs before fold_bn and quantize")

@@ -1,7 +1,7 @@
 """Removing whole channels, so that the model really gets smaller and faster."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -14,6 +14,7 @@ from paring.graph.channels.edits import remove_channels
 from paring.graph.channels.groups import Removed, scrambled
 from paring.graph.channels.trials import is_exact
 from paring.graph.inputs import Inputs
+from paring.graph.loaders import stored_inputs
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer
 from paring.layers.coverage import warn_if_missed
@@ -136,7 +137,7 @@ def prune_channels(
     *,
     macs: float | None = None,
     sparsity: float | None = None,
-    refit_on: Sequence[Inputs] = (),
+    refit_on: Iterable[Any] = (),
     latency: float | None = None,
     weights: float | None = None,
     deployment: Deployment | None = None,
@@ -151,6 +152,7 @@ def prune_channels(
     targets = [target for target in (macs, sparsity, latency, weights) if target is not None]
     if len(targets) != 1 or not 0 < targets[0] < 1:
         raise ParingError("give either macs or sparsity or latency or weights, as a share above 0 and below 1")
+    refit_on = stored_inputs(uncompiled(model), refit_on)
     planner = ChannelPlanner(uncompiled(model), example_input, **{"inputs": refit_on, **options})
     if latency is not None:
         counts = planner.for_latency(latency, deployment or Deployment())[0]
