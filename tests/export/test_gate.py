@@ -90,7 +90,16 @@ class BySize(nn.Module):
 
 
 @pytest.mark.parametrize(
-    "condition", [lambda h, w: w > 16, lambda h, w: h < 300, lambda h, w: h * w < 20_000, lambda h, w: w % 8 == 0]
+    "condition",
+    [
+        lambda h, w: w > 16,
+        lambda h, w: h < 300,
+        lambda h, w: h * w < 20_000,
+        lambda h, w: w % 8 == 0,
+        lambda h, w: h < 200 or w < 200,
+        lambda h, w: h != 224,
+        lambda h, w: int(h) < 200,
+    ],
 )
 def test_a_branch_on_a_dynamic_size_is_refused(tmp_path, condition):
     x, path = torch.randn(2, 3, 32, 32), tmp_path / "model.onnx"
@@ -271,3 +280,61 @@ def test_cross_attention_has_integers_of_its_own_for_each_projection(tmp_path, r
     assert off(TARGETS[runtime].open(path)(*inputs), model(*inputs)) < 0.02
     stored = [onnx.numpy_helper.to_array(tensor) for tensor in onnx.load(path).graph.initializer]
     assert [array.dtype for array in stored if array.shape == (16, 16)] == [np.int8] * 4
+
+
+def test_a_forward_that_works_in_chunks_gets_no_dynamic_batch(tmp_path):
+    class Chunked(nn.Linear):
+        def forward(self, x):
+            return torch.cat([F.linear(x[start : start + 8], self.weight) for start in range(0, len(x), 8)])
+
+    paring.export_onnx(nn.Sequential(Chunked(4, 4), nn.Linear(4, 2)), torch.randn(2, 4), tmp_path / "model.onnx")
+    assert onnx.load(tmp_path / "model.onnx").graph.input[0].type.tensor_type.shape.dim[0].dim_value == 2
+
+
+def test_a_branch_on_the_number_of_selected_values_is_refused(tmp_path):
+    class Rescaling(nn.Sequential):
+        def forward(self, x):
+            return self[0](x / 255 if x[x > 10].numel() else x)
+
+    with pytest.raises(paring.ParingError, match="depends on its input's values"):
+        paring.export_onnx(Rescaling(nn.Linear(4, 2)), torch.rand(2, 4), tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize("other", ["skip", "matrix", "norm"])
+def test_a_permutation_keeps_the_other_side_of_a_condition(other):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second, self.last = nn.Linear(8, 32), nn.Linear(32, 32), nn.Linear(32, 4)
+            self.matrix, self.norm = nn.Parameter(torch.randn(32, 32)), nn.LayerNorm(32)
+            nn.init.normal_(self.norm.weight)
+
+        def forward(self, x):
+            hidden = self.first(x).relu()
+            if other == "norm":
+                return self.last(self.second(self.norm(hidden) if x.min().item() < 0 else hidden).relu())
+            if x.min() < 0:
+                return self.last(self.second(hidden).relu() + hidden if other == "skip" else hidden @ self.matrix)
+            return self.last(self.second(hidden).relu())
+
+    model, others = Net().eval(), -torch.rand(4, 8)
+    if other != "norm":
+        del model.norm
+    expected = model(others)
+    paring.permute_channels(model, torch.rand(4, 8))
+    torch.testing.assert_close(model(others), expected)
+
+
+@pytest.mark.parametrize("early", [True, False])
+def test_a_hook_on_a_relu_is_still_called(tmp_path, early):
+    model, x = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 8, 1)).eval(), torch.randn(16, 3, 10, 10)
+    hook = model[1].register_forward_hook(quarter := lambda module, args, y: y / 4)
+    expected = model(x)
+    if not early:
+        hook.remove()
+    paring.quantize(model, example_input=x)
+    paring.calibrate(model, [x])
+    if not early:
+        model[1].register_forward_hook(quarter)
+    paring.export_onnx(model, x, tmp_path / "model.onnx")
+    assert off(model(x), expected) < 0.03 and off(Session(tmp_path / "model.onnx")(x), expected) < 0.03

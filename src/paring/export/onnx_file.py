@@ -22,11 +22,20 @@ from paring.export.gate import Draft, Gate, Sizes
 from paring.export.graph_edits import store_as_transposed_convs_read
 from paring.export.onnx_engines import ENGINES, Engine
 from paring.export.operators import OPSET
-from paring.export.programs import Entry, Source, captured, first_line, silenced, sizes_beyond_guards, traced_example
+from paring.export.programs import (
+    Entry,
+    Source,
+    captured,
+    first_line,
+    large_sizes,
+    silenced,
+    sizes_beyond_guards,
+    traced_example,
+)
 from paring.export.stored_zeros import nonzeros_in
 from paring.export.target import ExportOptions, Runner
 from paring.files import write_bytes
-from paring.graph.branches import branch_on_values, idle_layers
+from paring.graph.branches import branch_on_values
 from paring.graph.calls import call
 from paring.graph.inputs import Inputs
 from paring.layers.adoption import uncompiled
@@ -40,10 +49,7 @@ from paring.trees import tensors_in
 def _traced(entry: nn.Module, model: nn.Module, axes: Axes, names: dict[str, Any], reason: str) -> onnx.ModelProto:
     """By the TorchScript exporter, which records the example's path. `reason` is why torch.export failed."""
     example = traced_example(axes)
-    branch = branch_on_values(model, example)
-    if branch is None and "DataDependent" in reason and (idle := idle_layers(model, example)):
-        branch = f"the example does not reach {name_some(idle, 3)}"
-    if branch is not None:
+    if (branch := branch_on_values(model, example, by_sizes="DataDependent" in reason)) is not None:
         raise WrongFileError(
             f"the model's path depends on its input's values ({branch}), and a file would hold only the example's "
             "path. Write the choice with torch.where or torch.cond"
@@ -71,7 +77,7 @@ def _convert(stored: nn.Module, source: Source) -> tuple[onnx.ModelProto, list[S
         assert converted is not None
         return converted.model_proto, suspects
     except Exception as error:  # the forward is the user's code
-        return _traced(entry, source.model, source.axes, names, first_line(error)), []
+        return _traced(entry, source.model, source.axes, names, first_line(error)), large_sizes(source.axes)
 
 
 def _use_global_pooling(graph: onnx.GraphProto) -> None:

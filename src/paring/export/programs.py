@@ -2,8 +2,9 @@
 
 import io
 import logging
+import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from typing import Any, cast
@@ -22,7 +23,7 @@ from paring.trees import Call, map_tensors, tensors_in
 _TRIED_SIZES = sorted(
     {*range(2, 18), *(base * 2**power + extra for base in (2, 3) for power in range(3, 12) for extra in (0, 1))}
 )
-_MOST_SUSPECTS = 6
+_MOST_SUSPECTS = 8
 _MOST_VALUES = 1 << 24  # of the inputs at a size that is tried
 
 
@@ -71,6 +72,20 @@ def captured(entry: nn.Module, axes: Axes) -> torch.export.ExportedProgram:
         )
 
 
+def _values_at(axes: Axes, sizes: Mapping[str, int]) -> int:
+    sizes = {BATCH: 2, **sizes}
+    pairs = zip(tensors_in(axes.example).values(), axes.named, strict=True)
+    return sum(math.prod(sizes.get(named.get(a, ""), n) for a, n in enumerate(x.shape)) for x, named in pairs)
+
+
+def large_sizes(axes: Axes) -> list[dict[str, int]]:
+    """A large batch, and all other axes large, where a forward would start to work in chunks or in tiles."""
+    groups = [[BATCH]] * (BATCH in axes.sizes()) + [[label for label in axes.sizes() if label != BATCH]]
+    options = ([dict.fromkeys(group, 2**power + 1) for power in range(10, 3, -1)] for group in groups if group)
+    fitting = ([sizes for sizes in ladder if _values_at(axes, sizes) <= _MOST_VALUES / 8] for ladder in options)
+    return [ladder[0] for ladder in fitting if ladder]
+
+
 def sizes_beyond_guards(program: torch.export.ExportedProgram, axes: Axes) -> list[dict[str, int]]:
     """Sizes that break a condition under which the forward was traced, as `if x.shape[-1] > 16` leaves one.
 
@@ -86,23 +101,23 @@ def sizes_beyond_guards(program: torch.export.ExportedProgram, axes: Axes) -> li
                 guards |= {guard.expr: None for guard in cast(Any, size.node.shape_env).guards}
     own = {label: 2 if label == BATCH else max(size, 2) for label, size in axes.sizes().items()}
     others = [label for label in own if label != BATCH]
-    trials = [dict.fromkeys(labels, size) for labels in (*([one] for one in own), others) for size in _TRIED_SIZES]
-
-    def values_at(sizes: dict[str, int]) -> int:
-        pairs = zip(tensors_in(axes.example).values(), axes.named, strict=True)
-        shapes = ([(own | sizes).get(named.get(a, ""), n) for a, n in enumerate(x.shape)] for x, named in pairs)
-        return sum(torch.Size(shape).numel() for shape in shapes)
-
-    trials = [sizes for sizes in trials if sizes and values_at(sizes) <= _MOST_VALUES]
-    trials.sort(key=lambda sizes: abs(values_at(sizes) - values_at({})))
+    checked = [guard for guard in guards if guard.free_symbols <= symbols.keys()]
+    named_sizes = {abs(int(atom)) for guard in checked for atom in guard.atoms() if atom.is_Integer}
+    near = {size * 2**power + extra for size in named_sizes for power in range(6) for extra in (0, 1)}
     found: list[dict[str, int]] = []
-    for guard in (guard for guard in guards if guard.free_symbols <= symbols.keys()):
-        broken = (
-            s for s in trials if not guard.xreplace({symbol: (own | s)[label] for symbol, label in symbols.items()})
-        )
-        if (sizes := next(broken, None)) is not None and sizes not in found:
-            found.append(sizes)
-    return found[:_MOST_SUSPECTS]
+    for groups in ([[one] for one in own], [others] * (len(others) > 1)):
+        trials = [dict.fromkeys(group, size) for group in groups for size in {*_TRIED_SIZES, *near} if size > 1]
+        trials = [sizes for sizes in trials if _values_at(axes, sizes) <= _MOST_VALUES]
+        trials.sort(key=lambda sizes: abs(_values_at(axes, sizes) - _values_at(axes, {})))
+        breaking: list[dict[str, int]] = []
+        for guard in checked:
+            broken = (s for s in trials if not guard.xreplace({x: (own | s)[label] for x, label in symbols.items()}))
+            if (sizes := next(broken, None)) is not None and sizes not in breaking:
+                breaking.append(sizes)
+        found += breaking[:_MOST_SUSPECTS]
+    # Behind a condition that fails for larger sizes there may be others, which tracing never met.
+    grown = {label for sizes in found for label, size in sizes.items() if size > own[label]}
+    return found + [sizes for sizes in large_sizes(axes) if not grown.isdisjoint(sizes)]
 
 
 def _input_names(model: nn.Module, axes: Axes, given: Sequence[str] | None) -> list[str]:

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from paring.errors import ParingError
 from paring.graph.calls import in_mode
+from paring.graph.hooks import has_hooks, run_hooks, run_pre_hooks
 from paring.graph.inputs import by_name, signature_of
 from paring.graph.traces import UntraceableError, first_input, is_leaf, optional_arguments, trace, unusual_arguments
 from paring.graph.writes import follow_writes
@@ -63,6 +64,20 @@ def _checkpoint_again(graph: fx.Graph, nodes: list[fx.Node]) -> None:
         graph.erase_node(node)
 
 
+def _with_hooks(module: nn.Module, quantizer: nn.Module, x: Any) -> Any:
+    args, kwargs = run_pre_hooks(module, (x,), {})
+    return run_hooks(module, args, kwargs, quantizer(*args))
+
+
+def _keep_hooks(graph: fx.Graph, activation: str, node: fx.Node) -> None:
+    """Call the hooks of an activation around the quantizer at `node`, which computes it in its place."""
+    with graph.inserting_before(node):
+        modules = [graph.create_node("get_attr", path) for path in (activation, str(node.target))]
+    for added in modules:
+        added.meta["checkpoint"] = node.meta.get("checkpoint")
+    node.op, node.target, node.args = "call_function", _with_hooks, (*modules, *node.args)
+
+
 def _rewired(model: nn.Module, plan: Placement) -> Callable[..., Any]:
     # A plan of format 1 may name nodes of a hook that changes its block's output.
     for hooks in ("call", "inline"):
@@ -93,6 +108,8 @@ def _rewired(model: nn.Module, plan: Placement) -> Callable[..., Any]:
         after = follow(node, lambda: graph.call_module(path, (node,)))  # noqa: B023
         if plan["quantizers"][path]["ceiling"] is not None or "function" in plan["quantizers"][path]:
             after.args = (first_input(node),)
+            if node.op == "call_module" and has_hooks(model.get_submodule(str(node.target))):
+                _keep_hooks(graph, str(node.target), after)
             graph.erase_node(node)
     for node in graph.nodes:
         if node.op == "call_module" and node.target in plan["fed"]:
@@ -107,12 +124,15 @@ class RewiredForward:
     """Set as `model.forward`, so the model keeps its class, attributes and parameter names.
 
     Tracing fixes the value of `self.training`, so there is one graph for each combination of modes in use, and of the
-    blocks that have hooks.
+    blocks and activations that have hooks.
     """
+
+    activations: Sequence[nn.Module] = ()  # which a pickle of format 1 lacks
 
     def __init__(self, model: nn.Module, plan: Placement) -> None:
         self.model, self.plan = model, plan
         self.containers = [module for module in model.modules() if not is_leaf(module)]
+        self.activations = [m for m in model.modules() if type(m).__module__ == nn.ReLU.__module__]
         parameters = inspect.signature(type(model).forward).parameters
         self.required = len(parameters) - 1 - len(optional_arguments(model))
         self.graphs: dict[tuple[bool, ...], Callable[..., Any]] = {}
@@ -123,7 +143,7 @@ class RewiredForward:
     def _current(self) -> Callable[..., Any]:
         modes = tuple([module.training for module in self.containers])
         hooked = [(bool(m._forward_pre_hooks), bool(m._forward_hooks)) for m in self.containers[1:]]
-        modes += tuple(flag for flags in hooked for flag in flags)
+        modes += (*(flag for flags in hooked for flag in flags), *map(has_hooks, self.activations))
         if modes not in self.graphs:
             self.graphs[modes] = _rewired(self.model, self.plan)
         return self.graphs[modes]

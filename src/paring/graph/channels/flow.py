@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from paring.graph.branches import other_paths
 from paring.graph.calls import in_mode, placed
 from paring.graph.channels.attention import has_plain_heads
 from paring.graph.channels.edits import is_depthwise, width_of
@@ -21,10 +22,11 @@ from paring.graph.channels.ties import Side, Ties, varying
 from paring.graph.inputs import Inputs
 from paring.graph.weights import WEIGHTED, channel_axis, groups_of
 from paring.seeding import kept_generators
-from paring.trees import tensors_in
+from paring.trees import Call, tensors_in
 
 _WHOLE = (*WEIGHTED, _NormBase, nn.GroupNorm, nn.PReLU, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase, nn.Embedding)
 """The modules that are not looked into."""
+_SIZED = (*WEIGHTED, _NormBase, nn.GroupNorm, nn.PReLU, nn.LayerNorm, nn.RMSNorm)
 _HEADS = re.compile(r"(n|num)?_?(attention_|attn_)?heads?")
 
 
@@ -162,15 +164,21 @@ class _Flow:
                 found += [Side(name, f"number {key}") for key in named]
             ties.sizes += [(side, labels, axis) for side in found]
 
-    def run(self, example: Inputs) -> None:
+    def run(self, example: Inputs, path: Callable[[Call], Any] = nullcontext) -> None:
         given, self.running, self.calls, self.busy = placed(self.model, example), [], [], 0
         for tensor in tensors_in(given).values():
             self.operators.sources[tensor] = {FIXED}
-        with torch.no_grad(), _Calls(self._call), _Kernels(self._kernel):
+        with torch.no_grad(), path(given), _Calls(self._call), _Kernels(self._kernel):
             output = self.model(*given.args, **given.kwargs)
         for tensor in tensors_in(output).values():
             if (labels := self.operators.labels.get(tensor)) is not None:
                 self.ties.pinned.insert(0, (labels.flatten(), "its channels are the model's output"))
+
+
+def _width(module: nn.Module, side: str) -> int | None:
+    if isinstance(module, nn.LayerNorm | nn.RMSNorm):
+        return module.normalized_shape[-1]
+    return width_of(module, side if isinstance(module, WEIGHTED) else "out")
 
 
 def _hold_neighbours(model: nn.Module, ties: Ties, ran: set[nn.Module]) -> None:
@@ -179,8 +187,8 @@ def _hold_neighbours(model: nn.Module, ties: Ties, ran: set[nn.Module]) -> None:
     Nothing shows who they are, so every layer that it could follow or feed keeps its own: those of its widths.
     """
     modules = dict(model.named_modules())
-    for name, idle in ((n, m) for n, m in modules.items() if isinstance(m, WEIGHTED) and m not in ran):
-        widths = {side: width_of(idle, side) for side in ("in", "out")}
+    for name, idle in ((n, m) for n, m in modules.items() if isinstance(m, _SIZED) and m not in ran):
+        widths = {side: _width(idle, side) for side in ("in", "out")}
         for side, labels in ties.sides.items():
             fits = len(labels) == widths["in"] or (side.side == "in" and len(labels) == widths["out"])
             if fits and side.side in widths and isinstance(modules[side.name], WEIGHTED):
@@ -189,10 +197,13 @@ def _hold_neighbours(model: nn.Module, ties: Ties, ran: set[nn.Module]) -> None:
 
 def follow_channels(model: nn.Module, example: Inputs) -> Ties:
     """`model` must be a copy in evaluation. Layers that only run in training, such as an auxiliary head, count too."""
-    flow = _Flow(model)
+    paths, flow = other_paths(model, example), _Flow(model)
     flow.run(example)
+    for path in paths:
+        with suppress(Exception):  # the other side of a condition need not fit this input
+            flow.run(example, path)
     closed = {inner for module in flow.ran if isinstance(module, _WHOLE) for inner in module.modules()}
-    if any(isinstance(module, WEIGHTED) and module not in flow.ran | closed for module in model.modules()):
+    if any(isinstance(module, _SIZED) and module not in flow.ran | closed for module in model.modules()):
         # The forward is the user's code, and may need more arguments in training.
         with kept_generators(), in_mode(model, training=True), suppress(Exception):
             for norm in (module for module in model.modules() if isinstance(module, _NormBase)):
