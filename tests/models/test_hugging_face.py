@@ -88,11 +88,17 @@ def job(model, root):
     ]
 
 
-@pytest.mark.parametrize("changes", [{"pad_token_id": 4}, {"pad_token_id": None, "eos_token_id": [3, 4]}])
+@pytest.mark.parametrize(
+    "changes",
+    [{"pad_token_id": 4}, {"pad_token_id": None, "eos_token_id": [3, 4]}, {"pad_token_id": None, "eos_token_id": 3}],
+)
 def test_a_decoders_logits_do_not_depend_on_the_batch(tmp_path, changes):
     folder = save_text_model(tmp_path / "model", "llama")
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
     config = config_of(*job(folder, write_tables(tmp_path / "tables")))
+    if changes.get("eos_token_id") == 3:  # which ends every text, in a tokenizer with no token for padding
+        (plain := tokenizer()).pad_token = None
+        plain.save_pretrained(folder)
     encoder, texts = load_data(config, Bars(enabled=False)).encoder, [(text,) for text, _ in sentences(4)]
     theirs = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
     expected = torch.cat([theirs(torch.tensor([tokenizer()(*text)["input_ids"]])).logits for text in texts])
@@ -116,6 +122,9 @@ def test_a_multi_label_head_keeps_its_sigmoid_and_predict_keeps_every_row(tmp_pa
     assert answers[0]["probability"] == pytest.approx(expected, abs=1e-4)
     (tmp_path / "rows.xlsx").write_bytes(b"PK")
     assert main(["predict", str(run), str(tmp_path / "rows.xlsx")]) == 1 and "save it as CSV" in capsys.readouterr().err
+    assert (
+        main(["predict", str(run), str(tmp_path / "my rows.csv")]) == 1 and "there is none" in capsys.readouterr().err
+    )
     assert main(["eval", str(run), f"data.root={root}", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["samples"] == summary["test_images"] == 48
 

@@ -194,3 +194,12 @@ def test_a_metric_that_is_made_of_others_or_grows_its_states_scores_as_it_does_b
 def test_a_loss_with_a_name_is_the_score():
     scores = evaluate(paring.CustomTask(squared_error, name="x"), [torch.ones(4)], [torch.zeros(4)])
     assert scores["x"] == 1
+
+
+def test_a_metric_that_is_an_error_names_itself_and_r2_tells_chance():
+    def loss(output, target):
+        return (output - target).square().mean()
+
+    assert paring.CustomTask(loss, torchmetrics.MeanSquaredError()).metric.name == "mean_squared_error"
+    task, target = paring.CustomTask(loss, torchmetrics.R2Score()), torch.arange(8.0)
+    assert task.skill([target], [target]) == 1 and task.skill([-target], [target]) < 0

@@ -106,11 +106,15 @@ def pad_id(settings: Settings) -> int | None:
     found = configuration(settings)
     if isinstance(own := getattr(found, "pad_token_id", None), int) and 0 <= own < found.vocab_size:
         return own
+    options, appended = [], []
     with suppress(ParingError), loading(settings) as transformers:
-        own = transformers.AutoTokenizer.from_pretrained(settings["name"], **hub_options(settings)).pad_token_id
+        tokenizer = transformers.AutoTokenizer.from_pretrained(settings["name"], **hub_options(settings))
+        options, appended = [tokenizer.pad_token_id], tokenizer("a")["input_ids"][-1:]
     ends = getattr(found, "eos_token_id", None)
-    options = [own, *(ends if isinstance(ends, list | tuple) else [ends])]
-    return next((token for token in options if isinstance(token, int) and 0 <= token < found.vocab_size), None)
+    options += [*(ends if isinstance(ends, list | tuple) else [ends]), getattr(found, "bos_token_id", None)]
+    # A token that ends every text would be taken for padding, and the model would read the one before it.
+    usable = (token for token in (*options, *[found.vocab_size - 1] * len(appended)) if token not in appended)
+    return next((token for token in usable if isinstance(token, int) and 0 <= token < found.vocab_size), None)
 
 
 def label_names(settings: Settings) -> list[str]:
@@ -122,10 +126,11 @@ def label_names(settings: Settings) -> list[str]:
 
 
 def most_tokens(settings: Settings) -> int | None:
-    """RoBERTa's positions start after its padding's."""
+    """RoBERTa's positions start after its padding's. XLNet gives -1 for no limit."""
     found = configuration(settings)
-    positions = getattr(found, "max_position_embeddings", None)
-    return positions and positions - 2 * any(kind in found.model_type for kind in ("roberta", "mpnet", "camembert"))
+    if (positions := int(getattr(found, "max_position_embeddings", None) or 0)) < 1:
+        return None
+    return positions - 2 * any(kind in found.model_type for kind in ("roberta", "mpnet", "camembert"))
 
 
 def image_processor(settings: Settings) -> Any:
@@ -145,9 +150,12 @@ def build(settings: Settings, classes: int, *, pretrained: bool) -> nn.Module:
     if found.num_labels != classes:
         found.num_labels = classes
     found.update({"use_cache": False, "return_dict": True, "output_hidden_states": False})
+    found.update({key: False for key in ("use_mems_eval", "output_router_logits") if hasattr(found, key)})
     if text := takes_text(settings):
         found.pad_token_id = pad_id(settings)
     options = {"trust_remote_code": settings["trust_remote_code"], "attn_implementation": "eager"}
+    if any("experts" in key and isinstance(value, int) for key, value in vars(found).items()):
+        options["experts_implementation"] = "batched_mm"  # the only one with neither a branch nor a kernel of its own
     with loading(settings) as transformers:
         kind = transformers.AutoModelForSequenceClassification if text else transformers.AutoModelForImageClassification
         if not pretrained:

@@ -74,7 +74,8 @@ def _mark_unpackable(model: Any) -> None:
             if isinstance(layer, nn.Linear) and (kind := re.sub(r"\d+", "", name)) not in fails:
                 weight, fails[kind] = layer._parameters.pop("weight"), False
                 try:
-                    twin._init_weights(twin.get_submodule(name.rpartition(".")[0]))
+                    for depth in range(name.count(".") + 2):  # each module from the model down to the layer
+                        twin._init_weights(twin.get_submodule(".".join(name.split(".")[:depth])))
                 except AttributeError:
                     fails[kind] = True
                 layer._parameters["weight"] = weight

@@ -82,6 +82,11 @@ def preprocessing_of(settings: Mapping[str, Any]) -> tuple[Preprocessing, Any]:
         patches = Image.fromarray(random.integers(0, 256, (24, 24, 3), np.uint8)).convert(mode)
         images = [patches.resize(shape, Image.Resampling.NEAREST) for shape in _SHAPES]
         expected = [_processed(processor, image) for image in images]
+        if any(tuple(pixels.shape) != steps.shape for pixels in expected):
+            raise ParingError(
+                f"{type(processor).__name__} gives each shape of image another size, and Paring takes images of one. "
+                "Give a DataModule that calls the processor, with data=custom"
+            )
         method = Image.Resampling(int(getattr(processor, "resample", None) or 0)).name.lower()
 
         def nearest(candidates: Iterator[Preprocessing]) -> Preprocessing:

@@ -18,7 +18,7 @@ def _lost_most(summary: Summary, skills: tuple[float, float] | None) -> bool:
     if metric.higher_is_better and exported < dense / 2 > 0:
         return True
     if skills is None or skills == (1.0, 1.0):
-        return not metric.higher_is_better and exported > _ERROR_GROWTH * dense > 0
+        return -metric.sign * exported > _ERROR_GROWTH * -metric.sign * dense > 0
     return skills[1] < skills[0] / 2
 
 

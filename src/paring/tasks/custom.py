@@ -12,11 +12,14 @@ from paring.errors import NothingScoredError, ParingError
 from paring.metrics import Metric
 from paring.tasks.measures import Measure
 from paring.tasks.regression import closeness
+from paring.tasks.task import evaluate
 from paring.trees import Targets, map_tensors, tensors_in
 
 _TAKEN = re.compile(
-    r"score|count|images|.*(agreement|divergence|sparsity|bytes|_ms|_layers|error)|macs|bits|drop.*|n|m"
+    r"score|count|images|(dense_)?agreement|divergence|(explained_)?error|.*(sparsity|bytes|_ms|_layers)"
+    r"|macs|bits|drop.*|n|m"
 )
+_ZERO_AT_CHANCE = re.compile(r"R2Score|ExplainedVariance|.*CorrCoef|.*CohenKappa")
 
 
 def _plain(output: Any) -> Any:
@@ -67,6 +70,7 @@ class CustomTask:
         share = metric is not None and (metric.plot_lower_bound, metric.plot_upper_bound) == (0, 1)
         self.metric = Metric(name, bool(higher_is_better), points or (100.0 if share else 1.0))
         self.own_loss, self.decode = loss, decode or (lambda output: output)
+        self.zero_at_chance = bool(_ZERO_AT_CHANCE.fullmatch(type(metric).__name__))
         self.measure = None if metric is None else Measure(metric, name)
 
     @property
@@ -119,8 +123,10 @@ class CustomTask:
         return Targets(target.value if isinstance(target, Targets) else target, 0)
 
     def skill(self, outputs: Iterable[Any], targets: Iterable[Any]) -> float:
-        """What chance would score is unknown."""
-        return 1.0
+        """The score, for a metric that is 0 at chance and 1 at best. For others, what chance scores is unknown."""
+        if not self.zero_at_chance:
+            return 1.0
+        return evaluate(self, outputs, targets)[self.metric.name]
 
     def suspicions(self, outputs: Sequence[Any], targets: Sequence[Any]) -> tuple[str, list[str]]:
         return "", []

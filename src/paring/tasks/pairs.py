@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from paring.errors import ParingError
+from paring.tasks.class_scores import logits_of
 from paring.tasks.classification import ClassificationTask
 from paring.tasks.task import Task
 from paring.trees import map_tensors, tensors_in
@@ -80,6 +81,6 @@ def class_scores(task: Task, outputs: Iterable[Any], targets: Iterable[Tensor]) 
             return {}
         for label in target[target >= 0].unique().tolist():
             chosen = target == label
-            part = map_tensors(lambda _, y, chosen=chosen: y[chosen], output)  # type: ignore[misc]
+            part = logits_of(output)[chosen]
             totals[label] = totals.get(label, 0) + task.statistics(part, target[chosen]).cpu().double()
     return {label: task.scores(total)[task.metric.name] for label, total in sorted(totals.items())}
