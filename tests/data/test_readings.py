@@ -65,6 +65,7 @@ BINARY = {
     "some 0 and 255": lambda i: blob(i, 255 if i % 10 == 3 else 1),
     "some with a palette": lambda i: paletted(blob(i)) if i % 10 == 3 else blob(i, 255),
     "a reversed palette": lambda i: paletted(1 - blob(i), (255,) * 3 + (0,) * 3) if i % 10 == 3 else blob(i, 255),
+    "black second in a palette": lambda i: paletted(1 - blob(i), (128, 0, 0, 0, 0, 0)) if i % 10 == 3 else blob(i, 255),
     "a stray 1": lambda i: with_stray(blob(i, 255), i == 3),
     "a stray 100": lambda i: with_stray(blob(i, 255), 100 * (i == 3)),
     "black on a layer": lambda i: np.dstack([0 * photo(i), blob(i, 255)]),
@@ -235,6 +236,9 @@ def test_formatted_numbers_are_numbers(cells, decimal, numbers):
         (["250.00", "401.90", "250.01"] * 20, "task=classification"),
         (["1,2", "1", "2,3", "3"] * 20, "task=classification"),
         ([f"{n}%" for n in range(100)], "task=regression"),
+        ([f"{n / 7:.1f} kg" for n in range(100)], "no unit"),
+        ([f"{n}.{n + 101} €" for n in range(1, 100)], "data.decimal"),
+        ([f"{a}.{b}" for a in (1, 2, 3) for b in range(1, 12)], "task=classification"),
     ],
 )
 def test_a_column_with_two_readings_is_refused_with_the_key_that_settles_it(labels, key):
@@ -259,7 +263,18 @@ def table(*labels):
     return "text\tlabel\n" + "".join(f"words\t{label}\n" for label in labels)
 
 
-@pytest.mark.parametrize("labels", [("01", "1", "2"), ("0", "1", "-1"), ("yes", "no", "NA"), ("a", "b", "#N/A")])
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ("01", "1", "2"),
+        ("0", "1", "-1"),
+        ("yes", "no", "NA"),
+        ("a", "b", "#N/A"),
+        ("a", "b", "n.a."),
+        ("0", "1", "-999"),
+        ("a", "b", "b,a"),
+    ],
+)
 def test_labels_that_may_be_no_class_of_their_own_need_the_list(tmp_path, labels):
     with pytest.raises(ParingError, match=r"data\.classes"):
         classes_in(tmp_path, table(*labels))
@@ -310,3 +325,58 @@ def test_test_text_is_taken_out_of_the_training_text_wherever_it_lies(tmp_path):
     assert "4 windows of data.train hold test text" in data.notes[0] and data.size("train") + data.size("val") == 28
     with pytest.raises(ParingError, match="two different texts"):
         text_windows.TextWindows({**settings, "train": settings["test"]}, tokenizer(), 32)
+
+
+def with_lesion(index):
+    mask = np.full((32, 32), 255, np.uint8)
+    mask[:2], mask[9:12, 9:12] = 0, 128
+    return mask
+
+
+def test_a_small_class_in_every_mask_is_no_blemish(tmp_path):
+    data, masks = masks_in(tmp_path, with_lesion, "data.classes=[air,lesion,organ]")
+    assert data.classes == ["air", "lesion", "organ"] and (masks == 1).sum() == 9 * len(masks)
+
+
+def test_lossy_webp_masks_are_cut_at_half(tmp_path):
+    data, masks = masks_in(tmp_path, lambda index: blob(index, 255), suffix="webp")
+    assert len(data.classes) == 2 and np.array_equal(masks, [blob(index) for index in range(32, 40)])
+
+
+def test_minus_one_is_not_scored(tmp_path):
+    data, masks = masks_in(tmp_path, lambda i: blob(i, 2).astype(np.int32) - np.eye(32, dtype=np.int32), suffix="tif")
+    assert data.classes == ["0", "1", "2"] and masks.min() == -1
+
+
+@pytest.mark.parametrize("odd", [[255, 0, 0], [255, 255, 255, 255]])
+def test_masks_that_are_saved_in_two_ways_are_refused(tmp_path, odd):
+    with pytest.raises(ParingError, match="save all masks alike"):
+        masks_in(tmp_path, lambda i: blob(i)[..., None] * np.array(odd, np.uint8) if i % 10 == 3 else blob(i, 255))
+
+
+def test_one_bright_file_does_not_set_the_scale_of_all(tmp_path):
+    for index in range(8):
+        save(tmp_path / "ab"[index % 2] / f"{index}.png", photo(index)[..., 0] * np.uint16(16 if index else 256))
+    with pytest.raises(ParingError, match=r"data\.bit_depth"):
+        loaded("data=folder", f"data.root={tmp_path}")
+
+
+def test_json_lines_hold_numbers_only_where_they_have_no_quotation_marks(tmp_path):
+    for labels, typed in ((("1.250", "950"), True), (('"1.250"', '"950"'), False)):
+        lines = (f'{{"text": "a", "label": {label}, "note": "\\ud83d"}}\n' for label in labels)
+        (tmp_path / "train.jsonl").write_text("".join(lines))
+        assert read_rows(tmp_path, ["text"], "label").typed == typed
+
+
+def test_a_repeated_header_beside_an_index_and_quotation_marks_on_every_text_are_left_out(tmp_path):
+    rows = [f'{index}\t"word"\t{index % 2}' for index in range(4)]
+    (tmp_path / "train.tsv").write_text("\n".join(["\ttext\tlabel", *rows]))
+    assert read_rows(tmp_path, None, "label").texts == [("word",)] * 4
+    (tmp_path / "train.tsv").write_text("\n".join(["\ttext\tlabel", *rows, "4\ttext\tlabel", *rows]))
+    assert read_rows(tmp_path, None, "label").labels == ["0", "1"] * 4
+
+
+@pytest.mark.parametrize("labels", [("0", "1", "3"), ("a", "b", "c", "d")])
+def test_any_heading_above_the_classes_is_refused(tmp_path, labels):
+    with pytest.raises(ParingError, match="If that is a heading"):
+        classes_in(tmp_path, table(*labels), "data.classes=[Emotion,a,b,c,d]")

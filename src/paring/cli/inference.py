@@ -70,14 +70,17 @@ def _score_own_data(source: Path, overrides: Sequence[str]) -> tuple[ShippedFile
 
 
 def _own_test_split(file: ShippedFile, root: Path, asked: Mapping[str, Any]) -> Iterable[Batch] | None:
-    """The run's test samples, if `root` is its data. No folder shows which samples it set aside."""
+    """The run's test samples, if `root` is its data or a copy. No folder shows which samples it set aside."""
     from paring.pipeline.loading import load_data
 
     folder = RunFolder(file.path.parent)
     if not folder.summary.is_file() or (record := folder.record()) is None:
         return None
     settings, summary = record.config["data"], read_mapping(folder.summary)
-    if settings["kind"] not in ("folder", "table") or Path(settings["root"]).resolve() != root.resolve():
+    if settings["kind"] not in ("folder", "table"):
+        return None
+    moved = Path(settings["root"]).resolve() != root.resolve()
+    if moved and settings["kind"] == "folder" and len(images_in(str(root))) < summary["test_images"] + 2:
         return None
     if file.encoder is not None and (asked["label"], asked["text"] or file.encoder.columns) != (
         file.encoder.label,
@@ -97,10 +100,17 @@ def _own_test_split(file: ShippedFile, root: Path, asked: Mapping[str, Any]) -> 
         "logger": {"kind": "none"},
     }
     started = {"preprocessing": summary["preprocessing"], "classes": summary.get("classes")}
-    data = load_data(validate({**plain, "data": settings | own}), Bars(enabled=False), started)
+    try:
+        data = load_data(
+            validate({**plain, "data": settings | own | {"root": str(root)}}), Bars(enabled=False), started
+        )
+    except ParingError:
+        if moved:  # other samples, which need not make a whole data set
+            return None
+        raise
     if data.fingerprint == summary["identity"]["data"] and "test" not in data.unlabelled:
         return data.evaluation("test")
-    if "test" in data.cut and "test" not in data.unlabelled:
+    if not moved and "test" in data.cut and "test" not in data.unlabelled:
         raise ParingError(
             f"{root} has changed since the run set its test samples aside, so they cannot be told from those that it "
             "trained on; give a folder of test samples alone"

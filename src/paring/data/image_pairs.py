@@ -107,7 +107,8 @@ class PairData(ImageData):
             modes = {upright(path).mode for path in pairs.targets}
             deep = {mode for mode in modes if mode.startswith(("I", "F"))}
             grey = modes - deep <= {"1", "L"}
-            bits = (wanted.bit_depth or bit_depth_of(pairs.targets, strict=False) or 16) if deep and grey else None
+            used = (bit_depth_of(pairs.targets, strict=False) or 16) if deep and grey else None
+            bits = used and max(used, wanted.bit_depth or 0)
             names = ["grey"] if grey else ["red", "green", "blue"]
             self.reader, self.task = PairReader(steps, None, len(names), bits), {"kind": "regression", "metric": "psnr"}
             self.task = {**self.task, **({"target_bits": bits} if bits else {})}

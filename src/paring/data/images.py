@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -86,16 +87,12 @@ def bit_depth_of(paths: Sequence[str], *, strict: bool = True) -> int | None:
     if not ranges:
         return None
     lows, highs, peaks = zip(*ranges, strict=True)
+    usual = int(np.quantile(highs, 0.75))  # a few bright files must not decide for all
     depth = next((bits for bits in (8, 10, 12, 14) if max(peaks) < 2**bits), 16)
-    if (
-        strict
-        and depth > 8
-        and max(peaks) - min(lows) > 0
-        and (max(highs) - min(lows)) * 256 < _FEWEST_LEVELS * 2**depth
-    ):
+    if strict and depth > 8 and max(peaks) - min(lows) > 0 and (usual - min(lows)) * 256 < _FEWEST_LEVELS * 2**depth:
         raise ParingError(
-            f"the 16-bit images reach {max(peaks):,}, but nearly all their values lie from {min(lows):,} to "
-            f"{max(highs):,}, which would leave few grey levels. Say how many bits they use, as in data.bit_depth=12. "
+            f"the 16-bit images reach {max(peaks):,}, but most of their values lie from {min(lows):,} to "
+            f"{usual:,}, which would leave few grey levels. Say how many bits they use, as in data.bit_depth=12. "
             "Colour images must use all 16."
         )
     return None if depth == 16 else depth
@@ -103,7 +100,8 @@ def bit_depth_of(paths: Sequence[str], *, strict: bool = True) -> int | None:
 
 def is_lossy(path: str) -> bool:
     with open(path, "rb") as stream, _open(stream) as image:
-        return image.format in ("JPEG", "MPO")
+        lossy_webp = image.format == "WEBP" and b"VP8L" not in Path(path).read_bytes()  # the chunk of a lossless one
+        return lossy_webp or image.format in ("JPEG", "MPO", "AVIF")
 
 
 def upright(path: str) -> Image.Image:

@@ -19,7 +19,7 @@ _FORMS = {
     for mark, other in (".,", ",.")
 }
 _MARKS = {"point": ".", "comma": ","}
-_NO_VALUE = {"na", "n/a", "#n/a", "<na>", "nan", "null", "?", "-", "--", "#value!", "#div/0!", "#ref!"}
+_NO_VALUE = re.compile(r"[#<(\[]?(n[/.]?a\.?|nan|null)[>)\]]?|#[\w/]+[!?]|\\n|\?|--?|\.")
 _HEADINGS = re.compile(r"(class|label|categor(y|ies)|target|name)(e?s)?( ?names?)?")
 _FEW = 20  # values, which may well be classes if they repeat
 _SAY_WHICH = "say which with task=regression or task=classification"
@@ -49,6 +49,8 @@ def _is_number(label: str) -> bool:
 
 def label_key(label: str) -> str:
     """What `1` and `1.0` share, or `Positive` and `positive`."""
+    if re.fullmatch(r"\d{1,100}", label, re.ASCII):  # a long number would lose digits as a float
+        return str(int(label))
     value = number_in(label)
     return str(int(value)) if value is not None and value.is_integer() else plain_name(_normalised(label))
 
@@ -75,6 +77,11 @@ def are_measurements(labels: Sequence[str], decimal: str | None = None) -> bool:
             f"most labels are numbers, but not {name_some(sorted(map(repr, words)), 3)}; "
             "correct those rows, or say that they are classes, with task=classification or data.classes"
         )
+    if len(words) > _FEW and 2 * sum(bool(re.search(r"\d[.,]\d", label)) for label in words) > len(words):
+        raise ParingError(
+            f"the labels {name_some(sorted(words), 3)} may be amounts or classes. Write amounts as plain numbers, "
+            "with no unit, or set task=classification"
+        )
     if words:
         return False
     values = Counter(numbers_of(labels, "of the labels", decimal))
@@ -92,7 +99,9 @@ def are_measurements(labels: Sequence[str], decimal: str | None = None) -> bool:
     listed = lists and all(
         re.fullmatch(r"\d{1,2},[1-9]\d?", s) and int(s.partition(",")[0]) < int(s.partition(",")[2]) for s in lists
     )
-    if few or scattered or (listed and decimal is None) or any(map(_is_padded, counts)):
+    fractions = [label for label in counts if re.fullmatch(r"\d+\.\d*[1-9]0*", label)]
+    sections = len({label.rstrip("0") for label in fractions}) < len(fractions)  # as 2.1 and 2.10
+    if few or scattered or sections or (listed and decimal is None) or any(map(_is_padded, counts)):
         raise ParingError(f"the labels {some} may be amounts, or codes or lists of classes; {_SAY_WHICH}")
     return True
 
@@ -113,7 +122,7 @@ def numbers_of(labels: Sequence[str], column: str, decimal: str | None = None) -
     # Three decimals in every cell are how programs write floats, unless they are all as round as thousands tend to be.
     floats = (
         len(differing) == len(distinct)
-        and all("." in s for s in distinct)
+        and all("." in s and number_in(s) is not None for s in distinct)
         and not all(s.endswith("0") for s in distinct)
     )
     if differing and not floats:
@@ -130,12 +139,16 @@ def require_plain_classes(labels: Collection[str]) -> None:
     """Refuse labels that may or may not be classes of their own. `data.classes` settles that."""
     settle = "correct those rows, or list every class in data.classes"
     keys = {label: label_key(label) for label in labels}
-    missing = [label for label, key in keys.items() if key in _NO_VALUE]
+    known = set(keys.values())
+    missing = [label for label, key in keys.items() if _NO_VALUE.fullmatch(key)]
     negative = [label for label, key in keys.items() if key.startswith("-") and number_in(label) is not None]
-    if len(negative) == 1 and keys[negative[0]] in ("-1", "-100") and set(keys.values()) != {"-1", "1"}:
+    if len(negative) == 1 and re.fullmatch(r"-(1|100|99+)", keys[negative[0]]) and set(keys.values()) != {"-1", "1"}:
         missing += negative
     if missing and set(keys.values()) != {"+", "-"}:
         raise ParingError(f"the labels {name_some(sorted(missing))} may be classes, or mark rows without one; {settle}")
+    for label in labels:
+        if len(parts := re.split(r"\s*[,;|]\s*", label)) > 1 and all(label_key(part) in known for part in parts):
+            raise ParingError(f"the label {label!r} may be one class, or several, of which a row takes one; {settle}")
     padded = {key: label for label, key in keys.items() if _is_padded(label)}
     for label, key in keys.items():
         if len(padded.get(key, label).partition(".")[0]) != len(label.partition(".")[0]):
@@ -156,11 +169,12 @@ def found_classes(labels: Sequence[str]) -> list[str]:
 def require_no_heading(classes: Sequence[str], labels: Collection[str], column: str) -> None:
     """A heading in a list of classes would shift every label by one."""
     keys, first = set(map(label_key, labels)), label_key(classes[0])
-    by_place = keys.isdisjoint(map(label_key, classes)) and keys == set(map(str, range(len(classes) - 1)))
-    if first not in keys and (by_place or _HEADINGS.fullmatch(first) or first == plain_name(column)):
+    by_place = keys.isdisjoint(map(label_key, classes)) and keys <= set(map(str, range(len(classes) - 1)))
+    alone = keys == set(map(label_key, classes[1:]))
+    if first not in keys and (by_place or alone or _HEADINGS.fullmatch(first) or first == plain_name(column)):
         raise ParingError(
             f"data.classes starts with {classes[0]!r}, and has more classes than the labels do. If that is a heading, "
-            "remove it; if not, write the labels as the classes' names"
+            "remove it; if not, write the labels as the classes' names, and give that class a row"
         )
 
 

@@ -16,6 +16,7 @@ from paring.errors import ParingError, name_some
 MAX_CLASSES = 254
 _VOC_VOID = 0xE0E0C0
 _BINARY = ["background", "foreground"]
+_LOSSY_TINT = 16  # the most that compression moves a grey pixel's channels apart
 _STRAY = 0.01  # of a mask's foreground, below which other values are blemishes
 
 
@@ -72,7 +73,8 @@ def _surveyed(path: str) -> _Mask:
         return _Mask(
             path, False, Counts.of(values), Counts.of(levels := levels_of(image)), layer, palette, _grey_patch(levels)
         )
-    grey = None if (colours % GREY).any() or TRANSPARENT in layer.pixels else Counts.of(colours // GREY)
+    tint = np.ptp(np.asarray(image.convert("RGB")), axis=2).max()
+    grey = None if tint > _LOSSY_TINT * is_lossy(path) or TRANSPARENT in layer.pixels else Counts.of(colours // GREY)
     return _Mask(path, is_lossy(path), grey, grey, layer, {}, 0 if grey is None else _grey_patch(colours // GREY))
 
 
@@ -100,9 +102,18 @@ def _is_two_toned(mask: _Mask) -> bool:
     return soft and max(pixels) >= 192 and mask.grey_patch <= _STRAY * white and 2 * ends > pixels.total()
 
 
+def _has_third_class(masks: Sequence[_Mask]) -> bool:
+    """Whether one value beside black and white forms patches in many masks, which no blemish or soft edge does."""
+    counts = (mask.levels for mask in masks if mask.levels and not mask.lossy and max(mask.levels.pixels) > 1)
+    patches = Counter(v for pixels, flat in counts for v in flat if v not in (0, 255) and flat[v] > 0.4 * pixels[v])
+    return max(patches.values(), default=0) >= max(len(masks) / 10, 3)
+
+
 def _binary(masks: Sequence[_Mask], ignore: int | str | None, notes: list[str]) -> MaskCode | None:
     levels = _total(mask.levels for mask in masks).pixels
     if ignore not in ("auto", None) or max(levels, default=0) < 192 or not all(map(_is_two_toned, masks)):
+        return None
+    if _has_third_class(masks):
         return None
     if set(_total(mask.values for mask in masks).pixels) == {0, 255} == set(levels) and not any(
         m.palette for m in masks
@@ -118,6 +129,16 @@ def _first_with(masks: Sequence[_Mask], value: int, by_colour: bool) -> str:
 
 def _require_one_coding(masks: Sequence[_Mask], by_colour: bool) -> None:
     """Class numbers in some files, and greys or colours for the same classes in others, would be taken for more."""
+    grey = [m.path for m in masks if by_colour and m.values and not m.palette and set(m.colours.pixels) - {0}]
+    if grey and not any(c % GREY == 0 and c > 0 for m in masks if m.values is None for c in m.colours.pixels):
+        for other in (mask.path for mask in masks if mask.values is None):
+            raise ParingError(f"{grey[0]} is in greys, but {other} has colours or transparency; save all masks alike")
+    kinds = {frozenset(mask.colours.pixels.keys() & {0, TRANSPARENT}): mask.path for mask in masks if by_colour}
+    if kinds.keys() - {frozenset()} == {frozenset({0}), frozenset({TRANSPARENT})}:
+        raise ParingError(
+            f"the background of {kinds[frozenset({0})]} is black, but that of {kinds[frozenset({TRANSPARENT})]} is "
+            "transparent; save all masks alike"
+        )
     numbered, spread = [], []
     for mask in masks:
         used = set((mask.colours if by_colour or mask.values is None else mask.values).pixels) - {0, 255, 255 * GREY}
@@ -150,7 +171,9 @@ def find_code(
     if (code := _binary(masks, ignore, notes)) is not None:
         return code, _named(_BINARY, classes)
     for mask in (mask for mask in masks if mask.lossy):
-        raise ParingError(f"{mask.path} is a JPEG, which changes the values that stand for classes; save masks as PNG")
+        raise ParingError(
+            f"{mask.path} is a JPEG or another lossy file, which changes the classes' values; save masks as PNG"
+        )
     meanings = {pair for mask in masks for pair in mask.palette.items()}
     by_colour = any(mask.values is None for mask in masks) or len(meanings) > len(dict(meanings))
     counts = _total(mask.colours if by_colour else mask.values for mask in masks)
@@ -158,7 +181,8 @@ def find_code(
     coloured, pixels = by_colour and unit == 1, Counter({value // unit: n for value, n in counts.pixels.items()})
     if coloured and ignore == 255:
         raise ParingError("the masks are in colours, where data.ignore=255 is pure blue; white is 16777215")
-    void = (_VOC_VOID if coloured else 255) if ignore == "auto" else ignore
+    usual_void = _VOC_VOID if coloured else -1 if not by_colour and -1 in pixels else 255
+    void = usual_void if ignore == "auto" else ignore
     kept = sorted(set(pixels) - {void})
     if ignore == "auto" and not coloured and pixels[255] > sum(pixels[value] for value in kept if value):
         numbered = (len(kept) > 8 and kept[-1] < 2 * len(kept)) or _is_void_beside_classes(masks, by_colour)
@@ -170,6 +194,8 @@ def find_code(
         names = list(classes or map(str, range(kept[-1] + 1)))
         labels = {value + first: value for value in range(len(names))}
     elif ignore == "auto" and not coloured and 255 in pixels:
+        if len(classes or ()) == len(pixels):
+            return find_code([mask.path for mask in masks], classes, None, notes)
         raise ParingError(
             f"the masks have the values {name_some(sorted(pixels), 8)}, so 255 may be a class or mark what to ignore; "
             "set data.ignore=null or data.ignore=255"

@@ -29,10 +29,16 @@ def values_of(image: Image.Image) -> Values:
 
 
 def levels_of(image: Image.Image) -> Values:
-    """As `values_of`, but a palette of greys stands for those greys, in whatever order it has them."""
-    if image.mode == "P" and not ((colours := colours_of(image, alpha=False)) % GREY).any():
+    """As `values_of`, but a palette of greys stands for those greys, in whatever order it has them.
+
+    Of a palette of black and one colour, black is 0.
+    """
+    if image.mode != "P":
+        return values_of(image)
+    if not ((colours := colours_of(image, alpha=False)) % GREY).any():
         return colours // GREY
-    return values_of(image)
+    indices = values_of(image)
+    return (colours > 0).astype(np.int64) if indices.max() == 1 and not colours.min() else indices
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -14,7 +14,8 @@ from paring.errors import ParingError, name_some
 from paring.files import read_text
 from paring.values import unquoted
 
-SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".parquet")
+_JSON_LINES = (".jsonl", ".jsonlines", ".ndjson", ".json")
+SUFFIXES = (".csv", ".tsv", ".tab", *_JSON_LINES, ".parquet")
 MAX_BYTES = 2**30
 _SEPARATORS = "\t,;|"
 _MOST_COLUMNS = 1000
@@ -35,11 +36,16 @@ class Table:
     notes: list[str] = field(default_factory=list)
     unquotes: bool = False
     typed: bool = False
-    """Its numbers were not written for people, so a point marks their decimals."""
+    """It is JSON Lines or Parquet, which have neither a header row nor blank rows."""
+    numeric: Collection[str] = ()
+    """The columns that hold numbers and no text, so that a point marks their decimals."""
 
     def _places(self, name: str) -> list[int]:
         exact = [place for place, own in enumerate(self.names) if own == name]
         return exact or [place for place, own in enumerate(self.names) if column_key(own) == column_key(name)]
+
+    def is_numeric(self, name: str) -> bool:
+        return all(self.names[place] in self.numeric for place in self._places(name))
 
     def has(self, name: str) -> bool:
         return bool(self._places(name))
@@ -139,6 +145,8 @@ def _delimited(path: Path, wanted: Sequence[str], blank_cells: bool) -> Table:
         table = _parsed(text, separator, quotes=quotes, blank_cells=blank_cells)
         if not quotes and all(map(_QUOTED.fullmatch, marked := _cells_with(table, '"'))):
             unquotes = any('""' in cell[1:-1] for cell in marked) or all("," in cell or ";" in cell for cell in marked)
+            quoted = (_arrow().compute.starts_with(column[1:], '"').to_pylist() for column in table.columns)
+            unquotes |= any(len(cells) > 3 and all(cells) for cells in quoted)
     except ParingError as error:
         if quotes or '"' not in text:
             raise
@@ -156,7 +164,11 @@ def _delimited(path: Path, wanted: Sequence[str], blank_cells: bool) -> Table:
     return Table(path, names, table.slice(1), notes, unquotes)
 
 
-def _json_lines(path: Path) -> Any:
+class _Number(str):
+    """One of JSON's, as it is written."""
+
+
+def _json_lines(path: Path) -> Table:
     """Every value as it is written, whatever type it has in other rows. A column with a nested value holds no text."""
     if (text := read_text(path, MAX_BYTES)).lstrip().startswith("["):
         raise ParingError("it is one JSON list; write one object on each line")
@@ -165,7 +177,7 @@ def _json_lines(path: Path) -> Any:
     count = 0
     for count, line in enumerate(lines, 1):
         try:
-            cells = json.loads(line[0], parse_int=str, parse_float=str, parse_constant=str).items()
+            cells = json.loads(line[0], parse_int=_Number, parse_float=_Number, parse_constant=str).items()
         except (ValueError, AttributeError, RecursionError) as error:
             raise ParingError(f"its row {count:,} is not one JSON object: {line[0][:60]!r}") from error
         for name, cell in cells:
@@ -177,9 +189,12 @@ def _json_lines(path: Path) -> Any:
     def array(cells: dict[int, Any]) -> Any:
         if any(isinstance(cell, list | dict) for cell in cells.values()):
             return arrow.array([[] if row in cells else None for row in range(count)])
-        return arrow.array([*map(cells.get, range(count))], arrow.large_string())
+        texts = (cells.get(row) for row in range(count))  # half of an emoji is valid in JSON, and not in UTF-8
+        return arrow.array([text and text.encode(errors="replace") for text in texts], arrow.large_string())
 
-    return arrow.table({name: array(cells) for name, cells in columns.items()})
+    numeric = [name for name, cells in columns.items() if all(type(cell) is not str for cell in cells.values())]
+    content = arrow.table({name: array(cells) for name, cells in columns.items()})
+    return Table(path, content.column_names, content, typed=True, numeric=numeric)
 
 
 def read_table(path: Path, wanted: Sequence[str], *, blank_cells: bool = False) -> Table:
@@ -194,21 +209,16 @@ def read_table(path: Path, wanted: Sequence[str], *, blank_cells: bool = False) 
             if sum(group.total_byte_size for group in _row_groups(path)) > MAX_BYTES:
                 raise ParingError(f"unpacked, it is over the limit of {MAX_BYTES >> 20} MB")
             content = arrow.parquet.ParquetFile(path).read()
-        elif suffix in (".jsonl", ".ndjson", ".json"):
-            content = _json_lines(path)
+            numeric = [column.name for column in content.schema if "string" not in str(column.type)]
+            table = Table(path, content.column_names, content, typed=True, numeric=numeric)
         else:
-            content = None
-        table = (
-            _delimited(path, wanted, blank_cells)
-            if content is None
-            else Table(path, content.column_names, content, typed=True)
-        )
+            table = _json_lines(path) if suffix in _JSON_LINES else _delimited(path, wanted, blank_cells)
     except (ValueError, OSError, arrow.ArrowException) as error:
         raise ParingError(str(error) if str(path) in str(error) else f"cannot read {path}: {error}") from error
     filled, compute = arrow.repeat(False, table.content.num_rows), arrow.compute
-    header = arrow.repeat(not table.typed and len(table.names) > 1, table.content.num_rows)
+    header = arrow.repeat(not table.typed and sum(map(bool, table.names)) > 1, table.content.num_rows)
     for name, column in zip(table.names, table.content.columns, strict=True):
-        if not table.typed:
+        if not table.typed and not re.fullmatch(r"|unnamed: \d+", name.lower()):  # not pandas' index
             spelled = compute.utf8_lower(compute.utf8_trim(column, ' "\ufeff'))
             header = compute.and_(header, compute.fill_null(compute.equal(spelled, name.lower()), False))
         textual = arrow.types.is_string(column.type) or arrow.types.is_large_string(column.type)

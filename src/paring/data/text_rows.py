@@ -23,7 +23,7 @@ class Rows:
     columns: list[str] = field(default_factory=list)
     """Of the texts."""
     typed: bool = True
-    """As `Table.typed`, for all the tables."""
+    """Every table holds the labels as numbers, and not as text."""
     notes: list[str] = field(default_factory=list)
 
 
@@ -81,7 +81,7 @@ def _add(rows: Rows, split: str, path: Path, label: str) -> bool:
             f"{path} has no label in {len(blank):,} of its rows. The first is row {blank[0] + 1} under the header: "
             f"{texts[0][blank[0]][:60]!r}"
         )
-    rows.notes, rows.typed = rows.notes + table.notes, rows.typed and table.typed
+    rows.notes, rows.typed = rows.notes + table.notes, rows.typed and table.is_numeric(label)
     for name, column in zip(rows.columns, texts, strict=True):
         if (empty := sum(not cell.strip() for cell in column)) == len(column):
             raise ParingError(f"the column {name} of {path} is empty; see data.text")

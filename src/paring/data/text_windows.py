@@ -1,6 +1,7 @@
 """Windows of a text that is tokenized once, as the GPTQ paper has them."""
 
 import hashlib
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
@@ -26,7 +27,9 @@ _ODD = 0x1E3779B97F4A7C15
 def _text_of(path: Path) -> str:
     """A table's `text` column gives a paragraph for each row."""
     if path.suffix.lower() not in SUFFIXES:
-        return read_text(path, MAX_BYTES).replace("\r\n", "\n")
+        if re.match(r'(\s*\{".*\}\s*\n){2}', text := read_text(path, MAX_BYTES)):
+            raise ParingError(f"{path} holds JSON Lines; give it the ending .jsonl, so that its column `text` is read")
+        return text.replace("\r\n", "\n")
     table = read_table(path, ["text"])
     if not table.has("text"):
         raise ParingError(

@@ -23,6 +23,7 @@ from paring.errors import ParingError, name_some
 from paring.files import read_text
 
 _BATCH = 16
+_UNREAD = (".xlsx", ".xls", ".ods", ".gz", ".zip")
 
 
 def _chunks(items: Any, size: int = _BATCH) -> Iterator[list[Any]]:
@@ -31,11 +32,17 @@ def _chunks(items: Any, size: int = _BATCH) -> Iterator[list[Any]]:
         yield chunk
 
 
+def _is_meant_as_path(given: str, has_suffix: bool) -> bool:
+    """Whether it lies in a folder that exists, or is one word that ends as a file of texts does."""
+    return os.path.isdir(os.path.dirname(given).rstrip("/")) or (has_suffix and " " not in given)
+
+
 def _texts_in(given: str, columns: Sequence[str]) -> list[Text]:
     """A table's rows, a text file's lines, those of a folder's files, or the text itself. A tab parts a pair."""
     suffix, readable = os.path.splitext(given)[1].lower(), (*SUFFIXES, ".txt")
     if os.path.isdir(given):
-        files = sorted(p for p in Path(given).rglob("[!.~]*") if p.is_file() and p.suffix.lower() in readable)
+        kinds = (*readable, *_UNREAD)
+        files = sorted(p for p in Path(given).rglob("[!.~]*") if p.is_file() and p.suffix.lower() in kinds)
         if not files:
             raise ParingError(f"{given} is a folder with no file of texts; those end in {name_some(readable, 9)}")
         return [text for path in files for text in _texts_in(str(path), columns)]
@@ -47,7 +54,7 @@ def _texts_in(given: str, columns: Sequence[str]) -> list[Text]:
         lines = [line for line in read_text(Path(given)).split("\n") if line.strip()]
     elif os.path.isfile(given):
         raise ParingError(f"{given} is a file that Paring cannot read texts from; save it as CSV, or as .txt")
-    elif suffix in (*readable, ".xlsx", ".xls", ".ods") and len(given.split()) == 1:
+    elif _is_meant_as_path(given, suffix in (*readable, *_UNREAD)):
         raise ParingError(f"{given} looks like a file, but there is none")
     texts = [tuple(map(str.strip, line.split("\t", len(columns) - 1))) for line in lines]
     if any(len(text) != len(columns) for text in texts):
