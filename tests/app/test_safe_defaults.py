@@ -33,6 +33,7 @@ from paring.metrics import Metric
 from paring.pipeline.objections import objections_to
 from paring.runs.launchers import Launch
 from paring.runs.records import Record
+from paring.runs.sharing import shared_overrides
 from paring.tracking import wandb_run
 
 pytestmark = pytest.mark.filterwarnings("ignore::paring.ParingWarning")
@@ -77,6 +78,9 @@ LANGUAGE = "model=hf model.name=x data=text data.train=a data.test=b"
         f"{LANGUAGE} prune=obs prune.positions=100",
         f"{LANGUAGE} prune=obs prune.refit_dense={not config_of('prune=obs')['prune']['refit_dense']}",
         "quant=ptq optim.lr=0.1",
+        "quant=ptq trainer.gradient_clip_val=1",
+        f"{LANGUAGE} quant=ptq export.smallest=true",
+        "prune=asp scheduler._target_=torch.optim.lr_scheduler.ConstantLR optim.warmup=0.2",
     ],
 )
 def test_a_key_that_would_have_no_effect_is_refused(tmp_path, capsys, words):
@@ -138,7 +142,7 @@ def test_eval_on_the_runs_own_data_scores_its_test_split(tmp_path, tiny, images,
     for name, root in (("split", images), ("unsplit", images / "train")):
         summary = train(tmp_path / name, *tiny, f"data.root={root}")
         assert summary["exported"]["load_bytes"] > 0
-        for given in (root, *([shutil.copytree(root, tmp_path / "copy")] if name == "split" else [])):
+        for given in (root, shutil.copytree(root, tmp_path / f"{name} copy")):
             capsys.readouterr()
             assert main(["eval", str(tmp_path / name), f"data.root={given}", "--json"]) == 0
             found = json.loads(capsys.readouterr().out)
@@ -192,6 +196,7 @@ SECRETS = {
     "auth": "sEcReT3",
     "dsn": "'Uid=me;Pwd=sEcReT4'",
     "word": "sEcReT5",
+    "root": "sEcReT6",
 }
 OWN = ["model=custom", "model._target_=networks.signal_net", "data=custom", "data._target_=samples.Connected"]
 OWN += [*(f"data.{key}={value}" for key, value in SECRETS.items()), "baseline.epochs=1", "export.latency_seconds=0"]
@@ -253,3 +258,8 @@ def test_the_cache_is_trimmed_whatever_the_data(tmp_path):
     (old := tmp_path / f"images-{'a' * 12}-0.npz").write_bytes(bytes(2**21))
     until_export(*OWN, "logger=none", f"cache_dir={tmp_path}", "cache_mb=1", f"hydra.run.dir={tmp_path / 'run'}")
     assert not old.exists()
+
+
+def test_a_string_of_digits_is_text_and_a_list_of_numbers_is_not():
+    words = ["+data.card=48151623424-1111", "+data.sizes=[1, 2.5e-3]", "+data.width=8,16"]
+    assert [word == shown for word, shown in zip(words, shared_overrides(words), strict=True)] == [False, True, True]

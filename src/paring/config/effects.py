@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from paring.config.defaults import defaults_of
-from paring.config.language import is_language, needs_whole_model
+from paring.config.language import is_language, needs_whole_model, ships_as_folder
 from paring.config.schema import Config
 from paring.errors import ParingError
 from paring.quantization.runtimes import RUNTIMES
@@ -12,6 +12,7 @@ from paring.quantization.runtimes import RUNTIMES
 _SOLVER = ("blocks.aim", "blocks.drift", "blocks.epochs", "blocks.damping")
 _ACTIVATIONS = ("quant.activation_grid", "quant.placement", "quant.smoothing", "quant.percentile")
 _TRAINING = ("optim.", "scheduler", "callbacks", "checkpoint.best", "checkpoint.patience", "data.tuning_batch_size")
+_TRAINING_STEP = ("trainer.gradient_clip", "trainer.accumulate_grad_batches")
 
 
 def _always_idle(config: Config) -> Iterator[tuple[tuple[str, ...], str]]:
@@ -25,6 +26,11 @@ def _always_idle(config: Config) -> Iterator[tuple[tuple[str, ...], str]]:
             yield ("quant.calibration",), "percentile is for activations, and a language model's stay float"
         yield _ACTIVATIONS, "a language model's activations stay float"
         yield ("quant.bias_correction", "prune.positions", "prune.refit_dense"), "the run goes block by block"
+    if ships_as_folder(config):
+        onnx = ("export.dynamic_axes", "export.smallest", "export.weight_storage", "export.min_agreement")
+        yield onnx, "a language model ships as a folder for transformers"
+    if config["scheduler"]:
+        yield ("optim.schedule", "optim.warmup"), "your scheduler takes its place"
     if RUNTIMES[config["target"]].products_only:
         keys = ("quant.placement", "export.latency_threads", "export.weight_storage")
         yield keys, f"target={config['target']} has no use for it"
@@ -34,7 +40,7 @@ def _always_idle(config: Config) -> Iterator[tuple[tuple[str, ...], str]]:
 
 def _idle_for_these_methods(config: Config, typed: Collection[str]) -> Iterator[tuple[tuple[str, ...], str]]:
     if not config["trainer"]["max_epochs"] and not {"trainer.max_epochs", "trainer.max_steps"} & set(typed):
-        yield _TRAINING, "these methods do not train unless you set trainer.max_epochs"
+        yield _TRAINING + _TRAINING_STEP, "these methods do not train unless you set trainer.max_epochs"
     if config["quant"].get("calibration", "percentile") != "percentile":
         yield ("quant.percentile",), "it needs quant.calibration=percentile"
     if is_language(config) and not needs_whole_model(config):
@@ -50,7 +56,8 @@ def _is_shipped_value(config: Config, key: str) -> bool:
     values: Any = dict(config)[group]
     if group in ("scheduler", "callbacks"):
         return not values
-    shipped = defaults_of(f"{group}/{values['kind']}") if "kind" in values else defaults_of("config")[group]
+    option = values.get("kind", "default" if group == "trainer" else None)
+    shipped = defaults_of("config")[group] if option is None else defaults_of(f"{group}/{option}")
     return bool(name == "kind" or values.get(name) == shipped.get(name))
 
 

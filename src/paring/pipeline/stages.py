@@ -3,7 +3,6 @@
 Each stage starts from `last.ckpt` and ends by writing it, so a fresh run and a resumed one take the same path.
 """
 
-import shutil
 import tempfile
 import warnings
 from contextlib import AbstractContextManager, closing
@@ -293,7 +292,7 @@ def train(record: Record, folder: RunFolder, launch: Launch | None = None, trial
                     {f"{s}/{k}": float(v) for s in STAGES for k, v in summary[s].items()}, summary["steps"]
                 )
             close_run(folder, {**summary, "warnings": notes}, history, tracker)
-            shutil.rmtree(folder.blocks, ignore_errors=True)
+            folder.remove_blocks()
 
 
 def _help(record: Record, folder: RunFolder, group: AbstractContextManager[Shard]) -> None:

@@ -1,9 +1,10 @@
 """A run's folder: its files, and the rules that keep one run from spoiling another."""
 
+import re
 import secrets
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import yaml
@@ -26,6 +27,8 @@ _FINDINGS = ("sensitivity*.json", "plan.json", "plan_*s.json")
 _STATE = ("summary.json", "checkpoints/last.ckpt", "checkpoints/best.ckpt", "checkpoints/blocks")
 _TOKENIZER = ("tokenizer*", "vocab*", "merges.txt", "*_tokens*.json", "chat_template.*", "*.model")
 TOKENIZER_FILES = "tokenizer*.json"
+_BLOCK = r"\d+\.safetensors|source\.json"
+_PARTIAL = r"\.[\w.-]+\.(json|yaml|ckpt|safetensors|onnx|pt2|html|csv|png|txt)\.\d+\.partial"
 _LOCK_SECONDS = 20  # a pre-empted job may still be saving
 
 
@@ -46,7 +49,8 @@ def locked(folder: Path, waiting: str, timeout: float = -1) -> Iterator[None]:
         raise ParingError(f"cannot write to {folder}: {error.strerror}") from error
     try:
         for leftover in (*folder.glob(".*.[0-9]*.partial"), *folder.glob("checkpoints/**/.*.[0-9]*.partial")):
-            leftover.unlink()
+            if re.fullmatch(_PARTIAL, leftover.name):
+                leftover.unlink()
         yield
     finally:
         lock.release()
@@ -64,6 +68,14 @@ class RunFolder:
     @property
     def has_progress(self) -> bool:
         return self.checkpoint.exists() or self.blocks.exists()
+
+    def remove_blocks(self) -> None:
+        """Delete what a language model's run has saved block by block, and leave any other file there."""
+        for path in self.blocks.glob("*"):
+            if re.fullmatch(_BLOCK, path.name):
+                path.unlink()
+        with suppress(OSError):
+            self.blocks.rmdir()
 
     def record(self) -> Record | None:
         if not self.record_file.is_file():

@@ -17,9 +17,10 @@ from paring.registry import METHODS
 from paring.runs.redaction import REDACTED, redact, redact_override
 
 _LIBRARY = re.compile(r"(torch|torchvision|torchmetrics|timm|paring|lightning\.pytorch\.callbacks)\.")
-_OWN = {"kind", "_target_", "root"}
+_OWN = {"kind", "_target_"}
 _SCHEDULER = {"interval", "monitor"}
-_NO_TEXT = re.compile(r"([-+\d.,:_\s\[\]]|(?<=\d)e|true|false|null)*|\$\{[^{}]*\}", re.IGNORECASE)
+_VALUE = r"(?:[-+]?(?:\d++\.?\d*+|\.\d++)(?:e[-+]?\d++)?|true|false|null)"
+_NO_TEXT = re.compile(rf"[\s\[\]]*+(?:{_VALUE}(?:[,\s\[\]]++|$))*+|\$\{{[^{{}}]*\}}", re.IGNORECASE)
 
 
 def _own_keys(group: str, kind: str | None = None) -> frozenset[str]:
@@ -40,7 +41,7 @@ def _without_text(value: Any, key: str, share: Sequence[str], *, private: bool) 
         return value
     if isinstance(value, dict):
         if "_target_" in value:
-            private = not _LIBRARY.match(str(value["_target_"]))
+            private = private or not _LIBRARY.match(str(value["_target_"]))
         group = key if key in schema.GROUPS else None
         own = _own_keys(key, str(value.get("kind", "custom"))) if group else _SCHEDULER if key == "scheduler" else ()
         private = private or (group is not None and "_target_" not in value)
@@ -114,7 +115,9 @@ def shared_dump(dump: Mapping[str, Any]) -> dict[str, Any]:
     """Of the copy of the config that Hydra writes for a multirun, which also lists the overrides."""
     shared = shared_config(dump)
     with suppress(KeyError, TypeError):
-        shared["hydra"]["overrides"]["task"] = shared_overrides(dump["hydra"]["overrides"]["task"])
+        shared["hydra"]["overrides"]["task"] = shared_overrides(
+            shared_overrides(dump["hydra"]["overrides"]["task"], dump)
+        )
         shared["hydra"]["job"].pop("override_dirname", None)
     return shared
 

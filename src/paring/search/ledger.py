@@ -96,7 +96,10 @@ class Ledger:
             manifest.claim(names, "move it, and go on with the search")
             self.search.pop("best", None)
             self.save()
-            for state in (self.best.summary, self.best.checkpoint, self.best.best):
+            copied = [self.folder(other).best for other in measured(self.search) if self.best.best.exists()]
+            if any(path.exists() and cmp(path, self.best.best, False) for path in copied):
+                self.best.best.unlink()
+            for state in (self.best.summary, self.best.checkpoint):
                 state.unlink(missing_ok=True)
             manifest.remove(manifest.digests)
             states = (path for path in (trial.record_file, trial.best, trial.checkpoint) if path.exists())
