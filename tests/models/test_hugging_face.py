@@ -167,3 +167,14 @@ def test_other_language_models_ship_and_the_headline_says_how_much_was_reached(t
     summary = train(tmp_path / "run", *words.split(), "calibration.samples=8")
     assert summary["exported"]["score"] == pytest.approx(summary["dense"]["score"], rel=0.02)
     assert family != "mixtral" or "of the weights are compressed" in capsys.readouterr().out.partition("Ship ")[2]
+
+
+def test_a_head_that_reads_the_last_position_gets_its_padding_first(tmp_path):
+    sizes = transformers.XLNetConfig(vocab_size=len(tokenizer()), d_model=16, n_layer=1, n_head=2, d_inner=16)
+    (theirs := transformers.XLNetForSequenceClassification(sizes).eval()).save_pretrained(tmp_path)
+    tokenizer().save_pretrained(tmp_path)
+    config = config_of(*job(tmp_path, write_tables(tmp_path / "tables")))
+    encoder, texts = load_data(config, Bars(enabled=False)).encoder, [("dull",), ("a very fine film",)]
+    expected = torch.cat([theirs(torch.tensor([tokenizer()(*text)["input_ids"]])).logits for text in texts])
+    (logits,) = build_model(config["model"], 2, ()).eval()(**encoder(texts)).values()
+    torch.testing.assert_close(logits, expected)

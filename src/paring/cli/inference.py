@@ -108,6 +108,8 @@ def _own_test_split(file: ShippedFile, root: Path, asked: Mapping[str, Any]) -> 
         if moved:  # other samples, which need not make a whole data set
             return None
         raise
+    if file.encoder is not None:
+        data.encoder = file.encoder  # type: ignore[attr-defined]  # which pads as the model needs
     if data.fingerprint == summary["identity"]["data"] and "test" not in data.unlabelled:
         return data.evaluation("test")
     if not moved and "test" in data.cut and "test" not in data.unlabelled:

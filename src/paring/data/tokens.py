@@ -25,8 +25,9 @@ def load_tokenizer(
     revision: str | None = None,
     pads: bool = True,
     pad_id: int | None = None,
+    side: str = "right",
 ) -> Any:
-    """`pad_id` is the model's own, which comes before the tokenizer's."""
+    """`pad_id` and the `side` to pad on are the model's own, which come before the tokenizer's."""
     try:
         from transformers import AutoTokenizer
     except ImportError as error:
@@ -43,7 +44,7 @@ def load_tokenizer(
         if pad_id >= len(tokenizer):
             raise ParingError(f"the model pads with the token {pad_id}, which the tokenizer of {name} lacks")
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad_id)
-    tokenizer.pad_token, tokenizer.padding_side = tokenizer.pad_token or tokenizer.eos_token, "right"
+    tokenizer.pad_token, tokenizer.padding_side = tokenizer.pad_token or tokenizer.eos_token, side
     if tokenizer.pad_token is None:
         raise ParingError(f"the tokenizer of {name} has no token to pad with")
     return tokenizer
@@ -86,14 +87,17 @@ class Encoder:
         encoded = dict(self._encoded(texts, min(most or self.max_length, self.max_length)))
         encoded["attention_mask"] = [[1] * max(len(ids), 1) for ids in encoded["input_ids"]]
         width, padding = max(map(len, encoded["attention_mask"])), {"input_ids": self.tokenizer.pad_token_id}
-        return {
-            name: torch.tensor([row + [padding.get(name, 0)] * (width - len(row)) for row in encoded[name]])
-            for name in self.names
-        }
+
+        def padded(row: list[int], value: int) -> list[int]:
+            filling = [value] * (width - len(row))
+            return filling + row if self.tokenizer.padding_side == "left" else row + filling
+
+        return {name: torch.tensor([padded(row, padding.get(name, 0)) for row in encoded[name]]) for name in self.names}
 
     def describe(self) -> dict[str, Any]:
         vocabulary = vocabulary_digest(self.tokenizer)
-        return {"tokenizer": vocabulary, "max_length": self.max_length, "text": self.columns, "label": self.label}
+        found = {"tokenizer": vocabulary, "max_length": self.max_length, "text": self.columns, "label": self.label}
+        return found | ({"padding": "left"} if self.tokenizer.padding_side == "left" else {})
 
     def save(self, folder: Path) -> None:
         self.tokenizer.model_max_length = self.max_length
@@ -106,9 +110,8 @@ class Encoder:
         """The one that `save` left in the file's folder."""
         if not (file.parent / "tokenizer_config.json").is_file():
             raise ParingError(f"{file} takes tokens, so it needs the run's tokenizer files beside it")
-        found = cls(
-            load_tokenizer(str(file.parent)), description["max_length"], description["text"], description["label"]
-        )
+        tokenizer = load_tokenizer(str(file.parent), side=description.get("padding", "right"))
+        found = cls(tokenizer, description["max_length"], description["text"], description["label"])
         if found.describe() != description:
             raise ParingError(f"the tokenizer in {file.parent} is not the one that {file.name} was made with")
         return found

@@ -117,6 +117,11 @@ def pad_id(settings: Settings) -> int | None:
     return next((token for token in usable if isinstance(token, int) and 0 <= token < found.vocab_size), None)
 
 
+def padding_side(settings: Settings) -> str:
+    """A head that reads the last position, as XLNet's does, must find the text's own end there."""
+    return "left" if getattr(configuration(settings), "summary_type", None) == "last" else "right"
+
+
 def label_names(settings: Settings) -> list[str]:
     """Of a model that comes with a trained head."""
     found = configuration(settings)

@@ -146,7 +146,10 @@ def _encoder(config: Config, rows: Rows) -> Encoder:
         raise ParingError("data=table holds texts, so it needs a text model: model=hf model.name=..., or model=custom")
     if not (name := settings["tokenizer"] or (model["kind"] == "hf" and model["name"])):
         raise ParingError("with model=custom, name a Hugging Face tokenizer or its folder: data.tokenizer=...")
-    options = {**hugging_face.hub_options(model), "pad_id": hugging_face.pad_id(model)} if model["kind"] == "hf" else {}
+    options: dict[str, Any] = {}
+    if model["kind"] == "hf":
+        options = {"pad_id": hugging_face.pad_id(model), "side": hugging_face.padding_side(model)}
+        options |= hugging_face.hub_options(model)
     tokenizer = load_tokenizer(name, **(options | {"revision": None} if settings["tokenizer"] else options))
     most = hugging_face.most_tokens(model) if model["kind"] == "hf" else None
     if most and (settings["max_length"] or 0) > most:
