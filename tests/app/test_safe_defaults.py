@@ -1,12 +1,14 @@
 """What the user sets is what runs, only a good file is named, and nothing of theirs is lost or leaves."""
 
 import json
+import re
 import shlex
 import shutil
 import socket
 import threading
 from base64 import b64encode
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pytest
 import torch
@@ -34,6 +36,7 @@ from paring.pipeline.objections import objections_to
 from paring.runs.launchers import Launch
 from paring.runs.records import Record
 from paring.runs.sharing import shared_overrides
+from paring.runs.verdict import show_summary
 from paring.tracking import wandb_run
 
 pytestmark = pytest.mark.filterwarnings("ignore::paring.ParingWarning")
@@ -263,3 +266,11 @@ def test_the_cache_is_trimmed_whatever_the_data(tmp_path):
 def test_a_string_of_digits_is_text_and_a_list_of_numbers_is_not():
     words = ["+data.card=48151623424-1111", "+data.sizes=[1, 2.5e-3]", "+data.width=8,16"]
     assert [word == shown for word, shown in zip(words, shared_overrides(words), strict=True)] == [False, True, True]
+
+
+def test_the_closing_table_has_the_score_the_size_that_ships_and_the_speed(capsys):
+    summary = read_json(Path(__file__).parents[1] / "fixtures/281720f/search/best/summary.json")
+    show_summary(summary)
+    table = capsys.readouterr().out.partition("The 95%")[0]
+    assert [line.split()[0] for line in table.splitlines() if re.search(r"\d", line)] == ["Test", "File", "Latency"]
+    assert f"{summary['exported']['bytes']:,}" in table

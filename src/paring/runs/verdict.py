@@ -8,20 +8,15 @@ from paring.errors import name_some
 from paring.metrics import metric_in
 from paring.quantization.runtimes import RUNTIMES
 from paring.runs.terminal import say, show_table
-from paring.summaries import MODEL_FOLDER, NOISE, STAGES, Figures, KernelRow, Summary, is_faster
+from paring.summaries import MODEL_FOLDER, NOISE, STAGES, Figures, KernelRow, Summary, is_faster, shipped_bytes
 
 _ROWS = {
-    "Same class as dense": ("dense_agreement", "{:.2%}"),
-    "Divergence from dense": ("divergence", "{:.4f}"),
-    "Agreement with PyTorch": ("agreement", "{:.2%}"),
-    "Sparsity": ("sparsity", "{:.1%}"),
-    "MACs": ("macs", "{:,}"),
-    "File bytes": ("bytes", "{:,}"),
-    "Packed bytes": ("packed_bytes", "{:,}"),
-    "Zipped bytes": ("zipped_bytes", "{:,}"),
-    "Latency (ms)": ("latency_ms", "{:.3f}"),
-    "Samples a second": ("samples_per_second", "{:,.0f}"),
-    "Peak memory (bytes)": ("peak_bytes", "{:,}"),
+    "bytes": ("File bytes", "{:,}"),
+    "latency_ms": ("Latency (ms)", "{:.3f}"),
+    "samples_per_second": ("Samples a second", "{:,.0f}"),
+    "peak_bytes": ("Peak memory (bytes)", "{:,}"),
+    "sparsity": ("Sparsity", "{:.1%}"),
+    "macs": ("MACs", "{:,}"),
 }
 
 
@@ -59,7 +54,8 @@ def _show_load_costs(summary: Summary) -> None:
         if f"{prefix}load_bytes" in exported
     ]:
         passed_over = file.get("smallest", file["name"]) != file["name"]
-        say(f"To load, {'; '.join(costs)}.{' export.smallest=true ships the smaller one.' if passed_over else ''}")
+        advice = f" export.smallest=true ships that one, of {exported['packed_bytes']:,} bytes." if passed_over else ""
+        say(f"To load, {'; '.join(costs)}.{advice}")
 
 
 def _trtexec(summary: Summary, name: str) -> str:
@@ -143,31 +139,37 @@ def _how_to_call(summary: Summary, path: Path) -> None:
     say(f"  {calls[file['target']]}  # one sample is {shapes}{prepared}")
 
 
+def _score_rows(summary: Summary) -> list[tuple[str, ...]]:
+    """The score, or without labels how close the file is to the dense model."""
+    metric, (dense, _, exported) = metric_in(summary), (stages := [summary[stage] for stage in STAGES])
+    if metric.name not in exported:
+        label = "Same class as dense" if "classes" in summary else "Close to dense"
+        return [
+            (label, "", "", f"{exported['dense_agreement']:.2%}", ""),
+            ("Divergence from dense", "", "", f"{exported['divergence']:.4f}", ""),
+        ]
+    scores = (metric.shown(stage[metric.name]) if metric.name in stage else "" for stage in stages)
+    change = metric.shown_points(metric.points * (exported[metric.name] - dense[metric.name]), "+")
+    return [(f"Test {metric.title}", *scores, f"{change} points")]
+
+
 def show_summary(summary: Summary, folder: Path | None = None) -> None:
-    dense, _, exported = stages = [summary[stage] for stage in STAGES]
-    against: dict[str, str] = {
-        key: _times(dense["bytes"] / exported[key], "smaller", "larger")
-        for key in ("bytes", "packed_bytes")
-        if key in exported
-    }
+    """Print the score, size and speed, and sparsity and MACs where a method changed them. The page has the rest."""
+    dense, compressed, exported = (summary[stage] for stage in STAGES)
+    stages = dense, compressed, {**exported, "bytes": (size := shipped_bytes(summary))}
+    against = {"bytes": _times(dense["bytes"] / size, "smaller", "larger")}
     if "latency_ms" in dense:
         told = is_faster(speeds := _speeds(summary)) is not None
         against["latency_ms"] = _times(speeds["speedup"], "faster", "slower") if told else "no faster"
-    metric = metric_in(summary)
-    forms = {f"Test {metric.title}": (metric.name, metric.shown)}
-    for label, (key, form) in _ROWS.items():
-        if key == "dense_agreement" and "classes" not in summary:
-            label = "Same token as dense" if metric.name == "perplexity" else "Close to dense"
-        forms[label] = key, form.format
-    if metric.name in exported:
-        change = metric.points * (exported[metric.name] - dense[metric.name])
-        against[metric.name] = f"{metric.shown_points(change, '+')} points"
-    hidden = {"latency_ms"} if "file" in summary and not _was_run(summary) else set()
-    hidden |= {"packed_bytes"} if exported.get("packed_bytes") == exported["bytes"] else set()
-    rows = [
-        (label, *(form(stage[key]) if key in stage else "" for stage in stages), against.get(key, ""))
-        for label, (key, form) in forms.items()
-        if key not in hidden and any(key in stage for stage in stages)
+    shown = {
+        "latency_ms": "file" not in summary or _was_run(summary),
+        "sparsity": any(layer["masked"] for layer in summary.get("layers", ())),
+        "macs": compressed.get("macs") != dense.get("macs"),
+    }
+    rows = _score_rows(summary) + [
+        (label, *(form.format(stage[key]) if key in stage else "" for stage in stages), against.get(key, ""))
+        for key, (label, form) in _ROWS.items()
+        if shown.get(key, True) and any(key in stage for stage in stages)
     ]
     show_table(["", "Dense", "Compressed", "Exported", "Against dense"], rows)
     if "file" in summary:  # which a stored summary may lack
