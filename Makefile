@@ -11,7 +11,7 @@ test: .venv/dev
 	$(PYTEST)
 
 test-processes: .venv/dev
-	$(PYTEST) -m processes
+	$(PYTEST) -m 'processes and not slow'
 
 test-slow: .venv/dev
 	$(PYTEST) -m slow

@@ -25,6 +25,8 @@ from paring.config.defaults import CONF
 from paring.export.runtime import Session
 from paring.pipeline import stages
 
+pytestmark = pytest.mark.processes
+
 GROUPS = ("shrink", "prune", "quant", "fold", "ema", "distill", "bn")
 
 

@@ -14,6 +14,8 @@ from paring.analysis.accounts import clipped_shares
 from paring.cli.main import main
 from paring.runs import terminal
 
+pytestmark = pytest.mark.processes
+
 RELEASED = Path(__file__).parents[1] / "fixtures" / "bb41b63" / "exact"
 SIGNALS = ["model=custom", "model._target_=networks.perceptron", "data=custom", "data._target_=samples.Labelled"]
 QUICK = ["baseline.epochs=1", "trainer.max_epochs=1", "logger=none", "export.latency_seconds=0"]

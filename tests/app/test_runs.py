@@ -30,10 +30,11 @@ import paring
 from paring.cli.main import main
 from paring.export import onnx_file
 
+pytestmark = pytest.mark.processes
+
 MAIN = ["prune=asp", "quant=qat", "trainer.max_epochs=2"]
 
 
-@pytest.mark.processes
 def test_the_demo(tmp_path):
     output = finished(start("prune=asp", "quant=qat", "logger.log_model=true", f"hydra.run.dir={tmp_path}"))
     summary = read_json(tmp_path / "summary.json")

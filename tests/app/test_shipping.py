@@ -20,6 +20,8 @@ from paring.data.preprocessing import Preprocessing
 from paring.export import onnx_file
 from paring.export.runtime import Session
 
+pytestmark = pytest.mark.processes
+
 RELEASED = Path(__file__).parents[1] / "fixtures" / "bb41b63"
 
 

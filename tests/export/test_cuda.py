@@ -158,6 +158,7 @@ def job(tiny):
     return [*own, "model._target_=networks.Mixed", "baseline.epochs=6", "target=cuda"]
 
 
+@pytest.mark.processes
 def test_a_run_in_fp8_says_what_it_cannot_time_resumes_exactly_and_is_scored_on_its_file(tmp_path, job, images, capsys):
     words = [*job, "prune=asp", "quant=qat", "quant.format=fp8"]
     summary = train(tmp_path / "whole", *words)
@@ -173,6 +174,7 @@ def test_a_run_in_fp8_says_what_it_cannot_time_resumes_exactly_and_is_scored_on_
     assert " 2:4, for 10 of 10" in (out := capsys.readouterr().out) and "2:4 kernels make the file" in out, out
 
 
+@pytest.mark.processes
 def test_a_run_with_a_gpu_reports_speed_throughput_and_memory(tmp_path, job, capsys):
     with stand_in(lambda operator, _: {"_cslt_sparse_mm": 1, "_int_mm": 2}.get(operator, 4)):
         summary = train(tmp_path, *job, "prune=asp", "quant=ptq", "trainer.max_epochs=0", f"cache_dir={tmp_path / 'c'}")
@@ -184,6 +186,7 @@ def test_a_run_with_a_gpu_reports_speed_throughput_and_memory(tmp_path, job, cap
 
 
 @pytest.mark.parametrize(("family", "format"), [("llama", "fp8"), ("gpt2", "int")])
+@pytest.mark.processes
 def test_a_language_model_takes_the_target(tmp_path, family, format):
     for name, count in (("train", 1200), ("test", 130)):
         (tmp_path / name).write_text(prose(count, count))

@@ -105,6 +105,7 @@ def test_a_decoders_logits_do_not_depend_on_the_batch(tmp_path, changes):
     torch.testing.assert_close(build_model(config["model"], 2, ()).eval()(**encoder(texts)).logits, expected)
 
 
+@pytest.mark.processes
 def test_a_multi_label_head_keeps_its_sigmoid_and_predict_keeps_every_row(tmp_path, capsys):
     model = text_model(labels=("a", "b", "c"))
     model.config.problem_type = "multi_label_classification"
@@ -159,6 +160,7 @@ def test_the_revision_reaches_every_download(tmp_path, monkeypatch):
     ("family", "changes"),
     [("mamba", {"state_size": 4}), ("mixtral", {"num_local_experts": 8, "num_key_value_heads": 4})],
 )
+@pytest.mark.processes
 def test_other_language_models_ship_and_the_headline_says_how_much_was_reached(tmp_path, capsys, family, changes):
     for name, count in (("train", 1200), ("test", 130)):
         (tmp_path / name).write_text(prose(count, count))

@@ -194,6 +194,7 @@ def test_a_sweep_gives_a_table_and_curves(tmp_path, job, capsys):
     assert not [w for path in tmp_path.glob("*/summary.json") for w in read_json(path)["warnings"]]
 
 
+@pytest.mark.processes
 def test_fine_tuning_keeps_masks_and_grids_and_resumes_exactly(tmp_path, job, home):
     words = [*job, "prune=asp", *NARROW[1:], "quant=qat", "distill=kd", "trainer.max_epochs=2", "optim.lr=1e-3"]
     summary = train(tmp_path / "whole", *words)

@@ -51,6 +51,7 @@ def test_a_users_tokenizer_is_not_overwritten(tmp_path, text_job, capsys):
     assert main(["train", *text_job, f"hydra.run.dir={tmp_path}"]) == 1 and "tokenizer.json" in capsys.readouterr().err
 
 
+@pytest.mark.processes
 def test_heads_go_and_training_with_every_method_resumes_exactly(tmp_path, text_job, capsys):
     methods = ["shrink=channels", "shrink.sparsity=0.5", "prune=asp", "quant=qat", "distill=kd", "trainer.max_epochs=2"]
     until_export(*text_job, *methods, f"hydra.run.dir={tmp_path / 'whole'}")
