@@ -33,7 +33,7 @@ JOBS = {
     "latency": ("ResNet-18, flowers", FLOWERS, "latency"),
     "size": ("ResNet-18, flowers", FLOWERS, "size"),
     "fashion": ("`small_cnn`, Fashion-MNIST", "model=small_cnn", "latency"),
-    "text": ("DistilBERT, SST-2", f"model=hf {hub.JOBS['DistilBERT']}", "latency"),
+    "text": ("DistilBERT, SST-2", f"model=hf {hub.JOBS['DistilBERT']} data.val_from=train", "latency"),
 }
 
 
