@@ -21,17 +21,17 @@ from reference import add_arguments
 from torch import nn
 
 import paring
-from paring.analysis.macs import layer_macs
 from paring.cli.composition import Request, config_for
 from paring.files import write_json
-from paring.pipeline.assembly import load_data
-from paring.pipeline.baseline import dense_baseline
-from paring.pipeline.module import TrainingModule
-from paring.pipeline.optimization import Optimization
-from paring.pipeline.trainer import fit
-from paring.runs.process import prepare_process, quiet_libraries
-from paring.runs.terminal import Bars
-from paring.tasks.classification import predictions
+from paring.layers.macs import layer_macs
+from paring.reports.terminal import Bars
+from paring.run.assembly import load_data
+from paring.run.baseline import dense_baseline
+from paring.run.processes.process import prepare_process, quiet_libraries
+from paring.run.training.module import TrainingModule
+from paring.run.training.optimization import Optimization
+from paring.run.training.trainer import fit
+from paring.tasks.classification.task import predictions
 
 CRITERIA = ("L1", "Taylor", "FPGM")
 CIFAR = "experiment=cifar10_half_macs data.root={data} weights={weights}"

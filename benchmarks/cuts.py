@@ -17,10 +17,10 @@ from torch import nn
 from torchvision import models
 
 import paring
-from paring.analysis.macs import layer_macs
-from paring.export.runtime import Session, latencies_ms
 from paring.graph.calls import flat_output, probe
-from paring.runs.process import prepare_process
+from paring.layers.macs import layer_macs
+from paring.run.processes.process import prepare_process
+from paring.targets.onnx.runtime import Session, latencies_ms
 
 BARE = {"weights_backbone": None, "num_classes": 5}
 FAMILIES = {

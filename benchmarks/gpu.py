@@ -23,11 +23,11 @@ from torch import Tensor, nn
 
 import paring
 from paring.cli.main import main as paring_main
-from paring.export.cuda import device as gpu
-from paring.export.target import ExportOptions
-from paring.export.targets import TARGETS
 from paring.models.cifar_resnet import resnet20
-from paring.runs.process import prepare_process
+from paring.run.processes.process import prepare_process
+from paring.targets.choice import TARGETS
+from paring.targets.cuda import device as gpu
+from paring.targets.target import ExportOptions
 
 Row = tuple[str, str, str, str]
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -16,13 +16,13 @@ from shipped import one_thread_for_sessions
 
 from paring.cli.composition import Request, config_for
 from paring.cli.main import main as paring_main
-from paring.export.axes import of_size
-from paring.export.openvino import import_openvino
-from paring.export.runtime import Session, latencies_ms
-from paring.pipeline.assembly import load_data, task_for
-from paring.pipeline.baseline import dense_baseline
-from paring.runs.process import prepare_process
-from paring.runs.terminal import Bars
+from paring.graph.axes import of_size
+from paring.reports.terminal import Bars
+from paring.run.assembly import load_data, task_for
+from paring.run.baseline import dense_baseline
+from paring.run.processes.process import prepare_process
+from paring.targets.onnx.openvino import import_openvino
+from paring.targets.onnx.runtime import Session, latencies_ms
 from paring.tasks.task import evaluate
 from paring.trees import map_tensors
 

@@ -15,9 +15,9 @@ from publishing import PAGE, publish
 from safetensors.torch import save_file
 
 from paring.cli.composition import Request, config_for
-from paring.data.text_windows import TextWindows
-from paring.pipeline.assembly import load_data
-from paring.runs.terminal import Bars
+from paring.reports.terminal import Bars
+from paring.run.assembly import load_data
+from paring.tasks.causal_lm.text_windows import TextWindows
 
 MODELS = {"SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M", "GPT-2": "openai-community/gpt2"}
 JOB = "model=hf data=text data.train={text}/wiki.valid.raw data.test={text}/wiki.test.raw logger=none"

@@ -13,7 +13,7 @@ from publishing import PAGE, publish
 from torchvision.models import resnet18
 
 import paring
-from paring.export.targets import TARGETS
+from paring.targets.choice import TARGETS
 
 RECIPES = {"int8": (False, 7), "2:4 and int8": (True, 7), "4 bits": (False, 4)}
 

@@ -17,9 +17,9 @@ import paring
 from paring.callbacks.base import CompressionCallback
 from paring.callbacks.context import Context
 from paring.callbacks.order import begin, finish
-from paring.export.runtime import Session
-from paring.runs.process import prepare_process, quiet_libraries
-from paring.tasks.classification import predictions
+from paring.run.processes.process import prepare_process, quiet_libraries
+from paring.targets.onnx.runtime import Session
+from paring.tasks.classification.task import predictions
 
 BLOCKS = {"exclude": ["@first", "@last"]}
 

@@ -16,7 +16,7 @@ import numpy as np
 from PIL import Image
 from publishing import PAGE, publish
 
-from paring.metrics import metric_in
+from paring.records.metrics import metric_in
 
 JOBS = {
     "LR-ASPP, brain slices": "task=segmentation model=torchvision model.name=lraspp_mobilenet_v3_large "

@@ -14,7 +14,7 @@ from step_speed import fx_qat
 from torch import Tensor, nn
 from torch.nn.utils import prune
 
-from paring.sparsity.nm import nm_mask
+from paring.formats.nm import nm_mask
 
 Prepared = tuple[nn.Module, list[Callback]]
 

@@ -18,11 +18,11 @@ from publishing import PAGE, publish
 from reference import Reference, add_arguments
 
 from paring.files import write_json
-from paring.pipeline.module import TrainingModule
-from paring.pipeline.optimization import Optimization
-from paring.pipeline.trainer import fit
-from paring.runs.process import prepare_process, quiet_libraries
-from paring.tasks.classification import predictions
+from paring.run.processes.process import prepare_process, quiet_libraries
+from paring.run.training.module import TrainingModule
+from paring.run.training.optimization import Optimization
+from paring.run.training.trainer import fit
+from paring.tasks.classification.task import predictions
 
 
 def run_preset(overrides: list[str], folder: Path) -> dict:

@@ -7,8 +7,8 @@ from torch import nn
 
 from paring.cli.composition import Request, config_for
 from paring.data.batches import Batch, first_samples
-from paring.pipeline.assembly import load_data, model_from_file
-from paring.runs.terminal import Bars
+from paring.reports.terminal import Bars
+from paring.run.assembly import load_data, model_from_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -17,8 +17,8 @@ from PIL import Image
 from publishing import PAGE, publish
 
 from paring.data.batches import ImageData
-from paring.data.folder_images import read_folder
-from paring.data.preprocessing import Preprocessing
+from paring.data.images.folder_images import read_folder
+from paring.data.images.preprocessing import Preprocessing
 
 
 def write_folder(root: Path, count: int) -> None:

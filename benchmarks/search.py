@@ -18,12 +18,12 @@ import torch
 from publishing import PAGE, publish
 
 from paring.cli.composition import Request, config_for
-from paring.export.openvino import import_openvino
-from paring.export.runtime import Session, latencies_ms
-from paring.pipeline.assembly import load_data
-from paring.runs.process import prepare_process
-from paring.runs.terminal import Bars
-from paring.tasks.classification import predictions
+from paring.reports.terminal import Bars
+from paring.run.assembly import load_data
+from paring.run.processes.process import prepare_process
+from paring.targets.onnx.openvino import import_openvino
+from paring.targets.onnx.runtime import Session, latencies_ms
+from paring.tasks.classification.task import predictions
 
 FLOWERS = (
     "model=timm model.name=resnet18.a1_in1k data=folder data.root={flowers} data.image_size=96 data.flip=true "

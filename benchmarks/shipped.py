@@ -17,17 +17,17 @@ from publishing import PAGE, publish
 import paring
 from paring.callbacks.order import begin, finish
 from paring.cli.composition import Request, config_for
-from paring.export.openvino import import_openvino
-from paring.export.runtime import latencies_ms
-from paring.export.targets import TARGETS
 from paring.graph.layouts import faster_layout
-from paring.pipeline.assembly import load_data, task_for
-from paring.pipeline.baseline import dense_baseline
-from paring.pipeline.findings import context_for
-from paring.pipeline.methods import build_methods
-from paring.runs.folder import RunFolder
-from paring.runs.process import prepare_process
-from paring.runs.terminal import Bars
+from paring.reports.terminal import Bars
+from paring.run.assembly import load_data, task_for
+from paring.run.baseline import dense_baseline
+from paring.run.contexts import context_for
+from paring.run.methods import build_methods
+from paring.run.processes.process import prepare_process
+from paring.run.storage.folder import RunFolder
+from paring.targets.choice import TARGETS
+from paring.targets.onnx.openvino import import_openvino
+from paring.targets.onnx.runtime import latencies_ms
 from paring.tasks.task import evaluate
 
 SMALL = "model=torchvision model.pretrained=false model.head=new data.image_size=96 baseline.epochs=12"

@@ -25,10 +25,10 @@ from torchvision.models import resnet18, resnet50
 
 import paring
 from paring.cli.main import main as command
-from paring.export.runtime import latencies_ms
 from paring.layers.checkpoints import read_checkpoint
-from paring.pipeline import stages
-from paring.runs.process import prepare_process, quiet_libraries
+from paring.run import stages
+from paring.run.processes.process import prepare_process, quiet_libraries
+from paring.targets.onnx.runtime import latencies_ms
 
 Rows = Iterator[tuple[str, str, str, str]]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from paring.data.builtin import FASHION_MINI, read_idx_split
+from paring.data.images.builtin import FASHION_MINI, read_idx_split
 
 
 def main(root: Path) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import paring
 from paring.config.defaults import defaults_of
 from paring.registry import METHODS, Method
-from paring.targets import import_callable
+from paring.user_code import import_callable
 
 DOCS = Path(__file__).parents[1] / "docs"
 TOPICS = {

@@ -65,9 +65,9 @@ def tiny(images, tmp_path_factory):
     """Overrides for a small residual network with a baseline that is trained already. An epoch is 7 steps."""
     from running import config_of
 
-    from paring.pipeline.assembly import load_data
-    from paring.pipeline.baseline import dense_baseline
-    from paring.runs.terminal import Bars
+    from paring.reports.terminal import Bars
+    from paring.run.assembly import load_data
+    from paring.run.baseline import dense_baseline
 
     overrides = [
         "model=custom",

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from paring.layers.checkpoints import write_checkpoint
-from paring.pipeline import stages
+from paring.run import stages
 
 
 @dataclass

@@ -8,7 +8,7 @@ from networks import Residual, settled
 from torch.utils.data import DataLoader, TensorDataset
 
 import paring
-from paring.analysis.accounts import masked_share
+from paring.layers.accounts import masked_share
 
 GENERATOR = torch.Generator().manual_seed(0)
 LOADER = DataLoader(TensorDataset(torch.randn(32, 3, 8, 8, generator=GENERATOR), torch.arange(32) % 3), 8)

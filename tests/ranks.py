@@ -7,9 +7,9 @@ from lightning.pytorch.strategies import DDPStrategy
 from networks import Residual
 
 import paring
-from paring.pipeline.module import TrainingModule
-from paring.pipeline.optimization import Optimization
-from paring.pipeline.trainer import _OwnProcesses
+from paring.run.training.module import TrainingModule
+from paring.run.training.optimization import Optimization
+from paring.run.training.trainer import _OwnProcesses
 
 
 def fit_on_rank(rank, folder):

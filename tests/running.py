@@ -19,10 +19,10 @@ from onnx import numpy_helper
 
 from paring.cli.composition import Request, config_for
 from paring.cli.main import main
-from paring.export.stored_zeros import nonzeros_in
-from paring.pipeline import stages
-from paring.pipeline.monitor import Monitor
-from paring.runs.process import SIGNALS
+from paring.run import stages
+from paring.run.processes.process import SIGNALS
+from paring.run.training.monitor import Monitor
+from paring.targets.onnx.stored_zeros import nonzeros_in
 
 REPOSITORY = Path(__file__).parents[1]
 TARGET = "model._target_=networks.Residual"

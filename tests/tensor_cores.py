@@ -5,9 +5,9 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from paring.export.cuda import device
-from paring.export.cuda.runner import plain_operators
-from paring.export.target import Timing
+from paring.targets.cuda import device
+from paring.targets.cuda.runner import plain_operators
+from paring.targets.target import Timing
 
 
 def _compress(weight):
@@ -63,5 +63,5 @@ def stand_in(cost):
         patch.setattr(device, "name_of", lambda found: "a stand-in")
         patch.setattr(device, "compiled", lambda module, **_: module)
         patch.setattr(device, "timed", timed)
-        patch.setattr("paring.export.cuda.runner.plain_operators", torch.no_grad)
+        patch.setattr("paring.targets.cuda.runner.plain_operators", torch.no_grad)
         yield

@@ -6,7 +6,7 @@ from running import REPOSITORY, fullest_group, onnx_weights
 
 import paring
 from paring.cli.main import main
-from paring.export.runtime import Session
+from paring.targets.onnx.runtime import Session
 
 
 @pytest.fixture

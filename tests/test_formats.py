@@ -11,9 +11,9 @@ from running import TARGET, read_json
 from safetensors.torch import load_file
 
 import paring
-from paring.analysis import budgets
+from paring.algorithms import budgets
 from paring.cli.main import main
-from paring.scan_files import read_table
+from paring.records.scans import read_table
 
 FILES = Path(__file__).parent / "fixtures" / "format1"
 

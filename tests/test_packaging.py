@@ -25,7 +25,7 @@ def test_an_installed_copy_runs_the_main_job_elsewhere(tmp_path, source):
         subprocess.run([*pip, "wheel", *options, "-w", tmp_path, REPOSITORY], check=True)
         (target,) = tmp_path.glob("*.whl")
     subprocess.run([*pip, "install", *options, "--ignore-installed", target], check=True)
-    for name in ("sweeps/sparsity.yaml", "data/fashion_mini/LICENSE"):
+    for name in ("sweeps/sparsity.yaml", "data/images/fashion_mini/LICENSE"):
         assert (packages / "paring" / name).exists()
 
     words = ["prune=asp", "quant=qat", "baseline.epochs=1", "trainer.max_steps=5", "logger=none"]

@@ -15,11 +15,11 @@ from running import checkpoint_of, config_of, read_json, train, until_export
 from safetensors.torch import load_file
 
 import paring
-from paring.analysis.accounts import masked_share
 from paring.cli.main import main
 from paring.config.defaults import defaults_of
-from paring.export.runtime import Session
-from paring.runs.folder import RunFolder
+from paring.layers.accounts import masked_share
+from paring.run.storage.folder import RunFolder
+from paring.targets.onnx.runtime import Session
 
 FILES = Path(__file__).parent / "fixtures" / "bb41b63"
 RECORDED = read_json(FILES / "losses.json")

@@ -29,15 +29,17 @@ LATER_DEFAULTS: dict[str, dict[str, Any]] = {
 """The same for the releases after it, whose configs name a target."""
 
 _PICKLED_MODULES = {
-    "callbacks.distillation": ["Distillation"],
-    "callbacks.ema": ["EMA"],
-    "callbacks.normalization": ["BNFolding", "BNReestimation"],
-    "callbacks.pruning": ["MagnitudePruning", "GradualPruning", "ASP", "SecondOrderPruning", "SRSTE"],
-    "callbacks.quantization": ["QAT", "LSQ", "PTQ"],
-    "callbacks.sensitive": ["SensitivePruning"],
-    "callbacks.structured": ["ChannelPruning"],
-    "layers.rewiring": ["RewiredForward"],
+    **{
+        f"callbacks.{name}": "paring"
+        for name in ("distillation", "ema", "normalization", "pruning", "quantization", "sensitive", "structured")
+    },
+    "layers.rewiring": "paring.layers.rewired",
+    "quantization": "paring.layers.quantizers",
+    "quantization.quantizers": "paring.layers.quantizers.tensors",
+    "quantization.blocks": "paring.layers.quantizers.groups",
+    "quantization.gates": "paring.layers.quantizers.gates",
 }
+"""Each module that a pickled model or callback may name, and the module that has its classes now."""
 _PICKLED_OPTIONS = {
     "delay": "freeze_bn_delay",
     "frequency": "mini_batch_pruning_frequency",
@@ -45,17 +47,17 @@ _PICKLED_OPTIONS = {
 }
 
 
-def _moved_class(module: str, name: str) -> Any:
-    if name not in _PICKLED_MODULES[module]:
-        raise AttributeError(f"module 'paring.{module}' has no attribute {name!r}")
-    return getattr(importlib.import_module("paring.layers.rewired" if name == "RewiredForward" else "paring"), name)
+def _moved_class(home: str, name: str) -> Any:
+    if not name[0].isupper():
+        raise AttributeError(f"{name!r} is not a class that a pickle of an earlier release names")
+    return getattr(importlib.import_module(home), name)
 
 
 def register_pickled_modules() -> None:
-    """Let a pickle of the first release find its classes, in modules that no longer exist."""
-    for name in _PICKLED_MODULES:
+    """Let a pickle of an earlier release find its classes, in modules that no longer exist."""
+    for name, home in _PICKLED_MODULES.items():
         module = sys.modules[f"paring.{name}"] = ModuleType(f"paring.{name}")
-        vars(module)["__getattr__"] = partial(_moved_class, name)
+        vars(module)["__getattr__"] = partial(_moved_class, home)
 
 
 def pickled_options(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 from networks import Residual
 
 import paring
-from paring.analysis.accounts import masked_share
+from paring.layers.accounts import masked_share
 from paring.layers.recipe import recipe_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -10,8 +10,8 @@ import torch
 from torchvision import datasets
 
 from paring import ParingError
-from paring.data.builtin import read_builtin
-from paring.data.preprocessing import Preprocessing
+from paring.data.images.builtin import read_builtin
+from paring.data.images.preprocessing import Preprocessing
 
 PIXELS = np.random.default_rng(0).integers(0, 255, (20, 32, 32, 3), np.uint8)
 LABELS = np.arange(20, dtype=np.uint8) % 10

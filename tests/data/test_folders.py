@@ -13,10 +13,10 @@ from torchvision import transforms
 
 from paring import ParingError
 from paring.data.batches import ImageData, Shard
-from paring.data.folder_images import read_folder
-from paring.data.images import decode, image_size
-from paring.data.preprocessing import Preprocessing
-from paring.runs.cache import trim_cache
+from paring.data.images.decoding import decode, image_size
+from paring.data.images.folder_images import read_folder
+from paring.data.images.preprocessing import Preprocessing
+from paring.run.storage.cache import trim_cache
 
 
 def data_of(root, seed=0, **options):

@@ -9,14 +9,14 @@ from language import prose, tokenizer
 from PIL import Image
 from running import config_of
 
-from paring.data import text_windows
 from paring.data.batches import WHOLE
-from paring.data.labels import are_measurements, numbers_of
-from paring.data.text_rows import read_rows
+from paring.data.tables.labels import are_measurements, numbers_of
+from paring.data.tables.text_rows import read_rows
 from paring.errors import ParingError
-from paring.pipeline.assembly import load_data
-from paring.pipeline.loading import _classes
-from paring.runs.terminal import Bars
+from paring.reports.terminal import Bars
+from paring.run.assembly import load_data
+from paring.run.loading import _classes
+from paring.tasks.causal_lm import text_windows
 
 pytestmark = pytest.mark.filterwarnings("ignore::paring.ParingWarning")
 

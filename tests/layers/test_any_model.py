@@ -16,12 +16,13 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import paring
-from paring.export.runtime import Session, runtime_operators
+from paring.calibration import patches
+from paring.calibration import ranges as calibration
 from paring.graph import spool
 from paring.graph.layouts import faster_layout
 from paring.models.cifar_resnet import resnet20
 from paring.progress import OccasionalLines
-from paring.solvers import calibration, patches
+from paring.targets.onnx.runtime import Session, runtime_operators
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 FIXED = {"weight_quantize_type": "fixed", "activation_quantize_type": "fixed"}

@@ -7,7 +7,7 @@ from torch import nn
 from torchvision.models import SwinTransformer
 
 import paring
-from paring.analysis.macs import layer_macs
+from paring.layers.macs import layer_macs
 from paring.layers.recipe import recipe_of
 from paring.models.cifar_resnet import resnet20
 

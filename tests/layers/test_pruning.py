@@ -7,7 +7,7 @@ from running import fullest_group
 from torch import nn
 
 import paring
-from paring.analysis.accounts import zero_share
+from paring.layers.accounts import zero_share
 from paring.layers.compressed import compressed_layers, masked_layers
 from paring.layers.plain import plain_state
 

@@ -15,16 +15,16 @@ from structures import CUTTABLE, STRUCTURES
 from torch import nn
 
 import paring
-from paring.analysis.macs import layer_macs
-from paring.export.agreement import export_error
-from paring.export.runtime import Session, runtime_operators
-from paring.export.stored_zeros import broken_patterns
 from paring.graph.calls import copy_of
 from paring.graph.channels.trials import masked
 from paring.layers.adoption import adopt
 from paring.layers.compressed import compressed_layers
+from paring.layers.macs import layer_macs
 from paring.layers.recipe import recipe_of
 from paring.methods.channels.planner import ChannelPlanner
+from paring.targets.agreement import export_error
+from paring.targets.onnx.runtime import Session, runtime_operators
+from paring.targets.patterns import broken_patterns
 
 pytestmark = pytest.mark.filterwarnings("ignore::paring.ParingWarning")
 NEW_LAYERS = ("unet", "grouped_unet", "volumes", "recurrent", "reparametrized")

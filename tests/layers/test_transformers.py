@@ -10,15 +10,15 @@ from running import nonzeros_of
 from torch import nn
 
 import paring
-from paring.export.agreement import export_error
-from paring.export.runtime import Session
-from paring.export.stored_zeros import broken_patterns
+from paring.calibration.smoothing import best_factors
 from paring.graph.calls import probe
 from paring.graph.walker import Walker
 from paring.layers.adoption import adopt
 from paring.layers.compressed import CompressedLinear
 from paring.layers.plain import plain_state
-from paring.solvers.smoothing import best_factors
+from paring.targets.agreement import export_error
+from paring.targets.onnx.runtime import Session
+from paring.targets.patterns import broken_patterns
 
 
 class Attending(nn.Module):
@@ -73,7 +73,7 @@ def test_smoothing_spares_channels_whose_rare_peaks_it_has_not_seen(monkeypatch)
     dense, known, new = nn.Sequential(nn.Linear(512, 64)).eval(), deque(x[:32].split(8)), x[32:]
     dense[0].weight.data[:, 0] /= 100
     for choose in (best_factors, lambda *args: best_factors(*args[:5])):  # the second assumes uniform noise
-        monkeypatch.setattr("paring.solvers.smoothing.best_factors", choose)
+        monkeypatch.setattr("paring.calibration.smoothing.best_factors", choose)
         grids = {"weight_quantize_type": "fixed", "activation_quantize_type": "fixed", "activation_grid": "auto"}
         paring.quantize(model := deepcopy(dense), weight_bits=7, example_input=new, smoothing=True, **grids)
         paring.calibrate(model, known)

@@ -14,12 +14,12 @@ from structures import CUTTABLE, unit
 from torch import nn
 
 import paring
-from paring.export.kernel_times import kernel_times
+from paring.algorithms.elimination import Elimination
 from paring.layers.recipe import recipe_of
 from paring.methods.channels import latency
 from paring.methods.channels.allocation import allocate
 from paring.methods.channels.planner import ChannelPlanner
-from paring.sparsity.elimination import Elimination
+from paring.targets.onnx.kernel_times import kernel_times
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -5,7 +5,7 @@ from effects import zeros
 from fitting import fit
 
 import paring
-from paring.analysis.accounts import masked_share
+from paring.layers.accounts import masked_share
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 EFFECTS = {"prune=gradual": lambda run: zeros(run, run.start) == 0 and zeros(run, run.live) > 0.7}

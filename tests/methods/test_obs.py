@@ -5,7 +5,7 @@ from effects import refitted
 from fitting import fit
 
 import paring
-from paring.analysis.accounts import masked_share
+from paring.layers.accounts import masked_share
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 EFFECTS = {"prune=obs": refitted}

@@ -10,7 +10,7 @@ from networks import Residual, perceptron, settled
 from running import TARGET, train
 
 import paring
-from paring.export.runtime import Session
+from paring.targets.onnx.runtime import Session
 
 
 def test_a_resized_model_is_the_dense_one_on_smaller_images_and_stays_so(tmp_path):

@@ -14,8 +14,8 @@ from paring.cli.main import main
 from paring.errors import ParingError
 from paring.models import hugging_face
 from paring.models.builders import build_model, expected_input
-from paring.pipeline.assembly import load_data
-from paring.runs.terminal import Bars
+from paring.reports.terminal import Bars
+from paring.run.assembly import load_data
 
 pytestmark = pytest.mark.filterwarnings("ignore::paring.ParingWarning")
 

@@ -8,15 +8,15 @@ import torch
 from running import config_of
 
 from paring.cli.composition import Request, compose, hydra_for, plain_values
+from paring.records.searches import best_of
+from paring.reports.labels import short_label
+from paring.search.candidates import rungs
 from paring.search.judgement import judged_drop
-from paring.search.ladder import rungs
 from paring.search.proposals import Proposer
 from paring.search.recipes import Recipe, Space, fixed_keys
-from paring.search_files import best_of
-from paring.tasks.classification import ClassificationTask
+from paring.tasks.classification.task import ClassificationTask
 from paring.tasks.pairs import class_scores, paired_drop
 from paring.tasks.task import Metric
-from paring.tracking.labels import short_label
 
 FACTS = {
     "forward_seconds": 0.1,

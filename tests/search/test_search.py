@@ -23,9 +23,9 @@ from paring.cli import search as command
 from paring.cli.main import main
 from paring.data.batches import ImageData
 from paring.errors import ParingError
-from paring.pipeline import trials
-from paring.pipeline.job import run_job
-from paring.runs.process import Interrupted
+from paring.run import trials
+from paring.run.job import run_job
+from paring.run.processes.process import Interrupted
 from paring.search.schedule import Clock
 
 QUICK = ["search.max_epochs=2", "search.max_drop=10", "search.minutes=10"]

@@ -27,7 +27,7 @@ from safetensors.torch import load_file
 from paring.cli.main import main
 from paring.graph.blocks import Stack
 from paring.models.language_models import load_language_model
-from paring.pipeline.language import walk
+from paring.run.language import walk
 
 NARROW = ["quant=ptq", "quant.weight_bits=3", "quant.group_size=16", "quant.symmetric=false"]
 

@@ -10,8 +10,8 @@ from running import config_of, read_json, train
 
 from paring.cli.main import main
 from paring.errors import ParingError
-from paring.pipeline.assembly import load_data
-from paring.runs.terminal import Bars
+from paring.reports.terminal import Bars
+from paring.run.assembly import load_data
 
 SEGMENTER = ["model=custom", "model._target_=networks.per_pixel", "data=folder", "data.batch_size=8", "data.workers=0"]
 

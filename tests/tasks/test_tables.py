@@ -8,8 +8,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from paring.data.labels import are_measurements, found_classes, numbers_of
-from paring.data.text_rows import read_rows
+from paring.data.tables.labels import are_measurements, found_classes, numbers_of
+from paring.data.tables.text_rows import read_rows
 from paring.errors import ParingError
 
 ROWS = [('"a quote opens', "1"), ('and closes"', "0"), ("NA", "1"), ("café, naïve; 007", "0"), ('"whole"', "1")]

@@ -13,8 +13,8 @@ from samples import CLASSES
 
 import paring
 from paring.cli.main import main
-from paring.pipeline.assembly import load_data
-from paring.runs.terminal import Bars
+from paring.reports.terminal import Bars
+from paring.run.assembly import load_data
 
 
 def data_of(*words):

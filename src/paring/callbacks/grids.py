@@ -8,9 +8,10 @@ import numpy as np
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
-from paring.analysis import budgets
-from paring.analysis.probes import probes_for
-from paring.analysis.scanner import Scanner
+from paring.algorithms import budgets
+from paring.calibration.ranges import calibrate
+from paring.calibration.scans.probes import probes_for
+from paring.calibration.scans.scanner import Scanner
 from paring.callbacks.base import CompressionCallback
 from paring.callbacks.context import Context
 from paring.callbacks.options import Grids
@@ -24,7 +25,6 @@ from paring.layers.folds import fold_bn
 from paring.layers.grids import layer_bits, quantizable_layers, quantize, quantizers_of
 from paring.layers.recipe import recipe_of
 from paring.layers.selection import per_layer
-from paring.solvers.calibration import calibrate
 
 Grid = TypeVar("Grid", bound=Grids)
 _QUANTIZE_KEYWORDS = ("weight_bits", "activation_bits", "weight_quantize_type", "activation_quantize_type", "exclude",

@@ -9,6 +9,9 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
+from paring.algorithms.schedule import cubic_sparsity, update_steps
+from paring.calibration.channel_order import permute_channels
+from paring.calibration.second_order import prune_obs
 from paring.callbacks.base import CompressionCallback
 from paring.callbacks.lengths import steps_per_epoch, total_steps
 from paring.callbacks.options import ByRank, Patterned, Windowed
@@ -21,9 +24,6 @@ from paring.layers.masks import Layers, open_masks, set_mask
 from paring.layers.pruners import layer_ratios, magnitude_masks, nm_pattern, prunable_layers, set_nm_mask
 from paring.layers.recipe import recipe_of
 from paring.layers.scores import Score, scores_of
-from paring.solvers.channel_order import permute_channels
-from paring.solvers.second_order import prune_obs
-from paring.sparsity.schedule import cubic_sparsity, update_steps
 
 _DEFAULT_WINDOW = 0.75  # of the training, which leaves the last quarter to recover
 Window = TypeVar("Window", bound=Windowed)

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from paring.errors import ParingError
 from paring.options import Options, option
-from paring.quantization.runtimes import RUNTIMES, FormatName, RuntimeName, Scheme
+from paring.runtimes import RUNTIMES, FormatName, RuntimeName, Scheme
 from paring.values import (
     Bits,
     Count,

@@ -3,11 +3,11 @@
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from paring.analysis.probes import Probe
-from paring.analysis.scanner import Scanner
-from paring.analysis.tables import require_match
+from paring.calibration.scans.probes import Probe
+from paring.calibration.scans.scanner import Scanner
+from paring.calibration.scans.tables import require_match
 from paring.callbacks.context import Context
-from paring.scan_files import Table, read_table
+from paring.records.scans import Table, read_table
 
 
 def table_for(

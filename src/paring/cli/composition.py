@@ -28,13 +28,13 @@ from paring.config.effects import idle_keys
 from paring.config.schema import Config, choice_in
 from paring.config.validation import import_plugins, named_paths, validate
 from paring.errors import ParingError, ParingWarning, not_among
-from paring.runs.code_identity import code_keys
-from paring.runs.commands import paths_to_repeat, value_at
-from paring.runs.folder import RunFolder
-from paring.runs.records import Record, is_free, key_of
-from paring.runs.redaction import redact_override, secret_digest
-from paring.runs.sharing import shared_overrides
-from paring.runs.terminal import say
+from paring.reports.redaction import redact_override, secret_digest
+from paring.reports.terminal import say
+from paring.run.storage.code_identity import code_keys
+from paring.run.storage.commands import paths_to_repeat, value_at
+from paring.run.storage.folder import RunFolder
+from paring.run.storage.records import Record, is_free, key_of
+from paring.run.storage.sharing import shared_overrides
 
 
 @dataclass
@@ -255,7 +255,7 @@ def record_of(request: Request, composed: DictConfig, settings: Any, *, among_ot
         )
     except ParingError:
         if code_keys(config):  # a mistake in a part of the user's is named first
-            from paring.pipeline.parts import try_parts
+            from paring.run.parts import try_parts
 
             try_parts(config)
         raise

@@ -11,22 +11,22 @@ from torch import nn
 from paring.cli.composition import Request, config_for, hydra_for
 from paring.cli.resumption import with_overrides
 from paring.config import schema
-from paring.data.tokens import load_tokenizer, save_tokenizer
+from paring.data.tables.tokens import load_tokenizer, save_tokenizer
 from paring.errors import ParingError
-from paring.export.safetensors_file import export_safetensors
-from paring.export.target import ExportOptions
-from paring.export.targets import TARGETS
 from paring.graph.calls import probe
 from paring.layers.checkpoints import Checkpoint, restore
 from paring.layers.recipe import format_of, recipe_of, runtime_of
+from paring.layers.safetensors_file import export_safetensors
 from paring.manifest import Manifest
-from paring.pipeline.stored import compressed_model, model_config, read_stored
-from paring.runs.folder import MODEL_FILES, TOKENIZER_FILES, RunFolder
-from paring.runs.records import Record, key_of
-from paring.runs.terminal import say, warn
-from paring.runs.verdict import show_kernels
-from paring.targets import call_target
+from paring.reports.terminal import say, warn
+from paring.reports.verdict import show_kernels
+from paring.run.storage.folder import MODEL_FILES, TOKENIZER_FILES, RunFolder
+from paring.run.storage.records import Record, key_of
+from paring.run.stored import compressed_model, model_config, read_stored
+from paring.targets.choice import TARGETS
+from paring.targets.target import ExportOptions
 from paring.trees import map_tensors
+from paring.user_code import call_target
 
 _USUAL_TOKENS = 128
 

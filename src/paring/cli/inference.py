@@ -10,18 +10,18 @@ from paring.cli.composition import Request, config_for
 from paring.cli.language import continue_prompts, eval_language, language_folder
 from paring.config.validation import validate
 from paring.data.batches import Batch
-from paring.data.folder_images import require_readable, unreadable
-from paring.data.folders import images_in, labelled_images
+from paring.data.images.folder_images import require_readable, unreadable
+from paring.data.images.folders import images_in, labelled_images
 from paring.errors import ParingError, name_some
 from paring.files import read_mapping, write_bytes
-from paring.pipeline.inference import ShippedFile
-from paring.pipeline.inference_inputs import labelled_texts, paired_images
-from paring.pipeline.previews import picture_of
-from paring.runs.commands import quoted
-from paring.runs.folder import RunFolder
-from paring.runs.records import key_of
-from paring.runs.terminal import Bars, say, warn
+from paring.reports.terminal import Bars, say, warn
+from paring.run.inference.inputs import labelled_texts, paired_images
+from paring.run.inference.shipped_file import ShippedFile
+from paring.run.storage.commands import quoted
+from paring.run.storage.folder import RunFolder
+from paring.run.storage.records import key_of
 from paring.tasks.choice import build_task
+from paring.tasks.segmentation.previews import picture_of
 
 _KEYS = (
     "data.root",
@@ -55,7 +55,7 @@ def _score_classes(file: ShippedFile, data: dict[str, Any], notes: list[str]) ->
 
 def _score_own_data(source: Path, overrides: Sequence[str]) -> tuple[ShippedFile, dict[str, float]]:
     """The test split of a DataModule."""
-    from paring.pipeline.assembly import load_data, task_for  # which load Lightning
+    from paring.run.assembly import load_data, task_for  # which load Lightning
 
     config = config_for(Request("train", list(overrides)))
     file = _open(source, threads=config["threads"])
@@ -71,7 +71,7 @@ def _score_own_data(source: Path, overrides: Sequence[str]) -> tuple[ShippedFile
 
 def _own_test_split(file: ShippedFile, root: Path, asked: Mapping[str, Any]) -> Iterable[Batch] | None:
     """The run's test samples, if `root` is its data or a copy. No folder shows which samples it set aside."""
-    from paring.pipeline.loading import load_data
+    from paring.run.loading import load_data
 
     folder = RunFolder(file.path.parent)
     if not folder.summary.is_file() or (record := folder.record()) is None:

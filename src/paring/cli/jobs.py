@@ -14,10 +14,10 @@ import yaml
 from paring.errors import ParingError
 from paring.files import read_text, write_text
 from paring.manifest import Manifest
-from paring.runs.children import spawn
-from paring.runs.process import Interrupted, cores
-from paring.runs.records import Record
-from paring.runs.sharing import shared_dump
+from paring.run.processes.children import spawn
+from paring.run.processes.process import Interrupted, cores
+from paring.run.storage.records import Record
+from paring.run.storage.sharing import shared_dump
 
 LATE = "the time ran out"
 _STOPPED = (128 + signal.SIGINT, 128 + signal.SIGTERM)

@@ -9,11 +9,11 @@ import torch
 from paring.cli.composition import Request, config_for
 from paring.errors import ParingError, name_some
 from paring.files import read_mapping
-from paring.pipeline.language.inference import ShippedModel
-from paring.runs.folder import RunFolder
-from paring.runs.records import key_of
-from paring.runs.terminal import say
-from paring.summaries import MODEL_FOLDER
+from paring.records.summaries import MODEL_FOLDER
+from paring.reports.terminal import say
+from paring.run.language.inference import ShippedModel
+from paring.run.storage.folder import RunFolder
+from paring.run.storage.records import key_of
 
 _KEYS = ("data.test", "data.sequence_length", "data.test_windows", "threads")
 

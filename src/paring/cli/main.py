@@ -8,7 +8,7 @@ from pathlib import Path
 
 from paring import __version__
 from paring.config.defaults import CONF, ROOT
-from paring.runs.process import exit_status
+from paring.run.processes.process import exit_status
 
 _COMMANDS = {
     "train": "Train or load a baseline, compress it, export it, verify the file and report.",
@@ -107,7 +107,7 @@ def _dispatch(command: str, args: argparse.Namespace) -> None:
 
         search_command(args)
     elif command == "dashboard":
-        from paring.tracking.workspace import dashboard
+        from paring.reports.workspace import dashboard
 
         print(dashboard(args.entity, args.project, dry_run=args.dry_run, metric=args.metric))
     else:

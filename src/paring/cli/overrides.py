@@ -8,7 +8,7 @@ from typing import Any
 from paring.cli.hydra_internals import refuse_repeated_keys
 from paring.errors import ParingError
 from paring.files import MAX_DEPTH
-from paring.runs.commands import quoted
+from paring.run.storage.commands import quoted
 
 _TEXT_KEYS = ("data.root", "weights", "resume", "cache_dir", "prune.sensitivities", "shrink.sensitivities", "start",
               "distill.teacher", "logger.name", "logger.project", "logger.entity", "logger.group",

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from paring.errors import ParingError
-from paring.runs.folder import RunFolder
-from paring.runs.reports import compare, table_beside
-from paring.tracking.page import scan_table_beside
-from paring.tracking.results import find_runs
+from paring.reports.page import scan_table_beside
+from paring.reports.results import find_runs
+from paring.run.shipping.closing import compare, table_beside
+from paring.run.storage.folder import RunFolder
 
 
 def report_command(

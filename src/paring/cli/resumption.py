@@ -15,9 +15,9 @@ from paring.config.language import movable_keys
 from paring.config.schema import GROUPS, Config
 from paring.config.validation import validate
 from paring.errors import ParingError
-from paring.runs.commands import paths_to_repeat, value_at
-from paring.runs.folder import RunFolder
-from paring.runs.records import Record, differences, is_free, key_of
+from paring.run.storage.commands import paths_to_repeat, value_at
+from paring.run.storage.folder import RunFolder
+from paring.run.storage.records import Record, differences, is_free, key_of
 
 
 def _stored_record(source: Path) -> tuple[Record, Path | None]:

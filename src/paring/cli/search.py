@@ -27,17 +27,17 @@ from paring.cli.jobs import LATE, jobs_at_once, launcher_failure, remove_credent
 from paring.config.language import is_language
 from paring.config.validation import require_files
 from paring.errors import ParingError, not_among
-from paring.quantization.runtimes import RUNTIMES
+from paring.records.searches import NAME, read_search
 from paring.registry import METHODS
-from paring.runs.code_identity import names_code
-from paring.runs.commands import path_override, quoted
-from paring.runs.folder import locked
-from paring.runs.records import Record, key_of
-from paring.runs.redaction import REDACTED
-from paring.runs.sharing import shared_overrides
-from paring.runs.terminal import Bars, say
+from paring.reports.redaction import REDACTED
+from paring.reports.terminal import Bars, say
+from paring.run.storage.code_identity import names_code
+from paring.run.storage.commands import path_override, quoted
+from paring.run.storage.folder import locked
+from paring.run.storage.records import Record, key_of
+from paring.run.storage.sharing import shared_overrides
+from paring.runtimes import RUNTIMES
 from paring.search.recipes import Space, fixed_keys, users_methods
-from paring.search_files import NAME, read_search
 
 _NEVER_STORED = re.compile(rf"_target_|trust_remote_code|^[+~]*(plugins|hydra)|\$\{{|{re.escape(REDACTED)}")
 _KEPT_DEFAULTS = ("flip", "val_from")
@@ -74,8 +74,8 @@ def _data_overrides(record: Record, path: Path, typed: Collection[str]) -> list[
     )
     if "data.val_from" in typed or "val_from" not in config["data"] or not trained_elsewhere:
         return []
-    from paring.pipeline.heads import keeps_head
-    from paring.pipeline.loading import load_data
+    from paring.run.loading import load_data
+    from paring.tasks.classification.heads import keeps_head
 
     data = load_data(config, Bars(enabled=config["trainer"]["enable_progress_bar"]))
     if data.cut != {"val"} or (config["weights"] is None and not keeps_head(config, data.classes)):
@@ -131,7 +131,7 @@ def _require_searchable(record: Record) -> None:
         raise ParingError("a search begins from a dense model, so it takes weights= but not start=")
     require_files(config)
     if config["target"] not in ("cpu", "openvino"):
-        from paring.pipeline.shipping import target_of
+        from paring.run.shipping.files import target_of
 
         if (shortfall := target_of(config).shortfall()) and config["search"]["goal"] == "latency":
             raise ParingError(f"search.goal=latency needs a target that runs here. {shortfall}")
@@ -171,8 +171,8 @@ def search_command(args: argparse.Namespace) -> None:
             trial = record_of(wanted, config := compose(hydra, wanted), config.hydra, among_others=True)
             return replace(trial, group=path.name, threads=record.threads)
 
-        from paring.search.ledger import Ledger
         from paring.search.loop import Launcher, Loop, Outcome
+        from paring.search.trial_log import Ledger
 
         def run(jobs: Sequence[Any]) -> list[Outcome]:
             return [Outcome(error, seconds, error == LATE) for error, seconds in _launch(hydra, request, path, jobs)]

@@ -16,18 +16,18 @@ from paring.cli.composition import Request, make_importable, prepared, record_of
 from paring.cli.hydra_internals import Hydra, parsed_overrides
 from paring.cli.jobs import launcher_failure, remove_credentials, run_apart, share_of_cores
 from paring.config.schema import Config
-from paring.data.folders import file_states, list_folder
+from paring.data.images.folders import file_states, list_folder
 from paring.errors import ParingError
 from paring.files import write_text
 from paring.manifest import Manifest
-from paring.runs.commands import path_override, quoted
-from paring.runs.folder import REPORT_FILES, RunFolder, locked
-from paring.runs.process import SIGNALS, Interrupted, prepare_process
-from paring.runs.records import differences, key_of
-from paring.runs.redaction import redact, redact_override
-from paring.runs.reports import close_sweep
-from paring.runs.sharing import shared_overrides
-from paring.runs.terminal import say
+from paring.reports.redaction import redact, redact_override
+from paring.reports.terminal import say
+from paring.run.processes.process import SIGNALS, Interrupted, prepare_process
+from paring.run.shipping.closing import close_sweep
+from paring.run.storage.commands import path_override, quoted
+from paring.run.storage.folder import REPORT_FILES, RunFolder, locked
+from paring.run.storage.records import differences, key_of
+from paring.run.storage.sharing import shared_overrides
 
 
 @dataclass

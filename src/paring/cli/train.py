@@ -10,10 +10,10 @@ from hydra.types import RunMode
 from paring.cli.composition import Request, compose, hydra_for, record_of, show_config
 from paring.cli.resumption import resumed, supply_again
 from paring.errors import ParingError
-from paring.pipeline.job import run_job
-from paring.runs.commands import paths_to_repeat
-from paring.runs.launchers import Launch, find_launch
-from paring.runs.records import key_of
+from paring.run.job import run_job
+from paring.run.processes.launchers import Launch, find_launch
+from paring.run.storage.commands import paths_to_repeat
+from paring.run.storage.records import key_of
 
 
 def _wanted_ranks(request: Request) -> int:
@@ -24,7 +24,7 @@ def _wanted_ranks(request: Request) -> int:
 
 
 def _follow(request: Request, ranks: Launch) -> None:
-    from paring.pipeline.stages import follow
+    from paring.run.stages import follow
 
     if (record := ranks.awaited_record()) is None:
         return

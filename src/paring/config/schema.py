@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, TypedDict, cast, is_typeddict
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, create_model
 
 from paring.options import schema_of
-from paring.quantization.runtimes import RuntimeName
 from paring.registry import METHODS
+from paring.runtimes import RuntimeName
 from paring.values import (
     Bits,
     Count,

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from paring.data.feeding import fed, reading_threads, sent
-from paring.data.sources import Collection, mapped
+from paring.data.images.collection import Collection, mapped
 from paring.errors import ParingError
 from paring.seeding import generator_for, kept_generators, seed_everything
 

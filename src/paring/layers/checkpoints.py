@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from paring.errors import ParingError
 from paring.files import replacing, require_format
 from paring.graph.channels.edits import Cuts, remove_channels
+from paring.graph.states import assign_state
 from paring.layers.adoption import install_layers, uncompiled
 from paring.layers.folds import install_folds
 from paring.layers.grids import install_quantizers
 from paring.layers.masks import install_masks
 from paring.layers.recipe import Recipe, recipe_of
 from paring.layers.sync import require_same_layout
-from paring.states import assign_state
 
 FORMAT = 1
 _STRUCTURE = ("layers", "channels", "masks", "fold", "quant")
@@ -109,6 +109,12 @@ def apply_recipe(model: nn.Module, recipe: Recipe) -> None:
 
 def section_for(model: nn.Module, prefix: str = "") -> ParingSection:
     return {"format": FORMAT, "recipe": copy.deepcopy(recipe_of(model)), "prefix": prefix}
+
+
+def packed(model: nn.Module) -> PackedModel:
+    """A plain model as a checkpoint carries it."""
+    state = {name: tensor.detach().cpu().clone() for name, tensor in model.state_dict().items()}
+    return {"state": state, "channels": list(recipe_of(model).get("channels", []))}
 
 
 def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.modules.conv import _ConvNd
 
 from paring.errors import ParingError, ParingWarning, require_choice
+from paring.formats.integers import require_bits
 from paring.graph.calls import device_of, in_mode, probe, same_output
 from paring.graph.channels.attention import NarrowAttention, has_plain_heads
 from paring.graph.inputs import Inputs
@@ -22,13 +23,12 @@ from paring.layers.coverage import warn_if_missed
 from paring.layers.masks import keep_zeros
 from paring.layers.norm import open_tails
 from paring.layers.placement import plan_inputs, plan_tensors
+from paring.layers.quantizers.groups import BlockQuantizer
+from paring.layers.quantizers.tensors import RULES, ActivationQuantizer, Quantizer
 from paring.layers.recipe import Placement, QuantEntry, note_skipped, recipe_of
 from paring.layers.rewired import RewiredForward
 from paring.layers.selection import LayerTypes, nothing_to_do, per_layer, select
-from paring.quantization.blocks import BlockQuantizer
-from paring.quantization.grid import require_bits
-from paring.quantization.quantizers import RULES, ActivationQuantizer, Quantizer
-from paring.quantization.runtimes import RUNTIMES, Runtime, Scheme
+from paring.runtimes import RUNTIMES, Runtime, Scheme
 
 WEIGHT_TYPES = ("channel_wise_abs_max", *RULES)
 _PER_CHANNEL = ("channel_wise_abs_max", "learned", "fixed")

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from paring.errors import ParingWarning, name_some
+from paring.formats.nm import Pattern, find_pattern
+from paring.formats.unstructured import calculate_density, has_pruned_zeros
 from paring.graph.weights import turned
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer, compressed_layers
 from paring.layers.coverage import warn_if_missed
 from paring.layers.recipe import MaskEntry, note_remark, recipe_of
-from paring.sparsity.nm import Pattern, find_pattern
-from paring.sparsity.unstructured import calculate_density, has_pruned_zeros
 
 Layers = Mapping[str, CompressedLayer]
 Entries = Mapping[str, MaskEntry]

@@ -21,10 +21,10 @@ from paring.graph.writes import follow_writes
 from paring.layers.compressed import CompressedLayer
 from paring.layers.folds import pairs_in_graph
 from paring.layers.norm import has_tail, open_tails
+from paring.layers.quantizers.gates import FUNCTIONS, WINDOWS
+from paring.layers.quantizers.tensors import ActivationQuantizer
 from paring.layers.recipe import Placement, QuantizerEntry, recipe_of, runtime_of
-from paring.quantization.gates import FUNCTIONS, WINDOWS
-from paring.quantization.quantizers import ActivationQuantizer
-from paring.quantization.runtimes import RUNTIMES, Runtime
+from paring.runtimes import RUNTIMES, Runtime
 
 _CEILINGS = {"relu": math.inf, "relu6": 6.0}
 _BLANKS = ("new_", "zeros_like", "ones_like", "full_like")

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from paring.errors import ParingError, require_choice
+from paring.formats import unstructured
+from paring.formats.nm import Pattern, nm_mask, require_pattern
 from paring.graph.inputs import Inputs
 from paring.graph.loaders import model_inputs
 from paring.layers.adoption import adopt, uncompiled
@@ -17,8 +19,6 @@ from paring.layers.masks import Layers, kept_by, open_masks, set_mask
 from paring.layers.recipe import note_skipped
 from paring.layers.scores import Score, positive, scores_of
 from paring.layers.selection import LayerTypes, nothing_to_do, per_layer, select
-from paring.sparsity import unstructured
-from paring.sparsity.nm import Pattern, nm_mask, require_pattern
 
 
 def prunable_layers(

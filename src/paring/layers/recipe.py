@@ -4,9 +4,9 @@ from typing import Literal, NotRequired, TypedDict
 
 from torch import nn
 
+from paring.formats.nm import Pattern
 from paring.graph.channels.edits import Cuts
-from paring.sparsity.nm import Pattern
-from paring.summaries import Note
+from paring.records.summaries import Note
 
 
 class LayerEntry(TypedDict):

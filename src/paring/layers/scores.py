@@ -14,7 +14,7 @@ from paring.layers.grids import in_float
 from paring.layers.masks import Layers, kept_by
 from paring.layers.recipe import note_remark
 from paring.seeding import kept_generators, seed_everything
-from paring.targets import Rule
+from paring.user_code import Rule
 
 Score = str | Callable[..., Tensor]
 """`magnitude`, `wanda`, or a function or its import path, from a weight to scores of its shape. The highest stay."""

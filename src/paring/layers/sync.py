@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from paring.errors import ParingError, name_some
+from paring.graph.states import assign_state
 from paring.layers.adoption import uncompiled
-from paring.states import assign_state
 
 
 def averaged_tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -10,11 +10,11 @@ from typing import Any
 from torch import nn
 
 from paring.errors import ParingError
+from paring.graph.states import assign_state
 from paring.models import hugging_face
 from paring.models.cifar_resnet import resnet20, resnet56
 from paring.models.small_cnn import small_cnn
-from paring.states import assign_state
-from paring.targets import call_target
+from paring.user_code import call_target
 
 Settings = Mapping[str, Any]
 _OWN: dict[str, Callable[[int, int], nn.Module]] = {

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from paring.errors import ParingError, name_some
-from paring.states import assign_state
+from paring.graph.states import assign_state
 
 _WRAPPERS = ("state_dict", "model", "model_state_dict", "model_state", "net", "network", "weights")
 # Training scripts often save their settings beside the weights, as objects of these kinds.

@@ -12,23 +12,23 @@ import torch
 from paring.config.schema import Config
 from paring.errors import ParingError
 from paring.files import read_mapping
-from paring.metrics import metric_in
-from paring.pipeline.heads import keeps_head
-from paring.pipeline.trials import HOPELESS, PACE, RESULT, TrialOrder
+from paring.records.metrics import metric_in
+from paring.records.searches import Trial, best_of, measured, passes
 from paring.registry import GROUPS
-from paring.runs.process import SIGNALS, Interrupted
-from paring.runs.records import Record
-from paring.runs.reports import close_search, log_trial
-from paring.runs.terminal import say, warn
+from paring.reports.answers import MAY_BE_LEARNED, gains
+from paring.reports.labels import short_label
+from paring.reports.terminal import say, warn
+from paring.run.processes.process import SIGNALS, Interrupted
+from paring.run.shipping.closing import close_search, log_trial
+from paring.run.storage.records import Record
+from paring.run.trials import HOPELESS, PACE, RESULT, TrialOrder
+from paring.search.evaluator import Referee
 from paring.search.judgement import judged_drop
-from paring.search.ledger import Ledger
 from paring.search.proposals import Proposer
 from paring.search.recipes import Recipe, Space
-from paring.search.referee import Referee
 from paring.search.survey import survey
-from paring.search_files import Trial, best_of, measured, passes
-from paring.tracking.answers import MAY_BE_LEARNED, gains
-from paring.tracking.labels import short_label
+from paring.search.trial_log import Ledger
+from paring.tasks.classification.heads import keeps_head
 
 _MOST_FAILURES = 4  # in a row
 _CTRL_C = 130

@@ -8,12 +8,12 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from paring.metrics import metric_in
-from paring.pipeline.trials import HOPELESS
-from paring.search.ladder import Rung, front, rungs
+from paring.records.metrics import metric_in
+from paring.records.searches import COSTS, Search, Trial, best_of, measured, passes, was_too_slow
+from paring.run.trials import HOPELESS
+from paring.search.candidates import Rung, front, rungs
 from paring.search.recipes import Recipe, Space
 from paring.search.schedule import Clock
-from paring.search_files import COSTS, Search, Trial, best_of, measured, passes, was_too_slow
 
 _GAIN, _JUMP, _AIM = 0.9, 2.5, 0.85
 _FIRST_DAMAGE = 0.085  # for each point of tolerance

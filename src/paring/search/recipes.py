@@ -6,7 +6,7 @@ from typing import Any
 
 from paring.config.defaults import defaults_of
 from paring.registry import GROUPS, METHODS
-from paring.runs.records import key_of
+from paring.run.storage.records import key_of
 
 ENDS = ("@first", "@last")
 """Few weights, which matter most. A new head's are small, so a ranking across layers would take them all."""

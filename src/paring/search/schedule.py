@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable
 
-from paring.search_files import Search, Trial, measured, was_too_slow
+from paring.records.searches import Search, Trial, measured, was_too_slow
 
 _SHARES = (0.13, 0.18, 0.28, 0.45)  # short trials find the edge, and long ones push it
 _OVERHEADS = 3.5  # in the shortest trial

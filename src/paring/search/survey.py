@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paring.analysis.macs import layer_macs
+from paring.calibration.ranges import calibrate
 from paring.config.schema import Config
 from paring.data.batches import Data
 from paring.errors import ParingError, ParingWarning
@@ -24,15 +24,15 @@ from paring.graph.layouts import faster_layout
 from paring.layers.adoption import adopt
 from paring.layers.folds import reestimate_bn
 from paring.layers.grids import quantize
+from paring.layers.macs import layer_macs
 from paring.layers.pruners import prune_magnitude
 from paring.methods.channels.planner import ChannelPlanner
 from paring.methods.kd.features import with_last_map
 from paring.methods.resize.callback import resize_input
-from paring.pipeline.trainer import main_device
-from paring.quantization.runtimes import RUNTIMES
+from paring.run.training.trainer import main_device
+from paring.runtimes import RUNTIMES
 from paring.search.recipes import ENDS, Space
 from paring.seeding import kept_generators
-from paring.solvers.calibration import calibrate
 from paring.trees import first_tensor
 
 _SAMPLES, _JUDGED, _MAX_RATIO = 256, 128, 0.95

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from paring.errors import ParingError, not_among
-from paring.targets import instantiate
-from paring.tasks.classification import ClassificationTask
-from paring.tasks.language import LanguageTask
+from paring.tasks.causal_lm.task import LanguageTask
+from paring.tasks.classification.task import ClassificationTask
 from paring.tasks.task import Task
+from paring.user_code import instantiate
 
 _METRICS = {
     "classification": ("accuracy", "top5", "f1", "balanced_accuracy"),
@@ -31,17 +31,17 @@ def build_task(settings: Mapping[str, Any], classes: Sequence[str], label_smooth
     if (name := settings.get("metric") or _METRICS[kind][0]) not in _METRICS[kind]:
         raise ParingError(not_among(f"task.metric={name} is not a metric for {kind}", name, _METRICS[kind]))
     if kind == "regression":
-        from paring.tasks.regression import RegressionTask
+        from paring.tasks.regression.task import RegressionTask
 
         return RegressionTask(name, settings.get("peak") or 1.0)
     if kind == "causal_lm":
         return LanguageTask((), label_smoothing)
     if kind == "segmentation":
-        from paring.tasks.segmentation import SegmentationTask
+        from paring.tasks.segmentation.task import SegmentationTask
 
         return SegmentationTask(classes, label_smoothing)
     if name == "accuracy":
         return ClassificationTask(classes, label_smoothing, multi_label=bool(settings.get("multi_label")))
-    from paring.tasks.class_metrics import MeasuredClassification
+    from paring.tasks.classification.metrics import MeasuredClassification
 
     return MeasuredClassification(classes, label_smoothing, name, multi_label=bool(settings.get("multi_label")))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from paring.errors import ParingError
 from paring.tasks.class_scores import logits_of
-from paring.tasks.classification import ClassificationTask
+from paring.tasks.classification.task import ClassificationTask
 from paring.tasks.task import Task
 from paring.trees import map_tensors, tensors_in
 

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from paring.metrics import Metric as Metric
+from paring.records.metrics import Metric as Metric
 
 
 class Task(Protocol):

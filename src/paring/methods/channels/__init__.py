@@ -8,8 +8,8 @@ from pydantic import Field
 from paring.callbacks.options import Scanning, grid_keywords
 from paring.errors import ParingError
 from paring.options import option
-from paring.quantization.runtimes import RuntimeName
 from paring.registry import Method, register
+from paring.runtimes import RuntimeName
 from paring.values import Count, Share
 
 

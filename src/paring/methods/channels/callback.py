@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from paring.analysis import budgets
-from paring.analysis.probes import multiples_below_one, probes_for
-from paring.analysis.scanner import Scanner
+from paring.algorithms import budgets
+from paring.calibration.scans.probes import multiples_below_one, probes_for
+from paring.calibration.scans.scanner import Scanner
 from paring.callbacks.base import CompressionCallback
 from paring.callbacks.context import labels_of
 from paring.callbacks.order import Stage

@@ -19,12 +19,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from paring.errors import ParingError, ParingWarning
-from paring.export.axes import of_size
-from paring.export.deployable import integer_weight_type
-from paring.export.kernel_times import Kernel, Timings, kernel_times
-from paring.export.onnx_engines import ENGINES
-from paring.export.onnx_file import export_onnx
-from paring.export.runtime import latencies_ms
+from paring.graph.axes import of_size
 from paring.graph.calls import copy_of, probe
 from paring.graph.channels.attention import opened_attention
 from paring.graph.channels.edits import is_depthwise, remove_channels
@@ -35,6 +30,11 @@ from paring.methods.channels.allocation import Counts, Left
 from paring.methods.channels.ranking import RankedGroups
 from paring.progress import counted
 from paring.seeding import kept_generators
+from paring.targets.onnx.deployable import integer_weight_type
+from paring.targets.onnx.engines import ENGINES
+from paring.targets.onnx.kernel_times import Kernel, Timings, kernel_times
+from paring.targets.onnx.onnx_file import export_onnx
+from paring.targets.onnx.runtime import latencies_ms
 
 WIDTHS = 16  # the most that are timed for one side of a layer
 _EXPORTS, _CLOSE, _SECONDS = 6, 0.015, 2.0

@@ -8,7 +8,9 @@ from typing import Any, cast
 import torch
 from torch import nn
 
+from paring.calibration.second_order import refit_for_cuts
 from paring.errors import ParingError, ParingWarning, name_some
+from paring.formats.nm import check_sparsity
 from paring.graph.calls import call, evaluating
 from paring.graph.channels.edits import remove_channels
 from paring.graph.channels.groups import Removed, scrambled
@@ -24,8 +26,6 @@ from paring.layers.recipe import recipe_of
 from paring.methods.channels.allocation import Counts
 from paring.methods.channels.latency import WIDTHS, Deployment, counts_for_latency
 from paring.methods.channels.ranking import RankedGroups, cuttable_groups
-from paring.solvers.second_order import refit_for_cuts
-from paring.sparsity.nm import check_sparsity
 
 __all__ = ["ChannelPlanner", "Deployment", "Removed", "cuttable_groups", "prune_channels"]
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paring.analysis.macs import layer_macs
+from paring.calibration.channel_damage import order_by_damage
 from paring.errors import ParingError, require_choice
 from paring.graph.channels.edits import width_of
 from paring.graph.channels.groups import ChannelGroup, channel_groups, cuts_for, scrambled
@@ -15,13 +15,13 @@ from paring.graph.channels.ties import FIXED_WIDTH
 from paring.graph.channels.trials import verdicts
 from paring.graph.inputs import Inputs
 from paring.layers.adoption import adopt
+from paring.layers.macs import layer_macs
 from paring.layers.masks import keep_zeros
 from paring.layers.recipe import note_remark, note_skipped, recipe_of
 from paring.layers.selection import matching, nothing_to_do
 from paring.methods.channels.allocation import Counts, Left, allocate
 from paring.methods.channels.scores import SCORES, Loss, classification_loss, taylor_scores, weight_scores
 from paring.progress import OccasionalLines, Progress, counted
-from paring.solvers.channel_damage import order_by_damage
 
 
 def cuttable_groups(

@@ -5,14 +5,14 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from paring.calibration.ranges import calibrate
 from paring.callbacks.grids import LateQuantization
 from paring.errors import ParingError
 from paring.layers.adoption import adopt
 from paring.layers.recipe import note_skipped
 from paring.layers.scores import asked_of
 from paring.methods.custom_quant import CustomQuantOptions
-from paring.solvers.calibration import calibrate
-from paring.targets import Rule
+from paring.user_code import Rule
 
 
 class CustomQuantization(LateQuantization[CustomQuantOptions]):

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
-from paring.analysis.macs import layer_macs
 from paring.callbacks.base import CompressionCallback
 from paring.callbacks.order import Stage
 from paring.errors import ParingError, ParingWarning
@@ -16,6 +15,7 @@ from paring.graph.calls import call, copy_of, device_of, evaluating
 from paring.graph.inputs import Inputs
 from paring.layers.adoption import adopt
 from paring.layers.checkpoints import load_strictly
+from paring.layers.macs import layer_macs
 from paring.layers.plain import folded_copy
 from paring.layers.sync import sync_weights_to, warmed_up
 from paring.methods.kd import KdOptions

@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from paring.calibration.ranges import calibrate
+from paring.calibration.rounding import round_in_turn
 from paring.errors import ParingError, ParingWarning
-from paring.export.onnx_file import export_onnx
-from paring.export.runtime import Session
 from paring.graph.calls import call, copy_of
 from paring.graph.inputs import Inputs
 from paring.layers.folds import fold_bn
 from paring.layers.grids import quantize
 from paring.layers.recipe import recipe_of
 from paring.methods.kd.features import with_last_map
-from paring.solvers.calibration import calibrate
-from paring.solvers.rounding import round_in_turn
+from paring.targets.onnx.onnx_file import export_onnx
+from paring.targets.onnx.runtime import Session
 from paring.tasks.class_scores import logits_of
 
 Lesson = tuple[Tensor, Tensor | None]

@@ -1,7 +1,7 @@
 """Second-order pruning before training."""
 
-from paring.analysis.accounts import masked_share
 from paring.callbacks.masks import PatternedPruning
+from paring.layers.accounts import masked_share
 from paring.methods.obs import ObsOptions
 
 

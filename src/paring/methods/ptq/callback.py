@@ -1,9 +1,9 @@
 """Calibrating and rounding when training ends."""
 
+from paring.calibration.ranges import calibrate
+from paring.calibration.rounding import round_in_turn, round_weights
 from paring.callbacks.grids import LateQuantization
 from paring.methods.ptq import PtqOptions
-from paring.solvers.calibration import calibrate
-from paring.solvers.rounding import round_in_turn, round_weights
 
 
 class PTQ(LateQuantization[PtqOptions]):

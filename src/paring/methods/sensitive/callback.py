@@ -1,14 +1,14 @@
 """Pruning each layer by as much as a sensitivity scan says that it can take."""
 
-from paring.analysis import budgets
-from paring.analysis.accounts import masked_share
-from paring.analysis.probes import Probe, multiples_below_one, probes_for
-from paring.analysis.scanner import Scanner
+from paring.algorithms import budgets
+from paring.calibration.scans.probes import Probe, multiples_below_one, probes_for
+from paring.calibration.scans.scanner import Scanner
 from paring.callbacks.base import CompressionCallback
 from paring.callbacks.order import Stage
 from paring.callbacks.scans import table_for
 from paring.errors import ParingError
 from paring.layers import pruners
+from paring.layers.accounts import masked_share
 from paring.layers.masks import open_masks, set_mask
 from paring.layers.scores import scores_of
 from paring.methods.sensitive import SensitiveOptions

@@ -1,0 +1,136 @@
+"""From sensitivity curves to a plan: every layer gets as much as one common level of loss allows."""
+
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paring.errors import ParingError, require_choice
+from paring.records.metrics import metric_in
+from paring.records.scans import Table, axis_of
+
+Plan = TypeVar("Plan")
+Curve = tuple[NDArray[np.float64], NDArray[np.float64]]
+"""Levels from mildest to harshest, and their losses, which never fall."""
+METRICS = ("accuracy", "divergence")
+_ITERATIONS = 60
+_MOST = 0.999
+
+
+def curves_of(table: Table, metric: str, weights: Mapping[str, float]) -> dict[str, Curve]:
+    """The loss curves of the layers in `weights`, each divided by its weight.
+
+    By `accuracy`, which stands for the table's score, the loss is a share of the baseline's. A sparsity curve starts
+    at (0, 0).
+    """
+    require_choice("metric", metric, METRICS)
+    axis, score, curves = axis_of(table), metric_in(table), {}
+    key = score.name if metric == "accuracy" else metric
+    if metric == "accuracy" and table["baseline"] <= 0:
+        raise ParingError(
+            f"the model scores {table['baseline']:g} on validation, so there is no {score.title} to budget"
+        )
+    for name, weight in weights.items():
+        points = sorted(table["layers"][name], key=lambda point: point[axis], reverse=axis == "bits")
+        if any(key not in point for point in points):
+            raise ParingError(f"the sensitivity table has no {key} for {name}; use metric=accuracy")
+        levels = [point[axis] for point in points]
+        losses = [score.sign * (1 - p[key] / table["baseline"]) if metric == "accuracy" else p[key] for p in points]
+        if axis == "sparsity":
+            levels, losses = [0.0, *levels], [0.0, *losses]
+        curves[name] = np.array(levels), np.maximum.accumulate(np.maximum(losses, 0.0)) / weight
+    return curves
+
+
+def ratio_within(curve: Curve, loss: float) -> float:
+    """The largest sparsity whose interpolated loss is at most `loss`."""
+    levels, losses = curve
+    last = int(np.searchsorted(losses, loss, side="right")) - 1
+    if last == len(levels) - 1:
+        return float(levels[-1])
+    share = (loss - losses[last]) / (losses[last + 1] - losses[last])
+    return float(levels[last] + share * (levels[last + 1] - levels[last]))
+
+
+def ratios_within(curves: Mapping[str, Curve], loss: float) -> dict[str, float]:
+    return {name: ratio_within(curve, loss) for name, curve in curves.items()}
+
+
+def bisect(curves: Mapping[str, Curve], plan_at: Callable[[float], Plan], enough: Callable[[Plan], bool]) -> Plan:
+    """The plan at the lowest common loss that is `enough`, or the harshest plan if none is."""
+    low, high = 0.0, max(float(losses[-1]) for _, losses in curves.values())
+    for _ in range(_ITERATIONS):
+        middle = (low + high) / 2
+        low, high = (low, middle) if enough(plan_at(middle)) else (middle, high)
+    return plan_at(high)
+
+
+def overall(ratios: Mapping[str, float], sizes: Mapping[str, int]) -> float:
+    return sum(ratios[name] * sizes[name] for name in ratios) / sum(sizes[name] for name in ratios)
+
+
+def extended(curves: Mapping[str, Curve]) -> dict[str, Curve]:
+    """Continue each curve past its last probe, with a loss that grows as the odds of sparsity do."""
+    least = max(float(losses[-1]) for _, losses in curves.values()) * 1e-3 or 1e-12
+    result = {}
+    for name, (levels, losses) in curves.items():
+        beyond = 1 - (1 - levels[-1]) * 0.5 ** np.arange(1, 11)
+        beyond = beyond[beyond <= _MOST]
+        growth = ((1 - levels[-1]) / (1 - beyond)) ** 2
+        result[name] = np.append(levels, beyond), np.append(losses, max(losses[-1], least) * growth)
+    return result
+
+
+def ratios_for_sparsity(curves: Mapping[str, Curve], sizes: Mapping[str, int], target: float) -> dict[str, float]:
+    """Ratios whose mean, weighted by size, is `target`."""
+    longer = extended(curves)
+    ratios = bisect(longer, lambda loss: ratios_within(longer, loss), lambda plan: overall(plan, sizes) >= target)
+    reached = overall(ratios, sizes)
+    if reached < target - 1e-9:
+        raise ParingError(f"sparsity={target} is out of reach: the plan can give at most {reached:.4f}")
+    # Flat stretches of a curve make the plan jump past the target.
+    return {name: ratio * target / reached if reached else 0.0 for name, ratio in ratios.items()}
+
+
+def sparsest_within(
+    curves: Mapping[str, Curve], sizes: Mapping[str, int], acceptable: Callable[[dict[str, float]], bool]
+) -> dict[str, float]:
+    """Bisect on the overall sparsity. `acceptable` evaluates the whole plan, which no single curve bounds."""
+    best, low, high = dict.fromkeys(curves, 0.0), 0.0, 0.99
+    for _ in range(9):
+        middle = (low + high) / 2
+        if acceptable(ratios := ratios_for_sparsity(curves, sizes, middle)):
+            best, low = ratios, middle
+        else:
+            high = middle
+    return best
+
+
+def bits_for_size(
+    curves: Mapping[str, Curve], sizes: Mapping[str, int], budget: float, densities: Mapping[str, float] | None = None
+) -> dict[str, int]:
+    """Weight bits for each layer, so that the weights take at most the share `budget` of their float size.
+
+    A layer in `densities` may leave its zeros out, for one more bit for each weight.
+    """
+
+    def share(bits: Mapping[str, int]) -> float:
+        return overall({n: min(b, 1 + b * (densities or {}).get(n, 1)) for n, b in bits.items()}, sizes) / 32
+
+    def plan_at(loss: float) -> dict[str, int]:
+        return {
+            n: int(bits[max(int(np.searchsorted(losses, loss, "right")) - 1, 0)])
+            for n, (bits, losses) in curves.items()
+        }
+
+    plan = bisect(curves, plan_at, lambda bits: share(bits) <= budget + 1e-9)
+    if (least := share(plan)) > budget + 1e-9:
+        raise ParingError(f"size_budget={budget} is out of reach: the narrowest widths take {least:.4f}")
+    return plan
+
+
+def best_metric(table: Table) -> str:
+    """Divergence where the table has it, since accuracy on a small sample is noisy."""
+    complete = all("divergence" in point for curve in table["layers"].values() for point in curve)
+    return "divergence" if complete else "accuracy"

@@ -1,0 +1,51 @@
+"""Removing whole sets of a layer's inputs, each time the set whose loss least squares can best make up for.
+
+This is Optimal Brain Surgeon for columns, as in ZipLM (Kurtic et al., 2023). Without the inputs S, and with the
+others refitted, |X W'|^2 changes by tr(W_S ([H^-1]_SS)^-1 W_S'), where H = X'X.
+"""
+
+import torch
+from torch import Tensor
+
+from paring.algorithms.reconstruction import steady_energy
+
+
+class Elimination:
+    """`weight` is [O, D] and `gram` [D, D]. Row u of `columns` holds the inputs that go with unit u, then -1.
+
+    `weighted` is F W, where F [O, O] is what an error in each pair of outputs costs. `damping` is in units of each
+    input's energy.
+    """
+
+    def __init__(self, weight: Tensor, weighted: Tensor, gram: Tensor, columns: Tensor, damping: float = 0.01) -> None:
+        self.norm = steady_energy(gram).sqrt()
+        gram = gram / self.norm / self.norm[:, None]
+        gram.diagonal().add_(damping)
+        self.inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram)).contiguous()
+        self.both = (torch.cat([weight, weighted]) * self.norm).T.contiguous()
+        self.columns = columns.to(weight.device).sort(descending=True).values
+
+    def costs(self) -> Tensor:
+        """Of removing each unit next. One that has gone, or has no input here, costs nothing."""
+        present = self.columns[:, 0] >= 0
+        columns = self.columns[present]
+        valid = (columns >= 0).to(self.both)
+        blocks = self.inverse[columns[:, :, None], columns[:, None]] * valid[:, :, None] * valid[:, None]
+        weights, weighted = (self.both[columns] * valid[..., None]).chunk(2, -1)
+        solved = torch.linalg.solve(blocks + (1 - valid).diag_embed(), weights @ weighted.mT)
+        return self.both.new_zeros(len(present)).masked_scatter(present, solved.diagonal(dim1=1, dim2=2).sum(1))
+
+    def remove(self, units: Tensor) -> float:
+        """Refit the other inputs, and give the error that is added."""
+        gone = self.columns[units].flatten()
+        gone, self.columns[units] = gone[gone >= 0], -1
+        rows, lost = self.inverse[gone], self.both[gone]
+        share = torch.linalg.inv(rows[:, gone])
+        weights, weighted = lost.chunk(2, -1)
+        moved = rows.T @ share
+        self.both.addmm_(moved, lost, alpha=-1).index_fill_(0, gone, 0)
+        self.inverse.addmm_(moved, rows, alpha=-1)
+        return max(float((share @ weights * weighted).sum()), 0.0)
+
+    def refitted(self) -> Tensor:
+        return self.both.chunk(2, -1)[0].T / self.norm

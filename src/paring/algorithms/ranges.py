@@ -1,0 +1,100 @@
+"""Choosing the clipping range of a tensor from a sample of its values."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from paring.errors import require_choice
+from paring.formats.integers import MIN_STEP
+
+RANGE_METHODS = ("minmax", "percentile", "mse", "relative")
+_CLIPPING = 4  # times as harmful as rounding, whose errors have both signs and partly cancel
+_MOST_WEIGHT = 10  # times the usual one, so that a nearly blank sample does not decide the range
+_CACHED = 1 << 16  # values that stay in the processor's cache while every candidate is tried
+
+
+def choose_range(values: Tensor, high: int, method: str, *, percentile: float = 99.99) -> Tensor:
+    """One range for each row of `values` [rows, samples], for a grid whose highest level is `high`."""
+    require_choice("calibration", method, RANGE_METHODS)
+    magnitude = values.detach().abs().float()
+    peak = magnitude.amax(1)
+    if method == "minmax":
+        return peak
+    if method == "percentile":
+        rank = max(1, round(magnitude.shape[1] * percentile / 100))
+        cut = magnitude.kthvalue(rank, dim=1).values
+        return torch.where(cut > 0, cut, peak)
+    candidates = peak * torch.logspace(0, -1.3, 40, device=peak.device)[:, None]
+
+    def errors(part: Tensor, ranges: Tensor) -> Tensor:
+        steps = (ranges / high).clamp_min(MIN_STEP)[..., None]
+        return torch.stack([(part / s).round_().clamp_(max=high).mul_(s).sub_(part).square_().sum(1) for s in steps])
+
+    rows = max(_CACHED // magnitude.shape[1], 2)
+    found = torch.cat([*map(errors, magnitude.split(rows), candidates.split(rows, 1))], 1)
+    return candidates.gather(0, found.argmin(0, keepdim=True))[0]
+
+
+def choose_interval(values: Tensor, top: int, method: str, *, percentile: float = 99.99) -> tuple[float, float]:
+    """Both ends of the range of one tensor, for a grid from 0 to `top` with a zero point.
+
+    The squared error is that of clipping at each end, and step^2 / 12 for each other value that is not zero.
+    """
+    require_choice("calibration", method, RANGE_METHODS)
+    sides = [F.pad(side[side > 0].float(), (0, 1)) for side in (-values, values)]
+    if method == "minmax":
+        return -float(sides[0].max()), float(sides[1].max())
+    if method == "percentile":
+        beyond = round(values.numel() * (1 - percentile / 100) / 2)
+        below, above = (float(side.kthvalue(min(max(len(side) - beyond, 2), len(side))).values) for side in sides)
+        return -below, above
+    ends = [side.max() * torch.logspace(0, -1.3, 40, device=side.device) for side in sides]
+    lost = [
+        torch.stack([(s - e).clamp_(min=0).square_().sum() for e in end]) for s, end in zip(sides, ends, strict=True)
+    ]
+    rounding = sum(map(len, sides)) * ((ends[0][:, None] + ends[1]) / top).square() / 12
+    low, high = divmod(int((lost[0][:, None] + lost[1] + rounding).argmin()), len(ends[1]))
+    return -float(ends[0][low]), float(ends[1][high])
+
+
+def relative_interval(values: Tensor, energies: Tensor, top: int) -> tuple[float, float]:
+    """As `choose_interval`, with each value's squared error divided by the mean square of its own sample.
+
+    Otherwise a few samples with huge values set a step so coarse that the ordinary ones round to zero.
+    """
+    values, energies = values[values != 0].float(), energies[values != 0].float()
+    weights = energies.median() / energies.clamp_min(1e-30)
+    weights, ends, lost = weights.clamp_max(_MOST_WEIGHT), [], []
+    for side in (-values, values):
+        ends.append(end := side.max().clamp_min(0) * torch.logspace(0, -2, 60, device=side.device))
+        beyond, counts = side[side > end[-1]], weights[side > end[-1]]
+        lost.append(_CLIPPING * _clipping_errors(beyond, counts, end))
+    rounding = weights.sum() * ((ends[0][:, None] + ends[1]) / top).square() / 12
+    low, high = divmod(int((lost[0][:, None] + lost[1] + rounding).argmin()), len(ends[1]))
+    return -float(ends[0][low]), float(ends[1][high])
+
+
+def _clipping_errors(values: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """The weighted sum of (value - end)^2 over the values above each of the falling `ends`, in one pass."""
+    first_below = torch.bucketize(-values, -ends, right=True).cpu()
+    values, weights, at = (part.cpu().double() for part in (values, weights, ends))
+    count, total, squares = (
+        first_below.bincount(weights * values**power, len(ends) + 1)[:-1].cumsum(0) for power in range(3)
+    )
+    return (squares - 2 * at * total + at.square() * count).to(ends)
+
+
+def row_intervals(rows: Tensor, top: int, method: str) -> tuple[Tensor, Tensor]:
+    """Both ends of the range of each row of a weight. Zero lies between them. `mse` shrinks the two alike."""
+    rows = rows.detach().float()
+    low, high = rows.amin(1).clamp_max(0), rows.amax(1).clamp_min(0)
+    if method != "mse":
+        return low, high
+    shares, full = torch.linspace(1, 0.4, 25, device=rows.device), ((high - low) / top).clamp_min(MIN_STEP)[:, None]
+    zero = (-low[:, None] / full).round()
+    errors = [
+        ((rows / s).round_().clamp_(-zero, top - zero).mul_(s) - rows).square_().sum(1)
+        for s in full * shares[:, None, None]
+    ]
+    best = shares[torch.stack(errors).argmin(0)]
+    return low * best, high * best

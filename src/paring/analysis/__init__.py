@@ -1,1 +1,0 @@
-"""Sensitivity, budgets and accounting. Everything here returns plain data."""

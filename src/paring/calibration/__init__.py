@@ -1,0 +1,1 @@
+"""Fitting masks, weights and ranges to sample inputs, one layer after another."""

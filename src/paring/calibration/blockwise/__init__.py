@@ -1,0 +1,1 @@
+"""Compressing a language model one block at a time."""

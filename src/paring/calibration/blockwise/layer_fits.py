@@ -1,0 +1,104 @@
+"""Pruning or rounding one linear layer, from the moments of its inputs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from paring.algorithms.reconstruction import Reconstruction, steady_energy
+from paring.algorithms.rounding import compensated_round
+from paring.algorithms.sparsegpt import sparsegpt
+from paring.formats.groups import Coded, Format, choose_grid, coded
+from paring.formats.nm import Pattern, nm_mask
+from paring.formats.unstructured import ratio_mask
+
+
+@dataclass
+class Moments:
+    gram: Tensor
+    """X'X over the tokens, for the inputs that the model gives as it is by now."""
+    damping: float
+    """In units of each input's own energy; for the papers' methods, of the mean."""
+
+    @cached_property
+    def reconstruction(self) -> Reconstruction:
+        """Which the layers that share these inputs share too."""
+        return Reconstruction(self.gram[None], self.damping, steady=True)
+
+    @cached_property
+    def damped(self) -> Tensor:
+        return self.gram + (self.damping * steady_energy(self.gram)).diag()
+
+    @cached_property
+    def factor(self) -> Tensor:
+        return torch.linalg.cholesky(self.damped)  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class Pruning:
+    sparsity: float | None
+    """None for `n`:`m`."""
+    n: int
+    m: int
+    mask_algo: str
+    solver: Literal["admm", "sparsegpt"] | None
+    """None leaves the kept weights as they are."""
+    iterations: int
+    score: Callable[[Tensor, Tensor | None], Tensor] | None = None
+    """Of a weight and its inputs' root mean square, in place of the magnitude."""
+
+    @property
+    def pattern(self) -> Pattern | None:
+        dims = 1 if self.mask_algo == "mask_1d" else 2
+        return {"n": self.n, "m": self.m, "dims": dims} if self.sparsity is None else None
+
+    def mask(self, scores: Tensor) -> Tensor:
+        if self.sparsity is None:
+            return nm_mask(scores, self.n, self.m, self.mask_algo)
+        return ratio_mask(scores, self.sparsity)
+
+    def apply(self, weight: Tensor, kept: Tensor, moments: Moments | None, missed: Tensor | None) -> Tensor:
+        """`missed` is (Y - X W')' X, for the outputs Y to aim at. Zeros outside `kept` stay."""
+        if self.solver is None or moments is None:
+            rms = None if moments is None else moments.gram.diagonal().sqrt()[None]
+            return weight * self.mask((weight.abs() if self.score is None else self.score(weight, rms)) * kept)
+        if self.solver == "sparsegpt":
+            groups = self.m if self.sparsity is None else None
+            return sparsegpt(weight, moments.gram, self.mask, groups, moments.damping)[0] * kept
+        cross = weight @ moments.gram + (0 if missed is None else missed)
+        solved = moments.reconstruction.solve(
+            weight[None], cross[None], lambda scores: (self.mask(scores[0] * kept) & kept)[None], self.iterations
+        )
+        return solved[0][0]
+
+
+@dataclass(frozen=True)
+class Rounding:
+    form: Format
+    rule: Literal["nearest", "gptq", "sequential"]
+    searched: bool
+    """Whether ranges are clipped where that loses less."""
+
+    def apply(self, weight: Tensor, kept: Tensor, moments: Moments | None, missed: Tensor | None) -> Coded:
+        if moments is not None and missed is not None and kept.all():
+            weight = weight + torch.cholesky_solve(missed.T, moments.factor).T
+        costs = torch.ones_like(weight[0]) if moments is None else moments.gram.diagonal()
+        steps, zeros = choose_grid(weight, self.form, costs if self.searched else None)
+        if self.rule == "nearest" or moments is None:
+            return coded(weight, steps, zeros, self.form)
+        step, zero = (part.repeat_interleave(weight.shape[1] // steps.shape[1], 1)[None] for part in (steps, zeros))
+        gram, damping = (moments.gram, moments.damping) if self.rule == "gptq" else (moments.damped, 0.0)
+        rounded = compensated_round(
+            weight[None],
+            gram[None],
+            step,
+            self.form.top - zero,
+            kept[None],
+            damping=damping,
+            low=-zero,
+            polish=self.rule == "sequential" or not kept.all(),
+        )
+        return coded(rounded[0], steps, zeros, self.form)

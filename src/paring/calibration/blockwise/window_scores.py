@@ -1,0 +1,61 @@
+"""Scoring language models block by block, with the logits of a few positions at a time."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from paring.graph.blocks import Stack
+from paring.graph.spool import Spool
+from paring.tasks.causal_lm.task import LanguageTask
+
+_POSITIONS = 128
+
+
+def first_states(stack: Stack, windows: Tensor, scratch: Path | None) -> Spool[Tensor]:
+    return Spool(map(stack.first_states, windows.split(1)), scratch)
+
+
+def through(stack: Stack, states: Sequence[Tensor], blocks: Iterable[int], scratch: Path | None) -> Sequence[Tensor]:
+    for index in blocks:
+        block = stack.block(index, states[0].shape[1])
+        states = Spool((block(window).cpu() for window in states), scratch)
+    return states
+
+
+@dataclass
+class Ending:
+    """All that scoring needs of a model: its last block's output for each window, and its head."""
+
+    stack: Stack
+    states: Sequence[Tensor]
+
+    def logits(self, window: int) -> Iterator[Tensor]:
+        return map(self.stack.logits, self.states[window].split(_POSITIONS, 1))
+
+
+def window_sums(windows: Tensor, *endings: Ending) -> list[Tensor]:
+    """The task's statistics [windows, 3] for each ending, and then the second's comparison with the first."""
+    task, rows = LanguageTask(), []
+    with ExitStack() as placed:
+        for stack in {id(ending.stack): ending.stack for ending in endings}.values():
+            placed.enter_context(stack.head_on_device())
+        for index, window in enumerate(windows):
+            parts, targets = [], torch.cat([window[1:], window.new_tensor([-1])])[None].split(_POSITIONS, 1)
+            for target, *logits in zip(targets, *(ending.logits(index) for ending in endings), strict=True):
+                sums = [task.statistics(side, target) for side in logits]
+                sums += [task.comparison(other, logits[0], target) for other in logits[1:]]
+                parts.append(torch.stack([part.cpu().double() for part in sums]))
+            rows.append(torch.stack(parts).sum(0).tolist())
+    return list(torch.tensor(rows, dtype=torch.float64).unbind(1))
+
+
+def scores_in(statistics: Tensor, comparison: Tensor | None = None) -> dict[str, float]:
+    scores = LanguageTask().scores(statistics.sum(0))
+    if comparison is not None:
+        same, divergence, count = comparison.sum(0).tolist()
+        scores |= {"agreement": same / count, "divergence": max(divergence / count, 0.0)}
+    return scores

@@ -1,0 +1,71 @@
+"""Reordering channels so that N:M masks keep more, while the model computes what it did."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor, nn
+
+from paring.algorithms.permutation import search_permutation
+from paring.formats.nm import require_pattern
+from paring.graph.calls import probe, same_output
+from paring.graph.channels.edits import gather_channels, undone, width_of
+from paring.graph.channels.groups import ChannelGroup, channel_groups, scrambled
+from paring.graph.inputs import Inputs
+from paring.layers.adoption import uncompiled
+from paring.layers.compressed import masked_layers
+from paring.layers.masks import keep_zeros
+from paring.layers.pruners import prunable_layers
+from paring.layers.selection import LayerTypes
+from paring.progress import Progress, counted
+
+
+def _reorder(model: nn.Module, group: ChannelGroup, order: Tensor) -> None:
+    for name, side, channels in group.members:
+        module = model.get_submodule(name)
+        index = torch.arange(width_of(module, side) or 0)
+        index[channels[channels >= 0]] = channels[order][channels >= 0]
+        gather_channels(module, side, index)
+
+
+def permute_channels(
+    model: nn.Module,
+    example_input: Inputs,
+    n: int = 2,
+    m: int = 4,
+    *,
+    exclude: Collection[str] = (),
+    layer_types: LayerTypes | None = None,
+    progress: Progress | None = None,
+) -> list[str]:
+    """Reorder channels in place, ahead of N:M pruning. Returns the layers whose outputs were reordered.
+
+    Each order is first tried on a copy with random weights, and dropped if it changes that copy's output.
+    """
+    require_pattern(n, m)
+    model = uncompiled(model)
+    pruned = prunable_layers(model, exclude=exclude, layer_types=layer_types, min_inputs=m, example_input=example_input)
+    keep_zeros(model)
+    trial, masked = scrambled(model), masked_layers(model)
+    expected, reordered = probe(trial, example_input), []
+    for group in counted(channel_groups(model, example_input, progress), "Reordering channels", progress):
+        scores = []
+        # Another order would scatter the groups or blocks of an earlier mask.
+        fixed = group.obstacle or group.parts > 1 or any(member.name in masked for member in group.members)
+        for name, _, channels in [] if fixed else group.layers(model, "in"):
+            first = int(channels[0, 0])
+            if name in pruned and first % m == 0 and channels.flatten().equal(torch.arange(group.width) + first):
+                energy = pruned[name].raw_weight.detach().float().square()
+                energy = energy / energy.sum().clamp_min(1e-30)
+                scores.append(energy[:, first : first + group.width].movedim(1, -1).flatten(0, -2))
+        if not scores:
+            continue
+        order = search_permutation(torch.cat(scores), n, m)
+        if order.equal(torch.arange(group.width)):
+            continue
+        with undone(trial, [member.name for member in group.members]):
+            _reorder(trial, group, order)
+            safe = same_output(expected, probe(trial, example_input))
+        if safe:
+            _reorder(model, group, order)
+            reordered.append(group.root)
+    return reordered

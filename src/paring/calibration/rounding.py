@@ -1,0 +1,144 @@
+"""Rounding calibrated weights so that their errors cancel, and correcting the biases for what is left."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paring.algorithms.rounding import compensated_round
+from paring.calibration.patches import add_gram, as_rows, from_parts, from_rows, in_parts, patches
+from paring.errors import ParingError
+from paring.formats.integers import MIN_STEP
+from paring.formats.numbers import ROUNDINGS
+from paring.graph.calls import call, evaluating
+from paring.graph.loaders import model_inputs, stored_inputs
+from paring.graph.walker import Walker
+from paring.layers.adoption import adopt, uncompiled
+from paring.layers.compressed import CompressedLayer
+from paring.layers.grids import in_float
+from paring.layers.norm import norm_scale
+from paring.progress import Progress, counted
+
+_POSITIONS_FOR_EACH_INPUT, _FEWEST_POSITIONS = 4, 8192
+
+
+def _roundable(model: nn.Module) -> list[CompressedLayer]:
+    """A weight that is shared or computed, or that its parent uses directly, is left to round to nearest."""
+    layers = list(adopt(model).values())
+    for quantizer in (layer.weight_quantizer for layer in layers if layer.weight_quantizer is not None):
+        if quantizer.rule not in ("fixed", "learned") or not quantizer.calibrated:
+            raise ParingError("round_weights needs calibrated weight quantizers of type fixed or learned")
+    shared = {layer.twin for layer in layers}
+    return [m for m in layers if m.weight_quantizer is not None and m.fittable and m not in shared]
+
+
+def _round(layer: CompressedLayer, gram: Tensor, damping: float, *, polish: bool) -> None:
+    assert layer.weight_quantizer is not None
+    weight = layer.smoothed(layer.masked_weight().float())
+    parts = weight, torch.ones_like(weight) if layer.mask is None else layer.mask, *layer.weight_quantizer.grid(weight)
+    rows, mask, step, low, high = (in_parts(layer, as_rows(layer, part.expand_as(weight))) for part in parts)
+    rounding = ROUNDINGS[layer.weight_quantizer.format]
+    rounded = compensated_round(
+        rows, gram, step.clamp_min(MIN_STEP), high, mask, damping=damping, low=low, polish=polish, rounding=rounding
+    )
+    layer.write(layer.unsmoothed(from_rows(layer, from_parts(layer, rounded))))
+
+
+class _Seen:
+    """What one layer's inputs say about how to round it: their square matrix, and their sum for each shape."""
+
+    def __init__(self, layer: CompressedLayer, *, rounding: bool, bias_correction: bool) -> None:
+        self.layer, self.rounding, self.bias_correction = layer, rounding, bias_correction
+        self.gram: Tensor | None = None
+        self.sums: dict[torch.Size, tuple[Tensor, int]] = {}
+
+    def add(self, x: Tensor, positions: int) -> None:
+        if self.rounding:
+            rows = patches(self.layer, self.layer.unsmoothed(x), limit=positions)
+            self.gram = add_gram(self.gram, in_parts(self.layer, rows))
+        if self.bias_correction:
+            x = x.reshape(-1, *x.shape[1 - self.layer.raw_weight.dim() :])
+            total, count = self.sums.get(x.shape[1:], (torch.zeros(()), 0))
+            self.sums[x.shape[1:]] = total + x.float().sum(0, keepdim=True), count + len(x)
+
+    def settle(self, damping: float, *, polish: bool) -> None:
+        layer = self.layer
+        with in_float(layer):
+            unrounded = layer.deployed().weight.float().clone()
+        if self.gram is not None:
+            _round(layer, self.gram, damping, polish=polish)
+        if self.sums:  # the layer is linear, so the sum of its inputs gives the sum of its errors
+            lost, axis = unrounded - layer.deployed().weight.float(), -1 if isinstance(layer, nn.Linear) else 1
+            errors = [
+                (layer.operate(total, lost, None).movedim(axis, -1).flatten(0, -2), count)
+                for total, count in self.sums.values()
+            ]
+            positions = sum(len(rows) * count for rows, count in errors)
+            _shift(layer, torch.cat([rows for rows, _ in errors]).sum(0) / positions)
+
+
+def _shift(layer: CompressedLayer, amount: Tensor) -> None:
+    """Add to the layer's output: through its norm's mean, which a re-estimation then replaces, or else its bias."""
+    amount = amount.nan_to_num(0, 0, 0)
+    if layer.norm is not None and layer.norm.running_mean is not None:
+        scale = norm_scale(layer.norm)
+        layer.norm.running_mean.sub_(torch.where(scale.abs() > 1e-6, amount / scale, 0))
+    elif layer.raw_bias is not None:
+        layer.raw_bias.add_(amount)
+
+
+def round_weights(
+    model: nn.Module, batches: Iterable[Any], *, damping: float = 0.01, bias_correction: bool = False
+) -> None:
+    """Put calibrated weights on their grids by error-compensating rounding, in place. Masks hold.
+
+    A weight that is shared, or that its parent uses directly, is rounded to nearest as before.
+    `bias_correction` moves the mean of each channel's rounding error into its bias or folded norm (Nagel et al., 2019).
+    """
+    model = uncompiled(model)
+    batches = model_inputs(model, batches)
+    seen: dict[nn.Module, _Seen] = {}
+
+    def accumulate(layer: CompressedLayer, args: tuple[Tensor, ...]) -> None:
+        seen.setdefault(layer, _Seen(layer, rounding=True, bias_correction=bias_correction)).add(args[0], 1 << 14)
+
+    hooks = [layer.register_forward_pre_hook(accumulate) for layer in _roundable(model)]
+    with evaluating(model):
+        try:
+            for inputs in batches:
+                call(model, inputs)
+        finally:
+            for hook in hooks:
+                hook.remove()
+        for found in counted(seen.values(), "Rounding weights"):
+            found.settle(damping, polish=True)
+
+
+def round_in_turn(
+    model: nn.Module,
+    batches: Iterable[Any],
+    *,
+    rounding: bool = True,
+    bias_correction: bool = True,
+    damping: float = 0.01,
+    scratch: Path | None = None,
+    progress: Progress | None = None,
+) -> None:
+    """As `round_weights`, but each layer is fitted to the inputs that the finished layers before it give.
+
+    One layer's square matrix is held at a time, and activations beyond 256 MB wait in `scratch`.
+    """
+    model = uncompiled(model)
+    layers, batches = _roundable(model), stored_inputs(model, batches)
+    with evaluating(model):
+        walker = Walker(model, batches, layers, scratch)
+        for layer in counted(layers, "Rounding weights", progress):
+            positions = max(_POSITIONS_FOR_EACH_INPUT * layer.raw_weight[0].numel(), _FEWEST_POSITIONS)
+            seen = _Seen(layer, rounding=rounding, bias_correction=bias_correction)
+            for given in walker.calls(layer):
+                x = given.args[0] if given.args else given.kwargs["input"]
+                x = x if given.kwargs.get("quantized") else layer.quantized_input(x)
+                seen.add(x, -(-positions // len(batches)))
+            seen.settle(damping, polish=layer.mask is not None)

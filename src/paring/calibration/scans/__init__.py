@@ -1,0 +1,1 @@
+"""Sensitivity scans, which measure how much compression each layer can take."""

@@ -1,0 +1,69 @@
+"""The ways in which a sensitivity scan damages one layer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from paring.errors import ParingError, require_choice
+from paring.formats.integers import MIN_STEP, fake_quantize, levels, require_bits
+from paring.formats.nm import nm_mask, require_pattern
+from paring.formats.unstructured import ratio_mask, require_sparsity
+from paring.layers.compressed import Deployed, per_row
+
+KINDS = ("unstructured", "nm", "filter", "bits")
+
+
+@dataclass(frozen=True)
+class Probe:
+    """`level` is a sparsity; for `nm` the number kept of `m`; for `bits` the width of the weights."""
+
+    kind: str
+    level: float
+    m: int = 4
+
+    def __post_init__(self) -> None:
+        require_choice("sensitivity kind", self.kind, KINDS)
+        if self.kind == "nm":
+            require_pattern(int(self.level), self.m)
+        elif self.kind == "bits":
+            require_bits(self.level)
+        else:
+            require_sparsity(self.level)
+
+    @property
+    def point(self) -> dict[str, float]:
+        if self.kind == "nm":
+            return {"sparsity": 1 - self.level / self.m, "n": self.level, "m": self.m}
+        return {"bits" if self.kind == "bits" else "sparsity": self.level}
+
+    def fits(self, weight: Tensor) -> bool:
+        return self.kind != "nm" or weight.shape[1] >= self.m
+
+    def damage(self, raw: Tensor, folded: Deployed) -> tuple[Tensor, Tensor | None]:
+        """The damaged weight and bias. Choices are made on `raw`, and applied with the batch norm folded in."""
+        weight, bias = folded.weight, folded.bias
+        if self.kind == "bits":
+            low, high = levels(int(self.level), signed=True)
+            step = (weight.abs().flatten(1).amax(1) / high).clamp_min(MIN_STEP)
+            return fake_quantize(weight, per_row(step, weight), low, high), bias
+        if self.kind == "filter":  # the bias and BN shift go too, as they would with the channel
+            kept = ratio_mask(raw.abs().flatten(1).sum(1), self.level)
+            return weight * per_row(kept, weight), None if bias is None else bias * kept
+        mask = nm_mask(raw, int(self.level), self.m) if self.kind == "nm" else ratio_mask(raw.abs(), self.level)
+        return torch.where(mask, weight, 0.0), bias
+
+
+def probes_for(kind: str, values: Sequence[float], m: int = 4) -> list[Probe]:
+    """Probes from the mildest to the harshest."""
+    if not values:
+        raise ParingError(f"a {kind} scan needs at least one level")
+    return [Probe(kind, value, m) for value in sorted(set(values), reverse=kind in ("nm", "bits"))]
+
+
+def multiples_below_one(delta_rate: float) -> list[float]:
+    if not 0 < delta_rate < 1:
+        raise ParingError(f"delta_rate={delta_rate} must be above 0 and below 1")
+    steps = (round(delta_rate * count, 10) for count in range(1, int(1 / delta_rate) + 2))
+    return [step for step in steps if step < 1]

@@ -1,0 +1,234 @@
+"""The sensitivity scan: damage one layer, evaluate, restore."""
+
+import hashlib
+import math
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from paring.calibration.scans.fusion import fuse_for_inference
+from paring.calibration.scans.probes import Probe
+from paring.calibration.scans.tables import FORMAT, weights_hash
+from paring.calibration.scans.threads import across_threads
+from paring.errors import ParingError
+from paring.graph.calls import call, copy_of, device_of, widened
+from paring.graph.cursor import Cursor, Mapper, steppable_graph
+from paring.graph.layouts import faster_layout
+from paring.graph.spool import Spool
+from paring.graph.weights import turned
+from paring.layers.adoption import adopt, uncompiled
+from paring.layers.compressed import CompressedLayer, Deployed
+from paring.layers.computed import source_of
+from paring.layers.plain import folded_copy
+from paring.layers.pruners import prunable_layers
+from paring.layers.recipe import recipe_of
+from paring.layers.scores import positive
+from paring.records.metrics import ACCURACY
+from paring.records.scans import Point, Table
+from paring.tasks.classification.task import ClassificationTask
+from paring.tasks.task import Task, evaluate
+from paring.trees import map_tensors, tensors_in
+
+Batches = Sequence[tuple[Any, Tensor]]
+_WORST_LOSS = 100.0  # stands for one that is not finite, which JSON cannot hold
+_VALUES_PER_BATCH = 150_000  # input values; small batches keep the activations in the processor's cache
+
+
+def _regrouped(batches: Iterable[tuple[Tensor, Tensor]], size: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """The same samples, `size` at a time as long as their shapes agree."""
+    for _, alike in groupby(batches, lambda batch: (batch[0].shape[1:], batch[1].shape[1:])):
+        waiting: list[tuple[Tensor, ...]] = []
+        count = 0
+        for batch in alike:
+            waiting.append(batch)
+            if (count := count + len(batch[1])) >= size:
+                waiting = list(zip(*(torch.cat(side).split(size) for side in zip(*waiting, strict=True)), strict=True))
+                yield from ((x, y) for x, y in waiting[: count // size])
+                waiting, count = waiting[count // size :], count % size
+        if count:
+            yield torch.cat([x for x, _ in waiting]), torch.cat([y for _, y in waiting])
+
+
+def _digest(labels: Tensor) -> str:
+    return hashlib.sha256(labels.cpu().numpy().tobytes()).hexdigest()
+
+
+class Scanner:
+    """Evaluates a model with some layers damaged; by default, as a classifier of samples, tokens or pixels.
+
+    It works on a copy, with batch norms folded. `scores` rank each layer's weights in place of their magnitudes.
+    """
+
+    @torch.inference_mode(False)  # whose tensors do not count their writes
+    @torch.no_grad()
+    def __init__(
+        self,
+        model: nn.Module,
+        batches: Batches,
+        *,
+        exclude: Collection[str] = (),
+        memory_mb: float = 2048,
+        scores: Mapping[str, Tensor] | None = None,
+        task: Task | None = None,
+    ) -> None:
+        if not batches:
+            raise ParingError("a sensitivity scan needs validation data")
+        began, model = time.perf_counter(), uncompiled(model)
+        if "quant" in recipe_of(model):
+            raise ParingError("scan the model before quantizing it")
+        self.weights_hash, self.task = weights_hash(model), task or ClassificationTask()
+        first = batches[0][0]
+        source, example = widened(copy_of(model)), first[:2] if isinstance(first, Tensor) else first
+        self.names = list(prunable_layers(source, exclude=exclude, example_input=example))
+        self.model = folded_copy(source, example)
+        if isinstance(first, Tensor) and isinstance(batches[0][1], Tensor):
+            layout, on_cpu = faster_layout(self.model, first[:2]), device_of(self.model).type == "cpu"
+            size = max(_VALUES_PER_BATCH // first[0].numel(), 4) if on_cpu else len(first)
+            batches = Spool((x.to(memory_format=layout), y) for x, y in _regrouped(batches, size))
+        self.inputs, self.labels = (Spool(batch[part] for batch in batches) for part in (0, 1))
+        self.layers = adopt(self.model)
+        self.raw = {name: layer.masked_weight().clone() for name, layer in self.layers.items()}
+        self.users = {
+            name: [n for n, other in self.layers.items() if self.layers[name] in (other, other.twin)]
+            for name in self.names
+        }
+        self.ranked = [_digest(score) for score in (scores or {}).values()]
+        for name, score in (scores or {}).items():  # probes rank `raw` by magnitude
+            self.raw |= dict.fromkeys(self.users[name], positive(score) * (self.raw[name] != 0))
+        self.folded = {name: self._bake(layer) for name, layer in self.layers.items()}
+        self.memory_mb = memory_mb
+        self.graph = plain = steppable_graph(self.model, self.inputs[0])
+        if plain is not None and isinstance(first, Tensor) and isinstance(batches[0][1], Tensor):
+            self.graph = fuse_for_inference(self.model, plain, self.inputs[0])
+        self.mapper: Mapper = map if self.graph is plain else across_threads
+        self.cursor: Cursor | None = None
+        self.dense = Spool(map_tensors(lambda _, y: y.cpu(), output) for output in self._outputs(None))
+        self.baseline = self._score(self.dense)
+        self.setup_seconds = time.perf_counter() - began
+
+    @staticmethod
+    def _bake(layer: CompressedLayer) -> Deployed:
+        """Make the folded weight and bias the layer's own."""
+        weight, bias = (None if t is None else t.detach().clone() for t in layer.deployed()[:2])
+        layer._forward_pre_hooks = OrderedDict(
+            h for h in layer._forward_pre_hooks.items() if h[1] is not source_of(layer)
+        )
+        assert weight is not None
+        layer.link("norm", None)
+        layer.link("twin", None)
+        layer.mask = None
+        for name, tensor in ((layer.weight_name, turned(layer, weight)), (layer.bias_name, bias)):
+            (layer.holder if tensor is not None else layer)._parameters[name] = (
+                None if tensor is None else nn.Parameter(tensor.clone(), requires_grad=False)
+            )
+        return Deployed(weight, bias)
+
+    def _assign(self, name: str, weight: Tensor, bias: Tensor | None) -> None:
+        layer = self.layers[name]
+        layer.write(weight)
+        if layer.raw_bias is not None and bias is not None:
+            layer.raw_bias.copy_(bias)
+
+    @contextmanager
+    def _damaged(self, plan: Mapping[str, Probe]) -> Iterator[None]:
+        touched = {user: probe for name, probe in plan.items() for user in self.users[name]}
+        try:
+            for name, probe in touched.items():
+                self._assign(name, *probe.damage(self.raw[name], self.folded[name]))
+            yield
+        finally:
+            for name in touched:
+                self._assign(name, *self.folded[name][:2])
+
+    def _first_use(self, graph: fx.Graph, names: Iterable[str]) -> int:
+        paths = [f"{user}." for name in names for user in self.users[name]]
+        for position, node in enumerate(graph.nodes):
+            target = f"{node.target}." if node.op in ("call_module", "get_attr") else "?"
+            if any(path.startswith(target) or target.startswith(path) for path in paths):
+                return position
+        return 0
+
+    def _outputs(self, plan: Mapping[str, Probe] | None) -> Generator[Any, None, None]:
+        if self.graph is None:
+            with self._damaged(plan or {}):
+                yield from (call(self.model, batch) for batch in self.inputs)
+            return
+        start = self._first_use(self.graph, plan or {})
+        cursor, self.cursor = self.cursor, None  # one that is interrupted half-way is of no use
+        if cursor is None or start < cursor.position:
+            cursor = Cursor(self.model, self.graph, self.inputs, self.memory_mb, self.mapper)
+        cursor.advance(start)
+        self.cursor = cursor
+        with self._damaged(plan or {}):
+            yield from (values[cursor.nodes[-1]] for values in cursor.values(len(cursor.nodes)))
+
+    def _score(self, outputs: Iterable[Any]) -> dict[str, float]:
+        scores = evaluate(self.task, outputs, self.labels, self.dense)
+        worst = {
+            self.task.metric.name: -self.task.metric.sign * _WORST_LOSS,
+            "loss": _WORST_LOSS,
+            "divergence": _WORST_LOSS,
+        }
+        return {name: scores[name] if math.isfinite(scores[name]) else value for name, value in worst.items()}
+
+    @torch.no_grad()
+    def evaluate(self, plan: Mapping[str, Probe]) -> dict[str, float]:
+        """The task's metric and loss, and the divergence from the dense outputs, with all of `plan` applied."""
+        with closing(self._outputs(plan)) as outputs:
+            return self._score(outputs)
+
+    def scan(
+        self,
+        probes: Sequence[Probe],
+        *,
+        whole_model: bool = True,
+        earlier: Table | None = None,
+        on_layer: Callable[[Table, int, int], None] | None = None,
+    ) -> Table:
+        """One curve for each layer. `on_layer` gets the table so far, which a later call takes as `earlier`."""
+        names = [name for name in self.names if probes[0].fits(self.raw[name])]
+        if not names:
+            raise ParingError(f"no layer has the m={probes[0].m} input channels that an N:M scan needs")
+        tensors = (tensor for batch in self.inputs for tensor in tensors_in(batch).values())
+        parts = (part for target in self.labels for part in tensors_in(target).values())
+        labels = [label for part in parts for label in (part.tolist() if part.dim() == 1 else [_digest(part)])]
+        sample = [labels, float(sum(tensor.cpu().double().sum() for tensor in tensors))]
+        settings = repr((self.weights_hash, list(probes), names, sample, *self.ranked))
+        table: Table = {
+            "format": FORMAT,
+            "kind": probes[0].kind,
+            "hash": hashlib.sha256(settings.encode()).hexdigest()[:16],
+            "weights_hash": self.weights_hash,
+            "complete": False,
+            "baseline": self.baseline[self.task.metric.name],
+            "baseline_loss": self.baseline["loss"],
+            "samples": sum(map(len, self.labels)),
+            "seconds": self.setup_seconds,
+            "sizes": {name: self.raw[name].numel() for name in names},
+            "layers": {},
+        }
+        if self.task.metric != ACCURACY:
+            table.update({"metric": self.task.metric.stored(), "hash": f"{table['hash']}-{self.task.metric.name}"})
+        if earlier is not None and earlier.get("hash") == table["hash"]:
+            table = earlier
+        for done, name in enumerate(names, 1):
+            if name not in table["layers"]:
+                table["layers"][name] = self._curve(table, [name], probes)
+            if on_layer is not None:
+                on_layer(table, done, len(names))
+        if whole_model and "whole_model" not in table:
+            table["whole_model"] = self._curve(table, names, probes)
+        table["complete"] = True
+        return table
+
+    def _curve(self, table: Table, names: Sequence[str], probes: Sequence[Probe]) -> list[Point]:
+        began = time.perf_counter()
+        curve = [{**probe.point, **self.evaluate(dict.fromkeys(names, probe))} for probe in probes]
+        table["seconds"] += time.perf_counter() - began
+        return curve

@@ -1,0 +1,34 @@
+"""Sensitivity tables: their file format, and the hash that ties one to its weights."""
+
+import hashlib
+import warnings
+from collections.abc import Collection
+
+from torch import nn
+
+from paring.errors import ParingError, ParingWarning, name_some
+from paring.records.scans import FORMAT as FORMAT
+from paring.records.scans import Table as Table
+from paring.records.scans import axis_of as axis_of
+from paring.records.scans import read_table as read_table
+
+
+def weights_hash(model: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for name, parameter in model.named_parameters():
+        digest.update(name.encode())
+        digest.update(parameter.detach().float().cpu().contiguous().numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+def require_match(table: Table, kind: str, weights: str, names: Collection[str]) -> None:
+    """Refuse a table of another kind, of other weights, or without some of the layers."""
+    if table.get("kind", "unstructured") != kind:
+        raise ParingError(f"the sensitivity table is of kind {table.get('kind', 'unstructured')}, not {kind}")
+    if "weights_hash" not in table:
+        message = "the sensitivity table has no weights_hash, so nothing shows that it belongs to these weights"
+        warnings.warn(message, ParingWarning, stacklevel=2)
+    elif table["weights_hash"] != weights:
+        raise ParingError("the sensitivity table was measured on other weights; scan these, or leave it out")
+    if missing := [name for name in names if name not in table["layers"]]:
+        raise ParingError(f"the sensitivity table lacks {name_some(missing)}; finish the scan, or exclude them")

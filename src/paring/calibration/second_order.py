@@ -1,0 +1,237 @@
+"""One-shot second-order pruning of a whole model, layer by layer, towards the dense model's outputs."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paring.algorithms.reconstruction import reconstruct, steady_energy
+from paring.algorithms.sparsity_budget import share_sparsity
+from paring.calibration.layer_samples import Sampler
+from paring.calibration.patches import add_gram, as_rows, from_parts, from_rows, in_parts, is_wide, output_rows, patches
+from paring.errors import ParingError, require_choice
+from paring.formats.nm import nm_mask
+from paring.formats.unstructured import ratio_mask, require_sparsity
+from paring.graph.calls import call, evaluating, flat_output
+from paring.graph.channels.attention import opened_attention
+from paring.graph.channels.edits import Cuts
+from paring.graph.channels.trials import masked
+from paring.graph.inputs import Inputs
+from paring.graph.loaders import stored_inputs
+from paring.graph.weights import groups_of
+from paring.layers import pruners
+from paring.layers.adoption import adopt, uncompiled
+from paring.layers.compressed import CompressedLayer, per_row
+from paring.layers.coverage import warn_if_off_target
+from paring.layers.masks import Layers, kept_by, open_masks, set_mask
+from paring.layers.norm import norm_scale
+from paring.layers.recipe import note_remark, recipe_of
+from paring.layers.selection import LayerTypes
+from paring.progress import OccasionalLines, Progress, counted
+
+
+class _Problem:
+    """One layer's least-squares problem. A bias or a batch norm after the layer serves as the intercept."""
+
+    def __init__(
+        self, sampler: Sampler, name: str, layer: CompressedLayer, positions: int, columns: Tensor | None = None
+    ) -> None:
+        """With `columns`, only those inputs of a layer that has one group and is not wide are looked at."""
+        self.layer = layer
+        self.norm: Any = sampler.model.get_submodule(sampler.pairs[name]) if name in sampler.pairs else None
+        self.offset: Any = layer.raw_bias if self.norm is None else self.norm.running_mean
+        limit, count = max(positions // len(sampler.batches), 256), 0
+        totals: list[Any] = [0.0] * 4
+        for x, y in sampler.samples(name):
+            rows, targets = patches(layer, x, limit=limit), output_rows(layer, y, limit=limit)
+            rows = rows if columns is None else rows.index_select(2, columns)
+            inputs = in_parts(layer, rows)
+            cross = 0.0 if is_wide(layer) else targets.mT @ rows
+            gram = inputs.mT @ inputs if columns is None else add_gram(None, inputs)
+            parts = gram, cross, rows.sum(1, keepdim=True), targets.sum(1)[..., None]
+            totals = [total + part for total, part in zip(totals, parts, strict=True)]
+            count += rows.shape[1]
+        self.gram, self.cross, self.mean_x, self.mean_y = (total / count for total in totals)
+        self.samples_per_input = count / self.mean_x.shape[-1]
+        if self.offset is not None:
+            # The floor keeps a constant input from leaving a negative variance behind after rounding.
+            floor, mean = (1e-5 * self.gram.diagonal(dim1=1, dim2=2)).diag_embed(), in_parts(layer, self.mean_x)
+            self.gram = self.gram - mean.mT @ mean + floor
+            self.cross = self.cross - self.mean_y @ self.mean_x
+        if is_wide(layer):  # each part aims at its own share of the layer's output
+            self.cross = in_parts(layer, as_rows(layer, layer.masked_weight()).float()) @ self.gram
+
+    def solve(
+        self, choose: Callable[[Tensor], Tensor], damping: float, iterations: int, *, steady: bool = False
+    ) -> None:
+        """Prune and refit the layer. `choose` maps scores, shaped like the weight, to a mask."""
+        layer = self.layer
+        gain = 1.0 if self.norm is None else per_row(norm_scale(self.norm).abs() + 1e-12, layer.raw_weight)
+        kept = kept_by(layer)
+
+        def project(score: Tensor) -> Tensor:
+            mask = choose(from_rows(layer, from_parts(layer, score)) * gain * kept) & kept
+            return in_parts(layer, as_rows(layer, mask))
+
+        start = in_parts(layer, as_rows(layer, layer.masked_weight()).float())
+        solved = reconstruct(
+            start, self.gram, self.cross, project, damping=damping, iterations=iterations, steady=steady
+        )
+        weight, mask = (from_parts(layer, part) for part in solved)
+        layer.write(from_rows(layer, weight))
+        if layer.mask is not None:
+            set_mask(layer, from_rows(layer, mask))
+        self._move_intercept(weight)
+
+    def solve_directly(self, columns: Tensor, damping: float) -> None:
+        """Least squares on `columns`, for a layer with no mask. The other weights become zero."""
+        rows = as_rows(self.layer, self.layer.raw_weight).float()
+        pull = damping * steady_energy(self.gram)
+        factor = torch.linalg.cholesky(self.gram + pull.diag_embed())
+        weight = torch.cholesky_solve((self.cross + pull * rows[..., columns]).mT, factor).mT
+        self.layer.write(from_rows(self.layer, torch.zeros_like(rows).index_copy_(2, columns, weight)))
+        self._move_intercept(weight)
+
+    def _move_intercept(self, weight: Tensor) -> None:
+        layer = self.layer
+        if self.offset is not None:
+            shift = (self.mean_y - weight @ self.mean_x.mT).flatten()
+            shift = shift if layer.raw_bias is None else shift - layer.raw_bias
+            self.offset.add_(shift if self.norm is None else -shift)
+
+
+def _refittable(model: nn.Module) -> dict[str, CompressedLayer]:
+    layers = adopt(model)
+    shared = {layer.twin for layer in layers.values()}
+    return {name: layer for name, layer in layers.items() if layer.fittable and layer not in shared}
+
+
+def refit_for_cuts(
+    model: nn.Module, batches: Sequence[Inputs], cuts: Cuts, progress: Progress | None = None, *, directly: bool = False
+) -> None:
+    """Refit the layers that are about to lose input channels, and the ones after them.
+
+    `directly` solves in one step where a layer allows it, which is several times faster than by iteration, and
+    keeps the weights of inputs that hardly ever fire small.
+    """
+    gone = {name: sides["in"] for name, sides in cuts.items() if "in" in sides}
+    with evaluating(model), opened_attention(model):
+        sampler, affected, free = Sampler(model, batches, 2048), False, _refittable(model)
+        layers = {n: m for n, m in adopt(model).items() if n in free or (n in gone and n.endswith("out_proj"))}
+        with masked(model, {name: sides for name, sides in cuts.items() if "in" not in sides}):
+            for name, layer in counted(layers.items(), "Refitting", progress):
+                if not (affected := affected or name in gone):
+                    continue
+                weight, groups = layer.raw_weight, groups_of(layer)
+                kept = weight.new_ones(groups * weight.shape[1], dtype=torch.bool)
+                kept[list(gone.get(name, ()))] = False
+                if directly and groups == 1 and layer.mask is None and not is_wide(layer):
+                    columns = kept.repeat(weight[0, 0].numel()).nonzero()[:, 0]
+                    positions = max(16 * len(columns), 1 << 14)
+                    _Problem(sampler, name, layer, positions, columns).solve_directly(columns, 0.01)
+                    continue
+                rows = kept.reshape(groups, -1).repeat_interleave(len(weight) // groups, 0)
+                mask = rows.reshape(*rows.shape, *[1] * (weight.dim() - 2)).expand_as(weight)
+                _Problem(sampler, name, layer, 1 << 16).solve(lambda _, mask=mask: mask, 0.01, 20, steady=directly)  # type: ignore[misc]
+
+
+def _measured_ratios(
+    sampler: Sampler, layers: Layers, sparsity: float, positions: int, damping: float
+) -> dict[str, float]:
+    """Prune each layer alone to three levels around the target, and share the zeros by the harm done."""
+    odds = sparsity / (1 - sparsity)
+    levels = [odds * factor / (1 + odds * factor) for factor in (1 / 3, 1, 3)]
+
+    def outputs() -> Tensor:
+        return torch.cat([flat_output(call(sampler.model, batch)).float() for batch in sampler.batches])
+
+    dense, errors = outputs(), []
+    for name, layer in counted(layers.items(), "Sharing the sparsity"):
+        problem = _Problem(sampler, name, layer, positions)
+        changed = [t for t in (layer.parameter, layer.mask, problem.offset) if t is not None]
+        originals = [tensor.clone() for tensor in changed]
+        for level in levels:
+            problem.solve(partial(ratio_mask, sparsity=level), damping, iterations=30)
+            errors.append(float((outputs() - dense).square().mean()))
+            for tensor, original in zip(changed, originals, strict=True):
+                tensor.copy_(original)
+    sizes = [layer.raw_weight.numel() for layer in layers.values()]
+    ratios = share_sparsity(levels, torch.tensor(errors).reshape(len(layers), -1), sizes, sparsity)
+    return dict(zip(layers, ratios, strict=True))
+
+
+def prune_obs(
+    model: nn.Module,
+    batches: Iterable[Any],
+    sparsity: float | None = None,
+    *,
+    n: int = 2,
+    m: int = 4,
+    mask_algo: str = "mask_1d",
+    scope: str = "global",
+    damping: float = 0.01,
+    iterations: int = 100,
+    positions: int = 1 << 17,
+    refit_dense: bool = False,
+    min_samples: float = 0,
+    memory_mb: float = 2048,
+    exclude: Collection[str] = (),
+    layer_types: LayerTypes | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> None:
+    """Prune to `sparsity`, or to n:m if that is None, and refit the kept weights on `batches`, in place.
+
+    Each layer sees the inputs of the model as pruned so far and aims at the dense model's outputs, so it
+    makes up for the layers before it; the last layer of a residual branch also makes up for its shortcut.
+    `positions` bounds the output positions sampled for each layer. `refit_dense` lets the layers that stay
+    dense, such as an excluded classifier, make up for the others too. A layer with fewer than `min_samples`
+    positions for each of its inputs, whose fit would follow the noise, is pruned by magnitude.
+    """
+    require_choice("scope", scope, ("global", "uniform"))
+    pattern = pruners.nm_pattern(n, m, mask_algo) if sparsity is None else None
+    if sparsity is not None:
+        require_sparsity(sparsity)
+    model = uncompiled(model)
+    if not (batches := stored_inputs(model, batches)):
+        raise ParingError("prune_obs needs at least one batch")
+    if recipe_of(model).keys() & {"fold", "quant"}:
+        raise ParingError("call prune_obs before fold_bn and quantize")
+    layers = pruners.prunable_layers(
+        model,
+        exclude=exclude,
+        layer_types=layer_types,
+        min_inputs=m if pattern else 1,
+        example_input=batches[0],
+    )
+    open_masks(model, layers, pattern)
+    everything, free = adopt(model), _refittable(model)
+    refitted = {name: layer for name, layer in layers.items() if name in free}
+    visited = {n: layer for n, layer in everything.items() if n in layers or (refit_dense and n in free)}
+    ratios = dict.fromkeys(layers, sparsity or 0.0)
+    with evaluating(model):
+        if sparsity and scope == "global" and len(refitted) > 1:
+            few = Sampler(model, batches[: max(len(batches) // 4, 1)], memory_mb)
+            ratios.update(_measured_ratios(few, refitted, sparsity, positions // 4, damping))
+            del few
+        sampler = Sampler(model, batches, memory_mb)
+        progress = progress or partial(OccasionalLines(), "Second-order pruning")
+        for done, (name, layer) in enumerate(visited.items(), 1):
+            choose = partial(nm_mask, n=n, m=m, mask_algo=mask_algo)
+            if pattern is None or name not in layers:
+                choose = partial(ratio_mask, sparsity=ratios.get(name, 0.0))
+            problem = _Problem(sampler, name, layer, positions) if name in free else None
+            if problem is not None and problem.samples_per_input >= min_samples:
+                problem.solve(choose, damping, iterations)
+            elif name in layers:
+                why = (
+                    "its weight is shared, computed or read directly"
+                    if problem is None
+                    else "too little data to fit it"
+                )
+                note_remark(model, name, f"pruned by magnitude: {why}")
+                set_mask(layer, choose(layer.masked_weight().abs()) & kept_by(layer))
+            progress(done, len(visited))
+    if sparsity is not None:
+        warn_if_off_target(layers, sparsity)

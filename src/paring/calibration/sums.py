@@ -1,0 +1,52 @@
+"""Telling a residual add from one whose sides cannot share a grid, such as logits and a padding mask."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from torch import nn
+
+from paring.graph.calls import probe
+from paring.graph.inputs import Inputs
+from paring.layers.placement import integer_operators, placement_of
+from paring.layers.quantizers.tensors import ActivationQuantizer
+from paring.layers.recipe import note_skipped
+
+_LOST = 128  # a side this many times narrower than the sum rounds to zero
+_DOUBTFUL = 8  # a side this many times narrower than another has lost three bits
+_TOLERATED = 0.02  # the relative error of the model's output that one add may cause
+
+
+def _harm(model: nn.Module, quantizers: Sequence[ActivationQuantizer], example: Inputs) -> float:
+    """The error that these quantizers alone cause."""
+    expected = probe(model, example).float().nan_to_num(0, 0, 0)
+    for quantizer in quantizers:
+        quantizer.bypassed = False
+    try:
+        return float((probe(model, example).nan_to_num(0, 0, 0) - expected).norm() / expected.norm().clamp_min(1e-30))
+    finally:
+        for quantizer in quantizers:
+            quantizer.bypassed = True
+
+
+def leave_lossy_adds(model: nn.Module, peaks: Mapping[ActivationQuantizer, float], example: Inputs) -> None:
+    """Leave an add in float, with the adds and poolings that follow it, unless both sides survive its grid.
+
+    `peaks` are the largest magnitudes that calibration saw. Every quantizer is bypassed when this is called.
+    """
+    plan = placement_of(model)
+    fed = {model.get_submodule(path): name for name, path in plan["inputs"].items()}
+    for key, sides, result in integer_operators(model, plan):
+        every = [*sides, result]
+        narrowest = min((peaks[side] for side in sides if peaks[side] > 0), default=math.inf)
+        wide = [quantizer for quantizer in every if not peaks[quantizer] <= _DOUBTFUL * narrowest]
+        lost = peaks[result] > _LOST * narrowest or not all(math.isfinite(peaks[q]) for q in every)
+        follows = any(side.floating for side in sides) and (len(sides) == 1 or not wide)
+        if not (lost or follows or (wide and len(sides) > 1 and _harm(model, [*wide, result], example) > _TOLERATED)):
+            continue
+        unfed = {*wide, result} - fed.keys()
+        for quantizer in unfed if follows else {*unfed, result}:
+            quantizer.leave_in_float()
+        if result.floating:
+            note_skipped(model, f"({key})", "quant", "it stays float: its sides do not survive one grid")
+        if result.floating and result in fed:
+            note_skipped(model, fed[result], "quant", "its input stays float: it is a sum that does not survive a grid")

@@ -1,0 +1,1 @@
+"""Images in class folders, and the built-in image sets."""

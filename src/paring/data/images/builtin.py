@@ -1,0 +1,112 @@
+"""The data sets that Paring knows by name."""
+
+import gzip
+import hashlib
+import math
+import socket
+import zlib
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from paring.data.images.collection import Collection
+from paring.data.images.preprocessing import Pixels, Preprocessing
+from paring.errors import ParingError
+
+FASHION_MINI = Path(__file__).parent / "fashion_mini" / "fashion_mini.npz"
+_GARMENTS = [
+    "T-shirt/top",
+    "Trouser",
+    "Pullover",
+    "Dress",
+    "Coat",
+    "Sandal",
+    "Shirt",
+    "Sneaker",
+    "Bag",
+    "Ankle boot",
+]
+_TORCHVISION = {
+    "fashion_mnist": "FashionMNIST",
+    "mnist": "MNIST",
+    "cifar10": "CIFAR10",
+    "cifar100": "CIFAR100",
+}
+_IDX_CLASSES = {"fashion_mnist": _GARMENTS, "mnist": list("0123456789")}
+Arrays = tuple[Pixels, Pixels]
+
+
+def _read_idx(stem: Path) -> Pixels:
+    path = stem if stem.is_file() else stem.with_name(f"{stem.name}.gz")
+    try:
+        content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        shape = np.frombuffer(content, ">u4", content[3], 4)
+        return np.frombuffer(content, np.uint8, offset=4 + 4 * len(shape)).reshape(shape)
+    except (OSError, EOFError, ValueError, IndexError, zlib.error) as error:
+        raise ParingError(f"cannot read {path} as an IDX file: {error}") from error
+
+
+def read_idx_split(folder: Path, prefix: str) -> Arrays:
+    images, labels = (_read_idx(folder / f"{prefix}-{part}-ubyte") for part in ("images-idx3", "labels-idx1"))
+    if len(images) != len(labels):
+        raise ParingError(f"{folder} has {len(images)} {prefix} images, but {len(labels)} labels")
+    return images, labels
+
+
+def _from_torchvision(kind: str, root: Path, download: bool) -> tuple[list[str], list[Arrays]]:
+    from torchvision import datasets
+
+    make = getattr(datasets, _TORCHVISION[kind])
+    root = root.parent if root.name == getattr(make, "base_folder", make.__name__) else root
+    timeout = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(30)
+    try:
+        splits = [make(root, train=train, download=download) for train in (True, False)]
+    except (RuntimeError, OSError) as error:
+        why = f"the download failed ({str(error).splitlines()[-1]})" if download else "data.download is false"
+        raise ParingError(
+            f"{kind} is not under data.root={root}, and {why}. Without a network, copy the data set's files "
+            "there, point data.root at a copy, or use data=fashion_mini, which is built in."
+        ) from error
+    finally:
+        socket.setdefaulttimeout(timeout)
+    classes = _IDX_CLASSES.get(kind, splits[0].classes)
+    return classes, [(np.asarray(split.data), np.asarray(split.targets)) for split in splits]
+
+
+def read_builtin(
+    kind: str, root: Path, wanted: Preprocessing, *, download: bool = True, memory_mb: float = 2048
+) -> Collection:
+    if kind == "fashion_mini":
+        with np.load(FASHION_MINI) as stored:
+            classes, arrays = (
+                _GARMENTS,
+                [(stored[f"{s}_images"], stored[f"{s}_labels"]) for s in ("train", "test")],
+            )
+    elif kind in _IDX_CLASSES and any(root.glob("train-images-idx3-ubyte*")):
+        classes, arrays = _IDX_CLASSES[kind], [read_idx_split(root, prefix) for prefix in ("train", "t10k")]
+    else:
+        classes, arrays = _from_torchvision(kind, root, download)
+    images, labels = (np.ascontiguousarray(np.concatenate(parts)) for parts in zip(*arrays, strict=True))
+    channels = 1 if images.ndim == 3 else 3
+    preprocessing = wanted.resolved((images.shape[1], images.shape[2]), channels)
+    everything = torch.arange(len(labels))
+
+    def read_one(index: int) -> Pixels:
+        return preprocessing.fit(Image.fromarray(images[index]))
+
+    collection = Collection(
+        classes,
+        torch.from_numpy(labels).long(),
+        {"train": everything[: len(arrays[0][1])], "test": everything[len(arrays[0][1]) :]},
+        preprocessing,
+        hashlib.sha256(images.data).hexdigest(),
+        read_one,
+    )
+    if preprocessing.stored == images.shape[1:3] and preprocessing.channels == channels:
+        collection.images = torch.from_numpy(images).reshape(*images.shape[:3], channels)
+    elif len(images) * math.prod(preprocessing.stored) * preprocessing.shape[0] <= memory_mb * 2**20:
+        collection.images = collection.load(everything)
+    return collection

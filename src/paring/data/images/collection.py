@@ -1,0 +1,71 @@
+"""Labelled images, in memory or read on demand, and their division into splits."""
+
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from paring.data.images.preprocessing import Pixels, Preprocessing
+from paring.data.repeats import repeat_notes
+from paring.data.splits import complete_splits
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def mapped(work: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Iterator[Result]:
+    """`map`, in order, on threads (Pillow releases the GIL), and never far ahead of the consumer."""
+    if workers < 1:
+        yield from map(work, items)
+        return
+    with ThreadPoolExecutor(workers) as pool:
+        pending = []
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > 2 * workers:
+                yield pending.pop(0).result()
+        for future in pending:
+            yield future.result()
+
+
+@dataclass
+class Collection:
+    """All the images of a data set. `splits` maps train, val and test to indices."""
+
+    classes: list[str]
+    labels: Tensor
+    splits: dict[str, Tensor]
+    preprocessing: Preprocessing
+    digest: str
+    images: Tensor | Callable[[int], Pixels]
+    """uint8 [N, H, W, C], or a function that reads one of them."""
+    notes: list[str] = field(default_factory=list)
+    marks: NDArray[np.int64] | None = None
+    """Equal for equal images."""
+    cut: set[str] = field(default_factory=set)
+    """The splits that came out of `train`."""
+
+    def load(self, indices: Tensor) -> Tensor:
+        if isinstance(self.images, Tensor):
+            return self.images[indices]
+        return torch.from_numpy(np.stack([self.images(index) for index in indices.tolist()]))
+
+    def complete_splits(self, *, val_share: float, test_share: float, seed: int, val_from: str = "train") -> None:
+        if "test" not in self.splits and "val" in self.splits:
+            self.notes.append("With no test folder, the validation folder is the test split and decides nothing.")
+        self.cut = complete_splits(
+            self.splits,
+            self.labels,
+            val_share=val_share,
+            test_share=test_share,
+            seed=seed,
+            val_from=val_from,
+            noun="images",
+        )
+        if self.marks is not None:
+            self.notes += repeat_notes({name: self.marks[indices.numpy()] for name, indices in self.splits.items()})

@@ -1,0 +1,187 @@
+"""From an image to the model's input: fitting to size, augmenting and normalising."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+
+from paring.data.images.decoding import MAX_PIXELS, decode
+from paring.errors import ParingError
+
+Pixels = NDArray[np.uint8]
+_RESIZING = {
+    "center": "resize_to_cover",
+    "squash": "resize",
+    "border": "resize_within_and_pad_with_mean",
+    "black": "resize_within_and_pad_with_black",
+}
+_STATISTICS = {3: ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), 1: ((0.449,), (0.226,))}
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Scale an image to cover `stored`, crop `size` from the centre, divide by 255 and normalise.
+
+    What is left as None comes from the data, in `resolved`.
+    """
+
+    size: tuple[int, int] | None = None
+    channels: int | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    crop_share: float = 1.0
+    interpolation: str = "bilinear"
+    usual_size: int = 224
+    """Used for images of mixed sizes, or over four times as large."""
+    crop_mode: str = "center"
+    """As in timm: `squash` stretches the image to `stored`, and `border` fits it within and pads with the mean.
+
+    `black` pads with black.
+    """
+    bgr: bool = False
+    """The model takes blue first. `mean` and `std` are in its order."""
+    rounds_down: bool = False
+    """Where the centre lies between two pixels, the crop starts at the first, as transformers' processors do."""
+    rounds_length: bool = False
+    """The longer side is scaled to the nearest whole pixel, and not to the one below."""
+    bit_depth: int | None = None
+    """Of 16-bit files, where they use fewer."""
+
+    def resolved(self, native: tuple[int, int] | None, channels: int) -> "Preprocessing":
+        if native is None or max(native) > 4 * self.usual_size:
+            native = (self.usual_size, self.usual_size)
+        channels = self.channels or channels
+        mean, std = (given or usual for given, usual in zip((self.mean, self.std), _STATISTICS[channels], strict=True))
+        if len(mean) != channels or len(std) != channels:
+            raise ParingError(f"data.mean and data.std need one value for each of the {channels} channels")
+        return replace(self, size=self.size or native, channels=channels, mean=mean, std=std)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        assert self.size is not None and self.channels is not None
+        return (self.channels, *self.size)
+
+    @property
+    def stored(self) -> tuple[int, int]:
+        _, height, width = self.shape
+        return int(height / self.crop_share + 1e-6), int(width / self.crop_share + 1e-6)
+
+    def read(self, path: str) -> Pixels:
+        return self.fit(decode(path, self.bit_depth))
+
+    def fit(self, image: Image.Image) -> Pixels:
+        """[H, W, C] at the stored size."""
+        height, width = self.stored
+        image = image.convert("RGB" if self.channels == 3 else "L")
+        method = Image.Resampling[self.interpolation.upper()]
+        if self.crop_mode == "squash":
+            image = image.resize((width, height), method)
+        elif self.crop_mode in ("border", "black"):
+            scale = min(width / image.width, height / image.height)
+            inner = image.resize((max(round(image.width * scale), 1), max(round(image.height * scale), 1)), method)
+            colour = tuple(round(255 * value) for value in self.mean or ()) if self.crop_mode == "border" else 0
+            image = Image.new(image.mode, (width, height), colour)
+            image.paste(inner, (self._border(1, inner.width), self._border(0, inner.height)))
+        elif image.size != (width, height):
+            scale = max(width / image.width, height / image.height)
+            # As a resize to whole pixels and then a crop, but without computing the part that is cut off.
+            up = 0.5 if self.rounds_length else 1e-6
+            wide, high = max(int(image.width * scale + up), width), max(int(image.height * scale + up), height)
+            left, top = self._start(1, wide), self._start(0, high)
+            across, down = image.width / wide, image.height / high
+            right, bottom = (
+                min((left + width) * across, image.width),
+                min((top + height) * down, image.height),
+            )
+            image = image.resize((width, height), method, (left * across, top * down, right, bottom))
+        return np.asarray(image).reshape(height, width, -1)
+
+    def _half(self, margin: int) -> int:
+        return margin // 2 if self.rounds_down else round(margin / 2)
+
+    def _start(self, axis: int, length: int) -> int:
+        """Where the stored part of a side of this length starts."""
+        stored, size = self.stored[axis], self.shape[1 + axis]
+        if not self.rounds_down:
+            return self._half(length - stored)
+        return min(self._half(length - size) - self._half(stored - size), length - stored)
+
+    def _border(self, axis: int, length: int) -> int:
+        """Where a side of this length starts, so that the crop of `plain` is centred on it."""
+        stored, size = self.stored[axis], self.shape[1 + axis]
+        return round((stored - size) / 2) + ((size - length) // 2 if length < size else -round((length - size) / 2))
+
+    def normalised(self, images: Tensor) -> Tensor:
+        images = images.flip(3) if self.bgr else images
+        width = images.shape[2]  # whole rows at once, since broadcasting over 3 channels is slow
+        mean, std = (
+            torch.tensor(part).repeat(width).to(images.device, non_blocking=True) for part in (self.mean, self.std)
+        )
+        return images.flatten(2).float().div_(255).sub_(mean).div_(std).reshape(images.shape).permute(0, 3, 1, 2)
+
+    def plain(self, images: Tensor) -> Tensor:
+        """uint8 [B, H, W, C] -> float [B, C, h, w]"""
+        _, height, width = self.shape
+        top, left = self._half(images.shape[1] - height), self._half(images.shape[2] - width)
+        return self.normalised(images[:, top : top + height, left : left + width])
+
+    def augmented(self, images: Tensor, generator: torch.Generator, *, pad: int | None, flip: bool) -> Tensor:
+        return self.normalised(self.cropped(images, generator, pad=pad, flip=flip))
+
+    def cropped(self, images: Tensor, generator: torch.Generator, *, pad: int | None, flip: bool) -> Tensor:
+        """A random crop and flip of each image. By default an image with no margin is padded by an eighth."""
+        _, height, width = self.shape
+        if pad is None:
+            pad = min(height, width) // 8 if self.stored == (height, width) else 0
+        crops = F.pad(images, (0, 0, pad, pad, pad, pad)).unfold(1, height, 1).unfold(2, width, 1).movedim(3, -1)
+        top, left = (torch.randint(count, (len(images),), generator=generator) for count in crops.shape[1:3])
+        images = crops[torch.arange(len(images)), top, left]
+        if flip:
+            chosen = (torch.rand(len(images), generator=generator) < 0.5).nonzero()[:, 0]
+            images[chosen] = images[chosen].flip(2)
+        return images
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "color": "BGR" if self.bgr else "RGB" if self.channels == 3 else "L",
+            **({"bit_depth": self.bit_depth} if self.bit_depth else {}),
+            _RESIZING.get(self.crop_mode, _RESIZING["center"]): list(self.stored),
+            "interpolation": self.interpolation,
+            "center_crop": list(self.shape[1:]),
+            **({"crop_offset": "floor"} if self.rounds_down else {}),
+            **({"longer_side": "nearest"} if self.rounds_length else {}),
+            "divide_by": 255,
+            "mean": list(self.mean or ()),
+            "std": list(self.std or ()),
+        }
+
+    @classmethod
+    def described(cls, description: Mapping[str, Any]) -> "Preprocessing":
+        """The inverse of `describe`."""
+        try:
+            (mode,) = (mode for mode, key in _RESIZING.items() if key in description)
+            (height, width), (high, wide) = description["center_crop"], description[_RESIZING[mode]]
+            found = cls(
+                (height, width),
+                1 if description["color"] == "L" else 3,
+                tuple(description["mean"]),
+                tuple(description["std"]),
+                min(height / high, width / wide),
+                description["interpolation"],
+                crop_mode=mode,
+                rounds_down="crop_offset" in description,
+                rounds_length="longer_side" in description,
+                bgr=description["color"] == "BGR",
+                bit_depth=description.get("bit_depth") and int(description["bit_depth"]),
+            )
+            if found.describe() == description and high * wide <= MAX_PIXELS:
+                return found.resolved(None, 3)
+        except (KeyError, TypeError, ValueError, ZeroDivisionError):
+            pass
+        raise ParingError(f"this is no preprocessing that Paring writes: {description}")

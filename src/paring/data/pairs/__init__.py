@@ -1,0 +1,1 @@
+"""Images beside their masks or target images."""

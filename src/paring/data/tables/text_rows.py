@@ -1,0 +1,120 @@
+"""The texts and labels in a folder of tables."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from paring.data.images.folders import split_named_within
+from paring.data.tables.reading import SUFFIXES, Table, column_key, read_table
+from paring.errors import ParingError, name_some
+from paring.values import unquoted
+
+_NO_TEXT = re.compile(r"|id|idx|index|unnamed: \d+|__index_level_\d+__")
+_SHARD = re.compile(r"-\d+-of-\d+.*")
+_NO_LABEL = {"", "-1", "?"}
+
+
+@dataclass
+class Rows:
+    texts: list[tuple[str, ...]] = field(default_factory=list)
+    labels: list[str] = field(default_factory=list)
+    splits: dict[str, list[int]] = field(default_factory=dict)
+    columns: list[str] = field(default_factory=list)
+    """Of the texts."""
+    typed: bool = True
+    """Every table holds the labels as numbers, and not as text."""
+    notes: list[str] = field(default_factory=list)
+
+
+def tables_in(root: Path) -> list[Path]:
+    if root.is_file() and root.suffix.lower() in SUFFIXES:
+        return [root]
+    if not root.is_dir():
+        raise ParingError(
+            f"data.root={root} is neither a folder nor a table, whose name ends in {name_some(SUFFIXES, 9)}"
+        )
+    found = [p for p in sorted(root.iterdir()) if p.suffix.lower() in SUFFIXES and not p.name.startswith((".", "~$"))]
+    if not (found := [p for p in found if p.suffix.lower() != ".json" or split_named_within(p.stem)]):
+        raise ParingError(f"{root} holds no table, such as train.csv; it may also be TSV, JSON Lines or Parquet")
+    return found
+
+
+def _by_split(root: Path, notes: list[str]) -> dict[str, list[Path]]:
+    paths, splits = tables_in(root), dict[str | None, list[Path]]()
+    for path in paths:
+        splits.setdefault("train" if len(paths) == 1 else split_named_within(path.stem), []).append(path)
+    if "train" not in splits:
+        raise ParingError(f"{root} has {name_some([path.name for path in paths])}, but no train table")
+    if others := splits.pop(None, None):
+        notes.append(f"Tables that are no split were left out: {name_some([path.name for path in others])}.")
+    for split, parts in splits.items():
+        if len({(_SHARD.sub("", path.stem), path.suffix) for path in parts}) > 1:
+            raise ParingError(f"{name_some([path.name for path in parts])} are each the {split} split; keep one")
+    return {split: splits[split] for split in ("train", "val", "test") if split in splits}
+
+
+def _text_columns(table: Table, label: str) -> list[str]:
+    table.column(label, "data.label")
+    names = [n for n in table.names if column_key(n) != column_key(label) and not _NO_TEXT.fullmatch(column_key(n))]
+    if len(names) != 1:
+        raise ParingError(
+            f"say which columns hold the text, as data.text=NAME or [A,B]. There are: {name_some(names, 12)}"
+        )
+    return names
+
+
+def _add(rows: Rows, split: str, path: Path, label: str) -> bool:
+    """False for a held-out table without labels."""
+    table = read_table(path, [*rows.columns, label])
+    rows.columns = rows.columns or _text_columns(table, label)
+    texts = [table.column(name, "data.text") for name in rows.columns]
+    labels = (
+        [unquoted(cell.strip()) for cell in table.column(label, "data.label")]
+        if table.has(label) or split != "test"
+        else []
+    )
+    if split == "test" and set(labels) <= _NO_LABEL:
+        return False
+    if blank := [number for number, cell in enumerate(labels) if not cell]:
+        raise ParingError(
+            f"{path} has no label in {len(blank):,} of its rows. The first is row {blank[0] + 1} under the header: "
+            f"{texts[0][blank[0]][:60]!r}"
+        )
+    rows.notes, rows.typed = rows.notes + table.notes, rows.typed and table.is_numeric(label)
+    for name, column in zip(rows.columns, texts, strict=True):
+        if (empty := sum(not cell.strip() for cell in column)) == len(column):
+            raise ParingError(f"the column {name} of {path} is empty; see data.text")
+        if empty:
+            rows.notes.append(f"The column {name} is empty in {empty:,} of the rows of {path.name}, which were kept.")
+    rows.splits.setdefault(split, []).extend(range(len(rows.labels), len(rows.labels) + len(labels)))
+    rows.texts += zip(*([cell.strip() for cell in column] for column in texts), strict=True)
+    rows.labels += labels
+    return True
+
+
+def read_rows(root: Path, text: Sequence[str] | None, label: str) -> Rows:
+    rows = Rows(columns=list(text or ()))
+    splits = _by_split(root, rows.notes)
+    unlabelled = [path.name for split, paths in splits.items() for path in paths if not _add(rows, split, path, label)]
+    if unlabelled and "test" in rows.splits:
+        raise ParingError(f"{name_some(unlabelled)} has no labels, though the rest of the test split has")
+    if "test" not in rows.splits and (unlabelled or "val" in splits):
+        why = f"{name_some(unlabelled)} has no labels" if unlabelled else "There is no test table"
+        instead = splits["val"][0].name if "val" in splits else "a part of train"
+        rows.notes.append(f"{why}, so the test score is on {instead}.")
+    return rows
+
+
+def labelled_rows(root: Path, text: Sequence[str], label: str) -> Rows:
+    """Those of the test split where the tables are splits, or else of `val`. Other tables are taken together."""
+    rows, paths = Rows(columns=list(text)), tables_in(root)
+    splits = {path: split_named_within(path.stem) if len(paths) > 1 else None for path in paths}
+    held_out = [[path for path in paths if splits[path] == split] for split in ("test", "val")]
+    for part in held_out if any(held_out) else [paths]:
+        for path in part if not rows.labels else ():
+            if not _add(rows, "test", path, label):
+                rows.notes.append(f"{path.name} has no labels in a column {label}, and was left out.")
+    if not rows.labels:
+        raise ParingError(f"no table of {root} has labels in a column {label}; see data.label, or use paring predict")
+    return rows

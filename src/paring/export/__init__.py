@@ -1,1 +1,0 @@
-"""The deployable files, and their verification in ONNX Runtime."""

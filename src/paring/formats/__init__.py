@@ -1,0 +1,1 @@
+"""Number formats and sparsity patterns: how values are fitted, rounded and packed."""

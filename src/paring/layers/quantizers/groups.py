@@ -1,0 +1,76 @@
+"""Weight grids with a step for each group of inputs, with zero points, or with both."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from paring.algorithms.ranges import row_intervals
+from paring.formats.integers import MIN_STEP, fake_quantize, levels
+from paring.layers.quantizers.tensors import Quantizer
+
+
+def spread(values: Tensor, size: int | None, inputs: int) -> Tensor:
+    """From one value for each group to one for each weight. Without groups they broadcast as they are."""
+    return values if size is None else values.repeat_interleave(size, 1)[:, :inputs]
+
+
+class BlockQuantizer(Quantizer):
+    """A group is `size` consecutive input channels at one output channel and kernel position; the last may be short.
+
+    With `size` None it is a whole output channel. With zero points, the levels run from 0 to 2^bits - 1.
+    Steps and zero points refer to the weight before any batch norm is folded into it.
+    """
+
+    zero_point: Tensor
+
+    def __init__(self, bits: int, rule: str, shape: torch.Size, *, size: int | None, symmetric: bool) -> None:
+        outputs, inputs, *kernel = shape
+        layout = (outputs, *[1] * (len(shape) - 1)) if size is None else (outputs, -(-inputs // size), *kernel)
+        super().__init__(bits, rule, channels=torch.Size(layout).numel())
+        self.size, self.symmetric, self.layout = size, symmetric, layout
+        if rule != "abs_max" and not symmetric:
+            self.register_buffer("zero_point", torch.zeros(self.channels or 0, dtype=torch.int32))
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        return levels(self.bits, signed=self.symmetric)
+
+    def rows(self, weight: Tensor) -> Tensor:
+        if self.size is None:
+            return weight.flatten(1)
+        padded = F.pad(weight.movedim(1, -1), (0, -weight.shape[1] % self.size))
+        return torch.unflatten(padded, -1, (-1, self.size)).movedim(-2, 1).reshape(-1, self.size)
+
+    def peak(self, x: Tensor) -> Tensor:
+        return self.rows(x.detach()).abs().amax(1).float()
+
+    def _with_zero_points(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        step = ((high - low) / self.bounds[1]).clamp_min(MIN_STEP)
+        return step, (-low / step).round()
+
+    @torch.no_grad()
+    def start_between(self, low: Tensor, high: Tensor) -> None:
+        """Switch on, with each row's lowest and highest value."""
+        self.start((high - low)[None])
+        if self.rule != "abs_max":
+            self.zero_point.copy_(self._with_zero_points(low, high)[1])
+
+    def blocks(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """The step and the zero point of each group, in the shape that ONNX gives them."""
+        if self.symmetric:
+            step = self.step(weight)
+            zero = torch.zeros_like(step)
+        elif self.rule == "abs_max":
+            step, zero = self._with_zero_points(*row_intervals(self.rows(weight), self.bounds[1], "minmax"))
+        else:
+            step, zero = self.step(), self.zero_point.float()
+        return step.reshape(self.layout), zero.reshape(self.layout)
+
+    def grid(self, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        step, zero = (spread(part, self.size, weight.shape[1]) for part in self.blocks(weight))
+        return step, self.bounds[0] - zero, self.bounds[1] - zero
+
+    def rounded(self, weight: Tensor) -> Tensor:
+        step, low, _ = self.grid(weight)
+        offset = (self.bounds[0] - low) * step
+        return fake_quantize(weight + offset, step, *self.bounds) - offset

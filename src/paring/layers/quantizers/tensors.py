@@ -1,0 +1,234 @@
+"""Quantizers: a grid, and a rule that gives its step."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paring.errors import ParingError
+from paring.formats.integers import MIN_STEP, fake_quantize, levels
+from paring.formats.numbers import FP8_MAX
+from paring.layers.quantizers.gates import FUNCTIONS, gated
+from paring.recomputation import repeatable
+
+RULES = ("abs_max", "moving_average_abs_max", "learned", "fixed")
+_FP8_HEADROOM = 4  # FP8 is as precise at a quarter of its range, so a louder input need not be clipped
+
+
+class Quantizer(nn.Module):
+    """Simulates a tensor of integers or of FP8. The step is range / highest level, and `rule` gives the range.
+
+    abs_max                 max|x| of the tensor at hand
+    moving_average_abs_max  accum / state, with accum = rate accum + max|x| and state = rate state + 1
+    fixed, learned          set by calibration; `learned` trains its logarithm, which suits any optimizer
+
+    A fixed quantizer passes values through until it is calibrated.
+    """
+
+    flags: Tensor
+    accum: Tensor
+    state: Tensor
+    log_step: Tensor
+    format = "int"
+    floating = False
+    """Calibration has found that the tensor must stay float. `flags` holds this as neither calibrated nor signed."""
+
+    def __init__(self, bits: int, rule: str, *, channels: int | None = None, moving_rate: float = 0.9) -> None:
+        super().__init__()
+        self.bits, self.rule, self.channels, self.moving_rate = bits, rule, channels, moving_rate
+        # Held in Python so that a step never waits for the device, and in `flags` so that they are saved.
+        self.calibrated, self.signed = False, True
+        self.register_buffer("flags", torch.tensor([False, True]))
+        self.bypassed = False
+        shape = () if channels is None else (channels,)
+        if rule == "moving_average_abs_max":
+            self.register_buffer("accum", torch.zeros(shape))
+            self.register_buffer("state", torch.zeros(()))
+        elif rule == "learned":
+            self.log_step = nn.Parameter(torch.zeros(shape))
+        elif rule == "fixed":
+            self.register_buffer("log_step", torch.zeros(shape))
+
+    @property
+    def active(self) -> bool:
+        if self.bypassed or self.floating:
+            return False
+        if not self.calibrated and self.rule != "fixed":
+            raise ParingError("the quantizers have no ranges yet: call paring.calibrate or load a checkpoint")
+        return self.calibrated
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        return (-FP8_MAX, FP8_MAX) if self.format == "fp8" else levels(self.bits, signed=self.signed)
+
+    def peak(self, x: Tensor) -> Tensor:
+        x = x.detach()
+        if self.channels is not None:
+            return x.abs().amax(tuple(range(1, x.dim()))).float()
+        every = tuple(range(x.dim()))
+        return torch.maximum(x.amax(every), -x.amin(every) if self.signed else x.new_zeros(())).float()
+
+    @torch.no_grad()
+    def start(self, ranges: Tensor, *, signed: bool = True) -> None:
+        """Switch on. `ranges` has one entry for each calibration batch; a stored step takes the largest."""
+        self.calibrated, self.signed, self.floating = True, signed, False
+        self.flags.copy_(torch.tensor([True, signed]))
+        if self.rule == "moving_average_abs_max":
+            self.accum.zero_()
+            self.state.zero_()
+            for peak in ranges:
+                self._observe(peak)
+        elif self.rule != "abs_max":
+            self.log_step.copy_((ranges.amax(0) / self.bounds[1]).clamp_min(MIN_STEP).log())
+
+    def leave_in_float(self) -> None:
+        self.calibrated, self.signed, self.floating = True, False, True
+        self.flags.fill_(False)
+
+    def _observe(self, peak: Tensor) -> None:
+        self.accum.mul_(self.moving_rate).add_(peak)
+        self.state.mul_(self.moving_rate).add_(1)
+
+    def step(self, x: Tensor | None = None) -> Tensor:
+        """The distance between levels. Only `abs_max` looks at `x`. Nothing is updated."""
+        if self.rule == "abs_max":
+            assert x is not None
+            step = self.peak(x) / self.bounds[1]
+        elif self.rule == "moving_average_abs_max":
+            step = self.accum / (self.state * self.bounds[1])
+        else:
+            step = self.log_step.exp()
+        return step.clamp_min(MIN_STEP)
+
+    def rows(self, weight: Tensor) -> Tensor:
+        """A row for each step."""
+        return weight.flatten(1) if self.channels else weight.reshape(1, -1)
+
+    def grid(self, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The step, and the lowest and highest multiple of it, to broadcast over `weight`."""
+        step = self.step(weight).reshape(-1, *[1] * (weight.dim() - 1))
+        return step, torch.full_like(step, self.bounds[0]), torch.full_like(step, self.bounds[1])
+
+    def rounded(self, weight: Tensor) -> Tensor:
+        return self.rounded_with(weight, self.step(weight).reshape(-1, *[1] * (weight.dim() - 1)))
+
+    def rounded_with(self, x: Tensor, step: Tensor, *, rectify: bool = False) -> Tensor:
+        return fake_quantize(x, step, *self.bounds, rectify=rectify, format=self.format)
+
+    def observe(self, x: Tensor) -> None:
+        if self.training and self.rule == "moving_average_abs_max":
+            self._observe(self.peak(x))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Steps stay float32 under `model.half()`, in which small ones would be zero."""
+
+        def keeping_dtype(tensor: Tensor) -> Tensor:
+            return moved if (moved := fn(tensor)).dtype == tensor.dtype else tensor.to(moved.device)
+
+        return super()._apply(keeping_dtype, recurse)  # type: ignore[no-untyped-call]
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        started, self.signed = self.flags.tolist()
+        self.floating = not (started or self.signed)
+        self.calibrated = started or self.floating
+
+    def extra_repr(self) -> str:
+        return f"bits={self.bits}, rule={self.rule}, signed={self.signed}"
+
+
+class ActivationQuantizer(Quantizer):
+    """Quantizes one tensor of the forward pass.
+
+    `sign` is what the graph proves about the tensor; None leaves it to calibration. With a `ceiling` the
+    quantizer also does the work of the ReLU (infinity) or ReLU6 (6) before it, as an integer runtime does, and
+    with a `function` that of the SiLU, hard-swish or hard sigmoid. Values outside `window` do not widen the range.
+
+    An `asymmetric` one gives a signed tensor a zero point. Calibration sets it, and training moves the step alone.
+    """
+
+    zero_point: Tensor
+    asymmetric = False
+    function: str | None = None
+    window: list[float] | None = None
+
+    def __init__(
+        self,
+        bits: int,
+        rule: str,
+        *,
+        moving_rate: float = 0.9,
+        sign: str | None = None,
+        ceiling: float | None = None,
+        asymmetric: bool = False,
+        function: str | None = None,
+        window: list[float] | None = None,
+    ) -> None:
+        super().__init__(bits, rule, moving_rate=moving_rate)
+        self.sign, self.ceiling, self.asymmetric, self.function, self.window = (
+            sign,
+            ceiling,
+            asymmetric,
+            function,
+            window,
+        )
+        if asymmetric:
+            self.register_buffer("zero_point", torch.zeros((), dtype=torch.int32))
+            self.place_zero(-1.0, 1.0)
+
+    def place_zero(self, low: float, high: float) -> None:
+        top = 2**self.bits - 1
+        self.zero = min(max(math.ceil(top * -low / (high - low)), 1), top - 1)
+        self.zero_point.fill_(self.zero)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        if self.asymmetric:
+            self.zero = int(self.zero_point)
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        if self.asymmetric and self.signed:
+            return -self.zero, 2**self.bits - 1 - self.zero
+        if self.format == "fp8":
+            return -FP8_MAX, FP8_MAX
+        low, high = levels(self.bits, signed=self.signed)
+        # QuantizeLinear saturates at -128, and clipping that one level away would cost an operator.
+        return (low - 1, high) if self.signed and self.bits in (8, 16) else (low, high)
+
+    def within(self, x: Tensor) -> Tensor:
+        return x if self.window is None else x.clamp(*self.window)
+
+    def peak(self, x: Tensor) -> Tensor:
+        if self.asymmetric and self.signed:
+            every, (low, high) = tuple(range(x.dim())), self.bounds
+            least, most = (self.within(end.float()) for end in (x.detach().amin(every), x.detach().amax(every)))
+            return torch.maximum(most, least * (high / low))
+        peak = super().peak(self.within(x))
+        return peak if self.ceiling is None else peak.clamp_max(self.ceiling)
+
+    def step(self, x: Tensor | None = None) -> Tensor:
+        step = super().step(x)
+        if self.format == "fp8":
+            return step * _FP8_HEADROOM
+        if self.ceiling is None or self.rule != "learned":
+            return step
+        return step.clamp_max(self.ceiling / self.bounds[1])
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.function is not None:
+            x = gated(self.function, x) if self.active else FUNCTIONS[self.function](x)
+        if not self.active:
+            return x if self.ceiling is None else x.clamp(0, self.ceiling)
+        with repeatable(x, self if self.rule == "moving_average_abs_max" else None):
+            self.observe(x)
+            step = self.step(x)
+        rounded = self.rounded_with(x, step, rectify=self.ceiling is not None)
+        stays = x.dtype == torch.float32 or not x.is_floating_point() or torch.is_autocast_enabled(x.device.type)
+        return rounded if stays else rounded.to(x.dtype)
+
+    def restate(self, x: Tensor) -> Tensor:
+        """Mark `x` as still on this grid after a pooling or reshape. Only the export acts on it."""
+        return x

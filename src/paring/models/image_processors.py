@@ -1,0 +1,107 @@
+"""Finding the `Preprocessing` that does what a Hugging Face image processor does, by watching it work.
+
+Processors give their settings in fields of their own, with meanings of their own, so none is read but as a hint.
+"""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from paring.data.images.preprocessing import Preprocessing
+from paring.errors import ParingError, ParingWarning, name_some
+from paring.models import hugging_face
+
+_TOLERATED = 0.02  # of the range from black to white, on average
+_BLUR = 4  # pixels, within which libraries resample a little differently
+_SHAPES = ((300, 451), (449, 300), (333, 250), (250, 337))
+
+
+def _processed(processor: Any, image: Image.Image) -> Tensor:
+    given = dict(processor(image, return_tensors="pt"))
+    pixels = given.pop("pixel_values", None)
+    if given or not isinstance(pixels, Tensor) or pixels.dim() != 4:
+        parts = f"also {name_some(given)}" if given else "something else"
+        raise ParingError(f"{type(processor).__name__} gives {parts}, and Paring feeds a model one image tensor alone")
+    return pixels[0].float()
+
+
+def _colours(processor: Any, mode: str) -> Preprocessing:
+    """The size, the order of the channels and their scaling, from images of one colour."""
+
+    def middle(colour: str) -> Tensor:
+        pixels = _processed(processor, Image.new(mode, (256, 256), colour))
+        return pixels[:, pixels.shape[1] // 2, pixels.shape[2] // 2].double()
+
+    black, span = middle("black"), middle("white") - middle("black")
+    mean, std = (tuple(round(value, 5) + 0.0 for value in part.tolist()) for part in (-black / span, 1 / span))
+    channels, *size = _processed(processor, Image.new(mode, _SHAPES[0], "white")).shape
+    bgr = channels == 3 and int(((middle("red") - black) / span).argmax()) == 2
+    return Preprocessing((size[0], size[1]), channels, mean, std, bgr=bgr)
+
+
+def distance(steps: Preprocessing, expected: Tensor, image: Image.Image, blur: int = 1) -> float:
+    """The mean difference from the processor's result for `image`, as a share of the range from black to white."""
+    if tuple(expected.shape) != steps.shape:
+        return float("inf")
+    ours = steps.plain(torch.from_numpy(steps.fit(image).copy())[None])[0]
+    difference = (ours - expected) * torch.tensor(steps.std)[:, None, None]
+    return float(F.avg_pool2d(difference, min(blur, *difference.shape[1:])).abs().mean())
+
+
+def _crops(steps: Preprocessing, processor: Any, mode: str) -> Iterator[Preprocessing]:
+    """Candidates around the share of a square image that the processor keeps, which a ramp shows."""
+    assert steps.size and steps.std
+    ramp = Image.fromarray(np.tile(np.arange(256, dtype=np.uint8)[:, None], (1, 256))).convert(mode)
+    column, side = _processed(processor, ramp)[0, :, steps.size[1] // 2] * steps.std[0], steps.size[0]
+    share = float(column[3 * side // 4] - column[side // 4]) * side / (3 * side // 4 - side // 4)
+    guess = round(side / min(max(share, 0.25), 1))
+    for stored in range(max(guess - 2 - side // 100, side), guess + 3 + side // 100):
+        yield from (replace(steps, crop_share=side / stored, crop_mode=crop) for crop in ("center", "squash"))
+    yield replace(steps, crop_mode="black")
+
+
+def preprocessing_of(settings: Mapping[str, Any]) -> tuple[Preprocessing, Any]:
+    """With the processor, which is None for a folder without one."""
+    found = hugging_face.configuration(settings)
+    if (processor := hugging_face.image_processor(settings)) is None:
+        message = f"{settings['name']} has no image processor, so ImageNet's mean and std are used; see data.mean"
+        warnings.warn(message, ParingWarning, stacklevel=1)
+        side = getattr(found, "image_size", None)
+        return Preprocessing((side, side) if isinstance(side, int) else side and tuple(side)), None
+    mode = "L" if getattr(found, "num_channels", 3) == 1 else "RGB"
+    with hugging_face.loading(settings):
+        steps, random = _colours(processor, mode), np.random.default_rng(0)
+        patches = Image.fromarray(random.integers(0, 256, (24, 24, 3), np.uint8)).convert(mode)
+        images = [patches.resize(shape, Image.Resampling.NEAREST) for shape in _SHAPES]
+        expected = [_processed(processor, image) for image in images]
+        if any(tuple(pixels.shape) != steps.shape for pixels in expected):
+            raise ParingError(
+                f"{type(processor).__name__} gives each shape of image another size, and Paring takes images of one. "
+                "Give a DataModule that calls the processor, with data=custom"
+            )
+        method = Image.Resampling(int(getattr(processor, "resample", None) or 0)).name.lower()
+
+        def nearest(candidates: Iterator[Preprocessing]) -> Preprocessing:
+            return min(candidates, key=lambda steps: sum(map(distance, [steps] * len(images), expected, images)))
+
+        steps = nearest(_crops(replace(steps, interpolation="bilinear"), processor, mode))
+        methods = dict.fromkeys((method, "bilinear", "bicubic"))
+        ways = product(methods, (False, True), (False, True))
+        return nearest(replace(steps, interpolation=m, rounds_down=d, rounds_length=n) for m, d, n in ways), processor
+
+
+def require_same_as(processor: Any, steps: Preprocessing, image: Image.Image) -> None:
+    image = image.convert("L" if steps.channels == 1 else "RGB")
+    if (off := distance(steps, _processed(processor, image), image, _BLUR)) > _TOLERATED:
+        raise ParingError(
+            f"Paring cannot prepare an image as {type(processor).__name__} does: on one of yours it is {off:.1%} off. "
+            "Give a DataModule that calls the processor, with data=custom"
+        )

@@ -1,1 +1,0 @@
-"""Tensor maths of quantization: grids, rounding and range estimation."""

@@ -1,0 +1,68 @@
+"""Reading and checking a stored sensitivity table, for plans and reports alike."""
+
+import math
+from pathlib import Path
+from typing import Any, TypedDict, cast
+
+from paring.errors import ParingError
+from paring.files import read_mapping, require_format
+from paring.records.metrics import metric_in
+
+FORMAT = 1
+Point = dict[str, float]
+"""The level (`sparsity` or `bits`, with `n` and `m` for a pattern), the task's metric, `loss` and `divergence`."""
+
+
+class Table(TypedDict, total=False):
+    """A table that a user has typed needs only `format`, `baseline` and `layers`."""
+
+    format: int
+    kind: str
+    hash: str
+    weights_hash: str
+    complete: bool
+    metric: dict[str, Any]
+    """Where it is not accuracy."""
+    baseline: float
+    baseline_loss: float
+    samples: int
+    seconds: float
+    sizes: dict[str, int]
+    layers: dict[str, list[Point]]
+    whole_model: list[Point]
+
+
+def axis_of(table: Table) -> str:
+    return "bits" if table.get("kind") == "bits" else "sparsity"
+
+
+def _require_number(value: object, low: float, high: float, what: str) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
+        raise ParingError(f"{what} is {value!r}, but must be a number from {low:g} to {high:g}")
+
+
+def read_table(path: Path) -> Table:
+    """Read and check a table. A run's folder stands for the `sensitivity.json` in it."""
+    path = path / "sensitivity.json" if path.is_dir() else path
+    table = read_mapping(path)
+    require_format(table.get("format"), FORMAT, path)
+    if not isinstance(table.get("layers"), dict) or not table["layers"]:
+        raise ParingError(f"{path} is not a sensitivity table: it has no layers")
+    metric = metric_in(table)
+    low, high = (0.0, 1.0) if metric.name == "accuracy" else (-math.inf, math.inf)
+    _require_number(table.get("baseline"), low, high, f"{path}: baseline")
+    axis = axis_of(cast(Table, table))
+    for name, curve in [
+        *table["layers"].items(),
+        *(("whole_model", c) for k, c in table.items() if k == "whole_model"),
+    ]:
+        if not isinstance(curve, list) or not curve or not all(isinstance(point, dict) for point in curve):
+            raise ParingError(f"{path}: layer {name} must have a list of points")
+        for point in curve:
+            _require_number(point.get(axis), 0, 16 if axis == "bits" else 1, f"{path}: a level ({axis}) of {name}")
+            _require_number(point.get(metric.name), low, high, f"{path}: an {metric.name} of {name}")
+            _require_number(point.get("divergence", 0), 0, math.inf, f"{path}: a divergence of {name}")
+            if "n" in point:
+                _require_number(point["n"], 1, 256, f"{path}: an n of {name}")
+                _require_number(point.get("m"), 2, 256, f"{path}: an m of {name}")
+    return cast(Table, table)

@@ -1,0 +1,1 @@
+"""What the user sees of a run: the terminal, the page and W&B."""

@@ -1,0 +1,88 @@
+"""What the user sees while a command runs."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console, JustifyMethod
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
+
+from paring.records.metrics import metric_in
+from paring.reports.redaction import redact_text
+
+_OUT, _ERR = Console(highlight=False), Console(stderr=True, highlight=False)
+
+
+def say(message: str) -> None:
+    _OUT.print(Text(message), soft_wrap=True)
+
+
+def warn(message: str) -> None:
+    _ERR.print(Text.assemble(("Warning: ", "bold yellow"), redact_text(message)), soft_wrap=True)
+
+
+def fail(message: str) -> None:
+    _ERR.print(Text.assemble(("Error: ", "bold red"), redact_text(message)), soft_wrap=True)
+
+
+class Bars:
+    """Call it with (label, done, total). On a terminal it draws a bar; in a log, a line for each quarter."""
+
+    def __init__(self, *, enabled: bool = True) -> None:
+        self.enabled, self.label, self.quarter = enabled, "", 0
+        self.display: Progress | None = None
+
+    def __call__(self, label: str, done: int, total: int) -> None:
+        if not self.enabled:
+            return
+        if label != self.label:
+            self.close()
+            self.label, self.quarter = label, 0
+        if not _OUT.is_terminal:
+            if 4 * done // total > self.quarter:
+                self.quarter = 4 * done // total
+                say(f"{label}: {done}/{total}")
+            return
+        if self.display is None:
+            columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
+            self.display = Progress(*columns, TimeRemainingColumn(), console=_OUT, transient=True, refresh_per_second=4)
+            self.task = self.display.add_task(label)
+            self.display.start()
+        self.display.update(self.task, completed=done, total=total)
+        if done >= total:
+            self.close()
+
+    def close(self) -> None:
+        if self.display is not None:
+            self.display.stop()
+            self.display = None
+
+
+def show_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Text is folded to fit, but a number stays on one line."""
+    table, rows = Table(box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False), list(rows)
+    for index, heading in enumerate(headings):
+        numbers = [len(cell) for row in rows for cell in row[index : index + 1] if re.fullmatch(r"[-+\d.,%x]+", cell)]
+        justify: JustifyMethod = "right" if index else "left"
+        table.add_column(heading, justify=justify, overflow="fold", min_width=max(numbers, default=None))
+    for row in rows:
+        table.add_row(*map(Text, row))
+    _OUT.print(table, crop=False)
+
+
+def show_plan(plan: Mapping[str, Any]) -> None:
+    shown = "{}" if plan["unit"] == "weight bits" else "{:.1%}"
+    show_table(["Plan", plan["unit"]], [(name, shown.format(value)) for name, value in plan["layers"].items()])
+    if plan["unit"] == "weight bits":
+        say(f"{plan['overall']:.2f} bits for each weight on average.")
+    if "latency" in plan:
+        say(f"Its file was timed at {plan['latency']:.0%} of the uncut one's, with {plan['macs']:.0%} of the MACs.")
+    if "baseline" in plan:
+        metric = metric_in({"metric": plan.get("score")})
+        say(
+            f"{plan['overall']:.1%} sparse overall. On the validation sample, before any recovery: "
+            f"{metric.shown(plan['baseline'])} -> {metric.shown(plan[metric.name])}"
+        )

@@ -1,0 +1,234 @@
+"""One W&B run. No failure of W&B ever reaches the job: it becomes a warning, and logging stops."""
+
+import os
+import shlex
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from http.client import HTTPException
+from pathlib import Path
+from ssl import SSLError
+from typing import Any
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
+
+from paring.errors import ParingWarning
+from paring.records.metrics import Metric, metric_in
+from paring.records.scans import Table
+from paring.records.summaries import STAGES
+from paring.reports.answers import Frontier
+from paring.reports.frontiers import front_of
+from paring.reports.results import Run, scan_rows
+
+STEP = "trainer/global_step"
+_LAYER_COLUMNS = ("name", "weights", "sparsity", "pattern", "weight_bits", "activation_bits")
+_ANSWER_SECONDS = 5
+_MAX_ROWS = 10_000  # W&B cuts longer tables without a word
+
+
+def _own_settings() -> Any:
+    """W&B's, since its default host differs between releases."""
+    import wandb
+
+    folder = os.environ.get("WANDB_CONFIG_DIR") or Path.home() / ".config" / "wandb"
+    settings = wandb.Settings(silent=True, settings_system=str(Path(folder, "settings")))
+    settings.update_from_system_settings()
+    settings.update_from_env_vars(dict(os.environ))
+    return settings
+
+
+def logged_in() -> bool:
+    """By W&B's own look-up. Nothing is sent."""
+    import wandb
+    from wandb.sdk.lib.wbauth import read_netrc_auth
+
+    settings = _own_settings()
+    try:
+        return bool(settings.api_key or settings.identity_token_file or read_netrc_auth(host=settings.base_url))
+    except wandb.errors.AuthenticationError:  # a malformed key, which W&B will name
+        return True
+
+
+def agent_run_id() -> str:
+    """The id that a W&B agent has chosen for this run, if one started it."""
+    return os.environ.get("WANDB_RUN_ID", "") if "WANDB_SWEEP_ID" in os.environ else ""
+
+
+def choose_mode(wish: str) -> str:
+    """WANDB_MODE wins, then the config; `auto` is online only after a login."""
+    return os.environ.get("WANDB_MODE") or (wish if wish != "auto" else "online" if logged_in() else "offline")
+
+
+def server_answers() -> bool:
+    """W&B itself would wait for a minute and a half. The request carries no key, and goes through any proxy."""
+    try:
+        urlopen(Request(_own_settings().base_url, method="HEAD"), timeout=_ANSWER_SECONDS).close()
+    except (OSError, HTTPException) as error:
+        return isinstance(error, HTTPError) or isinstance(getattr(error, "reason", None), SSLError)
+    return True
+
+
+class Tracker:
+    """Does nothing until it is started."""
+
+    def __init__(self) -> None:
+        self.run: Any = None
+        self.working = False
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.working = False
+            message = f"W&B failed, so the job goes on without it: {type(error).__name__}: {error}"
+            warnings.warn(message, ParingWarning, stacklevel=3)
+
+    def start(
+        self,
+        settings: Mapping[str, Any],
+        folder: Path,
+        *,
+        run_id: str | None,
+        group: str | None,
+        job_type: str,
+        config: dict[str, Any],
+    ) -> None:
+        self.folder, self.log_model, self.log_samples = folder, settings["log_model"], settings.get("log_samples")
+        with self._guarded():
+            import wandb
+
+            self.wandb, mode = wandb, choose_mode(settings["mode"])
+            if mode == "online" and _own_settings().mode == "online" and not server_answers():
+                warnings.warn(
+                    "W&B's server does not answer, so this run is logged offline", ParingWarning, stacklevel=2
+                )
+                mode = "offline"
+            by_agent = "WANDB_SWEEP_ID" in os.environ
+            if by_agent:  # the agent's own flat keys, such as `prune`, would overwrite whole sections
+                config = {"paring": config}
+            # Metadata and console capture would record the command line, which may hold credentials.
+            quiet = wandb.Settings(silent=True, console="off", x_disable_meta=True, disable_git=True, save_code=False)
+            # With no mode given, W&B also honours the settings file that `wandb offline` writes.
+            self.run = wandb.init(
+                project=settings["project"],
+                entity=settings["entity"],
+                name=settings["name"] or folder.name,
+                group=settings["group"] or group,
+                tags=settings["tags"] or None,
+                job_type=job_type,
+                id=run_id,
+                resume="allow" if run_id else None,
+                mode=None if mode == "online" and settings["mode"] == "auto" else mode,  # type: ignore[arg-type]
+                dir=folder,
+                config=config,
+                settings=quiet,
+                reinit="create_new",
+            )
+            for pattern in ("train/*", "val/*", "epoch"):  # W&B's own step restarts on an offline resume
+                self.run.define_metric(pattern, step_metric=STEP)
+            self.working = True
+
+    def log_step(self, values: Mapping[str, float]) -> None:
+        if self.working:
+            with self._guarded():
+                self.run.log({STEP if key == "step" else key: value for key, value in values.items()})
+
+    def _table(self, rows: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> Any:
+        if len(rows) > _MAX_ROWS:
+            warnings.warn(f"W&B keeps {_MAX_ROWS} rows of a table; the CSV has all", ParingWarning, stacklevel=2)
+        return self.wandb.Table(list(columns), [[row.get(key) for key in columns] for row in rows[:_MAX_ROWS]])
+
+    def log_scans(self, scans: Sequence[Table]) -> None:
+        for scan in scans if self.working else ():
+            with self._guarded():
+                rows, kind = scan_rows(scan), scan.get("kind", "unstructured")
+                table = self._table(rows, list(rows[0]))
+                metric, level = metric_in(scan), "bits" if kind == "bits" else f"sparsity ({kind})"
+                title = f"{metric.heading} by {level}, one layer at a time"
+                self.run.log({f"sensitivity/{kind}": self.wandb.plot.line(table, "level", metric.name, "layer", title)})
+
+    def log_run(self, run: Run, files: Sequence[Path]) -> None:
+        self.log_scans(run.scans)
+        if not self.working or run.summary is None:
+            return
+        with self._guarded():
+            summary = run.summary
+            figures = {f"{stage}/{key}": value for stage in STAGES for key, value in summary[stage].items()}
+            if "exported" in summary.get("validation", {}):  # the last value is a sweep agent's objective
+                figures |= {f"val/{run.metric.name}": summary["validation"]["exported"], STEP: summary["steps"]}
+            layers = self._table(summary["layers"], _LAYER_COLUMNS)
+            self.run.log(
+                {
+                    **figures,
+                    "steps": summary["steps"],
+                    "train_seconds": summary["train_seconds"],
+                    "layers": self.wandb.plot.bar(layers, "name", "sparsity", "Sparsity by layer"),
+                    "skipped": self._table(summary["skipped"], ("name", "method", "reason")),
+                }
+            )
+            if self.log_samples and run.masks is not None:
+                self.run.log({"masks": self.wandb.Image(str(run.masks))})
+            if self.log_model:
+                artifact = self.wandb.Artifact(f"model-{self.run.id}", "model", metadata=figures)
+                for path in files:  # finished files never change, so they need no staged copy
+                    (artifact.add_dir if path.is_dir() else artifact.add_file)(
+                        str(path), path.name, policy="immutable", skip_cache=True
+                    )
+                self.run.log_artifact(artifact)
+
+    def log_sweep(self, points: Sequence[dict[str, Any]]) -> None:
+        if not self.working:
+            return
+        with self._guarded():
+            columns = {key: None for point in points for key in point if key != "names"}
+            charts = {"sweep/recipes": self._table(points, list(columns))}
+            for name in dict.fromkeys(point["metric"] for point in points):
+                lines = [
+                    {**point, name: point["score"] + sign * point["score_std"], "curve": point["curve"] + suffix}
+                    for point in points
+                    for sign, suffix in ((0, ""), (-1, " (- std)"), (1, " (+ std)"))
+                    if point["metric"] == name and (not sign or point["seeds"] > 1)
+                ]
+                for axis in (axis for axis in ("sparsity", "bytes", "latency_ms") if axis in lines[0]):
+                    table = self._table(lines, (axis, name, "curve"))
+                    title = f"{Metric(name, True).heading} against {axis}: mean and standard deviation over seeds"
+                    charts[f"sweep/{name}_vs_{axis}"] = self.wandb.plot.line(table, axis, name, "curve", title)
+            self.run.log(charts)
+
+    def log_frontier(self, frontier: Frontier, prefix: str) -> None:
+        """Its front, its dense point and its tolerance against each cost, and its answer."""
+        if not self.working:
+            return
+        with self._guarded():
+            logged: dict[str, Any] = {f"{prefix}/answer": frontier.headline}
+            for cost in frontier.costs:
+                front = [{**point, "line": "front"} for point in front_of(frontier, cost)]
+                ends = sorted(point[cost] for point in (frontier.dense, *frontier.points))
+                levels = {"dense": frontier.dense["score"], "tolerance": frontier.limit}
+                lines = [{cost: x, "score": y, "line": name} for name, y in levels.items() for x in (ends[0], ends[-1])]
+                table, title = (
+                    self._table(front + lines, (cost, "score", "line", "label")),
+                    f"{frontier.axis} against {cost}",
+                )
+                logged[f"{prefix}/frontier_{cost}"] = self.wandb.plot.line(table, cost, "score", "line", title)
+            self.run.log(logged)
+
+    def log_table(self, key: str, rows: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> None:
+        if self.working:
+            with self._guarded():
+                self.run.log({key: self._table(rows, columns)})
+
+    def finish(self, exit_code: int) -> str | None:
+        """Close the run, and return a line that says where it is."""
+        if self.run is None:
+            return None
+        with self._guarded():
+            offline, url, files = self.run.offline, None if self.run.offline else self.run.url, self.run.dir
+            disabled = self.run.disabled
+            self.run.finish(exit_code)
+            if offline:
+                parts = sorted(Path(files).parents[1].glob(f"offline-run-*-{self.run.id}"))
+                return f"W&B ran offline. To upload: wandb sync {shlex.join(map(str, parts))}"
+            return None if disabled else f"W&B: {url}"
+        return None

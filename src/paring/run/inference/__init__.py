@@ -1,0 +1,1 @@
+"""Scoring an exported file, and asking it for predictions."""

@@ -1,0 +1,251 @@
+"""From a config to the data."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from paring.config.schema import Config
+from paring.data.batches import Data, ImageData
+from paring.data.custom import CustomData
+from paring.data.feeding import reading_threads
+from paring.data.images.builtin import FASHION_MINI, read_builtin
+from paring.data.images.decoding import decode
+from paring.data.images.folder_images import read_folder
+from paring.data.images.folders import images_in
+from paring.data.images.preprocessing import Preprocessing
+from paring.data.pairs.image_pairs import PairData
+from paring.data.pairs.pair_folders import has_masks, list_pairs
+from paring.data.tables.labels import (
+    are_measurements,
+    found_classes,
+    indices_in,
+    label_key,
+    numbers_of,
+    require_no_heading,
+    require_plain_classes,
+)
+from paring.data.tables.text_rows import Rows, read_rows
+from paring.data.tables.texts import TextData
+from paring.data.tables.tokens import Encoder, load_tokenizer
+from paring.errors import ParingError, ParingWarning, name_some
+from paring.models import hugging_face
+from paring.models.builders import expected_input, is_segmenter
+from paring.models.image_processors import preprocessing_of, require_same_as
+from paring.models.language_models import window_length
+from paring.reports.terminal import Bars, say
+from paring.run.storage.cache import trim_cache
+from paring.tasks.causal_lm.text_windows import TextWindows
+from paring.tasks.classification.heads import keeps_head, own_classes, own_labels
+from paring.user_code import call_target, instantiate
+
+_USUAL_LENGTH = 512
+
+
+def _shares(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "val_share": settings["val_share"],
+        "test_share": settings.get("test_share", 0),
+        "seed": settings["split_seed"],
+        "val_from": settings["val_from"],
+    }
+
+
+def _real_image(settings: Mapping[str, Any]) -> Image.Image:
+    """The first one of the folder that can be read, or else one of the shipped photographs."""
+    for path in images_in(settings["root"])[:10] if settings["kind"] == "folder" else ():
+        with suppress(Exception):  # the folder's own check names it
+            return decode(path)
+    with np.load(FASHION_MINI) as stored:
+        return Image.fromarray(stored["test_images"][0])
+
+
+def _preprocessing(config: Config, started: Mapping[str, Any] | None) -> Preprocessing:
+    """A run that has started goes on with what it began with."""
+    settings = config["data"]
+    if started is not None and "center_crop" in started["preprocessing"]:
+        own = Preprocessing.described(started["preprocessing"])
+        return replace(own, bit_depth=own.bit_depth or 16) if settings["kind"] == "folder" else own
+    if config["model"]["kind"] == "hf":
+        wanted, processor = preprocessing_of(config["model"])
+        if processor is not None:
+            require_same_as(processor, wanted, _real_image(settings))
+    else:
+        wanted = Preprocessing(**expected_input(config["model"]))
+    wanted = replace(wanted, bit_depth=settings.get("bit_depth"))
+    if settings["image_size"] is not None:
+        wanted = replace(wanted, size=(settings["image_size"],) * 2)
+    if settings["channels"] not in (None, wanted.channels):
+        wanted = replace(wanted, channels=settings["channels"], mean=None, std=None, bgr=False)
+    return replace(wanted, **{key: tuple(settings[key]) for key in ("mean", "std") if settings[key]})  # type: ignore[arg-type]
+
+
+def _is_paired(config: Config) -> bool:
+    """Whether the data is a folder of images beside their masks or targets."""
+    if config["data"]["kind"] != "folder" or (kind := config["task"]["kind"]) == "classification":
+        return False
+    return (
+        kind in ("segmentation", "regression")
+        or is_segmenter(config["model"])
+        or has_masks(Path(config["data"]["root"]))
+    )
+
+
+def _paired_images(config: Config, wanted: Preprocessing, bars: Bars) -> Data:
+    settings = config["data"]
+    if settings["transforms"] or settings["skip_unreadable"]:
+        raise ParingError("data.transforms and data.skip_unreadable are not for images with masks or targets")
+    options = {key: settings[key] for key in ("classes", "ignore", "memory_mb", "batch_size", "pad", "flip", "workers")}
+    masks, pairs = config["task"]["kind"] != "regression", list_pairs(Path(settings["root"]))
+    return PairData(pairs, wanted, masks=masks, shares=_shares(settings), progress=bars, **options)
+
+
+def _images(config: Config, bars: Bars, started: Mapping[str, Any] | None) -> Data:
+    settings, wanted = config["data"], _preprocessing(config, started)
+    if _is_paired(config):
+        return _paired_images(config, wanted, bars)
+    root = Path(settings.get("root", "."))
+    if settings["kind"] == "folder":
+        options = {key: settings[key] for key in ("memory_mb", "skip_unreadable", "classes")}
+        options["workers"] = reading_threads(settings["workers"])
+        cache = Path(config["cache_dir"])
+
+        def known(folders: Sequence[str]) -> list[str] | None:
+            if started is None:
+                return own_classes(config, folders)
+            return started["classes"] if set(folders) <= set(started.get("classes") or ()) else None
+
+        collection = read_folder(root, wanted, cache=cache, progress=bars, own=[cache], known=known, **options)
+    else:
+        options = {"download": settings.get("download", False), "memory_mb": settings["memory_mb"]}
+        collection = read_builtin(settings["kind"], root, wanted, **options)
+    if any(value > 1 for value in settings["mean"] or ()) or any(value > 10 for value in settings["std"] or ()):
+        collection.notes.append("data.mean and data.std apply to pixels from 0 to 1, but look made for 0 to 255.")
+    collection.complete_splits(**_shares(settings))
+    specs = settings["transforms"] or []
+    transforms = instantiate(list(specs.values()) if isinstance(specs, dict) else specs, "data.transforms")
+    if not all(map(callable, transforms)):
+        raise ParingError("each of data.transforms needs a _target_ that gives a transform")
+    options = {key: settings[key] for key in ("batch_size", "pad", "flip", "workers")}
+    return ImageData(collection, transforms=transforms, **options)
+
+
+def _encoder(config: Config, rows: Rows) -> Encoder:
+    settings, model = config["data"], config["model"]
+    if model["kind"] == "hf" and not hugging_face.takes_text(model):
+        raise ParingError(
+            f"data=table holds texts, but model.name={model['name']} takes {hugging_face.modality(model)}"
+        )
+    if model["kind"] not in ("custom", "hf"):
+        raise ParingError("data=table holds texts, so it needs a text model: model=hf model.name=..., or model=custom")
+    if not (name := settings["tokenizer"] or (model["kind"] == "hf" and model["name"])):
+        raise ParingError("with model=custom, name a Hugging Face tokenizer or its folder: data.tokenizer=...")
+    options: dict[str, Any] = {}
+    if model["kind"] == "hf":
+        options = {"pad_id": hugging_face.pad_id(model), "side": hugging_face.padding_side(model)}
+        options |= hugging_face.hub_options(model)
+    tokenizer = load_tokenizer(name, **(options | {"revision": None} if settings["tokenizer"] else options))
+    most = hugging_face.most_tokens(model) if model["kind"] == "hf" else None
+    if most and (settings["max_length"] or 0) > most:
+        raise ParingError(f"data.max_length={settings['max_length']} is beyond the model's {most} positions")
+    if model["kind"] == "hf" and len(tokenizer) > (known := hugging_face.configuration(model).vocab_size):
+        raise ParingError(f"the tokenizer has {len(tokenizer):,} tokens, but the model only {known:,}")
+    length = settings["max_length"] or min(tokenizer.model_max_length, most or _USUAL_LENGTH, _USUAL_LENGTH)
+    return Encoder(tokenizer, length, rows.columns, settings["label"])
+
+
+def _classes(config: Config, rows: Rows) -> list[str]:
+    """The listed ones; or the model's own, where the labels name them or number all of them; or those found."""
+    found, own = found_classes(rows.labels), own_labels(config)
+    if (listed := config["data"]["classes"]) is not None:
+        if len(listed) != len(own):
+            require_no_heading(listed, set(rows.labels), config["data"]["label"])
+        return list(listed)
+    keys = [*map(label_key, found)]
+    if set(keys) <= set(map(label_key, own)) or keys == list(map(str, range(len(own)))):
+        return own
+    require_plain_classes(set(rows.labels))
+    trained = {label_key(rows.labels[index]) for index in rows.splits["train"]}
+    if unseen := [name for name in found if label_key(name) not in trained]:
+        raise ParingError(
+            f"the labels {name_some(unseen)} occur in no training row, whose labels are {name_some(sorted(trained))}; "
+            "correct them, or list every class in data.classes"
+        )
+    if len(found) < 2:
+        raise ParingError(f"the column {config['data']['label']} has one class only: {found[0]}")
+    return found
+
+
+def _texts(config: Config, started: Mapping[str, Any] | None) -> Data:
+    settings, kind = config["data"], config["task"]["kind"]
+    rows = read_rows(Path(settings["root"]), settings["text"], settings["label"])
+    if kind == "auto" and (metric := config["task"].get("metric")) is not None:
+        kind = "regression" if metric in ("rmse", "mae") else "classification"
+    decimal, began = "point" if rows.typed else settings["decimal"], (started or {}).get("classes")
+    if kind in ("auto", "custom") and settings["classes"] is None:
+        own = own_labels(config)
+        named = len(own) > 1 and indices_in(own, rows.labels) is not None
+        measured = len(began) == 1 if began else len(own) == 1 or (not named and are_measurements(rows.labels, decimal))
+        kind = "regression" if measured else kind
+    if kind == "regression":
+        classes, targets = [settings["label"]], torch.tensor(numbers_of(rows.labels, settings["label"], decimal))
+    elif (indices := indices_in(classes := began or _classes(config, rows), rows.labels)) is None:
+        strange = [name for name in found_classes(rows.labels) if label_key(name) not in map(label_key, classes)]
+        raise ParingError(f"data.classes lacks {name_some(strange)}; labels name the classes, or count them from 0")
+    else:
+        targets = torch.tensor([indices[label] for label in rows.labels])
+    options = {"batch_size": settings["batch_size"], **_shares(settings)}
+    return TextData(rows, targets, classes, _encoder(config, rows), **options)
+
+
+def _windows(config: Config) -> Data:
+    model = config["model"]
+    if not hugging_face.takes_text(model):
+        raise ParingError(f"data=text needs a language model, which model.name={model['name']} is not")
+    length = window_length(model, config["data"]["sequence_length"])
+    tokenizer = load_tokenizer(model["name"], **hugging_face.hub_options(model), pads=False)
+    if len(tokenizer) > (known := hugging_face.configuration(model).vocab_size):
+        raise ParingError(f"the tokenizer has {len(tokenizer):,} tokens, but the model only {known:,}")
+    return TextWindows(config["data"], tokenizer, length)
+
+
+def load_data(config: Config, bars: Bars, started: Mapping[str, Any] | None = None) -> Data:
+    """`started` is the checkpoint's record of the input, for a run that goes on with the crop that it began with."""
+    settings, kind = config["data"], config["task"]["kind"]
+    if settings["kind"] == "custom":
+        given = {key: value for key, value in settings.items() if key not in ("kind", "_target_")}
+        data: Data = CustomData(call_target(settings["_target_"], "data._target_", given, {}), progress=bars, task=kind)
+    elif settings["kind"] == "text":
+        data = _windows(config)
+    else:
+        data = _texts(config, started) if settings["kind"] == "table" else _images(config, bars, started)
+    if kind not in ("auto", "custom", data.task["kind"]):
+        raise ParingError(f"task={kind} does not go with data={settings['kind']}, which is for {data.task['kind']}")
+    model = config["model"]
+    if model["kind"] == "hf" and data.task["kind"] == "classification" and hugging_face.is_multi_label(model):
+        data.task = {**data.task, "multi_label": True} if keeps_head(config, data.classes) else data.task
+    trim_cache(Path(config["cache_dir"]), config["cache_mb"])
+    return data
+
+
+def show_data(data: Data) -> None:
+    """Say what was read, so that a misread folder shows at once."""
+    counts = data.class_counts
+    each = [f"{name} ({'/'.join(str(split[i]) for split in counts.values())})" for i, name in enumerate(data.classes)]
+    each = [text for i, text in enumerate(each) if any(split[i] for split in counts.values()) or len(each) <= 12]
+    totals = ", ".join(f"{data.size(name):,} {name}{' without labels' * (name in data.unlabelled)}" for name in counts)
+    share = "" if len(each) == len(data.classes) else f"{len(each):,} of "
+    if data.task["kind"] == "causal_lm":
+        totals += f" windows of {data.preprocessing['sequence_length']:,} tokens"
+    elif data.task["kind"] != "classification":
+        totals += f", for {'a custom task' if data.task['kind'] == 'custom' else data.task['kind']}"
+    listed = len(data.unlabelled) < 3 and data.has_classes
+    say(f"Data: {totals}" + f", in {share}{len(data.classes):,} classes: {name_some(each, 12)}" * listed)
+    for note in data.notes:
+        warnings.warn(note, ParingWarning, stacklevel=1)

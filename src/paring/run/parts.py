@@ -1,0 +1,93 @@
+"""Lightning's own callbacks and loggers, as a config names them."""
+
+import importlib.util
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, StochasticWeightAveraging
+from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
+from torch import nn
+
+from paring.callbacks.base import CompressionCallback
+from paring.config.schema import Config
+from paring.errors import ParingError, ParingWarning
+from paring.reports.wandb_run import Tracker
+from paring.run.methods import build_methods
+from paring.run.storage.records import flatten
+from paring.run.training.optimization import Optimization
+from paring.user_code import instantiate
+
+
+class _ToTracker(Logger):
+    """Takes what a user's callbacks log to the W&B run, or to nowhere."""
+
+    name, version = "", ""
+
+    def __init__(self, tracker: Tracker) -> None:
+        super().__init__()
+        self.tracker = tracker
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        self.tracker.log_step({"step": step or 0, **metrics})
+
+    def log_hyperparams(self, *_: Any, **__: Any) -> None:
+        pass
+
+
+def logger_for(config: Config, folder: Path, tracker: Tracker) -> Logger:
+    """Each start of a run writes a `version_N` of its own, so that no earlier row is lost."""
+    settings = dict(config["logger"])
+    if (kind := settings.pop("kind")) in ("none", "wandb"):
+        return _ToTracker(tracker)
+    if kind == "tensorboard" and importlib.util.find_spec("tensorboard") is None:
+        raise ParingError("logger=tensorboard needs the tensorboard extra: pip install '.[tensorboard]'")
+    if kind != "custom":
+        return (
+            CSVLogger(folder, "csv")
+            if kind == "csv"
+            else TensorBoardLogger(folder, "tensorboard", default_hp_metric=False)
+        )
+    if not isinstance(logger := instantiate(settings, "logger", save_dir=str(folder)), Logger):
+        raise ParingError(f"logger._target_ gave a {type(logger).__name__}, not a Lightning logger")
+    return logger
+
+
+@contextmanager
+def logging_to(logger: Logger, config: Mapping[str, Any]) -> Iterator[None]:
+    status = "failed"
+    logger.log_hyperparams(dict(flatten(config)))
+    try:
+        yield
+        status = "success"
+    finally:
+        logger.finalize(status)
+
+
+def own_callbacks(config: Config) -> list[Callback]:
+    built = {name: instantiate(spec, f"callbacks.{name}") for name, spec in config["callbacks"].items() if spec}
+    for name, callback in built.items():
+        if not isinstance(callback, Callback):
+            raise ParingError(f"callbacks.{name} needs a _target_ that gives a Lightning callback")
+        if isinstance(callback, GradientAccumulationScheduler):
+            raise ParingError(
+                f"callbacks.{name}: schedules need steps of one size; use trainer.accumulate_grad_batches"
+            )
+        if isinstance(callback, StochasticWeightAveraging):
+            message = f"callbacks.{name} does not resume exactly while it averages; ema=ema does"
+            warnings.warn(message, ParingWarning, stacklevel=1)
+        if isinstance(callback, CompressionCallback):
+            raise ParingError(f"callbacks.{name} is a compression method; choose it with prune=custom or quant=custom")
+    return list(built.values())
+
+
+def try_parts(config: Config) -> None:
+    """Build what the config names by `_target_`, so that a mistake shows before the baseline is trained."""
+    build_methods(config)
+    optimization = Optimization.of(config)
+    if optimization.optimizer or optimization.scheduler:
+        optimization.schedule_for(optimization.optimizer_for(nn.Linear(2, 2).parameters()), 100, 10)
+    own_callbacks(config)

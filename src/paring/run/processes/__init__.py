@@ -1,0 +1,1 @@
+"""A job's process, its signals and its child processes."""

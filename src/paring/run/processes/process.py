@@ -1,0 +1,130 @@
+"""Settings of the whole process: environment, allocator, library noise and signals."""
+
+import io
+import logging
+import os
+import re
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from paring.allocator import keep_freed_memory
+from paring.errors import ParingError, ParingWarning
+from paring.reports.terminal import fail, warn
+
+_QUIET = {"WANDB_ERROR_REPORTING": "false", "ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
+class Interrupted(BaseException):
+    def __init__(self, number: int) -> None:
+        self.status = 128 + number
+
+
+def cores() -> int:
+    """Those that this job may use. Slurm often does not bind a job to its allocation."""
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    allotted = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE") or ""
+    return min(usable, int(allotted)) if allotted.isdigit() else usable
+
+
+def prepare_process() -> None:
+    """Call before torch, wandb or onnxruntime is imported."""
+    for name, value in _QUIET.items():
+        os.environ.setdefault(name, value)
+    keep_freed_memory()
+    for stream in (sys.stdout, sys.stderr):  # a Windows pipe takes the locale's encoding, which lacks most letters
+        if isinstance(stream, io.TextIOWrapper) and stream.errors in ("strict", "surrogateescape"):
+            stream.reconfigure(errors="backslashreplace")
+    if os.getcwd() not in sys.path:  # for the modules that `_target_` names
+        sys.path.append(os.getcwd())
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[list[str]]:
+    """Show only Paring's own warnings, and collect them. PARING_DEBUG=1 shows everything."""
+    seen: list[str] = []
+    debug = bool(os.environ.get("PARING_DEBUG"))
+
+    def show(message: Warning | str, category: type[Warning], *_: object, **__: object) -> None:
+        if (debug or issubclass(category, ParingWarning)) and str(message) not in seen:
+            seen.append(str(message))
+            warn(str(message))
+
+    level = logging.root.manager.disable
+    logging.disable(level if debug else logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", ParingWarning)
+            warnings.showwarning = show
+            yield seen
+    finally:
+        logging.disable(level)
+
+
+class Signals:
+    """SIGTERM and Ctrl-C raise `Interrupted`: at once, or, while `deferred`, when the training loop says."""
+
+    def __init__(self) -> None:
+        self.deferred, self.pending = False, 0
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        again, self.pending = self.pending == number == signal.SIGINT, number
+        if again or not self.deferred:
+            self.deferred = True  # so that a repeated SIGTERM does not break into the clean-up
+            raise Interrupted(number)
+
+    def install(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, self._handle)
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+        self.deferred, self.pending = False, 0
+        self.install()
+        try:
+            yield
+        except Exception as error:
+            if self.pending:  # a library, or a half-done import, turned the interruption into its own error
+                raise Interrupted(self.pending) from error
+            raise
+        finally:
+            if threading.current_thread() is threading.main_thread():
+                for number, handler in before.items():
+                    signal.signal(number, handler)
+
+    def check(self) -> None:
+        if self.pending:
+            raise Interrupted(self.pending)
+
+
+SIGNALS = Signals()
+
+
+_NO_MEMORY = re.compile("can't allocate memory|out of memory|bad_alloc")
+
+
+def exit_status(work: Callable[[], None]) -> int:
+    """Run `work`. A mistake of the user's gets a message; only a fault in code gets a traceback."""
+    prepare_process()
+    try:
+        with SIGNALS.installed(), quiet_libraries():
+            work()
+    except Interrupted as stop:
+        return stop.status
+    except (ParingError, OSError) as error:
+        if os.environ.get("PARING_DEBUG"):
+            raise
+        fail(str(error))
+        return 1
+    except (MemoryError, RuntimeError) as error:
+        if os.environ.get("PARING_DEBUG") or not (isinstance(error, MemoryError) or _NO_MEMORY.search(str(error))):
+            raise
+        fail("out of memory. Lower data.batch_size, data.image_size or data.memory_mb.")
+        return 1
+    return 0

@@ -1,0 +1,50 @@
+"""`paring sensitivity`: one table for each kind of damage, written after every layer."""
+
+from contextlib import closing
+
+import torch
+
+from paring.calibration.scans.probes import probes_for
+from paring.calibration.scans.scanner import Scanner
+from paring.config.language import is_language
+from paring.records.scans import Table
+from paring.reports.terminal import Bars
+from paring.run.assembly import announce_device, load_data, show_data
+from paring.run.contexts import context_for
+from paring.run.language.stages import scanner_for
+from paring.run.shipping.closing import close_scan, tracked
+from paring.run.start import starting_point
+from paring.run.storage.folder import RunFolder
+from paring.run.storage.records import Record
+from paring.run.training.trainer import determinism, main_device
+
+
+def scan(record: Record, folder: RunFolder) -> None:
+    config, settings = record.config, record.config["sensitivity"]
+    torch.set_num_threads(record.threads)
+    device = announce_device(record)
+    with closing(Bars(enabled=config["trainer"]["enable_progress_bar"])) as bars, determinism(config["trainer"]):
+        data = load_data(config, bars)
+        show_data(data)
+        with tracked(record, folder.path, device) as tracker:
+            context = context_for(config, folder, data, bars)
+            if is_language(config):
+                scanner: Scanner = scanner_for(config, data, bars)
+            else:
+                model = starting_point(config, data, bars)[0].to(main_device(config["trainer"]))
+                batches = context.validation_batches(settings["samples"])
+                scanner = Scanner(
+                    model, batches, exclude=settings["exclude"], memory_mb=settings["memory_mb"], task=context.task
+                )
+            levels = {"nm": range(1, settings["m"]), "bits": settings["bits"]}
+            kinds = sorted(set(settings["kinds"]), key=lambda kind: (kind != "unstructured", kind == "bits", kind))
+            for kind in kinds:
+                name = "sensitivity" if kind == kinds[0] != "bits" else f"sensitivity_{kind}"
+
+                def on_layer(table: Table, done: int, total: int, name: str = name) -> None:
+                    context.report(name, table)
+                    bars(f"Sensitivity ({table['kind']})", done, total)
+
+                probes = probes_for(kind, levels.get(kind, settings["sparsities"]), settings["m"])
+                context.report(name, scanner.scan(probes, earlier=context.findings.get(name), on_layer=on_layer))
+            close_scan(folder, tracker)

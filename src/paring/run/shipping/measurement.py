@@ -1,0 +1,274 @@
+"""Exporting a finished model, and measuring the file beside the dense baseline's."""
+
+import warnings
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import nn
+
+from paring.config.schema import Config
+from paring.data.batches import Data
+from paring.errors import HopelessError, NoPlainWeightsError, ParingError, ParingWarning, WrongFileError, name_some
+from paring.graph.axes import of_size
+from paring.graph.calls import call, without_tf32
+from paring.graph.inputs import Inputs
+from paring.graph.layouts import faster_layout
+from paring.graph.spool import Spool
+from paring.layers.accounts import clipped_shares, compressed_share, describe_layers, skipped_layers, zero_share
+from paring.layers.checkpoints import Checkpoint
+from paring.layers.macs import layer_macs
+from paring.layers.recipe import recipe_of
+from paring.layers.safetensors_file import export_safetensors
+from paring.records.summaries import MASKS, ClassRow, Figures, History, MetricName, Summary
+from paring.run.assembly import task_for
+from paring.run.baseline import cache_key
+from paring.run.shipping.files import Files, dense_file, target_of, write_files
+from paring.run.shipping.objections import objections_to
+from paring.run.storage.folder import RunFolder
+from paring.run.storage.provenance import environment
+from paring.run.storage.records import FORMAT, Record
+from paring.run.stored import compressed_model, stored_model
+from paring.run.training.trainer import device_name, main_device
+from paring.targets.target import Timing
+from paring.tasks.class_scores import logits_of
+from paring.tasks.pairs import class_scores, paired_drop, points_lost
+from paring.tasks.segmentation.previews import write_masks
+from paring.tasks.task import evaluate
+from paring.trees import map_tensors, tensors_in
+
+_MOST_CLIPPED = 0.2
+
+
+def _sizes(path: Path) -> dict[str, int]:
+    content = path.read_bytes()
+    return {"bytes": len(content), "zipped_bytes": len(zlib.compress(content))}
+
+
+class _Recomputed:
+    """Outputs that are too many to keep, as a language model's logits are. Each pass computes them again."""
+
+    def __init__(self, predict: Callable[[Any], Any], data: Data) -> None:
+        self.predict, self.data = predict, data
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self.predict(inputs) for inputs, _ in self.data.evaluation("test"))
+
+
+def _outputs(predict: Callable[[Any], Any], config: Config, data: Data) -> Iterable[Any]:
+    if data.task["kind"] == "causal_lm":
+        return _Recomputed(predict, data)
+    outputs = (predict(inputs) for inputs, _ in data.evaluation("test"))
+    return Spool((map_tensors(lambda _, y: y.cpu(), output) for output in outputs), Path(config["cache_dir"]))
+
+
+def _targets(data: Data, split: str) -> Spool[Any]:
+    """Without labels, any class will do: only the comparisons are reported."""
+    return Spool(target * 0 if split in data.unlabelled else target for _, target in data.evaluation(split))
+
+
+def _torch_scores(model: nn.Module, config: Config, data: Data, targets: Spool[Any], file: Iterable[Any]) -> Figures:
+    """With the agreement of the model and its `file`."""
+    faster_layout(model.to(main_device(config["trainer"])).eval(), data.example)
+    with torch.no_grad(), without_tf32():
+        outputs = (call(model, inputs) for inputs, _ in data.evaluation("test"))
+        scores = evaluate(task_for(config, data), outputs, targets, file)
+    model.cpu()
+    return scores
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, ParingWarning, stacklevel=2)
+
+
+def _warn_if_swamped(model: nn.Module, inputs: Inputs) -> None:
+    clipped = clipped_shares(model, inputs)
+    if swamped := [name.partition(".activations")[0] for name, share in clipped.items() if share > _MOST_CLIPPED]:
+        _warn(
+            f"up to {max(clipped.values()):.0%} of the activations at {name_some(dict.fromkeys(swamped), 3)} lie far "
+            "beyond their range, as when training has diverged: lower optim.lr, or set trainer.gradient_clip_val"
+        )
+
+
+def _timed(config: Config, batch: Inputs, dense: Path, files: Files) -> tuple[Figures, Figures]:
+    """The dense file's figures and the exported one's. They are empty if this machine cannot time the target."""
+    settings, paths = config["export"], [dense, files.plain, *filter(None, [files.packed])]
+    timings = target_of(config).time(
+        paths, batch, threads=settings["latency_threads"], seconds=settings["latency_seconds"]
+    )
+    if timings is None:
+        return {}, {}
+
+    def figures(timing: Timing) -> Figures:
+        if timing.peak_bytes is None:
+            return {"latency_ms": timing.ms}
+        throughput = 1000 * settings["latency_batch"] / timing.ms
+        return {"latency_ms": timing.ms, "samples_per_second": throughput, "peak_bytes": timing.peak_bytes}
+
+    low, high = timings[paths.index(files.shipped)].speedup_range(timings[0])
+    others = {"packed_latency_ms": timings[-1].ms, "speedup_low": low, "speedup_high": high}
+    return figures(timings[0]), figures(timings[1]) | others
+
+
+def _load_costs(files: Files) -> Figures:
+    packed = {} if files.packed is None else files.load_costs[files.packed]
+    return files.load_costs[files.plain] | {f"packed_{key}": value for key, value in packed.items()}
+
+
+def _dynamic_sizes(config: Config, data: Data, names: Sequence[str]) -> dict[str, dict[str, int]]:
+    """The largest size of each dynamic axis, or 0 where the data does not tell it."""
+    wanted = config["export"]["dynamic_axes"] or data.dynamic_axes
+    return {
+        name: {str(axis): data.largest.get(axes[axis], 0) if isinstance(axes, dict) else 0 for axis in axes}
+        for name, axes in wanted.items()
+        if name in names
+    }
+
+
+def run_fields(record: Record, data: Data) -> Summary:
+    """The part of a summary that says what was run."""
+    config = record.config
+    return {
+        "format": FORMAT,
+        "seed": config["seed"],
+        "test_images": data.size("test"),
+        "preprocessing": data.preprocessing,
+        "identity": {
+            "data": data.fingerprint,
+            "code": cache_key(record.code),
+            "hidden": cache_key([entry for entry in record.hidden if not entry[0].startswith("data.")]),
+            "files": cache_key(record.files),
+        },
+        "command": record.shell_command(),
+        "overrides": record.stored()["overrides"],
+        "config": record.stored()["config"],
+        "environment": environment(record.threads, device_name(main_device(config["trainer"]))),
+    }
+
+
+def export_and_measure(
+    record: Record,
+    folder: RunFolder,
+    checkpoint: Checkpoint,
+    data: Data,
+    progress: Callable[[int, int], None],
+) -> tuple[Summary, History]:
+    """The run's summary, and its training history."""
+    config, settings, target = record.config, record.config["export"], target_of(record.config)
+    model, dense = compressed_model(config, checkpoint).eval(), stored_model(config, checkpoint, "dense")
+    task, sample = task_for(config, data), data.typical
+    example = of_size(model, sample, 1)
+    progress(0, 4)
+    try:
+        export_safetensors(model, folder.path / "model.safetensors")
+    except NoPlainWeightsError as error:
+        _warn(f"model.safetensors was not written, since {error}")
+    safe = f"The trained model is safe in {folder.checkpoint}"
+    try:
+        dense_path = dense_file(config, dense, data)
+        files = write_files(config, model, data, folder.path, dense_path)
+        progress(1, 4)
+        file, dense_export = target.open(path := files.plain), target.open(dense_path)
+        shipped, dense_shipped = (_outputs(session.predict, config, data) for session in (file, dense_export))
+    except WrongFileError as error:
+        raise HopelessError(f"{error}\n{safe}") from error
+    except Exception as error:  # the exporters and the runtime each have errors of their own
+        raise ParingError(f"the export failed: {error}\n{safe}") from error
+    progress(2, 4)
+    validation = {
+        stage: evaluate(task, (session.predict(x) for x, _ in data.evaluation("val")), _targets(data, "val"))[
+            task.metric.name
+        ]
+        for stage, session in (("dense", dense_export), ("exported", file))
+        if "val" not in data.unlabelled
+    }
+    targets = _targets(data, "test")
+    compressed = _torch_scores(model, config, data, targets, shipped)
+    original = _torch_scores(dense, config, data, targets, dense_shipped)
+    exported, baseline = evaluate(task, shipped, targets, dense_shipped), evaluate(task, dense_shipped, targets)
+    progress(3, 4)
+    dense_times, times = _timed(config, of_size(model, sample, settings["latency_batch"]), dense_path, files)
+    progress(4, 4)
+
+    for name, share in ((path.name, compressed["agreement"]), ("the dense export", original["agreement"])):
+        if share < (settings["min_agreement"] or 0):
+            _warn(f"{name} agrees with PyTorch on only {share:.2%} of the test samples, below export.min_agreement")
+    labelled = "test" not in data.unlabelled
+    _warn_if_swamped(model, sample)
+
+    def scored(scores: Mapping[str, float]) -> dict[str, float]:
+        found = {name: scores[name] for name in ("accuracy", task.metric.name) if name in scores}
+        return {**found, "score": scores[task.metric.name]} if labelled else {}
+
+    if data.task["kind"] == "segmentation" and isinstance(images := next(data.evaluation("test"))[0], torch.Tensor):
+        masks = [logits_of(next(iter(outputs))).argmax(1) for outputs in (dense_shipped, shipped)]
+        write_masks(folder.path / MASKS, images, [targets[0], *masks])
+
+    by_class = [class_scores(task, outputs, targets) if labelled else {} for outputs in (dense_shipped, shipped)]
+    layers, macs = describe_layers(model), layer_macs(model, example)[1]
+    monitor = checkpoint.get("callbacks", {}).get("Monitor", {"history": [], "seconds": 0.0})
+    summary: Summary = {
+        **run_fields(record, data),
+        "steps": checkpoint["global_step"],
+        "train_seconds": monitor["seconds"],
+        "metric": cast(MetricName, task.metric.stored()),
+        "classes": data.classes,
+        "class_counts": data.class_counts,
+        "dense": {
+            **scored(baseline),
+            "macs": layer_macs(dense, example)[1],
+            **_sizes(dense_path),
+            **dense_times,
+        },
+        "compressed": {
+            **scored(compressed),
+            "macs": macs,
+            "sparsity": zero_share(layers),
+        },
+        "exported": {
+            **scored(exported),
+            **(paired_drop(task, shipped, dense_shipped, list(targets)) if labelled else {}),
+            "agreement": compressed["agreement"],
+            "dense_agreement": exported["agreement"],
+            "divergence": exported["divergence"],
+            **_sizes(path),
+            "packed_bytes": (files.packed or path).stat().st_size,
+            **times,
+            **_load_costs(files),
+            **files.written.figures,
+            **file.count_layers(),
+        },
+        "validation": validation,
+        "by_class": [
+            ClassRow(
+                name=data.classes[label],
+                samples=data.class_counts["test"][label],
+                dense=score,
+                exported=by_class[1][label],
+                drop=points_lost(task, score, by_class[1][label]),
+            )
+            for label, score in by_class[0].items()
+            if label < len(data.classes)
+        ],
+        "file": {
+            "name": files.shipped.name,
+            "bytes": files.shipped.stat().st_size,
+            "smallest": (files.packed or path).name,
+            "axes": _dynamic_sizes(config, data, file.names),
+            "target": config["target"],
+            "measured_in": target.runs_in,
+            "inputs": {name: list(x.shape) for name, x in zip(file.names, tensors_in(example).values(), strict=False)},
+        },
+        "kernels": files.written.kernels,
+        "coverage": compressed_share(model),
+        "layers": layers,
+        "skipped": skipped_layers(model),
+        "remarks": recipe_of(model).get("remarks", []),
+    }
+    skills = (task.skill(dense_shipped, targets), task.skill(shipped, targets)) if labelled else None
+    summary["objections"] = objections_to(summary, skills)
+    if not data.has_classes:
+        del summary["classes"], summary["class_counts"]
+    return summary, monitor["history"]

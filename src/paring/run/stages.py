@@ -1,0 +1,321 @@
+"""`paring train`: baseline, compress, export, verify, report.
+
+Each stage starts from `last.ckpt` and ends by writing it, so a fresh run and a resumed one take the same path.
+"""
+
+import tempfile
+import warnings
+from contextlib import AbstractContextManager, closing
+from dataclasses import replace
+from functools import partial, reduce
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.loggers import Logger
+from torch import Tensor
+
+from paring.callbacks.base import CompressionCallback
+from paring.callbacks.order import begin, finish
+from paring.callbacks.selection import CompressedCheckpoint, CompressedEarlyStopping
+from paring.config.language import is_language, needs_whole_model, ships_as_folder
+from paring.config.schema import Config, choice_in
+from paring.config.validation import checkpoint_in, import_plugins, require_files
+from paring.data.batches import Data, Shard
+from paring.errors import HopelessError, ParingError, ParingWarning
+from paring.files import read_mapping
+from paring.graph.calls import probe
+from paring.graph.inputs import Inputs
+from paring.graph.layouts import faster_layout
+from paring.layers.adoption import adopt
+from paring.layers.checkpoints import (
+    Checkpoint,
+    InputRecord,
+    PackedModel,
+    ParingSection,
+    load_strictly,
+    packed,
+    read_checkpoint,
+    section_for,
+    write_checkpoint,
+)
+from paring.layers.masks import keep_zeros
+from paring.layers.recipe import recipe_of
+from paring.models.weights import read_weights
+from paring.records.summaries import MASKS, STAGES
+from paring.reports.terminal import Bars, say
+from paring.reports.wandb_run import Tracker
+from paring.run.assembly import announce_device, load_data, metadata_for, model_from_file, show_data, task_for
+from paring.run.contexts import context_for
+from paring.run.language import stages as language
+from paring.run.language.shipment import require_packable
+from paring.run.methods import build_methods
+from paring.run.parts import logger_for, logging_to, own_callbacks, try_parts
+from paring.run.processes.launchers import Launch
+from paring.run.processes.process import SIGNALS, quiet_libraries
+from paring.run.shipping.closing import close_run, tracked
+from paring.run.shipping.files import bytes_for_weights, target_of
+from paring.run.shipping.measurement import export_and_measure
+from paring.run.start import starting_point
+from paring.run.storage.code_identity import code_keys
+from paring.run.storage.folder import RunFolder
+from paring.run.storage.records import Record
+from paring.run.stored import compressed_model, model_config, stored_model
+from paring.run.training.best_weights import BestWeights
+from paring.run.training.module import TrainingModule
+from paring.run.training.monitor import Monitor
+from paring.run.training.optimization import Optimization
+from paring.run.training.ranks import joined, launched, ranks
+from paring.run.training.saver import Saver
+from paring.run.training.trainer import determinism, fit, main_device
+from paring.run.trials import PACE, GivingUp, Pacing, TrialOrder, ship_trial
+from paring.seeding import seed_everything
+
+
+def _packed_teacher(config: Config, data: Data, path: Path) -> PackedModel:
+    """A run of another built-in architecture can teach, if it took the same input."""
+    path = checkpoint_in(path)
+    note = read_weights(path)[1]
+    if "run" not in note or code_keys({"model": note["run"]["config"]["model"]}):
+        return packed(model_from_file(config, len(data.classes), data.shape, path, data.example))
+    if (note["input"]["classes"], note["input"]["preprocessing"]) != (data.classes, data.preprocessing):
+        raise ParingError(f"distill.teacher={path} was trained on other classes, or with other preprocessing")
+    own = model_config(note["run"]["config"])
+    return {**packed(model_from_file(own, len(data.classes), data.shape, path, data.example)), "config": own}
+
+
+def _start(record: Record, folder: RunFolder, data: Data, bars: Bars) -> Checkpoint:
+    """The baseline, after all the work that precedes training."""
+    config = record.config
+    require_files(config)
+    if config["trainer"]["max_epochs"]:
+        data.require_labels("train", "training", "use quant=ptq, prune=obs or trainer.max_epochs=0")
+    for group in (group for group in ("shrink", "prune") if choice_in(config, group).get("score") == "taylor"):
+        data.require_labels("train", f"{group}.score=taylor", f"choose another {group}.score")
+    extras: ParingSection = {}
+    if config["distill"].get("teacher", "dense") not in ("dense", "ema"):
+        extras["teacher"] = _packed_teacher(config, data, Path(config["distill"]["teacher"]))
+    model, extras["dense"] = starting_point(config, data, bars)
+    model.to(main_device(config["trainer"]))
+    context = context_for(config, folder, data, bars)
+    context.weight_bytes = partial(bytes_for_weights, config, data, extras["dense"])
+    faster_layout(model, data.example)
+    adopt(model, context.example)
+    keep_zeros(model, config["keep_zeros"])
+    seed_everything(config["seed"], "start")
+    begin(build_methods(config), model, context)
+    if ships_as_folder(config):
+        require_packable(model, config["quant"])
+    source: InputRecord = {"shape": list(data.shape), **metadata_for(config, data)}
+    if not isinstance(data.example, Tensor):
+        source["example"] = data.example
+    return {
+        "state_dict": {f"model.{name}": tensor for name, tensor in packed(model)["state"].items()},
+        "global_step": 0,
+        "epoch": 0,
+        "paring": {
+            **section_for(model, "model."),
+            **extras,
+            "run": record.stored(),
+            "input": {**source, "fingerprint": data.fingerprint},
+            "trained": config["trainer"]["max_epochs"] == 0,
+        },
+    }
+
+
+def _compress(
+    record: Record,
+    folder: RunFolder,
+    data: Data,
+    bars: Bars,
+    logger: Logger,
+    shard: Shard,
+    trial: TrialOrder | None = None,
+) -> None:
+    config, checkpoint = record.config, read_checkpoint(folder.checkpoint)
+    section, example = checkpoint["paring"], data.example
+    model, teacher = compressed_model(config, checkpoint, live=True), None
+    if config["distill"].get("teacher", "ema") != "ema":
+        teacher = stored_model(config, checkpoint, "teacher" if "teacher" in section else "dense")
+        faster_layout(teacher, example)
+    methods = build_methods(config, teacher)
+    begin(methods, model, context_for(config, folder, data, bars))
+
+    task = task_for(config, data, smoothed=True)
+    monitor = Monitor("Compression", bars, lambda _: None, config["trainer"]["log_every_n_steps"])
+    callbacks: list[Callback] = [*methods, monitor, *own_callbacks(config)]
+    if trial and "hopeless" in trial and shard.world == 1:
+        callbacks.append(GivingUp(trial["hopeless"]))
+    if trial and "seconds" in trial and shard.world == 1:
+        callbacks.append(Pacing(trial["seconds"], monitor, folder.path / PACE))
+    watched: dict[str, Any] = {
+        "monitor": f"val/{task.metric.name}",
+        "mode": "max" if task.metric.higher_is_better else "min",
+    }
+    if config["checkpoint"]["patience"]:
+        patience = config["checkpoint"]["patience"]
+        callbacks.append(CompressedEarlyStopping(**watched, patience=patience, check_on_train_epoch_end=True))
+    if config["checkpoint"]["best"] or config["checkpoint"]["patience"]:
+        callbacks.append(BestWeights(task.metric))
+    if config["checkpoint"]["best"]:
+        options: dict[str, Any] = {"save_on_train_epoch_end": True, "enable_version_counter": False}
+        callbacks.append(CompressedCheckpoint(folder.checkpoint.parent, "best", **watched, **options))
+    extras = ParingSection(dense=section["dense"], input=section["input"], run=record.stored())
+    if "teacher" in section:
+        extras["teacher"] = section["teacher"]
+    callbacks.append(Saver(folder.checkpoint, extras, monitor, config["checkpoint"]))
+
+    def adjusted(loss: Tensor, output: Any, inputs: Inputs) -> Tensor:
+        return reduce(lambda loss, method: method.adjust_loss(loss, output, inputs), methods, loss)
+
+    adjusts = any(type(method).adjust_loss is not CompressionCallback.adjust_loss for method in methods)
+    module = TrainingModule(
+        model,
+        Optimization.of(config),
+        extra_loss=adjusted if adjusts else None,
+        layout=faster_layout(model, example),
+        compiled=config["compile"],
+        task=task,
+    )
+    resume_from = folder.checkpoint if "optimizer_states" in checkpoint else None
+    place: dict[str, Any] = {"shard": shard, "logger": logger, "root": folder.path / "lightning"}
+    data = data.in_batches_of(config["data"].get("tuning_batch_size"))
+    fit(module, data, config["trainer"], callbacks, seed=config["seed"], checkpoint=resume_from, **place)
+
+
+def _finish(config: Config, folder: RunFolder, data: Data, bars: Bars) -> Checkpoint:
+    """Add the weights that ship to the checkpoint, beside the live ones."""
+    checkpoint = read_checkpoint(folder.checkpoint)
+    section = checkpoint["paring"]
+    if not section["trained"]:
+        raise ParingError(f"training stopped at step {checkpoint['global_step']}, before its end; see your callbacks")
+    if not section.get("finished"):
+        model, best = compressed_model(config, checkpoint), checkpoint.get("callbacks", {}).get("BestWeights")
+        if best and best["step"] != checkpoint["global_step"]:
+            say(f"The best validation score was at step {best['step']}, so those weights ship.")
+            load_strictly(model, best["state"])
+        model.to(main_device(config["trainer"]))
+        faster_layout(model, data.example)
+        methods = build_methods(config)
+        begin(methods, model, context := context_for(config, folder, data, bars))
+        if not probe(model, context.example).isfinite().all():
+            raise HopelessError("training has diverged: the model gives NaN or infinite outputs. Lower optim.lr.")
+        seed_everything(config["seed"], "finish")
+        finish(methods)
+        live, final = checkpoint["state_dict"], packed(model)["state"]
+        evaluated = {name: tensor for name, tensor in final.items() if not tensor.equal(live[f"model.{name}"])}
+        section.update({"recipe": recipe_of(model), "evaluated": evaluated, "finished": True})
+        write_checkpoint(checkpoint, folder.checkpoint)
+    return checkpoint
+
+
+def _compressed(
+    record: Record,
+    folder: RunFolder,
+    data: Data,
+    bars: Bars,
+    logger: Logger,
+    section: ParingSection | None,
+    launch: Launch | None,
+    trial: TrialOrder | None,
+) -> Checkpoint:
+    """The stages that are still to do, after those in the stored `section`."""
+    if section is None:
+        if is_language(record.config):
+            say(f"The whole model is held in float32, and not block by block, for {needs_whole_model(record.config)}.")
+        checkpoint = _start(record, folder, data, bars)
+        write_checkpoint(checkpoint, folder.checkpoint)
+        section = checkpoint["paring"]
+    if not section["trained"]:
+        with ranks(record, folder.path) if launch is None else launched(launch, record, folder.checkpoint) as shard:
+            _compress(record, folder, data, bars, logger, shard, trial)
+    return _finish(record.config, folder, data, bars)
+
+
+def _require_data_of(section: ParingSection, data: Data) -> None:
+    if not data.is_as_recorded(section["input"]["fingerprint"], section["run"]["config"]["data"]):
+        raise HopelessError("the images, labels or splits have changed since this run started; start a new one")
+
+
+def require_same_data(record: Record, folder: RunFolder) -> None:
+    """For a finished run, whose checkpoint may have been deleted to save space."""
+    summary = read_mapping(folder.summary)
+    if "identity" in summary:
+        source = InputRecord(fingerprint=summary["identity"]["data"], preprocessing=summary["preprocessing"])
+        source["classes"] = summary.get("classes", [])
+        section = ParingSection(input=source, run=summary)
+    elif folder.checkpoint.exists():
+        section = read_checkpoint(folder.checkpoint)["paring"]
+    else:
+        return
+    _require_data_of(section, load_data(record.config, Bars(enabled=False), section["input"]))
+
+
+def train(record: Record, folder: RunFolder, launch: Launch | None = None, trial: TrialOrder | None = None) -> None:
+    """A search's `trial` ends with its files. The search scores them, and tells W&B."""
+    if trial is not None and record.config["logger"]["kind"] == "wandb":
+        record = replace(record, config={**record.config, "logger": {"kind": "none"}})
+    config, bars = record.config, Bars(enabled=record.config["trainer"]["enable_progress_bar"])
+    torch.set_num_threads(record.threads)
+    device = announce_device(record)
+    if not folder.checkpoint.exists() and config["resume"] and Path(config["resume"]).is_file():
+        write_checkpoint(read_checkpoint(Path(config["resume"])), folder.checkpoint)
+    section = read_checkpoint(folder.checkpoint)["paring"] if folder.checkpoint.exists() else None
+    with quiet_libraries() as notes, closing(bars), determinism(config["trainer"]):
+        if trial is None and (shortfall := target_of(config).shortfall()):
+            say(shortfall)
+        try_parts(config)
+        data = load_data(config, bars, section and section["input"])
+        show_data(data)
+        if data.task["kind"] == "segmentation":
+            folder.manifest().claim([MASKS], "move it, or set hydra.run.dir")
+        if section is not None:
+            _require_data_of(section, data)
+        with (
+            tracked(record, folder.path, device) as tracker,
+            logging_to(logger := logger_for(config, folder.path, tracker), record.stored()["config"]),
+        ):
+            if is_language(config) and not needs_whole_model(config):
+                summary, history = language.in_one_shot(record, folder, data, bars)
+            else:
+                checkpoint = _compressed(record, folder, data, bars, logger, section, launch, trial)
+                if trial is not None:
+                    ship_trial(config, folder, checkpoint, data, notes)
+                    return
+                if ships_as_folder(config):
+                    summary, history = language.after_training(record, folder, checkpoint, data, bars)
+                else:
+                    summary, history = export_and_measure(record, folder, checkpoint, data, partial(bars, "Verifying"))
+            SIGNALS.check()
+            if config["logger"]["kind"] != "wandb":
+                logger.log_metrics(
+                    {f"{s}/{k}": float(v) for s in STAGES for k, v in summary[s].items()}, summary["steps"]
+                )
+            close_run(folder, {**summary, "warnings": notes}, history, tracker)
+            folder.remove_blocks()
+
+
+def _help(record: Record, folder: RunFolder, group: AbstractContextManager[Shard]) -> None:
+    SIGNALS.deferred = True  # rank 0 decides when to stop
+    warnings.simplefilter("ignore", ParingWarning)
+    bars = Bars(enabled=False)
+    quiet: Config = {**record.config, "logger": {"kind": "none"}}
+    with group as shard:
+        section = read_checkpoint(folder.checkpoint)["paring"]
+        data = load_data(record.config, bars, section["input"])
+        _require_data_of(section, data)
+        _compress(record, folder, data, bars, logger_for(quiet, folder.path, Tracker()), shard)
+
+
+def assist(record: Record, folder: Path, rank: int, meeting: Path) -> None:
+    """The work of a rank other than 0 that this job has started."""
+    _help(record, RunFolder(folder), joined(record, rank, meeting))
+
+
+def follow(launch: Launch, record: Record) -> None:
+    """The work of a rank other than 0 under torchrun or srun. It needs none of rank 0's files."""
+    import_plugins(record.config["plugins"])
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = RunFolder(Path(scratch))
+        _help(record, folder, launched(launch, record, folder.checkpoint))

@@ -1,0 +1,161 @@
+"""A run's folder: its files, and the rules that keep one run from spoiling another."""
+
+import re
+import secrets
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import yaml
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
+
+from paring.config.language import is_language, movable_keys
+from paring.errors import ParingError
+from paring.files import read_mapping, require_format, write_json, write_text
+from paring.manifest import Manifest
+from paring.records.summaries import MASKS, MODEL_FOLDER
+from paring.reports.terminal import say
+from paring.run.storage.records import FORMAT, Record, differences
+
+MODEL_FILES = ("model.safetensors", "model.onnx", "model.packed.onnx", "model.pt2")
+REPORT_FILES = ("report.html", "results.csv", "sensitivity.csv")
+_RESULTS = (*MODEL_FILES, *REPORT_FILES, "history.json")
+_NOTES = ("config.yaml", "failure.txt")
+_FINDINGS = ("sensitivity*.json", "plan.json", "plan_*s.json")
+_STATE = ("summary.json", "checkpoints/last.ckpt", "checkpoints/best.ckpt", "checkpoints/blocks")
+_TOKENIZER = ("tokenizer*", "vocab*", "merges.txt", "*_tokens*.json", "chat_template.*", "*.model")
+TOKENIZER_FILES = "tokenizer*.json"
+_BLOCK = r"\d+\.safetensors|source\.json"
+_PARTIAL = r"\.[\w.-]+\.(json|yaml|ckpt|safetensors|onnx|pt2|html|csv|png|txt)\.\d+\.partial"
+_LOCK_SECONDS = 20  # a pre-empted job may still be saving
+
+
+@contextmanager
+def locked(folder: Path, waiting: str, timeout: float = -1) -> Iterator[None]:
+    """Create `folder` and hold its lock, which the system frees if the process dies."""
+    lock = FileLock(folder / ".lock")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            say(waiting)
+            lock.acquire(timeout=timeout)
+    except Timeout:
+        raise ParingError(f"another process is running in {folder}") from None
+    except OSError as error:
+        raise ParingError(f"cannot write to {folder}: {error.strerror}") from error
+    try:
+        for leftover in (*folder.glob(".*.[0-9]*.partial"), *folder.glob("checkpoints/**/.*.[0-9]*.partial")):
+            if re.fullmatch(_PARTIAL, leftover.name):
+                leftover.unlink()
+        yield
+    finally:
+        lock.release()
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.record_file, self.summary = path / "run.json", path / "summary.json"
+        self.checkpoint = path / "checkpoints" / "last.ckpt"
+        self.best = path / "checkpoints" / "best.ckpt"
+        self.blocks = path / "checkpoints" / "blocks"
+        self.failure = path / "failure.txt"
+
+    @property
+    def has_progress(self) -> bool:
+        return self.checkpoint.exists() or self.blocks.exists()
+
+    def remove_blocks(self) -> None:
+        """Delete what a language model's run has saved block by block, and leave any other file there."""
+        for path in self.blocks.glob("*"):
+            if re.fullmatch(_BLOCK, path.name):
+                path.unlink()
+        with suppress(OSError):
+            self.blocks.rmdir()
+
+    def record(self) -> Record | None:
+        if not self.record_file.is_file():
+            return None
+        stored = read_mapping(self.record_file)
+        require_format(stored.get("format"), FORMAT, self.record_file)
+        return Record.from_stored(stored)
+
+    def _matching(self, patterns: Iterable[str]) -> list[str]:
+        return [path.relative_to(self.path).as_posix() for pattern in patterns for path in self.path.glob(pattern)]
+
+    def _has_begun_to_export(self) -> bool:
+        try:
+            with safe_open(self.path / MODEL_FILES[0], "numpy") as weights:
+                return "paring" in (weights.metadata() or {})
+        except (OSError, SafetensorError):
+            return False
+
+    def _written_by_format_1(self, record: Record) -> list[str]:
+        """The patterns of what a run of this kind had written by now."""
+        ended = self.summary.exists() or (self.path / "trial.json").exists()
+        if not ended and not self._has_begun_to_export():
+            return list(REPORT_FILES if self._matching(_FINDINGS[:1]) and not self.has_progress else ())
+        summary = read_mapping(self.summary) if self.summary.exists() else {}
+        by_kind = {"table": _TOKENIZER, "text": [f"{MODEL_FOLDER}/*"]}.get(record.config["data"]["kind"], ())
+        masks = [MASKS] * ("miou" in summary.get("dense", {}) or record.config["task"]["kind"] == "segmentation")
+        return [*MODEL_FILES, "history.json", *by_kind, *masks, *(REPORT_FILES if ended else ())]
+
+    def manifest(self) -> Manifest:
+        """A run's folder of format 1 may have none. What its run wrote is then taken to be Paring's."""
+        manifest = Manifest(self.path)
+        if not manifest.path.exists() and (record := self.record()) is not None:
+            manifest.adopt(self._matching((*_NOTES, *_FINDINGS, *self._written_by_format_1(record))))
+        return manifest
+
+    def _claim_names(self, record: Record) -> None:
+        """Refuse before any work if a file of the user's is in the way."""
+        patterns = [*_FINDINGS, *([TOKENIZER_FILES] if record.config["data"]["kind"] == "table" else [])]
+        if is_language(record.config):
+            patterns.append(f"{MODEL_FOLDER}/*" if (self.path / MODEL_FOLDER).is_dir() else MODEL_FOLDER)
+        self.manifest().claim([*_RESULTS, *_NOTES, *self._matching(patterns)], "move it, or set hydra.run.dir")
+
+    def _continue(self, record: Record) -> None:
+        """Take over the identity of the run that is here, if it is the same one."""
+        if (earlier := self.record()) is None:
+            for name in self._matching(_STATE):
+                raise ParingError(f"{self.path} has a {name}, which a run would overwrite; set hydra.run.dir")
+            return
+        record.follow_defaults_of(earlier)
+        # The data is checked by its fingerprint, wherever it now lies.
+        changed = differences(
+            earlier.config_beside(record), record.config, movable_keys(record.config) * bool(record.config["resume"])
+        )
+        changed += [f"  command: {earlier.command} -> {record.command}"] * (earlier.command != record.command)
+        changed += [] if record.config["resume"] else record.changed_files(earlier) + record.changed_unseen(earlier)
+        if not changed:
+            record.run_id, record.group, record.private = (
+                earlier.run_id,
+                earlier.group,
+                earlier.private or record.private,
+            )
+            record.threads = record.config["threads"] or earlier.threads  # the order of sums depends on it
+        elif self.summary.exists() or self.has_progress or any(self.path.glob("sensitivity*.json")):
+            raise ParingError(
+                f"{self.path} holds a run with other settings, which will not be overwritten:\n"
+                + "\n".join(changed)
+                + "\nChoose another hydra.run.dir or hydra.sweep.dir."
+            )
+
+    @contextmanager
+    def claimed(self, record: Record) -> Iterator[None]:
+        """Hold the folder for `record`. An unfinished run with the same recipe is continued."""
+        with locked(self.path, f"Waiting for another process to leave {self.path}", _LOCK_SECONDS):
+            self._continue(record)
+            if not self.summary.exists():
+                self._claim_names(record)
+                record.run_id = record.run_id or f"{time.strftime('%m%d')}{secrets.token_hex(4)}"
+                record.keep_private()
+                stored = record.stored()
+                write_json(self.record_file, stored)
+                write_text(self.path / "config.yaml", yaml.safe_dump(stored["config"], allow_unicode=True))
+                self.manifest().remove([self.failure.name])
+            yield

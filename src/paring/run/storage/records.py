@@ -1,0 +1,185 @@
+"""What identifies a run, and how two runs differ."""
+
+import json
+import secrets
+import shlex
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, cast
+
+from paring.config.defaults import defaults_of, with_first_defaults
+from paring.config.schema import Config, choice_in
+from paring.config.validation import validate
+from paring.errors import ParingError, ParingWarning
+from paring.migrations import FIRST_DEFAULTS, LATER_DEFAULTS
+from paring.reports.redaction import REDACTED, redact, secret_digest
+from paring.run.storage.code_identity import code_of
+from paring.run.storage.sharing import keep_private, recalled, shared_config, shared_overrides
+
+FORMAT = 1
+_FREE = ("logger", "resume", "threads", "cache_dir", "checkpoint.every_seconds", "checkpoint.every_steps", "export",
+         "data.workers", "data.memory_mb", "data.download", "trainer.enable_progress_bar", "hydra", "sweeps",
+         "trainer.log_every_n_steps", "sensitivity.memory_mb", "cache_mb", "accept_changes", "search",
+         "share")  # fmt: skip
+
+
+def is_free(key: str) -> bool:
+    """Whether `key` may change on resume, because it is no part of the recipe."""
+    return any(key == free or key.startswith((f"{free}.", f"{free}/")) for free in _FREE)
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict) and not prefix:
+            yield from flatten(value, f"{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _hidden_alike(old: Any, new: Any) -> Any:
+    """`new`, redacted wherever `old` is. What is hidden differs between releases, and between machines."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return {key: _hidden_alike(old.get(key), value) for key, value in new.items()}
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        return [*map(_hidden_alike, old, new)]
+    return REDACTED if old == REDACTED else new
+
+
+def differences(old: Config, new: Config, ignored: tuple[str, ...] = ()) -> list[str]:
+    """One line for each part of the recipe that differs."""
+    before, after = dict(flatten(redact(old))), dict(flatten(_hidden_alike(redact(old), redact(new))))
+    swapped = [key.removesuffix("kind") for key in before if key.endswith(".kind") and before[key] != after.get(key)]
+    return [
+        f"  {key.removesuffix('.kind')}: {json.dumps(before.get(key))} -> {json.dumps(after.get(key))}"
+        for key in {**before, **after}
+        if before.get(key) != after.get(key)
+        and not is_free(key)
+        and key not in ignored
+        and (key.endswith(".kind") or not key.startswith(tuple(swapped)))
+    ]
+
+
+def _number_keys(values: Any, path: list[str]) -> Iterator[list[str]]:
+    for key, inner in (
+        values.items() if isinstance(values, dict) else enumerate(values) if isinstance(values, list) else ()
+    ):
+        yield from [[*path, str(key)]] * (isinstance(key, int) and isinstance(values, dict))
+        yield from _number_keys(inner, [*path, str(key)])
+
+
+def _with_numbers(values: Any, path: list[str], numbers: list[list[str]]) -> Any:
+    if isinstance(values, list):
+        return [_with_numbers(inner, [*path, str(index)], numbers) for index, inner in enumerate(values)]
+    if not isinstance(values, dict):
+        return values
+    places = {key: [*path, str(key)] for key in values}
+    return {int(k) if places[k] in numbers else k: _with_numbers(v, places[k], numbers) for k, v in values.items()}
+
+
+@dataclass
+class Record:
+    """A job as it was asked for. It is stored, without credentials, in `run.json` and in each checkpoint."""
+
+    command: str
+    config: Config
+    overrides: list[str]
+    flags: list[str] = field(default_factory=list)
+    choices: dict[str, Any] = field(default_factory=dict)
+    """The option chosen in each config group."""
+    run_id: str = ""
+    group: str | None = None
+    threads: int = 0
+    files: dict[str, str] = field(default_factory=dict)
+    """A hash of each file that the config names."""
+    code: dict[str, str] = field(default_factory=dict)
+    """A digest of each module of the user's that the config leads to."""
+    hidden: list[list[str]] = field(default_factory=list)
+    """Each key of the recipe whose value is redacted, with a digest of that value."""
+    data_state: str = ""
+    """Of a folder's files when a sweep's job started. While it holds, the data need not be read to be checked."""
+
+    number_keys: list[list[str]] = field(default_factory=list)
+    """The paths of the config's keys that are whole numbers, which JSON turns into text."""
+
+    private: str = ""
+    """The name of the private file that holds the text which is given to the user's own code."""
+    first_defaults: bool = False
+    """The run began under the first release, whose defaults it keeps."""
+
+    def follow_defaults_of(self, earlier: "Record") -> None:
+        """The command that began a run goes on with it, although a default has changed since."""
+        ours, theirs = (sorted(o for o in run.overrides if not is_free(key_of(o))) for run in (self, earlier))
+        if ours != theirs and not self.config["resume"]:
+            return
+        self.first_defaults = earlier.first_defaults
+        for group, values in (LATER_DEFAULTS | (FIRST_DEFAULTS if self.first_defaults else {})).items():
+            now, then = choice_in(self.config, group), cast(dict[str, Any], earlier.config.get(group, {}))
+            shipped = now["kind"] == then.get("kind") and values.keys() & then.keys()
+            usual = defaults_of(f"{group}/{now['kind']}") if shipped else {}
+            now |= {k: old for k, old in values.items() if k in usual and (then.get(k), now[k]) == (old, usual[k])}
+
+    def identify(self) -> None:
+        """Take the digests of what the stored config does not show."""
+        self.code, self.number_keys = code_of(self.config), list(_number_keys(self.config, []))
+        pairs = zip(flatten(self.config), flatten(shared_config(self.config)), strict=True)
+        self.hidden = [[key, secret_digest(v)] for (key, v), (_, shown) in pairs if v != shown and not is_free(key)]
+        if shared_config(self.config) != redact(self.config):
+            self.private = self.private or secrets.token_hex(8)
+
+    def config_beside(self, other: "Record") -> Config:
+        """This stored record's config with today's defaults, and without importing any plugin that it names."""
+        try:
+            return validate({**self.config, "plugins": other.config["plugins"]})
+        except ParingError:  # of a method that is not registered here, so it differs in any case
+            return self.config
+
+    def changed_unseen(self, earlier: "Record") -> list[str]:
+        """Edits to code and to redacted values. Those of the data show in its fingerprint, so a key may be renewed."""
+        before = earlier.code | {entry[0]: entry[1] for entry in earlier.hidden}
+        now = {**self.code, **{key: digest for key, digest in self.hidden if not key.startswith("data.")}}
+        changed = [f"  {name}: it has changed" for name, digest in now.items() if before.get(name, digest) != digest]
+        if changed and self.config["accept_changes"]:
+            warnings.warn(
+                "going on, as accept_changes asks, although:\n" + "\n".join(changed), ParingWarning, stacklevel=1
+            )
+            return []
+        return changed
+
+    def changed_files(self, earlier: "Record") -> list[str]:
+        return [
+            f"  {key}: the file has changed" for key, now in self.files.items() if earlier.files.get(key, now) != now
+        ]
+
+    def stored(self) -> dict[str, Any]:
+        result: dict[str, Any] = {"format": FORMAT, **redact(asdict(self))}
+        return result | {
+            "config": shared_config(self.config),
+            "overrides": shared_overrides(self.overrides, self.config),
+        }
+
+    def keep_private(self) -> None:
+        keep_private(self.config, self.overrides, self.private)
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> "Record":
+        stored = recalled(stored, str(stored.get("private", "")))
+        record = cls(**{entry.name: stored[entry.name] for entry in fields(cls) if entry.name in stored})
+        record.config = _with_numbers(record.config, [], record.number_keys)
+        if isinstance(record.config, dict):
+            record.first_defaults |= (first := "target" not in record.config)
+            former = LATER_DEFAULTS | (FIRST_DEFAULTS if first else {})
+            if isinstance(task := cast(dict[str, Any], record.config).get("task", "auto"), str):
+                record.config = {**record.config, "task": {"kind": task, "metric": None}}
+                record.choices = {"task": task, **record.choices}
+            if "log_samples" not in (logger := record.config.get("logger", {})) and logger.get("log_model"):
+                logger["log_model"] = any(key_of(o) == "logger.log_model" for o in record.overrides)  # true unasked
+            record.config = cast(Config, with_first_defaults(record.config, former))
+        return record
+
+    def shell_command(self) -> str:
+        return shlex.join(["paring", self.command, *self.flags, *shared_overrides(self.overrides, self.config)])

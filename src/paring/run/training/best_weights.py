@@ -1,0 +1,33 @@
+"""Keeping the weights of the best validation in the run's checkpoint, so that they ship however it is resumed."""
+
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from paring.callbacks.base import methods_of
+from paring.layers.checkpoints import packed
+from paring.records.metrics import Metric
+
+
+class BestWeights(Callback):
+    """Only a fully compressed model competes. Its weights are taken as validation saw them, which may be averaged."""
+
+    def __init__(self, metric: Metric) -> None:
+        self.metric = metric
+        self.best: dict[str, Any] = {}
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.validated = packed(pl_module.get_submodule("model"))["state"]
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        state, self.validated = self.validated, {}
+        if not trainer.sanity_checking and all(method.settled(trainer) for method in methods_of(trainer)):
+            score = float(trainer.callback_metrics[f"val/{self.metric.name}"])
+            if not self.best or self.metric.lost(self.best["score"], score) <= 0:
+                self.best = {"score": score, "step": trainer.global_step, "state": state}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.best
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.best = state_dict

@@ -1,0 +1,164 @@
+"""The LightningModule of a run. It knows no compression method, and its task knows the loss and the metric."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from paring.allocator import keep_freed_memory
+from paring.callbacks.lengths import steps_per_epoch
+from paring.data.batches import Batch
+from paring.errors import HopelessError, NothingScoredError
+from paring.graph.calls import probe
+from paring.graph.inputs import Inputs, as_call
+from paring.run.training.optimization import Optimization
+from paring.tasks.classification.task import ClassificationTask
+from paring.tasks.task import Task
+from paring.trees import map_tensors
+
+LossTerm = Callable[[Tensor, Any, Inputs], Tensor]
+"""(the loss so far, the model's output, its input) -> the loss"""
+
+
+@contextmanager
+def _lone_sample(model: nn.Module, batch: Batch) -> Iterator[None]:
+    """In a batch of one, a norm that would see a single value for each channel uses its running statistics."""
+    norms = [m for m in model.modules() if isinstance(m, _BatchNorm) and m.training] if len(batch[1]) == 1 else []
+    starved: list[nn.Module] = []
+    if norms:
+        hooks = [
+            n.register_forward_pre_hook(lambda n, args: starved.extend([n] * (args[0].shape[2:].numel() == 1)))
+            for n in norms
+        ]
+        probe(model, batch[0])
+        for hook in hooks:
+            hook.remove()
+    for norm in starved:
+        norm.training = False
+    try:
+        yield
+    finally:
+        for norm in starved:
+            norm.training = True
+
+
+class TrainingModule(LightningModule):
+    finishes_with_fit = False
+    """The caller finishes the methods, after it has saved the state from which training could go on."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimization: Optimization,
+        *,
+        extra_loss: LossTerm | None = None,
+        layout: torch.memory_format = torch.contiguous_format,
+        compiled: bool = False,
+        task: Task | None = None,
+    ) -> None:
+        super().__init__()
+        self.model, self.optimization, self.extra_loss, self.layout = model, optimization, extra_loss, layout
+        self.task = task or ClassificationTask(label_smoothing=optimization.label_smoothing)
+        self._loss_sum: Tensor | float = 0.0
+        self._train_forward = torch.compile(self.forward) if compiled else self.forward
+
+    def forward(self, inputs: Inputs) -> Any:
+        if isinstance(inputs, Tensor):
+            return self.model(inputs)
+        given = as_call(self.model, inputs)
+        return self.model(*given.args, **given.kwargs)
+
+    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Batch:
+        plain = self.layout == torch.contiguous_format  # with one channel, only a copy gets rid of the other strides
+        return map_tensors(lambda _, x: x.to(memory_format=self.layout, copy=plain), batch[0]), batch[1]
+
+    def _diverged(self, name: str, loss: float) -> HopelessError:
+        return HopelessError(
+            f"training has diverged: the {name} is {loss} at step {self.global_step}. "
+            "Start again with a lower learning rate."
+        )
+
+    def _require_finite(self) -> None:
+        """Reading a loss would make each step wait for a GPU, so there this runs only where a step waits anyway."""
+        total, self._loss_sum = float(self._loss_sum), 0.0
+        if not math.isfinite(total):
+            raise self._diverged("loss", total)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._require_finite()
+
+    def on_train_epoch_start(self) -> None:
+        keep_freed_memory()  # which calibration may have limited
+
+    def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
+        inputs, target = batch
+        with _lone_sample(self.model, batch):  # a forward may write to its input, which a teacher still needs
+            output = self._train_forward(
+                inputs if self.extra_loss is None else map_tensors(lambda _, x: x.clone(), inputs)
+            )
+        loss = own = self.task.loss(output, target)
+        if self.extra_loss is not None:
+            loss = self.extra_loss(loss, output, inputs)
+        self._loss_sum = self._loss_sum + loss.detach().float()
+        if loss.is_cpu:
+            self._require_finite()
+        return {"loss": loss, "task_loss": own.detach(), "output": map_tensors(lambda _, y: y.detach(), output)}
+
+    def step_scores(self, outputs: Mapping[str, Any], batch: Batch) -> dict[str, float]:
+        """Of a training step, over all ranks."""
+        self._require_finite()
+        losses = torch.stack(
+            [outputs["loss"].detach().float() * self.trainer.accumulate_grad_batches, outputs["task_loss"].float()]
+        )
+        loss, own = self.trainer.strategy.reduce(losses, reduce_op="mean").tolist()
+        scores, statistics = {}, self._over_ranks(self.task.statistics(outputs["output"], batch[1]))
+        with suppress(NothingScoredError):
+            scores[self.task.metric.name] = self.task.scores(statistics)[self.task.metric.name]
+        return {"loss": loss, "task_loss": own} | {name: value for name, value in scores.items() if name != "loss"}
+
+    def _over_ranks(self, statistics: Any) -> Any:
+        if self.trainer.world_size == 1 or (isinstance(statistics, Tensor) and statistics.device == self.device):
+            return (
+                self.trainer.strategy.reduce(statistics, reduce_op="sum") if self.trainer.world_size > 1 else statistics
+            )
+        parts: list[Any] = [None] * self.trainer.world_size
+        torch.distributed.all_gather_object(parts, statistics)
+        return sum(parts)
+
+    def on_validation_epoch_start(self) -> None:
+        self._totals: Any = 0.0
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        self._totals = self._totals + self.task.statistics(self(batch[0]), batch[1])
+
+    def on_validation_epoch_end(self) -> None:
+        scores = self.task.scores(self._over_ranks(self._totals))
+        if not math.isfinite(scores["loss"]):
+            raise self._diverged("validation loss", scores["loss"])
+        scores["images"] = scores.pop("count")
+        logged = {f"val/{name}": value for name, value in scores.items()}
+        self.log_dict(logged, logger=False)
+        # Lightning would step it after the epoch's checkpoint, so a resumed run would miss that step.
+        for entry in (entry for entry in self.trainer.lr_scheduler_configs if not self.trainer.sanity_checking):
+            if isinstance(entry.scheduler, ReduceLROnPlateau):
+                if entry.monitor not in logged:
+                    raise HopelessError(f"scheduler.monitor={entry.monitor} is not one of: {', '.join(logged)}")
+                entry.scheduler.step(logged[entry.monitor])
+
+    def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
+        if not isinstance(scheduler, ReduceLROnPlateau):
+            scheduler.step()
+
+    def configure_optimizers(self) -> Any:
+        optimizer, steps = (
+            self.optimization.optimizer_for(self.model.parameters()),
+            int(self.trainer.estimated_stepping_batches),
+        )
+        epochs = -(-steps // steps_per_epoch(self.trainer))
+        return {"optimizer": optimizer, "lr_scheduler": self.optimization.schedule_for(optimizer, steps, epochs)}

@@ -1,0 +1,62 @@
+"""The callback that keeps a fit's history and shows its progress."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from paring.callbacks.lengths import steps_per_epoch
+from paring.layers.accounts import masked_share
+from paring.reports.terminal import Bars, say
+
+
+class Monitor(Callback):
+    """`seconds` is the time of the optimizer steps with their loading, less validation and saving."""
+
+    def __init__(self, label: str, bars: Bars, log: Callable[[dict[str, float]], None], every: int) -> None:
+        self.label, self.bars, self.sink, self.every = label, bars, log, every
+        self.history: list[dict[str, float]] = []
+        self.seconds = 0.0
+
+    def restart_clock(self) -> None:
+        self.mark = time.perf_counter()
+
+    def _record(self, trainer: Trainer, values: dict[str, float]) -> None:
+        self.history.append({"step": trainer.global_step, **values})
+        if trainer.logger is not None:
+            trainer.logger.log_metrics(values, trainer.global_step)
+        self.sink(self.history[-1])
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.total, self.step = int(trainer.estimated_stepping_batches), trainer.global_step
+        self.restart_clock()
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        self.rate = trainer.optimizers[0].param_groups[0]["lr"]
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, *_: Any) -> None:
+        if (step := trainer.global_step) > self.step:
+            self.step = step
+            if step % self.every == 0 or step in (1, self.total):
+                values = {**pl_module.step_scores(outputs, batch), "sparsity": masked_share(pl_module), "lr": self.rate}
+                self._record(trainer, {f"train/{key}": value for key, value in values.items()})
+            self.bars(self.label, step, self.total)
+        self.seconds += time.perf_counter() - self.mark
+        self.restart_clock()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if not trainer.sanity_checking:
+            values = {key: float(value) for key, value in trainer.callback_metrics.items() if key.startswith("val/")}
+            self._record(trainer, {**values, "epoch": trainer.current_epoch + 1})
+            if trainer.is_global_zero:
+                epoch = f"epoch {trainer.current_epoch + 1}/{-(-self.total // steps_per_epoch(trainer))}"
+                metric = pl_module.task.metric
+                say(f"{self.label}, {epoch}: validation {metric.title} {metric.shown(values[f'val/{metric.name}'])}")
+        self.restart_clock()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"history": self.history, "seconds": self.seconds}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.history, self.seconds = state_dict["history"], state_dict["seconds"]

@@ -1,0 +1,76 @@
+"""The optimizer of a fit, and the schedule of its learning rate."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+
+from paring.config.schema import Config
+from paring.errors import ParingError
+from paring.user_code import instantiate
+
+
+@dataclass(frozen=True)
+class Optimization:
+    kind: str = "sgd"
+    lr: float = 0.01
+    momentum: float = 0.9
+    weight_decay: float = 0.0
+    schedule: str = "cosine"
+    warmup: float = 0.0
+    label_smoothing: float = 0.0
+    optimizer: Mapping[str, Any] | None = None
+    """A `_target_` and its arguments, in place of `kind`."""
+    scheduler: Mapping[str, Any] | None = None
+    """The same, in place of `schedule` and `warmup`. It steps after each `interval`: a `step` or an `epoch`."""
+
+    @classmethod
+    def of(cls, config: Config) -> "Optimization":
+        own = {f.name for f in fields(cls)} - ({"momentum"} if config["optim"]["kind"] == "custom" else set())
+        others = {key: value for key, value in config["optim"].items() if key not in own}
+        known = {key: value for key, value in config["optim"].items() if key in own}
+        return cls(**known, optimizer=others or None, scheduler=config["scheduler"])
+
+    def factor(self, step: int, total: int) -> float:
+        """The learning rate's multiplier: a linear rise over the share `warmup`, then the schedule."""
+        rise = int(self.warmup * total)
+        if step < rise:
+            return (step + 1) / rise
+        progress = (step - rise) / max(total - rise, 1)
+        return {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress}.get(self.schedule, 1.0)
+
+    def optimizer_for(self, parameters: Iterable[nn.Parameter]) -> Optimizer:
+        trained = [parameter for parameter in parameters if parameter.requires_grad]
+        groups = [  # biases, norms and learned steps do not decay
+            {"params": [p for p in trained if p.dim() > 1], "weight_decay": self.weight_decay},
+            {"params": [p for p in trained if p.dim() <= 1], "weight_decay": 0.0},
+        ]
+        if self.optimizer is None and self.kind == "sgd":
+            return torch.optim.SGD(groups, self.lr, self.momentum, nesterov=self.momentum > 0, foreach=True)
+        if self.optimizer is None:
+            return torch.optim.AdamW(groups, self.lr, (self.momentum, 0.999), foreach=True)
+        optimizer = instantiate({**self.optimizer, "lr": self.lr}, "optim", groups)
+        if not isinstance(optimizer, Optimizer) or (self.weight_decay and "weight_decay" not in optimizer.defaults):
+            raise ParingError(
+                "optim._target_ must give an optimizer, and one that takes optim.weight_decay unless that is 0"
+            )
+        return optimizer
+
+    def schedule_for(self, optimizer: Optimizer, steps: int, epochs: int) -> dict[str, Any]:
+        """For Lightning. A scheduler that names `total_steps`, `T_max` or `total_iters` gets the length."""
+        if self.scheduler is None:
+            return {"scheduler": LambdaLR(optimizer, lambda step: self.factor(step, steps)), "interval": "step"}
+        spec = dict(self.scheduler)
+        interval, monitor = spec.pop("interval"), spec.pop("monitor")
+        length = dict.fromkeys(("total_steps", "T_max", "total_iters"), steps if interval == "step" else epochs)
+        scheduler = instantiate(spec, "scheduler", optimizer, **length)
+        if not isinstance(scheduler, LRScheduler):
+            raise ParingError(f"scheduler._target_ gave a {type(scheduler).__name__}, not a learning-rate scheduler")
+        if isinstance(scheduler, ReduceLROnPlateau):
+            return {"scheduler": scheduler, "interval": "epoch", "monitor": monitor, "strict": False}
+        return {"scheduler": scheduler, "interval": interval}

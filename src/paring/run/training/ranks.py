@@ -1,0 +1,116 @@
+"""Starting and joining the ranks of a DDP fit."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from paring.data.batches import WHOLE, Shard
+from paring.errors import ParingError
+from paring.files import write_bytes
+from paring.reports.terminal import fail
+from paring.run.processes.children import spawn
+from paring.run.processes.launchers import Launch
+from paring.run.storage.records import Record
+from paring.run.training.trainer import main_device, world_size
+
+_GRACE_SECONDS = 60  # for a checkpoint that is being written
+
+
+@contextmanager
+def _group(record: Record, shard: Shard, threads: int, **meeting: Any) -> Iterator[Shard]:
+    settings, before = record.config["trainer"], torch.get_num_threads()
+    backend = "nccl" if main_device(settings).type == "cuda" else "gloo"
+    if backend == "nccl":
+        devices, local = settings["devices"], shard.rank % shard.per_node
+        torch.cuda.set_device(devices[local] if isinstance(devices, list) else local)
+    torch.distributed.init_process_group(backend, rank=shard.rank, world_size=shard.world, **meeting)
+    torch.set_num_threads(threads)
+    try:
+        yield shard
+    except BaseException:
+        if backend == "nccl":  # whose orderly end waits for ranks that may never come
+            torch.distributed.distributed_c10d._abort_process_group()
+        raise
+    finally:
+        torch.set_num_threads(before)
+        if torch.distributed.is_initialized():
+            torch.distributed.destroy_process_group()
+
+
+@contextmanager
+def joined(record: Record, rank: int, meeting: Path) -> Iterator[Shard]:
+    """Join the ranks of this machine. They meet through a file, so parallel jobs cannot clash over a port."""
+    world = world_size(record.config["trainer"])
+    if sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    (meeting / f"ready{rank}").touch()
+    address = (meeting / "store").as_uri()
+    with _group(record, Shard(rank, world), max(record.threads // world, 1), init_method=address) as shard:
+        yield shard
+
+
+@contextmanager
+def launched(launch: Launch, record: Record, checkpoint: Path) -> Iterator[Shard]:
+    """Join the ranks of a launcher. Rank 0 sends its checkpoint, so that no file system need be shared."""
+    if launch.rank == 0:
+        launch.announce(record)
+    place = Shard(launch.rank, launch.world, launch.world // launch.per_node)
+    try:
+        with _group(record, place, record.threads, store=launch.store) as shard:
+            content = [checkpoint.read_bytes() if shard.rank == 0 else b""]
+            torch.distributed.broadcast_object_list(content)
+            if shard.rank:
+                write_bytes(checkpoint, content.pop())
+            yield shard
+    except RuntimeError as error:
+        if not isinstance(error, torch.distributed.DistError) and "gloo" not in str(error):
+            raise
+        raise ParingError("another rank stopped; any message of its own is in its output") from error
+
+
+def _watch(children: Sequence[subprocess.Popen[str]], over: threading.Event) -> None:
+    """NCCL leaves this rank in a collective until its time-out, half an hour after another rank has died."""
+    while not over.wait(0.5):
+        if any(child.poll() for child in children) and not over.wait(_GRACE_SECONDS):
+            fail("another rank stopped, and this one is stuck waiting for it. The last checkpoint is whole.")
+            os._exit(1)
+
+
+@contextmanager
+def ranks(record: Record, folder: Path) -> Iterator[Shard]:
+    """Start the other ranks afresh for this fit, and leave none behind."""
+    world = world_size(record.config["trainer"])
+    if world == 1:
+        yield WHOLE
+        return
+    with tempfile.TemporaryDirectory() as meeting:
+        children = [spawn(record, folder, rank=rank, meeting=meeting) for rank in range(1, world)]
+        over = threading.Event()
+        threading.Thread(target=_watch, args=(children, over), daemon=True).start()
+        try:
+            while len(list(Path(meeting).glob("ready*"))) < world - 1:
+                if any(child.poll() is not None for child in children):
+                    raise ParingError("another rank failed to start; its message is above")
+                time.sleep(0.05)
+            with joined(record, 0, Path(meeting)) as shard:
+                yield shard
+        except RuntimeError as error:
+            with suppress(subprocess.TimeoutExpired):
+                children[0].wait(2)
+            if any(child.poll() for child in children):
+                raise ParingError("another rank stopped; any message of its own is above") from error
+            raise
+        finally:
+            over.set()
+            for child in children:
+                child.kill()
+                child.communicate()

@@ -1,0 +1,146 @@
+"""One Lightning fit, for the baseline or the compression stage, from its start or from a checkpoint."""
+
+import os
+import re
+import tempfile
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.strategies import DDPStrategy
+
+from paring.callbacks.lengths import steps_per_epoch
+from paring.callbacks.reseeding import Reseeding
+from paring.config import schema
+from paring.data.batches import WHOLE, Batch, Data, Loader, Shard
+from paring.errors import ParingError
+from paring.run.processes.process import SIGNALS
+from paring.run.training.module import TrainingModule
+from paring.run.training.saver import WholeFiles
+
+
+class _OwnProcesses(LightningEnvironment):
+    """Paring starts the ranks and handles requeueing, so Lightning must not, even under Slurm."""
+
+    def __init__(self, rank: int, node: int = 0) -> None:
+        super().__init__()
+        self.rank, self.node = rank, node
+
+    @property
+    def creates_processes_externally(self) -> bool:
+        return True
+
+    def local_rank(self) -> int:
+        return self.rank
+
+    def node_rank(self) -> int:
+        return self.node
+
+
+def world_size(settings: schema.Trainer) -> int:
+    """The ranks on one machine."""
+    return len(settings["devices"]) if isinstance(settings["devices"], list) else int(settings["devices"])
+
+
+def main_device(settings: schema.Trainer) -> torch.device:
+    """The device of rank 0. `auto` takes a CUDA GPU if there is one."""
+    kind, devices = settings["accelerator"], settings["devices"]
+    if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
+        if isinstance(devices, list):
+            raise ParingError(f"trainer.devices={devices} lists GPUs, but the run is on the CPU; give a number")
+        return torch.device("cpu")
+    if kind == "mps":
+        if not torch.backends.mps.is_available():
+            raise ParingError("trainer.accelerator=mps, but there is no such device. Valid here: auto, cpu")
+        return torch.device("mps")
+    indices = devices if isinstance(devices, list) else list(range(devices))
+    if max(indices) >= torch.cuda.device_count():
+        found = torch.cuda.device_count()
+        raise ParingError(f"trainer.accelerator={kind} with trainer.devices={devices}, but there are {found} GPUs")
+    return torch.device("cuda", indices[0])
+
+
+def device_name(device: torch.device) -> str:
+    return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device.type
+
+
+@contextmanager
+def determinism(settings: schema.Trainer) -> Iterator[None]:
+    """`trainer.deterministic` for a whole job. A Trainer alone would cover only what follows it."""
+    wish, cudnn = settings["deterministic"], torch.backends.cudnn
+    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    benchmark = cudnn.benchmark
+    if wish:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True, warn_only=wish == "warn")
+        cudnn.benchmark = False
+    try:
+        yield
+    finally:
+        if wish:
+            torch.use_deterministic_algorithms(before[0], warn_only=before[1])
+        cudnn.benchmark = benchmark
+
+
+def fit(
+    task: TrainingModule,
+    data: Data,
+    settings: schema.Trainer,
+    callbacks: Sequence[Callback],
+    *,
+    seed: int,
+    checkpoint: Path | None,
+    shard: Shard = WHOLE,
+    logger: Logger | None = None,
+    root: Path | None = None,
+) -> None:
+    """`settings` are Lightning's arguments. The training loader finds its place from the global step."""
+    several = shard.world > 1
+    arguments: dict[str, Any] = {
+        **settings,
+        "accelerator": main_device(settings).type,
+        "strategy": DDPStrategy(find_unused_parameters=True) if several else "auto",
+        "enable_progress_bar": any(isinstance(callback, ProgressBar) for callback in callbacks),
+        "num_nodes": shard.nodes,
+    }
+
+    def training() -> Iterator[Batch]:
+        epoch, step = divmod(trainer.global_step, steps_per_epoch(trainer))
+        place = seed, epoch, step * trainer.accumulate_grad_batches, shard
+        return data.training(*place) if task.device.type == "cpu" else data.training_on(task.device, *place)
+
+    loaders = (
+        Loader(data.batch_count("train", shard.world), training),
+        Loader(data.batch_count("val", shard.world), lambda: data.sharded_evaluation("val", shard, task.task.ignored)),
+    )
+    scratch = tempfile.TemporaryDirectory()  # under Slurm, Lightning would resume from any hpc_ckpt file in its root
+    try:
+        trainer = Trainer(
+            default_root_dir=root or scratch.name,
+            **arguments,
+            callbacks=[Reseeding(seed), *callbacks],
+            plugins=[WholeFiles(), _OwnProcesses(shard.rank % shard.per_node, shard.rank // shard.per_node)],
+            logger=logger or False,
+            enable_model_summary=False,
+            use_distributed_sampler=False,
+        )
+        trainer.fit(task.train(), *loaders, ckpt_path=checkpoint)
+    except MisconfigurationException as error:
+        raise ParingError(f"trainer: {error}") from error
+    except (RuntimeError, ValueError) as error:
+        origin = traceback.extract_tb(error.__traceback__)[-1].filename
+        if not re.search(r"lightning.pytorch.(callbacks|trainer.connectors)|optim.lr_scheduler", origin):
+            raise
+        raise ParingError(f"a callback or the scheduler has stopped the training: {error}") from error
+    finally:
+        scratch.cleanup()
+        SIGNALS.deferred = bool(SIGNALS.pending)
+    SIGNALS.check()

@@ -1,1 +1,0 @@
-"""A run's record, folder, process and output. Nothing here loads torch."""

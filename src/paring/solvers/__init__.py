@@ -1,1 +1,0 @@
-"""Fitting layers to sample inputs: masks, weights, ranges and channel orders."""

@@ -1,1 +1,0 @@
-"""Compressing one block of a language model."""

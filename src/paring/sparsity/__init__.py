@@ -1,1 +1,0 @@
-"""Tensor maths of sparsity: masks, patterns, checkers, schedules and reconstruction."""

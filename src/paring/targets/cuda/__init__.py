@@ -1,0 +1,1 @@
+"""`target=cuda`: a PyTorch program for tensor cores."""

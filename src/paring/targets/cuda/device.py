@@ -1,0 +1,62 @@
+"""Finding a GPU that can run a file, and compiling and timing on it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from paring.targets.target import Timing, in_turns
+
+_LEAST_CAPABILITY = {"int": (8, 0), "fp8": (8, 9)}
+_WARM_UP_CALLS = 3
+
+
+def why_no_gpu(format: str) -> str | None:
+    """None if this machine has a GPU with sparse tensor cores for the number format."""
+    if not torch.cuda.is_available():
+        return "there is no CUDA GPU"
+    if (found := torch.cuda.get_device_capability()) < (least := _LEAST_CAPABILITY[format]):
+        versions = [".".join(map(str, capability)) for capability in (found, least)]
+        return f"this GPU has compute capability {versions[0]}, and {format} kernels need {versions[1]}"
+    return None
+
+
+def usable_gpu(format: str) -> torch.device | None:
+    return None if why_no_gpu(format) else torch.device("cuda", torch.cuda.current_device())
+
+
+def name_of(device: torch.device | None) -> str | None:
+    return None if device is None else torch.cuda.get_device_name(device)
+
+
+def compiled(module: Callable[..., Any], *, dynamic: bool | None = False) -> Callable[..., Any]:
+    """The compiler fuses each layer's scaling and rounding with the operators around it."""
+    return torch.compile(module, dynamic=dynamic)
+
+
+def event_ms(call: Callable[[], object]) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    call()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end))
+
+
+def working_bytes(call: Callable[[], object]) -> int:
+    """The most memory that one call holds at once, beyond what was allocated before it."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return torch.cuda.max_memory_allocated() - before
+
+
+@torch.no_grad()
+def timed(calls: Sequence[Callable[[], object]], seconds: float) -> list[Timing]:
+    """With CUDA events and in turns, after calls that compile and warm up."""
+    for call in [*calls] * _WARM_UP_CALLS:
+        call()
+    timings = in_turns(calls, seconds, event_ms)
+    for timing, call in zip(timings, calls, strict=True):
+        timing.peak_bytes = working_bytes(call)
+    return timings

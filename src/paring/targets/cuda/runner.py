@@ -1,0 +1,99 @@
+"""Running `model.pt2`: compiled on a GPU, or through plain operators on a CPU."""
+
+import io
+import json
+import zipfile
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export.passes import move_to_device_pass
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from paring.errors import ParingError
+from paring.targets.cuda import device as gpu
+from paring.targets.programs import silenced
+from paring.targets.target import Runner
+
+METADATA = "paring.json"
+_aten = torch.ops.aten
+_SUMMED_IN_FLOAT32 = {
+    _aten.mm,
+    _aten.addmm,
+    _aten.bmm,
+    _aten.baddbmm,
+    _aten.convolution,
+    _aten._scaled_dot_product_flash_attention_for_cpu,
+}
+
+
+class plain_operators(TorchDispatchMode):
+    """On a CPU, computes products as tensor cores do: on the stored numbers, with the sums in float32.
+
+    The CPU's own kernels for these types are slow loops on most processors.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kind, kwargs = func.overloadpacket, kwargs or {}
+        if kind is _aten._int_mm and args[0].is_cpu:
+            return (args[0].float() @ args[1].float()).int()
+        if kind is _aten._scaled_mm and args[0].is_cpu:
+            return (args[0].float() @ args[1].float() * (args[2] * args[3])).bfloat16()
+        if kind in _SUMMED_IN_FLOAT32 and args[0].is_cpu and args[0].dtype == torch.bfloat16:
+            wide = tree_map_only(Tensor, lambda x: x.float() if x.dtype == torch.bfloat16 else x, (args, kwargs))
+            result = func(*wide[0], **wide[1])
+            return result.bfloat16() if isinstance(result, Tensor) else (result[0].bfloat16(), *result[1:])
+        return func(*args, **kwargs)
+
+
+def metadata_in(file: Path | bytes) -> dict[str, Any]:
+    try:
+        with zipfile.ZipFile(io.BytesIO(file) if isinstance(file, bytes) else file) as archive:
+            (name,) = (name for name in archive.namelist() if name.endswith(f"/extra/{METADATA}"))
+            return dict(json.loads(archive.read(name)))
+    except (OSError, ValueError, zipfile.BadZipFile) as error:
+        raise ParingError(f"{file!s:.200} is no model.pt2 that Paring wrote, or is damaged") from error
+
+
+class Program(Runner):
+    """A file with sparse kernels needs a GPU. Any other runs on a GPU if there is one, and else on the CPU."""
+
+    def __init__(
+        self, file: Path | bytes, *, format: str = "int", compiles: bool = True, dynamic: bool | None = None
+    ) -> None:
+        self.metadata = metadata = metadata_in(file)
+        found = gpu.usable_gpu(format := max(format, metadata["format"], key=lambda name: name != "int"))
+        if found is None and metadata["gpu"] is not None:
+            raise ParingError(
+                f"this file's kernels were chosen on a GPU ({metadata['gpu']}), and {gpu.why_no_gpu(format)}. "
+                "paring export writes one for this machine from the run's checkpoint."
+            )
+        self.device = found or torch.device("cpu")
+        with silenced():
+            program = torch.export.load(io.BytesIO(file) if isinstance(file, bytes) else file)
+            self.module = (program if found is None else move_to_device_pass(program, found)).module()
+        self.forward = self.module if found is None or not compiles else gpu.compiled(self.module, dynamic=dynamic)
+        self.names, self.output_names = metadata["inputs"], metadata["outputs"]
+        self.one_at_a_time = metadata["one_at_a_time"]
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in {*self.module.parameters(), *self.module.buffers()})
+
+    def feed(self, *inputs: Tensor) -> dict[str, Any]:
+        return {name: x.detach().to(self.device).contiguous() for name, x in zip(self.names, inputs, strict=True)}
+
+    @torch.no_grad()
+    def run(self, feed: dict[str, Any]) -> list[Any]:
+        with plain_operators() if self.device.type == "cpu" else nullcontext():
+            output = self.forward(*feed.values())
+        return [output] if isinstance(output, Tensor) else list(output)
+
+    def count_layers(self) -> dict[str, int]:
+        return dict(self.metadata["layers"])

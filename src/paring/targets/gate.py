@@ -1,0 +1,159 @@
+"""The one check before any file is written: it must agree with the model, on real samples and at every size."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from paring.errors import ParingError, ParingWarning, WrongFileError, name_some
+from paring.graph.axes import BATCH, SEQUENCE, Axes, runs
+from paring.graph.inputs import Inputs
+from paring.records.summaries import Figures
+from paring.targets.agreement import export_error
+from paring.targets.patterns import broken_patterns, stored_sparsity
+from paring.targets.target import ExportOptions, Runner
+from paring.trees import Call, tensors_in
+
+Content = TypeVar("Content")
+Sizes = dict[str, int]
+_SMALL = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+
+
+@dataclass
+class Draft(Generic[Content]):
+    """A file that has not been checked yet."""
+
+    content: Content
+    file: Runner
+    nonzeros: Callable[[], dict[str, Tensor]]
+    """Where each stored weight is not zero."""
+    suspect_sizes: list[Sizes] = field(default_factory=list)
+    """At which the forward may take another path than the traced one."""
+    mended: "Callable[[Callable[[Runner], bool]], Draft[Content] | None]" = lambda agrees: None
+    """Gives a draft that passes the test, if leaving some of the runtime's operators in float makes one."""
+
+
+def _described(error: float, explained: float) -> str:
+    if math.isinf(error):
+        return "has outputs of other shapes than the model, or NaN in other places"
+    return f"is {error:.1%} off, where rounding explains {explained:.1%}"
+
+
+@dataclass
+class Gate:
+    """`model` is the one that the user evaluates. With `half`, the file computes in 16 bits."""
+
+    model: nn.Module
+    axes: Axes
+    options: ExportOptions
+    half: bool = False
+    around: Callable[[nn.Module], nn.Module] = lambda model: model
+    """Wraps the model as the file does."""
+
+    def _at(self, sizes: Mapping[str, int]) -> Call:
+        return self.axes.resized({BATCH: min(max(self.axes.sizes().get(BATCH, 2), 2), 8), **sizes})
+
+    def _smallest(self, names: Sequence[str]) -> list[Sizes]:
+        below = min(self.axes.sizes()[name] for name in names)
+        options = (dict.fromkeys(names, size) for size in _SMALL if size < below)
+        return next(([sizes] for sizes in options if runs(self.model, self._at(sizes))), [])
+
+    def _larger(self, names: Sequence[str]) -> list[Sizes]:
+        """A model may need a length that its strides divide, so there is an odd size and a multiple."""
+        own = self.axes.sizes()
+        wanted = [{name: own[name] * 3 // 2 + 1 for name in names}, {name: 2 * own[name] for name in names}]
+        if declared := {name: self.options.largest[name] for name in names if name in self.options.largest}:
+            wanted = [sizes for sizes in wanted if all(sizes[name] < most for name, most in declared.items())]
+            wanted.append({**declared, BATCH: 1})
+        return [sizes for sizes in wanted if runs(self.model, self._at(sizes))]
+
+    def _other_sizes(self, draft: Draft[Content]) -> Iterator[Sizes]:
+        names = [name for name in self.axes.sizes() if name != BATCH]
+        for name in names:
+            alike = [other for other in names if self.axes.sizes()[other] == self.axes.sizes()[name]]
+            if not (larger := self._larger([name])) and len(alike) > 1 and self._larger(alike):
+                raise ParingError(
+                    f"the model needs the axes {name_some(alike)} to be of one size. Give them one name in "
+                    "dynamic_axes, as in {a: {1: length}, b: {1: length}}"
+                )
+            if not (found := self._smallest([name]) + larger):
+                raise ParingError(
+                    f"the axis {name} cannot be made dynamic: the model runs at no other size that was tried"
+                )
+            yield from found
+        if len(names) > 1:
+            yield from self._smallest(names) + self._larger(names)[-1:]
+        batches = [{BATCH: 1}, {BATCH: 3}] if BATCH in self.axes.sizes() else []
+        yield from (sizes for sizes in (*batches, *draft.suspect_sizes) if runs(self.model, self._at(sizes)))
+
+    def _fault(self, file: Runner, batches: Sequence[Inputs]) -> str | None:
+        try:
+            self.error, self.explained = export_error(self.around(self.model), file, batches, half=self.half)
+        except ParingError:
+            raise
+        except Exception as error:  # each runtime has errors of its own
+            return f"does not run ({str(error)[:200]})"
+        return _described(self.error, self.explained) if self.error > self.explained else None
+
+    def _samples(self) -> list[Inputs]:
+        """The real batches that have the form which the file declares, or else the example."""
+        shapes = [x.shape for x in tensors_in(self.axes.example).values()]
+
+        def fits(inputs: Inputs) -> bool:
+            tensors = list(tensors_in(inputs).values())
+            return len(tensors) == len(shapes) and all(
+                x.dim() == len(shape) and all(x.shape[a] == shape[a] or a in named for a in range(x.dim()))
+                for x, shape, named in zip(tensors, shapes, self.axes.named, strict=True)
+            )
+
+        samples: list[Inputs] = []
+        for batch in self.options.samples:
+            parts = batch.split(1) if isinstance(batch, Tensor) and not fits(batch) else [batch]
+            samples += filter(fits, parts)
+        return samples or [self._at({})]
+
+    def _mended(self, draft: Draft[Content], batches: Sequence[Inputs]) -> tuple[Draft[Content], str | None]:
+        if (fault := self._fault(draft.file, batches)) is None:
+            return draft, None
+        if (better := draft.mended(lambda file: self._fault(file, batches) is None)) is None:
+            return draft, fault
+        return better, self._fault(better.file, batches)
+
+    def passed(self, draft_for: Callable[[Axes], Draft[Content]]) -> tuple[Draft[Content], Figures]:
+        """A draft that agrees with the model, and its figures. A batch axis that does not work is made static."""
+        draft = draft_for(self.axes)
+        if BATCH not in self.axes.sizes():
+            message = "the file takes only the example's batch size, since the model does not run at another"
+            warnings.warn(message, ParingWarning, stacklevel=4)
+        return self._checked(draft, draft_for)
+
+    def _checked(
+        self, draft: Draft[Content], draft_for: Callable[[Axes], Draft[Content]]
+    ) -> tuple[Draft[Content], Figures]:
+        draft, fault = self._mended(draft, [self._at({})])
+        if fault is not None and (BATCH not in self.axes.sizes() or self._fault(draft.file, [self._at({BATCH: 2})])):
+            raise WrongFileError(f"on the example, the file {fault}")
+        for sizes in [{BATCH: self.axes.sizes()[BATCH]}] if fault else self._other_sizes(draft):
+            draft, fault = self._mended(draft, [self._at(sizes)])
+            if fault is None:
+                continue
+            name = next((name for name in sizes if name != BATCH), BATCH)
+            cause = f"at a size of {sizes[name]} it {fault}"
+            if name not in (BATCH, SEQUENCE):
+                raise WrongFileError(f"the axis {name} cannot be made dynamic: {cause}")
+            warnings.warn(f"the file takes only the example's {name} size, since {cause}", ParingWarning, stacklevel=5)
+            self.axes.named = [{a: label for a, label in named.items() if label != name} for named in self.axes.named]
+            return self._checked(draft_for(self.axes), draft_for)
+        draft, fault = self._mended(draft, self._samples())
+        if fault is not None:
+            raise WrongFileError(f"on real samples, the file {fault}")
+        with torch.no_grad():
+            stored = draft.nonzeros()
+            if broken := broken_patterns(self.model, stored):
+                raise WrongFileError(f"the file lacks the pruning pattern of {name_some(broken)}")
+            figures = {"error": self.error, "explained_error": self.explained, "pattern_holds": True}
+            return draft, {**figures, "sparsity": stored_sparsity(self.model, stored)}

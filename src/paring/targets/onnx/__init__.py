@@ -1,0 +1,1 @@
+"""The targets whose file is ONNX."""

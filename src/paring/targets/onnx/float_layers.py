@@ -1,0 +1,85 @@
+"""Integer weights of layers that compute in float, in the forms that ONNX Runtime runs fastest.
+
+It would dequantize such a weight on every call. A matrix product becomes `MatMulNBits` if its weight is [K, N], and
+any other weight is expanded once, while loading, if Cast and Mul do that.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from paring.targets.onnx.graph_edits import Additions, attributes_of, set_nodes
+
+PREFIX = "w_"
+_LAYERS = ("Conv", "ConvTranspose", "Gemm")
+_REARRANGING = ("Slice", "Gather", "Unsqueeze")  # for a recurrent layer, or an embedding
+
+
+def _expanded(new: Additions, node: onnx.NodeProto, arrays: list[Any]) -> None:
+    weight, scale, zero = arrays
+    block, axis = attributes_of(node).get("block_size"), attributes_of(node).get("axis", 1)
+
+    def for_each_weight(values: Any) -> str:
+        name = new.constant(values if block else values.reshape(-1, *[1] * (weight.ndim - 1 - axis)))
+        name = name if values.dtype == np.float32 else new.node("Cast", name, to=TensorProto.FLOAT)
+        if not block:
+            return name
+        inputs = new.node("Range", *(new.constant(value, np.int32) for value in (0, weight.shape[axis], 1)))
+        return new.node("Gather", name, new.node("Div", inputs, new.constant(block, np.int32)), axis=axis)
+
+    levels = new.node("Cast", node.input[0], to=TensorProto.FLOAT)
+    levels = new.node("Sub", levels, for_each_weight(zero)) if zero.any() else levels
+    new.node("Mul", levels, for_each_weight(scale), output=node.output[0])
+
+
+def _transposed(new: Additions, node: onnx.NodeProto, arrays: list[Any]) -> None:
+    weight, scale, zero = arrays
+    signed, block = weight.dtype == np.int8, attributes_of(node).get("block_size")
+    narrow = min(weight.min(), zero.min()) >= -8 and max(weight.max(), zero.max()) <= (7 if signed else 15)
+    dtype = helper.tensor_dtype_to_np_dtype(TensorProto.INT4 if signed else TensorProto.UINT4) if narrow else None
+    inputs = [new.constant(weight.T, dtype, f"{node.input[0]}.T"), new.constant(scale.T)]
+    inputs += [] if signed else [new.constant(zero.T, dtype)]
+    layout: dict[str, Any] = {"axis": 0, "block_size": block} if block else {"axis": 1}
+    new.node("DequantizeLinear", *inputs, output=node.output[0], **layout)
+
+
+def _is_plain_product(node: onnx.NodeProto) -> bool:
+    usual = {"transA": 0, "transB": 0, "alpha": 1.0, "beta": 1.0}
+    return node.op_type == "Gemm" and usual | attributes_of(node) == usual | {"transB": 1}
+
+
+def speed_up_float_layers(graph: onnx.GraphProto) -> None:
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    dequantized = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
+    users = defaultdict(list)
+    for node in graph.node:
+        for name in node.input:
+            users[name].append(node)
+    new, products = Additions(graph, PREFIX), set()
+    for node in graph.node:
+        layers = users[node.output[0]]
+        stored = node.op_type == "DequantizeLinear" and len(node.input) == 3 and set(node.input) <= constants.keys()
+        in_float = all(
+            user.op_type in _REARRANGING or (user.op_type in _LAYERS and user.input[0] not in dequantized)
+            for user in layers
+        )
+        if stored and in_float and len(constants[node.input[0]].dims) > 1:
+            arrays = [numpy_helper.to_array(constants[name]) for name in node.input]
+            block = attributes_of(node).get("block_size", 16)
+            fusable = arrays[0].itemsize == 1 and arrays[1].ndim and block in (16, 32, 64, 128, 256)
+            if fusable and all(map(_is_plain_product, layers)) and len(users[node.input[0]]) == 1:
+                _transposed(new, node, arrays)
+                products.add(node.output[0])
+            else:
+                _expanded(new, node, arrays)
+        elif node.op_type == "Gemm" and node.input[1] in products:
+            product = new.node("MatMul", *node.input[:2], output=None if node.input[2:] else node.output[0])
+            for bias in node.input[2:]:
+                new.node("Add", product, bias, output=node.output[0])
+        else:
+            new.nodes.append(node)
+    if new.count:
+        set_nodes(graph, new.nodes)

@@ -1,0 +1,112 @@
+"""Running and timing exported files in ONNX Runtime."""
+
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+
+from paring.targets.target import Runner, Timing, in_turns
+from paring.trees import tensors_in
+
+_INTEGER_LAYERS = (
+    "QLinearConv",
+    "QGemm",
+    "QLinearMatMul",
+    "MatMulIntegerToFloat",
+    "MatMulInteger",
+    "ConvInteger",
+)
+_FLOAT_LAYERS = (
+    "Conv",
+    "ConvTranspose",
+    "LSTM",
+    "GRU",
+    "RNN",
+    "FusedConv",
+    "NhwcFusedConv",
+    "Gemm",
+    "FusedGemm",
+    "MatMul",
+    "FusedMatMul",
+    "MatMulNBits",
+)
+
+
+class Session(Runner):
+    """A session with default optimisation, as a user's would be: switching that off hides real faults.
+
+    Without `fused`, each quantizer computes what ONNX defines, and no integer kernel of this processor takes over.
+    """
+
+    def __init__(
+        self, path: Path | bytes, *, threads: int | None = None, optimised_copy: Path | None = None, fused: bool = True
+    ) -> None:
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads or torch.get_num_threads()
+        options.log_severity_level = 4  # errors are raised too
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads would slow the next
+        if not fused:
+            options.add_session_config_entry("session.disable_quant_qdq", "1")
+        if optimised_copy is not None:
+            options.optimized_model_filepath = str(optimised_copy)
+        self.session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        self.path, self.fused, inputs = path, fused, self.session.get_inputs()
+        self.names, self.output_names = (
+            [value.name for value in side] for side in (inputs, self.session.get_outputs())
+        )
+        self.one_at_a_time = bool(inputs) and inputs[0].shape[:1] == [1]
+
+    def run(self, feed: dict[str, Any]) -> list[Any]:
+        return list(self.session.run(None, feed))
+
+    def count_layers(self) -> dict[str, int]:
+        return count_layers(runtime_operators(self.path, fused=self.fused))
+
+
+def runtime_operators(path: Path | bytes, *, fused: bool = True) -> Counter[str]:
+    """The operators that ONNX Runtime runs for this file, after its optimisation."""
+    with tempfile.TemporaryDirectory() as folder:
+        Session(path, optimised_copy=Path(folder, "optimised.onnx"), fused=fused)
+        return Counter(node.op_type for node in onnx.load(Path(folder, "optimised.onnx")).graph.node)
+
+
+def count_layers(operators: Counter[str]) -> dict[str, int]:
+    """Convs and matrix products by the arithmetic that they run in. Attention's own products count as float."""
+    return {
+        "integer_layers": sum(operators[name] for name in _INTEGER_LAYERS),
+        "float_layers": sum(operators[name] for name in _FLOAT_LAYERS),
+    }
+
+
+def timings_of(
+    paths: Sequence[Path],
+    example: Any,
+    *,
+    threads: int = 1,
+    seconds: float = 1.0,
+    open_file: Callable[..., Runner] = Session,
+) -> list[Timing]:
+    sessions = [open_file(path, threads=threads) for path in paths]
+    feed = sessions[0].feed(*tensors_in(example).values())
+    return in_turns([partial(session.run, feed) for session in sessions], seconds)
+
+
+def latencies_ms(
+    paths: Sequence[Path],
+    example: Any,
+    *,
+    threads: int = 1,
+    seconds: float = 1.0,
+    open_file: Callable[..., Runner] = Session,
+) -> list[float]:
+    """The median time of one call for each file."""
+    return [timing.ms for timing in timings_of(paths, example, threads=threads, seconds=seconds, open_file=open_file)]

@@ -1,0 +1,1 @@
+"""A language model as a folder that `transformers` and vLLM load."""

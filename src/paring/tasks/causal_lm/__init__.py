@@ -1,0 +1,1 @@
+"""Predicting each next token."""

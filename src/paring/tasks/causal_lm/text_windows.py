@@ -1,0 +1,181 @@
+"""Windows of a text that is tokenized once, as the GPTQ paper has them."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from paring.data.batches import WHOLE, Batch, Data, Shard
+from paring.data.tables.reading import SUFFIXES, read_table
+from paring.data.tables.tokens import save_tokenizer, vocabulary_digest
+from paring.errors import ParingError, name_some
+from paring.files import read_text
+from paring.seeding import generator_for
+
+MAX_BYTES = 2**29
+_PIECE, _MARGIN = 1 << 16, 1 << 10  # characters
+_PASSAGE = 32  # tokens in a row, which two texts hardly share by chance
+_ODD = 0x1E3779B97F4A7C15
+
+
+def _text_of(path: Path) -> str:
+    """A table's `text` column gives a paragraph for each row."""
+    if path.suffix.lower() not in SUFFIXES:
+        if re.match(r'(\s*\{".*\}\s*\n){2}', text := read_text(path, MAX_BYTES)):
+            raise ParingError(f"{path} holds JSON Lines; give it the ending .jsonl, so that its column `text` is read")
+        return text.replace("\r\n", "\n")
+    table = read_table(path, ["text"])
+    if not table.has("text"):
+        raise ParingError(
+            f"{path} needs a column `text`, but has {name_some(table.names)}; or give plain text, as .txt"
+        )
+    return "\n\n".join(table.column("text", "the column")).replace("\r\n", "\n")
+
+
+def _tokens(text: str, tokenizer: Any) -> Iterator[Tensor]:
+    """Piece by piece, since a tokenizer needs hundreds of bytes for each token. They are those of the whole text.
+
+    Each piece is tokenized with a margin on both sides, and gives the tokens that start within it.
+    """
+    if not tokenizer.is_fast:
+        yield torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], dtype=torch.long)
+        return
+    for start in range(0, len(text), _PIECE):
+        first = max(start - _MARGIN, 0)
+        options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
+        encoded = tokenizer(text[first : start + _PIECE + _MARGIN], **options)
+        places = torch.tensor([begin for begin, _ in encoded["offset_mapping"]], dtype=torch.long) + first
+        within = (places >= start) & ((places < start + _PIECE) | (start + _PIECE >= len(text)))
+        yield torch.tensor(encoded["input_ids"], dtype=torch.long)[within]
+
+
+def _special_tokens(tokenizer: Any) -> tuple[Tensor, Tensor]:
+    """Those that the tokenizer puts before a text, and after it."""
+    marked, plain = (tokenizer("a", add_special_tokens=added)["input_ids"] for added in (True, False))
+    at = next(index for index in range(len(marked) + 1) if marked[index : index + len(plain)] == plain)
+    return torch.tensor(marked[:at], dtype=torch.long), torch.tensor(marked[at + len(plain) :], dtype=torch.long)
+
+
+def windows_of(path: Path, tokenizer: Any, length: int, most: int | None = None, *, start_token: bool = True) -> Tensor:
+    """[windows, length]. The tokens after the last whole window are left out.
+
+    With `start_token`, each window begins as the tokenizer begins a text. Otherwise only the first does.
+    """
+    before, after = _special_tokens(tokenizer)
+    pieces, start = ([], before) if start_token else ([before], before[:0])
+    if (own := length - len(start)) < 1:
+        raise ParingError(f"data.sequence_length={length} leaves no room beside the start tokens")
+    count = 0
+    for piece in _tokens(_text_of(path), tokenizer):
+        pieces.append(piece)
+        if most is not None and (count := count + len(piece)) >= most * own:
+            break
+    if len(tokens := torch.cat([*pieces, after])) < own:
+        raise ParingError(f"{path} has {len(tokens):,} tokens, fewer than data.sequence_length={length}")
+    windows = tokens[: len(tokens) // own * own].reshape(-1, own)[:most]
+    return torch.cat([start.expand(len(windows), -1), windows], 1)
+
+
+def _passages(tokens: Tensor) -> Tensor:
+    """A hash of the passage that starts at each position."""
+    hashes = torch.zeros(max(len(tokens) - _PASSAGE + 1, 0), dtype=torch.long)
+    for offset in range(_PASSAGE):
+        hashes.mul_(_ODD).add_(tokens[offset : offset + len(hashes)])
+    return hashes
+
+
+def _shares_a_passage(windows: Tensor, others: Tensor, skipped: int) -> Tensor:
+    """Which of `windows` hold text of `others`, wherever their bounds fall. Each begins with `skipped` start tokens."""
+    known, stream = _passages(others[:, skipped:].flatten()).unique(), windows[:, skipped:].flatten()
+    shared, own = torch.zeros(len(windows), dtype=torch.bool), windows.shape[1] - skipped
+    for start in range(0, len(stream) if len(known) else 0, _PIECE):
+        hashes = _passages(stream[start : start + _PIECE + _PASSAGE - 1])
+        places = start + (known[torch.searchsorted(known, hashes).clamp_max(len(known) - 1)] == hashes).nonzero()
+        shared[(places + torch.arange(_PASSAGE)) // own] = True
+    return shared
+
+
+def batch_of(windows: Tensor) -> Batch:
+    """The target of each position is the next token."""
+    return {"input_ids": windows}, F.pad(windows[:, 1:], (0, 1), value=-1)
+
+
+class TextWindows(Data):
+    batch_size: int
+    task = MappingProxyType({"kind": "causal_lm"})
+
+    def __init__(self, settings: Mapping[str, Any], tokenizer: Any, length: int) -> None:
+        self.tokenizer, self.batch_size = tokenizer, settings["batch_size"]
+        self.classes, self.notes, self.shape = [], [], ()
+        self.preprocessing = {"tokenizer": vocabulary_digest(tokenizer), "sequence_length": length}
+        self.windows = {
+            split: windows_of(
+                Path(settings[split]),
+                tokenizer,
+                length,
+                settings.get(f"{split}_windows"),
+                start_token=settings["start_token"],
+            )
+            for split in ("train", "val", "test")
+            if settings[split] is not None
+        }
+        skipped = len(_special_tokens(tokenizer)[0]) if settings["start_token"] else 0
+        if (seen := _shares_a_passage(self.windows["train"], self.windows["test"], skipped)).all():
+            raise ParingError("every window of data.train holds text of data.test; give two different texts")
+        if seen.any():
+            self.windows["train"] = self.windows["train"][~seen]
+            self.notes.append(f"{int(seen.sum()):,} windows of data.train hold test text, and were left out.")
+        if "val" not in self.windows:
+            if len(train := self.windows["train"]) < 2:
+                raise ParingError("data.train has one window, so none is left for validation; give data.val")
+            held = min(settings["val_windows"] or len(train), max(len(train) // 10, 1))
+            self.windows |= {"train": train[:-held], "val": train[-held:]}
+        self.sizes = {split: len(self.windows[split]) for split in ("train", "val", "test")}
+        self.class_counts = {split: [] for split in self.sizes}
+        marks = {s: [hashlib.sha256(row.tobytes()).digest() for row in self.windows[s].numpy()] for s in self.sizes}
+        self.fingerprint = hashlib.sha256(ascii((marks, self.preprocessing)).encode()).hexdigest()[:20]
+        if (wanted := settings["test_windows"] or 0) > self.sizes["test"]:
+            self.notes.append(f"data.test_windows={wanted}, but the text has only {self.sizes['test']:,}.")
+
+    @property
+    def example(self) -> Any:
+        return {"input_ids": torch.ones(2, 2, dtype=torch.long)}
+
+    @property
+    def dynamic_axes(self) -> dict[str, dict[int, str]]:
+        return {"input_ids": {1: "length"}}
+
+    @property
+    def largest(self) -> dict[str, int]:
+        return {"length": self.preprocessing["sequence_length"]}
+
+    def save_beside(self, folder: Path) -> None:
+        save_tokenizer(self.tokenizer, folder)
+
+    def batch_count(self, split: str, world: int = 1) -> int:
+        count = self.sizes[split]
+        return max(count // (self.batch_size * world), 1) if split == "train" else -(-count // world)
+
+    def _shuffled(self, *position: object) -> Tensor:
+        return torch.randperm(self.sizes["train"], generator=generator_for(*position))
+
+    def training(self, seed: int, epoch: int, start: int = 0, shard: Shard = WHOLE) -> Iterator[Batch]:
+        steps = self._shuffled(seed, "order", epoch).split(self.batch_size * shard.world)
+        for step in steps[start : self.batch_count("train", shard.world)]:
+            yield batch_of(self.windows["train"][step[shard.rank :: shard.world]])
+
+    def calibration_windows(self, seed: int, samples: int) -> Tensor:
+        return self.windows["train"][self._shuffled(seed, "calibration")[:samples]]
+
+    def calibration(self, seed: int, samples: int, views: int = 1) -> Iterator[Batch]:
+        return map(batch_of, self.calibration_windows(seed, samples).split(1))
+
+    def evaluation(self, split: str) -> Iterator[Batch]:
+        """One window at a time, since each has as many logits as its tokens times the vocabulary."""
+        return map(batch_of, self.windows[split].split(1))

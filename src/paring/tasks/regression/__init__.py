@@ -1,0 +1,1 @@
+"""Predicting a number or a tensor."""

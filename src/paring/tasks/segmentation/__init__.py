@@ -1,0 +1,1 @@
+"""Choosing a class for each pixel."""

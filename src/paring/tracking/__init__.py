@@ -1,1 +1,0 @@
-"""W&B runs and workspace, and the HTML report. Everything here takes plain data."""

@@ -1,0 +1,260 @@
+import csv
+import json
+import os
+import random
+import shutil
+from itertools import pairwise
+
+import pytest
+
+from paring.cli.main import main
+from paring.reports import workspace
+from paring.reports.curves import aggregate, pareto_front
+from paring.reports.results import Run, level_label, wilson_interval
+from paring.reports.wandb_run import choose_mode
+
+HOSTILE = '=<img src=x onerror="window.hit=1"><script>window.hit=1<b>'
+
+
+def write_runs(root, count, layers=55):
+    """Made-up results, to see how the page copes with many."""
+    rng = random.Random(0)
+    names = [f"layer{index // 18 + 1}.{index // 2 % 9}.conv{index % 2 + 1}" for index in range(layers - 1)] + [
+        HOSTILE + "</script>"
+    ]
+    for index in range(count):
+        sparsity, method = (0.5, 0.7, 0.8, 0.9, 0.95)[index % 5], index // 10
+        accuracy = 0.92 - sparsity**6 * (0.05 + 0.01 * method) + rng.gauss(0, 0.003)
+        figures = {
+            "accuracy": accuracy,
+            "macs": 10**6,
+            "bytes": 10**5,
+            "latency_ms": rng.uniform(1, 2),
+            "agreement": 1.0,
+        }
+        summary = {
+            "format": 1,
+            "test_images": 2000,
+            "dense": {**figures, "accuracy": 0.92},
+            "compressed": {**figures, "sparsity": sparsity},
+            "exported": {**figures, "zipped_bytes": round(10**5 * (1.1 - sparsity))},
+            "layers": [{"name": name, "sparsity": rng.random(), "weight_bits": 8} for name in names],
+            "command": f"paring train seed={index} {HOSTILE}",
+            "config": {
+                "seed": index,
+                "prune": {"kind": "gradual", "sparsity": sparsity},
+                "optim": {"kind": "sgd", "lr": method},
+            },
+        }
+        (folder := root / (f"run{index}" if index else HOSTILE)).mkdir()
+        (folder / "summary.json").write_text(json.dumps(summary))
+    curves = {
+        name: [{"sparsity": s, "accuracy": 0.9 - rng.random() ** 3 * s**4} for s in (0.5, 0.7, 0.9)] for name in names
+    }
+    (root / "scan").mkdir()
+    (root / "scan" / "sensitivity.json").write_text(
+        json.dumps({"format": 1, "baseline": 0.9, "samples": 100, "layers": curves})
+    )
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if (path := shutil.which("chromium")) is None and not os.environ.get("CI"):
+        pytest.skip("needs chromium on PATH")
+    with sync_playwright() as playwright:
+        flags = [
+            "--disable-gpu",
+            "--disable-quic",
+            "--disable-background-networking",
+            "--disable-component-update",
+        ]
+        yield playwright.chromium.launch(executable_path=path, args=flags)
+
+
+@pytest.mark.parametrize(("count", "charts"), [(1, 4), (200, 6)])
+def test_the_page_draws_offline_sorts_and_keeps_names_as_text(tmp_path, browser, count, charts):
+    write_runs(tmp_path, count)
+    assert main(["report", str(tmp_path), "-o", str(tmp_path / "report.html")]) == 0
+    page, problems = browser.new_page(offline=True, viewport={"width": 1300, "height": 900}), []
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request.url))
+    page.goto((tmp_path / "report.html").as_uri())
+    page.wait_for_function(f"document.querySelectorAll('.plot .cartesianlayer .xtick:first-child').length == {charts}")
+    assert not problems and page.evaluate("window.hit") is None
+    assert page.evaluate("document.documentElement.scrollWidth <= window.innerWidth")
+
+    labels = page.locator(".plot").last.locator(".ytick text")
+    boxes = sorted(labels.evaluate_all("all => all.map(e => e.getBoundingClientRect()).map(b => [b.top, b.bottom])"))
+    assert len(boxes) == 55 and all(above[1] <= below[0] + 1 for above, below in pairwise(boxes))
+    assert any(text.startswith("=<img src=x") for text in labels.all_text_contents())
+    assert HOSTILE in page.locator("td.run").all_text_contents()
+
+    for descending in (False, True):
+        page.get_by_role("columnheader", name="Packed").click()
+        sizes = [int(text.replace(",", "")) for text in page.locator("td:nth-child(10)").all_text_contents()]
+        assert len(sizes) == count and sizes == sorted(sizes, reverse=descending)
+    assert f"'{HOSTILE}" in [row["run"] for row in csv.DictReader((tmp_path / "results.csv").read_text().splitlines())]
+
+
+def test_an_unreadable_run_is_named_and_left_out(tmp_path, capsys):
+    write_runs(tmp_path, 3)
+    (tmp_path / "run1" / "summary.json").write_text('{"format": 2}')
+    assert main(["report", str(tmp_path), "-o", str(tmp_path / "report.html")]) == 0
+    assert "run1" in capsys.readouterr().err and len((tmp_path / "results.csv").read_text().splitlines()) == 3
+
+
+def test_the_interval_and_the_front():
+    assert wilson_interval(0.9, 100) == pytest.approx((0.8256, 0.9448), abs=1e-4)
+    rows = [
+        {"bytes": size, "accuracy": accuracy} for size, accuracy in ((3, 0.9), (1, 0.5), (2, 0.5), (1, 0.4), (4, 0.8))
+    ]
+    assert pareto_front(rows, "bytes") == [rows[1], rows[0]]
+
+
+def made_up(name, seed, accuracy, **config):
+    figures = {"accuracy": accuracy, "macs": 1, "bytes": 1, "latency_ms": 1, "agreement": 1, "sparsity": 0.5}
+    stages = dict.fromkeys(("dense", "compressed", "exported"), figures)
+    return Run(name, "", {**stages, "seed": seed, "config": {"seed": seed, **config}})
+
+
+def test_a_seed_that_was_run_twice_counts_once():
+    (point,) = aggregate([made_up("a", 0, 0.8), made_up("again", 0, 0.8), made_up("b", 1, 0.9)])
+    assert [point[key] for key in ("runs", "seeds")] == [3, 2]
+    assert [point["accuracy"], point["accuracy_std"]] == pytest.approx([0.85, 0.1 / 2**0.5])
+
+
+def test_a_label_starts_with_the_method_and_says_what_sets_a_run_apart():
+    def run(kind, bits, samples, **more):
+        quant = {"kind": kind, "weight_bits": bits, **more}
+        return made_up(kind, 0, 0.8, calibration={"samples": samples}, prune={"kind": "none"}, quant=quant)
+
+    assert [point["recipe"] for point in aggregate([run("ptq", 8, 64, size_budget=0.125), run("lsq", 4, 32)])] == [
+        "quant=lsq quant.weight_bits=4 calibration.samples=32",
+        "quant=ptq quant.size_budget=0.125 quant.weight_bits=8 calibration.samples=64",
+    ]
+    points = [{"bits": 4}, {"sparsity": 0.75, "n": 1, "m": 4}, {"sparsity": 0.995}, {"sparsity": 0.7}]
+    assert list(map(level_label, points)) == ["4 bits", "1:4", "99.5%", "70%"]
+
+
+@pytest.mark.parametrize("host", [None, "https://wandb.example.com"])
+def test_wandb_goes_online_only_after_a_login(tmp_path, monkeypatch, host):
+    """The files are written by W&B's own code for a login, which sends nothing."""
+    import wandb
+    from wandb.sdk.lib.wbauth import write_netrc_auth
+
+    for name in ("WANDB_MODE", "WANDB_API_KEY", "WANDB_BASE_URL", "NETRC"):
+        monkeypatch.delenv(name, raising=False)
+    for name in ("HOME", "WANDB_CONFIG_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    write_netrc_auth(host="https://other.example.com", api_key="a" * 40)
+    assert choose_mode("auto") == "offline"
+    write_netrc_auth(host=host or wandb.Settings().base_url, api_key="a" * 40)
+    if host:
+        (tmp_path / "settings").write_text(f"[default]\nbase_url = {host}\n")
+    assert choose_mode("auto") == "online" and choose_mode("offline") == "offline"
+
+
+def test_a_failure_of_wandbs_service_is_a_message(monkeypatch):
+    from wandb.sdk.lib.service.service_connection import WandbApiFailedError
+
+    def refuse(*_):
+        raise WandbApiFailedError("no such project")
+
+    for name, value in {
+        "choose_mode": lambda _: "online",
+        "logged_in": lambda: True,
+        "build_workspace": refuse,
+    }.items():
+        monkeypatch.setattr(workspace, name, value)
+    with pytest.raises(ValueError, match="no such project"):
+        workspace.dashboard("entity", "project", dry_run=False)
+
+
+@pytest.mark.parametrize(
+    "curve", [[{"sparsity": 0.5}], [{"accuracy": 0.5}], [{"sparsity": 0.5, "accuracy": "x"}], [], 3]
+)
+@pytest.mark.parametrize("place", ["layers", "whole_model"])
+def test_a_scan_with_a_broken_point_is_named(tmp_path, capsys, curve, place):
+    table = {"format": 1, "baseline": 0.9, "layers": {"fc": [{"sparsity": 0.5, "accuracy": 0.8}]}}
+    (tmp_path / "sensitivity.json").write_text(
+        json.dumps({**table, place: {"fc": curve} if place == "layers" else curve})
+    )
+    assert main(["report", str(tmp_path), "-o", str(tmp_path / "page.html")]) == 1
+    assert "sensitivity.json" in capsys.readouterr().err
+
+
+def write_mixed_runs(root):
+    """Two networks. The first has a recipe that only its test split favours, and one that is barely faster."""
+    jobs = [
+        ("resnet20", {"quant": {"kind": "ptq", "weight_bits": 7}}, 0.90, 0.90, 5.0, 250),
+        ("resnet20", {"shrink": {"kind": "channels", "sparsity": 0.5}, "quant": {"kind": "qat"}}, 0.895, 0.88, 2.5, 80),
+        ("resnet20", {"shrink": {"kind": "channels", "macs": 0.2}}, 0.895, 0.89, 2.45, 200),
+        ("resnet20", {"shrink": {"kind": "channels", "macs": 0.1}}, 0.85, 0.90, 1.0, 90),
+        ("small_cnn", {"prune": {"kind": "asp", "n": 2, "m": 4}}, 0.80, 0.85, 10.0, 500),
+    ]
+    for index, (model, config, validation, score, ms, size) in enumerate(jobs):
+        dense = {"accuracy": 0.9, "macs": 9, "bytes": 1000, "latency_ms": 10}
+        drop = {
+            "drop": 100 * (0.9 - score),
+            "drop_low": 100 * (0.9 - score) - 0.5,
+            "drop_high": 100 * (0.9 - score) + 0.5,
+        }
+        summary = {
+            "format": 1,
+            "seed": 0,
+            "test_images": 2000,
+            "dense": dense,
+            "compressed": {**dense, "sparsity": 0},
+            "exported": {"accuracy": score, "agreement": 1, "bytes": size, "latency_ms": ms, **drop},
+            "validation": {"dense": 0.9, "exported": validation},
+            "by_class": [
+                {"name": name, "samples": 9, "dense": 0.9, "exported": 0.9 - lost / 100, "drop": lost}
+                for name, lost in (("cat", 1), (HOSTILE, 5))
+            ],
+            "layers": [],
+            "config": {"model": {"kind": model}, "data": {"kind": "folder", "root": "/data/pets"}, **config},
+        }
+        (root / f"run{index}").mkdir()
+        (root / f"run{index}" / "summary.json").write_text(json.dumps(summary))
+
+
+@pytest.mark.parametrize("width", [1300, 375])
+def test_the_page_leads_with_an_answer_for_each_set_of_comparable_runs(tmp_path, browser, capsys, width):
+    write_mixed_runs(tmp_path)
+    assert main(["report", str(tmp_path), "-o", str(tmp_path / "report.html")]) == 0
+    answer = (
+        "half the channels + int8: 4.0x faster and 12.5x smaller, for 2.00 points lost on the test split (95% interval"
+    )
+    assert answer in (said := capsys.readouterr().out) and "2.500" in said
+    page, problems = browser.new_page(offline=True, viewport={"width": width, "height": 800}), []
+    page.on("pageerror", lambda error: problems.append(error))
+    page.goto((tmp_path / "report.html").as_uri())
+    page.wait_for_selector("#plot1 .annotation")
+    first, second = page.locator(".headline").all_text_contents()
+    assert first.startswith(answer) and second.startswith("Nothing is within 1 points. The nearest is 2:4")
+    assert (
+        page.locator(".headline").first.bounding_box()["y"] < 200
+        and "run1" in page.locator(".answer code").first.inner_text()
+    )
+    traces = page.evaluate("Object.fromEntries(document.getElementById('plot0').data.map(t => [t.name, [t.x, t.y]]))")
+    assert traces["dense"] == [[10], [0.9]] and traces["tolerance"][1] == [0.89, 0.89] and len(traces["tried"][0]) == 4
+    assert traces["front"] == [[1.0], [0.9]] and traces["chosen"] == [[2.5], [0.88]]
+    boxes = page.locator("#plot1 .annotation-text").evaluate_all(
+        "all => all.map(e => e.getBoundingClientRect().toJSON())"
+    )
+    assert boxes and all(box["left"] >= 0 and box["right"] <= width for box in boxes)
+    assert page.locator("#plot2 .ytick text").first.text_content().startswith("=<img")
+    assert not problems and page.evaluate("window.hit") is None
+    assert page.evaluate("document.documentElement.scrollWidth <= window.innerWidth")
+
+
+def test_the_goal_and_the_tolerance_change_the_answer(tmp_path, capsys):
+    write_mixed_runs(tmp_path)
+    assert main(["report", str(tmp_path), "-o", str(tmp_path / "report.html"), "--max-drop", "6"]) == 0
+    assert "10% MACs: 10.0x faster" in capsys.readouterr().out
+    assert (
+        main(["report", str(tmp_path), "-o", str(tmp_path / "report.html"), "--max-drop", "6", "--goal", "size"]) == 0
+    )
+    assert "half the channels + int8: 4.0x faster" in capsys.readouterr().out
