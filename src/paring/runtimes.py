@@ -80,5 +80,5 @@ class Scheme:
         if found := [f"{at}{name}" for name, asked in refused.items() if asked]:
             title = RUNTIMES[runtime].title
             raise ParingError(
-                f"{title} takes symmetric 8-bit numbers with fixed steps, so it cannot run {' or '.join(found)}"
+                f"{title} takes symmetric 8-bit numbers with fixed scales, so it cannot run {' or '.join(found)}"
             )

@@ -87,7 +87,7 @@ class Scaling(Module):
 def test_calibration_sees_the_input_that_the_step_gives():
     module = Scaling()
     Trainer(max_epochs=0, callbacks=[paring.QAT()], logger=False, limit_val_batches=0, accelerator="cpu").fit(module)
-    assert 0.02 < 127 * float(module.net.stem[0].input_quantizer.step()) < 0.05
+    assert 0.02 < 127 * float(module.net.stem[0].input_quantizer.scale()) < 0.05
 
 
 def test_validating_before_fit_leaves_the_model_dense_and_says_so():

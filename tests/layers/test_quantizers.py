@@ -45,10 +45,10 @@ def test_the_moving_average_starts_at_the_first_peak_and_rests_in_evaluation():
     with pytest.raises(ParingError, match="calibrate"):
         quantizer(torch.ones(2))
     quantizer.start(torch.tensor([0.01]))
-    assert float(quantizer.step()) * 127 == pytest.approx(0.01)
+    assert float(quantizer.scale()) * 127 == pytest.approx(0.01)
     quantizer(torch.tensor([-2.0, 1.0]))
     quantizer.eval()(torch.tensor([100.0]))
-    assert float(quantizer.step()) * 127 == pytest.approx((0.9 * 0.01 + 2) / 1.9)
+    assert float(quantizer.scale()) * 127 == pytest.approx((0.9 * 0.01 + 2) / 1.9)
 
 
 def test_a_fused_relu_gives_the_values_and_gradients_of_a_relu_and_a_quantizer():

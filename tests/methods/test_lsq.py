@@ -15,5 +15,5 @@ EFFECTS = {
 
 
 def test_the_steps_are_trained():
-    seen = fit(paring.LSQ(weight_bits=3), max_epochs=1, watch=lambda net: net.fc.weight_quantizer.step().detach())[2]
+    seen = fit(paring.LSQ(weight_bits=3), max_epochs=1, watch=lambda net: net.fc.weight_quantizer.scale().detach())[2]
     assert (seen[0] != seen[-1]).all()

@@ -83,7 +83,7 @@ def test_a_pattern_and_a_rounding_rule_reach_the_file_which_exports_again_withou
 
 def test_an_observer_sets_the_ranges(tmp_path, tiny):
     layer = whole(tmp_path, *tiny, "quant=custom", "quant._target_=ideas.half_range", "quant.weight_bits=8").fc
-    torch.testing.assert_close(127 * layer.weight_quantizer.step(), layer.weight.detach().abs().amax(1) / 2)
+    torch.testing.assert_close(127 * layer.weight_quantizer.scale(), layer.weight.detach().abs().amax(1) / 2)
 
 
 @pytest.mark.parametrize(

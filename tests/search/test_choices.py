@@ -10,7 +10,7 @@ from running import config_of
 from paring.cli.composition import Request, compose, hydra_for, plain_values
 from paring.records.searches import best_of
 from paring.reports.labels import short_label
-from paring.search.candidates import rungs
+from paring.search.candidates import candidates
 from paring.search.judgement import judged_drop
 from paring.search.proposals import Proposer
 from paring.search.recipes import Recipe, Space, fixed_keys
@@ -78,11 +78,15 @@ def simulated(harm, slots=1, methods=(), step=0.2):
     """A search of 1,200 s in a world where the drop is `harm` times the damage, and a step takes `step` seconds."""
     search = {"goal": "latency", "max_drop": 2, "survey": FACTS, "trials": [], "dense": {"latency_ms": 4, "seconds": 5}}
     search["trials"].append({"recipe": asdict(Recipe(bits=7)), "origin": "safe", "status": "running"})
-    world, space, spent = {rung.recipe.shape: rung for rung in rungs(FACTS, "latency", 7)}, space_of(), 0
+    world, space, spent = (
+        {candidate.recipe.shape: candidate for candidate in candidates(FACTS, "latency", 7)},
+        space_of(),
+        0,
+    )
     while running := [trial for trial in search["trials"] if trial["status"] == "running"]:
         for trial in running:
-            rung, steps = world[Recipe(**trial["recipe"]).shape], trial["recipe"]["steps"]
-            figures = {"judged_drop": harm * rung.damage, "drop_low": -1, "latency_ms": rung.cost}
+            candidate, steps = world[Recipe(**trial["recipe"]).shape], trial["recipe"]["steps"]
+            figures = {"judged_drop": harm * candidate.damage, "drop_low": -1, "latency_ms": candidate.cost}
             if steps * step > trial.get("allowed_seconds", math.inf):
                 trial.update(status="stopped", steps=(steps := 10))
             else:
@@ -93,7 +97,7 @@ def simulated(harm, slots=1, methods=(), step=0.2):
             if found := (proposer := Proposer(search, space, list(methods), 60, 0)).next(1200 - spent):
                 search["trials"].append({"recipe": asdict(found[0]), "origin": found[1], "status": "running"})
                 search["trials"][-1]["allowed_seconds"] = proposer.clock.allowed(1200 - spent)
-    return search, spent, min(rung.cost for rung in world.values() if harm * rung.damage <= 2)
+    return search, spent, min(candidate.cost for candidate in world.values() if harm * candidate.damage <= 2)
 
 
 @pytest.mark.parametrize("slots", [1, 3])

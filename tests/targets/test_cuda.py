@@ -45,7 +45,7 @@ def test_fp8_has_e4m3s_levels_and_a_straight_through_gradient():
     weight = layer[0].weight.detach().clone()
     paring.quantize(layer, runtime="cuda", format="fp8")
     paring.calibrate(layer, [x])
-    scales, step = weight.abs().amax(1, keepdim=True) / 448, layer[0].input_quantizer.step()
+    scales, step = weight.abs().amax(1, keepdim=True) / 448, layer[0].input_quantizer.scale()
     levels, inputs = (weight / scales).to(torch.float8_e4m3fn), (x / step).to(torch.float8_e4m3fn)
     torch.testing.assert_close(y := layer.eval()(x), inputs.float() @ levels.float().T * step * scales.T)
     y.sum().backward()

@@ -110,7 +110,7 @@ def test_calibration_sees_the_keywords_that_the_step_gives():
     module.net = Keywords()
     trainer = Trainer(max_epochs=0, callbacks=[paring.QAT()], logger=False, accelerator="cpu")
     trainer.fit(module, torch.utils.data.DataLoader(rows, 32))
-    assert 127 * float(module.net.first.input_quantizer.step()) == pytest.approx(100 * float(rows.abs().max()))
+    assert 127 * float(module.net.first.input_quantizer.scale()) == pytest.approx(100 * float(rows.abs().max()))
 
 
 def test_any_axis_can_be_dynamic(tmp_path):

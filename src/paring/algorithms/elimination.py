@@ -11,17 +11,19 @@ from paring.algorithms.reconstruction import steady_energy
 
 
 class Elimination:
-    """`weight` is [O, D] and `gram` [D, D]. Row u of `columns` holds the inputs that go with unit u, then -1.
+    """`weight` is [O, D] and `hessian` [D, D]. Row u of `columns` holds the inputs that go with unit u, then -1.
 
     `weighted` is F W, where F [O, O] is what an error in each pair of outputs costs. `damping` is in units of each
     input's energy.
     """
 
-    def __init__(self, weight: Tensor, weighted: Tensor, gram: Tensor, columns: Tensor, damping: float = 0.01) -> None:
-        self.norm = steady_energy(gram).sqrt()
-        gram = gram / self.norm / self.norm[:, None]
-        gram.diagonal().add_(damping)
-        self.inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram)).contiguous()
+    def __init__(
+        self, weight: Tensor, weighted: Tensor, hessian: Tensor, columns: Tensor, damping: float = 0.01
+    ) -> None:
+        self.norm = steady_energy(hessian).sqrt()
+        hessian = hessian / self.norm / self.norm[:, None]
+        hessian.diagonal().add_(damping)
+        self.inverse = torch.cholesky_inverse(torch.linalg.cholesky(hessian)).contiguous()
         self.both = (torch.cat([weight, weighted]) * self.norm).T.contiguous()
         self.columns = columns.to(weight.device).sort(descending=True).values
 

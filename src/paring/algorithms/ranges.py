@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from paring.errors import require_choice
-from paring.formats.integers import MIN_STEP
+from paring.formats.integers import MIN_SCALE
 
 RANGE_METHODS = ("minmax", "percentile", "mse", "relative")
 _CLIPPING = 4  # times as harmful as rounding, whose errors have both signs and partly cancel
@@ -27,8 +27,8 @@ def choose_range(values: Tensor, high: int, method: str, *, percentile: float = 
     candidates = peak * torch.logspace(0, -1.3, 40, device=peak.device)[:, None]
 
     def errors(part: Tensor, ranges: Tensor) -> Tensor:
-        steps = (ranges / high).clamp_min(MIN_STEP)[..., None]
-        return torch.stack([(part / s).round_().clamp_(max=high).mul_(s).sub_(part).square_().sum(1) for s in steps])
+        scales = (ranges / high).clamp_min(MIN_SCALE)[..., None]
+        return torch.stack([(part / s).round_().clamp_(max=high).mul_(s).sub_(part).square_().sum(1) for s in scales])
 
     rows = max(_CACHED // magnitude.shape[1], 2)
     found = torch.cat([*map(errors, magnitude.split(rows), candidates.split(rows, 1))], 1)
@@ -38,7 +38,7 @@ def choose_range(values: Tensor, high: int, method: str, *, percentile: float = 
 def choose_interval(values: Tensor, top: int, method: str, *, percentile: float = 99.99) -> tuple[float, float]:
     """Both ends of the range of one tensor, for a grid from 0 to `top` with a zero point.
 
-    The squared error is that of clipping at each end, and step^2 / 12 for each other value that is not zero.
+    The squared error is that of clipping at each end, and scale^2 / 12 for each other value that is not zero.
     """
     require_choice("calibration", method, RANGE_METHODS)
     sides = [F.pad(side[side > 0].float(), (0, 1)) for side in (-values, values)]
@@ -60,7 +60,7 @@ def choose_interval(values: Tensor, top: int, method: str, *, percentile: float 
 def relative_interval(values: Tensor, energies: Tensor, top: int) -> tuple[float, float]:
     """As `choose_interval`, with each value's squared error divided by the mean square of its own sample.
 
-    Otherwise a few samples with huge values set a step so coarse that the ordinary ones round to zero.
+    Otherwise a few samples with huge values set a scale so coarse that the ordinary ones round to zero.
     """
     values, energies = values[values != 0].float(), energies[values != 0].float()
     weights = energies.median() / energies.clamp_min(1e-30)
@@ -90,7 +90,7 @@ def row_intervals(rows: Tensor, top: int, method: str) -> tuple[Tensor, Tensor]:
     low, high = rows.amin(1).clamp_max(0), rows.amax(1).clamp_min(0)
     if method != "mse":
         return low, high
-    shares, full = torch.linspace(1, 0.4, 25, device=rows.device), ((high - low) / top).clamp_min(MIN_STEP)[:, None]
+    shares, full = torch.linspace(1, 0.4, 25, device=rows.device), ((high - low) / top).clamp_min(MIN_SCALE)[:, None]
     zero = (-low[:, None] / full).round()
     errors = [
         ((rows / s).round_().clamp_(-zero, top - zero).mul_(s) - rows).square_().sum(1)

@@ -11,20 +11,20 @@ import torch
 from torch import Tensor
 
 
-def steady_energy(gram: Tensor) -> Tensor:
+def steady_energy(hessian: Tensor) -> Tensor:
     """Each input's energy, with a floor, for damping. An input that hardly ever fires would otherwise get a huge
     weight, which fits the sample's noise and sets the step of its whole row once it is quantized."""
-    energy = gram.diagonal(dim1=-2, dim2=-1)
+    energy = hessian.diagonal(dim1=-2, dim2=-1)
     return energy + 0.05 * energy.mean(-1, keepdim=True) + 1e-20
 
 
-def _refit(weight: Tensor, mask: Tensor, gram: Tensor, cross: Tensor, iterations: int) -> Tensor:
+def _refit(weight: Tensor, mask: Tensor, hessian: Tensor, cross: Tensor, iterations: int) -> Tensor:
     """Least squares on the kept weights, by conjugate gradients on all rows at once."""
-    residual = (cross - weight @ gram) * mask
+    residual = (cross - weight @ hessian) * mask
     direction = residual
     size = residual.square().sum(-1, keepdim=True)
     for _ in range(iterations):
-        curved = (direction @ gram) * mask
+        curved = (direction @ hessian) * mask
         step = size / (direction * curved).sum(-1, keepdim=True).clamp_min(1e-30)
         weight, residual = weight + step * direction, residual - step * curved
         size, previous = residual.square().sum(-1, keepdim=True), size
@@ -33,16 +33,18 @@ def _refit(weight: Tensor, mask: Tensor, gram: Tensor, cross: Tensor, iterations
 
 
 class Reconstruction:
-    """`gram` is X'X [G, D, D]. `damping` pulls towards the given weight, in units of each input's energy, or with
+    """`hessian` is X'X [G, D, D]. `damping` pulls towards the given weight, in units of each input's energy, or with
     `steady` of its `steady_energy`."""
 
-    def __init__(self, gram: Tensor, damping: float = 0.01, *, steady: bool = False) -> None:
-        energy = gram.diagonal(dim1=1, dim2=2)
+    def __init__(self, hessian: Tensor, damping: float = 0.01, *, steady: bool = False) -> None:
+        energy = hessian.diagonal(dim1=1, dim2=2)
         norm = energy.clamp_min(1e-8 * energy.amax(1, keepdim=True) + 1e-20).sqrt()[:, None]
-        self.norm, self.damping = steady_energy(gram).sqrt()[:, None] if steady else norm, damping
-        self.gram = gram = gram / self.norm / self.norm.mT
-        gram.diagonal(dim1=1, dim2=2).add_(damping)
-        values, self.vectors = (part.to(gram) for part in torch.linalg.eigh(gram.cpu() if gram.is_mps else gram))
+        self.norm, self.damping = steady_energy(hessian).sqrt()[:, None] if steady else norm, damping
+        self.hessian = hessian = hessian / self.norm / self.norm.mT
+        hessian.diagonal(dim1=1, dim2=2).add_(damping)
+        values, self.vectors = (
+            part.to(hessian) for part in torch.linalg.eigh(hessian.cpu() if hessian.is_mps else hessian)
+        )
         self.values = values.clamp_min(damping)[:, None]
 
     def solve(
@@ -59,12 +61,12 @@ class Reconstruction:
             mask = project(proposal.abs())
             sparse = proposal * mask
             dual += penalty * (free - sparse)
-        return _refit(sparse, mask, self.gram, cross, max(iterations // 4, 10)) / self.norm, mask
+        return _refit(sparse, mask, self.hessian, cross, max(iterations // 4, 10)) / self.norm, mask
 
 
 def reconstruct(
     weight: Tensor,
-    gram: Tensor,
+    hessian: Tensor,
     cross: Tensor,
     project: Callable[[Tensor], Tensor],
     *,
@@ -73,4 +75,4 @@ def reconstruct(
     steady: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Return the sparse weight and its mask, both [G, O, D]."""
-    return Reconstruction(gram, damping, steady=steady).solve(weight, cross, project, iterations)
+    return Reconstruction(hessian, damping, steady=steady).solve(weight, cross, project, iterations)

@@ -9,23 +9,23 @@ _BLOCK = 128
 
 
 def _polish(
-    work: Tensor, weight: Tensor, gram: Tensor, step: Tensor, low: Tensor, high: Tensor, rounding: Rounding
+    work: Tensor, weight: Tensor, hessian: Tensor, scale: Tensor, low: Tensor, high: Tensor, rounding: Rounding
 ) -> None:
     """Coordinate descent on the output error. It wins back what the first pass moved onto masked weights."""
     for start in [*range(0, work.shape[1], _BLOCK)] * 2:
         block = slice(start, start + _BLOCK)
-        slope = gram[:, block] @ (work - weight)
+        slope = hessian[:, block] @ (work - weight)
         for offset, i in enumerate(range(work.shape[1])[block]):
-            best = work[:, i] - slope[:, offset] / gram[:, i, i, None]
-            rounded = rounding((best / step[:, i]).clamp_(low[:, i], high[:, i])).mul_(step[:, i])
-            slope.baddbmm_(gram[:, block, i, None], (rounded - work[:, i])[:, None])
+            best = work[:, i] - slope[:, offset] / hessian[:, i, i, None]
+            rounded = rounding((best / scale[:, i]).clamp_(low[:, i], high[:, i])).mul_(scale[:, i])
+            slope.baddbmm_(hessian[:, block, i, None], (rounded - work[:, i])[:, None])
             work[:, i] = rounded
 
 
 def compensated_round(
     weight: Tensor,
-    gram: Tensor,
-    step: Tensor,
+    hessian: Tensor,
+    scale: Tensor,
     high: int | Tensor,
     mask: Tensor,
     *,
@@ -36,23 +36,23 @@ def compensated_round(
 ) -> Tensor:
     """Round one input column at a time, and move its error onto the columns still to come.
 
-    `weight` and `mask` are [G, O, D] and `gram` is X'X [G, D, D], for G conv groups. `step` is [G, O] or [G, O, D],
+    `weight` and `mask` are [G, O, D] and `hessian` is X'X [G, D, D], for G conv groups. `scale` is [G, O] or [G, O, D],
     and the levels run from `low` (by default -`high`) to `high`. Columns with the most energy go first. Masked weights
     end at exactly zero.
 
     With X'X = U D U' for a unit upper triangle U, column i becomes Q(w_i + sum over j < i of (w_j - q_j) U_ji). That is
     GPTQ's result from one factorisation and no inverse (Chee et al., 2023).
     """
-    energy = gram.diagonal(dim1=1, dim2=2)
+    energy = hessian.diagonal(dim1=1, dim2=2)
     order = energy.sum(0).argsort(descending=True, stable=True)
-    gram = gram[:, order.flip(0)][:, :, order.flip(0)]
-    gram.diagonal(dim1=1, dim2=2).add_(damping * energy.mean(1, keepdim=True) + 1e-12)
-    lower, failed = torch.linalg.cholesky_ex(gram)
+    hessian = hessian[:, order.flip(0)][:, :, order.flip(0)]
+    hessian.diagonal(dim1=1, dim2=2).add_(damping * energy.mean(1, keepdim=True) + 1e-12)
+    lower, failed = torch.linalg.cholesky_ex(hessian)
     if failed.any():  # with little damping
-        lower = torch.linalg.cholesky(gram.cpu().double()).float().to(gram.device)
+        lower = torch.linalg.cholesky(hessian.cpu().double()).float().to(hessian.device)
     feedback = lower.div_(lower.diagonal(dim1=1, dim2=2)[:, None].clone()).flip(1, 2)
-    parts = weight, step if step.dim() == 3 else step[..., None], (-high if low is None else low) * mask, high * mask
-    weight, step, low, high = (part.expand_as(mask).mT[:, order].to(weight.dtype).contiguous() for part in parts)
+    parts = weight, scale if scale.dim() == 3 else scale[..., None], (-high if low is None else low) * mask, high * mask
+    weight, scale, low, high = (part.expand_as(mask).mT[:, order].to(weight.dtype).contiguous() for part in parts)
     work, errors = weight.clone(), torch.empty_like(weight)
     for start in range(0, len(order), _BLOCK):
         stop = min(start + _BLOCK, len(order))
@@ -60,8 +60,8 @@ def compensated_round(
         local = feedback[:, start:stop, start:stop].mT.contiguous()
         for i in range(start, stop):
             aim = torch.baddbmm(work[:, i, None], local[:, i - start, None, : i - start], errors[:, start:i])[:, 0]
-            work[:, i] = rounding(aim.div_(step[:, i]).clamp_(low[:, i], high[:, i])).mul_(step[:, i])
+            work[:, i] = rounding(aim.div_(scale[:, i]).clamp_(low[:, i], high[:, i])).mul_(scale[:, i])
             torch.sub(weight[:, i], work[:, i], out=errors[:, i])
     if polish:
-        _polish(work, weight, gram.flip(1, 2), step, low, high, rounding)
+        _polish(work, weight, hessian.flip(1, 2), scale, low, high, rounding)
     return work[:, order.argsort()].mT

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from paring.algorithms.elimination import Elimination
-from paring.calibration.patches import add_gram, as_rows, from_parts, from_rows, in_parts, output_rows, patches
+from paring.calibration.patches import add_hessian, as_rows, from_parts, from_rows, in_parts, output_rows, patches
 from paring.graph.calls import call, copy_of, evaluating, flat_output, widened
 from paring.graph.channels.attention import opened_attention
 from paring.graph.channels.groups import ChannelGroup, Member, cuts_for
@@ -49,9 +49,9 @@ class _Reader:
         self.layer, self.count, size = layer, 0, layer.raw_weight[0].numel()
         self.taps = layer.raw_weight[0, 0].numel() if size > _MOST_INPUTS else 1
         self.limit = -(-max(_POSITIONS_FOR_EACH_INPUT * size // self.taps, _FEWEST_POSITIONS) // passes)
-        self.gram: Any = None
+        self.hessian: Any = None
         self.total: Any = 0.0
-        self.stakes: Any = None
+        self.sensitivity: Any = None
 
     def _blocks(self, rows: Tensor) -> Tensor:
         """[G, R, D] as the problems that are solved apart."""
@@ -66,22 +66,22 @@ class _Reader:
 
     def see(self, x: Tensor) -> None:
         rows = self._blocks(patches(self.layer, x.detach(), limit=-(-self.limit // self.taps)))
-        self.gram, self.total = add_gram(self.gram, rows), self.total + rows.sum(1)
+        self.hessian, self.total = add_hessian(self.hessian, rows), self.total + rows.sum(1)
         self.count += rows.shape[1]
 
-    def feel(self, gradient: Tensor) -> None:
+    def add_gradient(self, gradient: Tensor) -> None:
         rows = output_rows(self.layer, gradient, limit=4 * self.limit)
         rows = rows * (gradient.numel() / rows.numel()) ** 0.5
         if rows.shape[2] <= _MOST_OUTPUTS:
-            self.stakes = add_gram(self.stakes, rows)
+            self.sensitivity = add_hessian(self.sensitivity, rows)
         else:
-            self.stakes = rows.square().sum(1) + (0 if self.stakes is None else self.stakes)
+            self.sensitivity = rows.square().sum(1) + (0 if self.sensitivity is None else self.sensitivity)
 
     def eliminations(self, member: Member) -> list[Elimination]:
         """One for each conv group, or for each part of a wide layer."""
         layer, inputs = self.layer, self.layer.raw_weight.shape[1]
         rows = as_rows(layer, layer.masked_weight()).float()
-        weighted = self.stakes @ rows if self.stakes.dim() == 3 else self.stakes[..., None] * rows
+        weighted = self.sensitivity @ rows if self.sensitivity.dim() == 3 else self.sensitivity[..., None] * rows
         weights, weighted = self._blocks(rows), self._blocks(weighted)
         size, channels = weights.shape[2], member.channels[..., None]
         starts = channels // inputs * (len(weights) // groups_of(layer)) * size + channels % inputs
@@ -89,9 +89,9 @@ class _Reader:
             1
         )
         found = []
-        for index, (gram, mean) in enumerate(zip(self.gram / self.count, self.total / self.count, strict=True)):
+        for index, (hessian, mean) in enumerate(zip(self.hessian / self.count, self.total / self.count, strict=True)):
             # The floor keeps a constant input from leaving a negative variance behind after rounding.
-            centred = torch.addr(gram, mean, mean, alpha=-1) + (1e-4 * gram.diagonal()).diag()
+            centred = torch.addr(hessian, mean, mean, alpha=-1) + (1e-4 * hessian.diagonal()).diag()
             own = torch.where(columns // size == index, columns % size, -1)
             own = own.sort(descending=True).values[:, : max(int((own >= 0).sum(1).max()), 1)]
             found.append(Elimination(weights[index], weighted[index], centred, own))
@@ -162,7 +162,7 @@ class _Judge:
             reader.see(args[0])
             if torch.is_grad_enabled():
                 taps.append(output.new_zeros(()).requires_grad_())
-                (output := output + taps[-1]).register_hook(reader.feel)
+                (output := output + taps[-1]).register_hook(reader.add_gradient)
             return output
 
         generator = torch.Generator().manual_seed(0)
@@ -176,7 +176,7 @@ class _Judge:
                     signs = torch.randn(output.shape, generator=generator).to(output) * output.isfinite()
                     torch.autograd.grad(output, taps, signs, allow_unused=True)
                 taps.clear()
-        self.readers = {name: reader for name, reader in self.readers.items() if reader.stakes is not None}
+        self.readers = {name: reader for name, reader in self.readers.items() if reader.sensitivity is not None}
         self.dense = self.outputs()
 
     def outputs(self) -> Tensor:

@@ -96,13 +96,13 @@ def output_rows(layer: Any, y: Tensor, *, limit: int) -> Tensor:
     ).movedim(1, 0)
 
 
-def add_gram(gram: Tensor | None, rows: Tensor) -> Tensor:
-    """`gram` + X'X for `rows` [G, P, D], in place. Of a large one, half is computed and the rest mirrored."""
+def add_hessian(hessian: Tensor | None, rows: Tensor) -> Tensor:
+    """`hessian` + X'X for `rows` [G, P, D], in place. Of a large one, half is computed and the rest mirrored."""
     width = rows.shape[2]
-    gram = rows.new_zeros(len(rows), width, width) if gram is None else gram
+    hessian = rows.new_zeros(len(rows), width, width) if hessian is None else hessian
     for start in range(0, width, _PART):
         part = slice(start, start + _PART)
         product = rows[..., part].mT @ rows[..., start:]
-        gram[:, part, start:] += product
-        gram[:, part.stop :, part] += product[..., _PART:].mT
-    return gram
+        hessian[:, part, start:] += product
+        hessian[:, part.stop :, part] += product[..., _PART:].mT
+    return hessian

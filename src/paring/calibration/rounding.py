@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from paring.algorithms.rounding import compensated_round
-from paring.calibration.patches import add_gram, as_rows, from_parts, from_rows, in_parts, patches
+from paring.calibration.patches import add_hessian, as_rows, from_parts, from_rows, in_parts, patches
 from paring.errors import ParingError
-from paring.formats.integers import MIN_STEP
+from paring.formats.integers import MIN_SCALE
 from paring.formats.numbers import ROUNDINGS
 from paring.graph.calls import call, evaluating
 from paring.graph.loaders import model_inputs, stored_inputs
@@ -34,14 +34,22 @@ def _roundable(model: nn.Module) -> list[CompressedLayer]:
     return [m for m in layers if m.weight_quantizer is not None and m.fittable and m not in shared]
 
 
-def _round(layer: CompressedLayer, gram: Tensor, damping: float, *, polish: bool) -> None:
+def _round(layer: CompressedLayer, hessian: Tensor, damping: float, *, polish: bool) -> None:
     assert layer.weight_quantizer is not None
     weight = layer.smoothed(layer.masked_weight().float())
     parts = weight, torch.ones_like(weight) if layer.mask is None else layer.mask, *layer.weight_quantizer.grid(weight)
-    rows, mask, step, low, high = (in_parts(layer, as_rows(layer, part.expand_as(weight))) for part in parts)
+    rows, mask, scale, low, high = (in_parts(layer, as_rows(layer, part.expand_as(weight))) for part in parts)
     rounding = ROUNDINGS[layer.weight_quantizer.format]
     rounded = compensated_round(
-        rows, gram, step.clamp_min(MIN_STEP), high, mask, damping=damping, low=low, polish=polish, rounding=rounding
+        rows,
+        hessian,
+        scale.clamp_min(MIN_SCALE),
+        high,
+        mask,
+        damping=damping,
+        low=low,
+        polish=polish,
+        rounding=rounding,
     )
     layer.write(layer.unsmoothed(from_rows(layer, from_parts(layer, rounded))))
 
@@ -51,13 +59,13 @@ class _Seen:
 
     def __init__(self, layer: CompressedLayer, *, rounding: bool, bias_correction: bool) -> None:
         self.layer, self.rounding, self.bias_correction = layer, rounding, bias_correction
-        self.gram: Tensor | None = None
+        self.hessian: Tensor | None = None
         self.sums: dict[torch.Size, tuple[Tensor, int]] = {}
 
     def add(self, x: Tensor, positions: int) -> None:
         if self.rounding:
             rows = patches(self.layer, self.layer.unsmoothed(x), limit=positions)
-            self.gram = add_gram(self.gram, in_parts(self.layer, rows))
+            self.hessian = add_hessian(self.hessian, in_parts(self.layer, rows))
         if self.bias_correction:
             x = x.reshape(-1, *x.shape[1 - self.layer.raw_weight.dim() :])
             total, count = self.sums.get(x.shape[1:], (torch.zeros(()), 0))
@@ -67,8 +75,8 @@ class _Seen:
         layer = self.layer
         with in_float(layer):
             unrounded = layer.deployed().weight.float().clone()
-        if self.gram is not None:
-            _round(layer, self.gram, damping, polish=polish)
+        if self.hessian is not None:
+            _round(layer, self.hessian, damping, polish=polish)
         if self.sums:  # the layer is linear, so the sum of its inputs gives the sum of its errors
             lost, axis = unrounded - layer.deployed().weight.float(), -1 if isinstance(layer, nn.Linear) else 1
             errors = [
@@ -83,8 +91,8 @@ def _shift(layer: CompressedLayer, amount: Tensor) -> None:
     """Add to the layer's output: through its norm's mean, which a re-estimation then replaces, or else its bias."""
     amount = amount.nan_to_num(0, 0, 0)
     if layer.norm is not None and layer.norm.running_mean is not None:
-        scale = norm_scale(layer.norm)
-        layer.norm.running_mean.sub_(torch.where(scale.abs() > 1e-6, amount / scale, 0))
+        gain = norm_scale(layer.norm)
+        layer.norm.running_mean.sub_(torch.where(gain.abs() > 1e-6, amount / gain, 0))
     elif layer.raw_bias is not None:
         layer.raw_bias.add_(amount)
 

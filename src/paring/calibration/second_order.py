@@ -10,7 +10,16 @@ from torch import Tensor, nn
 from paring.algorithms.reconstruction import reconstruct, steady_energy
 from paring.algorithms.sparsity_budget import share_sparsity
 from paring.calibration.layer_samples import Sampler
-from paring.calibration.patches import add_gram, as_rows, from_parts, from_rows, in_parts, is_wide, output_rows, patches
+from paring.calibration.patches import (
+    add_hessian,
+    as_rows,
+    from_parts,
+    from_rows,
+    in_parts,
+    is_wide,
+    output_rows,
+    patches,
+)
 from paring.errors import ParingError, require_choice
 from paring.formats.nm import nm_mask
 from paring.formats.unstructured import ratio_mask, require_sparsity
@@ -27,7 +36,7 @@ from paring.layers.compressed import CompressedLayer, per_row
 from paring.layers.coverage import warn_if_off_target
 from paring.layers.masks import Layers, kept_by, open_masks, set_mask
 from paring.layers.norm import norm_scale
-from paring.layers.recipe import note_remark, recipe_of
+from paring.layers.recipe import note_fallback, recipe_of
 from paring.layers.selection import LayerTypes
 from paring.progress import OccasionalLines, Progress, counted
 
@@ -49,19 +58,19 @@ class _Problem:
             rows = rows if columns is None else rows.index_select(2, columns)
             inputs = in_parts(layer, rows)
             cross = 0.0 if is_wide(layer) else targets.mT @ rows
-            gram = inputs.mT @ inputs if columns is None else add_gram(None, inputs)
-            parts = gram, cross, rows.sum(1, keepdim=True), targets.sum(1)[..., None]
+            hessian = inputs.mT @ inputs if columns is None else add_hessian(None, inputs)
+            parts = hessian, cross, rows.sum(1, keepdim=True), targets.sum(1)[..., None]
             totals = [total + part for total, part in zip(totals, parts, strict=True)]
             count += rows.shape[1]
-        self.gram, self.cross, self.mean_x, self.mean_y = (total / count for total in totals)
+        self.hessian, self.cross, self.mean_x, self.mean_y = (total / count for total in totals)
         self.samples_per_input = count / self.mean_x.shape[-1]
         if self.offset is not None:
             # The floor keeps a constant input from leaving a negative variance behind after rounding.
-            floor, mean = (1e-5 * self.gram.diagonal(dim1=1, dim2=2)).diag_embed(), in_parts(layer, self.mean_x)
-            self.gram = self.gram - mean.mT @ mean + floor
+            floor, mean = (1e-5 * self.hessian.diagonal(dim1=1, dim2=2)).diag_embed(), in_parts(layer, self.mean_x)
+            self.hessian = self.hessian - mean.mT @ mean + floor
             self.cross = self.cross - self.mean_y @ self.mean_x
         if is_wide(layer):  # each part aims at its own share of the layer's output
-            self.cross = in_parts(layer, as_rows(layer, layer.masked_weight()).float()) @ self.gram
+            self.cross = in_parts(layer, as_rows(layer, layer.masked_weight()).float()) @ self.hessian
 
     def solve(
         self, choose: Callable[[Tensor], Tensor], damping: float, iterations: int, *, steady: bool = False
@@ -77,7 +86,7 @@ class _Problem:
 
         start = in_parts(layer, as_rows(layer, layer.masked_weight()).float())
         solved = reconstruct(
-            start, self.gram, self.cross, project, damping=damping, iterations=iterations, steady=steady
+            start, self.hessian, self.cross, project, damping=damping, iterations=iterations, steady=steady
         )
         weight, mask = (from_parts(layer, part) for part in solved)
         layer.write(from_rows(layer, weight))
@@ -88,8 +97,8 @@ class _Problem:
     def solve_directly(self, columns: Tensor, damping: float) -> None:
         """Least squares on `columns`, for a layer with no mask. The other weights become zero."""
         rows = as_rows(self.layer, self.layer.raw_weight).float()
-        pull = damping * steady_energy(self.gram)
-        factor = torch.linalg.cholesky(self.gram + pull.diag_embed())
+        pull = damping * steady_energy(self.hessian)
+        factor = torch.linalg.cholesky(self.hessian + pull.diag_embed())
         weight = torch.cholesky_solve((self.cross + pull * rows[..., columns]).mT, factor).mT
         self.layer.write(from_rows(self.layer, torch.zeros_like(rows).index_copy_(2, columns, weight)))
         self._move_intercept(weight)
@@ -230,7 +239,7 @@ def prune_obs(
                     if problem is None
                     else "too little data to fit it"
                 )
-                note_remark(model, name, f"pruned by magnitude: {why}")
+                note_fallback(model, name, f"pruned by magnitude: {why}")
                 set_mask(layer, choose(layer.masked_weight().abs()) & kept_by(layer))
             progress(done, len(visited))
     if sparsity is not None:

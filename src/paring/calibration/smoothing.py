@@ -31,7 +31,7 @@ def best_factors(
     """The candidate with which the two grids add the least noise to the output.
 
     `peaks` is [2, channels], below and above zero, and `squares` has each channel's mean square. `errors` is
-    [candidates, channels], the input's measured mean square error. Without it, that is taken to be step^2 / 12.
+    [candidates, channels], the input's measured mean square error. Without it, that is taken to be scale^2 / 12.
     """
     options = _candidates(peaks, weight)
     if errors is None:
@@ -54,12 +54,12 @@ class _Channels:
         self.errors, self.tried = torch.zeros(()), 0
 
     def start_trying(self) -> None:
-        """Fix each candidate's grid from the peaks so far: its step in each channel, and its two ends in steps."""
+        """Fix each candidate's grid from the peaks so far: its scale in each channel, and its two ends in scales."""
         if self.peaks is not None and self.peaks.isfinite().all() and self.peaks.any():
             for factors in _candidates(self.peaks, self.layer.masked_weight().float()):
                 below, above = (self.peaks / factors).amax(1).tolist()
-                step = (below + above) / self.levels[0]
-                self.grids.append((step * factors, -below / step, above / step))
+                scale = (below + above) / self.levels[0]
+                self.grids.append((scale * factors, -below / scale, above / scale))
 
     def __call__(self, module: nn.Module, args: object, x: Tensor) -> None:
         if not x.numel():

@@ -75,7 +75,7 @@ class Quantization(CompressionCallback[Grid]):
             except ParingError:
                 message = (
                     f"quant.size_budget={budget:g} is out of reach on disk: it leaves {max(left, 0):,.0f} bytes for "
-                    f"{whole // 4:,} weights, beside the graph, the steps and the biases"
+                    f"{whole // 4:,} weights, beside the graph, the scales and the biases"
                 )
                 if budget > 1:
                     raise ParingError(message) from None

@@ -133,7 +133,7 @@ class Grids(Selecting):
     activation_grid: Literal["auto", "symmetric", "asymmetric"] = option(
         "symmetric", doc="Whether signed activations get a zero point; `auto`: where the target can run it"
     )
-    group_size: Annotated[int, Field(ge=2)] | None = option(None, doc="Inputs that share a step; null: all of them")
+    group_size: Annotated[int, Field(ge=2)] | None = option(None, doc="Inputs that share a scale; null: all of them")
     symmetric: bool = option(True, doc="False gives the weights zero points")
     smoothing: bool = option(
         False, doc="In a transformer, [even out the channels](../export.md#transformers) of each input"

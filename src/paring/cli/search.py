@@ -172,7 +172,7 @@ def search_command(args: argparse.Namespace) -> None:
             return replace(trial, group=path.name, threads=record.threads)
 
         from paring.search.loop import Launcher, Loop, Outcome
-        from paring.search.trial_log import Ledger
+        from paring.search.trial_log import TrialLog
 
         def run(jobs: Sequence[Any]) -> list[Outcome]:
             return [Outcome(error, seconds, error == LATE) for error, seconds in _launch(hydra, request, path, jobs)]
@@ -182,4 +182,4 @@ def search_command(args: argparse.Namespace) -> None:
         slots = record.config["search"]["parallel"] or jobs_at_once(launcher)
         with locked(path, f"Waiting for another process to leave {path}", 20):
             space = Space(record.config["search"]["goal"], record.config, fixed)
-            Loop(record, Ledger(record, path, command), space, methods, Launcher(run, record_for, slots)).run()
+            Loop(record, TrialLog(record, path, command), space, methods, Launcher(run, record_for, slots)).run()

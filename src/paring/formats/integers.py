@@ -8,8 +8,8 @@ from torch import Tensor
 from paring.errors import ParingError
 from paring.formats.numbers import ROUNDINGS, Rounding
 
-MIN_STEP = 1e-9
-"""Floor on every step, since pruning makes all-zero channels."""
+MIN_SCALE = 1e-9
+"""Floor on every scale, since pruning makes all-zero channels."""
 
 
 def require_bits(bits: object, name: str = "bits") -> None:
@@ -26,11 +26,11 @@ class _FakeQuantize(torch.autograd.Function):
     """Saves the clamped levels, from which one fused kernel gives the gradient; no mask is built."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, step: Tensor, low: float, high: float, rounding: Rounding) -> Tensor:
-        clamped = (x / step).clamp_(low, high)
+    def forward(ctx: Any, x: Tensor, scale: Tensor, low: float, high: float, rounding: Rounding) -> Tensor:
+        clamped = (x / scale).clamp_(low, high)
         ctx.save_for_backward(clamped)
-        ctx.bounds, ctx.step_shape, ctx.rounding = (low, high), step.shape, rounding
-        return rounding(clamped).mul_(step)
+        ctx.bounds, ctx.scale_shape, ctx.rounding = (low, high), scale.shape, rounding
+        return rounding(clamped).mul_(scale)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
@@ -38,30 +38,30 @@ class _FakeQuantize(torch.autograd.Function):
         if grad.stride() != clamped.stride():  # else a pooling's layout would spread, and slow every layer
             grad = torch.empty_like(clamped).copy_(grad)
         grad_x = torch.ops.aten.hardtanh_backward(grad, clamped, *ctx.bounds)
-        grad_step = None
+        grad_scale = None
         if ctx.needs_input_grad[1]:
             terms = ctx.rounding(clamped).mul_(grad).addcmul_(grad_x, clamped, value=-1)
-            grad_step = terms.sum_to_size(ctx.step_shape)
-        return grad_x, grad_step, None, None, None
+            grad_scale = terms.sum_to_size(ctx.scale_shape)
+        return grad_x, grad_scale, None, None, None
 
 
 def fake_quantize(
-    x: Tensor, step: Tensor, low: int, high: int, *, rectify: bool = False, format: str = "int"
+    x: Tensor, scale: Tensor, low: int, high: int, *, rectify: bool = False, format: str = "int"
 ) -> Tensor:
-    """round(clip(x / step, low, high)) x step, in float32.
+    """round(clip(x / scale, low, high)) x scale, in float32.
 
-    The gradient passes to `x` except where it is clipped. The gradient of `step` is that of LSQ (Esser et
+    The gradient passes to `x` except where it is clipped. The gradient of `scale` is that of LSQ (Esser et
     al., 2020). With `rectify` (and low = 0) this also stands in for a ReLU, which passes none at zero.
     """
-    margin = high * 1e-6  # so that the largest value, which defines the step, does not count as clipped
+    margin = high * 1e-6  # so that the largest value, which defines the scale, does not count as clipped
     bottom = 0.0 if rectify else low - margin
     if not torch.is_grad_enabled():
-        clamped = (x.float() / step).clamp_(low, high)
-        return (clamped.round_() if format == "int" else ROUNDINGS[format](clamped)).mul_(step)
-    result: Tensor = _FakeQuantize.apply(x.float(), step, bottom, high + margin, ROUNDINGS[format])
+        clamped = (x.float() / scale).clamp_(low, high)
+        return (clamped.round_() if format == "int" else ROUNDINGS[format](clamped)).mul_(scale)
+    result: Tensor = _FakeQuantize.apply(x.float(), scale, bottom, high + margin, ROUNDINGS[format])
     return result
 
 
-def round_through(x: Tensor, step: Tensor) -> Tensor:
-    """Round to a multiple of `step` without clipping; the gradient is the identity."""
-    return (x.detach() / step).round() * step + (x - x.detach())
+def round_through(x: Tensor, scale: Tensor) -> Tensor:
+    """Round to a multiple of `scale` without clipping; the gradient is the identity."""
+    return (x.detach() / scale).round() * scale + (x - x.detach())

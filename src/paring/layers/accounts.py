@@ -89,14 +89,14 @@ def compressed_share(model: nn.Module) -> dict[str, float]:
 def clipped_shares(model: nn.Module, inputs: Inputs) -> dict[str, float]:
     """For each activation quantizer, the share of its values on `inputs` that lie far beyond its range.
 
-    After a step that blew the weights up, clipping keeps the outputs finite and hides the damage.
+    After a scale that blew the weights up, clipping keeps the outputs finite and hides the damage.
     """
     shares: dict[str, float] = {}
 
     def count(name: str, quantizer: ActivationQuantizer, x: Tensor) -> None:
         x = quantizer.within(x if quantizer.function is None else FUNCTIONS[quantizer.function](x))
         values = x if quantizer.ceiling is None else x.clamp(0, quantizer.ceiling)
-        widest = max(-quantizer.bounds[0], quantizer.bounds[1]) * quantizer.step(x)
+        widest = max(-quantizer.bounds[0], quantizer.bounds[1]) * quantizer.scale(x)
         shares[name] = float((values.abs() > 2 * widest).float().mean())
 
     hooks = [

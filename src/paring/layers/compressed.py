@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch.nn.modules.conv import _ConvTransposeNd
 
-from paring.formats.integers import MIN_STEP, fake_quantize, round_through
+from paring.formats.integers import MIN_SCALE, fake_quantize, round_through
 from paring.graph.layouts import needs_plain_layout
 from paring.graph.weights import WEIGHTED, turned
 from paring.layers.computed import advance, computed_weight, originals_of, source_of
@@ -23,12 +23,12 @@ _MAX_BIAS_LEVEL = 2.0**30  # half of int32, which leaves the other half to the s
 
 
 class Deployed(NamedTuple):
-    """What a layer computes with in evaluation. A step is None where the tensor is not on a grid."""
+    """What a layer computes with in evaluation. A scale is None where the tensor is not on a grid."""
 
     weight: Tensor
     bias: Tensor | None
-    weight_step: Tensor | None = None
-    bias_step: Tensor | None = None
+    weight_scale: Tensor | None = None
+    bias_scale: Tensor | None = None
 
 
 def per_row(values: Tensor, like: Tensor) -> Tensor:
@@ -39,7 +39,7 @@ def per_row(values: Tensor, like: Tensor) -> Tensor:
 class CompressedLayer(nn.Module):
     """The slots. With all of them empty the layer behaves as torch's own.
 
-    Weights, masks and steps here are [outputs, inputs of one group, *kernel], also for a transposed conv.
+    Weights, masks and scales here are [outputs, inputs of one group, *kernel], also for a transposed conv.
     """
 
     has_slots = True
@@ -157,56 +157,56 @@ class CompressedLayer(nn.Module):
             return self.input_quantizer(x)  # type: ignore[no-any-return]
         return (self.input_quantizer(x * self.smoothing.reciprocal()) * self.smoothing).to(x.dtype)  # type: ignore[no-any-return]
 
-    def _input_step(self) -> Tensor | None:
-        """The input's step, if an integer runtime would hold this layer's bias in int32."""
+    def _input_scale(self) -> Tensor | None:
+        """The input's scale, if an integer runtime would hold this layer's bias in int32."""
         source, quantizer = self.input_quantizer, self.weight_quantizer
         if source is None or quantizer is None or self.float_bias or source.rule == "abs_max" or not source.active:
             return None
-        return source.step().detach() if max(source.bits, quantizer.bits) <= 8 else None
+        return source.scale().detach() if max(source.bits, quantizer.bits) <= 8 else None
 
     def deployed(self, *, observe: bool = False) -> Deployed:
         """The weight and bias that evaluation, reports and the export all use."""
         weight: Tensor = self.masked_weight()
         bias: Tensor | None = self.raw_bias
-        scale, quantizer = None, self.weight_quantizer
+        gain, quantizer = None, self.weight_quantizer
         if self.norm is not None:
-            scale = norm_scale(self.norm)
-            weight, bias = weight * per_row(scale, weight), norm_shift(self.norm, scale, bias)
+            gain = norm_scale(self.norm)
+            weight, bias = weight * per_row(gain, weight), norm_shift(self.norm, gain, bias)
         if quantizer is None or not quantizer.active:
             return Deployed(weight, bias)
 
         if isinstance(quantizer, BlockQuantizer):
             weight = self.masked_weight()
-            factor = weight.new_ones(()) if scale is None else per_row(scale, weight)
-            steps = (quantizer.blocks(weight)[0] * abs(factor)).clamp_min(MIN_STEP)
-            return Deployed(quantizer.rounded(weight) * factor, bias, steps)
+            factor = weight.new_ones(()) if gain is None else per_row(gain, weight)
+            scales = (quantizer.blocks(weight)[0] * abs(factor)).clamp_min(MIN_SCALE)
+            return Deployed(quantizer.rounded(weight) * factor, bias, scales)
         weight = self.smoothed(weight)
         if observe:
             quantizer.observe(weight)
-        step, bias_step = quantizer.step(weight), None
-        if scale is not None and quantizer.rule in ("learned", "fixed"):
-            step = (step * scale.abs()).clamp_min(MIN_STEP)  # stored steps refer to the unfolded weight
-        if bias is not None and (input_step := self._input_step()) is not None:
+        scale, bias_scale = quantizer.scale(weight), None
+        if gain is not None and quantizer.rule in ("learned", "fixed"):
+            scale = (scale * gain.abs()).clamp_min(MIN_SCALE)  # stored scales refer to the unfolded weight
+        if bias is not None and (input_scale := self._input_scale()) is not None:
             bias = bias.float()
-            floor = bias.detach().abs() / (input_step * _MAX_BIAS_LEVEL)
-            step = torch.maximum(step, floor if step.dim() else floor.amax())
-            bias_step = step.detach() * input_step
-            bias = round_through(bias, bias_step)
-        rounded = quantizer.rounded_with(weight, per_row(step, weight))
-        return Deployed(self.unsmoothed(rounded), bias, step, bias_step)
+            floor = bias.detach().abs() / (input_scale * _MAX_BIAS_LEVEL)
+            scale = torch.maximum(scale, floor if scale.dim() else floor.amax())
+            bias_scale = scale.detach() * input_scale
+            bias = round_through(bias, bias_scale)
+        rounded = quantizer.rounded_with(weight, per_row(scale, weight))
+        return Deployed(self.unsmoothed(rounded), bias, scale, bias_scale)
 
     def _unfolded_weight(self, norm: FoldedBatchNorm) -> Tensor:
-        """Q(W gamma / sigma) sigma / gamma. With a step for each channel that is simply Q(W)."""
+        """Q(W gamma / sigma) sigma / gamma. With a scale for each channel that is simply Q(W)."""
         weight, quantizer = self.masked_weight(), self.weight_quantizer
         if quantizer is None or not quantizer.active:
             return weight
         if quantizer.channels is not None:
             return quantizer.rounded(weight)
-        scale = per_row(norm_scale(norm).detach(), weight)
-        folded, usable = weight * scale, scale.abs() > 1e-12
+        gain = per_row(norm_scale(norm).detach(), weight)
+        folded, usable = weight * gain, gain.abs() > 1e-12
         quantizer.observe(folded)
-        rounded = quantizer.rounded_with(folded, quantizer.step(folded))
-        return torch.where(usable, rounded / torch.where(usable, scale, 1.0), weight)
+        rounded = quantizer.rounded_with(folded, quantizer.scale(folded))
+        return torch.where(usable, rounded / torch.where(usable, gain, 1.0), weight)
 
     def _exact(self, x: Tensor, norm: FoldedBatchNorm) -> Tensor:
         """conv(x, W') sigma / sigma_B + beta + gamma (b - mu_B) / sigma_B (Krishnamoorthi, 2018)."""
@@ -309,7 +309,7 @@ class CompressedLinear(_Called, nn.Linear):
 
 
 class CompressedEmbedding(_Called, nn.Embedding):
-    """Each row has a step, as each output of a linear layer has. One that is tied to such a layer takes its weight."""
+    """Each row has a scale, as each output of a linear layer has. One that is tied to such a layer takes its weight."""
 
     def operate(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.embedding(x, weight, self.padding_idx, scale_grad_by_freq=self.scale_grad_by_freq)
@@ -320,9 +320,9 @@ class CompressedEmbedding(_Called, nn.Embedding):
         if self.twin is not None or type(grid) is not Quantizer or not grid.channels or not grid.active:
             return super()._run(x)
         rows = self.operate(x.flatten(), self.masked_weight(), None)
-        step = grid.step(rows) if grid.rule == "abs_max" else F.embedding(x.flatten(), grid.step()[:, None])[:, 0]
+        scale = grid.scale(rows) if grid.rule == "abs_max" else F.embedding(x.flatten(), grid.scale()[:, None])[:, 0]
         return (
-            fake_quantize(rows, step[:, None], *grid.bounds)
+            fake_quantize(rows, scale[:, None], *grid.bounds)
             .to(self.parameter.dtype)
             .reshape(*x.shape, self.embedding_dim)
         )
@@ -330,7 +330,7 @@ class CompressedEmbedding(_Called, nn.Embedding):
     def deployed(self, *, observe: bool = False) -> Deployed:
         if self.twin is None:
             return super().deployed(observe=observe)
-        return self.twin.deployed(observe=observe)._replace(bias=None, bias_step=None)
+        return self.twin.deployed(observe=observe)._replace(bias=None, bias_scale=None)
 
 
 class CompressedMatrix(CompressedLayer):

@@ -13,7 +13,7 @@ from paring.graph.weights import turned
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer, compressed_layers
 from paring.layers.coverage import warn_if_missed
-from paring.layers.recipe import MaskEntry, note_remark, recipe_of
+from paring.layers.recipe import MaskEntry, note_fallback, recipe_of
 
 Layers = Mapping[str, CompressedLayer]
 Entries = Mapping[str, MaskEntry]
@@ -101,7 +101,7 @@ def keep_zeros(model: nn.Module, keep: bool = True) -> None:
     kinds = {name: f"{p['n']}:{p['m']}" if p else "unstructured" for name, p in patterns.items()}
     for name, layer in pruned.items():
         set_mask(layer, layer.raw_weight != 0)
-        note_remark(model, name, f"the {kinds[name]} zeros of its starting weights are kept")
+        note_fallback(model, name, f"the {kinds[name]} zeros of its starting weights are kept")
     message = (
         f"the starting weights of {len(pruned)} layers are pruned already ({name_some(sorted(set(kinds.values())))}), "
         "and their zeros are kept; see keep_zeros to let them grow back"

@@ -36,9 +36,9 @@ def plain_state(model: nn.Module) -> dict[str, Tensor]:
         for layer in (layer for name, layer in compressed_layers(module).items() if not name):
             prefix, weight = f"{path}.".lstrip("."), layer.masked_weight()
             deployed = layer.deployed()
-            if deployed.weight_step is not None:
-                scale = torch.ones(()) if layer.norm is None else per_row(norm_scale(layer.norm), weight)
-                weight = torch.where(scale != 0, deployed.weight / scale, weight)
+            if deployed.weight_scale is not None:
+                gain = torch.ones(()) if layer.norm is None else per_row(norm_scale(layer.norm), weight)
+                weight = torch.where(gain != 0, deployed.weight / gain, weight)
             slots = tuple(prefix + slot for slot in _SLOTS)
             state = {name: t for name, t in state.items() if not name.startswith(slots) and name != prefix + "mask"}
             weight = turned(layer, weight).to(layer.parameter.dtype) + 0.0  # -0.0 would zip worse
@@ -61,7 +61,7 @@ def folded_copy(model: nn.Module, example: Inputs) -> nn.Module:
     grids = {name: layer.weight_quantizer for name, layer in layers.items() if name not in done}
     free = {
         name for name, grid in grids.items() if grid is None or grid.channels
-    }  # a norm only scales each channel's step
+    }  # a norm only scales each channel's scale
     pairs = {conv: norm for conv, norm in find_pairs(twin, example).items() if conv in free}
     with in_float(twin):
         expected = probe(twin, example)

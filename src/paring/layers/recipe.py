@@ -118,5 +118,5 @@ def note_skipped(model: nn.Module, name: str, method: str, reason: str) -> None:
     _note(model, "skipped", Note(name=name, method=method, reason=reason))
 
 
-def note_remark(model: nn.Module, name: str, reason: str) -> None:
+def note_fallback(model: nn.Module, name: str, reason: str) -> None:
     _note(model, "remarks", Note(name=name, method="prune", reason=reason))

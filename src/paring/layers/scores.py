@@ -12,7 +12,7 @@ from paring.graph.inputs import Inputs
 from paring.graph.weights import WEIGHTED, channel_axis
 from paring.layers.grids import in_float
 from paring.layers.masks import Layers, kept_by
-from paring.layers.recipe import note_remark
+from paring.layers.recipe import note_fallback
 from paring.seeding import kept_generators, seed_everything
 from paring.user_code import Rule
 
@@ -46,7 +46,7 @@ def _input_rms(model: nn.Module, layers: Layers, batches: Iterable[Inputs]) -> d
     for name, layer in layers.items():
         weight, groups = layer.raw_weight, int(getattr(layer, "groups", 1))
         if name not in sums:
-            note_remark(model, name, "its input_rms is 1: the parent uses the weight directly")
+            note_fallback(model, name, "its input_rms is 1: the parent uses the weight directly")
         total, count = sums.get(name, (weight.new_ones(groups * weight.shape[1]), 1))
         rows = (
             (total / count).sqrt().reshape(groups, -1).repeat_interleave(len(weight) // groups if groups > 1 else 1, 0)

@@ -11,7 +11,7 @@ _LASTING = {"scale": 1.0, "channels": 1.0, "sparsity": 0.6, "bits": 0.6}
 _FULL_BITS = 7
 
 
-class Rung(NamedTuple):
+class Candidate(NamedTuple):
     recipe: Recipe
     cost: float
     """As a share of the safe answer's."""
@@ -20,7 +20,7 @@ class Rung(NamedTuple):
     """The time of a training step, against the dense model's."""
 
 
-def rungs(facts: Mapping[str, Any], goal: str, bits: int | None) -> list[Rung]:
+def candidates(facts: Mapping[str, Any], goal: str, bits: int | None) -> list[Candidate]:
     """From the cheapest up. `bits` is the width where it is not lowered."""
     untouched: dict[str, list[Any]] = {
         "scale": [1.0, 1.0, 0.0],
@@ -38,14 +38,14 @@ def rungs(facts: Mapping[str, Any], goal: str, bits: int | None) -> list[Rung]:
         cost = channels[1] * (scale[1] if goal == "latency" else each)
         # A narrow model makes worse use of the processor, its teacher does not shrink, and rounding takes time.
         effort = (scale[1] * channels[3]) ** 0.45 * (1.4 if stored < _FULL_BITS else 1)
-        found.append(Rung(recipe, cost, damage, effort))
-    return sorted(found, key=lambda rung: (rung.cost, rung.damage))
+        found.append(Candidate(recipe, cost, damage, effort))
+    return sorted(found, key=lambda candidate: (candidate.cost, candidate.damage))
 
 
-def front(every: list[Rung]) -> list[Rung]:
+def front(every: list[Candidate]) -> list[Candidate]:
     """Those that no cheaper one matches in damage."""
-    kept: list[Rung] = []
-    for rung in every:
-        if not kept or rung.damage < kept[-1].damage:
-            kept.append(rung)
+    kept: list[Candidate] = []
+    for candidate in every:
+        if not kept or candidate.damage < kept[-1].damage:
+            kept.append(candidate)
     return kept

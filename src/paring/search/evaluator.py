@@ -20,7 +20,7 @@ from paring.tasks.pairs import paired_drop
 from paring.tasks.task import evaluate
 
 
-class Referee:
+class Evaluator:
     """`dense` is the folder of the trial that compressed nothing."""
 
     def __init__(self, config: Config, dense: RunFolder) -> None:

@@ -22,12 +22,12 @@ from paring.run.processes.process import SIGNALS, Interrupted
 from paring.run.shipping.closing import close_search, log_trial
 from paring.run.storage.records import Record
 from paring.run.trials import HOPELESS, PACE, RESULT, TrialOrder
-from paring.search.evaluator import Referee
+from paring.search.evaluator import Evaluator
 from paring.search.judgement import judged_drop
 from paring.search.proposals import Proposer
 from paring.search.recipes import Recipe, Space
 from paring.search.survey import survey
-from paring.search.trial_log import Ledger
+from paring.search.trial_log import TrialLog
 from paring.tasks.classification.heads import keeps_head
 
 _MOST_FAILURES = 4  # in a row
@@ -61,17 +61,17 @@ class Launcher:
 
 
 class Loop:
-    def __init__(self, record: Record, ledger: Ledger, space: Space, methods: list[str], launcher: Launcher) -> None:
-        self.record, self.config, self.ledger, self.search = record, record.config, ledger, ledger.search
+    def __init__(self, record: Record, log: TrialLog, space: Space, methods: list[str], launcher: Launcher) -> None:
+        self.record, self.config, self.log, self.search = record, record.config, log, log.search
         self.space, self.methods, self.launcher = space, methods, launcher
 
     @cached_property
-    def referee(self) -> Referee:
+    def evaluator(self) -> Evaluator:
         torch.set_num_threads(self.record.threads)
-        return Referee(self.config, self.ledger.dense)
+        return Evaluator(self.config, self.log.dense)
 
     def _baseline(self) -> None:
-        dense, began = self.ledger.dense, time.time()
+        dense, began = self.log.dense, time.time()
         if fresh := not (dense.path / RESULT).exists():
             plain: Any = {**self.config, **{group: {"kind": "none"} for group in GROUPS}, "logger": {"kind": "none"}}
             plain["trainer"] = {**plain["trainer"], "max_epochs": 0, "max_steps": -1}
@@ -80,22 +80,22 @@ class Loop:
             (outcome,) = self.launcher.run([Job(record, dense.path, {}, quiet=False)])
             if outcome.error is not None:
                 raise ParingError(f"the dense baseline failed: {outcome.error}")
-        self.ledger.mark = max(dense.checkpoint.stat().st_mtime, began) if fresh else began
+        self.log.mark = max(dense.checkpoint.stat().st_mtime, began) if fresh else began
         if "dense" not in self.search:
-            self.search["metric"] = asdict(self.referee.task.metric)
-            self.search["dense"] = self.referee.dense_figures()
-            self.search["dense"]["seconds"] = time.time() - self.ledger.mark
-            data = self.referee.data
+            self.search["metric"] = asdict(self.evaluator.task.metric)
+            self.search["dense"] = self.evaluator.dense_figures()
+            self.search["dense"]["seconds"] = time.time() - self.log.mark
+            data = self.evaluator.data
             if "val" in data.cut and (self.config["weights"] is not None or keeps_head(self.config, data.classes)):
                 self.search["val_may_be_learned"] = True
                 warn(MAY_BE_LEARNED)
         if self.config["search"]["max_drop"] is None and not self.search["max_drop"]:
             self.search["max_drop"] = metric_in(self.search).usual_tolerance(self.search["dense"]["score"])
-        self.ledger.save()
+        self.log.save()
 
     def _reserve(self) -> float:
         """Seconds for the winner's own run: two exports, and both models on the test split in both runtimes."""
-        batches = 3 * self.referee.data.batch_count("test") + 1.5 * self.referee.data.batch_count("val")
+        batches = 3 * self.evaluator.data.batch_count("test") + 1.5 * self.evaluator.data.batch_count("val")
         return float(self.search["dense"]["seconds"] + 10 + self.search["survey"]["forward_seconds"] * batches)
 
     def _add(self, recipe: Recipe, origin: str, seconds: float = 0.0) -> None:
@@ -120,7 +120,7 @@ class Loop:
         self.search["trials"].append(trial)
 
     def _order(self, trial: Trial) -> TrialOrder:
-        metric = self.referee.task.metric
+        metric = self.evaluator.task.metric
         dense = self.search["dense"]["score"]
         noise = 6 if metric.is_share else 0.25 * metric.points * abs(dense)
         order = TrialOrder(hopeless=metric.worse_by(dense, 3 * self.search["max_drop"] + noise))
@@ -134,7 +134,7 @@ class Loop:
             if outcome.error is not None:
                 raise ParingError(outcome.error)
             result = read_mapping(job.folder / RESULT)
-            figures = self.referee.figures(job.folder / result["file"], self.search["dense"].get("latency_ms"))
+            figures = self.evaluator.figures(job.folder / result["file"], self.search["dense"].get("latency_ms"))
             figures["judged_drop"] = judged_drop(figures, [other["validation"] for other in measured(self.search)])
             trial.update(
                 {"validation": figures, "file": result["file"], "status": "finished", "steps": result["steps"]}
@@ -142,7 +142,7 @@ class Loop:
             trial.update({"train_seconds": result["train_seconds"], "seconds": trial["seconds"] + time.time() - began})
             trial["warnings"] = result.get("warnings", [])
             history, verdict = result["history"], "within" if passes(self.search, trial) else "outside"
-            change = self.referee.task.metric.shown_points(-figures["drop"], "+")
+            change = self.evaluator.task.metric.shown_points(-figures["drop"], "+")
             say(f"Trial {trial['number']}: {gains(figures)}, {change} points: {verdict} the tolerance")
         except Exception as error:  # a file that the runtime refuses has errors of the runtime's own
             SIGNALS.check()
@@ -152,18 +152,18 @@ class Loop:
             stopped = slow or outcome.late or str(error).startswith(HOPELESS)
             trial.update({"status": "stopped" if stopped else "failed", "reason": str(error)})
             warn(f"trial {trial['number']} ({trial['label']}) {trial['status']}: {error}")
-        self.ledger.save()
-        self.ledger.keep_best()
-        log_trial(job.record, self.ledger.path, trial, history)
+        self.log.save()
+        self.log.keep_best()
+        log_trial(job.record, self.log.path, trial, history)
 
     def _run_open_trials(self) -> None:
         trials = [trial for trial in self.search["trials"] if trial["status"] == "running"]
-        self.ledger.save()
+        self.log.save()
         spare = 0.04 * 60 * self.search["minutes"]
-        deadline = time.time() + self.ledger.left - self._reserve() + spare if "survey" in self.search else None
+        deadline = time.time() + self.log.left - self._reserve() + spare if "survey" in self.search else None
         jobs = []
         for trial in trials:
-            record, folder = self.launcher.record_for(trial["overrides"]), self.ledger.folder(trial).path
+            record, folder = self.launcher.record_for(trial["overrides"]), self.log.folder(trial).path
             jobs.append(Job(record, folder, self._order(trial), deadline))
             length = f", {steps} steps" if (steps := trial["recipe"]["steps"]) else ""
             say(f"{self._standing()} Trying {trial['number']}: {trial['label']}{length}")
@@ -171,7 +171,7 @@ class Loop:
             self._settle(trial, job, outcome)
 
     def _standing(self) -> str:
-        minutes, seconds = divmod(max(round(self.ledger.left), 0), 60)
+        minutes, seconds = divmod(max(round(self.log.left), 0), 60)
         if (best := best_of(self.search)) is None or not passes(self.search, best):
             return f"[{minutes}:{seconds:02} left; no answer yet]"
         return f"[{minutes}:{seconds:02} left; best so far: {best['label']}, {gains(best['validation'])}]"
@@ -181,7 +181,7 @@ class Loop:
         failures = [trial["status"] == "failed" for trial in trials[-_MOST_FAILURES:]]
         for _ in range(self.launcher.slots * (sum(failures) < _MOST_FAILURES)):
             proposer = Proposer(self.search, self.space, self.methods, settings["max_epochs"], self.config["seed"])
-            found = proposer.next(left := self.ledger.left - self._reserve())
+            found = proposer.next(left := self.log.left - self._reserve())
             if found is None or len(trials) >= settings["trials"]:
                 break
             if self.space.overrides(found[0]) in [trial["overrides"] for trial in proposer.tried]:
@@ -194,37 +194,35 @@ class Loop:
             self._add(Recipe(bits=7 if self.space.varies("quant") else None), "safe")
         self.space.facts = self.search.get("survey", {})
         self._run_open_trials()
-        wanted = self.config["search"]["trials"] > 1 and self.ledger.left > 2 * self.search["dense"]["seconds"]
+        wanted = self.config["search"]["trials"] > 1 and self.log.left > 2 * self.search["dense"]["seconds"]
         if "survey" not in self.search and wanted:
             say(f"{self._standing()} Measuring what each method saves and costs")
             self.space.facts = self.search["survey"] = survey(
-                self.config, self.referee.data, self.referee.model, self.space
+                self.config, self.evaluator.data, self.evaluator.model, self.space
             )
         while "survey" in self.search and self._propose():
             self._run_open_trials()
 
     def _finish(self) -> None:
-        self.ledger.keep_best()
-        if (best := best_of(self.search)) is not None and not self.ledger.best.summary.exists():
+        self.log.keep_best()
+        if (best := best_of(self.search)) is not None and not self.log.best.summary.exists():
             say(f"Scoring {best['label']} on the test split")
-            (outcome,) = self.launcher.run(
-                [Job(self.launcher.record_for(best["overrides"]), self.ledger.best.path, None)]
-            )
+            (outcome,) = self.launcher.run([Job(self.launcher.record_for(best["overrides"]), self.log.best.path, None)])
             if outcome.error is not None:
-                raise ParingError(f"the winner's run failed: {outcome.error}\nIts files are in {self.ledger.best.path}")
+                raise ParingError(f"the winner's run failed: {outcome.error}\nIts files are in {self.log.best.path}")
             self.search["test_scorings"] += 1
             best["warnings"] = list(
-                dict.fromkeys([*best.get("warnings", []), *read_mapping(self.ledger.best.summary)["warnings"]])
+                dict.fromkeys([*best.get("warnings", []), *read_mapping(self.log.best.summary)["warnings"]])
             )
-        self.ledger.save()
+        self.log.save()
         if best is None:
             causes = "".join(f"\n  {trial['label']}: {trial.get('reason')}" for trial in self.search["trials"])
             raise ParingError(f"no trial has finished:{causes}")
-        close_search(self.record, self.ledger.path)
+        close_search(self.record, self.log.path)
 
     def run(self) -> None:
         self.search["status"] = "running"
-        self.ledger.save()
+        self.log.save()
         try:
             self._baseline()
             self._explore()
@@ -232,13 +230,13 @@ class Loop:
             self._finish()
         except Interrupted as stop:
             self.search["status"] = "interrupted"
-            self.ledger.save()
+            self.log.save()
             try:
-                if stop.status == _CTRL_C and measured(self.search) and not self.ledger.best.summary.exists():
+                if stop.status == _CTRL_C and measured(self.search) and not self.log.best.summary.exists():
                     say("Keeping the best so far. Press Ctrl-C again to leave without its test score.")
                     SIGNALS.pending, SIGNALS.deferred = 0, False
                     self._finish()
             finally:
-                kept = f" The best file so far is in {self.ledger.best.path}." * bool(measured(self.search))
+                kept = f" The best file so far is in {self.log.best.path}." * bool(measured(self.search))
                 say(f"Stopped.{kept} To go on: {self.search['command']}")
             raise

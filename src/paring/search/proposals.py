@@ -11,7 +11,7 @@ from typing import Any
 from paring.records.metrics import metric_in
 from paring.records.searches import COSTS, Search, Trial, best_of, measured, passes, was_too_slow
 from paring.run.trials import HOPELESS
-from paring.search.candidates import Rung, front, rungs
+from paring.search.candidates import Candidate, candidates, front
 from paring.search.recipes import Recipe, Space
 from paring.search.schedule import Clock
 
@@ -40,85 +40,93 @@ class Proposer:
                 bits, facts = None, {**facts, "bits": []}
             else:
                 space.careful = safe["validation"]["drop_low"] > 0 or not passes(search, safe)
-        self.every = rungs(facts, space.goal, bits)
-        self.by_shape = {rung.recipe.shape: rung for rung in self.every}
-        self.clock = Clock(search, lambda trial: self.rung_of(trial).effort)
+        self.every = candidates(facts, space.goal, bits)
+        self.by_shape = {candidate.recipe.shape: candidate for candidate in self.every}
+        self.clock = Clock(search, lambda trial: self.candidate_of(trial).effort)
 
-    def rung_of(self, trial: Trial) -> Rung:
+    def candidate_of(self, trial: Trial) -> Candidate:
         return self.by_shape.get(recipe_in(trial).shape, self.every[-1])
 
-    def _filled(self, rung: Rung, seconds: float, **changes: Any) -> Recipe:
-        steps = self.clock.steps(seconds, rung.effort, self.most) if self.space.sets_length else 0
+    def _filled(self, candidate: Candidate, seconds: float, **changes: Any) -> Recipe:
+        steps = self.clock.steps(seconds, candidate.effort, self.most) if self.space.sets_length else 0
         epoch = self.search["survey"]["steps_per_epoch"]
         return replace(
-            rung.recipe, **{"steps": steps - steps % epoch * (steps >= 3 * epoch), "lr": self.rate, **changes}
+            candidate.recipe, **{"steps": steps - steps % epoch * (steps >= 3 * epoch), "lr": self.rate, **changes}
         )
 
     def _best_cost(self) -> float:
         best = best_of(self.search)
-        return self.rung_of(best).cost if best is not None and passes(self.search, best) else math.inf
+        return self.candidate_of(best).cost if best is not None and passes(self.search, best) else math.inf
 
-    def _expected_drop(self, rung: Rung, steps: int) -> float:
+    def _expected_drop(self, candidate: Candidate, steps: int) -> float:
         """From the trials so far, the nearer and the longer the more. The drop grows as the root of the damage."""
         total = weights = 0.0
         for trial in (t for t in self.search["trials"] if t["origin"] != "safe" and t["status"] != "running"):
-            other, length = self.rung_of(trial), recipe_in(trial).steps
+            other, length = self.candidate_of(trial), recipe_in(trial).steps
             hopeless = trial["status"] == "stopped" and trial.get("reason", "").startswith(HOPELESS)
             if other.damage > 0 and (trial["status"] == "finished" or hopeless):
                 drop = 3 * self.search["max_drop"] + self.point if hopeless else trial["validation"]["judged_drop"]
-                weight = (length + 30) / (0.1 + math.log(rung.cost / other.cost) ** 2)
+                weight = (length + 30) / (0.1 + math.log(candidate.cost / other.cost) ** 2)
                 learned = ((length + 30) / (steps + 30)) ** _LEARNING
-                total, weights = total + weight * drop * learned * (rung.damage / other.damage) ** 0.5, weights + weight
+                total, weights = (
+                    total + weight * drop * learned * (candidate.damage / other.damage) ** 0.5,
+                    weights + weight,
+                )
         if not weights:
             allowed = _FIRST_DAMAGE * max(self.search["max_drop"] / self.point, 0.25)
-            return self.search["max_drop"] * _AIM * rung.damage / allowed
+            return self.search["max_drop"] * _AIM * candidate.damage / allowed
         return total / weights
 
-    def _is_beaten(self, rung: Rung, steps: int) -> bool:
+    def _is_beaten(self, candidate: Candidate, steps: int) -> bool:
         """Whether a recipe that does no more damage has missed with about as much training, or is under way."""
         for trial in (trial for trial in self.tried if trial["origin"] == "ladder"):
-            other, long_enough = self.rung_of(trial), recipe_in(trial).steps >= 0.7 * steps
-            if other == rung and (trial["status"] in ("running", "failed") or passes(self.search, trial)):
+            other, long_enough = self.candidate_of(trial), recipe_in(trial).steps >= 0.7 * steps
+            if other == candidate and (trial["status"] in ("running", "failed") or passes(self.search, trial)):
                 return True
             missed = trial["status"] in ("finished", "stopped") and not passes(self.search, trial)
-            if missed and long_enough and other.damage <= rung.damage:
+            if missed and long_enough and other.damage <= candidate.damage:
                 return True
         return False
 
     def _on_the_ladder(self, seconds: float, *, last: bool) -> Recipe | None:
-        best, tried = self._best_cost(), [self.rung_of(trial).cost for trial in self.tried[1:]]
+        best, tried = self._best_cost(), [self.candidate_of(trial).cost for trial in self.tried[1:]]
         floor = min(tried) / _JUMP if tried else 0.0
-        open_rungs = [
-            (rung, recipe)
-            for rung in front(self.every)
-            if floor <= rung.cost <= _GAIN * best
-            and not self._is_beaten(rung, (recipe := self._filled(rung, seconds)).steps)
+        open_candidates = [
+            (candidate, recipe)
+            for candidate in front(self.every)
+            if floor <= candidate.cost <= _GAIN * best
+            and not self._is_beaten(candidate, (recipe := self._filled(candidate, seconds)).steps)
         ]
         # Short trials read low, so a near miss is followed by a moderate step back, while there is time for another.
         near = [
-            self.rung_of(t).cost
+            self.candidate_of(t).cost
             for t in measured(self.search)[1:]
             if t["validation"]["judged_drop"] < 3 * self.search["max_drop"]
         ]
         if near and not last:
-            open_rungs = [entry for entry in open_rungs if entry[0].cost <= _JUMP * max(near)] or open_rungs
-        for rung, recipe in open_rungs:
-            if self._expected_drop(rung, recipe.steps) <= _AIM * self.search["max_drop"]:
+            open_candidates = [
+                entry for entry in open_candidates if entry[0].cost <= _JUMP * max(near)
+            ] or open_candidates
+        for candidate, recipe in open_candidates:
+            if self._expected_drop(candidate, recipe.steps) <= _AIM * self.search["max_drop"]:
                 return recipe
-        return open_rungs[-1][1] if open_rungs else None
+        return open_candidates[-1][1] if open_candidates else None
 
     def _with_a_method(self, seconds: float) -> Recipe | None:
         waiting = [m for m in self.methods if m not in [trial["recipe"]["method"] for trial in self.tried]]
         if not waiting or (len(self.search["trials"]) < 2 and len(self.every) > 1):
             return None
         best = best_of(self.search)
-        return self._filled(self.every[-1] if best is None else self.rung_of(best), seconds, method=waiting[0])
+        return self._filled(self.every[-1] if best is None else self.candidate_of(best), seconds, method=waiting[0])
 
     def _sampled(self, seconds: float) -> Recipe | None:
         import optuna
 
         best = self._best_cost()
-        beyond = sorted((rung for rung in self.every if rung.cost <= _GAIN * best), key=lambda rung: rung.damage)
+        beyond = sorted(
+            (candidate for candidate in self.every if candidate.cost <= _GAIN * best),
+            key=lambda candidate: candidate.damage,
+        )
         if not beyond or not self._filled(beyond[0], seconds).steps + (not self.space.sets_length):
             return None
         shapes: dict[str, Any] = {

@@ -12,7 +12,7 @@ _OVERRUN = 1.25
 
 
 class Clock:
-    """`effort` gives a trial's `Rung.effort`."""
+    """`effort` gives a trial's `Candidate.effort`."""
 
     def __init__(self, search: Search, effort: Callable[[Trial], float]) -> None:
         facts, done = search["survey"], measured(search)

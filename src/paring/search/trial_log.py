@@ -13,7 +13,7 @@ from paring.run.storage.folder import REPORT_FILES, RunFolder
 from paring.run.storage.records import Record, differences
 
 
-class Ledger:
+class TrialLog:
     """It goes on from a search that is in `path`, if that is the same one."""
 
     def __init__(self, record: Record, path: Path, command: str) -> None:

@@ -12,7 +12,7 @@ from paring.records.metrics import Metric as Metric
 class Task(Protocol):
     """A batch is (inputs, target), and an output is whatever the model or its exported file gives.
 
-    A task whose outputs are no class scores also has `imitation(output, lesson)`: the loss against a teacher's output.
+    A task whose outputs are no class scores also has `imitation(output, teacher)`: the loss against a teacher's output.
     """
 
     @property

@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from paring.calibration.blockwise.layer_fits import Moments, Pruning, Rounding
-from paring.calibration.blockwise.tuning import Knob, token_weights, tune
+from paring.calibration.blockwise.layer_fits import LayerStats, Pruning, Rounding
+from paring.calibration.blockwise.tuning import Tunable, token_weights, tune
 from paring.calibration.blockwise.wiring import watch, wiring_of
-from paring.calibration.patches import add_gram
+from paring.calibration.patches import add_hessian
 from paring.formats.groups import Coded
 from paring.formats.unstructured import has_pruned_zeros
 from paring.graph.blocks import Block
@@ -19,17 +19,17 @@ from paring.graph.weights import turned
 
 Result = Tensor | Coded
 """A layer's new weight, [outputs, inputs]."""
-_PRUNED_RATE, _STEP_RATE = 0.005, 0.001  # of a row's root mean square, and of a step
+_PRUNED_RATE, _SCALE_RATE = 0.005, 0.001  # of a row's root mean square, and of a scale
 
 
 @dataclass(frozen=True)
-class Effort:
+class FitSettings:
     aimed: bool = False
     """At the dense model's outputs, and not at each layer's own."""
     drift: float = 0.5
     """The share of the residual stream's error that a layer which adds to it makes up for."""
     damping: float = 0.01
-    caution: float = 0.0
+    sample_damping: float = 0.0
     """More damping, for each input for each token: few tokens show correlations that are not there."""
     epochs: int = 0
 
@@ -40,13 +40,13 @@ class Work:
 
     prunings: dict[str, Pruning] = field(default_factory=dict)
     roundings: dict[str, Rounding] = field(default_factory=dict)
-    pruning_effort: Effort = Effort()
-    rounding_effort: Effort = Effort()
+    pruning_fit: FitSettings = FitSettings()
+    rounding_fit: FitSettings = FitSettings()
     keep_zeros: bool = True
 
     @property
     def is_aimed(self) -> bool:
-        return self.pruning_effort.aimed or self.rounding_effort.aimed
+        return self.pruning_fit.aimed or self.rounding_fit.aimed
 
     @property
     def needs_data(self) -> bool:
@@ -97,81 +97,83 @@ class BlockFit:
 
     def _aim_at(self, inputs: Sequence[Tensor]) -> None:
         """At what the block, as it is now, makes of `inputs`."""
-        self.lessons: Spool[list[dict[str, Tensor]]] = Spool((), self.scratch)
+        self.dense_inputs: Spool[list[dict[str, Tensor]]] = Spool((), self.scratch)
         self.targets: Spool[Tensor] = Spool((), self.scratch)
         for seen in (watch(self.block, self.wiring, states) for states in inputs):
             assert seen.output is not None
-            self.lessons.append([seen.inputs, seen.streams])
+            self.dense_inputs.append([seen.inputs, seen.streams])
             self.targets.append(seen.output.cpu())
 
     def _weight(self, name: str) -> Tensor:
         layer = self.block.inner.get_submodule(name)
         return turned(layer, layer.get_parameter("weight")).contiguous()
 
-    def _moments(self, group: Sequence[str], effort: Effort) -> tuple[Moments, Callable[[Tensor], Tensor | None]]:
+    def _stats(self, group: Sequence[str], fit: FitSettings) -> tuple[LayerStats, Callable[[Tensor], Tensor | None]]:
         """And, for a weight W, the `missed` of `Pruning.apply`."""
-        first, gram, lacking, count = group[0], None, torch.zeros(()), 0
-        writes = effort.aimed and list(group) == [first] and first in self.wiring.writers
+        first, hessian, lacking, count = group[0], None, torch.zeros(()), 0
+        writes = fit.aimed and list(group) == [first] and first in self.wiring.writers
         for window, states in enumerate(self.ours):
             seen = watch(self.block, self.wiring, states, until=first)
             x = seen.inputs[first]
-            if effort.aimed:
-                inputs, streams = self.lessons[window]
+            if fit.aimed:
+                inputs, streams = self.dense_inputs[window]
                 error = inputs[first] - x
                 if writes:
-                    error = error @ self._weight(first).T + effort.drift * (streams[first] - seen.streams[first])
+                    error = error @ self._weight(first).T + fit.drift * (streams[first] - seen.streams[first])
                     weights = token_weights(self.targets[window]).reshape(-1, 1).to(x)
                     x, error = x * weights, error * weights
                 lacking = lacking + error.T @ x
-            gram, count = add_gram(gram, x[None]), count + len(x)
-        assert gram is not None
+            hessian, count = add_hessian(hessian, x[None]), count + len(x)
+        assert hessian is not None
         lacking = lacking / count
-        moments = Moments(gram[0] / count, effort.damping + effort.caution * gram.shape[1] / count)
-        return moments, lambda weight: (lacking if writes else weight @ lacking) if effort.aimed else None
+        stats = LayerStats(hessian[0] / count, fit.damping + fit.sample_damping * hessian.shape[1] / count)
+        return stats, lambda weight: (lacking if writes else weight @ lacking) if fit.aimed else None
 
-    def _fit(self, work: Work, methods: Mapping[str, Pruning | Rounding], effort: Effort, *, pruned: bool) -> None:
+    def _fit(self, work: Work, methods: Mapping[str, Pruning | Rounding], fit: FitSettings, *, pruned: bool) -> None:
         groups = self.wiring.groups if self.ours else []
         alone = [[name] for name in methods if not any(name in group for group in groups)]
         for group in (group for group in (*alone, *groups) if methods.keys() & group):
-            moments, missed = self._moments(group, effort) if group in groups else (None, lambda _: None)
+            stats, missed = self._stats(group, fit) if group in groups else (None, lambda _: None)
             for name in (name for name in group if name in methods):
                 weight = self._weight(name)
                 kept = work.kept(name, weight, pruned=pruned)
-                self.results[name] = methods[name].apply(weight, kept, moments, missed(weight))
+                self.results[name] = methods[name].apply(weight, kept, stats, missed(weight))
                 assign(self.block, {name: self.results[name]})
 
-    def _tune(self, knobs: Mapping[str, Knob], effort: Effort, rate: float) -> None:
-        if used := {name: knob for name, knob in knobs.items() if any(name in group for group in self.wiring.groups)}:
-            tune(self.block, used, self.ours, self.targets, epochs=effort.epochs, rate=rate)
+    def _tune(self, tunables: Mapping[str, Tunable], fit: FitSettings, rate: float) -> None:
+        if used := {
+            name: tunable for name, tunable in tunables.items() if any(name in group for group in self.wiring.groups)
+        }:
+            tune(self.block, used, self.ours, self.targets, epochs=fit.epochs, rate=rate)
 
     def prune(self, work: Work) -> None:
-        self._fit(work, work.prunings, effort := work.pruning_effort, pruned=False)
-        if effort.aimed and effort.epochs:
+        self._fit(work, work.prunings, fit := work.pruning_fit, pruned=False)
+        if fit.aimed and fit.epochs:
 
-            def knob(weight: Tensor) -> Knob:
+            def tunable(weight: Tensor) -> Tunable:
                 unit = (weight != 0) * weight.square().mean(1, keepdim=True).sqrt()
                 return torch.zeros_like(weight), lambda change: torch.addcmul(weight, change, unit)
 
-            knobs = {name: knob(self._weight(name).clone()) for name in work.prunings}
-            self._tune(knobs, effort, _PRUNED_RATE)
-            self.results |= {name: weight_for(change) for name, (change, weight_for) in knobs.items()}
+            tunables = {name: tunable(self._weight(name).clone()) for name in work.prunings}
+            self._tune(tunables, fit, _PRUNED_RATE)
+            self.results |= {name: weight_for(change) for name, (change, weight_for) in tunables.items()}
             assign(self.block, self.results)
 
     def round(self, work: Work) -> None:
-        effort, targets = work.rounding_effort, self.targets
-        if work.prunings and effort.aimed:  # pruning has made up for what it could, and rounding must not undo that
+        fit, targets = work.rounding_fit, self.targets
+        if work.prunings and fit.aimed:  # pruning has made up for what it could, and rounding must not undo that
             self._aim_at(self.ours)
-        self._fit(work, work.roundings, effort, pruned=True)
-        if effort.aimed and effort.epochs:
+        self._fit(work, work.roundings, fit, pruned=True)
+        if fit.aimed and fit.epochs:
             self.targets = targets
             fitted = {name: result for name, result in self.results.items() if isinstance(result, Coded)}
 
-            def knob(result: Coded) -> Knob:
-                weight = result.weight().reshape(*result.steps.shape, -1)
-                return torch.zeros_like(result.steps), lambda change: (weight * change.exp()[..., None]).flatten(1)
+            def tunable(result: Coded) -> Tunable:
+                weight = result.weight().reshape(*result.scales.shape, -1)
+                return torch.zeros_like(result.scales), lambda change: (weight * change.exp()[..., None]).flatten(1)
 
-            self._tune(knobs := {name: knob(result) for name, result in fitted.items()}, effort, _STEP_RATE)
+            self._tune(tunables := {name: tunable(result) for name, result in fitted.items()}, fit, _SCALE_RATE)
             for name, result in fitted.items():
-                steps = work.roundings[name].form.stored(result.steps * knobs[name][0].exp())
-                self.results[name] = result._replace(steps=steps)
+                scales = work.roundings[name].form.stored(result.scales * tunables[name][0].exp())
+                self.results[name] = result._replace(scales=scales)
             assign(self.block, self.results)

@@ -1,4 +1,4 @@
-"""Pruning or rounding one linear layer, from the moments of its inputs."""
+"""Pruning or rounding one linear layer, from the stats of its inputs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,8 +17,8 @@ from paring.formats.unstructured import ratio_mask
 
 
 @dataclass
-class Moments:
-    gram: Tensor
+class LayerStats:
+    hessian: Tensor
     """X'X over the tokens, for the inputs that the model gives as it is by now."""
     damping: float
     """In units of each input's own energy; for the papers' methods, of the mean."""
@@ -26,11 +26,11 @@ class Moments:
     @cached_property
     def reconstruction(self) -> Reconstruction:
         """Which the layers that share these inputs share too."""
-        return Reconstruction(self.gram[None], self.damping, steady=True)
+        return Reconstruction(self.hessian[None], self.damping, steady=True)
 
     @cached_property
     def damped(self) -> Tensor:
-        return self.gram + (self.damping * steady_energy(self.gram)).diag()
+        return self.hessian + (self.damping * steady_energy(self.hessian)).diag()
 
     @cached_property
     def factor(self) -> Tensor:
@@ -60,16 +60,16 @@ class Pruning:
             return nm_mask(scores, self.n, self.m, self.mask_algo)
         return ratio_mask(scores, self.sparsity)
 
-    def apply(self, weight: Tensor, kept: Tensor, moments: Moments | None, missed: Tensor | None) -> Tensor:
+    def apply(self, weight: Tensor, kept: Tensor, stats: LayerStats | None, missed: Tensor | None) -> Tensor:
         """`missed` is (Y - X W')' X, for the outputs Y to aim at. Zeros outside `kept` stay."""
-        if self.solver is None or moments is None:
-            rms = None if moments is None else moments.gram.diagonal().sqrt()[None]
+        if self.solver is None or stats is None:
+            rms = None if stats is None else stats.hessian.diagonal().sqrt()[None]
             return weight * self.mask((weight.abs() if self.score is None else self.score(weight, rms)) * kept)
         if self.solver == "sparsegpt":
             groups = self.m if self.sparsity is None else None
-            return sparsegpt(weight, moments.gram, self.mask, groups, moments.damping)[0] * kept
-        cross = weight @ moments.gram + (0 if missed is None else missed)
-        solved = moments.reconstruction.solve(
+            return sparsegpt(weight, stats.hessian, self.mask, groups, stats.damping)[0] * kept
+        cross = weight @ stats.hessian + (0 if missed is None else missed)
+        solved = stats.reconstruction.solve(
             weight[None], cross[None], lambda scores: (self.mask(scores[0] * kept) & kept)[None], self.iterations
         )
         return solved[0][0]
@@ -82,23 +82,23 @@ class Rounding:
     searched: bool
     """Whether ranges are clipped where that loses less."""
 
-    def apply(self, weight: Tensor, kept: Tensor, moments: Moments | None, missed: Tensor | None) -> Coded:
-        if moments is not None and missed is not None and kept.all():
-            weight = weight + torch.cholesky_solve(missed.T, moments.factor).T
-        costs = torch.ones_like(weight[0]) if moments is None else moments.gram.diagonal()
-        steps, zeros = choose_grid(weight, self.form, costs if self.searched else None)
-        if self.rule == "nearest" or moments is None:
-            return coded(weight, steps, zeros, self.form)
-        step, zero = (part.repeat_interleave(weight.shape[1] // steps.shape[1], 1)[None] for part in (steps, zeros))
-        gram, damping = (moments.gram, moments.damping) if self.rule == "gptq" else (moments.damped, 0.0)
+    def apply(self, weight: Tensor, kept: Tensor, stats: LayerStats | None, missed: Tensor | None) -> Coded:
+        if stats is not None and missed is not None and kept.all():
+            weight = weight + torch.cholesky_solve(missed.T, stats.factor).T
+        costs = torch.ones_like(weight[0]) if stats is None else stats.hessian.diagonal()
+        scales, zeros = choose_grid(weight, self.form, costs if self.searched else None)
+        if self.rule == "nearest" or stats is None:
+            return coded(weight, scales, zeros, self.form)
+        scale, zero = (part.repeat_interleave(weight.shape[1] // scales.shape[1], 1)[None] for part in (scales, zeros))
+        hessian, damping = (stats.hessian, stats.damping) if self.rule == "gptq" else (stats.damped, 0.0)
         rounded = compensated_round(
             weight[None],
-            gram[None],
-            step,
+            hessian[None],
+            scale,
             self.form.top - zero,
             kept[None],
             damping=damping,
             low=-zero,
             polish=self.rule == "sequential" or not kept.all(),
         )
-        return coded(rounded[0], steps, zeros, self.form)
+        return coded(rounded[0], scales, zeros, self.form)

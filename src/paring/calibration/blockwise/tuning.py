@@ -9,7 +9,7 @@ from paring.graph.blocks import Block
 from paring.graph.weights import turned
 from paring.seeding import generator_for
 
-Knob = tuple[Tensor, Callable[[Tensor], Tensor]]
+Tunable = tuple[Tensor, Callable[[Tensor], Tensor]]
 """Values that start at zero and move by about the rate in a step, and the layer's weight for them."""
 
 
@@ -20,17 +20,17 @@ def token_weights(states: Tensor) -> Tensor:
 
 def tune(
     block: Block,
-    knobs: Mapping[str, Knob],
+    tunables: Mapping[str, Tunable],
     inputs: Sequence[Tensor],
     targets: Sequence[Tensor],
     *,
     epochs: int,
     rate: float,
 ) -> None:
-    """Moves the values of `knobs`, one window at a time. The block itself stays as it is."""
+    """Moves the values of `tunables`, one window at a time. The block itself stays as it is."""
     # On other CPUs bfloat16 is emulated, and slower than float32.
     halved = block.device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-    values, total = [value.requires_grad_() for value, _ in knobs.values()], epochs * len(inputs)
+    values, total = [value.requires_grad_() for value, _ in tunables.values()], epochs * len(inputs)
     optimizer = torch.optim.Adam(values, rate, betas=(0.9, 0.99), eps=1e-14, fused=True)
     orders = (torch.randperm(len(inputs), generator=generator_for("block", epoch)) for epoch in range(epochs))
     with torch.enable_grad():
@@ -38,7 +38,7 @@ def tune(
             optimizer.param_groups[0]["lr"] = rate * min((step + 1) / 4, 1 - step / total)
             weights = {
                 f"inner.{name}.weight": turned(block.inner.get_submodule(name), weight_for(value))
-                for name, (value, weight_for) in knobs.items()
+                for name, (value, weight_for) in tunables.items()
             }
             target = targets[window].to(block.device)
             with torch.autocast("cpu", torch.bfloat16, enabled=halved):

@@ -27,7 +27,7 @@ def through(stack: Stack, states: Sequence[Tensor], blocks: Iterable[int], scrat
 
 
 @dataclass
-class Ending:
+class FinalStates:
     """All that scoring needs of a model: its last block's output for each window, and its head."""
 
     stack: Stack
@@ -37,15 +37,15 @@ class Ending:
         return map(self.stack.logits, self.states[window].split(_POSITIONS, 1))
 
 
-def window_sums(windows: Tensor, *endings: Ending) -> list[Tensor]:
-    """The task's statistics [windows, 3] for each ending, and then the second's comparison with the first."""
+def window_sums(windows: Tensor, *finals: FinalStates) -> list[Tensor]:
+    """The task's statistics [windows, 3] for each final, and then the second's comparison with the first."""
     task, rows = LanguageTask(), []
     with ExitStack() as placed:
-        for stack in {id(ending.stack): ending.stack for ending in endings}.values():
+        for stack in {id(final.stack): final.stack for final in finals}.values():
             placed.enter_context(stack.head_on_device())
         for index, window in enumerate(windows):
             parts, targets = [], torch.cat([window[1:], window.new_tensor([-1])])[None].split(_POSITIONS, 1)
-            for target, *logits in zip(targets, *(ending.logits(index) for ending in endings), strict=True):
+            for target, *logits in zip(targets, *(final.logits(index) for final in finals), strict=True):
                 sums = [task.statistics(side, target) for side in logits]
                 sums += [task.comparison(other, logits[0], target) for other in logits[1:]]
                 parts.append(torch.stack([part.cpu().double() for part in sums]))

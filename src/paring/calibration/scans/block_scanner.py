@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from paring.calibration.blockwise.window_scores import Ending, first_states, scores_in, through, window_sums
+from paring.calibration.blockwise.window_scores import FinalStates, first_states, scores_in, through, window_sums
 from paring.calibration.scans.probes import Probe
 from paring.calibration.scans.scanner import Scanner
 from paring.calibration.scans.tables import weights_hash
@@ -43,7 +43,7 @@ class BlockScanner(Scanner):
         self.first = first_states(stack, windows, scratch)
         self.position = 0
         self.states: Sequence[Tensor] = self.first
-        self.reference = Ending(stack, through(stack, self.first, range(len(stack)), scratch))
+        self.reference = FinalStates(stack, through(stack, self.first, range(len(stack)), scratch))
         self.baseline = scores_in(*window_sums(windows, self.reference))
         self.setup_seconds = time.perf_counter() - began
 
@@ -66,5 +66,5 @@ class BlockScanner(Scanner):
                 weight = turned(layer, layer.get_parameter("weight"))
                 weight.copy_(self._damaged_weight(name, weight.contiguous(), plan[name]))
             states = Spool((block(window).cpu() for window in states), self.scratch)
-        scores = scores_in(*window_sums(self.windows, self.reference, Ending(stack, states))[1:])
+        scores = scores_in(*window_sums(self.windows, self.reference, FinalStates(stack, states))[1:])
         return {key: scores[key] if math.isfinite(scores[key]) else worst for key, worst in _WORST.items()}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from paring.errors import ParingError, require_choice
-from paring.formats.integers import MIN_STEP, fake_quantize, levels, require_bits
+from paring.formats.integers import MIN_SCALE, fake_quantize, levels, require_bits
 from paring.formats.nm import nm_mask, require_pattern
 from paring.formats.unstructured import ratio_mask, require_sparsity
 from paring.layers.compressed import Deployed, per_row
@@ -46,8 +46,8 @@ class Probe:
         weight, bias = folded.weight, folded.bias
         if self.kind == "bits":
             low, high = levels(int(self.level), signed=True)
-            step = (weight.abs().flatten(1).amax(1) / high).clamp_min(MIN_STEP)
-            return fake_quantize(weight, per_row(step, weight), low, high), bias
+            scale = (weight.abs().flatten(1).amax(1) / high).clamp_min(MIN_SCALE)
+            return fake_quantize(weight, per_row(scale, weight), low, high), bias
         if self.kind == "filter":  # the bias and BN shift go too, as they would with the channel
             kept = ratio_mask(raw.abs().flatten(1).sum(1), self.level)
             return weight * per_row(kept, weight), None if bias is None else bias * kept
@@ -65,5 +65,5 @@ def probes_for(kind: str, values: Sequence[float], m: int = 4) -> list[Probe]:
 def multiples_below_one(delta_rate: float) -> list[float]:
     if not 0 < delta_rate < 1:
         raise ParingError(f"delta_rate={delta_rate} must be above 0 and below 1")
-    steps = (round(delta_rate * count, 10) for count in range(1, int(1 / delta_rate) + 2))
-    return [step for step in steps if step < 1]
+    scales = (round(delta_rate * count, 10) for count in range(1, int(1 / delta_rate) + 2))
+    return [scale for scale in scales if scale < 1]

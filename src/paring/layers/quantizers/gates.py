@@ -23,5 +23,5 @@ def gated(function: str, x: Tensor) -> Tensor:
     if function == "hardsigmoid":
         return F.hardsigmoid(x)
     gate = torch.sigmoid(x) if function == "silu" else F.hardsigmoid(x)
-    step = torch.full((), 1 / GATE_LEVELS, device=x.device)
-    return x * fake_quantize(gate, step, 0, GATE_LEVELS).to(x.dtype)
+    scale = torch.full((), 1 / GATE_LEVELS, device=x.device)
+    return x * fake_quantize(gate, scale, 0, GATE_LEVELS).to(x.dtype)

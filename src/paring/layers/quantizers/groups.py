@@ -1,11 +1,11 @@
-"""Weight grids with a step for each group of inputs, with zero points, or with both."""
+"""Weight grids with a scale for each group of inputs, with zero points, or with both."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from paring.algorithms.ranges import row_intervals
-from paring.formats.integers import MIN_STEP, fake_quantize, levels
+from paring.formats.integers import MIN_SCALE, fake_quantize, levels
 from paring.layers.quantizers.tensors import Quantizer
 
 
@@ -18,7 +18,7 @@ class BlockQuantizer(Quantizer):
     """A group is `size` consecutive input channels at one output channel and kernel position; the last may be short.
 
     With `size` None it is a whole output channel. With zero points, the levels run from 0 to 2^bits - 1.
-    Steps and zero points refer to the weight before any batch norm is folded into it.
+    Scales and zero points refer to the weight before any batch norm is folded into it.
     """
 
     zero_point: Tensor
@@ -45,8 +45,8 @@ class BlockQuantizer(Quantizer):
         return self.rows(x.detach()).abs().amax(1).float()
 
     def _with_zero_points(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-        step = ((high - low) / self.bounds[1]).clamp_min(MIN_STEP)
-        return step, (-low / step).round()
+        scale = ((high - low) / self.bounds[1]).clamp_min(MIN_SCALE)
+        return scale, (-low / scale).round()
 
     @torch.no_grad()
     def start_between(self, low: Tensor, high: Tensor) -> None:
@@ -56,21 +56,21 @@ class BlockQuantizer(Quantizer):
             self.zero_point.copy_(self._with_zero_points(low, high)[1])
 
     def blocks(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """The step and the zero point of each group, in the shape that ONNX gives them."""
+        """The scale and the zero point of each group, in the shape that ONNX gives them."""
         if self.symmetric:
-            step = self.step(weight)
-            zero = torch.zeros_like(step)
+            scale = self.scale(weight)
+            zero = torch.zeros_like(scale)
         elif self.rule == "abs_max":
-            step, zero = self._with_zero_points(*row_intervals(self.rows(weight), self.bounds[1], "minmax"))
+            scale, zero = self._with_zero_points(*row_intervals(self.rows(weight), self.bounds[1], "minmax"))
         else:
-            step, zero = self.step(), self.zero_point.float()
-        return step.reshape(self.layout), zero.reshape(self.layout)
+            scale, zero = self.scale(), self.zero_point.float()
+        return scale.reshape(self.layout), zero.reshape(self.layout)
 
     def grid(self, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        step, zero = (spread(part, self.size, weight.shape[1]) for part in self.blocks(weight))
-        return step, self.bounds[0] - zero, self.bounds[1] - zero
+        scale, zero = (spread(part, self.size, weight.shape[1]) for part in self.blocks(weight))
+        return scale, self.bounds[0] - zero, self.bounds[1] - zero
 
     def rounded(self, weight: Tensor) -> Tensor:
-        step, low, _ = self.grid(weight)
-        offset = (self.bounds[0] - low) * step
-        return fake_quantize(weight + offset, step, *self.bounds) - offset
+        scale, low, _ = self.grid(weight)
+        offset = (self.bounds[0] - low) * scale
+        return fake_quantize(weight + offset, scale, *self.bounds) - offset

@@ -1,4 +1,4 @@
-"""Quantizers: a grid, and a rule that gives its step."""
+"""Quantizers: a grid, and a rule that gives its scale."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from paring.errors import ParingError
-from paring.formats.integers import MIN_STEP, fake_quantize, levels
+from paring.formats.integers import MIN_SCALE, fake_quantize, levels
 from paring.formats.numbers import FP8_MAX
 from paring.layers.quantizers.gates import FUNCTIONS, gated
 from paring.recomputation import repeatable
@@ -18,7 +18,7 @@ _FP8_HEADROOM = 4  # FP8 is as precise at a quarter of its range, so a louder in
 
 
 class Quantizer(nn.Module):
-    """Simulates a tensor of integers or of FP8. The step is range / highest level, and `rule` gives the range.
+    """Simulates a tensor of integers or of FP8. The scale is range / highest level, and `rule` gives the range.
 
     abs_max                 max|x| of the tensor at hand
     moving_average_abs_max  accum / state, with accum = rate accum + max|x| and state = rate state + 1
@@ -38,7 +38,7 @@ class Quantizer(nn.Module):
     def __init__(self, bits: int, rule: str, *, channels: int | None = None, moving_rate: float = 0.9) -> None:
         super().__init__()
         self.bits, self.rule, self.channels, self.moving_rate = bits, rule, channels, moving_rate
-        # Held in Python so that a step never waits for the device, and in `flags` so that they are saved.
+        # Held in Python so that a scale never waits for the device, and in `flags` so that they are saved.
         self.calibrated, self.signed = False, True
         self.register_buffer("flags", torch.tensor([False, True]))
         self.bypassed = False
@@ -72,7 +72,7 @@ class Quantizer(nn.Module):
 
     @torch.no_grad()
     def start(self, ranges: Tensor, *, signed: bool = True) -> None:
-        """Switch on. `ranges` has one entry for each calibration batch; a stored step takes the largest."""
+        """Switch on. `ranges` has one entry for each calibration batch; a stored scale takes the largest."""
         self.calibrated, self.signed, self.floating = True, signed, False
         self.flags.copy_(torch.tensor([True, signed]))
         if self.rule == "moving_average_abs_max":
@@ -81,7 +81,7 @@ class Quantizer(nn.Module):
             for peak in ranges:
                 self._observe(peak)
         elif self.rule != "abs_max":
-            self.log_step.copy_((ranges.amax(0) / self.bounds[1]).clamp_min(MIN_STEP).log())
+            self.log_step.copy_((ranges.amax(0) / self.bounds[1]).clamp_min(MIN_SCALE).log())
 
     def leave_in_float(self) -> None:
         self.calibrated, self.signed, self.floating = True, False, True
@@ -91,38 +91,38 @@ class Quantizer(nn.Module):
         self.accum.mul_(self.moving_rate).add_(peak)
         self.state.mul_(self.moving_rate).add_(1)
 
-    def step(self, x: Tensor | None = None) -> Tensor:
+    def scale(self, x: Tensor | None = None) -> Tensor:
         """The distance between levels. Only `abs_max` looks at `x`. Nothing is updated."""
         if self.rule == "abs_max":
             assert x is not None
-            step = self.peak(x) / self.bounds[1]
+            scale = self.peak(x) / self.bounds[1]
         elif self.rule == "moving_average_abs_max":
-            step = self.accum / (self.state * self.bounds[1])
+            scale = self.accum / (self.state * self.bounds[1])
         else:
-            step = self.log_step.exp()
-        return step.clamp_min(MIN_STEP)
+            scale = self.log_step.exp()
+        return scale.clamp_min(MIN_SCALE)
 
     def rows(self, weight: Tensor) -> Tensor:
-        """A row for each step."""
+        """A row for each scale."""
         return weight.flatten(1) if self.channels else weight.reshape(1, -1)
 
     def grid(self, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The step, and the lowest and highest multiple of it, to broadcast over `weight`."""
-        step = self.step(weight).reshape(-1, *[1] * (weight.dim() - 1))
-        return step, torch.full_like(step, self.bounds[0]), torch.full_like(step, self.bounds[1])
+        """The scale, and the lowest and highest multiple of it, to broadcast over `weight`."""
+        scale = self.scale(weight).reshape(-1, *[1] * (weight.dim() - 1))
+        return scale, torch.full_like(scale, self.bounds[0]), torch.full_like(scale, self.bounds[1])
 
     def rounded(self, weight: Tensor) -> Tensor:
-        return self.rounded_with(weight, self.step(weight).reshape(-1, *[1] * (weight.dim() - 1)))
+        return self.rounded_with(weight, self.scale(weight).reshape(-1, *[1] * (weight.dim() - 1)))
 
-    def rounded_with(self, x: Tensor, step: Tensor, *, rectify: bool = False) -> Tensor:
-        return fake_quantize(x, step, *self.bounds, rectify=rectify, format=self.format)
+    def rounded_with(self, x: Tensor, scale: Tensor, *, rectify: bool = False) -> Tensor:
+        return fake_quantize(x, scale, *self.bounds, rectify=rectify, format=self.format)
 
     def observe(self, x: Tensor) -> None:
         if self.training and self.rule == "moving_average_abs_max":
             self._observe(self.peak(x))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """Steps stay float32 under `model.half()`, in which small ones would be zero."""
+        """Scales stay float32 under `model.half()`, in which small ones would be zero."""
 
         def keeping_dtype(tensor: Tensor) -> Tensor:
             return moved if (moved := fn(tensor)).dtype == tensor.dtype else tensor.to(moved.device)
@@ -146,7 +146,7 @@ class ActivationQuantizer(Quantizer):
     quantizer also does the work of the ReLU (infinity) or ReLU6 (6) before it, as an integer runtime does, and
     with a `function` that of the SiLU, hard-swish or hard sigmoid. Values outside `window` do not widen the range.
 
-    An `asymmetric` one gives a signed tensor a zero point. Calibration sets it, and training moves the step alone.
+    An `asymmetric` one gives a signed tensor a zero point. Calibration sets it, and training moves the scale alone.
     """
 
     zero_point: Tensor
@@ -209,13 +209,13 @@ class ActivationQuantizer(Quantizer):
         peak = super().peak(self.within(x))
         return peak if self.ceiling is None else peak.clamp_max(self.ceiling)
 
-    def step(self, x: Tensor | None = None) -> Tensor:
-        step = super().step(x)
+    def scale(self, x: Tensor | None = None) -> Tensor:
+        scale = super().scale(x)
         if self.format == "fp8":
-            return step * _FP8_HEADROOM
+            return scale * _FP8_HEADROOM
         if self.ceiling is None or self.rule != "learned":
-            return step
-        return step.clamp_max(self.ceiling / self.bounds[1])
+            return scale
+        return scale.clamp_max(self.ceiling / self.bounds[1])
 
     def forward(self, x: Tensor) -> Tensor:
         if self.function is not None:
@@ -224,8 +224,8 @@ class ActivationQuantizer(Quantizer):
             return x if self.ceiling is None else x.clamp(0, self.ceiling)
         with repeatable(x, self if self.rule == "moving_average_abs_max" else None):
             self.observe(x)
-            step = self.step(x)
-        rounded = self.rounded_with(x, step, rectify=self.ceiling is not None)
+            scale = self.scale(x)
+        rounded = self.rounded_with(x, scale, rectify=self.ceiling is not None)
         stays = x.dtype == torch.float32 or not x.is_floating_point() or torch.is_autocast_enabled(x.device.type)
         return rounded if stays else rounded.to(x.dtype)
 

@@ -17,7 +17,7 @@ from paring.graph.inputs import Inputs
 from paring.layers.adoption import adopt
 from paring.layers.macs import layer_macs
 from paring.layers.masks import keep_zeros
-from paring.layers.recipe import note_remark, note_skipped, recipe_of
+from paring.layers.recipe import note_fallback, note_skipped, recipe_of
 from paring.layers.selection import matching, nothing_to_do
 from paring.methods.channels.allocation import Counts, Left, allocate
 from paring.methods.channels.scores import SCORES, Loss, classification_loss, taylor_scores, weight_scores
@@ -104,7 +104,7 @@ class RankedGroups:
         if score == "obs":
             orders = order_by_damage(model, self.groups, inputs, self.progress)
             for root in self.order.keys() - orders.keys():
-                note_remark(model, root, "scored by L1: no layer that reads its channels can be refitted")
+                note_fallback(model, root, "scored by L1: no layer that reads its channels can be refitted")
             for root, order in orders.items():
                 self.order[root], self.costs[root] = order
         self._shares = [

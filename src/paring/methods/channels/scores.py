@@ -12,7 +12,7 @@ from paring.graph.channels.attention import opened_attention
 from paring.graph.channels.groups import ChannelGroup
 from paring.graph.inputs import Inputs
 from paring.graph.weights import channel_axis, turned
-from paring.layers.recipe import note_remark
+from paring.layers.recipe import note_fallback
 from paring.tasks.classification.task import ClassificationTask
 from paring.tasks.task import Task
 from paring.trees import map_tensors
@@ -34,7 +34,7 @@ def weight_scores(model: nn.Module, group: ChannelGroup, score: str) -> Tensor:
         scales = [member.totals(m.weight.abs()) for m, member in modules if isinstance(m, _BatchNorm) and m.affine]
         if scales:
             return torch.stack(scales).sum(0) / torch.stack(scales).sum().clamp_min(1e-30)
-        note_remark(model, group.root, "scored by L1: it has no batch norm")
+        note_fallback(model, group.root, "scored by L1: it has no batch norm")
     total = []
     for side in ("out", "in"):
         for member in group.layers(model, side):

@@ -21,7 +21,7 @@ class CustomQuantization(LateQuantization[CustomQuantOptions]):
     An observer, `target(values)`, gives the range of each row of `values`: a sample of an activation as one row, or a
     weight with a row for each output channel. It may name `high`, the highest level, and `kind`.
 
-    A rounding rule, `target(levels)`, gives whole numbers for a weight that has been divided by its step. It may name
+    A rounding rule, `target(levels)`, gives whole numbers for a weight that has been divided by its scale. It may name
     `name`, `layer` and `input_rms`.
     """
 

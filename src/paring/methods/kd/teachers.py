@@ -22,12 +22,12 @@ from paring.targets.onnx.onnx_file import export_onnx
 from paring.targets.onnx.runtime import Session
 from paring.tasks.class_scores import logits_of
 
-Lesson = tuple[Tensor, Tensor | None]
+TeacherOutput = tuple[Tensor, Tensor | None]
 """A teacher's logits, and its last feature map if that is wanted."""
 _TOLERATED = 0.1  # the error of the logits, against their spread
 
 
-def lesson_of(teacher: nn.Module, inputs: Inputs, *, features: bool) -> Lesson:
+def teacher_output(teacher: nn.Module, inputs: Inputs, *, features: bool) -> TeacherOutput:
     output, rows = with_last_map(teacher, inputs) if features else (call(teacher, inputs), None)
     return logits_of(output), rows
 
@@ -38,7 +38,7 @@ class _Teaching(nn.Module):
         self.teacher, self.features = teacher, features
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
-        return tuple(part for part in lesson_of(self.teacher, x, features=self.features) if part is not None)
+        return tuple(part for part in teacher_output(self.teacher, x, features=self.features) if part is not None)
 
 
 class IntegerTeacher:
@@ -59,11 +59,11 @@ class IntegerTeacher:
             export_onnx(model, example, path := Path(folder, "teacher.onnx"), around=lambda m: _Teaching(m, features))
             self.session, self.shape = Session(path.read_bytes()), example.shape[1:]
         with torch.no_grad():
-            expected = lesson_of(teacher, batches[-1], features=False)[0].float()
+            expected = teacher_output(teacher, batches[-1], features=False)[0].float()
         error = float((self(batches[-1])[0] - expected).norm() / (expected - expected.mean(0)).norm().clamp_min(1e-30))
         if not error <= _TOLERATED:
             raise ParingError(f"its logits would be {error:.0%} off")
 
-    def __call__(self, x: Tensor) -> Lesson:
+    def __call__(self, x: Tensor) -> TeacherOutput:
         logits, *rest = self.session.predict(x.float()).values()
         return logits, rest[0] if rest else None

@@ -1,4 +1,4 @@
-"""`quant=lsq`: learned steps."""
+"""`quant=lsq`: learned scales."""
 
 from typing import Literal
 
@@ -8,7 +8,7 @@ from paring.registry import Method, register
 
 
 class LsqOptions(Grids):
-    calibration: RangeMethod = option("mse", doc="How the first steps are chosen, as in [PTQ](ptq.md)")
+    calibration: RangeMethod = option("mse", doc="How the first scales are chosen, as in [PTQ](ptq.md)")
     weight_quantize_type: str = option("learned", config=False, keyword=Literal["learned"])
     activation_quantize_type: str = option("learned", config=False, keyword=Literal["learned"])
 

@@ -1,10 +1,10 @@
-"""Training the steps too."""
+"""Training the scales too."""
 
 from paring.callbacks.grids import Quantization
 from paring.methods.lsq import LsqOptions
 
 
 class LSQ(Quantization[LsqOptions]):
-    """QAT with learned steps (Esser et al., 2020): one for each weight channel and each activation."""
+    """QAT with learned scales (Esser et al., 2020): one for each weight channel and each activation."""
 
     declared = LsqOptions

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from paring.calibration.blockwise.window_scores import Ending, first_states, scores_in, through, window_sums
+from paring.calibration.blockwise.window_scores import FinalStates, first_states, scores_in, through, window_sums
 from paring.data.tables.tokens import load_tokenizer
 from paring.errors import ParingError
 from paring.files import read_mapping
@@ -43,8 +43,8 @@ class ShippedModel:
         start_token = run.get("config", {}).get("data", {}).get("start_token", False)
         windows = windows_of(text, self.tokenizer, length, most, start_token=start_token)
         stack = Stack(self.model, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-        ending = Ending(stack, through(stack, first_states(stack, windows, scratch), range(len(stack)), scratch))
-        return {**scores_in(*window_sums(windows, ending)), "samples": len(windows)}
+        final = FinalStates(stack, through(stack, first_states(stack, windows, scratch), range(len(stack)), scratch))
+        return {**scores_in(*window_sums(windows, final)), "samples": len(windows)}
 
     @torch.no_grad()
     def continued(self, prompt: str, tokens: int) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from paring.allocator import return_freed_memory
-from paring.calibration.blockwise.window_scores import Ending, first_states, scores_in, through, window_sums
+from paring.calibration.blockwise.window_scores import FinalStates, first_states, scores_in, through, window_sums
 from paring.config.schema import Config
 from paring.errors import ParingError, WrongFileError, name_some
 from paring.graph.blocks import Stack, linear_layers
@@ -42,9 +42,9 @@ class Scorer:
     def windows(self) -> Tensor:
         return torch.cat([self.data.windows["test"], self.data.windows["val"]])
 
-    def ending(self, stack: Stack, label: str) -> Ending:
+    def final(self, stack: Stack, label: str) -> FinalStates:
         scratch, blocks = Path(self.config["cache_dir"]), counted(range(len(stack)), label, self.progress)
-        return Ending(stack, through(stack, first_states(stack, self.windows, scratch), blocks, scratch))
+        return FinalStates(stack, through(stack, first_states(stack, self.windows, scratch), blocks, scratch))
 
 
 def _loaded_afresh(config: Config, path: Path, shipment: Shipment) -> Stack:
@@ -57,7 +57,12 @@ def _loaded_afresh(config: Config, path: Path, shipment: Shipment) -> Stack:
 
 
 def ship_and_measure(
-    record: Record, folder: RunFolder, scorer: Scorer, dense: Ending, shipment: Shipment, trained: Ending | None = None
+    record: Record,
+    folder: RunFolder,
+    scorer: Scorer,
+    dense: FinalStates,
+    shipment: Shipment,
+    trained: FinalStates | None = None,
 ) -> Summary:
     """Without `trained`, the compressed weights are the folder's bit for bit, so one score stands for both."""
     config, data, task, path = record.config, scorer.data, LanguageTask(), folder.path / MODEL_FOLDER
@@ -66,7 +71,7 @@ def ship_and_measure(
         raise WrongFileError(f"the weights lack the pruning pattern of {name_some(shipment.broken)}")
     shipment.folder.write(path, model, data.tokenizer, generation_settings(config["model"], model))
     return_freed_memory()
-    shipped = scorer.ending(_loaded_afresh(config, path, shipment), f"Scoring {MODEL_FOLDER}/")
+    shipped = scorer.final(_loaded_afresh(config, path, shipment), f"Scoring {MODEL_FOLDER}/")
     sums = window_sums(scorer.windows, dense, shipped)
     before, after = scores_in(sums[0][:tests]), scores_in(sums[1][:tests], sums[2][:tests])
     if not torch.stack(sums).isfinite().all():

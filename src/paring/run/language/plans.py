@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paring.calibration.blockwise.block_fit import Effort, Work
+from paring.calibration.blockwise.block_fit import FitSettings, Work
 from paring.calibration.blockwise.layer_fits import Pruning, Rounding
 from paring.callbacks.context import Context
 from paring.config.schema import Config
@@ -95,15 +95,17 @@ def _roundings(config: Config, model: nn.Module, dtype: torch.dtype) -> dict[str
 def work_for(config: Config, stack: Stack, validation: Tensor, context: Context) -> Work:
     blocks, prune, quant = config["blocks"], config["prune"], config["quant"]
     work = Work(keep_zeros=config["keep_zeros"])
-    full = Effort(blocks["aim"] == "dense", blocks["drift"], caution=blocks["damping"], epochs=blocks["epochs"])
+    full = FitSettings(
+        blocks["aim"] == "dense", blocks["drift"], sample_damping=blocks["damping"], epochs=blocks["epochs"]
+    )
     candidates(stack.model)
     if prune["kind"] != "none":
         work.prunings = _prunings(config, stack.model)
         solved = prune["kind"] == "obs" and blocks["solver"] == "admm"
-        work.pruning_effort = replace(full if solved else Effort(), damping=prune.get("damping", 0.01))
+        work.pruning_fit = replace(full if solved else FitSettings(), damping=prune.get("damping", 0.01))
     if quant["kind"] != "none":
         work.roundings = _roundings(config, stack.model, stack.dtype)
-        work.rounding_effort = full if quant["rounding"] == "sequential" else Effort()
+        work.rounding_fit = full if quant["rounding"] == "sequential" else FitSettings()
     if budget := quant.get("size_budget"):
         windows, forms = validation[: config["sensitivity"]["samples"]], {n: r.form for n, r in work.roundings.items()}
         for name, bits in widths_for(budget, stack, forms, _own_bits(stack.model, quant), windows, context).items():

@@ -87,14 +87,14 @@ def from_blocks(stack: Stack, work: Work, results: Path) -> Shipment:
 
 
 def _coded(layer: CompressedLayer, form: Format) -> Coded:
-    """The steps are then rounded to the checkpoint's precision."""
+    """The scales are then rounded to the checkpoint's precision."""
     assert layer.weight_quantizer is not None
     weight = layer.deployed().weight
-    step, low, _ = (
+    scale, low, _ = (
         form.groups(part.expand_as(weight))[..., 0] for part in layer.weight_quantizer.grid(layer.masked_weight())
     )
-    found = coded(weight, step, torch.full_like(step, 1 << form.bits - 1) if form.symmetric else -low, form)
-    return found._replace(steps=form.stored(step))
+    found = coded(weight, scale, torch.full_like(scale, 1 << form.bits - 1) if form.symmetric else -low, form)
+    return found._replace(scales=form.stored(scale))
 
 
 def require_packable(model: nn.Module, settings: Mapping[str, Any]) -> None:

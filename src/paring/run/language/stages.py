@@ -68,7 +68,7 @@ def in_one_shot(record: Record, folder: RunFolder, data: Data, bars: Bars) -> tu
             say(f"Calibration: {len(windows):,} windows of {windows.shape[1]:,} tokens")
         began = time.perf_counter()
         walk(stack, work, windows, folder.blocks, Path(config["cache_dir"]), bars)
-        seconds, dense = time.perf_counter() - began, scorer.ending(stack, "Scoring the dense model")
+        seconds, dense = time.perf_counter() - began, scorer.final(stack, "Scoring the dense model")
         summary = ship_and_measure(record, folder, scorer, dense, from_blocks(stack, work, folder.blocks))
     return {**summary, "train_seconds": seconds}, []
 
@@ -86,8 +86,8 @@ def after_training(
             Stack(stored_model(config, checkpoint, "dense"), device),
         )
         dense.dense_bytes = dense.dense_bytes * dtype.itemsize // 4
-        endings = scorer.ending(dense, "Scoring the dense model"), scorer.ending(Stack(model, device), "Scoring")
-        summary = ship_and_measure(record, folder, scorer, endings[0], shipment, endings[1])
+        finals = scorer.final(dense, "Scoring the dense model"), scorer.final(Stack(model, device), "Scoring")
+        summary = ship_and_measure(record, folder, scorer, finals[0], shipment, finals[1])
     monitor = checkpoint.get("callbacks", {}).get("Monitor", {"history": [], "seconds": 0.0})
     return {**summary, "steps": checkpoint["global_step"], "train_seconds": monitor["seconds"]}, monitor["history"]
 

@@ -33,6 +33,7 @@ def read_results(folder: Path, index: int) -> Iterator[tuple[str, Result]]:
     """By the layers' names within the block."""
     try:
         tensors = safetensors.torch.load((path := _file(folder, index)).read_bytes())
+        tensors = {key.replace("/steps", "/scales"): tensor for key, tensor in tensors.items()}  # their earlier name
     except safetensors.SafetensorError as error:
         raise ParingError(f"{path} is damaged; delete it and the later blocks' files to go on") from error
     for name in sorted({key.partition("/")[0] for key in tensors}):

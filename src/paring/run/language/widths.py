@@ -35,7 +35,7 @@ def widths_for(
 ) -> dict[str, int]:
     """`forms` have the widest widths, which the `pinned` layers and those outside the blocks keep.
 
-    Each layer is scanned at one width, since the divergence that rounding causes goes with the square of the step.
+    Each layer is scanned at one width, since the divergence that rounding causes goes with the square of the scale.
     """
     if not all(packs(stack.model.get_submodule(name)) for name in forms):
         raise ParingError("quant.size_budget cannot be met, since only plain linear layers can be packed")

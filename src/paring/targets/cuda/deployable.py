@@ -28,13 +28,13 @@ _PARTS = ("query", "key", "value")
 
 
 def _product_of(layer: CompressedLayer) -> Product:
-    weight, bias, step, _ = layer.deployed()
+    weight, bias, scale, _ = layer.deployed()
     weight, source, grid = weight.flatten(1), layer.input_quantizer, None
-    if step is not None and source is not None and source.active:
-        scales, input_step = per_row(step, weight).expand(len(weight), 1), source.step()
+    if scale is not None and source is not None and source.active:
+        scales, input_scale = per_row(scale, weight).expand(len(weight), 1), source.scale()
         levels = layer.smoothed(weight) / scales
-        factors = layer.unsmoothed(input_step.reciprocal())
-        grid = Grid(source.format, ROUNDINGS[source.format](levels), factors, source.bounds, scales[:, 0] * input_step)
+        factors = layer.unsmoothed(input_scale.reciprocal())
+        grid = Grid(source.format, ROUNDINGS[source.format](levels), factors, source.bounds, scales[:, 0] * input_scale)
     sparse = layer.live_mask is not None and check_sparsity(weight, 2, 4)
     return Product(weight, None if bias is None else bias.detach(), grid, sparse)
 

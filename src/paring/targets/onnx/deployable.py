@@ -42,17 +42,17 @@ class StoredActivation(nn.Module):
         self.wide, self.dynamic = quantizer.bits > 8, quantizer.rule == "abs_max"
         dtype = torch.uint16 if self.wide else torch.uint8 if zero_points else torch.int8
         zero, self.largest, self.function = -low * zero_points, high - low, quantizer.function
-        self.bounds, self.rule = (low, high), [quantizer.step]
+        self.bounds, self.rule = (low, high), [quantizer.scale]
         # ONNX Runtime would merge two quantizers in a row into one with another scale; a Clip stops that.
         self.clips = zero_points and (self.largest < torch.iinfo(dtype).max or requantizes)
         for name, level in (("zero_point", zero), ("low", 0), ("high", zero + high)):
             self.register_buffer(name, torch.tensor(level, dtype=dtype))
         if not self.dynamic:
-            self.register_buffer("scale", quantizer.step().clone())
+            self.register_buffer("scale", quantizer.scale().clone())
         if self.function is not None and not self.dynamic:
-            step = self.scale.clone() if self.function == "hardsigmoid" else torch.tensor(1 / GATE_LEVELS)
-            constants = {"one": torch.ones((), dtype=dtype), "three": torch.tensor(3.0), "gate_step": step}
-            for name, constant in {**constants, "sum_step": 6 * step}.items():
+            scale = self.scale.clone() if self.function == "hardsigmoid" else torch.tensor(1 / GATE_LEVELS)
+            constants = {"one": torch.ones((), dtype=dtype), "three": torch.tensor(3.0), "gate_step": scale}
+            for name, constant in {**constants, "sum_step": 6 * scale}.items():
                 self.register_buffer(name, constant)
 
     def _gate(self, x: Tensor) -> Tensor:
@@ -103,30 +103,30 @@ class StoredWeights(nn.Module):
 
     def __init__(self, deployed: Deployed, dtype: torch.dtype, layer: CompressedLayer | None = None) -> None:
         super().__init__()
-        weight, bias, step, bias_step = deployed
-        weight = weight if layer is None or step is None else layer.smoothed(weight)
+        weight, bias, scale, bias_scale = deployed
+        weight = weight if layer is None or scale is None else layer.smoothed(weight)
         weight, self.block = weight + 0.0, 0  # no negative zeros, which would zip worse
-        if step is not None and layer is not None and isinstance(quantizer := layer.weight_quantizer, BlockQuantizer):
+        if scale is not None and layer is not None and isinstance(quantizer := layer.weight_quantizer, BlockQuantizer):
             self.block, inputs = quantizer.size or 0, weight.shape[1]
             zero_point, dtype = _zero_points(layer, quantizer)
-            weight = (weight / spread(step, quantizer.size, inputs)).round() + spread(
+            weight = (weight / spread(scale, quantizer.size, inputs)).round() + spread(
                 zero_point, quantizer.size, inputs
             )
-            step, zero_point = (part if self.block else part.flatten() for part in (step, zero_point))
+            scale, zero_point = (part if self.block else part.flatten() for part in (scale, zero_point))
             weight = weight.to(dtype)
             self.register_buffer("weight_zero_point", zero_point.to(dtype))
-        elif step is not None:
+        elif scale is not None:
             zero = 128 if dtype == torch.uint8 else 0
-            weight = ((weight / per_row(step, weight)).round() + zero).to(dtype)
-            self.register_buffer("weight_zero_point", torch.full(step.shape, zero, dtype=dtype))
-        if bias is not None and bias_step is not None:
-            bias = (bias / bias_step).round().to(torch.int32)
-            self.register_buffer("bias_zero_point", torch.zeros(bias_step.shape, dtype=torch.int32))
+            weight = ((weight / per_row(scale, weight)).round() + zero).to(dtype)
+            self.register_buffer("weight_zero_point", torch.full(scale.shape, zero, dtype=dtype))
+        if bias is not None and bias_scale is not None:
+            bias = (bias / bias_scale).round().to(torch.int32)
+            self.register_buffer("bias_zero_point", torch.zeros(bias_scale.shape, dtype=torch.int32))
         for name, tensor in (
             ("weight", weight),
-            ("weight_scale", step),
+            ("weight_scale", scale),
             ("bias", bias),
-            ("bias_scale", bias_step),
+            ("bias_scale", bias_scale),
         ):
             self.register_buffer(name, None if tensor is None else tensor.detach().clone().contiguous())
 
@@ -248,14 +248,14 @@ def deployable(model: nn.Module, example: Inputs, weight_storage: str = "portabl
         layer.link("input_quantizer", source)
         layer.stored = StoredWeights(deployed, _weight_type(layer, source, weight_storage, runtime_of(twin)), layer)
         layer.link("deployed", layer.stored)
-        if layer.smoothing is not None and deployed.weight_step is not None:
+        if layer.smoothing is not None and deployed.weight_scale is not None:
             layer.register_buffer("unsmoothing", layer.smoothing.reciprocal())
             vars(layer)["quantized_input"] = partial(_smoothed_input, layer)
         if isinstance(layer, nn.MultiheadAttention) and source is not None:
             layer.thirds = nn.ModuleList(layer.stored.third(index) for index in range(3))
             vars(layer)["project"] = partial(_project, layer)
         unfused = isinstance(layer.weight_quantizer, BlockQuantizer) or not (layer.exposed or source)
-        guarded = bool(stored) and runtime_of(twin) == "cpu" and (deployed.weight_step is None or unfused)
+        guarded = bool(stored) and runtime_of(twin) == "cpu" and (deployed.weight_scale is None or unfused)
         vars(layer)["operate"] = partial(_operate_in_float if guarded else _operate, layer)
     result: nn.Module = twin.eval()
     return result

@@ -61,7 +61,7 @@ class ModelFolder:
             return
         del self.tensors[f"{name}.weight"]
         codes, zeros = ((part.short() - (1 << form.bits - 1)).to(torch.int8) for part in (weight.codes, weight.zeros))
-        parts = {"packed": packing()(codes, form.bits), "scale": weight.steps.to(self.dtype)}
+        parts = {"packed": packing()(codes, form.bits), "scale": weight.scales.to(self.dtype)}
         parts["shape"] = torch.tensor(codes.shape)
         if not form.symmetric:
             parts["zero_point"] = packing()(zeros, form.bits, packed_dim=0)

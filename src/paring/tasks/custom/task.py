@@ -89,9 +89,9 @@ class CustomTask:
             raise ParingError("the task's loss must give a tensor with one number: the mean over the batch")
         return loss.reshape(())
 
-    def imitation(self, output: Any, lesson: Any) -> Tensor:
+    def imitation(self, output: Any, teacher: Any) -> Tensor:
         """The mean over the outputs of the squared error, as a share of the teacher's variance."""
-        pairs = zip(tensors_in(output).values(), tensors_in(lesson).values(), strict=True)
+        pairs = zip(tensors_in(output).values(), tensors_in(teacher).values(), strict=True)
         errors = [(x.float() - y).square().mean() / y.float().var(correction=0).clamp_min(1e-12) for x, y in pairs]
         return torch.stack(errors).mean()
 

@@ -62,8 +62,8 @@ class RegressionTask:
         values, target = _paired(output, target)
         return (F.l1_loss if self.name == "mae" else F.mse_loss)(values, target) if len(target) else 0 * values.sum()
 
-    def imitation(self, output: Any, lesson: Any) -> Tensor:
-        return self.loss(output, logits_of(lesson))
+    def imitation(self, output: Any, teacher: Any) -> Tensor:
+        return self.loss(output, logits_of(teacher))
 
     def statistics(self, output: Any, target: Tensor) -> Tensor:
         values, known = _paired(output, target)
