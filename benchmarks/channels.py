@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from jobs import job_for
 from lightning.pytorch.callbacks import Checkpoint
 from presets import run_preset
 from publishing import PAGE, publish
@@ -21,17 +22,14 @@ from reference import add_arguments
 from torch import nn
 
 import paring
-from paring.cli.composition import Request, config_for
 from paring.files import write_json
 from paring.layers.macs import layer_macs
-from paring.reports.terminal import Bars
-from paring.run.assembly import load_data
 from paring.run.baseline import dense_baseline
 from paring.run.processes.process import prepare_process, quiet_libraries
 from paring.run.training.module import TrainingModule
 from paring.run.training.optimization import Optimization
 from paring.run.training.trainer import fit
-from paring.tasks.classification.task import predictions
+from paring.tasks.classification.accuracy import predictions
 
 CRITERIA = ("L1", "Taylor", "FPGM")
 CIFAR = "experiment=cifar10_half_macs data.root={data} weights={weights}"
@@ -61,9 +59,8 @@ def kept(path: Path, work: Callable[[], object]):
 
 @cache
 def start(*overrides: str):
-    config, bars = config_for(Request("train", list(overrides))), Bars(enabled=False)
-    data = load_data(config, bars)
-    return config, data, dense_baseline(config, data, bars).eval()
+    job = job_for(list(overrides))
+    return job.config, job.data, dense_baseline(job).eval()
 
 
 def halved(dense: nn.Module, batches: list, criterion: str) -> nn.Module:

@@ -11,14 +11,12 @@ from pathlib import Path
 
 import onnx
 import torch
+from jobs import job_for
 from publishing import PAGE, publish
 from shipped import one_thread_for_sessions
 
-from paring.cli.composition import Request, config_for
 from paring.cli.main import main as paring_main
 from paring.graph.axes import of_size
-from paring.reports.terminal import Bars
-from paring.run.assembly import load_data, task_for
 from paring.run.baseline import dense_baseline
 from paring.run.processes.process import prepare_process
 from paring.targets.onnx.openvino import import_openvino
@@ -62,11 +60,11 @@ def with_nncf(dense: Path, feeds: list[dict], path: Path) -> None:
 
 def measure(name: str, args: argparse.Namespace) -> list[list[str]]:
     words = ["model=hf", *JOBS[name].format(**vars(args)).split(), "quant=ptq", "logger=none", "threads=1"]
-    folder, config = args.out / name.partition("/")[0], config_for(Request("train", words))
+    folder = args.out / name.partition("/")[0]
     if not (folder / "run/summary.json").exists() and paring_main(["train", *words, f"hydra.run.dir={folder / 'run'}"]):
         raise SystemExit(1)
-    data = load_data(config, Bars(enabled=False))
-    model = dense_baseline(config, data, Bars(enabled=False)).eval()
+    job = job_for(words)
+    config, data, model = job.config, job.data, dense_baseline(job).eval()
     files = {"Float": folder / "dense.onnx", "Paring": folder / "run/model.onnx"}
     export_plainly(model, data.example, files["Float"])
     samples = [
@@ -87,7 +85,7 @@ def measure(name: str, args: argparse.Namespace) -> list[list[str]]:
     inputs, labels = zip(*data.in_batches_of(1).evaluation(args.split), strict=True)
     outputs, rows = {label: list(map(Session(path).predict, inputs)) for label, path in files.items()}, []
     for (label, path), taken in zip(files.items(), times, strict=True):
-        scores = evaluate(task_for(config, data), outputs[label], labels, outputs["Float"])
+        scores = evaluate(job.task(), outputs[label], labels, outputs["Float"])
         close = ["", ""] if label == "Float" else [f"{scores['agreement']:.1%}", f"{scores['divergence']:.5f}"]
         figures = [f"{path.stat().st_size / 1e6:.1f}", f"{taken:.1f}", f"{times[0] / taken:.2f}"]
         rows.append([name * (not rows), label, f"{scores['accuracy']:.2%}", *close, *figures])

@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 
 from paring.cli.composition import Request, config_for
 from paring.reports.terminal import Bars
-from paring.run.assembly import load_data
+from paring.run.loading import load_data
 from paring.tasks.causal_lm.text_windows import TextWindows
 
 MODELS = {"SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M", "GPT-2": "openai-community/gpt2"}

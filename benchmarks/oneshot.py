@@ -19,7 +19,7 @@ from paring.callbacks.context import Context
 from paring.callbacks.order import begin, finish
 from paring.run.processes.process import prepare_process, quiet_libraries
 from paring.targets.onnx.runtime import Session
-from paring.tasks.classification.task import predictions
+from paring.tasks.classification.accuracy import predictions
 
 BLOCKS = {"exclude": ["@first", "@last"]}
 

@@ -22,7 +22,7 @@ from paring.run.processes.process import prepare_process, quiet_libraries
 from paring.run.training.module import TrainingModule
 from paring.run.training.optimization import Optimization
 from paring.run.training.trainer import fit
-from paring.tasks.classification.task import predictions
+from paring.tasks.classification.accuracy import predictions
 
 
 def run_preset(overrides: list[str], folder: Path) -> dict:

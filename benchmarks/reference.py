@@ -3,12 +3,11 @@
 import argparse
 from pathlib import Path
 
+from jobs import job_for
 from torch import nn
 
-from paring.cli.composition import Request, config_for
 from paring.data.batches import Batch, first_samples
-from paring.reports.terminal import Bars
-from paring.run.assembly import load_data, model_from_file
+from paring.run.stored import model_from_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,12 +20,12 @@ class Reference:
     def __init__(self, args: argparse.Namespace, *overrides: str) -> None:
         files = [f"data.root={args.data}", f"weights={args.weights}"]
         self.overrides = ["model=resnet20", "data=folder", "data.flip=true", "data.batch_size=128", *files, *overrides]
-        self.config = config_for(Request("train", self.overrides))
-        self.data = load_data(self.config, Bars(enabled=False))
+        self.job = job_for(self.overrides)
+        self.config, self.data = self.job.config, self.job.data
 
     def model(self) -> nn.Module:
         weights = Path(self.config["weights"])
-        return model_from_file(self.config, len(self.data.classes), self.data.shape, weights).eval()
+        return model_from_file(self.job.build, weights).eval()
 
     def validation(self, samples: int) -> list[Batch]:
         return list(first_samples(self.data.evaluation("val"), samples))

@@ -19,11 +19,11 @@ from publishing import PAGE, publish
 
 from paring.cli.composition import Request, config_for
 from paring.reports.terminal import Bars
-from paring.run.assembly import load_data
+from paring.run.loading import load_data
 from paring.run.processes.process import prepare_process
 from paring.targets.onnx.openvino import import_openvino
 from paring.targets.onnx.runtime import Session, latencies_ms
-from paring.tasks.classification.task import predictions
+from paring.tasks.classification.accuracy import predictions
 
 FLOWERS = (
     "model=timm model.name=resnet18.a1_in1k data=folder data.root={flowers} data.image_size=96 data.flip=true "

@@ -12,20 +12,16 @@ from pathlib import Path
 
 import onnx
 import torch
+from jobs import job_for
 from publishing import PAGE, publish
 
 import paring
 from paring.callbacks.order import begin, finish
-from paring.cli.composition import Request, config_for
 from paring.graph.layouts import faster_layout
-from paring.reports.terminal import Bars
-from paring.run.assembly import load_data, task_for
 from paring.run.baseline import dense_baseline
 from paring.run.contexts import context_for
 from paring.run.methods import build_methods
 from paring.run.processes.process import prepare_process
-from paring.run.storage.folder import RunFolder
-from paring.targets.choice import TARGETS
 from paring.targets.onnx.openvino import import_openvino
 from paring.targets.onnx.runtime import latencies_ms
 from paring.tasks.task import evaluate
@@ -89,9 +85,14 @@ def measure(name: str, args: argparse.Namespace) -> list[list[str]]:
         "quant=ptq",
         *args.overrides,
     ]
-    config, bars = config_for(Request("train", overrides)), Bars(enabled=False)
-    data, folder, target = load_data(config, bars), args.out / name, TARGETS[config["target"]]
-    model, context = dense_baseline(config, data, bars).eval(), context_for(config, RunFolder(folder), data, bars)
+    job = job_for(overrides, folder := args.out / name)
+    config, data, target, model, context = (
+        job.config,
+        job.data,
+        job.target,
+        dense_baseline(job).eval(),
+        context_for(job),
+    )
     paring.export_onnx(model, context.example, dense := folder / "dense.onnx")
     feeds = [{"input": image[None].contiguous().numpy()} for batch in context.inputs for image in batch]
 
@@ -115,7 +116,7 @@ def measure(name: str, args: argparse.Namespace) -> list[list[str]]:
     outputs = {label: list(map(target.open(path), images)) for label, path in files.items()}
     rows = []
     for (label, path), taken in zip(files.items(), times, strict=True):
-        scores = evaluate(task_for(config, data), outputs[label], labels, outputs["Float"])
+        scores = evaluate(job.task(), outputs[label], labels, outputs["Float"])
         close = ["", ""] if label == "Float" else [f"{scores['agreement']:.1%}", f"{scores['divergence']:.5f}"]
         figures = [f"{path.stat().st_size / 1e6:.2f}", f"{taken:.2f}", seconds.get(label, "")]
         rows.append([f"`{name}`" * (not rows), label, f"{scores['accuracy']:.1%}", *close, *figures])

@@ -58,7 +58,7 @@ class Detector(nn.Module):
 
 class Scenes:
     def __init__(self, scenes=1500):
-        with np.load(resources.files("paring.data") / "fashion_mini/fashion_mini.npz") as stored:
+        with np.load(resources.files("paring.data.images") / "fashion_mini/fashion_mini.npz") as stored:
             images, labels = torch.from_numpy(stored["train_images"]), stored["train_labels"]
         items = [(images[i].reshape(28, 28) / 255, CLASSES.index(y)) for i, y in enumerate(labels) if y in CLASSES]
         parts = {

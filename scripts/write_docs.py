@@ -13,13 +13,14 @@ from paring.user_code import import_callable
 
 DOCS = Path(__file__).parents[1] / "docs"
 TOPICS = {
+    "One call": ("api",),
     "Pruning": ("pruners", "masks", "second_order", "channel_order", "nm", "unstructured"),
-    "Batch norms and quantization": ("folds", "grids", "calibration", "rounding"),
+    "Batch norms and quantization": ("folds", "grids", "ranges", "rounding"),
     "Analysis": ("accounts", "scanner", "probes"),
     "Files": ("onnx_file", "packed_file", "safetensors_file", "checkpoints", "stored"),
     "Weights": ("sync",),
     "Lightning": ("base", "order", "selection", "reseeding"),
-    "Extending": ("options", "registry", "custom"),
+    "Extending": ("options", "registry", "task"),
     "Inputs and errors": ("trees", "errors"),
 }
 

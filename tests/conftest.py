@@ -63,10 +63,8 @@ def images(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(images, tmp_path_factory):
     """Overrides for a small residual network with a baseline that is trained already. An epoch is 7 steps."""
-    from running import config_of
+    from running import job_of
 
-    from paring.reports.terminal import Bars
-    from paring.run.assembly import load_data
     from paring.run.baseline import dense_baseline
 
     overrides = [
@@ -80,7 +78,7 @@ def tiny(images, tmp_path_factory):
         "logger=none",
         "optim=sgd",
     ]
-    config, bars = config_of(*overrides, "baseline.epochs=12", "baseline.lr=0.02"), Bars(enabled=False)
+    job = job_of(*overrides, "baseline.epochs=12", "baseline.lr=0.02")
     weights = tmp_path_factory.mktemp("weights") / "dense.safetensors"
-    save_file(dense_baseline(config, load_data(config, bars), bars).state_dict(), weights)
+    save_file(dense_baseline(job).state_dict(), weights)
     return [*overrides, f"weights={weights}"]

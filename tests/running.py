@@ -19,9 +19,14 @@ from onnx import numpy_helper
 
 from paring.cli.composition import Request, config_for
 from paring.cli.main import main
+from paring.reports.terminal import Bars
 from paring.run import stages
 from paring.run.processes.process import SIGNALS
+from paring.run.start import opened
+from paring.run.storage.folder import RunFolder
+from paring.run.storage.records import Record
 from paring.run.training.monitor import Monitor
+from paring.run.workload import from_config
 from paring.targets.onnx.stored_zeros import nonzeros_in
 
 REPOSITORY = Path(__file__).parents[1]
@@ -30,6 +35,11 @@ TARGET = "model._target_=networks.Residual"
 
 def config_of(*overrides, config_dir=None):
     return config_for(Request("train", list(overrides), config_dir))
+
+
+def job_of(*overrides):
+    record = Record("train", config_of(*overrides), list(overrides))
+    return opened(record, RunFolder(Path("unused")), Bars(enabled=False), from_config)
 
 
 def read_json(path):

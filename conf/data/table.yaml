@@ -1,7 +1,7 @@
 kind: table
 root: null  # a folder of train, val or dev, and test files: CSV, TSV, JSON Lines or Parquet
 text: null  # a column, or a list of two; null: the only one besides the label and an index
-label: label
+label: label  # null: the texts have no labels
 decimal: null  # point or comma, where a number such as 1.250 has two readings
 classes: null  # in the order of the model's outputs: a list, or a file with one name a line; null: the model's, or sorted
 tokenizer: null  # a name or a folder; null: the model's

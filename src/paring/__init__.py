@@ -12,6 +12,7 @@ __version__ = "0.1.0"
 migrations.register_pickled_modules()
 
 _HOMES = {
+    "api": ("compress", "Result"),
     "errors": ("ParingError", "ParingWarning"),
     "trees": ("Call",),
     "formats.nm": ("check_sparsity", "nm_mask"),

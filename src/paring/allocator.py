@@ -27,6 +27,12 @@ def keep_freed_memory() -> None:
             _libc = libc
 
 
+def restore_after_limit() -> None:
+    """Undo `limit_freed_memory`, in a process whose allocator Paring has set."""
+    if _libc is not None:
+        keep_freed_memory()
+
+
 def limit_freed_memory() -> None:
     """Stop the heap from growing for large blocks if much of it is free, until `keep_freed_memory` is called again.
 

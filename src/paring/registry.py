@@ -19,6 +19,7 @@ class Method:
     `training` is "needed" if it acts in training only, and "helpful" if a run should train by default.
     `keywords` gives those that follow from the rest of the config, or None where the method has nothing to do.
     `exports` are import paths of what the `paring` namespace offers, besides a callback that is given by its path.
+    `rehearsal` are cheap options with which it is tried on one batch before a long run, or None to leave it out then.
     """
 
     group: str
@@ -28,6 +29,7 @@ class Method:
     training: Literal["needed", "helpful", "none"] = "helpful"
     keywords: Keywords = lambda config: {}
     exports: tuple[str, ...] = ()
+    rehearsal: Mapping[str, Any] | None = None
 
 
 METHODS: dict[str, dict[str, Method]] = {group: {} for group in GROUPS}

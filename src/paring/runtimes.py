@@ -22,12 +22,19 @@ class Runtime:
     """Only matrix products have narrow kernels, and each rounds its own input. All else runs in 16 bits."""
     formats: tuple[str, ...] = ("int",)
     file_name: str = "model.onnx"
+    needs: str = "ONNX Runtime 1.19"
+    """The earliest release that runs the file."""
+    packages: tuple[str, ...] = ("onnxruntime",)
+    loader: str = "in_onnxruntime"
+    """The function in `targets.standalone` with which `predict.py` opens the file."""
+    generates: bool = False
+    """The file takes a prompt and gives text."""
 
 
 RUNTIMES = {
     "cpu": Runtime("ONNX Runtime", fuses=False),
-    "openvino": Runtime("OpenVINO", fuses=True),
-    "tensorrt": Runtime("TensorRT", fuses=True, zero_points=False),
+    "openvino": Runtime("OpenVINO", fuses=True, needs="OpenVINO 2025.0", packages=("openvino",), loader="in_openvino"),
+    "tensorrt": Runtime("TensorRT", fuses=True, zero_points=False, needs="TensorRT 10"),
     "cuda": Runtime(
         "PyTorch on a GPU",
         fuses=True,
@@ -35,8 +42,21 @@ RUNTIMES = {
         products_only=True,
         formats=("int", "fp8"),
         file_name="model.pt2",
+        needs="the release of PyTorch that wrote it (see summary.json)",
+        packages=("torch",),
+        loader="in_torch",
     ),
 }
+FOLDER_RUNTIME = Runtime(
+    "transformers",
+    fuses=False,
+    file_name="model",
+    needs="transformers 5",
+    packages=("torch", "transformers", "compressed-tensors"),
+    loader="in_transformers",
+    generates=True,
+)
+"""Where a language model goes under `target=cpu`."""
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,8 @@ class Targets:
 
     value: Any
     count: int
+    by_sample: bool = False
+    """Each of its tensors may be cut along its first axis, if that has `count` rows."""
 
     def __len__(self) -> int:
         return self.count

@@ -14,8 +14,7 @@ from paring.data.tables.labels import are_measurements, numbers_of
 from paring.data.tables.text_rows import read_rows
 from paring.errors import ParingError
 from paring.reports.terminal import Bars
-from paring.run.assembly import load_data
-from paring.run.loading import _classes
+from paring.run.loading import _classes, load_data
 from paring.tasks.causal_lm import text_windows
 
 pytestmark = pytest.mark.filterwarnings("ignore::paring.ParingWarning")

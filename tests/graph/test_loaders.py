@@ -50,5 +50,5 @@ def test_a_batch_with_two_readings_is_refused():
     x, shift, labels = torch.ones(4, 2), torch.ones(4, 3), torch.arange(4)
     (inputs,) = stored_inputs(Shifted(2, 3), DataLoader(TensorDataset(x, shift, labels), 4))
     assert [part.shape for part in inputs] == [x.shape, shift.shape]
-    with pytest.raises(paring.ParingError, match="may be an input or the labels"):
+    with pytest.raises(paring.ParingError, match="unclear which are labels"):
         stored_inputs(Shifted(2, 3), DataLoader(TensorDataset(x, shift), 4))

@@ -15,7 +15,7 @@ from paring.errors import ParingError
 from paring.models import hugging_face
 from paring.models.builders import build_model, expected_input
 from paring.reports.terminal import Bars
-from paring.run.assembly import load_data
+from paring.run.loading import load_data
 
 pytestmark = pytest.mark.filterwarnings("ignore::paring.ParingWarning")
 

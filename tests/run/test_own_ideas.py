@@ -183,7 +183,7 @@ def test_transforms_change_training_images_and_the_baseline_only(tmp_path, tiny)
     from running import config_of
 
     from paring.reports.terminal import Bars
-    from paring.run.assembly import load_data
+    from paring.run.loading import load_data
 
     flipped = "data.transforms=[{_target_:torchvision.transforms.v2.RandomVerticalFlip,p:1}]"
     plain, changed = (load_data(config_of(*tiny, *more), Bars(enabled=False)) for more in ([], [flipped]))

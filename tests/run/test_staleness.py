@@ -9,7 +9,7 @@ from samples import Labelled
 
 from paring.cli.composition import job_folder_name
 from paring.cli.main import main
-from paring.data.custom import CustomData
+from paring.data.loaders import LoaderData
 from paring.reports.curves import aggregate
 from paring.reports.redaction import redact
 from paring.reports.results import find_runs
@@ -75,7 +75,7 @@ def test_a_comment_changes_no_identity(edit):
 
 def test_a_label_that_no_first_epoch_sees_is_in_the_fingerprint(tmp_path):
     (tmp_path / "labels.json").write_text('{"32": 0}')
-    plain, edited = (CustomData(Labelled(drop_last=True, labels=path)) for path in (None, tmp_path / "labels.json"))
+    plain, edited = (LoaderData(Labelled(drop_last=True, labels=path)) for path in (None, tmp_path / "labels.json"))
     assert plain.fingerprint != edited.fingerprint
 
 

@@ -14,7 +14,7 @@ from paring.search.candidates import candidates
 from paring.search.judgement import judged_drop
 from paring.search.proposals import Proposer
 from paring.search.recipes import Recipe, Space, fixed_keys
-from paring.tasks.classification.task import ClassificationTask
+from paring.tasks.classification.accuracy import ClassificationTask
 from paring.tasks.pairs import class_scores, paired_drop
 from paring.tasks.task import Metric
 

@@ -24,7 +24,7 @@ from paring.cli.main import main
 from paring.data.batches import ImageData
 from paring.errors import ParingError
 from paring.run import trials
-from paring.run.job import run_job
+from paring.run.launch import run_job
 from paring.run.processes.process import Interrupted
 from paring.search.schedule import Clock
 

@@ -12,7 +12,7 @@ import paring
 from paring.data.batches import WHOLE
 from paring.layers.compressed import compressed_layers
 from paring.reports.terminal import Bars
-from paring.run.assembly import load_data
+from paring.run.loading import load_data
 from paring.targets.cuda.deployable import Deployment
 from paring.targets.cuda.device import why_no_gpu
 from paring.targets.cuda.kernels import KernelLinear

@@ -11,7 +11,7 @@ from running import config_of, read_json, train
 from paring.cli.main import main
 from paring.errors import ParingError
 from paring.reports.terminal import Bars
-from paring.run.assembly import load_data
+from paring.run.loading import load_data
 
 SEGMENTER = ["model=custom", "model._target_=networks.per_pixel", "data=folder", "data.batch_size=8", "data.workers=0"]
 

@@ -14,7 +14,7 @@ from samples import CLASSES
 import paring
 from paring.cli.main import main
 from paring.reports.terminal import Bars
-from paring.run.assembly import load_data
+from paring.run.loading import load_data
 
 
 def data_of(*words):

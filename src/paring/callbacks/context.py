@@ -16,7 +16,7 @@ from paring.graph.calls import device_of, evaluating
 from paring.graph.inputs import Inputs, signature_of
 from paring.graph.spool import Spool
 from paring.progress import OccasionalLines, Progress
-from paring.tasks.classification.task import ClassificationTask
+from paring.tasks.classification.accuracy import ClassificationTask
 from paring.tasks.task import Task
 from paring.trees import LABEL_KEYS, Call, Targets, first_tensor, map_tensors
 

@@ -8,12 +8,13 @@ import time
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import MISSING, dataclass
+from dataclasses import MISSING, dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
 import yaml
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from hydra.version import setbase
@@ -43,6 +44,8 @@ class Request:
     overrides: list[str]
     config_dir: str | None = None
     config_name: str | None = None
+    files: Mapping[str, str] = field(default_factory=dict)
+    """Digests of what the run uses and no key names."""
 
     @property
     def flags(self) -> list[str]:
@@ -97,6 +100,10 @@ def _own_folder(request: Request) -> Path | None:
 @contextmanager
 def hydra_for(request: Request) -> Iterator[Hydra]:
     """Hydra without `@hydra.main`, which makes folders before a config is checked, and prints tracebacks."""
+    callers, callers_config = (
+        GlobalHydra.instance().hydra,
+        HydraConfig.instance().cfg,
+    )  # of a script that calls compress
     setbase("1.3")
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     OmegaConf.register_new_resolver("paring_stamp", lambda: stamp, replace=True)
@@ -115,7 +122,7 @@ def hydra_for(request: Request) -> Iterator[Hydra]:
         hint = "\nQuote a value that holds spaces, commas or =, as in \"data.root='my, images'\"."
         raise ParingError((text or str(error.__cause__)) + hint * ("Parse" in type(error).__name__)) from error
     finally:
-        GlobalHydra.instance().clear()
+        GlobalHydra.instance().hydra, HydraConfig.instance().cfg = callers, callers_config
 
 
 def _for_hydra(hydra: Hydra, override: str) -> str:
@@ -248,7 +255,7 @@ def record_of(request: Request, composed: DictConfig, settings: Any, *, among_ot
         taken, inherited = _inherit(values, typed, choices)
         choices |= taken
     give_defaults(values, typed | inherited)
-    config, files = validate(values), {}
+    config, files = validate(values), dict(request.files)
     try:
         idle = idle_keys(
             config, typed, among_others=among_others or request.command != "train" or "WANDB_SWEEP_ID" in os.environ

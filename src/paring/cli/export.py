@@ -23,6 +23,7 @@ from paring.reports.verdict import show_kernels
 from paring.run.storage.folder import MODEL_FILES, TOKENIZER_FILES, RunFolder
 from paring.run.storage.records import Record, key_of
 from paring.run.stored import compressed_model, model_config, read_stored
+from paring.run.workload import configured_model
 from paring.targets.choice import TARGETS
 from paring.targets.target import ExportOptions
 from paring.trees import map_tensors
@@ -32,12 +33,12 @@ _USUAL_TOKENS = 128
 
 
 def _model_and_settings(stored: Checkpoint, overrides: Sequence[str]) -> tuple[nn.Module, schema.Config]:
-    if "run" in stored["paring"]:
+    if "run" in stored["paring"] and stored["paring"]["run"]["config"]["model"]["kind"] != "given":
         request, record = Request("train", list(overrides)), Record.from_stored(stored["paring"]["run"])
         record.config = model_config(record.config)
         with hydra_for(request) as hydra:
             config = with_overrides(hydra, request, record)
-        return compressed_model(config, stored), config
+        return compressed_model(configured_model(config, stored["paring"]["input"]), stored), config
     if "model._target_" not in map(key_of, overrides):
         raise ParingError("this checkpoint is of your own model; name the callable that builds it: model._target_=...")
     config = config_for(Request("train", ["model=custom", *overrides]))

@@ -55,7 +55,8 @@ def _score_classes(file: ShippedFile, data: dict[str, Any], notes: list[str]) ->
 
 def _score_own_data(source: Path, overrides: Sequence[str]) -> tuple[ShippedFile, dict[str, float]]:
     """The test split of a DataModule."""
-    from paring.run.assembly import load_data, task_for  # which load Lightning
+    from paring.run.job import task_settings  # which loads Lightning
+    from paring.run.loading import load_data
 
     config = config_for(Request("train", list(overrides)))
     file = _open(source, threads=config["threads"])
@@ -65,7 +66,7 @@ def _score_own_data(source: Path, overrides: Sequence[str]) -> tuple[ShippedFile
         config["task"] = {**file.task_settings, "metric": config["task"]["metric"] or file.task_settings.get("metric")}
     data = load_data(config, Bars(enabled=False))
     data.classes = file.classes if len(data.classes) <= len(file.classes) else data.classes
-    file.task = task_for(config, data)
+    file.task = build_task(task_settings(config, data), data.classes)
     return file, file.score_batches(data.evaluation("test"))
 
 
@@ -77,7 +78,7 @@ def _own_test_split(file: ShippedFile, root: Path, asked: Mapping[str, Any]) -> 
     if not folder.summary.is_file() or (record := folder.record()) is None:
         return None
     settings, summary = record.config["data"], read_mapping(folder.summary)
-    if settings["kind"] not in ("folder", "table"):
+    if settings["kind"] not in ("folder", "table") or summary["metric"]["name"] == "top_class":
         return None
     moved = Path(settings["root"]).resolve() != root.resolve()
     if moved and settings["kind"] == "folder" and len(images_in(str(root))) < summary["test_images"] + 2:
@@ -130,7 +131,11 @@ def _score_files(source: Path, overrides: Sequence[str]) -> tuple[ShippedFile, d
     if "data.root" not in map(key_of, words):
         raise ParingError("name what to score: data.root=DIR, laid out as the run's own data was")
     described = ShippedFile.preprocessing_of(source.expanduser())
-    own = ["data=table", f"data.label={quoted(described['label'])}"] if "tokenizer" in described else ["data=folder"]
+    own = (
+        ["data=table", f"data.label={quoted(described['label'] or 'label')}"]
+        if "tokenizer" in described
+        else ["data=folder"]
+    )
     config = config_for(Request("train", [*own, *words]))
     data, root = config["data"], Path(config["data"]["root"])
     file = _open(source, classes=data["classes"], threads=config["threads"])
@@ -139,6 +144,13 @@ def _score_files(source: Path, overrides: Sequence[str]) -> tuple[ShippedFile, d
             f"{file.path} does not say how to prepare an image, or how to score it: one from data=custom or "
             "task=custom cannot. Give the run's data=custom data._target_=..., and its task, in place of data.root."
         )
+    if file.task_settings["kind"] == "fidelity":
+        if file.task_settings["metric"] != "top_class" or not file.classes:
+            raise ParingError(
+                f"{file.path} was made without labels and gives no class scores, so labels cannot score it"
+            )
+        file.task_settings = {"kind": "classification"}
+        file.task = build_task(file.task_settings, file.classes)
     if metric := config["task"]["metric"]:
         file.task = build_task({**file.task_settings, "metric": metric}, file.classes)
     batches = _own_test_split(file, root, data)

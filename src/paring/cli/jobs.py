@@ -14,12 +14,12 @@ import yaml
 from paring.errors import ParingError
 from paring.files import read_text, write_text
 from paring.manifest import Manifest
+from paring.records.searches import LATE
 from paring.run.processes.children import spawn
 from paring.run.processes.process import Interrupted, cores
 from paring.run.storage.records import Record
 from paring.run.storage.sharing import shared_dump
 
-LATE = "the time ran out"
 _STOPPED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
 _REQUEUE_SECONDS = 150
 

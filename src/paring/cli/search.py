@@ -5,6 +5,7 @@ import re
 import shlex
 import time
 from collections.abc import Collection, Sequence
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,16 +24,17 @@ from paring.cli.composition import (
     typed_keys,
 )
 from paring.cli.hydra_internals import Hydra
-from paring.cli.jobs import LATE, jobs_at_once, launcher_failure, remove_credentials, run_apart, share_of_cores
+from paring.cli.jobs import jobs_at_once, launcher_failure, remove_credentials, run_apart, share_of_cores
 from paring.config.language import is_language
 from paring.config.validation import require_files
 from paring.errors import ParingError, not_among
-from paring.records.searches import NAME, read_search
+from paring.records.searches import LATE, NAME, read_search
 from paring.registry import METHODS
 from paring.reports.redaction import REDACTED
 from paring.reports.terminal import Bars, say
+from paring.run.launch import cause_of, run_job
 from paring.run.storage.code_identity import names_code
-from paring.run.storage.commands import path_override, quoted
+from paring.run.storage.commands import CALL_AGAIN, path_override, quoted
 from paring.run.storage.folder import locked
 from paring.run.storage.records import Record, key_of
 from paring.run.storage.sharing import shared_overrides
@@ -106,6 +108,19 @@ def _job(jobs: Sequence[Any], dump: Path, _: object) -> tuple[str | None, float]
     return run_apart(job.record, job.folder, job.deadline, trial=job.order, log=log), time.time() - began
 
 
+def _job_here(job: Any, source: Any) -> tuple[str | None, float]:
+    began, order = time.time(), job.order if job.deadline is None else {**job.order, "deadline": job.deadline}
+    job.folder.mkdir(parents=True, exist_ok=True)
+    with (job.folder / "output.txt").open("a", encoding="utf-8") as log, ExitStack() as streams:
+        for redirect in (redirect_stdout, redirect_stderr) if job.quiet else ():
+            streams.enter_context(redirect(log))
+        try:
+            run_job(job.record, job.folder, in_sweep=True, trial=order, source=source)
+        except Exception as error:  # one trial's failure is not the search's
+            return cause_of(error, job.record), time.time() - began
+    return None, time.time() - began
+
+
 def _launch(hydra: Hydra, request: Request, folder: Path, jobs: Sequence[Any]) -> list[tuple[str | None, float]]:
     """One multirun, whose jobs are these."""
     own = [word for word in request.overrides if not key_of(word).startswith(("hydra.run", "hydra.sweep.", "search."))]
@@ -131,7 +146,7 @@ def _require_searchable(record: Record) -> None:
         raise ParingError("a search begins from a dense model, so it takes weights= but not start=")
     require_files(config)
     if config["target"] not in ("cpu", "openvino"):
-        from paring.run.shipping.files import target_of
+        from paring.run.job import target_of
 
         if (shortfall := target_of(config).shortfall()) and config["search"]["goal"] == "latency":
             raise ParingError(f"search.goal=latency needs a target that runs here. {shortfall}")
@@ -149,10 +164,17 @@ def search_command(args: argparse.Namespace) -> None:
     if "sweeps" in typed:
         raise ParingError("a search chooses its own trials, so it takes no sweeps=")
     request = Request("search", words, args.config_dir, args.config_name)
+    if not args.cfg:
+        run_search(request)
+        return
     with hydra_for(request) as hydra:
-        if args.cfg:
-            show_config(hydra, request, args.cfg, resolve=args.resolve)
-            return
+        show_config(hydra, request, args.cfg, resolve=args.resolve)
+
+
+def run_search(request: Request, source: Any = None) -> Path:
+    """Run a search, and return its folder. With the `source` of a workload, its trials run in this process."""
+    words = request.overrides
+    with hydra_for(request) as hydra:
         composed = compose(hydra, request)
         HydraConfig.instance().set_config(composed)
         record, launcher = record_of(request, composed, composed.hydra), composed.hydra.launcher
@@ -175,11 +197,16 @@ def search_command(args: argparse.Namespace) -> None:
         from paring.search.trial_log import TrialLog
 
         def run(jobs: Sequence[Any]) -> list[Outcome]:
-            return [Outcome(error, seconds, error == LATE) for error, seconds in _launch(hydra, request, path, jobs)]
+            ended = [_job_here(job, source) for job in jobs] if source else _launch(hydra, request, path, jobs)
+            return [Outcome(error, seconds, error == LATE) for error, seconds in ended]
 
         shown = shared_overrides([word for word in words if key_of(word) != "hydra.run.dir"], record.config)
         command = shlex.join(["paring", "search", *request.flags, *shown, path_override("hydra.run.dir", path)])
-        slots = record.config["search"]["parallel"] or jobs_at_once(launcher)
+        command = CALL_AGAIN.format(str(path)) if source else command
+        slots = 1 if source else record.config["search"]["parallel"] or jobs_at_once(launcher)
         with locked(path, f"Waiting for another process to leave {path}", 20):
             space = Space(record.config["search"]["goal"], record.config, fixed)
-            Loop(record, TrialLog(record, path, command), space, methods, Launcher(run, record_for, slots)).run()
+            Loop(
+                record, TrialLog(record, path, command), space, methods, Launcher(run, record_for, slots, source)
+            ).run()
+    return path

@@ -10,7 +10,7 @@ from hydra.types import RunMode
 from paring.cli.composition import Request, compose, hydra_for, record_of, show_config
 from paring.cli.resumption import resumed, supply_again
 from paring.errors import ParingError
-from paring.run.job import run_job
+from paring.run.launch import run_job
 from paring.run.processes.launchers import Launch, find_launch
 from paring.run.storage.commands import paths_to_repeat
 from paring.run.storage.records import key_of

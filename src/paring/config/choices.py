@@ -15,7 +15,7 @@ def _wanted(values: dict[str, Any]) -> dict[str, Any]:
         return values[group].get(key) if isinstance(values.get(group), dict) else None
 
     wanted: dict[str, Any] = {}
-    if value("data.kind") == "text":
+    if value("data.kind") == "text" or value("task.kind") == "causal_lm":
         wanted |= language.defaults_for(values)
     if values.get("target") == "cuda":
         wanted |= {"quant.weight_bits": 8, "quant.activation_bits": 8}
@@ -24,6 +24,9 @@ def _wanted(values: dict[str, Any]) -> dict[str, Any]:
         wanted["quant.weight_bits"] = 8
     if value("model.kind") == "hf" and value("model.pretrained") and value("optim.kind") == "adamw":
         wanted["optim.lr"] = 3e-5  # a pretrained transformer forgets at the usual rate
+    comes_trained = value("model.pretrained") or value("model.kind") == "custom"
+    if value("model.kind") == "given" or (value("task.kind") == "fidelity" and comes_trained):
+        wanted["baseline.epochs"] = 0
     if value("model.kind") != "custom" and value("model.head") == "keep":
         wanted["baseline.epochs"] = 0
     return wanted

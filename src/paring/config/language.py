@@ -27,7 +27,10 @@ _DEFAULTS: dict[str, Any] = {
 
 
 def is_language(config: Config) -> bool:
-    return bool(config["data"]["kind"] == "text")
+    return config["data"]["kind"] == "text" or (config["data"]["kind"], config["task"]["kind"]) == (
+        "given",
+        "causal_lm",
+    )
 
 
 def ships_as_folder(config: Config) -> bool:
@@ -64,7 +67,7 @@ def require_fit(config: Config) -> None:
     quant, prune = config["quant"], config["prune"]
     widths = [quant, *(quant.get("overrides") or {}).values()]
     refused = {
-        "data=text needs a language model: model=hf model.name=...": config["model"]["kind"] != "hf",
+        "data=text needs a language model: model=hf model.name=...": config["model"]["kind"] not in ("hf", "given"),
         "data=text goes with task=causal_lm only": config["task"]["kind"] not in ("auto", "causal_lm"),
         "transformers loads a language model at its own sizes, so shrink, resize and prune=channel cannot act on one": (
             any(choice_in(config, group)["kind"] != "none" for group in ("shrink", "resize"))

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from paring.options import schema_of
 from paring.registry import METHODS
 from paring.runtimes import RuntimeName
+from paring.tasks import METRICS
 from paring.values import (
     Bits,
     Count,
@@ -62,7 +63,7 @@ Classes = Annotated[list[Name], BeforeValidator(lines_of_file), AfterValidator(d
 class Table(Option):
     root: File
     text: Annotated[list[Name], Field(min_length=1, max_length=2), BeforeValidator(listed)] | None
-    label: Name
+    label: Name | None
     decimal: Literal["point", "comma"] | None
     classes: Classes | None
     tokenizer: NameOrFolder | None
@@ -77,13 +78,21 @@ class Table(Option):
 
 class Text(Option):
     train: File
-    test: File
+    test: File | None
     val: File | None
     sequence_length: Annotated[int, Field(ge=2, le=2**20)] | None
     start_token: bool
     test_windows: Count | None
     val_windows: Count | None
     batch_size: Count
+
+
+class Given(Option):
+    batch_size: Count
+    val_share: Share
+    test_share: Share
+    split_seed: int
+    max_length: Annotated[int, Field(ge=2, le=2**20)] | None
 
 
 class Images(Option):
@@ -117,8 +126,14 @@ class Folder(Images):
     ignore: Literal["auto"] | int | None
 
 
+def _is_a_metric(name: str) -> str:
+    if name not in (known := [metric for metrics in METRICS.values() for metric in metrics]):
+        raise ValueError(f"should be one of {', '.join(known)}")
+    return name
+
+
 class BuiltInTask(Option):
-    metric: Literal["accuracy", "top5", "f1", "balanced_accuracy", "miou", "rmse", "mae", "psnr", "perplexity"] | None
+    metric: Annotated[str, AfterValidator(_is_a_metric)] | None
 
 
 class Regression(BuiltInTask):
@@ -307,6 +322,7 @@ GROUPS: dict[str, dict[str, type[Section]]] = {
         **dict.fromkeys(("small_cnn", "resnet20", "resnet56"), Option),
         **dict.fromkeys(("torchvision", "timm"), LibraryModel),
         "hf": HuggingFace,
+        "given": Option,
         "custom": Custom,
     },
     "data": {
@@ -315,10 +331,11 @@ GROUPS: dict[str, dict[str, type[Section]]] = {
         "folder": Folder,
         "table": Table,
         "text": Text,
+        "given": Given,
         "custom": Custom,
     },
     "task": {
-        **dict.fromkeys(("auto", "classification", "segmentation", "causal_lm"), BuiltInTask),
+        **dict.fromkeys(("auto", *METRICS), BuiltInTask),
         "regression": Regression,
         "custom": Custom,
     },

@@ -133,7 +133,9 @@ def named_paths(config: Config) -> dict[str, Path]:
         "start": config["start"] and checkpoint_in(Path(config["start"])),
         "data.root": config["data"]["root"] if config["data"]["kind"] in ("folder", "table") else None,
         **{
-            f"data.{split}": config["data"][split] for split in ("train", "val", "test") if language.is_language(config)
+            f"data.{split}": config["data"][split]
+            for split in ("train", "val", "test")
+            if config["data"]["kind"] == "text"
         },
         **{f"{group}.sensitivities": choice_in(config, group).get("sensitivities") for group in METHODS},
         "distill.teacher": None if teacher in ("dense", "ema") else teacher,

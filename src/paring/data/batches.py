@@ -17,6 +17,7 @@ from paring.data.feeding import fed, reading_threads, sent
 from paring.data.images.collection import Collection, mapped
 from paring.errors import ParingError
 from paring.seeding import generator_for, kept_generators, seed_everything
+from paring.trees import tensors_in
 
 Batch = tuple[Any, Any]
 """What the model is called with, and the target: a tensor, or `Targets`."""
@@ -71,6 +72,12 @@ class Data(ABC):
     """None where the batches are the user's own."""
     cut: Set[str] = frozenset()
     """The splits that came out of the training data."""
+    dynamic_axes: Sequence[Mapping[int, str]] = ()
+    """For each input tensor, the axes besides the batch whose size varies, and their names."""
+    largest: Mapping[str, int] = MappingProxyType({})
+    """The largest size of each of the `dynamic_axes`."""
+    input_names: Sequence[str] | None = None
+    """The names of the exported file's inputs, where they are not the usual ones."""
 
     def in_batches_of(self, size: int | None) -> Self:
         other = copy.copy(self)
@@ -90,26 +97,21 @@ class Data(ABC):
         return next(self.evaluation("val"))[0]
 
     @property
-    def dynamic_axes(self) -> dict[str, dict[int, str]]:
-        """Of the inputs, besides the batch."""
-        return {}
-
-    @property
-    def largest(self) -> dict[str, int]:
-        """The largest size of each of the `dynamic_axes`."""
-        return {}
+    def traced(self) -> Any:
+        """The inputs on which the model is traced for its export."""
+        return self.typical
 
     def usual_sizes(self) -> dict[str, int]:
-        """The size of each of the `dynamic_axes` in the `typical` inputs."""
-        typical = self.typical if self.dynamic_axes else {}
-        return {label: typical[name].shape[a] for name, axes in self.dynamic_axes.items() for a, label in axes.items()}
+        """Return the size of each of the `dynamic_axes` in the `typical` inputs."""
+        pairs = zip(tensors_in(self.typical).values(), self.dynamic_axes, strict=False)
+        return {label: tensor.shape[axis] for tensor, axes in pairs for axis, label in axes.items()}
 
     def save_beside(self, folder: Path) -> None:  # noqa: B027
         """Write what the exported file's user needs to prepare an input."""
 
     def require_labels(self, split: str, work: str, advice: str) -> None:
         if split in self.unlabelled:
-            raise ParingError(f"{work} needs labels, but the {split} images are in no class folders; {advice}")
+            raise ParingError(f"{work} needs labels, but the {split} samples have none; {advice}")
 
     @property
     def example(self) -> Any:

@@ -1,42 +1,91 @@
-"""Taking a model's inputs from the batches of an ordinary loader, which may hold labels too."""
+"""Finding out by trial how a loader's batch meets a model: which parts are its inputs, and which are labels."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
 
-from paring.errors import ParingError
+from paring.errors import ParingError, name_some
 from paring.graph.calls import call, evaluating
-from paring.graph.inputs import Inputs, by_name
+from paring.graph.inputs import Inputs, by_name, signature_of
 from paring.graph.spool import Spool
-from paring.trees import LABEL_KEYS, Call
+from paring.trees import LABEL_KEYS, Call, tensors_in
 
-Reading = Callable[[Any], Inputs]
+Reading = Callable[[Any], tuple[Inputs, Any]]
+"""Divides a batch into the model's inputs and the labels, which are None if it has none."""
+_KEYWORD = "Say which parts are the model's inputs, as in inputs=lambda batch: batch[0]"
 
 
-def _unlabelled(batch: Any) -> Any:
-    """Return a dict without its label keys, or a sequence without its last item."""
+def _arguments(parts: Sequence[Any]) -> Any:
+    if len(parts) > 1:
+        return tuple(parts)
+    return tuple(parts[0]) if isinstance(parts[0], list) else parts[0]
+
+
+def _of_sequence(model: nn.Module, batch: Sequence[Any]) -> list[list[Reading]]:
+    """Return the readings that take some first items as the inputs, in groups from the likeliest on."""
+
+    def first(count: int) -> Reading:
+        return lambda batch: (_arguments(batch[:count]), batch[count] if len(batch) > count else None)
+
+    names = list(signature_of(model).parameters)
+    counts = [count for count in range(len(batch), 0, -1) if not set(names[1:count]) & set(LABEL_KEYS)]
+    # A forward of one parameter may take the whole list, as one for the levels of a pyramid does.
+    return [[first(count) for count in counts], [lambda batch: ((list(batch),), None)]]
+
+
+def _of_mapping(model: nn.Module, batch: Mapping[str, Any]) -> list[list[Reading]]:
+    """Return the readings of a dict, in groups from the likeliest on. Entries that hold no tensor are left out."""
+    label = next((key for key in LABEL_KEYS if key in batch), None)
+    keys = [key for key, value in batch.items() if key != label and tensors_in(value)]
+
+    def entries(keys: list[str]) -> Reading:
+        return lambda batch: ({key: batch[key] for key in keys}, None if label is None else batch[label])
+
+    def alone(key: str) -> Reading:
+        return lambda batch: (batch[key], None if label is None else batch[label])
+
+    parameters = signature_of(model).parameters
+    taken = [key for key in keys if key in parameters]
+    lone = [parameter.kind for parameter in parameters.values()] == [inspect.Parameter.POSITIONAL_OR_KEYWORD]
+    if lone:
+        return [[alone(key) for key in taken], [entries(keys)], [alone(key) for key in keys]]
+    return [[entries(taken)] if taken else [], [entries(keys)], [alone(key) for key in keys]]
+
+
+def reading_of(model: nn.Module, batch: Any, advice: str = _KEYWORD) -> Reading:
+    """Return the one way in which the model runs on this batch. Raise if there is none, or more than one."""
+    groups: list[list[Reading]] = [[lambda batch: (batch, None)]]
     if isinstance(batch, Mapping):
-        return {key: value for key, value in batch.items() if key not in LABEL_KEYS}
-    return batch[0] if len(batch) == 2 else tuple(batch[:-1])
+        groups = _of_mapping(model, batch)
+    elif isinstance(batch, list | tuple):
+        groups = _of_sequence(model, batch)
+    errors: dict[str, None] = {}
+    for group in groups:
+        fitting = []
+        for reading in group:
+            try:
+                with evaluating(model):
+                    call(model, reading(batch)[0])
+                fitting.append(reading)
+            except Exception as error:  # the forward is the user's code
+                errors[f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"] = None
+        if len(fitting) > 1:
+            raise ParingError(
+                f"the model runs on more than one part of a batch, so it is unclear which are labels. {advice}"
+            )
+        if fitting:
+            return fitting[0]
+    shapes = name_some([tuple(tensor.shape) for tensor in tensors_in(batch).values()]) or "none"
+    raise ParingError(
+        f"{type(model).__name__} does not run on a batch whose tensors are {shapes}: {'; '.join(errors)}. {advice}"
+    )
 
 
-def _only_value(batch: Any) -> Any:
-    (value,) = _unlabelled(batch).values()
-    return value
-
-
-def _runs(model: nn.Module, reading: Reading, batch: Any) -> bool:
-    try:
-        with evaluating(model):
-            call(model, reading(batch))
-    except Exception:  # the forward is the user's code
-        return False
-    return True
-
-
-def _needs_no_reading(model: nn.Module, batch: Any) -> bool:
+def _is_input(model: nn.Module, batch: Any) -> bool:
+    """Return whether the batch is a call of the model as it stands, which a loader's list never is."""
     if isinstance(batch, Mapping):
         return batch.keys().isdisjoint(LABEL_KEYS)
     if isinstance(batch, Tensor | Call) or not isinstance(batch, list | tuple):
@@ -47,28 +96,18 @@ def _needs_no_reading(model: nn.Module, batch: Any) -> bool:
         return False
 
 
-def _reading_of(model: nn.Module, batch: Any) -> Reading | None:
-    """Find by trial how a batch meets the model. Return None if it is the input as it stands, or if nothing fits."""
-    if _needs_no_reading(model, batch) or _runs(model, lambda whole: whole, batch):
-        return None
-    readings: list[Reading] = [_unlabelled, _only_value if isinstance(batch, Mapping) else tuple]
-    fitting = [reading for reading in readings if _runs(model, reading, batch)]
-    if len(fitting) > 1 and not isinstance(batch, Mapping):
-        raise ParingError(
-            "the last item of a batch may be an input or the labels, since the model runs either way. Give the inputs "
-            "alone, as in (tuple(batch) for batch in loader) or (tuple(batch[:-1]) for batch in loader)"
-        )
-    return fitting[0] if fitting else None
-
-
 def model_inputs(model: nn.Module, batches: Iterable[Any]) -> Iterable[Inputs]:
     """Return each batch's inputs, for one pass. A sequence that holds inputs already is returned as it is."""
     rest = iter(batches)
     if (first := next(rest, None)) is None:
         return ()
-    if (reading := _reading_of(model, first)) is not None:
-        return map(reading, chain([first], rest))
-    return batches if isinstance(batches, Sequence) else chain([first], rest)
+    if _is_input(model, first):
+        return batches if isinstance(batches, Sequence) else chain([first], rest)
+    advice = (
+        "Give the inputs alone, as in (tuple(batch) for batch in loader) or (tuple(batch[:-1]) for batch in loader)"
+    )
+    reading = reading_of(model, first, advice)
+    return (reading(batch)[0] for batch in chain([first], rest))
 
 
 def stored_inputs(model: nn.Module, batches: Iterable[Any]) -> Sequence[Inputs]:

@@ -128,7 +128,7 @@ def _torchvision_model(settings: Settings, classes: int, size: int, pretrained: 
             "transform_input": settings["pretrained"],
             **arguments,
         }
-    model: nn.Module = models.get_model(name, num_classes=classes, **arguments)
+    model: nn.Module = models.get_model(name, num_classes=classes or len(weights.meta["categories"]), **arguments)
     if pretrained:
         source = weights.get_state_dict(progress=False, check_hash=True)
         state = {re.sub(r"(denselayer\d+\.(?:norm|conv))\.([12])", r"\1\2", k): v for k, v in source.items()}
@@ -146,7 +146,7 @@ def _torchvision_model(settings: Settings, classes: int, size: int, pretrained: 
 def _timm_model(settings: Settings, classes: int, shape: tuple[int, ...], pretrained: bool) -> nn.Module:
     name = _timm_name(settings)
     timm = _timm(name)
-    arguments = {"num_classes": classes, "in_chans": shape[0], "exportable": True, **(settings["args"] or {})}
+    arguments = {"num_classes": classes or None, "in_chans": shape[0], "exportable": True, **(settings["args"] or {})}
     if getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
         arguments.setdefault("img_size", shape[1:])
     model: nn.Module = timm.create_model(name, pretrained=pretrained, **arguments)
@@ -154,15 +154,19 @@ def _timm_model(settings: Settings, classes: int, shape: tuple[int, ...], pretra
 
 
 def build_model(settings: Settings, classes: int, shape: tuple[int, ...], *, download: bool = True) -> nn.Module:
-    """A classifier for `classes` classes and inputs of `shape`. Without `download`, its weights are random."""
+    """Build a model for inputs of `shape`. With no `classes` it keeps the head that it comes with, or has none.
+
+    Without `download`, its weights are random.
+    """
     kind = settings["kind"]
     if kind in _OWN:
         return _OWN[kind](classes, shape[0])
     if kind == "custom":
         given = {key: value for key, value in settings.items() if key not in ("kind", "_target_")}
-        model = call_target(
-            settings["_target_"], "model._target_", given, {"num_classes": classes, "in_channels": shape[0]}
-        )
+        offered = {
+            name: size for name, size in (("num_classes", classes), ("in_channels", shape[0] if shape else 0)) if size
+        }
+        model = call_target(settings["_target_"], "model._target_", given, offered)
         if not isinstance(model, nn.Module):
             raise ParingError(f"model._target_={settings['_target_']} gave a {type(model).__name__}, not a module")
         return model

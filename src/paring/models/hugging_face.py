@@ -131,8 +131,11 @@ def label_names(settings: Settings) -> list[str]:
 
 
 def most_tokens(settings: Settings) -> int | None:
-    """RoBERTa's positions start after its padding's. XLNet gives -1 for no limit."""
-    found = configuration(settings)
+    return positions_in(configuration(settings))
+
+
+def positions_in(found: Any) -> int | None:
+    """Return how many tokens a configuration allows. RoBERTa's start after its padding's, and XLNet has no limit."""
     if (positions := int(getattr(found, "max_position_embeddings", None) or 0)) < 1:
         return None
     return positions - 2 * any(kind in found.model_type for kind in ("roberta", "mpnet", "camembert"))
@@ -152,7 +155,7 @@ def image_processor(settings: Settings) -> Any:
 def build(settings: Settings, classes: int, *, pretrained: bool) -> nn.Module:
     """It gives logits alone, and computes attention with plain operators, which every exporter and tracer follows."""
     found, head = configuration(settings), label_names(settings)
-    if found.num_labels != classes:
+    if classes and found.num_labels != classes:
         found.num_labels = classes
     found.update({"use_cache": False, "return_dict": True, "output_hidden_states": False})
     found.update({key: False for key in ("use_mems_eval", "output_router_logits") if hasattr(found, key)})
@@ -163,6 +166,7 @@ def build(settings: Settings, classes: int, *, pretrained: bool) -> nn.Module:
         options["experts_implementation"] = "batched_mm"  # the only one with neither a branch nor a kernel of its own
     with loading(settings) as transformers:
         kind = transformers.AutoModelForSequenceClassification if text else transformers.AutoModelForImageClassification
+        kind = kind if classes else transformers.AutoModel
         if not pretrained:
             model: nn.Module = kind.from_config(found, **options)
             return model
@@ -174,6 +178,6 @@ def build(settings: Settings, classes: int, *, pretrained: bool) -> nn.Module:
         loaded, report = kind.from_pretrained(settings["name"], config=found, **options)
     fresh = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
     body = [key for key in fresh if key.startswith(f"{loaded.base_model_prefix}.") and "pooler" not in key]
-    if lacking := fresh if len(head) == classes else body:
+    if lacking := [key for key in fresh if classes or "pooler" not in key] if len(head) == classes else body:
         raise ParingError(f"the weights of {settings['name']} lack {name_some(lacking, 4)}, or have other shapes there")
     return loaded.train()  # type: ignore[no-any-return]

@@ -4,6 +4,7 @@ import copy
 import io
 import re
 from contextlib import redirect_stderr, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ def stored_dtype(settings: Settings) -> torch.dtype:
 
 def generation_settings(settings: Settings, model: Any) -> Any:
     """The checkpoint's own, which a model that was rebuilt from its configuration lacks."""
-    with suppress(OSError):
+    with suppress(OSError, KeyError):
         return type(model.generation_config).from_pretrained(settings["name"], revision=settings.get("revision"))
     return model.generation_config
 
@@ -57,10 +58,26 @@ def load_language_model(settings: Settings, *, download: bool = True, quantized:
                 raise ParingError(f"the weights of {name} lack {name_some(lacking, 4)}")
         if packed:
             _unpack(model)
-        elif not quantized:
-            _mark_unpackable(model)
+    return as_language_model(model, marked=not quantized)
+
+
+def folder_settings(folder: Path) -> Settings:
+    """Return the settings that load a model's folder. A folder never supplies code to run."""
+    return {"name": str(folder.absolute()), "pretrained": True, "args": None, "trust_remote_code": False}
+
+
+def is_language_model(model: object) -> bool:
+    """Return whether this is a model of transformers that predicts the next token."""
+    names = [kind.__name__ for kind in type(model).__mro__ if kind.__module__.startswith("transformers")]
+    return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
+
+
+def as_language_model(model: nn.Module, *, marked: bool = True) -> nn.Module:
+    """Prepare a model of transformers in place. With `marked`, the layers that cannot be packed say so."""
+    if marked:
+        _mark_unpackable(model)
     model.register_forward_pre_hook(_without_cache, with_kwargs=True)
-    return model  # type: ignore[no-any-return]
+    return model
 
 
 def _mark_unpackable(model: Any) -> None:

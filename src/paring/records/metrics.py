@@ -7,6 +7,7 @@ from typing import Any
 from paring.errors import ParingError
 
 _TITLES = {"top5": "top-5 accuracy", "f1": "F1", "miou": "mean IoU", "map": "mAP"}
+_TITLES |= {"top_class": "same top class", "cosine": "cosine to dense", "signal": "share of the signal"}
 _TITLES |= {name: name.upper() for name in ("mae", "rmse", "psnr")}
 
 

@@ -9,6 +9,7 @@ from paring.files import read_mapping, require_format
 
 FORMAT = 1
 NAME = "search.json"
+LATE = "the time ran out"
 COSTS = {"latency": "latency_ms", "size": "bytes"}
 
 

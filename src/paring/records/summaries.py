@@ -74,6 +74,8 @@ class ShippedFile(TypedDict):
     measured_in: str
     inputs: dict[str, list[int]]
     """The shape of each, for one sample."""
+    types: NotRequired[dict[str, str]]
+    outputs: NotRequired[dict[str, list[int]]]
     axes: NotRequired[dict[str, dict[str, int]]]
     """For each input, the largest size of each dynamic axis besides the batch, by the axis's number."""
     bytes: NotRequired[int]

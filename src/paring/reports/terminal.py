@@ -1,5 +1,6 @@
 """What the user sees while a command runs."""
 
+import io
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from rich.text import Text
 from paring.records.metrics import metric_in
 from paring.reports.redaction import redact_text
 
-_OUT, _ERR = Console(highlight=False), Console(stderr=True, highlight=False)
+_OUT, _ERR = (Console(stderr=errors, highlight=False, force_jupyter=False) for errors in (False, True))
 
 
 def say(message: str) -> None:
@@ -61,7 +62,7 @@ class Bars:
             self.display = None
 
 
-def show_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def show_table(headings: Sequence[str], rows: Iterable[Sequence[str]], console: Console = _OUT) -> None:
     """Text is folded to fit, but a number stays on one line."""
     table, rows = Table(box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False), list(rows)
     for index, heading in enumerate(headings):
@@ -70,7 +71,12 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         table.add_column(heading, justify=justify, overflow="fold", min_width=max(numbers, default=None))
     for row in rows:
         table.add_row(*map(Text, row))
-    _OUT.print(table, crop=False)
+    console.print(table, crop=False)
+
+
+def table_as_text(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    show_table(headings, rows, Console(file=(text := io.StringIO()), width=120, force_jupyter=False))
+    return text.getvalue()
 
 
 def show_plan(plan: Mapping[str, Any]) -> None:

@@ -10,6 +10,7 @@ from paring.records.summaries import MODEL_FOLDER, NOISE, STAGES, Figures, Kerne
 from paring.reports.terminal import say, show_table
 from paring.runtimes import RUNTIMES
 
+HEADINGS = ("", "Dense", "Compressed", "Exported", "Against dense")
 _ROWS = {
     "bytes": ("File bytes", "{:,}"),
     "latency_ms": ("Latency (ms)", "{:.3f}"),
@@ -150,11 +151,18 @@ def _score_rows(summary: Summary) -> list[tuple[str, ...]]:
         ]
     scores = (metric.shown(stage[metric.name]) if metric.name in stage else "" for stage in stages)
     change = metric.shown_points(metric.points * (exported[metric.name] - dense[metric.name]), "+")
-    return [(f"Test {metric.title}", *scores, f"{change} points")]
+    if "snr" not in exported:
+        return [(f"Test {metric.title}", *scores, f"{change} points")]
+    beside = (
+        ("KL from dense", f"{exported['divergence']:.4f}")
+        if metric.name == "top_class"
+        else ("Signal to noise (dB)", f"{exported['snr']:.1f}")
+    )
+    return [(metric.heading, *scores, f"{change} points"), (beside[0], "", "", beside[1], "")]
 
 
-def show_summary(summary: Summary, folder: Path | None = None) -> None:
-    """Print the score, size and speed, and sparsity and MACs where a method changed them. The page has the rest."""
+def summary_rows(summary: Summary) -> list[tuple[str, ...]]:
+    """Return the score, size and speed, and sparsity and MACs where a method changed them. The page has the rest."""
     dense, compressed, exported = (summary[stage] for stage in STAGES)
     stages = dense, compressed, {**exported, "bytes": (size := shipped_bytes(summary))}
     against = {"bytes": _times(dense["bytes"] / size, "smaller", "larger")}
@@ -166,12 +174,15 @@ def show_summary(summary: Summary, folder: Path | None = None) -> None:
         "sparsity": any(layer["masked"] for layer in summary.get("layers", ())),
         "macs": compressed.get("macs") != dense.get("macs"),
     }
-    rows = _score_rows(summary) + [
+    return _score_rows(summary) + [
         (label, *(form.format(stage[key]) if key in stage else "" for stage in stages), against.get(key, ""))
         for key, (label, form) in _ROWS.items()
         if shown.get(key, True) and any(key in stage for stage in stages)
     ]
-    show_table(["", "Dense", "Compressed", "Exported", "Against dense"], rows)
+
+
+def show_summary(summary: Summary, folder: Path | None = None) -> None:
+    show_table(HEADINGS, summary_rows(summary))
     if "file" in summary:  # which a stored summary may lack
         _show_notes(summary)
         if folder is not None:

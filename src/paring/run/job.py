@@ -1,130 +1,70 @@
-"""One job from its record to its folder. Run as a module, this is the process that `spawn` starts."""
+"""What every stage of a run works with."""
 
-import importlib.util
-import json
-import os
-import re
-import signal
-import sys
-import threading
-import time
-import traceback
-from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from paring.config.validation import import_plugins, require_files
-from paring.errors import HopelessError, ParingError
-from paring.files import write_text
-from paring.reports.redaction import REDACTED, redact_text
-from paring.reports.terminal import say
-from paring.reports.wandb_run import agent_run_id
-from paring.run.processes.launchers import Launch, with_ranks
-from paring.run.processes.process import SIGNALS, Interrupted, cores, exit_status
-from paring.run.storage.commands import resume_command
+import torch
+
+from paring.config.schema import Config
+from paring.data.batches import Data
+from paring.layers.checkpoints import InputRecord
+from paring.reports.terminal import Bars
 from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import Record
-from paring.run.storage.sharing import private_texts
+from paring.run.training.trainer import main_device
+from paring.run.workload import Builder
+from paring.targets.choice import target_named
+from paring.targets.target import Target
+from paring.tasks.choice import build_task
+from paring.tasks.task import Task
 
 
-def _share(launch: Launch | None) -> int:
-    """Of this machine's cores. Slurm tells each task its own."""
-    return cores() if launch is None or "SLURM_CPUS_PER_TASK" in os.environ else max(cores() // launch.per_node, 1)
+def task_settings(config: Config, data: Data) -> dict[str, Any]:
+    """Return the config's task settings, completed by what the data shows."""
+    if config["task"]["kind"] == "custom" or data.task["kind"] == "custom":
+        return {**config["task"], "kind": "custom"}
+    return {**data.task, **{key: value for key, value in config["task"].items() if value not in (None, "auto")}}
 
 
-def run_job(
-    record: Record, path: Path, *, in_sweep: bool = False, launch: Launch | None = None, trial: Any = None
-) -> None:
-    """Run one job in this process, or go on with it."""
-    folder, record.config = RunFolder(path), with_ranks(record.config, launch)
-    if not record.config["resume"] and not folder.checkpoint.exists():
-        require_files(record.config)
-    if record.config["target"] == "openvino" and importlib.util.find_spec("openvino") is None:
-        raise ParingError("target=openvino needs the openvino extra: pip install '.[openvino]' in Paring's folder")
-    record.run_id = record.run_id or agent_run_id()
-    record.threads = (
-        record.config["threads"] or record.threads or int(os.environ.get("OMP_NUM_THREADS") or _share(launch))
-    )
-    with folder.claimed(record):
-        if folder.summary.exists():
-            if in_sweep:
-                from paring.run.stages import require_same_data
-
-                require_same_data(record, folder)
-            elif not record.config["resume"]:
-                raise ParingError(f"{path} holds this run, finished. Choose another hydra.run.dir to repeat it.")
-            say(f"This run has finished already: see {folder.summary}")
-            return
-        try:
-            if record.command == "train":
-                from paring.run.stages import train
-
-                SIGNALS.check()
-                train(record, folder, launch, trial)
-            else:
-                from paring.run.scan import scan
-
-                SIGNALS.check()
-                scan(record, folder)
-        except BaseException as error:
-            hopeless = isinstance(error, HopelessError)
-            if isinstance(error, Interrupted) or SIGNALS.pending or (folder.has_progress and not hopeless):
-                say(f"Stopped. To go on: {resume_command(record, path)}")
-            raise
+def target_of(config: Config) -> Target:
+    return target_named(config["target"], config["quant"].get("format", "int"))
 
 
-def _stop_with_parent(*, at_once: bool) -> None:
-    """The parent holds the other end of the standard input.
+@dataclass(frozen=True)
+class Job:
+    record: Record
+    folder: RunFolder
+    bars: Bars
+    data: Data
+    build: Builder
+    own_task: Task | None = None
 
-    On Windows a pending read of it would block every library that looks at it while loading, as NumPy's do.
-    """
-    if sys.platform == "win32":
-        import _winapi
-        import msvcrt
+    @property
+    def config(self) -> Config:
+        return self.record.config
 
-        with suppress(OSError):  # once the pipe is closed
-            while _winapi.PeekNamedPipe(msvcrt.get_osfhandle(0)):
-                time.sleep(0.2)
-    else:
-        while os.read(0, 1):
-            pass
-    if at_once:
-        os._exit(1)
-    if hasattr(signal, "pthread_kill"):
-        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
-    else:  # on Windows, a signal from outside ends a process without running its handler
-        signal.raise_signal(signal.SIGTERM)
+    @property
+    def device(self) -> torch.device:
+        return main_device(self.config["trainer"])
 
+    @property
+    def target(self) -> Target:
+        return target_of(self.config)
 
-def _serve() -> None:
-    order = json.loads(sys.stdin.readline())
-    record, folder = Record.from_stored(order["record"]), Path(order["folder"])
-    sys.path[:] = order["path"]
-    import_plugins(record.config["plugins"])
-    threading.Thread(target=_stop_with_parent, kwargs={"at_once": "rank" in order}, daemon=True).start()
-    if hasattr(signal, "SIGUSR2"):
-        signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # submitit's warning, on which the parent acts
-    if "rank" in order:
-        from paring.run.stages import assist
+    @property
+    def scratch(self) -> Path:
+        return Path(self.config["cache_dir"])
 
-        try:
-            status = exit_status(lambda: assist(record, folder, order["rank"], Path(order["meeting"])))
-        except Exception:
-            traceback.print_exc()
-            status = 1
-        sys.stderr.flush()
-        os._exit(status)  # under NCCL, an orderly exit would wait for the other ranks
+    def task(self, *, training: bool = False) -> Task:
+        """Return the task. Label smoothing applies in `training` only."""
+        smoothing = self.config["optim"]["label_smoothing"] if training else 0.0
+        return self.own_task or build_task(task_settings(self.config, self.data), self.data.classes, smoothing)
 
-    try:
-        run_job(record, folder, in_sweep=True, trial=order.get("trial"))
-    except Exception as error:
-        cause = str(error) if isinstance(error, ParingError) else f"{type(error).__name__}: {error}"
-        for text in private_texts(record.config):
-            cause = re.sub(rf"(?<!\w){re.escape(text)}(?!\w)", REDACTED, cause)
-        with suppress(ParingError):
-            write_text(Path(order["failure"]), redact_text(cause))
-        raise
-
-
-if __name__ == "__main__":
-    sys.exit(exit_status(_serve))
+    def metadata(self) -> InputRecord:
+        """Return what an exported file says of itself. It never names code."""
+        record = InputRecord(classes=self.data.classes, preprocessing=self.data.preprocessing)
+        if (settings := task_settings(self.config, self.data)) != {"kind": "classification"}:
+            plain = {key: value for key, value in settings.items() if key != "parts"}
+            record["task"] = {"kind": "custom"} if settings["kind"] == "custom" else plain
+        return record

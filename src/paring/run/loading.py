@@ -13,13 +13,13 @@ from PIL import Image
 
 from paring.config.schema import Config
 from paring.data.batches import Data, ImageData
-from paring.data.custom import CustomData
 from paring.data.feeding import reading_threads
 from paring.data.images.builtin import FASHION_MINI, read_builtin
 from paring.data.images.decoding import decode
 from paring.data.images.folder_images import read_folder
 from paring.data.images.folders import images_in
 from paring.data.images.preprocessing import Preprocessing
+from paring.data.loaders import LoaderData
 from paring.data.pairs.image_pairs import PairData
 from paring.data.pairs.pair_folders import has_masks, list_pairs
 from paring.data.tables.labels import (
@@ -39,9 +39,11 @@ from paring.models import hugging_face
 from paring.models.builders import expected_input, is_segmenter
 from paring.models.image_processors import preprocessing_of, require_same_as
 from paring.models.language_models import window_length
-from paring.reports.terminal import Bars, say
+from paring.progress import Progress
+from paring.records.metrics import Metric
+from paring.reports.terminal import say
 from paring.run.storage.cache import trim_cache
-from paring.tasks.causal_lm.text_windows import TextWindows
+from paring.tasks.causal_lm.text_windows import read_texts, text_windows
 from paring.tasks.classification.heads import keeps_head, own_classes, own_labels
 from paring.user_code import call_target, instantiate
 
@@ -86,9 +88,13 @@ def _preprocessing(config: Config, started: Mapping[str, Any] | None) -> Preproc
     return replace(wanted, **{key: tuple(settings[key]) for key in ("mean", "std") if settings[key]})  # type: ignore[arg-type]
 
 
+def _is_pretrained(config: Config) -> bool:
+    return bool(config["model"].get("pretrained")) and config["weights"] is None
+
+
 def _is_paired(config: Config) -> bool:
     """Whether the data is a folder of images beside their masks or targets."""
-    if config["data"]["kind"] != "folder" or (kind := config["task"]["kind"]) == "classification":
+    if config["data"]["kind"] != "folder" or (kind := config["task"]["kind"]) in ("classification", "fidelity"):
         return False
     return (
         kind in ("segmentation", "regression")
@@ -97,7 +103,7 @@ def _is_paired(config: Config) -> bool:
     )
 
 
-def _paired_images(config: Config, wanted: Preprocessing, bars: Bars) -> Data:
+def _paired_images(config: Config, wanted: Preprocessing, bars: Progress) -> Data:
     settings = config["data"]
     if settings["transforms"] or settings["skip_unreadable"]:
         raise ParingError("data.transforms and data.skip_unreadable are not for images with masks or targets")
@@ -106,7 +112,7 @@ def _paired_images(config: Config, wanted: Preprocessing, bars: Bars) -> Data:
     return PairData(pairs, wanted, masks=masks, shares=_shares(settings), progress=bars, **options)
 
 
-def _images(config: Config, bars: Bars, started: Mapping[str, Any] | None) -> Data:
+def _images(config: Config, bars: Progress, started: Mapping[str, Any] | None) -> Data:
     settings, wanted = config["data"], _preprocessing(config, started)
     if _is_paired(config):
         return _paired_images(config, wanted, bars)
@@ -118,9 +124,11 @@ def _images(config: Config, bars: Bars, started: Mapping[str, Any] | None) -> Da
 
         def known(folders: Sequence[str]) -> list[str] | None:
             if started is None:
-                return own_classes(config, folders)
+                needs_none = not folders and (config["model"]["kind"] in ("custom", "hf") or _is_pretrained(config))
+                return own_classes(config, folders) or ([] if needs_none else None)
             return started["classes"] if set(folders) <= set(started.get("classes") or ()) else None
 
+        options["labelled"] = config["task"]["kind"] != "fidelity" or not _is_pretrained(config)
         collection = read_folder(root, wanted, cache=cache, progress=bars, own=[cache], known=known, **options)
     else:
         options = {"download": settings.get("download", False), "memory_mb": settings["memory_mb"]}
@@ -184,7 +192,11 @@ def _classes(config: Config, rows: Rows) -> list[str]:
 
 def _texts(config: Config, started: Mapping[str, Any] | None) -> Data:
     settings, kind = config["data"], config["task"]["kind"]
-    rows = read_rows(Path(settings["root"]), settings["text"], settings["label"])
+    rows = read_rows(Path(settings["root"]), settings["text"], None if kind == "fidelity" else settings["label"])
+    options = {"batch_size": settings["batch_size"], **_shares(settings)}
+    if not rows.labels:
+        classes = (started or {}).get("classes") or settings["classes"] or own_labels(config)
+        return TextData(rows, None, classes, _encoder(config, rows), **options)
     if kind == "auto" and (metric := config["task"].get("metric")) is not None:
         kind = "regression" if metric in ("rmse", "mae") else "classification"
     decimal, began = "point" if rows.typed else settings["decimal"], (started or {}).get("classes")
@@ -200,7 +212,6 @@ def _texts(config: Config, started: Mapping[str, Any] | None) -> Data:
         raise ParingError(f"data.classes lacks {name_some(strange)}; labels name the classes, or count them from 0")
     else:
         targets = torch.tensor([indices[label] for label in rows.labels])
-    options = {"batch_size": settings["batch_size"], **_shares(settings)}
     return TextData(rows, targets, classes, _encoder(config, rows), **options)
 
 
@@ -212,20 +223,33 @@ def _windows(config: Config) -> Data:
     tokenizer = load_tokenizer(model["name"], **hugging_face.hub_options(model), pads=False)
     if len(tokenizer) > (known := hugging_face.configuration(model).vocab_size):
         raise ParingError(f"the tokenizer has {len(tokenizer):,} tokens, but the model only {known:,}")
-    return TextWindows(config["data"], tokenizer, length)
+    settings = config["data"]
+    texts = {
+        split: read_texts(Path(settings[split]), tokenizer) for split in ("train", "val", "test") if settings[split]
+    }
+    return text_windows(texts, settings, tokenizer, length)
 
 
-def load_data(config: Config, bars: Bars, started: Mapping[str, Any] | None = None) -> Data:
+def load_data(config: Config, bars: Progress, started: Mapping[str, Any] | None = None) -> Data:
     """`started` is the checkpoint's record of the input, for a run that goes on with the crop that it began with."""
     settings, kind = config["data"], config["task"]["kind"]
     if settings["kind"] == "custom":
         given = {key: value for key, value in settings.items() if key not in ("kind", "_target_")}
-        data: Data = CustomData(call_target(settings["_target_"], "data._target_", given, {}), progress=bars, task=kind)
+        data: Data = LoaderData(call_target(settings["_target_"], "data._target_", given, {}), progress=bars, task=kind)
     elif settings["kind"] == "text":
         data = _windows(config)
     else:
         data = _texts(config, started) if settings["kind"] == "table" else _images(config, bars, started)
-    if kind not in ("auto", "custom", data.task["kind"]):
+    if len(data.unlabelled) == 3:
+        data.task = {"kind": "fidelity"}
+    elif kind == "fidelity" and _is_pretrained(config):  # the model keeps its own head, whatever the labels say
+        data.classes = own_labels(config)
+    if kind not in ("auto", "custom", "fidelity", data.task["kind"]) or (kind, data.task["kind"]) == (
+        "custom",
+        "fidelity",
+    ):
+        if data.task["kind"] == "fidelity":
+            raise ParingError(f"task={kind} needs labels, but the data has none; leave `task` out")
         raise ParingError(f"task={kind} does not go with data={settings['kind']}, which is for {data.task['kind']}")
     model = config["model"]
     if model["kind"] == "hf" and data.task["kind"] == "classification" and hugging_face.is_multi_label(model):
@@ -236,16 +260,20 @@ def load_data(config: Config, bars: Bars, started: Mapping[str, Any] | None = No
 
 def show_data(data: Data) -> None:
     """Say what was read, so that a misread folder shows at once."""
-    counts = data.class_counts
-    each = [f"{name} ({'/'.join(str(split[i]) for split in counts.values())})" for i, name in enumerate(data.classes)]
-    each = [text for i, text in enumerate(each) if any(split[i] for split in counts.values()) or len(each) <= 12]
+    counts, kind = data.class_counts, data.task["kind"]
     totals = ", ".join(f"{data.size(name):,} {name}{' without labels' * (name in data.unlabelled)}" for name in counts)
-    share = "" if len(each) == len(data.classes) else f"{len(each):,} of "
-    if data.task["kind"] == "causal_lm":
+    if kind == "causal_lm":
         totals += f" windows of {data.preprocessing['sequence_length']:,} tokens"
-    elif data.task["kind"] != "classification":
-        totals += f", for {'a custom task' if data.task['kind'] == 'custom' else data.task['kind']}"
-    listed = len(data.unlabelled) < 3 and data.has_classes
-    say(f"Data: {totals}" + f", in {share}{len(data.classes):,} classes: {name_some(each, 12)}" * listed)
+    elif kind == "fidelity":
+        title = Metric(data.task["metric"], higher_is_better=True).title
+        totals += f". The dense model's outputs are the truth, and the score is the {title} (see task.metric)"
+    elif kind != "classification":
+        totals += f", for {'a custom task' if kind == 'custom' else kind}"
+    if kind != "fidelity" and data.has_classes:
+        by_class = dict(zip(data.classes, zip(*counts.values(), strict=True), strict=True))
+        each = [f"{name} ({'/'.join(map(str, n))})" for name, n in by_class.items() if any(n) or len(by_class) <= 12]
+        share = "" if len(each) == len(by_class) else f"{len(each):,} of "
+        totals += f", in {share}{len(data.classes):,} classes: {name_some(each, 12)}"
+    say(f"Data: {totals}")
     for note in data.notes:
         warnings.warn(note, ParingWarning, stacklevel=1)

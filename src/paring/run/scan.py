@@ -9,29 +9,30 @@ from paring.calibration.scans.scanner import Scanner
 from paring.config.language import is_language
 from paring.records.scans import Table
 from paring.reports.terminal import Bars
-from paring.run.assembly import announce_device, load_data, show_data
 from paring.run.contexts import context_for
 from paring.run.language.stages import scanner_for
+from paring.run.loading import show_data
 from paring.run.shipping.closing import close_scan, tracked
-from paring.run.start import starting_point
+from paring.run.start import opened, starting_point
 from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import Record
-from paring.run.training.trainer import determinism, main_device
+from paring.run.training.trainer import announce_device, determinism
+from paring.run.workload import from_config
 
 
 def scan(record: Record, folder: RunFolder) -> None:
     config, settings = record.config, record.config["sensitivity"]
     torch.set_num_threads(record.threads)
-    device = announce_device(record)
+    device = announce_device(config["trainer"], record.threads)
     with closing(Bars(enabled=config["trainer"]["enable_progress_bar"])) as bars, determinism(config["trainer"]):
-        data = load_data(config, bars)
-        show_data(data)
+        job = opened(record, folder, bars, from_config)
+        show_data(job.data)
         with tracked(record, folder.path, device) as tracker:
-            context = context_for(config, folder, data, bars)
+            context = context_for(job)
             if is_language(config):
-                scanner: Scanner = scanner_for(config, data, bars)
+                scanner: Scanner = scanner_for(job)
             else:
-                model = starting_point(config, data, bars)[0].to(main_device(config["trainer"]))
+                model = starting_point(job)[0].to(job.device)
                 batches = context.validation_batches(settings["samples"])
                 scanner = Scanner(
                     model, batches, exclude=settings["exclude"], memory_mb=settings["memory_mb"], task=context.task

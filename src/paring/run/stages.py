@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.loggers import Logger
-from torch import Tensor
+from torch import Tensor, nn
 
 from paring.callbacks.base import CompressionCallback
 from paring.callbacks.order import begin, finish
@@ -22,7 +22,7 @@ from paring.callbacks.selection import CompressedCheckpoint, CompressedEarlyStop
 from paring.config.language import is_language, needs_whole_model, ships_as_folder
 from paring.config.schema import Config, choice_in
 from paring.config.validation import checkpoint_in, import_plugins, require_files
-from paring.data.batches import Data, Shard
+from paring.data.batches import Shard
 from paring.errors import HopelessError, ParingError, ParingWarning
 from paring.files import read_mapping
 from paring.graph.calls import probe
@@ -46,60 +46,73 @@ from paring.models.weights import read_weights
 from paring.records.summaries import MASKS, STAGES
 from paring.reports.terminal import Bars, say
 from paring.reports.wandb_run import Tracker
-from paring.run.assembly import announce_device, load_data, metadata_for, model_from_file, show_data, task_for
 from paring.run.contexts import context_for
+from paring.run.job import Job, target_of
 from paring.run.language import stages as language
 from paring.run.language.shipment import require_packable
+from paring.run.loading import show_data
 from paring.run.methods import build_methods
 from paring.run.parts import logger_for, logging_to, own_callbacks, try_parts
 from paring.run.processes.launchers import Launch
 from paring.run.processes.process import SIGNALS, quiet_libraries
+from paring.run.rehearsal import rehearse
 from paring.run.shipping.closing import close_run, tracked
-from paring.run.shipping.files import bytes_for_weights, target_of
+from paring.run.shipping.files import bytes_for_weights
+from paring.run.shipping.handover import write_handover
 from paring.run.shipping.measurement import export_and_measure
-from paring.run.start import starting_point
-from paring.run.storage.code_identity import code_keys
+from paring.run.start import opened, require_data_of, starting_point
 from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import Record
-from paring.run.stored import compressed_model, model_config, stored_model
+from paring.run.stored import compressed_model, is_users_own, model_config, model_from_file, stored_teacher, unpacked
 from paring.run.training.best_weights import BestWeights
 from paring.run.training.module import TrainingModule
 from paring.run.training.monitor import Monitor
 from paring.run.training.optimization import Optimization
 from paring.run.training.ranks import joined, launched, ranks
 from paring.run.training.saver import Saver
-from paring.run.training.trainer import determinism, fit, main_device
-from paring.run.trials import PACE, GivingUp, Pacing, TrialOrder, ship_trial
+from paring.run.training.trainer import announce_device, determinism, fit
+from paring.run.trials import PACE, Deadline, GivingUp, Pacing, TrialOrder, ship_trial
+from paring.run.workload import Source, configured_model, from_config, input_record
 from paring.seeding import seed_everything
 
 
-def _packed_teacher(config: Config, data: Data, path: Path) -> PackedModel:
-    """A run of another built-in architecture can teach, if it took the same input."""
-    path = checkpoint_in(path)
+def _packed_teacher(job: Job, path: Path) -> PackedModel:
+    """Load a teacher. A run of another built-in architecture can teach, if it took the same input."""
+    path, data = checkpoint_in(path), job.data
     note = read_weights(path)[1]
-    if "run" not in note or code_keys({"model": note["run"]["config"]["model"]}):
-        return packed(model_from_file(config, len(data.classes), data.shape, path, data.example))
+    if "run" not in note or is_users_own(note["run"]["config"]["model"]):
+        return packed(model_from_file(job.build, path))
     if (note["input"]["classes"], note["input"]["preprocessing"]) != (data.classes, data.preprocessing):
         raise ParingError(f"distill.teacher={path} was trained on other classes, or with other preprocessing")
     own = model_config(note["run"]["config"])
-    return {**packed(model_from_file(own, len(data.classes), data.shape, path, data.example)), "config": own}
+    return {**packed(model_from_file(configured_model(own, input_record(data)), path)), "config": own}
 
 
-def _start(record: Record, folder: RunFolder, data: Data, bars: Bars) -> Checkpoint:
-    """The baseline, after all the work that precedes training."""
-    config = record.config
+def _start(job: Job, *, is_trial: bool) -> Checkpoint:
+    """Return the first checkpoint: the baseline, after all the work that precedes training."""
+    config, data, record = job.config, job.data, job.record
     require_files(config)
     if config["trainer"]["max_epochs"]:
-        data.require_labels("train", "training", "use quant=ptq, prune=obs or trainer.max_epochs=0")
+        data.require_labels("train", "training", "set task=fidelity, or use quant=ptq or prune=obs")
     for group in (group for group in ("shrink", "prune") if choice_in(config, group).get("score") == "taylor"):
-        data.require_labels("train", f"{group}.score=taylor", f"choose another {group}.score")
+        if "train" in data.unlabelled or data.task["kind"] == "fidelity":
+            raise ParingError(f"{group}.score=taylor needs labels; choose another {group}.score")
     extras: ParingSection = {}
     if config["distill"].get("teacher", "dense") not in ("dense", "ema"):
-        extras["teacher"] = _packed_teacher(config, data, Path(config["distill"]["teacher"]))
-    model, extras["dense"] = starting_point(config, data, bars)
-    model.to(main_device(config["trainer"]))
-    context = context_for(config, folder, data, bars)
-    context.weight_bytes = partial(bytes_for_weights, config, data, extras["dense"])
+        extras["teacher"] = _packed_teacher(job, Path(config["distill"]["teacher"]))
+    rehearsed = is_trial  # a search has tried every stage with its baseline
+
+    def rehearse_untrained(model: nn.Module) -> None:
+        nonlocal rehearsed
+        rehearse(job, model, untrained=True)
+        rehearsed = True
+
+    model, extras["dense"] = starting_point(job, rehearse_untrained)
+    if not rehearsed:
+        rehearse(job, unpacked(job.build, extras["dense"]))
+    model.to(job.device)
+    context = context_for(job)
+    context.weight_bytes = partial(bytes_for_weights, job, extras["dense"])
     faster_layout(model, data.example)
     adopt(model, context.example)
     keep_zeros(model, config["keep_zeros"])
@@ -107,9 +120,9 @@ def _start(record: Record, folder: RunFolder, data: Data, bars: Bars) -> Checkpo
     begin(build_methods(config), model, context)
     if ships_as_folder(config):
         require_packable(model, config["quant"])
-    source: InputRecord = {"shape": list(data.shape), **metadata_for(config, data)}
-    if not isinstance(data.example, Tensor):
-        source["example"] = data.example
+    source = input_record(data)
+    del source["task"]
+    source.update(job.metadata())
     return {
         "state_dict": {f"model.{name}": tensor for name, tensor in packed(model)["state"].items()},
         "global_step": 0,
@@ -124,31 +137,23 @@ def _start(record: Record, folder: RunFolder, data: Data, bars: Bars) -> Checkpo
     }
 
 
-def _compress(
-    record: Record,
-    folder: RunFolder,
-    data: Data,
-    bars: Bars,
-    logger: Logger,
-    shard: Shard,
-    trial: TrialOrder | None = None,
-) -> None:
-    config, checkpoint = record.config, read_checkpoint(folder.checkpoint)
+def _train(job: Job, logger: Logger, shard: Shard, trial: TrialOrder | None = None) -> None:
+    config, record, folder, data, bars = job.config, job.record, job.folder, job.data, job.bars
+    checkpoint = read_checkpoint(folder.checkpoint)
     section, example = checkpoint["paring"], data.example
-    model, teacher = compressed_model(config, checkpoint, live=True), None
+    model, teacher = compressed_model(job.build, checkpoint, live=True), None
     if config["distill"].get("teacher", "ema") != "ema":
-        teacher = stored_model(config, checkpoint, "teacher" if "teacher" in section else "dense")
-        faster_layout(teacher, example)
-    methods = build_methods(config, teacher)
-    begin(methods, model, context_for(config, folder, data, bars))
-
-    task = task_for(config, data, smoothed=True)
+        faster_layout(teacher := stored_teacher(job.build, section), example)
+    begin(methods := build_methods(config, teacher), model, context_for(job))
+    task = job.task(training=True)
     monitor = Monitor("Compression", bars, lambda _: None, config["trainer"]["log_every_n_steps"])
     callbacks: list[Callback] = [*methods, monitor, *own_callbacks(config)]
     if trial and "hopeless" in trial and shard.world == 1:
         callbacks.append(GivingUp(trial["hopeless"]))
     if trial and "seconds" in trial and shard.world == 1:
         callbacks.append(Pacing(trial["seconds"], monitor, folder.path / PACE))
+    if trial and "deadline" in trial:
+        callbacks.append(Deadline(trial["deadline"]))
     watched: dict[str, Any] = {
         "monitor": f"val/{task.metric.name}",
         "mode": "max" if task.metric.higher_is_better else "min",
@@ -184,21 +189,22 @@ def _compress(
     fit(module, data, config["trainer"], callbacks, seed=config["seed"], checkpoint=resume_from, **place)
 
 
-def _finish(config: Config, folder: RunFolder, data: Data, bars: Bars) -> Checkpoint:
+def _finish(job: Job) -> Checkpoint:
     """Add the weights that ship to the checkpoint, beside the live ones."""
+    config, folder, data = job.config, job.folder, job.data
     checkpoint = read_checkpoint(folder.checkpoint)
     section = checkpoint["paring"]
     if not section["trained"]:
         raise ParingError(f"training stopped at step {checkpoint['global_step']}, before its end; see your callbacks")
     if not section.get("finished"):
-        model, best = compressed_model(config, checkpoint), checkpoint.get("callbacks", {}).get("BestWeights")
+        model, best = compressed_model(job.build, checkpoint), checkpoint.get("callbacks", {}).get("BestWeights")
         if best and best["step"] != checkpoint["global_step"]:
             say(f"The best validation score was at step {best['step']}, so those weights ship.")
             load_strictly(model, best["state"])
-        model.to(main_device(config["trainer"]))
+        model.to(job.device)
         faster_layout(model, data.example)
         methods = build_methods(config)
-        begin(methods, model, context := context_for(config, folder, data, bars))
+        begin(methods, model, context := context_for(job))
         if not probe(model, context.example).isfinite().all():
             raise HopelessError("training has diverged: the model gives NaN or infinite outputs. Lower optim.lr.")
         seed_everything(config["seed"], "finish")
@@ -211,54 +217,45 @@ def _finish(config: Config, folder: RunFolder, data: Data, bars: Bars) -> Checkp
 
 
 def _compressed(
-    record: Record,
-    folder: RunFolder,
-    data: Data,
-    bars: Bars,
-    logger: Logger,
-    section: ParingSection | None,
-    launch: Launch | None,
-    trial: TrialOrder | None,
+    job: Job, logger: Logger, section: ParingSection | None, launch: Launch | None, trial: TrialOrder | None
 ) -> Checkpoint:
-    """The stages that are still to do, after those in the stored `section`."""
+    """Do the stages that are still to do, after those in the stored `section`."""
+    record, folder = job.record, job.folder
     if section is None:
-        if is_language(record.config):
-            say(f"The whole model is held in float32, and not block by block, for {needs_whole_model(record.config)}.")
-        checkpoint = _start(record, folder, data, bars)
+        if is_language(job.config):
+            say(f"The whole model is held in float32, and not block by block, for {needs_whole_model(job.config)}.")
+        checkpoint = _start(job, is_trial=bool(trial))
         write_checkpoint(checkpoint, folder.checkpoint)
         section = checkpoint["paring"]
     if not section["trained"]:
         with ranks(record, folder.path) if launch is None else launched(launch, record, folder.checkpoint) as shard:
-            _compress(record, folder, data, bars, logger, shard, trial)
-    return _finish(record.config, folder, data, bars)
+            _train(job, logger, shard, trial)
+    return _finish(job)
 
 
-def _require_data_of(section: ParingSection, data: Data) -> None:
-    if not data.is_as_recorded(section["input"]["fingerprint"], section["run"]["config"]["data"]):
-        raise HopelessError("the images, labels or splits have changed since this run started; start a new one")
-
-
-def require_same_data(record: Record, folder: RunFolder) -> None:
-    """For a finished run, whose checkpoint may have been deleted to save space."""
+def require_same_data(record: Record, folder: RunFolder, source: Source) -> None:
+    """Check the data of a finished run, whose checkpoint may have been deleted to save space."""
     summary = read_mapping(folder.summary)
     if "identity" in summary:
-        source = InputRecord(fingerprint=summary["identity"]["data"], preprocessing=summary["preprocessing"])
-        source["classes"] = summary.get("classes", [])
-        section = ParingSection(input=source, run=summary)
+        inputs = InputRecord(fingerprint=summary["identity"]["data"], preprocessing=summary["preprocessing"])
+        inputs["classes"] = summary.get("classes", [])
+        section = ParingSection(input=inputs, run=summary)
     elif folder.checkpoint.exists():
         section = read_checkpoint(folder.checkpoint)["paring"]
     else:
         return
-    _require_data_of(section, load_data(record.config, Bars(enabled=False), section["input"]))
+    require_data_of(section, source(record.config, Bars(enabled=False), section["input"]).data)
 
 
-def train(record: Record, folder: RunFolder, launch: Launch | None = None, trial: TrialOrder | None = None) -> None:
-    """A search's `trial` ends with its files. The search scores them, and tells W&B."""
+def train(
+    record: Record, folder: RunFolder, source: Source, launch: Launch | None = None, trial: TrialOrder | None = None
+) -> None:
+    """Run every stage. A search's `trial` ends with its files, which the search scores and logs."""
     if trial is not None and record.config["logger"]["kind"] == "wandb":
         record = replace(record, config={**record.config, "logger": {"kind": "none"}})
     config, bars = record.config, Bars(enabled=record.config["trainer"]["enable_progress_bar"])
     torch.set_num_threads(record.threads)
-    device = announce_device(record)
+    device = announce_device(config["trainer"], record.threads)
     if not folder.checkpoint.exists() and config["resume"] and Path(config["resume"]).is_file():
         write_checkpoint(read_checkpoint(Path(config["resume"])), folder.checkpoint)
     section = read_checkpoint(folder.checkpoint)["paring"] if folder.checkpoint.exists() else None
@@ -266,32 +263,29 @@ def train(record: Record, folder: RunFolder, launch: Launch | None = None, trial
         if trial is None and (shortfall := target_of(config).shortfall()):
             say(shortfall)
         try_parts(config)
-        data = load_data(config, bars, section and section["input"])
-        show_data(data)
-        if data.task["kind"] == "segmentation":
+        job = opened(record, folder, bars, source, section)
+        show_data(job.data)
+        if job.data.task["kind"] == "segmentation":
             folder.manifest().claim([MASKS], "move it, or set hydra.run.dir")
-        if section is not None:
-            _require_data_of(section, data)
         with (
             tracked(record, folder.path, device) as tracker,
             logging_to(logger := logger_for(config, folder.path, tracker), record.stored()["config"]),
         ):
             if is_language(config) and not needs_whole_model(config):
-                summary, history = language.in_one_shot(record, folder, data, bars)
+                summary, history = language.in_one_shot(job)
             else:
-                checkpoint = _compressed(record, folder, data, bars, logger, section, launch, trial)
+                checkpoint = _compressed(job, logger, section, launch, trial)
                 if trial is not None:
-                    ship_trial(config, folder, checkpoint, data, notes)
+                    ship_trial(job, checkpoint, notes)
                     return
-                if ships_as_folder(config):
-                    summary, history = language.after_training(record, folder, checkpoint, data, bars)
-                else:
-                    summary, history = export_and_measure(record, folder, checkpoint, data, partial(bars, "Verifying"))
+                ship = language.after_training if ships_as_folder(config) else export_and_measure
+                summary, history = ship(job, checkpoint)
             SIGNALS.check()
             if config["logger"]["kind"] != "wandb":
                 logger.log_metrics(
                     {f"{s}/{k}": float(v) for s in STAGES for k, v in summary[s].items()}, summary["steps"]
                 )
+            write_handover(folder, summary, job.metadata())
             close_run(folder, {**summary, "warnings": notes}, history, tracker)
             folder.remove_blocks()
 
@@ -299,13 +293,10 @@ def train(record: Record, folder: RunFolder, launch: Launch | None = None, trial
 def _help(record: Record, folder: RunFolder, group: AbstractContextManager[Shard]) -> None:
     SIGNALS.deferred = True  # rank 0 decides when to stop
     warnings.simplefilter("ignore", ParingWarning)
-    bars = Bars(enabled=False)
     quiet: Config = {**record.config, "logger": {"kind": "none"}}
     with group as shard:
-        section = read_checkpoint(folder.checkpoint)["paring"]
-        data = load_data(record.config, bars, section["input"])
-        _require_data_of(section, data)
-        _compress(record, folder, data, bars, logger_for(quiet, folder.path, Tracker()), shard)
+        job = opened(record, folder, Bars(enabled=False), from_config, read_checkpoint(folder.checkpoint)["paring"])
+        _train(job, logger_for(quiet, folder.path, Tracker()), shard)
 
 
 def assist(record: Record, folder: Path, rank: int, meeting: Path) -> None:

@@ -1,13 +1,15 @@
 """What a run starts from: a dense baseline, or a finished run with its masks and its own baseline."""
 
 import warnings
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
 
 from paring.config.schema import Config
 from paring.data.batches import Data
-from paring.errors import ParingError, ParingWarning
+from paring.errors import HopelessError, ParingError, ParingWarning
 from paring.graph.states import assign_state
 from paring.layers.adoption import adopt
 from paring.layers.checkpoints import Checkpoint, PackedModel, ParingSection, packed
@@ -16,10 +18,13 @@ from paring.layers.masks import install_masks, keep_zeros, set_mask
 from paring.layers.plain import plain_state
 from paring.layers.recipe import recipe_of
 from paring.reports.terminal import Bars
-from paring.run.assembly import new_model, with_cuts
 from paring.run.baseline import dense_baseline
-from paring.run.storage.records import differences
-from paring.run.stored import compressed_model, model_config, read_stored
+from paring.run.job import Job, task_settings
+from paring.run.storage.folder import RunFolder
+from paring.run.storage.records import Record, differences
+from paring.run.stored import compressed_model, model_config, read_stored, unpacked, with_cuts
+from paring.run.workload import Source
+from paring.tasks.choice import with_targets
 
 
 def _require_same_job(config: Config, data: Data, section: ParingSection) -> None:
@@ -27,7 +32,8 @@ def _require_same_job(config: Config, data: Data, section: ParingSection) -> Non
     if "run" not in section or not section.get("finished"):
         raise ParingError(f"{where} is not a finished run. Resume it first, or give its weights as weights=")
     earlier = model_config(section["run"]["config"])
-    if changed := [line for line in differences(earlier, config, ("model.head",)) if line.lstrip().startswith("model")]:
+    changed = [line for line in differences(earlier, config, ("model.head",)) if line.lstrip().startswith("model")]
+    if changed and config["model"]["kind"] != "given":
         raise ParingError(f"{where} is a run of another model:\n" + "\n".join(changed))
     if (section["input"]["classes"], section["input"]["preprocessing"]) != (data.classes, data.preprocessing):
         raise ParingError(f"{where} was trained on other classes, or with other preprocessing")
@@ -38,13 +44,11 @@ def _require_same_job(config: Config, data: Data, section: ParingSection) -> Non
         warnings.warn(message, ParingWarning, stacklevel=1)
 
 
-def _continued(config: Config, data: Data, checkpoint: Checkpoint) -> nn.Module:
+def _continued(job: Job, checkpoint: Checkpoint) -> nn.Module:
     """The run's weights as they ship, under its masks. Its folds and grids are made again by this run's methods."""
-    earlier = compressed_model(config, checkpoint)
+    config, data, earlier = job.config, job.data, compressed_model(job.build, checkpoint)
     recipe, masks = recipe_of(earlier), masked_layers(earlier)
-    model = with_cuts(
-        new_model(config, len(data.classes), data.shape, example=data.example), recipe.get("channels", [])
-    )
+    model = with_cuts(job.build(False).float(), recipe.get("channels", []))
     assign_state(model, plain_state(earlier))
     layers = adopt(model, next(data.evaluation("val"))[0])
     keep_zeros(model, False)  # the masks tell its zeros from those of rounding
@@ -64,11 +68,32 @@ def _continued(config: Config, data: Data, checkpoint: Checkpoint) -> nn.Module:
     return model
 
 
-def starting_point(config: Config, data: Data, bars: Bars) -> tuple[nn.Module, PackedModel]:
-    """The model to compress, and the packed dense baseline against which every figure stands."""
-    if config["start"] is None:
-        model = dense_baseline(config, data, bars)
+def starting_point(
+    job: Job, before_training: Callable[[nn.Module], None] = lambda model: None
+) -> tuple[nn.Module, PackedModel]:
+    """Return the model to compress, and the packed dense baseline against which every figure stands."""
+    if job.config["start"] is None:
+        model = dense_baseline(job, before_training)
         return model, packed(model)
-    checkpoint = read_stored(Path(config["start"]))
-    _require_same_job(config, data, checkpoint["paring"])
-    return _continued(config, data, checkpoint), checkpoint["paring"]["dense"]
+    checkpoint = read_stored(Path(job.config["start"]))
+    _require_same_job(job.config, job.data, checkpoint["paring"])
+    return _continued(job, checkpoint), checkpoint["paring"]["dense"]
+
+
+def opened(record: Record, folder: RunFolder, bars: Bars, source: Source, section: ParingSection | None = None) -> Job:
+    """Open a run's workload. `section` is the checkpoint's, if the run has started."""
+    workload = source(record.config, bars, section["input"] if section else None)
+    job = Job(record, folder, bars, workload.data, workload.build, workload.task)
+    if section is not None:
+        require_data_of(section, job.data)
+
+    def dense() -> nn.Module:
+        entry = (section or {}).get("dense") or starting_point(job)[1]
+        return unpacked(job.build, entry).to(job.device)
+
+    return replace(job, data=with_targets(task_settings(job.config, job.data), job.data, dense))
+
+
+def require_data_of(section: ParingSection, data: Data) -> None:
+    if not data.is_as_recorded(section["input"]["fingerprint"], section["run"]["config"]["data"]):
+        raise HopelessError("the images, labels or splits have changed since this run started; start a new one")

@@ -3,24 +3,61 @@
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from torch import nn
 
 from paring.config.schema import Config
 from paring.config.validation import checkpoint_in, validate
-from paring.errors import ParingError, ParingWarning
+from paring.errors import ParingError, ParingWarning, name_some
+from paring.graph.channels.edits import remove_channels
 from paring.layers.adoption import uncompiled
-from paring.layers.checkpoints import Checkpoint, load_strictly, read_checkpoint, restore
+from paring.layers.checkpoints import Checkpoint, PackedModel, ParingSection, load_strictly, read_checkpoint, restore
+from paring.layers.masks import keep_zeros
+from paring.layers.plain import plain_state
+from paring.layers.recipe import only_rounded, recipe_of
+from paring.models.language_models import folder_settings, load_language_model
+from paring.models.weights import load_weights, read_weights
 from paring.records.summaries import MODEL_FOLDER
-from paring.run.assembly import new_model, with_cuts
 from paring.run.storage.code_identity import code_keys
+from paring.run.storage.folder import RunFolder
+from paring.run.workload import Builder, configured_model
 from paring.seeding import kept_generators
 
 
-def _fresh(config: Config, checkpoint: Checkpoint) -> nn.Module:
-    source = checkpoint["paring"]["input"]
-    return new_model(config, len(source["classes"]), tuple(source["shape"]), example=source.get("example"))
+def with_cuts(model: nn.Module, cuts: list[Any]) -> nn.Module:
+    """Remove the channels that an earlier run removed."""
+    for entry in cuts:
+        try:
+            remove_channels(model, entry)
+        except AttributeError as error:
+            raise ParingError(f"the weights are of another architecture: {error}") from error
+        recipe_of(model).setdefault("channels", []).append(entry)
+    return model
+
+
+def model_from_file(build: Builder, path: Path) -> nn.Module:
+    """Return the dense model with the weights in `path`. Of a Paring checkpoint, take the weights as they ship."""
+    state, note = read_weights(path)
+    if "recipe" in note:
+        compressed = compressed_model(build, read_checkpoint(path))
+        state, note = plain_state(compressed), dict(note["recipe"])
+        note |= {"zeros": "rounded"} if "quant" in note and not note.get("masks") else {}
+        note["rounded"] = only_rounded(recipe_of(compressed))
+    model = with_cuts(build(False).float(), note.get("channels", []))
+    if note.get("zeros") == "rounded":
+        keep_zeros(model, False)
+    elif note.get("rounded"):
+        recipe_of(model)["rounded"] = list(note["rounded"])
+    if unused := load_weights(model, state, path):
+        message = f"{path} also holds tensors outside the model, which were not used: {name_some(unused)}"
+        warnings.warn(message, ParingWarning, stacklevel=2)
+    return model
+
+
+def is_users_own(settings: Mapping[str, Any]) -> bool:
+    """Return whether a stored run's model can only be built by the user's code."""
+    return settings["kind"] in ("custom", "given") or bool(code_keys({"model": settings}))
 
 
 def model_config(stored: Mapping[str, Any]) -> Config:
@@ -31,22 +68,27 @@ def model_config(stored: Mapping[str, Any]) -> Config:
     )
 
 
-def compressed_model(config: Config, checkpoint: Checkpoint, *, live: bool = False) -> nn.Module:
-    model = _fresh(config, checkpoint)
+def compressed_model(build: Builder, checkpoint: Checkpoint, *, live: bool = False) -> nn.Module:
+    model = build(False).float()
     restore(model, checkpoint, live=live)
     return model
 
 
-def stored_model(config: Config, checkpoint: Checkpoint, name: Literal["dense", "teacher"]) -> nn.Module:
-    """The `dense` baseline or the `teacher`, which a run's checkpoint carries so that it needs no other file."""
-    entry = checkpoint["paring"][name]
-    if code_keys({"model": entry.get("config", {}).get("model")}):
-        raise ParingError(f"the checkpoint names code to import for its {name} model, which Paring never writes")
-    model = with_cuts(
-        _fresh(model_config(entry["config"]) if "config" in entry else config, checkpoint), entry["channels"]
-    )
+def unpacked(build: Builder, entry: PackedModel) -> nn.Module:
+    """Return the plain model that a checkpoint carries, in evaluation mode."""
+    model = with_cuts(build(False).float(), entry["channels"])
     load_strictly(model, entry["state"])
     return model.eval()
+
+
+def stored_teacher(build: Builder, section: ParingSection) -> nn.Module:
+    """Return the run's teacher, which may be of another built-in architecture, or else its dense baseline."""
+    entry = section.get("teacher") or section["dense"]
+    if code_keys({"model": entry.get("config", {}).get("model")}):
+        raise ParingError("the checkpoint names code to import for its teacher model, which Paring never writes")
+    if "config" in entry:
+        build = configured_model(model_config(entry["config"]), section["input"])
+    return unpacked(build, entry)
 
 
 def read_stored(path: Path) -> Checkpoint:
@@ -67,9 +109,16 @@ def load(checkpoint: str | Path, model: nn.Module | None = None) -> nn.Module:
         warnings.warn("this checkpoint is from before quant=ptq acted, so it is float", ParingWarning, stacklevel=2)
     if model is None:
         run = stored["paring"].get("run")
-        if run is None or run["config"]["model"]["kind"] == "custom" or code_keys({"model": run["config"]["model"]}):
+        if run is None or is_users_own(run["config"]["model"]):
             raise ParingError(f"{checkpoint} is of your own model: build it, and call paring.load(path, model)")
         with kept_generators():
-            return compressed_model(model_config(run["config"]), stored).eval()
+            return compressed_model(configured_model(model_config(run["config"]), section["input"]), stored).eval()
     restore(uncompiled(model), stored)
     return model.eval()
+
+
+def finished_model(folder: RunFolder, build: Builder) -> nn.Module:
+    """Return the compressed model of a finished run, in evaluation mode."""
+    if folder.checkpoint.exists():
+        return compressed_model(build, read_checkpoint(folder.checkpoint)).eval()
+    return load_language_model(folder_settings(folder.path / MODEL_FOLDER), quantized=True).eval()

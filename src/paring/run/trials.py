@@ -1,24 +1,24 @@
 """A search's trial: a run that ends with its files, and never sees the test split."""
 
+import time
 from pathlib import Path
 from typing import Any, TypedDict
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from paring.config.schema import Config
-from paring.data.batches import Data
-from paring.errors import HopelessError, ParingError
+from paring.errors import HopelessError
 from paring.files import write_json
 from paring.layers.checkpoints import Checkpoint
-from paring.run.shipping.files import dense_file, write_files
-from paring.run.storage.folder import RunFolder
-from paring.run.stored import compressed_model, stored_model
+from paring.records.searches import LATE
+from paring.run.job import Job
+from paring.run.shipping.files import dense_file, exporting, write_files
+from paring.run.stored import compressed_model, unpacked
 from paring.run.training.monitor import Monitor
 
 RESULT = "trial.json"
 PACE = "pace.json"
 HOPELESS = "it was far below the dense model"
-_LATE = 0.4  # of the training, before which a high learning rate hides how good the model is
+_JUDGED_FROM = 0.4  # of the training, before which a high learning rate hides how good the model is
 _WARM_SECONDS = 10  # before which the first, slow steps weigh too much
 _EARLY = (0.03, 0.25)  # of the seconds allowed: enough to tell the pace, and few enough to start again
 
@@ -28,6 +28,8 @@ class TrialOrder(TypedDict, total=False):
     """The validation score beyond which the training stops."""
     seconds: float
     """The training stops early on if its pace shows that it would take longer."""
+    deadline: float
+    """The time at which a trial that runs in the search's own process stops."""
 
 
 class GivingUp(Callback):
@@ -37,10 +39,19 @@ class GivingUp(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module: Any = pl_module
         metric, done = module.task.metric, trainer.global_step / trainer.estimated_stepping_batches
-        if not trainer.sanity_checking and _LATE <= done < 0.75:
+        if not trainer.sanity_checking and _JUDGED_FROM <= done < 0.75:
             score = float(trainer.callback_metrics[f"val/{metric.name}"])
             if score < self.limit if metric.higher_is_better else score > self.limit:
                 raise HopelessError(f"{HOPELESS} after {done:.0%} of its training, at {score:.4g}")
+
+
+class Deadline(Callback):
+    def __init__(self, deadline: float) -> None:
+        self.deadline = deadline
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        if time.time() > self.deadline:
+            raise HopelessError(LATE)
 
 
 class Pacing(Callback):
@@ -57,16 +68,13 @@ class Pacing(Callback):
             raise HopelessError(f"its training would have taken {needed:.0f} s, and it had {self.limit:.0f} s")
 
 
-def ship_trial(config: Config, folder: RunFolder, checkpoint: Checkpoint, data: Data, notes: list[str]) -> None:
-    """`notes` collects the run's warnings."""
-    model, budgeted = compressed_model(config, checkpoint).eval(), config["quant"].get("size_budget") is not None
-    try:
-        dense = dense_file(config, stored_model(config, checkpoint, "dense"), data) if budgeted else None
-        files = write_files(config, model, data, folder.path, dense)
-    except ParingError:
-        raise
-    except Exception as error:  # the exporters and the runtime each have errors of their own
-        raise ParingError(f"the export failed: {error}") from error
+def ship_trial(job: Job, checkpoint: Checkpoint, notes: list[str]) -> None:
+    """Write a trial's files and its result. `notes` are the run's warnings."""
+    model, dense = compressed_model(job.build, checkpoint).eval(), None
+    with exporting():
+        if job.config["quant"].get("size_budget") is not None:
+            dense = dense_file(job, unpacked(job.build, checkpoint["paring"]["dense"]))
+        files = write_files(job, model, dense)
     monitor = checkpoint.get("callbacks", {}).get("Monitor", {"history": [], "seconds": 0.0})
     result = {"file": files.shipped.name, "steps": checkpoint["global_step"], "train_seconds": monitor["seconds"]}
-    write_json(folder.path / RESULT, {**result, "history": monitor["history"], "warnings": notes})
+    write_json(job.folder.path / RESULT, {**result, "history": monitor["history"], "warnings": notes})

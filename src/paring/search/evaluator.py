@@ -3,18 +3,15 @@
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
-from paring.config.schema import Config
-from paring.errors import ParingError
 from paring.graph.axes import of_size
 from paring.graph.spool import Spool
 from paring.layers.checkpoints import read_checkpoint
 from paring.reports.terminal import Bars
-from paring.run.assembly import load_data, task_for
-from paring.run.shipping.files import target_of
+from paring.run.start import opened
 from paring.run.storage.folder import RunFolder
-from paring.run.stored import stored_model
+from paring.run.storage.records import Record
+from paring.run.stored import unpacked
+from paring.run.workload import Source
 from paring.targets.target import Timing
 from paring.tasks.pairs import paired_drop
 from paring.tasks.task import evaluate
@@ -23,19 +20,12 @@ from paring.tasks.task import evaluate
 class Evaluator:
     """`dense` is the folder of the trial that compressed nothing."""
 
-    def __init__(self, config: Config, dense: RunFolder) -> None:
-        checkpoint = read_checkpoint(dense.checkpoint)
-        self.config, self.target, self.file = (
-            config,
-            target_of(config),
-            dense.path / target_of(config).supports.file_name,
-        )
-        self.data = load_data(config, Bars(enabled=False), checkpoint["paring"]["input"])
-        if self.data.fingerprint != checkpoint["paring"]["input"]["fingerprint"]:
-            raise ParingError("the images, labels or splits have changed since this search started; start a new one")
-        self.data.require_labels("val", "a search", "give a val folder with a folder for each class")
-        self.task = task_for(config, self.data)
-        self.model: nn.Module = stored_model(config, checkpoint, "dense")
+    def __init__(self, record: Record, dense: RunFolder, source: Source) -> None:
+        section, config = read_checkpoint(dense.checkpoint)["paring"], record.config
+        job = opened(record, dense, Bars(enabled=False), source, section)
+        self.config, self.target, self.data, self.task = config, job.target, job.data, job.task()
+        self.file, self.model = dense.path / job.target.supports.file_name, unpacked(job.build, section["dense"])
+        self.data.require_labels("val", "a search", "give a val folder with labels, or set task=fidelity")
         self.batch = of_size(self.model, self.data.typical, config["export"]["latency_batch"])
         self.targets = [target for _, target in self.data.evaluation("val")]
         self.dense = self._outputs(self.file)

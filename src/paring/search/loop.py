@@ -22,6 +22,7 @@ from paring.run.processes.process import SIGNALS, Interrupted
 from paring.run.shipping.closing import close_search, log_trial
 from paring.run.storage.records import Record
 from paring.run.trials import HOPELESS, PACE, RESULT, TrialOrder
+from paring.run.workload import Source, from_config
 from paring.search.evaluator import Evaluator
 from paring.search.judgement import judged_drop
 from paring.search.proposals import Proposer
@@ -35,7 +36,7 @@ _CTRL_C = 130
 
 
 @dataclass
-class Job:
+class Order:
     record: Record
     folder: Path
     order: TrialOrder | None
@@ -53,11 +54,12 @@ class Outcome:
 
 @dataclass
 class Launcher:
-    run: Callable[[Sequence[Job]], list[Outcome]]
+    run: Callable[[Sequence[Order]], list[Outcome]]
     """Returns when all have ended."""
     record_for: Callable[[Sequence[str]], Record]
     """Of the `train` command with these overrides after the search's own."""
     slots: int = 1
+    source: Source | None = None
 
 
 class Loop:
@@ -68,7 +70,7 @@ class Loop:
     @cached_property
     def evaluator(self) -> Evaluator:
         torch.set_num_threads(self.record.threads)
-        return Evaluator(self.config, self.log.dense)
+        return Evaluator(self.record, self.log.dense, self.launcher.source or from_config)
 
     def _baseline(self) -> None:
         dense, began = self.log.dense, time.time()
@@ -77,7 +79,7 @@ class Loop:
             plain["trainer"] = {**plain["trainer"], "max_epochs": 0, "max_steps": -1}
             record = replace(self.launcher.record_for([]), config=cast(Config, plain))
             record.identify()
-            (outcome,) = self.launcher.run([Job(record, dense.path, {}, quiet=False)])
+            (outcome,) = self.launcher.run([Order(record, dense.path, {}, quiet=False)])
             if outcome.error is not None:
                 raise ParingError(f"the dense baseline failed: {outcome.error}")
         self.log.mark = max(dense.checkpoint.stat().st_mtime, began) if fresh else began
@@ -86,7 +88,12 @@ class Loop:
             self.search["dense"] = self.evaluator.dense_figures()
             self.search["dense"]["seconds"] = time.time() - self.log.mark
             data = self.evaluator.data
-            if "val" in data.cut and (self.config["weights"] is not None or keeps_head(self.config, data.classes)):
+            given = self.config["weights"] is not None or self.config["model"]["kind"] == "given"
+            if (
+                "val" in data.cut
+                and data.task["kind"] != "fidelity"
+                and (given or keeps_head(self.config, data.classes))
+            ):
                 self.search["val_may_be_learned"] = True
                 warn(MAY_BE_LEARNED)
         if self.config["search"]["max_drop"] is None and not self.search["max_drop"]:
@@ -128,7 +135,7 @@ class Loop:
             order["seconds"] = trial["allowed_seconds"]
         return order
 
-    def _settle(self, trial: Trial, job: Job, outcome: Outcome) -> None:
+    def _settle(self, trial: Trial, job: Order, outcome: Outcome) -> None:
         trial["seconds"], began, history = trial.get("seconds", 0.0) + outcome.seconds, time.time(), []
         try:
             if outcome.error is not None:
@@ -164,7 +171,7 @@ class Loop:
         jobs = []
         for trial in trials:
             record, folder = self.launcher.record_for(trial["overrides"]), self.log.folder(trial).path
-            jobs.append(Job(record, folder, self._order(trial), deadline))
+            jobs.append(Order(record, folder, self._order(trial), deadline))
             length = f", {steps} steps" if (steps := trial["recipe"]["steps"]) else ""
             say(f"{self._standing()} Trying {trial['number']}: {trial['label']}{length}")
         for trial, job, outcome in zip(trials, jobs, self.launcher.run(jobs) if jobs else (), strict=True):
@@ -207,7 +214,9 @@ class Loop:
         self.log.keep_best()
         if (best := best_of(self.search)) is not None and not self.log.best.summary.exists():
             say(f"Scoring {best['label']} on the test split")
-            (outcome,) = self.launcher.run([Job(self.launcher.record_for(best["overrides"]), self.log.best.path, None)])
+            (outcome,) = self.launcher.run(
+                [Order(self.launcher.record_for(best["overrides"]), self.log.best.path, None)]
+            )
             if outcome.error is not None:
                 raise ParingError(f"the winner's run failed: {outcome.error}\nIts files are in {self.log.best.path}")
             self.search["test_scorings"] += 1

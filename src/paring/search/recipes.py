@@ -93,7 +93,9 @@ class Space:
             widths = {"shrink.round_to": self.facts["round_to"], "shrink.max_ratio": self.facts["max_ratio"]}
             groups["shrink"] = {"shrink": "channels", _GOALS[self.goal]: recipe.channels, **widths}
             groups["shrink"] |= (
-                {} if trains or self.config["data"]["kind"] in ("table", "custom") else {"calibration.views": 2}
+                {}
+                if trains or self.config["data"]["kind"] in ("table", "custom", "given")
+                else {"calibration.views": 2}
             )
         if recipe.sparsity:
             groups["prune"] = {"prune": "gradual" if trains else "obs", "prune.sparsity": recipe.sparsity}
@@ -106,6 +108,7 @@ class Space:
                 groups["quant"] |= {"quant.weight_bits": recipe.bits, "quant.overrides": ends}
         if trains and self.facts:
             groups["calibration"] = {"calibration.samples": 256}  # the seconds are worth more in training
+        if trains and self.facts and not self.facts.get("imitates"):  # such a task's own loss is distillation
             groups["distill"] = {"distill": "kd"} | ({"distill.features": 40} if self.facts["features"] else {})
         return groups
 

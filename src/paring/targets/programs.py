@@ -156,5 +156,5 @@ class Source:
         if (values := probe(model, small)).isnan().any() or values.isposinf().any():
             raise ParingError("the model gives NaN or infinite outputs, so it was not exported")
         inputs = _input_names(model, axes, names)
-        add_axes(axes, dynamic_axes or {}, inputs, parameter_names(model, example))
+        add_axes(axes, dynamic_axes or {}, inputs, parameter_names(model, example), [*map(str, range(len(inputs)))])
         return cls(model, axes, inputs)

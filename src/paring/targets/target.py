@@ -55,6 +55,8 @@ class Runner(ABC):
 class ExportOptions:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     dynamic_axes: DynamicAxes | None = None
+    """An input goes by its name, or by its position as text."""
+    input_names: Sequence[str] | None = None
     largest: Mapping[str, int] = field(default_factory=dict)
     """The largest size that the file must take along each named axis, where that is known."""
     samples: Sequence[Inputs] = ()

@@ -1,47 +1,37 @@
 """The task that a config, or an exported file's metadata, describes."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar, cast
+
+from torch import nn
 
 from paring.errors import ParingError, not_among
-from paring.tasks.causal_lm.task import LanguageTask
-from paring.tasks.classification.task import ClassificationTask
+from paring.tasks import METRICS
 from paring.tasks.task import Task
-from paring.user_code import instantiate
+from paring.user_code import import_callable
 
-_METRICS = {
-    "classification": ("accuracy", "top5", "f1", "balanced_accuracy"),
-    "segmentation": ("miou",),
-    "regression": ("rmse", "mae", "psnr"),
-    "causal_lm": ("perplexity",),
-}
-_NEEDED = ("metric", "require_fit", "loss", "statistics", "scores", "comparison", "ignored", "skill", "suspicions")
+Data = TypeVar("Data")
+
+
+def _module_of(kind: str) -> Any:
+    if kind not in METRICS:
+        raise ParingError(f"the task {kind!r} is not one that this version of Paring has")
+    return importlib.import_module(f"paring.tasks.{kind}.task")
 
 
 def build_task(settings: Mapping[str, Any], classes: Sequence[str], label_smoothing: float = 0.0) -> Task:
-    """`settings` have a `kind` other than auto. torchmetrics is loaded only for the tasks that use it."""
-    if (kind := settings["kind"]) == "custom":
-        given = {key: value for key, value in settings.items() if key != "kind"}
-        task: Task = instantiate(given, "task", classes=list(classes), num_classes=len(classes))
-        if not all(hasattr(task, name) for name in _NEEDED):
-            raise ParingError(f"task._target_ gave a {type(task).__name__}; return paring.CustomTask(loss, metric)")
-        return task
-    if kind not in _METRICS:
-        raise ParingError(f"the task {kind!r} is not one that this version of Paring has")
-    if (name := settings.get("metric") or _METRICS[kind][0]) not in _METRICS[kind]:
-        raise ParingError(not_among(f"task.metric={name} is not a metric for {kind}", name, _METRICS[kind]))
-    if kind == "regression":
-        from paring.tasks.regression.task import RegressionTask
+    """Build a task from `settings`, whose `kind` is not auto."""
+    module, metrics = _module_of(settings["kind"]), METRICS[settings["kind"]]
+    if metrics:
+        if (name := settings.get("metric") or metrics[0]) not in metrics:
+            raise ParingError(not_among(f"task.metric={name} is not a metric for {settings['kind']}", name, metrics))
+        settings = {**settings, "metric": name}
+    task: Task = module.build(settings, classes, label_smoothing)
+    return task
 
-        return RegressionTask(name, settings.get("peak") or 1.0)
-    if kind == "causal_lm":
-        return LanguageTask((), label_smoothing)
-    if kind == "segmentation":
-        from paring.tasks.segmentation.task import SegmentationTask
 
-        return SegmentationTask(classes, label_smoothing)
-    if name == "accuracy":
-        return ClassificationTask(classes, label_smoothing, multi_label=bool(settings.get("multi_label")))
-    from paring.tasks.classification.metrics import MeasuredClassification
-
-    return MeasuredClassification(classes, label_smoothing, name, multi_label=bool(settings.get("multi_label")))
+def with_targets(settings: Mapping[str, Any], data: Data, dense: Callable[[], nn.Module]) -> Data:
+    """Return `data`, with its targets taken from the dense model if the task makes them that way."""
+    path = getattr(importlib.import_module(f"paring.tasks.{settings['kind']}"), "TARGETS", None)
+    return data if path is None else cast(Data, import_callable(path, "task")(settings, data, dense()))

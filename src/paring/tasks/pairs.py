@@ -9,9 +9,9 @@ from torch import Tensor
 
 from paring.errors import ParingError
 from paring.tasks.class_scores import logits_of
-from paring.tasks.classification.task import ClassificationTask
+from paring.tasks.classification.accuracy import ClassificationTask
 from paring.tasks.task import Task
-from paring.trees import map_tensors, tensors_in
+from paring.trees import Targets, map_tensors, tensors_in
 
 _MOST_BLOCKS, _Z = 2000, 1.96
 
@@ -19,12 +19,15 @@ _MOST_BLOCKS, _Z = 2000, 1.96
 def _parts(task: Task, outputs: Iterable[Any], targets: Iterable[Any], size: int) -> Iterator[tuple[int, Any]]:
     """The statistics of `size` samples at a time. A batch stays whole unless all its tensors have a row for each."""
     for output, target in zip(outputs, targets, strict=True):
-        if not isinstance(target, Tensor) or any(y.shape[:1] != target.shape[:1] for y in tensors_in(output).values()):
+        divisible = isinstance(target, Tensor) or target.by_sample
+        if not divisible or any(y.shape[:1] != (len(target),) for y in tensors_in((output, target)).values()):
             yield len(target), task.statistics(output, target).cpu().double()
             continue
-        for part in (slice(start, start + size) for start in range(0, len(target), size)):
-            rows = map_tensors(lambda _, y, part=part: y[part], output)  # type: ignore[misc]
-            yield len(target[part]), task.statistics(rows, target[part]).cpu().double()
+        for start in range(0, len(target), size):
+            rows, own = map_tensors(lambda _, y, start=start: y[start : start + size], (output, target))  # type: ignore[misc]
+            if isinstance(own, Targets):
+                own.count = min(size, len(target) - start)
+            yield len(own), task.statistics(rows, own).cpu().double()
 
 
 def _blocks(task: Task, outputs: Iterable[Any], targets: Iterable[Any], size: int) -> list[Any]:

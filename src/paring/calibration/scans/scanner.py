@@ -31,7 +31,7 @@ from paring.layers.recipe import recipe_of
 from paring.layers.scores import positive
 from paring.records.metrics import ACCURACY
 from paring.records.scans import Point, Table
-from paring.tasks.classification.task import ClassificationTask
+from paring.tasks.classification.accuracy import ClassificationTask
 from paring.tasks.task import Task, evaluate
 from paring.trees import map_tensors, tensors_in
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from paring.data.images.pixels import eight_bits
 from paring.errors import ParingError
 
 MAX_PIXELS = 64_000_000
@@ -52,15 +52,6 @@ def image_size(path: str) -> tuple[int, int]:
 def is_deep(image: Image.Image) -> bool:
     """Whether it has more than 8 bits for each pixel, in one channel."""
     return image.mode.startswith(("I", "F"))
-
-
-def unit_values(image: Image.Image, bit_depth: int | None) -> NDArray[np.float32]:
-    """The pixels of a deep image, from 0 to 1. Those above `bit_depth` bits, as a hot pixel may be, are white."""
-    values, most = np.asarray(image), 1.0 if image.mode == "F" else 65535
-    if not (values.min() >= 0 and values.max() <= most):
-        raise ParingError(f"its values are outside 0 to {most:g}, so their scale is unknown")
-    white = most if image.mode == "F" else 2 ** (bit_depth or 16) - 1
-    return np.asarray(np.minimum(values / white, 1), np.float32)
 
 
 def _deep_range(path: str) -> tuple[int, int, int] | None:
@@ -112,10 +103,5 @@ def upright(path: str) -> Image.Image:
 
 
 def decode(path: str, bit_depth: int | None = None) -> Image.Image:
-    """An upright 8-bit image. Transparent parts are shown against white."""
-    image = upright(path)
-    if is_deep(image):  # Pillow's own conversion clips at 255, which turns such images white
-        return Image.fromarray(np.round(255 * unit_values(image, bit_depth)).astype(np.uint8))
-    if image.has_transparency_data:
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image
+    """Return the upright image, with 8 bits for each channel."""
+    return eight_bits(upright(path), bit_depth)

@@ -114,9 +114,10 @@ def read_folder(
     classes: Sequence[str] | None = None,
     own: Sequence[Path] = (),
     known: KnownClasses = lambda _: None,
+    labelled: bool = True,
 ) -> Collection:
     """The result is cached until a file's size or time changes, and then replaced."""
-    listing = list_folder(root.resolve(), classes=classes, own=own, known=known)
+    listing = list_folder(root.resolve(), classes=classes, own=own, known=known, labelled=labelled)
     place = hashlib.sha256(ascii((root.resolve(), wanted, memory_mb, skip_unreadable)).encode()).hexdigest()[:12]
     cached = None if cache is None else cache / f"images-{place}-{file_states(listing.paths)}.npz"
     read: dict[str, Any] | None = None

@@ -206,22 +206,38 @@ def _find_images(root: Path, own: Collection[Path], checked: bool, notes: list[s
     return found
 
 
+def _all_images(root: Path, own: Collection[Path]) -> dict[str, dict[str, list[str]]]:
+    """Return the images of each split, at any depth and without their classes."""
+    top = [entry for entry in _entries(root) if not (entry.is_dir() and _holds_results(Path(entry.path), own))]
+    named = {entry.path: _SPLITS.get(entry.name.lower()) if entry.is_dir() else None for entry in top}
+    divided, found = {"train"} < set(named.values()) - {None}, dict[str, list[str]]()
+    for path, split in ((path, split) for path, split in named.items() if split or not divided):
+        files = _files(path) if os.path.isdir(path) else [path]
+        found.setdefault(split if divided and split else "train", []).extend(filter(_is_image, files))
+    if not found.get("train"):
+        raise ParingError(f"{root} holds no images")
+    return {split: {_NO_CLASS: paths} for split, paths in found.items() if paths}
+
+
 def list_folder(
     root: Path,
     *,
     classes: Sequence[str] | None = None,
     own: Collection[Path] = (),
     known: KnownClasses = lambda _: None,
+    labelled: bool = True,
 ) -> Listing:
     """Classes are the sorted names of all splits together, so a class missing from one shifts no label.
 
     `classes` gives them another order. `own` are the folders that Paring writes to, which are no classes.
-    Images that lie in no class folder get the label -1, which needs `classes` or `known` ones.
+    Images that lie in no class folder get the label -1, which needs `classes` or `known` ones; these may be empty.
+    Unless `labelled`, all images get it, in whatever folders they lie.
     """
     if not root.is_dir():
         raise ParingError(f"data.root={root} is not a folder")
     listing = Listing()
-    splits = _find_images(root, [path.resolve() for path in own], classes is not None, listing.notes)
+    own = [path.resolve() for path in own]
+    splits = _find_images(root, own, classes is not None, listing.notes) if labelled else _all_images(root, own)
     found = {(split, name): paths for split, images in splits.items() for name, paths in images.items()}
 
     # An empty class folder keeps its place, since a trained head counts it.
@@ -236,7 +252,7 @@ def list_folder(
         )
     if unlisted := sorted(set(present) - set(listing.classes)):
         raise ParingError(f"data.classes lacks {name_some(unlisted)}, which {root} has")
-    if len(listing.classes) < 2:
+    if len(listing.classes) < 2 and present:
         raise ParingError(f"{root} has one class only: {listing.classes[0]}")
     trained = {name.casefold(): name for name in splits["train"]}
     untrained = [name for name in present if not found.get(("train", name))]

@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from paring.data.images.decoding import MAX_PIXELS, decode
+from paring.data.images.pixels import crop_start, resized
 from paring.errors import ParingError
 
 Pixels = NDArray[np.uint8]
@@ -77,45 +78,7 @@ class Preprocessing:
 
     def fit(self, image: Image.Image) -> Pixels:
         """[H, W, C] at the stored size."""
-        height, width = self.stored
-        image = image.convert("RGB" if self.channels == 3 else "L")
-        method = Image.Resampling[self.interpolation.upper()]
-        if self.crop_mode == "squash":
-            image = image.resize((width, height), method)
-        elif self.crop_mode in ("border", "black"):
-            scale = min(width / image.width, height / image.height)
-            inner = image.resize((max(round(image.width * scale), 1), max(round(image.height * scale), 1)), method)
-            colour = tuple(round(255 * value) for value in self.mean or ()) if self.crop_mode == "border" else 0
-            image = Image.new(image.mode, (width, height), colour)
-            image.paste(inner, (self._border(1, inner.width), self._border(0, inner.height)))
-        elif image.size != (width, height):
-            scale = max(width / image.width, height / image.height)
-            # As a resize to whole pixels and then a crop, but without computing the part that is cut off.
-            up = 0.5 if self.rounds_length else 1e-6
-            wide, high = max(int(image.width * scale + up), width), max(int(image.height * scale + up), height)
-            left, top = self._start(1, wide), self._start(0, high)
-            across, down = image.width / wide, image.height / high
-            right, bottom = (
-                min((left + width) * across, image.width),
-                min((top + height) * down, image.height),
-            )
-            image = image.resize((width, height), method, (left * across, top * down, right, bottom))
-        return np.asarray(image).reshape(height, width, -1)
-
-    def _half(self, margin: int) -> int:
-        return margin // 2 if self.rounds_down else round(margin / 2)
-
-    def _start(self, axis: int, length: int) -> int:
-        """Where the stored part of a side of this length starts."""
-        stored, size = self.stored[axis], self.shape[1 + axis]
-        if not self.rounds_down:
-            return self._half(length - stored)
-        return min(self._half(length - size) - self._half(stored - size), length - stored)
-
-    def _border(self, axis: int, length: int) -> int:
-        """Where a side of this length starts, so that the crop of `plain` is centred on it."""
-        stored, size = self.stored[axis], self.shape[1 + axis]
-        return round((stored - size) / 2) + ((size - length) // 2 if length < size else -round((length - size) / 2))
+        return resized(image, self.describe())
 
     def normalised(self, images: Tensor) -> Tensor:
         images = images.flip(3) if self.bgr else images
@@ -128,7 +91,9 @@ class Preprocessing:
     def plain(self, images: Tensor) -> Tensor:
         """uint8 [B, H, W, C] -> float [B, C, h, w]"""
         _, height, width = self.shape
-        top, left = self._half(images.shape[1] - height), self._half(images.shape[2] - width)
+        top, left = (
+            crop_start(margin, self.describe()) for margin in (images.shape[1] - height, images.shape[2] - width)
+        )
         return self.normalised(images[:, top : top + height, left : left + width])
 
     def augmented(self, images: Tensor, generator: torch.Generator, *, pad: int | None, flip: bool) -> Tensor:

@@ -14,8 +14,9 @@ from torch import Tensor
 from paring.data.batches import Batch, ImageData
 from paring.data.feeding import reading_threads
 from paring.data.images.collection import Collection, mapped
-from paring.data.images.decoding import bit_depth_of, decode, is_deep, unit_values, upright
+from paring.data.images.decoding import bit_depth_of, decode, is_deep, upright
 from paring.data.images.folder_images import require_readable
+from paring.data.images.pixels import unit_values
 from paring.data.images.preprocessing import Pixels, Preprocessing
 from paring.data.pairs.mask_codes import find_code
 from paring.data.pairs.mask_layouts import Pairs

@@ -40,6 +40,14 @@ class Table:
     numeric: Collection[str] = ()
     """The columns that hold numbers and no text, so that a point marks their decimals."""
 
+    nested: dict[str, list[Any]] = field(default_factory=dict)
+    """The cells of each column of JSON Lines that holds lists or objects."""
+
+    def lists(self, name: str) -> list[Any]:
+        """Return the cells of a column of lists, as Python has them."""
+        place = self._places(name)[0]
+        return self.nested.get(self.names[place]) or self.content.column(place).to_pylist()
+
     def _places(self, name: str) -> list[int]:
         exact = [place for place, own in enumerate(self.names) if own == name]
         return exact or [place for place, own in enumerate(self.names) if column_key(own) == column_key(name)]
@@ -184,17 +192,18 @@ def _json_lines(path: Path) -> Table:
             columns.setdefault(name, {})[count - 1] = json.dumps(cell) if isinstance(cell, bool) else cell
         if len(columns) > _MOST_COLUMNS:
             raise ParingError(f"its rows have more different keys than the limit of {_MOST_COLUMNS:,}")
-    arrow = _arrow()
+    arrow, held = _arrow(), {name: list(cells.values()) for name, cells in columns.items()}
+    nested = {name: cells for name, cells in held.items() if any(isinstance(cell, list | dict) for cell in cells)}
 
-    def array(cells: dict[int, Any]) -> Any:
-        if any(isinstance(cell, list | dict) for cell in cells.values()):
+    def array(name: str, cells: dict[int, Any]) -> Any:
+        if name in nested:
             return arrow.array([[] if row in cells else None for row in range(count)])
         texts = (cells.get(row) for row in range(count))  # half of an emoji is valid in JSON, and not in UTF-8
         return arrow.array([text and text.encode(errors="replace") for text in texts], arrow.large_string())
 
     numeric = [name for name, cells in columns.items() if all(type(cell) is not str for cell in cells.values())]
-    content = arrow.table({name: array(cells) for name, cells in columns.items()})
-    return Table(path, content.column_names, content, typed=True, numeric=numeric)
+    content = arrow.table({name: array(name, cells) for name, cells in columns.items()})
+    return Table(path, content.column_names, content, typed=True, numeric=numeric, nested=nested)
 
 
 def read_table(path: Path, wanted: Sequence[str], *, blank_cells: bool = False) -> Table:

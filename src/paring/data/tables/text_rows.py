@@ -8,6 +8,7 @@ from pathlib import Path
 from paring.data.images.folders import split_named_within
 from paring.data.tables.reading import SUFFIXES, Table, column_key, read_table
 from paring.errors import ParingError, name_some
+from paring.trees import LABEL_KEYS
 from paring.values import unquoted
 
 _NO_TEXT = re.compile(r"|id|idx|index|unnamed: \d+|__index_level_\d+__")
@@ -54,9 +55,14 @@ def _by_split(root: Path, notes: list[str]) -> dict[str, list[Path]]:
     return {split: splits[split] for split in ("train", "val", "test") if split in splits}
 
 
-def _text_columns(table: Table, label: str) -> list[str]:
-    table.column(label, "data.label")
-    names = [n for n in table.names if column_key(n) != column_key(label) and not _NO_TEXT.fullmatch(column_key(n))]
+def _text_columns(table: Table, label: str | None) -> list[str]:
+    if label is not None and not table.has(label):
+        raise ParingError(
+            f"data.label={label}: in {table.path}, that column is not among "
+            f"{name_some([*map(repr, table.names)], 12)}. For texts without labels, set data.label=null"
+        )
+    labels = LABEL_KEYS if label is None else [column_key(label)]
+    names = [n for n in table.names if column_key(n) not in labels and not _NO_TEXT.fullmatch(column_key(n))]
     if len(names) != 1:
         raise ParingError(
             f"say which columns hold the text, as data.text=NAME or [A,B]. There are: {name_some(names, 12)}"
@@ -64,36 +70,36 @@ def _text_columns(table: Table, label: str) -> list[str]:
     return names
 
 
-def _add(rows: Rows, split: str, path: Path, label: str) -> bool:
+def _add(rows: Rows, split: str, path: Path, label: str | None) -> bool:
     """False for a held-out table without labels."""
-    table = read_table(path, [*rows.columns, label])
+    table = read_table(path, [*rows.columns, label or "text"])
     rows.columns = rows.columns or _text_columns(table, label)
     texts = [table.column(name, "data.text") for name in rows.columns]
     labels = (
         [unquoted(cell.strip()) for cell in table.column(label, "data.label")]
-        if table.has(label) or split != "test"
+        if label is not None and (table.has(label) or split != "test")
         else []
     )
-    if split == "test" and set(labels) <= _NO_LABEL:
+    if label is not None and split == "test" and set(labels) <= _NO_LABEL:
         return False
     if blank := [number for number, cell in enumerate(labels) if not cell]:
         raise ParingError(
             f"{path} has no label in {len(blank):,} of its rows. The first is row {blank[0] + 1} under the header: "
             f"{texts[0][blank[0]][:60]!r}"
         )
-    rows.notes, rows.typed = rows.notes + table.notes, rows.typed and table.is_numeric(label)
+    rows.notes, rows.typed = rows.notes + table.notes, rows.typed and table.is_numeric(label or "")
     for name, column in zip(rows.columns, texts, strict=True):
         if (empty := sum(not cell.strip() for cell in column)) == len(column):
             raise ParingError(f"the column {name} of {path} is empty; see data.text")
         if empty:
             rows.notes.append(f"The column {name} is empty in {empty:,} of the rows of {path.name}, which were kept.")
-    rows.splits.setdefault(split, []).extend(range(len(rows.labels), len(rows.labels) + len(labels)))
+    rows.splits.setdefault(split, []).extend(range(len(rows.texts), len(rows.texts) + len(texts[0])))
     rows.texts += zip(*([cell.strip() for cell in column] for column in texts), strict=True)
     rows.labels += labels
     return True
 
 
-def read_rows(root: Path, text: Sequence[str] | None, label: str) -> Rows:
+def read_rows(root: Path, text: Sequence[str] | None, label: str | None) -> Rows:
     rows = Rows(columns=list(text or ()))
     splits = _by_split(root, rows.notes)
     unlabelled = [path.name for split, paths in splits.items() for path in paths if not _add(rows, split, path, label)]

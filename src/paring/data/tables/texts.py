@@ -24,16 +24,31 @@ class TextData(Data):
     batch_size: int
 
     def __init__(
-        self, rows: Rows, targets: Tensor, classes: Sequence[str], encoder: Encoder, *, batch_size: int, **shares: Any
+        self,
+        rows: Rows,
+        targets: Tensor | None,
+        classes: Sequence[str],
+        encoder: Encoder,
+        *,
+        batch_size: int,
+        **shares: Any,
     ) -> None:
+        labelled, targets = (
+            targets is not None,
+            torch.zeros(len(rows.texts), dtype=torch.long) if targets is None else targets,
+        )
         self.texts, self.targets, self.encoder, self.batch_size = rows.texts, targets, encoder, batch_size
         self.classes, self.notes, self.shape, self.preprocessing = list(classes), rows.notes, (), encoder.describe()
+        self.dynamic_axes, self.largest = [{1: "length"}] * len(encoder.names), {"length": encoder.max_length}
         self.splits = {name: torch.tensor(indices) for name, indices in rows.splits.items()}
         self.task = {"kind": "regression" if targets.is_floating_point() else "classification"}
         strata = torch.zeros(len(targets), dtype=torch.long) if targets.is_floating_point() else targets
         self.cut = complete_splits(self.splits, strata, noun="rows", **shares)
         self.splits = {name: self.splits[name] for name in ("train", "val", "test")}
         self.class_counts = {n: strata[i].bincount(minlength=len(classes)).tolist() for n, i in self.splits.items()}
+        if not labelled:
+            self.unlabelled = {name: len(indices) for name, indices in self.splits.items()}
+            self.class_counts = {name: [0] * len(classes) for name in self.splits}
         self.letters = torch.tensor([sum(map(len, text)) for text in rows.texts])
         marks = torch.tensor([mark_of(ascii(text).encode()) for text in rows.texts])
         self.notes += repeat_notes({name: marks[indices].numpy() for name, indices in self.splits.items()})
@@ -66,12 +81,8 @@ class TextData(Data):
         return self._batch(sample[self._lengths(sample).argsort(stable=True)[len(sample) // 2]][None])[0]
 
     @property
-    def dynamic_axes(self) -> dict[str, dict[int, str]]:
-        return {name: {1: "length"} for name in self.encoder.names}
-
-    @property
-    def largest(self) -> dict[str, int]:
-        return {"length": self.encoder.max_length}
+    def traced(self) -> Any:
+        return self.example
 
     def save_beside(self, folder: Path) -> None:
         self.encoder.save(folder)

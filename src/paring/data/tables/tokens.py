@@ -1,5 +1,6 @@
 """From texts to a model's input."""
 
+import copy
 import hashlib
 import json
 import tempfile
@@ -19,7 +20,7 @@ Text = tuple[str, ...]
 
 
 def load_tokenizer(
-    name: str,
+    name: Any,
     *,
     trust_remote_code: bool = False,
     revision: str | None = None,
@@ -27,13 +28,14 @@ def load_tokenizer(
     pad_id: int | None = None,
     side: str = "right",
 ) -> Any:
-    """`pad_id` and the `side` to pad on are the model's own, which come before the tokenizer's."""
+    """Load a tokenizer by its name, or copy one. The model's `pad_id` and `side` to pad on replace its own."""
     try:
         from transformers import AutoTokenizer
     except ImportError as error:
         raise ParingError("texts need the hf extra: pip install '.[hf]' in Paring's folder") from error
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, revision=revision)
+        options: dict[str, Any] = {"trust_remote_code": trust_remote_code, "revision": revision}
+        tokenizer: Any = copy.deepcopy(name) if callable(name) else AutoTokenizer.from_pretrained(name, **options)
     except Exception as error:  # the hub, the files and each tokenizer have errors of their own
         raise ParingError(f"cannot load a tokenizer from {name}: {str(error).strip()[:400]}") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # as transformers makes up for a folder without one
@@ -66,7 +68,7 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> None:
 class Encoder:
     """Pads a batch to its longest text. `token_type_ids` are given only where they tell a pair's texts apart."""
 
-    def __init__(self, tokenizer: Any, max_length: int, columns: Sequence[str], label: str) -> None:
+    def __init__(self, tokenizer: Any, max_length: int, columns: Sequence[str], label: str | None) -> None:
         self.tokenizer, self.max_length, self.columns, self.label = tokenizer, max_length, list(columns), label
         typed = len(columns) > 1 and any(tokenizer("a", "a").get("token_type_ids", ()))
         self.names = ["input_ids", "attention_mask", *["token_type_ids"] * typed]

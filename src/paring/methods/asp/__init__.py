@@ -9,4 +9,4 @@ class AspOptions(Patterned, Scored):
     refit: bool = option(False, doc="Choose the masks, and correct the kept weights, with a short `prune=obs`")
 
 
-register(Method("prune", "asp", AspOptions, f"{__name__}.callback.ASP"))
+register(Method("prune", "asp", AspOptions, f"{__name__}.callback.ASP", rehearsal={"permute": False, "refit": False}))

@@ -13,7 +13,7 @@ from paring.graph.channels.groups import ChannelGroup
 from paring.graph.inputs import Inputs
 from paring.graph.weights import channel_axis, turned
 from paring.layers.recipe import note_fallback
-from paring.tasks.classification.task import ClassificationTask
+from paring.tasks.classification.accuracy import ClassificationTask
 from paring.tasks.task import Task
 from paring.trees import map_tensors
 

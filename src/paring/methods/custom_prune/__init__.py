@@ -12,4 +12,4 @@ class CustomPruneOptions(Windowed):
     arguments: dict[str, Any] | None = option(None, config=False)
 
 
-register(Method("prune", "custom", CustomPruneOptions, f"{__name__}.callback.CustomPruning"))
+register(Method("prune", "custom", CustomPruneOptions, f"{__name__}.callback.CustomPruning", rehearsal={}))

@@ -13,4 +13,14 @@ class CustomQuantOptions(Grids):
 
 
 _CALLBACK = f"{__name__}.callback.CustomQuantization"
-register(Method("quant", "custom", CustomQuantOptions, _CALLBACK, training="none", keywords=grid_keywords))
+register(
+    Method(
+        "quant",
+        "custom",
+        CustomQuantOptions,
+        _CALLBACK,
+        training="none",
+        keywords=grid_keywords,
+        rehearsal={"size_budget": None},
+    )
+)

@@ -27,4 +27,4 @@ def _when_quantizing(config: Mapping[str, Any]) -> dict[str, Any] | None:
 _CALLBACK = f"{__name__}.callback.BNFolding"
 register(Method("fold", "auto", FoldOptions, _CALLBACK, training="none", keywords=_when_quantizing))
 register(Method("fold", "fast", FoldOptions, _CALLBACK))
-register(Method("fold", "exact", FoldOptions, _CALLBACK, keywords=lambda config: {"mode": "exact"}))
+register(Method("fold", "exact", FoldOptions, _CALLBACK, keywords=lambda config: {"mode": "exact"}, rehearsal={}))

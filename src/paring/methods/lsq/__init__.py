@@ -13,4 +13,8 @@ class LsqOptions(Grids):
     activation_quantize_type: str = option("learned", config=False, keyword=Literal["learned"])
 
 
-register(Method("quant", "lsq", LsqOptions, f"{__name__}.callback.LSQ", keywords=grid_keywords))
+register(
+    Method(
+        "quant", "lsq", LsqOptions, f"{__name__}.callback.LSQ", keywords=grid_keywords, rehearsal={"size_budget": None}
+    )
+)

@@ -14,4 +14,14 @@ class PtqOptions(Grids):
     bias_correction: bool = option(False, doc="Move the mean of each channel's rounding error into its bias")
 
 
-register(Method("quant", "ptq", PtqOptions, f"{__name__}.callback.PTQ", training="none", keywords=grid_keywords))
+register(
+    Method(
+        "quant",
+        "ptq",
+        PtqOptions,
+        f"{__name__}.callback.PTQ",
+        training="none",
+        keywords=grid_keywords,
+        rehearsal={"size_budget": None, "rounding": "nearest", "calibration": "minmax", "bias_correction": False},
+    )
+)

@@ -18,4 +18,8 @@ class QatOptions(Grids):
     moving_rate: Unit = option(0.9, doc="Of the moving average")
 
 
-register(Method("quant", "qat", QatOptions, f"{__name__}.callback.QAT", keywords=grid_keywords))
+register(
+    Method(
+        "quant", "qat", QatOptions, f"{__name__}.callback.QAT", keywords=grid_keywords, rehearsal={"size_budget": None}
+    )
+)

@@ -91,7 +91,9 @@ class ShippedFile:
             ) from error
 
     def _outputs(self, given: list[str]) -> Iterator[tuple[list[str], Any]]:
-        size = 1 if self.task_settings["kind"] == "custom" else _BATCH  # whose outputs need not have the batch first
+        size = (
+            1 if self.task_settings["kind"] in ("custom", "fidelity") else _BATCH
+        )  # whose outputs need not have the batch first
         if self.preprocessing is not None:
             batches = batches_of(given, self.preprocessing, self.problems, size=size, workers=_WORKERS)
         else:

@@ -12,9 +12,9 @@ from paring.errors import ParingError
 from paring.files import read_mapping
 from paring.graph.blocks import Stack
 from paring.models.hugging_face import most_tokens
-from paring.models.language_models import load_language_model, window_length
+from paring.models.language_models import folder_settings, load_language_model, window_length
 from paring.run.storage.folder import RunFolder
-from paring.tasks.causal_lm.text_windows import windows_of
+from paring.tasks.causal_lm.text_windows import read_texts, windows_of
 
 
 class ShippedModel:
@@ -22,7 +22,7 @@ class ShippedModel:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.settings = {"name": str(folder.absolute()), "pretrained": True, "args": None, "trust_remote_code": False}
+        self.settings = folder_settings(folder)
         try:
             self.tokenizer = load_tokenizer(str(folder.absolute()), pads=False)
             self.model: nn.Module = load_language_model(self.settings, quantized=True)
@@ -41,7 +41,9 @@ class ShippedModel:
         )
         length = window_length(self.settings, length or run.get("preprocessing", {}).get("sequence_length"))
         start_token = run.get("config", {}).get("data", {}).get("start_token", False)
-        windows = windows_of(text, self.tokenizer, length, most, start_token=start_token)
+        windows = windows_of(
+            read_texts(text, self.tokenizer), text, self.tokenizer, length, most, start_token=start_token
+        )
         stack = Stack(self.model, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
         final = FinalStates(stack, through(stack, first_states(stack, windows, scratch), range(len(stack)), scratch))
         return {**scores_in(*window_sums(windows, final)), "samples": len(windows)}

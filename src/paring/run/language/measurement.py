@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -15,14 +15,13 @@ from paring.errors import ParingError, WrongFileError, name_some
 from paring.graph.blocks import Stack, linear_layers
 from paring.layers.accounts import zero_share
 from paring.layers.coverage import weights_of
-from paring.models.language_models import generation_settings, load_language_model
+from paring.models.language_models import folder_settings, generation_settings, load_language_model
 from paring.progress import Progress, counted
 from paring.records.summaries import MODEL_FOLDER, MetricName, Summary
+from paring.run.job import Job
 from paring.run.language.shipment import Shipment
 from paring.run.shipping.measurement import run_fields
 from paring.run.shipping.objections import objections_to
-from paring.run.storage.folder import RunFolder
-from paring.run.storage.records import Record
 from paring.run.training.trainer import main_device
 from paring.targets.transformers.model_folder import digest_of, weight_bytes
 from paring.tasks.causal_lm.task import LanguageTask
@@ -48,7 +47,7 @@ class Scorer:
 
 
 def _loaded_afresh(config: Config, path: Path, shipment: Shipment) -> Stack:
-    settings = {**config["model"], "name": str(path), "revision": None, "pretrained": True, "args": None}
+    settings = {**folder_settings(path), "trust_remote_code": config["model"].get("trust_remote_code", False)}
     stack = Stack(load_language_model(settings, quantized=True), main_device(config["trainer"]))
     state = stack.model.state_dict()
     if other := [k for k, digest in shipment.folder.digests.items() if k not in state or digest_of(state[k]) != digest]:
@@ -57,15 +56,14 @@ def _loaded_afresh(config: Config, path: Path, shipment: Shipment) -> Stack:
 
 
 def ship_and_measure(
-    record: Record,
-    folder: RunFolder,
+    job: Job,
     scorer: Scorer,
     dense: FinalStates,
     shipment: Shipment,
     trained: FinalStates | None = None,
 ) -> Summary:
     """Without `trained`, the compressed weights are the folder's bit for bit, so one score stands for both."""
-    config, data, task, path = record.config, scorer.data, LanguageTask(), folder.path / MODEL_FOLDER
+    config, data, task, path = job.config, scorer.data, LanguageTask(), job.folder.path / MODEL_FOLDER
     model, tests = dense.stack.model, data.size("test")
     if shipment.broken:
         raise WrongFileError(f"the weights lack the pruning pattern of {name_some(shipment.broken)}")
@@ -93,7 +91,7 @@ def ship_and_measure(
         "zeros": sum(row["weights"] * row["sparsity"] for row in rows),
     }
     summary: Summary = {
-        **run_fields(record, data),
+        **run_fields(job),
         "steps": 0,
         "train_seconds": 0.0,
         "metric": cast(MetricName, task.metric.stored()),
@@ -125,6 +123,8 @@ def ship_and_measure(
         "skipped": shipment.skipped,
         "remarks": [],
     }
-    uniform = math.log(len(data.tokenizer))  # the loss of a model that ignores its input
+    uniform = math.log(
+        len(data.tokenizer) if data.tokenizer else cast(Any, model).config.vocab_size
+    )  # the loss of a model that ignores its input
     summary["objections"] = objections_to(summary, (1 - before["loss"] / uniform, 1 - after["loss"] / uniform))
     return summary

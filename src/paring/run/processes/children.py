@@ -21,7 +21,7 @@ def spawn(record: Record, folder: Path, *, log: Path | None = None, **extra: Any
     output = None if log is None else log.open("ab")
     threads = str(record.config["threads"] or record.threads)
     child = subprocess.Popen(
-        [sys.executable, "-P", "-m", "paring.run.job"],
+        [sys.executable, "-P", "-m", "paring.run.launch"],
         stdin=subprocess.PIPE,
         stdout=output,
         stderr=output,

@@ -31,10 +31,14 @@ def cores() -> int:
     return min(usable, int(allotted)) if allotted.isdigit() else usable
 
 
-def prepare_process() -> None:
-    """Call before torch, wandb or onnxruntime is imported."""
+def quiet_telemetry() -> None:
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
+
+
+def prepare_process() -> None:
+    """Call before torch, wandb or onnxruntime is imported."""
+    quiet_telemetry()
     keep_freed_memory()
     for stream in (sys.stdout, sys.stderr):  # a Windows pipe takes the locale's encoding, which lacks most letters
         if isinstance(stream, io.TextIOWrapper) and stream.errors in ("strict", "surrogateescape"):

@@ -2,28 +2,30 @@
 
 import tempfile
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torch import nn
 
-from paring.config.schema import Config
 from paring.data.batches import Data, first_samples
-from paring.errors import ParingWarning, WrongFileError
+from paring.errors import HopelessError, ParingError, ParingWarning, WrongFileError
 from paring.graph.axes import of_size
+from paring.graph.calls import probe
 from paring.graph.inputs import Inputs
 from paring.graph.spool import Spool
 from paring.layers.adoption import adopt
-from paring.layers.checkpoints import PackedModel, load_strictly
+from paring.layers.checkpoints import PackedModel
 from paring.manifest import Manifest
 from paring.records.summaries import Figures
-from paring.run.assembly import metadata_for, new_model, with_cuts
 from paring.run.baseline import cache_key, model_identity
+from paring.run.job import Job
+from paring.run.stored import unpacked
 from paring.seeding import kept_generators
-from paring.targets.choice import TARGETS
+from paring.targets.choice import target_named
 from paring.targets.onnx.packing import packed_path, packing_overhead
-from paring.targets.target import ExportOptions, Target, Written
+from paring.targets.target import ExportOptions, Written
 from paring.trees import tensors_in
 
 _WIDTHS = 7  # that a size budget chooses among
@@ -31,37 +33,40 @@ _CHECKED = 128  # validation samples
 _MOST_LOAD = 1.5  # times the plain file's memory, for the packed one to ship in its place
 
 
-def target_of(config: Config) -> Target:
-    return TARGETS[config["target"]].for_format(config["quant"].get("format", "int"))
-
-
 def _example(model: nn.Module, data: Data) -> Inputs:
-    return of_size(model, data.example if data.dynamic_axes else data.typical, 1)
+    return of_size(model, data.traced, 1)
 
 
-def _options(config: Config, data: Data) -> ExportOptions:
-    own = config["export"]["dynamic_axes"] is None
-    return ExportOptions(
-        metadata=metadata_for(config, data),
-        dynamic_axes=config["export"]["dynamic_axes"] or data.dynamic_axes or None,
-        largest=data.largest if own else {},
-        usual=data.usual_sizes() if own else {},
-        samples=Spool(inputs for inputs, _ in first_samples(data.evaluation("val"), _CHECKED)),
-        weight_storage=config["export"]["weight_storage"],
-        batch_size=config["export"]["latency_batch"],
+def export_options(job: Job, samples: int = _CHECKED) -> ExportOptions:
+    data, settings, metadata = job.data, job.config["export"], job.metadata()
+    if "defined_by" in data.preprocessing:  # the name of the user's class means nothing to the file's reader
+        metadata["preprocessing"] = {}
+    options = ExportOptions(
+        metadata=metadata,
+        dynamic_axes=settings["dynamic_axes"],
+        input_names=data.input_names,
+        samples=Spool(inputs for inputs, _ in first_samples(data.evaluation("val"), samples)),
+        weight_storage=settings["weight_storage"],
+        batch_size=settings["latency_batch"],
     )
+    if options.dynamic_axes is not None or not any(data.dynamic_axes):
+        return options
+    by_position = {str(index): axes for index, axes in enumerate(data.dynamic_axes)}
+    return replace(options, dynamic_axes=by_position, largest=data.largest, usual=data.usual_sizes())
 
 
-def dense_file(config: Config, dense: nn.Module, data: Data) -> Path:
-    """It is ONNX Runtime's own for every target that takes ONNX."""
-    target = target_of(config)
-    target = TARGETS["cpu"] if target.supports.file_name == TARGETS["cpu"].supports.file_name else target
-    example, options = _example(dense, data), _options(config, data)
+def dense_file(job: Job, dense: nn.Module) -> Path:
+    """Export the dense model into the cache, unless it is there. Every target that takes ONNX shares one file."""
+    target, plain = job.target, target_named("cpu")
+    target = plain if target.supports.file_name == plain.supports.file_name else target
+    example, options = _example(dense, job.data), export_options(job)
     statistics = [float(buffer.double().sum()) for buffer in dense.buffers()]
+    if job.config["model"]["kind"] == "given":  # a class in a notebook has no file whose edits would show
+        statistics += probe(dense, example).flatten()[:1000].tolist()
     shapes = [list(tensor.shape) for tensor in tensors_in(example).values()]
-    form = [options.metadata, options.dynamic_axes, options.largest, target.machine(), data.fingerprint]
-    key = cache_key(model_identity(config, dense), statistics, shapes, form)
-    path = Path(config["cache_dir"], f"dense-{key}{Path(target.supports.file_name).suffix}")
+    form = [options.metadata, options.dynamic_axes, options.largest, options.input_names, target.machine()]
+    key = cache_key(model_identity(job.config, dense), statistics, shapes, form, job.data.fingerprint)
+    path = job.scratch / f"dense-{key}{Path(target.supports.file_name).suffix}"
     if not path.exists():
         target.write(dense, example, path, options)
     path.touch()
@@ -81,15 +86,20 @@ class Files:
     load_costs: dict[Path, Figures]
 
 
-def write_files(config: Config, model: nn.Module, data: Data, folder: Path, dense: Path | None) -> Files:
+def write_plain(job: Job, model: nn.Module) -> tuple[Path, Written]:
+    path = job.folder.path / job.target.supports.file_name
+    Manifest(path.parent).remove([path.name, packed_path(path).name])
+    return path, job.target.write(model, _example(model, job.data), path, export_options(job))
+
+
+def write_files(job: Job, model: nn.Module, dense: Path | None) -> Files:
     """The packed twin ships where size is the goal, or where it takes little more memory to load.
 
     `dense` is needed for a size budget.
     """
-    target, budget = target_of(config), config["quant"].get("size_budget")
-    path = folder / target.supports.file_name
-    Manifest(folder).remove([path.name, packed_path(path).name])
-    written = target.write(model, _example(model, data), path, _options(config, data))
+    config, data, folder = job.config, job.data, job.folder.path
+    target, budget = job.target, config["quant"].get("size_budget")
+    path, written = write_plain(job, model)
     data.save_beside(folder)
     most = None if budget is None or dense is None else _budget_bytes(budget, dense)
     over = most is not None and path.stat().st_size > most
@@ -107,17 +117,25 @@ def write_files(config: Config, model: nn.Module, data: Data, folder: Path, dens
     return Files(path, packed, packed if light or over or config["export"]["smallest"] else path, written, costs)
 
 
-def bytes_for_weights(
-    config: Config, data: Data, dense: PackedModel, trial: nn.Module, layers: Collection[str], budget: float
-) -> float:
+def bytes_for_weights(job: Job, dense: PackedModel, trial: nn.Module, layers: Collection[str], budget: float) -> float:
     """What a size budget leaves for the weights of `layers`, which take a byte each in `trial`."""
     with kept_generators():
-        original = with_cuts(new_model(config, len(data.classes), data.shape, example=data.example), dense["channels"])
-    load_strictly(original, dense["state"])
+        original = unpacked(job.build, dense)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore", ParingWarning)  # the real export gives them
-        path = Path(folder, target_of(config).supports.file_name)
-        target_of(config).write(trial, _example(trial, data), path, replace(_options(config, data), samples=()))
+        path = Path(folder, job.target.supports.file_name)
+        job.target.write(trial, _example(trial, job.data), path, replace(export_options(job), samples=()))
         rest = path.stat().st_size - sum(adopt(trial)[name].raw_weight.numel() for name in layers)
-        most = _budget_bytes(budget, dense_file(config, original.eval(), data))
+        most = _budget_bytes(budget, dense_file(job, original))
     return most - rest - packing_overhead(len(layers), min(len(layers), _WIDTHS))
+
+
+@contextmanager
+def exporting(advice: str = "") -> Iterator[None]:
+    """Turn a failure of an exporter or a runtime, which each have errors of their own, into a message."""
+    try:
+        yield
+    except WrongFileError as error:
+        raise HopelessError(f"{error}{advice}") from error
+    except Exception as error:
+        raise ParingError(f"the export failed: {error}{advice}") from error

@@ -3,6 +3,7 @@
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -11,7 +12,7 @@ from torch import nn
 
 from paring.config.schema import Config
 from paring.data.batches import Data
-from paring.errors import HopelessError, NoPlainWeightsError, ParingError, ParingWarning, WrongFileError, name_some
+from paring.errors import NoPlainWeightsError, ParingWarning, name_some
 from paring.graph.axes import of_size
 from paring.graph.calls import call, without_tf32
 from paring.graph.inputs import Inputs
@@ -23,15 +24,14 @@ from paring.layers.macs import layer_macs
 from paring.layers.recipe import recipe_of
 from paring.layers.safetensors_file import export_safetensors
 from paring.records.summaries import MASKS, ClassRow, Figures, History, MetricName, Summary
-from paring.run.assembly import task_for
 from paring.run.baseline import cache_key
-from paring.run.shipping.files import Files, dense_file, target_of, write_files
+from paring.run.job import Job
+from paring.run.shipping.files import Files, dense_file, exporting, write_files
 from paring.run.shipping.objections import objections_to
-from paring.run.storage.folder import RunFolder
 from paring.run.storage.provenance import environment
-from paring.run.storage.records import FORMAT, Record
-from paring.run.stored import compressed_model, stored_model
-from paring.run.training.trainer import device_name, main_device
+from paring.run.storage.records import FORMAT
+from paring.run.stored import compressed_model, unpacked
+from paring.run.training.trainer import device_name
 from paring.targets.target import Timing
 from paring.tasks.class_scores import logits_of
 from paring.tasks.pairs import class_scores, paired_drop, points_lost
@@ -40,6 +40,7 @@ from paring.tasks.task import evaluate
 from paring.trees import map_tensors, tensors_in
 
 _MOST_CLIPPED = 0.2
+_ALSO_KEPT = ("accuracy", "snr")  # beside the metric, where the task gives them
 
 
 def _sizes(path: Path) -> dict[str, int]:
@@ -57,11 +58,12 @@ class _Recomputed:
         return (self.predict(inputs) for inputs, _ in self.data.evaluation("test"))
 
 
-def _outputs(predict: Callable[[Any], Any], config: Config, data: Data) -> Iterable[Any]:
+def _outputs(job: Job, predict: Callable[[Any], Any]) -> Iterable[Any]:
+    data = job.data
     if data.task["kind"] == "causal_lm":
         return _Recomputed(predict, data)
     outputs = (predict(inputs) for inputs, _ in data.evaluation("test"))
-    return Spool((map_tensors(lambda _, y: y.cpu(), output) for output in outputs), Path(config["cache_dir"]))
+    return Spool((map_tensors(lambda _, y: y.cpu(), output) for output in outputs), job.scratch)
 
 
 def _targets(data: Data, split: str) -> Spool[Any]:
@@ -69,12 +71,12 @@ def _targets(data: Data, split: str) -> Spool[Any]:
     return Spool(target * 0 if split in data.unlabelled else target for _, target in data.evaluation(split))
 
 
-def _torch_scores(model: nn.Module, config: Config, data: Data, targets: Spool[Any], file: Iterable[Any]) -> Figures:
+def _torch_scores(job: Job, model: nn.Module, targets: Spool[Any], file: Iterable[Any]) -> Figures:
     """With the agreement of the model and its `file`."""
-    faster_layout(model.to(main_device(config["trainer"])).eval(), data.example)
+    faster_layout(model.to(job.device).eval(), job.data.example)
     with torch.no_grad(), without_tf32():
-        outputs = (call(model, inputs) for inputs, _ in data.evaluation("test"))
-        scores = evaluate(task_for(config, data), outputs, targets, file)
+        outputs = (call(model, inputs) for inputs, _ in job.data.evaluation("test"))
+        scores = evaluate(job.task(), outputs, targets, file)
     model.cpu()
     return scores
 
@@ -92,12 +94,10 @@ def _warn_if_swamped(model: nn.Module, inputs: Inputs) -> None:
         )
 
 
-def _timed(config: Config, batch: Inputs, dense: Path, files: Files) -> tuple[Figures, Figures]:
+def _timed(job: Job, batch: Inputs, dense: Path, files: Files) -> tuple[Figures, Figures]:
     """The dense file's figures and the exported one's. They are empty if this machine cannot time the target."""
-    settings, paths = config["export"], [dense, files.plain, *filter(None, [files.packed])]
-    timings = target_of(config).time(
-        paths, batch, threads=settings["latency_threads"], seconds=settings["latency_seconds"]
-    )
+    settings, paths = job.config["export"], [dense, files.plain, *filter(None, [files.packed])]
+    timings = job.target.time(paths, batch, threads=settings["latency_threads"], seconds=settings["latency_seconds"])
     if timings is None:
         return {}, {}
 
@@ -119,17 +119,18 @@ def _load_costs(files: Files) -> Figures:
 
 def _dynamic_sizes(config: Config, data: Data, names: Sequence[str]) -> dict[str, dict[str, int]]:
     """The largest size of each dynamic axis, or 0 where the data does not tell it."""
-    wanted = config["export"]["dynamic_axes"] or data.dynamic_axes
+    found: dict[str, Any] = dict(zip(names, data.dynamic_axes, strict=False))
+    wanted = config["export"]["dynamic_axes"] or found
     return {
         name: {str(axis): data.largest.get(axes[axis], 0) if isinstance(axes, dict) else 0 for axis in axes}
         for name, axes in wanted.items()
-        if name in names
+        if name in names and axes
     }
 
 
-def run_fields(record: Record, data: Data) -> Summary:
+def run_fields(job: Job) -> Summary:
     """The part of a summary that says what was run."""
-    config = record.config
+    record, config, data = job.record, job.config, job.data
     return {
         "format": FORMAT,
         "seed": config["seed"],
@@ -144,38 +145,26 @@ def run_fields(record: Record, data: Data) -> Summary:
         "command": record.shell_command(),
         "overrides": record.stored()["overrides"],
         "config": record.stored()["config"],
-        "environment": environment(record.threads, device_name(main_device(config["trainer"]))),
+        "environment": environment(record.threads, device_name(job.device)),
     }
 
 
-def export_and_measure(
-    record: Record,
-    folder: RunFolder,
-    checkpoint: Checkpoint,
-    data: Data,
-    progress: Callable[[int, int], None],
-) -> tuple[Summary, History]:
-    """The run's summary, and its training history."""
-    config, settings, target = record.config, record.config["export"], target_of(record.config)
-    model, dense = compressed_model(config, checkpoint).eval(), stored_model(config, checkpoint, "dense")
-    task, sample = task_for(config, data), data.typical
+def export_and_measure(job: Job, checkpoint: Checkpoint) -> tuple[Summary, History]:
+    """Write the run's files, and return its summary and its training history."""
+    config, settings, data, folder, target = job.config, job.config["export"], job.data, job.folder, job.target
+    model, dense = compressed_model(job.build, checkpoint).eval(), unpacked(job.build, checkpoint["paring"]["dense"])
+    task, sample, progress = job.task(), data.typical, partial(job.bars, "Verifying")
     example = of_size(model, sample, 1)
     progress(0, 4)
     try:
         export_safetensors(model, folder.path / "model.safetensors")
     except NoPlainWeightsError as error:
         _warn(f"model.safetensors was not written, since {error}")
-    safe = f"The trained model is safe in {folder.checkpoint}"
-    try:
-        dense_path = dense_file(config, dense, data)
-        files = write_files(config, model, data, folder.path, dense_path)
+    with exporting(f"\nThe trained model is safe in {folder.checkpoint}"):
+        files = write_files(job, model, dense_path := dense_file(job, dense))
         progress(1, 4)
         file, dense_export = target.open(path := files.plain), target.open(dense_path)
-        shipped, dense_shipped = (_outputs(session.predict, config, data) for session in (file, dense_export))
-    except WrongFileError as error:
-        raise HopelessError(f"{error}\n{safe}") from error
-    except Exception as error:  # the exporters and the runtime each have errors of their own
-        raise ParingError(f"the export failed: {error}\n{safe}") from error
+        shipped, dense_shipped = (_outputs(job, session.predict) for session in (file, dense_export))
     progress(2, 4)
     validation = {
         stage: evaluate(task, (session.predict(x) for x, _ in data.evaluation("val")), _targets(data, "val"))[
@@ -185,11 +174,11 @@ def export_and_measure(
         if "val" not in data.unlabelled
     }
     targets = _targets(data, "test")
-    compressed = _torch_scores(model, config, data, targets, shipped)
-    original = _torch_scores(dense, config, data, targets, dense_shipped)
+    compressed = _torch_scores(job, model, targets, shipped)
+    original = _torch_scores(job, dense, targets, dense_shipped)
     exported, baseline = evaluate(task, shipped, targets, dense_shipped), evaluate(task, dense_shipped, targets)
     progress(3, 4)
-    dense_times, times = _timed(config, of_size(model, sample, settings["latency_batch"]), dense_path, files)
+    dense_times, times = _timed(job, of_size(model, sample, settings["latency_batch"]), dense_path, files)
     progress(4, 4)
 
     for name, share in ((path.name, compressed["agreement"]), ("the dense export", original["agreement"])):
@@ -199,7 +188,7 @@ def export_and_measure(
     _warn_if_swamped(model, sample)
 
     def scored(scores: Mapping[str, float]) -> dict[str, float]:
-        found = {name: scores[name] for name in ("accuracy", task.metric.name) if name in scores}
+        found = {name: value for name, value in scores.items() if name in (*_ALSO_KEPT, task.metric.name)}
         return {**found, "score": scores[task.metric.name]} if labelled else {}
 
     if data.task["kind"] == "segmentation" and isinstance(images := next(data.evaluation("test"))[0], torch.Tensor):
@@ -209,8 +198,9 @@ def export_and_measure(
     by_class = [class_scores(task, outputs, targets) if labelled else {} for outputs in (dense_shipped, shipped)]
     layers, macs = describe_layers(model), layer_macs(model, example)[1]
     monitor = checkpoint.get("callbacks", {}).get("Monitor", {"history": [], "seconds": 0.0})
+    inputs = dict(zip(file.names, tensors_in(example).values(), strict=False))
     summary: Summary = {
-        **run_fields(record, data),
+        **run_fields(job),
         "steps": checkpoint["global_step"],
         "train_seconds": monitor["seconds"],
         "metric": cast(MetricName, task.metric.stored()),
@@ -259,7 +249,9 @@ def export_and_measure(
             "axes": _dynamic_sizes(config, data, file.names),
             "target": config["target"],
             "measured_in": target.runs_in,
-            "inputs": {name: list(x.shape) for name, x in zip(file.names, tensors_in(example).values(), strict=False)},
+            "inputs": {name: list(x.shape) for name, x in inputs.items()},
+            "types": {name: str(x.dtype).removeprefix("torch.") for name, x in inputs.items()},
+            "outputs": {name: list(y.shape) for name, y in file.predict(example).items()},
         },
         "kernels": files.written.kernels,
         "coverage": compressed_share(model),

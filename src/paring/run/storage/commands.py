@@ -11,6 +11,8 @@ from paring.reports.redaction import REDACTED, redact
 from paring.run.storage.code_identity import code_keys
 from paring.run.storage.records import Record
 
+CALL_AGAIN = "call paring.compress again, with out={!r}"
+
 
 def quoted(text: str) -> str:
     return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), text) + "'"
@@ -50,6 +52,8 @@ def keys_to_repeat(config: Mapping[str, Any]) -> list[str]:
 
 
 def resume_command(record: Record, folder: Path) -> str:
+    if record.config["model"]["kind"] == "given":
+        return CALL_AGAIN.format(str(folder))
     repeats = [f"{'.'.join(path)}={shown}" for path, shown in paths_to_repeat(redact(record.config)).items()]
     if (trainer := record.config["trainer"])["num_nodes"] > 1 or "SLURM_STEP_NUM_TASKS" in os.environ:
         repeats += [

@@ -142,7 +142,8 @@ class RunFolder:
             raise ParingError(
                 f"{self.path} holds a run with other settings, which will not be overwritten:\n"
                 + "\n".join(changed)
-                + "\nChoose another hydra.run.dir or hydra.sweep.dir."
+                + "\nChoose another "
+                + ("`out`." if record.config["model"]["kind"] == "given" else "hydra.run.dir or hydra.sweep.dir.")
             )
 
     @contextmanager

@@ -152,7 +152,9 @@ class Record:
 
     def changed_files(self, earlier: "Record") -> list[str]:
         return [
-            f"  {key}: the file has changed" for key, now in self.files.items() if earlier.files.get(key, now) != now
+            f"  {key}: {'its weights or code have' if key == 'model' else 'the file has'} changed"
+            for key, now in self.files.items()
+            if earlier.files.get(key, now) != now
         ]
 
     def stored(self) -> dict[str, Any]:
@@ -182,4 +184,7 @@ class Record:
         return record
 
     def shell_command(self) -> str:
+        if self.config["model"]["kind"] == "given":
+            words = [o for o in self.overrides if key_of(o) not in ("model", "data")]
+            return f"paring.compress(model, data, {shlex.join(shared_overrides(words, self.config))!r})"
         return shlex.join(["paring", self.command, *self.flags, *shared_overrides(self.overrides, self.config)])

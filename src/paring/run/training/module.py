@@ -11,14 +11,16 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from paring.allocator import keep_freed_memory
+from paring.allocator import restore_after_limit
 from paring.callbacks.lengths import steps_per_epoch
 from paring.data.batches import Batch
 from paring.errors import HopelessError, NothingScoredError
 from paring.graph.calls import probe
 from paring.graph.inputs import Inputs, as_call
+from paring.layers.compressed import CompressedLayer
+from paring.layers.quantizers.tensors import Quantizer
 from paring.run.training.optimization import Optimization
-from paring.tasks.classification.task import ClassificationTask
+from paring.tasks.classification.accuracy import ClassificationTask
 from paring.tasks.task import Task
 from paring.trees import map_tensors
 
@@ -46,6 +48,14 @@ def _lone_sample(model: nn.Module, batch: Batch) -> Iterator[None]:
     finally:
         for norm in starved:
             norm.training = True
+
+
+def set_training_mode(model: nn.Module, task: Task) -> None:
+    """Where the task imitates the model as it evaluates, only the quantizers and the compressed layers train."""
+    model.train(not getattr(task, "imitates_evaluation", False))
+    for module in model.modules():
+        if isinstance(module, Quantizer | CompressedLayer):
+            module.training = True
 
 
 class TrainingModule(LightningModule):
@@ -94,7 +104,7 @@ class TrainingModule(LightningModule):
         self._require_finite()
 
     def on_train_epoch_start(self) -> None:
-        keep_freed_memory()  # which calibration may have limited
+        restore_after_limit()
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
         inputs, target = batch

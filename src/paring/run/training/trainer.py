@@ -22,8 +22,9 @@ from paring.callbacks.reseeding import Reseeding
 from paring.config import schema
 from paring.data.batches import WHOLE, Batch, Data, Loader, Shard
 from paring.errors import ParingError
+from paring.reports.terminal import say
 from paring.run.processes.process import SIGNALS
-from paring.run.training.module import TrainingModule
+from paring.run.training.module import TrainingModule, set_training_mode
 from paring.run.training.saver import WholeFiles
 
 
@@ -70,6 +71,12 @@ def main_device(settings: schema.Trainer) -> torch.device:
 
 def device_name(device: torch.device) -> str:
     return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device.type
+
+
+def announce_device(settings: schema.Trainer, threads: int) -> str:
+    name, count = device_name(main_device(settings)), world_size(settings) * settings["num_nodes"]
+    say(f"Device: {name}{f', {count} ranks' if count > 1 else ''}; CPU threads: {threads}")
+    return name
 
 
 @contextmanager
@@ -132,7 +139,8 @@ def fit(
             enable_model_summary=False,
             use_distributed_sampler=False,
         )
-        trainer.fit(task.train(), *loaders, ckpt_path=checkpoint)
+        set_training_mode(task.train().model, task.task)
+        trainer.fit(task, *loaders, ckpt_path=checkpoint)
     except MisconfigurationException as error:
         raise ParingError(f"trainer: {error}") from error
     except (RuntimeError, ValueError) as error:

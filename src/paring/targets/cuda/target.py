@@ -128,7 +128,8 @@ class CudaTarget(Target):
             return self.for_format(format_of(uncompiled(model))).write(model, example, path, options)
         found = gpu.usable_gpu(self.format)
         with kept_generators():
-            source, device = Source.of(model, example, options.dynamic_axes), found or torch.device("cpu")
+            source = Source.of(model, example, options.dynamic_axes, options.input_names)
+            device = found or torch.device("cpu")
             source.axes.example = map_tensors(lambda _, x: x.to(device), source.axes.example)
             small, sizes = source.axes.resized({BATCH: 2}), {BATCH: options.batch_size, **options.usual}
             batch = small if found is None else source.axes.resized(sizes)

@@ -12,6 +12,7 @@ from typing import Any
 import onnx
 import torch
 from onnx import numpy_helper
+from onnx_ir.passes.common import NameFixPass
 from torch import nn
 
 from paring.errors import ParingError, ParingWarning, WrongFileError, name_some, require_choice
@@ -75,6 +76,7 @@ def _convert(stored: nn.Module, source: Source) -> tuple[onnx.ModelProto, list[S
         with silenced():
             converted = torch.onnx.export(program, opset_version=OPSET, verbose=False, **names)
         assert converted is not None
+        NameFixPass()(converted.model)  # an output may have the name of an operator's result, as `embedding` does
         return converted.model_proto, suspects
     except Exception as error:  # the forward is the user's code
         return _traced(entry, source.model, source.axes, names, first_line(error)), large_sizes(source.axes)
@@ -185,7 +187,6 @@ def write_onnx(
     options: ExportOptions,
     *,
     runtime: str,
-    input_names: Sequence[str] | None = None,
     around: Callable[[nn.Module], nn.Module] = lambda model: model,
 ) -> Figures:
     """Write the file if it passes the gate, and return what the gate has measured."""
@@ -208,7 +209,7 @@ def write_onnx(
         return _draft(proto, source.inputs, engine, suspects)
 
     with kept_generators():
-        source = Source.of(model, example_input, options.dynamic_axes, input_names)
+        source = Source.of(model, example_input, options.dynamic_axes, options.input_names)
         stored = around(deployable(source.model, source.axes.resized({BATCH: 2}), options.weight_storage)).eval()
         draft, figures = Gate(source.model, source.axes, options, around=around).passed(draft_for)
     write_bytes(path, draft.content)
@@ -238,7 +239,11 @@ def export_onnx(
     `around` wraps the model in a module of your own, for a file with other outputs.
     """
     options = ExportOptions(
-        metadata=metadata or {}, weight_storage=weight_storage, dynamic_axes=dynamic_axes, samples=samples
+        metadata=metadata or {},
+        weight_storage=weight_storage,
+        dynamic_axes=dynamic_axes,
+        samples=samples,
+        input_names=input_names,
     )
-    extras: dict[str, Any] = {"input_names": input_names, **({"around": around} if around else {})}
+    extras: dict[str, Any] = {"around": around} if around else {}
     write_onnx(model, example_input, Path(path), options, runtime=runtime or runtime_of(uncompiled(model)), **extras)

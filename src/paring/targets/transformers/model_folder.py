@@ -101,7 +101,7 @@ class ModelFolder:
             self.config.quantization_config = self._quantization()
         if model.is_remote_code():
             custom_object_save(model, partial, config=self.config)
-        for part in (self.config, *companions):
+        for part in (self.config, *(part for part in companions if part is not None)):
             part.save_pretrained(partial)
         save_torch_state_dict(self.tensors, partial)
         self.tensors = {}

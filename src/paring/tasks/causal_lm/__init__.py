@@ -1,1 +1,3 @@
 """Predicting each next token."""
+
+METRICS = ("perplexity",)

@@ -1,7 +1,7 @@
 """Predicting each next token."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from paring.errors import ParingError
 from paring.records.metrics import Metric
 from paring.tasks.class_scores import logits_of
-from paring.tasks.classification.task import ClassificationTask
+from paring.tasks.classification.accuracy import ClassificationTask
 from paring.tasks.task import evaluate
 
 _WORST_LOSS = 100.0
@@ -40,3 +40,7 @@ class LanguageTask(ClassificationTask):
 
     def suspicions(self, outputs: Sequence[Any], targets: Sequence[Tensor]) -> tuple[str, list[str]]:
         return "", ["the tokenizer is not the model's"]
+
+
+def build(settings: Mapping[str, Any], classes: Sequence[str], label_smoothing: float) -> LanguageTask:
+    return LanguageTask((), label_smoothing)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from paring.data.batches import WHOLE, Batch, Data, Shard
-from paring.data.tables.reading import SUFFIXES, read_table
+from paring.data.tables.reading import SUFFIXES, Table, read_table
 from paring.data.tables.tokens import save_tokenizer, vocabulary_digest
 from paring.errors import ParingError, name_some
 from paring.files import read_text
@@ -21,19 +21,45 @@ from paring.seeding import generator_for
 MAX_BYTES = 2**29
 _PIECE, _MARGIN = 1 << 16, 1 << 10  # characters
 _PASSAGE = 32  # tokens in a row, which two texts hardly share by chance
+_MOST_SET_ASIDE = 64  # test windows
 _ODD = 0x1E3779B97F4A7C15
 
 
-def _text_of(path: Path) -> str:
-    """A table's `text` column gives a paragraph for each row."""
+def _chats_in(table: Table, tokenizer: Any) -> list[str]:
+    """Return each different conversation of the column `messages`, as the model's chat template writes it."""
+    if not tokenizer.chat_template:
+        raise ParingError(f"{table.path} holds chats, but the model has no chat template; give a column `text`")
+    chats: dict[str, None] = {}
+    for row, messages in enumerate(table.lists("messages"), 1):
+        try:
+            turns = [{k: v for k, v in turn.items() if v is not None} for turn in messages or ()]
+            if not all("role" in turn and turn.keys() & {"content", "tool_calls"} for turn in turns):
+                raise ValueError("each message needs a role and a content")
+            for turn in (turn for turn in turns if isinstance(turn.get("content"), list)):
+                turn["content"] = "".join(part["text"] for part in turn["content"])
+            if turns:
+                chats[
+                    tokenizer.apply_chat_template([t | {"role": t["role"].lower()} for t in turns], tokenize=False)
+                ] = None
+        except Exception as error:  # a template raises errors of its own
+            raise ParingError(
+                f"row {row:,} of {table.path} is no chat that the model's template takes: {error}"
+            ) from error
+    return list(chats)
+
+
+def read_texts(path: Path, tokenizer: Any) -> str | list[str]:
+    """Return a file's text, or a list of its chats. A table's column `text` gives a paragraph for each row."""
     if path.suffix.lower() not in SUFFIXES:
         if re.match(r'(\s*\{".*\}\s*\n){2}', text := read_text(path, MAX_BYTES)):
             raise ParingError(f"{path} holds JSON Lines; give it the ending .jsonl, so that its column `text` is read")
         return text.replace("\r\n", "\n")
     table = read_table(path, ["text"])
+    if table.has("messages") and table.typed:
+        return _chats_in(table, tokenizer)
     if not table.has("text"):
         raise ParingError(
-            f"{path} needs a column `text`, but has {name_some(table.names)}; or give plain text, as .txt"
+            f"{path} needs a column `text` or `messages`, but has {name_some(table.names)}; or give plain text, as .txt"
         )
     return "\n\n".join(table.column("text", "the column")).replace("\r\n", "\n")
 
@@ -62,8 +88,16 @@ def _special_tokens(tokenizer: Any) -> tuple[Tensor, Tensor]:
     return torch.tensor(marked[:at], dtype=torch.long), torch.tensor(marked[at + len(plain) :], dtype=torch.long)
 
 
-def windows_of(path: Path, tokenizer: Any, length: int, most: int | None = None, *, start_token: bool = True) -> Tensor:
-    """[windows, length]. The tokens after the last whole window are left out.
+def windows_of(
+    text: str | list[str],
+    name: object,
+    tokenizer: Any,
+    length: int,
+    most: int | None = None,
+    *,
+    start_token: bool = True,
+) -> Tensor:
+    """Return [windows, length] for the text or the chats called `name`. Tokens after the last window are left out.
 
     With `start_token`, each window begins as the tokenizer begins a text. Otherwise only the first does.
     """
@@ -72,12 +106,12 @@ def windows_of(path: Path, tokenizer: Any, length: int, most: int | None = None,
     if (own := length - len(start)) < 1:
         raise ParingError(f"data.sequence_length={length} leaves no room beside the start tokens")
     count = 0
-    for piece in _tokens(_text_of(path), tokenizer):
+    for piece in _tokens("".join(text) if isinstance(text, list) else text, tokenizer):
         pieces.append(piece)
         if most is not None and (count := count + len(piece)) >= most * own:
             break
     if len(tokens := torch.cat([*pieces, after])) < own:
-        raise ParingError(f"{path} has {len(tokens):,} tokens, fewer than data.sequence_length={length}")
+        raise ParingError(f"{name} has {len(tokens):,} tokens, fewer than data.sequence_length={length}")
     windows = tokens[: len(tokens) // own * own].reshape(-1, own)[:most]
     return torch.cat([start.expand(len(windows), -1), windows], 1)
 
@@ -110,53 +144,53 @@ class TextWindows(Data):
     batch_size: int
     task = MappingProxyType({"kind": "causal_lm"})
 
-    def __init__(self, settings: Mapping[str, Any], tokenizer: Any, length: int) -> None:
-        self.tokenizer, self.batch_size = tokenizer, settings["batch_size"]
-        self.classes, self.notes, self.shape = [], [], ()
-        self.preprocessing = {"tokenizer": vocabulary_digest(tokenizer), "sequence_length": length}
-        self.windows = {
-            split: windows_of(
-                Path(settings[split]),
-                tokenizer,
-                length,
-                settings.get(f"{split}_windows"),
-                start_token=settings["start_token"],
-            )
-            for split in ("train", "val", "test")
-            if settings[split] is not None
-        }
-        skipped = len(_special_tokens(tokenizer)[0]) if settings["start_token"] else 0
-        if (seen := _shares_a_passage(self.windows["train"], self.windows["test"], skipped)).all():
-            raise ParingError("every window of data.train holds text of data.test; give two different texts")
-        if seen.any():
-            self.windows["train"] = self.windows["train"][~seen]
+    def __init__(
+        self, windows: dict[str, Tensor], settings: Mapping[str, Any], tokenizer: Any, *, chats: bool = False
+    ) -> None:
+        """A split that `windows` lacks is set aside from the end of `train`. Chats share passages by their template."""
+        self.tokenizer, self.batch_size, self.windows, length = (
+            tokenizer,
+            settings["batch_size"],
+            windows,
+            windows["train"].shape[1],
+        )
+        self.classes, self.notes, self.shape, self.cut = [], [], (), {"test", "val"} - windows.keys()
+        self.preprocessing = {"tokenizer": tokenizer and vocabulary_digest(tokenizer), "sequence_length": length}
+        self.dynamic_axes, self.largest = [{1: "length"}], {"length": length}
+        self._set_aside("test", settings.get("test_windows") or _MOST_SET_ASIDE)
+        skipped = len(_special_tokens(tokenizer)[0]) if tokenizer and settings.get("start_token") else 0
+        if not chats and (seen := _shares_a_passage(windows["train"], windows["test"], skipped)).any():
+            if seen.all():
+                raise ParingError("every window of data.train holds text of data.test; give two different texts")
+            windows["train"] = windows["train"][~seen]
             self.notes.append(f"{int(seen.sum()):,} windows of data.train hold test text, and were left out.")
-        if "val" not in self.windows:
-            if len(train := self.windows["train"]) < 2:
-                raise ParingError("data.train has one window, so none is left for validation; give data.val")
-            held = min(settings["val_windows"] or len(train), max(len(train) // 10, 1))
-            self.windows |= {"train": train[:-held], "val": train[-held:]}
+        self._set_aside("val", settings.get("val_windows", 8))
         self.sizes = {split: len(self.windows[split]) for split in ("train", "val", "test")}
         self.class_counts = {split: [] for split in self.sizes}
         marks = {s: [hashlib.sha256(row.tobytes()).digest() for row in self.windows[s].numpy()] for s in self.sizes}
         self.fingerprint = hashlib.sha256(ascii((marks, self.preprocessing)).encode()).hexdigest()[:20]
-        if (wanted := settings["test_windows"] or 0) > self.sizes["test"]:
+        if (wanted := settings.get("test_windows") or 0) > self.sizes["test"]:
             self.notes.append(f"data.test_windows={wanted}, but the text has only {self.sizes['test']:,}.")
+
+    def _set_aside(self, split: str, most: int | None) -> None:
+        if split not in self.windows:
+            if len(train := self.windows["train"]) < 2:
+                purpose = "validation" if split == "val" else "the test"
+                raise ParingError(f"data.train has one window, so none is left for {purpose}; give data.{split}")
+            held = min(most or len(train), max(len(train) // 10, 1))
+            self.windows |= {"train": train[:-held], split: train[-held:]}
 
     @property
     def example(self) -> Any:
         return {"input_ids": torch.ones(2, 2, dtype=torch.long)}
 
     @property
-    def dynamic_axes(self) -> dict[str, dict[int, str]]:
-        return {"input_ids": {1: "length"}}
-
-    @property
-    def largest(self) -> dict[str, int]:
-        return {"length": self.preprocessing["sequence_length"]}
+    def traced(self) -> Any:
+        return self.example
 
     def save_beside(self, folder: Path) -> None:
-        save_tokenizer(self.tokenizer, folder)
+        if self.tokenizer is not None:
+            save_tokenizer(self.tokenizer, folder)
 
     def batch_count(self, split: str, world: int = 1) -> int:
         count = self.sizes[split]
@@ -179,3 +213,22 @@ class TextWindows(Data):
     def evaluation(self, split: str) -> Iterator[Batch]:
         """One window at a time, since each has as many logits as its tokens times the vocabulary."""
         return map(batch_of, self.windows[split].split(1))
+
+
+def text_windows(
+    texts: Mapping[str, str | list[str]], settings: Mapping[str, Any], tokenizer: Any, length: int
+) -> TextWindows:
+    """Tokenize the text or the chats of each split. A chat that is held out is dropped from `train`."""
+    if chats := isinstance(texts["train"], list):
+        held = {chat for split, part in texts.items() if split != "train" and isinstance(part, list) for chat in part}
+        if not (kept := [chat for chat in texts["train"] if chat not in held]):
+            raise ParingError("every chat of data.train is also in data.test or data.val; give different files")
+        texts = {**texts, "train": kept}
+    start = settings.get("start_token", True)
+    windows = {
+        split: windows_of(
+            text, settings.get(split) or split, tokenizer, length, settings.get(f"{split}_windows"), start_token=start
+        )
+        for split, text in texts.items()
+    }
+    return TextWindows(windows, {**settings, "start_token": start}, tokenizer, chats=chats)

@@ -1,1 +1,3 @@
 """Choosing one class for each sample."""
+
+METRICS = ("accuracy", "top5", "f1", "balanced_accuracy")

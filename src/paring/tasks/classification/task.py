@@ -1,116 +1,68 @@
-"""Choosing one class for each sample, or for each of its tokens or pixels."""
+"""The classification task, with the metrics other than accuracy."""
 
-import warnings
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torchmetrics import classification
 
-from paring.errors import NothingScoredError, ParingError, ParingWarning, name_some
-from paring.records.metrics import ACCURACY
+from paring.errors import ParingError
+from paring.records.metrics import Metric
 from paring.tasks.class_scores import labelled_rows, logits_of
+from paring.tasks.classification.accuracy import ClassificationTask
+from paring.tasks.measures import Measure
+
+_METRICS: dict[str, Callable[[int], Any]] = {
+    "top5": lambda count: classification.MulticlassAccuracy(count, top_k=5, average="micro", validate_args=False),
+    "f1": lambda count: classification.MulticlassF1Score(count, average="macro", validate_args=False),
+    "balanced_accuracy": lambda count: classification.MulticlassRecall(count, average="none", validate_args=False),
+}
 
 
 @dataclass(frozen=True)
-class ClassificationTask:
-    classes: Sequence[str] = ()
-    label_smoothing: float = 0.0
-    multi_label: bool = field(default=False, kw_only=True)
-    """Each output is a yes or no of its own, with a sigmoid, and not one of several choices."""
-    metric = ACCURACY
+class MeasuredClassification(ClassificationTask):
+    """Its statistics are the measure's, and then the number of right answers."""
+
+    name: str = "f1"
+
+    def __post_init__(self) -> None:
+        if self.name == "top5" and len(self.classes) <= 5:
+            raise ParingError(f"task.metric=top5 needs more than five classes, but there are {len(self.classes)}")
+
+    @property
+    def metric(self) -> Metric:  # type: ignore[override]
+        return Metric(self.name, higher_is_better=True)
+
+    @cached_property
+    def measure(self) -> Measure:
+        return Measure(_METRICS[self.name](len(self.classes)))
 
     def require_fit(self, output: Any) -> None:
-        logits, count = logits_of(output), len(self.classes)
-        if logits.dim() != 2 or logits.shape[1] < count:
-            found = tuple(logits.shape)
-            raise ParingError(
-                f"the model must give logits of [batch, {count}], but gives {found}. Labels count from 0."
-            )
-        if logits.shape[1] > count:
-            warnings.warn(f"the model has {logits.shape[1]} outputs for {count} classes", ParingWarning, stacklevel=2)
-
-    def loss(self, output: Any, target: Tensor) -> Tensor:
-        logits = logits_of(output)
-        if self.multi_label:
-            return F.binary_cross_entropy_with_logits(logits, F.one_hot(target, logits.shape[1]).to(logits))
-        rows = (logits, target) if logits.dim() == 2 else labelled_rows(logits, target)
-        return F.cross_entropy(*rows, label_smoothing=self.label_smoothing)
+        super().require_fit(output)
+        if (width := logits_of(output).shape[1]) != len(self.classes):
+            raise ParingError(f"task.metric={self.name} needs one output for each class, but the model has {width}")
 
     def statistics(self, output: Any, target: Tensor) -> Tensor:
         logits, labels = labelled_rows(output, target)
-        loss = F.cross_entropy(logits.float(), labels, reduction="sum")
-        return torch.stack([loss, (logits.argmax(1) == labels).sum(), loss.new_tensor(len(labels))])
+        loss, right = F.cross_entropy(logits.float(), labels), (logits.argmax(1) == labels).sum()
+        return torch.cat([self.measure.statistics(float(loss), len(labels), logits, labels), right.cpu()[None]])
 
     def scores(self, statistics: Tensor) -> dict[str, float]:
-        loss, correct, count = statistics.tolist()
-        if not count:
-            raise NothingScoredError("the data has no position with a label")
-        return {"accuracy": correct / count, "loss": loss / count, "count": count}
-
-    def comparison(self, output: Any, reference: Any, target: Tensor) -> Tensor:
-        """The divergence is KL(reference || output)."""
-        device = logits_of(output).device
-        ours, theirs = (
-            labelled_rows(side, target)[0].float().to(device).log_softmax(1) for side in (output, reference)
-        )
-        ours, theirs = ours.nan_to_num(-100.0, neginf=-100.0), theirs.clamp_min(-1e30)
-        divergence = F.kl_div(ours, theirs, log_target=True, reduction="sum")
-        return torch.stack([(ours.argmax(1) == theirs.argmax(1)).sum(), divergence, divergence.new_tensor(len(ours))])
-
-    def answers(self, output: Any) -> list[dict[str, Any]]:
-        logits, names = logits_of(output).float(), dict(enumerate(self.classes))
-        if (logits.isnan() | logits.isposinf()).any():
-            raise ParingError("the model's output is not finite")
-        probabilities, labels = (
-            part.tolist() for part in (logits.sigmoid() if self.multi_label else logits.softmax(1)).max(1)
-        )
-        return [
-            {"label": names.get(label, str(label)), "probability": probability}
-            for label, probability in zip(labels, probabilities, strict=True)
-        ]
-
-    def ignored(self, target: Tensor) -> Tensor:
-        return torch.full_like(target, -1)
-
-    @staticmethod
-    def _confusion(outputs: Iterable[Any], targets: Iterable[Tensor]) -> Counter[tuple[int, int]]:
-        """How often each label gets each prediction."""
-        pairs: Counter[tuple[int, int]] = Counter()
-        for logits, labels in map(labelled_rows, outputs, targets):
-            pairs.update(zip(labels.tolist(), logits.argmax(1).tolist(), strict=True))
-        return pairs
-
-    def skill(self, outputs: Iterable[Any], targets: Iterable[Tensor]) -> float:
-        """Cohen's kappa, which uneven classes do not flatter."""
-        pairs = self._confusion(outputs, targets)
-        truths, guesses = (Counter(pair[side] for pair in pairs.elements()) for side in (0, 1))
-        chance = sum(count * truths[label] for label, count in guesses.items()) / pairs.total() ** 2
-        accuracy = sum(pairs[label, label] for label in truths) / pairs.total()
-        return (accuracy - chance) / (1 - chance) if chance < 1 else 1.0
-
-    def suspicions(self, outputs: Sequence[Any], targets: Sequence[Tensor]) -> tuple[str, list[str]]:
-        pairs, names = self._confusion(outputs, targets), list(self.classes)
-        totals = Counter(label for label, _ in pairs.elements())
-        swaps = {  # a class that is steadily taken for another, which is not predicted for its own samples
-            guess: f"{names[label]!r} as output {guess}"
-            for (label, guess), count in pairs.items()
-            if label != guess and count >= max(0.7 * totals[label], 4) and pairs[guess, guess] <= 0.3 * totals[guess]
-        }
-        causes = [
-            f"the classes are in another order, or have other names, than in training (here: {name_some(names)}; "
-            "data.classes sets the order)"
-        ]
-        if all(map(str.isdecimal, names)) and names != sorted(names, key=int):
-            causes.insert(0, "the folders are numbers that were sorted as text, with 10 before 2")
-        return f"They steadily predict {name_some(swaps.values(), 3)}. " * (len(swaps) > 1), causes
+        if self.name != "balanced_accuracy" or not statistics[1]:
+            scores = self.measure.scores(self.name, statistics[:-1])
+        else:  # torchmetrics' own mean would count a class that is predicted, and has no sample, as 0
+            recalls, metric = self.measure.result(statistics[:-1]), self.measure.metric
+            mean = float(recalls[metric.tp + metric.fn > 0].mean())  # type: ignore[operator]
+            scores = {"loss": float(statistics[0] / statistics[1]), "count": float(statistics[1]), self.name: mean}
+        return {**scores, "accuracy": float(statistics[-1]) / scores["count"]}
 
 
-@torch.no_grad()
-def predictions(predict: Callable[[Tensor], Tensor], batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-    """The predicted and the true class of each sample."""
-    pairs = [(predict(inputs).argmax(1).cpu(), labels) for inputs, labels in batches]
-    return torch.cat([pair[0] for pair in pairs]), torch.cat([pair[1] for pair in pairs])
+def build(settings: Mapping[str, Any], classes: Sequence[str], label_smoothing: float) -> ClassificationTask:
+    multi_label = bool(settings.get("multi_label"))
+    if settings["metric"] == "accuracy":
+        return ClassificationTask(classes, label_smoothing, multi_label=multi_label)
+    return MeasuredClassification(classes, label_smoothing, settings["metric"], multi_label=multi_label)

@@ -1,1 +1,3 @@
 """A user's own loss and metric."""
+
+METRICS: tuple[str, ...] = ()

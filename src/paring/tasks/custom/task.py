@@ -1,8 +1,8 @@
 """A user's own loss and metric."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, cast
 
 import torch
 import torchmetrics
@@ -12,13 +12,15 @@ from paring.errors import NothingScoredError, ParingError
 from paring.records.metrics import Metric
 from paring.tasks.measures import Measure
 from paring.tasks.regression.task import closeness
-from paring.tasks.task import evaluate
+from paring.tasks.task import Task, evaluate
 from paring.trees import Targets, map_tensors, tensors_in
+from paring.user_code import instantiate
 
 _TAKEN = re.compile(
     r"score|count|images|(dense_)?agreement|divergence|(explained_)?error|.*(sparsity|bytes|_ms|_layers)"
     r"|macs|bits|drop.*|n|m"
 )
+_NEEDED = ("metric", "require_fit", "loss", "statistics", "scores", "comparison", "ignored", "skill", "suspicions")
 _ZERO_AT_CHANCE = re.compile(r"R2Score|ExplainedVariance|.*CorrCoef|.*CohenKappa")
 
 
@@ -130,3 +132,16 @@ class CustomTask:
 
     def suspicions(self, outputs: Sequence[Any], targets: Sequence[Any]) -> tuple[str, list[str]]:
         return "", []
+
+
+def build(settings: Mapping[str, Any], classes: Sequence[str], label_smoothing: float) -> Task:
+    given = {key: value for key, value in settings.items() if key != "kind"}
+    return checked_task(
+        instantiate(given, "task", classes=list(classes), num_classes=len(classes)), "task._target_ gave"
+    )
+
+
+def checked_task(task: Any, origin: str) -> Task:
+    if not all(hasattr(task, name) for name in _NEEDED):
+        raise ParingError(f"{origin} a {type(task).__name__}; return paring.CustomTask(loss, metric)")
+    return cast(Task, task)

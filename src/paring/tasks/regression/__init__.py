@@ -1,1 +1,3 @@
 """Predicting a number or a tensor."""
+
+METRICS = ("rmse", "mae", "psnr")

@@ -1,6 +1,6 @@
 """Predicting a number or a tensor."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -99,3 +99,7 @@ class RegressionTask:
 
     def suspicions(self, outputs: Sequence[Any], targets: Sequence[Tensor]) -> tuple[str, list[str]]:
         return "", ["the targets are in other units than in training"]
+
+
+def build(settings: Mapping[str, Any], classes: Sequence[str], label_smoothing: float) -> RegressionTask:
+    return RegressionTask(settings["metric"], settings.get("peak") or 1.0)

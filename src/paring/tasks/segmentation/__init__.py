@@ -1,1 +1,3 @@
 """Choosing a class for each pixel."""
+
+METRICS = ("miou",)

@@ -1,6 +1,6 @@
 """Choosing a class for each pixel."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,7 +13,7 @@ from torchmetrics.classification import MulticlassF1Score
 from paring.errors import NothingScoredError, ParingError
 from paring.records.metrics import Metric
 from paring.tasks.class_scores import labelled_rows, logits_of
-from paring.tasks.classification.task import ClassificationTask
+from paring.tasks.classification.accuracy import ClassificationTask
 from paring.tasks.measures import Measure
 
 
@@ -93,3 +93,7 @@ class SegmentationTask(ClassificationTask):
 
     def suspicions(self, outputs: Sequence[Any], targets: Sequence[Tensor]) -> tuple[str, list[str]]:
         return "", ["the masks number the classes otherwise than in training"]
+
+
+def build(settings: Mapping[str, Any], classes: Sequence[str], label_smoothing: float) -> SegmentationTask:
+    return SegmentationTask(classes, label_smoothing)

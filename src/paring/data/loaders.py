@@ -1,4 +1,4 @@
-"""A user's own LightningDataModule, made repeatable and resumable."""
+"""A user's own loaders, made repeatable and resumable."""
 
 import hashlib
 from collections import Counter
@@ -12,32 +12,69 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler, Sequent
 from paring.data.batches import WHOLE, Batch, Data, Shard
 from paring.data.repeats import mark_of, repeat_notes
 from paring.errors import ParingError
+from paring.graph.loaders import Reading
 from paring.progress import Progress
 from paring.seeding import derive_seed, seed_everything
 from paring.trees import LABEL_KEYS, Targets, first_tensor, map_tensors, tensors_in
 
-_LOADERS = {"train": "train_dataloader", "val": "val_dataloader", "test": "test_dataloader"}
+LOADERS = {"train": "train_dataloader", "val": "val_dataloader", "test": "test_dataloader"}
 _WHOLE_PASS = "all-"
 
 
-def _pair(batch: Any, loader: str) -> Batch:
-    """A dict is the model's input, less its labels. A collated tuple of inputs is its arguments."""
-    inputs: Any = None
-    labels = None
-    if isinstance(batch, Mapping) and (key := next((key for key in LABEL_KEYS if key in batch), None)):
-        inputs, labels = {name: value for name, value in batch.items() if name != key}, batch[key]
-    elif isinstance(batch, list | tuple) and len(batch) > 1:
-        inputs, labels = tuple(batch[0]) if isinstance(batch[0], list) else batch[0], batch[1]
-    if not tensors_in(labels) or not tensors_in(inputs):
-        raise ParingError(f"the DataModule's {loader} must give (inputs, labels), or a dict with the key 'labels'")
-    if isinstance(inputs, Tensor):
-        return inputs.float(), labels
-    inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs
-    return map_tensors(lambda _, x: x.float() if x.is_floating_point() else x, inputs), labels
+def usual_reading(batch: Any) -> Batch:
+    """Read `(inputs, labels)`, a dict with or without labels, or inputs alone. Collated inputs are the arguments."""
+    if isinstance(batch, Mapping):
+        key = next((key for key in LABEL_KEYS if key in batch), None)
+        return {name: value for name, value in batch.items() if name != key}, None if key is None else batch[key]
+    if isinstance(batch, list | tuple):
+        return tuple(batch[0]) if isinstance(batch[0], list) else batch[0], batch[1] if len(batch) > 1 else None
+    return batch, None
 
 
-def _task_of(labels: Any) -> str:
-    """Floats that are whole, or that add up to one, may as well be classes."""
+def has_loader(module: Any, split: str) -> bool:
+    from lightning.pytorch import LightningDataModule
+
+    name = LOADERS[split]
+    return name in vars(module) or getattr(type(module), name, None) not in (None, getattr(LightningDataModule, name))
+
+
+def set_up(module: Any) -> None:
+    """Prepare a DataModule for every split. One that splits at random is seeded to split alike both times."""
+    if hasattr(module, "prepare_data"):
+        seed_everything("setup")
+        module.prepare_data()
+        module.setup("fit")
+        seed_everything("setup")
+        module.setup("test")
+
+
+def visits_each_once(loader: Any) -> bool:
+    """Return whether this is a DataLoader that draws each sample of its data set once, in batches of one size."""
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset) or not loader.batch_size:
+        return False
+    sampler: Any = loader.sampler
+    plain = type(sampler) in (SequentialSampler, RandomSampler) and not getattr(sampler, "replacement", False)
+    return plain and len(sampler) == len(sampler.data_source)
+
+
+def _varying_axes(shapes: list[list[torch.Size]], counts: list[int]) -> tuple[list[dict[int, str]], dict[str, int]]:
+    """Name each axis whose size differs among the batches, besides the batch axis, and give its largest size.
+
+    `shapes` has each batch's input shapes, and `counts` its samples. Axes that always have one size share a name.
+    """
+    if len({tuple(map(len, batch)) for batch in shapes}) > 1:
+        raise ParingError("the batches differ in the number of their inputs, or of those inputs' axes")
+    series = [[*zip(*tensor, strict=True)] for tensor in zip(*shapes, strict=True)]
+    varying = [*dict.fromkeys(s for axes in series for s in axes if len(set(s)) > 1 and s != tuple(counts))]
+    names = {sizes: "length" if len(varying) == 1 else f"size{index}" for index, sizes in enumerate(varying)}
+    named = [{axis: names[sizes] for axis, sizes in enumerate(axes) if sizes in names} for axes in series]
+    return named, {name: max(sizes) for sizes, name in names.items()}
+
+
+def task_of(labels: Any) -> str:
+    """Return the task that these labels are for. Floats that are whole, or add up to one, may as well be classes."""
+    if not tensors_in(labels):
+        return "fidelity"
     if isinstance(labels, Tensor) and labels.is_floating_point():
         known = labels[~labels.isnan()]
         soft = labels.dim() == 2 and labels.shape[1] > 1 and ((labels.sum(1) - 1).abs() < 1e-3).all()
@@ -45,7 +82,13 @@ def _task_of(labels: Any) -> str:
     return "segmentation" if isinstance(labels, Tensor) and labels.dim() > 2 else "classification"
 
 
-def _target(labels: Any, inputs: Any, task: str, loader: str) -> Any:
+def as_target(labels: Any, inputs: Any, task: str, loader: str) -> Any:
+    if task == "fidelity":
+        return torch.zeros(len(first_tensor(inputs)), dtype=torch.long)
+    if not tensors_in(labels):
+        raise ParingError(
+            f"{loader} must give (inputs, labels), or a dict with the key 'labels'; without any, set task=fidelity"
+        )
     if task == "custom":
         labels = map_tensors(lambda _, y: y.float() if y.is_floating_point() else y, labels)
         return labels if isinstance(labels, Tensor) and labels.dim() else Targets(labels, len(first_tensor(inputs)))
@@ -61,7 +104,8 @@ def _target(labels: Any, inputs: Any, task: str, loader: str) -> Any:
         task, "class indices"
     )
     raise ParingError(
-        f"the labels of the DataModule's {loader} must be {form}; for others see task=regression and task=custom"
+        f"the labels of {loader} must be {form}; for others see task=regression and task=custom, "
+        "or task=fidelity to ignore them"
     )
 
 
@@ -73,35 +117,29 @@ def _marks(inputs: Any, count: int) -> list[int]:
     return [mark ^ mark_of(b"".join(array.tobytes() for array in others)) for mark in marks] if others else marks
 
 
-class CustomData(Data):
+class LoaderData(Data):
     """Seeds every generator before each batch, and resumes by loading and dropping the batches already seen."""
 
     def __init__(
-        self, module: Any, settings: object = None, progress: Progress = lambda *_: None, task: str = "auto"
+        self, module: Any, *, progress: Progress = lambda *_: None, task: str = "auto", reading: Reading = usual_reading
     ) -> None:
-        self.module, self.notes, self.progress = module, [], progress
-        seed_everything("setup")
-        if hasattr(module, "prepare_data"):
-            module.prepare_data()
-            module.setup("fit")
-        self.counts = {split: len(self._loader(split)) for split in ("train", "val")}
-        if hasattr(module, "prepare_data"):
-            seed_everything("setup")  # a setup that splits at random must split the same way again
-            module.setup("test")
-        self.counts["test"] = len(self._loader("test"))
-
+        self.module, self.notes, self.progress, self.reading = module, [], progress, reading
+        set_up(module)
+        self.counts = {split: len(self._loader(split)) for split in LOADERS}
         self.preprocessing = {"defined_by": type(module).__name__}
         if task == "auto" and self.counts["test"]:
-            task = _task_of(_pair(next(iter(self._loader("test"))), _LOADERS["test"])[1])
+            task = task_of(reading(next(iter(self._loader("test"))))[1])
         self.task = {"kind": task}
         self.outputs: int = 1
         labels = self._survey()
         highest = max(max(counts, default=0) for counts in labels.values())
+        if task == "fidelity":
+            self.unlabelled, self.outputs = self.sizes, 0
         if not self.has_classes:
             self.outputs = highest + 1 if highest else self.outputs
             names, count = getattr(module, "classes", None), getattr(module, "num_classes", None) or self.outputs
             self.classes = [str(name) for name in (range(count) if names is None or not len(names) else names)]
-            self.class_counts = {split: [0] * len(self.classes) for split in _LOADERS}
+            self.class_counts = {split: [0] * len(self.classes) for split in LOADERS}
             return
         names = getattr(module, "classes", None)
         count = getattr(module, "num_classes", None) or highest + 1
@@ -112,22 +150,25 @@ class CustomData(Data):
             raise ParingError(f"a label is {highest}, but labels of {len(self.classes)} classes count from 0.{hint}")
         if from_one:
             self.notes.append("No sample has the label 0. If labels count from 1, subtract 1: outputs count from 0.")
-        self.class_counts = {split: [labels[split][c] for c in range(len(self.classes))] for split in _LOADERS}
+        self.class_counts = {split: [labels[split][c] for c in range(len(self.classes))] for split in LOADERS}
 
     def _survey(self) -> dict[str, Counter[int]]:
         """Read everything once, for the fingerprint, the labels' counts and repeated samples."""
         digest, marks, labels = hashlib.sha256(), dict[str, list[int]](), dict[str, Counter[int]]()
-        for split in _LOADERS:
+        shapes, counts = [], []
+        for split in LOADERS:
             if not self.counts[split]:
-                raise ParingError(f"the DataModule's {_LOADERS[split]} is empty")
+                raise ParingError(f"the DataModule's {LOADERS[split]} is empty")
             marks[split], labels[split] = [], Counter()
             for done, (x, y) in enumerate(self._batches(split, 0, 0), 1):
                 if (split, done) == ("test", 1):
                     self.shape = tuple(first_tensor(x).shape[1:])
-                    blank = map_tensors(lambda _, t: torch.full_like(t, t.dtype == torch.bool), x)
+                    blank = map_tensors(lambda _, t: torch.full_like(t, not t.is_floating_point()), x)
                     self.outputs = y.shape[1] if isinstance(y, Tensor) and y.dim() > 1 else 1
-                    self.outline = None if isinstance(x, Tensor) else blank
+                    self.outline = None if isinstance(x, Tensor) and x.is_floating_point() else blank
                 marks[split] += _marks(x, len(y))
+                shapes.append([tensor.shape for tensor in tensors_in(x).values()])
+                counts.append(len(y))
                 if self.task["kind"] == "classification":
                     labels[split].update(described := y.tolist())
                 else:
@@ -141,6 +182,7 @@ class CustomData(Data):
                 repr([mark_of(part.float().numpy().tobytes()) for part in tensors_in(batch).values()]).encode()
             )
         self.fingerprint = _WHOLE_PASS + digest.hexdigest()[:20]
+        self.dynamic_axes, self.largest = _varying_axes(shapes, counts)
         self.notes += repeat_notes(marks)
         self.sizes = {split: len(found) for split, found in marks.items()}
         return labels
@@ -155,9 +197,7 @@ class CustomData(Data):
             or not loader.batch_sampler
         ):
             return ()
-        sampler: Any = loader.sampler
-        each_once = type(sampler) in (SequentialSampler, RandomSampler) and not getattr(sampler, "replacement", False)
-        if loader.batch_size and each_once and not loader.drop_last and len(sampler) == len(sampler.data_source):
+        if visits_each_once(loader) and not loader.drop_last:
             return ()
         return DataLoader(
             loader.dataset, loader.batch_size or 1, collate_fn=loader.collate_fn, num_workers=loader.num_workers
@@ -168,20 +208,15 @@ class CustomData(Data):
         if fingerprint.startswith(_WHOLE_PASS):
             return fingerprint == self.fingerprint
         digest = hashlib.sha256(repr(({k: v for k, v in settings.items() if k != "root"}, self.counts)).encode())
-        for split in _LOADERS:
+        for split in LOADERS:
             digest.update(
                 b"".join(tensor.contiguous().numpy().tobytes() for tensor in next(self._batches(split, 0, 0)))
             )
         return fingerprint == digest.hexdigest()[:20]
 
     def _loader(self, split: str) -> Any:
-        from lightning.pytorch import LightningDataModule
-
-        name = _LOADERS[split]
-        if getattr(type(self.module), name, None) in (
-            None,
-            getattr(LightningDataModule, name),
-        ) and name not in vars(self.module):
+        name = LOADERS[split]
+        if not has_loader(self.module, split):
             raise ParingError(f"the DataModule needs a {name}, since train, validation and test are kept apart")
         loader = getattr(self.module, name)()
         if not hasattr(loader, "__len__"):
@@ -201,8 +236,13 @@ class CustomData(Data):
         batches = iter(loader)
         for index in range(len(loader)):
             seed_everything(split, *position, index)
-            inputs, labels = _pair(next(batches), _LOADERS[split])
-            yield inputs, _target(labels, inputs, self.task["kind"], _LOADERS[split])
+            inputs, labels = self.reading(next(batches))
+            inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs
+            inputs, labels = map_tensors(lambda _, x: x.cpu(), (inputs, labels))
+            if isinstance(inputs, Tensor) and self.reading is usual_reading:  # a lone tensor of bytes is an image
+                inputs = inputs if inputs.dtype in (torch.long, torch.int) else inputs.float()
+            inputs = map_tensors(lambda _, x: x.detach().float() if x.is_floating_point() else x, inputs)
+            yield inputs, as_target(labels, inputs, self.task["kind"], f"the DataModule's {LOADERS[split]}")
 
     @property
     def example(self) -> Any:

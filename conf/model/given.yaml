@@ -1,0 +1,2 @@
+# The module that is passed to paring.compress.
+kind: given

@@ -1,0 +1,143 @@
+"""`paring.compress`: the command line's run or search, for a model and data that are objects already."""
+
+import html
+import os
+import shlex
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import nn
+
+from paring.cli.composition import Request, compose, hydra_for, record_of
+from paring.cli.search import run_search
+from paring.errors import ParingError
+from paring.files import read_mapping
+from paring.models.language_models import is_language_model
+from paring.records.summaries import Summary
+from paring.reports.terminal import table_as_text
+from paring.reports.verdict import HEADINGS, summary_rows
+from paring.run.given import Given, digest_of, own_copy
+from paring.run.launch import run_job
+from paring.run.processes.process import SIGNALS, Interrupted, quiet_libraries, quiet_telemetry
+from paring.run.storage.commands import quoted
+from paring.run.storage.folder import RunFolder
+from paring.run.storage.records import key_of
+from paring.run.stored import finished_model
+from paring.seeding import kept_generators
+from paring.tasks.task import Task
+
+_NOT_IN_A_RECIPE = {
+    **dict.fromkeys(("model", "weights"), "pass the model as `model`"),
+    "data": "pass the data as `data`",
+    **dict.fromkeys(("resume", "hydra.run.dir"), "name the folder as `out`"),
+    "sweeps": "call compress once for each recipe",
+}
+
+
+@dataclass(repr=False)
+class Result:
+    """What `compress` returns. `path` is the file to ship, `folder` the run's folder and `summary` its `summary.json`.
+
+    `model` is the compressed PyTorch model, in evaluation mode. It is loaded when it is first used.
+    """
+
+    folder: Path
+    summary: Summary
+    _load: Callable[[], nn.Module] = field(compare=False)
+
+    @property
+    def path(self) -> Path:
+        return self.folder / self.summary["file"]["name"]
+
+    @cached_property
+    def model(self) -> nn.Module:
+        with kept_generators():
+            return self._load()
+
+    def _verdict(self) -> str:
+        objections = "; ".join(self.summary.get("objections", ()))
+        return f"Not worth shipping: {objections}. It is in {self.path}" if objections else f"Ship {self.path}"
+
+    def __repr__(self) -> str:
+        return table_as_text(HEADINGS, summary_rows(self.summary)) + self._verdict()
+
+    def _repr_html_(self) -> str:
+        rows = [("th", HEADINGS), *(("td", row) for row in summary_rows(self.summary))]
+        cells = ("".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row) for tag, row in rows)
+        return f"<table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table><p>{html.escape(self._verdict())}</p>"
+
+
+@contextmanager
+def _as_a_command() -> Iterator[None]:
+    """Handle signals and warnings as a command does, and leave the caller's generators and threads as they were."""
+    threads = torch.get_num_threads()
+    quiet_telemetry()
+    try:
+        with (
+            SIGNALS.installed(),
+            quiet_libraries(),
+            kept_generators(),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+        ):
+            yield
+    except Interrupted as stop:
+        raise (KeyboardInterrupt if stop.status == 128 + signal.SIGINT else SystemExit(stop.status)) from None
+    finally:
+        torch.set_num_threads(threads)
+
+
+def compress(
+    model: nn.Module,
+    data: Any,
+    recipe: str | Sequence[str] | None = None,
+    *,
+    val: Any = None,
+    test: Any = None,
+    max_drop: float | None = None,
+    minutes: float | None = None,
+    out: str | os.PathLike[str] | None = None,
+    inputs: Callable[[Any], Any] | None = None,
+    labels: Callable[[Any], Any] | None = None,
+    task: Task | None = None,
+    tokenizer: Any = None,
+) -> Result:
+    """Compress a copy of a trained model, export it, and measure the file beside the model as it was.
+
+    `data`, `val` and `test` are each a DataLoader, a Dataset, a DataModule, a tensor, a list of batches or a list of
+    texts, with or without labels. A split that is not given is set aside from `data`. `recipe` has the words of the
+    command line, and is "quant=ptq" by default. With `max_drop`, in points, it searches for `minutes` for the fastest
+    file that loses no more. `out` is the run's folder; a call with the same `out` goes on where the last one stopped.
+
+    `inputs` and `labels` take those parts from a batch, where Paring cannot tell them apart. `task` is a `CustomTask`
+    with your own loss and metric. `tokenizer` encodes texts, and is by default the one saved with the model.
+    """
+    words = shlex.split(recipe) if isinstance(recipe, str) else list(recipe or ())
+    for key in (key for key in map(key_of, words) if key in _NOT_IN_A_RECIPE or key.startswith("model.")):
+        raise ParingError(f"the recipe cannot set {key}; {_NOT_IN_A_RECIPE.get(key, _NOT_IN_A_RECIPE['model'])}")
+    if max_drop is None and (minutes is not None or any(key_of(word).startswith("search.") for word in words)):
+        raise ParingError("`minutes` and the search keys are for a search; give `max_drop` to start one")
+    words = ["model=given", "data=given", *(["quant=ptq"] if recipe is None and max_drop is None else words)]
+    if is_language_model(model) and task is None and "task" not in map(key_of, words):
+        words.append("task=causal_lm")
+    if out is not None:
+        words.append(f"hydra.run.dir={quoted(os.fspath(out))}")
+    with _as_a_command():
+        source = Given(own_copy(model), data, val, test, inputs, labels, task, tokenizer)
+        files = {"model": digest_of(source.model)}
+        if max_drop is None:
+            with hydra_for(request := Request("train", words, files=files)) as hydra:
+                record = record_of(request, composed := compose(hydra, request), composed.hydra)
+                folder = Path(str(composed.hydra.run.dir)).expanduser().absolute()
+            run_job(record, folder, in_sweep=True, source=source)
+        else:
+            words += [f"search.max_drop={max_drop}", *([] if minutes is None else [f"search.minutes={minutes}"])]
+            folder = run_search(Request("search", words, files=files), source) / "best"
+    summary = cast(Summary, read_mapping(RunFolder(folder).summary))
+    return Result(folder, summary, lambda: finished_model(RunFolder(folder), source.build))

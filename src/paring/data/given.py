@@ -1,0 +1,145 @@
+"""Turning the data that is passed to `paring.compress` into three loaders."""
+
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset, StackDataset, Subset, TensorDataset
+
+from paring.data.loaders import LOADERS, has_loader, set_up, visits_each_once
+from paring.errors import ParingError
+from paring.graph.spool import Spool
+from paring.seeding import generator_for, seed_everything
+from paring.trees import first_tensor, map_tensors, tensors_in
+
+_MOST_HELD_OUT = 5000
+_FEW_BATCHES = 10  # below which samples are set aside from each batch, and not whole batches
+_MOST_BATCHES = 100_000  # of a stream with no length, which may have no end
+
+
+@dataclass
+class Loaders:
+    """Stands for a DataModule. `cut` names the splits that were set aside from the training data."""
+
+    loaders: dict[str, Any]
+    cut: set[str]
+    classes: Sequence[str] | None = None
+    num_classes: int | None = None
+
+    def __post_init__(self) -> None:
+        for split, name in LOADERS.items():
+            setattr(self, name, lambda split=split: self.loaders[split])
+
+
+def as_loader(data: Any, name: str, batch_size: int, *, shuffled: bool = True) -> Any:
+    """Return a DataLoader or a sequence of batches. Tensors that lie side by side in a tuple or a dict are samples."""
+    parts = data.values() if isinstance(data, Mapping) else data if isinstance(data, tuple) else [data]
+    if parts and all(isinstance(part, Tensor | np.ndarray) for part in parts):
+        tensors: list[Any] = [torch.as_tensor(part).detach() for part in parts]
+        if len({tensor.shape[:1] for tensor in tensors}) > 1 or not tensors[0].dim():
+            raise ParingError(f"the tensors of `{name}` must have one row for each sample; pass batches as a list")
+        data = (
+            StackDataset(**dict(zip(data, tensors, strict=True)))
+            if isinstance(data, Mapping)
+            else TensorDataset(*tensors)
+        )
+    if isinstance(data, Dataset) or (hasattr(data, "__getitem__") and hasattr(data, "column_names")):
+        data = DataLoader(
+            data, batch_size, shuffle=shuffled and name == "data" and not isinstance(data, IterableDataset)
+        )
+    if isinstance(data, str | Mapping) or not isinstance(data, Iterable):
+        raise ParingError(
+            f"`{name}` must be a DataLoader, a Dataset, a DataModule, a tensor or a list of batches, but is a "
+            f"{type(data).__name__}. The command line reads folders and files."
+        )
+    if isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset):
+        return data
+    return data if isinstance(data, list | tuple) else _read_once(data, name)
+
+
+def _read_once(batches: Iterable[Any], name: str) -> Sequence[Any]:
+    seed_everything("given", name)
+    kept: Spool[Any] = Spool(())
+    for batch in batches:
+        kept.append(dict(batch) if isinstance(batch, Mapping) else batch)
+        if len(kept) > _MOST_BATCHES:
+            raise ParingError(f"`{name}` has over {_MOST_BATCHES:,} batches; take some with itertools.islice")
+    return kept
+
+
+def _divided(count: int, shares: Mapping[str, float], seed: int, noun: str) -> dict[str, list[int]]:
+    """Deal out `count` indices at random. Each split keeps their order, but for `val`, whose start must be fair."""
+    order, splits = torch.randperm(count, generator=generator_for(seed, "given")).tolist(), {}
+    for split, share in shares.items():
+        held = min(max(round(share * count), 1), _MOST_HELD_OUT)
+        splits[split], order = order[:held], order[held:]
+    if not order:
+        raise ParingError(f"`data` has {count} {noun}, too few to set any aside; give more, or pass val= and test=")
+    return {"train": order, **{split: part if split == "val" else sorted(part) for split, part in splits.items()}}
+
+
+def _part_of(loader: DataLoader[Any], indices: list[int], *, training: bool) -> DataLoader[Any]:
+    options = {key: getattr(loader, key) for key in ("collate_fn", "num_workers", "worker_init_fn")}
+    drops = training and loader.drop_last and len(indices) >= (loader.batch_size or 1)
+    return DataLoader(Subset(loader.dataset, indices), loader.batch_size, training, drop_last=drops, **options)
+
+
+def _rows_of(batch: Any, rows: Tensor) -> Any:
+    return map_tensors(lambda _, tensor: tensor[rows], batch)
+
+
+def _divided_rows(batches: Sequence[Any], shares: Mapping[str, float], seed: int) -> dict[str, Any]:
+    starts = torch.tensor([0, *(len(first_tensor(batch)) for batch in batches)]).cumsum(0).tolist()
+    splits: dict[str, Any] = {}
+    for split, indices in _divided(starts[-1], shares, seed, "samples").items():
+        chosen = torch.tensor(sorted(indices))
+        rows = (chosen[(chosen >= start) & (chosen < end)] - start for start, end in pairwise(starts))
+        splits[split] = [_rows_of(batch, own) for batch, own in zip(batches, rows, strict=True) if len(own)]
+    return splits
+
+
+def _has_rows(batch: Any) -> bool:
+    """Return whether every part of a batch is a tensor with one row for each sample."""
+    parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else [batch]
+    sizes = {tensor.shape[:1] for tensor in tensors_in(batch).values()}
+    return len(sizes) == 1 and sizes != {()} and not any(isinstance(part, list) for part in parts)
+
+
+def _set_aside(loader: Any, shares: Mapping[str, float], seed: int) -> dict[str, Any]:
+    if visits_each_once(loader):
+        parts = _divided(len(loader.dataset), shares, seed, "samples")
+        return {split: _part_of(loader, indices, training=split == "train") for split, indices in parts.items()}
+    if isinstance(loader, DataLoader) and loader.batch_size and isinstance(loader.sampler, Sized):
+        seed_everything("sampler")  # only what the sampler draws may be used, and each sample in one split alone
+        drawn = sorted({int(index) for index in loader.sampler})
+        return _set_aside(_part_of(loader, drawn, training=False), shares, seed)
+    batches = _read_once(loader, "data") if isinstance(loader, DataLoader) else loader
+    if len(batches) < _FEW_BATCHES and all(map(_has_rows, batches)):
+        return _divided_rows(batches, shares, seed)
+    parts = _divided(len(batches), shares, seed, "batches")
+    return {split: Spool(batches[index] for index in indices) for split, indices in parts.items()}
+
+
+def loaders_for(data: Any, val: Any, test: Any, settings: Mapping[str, Any]) -> Loaders:
+    """Return the three splits. Those that are not given are set aside from `data`, by `settings`."""
+    given, owner = {"train": data, "val": val, "test": test}, data
+    for split, part in given.items():
+        if any(hasattr(part, name) for name in LOADERS.values()):
+            set_up(part)
+            wanted = [split] if split != "train" else [name for name in given if given[name] is None or name == split]
+            given |= {name: getattr(part, LOADERS[name])() for name in wanted if has_loader(part, name)}
+    names = {"train": "data", "val": "val", "test": "test"}
+    loaders = {s: as_loader(part, names[s], settings["batch_size"]) for s, part in given.items() if part is not None}
+    for split in (
+        split for split in names if not len(loaders.get(split, ())) and (split in loaders or split == "train")
+    ):
+        raise ParingError(f"`{names[split]}` is empty")
+    for candidate in (data, getattr(loaders["train"], "dataset", None)):
+        owner = candidate if getattr(owner, "classes", None) is None and candidate is not None else owner
+    if shares := {split: settings[f"{split}_share"] for split in ("test", "val") if split not in loaders}:
+        loaders |= _set_aside(loaders["train"], shares, settings["split_seed"])
+    return Loaders(loaders, set(shares), getattr(owner, "classes", None), getattr(data, "num_classes", None))

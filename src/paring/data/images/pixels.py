@@ -1,0 +1,66 @@
+"""From a decoded image to pixels at the model's size. A run's `predict.py` holds a copy, so nothing here uses torch.
+
+`steps` is the preprocessing as an exported file's metadata describes it.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from paring.errors import ParingError
+
+
+def unit_values(image: Image.Image, bit_depth: int | None) -> NDArray[np.float32]:
+    """Scale an image of over 8 bits to 0..1. Values above `bit_depth` bits, as a hot pixel's may be, are white."""
+    values, most = np.asarray(image), 1.0 if image.mode == "F" else 65535
+    if not (values.min() >= 0 and values.max() <= most):
+        raise ParingError(f"its values are outside 0 to {most:g}, so their scale is unknown")
+    white = most if image.mode == "F" else 2 ** (bit_depth or 16) - 1
+    return np.asarray(np.minimum(values / white, 1), np.float32)
+
+
+def eight_bits(image: Image.Image, bit_depth: int | None) -> Image.Image:
+    """Return the image with 8 bits for each channel. Transparent parts are shown against white."""
+    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips at 255, which turns such images white
+        return Image.fromarray(np.round(255 * unit_values(image, bit_depth)).astype(np.uint8))
+    if image.has_transparency_data:
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image
+
+
+def crop_start(margin: int, steps: Mapping[str, Any]) -> int:
+    """Return where a centred crop starts, on a side that is `margin` pixels longer than the crop."""
+    return margin // 2 if "crop_offset" in steps else round(margin / 2)
+
+
+def resized(image: Image.Image, steps: Mapping[str, Any]) -> NDArray[np.uint8]:
+    """Return the pixels as [height, width, channels], before the centre crop."""
+    mode = next(key for key in steps if key.startswith("resize"))
+    size, crop = steps[mode][::-1], steps["center_crop"][::-1]  # as (width, height), like Pillow's sizes
+    image = image.convert("L" if steps["color"] == "L" else "RGB")
+    method, ratios = Image.Resampling[steps["interpolation"].upper()], np.divide(size, image.size).tolist()
+    if mode == "resize":
+        image = image.resize(size, method)
+    elif mode.startswith("resize_within"):
+        inner = image.resize([max(round(side * min(ratios)), 1) for side in image.size], method)
+        colour = tuple(round(255 * value) for value in steps["mean"]) if mode.endswith("mean") else 0
+        left, top = (
+            round((whole - part) / 2) + ((part - side) // 2 if side < part else -round((side - part) / 2))
+            for whole, part, side in zip(size, crop, inner.size, strict=True)
+        )
+        image = Image.new(image.mode, size, colour)
+        image.paste(inner, (left, top))
+    elif list(image.size) != size:
+        # This equals a resize to whole pixels and then a crop, but does not compute the part that is cut off.
+        spans = []
+        for side, whole, part in zip(image.size, size, crop, strict=True):
+            length = max(int(side * max(ratios) + (0.5 if "longer_side" in steps else 1e-6)), whole)
+            start = crop_start(length - whole, steps)
+            if "crop_offset" in steps:
+                start = min(crop_start(length - part, steps) - crop_start(whole - part, steps), length - whole)
+            spans.append((start * (side / length), min((start + whole) * (side / length), side)))
+        image = image.resize(size, method, (spans[0][0], spans[1][0], spans[0][1], spans[1][1]))
+    return np.asarray(image).reshape(size[1], size[0], -1)

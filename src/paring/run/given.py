@@ -1,0 +1,161 @@
+"""The workload of the live objects that are passed to `paring.compress`."""
+
+import hashlib
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paring.calibration.scans.tables import weights_hash
+from paring.config.schema import Config
+from paring.data.batches import Data
+from paring.data.given import loaders_for
+from paring.data.loaders import LoaderData, as_target, task_of
+from paring.errors import ParingError, ParingWarning
+from paring.graph.blocks import sparing_the_outside
+from paring.graph.calls import call, copy_of, evaluating
+from paring.graph.inputs import by_name
+from paring.graph.loaders import Reading, reading_of
+from paring.layers.adoption import uncompiled
+from paring.layers.compressed import compressed_layers
+from paring.models.language_models import as_language_model
+from paring.progress import Progress
+from paring.run.given_texts import are_texts, given_texts, given_windows
+from paring.run.workload import Workload
+from paring.tasks.choice import build_task
+from paring.tasks.class_scores import logits_of, usual_class_axis
+from paring.tasks.task import Task
+from paring.trees import tensors_in
+
+
+def own_copy(model: nn.Module) -> nn.Module:
+    """Return a plain copy of the caller's model on the CPU, outside any wrapper for compiling or for devices."""
+    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        raise ParingError(f"`model` must be an nn.Module with a forward in Python, but is a {type(model).__name__}")
+    while isinstance(model := uncompiled(model), nn.DataParallel | nn.parallel.DistributedDataParallel):
+        model = model.module
+    if compressed_layers(model):
+        raise ParingError("`model` is compressed already; pass the dense one, or start=FOLDER to go on from a run")
+    try:
+        copy = copy_of(model).cpu()
+    except (TypeError, RuntimeError, NotImplementedError) as error:
+        raise ParingError(f"Paring works on a copy of `model`, but copy.deepcopy fails on it: {error}") from error
+    copy.zero_grad()
+    if not any(parameter.requires_grad for parameter in copy.parameters()):  # as for inference
+        for parameter in (parameter for parameter in copy.parameters() if parameter.is_floating_point()):
+            parameter.requires_grad_()
+    return copy.train()
+
+
+def _code_of(code: Any) -> list[Any]:
+    """Return what a function's code does, without the line numbers that change when a notebook's cell is run again."""
+    constants = [
+        _code_of(c) if hasattr(c, "co_code") else sorted(map(repr, c)) if isinstance(c, frozenset) else c
+        for c in code.co_consts
+    ]
+    return [code.co_code, code.co_names, constants]
+
+
+def digest_of(model: nn.Module) -> str:
+    """Return a digest of the model's weights, buffers, structure and code, by which a run knows its model again."""
+    kinds = dict.fromkeys(
+        type(module) for module in model.modules() if not type(module).__module__.startswith("torch.")
+    )
+    code = [_code_of(value.__code__) for kind in kinds for value in vars(kind).values() if hasattr(value, "__code__")]
+    plain = [
+        [*((k, v) for k, v in vars(m).items() if isinstance(v, int | float) and k[0] != "_")] for m in model.modules()
+    ]
+    buffers = [hashlib.sha256(buffer.double().numpy().tobytes()).hexdigest() for buffer in model.buffers()]
+    structure = [(name, type(module).__name__) for name, module in model.named_modules()]
+    return hashlib.sha256(repr([weights_hash(model), buffers, structure, plain, code]).encode()).hexdigest()[:16]
+
+
+@dataclass
+class Given:
+    """A source of the workload. `model` is Paring's own copy; the other fields are `paring.compress`'s arguments."""
+
+    model: nn.Module
+    data: Any
+    val: Any = None
+    test: Any = None
+    inputs: Callable[[Any], Any] | None = None
+    labels: Callable[[Any], Any] | None = None
+    task: Task | None = None
+    tokenizer: Any = None
+    workload: Workload | None = None
+
+    def __call__(self, config: Config, progress: Progress, started: object = None) -> Workload:
+        """Read the data only the first time, since it may be a generator."""
+        if self.workload is None and config["task"]["kind"] == "causal_lm":
+            data: Data = given_windows(self.model, self._splits(), self.tokenizer, config["data"])
+            sparing_the_outside(as_language_model(self.model), config["blocks"]["also"])
+            self.workload = Workload(data, self.build)
+        elif self.workload is None:
+            self.model.float()
+            self.workload = Workload(self._data(config, progress), self.build, self.task)
+        return self.workload
+
+    def build(self, pretrained: bool) -> nn.Module:
+        return copy_of(self.model)
+
+    def _splits(self) -> dict[str, Any]:
+        given = {"train": self.data, "val": self.val, "test": self.test}
+        return {split: part for split, part in given.items() if part is not None}
+
+    def _reading(self, batch: Any) -> Reading:
+        inputs, labels = self.inputs, self.labels
+        found = (lambda batch: (inputs(batch), None)) if inputs else reading_of(self.model, batch)
+        return lambda batch: (found(batch)[0], labels(batch)) if labels else found(batch)
+
+    def _task_for(self, inputs: Any, labels: Any, output: Any) -> str:
+        """Return the task that the labels and the model's output both fit, or else the one that needs no labels."""
+        for kind in dict.fromkeys([task_of(labels), "regression"]) if tensors_in(labels) else ():
+            try:
+                target = as_target(labels, inputs, kind, "the data")
+                if kind != "regression" or (labels.is_floating_point() and logits_of(output).numel() == labels.numel()):
+                    build_task({"kind": kind, "peak": 1.0}, _classes_in(output)).statistics(output, target)
+                    return kind
+            except (ParingError, RuntimeError, ValueError):
+                continue
+        if tensors_in(labels):
+            message = "the labels are no classes, masks or values for this model's output, so they are not used"
+            warnings.warn(f"{message}; to score by them, pass task=paring.CustomTask(...)", ParingWarning, stacklevel=1)
+        return "fidelity"
+
+    def _data(self, config: Config, progress: Progress) -> Data:
+        if are_texts(self.data):
+            return given_texts(self.model, self._splits(), self.tokenizer, config["data"])
+        loaders, kind = loaders_for(self.data, self.val, self.test, config["data"]), config["task"]["kind"]
+        reading = self._reading(batch := next(iter(loaders.loaders["test"])))
+        inputs, labels = reading(batch)
+        try:
+            with evaluating(self.model):
+                output = call(self.model, inputs)
+        except Exception as error:  # the forward is the user's code
+            raise ParingError(f"the model does not run on what `inputs` returns: {error}") from error
+        if kind == "auto":
+            kind = "custom" if self.task else self._task_for(inputs, labels, output)
+        if kind in ("classification", "segmentation"):
+            loaders.num_classes = len(_classes_in(output))
+            names = getattr(getattr(self.model, "config", None), "id2label", {}).values()
+            fitting = (list(c) for c in (loaders.classes, names) if c is not None and len(c) == loaders.num_classes)
+            loaders.classes = next(fitting, None)
+        data = LoaderData(loaders, progress=progress, task=kind, reading=reading)
+        given = tensors_in(by_name(self.model, inputs))
+        if list(given) != [("x",)] and all(len(path) == 1 for path in given) and not isinstance(inputs, dict):
+            data.input_names = [str(path[0]) for path in given]
+        data.cut, data.preprocessing = loaders.cut, {"defined_by": "the caller"}
+        if "test" in data.cut and kind != "fidelity":
+            data.notes.append(
+                "The test samples were set aside from `data`. If the model was trained on them, both scores read too "
+                "high; pass samples that it has not seen as `test`."
+            )
+        return data
+
+
+def _classes_in(output: Any) -> list[str]:
+    logits: Tensor = logits_of(output)
+    return [str(index) for index in range(logits.shape[usual_class_axis(logits)])]

@@ -1,0 +1,149 @@
+"""One job from its record to its folder. Run as a module, this is the process that `spawn` starts."""
+
+import importlib.util
+import json
+import os
+import re
+import signal
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from paring.config.validation import import_plugins, require_files
+from paring.errors import HopelessError, ParingError
+from paring.files import write_text
+from paring.reports.redaction import REDACTED, redact_text
+from paring.reports.terminal import say
+from paring.reports.wandb_run import agent_run_id
+from paring.run.processes.launchers import Launch, with_ranks
+from paring.run.processes.process import SIGNALS, Interrupted, cores, exit_status
+from paring.run.storage.commands import resume_command
+from paring.run.storage.folder import RunFolder
+from paring.run.storage.records import Record
+from paring.run.storage.sharing import private_texts
+
+
+def _share(launch: Launch | None) -> int:
+    """Of this machine's cores. Slurm tells each task its own."""
+    return cores() if launch is None or "SLURM_CPUS_PER_TASK" in os.environ else max(cores() // launch.per_node, 1)
+
+
+def _source(given: Any) -> Any:
+    from paring.run.workload import from_config  # which loads torch
+
+    return given or from_config
+
+
+def run_job(
+    record: Record,
+    path: Path,
+    *,
+    in_sweep: bool = False,
+    launch: Launch | None = None,
+    trial: Any = None,
+    source: Any = None,
+) -> None:
+    """Run one job in this process, or go on with it. `source` opens its workload; by default the config does."""
+    folder, record.config = RunFolder(path), with_ranks(record.config, launch)
+    if source and record.config["trainer"]["devices"] not in (1, *([index] for index in range(256))):
+        raise ParingError("paring.compress runs on one device; for several, use the command line with model=custom")
+    if not record.config["resume"] and not folder.checkpoint.exists():
+        require_files(record.config)
+    if record.config["target"] == "openvino" and importlib.util.find_spec("openvino") is None:
+        raise ParingError("target=openvino needs the openvino extra: pip install '.[openvino]' in Paring's folder")
+    record.run_id = record.run_id or agent_run_id()
+    record.threads = (
+        record.config["threads"] or record.threads or int(os.environ.get("OMP_NUM_THREADS") or _share(launch))
+    )
+    with folder.claimed(record):
+        if folder.summary.exists():
+            if in_sweep:
+                from paring.run.stages import require_same_data
+
+                require_same_data(record, folder, _source(source))
+            elif not record.config["resume"]:
+                raise ParingError(f"{path} holds this run, finished. Choose another hydra.run.dir to repeat it.")
+            say(f"This run has finished already: see {folder.summary}")
+            return
+        try:
+            if record.command == "train":
+                from paring.run.stages import train
+
+                SIGNALS.check()
+                train(record, folder, _source(source), launch, trial)
+            else:
+                from paring.run.scan import scan
+
+                SIGNALS.check()
+                scan(record, folder)
+        except BaseException as error:
+            hopeless = isinstance(error, HopelessError)
+            if isinstance(error, Interrupted) or SIGNALS.pending or (folder.has_progress and not hopeless):
+                say(f"Stopped. To go on: {resume_command(record, path)}")
+            raise
+
+
+def _stop_with_parent(*, at_once: bool) -> None:
+    """The parent holds the other end of the standard input.
+
+    On Windows a pending read of it would block every library that looks at it while loading, as NumPy's do.
+    """
+    if sys.platform == "win32":
+        import _winapi
+        import msvcrt
+
+        with suppress(OSError):  # once the pipe is closed
+            while _winapi.PeekNamedPipe(msvcrt.get_osfhandle(0)):
+                time.sleep(0.2)
+    else:
+        while os.read(0, 1):
+            pass
+    if at_once:
+        os._exit(1)
+    if hasattr(signal, "pthread_kill"):
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+    else:  # on Windows, a signal from outside ends a process without running its handler
+        signal.raise_signal(signal.SIGTERM)
+
+
+def cause_of(error: Exception, record: Record) -> str:
+    """Return why a job failed, in words that may be stored and shared."""
+    cause = str(error) if isinstance(error, ParingError) else f"{type(error).__name__}: {error}"
+    for text in private_texts(record.config):
+        cause = re.sub(rf"(?<!\w){re.escape(text)}(?!\w)", REDACTED, cause)
+    return redact_text(cause)
+
+
+def _serve() -> None:
+    order = json.loads(sys.stdin.readline())
+    record, folder = Record.from_stored(order["record"]), Path(order["folder"])
+    sys.path[:] = order["path"]
+    import_plugins(record.config["plugins"])
+    threading.Thread(target=_stop_with_parent, kwargs={"at_once": "rank" in order}, daemon=True).start()
+    if hasattr(signal, "SIGUSR2"):
+        signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # submitit's warning, on which the parent acts
+    if "rank" in order:
+        from paring.run.stages import assist
+
+        try:
+            status = exit_status(lambda: assist(record, folder, order["rank"], Path(order["meeting"])))
+        except Exception:
+            traceback.print_exc()
+            status = 1
+        sys.stderr.flush()
+        os._exit(status)  # under NCCL, an orderly exit would wait for the other ranks
+
+    try:
+        run_job(record, folder, in_sweep=True, trial=order.get("trial"))
+    except Exception as error:
+        with suppress(ParingError):
+            write_text(Path(order["failure"]), cause_of(error, record))
+        raise
+
+
+if __name__ == "__main__":
+    sys.exit(exit_status(_serve))

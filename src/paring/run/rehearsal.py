@@ -1,0 +1,96 @@
+"""Sending one batch through every stage of a run, so that a mistake shows before any long work."""
+
+import tempfile
+import warnings
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from paring.callbacks.order import begin, finish
+from paring.config.language import ships_as_folder
+from paring.config.schema import choice_in
+from paring.config.validation import methods_in
+from paring.errors import HopelessError, NothingScoredError, ParingError, ParingWarning
+from paring.graph.calls import call, copy_of
+from paring.layers.adoption import adopt
+from paring.layers.macs import layer_macs
+from paring.reports.terminal import Bars
+from paring.run.contexts import context_for
+from paring.run.job import Job
+from paring.run.methods import build_methods
+from paring.run.shipping.files import dense_file, exporting, write_plain
+from paring.run.storage.folder import RunFolder
+from paring.run.training.module import set_training_mode
+from paring.seeding import kept_generators
+from paring.trees import first_tensor
+
+_MANY_STEPS = 200
+_MANY_MACS = 5e12  # over all the samples that the run passes forward; a minute or two on one core
+_ADVICE = "\nThis showed on one batch, before any long work."
+
+
+def _is_long(job: Job, model: nn.Module, untrained: bool) -> bool:
+    """Return whether the work ahead is long enough to be worth one more export."""
+    config, data = job.config, job.data
+    steps = data.batch_count("train") * (config["trainer"]["max_epochs"] or 0)
+    steps = min(steps, config["trainer"]["max_steps"]) if config["trainer"]["max_steps"] > 0 else steps
+    steps += data.batch_count("train") * config["baseline"]["epochs"] if untrained else 0
+    samples = min(config["calibration"]["samples"], data.size("train")) * 3
+    samples += 3 * steps * data.size("train") // data.batch_count("train")
+    macs = layer_macs(model, data.typical)[1] / len(first_tensor(data.typical))
+    return steps >= _MANY_STEPS or macs * samples >= _MANY_MACS
+
+
+def _compressed_quickly(job: Job, model: nn.Module) -> Job:
+    """Compress `model` from a few samples, with each method's cheapest options. Return the job as it was run."""
+    config: Any = {**job.config, "calibration": {"samples": 2, "views": 1}}
+    config["trainer"] = {**config["trainer"], "max_epochs": 0}
+    for method in methods_in(job.config):
+        cheap = method.rehearsal
+        config[method.group] = {"kind": "none"} if cheap is None else choice_in(job.config, method.group) | dict(cheap)
+    job = replace(job, record=replace(job.record, config=config), bars=Bars(enabled=False))
+    adopt(model, (context := context_for(job)).example)
+    context.on_finding = lambda name: None
+    begin(methods := build_methods(config), model, context)
+    finish(methods)
+    return job
+
+
+def _try_training(job: Job, model: nn.Module) -> None:
+    inputs, target = next(job.data.training(job.config["seed"], 0))
+    try:
+        set_training_mode(model, task := job.task(training=True))
+        if len(target) > 1:  # a batch norm cannot train on one sample alone
+            task.loss(call(model, inputs), target).backward()
+    except ParingError:
+        raise
+    except Exception as error:  # the forward and the loss may be the user's code
+        raise HopelessError(f"a training step fails: {type(error).__name__}: {error}{_ADVICE}") from error
+
+
+def rehearse(job: Job, dense: nn.Module, *, untrained: bool = False) -> None:
+    """Try the loss, the export and the metric on one batch. Before long work, try the compressed export too.
+
+    The dense file is needed later in any case, so with given weights the first part costs next to nothing.
+    """
+    with kept_generators(), warnings.catch_warnings(), tempfile.TemporaryDirectory() as scratch:
+        if untrained or job.config["trainer"]["max_epochs"]:
+            _try_training(job, copy_of(dense))
+        if ships_as_folder(job.config):
+            return
+        with exporting(_ADVICE):
+            path = dense_file(job, copy_of(dense).eval())
+        warnings.simplefilter("ignore", ParingWarning)
+        if methods_in(job.config) and _is_long(job, dense, untrained):
+            quick = _compressed_quickly(replace(job, folder=RunFolder(Path(scratch))), model := copy_of(dense))
+            with exporting(_ADVICE):
+                path = write_plain(quick, model.eval())[0]
+        inputs, target = next(job.data.evaluation("val"))
+        with exporting(_ADVICE):
+            output = job.target.open(path).predict(inputs)
+        if "val" not in job.data.unlabelled:
+            with suppress(NothingScoredError):
+                job.task().scores(job.task().statistics(output, target).cpu().double())

@@ -1,0 +1,88 @@
+"""The functions of a run's `predict.py`, which gets a copy of those that it needs and imports nothing of Paring's.
+
+`about` is the exported file's metadata, with the names of its `inputs` and the path of the `file`.
+"""
+
+import argparse
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from paring.data.images.pixels import crop_start, eight_bits, resized
+
+
+def images(given: str, about: dict[str, Any]) -> Iterator[tuple[str, list[Any]]]:
+    """Yield the name and the model's input for an image, or for each image in a folder."""
+    steps, endings = about["preprocessing"], Image.registered_extensions()
+    found = (path for path in sorted(Path(given).rglob("[!.]*")) if path.suffix.lower() in endings)
+    for path in found if Path(given).is_dir() else [Path(given)]:
+        with path.open("rb") as stream:
+            pixels = resized(eight_bits(ImageOps.exif_transpose(Image.open(stream)), steps.get("bit_depth")), steps)
+        height, width = steps["center_crop"]
+        top, left = crop_start(pixels.shape[0] - height, steps), crop_start(pixels.shape[1] - width, steps)
+        pixels = pixels[top : top + height, left : left + width, :: -1 if steps["color"] == "BGR" else 1]
+        values = (pixels.astype(np.float32) / 255 - np.float32(steps["mean"])) / np.float32(steps["std"])
+        yield str(path), [np.ascontiguousarray(values.transpose(2, 0, 1)[None])]
+
+
+def texts(given: str, about: dict[str, Any]) -> Iterator[tuple[str, list[Any]]]:
+    """Yield the name and the model's inputs for a text, or for each line of a .txt file. A tab divides a pair."""
+    from tokenizers import Tokenizer
+
+    tokenizer: Any = Tokenizer.from_file(str(about["file"].with_name("tokenizer.json")))
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(about["preprocessing"]["max_length"])
+    lines = Path(given).read_text(encoding="utf-8-sig").split("\n") if given.lower().endswith(".txt") else [given]
+    for line in filter(str.strip, lines):
+        encoded = tokenizer.encode(*map(str.strip, line.split("\t", len(about["preprocessing"]["text"]) - 1)))
+        parts = (encoded.ids, encoded.attention_mask, encoded.type_ids)
+        yield line, [np.array([part], np.int64) for part in parts[: len(about["inputs"])]]
+
+
+def arrays(given: str, about: dict[str, Any]) -> Iterator[tuple[str, list[Any]]]:
+    """Yield the name and the model's inputs for one sample: an .npy file, or an .npz with an array for each input."""
+    loaded = np.load(given)
+    parts = [loaded] if isinstance(loaded, np.ndarray) else [loaded[name] for name in about["inputs"]]
+    yield given, [(part.astype(np.float32) if part.dtype.kind == "f" else part)[None] for part in parts]
+
+
+def answer(outputs: dict[str, Any], about: dict[str, Any]) -> dict[str, Any]:
+    """Return the class of one sample, the class of each of its pixels, or the outputs as they are."""
+    task, scores = about["task"], outputs.get("logits", next(iter(outputs.values())))
+    if task["kind"] == "segmentation":
+        return {"mask": scores[0].argmax(0).tolist()}
+    if task["kind"] != "classification" and (task.get("metric") != "top_class" or scores.ndim != 2):
+        values = {name: (y[0] if y.shape[:1] == (1,) else y).tolist() for name, y in outputs.items()}
+        return {"value": values if len(values) > 1 else next(iter(values.values()))}
+    best, scores = int(scores.argmax()), scores[0].astype(np.float64)
+    if task["kind"] == "fidelity" and scores.min() >= 0 and abs(scores.sum() - 1) < 1e-3:
+        probability = scores[best]
+    else:
+        probability = (
+            1 / np.exp((np.array([0, scores[best]]) if task.get("multi_label") else scores) - scores[best]).sum()
+        )
+    return {"label": about["classes"][best] if best < len(about["classes"]) else str(best), "probability": probability}
+
+
+def main(load: Callable[[Path], Any], prepare: Callable[..., Any] | None, about: dict[str, Any]) -> None:
+    """Answer for each argument. Without `prepare`, an argument is a prompt for a language model to continue."""
+    parser = argparse.ArgumentParser(description=f"Run {about['file'].name}; see README.md.")
+    parser.add_argument("inputs", nargs="+")
+    parser.add_argument("--json", action="store_true", help="print one JSON object for each input")
+    args, run = parser.parse_args(), load(about["file"])
+    try:
+        for given in args.inputs:
+            for name, inputs in prepare(given, about) if prepare else [(given, given)]:
+                found = answer(run(inputs), about) if prepare else {"label": run(inputs)}
+                text = (
+                    f"{found['label']} ({found['probability']:.1%})"
+                    if "probability" in found
+                    else next(iter(found.values()))
+                )
+                print(json.dumps({"input": name, **found}) if args.json else f"{name}: {text}")
+    except (OSError, ValueError, KeyError) as error:
+        parser.exit(1, f"Error: cannot run on {given}: {error}\n")

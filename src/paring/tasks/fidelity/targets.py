@@ -1,0 +1,96 @@
+"""Data whose targets are the dense model's outputs."""
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from paring.data.batches import WHOLE, Batch, Data, Shard
+from paring.errors import ParingError
+from paring.graph.calls import call, evaluating, without_tf32
+from paring.graph.layouts import faster_layout
+from paring.graph.spool import Spool
+from paring.tasks.fidelity.outputs import float_outputs, parts_of, suitable_metric
+from paring.trees import Targets
+
+_SAMPLES, _VALUES = 128, 1 << 23  # from which the scales of the outputs are taken; whichever is reached first
+
+
+class DenseOutputs(Data):
+    """Wraps `inner`, whose labels it replaces. The targets of the validation and test splits are computed once."""
+
+    def __init__(self, settings: Mapping[str, Any], inner: Data, dense: nn.Module) -> None:
+        vars(self).update({name: getattr(inner, name) for name in Data.__annotations__})
+        self.inner, self.dense, self.kept = inner, dense, dict[str, Spool[Targets]]()
+        self.sizes, self.unlabelled = {split: inner.size(split) for split in inner.class_counts}, {}
+        faster_layout(dense, inner.example)
+        outputs, values = [], 0
+        for inputs, _ in inner.calibration(0, _SAMPLES):
+            output = self._output(inputs)
+            outputs.append([y.cpu() for y in float_outputs(output)])
+            if (values := values + sum(y.numel() for y in outputs[-1])) > _VALUES:
+                break
+        if not outputs[0]:
+            raise ParingError("without labels, the model must give floating-point outputs to compare")
+        firsts = [batch[0] for batch in outputs]
+        metric = settings.get("metric") or suitable_metric(dense, inputs, output, firsts, len(inner.classes))
+        self.task = {"kind": "fidelity", "metric": metric, "parts": parts_of(outputs, metric)}
+
+    def _output(self, inputs: Any) -> Any:
+        with evaluating(self.dense), without_tf32():
+            return call(self.dense, inputs)
+
+    def _with_targets(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        return ((x, Targets(float_outputs(self._output(x)), len(y), by_sample=True)) for x, y in batches)
+
+    @property
+    def has_classes(self) -> bool:
+        return bool(self.classes) and self.task["metric"] == "top_class"
+
+    @property
+    def example(self) -> Any:
+        return self.inner.example
+
+    @property
+    def typical(self) -> Any:
+        return self.inner.typical
+
+    @property
+    def traced(self) -> Any:
+        return self.inner.traced
+
+    def in_batches_of(self, size: int | None) -> Self:
+        other = copy.copy(self)
+        other.inner, other.kept = self.inner.in_batches_of(size), {}
+        return other
+
+    def save_beside(self, folder: Path) -> None:
+        self.inner.save_beside(folder)
+
+    def is_as_recorded(self, fingerprint: str, settings: Mapping[str, Any]) -> bool:
+        return self.inner.is_as_recorded(fingerprint, settings)
+
+    def batch_count(self, split: str, world: int = 1) -> int:
+        return self.inner.batch_count(split, world)
+
+    def training(self, seed: int, epoch: int, start: int = 0, shard: Shard = WHOLE) -> Iterator[Batch]:
+        return self._with_targets(self.inner.training(seed, epoch, start, shard))
+
+    def training_on(self, device: torch.device, seed: int, epoch: int, start: int, shard: Shard) -> Iterator[Batch]:
+        self.dense.to(device)
+        return self._with_targets(self.inner.training_on(device, seed, epoch, start, shard))
+
+    def calibration(self, seed: int, samples: int, views: int = 1) -> Iterator[Batch]:
+        """Calibration reads no targets, so none are computed."""
+        return self.inner.calibration(seed, samples, views)
+
+    def evaluation(self, split: str) -> Iterator[Batch]:
+        kept = self.kept.setdefault(split, Spool(()))
+        for index, batch in enumerate(self.inner.evaluation(split)):
+            if index == len(kept):
+                target = next(self._with_targets([batch]))[1]
+                kept.append(Targets([y.cpu() for y in target.value], len(target), by_sample=True))
+            yield batch[0], kept[index]
