@@ -1,5 +1,7 @@
 """Tiny Hugging Face models, built from configs, and tables of texts for them."""
 
+import functools
+import json
 import random
 
 import torch
@@ -84,3 +86,83 @@ def save_language_model(folder, family="llama", dtype=torch.float32, steps=60, *
     model.to(dtype).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
+
+
+CHAT = "{% for m in messages %}<|start|>{{ m['role'] }}\n{{ m['content'] }}<|end|>\n{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+
+
+@functools.cache
+def bpe_tokenizer(kind="gpt-2"):
+    """A small BPE that splits text as this family's does."""
+    from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    from paring.targets.llamacpp.vocabulary import _SPLITTINGS, AWKWARD
+
+    special, texts = (
+        ["<unk>", "<s>", "<|end|>", "<|start|>"],
+        [prose(300, 0), *AWKWARD[:2] * 3, AWKWARD[3], "10 00 2024 " * 9],
+    )
+    if kind in ("gemma", "llama-2"):
+        inner = Tokenizer(models.BPE(unk_token="<unk>"))
+        inner.pre_tokenizer = pre_tokenizers.Metaspace()
+        inner.train_from_iterator(
+            texts, trainers.BpeTrainer(vocab_size=150, special_tokens=special, show_progress=False)
+        )
+        spec = json.loads(inner.to_str())["model"]
+        words = [*spec["vocab"], "▁▁", "▁▁▁▁", *(f"<0x{byte:02X}>" for byte in range(256))]
+        merges = [*map(tuple, spec["merges"]), ("▁", "▁"), ("▁▁", "▁▁")]
+        inner = Tokenizer(
+            models.BPE({w: i for i, w in enumerate(words)}, merges, unk_token="<unk>", byte_fallback=True)
+        )
+        inner.add_special_tokens(special)
+        steps = [normalizers.Prepend("▁")] if kind == "llama-2" else []
+        inner.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", "▁")])
+        inner.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    else:
+        splits = next(splits for splits, name in _SPLITTINGS.items() if name == kind)
+        steps = [
+            pre_tokenizers.Digits(True) if s == "digits" else pre_tokenizers.Split(Regex(s), "isolated")
+            for s in splits
+            if s != "gpt-2"
+        ]
+        inner = Tokenizer(models.BPE(ignore_merges=kind in ("llama-bpe", "tekken")))
+        inner.pre_tokenizer = pre_tokenizers.ByteLevel(
+            add_prefix_space=False, use_regex=False
+        )  # so that merges cross the splits
+        alphabet = pre_tokenizers.ByteLevel.alphabet()
+        trainer = trainers.BpeTrainer(
+            vocab_size=400, special_tokens=special, initial_alphabet=alphabet, show_progress=False, max_token_length=5
+        )
+        inner.train_from_iterator(texts, trainer)
+        inner.pre_tokenizer = pre_tokenizers.Sequence(
+            [*steps, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex="gpt-2" in splits)]
+        )
+        inner.decoder = decoders.ByteLevel()
+    if kind in ("gemma", "llama-2", "llama-bpe"):
+        inner.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=inner, bos_token="<s>", eos_token="<|end|>", unk_token="<unk>", chat_template=CHAT
+    )
+
+
+def random_language_model(family="llama", **changes):
+    """Every weight matters to the outputs, also those that start as ones or zeros."""
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2, "max_position_embeddings": 64}
+    if family != "gpt2":
+        sizes |= {"intermediate_size": 256, "num_key_value_heads": 1, "head_dim": 32}
+    if "moe" in family or family == "mixtral":
+        sizes |= {"num_experts_per_tok": 2, "num_local_experts" if family == "mixtral" else "num_experts": 4}
+    if "moe" in family:
+        sizes |= {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 64, "norm_topk_prob": "3" in family}
+    tokens = {"vocab_size": 416, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **(sizes | tokens | changes))
+    )
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += torch.randn_like(parameter) * (0.2 if parameter.dim() == 1 else 0.12)
+    return model.eval()

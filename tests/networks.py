@@ -48,6 +48,11 @@ class Residual(nn.Module):
         return self.fc(F.dropout(torch.flatten(x, 1), 0.2, self.training))
 
 
+def deep(num_classes=3):
+    blocks = nn.Sequential(*(BasicBlock(16, 16) for _ in range(4)))
+    return nn.Sequential(nn.Sequential(conv_bn(3, 16), nn.ReLU()), blocks, head(16, num_classes))
+
+
 class Mobile(nn.Module):
     """Depthwise, grouped and one-channel convs, and a concatenation."""
 

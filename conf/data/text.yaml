@@ -1,6 +1,6 @@
 # Plain text for a language model, or a table with a column `text` or `messages`. Each file is cut into consecutive windows of tokens.
 kind: text
-train: null  # for calibration and training
+train: null  # for calibration and training; null: the model writes its own calibration text
 test: null  # null: the last tenth of train, at most 64 windows
 val: null  # null: the end of train, which is then not trained on
 sequence_length: null  # in tokens; null: the model's, up to 2048

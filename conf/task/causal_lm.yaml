@@ -1,2 +1,2 @@
 kind: causal_lm
-metric: null  # perplexity
+metric: null  # perplexity, or divergence: the KL from the dense model

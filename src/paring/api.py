@@ -18,17 +18,19 @@ from paring.cli.composition import Request, compose, hydra_for, record_of
 from paring.cli.search import run_search
 from paring.errors import ParingError
 from paring.files import read_mapping
+from paring.layers.checkpoints import read_checkpoint
 from paring.models.language_models import is_language_model
 from paring.records.summaries import Summary
 from paring.reports.terminal import table_as_text
 from paring.reports.verdict import HEADINGS, summary_rows
 from paring.run.given import Given, digest_of, own_copy
+from paring.run.language.inference import shipped_model
 from paring.run.launch import run_job
 from paring.run.processes.process import SIGNALS, Interrupted, quiet_libraries, quiet_telemetry
 from paring.run.storage.commands import quoted
 from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import key_of
-from paring.run.stored import finished_model
+from paring.run.stored import compressed_model
 from paring.seeding import kept_generators
 from paring.tasks.task import Task
 
@@ -125,7 +127,7 @@ def compress(
         raise ParingError("`minutes` and the search keys are for a search; give `max_drop` to start one")
     words = ["model=given", "data=given", *(["quant=ptq"] if recipe is None and max_drop is None else words)]
     if is_language_model(model) and task is None and "task" not in map(key_of, words):
-        words.append("task=causal_lm")
+        words.insert(2, "task=causal_lm")
     if out is not None:
         words.append(f"hydra.run.dir={quoted(os.fspath(out))}")
     with _as_a_command():
@@ -139,5 +141,7 @@ def compress(
         else:
             words += [f"search.max_drop={max_drop}", *([] if minutes is None else [f"search.minutes={minutes}"])]
             folder = run_search(Request("search", words, files=files), source) / "best"
-    summary = cast(Summary, read_mapping(RunFolder(folder).summary))
-    return Result(folder, summary, lambda: finished_model(RunFolder(folder), source.build))
+    summary, checkpoint = cast(Summary, read_mapping(RunFolder(folder).summary)), RunFolder(folder).checkpoint
+    if checkpoint.exists():
+        return Result(folder, summary, lambda: compressed_model(source.build, read_checkpoint(checkpoint)).eval())
+    return Result(folder, summary, lambda: shipped_model(folder / summary["file"]["name"]))

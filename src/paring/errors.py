@@ -27,6 +27,10 @@ class NothingScoredError(ParingError):
     """No sample, token or pixel has a label."""
 
 
+class NothingToDoError(ParingError):
+    """No layer is left for a method to act on."""
+
+
 class ParingWarning(UserWarning):
     """A result differs from what the user is likely to expect."""
 

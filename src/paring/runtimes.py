@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from paring.errors import ParingError
 
-RuntimeName = Literal["cpu", "openvino", "tensorrt", "cuda"]
-FormatName = Literal["int", "fp8"]
+RuntimeName = Literal["cpu", "openvino", "tensorrt", "cuda", "llamacpp"]
+GgmlName = Literal["q8_0", "q6_k", "q5_k", "q5_0", "q4_k", "q4_0", "iq4_nl", "q3_k", "q2_k"]
+FormatName = Literal["int", "fp8", GgmlName]
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,16 @@ RUNTIMES = {
         needs="the release of PyTorch that wrote it (see summary.json)",
         packages=("torch",),
         loader="in_torch",
+    ),
+    "llamacpp": Runtime(
+        "llama.cpp",
+        fuses=False,
+        formats=("int", *get_args(GgmlName)),
+        file_name="model.gguf",
+        needs="a llama.cpp of 2026",
+        packages=(),
+        loader="in_llama_cpp",
+        generates=True,
     ),
 }
 FOLDER_RUNTIME = Runtime(

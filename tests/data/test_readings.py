@@ -302,28 +302,27 @@ def test_json_lines_may_change_a_columns_type(tmp_path):
 
 def test_windows_are_those_of_the_whole_text_and_each_has_its_start_token(tmp_path, monkeypatch):
     monkeypatch.setattr(text_windows, "_PIECE", 101)
-    (path := tmp_path / "a.txt").write_text(text := prose(700, 0))
+    text = prose(700, 0)
     whole = torch.tensor(tokenizer()(text)["input_ids"])
-    assert text_windows.windows_of(path, tokenizer(), 26, start_token=False).flatten().equal(whole)
-    windows = text_windows.windows_of(path, tokenizer(), 26)
+    assert text_windows.windows_of(text, "a", tokenizer(), 26, start_token=False).flatten().equal(whole)
+    windows = text_windows.windows_of(text, "a", tokenizer(), 26)
     assert (windows[:, 0] == whole[0]).all() and windows[:, 1:].flatten().equal(whole[1:701])
-    assert text_windows.windows_of(path, tokenizer(), 26, 3).equal(windows[:3])
+    assert text_windows.windows_of(text, "a", tokenizer(), 26, 3).equal(windows[:3])
     (lines := tmp_path / "a.jsonl").write_text(
         "".join(json.dumps({"id": 1, "text": word}) + "\n" for word in text.split())
     )
-    assert text_windows.windows_of(lines, tokenizer(), 26).equal(windows)
+    assert text_windows.windows_of(text_windows.read_texts(lines, tokenizer()), "a", tokenizer(), 26).equal(windows)
 
 
 def test_test_text_is_taken_out_of_the_training_text_wherever_it_lies(tmp_path):
-    (tmp_path / "test").write_text(test := prose(93, 1))
-    (tmp_path / "train").write_text(f"{prose(317, 2)} {test} {prose(600, 3)}")
+    texts = {"test": (test := prose(93, 1)), "train": f"{prose(317, 2)} {test} {prose(600, 3)}"}
     settings = config_of(
         "model=hf", "model.name=x", "data=text", *(f"data.{n}={tmp_path / n}" for n in ("train", "test"))
     )["data"]
-    data = text_windows.TextWindows(settings, tokenizer(), 32)
+    data = text_windows.text_windows(texts, settings, tokenizer(), 32)
     assert "4 windows of data.train hold test text" in data.notes[0] and data.size("train") + data.size("val") == 28
     with pytest.raises(ParingError, match="two different texts"):
-        text_windows.TextWindows({**settings, "train": settings["test"]}, tokenizer(), 32)
+        text_windows.text_windows({**texts, "train": test}, settings, tokenizer(), 32)
 
 
 def with_lesion(index):

@@ -133,7 +133,14 @@ def test_a_failure_of_wandb_costs_nothing(tmp_path, tiny, capsys):
     assert "W&B failed" in capsys.readouterr().err and summary["exported"]["accuracy"] > 0.9
 
 
-def test_a_failed_export_keeps_the_trained_model(tmp_path, tiny, capsys):
+def test_a_model_that_cannot_be_exported_is_refused_before_its_training(tmp_path, tiny, capsys):
+    words = [*tiny, "model._target_=networks.Unexportable", "prune=asp", "trainer.max_epochs=1"]
+    assert main(["train", *words, f"hydra.run.dir={tmp_path}"]) == 1
+    assert "before any long work" in capsys.readouterr().err and not (tmp_path / "checkpoints").exists()
+
+
+def test_a_failed_export_keeps_the_trained_model(tmp_path, tiny, capsys, monkeypatch):
+    monkeypatch.setattr("paring.run.stages.rehearse", lambda *_: None)
     words = [*tiny, "model._target_=networks.Unexportable", "prune=asp", "trainer.max_epochs=1"]
     assert main(["train", *words, f"hydra.run.dir={tmp_path}"]) == 1
     assert "trained model is safe" in capsys.readouterr().err

@@ -150,7 +150,7 @@ def test_a_killed_run_goes_on_at_its_block_unless_the_text_has_changed(tmp_path,
 
     def counted(path, *args):
         write(path, *args)
-        written.append(path.stem)
+        written.extend({path.stem} - {walk.OUTSIDE})
         if written == ["0"]:
             send(signal.SIGTERM)
 
@@ -170,7 +170,99 @@ def test_a_size_budget_gives_mixed_widths_and_the_head_joins_when_asked(tmp_path
     assert 21000 < summary["exported"]["bytes"] <= 24000 and len(set(bits.values())) > 3
     assert summary["dense"]["bytes"] == sum(t.nbytes for t in load_file(home / "llama/model.safetensors").values())
     assert (bits["lm_head"], bits["model.layers.0.self_attn.k_proj"]) == (8, 32)
+    for block in ("model.layers.0", "model.layers.1"):  # as vLLM joins them
+        assert len({bits[f"{block}.self_attn.{name}_proj"] for name in "qkv"}) == 1
+        assert bits[f"{block}.mlp.gate_proj"] == bits[f"{block}.mlp.up_proj"]
     assert_scored_as_shipped(summary, tmp_path, home / "llama", home)
+
+
+@pytest.mark.parametrize(
+    ("words", "dtype"), [("quant.activation_bits=8", torch.int8), ("quant.format=fp8", torch.float8_e4m3fn)]
+)
+def test_servers_formats_are_scored_with_their_rounded_activations(tmp_path, job, home, words, dtype):
+    summary = train(tmp_path, *job, "quant=ptq", words)
+    assert load_file(tmp_path / "model/model.safetensors")["model.layers.0.mlp.up_proj.weight"].dtype == dtype
+    described = read_json(tmp_path / "model/config.json")["quantization_config"]
+    assert described["config_groups"]["group_0"]["input_activations"]["dynamic"] and "lm_head" in described["ignore"]
+    expected = plain_scores(tmp_path / "model", home / "llama", home / "test.txt")
+    assert summary["exported"]["divergence"] == pytest.approx(expected[2], rel=0.1)
+    assert {row["activation_bits"] for row in summary["layers"]} == {8}
+
+
+def test_a_users_mask_and_rounding_rule_run_block_by_block(tmp_path, job, home, capsys):
+    words = ["prune=custom", "prune._target_=ideas.stripes", "prune.exclude=[*.1.*]", "quant=custom"]
+    summary = train(tmp_path, *job, *words, "quant._target_=ideas.even_levels", "quant.weight_bits=4")
+    assert "whole model" not in capsys.readouterr().out and not (tmp_path / "checkpoints/last.ckpt").exists()
+    assert_scored_as_shipped(summary, tmp_path, home / "llama", home)
+    for name, weight in block_weights(tmp_path / "model").items():
+        assert most_levels(weight, weight.shape[1]) <= 7 and bool(weight[:, 1::2].any()) == (".1." in name)
+
+
+def test_options_that_the_block_solver_lacks_go_through_the_callback(tmp_path, job, home):
+    summary = train(tmp_path, *job, "prune=asp", "prune.permute=true", *NARROW)
+    plain = train(tmp_path / "plain", *job, "prune=asp", *NARROW)
+    assert_scored_as_shipped(summary, tmp_path, home / "llama", home)
+    assert {fullest_group(weight) for weight in block_weights(tmp_path / "model").values()} == {2}
+    assert plain["exported"]["divergence"] != summary["exported"]["divergence"] < 2 * plain["exported"]["divergence"]
+
+
+def test_a_removed_block_is_made_up_for_by_the_one_before(tmp_path, job, home):
+    runs = [
+        train(tmp_path / flag, *job, "shrink=blocks", "shrink.count=1", f"shrink.refit={flag}")
+        for flag in ("false", "true")
+    ]
+    assert_scored_as_shipped(runs[1], tmp_path / "true", home / "llama", home)
+    assert (
+        len(loaded(tmp_path / "true/model").model.layers) == 1
+        and runs[1]["compressed"]["macs"] < 0.6 * runs[1]["dense"]["macs"]
+    )
+    assert runs[1]["exported"]["divergence"] < runs[0]["exported"]["divergence"] / 2
+
+
+def test_each_expert_is_rounded_from_its_own_tokens(tmp_path, job, home):
+    source = save_language_model(tmp_path / "source", "mixtral", num_key_value_heads=2, num_local_experts=4)
+    words = [*job, f"model.name={source}", *NARROW, "quant.exclude=[*.self_attn.*]", "calibration.samples=48"]
+    nearest, solved = (train(tmp_path / rule, *words, f"quant.rounding={rule}") for rule in ("nearest", "sequential"))
+    assert_scored_as_shipped(solved, tmp_path / "sequential", source, home)
+    assert solved["exported"]["divergence"] < nearest["exported"]["divergence"] / 2
+    stored = load_file(tmp_path / "sequential/model/model.safetensors")
+    assert stored.keys() == load_file(source / "model.safetensors").keys()
+    assert {most_levels(weight, 16) for key, weight in stored.items() if ".experts." in key} == {8}
+
+
+def test_the_language_part_of_a_model_that_also_takes_images_is_taken(tmp_path, job, home):
+    from language import SMALL, tokenizer
+    from transformers import Gemma3Config, Gemma3ForConditionalGeneration
+
+    text = SMALL | {"vocab_size": 32, "head_dim": 8, "num_key_value_heads": 2, "max_position_embeddings": 32}
+    whole = Gemma3ForConditionalGeneration(
+        Gemma3Config(text_config=text, vision_config=SMALL | {"image_size": 32}, mm_tokens_per_image=4)
+    )
+    for part in (whole, tokenizer()):
+        part.save_pretrained(tmp_path / "source")
+    train(tmp_path / "run", *job, f"model.name={tmp_path / 'source'}", "quant=ptq")
+    tokens = torch.randint(17, (2, 9))
+    torch.testing.assert_close(loaded(tmp_path / "run/model")(tokens).logits, whole(tokens).logits, rtol=0, atol=0.01)
+
+
+def test_chats_go_through_the_template_and_none_is_both_trained_on_and_tested(tmp_path):
+    import pyarrow.parquet
+    from language import bpe_tokenizer
+
+    from paring.tasks.causal_lm.text_windows import read_texts, text_windows
+
+    system = {"role": "system", "content": prose(60, 99)}
+    rows = [{"messages": [system, {"role": "user", "content": prose(9, number)}]} for number in range(12)]
+    (tmp_path / "a.jsonl").write_text("\n\n".join(map(json.dumps, rows)))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    chats, tokenizer = read_texts(tmp_path / "a.jsonl", bpe_tokenizer()), bpe_tokenizer()
+    assert chats == read_texts(tmp_path / "a.parquet", tokenizer)
+    assert chats[3] == tokenizer.apply_chat_template(rows[3]["messages"], tokenize=False)
+    overlapping, apart = (
+        text_windows({"train": part, "test": chats[:4]}, {"batch_size": 1}, tokenizer, 32)
+        for part in (chats, chats[4:])
+    )
+    assert overlapping.fingerprint == apart.fingerprint and apart.size("train") > apart.size("test")
 
 
 def test_a_scan_measures_what_a_run_does(tmp_path, job):
@@ -218,7 +310,7 @@ def test_fine_tuning_keeps_masks_and_grids_and_resumes_exactly(tmp_path, job, ho
         ("quant=ptq quant.group_size=24", "does not divide the 32 inputs"),
         ("quant=qat quant.group_size=24", "does not divide the 32 inputs"),
         ("quant=ptq quant.overrides={lm_head:{weight_bits:4}}", "name it in blocks.also"),
-        ("quant=ptq quant.activation_bits=8", "activations stay float"),
+        ("quant=ptq quant.activation_bits=8 quant.weight_bits=4", "activations stay float"),
         ("quant=ptq quant.size_budget=0.01", "narrowest widths"),
         ("shrink=channels", "own sizes"),
         ("blocks.also=[head]", "matches no layer outside"),

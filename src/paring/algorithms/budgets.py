@@ -1,6 +1,6 @@
 """From sensitivity curves to a plan: every layer gets as much as one common level of loss allows."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -134,3 +134,22 @@ def best_metric(table: Table) -> str:
     """Divergence where the table has it, since accuracy on a small sample is noisy."""
     complete = all("divergence" in point for curve in table["layers"].values() for point in curve)
     return "divergence" if complete else "accuracy"
+
+
+def least_loss_within(options: Sequence[Sequence[tuple[float, float]]], budget: float) -> list[int]:
+    """Choose one (cost, loss) of each list, so that the costs fit `budget` and the losses add up to little.
+
+    From the cheapest choices, it keeps taking the step that saves most loss for its cost and still fits.
+    """
+    chosen = [min(range(len(own)), key=own.__getitem__) for own in options]
+    left = budget - sum(own[at][0] for own, at in zip(options, chosen, strict=True))
+    while steps := [
+        ((own[at][1] - loss) / (cost - own[at][0] + 1e-9), unit, index)
+        for unit, (own, at) in enumerate(zip(options, chosen, strict=True))
+        for index, (cost, loss) in enumerate(own)
+        if loss < own[at][1] and 0 <= cost - own[at][0] <= left
+    ]:
+        _, unit, index = max(steps)
+        left -= options[unit][index][0] - options[unit][chosen[unit]][0]
+        chosen[unit] = index
+    return chosen

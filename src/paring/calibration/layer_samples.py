@@ -24,10 +24,13 @@ Sample = tuple[Tensor, Tensor]
 class Sampler:
     """Walks the dense and the pruned model side by side."""
 
-    def __init__(self, model: nn.Module, batches: Sequence[Inputs], memory_mb: float) -> None:
-        self.model, self.dense, self.batches = model, copy_of(model), batches
+    def __init__(
+        self, model: nn.Module, batches: Sequence[Inputs], memory_mb: float, dense: nn.Module | None = None
+    ) -> None:
+        """`dense` is by default a copy of `model`. Another one has more layers, so the two share no graph."""
+        self.model, self.dense, self.batches = model, copy_of(model) if dense is None else dense, batches
         self.pairs = find_pairs(model, batches[0])
-        self.graph = steppable_graph(model, batches[0])
+        self.graph = steppable_graph(model, batches[0]) if dense is None else None
         self.walkers: list[Walker] = []
         if self.graph is not None:
             self.cursors = [Cursor(m, self.graph, batches, memory_mb / 2) for m in (model, self.dense)]

@@ -146,6 +146,24 @@ def refit_for_cuts(
                 _Problem(sampler, name, layer, 1 << 16).solve(lambda _, mask=mask: mask, 0.01, 20, steady=directly)  # type: ignore[misc]
 
 
+def refit_towards(
+    model: nn.Module,
+    dense: nn.Module,
+    names: Collection[str],
+    batches: Sequence[Inputs],
+    progress: Progress | None = None,
+) -> None:
+    """Refit these layers in turn, so that each gives what the layer of its name gives in `dense`."""
+    with evaluating(model), evaluating(dense):
+        sampler = Sampler(model, batches, 2048, dense)
+        for name, layer in counted(
+            [pair for pair in _refittable(model).items() if pair[0] in names], "Refitting", progress
+        ):
+            if groups_of(layer) == 1 and layer.mask is None and not is_wide(layer):
+                columns = torch.arange(layer.raw_weight[0].numel(), device=layer.raw_weight.device)
+                _Problem(sampler, name, layer, max(16 * len(columns), 1 << 14), columns).solve_directly(columns, 0.01)
+
+
 def _measured_ratios(
     sampler: Sampler, layers: Layers, sparsity: float, positions: int, damping: float
 ) -> dict[str, float]:

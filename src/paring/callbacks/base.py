@@ -218,7 +218,7 @@ class CompressionCallback(Callback, Generic[Declared]):
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._leads(trainer):
             require_same_structure(recipe_of(self.model), _recipe_in(checkpoint))
-        if self.stage in (Stage.RESIZE, Stage.SHRINK, Stage.PRUNE) and trainer.state.fn == "fit":
+        if self.stage in (Stage.RESIZE, Stage.DEPTH, Stage.SHRINK, Stage.PRUNE) and trainer.state.fn == "fit":
             differing = [key for key in self.changed_since(_recipe_in(checkpoint)) if key != "decay"]
             self.resume_despite(differing)
 

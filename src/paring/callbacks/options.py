@@ -125,7 +125,10 @@ def _share_or_bytes(budget: float) -> float:
 
 
 class Grids(Selecting):
-    format: FormatName = option("int", doc="`int`, or `fp8` (E4M3) for [`target=cuda`](../gpu.md)")
+    format: Annotated[FormatName, BeforeValidator(lambda name: str(name).lower())] = option(
+        "int",
+        doc="`int`; `fp8` (E4M3) for [`target=cuda`](../gpu.md); a GGML type for [`target=llamacpp`](../llamacpp.md)",
+    )
     weight_bits: Bits = option(
         8, doc="From 2 to 16; [7 is the fastest](../export.md#why-7-bits) that is right everywhere"
     )

@@ -26,7 +26,9 @@ class Stage(IntEnum):
     QUANTIZE = 5
     AVERAGE = 6
     RESIZE = 7
-    """It comes just before `SHRINK`."""
+    """It comes before `SHRINK`."""
+    DEPTH = 8
+    """It comes between `RESIZE` and `SHRINK`."""
 
 
 class Step(Protocol):
@@ -65,7 +67,7 @@ def shared_options(methods: Sequence[Step]) -> dict[str, Any]:
 
 
 def _turn(method: Step) -> float:
-    return Stage.SHRINK - 0.5 if method.stage is Stage.RESIZE else method.stage
+    return {Stage.RESIZE: Stage.SHRINK - 0.5, Stage.DEPTH: Stage.SHRINK - 0.25}.get(method.stage, method.stage)
 
 
 def begin(methods: Sequence[Step], model: nn.Module, context: Context) -> None:

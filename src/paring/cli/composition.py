@@ -146,7 +146,8 @@ def _for_hydra(hydra: Hydra, override: str) -> str:
 
 
 def prepared(hydra: Hydra, overrides: Sequence[str]) -> list[str]:
-    return [_for_hydra(hydra, override) for override in overrides]
+    implied = ["data=text"] if "target=llamacpp" in overrides and "data" not in map(key_of, overrides) else []
+    return [_for_hydra(hydra, override) for override in (*implied, *overrides)]
 
 
 def compose(hydra: Hydra, request: Request, *, multirun: bool = False) -> DictConfig:

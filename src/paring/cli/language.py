@@ -14,14 +14,18 @@ from paring.reports.terminal import say
 from paring.run.language.inference import ShippedModel
 from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import key_of
+from paring.runtimes import RUNTIMES
 
 _KEYS = ("data.test", "data.sequence_length", "data.test_windows", "threads")
 
 
 def language_folder(source: Path) -> Path | None:
-    """The folder that a run ships, or `source` itself if transformers wrote it."""
+    """Return the language model that a run ships, or `source` itself if it is one."""
     if (summary := RunFolder(source := source.expanduser()).summary).is_file():
-        return source / MODEL_FOLDER if read_mapping(summary).get("file", {}).get("name") == MODEL_FOLDER else None
+        name = read_mapping(summary).get("file", {}).get("name")
+        return source / name if name in (MODEL_FOLDER, RUNTIMES["llamacpp"].file_name) else None
+    if source.suffix.lower() == ".gguf":
+        return source
     return source if (source / "config.json").is_file() and not (source / "model.onnx").exists() else None
 
 
@@ -35,14 +39,14 @@ def eval_language(folder: Path, overrides: Sequence[str], *, as_json: bool) -> N
     config = config_for(Request("train", ["model=hf", "model.name=none", "data=text", "data.train=none", *words]))
     data = config["data"]
     torch.set_num_threads(config["threads"] or torch.get_num_threads())
-    scores = ShippedModel(folder).score(
-        Path(data["test"]), data["sequence_length"], data["test_windows"], Path(config["cache_dir"])
-    )
+    model = ShippedModel(folder)
+    runtime = "transformers" if model.programs is None else RUNTIMES["llamacpp"].title
+    scores = model.score(Path(data["test"]), data["sequence_length"], data["test_windows"], Path(config["cache_dir"]))
     if as_json:
         found = {"score": scores["perplexity"], "metric": "perplexity", "samples": scores["samples"]}
-        print(json.dumps({**found, "file": str(folder), "measured_in": "transformers"}))
+        print(json.dumps({**found, "file": str(folder), "measured_in": runtime}))
     else:
-        say(f"Perplexity {scores['perplexity']:.4g} on {scores['samples']:,} windows: {folder} in transformers")
+        say(f"Perplexity {scores['perplexity']:.4g} on {scores['samples']:,} windows: {folder} in {runtime}")
 
 
 def continue_prompts(folder: Path, prompts: Sequence[str], tokens: int, *, as_json: bool) -> None:

@@ -25,7 +25,7 @@ from paring.cli.composition import (
 )
 from paring.cli.hydra_internals import Hydra
 from paring.cli.jobs import jobs_at_once, launcher_failure, remove_credentials, run_apart, share_of_cores
-from paring.config.language import is_language
+from paring.config.language import is_language, needs_whole_model
 from paring.config.validation import require_files
 from paring.errors import ParingError, not_among
 from paring.records.searches import LATE, NAME, read_search
@@ -140,12 +140,12 @@ def _launch(hydra: Hydra, request: Request, folder: Path, jobs: Sequence[Any]) -
 
 def _require_searchable(record: Record) -> None:
     config = record.config
-    if is_language(config):
-        raise ParingError("a search does not take a language model; sweep its methods with paring train -m")
+    if is_language(config) and (cause := needs_whole_model(config)):
+        raise ParingError(f"a search compresses a language model in one shot, so it cannot take {cause}")
     if config["start"] is not None:
         raise ParingError("a search begins from a dense model, so it takes weights= but not start=")
     require_files(config)
-    if config["target"] not in ("cpu", "openvino"):
+    if config["target"] not in ("cpu", "openvino", "llamacpp"):
         from paring.run.job import target_of
 
         if (shortfall := target_of(config).shortfall()) and config["search"]["goal"] == "latency":
@@ -186,13 +186,18 @@ def run_search(request: Request, source: Any = None) -> Path:
         fixed = fixed_keys(plain_values(composed), chosen)
         methods, record.threads = _methods(record, fixed), record.config["threads"] or share_of_cores(launcher)
         base = [word for word in words if not key_of(word).startswith(("hydra", "search.", "threads"))]
-        base += ["export.smallest=true"] if record.config["search"]["goal"] == "size" else []
+        base += (
+            ["export.smallest=true"]
+            if record.config["search"]["goal"] == "size" and not is_language(record.config)
+            else []
+        )
 
         def record_for(overrides: Sequence[str]) -> Record:
             wanted = replace(request, command="train", overrides=[*base, f"threads={record.threads}", *overrides])
             trial = record_of(wanted, config := compose(hydra, wanted), config.hydra, among_others=True)
             return replace(trial, group=path.name, threads=record.threads)
 
+        from paring.search.language import LanguageLoop
         from paring.search.loop import Launcher, Loop, Outcome
         from paring.search.trial_log import TrialLog
 
@@ -206,7 +211,6 @@ def run_search(request: Request, source: Any = None) -> Path:
         slots = 1 if source else record.config["search"]["parallel"] or jobs_at_once(launcher)
         with locked(path, f"Waiting for another process to leave {path}", 20):
             space = Space(record.config["search"]["goal"], record.config, fixed)
-            Loop(
-                record, TrialLog(record, path, command), space, methods, Launcher(run, record_for, slots, source)
-            ).run()
+            loop, log = LanguageLoop if is_language(record.config) else Loop, TrialLog(record, path, command)
+            loop(record, log, space, methods, Launcher(run, record_for, slots, source)).run()
     return path

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from paring.config.defaults import defaults_of
-from paring.config.language import is_language, needs_whole_model, ships_as_folder
+from paring.config.language import is_language, needs_whole_model, through_callbacks
 from paring.config.schema import Config
 from paring.errors import ParingError
 from paring.runtimes import RUNTIMES
@@ -25,10 +25,19 @@ def _always_idle(config: Config) -> Iterator[tuple[tuple[str, ...], str]]:
         if config["quant"].get("calibration") == "percentile":
             yield ("quant.calibration",), "percentile is for activations, and a language model's stay float"
         yield _ACTIVATIONS, "a language model's activations stay float"
-        yield ("quant.bias_correction", "prune.positions", "prune.refit_dense"), "the run goes block by block"
-    if ships_as_folder(config):
+        for group, keys in {
+            "quant": ("quant.bias_correction",),
+            "prune": ("prune.positions", "prune.refit_dense"),
+        }.items():
+            if group not in through_callbacks(config):
+                yield keys, "the run goes block by block"
+    if config["target"] == "llamacpp":
+        yield ("blocks.also",), "a GGUF file's embedding and head are compressed in any case; see quant.exclude"
+        if config["quant"].get("format", "int") != "int" and config["quant"]["weight_bits"] != 8:
+            yield ("quant.weight_bits",), "quant.format has its own bits"
+    if is_language(config) and config["target"] != "cuda":
         onnx = ("export.dynamic_axes", "export.smallest", "export.weight_storage", "export.min_agreement")
-        yield onnx, "a language model ships as a folder for transformers"
+        yield onnx, "a language model does not ship as ONNX"
     if config["scheduler"]:
         yield ("optim.schedule", "optim.warmup"), "your scheduler takes its place"
     if RUNTIMES[config["target"]].products_only:

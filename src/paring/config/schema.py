@@ -77,7 +77,7 @@ class Table(Option):
 
 
 class Text(Option):
-    train: File
+    train: File | None
     test: File | None
     val: File | None
     sequence_length: Annotated[int, Field(ge=2, le=2**20)] | None

@@ -60,6 +60,8 @@ def _settle(config: Config) -> None:
             **options.keywords_from(section),
             **({"runtime": config["target"]} if issubclass(options, Grids) else {}),
         }
+        if language.ships_as_folder(config) and given.get("format") == "fp8":  # which a folder can hold
+            given["format"] = "int"
         options(**given).check(f"{method.group}.", trainer["max_epochs"])
     for callback, count in Counter(method.callback for method in methods).items():
         if count > 1:
@@ -69,6 +71,8 @@ def _settle(config: Config) -> None:
         raise ParingError("start and weights cannot be used together: a finished run brings its own dense baseline")
     if language.is_language(config):
         language.require_fit(config)
+    elif config["target"] == "llamacpp":
+        raise ParingError("target=llamacpp is for a language model: model=hf model.name=... data=text")
     watching = [key for key in ("best", "patience") if config["checkpoint"][key]]
     if watching and (trainer["limit_val_batches"] == 0 or trainer["check_val_every_n_epoch"] > 1):
         raise ParingError(f"checkpoint.{watching[0]} needs a validation after every epoch")

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from paring.allocator import return_freed_memory
 from paring.errors import ParingError, name_some
 from paring.graph.calls import copy_of, device_of, same_output
+from paring.graph.experts import separate_experts
 from paring.graph.weights import as_linear_layers
 from paring.trees import Call, first_tensor, map_tensors
 
@@ -51,6 +52,11 @@ def linear_layers(module: nn.Module, prefix: str = "") -> dict[str, nn.Linear]:
     return {name: layer for name, layer in module.named_modules(prefix=prefix) if isinstance(layer, nn.Linear)}
 
 
+def macs_of(module: nn.Module) -> int:
+    """Return the linear layers' MACs for one token. Every expert counts."""
+    return sum(layer.weight.numel() for layer in linear_layers(module).values())
+
+
 class Block(nn.Module):
     """From hidden states to hidden states, with the mask and the positions that the model would pass."""
 
@@ -71,7 +77,8 @@ class Stack:
 
     @torch.no_grad()
     def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self.model, self.device, self.tuples = model.eval(), device, False
+        self.model: Any = model.eval()
+        self.device, self.tuples = device, False
         self.path, self.blocks = find_blocks(model)
         self.arguments: dict[int, list[Call]] = {}
         trial = torch.arange(2 * _TRIAL_TOKENS).reshape(2, 1, -1) + 1
@@ -79,6 +86,7 @@ class Stack:
         model(trial[0])
         hook.remove()
         as_linear_layers(model)
+        separate_experts(model)
         with self._without_blocks():
             firsts = {id(tensor): name for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
             self.outside = {name: t for name, t in model.state_dict().items() if name in firsts.values()}
@@ -91,6 +99,16 @@ class Stack:
 
     def __len__(self) -> int:
         return len(self.blocks)
+
+    @property
+    def ends(self) -> tuple[str, str]:
+        """The names of the embedding and of the head."""
+        names = {layer: name for name, layer in self.model.named_modules()}
+        return names[self.model.get_input_embeddings()], names[self.model.get_output_embeddings()]
+
+    @property
+    def is_tied(self) -> bool:
+        return self.model.get_input_embeddings().weight is self.model.get_output_embeddings().weight
 
     @contextmanager
     def _without_blocks(self) -> Iterator[None]:

@@ -36,11 +36,11 @@ def _bytes_of(tensor: Tensor) -> Any:
 class Spool(Sequence[Item]):
     """Keeps the first 256 MB, and the rest in a nameless file in `folder`, which goes when the process does."""
 
-    def __init__(self, items: Iterable[Item], folder: Path | None = None) -> None:
+    def __init__(self, items: Iterable[Item], folder: Path | None = None, *, in_memory: bool = True) -> None:
         self.folder, self.lock = folder, threading.Lock()
         self.file: IO[bytes] | None = None
         self.items: list[Any] = []
-        self.size = 0
+        self.size = 0 if in_memory else MEMORY_BYTES
         for item in items:
             self.append(item)
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from paring.errors import ParingError, name_some, require_choice
+from paring.errors import NothingToDoError, ParingError, name_some, require_choice
 from paring.graph.weights import TurnedLinear
 from paring.layers.compressed import COMPRESSED_TYPES, CompressedLayer, CompressedMatrix
 from paring.layers.coverage import EXCLUDED, UNSELECTED
@@ -92,4 +92,4 @@ def select(
 def nothing_to_do(model: nn.Module, method: str) -> ParingError:
     skipped = [entry for entry in recipe_of(model).get("skipped", []) if entry["method"] in (method, "all")]
     reasons = name_some([f"{entry['name']} ({entry['reason']})" for entry in skipped])
-    return ParingError(f"{method}: no layer is left to compress. {reasons or 'There is no conv or linear layer'}")
+    return NothingToDoError(f"{method}: no layer is left to compress. {reasons or 'There is no conv or linear layer'}")

@@ -66,6 +66,12 @@ def configuration(settings: Settings) -> Any:
     found = copy.deepcopy(
         _stored_configuration(settings["name"], settings.get("revision"), settings["trust_remote_code"], changed)
     )
+    if (
+        any(name.endswith("ForConditionalGeneration") for name in found.architectures or ())
+        and {"text_config", "vision_config"} <= vars(found).keys()
+    ):
+        found, dtype = found.text_config, found.dtype  # of a model that also takes images, Paring takes this part
+        found.update({"architectures": None, "dtype": dtype, "is_language_part": True})
     if unknown := [key for key in settings["args"] or {} if not hasattr(found, key)]:
         raise ParingError(f"model.args: the configuration of {settings['name']} has no {name_some(unknown)}")
     found.update(settings["args"] or {})

@@ -4,6 +4,7 @@ import copy
 import io
 import re
 from contextlib import redirect_stderr, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,11 @@ from torch import nn
 
 from paring.allocator import return_freed_memory
 from paring.errors import ParingError, name_some
-from paring.models.hugging_face import Settings, configuration, loading, most_tokens
+from paring.models.hugging_face import Settings, configuration, loading
 
 _USUAL_LENGTH = 2048
+_LANGUAGE_PART = {r"^language_model\.(model\.|lm_head\.)": r"\1", r"^model\.language_model\.": "model."}
+"""From the keys of a model that also takes images to those of its language model."""
 
 
 def stored_dtype(settings: Settings) -> torch.dtype:
@@ -28,8 +31,8 @@ def generation_settings(settings: Settings, model: Any) -> Any:
     return model.generation_config
 
 
-def window_length(settings: Settings, asked: int | None) -> int:
-    if (most := most_tokens(settings)) and (asked or 0) > most:
+def window_length(most: int | None, asked: int | None) -> int:
+    if most and (asked or 0) > most:
         raise ParingError(f"data.sequence_length={asked} is beyond the model's {most} positions")
     return asked or min(most or _USUAL_LENGTH, _USUAL_LENGTH)
 
@@ -53,6 +56,7 @@ def load_language_model(settings: Settings, *, download: bool = True, quantized:
                 "output_loading_info": True,
             }
             options |= {"disable_mmap": True} if packed else {}  # or all of the file stays beside what it unpacks to
+            options |= {"key_mapping": _LANGUAGE_PART} if hasattr(found, "is_language_part") else {}
             model, report = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
             if lacking := sorted(report["missing_keys"]):
                 raise ParingError(f"the weights of {name} lack {name_some(lacking, 4)}")
@@ -107,12 +111,23 @@ def _unpack(model: nn.Module) -> None:
     from compressed_tensors.compressors import decompress_module
     from compressed_tensors.offload import remove_dispatch
 
-    for layer in [module for module in model.modules() if hasattr(module, "weight_packed")]:
+    for layer in [module for module in model.modules() if hasattr(module, "weight_scale")]:
+        if (inputs := layer.quantization_scheme.input_activations) is not None:  # type: ignore[union-attr]
+            layer.register_forward_pre_hook(partial(_round_tokens, inputs))
         decompress_module(layer)
         return_freed_memory()
     model(torch.ones(1, 1, dtype=torch.long))
     for module in remove_dispatch(model).modules():
         vars(module).pop("forward", None)
+
+
+def _round_tokens(scheme: Any, _: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+    """Round each token's inputs as compressed-tensors does."""
+    from compressed_tensors.quantization.lifecycle.forward import fake_quantize
+    from compressed_tensors.quantization.utils import compute_dynamic_scales_and_zp
+
+    scale, zero = compute_dynamic_scales_and_zp(value=inputs[0], args=scheme, module=_)
+    return fake_quantize(inputs[0], scale, zero, scheme)  # type: ignore[no-any-return]
 
 
 def _without_cache(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -40,6 +40,8 @@ class Metric:
 
     def usual_tolerance(self, dense: float) -> float:
         """In points: one for a share, and else 2% of the dense score, since the score's unit may be anything."""
+        if self.name == "divergence":  # from the dense model, whose own is zero
+            return 0.02
         return 1.0 if self.is_share else float(f"{0.02 * self.points * abs(dense):.2g}")
 
     def worse_by(self, score: float, points: float) -> float:

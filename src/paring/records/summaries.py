@@ -34,6 +34,16 @@ class LayerRow(TypedDict):
     pattern: str | None
     weight_bits: int
     activation_bits: int
+    format: NotRequired[str]
+    """Of a language model's rounded weight, such as Q4_0."""
+
+
+class Answer(TypedDict):
+    """A language model's likeliest words after a prompt."""
+
+    prompt: str
+    dense: str
+    exported: str
 
 
 class KernelRow(TypedDict):
@@ -103,6 +113,7 @@ class Summary(TypedDict, total=False):
     by_class: list[ClassRow]
     file: ShippedFile
     kernels: list[KernelRow]
+    answers: list[Answer]
     objections: list[str]
     """Why the file is not worth shipping."""
     coverage: Figures

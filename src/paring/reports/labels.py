@@ -24,6 +24,8 @@ def _part(group: str, section: Mapping[str, Any], language: bool) -> str:
     kind = str(section.get("kind", "none"))
     if (group, kind) in (("shrink", "channels"), ("prune", "channel")):
         return _cut(section)
+    if (group, kind) == ("shrink", "blocks"):
+        return f"{section['count']} blocks fewer" if section.get("count") else f"blocks for {_cut(section)}"
     if (group, kind) == ("resize", "input"):
         return f"{100 * section.get('scale', 1):.0f}% resolution"
     if group == "prune" and kind in ("asp", "srste", "obs", "gradual", "magnitude", "sensitive"):
@@ -31,8 +33,10 @@ def _part(group: str, section: Mapping[str, Any], language: bool) -> str:
             return f"{_percent(section['sparsity'])} sparse"
         return f"{section['n']}:{section['m']}" if "m" in section else "sparse"
     if group == "quant" and kind in ("ptq", "qat", "lsq"):
-        if section.get("format") == "fp8":
-            return "fp8"
+        if section.get("format", "int") != "int" and not section.get("size_budget"):
+            return str(section["format"])
+        if language and (budget := section.get("size_budget")):
+            return f"{budget / 1e6:.4g} MB" if budget > 1 else f"{_percent(budget)} of the bytes"
         bits = section.get("weight_bits", 8)
         return (
             "mixed bits" if section.get("size_budget") else "int8" if bits in (7, 8) and not language else f"{bits}-bit"
@@ -56,5 +60,10 @@ def job_title(config: Mapping[str, Any]) -> str:
         data.get("_target_") or data.get("kind"),
     ]
     if data.get("kind") in ("folder", "table", "text"):
-        names[1] = str(data.get("root") or data.get("test")).replace("\\", "/").rstrip("/").rpartition("/")[2]
+        names[1] = (
+            str(data.get("root") or data.get("test") or data.get("train") or "its own text")
+            .replace("\\", "/")
+            .rstrip("/")
+            .rpartition("/")[2]
+        )
     return " on ".join(str(name) for name in names if name) or "runs"

@@ -145,6 +145,9 @@ class _Page:
                 self.parts.append(f"<figure><figcaption>{caption}</figcaption>{picture}</figure>")
             if run.history:
                 self.charts(*figures.training(run.history, run.metric))
+            if answers := summary.get("answers"):
+                titles = {"prompt": "Prompt", "dense": "Dense model", "exported": "Shipped weights"}
+                self.parts.append(_table(answers, {key: (title, str) for key, title in titles.items()}))
             if summary.get("kernels"):
                 times = [", ".join(f"{k}: {ms:.3f}" for k, ms in row["ms"].items()) for row in summary["kernels"]]
                 rows = [{**row, "ms": text} for row, text in zip(summary["kernels"], times, strict=True)]

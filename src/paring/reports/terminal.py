@@ -80,8 +80,11 @@ def table_as_text(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str
 
 
 def show_plan(plan: Mapping[str, Any]) -> None:
-    shown = "{}" if plan["unit"] == "weight bits" else "{:.1%}"
-    show_table(["Plan", plan["unit"]], [(name, shown.format(value)) for name, value in plan["layers"].items()])
+    shown, values = (
+        {"weight bits": "{}", "divergence": "{:.4f}"}.get(plan["unit"], "{:.1%}"),
+        plan.get("formats", plan["layers"]),
+    )
+    show_table(["Plan", plan["unit"]], [(name, shown.format(value)) for name, value in values.items()])
     if plan["unit"] == "weight bits":
         say(f"{plan['overall']:.2f} bits for each weight on average.")
     if "latency" in plan:

@@ -14,6 +14,8 @@ HEADINGS = ("", "Dense", "Compressed", "Exported", "Against dense")
 _ROWS = {
     "bytes": ("File bytes", "{:,}"),
     "latency_ms": ("Latency (ms)", "{:.3f}"),
+    "prompt_tokens_per_second": ("Tokens a second, prompt", "{:,.1f}"),
+    "tokens_per_second": ("Tokens a second, generated", "{:,.1f}"),
     "samples_per_second": ("Samples a second", "{:,.0f}"),
     "peak_bytes": ("Peak memory (bytes)", "{:,}"),
     "sparsity": ("Sparsity", "{:.1%}"),
@@ -83,6 +85,10 @@ def time_advice(summary: Summary) -> str | None:
     bits = {layer["weight_bits"] for layer in layers} - {32}
     if RUNTIMES[summary["file"]["target"]].products_only:
         return None
+    if RUNTIMES[summary["file"]["target"]].generates:
+        return (
+            "llama.cpp stores and multiplies zeros as it does other weights." if summary["coverage"]["pruned"] else None
+        )
     if "latency_ms" not in exported:
         if bits:
             return "Narrow weights buy memory, where the runtime keeps them packed as vLLM does, and no speed on a CPU."
@@ -120,10 +126,14 @@ def _how_to_call(summary: Summary, path: Path) -> None:
     }
     if objections := summary.get("objections"):
         say(f"Not worth shipping: {'; '.join(objections)}. It is in {path}")
+    else:
+        share = summary["coverage"]["compressed"]
+        say(f"Ship {path}" + (f", in which only {share:.0%} of the weights are compressed" if 0 < share < 0.5 else ""))
+    if RUNTIMES[file["target"]].generates:
+        say(f"  llama-cli -m {quoted}")
+        say(f"  ollama create paring -f {shlex.quote(str(path.with_name('Modelfile')))} && ollama run paring")
+    if objections or RUNTIMES[file["target"]].generates:
         return
-    coverage = summary["coverage"]
-    few = 0 < coverage["compressed"] < 0.5
-    say(f"Ship {path}" + (f", in which only {coverage['compressed']:.0%} of the weights are compressed" if few else ""))
     if file["name"] == MODEL_FOLDER:
         say(f"  paring predict {quoted} PROMPT")
         say(f"  transformers.AutoModelForCausalLM.from_pretrained({str(path)!r})")
@@ -151,6 +161,11 @@ def _score_rows(summary: Summary) -> list[tuple[str, ...]]:
         ]
     scores = (metric.shown(stage[metric.name]) if metric.name in stage else "" for stage in stages)
     change = metric.shown_points(metric.points * (exported[metric.name] - dense[metric.name]), "+")
+    if metric.name == "perplexity":
+        return [
+            (f"Test {metric.title}", *scores, f"{change} points"),
+            ("KL from dense", "", "", f"{exported['divergence']:.4f}", ""),
+        ]
     if "snr" not in exported:
         return [(f"Test {metric.title}", *scores, f"{change} points")]
     beside = (
@@ -198,6 +213,10 @@ def _show_notes(summary: Summary) -> None:
         say(f"The 95% interval of the change in the score is {low} to {high} points.")
     if file["name"] == MODEL_FOLDER:
         say(f"The score is of {MODEL_FOLDER}/, loaded afresh by {file['measured_in']}.")
+    elif RUNTIMES[file["target"]].generates:
+        source = file["measured_in"] if _was_run(summary) else "the file's dequantized weights"
+        timed = "Latency is for one generated token." if "latency_ms" in exported else "The file was not timed."
+        say(f"The scores are from {source}, on each window's second half. Dense is the 16-bit file. {timed}")
     elif RUNTIMES[file["target"]].products_only:
         show_kernels(summary["kernels"], exported)
         baseline = "The dense model is in bfloat16, and was compiled and timed in the same way."

@@ -2,7 +2,6 @@
 
 import hashlib
 import inspect
-import json
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -25,6 +24,7 @@ from paring.layers.folds import reestimate_bn
 from paring.reports.terminal import say
 from paring.run.job import Job, task_settings
 from paring.run.plausibility import check_given_weights
+from paring.run.storage.cache import cache_key
 from paring.run.storage.code_identity import code_of
 from paring.run.storage.folder import locked
 from paring.run.stored import model_from_file
@@ -51,10 +51,6 @@ def model_identity(config: Config, model: nn.Module) -> list[object]:
         weights_hash(model),
         *versions,
     ]
-
-
-def cache_key(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]
 
 
 def _train(job: Job, model: nn.Module, checkpoint: Path) -> None:

@@ -1,16 +1,19 @@
 """From a config to the data."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 from PIL import Image
+from torch import Tensor
 
+from paring.calibration.scans.tables import weights_hash
 from paring.config.schema import Config
 from paring.data.batches import Data, ImageData
 from paring.data.feeding import reading_threads
@@ -35,15 +38,18 @@ from paring.data.tables.text_rows import Rows, read_rows
 from paring.data.tables.texts import TextData
 from paring.data.tables.tokens import Encoder, load_tokenizer
 from paring.errors import ParingError, ParingWarning, name_some
+from paring.files import write_bytes
 from paring.models import hugging_face
 from paring.models.builders import expected_input, is_segmenter
 from paring.models.image_processors import preprocessing_of, require_same_as
-from paring.models.language_models import window_length
+from paring.models.language_models import load_language_model, window_length
 from paring.progress import Progress
 from paring.records.metrics import Metric
 from paring.reports.terminal import say
-from paring.run.storage.cache import trim_cache
-from paring.tasks.causal_lm.text_windows import read_texts, text_windows
+from paring.run.storage.cache import cache_key, trim_cache
+from paring.run.training.trainer import main_device
+from paring.tasks.causal_lm.generation import sampled_windows
+from paring.tasks.causal_lm.text_windows import TextWindows, read_texts, text_windows, windows_in
 from paring.tasks.classification.heads import keeps_head, own_classes, own_labels
 from paring.user_code import call_target, instantiate
 
@@ -215,11 +221,29 @@ def _texts(config: Config, started: Mapping[str, Any] | None) -> Data:
     return TextData(rows, targets, classes, _encoder(config, rows), **options)
 
 
-def _windows(config: Config) -> Data:
+def _own_text(config: Config, tokenizer: Any, length: int, given: Collection[str], bars: Progress) -> dict[str, Tensor]:
+    """Return windows that the model writes itself, for the splits that are not `given`. They are kept in the cache."""
+    settings = config["data"]
+    counts = {"test": settings["test_windows"] or 8, "val": settings["val_windows"] or 8}
+    counts = {"train": config["calibration"]["samples"], **{s: count for s, count in counts.items() if s not in given}}
+    model = load_language_model(config["model"])
+    path = Path(config["cache_dir"], f"dense-text-{cache_key(weights_hash(model), counts, length)}.safetensors")
+    if (start := next((t for t in (tokenizer.bos_token_id, tokenizer.eos_token_id) if t is not None), None)) is None:
+        raise ParingError("the model cannot write its own text, since it has no start or end token; give data.train")
+    if not path.exists():
+        model.to(main_device(config["trainer"]), None if torch.cuda.is_available() else torch.float32).eval()
+        parts = sampled_windows(model, start, sum(counts.values()), length, bars).split(list(counts.values()))
+        write_bytes(
+            path, safetensors.torch.save({split: part.clone() for split, part in zip(counts, parts, strict=True)})
+        )
+    return safetensors.torch.load(path.read_bytes())
+
+
+def _windows(config: Config, bars: Progress) -> Data:
     model = config["model"]
     if not hugging_face.takes_text(model):
         raise ParingError(f"data=text needs a language model, which model.name={model['name']} is not")
-    length = window_length(model, config["data"]["sequence_length"])
+    length = window_length(hugging_face.most_tokens(model), config["data"]["sequence_length"])
     tokenizer = load_tokenizer(model["name"], **hugging_face.hub_options(model), pads=False)
     if len(tokenizer) > (known := hugging_face.configuration(model).vocab_size):
         raise ParingError(f"the tokenizer has {len(tokenizer):,} tokens, but the model only {known:,}")
@@ -227,7 +251,12 @@ def _windows(config: Config) -> Data:
     texts = {
         split: read_texts(Path(settings[split]), tokenizer) for split in ("train", "val", "test") if settings[split]
     }
-    return text_windows(texts, settings, tokenizer, length)
+    if "train" in texts:
+        return text_windows(texts, settings, tokenizer, length)
+    given = windows_in(texts, settings, tokenizer, length)
+    data = TextWindows(given | _own_text(config, tokenizer, length, given, bars), settings, tokenizer, chats=True)
+    data.notes += [] if "test" in given else ["The scores are on text that the model wrote itself; see data.test."]
+    return data
 
 
 def load_data(config: Config, bars: Progress, started: Mapping[str, Any] | None = None) -> Data:
@@ -237,7 +266,7 @@ def load_data(config: Config, bars: Progress, started: Mapping[str, Any] | None 
         given = {key: value for key, value in settings.items() if key not in ("kind", "_target_")}
         data: Data = LoaderData(call_target(settings["_target_"], "data._target_", given, {}), progress=bars, task=kind)
     elif settings["kind"] == "text":
-        data = _windows(config)
+        data = _windows(config, bars)
     else:
         data = _texts(config, started) if settings["kind"] == "table" else _images(config, bars, started)
     if len(data.unlabelled) == 3:

@@ -13,6 +13,7 @@ from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from torch import nn
 
 from paring.callbacks.base import CompressionCallback
+from paring.config.language import is_language, needs_whole_model, through_callbacks
 from paring.config.schema import Config
 from paring.errors import ParingError, ParingWarning
 from paring.reports.wandb_run import Tracker
@@ -86,7 +87,8 @@ def own_callbacks(config: Config) -> list[Callback]:
 
 def try_parts(config: Config) -> None:
     """Build what the config names by `_target_`, so that a mistake shows before the baseline is trained."""
-    build_methods(config)
+    solved = is_language(config) and not needs_whole_model(config) and "quant" not in through_callbacks(config)
+    build_methods({**config, "quant": {"kind": "none"}} if solved else config)
     optimization = Optimization.of(config)
     if optimization.optimizer or optimization.scheduler:
         optimization.schedule_for(optimization.optimizer_for(nn.Linear(2, 2).parameters()), 100, 10)

@@ -43,7 +43,7 @@ from paring.layers.checkpoints import (
 from paring.layers.masks import keep_zeros
 from paring.layers.recipe import recipe_of
 from paring.models.weights import read_weights
-from paring.records.summaries import MASKS, STAGES
+from paring.records.summaries import MASKS, STAGES, History
 from paring.reports.terminal import Bars, say
 from paring.reports.wandb_run import Tracker
 from paring.run.contexts import context_for
@@ -74,6 +74,7 @@ from paring.run.training.trainer import announce_device, determinism, fit
 from paring.run.trials import PACE, Deadline, GivingUp, Pacing, TrialOrder, ship_trial
 from paring.run.workload import Source, configured_model, from_config, input_record
 from paring.seeding import seed_everything
+from paring.targets.choice import TARGETS
 
 
 def _packed_teacher(job: Job, path: Path) -> PackedModel:
@@ -260,7 +261,7 @@ def train(
         write_checkpoint(read_checkpoint(Path(config["resume"])), folder.checkpoint)
     section = read_checkpoint(folder.checkpoint)["paring"] if folder.checkpoint.exists() else None
     with quiet_libraries() as notes, closing(bars), determinism(config["trainer"]):
-        if trial is None and (shortfall := target_of(config).shortfall()):
+        if trial is None and config["target"] in TARGETS and (shortfall := target_of(config).shortfall()):
             say(shortfall)
         try_parts(config)
         job = opened(record, folder, bars, source, section)
@@ -271,8 +272,10 @@ def train(
             tracked(record, folder.path, device) as tracker,
             logging_to(logger := logger_for(config, folder.path, tracker), record.stored()["config"]),
         ):
-            if is_language(config) and not needs_whole_model(config):
-                summary, history = language.in_one_shot(job)
+            if is_language(config) and not needs_whole_model(config) and section is None:
+                if (summary := language.in_one_shot(job, trial)) is None:
+                    return
+                history: History = []
             else:
                 checkpoint = _compressed(job, logger, section, launch, trial)
                 if trial is not None:

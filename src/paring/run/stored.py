@@ -16,11 +16,9 @@ from paring.layers.checkpoints import Checkpoint, PackedModel, ParingSection, lo
 from paring.layers.masks import keep_zeros
 from paring.layers.plain import plain_state
 from paring.layers.recipe import only_rounded, recipe_of
-from paring.models.language_models import folder_settings, load_language_model
 from paring.models.weights import load_weights, read_weights
 from paring.records.summaries import MODEL_FOLDER
 from paring.run.storage.code_identity import code_keys
-from paring.run.storage.folder import RunFolder
 from paring.run.workload import Builder, configured_model
 from paring.seeding import kept_generators
 
@@ -115,10 +113,3 @@ def load(checkpoint: str | Path, model: nn.Module | None = None) -> nn.Module:
             return compressed_model(configured_model(model_config(run["config"]), section["input"]), stored).eval()
     restore(uncompiled(model), stored)
     return model.eval()
-
-
-def finished_model(folder: RunFolder, build: Builder) -> nn.Module:
-    """Return the compressed model of a finished run, in evaluation mode."""
-    if folder.checkpoint.exists():
-        return compressed_model(build, read_checkpoint(folder.checkpoint)).eval()
-    return load_language_model(folder_settings(folder.path / MODEL_FOLDER), quantized=True).eval()

@@ -82,13 +82,22 @@ class Loop:
             (outcome,) = self.launcher.run([Order(record, dense.path, {}, quiet=False)])
             if outcome.error is not None:
                 raise ParingError(f"the dense baseline failed: {outcome.error}")
-        self.log.mark = max(dense.checkpoint.stat().st_mtime, began) if fresh else began
+        self.search.setdefault("metric", asdict(self.evaluator.task.metric))
+        self._measure_dense(began if fresh else time.time())
+        if self.config["search"]["max_drop"] is None and not self.search["max_drop"]:
+            self.search["max_drop"] = metric_in(self.search).usual_tolerance(self.search["dense"]["score"])
+        self.log.save()
+
+    def _measure_dense(self, began: float) -> None:
+        """The search's time counts from when the dense model was ready."""
+        self.log.mark = max(self.log.dense.checkpoint.stat().st_mtime, began)
         if "dense" not in self.search:
-            self.search["metric"] = asdict(self.evaluator.task.metric)
             self.search["dense"] = self.evaluator.dense_figures()
             self.search["dense"]["seconds"] = time.time() - self.log.mark
-            data = self.evaluator.data
-            given = self.config["weights"] is not None or self.config["model"]["kind"] == "given"
+            data, given = (
+                self.evaluator.data,
+                self.config["weights"] is not None or self.config["model"]["kind"] == "given",
+            )
             if (
                 "val" in data.cut
                 and data.task["kind"] != "fidelity"
@@ -96,9 +105,6 @@ class Loop:
             ):
                 self.search["val_may_be_learned"] = True
                 warn(MAY_BE_LEARNED)
-        if self.config["search"]["max_drop"] is None and not self.search["max_drop"]:
-            self.search["max_drop"] = metric_in(self.search).usual_tolerance(self.search["dense"]["score"])
-        self.log.save()
 
     def _reserve(self) -> float:
         """Seconds for the winner's own run: two exports, and both models on the test split in both runtimes."""
@@ -167,7 +173,7 @@ class Loop:
         trials = [trial for trial in self.search["trials"] if trial["status"] == "running"]
         self.log.save()
         spare = 0.04 * 60 * self.search["minutes"]
-        deadline = time.time() + self.log.left - self._reserve() + spare if "survey" in self.search else None
+        deadline = time.time() + self.log.left - self._reserve() + spare if len(self.search["trials"]) > 1 else None
         jobs = []
         for trial in trials:
             record, folder = self.launcher.record_for(trial["overrides"]), self.log.folder(trial).path

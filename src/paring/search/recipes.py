@@ -39,6 +39,11 @@ class Recipe:
     """One of the user's, as `group=kind`, in place of the search's own choice for that group."""
     mix: int = 0
     """Its rank in damage among the recipes that it was sampled from."""
+    blocks: int = 0
+    """How many are removed."""
+    format: str | None = None
+    size: int | None = None
+    """A language model's budget, in bytes."""
 
     @property
     def shape(self) -> tuple[object, ...]:
@@ -106,6 +111,10 @@ class Space:
             if narrow:
                 ends = "{@first:{weight_bits:7},@last:{weight_bits:7}}"
                 groups["quant"] |= {"quant.weight_bits": recipe.bits, "quant.overrides": ends}
+        if recipe.blocks:
+            groups["shrink"] = {"shrink": "blocks", "shrink.count": recipe.blocks}
+        for key, value in {"quant.format": recipe.format, "quant.size_budget": recipe.size}.items():
+            groups |= {"quant": {"quant": "ptq", key: value}} if value else {}
         if trains and self.facts:
             groups["calibration"] = {"calibration.samples": 256}  # the seconds are worth more in training
         if trains and self.facts and not self.facts.get("imitates"):  # such a task's own loss is distillation

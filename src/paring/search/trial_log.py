@@ -91,7 +91,7 @@ class TrialLog:
         if (best := best_of(self.search)) is None:
             return
         manifest, trial = self._best_manifest(), self.folder(best)
-        if self.search.get("best") != best["number"] or not self.best.checkpoint.exists():
+        if self.search.get("best") != best["number"] or not (self.best.has_progress or self.best.summary.exists()):
             names = trial.manifest().owned()
             manifest.claim(names, "move it, and go on with the search")
             self.search.pop("best", None)
@@ -101,10 +101,14 @@ class TrialLog:
                 self.best.best.unlink()
             for state in (self.best.summary, self.best.checkpoint):
                 state.unlink(missing_ok=True)
+            self.best.remove_blocks()
             manifest.remove(manifest.digests)
-            states = (path for path in (trial.record_file, trial.best, trial.checkpoint) if path.exists())
+            states = (
+                p for p in (trial.record_file, trial.best, trial.checkpoint, *trial.blocks.glob("*")) if p.exists()
+            )
             for name in (*names, *(str(path.relative_to(trial.path)) for path in states)):
                 with (trial.path / name).open("rb") as source, replacing(self.best.path / name) as stream:
                     shutil.copyfileobj(source, stream)
+            Manifest(self.best.path).adopt(names)
         self.search.update({"best": best["number"], "met": passes(self.search, best)})
         self.save()

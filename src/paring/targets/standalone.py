@@ -46,3 +46,27 @@ def in_transformers(path: Path) -> Callable[[str], str]:
     return lambda prompt: generate(prompt, max_new_tokens=32, do_sample=False, return_full_text=False)[0][
         "generated_text"
     ]
+
+
+def in_llama_cpp(path: Path) -> Callable[[str], str]:
+    import subprocess
+
+    command = [
+        "llama-completion",
+        "-m",
+        str(path),
+        "-n",
+        "32",
+        "--temp",
+        "0",
+        "-no-cnv",
+        "--no-display-prompt",
+        "--no-escape",
+    ]
+    options: dict[str, Any] = {
+        "stdin": subprocess.DEVNULL,
+        "capture_output": True,
+        "encoding": "utf-8",
+        "errors": "replace",
+    }
+    return lambda prompt: str(subprocess.run([*command, "-p", prompt], check=True, **options).stdout).rstrip("\n")

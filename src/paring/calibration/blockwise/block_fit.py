@@ -1,8 +1,10 @@
 """Pruning and rounding a block's layers in the order in which they run, each aimed at the dense model's outputs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,14 +13,20 @@ from paring.calibration.blockwise.layer_fits import LayerStats, Pruning, Roundin
 from paring.calibration.blockwise.tuning import Tunable, token_weights, tune
 from paring.calibration.blockwise.wiring import watch, wiring_of
 from paring.calibration.patches import add_hessian
-from paring.formats.groups import Coded
+from paring.formats.coded import Coded
+from paring.formats.nm import Pattern
 from paring.formats.unstructured import has_pruned_zeros
 from paring.graph.blocks import Block
+from paring.graph.calls import copy_of
+from paring.graph.experts import Expert, Experts
 from paring.graph.spool import Spool
 from paring.graph.weights import turned
 
 Result = Tensor | Coded
-"""A layer's new weight, [outputs, inputs]."""
+"""A layer's new weight as [outputs, inputs], or the new value of any other parameter."""
+Missed = Callable[[Tensor], Tensor | None]
+"""For a weight W, the `missed` of `Pruning.apply`."""
+_FEW_TOKENS = 4.0  # the least `sample_damping` for an expert
 _PRUNED_RATE, _SCALE_RATE = 0.005, 0.001  # of a row's root mean square, and of a scale
 
 
@@ -35,6 +43,15 @@ class FitSettings:
 
 
 @dataclass
+class Outcome:
+    """What has become of some parameters. A weight goes by its layer's name."""
+
+    results: dict[str, Result] = field(default_factory=dict)
+    patterns: dict[str, Pattern | None] = field(default_factory=dict)
+    """An entry for each layer that was pruned."""
+
+
+@dataclass
 class Work:
     """What to do to some layers, by their names."""
 
@@ -43,6 +60,11 @@ class Work:
     pruning_fit: FitSettings = FitSettings()
     rounding_fit: FitSettings = FitSettings()
     keep_zeros: bool = True
+    removed: Collection[int] = ()
+    """The numbers of the blocks that are left out."""
+    refits_gaps: bool = False
+    callbacks: dict[str, Callable[[int, Block, Sequence[Tensor], Outcome], Outcome]] = field(default_factory=dict)
+    """For `prune` or `quant`, a method that acts through its callback: on a block's number, its copy and its inputs."""
 
     @property
     def is_aimed(self) -> bool:
@@ -50,8 +72,11 @@ class Work:
 
     @property
     def needs_data(self) -> bool:
-        return any(p.solver or p.score for p in self.prunings.values()) or any(
-            rounding.rule != "nearest" or rounding.searched for rounding in self.roundings.values()
+        return (
+            bool(self.callbacks)
+            or self.refits_gaps
+            or any(p.solver or p.score for p in self.prunings.values())
+            or any(rounding.rule != "nearest" or rounding.searched for rounding in self.roundings.values())
         )
 
     def within(self, prefix: str) -> "Work":
@@ -59,15 +84,15 @@ class Work:
         roundings = {n.removeprefix(prefix): r for n, r in self.roundings.items() if n.startswith(prefix)}
         return replace(self, prunings=prunings, roundings=roundings)
 
-    def without_data(self, name: str, weight: Tensor) -> Result:
+    def alone(self, name: str, weight: Tensor, stats: LayerStats | None = None) -> Result:
         if name in self.prunings:
             weight = self.prunings[name].apply(weight, self.kept(name, weight, pruned=False), None, None)
         if name not in self.roundings:
             return weight
-        return self.roundings[name].apply(weight, self.kept(name, weight, pruned=True), None, None)
+        return self.roundings[name].apply(weight, self.kept(name, weight, pruned=name in self.prunings), stats, None)
 
     def kept(self, name: str, weight: Tensor, *, pruned: bool) -> Tensor:
-        held = (pruned and name in self.prunings) or (self.keep_zeros and has_pruned_zeros(weight))
+        held = pruned or (self.keep_zeros and has_pruned_zeros(weight))
         return weight != 0 if held else torch.ones_like(weight, dtype=torch.bool)
 
 
@@ -77,8 +102,35 @@ def weight_in(result: Result) -> Tensor:
 
 def assign(block: Block, results: Mapping[str, Result]) -> None:
     for name, result in results.items():
-        layer = block.inner.get_submodule(name)
-        layer.get_parameter("weight").copy_(turned(layer, weight_in(result).to(block.device)))
+        if name in dict(block.inner.named_parameters()):
+            block.inner.get_parameter(name).copy_(weight_in(result))
+        else:
+            layer = block.inner.get_submodule(name)
+            layer.get_parameter("weight").copy_(turned(layer, weight_in(result).to(block.device)))
+
+
+def _nothing_missed(weight: Tensor) -> None:
+    return None
+
+
+def _routed_stats(
+    routed: Sequence[Any], number: int, fit: FitSettings, dense: Expert | None = None, ours: Expert | None = None
+) -> tuple[LayerStats | None, Missed]:
+    """Return the stats of an expert's input, or with its `dense` form and `ours`, those of its last layer's input."""
+    hessian, lacking, count = None, torch.zeros(()), 0
+    for states, chosen, shares in routed:
+        tokens, slots = (chosen == number).nonzero(as_tuple=True)
+        x, share = states[tokens], shares[tokens, slots, None]
+        if dense is not None and ours is not None:
+            wanted, x = dense.inner(x), ours.inner(x)
+            lacking = lacking + ((wanted - x) * share).T @ (x * share)
+        hessian, count = add_hessian(hessian, (x * share)[None]), count + len(x)
+    if hessian is None or not count:
+        return None, _nothing_missed
+    stats = LayerStats(
+        hessian[0] / count, fit.damping + max(fit.sample_damping, _FEW_TOKENS) * hessian.shape[1] / count
+    )
+    return stats, (lambda weight: weight @ lacking / count) if fit.aimed and dense is not None else _nothing_missed
 
 
 class BlockFit:
@@ -89,7 +141,8 @@ class BlockFit:
 
     def __init__(self, block: Block, ours: Sequence[Tensor], dense: Sequence[Tensor], scratch: Path | None) -> None:
         self.block, self.ours, self.scratch = block, ours, scratch
-        self.results: dict[str, Result] = {}
+        self.outcome = Outcome()
+        self.results = self.outcome.results
         if ours:
             self.wiring = wiring_of(block, ours[0])
         self._aim_at(dense)
@@ -108,8 +161,7 @@ class BlockFit:
         layer = self.block.inner.get_submodule(name)
         return turned(layer, layer.get_parameter("weight")).contiguous()
 
-    def _stats(self, group: Sequence[str], fit: FitSettings) -> tuple[LayerStats, Callable[[Tensor], Tensor | None]]:
-        """And, for a weight W, the `missed` of `Pruning.apply`."""
+    def _stats(self, group: Sequence[str], fit: FitSettings) -> tuple[LayerStats, Missed]:
         first, hessian, lacking, count = group[0], None, torch.zeros(()), 0
         writes = fit.aimed and list(group) == [first] and first in self.wiring.writers
         for window, states in enumerate(self.ours):
@@ -129,25 +181,54 @@ class BlockFit:
         stats = LayerStats(hessian[0] / count, fit.damping + fit.sample_damping * hessian.shape[1] / count)
         return stats, lambda weight: (lacking if writes else weight @ lacking) if fit.aimed else None
 
-    def _fit(self, work: Work, methods: Mapping[str, Pruning | Rounding], fit: FitSettings, *, pruned: bool) -> None:
-        groups = self.wiring.groups if self.ours else []
-        alone = [[name] for name in methods if not any(name in group for group in groups)]
-        for group in (group for group in (*alone, *groups) if methods.keys() & group):
-            stats, missed = self._stats(group, fit) if group in groups else (None, lambda _: None)
-            for name in (name for name in group if name in methods):
+    def _expert_stats(self, fit: FitSettings) -> Iterator[tuple[list[str], LayerStats | None, Missed]]:
+        """Yield the stats of each expert's layers, from the tokens that the router sends it, weighted by their shares.
+
+        The damping grows with the inputs for each token. So an expert with few tokens is rounded much as if it had none.
+        """
+        for path, experts in self.block.inner.named_modules():
+            if not isinstance(experts, Experts) or not self.ours:
+                continue
+            routed: Spool[Any] = Spool((), self.scratch)
+            with experts.register_forward_pre_hook(lambda _, given, routed=routed: routed.append(list(given))):  # type: ignore[misc]
+                for states in self.ours:
+                    self.block(states)
+            for number, expert in enumerate(experts):
+                dense = copy_of(expert)
+                for roles in (("gate", "up"), ("down",)):
+                    stats = _routed_stats(routed, number, fit, *((dense, expert) if roles == ("down",) else ()))
+                    yield [f"{path}.{number}.{role}_proj" for role in roles], *stats
+
+    def _fit(self, work: Work, methods: Mapping[str, Pruning | Rounding], fit: FitSettings) -> None:
+        groups, left = self.wiring.groups if self.ours else [], dict(methods)
+        alone = [name for name in methods if not any(name in group for group in groups) and not self._is_routed(name)]
+        shared = ((group, *self._stats(group, fit)) for group in groups if methods.keys() & group)
+        steps = chain([(alone, None, _nothing_missed)], shared, self._expert_stats(fit) if methods else ())
+        for group, stats, missed in steps:
+            for name in (name for name in group if name in left):
                 weight = self._weight(name)
-                kept = work.kept(name, weight, pruned=pruned)
-                self.results[name] = methods[name].apply(weight, kept, stats, missed(weight))
+                kept = work.kept(name, weight, pruned=name in self.outcome.patterns)
+                self.results[name] = left.pop(name).apply(weight, kept, stats, missed(weight))
                 assign(self.block, {name: self.results[name]})
 
+    def _is_routed(self, name: str) -> bool:
+        return bool(self.ours) and hasattr(self.block.inner.get_submodule(name), "routed")
+
     def _tune(self, tunables: Mapping[str, Tunable], fit: FitSettings, rate: float) -> None:
-        if used := {
-            name: tunable for name, tunable in tunables.items() if any(name in group for group in self.wiring.groups)
-        }:
+        running = {name for group in self.wiring.groups for name in group}
+        if used := {name: tunable for name, tunable in tunables.items() if name in running or self._is_routed(name)}:
             tune(self.block, used, self.ours, self.targets, epochs=fit.epochs, rate=rate)
 
+    def by_callback(self, work: Work, group: str, index: int) -> None:
+        if group in work.callbacks:
+            found = work.callbacks[group](index, self.block, self.ours, self.outcome)
+            self.results |= found.results
+            self.outcome.patterns |= found.patterns
+            assign(self.block, found.results)
+
     def prune(self, work: Work) -> None:
-        self._fit(work, work.prunings, fit := work.pruning_fit, pruned=False)
+        self._fit(work, work.prunings, fit := work.pruning_fit)
+        self.outcome.patterns |= {name: pruning.pattern for name, pruning in work.prunings.items()}
         if fit.aimed and fit.epochs:
 
             def tunable(weight: Tensor) -> Tunable:
@@ -161,19 +242,17 @@ class BlockFit:
 
     def round(self, work: Work) -> None:
         fit, targets = work.rounding_fit, self.targets
-        if work.prunings and fit.aimed:  # pruning has made up for what it could, and rounding must not undo that
+        if self.results and fit.aimed:  # pruning has made up for what it could, and rounding must not undo that
             self._aim_at(self.ours)
-        self._fit(work, work.roundings, fit, pruned=True)
+        self._fit(work, work.roundings, fit)
         if fit.aimed and fit.epochs:
             self.targets = targets
             fitted = {name: result for name, result in self.results.items() if isinstance(result, Coded)}
 
             def tunable(result: Coded) -> Tunable:
-                weight = result.weight().reshape(*result.scales.shape, -1)
-                return torch.zeros_like(result.scales), lambda change: (weight * change.exp()[..., None]).flatten(1)
+                weight = result.weight().reshape(*(scales := result.parts["scales"]).shape, -1)
+                return torch.zeros_like(scales), lambda change: (weight * change.exp()[..., None]).flatten(1)
 
             self._tune(tunables := {name: tunable(result) for name, result in fitted.items()}, fit, _SCALE_RATE)
-            for name, result in fitted.items():
-                scales = work.roundings[name].form.stored(result.scales * tunables[name][0].exp())
-                self.results[name] = result._replace(scales=scales)
+            self.results |= {name: result.rescaled(tunables[name][0].exp()) for name, result in fitted.items()}
             assign(self.block, self.results)

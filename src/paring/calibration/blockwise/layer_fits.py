@@ -11,7 +11,7 @@ from torch import Tensor
 from paring.algorithms.reconstruction import Reconstruction, steady_energy
 from paring.algorithms.rounding import compensated_round
 from paring.algorithms.sparsegpt import sparsegpt
-from paring.formats.groups import Coded, Format, choose_grid, coded
+from paring.formats.coded import Coded, Format
 from paring.formats.nm import Pattern, nm_mask
 from paring.formats.unstructured import ratio_mask
 
@@ -35,6 +35,13 @@ class LayerStats:
     @cached_property
     def factor(self) -> Tensor:
         return torch.linalg.cholesky(self.damped)  # type: ignore[no-any-return]
+
+    @cached_property
+    def uncompensated(self) -> Tensor:
+        """What an error in each input's weight costs, after the inputs that are rounded later have made up for it."""
+        order = self.damped.diagonal().argsort(descending=True, stable=True).flip(0)
+        costs: Tensor = torch.linalg.cholesky(self.damped[order][:, order]).diagonal().square()
+        return costs[order.argsort()]
 
 
 @dataclass(frozen=True)
@@ -86,19 +93,25 @@ class Rounding:
         if stats is not None and missed is not None and kept.all():
             weight = weight + torch.cholesky_solve(missed.T, stats.factor).T
         costs = torch.ones_like(weight[0]) if stats is None else stats.hessian.diagonal()
-        scales, zeros = choose_grid(weight, self.form, costs if self.searched else None)
+        parts = self.form.fitted(weight, costs if self.searched else None)
         if self.rule == "nearest" or stats is None:
-            return coded(weight, scales, zeros, self.form)
-        scale, zero = (part.repeat_interleave(weight.shape[1] // scales.shape[1], 1)[None] for part in (scales, zeros))
+            return self.form.coded(weight, parts)
+        grid = self.form.grid(parts)
+
+        def spread(part: Tensor) -> Tensor:
+            return part.expand(-1, -1, weight.shape[1] // part.shape[1]).flatten(1)[None]
+
+        offset = 0.0 if grid.offset is None else spread(grid.offset)
         hessian, damping = (stats.hessian, stats.damping) if self.rule == "gptq" else (stats.damped, 0.0)
         rounded = compensated_round(
-            weight[None],
+            weight[None] + offset,
             hessian[None],
-            scale,
-            self.form.top - zero,
+            spread(grid.divisor),
+            spread(grid.high),
             kept[None],
             damping=damping,
-            low=-zero,
+            low=spread(grid.low),
             polish=self.rule == "sequential" or not kept.all(),
+            rounding=self.form.nearest,
         )
-        return coded(rounded[0], scales, zeros, self.form)
+        return self.form.coded((rounded - offset)[0], parts)

@@ -12,7 +12,7 @@ from paring.graph.blocks import Stack
 from paring.graph.spool import Spool
 from paring.tasks.causal_lm.task import LanguageTask
 
-_POSITIONS = 128
+POSITIONS = 128
 
 
 def first_states(stack: Stack, windows: Tensor, scratch: Path | None) -> Spool[Tensor]:
@@ -33,19 +33,20 @@ class FinalStates:
     stack: Stack
     states: Sequence[Tensor]
 
-    def logits(self, window: int) -> Iterator[Tensor]:
-        return map(self.stack.logits, self.states[window].split(_POSITIONS, 1))
+    def logits(self, window: int, first: int = 0) -> Iterator[Tensor]:
+        """Yield the logits of the positions from `first` on that have a next token."""
+        return map(self.stack.logits, self.states[window][:, first:-1].split(POSITIONS, 1))
 
 
-def window_sums(windows: Tensor, *finals: FinalStates) -> list[Tensor]:
-    """The task's statistics [windows, 3] for each final, and then the second's comparison with the first."""
+def window_sums(windows: Tensor, *finals: FinalStates, first: int = 0) -> list[Tensor]:
+    """Return the task's statistics [windows, 3] for each final, and then the second's comparison with the first."""
     task, rows = LanguageTask(), []
     with ExitStack() as placed:
         for stack in {id(final.stack): final.stack for final in finals}.values():
             placed.enter_context(stack.head_on_device())
         for index, window in enumerate(windows):
-            parts, targets = [], torch.cat([window[1:], window.new_tensor([-1])])[None].split(_POSITIONS, 1)
-            for target, *logits in zip(targets, *(final.logits(index) for final in finals), strict=True):
+            parts, targets = [], window[None, first + 1 :].split(POSITIONS, 1)
+            for target, *logits in zip(targets, *(final.logits(index, first) for final in finals), strict=True):
                 sums = [task.statistics(side, target) for side in logits]
                 sums += [task.comparison(other, logits[0], target) for other in logits[1:]]
                 parts.append(torch.stack([part.cpu().double() for part in sums]))

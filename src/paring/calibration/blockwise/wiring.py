@@ -31,7 +31,7 @@ class Seen:
 def wiring_of(block: Block, states: Tensor) -> Wiring:
     calls: list[tuple[str, Tensor, Tensor]] = []
     with ExitStack() as hooks:
-        for name, layer in linear_layers(block.inner).items():
+        for name, layer in (pair for pair in linear_layers(block.inner).items() if not hasattr(pair[1], "routed")):
             hooks.enter_context(layer.register_forward_hook(lambda _, x, y, n=name: calls.append((n, x[0], y.clone()))))
         added = (block(states) - states.to(block.device)).flatten()
     names, groups = [name for name, _, _ in calls], dict[int, list[str]]()

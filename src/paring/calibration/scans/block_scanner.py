@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -22,8 +22,6 @@ _WORST = {"perplexity": math.exp(100), "loss": 100.0, "divergence": 100.0}
 
 
 class BlockScanner(Scanner):
-    """`rounded` gives a layer's weight at some bits, in place of a symmetric grid for each output."""
-
     @torch.no_grad()
     def __init__(
         self,
@@ -31,12 +29,11 @@ class BlockScanner(Scanner):
         windows: Tensor,
         names: Collection[str],
         scratch: Path | None = None,
-        rounded: Callable[[str, Tensor, int], Tensor] | None = None,
     ) -> None:
         began, self.task, self.weights_hash = time.perf_counter(), LanguageTask(), weights_hash(stack.model)
-        self.stack, self.windows, self.scratch, self.rounded = stack, windows, scratch, rounded
+        self.stack, self.windows, self.scratch = stack, windows, scratch
         self.places = {name: index for index in range(len(stack)) for name in stack.layers(index) if name in names}
-        self.names, self.ranked = list(self.places), [] if rounded is None else ["own grids"]
+        self.names, self.ranked = list(self.places), []
         layers = {name: stack.model.get_submodule(name) for name in self.names}
         self.raw = {name: turned(layer, layer.get_parameter("weight")) for name, layer in layers.items()}
         self.inputs = self.labels = Spool(windows.split(1))
@@ -46,11 +43,6 @@ class BlockScanner(Scanner):
         self.reference = FinalStates(stack, through(stack, self.first, range(len(stack)), scratch))
         self.baseline = scores_in(*window_sums(windows, self.reference))
         self.setup_seconds = time.perf_counter() - began
-
-    def _damaged_weight(self, name: str, weight: Tensor, probe: Probe) -> Tensor:
-        if probe.kind == "bits" and self.rounded is not None:
-            return self.rounded(name, weight, int(probe.level))
-        return probe.damage(weight, Deployed(weight, None))[0]
 
     @torch.no_grad()
     def evaluate(self, plan: Mapping[str, Probe]) -> dict[str, float]:
@@ -64,7 +56,7 @@ class BlockScanner(Scanner):
             for name in (name for name in plan if self.places[name] == index):
                 layer = block.inner.get_submodule(name.removeprefix(f"{stack.path}.{index}."))
                 weight = turned(layer, layer.get_parameter("weight"))
-                weight.copy_(self._damaged_weight(name, weight.contiguous(), plan[name]))
+                weight.copy_(plan[name].damage(own := weight.contiguous(), Deployed(own, None))[0])
             states = Spool((block(window).cpu() for window in states), self.scratch)
         scores = scores_in(*window_sums(self.windows, self.reference, FinalStates(stack, states))[1:])
         return {key: scores[key] if math.isfinite(scores[key]) else worst for key, worst in _WORST.items()}

@@ -7,10 +7,12 @@ A side of a module is one of:
     number NAME             an attribute that the forward uses as a size, such as `num_heads`
     size CALL PLACE WIDTH   a size that the forward writes out or works out; see `sizes`
     input HEIGHT WIDTH      of the whole model: the size to which it scales its images
+    bypassed LENGTH         of a whole block, which then returns its input, in a tuple of that length unless it is 0
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -116,6 +118,21 @@ def kept_channels(width: int, removed: Sequence[int]) -> Tensor:
     return torch.tensor([channel for channel in range(width) if channel not in gone], dtype=torch.long)
 
 
+class Bypassed(nn.Module):
+    """What a removed block becomes. It keeps the block's plain attributes, which its parent may read."""
+
+    length: int
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        states = args[0] if args else next(iter(kwargs.values()))
+        return (states, *[None] * (self.length - 1)) if self.length else states
+
+
+def _bypass(block: nn.Module, length: int) -> None:
+    block.__class__, vars(block)["length"] = Bypassed, length
+    vars(block).update(_modules={}, _parameters={}, _buffers={})
+
+
 def remove_channels(model: nn.Module, cuts: Cuts) -> None:
     as_linear_layers(model)
     for name, sides in cuts.items():
@@ -124,8 +141,10 @@ def remove_channels(model: nn.Module, cuts: Cuts) -> None:
         for side in sorted(sides, key=lambda side: side.startswith("number")):
             if side.startswith("input "):
                 set_resolution(module, *map(int, side.split()[1:]))
-                continue
-            gather_channels(module, side, kept_channels(width_of(module, side) or 0, sides[side]))
+            elif side.startswith("bypassed "):
+                _bypass(module, int(side.split()[1]))
+            else:
+                gather_channels(module, side, kept_channels(width_of(module, side) or 0, sides[side]))
     if any(isinstance(vars(module).get("forward"), NarrowAttention) for module in model.modules()):
         avoid_fused_encoders(model)
 

@@ -4,49 +4,63 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from paring.calibration.blockwise.window_scores import FinalStates, first_states, scores_in, through, window_sums
 from paring.data.tables.tokens import load_tokenizer
 from paring.errors import ParingError
 from paring.files import read_mapping
 from paring.graph.blocks import Stack
-from paring.models.hugging_face import most_tokens
-from paring.models.language_models import folder_settings, load_language_model, window_length
+from paring.models.hugging_face import positions_in
+from paring.models.language_models import as_language_model, folder_settings, load_language_model, window_length
+from paring.run.language.in_llama_cpp import sums_in
 from paring.run.storage.folder import RunFolder
+from paring.targets.llamacpp.gguf_file import read_model
+from paring.targets.llamacpp.programs import LlamaCpp
+from paring.tasks.causal_lm.generation import GREEDY
 from paring.tasks.causal_lm.text_windows import read_texts, windows_of
 
 
-class ShippedModel:
-    """A folder never supplies code to run."""
+def shipped_model(path: Path, *, trusted: bool = False) -> Any:
+    """Load a model's folder or its GGUF file, with the weights unpacked. Unless `trusted`, it supplies no code to run."""
+    if path.is_dir():
+        return load_language_model({**folder_settings(path), "trust_remote_code": trusted}, quantized=True).eval()
+    return as_language_model(read_model(path), marked=False)
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.settings = folder_settings(folder)
+
+class ShippedModel:
+    def __init__(self, path: Path) -> None:
+        self.path, self.programs = path, None if path.is_dir() else LlamaCpp.found(torch.get_num_threads())
+        if not (path.is_dir() or (path.parent / "tokenizer.json").is_file()):
+            raise ParingError(f"Paring needs the run's tokenizer files beside {path}; llama.cpp itself needs none")
         try:
-            self.tokenizer = load_tokenizer(str(folder.absolute()), pads=False)
-            self.model: nn.Module = load_language_model(self.settings, quantized=True)
+            self.tokenizer = load_tokenizer(str((path if path.is_dir() else path.parent).absolute()), pads=False)
+            self.model = shipped_model(path)
         except ParingError as error:
             if "trust_remote_code" not in str(error.__cause__):
                 raise
             advice = "if you trust it, load the folder in transformers with trust_remote_code=True"
-            raise ParingError(f"{folder} brings code of its own, which eval and predict never run; {advice}") from error
+            raise ParingError(f"{path} brings code of its own, which eval and predict never run; {advice}") from error
+        self.most_tokens = positions_in(self.model.config)
 
     @torch.no_grad()
     def score(self, text: Path, length: int | None, most: int | None, scratch: Path) -> dict[str, float]:
-        """By default, in windows like the run's own."""
-        summary = RunFolder(self.folder.parent).summary
+        """Score a text as the run scored its own: by default in windows of the same length."""
+        summary = RunFolder(self.path.parent).summary
         run: dict[str, Any] = (
             read_mapping(summary) if summary.is_file() else {"config": {"data": {"start_token": True}}}
         )
-        length = window_length(self.settings, length or run.get("preprocessing", {}).get("sequence_length"))
-        start_token = run.get("config", {}).get("data", {}).get("start_token", False)
+        length = window_length(self.most_tokens, length or run.get("preprocessing", {}).get("sequence_length"))
+        start_token = run.get("config", {}).get("data", {}).get("start_token", self.path.is_file())
         windows = windows_of(
             read_texts(text, self.tokenizer), text, self.tokenizer, length, most, start_token=start_token
         )
         stack = Stack(self.model, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
         final = FinalStates(stack, through(stack, first_states(stack, windows, scratch), range(len(stack)), scratch))
-        return {**scores_in(*window_sums(windows, final)), "samples": len(windows)}
+        if self.programs is None:
+            (sums,) = window_sums(windows, final, first=0 if self.path.is_dir() else length // 2)
+        else:
+            sums = sums_in(self.programs, [self.path], windows, final, scratch)[0][:, [0, 1, 3]]
+        return {**scores_in(sums), "samples": len(windows)}
 
     @torch.no_grad()
     def continued(self, prompt: str, tokens: int) -> dict[str, Any]:
@@ -55,11 +69,10 @@ class ShippedModel:
         if not len(own := (encoded["special_tokens_mask"][0] == 0).nonzero()):
             raise ParingError("the prompt is empty")
         given = encoded["input_ids"][:, : (length := int(own[-1]) + 1)]  # without a mark of the end
-        if (room := (most_tokens(self.settings) or length + tokens) - length) < 1:
+        if (room := (self.most_tokens or length + tokens) - length) < 1:
             raise ParingError(f"the prompt has {length:,} tokens, which leaves the model no position to go on in")
         model: Any = self.model
-        options = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
-        options |= {"use_cache": True, "return_dict_in_generate": True, "output_logits": True}
+        options = GREEDY | {"return_dict_in_generate": True, "output_logits": True}
         output = model.generate(
             given, attention_mask=torch.ones_like(given), max_new_tokens=min(tokens, room), **options
         )

@@ -1,130 +1,162 @@
-"""Writing `model/`, loading it afresh, and scoring it beside the dense model."""
+"""Writing a language model's file, loading it afresh, and scoring it beside the dense model."""
 
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from paring.allocator import return_freed_memory
 from paring.calibration.blockwise.window_scores import FinalStates, first_states, scores_in, through, window_sums
-from paring.config.schema import Config
-from paring.errors import ParingError, WrongFileError, name_some
-from paring.graph.blocks import Stack, linear_layers
+from paring.errors import ParingError, name_some
+from paring.graph.blocks import Stack, macs_of
 from paring.layers.accounts import zero_share
 from paring.layers.coverage import weights_of
-from paring.models.language_models import folder_settings, generation_settings, load_language_model
-from paring.progress import Progress, counted
-from paring.records.summaries import MODEL_FOLDER, MetricName, Summary
+from paring.models.hugging_face import positions_in
+from paring.progress import counted
+from paring.records.summaries import MODEL_FOLDER, Figures, MetricName, Summary
 from paring.run.job import Job
+from paring.run.language.in_llama_cpp import InLlamaCpp
+from paring.run.language.inference import shipped_model
 from paring.run.language.shipment import Shipment
 from paring.run.shipping.measurement import run_fields
 from paring.run.shipping.objections import objections_to
-from paring.run.training.trainer import main_device
-from paring.targets.transformers.model_folder import digest_of, weight_bytes
-from paring.tasks.causal_lm.task import LanguageTask
-from paring.tasks.causal_lm.text_windows import TextWindows
+from paring.runtimes import RUNTIMES
+from paring.targets.language import LanguageTarget
+from paring.targets.llamacpp.target import LlamaCppTarget
+from paring.targets.transformers.model_folder import weight_bytes
+from paring.tasks.causal_lm.generation import greedy_answers
+from paring.tasks.causal_lm.task import DIVERGENCE, LanguageTask
 from paring.tasks.pairs import drop_between
 
 
-@dataclass
-class Scorer:
-    """On the test windows, and then those for validation."""
+def figures_in(sums: list[Tensor], metric: str) -> tuple[Figures, Figures]:
+    """Return the dense model's figures and the file's, from `window_sums` of both."""
+    before, after = scores_in(sums[0]), scores_in(sums[1], sums[2])
+    drop = drop_between(LanguageTask(), [list(side) for side in sums[:2]], len(sums[0]))
+    if metric == DIVERGENCE.name:
+        each = sums[2][:, 1] / sums[2][:, 2]
+        mean, error = after["divergence"], float(each.std(correction=min(len(each) - 1, 1))) / len(each) ** 0.5
+        drop = {"drop": mean, "drop_error": error, "drop_low": mean - 1.96 * error, "drop_high": mean + 1.96 * error}
+    dense = {"perplexity": before["perplexity"], metric: before.get(metric, 0.0), "score": before.get(metric, 0.0)}
+    shipped = {"perplexity": after["perplexity"], "score": after[metric], "divergence": after["divergence"]}
+    return dense, shipped | drop | {"dense_agreement": after["agreement"]}
 
-    config: Config
-    data: TextWindows
-    progress: Progress
+
+@dataclass
+class Measurement:
+    """The scores of the `windows`, as `window_sums` gives them, and all else that is measured on the file."""
+
+    path: Path
+    windows: Tensor
+    sums: list[Tensor]
+    simulated: list[Tensor]
+    shipped: FinalStates
+    dense: Figures
+    exported: Figures
+    answers: dict[str, str]
+
+
+class Scorer:
+    """Scores some `windows`. It is made before any work, so that a model which the target cannot run is refused."""
+
+    def __init__(self, job: Job, target: LanguageTarget, windows: Tensor) -> None:
+        self.job, self.target, self.windows, self.first = job, target, windows.clone(), 0
+        self.llama_cpp: InLlamaCpp | None = None
+        if isinstance(target, LlamaCppTarget):  # which scores a window's second half, and gives it a start token
+            self.first = windows.shape[1] // 2
+            if target.vocabulary.start is not None:
+                self.windows[:, 0] = target.vocabulary.start
+            self.llama_cpp = InLlamaCpp(job, target, self.windows[-1:])
 
     @property
-    def windows(self) -> Tensor:
-        return torch.cat([self.data.windows["test"], self.data.windows["val"]])
+    def measured_in(self) -> str:
+        return RUNTIMES["llamacpp"].title if self.llama_cpp and self.llama_cpp.programs else "transformers"
 
     def final(self, stack: Stack, label: str) -> FinalStates:
-        scratch, blocks = Path(self.config["cache_dir"]), counted(range(len(stack)), label, self.progress)
+        scratch, blocks = self.job.scratch, counted(range(len(stack)), label, self.job.bars)
         return FinalStates(stack, through(stack, first_states(stack, self.windows, scratch), blocks, scratch))
 
+    def measure(self, dense: FinalStates, shipment: Shipment, *, answers: bool = True) -> Measurement:
+        job, length = self.job, self.windows.shape[1]
+        shipment.write(path := job.folder.path / (RUNTIMES["llamacpp"].file_name if self.llama_cpp else MODEL_FOLDER))
+        return_freed_memory()
+        model = shipped_model(path, trusted=job.config["model"].get("trust_remote_code", False))
+        said = greedy_answers(model, self.target.tokenizer, positions_in(model.config)) if answers else {}
+        stack = Stack(model, job.device)
+        if other := shipment.writer.differences(stack.model):
+            raise ParingError(f"{path} gives back other values than were written, for {name_some(other, 3)}")
+        shipped = self.final(stack, f"Scoring {path.name}")
+        sums = simulated = window_sums(self.windows, dense, shipped, first=self.first)
+        if not torch.stack(sums).isfinite().all():
+            raise ParingError(f"the model in {path} gives NaN or infinite outputs")
+        before: Figures = {"bytes": dense.stack.dense_bytes, "macs": length * macs_of(dense.stack.model)}
+        after: Figures = {"bytes": weight_bytes(path) if path.is_dir() else path.stat().st_size}
+        if self.llama_cpp is not None:
+            sums, times = self.llama_cpp.sums(path, self.windows, dense, simulated), self.llama_cpp.times(path)
+            before, after = before | times[0] | {"bytes": self.llama_cpp.dense.stat().st_size}, after | times[1]
+        return Measurement(path, self.windows, sums, simulated, shipped, before, after, said)
 
-def _loaded_afresh(config: Config, path: Path, shipment: Shipment) -> Stack:
-    settings = {**folder_settings(path), "trust_remote_code": config["model"].get("trust_remote_code", False)}
-    stack = Stack(load_language_model(settings, quantized=True), main_device(config["trainer"]))
-    state = stack.model.state_dict()
-    if other := [k for k, digest in shipment.folder.digests.items() if k not in state or digest_of(state[k]) != digest]:
-        raise ParingError(f"transformers loads other values than were written to {path}, for {name_some(other, 3)}")
-    return stack
 
-
-def ship_and_measure(
-    job: Job,
-    scorer: Scorer,
-    dense: FinalStates,
-    shipment: Shipment,
-    trained: FinalStates | None = None,
+def summary_of(
+    scorer: Scorer, found: Measurement, shipment: Shipment, answers: dict[str, str], trained: FinalStates | None = None
 ) -> Summary:
-    """Without `trained`, the compressed weights are the folder's bit for bit, so one score stands for both."""
-    config, data, task, path = job.config, scorer.data, LanguageTask(), job.folder.path / MODEL_FOLDER
-    model, tests = dense.stack.model, data.size("test")
-    if shipment.broken:
-        raise WrongFileError(f"the weights lack the pruning pattern of {name_some(shipment.broken)}")
-    shipment.folder.write(path, model, data.tokenizer, generation_settings(config["model"], model))
-    return_freed_memory()
-    shipped = scorer.final(_loaded_afresh(config, path, shipment), f"Scoring {MODEL_FOLDER}/")
-    sums = window_sums(scorer.windows, dense, shipped)
-    before, after = scores_in(sums[0][:tests]), scores_in(sums[1][:tests], sums[2][:tests])
-    if not torch.stack(sums).isfinite().all():
-        raise ParingError(f"the model in {path} gives NaN or infinite outputs")
-    own = {**after, "agreement": 1.0}
+    """`found` is of the test windows and then the validation ones, and `answers` are the dense model's.
+
+    Without `trained`, the compressed weights are the file's bit for bit, so the file's simulation stands for them.
+    """
+    job, rows, model = scorer.job, shipment.rows, scorer.target.stack.model
+    tests, length, metric = job.data.size("test"), found.windows.shape[1], job.task().metric
+    dense, exported = figures_in([side[:tests] for side in found.sums], metric.name)
+    own, agreement = figures_in([side[:tests] for side in found.simulated], metric.name)[1], 1.0
     if trained is not None:
-        own = scores_in(*window_sums(data.windows["test"], shipped, trained)[1:])
-
-    def scored(scores: dict[str, float]) -> dict[str, float]:
-        return dict.fromkeys(("perplexity", "score"), scores["perplexity"])
-
-    rows, size, length = shipment.rows, weight_bytes(path), data.preprocessing["sequence_length"]
-    macs = length * sum(layer.weight.numel() for layer in linear_layers(model).values())
-    total = max(sum(weight.numel() for weight in weights_of(model).values()), sum(row["weights"] for row in rows))
+        scores = scores_in(*window_sums(found.windows[:tests], found.shipped, trained, first=scorer.first)[1:])
+        own, agreement = {"perplexity": scores["perplexity"], "score": scores["perplexity"]}, scores["agreement"]
+    total = max(
+        sum(weight.numel() for weight in weights_of(found.shipped.stack.model).values()),
+        sum(row["weights"] for row in rows),
+    )
     shares = {
         "pruned": sum(row["weights"] for row in rows if row["masked"] is not None),
         "quantized": sum(row["weights"] for row in rows if row["weight_bits"] < 32),
         "compressed": sum(row["weights"] for row in rows if row["weight_bits"] < 32 or row["masked"] is not None),
         "zeros": sum(row["weights"] * row["sparsity"] for row in rows),
     }
+    validation = figures_in([side[tests:] for side in found.sums], metric.name)
     summary: Summary = {
         **run_fields(job),
         "steps": 0,
         "train_seconds": 0.0,
-        "metric": cast(MetricName, task.metric.stored()),
-        "dense": {**scored(before), "macs": macs, "bytes": dense.stack.dense_bytes},
-        "compressed": {**scored(own), "macs": macs, "sparsity": zero_share(rows)},
-        "exported": {
-            **scored(after),
-            **drop_between(task, [list(side[:tests]) for side in sums[:2]], tests),
-            "agreement": own["agreement"],
-            "dense_agreement": after["agreement"],
-            "divergence": after["divergence"],
+        "metric": cast(MetricName, metric.stored()),
+        "dense": dense | found.dense,
+        "compressed": {key: own[key] for key in own.keys() & {"perplexity", "score", metric.name}}
+        | {"macs": length * macs_of(found.shipped.stack.model), "sparsity": zero_share(rows)},
+        "exported": exported
+        | found.exported
+        | {
+            "agreement": agreement,
             "sparsity": zero_share(rows),
-            "bytes": size,
-            "packed_bytes": size,
+            "packed_bytes": found.exported["bytes"],
             "pattern_holds": True,
         },
-        "validation": {
-            stage: scores_in(side[tests:])["perplexity"]
-            for stage, side in zip(("dense", "exported"), sums, strict=False)
-        },
+        "validation": {"dense": validation[0]["score"], "exported": validation[1]["score"]},
         "file": {
-            "name": MODEL_FOLDER,
-            "target": "cpu",
-            "measured_in": "transformers",
+            "name": found.path.name,
+            "target": job.config["target"],
+            "measured_in": scorer.measured_in,
             "inputs": {"input_ids": [1, length]},
         },
+        "answers": [{"prompt": p, "dense": text, "exported": found.answers.get(p, "")} for p, text in answers.items()],
         "coverage": {"weights": total, **{key: count / total for key, count in shares.items()}},
         "layers": rows,
-        "skipped": shipment.skipped,
-        "remarks": [],
+        "skipped": shipment.recipe.get("skipped", []),
+        "remarks": shipment.recipe.get("remarks", []),
     }
     uniform = math.log(
-        len(data.tokenizer) if data.tokenizer else cast(Any, model).config.vocab_size
+        len(scorer.target.tokenizer or ()) or model.config.vocab_size
     )  # the loss of a model that ignores its input
-    summary["objections"] = objections_to(summary, (1 - before["loss"] / uniform, 1 - after["loss"] / uniform))
+    skills = (1 - math.log(side["perplexity"]) / uniform for side in (dense, exported))
+    summary["objections"] = objections_to(summary, (next(skills), next(skills)))
     return summary

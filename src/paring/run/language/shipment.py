@@ -1,120 +1,119 @@
-"""From compressed layers to the folder that ships, with an account of what it holds."""
+"""From compressed layers to the file that ships, with an account of what it holds."""
 
-import warnings
-from collections.abc import Mapping
+import copy
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from paring.calibration.blockwise.block_fit import Result, Work, weight_in
-from paring.errors import ParingWarning
-from paring.formats.groups import Coded, Format, coded
+from paring.calibration.blockwise.block_fit import Outcome, Work, weight_in
+from paring.errors import WrongFileError, name_some
+from paring.formats.coded import Coded
 from paring.formats.nm import check_sparsity
 from paring.graph.blocks import Stack
-from paring.layers.compressed import CompressedLayer, compressed_layers
+from paring.graph.weights import turned
+from paring.layers.compressed import compressed_layers
 from paring.layers.plain import plain_state
 from paring.layers.recipe import recipe_of
-from paring.records.summaries import LayerRow, Note
-from paring.run.language.plans import candidates, format_for
-from paring.run.language.walk import read_results
-from paring.targets.transformers.model_folder import ModelFolder, packing, packs
+from paring.records.summaries import LayerRow
+from paring.run.language.callbacks import outcome_of
+from paring.run.language.plans import candidates
+from paring.run.language.walk import OUTSIDE, read_outcome
+from paring.targets.language import LanguageTarget, Writer
+from paring.targets.transformers.target import format_for
 
 
 class Shipment:
-    def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
-        self.folder = ModelFolder(model.config, dtype)
-        self.rows: list[LayerRow] = []
-        self.skipped: list[Note] = recipe_of(model).get("skipped", [])
+    def __init__(self, model: nn.Module, writer: Writer) -> None:
+        self.writer, self.recipe, self.rows = writer, recipe_of(model), list[LayerRow]()
         self.broken: list[str] = []
         """The layers that lack the pattern which they were given."""
 
-    def add_layer(
-        self, name: str, layer: nn.Module, result: Result, form: Format | None, pruned: bool, pattern: Any
+    def add(
+        self,
+        layers: Mapping[str, nn.Module],
+        state: Mapping[str, Tensor],
+        outcome: Outcome,
+        old: str = "",
+        new: str = "",
     ) -> None:
-        """`pattern` has the keywords of `check_sparsity`."""
-        weight = weight_in(result)
-        if isinstance(result, Coded) and form is not None:
-            self.folder.add_coded(name, layer, result, form)
-            if not packs(layer):
-                message = (
-                    "transformers loads only plain linear layers in the compressed-tensors format, so others, such as "
-                    "Conv1D, embeddings and Mamba's, are stored rounded but unpacked, and are no smaller"
-                )
-                warnings.warn(message, ParingWarning, stacklevel=1)
-        else:
-            self.folder.add_weight(name, layer, weight)
-        holds, zeros = pattern and check_sparsity(weight, **pattern), int((weight == 0).sum()) / weight.numel()
-        self.broken += [name] * bool(pattern and not holds)
-        self.rows.append(
-            {
-                "name": name,
-                "weights": weight.numel(),
-                "shape": list(weight.shape),
-                "sparsity": zeros,
-                "masked": zeros if pruned else None,
-                "pattern": f"{pattern['n']}:{pattern['m']}" if holds else None,
-                "weight_bits": 32 if form is None else form.bits,
-                "activation_bits": 32,
-            }
-        )
+        """Add a part of the model. Its names are given without their prefix, which is `old` and becomes `new`."""
+        for name, layer in layers.items():
+            result = outcome.results[name] if name in outcome.results else turned(layer, state[f"{name}.weight"])
+            self.writer.add_weight(new + name, layer, result)
+            weight, pattern = weight_in(result), outcome.patterns.get(name)
+            holds, zeros = pattern and check_sparsity(weight, **pattern), int((weight == 0).sum()) / weight.numel()
+            if pattern and not holds:
+                self.broken.append(old + name)
+            row = LayerRow(
+                name=old + name,
+                weights=weight.numel(),
+                shape=list(weight.shape),
+                sparsity=zeros,
+                masked=zeros if name in outcome.patterns else None,
+                pattern=f"{pattern['n']}:{pattern['m']}" if pattern and holds else None,
+                weight_bits=32,
+                activation_bits=32,
+            )
+            if isinstance(result, Coded):
+                row.update({"weight_bits": result.form.bits, "format": result.form.title})
+                row["activation_bits"] = 8 if getattr(result.form, "rounds_inputs", False) else 32
+            self.rows.append(row)
+        for key, tensor in state.items():
+            changed = outcome.results.get(key)
+            self.writer.add(new + key, tensor if changed is None else weight_in(changed).to(tensor.dtype))
 
-    def add_others(self, state: Mapping[str, Tensor]) -> None:
-        for key in (key for key in state if key not in self.folder.digests):
-            self.folder.add(key, state[key])
+    def write(self, path: Path) -> None:
+        if self.broken:
+            raise WrongFileError(f"the weights lack the pruning pattern of {name_some(self.broken)}")
+        self.writer.write(path)
 
 
-def from_blocks(stack: Stack, work: Work, results: Path) -> Shipment:
-    """Each of the dense model's blocks is freed once it has been taken."""
-    shipment, weights = Shipment(stack.model, stack.dtype), candidates(stack.model)
+def _without(stack: Stack, removed: Collection[int]) -> Any:
+    """Return the model's configuration without these blocks."""
+    config, count = copy.deepcopy(stack.model.config), len(stack)
+    for key, value in list(vars(config).items()) if removed else ():
+        if isinstance(value, list) and len(value) == count and "layer" in key:
+            setattr(config, key, [entry for index, entry in enumerate(value) if index not in removed])
+    if removed:
+        config.num_hidden_layers = count - len(removed)
+    return config
 
-    def add(name: str, result: Result) -> None:
-        pruning, rounding, layer = work.prunings.get(name), work.roundings.get(name), stack.model.get_submodule(name)
-        form = rounding.form if rounding else None
-        shipment.add_layer(name, layer, result, form, bool(pruning), pruning and pruning.pattern)
 
-    for index in range(len(stack)):
-        found = {f"{stack.path}.{index}.{name}": result for name, result in read_results(results, index)}
-        for name in stack.layers(index):
-            add(name, found.get(name, weights.pop(name)))
-        shipment.add_others(stack.blocks[index].state_dict(prefix=f"{stack.path}.{index}."))
-        stack.release(index)
-    for name, weight in weights.items():
-        add(name, work.without_data(name, weight))
-    shipment.add_others(stack.outside)
+def from_blocks(target: LanguageTarget, work: Work, results: Path | None) -> Shipment:
+    """Take the outcomes in the folder `results`, and free each dense block once it is taken. Without one, take the dense model."""
+    stack = target.stack
+    shipment = Shipment(stack.model, target.writer(_without(stack, work.removed)))
+    outside = {
+        name: stack.model.get_submodule(name)
+        for name in candidates(stack.model)
+        if not name.startswith(f"{stack.path}.")
+    }
+    for place, index in enumerate(index for index in range(len(stack)) if index not in work.removed):
+        old, new, block = f"{stack.path}.{index}.", f"{stack.path}.{place}.", stack.blocks[index]
+        outcome = read_outcome(results, index, work.within(old), stack.dtype) if results else Outcome()
+        layers = {name.removeprefix(old): layer for name, layer in stack.layers(index).items()}
+        shipment.add(layers, block.state_dict(), outcome, old, new)
+        if results:
+            stack.release(index)
+    shipment.add(outside, stack.outside, read_outcome(results, OUTSIDE, work, stack.dtype) if results else Outcome())
     return shipment
 
 
-def _coded(layer: CompressedLayer, form: Format) -> Coded:
-    """The scales are then rounded to the checkpoint's precision."""
-    assert layer.weight_quantizer is not None
-    weight = layer.deployed().weight
-    scale, low, _ = (
-        form.groups(part.expand_as(weight))[..., 0] for part in layer.weight_quantizer.grid(layer.masked_weight())
-    )
-    found = coded(weight, scale, torch.full_like(scale, 1 << form.bits - 1) if form.symmetric else -low, form)
-    return found._replace(scales=form.stored(scale))
-
-
 def require_packable(model: nn.Module, settings: Mapping[str, Any]) -> None:
-    """Before a training, what `from_slots` will need after it."""
+    """Check before a training what `from_slots` will need after it."""
     for name, layer in compressed_layers(model).items():
         if layer.weight_quantizer is not None:
-            packing()
-            format_for(name, layer.raw_weight.shape[1], layer.weight_quantizer.bits, settings, torch.float32)
+            format_for(name, layer.raw_weight.shape[1], layer.weight_quantizer.bits, settings, layer.raw_weight.dtype)
 
 
-def from_slots(model: nn.Module, settings: Mapping[str, Any], dtype: torch.dtype) -> Shipment:
-    """Of a model that the methods have acted on as a whole. `settings` are those of `quant`."""
-    shipment, masks = Shipment(model, dtype), recipe_of(model).get("masks", {})
-    for name, layer in compressed_layers(model).items():
-        grid, weight = layer.weight_quantizer, layer.deployed().weight
-        form = None if grid is None else format_for(name, weight.shape[1], grid.bits, settings, dtype)
-        pattern = masks[name]["pattern"] if name in masks else None
-        shipment.add_layer(name, layer, weight if form is None else _coded(layer, form), form, name in masks, pattern)
+def from_slots(model: nn.Module, target: LanguageTarget) -> Shipment:
+    """Take a model that the methods have acted on as a whole."""
+    shipment, dtype = Shipment(model, target.writer(model.config)), target.stack.dtype
     repeats = model.state_dict().keys() & dict(model.named_parameters(remove_duplicate=False)).keys()
     repeats -= dict(model.named_parameters()).keys()
     state = {key: t for key, t in plain_state(model).items() if key not in repeats and not key.endswith("earlier_mask")}
-    shipment.add_others({key: t.to(dtype) if t.is_floating_point() else t for key, t in state.items()})
+    state = {key: tensor.to(dtype) if tensor.is_floating_point() else tensor for key, tensor in state.items()}
+    shipment.add(compressed_layers(model), state, outcome_of(model, target.settings, dtype))
     return shipment

@@ -1,64 +1,150 @@
-"""Going through the blocks. Each one's results go to a file, from which a run that was killed goes on."""
+"""Going through the blocks. Each one's outcome goes to a file, from which a run that was killed goes on."""
 
+import json
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from paring.calibration.blockwise.block_fit import BlockFit, Result, Work, assign
-from paring.calibration.blockwise.window_scores import first_states
+from paring.calibration.blockwise.block_fit import BlockFit, Outcome, Result, Work, assign, weight_in
+from paring.calibration.blockwise.depth import absorb
+from paring.calibration.blockwise.layer_fits import LayerStats
+from paring.calibration.blockwise.window_scores import first_states, through
+from paring.calibration.patches import add_hessian
 from paring.errors import ParingError
 from paring.files import write_bytes
-from paring.formats.groups import Coded
-from paring.graph.blocks import Stack
+from paring.formats.coded import Coded
+from paring.formats.groups import IntegerFormat
+from paring.graph.blocks import Reached, Stack
 from paring.graph.spool import Spool
+from paring.graph.weights import turned
 from paring.progress import Progress, counted
 
-
-def _file(folder: Path, index: int) -> Path:
-    return folder / f"{index}.safetensors"
-
-
-def _write(path: Path, results: dict[str, Result], dtype: torch.dtype) -> None:
-    tensors: dict[str, Tensor] = {}
-    for name, result in results.items():
-        parts = result._asdict() if isinstance(result, Coded) else {"weight": result.to(dtype)}
-        tensors |= {f"{name}/{key}": part.cpu().contiguous() for key, part in parts.items()}
-    write_bytes(path, safetensors.torch.save(tensors))
+OUTSIDE = "outside"
+"""The name of the outcome for the layers outside the blocks."""
+_VALUES_AT_ONCE = 1 << 23  # of an embedding or a head
+_AS_EMBEDDING = 0.1  # the share of a tied head's Hessian that stands for its use as the embedding
 
 
-def read_results(folder: Path, index: int) -> Iterator[tuple[str, Result]]:
-    """By the layers' names within the block."""
+def _file(folder: Path, part: int | str) -> Path:
+    return folder / f"{part}.safetensors"
+
+
+def _write(path: Path, outcome: Outcome, dtype: torch.dtype) -> None:
+    tensors, grids = dict[str, Tensor](), {}
+    for name, result in outcome.results.items():
+        parts = {"codes": result.codes, **result.parts} if isinstance(result, Coded) else {"weight": result.to(dtype)}
+        tensors |= {f"{name}/{key}": part.detach().cpu().contiguous() for key, part in parts.items()}
+        if isinstance(result, Coded) and isinstance(form := result.form, IntegerFormat):
+            grids[name] = [form.bits, form.group_size, form.symmetric]
+    write_bytes(
+        path, safetensors.torch.save(tensors, {"notes": json.dumps({"grids": grids, "patterns": outcome.patterns})})
+    )
+
+
+def read_outcome(folder: Path, part: int | str, work: Work, dtype: torch.dtype) -> Outcome:
+    """`work` has the names that the file has. What a file of format 1 does not say follows from it."""
     try:
-        tensors = safetensors.torch.load((path := _file(folder, index)).read_bytes())
-        tensors = {key.replace("/steps", "/scales"): tensor for key, tensor in tensors.items()}  # their earlier name
+        with safetensors.safe_open(path := _file(folder, part), "pt") as file:
+            tensors = {key.replace("/steps", "/scales"): file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+            notes = json.loads((file.metadata() or {}).get("notes", "{}"))
     except safetensors.SafetensorError as error:
         raise ParingError(f"{path} is damaged; delete it and the later blocks' files to go on") from error
+    found = Outcome(patterns=notes.get("patterns", {name: pruning.pattern for name, pruning in work.prunings.items()}))
     for name in sorted({key.partition("/")[0] for key in tensors}):
-        whole = tensors.get(f"{name}/weight")
-        yield name, Coded(*(tensors[f"{name}/{key}"] for key in Coded._fields)) if whole is None else whole
+        parts = {key.partition("/")[2]: tensor for key, tensor in tensors.items() if key.startswith(f"{name}/")}
+        if "weight" in parts:
+            found.results[name] = parts["weight"]
+        else:
+            form = work.roundings[name].form if name in work.roundings else IntegerFormat(*notes["grids"][name], dtype)
+            found.results[name] = Coded(form, parts.pop("codes"), parts)
+    return found
+
+
+def _head_stats(stack: Stack, states: Sequence[Tensor]) -> LayerStats:
+    """Return the stats of the head's input, from the last block's outputs."""
+
+    def stop(_: object, inputs: tuple[Tensor]) -> None:
+        raise Reached(inputs[0])
+
+    hessian = None
+    with stack.model.get_output_embeddings().register_forward_pre_hook(stop):
+        for window in states:
+            try:
+                stack.logits(window)
+            except Reached as reached:
+                hessian = add_hessian(hessian, reached.args[0])
+    assert hessian is not None
+    hessian = hessian[0] / (count := len(states) * states[0].shape[1])
+    hessian.diagonal().add_(_AS_EMBEDDING * stack.is_tied * hessian.diagonal().mean())
+    return LayerStats(hessian, 0.01 + len(hessian) / count)
+
+
+def _outside(stack: Stack, work: Work, states: Sequence[Tensor], scratch: Path, progress: Progress) -> Outcome:
+    """Compress the layers outside the blocks by their weights alone, but a head of few bits by its dense inputs."""
+    found, head = Outcome(), stack.ends[0 if stack.is_tied else 1]
+    for name in (name for name in {**work.prunings, **work.roundings} if not name.startswith(f"{stack.path}.")):
+        layer, stats = stack.model.get_submodule(name), None
+        if name == head and states and name in work.roundings and work.roundings[name].form.bits < 8:
+            blocks = counted(range(len(stack)), "Calibrating the head", progress)
+            stats = _head_stats(stack, through(stack, states, blocks, scratch))
+        weight = turned(layer, layer.weight).detach()
+        rows = len(weight) if name in work.prunings else max(_VALUES_AT_ONCE // weight.shape[1], 1)
+        pieces: list[Result] = [work.alone(name, part, stats) for part in weight.split(rows)]
+        found.results[name] = pieces[0] if len(pieces) == 1 else Coded.joined(pieces)  # type: ignore[arg-type]
+        found.patterns |= {name: work.prunings[name].pattern} if name in work.prunings else {}
+    return found
+
+
+@contextmanager
+def _with_weights(stack: Stack, outcome: Outcome) -> Iterator[None]:
+    layers = {name: stack.model.get_submodule(name) for name in outcome.results}
+    dense = {name: layer.weight.data for name, layer in layers.items()}
+    try:
+        for name, layer in layers.items():
+            layer.weight.data = turned(layer, weight_in(outcome.results[name])).float()
+        yield
+    finally:
+        for name, layer in layers.items():
+            layer.weight.data = dense[name]
 
 
 def walk(stack: Stack, work: Work, windows: Tensor, folder: Path, scratch: Path, progress: Progress) -> None:
     """Only one block is on the device, and only its inputs are held. The model itself stays dense."""
-    ours: Sequence[Tensor] = first_states(stack, windows if work.needs_data else windows[:1], scratch)
-    ours = ours if work.needs_data else ()
-    dense = ours if work.is_aimed else ()
-    for index in counted(range(len(stack)), "Compressing blocks", progress):
-        block = stack.block(index, windows.shape[1])
+    dense: Sequence[Tensor] = first_states(stack, windows if work.needs_data else windows[:1], scratch)
+    ours = dense = dense if work.needs_data else ()
+    if not _file(folder, OUTSIDE).exists():
+        _write(_file(folder, OUTSIDE), _outside(stack, work, dense, scratch, progress), stack.dtype)
+    if (outside := read_outcome(folder, OUTSIDE, work, stack.dtype)).results and ours:
+        with _with_weights(stack, outside):
+            ours = first_states(stack, windows, scratch)
+    del outside
+    dense = dense if work.is_aimed else ()
+    for index in counted(
+        [index for index in range(len(stack)) if index not in work.removed], "Compressing blocks", progress
+    ):
+        block, own = stack.block(index, windows.shape[1]), work.within(f"{stack.path}.{index}.")
+        gap = [
+            stack.block(i, windows.shape[1]) for i in takewhile(work.removed.__contains__, range(index + 1, len(stack)))
+        ]
+        assign(block, refitted := absorb(block, gap, dense or ours) if gap and work.refits_gaps else {})
         if _file(folder, index).exists():
             dense = Spool((block(states).cpu() for states in dense), scratch)
         else:
-            fit, own = BlockFit(block, ours, dense, scratch), work.within(f"{stack.path}.{index}.")
+            fit = BlockFit(block, ours, dense, scratch)
             try:
+                fit.by_callback(own, "prune", index)
                 fit.prune(own)
+                fit.by_callback(own, "quant", index)
                 fit.round(own)
             except torch.linalg.LinAlgError as error:  # type: ignore[attr-defined]
                 raise ParingError(f"block {index} cannot be solved; raise the damping. {error}") from error
-            _write(_file(folder, index), fit.results, stack.dtype)
+            _write(_file(folder, index), Outcome({**refitted, **fit.results}, fit.outcome.patterns), stack.dtype)
             dense = fit.dense_outputs
             del fit
-        assign(block, dict(read_results(folder, index)))
+        assign(block, read_outcome(folder, index, own, stack.dtype).results)
         ours = Spool((block(states).cpu() for states in ours), scratch)

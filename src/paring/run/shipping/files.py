@@ -19,8 +19,9 @@ from paring.layers.adoption import adopt
 from paring.layers.checkpoints import PackedModel
 from paring.manifest import Manifest
 from paring.records.summaries import Figures
-from paring.run.baseline import cache_key, model_identity
+from paring.run.baseline import model_identity
 from paring.run.job import Job
+from paring.run.storage.cache import cache_key
 from paring.run.stored import unpacked
 from paring.seeding import kept_generators
 from paring.targets.choice import target_named

@@ -73,7 +73,7 @@ def _ports(summary: Summary) -> list[str]:
 
 
 def write_handover(folder: RunFolder, summary: Summary, metadata: Mapping[str, Any]) -> None:
-    """Write both files, unless the user has a file of that name there."""
+    """Write each file, unless the user has a file of that name there."""
     name = summary["file"]["name"]
     runtime = FOLDER_RUNTIME if name == MODEL_FOLDER else RUNTIMES[summary["file"]["target"]]
     prepare, packages, argument, steps = _preparation(metadata["preprocessing"])
@@ -105,7 +105,11 @@ def write_handover(folder: RunFolder, summary: Summary, metadata: Mapping[str, A
         "Dense is the model before compression, and Exported is this file. `report.html` has the details.",
         "\n".join(f"| {' | '.join(row)} |" for row in table),
     ]
-    for file, blocks in (("predict.py", script), ("README.md", readme)):
+    files = {"predict.py": script, "README.md": readme}
+    if name.endswith(".gguf"):
+        files["Modelfile"] = [f"FROM ./{name}"]
+        readme.insert(3, "With Ollama:\n\n    ollama create paring -f Modelfile && ollama run paring")
+    for file, blocks in files.items():
         try:
             folder.manifest().claim([file], "move it, and export the run again")
             write_text(folder.path / file, "\n\n".join(blocks).rstrip() + "\n")

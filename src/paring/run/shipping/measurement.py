@@ -24,10 +24,10 @@ from paring.layers.macs import layer_macs
 from paring.layers.recipe import recipe_of
 from paring.layers.safetensors_file import export_safetensors
 from paring.records.summaries import MASKS, ClassRow, Figures, History, MetricName, Summary
-from paring.run.baseline import cache_key
 from paring.run.job import Job
 from paring.run.shipping.files import Files, dense_file, exporting, write_files
 from paring.run.shipping.objections import objections_to
+from paring.run.storage.cache import cache_key
 from paring.run.storage.provenance import environment
 from paring.run.storage.records import FORMAT
 from paring.run.stored import compressed_model, unpacked

@@ -1,11 +1,13 @@
 """Keeping the cache within its budget. Trained baselines stay: only what is quick to make again is evicted."""
 
+import hashlib
+import json
 import re
 import time
 from contextlib import suppress
 from pathlib import Path
 
-_EVICTABLE = re.compile(r"images(-[0-9a-f]+)+\.npz|dense-[0-9a-f]{20}\.(onnx|pt2)")
+_EVICTABLE = re.compile(r"images(-[0-9a-f]+)+\.npz|dense-(text-)?[0-9a-f]{20}\.(onnx|pt2|gguf|safetensors)")
 _IN_USE_SECONDS = 3600  # another job may be about to open a dense export
 _UNUSED_SECONDS = 30 * 86400
 
@@ -24,3 +26,7 @@ def trim_cache(folder: Path, megabytes: float) -> None:
                 path.unlink()
         else:
             total += size
+
+
+def cache_key(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]

@@ -19,7 +19,7 @@ from paring.records.summaries import MASKS, MODEL_FOLDER
 from paring.reports.terminal import say
 from paring.run.storage.records import FORMAT, Record, differences
 
-MODEL_FILES = ("model.safetensors", "model.onnx", "model.packed.onnx", "model.pt2")
+MODEL_FILES = ("model.safetensors", "model.onnx", "model.packed.onnx", "model.pt2", "model.gguf")
 REPORT_FILES = ("report.html", "results.csv", "sensitivity.csv")
 _RESULTS = (*MODEL_FILES, *REPORT_FILES, "history.json")
 _NOTES = ("config.yaml", "failure.txt")
@@ -27,8 +27,8 @@ _FINDINGS = ("sensitivity*.json", "plan.json", "plan_*s.json")
 _STATE = ("summary.json", "checkpoints/last.ckpt", "checkpoints/best.ckpt", "checkpoints/blocks")
 _TOKENIZER = ("tokenizer*", "vocab*", "merges.txt", "*_tokens*.json", "chat_template.*", "*.model")
 TOKENIZER_FILES = "tokenizer*.json"
-_BLOCK = r"\d+\.safetensors|source\.json"
-_PARTIAL = r"\.[\w.-]+\.(json|yaml|ckpt|safetensors|onnx|pt2|html|csv|png|txt)\.\d+\.partial"
+_BLOCK = r"(\d+|outside)\.safetensors|source\.json"
+_PARTIAL = r"\.[\w.-]+\.(json|yaml|ckpt|safetensors|onnx|pt2|gguf|html|csv|png|txt)\.\d+\.partial"
 _LOCK_SECONDS = 20  # a pre-empted job may still be saving
 
 
@@ -102,7 +102,7 @@ class RunFolder:
         summary = read_mapping(self.summary) if self.summary.exists() else {}
         by_kind = {"table": _TOKENIZER, "text": [f"{MODEL_FOLDER}/*"]}.get(record.config["data"]["kind"], ())
         masks = [MASKS] * ("miou" in summary.get("dense", {}) or record.config["task"]["kind"] == "segmentation")
-        return [*MODEL_FILES, "history.json", *by_kind, *masks, *(REPORT_FILES if ended else ())]
+        return [*MODEL_FILES[:3], "history.json", *by_kind, *masks, *(REPORT_FILES if ended else ())]
 
     def manifest(self) -> Manifest:
         """A run's folder of format 1 may have none. What its run wrote is then taken to be Paring's."""
@@ -114,7 +114,9 @@ class RunFolder:
     def _claim_names(self, record: Record) -> None:
         """Refuse before any work if a file of the user's is in the way."""
         patterns = [*_FINDINGS, *([TOKENIZER_FILES] if record.config["data"]["kind"] == "table" else [])]
-        if is_language(record.config):
+        if record.config["target"] == "llamacpp":
+            patterns.append(TOKENIZER_FILES)
+        elif is_language(record.config):
             patterns.append(f"{MODEL_FOLDER}/*" if (self.path / MODEL_FOLDER).is_dir() else MODEL_FOLDER)
         self.manifest().claim([*_RESULTS, *_NOTES, *self._matching(patterns)], "move it, or set hydra.run.dir")
 

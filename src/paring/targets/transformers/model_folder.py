@@ -3,17 +3,21 @@
 import copy
 import hashlib
 import shutil
+import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from paring.errors import ParingError
-from paring.formats.groups import Coded, Format
+from paring.errors import ParingError, ParingWarning
+from paring.formats.coded import Coded
+from paring.formats.groups import Fp8Format, IntegerFormat
+from paring.graph.experts import EXPERT, stacked_again
 from paring.graph.weights import turned
 from paring.layers.compressed import CompressedLinear
 from paring.manifest import Manifest
+from paring.targets.language import Writer
 
 
 def digest_of(tensor: Tensor) -> str:
@@ -34,65 +38,97 @@ def weight_bytes(folder: Path) -> int:
 
 def packs(layer: nn.Module) -> bool:
     """transformers loads a packed `Conv1D` with random weights, and fails on an embedding or a subclass."""
-    return type(layer) in (nn.Linear, CompressedLinear) and not hasattr(layer, "unpackable")
+    return type(layer) in (nn.Linear, CompressedLinear) and not vars(layer).keys() & {"unpackable", "routed"}
 
 
-class ModelFolder:
-    """Gathers the tensors. `digests` has one for each, as it should be once the folder is loaded."""
+class ModelFolder(Writer):
+    """`digests` has one for each tensor, as it should be once the folder is loaded. `companions` save themselves."""
 
-    def __init__(self, config: Any, dtype: torch.dtype) -> None:
-        self.config, self.dtype = copy.deepcopy(config), dtype
+    def __init__(self, model: Any, config: Any, dtype: torch.dtype, *companions: Any) -> None:
+        self.model, self.config, self.dtype, self.companions = model, copy.deepcopy(config), dtype, companions
         self.tensors: dict[str, Tensor] = {}
         self.digests: dict[str, str] = {}
-        self.formats: dict[Format, list[str]] = {}
+        self.formats: dict[IntegerFormat, list[str]] = {}
 
     def add(self, key: str, tensor: Tensor) -> None:
-        self.tensors[key] = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        if not self.tensors[key].isfinite().all():
-            raise ParingError(f"{key} is not finite in {tensor.dtype}")
-        self.digests[key] = digest_of(tensor)
+        if key not in self.digests:
+            self.tensors[key] = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+            if not self.tensors[key].isfinite().all():
+                raise ParingError(f"{key} is not finite in {tensor.dtype}")
+            self.digests[key] = digest_of(tensor)
 
-    def add_weight(self, name: str, layer: nn.Module, weight: Tensor) -> None:
-        self.add(f"{name}.weight", turned(layer, weight).to(self.dtype) + 0.0)  # -0.0 would zip worse
-
-    def add_coded(self, name: str, layer: nn.Module, weight: Coded, form: Format) -> None:
-        self.add_weight(name, layer, weight.weight())
-        if not packs(layer):
+    def add_weight(self, name: str, layer: nn.Module, weight: Tensor | Coded) -> None:
+        values = weight.weight() if isinstance(weight, Coded) else weight
+        self.add(f"{name}.weight", turned(layer, values).to(self.dtype) + 0.0)  # -0.0 would zip worse
+        if not isinstance(weight, Coded):
             return
+        if not packs(layer):
+            message = (
+                "transformers loads only plain linear layers in the compressed-tensors format, so others, such as "
+                "Conv1D, embeddings, experts and Mamba's, are stored rounded but unpacked, and are no smaller"
+            )
+            warnings.warn(message, ParingWarning, stacklevel=1)
+            return
+        form = cast(IntegerFormat, weight.form)
         del self.tensors[f"{name}.weight"]
-        codes, zeros = ((part.short() - (1 << form.bits - 1)).to(torch.int8) for part in (weight.codes, weight.zeros))
-        parts = {"packed": packing()(codes, form.bits), "scale": weight.scales.to(self.dtype)}
-        parts["shape"] = torch.tensor(codes.shape)
-        if not form.symmetric:
-            parts["zero_point"] = packing()(zeros, form.bits, packed_dim=0)
-        self.tensors |= {f"{name}.weight_{key}": part.contiguous() for key, part in parts.items()}
+        parts = {"weight_scale": weight.parts["scales"].to(self.dtype)}
+        if isinstance(form, Fp8Format):
+            parts["weight"] = weight.codes.view(torch.float8_e4m3fn)
+        else:
+            codes, zeros = (
+                (part.short() - (1 << form.bits - 1)).to(torch.int8) for part in (weight.codes, weight.parts["zeros"])
+            )
+            if form.rounds_inputs:
+                parts["weight"] = codes
+            else:
+                parts |= {"weight_packed": packing()(codes, form.bits), "weight_shape": torch.tensor(codes.shape)}
+            if not form.symmetric:
+                parts["weight_zero_point"] = packing()(zeros, form.bits, packed_dim=0)
+        self.tensors |= {f"{name}.{key}": part.cpu().contiguous() for key, part in parts.items()}
         self.formats.setdefault(form, []).append(name)
+
+    def differences(self, loaded: nn.Module) -> list[str]:
+        state = loaded.state_dict()
+        return [key for key, digest in self.digests.items() if key not in state or digest_of(state[key]) != digest]
 
     def _quantization(self) -> dict[str, Any]:
         from compressed_tensors import __version__
         from compressed_tensors.quantization import QuantizationConfig
 
-        groups = {
-            f"group_{index}": {
-                "targets": names,
-                "format": "pack-quantized",
-                "weights": {
-                    "num_bits": form.bits,
-                    "symmetric": form.symmetric,
-                    **({"strategy": "group", "group_size": form.group_size} if form.group_size else {}),
-                    **({} if form.group_size else {"strategy": "channel"}),
-                },
+        groups: dict[str, dict[str, Any]] = {}
+        for index, (form, names) in enumerate(self.formats.items()):
+            numbers = {
+                "num_bits": form.bits,
+                "symmetric": form.symmetric,
+                "type": "float" if isinstance(form, Fp8Format) else "int",
             }
-            for index, (form, names) in enumerate(self.formats.items())
-        }
-        fields = {"config_groups": groups, "format": "pack-quantized", "quantization_status": "compressed"}
-        return {**QuantizationConfig.model_validate(fields).model_dump(mode="json"), "version": __version__}
+            strategy = (
+                {"strategy": "group", "group_size": form.group_size} if form.group_size else {"strategy": "channel"}
+            )
+            groups[f"group_{index}"] = {
+                "targets": names,
+                "format": f"{numbers['type']}-quantized" if form.rounds_inputs else "pack-quantized",
+                "weights": numbers | strategy,
+                "input_activations": numbers | {"strategy": "token", "dynamic": True} if form.rounds_inputs else None,
+            }
+        layers = (
+            key.removesuffix(".weight")
+            for key, tensor in self.tensors.items()
+            if tensor.dim() == 2 and key.endswith(".weight")
+        )
+        packed = {name for names in self.formats.values() for name in names}
+        ignored = dict.fromkeys(name for name in (*layers, "lm_head") if name not in packed)  # vLLM wants each named
+        fields = {"config_groups": groups, "format": groups["group_0"]["format"], "ignore": list(ignored)}
+        described = QuantizationConfig.model_validate(fields | {"quantization_status": "compressed"})
+        return {**described.model_dump(mode="json"), "version": __version__}
 
-    def write(self, folder: Path, model: Any, *companions: Any) -> None:
-        """`companions` save themselves, as a tokenizer does. It does not load until `config.json` is there, last."""
+    def write(self, path: Path) -> None:
+        """The folder does not load until `config.json` is there, which comes last."""
         from huggingface_hub import save_torch_state_dict
+        from transformers.core_model_loading import revert_weight_conversion
         from transformers.dynamic_module_utils import custom_object_save
 
+        folder, model = path, self.model
         partial = folder.with_name(f".{folder.name}.partial")
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
@@ -101,16 +137,21 @@ class ModelFolder:
             self.config.quantization_config = self._quantization()
         if model.is_remote_code():
             custom_object_save(model, partial, config=self.config)
-        for part in (self.config, *(part for part in companions if part is not None)):
+        for part in (self.config, *(part for part in self.companions if part is not None)):
             part.save_pretrained(partial)
+        if any(map(EXPERT.match, self.tensors)):  # under the names of the original checkpoint, which vLLM expects
+            self.tensors = {
+                k: t.clone(memory_format=torch.contiguous_format)
+                for k, t in revert_weight_conversion(model, stacked_again(self.tensors)).items()
+            }
         save_torch_state_dict(self.tensors, partial)
         self.tensors = {}
-        for path in partial.glob("*.safetensors"):  # safetensors leaves them to their owner alone
-            shutil.copymode(partial / "config.json", path)
+        for file in partial.glob("*.safetensors"):  # safetensors leaves them to their owner alone
+            shutil.copymode(partial / "config.json", file)
         manifest = Manifest(folder.parent)
         files = {f"{folder.name}/{p.relative_to(partial).as_posix()}": p for p in partial.rglob("*") if p.is_file()}
         manifest.require_free(files)
         manifest.remove(name for name in manifest.digests if name.startswith(f"{folder.name}/"))
-        for name, path in sorted(files.items(), key=lambda item: item[1].name == "config.json"):
-            manifest.install(path, name)
+        for name, file in sorted(files.items(), key=lambda item: item[1].name == "config.json"):
+            manifest.install(file, name)
         shutil.rmtree(partial)

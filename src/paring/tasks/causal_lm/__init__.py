@@ -1,3 +1,3 @@
 """Predicting each next token."""
 
-METRICS = ("perplexity",)
+METRICS = ("perplexity", "divergence")

@@ -14,13 +14,14 @@ from paring.tasks.classification.accuracy import ClassificationTask
 from paring.tasks.task import evaluate
 
 _WORST_LOSS = 100.0
+PERPLEXITY, DIVERGENCE = (Metric(name, higher_is_better=False, points=1.0) for name in ("perplexity", "divergence"))
 
 
 @dataclass(frozen=True)
 class LanguageTask(ClassificationTask):
     """A target is [batch, length]: the next token, and -1 at the end. Perplexity is exp of their mean loss."""
 
-    metric = Metric("perplexity", higher_is_better=False, points=1.0)
+    metric: Metric = PERPLEXITY
 
     def require_fit(self, output: Any) -> None:
         if len(shape := tuple(logits_of(output).shape)) != 3:
@@ -43,4 +44,4 @@ class LanguageTask(ClassificationTask):
 
 
 def build(settings: Mapping[str, Any], classes: Sequence[str], label_smoothing: float) -> LanguageTask:
-    return LanguageTask((), label_smoothing)
+    return LanguageTask((), label_smoothing, DIVERGENCE if settings["metric"] == DIVERGENCE.name else PERPLEXITY)

@@ -224,11 +224,21 @@ def text_windows(
         if not (kept := [chat for chat in texts["train"] if chat not in held]):
             raise ParingError("every chat of data.train is also in data.test or data.val; give different files")
         texts = {**texts, "train": kept}
-    start = settings.get("start_token", True)
-    windows = {
+    settings = {"start_token": True, **settings}
+    return TextWindows(windows_in(texts, settings, tokenizer, length), settings, tokenizer, chats=chats)
+
+
+def windows_in(
+    texts: Mapping[str, str | list[str]], settings: Mapping[str, Any], tokenizer: Any, length: int
+) -> dict[str, Tensor]:
+    return {
         split: windows_of(
-            text, settings.get(split) or split, tokenizer, length, settings.get(f"{split}_windows"), start_token=start
+            text,
+            settings.get(split) or split,
+            tokenizer,
+            length,
+            settings.get(f"{split}_windows"),
+            start_token=settings["start_token"],
         )
         for split, text in texts.items()
     }
-    return TextWindows(windows, {**settings, "start_token": start}, tokenizer, chats=chats)

@@ -1,0 +1,158 @@
+"""The families of models that llama.cpp runs, and how a GGUF file describes each."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paring.errors import ParingError
+
+ARCHITECTURES = {
+    **dict.fromkeys(("llama", "mistral", "mixtral"), "llama"),
+    **{name: name.replace("_", "") for name in ("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "gemma2", "phi3", "gpt2")},
+    "gemma3_text": "gemma3",
+}
+"""llama.cpp's name for each of transformers' model types."""
+_ACTIVATIONS = {"gpt2": "gelu_new", "gemma2": "gelu_pytorch_tanh", "gemma3": "gelu_pytorch_tanh"}
+_LARGEST_GEMMAS = {"gemma2": 46, "gemma3": 62}  # blocks, by which llama.cpp knows the models with another query scale
+_NO_CAP = 1e4
+
+
+def _rope(config: Any, kind: str = "full_attention") -> dict[str, Any]:
+    found = getattr(config, "rope_parameters", None) or {}
+    return dict(found.get(kind, found))
+
+
+def head_size(config: Any) -> int:
+    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+
+
+def context_length(config: Any) -> int:
+    """Return the tokens for which the file is right. llama.cpp slides a window only in some of a Gemma's blocks."""
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
+    slid = config.model_type.startswith("gemma") and "full_attention" in kinds
+    window = None if slid or "sliding_attention" not in kinds else getattr(config, "sliding_window", None)
+    return int(min(config.max_position_embeddings, window or config.max_position_embeddings))
+
+
+def architecture_of(config: Any) -> str:
+    """Return llama.cpp's name for the model. Refuse one that it would compute differently."""
+    if (name := ARCHITECTURES.get(config.model_type)) is None:
+        raise ParingError(
+            f"target=llamacpp cannot write the architecture {config.model_type}; it takes {', '.join(ARCHITECTURES)}"
+        )
+    ropes = ("default", "linear", "yarn", *{"llama": ["llama3"], "phi3": ["longrope"]}.get(name, ()))
+    needed: dict[str, Any] = {
+        **dict.fromkeys(("hidden_act", "hidden_activation", "activation_function"), _ACTIVATIONS.get(name, "silu")),
+        **({} if name == "llama" else {"attention_bias": False}),
+        **(
+            {"norm_topk_prob": name == "qwen3moe", "mlp_only_layers": [], "decoder_sparse_step": 1}
+            if "moe" in name
+            else {}
+        ),
+        **({"tie_word_embeddings": True} if name == "gemma2" else {}),
+        **({"attn_logit_softcapping": None, "use_bidirectional_attention": False} if name == "gemma3" else {}),
+        "scale_attn_weights": True,
+        "scale_attn_by_inverse_layer_idx": False,
+    }
+    other = [
+        f"{key}={getattr(config, key)}"
+        for key, value in needed.items()
+        if getattr(config, key, None) not in (None, value)
+    ]
+    if _rope(config).get("rope_type", "default") not in ropes or _rope(config).keys() & {"attention_factor", "mscale"}:
+        other.append(f"rope_parameters={_rope(config)}")
+    if other:
+        raise ParingError(f"llama.cpp's {name} cannot run a model with {' and '.join(other)}")
+    return name
+
+
+@torch.no_grad()
+def fold_query_scale(model: Any) -> None:
+    """Give a Gemma the scale of attention that llama.cpp assumes, and move the difference into its queries."""
+    config, name = model.config, architecture_of(model.config)
+    if name in _LARGEST_GEMMAS:
+        largest = config.num_hidden_layers == _LARGEST_GEMMAS[name]
+        assumed = config.hidden_size // config.num_attention_heads if largest else head_size(config)
+        factor, config.query_pre_attn_scalar = (assumed / config.query_pre_attn_scalar) ** 0.5, assumed
+        for attention in (block.self_attn for block in model.model.layers if factor != 1):
+            attention.scaling = assumed**-0.5
+            if name == "gemma2":
+                attention.q_proj.weight.mul_(factor)
+            else:
+                attention.q_norm.weight.mul_(factor).add_(factor - 1)
+
+
+def row_order(config: Any, key: str, rows: int) -> Tensor:
+    """Return the order of a tensor's rows in the file. Llama's rotation pairs neighbours, and not a head's halves."""
+    order = torch.arange(rows)
+    if ARCHITECTURES[config.model_type] == "llama" and key.split(".")[-2] in ("q_proj", "k_proj"):
+        return order.reshape(-1, 2, head_size(config) // 2).mT.flatten()
+    return order
+
+
+def added_to(config: Any, key: str) -> float:
+    """Return what the file adds to a tensor. Gemma's norms multiply by one more than their weight."""
+    return float(config.model_type.startswith("gemma") and key.endswith("norm.weight"))
+
+
+def _describe_rope(file: Any, model: Any, config: Any) -> None:
+    from gguf import RopeScalingType
+
+    rope = _rope(config, min(getattr(config, "layer_types", None) or ["full_attention"]))
+    kind, size = rope.get("rope_type"), int(head_size(config) * rope.get("partial_rotary_factor", 1))
+    file.add_rope_dimension_count(size)
+    file.add_rope_freq_base(float(rope["rope_theta"]))
+    if kind in ("linear", "yarn"):
+        file.add_rope_scaling_type(RopeScalingType(kind))
+        file.add_rope_scaling_factor(float(rope["factor"]))
+    if kind in ("yarn", "longrope"):
+        file.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+    if kind == "llama3":  # whose frequencies are each divided by a factor
+        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+        plain = float(rope["rope_theta"]) ** -(torch.arange(0, size, 2) / size)
+        file.add_tensor("rope_freqs.weight", (plain / ROPE_INIT_FUNCTIONS[kind](config)[0]).numpy())
+    if kind == "longrope":
+        file.add_rope_scaling_attn_factors(float(model.model.rotary_emb.attention_scaling))
+        for length in ("long", "short"):
+            file.add_tensor(f"rope_factors_{length}.weight", torch.tensor(rope[f"{length}_factor"]).float().numpy())
+
+
+def describe_model(file: Any, model: Any, config: Any) -> None:
+    """Add the model's sizes to a `gguf.GGUFWriter`."""
+    name, heads = architecture_of(config), config.num_attention_heads
+    file.add_context_length(context_length(config))
+    file.add_embedding_length(config.hidden_size)
+    file.add_block_count(config.num_hidden_layers)
+    file.add_head_count(heads)
+    if name == "gpt2":
+        file.add_feed_forward_length(config.n_inner or 4 * config.hidden_size)
+        file.add_layer_norm_eps(config.layer_norm_epsilon)
+        return
+    file.add_feed_forward_length(config.intermediate_size)
+    file.add_head_count_kv(config.num_key_value_heads or heads)
+    file.add_key_length(head_size(config))
+    file.add_value_length(head_size(config))
+    file.add_layer_norm_rms_eps(config.rms_norm_eps)
+    _describe_rope(file, model, config)
+    if hasattr(config, "num_experts_per_tok"):
+        file.add_expert_count(getattr(config, "num_experts", None) or config.num_local_experts)
+        file.add_expert_used_count(config.num_experts_per_tok)
+    if "moe" in name:
+        file.add_expert_feed_forward_length(config.moe_intermediate_size)
+    if name == "qwen2moe":
+        file.add_expert_shared_feed_forward_length(config.shared_expert_intermediate_size)
+    if name.startswith("gemma"):
+        slides = [kind == "sliding_attention" and "full_attention" in config.layer_types for kind in config.layer_types]
+        period = slides.index(False) + 1
+        if any(slides) or name == "gemma2":
+            file.add_sliding_window(config.sliding_window if any(slides) else context_length(config))
+        file.add_rope_freq_base_swa(float(_rope(config, "sliding_attention")["rope_theta"]))
+        regular = slides == [(index + 1) % period != 0 for index in range(len(slides))]
+        if any(slides):
+            file.add_sliding_window_pattern(period if regular else slides)
+        if name == "gemma2":
+            file.add_attn_logit_softcapping(float(config.attn_logit_softcapping or _NO_CAP))
+        if name == "gemma2" or config.final_logit_softcapping:
+            file.add_final_logit_softcapping(float(config.final_logit_softcapping or _NO_CAP))

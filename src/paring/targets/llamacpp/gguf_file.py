@@ -1,0 +1,143 @@
+"""Writing a model as one GGUF file, and reading its weights back as llama.cpp sees them."""
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from paring.errors import ParingError
+from paring.files import replacing
+from paring.formats.coded import Coded
+from paring.formats.ggml import packed_rows
+from paring.graph.experts import EXPERT, separate_experts
+from paring.graph.weights import as_linear_layers, turned
+from paring.targets.language import Writer
+from paring.targets.llamacpp.architectures import added_to, architecture_of, describe_model, row_order
+from paring.targets.llamacpp.vocabulary import Vocabulary
+from paring.targets.transformers.model_folder import digest_of
+
+_CONFIG = "paring.transformers_config"
+_MIXES = {"Q4_K": "Q4_K_S", "Q5_K": "Q5_K_S", "Q3_K": "Q3_K_S"}
+
+
+def import_gguf() -> Any:
+    try:
+        import gguf
+    except ImportError as error:
+        raise ParingError(
+            "target=llamacpp needs the llamacpp extra: pip install '.[llamacpp]' in Paring's folder"
+        ) from error
+    return gguf
+
+
+def _places(config: Any) -> Callable[[str], tuple[str, int | None]]:
+    """Return a function from a key of transformers' to the tensor's name in the file, and to an expert's number."""
+    gguf = import_gguf()
+    kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture_of(config))
+    names = gguf.get_tensor_name_map(kind, config.num_hidden_layers)
+
+    def place(key: str) -> tuple[str, int | None]:
+        if found := EXPERT.match(key):
+            return f"blk.{re.findall(r'[0-9]+', key)[0]}.ffn_{found[3]}_exps.weight", int(found[2])
+        if (name := names.get_name(key, try_suffixes=(".weight", ".bias"))) is None:
+            raise ParingError(f"llama.cpp has no place for the tensor {key}")
+        return name, None
+
+    return place
+
+
+class GgufWriter(Writer):
+    """A weight that is not rounded is stored in float16. Norms, biases, routers and positions stay in float32."""
+
+    def __init__(self, model: Any, config: Any, vocabulary: Vocabulary, ends: list[int]) -> None:
+        self.model, self.config, self.vocabulary, self.ends, self.place = (
+            model,
+            config,
+            vocabulary,
+            ends,
+            _places(config),
+        )
+        self.tensors: dict[str, tuple[str, dict[int | None, Tensor]]] = {}
+        self.digests: dict[str, str] = {}
+
+    def _keep(self, key: str, kind: str, rows: Tensor) -> None:
+        name, expert = self.place(key)
+        self.tensors.setdefault(name, (kind, {}))[1][expert] = rows.cpu()[row_order(self.config, key, len(rows))]
+
+    def add(self, key: str, tensor: Tensor) -> None:
+        if key.removesuffix(".weight") not in self.digests:
+            self._keep(key, "F32", tensor.detach().float() + added_to(self.config, key))
+
+    def add_weight(self, name: str, layer: nn.Module, weight: Tensor | Coded) -> None:
+        values = weight.weight() if isinstance(weight, Coded) else weight.detach().half()
+        if not values.isfinite().all():
+            raise ParingError(f"the weight of {name} is not finite in float16")
+        self.digests[name] = digest_of(turned(layer, values))
+        if isinstance(weight, Coded):
+            self._keep(f"{name}.weight", weight.form.title, packed_rows(weight))
+        else:
+            self._keep(f"{name}.weight", *(("F32", values[0].float()) if len(values) == 1 else ("F16", values)))
+
+    def differences(self, loaded: nn.Module) -> list[str]:
+        return [name for name, own in self.digests.items() if digest_of(loaded.get_parameter(f"{name}.weight")) != own]
+
+    def _write(self, path: Path) -> None:
+        gguf, sizes = import_gguf(), dict[str, int]()
+        file = gguf.GGUFWriter(path, name := architecture_of(self.config))
+        if name == "qwen2moe" and self.tensors:  # which llama.cpp cannot tie
+            self.tensors.setdefault("output.weight", self.tensors["token_embd.weight"])
+        describe_model(file, self.model, self.config)
+        self.vocabulary.describe(file, self.config.vocab_size, self.ends)
+        for name in list(self.tensors):
+            kind, parts = self.tensors.pop(name)
+            rows = parts[None] if None in parts else torch.stack([parts[number] for number in range(len(parts))])
+            file.add_tensor(name, rows.contiguous().numpy(), raw_dtype=gguf.GGMLQuantizationType[kind])
+            sizes[kind] = sizes.get(kind, 0) + rows.nbytes * name.startswith("blk") * (kind != "F32")
+        main = max(sizes, key=sizes.__getitem__, default="F16")
+        file.add_file_type(gguf.LlamaFileType[f"MOSTLY_{_MIXES.get(main, main)}"])
+        file.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        settings = json.loads(self.config.to_json_string(use_diff=False))
+        file.add_string(_CONFIG, json.dumps({k: v for k, v in settings.items() if k[0] != "_" and k != "auto_map"}))
+        file.write_header_to_file()
+        file.write_kv_data_to_file()
+        file.write_tensors_to_file()
+        file.close()
+
+    def write(self, path: Path) -> None:
+        with replacing(path) as stream:
+            self._write(Path(stream.name))
+
+
+@torch.no_grad()
+def read_model(path: Path, dtype: torch.dtype = torch.float32) -> nn.Module:
+    """Return a model of transformers with the file's weights, as the gguf package dequantizes them."""
+    gguf = import_gguf()
+    import transformers
+    from transformers.initialization import no_init_weights
+
+    try:
+        reader = gguf.GGUFReader(path)
+        config = transformers.AutoConfig.for_model(**json.loads(reader.fields[_CONFIG].contents()))
+    except (OSError, ValueError, KeyError, IndexError) as error:
+        raise ParingError(f"{path} is not a GGUF file that Paring wrote, or is damaged") from error
+    with no_init_weights():
+        model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    model.tie_weights()
+    for parameter in (p for name, p in model.named_parameters() if ".experts." in name):
+        parameter.fill_(0.01)  # so that the stacked experts can be told from others
+    as_linear_layers(model)
+    separate_experts(model)
+    tensors, place = {tensor.name: tensor for tensor in reader.tensors}, _places(config)
+    for key, parameter in model.named_parameters():
+        name, expert = place(key)
+        data = tensors[name].data if expert is None else tensors[name].data[expert]
+        values = torch.from_numpy(np.array(gguf.dequantize(data, tensors[name].tensor_type))) - added_to(config, key)
+        values = values[row_order(config, key, len(values)).argsort()]
+        layer = model.get_submodule(key.rpartition(".")[0])
+        parameter.copy_(turned(layer, values) if values.dim() == 2 else values)
+    return model.eval()  # type: ignore[no-any-return]

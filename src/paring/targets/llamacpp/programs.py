@@ -1,0 +1,126 @@
+"""Scoring, tokenizing and timing with llama.cpp's own programs, which are looked for on the PATH."""
+
+import json
+import math
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from paring.errors import ParingError
+from paring.targets.target import Timing
+
+HOW_TO_GET = "Put a release of llama.cpp on the PATH, or build it with CMake; see docs/llamacpp.md."
+_MOST_BYTES = 1 << 30  # of dense probabilities on disk at a time
+_PROMPT, _GENERATED, _ROUNDS = 128, 32, 3
+_SPAN = 16.0  # of the log-probabilities that llama-perplexity stores
+_INSTRUCTIONS = {"AVX2": "AVX2", "AVX512": "AVX512", "SVE256": "NEON", "VSX": "VSX"}
+
+
+def _stored(logits: Tensor) -> bytes:
+    """Return [positions, tokens] as llama-perplexity stores it: for each, a scale, the lowest value and 16-bit steps."""
+    values = logits.float().log_softmax(1).cpu()
+    top = values.amax(1, keepdim=True)
+    low = values.amin(1, keepdim=True).maximum(top - _SPAN)
+    steps = ((values - low) / (scale := (top - low).clamp_min(1e-9) / 65535)).round_().clamp_(0, 65535)
+    steps = F.pad(steps, (0, steps.shape[1] % 2)).int().to(torch.int16)
+    return torch.cat([torch.cat([scale, low], 1).view(torch.int16), steps], 1).numpy().tobytes()
+
+
+@dataclass
+class LlamaCpp:
+    folder: Path
+    threads: int
+    log: str = ""
+    """What the last program printed, and the peak of its memory where the system tells it."""
+    peak_bytes: int | None = None
+    lacks: str | None = None
+    """This processor's instructions, if a program has shown that it was built without them."""
+
+    @classmethod
+    def found(cls, threads: int) -> "LlamaCpp | None":
+        path = shutil.which("llama-perplexity")
+        return None if path is None else cls(Path(path).parent, threads)
+
+    def has(self, program: str) -> bool:
+        return shutil.which(program, path=self.folder) is not None
+
+    def _run(self, program: str, *words: object) -> str:
+        """Return the standard output."""
+        with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
+            command, self.peak_bytes = [str(word) for word in (self.folder / program, *words)], None
+            child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=errors)
+            try:
+                while child.poll() is None:
+                    with suppress(OSError, IndexError):
+                        status = Path(f"/proc/{child.pid}/status").read_text()
+                        self.peak_bytes = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
+                    with suppress(subprocess.TimeoutExpired):
+                        child.wait(0.05)
+            finally:
+                child.kill()
+            printed, self.log = (
+                stream.seek(0) or stream.read().decode(errors="replace") for stream in (output, errors)
+            )  # type: ignore[assignment]
+        if child.wait():
+            causes = [line for line in self.log.splitlines() if re.search("error|assert|fail", line, re.IGNORECASE)]
+            raise ParingError(f"{program} failed: {' '.join(causes[:3]) or self.log[-400:]}")
+        return str(printed)
+
+    def tokens(self, path: Path, text: str) -> list[int]:
+        with tempfile.TemporaryDirectory() as scratch:
+            (file := Path(scratch, "text")).write_bytes(text.encode())
+            printed = self._run("llama-tokenize", "-m", path, "-f", file, "--ids", "--no-bos", "--no-escape")
+        return list(json.loads(printed.strip().splitlines()[-1]))
+
+    def sums(
+        self, paths: Sequence[Path], windows: Tensor, dense: Callable[[int], Iterable[Tensor]], size: int, scratch: Path
+    ) -> Tensor:
+        """Return [files, windows, 4]: the sums of the loss, the same top tokens, the divergence and the positions.
+
+        `dense(window)` gives the dense model's logits over `size` tokens, for the positions that llama-perplexity
+        scores. Those are the second half of a window, less the last. The windows go in as tokens, and not as text.
+        """
+        length, found = windows.shape[1], list[Tensor]()
+        positions = length - 1 - length // 2
+        for part in torch.arange(len(windows)).split(max(_MOST_BYTES // (2 * positions * size), 1)):
+            with tempfile.TemporaryDirectory(dir=scratch) as folder:
+                with (base := Path(folder, "dense.logits")).open("wb") as stream:
+                    header = torch.cat([torch.tensor([length, size, len(part)]), windows[part].flatten()])
+                    stream.write(b"_logits_" + header.int().numpy().tobytes())
+                    stream.writelines(_stored(logits[0]) for index in part.tolist() for logits in dense(index))
+                found.append(torch.stack([self._means(path, base, length, len(part)) for path in paths]))
+        return F.pad(torch.cat(found, 1), (0, 1), value=1.0) * positions
+
+    def _means(self, path: Path, base: Path, length: int, count: int) -> Tensor:
+        sizes = ["-c", length, "-b", length, "-t", self.threads]
+        printed = self._run("llama-perplexity", "-m", path, "--kl-divergence-base", base, "--kl-divergence", *sizes)
+        lines = [line.split() for line in printed.splitlines() if re.match(r"\s*\d+\s+\S+ ±", line)]
+        if len(lines) != count:
+            raise ParingError(f"llama-perplexity scored {len(lines)} of {count} windows: {self.log[-400:]}")
+        wanted = _INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability())
+        self.lacks = None if wanted is None or f"{wanted} = 1" in self.log + printed else wanted
+        # Each line has the means up to its window.
+        means = torch.tensor(
+            [[math.log(float(w[1])), float(w[-4]) / 100, float(w[7])] for w in lines], dtype=torch.float64
+        )
+        return (means * torch.arange(1, count + 1)[:, None]).diff(dim=0, prepend=means.new_zeros(1, 3))
+
+    def time(self, paths: Sequence[Path], threads: int, most_tokens: int) -> list[tuple[Timing, Timing]]:
+        """Return each file's milliseconds for a token of a prompt and for a generated one. The files take turns."""
+        timings = [(Timing([]), Timing([])) for _ in paths]
+        lengths = ["-p", min(_PROMPT, most_tokens), "-n", min(_GENERATED, most_tokens)]
+        for path, pair in list(zip(paths, timings, strict=True)) * _ROUNDS:
+            rows = json.loads(self._run("llama-bench", "-m", path, *lengths, "-r", 1, "-t", threads, "-o", "json"))
+            for timing, row in zip(pair, rows, strict=True):
+                timing.rounds.append(1000 / row["avg_ts"])
+                timing.peak_bytes = self.peak_bytes
+        return timings

@@ -1,0 +1,211 @@
+"""GGUF files, checked against llama.cpp's own programs."""
+
+import json
+import math
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import gguf
+import pytest
+import torch
+from language import bpe_tokenizer, prose, random_language_model, save_language_model
+from running import fullest_group, read_json, send, train
+
+import paring
+from paring.cli.main import main
+from paring.run.language import walk
+from paring.targets.llamacpp.gguf_file import read_model
+from paring.targets.llamacpp.programs import LlamaCpp
+from paring.targets.llamacpp.vocabulary import AWKWARD
+
+HERE = shutil.which("llama-perplexity") or os.environ.get("CI")
+needs_llama_cpp = pytest.mark.skipif(not HERE, reason="llama.cpp is not on the PATH")
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+ORIGINAL = {"original_max_position_embeddings": 16, "rope_theta": 100.0}
+LONG = {"rope_type": "longrope", "long_factor": [1 + n / 4 for n in range(16)], "short_factor": [1.0] * 16}
+FAMILIES = [
+    ("llama", "smollm", {"tie_word_embeddings": True}),
+    ("llama", "llama-bpe", {"rope_parameters": LLAMA3 | ORIGINAL, "attention_bias": True}),
+    ("mistral", "llama-2", {}),
+    ("mixtral", "tekken", {}),
+    ("qwen2", "qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, **ORIGINAL}}),
+    ("qwen2_moe", "qwen2", {}),
+    ("qwen3", "qwen2", {"head_dim": 64}),
+    ("qwen3_moe", "qwen2", {}),
+    ("gemma2", "gemma", {"sliding_window": 8}),
+    ("gemma3_text", "gemma", {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}),
+    ("gemma3_text", "gemma", {"tie_word_embeddings": False}),
+    ("phi3", "llama-2", {"rope_parameters": LONG | ORIGINAL, "original_max_position_embeddings": 16}),
+    ("gpt2", "gpt-2", {}),
+]
+QUICK = ["target=llamacpp", "calibration.samples=6", "logger=none", "data.max_length=32"]
+
+
+def compressed(folder, model, *words, kind="gpt-2"):
+    texts = {"val": [prose(100, 1)], "test": [prose(200, 2)], "tokenizer": bpe_tokenizer(kind)}
+    return paring.compress(model, [prose(600, 0)], [*QUICK, *words], out=folder, **texts)
+
+
+def types_in(path):
+    return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
+
+
+@pytest.fixture(autouse=True)
+def untimed(monkeypatch, request):
+    if "timed" not in request.node.name:
+        monkeypatch.setattr(LlamaCpp, "has", lambda self, program: program != "llama-bench")
+
+
+@pytest.fixture
+def without_llama_cpp(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+
+
+@needs_llama_cpp
+@pytest.mark.processes
+@pytest.mark.parametrize(("family", "kind", "changes"), FAMILIES, ids=[f"{f}-{k}" for f, k, _ in FAMILIES])
+def test_llama_cpp_gives_each_familys_logits_and_tokens(tmp_path, family, kind, changes):
+    model, tokenizer = random_language_model(family, **changes), bpe_tokenizer(kind)
+    result = compressed(tmp_path, model, "quant=ptq", kind=kind)
+    programs, windows = LlamaCpp.found(1), torch.randint(4, 400, (3, 32))
+    windows[:, 0] = 1
+
+    def divergence(reference):
+        logits = reference(windows).logits.detach()[:, 16:-1]
+        sums = programs.sums([result.path], windows, lambda window: [logits[window, None]], 416, tmp_path)[0].sum(0)
+        return sums[2] / sums[3]
+
+    assert divergence(model) < 0.01 and divergence(random_language_model(family, **changes).apply(shaken)) > 0.05
+    assert result.summary["file"]["measured_in"] == "llama.cpp"
+    assert math.isclose(*(result.summary[stage]["score"] for stage in ("compressed", "exported")), rel_tol=0.03)
+    assert result.summary["coverage"]["quantized"] > 0.9
+    for text in (*AWKWARD, "a<|start|>user\n  b<|end|>\n"):
+        assert programs.tokens(result.path, text) == tokenizer(text, add_special_tokens=False)["input_ids"]
+
+
+@torch.no_grad()
+def shaken(module):
+    for parameter in module.parameters(recurse=False):
+        parameter += 0.05 * torch.randn_like(parameter)
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    home = tmp_path_factory.mktemp("gguf")
+    random_language_model(tie_word_embeddings=True, num_hidden_layers=3).save_pretrained(home / "llama")
+    bpe_tokenizer("smollm").save_pretrained(home / "llama")
+    chats = [
+        [{"role": "user", "content": prose(9, n)}, {"role": "assistant", "content": prose(12, -n)}]
+        for n in range(1, 40)
+    ]
+    (home / "chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    data = ["data=text", f"data.train={home / 'chats.jsonl'}", "data.sequence_length=32", "data.val_windows=2"]
+    return ["model=hf", f"model.name={home / 'llama'}", *data, *QUICK[:3]]
+
+
+def test_without_llama_cpp_the_file_is_written_and_its_weights_are_scored(tmp_path, job, without_llama_cpp, capsys):
+    summary = train(tmp_path, *job, "quant=ptq", "quant.format=Q4_K")
+    shown = capsys.readouterr().out
+    assert "not timed" in shown and f"llama-cli -m {tmp_path}/model.gguf" in shown and "ollama create" in shown
+    assert (
+        "latency_ms" not in summary["exported"]
+        and summary["exported"]["bytes"] == (tmp_path / "model.gguf").stat().st_size
+    )
+    types, fields = types_in(tmp_path / "model.gguf"), gguf.GGUFReader(tmp_path / "model.gguf").fields
+    wanted = {"token_embd": "Q8_0", "blk.0.ffn_down": "Q4_K", "blk.0.ffn_up": "IQ4_NL", "output_norm": "F32"}
+    assert {name: types[f"{name}.weight"] for name in wanted} == wanted and "output.weight" not in types
+    assert (
+        "<|start|>" in fields["tokenizer.chat_template"].contents()
+        and fields["tokenizer.ggml.eos_token_id"].contents() == 2
+    )
+    assert str(tmp_path.parent).encode() not in (tmp_path / "model.gguf").read_bytes()
+    assert len(summary["answers"]) == 3 and "Shipped weights" in (tmp_path / "report.html").read_text()
+    assert main(["predict", str(tmp_path), "a dull", "--tokens", "3", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["label"]
+
+
+@needs_llama_cpp
+@pytest.mark.processes
+def test_the_file_is_timed_only_by_a_build_for_this_processor_and_eval_repeats_its_score(tmp_path, job, capsys):
+    (text := tmp_path / "test.txt").write_text(prose(200, 1))
+    summary = train(run := tmp_path / "run", *job, "quant=ptq", "quant.format=iq4_nl", f"data.test={text}")
+    lacks = "lacks the processor's" in capsys.readouterr().out
+    for stage in ("dense", "exported"):
+        assert ({"tokens_per_second", "prompt_tokens_per_second", "latency_ms"} <= summary[stage].keys()) != lacks
+    assert main(["eval", str(run), f"data.test={text}", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert (
+        found["score"] == pytest.approx(summary["exported"]["score"], rel=1e-4) and found["measured_in"] == "llama.cpp"
+    )
+    done = subprocess.run([sys.executable, run / "predict.py", "a dull"], capture_output=True, check=True)
+    assert done.stdout.startswith(b"a dull: ")
+    ((prompt, generated),) = LlamaCpp.found(1).time([run / "model.gguf"], 1, 8)
+    assert len(prompt.rounds) == len(generated.rounds) == 3 and generated.ms > 0
+
+
+def test_a_budget_a_pattern_and_fewer_blocks_compose_and_resume(tmp_path, job, without_llama_cpp, monkeypatch):
+    words = [*job, "shrink=blocks", "shrink.count=1", "prune=obs", "quant=ptq", "quant.size_budget=125000"]
+    summary, write = train(tmp_path / "whole", *words), walk._write
+    assert (
+        119000 < summary["exported"]["bytes"] <= 125000
+        and len(set(types_in(tmp_path / "whole/model.gguf").values())) > 3
+    )
+    blocks = read_model(tmp_path / "whole/model.gguf").model.layers
+    assert len(blocks) == 2 and {fullest_group(w.detach()) for w in blocks.parameters() if w.dim() == 2} == {2}
+
+    def stopping(path, *args):
+        write(path, *args)
+        if path.stem == "0":
+            send(signal.SIGTERM)
+
+    monkeypatch.setattr(walk, "_write", stopping)
+    assert main(["train", *words, f"hydra.run.dir={tmp_path / 'parts'}"]) == 143
+    assert main(["train", f"resume={tmp_path / 'parts'}"]) == 0
+    assert len({(tmp_path / run / "model.gguf").read_bytes() for run in ("whole", "parts")}) == 1
+
+
+def test_with_no_data_the_model_writes_its_own(tmp_path, job, without_llama_cpp):
+    words = [word for word in job if not word.startswith(("data=", "data.train"))]
+    summary = train(tmp_path, *words, "quant=ptq", "quant.format=q4_0")
+    assert summary["test_images"] == 8 and "wrote itself" in summary["warnings"][0]
+    assert 0 < summary["exported"]["divergence"] < 0.3
+
+
+@pytest.mark.processes
+def test_a_search_closes_in_on_the_smallest_file_within_a_divergence(tmp_path, job, without_llama_cpp):
+    model, limit = random_language_model(), 0.02
+    words = [*QUICK, "search.goal=size", "search.trials=4", "task.metric=divergence"]
+    texts = {"val": [prose(200, 1)], "test": [prose(200, 2)], "tokenizer": bpe_tokenizer()}
+    result = paring.compress(model, [prose(600, 0)], words, max_drop=limit, minutes=5, out=tmp_path, **texts)
+    search = read_json(tmp_path / "search.json")
+    found = [trial["validation"] for trial in search["trials"] if trial["status"] == "finished"]
+    best = min((figures for figures in found if figures["judged_drop"] <= limit), key=lambda figures: figures["bytes"])
+    assert len(found) > 2 and result.path.stat().st_size == best["bytes"] < 0.9 * found[0]["bytes"]
+    assert search["test_scorings"] == 1 and 0 < result.summary["exported"]["score"] < 2 * limit
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "words", "cause"),
+    [
+        ("olmo", {}, "", "architecture olmo"),
+        ("qwen3_moe", {"norm_topk_prob": False}, "", "norm_topk_prob=False"),
+        ("mistral", {"sliding_window": 8}, "", "to at most 8"),
+        ("llama", {}, "quant=qat", "written in one shot"),
+        ("llama", {}, "quant=ptq quant.group_size=16", "its own groups"),
+        ("llama", {}, "quant=ptq quant.format=q4_k_m", "iq4_nl"),
+    ],
+)
+def test_what_llama_cpp_cannot_run_is_refused_before_any_work(tmp_path, family, changes, words, cause):
+    with pytest.raises(paring.ParingError, match=cause):
+        compressed(tmp_path, random_language_model(family, **changes), *words.split())
+    assert not (tmp_path / "checkpoints").exists()
+
+
+def test_a_tokenizer_that_llama_cpp_lacks_is_refused(tmp_path, job, capsys):
+    source, text = save_language_model(tmp_path / "wordpiece", steps=1), tmp_path / "a.txt"
+    text.write_text(prose(900, 0))
+    assert main(["train", *job, f"model.name={source}", f"data.train={text}", f"hydra.run.dir={tmp_path / 'run'}"]) == 1
+    assert "cannot write this WordPiece tokenizer" in capsys.readouterr().err

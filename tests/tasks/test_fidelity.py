@@ -1,0 +1,57 @@
+"""`task=fidelity`: no labels."""
+
+import shutil
+
+import pytest
+import torch
+from running import train
+from torch import nn
+
+from paring.cli.main import main
+from paring.tasks.fidelity.outputs import parts_of, suitable_metric
+from paring.tasks.fidelity.task import FidelityTask
+from paring.trees import Targets
+
+
+def detections(count=16):
+    return torch.cat([300 * torch.rand(count, 4, 5, 5), torch.rand(count, 6, 5, 5)], 1)
+
+
+@pytest.mark.parametrize("joined", [True, False])
+def test_boxes_do_not_drown_scores(joined):
+    def arranged(y):
+        return [y] if joined else [y[:, :4], y[:, 4:]]
+
+    dense = detections()
+    task, losses = FidelityTask("signal", parts_of([arranged(dense)], "signal")), []
+    for part in (slice(4), slice(4, None)):
+        output = dense.clone()
+        output[:, part] += 0.1 * dense[:, part].std()
+        losses.append(float(task.loss(arranged(output), Targets(arranged(dense), 16))))
+    assert losses == pytest.approx([0.005, 0.005], rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("model", "metric"),
+    [
+        (nn.Linear(8, 10), "top_class"),
+        (nn.Sequential(nn.Linear(8, 32), nn.LayerNorm(32)), "cosine"),
+        (nn.Linear(8, 1), "signal"),
+        (nn.Sequential(nn.Linear(8, 48), nn.Unflatten(1, (3, 4, 4))), "signal"),
+    ],
+)
+def test_the_measure_suits_the_output(model, metric):
+    x = torch.randn(64, 8)
+    assert suitable_metric(model, x, model(x), [model(x).detach()], 0) == metric
+
+
+@pytest.mark.processes
+def test_a_plain_folder_of_images_is_scanned_and_distilled(tmp_path, tiny, images):
+    (root := tmp_path / "photos").mkdir()
+    for index, path in enumerate(sorted(images.glob("train/*/*"))):
+        shutil.copy(path, root / f"{index}{path.suffix}")
+    words = [*tiny, f"data.root={root}", "+model.num_classes=3"]
+    summary = train(tmp_path / "run", *words, "prune=asp", "quant=qat", "trainer.max_epochs=3")
+    assert summary["metric"]["name"] == "top_class" and summary["dense"]["score"] == 1 and summary["steps"] > 0
+    assert summary["exported"]["score"] > 0.8 and summary["exported"]["divergence"] > 0
+    assert main(["sensitivity", *words, "sensitivity.kinds=[bits]", f"hydra.run.dir={tmp_path / 'scan'}"]) == 0
