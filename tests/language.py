@@ -49,7 +49,7 @@ def text_model(family="bert", labels=("NEGATIVE", "POSITIVE"), steps=0):
     for step in range(steps):
         texts, targets = zip(*sentences(32, 100 + step), strict=True)
         inputs = encode(list(texts), padding=True, return_tensors="pt", return_token_type_ids=False)
-        model(**inputs, labels=torch.tensor(targets)).loss.backward()
+        model(**inputs, labels=torch.tensor(targets) * (1.0 if len(labels) == 1 else 1)).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
     return model.eval()
@@ -88,7 +88,8 @@ def save_language_model(folder, family="llama", dtype=torch.float32, steps=60, *
     return folder
 
 
-CHAT = "{% for m in messages %}<|start|>{{ m['role'] }}\n{{ m['content'] }}<|end|>\n{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+CHAT = "{% for m in messages %}<|start|>{{ m['role'] }}\n{{ m['content'] }}<|end|>\n{% endfor %}"
+CHAT += "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 
 
 @functools.cache

@@ -32,6 +32,7 @@ from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import key_of
 from paring.run.stored import compressed_model
 from paring.seeding import kept_generators
+from paring.tasks.detection.source import is_detector
 from paring.tasks.task import Task
 
 _NOT_IN_A_RECIPE = {
@@ -109,6 +110,7 @@ def compress(
     labels: Callable[[Any], Any] | None = None,
     task: Task | None = None,
     tokenizer: Any = None,
+    decode: Callable[[Any], Any] | None = None,
 ) -> Result:
     """Compress a copy of a trained model, export it, and measure the file beside the model as it was.
 
@@ -119,6 +121,7 @@ def compress(
 
     `inputs` and `labels` take those parts from a batch, where Paring cannot tell them apart. `task` is a `CustomTask`
     with your own loss and metric. `tokenizer` encodes texts, and is by default the one saved with the model.
+    `decode` makes your model a detector: it turns the output into candidate boxes in pixels, and their class scores.
     """
     words = shlex.split(recipe) if isinstance(recipe, str) else list(recipe or ())
     for key in (key for key in map(key_of, words) if key in _NOT_IN_A_RECIPE or key.startswith("model.")):
@@ -126,12 +129,15 @@ def compress(
     if max_drop is None and (minutes is not None or any(key_of(word).startswith("search.") for word in words)):
         raise ParingError("`minutes` and the search keys are for a search; give `max_drop` to start one")
     words = ["model=given", "data=given", *(["quant=ptq"] if recipe is None and max_drop is None else words)]
-    if is_language_model(model) and task is None and "task" not in map(key_of, words):
-        words.insert(2, "task=causal_lm")
     if out is not None:
         words.append(f"hydra.run.dir={quoted(os.fspath(out))}")
     with _as_a_command():
-        source = Given(own_copy(model), data, val, test, inputs, labels, task, tokenizer)
+        source = Given(own_copy(model), data, val, test, inputs, labels, task, tokenizer, decode)
+        implied = (
+            "detection" if decode or is_detector(source.model) else is_language_model(source.model) and "causal_lm"
+        )
+        if implied and task is None and "task" not in map(key_of, words):
+            words.insert(2, f"task={implied}")
         files = {"model": digest_of(source.model)}
         if max_drop is None:
             with hydra_for(request := Request("train", words, files=files)) as hydra:

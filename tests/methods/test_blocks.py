@@ -17,7 +17,8 @@ def test_the_block_that_adds_least_goes_and_the_refit_wins_back_much(tmp_path):
     dense[1][2].bn2.weight.data *= 0.3
     errors = []
     for refit in (False, True):
-        assert list(paring.prune_blocks(model := copy.deepcopy(dense), batches, count=1, refit=refit)) == ["1.2"]
+        model = copy.deepcopy(dense)
+        assert list(paring.prune_blocks(model, batches, count=1, refit=refit)) == ["1.2"]
         errors.append((model.eval()(batches[0]) - dense(batches[0])).norm())
     assert errors[1] < errors[0] / 2 and not [name for name in model.state_dict() if name.startswith("1.2.")]
     paring.save(model, tmp_path / "model.ckpt")

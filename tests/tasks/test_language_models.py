@@ -221,13 +221,15 @@ def test_a_removed_block_is_made_up_for_by_the_one_before(tmp_path, job, home):
 
 def test_each_expert_is_rounded_from_its_own_tokens(tmp_path, job, home):
     source = save_language_model(tmp_path / "source", "mixtral", num_key_value_heads=2, num_local_experts=4)
-    words = [*job, f"model.name={source}", *NARROW, "quant.exclude=[*.self_attn.*]", "calibration.samples=48"]
+    words = [*job, f"model.name={source}", *NARROW[:3], "quant.exclude=[*.self_attn.*]", "calibration.samples=48"]
     nearest, solved = (train(tmp_path / rule, *words, f"quant.rounding={rule}") for rule in ("nearest", "sequential"))
     assert_scored_as_shipped(solved, tmp_path / "sequential", source, home)
     assert solved["exported"]["divergence"] < nearest["exported"]["divergence"] / 2
     stored = load_file(tmp_path / "sequential/model/model.safetensors")
-    assert stored.keys() == load_file(source / "model.safetensors").keys()
-    assert {most_levels(weight, 16) for key, weight in stored.items() if ".experts." in key} == {8}
+    assert {key.partition("weight_")[0].removesuffix("weight") for key in stored} == {
+        key.removesuffix("weight") for key in load_file(source / "model.safetensors")
+    }
+    assert stored["model.layers.1.block_sparse_moe.experts.3.w1.weight_packed"].nbytes == 64 * 32 * 3 / 8
 
 
 def test_the_language_part_of_a_model_that_also_takes_images_is_taken(tmp_path, job, home):

@@ -35,7 +35,9 @@ _USUAL_TOKENS = 128
 def _model_and_settings(stored: Checkpoint, overrides: Sequence[str]) -> tuple[nn.Module, schema.Config]:
     if "run" in stored["paring"] and stored["paring"]["run"]["config"]["model"]["kind"] != "given":
         request, record = Request("train", list(overrides)), Record.from_stored(stored["paring"]["run"])
+        decoding = record.config["task"] if record.config["task"]["kind"] == "detection" else None
         record.config = model_config(record.config)
+        record.config["task"] = decoding or record.config["task"]
         with hydra_for(request) as hydra:
             config = with_overrides(hydra, request, record)
         return compressed_model(configured_model(config, stored["paring"]["input"]), stored), config
@@ -97,6 +99,7 @@ def export_command(path: Path, overrides: Sequence[str], out: Path | None, input
         dynamic_axes=settings["dynamic_axes"],
         weight_storage=settings["weight_storage"],
         batch_size=settings["latency_batch"],
+        suppression=source.get("task", {}).get("suppression"),
     )
     if "tokenizer" in described and options.dynamic_axes is None:
         most = described.get("max_length") or described["sequence_length"]

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from paring.cli.composition import Request, config_for
 from paring.cli.language import continue_prompts, eval_language, language_folder
 from paring.config.validation import validate
@@ -16,11 +18,14 @@ from paring.errors import ParingError, name_some
 from paring.files import read_mapping, write_bytes
 from paring.reports.terminal import Bars, say, warn
 from paring.run.inference.inputs import labelled_texts, paired_images
-from paring.run.inference.shipped_file import ShippedFile
-from paring.run.storage.commands import quoted
+from paring.run.inference.shipped_file import ShippedFile, file_of
+from paring.run.storage.commands import keys_to_repeat, quoted
 from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import key_of
+from paring.targets.choice import metadata_in
+from paring.tasks import imitates, part_of
 from paring.tasks.choice import build_task
+from paring.tasks.detection.pictures import drawn_answer
 from paring.tasks.segmentation.previews import picture_of
 
 _KEYS = (
@@ -166,11 +171,53 @@ def _score_files(source: Path, overrides: Sequence[str]) -> tuple[ShippedFile, d
     return file, scores
 
 
+def _score_as_run(source: Path, overrides: Sequence[str]) -> tuple[ShippedFile, dict[str, float]]:
+    """Score a task that reads its own files, or needs the dense model, with the settings that its run has stored."""
+    from paring.layers.checkpoints import read_checkpoint
+    from paring.run.job import task_settings
+    from paring.run.start import opened
+    from paring.run.workload import from_config
+
+    file, words = _open(source), [word for word in overrides if word not in _SOURCES]
+    if (record := (folder := RunFolder(file.path.parent)).record()) is None or not folder.checkpoint.exists():
+        raise ParingError(f"paring eval needs the run's folder around {file.path}, with its checkpoint")
+    if others := [word for word in words if not key_of(word).startswith(("data.", "task.", "model."))]:
+        raise ParingError(
+            f"for this task, paring eval takes the keys of data, task and model; it got {name_some(others)}"
+        )
+    stored: dict[str, Any] = {key: dict(record.config)[key] for key in ("model", "data", "task", "seed", "cache_dir")}
+    for word in words:
+        group, key = key_of(word).split(".", 1)
+        stored[group][key] = word.partition("=")[2] if key == "root" else yaml.safe_load(word.partition("=")[2])
+    missing = [key for key in keys_to_repeat(stored) if key not in map(key_of, words)]
+    untrusted = ParingError(f"a stored run never supplies code to import. If you trust it, add: {name_some(missing)}")
+    if any(key.startswith("data.") for key in missing):
+        raise untrusted
+    record.config = validate({**stored, "optim": {"kind": "adamw"}, "logger": {"kind": "none"}})
+    section = read_checkpoint(folder.checkpoint)["paring"]
+    data = (workload := from_config(record.config, Bars(enabled=False), section["input"])).data
+    settings = file.task_settings | {"metric": stored["task"].get("metric") or file.task.metric.name}
+    file.task = build_task(settings, file.classes)
+    if imitates(task_settings(record.config, data)):  # which needs the dense model
+        if missing:
+            raise untrusted
+        job = opened(record, folder, Bars(enabled=False), lambda *_: workload, section, same_data=False)
+        file.task, data = job.task(), job.data
+    is_new = data.fingerprint != section["input"]["fingerprint"]
+    splits = ("test", "val", "train") if is_new and "test" in data.cut else ("test",)
+    return file, file.score_batches(batch for split in splits for batch in data.evaluation(split))
+
+
 def eval_command(source: Path, overrides: Sequence[str], *, as_json: bool) -> None:
     if (folder := language_folder(source)) is not None:
         return eval_language(folder, overrides, as_json=as_json)
     own = {"data=custom", "task=custom"}.intersection(overrides)
-    file, scores = (_score_own_data if own else _score_files)(source, overrides)
+    settings = {} if own else metadata_in(file_of(source.expanduser())).get("task") or {}
+    scored_by_dense = settings.get("kind") == "fidelity" and (
+        settings["metric"] != "top_class" or "data.label=null" in overrides
+    )
+    as_run = scored_by_dense or part_of(settings.get("kind", ""), "source")
+    file, scores = (_score_own_data if own else _score_as_run if as_run else _score_files)(source, overrides)
     metric, samples = file.task.metric, int(scores["samples"])
     if as_json:
         found = {"score": scores[metric.name], "metric": metric.name, "samples": samples, "skipped": len(file.problems)}
@@ -180,23 +227,32 @@ def eval_command(source: Path, overrides: Sequence[str], *, as_json: bool) -> No
         say(f"{metric.heading} {metric.shown(scores[metric.name])} on {what}: {file.path} in {file.target.runs_in}")
 
 
-def _save_picture(answer: dict[str, Any], out: Path | None) -> None:
-    """A mask or an image goes to a file of its input's size, or nowhere."""
-    for key in answer.keys() & {"mask", "image"}:
-        tensor = answer.pop(key)
+def _save_picture(answer: dict[str, Any], out: Path | None, classes: Sequence[str]) -> None:
+    """A mask, an image or a drawing of boxes goes to a file of its input's size, or nowhere."""
+    tensor = answer.pop("mask", answer.pop("image", None))
+    if tensor is not None:
         answer["shape"] = list(tensor.shape)
-        if out is not None:
-            if (path := out / f"{Path(answer['input']).stem}.png").exists():
-                raise ParingError(f"{path} exists, and will not be overwritten; choose another --out")
-            picture_of(tensor, answer["input"]).save(stream := io.BytesIO(), "PNG")
-            write_bytes(path, stream.getvalue())
-            answer["file"] = str(path)
+    if out is not None and (tensor is not None or "boxes" in answer):
+        if (path := out / f"{Path(answer['input']).stem}.png").exists():
+            raise ParingError(f"{path} exists, and will not be overwritten; choose another --out")
+        picture = drawn_answer(answer, classes) if tensor is None else picture_of(tensor, answer["input"])
+        picture.save(stream := io.BytesIO(), "PNG")
+        write_bytes(path, stream.getvalue())
+        answer["file"] = str(path)
 
 
 def _in_words(answer: dict[str, Any]) -> str:
     where = f" -> {answer['file']}" if "file" in answer else "; --out DIR saves it" * ("shape" in answer)
     if "shares" in answer:
         return ", ".join(f"{name} {share:.1%}" for name, share in answer["shares"].items()) + where
+    if "boxes" in answer:
+        return (
+            ", ".join(f"{box['label']} ({box['score']:.0%}) at {box['box']}" for box in answer["boxes"]) or "no box"
+        ) + where
+    if "spans" in answer:
+        return ", ".join(f"{span['text']} ({span['label']})" for span in answer["spans"]) or "no entity"
+    if "labels" in answer:
+        return ", ".join(f"{name} ({chance:.1%})" for name, chance in answer["labels"].items()) or "no label"
     if "label" in answer:
         return f"{answer['label']} ({answer['probability']:.1%})"
     return f"an image of {answer['shape']}{where}" if "shape" in answer else json.dumps(answer["value"])
@@ -210,7 +266,7 @@ def predict_command(
     file = _open(source)
     given = list(inputs) if file.preprocessing is None else [path for each in inputs for path in images_in(each)]
     for answer in file.predict(given):
-        _save_picture(answer, out)
+        _save_picture(answer, out, file.classes)
         if as_json:
             print(json.dumps(answer), flush=True)
         else:

@@ -41,7 +41,9 @@ from paring.run.storage.sharing import shared_overrides
 from paring.runtimes import RUNTIMES
 from paring.search.recipes import Space, fixed_keys, users_methods
 
-_NEVER_STORED = re.compile(rf"_target_|trust_remote_code|^[+~]*(plugins|hydra)|\$\{{|{re.escape(REDACTED)}")
+_NEVER_STORED = re.compile(
+    rf"_target_|trust_remote_code|decode|task\.loss|task=\{{|^[+~]*(plugins|hydra)|\$\{{|{re.escape(REDACTED)}"
+)
 _KEPT_DEFAULTS = ("flip", "val_from")
 
 

@@ -20,12 +20,14 @@ def _wanted(values: dict[str, Any]) -> dict[str, Any]:
     if values.get("target") == "cuda":
         wanted |= {"quant.weight_bits": 8, "quant.activation_bits": 8}
         wanted["export.latency_batch"] = value("data.batch_size") if value("data.kind") != "custom" else _GPU_BATCH
+    if value("task.kind") == "detection" and value("data.kind") == "folder":
+        wanted |= {"data.batch_size": 8, "calibration.samples": 256}  # its images are large
     if value("quant.format") == "fp8":
         wanted["quant.weight_bits"] = 8
     if value("model.kind") == "hf" and value("model.pretrained") and value("optim.kind") == "adamw":
         wanted["optim.lr"] = 3e-5  # a pretrained transformer forgets at the usual rate
     comes_trained = value("model.pretrained") or value("model.kind") == "custom"
-    if value("model.kind") == "given" or (value("task.kind") == "fidelity" and comes_trained):
+    if value("model.kind") == "given" or (value("task.kind") in ("fidelity", "embedding") and comes_trained):
         wanted["baseline.epochs"] = 0
     if value("model.kind") != "custom" and value("model.head") == "keep":
         wanted["baseline.epochs"] = 0

@@ -63,7 +63,8 @@ Classes = Annotated[list[Name], BeforeValidator(lines_of_file), AfterValidator(d
 class Table(Option):
     root: File
     text: Annotated[list[Name], Field(min_length=1, max_length=2), BeforeValidator(listed)] | None
-    label: Name | None
+    label: Name | list[Name] | None
+    prompt: Name | None
     decimal: Literal["point", "comma"] | None
     classes: Classes | None
     tokenizer: NameOrFolder | None
@@ -138,6 +139,13 @@ class BuiltInTask(Option):
 
 class Regression(BuiltInTask):
     peak: Positive
+
+
+class Detection(BuiltInTask):
+    decode: Name | None
+    loss: Name | None
+    iou: Unit | None
+    truth: Unit
 
 
 class Optim(Option):
@@ -337,6 +345,7 @@ GROUPS: dict[str, dict[str, type[Section]]] = {
     "task": {
         **dict.fromkeys(("auto", *METRICS), BuiltInTask),
         "regression": Regression,
+        "detection": Detection,
         "custom": Custom,
     },
     **{group: {"none": Option} for group in METHODS},

@@ -71,6 +71,8 @@ def _settle(config: Config) -> None:
         raise ParingError("start and weights cannot be used together: a finished run brings its own dense baseline")
     if language.is_language(config):
         language.require_fit(config)
+    elif (config["task"]["kind"], config["target"]) == ("detection", "cuda"):
+        raise ParingError("a detector's file holds its NMS, which target=cuda cannot; use target=tensorrt")
     elif config["target"] == "llamacpp":
         raise ParingError("target=llamacpp is for a language model: model=hf model.name=... data=text")
     watching = [key for key in ("best", "patience") if config["checkpoint"][key]]

@@ -76,6 +76,8 @@ class Data(ABC):
     """For each input tensor, the axes besides the batch whose size varies, and their names."""
     largest: Mapping[str, int] = MappingProxyType({})
     """The largest size of each of the `dynamic_axes`."""
+    model_is_trained: bool = False
+    """The model comes trained for these classes, as a task that builds its own models has found."""
     input_names: Sequence[str] | None = None
     """The names of the exported file's inputs, where they are not the usual ones."""
 
@@ -89,7 +91,7 @@ class Data(ABC):
 
     @property
     def has_classes(self) -> bool:
-        return self.task["kind"] in ("classification", "segmentation")
+        return self.task["kind"] in ("classification", "segmentation", "detection", "multilabel")
 
     @property
     def typical(self) -> Any:

@@ -129,7 +129,7 @@ class LoaderData(Data):
         self.preprocessing = {"defined_by": type(module).__name__}
         if task == "auto" and self.counts["test"]:
             task = task_of(reading(next(iter(self._loader("test"))))[1])
-        self.task = {"kind": task}
+        self.task, self.read_as = {"kind": task}, task
         self.outputs: int = 1
         labels = self._survey()
         highest = max(max(counts, default=0) for counts in labels.values())
@@ -242,7 +242,7 @@ class LoaderData(Data):
             if isinstance(inputs, Tensor) and self.reading is usual_reading:  # a lone tensor of bytes is an image
                 inputs = inputs if inputs.dtype in (torch.long, torch.int) else inputs.float()
             inputs = map_tensors(lambda _, x: x.detach().float() if x.is_floating_point() else x, inputs)
-            yield inputs, as_target(labels, inputs, self.task["kind"], f"the DataModule's {LOADERS[split]}")
+            yield inputs, as_target(labels, inputs, self.read_as, f"the DataModule's {LOADERS[split]}")
 
     @property
     def example(self) -> Any:

@@ -1,5 +1,8 @@
 """Setting aside the validation and test samples that a data set does not bring."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -52,3 +55,13 @@ def complete_splits(
     if len(splits["train"]) < 2:
         raise ParingError(f"training needs at least two {noun}")
     return cut
+
+
+def shares_in(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keywords of `complete_splits` that a data config sets."""
+    return {
+        "val_share": settings["val_share"],
+        "test_share": settings.get("test_share", 0),
+        "seed": settings["split_seed"],
+        "val_from": settings["val_from"],
+    }

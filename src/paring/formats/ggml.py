@@ -154,8 +154,8 @@ class GgmlType(Format):
                 [(unit, (times + step).clamp(least, most)) for step in ((0,) if costs is None else (0, -1, 1))]
             )
         choices = list(product(*options))
-        values = [(choice[0][0] * choice[0][1], choice[-1][0] * choice[-1][1]) for choice in choices]
-        best = self._best(groups, groups.new_ones(()) if costs is None else costs, values)
+        pairs = [(choice[0][0] * choice[0][1], choice[-1][0] * choice[-1][1]) for choice in choices]
+        best = self._best(groups, groups.new_ones(()) if costs is None else costs, pairs)
         for index, key in enumerate(list(parts)):
             parts[f"{key}_times"] = torch.stack([choice[index][1] for choice in choices]).gather(0, best)[0, ..., 0]
         return parts

@@ -50,6 +50,8 @@ class UntraceableError(Exception):
 def is_leaf(module: nn.Module) -> bool:
     if isinstance(module, _BatchNorm) or getattr(module, "has_slots", False) or type(module).__name__ in _DROP_PATHS:
         return True
+    if getattr(module, "is_opaque", False):
+        return True
     if isinstance(vars(module).get("forward"), ResizedForward):  # a trace would miss its sizes
         return True
     return type(module).__module__.startswith("torch.nn") and not isinstance(module, nn.Sequential)

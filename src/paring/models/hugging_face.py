@@ -128,10 +128,10 @@ def padding_side(settings: Settings) -> str:
     return "left" if getattr(configuration(settings), "summary_type", None) == "last" else "right"
 
 
-def label_names(settings: Settings) -> list[str]:
+def label_names(settings: Settings, *heads: str) -> list[str]:
     """Of a model that comes with a trained head."""
     found = configuration(settings)
-    if not any(name.endswith(_HEADS) for name in found.architectures or ()):
+    if not is_for({**settings, "kind": "hf"}, *(heads or _HEADS)):
         return []
     return [str(found.id2label[index]) for index in sorted(found.id2label)]
 
@@ -147,9 +147,11 @@ def positions_in(found: Any) -> int | None:
     return positions - 2 * any(kind in found.model_type for kind in ("roberta", "mpnet", "camembert"))
 
 
-def image_processor(settings: Settings) -> Any:
+def image_processor(settings: Settings, *, any_head: bool = False) -> Any:
     """None for a folder that has none."""
-    if (kind := modality(settings)) != "images":
+    if not any_head and (kind := modality(settings)) != "images":
+        if kind == "audio":
+            refuse_generation(configuration(settings), settings["name"])
         advice = "so it needs data=table" if kind == "text" else "which model=hf has no data or task for"
         raise ParingError(f"model.name={settings['name']} takes {kind}, {advice}")
     if Path(settings["name"]).is_dir() and not any(Path(settings["name"]).glob("*processor_config.json")):
@@ -158,9 +160,19 @@ def image_processor(settings: Settings) -> Any:
         return transformers.AutoImageProcessor.from_pretrained(settings["name"], **hub_options(settings))
 
 
-def build(settings: Settings, classes: int, *, pretrained: bool) -> nn.Module:
-    """It gives logits alone, and computes attention with plain operators, which every exporter and tracer follows."""
-    found, head = configuration(settings), label_names(settings)
+def is_for(settings: Settings, *heads: str) -> bool:
+    """Return whether this is a model of transformers whose class ends in one of these ways."""
+    return settings["kind"] == "hf" and any(
+        name.endswith(heads) for name in configuration(settings).architectures or ()
+    )
+
+
+def build(settings: Settings, classes: int, *, pretrained: bool, purpose: str | None = None) -> nn.Module:
+    """Build the model with a head for `purpose`, such as ObjectDetection; by default a classifier's, if it has classes.
+
+    It computes attention with plain operators, which every exporter and tracer follows.
+    """
+    found, head = configuration(settings), label_names(settings, *([f"For{purpose}"] if purpose else ()))
     if classes and found.num_labels != classes:
         found.num_labels = classes
     found.update({"use_cache": False, "return_dict": True, "output_hidden_states": False})
@@ -172,7 +184,9 @@ def build(settings: Settings, classes: int, *, pretrained: bool) -> nn.Module:
         options["experts_implementation"] = "batched_mm"  # the only one with neither a branch nor a kernel of its own
     with loading(settings) as transformers:
         kind = transformers.AutoModelForSequenceClassification if text else transformers.AutoModelForImageClassification
-        kind = kind if classes else transformers.AutoModel
+        kind = (
+            getattr(transformers, f"AutoModelFor{purpose}") if purpose else kind if classes else transformers.AutoModel
+        )
         if not pretrained:
             model: nn.Module = kind.from_config(found, **options)
             return model
@@ -187,3 +201,12 @@ def build(settings: Settings, classes: int, *, pretrained: bool) -> nn.Module:
     if lacking := [key for key in fresh if classes or "pooler" not in key] if len(head) == classes else body:
         raise ParingError(f"the weights of {settings['name']} lack {name_some(lacking, 4)}, or have other shapes there")
     return loaded.train()  # type: ignore[no-any-return]
+
+
+def refuse_generation(found: Any, name: str) -> None:
+    """Refuse a model, by its configuration, that needs both an encoder and a decoder to generate."""
+    if found.is_encoder_decoder:
+        raise ParingError(
+            f"{name} generates with an encoder and a decoder, as Whisper and T5 do, which Paring does not "
+            "support. Pass its encoder alone to paring.compress"
+        )

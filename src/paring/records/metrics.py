@@ -8,6 +8,13 @@ from paring.errors import ParingError
 
 _TITLES = {"top5": "top-5 accuracy", "f1": "F1", "miou": "mean IoU", "map": "mAP"}
 _TITLES |= {"top_class": "same top class", "cosine": "cosine to dense", "signal": "share of the signal"}
+_TITLES |= {
+    "map50": "mAP at IoU 0.5",
+    "neighbours": "neighbours kept",
+    "rank": "rank agreement",
+    "entity_f1": "entity F1",
+}
+_TITLES |= {"micro_f1": "micro F1", "macro_f1": "macro F1"}
 _TITLES |= {name: name.upper() for name in ("mae", "rmse", "psnr")}
 
 
@@ -28,7 +35,7 @@ class Metric:
 
     @property
     def heading(self) -> str:
-        return self.title if self.name == "map" else self.title[:1].upper() + self.title[1:]
+        return self.title if self.name.startswith("map") else self.title[:1].upper() + self.title[1:]
 
     @property
     def sign(self) -> int:

@@ -5,7 +5,11 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 FORMAT = 1
 MASKS = "masks.png"
-"""Beside the summary of a segmenter."""
+PICTURES = {
+    "miou": (MASKS, "Test images, and their true, dense and exported masks"),
+    **dict.fromkeys(("map", "map50"), ("boxes.png", "The dense and the shipped boxes, where they differ most")),
+}
+"""For a run of each of these metrics, the picture beside its summary, and its caption."""
 MODEL_FOLDER = "model"
 """Which a language model ships as."""
 StageName = Literal["dense", "compressed", "exported"]

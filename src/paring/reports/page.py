@@ -136,11 +136,8 @@ class _Page:
             stages = [(s, summary[s][run.metric.name], run.trials) for s in STAGES if run.is_scored]
             scores = [figures.intervals(stages, _scores_title(run), run.metric)] if stages else []
             self.charts(*scores, figures.layer_sparsity(summary["layers"]), *classes)
-            if (masks := run.masks) is not None:
-                source, caption = (
-                    b64encode(masks.read_bytes()).decode(),
-                    "Test images, and their true, dense and exported masks",
-                )
+            if run.picture is not None:
+                source, caption = b64encode(run.picture[0].read_bytes()).decode(), run.picture[1]
                 picture = f'<img alt="{caption}" src="data:image/png;base64,{source}">'
                 self.parts.append(f"<figure><figcaption>{caption}</figcaption>{picture}</figure>")
             if run.history:

@@ -16,7 +16,7 @@ from paring.records.metrics import Metric, metric_in
 from paring.records.scans import Point, Table, read_table
 from paring.records.searches import NAME, Search, read_search
 from paring.records.summaries import FORMAT as FORMAT
-from paring.records.summaries import MASKS, STAGES, Summary
+from paring.records.summaries import PICTURES, STAGES, Summary
 
 _REQUIRED = {
     "dense": ("macs", "bytes", "latency_ms"),
@@ -46,11 +46,10 @@ class Run:
         return metric_in(self.summary or self.search or next(iter(self.scans), None))
 
     @property
-    def masks(self) -> Path | None:
-        """A segmenter's picture of some test images. In another run's folder, a file of that name is the user's."""
-        if self.folder is None or self.metric.name != "miou" or not (self.folder / MASKS).is_file():
-            return None
-        return self.folder / MASKS
+    def picture(self) -> tuple[Path, str] | None:
+        """A picture of test images, and its caption. In another task's folder, a file of that name is the user's."""
+        name, caption = PICTURES.get(self.metric.name, ("", ""))
+        return (self.folder / name, caption) if self.folder is not None and (self.folder / name).is_file() else None
 
     @property
     def trials(self) -> int | None:

@@ -11,6 +11,9 @@ from paring.reports.terminal import say, show_table
 from paring.runtimes import RUNTIMES
 
 HEADINGS = ("", "Dense", "Compressed", "Exported", "Against dense")
+_BESIDES = {"cosine": "Cosine to dense"} | {
+    f"map_{size}": f"mAP, {size} objects" for size in ("small", "medium", "large")
+}
 _ROWS = {
     "bytes": ("File bytes", "{:,}"),
     "latency_ms": ("Latency (ms)", "{:.3f}"),
@@ -166,6 +169,11 @@ def _score_rows(summary: Summary) -> list[tuple[str, ...]]:
             (f"Test {metric.title}", *scores, f"{change} points"),
             ("KL from dense", "", "", f"{exported['divergence']:.4f}", ""),
         ]
+    if besides := [key for key in _BESIDES if key in exported and key != metric.name]:
+        rows = [
+            (_BESIDES[key], *(f"{stage[key]:.4f}" if key in stage else "" for stage in stages), "") for key in besides
+        ]
+        return [(f"Test {metric.title}", *scores, f"{change} points"), *rows]
     if "snr" not in exported:
         return [(f"Test {metric.title}", *scores, f"{change} points")]
     beside = (

@@ -167,8 +167,8 @@ class Tracker:
                     "skipped": self._table(summary["skipped"], ("name", "method", "reason")),
                 }
             )
-            if self.log_samples and run.masks is not None:
-                self.run.log({"masks": self.wandb.Image(str(run.masks))})
+            if self.log_samples and run.picture is not None:
+                self.run.log({run.picture[0].stem: self.wandb.Image(str(run.picture[0]))})
             if self.log_model:
                 artifact = self.wandb.Artifact(f"model-{self.run.id}", "model", metadata=figures)
                 for path in files:  # finished files never change, so they need no staged copy

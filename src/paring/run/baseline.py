@@ -33,6 +33,7 @@ from paring.run.training.monitor import Monitor
 from paring.run.training.optimization import Optimization
 from paring.run.training.saver import Saver
 from paring.run.training.trainer import fit
+from paring.tasks import imitates
 from paring.tasks.classification.heads import keeps_head
 
 
@@ -90,13 +91,14 @@ def _require_fit(job: Job, model: nn.Module) -> None:
 
 def _as_given(job: Job) -> nn.Module | None:
     """Return the model with the user's or its pretrained weights, or None if a baseline is to be trained."""
-    config, kept = job.config, keeps_head(job.config, job.data.classes)
+    config, kept = job.config, not job.data.model_is_trained and keeps_head(job.config, job.data.classes)
     if config["weights"] is not None:
         return model_from_file(job.build, Path(config["weights"]))
     headless = "train" in job.data.unlabelled and not job.data.classes and config["model"].get("pretrained")
+    headless = headless or (job.data.model_is_trained and config["model"].get("head", "auto") == "auto")
     if config["baseline"]["epochs"] and not headless and not (kept and config["model"]["head"] == "auto"):
         return None
-    if kept:
+    if kept and not headless:
         say(
             f"Baseline: the pretrained model keeps its head for its own {len(job.data.classes):,} classes, and is not "
             "trained. To train a head for your classes alone, set model.head=new."
@@ -106,12 +108,12 @@ def _as_given(job: Job) -> nn.Module | None:
 
 def dense_baseline(job: Job, before_training: Callable[[nn.Module], None] = lambda model: None) -> nn.Module:
     """Return the dense model. If it has to be trained, `before_training` first gets the untrained one."""
-    if imitates := task_settings(job.config, job.data)["kind"] == "fidelity":  # any baseline trains on the labels
-        plain: Config = {**job.config, "task": {"kind": "auto", "metric": None}}
+    if unscored := imitates(task_settings(job.config, job.data)):  # any baseline trains on the labels
+        plain: Config = {**job.config, "task": {**job.config["task"], "kind": "auto", "metric": None}}
         job = replace(job, data=getattr(job.data, "inner", job.data), record=replace(job.record, config=plain))
     config, data = job.config, job.data
     if (model := _as_given(job)) is not None:
-        if imitates:
+        if unscored:
             return model
         _require_fit(job, model)
         # A language model has too many logits to hold.
@@ -139,7 +141,7 @@ def dense_baseline(job: Job, before_training: Callable[[nn.Module], None] = lamb
         if weights.exists():
             say(f"Baseline: cached in {folder}")
         else:
-            if not imitates:
+            if not unscored:
                 before_training(model)
             _train(job, model, checkpoint)
             state = {name: tensor.cpu().contiguous().clone() for name, tensor in model.state_dict().items()}

@@ -2,7 +2,7 @@
 
 import hashlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from paring.calibration.scans.tables import weights_hash
 from paring.config.schema import Config
 from paring.data.batches import Data
-from paring.data.given import loaders_for
+from paring.data.given import Loaders, loaders_for
 from paring.data.loaders import LoaderData, as_target, task_of
 from paring.errors import ParingError, ParingWarning
 from paring.graph.blocks import sparing_the_outside
@@ -21,14 +21,22 @@ from paring.graph.inputs import by_name
 from paring.graph.loaders import Reading, reading_of
 from paring.layers.adoption import uncompiled
 from paring.layers.compressed import compressed_layers
+from paring.models.hugging_face import refuse_generation
 from paring.models.language_models import as_language_model
 from paring.progress import Progress
 from paring.run.given_texts import are_texts, given_texts, given_windows
 from paring.run.workload import Workload
+from paring.tasks import imitates
 from paring.tasks.choice import build_task
 from paring.tasks.class_scores import logits_of, usual_class_axis
+from paring.tasks.detection import source as detection
+from paring.tasks.detection.detectors import as_detector
+from paring.tasks.embedding.source import from_object
 from paring.tasks.task import Task
 from paring.trees import tensors_in
+
+_READ_AS = {"embedding": "fidelity", "multilabel": "regression", "token_classification": "custom"}
+"""For these tasks, the one whose labels have the same form."""
 
 
 def own_copy(model: nn.Module) -> nn.Module:
@@ -37,6 +45,10 @@ def own_copy(model: nn.Module) -> nn.Module:
         raise ParingError(f"`model` must be an nn.Module with a forward in Python, but is a {type(model).__name__}")
     while isinstance(model := uncompiled(model), nn.DataParallel | nn.parallel.DistributedDataParallel):
         model = model.module
+    if type(model).__module__.startswith("ultralytics") and hasattr(model, "predictor"):  # whose train() is a command
+        model = model.get_submodule("model")
+    if type(model).__module__.startswith("transformers") and hasattr(model, "generate"):
+        refuse_generation(model.config, type(model).__name__)
     if compressed_layers(model):
         raise ParingError("`model` is compressed already; pass the dense one, or start=FOLDER to go on from a run")
     try:
@@ -85,6 +97,7 @@ class Given:
     labels: Callable[[Any], Any] | None = None
     task: Task | None = None
     tokenizer: Any = None
+    decode: Callable[[Any], Any] | None = None
     workload: Workload | None = None
 
     def __call__(self, config: Config, progress: Progress, started: object = None) -> Workload:
@@ -125,10 +138,39 @@ class Given:
             warnings.warn(f"{message}; to score by them, pass task=paring.CustomTask(...)", ParingWarning, stacklevel=1)
         return "fidelity"
 
+    def _with_boxes(self, loaders: Loaders, progress: Progress) -> Data:
+        def read(batch: Any, size: Sequence[int] | None) -> tuple[Tensor, Any]:
+            parts = (self.inputs(batch), self.labels and self.labels(batch)) if self.inputs else batch
+            return detection.read_batch(parts, size)
+
+        images, first = read(next(iter(loaders.loaders["test"])), None)
+        size, names = (
+            images.shape[2:],
+            getattr(self.model, "names", getattr(getattr(self.model, "config", None), "id2label", {})),
+        )
+        as_detector(self.model, detection.decoder_for(self.model, size, self.decode, first=0))
+        data = LoaderData(loaders, progress=progress, task="custom", reading=lambda batch: read(batch, size))
+        data.task, data.classes = (
+            {"kind": "detection", "unlabelled": "boxes" not in first["truths"][0]},
+            list(names.values()),
+        )
+        data.class_counts = {split: [0] * len(data.classes) for split in data.class_counts}
+        data.cut, data.preprocessing = loaders.cut, {"defined_by": "the caller"}
+        return data
+
     def _data(self, config: Config, progress: Progress) -> Data:
+        kind, settings, prompt = config["task"]["kind"], config["data"], ""
+        if (found := from_object(self.model)) is not None:
+            (self.model, tokenizer, length, prompt), kind = found, "embedding" if kind == "auto" else kind
+            self.tokenizer, settings = (
+                self.tokenizer or tokenizer,
+                {**settings, "max_length": settings["max_length"] or length},
+            )
         if are_texts(self.data):
-            return given_texts(self.model, self._splits(), self.tokenizer, config["data"])
-        loaders, kind = loaders_for(self.data, self.val, self.test, config["data"]), config["task"]["kind"]
+            return given_texts(self.model, self._splits(), self.tokenizer, settings, kind, prompt)
+        loaders = loaders_for(self.data, self.val, self.test, settings)
+        if kind == "detection":
+            return self._with_boxes(loaders, progress)
         reading = self._reading(batch := next(iter(loaders.loaders["test"])))
         inputs, labels = reading(batch)
         try:
@@ -138,17 +180,23 @@ class Given:
             raise ParingError(f"the model does not run on what `inputs` returns: {error}") from error
         if kind == "auto":
             kind = "custom" if self.task else self._task_for(inputs, labels, output)
-        if kind in ("classification", "segmentation"):
+        if kind in ("classification", "segmentation", "multilabel", "token_classification"):
             loaders.num_classes = len(_classes_in(output))
             names = getattr(getattr(self.model, "config", None), "id2label", {}).values()
             fitting = (list(c) for c in (loaders.classes, names) if c is not None and len(c) == loaders.num_classes)
             loaders.classes = next(fitting, None)
-        data = LoaderData(loaders, progress=progress, task=kind, reading=reading)
+        read_as: str = _READ_AS.get(kind) or kind
+        data = LoaderData(loaders, progress=progress, task=read_as, reading=reading)
+        if read_as != kind:
+            ranks = kind == "embedding" and logits_of(output)[0].numel() == 1
+            data.task = {"kind": kind, **({"metric": "rank" if ranks else "neighbours"} if kind == "embedding" else {})}
+            data.classes = data.classes if kind == "embedding" else loaders.classes or _classes_in(output)  # type: ignore[assignment]
+            data.class_counts = {split: [0] * len(data.classes) for split in data.class_counts}
         given = tensors_in(by_name(self.model, inputs))
         if list(given) != [("x",)] and all(len(path) == 1 for path in given) and not isinstance(inputs, dict):
             data.input_names = [str(path[0]) for path in given]
         data.cut, data.preprocessing = loaders.cut, {"defined_by": "the caller"}
-        if "test" in data.cut and kind != "fidelity":
+        if "test" in data.cut and not imitates(data.task):
             data.notes.append(
                 "The test samples were set aside from `data`. If the model was trained on them, both scores read too "
                 "high; pass samples that it has not seen as `test`."

@@ -13,6 +13,7 @@ from paring.data.tables.tokens import Encoder, load_tokenizer
 from paring.errors import ParingError
 from paring.models.hugging_face import positions_in
 from paring.tasks.causal_lm.text_windows import TextWindows, text_windows
+from paring.tasks.token_classification.source import TaggedTexts
 from paring.trees import first_tensor
 
 _USUAL_LENGTH = 512
@@ -40,20 +41,24 @@ def _require_texts(splits: Splits) -> None:
         raise ParingError("`data` is a list of texts, so `val` and `test` must be lists of texts too")
 
 
-def given_texts(model: Any, splits: Splits, tokenizer: Any, settings: Mapping[str, Any]) -> TextData:
+def given_texts(
+    model: Any, splits: Splits, tokenizer: Any, settings: Mapping[str, Any], kind: str, prompt: str
+) -> TextData:
     """Return texts without labels, in batches of like length."""
     _require_texts(splits)
     rows = Rows(columns=["text"])
     for split, texts in splits.items():
         rows.splits[split] = list(range(len(rows.texts), len(rows.texts) + len(texts)))
         rows.texts += [(text,) for text in texts]
-    encoder = Encoder(_tokenizer(model, tokenizer, pads=True), _length(model, settings), rows.columns, None)
+    encoder = Encoder(_tokenizer(model, tokenizer, pads=True), _length(model, settings), rows.columns, None, prompt)
     shares = {key: settings[key] for key in ("batch_size", "val_share", "test_share")}
     names = (
         getattr(getattr(model, "config", None), "id2label", {}).values() if "Classif" in type(model).__name__ else ()
     )
-    data = TextData(rows, None, list(names), encoder, seed=settings["split_seed"], **shares)
-    data.task = {"kind": "fidelity"}
+    tags = kind == "token_classification" or (kind == "auto" and "TokenClassif" in type(model).__name__)
+    data = (TaggedTexts if tags else TextData)(rows, None, list(names), encoder, seed=settings["split_seed"], **shares)
+    data.task = {"kind": "embedding", "metric": "neighbours"} if kind == "embedding" else {"kind": "fidelity"}
+    data.task = {"kind": "token_classification", "unlabelled": True} if tags else data.task
     return data
 
 

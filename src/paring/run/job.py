@@ -19,6 +19,8 @@ from paring.targets.target import Target
 from paring.tasks.choice import build_task
 from paring.tasks.task import Task
 
+_LIVE = ("parts", "criterion", "decode", "loss")  # settings that hold objects, or name code
+
 
 def task_settings(config: Config, data: Data) -> dict[str, Any]:
     """Return the config's task settings, completed by what the data shows."""
@@ -65,6 +67,6 @@ class Job:
         """Return what an exported file says of itself. It never names code."""
         record = InputRecord(classes=self.data.classes, preprocessing=self.data.preprocessing)
         if (settings := task_settings(self.config, self.data)) != {"kind": "classification"}:
-            plain = {key: value for key, value in settings.items() if key != "parts"}
+            plain = {key: value for key, value in settings.items() if key not in _LIVE}
             record["task"] = {"kind": "custom"} if settings["kind"] == "custom" else plain
         return record

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import safetensors.torch
@@ -25,6 +25,7 @@ from paring.data.images.preprocessing import Preprocessing
 from paring.data.loaders import LoaderData
 from paring.data.pairs.image_pairs import PairData
 from paring.data.pairs.pair_folders import has_masks, list_pairs
+from paring.data.splits import shares_in
 from paring.data.tables.labels import (
     are_measurements,
     found_classes,
@@ -36,7 +37,7 @@ from paring.data.tables.labels import (
 )
 from paring.data.tables.text_rows import Rows, read_rows
 from paring.data.tables.texts import TextData
-from paring.data.tables.tokens import Encoder, load_tokenizer
+from paring.data.tables.tokens import load_tokenizer
 from paring.errors import ParingError, ParingWarning, name_some
 from paring.files import write_bytes
 from paring.models import hugging_face
@@ -48,21 +49,14 @@ from paring.records.metrics import Metric
 from paring.reports.terminal import say
 from paring.run.storage.cache import cache_key, trim_cache
 from paring.run.training.trainer import main_device
+from paring.tasks import METRICS, imitates
 from paring.tasks.causal_lm.generation import sampled_windows
 from paring.tasks.causal_lm.text_windows import TextWindows, read_texts, text_windows, windows_in
+from paring.tasks.choice import source_for
 from paring.tasks.classification.heads import keeps_head, own_classes, own_labels
+from paring.tasks.detection.annotations import has_boxes
+from paring.tasks.encoding import encoder_for
 from paring.user_code import call_target, instantiate
-
-_USUAL_LENGTH = 512
-
-
-def _shares(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        "val_share": settings["val_share"],
-        "test_share": settings.get("test_share", 0),
-        "seed": settings["split_seed"],
-        "val_from": settings["val_from"],
-    }
 
 
 def _real_image(settings: Mapping[str, Any]) -> Image.Image:
@@ -115,11 +109,16 @@ def _paired_images(config: Config, wanted: Preprocessing, bars: Progress) -> Dat
         raise ParingError("data.transforms and data.skip_unreadable are not for images with masks or targets")
     options = {key: settings[key] for key in ("classes", "ignore", "memory_mb", "batch_size", "pad", "flip", "workers")}
     masks, pairs = config["task"]["kind"] != "regression", list_pairs(Path(settings["root"]))
-    return PairData(pairs, wanted, masks=masks, shares=_shares(settings), progress=bars, **options)
+    return PairData(pairs, wanted, masks=masks, shares=shares_in(settings), progress=bars, **options)
 
 
 def _images(config: Config, bars: Progress, started: Mapping[str, Any] | None) -> Data:
     settings, wanted = config["data"], _preprocessing(config, started)
+    if settings["kind"] == "folder" and config["task"]["kind"] == "auto" and has_boxes(Path(settings["root"])):
+        raise ParingError(
+            f"{settings['root']} holds boxes, so it needs a detector, such as model=torchvision "
+            "model.name=ssdlite320_mobilenet_v3_large; for your own, see task=detection, or set task=classification"
+        )
     if _is_paired(config):
         return _paired_images(config, wanted, bars)
     root = Path(settings.get("root", "."))
@@ -141,37 +140,13 @@ def _images(config: Config, bars: Progress, started: Mapping[str, Any] | None) -
         collection = read_builtin(settings["kind"], root, wanted, **options)
     if any(value > 1 for value in settings["mean"] or ()) or any(value > 10 for value in settings["std"] or ()):
         collection.notes.append("data.mean and data.std apply to pixels from 0 to 1, but look made for 0 to 255.")
-    collection.complete_splits(**_shares(settings))
+    collection.complete_splits(**shares_in(settings))
     specs = settings["transforms"] or []
     transforms = instantiate(list(specs.values()) if isinstance(specs, dict) else specs, "data.transforms")
     if not all(map(callable, transforms)):
         raise ParingError("each of data.transforms needs a _target_ that gives a transform")
     options = {key: settings[key] for key in ("batch_size", "pad", "flip", "workers")}
     return ImageData(collection, transforms=transforms, **options)
-
-
-def _encoder(config: Config, rows: Rows) -> Encoder:
-    settings, model = config["data"], config["model"]
-    if model["kind"] == "hf" and not hugging_face.takes_text(model):
-        raise ParingError(
-            f"data=table holds texts, but model.name={model['name']} takes {hugging_face.modality(model)}"
-        )
-    if model["kind"] not in ("custom", "hf"):
-        raise ParingError("data=table holds texts, so it needs a text model: model=hf model.name=..., or model=custom")
-    if not (name := settings["tokenizer"] or (model["kind"] == "hf" and model["name"])):
-        raise ParingError("with model=custom, name a Hugging Face tokenizer or its folder: data.tokenizer=...")
-    options: dict[str, Any] = {}
-    if model["kind"] == "hf":
-        options = {"pad_id": hugging_face.pad_id(model), "side": hugging_face.padding_side(model)}
-        options |= hugging_face.hub_options(model)
-    tokenizer = load_tokenizer(name, **(options | {"revision": None} if settings["tokenizer"] else options))
-    most = hugging_face.most_tokens(model) if model["kind"] == "hf" else None
-    if most and (settings["max_length"] or 0) > most:
-        raise ParingError(f"data.max_length={settings['max_length']} is beyond the model's {most} positions")
-    if model["kind"] == "hf" and len(tokenizer) > (known := hugging_face.configuration(model).vocab_size):
-        raise ParingError(f"the tokenizer has {len(tokenizer):,} tokens, but the model only {known:,}")
-    length = settings["max_length"] or min(tokenizer.model_max_length, most or _USUAL_LENGTH, _USUAL_LENGTH)
-    return Encoder(tokenizer, length, rows.columns, settings["label"])
 
 
 def _classes(config: Config, rows: Rows) -> list[str]:
@@ -198,11 +173,13 @@ def _classes(config: Config, rows: Rows) -> list[str]:
 
 def _texts(config: Config, started: Mapping[str, Any] | None) -> Data:
     settings, kind = config["data"], config["task"]["kind"]
+    if isinstance(settings["label"], list):
+        raise ParingError("several columns in data.label are for task=multilabel")
     rows = read_rows(Path(settings["root"]), settings["text"], None if kind == "fidelity" else settings["label"])
-    options = {"batch_size": settings["batch_size"], **_shares(settings)}
+    options = {"batch_size": settings["batch_size"], **shares_in(settings)}
     if not rows.labels:
         classes = (started or {}).get("classes") or settings["classes"] or own_labels(config)
-        return TextData(rows, None, classes, _encoder(config, rows), **options)
+        return TextData(rows, None, classes, encoder_for(config, rows), **options)
     if kind == "auto" and (metric := config["task"].get("metric")) is not None:
         kind = "regression" if metric in ("rmse", "mae") else "classification"
     decimal, began = "point" if rows.typed else settings["decimal"], (started or {}).get("classes")
@@ -218,7 +195,7 @@ def _texts(config: Config, started: Mapping[str, Any] | None) -> Data:
         raise ParingError(f"data.classes lacks {name_some(strange)}; labels name the classes, or count them from 0")
     else:
         targets = torch.tensor([indices[label] for label in rows.labels])
-    return TextData(rows, targets, classes, _encoder(config, rows), **options)
+    return TextData(rows, targets, classes, encoder_for(config, rows), **options)
 
 
 def _own_text(config: Config, tokenizer: Any, length: int, given: Collection[str], bars: Progress) -> dict[str, Tensor]:
@@ -241,6 +218,7 @@ def _own_text(config: Config, tokenizer: Any, length: int, given: Collection[str
 
 def _windows(config: Config, bars: Progress) -> Data:
     model = config["model"]
+    hugging_face.refuse_generation(hugging_face.configuration(model), model["name"])
     if not hugging_face.takes_text(model):
         raise ParingError(f"data=text needs a language model, which model.name={model['name']} is not")
     length = window_length(hugging_face.most_tokens(model), config["data"]["sequence_length"])
@@ -262,6 +240,9 @@ def _windows(config: Config, bars: Progress) -> Data:
 def load_data(config: Config, bars: Progress, started: Mapping[str, Any] | None = None) -> Data:
     """`started` is the checkpoint's record of the input, for a run that goes on with the crop that it began with."""
     settings, kind = config["data"], config["task"]["kind"]
+    if (source := source_for(config)) is not None:
+        trim_cache(Path(config["cache_dir"]), config["cache_mb"])
+        return cast(Data, source.load_data(config, bars, started))
     if settings["kind"] == "custom":
         given = {key: value for key, value in settings.items() if key not in ("kind", "_target_")}
         data: Data = LoaderData(call_target(settings["_target_"], "data._target_", given, {}), progress=bars, task=kind)
@@ -293,12 +274,12 @@ def show_data(data: Data) -> None:
     totals = ", ".join(f"{data.size(name):,} {name}{' without labels' * (name in data.unlabelled)}" for name in counts)
     if kind == "causal_lm":
         totals += f" windows of {data.preprocessing['sequence_length']:,} tokens"
-    elif kind == "fidelity":
-        title = Metric(data.task["metric"], higher_is_better=True).title
+    elif imitates(data.task):
+        title = Metric(data.task.get("metric") or METRICS[kind][0], higher_is_better=True).title
         totals += f". The dense model's outputs are the truth, and the score is the {title} (see task.metric)"
     elif kind != "classification":
         totals += f", for {'a custom task' if kind == 'custom' else kind}"
-    if kind != "fidelity" and data.has_classes:
+    if not imitates(data.task) and data.has_classes:
         by_class = dict(zip(data.classes, zip(*counts.values(), strict=True), strict=True))
         each = [f"{name} ({'/'.join(map(str, n))})" for name, n in by_class.items() if any(n) or len(by_class) <= 12]
         share = "" if len(each) == len(by_class) else f"{len(each):,} of "

@@ -43,7 +43,7 @@ from paring.layers.checkpoints import (
 from paring.layers.masks import keep_zeros
 from paring.layers.recipe import recipe_of
 from paring.models.weights import read_weights
-from paring.records.summaries import MASKS, STAGES, History
+from paring.records.summaries import PICTURES, STAGES, History
 from paring.reports.terminal import Bars, say
 from paring.reports.wandb_run import Tracker
 from paring.run.contexts import context_for
@@ -75,6 +75,7 @@ from paring.run.trials import PACE, Deadline, GivingUp, Pacing, TrialOrder, ship
 from paring.run.workload import Source, configured_model, from_config, input_record
 from paring.seeding import seed_everything
 from paring.targets.choice import TARGETS
+from paring.tasks import imitates
 
 
 def _packed_teacher(job: Job, path: Path) -> PackedModel:
@@ -96,7 +97,7 @@ def _start(job: Job, *, is_trial: bool) -> Checkpoint:
     if config["trainer"]["max_epochs"]:
         data.require_labels("train", "training", "set task=fidelity, or use quant=ptq or prune=obs")
     for group in (group for group in ("shrink", "prune") if choice_in(config, group).get("score") == "taylor"):
-        if "train" in data.unlabelled or data.task["kind"] == "fidelity":
+        if "train" in data.unlabelled or imitates(data.task):
             raise ParingError(f"{group}.score=taylor needs labels; choose another {group}.score")
     extras: ParingSection = {}
     if config["distill"].get("teacher", "dense") not in ("dense", "ema"):
@@ -266,8 +267,8 @@ def train(
         try_parts(config)
         job = opened(record, folder, bars, source, section)
         show_data(job.data)
-        if job.data.task["kind"] == "segmentation":
-            folder.manifest().claim([MASKS], "move it, or set hydra.run.dir")
+        if (picture := PICTURES.get(job.task().metric.name)) is not None:
+            folder.manifest().claim([picture[0]], "move it, or set hydra.run.dir")
         with (
             tracked(record, folder.path, device) as tracker,
             logging_to(logger := logger_for(config, folder.path, tracker), record.stored()["config"]),

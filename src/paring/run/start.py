@@ -80,18 +80,26 @@ def starting_point(
     return _continued(job, checkpoint), checkpoint["paring"]["dense"]
 
 
-def opened(record: Record, folder: RunFolder, bars: Bars, source: Source, section: ParingSection | None = None) -> Job:
+def opened(
+    record: Record,
+    folder: RunFolder,
+    bars: Bars,
+    source: Source,
+    section: ParingSection | None = None,
+    *,
+    same_data: bool = True,
+) -> Job:
     """Open a run's workload. `section` is the checkpoint's, if the run has started."""
     workload = source(record.config, bars, section["input"] if section else None)
     job = Job(record, folder, bars, workload.data, workload.build, workload.task)
-    if section is not None:
+    if section is not None and same_data:
         require_data_of(section, job.data)
 
     def dense() -> nn.Module:
         entry = (section or {}).get("dense") or starting_point(job)[1]
         return unpacked(job.build, entry).to(job.device)
 
-    return replace(job, data=with_targets(task_settings(job.config, job.data), job.data, dense))
+    return replace(job, data=with_targets(task_settings(job.config, job.data), job.data, dense, job.build))
 
 
 def require_data_of(section: ParingSection, data: Data) -> None:

@@ -17,6 +17,7 @@ from paring.models.language_models import load_language_model
 from paring.progress import Progress
 from paring.run.loading import load_data
 from paring.seeding import seed_everything
+from paring.tasks import part_of
 from paring.tasks.task import Task
 
 Builder = Callable[[bool], nn.Module]
@@ -44,7 +45,10 @@ def configured_model(config: Config, source: InputRecord) -> Builder:
         if source.get("task", {}).get("kind") == "causal_lm":
             model = load_language_model(config["model"], download=pretrained)
             return sparing_the_outside(model, config["blocks"]["also"]).train()
-        model = build_model(config["model"], len(source["classes"]), shape, download=pretrained).float()
+        if (own := part_of(source.get("task", {}).get("kind", ""), "source")) is not None:
+            model = own.build_model(config, source, pretrained).float()
+        else:
+            model = build_model(config["model"], len(source["classes"]), shape, download=pretrained).float()
         try:
             with evaluating(model):
                 call(model, source.get("example", torch.zeros(2, *shape)))

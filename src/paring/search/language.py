@@ -76,7 +76,7 @@ class LanguageLoop(Loop):
         return float(min(max(size, _CLOSE_ENOUGH * floor), good["bytes"] / _CLOSE_ENOUGH))
 
     def _next(self) -> Recipe | None:
-        """For speed, go to the 4-bit type with the fastest kernels, and then remove blocks. Otherwise close in on a size."""
+        """For speed, go to a 4-bit type with fast kernels, and then remove blocks. Otherwise close in on a size."""
         last: Trial = self.search["trials"][-1]
         if not self.space.varies("quant") or "quant.format" in self.space.fixed:
             return None

@@ -29,6 +29,7 @@ from paring.search.proposals import Proposer
 from paring.search.recipes import Recipe, Space
 from paring.search.survey import survey
 from paring.search.trial_log import TrialLog
+from paring.tasks import imitates
 from paring.tasks.classification.heads import keeps_head
 
 _MOST_FAILURES = 4  # in a row
@@ -98,11 +99,7 @@ class Loop:
                 self.evaluator.data,
                 self.config["weights"] is not None or self.config["model"]["kind"] == "given",
             )
-            if (
-                "val" in data.cut
-                and data.task["kind"] != "fidelity"
-                and (given or keeps_head(self.config, data.classes))
-            ):
+            if "val" in data.cut and not imitates(data.task) and (given or keeps_head(self.config, data.classes)):
                 self.search["val_may_be_learned"] = True
                 warn(MAY_BE_LEARNED)
 

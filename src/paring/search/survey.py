@@ -33,6 +33,7 @@ from paring.run.training.trainer import main_device
 from paring.runtimes import RUNTIMES
 from paring.search.recipes import ENDS, Space
 from paring.seeding import kept_generators
+from paring.tasks import imitates
 from paring.trees import first_tensor
 
 _SAMPLES, _JUDGED, _MAX_RATIO = 256, 128, 0.95
@@ -116,7 +117,7 @@ def survey(config: Config, data: Data, dense: nn.Module, space: Space) -> dict[s
         "forward_seconds": time.perf_counter() - timed,
         **_training(config, data, dense, space),
         "features": features,
-        "imitates": data.task["kind"] == "fidelity",
+        "imitates": imitates(data.task),
         "lr": 2e-3 if normalised else 1e-4 if config["model"].get("pretrained") else 5e-4,
         "round_to": 16 if space.goal == "latency" and widths[len(widths) // 2] >= 64 else 8 if widths[-1] > 32 else 4,
         "max_ratio": _MAX_RATIO,

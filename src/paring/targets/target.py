@@ -61,6 +61,8 @@ class ExportOptions:
     """The largest size that the file must take along each named axis, where that is known."""
     samples: Sequence[Inputs] = ()
     """Real batches on which the file must agree with the model."""
+    suppression: Mapping[str, Any] | None = None
+    """For a detector, the NMS that its file ends in."""
     weight_storage: str = "portable"
     batch_size: int = 1
     usual: Mapping[str, int] = field(default_factory=dict)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 from torch import nn
 
 from paring.errors import ParingError, not_among
-from paring.tasks import METRICS
+from paring.tasks import METRICS, part_of
 from paring.tasks.task import Task
 from paring.user_code import import_callable
 
@@ -31,7 +31,16 @@ def build_task(settings: Mapping[str, Any], classes: Sequence[str], label_smooth
     return task
 
 
-def with_targets(settings: Mapping[str, Any], data: Data, dense: Callable[[], nn.Module]) -> Data:
-    """Return `data`, with its targets taken from the dense model if the task makes them that way."""
+def source_for(config: Mapping[str, Any]) -> Any:
+    """Return the `source` module of the task that the config names or implies, if that task has one."""
+    if (kind := config["task"]["kind"]) != "auto":
+        return part_of(kind, "source")
+    return next((source for kind in METRICS if (source := part_of(kind, "source")) and source.claims(config)), None)
+
+
+def with_targets(
+    settings: Mapping[str, Any], data: Data, dense: Callable[[], nn.Module], build: Callable[[bool], nn.Module]
+) -> Data:
+    """Return `data`, with what the task takes from the trained `dense` model, or from one that is just built."""
     path = getattr(importlib.import_module(f"paring.tasks.{settings['kind']}"), "TARGETS", None)
-    return data if path is None else cast(Data, import_callable(path, "task")(settings, data, dense()))
+    return data if path is None else cast(Data, import_callable(path, "task")(settings, data, dense, build))

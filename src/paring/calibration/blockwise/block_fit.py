@@ -184,13 +184,13 @@ class BlockFit:
     def _expert_stats(self, fit: FitSettings) -> Iterator[tuple[list[str], LayerStats | None, Missed]]:
         """Yield the stats of each expert's layers, from the tokens that the router sends it, weighted by their shares.
 
-        The damping grows with the inputs for each token. So an expert with few tokens is rounded much as if it had none.
+        The damping grows with the inputs for each token. So one with few tokens is rounded much as if it had none.
         """
         for path, experts in self.block.inner.named_modules():
             if not isinstance(experts, Experts) or not self.ours:
                 continue
             routed: Spool[Any] = Spool((), self.scratch)
-            with experts.register_forward_pre_hook(lambda _, given, routed=routed: routed.append(list(given))):  # type: ignore[misc]
+            with experts.register_forward_pre_hook(lambda _, given, routed=routed: routed.append(list(given))):
                 for states in self.ours:
                     self.block(states)
             for number, expert in enumerate(experts):

@@ -56,7 +56,7 @@ def _observed(layers: Mapping[str, nn.Linear], harms: dict[str, Harm], tokens: i
 
     with ExitStack() as hooks, torch.enable_grad():
         for name, layer in layers.items():
-            hooks.enter_context(layer.register_forward_hook(lambda _, x, y, name=name: seen(name, x[0], y)))  # type: ignore[misc]
+            hooks.enter_context(layer.register_forward_hook(lambda _, x, y, name=name: seen(name, x[0], y)))
         yield
     for name, square in squares.items():
         hessian = hessians.pop(name)[0] / counts[name]

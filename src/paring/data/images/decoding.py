@@ -49,6 +49,12 @@ def image_size(path: str) -> tuple[int, int]:
         return (image.width, image.height) if turned and image.format != "TIFF" else (image.height, image.width)
 
 
+def orientation_of(path: str) -> int:
+    """Return the EXIF orientation. From 5 to 8, the stored rows are the displayed columns."""
+    with open(path, "rb") as stream, _open(stream) as image:
+        return int(image.getexif().get(_ORIENTATION, 1))
+
+
 def is_deep(image: Image.Image) -> bool:
     """Whether it has more than 8 bits for each pixel, in one channel."""
     return image.mode.startswith(("I", "F"))

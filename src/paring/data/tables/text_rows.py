@@ -13,6 +13,7 @@ from paring.values import unquoted
 
 _NO_TEXT = re.compile(r"|id|idx|index|unnamed: \d+|__index_level_\d+__")
 _SHARD = re.compile(r"-\d+-of-\d+.*")
+_NAMED = {".train": "train", ".testa": "val", ".testb": "test"}  # as CoNLL-2003 has them
 _NO_LABEL = {"", "-1", "?"}
 
 
@@ -28,23 +29,25 @@ class Rows:
     notes: list[str] = field(default_factory=list)
 
 
-def tables_in(root: Path) -> list[Path]:
-    if root.is_file() and root.suffix.lower() in SUFFIXES:
+def tables_in(root: Path, suffixes: Sequence[str] = SUFFIXES) -> list[Path]:
+    if root.is_file() and root.suffix.lower() in suffixes:
         return [root]
     if not root.is_dir():
         raise ParingError(
-            f"data.root={root} is neither a folder nor a table, whose name ends in {name_some(SUFFIXES, 9)}"
+            f"data.root={root} is neither a folder nor a table, whose name ends in {name_some(suffixes, 12)}"
         )
-    found = [p for p in sorted(root.iterdir()) if p.suffix.lower() in SUFFIXES and not p.name.startswith((".", "~$"))]
+    found = [p for p in sorted(root.iterdir()) if p.suffix.lower() in suffixes and not p.name.startswith((".", "~$"))]
     if not (found := [p for p in found if p.suffix.lower() != ".json" or split_named_within(p.stem)]):
         raise ParingError(f"{root} holds no table, such as train.csv; it may also be TSV, JSON Lines or Parquet")
     return found
 
 
-def _by_split(root: Path, notes: list[str]) -> dict[str, list[Path]]:
-    paths, splits = tables_in(root), dict[str | None, list[Path]]()
+def by_split(root: Path, notes: list[str], suffixes: Sequence[str] = SUFFIXES) -> dict[str, list[Path]]:
+    paths, splits = tables_in(root, suffixes), dict[str | None, list[Path]]()
     for path in paths:
-        splits.setdefault("train" if len(paths) == 1 else split_named_within(path.stem), []).append(path)
+        splits.setdefault(
+            "train" if len(paths) == 1 else _NAMED.get(path.suffix) or split_named_within(path.stem), []
+        ).append(path)
     if "train" not in splits:
         raise ParingError(f"{root} has {name_some([path.name for path in paths])}, but no train table")
     if others := splits.pop(None, None):
@@ -55,13 +58,13 @@ def _by_split(root: Path, notes: list[str]) -> dict[str, list[Path]]:
     return {split: splits[split] for split in ("train", "val", "test") if split in splits}
 
 
-def _text_columns(table: Table, label: str | None) -> list[str]:
+def text_columns(table: Table, label: str | None, others: Sequence[str] = ()) -> list[str]:
     if label is not None and not table.has(label):
         raise ParingError(
             f"data.label={label}: in {table.path}, that column is not among "
             f"{name_some([*map(repr, table.names)], 12)}. For texts without labels, set data.label=null"
         )
-    labels = LABEL_KEYS if label is None else [column_key(label)]
+    labels = [*map(column_key, others)] or (LABEL_KEYS if label is None else [column_key(label)])
     names = [n for n in table.names if column_key(n) not in labels and not _NO_TEXT.fullmatch(column_key(n))]
     if len(names) != 1:
         raise ParingError(
@@ -73,7 +76,7 @@ def _text_columns(table: Table, label: str | None) -> list[str]:
 def _add(rows: Rows, split: str, path: Path, label: str | None) -> bool:
     """False for a held-out table without labels."""
     table = read_table(path, [*rows.columns, label or "text"])
-    rows.columns = rows.columns or _text_columns(table, label)
+    rows.columns = rows.columns or text_columns(table, label)
     texts = [table.column(name, "data.text") for name in rows.columns]
     labels = (
         [unquoted(cell.strip()) for cell in table.column(label, "data.label")]
@@ -101,7 +104,7 @@ def _add(rows: Rows, split: str, path: Path, label: str | None) -> bool:
 
 def read_rows(root: Path, text: Sequence[str] | None, label: str | None) -> Rows:
     rows = Rows(columns=list(text or ()))
-    splits = _by_split(root, rows.notes)
+    splits = by_split(root, rows.notes)
     unlabelled = [path.name for split, paths in splits.items() for path in paths if not _add(rows, split, path, label)]
     if unlabelled and "test" in rows.splits:
         raise ParingError(f"{name_some(unlabelled)} has no labels, though the rest of the test split has")

@@ -68,7 +68,8 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> None:
 class Encoder:
     """Pads a batch to its longest text. `token_type_ids` are given only where they tell a pair's texts apart."""
 
-    def __init__(self, tokenizer: Any, max_length: int, columns: Sequence[str], label: str | None) -> None:
+    def __init__(self, tokenizer: Any, max_length: int, columns: Sequence[str], label: Any, prompt: str = "") -> None:
+        self.prompt = prompt
         self.tokenizer, self.max_length, self.columns, self.label = tokenizer, max_length, list(columns), label
         typed = len(columns) > 1 and any(tokenizer("a", "a").get("token_type_ids", ()))
         self.names = ["input_ids", "attention_mask", *["token_type_ids"] * typed]
@@ -77,7 +78,7 @@ class Encoder:
             raise ParingError(f"data.max_length={max_length} leaves no room beside the special tokens")
 
     def _encoded(self, texts: Sequence[Text], most: int) -> Mapping[str, list[list[int]]]:
-        sides = ([text or " " for text in side] for side in zip(*texts, strict=True))
+        sides = ([self.prompt + text or " " for text in side] for side in zip(*texts, strict=True))
         encoded: Mapping[str, list[list[int]]] = self.tokenizer(*sides, truncation=True, max_length=most)
         return encoded
 
@@ -99,6 +100,7 @@ class Encoder:
     def describe(self) -> dict[str, Any]:
         vocabulary = vocabulary_digest(self.tokenizer)
         found = {"tokenizer": vocabulary, "max_length": self.max_length, "text": self.columns, "label": self.label}
+        found |= {"prompt": self.prompt} if self.prompt else {}
         return found | ({"padding": "left"} if self.tokenizer.padding_side == "left" else {})
 
     def save(self, folder: Path) -> None:
@@ -113,7 +115,13 @@ class Encoder:
         if not (file.parent / "tokenizer_config.json").is_file():
             raise ParingError(f"{file} takes tokens, so it needs the run's tokenizer files beside it")
         tokenizer = load_tokenizer(str(file.parent), side=description.get("padding", "right"))
-        found = cls(tokenizer, description["max_length"], description["text"], description["label"])
+        found = cls(
+            tokenizer,
+            description["max_length"],
+            description["text"],
+            description["label"],
+            description.get("prompt", ""),
+        )
         if found.describe() != description:
             raise ParingError(f"the tokenizer in {file.parent} is not the one that {file.name} was made with")
         return found

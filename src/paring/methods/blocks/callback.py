@@ -53,7 +53,7 @@ def _residual_blocks(model: nn.Module, example: Inputs) -> dict[str, str]:
                     inputs[name] = x.clone() if isinstance(x, Tensor) else None
 
                 hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
-                hooks.enter_context(module.register_forward_hook(lambda _, __, y, n=name: seen(n, inputs.pop(n), y)))  # type: ignore[misc]
+                hooks.enter_context(module.register_forward_hook(lambda _, __, y, n=name: seen(n, inputs.pop(n), y)))
         call(model, example)
     found = {name: edits[0] for name, edits in calls.items() if len(edits) == 1 and edits[0]}
     return {name: edit for name, edit in found.items() if not any(other.startswith(f"{name}.") for other in found)}
@@ -63,7 +63,7 @@ def _forget(model: nn.Module, blocks: Collection[str]) -> None:
     recipe, gone = recipe_of(model), tuple(f"{name}." for name in blocks)
     for entries in (recipe["layers"], recipe.get("masks", {})):
         for name in [name for name in entries if name.startswith(gone)]:
-            del entries[name]  # type: ignore[attr-defined]
+            del entries[name]
     for notes in (recipe.get("skipped", []), recipe.get("remarks", [])):
         notes[:] = [note for note in notes if not note["name"].startswith(gone)]
 

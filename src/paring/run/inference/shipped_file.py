@@ -17,6 +17,7 @@ from paring.files import read_mapping
 from paring.run.inference.inputs import array_inputs, text_inputs
 from paring.run.storage.folder import RunFolder
 from paring.targets.choice import TARGETS, metadata_in
+from paring.tasks import part_of
 from paring.tasks.choice import build_task
 from paring.tasks.task import Task, evaluate
 
@@ -91,9 +92,7 @@ class ShippedFile:
             ) from error
 
     def _outputs(self, given: list[str]) -> Iterator[tuple[list[str], Any]]:
-        size = (
-            1 if self.task_settings["kind"] in ("custom", "fidelity") else _BATCH
-        )  # whose outputs need not have the batch first
+        size = _BATCH if self.task_settings["kind"] in ("classification", "segmentation", "regression") else 1
         if self.preprocessing is not None:
             batches = batches_of(given, self.preprocessing, self.problems, size=size, workers=_WORKERS)
         else:
@@ -103,7 +102,12 @@ class ShippedFile:
 
     def predict(self, paths: list[str]) -> Iterator[dict[str, Any]]:
         """`paths` are images; for a text model, texts or files of them; and else NumPy files."""
+        own = part_of(self.task_settings["kind"], "standalone")
+        about = {"file": self.path, "classes": self.classes, "preprocessing": self.preprocessing_of(self.path)}
         for read, output in self._outputs(paths):
+            if own is not None:
+                yield {"input": read[0], **own.answer(read[0], {name: y.numpy() for name, y in output.items()}, about)}
+                continue
             yield from ({"input": path, **answer} for path, answer in zip(read, self.task.answers(output), strict=True))
 
     def score_batches(self, batches: Iterable[Batch]) -> dict[str, float]:

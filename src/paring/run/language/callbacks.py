@@ -110,10 +110,5 @@ class BlockCallback:
                 layer = model.get_submodule(name := key.rpartition(".")[0])
                 is_weight = isinstance(layer, CompressedLayer) and key.endswith(".weight")
                 found.results[name if is_weight else key] = layer.deployed().weight if is_weight else tensor  # type: ignore[operator]
-        patterns = found.patterns if self.group == "prune" else {}
-        results = {
-            name: result if isinstance(result, Coded) else result.detach() for name, result in found.results.items()
-        }
-        return Outcome(
-            *({name.removeprefix(prefix): value for name, value in side.items()} for side in (results, patterns))
-        )  # type: ignore[arg-type]
+        results = {n.removeprefix(prefix): r if isinstance(r, Coded) else r.detach() for n, r in found.results.items()}
+        return Outcome(results, {n.removeprefix(prefix): p for n, p in found.patterns.items() if self.group == "prune"})

@@ -40,7 +40,8 @@ class InLlamaCpp:
         stack, config = target.stack, target.stack.model.config
         if window.shape[1] > context_length(config):
             raise ParingError(
-                f"llama.cpp does not slide this model's window, so set data.sequence_length to at most {context_length(config)}"
+                "llama.cpp does not slide this model's window, so set data.sequence_length "
+                f"to at most {context_length(config)}"
             )
         described = [config.to_dict(), target.vocabulary.spec, target.tokenizer.chat_template, str(target.generation)]
         self.dense = job.scratch / f"dense-{cache_key(weights_hash(stack.model), str(described))}.gguf"
@@ -49,7 +50,8 @@ class InLlamaCpp:
         self.dense.touch()
         if self.programs is None:
             say(
-                f"llama.cpp is not here, so the file's dequantized weights will be scored, and nothing timed. {HOW_TO_GET}"
+                f"llama.cpp is not here, so the file's dequantized weights will be scored, and nothing timed. "
+                f"{HOW_TO_GET}"
             )
             return
         states = through(stack, first_states(stack, window, job.scratch), range(len(stack)), job.scratch)
@@ -58,13 +60,15 @@ class InLlamaCpp:
         ]
         if not divergence / count <= _CONVERSION_ERROR:
             raise HopelessError(
-                f"llama.cpp computes other outputs than this model does, even in 16 bits: their divergence is {divergence / count:.3g}"
+                "llama.cpp computes other outputs than this model does, even in 16 bits: "
+                f"their divergence is {divergence / count:.3g}"
             )
         if self.programs.has("llama-tokenize"):
             self._require_same_tokens(self.programs)
         if self.programs.lacks:
             say(
-                f"This build of llama.cpp lacks the processor's {self.programs.lacks}, so nothing will be timed. {HOW_TO_GET}"
+                f"This build of llama.cpp lacks the processor's {self.programs.lacks}, so nothing will be timed. "
+                f"{HOW_TO_GET}"
             )
 
     def _require_same_tokens(self, programs: LlamaCpp) -> None:
@@ -79,7 +83,7 @@ class InLlamaCpp:
                 f"llama.cpp splits text into other tokens than the model's tokenizer does, as in {text!r}"
             )
         if not agrees(text := f"One{tokenizer.eos_token or ''}two {tokenizer.eos_token or ''} three"):
-            message = f"right after a special token, llama.cpp treats spaces otherwise than the tokenizer does, as in {text!r}"
+            message = f"after a special token, llama.cpp and the tokenizer treat spaces differently, as in {text!r}"
             warnings.warn(message, ParingWarning, stacklevel=1)
 
     def sums(self, path: Path, windows: Tensor, dense: FinalStates, simulated: list[Tensor]) -> list[Tensor]:

@@ -21,7 +21,7 @@ from paring.tasks.causal_lm.text_windows import read_texts, windows_of
 
 
 def shipped_model(path: Path, *, trusted: bool = False) -> Any:
-    """Load a model's folder or its GGUF file, with the weights unpacked. Unless `trusted`, it supplies no code to run."""
+    """Load a model's folder or its GGUF file, with the weights unpacked. Only a `trusted` one may run code."""
     if path.is_dir():
         return load_language_model({**folder_settings(path), "trust_remote_code": trusted}, quantized=True).eval()
     return as_language_model(read_model(path), marked=False)

@@ -103,7 +103,7 @@ def _formats(config: Config, target: LanguageTarget, work: Work) -> dict[str, Se
             for name in names:
                 note_skipped(model, name, "quant", EXCLUDED if name in excluded else _JOINED)
             continue
-        bits = max(own.get(name, settings["weight_bits"]) for name in names) if own.keys() & set(names) else None
+        bits = max(int(own.get(name) or settings["weight_bits"]) for name in names) if own.keys() & set(names) else None
         pruned = any(name in work.prunings or not work.kept(name, weights[name], pruned=False).all() for name in names)
         pruned |= "prune" in work.callbacks and names[0].startswith(f"{stack.path}.")
         for name in names:

@@ -82,7 +82,7 @@ def _without(stack: Stack, removed: Collection[int]) -> Any:
 
 
 def from_blocks(target: LanguageTarget, work: Work, results: Path | None) -> Shipment:
-    """Take the outcomes in the folder `results`, and free each dense block once it is taken. Without one, take the dense model."""
+    """Take the outcomes in the folder `results`, and free each dense block. Without one, take the dense model."""
     stack = target.stack
     shipment = Shipment(stack.model, target.writer(_without(stack, work.removed)))
     outside = {

@@ -64,8 +64,9 @@ def _target_for(job: Job, model: Any) -> LanguageTarget:
         kind, embedding, head = LlamaCppTarget, model.get_input_embeddings(), model.get_output_embeddings()
         vars(embedding).pop("left_alone", None)
         vars(head).pop("left_alone", None)
-        if head.weight is embedding.weight:  # the embedding stands for both, so the head is not listed as skipped
-            vars(head)["left_alone"] = False
+        for layer in model.modules():  # a tied head goes with the embedding, and positions stay: neither is "skipped"
+            if getattr(layer, "left_alone", False) or (layer is head and head.weight is embedding.weight):
+                vars(layer)["left_alone"] = False
     target: LanguageTarget = kind(
         Stack(model, job.device), tokenizer, generation_settings(config["model"], model), config["quant"]
     )

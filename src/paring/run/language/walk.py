@@ -40,7 +40,7 @@ def _write(path: Path, outcome: Outcome, dtype: torch.dtype) -> None:
         parts = {"codes": result.codes, **result.parts} if isinstance(result, Coded) else {"weight": result.to(dtype)}
         tensors |= {f"{name}/{key}": part.detach().cpu().contiguous() for key, part in parts.items()}
         if isinstance(result, Coded) and isinstance(form := result.form, IntegerFormat):
-            grids[name] = [form.bits, form.group_size, form.symmetric]
+            grids[name] = {"bits": form.bits, "group_size": form.group_size, "symmetric": form.symmetric}
     write_bytes(
         path, safetensors.torch.save(tensors, {"notes": json.dumps({"grids": grids, "patterns": outcome.patterns})})
     )
@@ -60,7 +60,11 @@ def read_outcome(folder: Path, part: int | str, work: Work, dtype: torch.dtype) 
         if "weight" in parts:
             found.results[name] = parts["weight"]
         else:
-            form = work.roundings[name].form if name in work.roundings else IntegerFormat(*notes["grids"][name], dtype)
+            form = (
+                work.roundings[name].form
+                if name in work.roundings
+                else IntegerFormat(**notes["grids"][name], dtype=dtype)
+            )
             found.results[name] = Coded(form, parts.pop("codes"), parts)
     return found
 

@@ -46,6 +46,7 @@ def export_options(job: Job, samples: int = _CHECKED) -> ExportOptions:
         metadata=metadata,
         dynamic_axes=settings["dynamic_axes"],
         input_names=data.input_names,
+        suppression=data.task.get("suppression"),
         samples=Spool(inputs for inputs, _ in first_samples(data.evaluation("val"), samples)),
         weight_storage=settings["weight_storage"],
         batch_size=settings["latency_batch"],

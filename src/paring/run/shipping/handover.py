@@ -16,6 +16,7 @@ from paring.run.shipping import standalone
 from paring.run.storage.folder import RunFolder
 from paring.runtimes import FOLDER_RUNTIME, RUNTIMES
 from paring.targets import standalone as loaders
+from paring.tasks import part_of
 
 _HEAD = '''"""Run the model that lies beside this file. README.md says what to install, and what the inputs are."""
 
@@ -53,6 +54,7 @@ def _preparation(steps: Mapping[str, Any]) -> tuple[Any, list[str], str, str]:
     if "max_length" in steps:
         side = steps.get("padding", "right")
         text = f"Encode the text with `tokenizer.json`, to at most {steps['max_length']} tokens. Pad on the {side}."
+        text += f" Put {steps['prompt']!r} before each text." if "prompt" in steps else ""
         return standalone.texts, ["tokenizers"], "TEXT", text
     text = "The run was given prepared inputs. Prepare yours in the same way, and save each sample with NumPy."
     return standalone.arrays, [], "SAMPLE.npy", text
@@ -67,7 +69,12 @@ def _ports(summary: Summary) -> list[str]:
             f"- The input `{name}` is {file.get('types', {}).get(name, 'int64')}, {shape} for one sample.{free}"
         )
     lines += [f"- The output `{name}` is {shape} for one sample." for name, shape in file.get("outputs", {}).items()]
-    if summary.get("classes"):
+    if "labels" in file.get("outputs", {}):
+        lines.append(
+            "- Boxes are left, top, right and bottom, in the input's pixels, after NMS. A score of 0 marks no box."
+        )
+        lines.append("- Labels count from 0, in the order of `classes` in `predict.py`.")
+    elif summary.get("classes"):
         lines.append("- The output has a score for each class, in the order of `classes` in `predict.py`.")
     return lines
 
@@ -77,7 +84,9 @@ def write_handover(folder: RunFolder, summary: Summary, metadata: Mapping[str, A
     name = summary["file"]["name"]
     runtime = FOLDER_RUNTIME if name == MODEL_FOLDER else RUNTIMES[summary["file"]["target"]]
     prepare, packages, argument, steps = _preparation(metadata["preprocessing"])
-    parts = [*(_IMAGE_PARTS if prepare is standalone.images else ()), prepare, standalone.answer]
+    own = part_of(metadata.get("task", {}).get("kind", ""), "standalone")
+    answering = [part for _, part in inspect.getmembers(own, inspect.isfunction)] if own else [standalone.answer]
+    parts = [*(_IMAGE_PARTS if prepare is standalone.images else ()), prepare, *answering]
     if runtime.generates:
         prepare, parts, argument, steps = None, [], "PROMPT", "The model's own tokenizer is part of it."
     about = {"task": {"kind": "classification"}, **metadata, "inputs": list(summary["file"]["inputs"])}

@@ -1,5 +1,6 @@
 """Exporting a finished model, and measuring the file beside the dense baseline's."""
 
+import io
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,6 +14,7 @@ from torch import nn
 from paring.config.schema import Config
 from paring.data.batches import Data
 from paring.errors import NoPlainWeightsError, ParingWarning, name_some
+from paring.files import write_bytes
 from paring.graph.axes import of_size
 from paring.graph.calls import call, without_tf32
 from paring.graph.inputs import Inputs
@@ -21,9 +23,10 @@ from paring.graph.spool import Spool
 from paring.layers.accounts import clipped_shares, compressed_share, describe_layers, skipped_layers, zero_share
 from paring.layers.checkpoints import Checkpoint
 from paring.layers.macs import layer_macs
+from paring.layers.plain import plain_state
 from paring.layers.recipe import recipe_of
 from paring.layers.safetensors_file import export_safetensors
-from paring.records.summaries import MASKS, ClassRow, Figures, History, MetricName, Summary
+from paring.records.summaries import PICTURES, ClassRow, Figures, History, MetricName, Summary
 from paring.run.job import Job
 from paring.run.shipping.files import Files, dense_file, exporting, write_files
 from paring.run.shipping.objections import objections_to
@@ -33,14 +36,21 @@ from paring.run.storage.records import FORMAT
 from paring.run.stored import compressed_model, unpacked
 from paring.run.training.trainer import device_name
 from paring.targets.target import Timing
-from paring.tasks.class_scores import logits_of
+from paring.tasks import part_of
 from paring.tasks.pairs import class_scores, paired_drop, points_lost
-from paring.tasks.segmentation.previews import write_masks
 from paring.tasks.task import evaluate
 from paring.trees import map_tensors, tensors_in
 
 _MOST_CLIPPED = 0.2
-_ALSO_KEPT = ("accuracy", "snr")  # beside the metric, where the task gives them
+_ALSO_KEPT = (
+    "accuracy",
+    "snr",
+    "cosine",
+    "map50",
+    "map_small",
+    "map_medium",
+    "map_large",
+)  # beside the metric, where the task gives them
 
 
 def _sizes(path: Path) -> dict[str, int]:
@@ -158,6 +168,8 @@ def export_and_measure(job: Job, checkpoint: Checkpoint) -> tuple[Summary, Histo
     progress(0, 4)
     try:
         export_safetensors(model, folder.path / "model.safetensors")
+        if hasattr(source := part_of(data.task["kind"], "source"), "save_beside"):
+            source.save_beside(config, data, dense, plain_state(model), folder.path)
     except NoPlainWeightsError as error:
         _warn(f"model.safetensors was not written, since {error}")
     with exporting(f"\nThe trained model is safe in {folder.checkpoint}"):
@@ -191,9 +203,11 @@ def export_and_measure(job: Job, checkpoint: Checkpoint) -> tuple[Summary, Histo
         found = {name: value for name, value in scores.items() if name in (*_ALSO_KEPT, task.metric.name)}
         return {**found, "score": scores[task.metric.name]} if labelled else {}
 
-    if data.task["kind"] == "segmentation" and isinstance(images := next(data.evaluation("test"))[0], torch.Tensor):
-        masks = [logits_of(next(iter(outputs))).argmax(1) for outputs in (dense_shipped, shipped)]
-        write_masks(folder.path / MASKS, images, [targets[0], *masks])
+    if hasattr(task, "picture") and task.metric.name in PICTURES:
+        images = (inputs for inputs, _ in data.evaluation("test"))
+        if (picture := task.picture(images, targets, dense_shipped, shipped)) is not None:
+            picture.save(stream := io.BytesIO(), "PNG")
+            write_bytes(folder.path / PICTURES[task.metric.name][0], stream.getvalue())
 
     by_class = [class_scores(task, outputs, targets) if labelled else {} for outputs in (dense_shipped, shipped)]
     layers, macs = describe_layers(model), layer_macs(model, example)[1]

@@ -37,8 +37,11 @@ def texts(given: str, about: dict[str, Any]) -> Iterator[tuple[str, list[Any]]]:
     tokenizer.no_padding()
     tokenizer.enable_truncation(about["preprocessing"]["max_length"])
     lines = Path(given).read_text(encoding="utf-8-sig").split("\n") if given.lower().endswith(".txt") else [given]
-    for line in filter(str.strip, lines):
-        encoded = tokenizer.encode(*map(str.strip, line.split("\t", len(about["preprocessing"]["text"]) - 1)))
+    for line in filter(None, map(str.strip, lines)):
+        steps = about["preprocessing"]
+        encoded = tokenizer.encode(
+            *(steps.get("prompt", "") + part.strip() for part in line.split("\t", len(steps["text"]) - 1))
+        )
         parts = (encoded.ids, encoded.attention_mask, encoded.type_ids)
         yield line, [np.array([part], np.int64) for part in parts[: len(about["inputs"])]]
 
@@ -50,7 +53,7 @@ def arrays(given: str, about: dict[str, Any]) -> Iterator[tuple[str, list[Any]]]
     yield given, [(part.astype(np.float32) if part.dtype.kind == "f" else part)[None] for part in parts]
 
 
-def answer(outputs: dict[str, Any], about: dict[str, Any]) -> dict[str, Any]:
+def answer(given: str, outputs: dict[str, Any], about: dict[str, Any]) -> dict[str, Any]:
     """Return the class of one sample, the class of each of its pixels, or the outputs as they are."""
     task, scores = about["task"], outputs.get("logits", next(iter(outputs.values())))
     if task["kind"] == "segmentation":
@@ -77,7 +80,7 @@ def main(load: Callable[[Path], Any], prepare: Callable[..., Any] | None, about:
     try:
         for given in args.inputs:
             for name, inputs in prepare(given, about) if prepare else [(given, given)]:
-                found = answer(run(inputs), about) if prepare else {"label": run(inputs)}
+                found = answer(name, run(inputs), about) if prepare else {"label": run(inputs)}
                 text = (
                     f"{found['label']} ({found['probability']:.1%})"
                     if "probability" in found

@@ -43,6 +43,7 @@ def code_keys(values: Any, path: tuple[str, ...] = ()) -> dict[tuple[str, ...], 
     named = path[-1:] == ("_target_",) or (
         path[-1:] == ("score",) and path[0] in METHODS and names_code("score", values)
     )
+    named |= path in (("task", "decode"), ("task", "loss"))
     return {path: [values]} if named and isinstance(values, str) else {}
 
 

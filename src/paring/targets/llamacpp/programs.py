@@ -26,7 +26,7 @@ _INSTRUCTIONS = {"AVX2": "AVX2", "AVX512": "AVX512", "SVE256": "NEON", "VSX": "V
 
 
 def _stored(logits: Tensor) -> bytes:
-    """Return [positions, tokens] as llama-perplexity stores it: for each, a scale, the lowest value and 16-bit steps."""
+    """Return [positions, tokens] as llama-perplexity stores it: for each, a scale, the least value and 16-bit codes."""
     values = logits.float().log_softmax(1).cpu()
     top = values.amax(1, keepdim=True)
     low = values.amin(1, keepdim=True).maximum(top - _SPAN)
@@ -67,9 +67,9 @@ class LlamaCpp:
                         child.wait(0.05)
             finally:
                 child.kill()
-            printed, self.log = (
-                stream.seek(0) or stream.read().decode(errors="replace") for stream in (output, errors)
-            )  # type: ignore[assignment]
+            output.seek(0)
+            errors.seek(0)
+            printed, self.log = (stream.read().decode(errors="replace") for stream in (output, errors))
         if child.wait():
             causes = [line for line in self.log.splitlines() if re.search("error|assert|fail", line, re.IGNORECASE)]
             raise ParingError(f"{program} failed: {' '.join(causes[:3]) or self.log[-400:]}")

@@ -45,9 +45,9 @@ class LlamaCppTarget(LanguageTarget):
             return []
         widest = asked if asked in able else next(kind for kind in able if kind.bits >= least)
         if asked not in (None, widest):
-            cause = "its inputs are no multiple of 256" if inputs % asked.block else f"{asked.title} has no exact zero"  # type: ignore[union-attr]
-            note_fallback(model, name, f"it is {widest.title}, since {cause}")  # type: ignore[union-attr]
-        return [*(kind for kind in able if kind.bytes_for(1, inputs) < widest.bytes_for(1, inputs)), widest]  # type: ignore[union-attr]
+            cause = "its inputs are no multiple of 256" if inputs % asked.block else f"{asked.title} has no exact zero"
+            note_fallback(model, name, f"it is {widest.title}, since {cause}")
+        return [*(kind for kind in able if kind.bytes_for(1, inputs) < widest.bytes_for(1, inputs)), widest]
 
     def together(self, names: Collection[str]) -> Iterable[list[str]]:
         """A mixture's experts lie in one tensor."""

@@ -33,6 +33,7 @@ from paring.targets.onnx.float_operators import fewest_needed, fusable_operators
 from paring.targets.onnx.graph_edits import store_as_transposed_convs_read
 from paring.targets.onnx.operators import OPSET
 from paring.targets.onnx.stored_zeros import nonzeros_in
+from paring.targets.onnx.suppression import add_suppression
 from paring.targets.programs import (
     Entry,
     Source,
@@ -212,6 +213,10 @@ def write_onnx(
         source = Source.of(model, example_input, options.dynamic_axes, options.input_names)
         stored = around(deployable(source.model, source.axes.resized({BATCH: 2}), options.weight_storage)).eval()
         draft, figures = Gate(source.model, source.axes, options, around=around).passed(draft_for)
+    if (suppression := options.suppression) is not None:
+        proto, outputs = onnx.load_from_string(draft.content), draft.file.predict(source.axes.example)
+        add_suppression(proto.graph, suppression, [outputs[name].shape for name in ("boxes", "scores")])
+        draft = _draft(proto, source.inputs, engine, [])
     write_bytes(path, draft.content)
     return figures
 

@@ -36,9 +36,14 @@ def weight_bytes(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.glob("*.safetensors"))
 
 
-def packs(layer: nn.Module) -> bool:
-    """transformers loads a packed `Conv1D` with random weights, and fails on an embedding or a subclass."""
-    return type(layer) in (nn.Linear, CompressedLinear) and not vars(layer).keys() & {"unpackable", "routed"}
+def packs(layer: nn.Module, form: IntegerFormat) -> bool:
+    """Return whether transformers can load this layer packed.
+
+    It gives a packed `Conv1D` random weights, fails on an embedding or a subclass, and drops an expert's zero points.
+    """
+    if hasattr(layer, "routed"):
+        return form.symmetric and not form.rounds_inputs
+    return type(layer) in (nn.Linear, CompressedLinear) and not hasattr(layer, "unpackable")
 
 
 class ModelFolder(Writer):
@@ -48,7 +53,8 @@ class ModelFolder(Writer):
         self.model, self.config, self.dtype, self.companions = model, copy.deepcopy(config), dtype, companions
         self.tensors: dict[str, Tensor] = {}
         self.digests: dict[str, str] = {}
-        self.formats: dict[IntegerFormat, list[str]] = {}
+        self.formats: dict[tuple[IntegerFormat, bool], list[str]] = {}
+        """The layers of each format, with experts apart."""
 
     def add(self, key: str, tensor: Tensor) -> None:
         if key not in self.digests:
@@ -62,14 +68,14 @@ class ModelFolder(Writer):
         self.add(f"{name}.weight", turned(layer, values).to(self.dtype) + 0.0)  # -0.0 would zip worse
         if not isinstance(weight, Coded):
             return
-        if not packs(layer):
+        if not packs(layer, form := cast(IntegerFormat, weight.form)):
             message = (
                 "transformers loads only plain linear layers in the compressed-tensors format, so others, such as "
-                "Conv1D, embeddings, experts and Mamba's, are stored rounded but unpacked, and are no smaller"
+                "Conv1D, embeddings, Mamba's and asymmetric experts, are stored rounded but unpacked, "
+                "and are no smaller"
             )
             warnings.warn(message, ParingWarning, stacklevel=1)
             return
-        form = cast(IntegerFormat, weight.form)
         del self.tensors[f"{name}.weight"]
         parts = {"weight_scale": weight.parts["scales"].to(self.dtype)}
         if isinstance(form, Fp8Format):
@@ -85,7 +91,7 @@ class ModelFolder(Writer):
             if not form.symmetric:
                 parts["weight_zero_point"] = packing()(zeros, form.bits, packed_dim=0)
         self.tensors |= {f"{name}.{key}": part.cpu().contiguous() for key, part in parts.items()}
-        self.formats.setdefault(form, []).append(name)
+        self.formats.setdefault((form, hasattr(layer, "routed")), []).append(name)
 
     def differences(self, loaded: nn.Module) -> list[str]:
         state = loaded.state_dict()
@@ -96,7 +102,7 @@ class ModelFolder(Writer):
         from compressed_tensors.quantization import QuantizationConfig
 
         groups: dict[str, dict[str, Any]] = {}
-        for index, (form, names) in enumerate(self.formats.items()):
+        for index, ((form, routed), names) in enumerate(self.formats.items()):
             numbers = {
                 "num_bits": form.bits,
                 "symmetric": form.symmetric,
@@ -106,7 +112,7 @@ class ModelFolder(Writer):
                 {"strategy": "group", "group_size": form.group_size} if form.group_size else {"strategy": "channel"}
             )
             groups[f"group_{index}"] = {
-                "targets": names,
+                "targets": [r"re:.*\.experts\.\d+\..*"] if routed else names,
                 "format": f"{numbers['type']}-quantized" if form.rounds_inputs else "pack-quantized",
                 "weights": numbers | strategy,
                 "input_activations": numbers | {"strategy": "token", "dynamic": True} if form.rounds_inputs else None,
@@ -122,10 +128,26 @@ class ModelFolder(Writer):
         described = QuantizationConfig.model_validate(fields | {"quantization_status": "compressed"})
         return {**described.model_dump(mode="json"), "version": __version__}
 
+    def _as_first_published(self) -> dict[str, Tensor]:
+        """Return the tensors under the names that a mixture's original checkpoint has, which vLLM expects."""
+        from transformers.core_model_loading import revert_weight_conversion
+
+        keys = list(self.digests)
+        numbered = stacked_again({key: torch.tensor([[number]]) for number, key in enumerate(keys)})
+        names = {
+            keys[int(number)]: key
+            for key, number in revert_weight_conversion(self.model, numbered).items()
+            if number.numel() == 1
+        }
+        parts = ((*key.rpartition(".weight"), tensor) for key, tensor in self.tensors.items())
+        return {
+            names.get(owner + mark, owner + mark) + rest if mark else names.get(rest, rest): t
+            for owner, mark, rest, t in parts
+        }
+
     def write(self, path: Path) -> None:
         """The folder does not load until `config.json` is there, which comes last."""
         from huggingface_hub import save_torch_state_dict
-        from transformers.core_model_loading import revert_weight_conversion
         from transformers.dynamic_module_utils import custom_object_save
 
         folder, model = path, self.model
@@ -139,12 +161,9 @@ class ModelFolder(Writer):
             custom_object_save(model, partial, config=self.config)
         for part in (self.config, *(part for part in self.companions if part is not None)):
             part.save_pretrained(partial)
-        if any(map(EXPERT.match, self.tensors)):  # under the names of the original checkpoint, which vLLM expects
-            self.tensors = {
-                k: t.clone(memory_format=torch.contiguous_format)
-                for k, t in revert_weight_conversion(model, stacked_again(self.tensors)).items()
-            }
-        save_torch_state_dict(self.tensors, partial)
+        save_torch_state_dict(
+            self._as_first_published() if any(map(EXPERT.match, self.digests)) else self.tensors, partial
+        )
         self.tensors = {}
         for file in partial.glob("*.safetensors"):  # safetensors leaves them to their owner alone
             shutil.copymode(partial / "config.json", file)

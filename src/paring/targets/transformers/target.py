@@ -10,6 +10,7 @@ import torch
 from paring.errors import ParingError
 from paring.formats.coded import Format
 from paring.formats.groups import Fp8Format, IntegerFormat
+from paring.graph.experts import EXPERT
 from paring.targets.language import LanguageTarget
 from paring.targets.transformers.model_folder import ModelFolder, packing, packs
 
@@ -37,19 +38,20 @@ class FolderTarget(LanguageTarget):
         return [*(replace(widest, bits=bits) for bits in narrower), widest]
 
     def together(self, names: Collection[str]) -> Iterable[list[str]]:
-        """vLLM joins q, k and v into one matrix, and gate and up into another."""
+        """vLLM joins q, k and v into one matrix, and gate and up into another. All experts share one format."""
         sets: dict[str, list[str]] = {}
         for name in names:
-            sets.setdefault(re.sub(r"\.[kv]_proj$", ".q_proj", re.sub(r"\.up_proj$", ".gate_proj", name)), []).append(
-                name
-            )
+            joined = re.sub(r"\.[kv]_proj$", ".q_proj", re.sub(r"\.up_proj$", ".gate_proj", name))
+            sets.setdefault("experts" if EXPERT.match(name) else joined, []).append(name)
         return sets.values()
 
     def bytes_besides(self, forms: Collection[str], gone: tuple[str, ...]) -> float:
         model = self.stack.model
         if not forms:
             return self.stack.dense_bytes
-        if not all(packs(model.get_submodule(name)) for name in forms):
+        if not all(
+            packs(model.get_submodule(name), format_for(name, 1, 8, self.settings, self.stack.dtype)) for name in forms
+        ):
             raise ParingError("quant.size_budget cannot be met, since only plain linear layers can be packed")
         total: float = self.stack.bytes + sum(len(key) + _HEADER_BYTES for key in model.state_dict())
         total -= sum(tensor.nbytes for key, tensor in model.state_dict().items() if key.startswith(gone))

@@ -1,5 +1,4 @@
 """Compressing without labels: the dense model's outputs are the truth."""
 
-TARGETS = "paring.tasks.fidelity.targets.DenseOutputs"
-"""Gives the data its targets, from the task's settings, the data and the dense model."""
+TARGETS = "paring.tasks.fidelity.targets.with_dense_outputs"
 METRICS = ("signal", "top_class", "cosine")

@@ -1,7 +1,7 @@
 """Data whose targets are the dense model's outputs."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,7 +14,7 @@ from paring.graph.calls import call, evaluating, without_tf32
 from paring.graph.layouts import faster_layout
 from paring.graph.spool import Spool
 from paring.tasks.fidelity.outputs import float_outputs, parts_of, suitable_metric
-from paring.trees import Targets
+from paring.trees import Targets, map_tensors
 
 _SAMPLES, _VALUES = 128, 1 << 23  # from which the scales of the outputs are taken; whichever is reached first
 
@@ -22,33 +22,35 @@ _SAMPLES, _VALUES = 128, 1 << 23  # from which the scales of the outputs are tak
 class DenseOutputs(Data):
     """Wraps `inner`, whose labels it replaces. The targets of the validation and test splits are computed once."""
 
-    def __init__(self, settings: Mapping[str, Any], inner: Data, dense: nn.Module) -> None:
+    def __init__(self, inner: Data, dense: nn.Module) -> None:
         vars(self).update({name: getattr(inner, name) for name in Data.__annotations__})
-        self.inner, self.dense, self.kept = inner, dense, dict[str, Spool[Targets]]()
+        self.inner, self.dense, self.kept = inner, dense, dict[str, Spool[Any]]()
         self.sizes, self.unlabelled = {split: inner.size(split) for split in inner.class_counts}, {}
         faster_layout(dense, inner.example)
-        outputs, values = [], 0
-        for inputs, _ in inner.calibration(0, _SAMPLES):
-            output = self._output(inputs)
-            outputs.append([y.cpu() for y in float_outputs(output)])
-            if (values := values + sum(y.numel() for y in outputs[-1])) > _VALUES:
+
+    def sample(self) -> list[tuple[Any, Any]]:
+        """Return some training inputs, each with the dense model's output on the CPU."""
+        found, values = [], 0
+        for inputs, _ in self.inner.calibration(0, _SAMPLES):
+            found.append((inputs, map_tensors(lambda _, y: y.cpu(), self._output(inputs))))
+            if (values := values + sum(y.numel() for y in float_outputs(found[-1][1]))) > _VALUES:
                 break
-        if not outputs[0]:
-            raise ParingError("without labels, the model must give floating-point outputs to compare")
-        firsts = [batch[0] for batch in outputs]
-        metric = settings.get("metric") or suitable_metric(dense, inputs, output, firsts, len(inner.classes))
-        self.task = {"kind": "fidelity", "metric": metric, "parts": parts_of(outputs, metric)}
+        return found
+
+    def target_for(self, output: Any, given: Any) -> Any:
+        """Return a batch's target, from the dense model's output and from what `inner` gives in its place."""
+        return Targets(float_outputs(output), len(given), by_sample=True)
 
     def _output(self, inputs: Any) -> Any:
         with evaluating(self.dense), without_tf32():
             return call(self.dense, inputs)
 
     def _with_targets(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        return ((x, Targets(float_outputs(self._output(x)), len(y), by_sample=True)) for x, y in batches)
+        return ((x, self.target_for(self._output(x), y)) for x, y in batches)
 
     @property
     def has_classes(self) -> bool:
-        return bool(self.classes) and self.task["metric"] == "top_class"
+        return bool(self.classes) and self.task.get("metric") == "top_class"
 
     @property
     def example(self) -> Any:
@@ -91,6 +93,16 @@ class DenseOutputs(Data):
         kept = self.kept.setdefault(split, Spool(()))
         for index, batch in enumerate(self.inner.evaluation(split)):
             if index == len(kept):
-                target = next(self._with_targets([batch]))[1]
-                kept.append(Targets([y.cpu() for y in target.value], len(target), by_sample=True))
+                kept.append(map_tensors(lambda _, y: y.cpu(), next(self._with_targets([batch]))[1]))
             yield batch[0], kept[index]
+
+
+def with_dense_outputs(settings: Mapping[str, Any], inner: Data, dense: Callable[[], nn.Module], _: object) -> Data:
+    data = DenseOutputs(inner, dense())
+    inputs, output = (sample := data.sample())[-1]
+    if not (outputs := [float_outputs(output) for _, output in sample])[0]:
+        raise ParingError("without labels, the model must give floating-point outputs to compare")
+    firsts = [batch[0] for batch in outputs]
+    metric = settings.get("metric") or suitable_metric(data.dense, inputs, output, firsts, len(inner.classes))
+    data.task = {**settings, "metric": metric, "parts": parts_of(outputs, metric)}
+    return data

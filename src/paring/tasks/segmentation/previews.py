@@ -1,9 +1,7 @@
 """Predicted masks and images as pictures."""
 
 import colorsys
-import io
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,7 +9,6 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 
 from paring.data.images.decoding import image_size
-from paring.files import write_bytes
 
 _SHOWN, _SIDE, _GAP, _MARGIN = 6, 160, 4, 64
 PALETTE = [0, 0, 0]
@@ -37,15 +34,15 @@ def picture_of(prediction: Tensor, source: str) -> Image.Image:
     return picture if source.lower().endswith((".npy", ".npz")) else picture.resize(image_size(source)[::-1])
 
 
-def _visible(x: Tensor) -> Image.Image:
+def visible(x: Tensor) -> Image.Image:
     pixels = 255 * (x - x.min()) / (x.max() - x.min()).clamp_min(1e-12)
     return Image.fromarray((pixels.permute(1, 2, 0) if len(x) == 3 else pixels[0]).byte().numpy())
 
 
-def write_masks(path: Path, images: Tensor, masks: Sequence[Tensor]) -> None:
+def sheet_of(images: Tensor, masks: Sequence[Tensor]) -> Image.Image:
     """`masks` are the true, the dense and the exported ones."""
     chosen = torch.linspace(0, len(images) - 1, min(_SHOWN, len(images))).long()
-    rows = {"image": [*map(_visible, images[chosen])]}
+    rows = {"image": [*map(visible, images[chosen])]}
     rows |= {name: [*map(mask_image, m[chosen])] for name, m in zip(("true", "dense", "exported"), masks, strict=True)}
     step = _SIDE + _GAP
     sheet = Image.new("RGB", (_MARGIN + step * len(chosen), step * len(rows)), "white")
@@ -54,5 +51,4 @@ def write_masks(path: Path, images: Tensor, masks: Sequence[Tensor]) -> None:
         for column, picture in enumerate(pictures):
             cell = picture.convert("RGB").resize((_SIDE, _SIDE), Image.Resampling.NEAREST)
             sheet.paste(cell, (_MARGIN + column * step, row * step))
-    sheet.save(stream := io.BytesIO(), "PNG")
-    write_bytes(path, stream.getvalue())
+    return sheet

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 from torchmetrics.classification import MulticlassF1Score
 
@@ -15,6 +16,7 @@ from paring.records.metrics import Metric
 from paring.tasks.class_scores import labelled_rows, logits_of
 from paring.tasks.classification.accuracy import ClassificationTask
 from paring.tasks.measures import Measure
+from paring.tasks.segmentation.previews import sheet_of
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,11 @@ class SegmentationTask(ClassificationTask):
             named = {name: share for name, share in zip(self.classes, shares.tolist(), strict=True) if share}
             answers.append({**main, "shares": named, "mask": mask})
         return answers
+
+    def picture(self, images: Iterable[Any], targets: Iterable[Tensor], *outputs: Iterable[Any]) -> Image.Image | None:
+        if not isinstance(first := next(iter(images)), Tensor):
+            return None
+        return sheet_of(first, [next(iter(targets)), *(logits_of(next(iter(side))).argmax(1) for side in outputs)])
 
     def skill(self, outputs: Iterable[Any], targets: Iterable[Tensor]) -> float:
         self.measure.result(total := torch.stack([*map(self.statistics, outputs, targets)]).sum(0))

@@ -1,0 +1,2 @@
+kind: embedding
+metric: null  # neighbours or cosine; for a cross-encoder, rank

@@ -1,0 +1,2 @@
+kind: token_classification
+metric: null  # entity_f1

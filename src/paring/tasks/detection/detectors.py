@@ -1,0 +1,241 @@
+"""Giving every detector one form: from a batch of images to candidate boxes with their class scores, before NMS.
+
+The model's class is swapped in place, so its parameters keep their names. It then returns `boxes` [batch, candidates,
+4] as shares of the image's sides, `scores` [batch, candidates, classes], and the `raw` output that its loss needs.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchvision.models import detection
+from torchvision.models.detection.image_list import ImageList
+from torchvision.ops import box_convert, box_iou
+
+from paring.errors import ParingError
+from paring.graph.calls import evaluating
+from paring.tasks.detection.data import Truth
+from paring.trees import tensors_in
+
+_MOST_GROWTH = math.log(1000 / 16)  # of a box over its anchor, as torchvision clips it
+
+
+class Decoder(nn.Module):
+    """Box arithmetic. A trace does not enter it, so all of it stays float."""
+
+    is_opaque = True
+    iou, least_score, best_only = 0.5, 0.001, False
+    """For NMS: the overlap that removes a box, the score below which one is dropped, and whether it has one class."""
+
+    def run(self, model: Any, images: Tensor) -> dict[str, Any]:
+        """Do what the model's forward now does."""
+        return self(model.own_forward(images))  # type: ignore[no-any-return]
+
+    def loss(self, model: Any, raw: Any, truths: Sequence[Truth]) -> Tensor | None:
+        """Return the model's own loss, if it has one."""
+        return None
+
+
+class OwnDecoder(Decoder):
+    """Calls a user's functions, which work in the pixels of the model's input."""
+
+    def __init__(
+        self, size: Sequence[int], decode: Callable[..., Any] | None, loss: Callable[..., Tensor] | None
+    ) -> None:
+        super().__init__()
+        self.sides, self.functions = [size[1], size[0]] * 2, (decode, loss)
+
+    def forward(self, raw: Any) -> dict[str, Any]:
+        found = raw if self.functions[0] is None else self.functions[0](raw)
+        parts = (
+            [found[key] for key in ("boxes", "scores") if key in found]
+            if isinstance(found, dict)
+            else list(tensors_in(found).values())
+        )
+        if (
+            len(parts) != 2
+            or parts[0].shape[2:] != (4,)
+            or parts[1].shape[:2] != parts[0].shape[:2]
+            or parts[1].dim() != 3
+        ):
+            raise ParingError(
+                "a detector of your own needs task.decode: a function from its output to boxes of "
+                "[batch, candidates, 4], as left, top, right and bottom in pixels, and scores of "
+                "[batch, candidates, classes], with no NMS. "
+                f"It gives {[tuple(part.shape) for part in tensors_in(found).values()]}"
+            )
+        return {"boxes": (parts[0] / parts[0].new_tensor(self.sides)).clamp(0, 1), "scores": parts[1], "raw": raw}
+
+    def loss(self, model: Any, raw: Any, truths: Sequence[Truth]) -> Tensor | None:
+        targets = [{"boxes": t["boxes"] * t["boxes"].new_tensor(self.sides), "labels": t["labels"]} for t in truths]
+        return None if self.functions[1] is None else self.functions[1](raw, targets)
+
+
+def _yolo_boxes(raw: Any) -> tuple[Tensor, Tensor]:
+    """From Ultralytics' [batch, centre and size and class scores, candidates]."""
+    return box_convert(raw[:, :4].mT, "cxcywh", "xyxy"), raw[:, 4:].mT
+
+
+class YoloDecoder(OwnDecoder):
+    iou, best_only = 0.7, True
+
+    def run(self, model: Any, images: Tensor) -> dict[str, Any]:
+        head = model.model[-1]
+        training, head.training = head.training, False  # it decodes only in evaluation
+        try:
+            return self(model.own_forward(images)[0])  # type: ignore[no-any-return]
+        finally:
+            head.training = training
+
+
+class DetrDecoder(Decoder):
+    """Each query is one object, so no box is suppressed."""
+
+    iou = 1.0
+
+    def __init__(self, classes: int) -> None:
+        super().__init__()
+        self.classes = classes
+
+    def run(self, model: Any, images: Tensor) -> dict[str, Any]:
+        output = model.own_forward(pixel_values=images)
+        return self({"logits": output.logits, "boxes": output.pred_boxes})  # type: ignore[no-any-return]
+
+    def forward(self, raw: dict[str, Tensor]) -> dict[str, Any]:
+        logits = raw["logits"]
+        scores = logits.softmax(2)[..., :-1] if logits.shape[2] > self.classes else logits.sigmoid()
+        return {"boxes": box_convert(raw["boxes"], "cxcywh", "xyxy").clamp(0, 1), "scores": scores, "raw": raw}
+
+    def loss(self, model: Any, raw: Any, truths: Sequence[Truth]) -> Tensor:
+        model.config.auxiliary_loss = False
+        labels = [{"class_labels": t["labels"], "boxes": box_convert(t["boxes"], "xyxy", "cxcywh")} for t in truths]
+        loss: Tensor = model.loss_function(raw["logits"], labels, raw["logits"].device, raw["boxes"], model.config)[0]
+        return loss
+
+
+def moved(anchors: Tensor, deltas: Tensor, weights: Sequence[float]) -> Tensor:
+    """Return the boxes that R-CNN's offsets of centre and log size make of `anchors`."""
+    sizes, deltas = anchors[..., 2:] - anchors[..., :2], deltas / deltas.new_tensor(weights)
+    centres, halves = (
+        anchors[..., :2] + (0.5 + deltas[..., :2]) * sizes,
+        0.5 * deltas[..., 2:].clamp(max=_MOST_GROWTH).exp() * sizes,
+    )
+    return torch.cat([centres - halves, centres + halves], -1)
+
+
+class Prepared(nn.Module):
+    """What a torchvision detector does to images from 0 to 1: it normalises, resizes and pads them."""
+
+    is_opaque = True
+
+    def __init__(self, transform: Any, size: Sequence[int]) -> None:
+        super().__init__()
+        with evaluating(transform):
+            images = transform([torch.zeros(3, *size)])[0]
+        self.given, self.size, self.padded = tuple(size), tuple(images.image_sizes[0]), tuple(images.tensors.shape[2:])
+        self.mean, self.std = list(transform.image_mean), list(transform.image_std)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = (x - x.new_tensor(self.mean)[:, None, None]) / x.new_tensor(self.std)[:, None, None]
+        x = x if self.size == self.given else F.interpolate(x, self.size, mode="bilinear")
+        return (
+            x
+            if self.size == self.padded
+            else F.pad(x, (0, self.padded[1] - self.size[1], 0, self.padded[0] - self.size[0]))
+        )
+
+
+class AnchorDecoder(Decoder):
+    """For torchvision's SSD, RetinaNet and FCOS. Their class 0 is the background, which `first` = 1 leaves out."""
+
+    anchors: Tensor
+
+    def __init__(self, model: Any, size: Sequence[int], first: int) -> None:
+        super().__init__()
+        self.prepared, self.first, owner = Prepared(model.transform, size), first, getattr(model, "rpn", model)
+        with evaluating(model):
+            maps = self.features(model, images := torch.zeros(1, 3, *size))
+            anchors = owner.anchor_generator(ImageList(self.prepared(images), [self.prepared.size]), maps)[0]
+        self.register_buffer("anchors", anchors, persistent=False)
+        self.cells, self.sides = [x.shape[2:].numel() for x in maps], list(self.prepared.size[::-1] * 2)
+        self.weights: Any = getattr(owner.box_coder, "weights", None)
+        self.exclusive = isinstance(model, detection.ssd.SSD)
+        last = getattr(model, "roi_heads", model)
+        self.iou, self.least_score = last.nms_thresh, last.score_thresh
+
+    def features(self, model: Any, images: Tensor) -> list[Tensor]:
+        maps = model.backbone(self.prepared(images))
+        return list(maps.values()) if isinstance(maps, dict) else [maps]
+
+    def run(self, model: Any, images: Tensor) -> dict[str, Any]:
+        return self(model.head(self.features(model, images)))  # type: ignore[no-any-return]
+
+    def shaped(self, boxes: Tensor, scores: Tensor, raw: Any) -> dict[str, Any]:
+        scores = scores[..., 1:] if self.first else F.pad(scores[..., 1:], (1, 0))
+        return {"boxes": (boxes / boxes.new_tensor(self.sides)).clamp(0, 1), "scores": scores, "raw": raw}
+
+    def forward(self, raw: dict[str, Tensor]) -> dict[str, Any]:
+        logits, deltas = raw["cls_logits"], raw["bbox_regression"]
+        if self.weights is not None:
+            return self.shaped(
+                moved(self.anchors, deltas, self.weights),
+                logits.softmax(2) if self.exclusive else logits.sigmoid(),
+                dict(raw),
+            )
+        sizes, centres = self.anchors[:, 2:] - self.anchors[:, :2], (self.anchors[:, 2:] + self.anchors[:, :2]) / 2
+        boxes = torch.cat([centres - deltas[..., :2] * sizes, centres + deltas[..., 2:] * sizes], 2)
+        return self.shaped(boxes, (logits.sigmoid() * raw["bbox_ctrness"].sigmoid() + 1e-12).sqrt(), dict(raw))
+
+    def targets(self, truths: Sequence[Truth]) -> list[dict[str, Tensor]]:
+        return [
+            {"boxes": t["boxes"] * t["boxes"].new_tensor(self.sides), "labels": t["labels"] + self.first}
+            for t in truths
+        ]
+
+    def loss(self, model: Any, raw: Any, truths: Sequence[Truth]) -> Tensor:
+        targets, anchors, more = self.targets(truths), self.anchors.to(raw["cls_logits"]), list[Any]()
+        if self.exclusive:
+            none = torch.full_like(anchors[:, 0], -1, dtype=torch.long)
+            more = [
+                [model.proposal_matcher(box_iou(t["boxes"], anchors)) if len(t["boxes"]) else none for t in targets]
+            ]
+        losses = model.compute_loss(
+            targets, raw, [anchors] * len(targets), *([self.cells] if self.weights is None else more)
+        )
+        return torch.stack(list(losses.values())).sum()
+
+
+@cache
+def _detector_type(own: type) -> type:
+    def forward(self: Any, x: Tensor) -> dict[str, Any]:
+        return self.box_decoder.run(self, x)  # type: ignore[no-any-return]
+
+    return type(own.__name__, (own,), {"forward": forward, "own_forward": own.forward, "__module__": __name__})  # type: ignore[attr-defined]
+
+
+def _unfreeze_norms(model: nn.Module) -> None:
+    """Make each frozen batch norm an ordinary one, which can be folded and cut."""
+    for name, frozen in list(model.named_modules()):
+        if type(frozen).__name__.endswith("FrozenBatchNorm2d"):
+            norm = nn.BatchNorm2d(len(frozen.get_buffer("weight")), getattr(frozen, "eps", 1e-5))
+            norm.load_state_dict(frozen.state_dict(), strict=False)
+            model.set_submodule(name, norm)
+
+
+def as_detector(model: nn.Module, decoder: Decoder) -> nn.Module:
+    _unfreeze_norms(model)
+    model.__class__ = _detector_type(cast(type, type(model)))
+    model.add_module("box_decoder", decoder)
+    return model
+
+
+def yolo_decoder(model: Any, size: Sequence[int]) -> Decoder:
+    if type(head := model.model[-1]).__name__ != "Detect" or getattr(head, "end2end", False):
+        raise ParingError(
+            "of Ultralytics' models, Paring takes the detectors that end in NMS, such as YOLOv8 and YOLO11"
+        )
+    return YoloDecoder(size, _yolo_boxes, None)

@@ -1,0 +1,27 @@
+"""A run's `predict.py` holds a copy of this, so it does not use torch."""
+
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+
+def answer(given: str, outputs: dict[str, Any], about: dict[str, Any]) -> dict[str, Any]:
+    """Return the boxes that score at least 0.25, as left, top, right and bottom in the original image's pixels."""
+    scale = np.ones(4)
+    if "center_crop" in about["preprocessing"]:
+        with open(given, "rb") as stream:
+            scale = np.tile(
+                np.divide(
+                    ImageOps.exif_transpose(Image.open(stream)).size, about["preprocessing"]["center_crop"][::-1]
+                ),
+                2,
+            )
+    found = zip(*(outputs[key][0] for key in ("boxes", "scores", "labels")), strict=True)
+    return {
+        "boxes": [
+            {"label": about["classes"][label], "score": float(score), "box": (box * scale).round(2).tolist()}
+            for box, score, label in found
+            if score >= 0.25
+        ]
+    }

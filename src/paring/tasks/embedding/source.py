@@ -1,0 +1,216 @@
+"""Models in sentence-transformers' layout, with their own pooling, dense layers, normalisation and prompts."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from paring.data.batches import Data
+from paring.data.splits import shares_in
+from paring.data.tables.text_rows import read_rows
+from paring.data.tables.texts import TextData
+from paring.data.tables.tokens import save_tokenizer
+from paring.errors import ParingError, name_some, not_among
+from paring.files import write_bytes, write_json
+from paring.manifest import Manifest
+from paring.models import hugging_face
+from paring.models.builders import build_model as build_plain
+from paring.models.weights import read_weights
+from paring.progress import Progress
+from paring.tasks.encoding import encoder_for
+
+FOLDER = "sentence-transformers"
+_MODES = {
+    "cls_token": "cls",
+    "max_tokens": "max",
+    "mean_tokens": "mean",
+    "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "weightedmean_tokens": "weightedmean",
+    "lasttoken": "lasttoken",
+}
+"""Each way to pool, by its flag's name, in the order in which several are joined."""
+_SETTINGS = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
+
+
+def _file(model: Mapping[str, Any], name: str) -> Path | None:
+    with hugging_face.loading(model) as transformers:
+        options = {"revision": model.get("revision"), "_raise_exceptions_for_missing_entries": False}
+        found = transformers.utils.cached_file(model["name"], name, **options)
+    return None if found is None else Path(found)
+
+
+def _settings(model: Mapping[str, Any], name: str) -> Any:
+    path = _file(model, name) if model["kind"] == "hf" else None
+    return {} if path is None else json.loads(path.read_bytes())
+
+
+def _pooled(states: Tensor, mask: Tensor, mode: str) -> Tensor:
+    places = mask * torch.arange(1, mask.shape[1] + 1, device=mask.device)[:, None]
+    if mode in ("cls", "lasttoken"):
+        chosen = (mask.cumsum(1) == 1) * mask if mode == "cls" else places == places.amax(1, keepdim=True)
+        return (states * chosen).sum(1)
+    if mode == "max":
+        return states.masked_fill(mask == 0, -1e9).amax(1)
+    weights = places if mode == "weightedmean" else mask
+    total = weights.sum(1).clamp_min(1e-9)
+    return (states * weights).sum(1) / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
+
+
+class _Normalized(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.normalize(x, dim=1)
+
+
+class Embedder(nn.Module):
+    """`skipped` first tokens, which are the prompt's, are left out of the pooling."""
+
+    def __init__(self, encoder: nn.Module, modes: list[str], after: Mapping[str, nn.Module], skipped: int) -> None:
+        super().__init__()
+        self.encoder, self.modes, self.after, self.skipped = encoder, modes, nn.ModuleDict(after), skipped
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> dict[str, Tensor]:
+        states = self.encoder(input_ids=input_ids, attention_mask=attention_mask)[0]
+        mask = attention_mask[..., None].to(states.dtype)
+        mask = mask * (mask.cumsum(1) > self.skipped) if self.skipped else mask
+        x = torch.cat([_pooled(states, mask, mode) for mode in self.modes], 1)
+        for step in self.after.values():
+            x = step(x)
+        return {"embedding": x}
+
+
+def _dense(model: Mapping[str, Any], folder: str, pretrained: bool) -> nn.Module:
+    own = _settings(model, f"{folder}/config.json")
+    path, _, name = own.get("activation_function", "torch.nn.Tanh").rpartition(".")
+    if not path.startswith("torch.nn") or not hasattr(nn, name):
+        raise ParingError(f"{model['name']} ends in the activation {path}.{name}, which is not one of torch.nn")
+    layer = nn.Linear(own["in_features"], own["out_features"], own.get("bias", True))
+    if pretrained:
+        if (file := _file(model, f"{folder}/model.safetensors") or _file(model, f"{folder}/pytorch_model.bin")) is None:
+            raise ParingError(f"{model['name']} has no weights in {folder}")
+        layer.load_state_dict({key.removeprefix("linear."): value for key, value in read_weights(file)[0].items()})
+    return nn.Sequential(layer, getattr(nn, name)())
+
+
+def _is_cross_encoder(model: Mapping[str, Any]) -> bool:
+    return hugging_face.is_for(model, "ForSequenceClassification")
+
+
+def claims(config: Mapping[str, Any]) -> bool:
+    """Texts without labels for a sentence-transformers model are for this task."""
+    data, model = config["data"], config["model"]
+    return data["kind"] == "table" and data["label"] is None and bool(_settings(model, "modules.json"))
+
+
+def load_data(config: Mapping[str, Any], progress: Progress, started: object) -> Data:
+    settings, model = config["data"], config["model"]
+    if settings["kind"] != "table":
+        raise ParingError("task=embedding takes its texts from data=table")
+    rows, own = read_rows(Path(settings["root"]), settings["text"], None), _settings(model, _SETTINGS[1])
+    crossed, prompts = _is_cross_encoder(model), _settings(model, _SETTINGS[2])
+    if len(rows.columns) != (2 if crossed else 1):
+        raise ParingError(
+            f"{'a cross-encoder takes two columns' if crossed else 'an embedding takes one column'} in data.text"
+        )
+    encoder = encoder_for(
+        {**config, "data": {**settings, "max_length": settings["max_length"] or own.get("max_seq_length")}}, rows
+    )
+    if own.get("do_lower_case"):
+        from tokenizers import normalizers
+
+        backend = encoder.tokenizer.backend_tokenizer
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
+    if (name := settings["prompt"] or prompts.get("default_prompt_name")) is not None:
+        if name not in (known := prompts.get("prompts") or {}):
+            raise ParingError(not_among(f"data.prompt={name} is not one of the model's prompts", name, list(known)))
+        encoder.prompt = known[name]
+    data = TextData(
+        rows, None, ["score"] if crossed else [], encoder, batch_size=settings["batch_size"], **shares_in(settings)
+    )
+    prompt = encoder.tokenizer(encoder.prompt)["input_ids"] if encoder.prompt else []
+    length = len(prompt) - (prompt[-1] in encoder.tokenizer.all_special_ids) if prompt else 0
+    data.task = {"kind": "embedding", "metric": "rank" if crossed else "neighbours", "prompt_tokens": length}
+    data.model_is_trained = True
+    return data
+
+
+def build_model(config: Mapping[str, Any], record: Mapping[str, Any], pretrained: bool) -> nn.Module:
+    """A plain encoder gets mean pooling, as sentence-transformers gives it."""
+    model = config["model"]
+    if model["kind"] != "hf" or _is_cross_encoder(model):
+        return build_plain(model, len(record["classes"]), (), download=pretrained)
+    pretrained, modes, after, skipped = pretrained and model["pretrained"], ["mean"], dict[str, nn.Module](), 0
+    for module in _settings(model, "modules.json") or ():
+        kind, folder = module["type"].rpartition(".")[2], module["path"]
+        if kind == "Pooling":
+            own = _settings(model, f"{folder}/config.json")
+            named = own.get("pooling_mode") or [
+                mode for flag, mode in _MODES.items() if own.get(f"pooling_mode_{flag}")
+            ]
+            modes, skipped = (
+                [named] if isinstance(named, str) else named,
+                0 if own.get("include_prompt", True) else record["task"]["prompt_tokens"],
+            )
+        elif kind in ("Dense", "Normalize"):
+            after[folder] = _dense(model, folder, pretrained) if kind == "Dense" else _Normalized()
+        elif kind != "Transformer" or folder:
+            raise ParingError(
+                f"task=embedding takes Transformer, Pooling, Dense and Normalize, "
+                f"but {model['name']} has {module['type']} in {folder!r}"
+            )
+    if unknown := set(modes) - set(_MODES.values()):
+        raise ParingError(f"{model['name']} pools by {name_some(unknown)}, which Paring does not have")
+    encoder: Any = hugging_face.build(model, 0, pretrained=pretrained)
+    encoder = encoder.get_encoder() if encoder.config.is_encoder_decoder else encoder
+    if getattr(encoder, "pooler", None) is not None:
+        encoder.pooler = None
+    return Embedder(encoder, modes, after, skipped)
+
+
+def save_beside(config: Mapping[str, Any], data: Any, dense: nn.Module, state: Mapping[str, Tensor], run: Path) -> None:
+    """Write a folder that sentence-transformers loads, with the weights as they ship, unless sizes have changed."""
+    shapes = [{key: tensor.shape for key, tensor in side.items()} for side in (dense.state_dict(), state)]
+    if not isinstance(dense, Embedder) or shapes[0] != shapes[1]:
+        return
+    model, folder, files = config["model"], run / FOLDER, dict[str, bytes]()
+    names = [
+        *_SETTINGS,
+        *(f"{module['path']}/config.json" for module in _settings(model, _SETTINGS[0]) or () if module["path"]),
+    ]
+    files |= {name: path.read_bytes() for name in names if (path := _file(model, name)) is not None}
+    homes = {"encoder.": ("", ""), **{f"after.{name}.0.": (f"{name}/", "linear.") for name in dense.after}}
+    for prefix, (home, inner) in homes.items():
+        if own := {inner + key.removeprefix(prefix): t for key, t in state.items() if key.startswith(prefix)}:
+            files[f"{home}model.safetensors"] = safetensors.torch.save(own, {"format": "pt"})
+    for name, content in files.items():
+        if ".." in Path(name).parts or Path(name).is_absolute():
+            raise ParingError(f"the modules.json of {model['name']} names a folder outside its own")
+        Manifest((folder / name).parent).claim([Path(name).name])
+        write_bytes(folder / name, content)
+    Manifest(folder).claim(["config.json"])
+    write_json(folder / "config.json", json.loads(dense.encoder.config.to_json_string()))  # type: ignore[operator,union-attr]
+    save_tokenizer(getattr(data, "inner", data).encoder.tokenizer, folder)
+
+
+class _FromObject(nn.Module):
+    """A `SentenceTransformer`, called with tensors."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> dict[str, Tensor]:
+        return {
+            "embedding": self.model({"input_ids": input_ids, "attention_mask": attention_mask})["sentence_embedding"]
+        }
+
+
+def from_object(model: Any) -> tuple[nn.Module, Any, int, str] | None:
+    """Return a `SentenceTransformer` as a plain module, with its tokenizer, its most tokens and its default prompt."""
+    if not any(kind.__name__ == "SentenceTransformer" for kind in type(model).__mro__):
+        return None
+    return _FromObject(model), model.tokenizer, model.max_seq_length, model.prompts.get(model.default_prompt_name, "")

@@ -1,0 +1,90 @@
+"""Tables whose rows list their labels in one column, or have a column of 0 and 1 for each."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from paring.data.batches import Data
+from paring.data.splits import shares_in
+from paring.data.tables.labels import found_classes, indices_in, label_key
+from paring.data.tables.reading import Table, read_table
+from paring.data.tables.text_rows import Rows, by_split, text_columns
+from paring.data.tables.texts import TextData
+from paring.errors import ParingError, name_some
+from paring.models.builders import build_model as build_plain
+from paring.progress import Progress
+from paring.tasks.classification.heads import own_labels
+from paring.tasks.encoding import encoder_for
+
+_YES, _NO = {"1", "1.0", "1,0", "true", "yes", "x"}, {"0", "0.0", "0,0", "false", "no", ""}
+
+
+def _labels_in(table: Table, label: str | list[str]) -> list[list[str]]:
+    if isinstance(label, list):
+        columns = [[cell.strip().lower() for cell in table.column(name, "data.label")] for name in label]
+        if strange := {cell for column in columns for cell in column} - _YES - _NO:
+            raise ParingError(
+                f"the columns of data.label must hold 0 and 1, but {table.path} has {name_some(sorted(strange))}"
+            )
+        return [
+            [name for name, cell in zip(label, row, strict=True) if cell in _YES] for row in zip(*columns, strict=True)
+        ]
+    cells = table.lists(label) if table.typed and table.has(label) else table.column(label, "data.label")
+    if len(cells) != table.content.num_rows:
+        raise ParingError(f"some rows of {table.path} lack the key {label}; give those an empty list")
+    parts = (
+        cell if isinstance(cell, list) else re.split(r"[,;|]", str("" if cell is None else cell).strip("[] "))
+        for cell in cells
+    )
+    return [[name for name in (str(part).strip(" '\"") for part in row) if name] for row in parts]
+
+
+def claims(config: Mapping[str, Any]) -> bool:
+    return isinstance(config["data"].get("label"), list)
+
+
+def load_data(config: Mapping[str, Any], progress: Progress, started: Mapping[str, Any] | None) -> Data:
+    settings, labels = config["data"], list[list[str]]()
+    if settings["kind"] != "table" or not (label := settings["label"]):
+        raise ParingError("task=multilabel takes data=table, with its labels in data.label")
+    rows, named = Rows(columns=list(settings["text"] or ())), label if isinstance(label, list) else [label]
+    for split, paths in by_split(Path(settings["root"]), rows.notes).items():
+        for table in (read_table(path, [*rows.columns, *named]) for path in paths):
+            labels += _labels_in(table, label)
+            rows.columns = rows.columns or text_columns(table, None, named)
+            rows.splits.setdefault(split, []).extend(range(len(rows.texts), len(labels)))
+            rows.texts += zip(*(map(str.strip, table.column(name, "data.text")) for name in rows.columns), strict=True)
+    every, own = [name for row in labels for name in row], own_labels(config)
+    if len({len(row) for row in labels}) == 1 and set(every) <= {"0", "1"} and len(labels[0]) > 2:  # a 0 or 1 for each
+        labels = [[str(place) for place, flag in enumerate(row) if flag == "1"] for row in labels]
+        every = [str(place) for place in range(len(every) // len(labels))]
+    fits = bool(own) and (
+        set(map(label_key, every)) <= set(map(label_key, own))
+        or found_classes(every) == list(map(str, range(len(own))))
+    )
+    classes = (
+        (started or {}).get("classes")
+        or settings["classes"]
+        or (own if fits else named if named is label else found_classes(every))
+    )
+    if len(classes) < 2 or (indices := indices_in(classes, every)) is None:
+        raise ParingError(
+            f"the labels {name_some(found_classes(every))} must be among two or more classes; see data.classes"
+        )
+    targets = torch.zeros(len(labels), len(classes))
+    for row, names in enumerate(labels):
+        targets[row, [indices[name] for name in names]] = 1
+    data = TextData(
+        rows, targets, classes, encoder_for(config, rows), batch_size=settings["batch_size"], **shares_in(settings)
+    )
+    data.task, data.sizes = {"kind": "multilabel"}, {split: len(indices) for split, indices in data.splits.items()}
+    data.class_counts = {split: targets[indices].sum(0).long().tolist() for split, indices in data.splits.items()}
+    return data
+
+
+def build_model(config: Mapping[str, Any], record: Mapping[str, Any], pretrained: bool) -> nn.Module:
+    return build_plain(config["model"], len(record["classes"]), (), download=pretrained)

@@ -1,0 +1,79 @@
+"""A yes or no for each label, with a sigmoid."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from paring.errors import NothingScoredError, ParingError
+from paring.records.metrics import Metric
+from paring.tasks.class_scores import logits_of
+
+
+@dataclass(frozen=True)
+class MultiLabelTask:
+    """A target is [batch, labels] of 0 and 1. Macro F1 is over the labels that occur or are predicted."""
+
+    classes: Sequence[str]
+    metric: Metric
+
+    def require_fit(self, output: Any) -> None:
+        if (shape := tuple(logits_of(output).shape))[1:] != (len(self.classes),):
+            raise ParingError(f"the model must give logits of [batch, {len(self.classes)}], but gives {shape}")
+
+    def loss(self, output: Any, target: Tensor) -> Tensor:
+        return F.binary_cross_entropy_with_logits(logits := logits_of(output).float(), target.to(logits))
+
+    def imitation(self, output: Any, teacher: Any) -> Tensor:
+        chances = logits_of(teacher).float().sigmoid()
+        return self.loss(output, chances) - self.loss(teacher, chances).to(logits_of(output).device)
+
+    def statistics(self, output: Any, target: Tensor) -> Tensor:
+        """Return the summed loss, the samples, twice each label's true positives, and its yeses on both sides."""
+        logits = logits_of(output).detach().float()
+        target = target.to(logits)
+        logits, target = (side[target[:, 0] >= 0] for side in (logits, target))
+        loss = F.binary_cross_entropy_with_logits(logits, target, reduction="sum") / logits.shape[1]
+        said = (logits > 0).float()
+        return torch.cat(
+            [torch.stack([loss, loss.new_tensor(len(said))]), 2 * (said * target).sum(0), (said + target).sum(0)]
+        )
+
+    def scores(self, statistics: Tensor) -> dict[str, float]:
+        (loss, count), (right, every) = statistics[:2].tolist(), statistics[2:].chunk(2)
+        if count < 0.5:
+            raise NothingScoredError("the data has no sample")
+        score = right.sum() / every.sum() if self.metric.name == "micro_f1" else (right / every).nanmean()
+        return {self.metric.name: float(score.nan_to_num(1.0)), "loss": loss / count, "count": count}
+
+    def _totals(self, outputs: Iterable[Any], targets: Iterable[Tensor]) -> Tensor:
+        return torch.stack([*map(self.statistics, outputs, targets)]).sum(0)
+
+    def class_scores(self, outputs: Iterable[Any], targets: Iterable[Tensor]) -> dict[int, float]:
+        right, every = self._totals(outputs, targets)[2:].chunk(2)
+        return {label: float(right[label] / every[label]) if every[label] else 1.0 for label in range(len(every))}
+
+    @torch.no_grad()
+    def comparison(self, output: Any, reference: Any, target: Tensor) -> Tensor:
+        ours, theirs = logits_of(output).cpu(), logits_of(reference).cpu()
+        same = ((ours > 0) == (theirs > 0)).all(1).sum()
+        return torch.tensor([float(same), float(self.imitation(ours, theirs)) * ours.numel(), len(ours)])
+
+    def answers(self, output: Any) -> list[dict[str, Any]]:
+        return [{"value": row} for row in logits_of(output).sigmoid().tolist()]
+
+    def ignored(self, target: Tensor) -> Tensor:
+        return torch.full_like(target, -1)
+
+    def skill(self, outputs: Iterable[Any], targets: Iterable[Tensor]) -> float:
+        return self.scores(self._totals(outputs, targets))[self.metric.name]
+
+    def suspicions(self, outputs: Sequence[Any], targets: Sequence[Tensor]) -> tuple[str, list[str]]:
+        return "", ["the labels are in another order than in training (data.classes sets it)"]
+
+
+def build(settings: Mapping[str, Any], classes: Sequence[str], label_smoothing: float) -> MultiLabelTask:
+    return MultiLabelTask(classes, Metric(settings["metric"], higher_is_better=True))

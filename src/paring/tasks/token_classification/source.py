@@ -1,0 +1,181 @@
+"""Tagged sentences, from CoNLL files or from JSON Lines or Parquet of tokens and tags."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import accumulate, groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paring.data.batches import Batch, Data
+from paring.data.splits import shares_in
+from paring.data.tables.reading import SUFFIXES, read_table
+from paring.data.tables.text_rows import Rows, by_split, read_rows
+from paring.data.tables.texts import TextData
+from paring.errors import ParingError, name_some
+from paring.files import read_text
+from paring.models import hugging_face
+from paring.models.builders import build_model as build_plain
+from paring.progress import Progress
+from paring.tasks.class_scores import logits_of
+from paring.tasks.encoding import encoder_for
+from paring.tasks.fidelity.targets import DenseOutputs
+
+_CONLL = (".conll", ".conll03", ".txt", ".iob", ".iob2", ".bio", ".tsv", ".train", ".testa", ".testb")
+_LISTS = tuple(suffix for suffix in SUFFIXES if "json" in suffix or suffix == ".parquet")
+_HEAD = "TokenClassification"
+Sentence = tuple[list[str], list[str]]
+
+
+def _conll(path: Path) -> Iterator[Sentence]:
+    """A line has a word first and its tag last, and a blank line ends a sentence."""
+    lines = enumerate(read_text(path, 2**30).replace("\r\n", "\n").split("\n"), 1)
+    for filled, group in groupby(lines, lambda line: bool(line[1].strip())):
+        rows = [
+            (n, line.strip().split("\t" if "\t" in line.strip() else None))
+            for n, line in group
+            if filled and not line.startswith("-DOCSTART-")
+        ]
+        while rows and rows[0][1][0].startswith("#") and len(rows[0][1]) != len(rows[-1][1]):  # a comment
+            rows.pop(0)
+        if odd := [(number, cells) for number, cells in rows if len(cells) < 2]:
+            raise ParingError(
+                f"line {odd[0][0]:,} of {path} has no tag: {odd[0][1][0][:60]!r}. "
+                "For plain texts, give a table and data.label=null"
+            )
+        if rows and [cell.lower() for cell in rows[0][1][:1] + rows[0][1][-1:]] in (
+            [w, t] for w in ("token", "word") for t in ("tag", "label")
+        ):
+            rows.pop(0)
+        if rows:
+            yield [cells[0] for _, cells in rows], [cells[-1].strip() for _, cells in rows]
+
+
+def _listed(path: Path, settings: Mapping[str, Any]) -> Iterator[Sentence]:
+    table, columns = read_table(path, ["tokens"]), []
+    for key, names in {
+        "text": [*(settings["text"] or ()), "tokens", "words"],
+        "label": [settings["label"], "ner_tags", "tags", "labels"],
+    }.items():
+        if (name := next(filter(table.has, names), None)) is None:
+            raise ParingError(f"{path} has no column {names[-2]}, but {name_some(table.names)}; see data.{key}")
+        columns.append(table.lists(name))
+    for row, (words, tags) in enumerate(zip(*columns, strict=False), 1):
+        if not (isinstance(words, list) and isinstance(tags, list) and len(words) == len(tags)):
+            raise ParingError(f"row {row:,} of {path} needs a list of tokens, and a list with a tag for each")
+        if words:
+            yield list(map(str, words)), list(map(str, tags))
+
+
+class TaggedTexts(TextData):
+    """`tags` has each text's words, as the place of their first character and their tag. Without it, all tags are 0."""
+
+    tags: Sequence[Sequence[tuple[int, int]]] | None = None
+
+    def _batch(self, indices: Tensor) -> Batch:
+        texts = [self.texts[index] for index in indices.tolist()]
+        inputs = self.encoder(texts)
+        encoded = self.encoder.tokenizer(
+            [text or " " for (text,) in texts], truncation=True, max_length=self.encoder.max_length
+        )
+        target = torch.full_like(inputs["input_ids"], -1)
+        for row, index in enumerate(indices.tolist()):
+            start, words = int(inputs["attention_mask"][row].argmax()), encoded.word_ids(row)
+            firsts = [
+                (at, 0) for at, word in enumerate(words) if word is not None and (not at or word != words[at - 1])
+            ]
+            if self.tags is not None:
+                firsts = [(encoded.char_to_token(row, place), tag) for place, tag in self.tags[index]]
+            for token, tag in (pair for pair in firsts if pair[0] is not None):
+                target[row, start + token] = tag
+        return inputs, target
+
+    def calibration(self, seed: int, samples: int, views: int = 1) -> Iterator[Batch]:
+        return ((x, torch.full_like(x["input_ids"], -1)) for x, _ in super().calibration(seed, samples, views))
+
+
+def _classes(found: set[str], own: list[str], listed: Sequence[str] | None) -> tuple[list[str], dict[str, int]]:
+    """Return the classes, and the number of each tag that was found."""
+    numbered = all(tag.isdigit() for tag in found)
+    if numbered and not listed:
+        raise ParingError(
+            "the tags are numbers, and data sets number them otherwise than models do. Name them in their order, as in "
+            "data.classes=[O,B-PER,I-PER]"
+        )
+    if numbered and listed and (most := max(map(int, found))) >= len(listed):
+        raise ParingError(f"a tag is {most}, but data.classes has {len(listed)} names, which count from 0")
+    names = {tag: listed[int(tag)] if numbered and listed else tag for tag in found}
+    fits = set(map(str.upper, names.values())) <= set(map(str.upper, own))
+    classes = own if fits else list(listed or sorted({name.upper(): name for name in sorted(found)}.values()))
+    places = {name.upper(): place for place, name in enumerate(classes)}
+    if strange := [name for name in names.values() if name.upper() not in places]:
+        raise ParingError(f"data.classes lacks the tags {name_some(sorted(strange))}")
+    return classes, {tag: places[name.upper()] for tag, name in names.items()}
+
+
+def claims(config: Mapping[str, Any]) -> bool:
+    return config["data"]["kind"] == "table" and hugging_face.is_for(config["model"], f"For{_HEAD}")
+
+
+def load_data(config: Mapping[str, Any], progress: Progress, started: Mapping[str, Any] | None) -> Data:
+    settings, model, rows, sentences = config["data"], config["model"], Rows(columns=["text"]), list[Sentence]()
+    if settings["kind"] != "table":
+        raise ParingError("task=token_classification takes its sentences from data=table")
+    comes = model["kind"] == "hf" and model["head"] != "new" and (model["pretrained"] or config["weights"])
+    own = list((started or {}).get("classes") or (hugging_face.label_names(model, f"For{_HEAD}") if comes else ()))
+    if settings["label"] is None:
+        rows, classes = read_rows(Path(settings["root"]), settings["text"], None), settings["classes"] or own
+        if not classes:
+            raise ParingError("without labels, the model must come with its tags, or data.classes must name them")
+    else:
+        for split, paths in by_split(Path(settings["root"]), rows.notes, (*_CONLL, *_LISTS)).items():
+            found = [
+                s
+                for path in paths
+                for s in (_listed(path, settings) if path.suffix.lower() in _LISTS else _conll(path))
+            ]
+            if not found:
+                raise ParingError(f"{paths[0]} holds no sentence")
+            rows.splits[split] = list(range(len(sentences), len(sentences) + len(found)))
+            sentences += found
+        rows.texts = [(" ".join(words),) for words, _ in sentences]
+        classes, numbers = _classes({tag for _, tags in sentences for tag in tags}, own, settings["classes"])
+    data = TaggedTexts(
+        rows, None, classes, encoder_for(config, rows), batch_size=settings["batch_size"], **shares_in(settings)
+    )
+    if not data.encoder.tokenizer.is_fast:
+        raise ParingError(
+            "task=token_classification needs a tokenizer with a tokenizer.json, which tells each token's word"
+        )
+    data.task, data.model_is_trained = (
+        {"kind": "token_classification", "unlabelled": not sentences},
+        bool(comes) and classes == own,
+    )
+    if sentences:
+        starts = (accumulate((len(word) + 1 for word in words), initial=0) for words, _ in sentences)
+        data.tags = [
+            list(zip(places, map(numbers.__getitem__, tags), strict=False))
+            for places, (_, tags) in zip(starts, sentences, strict=True)
+        ]
+        data.sizes, data.unlabelled = data.unlabelled, {}
+        data.fingerprint = hashlib.sha256(json.dumps([data.fingerprint, data.tags]).encode()).hexdigest()[:20]
+    return data
+
+
+def build_model(config: Mapping[str, Any], record: Mapping[str, Any], pretrained: bool) -> nn.Module:
+    model, classes = config["model"], len(record["classes"])
+    if model["kind"] != "hf":
+        return build_plain(model, classes, (), download=pretrained)
+    return hugging_face.build(model, classes, pretrained=pretrained and model["pretrained"], purpose=_HEAD)
+
+
+class _DenseTags(DenseOutputs):
+    def target_for(self, output: Any, given: Tensor) -> Tensor:
+        return logits_of(output).argmax(2).to(given).masked_fill(given < 0, -1)
+
+
+def with_dense_tags(settings: Mapping[str, Any], data: Data, dense: Callable[[], nn.Module], _: object) -> Data:
+    return _DenseTags(data, dense()) if settings.get("unlabelled") else data

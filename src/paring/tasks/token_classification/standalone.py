@@ -1,0 +1,45 @@
+"""From tags to entities. A run's `predict.py` holds a copy, so nothing here uses torch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+
+def entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
+    """Return each entity's type, first word and last word, as conlleval reads IOB, IOB2 and BIOES tags."""
+    found: list[tuple[str, int, int]] = []
+    running = None
+    for place, tag in enumerate(tags):
+        mark, kind = (tag[0].upper(), tag[2:]) if tag[1:2] in ("-", "_") else ("I", tag)
+        if tag.upper() == "O":
+            running = None
+            continue
+        if kind == running and mark not in "BSU":
+            found[-1] = (kind, found[-1][1], place)
+        else:
+            found.append((kind, place, place))
+        running = None if mark in "ELSU" else kind
+    return found
+
+
+def answer(given: str, outputs: dict[str, Any], about: dict[str, Any]) -> dict[str, Any]:
+    """Return the entities of a text, with the places of their characters. A word has the tag of its first token."""
+    from tokenizers import Tokenizer
+
+    tokenizer: Any = Tokenizer.from_file(str(about["file"].with_name("tokenizer.json")))
+    tokenizer.no_padding()
+    encoded, scores = tokenizer.encode(given), outputs.get("logits", next(iter(outputs.values())))[0]
+    words: dict[int, list[int]] = {}
+    for token, word in enumerate(encoded.word_ids[: len(scores)]):
+        if word is not None:
+            words.setdefault(word, []).append(token)
+    tokens, spans = list(words.values()), []
+    firsts = scores[[own[0] for own in tokens]].astype(np.float64)
+    chances = 1 / np.exp(firsts - firsts.max(1, keepdims=True)).sum(1)
+    for kind, first, last in entities([about["classes"][best] for best in firsts.argmax(1)]):
+        start, end = encoded.offsets[tokens[first][0]][0], encoded.offsets[tokens[last][-1]][1]
+        start = end - len(given[start:end].lstrip())
+        probability = float(chances[first : last + 1].mean())
+        spans.append({"label": kind, "text": given[start:end], "start": start, "end": end, "probability": probability})
+    return {"spans": spans}
