@@ -16,7 +16,7 @@ TOPICS = {
     "One call": ("api",),
     "Pruning": ("pruners", "masks", "second_order", "channel_order", "nm", "unstructured"),
     "Batch norms and quantization": ("folds", "grids", "ranges", "rounding"),
-    "Analysis": ("accounts", "scanner", "probes"),
+    "Analysis": ("accounts", "scanner", "probes", "curves"),
     "Files": ("onnx_file", "packed_file", "safetensors_file", "checkpoints", "stored"),
     "Weights": ("sync",),
     "Lightning": ("base", "order", "selection", "reseeding"),

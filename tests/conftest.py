@@ -1,5 +1,4 @@
 import ctypes
-import functools
 import gc
 import os
 import sys
@@ -38,17 +37,6 @@ def returned_memory():
 def seeded():
     torch.set_num_threads(1)
     torch.manual_seed(0)
-
-
-@pytest.fixture(autouse=True, scope="session")
-def one_operator_registry():
-    """torch builds it anew for each export, which is a third of a small one's time."""
-    from torch.onnx._internal.exporter._registration import ONNXRegistry
-
-    build = functools.cache(ONNXRegistry.from_torchlib)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(build))
-        yield
 
 
 @pytest.fixture(scope="session")

@@ -15,6 +15,7 @@ _HOMES = {
     "api": ("compress", "Result"),
     "errors": ("ParingError", "ParingWarning"),
     "trees": ("Call",),
+    "reports.curves": ("load_runs",),
     "formats.nm": ("check_sparsity", "nm_mask"),
     "formats.unstructured": ("calculate_density",),
     "layers.pruners": ("prune_magnitude", "prune_nm", "decay_pruned_weights"),

@@ -2,11 +2,11 @@
 
 import importlib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
-from paring.errors import ParingError
+from paring.errors import ParingError, not_among
 
 
 def import_callable(path: str, key: str) -> Callable[..., Any]:
@@ -61,6 +61,13 @@ class Rule:
 
     def takes(self, name: str) -> bool:
         return name in self.parameters[1:]
+
+    def require_among(self, offered: Collection[str]) -> None:
+        """Refuse a function that needs an argument which it would never get."""
+        for name, parameter in list(_parameters_of(self.function).items())[1:]:
+            many = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            if parameter.default is parameter.empty and not many and name not in (*offered, *self.arguments):
+                raise ParingError(not_among(f"{self} names {name}, which Paring cannot give it", name, list(offered)))
 
     def __call__(self, value: Any, **offered: Any) -> Any:
         named = {name: item for name, item in offered.items() if self.takes(name)}

@@ -10,6 +10,7 @@ from torch import nn
 
 import paring
 from paring.layers.compressed import compressed_layers
+from paring.targets.onnx.runtime import Session
 
 
 @pytest.fixture
@@ -178,3 +179,36 @@ def test_an_optional_argument_is_never_dropped(x):
     assert model(x=x, gain=None).equal(model(x))
     with pytest.raises(paring.ParingError, match="without gain"):
         model(x, gain=2)
+
+
+class _Guarded(nn.Module):
+    """Its own forward asks about its input's size, and that of its body only asserts."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = _Asserting()
+
+    def forward(self, x):
+        if x.shape[1] != 3:
+            raise ValueError("three channels")
+        return self.body(x)
+
+
+class _Asserting(Residual):
+    def forward(self, x):
+        assert x.shape[2] % 2 == 0
+        return super().forward(x)
+
+
+def test_the_traceable_parts_of_a_model_get_the_grids_that_they_would_get_alone(tmp_path):
+    whole, x = _Guarded().eval(), torch.randn(16, 3, 8, 8)
+    alone, fresh = copy.deepcopy(whole.body), copy.deepcopy(whole)
+    for model in (whole, alone):
+        paring.fold_bn(model, example_input=x)
+        paring.quantize(model, placement="auto", example_input=x)
+        paring.calibrate(model, [x])
+    assert whole(x).equal(alone(x)) and not whole(x).equal(fresh(x))
+    paring.export_onnx(whole, x, tmp_path / "model.onnx")
+    assert Session(tmp_path / "model.onnx").count_layers()["float_layers"] == 0
+    paring.save(whole, tmp_path / "model.ckpt")
+    assert paring.load(tmp_path / "model.ckpt", fresh)(x).equal(whole(x))

@@ -148,6 +148,10 @@ class CompressionCallback(Callback, Generic[Declared]):
         """The loss of a training step, with this method's term. The commands call it; your own step may."""
         return loss
 
+    def cycles(self, epochs: int) -> int:
+        """How many times this method runs through the learning rate's schedule in a training of so many epochs."""
+        return 1
+
     def settled(self, trainer: Trainer) -> bool:
         """Whether the model is now as compressed as this method will make it."""
         return True

@@ -15,6 +15,7 @@ from paring.errors import ParingError, ParingWarning
 from paring.graph.calls import device_of, evaluating
 from paring.graph.inputs import Inputs, signature_of
 from paring.graph.spool import Spool
+from paring.layers.gradients import Evidence
 from paring.progress import OccasionalLines, Progress
 from paring.tasks.classification.accuracy import ClassificationTask
 from paring.tasks.task import Task
@@ -34,7 +35,7 @@ def labels_of(batch: Any) -> Any:
     if isinstance(batch, Mapping):
         labels = next((batch[key] for key in LABEL_KEYS if key in batch), None)
     if not isinstance(labels, Tensor | Targets):
-        raise ParingError("a scan needs validation batches of (input, labels), or dicts with the key 'labels'")
+        raise ParingError("this needs batches of (input, labels), or dicts with the key 'labels'")
     return labels
 
 
@@ -65,6 +66,13 @@ class Context:
     """Quantizes a copy of the model as the final one will be, well enough to time it."""
     prunes: bool = False
     """Whether a method gives the model masks."""
+    seed: int = 0
+    initial_weights: Callable[[nn.Module], Mapping[str, Tensor]] | None = None
+    """Those from which the given model was trained. By default the model counts as untrained."""
+    new_weights: Callable[[nn.Module], Mapping[str, Tensor]] | None = None
+    """Initial weights of another seed. By default each layer's `reset_parameters` draws them."""
+    test: Callable[[nn.Module], dict[str, Any]] | None = None
+    """Scores the model as it now is, for a method that passes through several results."""
 
     @cached_property
     def batches(self) -> Sequence[Any]:
@@ -82,6 +90,14 @@ class Context:
             example: Inputs = inputs[:2] if isinstance(inputs, Tensor) else inputs
             return map_tensors(lambda _, tensor: tensor.clone(), example)  # type: ignore[no-any-return]
         raise ParingError("the training data has no batch")
+
+    @property
+    def evidence(self) -> Evidence:
+        """For pruning scores."""
+        return Evidence(lambda: self.inputs, self._labelled, self.task.loss, seed=self.seed)
+
+    def _labelled(self) -> Iterator[tuple[Inputs, Any]]:
+        return ((self.inputs_of(batch), labels_of(batch)) for batch in self.batches)
 
     def report(self, name: str, finding: Any) -> None:
         self.findings[name] = finding

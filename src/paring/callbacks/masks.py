@@ -2,12 +2,14 @@
 
 import warnings
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
 
 from paring.algorithms.schedule import cubic_sparsity, update_steps
 from paring.calibration.channel_order import permute_channels
@@ -18,12 +20,14 @@ from paring.callbacks.options import ByRank, Patterned, Windowed
 from paring.callbacks.order import Stage
 from paring.errors import ParingError, ParingWarning
 from paring.graph.inputs import Inputs
+from paring.graph.weights import turned
 from paring.layers.adoption import adopt
+from paring.layers.compressed import CompressedLayer
 from paring.layers.coverage import warn_if_off_target
 from paring.layers.masks import Layers, open_masks, set_mask
 from paring.layers.pruners import layer_ratios, magnitude_masks, nm_pattern, prunable_layers, set_nm_mask
 from paring.layers.recipe import recipe_of
-from paring.layers.scores import Score, scores_of
+from paring.layers.scores import Score, rule_for, scores_of
 
 _DEFAULT_WINDOW = 0.75  # of the training, which leaves the last quarter to recover
 Window = TypeVar("Window", bound=Windowed)
@@ -85,6 +89,8 @@ class RankedPruning(ScheduledPruning[ByRank]):
     """Removes the weights of lowest score, at once or along a cubic curve from `initial_sparsity`."""
 
     positional = ("sparsity",)
+    movement: dict[str, Tensor] | None = None
+    """For a score that names it: the sum of minus gradient times weight over the steps so far."""
 
     @property
     def steady(self) -> bool:
@@ -100,21 +106,42 @@ class RankedPruning(ScheduledPruning[ByRank]):
         if not self.context.trains or (self.options.start_epoch == 0 and self.options.initial_sparsity is None):
             self.update(1.0, 0, last=True)
 
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
+        super().on_before_optimizer_step(trainer, pl_module, optimizer)
+        for name, total in (self.movement or {}).items() if trainer.global_step < self.updates[-1] else ():
+            layer = self.model.get_submodule(name)
+            if isinstance(layer, CompressedLayer) and layer.parameter.grad is not None:
+                total -= turned(layer, layer.parameter.grad * layer.parameter.detach()).nan_to_num(0, 0, 0)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        if (rule := rule_for(self.options.score)) is not None and rule.takes("movement"):
+            stored, zeros = self.movement or {}, {n: torch.zeros_like(m.raw_weight) for n, m in self.layers().items()}
+            self.movement = {name: stored.get(name, zero).to(zero) for name, zero in zeros.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"movement": self.movement} if self.movement else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.movement = state_dict["movement"]
+
+    def masks_for(self, targets: float | dict[str, float] | None, step: int) -> dict[str, Tensor]:
+        layers, evidence = self.layers(), replace(self.context.evidence, movement=self.movement)
+        scores = scores_of(self.model, layers, self.options.score, evidence, step)
+        return magnitude_masks(layers, targets, scores=scores, **self.keywords("threshold", "scope", "block"))
+
+    def targets(self, now: Callable[[float], float]) -> float | dict[str, float] | None:
+        """Return what `now` makes of the final sparsity, or of each layer's."""
+        if (ratios := self.options.ratios) is not None:
+            return {name: now(end) for name, end in layer_ratios(self.model, self.layers(), ratios).items()}
+        return None if self.options.sparsity is None else now(self.options.sparsity)
+
     def update(self, progress: float, step: int, *, last: bool) -> None:
-        layers, options = self.layers(), self.options
-
-        def now(end: float) -> float:
-            start = options.initial_sparsity
-            return end if start is None else cubic_sparsity(progress, min(start, end), end)
-
-        targets: float | dict[str, float] | None = None if options.sparsity is None else now(options.sparsity)
-        if options.ratios is not None:
-            targets = {name: now(end) for name, end in layer_ratios(self.model, layers, options.ratios).items()}
-        scores = scores_of(self.model, layers, options.score, lambda: self.context.inputs, step)
-        masks = magnitude_masks(layers, targets, scores=scores, **self.keywords("threshold", "scope", "block"))
-        for name, mask in masks.items():
+        layers, start = self.layers(), self.options.initial_sparsity
+        targets = self.targets(lambda end: end if start is None else cubic_sparsity(progress, min(start, end), end))
+        for name, mask in self.masks_for(targets, step).items():
             set_mask(layers[name], mask)
-            if options.regrow and not last:
+            if self.options.regrow and not last:
                 set_mask(layers[name], torch.ones_like(mask))
         if last:
             warn_if_off_target(layers, targets)
@@ -149,7 +176,7 @@ class PatternedPruning(CompressionCallback[Groups]):
         return layers
 
     def set_masks(self, layers: Layers, score: Score, step: int = 0) -> None:
-        scores = scores_of(self.model, layers, score, lambda: self.context.inputs, step) or {}
+        scores = scores_of(self.model, layers, score, self.context.evidence, step) or {}
         for name, layer in layers.items():
             set_nm_mask(layer, self.options.n, self.options.m, self.options.mask_algo, scores.get(name))
 

@@ -1,5 +1,6 @@
 """The options that several methods share."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
@@ -18,13 +19,24 @@ from paring.values import (
     Names,
     NotNegative,
     Positive,
-    Scope,
     Sparsity,
     Unit,
     mapping_or_file,
 )
 
-_SCORE = "What ranks single weights: `magnitude`, `wanda`, or `module.function` ([your own](../extending.md))"
+_SCORES = ("magnitude", "wanda", "random", "lamp", "snip", "taylor", "synflow", "movement")
+_SCORE = "What ranks single weights: [a built-in score](../research.md#scores), or `module.function`"
+SCOPE = "Rank all layers together (`global`), each by itself (`uniform`), or each to its share by `erk`"
+
+
+def _known_score(name: str) -> str:
+    if name not in _SCORES and not re.search(r"\w[.:]\w", name):
+        raise ValueError(f"it must be module.function, or one of: {', '.join(_SCORES)}")
+    return name
+
+
+ScoreName = Annotated[str, AfterValidator(_known_score)]
+Sharing = Literal["global", "uniform", "erk"]
 
 
 class Selecting(Options):
@@ -38,7 +50,7 @@ class Typed(Selecting):
 
 
 class Scored(Options):
-    score: Annotated[str, Field(pattern=r"^magnitude$|^wanda$|\w[.:]\w")] = option("magnitude", doc=_SCORE, keyword=Any)
+    score: ScoreName = option("magnitude", doc=_SCORE, keyword=Any)
 
 
 class Scanning(Selecting):
@@ -66,7 +78,7 @@ class ByRank(Windowed, Scored):
     )
     threshold: Positive | None = option(None, config=False)
     initial_sparsity: Sparsity | None = option(None, config=False)
-    scope: Scope = option("global", doc="Rank all layers together, or each by itself (`uniform`)")
+    scope: Sharing = option("global", doc=SCOPE)
     block: Annotated[list[Annotated[int, Field(ge=1, le=4096)]], Field(min_length=2, max_length=2)] = option(
         (1, 1), doc="Output by input channels that go together, by their mean score"
     )
@@ -91,6 +103,19 @@ class ByRank(Windowed, Scored):
         super().check(at, epochs)
         if self.initial_sparsity is not None and self.threshold is not None:
             raise ParingError("gradual pruning needs a sparsity, not a threshold")
+
+
+class Restarting(Typed, Scored):
+    """Of the methods that go back to the weights from which the model was trained."""
+
+    sparsity: Sparsity = option(0.8, doc="The share of zeros")
+    scope: Sharing = option("global", doc=SCOPE)
+    initial: File | None = option(
+        None, doc="A file of the weights to go back to; null: those from which the baseline was trained"
+    )
+    control: Literal["none", "shuffled", "reinitialized"] = option(
+        "none", doc="`shuffled` moves the last mask's zeros within each layer; `reinitialized` draws new weights for it"
+    )
 
 
 class Patterned(Typed):

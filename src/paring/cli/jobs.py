@@ -56,7 +56,14 @@ def run_apart(record: Record, folder: Path, deadline: float | None = None, **ord
     """Why it failed, if it did."""
     with tempfile.TemporaryDirectory() as scratch:
         status = _supervise(
-            spawn(record, folder, failure=str(failure := Path(scratch, "failure.txt")), **order), deadline
+            spawn(
+                record,
+                folder,
+                fork="SUBMITIT_EXECUTOR" not in os.environ,
+                failure=str(failure := Path(scratch, "failure.txt")),
+                **order,
+            ),
+            deadline,
         )
         cause = read_text(failure) if failure.exists() else None
     if status is None:

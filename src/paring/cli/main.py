@@ -75,7 +75,9 @@ def _parser(command: str) -> argparse.ArgumentParser:
             type=Path,
             help="the page to write (default: report.html here); the CSV goes beside it",
         )
-        add("--goal", choices=["latency", "size"], default="latency", help="what to recommend runs for")
+        add(
+            "--goal", choices=["latency", "size"], help="lead with the run to deploy for this, and not with the ranking"
+        )
         add("--max-drop", type=float, metavar="POINTS", help="the loss to allow them (default: as search.max_drop)")
     else:
         add("--project", default=os.environ.get("WANDB_PROJECT", "paring"))

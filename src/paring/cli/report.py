@@ -12,7 +12,7 @@ from paring.run.storage.folder import RunFolder
 
 
 def report_command(
-    folders: Sequence[Path], page: Path | None, goal: str = "latency", max_drop: float | None = None
+    folders: Sequence[Path], page: Path | None, goal: str | None = None, max_drop: float | None = None
 ) -> None:
     if max_drop is not None and not 0 <= max_drop < math.inf:
         raise ParingError(f"--max-drop {max_drop} must be a number of points, from 0")

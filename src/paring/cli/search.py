@@ -35,7 +35,7 @@ from paring.reports.terminal import Bars, say
 from paring.run.launch import cause_of, run_job
 from paring.run.storage.code_identity import names_code
 from paring.run.storage.commands import CALL_AGAIN, path_override, quoted
-from paring.run.storage.folder import locked
+from paring.run.storage.folder import LOG, locked
 from paring.run.storage.records import Record, key_of
 from paring.run.storage.sharing import shared_overrides
 from paring.runtimes import RUNTIMES
@@ -106,14 +106,14 @@ def _methods(record: Record, fixed: set[str]) -> list[str]:
 def _job(jobs: Sequence[Any], dump: Path, _: object) -> tuple[str | None, float]:
     remove_credentials(dump)
     job, began = jobs[int(HydraConfig.get().job.num)], time.time()
-    log = job.folder / "output.txt" if job.quiet else None
+    log = job.folder / LOG if job.quiet else None
     return run_apart(job.record, job.folder, job.deadline, trial=job.order, log=log), time.time() - began
 
 
 def _job_here(job: Any, source: Any) -> tuple[str | None, float]:
     began, order = time.time(), job.order if job.deadline is None else {**job.order, "deadline": job.deadline}
     job.folder.mkdir(parents=True, exist_ok=True)
-    with (job.folder / "output.txt").open("a", encoding="utf-8") as log, ExitStack() as streams:
+    with (job.folder / LOG).open("a", encoding="utf-8") as log, ExitStack() as streams:
         for redirect in (redirect_stdout, redirect_stderr) if job.quiet else ():
             streams.enter_context(redirect(log))
         try:

@@ -1,8 +1,12 @@
 """Multiruns. Each job gets a process of its own, so that no failure, even a crash, reaches another."""
 
+import math
+import os
 import re
 import shlex
+import time
 import zlib
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,14 +22,15 @@ from paring.cli.jobs import launcher_failure, remove_credentials, run_apart, sha
 from paring.config.schema import Config
 from paring.data.images.folders import file_states, list_folder
 from paring.errors import ParingError
-from paring.files import write_text
+from paring.files import read_mapping, write_text
 from paring.manifest import Manifest
+from paring.records.metrics import metric_in
 from paring.reports.redaction import redact, redact_override
-from paring.reports.terminal import say
+from paring.reports.terminal import say, warn, working_on
 from paring.run.processes.process import SIGNALS, Interrupted, prepare_process
 from paring.run.shipping.closing import close_sweep
 from paring.run.storage.commands import path_override, quoted
-from paring.run.storage.folder import REPORT_FILES, RunFolder, locked
+from paring.run.storage.folder import LOG, REPORT_FILES, RunFolder, locked
 from paring.run.storage.records import differences, key_of
 from paring.run.storage.sharing import shared_overrides
 
@@ -35,6 +40,21 @@ class Outcome:
     overrides: list[str]
     config: Config | None = None
     error: str | None = None
+    warnings: Sequence[str] = ()
+
+
+@dataclass
+class _Plan:
+    swept: list[str]
+    jobs: int | None
+    """None where a sweeper decides that."""
+
+
+def _plan_of(overrides: Sequence[str]) -> _Plan:
+    swept = [override for override in parsed_overrides(list(overrides)) if override.is_sweep_override()]
+    counted = all(override.is_choice_sweep() or override.is_range_sweep() for override in swept)
+    jobs = math.prod(len(list(override.sweep_iterator())) for override in swept) if counted else None
+    return _Plan([override.key_or_group for override in swept], jobs)
 
 
 def _data_state(config: Config) -> str:
@@ -53,11 +73,13 @@ def _data_state(config: Config) -> str:
     return f"{file_states(listing.paths)}-{zlib.crc32(repr((listing.classes, listing.labels)).encode()):x}"
 
 
-def _job(request: Request, sweep: Path, composed: DictConfig) -> Outcome:
+def _job(request: Request, sweep: Path, plan: _Plan, composed: DictConfig) -> Outcome:
     settings = HydraConfig.get()
     folder = RunFolder(Path(settings.runtime.output_dir))
     outcome = Outcome(shared_overrides([override.lstrip("+") for override in settings.overrides.task]))
-    label = f"Job {settings.job.num} ({folder.path.name})"
+    swept = (word for word in outcome.overrides if key_of(word) in plan.swept)
+    name = " ".join(re.sub(r"^(\w+\.)+|^(prune|quant)=", "", word) for word in swept)
+    label = f"Job {settings.job.num + 1}{f' of {plan.jobs}' if plan.jobs else ''} ({name or folder.path.name})"
     try:
         prepare_process()  # a launcher's own process has not looked in the working folder yet
         make_importable(request)
@@ -77,16 +99,32 @@ def _job(request: Request, sweep: Path, composed: DictConfig) -> Outcome:
     except ParingError as error:
         return replace(outcome, error=str(error))
     record.group, record.threads = sweep.name, share_of_cores(settings.launcher)
-    say(label)
-    outcome.error = run_apart(record, folder.path)
+    record.name, began, log = name, time.monotonic(), folder.path / LOG
+    if "SUBMITIT_EXECUTOR" in os.environ:  # which keeps each job's output apart itself
+        outcome.error = run_apart(record, folder.path)
+    else:
+        try:
+            folder.path.mkdir(parents=True, exist_ok=True)
+            folder.manifest().claim([LOG])
+        except (ParingError, OSError) as error:
+            return replace(outcome, error=str(error))
+        with working_on(label):
+            outcome.error = run_apart(record, folder.path, log=log)
+    summary = read_mapping(folder.summary) if outcome.error is None and folder.summary.exists() else {}
+    score, metric = summary.get("exported", {}).get("score"), metric_in(summary)
+    result = (
+        f"failed, see {log}" if outcome.error else "done" if score is None else f"{metric.title} {metric.shown(score)}"
+    )
+    say(f"{label}: {result}, in {time.monotonic() - began:.0f} s")
+    outcome.warnings = summary.get("warnings", [])
     if outcome.error is not None and folder.record_file.exists() and not folder.summary.exists():
         write_text(folder.failure, outcome.error)
     return outcome
 
 
-def _guarded_job(request: Request, sweep: Path, composed: DictConfig) -> Outcome:
+def _guarded_job(request: Request, sweep: Path, plan: _Plan, composed: DictConfig) -> Outcome:
     remove_credentials(sweep / "multirun.yaml")
-    return _job(request, sweep, composed)
+    return _job(request, sweep, plan, composed)
 
 
 def _share_swept(overrides: Sequence[str]) -> list[str]:
@@ -123,7 +161,10 @@ def run_sweep(hydra: Hydra, request: Request, sweep: Path, listed: Mapping[str, 
         Manifest(sweep).claim(REPORT_FILES)
         try:
             batches = hydra.multirun(
-                request.config_name or "config", partial(_guarded_job, request, sweep), overrides, False
+                request.config_name or "config",
+                partial(_guarded_job, request, sweep, _plan_of(overrides)),
+                overrides,
+                False,
             )
         except (Interrupted, HydraException):
             if SIGNALS.pending or any(sweep.glob("*/run.json")):
@@ -145,10 +186,12 @@ def run_sweep(hydra: Hydra, request: Request, sweep: Path, listed: Mapping[str, 
             raise ParingError("the sweep has no job")
         common = set.intersection(*(set(outcome.overrides) for outcome in outcomes))
         failures = {
-            " ".join([f"job {number}", *(word for word in outcome.overrides if word not in common)]): outcome.error
+            " ".join([f"job {number + 1}", *(word for word in outcome.overrides if word not in common)]): outcome.error
             for number, outcome in enumerate(outcomes)
             if outcome.error is not None
         }
+        for text, count in Counter(text for outcome in outcomes for text in outcome.warnings).items():
+            warn(f"in {count} of {len(outcomes)} jobs: {text}")
         if configs := [outcome.config for outcome in outcomes if outcome.config and outcome.error is None]:
             close_sweep(sweep, configs[0]["logger"], failures)
     if failures:

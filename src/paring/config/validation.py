@@ -144,6 +144,7 @@ def named_paths(config: Config) -> dict[str, Path]:
             if config["data"]["kind"] == "text"
         },
         **{f"{group}.sensitivities": choice_in(config, group).get("sensitivities") for group in METHODS},
+        "prune.initial": choice_in(config, "prune").get("initial"),
         "distill.teacher": None if teacher in ("dense", "ema") else teacher,
     }
     return {key: Path(path) for key, path in paths.items() if path is not None}

@@ -4,6 +4,7 @@ import inspect
 import operator
 import pickle
 import random
+import sys
 from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any
@@ -88,6 +89,11 @@ class _Tracer(fx.Tracer):
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return is_leaf(m) or m in self.leaves
+
+    def to_bool(self, obj: fx.Proxy) -> bool:
+        """An `assert` holds for every input that the model takes, so it is no branch."""
+        (line,) = inspect.getframeinfo(sys._getframe(2)).code_context or [""]
+        return line.lstrip().startswith(("assert ", "assert(")) or super().to_bool(obj)
 
     def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """A block's hooks would run once, on proxies. They become nodes that call them, or are left out."""

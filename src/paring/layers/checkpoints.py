@@ -60,6 +60,8 @@ class ParingSection(TypedDict, total=False):
     teacher: PackedModel
     trained: bool
     finished: bool
+    seconds: float
+    """Of the methods' one-off work."""
 
 
 class Checkpoint(TypedDict, total=False):

@@ -1,20 +1,21 @@
 """Giving a model its weight and activation quantizers."""
 
 import warnings
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.conv import _ConvNd
 
-from paring.errors import ParingError, ParingWarning, require_choice
+from paring.errors import ParingError, ParingWarning, name_some, require_choice
 from paring.formats.integers import require_bits
 from paring.graph.calls import device_of, in_mode, probe, same_output
 from paring.graph.channels.attention import NarrowAttention, has_plain_heads
 from paring.graph.inputs import Inputs
-from paring.graph.traces import UntraceableError, trace
+from paring.graph.traces import UntraceableError, is_leaf, trace
 from paring.graph.weights import WEIGHTED
 from paring.graph.writes import follow_writes
 from paring.layers.adoption import adopt, uncompiled
@@ -22,13 +23,14 @@ from paring.layers.compressed import CompressedLayer
 from paring.layers.coverage import warn_if_missed
 from paring.layers.masks import keep_zeros
 from paring.layers.norm import open_tails
-from paring.layers.placement import plan_inputs, plan_tensors
+from paring.layers.placement import name_within, plan_inputs, plan_tensors, traced_parts, with_part
 from paring.layers.quantizers.groups import BlockQuantizer
 from paring.layers.quantizers.tensors import RULES, ActivationQuantizer, Quantizer
 from paring.layers.recipe import Placement, QuantEntry, note_skipped, recipe_of
 from paring.layers.rewired import RewiredForward
 from paring.layers.selection import LayerTypes, nothing_to_do, per_layer, select
 from paring.runtimes import RUNTIMES, Runtime, Scheme
+from paring.trees import Call
 
 WEIGHT_TYPES = ("channel_wise_abs_max", *RULES)
 _PER_CHANNEL = ("channel_wise_abs_max", "learned", "fixed")
@@ -53,8 +55,8 @@ def in_float(model: nn.Module) -> Iterator[None]:
 
 def install_quantizers(model: nn.Module, entry: QuantEntry) -> None:
     device, rate, plan = device_of(model), entry["moving_rate"], entry["plan"]
-    if plan["tensors"]:
-        model.forward = RewiredForward(model, plan)
+    for name, own in traced_parts(plan).items():
+        model.get_submodule(name).forward = RewiredForward(model.get_submodule(name), own)
     for name, bits in entry["weights"].items():
         layer = model.get_submodule(name)
         assert isinstance(layer, CompressedLayer)
@@ -114,6 +116,40 @@ def _traced_plan(
     if example is not None and not traces_faithfully(model, example):
         raise UntraceableError("its traced graph gives another output")
     return plan
+
+
+def _plan_by_parts(
+    model: nn.Module, bits: dict[str, int], other_bits: int, example: Inputs, runtime: Runtime | None
+) -> Placement:
+    """Plan each largest module that has convs and can be traced, such as a detector's backbone."""
+    calls: dict[nn.Module, list[Call]] = {}
+    hooks = [
+        module.register_forward_pre_hook(
+            lambda m, a, k: calls.setdefault(m, []).append(Call(*a, **k)), with_kwargs=True
+        )
+        for module in model.modules()
+        if not is_leaf(module)
+    ]
+    try:
+        probe(model, example)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    plan, uses = plan_inputs({}).stored(), Counter(m for _, m in model.named_modules(remove_duplicate=False))
+    for name, module in list(model.named_modules())[1:]:
+        own = {
+            inner: width
+            for key, width in bits.items()
+            if (inner := name_within(name, key)) and key not in plan["inputs"]
+        }
+        layers = [module.get_submodule(inner) for inner in own]
+        alone = len(calls.get(module, ())) == 1 and all(uses[layer] == 1 for layer in layers)
+        if alone and "forward" not in vars(module) and any(isinstance(layer, _ConvNd) for layer in layers):
+            with suppress(UntraceableError):
+                if (found := _traced_plan(module, own, other_bits, calls[module][0], runtime))["tensors"]:
+                    plan = with_part(plan, name, found)
+    rest = plan_inputs({name: width for name, width in bits.items() if name not in plan["inputs"]})
+    return {**plan, "quantizers": plan["quantizers"] | rest.quantizers, "inputs": plan["inputs"] | rest.inputs}
 
 
 def layer_bits(
@@ -277,12 +313,16 @@ def quantize(
     alone = len(inputs) == 1 and bool(smoothed)  # a transformer's one conv has no neighbour to share a grid with
     placement = "inputs" if RUNTIMES[runtime].products_only else placement
     if placement != "inputs" and inputs and not (alone and placement == "auto"):
+        followed, other_bits = RUNTIMES[runtime] if placement == "auto" else None, max(activation_bits or 8, 8)
         try:
-            followed = RUNTIMES[runtime] if placement == "auto" else None
-            plan = _traced_plan(model, inputs, max(activation_bits or 8, 8), example_input, followed)
+            plan = _traced_plan(model, inputs, other_bits, example_input, followed)
         except UntraceableError as error:
-            if not alone:
-                reason = f"only layers' inputs are quantized, since the model cannot be traced: {error}"
+            if followed and example_input is not None:
+                plan = _plan_by_parts(model, inputs, other_bits, example_input, followed)
+            reason = f"only layers' inputs are quantized, since the model cannot be traced: {error}"
+            if "parts" in plan:
+                note_skipped(model, f"(activations outside {name_some(plan['parts'], 2)})", "quant", reason)
+            elif not alone:
                 note_skipped(model, "(other activations)", "quant", reason)
                 warnings.warn(reason, ParingWarning, stacklevel=2)
     plan["quantizers"] |= own["quantizers"]

@@ -8,8 +8,9 @@ product of squeeze-excite, in the way in which that runtime computes them.
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from itertools import permutations
 from typing import Any, cast
 
@@ -242,16 +243,50 @@ def plan_tensors(
     return planner.plan() if planner.calls else plan_inputs(bits)
 
 
+def _renamed(plan: Placement, rename: Callable[[str], str | None]) -> Placement:
+    """Return the entries of `plan` that `rename` has a name for."""
+    paths = {
+        part: {new: str(rename(path)) for key, path in plan[part].items() if (new := rename(key)) is not None}
+        for part in ("inputs", "tensors", "restated")
+    }
+    specs = {new: spec for path, spec in plan["quantizers"].items() if (new := rename(path))}
+    renamed = Plan(specs, fed=list(filter(None, map(rename, plan["fed"]))), **paths).stored()
+    return {**renamed, "opened": True} if plan.get("opened") else renamed
+
+
+def with_part(plan: Placement, name: str, own: Placement) -> Placement:
+    """Return `plan` with that of the module `name`, which is traced by itself."""
+    added: Any = _renamed(own, lambda key: f"{name}.{key}")
+    merged: Any = {**added, **plan, "parts": [*plan.get("parts", ()), name], "fed": plan["fed"] + added["fed"]}
+    return cast(Placement, merged | {key: merged[key] | added[key] for key in added if isinstance(added[key], dict)})
+
+
+def traced_parts(plan: Placement) -> dict[str, Placement]:
+    """Return the modules whose forward is a traced graph, each with its plan in its own names. The model is ''."""
+    if "parts" not in plan:
+        return {"": plan} if plan["tensors"] else {}
+    return {name: _renamed(plan, partial(name_within, name)) for name in plan["parts"]}
+
+
+def name_within(part: str, name: str) -> str | None:
+    return name[len(part) + 1 :] if name.startswith(f"{part}.") else None
+
+
 def integer_operators(
     model: nn.Module, plan: Placement
 ) -> Iterator[tuple[str, list[ActivationQuantizer], ActivationQuantizer]]:
     """Each add and average that `plan` holds in integers: its key, its operands' quantizers and its result's."""
-    if not plan["tensors"]:
-        return
+    runtime = RUNTIMES[runtime_of(model)] if plan.get("opened") else None
+    for name, own in traced_parts(plan).items():
+        yield from _integer_operators(model.get_submodule(name), own, runtime)
+
+
+def _integer_operators(
+    model: nn.Module, plan: Placement, runtime: Runtime | None
+) -> Iterator[tuple[str, list[ActivationQuantizer], ActivationQuantizer]]:
     with in_mode(model, training=False):
         graph = follow_writes(model, trace(model, hooks="skip"), strict=False)
         graph = open_tails(model, graph) if plan.get("opened") else graph
-    runtime = RUNTIMES[runtime_of(model)] if plan.get("opened") else None
     planner = _Planner(model, graph, {}, 8, runtime)
     on_grid: dict[str, Any] = {
         key: model.get_submodule(path) for key, path in (plan["tensors"] | plan["restated"]).items()

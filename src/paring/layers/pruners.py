@@ -1,20 +1,22 @@
 """Pruning a model by magnitude: unstructured, in blocks, or N:M."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from paring.algorithms.scores import erk_sparsities
 from paring.errors import ParingError, require_choice
 from paring.formats import unstructured
 from paring.formats.nm import Pattern, nm_mask, require_pattern
 from paring.graph.inputs import Inputs
-from paring.graph.loaders import model_inputs
+from paring.graph.loaders import model_inputs, reading_of
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer, masked_layers
 from paring.layers.computed import originals_of
 from paring.layers.coverage import UNMAPPED, warn_if_off_target
+from paring.layers.gradients import Evidence
 from paring.layers.masks import Layers, kept_by, open_masks, set_mask
 from paring.layers.recipe import note_skipped
 from paring.layers.scores import Score, positive, scores_of
@@ -86,8 +88,10 @@ def magnitude_masks(
     }
     if threshold is not None:
         masks = {name: unstructured.threshold_mask(score, threshold, block) for name, score in scores.items()}
-    elif isinstance(sparsity, Mapping) or scope == "uniform":
+    elif isinstance(sparsity, Mapping) or scope != "global":
         ratios = sparsity if isinstance(sparsity, Mapping) else dict.fromkeys(layers, sparsity or 0.0)
+        if scope == "erk" and not isinstance(sparsity, Mapping):
+            ratios = dict(zip(layers, erk_sparsities([x.shape for x in kept.values()], sparsity or 0.0), strict=True))
         masks = {name: unstructured.block_masks([score], ratios[name], block)[0] for name, score in scores.items()}
     else:
         masks = dict(zip(scores, unstructured.block_masks(list(scores.values()), sparsity or 0.0, block), strict=True))
@@ -97,7 +101,7 @@ def magnitude_masks(
 def require_magnitude_options(
     sparsity: float | Mapping[str, float] | None, threshold: float | None, scope: str, block: Sequence[int]
 ) -> None:
-    require_choice("scope", scope, ("global", "uniform"))
+    require_choice("scope", scope, ("global", "uniform", "erk"))
     if (sparsity is None) == (threshold is None):
         raise ParingError("give either a sparsity or a threshold")
     if sparsity is not None and not isinstance(sparsity, Mapping):
@@ -106,6 +110,14 @@ def require_magnitude_options(
         raise ParingError(f"threshold={threshold} must be above 0")
     if len(block) != 2 or min(block) < 1:
         raise ParingError(f"block={block} must be two positive sizes: output channels, input channels")
+
+
+def _evidence_in(model: nn.Module, batches: Iterable[Any]) -> Evidence:
+    def labelled() -> Iterator[tuple[Inputs, Any]]:
+        pairs = (reading_of(model, batch)(batch) for batch in batches)
+        return (pair for pair in pairs if pair[1] is not None)
+
+    return Evidence(lambda: model_inputs(model, batches), labelled)
 
 
 def prune_magnitude(
@@ -123,7 +135,7 @@ def prune_magnitude(
 ) -> None:
     """Mask the weights of smallest magnitude, in place. `sparsity` may map globs to ratios.
 
-    `score` ranks them in another way, and `batches` serve a score that takes `input_rms`.
+    `score` ranks them in another way, and `batches` serve a score that needs data. Gradients are of the cross-entropy.
     """
     require_magnitude_options(sparsity, threshold, scope, block)
     model = uncompiled(model)
@@ -132,7 +144,7 @@ def prune_magnitude(
         sparsity = layer_ratios(model, layers, sparsity)
         layers = {name: layers[name] for name in sparsity}
     open_masks(model, layers)
-    scores = scores_of(model, layers, score, lambda: model_inputs(model, batches))
+    scores = scores_of(model, layers, score, _evidence_in(model, batches))
     masks = magnitude_masks(layers, sparsity, threshold=threshold, scope=scope, block=block, scores=scores)
     for name, mask in masks.items():
         set_mask(layers[name], mask)
@@ -164,7 +176,7 @@ def prune_nm(
     model = uncompiled(model)
     layers = prunable_layers(model, exclude=exclude, layer_types=layer_types, min_inputs=m, example_input=example_input)
     open_masks(model, layers, pattern, straight_through=straight_through)
-    scores = scores_of(model, layers, score, lambda: model_inputs(model, batches)) or {}
+    scores = scores_of(model, layers, score, _evidence_in(model, batches)) or {}
     for name, layer in layers.items():
         set_nm_mask(layer, n, m, mask_algo, scores.get(name))
 

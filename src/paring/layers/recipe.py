@@ -48,6 +48,8 @@ class Placement(TypedDict):
     """Tensors that are on a grid already, because they only move the values of one that is."""
     fed: list[str]
     """The layers whose input the graph quantizes. The others quantize it themselves."""
+    parts: NotRequired[list[str]]
+    """The modules that are traced each by itself, where the whole model cannot be. Their names lead their keys."""
     opened: NotRequired[bool]
     """The activations inside folded norms, as timm has them, are nodes of the graph."""
 

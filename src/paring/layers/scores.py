@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from paring.algorithms.scores import SCORES
 from paring.errors import ParingError
 from paring.graph.calls import call, evaluating
 from paring.graph.inputs import Inputs
 from paring.graph.weights import WEIGHTED, channel_axis
+from paring.layers.gradients import Evidence, flow, mean_gradient
 from paring.layers.grids import in_float
 from paring.layers.masks import Layers, kept_by
 from paring.layers.recipe import note_fallback
@@ -17,8 +19,9 @@ from paring.seeding import kept_generators, seed_everything
 from paring.user_code import Rule
 
 Score = str | Callable[..., Tensor]
-"""`magnitude`, `wanda`, or a function or its import path, from a weight to scores of its shape. The highest stay."""
-Sample = Callable[[], Iterable[Inputs]]
+"""A built-in name, or a function or its import path, from a weight to scores of its shape. The highest stay."""
+OFFERED = ("name", "layer", "input_rms", "gradient", "fisher", "flow", "movement")
+"""What a function may name after the weight."""
 
 
 def _input_rms(model: nn.Module, layers: Layers, batches: Iterable[Inputs]) -> dict[str, Tensor]:
@@ -55,20 +58,19 @@ def _input_rms(model: nn.Module, layers: Layers, batches: Iterable[Inputs]) -> d
     return result
 
 
-def wanda(weight: Tensor, input_rms: Tensor) -> Tensor:
-    """Each weight's rank within its output, by its magnitude times its input's (Sun et al., 2024)."""
-    order = (weight.abs() * input_rms).flatten(1).argsort(dim=1, stable=True)
-    ranks = torch.arange(1, order.shape[1] + 1, device=weight.device).float().expand_as(order)
-    return (torch.empty_like(ranks).scatter_(1, order, ranks) / order.shape[1]).reshape(weight.shape)
-
-
 def rule_for(score: Score) -> Rule | None:
-    """None for the magnitudes."""
-    return None if score == "magnitude" else Rule(wanda if score == "wanda" else score, "prune.score")
+    """Return None for the magnitudes. A function that needs something unknown is refused."""
+    if score == "magnitude":
+        return None
+    rule = Rule(SCORES.get(score, score) if isinstance(score, str) else score, "prune.score")
+    rule.require_among(OFFERED)
+    return rule
 
 
-def answer_of(rule: Rule, weight: Tensor, name: str, layer: nn.Module, step: int, **offered: Any) -> Tensor:
-    seed_everything("rule", step, name)
+def answer_of(
+    rule: Rule, weight: Tensor, name: str, layer: nn.Module, step: int, seed: int = 0, **offered: Any
+) -> Tensor:
+    seed_everything("rule", step, name, *([seed] if seed else []))
     answer = rule(weight, name=name, layer=layer, **offered)
     if not isinstance(answer, Tensor) or answer.shape != weight.shape:
         found = tuple(answer.shape) if isinstance(answer, Tensor) else f"a {type(answer).__name__}"
@@ -83,32 +85,44 @@ def asked_of(
     rule: Rule,
     model: nn.Module,
     layers: Layers,
-    batches: Sample,
+    evidence: Evidence,
     step: int,
     values: Mapping[str, Tensor] | None = None,
     **offered: Any,
 ) -> dict[str, Tensor]:
     """What `rule` gives for each layer's weight, or for its entry in `values`.
 
-    Its random numbers follow from `step` and the layer, so they are the same on every rank and after a resume.
+    Its random numbers follow from the seed, `step` and the layer, so every rank and every resume draws the same.
     """
-    answers = {}
+    if rule.takes("movement") and evidence.movement is None:
+        raise ParingError(f"{rule} needs the steps of a training before it; use it with prune=gradual")
+    answers, finders = (
+        {},
+        dict[str, Callable[[], Any]](
+            input_rms=lambda: _input_rms(model, layers, evidence.inputs()),
+            gradient=lambda: mean_gradient(model, layers, evidence),
+            fisher=lambda: mean_gradient(model, layers, evidence, squared=True),
+            flow=lambda: flow(model, layers, evidence),
+            movement=lambda: evidence.movement,
+        ),
+    )
     with kept_generators():
         seed_everything("sample")
-        rms = _input_rms(model, layers, batches()) if rule.takes("input_rms") else {}
+        found = {key: find() for key, find in finders.items() if rule.takes(key)}
         for name, layer in layers.items():
             weight = (layer.raw_weight * kept_by(layer) if values is None else values[name]).float().contiguous()
-            answers[name] = answer_of(rule, weight, name, layer, step, input_rms=rms.get(name), **offered)
+            own = {key: by_layer[name] for key, by_layer in found.items()}
+            answers[name] = answer_of(rule, weight, name, layer, step, evidence.seed, **own, **offered)
     return answers
 
 
 def scores_of(
-    model: nn.Module, layers: Layers, score: Score, batches: Sample, step: int = 0
+    model: nn.Module, layers: Layers, score: Score, evidence: Evidence, step: int = 0
 ) -> dict[str, Tensor] | None:
     """None for the magnitudes."""
     if (rule := rule_for(score)) is None:
         return None
-    return {name: s.float() for name, s in asked_of(rule, model, layers, batches, step).items()}
+    return {name: s.float() for name, s in asked_of(rule, model, layers, evidence, step).items()}
 
 
 def positive(scores: Tensor) -> Tensor:

@@ -5,6 +5,8 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 FORMAT = 1
 MASKS = "masks.png"
+BLOCKS = "test_blocks.json"
+"""What each block of the test samples adds to the file's score, and to each round's. A ranking pairs runs by it."""
 PICTURES = {
     "miou": (MASKS, "Test images, and their true, dense and exported masks"),
     **dict.fromkeys(("map", "map50"), ("boxes.png", "The dense and the shipped boxes, where they differ most")),
@@ -104,6 +106,12 @@ class Summary(TypedDict, total=False):
     seed: int
     steps: int
     train_seconds: float
+    method_seconds: float
+    """Of the training and of the methods' one-off work, without the baseline and the measurements."""
+    samples_seen: int
+    """In that training."""
+    rounds: list[Figures]
+    """Of a method that passes through several results: each earlier one's `level`, `sparsity`, `steps` and `score`."""
     test_images: int
     """The samples of the test split, whatever they are."""
     metric: MetricName

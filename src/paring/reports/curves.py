@@ -1,13 +1,15 @@
 """Grouping runs into curves, with the mean and spread over seeds."""
 
 import json
+import os
 import re
 import statistics
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from paring.reports.labels import short_label
-from paring.reports.results import Run, result_row
+from paring.reports.results import Run, find_runs, result_row
 
 _ALONG_A_CURVE = ("prune.sparsity", "prune.n", "prune.macs", "shrink.macs", "shrink.sparsity", "shrink.weights",
                   "shrink.latency", "resize.scale",
@@ -18,7 +20,7 @@ _NO_PART = ("seed", "logger", "resume", "threads", "cache_dir", "checkpoint.ever
             "data.memory_mb", "cache_mb", "accept_changes", "trainer.enable_progress_bar",
             "trainer.log_every_n_steps", "search")  # fmt: skip
 _MEANS = ("score", "dense_score", "sparsity", "bytes", "zipped_bytes", "latency_ms", "macs",
-          "packed_bytes", "times_smaller", "speedup")  # fmt: skip
+          "packed_bytes", "times_smaller", "speedup", "steps", "samples_seen", "method_seconds")  # fmt: skip
 
 
 def _settings(run: Run) -> dict[str, str]:
@@ -42,7 +44,8 @@ def _label(settings: dict[str, str], keys: Sequence[str]) -> str:
 
 
 def _means(rows: Sequence[Mapping[str, Any]]) -> dict[str, float]:
-    return {key: statistics.fmean(row[key] for row in rows) for key in _MEANS if rows[0].get(key) is not None}
+    known = (key for key in _MEANS if all(row.get(key) is not None for row in rows))
+    return {key: statistics.fmean(row[key] for row in rows) for key in known}
 
 
 def _by_seed(runs: Sequence[Run]) -> list[dict[str, float]]:
@@ -70,21 +73,23 @@ def _tell_apart(points: Sequence[dict[str, Any]]) -> None:
             )
 
 
+def _varied(recipes: Sequence[dict[str, str]]) -> set[str]:
+    """A key that differs only because the options differ in their defaults says nothing new."""
+    by_option: dict[tuple[str, str | None], set[str]] = {}
+    for settings in recipes:
+        for key, value in settings.items():
+            option = settings.get(key.partition(".")[0]) if "." in key and key not in _ALONG_A_CURVE else None
+            by_option.setdefault((key, option), set()).add(value)
+    return {key for (key, _), seen in by_option.items() if len(seen) > 1}
+
+
 def aggregate(runs: Sequence[Run]) -> list[dict[str, Any]]:
     """One point for each recipe: runs that differ in their seed alone. `curve` names the line it lies on.
 
     The `score` and its spread are also under the metric's own name.
     """
     finished = [(run, _settings(run)) for run in runs if run.is_scored]
-    values: dict[str, set[str]] = {}
-    by_option: dict[tuple[str, str | None], set[str]] = {}
-    for _, settings in finished:
-        for key, value in settings.items():
-            values.setdefault(key, set()).add(value)
-            by_option.setdefault((key, settings.get(key.partition(".")[0]) if "." in key else None), set()).add(value)
-    # A key that differs only because the options differ in their defaults says nothing new.
-    varied = {key for (key, _), seen in by_option.items() if len(seen) > 1}
-    varied |= {key for key in _ALONG_A_CURVE if len(values.get(key, ())) > 1}
+    varied = _varied([settings for _, settings in finished])
     # Code, data and files are named only where nothing else tells two recipes apart.
     visible = {json.dumps({k: v for k, v in s.items() if not k.startswith("identity.")}) for _, s in finished}
     if len(visible) == len({json.dumps(settings) for _, settings in finished}):
@@ -106,6 +111,7 @@ def aggregate(runs: Sequence[Run]) -> list[dict[str, Any]]:
             {
                 "recipe": _label(settings, keys) or "dense",
                 "curve": _label(settings, [key for key in keys if key not in _ALONG_A_CURVE]) or "dense",
+                "settings": {key: settings[key] for key in keys if _label(settings, [key])},
                 "label": short_label((members[0][0].summary or {}).get("config", {})),
                 "names": [run.name for run, _ in members],
                 "runs": len(members),
@@ -118,6 +124,39 @@ def aggregate(runs: Sequence[Run]) -> list[dict[str, Any]]:
         )
     _tell_apart(points)
     return sorted(points, key=lambda point: (point["curve"], point["sparsity"], point["recipe"]))
+
+
+def result_rows(runs: Sequence[Run]) -> list[dict[str, Any]]:
+    """Return a row for each finished run, with a column for each key whose value is not the same in all."""
+    runs, rows = [run for run in runs if run.summary is not None], []
+    given = [
+        dict(word.lstrip("+").partition("=")[::2] for word in (r.summary or {}).get("overrides", ())) for r in runs
+    ]
+    swept = {
+        key
+        for own in given
+        for key in own
+        if not key.startswith("hydra") and any(o.get(key) != own[key] for o in given)
+    }
+    swept |= _varied([_settings(run) for run in runs]) - {"run"}
+    for run, own in zip(runs, given, strict=True):
+        values = {key: _value_at((run.summary or {}).get("config", {}), key, own.get(key)) for key in sorted(swept)}
+        rows.append(result_row(run) | {key: value for key, value in values.items() if not key.startswith("identity.")})
+    return rows
+
+
+def _value_at(config: Any, key: str, otherwise: Any) -> Any:
+    for part in key.split("."):
+        if not isinstance(config, dict) or part not in config:
+            return otherwise
+        config = config[part]
+    config = config.get("kind", config) if isinstance(config, dict) else config
+    return json.dumps(config) if isinstance(config, dict | list) else config
+
+
+def load_runs(*folders: str | os.PathLike[str]) -> list[dict[str, Any]]:
+    """Return the finished runs under these folders as the rows of `results.csv`, ready for `pandas.DataFrame`."""
+    return result_rows(find_runs([Path(folder).expanduser() for folder in folders]))
 
 
 def pareto_front(rows: Sequence[Mapping[str, Any]], cost: str) -> list[Mapping[str, Any]]:

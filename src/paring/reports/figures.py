@@ -9,6 +9,7 @@ from typing import Any
 from paring.records.metrics import ACCURACY, Metric, metric_in
 from paring.records.scans import Table
 from paring.reports.curves import pareto_front
+from paring.reports.ranking import AXIS_TITLES, Ranking
 from paring.reports.results import level_label, wilson_interval
 
 Figure = dict[str, Any]
@@ -73,36 +74,40 @@ def _column(rows: Rows, key: str) -> list[Any]:
     return [row[key] for row in rows]
 
 
-def sweep_curves(points: Rows, metric: Metric = ACCURACY) -> Figure:
-    """With many curves, those with the best mean get colours and a legend entry; all have hover text."""
-    curves: dict[str, list[Mapping[str, Any]]] = {}
-    for point in points:
-        curves.setdefault(point["curve"], []).append(point)
-    ranked = sorted(curves, key=lambda name: -metric.sign * sum(_column(curves[name], metric.name)) / len(curves[name]))
-    lines = {name: textwrap.wrap(name, 72, break_on_hyphens=False) for name in ranked}
-    data = [
-        {
-            "name": "<br>".join(map(as_text, lines[name])),
-            "mode": "lines+markers",
-            "x": _column(curves[name], "sparsity"),
-            "y": _column(curves[name], metric.name),
-            "text": [as_text(recipe) for recipe in _column(curves[name], "recipe")],
-            "error_y": {
-                "array": _column(curves[name], f"{metric.name}_std"),
-                "thickness": 1,
-                "visible": rank < len(COLOURS),
-            },
-            "line": {"color": COLOURS[rank] if rank < len(COLOURS) else GREY},
-            "showlegend": rank < len(COLOURS),
-        }
-        for rank, name in enumerate(ranked)
-    ]
-    title = f"{metric.heading} against sparsity: mean and standard deviation over seeds"
-    below = 70 + sum(16 * len(lines[name]) + 4 for name in ranked[: len(COLOURS)])
+def sweep_curves(ranking: Ranking) -> Figure:
+    """With many methods, the best get colours, bands and a legend entry; all have hover text."""
+    metric, place, data = ranking.metric, (lambda x: 1 - x) if ranking.is_extreme else float, list[Any]()
+    lines = {name: textwrap.wrap(name, 72, break_on_hyphens=False) for name in ranking.curves}
+    for rank, (name, points) in enumerate(ranking.curves.items()):
+        x, colour = [place(point["x"]) for point in points], COLOURS[rank] if rank < len(COLOURS) else GREY
+        shared = {"legendgroup": rank, "showlegend": rank < len(COLOURS)}
+        line = {"name": "<br>".join(map(as_text, lines[name])), "mode": "lines+markers", "line": {"color": colour}}
+        line |= {"x": x, "y": _column(points, "score"), "text": [as_text(point["recipe"]) for point in points]}
+        if len(points) == 1:
+            line["error_y"] = {"array": _column(points, "score_std"), "thickness": 1}
+        low, high = ([point["score"] + sign * point["score_std"] for point in points] for sign in (-1, 1))
+        band = {"x": x + x[::-1], "y": low + high[::-1], "fill": "toself", "fillcolor": colour, "opacity": 0.15}
+        band |= {"mode": "none", "hoverinfo": "skip", "showlegend": False}
+        data += [line | shared, *[shared | band] * (rank < len(COLOURS))]
+    ends = [end(place(point["x"]) for point in ranking.points) for end in (min, max)]
+    dense = {
+        "name": "dense",
+        "mode": "lines",
+        "x": ends,
+        "y": [ranking.dense] * 2,
+        "line": {"color": INK, "dash": "dash"},
+    }
+    x_axis = _titled(AXIS_TITLES[ranking.axis], **_PERCENT if ranking.axis == "sparsity" else {})
+    if ranking.is_extreme:
+        ticks = sorted({float(f"{1 - point['x']:.2g}") for point in ranking.points})
+        labels = [f"{100 - 100 * left:g}%" for left in ticks]
+        x_axis |= {"type": "log", "autorange": "reversed", "tickvals": ticks, "ticktext": labels}
+    title = f"{metric.heading} against {AXIS_TITLES[ranking.axis]}: mean and standard deviation over seeds"
+    below = 90 + sum(16 * len(own) + 4 for own in list(lines.values())[: len(COLOURS)])
     legend = {"traceorder": "reversed", "x": 0, "y": -56 / 320, "yanchor": "top", "maxheight": below}
     layout = {"showlegend": True, "legend": legend, "margin": {"t": 16, "r": 16, "b": below, "l": 56}}
-    y = score_axis(metric, f"test {metric.title} of model.onnx")
-    return figure(title, data[::-1], _titled("sparsity", **_PERCENT), y, 16 + 320 + below, **layout)
+    y_axis = score_axis(metric, f"test {metric.title}")
+    return figure(title, [*data[::-1], dense], x_axis, y_axis, 16 + 320 + below, **layout)
 
 
 def pareto(rows: Rows, cost: str, label: str) -> Figure:

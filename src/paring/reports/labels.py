@@ -28,7 +28,7 @@ def _part(group: str, section: Mapping[str, Any], language: bool) -> str:
         return f"{section['count']} blocks fewer" if section.get("count") else f"blocks for {_cut(section)}"
     if (group, kind) == ("resize", "input"):
         return f"{100 * section.get('scale', 1):.0f}% resolution"
-    if group == "prune" and kind in ("asp", "srste", "obs", "gradual", "magnitude", "sensitive"):
+    if group == "prune" and kind in ("asp", "srste", "obs", "gradual", "magnitude", "sensitive", "init", "imp", "rigl"):
         if section.get("sparsity") is not None:
             return f"{_percent(section['sparsity'])} sparse"
         return f"{section['n']}:{section['m']}" if "m" in section else "sparse"

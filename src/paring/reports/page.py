@@ -18,9 +18,10 @@ from paring.records.searches import Search
 from paring.records.summaries import STAGES
 from paring.reports import figures
 from paring.reports.answers import Frontier, frontiers_of, trial_rows
-from paring.reports.curves import aggregate
+from paring.reports.curves import result_rows
 from paring.reports.frontiers import classes_that_lost, score_against
-from paring.reports.results import Run, result_row, scan_rows
+from paring.reports.ranking import Ranking, ranking_table
+from paring.reports.results import Run, scan_rows
 
 _PERCENT, _WHOLE = "{:.2%}".format, "{:,.0f}".format
 Columns = Mapping[str, tuple[str, Callable[[Any], str]]]
@@ -62,7 +63,7 @@ def _table(rows: Sequence[Mapping[str, Any]], columns: Columns) -> str:
     def cell(key: str, value: Any) -> str:
         if isinstance(value, int | float):
             return f'<td class="number" data-value="{value}">{columns[key][1](value)}</td>'
-        return f'<td class="{key}">{escape(str(value or ""))}</td>'
+        return f'<td class="{escape(key)}">{escape(str(value or ""))}</td>'
 
     head = "".join(f'<th tabindex="0">{label}</th>' for label, _ in columns.values())
     body = "".join(f"<tr>{''.join(cell(key, row.get(key)) for key in columns)}</tr>" for row in rows)
@@ -116,8 +117,16 @@ class _Page:
             [(point["label"], point["score"], runs[0].trials) for point in best], title, metric
         )
         self.charts(*classes_that_lost(frontier.winner), intervals)
-        if len({point["curve"] for point in frontier.points}) < len(frontier.points):
-            self.charts(figures.sweep_curves(aggregate(runs), metric))
+
+    def ranking(self, ranking: Ranking) -> None:
+        if ranking.headline:
+            self.parts.append(f'<section class="answer"><p class="headline">{escape(ranking.headline)}</p></section>')
+        self.charts(figures.sweep_curves(ranking))
+        headings, rows = ranking_table(ranking)
+        self.parts.append(
+            _table([dict(zip(headings, row, strict=True)) for row in rows], {h: (escape(h), str) for h in headings})
+        )
+        self.parts += [f'<p class="note">{escape(note)}</p>' for note in ranking.notes]
 
     def trials(self, search: Search, frontier: Frontier) -> None:
         self.answer(frontier)
@@ -164,7 +173,7 @@ class _Page:
             self.charts(*figures.sensitivity(scan))
 
 
-def _write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
     def as_text(value: Any) -> Any:  # a spreadsheet would run a name that starts like a formula
         return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r")) else value
 
@@ -184,36 +193,50 @@ def write_report(
     path: Path,
     table: Path,
     failures: Mapping[str, str] | None = None,
-    goal: str = "latency",
+    goal: str | None = None,
     max_drop: float | None = None,
+    rankings: Sequence[Ranking] = (),
 ) -> None:
     """Write the page to `path` and the runs' figures to `table`. Scans go to `sensitivity.csv` beside it.
 
-    Of each set of comparable runs it recommends one, for `goal` and within `max_drop` points.
+    Of each set of comparable runs it recommends one, for `goal` and within `max_drop` points. That comes before the
+    `rankings` only if one of the two is given.
     """
     finished, page = [run for run in runs if run.summary is not None], _Page()
     page.parts += [f'<p class="warning">Failed: {escape(f"{job}: {why}")}</p>' for job, why in (failures or {}).items()]
-    sections = frontiers_of(runs, goal, max_drop)
+    sections, for_a_goal = frontiers_of(runs, goal or "latency", max_drop), goal is not None or max_drop is not None
+
+    def show_rankings() -> None:
+        for ranking in rankings:
+            page.heading(f"The methods compared: {ranking.title}")
+            page.ranking(ranking)
+
+    if not for_a_goal:
+        show_rankings()
     for run in finished:
         if objections := (run.summary or {}).get("objections"):
             text = f"{run.name + ' is not' if len(runs) > 1 else 'Not'} worth shipping: {'; '.join(objections)}."
             page.parts += [f'<p class="warning">{escape(text)}</p>'] if run.search is None else []
     for members, frontier in sections:
-        if len(sections) > 1:
+        if rankings and not for_a_goal:
+            page.heading(f"To deploy: {frontier.title}")
+        elif len(sections) > 1:
             page.heading(frontier.title)
         if (search := members[0].search) is not None:
             page.trials(search, frontier)
             page.parts.append(f"<pre>{escape(members[0].command)}</pre>")
         else:
             page.comparison(members, frontier)
+    if for_a_goal:
+        show_rankings()
     if sections and finished:
         page.heading("All runs" if len(runs) > 1 else "The winner")
     if finished:
-        rows = [result_row(run) for run in finished]
+        rows = result_rows(finished)
         page.parts.append(
             _table(rows, {k: c for k, c in _run_columns(finished).items() if len(runs) > 1 or k != "command"})
         )
-        _write_csv(table, rows)
+        write_csv(table, rows)
     detailed = runs if len(runs) <= _DETAILED else [run for run in runs if run.summary is None][:_DETAILED]
     for run in detailed:
         if len(runs) > 1:
@@ -222,7 +245,7 @@ def write_report(
     if len(detailed) < len(runs):
         page.parts.append("<p>Each run's own charts are in the report in its folder.</p>")
     if points := [{"run": run.name, **row} for run in runs for scan in run.scans for row in scan_rows(scan)]:
-        _write_csv(scan_table_beside(table), points)
+        write_csv(scan_table_beside(table), points)
 
     template = Template(resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
     content = template.substitute(

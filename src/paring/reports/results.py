@@ -15,8 +15,8 @@ from paring.files import read_mapping, read_text, require_format
 from paring.records.metrics import Metric, metric_in
 from paring.records.scans import Point, Table, read_table
 from paring.records.searches import NAME, Search, read_search
+from paring.records.summaries import BLOCKS, PICTURES, STAGES, Summary
 from paring.records.summaries import FORMAT as FORMAT
-from paring.records.summaries import PICTURES, STAGES, Summary
 
 _REQUIRED = {
     "dense": ("macs", "bytes", "latency_ms"),
@@ -35,6 +35,8 @@ class Run:
     folder: Path | None = None
     search: Search | None = None
     """Of a search, whose `summary` is its winner's."""
+    blocks: list[list[float]] = field(default_factory=list)
+    """The content of the file `BLOCKS`, if the run has one."""
 
     @property
     def is_scored(self) -> bool:
@@ -103,6 +105,8 @@ def result_row(run: Run) -> dict[str, Any]:
         "metric": run.metric.name,
         "score": exported.get(run.metric.name),
         "dense_score": dense.get(run.metric.name),
+        "samples_seen": run.summary.get("samples_seen"),
+        "method_seconds": run.summary.get("method_seconds"),
     }
 
 
@@ -157,6 +161,8 @@ def read_run(folder: Path, name: str) -> Run:
         run.command = summary.get("command", "")
         if (folder / "history.json").exists():
             run.history = json.loads(read_text(folder / "history.json"))
+        if (folder / BLOCKS).exists():
+            run.blocks = json.loads(read_text(folder / BLOCKS))
     elif (folder / "run.json").exists():
         record = _read(folder / "run.json", "command", "flags", "overrides")
         run.command = shlex.join(["paring", record["command"], *record["flags"], *record["overrides"]])

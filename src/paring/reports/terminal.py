@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from rich import box
@@ -27,6 +28,11 @@ def warn(message: str) -> None:
 
 def fail(message: str) -> None:
     _ERR.print(Text.assemble(("Error: ", "bold red"), redact_text(message)), soft_wrap=True)
+
+
+def working_on(label: str) -> AbstractContextManager[object]:
+    """On a terminal, show the label until the work is done."""
+    return _OUT.status(Text(label), refresh_per_second=2) if _OUT.is_terminal else nullcontext()
 
 
 class Bars:

@@ -18,6 +18,7 @@ from paring.records.scans import Table
 from paring.records.summaries import STAGES
 from paring.reports.answers import Frontier
 from paring.reports.frontiers import front_of
+from paring.reports.ranking import AXIS_TITLES, Ranking, ranking_rows
 from paring.reports.results import Run, scan_rows
 
 STEP = "trainer/global_step"
@@ -177,11 +178,26 @@ class Tracker:
                     )
                 self.run.log_artifact(artifact)
 
+    def log_ranking(self, ranking: Ranking, prefix: str) -> None:
+        """Each method's curve with the dense line, the table of ranks, and the answer."""
+        if not self.working:
+            return
+        with self._guarded():
+            axis, rows = AXIS_TITLES[ranking.axis], ranking_rows([ranking])
+            ends = (end(point["x"] for point in ranking.points) for end in (min, max))
+            lines = [{**point, axis: point["x"]} for points in ranking.curves.values() for point in points]
+            lines += [{axis: x, "score": ranking.dense, "method": "dense"} for x in ends]
+            table, title = self._table(lines, (axis, "score", "method")), f"{ranking.metric.heading} against {axis}"
+            logged = {"curves": self.wandb.plot.line(table, axis, "score", "method", title), "answer": ranking.headline}
+            self.run.log(
+                {f"{prefix}/{k}": v for k, v in (logged | {"table": self._table(rows, list(rows[0]))}).items()}
+            )
+
     def log_sweep(self, points: Sequence[dict[str, Any]]) -> None:
         if not self.working:
             return
         with self._guarded():
-            columns = {key: None for point in points for key in point if key != "names"}
+            columns = {key: None for point in points for key in point if key not in ("names", "settings")}
             charts = {"sweep/recipes": self._table(points, list(columns))}
             for name in dict.fromkeys(point["metric"] for point in points):
                 lines = [

@@ -1,13 +1,27 @@
 """The context that a run gives its methods: data in, and sensitivity tables and plans out to its folder."""
 
+from collections.abc import Mapping
 from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
 
 from paring.callbacks.context import Context
+from paring.config.schema import Config, choice_in
 from paring.data.batches import Batch, first_samples
+from paring.errors import ParingError
 from paring.files import read_mapping, write_json
+from paring.graph.calls import call, evaluating
 from paring.graph.spool import Spool
+from paring.layers.recipe import recipe_of
 from paring.reports.terminal import show_plan
 from paring.run.job import Job
+from paring.run.stored import model_from_file, with_cuts
+from paring.run.workload import configured_model, input_record
+from paring.seeding import derive_seed
+from paring.tasks.pairs import scores_by_block
+from paring.trees import map_tensors
 
 
 def context_for(job: Job) -> Context:
@@ -26,6 +40,31 @@ def context_for(job: Job) -> Context:
         )
         return Spool(first_samples(data.evaluation("val"), samples), job.scratch)
 
+    def like(model: nn.Module, fresh: nn.Module) -> Mapping[str, Tensor]:
+        return with_cuts(
+            fresh, recipe_of(model).get("channels", [])[len(recipe_of(fresh).get("channels", [])) :]
+        ).state_dict()
+
+    def initial_weights(model: nn.Module) -> Mapping[str, Tensor]:
+        if (path := choice_in(config, "prune").get("initial")) is not None:
+            return like(model, model_from_file(job.build, Path(path)))
+        came_trained = config["weights"] or config["start"] or not config["baseline"]["epochs"] or data.model_is_trained
+        if came_trained and (config["prune"]["kind"] == "imp" or config["model"]["kind"] == "given"):
+            raise ParingError(
+                f"prune={config['prune']['kind']} goes back to the weights from which the model was trained, but it "
+                "came trained; give them as prune.initial=FILE"
+            )
+        return like(model, job.build(not came_trained))
+
+    def new_weights(model: nn.Module) -> Mapping[str, Tensor]:
+        other: Config = {**config, "seed": derive_seed("control", config["seed"])}
+        return like(model, configured_model(other, input_record(data))(False))
+
+    def test(model: nn.Module) -> dict[str, Any]:
+        with evaluating(model):
+            outputs = (map_tensors(lambda _, y: y.cpu(), call(model, x)) for x, _ in data.evaluation("test"))
+            return scores_by_block(job.task(), outputs, [target for _, target in data.evaluation("test")])
+
     return Context(
         train_batches=lambda: data.calibration(config["seed"], calibration["samples"], calibration["views"]),
         validation_batches=validation_batches,
@@ -36,4 +75,8 @@ def context_for(job: Job) -> Context:
         scratch=job.scratch,
         inputs_of=itemgetter(0),
         task=job.task(),
+        seed=config["seed"],
+        initial_weights=initial_weights,
+        new_weights=None if config["model"]["kind"] == "given" else new_weights,
+        test=None if "test" in data.unlabelled else test,
     )

@@ -19,8 +19,9 @@ from paring.files import write_text
 from paring.reports.redaction import REDACTED, redact_text
 from paring.reports.terminal import say
 from paring.reports.wandb_run import agent_run_id
+from paring.run.processes.children import fork_for_each_job
 from paring.run.processes.launchers import Launch, with_ranks
-from paring.run.processes.process import SIGNALS, Interrupted, cores, exit_status
+from paring.run.processes.process import SIGNALS, Interrupted, cores, exit_status, prepare_process, quiet_libraries
 from paring.run.storage.commands import resume_command
 from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import Record
@@ -119,7 +120,11 @@ def cause_of(error: Exception, record: Record) -> str:
 
 
 def _serve() -> None:
-    order = json.loads(sys.stdin.readline())
+    order = json.loads(sys.stdin.readline() or sys.exit(1))
+    if "environment" in order:
+        os.environ.clear()
+        os.environ.update(order["environment"])
+    os.chdir(order["cwd"])
     record, folder = Record.from_stored(order["record"]), Path(order["folder"])
     sys.path[:] = order["path"]
     import_plugins(record.config["plugins"])
@@ -145,5 +150,18 @@ def _serve() -> None:
         raise
 
 
+def _preload() -> None:
+    """Do once what every job would do."""
+    prepare_process()
+    for name in ("paring.run.stages", "torch._dynamo", "onnxscript.optimizer", "wandb"):
+        importlib.import_module(name)
+    exporter = importlib.import_module("paring.targets.onnx.onnx_file")
+    exporter.operator_registry(opset_version=exporter.OPSET)
+
+
 if __name__ == "__main__":
+    if sys.argv[1:] == ["fork"]:
+        with quiet_libraries():
+            _preload()
+        fork_for_each_job()
     sys.exit(exit_status(_serve))

@@ -7,9 +7,11 @@ from functools import partial
 from torch import nn
 
 from paring.callbacks.base import AnyMethod, CompressionCallback
+from paring.callbacks.options import Scored
 from paring.config.schema import Config, choice_in
 from paring.config.validation import methods_in
 from paring.errors import ParingError
+from paring.layers.scores import rule_for
 from paring.run.storage.code_identity import names_code
 from paring.user_code import call_target, import_callable
 
@@ -35,6 +37,8 @@ def build_methods(config: Config, teacher: nn.Module | None = None) -> list[AnyM
                 given = {k: v for k, v in section.items() if k in own or v != usual.get(k, MISSING)}
                 make, keywords = partial(call_target, given.pop("_target_"), key, given, {}), {}
                 del given["kind"]
+        if method.group == "prune" and issubclass(method.options, Scored) and "score" in keywords:
+            rule_for(keywords["score"])  # which refuses one that names something unknown
         built.append(make(**keywords))
     for callback in (callback for callback in built if not hasattr(callback, "stage")):
         raise ParingError(f"{type(callback).__name__} needs a stage, such as `stage = paring.Stage.PRUNE`")

@@ -4,6 +4,7 @@ Each stage starts from `last.ckpt` and ends by writing it, so a fresh run and a 
 """
 
 import tempfile
+import time
 import warnings
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
@@ -96,9 +97,9 @@ def _start(job: Job, *, is_trial: bool) -> Checkpoint:
     require_files(config)
     if config["trainer"]["max_epochs"]:
         data.require_labels("train", "training", "set task=fidelity, or use quant=ptq or prune=obs")
-    for group in (group for group in ("shrink", "prune") if choice_in(config, group).get("score") == "taylor"):
-        if "train" in data.unlabelled or imitates(data.task):
-            raise ParingError(f"{group}.score=taylor needs labels; choose another {group}.score")
+    for group in ("shrink", "prune") if "train" in data.unlabelled or imitates(data.task) else ():
+        if (score := choice_in(config, group).get("score")) in ("taylor", "snip"):
+            raise ParingError(f"{group}.score={score} needs labels; choose another {group}.score")
     extras: ParingSection = {}
     if config["distill"].get("teacher", "dense") not in ("dense", "ema"):
         extras["teacher"] = _packed_teacher(job, Path(config["distill"]["teacher"]))
@@ -119,7 +120,9 @@ def _start(job: Job, *, is_trial: bool) -> Checkpoint:
     adopt(model, context.example)
     keep_zeros(model, config["keep_zeros"])
     seed_everything(config["seed"], "start")
+    began = time.perf_counter()
     begin(build_methods(config), model, context)
+    extras["seconds"] = time.perf_counter() - began
     if ships_as_folder(config):
         require_packable(model, config["quant"])
     source = input_record(data)
@@ -169,6 +172,7 @@ def _train(job: Job, logger: Logger, shard: Shard, trial: TrialOrder | None = No
         options: dict[str, Any] = {"save_on_train_epoch_end": True, "enable_version_counter": False}
         callbacks.append(CompressedCheckpoint(folder.checkpoint.parent, "best", **watched, **options))
     extras = ParingSection(dense=section["dense"], input=section["input"], run=record.stored())
+    extras["seconds"] = section.get("seconds", 0.0)
     if "teacher" in section:
         extras["teacher"] = section["teacher"]
     callbacks.append(Saver(folder.checkpoint, extras, monitor, config["checkpoint"]))
@@ -179,7 +183,7 @@ def _train(job: Job, logger: Logger, shard: Shard, trial: TrialOrder | None = No
     adjusts = any(type(method).adjust_loss is not CompressionCallback.adjust_loss for method in methods)
     module = TrainingModule(
         model,
-        Optimization.of(config),
+        replace(Optimization.of(config), cycles=lambda epochs: max([1, *(m.cycles(epochs) for m in methods)])),
         extra_loss=adjusted if adjusts else None,
         layout=faster_layout(model, example),
         compiled=config["compile"],
@@ -210,7 +214,9 @@ def _finish(job: Job) -> Checkpoint:
         if not probe(model, context.example).isfinite().all():
             raise HopelessError("training has diverged: the model gives NaN or infinite outputs. Lower optim.lr.")
         seed_everything(config["seed"], "finish")
+        began = time.perf_counter()
         finish(methods)
+        section["seconds"] = section.get("seconds", 0.0) + time.perf_counter() - began
         live, final = checkpoint["state_dict"], packed(model)["state"]
         evaluated = {name: tensor for name, tensor in final.items() if not tensor.equal(live[f"model.{name}"])}
         section.update({"recipe": recipe_of(model), "evaluated": evaluated, "finished": True})

@@ -54,6 +54,21 @@ def paired_drop(task: Task, outputs: Iterable[Any], dense: Iterable[Any], target
     return drop_between(task, [_blocks(task, side, targets, size) for side in (dense, outputs)], count)
 
 
+def scores_by_block(task: Task, outputs: Iterable[Any], targets: list[Any]) -> dict[str, Any]:
+    """Return the `score`, and as `blocks` what each block of the samples adds to it, by the jackknife.
+
+    For a mean over samples, such as accuracy, that is the block's own score less the whole one.
+    """
+    size = -(-sum(map(len, targets)) // getattr(task, "most_blocks", _MOST_BLOCKS))
+    total = sum(blocks := _blocks(task, outputs, targets, size))
+    score = task.scores(total)[task.metric.name]  # type: ignore[arg-type]
+    try:
+        shares = [(len(blocks) - 1) * (score - task.scores(total - block)[task.metric.name]) for block in blocks]
+    except ParingError:  # one block holds all that has a label
+        shares = []
+    return {"score": score, "blocks": [float(f"{share:.4g}") for share in shares]}
+
+
 def drop_between(task: Task, sides: list[list[Any]], count: int) -> dict[str, float]:
     """From the dense model's statistics and the other's, for each block of the `count` samples."""
     totals: list[Any] = [sum(side) for side in sides]

@@ -17,8 +17,8 @@ from paring.user_code import Rule
 class CustomPruning(ScheduledPruning[CustomPruneOptions]):
     """`target(weight, **arguments)` gives a mask of the weight's shape, in which True means kept.
 
-    It also gets those that it names of `name`, `layer`, `input_rms` and `progress`. With `progress`, which goes from
-    0 to 1 over the window, it is asked again at every update; otherwise once.
+    It also gets those that it names of `progress` and of what a score may name. With `progress`, which goes from 0 to 1
+    over the window, it is asked again at every update; otherwise once.
     """
 
     declared, positional = CustomPruneOptions, ("target",)
@@ -52,7 +52,7 @@ class CustomPruning(ScheduledPruning[CustomPruneOptions]):
 
     def _ask(self, progress: float, step: int, *, last: bool) -> None:
         layers = self.layers()
-        masks = asked_of(self.rule, self.model, layers, lambda: self.context.inputs, step, progress=progress)
+        masks = asked_of(self.rule, self.model, layers, self.context.evidence, step, progress=progress)
         for name, mask in masks.items():
             if mask.dtype != torch.bool and not ((mask == 0) | (mask == 1)).all():
                 raise ParingError(f"{self.rule} must give True or False for each weight, but not so for {name}")

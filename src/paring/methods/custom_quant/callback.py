@@ -58,7 +58,7 @@ class CustomQuantization(LateQuantization[CustomQuantOptions]):
             del layers[name]
         grids = {n: m.weight_quantizer.grid(m.raw_weight) for n, m in layers.items() if m.weight_quantizer is not None}
         levels = {name: layer.masked_weight() / grids[name][0] for name, layer in layers.items()}
-        for name, rounded in asked_of(self.rule, self.model, layers, lambda: self.context.inputs, 0, levels).items():
+        for name, rounded in asked_of(self.rule, self.model, layers, self.context.evidence, 0, levels).items():
             if not rounded.equal(rounded.round()):
                 raise ParingError(f"{self.rule} must give whole numbers, but not so for {name}")
             layers[name].write(rounded.clamp(*grids[name][1:]) * grids[name][0])

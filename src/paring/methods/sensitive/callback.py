@@ -30,7 +30,7 @@ class SensitivePruning(CompressionCallback[SensitiveOptions]):
     def apply(self) -> None:
         layers = pruners.prunable_layers(self.model, exclude=self.options.exclude, example_input=self.context.example)
         batches = self.context.validation_batches(self.options.validation_samples)
-        scores = scores_of(self.model, layers, self.options.score, lambda: self.context.inputs)
+        scores = scores_of(self.model, layers, self.options.score, self.context.evidence)
         scanner = Scanner(self.model, batches, exclude=self.options.exclude, scores=scores, task=self.context.task)
         probes = probes_for("unstructured", multiples_below_one(self.options.delta_rate))
         table = table_for(scanner, probes, self.context, self.options.sensitivities, layers)

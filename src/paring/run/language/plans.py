@@ -56,11 +56,15 @@ def chosen(model: nn.Module, settings: Mapping[str, Any], method: str) -> dict[s
 def _prunings(config: Config, model: nn.Module) -> dict[str, Pruning]:
     settings = config["prune"]
     rule, solver = rule_for(settings.get("score", "magnitude")), config["blocks"]["solver"]
+    for name in (name for name in ("gradient", "fisher", "flow", "movement") if rule and rule.takes(name)):
+        raise ParingError(f"{rule} needs the {name} of the whole model, and not of a block; set trainer.max_epochs")
 
     def score(name: str, weight: Tensor, rms: Tensor | None) -> Tensor:
         assert rule is not None
         rms = torch.ones_like(weight[:1]) if rms is None else rms
-        return positive(answer_of(rule, weight.clone(), name, model.get_submodule(name), 0, input_rms=rms).float())
+        return positive(
+            answer_of(rule, weight.clone(), name, model.get_submodule(name), 0, config["seed"], input_rms=rms).float()
+        )
 
     pattern = settings.get("n", 2), settings.get("m", 4), settings.get("mask_algo", "mask_1d")
     if solver == "sparsegpt" and settings["kind"] == "obs" and pattern[2] != "mask_1d":

@@ -6,12 +6,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from paring.files import write_json
+from paring.files import write_bytes, write_json, write_text
 from paring.records.searches import Trial
 from paring.records.summaries import History, Summary
 from paring.reports.answers import Frontier, comparable, frontiers_of, search_frontier, sweep_frontier, trial_rows
 from paring.reports.curves import aggregate
-from paring.reports.page import write_report
+from paring.reports.page import write_csv, write_report
+from paring.reports.papers import as_latex, as_markdown, can_draw, drawn
+from paring.reports.ranking import Ranking, ranking_rows, ranking_table, rankings_of
 from paring.reports.results import Run, find_runs, level_label, read_run, read_scans
 from paring.reports.terminal import say, show_table
 from paring.reports.verdict import show_summary
@@ -23,24 +25,19 @@ from paring.runtimes import RUNTIMES
 
 
 @contextmanager
-def _tracker(settings: Mapping[str, Any], folder: Path, **identity: Any) -> Iterator[Tracker]:
-    tracker, status = Tracker(), 1
+def tracked(record: Record, folder: Path, device: str | None = None) -> Iterator[Tracker]:
+    tracker, status, settings = Tracker(), 1, record.config["logger"]
     try:
         if settings["kind"] == "wandb":
-            tracker.start(settings, folder, **identity)
+            config = {**record.stored()["config"], "environment": environment(record.threads, device)}
+            identity = {"run_id": record.run_id, "group": record.group, "job_type": record.command}
+            named = {**settings, "name": settings["name"] or record.name}
+            tracker.start(named, folder, config=config, **identity)  # type: ignore[arg-type]
         yield tracker
         status = 0
     finally:
         if line := tracker.finish(status):
             say(line)
-
-
-@contextmanager
-def tracked(record: Record, folder: Path, device: str | None = None) -> Iterator[Tracker]:
-    config = {**record.stored()["config"], "environment": environment(record.threads, device)}
-    identity = {"run_id": record.run_id, "group": record.group, "job_type": record.command, "config": config}
-    with _tracker(record.config["logger"], folder, **identity) as tracker:
-        yield tracker
 
 
 def close_run(folder: RunFolder, summary: Summary, history: History, tracker: Tracker) -> None:
@@ -121,15 +118,44 @@ def _show(members: Sequence[Run], frontier: Frontier) -> None:
         say(line)
 
 
+def _write_rankings(rankings: Sequence[Ranking], page: Path) -> None:
+    stem = "" if page.name == "report.html" else f"{page.stem}-"
+    texts = {f"{stem}ranking.tex": as_latex(rankings), f"{stem}ranking.md": as_markdown(rankings)}
+    pictures = {f"{stem}curves.{kind}": kind for kind in ("pdf", "svg") if can_draw()}
+    RunFolder(page.parent).manifest().claim(
+        [f"{stem}ranking.csv", *texts, *pictures], "move it, or choose another folder"
+    )
+    write_csv(page.with_name(f"{stem}ranking.csv"), ranking_rows(rankings))
+    for name, text in texts.items():
+        write_text(page.with_name(name), text)
+    for name, kind in pictures.items():
+        write_bytes(page.with_name(name), drawn(rankings, kind))
+    figures = "" if pictures else "; the paper extra adds the curves as PDF and SVG"
+    say(f"For a paper: {', '.join([*texts, *pictures])}, beside the report{figures}")
+
+
 def compare(
-    runs: Sequence[Run], page: Path, failures: Mapping[str, str], goal: str = "latency", max_drop: float | None = None
-) -> list[dict[str, Any]]:
-    write_report(runs, page, table_beside(page), failures, goal, max_drop)
-    sections = frontiers_of(runs, goal, max_drop) or [(g, sweep_frontier(g, goal, max_drop)) for g in comparable(runs)]
+    runs: Sequence[Run], page: Path, failures: Mapping[str, str], goal: str | None = None, max_drop: float | None = None
+) -> list[Ranking]:
+    """Write the page and the tables. The terminal shows what to deploy if a goal is given, and else the ranking."""
+    rankings, aim = rankings_of(runs), goal or "latency"
+    write_report(runs, page, table_beside(page), failures, goal, max_drop, rankings)
+    sections = frontiers_of(runs, aim, max_drop) or [(g, sweep_frontier(g, aim, max_drop)) for g in comparable(runs)]
+    for_a_goal, ranked = (
+        goal is not None or max_drop is not None,
+        {n for r in rankings for p in r.points for n in p["names"]},
+    )
     for members, frontier in sections:
-        _show(members, frontier)
+        if for_a_goal or members[0].name not in ranked:
+            _show(members, frontier)
+    for ranking in () if for_a_goal else rankings:
+        say(ranking.title)
+        show_table(*ranking_table(ranking))
+        say("\n".join(filter(None, [ranking.headline, *ranking.notes])))
+    if rankings:
+        _write_rankings(rankings, page)
     say(f"Report: {page}")
-    return aggregate(runs)
+    return rankings
 
 
 def log_trial(record: Record, search: Path, trial: Trial, history: History) -> None:
@@ -141,6 +167,13 @@ def log_trial(record: Record, search: Path, trial: Trial, history: History) -> N
         for row in (*history, {f"validation/{key}": value for key, value in trial.get("validation", {}).items()}):
             tracker.log_step(row)
         tracker.finish(int(trial["status"] == "failed"))
+
+
+def _say_where(tracker: Tracker, folder: Path, inner: str) -> None:
+    """Close the summary's run. Offline, name it with the runs in the folders `inner`, which is a glob."""
+    if line := tracker.finish(0):
+        places = " ".join(f"{shlex.quote(str(folder))}{part}/wandb/offline-run-*" for part in ("", f"/{inner}"))
+        say(f"W&B ran offline. To upload: wandb sync {places}" if "offline" in line else line)
 
 
 def close_search(record: Record, folder: Path) -> None:
@@ -156,23 +189,20 @@ def close_search(record: Record, folder: Path) -> None:
         tracker.start(settings, folder, run_id=None, group=folder.name, job_type="summary", config=config)
         tracker.log_frontier(search_frontier(run.search, folder, run.summary), "search")
         tracker.log_table("search/trials", trial_rows(run.search), columns)
-    if line := tracker.finish(0):
-        places = " ".join(f"{shlex.quote(str(path))}/wandb/offline-run-*" for path in (folder, folder / "best"))
-        say(f"W&B ran offline. To upload: wandb sync {places}" if "offline" in line else line)
+    _say_where(tracker, folder, "best")
 
 
 def close_sweep(folder: Path, logger: Mapping[str, Any], failures: Mapping[str, str]) -> None:
     """The report of everything in the folder, and a W&B run that holds the curves."""
-    points = compare(runs := find_runs([folder]), folder / "report.html", failures)
-    settings = {**logger, "name": f"{folder.name} summary"}
-    identity = {
-        "run_id": None,
-        "group": folder.name,
-        "job_type": "summary",
-        "config": {"failed": list(failures)},
-    }
-    if points:
-        with _tracker(settings, folder, **identity) as tracker:
-            tracker.log_sweep(points)
-            for index, (_, frontier) in enumerate(frontiers_of(runs, "latency", None)):
-                tracker.log_frontier(frontier, f"sweep{index or ''}")
+    rankings = compare(runs := find_runs([folder]), folder / "report.html", failures)
+    if (points := aggregate(runs)) and logger["kind"] == "wandb":
+        tracker, settings = Tracker(), {**logger, "name": f"{folder.name} summary"}
+        tracker.start(
+            settings, folder, run_id=None, group=folder.name, job_type="summary", config={"failed": list(failures)}
+        )
+        for index, ranking in enumerate(rankings):
+            tracker.log_ranking(ranking, f"ranking{index or ''}")
+        tracker.log_sweep(points)
+        for index, (_, frontier) in enumerate(frontiers_of(runs, "latency", None)):
+            tracker.log_frontier(frontier, f"sweep{index or ''}")
+        _say_where(tracker, folder, "*")

@@ -1,6 +1,7 @@
 """Exporting a finished model, and measuring the file beside the dense baseline's."""
 
 import io
+import json
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ from torch import nn
 from paring.config.schema import Config
 from paring.data.batches import Data
 from paring.errors import NoPlainWeightsError, ParingWarning, name_some
-from paring.files import write_bytes
+from paring.files import write_bytes, write_text
 from paring.graph.axes import of_size
 from paring.graph.calls import call, without_tf32
 from paring.graph.inputs import Inputs
@@ -26,7 +27,7 @@ from paring.layers.macs import layer_macs
 from paring.layers.plain import plain_state
 from paring.layers.recipe import recipe_of
 from paring.layers.safetensors_file import export_safetensors
-from paring.records.summaries import PICTURES, ClassRow, Figures, History, MetricName, Summary
+from paring.records.summaries import BLOCKS, PICTURES, ClassRow, Figures, History, MetricName, Summary
 from paring.run.job import Job
 from paring.run.shipping.files import Files, dense_file, exporting, write_files
 from paring.run.shipping.objections import objections_to
@@ -34,23 +35,16 @@ from paring.run.storage.cache import cache_key
 from paring.run.storage.provenance import environment
 from paring.run.storage.records import FORMAT
 from paring.run.stored import compressed_model, unpacked
-from paring.run.training.trainer import device_name
+from paring.run.training.trainer import device_name, world_size
 from paring.targets.target import Timing
 from paring.tasks import part_of
-from paring.tasks.pairs import class_scores, paired_drop, points_lost
+from paring.tasks.pairs import class_scores, paired_drop, points_lost, scores_by_block
 from paring.tasks.task import evaluate
 from paring.trees import map_tensors, tensors_in
 
 _MOST_CLIPPED = 0.2
-_ALSO_KEPT = (
-    "accuracy",
-    "snr",
-    "cosine",
-    "map50",
-    "map_small",
-    "map_medium",
-    "map_large",
-)  # beside the metric, where the task gives them
+_ALSO_KEPT = ("accuracy", "snr", "cosine", "map50", "map_small", "map_medium", "map_large")
+"""Beside the metric, where the task gives them."""
 
 
 def _sizes(path: Path) -> dict[str, int]:
@@ -212,11 +206,22 @@ def export_and_measure(job: Job, checkpoint: Checkpoint) -> tuple[Summary, Histo
     by_class = [class_scores(task, outputs, targets) if labelled else {} for outputs in (dense_shipped, shipped)]
     layers, macs = describe_layers(model), layer_macs(model, example)[1]
     monitor = checkpoint.get("callbacks", {}).get("Monitor", {"history": [], "seconds": 0.0})
+    rounds = [dict(point) for state in checkpoint.get("callbacks", {}).values() for point in state.get("rounds", ())]
+    if labelled:
+        blocks = [scores_by_block(task, shipped, list(targets))["blocks"], *(point.pop("blocks") for point in rounds)]
+        write_text(folder.path / BLOCKS, json.dumps(blocks))
+    batches = data.in_batches_of(config["data"].get("tuning_batch_size")).batch_count("train")
+    per_step = (
+        data.size("train") / batches * config["trainer"]["accumulate_grad_batches"] * world_size(config["trainer"])
+    )
     inputs = dict(zip(file.names, tensors_in(example).values(), strict=False))
     summary: Summary = {
         **run_fields(job),
         "steps": checkpoint["global_step"],
         "train_seconds": monitor["seconds"],
+        "method_seconds": monitor["seconds"] + checkpoint["paring"].get("seconds", 0.0),
+        "samples_seen": round(checkpoint["global_step"] * per_step),
+        "rounds": rounds,
         "metric": cast(MetricName, task.metric.stored()),
         "classes": data.classes,
         "class_counts": data.class_counts,

@@ -15,13 +15,15 @@ from paring.config.language import is_language, movable_keys
 from paring.errors import ParingError
 from paring.files import read_mapping, require_format, write_json, write_text
 from paring.manifest import Manifest
-from paring.records.summaries import MASKS, MODEL_FOLDER
+from paring.records.summaries import BLOCKS, MASKS, MODEL_FOLDER
 from paring.reports.terminal import say
 from paring.run.storage.records import FORMAT, Record, differences
 
 MODEL_FILES = ("model.safetensors", "model.onnx", "model.packed.onnx", "model.pt2", "model.gguf")
 REPORT_FILES = ("report.html", "results.csv", "sensitivity.csv")
-_RESULTS = (*MODEL_FILES, *REPORT_FILES, "history.json")
+LOG = "output.txt"
+"""What a sweep's job or a search's trial has printed."""
+_RESULTS = (*MODEL_FILES, *REPORT_FILES, "history.json", BLOCKS)
 _NOTES = ("config.yaml", "failure.txt")
 _FINDINGS = ("sensitivity*.json", "plan.json", "plan_*s.json")
 _STATE = ("summary.json", "checkpoints/last.ckpt", "checkpoints/best.ckpt", "checkpoints/blocks")

@@ -93,6 +93,8 @@ class Record:
     """The option chosen in each config group."""
     run_id: str = ""
     group: str | None = None
+    name: str = ""
+    """In a sweep, the values that set this job apart."""
     threads: int = 0
     files: dict[str, str] = field(default_factory=dict)
     """A hash of each file that the config names."""

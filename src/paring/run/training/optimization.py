@@ -1,7 +1,7 @@
 """The optimizer of a fit, and the schedule of its learning rate."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -28,6 +28,8 @@ class Optimization:
     """A `_target_` and its arguments, in place of `kind`."""
     scheduler: Mapping[str, Any] | None = None
     """The same, in place of `schedule` and `warmup`. It steps after each `interval`: a `step` or an `epoch`."""
+    cycles: Callable[[int], int] = lambda epochs: 1
+    """For a training of so many epochs, how often a method starts the schedule. Each time gets its share."""
 
     @classmethod
     def of(cls, config: Config) -> "Optimization":
@@ -63,6 +65,7 @@ class Optimization:
 
     def schedule_for(self, optimizer: Optimizer, steps: int, epochs: int) -> dict[str, Any]:
         """For Lightning. A scheduler that names `total_steps`, `T_max` or `total_iters` gets the length."""
+        steps, epochs = (max(length // self.cycles(epochs), 1) for length in (steps, epochs))
         if self.scheduler is None:
             return {"scheduler": LambdaLR(optimizer, lambda step: self.factor(step, steps)), "interval": "step"}
         spec = dict(self.scheduler)

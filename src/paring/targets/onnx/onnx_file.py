@@ -6,14 +6,17 @@ import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import onnx
 import torch
 from onnx import numpy_helper
 from onnx_ir.passes.common import NameFixPass
 from torch import nn
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from paring.errors import ParingError, ParingWarning, WrongFileError, name_some, require_choice
 from paring.files import write_bytes
@@ -47,6 +50,9 @@ from paring.targets.programs import (
 from paring.targets.target import ExportOptions, Runner
 from paring.trees import tensors_in
 
+operator_registry = cache(ONNXRegistry.from_torchlib)
+"""torch would build this table anew for each export, which is a third of a small one's time."""
+
 
 def _traced(entry: nn.Module, model: nn.Module, axes: Axes, names: dict[str, Any], reason: str) -> onnx.ModelProto:
     """By the TorchScript exporter, which records the example's path. `reason` is why torch.export failed."""
@@ -74,7 +80,7 @@ def _convert(stored: nn.Module, source: Source) -> tuple[onnx.ModelProto, list[S
     names: dict[str, Any] = {"input_names": source.inputs, "output_names": outputs}
     try:
         suspects = sizes_beyond_guards(program := captured(entry, source.axes), source.axes)
-        with silenced():
+        with silenced(), patch.object(ONNXRegistry, "from_torchlib", staticmethod(operator_registry)):
             converted = torch.onnx.export(program, opset_version=OPSET, verbose=False, **names)
         assert converted is not None
         NameFixPass()(converted.model)  # an output may have the name of an operator's result, as `embedding` does

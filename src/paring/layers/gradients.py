@@ -1,0 +1,86 @@
+"""What a score may know of each weight beside its value: its inputs, its gradient, and the flow through it."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from paring.errors import ParingError
+from paring.graph.calls import call, copy_of, device_of
+from paring.graph.inputs import Inputs
+from paring.graph.weights import turned
+from paring.layers.compressed import CompressedLayer, compressed_layers
+from paring.layers.grids import quantizers_of
+from paring.layers.masks import Layers
+from paring.trees import first_tensor, map_tensors, tensors_in
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The data from which those are found. Each part is read only if a score names something that needs it."""
+
+    inputs: Callable[[], Iterable[Inputs]]
+    labelled: Callable[[], Iterable[tuple[Inputs, Any]]]
+    """The same batches, each with its target."""
+    loss: Callable[[Any, Any], Tensor] = lambda output, target: F.cross_entropy(first_tensor(output), target)
+    movement: Mapping[str, Tensor] | None = None
+    seed: int = 0
+
+
+def _in_float(model: nn.Module, layers: Layers) -> tuple[nn.Module, dict[str, CompressedLayer]]:
+    """Return a copy in evaluation mode in which pruned weights have gradients too, and its `layers`."""
+    if computed := [name for name, layer in layers.items() if layer.computed]:
+        raise ParingError(f"torch computes the weight of {computed[0]}, so it has no gradient to score; exclude it")
+    twin = copy_of(model).eval().requires_grad_(False)
+    for quantizer in quantizers_of(twin):
+        quantizer.bypassed = True
+    for layer in (found := compressed_layers(twin)).values():
+        layer.straight_through = True
+    for name in layers:
+        found[name].parameter.requires_grad_()
+    return twin, {name: found[name] for name in layers}
+
+
+def _gradients(value: Tensor, layers: Layers) -> dict[str, Tensor]:
+    found = torch.autograd.grad(value, [layer.parameter for layer in layers.values()], materialize_grads=True)
+    return {name: turned(layer, gradient) for (name, layer), gradient in zip(layers.items(), found, strict=True)}
+
+
+def _one_by_one(batches: Iterable[tuple[Inputs, Any]]) -> Iterator[tuple[Inputs, Any]]:
+    """A batch stays whole unless each of its tensors has a row for each sample."""
+    for inputs, target in batches:
+        if isinstance(target, Tensor) and all(x.shape[:1] == target.shape[:1] for x in tensors_in(inputs).values()):
+            yield from (map_tensors(lambda _, x, n=n: x[n : n + 1], (inputs, target)) for n in range(len(target)))  # type: ignore[misc]
+        else:
+            yield inputs, target
+
+
+@torch.enable_grad()
+def mean_gradient(model: nn.Module, layers: Layers, evidence: Evidence, *, squared: bool = False) -> dict[str, Tensor]:
+    """Return the gradient of the mean loss, or the mean of each sample's `squared` one: the empirical Fisher."""
+    twin, own = _in_float(model, layers)
+    totals, count = {name: torch.zeros_like(layer.raw_weight) for name, layer in own.items()}, 0
+    for inputs, target in _one_by_one(evidence.labelled()) if squared else evidence.labelled():
+        loss = evidence.loss(call(twin, inputs), map_tensors(lambda _, y: y.to(device_of(twin)), target))
+        for name, gradient in _gradients(loss, own).items():
+            totals[name] += len(target) * (gradient.square() if squared else gradient)
+        count += len(target)
+    if not any(total.any() for total in totals.values()):
+        raise ParingError("a score that takes gradient or fisher needs batches with labels, and a loss above zero")
+    return {name: total.detach() / count for name, total in totals.items()}
+
+
+@torch.enable_grad()
+def flow(model: nn.Module, layers: Layers, evidence: Evidence) -> dict[str, Tensor]:
+    """Return the gradient of the log of the summed output, with positive weights and ones for an input."""
+    twin, own = _in_float(model, layers)
+    for name, tensor in twin.double().state_dict().items():
+        if tensor.is_floating_point():
+            tensor.zero_() if name.endswith("running_mean") else tensor.abs_()
+    if not isinstance(x := next(iter(evidence.inputs()), None), Tensor) or not x.is_floating_point():
+        raise ParingError("a score that takes flow, as synflow does, needs batches of one floating-point input")
+    total = first_tensor(call(twin, torch.ones_like(x[:1], dtype=torch.float64))).sum()
+    return {name: (gradient / total.detach()).float() for name, gradient in _gradients(total, own).items()}

@@ -1,0 +1,27 @@
+"""`prune=imp`: iterative magnitude pruning."""
+
+from typing import Literal
+
+from paring.callbacks.options import Restarting
+from paring.errors import ParingError
+from paring.options import option
+from paring.registry import Method, register
+from paring.values import Count, Positive
+
+
+class ImpOptions(Restarting):
+    rounds: Count | None = option(None, doc="They share the training equally; null: one for each epoch")
+    rewind: Literal["learning_rate", "weights", "none"] = option(
+        "learning_rate", doc="What each round starts again: the schedule, the weights with it, or neither"
+    )
+    fine_tuning_rate: Positive = option(0.01, doc="With `rewind=none`, the share of the learning rate that is used")
+
+    def check(self, at: str, epochs: int | None) -> None:
+        super().check(at, epochs)
+        if self.control == "shuffled" and self.rewind != "weights":
+            raise ParingError(f"{at}control=shuffled needs {at}rewind=weights, since pruned weights have no value left")
+        if self.initial is not None and self.rewind != "weights":
+            raise ParingError(f"{at}initial is for {at}rewind=weights")
+
+
+register(Method("prune", "imp", ImpOptions, f"{__name__}.callback.IterativePruning", training="needed"))

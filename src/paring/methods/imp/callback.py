@@ -1,0 +1,88 @@
+"""Pruning and training in turns (Frankle and Carbin, 2019; Renda et al., 2020)."""
+
+import copy
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+
+from paring.callbacks.lengths import steps_per_epoch, total_steps
+from paring.callbacks.restarts import RestartingPruning
+from paring.errors import ParingError
+from paring.layers.accounts import masked_share
+from paring.layers.masks import open_masks
+from paring.methods.imp import ImpOptions
+
+
+class IterativePruning(RestartingPruning[ImpOptions]):
+    """Each round removes the same share of the weights that are left, and trains again.
+
+    On the command line the baseline is round 0, and each round's end is scored on the test split. In a Trainer of your
+    own, round 0 trains the dense model, and your scheduler should last one round, since each round starts it again.
+    """
+
+    declared = ImpOptions
+
+    def prepare(self) -> None:
+        self.state: dict[str, Any] = {"rounds": []}
+
+    def cycles(self, epochs: int) -> int:
+        return self.options.rounds or max(epochs - self.dense_rounds, 1)
+
+    @property
+    def dense_rounds(self) -> int:
+        return int(self.context.initial_weights is None)
+
+    def apply(self) -> None:
+        open_masks(self.model, self.layers(), regrow=True)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        total = total_steps(trainer)
+        self.count = self.cycles(-(-total // steps_per_epoch(trainer)))
+        if not (length := total // (self.count + self.dense_rounds)):
+            raise ParingError(f"{self.count} rounds need more than {total} steps of training")
+        self.starts = range(self.dense_rounds * length, total, length)[: self.count]
+        if "rates" not in self.state:
+            self.state["rates"] = [group["lr"] for group in self._groups(trainer)]
+            self.state["schedules"] = [copy.deepcopy(c.scheduler.state_dict()) for c in trainer.lr_scheduler_configs]
+            self.state["weights"] = self.initial_weights() if self.options.rewind == "weights" else {}
+
+    def _groups(self, trainer: Trainer) -> list[dict[str, Any]]:
+        return [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        step, options = trainer.global_step, self.options
+        if (done := self.state.get("done", 0)) < self.count and step >= self.starts[done]:
+            self._next_round(trainer, done + 1)
+        if options.rewind == "none" and step >= self.starts[0]:
+            for group, rate in zip(self._groups(trainer), self.state["rates"], strict=True):
+                group["lr"] = options.fine_tuning_rate * group.get("initial_lr", rate)
+
+    def _next_round(self, trainer: Trainer, number: int) -> None:
+        options, step = self.options, trainer.global_step
+        if number > 1 and options.control == "none" and self.context.test is not None:
+            point = {"level": self._level(number - 1), "sparsity": masked_share(self.model), "steps": step}
+            self.state["rounds"].append(point | self.context.test(self.model))
+        masks, self.state["done"] = self.masks_at(self._level(number), step), number
+        if number == self.count:
+            self.controlled(masks, self.state["weights"])
+        else:
+            self.set_masks(masks)
+            self.load(self.state["weights"])
+        for optimizer in trainer.optimizers:
+            optimizer.state.clear()
+        for entry, first in zip(trainer.lr_scheduler_configs, self.state["schedules"], strict=True):
+            entry.scheduler.load_state_dict(copy.deepcopy(first))
+        for group, rate in zip(self._groups(trainer), self.state["rates"], strict=True):
+            group["lr"] = rate
+
+    def _level(self, number: int) -> float:
+        return float(1 - (1 - self.options.sparsity) ** (number / self.count))
+
+    def settled(self, trainer: Trainer) -> bool:
+        return trainer.global_step > self.starts[-1]
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.state = state_dict

@@ -1,0 +1,20 @@
+"""`prune=init`: pruning at initialisation."""
+
+from typing import Any
+
+from paring.callbacks.options import Restarting, ScoreName
+from paring.options import option
+from paring.registry import Method, register
+from paring.values import Count
+
+
+class InitOptions(Restarting):
+    score: ScoreName = option(
+        "snip", doc="[A built-in score](../research.md#scores), or `module.function`", keyword=Any
+    )
+    iterations: Count | None = option(
+        None, doc="Times that the weights are scored on the way to `sparsity`; null: 100 for `synflow`, and else 1"
+    )
+
+
+register(Method("prune", "init", InitOptions, f"{__name__}.callback.PruningAtInit", training="needed"))

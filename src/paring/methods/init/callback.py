@@ -1,0 +1,28 @@
+"""Choosing the masks before any training."""
+
+from paring.callbacks.restarts import RestartingPruning
+from paring.layers.folds import reestimate_bn
+from paring.layers.masks import open_masks
+from paring.methods.init import InitOptions
+
+_SYNFLOW_ITERATIONS = 100
+
+
+class PruningAtInit(RestartingPruning[InitOptions]):
+    """Scores the untrained weights, and trains what is left of them under a fixed mask.
+
+    With several `iterations`, each keeps the same share of what the last one left (Tanaka et al., 2020).
+    """
+
+    declared = InitOptions
+
+    def apply(self) -> None:
+        options = self.options
+        open_masks(self.model, self.layers(), regrow=True)
+        self.load(weights := self.initial_weights())
+        if options.score != "synflow":  # so that the gradients are those of the first steps
+            reestimate_bn(self.model, self.context.inputs)
+        count = options.iterations or (_SYNFLOW_ITERATIONS if options.score == "synflow" else 1)
+        for done in range(1, count):
+            self.set_masks(self.masks_at(1 - (1 - options.sparsity) ** (done / count), done))
+        self.controlled(self.masks_at(options.sparsity, 0), weights)

@@ -1,0 +1,22 @@
+"""`prune=rigl`: sparse from the start, with connections that move."""
+
+from typing import Any, Literal
+
+from paring.callbacks.options import SCOPE, Restarting, Sharing
+from paring.options import option
+from paring.registry import Method, register
+from paring.values import Count, Unit
+
+
+class RiglOptions(Restarting):
+    scope: Sharing = option("erk", doc=SCOPE)
+    drop: Unit = option(
+        0.3, doc="The share of each layer's weights that the first update moves; 0 keeps the first mask"
+    )
+    mini_batch_pruning_frequency: Count = option(100, doc="Optimizer steps between updates")
+    end: Unit = option(0.75, doc="The share of the training after which the masks stay")
+    score: Any = option("random", config=False, keyword=Literal["random"])
+    control: Literal["none"] = option("none", config=False)
+
+
+register(Method("prune", "rigl", RiglOptions, f"{__name__}.callback.RigL", training="needed"))

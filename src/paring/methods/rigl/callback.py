@@ -1,0 +1,58 @@
+"""Rigging the lottery (Evci et al., 2020)."""
+
+import math
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+
+from paring.callbacks.lengths import total_steps
+from paring.callbacks.restarts import RestartingPruning
+from paring.graph.weights import turned
+from paring.layers.compressed import CompressedLayer
+from paring.layers.masks import kept_by, open_masks, set_mask
+from paring.methods.rigl import RiglOptions
+
+
+class RigL(RestartingPruning[RiglOptions]):
+    """Trains the untrained model from a random mask. Each update drops a layer's smallest weights, and grows as many
+    where the gradient is largest, from zero. The share that moves falls along a cosine.
+    """
+
+    declared = RiglOptions
+
+    def prepare(self) -> None:
+        self.moving: list[CompressedLayer] = []
+
+    def apply(self) -> None:
+        open_masks(self.model, self.layers(), regrow=True)
+        self.controlled(self.masks_at(self.options.sparsity, 0), self.initial_weights())
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.last = self.options.end * total_steps(trainer)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        step = trainer.global_step
+        if self.options.drop and 0 < step < self.last and not step % self.options.mini_batch_pruning_frequency:
+            self.moving = [layer for layer in self.layers().values() if not layer.computed]
+            for layer in self.moving:
+                layer.straight_through = True  # so that this step's gradient is dense
+
+    @torch.no_grad()
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
+        super().on_before_optimizer_step(trainer, pl_module, optimizer)
+        while self.moving:
+            free = kept_by(layer := self.moving.pop())
+            layer.straight_through = False
+            if (gradient := layer.parameter.grad) is None or (mask := layer.mask) is None:
+                continue
+            share = self.options.drop * (1 + math.cos(math.pi * trainer.global_step / self.last)) / 2
+            moved, before = int(share * mask.sum()), mask.clone()
+            sizes = layer.raw_weight.abs().masked_fill(~mask, math.inf).flatten()
+            kept = mask.flatten().index_fill(0, sizes.topk(moved, largest=False).indices, False)
+            wishes = turned(layer, gradient).abs().nan_to_num(0).flatten().masked_fill(kept | ~free.flatten(), -1)
+            set_mask(layer, kept.index_fill(0, wishes.topk(moved).indices, True).reshape(mask.shape))
+            fresh = turned(layer, ~(before & mask))
+            for tensor in (layer.parameter, gradient, *optimizer.state.get(layer.parameter, {}).values()):
+                if isinstance(tensor, torch.Tensor) and tensor.shape == fresh.shape:
+                    tensor.masked_fill_(fresh, 0)

@@ -1,0 +1,64 @@
+"""Whether two methods differ, from their scores on the same seeds and the same test samples."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import stats
+
+_MOST_SEEDS = 1000
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A mean difference, with the mean squares of a table of seeds by blocks of samples in which both are random."""
+
+    mean: float
+    seeds: int
+    blocks: int
+    between_seeds: float
+    between_blocks: float
+    residual: float
+
+    def margin(self, alpha: float, seeds: int | None = None) -> float:
+        """Return half the width of the interval, as it is or as it would be with so many `seeds`.
+
+        The variance is that of the seeds' means, plus what the choice of samples adds to all seeds alike. Its degrees
+        of freedom are Satterthwaite's. With one seed only the samples' part is known.
+        """
+        seeds, cells = seeds or self.seeds, self.seeds * self.blocks
+        if self.seeds == 1:
+            parts = [(self.between_blocks / cells, self.blocks - 1)]
+        else:
+            shared = max(self.between_blocks - self.residual, 0) / cells
+            parts = [(max(self.between_seeds, self.residual) / (seeds * self.blocks), seeds - 1)]
+            parts += [(shared, self.blocks - 1)] * (self.blocks > 1)
+        if not min(freedom for _, freedom in parts):
+            return math.inf
+        if not (variance := sum(part for part, _ in parts)):
+            return 0.0
+        freedom = variance**2 / sum(part**2 / freedom for part, freedom in parts)
+        return float(stats.t.ppf(1 - alpha / 2, freedom)) * math.sqrt(variance)
+
+    def is_real(self, alpha: float, seeds: int | None = None) -> bool:
+        return abs(self.mean) > self.margin(alpha, seeds)
+
+    def more_seeds(self, alpha: float) -> int | None:
+        """Return about how many more seeds would show a difference of this size, or None if none would."""
+        counts = sorted({math.ceil(count) for count in np.geomspace(self.seeds + 1, _MOST_SEEDS, 60)})
+        return next((count - self.seeds for count in counts if self.seeds > 1 and self.is_real(alpha, count)), None)
+
+
+def difference_of(table: NDArray[np.float64]) -> Difference:
+    """`table` has one method's scores less the other's, as [seeds, blocks of samples]."""
+    (seeds, blocks), mean = table.shape, table.mean()
+    rows, columns = table.mean(1, keepdims=True) - mean, table.mean(0) - mean
+    return Difference(
+        float(mean),
+        seeds,
+        blocks,
+        float(blocks * (rows**2).sum() / max(seeds - 1, 1)),
+        float(seeds * (columns**2).sum() / max(blocks - 1, 1)),
+        float(((table - mean - rows - columns) ** 2).sum() / max((seeds - 1) * (blocks - 1), 1)),
+    )
