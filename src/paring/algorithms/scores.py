@@ -57,5 +57,5 @@ def erk_sparsities(shapes: Sequence[Sequence[int]], sparsity: float) -> list[flo
     while True:
         densities = sums / counts * ((1 - sparsity) * counts.sum() - counts[full].sum()) / sums[~full].sum()
         if not (over := (densities > 1) & ~full).any():
-            return (1 - densities.masked_fill(full, 1)).tolist()
+            return densities.masked_fill(full, 1).neg().add(1).tolist()
         full |= over

@@ -64,7 +64,9 @@ def drawn(rankings: Sequence[Ranking], kind: str) -> bytes:
                 lines += axes.plot(x, mean, "o-", color=colour, markersize=3, linewidth=1.2)
                 axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
             if ranking.is_extreme:
-                axes.set_xscale("log"), axes.invert_xaxis(), axes.minorticks_off()  # type: ignore[func-returns-value]
+                axes.set_xscale("log")
+                axes.invert_xaxis()
+                axes.minorticks_off()
             if ranking.axis == "sparsity":
                 ticks = sorted({float(f"{1 - point['x']:.2g}") for point in ranking.points})
                 axes.set_xticks([place(1 - left) for left in ticks], [f"{100 - 100 * left:g}%" for left in ticks])

@@ -153,7 +153,8 @@ def _serve() -> None:
 def _preload() -> None:
     """Do once what every job would do."""
     prepare_process()
-    for name in ("paring.run.stages", "torch._dynamo", "onnxscript.optimizer", "wandb"):
+    # Not wandb: its import makes a temporary folder, which the first job to end would remove.
+    for name in ("paring.run.stages", "torch._dynamo", "onnxscript.optimizer"):
         importlib.import_module(name)
     exporter = importlib.import_module("paring.targets.onnx.onnx_file")
     exporter.operator_registry(opset_version=exporter.OPSET)

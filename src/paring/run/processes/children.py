@@ -28,7 +28,9 @@ def _server(threads: int) -> tuple[socket.socket, subprocess.Popen[bytes]]:
     ours, theirs = socket.socketpair()
     with theirs:  # asking CUDA itself for its devices would make it unusable after a fork
         environment = _environment(threads) | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
-        return ours, subprocess.Popen([*_COMMAND, "fork"], stdin=theirs, stdout=subprocess.DEVNULL, env=environment)
+        return ours, subprocess.Popen(
+            [*_COMMAND, "fork"], stdin=theirs.fileno(), stdout=subprocess.DEVNULL, env=environment
+        )
 
 
 class Forked:
