@@ -16,12 +16,13 @@ from torch import nn
 
 from paring.cli.composition import Request, compose, hydra_for, record_of
 from paring.cli.search import run_search
+from paring.config.choices import only_rounds
 from paring.errors import ParingError
 from paring.files import read_mapping
 from paring.layers.checkpoints import read_checkpoint
 from paring.models.language_models import is_language_model
 from paring.records.summaries import Summary
-from paring.reports.terminal import table_as_text
+from paring.reports.terminal import Bars, table_as_text
 from paring.reports.verdict import HEADINGS, summary_rows
 from paring.run.given import Given, digest_of, own_copy
 from paring.run.language.inference import shipped_model
@@ -29,7 +30,7 @@ from paring.run.launch import run_job
 from paring.run.processes.process import SIGNALS, Interrupted, quiet_libraries, quiet_telemetry
 from paring.run.storage.commands import quoted
 from paring.run.storage.folder import RunFolder
-from paring.run.storage.records import key_of
+from paring.run.storage.records import Record, key_of
 from paring.run.stored import compressed_model
 from paring.seeding import kept_generators
 from paring.tasks.detection.source import is_detector
@@ -96,6 +97,12 @@ def _as_a_command() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
+def _composed(request: Request) -> tuple[Record, Path]:
+    with hydra_for(request) as hydra:
+        record = record_of(request, composed := compose(hydra, request), composed.hydra)
+        return record, Path(str(composed.hydra.run.dir)).expanduser().absolute()
+
+
 def compress(
     model: nn.Module,
     data: Any,
@@ -140,9 +147,11 @@ def compress(
             words.insert(2, f"task={implied}")
         files = {"model": digest_of(source.model)}
         if max_drop is None:
-            with hydra_for(request := Request("train", words, files=files)) as hydra:
-                record = record_of(request, composed := compose(hydra, request), composed.hydra)
-                folder = Path(str(composed.hydra.run.dir)).expanduser().absolute()
+            record, folder = _composed(Request("train", words, files=files))
+            if record.config["task"]["kind"] == "auto" and only_rounds(record.config):  # whose defaults follow the task
+                kind = source(record.config, Bars(enabled=False)).data.task["kind"]
+                if kind in ("fidelity", "embedding"):
+                    record, folder = _composed(Request("train", [*words, f"task={kind}"], files=files))
             run_job(record, folder, in_sweep=True, source=source)
         else:
             words += [f"search.max_drop={max_drop}", *([] if minutes is None else [f"search.minutes={minutes}"])]

@@ -54,7 +54,8 @@ def test_a_parallel_sweep_its_summary_and_the_dashboard(tmp_path, tiny, capfd):
         1,
     )
     assert "2 of 6 jobs failed" in output and "seed=1: prune.sparsity=1.5: should be less than 1" in output
-    assert output.count("Baseline, epoch 1/2") == 2 == len(list(tmp_path.glob("cache/baseline-*")))
+    assert len(list(tmp_path.glob("cache/baseline-*"))) == 2
+    assert sum(path.read_text().count("Baseline, epoch 1/2") for path in sweep.glob("*/output.txt")) == 2
 
     paths = sorted(sweep.glob("*/summary.json"))
     summaries, jobs = [read_json(path) for path in paths], [wandb_runs(path.parent)[0] for path in paths]

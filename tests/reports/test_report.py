@@ -223,7 +223,7 @@ def write_mixed_runs(root):
 @pytest.mark.parametrize("width", [1300, 375])
 def test_the_page_leads_with_an_answer_for_each_set_of_comparable_runs(tmp_path, browser, capsys, width):
     write_mixed_runs(tmp_path)
-    assert main(["report", str(tmp_path), "-o", str(tmp_path / "report.html")]) == 0
+    assert main(["report", str(tmp_path), "-o", str(tmp_path / "report.html"), "--goal", "latency"]) == 0
     answer = (
         "half the channels + int8: 4.0x faster and 12.5x smaller, for 2.00 points lost on the test split (95% interval"
     )

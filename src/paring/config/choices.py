@@ -1,12 +1,28 @@
 """The defaults that follow from other choices. They never replace a value that the user has set."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from paring.config import language
 from paring.config.defaults import defaults_of
 
 _GPU_BATCH = 64  # for batches of the user's own
+_FROM_PTQ = {
+    "quant.weight_quantize_type": "fixed",
+    "quant.activation_quantize_type": "fixed",
+    "quant.calibration": "relative",
+    "optim.lr": 1e-5,
+}
+"""Without labels, the calibrated model is near its goal already, and training at the usual rate leads away from it."""
+
+
+def only_rounds(config: Mapping[str, Any]) -> bool:
+    """Return whether quantization-aware training is all that changes the model."""
+    kinds = [
+        isinstance(section := config.get(g), dict) and section.get("kind")
+        for g in ("resize", "shrink", "prune", "quant")
+    ]
+    return kinds == ["none", "none", "none", "qat"]
 
 
 def _wanted(values: dict[str, Any]) -> dict[str, Any]:
@@ -26,6 +42,8 @@ def _wanted(values: dict[str, Any]) -> dict[str, Any]:
         wanted["quant.weight_bits"] = 8
     if value("model.kind") == "hf" and value("model.pretrained") and value("optim.kind") == "adamw":
         wanted["optim.lr"] = 3e-5  # a pretrained transformer forgets at the usual rate
+    if value("task.kind") in ("fidelity", "embedding") and only_rounds(values):
+        wanted |= _FROM_PTQ
     comes_trained = value("model.pretrained") or value("model.kind") == "custom"
     if value("model.kind") == "given" or (value("task.kind") in ("fidelity", "embedding") and comes_trained):
         wanted["baseline.epochs"] = 0

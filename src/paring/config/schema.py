@@ -327,7 +327,7 @@ def schema_for(section: str) -> type[BaseModel]:
 SECTIONS = {name: kind for name, kind in Config.__annotations__.items() if is_typeddict(kind)}
 GROUPS: dict[str, dict[str, type[Section]]] = {
     "model": {
-        **dict.fromkeys(("small_cnn", "resnet20", "resnet56"), Option),
+        **dict.fromkeys(("small_cnn", "lenet", "resnet20", "resnet56"), Option),
         **dict.fromkeys(("torchvision", "timm"), LibraryModel),
         "hf": HuggingFace,
         "given": Option,

@@ -13,6 +13,7 @@ from paring.errors import ParingError
 from paring.graph.states import assign_state
 from paring.models import hugging_face
 from paring.models.cifar_resnet import resnet20, resnet56
+from paring.models.lenet import lenet
 from paring.models.small_cnn import small_cnn
 from paring.user_code import call_target
 
@@ -50,8 +51,8 @@ def _torchvision_weights(name: str) -> Any:
         if name in models.list_models():
             kind = models.get_model_builder(name).__module__.split(".")[2]
             raise ParingError(
-                f"model.name={name} is one of torchvision's {kind} models, and model=torchvision takes its classifiers "
-                "and segmenters only; for others see task=custom"
+                f"model.name={name} is one of torchvision's {kind} models, and this run takes its classifiers "
+                f"and segmenters only; {'set task=detection' if kind == 'detection' else 'for others see task=custom'}"
             )
         raise _unknown(name, "torchvision", known)
     return models.get_model_weights(name).DEFAULT
@@ -161,6 +162,8 @@ def build_model(settings: Settings, classes: int, shape: tuple[int, ...], *, dow
     kind = settings["kind"]
     if kind in _OWN:
         return _OWN[kind](classes, shape[0])
+    if kind == "lenet":
+        return lenet(classes, shape)
     if kind == "custom":
         given = {key: value for key, value in settings.items() if key not in ("kind", "_target_")}
         offered = {

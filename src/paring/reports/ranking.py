@@ -87,7 +87,8 @@ def _place(points: Sequence[Point]) -> str:
         level = [word for word in own if word.partition("=")[0] in along]
         rest = [word for word in own if word not in level]
         short = [
-            re.sub(r"^(\w+\.)+(?=\w+=)|^(prune|quant)=", "", w) for w in [w for w in rest if w not in common] or rest
+            re.sub(r"^(prune|quant|prune\.score)=|^(\w+\.)+(?=\w+=)", "", w)
+            for w in [w for w in rest if w not in common] or rest
         ]
         point["method"], point["level"] = " ".join(short) or "dense", " ".join(level)
         point["x"] = float(point["settings"]["quant.weight_bits"]) if axis == "bits" and level else None

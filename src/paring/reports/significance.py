@@ -24,8 +24,9 @@ class Difference:
     def margin(self, alpha: float, seeds: int | None = None) -> float:
         """Return half the width of the interval, as it is or as it would be with so many `seeds`.
 
-        The variance is that of the seeds' means, plus what the choice of samples adds to all seeds alike. Its degrees
-        of freedom are Satterthwaite's. With one seed only the samples' part is known.
+        The variance is that of the seeds' means, plus what the choice of samples adds to all seeds alike. Each part
+        has its own t quantile (Banerjee, 1960), since Satterthwaite's pooled one covers too seldom with few seeds.
+        With one seed only the samples' part is known.
         """
         seeds, cells = seeds or self.seeds, self.seeds * self.blocks
         if self.seeds == 1:
@@ -36,10 +37,7 @@ class Difference:
             parts += [(shared, self.blocks - 1)] * (self.blocks > 1)
         if not min(freedom for _, freedom in parts):
             return math.inf
-        if not (variance := sum(part for part, _ in parts)):
-            return 0.0
-        freedom = variance**2 / sum(part**2 / freedom for part, freedom in parts)
-        return float(stats.t.ppf(1 - alpha / 2, freedom)) * math.sqrt(variance)
+        return math.sqrt(sum(part * stats.t.ppf(1 - alpha / 2, freedom) ** 2 for part, freedom in parts))
 
     def is_real(self, alpha: float, seeds: int | None = None) -> bool:
         return abs(self.mean) > self.margin(alpha, seeds)

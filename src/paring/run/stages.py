@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from paring.callbacks.base import CompressionCallback
 from paring.callbacks.order import begin, finish
 from paring.callbacks.selection import CompressedCheckpoint, CompressedEarlyStopping
+from paring.config.choices import only_rounds
 from paring.config.language import is_language, needs_whole_model, ships_as_folder
 from paring.config.schema import Config, choice_in
 from paring.config.validation import checkpoint_in, import_plugins, require_files
@@ -48,7 +49,7 @@ from paring.records.summaries import PICTURES, STAGES, History
 from paring.reports.terminal import Bars, say
 from paring.reports.wandb_run import Tracker
 from paring.run.contexts import context_for
-from paring.run.job import Job, target_of
+from paring.run.job import Job, target_of, task_settings
 from paring.run.language import stages as language
 from paring.run.language.shipment import require_packable
 from paring.run.loading import show_data
@@ -166,8 +167,11 @@ def _train(job: Job, logger: Logger, shard: Shard, trial: TrialOrder | None = No
     if config["checkpoint"]["patience"]:
         patience = config["checkpoint"]["patience"]
         callbacks.append(CompressedEarlyStopping(**watched, patience=patience, check_on_train_epoch_end=True))
-    if config["checkpoint"]["best"] or config["checkpoint"]["patience"]:
-        callbacks.append(BestWeights(task.metric))
+    settings = config["trainer"].copy()
+    if from_start := imitates(task_settings(config, data)) and only_rounds(config):
+        settings["num_sanity_val_steps"] = -1
+    if from_start or config["checkpoint"]["best"] or config["checkpoint"]["patience"]:
+        callbacks.append(BestWeights(task.metric, from_start=from_start))
     if config["checkpoint"]["best"]:
         options: dict[str, Any] = {"save_on_train_epoch_end": True, "enable_version_counter": False}
         callbacks.append(CompressedCheckpoint(folder.checkpoint.parent, "best", **watched, **options))
@@ -192,7 +196,7 @@ def _train(job: Job, logger: Logger, shard: Shard, trial: TrialOrder | None = No
     resume_from = folder.checkpoint if "optimizer_states" in checkpoint else None
     place: dict[str, Any] = {"shard": shard, "logger": logger, "root": folder.path / "lightning"}
     data = data.in_batches_of(config["data"].get("tuning_batch_size"))
-    fit(module, data, config["trainer"], callbacks, seed=config["seed"], checkpoint=resume_from, **place)
+    fit(module, data, settings, callbacks, seed=config["seed"], checkpoint=resume_from, **place)
 
 
 def _finish(job: Job) -> Checkpoint:

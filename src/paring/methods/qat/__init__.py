@@ -9,11 +9,15 @@ from paring.values import Unit
 
 
 class QatOptions(Grids):
-    weight_quantize_type: Literal["abs_max", "channel_wise_abs_max", "moving_average_abs_max"] = option(
-        "channel_wise_abs_max", doc="Or `abs_max` or `moving_average_abs_max`, for the whole weight", keyword=str
+    weight_quantize_type: Literal["abs_max", "channel_wise_abs_max", "moving_average_abs_max", "fixed"] = option(
+        "channel_wise_abs_max",
+        doc="Or `abs_max` or `moving_average_abs_max`, for the whole weight; or `fixed`",
+        keyword=str,
     )
-    activation_quantize_type: Literal["moving_average_abs_max", "abs_max"] = option(
-        "moving_average_abs_max", doc="Or `abs_max`, computed on every batch, in the export too", keyword=str
+    activation_quantize_type: Literal["moving_average_abs_max", "abs_max", "fixed"] = option(
+        "moving_average_abs_max",
+        doc="Or `abs_max`, computed on every batch, in the export too; or `fixed`",
+        keyword=str,
     )
     moving_rate: Unit = option(0.9, doc="Of the moving average")
 

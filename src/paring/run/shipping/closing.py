@@ -15,7 +15,7 @@ from paring.reports.page import write_csv, write_report
 from paring.reports.papers import as_latex, as_markdown, can_draw, drawn
 from paring.reports.ranking import Ranking, ranking_rows, ranking_table, rankings_of
 from paring.reports.results import Run, find_runs, level_label, read_run, read_scans
-from paring.reports.terminal import say, show_table
+from paring.reports.terminal import say, show_table, table_as_text
 from paring.reports.verdict import show_summary
 from paring.reports.wandb_run import Tracker
 from paring.run.storage.folder import TOKENIZER_FILES, RunFolder
@@ -150,7 +150,7 @@ def compare(
             _show(members, frontier)
     for ranking in () if for_a_goal else rankings:
         say(ranking.title)
-        show_table(*ranking_table(ranking))
+        say(table_as_text(*ranking_table(ranking)))
         say("\n".join(filter(None, [ranking.headline, *ranking.notes])))
     if rankings:
         _write_rankings(rankings, page)

@@ -12,8 +12,9 @@ from paring.records.metrics import Metric
 class BestWeights(Callback):
     """Only a fully compressed model competes. Its weights are taken as validation saw them, which may be averaged."""
 
-    def __init__(self, metric: Metric) -> None:
-        self.metric = metric
+    def __init__(self, metric: Metric, *, from_start: bool = False) -> None:
+        """With `from_start`, the sanity check must cover the whole validation split, and its score competes."""
+        self.metric, self.from_start = metric, from_start
         self.best: dict[str, Any] = {}
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -21,7 +22,7 @@ class BestWeights(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         state, self.validated = self.validated, {}
-        if not trainer.sanity_checking and all(method.settled(trainer) for method in methods_of(trainer)):
+        if self.from_start or (not trainer.sanity_checking and all(m.settled(trainer) for m in methods_of(trainer))):
             score = float(trainer.callback_metrics[f"val/{self.metric.name}"])
             if not self.best or self.metric.lost(self.best["score"], score) <= 0:
                 self.best = {"score": score, "step": trainer.global_step, "state": state}
