@@ -87,3 +87,15 @@ def test_rare_samples_of_another_scale_do_not_cost_the_ordinary_ones_their_level
     paring.calibrate(model, x.split(512), method=method)
     ordinary = x[1:500]
     assert ((model[0].input_quantizer(ordinary) - ordinary).norm() < 0.2 * ordinary.norm()) == survives
+
+
+@pytest.mark.parametrize(("samples", "rank", "most"), [(16, 0, 1.01), (256, 0, 1.01), (16, 8, 0.7)])
+def test_fitted_rounding_follows_real_correlations_and_not_those_of_chance(samples, rank, most):
+    x = 0.3 * torch.randn(4000, 64) + torch.randn(4000, rank) @ torch.randn(rank, 64) / 3
+    dense = nn.Sequential(nn.Linear(64, 64))
+    nearest = deepcopy(dense)
+    paring.quantize(nearest, weight_bits=4, activation_bits=None, weight_quantize_type="fixed")
+    paring.calibrate(nearest, [x[:samples]])
+    paring.round_weights(fitted := deepcopy(nearest), [x[:samples]], bias_correction=True)
+    errors = [(model.eval()(x) - dense(x))[samples:].norm() for model in (fitted, nearest)]
+    assert errors[0] < most * errors[1]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paring.algorithms.rounding import compensated_round
+from paring.algorithms.rounding import compensated_round, shrink_correlations
 from paring.calibration.patches import add_hessian, as_rows, from_parts, from_rows, in_parts, patches
 from paring.errors import ParingError
 from paring.formats.integers import MIN_SCALE
@@ -60,12 +60,14 @@ class _Seen:
     def __init__(self, layer: CompressedLayer, *, rounding: bool, bias_correction: bool) -> None:
         self.layer, self.rounding, self.bias_correction = layer, rounding, bias_correction
         self.hessian: Tensor | None = None
+        self.rows = 0
         self.sums: dict[torch.Size, tuple[Tensor, int]] = {}
 
     def add(self, x: Tensor, positions: int) -> None:
         if self.rounding:
             rows = patches(self.layer, self.layer.unsmoothed(x), limit=positions)
             self.hessian = add_hessian(self.hessian, in_parts(self.layer, rows))
+            self.rows += rows.shape[1]
         if self.bias_correction:
             x = x.reshape(-1, *x.shape[1 - self.layer.raw_weight.dim() :])
             total, count = self.sums.get(x.shape[1:], (torch.zeros(()), 0))
@@ -75,7 +77,10 @@ class _Seen:
         layer = self.layer
         with in_float(layer):
             unrounded = layer.deployed().weight.float().clone()
+        trust = 1.0
         if self.hessian is not None:
+            trust = self._trust_in_mean(self.hessian)
+            shrink_correlations(self.hessian, self.rows)
             _round(layer, self.hessian, damping, polish=polish)
         if self.sums:  # the layer is linear, so the sum of its inputs gives the sum of its errors
             lost, axis = unrounded - layer.deployed().weight.float(), -1 if isinstance(layer, nn.Linear) else 1
@@ -84,7 +89,15 @@ class _Seen:
                 for total, count in self.sums.values()
             ]
             positions = sum(len(rows) * count for rows, count in errors)
-            _shift(layer, torch.cat([rows for rows, _ in errors]).sum(0) / positions)
+            _shift(layer, torch.cat([rows for rows, _ in errors]).sum(0) * trust / positions)
+
+    def _trust_in_mean(self, hessian: Tensor) -> float:
+        """Return the share of a linear layer's mean input that is not the sample's noise, as James and Stein do."""
+        if not isinstance(self.layer, nn.Linear) or [count for _, count in self.sums.values()] != [self.rows]:
+            return 1.0
+        ((total, _),) = self.sums.values()
+        squares, together = hessian.diagonal(dim1=1, dim2=2).sum(), self.layer.unsmoothed(total).square().sum()
+        return float((1 - squares / together).nan_to_num(0).clamp(0, 1))
 
 
 def _shift(layer: CompressedLayer, amount: Tensor) -> None:

@@ -29,15 +29,15 @@ class Difference:
         With one seed only the samples' part is known.
         """
         seeds, cells = seeds or self.seeds, self.seeds * self.blocks
+
+        def widened(square: float, freedom: int) -> float:
+            return square * float(stats.t.ppf(1 - alpha / 2, freedom)) ** 2 if freedom else 0.0
+
         if self.seeds == 1:
-            parts = [(self.between_blocks / cells, self.blocks - 1)]
-        else:
-            shared = max(self.between_blocks - self.residual, 0) / cells
-            parts = [(max(self.between_seeds, self.residual) / (seeds * self.blocks), seeds - 1)]
-            parts += [(shared, self.blocks - 1)] * (self.blocks > 1)
-        if not min(freedom for _, freedom in parts):
-            return math.inf
-        return math.sqrt(sum(part * stats.t.ppf(1 - alpha / 2, freedom) ** 2 for part, freedom in parts))
+            return math.sqrt(widened(self.between_blocks, self.blocks - 1) / cells) if self.blocks > 1 else math.inf
+        least = widened(self.residual, (seeds - 1) * (self.blocks - 1))  # seeds that agree by chance narrow nothing
+        shared = widened(max(self.between_blocks - self.residual, 0), self.blocks - 1) / cells
+        return math.sqrt(max(widened(self.between_seeds, seeds - 1), least) / (seeds * self.blocks) + shared)
 
     def is_real(self, alpha: float, seeds: int | None = None) -> bool:
         return abs(self.mean) > self.margin(alpha, seeds)
