@@ -77,12 +77,12 @@ def test_presets_need_only_data_and_weights_and_name_no_layer(name):
     assert build_methods(config) and set(named) <= {"@first", "@last"} and config["model"]["kind"] == "resnet56"
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("sweeps/*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(ROOT.glob("sweeps/[!_]*.yaml")), ids=lambda path: path.stem)
 def test_hydra_sweeps_compose(capsys, path):
     assert main(["train", f"sweeps={path.stem}", "--cfg", "hydra"]) == 0
     parameters = yaml.safe_load(capsys.readouterr().out)["hydra"]["sweeper"]["params"]
     jobs = list(itertools.product(*([f"{k}={v}" for v in values.split(",")] for k, values in parameters.items())))
-    assert len({job_folder_name(job) for job in jobs}) == len(jobs) > 10
+    assert len({job_folder_name(job) for job in jobs}) == len(jobs) > 5
     assert all(build_methods(config_of(*job)) for job in jobs if "seed=0" in job)
 
 

@@ -14,7 +14,8 @@ from paring.algorithms.greedy import least_harmful
 
 def test_the_block_that_adds_least_goes_and_the_refit_wins_back_much(tmp_path):
     dense, batches = settled(deep()), torch.randn(128, 3, 8, 8).split(32)
-    dense[1][2].bn2.weight.data *= 0.3
+    for parameter in dense[1][2].bn2.parameters():
+        parameter.data *= 0.3
     errors = []
     for refit in (False, True):
         model = copy.deepcopy(dense)

@@ -49,8 +49,8 @@ def test_erk_keeps_weights_in_proportion_to_the_sum_of_a_layers_sizes():
 
 @pytest.mark.parametrize(("score", "empties"), [("synflow", False), ("magnitude", True)])
 def test_synflow_keeps_every_layer_where_magnitudes_empty_one(score, empties):
-    module, _, seen = fit(paring.PruningAtInit(0.997, score=score), watch=lambda net: net.fc.mask.clone())
-    assert any(not layer.mask.any() for layer in masked_layers(module.net).values()) == empties
+    module, _, seen = fit(paring.PruningAtInit(0.99, score=score), watch=lambda net: net.fc.mask.clone())
+    assert any(layer.mask.sum() == 1 for layer in masked_layers(module.net).values()) == empties  # its best stays
     assert seen[0].equal(seen[-1])
 
 

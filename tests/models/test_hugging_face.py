@@ -71,8 +71,9 @@ def test_a_processor_that_paring_cannot_follow_is_refused(tmp_path, photos, monk
 
 
 def test_messages_say_what_a_model_is(tmp_path, photos):
-    with pytest.raises(ParingError, match="takes audio"):
-        data_for(tmp_path, photos, "whisper", transformers.ViTImageProcessor())
+    for family, cause in {"wav2vec2": "takes audio", "whisper": "an encoder and a decoder"}.items():
+        with pytest.raises(ParingError, match=cause):
+            data_for(tmp_path / family, photos, family, transformers.ViTImageProcessor())
     with pytest.raises(ParingError, match="one of torchvision's detection models"):
         expected_input({"kind": "torchvision", "name": "ssdlite320_mobilenet_v3_large"})
 

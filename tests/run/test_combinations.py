@@ -28,11 +28,12 @@ from paring.targets.onnx.runtime import Session
 pytestmark = pytest.mark.processes
 
 GROUPS = ("shrink", "prune", "quant", "fold", "ema", "distill", "bn")
+APART = ("custom", "blocks")  # the network here has no block that could go, so test_blocks.py composes that one
 
 
 def options(*groups):
     return [
-        [f"{group}={path.stem}" for path in sorted((CONF / group).glob("[!_]*.yaml")) if path.stem != "custom"]
+        [f"{group}={path.stem}" for path in sorted((CONF / group).glob("[!_]*.yaml")) if path.stem not in APART]
         for group in groups
     ]
 

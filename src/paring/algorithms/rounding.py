@@ -26,12 +26,15 @@ def shrink_correlations(hessian: Tensor, rows: int) -> None:
     """Scale X'X [G, D, D] off its diagonal, in place, by the share that chance alone would not give so many `rows`.
 
     Rounding that is fitted to chance correlations is worse on new inputs than rounding to nearest. The share is Schäfer
-    and Strimmer's (2005), with the variance that a correlation has between independent inputs.
+    and Strimmer's (2005), with ((1 - r²)² + 2 / rows) / rows for the variance of a correlation r.
     """
     energy = hessian.diagonal(dim1=1, dim2=2).clone()
-    alive, inverse = (energy > 0).sum(1), energy.reciprocal().nan_to_num(0, 0)
-    found = (hessian.square() @ inverse[..., None] * inverse[..., None]).sum((1, 2)) - alive
-    real = 1 - alive * (alive - 1) / rows / found.clamp_min(1e-12)
+    inverse = energy.reciprocal().nan_to_num(0, 0)
+    squares = hessian.square().mul_(inverse[:, None]).mul_(inverse[..., None])
+    squares.diagonal(dim1=1, dim2=2).zero_()
+    alive, found = (energy > 0).sum(1), squares.sum((1, 2))
+    chance = (alive * (alive - 1) * (1 + 2 / rows) - 2 * found + squares.square_().sum((1, 2))) / rows
+    real = 1 - chance / found.clamp_min(1e-12)
     hessian.mul_(real.clamp(0, 1)[:, None, None]).diagonal(dim1=1, dim2=2).copy_(energy)
 
 

@@ -1,7 +1,7 @@
 """Setting quantizers' ranges from data."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from paring.layers.quantizers.groups import BlockQuantizer
 from paring.layers.quantizers.tensors import ActivationQuantizer, Quantizer
 from paring.layers.recipe import format_of, note_skipped
 from paring.layers.rewired import RewiredForward
+from paring.progress import counted
 
 Observer = Callable[[Tensor, int, str], Tensor]
 """(values [rows, samples], the highest level, "activation" or "weight") -> the range of each row"""
@@ -161,7 +162,7 @@ def calibrate(
     try:
         with evaluating(model), in_float(model):
             first = None
-            for inputs in batches:
+            for inputs in counted(batches, "Calibrating") if isinstance(batches, Sequence) else batches:
                 first = inputs if first is None else first
                 call(model, inputs)
     finally:

@@ -10,6 +10,7 @@ from paring.graph.calls import call
 from paring.graph.inputs import Inputs
 from paring.graph.spool import Spool
 from paring.layers.compressed import CompressedLayer, compressed_layers
+from paring.progress import counted
 
 _FLOOR = 1e-3  # of the largest peak, for a channel that calibration found all but silent
 _WEIGHT_HARM = 0.25  # of their rounding noise: the rest is cancelled by error compensation, or by training
@@ -100,7 +101,7 @@ def smooth(model: nn.Module, batches: Iterable[Inputs]) -> None:
             seen.append(_Channels(layer))
             hooks.append(layer.input_quantizer.register_forward_hook(seen[-1]))
     try:
-        for index in range(held_out, len(batches)) or range(len(batches)):
+        for index in counted(range(held_out, len(batches)) or range(len(batches)), "Smoothing"):
             call(model, batches[index])
         for channels in seen:
             channels.start_trying()

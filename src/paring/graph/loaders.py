@@ -32,8 +32,9 @@ def _of_sequence(model: nn.Module, batch: Sequence[Any]) -> list[list[Reading]]:
 
     names = list(signature_of(model).parameters)
     counts = [count for count in range(len(batch), 0, -1) if not set(names[1:count]) & set(LABEL_KEYS)]
+    whole = [first(count) for count in counts if count >= len(batch) - 1]  # which leave no part unread
     # A forward of one parameter may take the whole list, as one for the levels of a pyramid does.
-    return [[first(count) for count in counts], [lambda batch: ((list(batch),), None)]]
+    return [whole, [first(count) for count in counts if count < len(batch) - 1], [lambda batch: ((list(batch),), None)]]
 
 
 def _of_mapping(model: nn.Module, batch: Mapping[str, Any]) -> list[list[Reading]]:
