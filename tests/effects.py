@@ -65,6 +65,12 @@ def zeros(run, at):
     return float((at(f"{CONV}.mask") == 0).float().mean())
 
 
+def sparse_and_untrained(run):
+    """Among thousands of weights, one or two may equal a trained one by chance."""
+    start = run.start(f"{CONV}.weight")
+    return zeros(run, run.start) > 0.5 and torch.isin(start[start != 0], run.dense(f"{CONV}.weight")).sum() < 5
+
+
 def refitted(run):
     return (
         zeros(run, run.start) == 0.5 and torch.isin(run.start(f"{CONV}.weight"), run.dense(f"{CONV}.weight")).sum() < 99

@@ -53,6 +53,23 @@ class BySize(Skipping):
         return super().forward(x) if len(x) < 5 else self.end(self.blocks[2](x).repeat(1, 2, 1, 1))
 
 
+class Levels(nn.Sequential):
+    def forward(self, x):
+        return [(x := layer(x), torch.ones(len(x), dtype=torch.bool)) for layer in self]
+
+
+class LastLevel(nn.Module):
+    """As DETR does, it takes the last of a backbone's levels, and looks at the values of its mask."""
+
+    def __init__(self):
+        super().__init__()
+        self.backbone, self.head = (kind(*(nn.Conv2d(3, 3, 1) for _ in range(3))) for kind in (Levels, nn.Sequential))
+
+    def forward(self, x):
+        x, mask = self.backbone(x)[-1]
+        return self.head(x if mask.all() else -x)
+
+
 def rewired():
     paring.quantize(model := networks.hard_gated(), placement="auto")
     paring.calibrate(model, [torch.randn(8, 3, 8, 8)])
@@ -74,7 +91,17 @@ def layers_of(model):
 
 @pytest.mark.parametrize(
     "make",
-    [networks.Residual, networks.Mobile, networks.Shared, networks.Branching, Skipping, Stashing, BySize, rewired],
+    [
+        networks.Residual,
+        networks.Mobile,
+        networks.Shared,
+        networks.Branching,
+        Skipping,
+        Stashing,
+        BySize,
+        LastLevel,
+        rewired,
+    ],
 )
 def test_each_layer_gets_the_inputs_of_the_model_as_changed_so_far(make, monkeypatch):
     monkeypatch.setattr(spool, "MEMORY_BYTES", 4096)
@@ -89,7 +116,7 @@ def test_each_layer_gets_the_inputs_of_the_model_as_changed_so_far(make, monkeyp
     assert not any("forward" in vars(module) for module in list(model.modules())[1:])
 
 
-@pytest.mark.parametrize("make", [lambda: Skipping(30), networks.Residual, rewired])
+@pytest.mark.parametrize("make", [lambda: Skipping(30), networks.Residual, LastLevel, rewired])
 def test_each_layer_runs_once_on_each_batch(make, monkeypatch):
     model, batches, runs = make().eval(), [torch.randn(4, 3, 8, 8)] * 3, Counter()
     original = nn.Conv2d._conv_forward

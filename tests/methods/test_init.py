@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from effects import CONV, all_new, zeros
+from effects import sparse_and_untrained
 from fitting import fit
 from torch import nn
 
@@ -16,11 +16,7 @@ from paring.layers.gradients import Evidence
 from paring.layers.scores import scores_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-EFFECTS = {
-    "prune=init": lambda run: (
-        zeros(run, run.start) > 0.5 and all_new(run.start(f"{CONV}.weight"), run.dense(f"{CONV}.weight"))
-    )
-}
+EFFECTS = {"prune=init": sparse_and_untrained}
 
 
 def test_scores_equal_their_formulas():

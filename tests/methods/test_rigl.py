@@ -1,17 +1,13 @@
 """`prune=rigl`."""
 
 import pytest
-from effects import CONV, all_new, zeros
+from effects import sparse_and_untrained
 from fitting import fit
 
 import paring
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-EFFECTS = {
-    "prune=rigl": lambda run: (
-        zeros(run, run.start) > 0.5 and all_new(run.start(f"{CONV}.weight"), run.dense(f"{CONV}.weight"))
-    )
-}
+EFFECTS = {"prune=rigl": sparse_and_untrained}
 
 
 def masks_and_weights(**options):

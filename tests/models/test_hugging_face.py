@@ -167,6 +167,7 @@ def test_other_language_models_ship_and_the_headline_says_how_much_was_reached(t
         (tmp_path / name).write_text(prose(count, count))
     words = f"model=hf model.name={save_language_model(tmp_path / 'dense', family, **changes)} data=text logger=none"
     words += f" data.train={tmp_path / 'train'} data.test={tmp_path / 'test'} data.sequence_length=32 quant=ptq"
+    words += " quant.exclude=[*.experts.*]" * (family == "mixtral")
     summary = train(tmp_path / "run", *words.split(), "calibration.samples=8")
     assert summary["exported"]["score"] == pytest.approx(summary["dense"]["score"], rel=0.02)
     assert family != "mixtral" or "of the weights are compressed" in capsys.readouterr().out.partition("Ship ")[2]

@@ -75,7 +75,9 @@ def check_promises(folder, summary):
 
 def check_combination(tmp_path, monkeypatch, overrides, stop=10):
     overrides = [*overrides, "trainer.max_epochs=2"]
-    if "prune=gradual" in overrides:
+    if {"prune=init", "prune=rigl"} & set(overrides):  # they train from the start, so they get the baseline's training
+        overrides += ["optim=adamw", "optim.lr=0.02", "trainer.max_epochs=12"]
+    if {"prune=gradual", "prune=rigl"} & set(overrides):
         overrides.append("prune.mini_batch_pruning_frequency=2")
     with traced() as run:
         check_promises(tmp_path / "whole", train(tmp_path / "whole", *overrides))

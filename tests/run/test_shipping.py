@@ -209,7 +209,9 @@ def test_unlabelled_images_give_agreement_and_divergence_alone(tmp_path, imagene
     root = write_class_folder(tmp_path / "images", {"train": 20}, size=32) / "train" / "red"
     summary = train(tmp_path / "run", *imagenet, f"data.root={root}")
     assert {"dense_agreement", "divergence"} <= summary["exported"].keys() and summary["classes"][0] == "tench"
-    assert not {"accuracy", "score"} & {*summary["exported"], *summary["dense"], *summary["compressed"]}
+    assert "accuracy" not in {*summary["exported"], *summary["dense"], *summary["compressed"]}
+    assert summary["metric"]["name"] == "top_class" and summary["dense"]["score"] == 1
     assert main(["report", str(tmp_path / "run"), "-o", str(tmp_path)]) == 0
     words = [word for word in imagenet if not word.startswith("quant")]
-    assert "label" in refusal("train", *words, f"data.root={root}", "quant=qat", f"hydra.run.dir={tmp_path / 'qat'}")
+    words += [f"data.root={root}", "task=classification", "quant=qat"]
+    assert "label" in refusal("train", *words, f"hydra.run.dir={tmp_path / 'qat'}")

@@ -4,9 +4,11 @@ import shutil
 
 import pytest
 import torch
+from networks import Residual, settled
 from running import train
 from torch import nn
 
+import paring
 from paring.cli.main import main
 from paring.tasks.fidelity.outputs import parts_of, suitable_metric
 from paring.tasks.fidelity.task import FidelityTask
@@ -55,3 +57,17 @@ def test_a_plain_folder_of_images_is_scanned_and_distilled(tmp_path, tiny, image
     assert summary["metric"]["name"] == "top_class" and summary["dense"]["score"] == 1 and summary["steps"] > 0
     assert summary["exported"]["score"] > 0.8 and summary["exported"]["divergence"] > 0
     assert main(["sensitivity", *words, "sensitivity.kinds=[bits]", f"hydra.run.dir={tmp_path / 'scan'}"]) == 0
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize("rate", ["", "optim.lr=0.3"])
+def test_training_in_int8_starts_from_ptq_and_never_ships_worse(tmp_path, rate):
+    model, x = settled(Residual()), torch.randn(200, 3, 8, 8)
+    quiet = "logger=none export.latency_seconds=0 quant.weight_bits=4"
+    after, trained = (
+        paring.compress(model, x, f"{quiet} {recipe}", out=tmp_path / recipe[6:9])
+        for recipe in ("quant=ptq", f"quant=qat task.metric=signal task=fidelity {rate}" if rate else "quant=qat")
+    )
+    assert trained.summary["config"]["optim"]["lr"] == (0.3 if rate else 1e-5)
+    errors = [(result.model(x) - model(x)).norm() for result in (trained, after)]
+    assert errors[0] < 1.05 * errors[1]

@@ -33,6 +33,7 @@ from paring.run.storage.commands import path_override, quoted
 from paring.run.storage.folder import LOG, REPORT_FILES, RunFolder, locked
 from paring.run.storage.records import differences, key_of
 from paring.run.storage.sharing import shared_overrides
+from paring.tasks.detection.annotations import has_boxes
 
 
 @dataclass
@@ -64,6 +65,8 @@ def _data_state(config: Config) -> str:
         return ""
     if settings["kind"] != "folder":
         return "built in"
+    if config["task"]["kind"] == "detection" or has_boxes(Path(settings["root"])):
+        return ""
     # Only the files and their folders matter here, so any two classes will do for images without labels.
     options = {"classes": settings["classes"], "known": lambda folders: [*folders, "/", "//"]}
     try:
@@ -100,12 +103,13 @@ def _job(request: Request, sweep: Path, plan: _Plan, composed: DictConfig) -> Ou
         return replace(outcome, error=str(error))
     record.group, record.threads = sweep.name, share_of_cores(settings.launcher)
     record.name, began, log = name, time.monotonic(), folder.path / LOG
+    was_finished = folder.summary.exists()
     if "SUBMITIT_EXECUTOR" in os.environ:  # which keeps each job's output apart itself
         outcome.error = run_apart(record, folder.path)
     else:
         try:
             folder.path.mkdir(parents=True, exist_ok=True)
-            folder.manifest().claim([LOG])
+            folder.manifest().claim([] if log.exists() else [LOG])  # which is only ever added to
         except (ParingError, OSError) as error:
             return replace(outcome, error=str(error))
         with working_on(label):
@@ -115,7 +119,8 @@ def _job(request: Request, sweep: Path, plan: _Plan, composed: DictConfig) -> Ou
     result = (
         f"failed, see {log}" if outcome.error else "done" if score is None else f"{metric.title} {metric.shown(score)}"
     )
-    say(f"{label}: {result}, in {time.monotonic() - began:.0f} s")
+    told = f": {result}, in {time.monotonic() - began:.0f} s"
+    say(label + (" has finished already" if was_finished and summary else told))
     outcome.warnings = summary.get("warnings", [])
     if outcome.error is not None and folder.record_file.exists() and not folder.summary.exists():
         write_text(folder.failure, outcome.error)

@@ -1,5 +1,6 @@
 """The defaults that follow from other choices. They never replace a value that the user has set."""
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ from paring.config import language
 from paring.config.defaults import defaults_of
 
 _GPU_BATCH = 64  # for batches of the user's own
+_DETECTORS = re.compile(r"(?i)^(ssd|retinanet|fcos|fasterrcnn)|detr|yolos")
 _FROM_PTQ = {
     "quant.weight_quantize_type": "fixed",
     "quant.activation_quantize_type": "fixed",
@@ -36,7 +38,8 @@ def _wanted(values: dict[str, Any]) -> dict[str, Any]:
     if values.get("target") == "cuda":
         wanted |= {"quant.weight_bits": 8, "quant.activation_bits": 8}
         wanted["export.latency_batch"] = value("data.batch_size") if value("data.kind") != "custom" else _GPU_BATCH
-    if value("task.kind") == "detection" and value("data.kind") == "folder":
+    named = value("task.kind") == "auto" and _DETECTORS.search(str(value("model.name")))
+    if (named or value("task.kind") == "detection") and value("data.kind") == "folder":
         wanted |= {"data.batch_size": 8, "calibration.samples": 256}  # its images are large
     if value("quant.format") == "fp8":
         wanted["quant.weight_bits"] = 8

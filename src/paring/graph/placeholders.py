@@ -52,6 +52,11 @@ def absent(tree: Any, sources: frozenset[object], home: torch.device | None = No
     return map_tensors(placeholder, tree)
 
 
+def outline(tree: Any, sources: frozenset[object] = frozenset()) -> Any:
+    """Return a module's output without its values, except for masks, at which a forward may look to choose its path."""
+    return map_tensors(lambda _, x: x.clone() if x.dtype == torch.bool else absent(x, sources), filled(tree))
+
+
 def filled(tree: Any) -> Any:
     return map_tensors(lambda _, x: x.value if isinstance(x, Absent) and x.value is not None else x, tree)
 

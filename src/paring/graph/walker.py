@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from paring.graph.calls import call, flat_output, same_output
 from paring.graph.inputs import Inputs
-from paring.graph.placeholders import Absent, absent, filled, sources_of
+from paring.graph.placeholders import Absent, filled, outline, sources_of
 from paring.graph.spool import Spool
 from paring.trees import Call, map_tensors, tensors_in
 
@@ -40,7 +40,7 @@ class _Visit:
 class _State:
     """Of one batch: the calls before `cut` have finished, and `held` has what is still needed of them.
 
-    An output is under its call's number, and an argument under that number and its path.
+    An output's tensors are under its call's number, and an argument under that number and its path.
     """
 
     cut: int = 0
@@ -126,7 +126,7 @@ class Walker:
             index = len(self.visits)
             self.visits.append(visit := _Visit(module))
             output, visit.end = run(), len(self.visits)
-            outlines[index] = absent(output, frozenset())
+            outlines[index] = outline(output)
             return output
 
         with suppress(Exception):  # the forward is the user's code, and may not take a single sample
@@ -157,7 +157,7 @@ class Walker:
             for path, x in tensors_in(given).items():
                 if index < cut and isinstance(x, Absent) and len(x.sources) > 1:  # a sum, which saves all its terms
                     x.sources = frozenset([(index, path)])
-            return absent(outlines[index], frozenset([index] if index < cut else []))
+            return outline(outlines[index], frozenset([index] if index < cut else []))
 
         return frozenset(sources_of(self._follow(example, visit)) | needed)
 
@@ -171,15 +171,18 @@ class Walker:
                 for path, x in tensors_in(given).items():
                     if (index, path) in state.held and isinstance(x, Absent):
                         x.value = state.held[index, path].clone()
-                return _cloned(state.held[index]) if index in state.held else absent(outlines[index], frozenset())
+                held = _cloned(state.held.get(index, {}))
+                return map_tensors(lambda path, x: held.get(path, x), outline(outlines[index]))
             if self.visits[index].module is layer:
                 calls.append(filled(given) if index == self.last[layer] else _cloned(given))
                 if index == self.last[layer]:
                     raise _Stop
             output = run()
             if index not in outlines:
-                outlines[index] = absent(output, frozenset())
-            values: dict[object, Any] = {index: output, **{(index, path): x for path, x in tensors_in(given).items()}}
+                outlines[index] = outline(output)
+            values: dict[object, Any] = {(index, path): x for path, x in tensors_in(given).items()}
+            if index in needed:  # a part that is absent by now is one that nothing reads, as of a backbone's levels
+                values[index] = {p: x for p, x in tensors_in(filled(output)).items() if not isinstance(x, Absent)}
             moved.held.update({key: _cloned(value) for key, value in values.items() if key in needed})
             return output
 

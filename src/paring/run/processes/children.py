@@ -44,7 +44,7 @@ class Forked:
         socket.send_fds(_server(threads)[0], [b"j"], [orders, *streams, status])
         os.close(orders)
         os.close(status)
-        self.stdin = os.fdopen(to_job, "w")
+        self.stdin = os.fdopen(to_job, "w", encoding="ascii")
         self.status: int | None = None
 
     def wait(self, timeout: float | None = None) -> int:
@@ -58,9 +58,8 @@ class Forked:
 
 def fork_for_each_job() -> None:
     """Be the server. This returns only in a job's process, with its standard streams in place."""
-    ignored = signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGCHLD  # those to a whole group are for the jobs
-    for number in ignored:
-        signal.signal(number, signal.SIG_IGN)
+    for name in vars(signal).keys() & {"SIGINT", "SIGTERM", "SIGUSR2", "SIGCHLD"}:  # those to a group are for the jobs
+        signal.signal(getattr(signal, name), signal.SIG_IGN)
     gc.freeze()
     requests = socket.socket(fileno=os.dup(0))
     while streams := socket.recv_fds(requests, 1, 4)[1]:

@@ -61,7 +61,7 @@ class LlamaCpp:
             try:
                 while child.poll() is None:
                     with suppress(OSError, IndexError):
-                        status = Path(f"/proc/{child.pid}/status").read_text()
+                        status = Path(f"/proc/{child.pid}/status").read_text("utf-8")
                         self.peak_bytes = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
                     with suppress(subprocess.TimeoutExpired):
                         child.wait(0.05)

@@ -132,6 +132,8 @@ class ModelFolder(Writer):
         """Return the tensors under the names that a mixture's original checkpoint has, which vLLM expects."""
         from transformers.core_model_loading import revert_weight_conversion
 
+        if self.formats and not any(routed for _, routed in self.formats):
+            return stacked_again(self.tensors)  # or transformers would take the experts for packed ones, and fail
         keys = list(self.digests)
         numbered = stacked_again({key: torch.tensor([[number]]) for number, key in enumerate(keys)})
         names = {
