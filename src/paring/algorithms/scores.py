@@ -57,5 +57,5 @@ def erk_sparsities(shapes: Sequence[Sequence[int]], sparsity: float) -> list[flo
     while True:
         densities = sums / counts * ((1 - sparsity) * counts.sum() - counts[full].sum()) / sums[~full].sum()
         if not (over := (densities > 1) & ~full).any():
-            return densities.masked_fill(full, 1).neg().add(1).tolist()
+            return list(map(float, densities.masked_fill(full, 1).neg().add(1)))
         full |= over

@@ -21,6 +21,7 @@ from paring.targets.target import Timing
 HOW_TO_GET = "Put a release of llama.cpp on the PATH, or build it with CMake; see docs/llamacpp.md."
 _MOST_BYTES = 1 << 30  # of dense probabilities on disk at a time
 _PROMPT, _GENERATED, _ROUNDS = 128, 32, 3
+_TRIES = 30  # llama.cpp prints from a thread that it does not wait for, so on a busy machine a quick run loses lines
 _SPAN = 16.0  # of the log-probabilities that llama-perplexity stores
 _INSTRUCTIONS = {"AVX2": "AVX2", "AVX512": "AVX512", "SVE256": "NEON", "VSX": "VSX"}
 
@@ -102,9 +103,13 @@ class LlamaCpp:
 
     def _means(self, path: Path, base: Path, length: int, count: int) -> Tensor:
         sizes = ["-c", length, "-b", length, "-t", self.threads]
-        printed = self._run("llama-perplexity", "-m", path, "--kl-divergence-base", base, "--kl-divergence", *sizes)
-        lines = [line.split() for line in printed.splitlines() if re.match(r"\s*\d+\s+\S+ ±", line)]
-        if len(lines) != count:
+        for _ in range(_TRIES):
+            printed = self._run("llama-perplexity", "-m", path, "--kl-divergence-base", base, "--kl-divergence", *sizes)
+            # A row is whole once it ends in its per cent sign.
+            lines = [line.split() for line in printed.splitlines() if re.match(r"\s*\d+\s+\S+ ±.*%.*%\s*$", line)]
+            if len(lines) == count:
+                break
+        else:
             raise ParingError(f"llama-perplexity scored {len(lines)} of {count} windows: {self.log[-400:]}")
         wanted = _INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability())
         self.lacks = None if wanted is None or f"{wanted} = 1" in self.log + printed else wanted
