@@ -18,6 +18,7 @@ import onnx
 import torch
 from jobs import job_for
 from onnxruntime import quantization
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 from PIL import Image
 from publishing import PAGE, publish
 from shipped import one_thread_for_sessions
@@ -91,6 +92,14 @@ def peers_files(dense: Path, images: torch.Tensor | None, folder: Path) -> dict[
     return {"`quantize_static`": path, "NNCF": theirs}
 
 
+def loads(path: Path) -> bool:
+    try:
+        Session(path)
+    except Fail:
+        return False
+    return True
+
+
 def by_name(name: str, args: argparse.Namespace) -> list[list[str]]:
     words = ["model=hf", *JOBS[name].format(out=args.out).split(), "quant=ptq", "logger=none", "threads=1"]
     run = args.out / name / "run"
@@ -100,6 +109,8 @@ def by_name(name: str, args: argparse.Namespace) -> list[list[str]]:
     model, data, task = dense_baseline(job).eval(), job.data, job.task()
     images = None if isinstance(data.example, dict) else torch.cat([x for x, _ in data.calibration(0, 64)])
     peers = peers_files(dense := dense_file(job, model), images, run.parent)
+    broken = [label for label, path in peers.items() if not loads(path)]
+    peers = {label: path for label, path in peers.items() if label not in broken}
     files, scores = {"Paring": run / "model.onnx", **peers}, [summary["exported"]]
     for path in peers.values():
         inputs, targets = zip(*data.evaluation("test"), strict=True)
@@ -114,7 +125,7 @@ def by_name(name: str, args: argparse.Namespace) -> list[list[str]]:
             f"{times[0] / taken:.2f}",
         ]
         for (label, path), own, taken in zip(files.items(), scores, times[1:], strict=True)
-    ]
+    ] + [["", label, "ONNX Runtime does not load it", "", ""] for label in broken]
 
 
 def fastestdet_boxes(raw: torch.Tensor) -> dict[str, torch.Tensor]:

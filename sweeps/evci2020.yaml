@@ -7,5 +7,5 @@ hydra:
       prune: rigl
       trainer.max_epochs: 10
       prune.drop: 0.3,0
-      prune.sparsity: 0.9,0.98
+      prune.sparsity: 0.9
       seed: 0,1,2,3,4

@@ -6,6 +6,6 @@ hydra:
     params:
       prune: init
       trainer.max_epochs: 4
-      prune.score: synflow,snip,magnitude,random
+      prune.score: synflow,snip,magnitude
       prune.sparsity: 0.99,0.999
       seed: 0,1,2,3,4
