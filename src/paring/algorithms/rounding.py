@@ -22,6 +22,11 @@ def _polish(
             work[:, i] = rounded
 
 
+def trusted(share: Tensor) -> Tensor:
+    """Return how far to follow an estimate of which this `share` is not noise. One that is nearly all real is kept."""
+    return share.nan_to_num(0).clamp(0, 1).masked_fill(share > 0.9, 1)
+
+
 def shrink_correlations(hessian: Tensor, rows: int) -> None:
     """Scale X'X [G, D, D] off its diagonal, in place, by the share that chance alone would not give so many `rows`.
 
@@ -35,7 +40,7 @@ def shrink_correlations(hessian: Tensor, rows: int) -> None:
     alive, found = (energy > 0).sum(1), squares.sum((1, 2))
     chance = (alive * (alive - 1) * (1 + 2 / rows) - 2 * found + squares.square_().sum((1, 2))) / rows
     real = 1 - chance / found.clamp_min(1e-12)
-    hessian.mul_(real.clamp(0, 1)[:, None, None]).diagonal(dim1=1, dim2=2).copy_(energy)
+    hessian.mul_(trusted(real)[:, None, None]).diagonal(dim1=1, dim2=2).copy_(energy)
 
 
 def compensated_round(

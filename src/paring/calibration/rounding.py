@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paring.algorithms.rounding import compensated_round, shrink_correlations
+from paring.algorithms.rounding import compensated_round, shrink_correlations, trusted
 from paring.calibration.patches import add_hessian, as_rows, from_parts, from_rows, in_parts, patches
 from paring.errors import ParingError
 from paring.formats.integers import MIN_SCALE
@@ -97,7 +97,7 @@ class _Seen:
             return 1.0
         ((total, _),) = self.sums.values()
         squares, together = hessian.diagonal(dim1=1, dim2=2).sum(), self.layer.unsmoothed(total).square().sum()
-        return float((1 - squares / together).nan_to_num(0).clamp(0, 1))
+        return float(trusted(1 - squares / together))
 
 
 def _shift(layer: CompressedLayer, amount: Tensor) -> None:

@@ -156,8 +156,7 @@ def _preload() -> None:
     # Not wandb: its import makes a temporary folder, which the first job to end would remove.
     for name in ("paring.run.stages", "torch._dynamo", "onnxscript.optimizer"):
         importlib.import_module(name)
-    exporter = importlib.import_module("paring.targets.onnx.onnx_file")
-    exporter.operator_registry(opset_version=exporter.OPSET)
+    importlib.import_module("paring.targets.onnx.onnx_file").exporter()
 
 
 if __name__ == "__main__":

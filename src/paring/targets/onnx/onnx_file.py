@@ -1,21 +1,22 @@
 """Writing a model as one ONNX file."""
 
+import inspect
 import io
 import json
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import onnx
 import torch
 from onnx import numpy_helper
 from onnx_ir.passes.common import NameFixPass
 from torch import nn
+from torch.onnx._internal.exporter import _core
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from paring.errors import ParingError, ParingWarning, WrongFileError, name_some, require_choice
@@ -50,8 +51,13 @@ from paring.targets.programs import (
 from paring.targets.target import ExportOptions, Runner
 from paring.trees import tensors_in
 
-operator_registry = cache(ONNXRegistry.from_torchlib)
-"""torch would build this table anew for each export, which is a third of a small one's time."""
+
+@cache
+def exporter() -> Callable[..., Any]:
+    """`torch.onnx.export` builds its table of operators for each export, which is a third of a small one's time."""
+    if "opset_version" not in inspect.signature(_core.export).parameters:  # an earlier torch
+        return torch.onnx.export
+    return partial(_core.export, registry=ONNXRegistry.from_torchlib(opset_version=OPSET), optimize=True)
 
 
 def _traced(entry: nn.Module, model: nn.Module, axes: Axes, names: dict[str, Any], reason: str) -> onnx.ModelProto:
@@ -80,8 +86,8 @@ def _convert(stored: nn.Module, source: Source) -> tuple[onnx.ModelProto, list[S
     names: dict[str, Any] = {"input_names": source.inputs, "output_names": outputs}
     try:
         suspects = sizes_beyond_guards(program := captured(entry, source.axes), source.axes)
-        with silenced(), patch.object(ONNXRegistry, "from_torchlib", staticmethod(operator_registry)):
-            converted = torch.onnx.export(program, opset_version=OPSET, verbose=False, **names)
+        with silenced():
+            converted = exporter()(program, opset_version=OPSET, verbose=False, **names)
         assert converted is not None
         NameFixPass()(converted.model)  # an output may have the name of an operator's result, as `embedding` does
         return converted.model_proto, suspects
