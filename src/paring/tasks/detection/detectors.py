@@ -80,6 +80,14 @@ def _yolo_boxes(raw: Any) -> tuple[Tensor, Tensor]:
     return box_convert(raw[:, :4].mT, "cxcywh", "xyxy"), raw[:, 4:].mT
 
 
+class _MeanDistance(Decoder):
+    """The mean of each side's distribution over distances (Li et al., 2020). As a conv, it would be compressed."""
+
+    def forward(self, logits: Tensor) -> Tensor:
+        shares = torch.unflatten(logits, 1, (4, -1)).softmax(2)
+        return (shares * torch.arange(shares.shape[2], device=shares.device)[:, None]).sum(2)
+
+
 class YoloDecoder(OwnDecoder):
     iou, best_only = 0.7, True
 
@@ -238,4 +246,7 @@ def yolo_decoder(model: Any, size: Sequence[int]) -> Decoder:
         raise ParingError(
             "of Ultralytics' models, Paring takes the detectors that end in NMS, such as YOLOv8 and YOLO11"
         )
+    head.dynamic = True  # or it compares each batch's shape with the last one's, to keep its anchors
+    if head.reg_max > 1:
+        head.dfl = _MeanDistance()
     return YoloDecoder(size, _yolo_boxes, None)
