@@ -5,7 +5,7 @@ hydra:
   sweeper:
     params:
       prune: init
-      trainer.max_epochs: 4
+      trainer.max_epochs: 2
       prune.score: synflow,snip,magnitude
       prune.sparsity: 0.99,0.999
       seed: 0,1,2,3,4

@@ -61,6 +61,7 @@ def test_one_call_ships_a_local_class_and_leaves_the_caller_alone(tmp_path):
     assert (result.folder / "report.html").exists() and len(wandb_runs(result.folder)) == 1
 
 
+@pytest.mark.processes
 def test_the_call_gives_the_command_lines_file_for_the_same_batches(tmp_path, tiny):
     words = [word for word in tiny if not word.startswith("data")]
     words += ["data=custom", "data._target_=test_api.Batches", "quant=ptq"]
@@ -93,6 +94,7 @@ class Batches:
         return DataLoader(self.parts[2], 8)
 
 
+@pytest.mark.processes
 def test_the_same_call_goes_on_exactly_and_another_model_is_refused(tmp_path):
     model, x, y = signs()
     data, recipe = TensorDataset(x, y), f"prune=asp quant=qat trainer.max_epochs=2 {QUICK}"
@@ -122,6 +124,7 @@ class Tokens(nn.Module):
         return {"embedding": self.out((self.words(ids) * mask[..., None]).sum(1))}
 
 
+@pytest.mark.processes
 def test_inputs_keep_their_names_and_the_axes_that_vary_stay_free(tmp_path):
     batches = [
         {"mask": torch.ones(4, length), "ids": torch.randint(50, (4, length)), "note": ["a"] * 4}
@@ -182,6 +185,7 @@ def test_a_failing_metric_shows_before_the_training(tmp_path):
     assert not (tmp_path / "checkpoints").exists()
 
 
+@pytest.mark.processes
 def test_with_max_drop_it_searches_without_labels(tmp_path):
     model, x, _ = signs(400)
     words = f"search.goal=size search.trials=2 {QUICK}"

@@ -37,6 +37,7 @@ def assert_as_released(path, released, tuned=()):
     assert torch.cat(close).float().mean() > 0.8
 
 
+@pytest.mark.processes
 def test_a_stopped_run_ends_as_it_would_have(tmp_path):
     summary = train(tmp_path / "stopped", "resume=stopped", TARGET)
     assert summary["config"]["data"]["flip"] and summary["steps"] == read_json("finished/summary.json")["steps"]

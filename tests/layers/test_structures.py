@@ -147,6 +147,7 @@ def test_permutation_keeps_the_function(x, name):
 
 
 @pytest.mark.parametrize("name", [*NEW_LAYERS, "frozen", "perceptron"])
+@pytest.mark.processes
 def test_pruned_folded_and_quantized_layers_train_load_and_ship(tmp_path, x, name):
     model, path = build(name), tmp_path / "model.onnx"
     paring.prune_nm(model, example_input=x)

@@ -134,6 +134,7 @@ def wide(num_classes=3):
     return nn.Sequential(*(unit(a, b) for a, b in [(3, 64), (64, 128), (128, 64)]), head(64, num_classes))
 
 
+@pytest.mark.processes
 def test_a_latency_target_is_met_on_the_file_in_whole_steps_and_its_timings_are_kept(staircase):
     x, widths = torch.randn(2, 3, 8, 8), []
     for _ in range(2):
@@ -148,6 +149,7 @@ def test_a_latency_target_is_met_on_the_file_in_whole_steps_and_its_timings_are_
         paring.prune_channels(wide(), x, latency=0.1)
 
 
+@pytest.mark.processes
 def test_a_run_times_its_final_number_format_and_reports_the_share(tmp_path, tiny, staircase):
     words = "shrink=channels shrink.latency=0.6 quant=ptq trainer.max_epochs=0"
     until_export(*tiny, *words.split(), f"hydra.run.dir={tmp_path / 'run'}")

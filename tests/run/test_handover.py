@@ -28,6 +28,7 @@ def predicted(run, *inputs):
     return [json.loads(line) for line in subprocess.run(command, capture_output=True, check=True).stdout.splitlines()]
 
 
+@pytest.mark.processes
 def test_the_script_gets_the_runs_score_without_torch(tmp_path, tiny, images):
     (tmp_path / "README.md").write_text("mine")
     summary = train(tmp_path, *tiny, "quant=ptq", "quant.weight_bits=2", "quant.rounding=nearest", "data.image_size=6")

@@ -71,6 +71,7 @@ def test_an_idea_resumes_exactly(tmp_path, tiny, capsys, words):
     assert_resumes(tmp_path, words, 5, capsys)
 
 
+@pytest.mark.processes
 def test_a_pattern_and_a_rounding_rule_reach_the_file_which_exports_again_without_them(tmp_path, tiny):
     words = (
         "prune=custom prune._target_=ideas.stripes quant=custom quant._target_=ideas.even_levels trainer.max_epochs=0"
@@ -201,6 +202,7 @@ def test_transforms_change_training_images_and_the_baseline_only(tmp_path, tiny)
     assert len(list(tmp_path.glob("baseline-*"))) == 2
 
 
+@pytest.mark.processes
 def test_a_datamodule_of_dicts_with_a_dynamic_length_and_tensorboard(tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

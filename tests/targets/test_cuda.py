@@ -65,6 +65,7 @@ def test_compensated_rounding_stays_on_fp8s_levels_keeps_the_mask_and_loses_less
 
 
 @pytest.mark.parametrize("format", TYPES)
+@pytest.mark.processes
 def test_the_file_holds_narrow_weights_and_needs_torch_alone(tmp_path, format):
     (model, x), path = compressed(format), tmp_path / "model.pt2"
     written = CUDA.write(model, x, path, ExportOptions(samples=[x]))
@@ -89,6 +90,7 @@ def test_the_file_holds_narrow_weights_and_needs_torch_alone(tmp_path, format):
 
 
 @pytest.mark.parametrize(("format", "name"), [("int", "int8"), ("fp8", "fp8")])
+@pytest.mark.processes
 def test_each_layer_gets_the_kernel_that_is_fastest_for_it(tmp_path, format, name):
     def cost(operator, weights):
         """Narrow and sparse kernels pay for large layers only."""
@@ -108,6 +110,7 @@ def test_each_layer_gets_the_kernel_that_is_fastest_for_it(tmp_path, format, nam
         CUDA.open(path)
 
 
+@pytest.mark.processes
 def test_a_kernel_that_gives_other_results_is_left_out(tmp_path, monkeypatch):
     (model, x), original = compressed("int"), kernels.KernelLinear.multiplied
     monkeypatch.setattr(
@@ -118,6 +121,7 @@ def test_a_kernel_that_gives_other_results_is_left_out(tmp_path, monkeypatch):
     assert {row["kernel"] for row in written.kernels} == {"int8"} and written.figures["sparsity_speedup"] == 1
 
 
+@pytest.mark.processes
 def test_the_file_is_in_16_bits_if_the_whole_model_is_faster_so(tmp_path, monkeypatch):
     model, x = compressed("int")
     alone = {"bf16": 2.0, "int8": 1.0}

@@ -146,6 +146,7 @@ def test_the_file_is_timed_only_by_a_build_for_this_processor_and_eval_repeats_i
     assert len(prompt.rounds) == len(generated.rounds) == 3 and generated.ms > 0
 
 
+@pytest.mark.processes
 def test_a_budget_a_pattern_and_fewer_blocks_compose_and_resume(tmp_path, job, without_llama_cpp, monkeypatch):
     words = [*job, "shrink=blocks", "shrink.count=1", "prune=obs", "quant=ptq", "quant.size_budget=125000"]
     summary, write = train(tmp_path / "whole", *words), walk._write

@@ -50,6 +50,7 @@ def timm_block():
 
 @pytest.mark.parametrize("make", [networks.hard_gated, networks.soft_gated, timm_block])
 @pytest.mark.parametrize("rules", [{}, FIXED])
+@pytest.mark.processes
 def test_gated_networks_never_leave_the_integers(tmp_path, make, rules):
     model = quantized(make(), **TUNED, **rules)
     operators = runtime_operators(path := written(model, tmp_path))
@@ -81,6 +82,7 @@ def test_a_zero_point_halves_the_error_of_a_one_sided_tensor():
 
 @pytest.mark.parametrize("make", [Residual, networks.hard_gated, networks.soft_gated])
 @pytest.mark.parametrize("runtime", ["openvino", "tensorrt"])
+@pytest.mark.processes
 def test_other_targets_compute_what_was_simulated(tmp_path, make, runtime):
     model = quantized(make(), prune=True, runtime=runtime, **TUNED)
     session = TARGETS[runtime].open(path := written(model, tmp_path))
@@ -118,6 +120,7 @@ def test_tensorrt_refuses_grids_that_it_cannot_run(options):
     ],
     ids=str,
 )
+@pytest.mark.processes
 def test_groups_zero_points_and_weights_only(tmp_path, options):
     model = quantized(Residual(), **options)
     path, expected = written(model, tmp_path), model(UNSEEN)
@@ -171,6 +174,7 @@ def test_weights_only_products_run_as_matmulnbits(tmp_path, options):
     ],
     ids=str,
 )
+@pytest.mark.processes
 def test_a_packed_file_takes_its_bits_and_runs_the_same_kernels(tmp_path, sparsity, options, bits):
     model = Residual().eval()
     if sparsity:
@@ -187,6 +191,7 @@ def test_a_packed_file_takes_its_bits_and_runs_the_same_kernels(tmp_path, sparsi
     assert (TARGETS["openvino"].open(small)(UNSEEN) - Session(path)(UNSEEN)).abs().max() < 0.02
 
 
+@pytest.mark.processes
 def test_nothing_is_packed_where_it_saves_little_or_changes_an_output(tmp_path, monkeypatch):
     assert paring.export_packed(written(Residual(), tmp_path), X) is None
     other = onnx.load(written(quantized(Residual(), weight_bits=3), tmp_path))
@@ -196,6 +201,7 @@ def test_nothing_is_packed_where_it_saves_little_or_changes_an_output(tmp_path, 
     assert not (tmp_path / "model.packed.onnx").exists()
 
 
+@pytest.mark.processes
 def test_a_signal_is_handled_after_openvino_sessions_have_closed(tmp_path):
     program = """
 import signal, sys

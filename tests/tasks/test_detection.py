@@ -130,6 +130,7 @@ def test_the_files_nms_is_torchvisions(best_only, own_boxes):
     assert len(found[0]["boxes"]) > 30 and not len(found[2]["boxes"])
 
 
+@pytest.mark.processes
 def test_a_detector_ships_with_its_nms_and_answers_in_the_images_own_pixels(tmp_path, grid, folder, capsys):
     summary = train(run := tmp_path / "run", *grid, "quant=ptq")
     dense, exported = summary["dense"], summary["exported"]

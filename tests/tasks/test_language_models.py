@@ -109,6 +109,7 @@ def test_a_quantized_model_ships_packed_and_is_scored_and_prompted_as_transforme
         ("gemma2", torch.float32, {"sliding_window": 4, "head_dim": 8, "num_key_value_heads": 2}),
     ],
 )
+@pytest.mark.processes
 def test_families_and_precisions_are_pruned_and_rounded_together(tmp_path, job, home, family, dtype, changes):
     source = save_language_model(tmp_path / "source", family, dtype, steps=20, **changes)
     summary = train(run := tmp_path / "run", *job, f"model.name={source}", "prune=obs", *NARROW)
@@ -127,6 +128,7 @@ def test_families_and_precisions_are_pruned_and_rounded_together(tmp_path, job, 
         [f"quant=ptq quant.weight_bits=2 quant.rounding={rule}" for rule in ("nearest", "gptq", "sequential")],
     ],
 )
+@pytest.mark.processes
 def test_each_method_loses_less_than_half_of_the_simpler_one(tmp_path, job, ladder):
     job = [*job, "calibration.samples=48"]  # on 12 windows, the seed decides between the two best roundings
     runs = [train(tmp_path / str(index), *job, *words.split()) for index, words in enumerate(ladder)]
@@ -143,6 +145,7 @@ def test_wanda_takes_the_same_share_of_each_output_by_its_inputs(tmp_path, job, 
     assert not by_magnitude.equal(weight != 0)
 
 
+@pytest.mark.processes
 def test_a_killed_run_goes_on_at_its_block_unless_the_text_has_changed(tmp_path, job, home, capsys, monkeypatch):
     text = shutil.copy(home / "train.txt", tmp_path)
     words, written, write = [*job, f"data.train={text}", "prune=obs", *NARROW], [], walk._write
@@ -219,6 +222,7 @@ def test_a_removed_block_is_made_up_for_by_the_one_before(tmp_path, job, home):
     assert runs[1]["exported"]["divergence"] < runs[0]["exported"]["divergence"] / 2
 
 
+@pytest.mark.processes
 def test_each_expert_is_rounded_from_its_own_tokens(tmp_path, job, home):
     source = save_language_model(tmp_path / "source", "mixtral", num_key_value_heads=2, num_local_experts=4)
     words = [*job, f"model.name={source}", *NARROW[:3], "quant.exclude=[*.self_attn.*]", "calibration.samples=48"]

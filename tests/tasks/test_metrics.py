@@ -66,6 +66,7 @@ def test_a_metric_that_keeps_its_samples_has_a_score_and_an_interval():
     assert task.scores(padded)["spearman"] == pytest.approx(exact[0])
 
 
+@pytest.mark.processes
 def test_lower_is_better_in_checkpoints_plans_and_the_report(tmp_path, quick, capsys):
     words = [*REGRESSOR, *quick, "task.metric=mae", "baseline.lr=0.02"]
     mild = train(
@@ -130,6 +131,7 @@ def examples(monkeypatch):
     monkeypatch.syspath_prepend(REPOSITORY / "examples")
 
 
+@pytest.mark.processes
 def test_a_custom_task_with_ragged_targets_resumes_exactly(tmp_path, quick, capsys, examples):
     words = [
         *DETECTOR,

@@ -59,6 +59,7 @@ def test_the_dense_embedding_is_the_librarys_own(tmp_path, encoder, pooling):
     torch.testing.assert_close(found, theirs.encode(texts, convert_to_tensor=True), atol=1e-5, rtol=0)
 
 
+@pytest.mark.processes
 def test_an_embedding_ships_without_labels_and_loads_in_its_library(tmp_path, encoder, quick, capsys):
     from sentence_transformers import SentenceTransformer
 
@@ -143,6 +144,7 @@ def test_conll_files_and_json_lines_give_the_same_data(tmp_path, text_job):
     assert [TAGS.get(word, "O") for word in words] == [found[0].classes[tag] for tag in target[target >= 0]]
 
 
+@pytest.mark.processes
 def test_a_tagger_trains_ships_and_gives_spans(tmp_path, text_job, capsys):
     words = [*text_job, *write_tagged(tmp_path / "data", "{} {}"), "baseline.epochs=5", "baseline.lr=0.01", "quant=ptq"]
     summary = train(run := tmp_path / "run", *words)
@@ -190,6 +192,7 @@ def test_labels_as_lists_in_one_cell_or_in_columns_are_the_same_data(tmp_path, t
     assert found[0].targets.sum(1).unique().tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.processes
 def test_a_model_with_several_labels_trains_ships_and_names_them(tmp_path, text_job, encoder, capsys):
     words = [*text_job, f"model.name={encoder}", *write_labelled(tmp_path / "all.csv", "joined"), "quant=ptq"]
     summary = train(run := tmp_path / "run", *words, "baseline.epochs=25", "baseline.lr=0.004")

@@ -21,6 +21,7 @@ def data_of(*words):
     return load_data(config_of(*words), Bars(enabled=False))
 
 
+@pytest.mark.processes
 def test_a_fine_tuned_model_keeps_its_head_and_ships_with_its_tokenizer(tmp_path, text_job, tables, bert, capsys):
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
@@ -105,6 +106,7 @@ def test_a_test_split_without_labels_gives_way_to_dev(tmp_path, text_job):
     assert "test.tsv has no labels, so the test score is on dev.tsv" in data.notes[0]
 
 
+@pytest.mark.processes
 def test_pairs_with_numbers_train_a_new_head_for_regression(tmp_path, text_job):
     rows = [{"a": text, "b": "the film", "Score": label + 0.25} for text, label in sentences(120)]
     (tmp_path / "all.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -117,6 +119,7 @@ def test_pairs_with_numbers_train_a_new_head_for_regression(tmp_path, text_job):
     )
 
 
+@pytest.mark.processes
 def test_remote_code_runs_only_when_it_is_asked_for_each_time(tmp_path, text_job, bert, capsys, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     folder = shutil.copytree(bert, tmp_path / "model")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import stats
+from scipy.special import stdtrit
 
 _MOST_SEEDS = 1000
 
@@ -31,7 +31,7 @@ class Difference:
         seeds, cells = seeds or self.seeds, self.seeds * self.blocks
 
         def widened(square: float, freedom: int) -> float:
-            return square * float(stats.t.ppf(1 - alpha / 2, freedom)) ** 2 if freedom else 0.0
+            return square * float(stdtrit(freedom, 1 - alpha / 2)) ** 2 if freedom else 0.0
 
         if self.seeds == 1:
             return math.sqrt(widened(self.between_blocks, self.blocks - 1) / cells) if self.blocks > 1 else math.inf
