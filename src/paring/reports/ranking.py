@@ -166,9 +166,8 @@ def _ranking(members: Sequence[Run]) -> Ranking:
             if all(p["seeds"] > 1 for p in points)
             else "test samples alone, where there is one seed"
         )
-        notes.append(
-            f"Differences are paired, over {over}. The 95% intervals hold for all {count} comparisons at once."
-        )
+        held = f"intervals hold for all {count} comparisons at once" if count > 1 else "interval is in brackets"
+        notes.append(f"Differences are paired, over {over}. The 95% {held}.")
     dense = statistics.fmean(point["dense_score"] for point in points)
     title = job_title((members[0].summary or {}).get("config", {}))
     return Ranking(title, metric, axis, dense, [point for own in levels.values() for point in own], headline, notes)
