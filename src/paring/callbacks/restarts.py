@@ -13,7 +13,7 @@ from paring.errors import ParingError
 from paring.layers.compressed import masked_layers
 from paring.layers.masks import Layers, kept_by, set_mask
 from paring.layers.pruners import magnitude_masks, prunable_layers
-from paring.layers.scores import Score, scores_of
+from paring.layers.scores import scores_of
 from paring.seeding import kept_generators, seed_everything
 
 Declared = TypeVar("Declared", bound=Restarting)
@@ -50,10 +50,8 @@ class RestartingPruning(CompressionCallback[Declared]):
                 tensor.copy_(weights[name])
         self.set_masks({name: kept_by(layer) for name, layer in masked_layers(self.model).items()})
 
-    def masks_at(self, sparsity: float, step: int, score: Score | None = None) -> dict[str, Tensor]:
-        scores = scores_of(
-            self.model, layers := self.layers(), score or self.options.score, self.context.evidence, step
-        )
+    def masks_at(self, sparsity: float, step: int) -> dict[str, Tensor]:
+        scores = scores_of(self.model, layers := self.layers(), self.options.score, self.context.evidence, step)
         return magnitude_masks(layers, sparsity, scope=self.options.scope, scores=scores)
 
     def set_masks(self, masks: dict[str, Tensor]) -> None:
