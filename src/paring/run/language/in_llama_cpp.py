@@ -48,13 +48,14 @@ class InLlamaCpp:
         if not self.dense.exists():
             from_blocks(target, Work(), None).write(self.dense)
         self.dense.touch()
+        states = through(stack, first_states(stack, window, job.scratch), range(len(stack)), job.scratch)
+        target.try_head(states[0])
         if self.programs is None:
             say(
                 f"llama.cpp is not here, so the file's dequantized weights will be scored, and nothing timed. "
                 f"{HOW_TO_GET}"
             )
             return
-        states = through(stack, first_states(stack, window, job.scratch), range(len(stack)), job.scratch)
         *_, divergence, count = sums_in(self.programs, [self.dense], window, FinalStates(stack, states), job.scratch)[
             0, 0
         ]

@@ -6,6 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch.nn.functional as F
+from torch import Tensor
+
 from paring.formats.coded import Format
 from paring.formats.ggml import GGML_TYPES, GgmlType
 from paring.graph.experts import EXPERT
@@ -15,10 +18,37 @@ from paring.targets.llamacpp.gguf_file import GgufWriter
 from paring.targets.llamacpp.vocabulary import Vocabulary
 
 _ENTRY_BYTES = 128  # at most, for a tensor's name, shape and padding
-_HEAD_BITS = 6
+_HEAD_BITS = {256: 6, 32: 5}  # the fewest, by the widest block that the head may have
+_POSITIONS = 128
+_TOLERATED = 0.005  # the divergence that wide blocks of activations may add
+
+
+def _as_bytes(x: Tensor, block: int) -> Tensor:
+    """Round as llama.cpp does before a product: to 8 bits, with one scale for each of the weight's blocks."""
+    groups = x.reshape(*x.shape[:-1], -1, block)
+    scale = groups.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
+    return ((groups / scale).round() * scale).flatten(-2)
 
 
 class LlamaCppTarget(LanguageTarget):
+    head_block = 256
+
+    def try_head(self, states: Tensor) -> None:
+        """Keep the K types from the head if they would harm its inputs, given the last block's output `states`.
+
+        A few huge activations, as GPT-2 has there, leave few levels for the 255 others that share their scale.
+        """
+        head, losses = self.stack.model.get_output_embeddings(), []
+        if head.weight.shape[1] % 256:
+            return
+        with self.stack.head_on_device():
+            dense = self.stack.logits(states := states[:, -_POSITIONS:])[0].log_softmax(1)
+            for block in _HEAD_BITS:
+                with head.register_forward_pre_hook(lambda _, given, block=block: _as_bytes(given[0], block)):
+                    rounded = self.stack.logits(states)[0].log_softmax(1)
+                losses.append(F.kl_div(rounded, dense, reduction="batchmean", log_target=True))
+        self.head_block = 32 if losses[0] - losses[1] > _TOLERATED else 256
+
     @cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.tokenizer)
@@ -37,14 +67,18 @@ class LlamaCppTarget(LanguageTarget):
         """
         model, asked = self.stack.model, GGML_TYPES.get(self.settings["format"]) if bits is None else None
         least = bits or (asked.bits if asked else self.settings["weight_bits"])
-        if bits is None and name == self.stack.ends[0 if self.stack.is_tied else 1] and least < _HEAD_BITS:
-            asked, least = None, _HEAD_BITS
+        is_head = name == self.stack.ends[0 if self.stack.is_tied else 1]
+        if bits is None and is_head and least < _HEAD_BITS[self.head_block]:
+            asked, least = None, _HEAD_BITS[self.head_block]
         able: list[GgmlType] = [t for t in GGML_TYPES.values() if inputs % t.block == 0 and (t.has_zero or not pruned)]
+        able = [kind for kind in able if not is_head or kind.block <= self.head_block]
         if not able:
             note_skipped(model, name, "quant", "its inputs are no multiple of 32, so it stays in 16 bits")
             return []
         widest = asked if asked in able else next(kind for kind in able if kind.bits >= least)
-        if asked not in (None, widest):
+        if is_head and self.head_block < 256 and least < 8 and asked is not widest:
+            note_fallback(model, name, f"it is {widest.title}, since a K type would round its inputs too coarsely")
+        elif asked not in (None, widest):
             cause = "its inputs are no multiple of 256" if inputs % asked.block else f"{asked.title} has no exact zero"
             note_fallback(model, name, f"it is {widest.title}, since {cause}")
         return [*(kind for kind in able if kind.bytes_for(1, inputs) < widest.bytes_for(1, inputs)), widest]
