@@ -47,7 +47,8 @@ def paired_drop(task: Task, outputs: Iterable[Any], dense: Iterable[Any], target
     """The `drop` from the dense score, in the metric's points, with its standard error and its 95% interval.
 
     The error is the jackknife's, so it serves any metric whose statistics add up. Where few samples differ it would
-    be near zero, so that of a share never falls below what one more differing sample or pixel would give.
+    be near zero, so that of a share never falls below what one more differing sample or pixel would give. Where every
+    sample differs by an amount of its own, as in a cosine, it needs no such floor.
     """
     count = sum(map(len, targets))
     size = -(-count // getattr(task, "most_blocks", _MOST_BLOCKS))
@@ -81,9 +82,10 @@ def drop_between(task: Task, sides: list[list[Any]], count: int) -> dict[str, fl
     try:
         without = torch.tensor([drop(totals[0] - a, totals[1] - b) for a, b in zip(*sides, strict=True)]).double()
         variance = float(without.var(correction=0)) * (len(without) - 1)
+        ties = len(without) < 3 or len(without.unique()) <= len(without) / 2 + 1
     except ParingError:  # one block holds all that has a label
-        variance = scale**2
-    lost, error = drop(*totals), math.sqrt(variance + (scale / scored) ** 2 * task.metric.is_share)
+        variance, ties = scale**2, True
+    lost, error = drop(*totals), math.sqrt(variance + (scale / scored) ** 2 * task.metric.is_share * ties)
     return {"drop": lost, "drop_error": error, "drop_low": lost - _Z * error, "drop_high": lost + _Z * error}
 
 
