@@ -16,6 +16,7 @@ from torch import nn
 
 from paring.cli.composition import Request, compose, hydra_for, record_of
 from paring.cli.search import run_search
+from paring.cli.steps import run_steps
 from paring.config.choices import only_rounds
 from paring.errors import ParingError
 from paring.files import read_mapping
@@ -146,7 +147,9 @@ def compress(
         if implied and task is None and "task" not in map(key_of, words):
             words.insert(2, f"task={implied}")
         files = {"model": digest_of(source.model)}
-        if max_drop is None:
+        if max_drop is None and "steps" in map(key_of, words):
+            folder = run_steps(Request("train", words, files=files), source)
+        elif max_drop is None:
             record, folder = _composed(Request("train", words, files=files))
             if record.config["task"]["kind"] == "auto" and only_rounds(record.config):  # whose defaults follow the task
                 kind = source(record.config, Bars(enabled=False)).data.task["kind"]

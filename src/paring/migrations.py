@@ -66,3 +66,10 @@ def pickled_options(state: Mapping[str, Any]) -> dict[str, Any]:
     known = {_PICKLED_OPTIONS.get(key, key): value for part in parts for key, value in part.items()}
     known |= dict(zip(("start_epoch", "end_epoch"), state.get("window", ()), strict=False))
     return known | {"teacher": state.get("source"), "acc_loss_threshold": state.get("threshold")}
+
+
+def add_cause_of_stop(trial: dict[str, Any]) -> None:
+    """A search of format 1 may tell why a trial was stopped only by its other fields."""
+    if trial["status"] == "stopped":
+        hopeless = trial.get("reason", "").startswith("it was far below")
+        trial.setdefault("stopped", "slow" if "steps" in trial else "hopeless" if hopeless else "late")

@@ -1,14 +1,17 @@
 """How a search judges trials and chooses the next, on made-up results."""
 
+import json
 import math
 from dataclasses import asdict
+from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import torch
-from running import config_of
+from running import config_of, read_json
 
 from paring.cli.composition import Request, compose, hydra_for, plain_values
-from paring.records.searches import best_of
+from paring.records.searches import best_of, lineage, read_search
 from paring.reports.labels import short_label
 from paring.search.candidates import candidates
 from paring.search.judgement import judged_drop
@@ -77,7 +80,7 @@ def test_a_lucky_trial_is_held_to_its_divergence_and_an_unlucky_one_is_not_forgi
 def simulated(harm, slots=1, methods=(), step=0.2):
     """A search of 1,200 s in a world where the drop is `harm` times the damage, and a step takes `step` seconds."""
     search = {"goal": "latency", "max_drop": 2, "survey": FACTS, "trials": [], "dense": {"latency_ms": 4, "seconds": 5}}
-    search["trials"].append({"recipe": asdict(Recipe(bits=7)), "origin": "safe", "status": "running"})
+    search["trials"].append({"number": 1, "recipe": asdict(Recipe(bits=7)), "origin": "safe", "status": "running"})
     world, space, spent = (
         {candidate.recipe.shape: candidate for candidate in candidates(FACTS, "latency", 7)},
         space_of(),
@@ -88,7 +91,7 @@ def simulated(harm, slots=1, methods=(), step=0.2):
             candidate, steps = world[Recipe(**trial["recipe"]).shape], trial["recipe"]["steps"]
             figures = {"judged_drop": harm * candidate.damage, "drop_low": -1, "latency_ms": candidate.cost}
             if steps * step > trial.get("allowed_seconds", math.inf):
-                trial.update(status="stopped", steps=(steps := 10))
+                trial.update(status="stopped", stopped="slow", steps=(steps := 10))
             else:
                 trial.update(status="finished", validation=figures, steps=steps)
             trial.update(train_seconds=steps * step, seconds=30 + steps * step)
@@ -96,6 +99,7 @@ def simulated(harm, slots=1, methods=(), step=0.2):
         for _ in range(slots):
             if found := (proposer := Proposer(search, space, list(methods), 60, 0)).next(1200 - spent):
                 search["trials"].append({"recipe": asdict(found[0]), "origin": found[1], "status": "running"})
+                search["trials"][-1]["number"] = len(search["trials"])
                 search["trials"][-1]["allowed_seconds"] = proposer.clock.allowed(1200 - spent)
     return search, spent, min(candidate.cost for candidate in world.values() if harm * candidate.damage <= 2)
 
@@ -137,7 +141,7 @@ def test_the_sampler_takes_over_at_the_edge_and_a_users_method_gets_a_turn():
 def test_what_the_user_has_fixed_is_left_alone(words, absent, present):
     space = space_of(*words.split())
     recipe = Recipe(0.5, 0.3 if space.varies("shrink") else 1, 0.5, 4, 90, 1e-3)
-    overrides = space.overrides(recipe)
+    overrides = space.overrides(recipe, Recipe())
     assert set(present.split()) <= set(overrides) and not [o for o in overrides if o.startswith(tuple(absent.split()))]
     config_of(*words.split(), *overrides)
 
@@ -154,3 +158,47 @@ def test_what_the_user_has_fixed_is_left_alone(words, absent, present):
 )
 def test_labels_are_short(words, label):
     assert short_label(config_of(*words.split())) == label
+
+
+def test_each_trial_goes_on_from_one_that_it_can_be_cut_from():
+    search = simulated(4)[0]
+    line = [Recipe(**trial["recipe"]) for trial in lineage(search, best_of(search))]
+    assert len(line) > 2 and all(later.can_follow(earlier) for earlier, later in pairwise(line))
+    assert sum(recipe.steps for recipe in line) > 1.5 * max(trial["recipe"]["steps"] for trial in search["trials"])
+    assert not Recipe(channels=0.5).can_follow(Recipe(channels=0.4))
+    assert not Recipe(channels=0.5, blocks=1).can_follow(Recipe())
+
+
+def test_a_step_cuts_only_what_its_parent_has_left_and_its_label_counts_all():
+    space, earlier = space_of(), Recipe(0.5, 0.5, bits=7, blocks=1)
+    words = space.overrides(recipe := Recipe(0.5, 0.3, bits=7, steps=90, blocks=1), earlier)
+    assert {"shrink=channels", "shrink.macs=0.6"} <= set(words) and "resize=input" not in words
+    assert space.label(recipe, config_of(*words)) == "50% resolution + 1 block fewer + 30% MACs + int8"
+    assert "shrink.count=2" in space.overrides(Recipe(0.5, 0.5, bits=7, blocks=3), earlier)
+    assert space.carries and not space_of("shrink=channels").carries and not space_of("trainer.max_epochs=2").carries
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [({"steps": 3}, "slow"), ({"reason": "it was far below the dense model after 50%"}, "hopeless"), ({}, "late")],
+)
+def test_a_stored_search_gains_the_cause_of_each_stop(tmp_path, fields, cause):
+    stored = read_json(Path(__file__).parents[1] / "fixtures/281720f/search/search.json")
+    stored["trials"].append({"status": "stopped", "reason": "the time ran out", **fields})
+    (tmp_path / "search.json").write_text(json.dumps(stored))
+    assert read_search(tmp_path / "search.json")["trials"][-1]["stopped"] == cause
+
+
+def test_a_cosine_of_few_samples_has_the_interval_of_their_spread():
+    class Cosines:
+        metric = Metric("cosine", higher_is_better=True, points=100)
+
+        def statistics(self, output, target):
+            return torch.stack([output.sum(), torch.tensor(len(target))])
+
+        def scores(self, statistics):
+            return {"cosine": float(statistics[0] / statistics[1])}
+
+    cosines, ones = 1 - torch.arange(1.0, 7) / 1000, torch.ones(6)
+    found = paired_drop(Cosines(), [cosines], [ones], [ones])
+    assert found["drop_error"] == pytest.approx(float(100 * cosines.std() / 6**0.5), rel=0.01)

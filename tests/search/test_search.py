@@ -3,6 +3,7 @@
 import shlex
 import shutil
 import signal
+from dataclasses import replace
 
 import pytest
 import torch
@@ -26,6 +27,8 @@ from paring.errors import ParingError
 from paring.run import trials
 from paring.run.launch import run_job
 from paring.run.processes.process import Interrupted
+from paring.search.proposals import Proposer
+from paring.search.recipes import Recipe
 from paring.search.schedule import Clock
 
 QUICK = ["search.max_epochs=2", "search.max_drop=10", "search.minutes=10"]
@@ -96,6 +99,33 @@ def test_the_winner_alone_sees_the_test_split_and_its_command_makes_it_again(tmp
 
 
 @pytest.mark.processes
+def test_a_winner_that_went_on_from_other_trials_is_made_again_without_them(tmp_path, tiny, jobs, monkeypatch, capsys):
+    first = Recipe(channels=0.8, bits=7, steps=3, lr=1e-3)
+    recipes = iter([first, replace(first, blocks=1, parent=2), replace(first, blocks=1, channels=0.4, parent=3)])
+    monkeypatch.setattr(Proposer, "next", lambda *_: (recipe := next(recipes, None)) and (recipe, "ladder"))
+    words = [
+        "model._target_=networks.deep",
+        "weights=null",
+        "baseline.epochs=1",
+        "search.goal=size",
+        "search.max_drop=100",
+    ]
+    found = search(folder := tmp_path / "search", *tiny, *words)
+    sizes = [trial["validation"]["bytes"] for trial in found["trials"]]
+    assert sizes == sorted(sizes, reverse=True) and found["best"] == 4 and found["survey"]["blocks"]
+    assert "1 block fewer + 40% weights + int8: " in capsys.readouterr().out
+    command, shipped = read_json(folder / "best/summary.json")["command"], (folder / "best/model.onnx").read_bytes()
+    shutil.rmtree(folder)
+    words = [*shlex.split(command)[1:], f"hydra.run.dir={tmp_path / 'again'}"]
+    assert main(words) == 0 and (tmp_path / "again/model.onnx").read_bytes() == shipped
+    assert read_json(tmp_path / "again/summary.json")["command"] == command
+    assert [read_json(tmp_path / f"again/steps/{n}/summary.json")["exported"]["packed_bytes"] for n in "12"] == sizes[
+        1:3
+    ]
+    assert main(words) == 0 and capsys.readouterr().out.count("has finished already") == 3
+
+
+@pytest.mark.processes
 def test_a_failed_trial_does_not_end_it_and_an_interrupted_search_repeats_nothing(tmp_path, tiny, jobs, capsys):
     def disturb(name):
         if name == "002":
@@ -125,7 +155,7 @@ def test_it_says_so_if_nothing_meets_the_tolerance_and_stops_a_hopeless_trial(tm
     assert "Nothing met the tolerance of 1 points. The nearest is 99.5% sparse" in said and "cannot resolve" in said
     assert "came out of the training data" not in said
     found = search(tmp_path / "stopped", *tiny, *words.split(), "trainer.max_epochs=4", "optim.lr=1e-6", status=1)
-    assert found["trials"][0]["status"] == "stopped" and "after 50% of its training" in capsys.readouterr().err
+    assert found["trials"][0]["stopped"] == "hopeless" and "after 50% of its training" in capsys.readouterr().err
 
 
 @pytest.mark.processes
@@ -135,7 +165,7 @@ def test_a_trial_that_would_overrun_stops_at_once_and_leaves_its_pace(tmp_path, 
     monkeypatch.setattr(trials, "_EARLY", (0, 1e12))
     found = search(tmp_path, *tiny, "search.trials=2", "search.max_drop=0.01")
     slow = found["trials"][1]
-    assert slow["status"] == "stopped" and "would have taken" in slow["reason"] and found["best"] == 1
+    assert slow["stopped"] == "slow" and "would have taken" in slow["reason"] and found["best"] == 1
     assert slow["steps"] == 1 < slow["recipe"]["steps"] and slow["train_seconds"] > 0
 
 
@@ -179,6 +209,9 @@ def test_a_regression_has_a_relative_tolerance_and_goes_on_with_its_label_and_th
         ("search search.max_drop=-1", "search.max_drop"),
         ("search search.methods=[prune/nope]", "prune/nope is not a method"),
         ("search target=tensorrt", "needs a target that runs here"),
+        ("train steps=quant=ptq", "must be a list"),
+        ("train steps=[quant=ptq,seed=1]", "all steps share seed"),
+        ("train steps=[quant=ptq,quant=pqt]", "quant=pqt is not an option"),
         ("train search.minutes=3", "is for `paring search`"),
     ],
 )

@@ -210,3 +210,12 @@ def test_a_tokenizer_that_llama_cpp_lacks_is_refused(tmp_path, job, capsys):
     text.write_text(prose(900, 0))
     assert main(["train", *job, f"model.name={source}", f"data.train={text}", f"hydra.run.dir={tmp_path / 'run'}"]) == 1
     assert "cannot write this WordPiece tokenizer" in capsys.readouterr().err
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize(("outlier", "kind"), [(0.0, "Q6_K"), (300.0, "Q5_0")])
+def test_a_head_with_a_huge_input_gets_no_k_type(tmp_path, outlier, kind):
+    model = random_language_model("gpt2", hidden_size=256, num_hidden_layers=1)
+    model.transformer.ln_f.bias.data[5], model.lm_head.weight.data[:, 5] = outlier, 0
+    result = compressed(tmp_path, model, "quant=ptq", "quant.format=q4_k")
+    assert types_in(result.path)["token_embd.weight"] == kind

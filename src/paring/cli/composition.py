@@ -253,7 +253,7 @@ def record_of(request: Request, composed: DictConfig, settings: Any, *, among_ot
     choices = {group: choice for group, choice in settings.runtime.choices.items() if "/" not in group}
     values, typed, inherited = plain_values(composed), typed_keys(request, overrides), set[str]()
     if isinstance(values.get("start"), str):
-        taken, inherited = _inherit(values, typed, choices)
+        taken, inherited = _inherit(values, typed, choices, quiet=among_others)
         choices |= taken
     give_defaults(values, typed | inherited)
     config, files = validate(values), dict(request.files)

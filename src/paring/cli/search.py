@@ -25,6 +25,7 @@ from paring.cli.composition import (
 )
 from paring.cli.hydra_internals import Hydra
 from paring.cli.jobs import jobs_at_once, launcher_failure, remove_credentials, run_apart, share_of_cores
+from paring.cli.steps import step_record
 from paring.config.language import is_language, needs_whole_model
 from paring.config.validation import require_files
 from paring.errors import ParingError, not_among
@@ -163,8 +164,8 @@ def search_command(args: argparse.Namespace) -> None:
         folder = Path(typed["resume"]).expanduser().absolute()
         words = [*_stored_overrides(folder, words), *(word for word in words if key_of(word) != "hydra.run.dir")]
         words.append(path_override("hydra.run.dir", folder))
-    if "sweeps" in typed:
-        raise ParingError("a search chooses its own trials, so it takes no sweeps=")
+    for key in typed.keys() & {"sweeps", "steps"}:
+        raise ParingError(f"a search chooses its own trials, so it takes no {key}=")
     request = Request("search", words, args.config_dir, args.config_name)
     if not args.cfg:
         run_search(request)
@@ -194,10 +195,10 @@ def run_search(request: Request, source: Any = None) -> Path:
             else []
         )
 
-        def record_for(overrides: Sequence[str]) -> Record:
-            wanted = replace(request, command="train", overrides=[*base, f"threads={record.threads}", *overrides])
-            trial = record_of(wanted, config := compose(hydra, wanted), config.hydra, among_others=True)
-            return replace(trial, group=path.name, threads=record.threads)
+        each = replace(request, command="train", overrides=[*base, f"threads={record.threads}"])
+
+        def record_for(steps: Sequence[Sequence[str]], start: Path | None) -> Record:
+            return replace(step_record(hydra, each, steps, start), group=path.name, threads=record.threads)
 
         from paring.search.language import LanguageLoop
         from paring.search.loop import Launcher, Loop, Outcome

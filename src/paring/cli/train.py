@@ -9,6 +9,7 @@ from hydra.types import RunMode
 
 from paring.cli.composition import Request, compose, hydra_for, record_of, show_config
 from paring.cli.resumption import resumed, supply_again
+from paring.cli.steps import run_steps
 from paring.errors import ParingError
 from paring.run.launch import run_job
 from paring.run.processes.launchers import Launch, find_launch
@@ -43,7 +44,12 @@ def launch(command: str, args: argparse.Namespace) -> None:
             raise ParingError(
                 f"a scan is of the dense model, so {override} would have no effect; see sensitivity.kinds"
             )
-    request = Request(command, overrides, args.config_dir, args.config_name)
+    request, keys = Request(command, overrides, args.config_dir, args.config_name), set(map(key_of, overrides))
+    if "steps" in keys:
+        if command != "train" or args.cfg or args.multirun or keys & {"sweeps", "resume"} or find_launch(lambda: 1):
+            raise ParingError("steps= is for one run of `paring train`, with no sweep, resume=, --cfg or torchrun")
+        run_steps(request)
+        return
     ranks = None if args.cfg else find_launch(lambda: 1 if args.multirun else _wanted_ranks(request))
     if ranks is not None and ranks.rank:
         _follow(request, ranks)

@@ -6,6 +6,7 @@ from typing import Any, Literal, NotRequired, TypedDict, cast
 
 from paring.errors import ParingError, name_some
 from paring.files import read_mapping, require_format
+from paring.migrations import add_cause_of_stop
 
 FORMAT = 1
 NAME = "search.json"
@@ -20,10 +21,13 @@ class Trial(TypedDict):
     """`safe`, `ladder`, `method` or `sampler`: what proposed it."""
     recipe: dict[str, Any]
     overrides: list[str]
-    """What it adds to the search's own."""
+    """What it adds to the search's own. Its cuts count from those of its recipe's `parent`."""
     command: str
     status: Literal["running", "finished", "failed", "stopped"]
     reason: NotRequired[str]
+    """Why it failed or was stopped, in words."""
+    stopped: NotRequired[Literal["hopeless", "slow", "late"]]
+    """It scored far too low; or its pace, in `steps` and `train_seconds`, was too slow; or the time ran out."""
     allowed_seconds: NotRequired[float]
     """For its training, where the search chose the length."""
     seconds: NotRequired[float]
@@ -62,9 +66,12 @@ def measured(search: Search) -> list[Trial]:
     return [trial for trial in search["trials"] if trial["status"] == "finished"]
 
 
-def was_too_slow(trial: Trial) -> bool:
-    """It was stopped for its pace, which `steps` and `train_seconds` give. It tells nothing of its recipe's drop."""
-    return trial["status"] == "stopped" and "steps" in trial
+def lineage(search: Search, trial: Trial) -> list[Trial]:
+    """Return the trials that lead from the dense model to this one, which comes last."""
+    line = [trial]
+    while parent := line[0]["recipe"].get("parent"):
+        line.insert(0, search["trials"][parent - 1])
+    return line
 
 
 def passes(search: Search, trial: Trial) -> bool:
@@ -78,9 +85,20 @@ def best_of(search: Search) -> Trial | None:
     return min(measured(search), key=lambda trial: trial["validation"]["judged_drop"], default=None)
 
 
+def frontier_of(search: Search) -> list[Trial]:
+    """Return the trials that are the best for some tolerance, from the cheapest up."""
+    front: list[Trial] = []
+    for trial in sorted(measured(search), key=lambda trial: trial["validation"][COSTS[search["goal"]]]):
+        if not front or trial["validation"]["judged_drop"] < front[-1]["validation"]["judged_drop"]:
+            front.append(trial)
+    return front
+
+
 def read_search(path: Path) -> Search:
     content = read_mapping(path)
     require_format(content.get("format"), FORMAT, path)
     if missing := sorted(Search.__required_keys__ - content.keys()):
         raise ParingError(f"{path} lacks {name_some(missing)}")
+    for trial in content["trials"]:
+        add_cause_of_stop(trial)
     return cast(Search, content)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from paring.records.metrics import ACCURACY, Metric, metric_in
-from paring.records.searches import Search, best_of, measured, passes
+from paring.records.searches import Search, Trial, best_of, frontier_of, measured, passes
 from paring.records.summaries import NOISE, Summary, is_faster, shipped_bytes
 from paring.reports.curves import aggregate
 from paring.reports.labels import job_title
@@ -92,6 +92,19 @@ def _object(found: Frontier, objections: Sequence[str]) -> None:
         found.met, found.file = False, None
 
 
+def _other_points(search: Search, folder: Path, best: Trial) -> list[str]:
+    """Name each other file that no trial beats in both cost and drop, with the tolerance that would choose it."""
+    lines, metric = [], metric_in(search)
+    for trial in (trial for trial in frontier_of(search) if trial is not best):
+        figures, path = trial["validation"], folder / "trials" / f"{trial['number']:03}" / trial["file"]
+        lines.append(
+            f"Also on the frontier: {trial['label']}, {gains(figures)}, counts as "
+            f"{metric.shown_points(figures['judged_drop'])} points: {path}"
+        )
+    again = "To test one of those, repeat the search in its folder with a search.max_drop just above that figure."
+    return [*lines, again] if lines else []
+
+
 def search_frontier(search: Search, folder: Path, winner: Summary | None) -> Frontier:
     metric, dense, tolerance = metric_in(search), search["dense"], search["max_drop"]
     points = {
@@ -123,7 +136,7 @@ def search_frontier(search: Search, folder: Path, winner: Summary | None) -> Fro
         f"{dense['samples']:,.0f} validation samples. There it has {_loss(figures, 'them', metric)}, which counts as "
         f"{metric.shown_points(figures['judged_drop'])} once the luck of choosing is allowed for."
     )
-    found.notes += _unresolved(figures, tolerance)
+    found.notes += _unresolved(figures, tolerance) + _other_points(search, folder, best)
     found.notes += [f"Warning: {text}" for text in best.get("warnings", [])]
     _object(found, (winner or {}).get("objections", []))
     if search.get("val_may_be_learned"):

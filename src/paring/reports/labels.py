@@ -25,7 +25,11 @@ def _part(group: str, section: Mapping[str, Any], language: bool) -> str:
     if (group, kind) in (("shrink", "channels"), ("prune", "channel")):
         return _cut(section)
     if (group, kind) == ("shrink", "blocks"):
-        return f"{section['count']} blocks fewer" if section.get("count") else f"blocks for {_cut(section)}"
+        return (
+            f"{count} block{'s' * (count > 1)} fewer"
+            if (count := section.get("count"))
+            else f"blocks for {_cut(section)}"
+        )
     if (group, kind) == ("resize", "input"):
         return f"{100 * section.get('scale', 1):.0f}% resolution"
     if group == "prune" and kind in ("asp", "srste", "obs", "gradual", "magnitude", "sensitive", "init", "imp", "rigl"):
@@ -47,9 +51,8 @@ def _part(group: str, section: Mapping[str, Any], language: bool) -> str:
 def short_label(config: Mapping[str, Any]) -> str:
     groups = [group for group in ("resize", "shrink", "prune", "quant") if isinstance(config.get(group), Mapping)]
     language = (config.get("data") or {}).get("kind") == "text"
-    return (
-        " + ".join(_part(g, config[g], language) for g in groups if config[g].get("kind", "none") != "none") or "dense"
-    )
+    parts = [_part(group, config[group], language) for group in groups if config[group].get("kind", "none") != "none"]
+    return " + ".join(["an earlier run"] * bool(config.get("start")) + parts) or "dense"
 
 
 def job_title(config: Mapping[str, Any]) -> str:

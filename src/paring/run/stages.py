@@ -73,9 +73,9 @@ from paring.run.training.optimization import Optimization
 from paring.run.training.ranks import joined, launched, ranks
 from paring.run.training.saver import Saver
 from paring.run.training.trainer import announce_device, determinism, fit
-from paring.run.trials import PACE, Deadline, GivingUp, Pacing, TrialOrder, ship_trial
+from paring.run.trials import Deadline, GivingUp, Pacing, TrialOrder, ship_trial
 from paring.run.workload import Source, configured_model, from_config, input_record
-from paring.seeding import seed_everything
+from paring.seeding import derive_seed, seed_everything
 from paring.targets.choice import TARGETS
 from paring.tasks import imitates
 
@@ -155,9 +155,9 @@ def _train(job: Job, logger: Logger, shard: Shard, trial: TrialOrder | None = No
     monitor = Monitor("Compression", bars, lambda _: None, config["trainer"]["log_every_n_steps"])
     callbacks: list[Callback] = [*methods, monitor, *own_callbacks(config)]
     if trial and "hopeless" in trial and shard.world == 1:
-        callbacks.append(GivingUp(trial["hopeless"]))
+        callbacks.append(GivingUp(trial["hopeless"], folder.path))
     if trial and "seconds" in trial and shard.world == 1:
-        callbacks.append(Pacing(trial["seconds"], monitor, folder.path / PACE))
+        callbacks.append(Pacing(trial["seconds"], monitor, folder.path))
     if trial and "deadline" in trial:
         callbacks.append(Deadline(trial["deadline"]))
     watched: dict[str, Any] = {
@@ -196,7 +196,8 @@ def _train(job: Job, logger: Logger, shard: Shard, trial: TrialOrder | None = No
     resume_from = folder.checkpoint if "optimizer_states" in checkpoint else None
     place: dict[str, Any] = {"shard": shard, "logger": logger, "root": folder.path / "lightning"}
     data = data.in_batches_of(config["data"].get("tuning_batch_size"))
-    fit(module, data, settings, callbacks, seed=config["seed"], checkpoint=resume_from, **place)
+    seed = derive_seed(config["seed"], record.step) if record.step else config["seed"]  # each step sees other batches
+    fit(module, data, settings, callbacks, seed=seed, checkpoint=resume_from, **place)
 
 
 def _finish(job: Job) -> Checkpoint:

@@ -16,8 +16,8 @@ from paring.run.stored import compressed_model, unpacked
 from paring.run.training.monitor import Monitor
 
 RESULT = "trial.json"
-PACE = "pace.json"
-HOPELESS = "it was far below the dense model"
+STOP = "stop.json"
+"""What a trial that stops itself adds to its entry in the search."""
 _JUDGED_FROM = 0.4  # of the training, before which a high learning rate hides how good the model is
 _WARM_SECONDS = 10  # before which the first, slow steps weigh too much
 _EARLY = (0.03, 0.25)  # of the seconds allowed: enough to tell the pace, and few enough to start again
@@ -33,8 +33,8 @@ class TrialOrder(TypedDict, total=False):
 
 
 class GivingUp(Callback):
-    def __init__(self, limit: float) -> None:
-        self.limit = limit
+    def __init__(self, limit: float, folder: Path) -> None:
+        self.limit, self.folder = limit, folder
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module: Any = pl_module
@@ -42,7 +42,8 @@ class GivingUp(Callback):
         if not trainer.sanity_checking and _JUDGED_FROM <= done < 0.75:
             score = float(trainer.callback_metrics[f"val/{metric.name}"])
             if score < self.limit if metric.higher_is_better else score > self.limit:
-                raise HopelessError(f"{HOPELESS} after {done:.0%} of its training, at {score:.4g}")
+                write_json(self.folder / STOP, {"stopped": "hopeless"})
+                raise HopelessError(f"it was far below the dense model after {done:.0%} of its training: {score:.4g}")
 
 
 class Deadline(Callback):
@@ -55,16 +56,16 @@ class Deadline(Callback):
 
 
 class Pacing(Callback):
-    """Leaves the pace in `path`, for the search to plan with."""
+    """Leaves the pace in `folder`, for the search to plan with."""
 
-    def __init__(self, limit: float, monitor: Monitor, path: Path) -> None:
-        self.limit, self.monitor, self.path = limit, monitor, path
+    def __init__(self, limit: float, monitor: Monitor, folder: Path) -> None:
+        self.limit, self.monitor, self.folder = limit, monitor, folder
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         seconds, steps = self.monitor.seconds, trainer.global_step
         early = steps and max(_WARM_SECONDS, _EARLY[0] * self.limit) <= seconds <= _EARLY[1] * self.limit
         if early and (needed := seconds / steps * self.monitor.total) > self.limit:
-            write_json(self.path, {"steps": steps, "train_seconds": seconds})
+            write_json(self.folder / STOP, {"stopped": "slow", "steps": steps, "train_seconds": seconds})
             raise HopelessError(f"its training would have taken {needed:.0f} s, and it had {self.limit:.0f} s")
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from paring.search.recipes import Recipe
 
-_LASTING = {"scale": 1.0, "channels": 1.0, "sparsity": 0.6, "bits": 0.6}
+_LASTING = {"scale": 1.0, "channels": 1.0, "blocks": 0.5, "sparsity": 0.6, "bits": 0.6}
 """The share of each kind's damage that fine-tuning leaves, against that of a cut, which has been refitted already."""
 _FULL_BITS = 7
 
@@ -25,27 +25,19 @@ def candidates(facts: Mapping[str, Any], goal: str, bits: int | None) -> list[Ca
     untouched: dict[str, list[Any]] = {
         "scale": [1.0, 1.0, 0.0],
         "channels": [1.0, 1.0, 0.0, 1.0],
+        "blocks": [0, 1.0, 0.0],
         "sparsity": [0.0, 1.0, 0.0],
     }
-    curves = {name: [first, *facts[name]] for name, first in {**untouched, "bits": [bits, 1.0, 0.0]}.items()}
+    curves = {name: [first, *facts.get(name, ())] for name, first in {**untouched, "bits": [bits, 1.0, 0.0]}.items()}
     found = []
     for points in product(*curves.values()):
-        scale, channels, sparsity, width = points
-        recipe = Recipe(scale[0], channels[0], sparsity[0], width[0])
+        scale, channels, blocks, sparsity, width = points
+        recipe = Recipe(scale[0], channels[0], sparsity[0], width[0], blocks=blocks[0])
         stored = recipe.bits or 32  # a packed file has a bit for each weight, and the values of those that are left
         each = min(stored, 1 + stored * (1 - recipe.sparsity)) / (32 if bits is None else _FULL_BITS)
         damage = sum(_LASTING[name] * point[2] for name, point in zip(curves, points, strict=True))
-        cost = channels[1] * (scale[1] if goal == "latency" else each)
+        cost = channels[1] * blocks[1] * (scale[1] if goal == "latency" else each)
         # A narrow model makes worse use of the processor, its teacher does not shrink, and rounding takes time.
-        effort = (scale[1] * channels[3]) ** 0.45 * (1.4 if stored < _FULL_BITS else 1)
+        effort = (scale[1] * channels[3]) ** 0.45 * blocks[1] ** 0.7 * (1.4 if stored < _FULL_BITS else 1)
         found.append(Candidate(recipe, cost, damage, effort))
     return sorted(found, key=lambda candidate: (candidate.cost, candidate.damage))
-
-
-def front(every: list[Candidate]) -> list[Candidate]:
-    """Those that no cheaper one matches in damage."""
-    kept: list[Candidate] = []
-    for candidate in every:
-        if not kept or candidate.damage < kept[-1].damage:
-            kept.append(candidate)
-    return kept

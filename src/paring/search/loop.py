@@ -13,7 +13,7 @@ from paring.config.schema import Config
 from paring.errors import ParingError
 from paring.files import read_mapping
 from paring.records.metrics import metric_in
-from paring.records.searches import Trial, best_of, measured, passes
+from paring.records.searches import Trial, best_of, lineage, measured, passes
 from paring.registry import GROUPS
 from paring.reports.answers import MAY_BE_LEARNED, gains
 from paring.reports.labels import short_label
@@ -21,11 +21,11 @@ from paring.reports.terminal import say, warn
 from paring.run.processes.process import SIGNALS, Interrupted
 from paring.run.shipping.closing import close_search, log_trial
 from paring.run.storage.records import Record
-from paring.run.trials import HOPELESS, PACE, RESULT, TrialOrder
+from paring.run.trials import RESULT, STOP, TrialOrder
 from paring.run.workload import Source, from_config
 from paring.search.evaluator import Evaluator
 from paring.search.judgement import judged_drop
-from paring.search.proposals import Proposer
+from paring.search.proposals import Proposer, recipe_in
 from paring.search.recipes import Recipe, Space
 from paring.search.survey import survey
 from paring.search.trial_log import TrialLog
@@ -57,8 +57,8 @@ class Outcome:
 class Launcher:
     run: Callable[[Sequence[Order]], list[Outcome]]
     """Returns when all have ended."""
-    record_for: Callable[[Sequence[str]], Record]
-    """Of the `train` command with these overrides after the search's own."""
+    record_for: Callable[[Sequence[Sequence[str]], Path | None], Record]
+    """Of the `train` command with the search's own overrides and these steps. The last starts from that folder."""
     slots: int = 1
     source: Source | None = None
 
@@ -78,7 +78,7 @@ class Loop:
         if fresh := not (dense.path / RESULT).exists():
             plain: Any = {**self.config, **{group: {"kind": "none"} for group in GROUPS}, "logger": {"kind": "none"}}
             plain["trainer"] = {**plain["trainer"], "max_epochs": 0, "max_steps": -1}
-            record = replace(self.launcher.record_for([]), config=cast(Config, plain))
+            record = replace(self.launcher.record_for([[]], None), config=cast(Config, plain))
             record.identify()
             (outcome,) = self.launcher.run([Order(record, dense.path, {}, quiet=False)])
             if outcome.error is not None:
@@ -108,8 +108,17 @@ class Loop:
         batches = 3 * self.evaluator.data.batch_count("test") + 1.5 * self.evaluator.data.batch_count("val")
         return float(self.search["dense"]["seconds"] + 10 + self.search["survey"]["forward_seconds"] * batches)
 
+    def _record_of(self, trial: Trial) -> Record:
+        line = lineage(self.search, trial)
+        start = self.log.folder(line[-2]).path if len(line) > 1 else None
+        return self.launcher.record_for([step["overrides"] for step in line], start)
+
+    def _overrides(self, recipe: Recipe) -> list[str]:
+        earlier = recipe_in(self.search["trials"][recipe.parent - 1]) if recipe.parent else Recipe()
+        return self.space.overrides(recipe, earlier)
+
     def _add(self, recipe: Recipe, origin: str, seconds: float = 0.0) -> None:
-        overrides = self.space.overrides(recipe)
+        overrides = self._overrides(recipe)
         trial = Trial(
             number=len(self.search["trials"]) + 1,
             label=" ".join(overrides),
@@ -122,8 +131,9 @@ class Loop:
         if recipe.steps and seconds:
             trial["allowed_seconds"] = seconds
         try:
-            record = self.launcher.record_for(overrides)
-            trial.update({"label": short_label(record.config), "command": record.shell_command()})
+            record = self._record_of(trial)
+            label = self.space.label(recipe, record.config) if recipe.parent else short_label(record.config)
+            trial.update({"label": label, "command": record.shell_command()})
         except ParingError as error:
             trial.update({"status": "failed", "reason": str(error), "seconds": 0.0})
             warn(f"trial {trial['number']} ({trial['label']}) failed: {error}")
@@ -156,11 +166,11 @@ class Loop:
             say(f"Trial {trial['number']}: {gains(figures)}, {change} points: {verdict} the tolerance")
         except Exception as error:  # a file that the runtime refuses has errors of the runtime's own
             SIGNALS.check()
-            if slow := outcome.error is not None and (job.folder / PACE).exists():
-                pace = read_mapping(job.folder / PACE)
-                trial.update({"steps": pace["steps"], "train_seconds": pace["train_seconds"]})
-            stopped = slow or outcome.late or str(error).startswith(HOPELESS)
-            trial.update({"status": "stopped" if stopped else "failed", "reason": str(error)})
+            if outcome.late:
+                trial["stopped"] = "late"
+            elif outcome.error is not None and (job.folder / STOP).exists():
+                trial.update(cast(Trial, read_mapping(job.folder / STOP)))
+            trial.update({"status": "stopped" if "stopped" in trial else "failed", "reason": str(error)})
             warn(f"trial {trial['number']} ({trial['label']}) {trial['status']}: {error}")
         self.log.save()
         self.log.keep_best()
@@ -173,9 +183,9 @@ class Loop:
         deadline = time.time() + self.log.left - self._reserve() + spare if len(self.search["trials"]) > 1 else None
         jobs = []
         for trial in trials:
-            record, folder = self.launcher.record_for(trial["overrides"]), self.log.folder(trial).path
-            jobs.append(Order(record, folder, self._order(trial), deadline))
+            jobs.append(Order(self._record_of(trial), self.log.folder(trial).path, self._order(trial), deadline))
             length = f", {steps} steps" if (steps := trial["recipe"]["steps"]) else ""
+            length += f" after trial {parent}" if (parent := recipe_in(trial).parent) else ""
             say(f"{self._standing()} Trying {trial['number']}: {trial['label']}{length}")
         for trial, job, outcome in zip(trials, jobs, self.launcher.run(jobs) if jobs else (), strict=True):
             self._settle(trial, job, outcome)
@@ -194,7 +204,9 @@ class Loop:
             found = proposer.next(left := self.log.left - self._reserve())
             if found is None or len(trials) >= settings["trials"]:
                 break
-            if self.space.overrides(found[0]) in [trial["overrides"] for trial in proposer.tried]:
+            if (self._overrides(found[0]), found[0].parent) in [
+                (t["overrides"], recipe_in(t).parent) for t in proposer.tried
+            ]:
                 break
             self._add(*found, proposer.clock.allowed(left))
         return len(trials) > before
@@ -217,9 +229,7 @@ class Loop:
         self.log.keep_best()
         if (best := best_of(self.search)) is not None and not self.log.best.summary.exists():
             say(f"Scoring {best['label']} on the test split")
-            (outcome,) = self.launcher.run(
-                [Order(self.launcher.record_for(best["overrides"]), self.log.best.path, None)]
-            )
+            (outcome,) = self.launcher.run([Order(self._record_of(best), self.log.best.path, None)])
             if outcome.error is not None:
                 raise ParingError(f"the winner's run failed: {outcome.error}\nIts files are in {self.log.best.path}")
             self.search["test_scorings"] += 1

@@ -1,7 +1,8 @@
 """The next recipe to try.
 
-The survey orders all recipes by damage, so finding the edge of the tolerance is a search along one line. Once that
-edge is found, Optuna varies the learning rate and the mix of methods just beyond it.
+The survey orders all recipes by damage, so finding the edge of the tolerance is a search along one line. Each trial
+goes on from the best trained one that it can be cut from, so the edge moves outwards as the training adds up.
+Once that edge is found, Optuna varies the learning rate and the mix of methods just beyond it.
 """
 
 import math
@@ -9,15 +10,15 @@ from dataclasses import replace
 from typing import Any
 
 from paring.records.metrics import metric_in
-from paring.records.searches import COSTS, Search, Trial, best_of, measured, passes, was_too_slow
-from paring.run.trials import HOPELESS
-from paring.search.candidates import Candidate, candidates, front
+from paring.records.searches import COSTS, Search, Trial, best_of, measured, passes
+from paring.search.candidates import Candidate, candidates
 from paring.search.recipes import Recipe, Space
 from paring.search.schedule import Clock
 
-_GAIN, _JUMP, _AIM = 0.9, 2.5, 0.85
+_GAIN, _JUMP, _AIM = 0.92, 2.0, 0.85
 _FIRST_DAMAGE = 0.085  # for each point of tolerance
 _LEARNING = 0.3  # the drop falls with this power of the steps
+_KEPT = 0.7  # the worth of training that came before a cut
 _MIXES = 4
 
 
@@ -28,7 +29,7 @@ def recipe_in(trial: Trial) -> Recipe:
 class Proposer:
     def __init__(self, search: Search, space: Space, methods: list[str], max_epochs: int, seed: int) -> None:
         self.search, self.space, self.methods, self.seed = search, space, methods, seed
-        self.tried = [trial for trial in search["trials"] if not was_too_slow(trial)]
+        self.tried = [trial for trial in search["trials"] if trial.get("stopped") != "slow"]
         facts, safe = search["survey"], search["trials"][0]
         self.most, self.rate = max_epochs * facts["steps_per_epoch"], facts["lr"]
         bits = recipe_in(safe).bits
@@ -40,6 +41,9 @@ class Proposer:
                 bits, facts = None, {**facts, "bits": []}
             else:
                 space.careful = safe["validation"]["drop_low"] > 0 or not passes(search, safe)
+        self.parents = [
+            trial for trial in measured(search) if space.carries and trial["steps"] and not recipe_in(trial).method
+        ]
         self.every = candidates(facts, space.goal, bits)
         self.by_shape = {candidate.recipe.shape: candidate for candidate in self.every}
         self.clock = Clock(search, lambda trial: self.candidate_of(trial).effort)
@@ -47,23 +51,34 @@ class Proposer:
     def candidate_of(self, trial: Trial) -> Candidate:
         return self.by_shape.get(recipe_in(trial).shape, self.every[-1])
 
-    def _filled(self, candidate: Candidate, seconds: float, **changes: Any) -> Recipe:
+    def _learned(self, recipe: Recipe) -> float:
+        """Return what its own training and that of the trials before it are worth, in steps."""
+        if not recipe.parent:
+            return recipe.steps
+        earlier = recipe_in(self.search["trials"][recipe.parent - 1])
+        return recipe.steps + self._learned(earlier) * (1 if earlier.shape == recipe.shape else _KEPT)
+
+    def _filled(self, candidate: Candidate, seconds: float, **changes: Any) -> Recipe | None:
+        """Return the candidate with its length and its parent, or None if no one run leads to it."""
         steps = self.clock.steps(seconds, candidate.effort, self.most) if self.space.sets_length else 0
         epoch = self.search["survey"]["steps_per_epoch"]
-        return replace(
-            candidate.recipe, **{"steps": steps - steps % epoch * (steps >= 3 * epoch), "lr": self.rate, **changes}
-        )
+        steps -= steps % epoch * (steps >= 3 * epoch)
+        recipe = replace(candidate.recipe, **{"steps": steps, "lr": self.rate, **changes})
+        parents = [0] * recipe.can_follow(Recipe()) + [
+            t["number"] for t in self.parents if recipe.can_follow(recipe_in(t))
+        ]
+        return max((replace(recipe, parent=parent) for parent in parents), key=self._learned, default=None)
 
     def _best_cost(self) -> float:
         best = best_of(self.search)
         return self.candidate_of(best).cost if best is not None and passes(self.search, best) else math.inf
 
-    def _expected_drop(self, candidate: Candidate, steps: int) -> float:
+    def _expected_drop(self, candidate: Candidate, steps: float) -> float:
         """From the trials so far, the nearer and the longer the more. The drop grows as the root of the damage."""
         total = weights = 0.0
         for trial in (t for t in self.search["trials"] if t["origin"] != "safe" and t["status"] != "running"):
-            other, length = self.candidate_of(trial), recipe_in(trial).steps
-            hopeless = trial["status"] == "stopped" and trial.get("reason", "").startswith(HOPELESS)
+            other, length = self.candidate_of(trial), self._learned(recipe_in(trial))
+            hopeless = trial.get("stopped") == "hopeless"
             if other.damage > 0 and (trial["status"] == "finished" or hopeless):
                 drop = 3 * self.search["max_drop"] + self.point if hopeless else trial["validation"]["judged_drop"]
                 weight = (length + 30) / (0.1 + math.log(candidate.cost / other.cost) ** 2)
@@ -77,10 +92,10 @@ class Proposer:
             return self.search["max_drop"] * _AIM * candidate.damage / allowed
         return total / weights
 
-    def _is_beaten(self, candidate: Candidate, steps: int) -> bool:
+    def _is_beaten(self, candidate: Candidate, steps: float) -> bool:
         """Whether a recipe that does no more damage has missed with about as much training, or is under way."""
         for trial in (trial for trial in self.tried if trial["origin"] == "ladder"):
-            other, long_enough = self.candidate_of(trial), recipe_in(trial).steps >= 0.7 * steps
+            other, long_enough = self.candidate_of(trial), self._learned(recipe_in(trial)) >= 0.75 * steps
             if other == candidate and (trial["status"] in ("running", "failed") or passes(self.search, trial)):
                 return True
             missed = trial["status"] in ("finished", "stopped") and not passes(self.search, trial)
@@ -93,9 +108,10 @@ class Proposer:
         floor = min(tried) / _JUMP if tried else 0.0
         open_candidates = [
             (candidate, recipe)
-            for candidate in front(self.every)
+            for candidate in self.every
             if floor <= candidate.cost <= _GAIN * best
-            and not self._is_beaten(candidate, (recipe := self._filled(candidate, seconds)).steps)
+            and (recipe := self._filled(candidate, seconds))
+            and not self._is_beaten(candidate, self._learned(recipe))
         ]
         # Short trials read low, so a near miss is followed by a moderate step back, while there is time for another.
         near = [
@@ -107,10 +123,9 @@ class Proposer:
             open_candidates = [
                 entry for entry in open_candidates if entry[0].cost <= _JUMP * max(near)
             ] or open_candidates
-        for candidate, recipe in open_candidates:
-            if self._expected_drop(candidate, recipe.steps) <= _AIM * self.search["max_drop"]:
-                return recipe
-        return open_candidates[-1][1] if open_candidates else None
+        drops = {recipe: self._expected_drop(candidate, self._learned(recipe)) for candidate, recipe in open_candidates}
+        within = (recipe for recipe, drop in drops.items() if drop <= _AIM * self.search["max_drop"])
+        return next(within, None) or min(drops, key=drops.__getitem__, default=None)
 
     def _with_a_method(self, seconds: float) -> Recipe | None:
         waiting = [m for m in self.methods if m not in [trial["recipe"]["method"] for trial in self.tried]]
@@ -124,10 +139,10 @@ class Proposer:
 
         best = self._best_cost()
         beyond = sorted(
-            (candidate for candidate in self.every if candidate.cost <= _GAIN * best),
+            (c for c in self.every if c.cost <= _GAIN * best and self._filled(c, seconds)),
             key=lambda candidate: candidate.damage,
         )
-        if not beyond or not self._filled(beyond[0], seconds).steps + (not self.space.sets_length):
+        if not beyond or (self.space.sets_length and not self.clock.steps(seconds, beyond[0].effort, self.most)):
             return None
         shapes: dict[str, Any] = {
             "lr": optuna.distributions.FloatDistribution(self.rate / 4, self.rate * 4, log=True),

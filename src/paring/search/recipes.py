@@ -6,11 +6,13 @@ from typing import Any
 
 from paring.config.defaults import defaults_of
 from paring.registry import GROUPS, METHODS
+from paring.reports.labels import short_label
 from paring.run.storage.records import key_of
 
 ENDS = ("@first", "@last")
 """Few weights, which matter most. A new head's are small, so a ranking across layers would take them all."""
-_GOALS = {"latency": "shrink.macs", "size": "shrink.weights"}
+_GOALS = {"latency": "macs", "size": "weights"}
+_REPEATABLE = ("none", "asp", "srste", "magnitude", "gradual", "obs")
 _OWN = {
     "resize": ("input",),
     "shrink": ("channels",),
@@ -44,10 +46,18 @@ class Recipe:
     format: str | None = None
     size: int | None = None
     """A language model's budget, in bytes."""
+    parent: int = 0
+    """The number of the trial that it goes on from, or 0. Its cuts count from the dense model all the same."""
 
     @property
     def shape(self) -> tuple[object, ...]:
-        return self.scale, self.channels, self.sparsity, self.bits
+        return self.scale, self.channels, self.sparsity, self.bits, self.blocks
+
+    def can_follow(self, earlier: "Recipe") -> bool:
+        """Return whether one run makes this of `earlier`. It undoes nothing, and has one way to `shrink`."""
+        smaller = self.scale <= earlier.scale and self.channels <= earlier.channels and self.blocks >= earlier.blocks
+        coarser = self.sparsity >= earlier.sparsity and (self.bits or 32) <= (earlier.bits or 32)
+        return smaller and coarser and (self.channels == earlier.channels or self.blocks == earlier.blocks)
 
 
 def fixed_keys(values: Mapping[str, Any], typed: Collection[str]) -> set[str]:
@@ -90,13 +100,28 @@ class Space:
     def sets_length(self) -> bool:
         return not self.fixed & {"trainer.max_epochs", "trainer.max_steps"}
 
-    def _steps(self, recipe: Recipe, trains: bool) -> dict[str, dict[str, object]]:
+    @property
+    def carries(self) -> bool:
+        """Whether a trial may go on from another. A cut that the user has fixed would be made again in each."""
+        uncut = all(self.config[group]["kind"] == "none" for group in ("resize", "shrink"))
+        return self.sets_length and uncut and self.config["prune"]["kind"] in _REPEATABLE
+
+    def label(self, recipe: Recipe, config: Mapping[str, Any]) -> str:
+        """Return the label of all that has been done since the dense model, given the `config` of the last step."""
+        parts: list[Any] = [{"resize": {"kind": "input", "scale": recipe.scale}}] * (recipe.scale < 1)
+        parts += [{"shrink": {"kind": "blocks", "count": recipe.blocks}}] * (recipe.blocks > 0)
+        parts += [{"shrink": {"kind": "channels", _GOALS[self.goal]: recipe.channels}}] * (recipe.channels < 1)
+        own = "prune", "quant", *([recipe.method.partition("=")[0]] if recipe.method else [])
+        labels = map(short_label, [*parts, {group: config[group] for group in own}])
+        return " + ".join(label for label in labels if label != "dense") or "dense"
+
+    def _steps(self, recipe: Recipe, earlier: Recipe, trains: bool) -> dict[str, dict[str, object]]:
         groups: dict[str, dict[str, object]] = {}
-        if recipe.scale < 1:
+        if recipe.scale < earlier.scale:
             groups["resize"] = {"resize": "input", "resize.scale": recipe.scale}
-        if recipe.channels < 1:
+        if (share := round(recipe.channels / earlier.channels, 4)) < 1:
             widths = {"shrink.round_to": self.facts["round_to"], "shrink.max_ratio": self.facts["max_ratio"]}
-            groups["shrink"] = {"shrink": "channels", _GOALS[self.goal]: recipe.channels, **widths}
+            groups["shrink"] = {"shrink": "channels", f"shrink.{_GOALS[self.goal]}": share, **widths}
             groups["shrink"] |= (
                 {}
                 if trains or self.config["data"]["kind"] in ("table", "custom", "given")
@@ -111,8 +136,8 @@ class Space:
             if narrow:
                 ends = "{@first:{weight_bits:7},@last:{weight_bits:7}}"
                 groups["quant"] |= {"quant.weight_bits": recipe.bits, "quant.overrides": ends}
-        if recipe.blocks:
-            groups["shrink"] = {"shrink": "blocks", "shrink.count": recipe.blocks}
+        if recipe.blocks > earlier.blocks:
+            groups["shrink"] = {"shrink": "blocks", "shrink.count": recipe.blocks - earlier.blocks}
         for key, value in {"quant.format": recipe.format, "quant.size_budget": recipe.size}.items():
             groups |= {"quant": {"quant": "ptq", key: value}} if value else {}
         if trains and self.facts:
@@ -121,10 +146,10 @@ class Space:
             groups["distill"] = {"distill": "kd"} | ({"distill.features": 40} if self.facts["features"] else {})
         return groups
 
-    def overrides(self, recipe: Recipe) -> list[str]:
-        """Nothing that the user has fixed is among them."""
+    def overrides(self, recipe: Recipe, earlier: Recipe) -> list[str]:
+        """Return what makes `recipe` of `earlier`. Nothing that the user has fixed is among them."""
         trains = recipe.steps > 0 if self.sets_length else self.config["trainer"]["max_epochs"] > 0
-        groups = self._steps(recipe, trains)
+        groups = self._steps(recipe, earlier, trains)
         if recipe.method is not None:
             group, kind = recipe.method.split("=")
             offered = METHODS[group][kind].options.keys()

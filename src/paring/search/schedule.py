@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable
 
-from paring.records.searches import Search, Trial, measured, was_too_slow
+from paring.records.searches import Search, Trial, measured
 
 _SHARES = (0.13, 0.18, 0.28, 0.45)  # short trials find the edge, and long ones push it
 _OVERHEADS = 3.5  # in the shortest trial
@@ -18,10 +18,11 @@ class Clock:
         facts, done = search["survey"], measured(search)
         self.trained = [trial for trial in done if trial["steps"] and trial["origin"] != "safe"]
         self.dense_step: float = facts["step_seconds"] * 1.7  # with its teacher, its optimizer and its data
-        if timed := [trial for trial in search["trials"] if trial in self.trained or was_too_slow(trial)]:
+        slow = [trial for trial in search["trials"] if trial.get("stopped") == "slow"]
+        if timed := [trial for trial in search["trials"] if trial in self.trained or trial in slow]:
             self.dense_step = timed[-1]["train_seconds"] / timed[-1]["steps"] / effort(timed[-1])
         # A trial that was too slow shows that much of a step, such as an embedding's update, does not shrink.
-        self.least_step = min(t["train_seconds"] / t["steps"] for t in timed) if any(map(was_too_slow, timed)) else 0.0
+        self.least_step = min(t["train_seconds"] / t["steps"] for t in timed) if slow else 0.0
         others = [trial["seconds"] - trial["train_seconds"] for trial in done if trial["origin"] != "safe"]
         first = done[0]["seconds"] - done[0]["train_seconds"] if done else search["dense"]["seconds"]
         self.overhead: float = statistics.median(others[-3:]) if others else first + facts["seconds"]

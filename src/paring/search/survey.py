@@ -7,8 +7,8 @@ import math
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
-from itertools import islice
+from contextlib import ExitStack, suppress
+from itertools import accumulate, islice
 from typing import Any
 
 import torch
@@ -18,14 +18,19 @@ from paring.calibration.ranges import calibrate
 from paring.config.schema import Config
 from paring.data.batches import Data
 from paring.errors import ParingError, ParingWarning
+from paring.graph.axes import of_size
 from paring.graph.calls import call, copy_of, device_of, evaluating, flat_output, probe
+from paring.graph.channels.attention import opened_attention
+from paring.graph.channels.edits import Cuts, remove_channels
 from paring.graph.inputs import Inputs
 from paring.graph.layouts import faster_layout
+from paring.graph.weights import WEIGHTED
 from paring.layers.adoption import adopt
+from paring.layers.compressed import compressed_layers
 from paring.layers.folds import reestimate_bn
 from paring.layers.grids import quantize
-from paring.layers.macs import layer_macs
 from paring.layers.pruners import prune_magnitude
+from paring.methods.blocks.callback import prune_blocks, residual_blocks
 from paring.methods.channels.planner import ChannelPlanner
 from paring.methods.kd.features import with_last_map
 from paring.methods.resize.callback import resize_input
@@ -38,6 +43,7 @@ from paring.trees import first_tensor
 
 _SAMPLES, _JUDGED, _MAX_RATIO = 256, 128, 0.95
 _CPU_BATCH = 32  # a CPU is hardly faster for each sample with more, and minutes allow few steps
+_FOR_AN_OUTPUT, _FOR_A_LAYER = 100, 500_000  # the MACs that take as long as writing a value, and as starting a kernel
 _STEP = 0.8  # from one share of the channels to the next
 
 
@@ -48,15 +54,41 @@ def _scales(side: int) -> list[float]:
     return [round(size / side, 4) for size in sorted(sizes, reverse=True) if 4 <= size < side]
 
 
-def _channels(planner: ChannelPlanner, goal: str) -> list[list[float]]:
+def _cost(model: nn.Module, example: Inputs, goal: str) -> float:
+    """Return its weights, or the time of one sample in MACs. In a narrow model, most of that is not arithmetic."""
+    if goal == "size":
+        return sum(parameter.numel() for parameter in model.parameters())
+    costs: list[int] = []
+
+    def count(layer: Any, _: object, output: object) -> None:
+        if isinstance(output, Tensor):
+            costs.append(output.numel() * (layer.raw_weight[0].numel() + _FOR_AN_OUTPUT) + _FOR_A_LAYER)
+
+    with ExitStack() as hooks, opened_attention(model):
+        for layer in (layer for layer in compressed_layers(model).values() if isinstance(layer, WEIGHTED)):
+            hooks.enter_context(layer.register_forward_hook(count))
+        probe(model, example)
+    return sum(costs) or 1
+
+
+def _channels(planner: ChannelPlanner, goal: str, cost: Callable[[Cuts], float]) -> list[list[float]]:
     left, curve = planner.macs_left if goal == "latency" else planner.weights_left, list[list[float]]()
     for step in range(1, 25):
         if (counts := planner.by_score(left, share := float(f"{_STEP**step:.2g}"))) is None:
             break
-        point = [share, left(counts), sum(planner.damage(root, count) for root, count in counts.items())]
+        point = [share, cost(planner.cuts(counts)), sum(planner.damage(root, count) for root, count in counts.items())]
         if not curve or point[1] < curve[-1][1]:
             curve.append([*point, planner.macs_left(counts)])
     return curve
+
+
+def _blocks(dense: nn.Module, batches: list[Inputs], cost: Callable[[Cuts], float]) -> list[list[float]]:
+    count = 2 * len(edits := residual_blocks(dense, batches[0])) // 3
+    found = prune_blocks(copy_of(dense), batches, count=count, refit=False) if count else {}
+    return [
+        [number, cost({name: {edits[name]: []} for name in list(found)[:number]}), damage]
+        for number, damage in enumerate(accumulate(found.values(), max), 1)
+    ]
 
 
 def _step_seconds(model: nn.Module, inputs: Inputs, *, halved: bool) -> float:
@@ -106,7 +138,8 @@ def survey(config: Config, data: Data, dense: nn.Module, space: Space) -> dict[s
     ]
     few = batches[: -(-_JUDGED // len(first_tensor(batches[0])))]
     example = few[0][:2] if isinstance(few[0], Tensor) else few[0]
-    layers, macs = adopt(dense, example), layer_macs(dense, example)[1]
+    layers, one = adopt(dense, example), of_size(dense, data.typical, config["export"]["latency_batch"])
+    whole = _cost(dense, one, space.goal)
     expected = torch.cat([probe(dense, inputs) for inputs in few])
     timed = time.perf_counter()
     with evaluating(dense):
@@ -121,15 +154,19 @@ def survey(config: Config, data: Data, dense: nn.Module, space: Space) -> dict[s
         "lr": 2e-3 if normalised else 1e-4 if config["model"].get("pretrained") else 5e-4,
         "round_to": 16 if space.goal == "latency" and widths[len(widths) // 2] >= 64 else 8 if widths[-1] > 32 else 4,
         "max_ratio": _MAX_RATIO,
-        **{name: [] for name in ("scale", "channels", "sparsity", "bits")},
+        **{name: [] for name in ("scale", "channels", "blocks", "sparsity", "bits")},
     }
 
     def add(name: str, setting: float, change: Callable[[nn.Module], object]) -> None:
         with suppress(ParingError):  # the model does not allow it
             change(model := copy_of(dense))
             errors = torch.cat([probe(model, inputs) for inputs in few]) - expected
-            share = layer_macs(model, example)[1] / macs
+            share = _cost(model, one, space.goal) / whole
             facts[name].append([setting, share, min(float(errors.square().sum() / expected.square().sum()), 10.0)])
+
+    def cost_after(cuts: Cuts) -> float:
+        remove_channels(model := copy_of(dense), cuts)
+        return _cost(model, one, space.goal) / whole
 
     def pruned(model: nn.Module, sparsity: float) -> None:
         prune_magnitude(model, sparsity, exclude=ENDS)
@@ -155,5 +192,8 @@ def survey(config: Config, data: Data, dense: nn.Module, space: Space) -> dict[s
             with suppress(ParingError):
                 options: dict[str, Any] = {"round_to": facts["round_to"], "max_ratio": _MAX_RATIO, "inputs": batches}
                 planner = ChannelPlanner(copy_of(dense), example, score="obs", progress=lambda *_: None, **options)
-                facts["channels"] = _channels(planner, space.goal)
+                facts["channels"] = _channels(planner, space.goal, cost_after)
+        if space.varies("shrink") and "shrink" not in space.fixed:
+            with suppress(ParingError):
+                facts["blocks"] = _blocks(dense, few[: -(-len(few) // 2)], cost_after)
     return facts | {"seconds": time.perf_counter() - began}

@@ -29,7 +29,7 @@ _JUDGED = 128  # samples on which a removal's damage is measured
 _ALIKE = 0.2  # the least correlation between a residual block's input and its output
 
 
-def _residual_blocks(model: nn.Module, example: Inputs) -> dict[str, str]:
+def residual_blocks(model: nn.Module, example: Inputs) -> dict[str, str]:
     """Return the edit that removes each block: an item of a list, with several layers, that runs once and whose
     output resembles its input. Of nested ones, the innermost count."""
     calls: dict[str, list[str | None]] = {}
@@ -91,7 +91,7 @@ def prune_blocks(
     inputs: Sequence[Inputs] = stored_inputs(model, batches)
     while len(few) < len(inputs) and sum(len(first_tensor(batch)) for batch in few) < _JUDGED:
         few.append(inputs[len(few)])
-    order, edits = list(adopt(model, few[0])), _residual_blocks(model, few[0])
+    order, edits = list(adopt(model, few[0])), residual_blocks(model, few[0])
     for glob in (glob for glob in exclude if not any(fnmatchcase(name, glob) for name in edits)):
         raise ParingError(f"shrink.exclude: {glob!r} matches no residual block. The blocks are: {name_some(edits)}")
     expected, (each, total) = torch.cat([probe(model, batch) for batch in few]), layer_macs(model, few[0])

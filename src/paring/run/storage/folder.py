@@ -129,10 +129,11 @@ class RunFolder:
                 raise ParingError(f"{self.path} has a {name}, which a run would overwrite; set hydra.run.dir")
             return
         record.follow_defaults_of(earlier)
-        # The data is checked by its fingerprint, wherever it now lies.
-        changed = differences(
-            earlier.config_beside(record), record.config, movable_keys(record.config) * bool(record.config["resume"])
+        # The data is checked by its fingerprint, and an earlier step by its digest, wherever they now lie.
+        movable = movable_keys(record.config) * bool(record.config["resume"]) + ("start",) * (
+            record.step * earlier.step > 0
         )
+        changed = differences(earlier.config_beside(record), record.config, movable)
         changed += [f"  command: {earlier.command} -> {record.command}"] * (earlier.command != record.command)
         changed += [] if record.config["resume"] else record.changed_files(earlier) + record.changed_unseen(earlier)
         if not changed:

@@ -112,6 +112,10 @@ class Record:
     """The name of the private file that holds the text which is given to the user's own code."""
     first_defaults: bool = False
     """The run began under the first release, whose defaults it keeps."""
+    step: int = 0
+    """How many steps have led to the run that this one starts from."""
+    from_dense: list[str] = field(default_factory=list)
+    """Then, the overrides that make all those steps and this one again, as they may be shared."""
 
     def follow_defaults_of(self, earlier: "Record") -> None:
         """The command that began a run goes on with it, although a default has changed since."""
@@ -186,7 +190,9 @@ class Record:
         return record
 
     def shell_command(self) -> str:
+        words = self.from_dense or shared_overrides(self.overrides, self.config)
         if self.config["model"]["kind"] == "given":
-            words = [o for o in self.overrides if key_of(o) not in ("model", "data")]
-            return f"paring.compress(model, data, {shlex.join(shared_overrides(words, self.config))!r})"
-        return shlex.join(["paring", self.command, *self.flags, *shared_overrides(self.overrides, self.config)])
+            return (
+                f"paring.compress(model, data, {shlex.join(o for o in words if key_of(o) not in ('model', 'data'))!r})"
+            )
+        return shlex.join(["paring", self.command, *self.flags, *words])

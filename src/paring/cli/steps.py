@@ -1,0 +1,76 @@
+"""`steps=[...]`: several runs in one command, each of which goes on from the one before it."""
+
+import json
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from paring.cli.composition import Request, compose, hydra_for, record_of
+from paring.cli.hydra_internals import Hydra
+from paring.config.language import is_language
+from paring.errors import ParingError
+from paring.registry import GROUPS
+from paring.reports.terminal import say
+from paring.run.launch import run_job
+from paring.run.storage.commands import CALL_AGAIN, path_override
+from paring.run.storage.records import Record, key_of
+from paring.run.storage.sharing import shared_overrides
+
+_OF_A_STEP = (*GROUPS, "optim", "trainer", "calibration", "checkpoint", "data.tuning_batch_size")
+_MOST_STEPS = 1000
+
+
+def _steps_in(text: str) -> list[list[str]]:
+    try:
+        steps = [shlex.split(step) for step in yaml.load(text, yaml.BaseLoader)] if text.startswith("[") else []
+    except (yaml.YAMLError, ValueError, AttributeError):
+        steps = []
+    if not 0 < len(steps) <= _MOST_STEPS:
+        raise ParingError(
+            f'steps must be a list of up to {_MOST_STEPS:,} recipes, as in \'steps=["shrink=channels","quant=qat"]\''
+        )
+    for key in (key_of(word) for step in steps for word in step):
+        if not any(f"{key}.".startswith(f"{own}.") for own in _OF_A_STEP):
+            raise ParingError(f"all steps share {key}, so set it outside steps")
+    return steps
+
+
+def step_record(hydra: Hydra, request: Request, steps: Sequence[Sequence[str]], start: Path | None) -> Record:
+    """Return the record of the last of `steps`. `start` is the folder of the one before it."""
+    added = [] if start is None else [path_override("start", start), "weights=null"]
+    own = replace(request, overrides=[*request.overrides, *steps[-1], *added])
+    record = record_of(own, composed := compose(hydra, own), composed.hydra, among_others=True)
+    if len(steps) > 1:
+        shared = shared_overrides([o for o in request.overrides if not key_of(o).startswith("hydra")], record.config)
+        recipes = [" ".join(shlex.quote(w) if " " in w else w for w in shared_overrides(step)) for step in steps]
+        record.step, record.from_dense = len(steps) - 1, [*shared, f"steps={json.dumps(recipes)}"]
+    return record
+
+
+def run_steps(request: Request, source: Any = None) -> Path:
+    """Run each step that has not finished. The last has the run's folder, and the others lie in its `steps/`."""
+    steps = _steps_in([o for o in request.overrides if key_of(o) == "steps"][-1].partition("=")[2].strip())
+    request = replace(request, overrides=[o for o in request.overrides if key_of(o) != "steps"])
+    with hydra_for(request) as hydra:
+        home = Path(str(compose(hydra, request).hydra.run.dir)).expanduser().absolute()
+        for step in steps:  # a mistake in the last is named before the first has run
+            if is_language(step_record(hydra, request, [step], None).config):
+                raise ParingError("a language model's methods act in one run, so it takes no steps")
+    folders = [*(home / "steps" / str(number) for number in range(1, len(steps))), home]
+    for index, folder in enumerate(folders):
+        with hydra_for(request) as hydra:
+            record = step_record(hydra, request, steps[: index + 1], folders[index - 1] if index else None)
+        say(f"Step {index + 1} of {len(steps)}")
+        try:
+            run_job(record, folder, in_sweep=True, source=source)
+        except BaseException:
+            again = f"repeat the command with {path_override('hydra.run.dir', home)}"
+            say(f"To go on with all steps, {CALL_AGAIN.format(str(home)) if source else again}")
+            raise
+    if len(steps) > 1:
+        say(f"To compare the steps: {shlex.join(['paring', 'report', str(home), '-o', 'steps.html'])}")
+    return home
