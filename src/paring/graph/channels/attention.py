@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from paring.graph.channels.read_weights import reads_as_calls
+
 
 def has_plain_heads(module: nn.Module) -> bool:
     """One packed projection, and no extra key or value."""
@@ -84,13 +86,14 @@ def avoid_fused_encoders(model: nn.Module) -> None:
 
 @contextmanager
 def opened_attention(model: nn.Module) -> Iterator[None]:
-    """Within, every attention calls its `out_proj`."""
+    """Within, every attention calls its `out_proj`, and any layer whose weight it would only read."""
     closed = [module for module in model.modules() if has_plain_heads(module) and "forward" not in vars(module)]
     for module in closed:
         assert isinstance(module, nn.MultiheadAttention)
         vars(module)["forward"] = NarrowAttention(module)
     try:
-        yield
+        with reads_as_calls(model):
+            yield
     finally:
         for module in closed:
             del vars(module)["forward"]

@@ -6,13 +6,14 @@ A side of a module is one of:
     tensor NAME AXIS        of a bare parameter or buffer
     number NAME             an attribute that the forward uses as a size, such as `num_heads`
     size CALL PLACE WIDTH   a size that the forward writes out or works out; see `sizes`
+    unflattened PLACE       a size of an `nn.Unflatten`
     input HEIGHT WIDTH      of the whole model: the size to which it scales its images
     bypassed LENGTH         of a whole block, which then returns its input, in a tuple of that length unless it is 0
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -39,6 +40,8 @@ def width_of(module: nn.Module, side: str) -> int | None:
     kind, *where = side.split()
     if kind == "tensor":
         return int(getattr(module, where[0]).shape[int(where[1])])
+    if kind == "unflattened":
+        return int(cast(Any, module).unflattened_size[int(where[0])])
     if where:
         return int(getattr(module, where[0]) if kind == "number" else where[2])
     if isinstance(module, WEIGHTED) and "weight" not in module._parameters:
@@ -105,6 +108,13 @@ def gather_channels(module: nn.Module, side: str, index: Tensor) -> None:
     if kind == "tensor":
         tensor = getattr(module, where[0])
         tensor.data, tensor.grad = tensor.data.index_select(int(where[1]), index.to(tensor.device)), None
+        if isinstance(module, nn.Embedding):
+            module.embedding_dim = len(index)
+            if (mask := module._buffers.get("mask")) is not None:
+                mask.data = mask.data.index_select(1, index.to(mask.device))
+    elif kind == "unflattened":
+        sizes = enumerate(vars(module)["unflattened_size"])
+        vars(module)["unflattened_size"] = tuple(len(index) if at == int(where[0]) else size for at, size in sizes)
     elif kind == "number":
         setattr(module, where[0], len(index))
     elif kind == "size":

@@ -17,6 +17,7 @@ from paring.graph.calls import in_mode, placed
 from paring.graph.channels.attention import has_plain_heads
 from paring.graph.channels.edits import is_depthwise, width_of
 from paring.graph.channels.operators import FIXED, Operators
+from paring.graph.channels.read_weights import reads_as_calls
 from paring.graph.channels.sizes import sizes_in
 from paring.graph.channels.ties import Side, Ties, varying
 from paring.graph.inputs import Inputs
@@ -27,7 +28,8 @@ from paring.trees import Call, tensors_in
 _WHOLE = (*WEIGHTED, _NormBase, nn.GroupNorm, nn.PReLU, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase, nn.Embedding)
 """The modules that are not looked into."""
 _SIZED = (*WEIGHTED, _NormBase, nn.GroupNorm, nn.PReLU, nn.LayerNorm, nn.RMSNorm)
-_HEADS = re.compile(r"(n|num)?_?(attention_|attn_)?heads?")
+_HEADS = re.compile(r"(n|num)?_?(attention_|attn_)?heads?|num_key_value_groups|n_rep")
+"""Names for the number of heads. The last two count them all where one key head serves all."""
 
 
 class _Attribute(int):
@@ -103,9 +105,14 @@ class _Flow:
                 ties.pin(operators.labels.get(x), f"its channels pass through {name}, which cannot be resized")
             for y in outputs:
                 operators.mark(y, None)
+            if isinstance(module, nn.Embedding) and "weight" in module._parameters:
+                operators.tables[Side(name, "weight")] = module.embedding_dim
+                operators.sources[outputs[0]] = {Side(name, "weight")}
             return self._heads(name, module, inputs) if has_plain_heads(module) else None
 
         read, written = (ties.labels_of(name, side, width or 0) for side, width in zip(sides, widths, strict=True))
+        if labels is not None and axis % labels.dim() == varying(labels)[0] == 1:
+            labels = ties.collapse(labels, varying(labels)[1:])  # a linear layer's output, viewed as a feature map
         if labels is not None and varying(labels) != [axis % labels.dim()]:
             ties.pin(labels, f"{name} works along another axis than its channels")
             labels = None
@@ -157,6 +164,9 @@ class _Flow:
         for place, labels, axis in counted:
             size, width = sizes[place] if sizes else -1, labels.shape[axis]
             found = [Side(name, f"size {call} {place} {width}")] * (size != -1)
+            if isinstance(module, nn.Unflatten):
+                written = enumerate(module.unflattened_size, int(module.dim) % args[0].dim())
+                found += [Side(name, f"unflattened {i}") for i, entry in enumerate(written) if entry == (axis, width)]
             if isinstance(size, _Attribute) and size.origin.name in dict(self.running):
                 found.append(size.origin)
             if len(varying(labels)) > 1 and axis != labels.dim() - 1:
@@ -168,7 +178,7 @@ class _Flow:
         given, self.running, self.calls, self.busy = placed(self.model, example), [], [], 0
         for tensor in tensors_in(given).values():
             self.operators.sources[tensor] = {FIXED}
-        with torch.no_grad(), path(given), _Calls(self._call), _Kernels(self._kernel):
+        with torch.no_grad(), path(given), _Calls(self._call), _Kernels(self._kernel), reads_as_calls(self.model):
             output = self.model(*given.args, **given.kwargs)
         for tensor in tensors_in(output).values():
             if (labels := self.operators.labels.get(tensor)) is not None:

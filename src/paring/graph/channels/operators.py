@@ -17,6 +17,7 @@ _SPLITS = ("split", "split_with_sizes", "unsafe_split")
 _MOVES = ("permute", "transpose", "t", "squeeze", "unsqueeze", "expand", "select", "unbind", "repeat", "unfold")
 _REDUCTIONS = ("sum", "mean", "amax", "amin", "max", "min", "var", "std", "var_mean", "logsumexp", "argmax")
 _SOFTMAXES = ("_softmax", "_log_softmax", "_safe_softmax")
+_ONE_HEAD = "it is the one key or value head of all the queries"
 _MIXED = "its channels are normalised or summed together, so removing one would change the others"
 
 
@@ -29,6 +30,8 @@ class Operators:
         self.sources: Any = WeakIdKeyDictionary()
         self.shapes: dict[Side, torch.Size] = {}
         """Of each source, whose `side` is its name in its module."""
+        self.tables: dict[Side, int] = {}
+        """The width of each embedding. One may shrink where it holds a bias for each head, as in T5."""
 
     def mark(self, tensor: Tensor, labels: Tensor | None) -> None:
         if labels is not None and (labels := squeezed(labels)).numel() > 1:
@@ -42,11 +45,18 @@ class Operators:
         labels: Tensor = self.labels[tensor].expand(tensor.shape)
         return labels
 
+    def holds_heads(self, labels: Tensor) -> bool:
+        return any(torch.isin(labels, heads).all() for heads, _ in self.ties.products)
+
     def meet(self, labels: Tensor, axis: int, other: Tensor) -> None:
         """`other`, which has no labels, is as long as `axis`, so its sources must shrink with it."""
         size = labels.shape[axis]
+        of_heads = labels.dim() == 4 and varying(labels) == [axis] == [1] and self.holds_heads(labels)
         for source in self.sources.get(other, ()):
-            if source == FIXED:
+            if of_heads and self.tables.get(source) == size:
+                own = self.ties.labels_of(source.name, "tensor weight 1", size)
+                self.ties.tie(labels, own.reshape(-1, 1, 1))
+            elif source == FIXED or source in self.tables:
                 self.ties.pin(labels, FIXED_WIDTH)
             elif axes := [index for index, length in enumerate(self.shapes[source]) if length == size]:
                 own = self.ties.labels_of(source.name, f"tensor {source.side} {axes[-1]}", size)
@@ -86,16 +96,21 @@ class Operators:
                 sides.append(self.ties.collapse(self.labels[x], [axis]))
                 if len(sides) == 1:
                     self.ties.products.append((sides[0].flatten(), result.numel() * left.shape[-1]))
+        if len(sides) == 2 and sides[0].dim() == 3 and sides[0].shape[0] > sides[1].shape[0]:
+            self.ties.pin(sides.pop(), _ONE_HEAD)
         return self.ties.tie(*sides) if len(sides) == 2 else sides[0] if sides else None
 
     def _attention(self, query: Tensor, key: Tensor, value: Tensor, masks: Sequence[Tensor]) -> Tensor | None:
         heads = [self.ties.collapse(self.labels[x], [-2, -1]) for x in (query, key, value) if x in self.labels]
         for labels in heads[1:]:  # fewer key heads serve several query heads each
-            self.ties.tie(heads[0], labels.repeat_interleave(max(heads[0].shape[-3] // labels.shape[-3], 1), -3))
-        for mask in (m for m in masks if heads and m.dim() > 2 and m.shape[-3] == heads[0].shape[-3] > 1):
-            self.meet(heads[0], heads[0].dim() - 3, mask)
+            if heads[0].shape[-3] > labels.shape[-3] == 1:
+                self.ties.pin(labels, _ONE_HEAD)
+            else:
+                self.ties.tie(heads[0], labels.repeat_interleave(max(heads[0].shape[-3] // labels.shape[-3], 1), -3))
         macs = query.shape[:-1].numel() * key.shape[-2] * (query.shape[-1] + value.shape[-1])
         self.ties.products.extend((labels.flatten(), macs) for labels in heads[:1])
+        for mask in (m for m in masks if heads and m.dim() > 2 and m.shape[-3] == heads[0].shape[-3] > 1):
+            self.meet(heads[0], heads[0].dim() - 3, mask)
         return heads[0] if heads else None
 
     def _joined(self, parts: Sequence[Tensor], axis: int, result: Tensor) -> Tensor | None:
@@ -176,6 +191,16 @@ class Operators:
                 return [None]
         return [self.aligned(name, operands, result.shape)]
 
+    def _of_vectors(self, parts: list[Tensor]) -> Tensor | None:
+        """Label bare vectors that are joined, as BEiT's biases for queries, keys and values are."""
+        owners = [self.sources.get(x, ()) for x in parts]
+        if any(
+            len(own) != 1 or [self.shapes.get(*own)] != [x.shape] or x.dim() != 1
+            for own, x in zip(owners, parts, strict=True)
+        ):
+            return None
+        return torch.cat([self.ties.labels_of(s.name, f"tensor {s.side} 0", self.shapes[s][0]) for (s,) in owners])
+
     def apply(self, func: Callable[..., Any], args: Any, kwargs: Any, output: Any) -> None:
         results = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
         operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
@@ -183,6 +208,8 @@ class Operators:
             for result, labels in zip(results, self._follow(func, args, kwargs, results), strict=False):
                 self.mark(result, labels)
             return
+        if func.__name__.startswith("cat.") and (labels := self._of_vectors(operands)) is not None:
+            return self.mark(results[0], labels)
         sources = set() if func.__name__.startswith("new_") else {s for x in operands for s in self.sources.get(x, ())}
         for x in operands:
             self.ties.pin(self.labels.get(x), f"its channels end in {func.__name__.partition('.')[0]}")

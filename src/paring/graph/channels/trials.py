@@ -89,7 +89,8 @@ def _some_of(group: ChannelGroup) -> Tensor:
 def verdicts(trial: nn.Module, groups: Sequence[ChannelGroup], example: Inputs) -> Iterator[bool]:
     """Whether each group is safe to cut. All are tried at once, and then by halves.
 
-    A group that needs its `sizes` gets them as members.
+    A group that needs its `sizes` gets them as members. It then leaves its numbers as they are, if the forward also
+    works out a scale from them.
     """
     if not groups or is_exact(trial, cuts_for(groups, {group.root: _some_of(group) for group in groups}), example):
         yield from [True] * len(groups)
@@ -98,6 +99,9 @@ def verdicts(trial: nn.Module, groups: Sequence[ChannelGroup], example: Inputs) 
             yield from verdicts(trial, half, example)
     elif (group := groups[0]).sizes:
         group.members, group.sizes = group.members + group.sizes, []
+        yield from verdicts(trial, groups, example)
+    elif {"size", "number"} <= {member.side.split()[0] for member in group.members}:
+        group.members = [member for member in group.members if not member.side.startswith("number")]
         yield from verdicts(trial, groups, example)
     else:
         yield False

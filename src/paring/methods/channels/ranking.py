@@ -11,6 +11,7 @@ from paring.calibration.channel_damage import order_by_damage
 from paring.errors import ParingError, require_choice
 from paring.graph.channels.edits import width_of
 from paring.graph.channels.groups import ChannelGroup, channel_groups, cuts_for, scrambled
+from paring.graph.channels.read_weights import read_layers
 from paring.graph.channels.ties import FIXED_WIDTH
 from paring.graph.channels.trials import verdicts
 from paring.graph.inputs import Inputs
@@ -38,9 +39,12 @@ def cuttable_groups(
         raise ParingError("remove channels before adding masks with a pattern, whose groups a cut would break up")
     excluded, found, reasons = matching(model, exclude, f"{method}.exclude"), channel_groups(model, example), {}
     producers = {group.root: [member.name for member in group.layers(model, "out")] for group in found}
+    hidden = {name for name in read_layers(model) if layers[name].live_mask is not None}
     for group in found:
         if spared := sorted(excluded.intersection(producers[group.root])):
             reasons[group.root] = f"its channels are tied to {spared[0]}, which is excluded"
+        elif hidden.intersection(member.name for member in group.members):
+            reasons[group.root] = "its parent reads a weight that is masked already"
         elif reason := group.obstacle or group.mixed:
             reasons[group.root] = reason
         elif group.width < 2 * group.parts or group.root not in layers:
