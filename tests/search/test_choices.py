@@ -202,3 +202,13 @@ def test_a_cosine_of_few_samples_has_the_interval_of_their_spread():
     cosines, ones = 1 - torch.arange(1.0, 7) / 1000, torch.ones(6)
     found = paired_drop(Cosines(), [cosines], [ones], [ones])
     assert found["drop_error"] == pytest.approx(float(100 * cosines.std() / 6**0.5), rel=0.01)
+
+
+@pytest.mark.parametrize(("divergence", "share"), [(0.005, 0.512), (0.02, 0.21)])
+def test_what_rounding_has_cost_tells_how_deep_the_first_cut_may_be(divergence, share):
+    figures = {"drop": 8, "judged_drop": 8, "drop_low": 7.5, "divergence": divergence, "latency_ms": 1}
+    safe = {"number": 1, "recipe": asdict(Recipe(bits=7)), "origin": "safe", "status": "finished", "steps": 0}
+    safe |= {"validation": figures, "seconds": 30, "train_seconds": 0}
+    search = {"goal": "latency", "max_drop": 15, "survey": FACTS | {"imitates": True, "scale": []}, "trials": [safe]}
+    recipe = Proposer(search | {"dense": {}}, space := space_of(), [], 60, 0).next(1200)[0]
+    assert recipe.channels == pytest.approx(share, abs=0.11) and not space.careful

@@ -4,6 +4,7 @@ import copy
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
@@ -80,6 +81,8 @@ class Data(ABC):
     """The model comes trained for these classes, as a task that builds its own models has found."""
     input_names: Sequence[str] | None = None
     """The names of the exported file's inputs, where they are not the usual ones."""
+    precision: Callable[[], AbstractContextManager[None]] = nullcontext
+    """Of the training, for data that runs a model to get its targets."""
 
     def in_batches_of(self, size: int | None) -> Self:
         other = copy.copy(self)

@@ -38,6 +38,6 @@ def candidates(facts: Mapping[str, Any], goal: str, bits: int | None) -> list[Ca
         damage = sum(_LASTING[name] * point[2] for name, point in zip(curves, points, strict=True))
         cost = channels[1] * blocks[1] * (scale[1] if goal == "latency" else each)
         # A narrow model makes worse use of the processor, its teacher does not shrink, and rounding takes time.
-        effort = (scale[1] * channels[3]) ** 0.45 * blocks[1] ** 0.7 * (1.4 if stored < _FULL_BITS else 1)
+        effort = (0.3 + 0.7 * (scale[1] * channels[3]) ** 0.6 * blocks[1]) * (1.4 if stored < _FULL_BITS else 1)
         found.append(Candidate(recipe, cost, damage, effort))
     return sorted(found, key=lambda candidate: (candidate.cost, candidate.damage))

@@ -16,7 +16,8 @@ from paring.search.recipes import Recipe, Space
 from paring.search.schedule import Clock
 
 _GAIN, _JUMP, _AIM = 0.92, 2.0, 0.85
-_FIRST_DAMAGE = 0.085  # for each point of tolerance
+_FIRST_DAMAGE, _MOST_DAMAGE = 0.085, 0.4  # for each point of tolerance, and for any
+_RECOVERED = 8  # a short training divides the damage by about this
 _LEARNING = 0.3  # the drop falls with this power of the steps
 _KEPT = 0.7  # the worth of training that came before a cut
 _MIXES = 4
@@ -35,12 +36,18 @@ class Proposer:
         bits = recipe_in(safe).bits
         self.point = metric_in(search).usual_tolerance(search["dense"].get("score", 1.0)) or 1.0
         """In the metric's own points, the loss that counts as one point of accuracy does."""
+        self.rounding = {"drop": 0.0, "divergence": 0.0}
+        """What every trial loses by its rounding alone. Only against the dense model's outputs does that show."""
+        if facts.get("imitates") and passes(search, safe) and safe["validation"]["drop_low"] > 0:
+            self.rounding = safe["validation"]
         if space.varies("quant") and "quant" not in space.fixed:
             slower = safe["status"] == "finished" and safe["validation"].get("speedup", 1.0) < 1
             if safe["status"] != "finished" or (slower and space.goal == "latency"):
-                bits, facts = None, {**facts, "bits": []}
+                bits, facts, self.rounding = None, {**facts, "bits": []}, dict.fromkeys(self.rounding, 0.0)
             else:
-                space.careful = safe["validation"]["drop_low"] > 0 or not passes(search, safe)
+                space.careful = not self.rounding["drop"] and (
+                    safe["validation"]["drop_low"] > 0 or not passes(search, safe)
+                )
         self.parents = [
             trial for trial in measured(search) if space.carries and trial["steps"] and not recipe_in(trial).method
         ]
@@ -76,21 +83,25 @@ class Proposer:
     def _expected_drop(self, candidate: Candidate, steps: float) -> float:
         """From the trials so far, the nearer and the longer the more. The drop grows as the root of the damage."""
         total = weights = 0.0
+        floor = self.rounding["drop"]
         for trial in (t for t in self.search["trials"] if t["origin"] != "safe" and t["status"] != "running"):
             other, length = self.candidate_of(trial), self._learned(recipe_in(trial))
             hopeless = trial.get("stopped") == "hopeless"
             if other.damage > 0 and (trial["status"] == "finished" or hopeless):
                 drop = 3 * self.search["max_drop"] + self.point if hopeless else trial["validation"]["judged_drop"]
+                drop = math.sqrt(max(drop**2 - floor**2, (floor / 4) ** 2)) if floor else drop
                 weight = (length + 30) / (0.1 + math.log(candidate.cost / other.cost) ** 2)
                 learned = ((length + 30) / (steps + 30)) ** _LEARNING
                 total, weights = (
                     total + weight * drop * learned * (candidate.damage / other.damage) ** 0.5,
                     weights + weight,
                 )
-        if not weights:
-            allowed = _FIRST_DAMAGE * max(self.search["max_drop"] / self.point, 0.25)
-            return self.search["max_drop"] * _AIM * candidate.damage / allowed
-        return total / weights
+        if weights:
+            return math.hypot(total / weights, floor) if floor else total / weights
+        if floor:
+            return floor * math.sqrt(1 + candidate.damage / max(_RECOVERED * self.rounding["divergence"], 1e-12))
+        allowed = min(_FIRST_DAMAGE * max(self.search["max_drop"] / self.point, 0.25), _MOST_DAMAGE)
+        return self.search["max_drop"] * _AIM * candidate.damage / allowed
 
     def _is_beaten(self, candidate: Candidate, steps: float) -> bool:
         """Whether a recipe that does no more damage has missed with about as much training, or is under way."""
@@ -124,7 +135,8 @@ class Proposer:
                 entry for entry in open_candidates if entry[0].cost <= _JUMP * max(near)
             ] or open_candidates
         drops = {recipe: self._expected_drop(candidate, self._learned(recipe)) for candidate, recipe in open_candidates}
-        within = (recipe for recipe, drop in drops.items() if drop <= _AIM * self.search["max_drop"])
+        aim = _AIM * self.search["max_drop"] + (1 - _AIM) * self.rounding["drop"]
+        within = (recipe for recipe, drop in drops.items() if drop <= aim)
         return next(within, None) or min(drops, key=drops.__getitem__, default=None)
 
     def _with_a_method(self, seconds: float) -> Recipe | None:

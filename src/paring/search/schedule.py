@@ -6,7 +6,7 @@ from collections.abc import Callable
 from paring.records.searches import Search, Trial, measured
 
 _SHARES = (0.13, 0.18, 0.28, 0.45)  # short trials find the edge, and long ones push it
-_OVERHEADS = 3.5  # in the shortest trial
+_OVERHEADS = 2.5  # in the shortest trial
 _FEWEST_STEPS = 10
 _OVERRUN = 1.25
 
@@ -17,7 +17,7 @@ class Clock:
     def __init__(self, search: Search, effort: Callable[[Trial], float]) -> None:
         facts, done = search["survey"], measured(search)
         self.trained = [trial for trial in done if trial["steps"] and trial["origin"] != "safe"]
-        self.dense_step: float = facts["step_seconds"] * 1.7  # with its teacher, its optimizer and its data
+        self.dense_step: float = facts["step_seconds"] * 1.9  # with its teacher, its optimizer and its data
         slow = [trial for trial in search["trials"] if trial.get("stopped") == "slow"]
         if timed := [trial for trial in search["trials"] if trial in self.trained or trial in slow]:
             self.dense_step = timed[-1]["train_seconds"] / timed[-1]["steps"] / effort(timed[-1])
@@ -25,14 +25,14 @@ class Clock:
         self.least_step = min(t["train_seconds"] / t["steps"] for t in timed) if slow else 0.0
         others = [trial["seconds"] - trial["train_seconds"] for trial in done if trial["origin"] != "safe"]
         first = done[0]["seconds"] - done[0]["train_seconds"] if done else search["dense"]["seconds"]
-        self.overhead: float = statistics.median(others[-3:]) if others else first + facts["seconds"]
+        self.overhead: float = statistics.median(others[-3:]) if others else first + facts["seconds"] / 2
 
     def share(self, left: float) -> float:
         """The seconds for the next trial."""
         wanted = max(
             left * (_SHARES[len(self.trained)] if len(self.trained) < len(_SHARES) else 1), _OVERHEADS * self.overhead
         )
-        return wanted if left - wanted > 2.5 * self.overhead else 0.93 * left
+        return wanted if left - wanted > 2 * self.overhead else 0.93 * left
 
     def allowed(self, left: float) -> float:
         """The seconds beyond which its training is stopped, to start again with fewer steps."""

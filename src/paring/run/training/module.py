@@ -166,9 +166,11 @@ class TrainingModule(LightningModule):
             scheduler.step()
 
     def configure_optimizers(self) -> Any:
-        optimizer, steps = (
-            self.optimization.optimizer_for(self.model.parameters()),
-            int(self.trainer.estimated_stepping_batches),
+        # In bfloat16, AdamW's separate passes over the weights would take as long as the rest of a CPU's step.
+        fused = (
+            self.device.type == "cpu" and self.trainer.precision == "bf16-mixed" and not self.trainer.gradient_clip_val
         )
+        optimizer = self.optimization.optimizer_for(self.model.parameters(), fused=fused)
+        steps = int(self.trainer.estimated_stepping_batches)
         epochs = -(-steps // steps_per_epoch(self.trainer))
         return {"optimizer": optimizer, "lr_scheduler": self.optimization.schedule_for(optimizer, steps, epochs)}

@@ -46,7 +46,7 @@ class Optimization:
         progress = (step - rise) / max(total - rise, 1)
         return {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress}.get(self.schedule, 1.0)
 
-    def optimizer_for(self, parameters: Iterable[nn.Parameter]) -> Optimizer:
+    def optimizer_for(self, parameters: Iterable[nn.Parameter], *, fused: bool = False) -> Optimizer:
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         groups = [  # biases, norms and learned steps do not decay
             {"params": [p for p in trained if p.dim() > 1], "weight_decay": self.weight_decay},
@@ -55,7 +55,7 @@ class Optimization:
         if self.optimizer is None and self.kind == "sgd":
             return torch.optim.SGD(groups, self.lr, self.momentum, nesterov=self.momentum > 0, foreach=True)
         if self.optimizer is None:
-            return torch.optim.AdamW(groups, self.lr, (self.momentum, 0.999), foreach=True)
+            return torch.optim.AdamW(groups, self.lr, (self.momentum, 0.999), foreach=not fused, fused=fused or None)
         optimizer = instantiate({**self.optimizer, "lr": self.lr}, "optim", groups)
         if not isinstance(optimizer, Optimizer) or (self.weight_decay and "weight_decay" not in optimizer.defaults):
             raise ParingError(

@@ -122,6 +122,7 @@ def fit(
     def training() -> Iterator[Batch]:
         epoch, step = divmod(trainer.global_step, steps_per_epoch(trainer))
         place = seed, epoch, step * trainer.accumulate_grad_batches, shard
+        data.precision = trainer.precision_plugin.forward_context
         return data.training(*place) if task.device.type == "cpu" else data.training_on(task.device, *place)
 
     loaders = (

@@ -46,7 +46,11 @@ class DenseOutputs(Data):
             return call(self.dense, inputs)
 
     def _with_targets(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        return ((x, self.target_for(self._output(x), y)) for x, y in batches)
+        for inputs, given in batches:
+            with self.precision():
+                output = self._output(inputs)
+            output = map_tensors(lambda _, y: y.float() if y.dtype in (torch.bfloat16, torch.half) else y, output)
+            yield inputs, self.target_for(output, given)
 
     @property
     def has_classes(self) -> bool:
@@ -93,7 +97,7 @@ class DenseOutputs(Data):
         kept = self.kept.setdefault(split, Spool(()))
         for index, batch in enumerate(self.inner.evaluation(split)):
             if index == len(kept):
-                kept.append(map_tensors(lambda _, y: y.cpu(), next(self._with_targets([batch]))[1]))
+                kept.append(map_tensors(lambda _, y: y.cpu(), self.target_for(self._output(batch[0]), batch[1])))
             yield batch[0], kept[index]
 
 
