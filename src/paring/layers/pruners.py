@@ -114,8 +114,11 @@ def require_magnitude_options(
 
 def _evidence_in(model: nn.Module, batches: Iterable[Any]) -> Evidence:
     def labelled() -> Iterator[tuple[Inputs, Any]]:
-        pairs = (reading_of(model, batch)(batch) for batch in batches)
-        return (pair for pair in pairs if pair[1] is not None)
+        reading = None
+        for batch in batches:
+            reading = reading or reading_of(model, batch)
+            if (pair := reading(batch))[1] is not None:
+                yield pair
 
     return Evidence(lambda: model_inputs(model, batches), labelled)
 
