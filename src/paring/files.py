@@ -75,6 +75,11 @@ def read_text(path: Path, most_bytes: int = MAX_BYTES) -> str:
         raise ParingError(f"{path} is not UTF-8 text; save it as UTF-8") from error
 
 
+def read_lines(path: Path, most_bytes: int = MAX_BYTES) -> list[str]:
+    """Return the lines of a text, however it ends them. Unlike `splitlines`, no other character ends one."""
+    return re.split(r"\r\n?|\n", read_text(path, most_bytes))
+
+
 def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     mapping: dict[Any, Any] = {}
     for key, value in pairs:

@@ -86,6 +86,20 @@ def test_a_yolo_line_that_cannot_be_right_is_named(tmp_path, line, cause):
         data_in(tmp_path)
 
 
+@pytest.mark.parametrize("ending", [b"\r", b"\r\n"])
+def test_other_line_endings_give_the_same_boxes(tmp_path, ending):
+    expected = data_in(write_yolo(tmp_path, scenes(FEW))).fingerprint
+    for path in tmp_path.rglob("*.txt"):
+        path.write_bytes(path.read_bytes().replace(b"\n", ending))
+    assert data_in(tmp_path).fingerprint == expected
+
+
+def test_an_empty_coco_file_is_no_split_without_labels(tmp_path):
+    (write_coco(tmp_path, scenes(FEW)) / "test" / "_annotations.coco.json").write_text("")
+    with pytest.raises(ParingError, match="is not valid JSON"):
+        data_in(tmp_path)
+
+
 def test_a_classifier_on_boxes_is_told_what_they_need(tmp_path):
     with pytest.raises(ParingError, match="needs a detector"):
         data_in(write_coco(tmp_path, scenes(FEW)), "model.name=resnet18")

@@ -137,7 +137,11 @@ def write_tagged(root, form):
 
 def test_conll_files_and_json_lines_give_the_same_data(tmp_path, text_job):
     forms = enumerate(["{} NN B-NP {}", "{}\t{}", "jsonl"])
-    found = [data_of(*text_job, *write_tagged(tmp_path / str(number), form)) for number, form in forms]
+    tagged, *others = (write_tagged(tmp_path / str(number), form) for number, form in forms)
+    found = [data_of(*text_job, *words) for words in (tagged, *others)]
+    for path in (path for path in (tmp_path / "0").rglob("*") if path.is_file()):
+        path.write_bytes(path.read_bytes().replace(b"\n", b"\r"))
+    found.append(data_of(*text_job, *tagged))
     assert len({data.fingerprint for data in found}) == 1 and found[0].classes == ["B-MOOD", "B-THING", "I-MOOD", "O"]
     inputs, target = next(found[0].evaluation("test"))
     words = found[0].encoder.tokenizer.convert_ids_to_tokens(inputs["input_ids"][target >= 0])

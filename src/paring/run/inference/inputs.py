@@ -20,7 +20,7 @@ from paring.data.tables.reading import SUFFIXES, read_table
 from paring.data.tables.text_rows import labelled_rows
 from paring.data.tables.tokens import Encoder, Text
 from paring.errors import ParingError, name_some
-from paring.files import read_text
+from paring.files import read_lines
 
 _BATCH = 16
 _UNREAD = (".xlsx", ".xls", ".ods", ".gz", ".zip")
@@ -51,7 +51,7 @@ def _texts_in(given: str, columns: Sequence[str]) -> list[Text]:
         return list(zip(*(map(str.strip, table.column(name, "data.text")) for name in columns), strict=True))
     lines = [given]
     if suffix == ".txt" and os.path.isfile(given):
-        lines = [line for line in read_text(Path(given)).split("\n") if line.strip()]
+        lines = [line for line in read_lines(Path(given)) if line.strip()]
     elif os.path.isfile(given):
         raise ParingError(f"{given} is a file that Paring cannot read texts from; save it as CSV, or as .txt")
     elif _is_meant_as_path(given, suffix in (*readable, *_UNREAD)):

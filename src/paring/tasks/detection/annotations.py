@@ -14,7 +14,7 @@ from xml.etree import ElementTree
 from paring.data.images.decoding import image_size, orientation_of
 from paring.data.images.folders import images_in, split_named_within
 from paring.errors import ParingError, name_some
-from paring.files import read_mapping, read_text
+from paring.files import read_lines, read_mapping, read_text
 
 _MOST_BYTES = 2**30
 _NAME_FILES = ("data.yaml", "data.yml", "dataset.yaml", "obj.names", "classes.txt", "_darknet.labels")
@@ -82,7 +82,8 @@ def _coco_files(root: Path) -> Iterator[tuple[Path, Any]]:
         path for path in _walk(root, ".json") if not re.match("person_keypoints|captions|panoptic|stuff", path.name)
     ]
     for path in paths:
-        if '"categories"' in (text := read_text(path, _MOST_BYTES)) and '"annotations"' in text:
+        text, named = read_text(path, _MOST_BYTES), re.match(r"_annotations\.coco|instances_", path.name)
+        if named or ('"categories"' in text and '"annotations"' in text):
             try:
                 yield path, json.loads(text)
             except ValueError as error:
@@ -124,7 +125,7 @@ def _listed(lists: dict[Path, str], images: dict[str, list[Path]], root: Path) -
     """Return the split of each image that these files list, one on each line."""
     splits: dict[Path, str] = {}
     for path, split in lists.items():
-        for line in filter(None, map(str.strip, read_text(path).split("\n"))):
+        for line in filter(None, map(str.strip, read_lines(path))):
             given = PureWindowsPath(line)
             options = images.get(given.name.lower()) or images.get(given.stem.lower(), [])
             image = _nearest([p for p in options if p.parent.name == given.parent.name] or options, path, root)
@@ -173,9 +174,7 @@ def _read_yolo(root: Path, images: dict[str, list[Path]], found: Annotations) ->
     ) is None:
         return
     described = read_mapping(path) if path.suffix.lower() in (".yaml", ".yml") else {}
-    listed = (
-        described.get("names") if described else [line.strip() for line in read_text(path).split("\n") if line.strip()]
-    )
+    listed = described.get("names") if described else [line.strip() for line in read_lines(path) if line.strip()]
     names = {int(n): str(name) for n, name in (listed.items() if isinstance(listed, dict) else enumerate(listed or ()))}
     texts = [text for text in _walk(root, ".txt") if text.stem.lower() in images and text != path]
     labels = {_nearest(images[text.stem.lower()], text, root): text for text in texts}
@@ -199,7 +198,7 @@ def _read_yolo(root: Path, images: dict[str, list[Path]], found: Annotations) ->
             [],
             in_lists.get(image) or _split_in(image.parent, root) or named or "train",
         )
-        for line in filter(str.strip, read_text(labels[image]).split("\n") if image in labels else ()):
+        for line in filter(str.strip, read_lines(labels[image]) if image in labels else ()):
             number, *values = map(
                 float, line.replace(",", " " if " " not in line.strip() or ", " in line else ".").split()
             )

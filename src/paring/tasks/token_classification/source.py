@@ -16,7 +16,7 @@ from paring.data.tables.reading import SUFFIXES, read_table
 from paring.data.tables.text_rows import Rows, by_split, read_rows
 from paring.data.tables.texts import TextData
 from paring.errors import ParingError, name_some
-from paring.files import read_text
+from paring.files import read_lines
 from paring.models import hugging_face
 from paring.models.builders import build_model as build_plain
 from paring.progress import Progress
@@ -32,7 +32,7 @@ Sentence = tuple[list[str], list[str]]
 
 def _conll(path: Path) -> Iterator[Sentence]:
     """A line has a word first and its tag last, and a blank line ends a sentence."""
-    lines = enumerate(read_text(path, 2**30).replace("\r\n", "\n").split("\n"), 1)
+    lines = enumerate(read_lines(path, 2**30), 1)
     for filled, group in groupby(lines, lambda line: bool(line[1].strip())):
         rows = [
             (n, line.strip().split("\t" if "\t" in line.strip() else None))
