@@ -220,7 +220,7 @@ class Loop:
         if "survey" not in self.search and wanted:
             say(f"{self._standing()} Measuring what each method saves and costs")
             self.space.facts = self.search["survey"] = survey(
-                self.config, self.evaluator.data, self.evaluator.model, self.space
+                self.config, self.evaluator.data, self.evaluator.task, self.evaluator.model, self.space
             )
         while "survey" in self.search and self._propose():
             self._run_open_trials()

@@ -101,7 +101,9 @@ class Proposer:
         if floor:
             return floor * math.sqrt(1 + candidate.damage / max(_RECOVERED * self.rounding["divergence"], 1e-12))
         allowed = min(_FIRST_DAMAGE * max(self.search["max_drop"] / self.point, 0.25), _MOST_DAMAGE)
-        return self.search["max_drop"] * _AIM * candidate.damage / allowed
+        damage, lost = self.search["survey"].get("untrained", (1.0, 0.0))
+        scored = lost / _RECOVERED * (candidate.damage / max(damage, 1e-12)) ** 0.75
+        return float(max(self.search["max_drop"] * _AIM * candidate.damage / allowed, scored))
 
     def _is_beaten(self, candidate: Candidate, steps: float) -> bool:
         """Whether a recipe that does no more damage has missed with about as much training, or is under way."""

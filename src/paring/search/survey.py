@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from paring.calibration.ranges import calibrate
 from paring.config.schema import Config
-from paring.data.batches import Data
+from paring.data.batches import Data, first_samples
 from paring.errors import ParingError, ParingWarning
 from paring.graph.axes import of_size
 from paring.graph.calls import call, copy_of, device_of, evaluating, flat_output, probe
@@ -39,12 +39,14 @@ from paring.runtimes import RUNTIMES
 from paring.search.recipes import ENDS, Space
 from paring.seeding import kept_generators
 from paring.tasks import imitates
+from paring.tasks.task import Task, evaluate
 from paring.trees import first_tensor
 
 _SAMPLES, _JUDGED, _MAX_RATIO = 256, 128, 0.95
 _CPU_BATCH = 32  # a CPU is hardly faster for each sample with more, and minutes allow few steps
 _FOR_AN_OUTPUT, _FOR_A_LAYER = 100, 500_000  # the MACs that take as long as writing a value, and as starting a kernel
 _STEP = 0.8  # from one share of the channels to the next
+_TRIED_SHARE = 0.5  # of the one cut that is made and scored
 
 
 def _scales(side: int) -> list[float]:
@@ -91,6 +93,14 @@ def _blocks(dense: nn.Module, batches: list[Inputs], cost: Callable[[Cuts], floa
     ]
 
 
+def _lost(task: Task, data: Data, dense: nn.Module, model: nn.Module) -> float:
+    """Return the points that `model` loses. Only for class scores does the damage itself tell how many they are."""
+    inputs, targets = zip(*first_samples(data.evaluation("val"), _JUDGED), strict=True)
+    with evaluating(dense), evaluating(model):
+        scores = [evaluate(task, (call(one, x) for x in inputs), targets)[task.metric.name] for one in (dense, model)]
+    return task.metric.lost(*scores)
+
+
 def _step_seconds(model: nn.Module, inputs: Inputs, *, halved: bool) -> float:
     """Of a forward and a backward pass."""
     times, device = [], device_of(model)
@@ -130,7 +140,7 @@ def _training(config: Config, data: Data, dense: nn.Module, space: Space) -> dic
     }
 
 
-def survey(config: Config, data: Data, dense: nn.Module, space: Space) -> dict[str, Any]:
+def survey(config: Config, data: Data, task: Task, dense: nn.Module, space: Space) -> dict[str, Any]:
     began = time.perf_counter()
     faster_layout(dense.to(main_device(config["trainer"])).eval(), data.example)
     batches = [
@@ -193,6 +203,11 @@ def survey(config: Config, data: Data, dense: nn.Module, space: Space) -> dict[s
                 options: dict[str, Any] = {"round_to": facts["round_to"], "max_ratio": _MAX_RATIO, "inputs": batches}
                 planner = ChannelPlanner(copy_of(dense), example, score="obs", progress=lambda *_: None, **options)
                 facts["channels"] = _channels(planner, space.goal, cost_after)
+                if facts["channels"] and hasattr(task, "imitation") and not facts["imitates"]:
+                    share, _, damage, _ = min(facts["channels"], key=lambda point: abs(point[0] - _TRIED_SHARE))
+                    counts = planner.for_macs(share) if space.goal == "latency" else planner.for_weights(share)
+                    planner.cut(counts, few)
+                    facts["untrained"] = [damage, _lost(task, data, dense, planner.model)]
         if space.varies("shrink") and "shrink" not in space.fixed:
             with suppress(ParingError):
                 facts["blocks"] = _blocks(dense, few[: -(-len(few) // 2)], cost_after)
