@@ -119,7 +119,7 @@ def test_every_config_key_is_there_with_its_default():
         "weight_bits": (8, 7),
         "placement": ("tensors", "auto"),
         "min_agreement": (0.99, None),
-        "rounding": ("gptq", "sequential"),
+        "rounding": ("gptq", "auto"),
         "calibration": ("mse", "relative"),
         "flip": (True, False),
         "log_model": (True, False),

@@ -1,5 +1,5 @@
 defaults: [_grids]
 kind: ptq
 calibration: relative
-rounding: sequential
+rounding: auto
 bias_correction: true

@@ -9,6 +9,8 @@ from fitting import LOADER, fit
 from torch import nn
 
 import paring
+from paring.callbacks.context import Context
+from paring.callbacks.order import begin, finish
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -99,3 +101,20 @@ def test_fitted_rounding_follows_real_correlations_and_not_those_of_chance(sampl
     paring.round_weights(fitted := deepcopy(nearest), [x[:samples]], bias_correction=True)
     errors = [(model.eval()(x) - dense(x))[samples:].norm() for model in (fitted, nearest)]
     assert errors[0] < most * errors[1]
+
+
+@pytest.mark.parametrize(("bits", "held", "once"), [(7, 1 << 26, True), (6, 1 << 26, False), (7, 1000, False)])
+@torch.no_grad()
+def test_auto_rounds_while_it_calibrates_where_grids_are_fine_and_matrices_small(bits, held, once, monkeypatch):
+    monkeypatch.setattr("paring.calibration.rounding._HELD_VALUES", held)
+    dense, _, batches = calibrated(bits)
+    x, errors, samples = torch.rand(64, 3, 6, 6) + 1, {}, []
+    for rounding in ("nearest", "sequential", "auto"):
+        model, method = deepcopy(dense), paring.PTQ(rounding=rounding, weight_bits=bits, activation_bits=None)
+        samples.clear()
+        model[2].register_forward_hook(lambda _, __, y: samples.append(len(y)))
+        begin([method], model, Context(lambda: batches, lambda _: [], trains=False))
+        finish([method])
+        seen, errors[rounding] = sum(samples), (model(x) - dense(x)).norm()
+    assert (seen // 256 == 1) == once
+    assert errors["auto"] < 1.1 * errors["sequential"] and errors["auto"] < 0.8 * errors["nearest"]

@@ -14,20 +14,20 @@ _WIDEST, _PART = 6144, 512
 _VALUES = 1 << 27  # in the patches of one batch
 
 
-def is_wide(layer: CompressedLayer) -> bool:
+def is_wide(layer: CompressedLayer, widest: int | None = None) -> bool:
     """Whether the square matrix of the layer's inputs is too large, so that only its diagonal blocks are used."""
-    return layer.raw_weight[0].numel() > _WIDEST
+    return layer.raw_weight[0].numel() > min(widest or _WIDEST, _WIDEST)
 
 
-def in_parts(layer: CompressedLayer, rows: Tensor) -> Tensor:
+def in_parts(layer: CompressedLayer, rows: Tensor, widest: int | None = None) -> Tensor:
     """[G, R, D] -> [G x parts, R, 512], padded with zeros, for a wide layer. Each part is then a group of its own."""
-    if not is_wide(layer):
+    if not is_wide(layer, widest):
         return rows
     return torch.unflatten(F.pad(rows, (0, -rows.shape[2] % _PART)), 2, (-1, _PART)).transpose(1, 2).flatten(0, 1)
 
 
-def from_parts(layer: CompressedLayer, parts: Tensor) -> Tensor:
-    if not is_wide(layer):
+def from_parts(layer: CompressedLayer, parts: Tensor, widest: int | None = None) -> Tensor:
+    if not is_wide(layer, widest):
         return parts
     rows = torch.unflatten(parts, 0, (groups_of(layer), -1)).transpose(1, 2).flatten(2)
     return rows[..., : layer.raw_weight[0].numel()]

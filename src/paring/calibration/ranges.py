@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -122,7 +123,8 @@ def _start_weights(quantizer: Quantizer, rows: Tensor, method: str | Observer) -
 def _require_own_forward(model: nn.Module, example: Inputs) -> None:
     """Without an example, `quantize` could not check that its traced graph computes what the forward does."""
     with in_float(model):
-        if isinstance(vars(model).get("forward"), RewiredForward) and not traces_faithfully(model, example):
+        few = example[:2] if isinstance(example, Tensor) else example
+        if isinstance(vars(model).get("forward"), RewiredForward) and not traces_faithfully(model, few):
             raise ParingError(
                 "the model's traced graph gives another output than its forward, as with `+=` on a tensor that has a "
                 "second name; call quantize with example_input=, or with placement='inputs'"
@@ -142,6 +144,19 @@ def calibrate(
     The order of the batches does not matter. With `averaged`, a moving average takes each in turn, as it will go on to
     do in training.
     """
+    set_ranges(model, batches, method, percentile, averaged=averaged, watch=nullcontext())
+
+
+def set_ranges(
+    model: nn.Module,
+    batches: Iterable[Any],
+    method: str | Observer,
+    percentile: float,
+    *,
+    averaged: bool,
+    watch: AbstractContextManager[Any],
+) -> None:
+    """Calibrate, with `watch` open during the one pass that sees every batch in float."""
     if not callable(method):
         require_choice("calibration", method, RANGE_METHODS)
     model = uncompiled(model)
@@ -160,7 +175,7 @@ def calibrate(
     }
     hooks = [quantizer.register_forward_hook(record) for quantizer, record in records.items()]
     try:
-        with evaluating(model), in_float(model):
+        with evaluating(model), in_float(model), watch:
             first = None
             for inputs in counted(batches, "Calibrating") if isinstance(batches, Sequence) else batches:
                 first = inputs if first is None else first

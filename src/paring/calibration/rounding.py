@@ -1,6 +1,8 @@
 """Rounding calibrated weights so that their errors cancel, and correcting the biases for what is left."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,36 +11,52 @@ from torch import Tensor, nn
 
 from paring.algorithms.rounding import compensated_round, shrink_correlations, trusted
 from paring.calibration.patches import add_hessian, as_rows, from_parts, from_rows, in_parts, patches
+from paring.calibration.ranges import Observer, set_ranges
 from paring.errors import ParingError
 from paring.formats.integers import MIN_SCALE
 from paring.formats.numbers import ROUNDINGS
 from paring.graph.calls import call, evaluating
+from paring.graph.inputs import Inputs
 from paring.graph.loaders import model_inputs, stored_inputs
 from paring.graph.walker import Walker
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer
-from paring.layers.grids import in_float
+from paring.layers.grids import in_float, quantizers_of
 from paring.layers.norm import norm_scale
 from paring.progress import Progress, counted
 
 _POSITIONS_FOR_EACH_INPUT, _FEWEST_POSITIONS = 4, 8192
+_FINE_BITS = 7
+_WIDEST_IF_FINE = 4096  # on so fine a grid, the whole square matrix of more inputs is not worth its time
+_HELD_VALUES = 1 << 26  # in the square matrices of all the layers
 
 
-def _roundable(model: nn.Module) -> list[CompressedLayer]:
+def _roundable(model: nn.Module, *, calibrated: bool = True) -> list[CompressedLayer]:
     """A weight that is shared or computed, or that its parent uses directly, is left to round to nearest."""
     layers = list(adopt(model).values())
     for quantizer in (layer.weight_quantizer for layer in layers if layer.weight_quantizer is not None):
-        if quantizer.rule not in ("fixed", "learned") or not quantizer.calibrated:
+        if quantizer.rule not in ("fixed", "learned") or (calibrated and not quantizer.calibrated):
             raise ParingError("round_weights needs calibrated weight quantizers of type fixed or learned")
     shared = {layer.twin for layer in layers}
     return [m for m in layers if m.weight_quantizer is not None and m.fittable and m not in shared]
+
+
+def _widest(layer: CompressedLayer) -> int | None:
+    return _WIDEST_IF_FINE if layer.weight_quantizer and layer.weight_quantizer.bits >= _FINE_BITS else None
+
+
+def _positions(layer: CompressedLayer, batches: int) -> int:
+    """Return how many of a batch's positions go into the layer's square matrix."""
+    return -(-max(_POSITIONS_FOR_EACH_INPUT * layer.raw_weight[0].numel(), _FEWEST_POSITIONS) // batches)
 
 
 def _round(layer: CompressedLayer, hessian: Tensor, damping: float, *, polish: bool) -> None:
     assert layer.weight_quantizer is not None
     weight = layer.smoothed(layer.masked_weight().float())
     parts = weight, torch.ones_like(weight) if layer.mask is None else layer.mask, *layer.weight_quantizer.grid(weight)
-    rows, mask, scale, low, high = (in_parts(layer, as_rows(layer, part.expand_as(weight))) for part in parts)
+    rows, mask, scale, low, high = (
+        in_parts(layer, as_rows(layer, part.expand_as(weight)), _widest(layer)) for part in parts
+    )
     rounding = ROUNDINGS[layer.weight_quantizer.format]
     rounded = compensated_round(
         rows,
@@ -51,7 +69,7 @@ def _round(layer: CompressedLayer, hessian: Tensor, damping: float, *, polish: b
         polish=polish,
         rounding=rounding,
     )
-    layer.write(layer.unsmoothed(from_rows(layer, from_parts(layer, rounded))))
+    layer.write(layer.unsmoothed(from_rows(layer, from_parts(layer, rounded, _widest(layer)))))
 
 
 class _Seen:
@@ -66,7 +84,7 @@ class _Seen:
     def add(self, x: Tensor, positions: int) -> None:
         if self.rounding:
             rows = patches(self.layer, self.layer.unsmoothed(x), limit=positions)
-            self.hessian = add_hessian(self.hessian, in_parts(self.layer, rows))
+            self.hessian = add_hessian(self.hessian, in_parts(self.layer, rows, _widest(self.layer)))
             self.rows += rows.shape[1]
         if self.bias_correction:
             x = x.reshape(-1, *x.shape[1 - self.layer.raw_weight.dim() :])
@@ -110,6 +128,38 @@ def _shift(layer: CompressedLayer, amount: Tensor) -> None:
         layer.raw_bias.add_(amount)
 
 
+@contextmanager
+def _watching(seen: Sequence[_Seen], positions: Callable[[CompressedLayer], int]) -> Iterator[None]:
+    def add(found: _Seen, _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> None:
+        found.add(args[0] if args else kwargs["input"], positions(found.layer))
+
+    with ExitStack() as hooks:
+        for found in seen:
+            hooks.enter_context(found.layer.register_forward_pre_hook(partial(add, found), with_kwargs=True))
+        yield
+
+
+def rounds_in_one_pass(model: nn.Module) -> bool:
+    """Whether every grid is so fine that the float model's inputs serve, and all the square matrices are small."""
+    shapes = (
+        in_parts(m, as_rows(m, m.raw_weight)[:, :1], _widest(m)).shape for m in _roundable(model, calibrated=False)
+    )
+    small = sum(parts * width**2 for parts, _, width in shapes) <= _HELD_VALUES
+    return small and all(quantizer.bits >= _FINE_BITS for quantizer in quantizers_of(model))
+
+
+def calibrate_and_round(
+    model: nn.Module, batches: Sequence[Inputs], method: str | Observer, percentile: float, *, bias_correction: bool
+) -> None:
+    """Round each layer for the inputs that it gets while the float model is calibrated."""
+    seen = [_Seen(m, rounding=True, bias_correction=bias_correction) for m in _roundable(model, calibrated=False)]
+    watch = _watching(seen, partial(_positions, batches=len(batches)))
+    set_ranges(model, batches, method, percentile, averaged=False, watch=watch)
+    with evaluating(model):
+        for found in counted(seen, "Rounding weights"):
+            found.settle(0.01, polish=found.layer.mask is not None)
+
+
 def round_weights(
     model: nn.Module, batches: Iterable[Any], *, damping: float = 0.01, bias_correction: bool = False
 ) -> None:
@@ -120,20 +170,12 @@ def round_weights(
     """
     model = uncompiled(model)
     batches = model_inputs(model, batches)
-    seen: dict[nn.Module, _Seen] = {}
-
-    def accumulate(layer: CompressedLayer, args: tuple[Tensor, ...]) -> None:
-        seen.setdefault(layer, _Seen(layer, rounding=True, bias_correction=bias_correction)).add(args[0], 1 << 14)
-
-    hooks = [layer.register_forward_pre_hook(accumulate) for layer in _roundable(model)]
+    seen = [_Seen(layer, rounding=True, bias_correction=bias_correction) for layer in _roundable(model)]
     with evaluating(model):
-        try:
+        with _watching(seen, lambda _: 1 << 14):
             for inputs in batches:
                 call(model, inputs)
-        finally:
-            for hook in hooks:
-                hook.remove()
-        for found in counted(seen.values(), "Rounding weights"):
+        for found in counted(seen, "Rounding weights"):
             found.settle(damping, polish=True)
 
 
@@ -156,10 +198,9 @@ def round_in_turn(
     with evaluating(model):
         walker = Walker(model, batches, layers, scratch)
         for layer in counted(layers, "Rounding weights", progress):
-            positions = max(_POSITIONS_FOR_EACH_INPUT * layer.raw_weight[0].numel(), _FEWEST_POSITIONS)
             seen = _Seen(layer, rounding=rounding, bias_correction=bias_correction)
             for given in walker.calls(layer):
                 x = given.args[0] if given.args else given.kwargs["input"]
                 x = x if given.kwargs.get("quantized") else layer.quantized_input(x)
-                seen.add(x, -(-positions // len(batches)))
+                seen.add(x, _positions(layer, len(batches)))
             seen.settle(damping, polish=layer.mask is not None)

@@ -56,7 +56,7 @@ def _idle_for_these_methods(config: Config, typed: Collection[str]) -> Iterator[
         if config["prune"]["kind"] != "obs":
             yield ("blocks.solver",), "it is for prune=obs"
         solved = config["prune"]["kind"] == "obs" and config["blocks"]["solver"] == "admm"
-        if not solved and config["quant"].get("rounding") != "sequential":
+        if not solved and config["quant"].get("rounding") not in ("auto", "sequential"):
             yield _SOLVER, "it is for prune=obs with blocks.solver=admm, and for quant.rounding=sequential"
 
 

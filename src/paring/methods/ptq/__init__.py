@@ -8,8 +8,10 @@ from paring.registry import Method, register
 
 
 class PtqOptions(Grids):
-    rounding: Literal["sequential", "gptq", "nearest"] = option(
-        "gptq", doc="`gptq` moves each column's error onto the rest; `sequential` does so layer after layer; `nearest`"
+    rounding: Literal["auto", "sequential", "gptq", "nearest"] = option(
+        "gptq",
+        doc="`gptq` moves each column's error onto the rest; `sequential` does so layer after layer; "
+        "`auto` does so while it calibrates, if that loses as little; `nearest`",
     )
     bias_correction: bool = option(False, doc="Move the mean of each channel's rounding error into its bias")
 

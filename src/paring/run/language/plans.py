@@ -162,6 +162,7 @@ def work_for(config: Config, target: LanguageTarget, data: TextWindows, context:
             windows = data.calibration_windows(config["seed"], config["calibration"]["samples"])
             forms = formats_within(quant["size_budget"], target, options, work, windows, blocks["damping"], context)
         searched = quant["calibration"] in ("mse", "relative")
-        work.roundings = {name: Rounding(form, quant["rounding"], searched) for name, form in forms.items()}
-        work.rounding_fit = full if quant["rounding"] == "sequential" else FitSettings()
+        rule: Any = "sequential" if quant["rounding"] == "auto" else quant["rounding"]
+        work.roundings = {name: Rounding(form, rule, searched) for name, form in forms.items()}
+        work.rounding_fit = full if rule == "sequential" else FitSettings()
     return work
