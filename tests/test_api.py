@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import paring
 from paring.errors import ParingError
 from paring.run.baseline import dense_baseline
+from paring.run.given import digest_of
 
 QUICK = "export.latency_seconds=0 logger=none calibration.samples=64"
 
@@ -146,7 +147,9 @@ def test_a_batch_with_two_readings_names_the_keyword_that_settles_it(tmp_path):
     model, data = Optional(8, 4), (torch.randn(60, 8), torch.arange(60) % 4)
     with pytest.raises(ParingError, match="inputs=lambda batch"):
         paring.compress(model, data, QUICK, out=tmp_path)
-    result = paring.compress(model, data, QUICK, inputs=lambda b: b[0], labels=lambda b: b[1], out=tmp_path)
+    result = paring.compress(
+        model, data, f"{QUICK} quant=none", inputs=lambda b: b[0], labels=lambda b: b[1], out=tmp_path
+    )
     assert list(result.summary["file"]["inputs"]) == ["input"] and result.summary["metric"]["name"] == "accuracy"
 
 
@@ -208,3 +211,41 @@ def test_a_language_model_goes_block_by_block(tmp_path):
     assert result.path == tmp_path / "model" and 0 < result.summary["exported"]["divergence"] < 0.01
     weight = result.model.model.layers[0].mlp.up_proj.weight
     assert len(weight[0, :16].unique()) <= 16 and not weight.equal(model.model.layers[0].mlp.up_proj.weight)
+
+
+def test_a_second_call_is_refused_after_any_change_that_would_give_another_result(tmp_path):
+    class Gated(nn.Sequential):
+        def forward(self, x):
+            return self.act(super().forward(x))
+
+    model, x = Gated(nn.Linear(16, 3)), torch.randn(200, 16, dtype=torch.float64)
+    model.act = torch.relu
+    assert paring.compress(model, x, QUICK, out=tmp_path).summary["config"]["quant"]["kind"] == "ptq"
+    assert paring.compress(copy.deepcopy(model), x, QUICK, out=tmp_path).path.exists()
+    with pytest.raises(ParingError, match=r"another export\.weight_storage"):
+        paring.compress(model, x, f"{QUICK} export.weight_storage=int8", out=tmp_path)
+    model.act = torch.tanh
+    with pytest.raises(ParingError, match="weights or code have changed"):
+        paring.compress(model, x, QUICK, out=tmp_path)
+
+
+def test_a_models_digest_covers_its_settings_its_task_and_its_decode():
+    tasks = [paring.CustomTask(loss) for loss in (nn.functional.mse_loss, nn.functional.l1_loss)]
+    conv = nn.Conv2d(1, 1, 1)
+    digests = [digest_of(conv, *more) for more in [(), *([task] for task in tasks), [lambda y: y], [lambda y: -y]]]
+    assert digests[0] == digest_of(copy.deepcopy(conv))
+    conv.stride = 2, 2
+    assert len({*digests, digest_of(conv)}) == 6
+
+
+def test_float_labels_of_0_and_1_have_two_readings(tmp_path):
+    x = torch.randn(64, 16)
+    with pytest.raises(ParingError, match=r"task=multilabel.*task=regression"):
+        paring.compress(nn.Linear(16, 1), TensorDataset(x, (x[:, :1] > 0).float()), QUICK, out=tmp_path)
+
+
+@pytest.mark.processes
+def test_inputs_without_labels_says_that_the_labels_are_not_used(tmp_path):
+    model, x, y = signs()
+    result = paring.compress(model, TensorDataset(x, y), QUICK, inputs=lambda batch: batch[0], out=tmp_path)
+    assert any("without `labels`" in warning for warning in result.summary["warnings"])

@@ -1,6 +1,7 @@
 """What commit 281720f stored opens and goes on. Its files in fixtures/281720f are never made again."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pinned
@@ -11,6 +12,7 @@ from running import read_json, train
 from safetensors.torch import load_file
 
 from paring.cli.main import main
+from paring.run.storage.records import Record
 
 FIXTURES = Path(__file__).parent / "fixtures"
 TARGET = "model._target_=pinned.Narrow"
@@ -67,3 +69,10 @@ def test_a_search_goes_on_and_keeps_the_users_files():
     trials = read_json("search/search.json")["trials"]
     assert trials[0]["validation"]["bytes"] == first["validation"]["bytes"] and trials[1]["status"] == "finished"
     assert Path("search/best/masks.png").read_text() == "mine" and Path("search/best/summary.json").exists()
+
+
+def test_the_command_that_began_a_run_keeps_the_rounding_that_it_had():
+    earlier = Record.from_stored(read_json(Path("search/trials/001/run.json")))
+    again = replace(earlier, config={**earlier.config, "quant": earlier.config["quant"] | {"rounding": "auto"}})
+    again.follow_defaults_of(earlier)
+    assert again.config["quant"]["rounding"] == "sequential"

@@ -37,6 +37,7 @@ from paring.seeding import kept_generators
 from paring.tasks.detection.source import is_detector
 from paring.tasks.task import Task
 
+_CHOICES = {"resize", "shrink", "prune", "quant", "experiment", "steps", "start"}
 _NOT_IN_A_RECIPE = {
     **dict.fromkeys(("model", "weights"), "pass the model as `model`"),
     "data": "pass the data as `data`",
@@ -124,8 +125,9 @@ def compress(
 
     `data`, `val` and `test` are each a DataLoader, a Dataset, a DataModule, a tensor, a list of batches or a list of
     texts, with or without labels. A split that is not given is set aside from `data`. `recipe` has the words of the
-    command line, and is "quant=ptq" by default. With `max_drop`, in points, it searches for `minutes` for the fastest
-    file that loses no more. `out` is the run's folder; a call with the same `out` goes on where the last one stopped.
+    command line, and has "quant=ptq" unless it names a method. With `max_drop`, in points, it searches for
+    `minutes` for the fastest file that loses no more. `out` is the run's folder; a call with the same `out` goes on
+    where the last one stopped.
 
     `inputs` and `labels` take those parts from a batch, where Paring cannot tell them apart. `task` is a `CustomTask`
     with your own loss and metric. `tokenizer` encodes texts, and is by default the one saved with the model.
@@ -136,7 +138,8 @@ def compress(
         raise ParingError(f"the recipe cannot set {key}; {_NOT_IN_A_RECIPE.get(key, _NOT_IN_A_RECIPE['model'])}")
     if max_drop is None and (minutes is not None or any(key_of(word).startswith("search.") for word in words)):
         raise ParingError("`minutes` and the search keys are for a search; give `max_drop` to start one")
-    words = ["model=given", "data=given", *(["quant=ptq"] if recipe is None and max_drop is None else words)]
+    chosen = max_drop is not None or _CHOICES.intersection(map(key_of, words))
+    words = ["model=given", "data=given", *([] if chosen else ["quant=ptq"]), *words]
     if out is not None:
         words.append(f"hydra.run.dir={quoted(os.fspath(out))}")
     with _as_a_command():
@@ -146,7 +149,7 @@ def compress(
         )
         if implied and task is None and "task" not in map(key_of, words):
             words.insert(2, f"task={implied}")
-        files = {"model": digest_of(source.model)}
+        files = {"model": digest_of(source.model, task, decode)}
         if max_drop is None and "steps" in map(key_of, words):
             folder = run_steps(Request("train", words, files=files), source)
         elif max_drop is None:

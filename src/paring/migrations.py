@@ -23,7 +23,7 @@ FIRST_DEFAULTS: dict[str, dict[str, Any]] = {
 LATER_DEFAULTS: dict[str, dict[str, Any]] = {
     "shrink": {"score": "taylor"},
     "distill": {"precision": "float"},
-    "quant": {"smoothing": False},
+    "quant": {"smoothing": False, "rounding": "sequential"},
     "data": {"flip": True, "start_token": False},
 }
 """The same for the releases after it, whose configs name a target."""

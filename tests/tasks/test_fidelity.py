@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 from networks import Residual, settled
-from running import train
+from running import config_of, train
 from torch import nn
 
 import paring
@@ -71,3 +71,16 @@ def test_training_in_int8_starts_from_ptq_and_never_ships_worse(tmp_path, rate):
     assert trained.summary["config"]["optim"]["lr"] == (0.3 if rate else 1e-5)
     errors = [(result.model(x) - model(x)).norm() for result in (trained, after)]
     assert errors[0] < 1.05 * errors[1]
+
+
+@pytest.mark.parametrize("spreads", [(0.3, 0.3), (0.3, 3.0)])
+def test_outputs_that_ignore_the_input_keep_no_signal_however_far_apart_their_means_lie(spreads):
+    dense = torch.tensor([48.0, 2.0]) + torch.tensor(spreads) * torch.randn(500, 2)
+    task = FidelityTask("signal", parts_of([[dense]], "signal"))
+    assert float(task.imitation(dense.mean(0).expand_as(dense), dense)) == pytest.approx(1, abs=1e-3)
+
+
+def test_a_table_without_labels_gets_the_defaults_of_its_task():
+    words = "model=hf", "model.name=any", "data=table", "data.root=texts.csv", "data.label=null", "quant=qat"
+    implied, typed = config_of(*words), config_of(*words, "task=embedding")
+    assert (implied["quant"], implied["optim"]) == (typed["quant"], typed["optim"]) and typed["optim"]["lr"] == 1e-5

@@ -10,7 +10,7 @@ import onnxruntime
 import pytest
 import torch
 from language import SMALL, save_text_model, sentences, tokenizer
-from running import config_of, job_of, train
+from running import config_of, job_of, read_json, train
 
 import paring
 from paring.cli.main import main
@@ -86,6 +86,16 @@ def test_a_sentence_transformer_and_its_texts_are_enough_for_one_call(tmp_path, 
 
 
 @pytest.mark.processes
+def test_an_embedding_is_searched_without_labels(tmp_path, encoder, quick):
+    _, words = embedder(tmp_path / "model", encoder, "mean")
+    limits = "search.goal=size", "search.max_drop=100", "search.trials=2", "search.max_epochs=1"
+    assert main(["search", *words, *quick, "task=embedding", *limits, f"hydra.run.dir={tmp_path / 'run'}"]) == 0
+    found = read_json(tmp_path / "run/search.json")
+    plain, cut = (trial["validation"] for trial in found["trials"])
+    assert found["metric"]["name"] == "neighbours" and found["best"] == 2 and cut["bytes"] < plain["bytes"]
+
+
+@pytest.mark.processes
 def test_a_cross_encoder_is_scored_by_rank(tmp_path, quick):
     model = save_text_model(tmp_path / "model", labels=("LABEL_0",), steps=30)
     (tmp_path / "pairs.csv").write_text("\n".join(["query,passage", *map(",".join, pairwise(TEXTS))]))
@@ -96,6 +106,19 @@ def test_a_cross_encoder_is_scored_by_rank(tmp_path, quick):
         and summary["dense"]["score"] == pytest.approx(1)
         and summary["exported"]["score"] > 0.8
     )
+
+
+@pytest.mark.processes
+def test_a_cross_encoder_and_its_pairs_are_enough_for_one_call(tmp_path):
+    from transformers import AutoModelForSequenceClassification
+
+    folder = save_text_model(tmp_path / "model", labels=("LABEL_0",), steps=30)
+    model, pairs = (
+        AutoModelForSequenceClassification.from_pretrained(folder),
+        list(zip(TEXTS, TEXTS[::-1], strict=True)),
+    )
+    summary = paring.compress(model, pairs, "logger=none export.latency_seconds=0", out=tmp_path / "run").summary
+    assert summary["metric"]["name"] == "rank" and summary["exported"]["score"] > 0.8
 
 
 def test_neighbours_are_counted_as_by_sorting():

@@ -45,7 +45,8 @@ def _wanted(values: dict[str, Any]) -> dict[str, Any]:
         wanted["quant.weight_bits"] = 8
     if value("model.kind") == "hf" and value("model.pretrained") and value("optim.kind") == "adamw":
         wanted["optim.lr"] = 3e-5  # a pretrained transformer forgets at the usual rate
-    if value("task.kind") in ("fidelity", "embedding") and only_rounds(values):
+    bare = value("task.kind") == "auto" and value("data.kind") == "table" and value("data.label") is None
+    if (bare or value("task.kind") in ("fidelity", "embedding")) and only_rounds(values):
         wanted |= _FROM_PTQ
     comes_trained = value("model.pretrained") or value("model.kind") == "custom"
     if value("model.kind") == "given" or (value("task.kind") in ("fidelity", "embedding") and comes_trained):

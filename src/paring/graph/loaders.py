@@ -15,7 +15,7 @@ from paring.trees import LABEL_KEYS, Call, tensors_in
 
 Reading = Callable[[Any], tuple[Inputs, Any]]
 """Divides a batch into the model's inputs and the labels, which are None if it has none."""
-_KEYWORD = "Say which parts are the model's inputs, as in inputs=lambda batch: batch[0]"
+_KEYWORD = "Say which parts are the model's inputs, as in inputs=lambda batch: batch[0], labels=lambda batch: batch[1]"
 
 
 def _arguments(parts: Sequence[Any]) -> Any:

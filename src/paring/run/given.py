@@ -1,9 +1,11 @@
 """The workload of the live objects that are passed to `paring.compress`."""
 
 import hashlib
+import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,7 +26,7 @@ from paring.layers.compressed import compressed_layers
 from paring.models.hugging_face import refuse_generation
 from paring.models.language_models import as_language_model
 from paring.progress import Progress
-from paring.run.given_texts import are_texts, given_texts, given_windows
+from paring.run.given_texts import are_pairs, are_texts, given_texts, given_windows
 from paring.run.workload import Workload
 from paring.tasks import imitates
 from paring.tasks.choice import build_task
@@ -33,7 +35,7 @@ from paring.tasks.detection import source as detection
 from paring.tasks.detection.detectors import as_detector
 from paring.tasks.embedding.source import from_object
 from paring.tasks.task import Task
-from paring.trees import tensors_in
+from paring.trees import map_tensors, tensors_in
 
 _READ_AS = {"embedding": "fidelity", "multilabel": "regression", "token_classification": "custom"}
 """For these tasks, the one whose labels have the same form."""
@@ -71,18 +73,33 @@ def _code_of(code: Any) -> list[Any]:
     return [code.co_code, code.co_names, constants]
 
 
-def digest_of(model: nn.Module) -> str:
-    """Return a digest of the model's weights, buffers, structure and code, by which a run knows its model again."""
-    kinds = dict.fromkeys(
-        type(module) for module in model.modules() if not type(module).__module__.startswith("torch.")
-    )
-    code = [_code_of(value.__code__) for kind in kinds for value in vars(kind).values() if hasattr(value, "__code__")]
-    plain = [
-        [*((k, v) for k, v in vars(m).items() if isinstance(v, int | float) and k[0] != "_")] for m in model.modules()
-    ]
+def _described(value: Any, seen: set[int]) -> Any:
+    """Return what every process sees alike in a setting, or in a function and the helpers that it calls."""
+    if value is None or isinstance(value, int | float | str):
+        return value
+    if isinstance(value, tuple | list):
+        return [_described(item, seen) for item in value]
+    if isinstance(value, partial):
+        return _described([value.func, value.args, [*value.keywords.items()]], seen)
+    if not inspect.isfunction(value) or id(value) in seen or (value.__module__ or "").startswith("torch."):
+        return getattr(value, "__name__", type(value).__name__)
+    seen.add(id(value))
+    named = (value.__globals__.get(name) for name in value.__code__.co_names)
+    helpers = [one for one in named if inspect.isfunction(one) and one.__module__ == value.__module__]
+    return [_code_of(value.__code__), _described(helpers, seen)]
+
+
+def digest_of(model: nn.Module, *functions: Any) -> str:
+    """Return a digest by which a run knows its model again, with the task and the functions that came with it."""
+    parts = [*model.modules(), *(one for one in functions if one is not None and not inspect.isroutine(one))]
+    kinds = dict.fromkeys(kind for part in parts for kind in type(part).__mro__)
+    own = (kind for kind in kinds if not kind.__module__.startswith(("torch.", "paring.")))
+    methods = [value for kind in own for value in vars(kind).values() if inspect.isfunction(value)]
+    settings = [[entry for entry in vars(part).items() if entry[0][0] != "_"] for part in parts]
     buffers = [hashlib.sha256(buffer.double().numpy().tobytes()).hexdigest() for buffer in model.buffers()]
     structure = [(name, type(module).__name__) for name, module in model.named_modules()]
-    return hashlib.sha256(repr([weights_hash(model), buffers, structure, plain, code]).encode()).hexdigest()[:16]
+    described = _described([methods, settings, functions], set())
+    return hashlib.sha256(repr([weights_hash(model), buffers, structure, described]).encode()).hexdigest()[:16]
 
 
 @dataclass
@@ -166,13 +183,17 @@ class Given:
                 self.tokenizer or tokenizer,
                 {**settings, "max_length": settings["max_length"] or length},
             )
-        if are_texts(self.data):
+        if are_texts(self.data) or are_pairs(self.data):
             return given_texts(self.model, self._splits(), self.tokenizer, settings, kind, prompt)
         loaders = loaders_for(self.data, self.val, self.test, settings)
         if kind == "detection":
             return self._with_boxes(loaders, progress)
-        reading = self._reading(batch := next(iter(loaders.loaders["test"])))
-        inputs, labels = reading(batch)
+        first = next(iter(loaders.loaders["test"]))
+        batch = map_tensors(lambda _, x: x.float() if x.dtype == torch.float64 else x, first)
+        inputs, labels = (reading := self._reading(batch))(batch)
+        if self.inputs and not self.labels and kind == "auto" and len(tensors_in(batch)) > len(tensors_in(inputs)):
+            message = "`inputs` is given without `labels`, so the score is against the dense model's outputs"
+            warnings.warn(f"{message}; to score by labels, add labels=lambda batch: ...", ParingWarning, stacklevel=1)
         try:
             with evaluating(self.model):
                 output = call(self.model, inputs)
@@ -180,6 +201,11 @@ class Given:
             raise ParingError(f"the model does not run on what `inputs` returns: {error}") from error
         if kind == "auto":
             kind = "custom" if self.task else self._task_for(inputs, labels, output)
+            if kind == "regression" and ((labels == 0) | (labels == 1)).all():
+                raise ParingError(
+                    "the labels are floats that are all 0 or 1, which has two readings. Add task=multilabel to the "
+                    "recipe if each output is a logit, or task=regression if it is the value itself"
+                )
         if kind in ("classification", "segmentation", "multilabel", "token_classification"):
             loaders.num_classes = len(_classes_in(output))
             names = getattr(getattr(self.model, "config", None), "id2label", {}).values()

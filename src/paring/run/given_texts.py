@@ -24,6 +24,10 @@ def are_texts(data: Any) -> bool:
     return isinstance(data, list | tuple) and len(data) > 0 and all(isinstance(text, str) for text in data)
 
 
+def are_pairs(data: Any) -> bool:
+    return isinstance(data, list | tuple) and len(data) > 0 and all(are_texts(p) and len(p) == 2 for p in data)
+
+
 def _length(model: Any, settings: Mapping[str, Any]) -> int:
     most = positions_in(getattr(model, "config", None))
     return min(settings["max_length"] or _USUAL_LENGTH, most or settings["max_length"] or _USUAL_LENGTH)
@@ -36,20 +40,21 @@ def _tokenizer(model: Any, given: Any, *, pads: bool) -> Any:
     return load_tokenizer(tokenizer, pads=pads, pad_id=getattr(getattr(model, "config", None), "pad_token_id", None))
 
 
-def _require_texts(splits: Splits) -> None:
-    if not all(map(are_texts, splits.values())):
-        raise ParingError("`data` is a list of texts, so `val` and `test` must be lists of texts too")
+def _require_texts(splits: Splits, *, paired: bool = False) -> None:
+    if not all(map(are_pairs if paired else are_texts, splits.values())):
+        what = "pairs of texts" if paired else "texts"
+        raise ParingError(f"`data` is a list of {what}, so `val` and `test` must be lists of {what} too")
 
 
 def given_texts(
     model: Any, splits: Splits, tokenizer: Any, settings: Mapping[str, Any], kind: str, prompt: str
 ) -> TextData:
-    """Return texts without labels, in batches of like length."""
-    _require_texts(splits)
-    rows = Rows(columns=["text"])
+    """Return texts or pairs of them, without labels, in batches of like length."""
+    _require_texts(splits, paired=(paired := are_pairs(splits["train"])))
+    rows = Rows(columns=["text", "text_pair"] if paired else ["text"])
     for split, texts in splits.items():
         rows.splits[split] = list(range(len(rows.texts), len(rows.texts) + len(texts)))
-        rows.texts += [(text,) for text in texts]
+        rows.texts += [tuple(text) if paired else (text,) for text in texts]
     encoder = Encoder(_tokenizer(model, tokenizer, pads=True), _length(model, settings), rows.columns, None, prompt)
     shares = {key: settings[key] for key in ("batch_size", "val_share", "test_share")}
     names = (
@@ -58,6 +63,8 @@ def given_texts(
     tags = kind == "token_classification" or (kind == "auto" and "TokenClassif" in type(model).__name__)
     data = (TaggedTexts if tags else TextData)(rows, None, list(names), encoder, seed=settings["split_seed"], **shares)
     data.task = {"kind": "embedding", "metric": "neighbours"} if kind == "embedding" else {"kind": "fidelity"}
+    if paired and len(names) == 1 and kind in ("auto", "embedding"):
+        data.task = {"kind": "embedding", "metric": "rank"}
     data.task = {"kind": "token_classification", "unlabelled": True} if tags else data.task
     return data
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from paring.config.validation import import_plugins, require_files
 from paring.errors import HopelessError, ParingError
-from paring.files import write_text
+from paring.files import read_mapping, write_text
 from paring.reports.redaction import REDACTED, redact_text
 from paring.reports.terminal import say
 from paring.reports.wandb_run import agent_run_id
@@ -24,7 +24,7 @@ from paring.run.processes.launchers import Launch, with_ranks
 from paring.run.processes.process import SIGNALS, Interrupted, cores, exit_status, prepare_process, quiet_libraries
 from paring.run.storage.commands import resume_command
 from paring.run.storage.folder import RunFolder
-from paring.run.storage.records import Record
+from paring.run.storage.records import Record, key_of
 from paring.run.storage.sharing import private_texts
 
 
@@ -37,6 +37,14 @@ def _source(given: Any) -> Any:
     from paring.run.workload import from_config  # which loads torch
 
     return given or from_config
+
+
+def _require_same_export(record: Record, folder: RunFolder) -> None:
+    """The keys that shape the file may change until it is written."""
+    written, asked = read_mapping(folder.summary)["config"]["export"], json.loads(json.dumps(record.config["export"]))
+    for key in ("dynamic_axes", "weight_storage", "smallest"):
+        if f"export.{key}" in map(key_of, record.overrides) and written.get(key, asked[key]) != asked[key]:
+            raise ParingError(f"{folder.path} holds a finished run with another export.{key}; choose a new folder")
 
 
 def run_job(
@@ -68,6 +76,7 @@ def run_job(
                 require_same_data(record, folder, _source(source))
             elif not record.config["resume"]:
                 raise ParingError(f"{path} holds this run, finished. Choose another hydra.run.dir to repeat it.")
+            _require_same_export(record, folder)
             say(f"This run has finished already: see {folder.summary}")
             return
         try:

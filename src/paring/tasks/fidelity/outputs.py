@@ -44,10 +44,16 @@ def are_probabilities(scores: Tensor) -> bool:
     return bool((scores >= 0).all() and ((scores.sum(-1) - 1).abs() < 1e-3).all())
 
 
-def _variance(values: Tensor) -> float:
-    """Return the variance of the finite values. A constant part is measured against its size instead."""
-    values = values[values.isfinite()].double()
-    return max(float(values.var(correction=0)), 1e-4 * float(values.square().mean()), 1e-12) if len(values) else 1.0
+def _variance(channels: Tensor) -> float:
+    """Return the variance of the finite values of [channels, values], each about its own channel's mean.
+
+    A constant part is measured against its size instead.
+    """
+    values = channels.double().where(channels.isfinite(), torch.nan)
+    if values.isnan().all():
+        return 1.0
+    variance = (values - values.nanmean(1, keepdim=True)).square().nanmean()
+    return max(float(variance), 1e-6 * float(values.square().nanmean()), 1e-12)
 
 
 def _cuts(spreads: Tensor) -> list[int]:
@@ -74,14 +80,17 @@ def _edges(channels: Tensor) -> list[int]:
 
 
 def _parts_of(index: int, batches: Sequence[Tensor], *, divided: bool) -> list[Part]:
-    first = batches[0]
+    first, whole = batches[0], None
     axes = dict.fromkeys([1, first.dim() - 1] if first.dim() > 3 else [first.dim() - 1, 1])
-    for axis in (axis for axis in axes if divided and 0 < axis < first.dim() and first.shape[axis] <= _MOST_CHANNELS):
+    for axis in (axis for axis in axes if divided and 0 < axis < first.dim()):
         if all(y.dim() == first.dim() and y.shape[axis] == first.shape[axis] for y in batches):
             channels = torch.cat([y.movedim(axis, 0).flatten(1) for y in batches], 1)
-            if channels.shape[1] > 1 and len(edges := _edges(channels)) > 2:
+            if channels.shape[1] < 2:
+                continue
+            if len(channels) <= _MOST_CHANNELS and len(edges := _edges(channels)) > 2:
                 return [Part(index, _variance(channels[a:b]), axis, a, b - a) for a, b in pairwise(edges)]
-    return [Part(index, _variance(torch.cat([y.flatten() for y in batches])))]
+            whole = whole or _variance(channels)
+    return [Part(index, whole or _variance(torch.cat([y.flatten() for y in batches])[None]))]
 
 
 def parts_of(outputs: Sequence[Sequence[Tensor]], metric: str) -> list[Part]:
