@@ -8,14 +8,10 @@ PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 
 
 def publish(name: str, headings: Sequence[str], rows: Iterable[Sequence[object]], page: Path | None) -> None:
-    """Print the table. With a `page`, also put it between that page's `<!-- name -->` and `<!-- end -->`."""
+    """Print the table. Where the `page` has `<!-- name -->` and `<!-- end -->`, also put it between them."""
     lines = [headings, ["---"] * len(headings), *rows]
     table = "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
     print(table)
     if page is not None:
-        text, count = re.subn(
-            rf"(?s)(<!-- {name} -->\n).*?(<!-- end -->)", lambda m: m[1] + table + m[2], page.read_text()
-        )
-        if count != 1:
-            raise SystemExit(f"{page} has no place marked <!-- {name} -->")
-        page.write_text(text)
+        place = rf"(?s)(<!-- {name} -->\n).*?(<!-- end -->)"
+        page.write_text(re.sub(place, lambda m: m[1] + table + m[2], page.read_text()))
