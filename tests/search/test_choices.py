@@ -214,14 +214,12 @@ def test_what_rounding_has_cost_tells_how_deep_the_first_cut_may_be(divergence, 
     assert recipe.channels == pytest.approx(share, abs=0.11) and not space.careful
 
 
-def test_a_cut_that_was_scored_untrained_sets_the_first_trial_which_trains_only_if_it_must():
+def test_a_cut_that_was_scored_untrained_holds_the_first_trial_back_where_damage_reads_low():
     safe = {"number": 1, "recipe": asdict(Recipe(bits=7)), "origin": "safe", "status": "finished", "steps": 0}
     safe |= {"validation": {"judged_drop": 0, "drop_low": -1, "latency_ms": 1}, "seconds": 30, "train_seconds": 0}
 
     def first(**scored):
         search = {"goal": "latency", "max_drop": 2, "survey": FACTS | {"scale": [], **scored}, "trials": [safe]}
-        return Proposer(search | {"dense": {}}, space_of(), [], 60, 0).next(1200)[0]
+        return Proposer(search | {"dense": {}}, space_of(), [], 60, 0).next(1200)[0].channels
 
-    usual, harmless, harmful = first(), first(untrained=[0.05, 0.3]), first(untrained=[0.01, 20])
-    assert usual.steps and harmful.steps and usual.channels < harmful.channels
-    assert not harmless.steps and harmless.channels < 1
+    assert first(untrained=[0.05, 1]) == first() < first(untrained=[0.05, 20])

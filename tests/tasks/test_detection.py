@@ -182,7 +182,8 @@ def test_without_labels_the_dense_models_boxes_are_the_truth(tmp_path, grid, fol
 def test_a_search_finds_a_detector_within_the_drop(tmp_path, grid):
     limits = ["search.max_drop=5", "search.trials=2", "search.goal=size", "export.latency_seconds=0.1"]
     assert main(["search", *grid, *limits, f"hydra.run.dir={tmp_path}"]) == 0
-    summary = read_json(tmp_path / "best" / "summary.json")
+    summary, survey = read_json(tmp_path / "best" / "summary.json"), read_json(tmp_path / "search.json")["survey"]
+    assert not survey["features"] and survey["untrained"][0] > 0
     assert summary["metric"]["name"] == "map" and summary["exported"]["score"] > summary["dense"]["score"] - 0.15
 
 

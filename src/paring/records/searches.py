@@ -18,7 +18,7 @@ class Trial(TypedDict):
     number: int
     label: str
     origin: str
-    """`safe`, `untrained`, `ladder`, `method` or `sampler`: what proposed it."""
+    """`safe`, `ladder`, `method` or `sampler`: what proposed it."""
     recipe: dict[str, Any]
     overrides: list[str]
     """What it adds to the search's own. Its cuts count from those of its recipe's `parent`."""

@@ -21,8 +21,6 @@ _RECOVERED = 8  # a short training divides the damage by about this
 _LEARNING = 0.3  # the drop falls with this power of the steps
 _KEPT = 0.7  # the worth of training that came before a cut
 _MIXES = 4
-_TRAINING_GAIN = 2  # a short training divides the drop of a refitted cut by about this
-_GENTLER = 4  # where a refitted cut passes as it is, the usual learning rate leads away from it
 
 
 def recipe_in(trial: Trial) -> Recipe:
@@ -53,9 +51,7 @@ class Proposer:
         self.parents = [
             trial for trial in measured(search) if space.carries and trial["steps"] and not recipe_in(trial).method
         ]
-        if "untrained" in facts and facts["untrained"][1] <= search["max_drop"]:
-            self.rate /= _GENTLER
-        self.bits, self.every = bits, candidates(facts, space.goal, bits)
+        self.every = candidates(facts, space.goal, bits)
         self.by_shape = {candidate.recipe.shape: candidate for candidate in self.every}
         self.clock = Clock(search, lambda trial: self.candidate_of(trial).effort)
 
@@ -88,7 +84,7 @@ class Proposer:
         """From the trials so far, the nearer and the longer the more. The drop grows as the root of the damage."""
         total = weights = 0.0
         floor = self.rounding["drop"]
-        for trial in (t for t in self.search["trials"] if t["origin"] not in ("safe", "untrained")):
+        for trial in (t for t in self.search["trials"] if t["origin"] != "safe" and t["status"] != "running"):
             other, length = self.candidate_of(trial), self._learned(recipe_in(trial))
             hopeless = trial.get("stopped") == "hopeless"
             if other.damage > 0 and (trial["status"] == "finished" or hopeless):
@@ -105,24 +101,9 @@ class Proposer:
         if floor:
             return floor * math.sqrt(1 + candidate.damage / max(_RECOVERED * self.rounding["divergence"], 1e-12))
         allowed = min(_FIRST_DAMAGE * max(self.search["max_drop"] / self.point, 0.25), _MOST_DAMAGE)
-        prior = self.search["max_drop"] * _AIM * candidate.damage / allowed
-        return float(max(prior, self._untrained_drop(candidate) / _TRAINING_GAIN))
-
-    def _untrained_drop(self, candidate: Candidate) -> float:
-        """From the last cut that was scored with no training, in the survey or as a trial. 0 if there is none."""
-        if "untrained" not in self.search["survey"]:
-            return 0.0
-        damage, lost = self.search["survey"]["untrained"]
-        for trial in (trial for trial in measured(self.search) if trial["origin"] == "untrained"):
-            damage, lost = self.candidate_of(trial).damage, trial["validation"]["judged_drop"]
-        return float(max(lost, self.search["max_drop"] / 10) * (candidate.damage / max(damage, 1e-12)) ** 1.5)
-
-    def _untrained(self) -> Recipe | None:
-        """Return the deepest cut that may pass as it is refitted, as the first trial after the safe one."""
-        if len(self.search["trials"]) > 1 or not self.space.sets_length:
-            return None
-        cuts = (c for c in self.every if c.cost <= _GAIN and c.recipe.shape == (1, c.recipe.channels, 0, self.bits, 0))
-        return next((c.recipe for c in cuts if 0 < self._untrained_drop(c) <= _AIM * self.search["max_drop"]), None)
+        damage, lost = self.search["survey"].get("untrained", (1.0, 0.0))
+        scored = lost / _RECOVERED * (candidate.damage / max(damage, 1e-12)) ** 1.5
+        return float(max(self.search["max_drop"] * _AIM * candidate.damage / allowed, scored))
 
     def _is_beaten(self, candidate: Candidate, steps: float) -> bool:
         """Whether a recipe that does no more damage has missed with about as much training, or is under way."""
@@ -196,8 +177,6 @@ class Proposer:
         if left < self.clock.overhead:
             return None
         seconds = self.clock.share(left)
-        if recipe := self._untrained():
-            return recipe, "untrained"
         if recipe := self._with_a_method(seconds):
             return recipe, "method"
         if recipe := self._on_the_ladder(seconds, last=seconds > 0.9 * left):

@@ -153,13 +153,14 @@ def survey(config: Config, data: Data, task: Task, dense: nn.Module, space: Spac
     expected = torch.cat([probe(dense, inputs) for inputs in few])
     timed = time.perf_counter()
     with evaluating(dense):
-        features = with_last_map(dense, few[0])[1] is not None
+        output, last_map = with_last_map(dense, few[0])
     widths = sorted(len(layer.raw_weight) for layer in layers.values())
     normalised = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in dense.modules())
     facts: dict[str, Any] = {
         "forward_seconds": time.perf_counter() - timed,
         **_training(config, data, dense, space),
-        "features": features,
+        # What a detector or a segmenter pools last is a gate's input, and matching that holds the training back.
+        "features": last_map is not None and first_tensor(output).dim() == 2,
         "imitates": imitates(data.task),
         "lr": 2e-3 if normalised else 1e-4 if config["model"].get("pretrained") else 5e-4,
         "round_to": 16 if space.goal == "latency" and widths[len(widths) // 2] >= 64 else 8 if widths[-1] > 32 else 4,
