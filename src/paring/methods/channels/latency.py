@@ -9,30 +9,24 @@ import tempfile
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
 from paring.errors import ParingError, ParingWarning
 from paring.graph.axes import of_size
-from paring.graph.calls import copy_of, probe
-from paring.graph.channels.attention import opened_attention
+from paring.graph.calls import copy_of
 from paring.graph.channels.edits import is_depthwise, remove_channels
-from paring.graph.inputs import Inputs
-from paring.graph.weights import WEIGHTED, channel_axis
-from paring.layers.compressed import compressed_layers
 from paring.methods.channels.allocation import Counts, Left
 from paring.methods.channels.ranking import RankedGroups
 from paring.progress import counted
 from paring.seeding import kept_generators
-from paring.targets.onnx.deployable import integer_weight_type
 from paring.targets.onnx.engines import ENGINES
-from paring.targets.onnx.kernel_times import Kernel, Timings, kernel_times
+from paring.targets.onnx.kernel_times import Kernel, Timings, kernel_times, kernels_of
 from paring.targets.onnx.onnx_file import export_onnx
 from paring.targets.onnx.runtime import latencies_ms
 
@@ -52,28 +46,6 @@ class Deployment:
     cache: Path | None = None
 
 
-def _kernels(model: nn.Module, example: Inputs) -> dict[str, list[Kernel]]:
-    """One for each call of each layer."""
-    found = defaultdict(list)
-
-    def note(name: str, layer: Any, args: tuple[Tensor, ...], output: Tensor) -> None:
-        x, axis, kind = args[0], channel_axis(layer), integer_weight_type(layer)
-        if isinstance(layer, nn.Linear):
-            kernel = Kernel(x.shape[-1], output.shape[-1], (x.shape[:-1].numel(),), weight_type=kind)
-        else:
-            positions = (x.shape[:axis].numel(), *x.shape[axis + 1 :])
-            layout = layer.kernel_size, layer.stride, layer.dilation, layer.groups, layer.transposed
-            kernel = Kernel(x.shape[axis], output.shape[axis], positions, *layout, weight_type=kind)
-        found[name].append(kernel)
-
-    with ExitStack() as hooks, opened_attention(model):
-        for name, layer in compressed_layers(model).items():
-            if isinstance(layer, WEIGHTED):
-                hooks.enter_context(layer.register_forward_hook(partial(note, name)))
-        probe(model, example)
-    return found
-
-
 class Stopwatch:
     def __init__(self, planner: RankedGroups, deployment: Deployment) -> None:
         if deployment.runtime not in ("cpu", "openvino"):
@@ -83,7 +55,7 @@ class Stopwatch:
         self.planner, self.deployment = planner, deployment
         self.timings = Timings(deployment.runtime, deployment.threads, deployment.cache)
         self.example = of_size(planner.model, planner.example, deployment.batch)
-        self.kernels = _kernels(self._formatted({}), self.example)
+        self.kernels = kernels_of(self._formatted({}), self.example)
         self.options = {group.root: planner.counts(group, WIDTHS) for group in planner.groups}
         reached: dict[tuple[str, str], set[int]] = defaultdict(set)
         for step in range(max(map(len, self.options.values()))):

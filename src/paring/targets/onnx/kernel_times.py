@@ -5,9 +5,11 @@ import json
 import os
 import platform
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -15,9 +17,16 @@ from typing import Any
 import numpy as np
 import torch
 from onnx import GraphProto, TensorProto, helper
+from torch import Tensor, nn
 
 from paring.errors import ParingError
 from paring.files import read_mapping, write_json
+from paring.graph.calls import probe
+from paring.graph.channels.attention import opened_attention
+from paring.graph.inputs import Inputs
+from paring.graph.weights import WEIGHTED, channel_axis
+from paring.layers.compressed import compressed_layers
+from paring.targets.onnx.deployable import integer_weight_type
 from paring.targets.onnx.engines import ENGINES
 from paring.targets.onnx.graph_edits import Additions
 from paring.targets.onnx.operators import OPSET
@@ -50,6 +59,28 @@ class Kernel:
     @property
     def shape(self) -> tuple[int, ...]:
         return self.positions[0], self.inputs, *self.positions[1:]
+
+
+def kernels_of(model: nn.Module, example: Inputs) -> dict[str, list[Kernel]]:
+    """Return one for each call of each layer."""
+    found = defaultdict(list)
+
+    def note(name: str, layer: Any, args: tuple[Tensor, ...], output: Tensor) -> None:
+        x, axis, kind = args[0], channel_axis(layer), integer_weight_type(layer)
+        if isinstance(layer, nn.Linear):
+            kernel = Kernel(x.shape[-1], output.shape[-1], (x.shape[:-1].numel(),), weight_type=kind)
+        else:
+            positions = (x.shape[:axis].numel(), *x.shape[axis + 1 :])
+            layout = layer.kernel_size, layer.stride, layer.dilation, layer.groups, layer.transposed
+            kernel = Kernel(x.shape[axis], output.shape[axis], positions, *layout, weight_type=kind)
+        found[name].append(kernel)
+
+    with ExitStack() as hooks, opened_attention(model):
+        for name, layer in compressed_layers(model).items():
+            if isinstance(layer, WEIGHTED):
+                hooks.enter_context(layer.register_forward_hook(partial(note, name)))
+        probe(model, example)
+    return found
 
 
 def _file(kernel: Kernel) -> bytes:
