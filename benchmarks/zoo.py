@@ -32,6 +32,7 @@ MODELS = {
 JOB = [
     "prune=asp",
     "quant=qat",
+    "quant.float_layers=0",
     "data=folder",
     "data.image_size=64",
     "data.batch_size=24",

@@ -23,8 +23,9 @@ from paring.layers.adoption import adopt
 from paring.layers.compressed import CompressedLayer
 from paring.layers.folds import fold_bn
 from paring.layers.grids import layer_bits, quantizable_layers, quantize, quantizers_of
-from paring.layers.recipe import recipe_of
+from paring.layers.recipe import note_skipped, recipe_of
 from paring.layers.selection import per_layer
+from paring.targets.onnx.float_prefix import float_prefix
 
 Grid = TypeVar("Grid", bound=Grids)
 _QUANTIZE_KEYWORDS = ("weight_bits", "activation_bits", "weight_quantize_type", "activation_quantize_type", "exclude",
@@ -42,10 +43,44 @@ class Quantization(CompressionCallback[Grid]):
         context.number_format = self._in_number_format
 
     def _in_number_format(self, model: nn.Module) -> None:
-        example = self.context.example
-        fold_bn(model, example_input=example)
-        quantize(model, example_input=example, **self.keywords(*_QUANTIZE_KEYWORDS))
-        calibrate(model, [example])
+        fold_bn(model, example_input=self.context.example)
+        self._for_timing(model, self.options.float_layers or 0)
+
+    def _for_timing(self, model: nn.Module, float_layers: int) -> None:
+        self._quantize(model, self.options.overrides or {}, float_layers)
+        calibrate(model, [self.context.example])
+
+    def _quantize(self, model: nn.Module, overrides: Mapping[str, Any], float_layers: int) -> None:
+        options = self.options
+        first = self._in_order(model)[:float_layers] if float_layers else []
+        if first:
+            overrides = layer_bits(model, options.weight_bits, options.activation_bits, overrides)
+        for name in first:
+            overrides[name]["activation_bits"] = None
+        keywords: dict[str, Any] = self.keywords(*_QUANTIZE_KEYWORDS) | {"overrides": overrides}
+        quantize(model, example_input=self.context.example, **keywords)
+        for name in first:
+            note_skipped(model, name, "quant", f"its input stays float: it is one of quant.float_layers={len(first)}")
+        if first:
+            recipe_of(model)["quant"]["float_layers"] = len(first)
+
+    def _in_order(self, model: nn.Module) -> list[str]:
+        options = self.options
+        adopt(model, self.context.example)
+        chosen = quantizable_layers(model, options.exclude, options.quantizable_layer_type, options.runtime)
+        return [name for name in recipe_of(model)["layers"] if name in chosen]
+
+    def _float_layers(self) -> int:
+        """They are timed only for the usual integer kernels, and where the placement is left to the target."""
+        options, context = self.options, self.context
+        if options.float_layers is not None:
+            return options.float_layers
+        usual = options.weight_bits < 8 == options.activation_bits and options.symmetric and not options.group_size
+        placed = options.size_budget or any("activation_bits" in entry for entry in (options.overrides or {}).values())
+        if placed or not usual or options.placement != "auto" or options.runtime not in ("cpu", "openvino"):
+            return 0
+        running = options.runtime, options.latency_batch, options.latency_threads, context.scratch
+        return float_prefix(self.model, context.example, self._in_order(self.model), self._for_timing, *running)
 
     def _wanted(self) -> tuple[dict[str, CompressedLayer], dict[str, dict[str, int]]]:
         """The layers to quantize, and the bits of every layer."""
@@ -109,7 +144,10 @@ class Quantization(CompressionCallback[Grid]):
         """The settings in which the model's quantizers are not the ones that this callback would add."""
         model, done = self.model, recipe_of(self.model)["quant"]
         layers, (chosen, bits), asked = adopt(model), self._wanted(), self.options
-        sources = {name: layer.input_quantizer for name, layer in layers.items()}
+        in_float = done.get("float_layers", 0)
+        count = in_float if asked.float_layers is None else asked.float_layers
+        first = self._in_order(model)[:count] if count else []
+        sources = {name: layer.input_quantizer for name, layer in layers.items() if name not in first}
         same = {
             "the layers": chosen.keys() == done["weights"].keys(),
             "weight_bits": all(bits[name]["weight_bits"] == width for name, width in done["weights"].items()),
@@ -118,6 +156,7 @@ class Quantization(CompressionCallback[Grid]):
                 for n, q in sources.items()
                 if q or (n in chosen and not layers[n].exposed and not isinstance(layers[n], nn.Embedding))
             ),
+            "float_layers": len(first) == in_float,
             "weight_quantize_type": asked.weight_quantize_type == done["weight_type"],
             "activation_quantize_type": asked.activation_quantize_type == done["activation_type"],
             "moving_rate": asked.moving_rate == done["moving_rate"],
@@ -144,7 +183,6 @@ class Quantization(CompressionCallback[Grid]):
         return not self._differences()
 
     def add_quantizers(self) -> None:
-        options = self.keywords(*_QUANTIZE_KEYWORDS)
         if "quant" in recipe_of(self.model):
             if differing := self._differences():
                 raise ParingError(
@@ -152,9 +190,9 @@ class Quantization(CompressionCallback[Grid]):
                     f"{', '.join(differing)}. Use its own, or start from its plain weights (export_safetensors)."
                 )
             return
-        if self.options.size_budget is not None:
-            options["overrides"] = self._budgeted_overrides(self.options.size_budget)
-        quantize(self.model, example_input=self.context.example, **options)
+        budget = self.options.size_budget
+        overrides: Any = (self.options.overrides or {}) if budget is None else self._budgeted_overrides(budget)
+        self._quantize(self.model, overrides, self._float_layers())
 
     def calibrate(self) -> None:
         options: dict[str, Any] = {"percentile": self.options.percentile, "averaged": self.context.trains}

@@ -175,7 +175,13 @@ class Grids(Selecting):
     placement: Literal["auto", "tensors", "inputs"] = option(
         "tensors", doc="`auto`: as the target runs; `tensors`: convs, adds and poolings; `inputs`: layers' inputs only"
     )
+    float_layers: Annotated[int, Field(ge=0)] | None = option(
+        None,
+        doc="How many first layers compute in float; null: [as timed](../export.md#integers-where-they-pay)",
+    )
     runtime: RuntimeName = option("cpu", config=False)
+    latency_batch: Count = option(1, config=False)
+    latency_threads: Count = option(1, config=False)
     quantizable_layer_type: LayerTypes = option(
         None, doc="Such as `Conv2d`, `Linear` or `Embedding`; null: all", keyword=Any
     )
@@ -201,4 +207,5 @@ def scan_size(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def grid_keywords(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {**scan_size(config), "runtime": config["target"]}
+    timing = {key: config["export"][key] for key in ("latency_batch", "latency_threads")}
+    return {**scan_size(config), **timing, "runtime": config["target"]}

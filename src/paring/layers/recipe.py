@@ -67,6 +67,8 @@ class QuantEntry(TypedDict):
     symmetric: NotRequired[bool]
     smoothed: NotRequired[list[str]]
     """The layers that have smoothing factors."""
+    float_layers: NotRequired[int]
+    """How many of the first layers were left to compute in float."""
 
 
 class Recipe(TypedDict, total=False):

@@ -42,12 +42,8 @@ class ChannelOptions(Scanning):
             raise ParingError(f"a sensitivity plan needs a target in {at}macs")
 
 
-def _keywords(config: Mapping[str, Any]) -> dict[str, Any]:
-    return grid_keywords(config) | {key: config["export"][key] for key in ("latency_batch", "latency_threads")}
-
-
 def _as_a_step(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {**_keywords(config), "group": "shrink"}
+    return {**grid_keywords(config), "group": "shrink"}
 
 
 _CALLBACK, _FUNCTION = f"{__name__}.callback.ChannelPruning", f"{__name__}.planner.prune_channels"
@@ -61,4 +57,4 @@ register(
         exports=(_FUNCTION, f"{__name__}.latency.Deployment"),
     )
 )
-register(Method("prune", "channel", ChannelOptions, _CALLBACK, keywords=_keywords))
+register(Method("prune", "channel", ChannelOptions, _CALLBACK, keywords=grid_keywords))

@@ -21,6 +21,6 @@ register(
         _CALLBACK,
         training="none",
         keywords=grid_keywords,
-        rehearsal={"size_budget": None},
+        rehearsal={"size_budget": None, "float_layers": 0},
     )
 )

@@ -15,6 +15,11 @@ class LsqOptions(Grids):
 
 register(
     Method(
-        "quant", "lsq", LsqOptions, f"{__name__}.callback.LSQ", keywords=grid_keywords, rehearsal={"size_budget": None}
+        "quant",
+        "lsq",
+        LsqOptions,
+        f"{__name__}.callback.LSQ",
+        keywords=grid_keywords,
+        rehearsal={"size_budget": None, "float_layers": 0},
     )
 )

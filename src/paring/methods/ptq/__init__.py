@@ -24,6 +24,12 @@ register(
         f"{__name__}.callback.PTQ",
         training="none",
         keywords=grid_keywords,
-        rehearsal={"size_budget": None, "rounding": "nearest", "calibration": "minmax", "bias_correction": False},
+        rehearsal={
+            "size_budget": None,
+            "float_layers": 0,
+            "rounding": "nearest",
+            "calibration": "minmax",
+            "bias_correction": False,
+        },
     )
 )

@@ -24,6 +24,11 @@ class QatOptions(Grids):
 
 register(
     Method(
-        "quant", "qat", QatOptions, f"{__name__}.callback.QAT", keywords=grid_keywords, rehearsal={"size_budget": None}
+        "quant",
+        "qat",
+        QatOptions,
+        f"{__name__}.callback.QAT",
+        keywords=grid_keywords,
+        rehearsal={"size_budget": None, "float_layers": 0},
     )
 )

@@ -60,6 +60,13 @@ def exporter() -> Callable[..., Any]:
     return partial(_core.export, registry=ONNXRegistry.from_torchlib(opset_version=OPSET), optimize=True)
 
 
+def _scripted(entry: nn.Module, example: Inputs, **options: Any) -> onnx.ModelProto:
+    stream, args = io.BytesIO(), tuple(tensors_in(example).values())
+    with silenced():
+        torch.onnx.export(entry, args, stream, dynamo=False, opset_version=20, **options)  # type: ignore[arg-type]
+    return onnx.version_converter.convert_version(onnx.load_from_string(stream.getvalue()), OPSET)
+
+
 def _traced(entry: nn.Module, model: nn.Module, axes: Axes, names: dict[str, Any], reason: str) -> onnx.ModelProto:
     """By the TorchScript exporter, which records the example's path. `reason` is why torch.export failed."""
     example = traced_example(axes)
@@ -69,11 +76,8 @@ def _traced(entry: nn.Module, model: nn.Module, axes: Axes, names: dict[str, Any
             "path. Write the choice with torch.where or torch.cond"
         )
     try:
-        stream, dynamic = io.BytesIO(), dict(zip(names["input_names"], axes.named, strict=True))
-        with silenced():
-            args = tuple(tensors_in(example).values())
-            torch.onnx.export(entry, args, stream, dynamo=False, opset_version=20, dynamic_axes=dynamic, **names)  # type: ignore[arg-type]
-        return onnx.version_converter.convert_version(onnx.load_from_string(stream.getvalue()), OPSET)
+        dynamic = dict(zip(names["input_names"], axes.named, strict=True))
+        return _scripted(entry, example, dynamic_axes=dynamic, **names)
     except Exception as error:
         raise ParingError(f"the model cannot be exported to ONNX: {reason}") from error
 
@@ -193,6 +197,23 @@ def _draft(proto: onnx.ModelProto, inputs: list[str], engine: Engine, suspects: 
     return Draft(content, _WithEveryInput(session, inputs), lambda: nonzeros_in(proto.graph), suspects, mended)
 
 
+def _finish(graph: onnx.GraphProto, runtime: str) -> None:
+    _use_global_pooling(graph)
+    _tidy(graph)
+    store_as_transposed_convs_read(graph)
+    leave_in_float(graph, known_to_be_wrong(graph) if runtime == "cpu" else [])
+    ENGINES[runtime].finish(graph)
+
+
+def file_to_time(model: nn.Module, example: Inputs, runtime: str) -> bytes:
+    """Return a file with the kernels of the one to ship. It is quicker to make, and is not checked."""
+    source = Source.of(model, example, None)
+    entry = Entry(deployable(source.model, given := source.axes.example), given).eval()
+    proto = onnx.shape_inference.infer_shapes(_scripted(entry, given, input_names=source.inputs))
+    _finish(proto.graph, runtime)
+    return proto.SerializeToString()
+
+
 def write_onnx(
     model: nn.Module,
     example_input: Inputs,
@@ -210,11 +231,7 @@ def write_onnx(
 
     def draft_for(axes: Axes) -> Draft[bytes]:
         proto, suspects = _convert(stored, replace(source, axes=axes))
-        _use_global_pooling(proto.graph)
-        _tidy(proto.graph)
-        store_as_transposed_convs_read(proto.graph)
-        leave_in_float(proto.graph, known_to_be_wrong(proto.graph) if runtime == "cpu" else [])
-        engine.finish(proto.graph)
+        _finish(proto.graph, runtime)
         if broken := engine.broken_rules(proto):
             raise ParingError(f"the target would reject this file: {'; '.join(broken)}")
         _name_axes(proto.graph, dict(zip(source.inputs, axes.named, strict=True)))

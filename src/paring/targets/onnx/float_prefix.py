@@ -1,0 +1,87 @@
+"""Finding how many of a network's first layers are better left in float.
+
+Every integer layer rescales each value that it writes, and a runtime changes the layout around operators that have no
+integer form. A network with little arithmetic for each value may lose more by that than it gains, most of all in its
+first layers, whose maps are large. Single kernels do not show it, so whole files are timed.
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+from torch import nn
+
+from paring.errors import ParingWarning
+from paring.graph.axes import of_size
+from paring.graph.calls import copy_of, probe
+from paring.graph.inputs import Inputs
+from paring.seeding import kept_generators
+from paring.targets.onnx.engines import ENGINES
+from paring.targets.onnx.kernel_times import Kernel, Timings, kernels_of
+from paring.targets.onnx.onnx_file import file_to_time
+from paring.targets.target import in_turns
+from paring.trees import tensors_in
+
+_FEWEST_VALUES = 100_000  # that the convs write for one sample. With fewer, a call is too short to be worth the timing
+_MOST_MACS = 100  # for each of those values. With more, integers pay
+_REGIONS = 2  # of the map's size, after which a prefix may end
+_EXCHANGE = 0.1  # the power of the rounding error, so that halving it is worth 7% of the time
+_SECONDS = 2.0
+
+
+def _prefixes(layers: Sequence[str], kernels: Mapping[str, list[Kernel]]) -> list[int]:
+    """Return the lengths to time, which is 0 alone where integers are sure to pay."""
+    convs = {name: kernels[name][0] for name in layers if kernels.get(name) and kernels[name][0].window}
+    areas = {name: math.prod(conv.positions[1:]) for name, conv in convs.items()}
+    values = {name: conv.outputs * areas[name] / math.prod(conv.strides) for name, conv in convs.items()}
+    macs = sum(values[name] * conv.inputs / conv.groups * math.prod(conv.window) for name, conv in convs.items())
+    if sum(values.values()) < _FEWEST_VALUES or macs > _MOST_MACS * sum(values.values()):
+        return [0]
+    starts: list[str] = []
+    for name, area in areas.items():
+        if not starts or 1 < area < areas[starts[-1]]:  # squeeze-excite works on one position, within a region
+            starts.append(name)
+    return [0, *map(layers.index, starts[1 : 1 + _REGIONS]), len(layers)]
+
+
+def best_of(times: Sequence[float], errors: Sequence[float]) -> int:
+    """Return the index of the file to ship. The last is all in float, and the others differ from it by `errors`."""
+    faster = [index for index in range(len(errors)) if times[index] < times[-1]]
+    return min(faster, key=lambda index: times[index] * errors[index] ** _EXCHANGE, default=len(errors))
+
+
+def float_prefix(
+    model: nn.Module,
+    example: Inputs,
+    layers: Sequence[str],
+    quantize: Callable[[nn.Module, int], None],
+    runtime: str,
+    batch: int,
+    threads: int,
+    cache: Path | None,
+) -> int:
+    """Return how many of `layers` to leave in float. The times are kept, so one machine always gives one answer.
+
+    `quantize` changes a copy of the model in place, with that many layers in float.
+    """
+    if len(prefixes := _prefixes(layers, kernels := kernels_of(model, timed := of_size(model, example, batch)))) == 1:
+        return 0
+
+    def measure() -> list[float]:
+        sessions = [ENGINES[runtime].open(file_to_time(trial, timed, runtime), threads=threads) for trial in trials]
+        calls = [partial(session.run, session.feed(*tensors_in(timed).values())) for session in sessions]
+        return [timing.ms for timing in in_turns(calls, _SECONDS)]
+
+    with kept_generators(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", ParingWarning)  # the real steps give them
+        trials = [copy_of(model).eval() for _ in prefixes]
+        for trial, prefix in zip(trials, prefixes, strict=True):
+            quantize(trial, prefix)
+        *rounded, exact = (probe(trial, example).nan_to_num(0, 0, 0) for trial in trials)
+        try:
+            times = Timings(runtime, threads, cache).of([repr(model), kernels, layers], measure)
+        except Exception:  # the forward is the user's code, and the real export has another way to trace it
+            return 0
+    return prefixes[best_of(times, [float((output - exact).square().mean()) for output in rounded])]
