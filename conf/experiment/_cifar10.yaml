@@ -6,3 +6,4 @@ defaults:
   - override /optim: sgd
 data:
   batch_size: 128
+  flip: true
