@@ -77,8 +77,8 @@ def test_a_lucky_trial_is_held_to_its_divergence_and_an_unlucky_one_is_not_forgi
     assert judged_drop(earlier[0], []) == 2 < judged_drop(earlier[0], earlier) < judged_drop(earlier[0], earlier * 5)
 
 
-def simulated(harm, slots=1, methods=(), step=0.2):
-    """A search of 1,200 s in a world where the drop is `harm` times the damage, and a step takes `step` seconds."""
+def simulated(harm, slots=1, methods=(), step=0.2, seconds=1200):
+    """A search in a world where the drop is `harm` times the damage, and a step takes `step` seconds."""
     search = {"goal": "latency", "max_drop": 2, "survey": FACTS, "trials": [], "dense": {"latency_ms": 4, "seconds": 5}}
     search["trials"].append({"number": 1, "recipe": asdict(Recipe(bits=7)), "origin": "safe", "status": "running"})
     world, space, spent = (
@@ -97,10 +97,10 @@ def simulated(harm, slots=1, methods=(), step=0.2):
             trial.update(train_seconds=steps * step, seconds=30 + steps * step)
         spent += max(trial["seconds"] for trial in running)
         for _ in range(slots):
-            if found := (proposer := Proposer(search, space, list(methods), 60, 0)).next(1200 - spent):
+            if found := (proposer := Proposer(search, space, list(methods), 60, 0)).next(seconds - spent):
                 search["trials"].append({"recipe": asdict(found[0]), "origin": found[1], "status": "running"})
                 search["trials"][-1]["number"] = len(search["trials"])
-                search["trials"][-1]["allowed_seconds"] = proposer.clock.allowed(1200 - spent)
+                search["trials"][-1]["allowed_seconds"] = proposer.clock.allowed(seconds - spent)
     return search, spent, min(candidate.cost for candidate in world.values() if harm * candidate.damage <= 2)
 
 
@@ -110,6 +110,12 @@ def test_a_few_trials_find_the_edge_of_the_tolerance_within_the_time(harm, slots
     search, spent, ideal = simulated(harm, slots)
     assert ideal <= best_of(search)["validation"]["latency_ms"] < 1.6 * ideal and 1000 < spent < 1.1 * 1200
     assert len({str(trial["recipe"]) for trial in search["trials"]}) == len(search["trials"]) > 4
+
+
+def test_with_time_for_one_trial_it_is_chosen_to_pass():
+    bold, only = (simulated(18, seconds=seconds)[0]["trials"] for seconds in (1200, 120))
+    assert len(only) == 2 and only[1]["validation"]["judged_drop"] <= 2 < bold[1]["validation"]["judged_drop"]
+    assert only[1]["validation"]["latency_ms"] < 0.5
 
 
 def test_a_trial_that_is_far_slower_than_planned_is_tried_again_with_fewer_steps():

@@ -89,6 +89,12 @@ def test_small_networks_and_settings_of_the_user_are_not_timed(tmp_path, x, opti
     assert not list(tmp_path.glob("timings-*"))
 
 
+def test_a_deep_network_is_timed_however_small_its_maps(tmp_path):
+    model = nn.Sequential(*(nn.Conv2d(3, 3, 1) for _ in range(16)), networks.head(3, 3)).eval()
+    quantized(model, tmp_path, X[..., :4, :4])
+    assert list(tmp_path.glob("timings-*"))
+
+
 def test_a_network_of_wide_convs_is_not_timed(tmp_path):
     model = nn.Sequential(nn.Conv2d(3, 32, 3, 2), nn.ReLU(), nn.Conv2d(32, 32, 3), networks.head(32, 3)).eval()
     assert in_float(quantized(model, tmp_path)) == 0

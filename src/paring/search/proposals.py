@@ -16,6 +16,7 @@ from paring.search.recipes import Recipe, Space
 from paring.search.schedule import Clock
 
 _GAIN, _JUMP, _AIM = 0.92, 2.0, 0.85
+_ONLY_AIM = 0.5  # of the tolerance, for a trial that no other precedes or follows: its miss would leave no cut at all
 _FIRST_DAMAGE, _MOST_DAMAGE = 0.085, 0.4  # for each point of tolerance, and for any
 _RECOVERED = 8  # a short training divides the damage by about this
 _LEARNING = 0.3  # the drop falls with this power of the steps
@@ -137,7 +138,8 @@ class Proposer:
                 entry for entry in open_candidates if entry[0].cost <= _JUMP * max(near)
             ] or open_candidates
         drops = {recipe: self._expected_drop(candidate, self._learned(recipe)) for candidate, recipe in open_candidates}
-        aim = _AIM * self.search["max_drop"] + (1 - _AIM) * self.rounding["drop"]
+        share = _ONLY_AIM if last and not self.clock.trained else _AIM
+        aim = share * self.search["max_drop"] + (1 - share) * self.rounding["drop"]
         within = (recipe for recipe, drop in drops.items() if drop <= aim)
         return next(within, None) or min(drops, key=drops.__getitem__, default=None)
 

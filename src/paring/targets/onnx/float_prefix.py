@@ -24,8 +24,8 @@ from paring.targets.onnx.onnx_file import file_to_time
 from paring.targets.target import in_turns
 from paring.trees import tensors_in
 
-_FEWEST_VALUES = 100_000  # that the convs write for one sample. With fewer, a call is too short to be worth the timing
-_MOST_MACS = 100  # for each of those values. With more, integers pay
+_MOST_MACS = 100  # for each value that the convs write. With more, integers pay
+_FEWEST_CONVS, _FEWEST_VALUES = 16, 100_000  # below both, a call is too short to be worth the timing
 _REGIONS = 2  # of the map's size, after which a prefix may end
 _EXCHANGE = 0.1  # the power of the rounding error, so that halving it is worth 7% of the time
 _SECONDS = 2.0
@@ -37,7 +37,8 @@ def _prefixes(layers: Sequence[str], kernels: Mapping[str, list[Kernel]]) -> lis
     areas = {name: math.prod(conv.positions[1:]) for name, conv in convs.items()}
     values = {name: conv.outputs * areas[name] / math.prod(conv.strides) for name, conv in convs.items()}
     macs = sum(values[name] * conv.inputs / conv.groups * math.prod(conv.window) for name, conv in convs.items())
-    if sum(values.values()) < _FEWEST_VALUES or macs > _MOST_MACS * sum(values.values()):
+    written = sum(values.values())
+    if macs > _MOST_MACS * written or (len(convs) < _FEWEST_CONVS and written < _FEWEST_VALUES):
         return [0]
     starts: list[str] = []
     for name, area in areas.items():
