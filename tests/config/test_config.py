@@ -78,6 +78,7 @@ def test_presets_need_only_data_and_weights_and_name_no_layer(name):
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("sweeps/[!_]*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.processes
 def test_hydra_sweeps_compose(capsys, path):
     assert main(["train", f"sweeps={path.stem}", "--cfg", "hydra"]) == 0
     parameters = yaml.safe_load(capsys.readouterr().out)["hydra"]["sweeper"]["params"]
@@ -87,6 +88,7 @@ def test_hydra_sweeps_compose(capsys, path):
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("sweeps/wandb/*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.processes
 def test_wandb_sweeps_compose_with_the_arguments_of_an_agent(path):
     from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 

@@ -61,6 +61,7 @@ def test_a_run_gives_a_point_for_each_round_and_resumes_between_rewindings(tmp_p
     assert_resumes(tmp_path, words, rounds[0]["steps"] + 2, capsys)
 
 
+@pytest.mark.processes
 def test_weights_that_came_trained_cannot_be_rewound_without_a_file(tmp_path, tiny, capsys):
     words = [*tiny, "prune=imp", "prune.rewind=weights"]
     assert main(["train", *words, f"hydra.run.dir={tmp_path / 'refused'}"]) != 0

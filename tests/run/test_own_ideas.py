@@ -38,6 +38,7 @@ def logged(folder, key):
 
 
 @pytest.mark.parametrize("method", ["magnitude", "gradual", "sensitive", "asp prune.permute=false", "srste"])
+@pytest.mark.processes
 def test_a_score_decides_which_weights_stay(tmp_path, tiny, method):
     model = whole(tmp_path, *tiny, *f"prune={method}".split(), "prune.score=ideas.smallest", "trainer.max_steps=1")
     dense, kept = (
@@ -63,6 +64,7 @@ def test_input_rms_is_that_of_each_weights_own_input_channel():
         "prune=custom prune._target_=ideas.stripes prune.period=4 quant=custom quant._target_=ideas.even_levels",
     ],
 )
+@pytest.mark.processes
 def test_an_idea_resumes_exactly(tmp_path, tiny, capsys, words):
     words = [*tiny, *words.split(), "trainer.max_epochs=2"]
     zeros = paring.describe_layers(whole(tmp_path, *words))
@@ -121,6 +123,7 @@ def test_a_mistake_in_an_idea_is_named(tmp_path, tiny, capsys, words, cause):
 
 
 @pytest.mark.parametrize("words", ["plugins=[plugin] prune=shrinking", "prune=custom prune._target_=ideas.Shrinking"])
+@pytest.mark.processes
 def test_a_method_of_ones_own_adds_to_the_loss_and_resumes(tmp_path, tiny, capsys, monkeypatch, words):
     monkeypatch.setitem(METHODS, "prune", dict(METHODS["prune"]))
     words = [*tiny, *words.split(), "prune.strength=2", "trainer.max_epochs=1"]
@@ -142,6 +145,7 @@ def test_a_method_of_ones_own_adds_to_the_loss_and_resumes(tmp_path, tiny, capsy
         "plugins=[ideas]",
     ],
 )
+@pytest.mark.processes
 def test_a_stored_run_never_names_the_code_to_import(tmp_path, tiny, capsys, monkeypatch, word):
     with signal_at(1):
         assert main(["train", *tiny, "prune=magnitude", word, f"hydra.run.dir={tmp_path}"]) == 143
@@ -161,6 +165,7 @@ SCHEDULERS = {
 
 
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
+@pytest.mark.processes
 def test_lightnings_and_torchs_own_parts_act_and_resume_exactly(tmp_path, tiny, capsys, scheduler):
     words = "prune=magnitude trainer.log_every_n_steps=1 logger=csv optim=custom optim._target_=torch.optim.RMSprop"
     words += " optim.lr=0.01 optim.alpha=0.5 +callbacks.dice._target_=ideas.Dice +callbacks.dice.size=0.01"
@@ -180,6 +185,7 @@ def test_lightnings_and_torchs_own_parts_act_and_resume_exactly(tmp_path, tiny, 
     assert_resumes(tmp_path, words, 7, capsys)
 
 
+@pytest.mark.processes
 def test_transforms_change_training_images_and_the_baseline_only(tmp_path, tiny):
     from running import config_of
 
@@ -239,6 +245,7 @@ def test_the_wanda_example_as_written(tmp_path, tiny):
     )
 
 
+@pytest.mark.processes
 def test_code_beside_the_config_and_number_keys_go_on_with_the_printed_command(tmp_path, tiny, capsys, monkeypatch):
     monkeypatch.setitem(METHODS, "prune", dict(METHODS["prune"]))
     monkeypatch.setattr(sys, "path", list(sys.path))

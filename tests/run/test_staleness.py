@@ -53,6 +53,7 @@ def edit(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", EDITS)
+@pytest.mark.processes
 def test_an_edit_gives_a_new_baseline_and_stops_a_resume(tmp_path, edit, capsys, name):
     with signal_at(2):
         assert main(["train", *JOB, "prune=magnitude", "hydra.run.dir=stopped"]) == 143
@@ -102,6 +103,7 @@ def test_a_restarted_sweep_notices_changed_images(tmp_path, tiny, images, capfd)
 
 
 @pytest.mark.parametrize("key", ["pool_token", "eos_token", "odd_token"])
+@pytest.mark.processes
 def test_values_of_any_key_make_jobs_and_baselines_of_their_own(tmp_path, edit, capsys, key):
     assert len({job_folder_name([f"model.{key}={value}"]) for value in "ab"}) == 2
     for value in "ab":

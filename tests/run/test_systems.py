@@ -13,6 +13,7 @@ from running import REPOSITORY, finished, read_json, start, train, until_export
 from paring.run.processes.process import cores
 
 
+@pytest.mark.processes
 def test_under_slurm_the_allocation_counts_and_a_stray_checkpoint_does_not(tmp_path, tiny, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "hpc_ckpt_1.ckpt").write_text("another job's")

@@ -56,6 +56,7 @@ def test_the_choice_weighs_time_and_error_and_is_never_slower_than_float(times, 
     assert best_of(times, errors) == best
 
 
+@pytest.mark.processes
 def test_the_kept_times_decide_and_the_file_stores_every_weight_as_integers(tmp_path):
     quantized(mobile(), tmp_path)
     (path,) = tmp_path.glob("timings-*.json")

@@ -55,6 +55,7 @@ WRITES = {
 
 @pytest.mark.parametrize("write", WRITES)
 @torch.no_grad()
+@pytest.mark.processes
 def test_a_write_in_place_reaches_the_file(tmp_path, write):
     expected, actual = int8(Writing(WRITES[write]), torch.randn(8, 8, 8, 8), tmp_path / "model.onnx")
     assert off(actual, expected) < 0.05
@@ -263,6 +264,7 @@ def test_real_samples_show_what_the_example_does_not(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("runtime", ["tensorrt", "cpu"])
+@pytest.mark.processes
 def test_cross_attention_has_integers_of_its_own_for_each_projection(tmp_path, runtime):
     class Cross(nn.Module):
         def __init__(self):

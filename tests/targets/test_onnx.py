@@ -71,6 +71,7 @@ def test_a_residual_network_runs_wholly_on_integers(tmp_path):
         ({"exclude": ["block.downsample.0"], "overrides": {"fc": {"activation_bits": 4}}}, "uint8"),
     ],
 )
+@pytest.mark.processes
 def test_every_setting_exports_with_parity_and_cannot_saturate(tmp_path, options, stored):
     with warnings.catch_warnings():
         warnings.simplefilter("error", paring.ParingWarning)

@@ -150,6 +150,7 @@ def test_each_group_spans_its_own_range():
     [{"group_size": 32, "symmetric": False}, {"group_size": 16, "weight_bits": 2}, {}, {"weight_bits": 8}],
     ids=str,
 )
+@pytest.mark.processes
 def test_weights_only_products_run_as_matmulnbits(tmp_path, options):
     model = nn.Sequential(nn.Flatten(2), nn.Linear(64, 80), nn.ReLU(), nn.Linear(80, 32))
     paring.quantize(model, **{"weight_bits": 4, "activation_bits": None, **options})

@@ -182,6 +182,7 @@ def test_a_size_budget_gives_mixed_widths_and_the_head_joins_when_asked(tmp_path
 @pytest.mark.parametrize(
     ("words", "dtype"), [("quant.activation_bits=8", torch.int8), ("quant.format=fp8", torch.float8_e4m3fn)]
 )
+@pytest.mark.processes
 def test_servers_formats_are_scored_with_their_rounded_activations(tmp_path, job, home, words, dtype):
     summary = train(tmp_path, *job, "quant=ptq", words)
     assert load_file(tmp_path / "model/model.safetensors")["model.layers.0.mlp.up_proj.weight"].dtype == dtype
@@ -370,6 +371,7 @@ class MineForCausalLM(LlamaForCausalLM):
 """
 
 
+@pytest.mark.processes
 def test_a_trusted_models_code_ships_in_its_folder_and_predict_does_not_run_it(
     tmp_path, job, home, capsys, monkeypatch
 ):

@@ -51,6 +51,7 @@ def encoder(tmp_path_factory):
 
 
 @pytest.mark.parametrize("pooling", ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"])
+@pytest.mark.processes
 def test_the_dense_embedding_is_the_librarys_own(tmp_path, encoder, pooling):
     theirs, words = embedder(tmp_path / "model", encoder, pooling, include_prompt=pooling in ("cls", "weightedmean"))
     job = job_of(*words, "task=embedding")
