@@ -1,4 +1,4 @@
-"""`paring search` beside NNCF's accuracy control, with the same dense file, validation split and tolerance.
+"""`paring search` beside NNCF and Olive, with the same dense file, validation split and tolerance.
 
 Finished searches in --out are reused. python benchmarks/search.py --flowers flowers --publish
 """
@@ -65,6 +65,33 @@ def searched(words: list[str], folder: Path) -> tuple[dict, dict]:
     return tuple(json.loads((folder / name).read_text()) for name in ("search.json", "best/summary.json"))
 
 
+def row_of(file: Path, job: Job, dense: Path, minutes: float) -> list[str]:
+    """A peer's figures, beside the `dense` file."""
+    data, task = job.data, job.task()
+
+    def score(file: Path, split: str) -> float:
+        inputs, targets = zip(*data.evaluation(split), strict=True)
+        return evaluate(task, map(Session(file).predict, inputs), targets)[task.metric.name]
+
+    times = latencies_ms([dense, file], data.typical[:1])
+    gains = times[0] / times[1], dense.stat().st_size / file.stat().st_size
+    drops = (100 * (score(dense, split) - score(file, split)) for split in ("val", "test"))
+    return [*(f"{gain:.1f}" for gain in gains), *(f"{drop:.2f}" for drop in drops), "", f"{minutes:.1f}"]
+
+
+def with_olive(python: str, words: list[str], folder: Path, search: dict) -> list[str]:
+    job, dense, work = job_for(words, folder / "peer"), folder / "trials/dense/model.onnx", folder / "olive"
+    work.mkdir(exist_ok=True)
+    for name, batches in (
+        ("train", job.data.calibration(job.config["seed"], 300)),
+        ("val", job.data.evaluation("val")),
+    ):
+        torch.save([torch.cat(part).contiguous() for part in zip(*batches, strict=True)], work / f"{name}.pt")
+    limits, began = (str(search["max_drop"] / 100), str(round(60 * search["minutes"]))), time.perf_counter()
+    subprocess.run([python, Path(__file__).with_name("olive_search.py"), dense, work, *limits], check=True)
+    return ["Olive", "int8", *row_of(work / "best.onnx", job, dense, (time.perf_counter() - began) / 60)]
+
+
 def with_nncf(words: list[str], folder: Path, search: dict, *, cut: bool) -> list[list[str]]:
     """With `cut`, after Torch-Pruning and a training as long as the winner's. Otherwise with its accuracy control."""
     os.environ["NNCF_CI"] = "1"  # no telemetry
@@ -73,7 +100,7 @@ def with_nncf(words: list[str], folder: Path, search: dict, *, cut: bool) -> lis
 
     nncf.set_log_level(logging.ERROR)
     job, dense, path = job_for(words, folder / "peer"), folder / "trials/dense/model.onnx", folder / "nncf.onnx"
-    data, task, began = job.data, job.task(), time.perf_counter()
+    data, began = job.data, time.perf_counter()
     seconds = sum(trial["train_seconds"] for trial in lineage(search, search["trials"][search["best"] - 1]))
     model = onnx.load(halved_and_trained(job, seconds) if cut else dense)
     model.opset_import[0].version = 18  # its output for opset 21 does not load
@@ -86,23 +113,16 @@ def with_nncf(words: list[str], folder: Path, search: dict, *, cut: bool) -> lis
         right = torch.eq(*predictions(Session(model.SerializeToString()), pairs)).double()
         return float(right.mean()), right.tolist()
 
-    def score(file: Path, split: str) -> float:
-        inputs, targets = zip(*data.evaluation(split), strict=True)
-        return evaluate(task, map(Session(file).predict, inputs), targets)[task.metric.name]
-
     samples = dataset(data.calibration(job.config["seed"], 300))
     if cut:
         onnx.save(nncf.quantize(model, samples), path)
     else:
-        control = dataset(data.evaluation("val")), accuracy, search["max_drop"] / 100
-        onnx.save(nncf.quantize_with_accuracy_control(model, samples, *control), path)
+        control, tolerance = (dataset(data.evaluation("val")), accuracy), search["max_drop"] / 100
+        onnx.save(nncf.quantize_with_accuracy_control(model, samples, *control, max_drop=tolerance), path)
     minutes, rows = (time.perf_counter() - began) / 60, []
     for label, file in {"half the channels": folder / "peer/model.onnx", "int8": path}.items():
         if file.exists():
-            times = latencies_ms([dense, file], data.typical[:1])
-            gains = times[0] / times[1], dense.stat().st_size / file.stat().st_size
-            drops = (100 * (score(dense, split) - score(file, split)) for split in ("val", "test"))
-            figures = *(f"{gain:.1f}" for gain in gains), *(f"{drop:.2f}" for drop in drops), "", f"{minutes:.1f}"
+            figures = row_of(file, job, dense, minutes)
             peer = "NNCF" if not cut else "Torch-Pruning" + ", NNCF" * (file == path)
             rows.append([peer, "half the channels + " * (cut and file == path) + label, *figures])
     return rows
@@ -138,6 +158,7 @@ def main() -> None:
     parser.add_argument("--flowers", help="TensorFlow's flower photographs, split into class folders")
     parser.add_argument("--sst2", help="GLUE's SST-2, with the columns label and text_a")
     parser.add_argument("--bccd", help="the BCCD blood-cell images, in VOC's layout")
+    parser.add_argument("--olive", help="the Python of an environment with olive-ai and onnxruntime")
     parser.add_argument("--out", type=Path, default=Path("outputs/search"))
     parser.add_argument("--only", nargs="+", choices=JOBS, default=["latency", "size", "fashion"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1])
@@ -167,6 +188,7 @@ def main() -> None:
             compared.add(title)
             own = [*words, f"threads={args.threads}"]
             rows += [[title, *row] for row in with_nncf(own, folder, search, cut=name == "detector")]
+            rows += [[title, *with_olive(args.olive, own, folder, search)]] if args.olive and name != "detector" else []
     headings = [
         "Job",
         "Search",
