@@ -202,6 +202,10 @@ class Grids(Selecting):
             raise ParingError(f"{at}size_budget cannot be met for target={self.runtime}, which stores whole bytes")
 
 
+GRID_REHEARSAL = {"size_budget": None, "float_layers": 0}
+"""A rehearsal neither scans the layers nor times them."""
+
+
 def scan_size(config: Mapping[str, Any]) -> dict[str, Any]:
     return {"validation_samples": config["sensitivity"]["samples"]}
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from paring.callbacks.options import Grids, grid_keywords
+from paring.callbacks.options import GRID_REHEARSAL, Grids, grid_keywords
 from paring.options import option
 from paring.registry import Method, register
 
@@ -21,6 +21,6 @@ register(
         _CALLBACK,
         training="none",
         keywords=grid_keywords,
-        rehearsal={"size_budget": None, "float_layers": 0},
+        rehearsal=GRID_REHEARSAL,
     )
 )

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from paring.callbacks.options import Grids, RangeMethod, grid_keywords
+from paring.callbacks.options import GRID_REHEARSAL, Grids, RangeMethod, grid_keywords
 from paring.options import option
 from paring.registry import Method, register
 
@@ -14,12 +14,5 @@ class LsqOptions(Grids):
 
 
 register(
-    Method(
-        "quant",
-        "lsq",
-        LsqOptions,
-        f"{__name__}.callback.LSQ",
-        keywords=grid_keywords,
-        rehearsal={"size_budget": None, "float_layers": 0},
-    )
+    Method("quant", "lsq", LsqOptions, f"{__name__}.callback.LSQ", keywords=grid_keywords, rehearsal=GRID_REHEARSAL)
 )

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from paring.callbacks.options import Grids, grid_keywords
+from paring.callbacks.options import GRID_REHEARSAL, Grids, grid_keywords
 from paring.options import option
 from paring.registry import Method, register
 
@@ -24,12 +24,6 @@ register(
         f"{__name__}.callback.PTQ",
         training="none",
         keywords=grid_keywords,
-        rehearsal={
-            "size_budget": None,
-            "float_layers": 0,
-            "rounding": "nearest",
-            "calibration": "minmax",
-            "bias_correction": False,
-        },
+        rehearsal={**GRID_REHEARSAL, "rounding": "nearest", "calibration": "minmax", "bias_correction": False},
     )
 )

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from paring.callbacks.options import Grids, grid_keywords
+from paring.callbacks.options import GRID_REHEARSAL, Grids, grid_keywords
 from paring.options import option
 from paring.registry import Method, register
 from paring.values import Unit
@@ -23,12 +23,5 @@ class QatOptions(Grids):
 
 
 register(
-    Method(
-        "quant",
-        "qat",
-        QatOptions,
-        f"{__name__}.callback.QAT",
-        keywords=grid_keywords,
-        rehearsal={"size_budget": None, "float_layers": 0},
-    )
+    Method("quant", "qat", QatOptions, f"{__name__}.callback.QAT", keywords=grid_keywords, rehearsal=GRID_REHEARSAL)
 )

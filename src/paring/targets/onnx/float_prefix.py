@@ -8,7 +8,6 @@ first layers, whose maps are large. Single kernels do not show it, so whole file
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 
 from torch import nn
@@ -21,8 +20,7 @@ from paring.seeding import kept_generators
 from paring.targets.onnx.engines import ENGINES
 from paring.targets.onnx.kernel_times import Kernel, Timings, kernels_of
 from paring.targets.onnx.onnx_file import file_to_time
-from paring.targets.target import in_turns
-from paring.trees import tensors_in
+from paring.targets.onnx.runtime import latencies_ms
 
 _MOST_MACS = 100  # for each value that the convs write. With more, integers pay
 _FEWEST_CONVS, _FEWEST_VALUES = 16, 100_000  # below both, a call is too short to be worth the timing
@@ -67,13 +65,14 @@ def float_prefix(
 
     `quantize` changes a copy of the model in place, with that many layers in float.
     """
-    if len(prefixes := _prefixes(layers, kernels := kernels_of(model, timed := of_size(model, example, batch)))) == 1:
+    timed = of_size(model, example, batch)
+    kernels = kernels_of(model, timed)
+    if len(prefixes := _prefixes(layers, kernels)) == 1:
         return 0
 
     def measure() -> list[float]:
-        sessions = [ENGINES[runtime].open(file_to_time(trial, timed, runtime), threads=threads) for trial in trials]
-        calls = [partial(session.run, session.feed(*tensors_in(timed).values())) for session in sessions]
-        return [timing.ms for timing in in_turns(calls, _SECONDS)]
+        files = [file_to_time(trial, timed, runtime) for trial in trials]
+        return latencies_ms(files, timed, threads=threads, seconds=_SECONDS, open_file=ENGINES[runtime].open)
 
     with kept_generators(), warnings.catch_warnings():
         warnings.simplefilter("ignore", ParingWarning)  # the real steps give them

@@ -88,7 +88,7 @@ def count_layers(operators: Counter[str]) -> dict[str, int]:
 
 
 def timings_of(
-    paths: Sequence[Path],
+    paths: Sequence[Path | bytes],
     example: Any,
     *,
     threads: int = 1,
@@ -101,7 +101,7 @@ def timings_of(
 
 
 def latencies_ms(
-    paths: Sequence[Path],
+    paths: Sequence[Path | bytes],
     example: Any,
     *,
     threads: int = 1,
