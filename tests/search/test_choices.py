@@ -113,16 +113,30 @@ def test_a_few_trials_find_the_edge_of_the_tolerance_within_the_time(harm, slots
 
 
 def test_with_time_for_one_trial_it_is_chosen_to_pass():
-    bold, only = (simulated(18, seconds=seconds)[0]["trials"] for seconds in (1200, 120))
+    bold, only = (simulated(30, step=0.3, seconds=seconds)[0]["trials"] for seconds in (6000, 200))
     assert len(only) == 2 and only[1]["validation"]["judged_drop"] <= 2 < bold[1]["validation"]["judged_drop"]
-    assert only[1]["validation"]["latency_ms"] < 0.5
+    assert only[1]["validation"]["latency_ms"] < 0.6
+
+
+def test_a_short_first_trial_cuts_less_and_a_deep_cut_learns_faster():
+    short, long = (simulated(4, seconds=seconds)[0]["trials"][1]["recipe"] for seconds in (400, 6000))
+    assert short["steps"] < long["steps"] and short["channels"] > long["channels"]
+    assert FACTS["lr"] == short["lr"] < long["lr"] <= 2 * FACTS["lr"]
+
+
+def test_images_are_augmented_only_in_a_trial_of_many_epochs():
+    def augments(steps, **facts):
+        (space := space_of()).facts = FACTS | facts
+        return "distill.augment=0.4" in space.overrides(Recipe(channels=0.5, steps=steps), Recipe())
+
+    assert augments(150, augments=True) and not augments(149, augments=True) and not augments(150)
 
 
 def test_a_trial_that_is_far_slower_than_planned_is_tried_again_with_fewer_steps():
     search, spent, ideal = simulated(20, step=2)
     slow, again = [trial for trial in search["trials"] if trial["origin"] == "ladder"][:2]
     assert slow["status"] == "stopped" and again["status"] == "finished" and spent < 1.1 * 1200
-    assert again["recipe"] == {**slow["recipe"], "steps": again["steps"]}
+    assert again["steps"] < slow["recipe"]["steps"] / 4 and again["recipe"]["channels"] >= slow["recipe"]["channels"]
     assert best_of(search)["validation"]["latency_ms"] < 1.6 * ideal
 
 

@@ -18,6 +18,8 @@ from paring.search.schedule import Clock
 _GAIN, _JUMP, _AIM = 0.92, 2.0, 0.85
 _ONLY_AIM = 0.5  # of the tolerance, for a trial that no other precedes or follows: its miss would leave no cut at all
 _FIRST_DAMAGE, _MOST_DAMAGE = 0.085, 0.4  # for each point of tolerance, and for any
+_FULL_LENGTH = 1400  # the steps that make up for that much
+_SHALLOW = 0.06  # the damage up to which the survey's learning rate holds. It doubles for four times that
 _RECOVERED = 8  # a short training divides the damage by about this
 _LEARNING = 0.3  # the drop falls with this power of the steps
 _KEPT = 0.7  # the worth of training that came before a cut
@@ -71,7 +73,8 @@ class Proposer:
         steps = self.clock.steps(seconds, candidate.effort, self.most) if self.space.sets_length else 0
         epoch = self.search["survey"]["steps_per_epoch"]
         steps -= steps % epoch * (steps >= 3 * epoch)
-        recipe = replace(candidate.recipe, **{"steps": steps, "lr": self.rate, **changes})
+        rate = self.rate * min(max(candidate.damage / _SHALLOW, 1), 4) ** 0.5
+        recipe = replace(candidate.recipe, **{"steps": steps, "lr": rate, **changes})
         parents = [0] * recipe.can_follow(Recipe()) + [
             t["number"] for t in self.parents if recipe.can_follow(recipe_in(t))
         ]
@@ -102,6 +105,7 @@ class Proposer:
         if floor:
             return floor * math.sqrt(1 + candidate.damage / max(_RECOVERED * self.rounding["divergence"], 1e-12))
         allowed = min(_FIRST_DAMAGE * max(self.search["max_drop"] / self.point, 0.25), _MOST_DAMAGE)
+        allowed *= min((steps + 30) / _FULL_LENGTH, 1) ** (2 * _LEARNING) if self.space.sets_length else 1
         damage, lost = self.search["survey"].get("untrained", (1.0, 0.0))
         scored = lost / _RECOVERED * (candidate.damage / max(damage, 1e-12)) ** 1.5
         return float(max(self.search["max_drop"] * _AIM * candidate.damage / allowed, scored))

@@ -12,6 +12,7 @@ from paring.run.storage.records import key_of
 ENDS = ("@first", "@last")
 """Few weights, which matter most. A new head's are small, so a ranking across layers would take them all."""
 _GOALS = {"latency": "macs", "size": "weights"}
+_MANY_EPOCHS = 5  # with fewer, the images are still new to the model
 _REPEATABLE = ("none", "asp", "srste", "magnitude", "gradual", "obs")
 _OWN = {
     "resize": ("input",),
@@ -144,6 +145,8 @@ class Space:
             groups["calibration"] = {"calibration.samples": 256}  # the seconds are worth more in training
         if trains and self.facts and not self.facts.get("imitates"):  # such a task's own loss is distillation
             groups["distill"] = {"distill": "kd"} | ({"distill.features": 40} if self.facts["features"] else {})
+            if self.facts.get("augments") and recipe.steps >= _MANY_EPOCHS * self.facts["steps_per_epoch"]:
+                groups["distill"]["distill.augment"] = 0.4
         return groups
 
     def overrides(self, recipe: Recipe, earlier: Recipe) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from paring.records.searches import Search, Trial, measured
 
 _SHARES = (0.13, 0.18, 0.28, 0.45)  # short trials find the edge, and long ones push it
-_OVERHEADS = 2.5  # in the shortest trial
+_OVERHEADS = 3  # in the shortest trial
 _FEWEST_STEPS = 10
 _OVERRUN = 1.25
 
@@ -32,7 +32,7 @@ class Clock:
         wanted = max(
             left * (_SHARES[len(self.trained)] if len(self.trained) < len(_SHARES) else 1), _OVERHEADS * self.overhead
         )
-        return wanted if left - wanted > 2 * self.overhead else 0.93 * left
+        return wanted if left - wanted > _OVERHEADS * self.overhead else 0.93 * left
 
     def allowed(self, left: float) -> float:
         """The seconds beyond which its training is stopped, to start again with fewer steps."""

@@ -32,6 +32,7 @@ from paring.layers.grids import quantize
 from paring.layers.pruners import prune_magnitude
 from paring.methods.blocks.callback import prune_blocks, residual_blocks
 from paring.methods.channels.planner import ChannelPlanner
+from paring.methods.kd.augmentation import describes_images
 from paring.methods.kd.features import with_last_map
 from paring.methods.resize.callback import resize_input
 from paring.run.training.trainer import main_device
@@ -47,6 +48,7 @@ _CPU_BATCH = 32  # a CPU is hardly faster for each sample with more, and minutes
 _FOR_AN_OUTPUT, _FOR_A_LAYER = 100, 500_000  # the MACs that take as long as writing a value, and as starting a kernel
 _STEP = 0.8  # from one share of the channels to the next
 _TRIED_SHARE = 0.5  # of the one cut that is made and scored
+_POINTS_FOR_A_NAT = 25  # of divergence between class scores, which is far steadier than the accuracy of so few samples
 
 
 def _scales(side: int) -> list[float]:
@@ -94,11 +96,14 @@ def _blocks(dense: nn.Module, batches: list[Inputs], cost: Callable[[Cuts], floa
 
 
 def _lost(task: Task, data: Data, dense: nn.Module, model: nn.Module) -> float:
-    """Return the points that `model` loses. Only for class scores does the damage itself tell how many they are."""
-    inputs, targets = zip(*first_samples(data.evaluation("val"), _JUDGED), strict=True)
+    """Return the points that `model` loses on validation samples. On those that were learned, a cut does less harm."""
+    inputs, targets = zip(*first_samples(data.evaluation("val"), _SAMPLES), strict=True)
     with evaluating(dense), evaluating(model):
-        scores = [evaluate(task, (call(one, x) for x in inputs), targets)[task.metric.name] for one in (dense, model)]
-    return task.metric.lost(*scores)
+        outputs = [call(dense, x) for x in inputs]
+        scores = evaluate(task, (call(model, x) for x in inputs), targets, outputs)
+    if task.metric.is_share and not hasattr(task, "imitation"):
+        return _POINTS_FOR_A_NAT * scores["divergence"]
+    return task.metric.lost(evaluate(task, outputs, targets)[task.metric.name], scores[task.metric.name])
 
 
 def _step_seconds(model: nn.Module, inputs: Inputs, *, halved: bool) -> float:
@@ -161,6 +166,9 @@ def survey(config: Config, data: Data, task: Task, dense: nn.Module, space: Spac
         **_training(config, data, dense, space),
         # What a detector or a segmenter pools last is a gate's input, and matching that holds the training back.
         "features": last_map is not None and first_tensor(output).dim() == 2,
+        "augments": data.task["kind"] == "classification"
+        and config["data"]["kind"] not in ("custom", "given")
+        and describes_images(dense, example),
         "imitates": imitates(data.task),
         "lr": 2e-3 if normalised else 1e-4 if config["model"].get("pretrained") else 5e-4,
         "round_to": 16 if space.goal == "latency" and widths[len(widths) // 2] >= 64 else 8 if widths[-1] > 32 else 4,
@@ -204,7 +212,7 @@ def survey(config: Config, data: Data, task: Task, dense: nn.Module, space: Spac
                 options: dict[str, Any] = {"round_to": facts["round_to"], "max_ratio": _MAX_RATIO, "inputs": batches}
                 planner = ChannelPlanner(copy_of(dense), example, score="obs", progress=lambda *_: None, **options)
                 facts["channels"] = _channels(planner, space.goal, cost_after)
-                if facts["channels"] and hasattr(task, "imitation") and not facts["imitates"]:
+                if facts["channels"] and not facts["imitates"]:
                     share, _, damage, _ = min(facts["channels"], key=lambda point: abs(point[0] - _TRIED_SHARE))
                     counts = planner.for_macs(share) if space.goal == "latency" else planner.for_weights(share)
                     planner.cut(counts, few)
