@@ -90,6 +90,12 @@ def test_small_networks_and_settings_of_the_user_are_not_timed(tmp_path, x, opti
     assert not list(tmp_path.glob("timings-*"))
 
 
+def test_a_timing_that_fails_says_so_and_leaves_every_layer_on_integers(tmp_path, monkeypatch):
+    monkeypatch.setattr("paring.targets.onnx.float_prefix.file_to_time", lambda *_: 1 / 0)
+    with pytest.warns(paring.ParingWarning, match="timing failed: division by zero. Set quant.float_layers"):
+        assert in_float(quantized(mobile(), tmp_path)) == 0
+
+
 def test_a_deep_network_is_timed_however_small_its_maps(tmp_path):
     model = nn.Sequential(*(nn.Conv2d(3, 3, 1) for _ in range(16)), networks.head(3, 3)).eval()
     quantized(model, tmp_path, X[..., :4, :4])

@@ -41,7 +41,7 @@ def _always_idle(config: Config) -> Iterator[tuple[tuple[str, ...], str]]:
     if config["scheduler"]:
         yield ("optim.schedule", "optim.warmup"), "your scheduler takes its place"
     if RUNTIMES[config["target"]].products_only:
-        keys = ("quant.placement", "export.latency_threads", "export.weight_storage")
+        keys = ("quant.placement", "quant.float_layers", "export.latency_threads", "export.weight_storage")
         yield keys, f"target={config['target']} has no use for it"
     if config["quant"].get("format") == "fp8":
         yield ("quant.smoothing", "quant.calibration", "quant.percentile"), "FP8 covers each tensor's whole range"

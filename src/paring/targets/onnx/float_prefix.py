@@ -80,8 +80,13 @@ def float_prefix(
         for trial, prefix in zip(trials, prefixes, strict=True):
             quantize(trial, prefix)
         *rounded, exact = (probe(trial, example).nan_to_num(0, 0, 0) for trial in trials)
+        errors = [float((output - exact).square().mean()) for output in rounded]
         try:
-            times = Timings(runtime, threads, cache).of([repr(model), kernels, layers], measure)
-        except Exception:  # the forward is the user's code, and the real export has another way to trace it
-            return 0
-    return prefixes[best_of(times, [float((output - exact).square().mean()) for output in rounded])]
+            return prefixes[
+                best_of(Timings(runtime, threads, cache).of([repr(model), kernels, layers], measure), errors)
+            ]
+        except Exception as error:  # the forward is the user's code, and the real export has another way to trace it
+            cause = str(error).strip().partition("\n")[0]
+    message = f"every layer stays on integers, which may be slower than float, since the timing failed: {cause}"
+    warnings.warn(f"{message}. Set quant.float_layers to choose.", ParingWarning, stacklevel=1)
+    return 0
