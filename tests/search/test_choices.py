@@ -242,4 +242,24 @@ def test_a_cut_that_was_scored_untrained_holds_the_first_trial_back_where_damage
         search = {"goal": "latency", "max_drop": 2, "survey": FACTS | {"scale": [], **scored}, "trials": [safe]}
         return Proposer(search | {"dense": {}}, space_of(), [], 60, 0).next(1200)[0].channels
 
-    assert first(untrained=[0.05, 1]) == first() < first(untrained=[0.05, 20])
+    assert first(untrained=[0.05, 4]) == first() < first(untrained=[0.05, 20])
+
+
+def test_a_cut_that_lost_little_is_tried_deeper_with_no_training_and_the_next_trial_goes_on_from_it():
+    figures = {"judged_drop": 0, "drop_low": -1, "latency_ms": 1}
+    safe = {"number": 1, "recipe": asdict(Recipe(bits=7)), "origin": "safe", "status": "finished", "steps": 0}
+    safe |= {"validation": figures, "seconds": 30, "train_seconds": 0}
+
+    def after(*trials, typed=(), **facts):
+        (space := space_of(*typed)).facts = FACTS | {"scale": [], "untrained": [0.036, 0.8], **facts}
+        search = {"goal": "latency", "max_drop": 2, "survey": space.facts, "trials": [safe, *trials], "dense": {}}
+        recipe = Proposer(search, space, [], 60, 0).next(1200)[0]
+        return recipe, space.overrides(recipe, Recipe())
+
+    (first, _), (deeper, words) = after(), after(samples=1024)
+    assert (first.channels, first.steps, deeper.channels, deeper.steps) == (0.41, 0, 0.262, 0)
+    assert {"calibration.samples=1024", "trainer.max_epochs=0"} <= set(words) and "distill=kd" not in words
+    assert after(typed=["quant=qat"])[0].steps > 0
+    second = {"number": 2, "recipe": asdict(first), "origin": "ladder"}
+    third = after(safe | second | {"validation": figures | {"judged_drop": 1.5, "latency_ms": 0.41}})[0]
+    assert third.parent == 2 and third.steps > 0 and third.channels < first.channels

@@ -12,7 +12,7 @@ from typing import Any
 from paring.records.metrics import metric_in
 from paring.records.searches import COSTS, Search, Trial, best_of, measured, passes
 from paring.search.candidates import Candidate, candidates
-from paring.search.recipes import Recipe, Space
+from paring.search.recipes import SAMPLES, Recipe, Space
 from paring.search.schedule import Clock
 
 _GAIN, _JUMP, _AIM = 0.92, 2.0, 0.85
@@ -23,6 +23,8 @@ _SHALLOW = 0.06  # the damage up to which the survey's learning rate holds. It d
 _RECOVERED = 8  # a short training divides the damage by about this
 _LEARNING = 0.3  # the drop falls with this power of the steps
 _KEPT = 0.7  # the worth of training that came before a cut
+_WORTH_A_TRIAL = 0.6  # the most that a cut with no training may cost
+_LEAST_LOST = 0.25  # points, since the survey's cut may score well by luck
 _MIXES = 4
 
 
@@ -52,9 +54,9 @@ class Proposer:
                     safe["validation"]["drop_low"] > 0 or not passes(search, safe)
                 )
         self.parents = [
-            trial for trial in measured(search) if space.carries and trial["steps"] and not recipe_in(trial).method
+            t for t in measured(search) if space.carries and t["origin"] != "safe" and not recipe_in(t).method
         ]
-        self.every = candidates(facts, space.goal, bits)
+        self.bits, self.every = bits, candidates(facts, space.goal, bits)
         self.by_shape = {candidate.recipe.shape: candidate for candidate in self.every}
         self.clock = Clock(search, lambda trial: self.candidate_of(trial).effort)
 
@@ -78,7 +80,7 @@ class Proposer:
         parents = [0] * recipe.can_follow(Recipe()) + [
             t["number"] for t in self.parents if recipe.can_follow(recipe_in(t))
         ]
-        return max((replace(recipe, parent=parent) for parent in parents), key=self._learned, default=None)
+        return max((replace(recipe, parent=parent) for parent in parents[::-1]), key=self._learned, default=None)
 
     def _best_cost(self) -> float:
         best = best_of(self.search)
@@ -121,6 +123,19 @@ class Proposer:
                 return True
         return False
 
+    def _untrained(self) -> Recipe | None:
+        """Return the deepest cut of channels that should pass as it is, if it is worth the first trial."""
+        facts = self.search["survey"]
+        if len(self.search["trials"]) > 1 or "untrained" not in facts or not self.space.may_skip_training:
+            return None
+        damage, lost = facts["untrained"]
+        lost = max(lost, _LEAST_LOST * self.point) * (SAMPLES / facts.get("samples", SAMPLES)) ** 0.5
+        for recipe, cost, harm, _ in self.every:
+            plain = recipe == Recipe(channels=recipe.channels, bits=self.bits)
+            if plain and cost <= _WORTH_A_TRIAL and lost * harm <= _AIM * self.search["max_drop"] * damage:
+                return replace(recipe, lr=self.rate)
+        return None
+
     def _on_the_ladder(self, seconds: float, *, last: bool) -> Recipe | None:
         best, tried = self._best_cost(), [self.candidate_of(trial).cost for trial in self.tried[1:]]
         floor = min(tried) / _JUMP if tried else 0.0
@@ -142,7 +157,7 @@ class Proposer:
                 entry for entry in open_candidates if entry[0].cost <= _JUMP * max(near)
             ] or open_candidates
         drops = {recipe: self._expected_drop(candidate, self._learned(recipe)) for candidate, recipe in open_candidates}
-        share = _ONLY_AIM if last and not self.clock.trained else _AIM
+        share = _ONLY_AIM if last and len(self.tried) == 1 else _AIM
         aim = share * self.search["max_drop"] + (1 - share) * self.rounding["drop"]
         within = (recipe for recipe, drop in drops.items() if drop <= aim)
         return next(within, None) or min(drops, key=drops.__getitem__, default=None)
@@ -185,6 +200,6 @@ class Proposer:
         seconds = self.clock.share(left)
         if recipe := self._with_a_method(seconds):
             return recipe, "method"
-        if recipe := self._on_the_ladder(seconds, last=seconds > 0.9 * left):
+        if recipe := self._untrained() or self._on_the_ladder(seconds, last=seconds > 0.9 * left):
             return recipe, "ladder"
         return (recipe, "sampler") if (recipe := self._sampled(seconds)) else None

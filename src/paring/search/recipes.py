@@ -11,7 +11,10 @@ from paring.run.storage.records import key_of
 
 ENDS = ("@first", "@last")
 """Few weights, which matter most. A new head's are small, so a ranking across layers would take them all."""
+SAMPLES = 256
+"""For the survey's calibration."""
 _GOALS = {"latency": "macs", "size": "weights"}
+_UNTRAINED = ("none", "auto", "ptq", "channels")
 _MANY_EPOCHS = 5  # with fewer, the images are still new to the model
 _REPEATABLE = ("none", "asp", "srste", "magnitude", "gradual", "obs")
 _OWN = {
@@ -102,6 +105,11 @@ class Space:
         return not self.fixed & {"trainer.max_epochs", "trainer.max_steps"}
 
     @property
+    def may_skip_training(self) -> bool:
+        """A method that the user has chosen may need it."""
+        return self.sets_length and all(self.config[group]["kind"] in _UNTRAINED for group in GROUPS)
+
+    @property
     def carries(self) -> bool:
         """Whether a trial may go on from another. A cut that the user has fixed would be made again in each."""
         uncut = all(self.config[group]["kind"] == "none" for group in ("resize", "shrink"))
@@ -125,7 +133,7 @@ class Space:
             groups["shrink"] = {"shrink": "channels", f"shrink.{_GOALS[self.goal]}": share, **widths}
             groups["shrink"] |= (
                 {}
-                if trains or self.config["data"]["kind"] in ("table", "custom", "given")
+                if trains or self.sets_length or self.config["data"]["kind"] in ("table", "custom", "given")
                 else {"calibration.views": 2}
             )
         if recipe.sparsity:
@@ -141,8 +149,8 @@ class Space:
             groups["shrink"] = {"shrink": "blocks", "shrink.count": recipe.blocks - earlier.blocks}
         for key, value in {"quant.format": recipe.format, "quant.size_budget": recipe.size}.items():
             groups |= {"quant": {"quant": "ptq", key: value}} if value else {}
-        if trains and self.facts:
-            groups["calibration"] = {"calibration.samples": 256}  # the seconds are worth more in training
+        if self.facts and (trains or self.sets_length):
+            groups["calibration"] = {"calibration.samples": self.facts.get("samples", SAMPLES)}
         if trains and self.facts and not self.facts.get("imitates"):  # such a task's own loss is distillation
             groups["distill"] = {"distill": "kd"} | ({"distill.features": 40} if self.facts["features"] else {})
             if self.facts.get("augments") and recipe.steps >= _MANY_EPOCHS * self.facts["steps_per_epoch"]:

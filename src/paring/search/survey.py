@@ -37,13 +37,13 @@ from paring.methods.kd.features import with_last_map
 from paring.methods.resize.callback import resize_input
 from paring.run.training.trainer import main_device
 from paring.runtimes import RUNTIMES
-from paring.search.recipes import ENDS, Space
+from paring.search.recipes import ENDS, SAMPLES, Space
 from paring.seeding import kept_generators
 from paring.tasks import imitates
 from paring.tasks.task import Task, evaluate
 from paring.trees import first_tensor
 
-_SAMPLES, _JUDGED, _MAX_RATIO = 256, 128, 0.95
+_JUDGED, _MAX_RATIO, _TOKENS = 128, 0.95, 16384
 _CPU_BATCH = 32  # a CPU is hardly faster for each sample with more, and minutes allow few steps
 _FOR_AN_OUTPUT, _FOR_A_LAYER = 100, 500_000  # the MACs that take as long as writing a value, and as starting a kernel
 _STEP = 0.8  # from one share of the channels to the next
@@ -97,13 +97,20 @@ def _blocks(dense: nn.Module, batches: list[Inputs], cost: Callable[[Cuts], floa
 
 def _lost(task: Task, data: Data, dense: nn.Module, model: nn.Module) -> float:
     """Return the points that `model` loses on validation samples. On those that were learned, a cut does less harm."""
-    inputs, targets = zip(*first_samples(data.evaluation("val"), _SAMPLES), strict=True)
+    inputs, targets = zip(*first_samples(data.evaluation("val"), SAMPLES), strict=True)
     with evaluating(dense), evaluating(model):
         outputs = [call(dense, x) for x in inputs]
         scores = evaluate(task, (call(model, x) for x in inputs), targets, outputs)
     if task.metric.is_share and not hasattr(task, "imitation"):
         return _POINTS_FOR_A_NAT * scores["divergence"]
     return task.metric.lost(evaluate(task, outputs, targets)[task.metric.name], scores[task.metric.name])
+
+
+def _calibration_samples(config: Config, batches: list[Inputs]) -> int:
+    """Return how many a trial takes. Seconds are worth more in training, unless texts are too short to refit on."""
+    tensors = [first_tensor(inputs) for inputs in batches]
+    length = math.inf if tensors[0].is_floating_point() else sum(map(torch.numel, tensors)) / sum(map(len, tensors))
+    return min(max(round(_TOKENS / length), SAMPLES), config["calibration"]["samples"])
 
 
 def _step_seconds(model: nn.Module, inputs: Inputs, *, halved: bool) -> float:
@@ -148,9 +155,7 @@ def _training(config: Config, data: Data, dense: nn.Module, space: Space) -> dic
 def survey(config: Config, data: Data, task: Task, dense: nn.Module, space: Space) -> dict[str, Any]:
     began = time.perf_counter()
     faster_layout(dense.to(main_device(config["trainer"])).eval(), data.example)
-    batches = [
-        inputs for inputs, _ in data.calibration(config["seed"], min(_SAMPLES, config["calibration"]["samples"]))
-    ]
+    batches = [inputs for inputs, _ in data.calibration(config["seed"], min(SAMPLES, config["calibration"]["samples"]))]
     few = batches[: -(-_JUDGED // len(first_tensor(batches[0])))]
     example = few[0][:2] if isinstance(few[0], Tensor) else few[0]
     layers, one = adopt(dense, example), of_size(dense, data.typical, config["export"]["latency_batch"])
@@ -169,6 +174,7 @@ def survey(config: Config, data: Data, task: Task, dense: nn.Module, space: Spac
         "augments": data.task["kind"] == "classification"
         and config["data"]["kind"] not in ("custom", "given")
         and describes_images(dense, example),
+        "samples": _calibration_samples(config, batches),
         "imitates": imitates(data.task),
         "lr": 2e-3 if normalised else 1e-4 if config["model"].get("pretrained") else 5e-4,
         "round_to": 16 if space.goal == "latency" and widths[len(widths) // 2] >= 64 else 8 if widths[-1] > 32 else 4,
@@ -215,7 +221,7 @@ def survey(config: Config, data: Data, task: Task, dense: nn.Module, space: Spac
                 if facts["channels"] and not facts["imitates"]:
                     share, _, damage, _ = min(facts["channels"], key=lambda point: abs(point[0] - _TRIED_SHARE))
                     counts = planner.for_macs(share) if space.goal == "latency" else planner.for_weights(share)
-                    planner.cut(counts, few)
+                    planner.cut(counts, batches)
                     facts["untrained"] = [damage, _lost(task, data, dense, planner.model)]
         if space.varies("shrink") and "shrink" not in space.fixed:
             with suppress(ParingError):
