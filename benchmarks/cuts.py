@@ -1,6 +1,6 @@
 """Whether a cut gives what was asked: a share of the time, or half the MACs of a segmenter, a detector or a ViT.
 
-The weights are random, since neither depends on them. python benchmarks/cuts.py --publish
+The weights are random, since neither depends on them. python benchmarks/cuts.py
 """
 
 import argparse
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import timm
 import torch
-from publishing import PAGE, publish
+from publishing import show
 from torch import nn
 from torchvision import models
 
@@ -91,22 +91,20 @@ def halved(name: str, folder: Path) -> list[object]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=("latency", "families"), default=["latency", "families"])
-    parser.add_argument("--publish", action="store_true")
     args = parser.parse_args()
     prepare_process()
     torch.set_num_threads(1)
     torch.manual_seed(0)
     warnings.simplefilter("ignore", paring.ParingWarning)
-    page = PAGE if args.publish else None
     with tempfile.TemporaryDirectory() as folder:
         if "families" in args.only:
             rows = [halved(name, Path(folder)) for name in FAMILIES]
-            publish("families", ["Model", "MACs left", "The file's relative error"], rows, page)
+            show(["Model", "MACs left", "The file's relative error"], rows)
         if "latency" in args.only:
             names = ("resnet18", "resnet50", "mobilenet_v2")
             rows = [timed(name, integer, Path(folder)) for name in names for integer in (False, True)]
             headings = ["Model", "Format", "Uncut ms", "Share of the time", "MACs left", "Seconds to plan"]
-            publish("latency", headings, rows, page)
+            show(headings, rows)
 
 
 if __name__ == "__main__":

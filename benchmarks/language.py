@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-from publishing import PAGE, publish
+from publishing import PAGE, publish, show
 from safetensors.torch import save_file
 
 from paring.cli.composition import Request, config_for
@@ -100,7 +100,7 @@ def main() -> None:
         costs = "Seconds to compress", "Of the whole run", "Peak MB", "Weights, MB"
         publish("language", ["Model", "Method", "Dense", "Perplexity", "KL from dense", *costs], rows, page)
     if rows := [depth_row(blocks, args) for blocks in args.depths]:
-        publish("depth", ["Blocks", "The model's own MB", "Peak MB", "Beyond its own"], rows, page)
+        show(["Blocks", "The model's own MB", "Peak MB", "Beyond its own"], rows)
 
 
 if __name__ == "__main__":

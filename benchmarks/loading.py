@@ -1,6 +1,6 @@
 """The memory and the time that ONNX Runtime takes to load ResNet-18's plain and packed files.
 
-python benchmarks/loading.py --publish
+python benchmarks/loading.py
 """
 
 import argparse
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from publishing import PAGE, publish
+from publishing import show
 from torchvision.models import resnet18
 
 import paring
@@ -40,12 +40,10 @@ def rows(folder: Path) -> Iterator[tuple[str, ...]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--publish", action="store_true", help="rewrite the table in docs/benchmarks.md")
-    page = PAGE if parser.parse_args().publish else None
+    argparse.ArgumentParser(description=__doc__).parse_args()
     with tempfile.TemporaryDirectory() as folder:
         headings = ["Plain / packed", "File, MB", "To load, ms", "To load, MB", "Times the plain file's memory"]
-        publish("loading", headings, list(rows(Path(folder))), page)
+        show(headings, list(rows(Path(folder))))
 
 
 if __name__ == "__main__":

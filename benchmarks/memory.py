@@ -1,6 +1,6 @@
 """The peak memory of whole runs on large inputs, beside that of a run on small ones.
 
-python benchmarks/memory.py --publish
+python benchmarks/memory.py
 """
 
 import argparse
@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 import torch
-from publishing import PAGE, publish
+from publishing import show
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
@@ -73,12 +73,10 @@ def peak_megabytes(model: str, prune: str, count: int, height: int, width: int, 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--publish", action="store_true", help="rewrite the table in docs/benchmarks.md")
-    args = parser.parse_args()
+    argparse.ArgumentParser(description=__doc__).parse_args()
     peaks = {name: peak_megabytes(*job) for name, job in JOBS.items()}
     rows = [(name, f"{peak:,.0f}", f"{peak / next(iter(peaks.values())):.2f}") for name, peak in peaks.items()]
-    publish("memory", ["Run, with `quant=ptq`", "Peak MB", "Against the first"], rows, PAGE if args.publish else None)
+    show(["Run, with `quant=ptq`", "Peak MB", "Against the first"], rows)
 
 
 if __name__ == "__main__":

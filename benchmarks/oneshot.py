@@ -1,6 +1,6 @@
 """With no training: the ways to share sparsity among layers, and what each step of `prune=asp` adds.
 
-python benchmarks/oneshot.py --data cifar10-jpeg --weights resnet20-reference.safetensors --publish
+python benchmarks/oneshot.py --data cifar10-jpeg --weights resnet20-reference.safetensors
 """
 
 import argparse
@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import torch
-from publishing import PAGE, publish
+from publishing import show
 from reference import Reference, add_arguments
 from torch import nn
 
@@ -81,10 +81,10 @@ def main() -> None:
     parser.add_argument("--split", choices=("val", "test"), default="test", help="use val to choose between settings")
     args = parser.parse_args()
     prepare_process()
-    bench, page = Bench(Reference(args), args.split), PAGE if args.publish else None
+    bench = Bench(Reference(args), args.split)
     with quiet_libraries():
-        publish("defaults", ["2:4 and int8", "Accuracy", "CPU s"], bench.defaults(), page)
-        publish("allocation", ["Without / with BN re-estimation", "70%", "80%", "90%"], bench.allocation(), page)
+        show(["2:4 and int8", "Accuracy", "CPU s"], bench.defaults())
+        show(["Without / with BN re-estimation", "70%", "80%", "90%"], bench.allocation())
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """A segmenter and a regressor on public data that two PyPI packages hold, from the command line to a verified file.
 
-Finished runs in --out are reused. python benchmarks/other_tasks.py --publish
+Finished runs in --out are reused. python benchmarks/other_tasks.py
 """
 
 import argparse
@@ -14,7 +14,7 @@ from pathlib import Path
 import nibabel
 import numpy as np
 from PIL import Image
-from publishing import PAGE, publish
+from publishing import show
 
 from paring.records.metrics import metric_in
 
@@ -50,7 +50,6 @@ def write_valence(path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("outputs/other_tasks"))
-    parser.add_argument("--publish", action="store_true", help="rewrite the table in docs/benchmarks.md")
     args, rows = parser.parse_args(), []
     write_scans(args.out / "scans")
     write_valence(args.out / "valence.csv")
@@ -74,7 +73,7 @@ def main() -> None:
         "Times faster",
         "Error, of that allowed",
     ]
-    publish("other_tasks", headings, rows, PAGE if args.publish else None)
+    show(headings, rows)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Start-up time and memory of a streamed image folder, at one and at ten times the number of files.
 
-python benchmarks/scale.py --publish
+python benchmarks/scale.py
 """
 
 import argparse
@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
-from publishing import PAGE, publish
+from publishing import show
 
 from paring.data.batches import ImageData
 from paring.data.images.folder_images import read_folder
@@ -48,7 +48,6 @@ def measure(root: Path) -> tuple[float, float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--files", type=int, default=60_000)
-    parser.add_argument("--publish", action="store_true", help="rewrite the table in docs/benchmarks.md")
     args, rows = parser.parse_args(), []
     for count in (args.files, 10 * args.files):
         with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("spawn").Pool(1) as fresh:
@@ -56,7 +55,7 @@ def main() -> None:
             first, again, memory = fresh.apply(measure, (Path(folder),))
         rows.append([f"{count:,}", f"{first:.1f}", f"{again:.1f}", f"{memory:.0f}", f"{count * 3072 / 2**20:,.0f}"])
     headings = ["Files", "First start, CPU s", "Later starts, CPU s", "Added memory, MB", "Decoded size, MB"]
-    publish("scale", headings, rows, PAGE if args.publish else None)
+    show(headings, rows)
 
 
 if __name__ == "__main__":

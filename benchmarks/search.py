@@ -52,7 +52,7 @@ JOBS = {
     "size": ("ResNet-18, flowers", FLOWERS, "size", 2, 20),
     "mobile": ("MobileNetV3-Small, flowers", MOBILE, "latency", 2, 20),
     "fashion": ("`small_cnn`, Fashion-MNIST", "model=small_cnn", "latency", 2, 5),
-    "text": ("DistilBERT, SST-2", f"model=hf {hub.JOBS['DistilBERT']} data.val_from=train", "latency", 1.5, 30),
+    "text": ("DistilBERT, SST-2", f"model=hf {hub.JOBS['DistilBERT']}", "latency", 1.5, 30),
     "embedding": ("MiniLM, no labels", EMBEDDING, "latency", 15, 20),
     "detector": ("SSDLite, BCCD", DETECTOR, "latency", 2, 30),
 }
@@ -76,7 +76,14 @@ def row_of(file: Path, job: Job, dense: Path, minutes: float) -> list[str]:
     times = latencies_ms([dense, file], data.typical[:1])
     gains = times[0] / times[1], dense.stat().st_size / file.stat().st_size
     drops = (100 * (score(dense, split) - score(file, split)) for split in ("val", "test"))
-    return [*(f"{gain:.1f}" for gain in gains), *(f"{drop:.2f}" for drop in drops), "", f"{minutes:.1f}"]
+    return [f"{gains[0]:.1f}", "", f"{gains[1]:.1f}", *(f"{drop:.2f}" for drop in drops), "", f"{minutes:.1f}"]
+
+
+def against_int8(words: list[str], folder: Path) -> float:
+    """How many times faster the winner is than the search's first file, in turns."""
+    typical, files = job_for(words, folder / "peer").data.typical, ["trials/001/model.onnx", "best/model.onnx"]
+    times = latencies_ms([folder / name for name in files], typical[:1] if torch.is_tensor(typical) else typical)
+    return times[0] / times[1]
 
 
 def with_olive(python: str, words: list[str], folder: Path, search: dict) -> list[str]:
@@ -178,7 +185,8 @@ def main() -> None:
         )
         search, summary = searched([*words, *settings.split(), f"threads={args.threads}"], folder)
         best, dense, exported = search["trials"][search["best"] - 1], summary["dense"], summary["exported"]
-        gains = dense["latency_ms"] / exported["latency_ms"], dense["bytes"] / exported["packed_bytes"]
+        own, faster = [*words, f"threads={args.threads}"], dense["latency_ms"] / exported["latency_ms"]
+        gains = faster, against_int8(own, folder), dense["bytes"] / exported["packed_bytes"]
         drops = f"{best['validation']['drop']:.2f}", f"{exported['drop']:.2f} ± {1.96 * exported['drop_error']:.1f}"
         spent = len(search["trials"]), f"{search['seconds'] / 60:.1f}"
         rows.append(
@@ -186,7 +194,6 @@ def main() -> None:
         )
         if "data=table" not in words and title not in compared:  # the other benchmarks have the peers for texts
             compared.add(title)
-            own = [*words, f"threads={args.threads}"]
             rows += [[title, *row] for row in with_nncf(own, folder, search, cut=name == "detector")]
             rows += [[title, *with_olive(args.olive, own, folder, search)]] if args.olive and name != "detector" else []
     headings = [
@@ -194,6 +201,7 @@ def main() -> None:
         "Search",
         "Recipe",
         "Times faster",
+        "Than plain int8",
         "Times smaller",
         "Points lost: validation",
         "Test",

@@ -1,6 +1,6 @@
 """`prune=asp quant=qat` through export and parity on many architectures, with small inputs and a few steps.
 
-python benchmarks/zoo.py --publish
+python benchmarks/zoo.py
 """
 
 import argparse
@@ -10,7 +10,7 @@ from collections import Counter
 from pathlib import Path
 
 import torch
-from publishing import PAGE, publish
+from publishing import show
 
 import paring
 from paring.cli.main import main as command
@@ -77,7 +77,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("outputs/zoo"))
     parser.add_argument("--only", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--publish", action="store_true", help="rewrite the table in docs/benchmarks.md")
     args = parser.parse_args()
     if not (images := args.out / "images").exists():
         write_class_folder(images, {"train": 32, "val": 4, "test": 50}, size=32)
@@ -87,7 +86,7 @@ def main() -> None:
         done = (args.out / name / "summary.json").exists() or command(["train", *words]) == 0
         rows.append(row(name, args.out / name) if done else [f"`{name}`", "failed", *[""] * 7])
     headings = ["Model", "2:4 layers", "Pattern in file", "Integer / float operators", "Times smaller", "Agreement"]
-    publish("zoo", [*headings, "Logit error", "Noise", "Left"], rows, PAGE if args.publish else None)
+    show([*headings, "Logit error", "Noise", "Left"], rows)
 
 
 if __name__ == "__main__":

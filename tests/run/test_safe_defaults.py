@@ -82,6 +82,7 @@ LANGUAGE = "model=hf model.name=x data=text data.train=a data.test=b"
         f"{LANGUAGE} prune=obs prune.positions=100",
         f"{LANGUAGE} prune=obs prune.refit_dense={not config_of('prune=obs')['prune']['refit_dense']}",
         "quant=ptq optim.lr=0.1",
+        "target=cuda quant=ptq quant.float_layers=2",
         "quant=ptq trainer.gradient_clip_val=1",
         f"{LANGUAGE} quant=ptq export.smallest=true",
         "prune=asp scheduler._target_=torch.optim.lr_scheduler.ConstantLR optim.warmup=0.2",

@@ -100,8 +100,9 @@ def test_the_winner_alone_sees_the_test_split_and_its_command_makes_it_again(tmp
 
 @pytest.mark.processes
 def test_a_winner_that_went_on_from_other_trials_is_made_again_without_them(tmp_path, tiny, jobs, monkeypatch, capsys):
-    first = Recipe(channels=0.8, bits=7, steps=3, lr=1e-3)
-    recipes = iter([first, replace(first, blocks=1, parent=2), replace(first, blocks=1, channels=0.4, parent=3)])
+    first = Recipe(channels=0.8, bits=7, lr=1e-3)
+    second = replace(first, blocks=1, steps=3, parent=2)
+    recipes = iter([first, second, replace(second, channels=0.4, parent=3)])
     monkeypatch.setattr(Proposer, "next", lambda *_: (recipe := next(recipes, None)) and (recipe, "ladder"))
     words = [
         "model._target_=networks.deep",
@@ -113,6 +114,7 @@ def test_a_winner_that_went_on_from_other_trials_is_made_again_without_them(tmp_
     found = search(folder := tmp_path / "search", *tiny, *words)
     sizes = [trial["validation"]["bytes"] for trial in found["trials"]]
     assert sizes == sorted(sizes, reverse=True) and found["best"] == 4 and found["survey"]["blocks"]
+    assert [trial["steps"] for trial in found["trials"]] == [0, 0, 3, 3]
     assert "1 block fewer + 40% weights + int8: " in capsys.readouterr().out
     command, shipped = read_json(folder / "best/summary.json")["command"], (folder / "best/model.onnx").read_bytes()
     shutil.rmtree(folder)
