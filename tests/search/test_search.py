@@ -115,6 +115,7 @@ def test_a_winner_that_went_on_from_other_trials_is_made_again_without_them(tmp_
     sizes = [trial["validation"]["bytes"] for trial in found["trials"]]
     assert sizes == sorted(sizes, reverse=True) and found["best"] == 4 and found["survey"]["blocks"]
     assert [trial["steps"] for trial in found["trials"]] == [0, 0, 3, 3]
+    assert max(trial["validation"]["drop"] for trial in found["trials"]) < 20  # with SGD too, the features do no harm
     assert "1 block fewer + 40% weights + int8: " in capsys.readouterr().out
     command, shipped = read_json(folder / "best/summary.json")["command"], (folder / "best/model.onnx").read_bytes()
     shutil.rmtree(folder)

@@ -152,7 +152,8 @@ class Space:
         if self.facts and (trains or self.sets_length):
             groups["calibration"] = {"calibration.samples": self.facts.get("samples", SAMPLES)}
         if trains and self.facts and not self.facts.get("imitates"):  # such a task's own loss is distillation
-            groups["distill"] = {"distill": "kd"} | ({"distill.features": 40} if self.facts["features"] else {})
+            weight = 40 if self.config["optim"]["kind"] == "adamw" else 1  # SGD's steps grow with the loss, and diverge
+            groups["distill"] = {"distill": "kd"} | ({"distill.features": weight} if self.facts["features"] else {})
             if self.facts.get("augments") and recipe.steps >= _MANY_EPOCHS * self.facts["steps_per_epoch"]:
                 groups["distill"]["distill.augment"] = 0.4
         return groups
