@@ -129,7 +129,7 @@ def test_images_are_augmented_only_in_a_trial_of_many_epochs():
         (space := space_of()).facts = FACTS | facts
         return "distill.augment=0.4" in space.overrides(Recipe(channels=0.5, steps=steps), Recipe())
 
-    assert augments(150, augments=True) and not augments(149, augments=True) and not augments(150)
+    assert augments(750, augments=True) and not augments(749, augments=True) and not augments(750)
 
 
 def test_a_trial_that_is_far_slower_than_planned_is_tried_again_with_fewer_steps():

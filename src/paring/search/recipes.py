@@ -15,7 +15,7 @@ SAMPLES = 256
 """For the survey's calibration."""
 _GOALS = {"latency": "macs", "size": "weights"}
 _UNTRAINED = ("none", "auto", "ptq", "channels")
-_MANY_EPOCHS = 5  # with fewer, the images are still new to the model
+_MANY_EPOCHS = 25  # with ten, augmentation does harm
 _REPEATABLE = ("none", "asp", "srste", "magnitude", "gradual", "obs")
 _OWN = {
     "resize": ("input",),
