@@ -9,7 +9,6 @@ from running import assert_resumes, checkpoint_of, until_export
 
 import paring
 from paring.layers.recipe import recipe_of
-from paring.methods.kd.augmentation import zoomed_and_blended
 from paring.methods.kd.features import feature_loss, matching_channels, with_last_map
 from paring.methods.kd.teachers import IntegerTeacher
 
@@ -61,40 +60,6 @@ def test_the_last_maps_channels_are_matched_through_a_cut_and_a_reordering_and_p
     assert order[own].equal(found)
 
 
-def test_an_augmented_image_is_mostly_a_large_part_of_itself():
-    flat = torch.eye(200)[..., None, None].expand(-1, -1, 2, 3)
-    shares = zoomed_and_blended(flat, 0.4)[..., 0, 0]
-    torch.testing.assert_close(shares.diagonal() + shares.roll(1, 1).diagonal(), torch.ones(200))
-    assert 0.6 <= shares.diagonal().min() < 0.62 and shares.diagonal().max() > 0.98
-    ramp = torch.arange(500.0).expand(200, 1, 2, -1)
-    with torch.autocast("cpu", torch.bfloat16):
-        slopes = zoomed_and_blended(ramp, 0.4)[:, 0, 0, 1:-1].diff()
-    assert slopes.min() > 0.59 and slopes.max() < 1.01 and slopes.std(1).max() < 1e-3 < 0.05 < slopes.std()
-
-
-def test_both_models_see_the_same_augmented_images_until_the_last_tenth_of_the_training():
-    class Augmenting(Module):
-        def training_step(self, batch):
-            before = batch[0].clone()
-            inputs = self.distillation.adjust_inputs(batch[0])
-            assert batch[0].equal(before)
-            changed.append(not inputs.equal(before))
-            return super().training_step((inputs, batch[1]))
-
-    changed, distillation = [], paring.Distillation(augment=0.4)
-    fit(paring.ASP(), distillation, module=Augmenting(distillation), max_epochs=20, max_steps=20, limit_val_batches=0)
-    assert changed[-20:] == [True] * 18 + [False] * 2
-
-
-def test_augmentation_is_refused_where_it_would_be_skipped_or_would_misplace_the_targets():
-    with pytest.raises(paring.ParingError, match="adjust_inputs"):
-        fit(paring.ASP(), distillation := paring.Distillation(augment=0.4), module=Module(distillation))
-    module = Module(distillation := paring.Distillation(augment=0.4))
-    module.net = torch.nn.Sequential(torch.nn.Conv2d(3, 3, 1))
-    with pytest.raises(paring.ParingError, match="one vector for each"):
-        fit(distillation, module=module)
-
-
 def test_a_model_that_pools_no_map_is_refused_for_features():
     module = Module(distillation := paring.Distillation(features=1))
     module.net = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 3))
@@ -107,7 +72,7 @@ def test_an_int8_teacher_teaches_nearly_the_same_and_resumes_exactly(tmp_path, t
     lessons, teach = [], IntegerTeacher.__call__
     monkeypatch.setattr(IntegerTeacher, "__call__", lambda *given: lessons.append(teach(*given)) or lessons[-1])
     words = [*tiny, "shrink=channels", "quant=qat", "distill=kd", "distill.features=1", "trainer.max_epochs=2"]
-    words += ["trainer.log_every_n_steps=1", "distill.augment=0.4"]
+    words.append("trainer.log_every_n_steps=1")
     losses = []
     for folder, precision, calls in [("float", "auto", 0), ("whole", "int8", 1 + 14)]:
         until_export(*words, f"distill.precision={precision}", f"hydra.run.dir={tmp_path / folder}")

@@ -124,14 +124,6 @@ def test_a_short_first_trial_cuts_less_and_a_deep_cut_learns_faster():
     assert FACTS["lr"] == short["lr"] < long["lr"] <= 2 * FACTS["lr"]
 
 
-def test_images_are_augmented_only_in_a_trial_of_many_epochs():
-    def augments(steps, **facts):
-        (space := space_of()).facts = FACTS | facts
-        return "distill.augment=0.4" in space.overrides(Recipe(channels=0.5, steps=steps), Recipe())
-
-    assert augments(750, augments=True) and not augments(749, augments=True) and not augments(750)
-
-
 def test_a_trial_that_is_far_slower_than_planned_is_tried_again_with_fewer_steps():
     search, spent, ideal = simulated(20, step=2)
     slow, again = [trial for trial in search["trials"] if trial["origin"] == "ladder"][:2]

@@ -144,10 +144,6 @@ class CompressionCallback(Callback, Generic[Declared]):
     def finish(self) -> None:
         """Change the model, once, after training."""
 
-    def adjust_inputs(self, inputs: Inputs) -> Inputs:
-        """What the model takes in a training step. The commands call it; your own step may."""
-        return inputs
-
     def adjust_loss(self, loss: Tensor, output: Any, inputs: Inputs) -> Tensor:
         """The loss of a training step, with this method's term. The commands call it; your own step may."""
         return loss

@@ -189,7 +189,6 @@ def _train(job: Job, logger: Logger, shard: Shard, trial: TrialOrder | None = No
         model,
         replace(Optimization.of(config), cycles=lambda epochs: max([1, *(m.cycles(epochs) for m in methods)])),
         extra_loss=adjusted if adjusts else None,
-        adjust_inputs=lambda inputs: reduce(lambda inputs, method: method.adjust_inputs(inputs), methods, inputs),
         layout=faster_layout(model, example),
         compiled=config["compile"],
         task=task,

@@ -15,7 +15,6 @@ SAMPLES = 256
 """For the survey's calibration."""
 _GOALS = {"latency": "macs", "size": "weights"}
 _UNTRAINED = ("none", "auto", "ptq", "channels")
-_MANY_EPOCHS = 25  # with ten, augmentation does harm
 _REPEATABLE = ("none", "asp", "srste", "magnitude", "gradual", "obs")
 _OWN = {
     "resize": ("input",),
@@ -154,8 +153,6 @@ class Space:
         if trains and self.facts and not self.facts.get("imitates"):  # such a task's own loss is distillation
             weight = 40 if self.config["optim"]["kind"] == "adamw" else 1  # SGD's steps grow with the loss, and diverge
             groups["distill"] = {"distill": "kd"} | ({"distill.features": weight} if self.facts["features"] else {})
-            if self.facts.get("augments") and recipe.steps >= _MANY_EPOCHS * self.facts["steps_per_epoch"]:
-                groups["distill"]["distill.augment"] = 0.4
         return groups
 
     def overrides(self, recipe: Recipe, earlier: Recipe) -> list[str]:

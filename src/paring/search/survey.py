@@ -32,7 +32,6 @@ from paring.layers.grids import quantize
 from paring.layers.pruners import prune_magnitude
 from paring.methods.blocks.callback import prune_blocks, residual_blocks
 from paring.methods.channels.planner import ChannelPlanner
-from paring.methods.kd.augmentation import describes_images
 from paring.methods.kd.features import with_last_map
 from paring.methods.resize.callback import resize_input
 from paring.run.training.trainer import main_device
@@ -171,9 +170,6 @@ def survey(config: Config, data: Data, task: Task, dense: nn.Module, space: Spac
         **_training(config, data, dense, space),
         # What a detector or a segmenter pools last is a gate's input, and matching that holds the training back.
         "features": last_map is not None and first_tensor(output).dim() == 2,
-        "augments": data.task["kind"] == "classification"
-        and config["data"]["kind"] not in ("custom", "given")
-        and describes_images(dense, example),
         "samples": _calibration_samples(config, batches),
         "imitates": imitates(data.task),
         "lr": 2e-3 if normalised else 1e-4 if config["model"].get("pretrained") else 5e-4,

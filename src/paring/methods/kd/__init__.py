@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator
 
 from paring.options import Options, option
 from paring.registry import Method, register
@@ -17,9 +17,6 @@ class KdOptions(Options):
     temperature: Positive = option(2.0, doc="Of both softmaxes")
     decay: Unit = option(0.999, doc="Of the `ema` teacher")
     features: NotNegative = option(0.0, doc="The weight of matching the teacher's last feature map; try 10 after a cut")
-    augment: Annotated[float, Field(ge=0, le=0.5)] = option(
-        0.0, doc="How far training images are zoomed into and blended; try 0.4 for many epochs on few images"
-    )
     precision: Literal["float", "int8", "auto"] = option(
         "float", doc="Of a fixed teacher; `auto`: int8 on a CPU, if the training is long enough to repay making it"
     )

@@ -19,7 +19,6 @@ from paring.layers.macs import layer_macs
 from paring.layers.plain import folded_copy
 from paring.layers.sync import sync_weights_to, warmed_up
 from paring.methods.kd import KdOptions
-from paring.methods.kd.augmentation import describes_images, zoomed_and_blended
 from paring.methods.kd.features import LastMap, feature_loss, matching_channels, with_last_map
 from paring.methods.kd.teachers import IntegerTeacher
 from paring.seeding import kept_generators, seed_everything
@@ -27,7 +26,6 @@ from paring.tasks.class_scores import as_rows, logits_of, usual_class_axis
 from paring.trees import first_tensor, tensors_in
 
 _WORTH_QUANTIZING = 1.5e12  # MACs of the teacher in the whole training, which take half a minute on one core
-_AUGMENTED = 0.9  # of the training. The rest gives batch norms and ranges the statistics of real images
 
 
 def distillation_loss(student: Tensor, teacher: Tensor, temperature: float, *, class_axis: int | None = None) -> Tensor:
@@ -59,8 +57,6 @@ class Distillation(CompressionCallback[KdOptions]):
     pairs: Tensor | None = None
     """The channels of the last feature map that the model shares with the teacher, found when training begins."""
     seen: LastMap | None = None
-    strength: float | None = None
-    """Of this step's augmentation, until it has been applied."""
 
     def prepare(self) -> None:
         self.source: nn.Module | str = self.options.teacher
@@ -75,11 +71,6 @@ class Distillation(CompressionCallback[KdOptions]):
         if self.source == "dense":
             self.source = copy_of(self.model)
             self.keeps_weights = True
-        if self.options.augment and not describes_images(self.model, self.context.example):
-            raise ParingError(
-                "distill.augment moves and blends what an image shows, so it needs a model that takes a batch of "
-                "images and gives one vector for each"
-            )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.source == "dense":
@@ -129,8 +120,6 @@ class Distillation(CompressionCallback[KdOptions]):
             return None
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        if self.options.augment and trainer.global_step < _AUGMENTED * trainer.estimated_stepping_batches:
-            self.strength = self.options.augment
         if self.options.features:
             self.seen = LastMap()
             self.hooks = self.seen.watch(self.model)
@@ -155,10 +144,6 @@ class Distillation(CompressionCallback[KdOptions]):
     def loss(self, task_loss: Tensor, logits: Tensor, inputs: Inputs) -> Tensor:
         """(1 - alpha) x task loss + alpha x distillation loss + features x the last feature map's relative error."""
         assert self.teacher is not None
-        if self.strength is not None:
-            raise ParingError(
-                "with augment=, begin your training_step with inputs = distillation.adjust_inputs(inputs)"
-            )
         options, seen = self.options, None if self.seen is None else self.seen.rows
         imitation = getattr(self.context.task, "imitation", None)
         if self.integer is not None and isinstance(inputs, Tensor) and inputs.shape[1:] == self.integer.shape:
@@ -180,10 +165,6 @@ class Distillation(CompressionCallback[KdOptions]):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "integer": None}  # a session cannot be pickled
-
-    def adjust_inputs(self, inputs: Inputs) -> Inputs:
-        strength, self.strength = self.strength, None
-        return zoomed_and_blended(inputs, strength) if strength and isinstance(inputs, Tensor) else inputs
 
     def adjust_loss(self, loss: Tensor, output: Any, inputs: Inputs) -> Tensor:
         return self.loss(loss, output, inputs)

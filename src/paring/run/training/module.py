@@ -68,7 +68,6 @@ class TrainingModule(LightningModule):
         optimization: Optimization,
         *,
         extra_loss: LossTerm | None = None,
-        adjust_inputs: Callable[[Inputs], Inputs] = lambda inputs: inputs,
         layout: torch.memory_format = torch.contiguous_format,
         compiled: bool = False,
         task: Task | None = None,
@@ -76,7 +75,6 @@ class TrainingModule(LightningModule):
         super().__init__()
         self.model, self.optimization, self.extra_loss, self.layout = model, optimization, extra_loss, layout
         self.task = task or ClassificationTask(label_smoothing=optimization.label_smoothing)
-        self.adjust_inputs = adjust_inputs
         self._loss_sum: Tensor | float = 0.0
         self._train_forward = torch.compile(self.forward) if compiled else self.forward
 
@@ -109,7 +107,7 @@ class TrainingModule(LightningModule):
         restore_after_limit()
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
-        inputs, target = self.adjust_inputs(batch[0]), batch[1]
+        inputs, target = batch
         with _lone_sample(self.model, batch):  # a forward may write to its input, which a teacher still needs
             output = self._train_forward(
                 inputs if self.extra_loss is None else map_tensors(lambda _, x: x.clone(), inputs)
