@@ -15,6 +15,7 @@ from torch import nn
 
 import paring
 from paring.targets.choice import TARGETS
+from paring.targets.onnx.onnx_file import file_to_time
 from paring.targets.onnx.packing import packed
 from paring.targets.onnx.runtime import Session, runtime_operators
 from paring.targets.onnx.tensorrt import broken_rules
@@ -152,7 +153,8 @@ def test_each_group_spans_its_own_range():
 )
 @pytest.mark.processes
 def test_weights_only_products_run_as_matmulnbits(tmp_path, options):
-    model = nn.Sequential(nn.Flatten(2), nn.Linear(64, 80), nn.ReLU(), nn.Linear(80, 32))
+    width = 2048 if options.get("weight_bits") == 8 else 80
+    model = nn.Sequential(nn.Flatten(2), nn.Linear(64, width), nn.ReLU(), nn.Linear(width, 64))
     paring.quantize(model, **{"weight_bits": 4, "activation_bits": None, **options})
     paring.calibrate(model, [X])
     operators = runtime_operators(path := written(model, tmp_path))
@@ -160,6 +162,18 @@ def test_weights_only_products_run_as_matmulnbits(tmp_path, options):
     assert (Session(path)(UNSEEN) - model(UNSEEN)).abs().max() < 0.05 * model(UNSEEN).std()
     if options.get("weight_bits") == 2:
         assert runtime_operators(paring.export_packed(path, X)) == operators
+
+
+@pytest.mark.parametrize(("bits", "packed"), [(4, 2), (7, 0)])
+def test_no_weight_is_dequantized_on_every_call_before_an_activation_or_in_attention(bits, packed):
+    model = nn.Sequential(nn.TransformerEncoderLayer(32, 2, 48), nn.Flatten(), nn.ReLU()).eval()
+    plain = nn.Sequential(nn.Flatten(), nn.Linear(128, 48), nn.ReLU(), nn.Linear(48, 8), nn.Tanh())
+    x, found = torch.randn(2, 4, 32), []
+    for network in (model, plain):
+        paring.quantize(network, weight_bits=bits, activation_bits=None)
+        paring.calibrate(network, [x])
+        found.append(runtime_operators(file_to_time(network, x, "cpu")))
+    assert [operators["DequantizeLinear"] for operators in found] == [0, 0] and found[1]["MatMulNBits"] == packed
 
 
 @pytest.mark.parametrize(

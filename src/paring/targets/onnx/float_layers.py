@@ -1,7 +1,8 @@
 """Integer weights of layers that compute in float, in the forms that ONNX Runtime runs fastest.
 
 It would dequantize such a weight on every call. A matrix product becomes `MatMulNBits` if its weight is [K, N], and
-any other weight is expanded once, while loading, if Cast and Mul do that.
+any other weight is expanded once, while loading, if Cast and Mul do that. So are small matrices of whole bytes, which
+save too little memory to make up for the slower kernel.
 """
 
 from collections import defaultdict
@@ -14,7 +15,8 @@ from onnx import TensorProto, helper, numpy_helper
 from paring.targets.onnx.graph_edits import Additions, attributes_of, set_nodes
 
 PREFIX = "w_"
-_LAYERS = ("Conv", "ConvTranspose", "Gemm")
+_LARGE = 2**17  # weights, from which reading fewer bytes makes a product faster
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _REARRANGING = ("Slice", "Gather", "Unsqueeze")  # for a recurrent layer, or an embedding
 
 
@@ -35,10 +37,15 @@ def _expanded(new: Additions, node: onnx.NodeProto, arrays: list[Any]) -> None:
     new.node("Mul", levels, for_each_weight(scale), output=node.output[0])
 
 
+def _fits_four_bits(arrays: list[Any]) -> bool:
+    weight, _, zero = arrays
+    highest = 7 if weight.dtype == np.int8 else 15
+    return bool(min(weight.min(), zero.min()) >= -8 and max(weight.max(), zero.max()) <= highest)
+
+
 def _transposed(new: Additions, node: onnx.NodeProto, arrays: list[Any]) -> None:
     weight, scale, zero = arrays
-    signed, block = weight.dtype == np.int8, attributes_of(node).get("block_size")
-    narrow = min(weight.min(), zero.min()) >= -8 and max(weight.max(), zero.max()) <= (7 if signed else 15)
+    signed, block, narrow = weight.dtype == np.int8, attributes_of(node).get("block_size"), _fits_four_bits(arrays)
     dtype = helper.tensor_dtype_to_np_dtype(TensorProto.INT4 if signed else TensorProto.UINT4) if narrow else None
     inputs = [new.constant(weight.T, dtype, f"{node.input[0]}.T"), new.constant(scale.T)]
     inputs += [] if signed else [new.constant(zero.T, dtype)]
@@ -58,27 +65,30 @@ def speed_up_float_layers(graph: onnx.GraphProto) -> None:
     for node in graph.node:
         for name in node.input:
             users[name].append(node)
+
+    def takes_floats(user: onnx.NodeProto) -> bool:
+        if user.op_type in ("Transpose", "Cast"):  # for a weight that a parent module multiplies by itself
+            return all(map(takes_floats, users[user.output[0]]))
+        return user.op_type in _REARRANGING or (user.op_type in _LAYERS and user.input[0] not in dequantized)
+
     new, products = Additions(graph, PREFIX), set()
     for node in graph.node:
         layers = users[node.output[0]]
         stored = node.op_type == "DequantizeLinear" and len(node.input) == 3 and set(node.input) <= constants.keys()
-        in_float = all(
-            user.op_type in _REARRANGING or (user.op_type in _LAYERS and user.input[0] not in dequantized)
-            for user in layers
-        )
-        if stored and in_float and len(constants[node.input[0]].dims) > 1:
+        if stored and all(map(takes_floats, layers)) and len(constants[node.input[0]].dims) > 1:
             arrays = [numpy_helper.to_array(constants[name]) for name in node.input]
             block = attributes_of(node).get("block_size", 16)
             fusable = arrays[0].itemsize == 1 and arrays[1].ndim and block in (16, 32, 64, 128, 256)
-            if fusable and all(map(_is_plain_product, layers)) and len(users[node.input[0]]) == 1:
+            pays = arrays[0].size >= _LARGE or _fits_four_bits(arrays)
+            if fusable and pays and all(map(_is_plain_product, layers)) and len(users[node.input[0]]) == 1:
                 _transposed(new, node, arrays)
                 products.add(node.output[0])
             else:
                 _expanded(new, node, arrays)
         elif node.op_type == "Gemm" and node.input[1] in products:
             product = new.node("MatMul", *node.input[:2], output=None if node.input[2:] else node.output[0])
-            for bias in node.input[2:]:
-                new.node("Add", product, bias, output=node.output[0])
+            for bias in node.input[2:]:  # an Add would be fused with the product, and then with an activation
+                new.node("Sum", product, bias, output=node.output[0])
         else:
             new.nodes.append(node)
     if new.count:
