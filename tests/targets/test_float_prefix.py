@@ -78,16 +78,36 @@ def test_the_kept_times_decide_and_the_file_stores_every_weight_as_integers(tmp_
 @pytest.mark.parametrize(
     ("x", "options"),
     [
-        (X[..., :32, :32], {}),
+        (X[..., :8, :8], {}),
         (X, {"float_layers": 0}),
         (X, {"placement": "tensors"}),
         (X, {"activation_bits": 4}),
         (X, {"overrides": {"0": {"activation_bits": 8}}}),
     ],
 )
-def test_small_networks_and_settings_of_the_user_are_not_timed(tmp_path, x, options):
+def test_tiny_networks_and_settings_of_the_user_are_not_timed(tmp_path, x, options):
     assert in_float(quantized(mobile(), tmp_path, x, **options)) == 0
     assert not list(tmp_path.glob("timings-*"))
+
+
+def tokens():
+    """No conv, and little arithmetic for each of many values."""
+    return nn.Sequential(nn.Linear(128, 64), nn.GELU(), nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64)).eval()
+
+
+@pytest.mark.parametrize(("times", "count"), [([0.05, 0.09], 0), ([0.06, 0.05], 0), ([0.09, 0.05], 5)])
+def test_a_small_network_is_left_in_float_only_if_integers_clearly_lose(tmp_path, monkeypatch, times, count):
+    monkeypatch.setattr("paring.targets.onnx.float_prefix.file_to_time", lambda *_: b"")
+    monkeypatch.setattr("paring.targets.onnx.float_prefix.latencies_ms", lambda files, *_, **__: times[: len(files)])
+    assert in_float(quantized(mobile(), tmp_path, X[..., :32, :32])) == count
+
+
+def test_narrow_linear_layers_are_timed_if_a_call_holds_many_positions(tmp_path):
+    quantized(tokens(), tmp_path)
+    assert not list(tmp_path.glob("timings-*"))
+    quantized(tokens(), tmp_path, latency_batch=4)
+    (path,) = tmp_path.glob("timings-*.json")
+    assert [len(times) for times in json.loads(path.read_text()).values()] == [2]
 
 
 def test_a_timing_that_fails_says_so_and_leaves_every_layer_on_integers(tmp_path, monkeypatch):
@@ -99,6 +119,12 @@ def test_a_timing_that_fails_says_so_and_leaves_every_layer_on_integers(tmp_path
 def test_a_deep_network_is_timed_however_small_its_maps(tmp_path):
     model = nn.Sequential(*(nn.Conv2d(3, 3, 1) for _ in range(16)), networks.head(3, 3)).eval()
     quantized(model, tmp_path, X[..., :4, :4])
+    assert list(tmp_path.glob("timings-*"))
+
+
+def test_convs_with_few_outputs_are_timed_however_many_macs_they_do(tmp_path):
+    model = nn.Sequential(nn.Conv2d(3, 6, 7), nn.MaxPool2d(2), nn.Conv2d(6, 12, 7), networks.head(12, 3)).eval()
+    quantized(model, tmp_path, X[..., :32, :32])
     assert list(tmp_path.glob("timings-*"))
 
 
