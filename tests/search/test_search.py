@@ -155,7 +155,7 @@ def test_it_says_so_if_nothing_meets_the_tolerance_and_stops_a_hopeless_trial(tm
     words = "prune=magnitude prune.sparsity=0.995 quant=none trainer.max_epochs=0 search.max_drop=1 search.trials=1"
     assert not search(tmp_path / "missed", *tiny, *words.split())["met"]
     said = capsys.readouterr().out
-    assert "Nothing met the tolerance of 1 points. The nearest is 99.5% sparse" in said and "cannot resolve" in said
+    assert "Nothing met the tolerance of 1 point. The nearest is 99.5% sparse" in said and "cannot resolve" in said
     assert "came out of the training data" not in said
     found = search(tmp_path / "stopped", *tiny, *words.split(), "trainer.max_epochs=4", "optim.lr=1e-6", status=1)
     assert found["trials"][0]["stopped"] == "hopeless" and "after 50% of its training" in capsys.readouterr().err

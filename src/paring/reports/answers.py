@@ -54,6 +54,10 @@ def gains(figures: Mapping[str, float]) -> str:
     return f"{'no faster' if is_faster(figures) is None else times(figures['speedup'], 'faster', 'slower')} and {size}"
 
 
+def _points(tolerance: float) -> str:
+    return f"{tolerance:g} point{'s' * (tolerance != 1)}"
+
+
 def _loss(figures: Mapping[str, float], where: str, metric: Metric) -> str:
     shown = {key: metric.shown_points(value) for key, value in figures.items() if key.startswith("drop")}
     interval = f" (95% interval: {shown['drop_low']} to {shown['drop_high']})" if "drop_low" in shown else ""
@@ -63,7 +67,7 @@ def _loss(figures: Mapping[str, float], where: str, metric: Metric) -> str:
 def _unresolved(figures: Mapping[str, float], tolerance: float) -> list[str]:
     margin = (figures["drop_high"] - figures["drop_low"]) / 2 if "drop_low" in figures else 0.0
     return [
-        f"The data cannot resolve a tolerance of {tolerance:g} points: this loss may be {margin:.2g} more or less. "
+        f"The data cannot resolve a tolerance of {_points(tolerance)}: this loss may be {margin:.2g} more or less. "
         f"That would take {(margin / max(tolerance, 1e-9)) ** 2:.1f} times as many samples."
         if tolerance
         else f"The data cannot show that nothing is lost: this loss may be {margin:.2g} more or less."
@@ -128,11 +132,11 @@ def search_frontier(search: Search, folder: Path, winner: Summary | None) -> Fro
         passes(search, best),
         str(folder / "best" / best["file"]),
     )
-    lead = "" if found.met else f"Nothing met the tolerance of {tolerance:g} points. The nearest is "
+    lead = "" if found.met else f"Nothing met the tolerance of {_points(tolerance)}. The nearest is "
     loss = _loss(*((tested, "the test split") if tested and "drop" in tested else (figures, "validation")), metric)
     found.headline = f"{lead}{best['label']}: {gains(tested or figures)}, for {loss}."
     found.notes.append(
-        f"Chosen among {len(points)} finished trials, for {search['goal']} within {tolerance:g} points, on "
+        f"Chosen among {len(points)} finished trials, for {search['goal']} within {_points(tolerance)}, on "
         f"{dense['samples']:,.0f} validation samples. There it has {_loss(figures, 'them', metric)}, which counts as "
         f"{metric.shown_points(figures['judged_drop'])} once the luck of choosing is allowed for."
     )
@@ -200,11 +204,11 @@ def sweep_frontier(runs: Sequence[Run], goal: str, tolerance: float | None) -> F
     fastest = max((point["speedup"] for point in passing if timed), default=0.0)
     near = [point for point in passing if goal == "size" or point["speedup"] * NOISE >= fastest]
     best = min(near, key=lambda p: p["bytes"]) if passing else min(points, key=lambda p: p["judged"])
-    lead = "" if passing else f"Nothing is within {tolerance:g} points. The nearest is "
+    lead = "" if passing else f"Nothing is within {_points(tolerance)}. The nearest is "
     found.chosen, found.met, found.winner = best, bool(passing), summaries[best["names"][0]]
     found.headline = f"{lead}{best['label']}: {gains(best)}, for {_loss(best, 'the test split', metric)}."
     where = "validation" if validated else "the test split, for want of validation scores, which flatters it"
-    found.notes.append(f"Chosen among {len(points)} recipes, for {goal} within {tolerance:g} points, on {where}.")
+    found.notes.append(f"Chosen among {len(points)} recipes, for {goal} within {_points(tolerance)}, on {where}.")
     found.notes += _unresolved(best, tolerance)
     folder = next(run.folder for run in runs if run.name == best["names"][0])
     file: Mapping[str, Any] = found.winner.get("file", {"name": "model.onnx"})
