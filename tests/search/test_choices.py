@@ -226,6 +226,19 @@ def test_what_rounding_has_cost_tells_how_deep_the_first_cut_may_be(divergence, 
     assert recipe.channels == pytest.approx(share, abs=0.11) and not space.careful
 
 
+def test_of_recipes_that_are_about_as_cheap_the_one_that_does_least_damage_is_tried():
+    safe = {"number": 1, "recipe": asdict(Recipe(bits=7)), "origin": "safe", "status": "finished", "steps": 0}
+    safe |= {"validation": {"judged_drop": 0, "drop_low": -1, "latency_ms": 1}, "seconds": 30, "train_seconds": 0}
+
+    def first(cost):
+        facts = FACTS | {"scale": [[0.75, cost, 0.019]], "channels": [[0.6, 0.6, 0.015, 0.6]]}
+        search = {"goal": "latency", "max_drop": 0.5, "survey": facts, "trials": [safe], "dense": {}}
+        recipe = Proposer(search, space_of(), [], 60, 0).next(1200)[0]
+        return recipe.scale, recipe.channels
+
+    assert (first(0.59), first(0.5)) == ((1, 0.6), (0.75, 1))
+
+
 def test_a_cut_that_was_scored_untrained_holds_the_first_trial_back_where_damage_reads_low():
     safe = {"number": 1, "recipe": asdict(Recipe(bits=7)), "origin": "safe", "status": "finished", "steps": 0}
     safe |= {"validation": {"judged_drop": 0, "drop_low": -1, "latency_ms": 1}, "seconds": 30, "train_seconds": 0}

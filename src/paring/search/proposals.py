@@ -16,6 +16,7 @@ from paring.search.recipes import SAMPLES, Recipe, Space
 from paring.search.schedule import Clock
 
 _GAIN, _JUMP, _AIM = 0.92, 2.0, 0.85
+_AS_CHEAP = 1.05  # the costs are estimates, so among those this close to the cheapest the least damage wins
 _ONLY_AIM = 0.5  # of the tolerance, for a trial that no other precedes or follows: its miss would leave no cut at all
 _FIRST_DAMAGE, _MOST_DAMAGE = 0.085, 0.4  # for each point of tolerance, and for any
 _FULL_LENGTH = 1400  # the steps that make up for that much
@@ -129,7 +130,7 @@ class Proposer:
         if len(self.search["trials"]) > 1 or "untrained" not in facts or not self.space.may_skip_training:
             return None
         damage, lost = facts["untrained"]
-        lost = max(lost, _LEAST_LOST * self.point) * (SAMPLES / facts.get("samples", SAMPLES)) ** 0.5
+        lost = max(lost, _LEAST_LOST * self.point) * (SAMPLES / self.space.samples) ** 0.5
         for recipe, cost, harm, _ in self.every:
             plain = recipe == Recipe(channels=recipe.channels, bits=self.bits)
             if plain and cost <= _WORTH_A_TRIAL and lost * harm <= _AIM * self.search["max_drop"] * damage:
@@ -159,8 +160,9 @@ class Proposer:
         drops = {recipe: self._expected_drop(candidate, self._learned(recipe)) for candidate, recipe in open_candidates}
         share = _ONLY_AIM if last and len(self.tried) == 1 else _AIM
         aim = share * self.search["max_drop"] + (1 - share) * self.rounding["drop"]
-        within = (recipe for recipe, drop in drops.items() if drop <= aim)
-        return next(within, None) or min(drops, key=drops.__getitem__, default=None)
+        cheapest = next((c.cost for c, recipe in open_candidates if drops[recipe] <= aim), math.inf)
+        as_cheap = (recipe for c, recipe in open_candidates if c.cost <= _AS_CHEAP * cheapest)
+        return min(as_cheap, key=drops.__getitem__, default=None)
 
     def _with_a_method(self, seconds: float) -> Recipe | None:
         waiting = [m for m in self.methods if m not in [trial["recipe"]["method"] for trial in self.tried]]

@@ -12,7 +12,7 @@ from paring.run.storage.records import key_of
 ENDS = ("@first", "@last")
 """Few weights, which matter most. A new head's are small, so a ranking across layers would take them all."""
 SAMPLES = 256
-"""For the survey's calibration."""
+"""How many the survey calibrates on, and scores its cut on."""
 _GOALS = {"latency": "macs", "size": "weights"}
 _UNTRAINED = ("none", "auto", "ptq", "channels")
 _REPEATABLE = ("none", "asp", "srste", "magnitude", "gradual", "obs")
@@ -100,6 +100,11 @@ class Space:
         return not any(f"{group}.{key}" in self.fixed for key in _DEPTHS[group])
 
     @property
+    def samples(self) -> int:
+        """How many a trial calibrates on."""
+        return int(self.facts.get("samples", SAMPLES))
+
+    @property
     def sets_length(self) -> bool:
         return not self.fixed & {"trainer.max_epochs", "trainer.max_steps"}
 
@@ -149,7 +154,7 @@ class Space:
         for key, value in {"quant.format": recipe.format, "quant.size_budget": recipe.size}.items():
             groups |= {"quant": {"quant": "ptq", key: value}} if value else {}
         if self.facts and (trains or self.sets_length):
-            groups["calibration"] = {"calibration.samples": self.facts.get("samples", SAMPLES)}
+            groups["calibration"] = {"calibration.samples": self.samples}
         if trains and self.facts and not self.facts.get("imitates"):  # such a task's own loss is distillation
             weight = 40 if self.config["optim"]["kind"] == "adamw" else 1  # SGD's steps grow with the loss, and diverge
             groups["distill"] = {"distill": "kd"} | ({"distill.features": weight} if self.facts["features"] else {})
