@@ -195,6 +195,7 @@ def test_each_family_is_compressed_in_one_call(tmp_path, name, grid):
         model.load_state_dict(load_file(grid[-1].partition("=")[2]))
     images = torch.rand(40, 3, 64, 64).split(8)
     recipe = "shrink=channels shrink.sparsity=0.4 quant=qat trainer.max_epochs=1 logger=none export.latency_seconds=0"
+    recipe += " quant.float_layers=0"  # so tiny a network may be faster in float
     result = paring.compress(model, list(images), recipe, out=tmp_path, decode=decode if name == "own" else None)
     assert result.summary["metric"]["name"] == "map" and result.summary["exported"]["integer_layers"] >= 2
     assert result.summary["dense"]["score"] > 0.95
