@@ -268,3 +268,21 @@ def test_a_cut_that_lost_little_is_tried_deeper_with_no_training_and_the_next_tr
     second = {"number": 2, "recipe": asdict(first), "origin": "ladder"}
     third = after(safe | second | {"validation": figures | {"judged_drop": 1.5, "latency_ms": 0.41}})[0]
     assert third.parent == 2 and third.steps > 0 and third.channels < first.channels
+
+
+def after_a_cut(drop, **facts):
+    """The recipe that follows a trained cut to half the cost."""
+    done = {"status": "finished", "seconds": 100, "train_seconds": 70}
+    scores = {"judged_drop": 0, "drop_low": -1, "latency_ms": 1}
+    safe = done | {"number": 1, "recipe": asdict(Recipe(bits=7)), "origin": "safe", "steps": 0, "validation": scores}
+    cut = done | {"number": 2, "recipe": asdict(Recipe(channels=0.5, bits=7, steps=300)), "origin": "ladder"}
+    cut |= {"steps": 300, "validation": scores | {"judged_drop": drop, "latency_ms": 0.5}}
+    search = {"goal": "latency", "max_drop": 2, "survey": FACTS | facts, "trials": [safe, cut], "dense": {}}
+    return Proposer(search, space_of(), [], 60, 0).next(1000)[0]
+
+
+@pytest.mark.parametrize("drop", [0.3, -0.3])
+def test_a_recipe_is_not_tried_if_a_cheaper_one_does_less_damage(drop):
+    channels = [[0.5, 0.5, 0.1, 0.5], [0.3, 0.3, 0.2, 0.3], [0.2, 0.2, 0.25, 0.2]]
+    recipe = after_a_cut(drop, channels=channels, scale=[[0.5, 0.26, 0.45]])
+    assert (recipe.scale, recipe.channels, recipe.parent) == (1, 0.3, 2)

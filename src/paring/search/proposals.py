@@ -7,6 +7,7 @@ Once that edge is found, Optuna varies the learning rate and the mix of methods 
 
 import math
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 from paring.records.metrics import metric_in
@@ -26,6 +27,7 @@ _LEARNING = 0.3  # the drop falls with this power of the steps
 _KEPT = 0.7  # the worth of training that came before a cut
 _WORTH_A_TRIAL = 0.6  # the most that a cut with no training may cost
 _LEAST_LOST = 0.25  # points, since the survey's cut may score well by luck
+_LEAST_SHARE = 0.125  # of the tolerance, for a trial that lost less: from a gain, more damage would predict more gain
 _MIXES = 4
 
 
@@ -96,7 +98,8 @@ class Proposer:
             hopeless = trial.get("stopped") == "hopeless"
             if other.damage > 0 and (trial["status"] == "finished" or hopeless):
                 drop = 3 * self.search["max_drop"] + self.point if hopeless else trial["validation"]["judged_drop"]
-                drop = math.sqrt(max(drop**2 - floor**2, (floor / 4) ** 2)) if floor else drop
+                least = floor / 4 or _LEAST_SHARE * self.search["max_drop"]
+                drop = math.sqrt(max(max(drop, 0) ** 2 - floor**2, least**2))
                 weight = (length + 30) / (0.1 + math.log(candidate.cost / other.cost) ** 2)
                 learned = ((length + 30) / (steps + 30)) ** _LEARNING
                 total, weights = (
@@ -143,9 +146,17 @@ class Proposer:
         open_candidates = [
             (candidate, recipe)
             for candidate in self.every
-            if floor <= candidate.cost <= _GAIN * best
+            if candidate.cost <= _GAIN * best
             and (recipe := self._filled(candidate, seconds))
             and not self._is_beaten(candidate, self._learned(recipe))
+        ]
+        drops = {recipe: self._expected_drop(candidate, self._learned(recipe)) for candidate, recipe in open_candidates}
+        # A recipe is no step on the way if a cheaper one, even one too far off for now, should lose less.
+        least = accumulate((drops[recipe] for _, recipe in open_candidates), min)
+        open_candidates = [
+            (candidate, recipe)
+            for (candidate, recipe), drop in zip(open_candidates, least, strict=True)
+            if candidate.cost >= floor and drops[recipe] == drop
         ]
         # Short trials read low, so a near miss is followed by a moderate step back, while there is time for another.
         near = [
@@ -157,7 +168,6 @@ class Proposer:
             open_candidates = [
                 entry for entry in open_candidates if entry[0].cost <= _JUMP * max(near)
             ] or open_candidates
-        drops = {recipe: self._expected_drop(candidate, self._learned(recipe)) for candidate, recipe in open_candidates}
         share = _ONLY_AIM if last and len(self.tried) == 1 else _AIM
         aim = share * self.search["max_drop"] + (1 - share) * self.rounding["drop"]
         cheapest = next((c.cost for c, recipe in open_candidates if drops[recipe] <= aim), math.inf)
