@@ -13,7 +13,6 @@ from running import (
     finished,
     read_json,
     start,
-    until_export,
     wait_for,
     wandb_history,
     wandb_runs,
@@ -79,7 +78,7 @@ def test_the_winner_alone_sees_the_test_split_and_its_command_makes_it_again(tmp
     assert summary["validation"]["exported"] == best["validation"]["score"] and summary["command"] == best["command"]
 
     again = [word for word in shlex.split(summary["command"])[2:] if not word.startswith("logger")]
-    until_export(*again, "logger=none", f"hydra.run.dir={tmp_path / 'again'}")
+    assert main(["train", *again, "logger=none", f"hydra.run.dir={tmp_path / 'again'}"]) == 0
     torch.testing.assert_close(
         *(checkpoint_of(f)["state_dict"] for f in (folder / "best", tmp_path / "again")), rtol=0, atol=0
     )
