@@ -35,6 +35,8 @@ FACTS = {
     "sparsity": [],
     "bits": [],
 }
+SAFE = {"number": 1, "recipe": asdict(Recipe(bits=7)), "origin": "safe", "status": "finished", "steps": 0}
+SAFE |= {"validation": {"judged_drop": 0, "drop_low": -1, "latency_ms": 1}, "seconds": 30, "train_seconds": 0}
 
 
 def space_of(*words, goal="latency"):
@@ -219,20 +221,16 @@ def test_a_cosine_of_few_samples_has_the_interval_of_their_spread():
 @pytest.mark.parametrize(("divergence", "share"), [(0.005, 0.512), (0.02, 0.21)])
 def test_what_rounding_has_cost_tells_how_deep_the_first_cut_may_be(divergence, share):
     figures = {"drop": 8, "judged_drop": 8, "drop_low": 7.5, "divergence": divergence, "latency_ms": 1}
-    safe = {"number": 1, "recipe": asdict(Recipe(bits=7)), "origin": "safe", "status": "finished", "steps": 0}
-    safe |= {"validation": figures, "seconds": 30, "train_seconds": 0}
+    safe = SAFE | {"validation": figures}
     search = {"goal": "latency", "max_drop": 15, "survey": FACTS | {"imitates": True, "scale": []}, "trials": [safe]}
     recipe = Proposer(search | {"dense": {}}, space := space_of(), [], 60, 0).next(1200)[0]
     assert recipe.channels == pytest.approx(share, abs=0.11) and not space.careful
 
 
 def test_of_recipes_that_are_about_as_cheap_the_one_that_does_least_damage_is_tried():
-    safe = {"number": 1, "recipe": asdict(Recipe(bits=7)), "origin": "safe", "status": "finished", "steps": 0}
-    safe |= {"validation": {"judged_drop": 0, "drop_low": -1, "latency_ms": 1}, "seconds": 30, "train_seconds": 0}
-
     def first(cost):
         facts = FACTS | {"scale": [[0.75, cost, 0.019]], "channels": [[0.6, 0.6, 0.015, 0.6]]}
-        search = {"goal": "latency", "max_drop": 0.5, "survey": facts, "trials": [safe], "dense": {}}
+        search = {"goal": "latency", "max_drop": 0.5, "survey": facts, "trials": [SAFE], "dense": {}}
         recipe = Proposer(search, space_of(), [], 60, 0).next(1200)[0]
         return recipe.scale, recipe.channels
 
@@ -240,11 +238,8 @@ def test_of_recipes_that_are_about_as_cheap_the_one_that_does_least_damage_is_tr
 
 
 def test_a_cut_that_was_scored_untrained_holds_the_first_trial_back_where_damage_reads_low():
-    safe = {"number": 1, "recipe": asdict(Recipe(bits=7)), "origin": "safe", "status": "finished", "steps": 0}
-    safe |= {"validation": {"judged_drop": 0, "drop_low": -1, "latency_ms": 1}, "seconds": 30, "train_seconds": 0}
-
     def first(**scored):
-        search = {"goal": "latency", "max_drop": 2, "survey": FACTS | {"scale": [], **scored}, "trials": [safe]}
+        search = {"goal": "latency", "max_drop": 2, "survey": FACTS | {"scale": [], **scored}, "trials": [SAFE]}
         return Proposer(search | {"dense": {}}, space_of(), [], 60, 0).next(1200)[0].channels
 
     assert first(untrained=[0.05, 4]) == first() < first(untrained=[0.05, 20])
@@ -252,8 +247,7 @@ def test_a_cut_that_was_scored_untrained_holds_the_first_trial_back_where_damage
 
 def test_a_cut_that_lost_little_is_tried_deeper_with_no_training_and_the_next_trial_goes_on_from_it():
     figures = {"judged_drop": 0, "drop_low": -1, "latency_ms": 1}
-    safe = {"number": 1, "recipe": asdict(Recipe(bits=7)), "origin": "safe", "status": "finished", "steps": 0}
-    safe |= {"validation": figures, "seconds": 30, "train_seconds": 0}
+    safe = SAFE | {"validation": figures}
 
     def after(*trials, typed=(), **facts):
         (space := space_of(*typed)).facts = FACTS | {"scale": [], "untrained": [0.036, 0.8], **facts}
@@ -272,12 +266,10 @@ def test_a_cut_that_lost_little_is_tried_deeper_with_no_training_and_the_next_tr
 
 def after_a_cut(drop, **facts):
     """The recipe that follows a trained cut to half the cost."""
-    done = {"status": "finished", "seconds": 100, "train_seconds": 70}
-    scores = {"judged_drop": 0, "drop_low": -1, "latency_ms": 1}
-    safe = done | {"number": 1, "recipe": asdict(Recipe(bits=7)), "origin": "safe", "steps": 0, "validation": scores}
-    cut = done | {"number": 2, "recipe": asdict(Recipe(channels=0.5, bits=7, steps=300)), "origin": "ladder"}
-    cut |= {"steps": 300, "validation": scores | {"judged_drop": drop, "latency_ms": 0.5}}
-    search = {"goal": "latency", "max_drop": 2, "survey": FACTS | facts, "trials": [safe, cut], "dense": {}}
+    cut = SAFE | {"number": 2, "recipe": asdict(Recipe(channels=0.5, bits=7, steps=300)), "origin": "ladder"}
+    cut |= {"steps": 300, "seconds": 100, "train_seconds": 70}
+    cut["validation"] = SAFE["validation"] | {"judged_drop": drop, "latency_ms": 0.5}
+    search = {"goal": "latency", "max_drop": 2, "survey": FACTS | facts, "trials": [SAFE, cut], "dense": {}}
     return Proposer(search, space_of(), [], 60, 0).next(1000)[0]
 
 
