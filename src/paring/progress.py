@@ -26,6 +26,8 @@ class OccasionalLines:
 
 def counted(items: Collection[Item], label: str, progress: Progress | None = None) -> Iterator[Item]:
     progress = progress or OccasionalLines()
+    if items:
+        progress(label, 0, len(items))
     for done, item in enumerate(items, 1):
         yield item
         progress(label, done, len(items))

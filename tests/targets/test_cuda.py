@@ -1,22 +1,27 @@
 """`target=cuda` without a GPU: the number formats, the file, and the choice of kernels on a stand-in."""
 
+import json
 import subprocess
 import sys
+import textwrap
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
 from language import prose, save_language_model
 from networks import Mixed
 from running import assert_resumes, config_of, read_json, train
-from tensor_cores import Recorded, stand_in
+from tensor_cores import Recorded, recorded_graphs, stand_in
 from torch import nn
 
 import paring
 from paring.cli.main import main
+from paring.graph.calls import device_of, placed
 from paring.targets.choice import TARGETS
-from paring.targets.cuda import device, kernels
-from paring.targets.target import ExportOptions
+from paring.targets.cuda import choice, device, kernels
+from paring.targets.cuda.deployable import Deployment
+from paring.targets.target import ExportOptions, wall_ms
 
 pytestmark = pytest.mark.filterwarnings("ignore::paring.ParingWarning")
 CUDA = TARGETS["cuda"]
@@ -106,6 +111,12 @@ def test_each_layer_gets_the_kernel_that_is_fastest_for_it(tmp_path, format, nam
     assert chosen["head"] == "bf16" and chosen["block.linear1"].endswith("2:4") and written.figures["pattern_holds"]
     assert all(row["ms"].keys() == {"bf16", "bf16 2:4", name, f"{name} 2:4"} for row in written.kernels)
     assert written.figures["sparsity_speedup"] > 1
+    products = torch.export.load(path).graph.find_nodes(
+        op="call_function", target=torch.ops.aten._cslt_sparse_mm.default
+    )
+    stored = [row["algorithm"] for row in written.kernels if "algorithm" in row]
+    assert len({*map(tuple, stored)}) > 1 and all(node.args[5] is True for node in products)
+    assert sorted(list(node.args[6:9]) for node in products) == sorted(stored)
     with pytest.raises(paring.ParingError, match="chosen on a GPU"):
         CUDA.open(path)
 
@@ -114,24 +125,91 @@ def test_each_layer_gets_the_kernel_that_is_fastest_for_it(tmp_path, format, nam
 def test_a_kernel_that_gives_other_results_is_left_out(tmp_path, monkeypatch):
     (model, x), original = compressed("int"), kernels.KernelLinear.multiplied
     monkeypatch.setattr(
-        kernels.KernelLinear, "multiplied", lambda m, rows: original(m, rows) * (1 + 0.1 * ("2:4" in m.kernel))
+        kernels.KernelLinear, "multiplied", lambda m, rows: original(m, rows) * (1 + 0.1 * m.kernel.sparse)
     )
     with stand_in(lambda op, _: {"_cslt_sparse_mm": 1, "_int_mm": 2}.get(op, 3)), pytest.warns(match="from the plain"):
         written = CUDA.write(model, x, tmp_path / "model.pt2", ExportOptions())
     assert {row["kernel"] for row in written.kernels} == {"int8"} and written.figures["sparsity_speedup"] == 1
 
 
-@pytest.mark.processes
-def test_the_file_is_in_16_bits_if_the_whole_model_is_faster_so(tmp_path, monkeypatch):
-    model, x = compressed("int")
-    alone = {"bf16": 2.0, "int8": 1.0}
-    monkeypatch.setattr(
-        "paring.targets.cuda.target.kernel_times", lambda products, rows: dict.fromkeys(products, alone)
-    )
-    with stand_in(lambda operator, _: 2 if operator == "_int_mm" else 1):
-        assert {row["kernel"] for row in CUDA.write(model, x, tmp_path / "model.pt2", ExportOptions()).kernels} == {
-            "bf16"
-        }
+def one_product(format, **options):
+    model, x = nn.Sequential(nn.Linear(72, 40)).eval(), torch.randn(50, 72)
+    paring.prune_nm(model)
+    paring.quantize(model, runtime="cuda", format=format, example_input=x, **options)
+    paring.calibrate(model, [x])
+    (product,) = Deployment(model, x, x, x.device).products.values()
+    return product, model, x
+
+
+@pytest.mark.parametrize("format", TYPES)
+@pytest.mark.parametrize("weights", ["channel_wise_abs_max", "abs_max", "fixed"])
+def test_every_kernel_gives_the_models_result_in_contiguous_rows(format, weights):
+    product, model, x = one_product(format, weight_quantize_type=weights)
+    with stand_in(lambda *_: 1), Recorded():
+        for kernel in (kernel for kernel in product.kernels() if kernel.narrow):
+            layer = kernels.KernelLinear(product, kernel)
+            assert off(y := layer(x), model(x)) < 0.006 and y.is_contiguous(), kernel
+            assert layer.nonzeros().equal(product.weight != 0)
+            if kernel.name == "fp8":
+                assert layer.outer_scales is None and layer.outer_bias is None
+                assert layer.inner_scales.dim() == (weights == "channel_wise_abs_max")
+
+
+@pytest.mark.parametrize(("error", "fast"), [(0.005, True), (0.015, False)])
+def test_fp8_accumulates_fast_only_where_the_result_holds(monkeypatch, error, fast):
+    original = kernels.KernelLinear.multiplied
+
+    def drifting(layer, rows):
+        return original(layer, rows) * (1 + error * layer.kernel.fast_accumulation)
+
+    monkeypatch.setattr(kernels.KernelLinear, "multiplied", drifting)
+    with stand_in(lambda operator, _: 1 if operator == "_scaled_mm" else 2):
+        times = choice.kernel_times({"layer": one_product("fp8")[0]}, {"layer": 64})
+    assert choice.fastest(times["layer"]) == kernels.Kernel("fp8", fast_accumulation=fast)
+
+
+def test_an_algorithm_that_fails_at_another_batch_size_is_not_stored(monkeypatch):
+    original = kernels.KernelLinear.multiplied
+
+    def fussy(layer, rows):
+        if len(rows) != 64 and layer.kernel.algorithm != (0, 1, -1):
+            raise RuntimeError("invalid value")
+        return original(layer, rows)
+
+    monkeypatch.setattr(kernels.KernelLinear, "multiplied", fussy)
+    with stand_in(lambda *_: 1), pytest.warns(match="default settings"):
+        times = choice.kernel_times({"layer": one_product("int")[0]}, {"layer": 64})
+    assert kernels.Kernel("int8 2:4") in times["layer"]
+
+
+def test_a_gain_within_the_noise_leaves_a_layer_in_16_bits():
+    wide, narrow = kernels.Kernel("bf16"), kernels.Kernel("int8")
+    assert choice.fastest({wide: 1.05, narrow: 1}) == wide and choice.fastest({wide: 1.2, narrow: 1}) == narrow
+
+
+def test_a_model_of_buffers_alone_has_their_device():
+    layer = nn.BatchNorm1d(4, affine=False, device="meta").eval()
+    assert device_of(layer).type == "meta" and placed(layer, torch.zeros(2, 4)).args[0].is_meta
+
+
+def test_times_are_of_replays_from_a_cuda_graph(monkeypatch):
+    monkeypatch.setattr(device, "event_ms", wall_ms)
+    monkeypatch.setattr(device, "working_bytes", lambda call: 7)
+    calls = []
+    with recorded_graphs() as graphs:
+        timings = device.timed([lambda: calls.append(0), lambda: calls.append(1)], 0)
+    assert len(calls) == 10 and [graph.replays for graph in graphs] == [16, 16]
+    assert [timing.peak_bytes for timing in timings] == [7, 7]
+
+
+def test_a_file_whose_sizes_depend_on_its_input_is_not_put_in_a_graph(tmp_path):
+    class Selecting(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + x[x > 0].sum()
+
+    x, options = torch.randn(4, 8), ExportOptions(batch_size=16)
+    assert CUDA.write(nn.Sequential(nn.Linear(8, 8)), x, tmp_path / "a.pt2", options).graph_shapes == [[16, 8]]
+    assert CUDA.write(nn.Sequential(Selecting(8, 8)), x, tmp_path / "b.pt2", options).graph_shapes is None
 
 
 @pytest.mark.parametrize(
@@ -181,14 +259,40 @@ def test_a_run_in_fp8_says_what_it_cannot_time_resumes_exactly_and_is_scored_on_
 
 
 @pytest.mark.processes
-def test_a_run_with_a_gpu_reports_speed_throughput_and_memory(tmp_path, job, capsys):
-    with stand_in(lambda operator, _: {"_cslt_sparse_mm": 1, "_int_mm": 2}.get(operator, 4)):
+def test_a_run_with_a_gpu_reports_its_speed_and_says_how_to_get_it(tmp_path, job, images, capsys, monkeypatch):
+    compiled = []
+    with (
+        stand_in(lambda operator, _: {"_cslt_sparse_mm": 1, "_int_mm": 2}.get(operator, 4)),
+        monkeypatch.context() as patch,
+    ):
+        patch.setattr(device, "compiled", lambda module: compiled.append(module) or module)
         summary = train(tmp_path, *job, "prune=asp", "quant=ptq", "trainer.max_epochs=0", f"cache_dir={tmp_path / 'c'}")
     dense, exported = summary["dense"], summary["exported"]
     assert exported["samples_per_second"] == 1000 * 16 / exported["latency_ms"] > 2 * dense["samples_per_second"]
     assert exported["peak_bytes"] > 0 and exported["sparsity_speedup"] == 2
-    assert "torch.compile(torch.export.load('model.pt2').module())(x)" in capsys.readouterr().out
     assert "Timed, ms" in (tmp_path / "report.html").read_text()
+    assert len(compiled) == 2  # the dense file and the one that ships
+
+    out = capsys.readouterr().out
+    assert "Choosing kernels" in out and "Compiling" in out
+    printed = textwrap.dedent(out[out.index("  model = torch.compile") : out.index("Results:")])
+    assert textwrap.indent(printed, "    ") in (tmp_path / "README.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torch, "compile", lambda module, dynamic: module)
+    with stand_in(lambda *_: 1), recorded_graphs() as graphs, torch.no_grad():
+        exec(printed.replace("'cuda'", "'cpu'"), names := {"torch": torch})
+        names["x"].copy_(batch := torch.randn(16, *summary["file"]["inputs"]["input"][1:]))
+        names["graph"].replay()
+        assert names["y"].equal(names["model"](batch))
+
+        script, answers = (tmp_path / "predict.py").read_text(), []
+        monkeypatch.setattr(sys, "argv", ["predict.py", "--json", str(images / "test")])
+        for text in (script, script.replace('device == "cuda"', "True")):
+            exec(text, {"__name__": "__main__", "__file__": str(tmp_path / "predict.py")})
+            answers.append([json.loads(line) for line in capsys.readouterr().out.splitlines()])
+    assert answers[0] == answers[1] and [graph.replays for graph in graphs] == [2, 90 // 16]
+    right = [Path(answer["input"]).parent.name == answer["label"] for answer in answers[0]]
+    assert len(right) == 90 and sum(right) / 90 == pytest.approx(exported["score"], abs=0.02)
 
 
 @pytest.mark.parametrize(("family", "format"), [("llama", "fp8"), ("gpt2", "int")])

@@ -116,7 +116,11 @@ def _start_weights(quantizer: Quantizer, rows: Tensor, method: str | Observer) -
             *((least, most) if ranges is None else (least.clamp(min=-ranges), most.clamp(max=ranges)))
         )
     else:
-        ranges = choose_range(rows, high, builtin) if ranges is None else ranges
+        if ranges is None:
+            ranges = choose_range(rows, high, builtin)
+        if quantizer.format == "fp8" and not callable(method):
+            # FP8 is as precise far below its range as near it, and its dense kernel is fastest with one scale.
+            ranges = ranges.amax().expand_as(ranges)
         quantizer.start(ranges[None] if quantizer.channels else ranges)
 
 

@@ -43,6 +43,8 @@ def _wanted(values: dict[str, Any]) -> dict[str, Any]:
         wanted |= {"data.batch_size": 8, "calibration.samples": 256}  # its images are large
     if value("quant.format") == "fp8":
         wanted["quant.weight_bits"] = 8
+    if value("quant.format") == "fp8" and value("quant.kind") == "qat":
+        wanted["quant.weight_quantize_type"] = "abs_max"  # the dense FP8 kernel is fastest with one scale
     if value("model.kind") == "hf" and value("model.pretrained") and value("optim.kind") == "adamw":
         wanted["optim.lr"] = 3e-5  # a pretrained transformer forgets at the usual rate
     bare = value("task.kind") == "auto" and value("data.kind") == "table" and value("data.label") is None

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -19,7 +20,8 @@ _TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 1e-1}
 
 
 def device_of(model: nn.Module) -> torch.device:
-    return next(model.parameters(), torch.empty(0)).device
+    """Return the device of the first parameter or, in a model that has none, of the first buffer."""
+    return next(chain(model.parameters(), model.buffers()), torch.empty(0)).device
 
 
 def layout_of(model: nn.Module) -> torch.memory_format:
@@ -32,13 +34,13 @@ def placed(model: nn.Module, inputs: Inputs, *, copy: bool = True) -> Call:
 
     They are copies, since a forward may write to its input (`x /= 255`).
     """
-    first = next(model.parameters(), torch.empty(0))
+    device, first = device_of(model), next(model.parameters(), torch.empty(0))
 
     def place(_: object, x: Tensor) -> Tensor:
         plain = x.dim() == 4 and layout_of(model) == torch.contiguous_format
         dtype = first.dtype if x.dtype in HALF and first.dtype == torch.float32 else x.dtype
         layout = torch.contiguous_format if plain else torch.preserve_format
-        return x.to(first.device, dtype, copy=copy, memory_format=layout)
+        return x.to(device, dtype, copy=copy, memory_format=layout)
 
     result: Call = map_tensors(place, as_call(model, inputs))
     return result

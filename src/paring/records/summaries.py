@@ -59,6 +59,8 @@ class KernelRow(TypedDict):
     kernel: str
     ms: dict[str, float]
     """Of each kernel that was timed for the layer."""
+    algorithm: NotRequired[list[int]]
+    """Of a 2:4 kernel: the `alg_id`, `split_k` and `split_k_mode` that cuSPARSELt's search found."""
 
 
 class ClassRow(TypedDict):
@@ -97,6 +99,8 @@ class ShippedFile(TypedDict):
     bytes: NotRequired[int]
     smallest: NotRequired[str]
     """The packed twin, if there is one."""
+    graph_shapes: NotRequired[list[list[int]]]
+    """For a file that is replayed from a CUDA graph, the shape of each input in that graph."""
 
 
 class Summary(TypedDict, total=False):

@@ -45,7 +45,7 @@ def show_kernels(kernels: Sequence[KernelRow], figures: Figures) -> None:
         say(f"Kernel {kernel}, for {len(names)} of {len(kernels)} layers: {name_some(names, 4)}")
     if (gain := figures.get("sparsity_speedup")) is not None:
         say(
-            f"The 2:4 kernels make the file {gain:.2f}x faster."
+            f"The 2:4 kernels make the file's matrix products {gain:.2f}x faster."
             if gain > NOISE
             else "The 2:4 kernels add no speed here."
         )
@@ -115,17 +115,37 @@ def time_advice(summary: Summary) -> str | None:
     return f"Here {' and '.join(idle)} buy no time in {where}, only bytes. For speed, use {' or '.join(cures)}."
 
 
+def cuda_call(summary: Summary, name: str) -> list[str]:
+    """Return the lines of Python that run `model.pt2` as it is timed. They need torch alone."""
+    file = summary["file"]
+    program = f"torch.export.load({name!r})"
+    if not _was_run(summary):
+        program = f"move_to_device_pass({program}, 'cuda')"
+    inputs = [f"x{index or ''}" for index in range(len(file["inputs"]))]
+    call = f"model({', '.join(inputs)})"
+    lines = [] if _was_run(summary) else ["from torch.export.passes import move_to_device_pass"]
+    lines += [f"model = torch.compile({program}.module(), dynamic=False)", "torch.set_grad_enabled(False)"]
+    if "graph_shapes" not in file:
+        return [*lines, f"y = {call}"]
+    for x, shape, dtype in zip(inputs, file["graph_shapes"], file["types"].values(), strict=True):
+        lines.append(f"{x} = torch.ones({shape}, dtype=torch.{dtype}, device='cuda')")
+    return [
+        *lines,
+        f"for _ in range(3): {call}",
+        "graph = torch.cuda.CUDAGraph()",
+        f"with torch.cuda.graph(graph): y = {call}",
+        f"graph.replay()  # for each batch, copy it into {' and '.join(inputs)}, replay, and read y",
+    ]
+
+
 def _how_to_call(summary: Summary, path: Path) -> None:
     file, quoted = summary["file"], shlex.quote(str(path))
     feed = "{" + ", ".join(f"{name!r}: x{index or ''}" for index, name in enumerate(file["inputs"])) + "}"
-    program = f"torch.export.load({path.name!r})"
-    program = program if _was_run(summary) else f"torch.export.passes.move_to_device_pass({program}, 'cuda')"
-    arguments = ", ".join(f"x{index or ''}" for index in range(len(file["inputs"])))
     calls = {
         "cpu": f"onnxruntime.InferenceSession({path.name!r}).run(None, {feed})",
         "openvino": f"openvino.compile_model({path.name!r}, 'CPU', {{'INFERENCE_PRECISION_HINT': 'f32'}})({feed})",
         "tensorrt": _trtexec(summary, path.name),
-        "cuda": f"torch.compile({program}.module())({arguments})",
+        "cuda": "\n  ".join(cuda_call(summary, path.name)),
     }
     if objections := summary.get("objections"):
         say(f"Not worth shipping: {'; '.join(objections)}. It is in {path}")
@@ -143,9 +163,12 @@ def _how_to_call(summary: Summary, path: Path) -> None:
         return
     if "center_crop" in summary["preprocessing"]:
         say(f"  paring predict {quoted} IMAGE")
+    if "tokenizer" in summary["preprocessing"] and "sequence_length" not in summary["preprocessing"]:
+        say(f"  paring predict {quoted} TEXT")
+    if "graph_shapes" in file:
+        say(f"  {calls[file['target']]}")
+        return
     if "tokenizer" in summary["preprocessing"]:
-        if "sequence_length" not in summary["preprocessing"]:
-            say(f"  paring predict {quoted} TEXT")
         say(f"  {calls[file['target']]}  # any batch size and length, from the tokenizer beside it")
         return
     shapes = " and ".join(map(str, file["inputs"].values()))

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from paring.graph.axes import DynamicAxes
 from paring.graph.inputs import Inputs
+from paring.progress import OccasionalLines, Progress
 from paring.records.summaries import Figures, KernelRow
 from paring.runtimes import RUNTIMES, Runtime
 from paring.trees import tensors_in
@@ -67,6 +68,7 @@ class ExportOptions:
     batch_size: int = 1
     usual: Mapping[str, int] = field(default_factory=dict)
     """With `batch_size`, the sizes of the named axes at which a target that chooses among kernels times them."""
+    progress: Progress = field(default_factory=OccasionalLines)
 
 
 @dataclass
@@ -75,6 +77,8 @@ class Written:
 
     figures: Figures
     kernels: list[KernelRow] = field(default_factory=list)
+    graph_shapes: list[list[int]] | None = None
+    """For a file that is replayed from a CUDA graph, the shape of each input in that graph."""
 
 
 @dataclass
@@ -154,7 +158,9 @@ class Target(ABC):
     def open(self, path: Path, *, threads: int | None = None) -> Runner: ...
 
     @abstractmethod
-    def time(self, paths: Sequence[Path], batch: Inputs, *, threads: int, seconds: float) -> list[Timing] | None:
+    def time(
+        self, paths: Sequence[Path], batch: Inputs, *, threads: int, seconds: float, progress: Progress | None = None
+    ) -> list[Timing] | None:
         """One timing for each file, or None if this machine cannot take any."""
 
     def load_cost(self, path: Path) -> Figures:

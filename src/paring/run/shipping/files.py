@@ -50,6 +50,7 @@ def export_options(job: Job, samples: int = _CHECKED) -> ExportOptions:
         samples=Spool(inputs for inputs, _ in first_samples(data.evaluation("val"), samples)),
         weight_storage=settings["weight_storage"],
         batch_size=settings["latency_batch"],
+        progress=job.bars,
     )
     if options.dynamic_axes is not None or not any(data.dynamic_axes):
         return options

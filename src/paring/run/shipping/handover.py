@@ -10,8 +10,8 @@ from typing import Any
 from paring.data.images import pixels
 from paring.errors import ParingError, ParingWarning
 from paring.files import write_text
-from paring.records.summaries import MODEL_FOLDER, Summary
-from paring.reports.verdict import HEADINGS, summary_rows
+from paring.records.summaries import MODEL_FOLDER, ShippedFile, Summary
+from paring.reports.verdict import HEADINGS, cuda_call, summary_rows
 from paring.run.shipping import standalone
 from paring.run.storage.folder import RunFolder
 from paring.runtimes import FOLDER_RUNTIME, RUNTIMES
@@ -23,6 +23,7 @@ _HEAD = '''"""Run the model that lies beside this file. README.md says what to i
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 from pathlib import Path
 
@@ -79,6 +80,18 @@ def _ports(summary: Summary) -> list[str]:
     return lines
 
 
+def _graph_settings(file: ShippedFile) -> dict[str, Any]:
+    """Return what makes `predict.py` fill the batch that was timed, and replay it from a CUDA graph."""
+    if "graph_shapes" not in file:
+        return {}
+    settings: dict[str, Any] = {"loading": {"timed_shapes": file["graph_shapes"]}}
+    one_sample = [*file["inputs"].values(), *file["outputs"].values()]
+    batch_sizes = {shape[0] for shape in file["graph_shapes"] if shape}
+    if all(shape[:1] == [1] for shape in one_sample) and len(batch_sizes) == 1:
+        settings["batch_size"] = batch_sizes.pop()
+    return settings
+
+
 def write_handover(folder: RunFolder, summary: Summary, metadata: Mapping[str, Any]) -> None:
     """Write each file, unless the user has a file of that name there."""
     name = summary["file"]["name"]
@@ -90,7 +103,11 @@ def write_handover(folder: RunFolder, summary: Summary, metadata: Mapping[str, A
     if runtime.generates:
         prepare, parts, argument, steps = None, [], "PROMPT", "The model's own tokenizer is part of it."
     about = {"task": {"kind": "classification"}, **metadata, "inputs": list(summary["file"]["inputs"])}
-    functions = map(inspect.getsource, [load := getattr(loaders, runtime.loader), *parts, standalone.main])
+    load = getattr(loaders, runtime.loader)
+    if load is loaders.in_torch:
+        parts.insert(0, loaders.cuda_graph)
+        about |= _graph_settings(summary["file"])
+    functions = map(inspect.getsource, [load, *parts, standalone.outputs_of, standalone.main])
     script = [
         _HEAD + ("from PIL import Image, ImageOps\n" if prepare is standalone.images else ""),
         *functions,
@@ -114,6 +131,12 @@ def write_handover(folder: RunFolder, summary: Summary, metadata: Mapping[str, A
         "Dense is the model before compression, and Exported is this file. `report.html` has the details.",
         "\n".join(f"| {' | '.join(row)} |" for row in table),
     ]
+    if "graph_shapes" in summary["file"]:
+        readme += [
+            "## At full speed",
+            "These lines run the file as it was timed. `predict.py` does the same with each full batch of that shape.",
+            "\n".join(f"    {line}" for line in cuda_call(summary, name)),
+        ]
     files = {"predict.py": script, "README.md": readme}
     if name.endswith(".gguf"):
         files["Modelfile"] = [f"FROM ./{name}"]

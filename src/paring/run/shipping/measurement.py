@@ -101,7 +101,8 @@ def _warn_if_swamped(model: nn.Module, inputs: Inputs) -> None:
 def _timed(job: Job, batch: Inputs, dense: Path, files: Files) -> tuple[Figures, Figures]:
     """The dense file's figures and the exported one's. They are empty if this machine cannot time the target."""
     settings, paths = job.config["export"], [dense, files.plain, *filter(None, [files.packed])]
-    timings = job.target.time(paths, batch, threads=settings["latency_threads"], seconds=settings["latency_seconds"])
+    threads, seconds = settings["latency_threads"], settings["latency_seconds"]
+    timings = job.target.time(paths, batch, threads=threads, seconds=seconds, progress=job.bars)
     if timings is None:
         return {}, {}
 
@@ -278,6 +279,8 @@ def export_and_measure(job: Job, checkpoint: Checkpoint) -> tuple[Summary, Histo
         "skipped": skipped_layers(model),
         "remarks": recipe_of(model).get("remarks", []),
     }
+    if files.written.graph_shapes is not None:
+        summary["file"]["graph_shapes"] = files.written.graph_shapes
     skills = (task.skill(dense_shipped, targets), task.skill(shipped, targets)) if labelled else None
     summary["objections"] = objections_to(summary, skills)
     if not data.has_classes:

@@ -4,6 +4,7 @@
 """
 
 import argparse
+import itertools
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -71,21 +72,43 @@ def answer(given: str, outputs: dict[str, Any], about: dict[str, Any]) -> dict[s
     return {"label": about["classes"][best] if best < len(about["classes"]) else str(best), "probability": probability}
 
 
-def main(load: Callable[[Path], Any], prepare: Callable[..., Any] | None, about: dict[str, Any]) -> None:
+def outputs_of(
+    samples: Iterator[tuple[str, list[Any]]], run: Callable[[list[Any]], dict[str, Any]], batch_size: int
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield each sample's name and outputs. Up to `batch_size` samples in a row that have one shape run together."""
+    if batch_size == 1:
+        yield from ((name, run(inputs)) for name, inputs in samples)
+        return
+    for _, alike in itertools.groupby(samples, lambda sample: [x.shape for x in sample[1]]):
+        while batch := list(itertools.islice(alike, batch_size)):
+            names, inputs = zip(*batch, strict=True)
+            outputs = run([np.concatenate(parts) for parts in zip(*inputs, strict=True)])
+            for row, name in enumerate(names):
+                yield name, {key: values[row : row + 1] for key, values in outputs.items()}
+
+
+def main(load: Callable[..., Any], prepare: Callable[..., Any] | None, about: dict[str, Any]) -> None:
     """Answer for each argument. Without `prepare`, an argument is a prompt for a language model to continue."""
     parser = argparse.ArgumentParser(description=f"Run {about['file'].name}; see README.md.")
     parser.add_argument("inputs", nargs="+")
     parser.add_argument("--json", action="store_true", help="print one JSON object for each input")
-    args, run = parser.parse_args(), load(about["file"])
-    try:
+    args = parser.parse_args()
+    run = load(about["file"], **about.get("loading", {}))
+    given = args.inputs[0]
+
+    def samples() -> Iterator[tuple[str, Any]]:
+        nonlocal given
         for given in args.inputs:
-            for name, inputs in prepare(given, about) if prepare else [(given, given)]:
-                found = answer(name, run(inputs), about) if prepare else {"label": run(inputs)}
-                text = (
-                    f"{found['label']} ({found['probability']:.1%})"
-                    if "probability" in found
-                    else next(iter(found.values()))
-                )
-                print(json.dumps({"input": name, **found}) if args.json else f"{name}: {text}")
+            yield from prepare(given, about) if prepare else [(given, given)]
+
+    try:
+        for name, outputs in outputs_of(samples(), run, about.get("batch_size", 1)):
+            found = answer(name, outputs, about) if prepare else {"label": outputs}
+            if args.json:
+                print(json.dumps({"input": name, **found}))
+            elif "probability" in found:
+                print(f"{name}: {found['label']} ({found['probability']:.1%})")
+            else:
+                print(f"{name}: {next(iter(found.values()))}")
     except (OSError, ValueError, KeyError) as error:
         parser.exit(1, f"Error: cannot run on {given}: {error}\n")

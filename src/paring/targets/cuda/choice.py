@@ -1,74 +1,126 @@
-"""Choosing each layer's kernel by timing it, once it is seen to give what plain operators give."""
+"""Choosing each layer's kernel by timing it, once it is seen to give what plain operators give.
+
+Only the bare products are timed. That needs no compiler, and in the compiled model their scaling and rounding fuse
+with the operators around them.
+"""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from paring.errors import ParingWarning
 from paring.graph.calls import without_tf32
+from paring.progress import Progress, counted
 from paring.targets.cuda import device as gpu
-from paring.targets.cuda.kernels import BF16, KernelLinear, Product
+from paring.targets.cuda.kernels import BF16, FP8, Kernel, KernelLinear, Product
 from paring.targets.programs import first_line
 
-Times = dict[str, float]
-"""Milliseconds, by kernel."""
+Times = dict[Kernel, float]
+"""The milliseconds that one product takes on each kernel."""
 
-_SECONDS = 0.2
+_SECONDS = 0.2  # for all the kernels of one shape
+_REPEATS = 8  # products in one CUDA graph, so that launching the graph is a small part of the time
 _TOLERATED = 0.02  # bfloat16 keeps 8 bits of the input, the weight and the result
-_REPEATS = 8  # launches in one timed call, so that the GPU and not Python sets the pace where it can
+_TOLERATED_FROM_FAST_SUMS = 0.01  # well below the 3% to 4% by which FP8's own rounding moves a product
+_LEAST_GAIN = 1.1  # over bfloat16; a smaller one would not pay for rounding the input, and is within the noise
 
 
-def _between_neighbours(layer: KernelLinear, x: Tensor) -> Tensor:
-    """Scaling and rounding cost what they do in a model only with an operator on each side to fuse them into."""
-    return F.gelu(layer(F.gelu(x)))
+def _random_input(product: Product, rows: int) -> Tensor:
+    """Return normal noise whose spread is a quarter of the range of the product's input."""
+    x = torch.randn(rows, product.weight.shape[1], device=product.weight.device)
+    if product.grid is not None:
+        x = x * product.grid.input_bounds[1] / 4 / product.grid.input_factors
+    return x.bfloat16()
 
 
-def _repeated(forward: Callable[[Tensor], Tensor], x: Tensor) -> None:
+def _require_agreement(product: Product, layer: KernelLinear, x: Tensor) -> None:
+    """Compare the kernel with plain operators on `x`, and on one row, since the file takes any batch size."""
+    tolerated = _TOLERATED_FROM_FAST_SUMS if layer.kernel.fast_accumulation else _TOLERATED
+    for rows in (x, x[:1]):
+        with without_tf32():
+            expected = product.plain(rows, layer.kernel)
+        error = float((layer(rows) - expected).norm() / expected.norm().clamp_min(1e-30))
+        if not error <= tolerated:
+            raise ValueError(f"it is {error:.1%} from the plain operators")
+
+
+def _tuned(product: Product, kernel: Kernel, x: Tensor) -> Kernel:
+    """Return the kernel with the settings that make it fastest on `x`."""
+    if kernel.sparse:
+        return replace(kernel, algorithm=KernelLinear(product, kernel).fastest_algorithm(x))
+    if kernel.name == FP8:
+        return replace(kernel, fast_accumulation=True)
+    return kernel
+
+
+def _checked_layer(product: Product, kernel: Kernel, x: Tensor) -> KernelLinear:
+    """Return the product on the tuned kernel, or with the default settings if the tuned ones fail their check."""
+    try:
+        layer = KernelLinear(product, _tuned(product, kernel, x))
+        _require_agreement(product, layer, x)
+    except (RuntimeError, ValueError) as error:
+        layer = KernelLinear(product, kernel)
+        _require_agreement(product, layer, x)
+        message = f"the {kernel.name} kernel keeps its slower, default settings here: {first_line(error)}"
+        warnings.warn(message, ParingWarning, stacklevel=1)
+    return layer
+
+
+def _usable_layers(product: Product, x: Tensor) -> Iterator[KernelLinear]:
+    for kernel in product.kernels():
+        try:
+            yield _checked_layer(product, kernel, x)
+        except (RuntimeError, ValueError) as error:
+            if kernel.name == BF16:
+                raise
+            message = f"the {kernel.name} kernel is not used here: {first_line(error)}"
+            warnings.warn(message, ParingWarning, stacklevel=1)
+
+
+def _repeated(layer: KernelLinear, rows: Tensor) -> None:
     for _ in range(_REPEATS):
-        forward(x)
-
-
-def _checked(product: Product, kernel: str, x: Tensor) -> Callable[[Tensor], Tensor]:
-    layer = KernelLinear(product, kernel)
-    with without_tf32():
-        expected = product.plain(x, kernel)
-    if not (error := float((layer(x) - expected).norm() / expected.norm().clamp_min(1e-30))) <= _TOLERATED:
-        raise ValueError(f"it is {error:.1%} from the plain operators")
-    (forward := gpu.compiled(partial(_between_neighbours, layer)))(x)
-    return forward
+        layer.multiplied(rows)
 
 
 @torch.no_grad()
 def _times_of(product: Product, rows: int) -> Times:
-    torch.compiler.reset()  # or the compiler would give up on a function that it has seen with many shapes
-    x = torch.randn(rows, product.weight.shape[1], device=product.weight.device)
-    x = (x if product.grid is None else x * product.grid.input_bounds[1] / 4 / product.grid.input_factors).bfloat16()
-    calls = {}
-    for kernel in product.kernels():
-        try:
-            calls[kernel] = partial(_repeated, _checked(product, kernel, x), x)
-        except Exception as error:  # the kernels and the compiler have errors of their own
-            if kernel == BF16:
-                raise
-            warnings.warn(f"the {kernel} kernel is not used here: {first_line(error)}", ParingWarning, stacklevel=1)
-    timings = gpu.timed(list(calls.values()), _SECONDS)
-    return {kernel: timing.ms / _REPEATS for kernel, timing in zip(calls, timings, strict=True)}
+    x = _random_input(product, rows)
+    layers = list(_usable_layers(product, x))
+    timings = gpu.timed([partial(_repeated, layer, layer.kernel_input(x)) for layer in layers], _SECONDS)
+    return {layer.kernel: timing.ms / _REPEATS for layer, timing in zip(layers, timings, strict=True)}
 
 
-def kernel_times(products: Mapping[str, Product], rows: Mapping[str, int]) -> dict[str, Times]:
-    """For each product, the time of every kernel that runs it correctly. Products of one shape are timed once."""
-    known: dict[object, Times] = {}
-    found = {}
+def kernel_times(
+    products: Mapping[str, Product], rows: Mapping[str, int], progress: Progress | None = None
+) -> dict[str, Times]:
+    """Return each product's time on every kernel that runs it correctly. Products of one shape are timed once."""
+    paths_by_shape: dict[object, list[str]] = {}
     for path, product in products.items():
-        if (key := (rows[path], product.weight.shape, product.bias is None, *product.kernels())) not in known:
-            known[key] = _times_of(product, rows[path])
-        found[path] = known[key]
-    return found
+        shape = rows[path], product.weight.shape, product.bias is None, *product.kernels()
+        paths_by_shape.setdefault(shape, []).append(path)
+    found: dict[str, Times] = {}
+    for paths in counted(paths_by_shape.values(), "Choosing kernels", progress):
+        found |= dict.fromkeys(paths, _times_of(products[paths[0]], rows[paths[0]]))
+    return {path: found[path] for path in products}
 
 
-def fastest(times: Mapping[str, Times], allowed: Callable[[str], bool] = lambda kernel: True) -> dict[str, str]:
-    return {path: min(filter(allowed, own), key=own.__getitem__) for path, own in times.items()}
+def fastest(times: Times) -> Kernel:
+    """Return the fastest kernel, or bfloat16 if no other is clearly faster."""
+    best = min(times, key=times.__getitem__)
+    if times[Kernel(BF16)] < _LEAST_GAIN * times[best]:
+        return Kernel(BF16)
+    return best
+
+
+def sparsity_speedup(times: Mapping[str, Times]) -> float:
+    """Return how many times as long all the products would take with no 2:4 kernel."""
+    chosen = without_sparse = 0.0
+    for own in times.values():
+        dense = {kernel: ms for kernel, ms in own.items() if not kernel.sparse}
+        chosen += own[fastest(own)]
+        without_sparse += dense[fastest(dense)]
+    return without_sparse / chosen

@@ -19,7 +19,7 @@ from paring.layers.compressed import COMPRESSED_TYPES, CompressedLayer, Compress
 from paring.layers.computed import source_of
 from paring.layers.grids import is_product
 from paring.layers.plain import folded_copy
-from paring.targets.cuda.kernels import BF16, Grid, KernelLinear, Product
+from paring.targets.cuda.kernels import BF16, Grid, Kernel, KernelLinear, Product
 from paring.targets.cuda.runner import plain_operators
 from paring.trees import map_tensors
 
@@ -145,7 +145,7 @@ class Deployment:
             vars(layer)["forward"] = partial(_linear if isinstance(layer, nn.Linear) else _pointwise_conv, layer)
         for part, own in parts.items():
             self.products[f"{name}.{part}".lstrip(".")] = own
-            layer.add_module(part, KernelLinear(own, BF16))
+            layer.add_module(part, KernelLinear(own, Kernel(BF16)))
 
     def _count_rows(self, batch: Inputs) -> dict[str, int]:
         rows: dict[str, int] = {}
@@ -159,7 +159,7 @@ class Deployment:
             call(self.model, _halved(self.model, batch))
         return rows
 
-    def with_kernels(self, kernels: Mapping[str, str]) -> nn.Module:
+    def with_kernels(self, kernels: Mapping[str, Kernel]) -> nn.Module:
         """The copy, in which each product now has the kernel that is named for it."""
         for path, kernel in kernels.items():
             if self.model.get_submodule(path).kernel != kernel:

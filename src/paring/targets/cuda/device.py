@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from paring.targets.standalone import cuda_graph
 from paring.targets.target import Timing, in_turns
 
 _LEAST_CAPABILITY = {"int": (8, 0), "fp8": (8, 9)}
-_WARM_UP_CALLS = 3
 
 
 def why_no_gpu(format: str) -> str | None:
@@ -29,9 +29,9 @@ def name_of(device: torch.device | None) -> str | None:
     return None if device is None else torch.cuda.get_device_name(device)
 
 
-def compiled(module: Callable[..., Any], *, dynamic: bool | None = False) -> Callable[..., Any]:
-    """The compiler fuses each layer's scaling and rounding with the operators around it."""
-    return torch.compile(module, dynamic=dynamic)
+def compiled(module: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile for one shape of input. That fuses each layer's scaling and rounding with the operators around it."""
+    return torch.compile(module, dynamic=False)
 
 
 def event_ms(call: Callable[[], object]) -> float:
@@ -52,11 +52,14 @@ def working_bytes(call: Callable[[], object]) -> int:
 
 
 @torch.no_grad()
-def timed(calls: Sequence[Callable[[], object]], seconds: float) -> list[Timing]:
-    """With CUDA events and in turns, after calls that compile and warm up."""
-    for call in [*calls] * _WARM_UP_CALLS:
-        call()
+def timed(calls: Sequence[Callable[[], object]], seconds: float, *, in_graphs: bool = True) -> list[Timing]:
+    """Time the calls in turns, with CUDA events. Each is replayed from a CUDA graph, unless `in_graphs` is false."""
+    for call in calls:
+        call()  # the first call compiles, and takes memory that later ones do not
+    peaks = [working_bytes(call) for call in calls]
+    if in_graphs:
+        calls = [cuda_graph(call) for call in calls]
     timings = in_turns(calls, seconds, event_ms)
-    for timing, call in zip(timings, calls, strict=True):
-        timing.peak_bytes = working_bytes(call)
+    for timing, peak in zip(timings, peaks, strict=True):
+        timing.peak_bytes = peak
     return timings

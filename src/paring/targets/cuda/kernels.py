@@ -8,10 +8,31 @@ from torch import Tensor, nn
 
 from paring.formats.numbers import ROUNDINGS, STORAGE
 
-BF16 = "bf16"
+BF16, INT8, FP8 = "bf16", "int8", "fp8"
 SPARSE = " 2:4"
-_NAMES = {"int": "int8", "fp8": "fp8"}
+_NAMES = {"int": INT8, "fp8": FP8}
 _TILE = 32  # every side of a narrow or sparse product is a multiple of this, which suits all three kernels
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One of torch's matrix kernels, and the settings with which it is called."""
+
+    name: str
+    """`bf16`, `int8` or `fp8`, followed by ` 2:4` for cuSPARSELt's sparse kernel."""
+    algorithm: tuple[int, int, int] = (0, 1, -1)
+    """cuSPARSELt's `alg_id`, `split_k` and `split_k_mode`. These values are its default algorithm."""
+    fast_accumulation: bool = False
+    """The dense FP8 kernel keeps its sums in the tensor cores' own registers, which have fewer bits than float32."""
+
+    @property
+    def sparse(self) -> bool:
+        return self.name.endswith(SPARSE)
+
+    @property
+    def narrow(self) -> bool:
+        """Whether the weight and the input have 8 bits."""
+        return not self.name.startswith(BF16)
 
 
 @dataclass
@@ -38,72 +59,165 @@ class Product:
     sparse: bool
     """At most two of every four consecutive inputs have a weight."""
 
-    def kernels(self) -> list[str]:
-        """Those that can run it. The last is the one that the recipe asks for."""
-        dense = [BF16] if self.grid is None else [BF16, _NAMES[self.grid.format]]
-        return [*dense, *(name + SPARSE for name in dense if self.sparse)]
+    def dense_kernel(self) -> Kernel:
+        """Return the dense kernel for the number format that the recipe asks for."""
+        return Kernel(BF16 if self.grid is None else _NAMES[self.grid.format])
 
-    def plain(self, x: Tensor, kernel: str) -> Tensor:
-        """What `kernel` should give, by float32 operators on the same weights and scales."""
-        if self.grid is None or kernel.startswith(BF16):
+    def kernels(self) -> list[Kernel]:
+        """Return the kernels that can run this product, with their default settings. The first is bfloat16."""
+        names = list(dict.fromkeys([BF16, self.dense_kernel().name]))
+        if self.sparse:
+            names += [name + SPARSE for name in names]
+        return [Kernel(name) for name in names]
+
+    def plain(self, x: Tensor, kernel: Kernel) -> Tensor:
+        """Return what `kernel` should give, by float32 operators on the same weights and scales."""
+        if self.grid is None or not kernel.narrow:
             return F.linear(x.float(), self.weight, self.bias)
         y = F.linear(self.grid.rounded(x), self.grid.levels) * self.grid.output_scales
         return y if self.bias is None else y + self.bias
 
 
+def _padding(size: int) -> int:
+    """Return how much a side lacks of a whole number of tiles. `size` may be symbolic."""
+    return (size + _TILE - 1) // _TILE * _TILE - size
+
+
 class KernelLinear(nn.Module):
-    """Takes and gives bfloat16. A 2:4 weight is held in cuSPARSELt's own layout."""
+    """A linear layer that takes and gives bfloat16. A 2:4 weight is held in cuSPARSELt's own layout.
+
+    The kernel applies the scales and the bias itself wherever that is known to be right:
+
+        kernel      scales    bias
+        fp8         inside    inside
+        int8 2:4    inside    after, since a bias inside triples the error
+        fp8 2:4     after     after, since cuSPARSELt takes no vector of scales for FP8
+        int8        after     after
+
+    The compiler fuses what comes after the kernel with the next operator.
+    """
 
     weight: Tensor
-    bias: Tensor | None
     input_factors: Tensor
-    output_scales: Tensor
-    one: Tensor
+    inner_scales: Tensor | None
+    inner_bias: Tensor | None
+    outer_scales: Tensor | None
+    outer_bias: Tensor | None
 
-    def __init__(self, product: Product, kernel: str) -> None:
+    def __init__(self, product: Product, kernel: Kernel) -> None:
         super().__init__()
+        self.kernel = kernel
         self.outputs, self.inputs = product.weight.shape
-        self.kernel, grid = kernel, None if kernel.startswith(BF16) else product.grid
+        grid = product.grid if kernel.narrow else None
         self.bounds = None if grid is None else grid.input_bounds
-        weight, bias = product.weight if grid is None else grid.levels, product.bias
-        if kernel != BF16:
-            weight = F.pad(weight, (0, -self.inputs % _TILE, 0, -self.outputs % _TILE))
+
+        weight = product.weight if grid is None else grid.levels
+        if kernel.name != BF16:
+            weight = F.pad(weight, (0, _padding(self.inputs), 0, _padding(self.outputs)))
         weight = weight.to(torch.bfloat16 if grid is None else STORAGE[grid.format]).contiguous()
-        self.register_buffer("weight", torch._cslt_compress(weight) if kernel.endswith(SPARSE) else weight)
-        self.register_buffer("bias", bias if bias is None or grid is not None else bias.bfloat16())
+        self.register_buffer("weight", torch._cslt_compress(weight) if kernel.sparse else weight)
+        for name in ("inner_scales", "inner_bias", "outer_scales", "outer_bias"):
+            self.register_buffer(name, None)
         if grid is not None:
             self.register_buffer("input_factors", grid.input_factors.clone())
-            self.register_buffer("output_scales", grid.output_scales.clone())
-        if kernel == "fp8":
-            self.register_buffer("one", torch.ones((), device=weight.device))
+            self._hold_scales(grid.output_scales)
+        if product.bias is not None:
+            self._hold_bias(product.bias)
 
-    def multiplied(self, rows: Tensor) -> Tensor:
-        """rows W', unscaled. Both sides have been padded, and are of one type."""
-        if self.kernel.endswith(SPARSE):
-            result = None if rows.dtype == torch.bfloat16 else torch.bfloat16
-            return torch._cslt_sparse_mm(self.weight, rows.t(), out_dtype=result).t()
-        if rows.dtype == torch.int8:
-            return torch._int_mm(rows, self.weight.t())
-        return torch._scaled_mm(rows, self.weight.t(), self.one, self.one, out_dtype=torch.bfloat16)
+    def _hold_scales(self, scales: Tensor) -> None:
+        if self.kernel.name == FP8 and bool((scales == scales[0]).all()):
+            self.inner_scales = scales[0].clone()  # cuBLASLt is fastest with one scale
+        elif self.kernel.name in (FP8, INT8 + SPARSE):
+            self.inner_scales = F.pad(scales, (0, _padding(self.outputs)), value=1.0)
+        else:
+            self.outer_scales = scales.clone()
 
-    def forward(self, x: Tensor) -> Tensor:
-        if self.kernel == BF16:
-            return F.linear(x.bfloat16(), self.weight, self.bias)
+    def _hold_bias(self, bias: Tensor) -> None:
+        if self.kernel.name == BF16:
+            self.inner_bias = bias.bfloat16()
+        elif self.kernel.name == FP8:
+            self.inner_bias = F.pad(bias, (0, _padding(self.outputs))).bfloat16()
+        else:
+            self.outer_bias = bias.clone()
+
+    def kernel_input(self, x: Tensor) -> Tensor:
+        """Return `x` as the kernel takes it: in rows, rounded to the weight's type, and padded to whole tiles."""
         rows = x.reshape(-1, self.inputs)
-        count = rows.shape[0]
         if self.bounds is not None:
             rows = (rows.float() * self.input_factors).clamp(*self.bounds)
-            rows = rows.round() if self.weight.dtype == torch.int8 else rows
-        padding = (0, -self.inputs % _TILE, 0, (count + _TILE - 1) // _TILE * _TILE - count)
-        y = self.multiplied(F.pad(rows, padding).to(self.weight.dtype))[:count, : self.outputs]
-        y = y if self.bounds is None else y.float() * self.output_scales
-        y = y if self.bias is None else y + self.bias
-        return y.to(torch.bfloat16, memory_format=torch.contiguous_format).reshape(*x.shape[:-1], self.outputs)
+        if self.weight.dtype == torch.int8:
+            rows = rows.round()
+        if self.kernel.name != BF16:
+            rows = F.pad(rows, (0, _padding(self.inputs), 0, _padding(rows.shape[0])))
+        return rows.to(self.weight.dtype)
+
+    def multiplied(self, rows: Tensor) -> Tensor:
+        """Call the kernel alone, on what `kernel_input` gives."""
+        if self.kernel.sparse:
+            return self._sparse_product(rows, self.inner_scales)
+        if self.kernel.name == FP8:
+            return self._fp8_product(rows)
+        if self.kernel.name == INT8:
+            return torch._int_mm(rows, self.weight.t())
+        return F.linear(rows, self.weight, self.inner_bias)
+
+    def _sparse_product(self, rows: Tensor, scales: Tensor | None) -> Tensor:
+        """The kernel transposes its own result. A transposed view would reach cuDNN's attention, which refuses it."""
+        alg_id, split_k, split_k_mode = self.kernel.algorithm
+        return torch._cslt_sparse_mm(
+            self.weight,
+            rows.t(),
+            alpha=scales,
+            out_dtype=self._sparse_result_type(),
+            transpose_result=True,
+            alg_id=alg_id,
+            split_k=split_k,
+            split_k_mode=split_k_mode,
+        )
+
+    def _sparse_result_type(self) -> torch.dtype | None:
+        """torch lets only the 8-bit products name their result's type."""
+        return torch.bfloat16 if self.kernel.narrow else None
+
+    def _fp8_product(self, rows: Tensor) -> Tensor:
+        """The input's scale is part of the weight's, so the kernel gets ones for it, in the matching form."""
+        assert self.inner_scales is not None
+        if self.inner_scales.dim() == 0:
+            ones, scales = self.inner_scales.new_ones(()), self.inner_scales
+        else:
+            ones, scales = self.inner_scales.new_ones(rows.shape[0], 1), self.inner_scales[None]
+        return torch._scaled_mm(
+            rows,
+            self.weight.t(),
+            ones,
+            scales,
+            self.inner_bias,
+            out_dtype=torch.bfloat16,
+            use_fast_accum=self.kernel.fast_accumulation,
+        )
+
+    def fastest_algorithm(self, x: Tensor) -> tuple[int, int, int]:
+        """Have cuSPARSELt time its algorithms for this sparse product with `x`, and return the best."""
+        search = torch._C._cusparselt.mm_search  # type: ignore[attr-defined]
+        found = search(self.weight, self.kernel_input(x).t(), None, None, self._sparse_result_type(), True)
+        alg_id, split_k, split_k_mode = found[:3]
+        return alg_id, split_k, split_k_mode
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.kernel.name == BF16:
+            return F.linear(x.bfloat16(), self.weight, self.inner_bias)
+        count = x.numel() // self.inputs
+        y = self.multiplied(self.kernel_input(x))[:count, : self.outputs]
+        if self.outer_scales is not None:
+            y = y.float() * self.outer_scales
+        if self.outer_bias is not None:
+            y = y + self.outer_bias
+        return y.bfloat16().contiguous().reshape(*x.shape[:-1], self.outputs)
 
     def nonzeros(self) -> Tensor:
-        """Where the stored weight is not zero. A sparse one is read back through the kernel itself."""
+        """Return where the stored weight is not zero. A sparse one is read back through the kernel itself."""
         weight = self.weight
-        if self.kernel.endswith(SPARSE):
-            width = self.inputs + -self.inputs % _TILE
-            weight = self.multiplied(torch.eye(width, device=weight.device).to(weight.dtype)).t()
+        if self.kernel.sparse:
+            identity = torch.eye(self.inputs + _padding(self.inputs), device=weight.device)
+            weight = self._sparse_product(identity.to(weight.dtype), None).t()
         return (weight.float()[: self.outputs, : self.inputs] != 0).cpu()

@@ -1,8 +1,9 @@
-"""Running `model.pt2`: compiled on a GPU, or through plain operators on a CPU."""
+"""Running `model.pt2`: with its own kernels on a GPU, or through plain operators on a CPU."""
 
 import io
 import json
 import zipfile
+from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.export.passes import move_to_device_pass
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from paring.errors import ParingError
 from paring.targets.cuda import device as gpu
@@ -30,6 +32,11 @@ _SUMMED_IN_FLOAT32 = {
 }
 
 
+def _scaled_product(x: Tensor, y: Tensor, x_scale: Tensor, y_scale: Tensor, bias: Tensor | None = None) -> Tensor:
+    product = x.float() @ y.float() * (x_scale * y_scale)
+    return (product if bias is None else product + bias).bfloat16()
+
+
 class plain_operators(TorchDispatchMode):
     """On a CPU, computes products as tensor cores do: on the stored numbers, with the sums in float32.
 
@@ -44,7 +51,7 @@ class plain_operators(TorchDispatchMode):
         if kind is _aten._int_mm and args[0].is_cpu:
             return (args[0].float() @ args[1].float()).int()
         if kind is _aten._scaled_mm and args[0].is_cpu:
-            return (args[0].float() @ args[1].float() * (args[2] * args[3])).bfloat16()
+            return _scaled_product(*args[:5])
         if kind in _SUMMED_IN_FLOAT32 and args[0].is_cpu and args[0].dtype == torch.bfloat16:
             wide = tree_map_only(Tensor, lambda x: x.float() if x.dtype == torch.bfloat16 else x, (args, kwargs))
             result = func(*wide[0], **wide[1])
@@ -61,12 +68,19 @@ def metadata_in(file: Path | bytes) -> dict[str, Any]:
         raise ParingError(f"{file!s:.200} is no model.pt2 that Paring wrote, or is damaged") from error
 
 
-class Program(Runner):
-    """A file with sparse kernels needs a GPU. Any other runs on a GPU if there is one, and else on the CPU."""
+def fits_cuda_graph(program: torch.export.ExportedProgram) -> bool:
+    """Return whether no size depends on a tensor's values. The CPU must read such a size, which no graph can record."""
+    values = (value for node in program.graph.nodes for value in tree_leaves(node.meta.get("val")))
+    return not any(free_unbacked_symbols(value) for value in values if isinstance(value, Tensor | torch.SymInt))
 
-    def __init__(
-        self, file: Path | bytes, *, format: str = "int", compiles: bool = True, dynamic: bool | None = None
-    ) -> None:
+
+class Program(Runner):
+    """A file with sparse kernels needs a GPU. Any other runs on a GPU if there is one, and else on the CPU.
+
+    It starts uncompiled, which is how it is checked and scored: each new shape of input would cost a compilation.
+    """
+
+    def __init__(self, file: Path | bytes, *, format: str = "int") -> None:
         self.metadata = metadata = metadata_in(file)
         found = gpu.usable_gpu(format := max(format, metadata["format"], key=lambda name: name != "int"))
         if found is None and metadata["gpu"] is not None:
@@ -78,9 +92,14 @@ class Program(Runner):
         with silenced():
             program = torch.export.load(io.BytesIO(file) if isinstance(file, bytes) else file)
             self.module = (program if found is None else move_to_device_pass(program, found)).module()
-        self.forward = self.module if found is None or not compiles else gpu.compiled(self.module, dynamic=dynamic)
+        self.forward: Callable[..., Any] = self.module
+        self.fits_cuda_graph = fits_cuda_graph(program)
         self.names, self.output_names = metadata["inputs"], metadata["outputs"]
         self.one_at_a_time = metadata["one_at_a_time"]
+
+    def compile(self) -> None:
+        """Have the next call compile the file for its shape of input."""
+        self.forward = gpu.compiled(self.module)
 
     @property
     def weight_bytes(self) -> int:

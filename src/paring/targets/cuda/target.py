@@ -20,19 +20,18 @@ from paring.graph.weights import WEIGHTED
 from paring.layers.adoption import uncompiled
 from paring.layers.grids import quantizers_of
 from paring.layers.recipe import format_of, runtime_of
+from paring.progress import Progress, counted
 from paring.records.summaries import KernelRow
 from paring.seeding import kept_generators
 from paring.targets.cuda import device as gpu
-from paring.targets.cuda.choice import fastest, kernel_times
+from paring.targets.cuda.choice import fastest, kernel_times, sparsity_speedup
 from paring.targets.cuda.deployable import Deployment
-from paring.targets.cuda.kernels import BF16, SPARSE
+from paring.targets.cuda.kernels import Kernel
 from paring.targets.cuda.runner import METADATA, Program, metadata_in
 from paring.targets.gate import Draft, Gate
 from paring.targets.programs import Entry, Source, captured, first_line, silenced, sizes_beyond_guards, traced_example
 from paring.targets.target import ExportOptions, Target, Timing, Written
 from paring.trees import map_tensors, tensors_in
-
-_SECONDS = 1.0
 
 
 class _HalfEntry(Entry):
@@ -53,6 +52,30 @@ def _serialised(program: torch.export.ExportedProgram, metadata: Mapping[str, An
     with silenced():
         torch.export.save(program, stream := io.BytesIO(), extra_files={METADATA: json.dumps(metadata)})
     return stream.getvalue()
+
+
+def _kernel_row(path: str, kernel: Kernel, times: Mapping[Kernel, float]) -> KernelRow:
+    milliseconds = {timed.name: ms for timed, ms in times.items()}
+    row = KernelRow(name=path.removesuffix(".product"), kernel=kernel.name, ms=milliseconds)
+    if kernel.sparse:
+        row["algorithm"] = list(kernel.algorithm)
+    return row
+
+
+def _untimed_kernels(copied: Deployment) -> tuple[dict[str, Kernel], Written]:
+    """With no GPU, give each layer the dense kernel of its number format."""
+    kernels = {path: product.dense_kernel() for path, product in copied.products.items()}
+    return kernels, Written({}, [_kernel_row(path, kernel, {}) for path, kernel in kernels.items()])
+
+
+def _timed_kernels(copied: Deployment, progress: Progress) -> tuple[dict[str, Kernel], Written]:
+    """Give each layer the kernel that is fastest for it on this GPU."""
+    times = kernel_times(copied.products, copied.rows, progress)
+    kernels = {path: fastest(own) for path, own in times.items()}
+    figures = {}
+    if any(product.sparse for product in copied.products.values()):
+        figures["sparsity_speedup"] = sparsity_speedup(times)
+    return kernels, Written(figures, [_kernel_row(path, kernel, times[path]) for path, kernel in kernels.items()])
 
 
 class CudaTarget(Target):
@@ -80,7 +103,7 @@ class CudaTarget(Target):
         return gpu.name_of(gpu.usable_gpu(self.format))
 
     def _draft(
-        self, source: Source, axes: Axes, copied: Deployment, kernels: Mapping[str, str], extra: Mapping[str, Any]
+        self, source: Source, axes: Axes, copied: Deployment, kernels: Mapping[str, Kernel], extra: Mapping[str, Any]
     ) -> Draft[bytes]:
         model, example = copied.with_kernels(kernels), traced_example(axes)
         try:
@@ -89,7 +112,7 @@ class CudaTarget(Target):
             raise ParingError(f"torch.export cannot capture the model in bfloat16: {first_line(error)}") from error
         with evaluating(source.model):
             outputs = output_names(call(source.model, example), source.inputs)
-        narrow = sum(not kernel.startswith(BF16) for kernel in kernels.values())
+        narrow = sum(kernel.narrow for kernel in kernels.values())
         plain = sum(isinstance(m, WEIGHTED) and "weight" in m._parameters for m in model.modules())
         metadata = {
             **extra,
@@ -99,27 +122,11 @@ class CudaTarget(Target):
             "inputs": source.inputs,
             "outputs": outputs,
             "one_at_a_time": BATCH not in axes.sizes() and next(iter(tensors_in(example).values())).shape[:1] == (1,),
-            "kernels": dict(kernels),
+            "kernels": {path: kernel.name for path, kernel in kernels.items()},
             "layers": {"integer_layers": narrow, "float_layers": len(kernels) - narrow + plain},
         }
         suspects, content = sizes_beyond_guards(program, axes), _serialised(program, metadata)
-        return Draft(content, Program(content, format=self.format, compiles=False), copied.nonzeros, suspects)
-
-    def _chosen(self, source: Source, copied: Deployment, batch: Inputs) -> tuple[dict[str, str], Written]:
-        """Each layer's fastest kernel, unless the whole model is faster without 2:4, or in 16 bits throughout."""
-        times = kernel_times(copied.products, copied.rows)
-        plans = [fastest(times), fastest(times, lambda kernel: not kernel.endswith(SPARSE)), dict.fromkeys(times, BF16)]
-        distinct = [plan for index, plan in enumerate(plans) if plan not in plans[:index]]
-        best, figures = distinct[0], {}
-        if len(distinct) > 1:
-            files = [self._draft(source, source.axes, copied, plan, {}).content for plan in distinct]
-            found = [timing.ms for timing in self._timed(files, batch, _SECONDS)]
-            best = distinct[found.index(min(found))]
-            without = min(found[distinct.index(plan)] for plan in plans[1:])
-            figures = (
-                {"sparsity_speedup": without / min(found)} if any(p.sparse for p in copied.products.values()) else {}
-            )
-        return best, Written(figures, [KernelRow(name=_layer_of(p), kernel=best[p], ms=times[p]) for p in best])
+        return Draft(content, Program(content, format=self.format), copied.nonzeros, suspects)
 
     def write(self, model: nn.Module, example: Inputs, path: Path, options: ExportOptions) -> Written:
         if quantizers_of(model) and (own := runtime_of(uncompiled(model))) != self.name:
@@ -135,14 +142,17 @@ class CudaTarget(Target):
             batch = small if found is None else source.axes.resized(sizes)
             copied = Deployment(source.model.to(device), small, batch, device)
             if found is None:
-                kernels = {p: product.kernels()[-1].removesuffix(SPARSE) for p, product in copied.products.items()}
-                written = Written({}, [KernelRow(name=_layer_of(p), kernel=k, ms={}) for p, k in kernels.items()])
+                kernels, written = _untimed_kernels(copied)
             else:
-                kernels, written = self._chosen(source, copied, batch)
+                kernels, written = _timed_kernels(copied, options.progress)
+            options.progress("Writing and checking the file", 0, 1)
             gate = Gate(source.model, source.axes, options, half=True)
             draft, figures = gate.passed(lambda axes: self._draft(source, axes, copied, kernels, options.metadata))
         write_bytes(path, draft.content)
-        return Written(figures | written.figures, written.kernels)
+        options.progress("Writing and checking the file", 1, 1)
+        assert isinstance(draft.file, Program)
+        shapes = [list(x.shape) for x in tensors_in(source.axes.resized(sizes)).values()]
+        return Written(figures | written.figures, written.kernels, shapes if draft.file.fits_cuda_graph else None)
 
     def metadata(self, path: Path) -> dict[str, Any]:
         return metadata_in(path)
@@ -150,18 +160,20 @@ class CudaTarget(Target):
     def open(self, path: Path, *, threads: int | None = None) -> Program:
         return Program(path, format=self.format)
 
-    def _timed(self, files: Sequence[Path | bytes], batch: Inputs, seconds: float) -> list[Timing]:
-        torch.compiler.reset()
-        programs = [Program(file, format=self.format, dynamic=False) for file in files]
+    def time(
+        self, paths: Sequence[Path], batch: Inputs, *, threads: int, seconds: float, progress: Progress | None = None
+    ) -> list[Timing] | None:
+        """Compile each file once, for the shape of `batch`, and time its replays from a CUDA graph."""
+        if not self.is_run:
+            return None
+        torch.compiler.reset()  # or in a search, the compiler would give up after a few files
+        programs = [self.open(path) for path in paths]
         feed = programs[0].feed(*tensors_in(batch).values())
-        timings = gpu.timed([partial(program.run, feed) for program in programs], seconds)
+        for program in counted(programs, "Compiling the files to time them", progress):
+            program.compile()
+            program.run(feed)
+        in_graphs = all(program.fits_cuda_graph for program in programs)
+        timings = gpu.timed([partial(program.run, feed) for program in programs], seconds, in_graphs=in_graphs)
         for timing, program in zip(timings, programs, strict=True):
             timing.peak_bytes = (timing.peak_bytes or 0) + program.weight_bytes
         return timings
-
-    def time(self, paths: Sequence[Path], batch: Inputs, *, threads: int, seconds: float) -> list[Timing] | None:
-        return self._timed(paths, batch, seconds) if self.is_run else None
-
-
-def _layer_of(path: str) -> str:
-    return path.removesuffix(".product")

@@ -14,6 +14,7 @@ from torch import nn
 
 from paring.errors import ParingError
 from paring.graph.inputs import Inputs
+from paring.progress import Progress
 from paring.records.summaries import Figures
 from paring.targets.onnx import load_cost
 from paring.targets.onnx.engines import ENGINES
@@ -59,7 +60,9 @@ class OnnxTarget(Target):
     def open(self, path: Path, *, threads: int | None = None) -> Runner:
         return self.engine.open(path, threads=threads)
 
-    def time(self, paths: Sequence[Path], batch: Inputs, *, threads: int, seconds: float) -> list[Timing]:
+    def time(
+        self, paths: Sequence[Path], batch: Inputs, *, threads: int, seconds: float, progress: Progress | None = None
+    ) -> list[Timing]:
         open_file = self.engine.open if self.is_run else Session
         return timings_of(paths, batch, threads=threads, seconds=seconds, open_file=open_file)
 
