@@ -1,6 +1,8 @@
 """Data is read as it is meant, or refused by name."""
 
 import json
+import multiprocessing
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -197,6 +199,33 @@ def test_worker_processes_feed_the_same_batches(images, words):
     fed = list(data.training_on(torch.device("cpu"), 0, 1, 2, WHOLE))
     torch.testing.assert_close(fed, list(data.training(0, 1, 2)), rtol=0, atol=0)
     assert len(fed) == 5 and torch.get_rng_state().equal(state)
+    data.stop_feeding()
+
+
+def test_the_same_workers_feed_every_epoch_from_any_place(images):
+    data, cpu = (
+        loaded("data=folder", f"data.root={images}", "data.batch_size=16", "data.workers=2"),
+        torch.device("cpu"),
+    )
+    others, workers = set(multiprocessing.active_children()), []
+    for epoch, start, count in [(0, 3, 4), (1, 0, 7), (2, 0, 2), (3, 0, 7), (1, 5, 2)]:
+        fed = list(islice(data.training_on(cpu, 0, epoch, start, WHOLE), count))
+        torch.testing.assert_close(fed, list(islice(data.training(0, epoch, start), count)), rtol=0, atol=0)
+        workers.append(set(multiprocessing.active_children()) - others)
+    assert len(workers[0]) == 2 and all(own == workers[0] for own in workers)
+    data.stop_feeding()
+    assert not any(worker.is_alive() for worker in workers[0])
+
+
+def test_images_that_fit_on_the_device_are_augmented_there_with_no_wait(images, monkeypatch):
+    """The meta device refuses whatever would read a value back, and whatever mixes it with the CPU."""
+    monkeypatch.setattr("paring.data.batches.fits_on", lambda device, images: True)
+    data = loaded("data=folder", f"data.root={images}", "data.batch_size=16", "data.flip=true")
+    others = multiprocessing.active_children()
+    fed = list(data.training_on(torch.device("meta"), 0, 1, 2, WHOLE))
+    assert [(x.shape, y.shape) for x, y in fed] == [(x.shape, y.shape) for x, y in data.training(0, 1, 2)]
+    assert all(x.is_meta and y.is_meta for x, y in fed) and multiprocessing.active_children() == others
+    assert data.collection.images.is_cpu
 
 
 def test_a_folder_is_not_mirrored_unless_asked(tmp_path):

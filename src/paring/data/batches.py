@@ -5,8 +5,8 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from functools import reduce
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial, reduce
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self
@@ -14,7 +14,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from paring.data.feeding import fed, reading_threads, sent
+from paring.data.feeding import Workers, fits_on, reading_threads, sent
 from paring.data.images.collection import Collection, mapped
 from paring.errors import ParingError
 from paring.seeding import generator_for, kept_generators, seed_everything
@@ -97,6 +97,11 @@ class Data(ABC):
         return self.task["kind"] in ("classification", "segmentation", "detection", "multilabel")
 
     @property
+    def has_fixed_shapes(self) -> bool:
+        """Whether the inputs and the targets of every full training batch have the same shapes."""
+        return not any(self.dynamic_axes)
+
+    @property
     def typical(self) -> Any:
         """Inputs whose first sample is one to time, and to count MACs on."""
         return next(self.evaluation("val"))[0]
@@ -139,6 +144,9 @@ class Data(ABC):
         """The same batches, sent to an accelerator without waiting for it."""
         return (sent(batch, device) for batch in self.training(seed, epoch, start, shard))
 
+    def stop_feeding(self) -> None:  # noqa: B027
+        """Release the processes and the device memory that `training_on` keeps from one epoch to the next."""
+
     @abstractmethod
     def evaluation(self, split: str) -> Iterator[Batch]:
         """Every image of `val` or `test` once, in a fixed order."""
@@ -174,6 +182,10 @@ def first_samples(batches: Iterable[Batch], samples: int) -> Iterator[Batch]:
 
 class ImageData(Data):
     batch_size: int
+    augments_on_device = True
+    """`_stored_batch` works wherever the images are, and never waits for that device."""
+    _feed: "Workers | ImageData | None" = None
+    _fed_training: object = None
 
     def __init__(
         self,
@@ -242,17 +254,45 @@ class ImageData(Data):
             yield self._finished(self._transformed(stored, seed, epoch, index, shard.rank))
 
     def training_on(self, device: torch.device, seed: int, epoch: int, start: int, shard: Shard) -> Iterator[Batch]:
-        """Processes decode and augment. Only bytes cross to the device, which normalises them."""
-        load, indices = self._loader(seed, epoch, shard), range(start, self.batch_count("train", shard.world))
+        """Images that fit stay on the device, which augments them. Otherwise worker processes send it bytes."""
+        training = device, seed, shard, self.batch_size
+        if self._fed_training != training:
+            self.stop_feeding()
+            self._fed_training = training
+            self._feed = self._moved_to(device) or self._workers_for(device, seed, shard)
+        if isinstance(self._feed, Workers):
+            return map(self._finished, self._feed.epoch(epoch, start))
+        assert self._feed is not None
+        return self._feed.training(seed, epoch, start, shard)
 
-        def prepared(index: int) -> Batch:
-            return self._transformed(load(index), seed, epoch, index, shard.rank)
+    def stop_feeding(self) -> None:
+        if isinstance(self._feed, Workers):
+            self._feed.stop()
+        self._feed = self._fed_training = None
 
-        workers = self.feeding_workers or max(torch.get_num_threads() - 1, 1)
-        return map(self._finished, fed(prepared, indices, device, 0 if self.feeding_workers == 0 else workers))
+    def _moved_to(self, device: torch.device) -> Self | None:
+        """Return a copy whose images are on the device, if they fit and the device can augment them."""
+        images, labels = self.collection.images, self.collection.labels
+        if self.transforms or not self.augments_on_device:
+            return None
+        if not isinstance(images, Tensor) or not fits_on(device, images):
+            return None
+        moved = copy.copy(self)
+        moved.collection = replace(self.collection, images=images.to(device), labels=labels.to(device))
+        return moved
+
+    def _workers_for(self, device: torch.device, seed: int, shard: Shard) -> Workers:
+        loader_of = lru_cache(maxsize=1)(partial(self._loader, seed, shard=shard))
+
+        def prepare(epoch: int, index: int) -> Batch:
+            return self._transformed(loader_of(epoch)(index), seed, epoch, index, shard.rank)
+
+        count = max(torch.get_num_threads() - 1, 1) if self.feeding_workers is None else self.feeding_workers
+        return Workers(prepare, self.batch_count("train", shard.world), device, count)
 
     def _loader(self, seed: int, epoch: int, shard: Shard) -> Callable[[int], Batch]:
-        steps = self._shuffled(seed, "order", epoch).split(self.batch_size * shard.world)
+        order = self._shuffled(seed, "order", epoch).to(self.collection.labels.device)
+        steps = order.split(self.batch_size * shard.world)
         return lambda index: self._stored_batch(steps[index][shard.rank :: shard.world], seed, epoch, index, shard.rank)
 
     def calibration(self, seed: int, samples: int, views: int = 1) -> Iterator[Batch]:

@@ -1,8 +1,11 @@
 """Keeping an accelerator busy: batches are prepared in other processes, and cross from pinned memory."""
 
+import atexit
+import itertools
 import signal
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,6 +14,10 @@ from torch.utils.data import DataLoader, Dataset
 
 from paring.errors import ParingError
 from paring.trees import map_tensors
+
+Prepare = Callable[[int, int], Any]
+"""Makes a batch from its epoch and its index in that epoch."""
+_RESIDENT_SHARE = 0.1  # of a GPU's free memory; the default `data.memory_mb` fits on a card of 24 GB
 
 
 def reading_threads(workers: int | None) -> int:
@@ -26,15 +33,34 @@ def sent(batch: Any, device: torch.device) -> Any:
     return map_tensors(send, batch)
 
 
+def fits_on(device: torch.device, images: Tensor) -> bool:
+    """Return whether the images can stay on a GPU and leave it nearly all its memory for training."""
+    if device.type != "cuda":
+        return False
+    free_bytes, _ = torch.cuda.mem_get_info(device)
+    return images.nbytes <= _RESIDENT_SHARE * free_bytes
+
+
 class _Prepared(Dataset[Any]):
-    def __init__(self, prepare: Callable[[int], Any]) -> None:
+    def __init__(self, prepare: Prepare) -> None:
         self.prepare = prepare
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, position: tuple[int, int]) -> Any:
         try:
-            return self.prepare(index)
+            return self.prepare(*position)
         except ParingError as error:  # which the loader would raise again with a traceback in its message
             return error
+
+
+@dataclass
+class _Positions:
+    """The epoch and the index of every batch, without end, from the one that is number `first` in the training."""
+
+    per_epoch: int
+    first: int = 0
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        return (divmod(number, self.per_epoch) for number in itertools.count(self.first))
 
 
 def _leave_signals_to_the_trainer(_: int) -> None:
@@ -43,21 +69,49 @@ def _leave_signals_to_the_trainer(_: int) -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-def fed(prepare: Callable[[int], Any], indices: Sequence[int], device: torch.device, workers: int) -> Iterator[Any]:
-    """`prepare` of each index, in order and on `device`. Workers share the data by forking, so they need Linux."""
-    options: dict[str, Any] = {"multiprocessing_context": "fork", "worker_init_fn": _leave_signals_to_the_trainer}
-    forks = workers > 0 and sys.platform == "linux"
-    loader = DataLoader(
-        _Prepared(prepare),
-        batch_size=None,
-        sampler=indices,
-        collate_fn=lambda batch: batch,
-        num_workers=workers if forks else 0,
-        pin_memory=device.type == "cuda",
-        generator=torch.Generator(),  # or it would draw from the training's
-        **(options if forks else {}),
-    )
-    for batch in loader:
-        if isinstance(batch, ParingError):
-            raise batch
-        yield sent(batch, device)
+class Workers:
+    """Processes that prepare the batches of a whole training. They share the data by forking, so they need Linux.
+
+    They start once, and work ahead into the next epoch while the last one is validated and saved.
+    """
+
+    def __init__(self, prepare: Prepare, per_epoch: int, device: torch.device, count: int) -> None:
+        self.device, self.positions = device, _Positions(per_epoch)
+        forking: dict[str, Any] = {}
+        if count > 0 and sys.platform == "linux":
+            forking = {
+                "num_workers": count,
+                "persistent_workers": True,
+                "multiprocessing_context": "fork",
+                "worker_init_fn": _leave_signals_to_the_trainer,
+            }
+        self.loader: Iterable[Any] = DataLoader(
+            _Prepared(prepare),
+            batch_size=None,
+            sampler=self.positions,
+            collate_fn=lambda batch: batch,
+            pin_memory=device.type == "cuda",
+            generator=torch.Generator(),  # or it would draw from the training's
+            **forking,
+        )
+        self.batches: Iterator[Any] = iter(())
+        self.next_number: int | None = None
+        atexit.register(self.stop)  # Python would wait for ever for processes that ignore its SIGTERM
+
+    def epoch(self, epoch: int, start: int) -> Iterator[Any]:
+        """Yield the epoch's batches on the device, from the one with the index `start`."""
+        per_epoch = self.positions.per_epoch
+        for number in range(epoch * per_epoch + start, (epoch + 1) * per_epoch):
+            if number != self.next_number:
+                self.positions.first = number
+                self.batches = iter(self.loader)
+            batch = next(self.batches)
+            self.next_number = number + 1
+            if isinstance(batch, ParingError):
+                raise batch
+            yield sent(batch, self.device)
+
+    def stop(self) -> None:
+        """End the processes, which torch does when the last reference to their loader is gone."""
+        atexit.unregister(self.stop)
+        self.loader, self.batches = (), iter(())

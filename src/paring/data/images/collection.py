@@ -52,7 +52,7 @@ class Collection:
 
     def load(self, indices: Tensor) -> Tensor:
         if isinstance(self.images, Tensor):
-            return self.images[indices]
+            return self.images.index_select(0, indices)
         return torch.from_numpy(np.stack([self.images(index) for index in indices.tolist()]))
 
     def complete_splits(self, *, val_share: float, test_share: float, seed: int, val_from: str = "train") -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,12 @@ _RESIZING = {
     "black": "resize_within_and_pad_with_black",
 }
 _STATISTICS = {3: ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), 1: ((0.449,), (0.226,))}
+
+
+@lru_cache(maxsize=16)
+def _repeated(per_channel: tuple[float, ...], width: int, device: torch.device) -> Tensor:
+    """Return the value for each number in a row of pixels. It is kept, so that no step has to send it to a GPU."""
+    return torch.tensor(per_channel).repeat(width).to(device)
 
 
 @dataclass(frozen=True)
@@ -83,9 +90,7 @@ class Preprocessing:
     def normalised(self, images: Tensor) -> Tensor:
         images = images.flip(3) if self.bgr else images
         width = images.shape[2]  # whole rows at once, since broadcasting over 3 channels is slow
-        mean, std = (
-            torch.tensor(part).repeat(width).to(images.device, non_blocking=True) for part in (self.mean, self.std)
-        )
+        mean, std = (_repeated(tuple(part or ()), width, images.device) for part in (self.mean, self.std))
         return images.flatten(2).float().div_(255).sub_(mean).div_(std).reshape(images.shape).permute(0, 3, 1, 2)
 
     def plain(self, images: Tensor) -> Tensor:
@@ -105,11 +110,14 @@ class Preprocessing:
         if pad is None:
             pad = min(height, width) // 8 if self.stored == (height, width) else 0
         crops = F.pad(images, (0, 0, pad, pad, pad, pad)).unfold(1, height, 1).unfold(2, width, 1).movedim(3, -1)
-        top, left = (torch.randint(count, (len(images),), generator=generator) for count in crops.shape[1:3])
-        images = crops[torch.arange(len(images)), top, left]
+        # The CPU draws for every device, so that all get the same batches. Its numbers cross with no wait.
+        corners = torch.stack([torch.randint(count, (len(images),), generator=generator) for count in crops.shape[1:3]])
+        top, left = corners.to(images.device, non_blocking=True)
+        images = crops[torch.arange(len(images), device=images.device), top, left]
         if flip:
             chosen = (torch.rand(len(images), generator=generator) < 0.5).nonzero()[:, 0]
-            images[chosen] = images[chosen].flip(2)
+            chosen = chosen.to(images.device, non_blocking=True)
+            images.index_copy_(0, chosen, images.index_select(0, chosen).flip(2))
         return images
 
     def describe(self) -> dict[str, Any]:

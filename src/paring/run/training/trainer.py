@@ -150,6 +150,7 @@ def fit(
             raise
         raise ParingError(f"a callback or the scheduler has stopped the training: {error}") from error
     finally:
+        data.stop_feeding()
         scratch.cleanup()
         SIGNALS.deferred = bool(SIGNALS.pending)
     SIGNALS.check()

@@ -53,6 +53,8 @@ def _augmented(
 
 
 class BoxData(ImageData):
+    augments_on_device = False
+
     def __init__(
         self,
         found: Annotations,
@@ -107,6 +109,10 @@ class BoxData(ImageData):
             self.class_counts[name] = labels.bincount(minlength=len(classes)).tolist()
         self.task = {"kind": "detection", "unlabelled": not found.boxes}
         self.unlabelled = {} if found.boxes else self.sizes
+
+    @property
+    def has_fixed_shapes(self) -> bool:
+        return False  # each image has its own number of boxes
 
     def _stored_batch(self, indices: Tensor, *position: object) -> Batch:
         pixels, truths = self.collection.load(indices), [self.truths[index] for index in indices.tolist()]

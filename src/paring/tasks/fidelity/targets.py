@@ -57,6 +57,10 @@ class DenseOutputs(Data):
         return bool(self.classes) and self.task.get("metric") == "top_class"
 
     @property
+    def has_fixed_shapes(self) -> bool:
+        return self.inner.has_fixed_shapes
+
+    @property
     def example(self) -> Any:
         return self.inner.example
 
@@ -88,6 +92,9 @@ class DenseOutputs(Data):
     def training_on(self, device: torch.device, seed: int, epoch: int, start: int, shard: Shard) -> Iterator[Batch]:
         self.dense.to(device)
         return self._with_targets(self.inner.training_on(device, seed, epoch, start, shard))
+
+    def stop_feeding(self) -> None:
+        self.inner.stop_feeding()
 
     def calibration(self, seed: int, samples: int, views: int = 1) -> Iterator[Batch]:
         """Calibration reads no targets, so none are computed."""
