@@ -29,7 +29,7 @@ keep_zeros: true  # zeros that the weights come with stay zero
 resume: null  # a checkpoint or a run's folder
 accept_changes: false  # go on with a run although its code or a credential has changed
 threads: null  # null: this job's share of the cores
-compile: false  # train through torch.compile
+compile: false  # compile the training step; on a GPU, also replay it from CUDA graphs
 cache_dir: ${oc.env:PARING_CACHE,outputs/cache}
 cache_mb: 8192  # of decoded images and dense exports; the least recently used go first
 

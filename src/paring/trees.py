@@ -50,7 +50,8 @@ def map_tensors(change: Callable[[TreePath, Tensor], Any], tree: Any, path: Tree
         parts = [map_tensors(change, part, (*path, name)) for name, part in zip(names, tree, strict=True)]
         return type(tree)(*parts) if hasattr(tree, "_fields") else type(tree)(parts)
     if isinstance(tree, Mapping):
-        mapping = copy.copy(tree) if isinstance(tree, MutableMapping) and not _from_fx(tree) else {}
+        has_own_type = isinstance(tree, MutableMapping) and type(tree) is not dict and not _from_fx(tree)
+        mapping: Any = copy.copy(tree) if has_own_type else {}
         for key, part in tree.items():
             mapping[key] = map_tensors(change, part, (*path, key))
         return mapping

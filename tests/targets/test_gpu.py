@@ -1,12 +1,21 @@
 """These skip without a CUDA GPU."""
 
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
 import pytest
 import torch
+from compiling import MOVING_MASKS, assert_compiled_follows_eager
 from language import prose, save_language_model
 from networks import settled
 from running import assert_resumes, config_of, fullest_group, onnx_weights, train
 from structures import CUTTABLE, STRUCTURES
 from torch import nn
+from torch._dynamo.utils import counters
 
 import paring
 from paring.data.batches import WHOLE
@@ -14,8 +23,9 @@ from paring.layers.compressed import compressed_layers
 from paring.reports.terminal import Bars
 from paring.run.loading import load_data
 from paring.targets.cuda.deployable import Deployment
-from paring.targets.cuda.device import why_no_gpu
+from paring.targets.cuda.device import compiled, why_no_gpu
 from paring.targets.cuda.kernels import KernelLinear
+from paring.targets.standalone import cuda_graph
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -47,9 +57,18 @@ def test_every_other_method_runs_and_resumes_exactly(tmp_path, tiny, methods, ca
     assert_resumes(tmp_path, words, 9, capsys)
 
 
-def test_batches_on_the_gpu_are_those_on_the_cpu(tiny):
-    data = load_data(config_of(*tiny, "data.flip=true"), Bars(enabled=False))
+@pytest.mark.parametrize("methods", ["prune=asp quant=qat", f"{MOVING_MASKS} fold=fast distill=kd"])
+def test_a_step_that_is_replayed_from_a_cuda_graph_follows_the_eager_one(tmp_path, tiny, methods):
+    counters.clear()
+    assert_compiled_follows_eager(tmp_path, [*tiny, *methods.split(), "trainer.accelerator=gpu"], tolerance=0.1)
+    assert not counters["inductor"]["cudagraph_skips"]
+
+
+@pytest.mark.parametrize("memory_mb", [0, 2048])
+def test_batches_on_the_gpu_are_those_on_the_cpu(tiny, memory_mb):
+    data = load_data(config_of(*tiny, "data.flip=true", f"data.memory_mb={memory_mb}"), Bars(enabled=False))
     fed = list(data.training_on(torch.device("cuda"), 0, 1, 0, WHOLE))
+    data.stop_feeding()
     assert all(x.is_cuda and y.is_cuda for x, y in fed)
     torch.testing.assert_close(fed, list(data.training(0, 1)), check_device=False, check_stride=False)
 
@@ -70,20 +89,26 @@ def test_every_kernel_gives_what_plain_operators_give(format, rows, inputs, outp
     (product,) = Deployment(model, x.float(), x.float(), x.device).products.values()
     assert len(product.kernels()) == 4
     for kernel in product.kernels():
+        if kernel.sparse:
+            kernel = replace(kernel, algorithm=KernelLinear(product, kernel).fastest_algorithm(x))
         layer, expected = KernelLinear(product, kernel), product.plain(x, kernel)
-        for forward in (layer, torch.compile(layer, fullgraph=True)):
-            assert (forward(x) - expected).norm() < 0.02 * expected.norm(), kernel
+        torch.compiler.reset()
+        for result in (layer(x), cuda_graph(partial(compiled(layer), x))()):
+            assert (result - expected).norm() < 0.02 * expected.norm(), kernel
         assert layer.nonzeros().equal(product.weight.cpu() != 0)
 
 
 @pytest.mark.parametrize("format", ["int", "fp8"])
-def test_the_cuda_target_is_scored_and_timed_on_the_gpu(tmp_path, tiny, format):
+def test_the_cuda_target_is_scored_and_timed_on_the_gpu(tmp_path, tiny, images, format):
     needs_kernels(format)
     own = [word for word in tiny if not word.startswith(("weights", "optim", "model._target_"))]
     words = ["model._target_=networks.Mixed", "target=cuda", "prune=asp", "quant=qat", f"quant.format={format}"]
     summary = train(tmp_path, *own, *words)
     assert summary["file"]["measured_in"] == "PyTorch on a GPU" and summary["exported"]["score"] > 0.9
     assert summary["exported"]["peak_bytes"] > 0 and all(len(row["ms"]) == 4 for row in summary["kernels"])
+    done = subprocess.run([sys.executable, tmp_path / "predict.py", "--json", images / "test"], capture_output=True)
+    answers = [json.loads(line) for line in done.stdout.splitlines()]
+    assert sum(Path(answer["input"]).parent.name == answer["label"] for answer in answers) > 80, done.stderr
 
 
 def test_pruned_linear_layers_run_as_semi_structured_tensors(record_property):

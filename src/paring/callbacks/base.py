@@ -148,6 +148,10 @@ class CompressionCallback(Callback, Generic[Declared]):
         """The loss of a training step, with this method's term. The commands call it; your own step may."""
         return loss
 
+    def why_not_compiled(self) -> str | None:
+        """The reason for which this method's training step cannot go through `torch.compile`, if there is one."""
+        return None
+
     def cycles(self, epochs: int) -> int:
         """How many times this method runs through the learning rate's schedule in a training of so many epochs."""
         return 1

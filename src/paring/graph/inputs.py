@@ -22,6 +22,8 @@ def as_call(model: nn.Module, inputs: Inputs) -> Call:
     """A dict is the argument of a forward that has only one, or that does not take its keys as keywords."""
     if isinstance(inputs, Call):
         return inputs
+    if isinstance(inputs, Tensor):
+        return Call(inputs)
     if type(inputs) is tuple:
         return Call(*inputs)
     signature = signature_of(model)

@@ -6,6 +6,7 @@ Each stage starts from `last.ckpt` and ends by writing it, so a fresh run and a 
 import tempfile
 import time
 import warnings
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from functools import partial, reduce
@@ -17,7 +18,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.loggers import Logger
 from torch import Tensor, nn
 
-from paring.callbacks.base import CompressionCallback
+from paring.callbacks.base import AnyMethod, CompressionCallback
 from paring.callbacks.order import begin, finish
 from paring.callbacks.selection import CompressedCheckpoint, CompressedEarlyStopping
 from paring.config.choices import only_rounds
@@ -143,6 +144,13 @@ def _start(job: Job, *, is_trial: bool) -> Checkpoint:
     }
 
 
+def _can_compile(methods: Sequence[AnyMethod]) -> bool:
+    reasons = [reason for method in methods if (reason := method.why_not_compiled())]
+    if reasons:
+        warnings.warn(f"the training step is not compiled, since {reasons[0]}", ParingWarning, stacklevel=1)
+    return not reasons
+
+
 def _train(job: Job, logger: Logger, shard: Shard, trial: TrialOrder | None = None) -> None:
     config, record, folder, data, bars = job.config, job.record, job.folder, job.data, job.bars
     checkpoint = read_checkpoint(folder.checkpoint)
@@ -190,7 +198,8 @@ def _train(job: Job, logger: Logger, shard: Shard, trial: TrialOrder | None = No
         replace(Optimization.of(config), cycles=lambda epochs: max([1, *(m.cycles(epochs) for m in methods)])),
         extra_loss=adjusted if adjusts else None,
         layout=faster_layout(model, example),
-        compiled=config["compile"],
+        compiled=config["compile"] and _can_compile(methods),
+        fixed_shapes=data.has_fixed_shapes,
         task=task,
     )
     resume_from = folder.checkpoint if "optimizer_states" in checkpoint else None

@@ -92,6 +92,11 @@ class Distillation(CompressionCallback[KdOptions]):
             if self.source != "ema" and self.options.precision != "float":
                 self.integer = self._in_integers(teacher, trainer)
 
+    def why_not_compiled(self) -> str | None:
+        if self.options.features:
+            return "distill.features watches each operator of the forward pass, which the compiler cannot follow"
+        return None
+
     def _shared_channels(self, teacher: nn.Module) -> Tensor:
         with evaluating(self.model):
             ours, theirs = (with_last_map(model, self.context.inputs[0])[1] for model in (self.model, teacher))

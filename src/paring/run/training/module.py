@@ -19,6 +19,7 @@ from paring.graph.calls import probe
 from paring.graph.inputs import Inputs, as_call
 from paring.layers.compressed import CompressedLayer
 from paring.layers.quantizers.tensors import Quantizer
+from paring.run.training.compilation import Losses, compiled_step
 from paring.run.training.optimization import Optimization
 from paring.tasks.classification.accuracy import ClassificationTask
 from paring.tasks.task import Task
@@ -70,17 +71,17 @@ class TrainingModule(LightningModule):
         extra_loss: LossTerm | None = None,
         layout: torch.memory_format = torch.contiguous_format,
         compiled: bool = False,
+        fixed_shapes: bool = False,
         task: Task | None = None,
     ) -> None:
         super().__init__()
         self.model, self.optimization, self.extra_loss, self.layout = model, optimization, extra_loss, layout
         self.task = task or ClassificationTask(label_smoothing=optimization.label_smoothing)
         self._loss_sum: Tensor | float = 0.0
-        self._train_forward = torch.compile(self.forward) if compiled else self.forward
+        self.compiled, self.fixed_shapes = compiled, fixed_shapes
+        self._losses: Callable[[Inputs, Any], Losses] = self._losses_of
 
     def forward(self, inputs: Inputs) -> Any:
-        if isinstance(inputs, Tensor):
-            return self.model(inputs)
         given = as_call(self.model, inputs)
         return self.model(*given.args, **given.kwargs)
 
@@ -103,22 +104,34 @@ class TrainingModule(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._require_finite()
 
+    def on_train_start(self) -> None:
+        if self.compiled:
+            self._losses = compiled_step(self._losses_of, in_cuda_graph=self._can_replay())
+
+    def _can_replay(self) -> bool:
+        """A replay overwrites the gradients of the one before, so they cannot accumulate, nor wait for other ranks."""
+        alone = self.trainer.world_size == 1 and self.trainer.accumulate_grad_batches == 1
+        return self.device.type == "cuda" and self.fixed_shapes and alone
+
     def on_train_epoch_start(self) -> None:
         restore_after_limit()
 
+    def _losses_of(self, inputs: Inputs, target: Any) -> Losses:
+        if self.extra_loss is None:
+            output = self.forward(inputs)
+        else:  # a forward may write to its input, which a teacher still needs
+            output = self.forward(map_tensors(lambda _, x: x.clone(), inputs))
+        task_loss = self.task.loss(output, target)
+        loss = task_loss if self.extra_loss is None else self.extra_loss(task_loss, output, inputs)
+        return loss, task_loss.detach(), map_tensors(lambda _, y: y.detach(), output)
+
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
-        inputs, target = batch
-        with _lone_sample(self.model, batch):  # a forward may write to its input, which a teacher still needs
-            output = self._train_forward(
-                inputs if self.extra_loss is None else map_tensors(lambda _, x: x.clone(), inputs)
-            )
-        loss = own = self.task.loss(output, target)
-        if self.extra_loss is not None:
-            loss = self.extra_loss(loss, output, inputs)
+        with _lone_sample(self.model, batch):
+            loss, task_loss, output = self._losses(*batch)
         self._loss_sum = self._loss_sum + loss.detach().float()
         if loss.is_cpu:
             self._require_finite()
-        return {"loss": loss, "task_loss": own.detach(), "output": map_tensors(lambda _, y: y.detach(), output)}
+        return {"loss": loss, "task_loss": task_loss, "output": output}
 
     def step_scores(self, outputs: Mapping[str, Any], batch: Batch) -> dict[str, float]:
         """Of a training step, over all ranks."""
@@ -165,12 +178,25 @@ class TrainingModule(LightningModule):
         if not isinstance(scheduler, ReduceLROnPlateau):
             scheduler.step()
 
+    def _can_fuse_optimizer(self) -> bool:
+        """Lightning leaves it to a fused optimizer to undo a loss scale, and so refuses to clip in mixed precision.
+
+        In float16, the methods that read or change gradients would then see the scaled ones.
+        """
+        precision = self.trainer.precision
+        if precision == "16-mixed" or (precision == "bf16-mixed" and self.trainer.gradient_clip_val):
+            return False
+        return self.device.type in ("cpu", "cuda") and all(p.is_floating_point() for p in self.model.parameters())
+
+    def on_before_optimizer_step(self, optimizer: Any) -> None:
+        """A fused optimizer pairs weights and gradients by their place in memory, and a callback may replace one."""
+        for group in optimizer.param_groups:
+            for weight in group["params"] if group.get("fused") else ():
+                if weight.grad is not None and weight.grad.stride() != weight.stride():
+                    weight.grad = torch.empty_like(weight).copy_(weight.grad)
+
     def configure_optimizers(self) -> Any:
-        # In bfloat16, AdamW's separate passes over the weights would take as long as the rest of a CPU's step.
-        fused = (
-            self.device.type == "cpu" and self.trainer.precision == "bf16-mixed" and not self.trainer.gradient_clip_val
-        )
-        optimizer = self.optimization.optimizer_for(self.model.parameters(), fused=fused)
+        optimizer = self.optimization.optimizer_for(self.model.parameters(), fused=self._can_fuse_optimizer())
         steps = int(self.trainer.estimated_stepping_batches)
         epochs = -(-steps // steps_per_epoch(self.trainer))
         return {"optimizer": optimizer, "lr_scheduler": self.optimization.schedule_for(optimizer, steps, epochs)}

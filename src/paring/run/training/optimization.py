@@ -15,6 +15,18 @@ from paring.errors import ParingError
 from paring.user_code import instantiate
 
 
+def _start_momentum(optimizer: Optimizer, *_: object) -> None:
+    """Give each weight a momentum of zero until it has one.
+
+    Fused SGD fails if only some weights have one, as happens where a layer is skipped in the first step.
+    """
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            state = optimizer.state[parameter]
+            if state.get("momentum_buffer") is None:
+                state["momentum_buffer"] = torch.zeros_like(parameter)
+
+
 @dataclass(frozen=True)
 class Optimization:
     kind: str = "sgd"
@@ -52,15 +64,25 @@ class Optimization:
             {"params": [p for p in trained if p.dim() > 1], "weight_decay": self.weight_decay},
             {"params": [p for p in trained if p.dim() <= 1], "weight_decay": 0.0},
         ]
-        if self.optimizer is None and self.kind == "sgd":
-            return torch.optim.SGD(groups, self.lr, self.momentum, nesterov=self.momentum > 0, foreach=True)
         if self.optimizer is None:
-            return torch.optim.AdamW(groups, self.lr, (self.momentum, 0.999), foreach=not fused, fused=fused or None)
+            return self._built_in(groups, fused=fused)
         optimizer = instantiate({**self.optimizer, "lr": self.lr}, "optim", groups)
         if not isinstance(optimizer, Optimizer) or (self.weight_decay and "weight_decay" not in optimizer.defaults):
             raise ParingError(
                 "optim._target_ must give an optimizer, and one that takes optim.weight_decay unless that is 0"
             )
+        return optimizer
+
+    def _built_in(self, groups: list[dict[str, Any]], *, fused: bool) -> Optimizer:
+        """A fused optimizer updates all the weights in one kernel and one pass over their memory."""
+        kernels: dict[str, Any] = {"fused": True} if fused else {"foreach": True}
+        optimizer: Optimizer
+        if self.kind == "sgd":
+            optimizer = torch.optim.SGD(groups, self.lr, self.momentum, nesterov=self.momentum > 0, **kernels)
+        else:
+            optimizer = torch.optim.AdamW(groups, self.lr, (self.momentum, 0.999), **kernels)
+        if fused and self.kind == "sgd" and self.momentum > 0:
+            optimizer.register_step_pre_hook(_start_momentum)
         return optimizer
 
     def schedule_for(self, optimizer: Optimizer, steps: int, epochs: int) -> dict[str, Any]:

@@ -1,0 +1,39 @@
+"""Compiling a training step: the forward pass, every term of the loss, and through them the backward pass."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paring.graph.inputs import Inputs
+from paring.trees import map_tensors
+
+Losses = tuple[Tensor, Tensor, Any]
+"""The loss to minimise, and with no gradient the task's own loss and the model's output."""
+Step = Callable[[Inputs, Any], Losses]
+
+
+def compiled_step(step: Step, *, in_cuda_graph: bool) -> Step:
+    """Compile `step`. With `in_cuda_graph`, its forward and backward passes are each replayed from a CUDA graph.
+
+    Methods keep acting on a compiled step. They change masks, ranges and weights in place, where the compiled code
+    reads them, and the compiler makes new code when a flag changes, as it does when norms freeze. That is why the
+    compiler also records the graphs: one recorded by hand would go on replaying the old code.
+    """
+    torch.compiler.reset()  # the jobs of a sweep would otherwise use up the compiler's limit of recompilations
+    options: dict[str, Any] = {
+        "triton.cudagraphs": in_cuda_graph,
+        "fallback_random": True,  # so that dropout draws what it does in an eager run
+    }
+    compiled = torch.compile(step, options=options)
+    if not in_cuda_graph:
+        return compiled
+
+    def replayed(inputs: Inputs, target: Any) -> Losses:
+        torch.compiler.cudagraph_mark_step_begin()
+        # The next replay overwrites these results, and a callback may keep them.
+        copies: Losses = map_tensors(lambda _, result: result.clone(), compiled(inputs, target))
+        return copies
+
+    return replayed
