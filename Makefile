@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-processes test-slow lint docs bench-env
+.PHONY: demo test test-processes test-slow gpu lint docs bench-env
 
 demo: .venv/core
 	$(BIN)/python train.py prune=asp quant=qat
@@ -15,6 +15,9 @@ test-processes: .venv/dev
 
 test-slow: .venv/dev
 	$(PYTEST) -m slow
+
+gpu: .venv/dev .venv/bench
+	$(BIN)/python benchmarks/gpu.py
 
 lint: .venv/dev
 	$(BIN)/ruff check .

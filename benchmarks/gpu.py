@@ -1,100 +1,61 @@
 """`target=cuda` and the harness on a GPU, with random weights of the real shapes. It needs no data and no download.
 
-python benchmarks/gpu.py --publish                         # each of --only takes a few minutes
+python benchmarks/gpu.py --publish                            # the benchmarks, and then the tests that need a GPU
 python benchmarks/gpu.py --only fp8 --photos imagenet-photos  # accuracy, with real weights; it needs no GPU
+
+Most of the time goes on compiling. So each contestant is built in a process of its own, side by side with the others,
+and is timed alone once all are ready.
 """
 
 import argparse
-import copy
 import json
+import multiprocessing
 import statistics
+import subprocess
+import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
+from filelock import FileLock
+from lightning.pytorch import Callback
 from PIL import Image
 from publishing import PAGE, publish
-from step_speed import fx_qat, ours
-from timing import interleaved, milliseconds, ratio, verdict
+from step_speed import ours
+from timing import interleaved, verdict
 from torch import Tensor, nn
+from torchvision.models import resnet50
 
 import paring
 from paring.cli.main import main as paring_main
 from paring.models.cifar_resnet import resnet20
 from paring.run.processes.process import prepare_process
+from paring.run.training.compilation import compiled_step
+from paring.run.training.optimization import Optimization
 from paring.targets.choice import TARGETS
 from paring.targets.cuda import device as gpu
+from paring.targets.cuda import target as cuda_target
 from paring.targets.target import ExportOptions
 
 Row = tuple[str, str, str, str]
+Measure = Callable[[], dict[str, float]]
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 LLAMA = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
 SMALL_LLAMA = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
-TORCHAO = ("Float8DynamicActivationFloat8WeightConfig", "Int8DynamicActivationInt8WeightConfig",
-           "Float8DynamicActivationFloat8SemiSparseWeightConfig")  # fmt: skip
+MODELS = {"vit": "ViT-L/16, batch 64", "llama": "Llama-3-8B's blocks, 8,192 tokens"}
+OURS, TORCHAO = ("int", "fp8"), ("PerRow", "PerTensor")
+STEPS = ("dense", "eager", "compiled")
 
 
 def run(folder: Path, words: str) -> dict:
     if not (folder / "summary.json").exists() and paring_main(["train", *words.split(), f"hydra.run.dir={folder}"]):
         raise SystemExit(f"paring train {words} failed")
     return json.loads((folder / "summary.json").read_text())
-
-
-def torchao_calls(model: nn.Module, x: Tensor) -> dict[str, Callable[[], object]]:
-    """Each setting that this torchao has and that runs here, compiled as ours is."""
-    from torchao import quantization
-
-    calls = {}
-    for name in (name for name in TORCHAO if hasattr(quantization, name)):
-        try:
-            twin = copy.deepcopy(model).bfloat16()
-            quantization.quantize_(
-                twin, getattr(quantization, name)(), lambda m, n: isinstance(m, nn.Linear) and m.out_features % 16 == 0
-            )
-            call = partial(gpu.compiled(twin), x.bfloat16() if x.is_floating_point() else x)
-            with torch.no_grad():
-                call()
-            calls[name] = call
-        except Exception as error:
-            print(f"torchao's {name} does not run here: {error!r:.200}")
-    return calls
-
-
-def shipped(work: str, dense: nn.Module, x: Tensor, folder: Path, **selection: list[str]) -> Iterator[Row]:
-    """2:4 with each 8-bit format, in turns with the dense model in bfloat16 and with torchao's settings."""
-    dense, x, options = dense.to(DEVICE).eval(), x.to(DEVICE), ExportOptions(batch_size=len(x))
-    TARGETS["cuda"].write(dense, x[:2], folder / "bf16.pt2", options)
-    gains = {}
-    for format in (format for format in ("int", "fp8") if gpu.usable_gpu(format)):
-        paring.prune_nm(model := copy.deepcopy(dense), example_input=x[:2], layer_types=["Linear"], **selection)
-        paring.quantize(model, example_input=x[:2], runtime="cuda", format=format, **selection)
-        paring.calibrate(model, [x[:2]])
-        gains[format] = TARGETS["cuda"].write(model, x[:2], folder / f"{format}.pt2", options).figures
-    torch.compiler.reset()
-    files = {name: TARGETS["cuda"].for_format("int").open(folder / f"{name}.pt2") for name in ("bf16", *gains)}
-    calls = {name: partial(file.run, file.feed(x)) for name, file in files.items()} | torchao_calls(dense, x)
-    times = dict(zip(calls, gpu.timed(list(calls.values()), 5.0), strict=True))
-    peers = ["bf16", *sorted(times.keys() - files.keys(), key=lambda name: times[name].ms)[:1]]
-    for format, figures in gains.items():
-        own, peak = times[format], times[format].peak_bytes + files[format].weight_bytes
-        figure = f"{own.ms:.2f} ms, {peak / 1e6:,.0f} MB; 2:4 adds {figures.get('sparsity_speedup', 1):.2f}x"
-        for peer in peers:
-            yield (
-                f"{work}, 2:4 and {format}",
-                figure,
-                f"{peer}: {times[peer].ms:.2f} ms",
-                verdict(times[peer].ms / own.ms),
-            )
-
-
-def vit(args: argparse.Namespace) -> Iterator[Row]:
-    import timm
-
-    name, batch, side = ("test_vit", 4, 160) if args.small else ("vit_large_patch16_224", 64, 224)
-    yield from shipped("ViT-L/16, batch 64", timm.create_model(name), torch.randn(batch, 3, side, side), args.out)
 
 
 class Blocks(nn.Module):
@@ -110,31 +71,107 @@ class Blocks(nn.Module):
         return self.inner(tokens).last_hidden_state
 
 
-def llama(args: argparse.Namespace) -> Iterator[Row]:
-    tokens = torch.randint(256, (4, 32 if args.small else 2048))
-    yield from shipped(
-        "Llama-3-8B's blocks, 8,192 tokens", Blocks(SMALL_LLAMA if args.small else LLAMA), tokens, args.out
-    )
+def model_and_batch(name: str, small: bool) -> tuple[nn.Module, Tensor]:
+    import timm
+
+    with DEVICE:
+        if name == "llama":
+            return Blocks(SMALL_LLAMA if small else LLAMA).eval(), torch.randint(256, (4, 32 if small else 2048))
+        if small:
+            return timm.create_model("test_vit").eval(), torch.randn(4, 3, 160, 160)
+        return timm.create_model("vit_large_patch16_224").eval(), torch.randn(64, 3, 224, 224)
 
 
-def step_of(model: nn.Module, images: Tensor, layout: torch.memory_format, count: int = 1) -> Callable[[], None]:
+@torch.no_grad()
+def torchao_file(name: str, granularity: str, args: argparse.Namespace) -> Measure:
+    """torchao's FP8, which is its fastest setting on these models. It is compiled and replayed as ours is."""
+    from torchao import quantization as ao
+
+    model, x = model_and_batch(name, args.small)
+    setting = ao.Float8DynamicActivationFloat8WeightConfig(granularity=getattr(ao, granularity)())
+    ao.quantize_(model.bfloat16(), setting, lambda m, _: isinstance(m, nn.Linear) and m.out_features % 16 == 0)
+    call = partial(gpu.compiled(model), x.bfloat16() if x.is_floating_point() else x)
+    call()
+    return lambda: {"ms": gpu.timed([call], 1.0)[0].ms}
+
+
+def paring_file(name: str, format: str, args: argparse.Namespace) -> Measure:
+    """The file with 2:4 and this 8-bit format, or for `bf16` the dense file."""
+    model, x = model_and_batch(name, args.small)
+    if format != "bf16":
+        scales = "abs_max" if format == "fp8" else "channel_wise_abs_max"
+        paring.prune_nm(model, example_input=x[:2], layer_types=["Linear"])
+        paring.quantize(model, example_input=x[:2], runtime="cuda", format=format, weight_quantize_type=scales)
+        paring.calibrate(model, [x[:2]])
+    path = args.out / f"{name}-{format}.pt2"
+    written = TARGETS["cuda"].write(model, x[:2], path, ExportOptions(batch_size=len(x)))
+    file = TARGETS["cuda"].open(path)
+    file.compile()
+    call = partial(file.run, file.feed(x))
+    call()
+    return lambda: {"ms": gpu.timed([call], 1.0)[0].ms, **written.figures}
+
+
+def step_of(model: nn.Module, images: Tensor, count: int, *, compiled: bool = False) -> Callable[[], None]:
     """`count` steps in bfloat16, and the wait for them."""
-    model, images = model.to(DEVICE, memory_format=layout).train(), images.to(DEVICE, memory_format=layout)
-    optimizer, labels = (
-        torch.optim.SGD(model.parameters(), 1e-4, 0.9, foreach=True),
-        torch.arange(len(images)).to(DEVICE) % 10,
-    )
+    model = model.to(DEVICE, memory_format=torch.channels_last).train()
+    images = images.to(DEVICE, memory_format=torch.channels_last)
+    labels = torch.arange(len(images), device=DEVICE) % 10
+    optimizer = Optimization("sgd", 1e-4).optimizer_for(model.parameters(), fused=True)
+
+    def losses(x: Tensor, y: Tensor) -> tuple[Tensor]:
+        return (nn.functional.cross_entropy(model(x), y),)
+
+    step = compiled_step(losses, in_cuda_graph=DEVICE.type == "cuda") if compiled else losses
 
     def steps() -> None:
         for _ in range(count):
-            with torch.autocast(DEVICE.type, torch.bfloat16, enabled=DEVICE.type == "cuda" and count > 1):
-                loss = nn.functional.cross_entropy(model(images), labels)
+            with torch.autocast(DEVICE.type, torch.bfloat16):
+                (loss,) = step(images, labels)
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
         loss.item()
 
     return steps
+
+
+def step_ms(steps: Callable[[], None], count: int) -> float:
+    return 1000 * statistics.median(interleaved({"steps": steps}, 3, 1)["steps"]) / count
+
+
+def qat_step(_: str, kind: str, args: argparse.Namespace) -> Measure:
+    """A ResNet-50 step: `dense`, or with 2:4 and QAT, `eager` or `compiled`."""
+    model, count = resnet20(num_classes=10) if args.small else resnet50(num_classes=10), 2 if args.small else 10
+    images = torch.randn((4, 3, 32, 32) if args.small else (128, 3, 224, 224), device=DEVICE)
+    if kind != "dense":
+        model = ours(model.to(DEVICE), images[:16])
+    steps = step_of(model, images, count, compiled=kind == "compiled")
+    steps()
+    # The peak includes the recording, since a CUDA graph's memory stays reserved for it afterwards.
+    peak = torch.cuda.max_memory_allocated() if DEVICE.type == "cuda" else 0
+    if DEVICE.type == "cuda":
+        torch.cuda.empty_cache()
+    return lambda: {"ms": step_ms(steps, count), "bytes": peak}
+
+
+class Clock(Callback):
+    """Writes the time at which each step ended into a file, when the training ends."""
+
+    def __init__(self, path: str) -> None:
+        self.path, self.times = Path(path), []
+
+    def on_train_batch_end(self, *_: object) -> None:
+        self.times.append(time.time())
+
+    def on_train_end(self, *_: object) -> None:
+        self.path.write_text(json.dumps(self.times))
+
+
+def clocked_run(folder: Path, words: str) -> tuple[dict, list[float]]:
+    clock = folder.with_suffix(".json")
+    summary = run(folder, f"{words} logger=none +callbacks.clock={{_target_:gpu.Clock,path:{clock}}}")
+    return summary, json.loads(clock.read_text())
 
 
 def write_jpegs(root: Path, count: int, size: tuple[int, int]) -> Path:
@@ -149,59 +186,104 @@ def write_jpegs(root: Path, count: int, size: tuple[int, int]) -> Path:
     return root
 
 
+def command(_: str, __: str, args: argparse.Namespace) -> Measure:
+    """The command of docs/gpu.md, with a few steps of training."""
+    name, batch = ("test_vit", 8) if args.small else ("vit_large_patch16_224", 64)
+    root, folder = write_jpegs(args.out / "photos", 2 * batch, (256, 256)), args.out / "command"
+    words = f"model=timm model.name={name} model.pretrained=false baseline.epochs=0 data=folder data.root={root}"
+    words += f" data.batch_size={batch} prune=asp quant=qat target=cuda trainer.max_epochs=1 data.workers=1"
+    words += " data.tuning_batch_size=8 prune.permute=false prune.refit=false"  # all of these precede the clock
+    _, steps = clocked_run(folder, words)
+    ends = {name: (folder / name).stat().st_mtime - steps[-1] for name in ("model.pt2", "summary.json")}
+    return lambda: ends
+
+
+def contestant(build: Callable[..., Measure], work: str, kind: str, args: argparse.Namespace, ready) -> dict:
+    """Build one contestant, wait until all the others are built, and measure it with the GPU to itself."""
+    prepare_process()
+    alone, choose = FileLock(args.out / "gpu.lock"), cuda_target.kernel_times
+
+    def choose_alone(*arguments: object) -> dict:
+        with alone:
+            return choose(*arguments)
+
+    cuda_target.kernel_times = choose_alone
+    try:
+        measure = build(work, kind, args)
+    finally:
+        ready.wait()
+    with alone:
+        return measure()
+
+
+def side_by_side(args: argparse.Namespace) -> dict[tuple[str, str], dict[str, float]]:
+    """Return the figures of each contestant that runs here, by its work and its kind."""
+    jobs = {}
+    for name in MODELS.keys() & set(args.only):
+        jobs |= {(name, format): paring_file for format in ("bf16", *OURS)}
+        jobs |= {(name, granularity): torchao_file for granularity in TORCHAO}
+    if "qat" in args.only:
+        jobs |= {("qat", kind): qat_step for kind in STEPS}
+    if "command" in args.only:
+        jobs["command", "vit"] = command
+    if not jobs:
+        return {}
+    spawning, found = multiprocessing.get_context("spawn"), {}
+    with spawning.Manager() as manager, ProcessPoolExecutor(len(jobs), spawning) as pool:
+        ready = manager.Barrier(len(jobs))
+        futures = {key: pool.submit(contestant, build, *key, args, ready) for key, build in jobs.items()}
+        for key, future in futures.items():
+            if future.exception() is None:
+                found[key] = future.result()
+            else:
+                print(f"{' '.join(key)} does not run here: {future.exception()!r:.500}", flush=True)
+    return found
+
+
+def rows_of(found: dict[tuple[str, str], dict[str, float]]) -> Iterator[Row]:
+    for name, work in MODELS.items():
+        peers = {"compiled bfloat16": found[name, "bf16"]["ms"]} if (name, "bf16") in found else {}
+        if theirs := [found[name, kind]["ms"] for kind in TORCHAO if (name, kind) in found]:
+            peers["torchao's best"] = min(theirs)
+        for format in (format for format in OURS if (name, format) in found):
+            own = found[name, format]
+            figure = f"{own['ms']:.2f} ms; 2:4 makes its products {own['sparsity_speedup']:.2f}x faster"
+            for peer, ms in peers.items():
+                yield f"{work}, 2:4 and {format}", figure, f"{peer}: {ms:.2f} ms", verdict(ms / own["ms"])
+    if ends := found.get(("command", "vit")):
+        figure = f"{ends['model.pt2']:.0f} s to the file, {ends['summary.json']:.0f} s to the summary"
+        yield "The command, from the end of training, beside the other contestants", figure, "", ""
+    for kind in (kind for kind in STEPS[1:] if ("qat", kind) in found and ("qat", "dense") in found):
+        own, dense = found["qat", kind], found["qat", "dense"]
+        sides = [f"{side['ms']:.1f} ms, {side['bytes'] / 1e9:.1f} GB" for side in (own, dense)]
+        cost = f"{own['ms'] / dense['ms']:.2f} times a dense step"
+        yield f"A 2:4 and QAT step in bfloat16, ResNet-50, {kind}", sides[0], f"dense: {sides[1]}", cost
+
+
 def training(args: argparse.Namespace) -> Iterator[Row]:
-    """The steps' own seconds, with their loading, from a run's summary."""
-    from torchvision.models import resnet50
+    """The pace of `train.py` after its first epoch, which starts the workers and warms up or compiles.
 
-    jobs = {
-        "ResNet-50 at 224 px, from JPEG files": (
-            resnet50,
-            224,
-            (500, 375),
-            12_800,
-            "model=torchvision model.name=resnet50 model.pretrained=false data.memory_mb=0",
-        ),
-        "ResNet-20 at 32 px": (resnet20, 32, (32, 32), 25_600, "model=resnet20"),
-    }
-    for work, (make, side, size, count, words) in jobs.items():
-        batch, count = (4, 16) if args.small else (128, count)
-        root = write_jpegs(args.out / f"images{side}", count, size)
+    The time between epochs counts: validating on a few images, and saving a checkpoint.
+    """
+    resnet50_words = "model=torchvision model.name=resnet50 model.pretrained=false data.memory_mb=0"
+    jobs = [
+        ("ResNet-50 at 224 px, from JPEG files", resnet50, 224, (500, 375), 12_800, resnet50_words),
+        ("ResNet-20 at 32 px", resnet20, 32, (32, 32), 25_600, "model=resnet20"),
+        ("ResNet-20 at 32 px, `compile=true`", resnet20, 32, (32, 32), 25_600, "model=resnet20 compile=true"),
+    ]
+    for number, (work, make, side, size, count, words) in enumerate(jobs):
+        batch, count, bare_steps = (4, 16, 2) if args.small else (128, count, 20)
+        root = args.out / f"images{side}"
+        if not root.exists():
+            write_jpegs(root, count, size)
         words += f" data=folder data.root={root} data.batch_size={batch} data.flip=true baseline.epochs=0 optim=sgd"
-        words += f" optim.lr=1e-4 trainer.max_epochs={1 if args.small else 3} logger=none"
-        summary = run(args.out / f"train{side}", words + " trainer.precision=bf16-mixed" * (DEVICE.type == "cuda"))
-        bare = step_of(
-            make(num_classes=10),
-            torch.randn(batch, 3, side, side),
-            torch.channels_last,
-            steps := 2 if args.small else 20,
-        )
-        ours_ms = 1000 * summary["train_seconds"] / summary["steps"]
-        bare_ms = 1000 * statistics.median(interleaved({"bare": bare}, 3, 1)["bare"]) / steps
-        yield (
-            f"`train.py`, {work}",
-            f"{ours_ms:.1f} ms a step",
-            f"bare steps: {bare_ms:.1f} ms",
-            f"{bare_ms / ours_ms:.2f} of their speed",
-        )
-
-
-def qat_step(args: argparse.Namespace) -> Iterator[Row]:
-    from torchvision.models import resnet50
-
-    model = resnet50(num_classes=10).to(DEVICE)
-    images = torch.randn((4, 3, 64, 64) if args.small else (64, 3, 224, 224)).to(DEVICE)
-    layouts = {"NCHW": torch.contiguous_format, "NHWC": torch.channels_last}
-    peers = {f"torch.ao FX, {name}": step_of(fx_qat(model, images), images, layout) for name, layout in layouts.items()}
-    times = interleaved(
-        {**peers, "ours": step_of(ours(model, images), images, torch.channels_last)}, 3 if args.small else 15
-    )
-    best = min(peers, key=lambda name: statistics.median(times[name]))
-    yield (
-        "A 2:4 and QAT step, ResNet-50",
-        milliseconds(times["ours"]),
-        f"{best}: {milliseconds(times[best])}",
-        verdict(ratio(times[best], times["ours"])),
-    )
+        words += " optim.lr=1e-4 trainer.max_epochs=3 trainer.precision=bf16-mixed"
+        summary, ends = clocked_run(args.out / f"train{number}", words)
+        later = ends[len(ends) // 3 - 1 :]
+        own_ms = 1000 * (later[-1] - later[0]) / (len(later) - 1)
+        bare_ms = step_ms(step_of(make(num_classes=10), torch.randn(batch, 3, side, side), bare_steps), bare_steps)
+        figure = f"{own_ms:.1f} ms a step; {1000 * summary['train_seconds'] / summary['steps']:.1f} with its start"
+        yield f"`train.py`, {work}", figure, f"bare steps: {bare_ms:.1f} ms", f"{bare_ms / own_ms:.2f} of their speed"
 
 
 def rounding(args: argparse.Namespace) -> Iterator[Row]:
@@ -239,34 +321,37 @@ def fp8_accuracy(args: argparse.Namespace) -> Iterator[tuple[str, ...]]:
     )
 
 
-TIMED = {"vit": vit, "llama": llama, "training": training, "qat": qat_step, "rounding": rounding}
+USUAL = [*MODELS, "command", "qat", "training", "tests"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", nargs="+", choices=[*TIMED, "fp8"], default=list(TIMED))
+    parser.add_argument("--only", nargs="+", choices=[*USUAL, "rounding", "fp8"], default=USUAL)
     parser.add_argument("--photos", type=Path, help="ImageNet photographs in class folders, for fp8")
     parser.add_argument("--small", action="store_true", help="toy sizes, to check the script; never published")
     parser.add_argument("--out", type=Path, help="finished runs here are reused (default: a temporary folder)")
     parser.add_argument("--publish", action="store_true")
-    args, timed = parser.parse_args(), []
+    args = parser.parse_args()
     prepare_process()
     page = PAGE if args.publish and not args.small else None
-    if (cause := gpu.why_no_gpu("int")) and set(args.only) & ({"vit", "llama"} if args.small else TIMED.keys()):
+    needs_gpu = {*MODELS} if args.small else {*USUAL, "rounding"}
+    if (cause := gpu.why_no_gpu("int")) and needs_gpu & set(args.only):
         raise SystemExit(f"nothing can be timed, since {cause}")
     with tempfile.TemporaryDirectory() as scratch:
-        (out := (args.out or Path(scratch)).absolute()).mkdir(parents=True, exist_ok=True)
-        args.out = out
-        for name in (name for name in args.only if name in TIMED):
-            for row in TIMED[name](args):
-                print(" | ".join(row), flush=True)
-                timed.append(row)
-        if timed:
-            publish("gpu", ["Work", "Paring", "Peer", "Result"], timed, page if len(args.only) >= len(TIMED) else None)
+        args.out = (args.out or Path(scratch)).absolute()
+        args.out.mkdir(parents=True, exist_ok=True)
+        rows = list(rows_of(side_by_side(args)))
+        print("\n".join(" | ".join(row) for row in rows), flush=True)  # in case a later part fails
+        for part in (training, rounding):
+            rows += part(args) if part.__name__ in args.only else []
+        if rows:
+            publish("gpu", ["Work", "Paring", "Peer", "Result"], rows, page if args.only == USUAL else None)
         if "fp8" in args.only:
-            publish(
-                "fp8", ["ViT-B/16", "Accuracy", "Same as dense", "KL from dense", "MB"], list(fp8_accuracy(args)), page
-            )
+            headings = ["ViT-B/16", "Accuracy", "Same as dense", "KL from dense", "MB"]
+            publish("fp8", headings, list(fp8_accuracy(args)), page)
+    if "tests" in args.only:
+        tests = [sys.executable, "-m", "pytest", "-q", "-n", "logical", "tests/targets/test_gpu.py"]
+        raise SystemExit(subprocess.run(tests, cwd=Path(__file__).parents[1]).returncode)
 
 
 if __name__ == "__main__":
