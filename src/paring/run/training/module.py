@@ -178,15 +178,21 @@ class TrainingModule(LightningModule):
         if not isinstance(scheduler, ReduceLROnPlateau):
             scheduler.step()
 
-    def _can_fuse_optimizer(self) -> bool:
-        """Lightning leaves it to a fused optimizer to undo a loss scale, and so refuses to clip in mixed precision.
+    def _fuses_optimizer(self) -> bool:
+        """Return whether the optimizer updates all the weights in one kernel.
 
-        In float16, the methods that read or change gradients would then see the scaled ones.
+        Lightning leaves it to a fused optimizer to undo a loss scale, and so refuses to clip in mixed precision. In
+        float16, the methods that read or change gradients would see the scaled ones. In float32 on a CPU, the update
+        is a small part of a step, and the plain one gives a seed the weights that it has always given.
         """
         precision = self.trainer.precision
         if precision == "16-mixed" or (precision == "bf16-mixed" and self.trainer.gradient_clip_val):
             return False
-        return self.device.type in ("cpu", "cuda") and all(p.is_floating_point() for p in self.model.parameters())
+        if any(getattr(module, "sparse", False) is True for module in self.model.modules()):
+            return False
+        if not all(weight.is_floating_point() for weight in self.model.parameters()):
+            return False
+        return self.device.type == "cuda" or (self.device.type == "cpu" and precision == "bf16-mixed")
 
     def on_before_optimizer_step(self, optimizer: Any) -> None:
         """A fused optimizer pairs weights and gradients by their place in memory, and a callback may replace one."""
@@ -196,7 +202,7 @@ class TrainingModule(LightningModule):
                     weight.grad = torch.empty_like(weight).copy_(weight.grad)
 
     def configure_optimizers(self) -> Any:
-        optimizer = self.optimization.optimizer_for(self.model.parameters(), fused=self._can_fuse_optimizer())
+        optimizer = self.optimization.optimizer_for(self.model.parameters(), fused=self._fuses_optimizer())
         steps = int(self.trainer.estimated_stepping_batches)
         epochs = -(-steps // steps_per_epoch(self.trainer))
         return {"optimizer": optimizer, "lr_scheduler": self.optimization.schedule_for(optimizer, steps, epochs)}
