@@ -1,13 +1,12 @@
-"""`quant=ptq` beside ONNX Runtime's and NNCF's quantizers: the same dense file, calibration images and thread.
+"""`quant=ptq` on pretrained networks, beside NNCF and ONNX Runtime's quantizer, with the same calibration images.
 
-python benchmarks/shipped.py --photos imagenet-photos --flowers flowers --publish
+Finished files in --out are reused. python benchmarks/shipped.py --photos imagenet-photos --publish
 """
 
 import argparse
 import logging
 import os
-import time
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import onnx
@@ -15,24 +14,31 @@ import torch
 from jobs import job_for
 from publishing import PAGE, publish
 
-import paring
-from paring.callbacks.order import begin, finish
-from paring.graph.layouts import faster_layout
+from paring.cli.main import main as paring_main
 from paring.run.baseline import dense_baseline
 from paring.run.contexts import context_for
-from paring.run.methods import build_methods
 from paring.run.processes.process import prepare_process
 from paring.targets.onnx.openvino import import_openvino
 from paring.targets.onnx.runtime import latencies_ms
 from paring.tasks.task import evaluate
 
-SMALL = "model=torchvision model.pretrained=false model.head=new data.image_size=96 baseline.epochs=12"
-JOBS = {
-    "resnet18": ("photos", "model=timm model.name=resnet18.a1_in1k"),
-    "resnet18_openvino": ("photos", "model=timm model.name=resnet18.a1_in1k target=openvino"),
-    "mobilenet_v3_small": ("flowers", f"{SMALL} model.name=mobilenet_v3_small"),
-    "efficientnet_b0": ("flowers", f"{SMALL} model.name=efficientnet_b0"),
+FAMILIES = {
+    "ResNet-18": "resnet18.a1_in1k",
+    "MobileNetV2": "mobilenetv2_100.ra_in1k",
+    "MobileNetV3-Small": "mobilenetv3_small_100.lamb_in1k",
+    "MobileNetV4-Small": "mobilenetv4_conv_small.e2400_r224_in1k",
+    "EfficientNet-B0": "efficientnet_b0.ra_in1k",
+    "RegNetY-200MF": "regnety_002.pycls_in1k",
+    "DenseNet-121": "densenet121.ra_in1k",
+    "ConvNeXt-T": "convnext_tiny.fb_in1k",
+    "EdgeNeXt-XXS": "edgenext_xx_small.in1k",
+    "DeiT-Tiny": "deit_tiny_patch16_224.fb_in1k",
 }
+IN_OPENVINO = ("ResNet-18", "EfficientNet-B0")
+JOBS = [*FAMILIES, *(f"{name}, OpenVINO" for name in IN_OPENVINO)]
+WITH_ATTENTION = ("EdgeNeXt-XXS", "DeiT-Tiny")
+HEADINGS = ["Model", "Dense accuracy", "Accuracy", "KL", "Times faster", "Times smaller", "NNCF: KL", "Times faster",
+            "`quantize_static`: KL", "Times faster"]  # fmt: skip
 
 
 def one_thread_for_sessions() -> None:
@@ -63,83 +69,81 @@ def with_onnxruntime(dense: Path, feeds: list[dict], path: Path) -> None:
     quantization.quantize_static(dense, path, Reader(), per_channel=True, reduce_range=True, **types)
 
 
-def with_nncf(dense: Path, feeds: list[dict], path: Path) -> None:
-    """Default settings but for the sample's size."""
+def with_nncf(dense: Path, feeds: list[dict], path: Path, *, attention: bool = False) -> None:
+    """Default settings but for the sample's size, and its transformer mode for a model with `attention`."""
     os.environ["NNCF_CI"] = "1"  # no telemetry
     import_openvino()
     import nncf
 
     nncf.set_log_level(logging.ERROR)
-    model = onnx.load(dense)
-    model.opset_import[0].version = 18  # its output for opset 21 does not load; these operators are the same in both
-    onnx.save(nncf.quantize(model, nncf.Dataset(feeds), subset_size=len(feeds)), path)
+    kind = nncf.ModelType.TRANSFORMER if attention else None
+    onnx.save(nncf.quantize(onnx.load(dense), nncf.Dataset(feeds), subset_size=len(feeds), model_type=kind), path)
 
 
-def measure(name: str, args: argparse.Namespace) -> list[list[str]]:
-    source, words = JOBS[name]
-    overrides = [
-        *words.split(),
-        "data=folder",
-        "data.flip=true",
-        f"data.root={getattr(args, source)}",
-        "quant=ptq",
-        *args.overrides,
+def export_plainly(model: torch.nn.Module, example: torch.Tensor, path: Path) -> None:
+    """As a user of the peers would, with torch's exporter alone. NNCF's output for later opsets does not load."""
+    options = {"input_names": ["input"], "opset_version": 18, "external_data": False, "verbose": False}
+    torch.onnx.export(model, (example[:1],), path, **options)
+
+
+def measure(name: str, args: argparse.Namespace) -> list[str]:
+    family, _, runtime = name.partition(", ")
+    words = f"model=timm model.name={FAMILIES[family]} data=folder data.root={args.photos} quant=ptq logger=none"
+    words = [*words.split(), "threads=1", f"target={runtime.lower() or 'cpu'}", *args.overrides]
+    folder = args.out / name.replace(", ", "-")
+    if not (folder / "run/summary.json").exists() and paring_main(["train", *words, f"hydra.run.dir={folder / 'run'}"]):
+        raise SystemExit(1)
+    job = job_for(words)
+    files = {"Float": folder / "dense.onnx", "Paring": folder / "run/model.onnx"}
+    if not files["Float"].exists():
+        export_plainly(dense_baseline(job).eval(), job.data.example, files["Float"])
+    feeds = [{"input": image[None].contiguous().numpy()} for batch in context_for(job).inputs for image in batch]
+    peers = {"NNCF": partial(with_nncf, attention=family in WITH_ATTENTION)}
+    peers |= {} if runtime else {"quantize_static": with_onnxruntime}
+    for label, make in peers.items():
+        try:
+            if not (path := folder / f"{label}.onnx").exists():
+                make(files["Float"], feeds, path)
+            job.target.open(path)
+            files[label] = path
+        except Exception as error:
+            print(f"{label} fails on {name}: {error!r:.200}")
+
+    images, labels = zip(*job.data.in_batches_of(1).evaluation(args.split), strict=True)
+    times = latencies_ms(list(files.values()), images[0], seconds=args.seconds, open_file=job.target.open)
+    outputs = {label: list(map(job.target.open(path), images)) for label, path in files.items()}
+    scores = {label: evaluate(job.task(), outputs[label], labels, outputs["Float"]) for label in files}
+    cells = {
+        label: [f"{scores[label]['divergence']:.4f}", f"{times[0] / ms:.2f}"]
+        for label, ms in zip(files, times, strict=True)
+    }
+    smaller = files["Float"].stat().st_size / files["Paring"].stat().st_size
+    row = [
+        name,
+        *(f"{scores[label]['accuracy']:.1%}" for label in ("Float", "Paring")),
+        *cells["Paring"],
+        f"{smaller:.1f}",
     ]
-    job = job_for(overrides, folder := args.out / name)
-    config, data, target, model, context = (
-        job.config,
-        job.data,
-        job.target,
-        dense_baseline(job).eval(),
-        context_for(job),
-    )
-    paring.export_onnx(model, context.example, dense := folder / "dense.onnx")
-    feeds = [{"input": image[None].contiguous().numpy()} for batch in context.inputs for image in batch]
-
-    def with_paring(dense: Path, feeds: list[dict], path: Path) -> None:
-        faster_layout(model, data.example)
-        begin(methods := build_methods(config), model, context)
-        finish(methods)
-        paring.export_onnx(model, context.example, path)
-
-    makers: dict[str, Callable] = {"Paring": with_paring, "NNCF": with_nncf}
-    makers |= {"`quantize_static`": with_onnxruntime} if config["target"] == "cpu" else {}
-    files, seconds = {"Float": dense}, {}
-    for label, make in makers.items():
-        files[label], began = folder / f"{make.__name__}.onnx", time.perf_counter()
-        make(dense, feeds, files[label])
-        seconds[label] = f"{time.perf_counter() - began:.0f}"
-    if packed := paring.export_packed(files["Paring"], context.example):
-        files = {"Float": dense, "Paring": files["Paring"], "Paring, packed": packed, **files}
-    times = latencies_ms(list(files.values()), context.example[:1], seconds=args.seconds, open_file=target.open)
-    images, labels = zip(*data.evaluation(args.split), strict=True)
-    outputs = {label: list(map(target.open(path), images)) for label, path in files.items()}
-    rows = []
-    for (label, path), taken in zip(files.items(), times, strict=True):
-        scores = evaluate(job.task(), outputs[label], labels, outputs["Float"])
-        close = ["", ""] if label == "Float" else [f"{scores['agreement']:.1%}", f"{scores['divergence']:.5f}"]
-        figures = [f"{path.stat().st_size / 1e6:.2f}", f"{taken:.2f}", seconds.get(label, "")]
-        rows.append([f"`{name}`" * (not rows), label, f"{scores['accuracy']:.1%}", *close, *figures])
-    return rows
+    for label in ("NNCF", "quantize_static"):
+        row += cells.get(label, ["fails" if label in peers else "", ""])
+    print(" | ".join(row), flush=True)
+    return row
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--photos", help="ImageNet photographs in folders named by WordNet id")
-    parser.add_argument("--flowers", help="TensorFlow's flower photographs as a class folder")
     parser.add_argument("--out", type=Path, default=Path("outputs/shipped"))
-    parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--only", nargs="+", choices=JOBS, default=JOBS)
     parser.add_argument("--split", choices=("val", "test"), default="test")
-    parser.add_argument("--seconds", type=float, default=10, help="of timing, for each model")
+    parser.add_argument("--seconds", type=float, default=5, help="of timing, for each model")
     parser.add_argument("--publish", action="store_true", help="rewrite the table in docs/benchmarks.md")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     args = parser.parse_args()
     prepare_process()
     torch.set_num_threads(1)
     one_thread_for_sessions()
-    rows = [row for name in args.only for row in measure(name, args)]
-    headings = ["Model", "File", "Accuracy", "Same as dense", "KL from dense", "MB", "ms", "Seconds to make"]
-    publish("shipped", headings, rows, PAGE if args.publish else None)
+    publish("shipped", HEADINGS, [measure(name, args) for name in args.only], PAGE if args.publish else None)
 
 
 if __name__ == "__main__":

@@ -3,3 +3,4 @@ activation_bits: 8
 activation_grid: auto
 placement: auto
 smoothing: true
+mixed: true

@@ -16,6 +16,8 @@ FIRST_DEFAULTS: dict[str, dict[str, Any]] = {
         "bias_correction": False,
         "calibration": "mse",
         "smoothing": False,
+        "mixed": False,
+        "max_divergence": None,
     },
     "model": {"head": "new"},
 }
@@ -23,7 +25,7 @@ FIRST_DEFAULTS: dict[str, dict[str, Any]] = {
 LATER_DEFAULTS: dict[str, dict[str, Any]] = {
     "shrink": {"score": "taylor"},
     "distill": {"precision": "float"},
-    "quant": {"smoothing": False, "rounding": "sequential"},
+    "quant": {"smoothing": False, "rounding": "sequential", "mixed": False, "max_divergence": None},
     "data": {"flip": True, "start_token": False},
 }
 """The same for the releases after it, whose configs name a target."""

@@ -20,6 +20,7 @@ from paring.calibration import patches
 from paring.calibration import ranges as calibration
 from paring.graph import spool
 from paring.graph.layouts import faster_layout
+from paring.layers.quantizers.tensors import ActivationQuantizer
 from paring.models.cifar_resnet import resnet20
 from paring.progress import OccasionalLines
 from paring.targets.onnx.runtime import Session, runtime_operators
@@ -338,6 +339,6 @@ def test_the_values_that_calibration_keeps_are_bounded_and_from_all_batches(monk
     monkeypatch.setattr(calibration, "_MOST_SAMPLES", 1000)
     record = calibration._Record(sample=True)
     for value in range(100):
-        record(None, None, torch.full((200,), float(value)))
-    values = torch.cat(record.samples)
+        record(ActivationQuantizer(8, "fixed"), None, torch.full((200,), float(value)))
+    values = torch.cat(record.samples)[:, 0]
     assert len(values) <= 1000 and float(values.mean()) == pytest.approx(49.5, abs=5)

@@ -237,6 +237,18 @@ def test_each_expert_is_rounded_from_its_own_tokens(tmp_path, job, home):
     assert stored["model.layers.1.block_sparse_moe.experts.3.w1.weight_packed"].nbytes == 64 * 32 * 3 / 8
 
 
+@pytest.mark.processes
+def test_experts_are_packed_where_the_other_layers_have_zero_points(tmp_path, job, home):
+    source = save_language_model(tmp_path / "source", "mixtral", num_key_value_heads=2, num_local_experts=4)
+    summary = train(tmp_path / "run", *job, f"model.name={source}", *NARROW[:3], "quant.symmetric=false")
+    assert_scored_as_shipped(summary, tmp_path / "run", source, home)
+    stored = load_file(tmp_path / "run/model/model.safetensors")
+    assert "model.layers.1.block_sparse_moe.experts.3.w1.weight_packed" in stored
+    assert {name.split(".")[3] for name in stored if "zero_point" in name} == {"self_attn"}
+    assert any("symmetric" in note["reason"] for note in summary["remarks"])
+
+
+@pytest.mark.processes
 def test_the_language_part_of_a_model_that_also_takes_images_is_taken(tmp_path, job, home):
     from language import SMALL, tokenizer
     from transformers import Gemma3Config, Gemma3ForConditionalGeneration

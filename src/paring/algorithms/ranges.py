@@ -10,6 +10,7 @@ from paring.formats.integers import MIN_SCALE
 RANGE_METHODS = ("minmax", "percentile", "mse", "relative")
 _CLIPPING = 4  # times as harmful as rounding, whose errors have both signs and partly cancel
 _MOST_WEIGHT = 10  # times the usual one, so that a nearly blank sample does not decide the range
+_ENDS, _DECADES = 60, 2  # candidates for each end of a relative range, from its peak to a hundredth of that
 _CACHED = 1 << 16  # values that stay in the processor's cache while every candidate is tried
 
 
@@ -62,24 +63,31 @@ def relative_interval(values: Tensor, energies: Tensor, top: int) -> tuple[float
 
     Otherwise a few samples with huge values set a scale so coarse that the ordinary ones round to zero.
     """
-    values, energies = values[values != 0].float(), energies[values != 0].float()
-    weights = energies.median() / energies.clamp_min(1e-30)
-    weights, ends, lost = weights.clamp_max(_MOST_WEIGHT), [], []
-    for side in (-values, values):
-        ends.append(end := side.max().clamp_min(0) * torch.logspace(0, -2, 60, device=side.device))
-        beyond, counts = side[side > end[-1]], weights[side > end[-1]]
-        lost.append(_CLIPPING * _clipping_errors(beyond, counts, end))
+    nonzero = values != 0
+    if not nonzero.all():
+        values, energies = values[nonzero], energies[nonzero]
+    values, energies = values.float(), energies.float()
+    weights = (energies.median() / energies.clamp_min(1e-30)).clamp_max(_MOST_WEIGHT)
+    peaks = torch.stack([-values.min(), values.max()]).clamp_min(0)
+    ends = peaks[:, None] * torch.logspace(0, -_DECADES, _ENDS, device=values.device)
+    lost = _CLIPPING * _clipping_errors(values, weights, ends)
     rounding = weights.sum() * ((ends[0][:, None] + ends[1]) / top).square() / 12
-    low, high = divmod(int((lost[0][:, None] + lost[1] + rounding).argmin()), len(ends[1]))
+    low, high = divmod(int((lost[0][:, None] + lost[1] + rounding).argmin()), _ENDS)
     return -float(ends[0][low]), float(ends[1][high])
 
 
 def _clipping_errors(values: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    """The weighted sum of (value - end)^2 over the values above each of the falling `ends`, in one pass."""
-    first_below = torch.bucketize(-values, -ends, right=True).cpu()
-    values, weights, at = (part.cpu().double() for part in (values, weights, ends))
+    """Return the weighted sum of (|value| - end)^2 over the values beyond each end, from one histogram.
+
+    `ends` is [2, _ENDS], below and above zero. They fall by a constant ratio, so a logarithm gives a value's bin.
+    """
+    positive, sizes = values > 0, values.abs()
+    falls = (torch.where(positive, ends[1, 0], ends[0, 0]) / sizes).log10_().mul_((_ENDS - 1) / _DECADES)
+    bins = (falls.add_(1).clamp_(0, _ENDS).long() + (_ENDS + 1) * positive).cpu()
+    sizes, weights, at = (part.cpu().double() for part in (sizes, weights, ends))
     count, total, squares = (
-        first_below.bincount(weights * values**power, len(ends) + 1)[:-1].cumsum(0) for power in range(3)
+        bins.bincount(term, 2 * _ENDS + 2).reshape(2, -1)[:, :-1].cumsum(1)
+        for term in (weights, weights * sizes, weights * sizes * sizes)
     )
     return (squares - 2 * at * total + at.square() * count).to(ends)
 

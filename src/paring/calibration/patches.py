@@ -11,6 +11,7 @@ from paring.graph.weights import groups_of
 from paring.layers.compressed import CompressedLayer
 
 _WIDEST, _PART = 6144, 512
+_NARROW = 256
 _VALUES = 1 << 27  # in the patches of one batch
 
 
@@ -60,6 +61,8 @@ def _sample(view: Tensor, leading: int, limit: int) -> Tensor:
 def _padded(layer: _ConvNd, x: Tensor) -> Tensor:
     """A transposed conv is a plain one, with its kernel reversed, over its input spread out with zeros."""
     if not layer.transposed:
+        if not any(layer._reversed_padding_repeated_twice):
+            return x
         mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
         return F.pad(x, layer._reversed_padding_repeated_twice, mode)
     spread = x.new_zeros(*x.shape[:2], *((n - 1) * s + 1 for n, s in zip(x.shape[2:], layer.stride, strict=True)))
@@ -100,6 +103,8 @@ def add_hessian(hessian: Tensor | None, rows: Tensor) -> Tensor:
     """`hessian` + X'X for `rows` [G, P, D], in place. Of a large one, half is computed and the rest mirrored."""
     width = rows.shape[2]
     hessian = rows.new_zeros(len(rows), width, width) if hessian is None else hessian
+    if len(rows) > 1 and width <= _NARROW:  # many small products are slow unless each group's rows lie together
+        rows = rows.contiguous()
     for start in range(0, width, _PART):
         part = slice(start, start + _PART)
         product = rows[..., part].mT @ rows[..., start:]

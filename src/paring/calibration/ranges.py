@@ -9,13 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from paring.algorithms.ranges import RANGE_METHODS, choose_interval, choose_range, relative_interval, row_intervals
-from paring.calibration.smoothing import smooth
+from paring.calibration.equalisation import ChannelStatistics, equalise
+from paring.calibration.smoothing import smooth, smoothed_layers
 from paring.calibration.sums import leave_lossy_adds
 from paring.errors import ParingError, require_choice
 from paring.formats.integers import levels
 from paring.formats.numbers import FP8_MAX
 from paring.graph.calls import call, evaluating
 from paring.graph.inputs import Inputs
+from paring.graph.layouts import over_batch
 from paring.graph.loaders import model_inputs, stored_inputs
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.grids import in_float, quantizers_of, traces_faithfully
@@ -31,47 +33,73 @@ _SAMPLE = 1 << 16  # values kept of each tensor in each batch
 _MOST_SAMPLES = 1 << 21
 
 
+def _at_random(x: Tensor, generator: torch.Generator) -> tuple[Tensor, ...]:
+    """Return the index of up to `_SAMPLE` values of `x`."""
+    if x.numel() <= _SAMPLE:
+        return torch.unravel_index(torch.arange(x.numel(), device=x.device), x.shape)
+    return torch.unravel_index(torch.randint(x.numel(), (_SAMPLE,), generator=generator).to(x.device), x.shape)
+
+
 class _Record:
     """A forward hook that keeps the extremes of a tensor, and a bounded sample of its values.
 
-    With `relative`, each value is paired with the mean square of the sample that it is from.
+    Each row of the sample has a value, the mean square of the input that it is from (with `relative`), and its channel.
+    With `by_channel`, the extremes are those of each channel, until `divide` is called.
     """
 
-    def __init__(self, *, sample: bool, relative: bool = False) -> None:
-        self.relative = relative
+    def __init__(self, *, sample: bool, relative: bool = False, by_channel: bool = False) -> None:
+        self.samples_decide, self.relative, self.by_channel = sample, relative, by_channel
         self.extremes: list[Tensor] = []
-        self.samples: list[Tensor] | None = [] if sample else None
+        self.samples: list[Tensor] = []
         self.generator = torch.Generator().manual_seed(0)
         self.held, self.stride = 0, 1
 
-    def __call__(self, module: nn.Module, args: object, x: object) -> None:
+    def __call__(self, quantizer: ActivationQuantizer, args: object, x: object) -> None:
         if not isinstance(x, Tensor) or not x.numel():  # a plain number may be added to a tensor
             return
-        x = x if not isinstance(module, ActivationQuantizer) else module.within(x)
-        self.extremes.append(torch.stack([x.amin(), x.amax()]).float())
-        if self.samples is None:
+        self.extremes.append(quantizer.within(self._extremes_of(x).float()))
+        if not (self.samples_decide or self.by_channel):
             return
-        picks = torch.randint(x.numel(), (_SAMPLE,), generator=self.generator).to(x.device)
-        values = x[torch.unravel_index(picks, x.shape)] if x.numel() > _SAMPLE else x.flatten()
+        x = x if x.dim() > 1 else x.reshape(1, -1)
+        index = _at_random(x, self.generator)
+        values = quantizer.within(x[index]).float()
+        energies = torch.ones_like(values)
         if self.relative:
-            rows = x.float() if x.dim() > 1 else x.float().reshape(1, -1)
-            size, places = rows[0].numel(), picks if x.numel() > _SAMPLE else torch.arange(x.numel(), device=x.device)
-            energies = torch.linalg.vector_norm(rows, dim=tuple(range(1, rows.dim()))).square() / size
-            values = torch.stack([values.float(), energies[places // size]], 1)
-        self.samples.append(self._thinned(values, self.stride))
+            norms = torch.linalg.vector_norm(x, dim=tuple(range(1, x.dim())), dtype=torch.float32)
+            energies = (norms.square() / x[0].numel())[index[0]]
+        self.samples.append(self._thinned(torch.stack([values, energies, index[1].float()], 1), self.stride))
         self.held += len(self.samples[-1])
         if self.held > _MOST_SAMPLES:
             self.samples[:] = [self._thinned(torch.cat(self.samples), 2)]
             self.held, self.stride = len(self.samples[0]), 2 * self.stride
 
+    def _extremes_of(self, x: Tensor) -> Tensor:
+        if not self.by_channel:
+            return torch.stack([x.amin(), x.amax()])
+        least, most = (over_batch(reduce, x).reshape(x.shape[1], -1) for reduce in (torch.amin, torch.amax))
+        return torch.stack([least.amin(1), most.amax(1)])
+
     def _thinned(self, values: Tensor, stride: int) -> Tensor:
         if stride == 1:
-            return values.clone()
+            return values
         return values[torch.randperm(len(values), generator=self.generator)[::stride].to(values.device)]
 
     @property
     def peak(self) -> float:
         return float(torch.stack(self.extremes).abs().amax()) if self.extremes else math.nan
+
+    def channel_statistics(self) -> ChannelStatistics:
+        extremes, (values, _, channels) = torch.stack(self.extremes), torch.cat(self.samples).cpu().unbind(1)
+        peaks = torch.stack([-extremes[:, 0].amin(0), extremes[:, 1].amax(0)]).clamp_min(0)
+        counts, totals = (channels.long().bincount(each, peaks.shape[1]) for each in (None, values.square()))
+        return ChannelStatistics(peaks, (totals / counts.clamp_min(1)).to(peaks))
+
+    def divide(self, factors: Tensor) -> None:
+        """Make this the record of the tensor whose channels are divided by `factors`."""
+        divided = [extremes / factors for extremes in self.extremes]
+        self.extremes = [torch.stack([extremes.amin(), extremes.amax()]) for extremes in divided]
+        for rows in self.samples:
+            rows[:, 0] /= factors[rows[:, 2].long()]
 
     def start(self, quantizer: ActivationQuantizer, method: str | Observer, percentile: float, averaged: bool) -> None:
         extremes = torch.stack(self.extremes)
@@ -79,31 +107,33 @@ class _Record:
         signed = quantizer.sign == "signed" or (quantizer.sign is None and not never_negative)
         ranges = extremes.abs().amax(1)
         zero_point = quantizer.asymmetric and extremes.min() < 0
-        if self.relative and self.samples is not None:
-            values, energies = torch.cat(self.samples).unbind(1)
+        values, energies, _ = torch.cat(self.samples).unbind(1) if self.samples_decide else extremes.new_zeros(3, 0)
+        if self.relative:
             if zero_point and values.any():
                 ends = relative_interval(values, energies, 2**quantizer.bits - 1)
                 quantizer.signed = True
                 quantizer.place_zero(*ends)
-                ranges = quantizer.peak(values.new_tensor(ends))[None]
+                ranges = quantizer.range_for(values.new_tensor(ends))[None]
             elif values.any():
                 high = levels(quantizer.bits, signed=signed)[1]
                 ranges = values.new_tensor(relative_interval(values.abs(), energies, high)[1:])
         elif zero_point and not callable(method):
-            values = torch.cat([*(self.samples or []), extremes.amin()[None], extremes.amax()[None]])
+            values = torch.cat([values, extremes.amin()[None], extremes.amax()[None]])
             ends = choose_interval(values, 2**quantizer.bits - 1, method, percentile=percentile)
             quantizer.signed = True
             quantizer.place_zero(*ends)
             ranges = torch.stack(
-                [*map(quantizer.peak, extremes if self.samples is None else values.new_tensor([ends]))]
+                [*map(quantizer.range_for, values.new_tensor([ends]) if self.samples_decide else extremes)]
             )
-        elif self.samples is not None:
-            values = torch.cat([*self.samples, ranges.amax(0, keepdim=True)])[None]
+        elif self.samples_decide:
+            values = torch.cat([values, ranges.amax(0, keepdim=True)])[None]
             high = FP8_MAX if quantizer.format == "fp8" else levels(quantizer.bits, signed=signed)[1]
             if callable(method):
                 ranges = method(values, high, "activation")
             else:
                 ranges = choose_range(values, high, method, percentile=percentile)
+        if quantizer.has_factors and quantizer.ceiling is not None:
+            ranges = ranges.clamp_max(quantizer.ceiling)
         quantizer.start(ranges if averaged else ranges.amax(0).expand_as(ranges), signed=signed)
 
 
@@ -168,14 +198,17 @@ def set_ranges(
         raise ParingError("there is nothing to calibrate; call quantize first")
     with in_float(model):
         batches = model_inputs(model, batches)
-    if any(layer.smoothing is not None for layer in adopt(model).values()):
+    if smoothed_layers(model):
         with evaluating(model), in_float(model):
             smooth(model, batches := stored_inputs(model, batches))
     if not callable(method) and format_of(model) == "fp8":  # whose levels get no finer if the range is clipped
         method = "minmax"
     activations = [q for q in quantizers_of(model) if isinstance(q, ActivationQuantizer)]
     records = {
-        quantizer: _Record(sample=method != "minmax", relative=method == "relative") for quantizer in activations
+        quantizer: _Record(
+            sample=method != "minmax", relative=method == "relative", by_channel=hasattr(quantizer, "factors")
+        )
+        for quantizer in activations
     }
     hooks = [quantizer.register_forward_hook(record) for quantizer, record in records.items()]
     try:
@@ -190,11 +223,16 @@ def set_ranges(
     if first is None:
         raise ParingError("calibration needs at least one batch")
     _require_own_forward(model, first)
+    peaks = {quantizer: record.peak for quantizer, record in records.items()}
+    by_channel = {quantizer: record for quantizer, record in records.items() if record.by_channel and record.extremes}
+    equalise(model, {quantizer: record.channel_statistics() for quantizer, record in by_channel.items()})
+    for quantizer, record in by_channel.items():
+        record.divide(quantizer.factors)
     for quantizer, record in records.items():
         if math.isfinite(record.peak):
             record.start(quantizer, method, percentile, averaged)
     with in_float(model):
-        leave_lossy_adds(model, {quantizer: record.peak for quantizer, record in records.items()}, first)
+        leave_lossy_adds(model, peaks, first)
     if any(r.extremes and not math.isfinite(r.peak) and not q.floating for q, r in records.items()):
         raise ParingError("the model gives NaN or infinite activations on the calibration data")
 

@@ -17,8 +17,10 @@ from paring.formats.integers import MIN_SCALE
 from paring.formats.numbers import ROUNDINGS
 from paring.graph.calls import call, evaluating
 from paring.graph.inputs import Inputs
+from paring.graph.layouts import over_batch
 from paring.graph.loaders import model_inputs, stored_inputs
 from paring.graph.walker import Walker
+from paring.graph.weights import groups_of
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer
 from paring.layers.grids import in_float, quantizers_of
@@ -26,6 +28,7 @@ from paring.layers.norm import norm_scale
 from paring.progress import Progress, counted
 
 _POSITIONS_FOR_EACH_INPUT, _FEWEST_POSITIONS = 4, 8192
+_FEWEST_DEPTHWISE_POSITIONS = 1024  # each channel has a square matrix of its own, of 9 to 49 inputs
 _FINE_BITS = 7
 _WIDEST_IF_FINE = 4096  # on so fine a grid, the whole square matrix of more inputs is not worth its time
 _HELD_VALUES = 1 << 26  # in the square matrices of all the layers
@@ -47,7 +50,16 @@ def _widest(layer: CompressedLayer) -> int | None:
 
 def _positions(layer: CompressedLayer, batches: int) -> int:
     """Return how many of a batch's positions go into the layer's square matrix."""
-    return -(-max(_POSITIONS_FOR_EACH_INPUT * layer.raw_weight[0].numel(), _FEWEST_POSITIONS) // batches)
+    fewest = _FEWEST_DEPTHWISE_POSITIONS if layer.raw_weight.shape[1] == 1 < groups_of(layer) else _FEWEST_POSITIONS
+    return -(-max(_POSITIONS_FOR_EACH_INPUT * layer.raw_weight[0].numel(), fewest) // batches)
+
+
+def _divide_inputs(layer: CompressedLayer, hessian: Tensor) -> None:
+    """Turn the square matrix of the layer's inputs into that of the inputs over their factors, in place."""
+    if layer.smoothing is not None:
+        inverse = as_rows(layer, layer.unsmoothed(torch.ones_like(layer.raw_weight, dtype=torch.float32)))[:, :1]
+        inverse = in_parts(layer, inverse, _widest(layer))
+        hessian.mul_(inverse).mul_(inverse.mT)
 
 
 def _round(layer: CompressedLayer, hessian: Tensor, damping: float, *, polish: bool) -> None:
@@ -83,13 +95,13 @@ class _Seen:
 
     def add(self, x: Tensor, positions: int) -> None:
         if self.rounding:
-            rows = patches(self.layer, self.layer.unsmoothed(x), limit=positions)
+            rows = patches(self.layer, x, limit=positions)
             self.hessian = add_hessian(self.hessian, in_parts(self.layer, rows, _widest(self.layer)))
             self.rows += rows.shape[1]
         if self.bias_correction:
             x = x.reshape(-1, *x.shape[1 - self.layer.raw_weight.dim() :])
             total, count = self.sums.get(x.shape[1:], (torch.zeros(()), 0))
-            self.sums[x.shape[1:]] = total + x.float().sum(0, keepdim=True), count + len(x)
+            self.sums[x.shape[1:]] = total + over_batch(torch.sum, x.float())[None], count + len(x)
 
     def settle(self, damping: float, *, polish: bool) -> None:
         layer = self.layer
@@ -97,9 +109,10 @@ class _Seen:
             unrounded = layer.deployed().weight.float().clone()
         trust = 1.0
         if self.hessian is not None:
-            trust = self._trust_in_mean(self.hessian)
-            shrink_correlations(self.hessian, self.rows)
-            _round(layer, self.hessian, damping, polish=polish)
+            trust, hessian = self._trust_in_mean(self.hessian), self.hessian.clone()
+            shrink_correlations(hessian, self.rows)
+            _divide_inputs(layer, hessian)
+            _round(layer, hessian, damping, polish=polish)
         if self.sums:  # the layer is linear, so the sum of its inputs gives the sum of its errors
             lost, axis = unrounded - layer.deployed().weight.float(), -1 if isinstance(layer, nn.Linear) else 1
             errors = [
@@ -114,7 +127,7 @@ class _Seen:
         if not isinstance(self.layer, nn.Linear) or [count for _, count in self.sums.values()] != [self.rows]:
             return 1.0
         ((total, _),) = self.sums.values()
-        squares, together = hessian.diagonal(dim1=1, dim2=2).sum(), self.layer.unsmoothed(total).square().sum()
+        squares, together = hessian.diagonal(dim1=1, dim2=2).sum(), total.square().sum()
         return float(trusted(1 - squares / together))
 
 
@@ -148,16 +161,25 @@ def rounds_in_one_pass(model: nn.Module) -> bool:
     return small and all(quantizer.bits >= _FINE_BITS for quantizer in quantizers_of(model))
 
 
-def calibrate_and_round(
-    model: nn.Module, batches: Sequence[Inputs], method: str | Observer, percentile: float, *, bias_correction: bool
-) -> None:
-    """Round each layer for the inputs that it gets while the float model is calibrated."""
-    seen = [_Seen(m, rounding=True, bias_correction=bias_correction) for m in _roundable(model, calibrated=False)]
-    watch = _watching(seen, partial(_positions, batches=len(batches)))
-    set_ranges(model, batches, method, percentile, averaged=False, watch=watch)
-    with evaluating(model):
-        for found in counted(seen, "Rounding weights"):
-            found.settle(0.01, polish=found.layer.mask is not None)
+class OnePassRounding:
+    """Rounds each layer for the inputs that it gets while the float model is calibrated.
+
+    Those do not depend on the quantizers, so a second call, after the model has got others, does not gather them again.
+    """
+
+    def __init__(self, method: str | Observer, percentile: float, *, bias_correction: bool) -> None:
+        self.method, self.percentile, self.bias_correction = method, percentile, bias_correction
+        self.seen: dict[CompressedLayer, _Seen] = {}
+
+    def __call__(self, model: nn.Module, batches: Sequence[Inputs]) -> None:
+        layers = _roundable(model, calibrated=False)
+        new = [_Seen(m, rounding=True, bias_correction=self.bias_correction) for m in layers if m not in self.seen]
+        self.seen |= {found.layer: found for found in new}
+        watch = _watching(new, partial(_positions, batches=len(batches)))
+        set_ranges(model, batches, self.method, self.percentile, averaged=False, watch=watch)
+        with evaluating(model):
+            for layer in counted(layers, "Rounding weights"):
+                self.seen[layer].settle(0.01, polish=layer.mask is not None)
 
 
 def round_weights(

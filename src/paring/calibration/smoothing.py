@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from paring.graph.calls import call
 from paring.graph.inputs import Inputs
 from paring.graph.spool import Spool
+from paring.graph.weights import channel_axis
 from paring.layers.compressed import CompressedLayer, compressed_layers
+from paring.layers.recipe import recipe_of
 from paring.progress import counted
 
 _FLOOR = 1e-3  # of the largest peak, for a channel that calibration found all but silent
@@ -26,6 +28,15 @@ def _candidates(peaks: Tensor, weight: Tensor) -> Tensor:
     return options / options.log().mean(1, keepdim=True).exp()
 
 
+def weight_noise(weight: Tensor, squares: Tensor, candidates: Tensor, levels: int) -> Tensor:
+    """Return the noise that rounding `weight` [outputs, inputs] leaves in the outputs, for each row of factors.
+
+    `squares` has the mean square of each input channel, and `levels` is the weights' highest level.
+    """
+    steps = torch.stack([(weight * factors).abs().amax(1) / levels for factors in candidates])
+    return steps.square().sum(1) / 12 * (squares / candidates**2).sum(1)
+
+
 def best_factors(
     peaks: Tensor, squares: Tensor, weight: Tensor, input_levels: int, weight_levels: int, errors: Tensor | None = None
 ) -> Tensor:
@@ -37,9 +48,8 @@ def best_factors(
     options = _candidates(peaks, weight)
     if errors is None:
         errors = ((peaks / options[:, None]).amax(2).sum(1, keepdim=True) / input_levels * options).square() / 12
-    weight_steps = torch.stack([(weight * s).abs().amax(1) / weight_levels for s in options])
-    of_weights = weight_steps.square().sum(1) / 12 * (squares / options**2).sum(1)
-    return options[int((errors @ weight.square().sum(0) + _WEIGHT_HARM * of_weights).argmin())]
+    of_weights = _WEIGHT_HARM * weight_noise(weight, squares, options, weight_levels)
+    return options[int((errors @ weight.square().sum(0) + of_weights).argmin())]
 
 
 class _Channels:
@@ -54,10 +64,13 @@ class _Channels:
         self.grids: list[tuple[Tensor, float, float]] = []
         self.errors, self.tried = torch.zeros(()), 0
 
+    def weight(self) -> Tensor:
+        return self.layer.masked_weight().float().flatten(1)
+
     def start_trying(self) -> None:
         """Fix each candidate's grid from the peaks so far: its scale in each channel, and its two ends in scales."""
         if self.peaks is not None and self.peaks.isfinite().all() and self.peaks.any():
-            for factors in _candidates(self.peaks, self.layer.masked_weight().float()):
+            for factors in _candidates(self.peaks, self.weight()):
                 below, above = (self.peaks / factors).amax(1).tolist()
                 scale = (below + above) / self.levels[0]
                 self.grids.append((scale * factors, -below / scale, above / scale))
@@ -65,7 +78,7 @@ class _Channels:
     def __call__(self, module: nn.Module, args: object, x: Tensor) -> None:
         if not x.numel():
             return
-        rows = x.float().reshape(-1, x.shape[-1])
+        rows = x.float().movedim(channel_axis(self.layer), -1).reshape(-1, self.layer.raw_weight.shape[1])
         peaks = torch.stack([-rows.amin(0), rows.amax(0)]).clamp_min(0)
         peaks = peaks.amax(0).expand(2, -1) if not self.asymmetric and peaks[0].any() else peaks
         self.peaks = peaks if self.peaks is None else torch.maximum(self.peaks, peaks)
@@ -81,10 +94,16 @@ class _Channels:
     def settle(self) -> None:
         assert self.layer.smoothing is not None
         if self.peaks is not None and self.peaks.isfinite().all():
-            weight, errors = self.layer.masked_weight().float(), self.errors / self.tried if self.tried else None
+            weight, errors = self.weight(), self.errors / self.tried if self.tried else None
             self.layer.smoothing.copy_(
                 best_factors(self.peaks, self.squares / self.count, weight, *self.levels, errors)
             )
+
+
+def smoothed_layers(model: nn.Module) -> list[CompressedLayer]:
+    """Return the layers that divide their own input by factors."""
+    layers = compressed_layers(model)
+    return [layers[name] for name in recipe_of(model)["quant"].get("smoothed", ())]
 
 
 def smooth(model: nn.Module, batches: Iterable[Inputs]) -> None:
@@ -95,7 +114,7 @@ def smooth(model: nn.Module, batches: Iterable[Inputs]) -> None:
     """
     batches = batches if isinstance(batches, Sequence) else Spool(batches)
     seen, hooks, held_out = [], [], max(len(batches) // 4, 1)
-    for layer in compressed_layers(model).values():
+    for layer in smoothed_layers(model):
         if layer.smoothing is not None and layer.input_quantizer is not None:
             layer.smoothing.fill_(1)
             seen.append(_Channels(layer))

@@ -1,7 +1,9 @@
 """What the quantization methods share: when quantizers are added and calibrated."""
 
+import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,6 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
 from paring.algorithms import budgets
+from paring.calibration.damage import HeldOut
 from paring.calibration.ranges import calibrate
 from paring.calibration.scans.probes import probes_for
 from paring.calibration.scans.scanner import Scanner
@@ -16,18 +19,33 @@ from paring.callbacks.base import CompressionCallback
 from paring.callbacks.context import Context
 from paring.callbacks.options import Grids
 from paring.callbacks.order import Stage
+from paring.callbacks.precision import Precision, Widening
 from paring.callbacks.scans import table_for
 from paring.errors import ParingError, ParingWarning
+from paring.graph.axes import of_size
 from paring.graph.calls import copy_of
+from paring.graph.weights import TABLES
 from paring.layers.adoption import adopt
 from paring.layers.compressed import CompressedLayer
 from paring.layers.folds import fold_bn
-from paring.layers.grids import layer_bits, quantizable_layers, quantize, quantizers_of
+from paring.layers.grids import (
+    layer_bits,
+    never_saturates,
+    quantizable_layers,
+    quantize,
+    quantizers_of,
+    remove_quantizers,
+)
 from paring.layers.recipe import note_skipped, recipe_of
 from paring.layers.selection import per_layer
-from paring.targets.onnx.float_prefix import float_prefix
+from paring.layers.sync import averaged_tensors, blend
+from paring.runtimes import RUNTIMES
+from paring.seeding import kept_generators
+from paring.targets.onnx.layer_times import Clock
 
 Grid = TypeVar("Grid", bound=Grids)
+_SAFE_BITS = 7  # of a weight, with which no x86 kernel saturates
+_TIMED = ("cpu", "openvino")
 _QUANTIZE_KEYWORDS = ("weight_bits", "activation_bits", "weight_quantize_type", "activation_quantize_type", "exclude",
                       "moving_rate", "quantizable_layer_type", "overrides", "placement", "runtime", "activation_grid",
                       "group_size", "symmetric", "smoothing", "format")  # fmt: skip
@@ -44,25 +62,52 @@ class Quantization(CompressionCallback[Grid]):
 
     def _in_number_format(self, model: nn.Module) -> None:
         fold_bn(model, example_input=self.context.example)
-        self._for_timing(model, self.options.float_layers or 0)
-
-    def _for_timing(self, model: nn.Module, float_layers: int) -> None:
-        self._quantize(model, self.options.overrides or {}, float_layers)
+        self._quantize(model, self.options.overrides or {}, Widening())
         calibrate(model, [self.context.example])
 
-    def _quantize(self, model: nn.Module, overrides: Mapping[str, Any], float_layers: int) -> None:
+    def _pinned(self, model: nn.Module, key: str) -> Collection[str]:
+        """Return the layers for which `quant.overrides` sets this key."""
+        given = {glob: entry for glob, entry in (self.options.overrides or {}).items() if key in entry}
+        return per_layer(model, given, "quant.overrides").keys()
+
+    def _first_layers(self, model: nn.Module, count: int | None) -> list[str]:
+        return self._in_order(model)[:count] if count else []
+
+    def _layer_bits(self, model: nn.Module, overrides: Mapping[str, Any], in_float: Collection[str]) -> dict[str, Any]:
+        """Return every layer's widths. With `mixed`, a weight has 8 bits wherever no kernel can saturate with them."""
         options = self.options
-        first = self._in_order(model)[:float_layers] if float_layers else []
-        if first:
-            overrides = layer_bits(model, options.weight_bits, options.activation_bits, overrides)
-        for name in first:
-            overrides[name]["activation_bits"] = None
-        keywords: dict[str, Any] = self.keywords(*_QUANTIZE_KEYWORDS) | {"overrides": overrides}
+        bits = layer_bits(model, options.weight_bits, options.activation_bits, overrides)
+        for name in in_float:
+            bits[name]["activation_bits"] = None
+        if options.mixed and options.weight_bits == _SAFE_BITS and options.size_budget is None:
+            layers, pinned = adopt(model), self._pinned(model, "weight_bits")
+            for name in bits.keys() - pinned:
+                if name in in_float or (never_saturates(layers[name]) and layers[name].twin is None):
+                    bits[name]["weight_bits"] = 8
+        return bits
+
+    def _quantize(self, model: nn.Module, overrides: Mapping[str, Any], widening: Widening) -> None:
+        adopt(model, self.context.example)
+        first, widened = self._first_layers(model, self.options.float_layers), list(widening.in_float)
+        keywords: dict[str, Any] = self.keywords(*_QUANTIZE_KEYWORDS)
+        if RUNTIMES[self.options.runtime].zero_points:
+            keywords["overrides"] = self._layer_bits(model, overrides, [*first, *widened])
+        else:  # such a runtime has no float layer with integer weights
+            keywords["overrides"] = self._layer_bits(model, overrides, first)
+            keywords["exclude"] = [*self.options.exclude, *widened]
         quantize(model, example_input=self.context.example, **keywords)
+        entry = recipe_of(model)["quant"]
         for name in first:
             note_skipped(model, name, "quant", f"its input stays float: it is one of quant.float_layers={len(first)}")
+        for name in widened:
+            note_skipped(model, name, "quant", "it computes in float, since integers there cost accuracy or time")
         if first:
-            recipe_of(model)["quant"]["float_layers"] = len(first)
+            entry["float_layers"] = len(first)
+        if widened:
+            entry["widened"] = widened
+        for group in entry["plan"].get("factor_groups", ()):
+            if group["quantizers"][0] in widening.without_factors:
+                group["declined"] = True
 
     def _in_order(self, model: nn.Module) -> list[str]:
         options = self.options
@@ -70,17 +115,44 @@ class Quantization(CompressionCallback[Grid]):
         chosen = quantizable_layers(model, options.exclude, options.quantizable_layer_type, options.runtime)
         return [name for name in recipe_of(model)["layers"] if name in chosen]
 
-    def _float_layers(self) -> int:
-        """They are timed only for the usual integer kernels, and where the placement is left to the target."""
-        options, context = self.options, self.context
-        if options.float_layers is not None:
-            return options.float_layers
-        usual = options.weight_bits < 8 == options.activation_bits and options.symmetric and not options.group_size
-        placed = options.size_budget or any("activation_bits" in entry for entry in (options.overrides or {}).values())
-        if placed or not usual or options.placement != "auto" or options.runtime not in ("cpu", "openvino"):
-            return 0
-        running = options.runtime, options.latency_batch, options.latency_threads, context.scratch
-        return float_prefix(self.model, context.example, self._in_order(self.model), self._for_timing, *running)
+    def may_widen(self) -> bool:
+        """Return whether the user has left it open which layers compute in float."""
+        options = self.options
+        usual = options.activation_bits == 8 and options.weight_bits in (_SAFE_BITS, 8) and options.symmetric
+        is_open = options.mixed and options.float_layers is None and options.size_budget is None
+        return is_open and usual and not options.group_size and options.placement == "auto"
+
+    def choose_precision(
+        self, fit: Callable[[], None], held_out: HeldOut | None = None, most: float = math.inf
+    ) -> float:
+        """Calibrate, leave layers in float where that is measured to pay, and return the divergence that is left.
+
+        `fit` calibrates the model. It is called here, and again whenever the model has got other quantizers.
+        """
+        model, options, context = self.model, self.options, self.context
+        if not self.may_widen():
+            fit()
+            return 0.0 if held_out is None else held_out.distance()
+
+        earlier, tensors = recipe_of(model)["quant"].get("widened", []), averaged_tensors(model)
+        unrounded = {name: tensor.clone() for name, tensor in tensors.items()}
+        fit()
+
+        def requantize(widening: Widening) -> None:
+            widening = replace(widening, in_float=[*earlier, *widening.in_float])
+            remove_quantizers(model)
+            blend(unrounded, tensors, 0)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", ParingWarning)  # which the first quantization has given
+                self._quantize(model, options.overrides or {}, widening)
+            fit()
+
+        pinned = {*self._pinned(model, "activation_bits"), *self._pinned(model, "weight_bits")}
+        free = [name for name in self._in_order(model) if name not in pinned]
+        clock = Clock(options.runtime, options.latency_threads, context.scratch) if options.runtime in _TIMED else None
+        batch = of_size(model, context.example, options.latency_batch)
+        with kept_generators():
+            return Precision(model, batch, free, requantize, clock, held_out, most).settle()
 
     def _wanted(self) -> tuple[dict[str, CompressedLayer], dict[str, dict[str, int]]]:
         """The layers to quantize, and the bits of every layer."""
@@ -143,18 +215,19 @@ class Quantization(CompressionCallback[Grid]):
     def _differences(self) -> list[str]:
         """The settings in which the model's quantizers are not the ones that this callback would add."""
         model, done = self.model, recipe_of(self.model)["quant"]
-        layers, (chosen, bits), asked = adopt(model), self._wanted(), self.options
+        layers, chosen, asked = adopt(model), self._wanted()[0], self.options
         in_float = done.get("float_layers", 0)
         count = in_float if asked.float_layers is None else asked.float_layers
-        first = self._in_order(model)[:count] if count else []
-        sources = {name: layer.input_quantizer for name, layer in layers.items() if name not in first}
+        first, widened = self._first_layers(model, count), done.get("widened", []) if self.may_widen() else []
+        bits = self._layer_bits(model, asked.overrides or {}, [*first, *widened])
+        sources = {name: layer.input_quantizer for name, layer in layers.items() if name not in (*first, *widened)}
         same = {
-            "the layers": chosen.keys() == done["weights"].keys(),
+            "the layers": chosen.keys() == done["weights"].keys() | set(widened),
             "weight_bits": all(bits[name]["weight_bits"] == width for name, width in done["weights"].items()),
             "activation_bits": all(
                 bits[n]["activation_bits"] == (q and q.bits)
                 for n, q in sources.items()
-                if q or (n in chosen and not layers[n].exposed and not isinstance(layers[n], nn.Embedding))
+                if q or (n in chosen and not layers[n].exposed and not isinstance(layers[n], TABLES))
             ),
             "float_layers": len(first) == in_float,
             "weight_quantize_type": asked.weight_quantize_type == done["weight_type"],
@@ -192,15 +265,19 @@ class Quantization(CompressionCallback[Grid]):
             return
         budget = self.options.size_budget
         overrides: Any = (self.options.overrides or {}) if budget is None else self._budgeted_overrides(budget)
-        self._quantize(self.model, overrides, self._float_layers())
+        self._quantize(self.model, overrides, Widening())
 
     def calibrate(self) -> None:
         options: dict[str, Any] = {"percentile": self.options.percentile, "averaged": self.context.trains}
         calibrate(self.model, self.context.inputs, method=self.options.calibration, **options)
 
     def apply(self) -> None:
+        came_quantized = "quant" in recipe_of(self.model)
         self.add_quantizers()
-        self.calibrate()
+        if came_quantized:
+            self.calibrate()
+        else:
+            self.choose_precision(self.calibrate)
 
 
 class LateQuantization(Quantization[Grid]):

@@ -164,7 +164,8 @@ class Grids(Selecting):
     group_size: Annotated[int, Field(ge=2)] | None = option(None, doc="Inputs that share a scale; null: all of them")
     symmetric: bool = option(True, doc="False gives the weights zero points")
     smoothing: bool = option(
-        False, doc="In a transformer, [even out the channels](../export.md#transformers) of each input"
+        False,
+        doc="[Even out the channels](../export.md#channels-of-different-sizes) of each tensor before it is rounded",
     )
     overrides: Annotated[Widths, BeforeValidator(mapping_or_file)] | None = option(
         None, doc="A map from globs to `weight_bits` and `activation_bits`, or a file of one"
@@ -177,7 +178,12 @@ class Grids(Selecting):
     )
     float_layers: Annotated[int, Field(ge=0)] | None = option(
         None,
-        doc="How many first layers compute in float; null: [as timed](../export.md#integers-where-they-pay)",
+        doc="How many first layers compute in float; null: none, or with `mixed` those that are measured to need it",
+    )
+    mixed: bool = option(
+        False,
+        doc="[Choose each layer's precision](../export.md#precision-follows-damage-and-time); "
+        "false if you set `weight_bits`, `activation_bits` or `size_budget`",
     )
     runtime: RuntimeName = option("cpu", config=False)
     latency_batch: Count = option(1, config=False)

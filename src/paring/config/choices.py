@@ -9,6 +9,7 @@ from paring.config.defaults import defaults_of
 
 _GPU_BATCH = 64  # for batches of the user's own
 _DETECTORS = re.compile(r"(?i)^(ssd|retinanet|fcos|fasterrcnn)|detr|yolos")
+_WIDTHS = ("quant.weight_bits", "quant.activation_bits", "quant.size_budget")
 _FROM_PTQ = {
     "quant.weight_quantize_type": "fixed",
     "quant.activation_quantize_type": "fixed",
@@ -64,7 +65,8 @@ def give_defaults(values: dict[str, Any], typed: Collection[str]) -> None:
     model: dict[str, Any] = values["model"] if isinstance(values.get("model"), dict) else {}
     if baseline.get("epochs", 0) is None:
         baseline["epochs"], typed = defaults_of("config")["baseline"]["epochs"], set(typed) - {"baseline.epochs"}
-    for path, wanted in _wanted(values).items():
+    fixes_widths = any(key in typed for key in _WIDTHS)
+    for path, wanted in (_wanted(values) | ({"quant.mixed": False} if fixes_widths else {})).items():
         group, key = path.split(".")
         if isinstance(section := values.get(group), dict) and key in section and path not in typed:
             section[key] = wanted

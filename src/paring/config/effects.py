@@ -10,7 +10,15 @@ from paring.errors import ParingError
 from paring.runtimes import RUNTIMES
 
 _SOLVER = ("blocks.aim", "blocks.drift", "blocks.epochs", "blocks.damping")
-_ACTIVATIONS = ("quant.activation_grid", "quant.placement", "quant.smoothing", "quant.percentile", "quant.float_layers")
+_ACTIVATIONS = (
+    "quant.activation_grid",
+    "quant.placement",
+    "quant.smoothing",
+    "quant.percentile",
+    "quant.float_layers",
+    "quant.mixed",
+    "quant.max_divergence",
+)
 _TRAINING = ("optim.", "scheduler", "callbacks", "checkpoint.best", "checkpoint.patience", "data.tuning_batch_size")
 _TRAINING_STEP = ("trainer.gradient_clip", "trainer.accumulate_grad_batches")
 

@@ -30,6 +30,13 @@ class _StrideUse(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def over_batch(reduce: Callable[[Tensor, int], Tensor], x: Tensor) -> Tensor:
+    """Return `reduce(x, 0)`. A CPU does that several times as fast with the other axes in their order in memory."""
+    if x.dim() > 2 and not x.is_contiguous() and x.movedim(1, -1).is_contiguous():
+        return reduce(x.movedim(1, -1), 0).movedim(-1, 0)
+    return reduce(x, 0)
+
+
 def needs_plain_layout(layer: nn.Module) -> bool:
     """On a CPU, the channels-last weight gradient of a strided 1 x 1 conv with fewer inputs than a vector holds
     overruns a buffer, and is wrong or ends the process (oneDNN's issue 6035)."""

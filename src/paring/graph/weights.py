@@ -5,6 +5,8 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
 
 WEIGHTED = (_ConvNd, nn.Linear)
+TABLES = (nn.Embedding, nn.EmbeddingBag)
+"""The layers that look rows up."""
 
 
 class TurnedLinear(nn.Linear):

@@ -3,8 +3,11 @@
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
+from itertools import product
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
@@ -12,18 +15,19 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from paring.errors import ParingError
-from paring.graph.calls import call, evaluating, in_mode
+from paring.graph.calls import call, copy_of, evaluating, in_mode
 from paring.graph.channels.attention import avoid_fused_encoders
-from paring.graph.inputs import Inputs
+from paring.graph.inputs import Inputs, signature_of
 from paring.graph.traces import UntraceableError, trace
-from paring.graph.weights import TurnedLinear, as_linear_layers
+from paring.graph.weights import TABLES, TurnedLinear, as_linear_layers
 from paring.layers.compressed import COMPRESSED_TYPES, CompressedLayer, CompressedMatrix, compressed_layers, plain_type
 from paring.layers.computed import originals_of, source_of
 from paring.layers.coverage import OUTSIDE, UNUSED, owns, weights_of
 from paring.layers.recipe import LayerEntry, note_skipped, recipe_of
 from paring.layers.recurrent import RECURRENT, install_matrix, matrices_of
+from paring.seeding import kept_generators
 
-_OTHER_WEIGHTED = (_ConvNd, nn.EmbeddingBag, nn.Bilinear)
+_OTHER_WEIGHTED = (_ConvNd, nn.Bilinear)
 
 
 def uncompiled(model: nn.Module) -> nn.Module:
@@ -41,6 +45,50 @@ def weight_of(layer: nn.Module) -> nn.Parameter | None:
     return None if is_parametrized(layer) else layer._parameters.get(COMPRESSED_TYPES[plain_type(layer)].weight_name)
 
 
+class _Operators(TorchFunctionMode):
+    """Records each operator that gives a tensor, except a cast or a view that gives its own input back."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[Callable[..., Any], list[Any], Tensor]] = []
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_cast = getattr(func, "__name__", "") in ("to", "type", "type_as", "float") and result is args[0]
+        if isinstance(result, Tensor) and not is_cast:
+            self.calls.append((func, [*args, *(kwargs or {}).values()], result))
+        return result
+
+
+def _is_plain_linear(layer: Any) -> bool:
+    """Return whether a subclass's own forward is nothing but `F.linear` with its weight and bias, as timm's is."""
+    weight = layer._parameters.get("weight")
+    if (
+        weight is None
+        or isinstance(weight, nn.parameter.UninitializedParameter)
+        or len(signature_of(layer).parameters) != 1
+    ):
+        return False
+    for training, shape in product((False, True), ((2,), (2, 3), (2, 3, 4))):
+        x = weight.new_zeros(*shape, layer.in_features)
+        try:
+            with in_mode(layer, training=training), kept_generators(), torch.no_grad(), _Operators() as seen:
+                output = type(layer).forward(copy_of(layer) if list(layer.buffers()) else layer, x)
+        except (RuntimeError, TypeError, ValueError, AssertionError):  # it takes only some inputs, so it is not plain
+            return False
+        if len(seen.calls) != 1:
+            return False
+        func, arguments, result = seen.calls[0]
+        given = [id(argument) for argument in arguments if argument is not None]
+        if (
+            func is not F.linear
+            or result is not output
+            or given != [id(t) for t in (x, weight, layer.bias) if t is not None]
+        ):
+            return False
+    return True
+
+
 def _obstacle(layer: nn.Module, holders: dict[int, list[nn.Module]]) -> str | None:
     if hasattr(layer, "left_alone"):
         return OUTSIDE
@@ -48,12 +96,13 @@ def _obstacle(layer: nn.Module, holders: dict[int, list[nn.Module]]) -> str | No
         return f"{type(layer).__name__} is not a supported layer type"
     base, weight = plain_type(layer), weight_of(layer)
     base = TurnedLinear if isinstance(layer, TurnedLinear) else base
-    if any(getattr(type(layer), f, None) is not getattr(base, f, None) for f in ("forward", "_conv_forward")):
+    overridden = any(getattr(type(layer), f, None) is not getattr(base, f, None) for f in ("forward", "_conv_forward"))
+    if overridden and not (base is nn.Linear and _is_plain_linear(layer)):
         return f"{type(layer).__name__} has a forward of its own"
     if weight is None or isinstance(weight, nn.parameter.UninitializedParameter):
         return "its weight is not one plain parameter"
-    if isinstance(layer, nn.Embedding) and (layer.max_norm is not None or layer.sparse):
-        return "it renormalises its rows, or has sparse gradients"
+    if isinstance(layer, TABLES) and layer.max_norm is not None:
+        return "it renormalises its rows"
     for holder in holders[id(weight)]:
         if not isinstance(holder, tuple(COMPRESSED_TYPES)) and holder is not source_of(layer):
             return f"it shares its weight with a {type(holder).__name__}"
@@ -147,7 +196,7 @@ def install_layers(model: nn.Module, entries: dict[str, LayerEntry]) -> None:
         layer.exposed = entry["exposed"]
         layers.append(layer)
     first_holder: dict[int, CompressedLayer] = {}
-    for layer in sorted(layers, key=lambda layer: isinstance(layer, nn.Embedding)):
+    for layer in sorted(layers, key=lambda layer: isinstance(layer, TABLES)):
         if (holder := first_holder.setdefault(id(layer.parameter), layer)) is not layer:
             layer.link("twin", holder)
     avoid_fused_encoders(model)

@@ -12,7 +12,7 @@ from torch.nn.modules.conv import _ConvTransposeNd
 
 from paring.formats.integers import MIN_SCALE, fake_quantize, round_through
 from paring.graph.layouts import needs_plain_layout
-from paring.graph.weights import WEIGHTED, turned
+from paring.graph.weights import WEIGHTED, channel_axis, groups_of, turned
 from paring.layers.computed import advance, computed_weight, originals_of, source_of
 from paring.layers.norm import FoldedBatchNorm, norm_scale, norm_shift
 from paring.layers.quantizers.groups import BlockQuantizer
@@ -144,18 +144,32 @@ class CompressedLayer(nn.Module):
         masked = weight * (mask if torch.compiler.is_compiling() else mask.view(torch.uint8))
         return masked.detach() + (weight - weight.detach()) if self.straight_through else masked
 
+    def _smoothing_of(self, weight: Tensor) -> Tensor:
+        """Return the factor of each weight's input channel, to broadcast over `weight`."""
+        assert self.smoothing is not None
+        factors = self.smoothing.reshape(groups_of(self), -1)
+        if len(factors) > 1:
+            factors = factors.repeat_interleave(len(weight) // len(factors), 0)
+        return factors.reshape(*factors.shape, *[1] * (weight.dim() - 2))
+
     def smoothed(self, weight: Tensor) -> Tensor:
-        return weight if self.smoothing is None else weight * self.smoothing
+        return weight if self.smoothing is None else weight * self._smoothing_of(weight)
 
     def unsmoothed(self, weight: Tensor) -> Tensor:
-        return weight if self.smoothing is None else weight / self.smoothing
+        return weight if self.smoothing is None else weight / self._smoothing_of(weight)
+
+    def input_smoothing(self) -> Tensor:
+        """Return the factors, to broadcast over the layer's input."""
+        assert self.smoothing is not None
+        return self.smoothing.reshape(-1, *[1] * (-1 - channel_axis(self)))
 
     def quantized_input(self, x: Tensor) -> Tensor:
         if self.input_quantizer is None:
             return x
         if self.smoothing is None:
             return self.input_quantizer(x)  # type: ignore[no-any-return]
-        return (self.input_quantizer(x * self.smoothing.reciprocal()) * self.smoothing).to(x.dtype)  # type: ignore[no-any-return]
+        factors = self.input_smoothing()
+        return (self.input_quantizer(x * factors.reciprocal()) * factors).to(x.dtype)  # type: ignore[no-any-return]
 
     def _input_scale(self) -> Tensor | None:
         """The input's scale, if an integer runtime would hold this layer's bias in int32."""
@@ -201,7 +215,7 @@ class CompressedLayer(nn.Module):
         if quantizer is None or not quantizer.active:
             return weight
         if quantizer.channels is not None:
-            return quantizer.rounded(weight)
+            return self.unsmoothed(quantizer.rounded(self.smoothed(weight)))
         gain = per_row(norm_scale(norm).detach(), weight)
         folded, usable = weight * gain, gain.abs() > 1e-12
         quantizer.observe(folded)
@@ -308,11 +322,17 @@ class CompressedLinear(_Called, nn.Linear):
         return super().run(x, quantized)
 
 
-class CompressedEmbedding(_Called, nn.Embedding):
+class _Table(_Called):
     """Each row has a scale, as each output of a linear layer has. One that is tied to such a layer takes its weight."""
 
+    embedding_dim: int
+    padding_idx: int | None
+    scale_grad_by_freq: bool
+    sparse: bool
+
     def operate(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return F.embedding(x, weight, self.padding_idx, scale_grad_by_freq=self.scale_grad_by_freq)
+        sparse = self.sparse and weight.is_leaf  # a gradient cannot pass through a mask or a rounding in that form
+        return F.embedding(x, weight, self.padding_idx, scale_grad_by_freq=self.scale_grad_by_freq, sparse=sparse)
 
     def _run(self, x: Tensor) -> Tensor:
         """Only the rows that are asked for are rounded."""
@@ -331,6 +351,37 @@ class CompressedEmbedding(_Called, nn.Embedding):
         if self.twin is None:
             return super().deployed(observe=observe)
         return self.twin.deployed(observe=observe)._replace(bias=None, bias_scale=None)
+
+
+class CompressedEmbedding(_Table, nn.Embedding):
+    pass
+
+
+class CompressedEmbeddingBag(_Table, nn.EmbeddingBag):
+    def forward(  # type: ignore[override]
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        """Look the rows up as an embedding does, and pool each bag of them."""
+        rows = self.run(input, quantized=True)
+        counted = torch.ones_like(rows[..., :1])
+        if self.padding_idx is not None:
+            counted = (input != self.padding_idx)[..., None].to(rows.dtype)
+        if per_sample_weights is not None:
+            rows = rows * per_sample_weights[..., None]
+
+        def pooled(values: Tensor, mode: str) -> Tensor:
+            if offsets is None:
+                return values.amax(1) if mode == "max" else values.sum(1)
+            places = torch.arange(values.shape[0], device=values.device)
+            return F.embedding_bag(places, values, offsets, mode=mode, include_last_offset=self.include_last_offset)
+
+        if self.mode == "sum":
+            return pooled(rows * counted, "sum")
+        counts = pooled(counted, "sum")
+        if self.mode == "mean":
+            return pooled(rows * counted, "sum") / counts.clamp_min(1)
+        largest = pooled(rows.masked_fill(counted == 0, torch.finfo(rows.dtype).min), "max")
+        return largest.masked_fill(counts == 0, 0)
 
 
 class CompressedMatrix(CompressedLayer):
@@ -375,6 +426,7 @@ COMPRESSED_TYPES: dict[type[nn.Module], type[CompressedLayer]] = {
     nn.ConvTranspose3d: CompressedConvTranspose3d,
     nn.Linear: CompressedLinear,
     nn.Embedding: CompressedEmbedding,
+    nn.EmbeddingBag: CompressedEmbeddingBag,
     nn.MultiheadAttention: CompressedAttention,
 }
 

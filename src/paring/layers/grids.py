@@ -16,11 +16,12 @@ from paring.graph.calls import device_of, in_mode, probe, same_output
 from paring.graph.channels.attention import NarrowAttention, has_plain_heads
 from paring.graph.inputs import Inputs
 from paring.graph.traces import UntraceableError, is_leaf, trace
-from paring.graph.weights import WEIGHTED
+from paring.graph.weights import TABLES, WEIGHTED
 from paring.graph.writes import follow_writes
 from paring.layers.adoption import adopt, uncompiled
-from paring.layers.compressed import CompressedLayer
+from paring.layers.compressed import CompressedLayer, compressed_layers
 from paring.layers.coverage import warn_if_missed
+from paring.layers.factor_groups import factor_groups
 from paring.layers.masks import keep_zeros
 from paring.layers.norm import open_tails
 from paring.layers.placement import name_within, plan_inputs, plan_tensors, traced_parts, with_part
@@ -81,12 +82,38 @@ def install_quantizers(model: nn.Module, entry: QuantEntry) -> None:
             vars(layer)["forward"], vars(layer.out_proj)["exposed"] = NarrowAttention(layer), False
         if name in entry.get("smoothed", ()):
             layer.smoothing = torch.ones(layer.raw_weight.shape[1], device=device)
+    for group in plan.get("factor_groups", ()):
+        for path in group["quantizers"]:
+            model.get_submodule(path).open_factors(group["channels"])  # type: ignore[operator]
+        for name in group["readers"]:
+            model.get_submodule(name).smoothing = torch.ones(group["channels"], device=device)
     for added in quantizers_of(model):
         added.format = entry.get("format", "int")
     for name in entry["weights"]:
         layer = model.get_submodule(name)
         layer.train(layer.training)
     recipe_of(model)["quant"] = entry
+
+
+def remove_quantizers(model: nn.Module) -> None:
+    """Undo `install_quantizers`. Weights that were rounded in place stay so."""
+    recipe = recipe_of(model)
+    entry = recipe.pop("quant")
+    for name in traced_parts(entry["plan"]):
+        del vars(model.get_submodule(name))["forward"]
+    for name, layer in compressed_layers(model).items():
+        if name not in entry["weights"]:
+            continue
+        if isinstance(layer, nn.MultiheadAttention) and layer.input_quantizer is not None:
+            output = f"{name}.out_proj".lstrip(".")
+            vars(layer.out_proj)["exposed"] = recipe["layers"][output]["exposed"]
+            if has_plain_heads(layer) and layer.embed_dim == len(layer.raw_weight) // 3:
+                del vars(layer)["forward"]
+        layer.weight_quantizer = layer.smoothing = None
+        layer.float_bias = False
+        layer.link("input_quantizer", None)
+        del layer.activations
+    recipe["skipped"] = [note for note in recipe.get("skipped", []) if note["method"] != "quant"]
 
 
 def traces_faithfully(model: nn.Module, example: Inputs) -> bool:
@@ -103,9 +130,17 @@ def traces_faithfully(model: nn.Module, example: Inputs) -> bool:
 
 
 def _traced_plan(
-    model: nn.Module, bits: dict[str, int], other_bits: int, example: Inputs | None, runtime: Runtime | None
+    model: nn.Module,
+    bits: dict[str, int],
+    other_bits: int,
+    example: Inputs | None,
+    runtime: Runtime | None,
+    absorbing: Collection[nn.Module],
 ) -> Placement:
-    """Plan from the graph, having checked that the graph can stand in for the model's own forward."""
+    """Plan from the graph, having checked that the graph can stand in for the model's own forward.
+
+    `absorbing` has the layers whose weights may take a factor for each channel.
+    """
     with in_mode(model, training=False):
         graph = follow_writes(model, trace(model, example, hooks="skip"))
     if runtime is None:
@@ -115,11 +150,18 @@ def _traced_plan(
     RewiredForward(model, plan)
     if example is not None and not traces_faithfully(model, example):
         raise UntraceableError("its traced graph gives another output")
+    if absorbing and example is not None and (groups := factor_groups(model, graph, plan, absorbing, example)):
+        plan["factor_groups"] = groups
     return plan
 
 
 def _plan_by_parts(
-    model: nn.Module, bits: dict[str, int], other_bits: int, example: Inputs, runtime: Runtime | None
+    model: nn.Module,
+    bits: dict[str, int],
+    other_bits: int,
+    example: Inputs,
+    runtime: Runtime | None,
+    absorbing: Collection[nn.Module],
 ) -> Placement:
     """Plan each largest module that has convs and can be traced, such as a detector's backbone."""
     calls: dict[nn.Module, list[Call]] = {}
@@ -146,7 +188,7 @@ def _plan_by_parts(
         alone = len(calls.get(module, ())) == 1 and all(uses[layer] == 1 for layer in layers)
         if alone and "forward" not in vars(module) and any(isinstance(layer, _ConvNd) for layer in layers):
             with suppress(UntraceableError):
-                if (found := _traced_plan(module, own, other_bits, calls[module][0], runtime))["tensors"]:
+                if (found := _traced_plan(module, own, other_bits, calls[module][0], runtime, absorbing))["tensors"]:
                     plan = with_part(plan, name, found)
     rest = plan_inputs({name: width for name, width in bits.items() if name not in plan["inputs"]})
     return {**plan, "quantizers": plan["quantizers"] | rest.quantizers, "inputs": plan["inputs"] | rest.inputs}
@@ -178,6 +220,16 @@ def is_product(layer: nn.Module) -> bool:
     return isinstance(layer, nn.Linear) or has_plain_heads(layer)
 
 
+def never_saturates(layer: nn.Module) -> bool:
+    """Return whether the layer's integer kernel is right with 8-bit weights on every processor.
+
+    A depthwise conv's kernels widen each factor to 16 bits before they multiply, and a table is only read.
+    """
+    if isinstance(layer, _ConvNd):
+        return not layer.transposed and 1 < layer.groups == layer.in_channels == layer.out_channels
+    return isinstance(layer, TABLES)
+
+
 def _products(model: nn.Module, layers: Mapping[str, CompressedLayer]) -> dict[str, CompressedLayer]:
     """The layers that a GPU has narrow kernels for. The others are noted as skipped."""
     outputs = {name: f"{name}.out_proj".lstrip(".") for name, layer in layers.items() if has_plain_heads(layer)}
@@ -202,7 +254,7 @@ def quantizable_layers(
     chosen = select(model, layers, "quant", exclude=exclude, layer_types=layer_types)
     if RUNTIMES[runtime].products_only:
         chosen = _products(model, chosen)
-    tied = {name: m.twin for name, m in layers.items() if isinstance(m, nn.Embedding) and m.twin is not None}
+    tied = {name: m.twin for name, m in layers.items() if isinstance(m, TABLES) and m.twin is not None}
     spared = [holder for name, holder in tied.items() if name not in chosen]
     for name in (name for name, layer in chosen.items() if layer in spared):
         note_skipped(model, name, "quant", "it shares its weight with an embedding that stays float")
@@ -270,7 +322,7 @@ def quantize(
     `activation_grid="asymmetric"` gives signed activations a zero point, and "auto" does where `runtime` can run it.
     `activation_bits=None` quantizes weights only. `group_size` gives each so many inputs a step of their own, and
     `symmetric=False` gives weights zero points; no integer kernel runs either, so they save bytes and not time.
-    `smoothing` lets `calibrate` even out the channels of a transformer's linear layers; it needs `example_input`.
+    `smoothing` lets `calibrate` even out the channels of each tensor before it is rounded; it needs `example_input`.
     `runtime="cuda"` quantizes matrix products and their inputs alone, to integers or with `format="fp8"` to FP8.
     """
     require_choice("weight_quantize_type", weight_quantize_type, WEIGHT_TYPES)
@@ -298,7 +350,7 @@ def quantize(
     attentions = [name for name in inputs if has_plain_heads(layers[name]) and f"{name}.out_proj".lstrip(".") in inputs]
     apart = [*attentions, *(f"{name}.out_proj".lstrip(".") for name in attentions)]
     for name, layer in layers.items():
-        if isinstance(layer, nn.Embedding):
+        if isinstance(layer, TABLES):
             inputs.pop(name, None)
         elif (
             name in inputs and name not in apart and layer.exposed and not (all_exposed and isinstance(layer, WEIGHTED))
@@ -306,19 +358,25 @@ def quantize(
             note_skipped(model, name, "quant", "its input stays float: the parent uses the weight directly")
             del inputs[name]
     smoothed = []
-    if smoothing and format == "int" and example_input is not None and group_size is None and symmetric:
+    smooths = smoothing and format == "int" and group_size is None and symmetric
+    if smooths and example_input is not None:
         smoothed = _smoothable(model, {name: layers[name] for name in inputs}, apart, example_input)
+        if RUNTIMES[runtime].products_only:  # each conv rounds its own input, and a factor is part of that
+            smoothed += [name for name in inputs if isinstance(layers[name], _ConvNd) and layers[name].fittable]
     own = plan_inputs({name: inputs.pop(name) for name in dict.fromkeys([*apart, *smoothed])}).stored()
     plan = plan_inputs(inputs).stored()
     alone = len(inputs) == 1 and bool(smoothed)  # a transformer's one conv has no neighbour to share a grid with
     placement = "inputs" if RUNTIMES[runtime].products_only else placement
     if placement != "inputs" and inputs and not (alone and placement == "auto"):
         followed, other_bits = RUNTIMES[runtime] if placement == "auto" else None, max(activation_bits or 8, 8)
+        absorbing = set()
+        if smooths and followed and weight_quantize_type in _PER_CHANNEL and activation_quantize_type != "abs_max":
+            absorbing = {layer for name, layer in layers.items() if name not in own["inputs"]}
         try:
-            plan = _traced_plan(model, inputs, other_bits, example_input, followed)
+            plan = _traced_plan(model, inputs, other_bits, example_input, followed, absorbing)
         except UntraceableError as error:
             if followed and example_input is not None:
-                plan = _plan_by_parts(model, inputs, other_bits, example_input, followed)
+                plan = _plan_by_parts(model, inputs, other_bits, example_input, followed, absorbing)
             reason = f"only layers' inputs are quantized, since the model cannot be traced: {error}"
             if "parts" in plan:
                 note_skipped(model, f"(activations outside {name_some(plan['parts'], 2)})", "quant", reason)

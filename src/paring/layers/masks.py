@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from paring.errors import ParingWarning, name_some
 from paring.formats.nm import Pattern, find_pattern
 from paring.formats.unstructured import calculate_density, has_pruned_zeros
-from paring.graph.weights import turned
+from paring.graph.weights import TABLES, turned
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer, compressed_layers
 from paring.layers.coverage import warn_if_missed
@@ -92,7 +92,7 @@ def keep_zeros(model: nn.Module, keep: bool = True) -> None:
     if "masks" in recipe or not recipe.get("keep_zeros", True):
         return
     layers = {n: layer for n, layer in adopt(model).items() if not layer.twin and n not in recipe.get("rounded", ())}
-    layers = {n: layer for n, layer in layers.items() if not isinstance(layer, nn.Embedding)}  # padding has zeros
+    layers = {n: layer for n, layer in layers.items() if not isinstance(layer, TABLES)}  # padding has zeros
     pruned = {name: layer for name, layer in layers.items() if has_pruned_zeros(layer.raw_weight)}
     if all(calculate_density(layer.raw_weight) > 1 - _CLEARLY_PRUNED for layer in pruned.values()):
         return

@@ -10,7 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import permutations
 from typing import Any, cast
 
@@ -24,7 +24,7 @@ from paring.layers.folds import pairs_in_graph
 from paring.layers.norm import has_tail, open_tails
 from paring.layers.quantizers.gates import FUNCTIONS, WINDOWS
 from paring.layers.quantizers.tensors import ActivationQuantizer
-from paring.layers.recipe import Placement, QuantizerEntry, recipe_of, runtime_of
+from paring.layers.recipe import FactorGroup, Placement, QuantizerEntry, recipe_of, runtime_of
 from paring.runtimes import RUNTIMES, Runtime
 
 _CEILINGS = {"relu": math.inf, "relu6": 6.0}
@@ -116,6 +116,7 @@ class _Planner:
             return None
         return "signed" if module is not None or kind == "add" else None
 
+    @cached_property
     def varying(self) -> set[fx.Node]:
         """The tensors that depend on the input's values. The others, such as a grid of positions, are constants."""
         found: set[fx.Node] = set()
@@ -126,6 +127,7 @@ class _Planner:
                 found |= set() if str(getattr(node.target, "__name__", node.target)).startswith(_BLANKS) else {node}
         return found
 
+    @cached_property
     def feeding(self) -> set[fx.Node]:
         """The tensors that reach a layer with weights. Arithmetic after the last one gains nothing from integers."""
         found: set[fx.Node] = set()
@@ -137,7 +139,7 @@ class _Planner:
     def integer_tensors(self) -> set[fx.Node]:
         """The outputs of integer operators, and the inputs of residual adds."""
         held: set[fx.Node] = set()
-        varying, feeding = self.varying(), self.feeding()
+        varying, feeding = self.varying, self.feeding
         unary = {"average", *(WINDOWS.keys() - self.last_steps if self.runtime else ())}
         for node in self.nodes:
             operands = node.all_input_nodes
@@ -243,6 +245,13 @@ def plan_tensors(
     return planner.plan() if planner.calls else plan_inputs(bits)
 
 
+def _renamed_group(group: FactorGroup, rename: Callable[[str], str | None]) -> FactorGroup:
+    renamed = {
+        key: [rename(name) for name in value] if isinstance(value, list) else value for key, value in group.items()
+    }
+    return cast(FactorGroup, renamed)
+
+
 def _renamed(plan: Placement, rename: Callable[[str], str | None]) -> Placement:
     """Return the entries of `plan` that `rename` has a name for."""
     paths = {
@@ -251,6 +260,11 @@ def _renamed(plan: Placement, rename: Callable[[str], str | None]) -> Placement:
     }
     specs = {new: spec for path, spec in plan["quantizers"].items() if (new := rename(path))}
     renamed = Plan(specs, fed=list(filter(None, map(rename, plan["fed"]))), **paths).stored()
+    groups = [
+        _renamed_group(group, rename) for group in plan.get("factor_groups", ()) if rename(group["quantizers"][0])
+    ]
+    if groups:
+        renamed["factor_groups"] = groups
     return {**renamed, "opened": True} if plan.get("opened") else renamed
 
 
@@ -258,6 +272,8 @@ def with_part(plan: Placement, name: str, own: Placement) -> Placement:
     """Return `plan` with that of the module `name`, which is traced by itself."""
     added: Any = _renamed(own, lambda key: f"{name}.{key}")
     merged: Any = {**added, **plan, "parts": [*plan.get("parts", ()), name], "fed": plan["fed"] + added["fed"]}
+    if "factor_groups" in added:
+        merged["factor_groups"] = [*plan.get("factor_groups", ()), *added["factor_groups"]]
     return cast(Placement, merged | {key: merged[key] | added[key] for key in added if isinstance(added[key], dict)})
 
 
@@ -281,13 +297,17 @@ def integer_operators(
         yield from _integer_operators(model.get_submodule(name), own, runtime)
 
 
+def _graph_of(model: nn.Module, plan: Placement) -> fx.Graph:
+    """Return the evaluation graph whose nodes `plan` names."""
+    with in_mode(model, training=False):
+        graph = follow_writes(model, trace(model, hooks="skip"), strict=False)
+        return open_tails(model, graph) if plan.get("opened") else graph
+
+
 def _integer_operators(
     model: nn.Module, plan: Placement, runtime: Runtime | None
 ) -> Iterator[tuple[str, list[ActivationQuantizer], ActivationQuantizer]]:
-    with in_mode(model, training=False):
-        graph = follow_writes(model, trace(model, hooks="skip"), strict=False)
-        graph = open_tails(model, graph) if plan.get("opened") else graph
-    planner = _Planner(model, graph, {}, 8, runtime)
+    planner = _Planner(model, _graph_of(model, plan), {}, 8, runtime)
     on_grid: dict[str, Any] = {
         key: model.get_submodule(path) for key, path in (plan["tensors"] | plan["restated"]).items()
     }
@@ -297,6 +317,23 @@ def _integer_operators(
         if all(tensor.meta["key"] in on_grid for tensor in tensors):
             *sides, result = (on_grid[tensor.meta["key"]] for tensor in tensors)
             yield node.meta["key"], sides, result
+
+
+def quantizers_needed(model: nn.Module) -> dict[str, set[str]]:
+    """Return, for each layer with a rounded input, the quantizers that it would need if it alone ran on integers."""
+    plan = placement_of(model)
+    runtime = RUNTIMES[runtime_of(model)] if plan.get("opened") else None
+    needed = {name: {path} for name, path in plan["inputs"].items()}
+    for part, own in traced_parts(plan).items():
+        module, on_grid = model.get_submodule(part), own["tensors"] | own["restated"]
+        planner = _Planner(module, _graph_of(module, own), {}, 8, runtime)
+        for name in own["inputs"]:
+            planner.bits = {name: 8}
+            keys = {node.meta["key"] for node in planner.integer_tensors()}
+            needed[f"{part}.{name}".lstrip(".")] |= {
+                f"{part}.{on_grid[key]}".lstrip(".") for key in keys & on_grid.keys()
+            }
+    return needed
 
 
 def placement_of(model: nn.Module) -> Placement:

@@ -12,6 +12,7 @@ from paring.formats import unstructured
 from paring.formats.nm import Pattern, nm_mask, require_pattern
 from paring.graph.inputs import Inputs
 from paring.graph.loaders import model_inputs, reading_of
+from paring.graph.weights import TABLES
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer, masked_layers
 from paring.layers.computed import originals_of
@@ -34,7 +35,7 @@ def prunable_layers(
     """The layers to prune, with a shared weight listed once. The others are noted as skipped."""
     layers = adopt(model, example_input)
     chosen = select(model, layers, "prune", exclude=exclude, layer_types=layer_types)
-    for name in [name for name, layer in chosen.items() if isinstance(layer, nn.Embedding) and layer_types is None]:
+    for name in [name for name, layer in chosen.items() if isinstance(layer, TABLES) and layer_types is None]:
         note_skipped(model, name, "prune", "an embedding is pruned only if layer_types names it")
         del chosen[name]
     spared = {id(layer.parameter): name for name, layer in layers.items() if name not in chosen}
@@ -43,7 +44,7 @@ def prunable_layers(
         if (inputs := layer.raw_weight.shape[1]) < min_inputs:
             note_skipped(model, name, "prune", f"input channels per group: {inputs}, fewer than m={min_inputs}")
         elif (other := spared.get(id(layer.parameter))) is not None:
-            kind = "embedding" if isinstance(layers[other], nn.Embedding) else "excluded layer"
+            kind = "embedding" if isinstance(layers[other], TABLES) else "excluded layer"
             note_skipped(model, name, "prune", f"it shares its weight with an {kind}")
         elif layer.twin is None:
             result[name] = layer

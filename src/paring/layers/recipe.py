@@ -37,6 +37,23 @@ class QuantizerEntry(TypedDict):
     window: NotRequired[list[float]]
 
 
+class FactorGroup(TypedDict):
+    """Tensors that the file holds divided by one factor for each channel. See `layers.factor_groups`."""
+
+    channels: int
+    quantizers: list[str]
+    writers: list[str]
+    """The layers that divide their outputs by the factors."""
+    readers: list[str]
+    """The layers that multiply their weights by them."""
+    dividing: list[str]
+    """The quantizers that get the true values, and divide them."""
+    restoring: list[str]
+    """The quantizers that multiply their result, for a float operator."""
+    declined: NotRequired[bool]
+    """The factors are not worth the time that they cost, so they stay one."""
+
+
 class Placement(TypedDict):
     """A quantizer is named by its path in the model, and a tensor by its node's key."""
 
@@ -52,6 +69,7 @@ class Placement(TypedDict):
     """The modules that are traced each by itself, where the whole model cannot be. Their names lead their keys."""
     opened: NotRequired[bool]
     """The activations inside folded norms, as timm has them, are nodes of the graph."""
+    factor_groups: NotRequired[list[FactorGroup]]
 
 
 class QuantEntry(TypedDict):
@@ -69,6 +87,8 @@ class QuantEntry(TypedDict):
     """The layers that have smoothing factors."""
     float_layers: NotRequired[int]
     """How many of the first layers were left to compute in float."""
+    widened: NotRequired[list[str]]
+    """The layers that compute in float by a measurement of their damage or their time."""
 
 
 class Recipe(TypedDict, total=False):
@@ -122,5 +142,5 @@ def note_skipped(model: nn.Module, name: str, method: str, reason: str) -> None:
     _note(model, "skipped", Note(name=name, method=method, reason=reason))
 
 
-def note_fallback(model: nn.Module, name: str, reason: str) -> None:
-    _note(model, "remarks", Note(name=name, method="prune", reason=reason))
+def note_fallback(model: nn.Module, name: str, reason: str, *, method: str = "prune") -> None:
+    _note(model, "remarks", Note(name=name, method=method, reason=reason))

@@ -7,7 +7,7 @@ from typing import TypeVar
 from torch import nn
 
 from paring.errors import NothingToDoError, ParingError, name_some, require_choice
-from paring.graph.weights import TurnedLinear
+from paring.graph.weights import TABLES, TurnedLinear
 from paring.layers.compressed import COMPRESSED_TYPES, CompressedLayer, CompressedMatrix
 from paring.layers.coverage import EXCLUDED, UNSELECTED
 from paring.layers.recipe import note_skipped, recipe_of
@@ -32,7 +32,7 @@ def matching(model: nn.Module, globs: Collection[str], option: str) -> set[str]:
     known = names + [entry["name"] for entry in recipe.get("skipped", []) if entry["method"] == "all"]
     layers = {name: model.get_submodule(name) for name in names}
     owners = {name: name.rpartition(".")[0] for name, layer in layers.items() if isinstance(layer, CompressedMatrix)}
-    computing = [name for name in names if not isinstance(layers[name], nn.Embedding)]
+    computing = [name for name in names if not isinstance(layers[name], TABLES)]
     found: set[str] = set()
     for glob in [globs] if isinstance(globs, str) else globs:
         ends = {"@first": computing[:1], "@last": computing[-1:]}

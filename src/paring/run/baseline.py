@@ -18,7 +18,7 @@ from paring.config.defaults import defaults_of
 from paring.config.schema import Config
 from paring.errors import ParingError
 from paring.files import write_bytes
-from paring.graph.calls import call, evaluating
+from paring.graph.calls import call, copy_of, evaluating
 from paring.graph.layouts import faster_layout
 from paring.layers.folds import reestimate_bn
 from paring.reports.terminal import say
@@ -118,7 +118,8 @@ def dense_baseline(job: Job, before_training: Callable[[nn.Module], None] = lamb
         _require_fit(job, model)
         # A language model has too many logits to hold.
         if "val" not in data.unlabelled and data.task["kind"] != "causal_lm":
-            check_given_weights(model.to(job.device), data, job.task())
+            faster_layout(trial := copy_of(model).to(job.device), data.example)
+            check_given_weights(trial, data, job.task())
         return model.cpu()
     data.require_labels(
         "train", "training a baseline", "give weights=, or baseline.epochs=0 if the model comes trained"

@@ -14,6 +14,7 @@ from paring.config.language import ships_as_folder
 from paring.config.schema import choice_in
 from paring.config.validation import methods_in
 from paring.errors import HopelessError, NothingScoredError, ParingError, ParingWarning
+from paring.graph.axes import of_size
 from paring.graph.calls import call, copy_of
 from paring.layers.adoption import adopt
 from paring.layers.macs import layer_macs
@@ -25,7 +26,6 @@ from paring.run.shipping.files import dense_file, exporting, write_plain
 from paring.run.storage.folder import RunFolder
 from paring.run.training.module import set_training_mode
 from paring.seeding import kept_generators
-from paring.trees import first_tensor
 
 _MANY_STEPS = 200
 _MANY_MACS = 5e12  # over all the samples that the run passes forward; a minute or two on one core
@@ -40,7 +40,7 @@ def _is_long(job: Job, model: nn.Module, untrained: bool) -> bool:
     steps += data.batch_count("train") * config["baseline"]["epochs"] if untrained else 0
     samples = min(config["calibration"]["samples"], data.size("train")) * 3
     samples += 3 * steps * data.size("train") // data.batch_count("train")
-    macs = layer_macs(model, data.typical)[1] / len(first_tensor(data.typical))
+    macs = layer_macs(model, of_size(model, data.typical, 1))[1]
     return steps >= _MANY_STEPS or macs * samples >= _MANY_MACS
 
 

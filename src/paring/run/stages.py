@@ -6,7 +6,7 @@ Each stage starts from `last.ckpt` and ends by writing it, so a fresh run and a 
 import tempfile
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from functools import partial, reduce
@@ -209,6 +209,15 @@ def _train(job: Job, logger: Logger, shard: Shard, trial: TrialOrder | None = No
     fit(module, data, settings, callbacks, seed=seed, checkpoint=resume_from, **place)
 
 
+def _in_structure_of(final: Mapping[str, Tensor], live: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return a checkpoint's `live` tensors for the model whose state is `final`, which supplies any that are new."""
+    state = {}
+    for name, tensor in final.items():
+        earlier = live.get(f"model.{name}")
+        state[f"model.{name}"] = earlier if earlier is not None and earlier.shape == tensor.shape else tensor
+    return state
+
+
 def _finish(job: Job) -> Checkpoint:
     """Add the weights that ship to the checkpoint, beside the live ones."""
     config, folder, data = job.config, job.folder, job.data
@@ -232,6 +241,8 @@ def _finish(job: Job) -> Checkpoint:
         finish(methods)
         section["seconds"] = section.get("seconds", 0.0) + time.perf_counter() - began
         live, final = checkpoint["state_dict"], packed(model)["state"]
+        # A method may have given the model other quantizers, which have no earlier values.
+        live = checkpoint["state_dict"] = _in_structure_of(final, live)
         evaluated = {name: tensor for name, tensor in final.items() if not tensor.equal(live[f"model.{name}"])}
         section.update({"recipe": recipe_of(model), "evaluated": evaluated, "finished": True})
         write_checkpoint(checkpoint, folder.checkpoint)

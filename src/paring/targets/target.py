@@ -27,6 +27,8 @@ class Runner(ABC):
     names: list[str]
     output_names: list[str]
     one_at_a_time: bool
+    keeps_samples_apart = False
+    """The first axis of every input and output is the batch, which may have any size."""
 
     @abstractmethod
     def run(self, feed: dict[str, Any]) -> list[Any]: ...

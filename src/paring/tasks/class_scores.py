@@ -26,6 +26,18 @@ def as_rows(logits: Tensor, axis: int) -> Tensor:
     return logits.movedim(axis, -1).reshape(-1, logits.shape[axis])
 
 
+def are_probabilities(scores: Tensor) -> bool:
+    """Return whether the scores along the last axis have been through a softmax already."""
+    return bool((scores >= 0).all() and ((scores.sum(-1) - 1).abs() < 1e-3).all())
+
+
+def log_probabilities(rows: Tensor) -> Tensor:
+    """Return finite log probabilities, for [positions, classes] of logits or of probabilities."""
+    if are_probabilities(rows):
+        return rows.clamp_min(1e-12).log()
+    return rows.log_softmax(1).nan_to_num(-100.0, neginf=-100.0)
+
+
 def labelled_rows(output: Any, labels: Tensor) -> tuple[Tensor, Tensor]:
     """The scores [positions, classes] and label of each position that has one. The labels tell the class axis.
 

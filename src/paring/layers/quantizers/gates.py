@@ -17,11 +17,30 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 WINDOWS = {"silu": [-7.0, math.inf], "hardswish": [-3.0, math.inf], "hardsigmoid": [-3.0, 3.0], "sigmoid": [-7.0, 7.0]}
 """Outside these a function is flat, to within 0.007, so its input needs no levels there."""
+FACTOR_LEVELS = 255
+"""A channel's factor is a whole number of 255ths, up to 1, so that an integer multiplication can undo it."""
+GATE_STEPS = {"silu": 0.05, "hardswish": 6 / GATE_LEVELS}
+GATE_ZERO = 128
+"""Where channels have factors, the true values are rounded to these steps, around this level, to make the gate.
+
+SiLU's gate rounds to 0 or 1 beyond 6.3, and hard-swish's levels are its gate.
+"""
 
 
-def gated(function: str, x: Tensor) -> Tensor:
+def along_channels(values: Tensor, x: Tensor) -> Tensor:
+    """Shape a value for each channel to broadcast over `x`, which is [batch, channels, ...]."""
+    return values.reshape(-1, *[1] * (x.dim() - 2))
+
+
+def gated(function: str, x: Tensor, *, has_factors: bool = False) -> Tensor:
     if function == "hardsigmoid":
         return F.hardsigmoid(x)
-    gate = torch.sigmoid(x) if function == "silu" else F.hardsigmoid(x)
+    source = x
+    if has_factors:
+        step = torch.full((), GATE_STEPS[function], device=x.device)
+        source = fake_quantize(x, step, -GATE_ZERO, GATE_LEVELS - GATE_ZERO)
+        if function == "hardswish":
+            return x * ((source / step + GATE_ZERO) / GATE_LEVELS).to(x.dtype)
+    gate = torch.sigmoid(source) if function == "silu" else F.hardsigmoid(source)
     scale = torch.full((), 1 / GATE_LEVELS, device=x.device)
     return x * fake_quantize(gate, scale, 0, GATE_LEVELS).to(x.dtype)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from paring.errors import ParingError
 from paring.formats.integers import MIN_SCALE, fake_quantize, levels
 from paring.formats.numbers import FP8_MAX
-from paring.layers.quantizers.gates import FUNCTIONS, gated
+from paring.layers.quantizers.gates import FUNCTIONS, along_channels, gated
 from paring.recomputation import repeatable
 
 RULES = ("abs_max", "moving_average_abs_max", "learned", "fixed")
@@ -147,9 +147,17 @@ class ActivationQuantizer(Quantizer):
     with a `function` that of the SiLU, hard-swish or hard sigmoid. Values outside `window` do not widen the range.
 
     An `asymmetric` one gives a signed tensor a zero point. Calibration sets it, and training moves the scale alone.
+
+    With `factors`, the grid holds each channel divided by its own factor. The result is multiplied by it again, so
+    that only the exported graph carries the divided values.
     """
 
     zero_point: Tensor
+    factors: Tensor
+    has_factors = False
+    """It has `factors`, and they are not all one."""
+    factor_gain = 1.0
+    """How many times as much noise calibration expected without them. It is not saved."""
     asymmetric = False
     function: str | None = None
     window: list[float] | None = None
@@ -183,8 +191,17 @@ class ActivationQuantizer(Quantizer):
         self.zero = min(max(math.ceil(top * -low / (high - low)), 1), top - 1)
         self.zero_point.fill_(self.zero)
 
+    def open_factors(self, channels: int) -> None:
+        self.register_buffer("factors", torch.ones(channels, device=self.flags.device))
+
+    def set_factors(self, factors: Tensor) -> None:
+        self.factors.copy_(factors)
+        self.has_factors = bool((factors != 1).any())
+
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
+        if "factors" in self._buffers:
+            self.set_factors(self.factors)
         if self.asymmetric:
             self.zero = int(self.zero_point)
 
@@ -202,11 +219,20 @@ class ActivationQuantizer(Quantizer):
         return x if self.window is None else x.clamp(*self.window)
 
     def peak(self, x: Tensor) -> Tensor:
+        x = x.detach()
+        if self.has_factors:
+            others = (0, *range(2, x.dim()))
+            return self.range_for(self.within(torch.stack([x.amin(others), x.amax(others)]).float()) / self.factors)
+        every = tuple(range(x.dim()))
+        return self.range_for(self.within(torch.stack([x.amin(every), x.amax(every)]).float()))
+
+    def range_for(self, values: Tensor) -> Tensor:
+        """Return the range, which is the scale times the highest level, with which the grid holds all of `values`."""
+        least, most = values.amin(), values.amax()
         if self.asymmetric and self.signed:
-            every, (low, high) = tuple(range(x.dim())), self.bounds
-            least, most = (self.within(end.float()) for end in (x.detach().amin(every), x.detach().amax(every)))
+            low, high = self.bounds
             return torch.maximum(most, least * (high / low))
-        peak = super().peak(self.within(x))
+        peak = torch.maximum(most, -least if self.signed else torch.zeros_like(most))
         return peak if self.ceiling is None else peak.clamp_max(self.ceiling)
 
     def scale(self, x: Tensor | None = None) -> Tensor:
@@ -217,14 +243,26 @@ class ActivationQuantizer(Quantizer):
             return scale
         return scale.clamp_max(self.ceiling / self.bounds[1])
 
-    def forward(self, x: Tensor) -> Tensor:
+    def unrounded(self, x: Tensor) -> Tensor:
+        """Return what the float model has in this place: `x`, after any activation that the quantizer stands for."""
         if self.function is not None:
-            x = gated(self.function, x) if self.active else FUNCTIONS[self.function](x)
-        if not self.active:
-            return x if self.ceiling is None else x.clamp(0, self.ceiling)
+            x = FUNCTIONS[self.function](x)
+        if self.ceiling == math.inf:
+            return x.relu()
+        return x if self.ceiling is None else x.clamp(0, self.ceiling)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.simulated(x) if self.active else self.unrounded(x)
+
+    def simulated(self, x: Tensor) -> Tensor:
+        """Return what the integer runtime has in this place."""
+        if self.function is not None:
+            x = gated(self.function, x, has_factors=self.has_factors)
         with repeatable(x, self if self.rule == "moving_average_abs_max" else None):
             self.observe(x)
             scale = self.scale(x)
+        if self.has_factors:
+            scale = scale * along_channels(self.factors, x)
         rounded = self.rounded_with(x, scale, rectify=self.ceiling is not None)
         stays = x.dtype == torch.float32 or not x.is_floating_point() or torch.is_autocast_enabled(x.device.type)
         return rounded if stays else rounded.to(x.dtype)

@@ -15,6 +15,7 @@ from paring.graph.channels.read_weights import read_layers
 from paring.graph.channels.ties import FIXED_WIDTH
 from paring.graph.channels.trials import verdicts
 from paring.graph.inputs import Inputs
+from paring.graph.weights import TABLES
 from paring.layers.adoption import adopt
 from paring.layers.macs import layer_macs
 from paring.layers.masks import keep_zeros
@@ -57,7 +58,7 @@ def cuttable_groups(
     blocked = {name: reason for root, reason in reasons.items() for name in producers[root]}
     tracked = {name for names in producers.values() for name in names}
     for name, layer in layers.items():
-        if name not in tracked and not isinstance(layer, nn.Embedding) and not name.endswith("out_proj"):
+        if name not in tracked and not isinstance(layer, TABLES) and not name.endswith("out_proj"):
             plain = width_of(layer, "out") is not None and not layer.exposed
             blocked[name] = FIXED_WIDTH if plain else "its weight is recurrent, computed, or read by its parent"
     for name, reason in blocked.items():

@@ -1,6 +1,8 @@
 """`quant=ptq`: quantization after training."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from paring.callbacks.options import GRID_REHEARSAL, Grids, grid_keywords
 from paring.options import option
@@ -14,6 +16,12 @@ class PtqOptions(Grids):
         "`auto` does so while it calibrates, if that loses as little; `nearest`",
     )
     bias_correction: bool = option(False, doc="Move the mean of each channel's rounding error into its bias")
+    max_divergence: Annotated[float, Field(gt=0)] | None = option(
+        None,
+        doc="[How far](../export.md#precision-follows-damage-and-time) the model may move from the float one, on "
+        "held-out samples; null: it is not measured",
+        keyword=float | None,
+    )
 
 
 register(
@@ -24,6 +32,12 @@ register(
         f"{__name__}.callback.PTQ",
         training="none",
         keywords=grid_keywords,
-        rehearsal={**GRID_REHEARSAL, "rounding": "nearest", "calibration": "minmax", "bias_correction": False},
+        rehearsal={
+            **GRID_REHEARSAL,
+            "rounding": "nearest",
+            "calibration": "minmax",
+            "bias_correction": False,
+            "max_divergence": None,
+        },
     )
 )

@@ -1,8 +1,17 @@
 """Calibrating and rounding when training ends."""
 
+import math
+import warnings
+from collections.abc import Sequence
+from functools import partial
+
+from paring.calibration.damage import HeldOut, divergence_for, set_aside
 from paring.calibration.ranges import calibrate
-from paring.calibration.rounding import calibrate_and_round, round_in_turn, round_weights, rounds_in_one_pass
+from paring.calibration.rounding import OnePassRounding, round_in_turn, round_weights, rounds_in_one_pass
 from paring.callbacks.grids import LateQuantization
+from paring.errors import ParingWarning
+from paring.graph.inputs import Inputs
+from paring.layers.grids import in_float
 from paring.methods.ptq import PtqOptions
 
 
@@ -12,20 +21,42 @@ class PTQ(LateQuantization[PtqOptions]):
     declared = PtqOptions
 
     def finish(self) -> None:
+        model, options, most = self.model, self.options, self.options.max_divergence
+        batches, held_out = self.context.inputs, None
+        if most is not None:
+            rest, others = set_aside(batches)
+            if self.may_widen():  # otherwise the measurement decides nothing, and calibration gets every sample
+                batches = rest
+            with in_float(model):
+                held_out = HeldOut(model, others, divergence_for(self.context.task))
+        one_pass = OnePassRounding(options.calibration, options.percentile, bias_correction=options.bias_correction)
+        distance = self.choose_precision(partial(self._fit, batches, one_pass), held_out, most or math.inf)
+        if held_out is not None and most is not None and distance > most:
+            self._warn_of(f"a {held_out.divergence.name} of {distance:.3g}")
+
+    def _fit(self, batches: Sequence[Inputs], one_pass: OnePassRounding) -> None:
         model, context, options = self.model, self.context, self.options
         if options.rounding == "auto" and rounds_in_one_pass(model):
-            ranges = options.calibration, options.percentile
-            calibrate_and_round(model, context.inputs, *ranges, bias_correction=options.bias_correction)
+            one_pass(model, batches)
             return
-        calibrate(model, context.inputs, method=options.calibration, percentile=options.percentile)
+        calibrate(model, batches, method=options.calibration, percentile=options.percentile)
         if options.rounding == "gptq":
-            round_weights(model, context.inputs, bias_correction=options.bias_correction)
+            round_weights(model, batches, bias_correction=options.bias_correction)
         elif options.rounding != "nearest" or options.bias_correction:
             round_in_turn(
                 model,
-                context.inputs,
+                batches,
                 rounding=options.rounding != "nearest",
                 bias_correction=options.bias_correction,
                 scratch=context.scratch,
                 progress=context.progress,
             )
+
+    def _warn_of(self, distance: str) -> None:
+        found = f"quantization leaves {distance} from the float model"
+        found += f", above quant.max_divergence={self.options.max_divergence:g}"
+        if self.may_widen():
+            advice = "Try quant=qat, more calibration.samples, or quant.exclude for the layers that matter most"
+        else:
+            advice = "The widths are as you set them. Leave them unset for Paring to widen what does the harm"
+        warnings.warn(f"{found}. {advice}.", ParingWarning, stacklevel=1)

@@ -5,12 +5,13 @@ import json
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from paring.config.schema import Config
 from paring.data.batches import Data
@@ -36,13 +37,14 @@ from paring.run.storage.provenance import environment
 from paring.run.storage.records import FORMAT
 from paring.run.stored import compressed_model, unpacked
 from paring.run.training.trainer import device_name, world_size
-from paring.targets.target import Timing
-from paring.tasks import part_of
+from paring.targets.target import Runner, Timing
+from paring.tasks import imitates, part_of
 from paring.tasks.pairs import class_scores, paired_drop, points_lost, scores_by_block
 from paring.tasks.task import evaluate
 from paring.trees import map_tensors, tensors_in
 
 _MOST_CLIPPED = 0.2
+_CACHED_VALUES = 200_000  # of the input, for each thread: one image of 224 pixels
 _ALSO_KEPT = ("accuracy", "snr", "cosine", "map50", "map_small", "map_medium", "map_large")
 """Beside the metric, where the task gives them."""
 
@@ -50,6 +52,24 @@ _ALSO_KEPT = ("accuracy", "snr", "cosine", "map50", "map_small", "map_medium", "
 def _sizes(path: Path) -> dict[str, int]:
     content = path.read_bytes()
     return {"bytes": len(content), "zipped_bytes": len(zlib.compress(content))}
+
+
+def _in_pieces(job: Job, file: Runner) -> Callable[[Any], Any]:
+    """Return the file's `predict`, which takes a large batch a few samples at a time, so that they stay in the cache.
+
+    With ranges that are found on each batch, the result would depend on that, so the batch then stays whole.
+    """
+    if not file.keeps_samples_apart or job.config["quant"].get("activation_quantize_type") == "abs_max":
+        return file.predict
+
+    def predict(inputs: Any) -> Any:
+        if not isinstance(inputs, Tensor):
+            return file.predict(inputs)
+        samples = max(_CACHED_VALUES * torch.get_num_threads() // inputs[0].numel(), 1)
+        pieces = [file.predict(piece) for piece in inputs.split(samples)]
+        return {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
+
+    return predict
 
 
 class _Recomputed:
@@ -170,11 +190,14 @@ def export_and_measure(job: Job, checkpoint: Checkpoint) -> tuple[Summary, Histo
     with exporting(f"\nThe trained model is safe in {folder.checkpoint}"):
         files = write_files(job, model, dense_path := dense_file(job, dense))
         progress(1, 4)
+        zipping = ThreadPoolExecutor(1)  # zlib releases the GIL
+        sizes = zipping.map(_sizes, (dense_path, files.plain))
+        zipping.shutdown(wait=False)
         file, dense_export = target.open(path := files.plain), target.open(dense_path)
-        shipped, dense_shipped = (_outputs(job, session.predict) for session in (file, dense_export))
+        shipped, dense_shipped = (_outputs(job, _in_pieces(job, session)) for session in (file, dense_export))
     progress(2, 4)
     validation = {
-        stage: evaluate(task, (session.predict(x) for x, _ in data.evaluation("val")), _targets(data, "val"))[
+        stage: evaluate(task, (_in_pieces(job, session)(x) for x, _ in data.evaluation("val")), _targets(data, "val"))[
             task.metric.name
         ]
         for stage, session in (("dense", dense_export), ("exported", file))
@@ -182,13 +205,16 @@ def export_and_measure(job: Job, checkpoint: Checkpoint) -> tuple[Summary, Histo
     }
     targets = _targets(data, "test")
     compressed = _torch_scores(job, model, targets, shipped)
-    original = _torch_scores(job, dense, targets, dense_shipped)
+    agreements = {path.name: compressed["agreement"]}
+    if settings["min_agreement"] is not None:  # the dense file has passed its own check, on fewer samples
+        agreements["the dense export"] = _torch_scores(job, dense, targets, dense_shipped)["agreement"]
     exported, baseline = evaluate(task, shipped, targets, dense_shipped), evaluate(task, dense_shipped, targets)
+    dense_sizes, file_sizes = sizes  # which must be done before anything is timed
     progress(3, 4)
     dense_times, times = _timed(job, of_size(model, sample, settings["latency_batch"]), dense_path, files)
     progress(4, 4)
 
-    for name, share in ((path.name, compressed["agreement"]), ("the dense export", original["agreement"])):
+    for name, share in agreements.items():
         if share < (settings["min_agreement"] or 0):
             _warn(f"{name} agrees with PyTorch on only {share:.2%} of the test samples, below export.min_agreement")
     labelled = "test" not in data.unlabelled
@@ -229,7 +255,7 @@ def export_and_measure(job: Job, checkpoint: Checkpoint) -> tuple[Summary, Histo
         "dense": {
             **scored(baseline),
             "macs": layer_macs(dense, example)[1],
-            **_sizes(dense_path),
+            **dense_sizes,
             **dense_times,
         },
         "compressed": {
@@ -243,7 +269,7 @@ def export_and_measure(job: Job, checkpoint: Checkpoint) -> tuple[Summary, Histo
             "agreement": compressed["agreement"],
             "dense_agreement": exported["agreement"],
             "divergence": exported["divergence"],
-            **_sizes(path),
+            **file_sizes,
             "packed_bytes": (files.packed or path).stat().st_size,
             **times,
             **_load_costs(files),
@@ -282,7 +308,7 @@ def export_and_measure(job: Job, checkpoint: Checkpoint) -> tuple[Summary, Histo
     if files.written.graph_shapes is not None:
         summary["file"]["graph_shapes"] = files.written.graph_shapes
     skills = (task.skill(dense_shipped, targets), task.skill(shipped, targets)) if labelled else None
-    summary["objections"] = objections_to(summary, skills)
+    summary["objections"] = objections_to(summary, skills, has_labels=not imitates(data.task))
     if not data.has_classes:
         del summary["classes"], summary["class_counts"]
     return summary, monitor["history"]

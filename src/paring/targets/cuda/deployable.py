@@ -33,7 +33,7 @@ def _product_of(layer: CompressedLayer) -> Product:
     if scale is not None and source is not None and source.active:
         scales, input_scale = per_row(scale, weight).expand(len(weight), 1), source.scale()
         levels = layer.smoothed(weight) / scales
-        factors = layer.unsmoothed(input_scale.reciprocal())
+        factors = (input_scale if layer.smoothing is None else input_scale * layer.smoothing).reciprocal()
         grid = Grid(source.format, ROUNDINGS[source.format](levels), factors, source.bounds, scales[:, 0] * input_scale)
     sparse = layer.live_mask is not None and check_sparsity(weight, 2, 4)
     return Product(weight, None if bias is None else bias.detach(), grid, sparse)

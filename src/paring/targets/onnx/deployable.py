@@ -10,14 +10,16 @@ from torch import Tensor, nn
 from paring.errors import require_choice
 from paring.graph.calls import copy_of
 from paring.graph.inputs import Inputs
+from paring.graph.weights import TABLES
 from paring.layers.compressed import CompressedLayer, Deployed, compressed_layers, per_row
+from paring.layers.grids import never_saturates
 from paring.layers.norm import norm_scale
 from paring.layers.placement import placement_of
 from paring.layers.plain import folded_copy
-from paring.layers.quantizers.gates import GATE_LEVELS, gated
+from paring.layers.quantizers.gates import FACTOR_LEVELS, GATE_LEVELS, GATE_STEPS, GATE_ZERO, along_channels, gated
 from paring.layers.quantizers.groups import BlockQuantizer, spread
 from paring.layers.quantizers.tensors import ActivationQuantizer
-from paring.layers.recipe import runtime_of
+from paring.layers.recipe import recipe_of, runtime_of
 from paring.runtimes import RUNTIMES
 from paring.targets.onnx.operators import clip, dequantize_linear, quantize_linear
 
@@ -35,6 +37,10 @@ class StoredActivation(nn.Module):
     three: Tensor
     gate_step: Tensor
     sum_step: Tensor
+    factor_levels: Tensor
+    factor_step: Tensor
+    true_step: Tensor
+    gate_zero: Tensor
 
     def __init__(self, quantizer: ActivationQuantizer, *, requantizes: bool, zero_points: bool = True) -> None:
         super().__init__()
@@ -49,14 +55,29 @@ class StoredActivation(nn.Module):
             self.register_buffer(name, torch.tensor(level, dtype=dtype))
         if not self.dynamic:
             self.register_buffer("scale", quantizer.scale().clone())
+        self.has_factors = quantizer.has_factors
         if self.function is not None and not self.dynamic:
             scale = self.scale.clone() if self.function == "hardsigmoid" else torch.tensor(1 / GATE_LEVELS)
             constants = {"one": torch.ones((), dtype=dtype), "three": torch.tensor(3.0), "gate_step": scale}
             for name, constant in {**constants, "sum_step": 6 * scale}.items():
                 self.register_buffer(name, constant)
+        if self.function is not None and self.has_factors:
+            self.register_buffer("factor_levels", (quantizer.factors * FACTOR_LEVELS).round().to(dtype))
+            self.register_buffer("factor_step", torch.tensor(1 / FACTOR_LEVELS))
+            self.register_buffer("true_step", torch.tensor(GATE_STEPS[self.function]))
+            self.register_buffer("gate_zero", torch.tensor(GATE_ZERO, dtype=dtype))
+
+    def _true_levels(self, x: Tensor) -> Tensor:
+        """Undo the factors by an integer multiplication, onto a grid that spans the gate's slope."""
+        factors = dequantize_linear(along_channels(self.factor_levels, x), self.factor_step, self.low)
+        return quantize_linear(x * factors, self.true_step, self.gate_zero)
 
     def _gate(self, x: Tensor) -> Tensor:
         """Its levels. There is no integer hard sigmoid, but x + 3 saturates at 0 and 6 on a grid that ends there."""
+        if self.has_factors and self.function == "hardswish":
+            return self._true_levels(x)
+        if self.has_factors:
+            x = dequantize_linear(self._true_levels(x), self.true_step, self.gate_zero)
         if self.function == "silu":
             return quantize_linear(torch.sigmoid(x), self.gate_step, self.low)
         return quantize_linear(x + dequantize_linear(self.one, self.three, self.low), self.sum_step, self.low)
@@ -79,6 +100,43 @@ class StoredActivation(nn.Module):
         if self.dynamic:
             return x
         return dequantize_linear(quantize_linear(x, self.scale, self.zero_point), self.scale, self.zero_point)
+
+
+class Rescaled(nn.Module):
+    """A quantizer with a float multiplication for each channel before it, after it, or both."""
+
+    before: Tensor | None
+    after: Tensor | None
+
+    def __init__(self, quantizer: nn.Module, before: Tensor | None, after: Tensor | None) -> None:
+        super().__init__()
+        self.quantizer = quantizer
+        self.register_buffer("before", before)
+        self.register_buffer("after", after)
+
+    def forward(self, x: Tensor) -> Tensor:
+        result: Tensor = self.quantizer(x if self.before is None else x * along_channels(self.before, x))
+        return result if self.after is None else result * along_channels(self.after, x)
+
+    def restate(self, x: Tensor) -> Tensor:
+        result: Tensor = x if self.after is not None else self.quantizer.restate(x)  # type: ignore[operator]
+        return result
+
+
+def _rescaled(quantizer: ActivationQuantizer, stored: nn.Module | None, *, divides: bool, restores: bool) -> nn.Module:
+    """Return what takes the quantizer's place in a graph that carries each channel divided by its factor.
+
+    A stored one works on the divided values. One that calibration has left in float works on the true ones.
+    """
+    factors = quantizer.factors.clone()
+    if stored is not None:
+        return Rescaled(stored, factors.reciprocal() if divides else None, factors if restores else None)
+    return Rescaled(quantizer, None if divides else factors, None if restores else factors.reciprocal())
+
+
+def _divided(deployed: Deployed, factors: Tensor) -> Deployed:
+    """Divide the layer's output channels by `factors`. Its scales take them, so its integers stay as they are."""
+    return Deployed(*(None if part is None else part / per_row(factors, part) for part in deployed))  # type: ignore[arg-type]
 
 
 def _zero_points(layer: CompressedLayer, quantizer: BlockQuantizer) -> tuple[Tensor, torch.dtype]:
@@ -201,6 +259,8 @@ def _weight_type(layer: CompressedLayer, source: nn.Module | None, storage: str,
         return torch.int16
     if not (source or layer.exposed) or layer.float_bias:  # no integer product, or none on x86
         return torch.int8
+    if never_saturates(layer):
+        return torch.int8
     largest = 255
     if isinstance(source, StoredActivation | ActivationQuantizer):
         largest = source.bounds[1] - source.bounds[0]
@@ -227,18 +287,24 @@ def deployable(model: nn.Module, example: Inputs, weight_storage: str = "portabl
     layers = compressed_layers(twin)
     weights = {layer: layer.deployed() for layer in layers.values()}
     plan, zero_points = placement_of(twin), RUNTIMES[runtime_of(twin)].zero_points
+    smoothed = [layers[name] for name in recipe_of(twin).get("quant", {}).get("smoothed", ())]
     stored: dict[nn.Module | None, nn.Module | None] = {}
-    for path in plan["quantizers"]:
-        quantizer = twin.get_submodule(path)
-        assert isinstance(quantizer, ActivationQuantizer)
+    originals: dict[str, Any] = {path: twin.get_submodule(path) for path in plan["quantizers"]}
+    for path, quantizer in originals.items():
         if quantizer.active:
             requantizes = bool(plan["tensors"]) and path not in plan["tensors"].values()
             stored[quantizer] = replacement = StoredActivation(
                 quantizer, requantizes=requantizes, zero_points=zero_points
             )
             twin.set_submodule(path, replacement)
+    for group in plan.get("factor_groups", ()):
+        for path in group["quantizers"] if originals[group["quantizers"][0]].has_factors else ():
+            ends = {"divides": path in group["dividing"], "restores": path in group["restoring"]}
+            twin.set_submodule(path, _rescaled(originals[path], stored.get(originals[path]), **ends))
+        for name in group["writers"]:
+            weights[layers[name]] = _divided(weights[layers[name]], originals[group["quantizers"][0]].factors)
     for layer, deployed in sorted(weights.items(), key=lambda entry: entry[0].twin is not None):
-        if isinstance(layer, nn.Embedding):
+        if isinstance(layer, TABLES):
             vars(layer)["_run"] = partial(_look_up, layer)
             if layer.twin is not None:
                 layer.link("stored", layer.twin.get_submodule("stored"))
@@ -248,8 +314,8 @@ def deployable(model: nn.Module, example: Inputs, weight_storage: str = "portabl
         layer.link("input_quantizer", source)
         layer.stored = StoredWeights(deployed, _weight_type(layer, source, weight_storage, runtime_of(twin)), layer)
         layer.link("deployed", layer.stored)
-        if layer.smoothing is not None and deployed.weight_scale is not None:
-            layer.register_buffer("unsmoothing", layer.smoothing.reciprocal())
+        if layer in smoothed and deployed.weight_scale is not None:
+            layer.register_buffer("unsmoothing", layer.input_smoothing().reciprocal())
             vars(layer)["quantized_input"] = partial(_smoothed_input, layer)
         if isinstance(layer, nn.MultiheadAttention) and source is not None:
             layer.thirds = nn.ModuleList(layer.stored.third(index) for index in range(3))

@@ -17,6 +17,7 @@ from paring.targets.onnx.graph_edits import Additions, attributes_of, set_nodes
 PREFIX = "w_"
 _LARGE = 2**17  # weights, from which reading fewer bytes makes a product faster
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_ARITHMETIC = (*_LAYERS, "Add", "Mul", "Relu", "Clip", "HardSwish", "Sigmoid", "Gelu", "GlobalAveragePool")
 _REARRANGING = ("Slice", "Gather", "Unsqueeze")  # for a recurrent layer, or an embedding
 
 
@@ -58,7 +59,29 @@ def _is_plain_product(node: onnx.NodeProto) -> bool:
     return node.op_type == "Gemm" and usual | attributes_of(node) == usual | {"transB": 1}
 
 
+def _drop_idle_guards(graph: onnx.GraphProto) -> None:
+    """Remove each Max that keeps a float layer from being quantized, where no integers could reach that layer anyway.
+
+    It would take a pass over the tensor, and two changes of its layout.
+    """
+    values = {tensor.name: tensor for tensor in graph.initializer}
+    values |= {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
+    floats = {value.name for value in graph.input} | {n.output[0] for n in graph.node if n.op_type in _ARITHMETIC}
+    quantized = {node.input[0] for node in graph.node if node.op_type == "QuantizeLinear"}
+    unguarded = {}
+    for node in graph.node:
+        floor = values.get(node.input[-1]) if node.op_type == "Max" and len(node.input) == 2 else None
+        is_guard = floor is not None and numpy_helper.to_array(floor).tolist() == float(np.finfo(np.float32).min)
+        if is_guard and node.input[0] in floats - quantized and all(node.output[0] != y.name for y in graph.output):
+            unguarded[node.output[0]] = node.input[0]
+    for node in graph.node:
+        node.input[:] = [unguarded.get(name, name) for name in node.input]
+    if unguarded:
+        set_nodes(graph, [node for node in graph.node if node.output[0] not in unguarded])
+
+
 def speed_up_float_layers(graph: onnx.GraphProto) -> None:
+    _drop_idle_guards(graph)
     constants = {tensor.name: tensor for tensor in graph.initializer}
     dequantized = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
     users = defaultdict(list)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import platform
 import time
@@ -50,6 +51,10 @@ class Kernel:
     transposed: bool = False
     weight_type: str = "float32"
     """`int8` or `uint8` for a layer that runs on integers."""
+    gate: str = ""
+    """`silu` or `hardswish`, if one follows a conv."""
+    factors: bool = False
+    """A conv's output is multiplied by a factor for each channel."""
 
     def resized(self, side: str, width: int) -> "Kernel":
         if self.groups == self.inputs == self.outputs > 1:
@@ -59,6 +64,17 @@ class Kernel:
     @property
     def shape(self) -> tuple[int, ...]:
         return self.positions[0], self.inputs, *self.positions[1:]
+
+    @property
+    def written(self) -> int:
+        """The number of values in the output, less the effect of padding."""
+        strides = math.prod(self.strides)
+        positions = math.prod(self.positions)
+        return self.outputs * (positions * strides if self.transposed else -(-positions // strides))
+
+    @property
+    def macs(self) -> int:
+        return self.written * self.inputs // self.groups * math.prod(self.window)
 
 
 def kernels_of(model: nn.Module, example: Inputs) -> dict[str, list[Kernel]]:
@@ -91,6 +107,19 @@ def _file(kernel: Kernel) -> bytes:
     def rounded(name: str) -> str:
         return new.node("DequantizeLinear", new.node("QuantizeLinear", name, *grid), *grid) if integer else name
 
+    def constant(values: Any) -> str:
+        return new.node("DequantizeLinear", new.constant(values, np.uint8), *grid)
+
+    def after_conv(x: str) -> str:
+        """Add the operators that the export writes for the kernel's factors or its gate."""
+        if kernel.factors:
+            return rounded(new.node("Mul", x, constant(np.full((kernel.outputs, *[1] * len(kernel.window)), 9))))
+        if kernel.gate == "silu":
+            return rounded(new.node("Mul", x, rounded(new.node("Sigmoid", x))))
+        if kernel.gate == "hardswish" and integer:
+            return rounded(new.node("Mul", x, rounded(new.node("Add", x, constant(60)))))
+        return new.node("HardSwish", x) if kernel.gate else x
+
     ends = (kernel.inputs, kernel.outputs) if kernel.transposed else (kernel.outputs, kernel.inputs)
     source = new.node("DequantizeLinear", "x", *grid) if integer else "x"
     for _ in range(_COPIES):
@@ -105,7 +134,7 @@ def _file(kernel: Kernel) -> bytes:
             layout: dict[str, Any] = {"strides": kernel.strides, "dilations": kernel.dilations, "pads": pads}
             operator = "ConvTranspose" if kernel.transposed else "Conv"
             result = rounded(new.node(operator, source, weight, group=kernel.groups, **layout))
-            result = rounded(new.node("GlobalAveragePool", result))
+            result = rounded(new.node("GlobalAveragePool", after_conv(result)))
         else:
             result = new.node("Gemm", source, weight, transB=1)
         graph.output.append(helper.make_tensor_value_info(result, TensorProto.FLOAT, None))

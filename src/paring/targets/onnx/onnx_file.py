@@ -14,7 +14,6 @@ from typing import Any
 import onnx
 import torch
 from onnx import numpy_helper
-from onnx_ir.passes.common import NameFixPass
 from torch import nn
 from torch.onnx._internal.exporter import _core
 from torch.onnx._internal.exporter._registration import ONNXRegistry
@@ -25,6 +24,7 @@ from paring.graph.axes import BATCH, Axes, DynamicAxes, output_names
 from paring.graph.branches import branch_on_values
 from paring.graph.calls import call
 from paring.graph.inputs import Inputs
+from paring.graph.layouts import faster_layout
 from paring.layers.adoption import uncompiled
 from paring.layers.grids import quantizers_of
 from paring.layers.recipe import runtime_of
@@ -36,6 +36,7 @@ from paring.targets.onnx.engines import ENGINES, Engine
 from paring.targets.onnx.float_operators import fewest_needed, fusable_operators, known_to_be_wrong, leave_in_float
 from paring.targets.onnx.graph_edits import store_as_transposed_convs_read
 from paring.targets.onnx.operators import OPSET
+from paring.targets.onnx.simplification import simplify
 from paring.targets.onnx.stored_zeros import nonzeros_in
 from paring.targets.onnx.suppression import add_suppression
 from paring.targets.programs import (
@@ -49,15 +50,15 @@ from paring.targets.programs import (
     traced_example,
 )
 from paring.targets.target import ExportOptions, Runner
-from paring.trees import tensors_in
+from paring.trees import Call, tensors_in
 
 
 @cache
 def exporter() -> Callable[..., Any]:
     """`torch.onnx.export` builds its table of operators for each export, which is a third of a small one's time."""
     if "opset_version" not in inspect.signature(_core.export).parameters:  # an earlier torch
-        return torch.onnx.export
-    return partial(_core.export, registry=ONNXRegistry.from_torchlib(opset_version=OPSET), optimize=True)
+        return partial(torch.onnx.export, optimize=False)
+    return partial(_core.export, registry=ONNXRegistry.from_torchlib(opset_version=OPSET), optimize=False)
 
 
 def _scripted(entry: nn.Module, example: Inputs, **options: Any) -> onnx.ModelProto:
@@ -92,8 +93,8 @@ def _convert(stored: nn.Module, source: Source) -> tuple[onnx.ModelProto, list[S
         suspects = sizes_beyond_guards(program := captured(entry, source.axes), source.axes)
         with silenced():
             converted = exporter()(program, opset_version=OPSET, verbose=False, **names)
-        assert converted is not None
-        NameFixPass()(converted.model)  # an output may have the name of an operator's result, as `embedding` does
+            assert converted is not None
+            simplify(converted.model)
         return converted.model_proto, suspects
     except Exception as error:  # the forward is the user's code
         return _traced(entry, source.model, source.axes, names, first_line(error)), large_sizes(source.axes)
@@ -102,6 +103,7 @@ def _convert(stored: nn.Module, source: Source) -> tuple[onnx.ModelProto, list[S
 def _use_global_pooling(graph: onnx.GraphProto) -> None:
     """ONNX Runtime has an integer GlobalAveragePool, but no integer ReduceMean."""
     constants = {tensor.name: tensor for tensor in graph.initializer}
+    constants |= {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
     ranks = {value.name: len(value.type.tensor_type.shape.dim) for value in (*graph.value_info, *graph.input)}
     for position, node in reversed(list(enumerate(graph.node))):
         if node.op_type != "ReduceMean" or len(node.input) < 2 or node.input[1] not in constants:
@@ -214,6 +216,10 @@ def file_to_time(model: nn.Module, example: Inputs, runtime: str) -> bytes:
     return proto.SerializeToString()
 
 
+def _lone_tensor(inputs: Call) -> Inputs:
+    return inputs.args[0] if len(inputs.args) == 1 and not inputs.kwargs else inputs
+
+
 def write_onnx(
     model: nn.Module,
     example_input: Inputs,
@@ -241,6 +247,8 @@ def write_onnx(
     with kept_generators():
         source = Source.of(model, example_input, options.dynamic_axes, options.input_names)
         stored = around(deployable(source.model, source.axes.resized({BATCH: 2}), options.weight_storage)).eval()
+        if options.samples:  # the check runs the model on them, which for a conv network is faster channels-last
+            faster_layout(source.model, _lone_tensor(source.axes.resized({BATCH: 2})))
         draft, figures = Gate(source.model, source.axes, options, around=around).passed(draft_for)
     if (suppression := options.suppression) is not None:
         proto, outputs = onnx.load_from_string(draft.content), draft.file.predict(source.axes.example)

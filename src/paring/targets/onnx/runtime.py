@@ -11,6 +11,7 @@ from typing import Any
 import onnx
 import torch
 
+from paring.graph.axes import BATCH
 from paring.targets.target import Runner, Timing, in_turns
 from paring.trees import tensors_in
 
@@ -64,6 +65,7 @@ class Session(Runner):
             [value.name for value in side] for side in (inputs, self.session.get_outputs())
         )
         self.one_at_a_time = bool(inputs) and inputs[0].shape[:1] == [1]
+        self.keeps_samples_apart = all(port.shape[:1] == [BATCH] for port in (*inputs, *self.session.get_outputs()))
 
     def run(self, feed: dict[str, Any]) -> list[Any]:
         return list(self.session.run(None, feed))

@@ -55,6 +55,8 @@ class ModelFolder(Writer):
         self.digests: dict[str, str] = {}
         self.formats: dict[tuple[IntegerFormat, bool], list[str]] = {}
         """The layers of each format, with experts apart."""
+        self.packs_experts = True
+        """Experts load only if all are packed or none is."""
 
     def add(self, key: str, tensor: Tensor) -> None:
         if key not in self.digests:
@@ -68,10 +70,12 @@ class ModelFolder(Writer):
         self.add(f"{name}.weight", turned(layer, values).to(self.dtype) + 0.0)  # -0.0 would zip worse
         if not isinstance(weight, Coded):
             return
-        if not packs(layer, form := cast(IntegerFormat, weight.form)):
+        form, is_expert = cast(IntegerFormat, weight.form), hasattr(layer, "routed")
+        self.packs_experts &= not is_expert or packs(layer, form)
+        if not packs(layer, form) or (is_expert and not self.packs_experts):
             message = (
                 "transformers loads only plain linear layers in the compressed-tensors format, so others, such as "
-                "Conv1D, embeddings, Mamba's and asymmetric experts, are stored rounded but unpacked, "
+                "Conv1D, embeddings, Mamba's and experts with rounded inputs, are stored rounded but unpacked, "
                 "and are no smaller"
             )
             warnings.warn(message, ParingWarning, stacklevel=1)
@@ -91,7 +95,7 @@ class ModelFolder(Writer):
             if not form.symmetric:
                 parts["weight_zero_point"] = packing()(zeros, form.bits, packed_dim=0)
         self.tensors |= {f"{name}.{key}": part.cpu().contiguous() for key, part in parts.items()}
-        self.formats.setdefault((form, hasattr(layer, "routed")), []).append(name)
+        self.formats.setdefault((form, is_expert), []).append(name)
 
     def differences(self, loaded: nn.Module) -> list[str]:
         state = loaded.state_dict()

@@ -11,6 +11,7 @@ from paring.errors import ParingError
 from paring.formats.coded import Format
 from paring.formats.groups import Fp8Format, IntegerFormat
 from paring.graph.experts import EXPERT
+from paring.layers.recipe import note_fallback
 from paring.targets.language import LanguageTarget
 from paring.targets.transformers.model_folder import ModelFolder, packing, packs
 
@@ -32,8 +33,15 @@ class FolderTarget(LanguageTarget):
         model = self.stack.model
         return ModelFolder(model, config or model.config, self.stack.dtype, self.tokenizer, self.generation)
 
+    def _format(self, name: str, inputs: int, bits: int) -> IntegerFormat:
+        form = format_for(name, inputs, bits, self.settings, self.stack.dtype)
+        return replace(form, symmetric=True) if hasattr(self.stack.model.get_submodule(name), "routed") else form
+
     def formats_for(self, name: str, inputs: int, bits: int | None, *, pruned: bool) -> Sequence[Format]:
-        widest = format_for(name, inputs, bits or self.settings["weight_bits"], self.settings, self.stack.dtype)
+        widest = self._format(name, inputs, bits or self.settings["weight_bits"])
+        if widest.symmetric and not self.settings.get("symmetric", True):
+            reason = "its grid is symmetric, since transformers cannot load a packed expert's zero points"
+            note_fallback(self.stack.model, name, reason, method="quant")
         narrower = range(2, widest.bits) if name.startswith(f"{self.stack.path}.") else ()
         return [*(replace(widest, bits=bits) for bits in narrower), widest]
 
@@ -49,9 +57,7 @@ class FolderTarget(LanguageTarget):
         model = self.stack.model
         if not forms:
             return self.stack.dense_bytes
-        if not all(
-            packs(model.get_submodule(name), format_for(name, 1, 8, self.settings, self.stack.dtype)) for name in forms
-        ):
+        if not all(packs(model.get_submodule(name), self._format(name, 1, 8)) for name in forms):
             raise ParingError("quant.size_budget cannot be met, since only plain linear layers can be packed")
         total: float = self.stack.bytes + sum(len(key) + _HEADER_BYTES for key in model.state_dict())
         total -= sum(tensor.nbytes for key, tensor in model.state_dict().items() if key.startswith(gone))

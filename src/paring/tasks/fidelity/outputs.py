@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from paring.errors import ParingError
 from paring.graph.calls import call, evaluating
 from paring.graph.inputs import Inputs
+from paring.tasks.class_scores import are_probabilities
 from paring.trees import tensors_in
 
 _EMBEDDING = re.compile(r"embed|hidden|pool|feature|latent")
@@ -38,10 +39,6 @@ class Part:
 
 def float_outputs(output: Any) -> list[Tensor]:
     return [tensor.float() for tensor in tensors_in(output).values() if tensor.is_floating_point()]
-
-
-def are_probabilities(scores: Tensor) -> bool:
-    return bool((scores >= 0).all() and ((scores.sum(-1) - 1).abs() < 1e-3).all())
 
 
 def _variance(channels: Tensor) -> float:

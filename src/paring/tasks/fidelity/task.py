@@ -11,8 +11,9 @@ from torch import Tensor
 
 from paring.errors import NothingScoredError, ParingError
 from paring.records.metrics import Metric
+from paring.tasks.class_scores import are_probabilities
 from paring.tasks.classification.accuracy import ClassificationTask
-from paring.tasks.fidelity.outputs import Part, are_probabilities, float_outputs
+from paring.tasks.fidelity.outputs import Part, float_outputs
 from paring.tasks.regression.task import closeness
 from paring.tasks.task import evaluate
 from paring.trees import Targets, map_tensors

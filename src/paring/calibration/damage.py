@@ -1,0 +1,203 @@
+"""How far quantization has moved a model's outputs, and how much of that each rounded tensor causes."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paring.graph.calls import call, evaluating, in_mode, without_tf32
+from paring.graph.inputs import Inputs
+from paring.graph.weights import WEIGHTED
+from paring.layers.compressed import CompressedLayer, compressed_layers
+from paring.layers.grids import in_float
+from paring.layers.placement import placement_of
+from paring.layers.quantizers.tensors import ActivationQuantizer
+from paring.tasks.class_scores import as_rows, log_probabilities, logits_of, usual_class_axis
+from paring.tasks.classification.accuracy import ClassificationTask
+from paring.tasks.task import Task
+from paring.trees import first_tensor, tensors_in
+
+_HELD_OUT = 64  # samples, which give a mean divergence to within about a quarter
+_VALUES_AT_ONCE = 1 << 20  # of the input, in one backward pass, which keeps every activation
+
+
+class Divergence:
+    """The mean over the outputs of the squared error, as a share of that output's variance."""
+
+    name = "relative squared error"
+
+    @staticmethod
+    def _values(output: Any) -> list[Tensor]:
+        return [y.float().nan_to_num(0, 0, 0) for y in tensors_in(output).values() if y.is_floating_point()]
+
+    @staticmethod
+    def _variance(y: Tensor) -> Tensor:
+        """A constant output is measured against its size instead."""
+        return y.var(correction=0).clamp_min(1e-4 * y.square().mean()).clamp_min(1e-12).detach()
+
+    def between(self, output: Any, reference: Any) -> float:
+        """Outputs of other shapes than the reference's, as after a threshold, are left out."""
+        pairs = zip(self._values(output), self._values(reference), strict=False)
+        errors = [
+            float((x - y).square().mean() / self._variance(y)) for x, y in pairs if x.shape == y.shape and y.numel()
+        ]
+        return sum(errors) / max(len(errors), 1)
+
+    def projection(self, output: Any, generator: torch.Generator) -> Tensor:
+        """Return a random sum of the output's values, whose squared change is on average the divergence."""
+        values = [y for y in self._values(output) if y.numel()]
+        terms = [
+            (y * _signs(y, generator)).sum() / (self._variance(y) * y.numel() * len(values)).sqrt() for y in values
+        ]
+        return torch.stack(terms).sum()
+
+
+class ClassDivergence(Divergence):
+    """KL(reference || output), as the mean over the samples and their tokens or pixels."""
+
+    name = "KL"
+
+    @staticmethod
+    def _rows(output: Any) -> Tensor:
+        scores = logits_of(output).float()
+        return log_probabilities(as_rows(scores, usual_class_axis(scores)))
+
+    def between(self, output: Any, reference: Any) -> float:
+        ours, theirs = self._rows(output), self._rows(reference)
+        return float((theirs.exp() * (theirs - ours)).sum(1).mean())
+
+    def projection(self, output: Any, generator: torch.Generator) -> Tensor:
+        """For small changes d of the log probabilities, the KL is the sum of p d^2 / 2."""
+        rows = self._rows(output)
+        return (rows * (rows.detach() / 2).exp() * _signs(rows, generator)).sum() / math.sqrt(2 * len(rows))
+
+
+def _signs(like: Tensor, generator: torch.Generator) -> Tensor:
+    return (2 * torch.randint(2, like.shape, generator=generator) - 1).to(like)
+
+
+@dataclass
+class Damage:
+    """The divergence that each rounded tensor would cause alone. Together they cause about the sum."""
+
+    activations: dict[str, float]
+    """By the quantizer's path."""
+    weights: dict[str, float]
+    """By the layer's name."""
+
+
+def _weighted_layers(model: nn.Module) -> dict[str, CompressedLayer]:
+    return {name: layer for name, layer in compressed_layers(model).items() if isinstance(layer, WEIGHTED)}
+
+
+def _copied(layer: CompressedLayer) -> tuple[Tensor, Tensor | None]:
+    """Return a copy of the weight and the bias that the layer computes with."""
+    weight, bias, *_ = layer.deployed()
+    return weight.clone(), None if bias is None else bias.clone()
+
+
+class HeldOut:
+    """Inputs that calibration has not seen, and the float model's outputs for them."""
+
+    def __init__(self, model: nn.Module, batches: Sequence[Inputs], divergence: Divergence) -> None:
+        """`model` computes in float now. It is measured again later, once its quantizers are calibrated."""
+        self.model, self.batches, self.divergence = model, list(_in_small_parts(batches)), divergence
+        with evaluating(model), without_tf32():
+            self.references = [call(model, inputs) for inputs in self.batches]
+            self.unrounded = {name: _copied(layer) for name, layer in _weighted_layers(model).items()}
+
+    def distance(self) -> float:
+        """Return the divergence of the model, as it now is, from the float one."""
+        with evaluating(self.model), without_tf32():
+            outputs = (call(self.model, inputs) for inputs in self.batches)
+            return sum(map(self.divergence.between, outputs, self.references)) / len(self.batches)
+
+    def damage(self) -> Damage:
+        """Estimate every tensor's damage, from one backward pass for each batch.
+
+        A tensor's rounding error e moves a projection of the output by g . e, where g is the projection's gradient at
+        that tensor. The square of that is, on average, the divergence that e causes. g . e is found for each sample
+        as the gradient of a zero by which e is multiplied and added.
+        """
+        totals: dict[nn.Module, float] = defaultdict(float)
+        zeros: list[tuple[nn.Module, Tensor]] = []
+
+        def with_error(module: nn.Module, output: Tensor, error: Tensor) -> Tensor:
+            zero = output.new_zeros(*output.shape[:1], *[1] * (output.dim() - 1), requires_grad=True)
+            zeros.append((module, zero))
+            return torch.addcmul(output, zero, error)
+
+        def on_activation(quantizer: ActivationQuantizer, args: tuple[Any, ...], output: Any) -> Any:
+            if quantizer.floating or not isinstance(output, Tensor):
+                return output
+            with torch.no_grad():
+                error = quantizer.simulated(args[0]) - output
+            return with_error(quantizer, output, error)
+
+        def on_layer(errors: tuple[Tensor, Tensor | None], layer: CompressedLayer, args: Any, output: Tensor) -> Tensor:
+            if not args:
+                return output
+            with torch.no_grad():
+                error = layer.operate(args[0], *errors)
+            return with_error(layer, output, error) if error.shape == output.shape else output
+
+        quantizers = {path: self.model.get_submodule(path) for path in placement_of(self.model)["quantizers"]}
+        layers = _weighted_layers(self.model)
+        generator = torch.Generator().manual_seed(0)
+        with ExitStack() as hooks, in_mode(self.model, training=False), torch.enable_grad():
+            for quantizer in quantizers.values():
+                hooks.enter_context(quantizer.register_forward_hook(on_activation))
+            for name, layer in layers.items():
+                hooks.enter_context(layer.register_forward_hook(partial(on_layer, self._weight_errors(name, layer))))
+            hooks.enter_context(in_float(self.model))  # or one tensor's clipping could hide the error of another
+            for inputs in self.batches:
+                zeros.clear()
+                projection = self.divergence.projection(call(self.model, inputs), generator)
+                if not projection.requires_grad:
+                    continue
+                moves = torch.autograd.grad(projection, [zero for _, zero in zeros], materialize_grads=True)
+                for (module, _), move in zip(zeros, moves, strict=True):
+                    totals[module] += float(move.nan_to_num(0, 0, 0).square().sum()) / len(self.batches)
+        return Damage(
+            {path: totals[quantizer] for path, quantizer in quantizers.items()},
+            {name: totals[layer] for name, layer in layers.items()},
+        )
+
+    @torch.no_grad()
+    def _weight_errors(self, name: str, layer: CompressedLayer) -> tuple[Tensor, Tensor | None]:
+        (weight, bias), rounded = self.unrounded[name], layer.deployed()
+        return rounded.weight - weight, None if bias is None or rounded.bias is None else rounded.bias - bias
+
+
+def divergence_for(task: Task) -> Divergence:
+    gives_class_scores = isinstance(task, ClassificationTask) or task.metric.name == "top_class"
+    return ClassDivergence() if gives_class_scores and not getattr(task, "multi_label", False) else Divergence()
+
+
+def set_aside(batches: Sequence[Inputs]) -> tuple[Sequence[Inputs], Sequence[Inputs]]:
+    """Return the batches to calibrate on, and those to hold out: the last quarter, or about 64 samples if that is less.
+
+    A lone batch serves for both, unless it is one tensor that can be divided.
+    """
+    first = batches[0]
+    if len(batches) == 1 and isinstance(first, Tensor) and len(first) >= _HELD_OUT // 2:
+        kept = len(first) - min(len(first) // 4, _HELD_OUT)
+        return [first[:kept]], [first[kept:]]
+    if len(batches) == 1:
+        return batches, batches
+    count = max(min(len(batches) // 4, -(-_HELD_OUT // len(first_tensor(first)))), 1)
+    return batches[:-count], batches[-count:]
+
+
+def _in_small_parts(batches: Sequence[Inputs]) -> Iterator[Inputs]:
+    for inputs in batches:
+        if isinstance(inputs, Tensor):
+            yield from inputs.tensor_split(min(-(-inputs.numel() // _VALUES_AT_ONCE), len(inputs)))
+        else:
+            yield inputs

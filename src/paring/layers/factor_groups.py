@@ -1,0 +1,198 @@
+"""Finding the tensors of a conv network that can be divided by a factor for each channel before they are rounded.
+
+One range must serve all the channels of a tensor, so its small channels get few levels. Dividing each channel by a
+factor evens them out (Nagel et al., 2019). That costs nothing where the layer before can divide its output channels,
+and the layers after can multiply their input channels back. In between, the factors pass unchanged through ReLUs,
+poolings, residual adds and the product with a gate, so all the tensors that those connect form one group.
+
+Two things cost a multiplication: the gate of a SiLU or hard-swish, which needs the true values, and a tensor that
+comes from a float operator or goes to one.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn.modules.conv import _ConvNd
+
+from paring.graph.calls import arguments, evaluating, same_output
+from paring.graph.hooks import has_hooks
+from paring.graph.inputs import Inputs
+from paring.graph.traces import consumers, first_input, kind_of, module_of
+from paring.layers.compressed import CompressedLayer, compressed_layers
+from paring.layers.norm import FoldedBatchNorm, has_tail
+from paring.layers.quantizers.gates import along_channels
+from paring.layers.recipe import FactorGroup, Placement
+
+_GATES = ("sigmoid", "hardsigmoid")
+_SELF_GATED = ("silu", "hardswish")
+
+
+def _name_of(model: nn.Module, node: fx.Node) -> str:
+    """Return the node's operator in lower case and without underscores, whether it is a module or a function."""
+    module = module_of(model, node)
+    name = getattr(node.target, "__name__", node.target) if module is None else type(module).__name__
+    return str(name).lower().replace("_", "")
+
+
+class _Trial(fx.Interpreter):
+    """Runs the graph once, to learn each tensor's shape and which operators let a factor for each channel through.
+
+    The operator's kind alone does not tell that: a mean may be over the channels, and a reshape may move them.
+    """
+
+    def __init__(self, model: nn.Module, graph: fx.Graph) -> None:
+        super().__init__(model, graph=graph)
+        self.shapes: dict[fx.Node, torch.Size] = {}
+        self.commuting: set[fx.Node] = set()
+
+    def run_node(self, node: fx.Node) -> Any:
+        kind = kind_of(self.module, node)
+        may_commute = kind in ("identity", "move", "average", "relu") or _name_of(self.module, node) == "leakyrelu"
+        if may_commute and first_input(node) in self.shapes and self._commutes(node):
+            self.commuting.add(node)
+        result = super().run_node(node)
+        if isinstance(result, Tensor) and result.is_floating_point() and result.dim() > 1:
+            self.shapes[node] = result.shape
+        return result
+
+    def _commutes(self, node: fx.Node) -> bool:
+        source = node.all_input_nodes[0]
+        original = self.env[source]
+        generator = torch.Generator().manual_seed(0)
+        x = torch.randn(original.shape, generator=generator).to(original)
+        factors = torch.linspace(0.5, 2, x.shape[1]).to(x)
+        results = []
+        for given in (x * along_channels(factors, x), x):
+            self.env[source] = given
+            results.append(super().run_node(node))
+        self.env[source] = original
+        scaled, plain = results
+        if not isinstance(plain, Tensor) or plain.shape[1:2] != x.shape[1:2]:
+            return False
+        return same_output(scaled, plain * along_channels(factors, plain))
+
+
+class _Finder:
+    def __init__(
+        self, model: nn.Module, graph: fx.Graph, plan: Placement, absorbing: Collection[nn.Module], trial: _Trial
+    ):
+        self.model, self.nodes, self.plan, self.trial = model, list(graph.nodes), plan, trial
+        self.absorbing = absorbing
+        self.calls = Counter(node.target for node in self.nodes if node.op == "call_module")
+        self.shared = {layer.twin for layer in compressed_layers(model).values()}
+
+    def quantizer_of(self, node: fx.Node) -> str | None:
+        return self.plan["tensors"].get(node.meta["key"])
+
+    def can_absorb(self, node: fx.Node) -> bool:
+        """Return whether the node is a layer whose weight can take factors for its input or its output channels."""
+        layer = module_of(self.model, node)
+        if not isinstance(layer, CompressedLayer) or layer not in self.absorbing or self.calls[node.target] > 1:
+            return False
+        if not layer.fittable or layer in self.shared or node not in self.trial.shapes:
+            return False
+        if isinstance(layer, _ConvNd):
+            return not layer.transposed and len(self.trial.shapes[node]) == layer.raw_weight.dim()
+        return len(self.trial.shapes[node]) == 2
+
+    def takes_factors(self, node: fx.Node) -> bool:
+        """Return whether the node is a layer that can undo factors. One that rounds its input again cannot."""
+        return self.can_absorb(node) and (node.target in self.plan["fed"] or node.target not in self.plan["inputs"])
+
+    def is_gate(self, node: fx.Node) -> bool:
+        while kind_of(self.model, node) in ("identity", "move"):
+            node = node.all_input_nodes[0]
+        return kind_of(self.model, node) in _GATES
+
+    def operands_passed(self, node: fx.Node) -> list[fx.Node]:
+        """Return the operands whose factors the node's result has too."""
+        kind, operands, module = kind_of(self.model, node), node.all_input_nodes, module_of(self.model, node)
+        quantizer: Any = self.plan["quantizers"].get(self.quantizer_of(node) or "", {})
+        if node in self.trial.commuting:
+            return operands[:1]
+        if isinstance(module, FoldedBatchNorm) and not module.alone and not has_tail(module):
+            return operands
+        if kind == "relu6" and quantizer.get("ceiling"):  # factors are at most 1, so no level lies above 6
+            return operands
+        if kind in _SELF_GATED and "function" in quantizer:
+            return operands
+        if kind == "mul" and len(operands) == 2:
+            operands = [operand for operand in operands if not self.is_gate(operand)]
+            if len(operands) != 1:
+                return []
+        if kind in ("add", "mul"):
+            shape, shapes = (
+                self.trial.shapes[node],
+                [self.trial.shapes.get(operand, torch.Size()) for operand in operands],
+            )
+            if all(len(own) == len(shape) and own[1] == shape[1] for own in shapes):
+                return operands
+        return []
+
+    def connected(self) -> list[dict[fx.Node, list[fx.Node]]]:
+        """Return each set of tensors that would share factors, with the operands through which each gets them.
+
+        A tensor with no such operand is where the factors begin: a layer's output, or a float tensor that is rounded.
+        """
+        group_of: dict[fx.Node, dict[fx.Node, list[fx.Node]]] = {}
+        for node in (node for node in self.nodes if node in self.trial.shapes):
+            operands, path = self.operands_passed(node), self.quantizer_of(node)
+            if operands and all(operand in group_of for operand in operands):
+                group = group_of[operands[0]]
+                for operand in operands[1:]:
+                    group.update(group_of[operand])
+                group[node] = operands
+                group_of.update(dict.fromkeys(group, group))
+            elif self.can_absorb(node) or (path is not None and "function" not in self.plan["quantizers"][path]):
+                group_of[node] = {node: []}
+        return list({id(group): group for group in group_of.values()}.values())
+
+    def computes_in_float(self, node: fx.Node) -> bool:
+        """Return whether the node has no integer form, so that a multiplication before it breaks no fusion."""
+        if kind_of(self.model, node) in ("identity", "move"):
+            return bool(consumers(node)) and all(map(self.computes_in_float, consumers(node)))
+        name = _name_of(self.model, node)
+        return "layernorm" in name or "groupnorm" in name or name in ("gelu", "mish", "elu")
+
+    def described(self, members: Mapping[fx.Node, list[fx.Node]]) -> FactorGroup | None:
+        """Return the group's entry in the plan, or None if something that reads it would see the factors."""
+        tensors = [node for node in self.nodes if node in members]
+        quantizers = [path for node in tensors if (path := self.quantizer_of(node))]
+        if not quantizers:
+            return None
+        channels = self.trial.shapes[tensors[0]][1]
+        group = FactorGroup(channels=channels, quantizers=quantizers, writers=[], readers=[], dividing=[], restoring=[])
+        for node in tensors:
+            if not members[node] and self.can_absorb(node):
+                group["writers"].append(str(node.target))
+            elif not members[node]:
+                group["dividing"].append(self.plan["tensors"][node.meta["key"]])
+        users = [user for node in tensors for user in consumers(node) if node not in members.get(user, ())]
+        if all(map(self.takes_factors, users)):
+            group["readers"] = [str(user.target) for user in users]
+            return group
+        rounded_last = len(quantizers) == 1 and not group["dividing"] and self.quantizer_of(tensors[-1])
+        if rounded_last and users == consumers(tensors[-1]) and all(map(self.computes_in_float, users)):
+            group["restoring"] = list(quantizers)
+            return group
+        return None
+
+
+def factor_groups(
+    model: nn.Module, graph: fx.Graph, plan: Placement, absorbing: Collection[nn.Module], example: Inputs
+) -> list[FactorGroup]:
+    """Return the groups of `graph`, whose quantizers `plan` places. Only the `absorbing` layers take factors.
+
+    A model with hooks has none, since in the exported graph a hook would see the divided values.
+    """
+    if any(has_hooks(module) for module in model.modules() if module is not model):
+        return []
+    trial = _Trial(model, graph)
+    with evaluating(model):
+        trial.run(*arguments(model, example), enable_io_processing=False)
+    finder = _Finder(model, graph, plan, absorbing, trial)
+    groups = (finder.described(members) for members in finder.connected())
+    return [group for group in groups if group is not None and group["channels"] > 1]
