@@ -19,6 +19,7 @@ _FLOOR = 1 / 64  # of the largest peak, for a channel that calibration found all
 _POWERS = (0.25, 0.5, 0.75, 0.9)  # at 1, every channel's peak would lie where new samples are clipped
 _NEGATIVE_WEIGHTS = (1, 2, 4)
 _LEAST_GAIN = 1.2  # in noise, below which factors would only fit the sample
+_ONE_BIT = 4.0  # in noise
 
 
 @dataclass
@@ -115,14 +116,21 @@ def costs_time(model: nn.Module, group: FactorGroup) -> bool:
 
 
 def equalise(model: nn.Module, statistics: Mapping[ActivationQuantizer, ChannelStatistics]) -> None:
-    """Set the factors of every group, from what calibration saw of the float model."""
-    for group in placement_of(model).get("factor_groups", ()):
+    """Set the factors of every group, from what calibration saw of the float model.
+
+    A network in which no group would gain a whole bit gets none. Its channels are even enough, and on rare samples
+    factors cost it more than they gain.
+    """
+    groups, found = placement_of(model).get("factor_groups", ()), {}
+    for index, group in enumerate(groups):
         quantizers = _quantizers_in(model, group)
         seen = {q: statistics[q] for q in quantizers if q in statistics and statistics[q].peaks.isfinite().all()}
-        factors, gain = torch.ones(group["channels"]), 1.0
         if len(seen) == len(quantizers) and not group.get("declined"):
-            factors, gain = _best_factors(model, group, seen)
-        for quantizer in quantizers:
+            found[index] = _best_factors(model, group, seen)
+    is_uneven = any(group.get("declined") for group in groups) or any(gain >= _ONE_BIT for _, gain in found.values())
+    for index, group in enumerate(groups):
+        factors, gain = found[index] if is_uneven and index in found else (torch.ones(group["channels"]), 1.0)
+        for quantizer in _quantizers_in(model, group):
             quantizer.set_factors(factors)
             quantizer.factor_gain = gain
         for name in group["readers"]:
