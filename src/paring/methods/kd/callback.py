@@ -136,6 +136,8 @@ class Distillation(CompressionCallback[KdOptions]):
         self._stop_watching()
 
     def _stop_watching(self) -> None:
+        if self.seen is None:  # setting it again would make a compiled step compile again
+            return
         for hook in vars(self).pop("hooks", ()):
             hook.remove()
         self.seen = None
