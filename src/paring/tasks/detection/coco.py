@@ -11,7 +11,7 @@ from torch import Tensor
 from torchvision.ops import box_convert
 
 from paring.errors import ParingError
-from paring.tasks.detection.annotations import CROWD, DIFFICULT
+from paring.tasks.detection.annotated import CROWD, DIFFICULT
 
 _NO_SIZE = 1e11  # an area beyond every range of COCO's, which makes it ignore a box
 _KEPT = ("dtScores", "dtMatches", "dtIgnore", "gtIgnore")

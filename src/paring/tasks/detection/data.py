@@ -21,7 +21,7 @@ from paring.data.splits import shares_in
 from paring.errors import ParingError
 from paring.progress import Progress
 from paring.seeding import generator_for
-from paring.tasks.detection.annotations import Annotations
+from paring.tasks.detection.annotated import Annotations
 from paring.trees import Targets
 
 Truth = dict[str, Tensor]

@@ -16,7 +16,7 @@ from torchvision.ops import batched_nms, box_iou
 from paring.errors import NothingScoredError, ParingError
 from paring.records.metrics import Metric
 from paring.tasks.detection import coco
-from paring.tasks.detection.annotations import CROWD
+from paring.tasks.detection.annotated import CROWD
 from paring.tasks.detection.data import Truth
 from paring.tasks.detection.pictures import Drawn, side_by_side
 from paring.tasks.measures import Kept

@@ -1,0 +1,70 @@
+"""Annotated images, and how every layout finds the image and the split that a file is for."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path, PureWindowsPath
+from typing import NamedTuple
+
+from paring.data.images.folders import split_named_within
+from paring.errors import ParingError
+from paring.files import read_lines
+
+PLAIN, CROWD, DIFFICULT = 0, 1, 2
+
+
+class Box(NamedTuple):
+    name: str
+    corners: tuple[float, ...]
+    """Left, top, right and bottom, as shares of the upright image's width and height."""
+    kind: int = PLAIN
+
+
+@dataclass
+class Annotations:
+    boxes: dict[Path, list[Box]] = field(default_factory=dict)
+    """For each image."""
+    splits: dict[Path, str] = field(default_factory=dict)
+    declared: list[str] = field(default_factory=list)
+    """The classes in the order that the files give them."""
+    notes: list[str] = field(default_factory=list)
+
+
+def files_in(root: Path, *suffixes: str) -> Iterator[Path]:
+    for folder, folders, names in os.walk(root, followlinks=True):
+        folders[:] = sorted(
+            name
+            for name in folders
+            if name[0] != "." and name != "__MACOSX" and not Path(folder, name, "run.json").exists()
+        )
+        yield from (Path(folder, name) for name in sorted(names) if name.lower().endswith(suffixes) and name[0] != ".")
+
+
+def split_in(path: Path, root: Path) -> str | None:
+    return next(filter(None, map(split_named_within, reversed(path.relative_to(root).parts))), None)
+
+
+def nearest(candidates: list[Path], to: Path, root: Path) -> Path | None:
+    """Return the candidate whose folders have most in common with those of the file `to`."""
+
+    def likeness(path: Path) -> tuple[int, bool]:
+        same_split = split_in(path.parent, root) == split_in(to.with_suffix(""), root)
+        return len(set(path.parent.parts) & set(to.parent.parts)), same_split
+
+    ranked = sorted(candidates, key=likeness, reverse=True)
+    if len(ranked) > 1 and likeness(ranked[0]) == likeness(ranked[1]):
+        raise ParingError(f"{to} may be for {ranked[0]} or for {ranked[1]}; give them different names")
+    return next(iter(ranked), None)
+
+
+def listed_splits(lists: dict[Path, str], images: dict[str, list[Path]], root: Path) -> dict[Path, str]:
+    """Return the split of each image that these files list, one on each line."""
+    splits: dict[Path, str] = {}
+    for path, split in lists.items():
+        for line in filter(None, map(str.strip, read_lines(path))):
+            given = PureWindowsPath(line)
+            options = images.get(given.name.lower()) or images.get(given.stem.lower(), [])
+            image = nearest([p for p in options if p.parent.name == given.parent.name] or options, path, root)
+            if image is not None and splits.setdefault(image, split) != split:
+                raise ParingError(f"{line} is listed for both {splits[image]} and {split}")
+    return splits
