@@ -65,7 +65,11 @@ def write_yolo(root, found, tool="roboflow"):
         if lines or tool == "roboflow":
             _written(root / place.format("labels") / f"{name}.txt", "\r\n".join(lines))
     names = "['red', 'green']" if tool == "roboflow" else "{0: red, 1: green}"
-    _written(root / "data.yaml", f"train: ../train/images\nval: ../valid/images\nnames: {names}\n")
+    place = "../{}/images" if tool == "roboflow" else "images/{}"
+    splits = "".join(
+        f"{split.replace('valid', 'val')}: {place.format(split)}\n" for split in ("train", "valid", "test")
+    )
+    _written(root / "data.yaml", f"{splits}names: {names}\n")
     return root
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import shutil
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from paring.errors import ParingError
 from paring.reports.terminal import Bars
 from paring.run.loading import load_data
 from paring.tasks.choice import build_task
+from paring.tasks.detection.source import read_batch
 from paring.tasks.task import evaluate
 from paring.trees import Targets
 
@@ -152,3 +154,82 @@ def test_a_crowd_or_a_difficult_box_counts_neither_when_it_is_found_nor_when_it_
     for hard in (0.0, 0.9):
         output = {"boxes": torch.tensor([boxes]), "scores": torch.tensor([[[0, 0.5], [0, hard]]])}
         assert evaluate(task, [output], [target])["map"] == pytest.approx(1)
+
+
+def test_nothing_that_the_yaml_does_not_name_is_read(tmp_path):
+    expected = data_in(write_yolo(tmp_path, scenes(FEW), "cvat")).fingerprint
+    for stray in ("runs/detect/val/labels/te00.txt", "labels_old/test/te00.txt"):
+        (tmp_path / stray).parent.mkdir(parents=True)
+        (tmp_path / stray).write_text("0 0.2 0.2 0.1 0.1")
+    for stray in ("runs/detect/val/te00.png", "runs/detect/val/results.png", "images/more.png"):
+        Image.new("RGB", (WIDTH, HEIGHT)).save(tmp_path / stray)
+    (tmp_path / "yolo11n.yaml").write_text("nc: 80\nbackbone: []\n")
+    (tmp_path / "data.yaml").rename(tmp_path / "scenes.yml")
+    assert data_in(tmp_path).fingerprint == expected
+
+
+@pytest.mark.parametrize(
+    "start", ["", "path: ../datasets/scenes\n", "path: C:\\Users\\me\\scenes\n", "path: /content\n"]
+)
+def test_the_yamls_splits_count_and_not_the_folders_names(tmp_path, start):
+    write_yolo(tmp_path, scenes(FEW), "cvat")
+    (tmp_path / "data.yaml").write_text(f"{start}train: images/test\nval: images/train\ntest: [images/valid]\nnc: 2\n")
+    data = data_in(tmp_path)
+    assert [data.size(s) for s in ("train", "val", "test")] == [6, 7, 3] and data.classes == ["class_0", "class_1"]
+
+
+def test_a_split_without_any_label_file_is_no_split_of_negatives(tmp_path):
+    shutil.rmtree(write_yolo(tmp_path, scenes()) / "test" / "labels")
+    data = data_in(tmp_path)
+    assert sum(data.sizes.values()) == 60 and sum(data.class_counts["test"]) and "12 images" in data.notes[0]
+
+
+def test_the_published_voc_and_one_split_of_coco_are_read(tmp_path):
+    expected = data_in(voc := write_voc(tmp_path / "voc", scenes(FEW), "cvat")).fingerprint
+    for masks in ("SegmentationClass", "SegmentationObject"):
+        shutil.copytree(voc / "JPEGImages", voc / masks)
+    assert data_in(voc).fingerprint == expected
+    coco = write_coco(tmp_path / "coco", scenes([("train", 3), ("valid", 30)]), "cvat")
+    shutil.rmtree(coco / "images" / "train")
+    assert sum(data_in(coco).sizes.values()) == 30
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("annotations.xml", '<annotations><image name="a.png"><box label="cat" xtl="1"/></image></annotations>'),
+        ("metadata.jsonl", '{"file_name": "a.png", "objects": {"bbox": [[1, 1, 5, 5]], "category": [0]}}'),
+        ("_annotations.csv", "filename,width,height,class,xmin,ymin,xmax,ymax\na.png,9,9,cat,1,1,5,5"),
+        ("a.json", '{"shapes": [{"label": "cat", "points": [[1, 1], [5, 5]], "shape_type": "rectangle"}]}'),
+    ],
+)
+def test_boxes_in_a_form_that_is_not_read_do_not_pass_for_none(tmp_path, name, content):
+    Image.new("RGB", (9, 9)).save(tmp_path / "a.png")
+    (tmp_path / name).write_text(content)
+    with pytest.raises(ParingError, match=f"{name} holds boxes"):
+        data_in(tmp_path)
+
+
+def test_an_objects_size_is_the_area_that_coco_gives_and_not_its_boxes(tmp_path):
+    found = list(scenes(FEW))
+    found[10][3][:] = [("red", 0, 0, 40, 32)]
+    content = json.loads((file := write_coco(tmp_path, found) / "test" / "_annotations.coco.json").read_text())
+    content["annotations"][0]["area"] = 900
+    file.write_text(json.dumps(content))
+    output = {"boxes": torch.tensor([[[0, 0, 0.5, 0.5]]]), "scores": torch.tensor([[[0, 0.5]]])}
+    target = Targets({"truths": truths_of(data_in(tmp_path))[:1]}, 1)
+    scores = evaluate(build_task({"kind": "detection", "suppression": NMS}, "ab"), [output], [target])
+    assert scores["map_small"] == pytest.approx(1) and "map_medium" not in scores
+
+
+def test_a_callers_targets_are_read_in_each_librarys_form_or_refused():
+    images, corners = torch.zeros(2, 3, 10, 20), torch.tensor([[2.0, 2, 10, 6]])
+    own = [{"image_id": 3}, {"boxes": corners, "labels": torch.tensor([1])}]
+    processed = [{"boxes": box, "class_labels": [1] * len(box)} for box in ([], [[0.3, 0.4, 0.4, 0.4]])]
+    for targets in (own, processed):
+        empty, full = read_batch(images, targets, None)[1]["truths"]
+        assert empty["boxes"].shape == (0, 4) and full["labels"].tolist() == [1]
+        torch.testing.assert_close(full["boxes"], torch.tensor([[0.1, 0.2, 0.5, 0.6]]))
+    for targets in (corners, [{"bbox": corners}] * 2, [{"boxes": corners}] * 2):
+        with pytest.raises(ParingError, match="a dict for each image"):
+            read_batch(images, targets, None)

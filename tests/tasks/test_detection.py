@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from torchvision.models import detection
 from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
-from torchvision.ops import box_iou
+from torchvision.ops import FrozenBatchNorm2d, box_iou
 
 import paring
 from paring.cli.main import main
@@ -210,3 +210,18 @@ def test_torchvisions_ssdlite_trains_by_name(tmp_path, folder):
         *words, "calibration.samples=16", "shrink=channels", "trainer.max_epochs=0", f"hydra.run.dir={tmp_path}"
     )
     assert paring.load(tmp_path)(torch.rand(1, 3, 64, 64))["scores"].shape[2] == 2
+
+
+def test_a_sequential_is_a_detector_like_any_other():
+    model, images = Grid().eval(), torch.rand(2, 3, 64, 64)
+    plain, wanted = nn.Sequential(model.body, model.head), found_by(model, images, decode=decode)[1]
+    torch.testing.assert_close(found_by(plain, images, decode=decode)[1], wanted)
+
+
+def test_a_frozen_norm_without_an_epsilon_computes_the_same_and_can_train():
+    model, images = Grid().eval(), torch.rand(2, 3, 64, 64)
+    model.body[1] = FrozenBatchNorm2d(16, eps=0.0)
+    model.body[1].running_var.fill_(1e-5)
+    ours = found_by(model, images, decode=decode)[0]
+    torch.testing.assert_close(ours(images)["raw"], model(images), atol=1e-4, rtol=1e-4)
+    assert ours.train()(images)["raw"].isfinite().all()

@@ -157,8 +157,8 @@ class Given:
 
     def _with_boxes(self, loaders: Loaders, progress: Progress) -> Data:
         def read(batch: Any, size: Sequence[int] | None) -> tuple[Tensor, Any]:
-            parts = (self.inputs(batch), self.labels and self.labels(batch)) if self.inputs else batch
-            return detection.read_batch(parts, size)
+            images, targets = (self.inputs(batch), None) if self.inputs else detection.parts_of(batch)
+            return detection.read_batch(images, self.labels(batch) if self.labels else targets, size)
 
         images, first = read(next(iter(loaders.loaders["test"])), None)
         size, names = (

@@ -18,6 +18,8 @@ class Box(NamedTuple):
     corners: tuple[float, ...]
     """Left, top, right and bottom, as shares of the upright image's width and height."""
     kind: int = PLAIN
+    fill: float = 1.0
+    """The object's area as a share of the box's, by which COCO tells small objects from large."""
 
 
 @dataclass

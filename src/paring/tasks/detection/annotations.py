@@ -24,9 +24,16 @@ from paring.tasks.detection.annotated import (
     nearest,
     split_in,
 )
-from paring.tasks.detection.yolo_layout import NAME_FILES, read_yolo
+from paring.tasks.detection.yolo_layout import is_description, read_yolo
 
 _MOST_BYTES = 2**30
+_MASK_FOLDERS = {"segmentationclass", "segmentationobject", "segmentationclassaug"}  # of Pascal VOC
+_UNREAD = {
+    ".xml": ("CVAT's XML", rb"<box\s[^>]*\bxtl="),
+    ".jsonl": ("a metadata.jsonl", rb'"bbox(es)?"'),
+    ".csv": ("a CSV file", rb"(?i)\bx_?min\b|\bbbox"),
+    ".json": ("JSON of another form than COCO's", rb'"(rectanglelabels|shape_type|coordinates|shape_attributes|bbox)"'),
+}
 
 
 def _shares(corners: list[float], image: Path, width: float, height: float) -> tuple[float, ...]:
@@ -55,7 +62,13 @@ def _coco_files(root: Path) -> Iterator[tuple[Path, Any]]:
 
 
 def _read_coco(root: Path, images: dict[str, list[Path]], found: Annotations) -> None:
+    absent = []
     for path, content in _coco_files(root):
+        stems = (PureWindowsPath(unquote(entry["file_name"])).stem.lower() for entry in content["images"])
+        as_given = (PureWindowsPath(entry["file_name"]).stem.lower() for entry in content["images"])
+        if images.keys().isdisjoint([*stems, *as_given]):  # as where only one of COCO's splits was downloaded
+            absent.append(path.name)
+            continue
         names = {
             category["id"]: str(category["name"]) for category in sorted(content["categories"], key=lambda c: c["id"])
         }
@@ -80,9 +93,13 @@ def _read_coco(root: Path, images: dict[str, list[Path]], found: Annotations) ->
         for entry in content["annotations"]:
             (x, y, width, height), place = map(float, entry["bbox"]), sizes[entry["image_id"]]
             kind = CROWD if entry.get("iscrowd") else PLAIN
-            found.boxes[place[0]].append(
-                Box(names[entry["category_id"]], _shares([x, y, x + width, y + height], *place), kind)
-            )
+            fill = float(entry["area"]) / (width * height) if entry.get("area") and width * height > 0 else 1.0
+            corners = _shares([x, y, x + width, y + height], *place)
+            found.boxes[place[0]].append(Box(names[entry["category_id"]], corners, kind, fill))
+    if absent:
+        if not found.boxes:
+            raise ParingError(f"none of the images that {name_some(absent)} names is in {root}")
+        found.notes.append(f"None of the images that {name_some(absent)} names is there, so that file is left out.")
 
 
 def _read_voc(root: Path, images: dict[str, list[Path]], found: Annotations) -> None:
@@ -121,9 +138,9 @@ def has_boxes(root: Path) -> bool:
         path
         for pattern in ("*", "*/*")
         for path in root.glob(pattern)
-        if path.suffix.lower() in (".json", ".xml", ".yaml", ".names")
+        if path.suffix.lower() in (".json", ".xml", ".yaml", ".yml", ".names") and path.is_file()
     ]
-    if any(path.name.lower() in ("data.yaml", "obj.names") for path in near) or (
+    if any(path.name.lower() == "obj.names" or is_description(path) for path in near) or (
         (root / "classes.txt").is_file() and any(root.glob("labels/*.txt"))
     ):
         return True
@@ -155,11 +172,23 @@ def _cleaned(found: Annotations) -> None:
             found.notes.append(f"{len(names):,} boxes {fate}: in {name_some(dict.fromkeys(names))}.")
 
 
+def _refuse_unread(root: Path) -> None:
+    """Boxes in a form that is not read must not pass for no boxes, since the dense model would then score 100%."""
+    for path in files_in(root, *_UNREAD):
+        form, mark = _UNREAD[path.suffix.lower()]
+        with path.open("rb") as stream:
+            if re.search(mark, stream.read(2**20)):
+                raise ParingError(
+                    f"{path} holds boxes as {form}, which Paring does not read. Export them as COCO, YOLO or Pascal "
+                    "VOC, or move that file away to compare with the dense model's boxes"
+                )
+
+
 def read_annotations(root: Path) -> Annotations:
     """Read the first layout that the folder has. A folder with none gives its images, with no entry in `boxes`."""
     images: dict[str, list[Path]] = {}
     for path in map(Path, images_in(str(root))):
-        if not (path.parent / "run.json").exists():
+        if not (path.parent / "run.json").exists() and path.parent.name.lower() not in _MASK_FOLDERS:
             images.setdefault(path.stem.lower(), []).append(path)
     for layout, read in {"COCO": _read_coco, "VOC": _read_voc, "YOLO": read_yolo}.items():
         try:
@@ -177,8 +206,7 @@ def read_annotations(root: Path) -> Annotations:
                 )
             _cleaned(found)
             return found
-    if any(path.stem.lower() in images for path in files_in(root, ".txt")):
-        raise ParingError(f"{root} has YOLO labels, but none of {name_some(NAME_FILES, 6)} to name their classes")
+    _refuse_unread(root)
     return Annotations(
         splits={image: split_in(image.parent, root) or "train" for same in images.values() for image in same}
     )

@@ -53,6 +53,9 @@ def matches_of(found: Mapping[str, Tensor], truth: Mapping[str, Tensor]) -> Matc
         box | {"iscrowd": box["score"] == CROWD} | ({"area": _NO_SIZE} if box["score"] == DIFFICULT else {})
         for box in listed(truth, "kinds")
     ]
+    for box, fill in zip(true, truth["fills"].tolist() if "fills" in truth else (), strict=False):
+        if box["area"] != _NO_SIZE:
+            box["area"] *= fill
     with redirect_stdout(io.StringIO()):
         (evaluation := _evaluation(true, listed(found, "scores"))).evaluate()
     ranges = evaluation.params.areaRng

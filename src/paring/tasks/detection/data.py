@@ -25,7 +25,7 @@ from paring.tasks.detection.annotated import Annotations
 from paring.trees import Targets
 
 Truth = dict[str, Tensor]
-"""One image's `boxes` as shares, their `labels` and `kinds`, and its original `size` as (width, height)."""
+"""One image's `boxes` as shares, their `labels`, `kinds` and `fills`, and its original `size` as (width, height)."""
 _ZOOM, _LEAST_LEFT = 1.3, 0.3  # the most that training zooms in or out, and the share of a box that must stay in view
 
 
@@ -46,7 +46,7 @@ def _augmented(
         kept = seen > _LEAST_LEFT * whole
         moved.append(
             truth
-            | {key: truth[key][kept] for key in ("labels", "kinds")}
+            | {key: truth[key][kept] for key in ("labels", "kinds", "fills")}
             | {"boxes": corners.clamp(0, 1).flatten(1)[kept]}
         )
     return F.grid_sample(images, grid, align_corners=False).round().byte().permute(0, 2, 3, 1).contiguous(), moved
@@ -74,7 +74,8 @@ class BoxData(ImageData):
                 "labels": torch.tensor([numbers[box.name.casefold()] for box in boxes], dtype=torch.long),
                 "kinds": torch.tensor([box.kind for box in boxes], dtype=torch.long),
             }
-            self.truths.append(truth | {"size": torch.tensor(image_size(str(path))[::-1])})
+            truth["size"] = torch.tensor(image_size(str(path))[::-1])
+            self.truths.append(truth | {"fills": torch.tensor([box.fill for box in boxes])})
 
         def read(index: int) -> Pixels:
             try:
@@ -89,7 +90,8 @@ class BoxData(ImageData):
         for index, pixels in enumerate(mapped(read, range(len(paths)), reading_threads(settings["workers"]))):
             held[index : index + 1] = pixels
             marks.append(mark_of(pixels.tobytes()))
-            digest.update(repr((marks[-1], [part.tolist() for part in self.truths[index].values()])).encode())
+            known_by = [self.truths[index][key].tolist() for key in ("boxes", "labels", "kinds", "size")]
+            digest.update(repr((marks[-1], known_by)).encode())
             progress("Reading images", index + 1, len(paths))
         names = [found.splits[path] for path in paths]
         splits = {name: torch.tensor([i for i, own in enumerate(names) if own == name]) for name in set(names)}

@@ -5,7 +5,7 @@ The model's class is swapped in place, so its parameters keep their names. It th
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, cast
 
@@ -222,15 +222,30 @@ def _detector_type(own: type) -> type:
     def forward(self: Any, x: Tensor) -> dict[str, Any]:
         return self.box_decoder.run(self, x)  # type: ignore[no-any-return]
 
-    return type(own.__name__, (own,), {"forward": forward, "own_forward": own.forward, "__module__": __name__})  # type: ignore[attr-defined]
+    def steps(self: Any) -> Iterator[nn.Module]:
+        return (step for name, step in self._modules.items() if name != "box_decoder")
+
+    members = {"forward": forward, "own_forward": own.forward, "__module__": __name__}  # type: ignore[attr-defined]
+    if issubclass(own, nn.Sequential):  # whose own forward would run the decoder as its last step
+        members |= {"__iter__": steps, "__len__": lambda self: len(list(steps(self)))}
+    return type(own.__name__, (own,), members)
+
+
+@torch.no_grad()
+def make_up_for_eps(norm: nn.BatchNorm2d) -> None:
+    """Scale a norm that was trained with no eps so that it computes the same with its own, which training needs."""
+    variance = norm.get_buffer("running_var").double()
+    norm.weight *= ((variance + norm.eps) / variance).sqrt().nan_to_num(1, posinf=1).to(norm.weight)
 
 
 def _unfreeze_norms(model: nn.Module) -> None:
     """Make each frozen batch norm an ordinary one, which can be folded and cut."""
     for name, frozen in list(model.named_modules()):
         if type(frozen).__name__.endswith("FrozenBatchNorm2d"):
-            norm = nn.BatchNorm2d(len(frozen.get_buffer("weight")), getattr(frozen, "eps", 1e-5))
+            norm = nn.BatchNorm2d(len(frozen.get_buffer("weight")), getattr(frozen, "eps", None) or 1e-5)
             norm.load_state_dict(frozen.state_dict(), strict=False)
+            if getattr(frozen, "eps", None) == 0:
+                make_up_for_eps(norm)
             model.set_submodule(name, norm)
 
 

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision import models
 from torchvision.models import detection
+from torchvision.ops import box_convert
 
 from paring.data.batches import Data
 from paring.data.images.preprocessing import Preprocessing
@@ -22,14 +23,27 @@ from paring.progress import Progress
 from paring.tasks.detection import task
 from paring.tasks.detection.annotations import read_annotations
 from paring.tasks.detection.data import BoxData
-from paring.tasks.detection.detectors import AnchorDecoder, Decoder, DetrDecoder, OwnDecoder, as_detector, yolo_decoder
+from paring.tasks.detection.detectors import (
+    AnchorDecoder,
+    Decoder,
+    DetrDecoder,
+    OwnDecoder,
+    as_detector,
+    make_up_for_eps,
+    yolo_decoder,
+)
 from paring.tasks.detection.two_stage import TwoStageDecoder
 from paring.tasks.fidelity.targets import DenseOutputs
-from paring.trees import Targets
+from paring.trees import Targets, tensors_in
 from paring.user_code import import_callable
 
 _HEAD, _USUAL_SIZE = "ObjectDetection", 640
+_TARGET_FORM = (
+    "a detector's labels must be a list with a dict for each image: its `boxes` as corners in pixels, and their "
+    "`labels`. To compare with the dense model's boxes instead, add labels=lambda batch: None"
+)
 _ONE_STAGE = (detection.ssd.SSD, detection.RetinaNet, detection.FCOS)
+_TRAINED_WITHOUT_EPS = ("fasterrcnn_resnet50_fpn", "retinanet_resnet50_fpn")
 _TORCHVISION = (*_ONE_STAGE, detection.FasterRCNN)
 
 
@@ -108,6 +122,9 @@ def _torchvision(model: Mapping[str, Any], classes: int, pretrained: bool) -> nn
             ) from error
         own = built.state_dict()
         built.load_state_dict({k: t for k, t in state.items() if k not in own or own[k].shape == t.shape}, strict=False)
+        if model["name"] in _TRAINED_WITHOUT_EPS:
+            for norm in (module for module in built.modules() if isinstance(module, nn.BatchNorm2d)):
+                make_up_for_eps(norm)
     return built
 
 
@@ -142,19 +159,21 @@ def build_model(config: Mapping[str, Any], record: Mapping[str, Any], pretrained
     return as_detector(model, decoder_for(model, size, *functions))
 
 
-def read_batch(batch: Any, size: Sequence[int] | None) -> tuple[Tensor, Any]:
-    """Read a caller's batch of images, or of images and a dict of `boxes` in pixels and `labels` for each.
+def parts_of(batch: Any) -> tuple[Any, Any]:
+    """Return the images of a caller's batch, and its targets if it has any."""
+    if isinstance(batch, Mapping):
+        images = next((batch[key] for key in ("pixel_values", "img", "images", "image") if key in batch), None)
+        return images, next((batch[key] for key in ("labels", "targets", "target", "bboxes") if key in batch), None)
+    if isinstance(batch, list | tuple) and not (isinstance(batch[0], Tensor) and batch[0].dim() == 3):
+        return batch[0], batch[1] if len(batch) > 1 else None
+    return batch, None
+
+
+def read_batch(images: Any, given: Any, size: Sequence[int] | None) -> tuple[Tensor, Any]:
+    """Read a caller's images, and the dict of `boxes` in pixels and `labels` that may be `given` for each.
 
     Images of another size than `size` are stretched to it.
     """
-    if isinstance(batch, Mapping):
-        batch = (
-            next((batch[key] for key in ("pixel_values", "img", "images", "image") if key in batch), None),
-            batch.get("labels"),
-        )
-    images, given = batch, None
-    if isinstance(batch, list | tuple) and not (isinstance(batch[0], Tensor) and batch[0].dim() == 3):
-        images, given = batch[0], batch[1] if len(batch) > 1 else None
     if images is None or not all(isinstance(x, Tensor) and x.dim() == 3 for x in images):
         raise ParingError("a detector's batch must hold images as [channels, height, width]; see `inputs` and `labels`")
     size, sides = size or images[0].shape[1:], [torch.tensor(x.shape[:0:-1]) for x in images]
@@ -162,17 +181,27 @@ def read_batch(batch: Any, size: Sequence[int] | None) -> tuple[Tensor, Any]:
     pixels = torch.cat(
         [x if x.shape[2:] == tuple(size) else F.interpolate(x, size, mode="bilinear", antialias=True) for x in floats]
     )
-    if not (
-        isinstance(given, list | tuple)
-        and all(isinstance(one, Mapping) and {"boxes", "labels"} <= one.keys() for one in given)
-    ):
+    if not tensors_in(given) and not (isinstance(given, list | tuple) and given and isinstance(given[0], Mapping)):
         return pixels, {"truths": [{"size": side} for side in sides]}
-    truths = [
-        {"boxes": one["boxes"].reshape(-1, 4) / side.repeat(2), "labels": one["labels"].long(), "size": side}
-        | {"kinds": torch.as_tensor(one.get("iscrowd", 0 * one["labels"])).long()}
-        for one, side in zip(given, sides, strict=True)
-    ]
-    return pixels, {"truths": truths}
+    if not (isinstance(given, list | tuple) and all(isinstance(one, Mapping) for one in given)):
+        raise ParingError(_TARGET_FORM)
+    return pixels, {"truths": [_truth_of(one, side) for one, side in zip(given, sides, strict=True)]}
+
+
+def _truth_of(target: Mapping[str, Any], size: Tensor) -> dict[str, Tensor]:
+    """Read one image's target. One without `boxes` is that of an image with no object, as torchvision's COCO has it."""
+    if "boxes" not in target and target.keys() & {"bbox", "bboxes", "annotation", "annotations", "objects"}:
+        raise ParingError(_TARGET_FORM)
+    boxes = torch.as_tensor(target.get("boxes", ())).reshape(-1, 4).float()
+    if "class_labels" in target:  # as transformers' processors write them: centres and sizes, as shares
+        boxes, labels = box_convert(boxes, "cxcywh", "xyxy"), target["class_labels"]
+    else:
+        boxes, labels = boxes / size.repeat(2), target.get("labels", ())
+    labels = torch.as_tensor(labels).long().flatten()
+    if len(labels) != len(boxes):
+        raise ParingError(_TARGET_FORM)
+    kinds = torch.as_tensor(target.get("iscrowd", 0 * labels)).long()
+    return {"boxes": boxes, "labels": labels, "size": size, "kinds": kinds}
 
 
 class _WithDenseBoxes(DenseOutputs):
