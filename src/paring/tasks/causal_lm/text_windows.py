@@ -12,11 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from paring.data.batches import WHOLE, Batch, Data, Shard
-from paring.data.tables.reading import SUFFIXES, Table, read_table
+from paring.data.tables.reading import SUFFIXES, read_table
 from paring.data.tables.tokens import save_tokenizer, vocabulary_digest
 from paring.errors import ParingError, name_some
 from paring.files import read_text
 from paring.seeding import generator_for
+from paring.tasks.causal_lm.chats import chats_in
 
 MAX_BYTES = 2**29
 _PIECE, _MARGIN = 1 << 16, 1 << 10  # characters
@@ -25,41 +26,19 @@ _MOST_SET_ASIDE = 64  # test windows
 _ODD = 0x1E3779B97F4A7C15
 
 
-def _chats_in(table: Table, tokenizer: Any) -> list[str]:
-    """Return each different conversation of the column `messages`, as the model's chat template writes it."""
-    if not tokenizer.chat_template:
-        raise ParingError(f"{table.path} holds chats, but the model has no chat template; give a column `text`")
-    chats: dict[str, None] = {}
-    for row, messages in enumerate(table.lists("messages"), 1):
-        try:
-            turns = [{k: v for k, v in turn.items() if v is not None} for turn in messages or ()]
-            if not all("role" in turn and turn.keys() & {"content", "tool_calls"} for turn in turns):
-                raise ValueError("each message needs a role and a content")
-            for turn in (turn for turn in turns if isinstance(turn.get("content"), list)):
-                turn["content"] = "".join(part["text"] for part in turn["content"])
-            if turns:
-                chats[
-                    tokenizer.apply_chat_template([t | {"role": t["role"].lower()} for t in turns], tokenize=False)
-                ] = None
-        except Exception as error:  # a template raises errors of its own
-            raise ParingError(
-                f"row {row:,} of {table.path} is no chat that the model's template takes: {error}"
-            ) from error
-    return list(chats)
-
-
 def read_texts(path: Path, tokenizer: Any) -> str | list[str]:
     """Return a file's text, or a list of its chats. A table's column `text` gives a paragraph for each row."""
     if path.suffix.lower() not in SUFFIXES:
         if re.match(r'(\s*\{".*\}\s*\n){2}', text := read_text(path, MAX_BYTES)):
             raise ParingError(f"{path} holds JSON Lines; give it the ending .jsonl, so that its column `text` is read")
         return text.replace("\r\n", "\n")
-    table = read_table(path, ["text"])
-    if table.has("messages") and table.typed:
-        return _chats_in(table, tokenizer)
+    table = read_table(path, ["text", "prompt", "completion"])
+    if (chats := chats_in(table, tokenizer)) is not None:
+        return chats
     if not table.has("text"):
         raise ParingError(
-            f"{path} needs a column `text` or `messages`, but has {name_some(table.names)}; or give plain text, as .txt"
+            f"{path} needs a column `text` or `messages`, or `prompt` and `completion`, but has "
+            f"{name_some(table.names)}; or give plain text, as .txt"
         )
     return "\n\n".join(table.column("text", "the column")).replace("\r\n", "\n")
 

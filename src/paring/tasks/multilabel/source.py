@@ -1,5 +1,6 @@
 """Tables whose rows list their labels in one column, or have a column of 0 and 1 for each."""
 
+import ast
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,6 +22,8 @@ from paring.tasks.classification.heads import own_labels
 from paring.tasks.encoding import encoder_for
 
 _YES, _NO = {"1", "1.0", "1,0", "true", "yes", "x"}, {"0", "0.0", "0,0", "false", "no", ""}
+_ESCAPE = r"\\(?:['\"\\]|u[0-9a-fA-F]{4})"
+_QUOTED = rf"'(?:[^'\\\n]|{_ESCAPE})*+'|\"(?:[^\"\\\n]|{_ESCAPE})*+\""
 
 
 def _labels_in(table: Table, label: str | list[str]) -> list[list[str]]:
@@ -36,11 +39,41 @@ def _labels_in(table: Table, label: str | list[str]) -> list[list[str]]:
     cells = table.lists(label) if table.typed and table.has(label) else table.column(label, "data.label")
     if len(cells) != table.content.num_rows:
         raise ParingError(f"some rows of {table.path} lack the key {label}; give those an empty list")
-    parts = (
-        cell if isinstance(cell, list) else re.split(r"[,;|]", str("" if cell is None else cell).strip("[] "))
-        for cell in cells
-    )
-    return [[name for name in (str(part).strip(" '\"") for part in row) if name] for row in parts]
+    return [_names_in(cell) for cell in cells]
+
+
+def _names_in(cell: Any) -> list[str]:
+    """Return the labels in a list, or in a text that lists them as people, Python, NumPy or Label Studio do."""
+    if isinstance(cell, dict) and isinstance(cell.get("choices"), list):
+        cell = cell["choices"]
+    if isinstance(cell, dict):
+        raise ParingError(f"data.label must list each row's labels, but a cell holds {str(cell)[:60]}")
+    if isinstance(cell, list):
+        parts = [str(int(part) if isinstance(part, bool) else part) for part in cell]
+    elif (text := str("" if cell is None else cell).strip()).startswith("{"):
+        try:
+            return _names_in(ast.literal_eval(text) if ":" in text else sorted(ast.literal_eval(text)))
+        except (ValueError, SyntaxError, TypeError, RecursionError) as error:
+            raise ParingError(f"data.label must list each row's labels, but a cell holds {text[:60]}") from error
+    elif text[:1] + text[-1:] not in ("[]", "()"):
+        parts = re.split(r"[,;|]", text)
+    elif re.fullmatch(rf"[\s,]*(?:(?:{_QUOTED})[\s,]*)++", inner := text[1:-1]):
+        parts = [ast.literal_eval(part) for part in re.findall(_QUOTED, inner)]
+    else:
+        are_numbers = re.fullmatch(r"(?:[\d.,\s]|True|False)*+", inner)
+        parts = re.split(r"[,\s]" if are_numbers else r"[,;|]", inner)
+    names = (re.sub(r"^(\d+)\.0*$", r"\1", part.strip(" '\"")) for part in parts)
+    return [name for name in names if name]
+
+
+def _flags_in(labels: list[list[str]]) -> list[list[bool]] | None:
+    """Return each row's yes or no for every class, if that is what the rows are, and not lists of classes."""
+    flags = [[name.lower() for name in row] for row in labels]
+    if len({len(row) for row in flags}) > 1 or len(flags[0]) < 2:
+        return None
+    if not {flag for row in flags for flag in row} <= {"0", "1", "true", "false"}:
+        return None
+    return [[flag in _YES for flag in row] for row in flags]
 
 
 def claims(config: Mapping[str, Any]) -> bool:
@@ -59,9 +92,9 @@ def load_data(config: Mapping[str, Any], progress: Progress, started: Mapping[st
             rows.splits.setdefault(split, []).extend(range(len(rows.texts), len(labels)))
             rows.texts += zip(*(map(str.strip, table.column(name, "data.text")) for name in rows.columns), strict=True)
     every, own = [name for row in labels for name in row], own_labels(config)
-    if len({len(row) for row in labels}) == 1 and set(every) <= {"0", "1"} and len(labels[0]) > 2:  # a 0 or 1 for each
-        labels = [[str(place) for place, flag in enumerate(row) if flag == "1"] for row in labels]
-        every = [str(place) for place in range(len(every) // len(labels))]
+    if named is not label and labels and (flags := _flags_in(labels)) is not None:
+        labels = [[str(place) for place, flag in enumerate(row) if flag] for row in flags]
+        every = [str(place) for place in range(len(flags[0]))]
     fits = bool(own) and (
         set(map(label_key, every)) <= set(map(label_key, own))
         or found_classes(every) == list(map(str, range(len(own))))

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate, groupby
 from pathlib import Path
@@ -30,28 +31,54 @@ _HEAD = "TokenClassification"
 Sentence = tuple[list[str], list[str]]
 
 
+def _is_comment(line: str) -> bool:
+    """A hashtag is a word too, and so is `#`, but neither is followed by `id` or by a setting."""
+    return bool(re.match(r"#\s*(id\b\s+\S|[\w.]+(\s+id)?\s*=)|#\s*(newdoc|newpar)\s*$", line))
+
+
+def _tag_column(rows: list[list[str]], path: Path) -> int:
+    """Return the last column, unless it has no `O` and an earlier one holds tags such as B-PER."""
+    last = {row[-1].strip().upper() for row in rows}
+    if max(map(len, rows)) == 2 or "O" in last or all(map(str.isdigit, last)):
+        return -1
+    for column in range(-1, -min(map(len, rows)), -1):
+        if all(re.fullmatch(r"O|[BIESLU][-_].+", row[column].strip().upper()) for row in rows):
+            return column
+    if all(re.fullmatch(r"_|-|[\d.]+|.*=.*", tag) for tag in last):
+        raise ParingError(
+            f"the last column of {path} holds {name_some(sorted(last))}, which are no tags, and no other column has "
+            "tags such as B-PER. Keep only the words and the tags, in two columns"
+        )
+    return -1
+
+
 def _conll(path: Path) -> Iterator[Sentence]:
-    """A line has a word first and its tag last, and a blank line ends a sentence."""
-    lines = enumerate(read_lines(path, 2**30), 1)
-    for filled, group in groupby(lines, lambda line: bool(line[1].strip())):
-        rows = [
-            (n, line.strip().split("\t" if "\t" in line.strip() else None))
-            for n, line in group
-            if filled and not line.startswith("-DOCSTART-")
-        ]
-        while rows and rows[0][1][0].startswith("#") and len(rows[0][1]) != len(rows[-1][1]):  # a comment
+    """A line has a word first, or its number and then the word, and later its tag. A blank line ends a sentence."""
+    sentences = []
+    for filled, group in groupby(enumerate(read_lines(path, 2**30), 1), lambda line: bool(line[1].strip())):
+        lines = [(n, line.strip()) for n, line in group if filled and not line.startswith("-DOCSTART-")]
+        rows = [(n, line.split("\t" if "\t" in line else None)) for n, line in lines]
+        while rows and rows[0][1][0].startswith("#"):
+            if not _is_comment(" ".join(rows[0][1])) and len(rows[0][1]) == len(rows[-1][1]):
+                break
             rows.pop(0)
         if odd := [(number, cells) for number, cells in rows if len(cells) < 2]:
             raise ParingError(
                 f"line {odd[0][0]:,} of {path} has no tag: {odd[0][1][0][:60]!r}. "
                 "For plain texts, give a table and data.label=null"
             )
-        if rows and [cell.lower() for cell in rows[0][1][:1] + rows[0][1][-1:]] in (
-            [w, t] for w in ("token", "word") for t in ("tag", "label")
-        ):
+        if rows and rows[0][1][0].lower() in ("token", "word") and rows[0][1][-1].lower() in ("tag", "label"):
             rows.pop(0)
         if rows:
-            yield [cells[0] for _, cells in rows], [cells[-1].strip() for _, cells in rows]
+            sentences.append([cells for _, cells in rows])
+    if not sentences:
+        return
+    every = [cells for sentence in sentences for cells in sentence]
+    is_numbered = all(len(cells) > 2 and re.fullmatch(r"\d+([-.]\d+)?", cells[0]) for cells in every)
+    word, tag = int(is_numbered), _tag_column(every, path)
+    for sentence in sentences:
+        rows_of_words = [cells for cells in sentence if not is_numbered or cells[0].isdigit()]
+        yield [cells[word] for cells in rows_of_words], [cells[tag].strip() for cells in rows_of_words]
 
 
 def _listed(path: Path, settings: Mapping[str, Any]) -> Iterator[Sentence]:

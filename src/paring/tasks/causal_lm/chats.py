@@ -1,0 +1,56 @@
+"""Reading chats in the forms that fine-tuning sets have: messages, ShareGPT, and a prompt with its completion."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from paring.data.tables.reading import Table
+from paring.errors import ParingError
+
+_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
+_KEYS = {"from": "role", "value": "content"}
+"""ShareGPT's names for roles and for the keys of a message."""
+
+
+def _message(given: Mapping[str, Any]) -> dict[str, Any]:
+    message = {_KEYS.get(key, key): value for key, value in given.items() if value is not None}
+    if "role" not in message or not message.keys() & {"content", "tool_calls"}:
+        raise ValueError("each message needs a role and a content")
+    if isinstance(message.get("content"), list):
+        message["content"] = "".join(part["text"] for part in message["content"])
+    return message | {"role": _ROLES.get(message["role"].lower(), message["role"].lower())}
+
+
+def _turns(cell: Any, role: str) -> list[Any]:
+    """Return a cell's messages. A plain text is one message of this role."""
+    return cell if isinstance(cell, list) else [{"role": role, "content": cell}] * bool(cell)
+
+
+def _conversations(table: Table) -> list[Any] | None:
+    if table.typed and table.has("messages"):
+        return table.lists("messages")
+    if table.has("text"):
+        return None
+    if table.typed and table.has("conversations"):
+        return table.lists("conversations")
+    if table.has("prompt") and table.has("completion"):
+        pairs = zip(table.lists("prompt"), table.lists("completion"), strict=True)
+        return [_turns(prompt, "user") + _turns(completion, "assistant") for prompt, completion in pairs]
+    return None
+
+
+def chats_in(table: Table, tokenizer: Any) -> list[str] | None:
+    """Return each different conversation as the model's chat template writes it, or None if the table has none."""
+    if (conversations := _conversations(table)) is None:
+        return None
+    if not tokenizer.chat_template:
+        raise ParingError(f"{table.path} holds chats, but the model has no chat template; give a column `text`")
+    chats: dict[str, None] = {}
+    for row, messages in enumerate(conversations, 1):
+        try:
+            if messages:
+                chats[tokenizer.apply_chat_template(list(map(_message, messages)), tokenize=False)] = None
+        except Exception as error:  # a template raises errors of its own
+            raise ParingError(
+                f"row {row:,} of {table.path} is no chat that the model's template takes: {error}"
+            ) from error
+    return list(chats)
