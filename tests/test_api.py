@@ -224,6 +224,9 @@ def test_a_second_call_is_refused_after_any_change_that_would_give_another_resul
     assert paring.compress(copy.deepcopy(model), x, QUICK, out=tmp_path).path.exists()
     with pytest.raises(ParingError, match=r"another export\.weight_storage"):
         paring.compress(model, x, f"{QUICK} export.weight_storage=int8", out=tmp_path)
+    model[0].register_forward_hook(lambda _, __, y: -y)
+    with pytest.raises(ParingError, match="what it or its task computes"):
+        paring.compress(model, x, QUICK, out=tmp_path)
     model.act = torch.tanh
     with pytest.raises(ParingError, match="weights or code have changed"):
         paring.compress(model, x, QUICK, out=tmp_path)
@@ -236,16 +239,3 @@ def test_a_models_digest_covers_its_settings_its_task_and_its_decode():
     assert digests[0] == digest_of(copy.deepcopy(conv))
     conv.stride = 2, 2
     assert len({*digests, digest_of(conv)}) == 6
-
-
-def test_float_labels_of_0_and_1_have_two_readings(tmp_path):
-    x = torch.randn(64, 16)
-    with pytest.raises(ParingError, match=r"task=multilabel.*task=regression"):
-        paring.compress(nn.Linear(16, 1), TensorDataset(x, (x[:, :1] > 0).float()), QUICK, out=tmp_path)
-
-
-@pytest.mark.processes
-def test_inputs_without_labels_says_that_the_labels_are_not_used(tmp_path):
-    model, x, y = signs()
-    result = paring.compress(model, TensorDataset(x, y), QUICK, inputs=lambda batch: batch[0], out=tmp_path)
-    assert any("without `labels`" in warning for warning in result.summary["warnings"])

@@ -7,7 +7,7 @@ import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -117,7 +117,7 @@ def compress(
     out: str | os.PathLike[str] | None = None,
     inputs: Callable[[Any], Any] | None = None,
     labels: Callable[[Any], Any] | None = None,
-    task: Task | None = None,
+    task: Task | str | None = None,
     tokenizer: Any = None,
     decode: Callable[[Any], Any] | None = None,
 ) -> Result:
@@ -129,11 +129,14 @@ def compress(
     `minutes` for the fastest file that loses no more. `out` is the run's folder; a call with the same `out` goes on
     where the last one stopped.
 
-    `inputs` and `labels` take those parts from a batch, where Paring cannot tell them apart. `task` is a `CustomTask`
-    with your own loss and metric. `tokenizer` encodes texts, and is by default the one saved with the model.
+    `inputs` and `labels` take those parts from a batch, where Paring cannot tell them apart. `task` is a task's
+    name, or a `CustomTask` with your own loss and metric.
+    `tokenizer` encodes texts, and is by default the one saved with the model.
     `decode` makes your model a detector: it turns the output into candidate boxes in pixels, and their class scores.
     """
     words = shlex.split(recipe) if isinstance(recipe, str) else list(recipe or ())
+    if isinstance(task, str):
+        words, task = [f"task={task}", *words], None
     for key in (key for key in map(key_of, words) if key in _NOT_IN_A_RECIPE or key.startswith("model.")):
         raise ParingError(f"the recipe cannot set {key}; {_NOT_IN_A_RECIPE.get(key, _NOT_IN_A_RECIPE['model'])}")
     if max_drop is None and (minutes is not None or any(key_of(word).startswith("search.") for word in words)):
@@ -149,19 +152,19 @@ def compress(
         )
         if implied and task is None and "task" not in map(key_of, words):
             words.insert(2, f"task={implied}")
-        files = {"model": digest_of(source.model, task, decode)}
+        request = partial(Request, files={"model": digest_of(source.model, task, decode)}, measured=source.results)
         if max_drop is None and "steps" in map(key_of, words):
-            folder = run_steps(Request("train", words, files=files), source)
+            folder = run_steps(request("train", words), source)
         elif max_drop is None:
-            record, folder = _composed(Request("train", words, files=files))
+            record, folder = _composed(request("train", words))
             if record.config["task"]["kind"] == "auto" and only_rounds(record.config):  # whose defaults follow the task
                 kind = source(record.config, Bars(enabled=False)).data.task["kind"]
                 if kind in ("fidelity", "embedding"):
-                    record, folder = _composed(Request("train", [*words, f"task={kind}"], files=files))
+                    record, folder = _composed(request("train", [*words, f"task={kind}"]))
             run_job(record, folder, in_sweep=True, source=source)
         else:
             words += [f"search.max_drop={max_drop}", *([] if minutes is None else [f"search.minutes={minutes}"])]
-            folder = run_search(Request("search", words, files=files), source) / "best"
+            folder = run_search(request("search", words), source) / "best"
     summary, checkpoint = cast(Summary, read_mapping(RunFolder(folder).summary)), RunFolder(folder).checkpoint
     if checkpoint.exists():
         return Result(folder, summary, lambda: compressed_model(source.build, read_checkpoint(checkpoint)).eval())

@@ -6,7 +6,7 @@ import re
 import sys
 import time
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import MISSING, dataclass, field
 from pathlib import Path
@@ -46,6 +46,8 @@ class Request:
     config_name: str | None = None
     files: Mapping[str, str] = field(default_factory=dict)
     """Digests of what the run uses and no key names."""
+    measured: Callable[[Config], Mapping[str, str]] | None = None
+    """Gives more such digests, which need the run's data."""
 
     @property
     def flags(self) -> list[str]:
@@ -273,6 +275,8 @@ def record_of(request: Request, composed: DictConfig, settings: Any, *, among_ot
         if path.is_file():
             with path.open("rb") as stream:
                 files[key] = hashlib.file_digest(stream, "sha256").hexdigest()[:16]
+    if request.measured is not None:
+        files |= request.measured(config)
     record = Record(request.command, config, overrides, request.flags, choices, files=files)
     record.identify()
     return record

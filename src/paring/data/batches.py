@@ -157,6 +157,10 @@ class Data(ABC):
             raise ParingError("calibration.views needs a built-in data set or a folder")
         return first_samples(self.training(seed, -1), samples)
 
+    def validation_sample(self, samples: int) -> Iterator[Batch]:
+        """The same `samples` of the validation split, which stand for all of it."""
+        return first_samples(self.evaluation("val"), samples)
+
     def sharded_evaluation(
         self, split: str, shard: Shard, ignored: Transform = lambda target: torch.full_like(target, -1)
     ) -> Iterator[Batch]:

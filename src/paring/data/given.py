@@ -3,19 +3,22 @@
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from types import MappingProxyType
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, StackDataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, StackDataset, TensorDataset
 
+from paring.data.drawing import part_of, rows_of
 from paring.data.loaders import LOADERS, has_loader, set_up, visits_each_once
 from paring.errors import ParingError
 from paring.graph.spool import Spool
 from paring.seeding import generator_for, seed_everything
-from paring.trees import first_tensor, map_tensors, tensors_in
+from paring.trees import first_tensor, tensors_in
 
+_KEYWORDS = MappingProxyType({"train": "data", "val": "val", "test": "test"})
 _MOST_HELD_OUT = 5000
 _FEW_BATCHES = 10  # below which samples are set aside from each batch, and not whole batches
 _MOST_BATCHES = 100_000  # of a stream with no length, which may have no end
@@ -29,6 +32,7 @@ class Loaders:
     cut: set[str]
     classes: Sequence[str] | None = None
     num_classes: int | None = None
+    split_names = _KEYWORDS
 
     def __post_init__(self) -> None:
         for split, name in LOADERS.items():
@@ -57,6 +61,8 @@ def as_loader(data: Any, name: str, batch_size: int, *, shuffled: bool = True) -
             f"{type(data).__name__}. The command line reads folders and files."
         )
     if isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset):
+        if name != "data" and data.drop_last and visits_each_once(data):  # every sample is to be scored
+            return part_of(data, list(range(len(cast(Sized, data.dataset)))), training=False)
         return data
     return data if isinstance(data, list | tuple) else _read_once(data, name)
 
@@ -82,23 +88,13 @@ def _divided(count: int, shares: Mapping[str, float], seed: int, noun: str) -> d
     return {"train": order, **{split: part if split == "val" else sorted(part) for split, part in splits.items()}}
 
 
-def _part_of(loader: DataLoader[Any], indices: list[int], *, training: bool) -> DataLoader[Any]:
-    options = {key: getattr(loader, key) for key in ("collate_fn", "num_workers", "worker_init_fn")}
-    drops = training and loader.drop_last and len(indices) >= (loader.batch_size or 1)
-    return DataLoader(Subset(loader.dataset, indices), loader.batch_size, training, drop_last=drops, **options)
-
-
-def _rows_of(batch: Any, rows: Tensor) -> Any:
-    return map_tensors(lambda _, tensor: tensor[rows], batch)
-
-
 def _divided_rows(batches: Sequence[Any], shares: Mapping[str, float], seed: int) -> dict[str, Any]:
     starts = torch.tensor([0, *(len(first_tensor(batch)) for batch in batches)]).cumsum(0).tolist()
     splits: dict[str, Any] = {}
     for split, indices in _divided(starts[-1], shares, seed, "samples").items():
         chosen = torch.tensor(sorted(indices))
         rows = (chosen[(chosen >= start) & (chosen < end)] - start for start, end in pairwise(starts))
-        splits[split] = [_rows_of(batch, own) for batch, own in zip(batches, rows, strict=True) if len(own)]
+        splits[split] = [rows_of(batch, own) for batch, own in zip(batches, rows, strict=True) if len(own)]
     return splits
 
 
@@ -112,16 +108,18 @@ def _has_rows(batch: Any) -> bool:
 def _set_aside(loader: Any, shares: Mapping[str, float], seed: int) -> dict[str, Any]:
     if visits_each_once(loader):
         parts = _divided(len(loader.dataset), shares, seed, "samples")
-        return {split: _part_of(loader, indices, training=split == "train") for split, indices in parts.items()}
+        return {split: part_of(loader, indices, training=split == "train") for split, indices in parts.items()}
     if isinstance(loader, DataLoader) and loader.batch_size and isinstance(loader.sampler, Sized):
         seed_everything("sampler")  # only what the sampler draws may be used, and each sample in one split alone
         drawn = sorted({int(index) for index in loader.sampler})
-        return _set_aside(_part_of(loader, drawn, training=False), shares, seed)
+        return _set_aside(part_of(loader, drawn, training=False), shares, seed)
     batches = _read_once(loader, "data") if isinstance(loader, DataLoader) else loader
     if len(batches) < _FEW_BATCHES and all(map(_has_rows, batches)):
         return _divided_rows(batches, shares, seed)
     parts = _divided(len(batches), shares, seed, "batches")
-    return {split: Spool(batches[index] for index in indices) for split, indices in parts.items()}
+    if isinstance(batches, Spool):
+        return {split: batches.picked(indices) for split, indices in parts.items()}
+    return {split: [batches[index] for index in indices] for split, indices in parts.items()}
 
 
 def loaders_for(data: Any, val: Any, test: Any, settings: Mapping[str, Any]) -> Loaders:
@@ -132,7 +130,7 @@ def loaders_for(data: Any, val: Any, test: Any, settings: Mapping[str, Any]) -> 
             set_up(part)
             wanted = [split] if split != "train" else [name for name in given if given[name] is None or name == split]
             given |= {name: getattr(part, LOADERS[name])() for name in wanted if has_loader(part, name)}
-    names = {"train": "data", "val": "val", "test": "test"}
+    names = _KEYWORDS
     loaders = {s: as_loader(part, names[s], settings["batch_size"]) for s, part in given.items() if part is not None}
     for split in (
         split for split in names if not len(loaders.get(split, ())) and (split in loaders or split == "train")

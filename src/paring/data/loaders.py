@@ -7,18 +7,29 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
-from paring.data.batches import WHOLE, Batch, Data, Shard
+from paring.data.batches import WHOLE, Batch, Data, Shard, first_samples
+from paring.data.drawing import evenly_drawn, part_of
 from paring.data.repeats import mark_of, repeat_notes
+from paring.data.targets import as_target, task_of
 from paring.errors import ParingError
 from paring.graph.loaders import Reading
+from paring.graph.spool import Spool
 from paring.progress import Progress
-from paring.seeding import derive_seed, seed_everything
-from paring.trees import LABEL_KEYS, Targets, first_tensor, map_tensors, tensors_in
+from paring.seeding import derive_seed, generator_for, seed_everything
+from paring.trees import LABEL_KEYS, first_tensor, map_tensors, tensors_in
 
 LOADERS = {"train": "train_dataloader", "val": "val_dataloader", "test": "test_dataloader"}
 _WHOLE_PASS = "all-"
+_READ_TWICE = 64  # samples, by which a loader shows whether it repeats itself
 
 
 def usual_reading(batch: Any) -> Batch:
@@ -71,44 +82,6 @@ def _varying_axes(shapes: list[list[torch.Size]], counts: list[int]) -> tuple[li
     return named, {name: max(sizes) for sizes, name in names.items()}
 
 
-def task_of(labels: Any) -> str:
-    """Return the task that these labels are for. Floats that are whole, or add up to one, may as well be classes."""
-    if not tensors_in(labels):
-        return "fidelity"
-    if isinstance(labels, Tensor) and labels.is_floating_point():
-        known = labels[~labels.isnan()]
-        soft = labels.dim() == 2 and labels.shape[1] > 1 and ((labels.sum(1) - 1).abs() < 1e-3).all()
-        return "classification" if soft or (known == known.round()).all() else "regression"
-    return "segmentation" if isinstance(labels, Tensor) and labels.dim() > 2 else "classification"
-
-
-def as_target(labels: Any, inputs: Any, task: str, loader: str) -> Any:
-    if task == "fidelity":
-        return torch.zeros(len(first_tensor(inputs)), dtype=torch.long)
-    if not tensors_in(labels):
-        raise ParingError(
-            f"{loader} must give (inputs, labels), or a dict with the key 'labels'; without any, set task=fidelity"
-        )
-    if task == "custom":
-        labels = map_tensors(lambda _, y: y.float() if y.is_floating_point() else y, labels)
-        return labels if isinstance(labels, Tensor) and labels.dim() else Targets(labels, len(first_tensor(inputs)))
-    if isinstance(labels, Tensor) and labels.dim():
-        if task == "regression":
-            return labels.float()
-        if task == "segmentation" and (mask := labels.squeeze(1) if labels.dim() == 4 else labels).dim() == 3:
-            if (mask == mask.long()).all():
-                return torch.where(mask == 255, -1, mask.long())
-        elif task == "classification" and labels.dim() == 1 and not labels.is_floating_point() and labels.min() >= 0:
-            return labels.long()
-    form = {"regression": "one tensor", "segmentation": "class indices of [batch, height, width]"}.get(
-        task, "class indices"
-    )
-    raise ParingError(
-        f"the labels of {loader} must be {form}; for others see task=regression and task=custom, "
-        "or task=fidelity to ignore them"
-    )
-
-
 def _marks(inputs: Any, count: int) -> list[int]:
     """One for each sample. A tensor that does not start with the batch counts for all of them."""
     arrays = [tensor.numpy() for tensor in tensors_in(inputs).values()]
@@ -128,9 +101,10 @@ class LoaderData(Data):
         self.counts = {split: len(self._loader(split)) for split in LOADERS}
         self.preprocessing = {"defined_by": type(module).__name__}
         if task == "auto" and self.counts["test"]:
-            task = task_of(reading(next(iter(self._loader("test"))))[1])
+            task = task_of(reading(next(iter(self._loader("test"))))[1], self._name_of("test"))
         self.task, self.read_as = {"kind": task}, task
         self.outputs: int = 1
+        self.kept: dict[str, Spool[Batch]] = {}
         labels = self._survey()
         highest = max(max(counts, default=0) for counts in labels.values())
         if task == "fidelity":
@@ -158,7 +132,7 @@ class LoaderData(Data):
         shapes, counts = [], []
         for split in LOADERS:
             if not self.counts[split]:
-                raise ParingError(f"the DataModule's {LOADERS[split]} is empty")
+                raise ParingError(f"{self._name_of(split)} is empty")
             marks[split], labels[split] = [], Counter()
             for done, (x, y) in enumerate(self._batches(split, 0, 0), 1):
                 if (split, done) == ("test", 1):
@@ -177,6 +151,8 @@ class LoaderData(Data):
                     labels[split].update(label for mask in masks for label in mask[mask >= 0].unique().tolist())
                 digest.update(repr((split, marks[split][-len(y) :], described)).encode())
                 self.progress(f"Reading {split}", done, self.counts[split])
+            if split != "train" and not self._repeats(split, marks[split]):
+                self.kept[split] = Spool(self._batches(split, 0, 0))
         for batch in self._unsampled():
             digest.update(
                 repr([mark_of(part.float().numpy().tobytes()) for part in tensors_in(batch).values()]).encode()
@@ -186,6 +162,15 @@ class LoaderData(Data):
         self.notes += repeat_notes(marks)
         self.sizes = {split: len(found) for split, found in marks.items()}
         return labels
+
+    def _repeats(self, split: str, marks: list[int]) -> bool:
+        """Return whether a second pass gives the same samples, as it does not if they are augmented without a seed."""
+        again = [mark for x, y in first_samples(self._batches(split, 0, 0), _READ_TWICE) for mark in _marks(x, len(y))]
+        return again == marks[: len(again)]
+
+    def _name_of(self, split: str) -> str:
+        names = getattr(self.module, "split_names", {})
+        return f"`{names[split]}`" if split in names else f"the DataModule's {LOADERS[split]}"
 
     def _unsampled(self) -> Iterable[Any]:
         """The whole training set, where one epoch may miss some of it."""
@@ -222,12 +207,13 @@ class LoaderData(Data):
         if not hasattr(loader, "__len__"):
             raise ParingError(f"the DataModule's {name} must have a length")
         if split != "train" and getattr(loader, "drop_last", False):
-            raise ParingError(f"the DataModule's {name} has drop_last=True, so some images would not be scored")
+            raise ParingError(f"{self._name_of(split)} has drop_last=True, so some samples would not be scored")
         return loader
 
-    def _batches(self, split: str, *position: object) -> Iterator[Batch]:
+    def _batches(self, split: str, *position: object, part: Any = None) -> Iterator[Batch]:
+        """`part` is a loader of some of the split's samples, to read in place of the whole."""
         seed_everything(split, *position)
-        loader = self._loader(split)
+        loader = self._loader(split) if part is None else part
         for owner in (loader, getattr(loader, "sampler", None)):
             if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
                 generator.manual_seed(derive_seed(split, *position))
@@ -242,7 +228,7 @@ class LoaderData(Data):
             if isinstance(inputs, Tensor) and self.reading is usual_reading:  # a lone tensor of bytes is an image
                 inputs = inputs if inputs.dtype in (torch.long, torch.int) else inputs.float()
             inputs = map_tensors(lambda _, x: x.detach().float() if x.is_floating_point() else x, inputs)
-            yield inputs, as_target(labels, inputs, self.read_as, f"the DataModule's {LOADERS[split]}")
+            yield inputs, as_target(labels, inputs, self.read_as, self._name_of(split))
 
     @property
     def example(self) -> Any:
@@ -259,4 +245,25 @@ class LoaderData(Data):
                 yield batch
 
     def evaluation(self, split: str) -> Iterator[Batch]:
-        return self._batches(split, 0, 0)
+        return iter(self.kept[split]) if split in self.kept else self._batches(split, 0, 0)
+
+    def _drawn(self, split: str, samples: int, *position: object) -> Iterator[Batch]:
+        """Yield samples from all over a split, which may be sorted by class."""
+        loader, generator = self._loader(split), generator_for("drawn", split, *position)
+        whole = self.evaluation(split) if split != "train" else self._batches(split, *position)
+        if isinstance(getattr(loader, "sampler", None), RandomSampler | WeightedRandomSampler | SubsetRandomSampler):
+            return first_samples(whole, samples)
+        if visits_each_once(loader) and split not in self.kept:
+            chosen = torch.randperm(len(loader.dataset), generator=generator)[:samples].tolist()
+            return self._batches(split, *position, part=part_of(loader, chosen, training=False))
+        return evenly_drawn(whole, self.sizes[split], samples, generator)
+
+    def calibration(self, seed: int, samples: int, views: int = 1) -> Iterator[Batch]:
+        if views > 1:
+            raise ParingError("calibration.views needs a built-in data set or a folder")
+        return self._drawn("train", samples, seed, -1)
+
+    def validation_sample(self, samples: int) -> Iterator[Batch]:
+        if samples >= self.sizes["val"] or "val" in self.cut:  # which is in a random order already
+            return super().validation_sample(samples)
+        return self._drawn("val", samples, 0, 0)

@@ -90,11 +90,15 @@ class Spool(Sequence[Item]):
     def __getitem__(self, index: slice) -> "Spool[Item]": ...
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
-            part = copy.copy(self)
-            vars(part).update(items=self.items[index], whole=self)  # whose end closes the file
-            return part
+            return self.picked(range(len(self))[index])
         item = self.items[index]
         return self._read(item) if isinstance(item, _Stored) else item
+
+    def picked(self, indices: Iterable[int]) -> "Spool[Item]":
+        """Return the items at these indices, without copying any."""
+        part = copy.copy(self)
+        vars(part).update(items=[self.items[index] for index in indices], whole=self)  # whose end closes the file
+        return part
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Spool[Item]":
         return self  # nothing writes to it

@@ -14,7 +14,7 @@ _TITLES |= {
     "rank": "rank agreement",
     "entity_f1": "entity F1",
 }
-_TITLES |= {"micro_f1": "micro F1", "macro_f1": "macro F1"}
+_TITLES |= {"micro_f1": "micro F1", "macro_f1": "macro F1", "auc": "ROC AUC", "iou": "IoU"}
 _TITLES |= {name: name.upper() for name in ("mae", "rmse", "psnr")}
 
 

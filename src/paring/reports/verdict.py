@@ -11,7 +11,7 @@ from paring.reports.terminal import say, show_table
 from paring.runtimes import RUNTIMES
 
 HEADINGS = ("", "Dense", "Compressed", "Exported", "Against dense")
-_BESIDES = {"cosine": "Cosine to dense"} | {
+_BESIDES = {"cosine": "Cosine to dense", "auc": "ROC AUC"} | {
     f"map_{size}": f"mAP, {size} objects" for size in ("small", "medium", "large")
 }
 _ROWS = {

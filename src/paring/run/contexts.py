@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from paring.callbacks.context import Context
 from paring.config.schema import Config, choice_in
-from paring.data.batches import Batch, first_samples
+from paring.data.batches import Batch
 from paring.errors import ParingError
 from paring.files import read_mapping, write_json
 from paring.graph.calls import call, evaluating
@@ -38,7 +38,7 @@ def context_for(job: Job) -> Context:
         data.require_labels(
             "val", "a sensitivity scan", "give a val folder with a folder for each class, or set task=fidelity"
         )
-        return Spool(first_samples(data.evaluation("val"), samples), job.scratch)
+        return Spool(data.validation_sample(samples), job.scratch)
 
     def like(model: nn.Module, fresh: nn.Module) -> Mapping[str, Tensor]:
         return with_cuts(

@@ -2,11 +2,10 @@
 
 import hashlib
 import inspect
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +14,8 @@ from paring.calibration.scans.tables import weights_hash
 from paring.config.schema import Config
 from paring.data.batches import Data
 from paring.data.given import Loaders, loaders_for
-from paring.data.loaders import LoaderData, as_target, task_of
-from paring.errors import ParingError, ParingWarning
+from paring.data.loaders import LoaderData
+from paring.errors import ParingError
 from paring.graph.blocks import sparing_the_outside
 from paring.graph.calls import call, copy_of, evaluating
 from paring.graph.inputs import by_name
@@ -26,10 +25,12 @@ from paring.layers.compressed import compressed_layers
 from paring.models.hugging_face import refuse_generation
 from paring.models.language_models import as_language_model
 from paring.progress import Progress
+from paring.reports.terminal import Bars
+from paring.run.given_labels import task_for
+from paring.run.given_results import results_digest
 from paring.run.given_texts import are_pairs, are_texts, given_texts, given_windows
 from paring.run.workload import Workload
 from paring.tasks import imitates
-from paring.tasks.choice import build_task
 from paring.tasks.class_scores import logits_of, usual_class_axis
 from paring.tasks.detection import source as detection
 from paring.tasks.detection.detectors import as_detector
@@ -37,6 +38,7 @@ from paring.tasks.embedding.source import from_object
 from paring.tasks.task import Task
 from paring.trees import map_tensors, tensors_in
 
+_NO_SETTINGS = ("_name_or_path", "transformers_version", "use_cache", "architectures")
 _READ_AS = {"embedding": "fidelity", "multilabel": "regression", "token_classification": "custom"}
 """For these tasks, the one whose labels have the same form."""
 
@@ -116,6 +118,7 @@ class Given:
     tokenizer: Any = None
     decode: Callable[[Any], Any] | None = None
     workload: Workload | None = None
+    digests: dict[str, str] | None = None
 
     def __call__(self, config: Config, progress: Progress, started: object = None) -> Workload:
         """Read the data only the first time, since it may be a generator."""
@@ -140,20 +143,20 @@ class Given:
         found = (lambda batch: (inputs(batch), None)) if inputs else reading_of(self.model, batch)
         return lambda batch: (found(batch)[0], labels(batch)) if labels else found(batch)
 
-    def _task_for(self, inputs: Any, labels: Any, output: Any) -> str:
-        """Return the task that the labels and the model's output both fit, or else the one that needs no labels."""
-        for kind in dict.fromkeys([task_of(labels), "regression"]) if tensors_in(labels) else ():
-            try:
-                target = as_target(labels, inputs, kind, "the data")
-                if kind != "regression" or (labels.is_floating_point() and logits_of(output).numel() == labels.numel()):
-                    build_task({"kind": kind, "peak": 1.0}, _classes_in(output)).statistics(output, target)
-                    return kind
-            except (ParingError, RuntimeError, ValueError):
-                continue
-        if tensors_in(labels):
-            message = "the labels are no classes, masks or values for this model's output, so they are not used"
-            warnings.warn(f"{message}; to score by them, pass task=paring.CustomTask(...)", ParingWarning, stacklevel=1)
-        return "fidelity"
+    def results(self, config: Config) -> dict[str, str]:
+        """Return a digest of what the model and the caller's task compute on the first validation batch.
+
+        Its key names the data, so that other data is not taken for another model. A language model has a digest of
+        its settings instead, since its 16-bit results differ from one machine to the next.
+        """
+        if self.digests is None and config["task"]["kind"] == "causal_lm":
+            settings = {k: v for k, v in cast(Any, self.model).config.to_dict().items() if k not in _NO_SETTINGS}
+            self.digests = {"results": hashlib.sha256(repr(sorted(settings.items())).encode()).hexdigest()[:16]}
+        elif self.digests is None:
+            data = self(config, Bars(enabled=config["trainer"]["enable_progress_bar"])).data
+            digest = results_digest(self.model, self.task, next(data.evaluation("val")))
+            self.digests = {f"results on {data.fingerprint}": digest}
+        return self.digests
 
     def _with_boxes(self, loaders: Loaders, progress: Progress) -> Data:
         def read(batch: Any, size: Sequence[int] | None) -> tuple[Tensor, Any]:
@@ -192,20 +195,17 @@ class Given:
         batch = map_tensors(lambda _, x: x.float() if x.dtype == torch.float64 else x, first)
         inputs, labels = (reading := self._reading(batch))(batch)
         if self.inputs and not self.labels and kind == "auto" and len(tensors_in(batch)) > len(tensors_in(inputs)):
-            message = "`inputs` is given without `labels`, so the score is against the dense model's outputs"
-            warnings.warn(f"{message}; to score by labels, add labels=lambda batch: ...", ParingWarning, stacklevel=1)
+            raise ParingError(
+                "`inputs` is given without `labels`, and the batches hold more than the inputs. Add labels=lambda "
+                "batch: ... to score by them, or task='fidelity' to compare with the model's own outputs"
+            )
         try:
             with evaluating(self.model):
                 output = call(self.model, inputs)
         except Exception as error:  # the forward is the user's code
             raise ParingError(f"the model does not run on what `inputs` returns: {error}") from error
         if kind == "auto":
-            kind = "custom" if self.task else self._task_for(inputs, labels, output)
-            if kind == "regression" and ((labels == 0) | (labels == 1)).all():
-                raise ParingError(
-                    "the labels are floats that are all 0 or 1, which has two readings. Add task=multilabel to the "
-                    "recipe if each output is a logit, or task=regression if it is the value itself"
-                )
+            kind = "custom" if self.task else task_for(self.model, inputs, labels, output)
         if kind in ("classification", "segmentation", "multilabel", "token_classification"):
             loaders.num_classes = len(_classes_in(output))
             names = getattr(getattr(self.model, "config", None), "id2label", {}).values()
@@ -218,6 +218,8 @@ class Given:
             data.task = {"kind": kind, **({"metric": "rank" if ranks else "neighbours"} if kind == "embedding" else {})}
             data.classes = data.classes if kind == "embedding" else loaders.classes or _classes_in(output)  # type: ignore[assignment]
             data.class_counts = {split: [0] * len(data.classes) for split in data.class_counts}
+        if kind == "binary" and logits_of(output)[0].numel() > 1:
+            data.task = {**data.task, "metric": "iou"}
         given = tensors_in(by_name(self.model, inputs))
         if list(given) != [("x",)] and all(len(path) == 1 for path in given) and not isinstance(inputs, dict):
             data.input_names = [str(path[0]) for path in given]

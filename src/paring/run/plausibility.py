@@ -4,7 +4,7 @@ import warnings
 
 from torch import nn
 
-from paring.data.batches import Data, first_samples
+from paring.data.batches import Data
 from paring.errors import ParingWarning
 from paring.graph.calls import call, evaluating
 from paring.graph.spool import Spool
@@ -18,7 +18,7 @@ AT_CHANCE = 0.15
 def check_given_weights(model: nn.Module, data: Data, task: Task) -> None:
     """Warn if they score at chance on validation data, or make a steady mistake."""
     with evaluating(model):
-        pairs = Spool((call(model, x), target) for x, target in first_samples(data.evaluation("val"), _SAMPLES))
+        pairs = Spool((call(model, x), target) for x, target in data.validation_sample(_SAMPLES))
     outputs, targets = (Spool(pair[side] for pair in pairs) for side in (0, 1))
     blind, (mistake, causes) = task.skill(outputs, targets) < AT_CHANCE, task.suspicions(outputs, targets)
     if not (blind or mistake):

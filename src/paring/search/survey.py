@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from paring.calibration.ranges import calibrate
 from paring.config.schema import Config
-from paring.data.batches import Data, first_samples
+from paring.data.batches import Data
 from paring.errors import ParingError, ParingWarning
 from paring.graph.axes import of_size
 from paring.graph.calls import call, copy_of, device_of, evaluating, flat_output, probe
@@ -96,7 +96,7 @@ def _blocks(dense: nn.Module, batches: list[Inputs], cost: Callable[[Cuts], floa
 
 def _lost(task: Task, data: Data, dense: nn.Module, model: nn.Module) -> float:
     """Return the points that `model` loses on validation samples. On those that were learned, a cut does less harm."""
-    inputs, targets = zip(*first_samples(data.evaluation("val"), SAMPLES), strict=True)
+    inputs, targets = zip(*data.validation_sample(SAMPLES), strict=True)
     with evaluating(dense), evaluating(model):
         outputs = [call(dense, x) for x in inputs]
         scores = evaluate(task, (call(model, x) for x in inputs), targets, outputs)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from paring.errors import ParingError
@@ -31,6 +32,16 @@ def are_probabilities(scores: Tensor) -> bool:
     return bool((scores >= 0).all() and ((scores.sum(-1) - 1).abs() < 1e-3).all())
 
 
+def as_logits(scores: Tensor, axis: int = 1) -> Tensor:
+    """Return the logarithm of scores that have been through the model's own softmax, and any others as they are."""
+    one = scores.movedim(axis, -1)[(slice(1),) * (scores.dim() - 1)]
+    if scores.is_cpu and not torch.compiler.is_compiling() and not are_probabilities(one):
+        return scores
+    # No `if` decides here, since it would make a training step wait for its device.
+    are_shares = (scores >= 0).all() & ((scores.sum(axis) - 1).abs() < 1e-3).all()
+    return torch.where(are_shares, scores.clamp_min(1e-12).log(), scores)
+
+
 def log_probabilities(rows: Tensor) -> Tensor:
     """Return finite log probabilities, for [positions, classes] of logits or of probabilities."""
     if are_probabilities(rows):
@@ -58,7 +69,7 @@ def labelled_rows(output: Any, labels: Tensor) -> tuple[Tensor, Tensor]:
             f"scores of shape {tuple(logits.shape)} and labels of shape {tuple(labels.shape)} do not give "
             "one label, and a score for each of two or more classes, at each position"
         )
-    rows, flat = as_rows(logits, axis), labels.to(logits.device).flatten().long()
+    rows, flat = as_logits(as_rows(logits, axis)), labels.to(logits.device).flatten().long()
     used = (flat >= 0) & ((flat != 255) | (logits.dim() == 2 or rows.shape[1] > 255))
     if (used & (flat >= rows.shape[1])).any():
         raise ParingError(

@@ -22,7 +22,7 @@ from paring.methods.kd import KdOptions
 from paring.methods.kd.features import LastMap, feature_loss, matching_channels, with_last_map
 from paring.methods.kd.teachers import IntegerTeacher
 from paring.seeding import kept_generators, seed_everything
-from paring.tasks.class_scores import as_rows, logits_of, usual_class_axis
+from paring.tasks.class_scores import as_logits, as_rows, logits_of, usual_class_axis
 from paring.trees import first_tensor, tensors_in
 
 _WORTH_QUANTIZING = 1.5e12  # MACs of the teacher in the whole training, which take half a minute on one core
@@ -161,8 +161,10 @@ class Distillation(CompressionCallback[KdOptions]):
                     with_last_map(self.teacher, inputs) if options.features else (call(self.teacher, inputs), None)
                 )
         if imitation is None:
-            sides = logits_of(logits), logits_of(output)
-            term = distillation_loss(*sides, options.temperature, class_axis=options.class_axis)
+            ours, theirs = logits_of(logits), logits_of(output)
+            if ours.dim() in (2, 4):  # a sequence's scores may be a whole vocabulary's, too many to look at twice
+                ours, theirs = as_logits(ours), as_logits(theirs)
+            term = distillation_loss(ours, theirs, options.temperature, class_axis=options.class_axis)
         else:
             term = imitation(logits, output)
         loss = (1 - options.alpha) * task_loss + options.alpha * term

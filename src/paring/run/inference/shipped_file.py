@@ -104,9 +104,13 @@ class ShippedFile:
         """`paths` are images; for a text model, texts or files of them; and else NumPy files."""
         own = part_of(self.task_settings["kind"], "standalone")
         about = {"file": self.path, "classes": self.classes, "preprocessing": self.preprocessing_of(self.path)}
+        about["task"] = self.task_settings
         for read, output in self._outputs(paths):
             if own is not None:
-                yield {"input": read[0], **own.answer(read[0], {name: y.numpy() for name, y in output.items()}, about)}
+                answer = own.answer(read[0], {name: y.numpy() for name, y in output.items()}, about)
+                if "mask" in answer:
+                    answer["mask"] = torch.tensor(answer["mask"])
+                yield {"input": read[0], **answer}
                 continue
             yield from ({"input": path, **answer} for path, answer in zip(read, self.task.answers(output), strict=True))
 

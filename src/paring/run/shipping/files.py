@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torch import nn
 
-from paring.data.batches import Data, first_samples
+from paring.data.batches import Data
 from paring.errors import HopelessError, ParingError, ParingWarning, WrongFileError
 from paring.graph.axes import of_size
 from paring.graph.calls import probe
@@ -47,7 +47,7 @@ def export_options(job: Job, samples: int = _CHECKED) -> ExportOptions:
         dynamic_axes=settings["dynamic_axes"],
         input_names=data.input_names,
         suppression=data.task.get("suppression"),
-        samples=Spool(inputs for inputs, _ in first_samples(data.evaluation("val"), samples)),
+        samples=Spool(inputs for inputs, _ in data.validation_sample(samples)),
         weight_storage=settings["weight_storage"],
         batch_size=settings["latency_batch"],
         progress=job.bars,

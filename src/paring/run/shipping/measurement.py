@@ -45,7 +45,7 @@ from paring.trees import map_tensors, tensors_in
 
 _MOST_CLIPPED = 0.2
 _CACHED_VALUES = 200_000  # of the input, for each thread: one image of 224 pixels
-_ALSO_KEPT = ("accuracy", "snr", "cosine", "map50", "map_small", "map_medium", "map_large")
+_ALSO_KEPT = ("accuracy", "auc", "snr", "cosine", "map50", "map_small", "map_medium", "map_large")
 """Beside the metric, where the task gives them."""
 
 

@@ -63,7 +63,7 @@ def answer(given: str, outputs: dict[str, Any], about: dict[str, Any]) -> dict[s
         values = {name: (y[0] if y.shape[:1] == (1,) else y).tolist() for name, y in outputs.items()}
         return {"value": values if len(values) > 1 else next(iter(values.values()))}
     best, scores = int(scores.argmax()), scores[0].astype(np.float64)
-    if task["kind"] == "fidelity" and scores.min() >= 0 and abs(scores.sum() - 1) < 1e-3:
+    if scores.min() >= 0 and abs(scores.sum() - 1) < 1e-3:
         probability = scores[best]
     else:
         probability = (

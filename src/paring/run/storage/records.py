@@ -81,6 +81,12 @@ def _with_numbers(values: Any, path: list[str], numbers: list[list[str]]) -> Any
     return {int(k) if places[k] in numbers else k: _with_numbers(v, places[k], numbers) for k, v in values.items()}
 
 
+_CHANGES = {
+    "model": "model: its weights or code have",
+    "results": "model: what it or its task computes has",
+}
+
+
 @dataclass
 class Record:
     """A job as it was asked for. It is stored, without credentials, in `run.json` and in each checkpoint."""
@@ -158,7 +164,7 @@ class Record:
 
     def changed_files(self, earlier: "Record") -> list[str]:
         return [
-            f"  {key}: {'its weights or code have' if key == 'model' else 'the file has'} changed"
+            f"  {_CHANGES.get(key.split()[0], f'{key}: the file has')} changed"
             for key, now in self.files.items()
             if earlier.files.get(key, now) != now
         ]

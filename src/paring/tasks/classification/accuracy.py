@@ -12,7 +12,7 @@ from torch import Tensor
 
 from paring.errors import NothingScoredError, ParingError, ParingWarning, name_some
 from paring.records.metrics import ACCURACY
-from paring.tasks.class_scores import labelled_rows, logits_of
+from paring.tasks.class_scores import as_logits, labelled_rows, logits_of
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class ClassificationTask:
         logits = logits_of(output)
         if self.multi_label:
             return F.binary_cross_entropy_with_logits(logits, F.one_hot(target, logits.shape[1]).to(logits))
-        rows = (logits, target) if logits.dim() == 2 else labelled_rows(logits, target)
+        rows = (as_logits(logits), target) if logits.dim() == 2 else labelled_rows(logits, target)
         return F.cross_entropy(*rows, label_smoothing=self.label_smoothing)
 
     def statistics(self, output: Any, target: Tensor) -> Tensor:
@@ -66,7 +66,7 @@ class ClassificationTask:
         if (logits.isnan() | logits.isposinf()).any():
             raise ParingError("the model's output is not finite")
         probabilities, labels = (
-            part.tolist() for part in (logits.sigmoid() if self.multi_label else logits.softmax(1)).max(1)
+            part.tolist() for part in (logits.sigmoid() if self.multi_label else as_logits(logits).softmax(1)).max(1)
         )
         return [
             {"label": names.get(label, str(label)), "probability": probability}

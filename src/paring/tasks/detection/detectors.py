@@ -235,7 +235,7 @@ def _detector_type(own: type) -> type:
 def make_up_for_eps(norm: nn.BatchNorm2d) -> None:
     """Scale a norm that was trained with no eps so that it computes the same with its own, which training needs."""
     variance = norm.get_buffer("running_var").double()
-    norm.weight *= ((variance + norm.eps) / variance).sqrt().nan_to_num(1, posinf=1).to(norm.weight)
+    norm.weight.mul_(((variance + norm.eps) / variance).sqrt().nan_to_num(1, posinf=1).to(norm.weight))
 
 
 def _unfreeze_norms(model: nn.Module) -> None:

@@ -100,6 +100,11 @@ class DenseOutputs(Data):
         """Calibration reads no targets, so none are computed."""
         return self.inner.calibration(seed, samples, views)
 
+    def validation_sample(self, samples: int) -> Iterator[Batch]:
+        if type(self.inner).validation_sample is Data.validation_sample:  # the first ones, whose targets are kept
+            return super().validation_sample(samples)
+        return ((x, self.target_for(self._output(x), y)) for x, y in self.inner.validation_sample(samples))
+
     def evaluation(self, split: str) -> Iterator[Batch]:
         kept = self.kept.setdefault(split, Spool(()))
         for index, batch in enumerate(self.inner.evaluation(split)):

@@ -11,6 +11,7 @@ from torch import Tensor
 from paring.errors import NothingScoredError, ParingError
 from paring.records.metrics import Metric
 from paring.tasks.class_scores import logits_of
+from paring.tasks.sigmoids import sigmoid_divergence, sigmoid_logits
 
 
 @dataclass(frozen=True)
@@ -19,22 +20,27 @@ class MultiLabelTask:
 
     classes: Sequence[str]
     metric: Metric
+    probabilities: bool = False
+    """The model ends in a sigmoid."""
+
+    def _logits(self, output: Any) -> Tensor:
+        return sigmoid_logits(output, probabilities=self.probabilities)
 
     def require_fit(self, output: Any) -> None:
         if (shape := tuple(logits_of(output).shape))[1:] != (len(self.classes),):
             raise ParingError(f"the model must give logits of [batch, {len(self.classes)}], but gives {shape}")
 
     def loss(self, output: Any, target: Tensor) -> Tensor:
-        return F.binary_cross_entropy_with_logits(logits := logits_of(output).float(), target.to(logits))
+        logits = self._logits(output)
+        return F.binary_cross_entropy_with_logits(logits, target.to(logits).reshape_as(logits))
 
     def imitation(self, output: Any, teacher: Any) -> Tensor:
-        chances = logits_of(teacher).float().sigmoid()
-        return self.loss(output, chances) - self.loss(teacher, chances).to(logits_of(output).device)
+        return sigmoid_divergence(self._logits(output), self._logits(teacher))
 
     def statistics(self, output: Any, target: Tensor) -> Tensor:
         """Return the summed loss, the samples, twice each label's true positives, and its yeses on both sides."""
-        logits = logits_of(output).detach().float()
-        target = target.to(logits)
+        logits = self._logits(output).detach()
+        target = target.to(logits).reshape_as(logits)
         logits, target = (side[target[:, 0] >= 0] for side in (logits, target))
         loss = F.binary_cross_entropy_with_logits(logits, target, reduction="sum") / logits.shape[1]
         said = (logits > 0).float()
@@ -58,12 +64,12 @@ class MultiLabelTask:
 
     @torch.no_grad()
     def comparison(self, output: Any, reference: Any, target: Tensor) -> Tensor:
-        ours, theirs = logits_of(output).cpu(), logits_of(reference).cpu()
+        ours, theirs = self._logits(output).cpu(), self._logits(reference).cpu()
         same = ((ours > 0) == (theirs > 0)).all(1).sum()
-        return torch.tensor([float(same), float(self.imitation(ours, theirs)) * ours.numel(), len(ours)])
+        return torch.tensor([float(same), float(sigmoid_divergence(ours, theirs)) * ours.numel(), len(ours)])
 
     def answers(self, output: Any) -> list[dict[str, Any]]:
-        return [{"value": row} for row in logits_of(output).sigmoid().tolist()]
+        return [{"value": row} for row in self._logits(output).sigmoid().tolist()]
 
     def ignored(self, target: Tensor) -> Tensor:
         return torch.full_like(target, -1)
@@ -76,4 +82,5 @@ class MultiLabelTask:
 
 
 def build(settings: Mapping[str, Any], classes: Sequence[str], label_smoothing: float) -> MultiLabelTask:
-    return MultiLabelTask(classes, Metric(settings["metric"], higher_is_better=True))
+    metric = Metric(settings["metric"], higher_is_better=True)
+    return MultiLabelTask(classes, metric, bool(settings.get("probabilities")))

@@ -13,7 +13,7 @@ from torchmetrics.classification import MulticlassF1Score
 
 from paring.errors import NothingScoredError, ParingError
 from paring.records.metrics import Metric
-from paring.tasks.class_scores import labelled_rows, logits_of
+from paring.tasks.class_scores import as_logits, labelled_rows, logits_of
 from paring.tasks.classification.accuracy import ClassificationTask
 from paring.tasks.measures import Measure
 from paring.tasks.segmentation.previews import sheet_of
@@ -42,7 +42,7 @@ class SegmentationTask(ClassificationTask):
     def loss(self, output: Any, target: Tensor) -> Tensor:
         if not (logits := logits_of(output)).is_cpu:  # picking the labelled pixels would wait for the device
             total = F.cross_entropy(
-                logits, target, ignore_index=-1, reduction="sum", label_smoothing=self.label_smoothing
+                as_logits(logits), target, ignore_index=-1, reduction="sum", label_smoothing=self.label_smoothing
             )
             return total / (target >= 0).sum().clamp_min(1)
         logits, labels = labelled_rows(output, target)
@@ -75,7 +75,7 @@ class SegmentationTask(ClassificationTask):
 
     def answers(self, output: Any) -> list[dict[str, Any]]:
         """The `label` is the class with the most pixels, and the `probability` its mean there."""
-        probabilities, masks = logits_of(output).float().softmax(1).max(1)
+        probabilities, masks = as_logits(logits_of(output).float()).softmax(1).max(1)
         answers = []
         for mask, chances in zip(masks, probabilities, strict=True):
             shares = mask.flatten().bincount(minlength=len(self.classes)) / mask.numel()
