@@ -5,6 +5,7 @@ import inspect
 import operator
 from collections.abc import Callable, Sequence
 from itertools import groupby
+from types import CodeType
 from typing import Any
 
 from torch import fx, nn
@@ -158,6 +159,11 @@ class RewiredForward:
             given, parameters = by_name(self.model, Call(*args, **kwargs)), signature_of(self.model).parameters
             args = tuple(given.get(name, parameter.default) for name, parameter in parameters.items())
         return self._current()(self.model, *args)
+
+    @property
+    def __code__(self) -> CodeType:
+        """`torch.export` names a forward by its code."""
+        return RewiredForward.__call__.__code__
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "RewiredForward":
         twin = memo[id(self)] = object.__new__(RewiredForward)

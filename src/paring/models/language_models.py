@@ -84,6 +84,23 @@ def as_language_model(model: nn.Module, *, marked: bool = True) -> nn.Module:
     return model
 
 
+def require_as_configured(model: Any) -> None:
+    """Refuse a model whose tensors are not those that its config gives, since what ships is loaded by that config."""
+    with torch.device("meta"):
+        wanted = {key: tensor.shape for key, tensor in type(model)(copy.deepcopy(model.config)).state_dict().items()}
+    own = {key: tensor.shape for key, tensor in model.state_dict().items()}
+    if adapters := [key for key in own.keys() - wanted.keys() if "lora" in key.lower() or "adapter" in key.lower()]:
+        raise ParingError(
+            f"the model has adapters, such as {min(adapters)}. Merge them into its weights first, as PEFT's "
+            "merge_and_unload() does"
+        )
+    if other := sorted(key for key in own.keys() | wanted.keys() if own.get(key) != wanted.get(key)):
+        raise ParingError(
+            f"the model's config describes other tensors than it has, in {name_some(other, 3)}, so the result would "
+            "not load. Bring model.config up to date"
+        )
+
+
 def _mark_unpackable(model: Any) -> None:
     """Mark the linear layers whose weight the model's initialisation reads, which runs as a folder is loaded.
 

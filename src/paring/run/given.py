@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from paring.calibration.scans.tables import weights_hash
 from paring.config.schema import Config
@@ -23,7 +23,7 @@ from paring.graph.loaders import Reading, reading_of
 from paring.layers.adoption import uncompiled
 from paring.layers.compressed import compressed_layers
 from paring.models.hugging_face import refuse_generation
-from paring.models.language_models import as_language_model
+from paring.models.language_models import as_language_model, require_as_configured
 from paring.progress import Progress
 from paring.reports.terminal import Bars
 from paring.run.given_labels import task_for
@@ -34,13 +34,22 @@ from paring.tasks import imitates
 from paring.tasks.class_scores import logits_of, usual_class_axis
 from paring.tasks.detection import source as detection
 from paring.tasks.detection.detectors import as_detector
-from paring.tasks.embedding.source import from_object
+from paring.tasks.embedding.objects import from_object
 from paring.tasks.task import Task
 from paring.trees import map_tensors, tensors_in
 
 _NO_SETTINGS = ("_name_or_path", "transformers_version", "use_cache", "architectures")
 _READ_AS = {"embedding": "fidelity", "multilabel": "regression", "token_classification": "custom"}
 """For these tasks, the one whose labels have the same form."""
+
+
+def _as_plain_module(module: nn.Module) -> None:
+    """Give an `fx.GraphModule` an ordinary class, since a copy of one loses the attributes that Paring gives it."""
+    if isinstance(module, fx.GraphModule):
+        forward = type(module).forward
+        for key in ("_graph", "_code", "_lineno_map", "meta"):
+            vars(module).pop(key, None)
+        object.__setattr__(module, "__class__", type(type(module).__name__, (nn.Module,), {"forward": forward}))
 
 
 def own_copy(model: nn.Module) -> nn.Module:
@@ -60,6 +69,8 @@ def own_copy(model: nn.Module) -> nn.Module:
     except (TypeError, RuntimeError, NotImplementedError) as error:
         raise ParingError(f"Paring works on a copy of `model`, but copy.deepcopy fails on it: {error}") from error
     copy.zero_grad()
+    for module in copy.modules():
+        _as_plain_module(module)
     if not any(parameter.requires_grad for parameter in copy.parameters()):  # as for inference
         for parameter in (parameter for parameter in copy.parameters() if parameter.is_floating_point()):
             parameter.requires_grad_()
@@ -124,6 +135,7 @@ class Given:
         """Read the data only the first time, since it may be a generator."""
         if self.workload is None and config["task"]["kind"] == "causal_lm":
             data: Data = given_windows(self.model, self._splits(), self.tokenizer, config["data"])
+            require_as_configured(self.model)
             sparing_the_outside(as_language_model(self.model), config["blocks"]["also"])
             self.workload = Workload(data, self.build)
         elif self.workload is None:
@@ -179,15 +191,16 @@ class Given:
         return data
 
     def _data(self, config: Config, progress: Progress) -> Data:
-        kind, settings, prompt = config["task"]["kind"], config["data"], ""
-        if (found := from_object(self.model)) is not None:
-            (self.model, tokenizer, length, prompt), kind = found, "embedding" if kind == "auto" else kind
-            self.tokenizer, settings = (
-                self.tokenizer or tokenizer,
-                {**settings, "max_length": settings["max_length"] or length},
-            )
+        kind, settings = config["task"]["kind"], config["data"]
+        if (library := from_object(self.model)) is not None:
+            self.model, kind = library.module, "embedding" if kind == "auto" else kind
+            self.tokenizer = self.tokenizer or library.tokenizer
+            settings = {**settings, "max_length": settings["max_length"] or library.max_length}
         if are_texts(self.data) or are_pairs(self.data):
-            return given_texts(self.model, self._splits(), self.tokenizer, settings, kind, prompt)
+            texts = given_texts(self.model, self._splits(), self.tokenizer, settings, kind, library)
+            if library is not None:
+                library.require_same_answers(texts.encoder, self.data)
+            return texts
         loaders = loaders_for(self.data, self.val, self.test, settings)
         if kind == "detection":
             return self._with_boxes(loaders, progress)

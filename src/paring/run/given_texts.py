@@ -13,6 +13,7 @@ from paring.data.tables.tokens import Encoder, load_tokenizer
 from paring.errors import ParingError
 from paring.models.hugging_face import positions_in
 from paring.tasks.causal_lm.text_windows import TextWindows, text_windows
+from paring.tasks.embedding.objects import LibraryModel
 from paring.tasks.token_classification.source import TaggedTexts
 from paring.trees import first_tensor
 
@@ -47,7 +48,7 @@ def _require_texts(splits: Splits, *, paired: bool = False) -> None:
 
 
 def given_texts(
-    model: Any, splits: Splits, tokenizer: Any, settings: Mapping[str, Any], kind: str, prompt: str
+    model: Any, splits: Splits, tokenizer: Any, settings: Mapping[str, Any], kind: str, library: LibraryModel | None
 ) -> TextData:
     """Return texts or pairs of them, without labels, in batches of like length."""
     _require_texts(splits, paired=(paired := are_pairs(splits["train"])))
@@ -55,11 +56,15 @@ def given_texts(
     for split, texts in splits.items():
         rows.splits[split] = list(range(len(rows.texts), len(rows.texts) + len(texts)))
         rows.texts += [tuple(text) if paired else (text,) for text in texts]
+    prompt = "" if library is None else library.prompt
     encoder = Encoder(_tokenizer(model, tokenizer, pads=True), _length(model, settings), rows.columns, None, prompt)
     shares = {key: settings[key] for key in ("batch_size", "val_share", "test_share")}
     names = (
         getattr(getattr(model, "config", None), "id2label", {}).values() if "Classif" in type(model).__name__ else ()
     )
+    if library is not None and library.is_cross_encoder:
+        names = list(library.original.config.id2label.values())
+        kind = kind if len(names) == 1 else "fidelity"
     tags = kind == "token_classification" or (kind == "auto" and "TokenClassif" in type(model).__name__)
     data = (TaggedTexts if tags else TextData)(rows, None, list(names), encoder, seed=settings["split_seed"], **shares)
     data.task = {"kind": "embedding", "metric": "neighbours"} if kind == "embedding" else {"kind": "fidelity"}

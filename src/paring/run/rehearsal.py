@@ -16,6 +16,7 @@ from paring.config.validation import methods_in
 from paring.errors import HopelessError, NothingScoredError, ParingError, ParingWarning
 from paring.graph.axes import of_size
 from paring.graph.calls import call, copy_of
+from paring.graph.state import require_stateless
 from paring.layers.adoption import adopt
 from paring.layers.macs import layer_macs
 from paring.reports.terminal import Bars
@@ -81,6 +82,7 @@ def rehearse(job: Job, dense: nn.Module, *, untrained: bool = False) -> None:
             _try_training(job, copy_of(dense))
         if ships_as_folder(job.config):
             return
+        require_stateless(dense, of_size(dense, job.data.typical, 1))
         with exporting(_ADVICE):
             path = dense_file(job, copy_of(dense).eval())
         warnings.simplefilter("ignore", ParingWarning)

@@ -125,6 +125,11 @@ def _step_seconds(model: nn.Module, inputs: Inputs, *, halved: bool) -> float:
     return min(times)
 
 
+def _has_bfloat16_kernels() -> bool:
+    """Apple's builds of torch have no oneDNN, and so not even the operator that asks."""
+    return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
 def _training(config: Config, data: Data, dense: nn.Module, space: Space) -> dict[str, Any]:
     """The batch size and the precision with which trials train, and how long the dense model's step then takes."""
     on_cpu, batch = device_of(dense).type == "cpu", None
@@ -139,7 +144,7 @@ def _training(config: Config, data: Data, dense: nn.Module, space: Space) -> dic
     model, inputs = copy_of(dense).train(), some[len(some) // 2]  # texts differ in length
     with kept_generators():
         full, half = _step_seconds(model, inputs, halved=False), math.inf
-        if on_cpu and "trainer.precision" not in space.fixed and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        if on_cpu and "trainer.precision" not in space.fixed and _has_bfloat16_kernels():
             with suppress(RuntimeError):  # an operator that has no such kernel
                 half = _step_seconds(model, inputs, halved=True)
     halved = half < 0.75 * full

@@ -11,7 +11,7 @@ from paring.models import hugging_face
 _USUAL_LENGTH = 512
 
 
-def encoder_for(config: Mapping[str, Any], rows: Rows) -> Encoder:
+def encoder_for(config: Mapping[str, Any], rows: Rows, *, whole_length: bool = False) -> Encoder:
     settings, model = config["data"], config["model"]
     if model["kind"] == "hf" and not hugging_face.takes_text(model):
         raise ParingError(
@@ -31,5 +31,6 @@ def encoder_for(config: Mapping[str, Any], rows: Rows) -> Encoder:
         raise ParingError(f"data.max_length={settings['max_length']} is beyond the model's {most} positions")
     if model["kind"] == "hf" and len(tokenizer) > (known := hugging_face.configuration(model).vocab_size):
         raise ParingError(f"the tokenizer has {len(tokenizer):,} tokens, but the model only {known:,}")
-    length = settings["max_length"] or min(tokenizer.model_max_length, most or _USUAL_LENGTH, _USUAL_LENGTH)
+    usual = most if whole_length and most else _USUAL_LENGTH  # sentence-transformers cuts a text no sooner
+    length = settings["max_length"] or min(tokenizer.model_max_length, most or usual, usual)
     return Encoder(tokenizer, length, rows.columns, settings["label"])

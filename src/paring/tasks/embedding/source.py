@@ -1,6 +1,7 @@
 """Models in sentence-transformers' layout, with their own pooling, dense layers, normalisation and prompts."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from paring.models import hugging_face
 from paring.models.builders import build_model as build_plain
 from paring.models.weights import read_weights
 from paring.progress import Progress
+from paring.tasks.embedding.objects import prompt_tokens
 from paring.tasks.encoding import encoder_for
 
 FOLDER = "sentence-transformers"
@@ -67,11 +69,14 @@ class _Normalized(nn.Module):
 
 
 class Embedder(nn.Module):
-    """`skipped` first tokens, which are the prompt's, are left out of the pooling."""
+    """`skipped` first tokens, which are the prompt's, are left out of the pooling. `width` cuts the vector short."""
 
-    def __init__(self, encoder: nn.Module, modes: list[str], after: Mapping[str, nn.Module], skipped: int) -> None:
+    def __init__(
+        self, encoder: nn.Module, modes: list[str], after: Mapping[str, nn.Module], skipped: int, width: int | None
+    ) -> None:
         super().__init__()
         self.encoder, self.modes, self.after, self.skipped = encoder, modes, nn.ModuleDict(after), skipped
+        self.width = width
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> dict[str, Tensor]:
         states = self.encoder(input_ids=input_ids, attention_mask=attention_mask)[0]
@@ -80,7 +85,21 @@ class Embedder(nn.Module):
         x = torch.cat([_pooled(states, mask, mode) for mode in self.modes], 1)
         for step in self.after.values():
             x = step(x)
-        return {"embedding": x}
+        return {"embedding": x if self.width is None else x[:, : self.width]}
+
+
+class _WithResidual(nn.Module):
+    """A dense layer that adds its input, through a projection if the widths differ."""
+
+    def __init__(self, layer: nn.Linear, activation: nn.Module) -> None:
+        super().__init__()
+        self.add_module("0", layer)
+        self.activation, widths = activation, (layer.in_features, layer.out_features)
+        self.residual = nn.Identity() if widths[0] == widths[1] else nn.Linear(*widths, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.activation(self.get_submodule("0")(x)) + self.residual(x)
+        return y
 
 
 def _dense(model: Mapping[str, Any], folder: str, pretrained: bool) -> nn.Module:
@@ -88,12 +107,15 @@ def _dense(model: Mapping[str, Any], folder: str, pretrained: bool) -> nn.Module
     path, _, name = own.get("activation_function", "torch.nn.Tanh").rpartition(".")
     if not path.startswith("torch.nn") or not hasattr(nn, name):
         raise ParingError(f"{model['name']} ends in the activation {path}.{name}, which is not one of torch.nn")
+    if {own.get(key) for key in ("module_input_name", "module_output_name")} - {None, "sentence_embedding"}:
+        raise ParingError(f"the layer in {folder} of {model['name']} acts on something else than the pooled vector")
     layer = nn.Linear(own["in_features"], own["out_features"], own.get("bias", True))
+    dense = (_WithResidual if own.get("use_residual") else nn.Sequential)(layer, getattr(nn, name)())
     if pretrained:
         if (file := _file(model, f"{folder}/model.safetensors") or _file(model, f"{folder}/pytorch_model.bin")) is None:
             raise ParingError(f"{model['name']} has no weights in {folder}")
-        layer.load_state_dict({key.removeprefix("linear."): value for key, value in read_weights(file)[0].items()})
-    return nn.Sequential(layer, getattr(nn, name)())
+        dense.load_state_dict({key.replace("linear.", "0."): value for key, value in read_weights(file)[0].items()})
+    return dense
 
 
 def _is_cross_encoder(model: Mapping[str, Any]) -> bool:
@@ -106,7 +128,7 @@ def claims(config: Mapping[str, Any]) -> bool:
     return data["kind"] == "table" and data["label"] is None and bool(_settings(model, "modules.json"))
 
 
-def load_data(config: Mapping[str, Any], progress: Progress, started: object) -> Data:
+def load_data(config: Mapping[str, Any], progress: Progress, started: Mapping[str, Any] | None) -> Data:
     settings, model = config["data"], config["model"]
     if settings["kind"] != "table":
         raise ParingError("task=embedding takes its texts from data=table")
@@ -116,9 +138,10 @@ def load_data(config: Mapping[str, Any], progress: Progress, started: object) ->
         raise ParingError(
             f"{'a cross-encoder takes two columns' if crossed else 'an embedding takes one column'} in data.text"
         )
-    encoder = encoder_for(
-        {**config, "data": {**settings, "max_length": settings["max_length"] or own.get("max_seq_length")}}, rows
-    )
+    limited = {**config, "data": {**settings, "max_length": settings["max_length"] or own.get("max_seq_length")}}
+    if started is not None and not settings["max_length"]:
+        limited["data"]["max_length"] = started["preprocessing"]["max_length"]
+    encoder = encoder_for(limited, rows, whole_length=bool(_settings(model, _SETTINGS[0])))
     if own.get("do_lower_case"):
         from tokenizers import normalizers
 
@@ -131,8 +154,7 @@ def load_data(config: Mapping[str, Any], progress: Progress, started: object) ->
     data = TextData(
         rows, None, ["score"] if crossed else [], encoder, batch_size=settings["batch_size"], **shares_in(settings)
     )
-    prompt = encoder.tokenizer(encoder.prompt)["input_ids"] if encoder.prompt else []
-    length = len(prompt) - (prompt[-1] in encoder.tokenizer.all_special_ids) if prompt else 0
+    length = prompt_tokens(encoder.tokenizer, encoder.prompt)
     data.task = {"kind": "embedding", "metric": "rank" if crossed else "neighbours", "prompt_tokens": length}
     data.model_is_trained = True
     return data
@@ -168,7 +190,7 @@ def build_model(config: Mapping[str, Any], record: Mapping[str, Any], pretrained
     encoder = encoder.get_encoder() if encoder.config.is_encoder_decoder else encoder
     if getattr(encoder, "pooler", None) is not None:
         encoder.pooler = None
-    return Embedder(encoder, modes, after, skipped)
+    return Embedder(encoder, modes, after, skipped, _settings(model, _SETTINGS[2]).get("truncate_dim"))
 
 
 def save_beside(config: Mapping[str, Any], data: Any, dense: nn.Module, state: Mapping[str, Tensor], run: Path) -> None:
@@ -182,9 +204,10 @@ def save_beside(config: Mapping[str, Any], data: Any, dense: nn.Module, state: M
         *(f"{module['path']}/config.json" for module in _settings(model, _SETTINGS[0]) or () if module["path"]),
     ]
     files |= {name: path.read_bytes() for name in names if (path := _file(model, name)) is not None}
-    homes = {"encoder.": ("", ""), **{f"after.{name}.0.": (f"{name}/", "linear.") for name in dense.after}}
-    for prefix, (home, inner) in homes.items():
-        if own := {inner + key.removeprefix(prefix): t for key, t in state.items() if key.startswith(prefix)}:
+    homes = {"encoder.": "", **{f"after.{name}.": f"{name}/" for name in dense.after}}
+    for prefix, home in homes.items():
+        own = {key.removeprefix(prefix): t for key, t in state.items() if key.startswith(prefix)}
+        if own := {re.sub(r"^0\.", "linear.", key): tensor for key, tensor in own.items()}:
             files[f"{home}model.safetensors"] = safetensors.torch.save(own, {"format": "pt"})
     for name, content in files.items():
         if ".." in Path(name).parts or Path(name).is_absolute():
@@ -194,23 +217,3 @@ def save_beside(config: Mapping[str, Any], data: Any, dense: nn.Module, state: M
     Manifest(folder).claim(["config.json"])
     write_json(folder / "config.json", json.loads(dense.encoder.config.to_json_string()))  # type: ignore[operator,union-attr]
     save_tokenizer(getattr(data, "inner", data).encoder.tokenizer, folder)
-
-
-class _FromObject(nn.Module):
-    """A `SentenceTransformer`, called with tensors."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> dict[str, Tensor]:
-        return {
-            "embedding": self.model({"input_ids": input_ids, "attention_mask": attention_mask})["sentence_embedding"]
-        }
-
-
-def from_object(model: Any) -> tuple[nn.Module, Any, int, str] | None:
-    """Return a `SentenceTransformer` as a plain module, with its tokenizer, its most tokens and its default prompt."""
-    if not any(kind.__name__ == "SentenceTransformer" for kind in type(model).__mro__):
-        return None
-    return _FromObject(model), model.tokenizer, model.max_seq_length, model.prompts.get(model.default_prompt_name, "")

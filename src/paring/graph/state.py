@@ -1,0 +1,39 @@
+"""Finding a model that remembers one call in the next, which an exported file cannot do."""
+
+import torch
+from torch import Tensor, nn
+
+from paring.errors import ParingError, name_some
+from paring.graph.calls import copy_of, probe
+from paring.graph.inputs import Inputs
+from paring.trees import map_tensors, tensors_in
+
+
+def _held(model: nn.Module) -> dict[str, Tensor]:
+    """Return a copy of each buffer, and of each tensor that a module keeps in a plain attribute."""
+    held = dict(model.named_buffers())
+    for name, module in model.named_modules():
+        plain = {
+            key: value for key, value in vars(module).items() if key not in ("_parameters", "_buffers", "_modules")
+        }
+        held |= {f"{name}.{path[0]}".lstrip("."): tensor for path, tensor in tensors_in(plain).items()}
+    return {name: tensor.detach().clone() for name, tensor in held.items()}
+
+
+def _changed(before: dict[str, Tensor], model: nn.Module) -> list[str]:
+    return [name for name, now in _held(model).items() if name not in before or not now.equal(before[name])]
+
+
+def require_stateless(model: nn.Module, inputs: Inputs) -> None:
+    """Refuse a model whose output depends on the call before. A cache, which changes no output, is fine."""
+    other = map_tensors(lambda _, x: x + 1 if x.is_floating_point() else x, inputs)
+    before = _held(model := copy_of(model))
+    probe(model, other)
+    if not (changed := _changed(before, model)):
+        return
+    first, second = probe(model, inputs), probe(model, inputs)
+    if first.shape != second.shape or not torch.allclose(first, second, rtol=1e-3, atol=1e-5, equal_nan=True):
+        raise ParingError(
+            f"the model keeps state from one call to the next, in {name_some(changed)}, and a file cannot. "
+            "Make the forward take that state as an input, and return the new one"
+        )

@@ -1,0 +1,104 @@
+"""Objects of sentence-transformers as plain modules, which are checked against that library's own answers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paring.data.tables.tokens import Encoder
+from paring.errors import ParingError
+from paring.graph.calls import evaluating
+from paring.tasks.class_scores import logits_of
+
+_CHECKED = 8  # texts, besides the longest
+_TOLERANCE = 1e-3  # of the outputs' length
+
+
+class _FromObject(nn.Module):
+    """A `SentenceTransformer`, called with tensors. Its pooling may leave out the `prompt_length` first tokens."""
+
+    def __init__(self, model: nn.Module, prompt_length: int | None) -> None:
+        super().__init__()
+        self.model = model
+        self._prompt = {"prompt_length": prompt_length} if prompt_length else {}
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> dict[str, Tensor]:
+        features = self.model({"input_ids": input_ids, "attention_mask": attention_mask, **self._prompt})
+        width = getattr(self.model, "truncate_dim", None)
+        embedding = features["sentence_embedding"]
+        return {"embedding": embedding if width is None else embedding[:, :width]}
+
+
+class _FromCrossEncoder(nn.Module):
+    """A `CrossEncoder`, called with tensors. It ends in the activation that `predict` applies."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None) -> Tensor:
+        features = {"input_ids": input_ids, "attention_mask": attention_mask}
+        if token_type_ids is not None:
+            features["token_type_ids"] = token_type_ids
+        scores: Tensor = self.model(features)["scores"]
+        activation = self.model.activation_fn
+        return scores if activation is None else activation(scores)
+
+
+@dataclass
+class LibraryModel:
+    """`module` computes what the library's `original` does, from what `tokenizer` makes of `prompt` and a text."""
+
+    original: Any
+    module: nn.Module
+    tokenizer: Any
+    max_length: int
+    prompt: str
+
+    @property
+    def is_cross_encoder(self) -> bool:
+        return isinstance(self.module, _FromCrossEncoder)
+
+    def require_same_answers(self, encoder: Encoder, texts: Sequence[Any]) -> None:
+        """Refuse a model whose `encode` or `predict` does something that the module and the encoder leave out."""
+        rows = [(text,) if isinstance(text, str) else tuple(text) for text in texts]
+        if self.is_cross_encoder != (len(rows[0]) == 2):
+            raise ParingError("a CrossEncoder takes a list of pairs of texts, and a SentenceTransformer one of texts")
+        rows = [*rows[:_CHECKED], max(rows, key=lambda row: sum(map(len, row)))]
+        if encoder.max_length < self.max_length:  # the caller wants long texts cut shorter than the library cuts them
+            lengths = encoder.lengths(rows)
+            rows = [row for row, length in zip(rows, lengths, strict=True) if length <= encoder.max_length]
+        if not rows:
+            return
+        name, given = ("predict", rows) if self.is_cross_encoder else ("encode", [text for (text,) in rows])
+        with evaluating(self.module):
+            ours = logits_of(self.module(**encoder(rows)))
+            theirs = getattr(self.original, name)(given, convert_to_tensor=True, show_progress_bar=False, device="cpu")
+        theirs = torch.as_tensor(theirs).reshape(len(rows), -1)
+        if ours.shape != theirs.shape or ((ours - theirs).norm(dim=1) > _TOLERANCE * theirs.norm(dim=1) + 1e-6).any():
+            raise ParingError(
+                f"the model's {name}() gives other results than its modules do on the tokenizer's output, so the file "
+                "would differ from it. Pass a module that does the missing step, with batches of its inputs"
+            )
+
+
+def from_object(model: Any) -> LibraryModel | None:
+    """Return None for a model that is no `SentenceTransformer` or `CrossEncoder`."""
+    kinds = {kind.__name__ for kind in type(model).__mro__}
+    if not kinds & {"SentenceTransformer", "CrossEncoder"}:
+        return None
+    prompt = model.prompts.get(model.default_prompt_name) or ""
+    if "CrossEncoder" in kinds:
+        return LibraryModel(model, _FromCrossEncoder(model), model.tokenizer, model.max_seq_length, prompt)
+    module = _FromObject(model, prompt_tokens(model.tokenizer, prompt))
+    return LibraryModel(model, module, model.tokenizer, model.max_seq_length, prompt)
+
+
+def prompt_tokens(tokenizer: Any, prompt: str) -> int:
+    """Return how many first tokens of each text are the prompt's, as sentence-transformers counts them."""
+    if not prompt:
+        return 0
+    tokens = tokenizer(prompt)["input_ids"]
+    return len(tokens) - int(tokens[-1] in tokenizer.all_special_ids)
