@@ -1,5 +1,6 @@
 """GGUF files, checked against llama.cpp's own programs."""
 
+import copy
 import json
 import math
 import os
@@ -16,7 +17,9 @@ from running import fullest_group, read_json, send, train
 
 import paring
 from paring.cli.main import main
+from paring.errors import ParingError
 from paring.run.language import walk
+from paring.targets.llamacpp.architectures import require_same_attention
 from paring.targets.llamacpp.gguf_file import read_model
 from paring.targets.llamacpp.programs import LlamaCpp
 from paring.targets.llamacpp.vocabulary import AWKWARD
@@ -39,6 +42,7 @@ FAMILIES = [
     ("gemma3_text", "gemma", {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}),
     ("gemma3_text", "gemma", {"tie_word_embeddings": False}),
     ("phi3", "llama-2", {"rope_parameters": LONG | ORIGINAL, "original_max_position_embeddings": 16}),
+    ("phi3", "gpt-4o", {}),
     ("gpt2", "gpt-2", {}),
 ]
 QUICK = ["target=llamacpp", "calibration.samples=6", "logger=none", "data.max_length=32"]
@@ -219,3 +223,43 @@ def test_a_head_with_a_huge_input_gets_no_k_type(tmp_path, outlier, kind):
     model.transformer.ln_f.bias.data[5], model.lm_head.weight.data[:, 5] = outlier, 0
     result = compressed(tmp_path, model, "quant=ptq", "quant.format=q4_k")
     assert types_in(result.path)["token_embd.weight"] == kind
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("gemma3_text", {"layer_types": ["full_attention", "sliding_attention"]}, "at even steps"),
+        ("gemma2", {"query_pre_attn_scalar": 7}, "scales the attention"),
+        ("qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "beta_fast": 4, **ORIGINAL}}, "beta_fast=4"),
+    ],
+)
+def test_an_attention_that_llama_cpp_would_compute_otherwise_is_refused(family, changes, cause):
+    with pytest.raises(ParingError, match=cause):
+        require_same_attention(random_language_model(family, **changes).config)
+
+
+@needs_llama_cpp
+@pytest.mark.processes
+def test_an_added_word_that_llama_cpp_would_find_inside_others_is_refused(tmp_path):
+    from transformers import AddedToken
+
+    (tokenizer := copy.deepcopy(bpe_tokenizer())).add_tokens([AddedToken("tax", single_word=True)])
+    model = random_language_model(vocab_size=len(tokenizer))
+    with pytest.raises(ParingError, match="added tokens tax"):
+        paring.compress(model, [prose(900, 0)], QUICK, tokenizer=tokenizer, out=tmp_path)
+
+
+@needs_llama_cpp
+@pytest.mark.processes
+def test_a_chat_model_is_asked_through_its_template_by_the_command_and_the_scripts(tmp_path, capsys):
+    model, tokenizer = random_language_model(), bpe_tokenizer()
+    asked = tokenizer.apply_chat_template([{"role": "user", "content": "a dull"}], add_generation_prompt=True)
+    given = torch.tensor([asked["input_ids"]])
+    for target in ("llamacpp", "cpu"):
+        result = compressed(tmp_path / target, model, f"target={target}", "quant=ptq", "quant.weight_bits=8")
+        wanted = tokenizer.decode(result.model.generate(given, max_new_tokens=2, do_sample=False)[0, given.shape[1] :])
+        capsys.readouterr()
+        assert main(["predict", str(result.folder), "a dull", "--tokens", "2", "--json"]) == 0
+        assert json.loads(capsys.readouterr().out)["label"] == wanted
+        script = subprocess.check_output([sys.executable, result.folder / "predict.py", "a dull", "--json"])
+        assert json.loads(script)["label"].startswith(wanted)

@@ -57,4 +57,4 @@ def continue_prompts(folder: Path, prompts: Sequence[str], tokens: int, *, as_js
         if as_json:
             print(json.dumps(answer), flush=True)
         else:
-            say(answer["input"] + answer["label"])
+            say(answer["input"] + "\n" * bool(model.tokenizer.chat_template) + answer["label"])

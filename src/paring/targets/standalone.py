@@ -81,33 +81,28 @@ def in_torch(path: Path, timed_shapes: list[list[int]] | None = None) -> Run:
 
 
 def in_transformers(path: Path) -> Callable[[str], str]:
+    """For a chat model, a prompt is a user's message."""
     import transformers
 
-    generate = transformers.pipeline("text-generation", str(path))
-    return lambda prompt: generate(prompt, max_new_tokens=32, do_sample=False, return_full_text=False)[0][
-        "generated_text"
-    ]
+    generate: Any = transformers.pipeline("text-generation", str(path))
+
+    def answer(prompt: str) -> str:
+        given = [{"role": "user", "content": prompt}] if generate.tokenizer.chat_template else prompt
+        return str(generate(given, max_new_tokens=32, do_sample=False, return_full_text=False)[0]["generated_text"])
+
+    return answer
 
 
 def in_llama_cpp(path: Path) -> Callable[[str], str]:
+    """llama.cpp takes a prompt for a user's message if the file has a chat template."""
     import subprocess
 
-    command = [
-        "llama-completion",
-        "-m",
-        str(path),
-        "-n",
-        "32",
-        "--temp",
-        "0",
-        "-no-cnv",
-        "--no-display-prompt",
-        "--no-escape",
-    ]
-    options: dict[str, Any] = {
-        "stdin": subprocess.DEVNULL,
-        "capture_output": True,
-        "encoding": "utf-8",
-        "errors": "replace",
-    }
-    return lambda prompt: str(subprocess.run([*command, "-p", prompt], check=True, **options).stdout).rstrip("\n")
+    command = ["llama-completion", "-m", str(path), "-n", "32", "--temp", "0", "--single-turn", "--jinja"]
+    command += ["--no-display-prompt", "--no-escape"]
+    options: dict[str, Any] = {"stdin": subprocess.DEVNULL, "capture_output": True}
+
+    def answer(prompt: str) -> str:
+        done = subprocess.run([*command, "-p", prompt], check=True, encoding="utf-8", errors="replace", **options)
+        return str(done.stdout).rstrip("\n").removesuffix(" [end of text]")
+
+    return answer

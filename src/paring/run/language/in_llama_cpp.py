@@ -9,7 +9,7 @@ from torch import Tensor
 from paring.calibration.blockwise.block_fit import Work
 from paring.calibration.blockwise.window_scores import FinalStates, first_states, through
 from paring.calibration.scans.tables import weights_hash
-from paring.errors import HopelessError, ParingError, ParingWarning
+from paring.errors import HopelessError, ParingError, ParingWarning, name_some
 from paring.records.summaries import Figures
 from paring.reports.terminal import say
 from paring.run.job import Job
@@ -82,6 +82,13 @@ class InLlamaCpp:
             text = next((text for text in AWKWARD if not agrees(text)), plain)
             raise HopelessError(
                 f"llama.cpp splits text into other tokens than the model's tokenizer does, as in {text!r}"
+            )
+        bounded = (token for token in self.target.vocabulary.spec["added_tokens"] if not token["special"])
+        words = [token["content"] for token in bounded if token["single_word"] or token["lstrip"] or token["rstrip"]]
+        if words and not agrees(" ".join(f"a {word} a{word}a" for word in words[:100])):
+            raise HopelessError(
+                f"llama.cpp finds the added tokens {name_some(words)} in any text, and leaves the spaces beside them. "
+                "The tokenizer does not, since they have single_word, lstrip or rstrip; add them without those"
             )
         if not agrees(text := f"One{tokenizer.eos_token or ''}two {tokenizer.eos_token or ''} three"):
             message = f"after a special token, llama.cpp and the tokenizer treat spaces differently, as in {text!r}"

@@ -62,13 +62,20 @@ class ShippedModel:
             sums = sums_in(self.programs, [self.path], windows, final, scratch)[0][:, [0, 1, 3]]
         return {**scores_in(sums), "samples": len(windows)}
 
-    @torch.no_grad()
-    def continued(self, prompt: str, tokens: int) -> dict[str, Any]:
-        """With the likeliest token at each step. The `probability` is that of them all."""
+    def _tokens_of(self, prompt: str) -> Any:
+        """For a chat model, the prompt is a user's message."""
         encoded = self.tokenizer(prompt, return_tensors="pt", return_special_tokens_mask=True, verbose=False)
         if not len(own := (encoded["special_tokens_mask"][0] == 0).nonzero()):
             raise ParingError("the prompt is empty")
-        given = encoded["input_ids"][:, : (length := int(own[-1]) + 1)]  # without a mark of the end
+        if not self.tokenizer.chat_template:
+            return encoded["input_ids"][:, : int(own[-1]) + 1]  # without a mark of the end
+        options = {"add_generation_prompt": True, "return_dict": True, "return_tensors": "pt"}
+        return self.tokenizer.apply_chat_template([{"role": "user", "content": prompt}], **options)["input_ids"]
+
+    @torch.no_grad()
+    def continued(self, prompt: str, tokens: int) -> dict[str, Any]:
+        """With the likeliest token at each step. The `probability` is that of them all."""
+        length = (given := self._tokens_of(prompt)).shape[1]
         if (room := (self.most_tokens or length + tokens) - length) < 1:
             raise ParingError(f"the prompt has {length:,} tokens, which leaves the model no position to go on in")
         model: Any = self.model

@@ -70,7 +70,7 @@ class Shipment:
         self.writer.write(path)
 
 
-def _without(stack: Stack, removed: Collection[int]) -> Any:
+def config_without(stack: Stack, removed: Collection[int]) -> Any:
     """Return the model's configuration without these blocks."""
     config, count = copy.deepcopy(stack.model.config), len(stack)
     for key, value in list(vars(config).items()) if removed else ():
@@ -84,7 +84,7 @@ def _without(stack: Stack, removed: Collection[int]) -> Any:
 def from_blocks(target: LanguageTarget, work: Work, results: Path | None) -> Shipment:
     """Take the outcomes in the folder `results`, and free each dense block. Without one, take the dense model."""
     stack = target.stack
-    shipment = Shipment(stack.model, target.writer(_without(stack, work.removed)))
+    shipment = Shipment(stack.model, target.writer(config_without(stack, work.removed)))
     outside = {
         name: stack.model.get_submodule(name)
         for name in candidates(stack.model)

@@ -15,7 +15,7 @@ from paring.calibration.blockwise.depth import absorb
 from paring.calibration.blockwise.layer_fits import LayerStats
 from paring.calibration.blockwise.window_scores import first_states, through
 from paring.calibration.patches import add_hessian
-from paring.errors import ParingError
+from paring.errors import ParingError, name_some
 from paring.files import write_bytes
 from paring.formats.coded import Coded
 from paring.formats.groups import IntegerFormat
@@ -117,8 +117,19 @@ def _with_weights(stack: Stack, outcome: Outcome) -> Iterator[None]:
             layer.weight.data = dense[name]
 
 
+def _require_no_inputs_outside(stack: Stack, work: Work) -> None:
+    """The layers outside the blocks are pruned without their inputs, which would make any method a magnitude's."""
+    outside = {name: own for name, own in work.prunings.items() if not name.startswith(f"{stack.path}.")}
+    if needing := [name for name, own in outside.items() if own.solver or own.score]:
+        raise ParingError(
+            f"this pruning needs each layer's inputs, which are not collected outside the blocks, as for "
+            f"{name_some(needing)}. List that in prune.exclude, or prune by magnitude"
+        )
+
+
 def walk(stack: Stack, work: Work, windows: Tensor, folder: Path, scratch: Path, progress: Progress) -> None:
     """Only one block is on the device, and only its inputs are held. The model itself stays dense."""
+    _require_no_inputs_outside(stack, work)
     dense: Sequence[Tensor] = first_states(stack, windows if work.needs_data else windows[:1], scratch)
     ours = dense = dense if work.needs_data else ()
     if not _file(folder, OUTSIDE).exists():

@@ -16,6 +16,7 @@ ARCHITECTURES = {
 _ACTIVATIONS = {"gpt2": "gelu_new", "gemma2": "gelu_pytorch_tanh", "gemma3": "gelu_pytorch_tanh"}
 _LARGEST_GEMMAS = {"gemma2": 46, "gemma3": 62}  # blocks, by which llama.cpp knows the models with another query scale
 _NO_CAP = 1e4
+_YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True}  # which llama.cpp does not take from these families' files
 
 
 def _rope(config: Any, kind: str = "full_attention") -> dict[str, Any]:
@@ -62,9 +63,37 @@ def architecture_of(config: Any) -> str:
     ]
     if _rope(config).get("rope_type", "default") not in ropes or _rope(config).keys() & {"attention_factor", "mscale"}:
         other.append(f"rope_parameters={_rope(config)}")
+    if (rope := _rope(config)).get("rope_type") == "yarn":
+        other += [f"{key}={rope[key]}" for key, usual in _YARN.items() if rope.get(key) not in (None, usual)]
     if other:
         raise ParingError(f"llama.cpp's {name} cannot run a model with {' and '.join(other)}")
     return name
+
+
+def _assumed_query_scalar(config: Any) -> int:
+    is_largest = config.num_hidden_layers == _LARGEST_GEMMAS[ARCHITECTURES[config.model_type]]
+    return int(config.hidden_size // config.num_attention_heads if is_largest else head_size(config))
+
+
+def _sliding(config: Any) -> list[bool]:
+    """Return whether llama.cpp is to slide a window in each block of a Gemma."""
+    return [kind == "sliding_attention" and "full_attention" in config.layer_types for kind in config.layer_types]
+
+
+def require_same_attention(config: Any) -> None:
+    """Refuse a Gemma, such as one that has lost blocks, for which llama.cpp would infer another attention."""
+    if architecture_of(config) not in _LARGEST_GEMMAS:
+        return
+    slides = _sliding(config)
+    period = slides.index(False) + 1
+    advice = "Keep all of its blocks, or use target=cpu"
+    if slides != [(index + 1) % period != 0 for index in range(len(slides))]:
+        full = [index for index, slid in enumerate(slides) if not slid]
+        raise ParingError(
+            f"llama.cpp needs a Gemma's blocks of full attention at even steps, but they would be {full}. {advice}"
+        )
+    if config.query_pre_attn_scalar != _assumed_query_scalar(config):
+        raise ParingError(f"llama.cpp scales the attention of a Gemma of {len(slides)} blocks otherwise. {advice}")
 
 
 @torch.no_grad()
@@ -72,8 +101,7 @@ def fold_query_scale(model: Any) -> None:
     """Give a Gemma the scale of attention that llama.cpp assumes, and move the difference into its queries."""
     config, name = model.config, architecture_of(model.config)
     if name in _LARGEST_GEMMAS:
-        largest = config.num_hidden_layers == _LARGEST_GEMMAS[name]
-        assumed = config.hidden_size // config.num_attention_heads if largest else head_size(config)
+        assumed = _assumed_query_scalar(config)
         factor, config.query_pre_attn_scalar = (assumed / config.query_pre_attn_scalar) ** 0.5, assumed
         for attention in (block.self_attn for block in model.model.layers if factor != 1):
             attention.scaling = assumed**-0.5
@@ -144,14 +172,13 @@ def describe_model(file: Any, model: Any, config: Any) -> None:
     if name == "qwen2moe":
         file.add_expert_shared_feed_forward_length(config.shared_expert_intermediate_size)
     if name.startswith("gemma"):
-        slides = [kind == "sliding_attention" and "full_attention" in config.layer_types for kind in config.layer_types]
-        period = slides.index(False) + 1
+        require_same_attention(config)
+        slides = _sliding(config)
         if any(slides) or name == "gemma2":
             file.add_sliding_window(config.sliding_window if any(slides) else context_length(config))
         file.add_rope_freq_base_swa(float(_rope(config, "sliding_attention")["rope_theta"]))
-        regular = slides == [(index + 1) % period != 0 for index in range(len(slides))]
         if any(slides):
-            file.add_sliding_window_pattern(period if regular else slides)
+            file.add_sliding_window_pattern(slides.index(False) + 1)
         if name == "gemma2":
             file.add_attn_logit_softcapping(float(config.attn_logit_softcapping or _NO_CAP))
         if name == "gemma2" or config.final_logit_softcapping:

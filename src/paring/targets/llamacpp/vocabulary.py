@@ -10,12 +10,14 @@ _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED = rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*|"
+_ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 _SPLITTINGS = {
     ("gpt-2",): "gpt-2",
     ("digits", "gpt-2"): "smollm",
     (_WORDS + r"\p{N}{1,3}" + _REST,): "llama-bpe",
     (_WORDS + r"\p{N}" + _REST,): "qwen2",
     (_CASED + r"\p{N}" + _REST.replace(r"+[\r\n]*", r"+[\r\n/]*"),): "tekken",
+    (_CASED.replace("|", _ENDING + "|") + r"\p{N}{1,3}" + _REST.replace(r"+[\r\n]*", r"+[\r\n/]*"),): "gpt-4o",
 }
 """llama.cpp's name for each series of splits that comes before a byte-level BPE."""
 _PHI_TOKENS = {"</s>", "<unk>", "<s>", "<|endoftext|>"}
