@@ -63,7 +63,7 @@ def row(name: str, folder: Path) -> list[object]:
     return [
         f"`{name}`",
         f"{sum(layer['pattern'] is not None for layer in layers)} / {len(layers)}",
-        "yes" if exported["pattern_holds"] else "NO",
+        f"{exported['sparsity']:.1%}",
         f"{exported['integer_layers']} / {exported['float_layers']}",
         f"{summary['dense']['bytes'] / exported['bytes']:.1f}",
         f"{exported['agreement']:.1%}",
@@ -85,7 +85,7 @@ def main() -> None:
         words = [*MODELS[name], *JOB, f"data.root={images}", f"hydra.run.dir={args.out / name}"]
         done = (args.out / name / "summary.json").exists() or command(["train", *words]) == 0
         rows.append(row(name, args.out / name) if done else [f"`{name}`", "failed", *[""] * 7])
-    headings = ["Model", "2:4 layers", "Pattern in file", "Integer / float operators", "Times smaller", "Agreement"]
+    headings = ["Model", "2:4 layers", "Zeros in file", "Integer / float operators", "Times smaller", "Agreement"]
     show([*headings, "Logit error", "Noise", "Left"], rows)
 
 

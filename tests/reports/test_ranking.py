@@ -8,7 +8,7 @@ from scipy import stats
 
 import paring
 from paring.cli.main import main
-from paring.reports.ranking import rank_level
+from paring.reports.ranking import _verdict, rank_level
 from paring.reports.significance import difference_of
 
 NOISES = [(1, 0, 1), (0, 3, 1), (1, 3, 3), (1, 1, 1), (1, 2, 0.3)]
@@ -77,3 +77,12 @@ def test_a_sweep_is_ranked_and_written_for_a_paper(tmp_path, tiny, capfd):
     assert (tmp_path / "curves.pdf").read_bytes().startswith(b"%PDF") and "dense" in (
         tmp_path / "curves.svg"
     ).read_text()
+
+
+def test_no_method_is_the_best_while_it_shares_its_rank_with_the_third():
+    points = [{"method": name, "more_seeds": more, "seeds": 3} for name, more in zip("ABC", (None, 0, 4), strict=True)]
+    assert _verdict({"": points}) == (
+        "No method is clearly the best.",
+        ["A and C are not separated; about 4 more seeds would."],
+    )
+    assert _verdict({"": points[:2]})[0] == "A is the best."

@@ -33,7 +33,7 @@ def test_a_family_is_pruned_quantized_exported_and_loaded(tmp_path, name):
     words += f" data.image_size={size} data.batch_size=12 baseline.epochs=1 baseline.lr=1e-5 prune=asp quant=qat"
     words += " trainer.max_epochs=1 optim.lr=1e-6 export.latency_seconds=0"
     summary = train(tmp_path / "run", *words.split())
-    assert summary["exported"]["pattern_holds"] and summary["coverage"]["zeros"] > 0.4
+    assert summary["exported"]["sparsity"] >= 0.5 and summary["coverage"]["zeros"] > 0.4
     assert summary["dense"]["bytes"] > 2.5 * summary["exported"]["bytes"]
     assert not [warning for warning in summary["warnings"] if "batch size" in warning or "on the example" in warning]
     x = torch.randn(5, 3, size, size)

@@ -78,7 +78,7 @@ def test_a_pattern_and_a_rounding_rule_reach_the_file_which_exports_again_withou
     words = (
         "prune=custom prune._target_=ideas.stripes quant=custom quant._target_=ideas.even_levels trainer.max_epochs=0"
     )
-    assert train(tmp_path, *tiny, *words.split())["exported"]["pattern_holds"]
+    assert train(tmp_path, *tiny, *words.split())["exported"]["sparsity"] > 0.3
     for weight in onnx_weights(tmp_path / "model.onnx"):
         assert not (weight % 2).any() and not weight.flatten()[1::2].any() and weight.any()
     assert main(["export", str(tmp_path), TARGET]) == 0

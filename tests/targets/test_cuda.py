@@ -108,7 +108,7 @@ def test_each_layer_gets_the_kernel_that_is_fastest_for_it(tmp_path, format, nam
         written = CUDA.write(model, x, path, ExportOptions(samples=[x], batch_size=4))
         assert off(CUDA.open(path)(x), model(x)) < 0.1
     chosen = {row["name"]: row["kernel"] for row in written.kernels}
-    assert chosen["head"] == "bf16" and chosen["block.linear1"].endswith("2:4") and written.figures["pattern_holds"]
+    assert chosen["head"] == "bf16" and chosen["block.linear1"].endswith("2:4") and written.figures["sparsity"] >= 0.5
     assert all(row["ms"].keys() == {"bf16", "bf16 2:4", name, f"{name} 2:4"} for row in written.kernels)
     assert written.figures["sparsity_speedup"] > 1
     products = torch.export.load(path).graph.find_nodes(

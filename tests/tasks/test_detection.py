@@ -162,7 +162,7 @@ def test_a_detector_ships_with_its_nms_and_answers_in_the_images_own_pixels(tmp_
 def test_channels_a_pattern_and_int8_train_together_and_resume_exactly(tmp_path, grid, capsys):
     words = [*grid, "shrink=channels", "shrink.sparsity=0.3", "prune=asp", "quant=qat", "trainer.max_epochs=2"]
     exported = train(tmp_path / "whole", *words)["exported"]
-    assert exported["pattern_holds"] and exported["score"] > 0.1
+    assert exported["sparsity"] >= 0.5 and exported["score"] > 0.1
     assert_resumes(tmp_path, words, 15, capsys)
 
 

@@ -68,7 +68,7 @@ def test_other_families_are_cut_pruned_and_quantized(tmp_path, text_job, family)
     model = save_text_model(tmp_path / "model", family, steps=100)
     summary = train(tmp_path / "run", *text_job, f"model.name={model}", "shrink=channels", "prune=obs", "quant=ptq")
     exported = summary["exported"]
-    assert exported["pattern_holds"] and exported["error"] <= exported["explained_error"] and exported["score"] > 0.8
+    assert exported["error"] <= exported["explained_error"] and exported["score"] > 0.8
     assert summary["compressed"]["macs"] <= 0.5 * summary["dense"]["macs"] and exported["integer_layers"] >= 9
 
 

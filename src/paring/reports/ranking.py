@@ -133,8 +133,8 @@ def _verdict(levels: Mapping[str, list[Point]]) -> tuple[str, list[str]]:
     contests = {level: own for level, own in levels.items() if len(own) > 1}
     winners: dict[str, int] = {}
     notes = []
-    for level, (best, second, *_) in contests.items():
-        if second["more_seeds"] == 0:
+    for level, (best, *others) in contests.items():
+        if (second := next((other for other in others if other["more_seeds"] != 0), None)) is None:
             winners[best["method"]] = winners.get(best["method"], 0) + 1
             continue
         more, where = second["more_seeds"], f"At {level}, " if level else ""

@@ -15,7 +15,7 @@ from paring.files import read_mapping, read_text, require_format
 from paring.records.metrics import Metric, metric_in
 from paring.records.scans import Point, Table, read_table
 from paring.records.searches import NAME, Search, read_search
-from paring.records.summaries import BLOCKS, PICTURES, STAGES, Summary
+from paring.records.summaries import BLOCKS, PICTURES, STAGES, Summary, shipped_bytes
 from paring.records.summaries import FORMAT as FORMAT
 
 _REQUIRED = {
@@ -98,8 +98,8 @@ def result_row(run: Run) -> dict[str, Any]:
         "steps": run.summary.get("steps"),
         "train_seconds": run.summary.get("train_seconds"),
         "command": run.command,
-        "packed_bytes": (smallest := exported.get("packed_bytes", exported["bytes"])),
-        "times_smaller": dense["bytes"] / smallest,
+        "packed_bytes": exported.get("packed_bytes", exported["bytes"]),
+        "times_smaller": dense["bytes"] / shipped_bytes(run.summary),
         "dense_agreement": exported.get("dense_agreement"),
         "divergence": exported.get("divergence"),
         "metric": run.metric.name,

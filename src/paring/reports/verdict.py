@@ -73,7 +73,8 @@ def _trtexec(summary: Summary, name: str) -> str:
         for key, shape in file["inputs"].items():
             largest = {int(axis) % len(shape): most for axis, most in file.get("axes", {}).get(key, {}).items()}
             sizes = [size(n, largest[axis] or n) if axis in largest else n for axis, n in enumerate(shape)]
-            described.append(f"{key}:{'x'.join(map(str, [samples if sizes[0] == 1 else sizes[0], *sizes[1:]]))}")
+            if sizes:  # a scalar has no shape to give
+                described.append(f"{key}:{'x'.join(map(str, [samples if sizes[0] == 1 else sizes[0], *sizes[1:]]))}")
         return shlex.quote(",".join(described))
 
     least = shapes(1, lambda usual, most: 1 if most > usual else usual)
@@ -242,6 +243,8 @@ def _show_notes(summary: Summary) -> None:
         ends = sorted(-metric.sign * exported[key] for key in ("drop_low", "drop_high"))
         low, high = (metric.shown_points(end, "+") for end in ends)
         say(f"The 95% interval of the change in the score is {low} to {high} points.")
+    elif "drop" in exported:
+        say("The test samples are too few for an interval of the change in the score.")
     if file["name"] == MODEL_FOLDER:
         say(f"The score is of {MODEL_FOLDER}/, loaded afresh by {file['measured_in']}.")
     elif RUNTIMES[file["target"]].generates:

@@ -155,5 +155,5 @@ class Gate:
             stored = draft.nonzeros()
             if broken := broken_patterns(self.model, stored):
                 raise WrongFileError(f"the file lacks the pruning pattern of {name_some(broken)}")
-            figures = {"error": self.error, "explained_error": self.explained, "pattern_holds": True}
+            figures = {"error": self.error, "explained_error": self.explained}
             return draft, {**figures, "sparsity": stored_sparsity(self.model, stored)}

@@ -1,7 +1,7 @@
 """Comparing a model with the dense one on the same samples, which tells far more than two separate scores do."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from paring.tasks.task import Task
 from paring.trees import Targets, map_tensors, tensors_in
 
 _MOST_BLOCKS, _Z = 2000, 1.96
+_FEWEST_FOR_AN_INTERVAL = 10
 
 
 def _parts(task: Task, outputs: Iterable[Any], targets: Iterable[Any], size: int) -> Iterator[tuple[int, Any]]:
@@ -53,6 +54,12 @@ def paired_drop(task: Task, outputs: Iterable[Any], dense: Iterable[Any], target
     count = sum(map(len, targets))
     size = -(-count // getattr(task, "most_blocks", _MOST_BLOCKS))
     return drop_between(task, [_blocks(task, side, targets, size) for side in (dense, outputs)], count)
+
+
+def as_reported(drop: Mapping[str, Any], count: int) -> dict[str, Any]:
+    """Leave out the error and the interval of a drop that too few samples give. Their spread says next to nothing."""
+    left_out = ("drop_error", "drop_low", "drop_high") if count < _FEWEST_FOR_AN_INTERVAL else ()
+    return {key: value for key, value in drop.items() if key not in left_out}
 
 
 def scores_by_block(task: Task, outputs: Iterable[Any], targets: list[Any]) -> dict[str, Any]:

@@ -29,7 +29,7 @@ from paring.targets.llamacpp.target import LlamaCppTarget
 from paring.targets.transformers.model_folder import weight_bytes
 from paring.tasks.causal_lm.generation import greedy_answers
 from paring.tasks.causal_lm.task import DIVERGENCE, LanguageTask
-from paring.tasks.pairs import drop_between
+from paring.tasks.pairs import as_reported, drop_between
 
 
 def figures_in(sums: list[Tensor], metric: str) -> tuple[Figures, Figures]:
@@ -133,13 +133,12 @@ def summary_of(
         "dense": dense | found.dense,
         "compressed": {key: own[key] for key in own.keys() & {"perplexity", "score", metric.name}}
         | {"macs": length * macs_of(found.shipped.stack.model), "sparsity": zero_share(rows)},
-        "exported": exported
+        "exported": as_reported(exported, tests)
         | found.exported
         | {
             "agreement": agreement,
             "sparsity": zero_share(rows),
             "packed_bytes": found.exported["bytes"],
-            "pattern_holds": True,
         },
         "validation": {"dense": validation[0]["score"], "exported": validation[1]["score"]},
         "file": {

@@ -30,6 +30,7 @@ from pathlib import Path
 import numpy as np
 '''
 _IMAGE_PARTS = (ParingError, pixels.unit_values, pixels.eight_bits, pixels.crop_start, pixels.resized)
+_TOKENIZERS = '"tokenizers>=0.20,<1"'  # its 1.0 has another interface for padding and truncation
 _RESIZING = {
     "resize": "Stretch it to {}",
     "resize_to_cover": "Scale it, keeping its proportions, until it just covers {}",
@@ -56,7 +57,7 @@ def _preparation(steps: Mapping[str, Any]) -> tuple[Any, list[str], str, str]:
         side = steps.get("padding", "right")
         text = f"Encode the text with `tokenizer.json`, to at most {steps['max_length']} tokens. Pad on the {side}."
         text += f" Put {steps['prompt']!r} before each text." if "prompt" in steps else ""
-        return standalone.texts, ["tokenizers"], "TEXT", text
+        return standalone.texts, [_TOKENIZERS], "TEXT", text
     text = "The run was given prepared inputs. Prepare yours in the same way, and save each sample with NumPy."
     return standalone.arrays, [], "SAMPLE.npy", text
 

@@ -39,7 +39,7 @@ from paring.run.stored import compressed_model, unpacked
 from paring.run.training.trainer import device_name, world_size
 from paring.targets.target import Runner, Timing
 from paring.tasks import imitates, part_of
-from paring.tasks.pairs import class_scores, paired_drop, points_lost, scores_by_block
+from paring.tasks.pairs import as_reported, class_scores, paired_drop, points_lost, scores_by_block
 from paring.tasks.task import evaluate
 from paring.trees import map_tensors, tensors_in
 
@@ -230,6 +230,7 @@ def export_and_measure(job: Job, checkpoint: Checkpoint) -> tuple[Summary, Histo
             picture.save(stream := io.BytesIO(), "PNG")
             write_bytes(folder.path / PICTURES[task.metric.name][0], stream.getvalue())
 
+    drop = paired_drop(task, shipped, dense_shipped, list(targets)) if labelled else {}
     by_class = [class_scores(task, outputs, targets) if labelled else {} for outputs in (dense_shipped, shipped)]
     layers, macs = describe_layers(model), layer_macs(model, example)[1]
     monitor = checkpoint.get("callbacks", {}).get("Monitor", {"history": [], "seconds": 0.0})
@@ -265,7 +266,7 @@ def export_and_measure(job: Job, checkpoint: Checkpoint) -> tuple[Summary, Histo
         },
         "exported": {
             **scored(exported),
-            **(paired_drop(task, shipped, dense_shipped, list(targets)) if labelled else {}),
+            **as_reported(drop, data.size("test")),
             "agreement": compressed["agreement"],
             "dense_agreement": exported["agreement"],
             "divergence": exported["divergence"],

@@ -26,7 +26,8 @@ def _lost_most(summary: Summary, skills: tuple[float, float] | None) -> bool:
 def _far_off(summary: Summary, has_labels: bool) -> str | None:
     """Return what the file has lost, if that is far more than 8-bit rounding need cost."""
     exported, metric = summary["exported"], metric_in(summary)
-    if has_labels and metric.is_share and exported.get("drop", 0) >= _MOST_POINTS and exported["drop_low"] > 0:
+    is_sure = exported.get("drop_low", 0) > 0
+    if has_labels and metric.is_share and is_sure and exported["drop"] >= _MOST_POINTS:
         return f"{exported['drop']:.1f} points"
     if metric.name in ("accuracy", "top_class") and exported["divergence"] > _MOST_KL:
         return f"a KL of {exported['divergence']:.2f} from the dense model"
