@@ -150,7 +150,7 @@ def answers_for(result, sample, capsys):
 @pytest.mark.processes
 @pytest.mark.parametrize(
     ("outputs", "end", "task"),
-    [(1, nn.Identity(), None), (1, nn.Sigmoid(), None), (3, nn.Sigmoid(), "multilabel"), (3, nn.Softmax(1), None)],
+    [(1, nn.Identity(), None), (1, nn.Sigmoid(), "binary"), (3, nn.Sigmoid(), "multilabel"), (3, nn.Softmax(1), None)],
 )
 def test_a_run_and_its_script_give_the_models_own_probabilities(tmp_path, capsys, outputs, end, task):
     x, model = torch.randn(400, 16), nn.Sequential(picker(outputs), end)
@@ -161,7 +161,9 @@ def test_a_run_and_its_script_give_the_models_own_probabilities(tmp_path, capsys
     assert ("ROC AUC" in repr(result)) == (outputs == 1)
     wanted = (model(x[0:1]).sigmoid() if isinstance(end, nn.Identity) else model(x[0:1]))[0, 0].item()
     for answer in answers_for(result, x[0], capsys):
-        assert (answer["labels"]["0"] if task else answer["probability"]) == pytest.approx(wanted, abs=0.03)
+        assert (answer["labels"]["0"] if task == "multilabel" else answer["probability"]) == pytest.approx(
+            wanted, abs=0.03
+        )
 
 
 @pytest.mark.processes

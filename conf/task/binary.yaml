@@ -1,0 +1,2 @@
+kind: binary
+metric: null  # accuracy, auc, or iou
