@@ -19,6 +19,7 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBo
 from torchvision.ops import FrozenBatchNorm2d, box_iou
 
 import paring
+from paring.calibration.damage import divergence_for
 from paring.cli.main import main
 from paring.run.baseline import dense_baseline
 from paring.targets.onnx.suppression import add_suppression
@@ -225,3 +226,17 @@ def test_a_frozen_norm_without_an_epsilon_computes_the_same_and_can_train():
     ours = found_by(model, images, decode=decode)[0]
     torch.testing.assert_close(ours(images)["raw"], model(images), atol=1e-4, rtol=1e-4)
     assert ours.train()(images)["raw"].isfinite().all()
+
+
+@pytest.mark.parametrize("own_boxes", [False, True])
+def test_damage_to_a_detector_is_to_the_boxes_that_it_is_sure_of_in_any_order(own_boxes):
+    between = divergence_for(build_task({"kind": "detection", "suppression": NMS | {"iou": 0.5}}, "abc")).between
+    dense = {"boxes": torch.rand(2, 20, *[3] * own_boxes, 4), "scores": torch.full((2, 20, 3), 0.01)}
+    dense["scores"][:, 0, 1] = 0.9
+
+    def moved(rows):
+        (boxes := dense["boxes"].clone())[:, rows] += 0.3
+        return dense | {"boxes": boxes}
+
+    assert between({key: y.flip(1) for key, y in dense.items()}, dense) < 1e-9
+    assert between(moved(slice(1, None)), dense) < 1e-3 < 0.05 < between(moved(0), dense)

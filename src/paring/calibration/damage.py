@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -32,8 +32,12 @@ class Divergence:
 
     name = "relative squared error"
 
-    @staticmethod
-    def _values(output: Any) -> list[Tensor]:
+    def __init__(self, gist: Callable[[Any], Any] | None = None) -> None:
+        """A task's `gist` gives what counts of an output, where its values cannot be compared one by one."""
+        self.gist = gist
+
+    def _values(self, output: Any) -> list[Tensor]:
+        output = output if self.gist is None else self.gist(output)
         return [y.float().nan_to_num(0, 0, 0) for y in tensors_in(output).values() if y.is_floating_point()]
 
     @staticmethod
@@ -177,7 +181,9 @@ class HeldOut:
 
 def divergence_for(task: Task) -> Divergence:
     gives_class_scores = isinstance(task, ClassificationTask) or task.metric.name == "top_class"
-    return ClassDivergence() if gives_class_scores and not getattr(task, "multi_label", False) else Divergence()
+    if gives_class_scores and not getattr(task, "multi_label", False):
+        return ClassDivergence()
+    return Divergence(getattr(task, "gist", None))
 
 
 def set_aside(batches: Sequence[Inputs]) -> tuple[Sequence[Inputs], Sequence[Inputs]]:

@@ -61,6 +61,15 @@ class DetectionTask:
                 f"the detector scores {width} classes, but the data has {len(self.classes)}; see data.classes"
             )
 
+    @staticmethod
+    def gist(output: Mapping[str, Any]) -> Tensor:
+        """Return for each image and class the sum of its candidates' corners, with their squared scores as weights.
+
+        Rounding may reorder the candidates, or move those that hold no object. Neither changes this, or the detections.
+        """
+        boxes, weights = output["boxes"], output["scores"].square()
+        return torch.einsum("bnc,bnk->bck" if boxes.dim() == 3 else "bnc,bnck->bck", weights, boxes)
+
     def detections(self, output: Mapping[str, Any]) -> list[Found]:
         """Return each image's boxes after NMS, by falling score."""
         settings, found = self.suppression, []
