@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 
 from paring.calibration.scans.tables import weights_hash
 from paring.config.schema import Config
-from paring.data.batches import Data
+from paring.data.batches import Data, first_samples
 from paring.data.given import Loaders, loaders_for
 from paring.data.loaders import LoaderData
 from paring.errors import ParingError
@@ -38,6 +38,7 @@ from paring.tasks.embedding.objects import from_object
 from paring.tasks.task import Task
 from paring.trees import map_tensors, tensors_in
 
+_COMPARED = 8  # samples, on which a model is known again
 _NO_SETTINGS = ("_name_or_path", "transformers_version", "use_cache", "architectures")
 _READ_AS = {"embedding": "fidelity", "multilabel": "regression", "token_classification": "custom"}
 """For these tasks, the one whose labels have the same form."""
@@ -156,7 +157,7 @@ class Given:
         return lambda batch: (found(batch)[0], labels(batch)) if labels else found(batch)
 
     def results(self, config: Config) -> dict[str, str]:
-        """Return a digest of what the model and the caller's task compute on the first validation batch.
+        """Return a digest of what the model and the caller's task compute on the first validation samples.
 
         Its key names the data, so that other data is not taken for another model. A language model has a digest of
         its settings instead, since its 16-bit results differ from one machine to the next.
@@ -166,7 +167,7 @@ class Given:
             self.digests = {"results": hashlib.sha256(repr(sorted(settings.items())).encode()).hexdigest()[:16]}
         elif self.digests is None:
             data = self(config, Bars(enabled=config["trainer"]["enable_progress_bar"])).data
-            digest = results_digest(self.model, self.task, next(data.evaluation("val")))
+            digest = results_digest(self.model, self.task, next(first_samples(data.evaluation("val"), _COMPARED)))
             self.digests = {f"results on {data.fingerprint}": digest}
         return self.digests
 
