@@ -4,22 +4,25 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from functools import partial
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from paring.errors import ParingError, ParingWarning, WrongFileError, name_some
 from paring.graph.axes import BATCH, SEQUENCE, Axes, runs
+from paring.graph.calls import probe
 from paring.graph.inputs import Inputs
 from paring.records.summaries import Figures
 from paring.targets.agreement import export_error
 from paring.targets.patterns import broken_patterns, stored_sparsity
 from paring.targets.target import ExportOptions, Runner
-from paring.trees import Call, tensors_in
+from paring.trees import Call, first_tensor, tensors_in
 
 Content = TypeVar("Content")
 Sizes = dict[str, int]
+_ALONE = 4  # samples that are also run one at a time
 _SMALL = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 
 
@@ -116,6 +119,26 @@ class Gate:
             samples += filter(fits, parts)
         return samples or [self._at({})]
 
+    def _same_for_one_sample(self, draft: Draft[Content], batch: Inputs) -> Draft[Content]:
+        """Return a draft that answers a lone sample as it does in a batch, if some operators in float make it so.
+
+        OpenVINO has other kernels for a batch of one. Their mistakes can lie within what rounding explains.
+        """
+        if draft.file.keeps_samples_apart or not isinstance(batch, Tensor) or len(batch) < 2:
+            return draft
+        if self.axes.named[0].get(0) != BATCH or not runs(self.model, self._at({BATCH: 1})):
+            return draft
+        few, most = batch[:_ALONE], self.explained / 4
+
+        def keeps_apart(predict: Callable[[Tensor], Any]) -> bool:
+            together = first_tensor(predict(few)).flatten().float()
+            alone = torch.cat([first_tensor(predict(sample)).flatten() for sample in few.split(1)]).float()
+            return alone.shape == together.shape and bool((alone - together).norm() <= most * together.norm())
+
+        if keeps_apart(draft.file.predict) or not keeps_apart(partial(probe, self.model)):
+            return draft
+        return draft.mended(lambda file: keeps_apart(file.predict)) or draft
+
     def _mended(self, draft: Draft[Content], batches: Sequence[Inputs]) -> tuple[Draft[Content], str | None]:
         if (fault := self._fault(draft.file, batches)) is None:
             return draft, None
@@ -148,7 +171,8 @@ class Gate:
             warnings.warn(f"the file takes only the example's {name} size, since {cause}", ParingWarning, stacklevel=5)
             self.axes.named = [{a: label for a, label in named.items() if label != name} for named in self.axes.named]
             return self._checked(draft_for(self.axes), draft_for)
-        draft, fault = self._mended(draft, self._samples())
+        samples = self._samples()
+        draft, fault = self._mended(self._same_for_one_sample(draft, samples[0]), samples)
         if fault is not None:
             raise WrongFileError(f"on real samples, the file {fault}")
         with torch.no_grad():
