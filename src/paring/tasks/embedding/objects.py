@@ -16,6 +16,11 @@ _CHECKED = 8  # texts, besides the longest
 _TOLERANCE = 1e-3  # of the outputs' length
 
 
+def _without_prompt(mask: Tensor, length: int) -> Tensor:
+    """Leave out each text's first tokens, as the library's pooling does with a branch that a file cannot hold."""
+    return mask * (mask.cumsum(1) > length)
+
+
 class _FromObject(nn.Module):
     """A `SentenceTransformer`, called with tensors. Its pooling may leave out the `prompt_length` first tokens."""
 
@@ -23,6 +28,8 @@ class _FromObject(nn.Module):
         super().__init__()
         self.model = model
         self._prompt = {"prompt_length": prompt_length} if prompt_length else {}
+        for pooling in (module for module in model.modules() if hasattr(module, "_exclude_prompt_from_mask")):
+            vars(pooling)["_exclude_prompt_from_mask"] = _without_prompt
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> dict[str, Tensor]:
         features = self.model({"input_ids": input_ids, "attention_mask": attention_mask, **self._prompt})
