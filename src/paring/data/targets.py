@@ -36,14 +36,17 @@ def task_of(labels: Any, loader: str) -> str:
         return "fidelity"
     if not isinstance(labels, Tensor):
         return "classification"
-    if labels.is_floating_point() and not (labels.dim() == 2 and are_distributions(labels) and are_whole(labels)):
-        if are_whole(labels) or (labels.dim() == 2 and are_distributions(labels)):
-            raise ParingError(
-                f"the labels of {loader} are floats that may be class indices or values. Set task=classification, "
-                "task=binary for a model with one output, or task=regression"
-            )
-        return "regression"
-    return "segmentation" if labels.dim() > 2 else "classification"
+    if not labels.is_floating_point():
+        return "segmentation" if labels.dim() > 2 else "classification"
+    rows_add_up, whole = labels.dim() == 2 and are_distributions(labels), are_whole(labels)
+    if rows_add_up and whole:  # one-hot
+        return "classification"
+    if rows_add_up or whole:
+        raise ParingError(
+            f"the labels of {loader} are floats that may be class indices or values. Set task=classification, "
+            "task=binary for a model with one output, or task=regression"
+        )
+    return "regression"
 
 
 def _indices(labels: Tensor, axes: int) -> Tensor | None:

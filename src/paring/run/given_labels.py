@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from paring.data.targets import IGNORED, are_distributions, are_whole
 from paring.errors import ParingError, name_some
 from paring.graph.inputs import Inputs
-from paring.tasks.class_scores import are_probabilities, logits_of
+from paring.tasks.class_scores import are_probabilities, logits_of, usual_class_axis
 from paring.tasks.sigmoids import gives_probabilities
 from paring.trees import tensors_in
 
@@ -45,7 +45,7 @@ def task_for(model: nn.Module, inputs: Inputs, labels: Any, output: Any) -> str:
     if isinstance(labels, Tensor) and labels.dim() and scores.dim() and scores.is_floating_point():
         if scores.squeeze().shape == labels.squeeze().shape:
             return _with_a_label_for_each_output(model, inputs, labels, scores)
-        classes = scores.shape[-1 if scores.dim() < 4 else 1]
+        classes = scores.shape[usual_class_axis(scores)]
         if scores.dim() in _BY_AXES and labels.numel() * classes == scores.numel() and are_whole(labels):
             return _BY_AXES[scores.dim()]
     shapes = name_some([tuple(part.shape) for part in tensors_in(labels).values()])

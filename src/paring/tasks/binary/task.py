@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from paring.errors import NothingScoredError, ParingError
-from paring.records.metrics import Metric
+from paring.records.metrics import ACCURACY, Metric
 from paring.tasks.binary.standalone import answer
 from paring.tasks.class_scores import logits_of
 from paring.tasks.sigmoids import sigmoid_divergence, sigmoid_logits
@@ -64,7 +64,7 @@ class BinaryTask:
         from_threshold = (logits.nan_to_num().asinh() * (_BINS / 2 / _WIDEST)).ceil()
         bins = (from_threshold + _BINS // 2 - 1).clamp(0, _BINS - 1).long()
         counts = (bins + _BINS * (labels > 0.5)).bincount(minlength=2 * _BINS)
-        return torch.cat([loss.cpu().double()[None], counts.cpu().double()]).to(logits.device, torch.float32)
+        return torch.cat([loss[None], counts.float()])
 
     def scores(self, statistics: Tensor) -> dict[str, float]:
         negatives, positives = counts = statistics[1:].double().reshape(2, _BINS)
@@ -94,7 +94,7 @@ class BinaryTask:
 
     def skill(self, outputs: Iterable[Any], targets: Iterable[Tensor]) -> float:
         """Twice the ROC AUC, less one. With one class alone, chance is unknown."""
-        by_accuracy = BinaryTask(self.classes, Metric("accuracy", higher_is_better=True), self.probabilities)
+        by_accuracy = replace(self, metric=ACCURACY)
         return 2 * evaluate(by_accuracy, outputs, targets).get("auc", 1.0) - 1
 
     def suspicions(self, outputs: Sequence[Any], targets: Sequence[Tensor]) -> tuple[str, list[str]]:
