@@ -10,6 +10,7 @@ import subprocess
 import sys
 
 import gguf
+import numpy as np
 import pytest
 import torch
 from language import bpe_tokenizer, prose, random_language_model, save_language_model
@@ -19,7 +20,7 @@ import paring
 from paring.cli.main import main
 from paring.errors import ParingError
 from paring.run.language import walk
-from paring.targets.llamacpp.architectures import require_same_attention
+from paring.targets.llamacpp.architectures import describe_model
 from paring.targets.llamacpp.gguf_file import read_model
 from paring.targets.llamacpp.programs import LlamaCpp
 from paring.targets.llamacpp.vocabulary import AWKWARD
@@ -43,7 +44,7 @@ FAMILIES = [
     ("gemma3_text", "gemma", {"tie_word_embeddings": False}),
     ("phi3", "llama-2", {"rope_parameters": LONG | ORIGINAL, "original_max_position_embeddings": 16}),
     ("phi3", "gpt-4o", {}),
-    ("gpt2", "gpt-2", {}),
+    ("gpt2", "gpt-2", {"n_ctx": 64}),
 ]
 QUICK = ["target=llamacpp", "calibration.samples=6", "logger=none", "data.max_length=32"]
 
@@ -235,7 +236,69 @@ def test_a_head_with_a_huge_input_gets_no_k_type(tmp_path, outlier, kind):
 )
 def test_an_attention_that_llama_cpp_would_compute_otherwise_is_refused(family, changes, cause):
     with pytest.raises(ParingError, match=cause):
-        require_same_attention(random_language_model(family, **changes).config)
+        model = random_language_model(family, **changes)
+        describe_model(gguf.GGUFWriter(None, "any"), model, model.config)
+
+
+@needs_llama_cpp
+@pytest.mark.processes
+def test_a_gemma_that_loses_a_block_keeps_its_pattern_of_windows(tmp_path):
+    kinds = ["sliding_attention", "sliding_attention", "full_attention"] * 2
+    model = random_language_model("gemma3_text", num_hidden_layers=6, layer_types=kinds, sliding_window=8)
+    for norm in (model.model.layers[1].post_attention_layernorm, model.model.layers[1].post_feedforward_layernorm):
+        norm.weight.data.fill_(-0.9999)
+    whole, cut = (
+        compressed(tmp_path / str(len(more)), model, "quant=ptq", *more, kind="gemma")
+        for more in ([], ["shrink=blocks", "shrink.count=1"])
+    )
+    assert cut.summary["exported"]["divergence"] < whole.summary["exported"]["divergence"] + 0.001
+    assert cut.path.stat().st_size < whole.path.stat().st_size
+    assert "empty block" in str(cut.summary["remarks"])
+
+
+CONVERT = """
+import sys, gguf
+from pathlib import Path
+from conversion import ModelBase, get_model_class
+
+for folder in map(Path, sys.argv[1:]):
+    kind = get_model_class(ModelBase.load_hparams(folder, False)["architectures"][0])
+    kind.set_vocab = lambda self: None  # it knows only the tokenizers of published models
+    kind(folder, gguf.LlamaFileType.MOSTLY_F16, folder / "theirs.gguf").write()
+"""
+SOURCE = os.environ.get("LLAMA_CPP_SOURCE")
+
+
+@pytest.mark.processes
+@pytest.mark.skipif(not SOURCE and not os.environ.get("CI"), reason="LLAMA_CPP_SOURCE does not name llama.cpp's source")
+def test_each_familys_settings_and_tensors_are_those_of_llama_cpps_converter(tmp_path, without_llama_cpp):
+    folders = [tmp_path / f"{family}{number}" for number, (family, _, _) in enumerate(FAMILIES)]
+    for folder, (family, kind, changes) in zip(folders, FAMILIES, strict=True):
+        if "gemma" in family:  # the converter ignores any other scale, which Paring moves into the queries
+            changes = changes | {"query_pre_attn_scalar": 32}
+        random_language_model(family, **changes).save_pretrained(folder)
+        bpe_tokenizer(kind).save_pretrained(folder)
+        compressed(folder / "run", random_language_model(family, **changes), "quant=none", kind=kind)
+    paths = {"PYTHONPATH": os.pathsep.join([SOURCE, f"{SOURCE}/gguf-py"])}
+    subprocess.run([sys.executable, "-c", CONVERT, *folders], env=os.environ | paths, check=True)
+    different = {}
+    for folder in folders:
+        ours, theirs = (gguf.GGUFReader(folder / name) for name in ("run/model.gguf", "theirs.gguf"))
+        family = theirs.fields["general.architecture"].contents()
+        for key in (key for key in theirs.fields if key.startswith(f"{family}.")):
+            own = ours.fields[key].contents() if key in ours.fields else None
+            if own != pytest.approx(theirs.fields[key].contents()):
+                different[folder.name, key] = own, theirs.fields[key].contents()
+        tensors = {tensor.name: tensor.data for tensor in ours.tensors}
+        for tensor in theirs.tensors:
+            wanted = tensor.data.flatten()  # of an embedding, the converter may drop the rows that no token has
+            if not np.allclose(tensors[tensor.name].flatten()[: len(wanted)], wanted, 1e-3, 1e-3):
+                different[folder.name, tensor.name] = "values"
+    # A Gemma whose blocks all slide is written as one that never does, with a context that ends at its window.
+    assert different.pop(("gemma3_text10", "gemma3.rope.freq_base")) == (10_000, 1_000_000)
+    assert different.pop(("gemma3_text10", "gemma3.attention.sliding_window"))[0] is None
+    assert different.pop(("qwen3_moe7", "qwen3moe.expert_shared_feed_forward_length"))[0] is None  # it has none
+    assert not different, str(different)
 
 
 @needs_llama_cpp
@@ -246,7 +309,9 @@ def test_an_added_word_that_llama_cpp_would_find_inside_others_is_refused(tmp_pa
     (tokenizer := copy.deepcopy(bpe_tokenizer())).add_tokens([AddedToken("tax", single_word=True)])
     model = random_language_model(vocab_size=len(tokenizer))
     with pytest.raises(ParingError, match="added tokens tax"):
-        paring.compress(model, [prose(900, 0)], QUICK, tokenizer=tokenizer, out=tmp_path)
+        paring.compress(model, [prose(900, 0) + " syntax " + prose(90, 1)], QUICK, tokenizer=tokenizer, out=tmp_path)
+    result = paring.compress(model, [prose(900, 0)], QUICK, tokenizer=tokenizer, out=tmp_path / "without")
+    assert "added tokens tax" in str(result.summary["warnings"])
 
 
 @needs_llama_cpp

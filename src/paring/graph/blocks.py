@@ -3,6 +3,7 @@
 No family is known by name. The blocks are the largest list of modules, and the model's own forward supplies all else.
 """
 
+import copy
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
@@ -171,6 +172,17 @@ class Stack:
 
     def layers(self, index: int) -> dict[str, nn.Linear]:
         return linear_layers(self.blocks[index], f"{self.path}.{index}")
+
+    def config_without(self, removed: Collection[int]) -> Any:
+        """Return the model's configuration without these blocks."""
+        config = copy.deepcopy(self.model.config)
+        if not removed:
+            return config
+        for key, value in list(vars(config).items()):
+            if isinstance(value, list) and len(value) == len(self) and "layer" in key:
+                setattr(config, key, [entry for index, entry in enumerate(value) if index not in removed])
+        config.num_hidden_layers = len(self) - len(removed)
+        return config
 
     def release(self, index: int) -> None:
         """Free a block's weights. `first_states` and `logits` go on working."""

@@ -20,6 +20,10 @@ class Writer(ABC):
     @abstractmethod
     def add_weight(self, name: str, layer: nn.Module, weight: Tensor | Coded) -> None: ...
 
+    def add_empty(self, prefix: str, block: nn.Module) -> None:
+        """Add a block that passes its input on, in as few bytes as the format allows."""
+        raise NotImplementedError
+
     @abstractmethod
     def write(self, path: Path) -> None: ...
 
@@ -37,6 +41,10 @@ class LanguageTarget(ABC):
     @abstractmethod
     def writer(self, config: Any = None) -> Writer:
         """Return a writer for the model's own configuration, or for another one."""
+
+    def needs_every_block(self, config: Any) -> str | None:
+        """Return why the runtime would misread a model that has lost blocks and so has this configuration."""
+        return None
 
     @abstractmethod
     def formats_for(self, name: str, inputs: int, bits: int | None, *, pruned: bool) -> Sequence[Format]:

@@ -12,11 +12,20 @@ import torch
 from torch import Tensor
 
 from paring.errors import ParingError
-from paring.files import write_bytes
+from paring.files import read_mapping, write_bytes
 from paring.manifest import Manifest
 
 Text = tuple[str, ...]
 """One text, or a pair."""
+
+
+def _processors_template(name: str, revision: str | None) -> str | None:
+    """Return the chat template that a model which also takes images keeps for its processor, and not its tokenizer."""
+    from transformers.utils import cached_file
+
+    options = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+    path = cached_file(name, "chat_template.json", revision=revision, **options)
+    return None if path is None else read_mapping(Path(path)).get("chat_template")
 
 
 def load_tokenizer(
@@ -40,6 +49,8 @@ def load_tokenizer(
         raise ParingError(f"cannot load a tokenizer from {name}: {str(error).strip()[:400]}") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # as transformers makes up for a folder without one
         raise ParingError(f"{name} has no tokenizer; save one there, or name another as data.tokenizer")
+    if not callable(name) and not tokenizer.chat_template:
+        tokenizer.chat_template = _processors_template(name, revision)
     if not pads:
         return tokenizer
     if pad_id is not None and pad_id != tokenizer.pad_token_id:

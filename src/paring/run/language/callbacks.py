@@ -25,7 +25,7 @@ from paring.layers.recipe import note_skipped, recipe_of
 from paring.registry import GROUPS
 from paring.run.methods import build_methods
 from paring.seeding import kept_generators, seed_everything
-from paring.targets.transformers.target import format_for
+from paring.targets.transformers.target import WITH_ZERO_POINTS, format_for
 from paring.trees import first_tensor
 
 
@@ -43,6 +43,16 @@ def _coded(name: str, layer: CompressedLayer, settings: dict[str, Any], dtype: t
     if not torch.allclose(found.weight(), weight, 1e-4, 0):
         raise ParingError(f"the grid of {name} is not the one that quant.group_size and quant.symmetric describe")
     return found.rescaled(torch.ones_like(scale))
+
+
+def require_packable(model: nn.Module, settings: dict[str, Any]) -> None:
+    """Refuse a grid that a method has given a layer, if the model's folder cannot hold it."""
+    for name, layer in compressed_layers(model).items():
+        if layer.weight_quantizer is None:
+            continue
+        form = format_for(name, layer.raw_weight.shape[1], layer.weight_quantizer.bits, settings, torch.float32)
+        if not form.symmetric and form.bits not in WITH_ZERO_POINTS:
+            raise ParingError(f"vLLM loads zero points only with 4 or 8 bits, and {name} has {form.bits}")
 
 
 def outcome_of(model: nn.Module, settings: dict[str, Any], dtype: torch.dtype) -> Outcome:
@@ -100,6 +110,7 @@ class BlockCallback:
         for note in recipe_of(model).get("skipped", []):
             if note["name"].startswith(prefix):
                 note_skipped(self.stack.model, **note)
+        require_packable(model, self.config["quant"])
         found = outcome_of(model, self.config["quant"], self.stack.dtype)
         for key, tensor in plain_state(model).items():
             if (

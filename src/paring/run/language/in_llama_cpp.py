@@ -2,6 +2,7 @@
 
 import warnings
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ from paring.targets.llamacpp.programs import HOW_TO_GET, LlamaCpp
 from paring.targets.llamacpp.target import LlamaCppTarget
 from paring.targets.llamacpp.vocabulary import AWKWARD
 from paring.targets.target import Timing
+from paring.tasks.causal_lm.text_windows import TextWindows
 
 _CONVERSION_ERROR = 0.005  # the most divergence that 16 bits may cause
 
@@ -86,13 +88,21 @@ class InLlamaCpp:
         bounded = (token for token in self.target.vocabulary.spec["added_tokens"] if not token["special"])
         words = [token["content"] for token in bounded if token["single_word"] or token["lstrip"] or token["rstrip"]]
         if words and not agrees(" ".join(f"a {word} a{word}a" for word in words[:100])):
-            raise HopelessError(
+            message = (
                 f"llama.cpp finds the added tokens {name_some(words)} in any text, and leaves the spaces beside them. "
                 "The tokenizer does not, since they have single_word, lstrip or rstrip; add them without those"
             )
+            if self._text_has_any(words):
+                raise HopelessError(message)
+            warnings.warn(f"{message}. None of them occurs in your text", ParingWarning, stacklevel=1)
         if not agrees(text := f"One{tokenizer.eos_token or ''}two {tokenizer.eos_token or ''} three"):
             message = f"after a special token, llama.cpp and the tokenizer treat spaces differently, as in {text!r}"
             warnings.warn(message, ParingWarning, stacklevel=1)
+
+    def _text_has_any(self, words: list[str]) -> bool:
+        splits = cast(TextWindows, self.job.data).windows.values()
+        texts = (self.target.tokenizer.decode(window) for windows in splits for window in windows)
+        return any(word in text for text in texts for word in words)
 
     def sums(self, path: Path, windows: Tensor, dense: FinalStates, simulated: list[Tensor]) -> list[Tensor]:
         """Return what `window_sums` does, from llama.cpp if it is here. It must bear out the `simulated` sums."""

@@ -1,9 +1,7 @@
 """From compressed layers to the file that ships, with an account of what it holds."""
 
-import copy
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -11,17 +9,15 @@ from paring.calibration.blockwise.block_fit import Outcome, Work, weight_in
 from paring.errors import WrongFileError, name_some
 from paring.formats.coded import Coded
 from paring.formats.nm import check_sparsity
-from paring.graph.blocks import Stack
 from paring.graph.weights import turned
 from paring.layers.compressed import compressed_layers
 from paring.layers.plain import plain_state
-from paring.layers.recipe import recipe_of
+from paring.layers.recipe import note_fallback, recipe_of
 from paring.records.summaries import LayerRow
 from paring.run.language.callbacks import outcome_of
 from paring.run.language.plans import candidates
 from paring.run.language.walk import OUTSIDE, read_outcome
 from paring.targets.language import LanguageTarget, Writer
-from paring.targets.transformers.target import format_for
 
 
 class Shipment:
@@ -70,28 +66,24 @@ class Shipment:
         self.writer.write(path)
 
 
-def config_without(stack: Stack, removed: Collection[int]) -> Any:
-    """Return the model's configuration without these blocks."""
-    config, count = copy.deepcopy(stack.model.config), len(stack)
-    for key, value in list(vars(config).items()) if removed else ():
-        if isinstance(value, list) and len(value) == count and "layer" in key:
-            setattr(config, key, [entry for index, entry in enumerate(value) if index not in removed])
-    if removed:
-        config.num_hidden_layers = count - len(removed)
-    return config
-
-
 def from_blocks(target: LanguageTarget, work: Work, results: Path | None) -> Shipment:
     """Take the outcomes in the folder `results`, and free each dense block. Without one, take the dense model."""
     stack = target.stack
-    shipment = Shipment(stack.model, target.writer(config_without(stack, work.removed)))
+    cause = target.needs_every_block(stack.config_without(work.removed)) if work.removed else None
+    gone = [] if cause else work.removed
+    shipment = Shipment(stack.model, target.writer(stack.config_without(gone)))
     outside = {
         name: stack.model.get_submodule(name)
         for name in candidates(stack.model)
         if not name.startswith(f"{stack.path}.")
     }
-    for place, index in enumerate(index for index in range(len(stack)) if index not in work.removed):
+    for place, index in enumerate(index for index in range(len(stack)) if index not in gone):
         old, new, block = f"{stack.path}.{index}.", f"{stack.path}.{place}.", stack.blocks[index]
+        if index in work.removed:
+            shipment.writer.add_empty(new, block)
+            remark = f"it stays in the file as an empty block, which saves bytes but little time, since {cause}"
+            note_fallback(stack.model, old[:-1], remark, method="shrink")
+            continue
         outcome = read_outcome(results, index, work.within(old), stack.dtype) if results else Outcome()
         layers = {name.removeprefix(old): layer for name, layer in stack.layers(index).items()}
         shipment.add(layers, block.state_dict(), outcome, old, new)
@@ -99,13 +91,6 @@ def from_blocks(target: LanguageTarget, work: Work, results: Path | None) -> Shi
             stack.release(index)
     shipment.add(outside, stack.outside, read_outcome(results, OUTSIDE, work, stack.dtype) if results else Outcome())
     return shipment
-
-
-def require_packable(model: nn.Module, settings: Mapping[str, Any]) -> None:
-    """Check before a training what `from_slots` will need after it."""
-    for name, layer in compressed_layers(model).items():
-        if layer.weight_quantizer is not None:
-            format_for(name, layer.raw_weight.shape[1], layer.weight_quantizer.bits, settings, layer.raw_weight.dtype)
 
 
 def from_slots(model: nn.Module, target: LanguageTarget) -> Shipment:

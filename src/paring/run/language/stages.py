@@ -24,14 +24,14 @@ from paring.run.contexts import context_for
 from paring.run.job import Job
 from paring.run.language.measurement import Scorer, figures_in, summary_of
 from paring.run.language.plans import chosen, work_for
-from paring.run.language.shipment import config_without, from_blocks, from_slots
+from paring.run.language.shipment import from_blocks, from_slots
 from paring.run.language.walk import walk
 from paring.run.start import starting_point
 from paring.run.storage.folder import RunFolder
 from paring.run.stored import compressed_model, unpacked
 from paring.run.trials import RESULT, TrialOrder
 from paring.targets.language import LanguageTarget
-from paring.targets.llamacpp.architectures import architecture_of, fold_query_scale, require_same_attention
+from paring.targets.llamacpp.architectures import architecture_of, fold_query_scale
 from paring.targets.llamacpp.gguf_file import import_gguf
 from paring.targets.llamacpp.target import LlamaCppTarget
 from paring.targets.transformers.target import FolderTarget
@@ -89,8 +89,6 @@ def in_one_shot(job: Job, trial: TrialOrder | None = None) -> Summary | None:
         begun = next((f for f in (folder, RunFolder(Path(config["resume"] or folder.path))) if f.blocks.is_dir()), None)
         context.findings |= {path.stem: read_mapping(path) for path in begun.path.glob("plan_*s.json")} if begun else {}
         began, work = time.perf_counter(), work_for(config, target, data, context)
-        if config["target"] == "llamacpp":
-            require_same_attention(config_without(target.stack, work.removed))
         _require_same_source(job, target.stack)
         if work.needs_data:
             say(f"Calibration: {len(windows):,} windows of {windows.shape[1]:,} tokens")

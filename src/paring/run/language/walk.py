@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
@@ -65,6 +66,8 @@ def read_outcome(folder: Path, part: int | str, work: Work, dtype: torch.dtype) 
                 if name in work.roundings
                 else IntegerFormat(**notes["grids"][name], dtype=dtype)
             )
+            if isinstance(form, IntegerFormat) and name in notes.get("grids", {}):
+                form = replace(form, symmetric=notes["grids"][name]["symmetric"])
             found.results[name] = Coded(form, parts.pop("codes"), parts)
     return found
 

@@ -80,20 +80,18 @@ def _sliding(config: Any) -> list[bool]:
     return [kind == "sliding_attention" and "full_attention" in config.layer_types for kind in config.layer_types]
 
 
-def require_same_attention(config: Any) -> None:
-    """Refuse a Gemma, such as one that has lost blocks, for which llama.cpp would infer another attention."""
+def other_attention(config: Any) -> str | None:
+    """Return why llama.cpp would infer another attention for this Gemma than it has, if it would."""
     if architecture_of(config) not in _LARGEST_GEMMAS:
-        return
+        return None
     slides = _sliding(config)
     period = slides.index(False) + 1
-    advice = "Keep all of its blocks, or use target=cpu"
     if slides != [(index + 1) % period != 0 for index in range(len(slides))]:
         full = [index for index, slid in enumerate(slides) if not slid]
-        raise ParingError(
-            f"llama.cpp needs a Gemma's blocks of full attention at even steps, but they would be {full}. {advice}"
-        )
+        return f"llama.cpp needs a Gemma's blocks of full attention at even steps, but they would be {full}"
     if config.query_pre_attn_scalar != _assumed_query_scalar(config):
-        raise ParingError(f"llama.cpp scales the attention of a Gemma of {len(slides)} blocks otherwise. {advice}")
+        return f"llama.cpp scales the attention of a Gemma of {len(slides)} blocks otherwise"
+    return None
 
 
 @torch.no_grad()
@@ -164,6 +162,12 @@ def describe_model(file: Any, model: Any, config: Any) -> None:
     file.add_value_length(head_size(config))
     file.add_layer_norm_rms_eps(config.rms_norm_eps)
     _describe_rope(file, model, config)
+    if name == "llama":
+        file.add_vocab_size(config.vocab_size)
+    if name == "phi3":
+        file.add_sliding_window(0)  # the context ends where a window would begin to slide
+        if _rope(config).get("rope_type") not in ("yarn", "longrope"):
+            file.add_rope_scaling_orig_ctx_len(config.original_max_position_embeddings)
     if hasattr(config, "num_experts_per_tok"):
         file.add_expert_count(getattr(config, "num_experts", None) or config.num_local_experts)
         file.add_expert_used_count(config.num_experts_per_tok)
@@ -172,7 +176,8 @@ def describe_model(file: Any, model: Any, config: Any) -> None:
     if name == "qwen2moe":
         file.add_expert_shared_feed_forward_length(config.shared_expert_intermediate_size)
     if name.startswith("gemma"):
-        require_same_attention(config)
+        if cause := other_attention(config):
+            raise ParingError(f"{cause}; use target=cpu")
         slides = _sliding(config)
         if any(slides) or name == "gemma2":
             file.add_sliding_window(config.sliding_window if any(slides) else context_length(config))

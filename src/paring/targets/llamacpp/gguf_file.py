@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from paring.errors import ParingError
 from paring.files import replacing
 from paring.formats.coded import Coded
-from paring.formats.ggml import packed_rows
+from paring.formats.ggml import GGML_TYPES, GgmlType, packed_rows
 from paring.graph.experts import EXPERT, separate_experts
 from paring.graph.weights import as_linear_layers, turned
 from paring.targets.language import Writer
@@ -51,6 +51,17 @@ def _places(config: Any) -> Callable[[str], tuple[str, int | None]]:
     return place
 
 
+def _narrowest_type(weight: Tensor) -> GgmlType | None:
+    able = (kind for kind in GGML_TYPES.values() if weight.dim() == 2 and weight.shape[1] % kind.block == 0)
+    return min(able, key=lambda kind: kind.bytes_for(*weight.shape), default=None)
+
+
+def empty_bytes(parameter: Tensor) -> int:
+    """Return what this parameter of an empty block takes in the file."""
+    kind = _narrowest_type(parameter)
+    return 4 * parameter.numel() if kind is None else int(kind.bytes_for(*parameter.shape))
+
+
 class GgufWriter(Writer):
     """A weight that is not rounded is stored in float16. Norms, biases, routers and positions stay in float32."""
 
@@ -82,6 +93,15 @@ class GgufWriter(Writer):
             self._keep(f"{name}.weight", weight.form.title, packed_rows(weight))
         else:
             self._keep(f"{name}.weight", *(("F32", values[0].float()) if len(values) == 1 else ("F16", values)))
+
+    def add_empty(self, prefix: str, block: nn.Module) -> None:
+        """Bytes of zero are weights of zero in every type, since their scales are zero."""
+        for key, parameter in block.named_parameters():
+            if (kind := _narrowest_type(parameter)) is None:
+                self.add(prefix + key, torch.zeros(parameter.shape))
+            else:
+                zeros = torch.zeros(empty_bytes(parameter), dtype=torch.uint8)
+                self._keep(prefix + key, kind.title, zeros.reshape(len(parameter), -1))
 
     def differences(self, loaded: nn.Module) -> list[str]:
         return [name for name, own in self.digests.items() if digest_of(loaded.get_parameter(f"{name}.weight")) != own]

@@ -14,7 +14,8 @@ from paring.formats.ggml import GGML_TYPES, GgmlType
 from paring.graph.experts import EXPERT
 from paring.layers.recipe import note_fallback, note_skipped
 from paring.targets.language import LanguageTarget
-from paring.targets.llamacpp.gguf_file import GgufWriter
+from paring.targets.llamacpp.architectures import other_attention
+from paring.targets.llamacpp.gguf_file import GgufWriter, empty_bytes
 from paring.targets.llamacpp.vocabulary import Vocabulary
 
 _ENTRY_BYTES = 128  # at most, for a tensor's name, shape and padding
@@ -60,6 +61,9 @@ class LlamaCppTarget(LanguageTarget):
         known = [end for end in ends if end is not None and end < config.vocab_size]
         return GgufWriter(self.stack.model, config, self.vocabulary, known)
 
+    def needs_every_block(self, config: Any) -> str | None:
+        return other_attention(config)
+
     def formats_for(self, name: str, inputs: int, bits: int | None, *, pruned: bool) -> Sequence[Format]:
         """A layer that cannot take the type that was asked for gets the narrowest one with at least as many bits.
 
@@ -95,6 +99,9 @@ class LlamaCppTarget(LanguageTarget):
             self.writer().write(header := Path(scratch, "header.gguf"))
             total = header.stat().st_size
         model = self.stack.model
+        removed = [int(prefix.split(".")[-2]) for prefix in gone]
+        if gone and self.needs_every_block(self.stack.config_without(removed)):
+            total += sum(_ENTRY_BYTES + empty_bytes(p) for key, p in model.named_parameters() if key.startswith(gone))
         for key, parameter in (pair for pair in model.named_parameters() if not pair[0].startswith(gone)):
             layer = key.removesuffix(".weight")
             is_half = (

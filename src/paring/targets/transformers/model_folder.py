@@ -161,6 +161,8 @@ class ModelFolder(Writer):
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
         self.config.dtype = self.dtype
+        self.config.architectures = self.config.architectures or [type(model).__name__]
+        vars(self.config).pop("is_language_part", None)
         if self.formats:
             self.config.quantization_config = self._quantization()
         if model.is_remote_code():

@@ -15,6 +15,7 @@ from paring.layers.recipe import note_fallback
 from paring.targets.language import LanguageTarget
 from paring.targets.transformers.model_folder import ModelFolder, packing, packs
 
+WITH_ZERO_POINTS = (4, 8)  # the widths at which vLLM has kernels for them
 _HEADER_BYTES = 90  # at most, for a tensor's type, shape and place in its file
 
 
@@ -35,15 +36,20 @@ class FolderTarget(LanguageTarget):
 
     def _format(self, name: str, inputs: int, bits: int) -> IntegerFormat:
         form = format_for(name, inputs, bits, self.settings, self.stack.dtype)
-        return replace(form, symmetric=True) if hasattr(self.stack.model.get_submodule(name), "routed") else form
+        if hasattr(self.stack.model.get_submodule(name), "routed") or bits not in WITH_ZERO_POINTS:
+            return replace(form, symmetric=True)
+        return form
 
     def formats_for(self, name: str, inputs: int, bits: int | None, *, pruned: bool) -> Sequence[Format]:
         widest = self._format(name, inputs, bits or self.settings["weight_bits"])
         if widest.symmetric and not self.settings.get("symmetric", True):
-            reason = "its grid is symmetric, since transformers cannot load a packed expert's zero points"
+            cause = "transformers cannot load a packed expert's zero points"
+            if widest.bits not in WITH_ZERO_POINTS:
+                cause = "vLLM loads zero points only with 4 or 8 bits"
+            reason = f"its grid is symmetric, since {cause}"
             note_fallback(self.stack.model, name, reason, method="quant")
         narrower = range(2, widest.bits) if name.startswith(f"{self.stack.path}.") else ()
-        return [*(replace(widest, bits=bits) for bits in narrower), widest]
+        return [*(self._format(name, inputs, bits) for bits in narrower), widest]
 
     def together(self, names: Collection[str]) -> Iterable[list[str]]:
         """vLLM joins q, k and v into one matrix, and gate and up into another. All experts share one format."""
