@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import paring
 from paring.errors import ParingError
 from paring.run.baseline import dense_baseline
-from paring.run.given import digest_of
+from paring.run.given_results import results_digest
 
 QUICK = "export.latency_seconds=0 logger=none calibration.samples=64"
 
@@ -112,7 +112,7 @@ def test_the_same_call_goes_on_exactly_and_another_model_is_refused(tmp_path):
         paring.compress(model, TensorDataset(x + 1, y), recipe, out=tmp_path / "parts")
     with torch.no_grad():
         model.body[0].bias += 1
-    with pytest.raises(ParingError, match="model: its weights or code have changed"):
+    with pytest.raises(ParingError, match="model: its weights have changed"):
         paring.compress(model, data, recipe, out=tmp_path / "parts")
 
 
@@ -227,15 +227,16 @@ def test_a_second_call_is_refused_after_any_change_that_would_give_another_resul
     model[0].register_forward_hook(lambda _, __, y: -y)
     with pytest.raises(ParingError, match="what it or its task computes"):
         paring.compress(model, x, QUICK, out=tmp_path)
-    model.act = torch.tanh
-    with pytest.raises(ParingError, match="weights or code have changed"):
+    with torch.no_grad():
+        model[0].bias[0] += 1
+    with pytest.raises(ParingError, match="its weights have changed"):
         paring.compress(model, x, QUICK, out=tmp_path)
 
 
-def test_a_models_digest_covers_its_settings_its_task_and_its_decode():
-    tasks = [paring.CustomTask(loss) for loss in (nn.functional.mse_loss, nn.functional.l1_loss)]
-    conv = nn.Conv2d(1, 1, 1)
-    digests = [digest_of(conv, *more) for more in [(), *([task] for task in tasks), [lambda y: y], [lambda y: -y]]]
-    assert digests[0] == digest_of(copy.deepcopy(conv))
+def test_a_models_digest_covers_its_settings_and_its_task():
+    conv, batch = nn.Conv2d(1, 1, 1), (torch.randn(2, 1, 1, 4), torch.randn(2, 1, 1, 4))
+    tasks = [None, *(paring.CustomTask(loss) for loss in (nn.functional.mse_loss, nn.functional.l1_loss))]
+    digests = [results_digest(conv, task, batch) for task in tasks]
+    assert digests[0] == results_digest(copy.deepcopy(conv), None, batch)
     conv.stride = 2, 2
-    assert len({*digests, digest_of(conv)}) == 6
+    assert len({*digests, results_digest(conv, None, batch)}) == 4

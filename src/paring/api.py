@@ -25,7 +25,8 @@ from paring.models.language_models import is_language_model
 from paring.records.summaries import Summary
 from paring.reports.terminal import Bars, table_as_text
 from paring.reports.verdict import HEADINGS, summary_rows
-from paring.run.given import Given, digest_of, own_copy
+from paring.run.given import Given, own_copy
+from paring.run.given_earlier import CallOfFormat1
 from paring.run.language.inference import shipped_model
 from paring.run.launch import run_job
 from paring.run.processes.process import SIGNALS, Interrupted, quiet_libraries, quiet_telemetry
@@ -146,13 +147,14 @@ def compress(
     if out is not None:
         words.append(f"hydra.run.dir={quoted(os.fspath(out))}")
     with _as_a_command():
-        source = Given(own_copy(model), data, val, test, inputs, labels, task, tokenizer, decode)
+        earlier = None if out is None else CallOfFormat1.left_in(Path(out).expanduser())
+        source = Given(own_copy(model), data, val, test, inputs, labels, task, tokenizer, decode, earlier)
         implied = (
             "detection" if decode or is_detector(source.model) else is_language_model(source.model) and "causal_lm"
         )
         if implied and task is None and "task" not in map(key_of, words):
             words.insert(2, f"task={implied}")
-        request = partial(Request, files={"model": digest_of(source.model, task, decode)}, measured=source.results)
+        request = partial(Request, files={"model": earlier.files["model"]} if earlier else {}, measured=source.results)
         if max_drop is None and "steps" in map(key_of, words):
             folder = run_steps(request("train", words), source)
         elif max_drop is None:

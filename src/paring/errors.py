@@ -31,6 +31,10 @@ class NothingToDoError(ParingError):
     """No layer is left for a method to act on."""
 
 
+NEVER_THE_MODELS = (ParingError, OSError, MemoryError)
+"""Errors that must stop a run, even where a failure of the model's own forward only means that another way is tried."""
+
+
 class ParingWarning(UserWarning):
     """A result differs from what the user is likely to expect."""
 

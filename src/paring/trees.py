@@ -79,6 +79,11 @@ def tensors_in(tree: Any, path: TreePath = ()) -> dict[TreePath, Tensor]:
     return {inner: tensor for key, part in parts for inner, tensor in tensors_in(part, (*path, key)).items()}
 
 
+def has_rows(tree: Any, count: int) -> bool:
+    """Return whether every tensor has one row for each of `count` samples, so that the samples can be taken apart."""
+    return all(tensor.shape[:1] == (count,) for tensor in tensors_in(tree).values())
+
+
 def first_tensor(tree: Any) -> Tensor:
     """The first one with a dimension, whose length is taken for the number of samples."""
     for tensor in tensors_in(tree).values():

@@ -1,10 +1,13 @@
 """`prune=init`, and the scores that it is for."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
 from effects import sparse_and_untrained
 from fitting import fit
+from networks import conv_bn
 from torch import nn
 
 import paring
@@ -66,3 +69,15 @@ def test_a_score_that_names_something_unknown_is_refused_before_any_work(tmp_pat
     assert main(["train", *tiny, "prune=init", f"prune.score={__name__}.curvature", f"hydra.run.dir={tmp_path}"]) != 0
     message = capsys.readouterr().err
     assert "hessian" in message and "gradient, fisher" in message and not list(tmp_path.glob("checkpoints/*"))
+
+
+def test_snip_ranks_by_the_gradient_of_a_training_step():
+    model = torch.nn.Sequential(*conv_bn(3, 8), torch.nn.Flatten(), torch.nn.Linear(512, 3)).eval()
+    inputs, labels = torch.randn(16, 3, 8, 8), torch.arange(16) % 3
+    reference = copy.deepcopy(model).train()
+    torch.nn.functional.cross_entropy(reference(inputs), labels).backward()
+    layers = adopt(model, inputs)
+    scores = scores_of(model, layers, "snip", Evidence(lambda: [inputs], lambda: [(inputs, labels)]))
+    for name, score in scores.items():
+        weight = reference.get_parameter(f"{name}.weight")
+        torch.testing.assert_close(score, (weight * weight.grad).abs().detach())

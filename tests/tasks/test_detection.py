@@ -4,6 +4,8 @@ import copy
 import json
 import subprocess
 import sys
+from functools import partial
+from types import SimpleNamespace
 
 import onnxruntime
 import pytest
@@ -21,11 +23,14 @@ from torchvision.ops import FrozenBatchNorm2d, box_iou
 import paring
 from paring.calibration.damage import divergence_for
 from paring.cli.main import main
+from paring.errors import ParingError
 from paring.run.baseline import dense_baseline
 from paring.targets.onnx.suppression import add_suppression
 from paring.tasks.choice import build_task
 from paring.tasks.detection.detectors import as_detector
-from paring.tasks.detection.source import decoder_for
+from paring.tasks.detection.source import decoder_for, require_same_answers
+from paring.tasks.task import batch_loss
+from paring.trees import Targets
 
 OWN = ["task=detection", "task.decode=boxes.decode", "task.loss=boxes.loss"]
 NMS = {"size": [64, 64], "least_score": 0.05, "candidates": 1000, "most": 100}
@@ -99,18 +104,72 @@ def test_torchvisions_detectors_find_what_they_find_alone_and_train_by_their_los
     assert loss.item() == pytest.approx(wanted.item(), rel=0.5 if name == "fasterrcnn" else 1e-4)
 
 
-def test_detr_finds_what_its_processor_finds_and_trains_by_its_loss():
+def test_detr_finds_what_its_processor_finds():
     from transformers import DetrImageProcessor
 
     model, images = detr(), torch.rand(2, 3, 64, 64)
-    ours, found = found_by(model, images)
+    found = found_by(model, images)[1]
     for own, theirs in zip(found, DetrImageProcessor().post_process_object_detection(model(images), 0), strict=True):
         order = theirs["scores"].argsort(descending=True)
         torch.testing.assert_close(own, {key: theirs[key][order].clamp(0, 1) for key in own})
-    truth = {"boxes": torch.tensor([[0.1, 0.2, 0.5, 0.6]]), "labels": torch.tensor([1])}
+
+
+def other_detr(name):
+    import transformers
+
+    sizes = {"d_model": 32, "decoder_layers": 2, "decoder_ffn_dim": 32, "num_queries": 8, "num_labels": 2}
+    if name == "detr":
+        model = detr()
+        model.config.auxiliary_loss = True
+        return model
+    if name == "lw_detr":
+        body = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 64}
+        body = transformers.LwDetrViTConfig(**body, window_block_indices=[0], out_indices=[1, 2], num_windows=4)
+        config = transformers.LwDetrConfig(backbone_config=body, projector_scale_factors=[1.0], group_detr=2, **sizes)
+    else:
+        body = {"embedding_size": 8, "hidden_sizes": [8, 16, 16, 16], "depths": [1] * 4, "out_indices": [2, 3, 4]}
+        sizes |= {"encoder_in_channels": [16] * 3, "encoder_hidden_dim": 32, "decoder_in_channels": [32] * 3}
+        sizes |= {"encoder_ffn_dim": 32, "num_denoising": 4, "backbone_config": transformers.RTDetrResNetConfig(**body)}
+        config = transformers.AutoConfig.for_model(name, initializer_range=0.2, **sizes)
+    return transformers.AutoModelForObjectDetection.from_config(config)
+
+
+@pytest.mark.parametrize("name", ["detr", "rt_detr", "d_fine", "lw_detr"])
+def test_a_detector_of_transformers_trains_by_its_whole_loss(name):
+    model, images = other_detr(name), torch.rand(2, 3, 64, 64)
+    ours = found_by(model, images)[0].train()
+    task = build_task(
+        {"kind": "detection", "suppression": NMS, "criterion": partial(ours.box_decoder.loss, ours)}, "ab"
+    )
+    truth = {"boxes": torch.tensor([[0.1, 0.2, 0.5, 0.6]]), "labels": torch.tensor([1]), "kinds": torch.tensor([0])}
     label = {"boxes": torch.tensor([[0.3, 0.4, 0.4, 0.4]]), "class_labels": truth["labels"]}
-    loss = ours.box_decoder.loss(ours, ours(images)["raw"], [truth] * 2)
+    for norm in (m for side in (ours, model.train()) for m in side.modules() if isinstance(m, nn.BatchNorm2d)):
+        norm.eval()  # Paring also trains those that the library freezes
+    torch.manual_seed(1)
+    loss = batch_loss(task, ours, images, Targets({"truths": [truth] * 2}, 2))
+    torch.manual_seed(1)
     torch.testing.assert_close(loss, model(images, labels=[label] * 2).loss)
+    assert ours(images)["boxes"].shape == (2, 8, 4)
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize("name", ["rt_detr", "lw_detr"])
+def test_a_detector_with_extra_queries_in_training_is_quantized_and_distilled(tmp_path, name):
+    targets = [{"boxes": torch.tensor([[8.0, 4, 40, 36]]), "labels": torch.tensor([1])}] * 2
+    batches = [(torch.rand(2, 3, 64, 64), targets) for _ in range(6)]
+    recipe = "quant=qat distill=kd trainer.max_steps=2 export.latency_seconds=0 logger=none"
+    assert paring.compress(other_detr(name), batches, recipe, out=tmp_path).summary["steps"] == 2
+
+
+def test_a_detector_that_its_library_decodes_otherwise_is_refused():
+    model, images = family("ssd"), torch.rand(2, 3, 64, 64)
+    ours = found_by(model, images, first=0)[0]
+    settings = NMS | {"iou": 0.45, "best_only": False}
+    data = SimpleNamespace(typical=images, task={"suppression": settings}, classes="abc")
+    require_same_answers({}, data, ours)
+    ours.box_decoder.weights = 1, 1, 1, 1
+    with pytest.raises(ParingError, match="other boxes in its own library"):
+        require_same_answers({}, data, ours)
 
 
 @pytest.mark.parametrize(("best_only", "own_boxes"), [(False, False), (True, False), (False, True)])

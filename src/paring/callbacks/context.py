@@ -18,7 +18,7 @@ from paring.graph.spool import Spool
 from paring.layers.gradients import Evidence
 from paring.progress import OccasionalLines, Progress
 from paring.tasks.classification.accuracy import ClassificationTask
-from paring.tasks.task import Task
+from paring.tasks.task import Task, batch_loss
 from paring.trees import LABEL_KEYS, Call, Targets, first_tensor, map_tensors
 
 
@@ -94,7 +94,7 @@ class Context:
     @property
     def evidence(self) -> Evidence:
         """For pruning scores."""
-        return Evidence(lambda: self.inputs, self._labelled, self.task.loss, seed=self.seed)
+        return Evidence(lambda: self.inputs, self._labelled, partial(batch_loss, self.task), seed=self.seed)
 
     def _labelled(self) -> Iterator[tuple[Inputs, Any]]:
         return ((self.inputs_of(batch), labels_of(batch)) for batch in self.batches)

@@ -126,6 +126,10 @@ def _own_test_split(file: ShippedFile, root: Path, asked: Mapping[str, Any]) -> 
     return None
 
 
+def _is_paired(task: Mapping[str, Any]) -> bool:
+    return "masks" in task or task["kind"] not in ("classification", "binary")
+
+
 def _score_files(source: Path, overrides: Sequence[str]) -> tuple[ShippedFile, dict[str, float]]:
     words, notes = [word for word in overrides if word not in _SOURCES], list[str]()
     if others := [word for word in words if key_of(word) not in _KEYS]:
@@ -163,7 +167,7 @@ def _score_files(source: Path, overrides: Sequence[str]) -> tuple[ShippedFile, d
         batches = labelled_texts(
             file.encoder, data, None if file.task_settings["kind"] == "regression" else file.classes, notes
         )
-    elif batches is None and file.preprocessing is not None and file.task_settings["kind"] != "classification":
+    elif batches is None and file.preprocessing is not None and _is_paired(file.task_settings):
         batches = paired_images(file.preprocessing, file.task_settings, len(file.classes), root, notes)
     scores = _score_classes(file, data, notes) if batches is None else file.score_batches(batches)
     for note in notes:

@@ -1,6 +1,7 @@
 """Taking some of the samples of a user's batches, from all over them."""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Subset
 
 from paring.data.batches import Batch
-from paring.trees import map_tensors, tensors_in
+from paring.trees import first_tensor, has_rows, map_tensors, tensors_in
 
 
 def part_of(loader: DataLoader[Any], indices: list[int], *, training: bool) -> DataLoader[Any]:
@@ -22,23 +23,51 @@ def rows_of(batch: Any, rows: Tensor) -> Any:
     return map_tensors(lambda _, tensor: tensor[rows], batch)
 
 
-def _is_divisible(batch: Batch) -> bool:
-    """Return whether every tensor has a row for each sample."""
-    inputs, target = batch
-    if not isinstance(target, Tensor):
-        return False
-    shapes = [tensor.shape for tensor in tensors_in(inputs).values()]
-    return all(shape[:1] == (len(target),) for shape in shapes)
-
-
 def _form_of(batch: Batch) -> list[torch.Size]:
     return [tensor.shape[1:] for tensor in tensors_in(batch).values()]
 
 
-def _joined(parts: list[Batch]) -> Batch:
+def _concatenated(parts: list[Any]) -> Any:
     tensors = [tensors_in(part) for part in parts]
-    joined: Batch = map_tensors(lambda key, _: torch.cat([own[key] for own in tensors]), parts[0])
-    return joined
+    return map_tensors(lambda key, _: torch.cat([own[key] for own in tensors]), parts[0])
+
+
+def joined(batches: Iterable[Any], most: int) -> Iterator[Any]:
+    """Join neighbouring batches of one form, up to `most` samples."""
+    parts: list[Any] = []
+    held = 0
+    for batch in batches:
+        size = len(first_tensor(batch))
+        if parts and (_form_of(parts[0]) != _form_of(batch) or held + size > most):
+            yield _concatenated(parts)
+            parts, held = [], 0
+        parts.append(batch)
+        held += size
+    if parts:
+        yield _concatenated(parts)
+
+
+def _is_divisible(batch: Batch) -> bool:
+    return isinstance(batch[1], Tensor) and has_rows(batch, len(batch[1]))
+
+
+def _whole_batches(batches: Iterable[Batch], share: float) -> Iterator[Batch]:
+    """Yield this share of the batches, at even steps."""
+    owed = 0.0
+    for batch in batches:
+        owed += len(batch[1]) * share
+        if owed > 0:
+            owed -= len(batch[1])
+            yield batch
+
+
+def _chosen_rows(batches: Iterable[Batch], is_chosen: Tensor) -> Iterator[Batch]:
+    start = 0
+    for batch in batches:
+        rows = is_chosen[start : start + len(batch[1])].nonzero()[:, 0]
+        start += len(batch[1])
+        if len(rows):
+            yield rows_of(batch, rows) if _is_divisible(batch) else batch
 
 
 def evenly_drawn(batches: Iterable[Batch], count: int, samples: int, generator: torch.Generator) -> Iterator[Batch]:
@@ -46,23 +75,12 @@ def evenly_drawn(batches: Iterable[Batch], count: int, samples: int, generator: 
 
     Batches that cannot be divided are taken whole, at even steps.
     """
+    rest = iter(batches)
+    first = next(rest)
+    batches = chain([first], rest)
     if samples >= count:
         yield from batches
-        return
-    is_chosen = torch.randperm(count, generator=generator) < samples
-    start, owed, parts = 0, 0.0, list[Batch]()
-    for batch in batches:
-        size = len(batch[1])
-        rows, start = is_chosen[start : start + size].nonzero()[:, 0], start + size
-        if not _is_divisible(batch):
-            owed += size * samples / count
-            if owed > 0:
-                owed -= size
-                yield batch
-        elif len(rows):
-            if parts and (_form_of(parts[0]) != _form_of(batch) or sum(len(y) for _, y in parts) + len(rows) > size):
-                yield _joined(parts)
-                parts = []
-            parts.append(rows_of(batch, rows))
-    if parts:
-        yield _joined(parts)
+    elif _is_divisible(first):
+        yield from joined(_chosen_rows(batches, torch.randperm(count, generator=generator) < samples), len(first[1]))
+    else:
+        yield from _whole_batches(batches, samples / count)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from types import MappingProxyType
 from typing import Any, cast
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, StackDataset, TensorDataset
 
-from paring.data.drawing import part_of, rows_of
+from paring.data.drawing import joined, part_of, rows_of
 from paring.data.loaders import LOADERS, has_loader, set_up, visits_each_once
 from paring.errors import ParingError
 from paring.graph.spool import Spool
@@ -20,7 +20,7 @@ from paring.trees import first_tensor, tensors_in
 
 _KEYWORDS = MappingProxyType({"train": "data", "val": "val", "test": "test"})
 _MOST_HELD_OUT = 5000
-_FEW_BATCHES = 10  # below which samples are set aside from each batch, and not whole batches
+_FEW_BATCHES = 10  # from which the samples that are set aside are put together in full batches
 _MOST_BATCHES = 100_000  # of a stream with no length, which may have no end
 
 
@@ -89,12 +89,15 @@ def _divided(count: int, shares: Mapping[str, float], seed: int, noun: str) -> d
 
 
 def _divided_rows(batches: Sequence[Any], shares: Mapping[str, float], seed: int) -> dict[str, Any]:
-    starts = torch.tensor([0, *(len(first_tensor(batch)) for batch in batches)]).cumsum(0).tolist()
+    """Set samples aside from every batch, since the batches may be sorted by class."""
+    starts = [0, *accumulate(len(first_tensor(batch)) for batch in batches)]
     splits: dict[str, Any] = {}
     for split, indices in _divided(starts[-1], shares, seed, "samples").items():
-        chosen = torch.tensor(sorted(indices))
-        rows = (chosen[(chosen >= start) & (chosen < end)] - start for start, end in pairwise(starts))
-        splits[split] = [rows_of(batch, own) for batch, own in zip(batches, rows, strict=True) if len(own)]
+        is_chosen = torch.zeros(starts[-1], dtype=torch.bool)
+        is_chosen[indices] = True
+        rows = (is_chosen[start:end].nonzero()[:, 0] for start, end in pairwise(starts))
+        parts = (rows_of(batch, own) for batch, own in zip(batches, rows, strict=True) if len(own))
+        splits[split] = Spool(joined(parts, starts[1]) if len(batches) >= _FEW_BATCHES else parts)
     return splits
 
 
@@ -105,7 +108,7 @@ def _has_rows(batch: Any) -> bool:
     return len(sizes) == 1 and sizes != {()} and not any(isinstance(part, list) for part in parts)
 
 
-def _set_aside(loader: Any, shares: Mapping[str, float], seed: int) -> dict[str, Any]:
+def _set_aside(loader: Any, shares: Mapping[str, float], seed: int, *, whole_batches: bool = False) -> dict[str, Any]:
     if visits_each_once(loader):
         parts = _divided(len(loader.dataset), shares, seed, "samples")
         return {split: part_of(loader, indices, training=split == "train") for split, indices in parts.items()}
@@ -114,7 +117,7 @@ def _set_aside(loader: Any, shares: Mapping[str, float], seed: int) -> dict[str,
         drawn = sorted({int(index) for index in loader.sampler})
         return _set_aside(part_of(loader, drawn, training=False), shares, seed)
     batches = _read_once(loader, "data") if isinstance(loader, DataLoader) else loader
-    if len(batches) < _FEW_BATCHES and all(map(_has_rows, batches)):
+    if (len(batches) < _FEW_BATCHES or not whole_batches) and all(map(_has_rows, batches)):
         return _divided_rows(batches, shares, seed)
     parts = _divided(len(batches), shares, seed, "batches")
     if isinstance(batches, Spool):
@@ -122,22 +125,25 @@ def _set_aside(loader: Any, shares: Mapping[str, float], seed: int) -> dict[str,
     return {split: [batches[index] for index in indices] for split, indices in parts.items()}
 
 
-def loaders_for(data: Any, val: Any, test: Any, settings: Mapping[str, Any]) -> Loaders:
-    """Return the three splits. Those that are not given are set aside from `data`, by `settings`."""
+def loaders_for(data: Any, val: Any, test: Any, settings: Mapping[str, Any], *, whole_batches: bool = False) -> Loaders:
+    """Return the three splits. Those that are not given are set aside from `data`, by `settings`.
+
+    With `whole_batches`, a long list of batches is divided without taking any of them apart.
+    """
     given, owner = {"train": data, "val": val, "test": test}, data
     for split, part in given.items():
         if any(hasattr(part, name) for name in LOADERS.values()):
             set_up(part)
             wanted = [split] if split != "train" else [name for name in given if given[name] is None or name == split]
             given |= {name: getattr(part, LOADERS[name])() for name in wanted if has_loader(part, name)}
-    names = _KEYWORDS
-    loaders = {s: as_loader(part, names[s], settings["batch_size"]) for s, part in given.items() if part is not None}
-    for split in (
-        split for split in names if not len(loaders.get(split, ())) and (split in loaders or split == "train")
-    ):
-        raise ParingError(f"`{names[split]}` is empty")
+    loaders = {
+        s: as_loader(part, _KEYWORDS[s], settings["batch_size"]) for s, part in given.items() if part is not None
+    }
+    for split in ("train", *loaders):
+        if not len(loaders.get(split, ())):
+            raise ParingError(f"`{_KEYWORDS[split]}` is empty")
     for candidate in (data, getattr(loaders["train"], "dataset", None)):
         owner = candidate if getattr(owner, "classes", None) is None and candidate is not None else owner
     if shares := {split: settings[f"{split}_share"] for split in ("test", "val") if split not in loaders}:
-        loaders |= _set_aside(loaders["train"], shares, settings["split_seed"])
+        loaders |= _set_aside(loaders["train"], shares, settings["split_seed"], whole_batches=whole_batches)
     return Loaders(loaders, set(shares), getattr(owner, "classes", None), getattr(data, "num_classes", None))

@@ -264,6 +264,7 @@ class LoaderData(Data):
         return self._drawn("train", samples, seed, -1)
 
     def validation_sample(self, samples: int) -> Iterator[Batch]:
-        if samples >= self.sizes["val"] or "val" in self.cut:  # which is in a random order already
+        is_shuffled = "val" in self.cut and isinstance(self._loader("val"), DataLoader)
+        if samples >= self.sizes["val"] or is_shuffled:
             return super().validation_sample(samples)
         return self._drawn("val", samples, 0, 0)

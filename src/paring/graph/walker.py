@@ -4,6 +4,7 @@ The model's own forward runs each time, but the modules that have finished do no
 needed give them from a spool, and the others give placeholders that hold no values and cost no work.
 """
 
+import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -13,11 +14,20 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from paring.errors import NEVER_THE_MODELS, ParingWarning
 from paring.graph.calls import call, flat_output, same_output
 from paring.graph.inputs import Inputs
 from paring.graph.placeholders import Absent, filled, outline, sources_of
 from paring.graph.spool import Spool
 from paring.trees import Call, map_tensors, tensors_in
+
+_MANY_LAYERS = 20  # from which a pass for each layer takes long enough to be worth a word
+
+
+def _warn_of_slowness(layers: int, cause: str) -> None:
+    if layers >= _MANY_LAYERS:
+        message = f"calibration runs the model from its start for each layer, which is exact but slow ({cause[:200]})"
+        warnings.warn(message, ParingWarning, stacklevel=1)
 
 
 def _cloned(tree: Any) -> Any:
@@ -129,14 +139,15 @@ class Walker:
             outlines[index] = outline(output)
             return output
 
-        with suppress(Exception):  # the forward is the user's code, and may not take a single sample
+        cause = "its modules pass values to each other outside their arguments"
+        try:
             expected = flat_output(self._call(pair[0], record))
             for index, visit in enumerate(self.visits):
                 self.first.setdefault(visit.module, index)
                 self.last[visit.module] = index
             for cut in sorted(self.first[layer] for layer in layers if layer in self.first):
-                with suppress(Exception):  # as where it looks at values
-                    self.needed[cut] = self._needed_at(cut, pair[0], outlines)
+                if (needed := self._needed_if_known(cut, pair[0], outlines)) is not None:
+                    self.needed[cut] = needed
             self._rewind(pair)
             for cut in self.needed:
                 for _ in self._walk(self.visits[cut].module, cut, cut, strict=True):
@@ -144,7 +155,21 @@ class Walker:
             ending = self._replay(0, self.states[0] or _State(), len(self.visits), None)[0]
             if same_output(expected, flat_output(filled(ending))):
                 return
+        except NEVER_THE_MODELS:
+            raise
+        except Exception as error:  # the forward is the user's code, and may not take a single sample
+            cause = f"{type(error).__name__}: {error}"
         self.needed = {}
+        _warn_of_slowness(len(layers), cause)
+
+    def _needed_if_known(self, cut: int, example: Inputs, outlines: dict[int, Any]) -> frozenset[object] | None:
+        """Return None if the forward looks at values around this place. The walk is then cut at an earlier one."""
+        try:
+            return self._needed_at(cut, example, outlines)
+        except NEVER_THE_MODELS:
+            raise
+        except Exception:  # the forward is the user's code, run on placeholders
+            return None
 
     def _needed_at(self, cut: int, example: Inputs, outlines: dict[int, Any]) -> frozenset[object]:
         """Run nothing but the modules around `cut`, and see which earlier outputs reach the later calls."""
@@ -207,9 +232,10 @@ class Walker:
             if state is not None and self.needed and first >= state.cut:
                 try:
                     _, calls, state = self._replay(batch, state, cut, layer)
-                except Exception:  # a fault of the model's own shows again below
-                    if strict:
+                except Exception as error:  # a fault of the model's own shows again in the pass from the start
+                    if strict or isinstance(error, NEVER_THE_MODELS):
                         raise
+                    _warn_of_slowness(len(self.needed), f"{type(error).__name__}: {error}")
                     state = None
             if cut != self.cut:
                 states.append(state)

@@ -15,7 +15,11 @@ from paring.graph.weights import turned
 from paring.layers.compressed import CompressedLayer, compressed_layers
 from paring.layers.grids import quantizers_of
 from paring.layers.masks import Layers
-from paring.trees import first_tensor, map_tensors, tensors_in
+from paring.trees import first_tensor, has_rows, map_tensors
+
+
+def _cross_entropy(model: nn.Module, inputs: Inputs, target: Any) -> Tensor:
+    return F.cross_entropy(first_tensor(call(model, inputs)), target)
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,8 @@ class Evidence:
     inputs: Callable[[], Iterable[Inputs]]
     labelled: Callable[[], Iterable[tuple[Inputs, Any]]]
     """The same batches, each with its target."""
-    loss: Callable[[Any, Any], Tensor] = lambda output, target: F.cross_entropy(first_tensor(output), target)
+    loss: Callable[[nn.Module, Inputs, Any], Tensor] = _cross_entropy
+    """Gives a model's mean loss on a batch's inputs and target."""
     movement: Mapping[str, Tensor] | None = None
     seed: int = 0
 
@@ -52,7 +57,7 @@ def _gradients(value: Tensor, layers: Layers) -> dict[str, Tensor]:
 def _one_by_one(batches: Iterable[tuple[Inputs, Any]]) -> Iterator[tuple[Inputs, Any]]:
     """A batch stays whole unless each of its tensors has a row for each sample."""
     for inputs, target in batches:
-        if isinstance(target, Tensor) and all(x.shape[:1] == target.shape[:1] for x in tensors_in(inputs).values()):
+        if isinstance(target, Tensor) and has_rows(inputs, len(target)):
             yield from (map_tensors(lambda _, x, n=n: x[n : n + 1], (inputs, target)) for n in range(len(target)))  # type: ignore[misc]
         else:
             yield inputs, target
@@ -60,11 +65,16 @@ def _one_by_one(batches: Iterable[tuple[Inputs, Any]]) -> Iterator[tuple[Inputs,
 
 @torch.enable_grad()
 def mean_gradient(model: nn.Module, layers: Layers, evidence: Evidence, *, squared: bool = False) -> dict[str, Tensor]:
-    """Return the gradient of the mean loss, or the mean of each sample's `squared` one: the empirical Fisher."""
+    """Return the gradient of the mean loss, or the mean of each sample's `squared` one: the empirical Fisher.
+
+    The gradient is the one that a training step would take, so norms use each batch's statistics. A lone sample has
+    none, so the Fisher is taken in evaluation mode.
+    """
     twin, own = _in_float(model, layers)
     totals, count = {name: torch.zeros_like(layer.raw_weight) for name, layer in own.items()}, 0
     for inputs, target in _one_by_one(evidence.labelled()) if squared else evidence.labelled():
-        loss = evidence.loss(call(twin, inputs), map_tensors(lambda _, y: y.to(device_of(twin)), target))
+        twin.train(not squared and len(target) > 1)
+        loss = evidence.loss(twin, inputs, map_tensors(lambda _, y: y.to(device_of(twin)), target))
         for name, gradient in _gradients(loss, own).items():
             totals[name] += len(target) * (gradient.square() if squared else gradient)
         count += len(target)

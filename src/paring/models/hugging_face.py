@@ -187,6 +187,8 @@ def build(settings: Settings, classes: int, *, pretrained: bool, purpose: str | 
         kind = (
             getattr(transformers, f"AutoModelFor{purpose}") if purpose else kind if classes else transformers.AutoModel
         )
+        if not classes and is_for({**settings, "kind": "hf"}, "EncoderModel"):  # as a T5 without its decoder
+            kind = transformers.AutoModelForTextEncoding
         if not pretrained:
             model: nn.Module = kind.from_config(found, **options)
             return model

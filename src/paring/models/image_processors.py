@@ -3,10 +3,10 @@
 Processors give their settings in fields of their own, with meanings of their own, so none is read but as a hint.
 """
 
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,9 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from paring.data.images.decoding import decode
 from paring.data.images.preprocessing import Preprocessing
-from paring.errors import ParingError, ParingWarning, name_some
+from paring.errors import ParingError, name_some
 from paring.models import hugging_face
 
 _TOLERATED = 0.02  # of the range from black to white, on average
@@ -72,8 +73,6 @@ def preprocessing_of(settings: Mapping[str, Any]) -> tuple[Preprocessing, Any]:
     """With the processor, which is None for a folder without one."""
     found = hugging_face.configuration(settings)
     if (processor := hugging_face.image_processor(settings)) is None:
-        message = f"{settings['name']} has no image processor, so ImageNet's mean and std are used; see data.mean"
-        warnings.warn(message, ParingWarning, stacklevel=1)
         side = getattr(found, "image_size", None)
         return Preprocessing((side, side) if isinstance(side, int) else side and tuple(side)), None
     mode = "L" if getattr(found, "num_channels", 3) == 1 else "RGB"
@@ -100,8 +99,34 @@ def preprocessing_of(settings: Mapping[str, Any]) -> tuple[Preprocessing, Any]:
 
 def require_same_as(processor: Any, steps: Preprocessing, image: Image.Image) -> None:
     image = image.convert("L" if steps.channels == 1 else "RGB")
-    if (off := distance(steps, _processed(processor, image), image, _BLUR)) > _TOLERATED:
+    _require_close(processor, steps, _processed(processor, image), image)
+
+
+def _require_close(processor: Any, steps: Preprocessing, expected: Tensor, image: Image.Image) -> None:
+    if (off := distance(steps, expected, image, _BLUR)) > _TOLERATED:
         raise ParingError(
             f"Paring cannot prepare an image as {type(processor).__name__} does: on one of yours it is {off:.1%} off. "
             "Give a DataModule that calls the processor, with data=custom"
         )
+
+
+def detector_preprocessing(processor: Any, usual: Preprocessing, sample: Path) -> Preprocessing:
+    """Return the steps of a detector's processor. `usual` has the size for one whose size follows each image.
+
+    A processor that fits images within a size and pads them is followed, and checked on the `sample`.
+    """
+    assert usual.size is not None
+    steps = usual
+    if processor.do_normalize:
+        steps = replace(steps, mean=tuple(processor.image_mean), std=tuple(processor.image_std))
+    size, padded = processor.size, getattr(processor, "do_pad", False) and getattr(processor, "pad_size", None)
+    if size.get("height"):
+        return replace(steps, size=(size["height"], size["width"]))
+    if not padded and not size.get("max_height"):
+        return replace(steps, size=(min(size.get("shortest_edge") or usual.size[0], usual.size[0]),) * 2)
+    height, width = (padded["height"], padded["width"]) if padded else (size["max_height"], size["max_width"])
+    steps = replace(steps, size=(height, width), crop_mode="corner")
+    image = decode(str(sample)).convert("RGB")
+    pixels = processor(image, return_tensors="pt")["pixel_values"][0].float()
+    _require_close(processor, steps, F.pad(pixels, (0, width - pixels.shape[2], 0, height - pixels.shape[1])), image)
+    return steps

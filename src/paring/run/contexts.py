@@ -63,7 +63,7 @@ def context_for(job: Job) -> Context:
     def test(model: nn.Module) -> dict[str, Any]:
         with evaluating(model):
             outputs = (map_tensors(lambda _, y: y.cpu(), call(model, x)) for x, _ in data.evaluation("test"))
-            return scores_by_block(job.task(), outputs, [target for _, target in data.evaluation("test")])
+            return scores_by_block(job.task(), outputs, Spool(target for _, target in data.evaluation("test")))
 
     return Context(
         train_batches=lambda: data.calibration(config["seed"], calibration["samples"], calibration["views"]),

@@ -1,23 +1,20 @@
 """The workload of the live objects that are passed to `paring.compress`."""
 
-import hashlib
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from paring.calibration.scans.tables import weights_hash
 from paring.config.schema import Config
 from paring.data.batches import Data, first_samples
 from paring.data.given import Loaders, loaders_for
 from paring.data.loaders import LoaderData
 from paring.errors import ParingError
+from paring.graph.axes import BATCH, batch_axes
 from paring.graph.blocks import sparing_the_outside
-from paring.graph.calls import call, copy_of, evaluating
+from paring.graph.calls import call, copy_of, evaluating, placed
 from paring.graph.inputs import by_name
 from paring.graph.loaders import Reading, reading_of
 from paring.layers.adoption import uncompiled
@@ -26,20 +23,20 @@ from paring.models.hugging_face import refuse_generation
 from paring.models.language_models import as_language_model, require_as_configured
 from paring.progress import Progress
 from paring.reports.terminal import Bars
+from paring.run.given_earlier import CallOfFormat1
 from paring.run.given_labels import task_for
-from paring.run.given_results import results_digest
+from paring.run.given_results import language_digest, results_digest, tensors_digest
 from paring.run.given_texts import are_pairs, are_texts, given_texts, given_windows
 from paring.run.workload import Workload
 from paring.tasks import imitates
 from paring.tasks.class_scores import logits_of, usual_class_axis
 from paring.tasks.detection import source as detection
 from paring.tasks.detection.detectors import as_detector
-from paring.tasks.embedding.objects import from_object
+from paring.tasks.embedding.objects import from_object, stated_length
 from paring.tasks.task import Task
-from paring.trees import map_tensors, tensors_in
+from paring.trees import first_tensor, map_tensors, tensors_in
 
 _COMPARED = 8  # samples, on which a model is known again
-_NO_SETTINGS = ("_name_or_path", "transformers_version", "use_cache", "architectures")
 _READ_AS = {"embedding": "fidelity", "multilabel": "regression", "token_classification": "custom"}
 """For these tasks, the one whose labels have the same form."""
 
@@ -78,44 +75,6 @@ def own_copy(model: nn.Module) -> nn.Module:
     return copy.train()
 
 
-def _code_of(code: Any) -> list[Any]:
-    """Return what a function's code does, without the line numbers that change when a notebook's cell is run again."""
-    constants = [
-        _code_of(c) if hasattr(c, "co_code") else sorted(map(repr, c)) if isinstance(c, frozenset) else c
-        for c in code.co_consts
-    ]
-    return [code.co_code, code.co_names, constants]
-
-
-def _described(value: Any, seen: set[int]) -> Any:
-    """Return what every process sees alike in a setting, or in a function and the helpers that it calls."""
-    if value is None or isinstance(value, int | float | str):
-        return value
-    if isinstance(value, tuple | list):
-        return [_described(item, seen) for item in value]
-    if isinstance(value, partial):
-        return _described([value.func, value.args, [*value.keywords.items()]], seen)
-    if not inspect.isfunction(value) or id(value) in seen or (value.__module__ or "").startswith("torch."):
-        return getattr(value, "__name__", type(value).__name__)
-    seen.add(id(value))
-    named = (value.__globals__.get(name) for name in value.__code__.co_names)
-    helpers = [one for one in named if inspect.isfunction(one) and one.__module__ == value.__module__]
-    return [_code_of(value.__code__), _described(helpers, seen)]
-
-
-def digest_of(model: nn.Module, *functions: Any) -> str:
-    """Return a digest by which a run knows its model again, with the task and the functions that came with it."""
-    parts = [*model.modules(), *(one for one in functions if one is not None and not inspect.isroutine(one))]
-    kinds = dict.fromkeys(kind for part in parts for kind in type(part).__mro__)
-    own = (kind for kind in kinds if not kind.__module__.startswith(("torch.", "paring.")))
-    methods = [value for kind in own for value in vars(kind).values() if inspect.isfunction(value)]
-    settings = [[entry for entry in vars(part).items() if entry[0][0] != "_"] for part in parts]
-    buffers = [hashlib.sha256(buffer.double().numpy().tobytes()).hexdigest() for buffer in model.buffers()]
-    structure = [(name, type(module).__name__) for name, module in model.named_modules()]
-    described = _described([methods, settings, functions], set())
-    return hashlib.sha256(repr([weights_hash(model), buffers, structure, described]).encode()).hexdigest()[:16]
-
-
 @dataclass
 class Given:
     """A source of the workload. `model` is Paring's own copy; the other fields are `paring.compress`'s arguments."""
@@ -129,6 +88,8 @@ class Given:
     task: Task | None = None
     tokenizer: Any = None
     decode: Callable[[Any], Any] | None = None
+    earlier: CallOfFormat1 | None = None
+    """What an earlier release has left in the folder, if the call goes on from that."""
     workload: Workload | None = None
     digests: dict[str, str] | None = None
 
@@ -157,18 +118,20 @@ class Given:
         return lambda batch: (found(batch)[0], labels(batch)) if labels else found(batch)
 
     def results(self, config: Config) -> dict[str, str]:
-        """Return a digest of what the model and the caller's task compute on the first validation samples.
+        """Return digests of the model's tensors, and of what it and the caller's task compute on some samples.
 
-        Its key names the data, so that other data is not taken for another model. A language model has a digest of
-        its settings instead, since its 16-bit results differ from one machine to the next.
+        The second one's key names the data, so that other data is not taken for another model.
         """
-        if self.digests is None and config["task"]["kind"] == "causal_lm":
-            settings = {k: v for k, v in cast(Any, self.model).config.to_dict().items() if k not in _NO_SETTINGS}
-            self.digests = {"results": hashlib.sha256(repr(sorted(settings.items())).encode()).hexdigest()[:16]}
-        elif self.digests is None:
+        if self.digests is None:
             data = self(config, Bars(enabled=config["trainer"]["enable_progress_bar"])).data
-            digest = results_digest(self.model, self.task, next(first_samples(data.evaluation("val"), _COMPARED)))
-            self.digests = {f"results on {data.fingerprint}": digest}
+            batch = next(first_samples(data.evaluation("val"), _COMPARED))
+            if config["task"]["kind"] == "causal_lm":
+                digest = language_digest(self.build(True), batch[0]["input_ids"])
+            else:
+                digest = results_digest(self.model, self.task, batch)
+            self.digests = {"tensors": tensors_digest(self.model), f"results on {data.fingerprint}": digest}
+            if self.earlier is not None:
+                self.earlier.require_same_model(self.build, data)
         return self.digests
 
     def _with_boxes(self, loaders: Loaders, progress: Progress) -> Data:
@@ -196,13 +159,13 @@ class Given:
         if (library := from_object(self.model)) is not None:
             self.model, kind = library.module, "embedding" if kind == "auto" else kind
             self.tokenizer = self.tokenizer or library.tokenizer
-            settings = {**settings, "max_length": settings["max_length"] or library.max_length}
+            settings = {**settings, "max_length": settings["max_length"] or stated_length(library.max_length)}
         if are_texts(self.data) or are_pairs(self.data):
             texts = given_texts(self.model, self._splits(), self.tokenizer, settings, kind, library)
             if library is not None:
                 library.require_same_answers(texts.encoder, self.data)
             return texts
-        loaders = loaders_for(self.data, self.val, self.test, settings)
+        loaders = loaders_for(self.data, self.val, self.test, settings, whole_batches=self.earlier is not None)
         if kind == "detection":
             return self._with_boxes(loaders, progress)
         first = next(iter(loaders.loaders["test"]))
@@ -218,6 +181,7 @@ class Given:
                 output = call(self.model, inputs)
         except Exception as error:  # the forward is the user's code
             raise ParingError(f"the model does not run on what `inputs` returns: {error}") from error
+        _require_samples_first(self.model, inputs, labels, output)
         if kind == "auto":
             kind = "custom" if self.task else task_for(self.model, inputs, labels, output)
         if kind in ("classification", "segmentation", "multilabel", "token_classification"):
@@ -244,6 +208,19 @@ class Given:
                 "high; pass samples that it has not seen as `test`."
             )
         return data
+
+
+def _require_samples_first(model: nn.Module, inputs: Any, labels: Any, output: Any) -> None:
+    """Refuse inputs whose first axis is time, or a graph's nodes. Splits, counts and calibration take it apart."""
+    first = first_tensor(inputs)
+    others = [tensor for tensor in tensors_in([labels, output]).values() if tensor.dim()]
+    named = batch_axes(model, placed(model, inputs)).named[0]
+    is_second = named.get(1) == BATCH and first.shape[1] > 1
+    if is_second or (len(first) > 1 and others and not any(len(tensor) % len(first) == 0 for tensor in others)):
+        raise ParingError(
+            f"the first axis of the input {tuple(first.shape)} does not count the samples. Wrap the model in one that "
+            "takes the batch first, as with batch_first=True, or x[0] for one sample at a time"
+        )
 
 
 def _classes_in(output: Any) -> list[str]:

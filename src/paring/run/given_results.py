@@ -6,13 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from paring.calibration.blockwise.window_scores import through
+from paring.calibration.scans.tables import weights_hash
 from paring.data.batches import Batch
+from paring.graph.blocks import Stack
 from paring.graph.calls import call, copy_of
 from paring.seeding import kept_generators, seed_everything
 from paring.tasks.task import Task, evaluate
 from paring.trees import map_tensors, tensors_in
 
 _DIGITS = 4  # far fewer than double precision keeps alike on every machine
+_TOKENS = 16
+_NO_SETTINGS = ("_name_or_path", "transformers_version", "use_cache", "architectures")
 
 
 def _marks(output: Any) -> list[float]:
@@ -38,6 +43,25 @@ def _computed(model: nn.Module, task: Task | None, batch: Batch, dtype: torch.dt
     return [f"{mark:.{_DIGITS}g}" for mark in marks]
 
 
+def _digest(marks: object) -> str:
+    return hashlib.sha256(repr(marks).encode()).hexdigest()[:16]
+
+
+def tensors_digest(model: nn.Module) -> str:
+    """Return a digest of the weights and buffers, since a few samples need not reach them all."""
+    buffers = [hashlib.sha256(buffer.double().numpy().tobytes()).hexdigest() for buffer in model.buffers()]
+    return _digest([weights_hash(model), buffers])
+
+
+@torch.no_grad()
+def language_digest(model: nn.Module, tokens: Tensor) -> str:
+    """Return a digest of a language model's logits for a few tokens, in float32, and of the settings that it ships."""
+    stack = Stack(model, torch.device("cpu"))
+    states = through(stack, [stack.first_states(tokens[:1, :_TOKENS])], range(len(stack)), None)
+    settings = {key: value for key, value in stack.model.config.to_dict().items() if key not in _NO_SETTINGS}
+    return _digest([[f"{mark:.{_DIGITS - 1}g}" for mark in _marks(stack.logits(states[0]))], sorted(settings.items())])
+
+
 @torch.no_grad()
 def results_digest(model: nn.Module, task: Task | None, batch: Batch) -> str:
     """Return a digest of the model's outputs for this batch, and of the loss and the score of the caller's task.
@@ -48,7 +72,7 @@ def results_digest(model: nn.Module, task: Task | None, batch: Batch) -> str:
         try:
             with kept_generators():
                 seed_everything("results")
-                return hashlib.sha256(repr(_computed(model, task, batch, dtype)).encode()).hexdigest()[:16]
+                return _digest(_computed(model, task, batch, dtype))
         except Exception:  # the user's code, which may name float32 itself
             continue
     return ""

@@ -78,6 +78,11 @@ def _preprocessing(config: Config, started: Mapping[str, Any] | None) -> Preproc
         wanted, processor = preprocessing_of(config["model"])
         if processor is not None:
             require_same_as(processor, wanted, _real_image(settings))
+        elif config["model"]["pretrained"] and not (settings["mean"] and settings["std"]):
+            raise ParingError(
+                f"{config['model']['name']} has no image processor to say how its images are scaled. Save one there, "
+                "or set data.mean and data.std"
+            )
     else:
         wanted = Preprocessing(**expected_input(config["model"]))
     wanted = replace(wanted, bit_depth=settings.get("bit_depth"))
@@ -237,6 +242,15 @@ def _windows(config: Config, bars: Progress) -> Data:
     return data
 
 
+def _as_binary(config: Config, data: Data) -> None:
+    """Make data of two classes that of a model with one output, which says yes to the second."""
+    if len(data.classes) != 2:
+        raise ParingError(f"task=binary needs two classes, but the data has {name_some(data.classes)}")
+    metric = {"metric": "iou"} if data.task["kind"] == "segmentation" else {}
+    data.task = {**data.task, "kind": "binary", **metric}
+    data.model_is_trained = len(own_labels(config)) == 1
+
+
 def load_data(config: Config, bars: Progress, started: Mapping[str, Any] | None = None) -> Data:
     """`started` is the checkpoint's record of the input, for a run that goes on with the crop that it began with."""
     settings, kind = config["data"], config["task"]["kind"]
@@ -254,6 +268,8 @@ def load_data(config: Config, bars: Progress, started: Mapping[str, Any] | None 
         data.task = {"kind": "fidelity"}
     elif kind == "fidelity" and _is_pretrained(config):  # the model keeps its own head, whatever the labels say
         data.classes = own_labels(config)
+    if kind == "binary" and data.task["kind"] in ("classification", "segmentation"):
+        _as_binary(config, data)
     if kind not in ("auto", "custom", "fidelity", data.task["kind"]) or (kind, data.task["kind"]) == (
         "custom",
         "fidelity",

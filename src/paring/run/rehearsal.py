@@ -15,7 +15,7 @@ from paring.config.schema import choice_in
 from paring.config.validation import methods_in
 from paring.errors import HopelessError, NothingScoredError, ParingError, ParingWarning
 from paring.graph.axes import of_size
-from paring.graph.calls import call, copy_of
+from paring.graph.calls import copy_of
 from paring.graph.state import require_stateless
 from paring.layers.adoption import adopt
 from paring.layers.macs import layer_macs
@@ -27,6 +27,9 @@ from paring.run.shipping.files import dense_file, exporting, write_plain
 from paring.run.storage.folder import RunFolder
 from paring.run.training.module import set_training_mode
 from paring.seeding import kept_generators
+from paring.tasks import part_of
+from paring.tasks.pipelines import require_same_as_pipeline
+from paring.tasks.task import batch_loss
 
 _MANY_STEPS = 200
 _MANY_MACS = 5e12  # over all the samples that the run passes forward; a minute or two on one core
@@ -65,11 +68,20 @@ def _try_training(job: Job, model: nn.Module) -> None:
     try:
         set_training_mode(model, task := job.task(training=True))
         if len(target) > 1:  # a batch norm cannot train on one sample alone
-            task.loss(call(model, inputs), target).backward()
+            batch_loss(task, model, inputs, target).backward()
     except ParingError:
         raise
     except Exception as error:  # the forward and the loss may be the user's code
         raise HopelessError(f"a training step fails: {type(error).__name__}: {error}{_ADVICE}") from error
+
+
+def _require_same_as_library(job: Job, dense: nn.Module) -> None:
+    """Refuse a model for which Paring's way of calling it gives other answers than its own library does."""
+    data = getattr(job.data, "inner", job.data)
+    require_same_as_pipeline(dense, data)
+    source = part_of(data.task["kind"], "source")
+    if hasattr(source, "require_same_answers"):
+        source.require_same_answers(job.config, data, dense)
 
 
 def rehearse(job: Job, dense: nn.Module, *, untrained: bool = False) -> None:
@@ -83,6 +95,7 @@ def rehearse(job: Job, dense: nn.Module, *, untrained: bool = False) -> None:
         if ships_as_folder(job.config):
             return
         require_stateless(dense, of_size(dense, job.data.typical, 1))
+        _require_same_as_library(job, dense)
         with exporting(_ADVICE):
             path = dense_file(job, copy_of(dense).eval())
         warnings.simplefilter("ignore", ParingWarning)

@@ -52,7 +52,7 @@ from paring.reports.wandb_run import Tracker
 from paring.run.contexts import context_for
 from paring.run.job import Job, target_of, task_settings
 from paring.run.language import stages as language
-from paring.run.language.shipment import require_packable
+from paring.run.language.callbacks import require_packable
 from paring.run.loading import show_data
 from paring.run.methods import build_methods
 from paring.run.parts import logger_for, logging_to, own_callbacks, try_parts

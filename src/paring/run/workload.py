@@ -48,7 +48,8 @@ def configured_model(config: Config, source: InputRecord) -> Builder:
         if (own := part_of(source.get("task", {}).get("kind", ""), "source")) is not None:
             model = own.build_model(config, source, pretrained).float()
         else:
-            model = build_model(config["model"], len(source["classes"]), shape, download=pretrained).float()
+            outputs = 1 if source.get("task", {}).get("kind") == "binary" else len(source["classes"])
+            model = build_model(config["model"], outputs, shape, download=pretrained).float()
         try:
             with evaluating(model):
                 call(model, source.get("example", torch.zeros(2, *shape)))

@@ -12,18 +12,35 @@ from torch import Tensor, nn
 
 from paring.errors import ParingError, ParingWarning, WrongFileError, name_some
 from paring.graph.axes import BATCH, SEQUENCE, Axes, runs
-from paring.graph.calls import probe
+from paring.graph.calls import probe, same_output
 from paring.graph.inputs import Inputs
 from paring.records.summaries import Figures
 from paring.targets.agreement import export_error
 from paring.targets.patterns import broken_patterns, stored_sparsity
 from paring.targets.target import ExportOptions, Runner
-from paring.trees import Call, first_tensor, tensors_in
+from paring.trees import Call, first_tensor, map_tensors, tensors_in
 
 Content = TypeVar("Content")
 Sizes = dict[str, int]
 _ALONE = 4  # samples that are also run one at a time
 _SMALL = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+
+
+_CONSTANT = 0.3  # which lies on no usual grid
+_SHAKE = 1e-7  # about the rounding of float32
+_BLANK_LEEWAY = 5  # all values of a blank input round the same way, so their errors add up and do not cancel
+
+
+def _filled(example: Call, value: float, noise: float) -> Call:
+    """Return the example with `value` in each floating-point tensor, give or take `noise`."""
+
+    def fill(_: object, x: Tensor) -> Tensor:
+        if not x.is_floating_point():
+            return x
+        return value + noise * torch.arange(x.numel(), device=x.device).sin().reshape(x.shape).to(x.dtype)
+
+    filled: Call = map_tensors(fill, example)
+    return filled
 
 
 @dataclass
@@ -139,6 +156,23 @@ class Gate:
             return draft
         return draft.mended(lambda file: keeps_apart(file.predict)) or draft
 
+    def _require_same_on_blanks(self, file: Runner) -> None:
+        """Check an input of zeros and a constant one, as padding and silence are. Small constants decide there.
+
+        Such an input is passed over if the model itself is unsteady on it, as one is that ranks equal scores.
+        """
+        model, example = self.around(self.model), self._at({})
+        for value, name in ((0.0, "zeros"), (_CONSTANT, "one constant")):
+            blank, shaken = (_filled(example, value, noise) for noise in (0.0, _SHAKE))
+            if not any(x.is_floating_point() for x in tensors_in(blank).values()) or not runs(model, blank):
+                return
+            expected, nearby = probe(model, blank), probe(model, shaken)
+            if not expected.isfinite().all() or not expected.any() or not same_output(expected, nearby):
+                continue
+            error, explained = export_error(model, file, [blank], half=self.half)
+            if error > _BLANK_LEEWAY * explained:
+                raise WrongFileError(f"on an input of {name}, the file {_described(error, explained)}")
+
     def _mended(self, draft: Draft[Content], batches: Sequence[Inputs]) -> tuple[Draft[Content], str | None]:
         if (fault := self._fault(draft.file, batches)) is None:
             return draft, None
@@ -175,9 +209,10 @@ class Gate:
         draft, fault = self._mended(self._same_for_one_sample(draft, samples[0]), samples)
         if fault is not None:
             raise WrongFileError(f"on real samples, the file {fault}")
+        figures = {"error": self.error, "explained_error": self.explained}
+        self._require_same_on_blanks(draft.file)
         with torch.no_grad():
             stored = draft.nonzeros()
             if broken := broken_patterns(self.model, stored):
                 raise WrongFileError(f"the file lacks the pruning pattern of {name_some(broken)}")
-            figures = {"error": self.error, "explained_error": self.explained}
             return draft, {**figures, "sparsity": stored_sparsity(self.model, stored)}

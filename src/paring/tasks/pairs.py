@@ -1,7 +1,7 @@
 """Comparing a model with the dense one on the same samples, which tells far more than two separate scores do."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from paring.errors import ParingError
 from paring.tasks.class_scores import logits_of
 from paring.tasks.classification.accuracy import ClassificationTask
 from paring.tasks.task import Task
-from paring.trees import Targets, map_tensors, tensors_in
+from paring.trees import Targets, has_rows, map_tensors
 
 _MOST_BLOCKS, _Z = 2000, 1.96
 _FEWEST_FOR_AN_INTERVAL = 10
@@ -21,7 +21,7 @@ def _parts(task: Task, outputs: Iterable[Any], targets: Iterable[Any], size: int
     """The statistics of `size` samples at a time. A batch stays whole unless all its tensors have a row for each."""
     for output, target in zip(outputs, targets, strict=True):
         divisible = isinstance(target, Tensor) or target.by_sample
-        if not divisible or any(y.shape[:1] != (len(target),) for y in tensors_in((output, target)).values()):
+        if not divisible or not has_rows((output, target), len(target)):
             yield len(target), task.statistics(output, target).cpu().double()
             continue
         for start in range(0, len(target), size):
@@ -44,7 +44,7 @@ def points_lost(task: Task, dense: float, other: float) -> float:
     return task.metric.lost(dense, other)
 
 
-def paired_drop(task: Task, outputs: Iterable[Any], dense: Iterable[Any], targets: list[Tensor]) -> dict[str, float]:
+def paired_drop(task: Task, outputs: Iterable[Any], dense: Iterable[Any], targets: Sequence[Any]) -> dict[str, float]:
     """The `drop` from the dense score, in the metric's points, with its standard error and its 95% interval.
 
     The error is the jackknife's, so it serves any metric whose statistics add up. Where few samples differ it would
@@ -62,7 +62,7 @@ def as_reported(drop: Mapping[str, Any], count: int) -> dict[str, Any]:
     return {key: value for key, value in drop.items() if key not in left_out}
 
 
-def scores_by_block(task: Task, outputs: Iterable[Any], targets: list[Any]) -> dict[str, Any]:
+def scores_by_block(task: Task, outputs: Iterable[Any], targets: Sequence[Any]) -> dict[str, Any]:
     """Return the `score`, and as `blocks` what each block of the samples adds to it, by the jackknife.
 
     For a mean over samples, such as accuracy, that is the block's own score less the whole one.

@@ -1,11 +1,13 @@
 """What a model is for, as training, scans and verification see it."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from itertools import repeat
 from typing import Any, Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from paring.graph.calls import call
 from paring.records.metrics import Metric as Metric
 
 
@@ -13,6 +15,7 @@ class Task(Protocol):
     """A batch is (inputs, target), and an output is whatever the model or its exported file gives.
 
     A task whose outputs are no class scores also has `imitation(output, teacher)`: the loss against a teacher's output.
+    One whose models need the target in their forward pass has the context manager `showing(model, target)`.
     """
 
     @property
@@ -44,6 +47,12 @@ class Task(Protocol):
 
     def suspicions(self, outputs: Sequence[Any], targets: Sequence[Tensor]) -> tuple[str, list[str]]:
         """A steady mistake that these outputs make, if any, and the likely causes of a poor score."""
+
+
+def batch_loss(task: Task, model: nn.Module, inputs: Any, target: Any) -> Tensor:
+    """Run the model on a batch, and return its mean loss."""
+    with task.showing(model, target) if hasattr(task, "showing") else nullcontext():
+        return task.loss(call(model, inputs), target)
 
 
 def evaluate(

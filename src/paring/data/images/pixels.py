@@ -44,6 +44,10 @@ def resized(image: Image.Image, steps: Mapping[str, Any]) -> NDArray[np.uint8]:
     method, ratios = Image.Resampling[steps["interpolation"].upper()], np.divide(size, image.size).tolist()
     if mode == "resize":
         image = image.resize(size, method)
+    elif mode == "resize_within_and_pad_after_with_mean":
+        inner = image.resize([max(int(side * min(ratios)), 1) for side in image.size], method)
+        image = Image.new(image.mode, size, tuple(round(255 * value) for value in steps["mean"]))
+        image.paste(inner, (0, 0))
     elif mode.startswith("resize_within"):
         inner = image.resize([max(round(side * min(ratios)), 1) for side in image.size], method)
         colour = tuple(round(255 * value) for value in steps["mean"]) if mode.endswith("mean") else 0

@@ -22,6 +22,7 @@ _RESIZING = {
     "squash": "resize",
     "border": "resize_within_and_pad_with_mean",
     "black": "resize_within_and_pad_with_black",
+    "corner": "resize_within_and_pad_after_with_mean",
 }
 _STATISTICS = {3: ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), 1: ((0.449,), (0.226,))}
 
@@ -50,7 +51,7 @@ class Preprocessing:
     crop_mode: str = "center"
     """As in timm: `squash` stretches the image to `stored`, and `border` fits it within and pads with the mean.
 
-    `black` pads with black.
+    `black` pads with black, and `corner` pads with the mean below and to the right only.
     """
     bgr: bool = False
     """The model takes blue first. `mean` and `std` are in its order."""

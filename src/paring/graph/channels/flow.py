@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from paring.errors import NEVER_THE_MODELS
 from paring.graph.branches import other_paths
 from paring.graph.calls import in_mode, placed
 from paring.graph.channels.attention import has_plain_heads
@@ -68,6 +69,8 @@ class _Flow:
         self.calls: list[int] = []
         """For each running module, the calls with sizes that its own forward has made."""
         self.ran: set[nn.Module] = set()
+        self.failure = ""
+        """How a path that is not the example's own has failed, if one has."""
         self.busy = 0
         for name, module in model.named_modules():
             module.register_forward_pre_hook(partial(self._enter, name), prepend=True)
@@ -184,6 +187,20 @@ class _Flow:
             if (labels := self.operators.labels.get(tensor)) is not None:
                 self.ties.pinned.insert(0, (labels.flatten(), "its channels are the model's output"))
 
+    def try_to_run(self, example: Inputs, path: Callable[[Call], Any] = nullcontext) -> None:
+        """Run the other side of a condition, or the training forward, which need not fit this input.
+
+        If it fails, the layers that it did not finish count as idle, and so keep their neighbours' channels.
+        """
+        finished = set(self.ran)
+        try:
+            self.run(example, path)
+        except NEVER_THE_MODELS:
+            raise
+        except Exception as error:  # the forward is the user's code
+            self.ran -= {module for _, module in self.running} - finished
+            self.failure = f", which ended in {type(error).__name__}: {str(error)[:100]}"
+
 
 def _width(module: nn.Module, side: str) -> int | None:
     if isinstance(module, nn.LayerNorm | nn.RMSNorm):
@@ -191,7 +208,7 @@ def _width(module: nn.Module, side: str) -> int | None:
     return width_of(module, side if isinstance(module, WEIGHTED) else "out")
 
 
-def _hold_neighbours(model: nn.Module, ties: Ties, ran: set[nn.Module]) -> None:
+def _hold_neighbours(model: nn.Module, ties: Ties, ran: set[nn.Module], failure: str) -> None:
     """A layer that did not run may run for another input, as an expert does, and then needs its neighbours' channels.
 
     Nothing shows who they are, so every layer that it could follow or feed keeps its own: those of its widths.
@@ -202,7 +219,7 @@ def _hold_neighbours(model: nn.Module, ties: Ties, ran: set[nn.Module]) -> None:
         for side, labels in ties.sides.items():
             fits = len(labels) == widths["in"] or (side.side == "in" and len(labels) == widths["out"])
             if fits and side.side in widths and isinstance(modules[side.name], WEIGHTED):
-                ties.pin(labels, f"{name} did not run on the example, and may use these channels")
+                ties.pin(labels, f"{name} did not run on the example{failure}, and may use these channels")
 
 
 def follow_channels(model: nn.Module, example: Inputs) -> Ties:
@@ -210,15 +227,13 @@ def follow_channels(model: nn.Module, example: Inputs) -> Ties:
     paths, flow = other_paths(model, example), _Flow(model)
     flow.run(example)
     for path in paths:
-        with suppress(Exception):  # the other side of a condition need not fit this input
-            flow.run(example, path)
+        flow.try_to_run(example, path)
     closed = {inner for module in flow.ran if isinstance(module, _WHOLE) for inner in module.modules()}
     if any(isinstance(module, _SIZED) and module not in flow.ran | closed for module in model.modules()):
-        # The forward is the user's code, and may need more arguments in training.
-        with kept_generators(), in_mode(model, training=True), suppress(Exception):
+        with kept_generators(), in_mode(model, training=True):
             for norm in (module for module in model.modules() if isinstance(module, _NormBase)):
                 norm.training = False
-            flow.run(example)
+            flow.try_to_run(example)
         closed = {inner for module in flow.ran if isinstance(module, _WHOLE) for inner in module.modules()}
-        _hold_neighbours(model, flow.ties, flow.ran | closed)
+        _hold_neighbours(model, flow.ties, flow.ran | closed, flow.failure)
     return flow.ties

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from paring.graph.calls import call, device_of, in_mode
+from paring.graph.calls import device_of, in_mode
 from paring.graph.channels.attention import opened_attention
 from paring.graph.channels.groups import ChannelGroup
 from paring.graph.inputs import Inputs
 from paring.graph.weights import channel_axis, turned
 from paring.layers.recipe import note_fallback
 from paring.tasks.classification.accuracy import ClassificationTask
-from paring.tasks.task import Task
+from paring.tasks.task import Task, batch_loss
 from paring.trees import map_tensors
 
 SCORES = ("l1", "bn_scale", "taylor", "obs")
@@ -83,7 +83,7 @@ def taylor_scores(
 
 def summed_loss(task: Task, model: nn.Module, batch: tuple[Inputs, Tensor]) -> Tensor:
     """Over the samples, so that the gradient for each does not depend on the size of its batch."""
-    return task.loss(call(model, batch[0]), map_tensors(lambda _, y: y.to(device_of(model)), batch[1])) * len(batch[1])
+    return batch_loss(task, model, batch[0], map_tensors(lambda _, y: y.to(device_of(model)), batch[1])) * len(batch[1])
 
 
 def classification_loss(model: nn.Module, batch: tuple[Inputs, Tensor]) -> Tensor:

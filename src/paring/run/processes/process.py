@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import Any
 
 from paring.allocator import keep_freed_memory
 from paring.errors import ParingError, ParingWarning
@@ -47,16 +48,24 @@ def prepare_process() -> None:
         sys.path.append(os.getcwd())
 
 
+def _print_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    warn(str(message))
+
+
 @contextmanager
-def quiet_libraries() -> Iterator[list[str]]:
-    """Show only Paring's own warnings, and collect them. PARING_DEBUG=1 shows everything."""
+def quiet_libraries(show_warning: Callable[..., None] | None = None) -> Iterator[list[str]]:
+    """Show only Paring's own warnings, each once, and collect them. PARING_DEBUG=1 shows everything.
+
+    By default they are shown as the caller shows warnings.
+    """
     seen: list[str] = []
+    show_warning = show_warning or warnings.showwarning
     debug = bool(os.environ.get("PARING_DEBUG"))
 
-    def show(message: Warning | str, category: type[Warning], *_: object, **__: object) -> None:
+    def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
         if (debug or issubclass(category, ParingWarning)) and str(message) not in seen:
             seen.append(str(message))
-            warn(str(message))
+            show_warning(message, category, *place, **more)
 
     level = logging.root.manager.disable
     logging.disable(level if debug else logging.WARNING)
@@ -117,7 +126,7 @@ def exit_status(work: Callable[[], None]) -> int:
     """Run `work`. A mistake of the user's gets a message; only a fault in code gets a traceback."""
     prepare_process()
     try:
-        with SIGNALS.installed(), quiet_libraries():
+        with SIGNALS.installed(), quiet_libraries(_print_warning):
             work()
     except Interrupted as stop:
         return stop.status

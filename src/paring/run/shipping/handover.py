@@ -36,6 +36,7 @@ _RESIZING = {
     "resize_to_cover": "Scale it, keeping its proportions, until it just covers {}",
     "resize_within_and_pad_with_mean": "Scale it to fit within {}, and pad it evenly with the mean colour",
     "resize_within_and_pad_with_black": "Scale it to fit within {}, and pad it evenly with black",
+    "resize_within_and_pad_after_with_mean": "Scale it to fit within {}, and pad its bottom and right with the mean",
 }
 
 

@@ -230,13 +230,13 @@ def export_and_measure(job: Job, checkpoint: Checkpoint) -> tuple[Summary, Histo
             picture.save(stream := io.BytesIO(), "PNG")
             write_bytes(folder.path / PICTURES[task.metric.name][0], stream.getvalue())
 
-    drop = paired_drop(task, shipped, dense_shipped, list(targets)) if labelled else {}
+    drop = paired_drop(task, shipped, dense_shipped, targets) if labelled else {}
     by_class = [class_scores(task, outputs, targets) if labelled else {} for outputs in (dense_shipped, shipped)]
     layers, macs = describe_layers(model), layer_macs(model, example)[1]
     monitor = checkpoint.get("callbacks", {}).get("Monitor", {"history": [], "seconds": 0.0})
     rounds = [dict(point) for state in checkpoint.get("callbacks", {}).values() for point in state.get("rounds", ())]
     if labelled:
-        blocks = [scores_by_block(task, shipped, list(targets))["blocks"], *(point.pop("blocks") for point in rounds)]
+        blocks = [scores_by_block(task, shipped, targets)["blocks"], *(point.pop("blocks") for point in rounds)]
         write_text(folder.path / BLOCKS, json.dumps(blocks))
     batches = data.in_batches_of(config["data"].get("tuning_batch_size")).batch_count("train")
     per_step = (

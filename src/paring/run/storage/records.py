@@ -82,7 +82,7 @@ def _with_numbers(values: Any, path: list[str], numbers: list[list[str]]) -> Any
 
 
 _CHANGES = {
-    "model": "model: its weights or code have",
+    "tensors": "model: its weights have",
     "results": "model: what it or its task computes has",
 }
 

@@ -117,10 +117,13 @@ class TrainingModule(LightningModule):
         restore_after_limit()
 
     def _losses_of(self, inputs: Inputs, target: Any) -> Losses:
-        if self.extra_loss is None:
-            output = self.forward(inputs)
-        else:  # a forward may write to its input, which a teacher still needs
-            output = self.forward(map_tensors(lambda _, x: x.clone(), inputs))
+        # A forward may write to its input, which a teacher still needs.
+        given = inputs if self.extra_loss is None else map_tensors(lambda _, x: x.clone(), inputs)
+        if hasattr(self.task, "showing"):
+            with self.task.showing(self.model, target):
+                output = self.forward(given)
+        else:
+            output = self.forward(given)
         task_loss = self.task.loss(output, target)
         loss = task_loss if self.extra_loss is None else self.extra_loss(task_loss, output, inputs)
         return loss, task_loss.detach(), map_tensors(lambda _, y: y.detach(), output)

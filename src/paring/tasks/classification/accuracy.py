@@ -27,9 +27,8 @@ class ClassificationTask:
         logits, count = logits_of(output), len(self.classes)
         if logits.dim() != 2 or logits.shape[1] < count:
             found = tuple(logits.shape)
-            raise ParingError(
-                f"the model must give logits of [batch, {count}], but gives {found}. Labels count from 0."
-            )
+            advice = "For a model with one output, set task=binary" if logits[0].numel() == 1 else "Labels count from 0"
+            raise ParingError(f"the model must give logits of [batch, {count}], but gives {found}. {advice}.")
         if logits.shape[1] > count:
             warnings.warn(f"the model has {logits.shape[1]} outputs for {count} classes", ParingWarning, stacklevel=2)
 

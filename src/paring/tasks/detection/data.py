@@ -1,4 +1,4 @@
-"""Images with their boxes. An image is stretched to the model's size, so a box keeps its shares of the sides."""
+"""Images with their boxes, which are kept as shares of the sides of the model's input."""
 
 import hashlib
 import math
@@ -74,7 +74,11 @@ class BoxData(ImageData):
                 "labels": torch.tensor([numbers[box.name.casefold()] for box in boxes], dtype=torch.long),
                 "kinds": torch.tensor([box.kind for box in boxes], dtype=torch.long),
             }
-            truth["size"] = torch.tensor(image_size(str(path))[::-1])
+            truth["size"] = size = torch.tensor(image_size(str(path))[::-1])
+            if steps.crop_mode == "corner":  # the padding counts as part of the image
+                input_size = torch.tensor(steps.stored[::-1])
+                truth["size"] = input_size * (size / input_size).max()
+                truth["boxes"] *= (size / truth["size"]).repeat(2)
             self.truths.append(truth | {"fills": torch.tensor([box.fill for box in boxes])})
 
         def read(index: int) -> Pixels:
@@ -110,6 +114,8 @@ class BoxData(ImageData):
             labels = torch.cat([self.truths[index]["labels"] for index in splits[name].tolist()])
             self.class_counts[name] = labels.bincount(minlength=len(classes)).tolist()
         self.task = {"kind": "detection", "unlabelled": not found.boxes}
+        if steps.crop_mode == "corner":
+            self.task = {**self.task, "padded": True}
         self.unlabelled = {} if found.boxes else self.sizes
 
     @property

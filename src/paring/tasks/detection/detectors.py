@@ -4,6 +4,7 @@ The model's class is swapped in place, so its parameters keep their names. It th
 4] as shares of the image's sides, `scores` [batch, candidates, classes], and the `raw` output that its loss needs.
 """
 
+import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
@@ -22,6 +23,7 @@ from paring.tasks.detection.data import Truth
 from paring.trees import tensors_in
 
 _MOST_GROWTH = math.log(1000 / 16)  # of a box over its anchor, as torchvision clips it
+_BLANK = 0.01  # the most that the mean colour is from zero, once it has been rounded to bytes and normalised
 
 
 class Decoder(nn.Module):
@@ -30,6 +32,8 @@ class Decoder(nn.Module):
     is_opaque = True
     iou, least_score, best_only = 0.5, 0.001, False
     """For NMS: the overlap that removes a box, the score below which one is dropped, and whether it has one class."""
+    truths: Sequence[Truth] | None = None
+    """The true boxes of the batch that is being run, during training."""
 
     def run(self, model: Any, images: Tensor) -> dict[str, Any]:
         """Do what the model's forward now does."""
@@ -37,6 +41,10 @@ class Decoder(nn.Module):
 
     def loss(self, model: Any, raw: Any, truths: Sequence[Truth]) -> Tensor | None:
         """Return the model's own loss, if it has one."""
+        return None
+
+    def own_answers(self, model: Any, images: Tensor) -> list[dict[str, Tensor]] | None:
+        """Return the boxes that the model's own library finds in each image, if the library has a way to."""
         return None
 
 
@@ -100,18 +108,52 @@ class YoloDecoder(OwnDecoder):
             head.training = training
 
 
+def _pixel_mask(images: Tensor) -> Tensor:
+    """Return [batch, height, width], which is 0 in the blank rows and columns that pad an image below and right."""
+    is_filled = images.abs().amax(1) > _BLANK
+    rows, columns = (torch.arange(size, device=images.device) for size in is_filled.shape[1:])
+    last_row = (is_filled.any(2) * rows).amax(1, keepdim=True)
+    last_column = (is_filled.any(1) * columns).amax(1, keepdim=True)
+    return ((rows <= last_row)[:, :, None] & (columns <= last_column)[:, None]).long()
+
+
 class DetrDecoder(Decoder):
-    """Each query is one object, so no box is suppressed."""
+    """Decodes a detector of transformers. Each query is one object, so no box is suppressed.
+
+    In training the model gets the true boxes and computes its own loss. That includes the losses of its inner layers,
+    and those of the noisy copies of the true boxes from which RT-DETR and D-FINE learn.
+    """
 
     iou = 1.0
+    padded = False
+    """The images are padded, and the model is told where."""
 
     def __init__(self, classes: int) -> None:
         super().__init__()
         self.classes = classes
 
+    def _own_output(self, model: Any, images: Tensor, **more: Any) -> Any:
+        if self.padded and "pixel_mask" in inspect.signature(model.own_forward).parameters:
+            more["pixel_mask"] = _pixel_mask(images)
+        return model.own_forward(pixel_values=images, **more)
+
     def run(self, model: Any, images: Tensor) -> dict[str, Any]:
-        output = model.own_forward(pixel_values=images)
-        return self({"logits": output.logits, "boxes": output.pred_boxes})  # type: ignore[no-any-return]
+        if self.truths is None:
+            output, raw = self._own_output(model, images), {}
+        else:
+            labels = [
+                {"class_labels": truth["labels"], "boxes": box_convert(truth["boxes"], "xyxy", "cxcywh")}
+                for truth in self.truths
+            ]
+            output = self._own_output(model, images, labels=labels)
+            raw = {"loss": output.loss}
+        raw |= {"logits": output.logits, "boxes": output.pred_boxes}
+        if model.training and hasattr(model.config, "num_queries"):
+            # Queries for denoising come before the real ones, and further groups of queries after them.
+            count = model.config.num_queries
+            real = slice(-count, None) if getattr(output, "denoising_meta_values", None) else slice(count)
+            raw |= {"logits": output.logits[:, real], "boxes": output.pred_boxes[:, real]}
+        return self(raw)  # type: ignore[no-any-return]
 
     def forward(self, raw: dict[str, Tensor]) -> dict[str, Any]:
         logits = raw["logits"]
@@ -119,10 +161,16 @@ class DetrDecoder(Decoder):
         return {"boxes": box_convert(raw["boxes"], "cxcywh", "xyxy").clamp(0, 1), "scores": scores, "raw": raw}
 
     def loss(self, model: Any, raw: Any, truths: Sequence[Truth]) -> Tensor:
-        model.config.auxiliary_loss = False
-        labels = [{"class_labels": t["labels"], "boxes": box_convert(t["boxes"], "xyxy", "cxcywh")} for t in truths]
-        loss: Tensor = model.loss_function(raw["logits"], labels, raw["logits"].device, raw["boxes"], model.config)[0]
-        return loss
+        return cast(Tensor, raw["loss"])
+
+    def own_answers(self, model: Any, images: Tensor) -> list[dict[str, Tensor]] | None:
+        from transformers import IMAGE_PROCESSOR_MAPPING
+
+        kinds = IMAGE_PROCESSOR_MAPPING.get(type(model.config), None)
+        if not kinds:
+            return None
+        processor = next(filter(None, kinds.values()))()
+        return list(processor.post_process_object_detection(self._own_output(model, images), threshold=0))
 
 
 def moved(anchors: Tensor, deltas: Tensor, weights: Sequence[float]) -> Tensor:
@@ -197,6 +245,15 @@ class AnchorDecoder(Decoder):
         sizes, centres = self.anchors[:, 2:] - self.anchors[:, :2], (self.anchors[:, 2:] + self.anchors[:, :2]) / 2
         boxes = torch.cat([centres - deltas[..., :2] * sizes, centres + deltas[..., 2:] * sizes], 2)
         return self.shaped(boxes, (logits.sigmoid() * raw["bbox_ctrness"].sigmoid() + 1e-12).sqrt(), dict(raw))
+
+    def own_answers(self, model: Any, images: Tensor) -> list[dict[str, Tensor]]:
+        sides = images.new_tensor(images.shape[:1:-1] * 2)
+        answers = []
+        for found in model.own_forward(list(images)):
+            found |= {"boxes": found["boxes"] / sides}
+            objects = {key: values[found["labels"] > 0] for key, values in found.items()}
+            answers.append(objects | {"labels": objects["labels"] - self.first})
+        return answers
 
     def targets(self, truths: Sequence[Truth]) -> list[dict[str, Tensor]]:
         return [

@@ -13,12 +13,13 @@ from torchvision import models
 from torchvision.models import detection
 from torchvision.ops import box_convert
 
-from paring.data.batches import Data
+from paring.data.batches import Batch, Data
 from paring.data.images.preprocessing import Preprocessing
 from paring.errors import ParingError, name_some
-from paring.graph.calls import call, evaluating
+from paring.graph.calls import call, evaluating, placed
 from paring.models import hugging_face
 from paring.models.builders import build_model as build_plain
+from paring.models.image_processors import detector_preprocessing
 from paring.progress import Progress
 from paring.tasks.detection import task
 from paring.tasks.detection.annotations import read_annotations
@@ -38,6 +39,9 @@ from paring.trees import Targets, tensors_in
 from paring.user_code import import_callable
 
 _HEAD, _USUAL_SIZE = "ObjectDetection", 640
+_COMPARED = 2  # images, on which the model's own library is asked too
+_SURE = 0.1  # the score from which a box must be the same in both
+_SAME = 0.01  # the most that its score, and its corners as shares of the sides, may differ
 _TARGET_FORM = (
     "a detector's labels must be a list with a dict for each image: its `boxes` as corners in pixels, and their "
     "`labels`. To compare with the dense model's boxes instead, add labels=lambda batch: None"
@@ -66,18 +70,18 @@ def _own_classes(model: Mapping[str, Any]) -> list[str]:
     return hugging_face.label_names(model, f"For{_HEAD}") if model["kind"] == "hf" else []
 
 
-def _preprocessing(config: Mapping[str, Any]) -> Preprocessing:
-    """torchvision's detectors normalise their images themselves."""
-    model, settings, mean, std, size = config["model"], config["data"], [0.0] * 3, [1.0] * 3, _USUAL_SIZE
+def _preprocessing(config: Mapping[str, Any], sample: Path) -> Preprocessing:
+    """Return how the model's images are prepared. torchvision's detectors normalise them themselves."""
+    model, settings = config["model"], config["data"]
+    steps = Preprocessing((_USUAL_SIZE,) * 2, 3, (0.0,) * 3, (1.0,) * 3, crop_mode="squash")
     if _is_named(model):
-        size = next((side for side in (300, 320) if str(side) in model["name"]), size)
+        steps = replace(steps, size=(next((n for n in (300, 320) if str(n) in model["name"]), _USUAL_SIZE),) * 2)
     elif model["kind"] == "hf" and (processor := hugging_face.image_processor(model, any_head=True)) is not None:
-        mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (mean, std)
-        size = processor.size.get("height") or min(processor.size.get("shortest_edge") or size, size)
-    wanted = Preprocessing(
-        (settings["image_size"] or size,) * 2, 3, crop_mode="squash", bit_depth=settings["bit_depth"]
-    )
-    return replace(wanted, mean=tuple(settings["mean"] or mean), std=tuple(settings["std"] or std)).resolved(None, 3)
+        steps = detector_preprocessing(processor, steps, sample)
+    if settings["image_size"]:
+        steps = replace(steps, size=(settings["image_size"],) * 2)
+    mean, std = settings["mean"] or steps.mean or (), settings["std"] or steps.std or ()
+    return replace(steps, mean=tuple(mean), std=tuple(std), bit_depth=settings["bit_depth"]).resolved(None, 3)
 
 
 def load_data(config: Mapping[str, Any], progress: Progress, started: Mapping[str, Any] | None) -> Data:
@@ -99,7 +103,12 @@ def load_data(config: Mapping[str, Any], progress: Progress, started: Mapping[st
         raise ParingError(f"the classes {name_some(classes)} lack {name_some(lacking)}; see data.classes")
     if found.boxes and not used:
         raise ParingError(f"the annotations in {settings['root']} hold no box")
-    steps = _preprocessing(config) if started is None else Preprocessing.described(started["preprocessing"])
+    if not found.splits:
+        raise ParingError(f"{settings['root']} holds no image")
+    if started is None:
+        steps = _preprocessing(config, min(found.splits))
+    else:
+        steps = Preprocessing.described(started["preprocessing"])
     data = BoxData(found, classes, steps, settings, progress)
     data.model_is_trained = (keeps and classes == own) or (
         not found.boxes and (model["kind"] == "custom" or model["pretrained"])
@@ -156,7 +165,31 @@ def build_model(config: Mapping[str, Any], record: Mapping[str, Any], pretrained
     functions = (
         config["task"].get(key) and import_callable(config["task"][key], f"task.{key}") for key in ("decode", "loss")
     )
-    return as_detector(model, decoder_for(model, size, *functions))
+    decoder = decoder_for(model, size, *functions)
+    if isinstance(decoder, DetrDecoder):
+        decoder.padded = record["task"].get("padded", False)
+    return as_detector(model, decoder)
+
+
+def require_same_answers(config: Mapping[str, Any], data: Data, model: Any) -> None:
+    """Refuse a detector whose best box in some image is not the one that its own library finds."""
+    images = data.typical[:_COMPARED]
+    with evaluating(model):
+        theirs = model.box_decoder.own_answers(model, placed(model, images).args[0])
+        ours = task.build({**data.task, "metric": "map"}, data.classes, 0).detections(call(model, images))
+    for own, wanted in zip(ours, theirs or (), strict=False):
+        boxes = wanted["boxes"].cpu().clamp(0, 1)
+        scores = wanted["scores"].cpu() * (boxes[:, 2:] > boxes[:, :2]).all(1)
+        if not len(scores) or scores.max() < _SURE:
+            continue
+        best = int(scores.argmax())
+        same_score = (own["scores"] - scores[best]).abs() < _SAME
+        same_box = (own["boxes"] - boxes[best]).abs().amax(1) < _SAME
+        if not (same_score & same_box & (own["labels"] == int(wanted["labels"][best]))).any():
+            raise ParingError(
+                f"{type(model).__name__} finds other boxes in its own library than Paring decodes from its outputs. "
+                "Give a function that decodes them, as task.decode or `decode`"
+            )
 
 
 def parts_of(batch: Any) -> tuple[Any, Any]:
@@ -213,14 +246,14 @@ class _WithDenseBoxes(DenseOutputs):
     def has_classes(self) -> bool:
         return True
 
-    def target_for(self, output: Any, given: Any) -> Targets:
-        truths = given.value["truths"]
+    def target_for(self, output: Any, batch: Batch) -> Targets:
+        truths = batch[1].value["truths"]
         if self.floor is not None:
             found = task.build({**self.task, "metric": "map"}, self.classes, 0).detections(output)
             sure = [{key: own[key][own["scores"] >= self.floor] for key in ("boxes", "labels")} for own in found]
             truths = [truth | own | {"kinds": 0 * own["labels"]} for truth, own in zip(truths, sure, strict=True)]
         needed = {key: output[key] for key in ("boxes", "scores", *(["raw"] if output["boxes"].dim() == 4 else []))}
-        return Targets({"truths": truths, "dense": needed}, len(given))
+        return Targets({"truths": truths, "dense": needed}, len(batch[1]))
 
 
 def completed(

@@ -8,15 +8,13 @@ from PIL import Image, ImageOps
 
 def answer(given: str, outputs: dict[str, Any], about: dict[str, Any]) -> dict[str, Any]:
     """Return the boxes that score at least 0.25, as left, top, right and bottom in the original image's pixels."""
-    scale = np.ones(4)
-    if "center_crop" in about["preprocessing"]:
+    steps, scale = about["preprocessing"], np.ones(4)
+    if "center_crop" in steps:
         with open(given, "rb") as stream:
-            scale = np.tile(
-                np.divide(
-                    ImageOps.exif_transpose(Image.open(stream)).size, about["preprocessing"]["center_crop"][::-1]
-                ),
-                2,
-            )
+            size = ImageOps.exif_transpose(Image.open(stream)).size
+        scale = np.tile(np.divide(size, steps["center_crop"][::-1]), 2)
+        if "resize" not in steps:  # the image kept its proportions, and was padded
+            scale[:] = scale.max()
     found = zip(*(outputs[key][0] for key in ("boxes", "scores", "labels")), strict=True)
     return {
         "boxes": [

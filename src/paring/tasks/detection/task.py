@@ -1,7 +1,8 @@
 """Scoring, training and comparing detectors. A model gives candidates, and its file gives what NMS leaves of them."""
 
 import heapq
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor
 from torchvision.ops import batched_nms, box_iou
 
 from paring.errors import NothingScoredError, ParingError
+from paring.graph.calls import device_of
 from paring.records.metrics import Metric
 from paring.tasks.detection import coco
 from paring.tasks.detection.annotated import CROWD
@@ -41,6 +43,12 @@ def _difference(ours: Found, theirs: Found) -> tuple[float, float, int]:
     )
     sure = theirs["scores"] >= min(_CONFIDENT, float(F.pad(theirs["scores"], (0, 1)).max()))
     return float((overlaps[sure] > 0.5).any(1).sum()), apart, int(sure.sum())
+
+
+def _learned_from(target: Any, device: torch.device) -> list[Truth]:
+    """Return each image's boxes and labels, without the boxes that mark a crowd."""
+    truths = map_tensors(lambda _, y: y.to(device), target.value["truths"])
+    return [{key: truth[key][truth["kinds"] != CROWD] for key in ("boxes", "labels")} for truth in truths]
 
 
 @dataclass(frozen=True)
@@ -105,11 +113,20 @@ class DetectionTask:
         errors = ((output["boxes"] - teacher["boxes"]).abs() / (sizes + 0.02)).sum(2)
         return (divergence.sum() + (weights * errors).sum()) / (weights.sum() + len(ours))  # type: ignore[no-any-return]
 
+    @contextmanager
+    def showing(self, model: Any, target: Any) -> Iterator[None]:
+        """Give the true boxes to a model that computes its loss in its forward pass."""
+        if "dense" not in target.value:
+            model.box_decoder.truths = _learned_from(target, device_of(model))
+        try:
+            yield
+        finally:
+            model.box_decoder.truths = None
+
     def loss(self, output: Any, target: Any) -> Tensor:
         if "dense" in target.value:
             return self.imitation(output, target.value["dense"])
-        truths = map_tensors(lambda _, y: y.to(output["scores"].device), target.value["truths"])
-        truths = [{key: t[key][t["kinds"] != CROWD] for key in ("boxes", "labels")} for t in truths]
+        truths = _learned_from(target, output["scores"].device)
         raw = map_tensors(lambda _, y: y.float() if y.is_floating_point() else y, output["raw"])
         if self.criterion is None or (loss := self.criterion(raw, truths)) is None:
             raise ParingError(

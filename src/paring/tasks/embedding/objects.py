@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from paring.data.tables.tokens import Encoder
 from paring.errors import ParingError
-from paring.graph.calls import evaluating
+from paring.graph.calls import call, evaluating
 from paring.tasks.class_scores import logits_of
 
 _CHECKED = 8  # texts, besides the longest
@@ -81,7 +81,7 @@ class LibraryModel:
             return
         name, given = ("predict", rows) if self.is_cross_encoder else ("encode", [text for (text,) in rows])
         with evaluating(self.module):
-            ours = logits_of(self.module(**encoder(rows)))
+            ours = logits_of(call(self.module, encoder(rows))).cpu()
             theirs = getattr(self.original, name)(given, convert_to_tensor=True, show_progress_bar=False, device="cpu")
         theirs = torch.as_tensor(theirs).reshape(len(rows), -1)
         if ours.shape != theirs.shape or ((ours - theirs).norm(dim=1) > _TOLERANCE * theirs.norm(dim=1) + 1e-6).any():
@@ -101,6 +101,11 @@ def from_object(model: Any) -> LibraryModel | None:
         return LibraryModel(model, _FromCrossEncoder(model), model.tokenizer, model.max_seq_length, prompt)
     module = _FromObject(model, prompt_tokens(model.tokenizer, prompt))
     return LibraryModel(model, module, model.tokenizer, model.max_seq_length, prompt)
+
+
+def stated_length(length: int | None) -> int | None:
+    """Return a model's limit of tokens, or None for the huge number by which a model without positions has none."""
+    return length if length and length <= 2**20 else None
 
 
 def prompt_tokens(tokenizer: Any, prompt: str) -> int:

@@ -1,5 +1,6 @@
 """Models in sentence-transformers' layout, with their own pooling, dense layers, normalisation and prompts."""
 
+import importlib.util
 import json
 import re
 from collections.abc import Mapping
@@ -23,8 +24,9 @@ from paring.models import hugging_face
 from paring.models.builders import build_model as build_plain
 from paring.models.weights import read_weights
 from paring.progress import Progress
-from paring.tasks.embedding.objects import prompt_tokens
+from paring.tasks.embedding.objects import LibraryModel, prompt_tokens, stated_length
 from paring.tasks.encoding import encoder_for
+from paring.tasks.pipelines import whole_texts
 
 FOLDER = "sentence-transformers"
 _MODES = {
@@ -138,7 +140,10 @@ def load_data(config: Mapping[str, Any], progress: Progress, started: Mapping[st
         raise ParingError(
             f"{'a cross-encoder takes two columns' if crossed else 'an embedding takes one column'} in data.text"
         )
-    limited = {**config, "data": {**settings, "max_length": settings["max_length"] or own.get("max_seq_length")}}
+    limited = {
+        **config,
+        "data": {**settings, "max_length": settings["max_length"] or stated_length(own.get("max_seq_length"))},
+    }
     if started is not None and not settings["max_length"]:
         limited["data"]["max_length"] = started["preprocessing"]["max_length"]
     encoder = encoder_for(limited, rows, whole_length=bool(_settings(model, _SETTINGS[0])))
@@ -217,3 +222,22 @@ def save_beside(config: Mapping[str, Any], data: Any, dense: nn.Module, state: M
     Manifest(folder).claim(["config.json"])
     write_json(folder / "config.json", json.loads(dense.encoder.config.to_json_string()))  # type: ignore[operator,union-attr]
     save_tokenizer(getattr(data, "inner", data).encoder.tokenizer, folder)
+
+
+def require_same_answers(config: Mapping[str, Any], data: Data, dense: nn.Module) -> None:
+    """Refuse a model's folder from which sentence-transformers, if it is installed, computes other vectors."""
+    model = config["model"]
+    is_as_published = model.get("pretrained") and not (model["args"] or config["weights"] or config["start"])
+    if not isinstance(dense, Embedder) or not isinstance(data, TextData) or not is_as_published:
+        return
+    if not _settings(model, _SETTINGS[0]) or importlib.util.find_spec("sentence_transformers") is None:
+        return
+    from sentence_transformers import SentenceTransformer
+
+    with hugging_face.loading(model):
+        options: dict[str, Any] = hugging_face.hub_options(model) | {"model_kwargs": {"dtype": torch.float32}}
+        original = SentenceTransformer(model["name"], device="cpu", **options)
+    original.prompts, original.default_prompt_name = {"own": data.encoder.prompt}, "own"
+    library = LibraryModel(original, dense, data.encoder.tokenizer, original.max_seq_length or 0, data.encoder.prompt)
+    if texts := whole_texts(data):
+        library.require_same_answers(data.encoder, texts)

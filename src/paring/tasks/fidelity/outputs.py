@@ -41,6 +41,18 @@ def float_outputs(output: Any) -> list[Tensor]:
     return [tensor.float() for tensor in tensors_in(output).values() if tensor.is_floating_point()]
 
 
+def token_mask(inputs: Inputs) -> Tensor | None:
+    """Return [batch, length], which is true at the tokens of a batch of texts that are no padding."""
+    masks = (tensor for path, tensor in tensors_in(inputs).items() if path[-1:] == ("attention_mask",))
+    mask = next(masks, None)
+    return mask.bool().cpu() if mask is not None and mask.dim() == 2 else None
+
+
+def without_padding(outputs: Sequence[Tensor], mask: Tensor | None) -> list[Tensor]:
+    """Return the outputs, with each that has a vector for every token reduced to [1, real tokens, ...]."""
+    return [y[mask][None] if mask is not None and y.dim() > 2 and y.shape[:2] == mask.shape else y for y in outputs]
+
+
 def _variance(channels: Tensor) -> float:
     """Return the variance of the finite values of [channels, values], each about its own channel's mean.
 
@@ -76,9 +88,11 @@ def _edges(channels: Tensor) -> list[int]:
     return edges if len(edges) <= _MOST_PARTS else runs
 
 
-def _parts_of(index: int, batches: Sequence[Tensor], *, divided: bool) -> list[Part]:
+def _parts_of(index: int, batches: Sequence[Tensor], *, divided: bool, by_token: bool) -> list[Part]:
     first, whole = batches[0], None
     axes = dict.fromkeys([1, first.dim() - 1] if first.dim() > 3 else [first.dim() - 1, 1])
+    if by_token:  # the second axis has the tokens of all texts
+        axes = {first.dim() - 1: None}
     for axis in (axis for axis in axes if divided and 0 < axis < first.dim()):
         if all(y.dim() == first.dim() and y.shape[axis] == first.shape[axis] for y in batches):
             channels = torch.cat([y.movedim(axis, 0).flatten(1) for y in batches], 1)
@@ -90,14 +104,14 @@ def _parts_of(index: int, batches: Sequence[Tensor], *, divided: bool) -> list[P
     return [Part(index, whole or _variance(torch.cat([y.flatten() for y in batches])[None]))]
 
 
-def parts_of(outputs: Sequence[Sequence[Tensor]], metric: str) -> list[Part]:
+def parts_of(outputs: Sequence[Sequence[Tensor]], metric: str, *, by_token: bool = False) -> list[Part]:
     """Divide each output of these batches. Class scores and embeddings stay whole, since their channels go together."""
     if not outputs[0] or any(len(batch) != len(outputs[0]) for batch in outputs):
         raise ParingError("without labels, the model must give the same floating-point outputs for every batch")
     return [
         part
         for index, batches in enumerate(zip(*outputs, strict=True))
-        for part in _parts_of(index, batches, divided=metric == "signal" or index > 0)
+        for part in _parts_of(index, batches, divided=metric == "signal" or index > 0, by_token=by_token)
     ]
 
 

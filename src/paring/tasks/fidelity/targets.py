@@ -13,7 +13,7 @@ from paring.errors import ParingError
 from paring.graph.calls import call, evaluating, without_tf32
 from paring.graph.layouts import faster_layout
 from paring.graph.spool import Spool
-from paring.tasks.fidelity.outputs import float_outputs, parts_of, suitable_metric
+from paring.tasks.fidelity.outputs import float_outputs, parts_of, suitable_metric, token_mask, without_padding
 from paring.trees import Targets, map_tensors
 
 _SAMPLES, _VALUES = 128, 1 << 23  # from which the scales of the outputs are taken; whichever is reached first
@@ -37,9 +37,10 @@ class DenseOutputs(Data):
                 break
         return found
 
-    def target_for(self, output: Any, given: Any) -> Any:
-        """Return a batch's target, from the dense model's output and from what `inner` gives in its place."""
-        return Targets(float_outputs(output), len(given), by_sample=True)
+    def target_for(self, output: Any, batch: Batch) -> Any:
+        """Return a batch's target, from the dense model's output. For texts it ends in the mask of their tokens."""
+        mask = token_mask(batch[0])
+        return Targets([*float_outputs(output), *([] if mask is None else [mask])], len(batch[1]), by_sample=True)
 
     def _output(self, inputs: Any) -> Any:
         with evaluating(self.dense), without_tf32():
@@ -50,7 +51,7 @@ class DenseOutputs(Data):
             with self.precision():
                 output = self._output(inputs)
             output = map_tensors(lambda _, y: y.float() if y.dtype in (torch.bfloat16, torch.half) else y, output)
-            yield inputs, self.target_for(output, given)
+            yield inputs, self.target_for(output, (inputs, given))
 
     @property
     def has_classes(self) -> bool:
@@ -103,22 +104,26 @@ class DenseOutputs(Data):
     def validation_sample(self, samples: int) -> Iterator[Batch]:
         if type(self.inner).validation_sample is Data.validation_sample:  # the first ones, whose targets are kept
             return super().validation_sample(samples)
-        return ((x, self.target_for(self._output(x), y)) for x, y in self.inner.validation_sample(samples))
+        return ((x, self.target_for(self._output(x), (x, y))) for x, y in self.inner.validation_sample(samples))
 
     def evaluation(self, split: str) -> Iterator[Batch]:
         kept = self.kept.setdefault(split, Spool(()))
         for index, batch in enumerate(self.inner.evaluation(split)):
             if index == len(kept):
-                kept.append(map_tensors(lambda _, y: y.cpu(), self.target_for(self._output(batch[0]), batch[1])))
+                kept.append(map_tensors(lambda _, y: y.cpu(), self.target_for(self._output(batch[0]), batch)))
             yield batch[0], kept[index]
 
 
 def with_dense_outputs(settings: Mapping[str, Any], inner: Data, dense: Callable[[], nn.Module], _: object) -> Data:
     data = DenseOutputs(inner, dense())
     inputs, output = (sample := data.sample())[-1]
-    if not (outputs := [float_outputs(output) for _, output in sample])[0]:
+    if not (outputs := [without_padding(float_outputs(y), token_mask(x)) for x, y in sample])[0]:
         raise ParingError("without labels, the model must give floating-point outputs to compare")
     firsts = [batch[0] for batch in outputs]
     metric = settings.get("metric") or suitable_metric(data.dense, inputs, output, firsts, len(inner.classes))
-    data.task = {**settings, "metric": metric, "parts": parts_of(outputs, metric)}
+    data.task = {
+        **settings,
+        "metric": metric,
+        "parts": parts_of(outputs, metric, by_token=token_mask(inputs) is not None),
+    }
     return data

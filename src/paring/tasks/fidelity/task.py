@@ -13,7 +13,7 @@ from paring.errors import NothingScoredError, ParingError
 from paring.records.metrics import Metric
 from paring.tasks.class_scores import are_probabilities
 from paring.tasks.classification.accuracy import ClassificationTask
-from paring.tasks.fidelity.outputs import Part, float_outputs
+from paring.tasks.fidelity.outputs import Part, float_outputs, without_padding
 from paring.tasks.regression.task import closeness
 from paring.tasks.task import evaluate
 from paring.trees import Targets, map_tensors
@@ -48,15 +48,19 @@ class FidelityTask:
             raise ParingError("without labels, the model must give floating-point outputs to compare")
 
     @staticmethod
-    def _paired(output: Any, reference: Any) -> tuple[list[Tensor], list[Tensor]]:
-        """Return both sides' outputs, on one device and in the same shapes."""
+    def _paired(output: Any, reference: Any, target: Any = None) -> tuple[list[Tensor], list[Tensor]]:
+        """Return both sides' outputs, on one device, in the same shapes, and without the target's padding."""
         ours, theirs = float_outputs(output), float_outputs(reference)
         if [y.squeeze().shape for y in ours] != [y.squeeze().shape for y in theirs]:
             raise ParingError(
                 "the outputs have other shapes than the dense model's, as after a threshold or NMS. Compress the part "
                 "of the model before that, or score it with paring.CustomTask"
             )
-        return [x.reshape(y.shape) for x, y in zip(ours, theirs, strict=True)], [y.to(ours[0].device) for y in theirs]
+        target = reference if target is None else target
+        last = target.value[-1] if isinstance(target, Targets) else None
+        mask = last.cpu() if last is not None and last.dtype == torch.bool else None
+        ours = without_padding([x.reshape(y.shape) for x, y in zip(ours, theirs, strict=True)], mask)
+        return ours, [y.to(ours[0].device) for y in without_padding(theirs, mask)]
 
     def imitation(self, output: Any, teacher: Any) -> Tensor:
         ours, theirs = self._paired(output, teacher)
@@ -68,19 +72,20 @@ class FidelityTask:
 
     @torch.no_grad()
     def statistics(self, output: Any, target: Any) -> Tensor:
-        """Return the sums of the loss, the samples, the same top classes, the cosines and the vectors."""
+        """Return the sums of the loss, the values, the samples, the same top classes, the cosines and the vectors."""
         ours, theirs = (torch.atleast_1d(side[0]).nan_to_num(0, 0, -1e4) for side in self._paired(output, target))
         same, cosines = ours.argmax(-1) == theirs.argmax(-1), F.cosine_similarity(ours, theirs, -1, 1e-20)
         cosines = torch.where((ours == theirs).all(-1), 1, cosines)  # also where both are zero
         count = len(target)
-        sums = [float(self.loss(output, target)) * count, count, float(same.sum()), float(cosines.sum()), same.numel()]
+        loss = float(self.loss(output, target)) * ours.numel()
+        sums = [loss, ours.numel(), count, float(same.sum()), float(cosines.sum()), same.numel()]
         return torch.tensor(sums, dtype=torch.float64) * (count > 0)
 
     def scores(self, statistics: Tensor) -> dict[str, float]:
-        loss, count, same, cosines, vectors = statistics.tolist()
+        loss, values, count, same, cosines, vectors = statistics.tolist()
         if count < 0.5:
             raise NothingScoredError("the data has no sample")
-        loss /= count
+        loss /= values
         found = {"signal": 1 - loss, "top_class": same / vectors, "cosine": cosines / vectors}
         snr = -10 * math.log10(max(loss, 10 ** (-_BEST_SNR / 10)))
         return {self.name: found[self.name], "snr": snr, "loss": loss, "count": count}
@@ -88,7 +93,7 @@ class FidelityTask:
     @torch.no_grad()
     def comparison(self, output: Any, reference: Any, target: Any) -> Tensor:
         """The divergence is KL(reference || output) for class scores, and else the loss."""
-        ours, theirs = self._paired(output, reference)
+        ours, theirs = self._paired(output, reference, target)
         if self.name != "top_class":
             close = torch.stack([closeness(part.of(ours), part.of(theirs)) for part in self.parts])
             shares = [float((close[:, 0] / close[:, 2]).mean()), float(self.imitation(ours, theirs)), 1.0]

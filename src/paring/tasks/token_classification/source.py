@@ -200,7 +200,8 @@ def build_model(config: Mapping[str, Any], record: Mapping[str, Any], pretrained
 
 
 class _DenseTags(DenseOutputs):
-    def target_for(self, output: Any, given: Tensor) -> Tensor:
+    def target_for(self, output: Any, batch: Batch) -> Tensor:
+        given = batch[1]
         return logits_of(output).argmax(2).to(given).masked_fill(given < 0, -1)
 
 

@@ -1,0 +1,61 @@
+"""Checking that a text model gives the same scores for Paring's padded batches as in a pipeline of transformers."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from paring.data.batches import Data
+from paring.data.tables.texts import TextData
+from paring.data.tables.tokens import Text
+from paring.errors import ParingError
+from paring.graph.calls import call, device_of, evaluating
+from paring.tasks.class_scores import logits_of
+
+_PIPELINES = {"ForSequenceClassification": "text-classification", "ForTokenClassification": "token-classification"}
+_COMPARED = 8  # texts
+_TOLERANCE = 1e-3  # of the largest score
+
+
+def whole_texts(data: TextData) -> list[Text]:
+    """Return a few validation texts that are not empty, and are not cut short."""
+    texts = [data.texts[index] for index in data.splits["val"][: 4 * _COMPARED].tolist()]
+    pairs = zip(texts, data.encoder.lengths(texts), strict=True)
+    return [text for text, length in pairs if all(text) and length <= data.encoder.max_length][:_COMPARED]
+
+
+def _pipeline_logits(pipeline: Any, text: Text) -> torch.Tensor:
+    """Return the logits that the pipeline computes for one text or pair, before it turns them into labels."""
+    if pipeline.task == "token-classification":
+        prepared = next(pipeline.preprocess(text[0], is_split_into_words=False))
+    else:
+        prepared = pipeline.preprocess(text[0] if len(text) == 1 else {"text": text[0], "text_pair": text[1]})
+    logits: torch.Tensor = pipeline.forward(prepared)["logits"][0]
+    return logits
+
+
+def require_same_as_pipeline(model: nn.Module, data: Data) -> None:
+    """Refuse a classifier or a tagger of transformers whose pipeline gives other scores for the data's texts."""
+    name = next((name for ending, name in _PIPELINES.items() if type(model).__name__.endswith(ending)), None)
+    if name is None or not isinstance(data, TextData) or not type(model).__module__.startswith("transformers."):
+        return
+    texts = whole_texts(data)
+    if not texts:
+        return
+    import transformers
+
+    inputs = data.encoder(texts)
+    with evaluating(model):
+        pipeline = transformers.pipeline(name, model, tokenizer=data.encoder.tokenizer, device=device_of(model))
+        batched = logits_of(call(model, inputs)).cpu()
+        for text, ours, mask in zip(texts, batched, inputs["attention_mask"], strict=True):
+            theirs = _pipeline_logits(pipeline, text)
+            if ours.dim() == 2:
+                ours = ours[mask.bool()]
+            if ours.shape != theirs.shape or (ours - theirs).abs().max() > _TOLERANCE * batched.abs().max().clamp_min(
+                1
+            ):
+                raise ParingError(
+                    f"{type(model).__name__} gives other scores for a padded batch than its {name} pipeline does for "
+                    "each text alone, so its file would differ from it. Pass batches of one text to paring.compress"
+                )
