@@ -22,14 +22,14 @@ from reference import add_arguments
 from torch import nn
 
 import paring
-from paring.files import write_json
 from paring.layers.macs import layer_macs
 from paring.run.baseline import dense_baseline
 from paring.run.processes.process import prepare_process, quiet_libraries
 from paring.run.training.module import TrainingModule
 from paring.run.training.optimization import Optimization
 from paring.run.training.trainer import fit
-from paring.tasks.classification.accuracy import predictions
+from paring.scoring.classes import predictions
+from paring.system.files import write_json
 
 CRITERIA = ("L1", "Taylor", "FPGM")
 CIFAR = "experiment=cifar10_half_macs data.root={data} weights={weights}"

@@ -17,12 +17,12 @@ from shipped import one_thread_for_sessions
 
 from paring.cli.main import main as paring_main
 from paring.graph.axes import of_size
+from paring.graph.trees import map_tensors
 from paring.run.baseline import dense_baseline
 from paring.run.processes.process import prepare_process
+from paring.scoring.scorer import evaluate
 from paring.targets.onnx.openvino import import_openvino
 from paring.targets.onnx.runtime import Session, latencies_ms
-from paring.tasks.task import evaluate
-from paring.trees import map_tensors
 
 JOBS = {
     "DistilBERT": "model.name=distilbert/distilbert-base-uncased-finetuned-sst-2-english data=table data.root={sst2} "

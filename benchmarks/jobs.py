@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from paring.cli.composition import Request, config_for
+from paring.recipes.composition import Request, config_for
 from paring.reports.terminal import Bars
 from paring.run.job import Job
 from paring.run.start import opened

@@ -14,7 +14,7 @@ from pathlib import Path
 from publishing import PAGE, publish, show
 from safetensors.torch import save_file
 
-from paring.cli.composition import Request, config_for
+from paring.recipes.composition import Request, config_for
 from paring.reports.terminal import Bars
 from paring.run.loading import load_data
 from paring.tasks.causal_lm.text_windows import TextWindows

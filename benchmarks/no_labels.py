@@ -27,12 +27,12 @@ from torchvision.transforms.functional import to_tensor
 import paring
 from paring.cli.main import main as paring_main
 from paring.graph.axes import of_size
+from paring.graph.trees import Targets
 from paring.run.baseline import dense_baseline
 from paring.run.shipping.files import dense_file
+from paring.scoring.scorer import evaluate
 from paring.targets.onnx.runtime import Session, latencies_ms
 from paring.tasks.choice import build_task
-from paring.tasks.task import evaluate
-from paring.trees import Targets
 
 JOBS = {
     "MiniLM": "task=embedding model.name=sentence-transformers/all-MiniLM-L6-v2 data=table data.root={out}/sst2",

@@ -18,8 +18,8 @@ from paring.callbacks.base import CompressionCallback
 from paring.callbacks.context import Context
 from paring.callbacks.order import begin, finish
 from paring.run.processes.process import prepare_process, quiet_libraries
+from paring.scoring.classes import predictions
 from paring.targets.onnx.runtime import Session
-from paring.tasks.classification.accuracy import predictions
 
 BLOCKS = {"exclude": ["@first", "@last"]}
 

@@ -17,12 +17,12 @@ from peers import PEERS
 from publishing import PAGE, publish
 from reference import Reference, add_arguments
 
-from paring.files import write_json
 from paring.run.processes.process import prepare_process, quiet_libraries
 from paring.run.training.module import TrainingModule
 from paring.run.training.optimization import Optimization
 from paring.run.training.trainer import fit
-from paring.tasks.classification.accuracy import predictions
+from paring.scoring.classes import predictions
+from paring.system.files import write_json
 
 
 def run_preset(overrides: list[str], folder: Path) -> dict:

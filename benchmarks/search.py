@@ -29,10 +29,10 @@ from paring.run.shipping.files import write_plain
 from paring.run.training.module import TrainingModule
 from paring.run.training.optimization import Optimization
 from paring.run.training.trainer import fit
+from paring.scoring.classes import predictions
+from paring.scoring.scorer import evaluate
 from paring.targets.onnx.openvino import import_openvino
 from paring.targets.onnx.runtime import Session, latencies_ms
-from paring.tasks.classification.accuracy import predictions
-from paring.tasks.task import evaluate
 
 FLOWERS = (
     "model=timm model.name=resnet18.a1_in1k data=folder data.root={flowers} data.image_size=96 data.flip=true "

@@ -18,9 +18,9 @@ from paring.cli.main import main as paring_main
 from paring.run.baseline import dense_baseline
 from paring.run.contexts import context_for
 from paring.run.processes.process import prepare_process
+from paring.scoring.scorer import evaluate
 from paring.targets.onnx.openvino import import_openvino
 from paring.targets.onnx.runtime import latencies_ms
-from paring.tasks.task import evaluate
 
 FAMILIES = {
     "ResNet-18": "resnet18.a1_in1k",

@@ -14,8 +14,8 @@ from publishing import show
 
 import paring
 from paring.cli.main import main as command
+from paring.system.user_code import import_callable
 from paring.targets.onnx.runtime import Session
-from paring.user_code import import_callable
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from samples import write_class_folder

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import paring
 from paring.config.defaults import defaults_of
-from paring.registry import METHODS, Method
-from paring.user_code import import_callable
+from paring.plugins.registry import METHODS, Method
+from paring.system.user_code import import_callable
 
 DOCS = Path(__file__).parents[1] / "docs"
 TOPICS = {
@@ -20,7 +20,7 @@ TOPICS = {
     "Files": ("onnx_file", "packed_file", "safetensors_file", "checkpoints", "stored"),
     "Weights": ("sync",),
     "Lightning": ("base", "order", "selection", "reseeding"),
-    "Extending": ("options", "registry", "task"),
+    "Extending": ("options", "registry", "task", "target", "handler", "backend"),
     "Inputs and errors": ("trees", "errors"),
 }
 

@@ -17,8 +17,8 @@ import pytest
 import torch
 from onnx import numpy_helper
 
-from paring.cli.composition import Request, config_for
 from paring.cli.main import main
+from paring.recipes.composition import Request, config_for
 from paring.reports.terminal import Bars
 from paring.run import stages
 from paring.run.processes.process import SIGNALS

@@ -7,7 +7,7 @@ import pytest
 # Prints how many MB the process still holds after it has freed a block that its heap had no room for.
 SCRIPT = """
 import torch
-from paring import allocator
+from paring.system import allocator
 from paring.graph import spool
 
 def resident():

@@ -16,7 +16,7 @@ import pytest
 from running import read_json, send, train
 
 from paring.cli.main import main
-from paring.runtimes import RUNTIMES
+from paring.plugins.runtimes import RUNTIMES
 from paring.tasks import METRICS
 
 QUICK = ["export.latency_seconds=0", "logger=none", "calibration.samples=8"]

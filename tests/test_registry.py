@@ -6,8 +6,8 @@ import sys
 from running import REPOSITORY
 
 FOLDER = """
-from paring.options import Options, option
-from paring.registry import Method, register
+from paring.plugins.options import Options, option
+from paring.plugins.registry import Method, register
 
 
 class HalfOptions(Options):

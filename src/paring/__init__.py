@@ -14,7 +14,7 @@ migrations.register_pickled_modules()
 _HOMES = {
     "api": ("compress", "Result"),
     "errors": ("ParingError", "ParingWarning"),
-    "trees": ("Call",),
+    "graph.trees": ("Call",),
     "reports.curves": ("load_runs",),
     "formats.nm": ("check_sparsity", "nm_mask"),
     "formats.unstructured": ("calculate_density",),
@@ -40,8 +40,8 @@ _HOMES = {
     "callbacks.base": ("CompressionCallback",),
     "callbacks.order": ("Stage",),
     "tasks.custom.task": ("CustomTask",),
-    "options": ("Options", "option"),
-    "registry": ("Method", "register"),
+    "plugins.options": ("Options", "option"),
+    "plugins.registry": ("Method", "register"),
 }
 
 
@@ -50,7 +50,9 @@ def _homes() -> dict[str, str]:
     """The module of each name: those above, and what Paring's own methods offer."""
     importlib.import_module("paring.methods")
     methods = [
-        method for group in importlib.import_module("paring.registry").METHODS.values() for method in group.values()
+        method
+        for group in importlib.import_module("paring.plugins.registry").METHODS.values()
+        for method in group.values()
     ]
     paths = [
         path for method in methods for path in (method.callback, *method.exports) if str(path).startswith("paring.")

@@ -14,14 +14,12 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from paring.cli.composition import Request, compose, hydra_for, record_of
-from paring.cli.search import run_search
-from paring.cli.steps import run_steps
 from paring.config.choices import only_rounds
 from paring.errors import ParingError
-from paring.files import read_mapping
 from paring.layers.checkpoints import read_checkpoint
 from paring.models.language_models import is_language_model
+from paring.recipes.composition import Request, compose, hydra_for, record_of
+from paring.recipes.steps import run_steps
 from paring.records.summaries import Summary
 from paring.reports.terminal import Bars, table_as_text
 from paring.reports.verdict import HEADINGS, summary_rows
@@ -34,9 +32,11 @@ from paring.run.storage.commands import quoted
 from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import Record, key_of
 from paring.run.stored import compressed_model
-from paring.seeding import kept_generators
+from paring.scoring.scorer import Scorer
+from paring.search.launch import run_search
+from paring.system.files import read_mapping
+from paring.system.seeding import kept_generators
 from paring.tasks.detection.source import is_detector
-from paring.tasks.task import Task
 
 _CHOICES = {"resize", "shrink", "prune", "quant", "experiment", "steps", "start"}
 _NOT_IN_A_RECIPE = {
@@ -118,7 +118,7 @@ def compress(
     out: str | os.PathLike[str] | None = None,
     inputs: Callable[[Any], Any] | None = None,
     labels: Callable[[Any], Any] | None = None,
-    task: Task | str | None = None,
+    task: Scorer | str | None = None,
     tokenizer: Any = None,
     decode: Callable[[Any], Any] | None = None,
 ) -> Result:

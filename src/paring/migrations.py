@@ -35,6 +35,7 @@ _PICKLED_MODULES = {
         f"callbacks.{name}": "paring"
         for name in ("distillation", "ema", "normalization", "pruning", "quantization", "sensitive", "structured")
     },
+    "trees": "paring.graph.trees",
     "layers.rewiring": "paring.layers.rewired",
     "quantization": "paring.layers.quantizers",
     "quantization.quantizers": "paring.layers.quantizers.tensors",

@@ -7,10 +7,10 @@ import pytest
 import yaml
 from running import config_of
 
-from paring.cli.composition import job_folder_name
 from paring.cli.main import main
 from paring.config import schema
 from paring.config.defaults import CONF, ROOT
+from paring.recipes.composition import job_folder_name
 from paring.reports.redaction import redact
 from paring.run.methods import build_methods
 

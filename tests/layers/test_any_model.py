@@ -22,7 +22,7 @@ from paring.graph import spool
 from paring.graph.layouts import faster_layout
 from paring.layers.quantizers.tensors import ActivationQuantizer
 from paring.models.cifar_resnet import resnet20
-from paring.progress import OccasionalLines
+from paring.system.progress import OccasionalLines
 from paring.targets.onnx.runtime import Session, runtime_operators
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -19,9 +19,9 @@ from paring.cli.main import main
 from paring.errors import ParingError
 from paring.reports.terminal import Bars
 from paring.run.given import Given
+from paring.scoring.scorer import evaluate
 from paring.tasks.choice import build_task
 from paring.tasks.sigmoids import gives_probabilities
-from paring.tasks.task import evaluate
 
 QUICK = "export.latency_seconds=0 logger=none calibration.samples=64"
 

@@ -23,7 +23,7 @@ from running import (
 
 import paring
 from paring.cli.main import main
-from paring.registry import METHODS
+from paring.plugins.registry import METHODS
 
 CONV, OWN = "block.conv2", "lightning.pytorch.callbacks"
 

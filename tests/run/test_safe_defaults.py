@@ -25,10 +25,9 @@ from running import (
 )
 
 import paring
-from paring.cli.composition import job_folder_name
 from paring.cli.main import main
 from paring.data.splits import complete_splits
-from paring.manifest import Manifest
+from paring.recipes.composition import job_folder_name
 from paring.records.metrics import Metric
 from paring.reports import wandb_run
 from paring.reports.verdict import show_summary
@@ -36,6 +35,7 @@ from paring.run.processes.launchers import Launch
 from paring.run.shipping.objections import objections_to
 from paring.run.storage.records import Record
 from paring.run.storage.sharing import shared_overrides
+from paring.system.manifest import Manifest
 from paring.targets.onnx.target import OnnxTarget
 from paring.targets.target import Timing
 
@@ -193,10 +193,10 @@ def test_a_resume_keeps_the_dynamic_axes_and_spares_the_users_files(tmp_path, ti
 def test_the_manifest_disowns_a_file_that_the_user_has_changed(tmp_path):
     Manifest(tmp_path).claim(["a.txt"])
     for text in ("first", "second"):
-        paring.files.write_text(tmp_path / "a.txt", text)
+        paring.system.files.write_text(tmp_path / "a.txt", text)
     (tmp_path / "a.txt").write_text("edited")
     with pytest.raises(paring.ParingError, match="not Paring's"):
-        paring.files.write_text(tmp_path / "a.txt", "third")
+        paring.system.files.write_text(tmp_path / "a.txt", "third")
     Manifest(tmp_path).remove(["a.txt"])
     assert (tmp_path / "a.txt").read_text() == "edited"
 

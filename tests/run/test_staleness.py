@@ -7,9 +7,9 @@ import pytest
 from running import config_of, read_json, signal_at, train, until_export
 from samples import Labelled
 
-from paring.cli.composition import job_folder_name
 from paring.cli.main import main
 from paring.data.loaders import LoaderData
+from paring.recipes.composition import job_folder_name
 from paring.reports.curves import aggregate
 from paring.reports.redaction import redact
 from paring.reports.results import find_runs

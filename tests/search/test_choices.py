@@ -10,16 +10,16 @@ import pytest
 import torch
 from running import config_of, read_json
 
-from paring.cli.composition import Request, compose, hydra_for, plain_values
+from paring.recipes.composition import Request, compose, hydra_for, plain_values
 from paring.records.searches import best_of, lineage, read_search
 from paring.reports.labels import short_label
+from paring.scoring.classes import ClassScorer
+from paring.scoring.pairs import class_scores, paired_drop
+from paring.scoring.scorer import Metric
 from paring.search.candidates import candidates
 from paring.search.judgement import judged_drop
 from paring.search.proposals import Proposer
 from paring.search.recipes import Recipe, Space, fixed_keys
-from paring.tasks.classification.accuracy import ClassificationTask
-from paring.tasks.pairs import class_scores, paired_drop
-from paring.tasks.task import Metric
 
 FACTS = {
     "forward_seconds": 0.1,
@@ -49,12 +49,12 @@ def test_the_paired_interval_is_mcnemars_and_never_empty():
     labels = torch.arange(500) % 2
     dense, other = (torch.eye(2)[labels] for _ in "ab")
     other[:30], dense[30:40] = other[:30].flip(1), dense[30:40].flip(1)
-    found = paired_drop(ClassificationTask(), other.split(64), dense.split(64), list(labels.split(64)))
+    found = paired_drop(ClassScorer(), other.split(64), dense.split(64), list(labels.split(64)))
     assert found["drop"] == pytest.approx(4)
     assert found["drop_error"] == pytest.approx(100 * math.sqrt(40 - 20**2 / 500 + 1) / 500, rel=0.01)
-    assert paired_drop(ClassificationTask(), [dense], [dense], [labels])["drop_high"] == pytest.approx(1.96 * 0.2)
+    assert paired_drop(ClassScorer(), [dense], [dense], [labels])["drop_high"] == pytest.approx(1.96 * 0.2)
     other[[100, 102]] = other[[100, 102]].flip(1)
-    assert class_scores(ClassificationTask(), other.split(64), labels.split(64)) == {0: 233 / 250, 1: 235 / 250}
+    assert class_scores(ClassScorer(), other.split(64), labels.split(64)) == {0: 233 / 250, 1: 235 / 250}
 
 
 def test_a_metric_where_lower_is_better_drops_by_rising_in_its_own_points():

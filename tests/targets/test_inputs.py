@@ -11,8 +11,8 @@ from torch import nn
 
 import paring
 from paring.graph.calls import call
+from paring.graph.trees import tensors_in
 from paring.targets.onnx.runtime import Session
-from paring.trees import tensors_in
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from paring.graph.axes import BATCH, Axes
+from paring.graph.trees import Call
 from paring.targets.gate import Gate
-from paring.trees import Call
 
 
 def test_a_file_that_is_wrong_only_for_a_lone_sample_is_mended():

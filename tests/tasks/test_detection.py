@@ -24,13 +24,13 @@ import paring
 from paring.calibration.damage import divergence_for
 from paring.cli.main import main
 from paring.errors import ParingError
+from paring.graph.trees import Targets
 from paring.run.baseline import dense_baseline
+from paring.scoring.scorer import batch_loss
 from paring.targets.onnx.suppression import add_suppression
 from paring.tasks.choice import build_task
 from paring.tasks.detection.detectors import as_detector
 from paring.tasks.detection.source import decoder_for, require_same_answers
-from paring.tasks.task import batch_loss
-from paring.trees import Targets
 
 OWN = ["task=detection", "task.decode=boxes.decode", "task.loss=boxes.loss"]
 NMS = {"size": [64, 64], "least_score": 0.05, "candidates": 1000, "most": 100}

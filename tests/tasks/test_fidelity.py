@@ -10,9 +10,9 @@ from torch import nn
 
 import paring
 from paring.cli.main import main
-from paring.tasks.fidelity.outputs import parts_of, suitable_metric
-from paring.tasks.fidelity.task import FidelityTask
-from paring.trees import Targets
+from paring.graph.trees import Targets
+from paring.tasks.imitation.outputs import parts_of, suitable_metric
+from paring.tasks.imitation.scorer import ImitationScorer
 
 
 def detections(count=16):
@@ -25,7 +25,7 @@ def test_boxes_do_not_drown_scores(joined):
         return [y] if joined else [y[:, :4], y[:, 4:]]
 
     dense = detections()
-    task, losses = FidelityTask("signal", parts_of([arranged(dense)], "signal")), []
+    task, losses = ImitationScorer("signal", parts_of([arranged(dense)], "signal")), []
     for part in (slice(4), slice(4, None)):
         output = dense.clone()
         output[:, part] += 0.1 * dense[:, part].std()
@@ -76,7 +76,7 @@ def test_training_in_int8_starts_from_ptq_and_never_ships_worse(tmp_path, rate):
 @pytest.mark.parametrize("spreads", [(0.3, 0.3), (0.3, 3.0)])
 def test_outputs_that_ignore_the_input_keep_no_signal_however_far_apart_their_means_lie(spreads):
     dense = torch.tensor([48.0, 2.0]) + torch.tensor(spreads) * torch.randn(500, 2)
-    task = FidelityTask("signal", parts_of([[dense]], "signal"))
+    task = ImitationScorer("signal", parts_of([[dense]], "signal"))
     assert float(task.imitation(dense.mean(0).expand_as(dense), dense)) == pytest.approx(1, abs=1e-3)
 
 

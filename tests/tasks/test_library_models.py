@@ -17,8 +17,8 @@ from paring.graph.state import require_stateless
 from paring.reports.terminal import Bars
 from paring.run.baseline import dense_baseline
 from paring.run.given import Given, own_copy
+from paring.scoring.logits import logits_of
 from paring.targets.onnx.runtime import Session
-from paring.tasks.class_scores import logits_of
 from paring.tasks.pipelines import require_same_as_pipeline
 
 QUICK = "export.latency_seconds=0 logger=none calibration.samples=32"

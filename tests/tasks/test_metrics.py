@@ -14,9 +14,9 @@ from running import assert_resumes, read_json, train, until_export, wandb_runs
 import paring
 from paring.cli.main import main
 from paring.errors import ParingError
+from paring.scoring.pairs import paired_drop
+from paring.scoring.scorer import evaluate
 from paring.tasks.choice import build_task
-from paring.tasks.pairs import paired_drop
-from paring.tasks.task import evaluate
 
 REGRESSOR = ["model=custom", "model._target_=networks.regressor", "data=custom", "data._target_=samples.Numbers"]
 

@@ -19,10 +19,10 @@ from paring.graph.channels.attention import opened_attention
 from paring.graph.channels.groups import ChannelGroup, Member, cuts_for
 from paring.graph.channels.trials import Ranking, masked
 from paring.graph.inputs import Inputs
+from paring.graph.trees import tensors_in
 from paring.graph.weights import channel_axis, groups_of
 from paring.layers.compressed import CompressedLayer
-from paring.progress import Progress, counted
-from paring.trees import tensors_in
+from paring.system.progress import Progress, counted
 
 _STEPS = 32
 _POSITIONS_FOR_EACH_INPUT, _FEWEST_POSITIONS = 4, 16384

@@ -16,7 +16,7 @@ from paring.layers.compressed import masked_layers
 from paring.layers.masks import keep_zeros
 from paring.layers.pruners import prunable_layers
 from paring.layers.selection import LayerTypes
-from paring.progress import Progress, counted
+from paring.system.progress import Progress, counted
 
 
 def _reorder(model: nn.Module, group: ChannelGroup, order: Tensor) -> None:

@@ -13,15 +13,15 @@ from torch import Tensor, nn
 
 from paring.graph.calls import call, evaluating, in_mode, without_tf32
 from paring.graph.inputs import Inputs
+from paring.graph.trees import first_tensor, tensors_in
 from paring.graph.weights import WEIGHTED
 from paring.layers.compressed import CompressedLayer, compressed_layers
 from paring.layers.grids import in_float
 from paring.layers.placement import placement_of
 from paring.layers.quantizers.tensors import ActivationQuantizer
-from paring.tasks.class_scores import as_rows, log_probabilities, logits_of, usual_class_axis
-from paring.tasks.classification.accuracy import ClassificationTask
-from paring.tasks.task import Task
-from paring.trees import first_tensor, tensors_in
+from paring.scoring.classes import ClassScorer
+from paring.scoring.logits import as_rows, log_probabilities, logits_of, usual_class_axis
+from paring.scoring.scorer import Scorer
 
 _HELD_OUT = 64  # samples, which give a mean divergence to within about a quarter
 _VALUES_AT_ONCE = 1 << 20  # of the input, in one backward pass, which keeps every activation
@@ -179,8 +179,8 @@ class HeldOut:
         return rounded.weight - weight, None if bias is None or rounded.bias is None else rounded.bias - bias
 
 
-def divergence_for(task: Task) -> Divergence:
-    gives_class_scores = isinstance(task, ClassificationTask) or task.metric.name == "top_class"
+def divergence_for(task: Scorer) -> Divergence:
+    gives_class_scores = isinstance(task, ClassScorer) or task.metric.name == "top_class"
     if gives_class_scores and not getattr(task, "multi_label", False):
         return ClassDivergence()
     return Divergence(getattr(task, "gist", None))

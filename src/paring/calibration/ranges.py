@@ -25,7 +25,7 @@ from paring.layers.quantizers.groups import BlockQuantizer
 from paring.layers.quantizers.tensors import ActivationQuantizer, Quantizer
 from paring.layers.recipe import format_of, note_skipped
 from paring.layers.rewired import RewiredForward
-from paring.progress import counted
+from paring.system.progress import counted
 
 Observer = Callable[[Tensor, int, str], Tensor]
 """(values [rows, samples], the highest level, "activation" or "weight") -> the range of each row"""

@@ -25,7 +25,7 @@ from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer
 from paring.layers.grids import in_float, quantizers_of
 from paring.layers.norm import norm_scale
-from paring.progress import Progress, counted
+from paring.system.progress import Progress, counted
 
 _POSITIONS_FOR_EACH_INPUT, _FEWEST_POSITIONS = 4, 8192
 _FEWEST_DEPTHWISE_POSITIONS = 1024  # each channel has a square matrix of its own, of 9 to 49 inputs

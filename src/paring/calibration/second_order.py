@@ -38,7 +38,7 @@ from paring.layers.masks import Layers, kept_by, open_masks, set_mask
 from paring.layers.norm import norm_scale
 from paring.layers.recipe import note_fallback, recipe_of
 from paring.layers.selection import LayerTypes
-from paring.progress import OccasionalLines, Progress, counted
+from paring.system.progress import OccasionalLines, Progress, counted
 
 
 class _Problem:

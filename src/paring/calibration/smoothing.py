@@ -12,7 +12,7 @@ from paring.graph.spool import Spool
 from paring.graph.weights import channel_axis
 from paring.layers.compressed import CompressedLayer, compressed_layers
 from paring.layers.recipe import recipe_of
-from paring.progress import counted
+from paring.system.progress import counted
 
 _FLOOR = 1e-3  # of the largest peak, for a channel that calibration found all but silent
 _WEIGHT_HARM = 0.25  # of their rounding noise: the rest is cancelled by error compensation, or by training

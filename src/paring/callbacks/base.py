@@ -20,12 +20,12 @@ from paring.callbacks.order import Stage, begin, finish, follow, forget_changed,
 from paring.errors import ParingError, ParingWarning
 from paring.graph.channels.edits import snapshot
 from paring.graph.inputs import Inputs
+from paring.graph.trees import first_tensor, map_tensors
 from paring.layers.adoption import uncompiled
 from paring.layers.checkpoints import apply_recipe, require_same_structure, section_for
 from paring.layers.recipe import Recipe, recipe_of
 from paring.migrations import pickled_options
-from paring.options import Options
-from paring.trees import first_tensor, map_tensors
+from paring.plugins.options import Options
 
 Declared = TypeVar("Declared", bound=Options)
 _SHARED = ("module", "inputs", "data", "samples")

@@ -15,11 +15,11 @@ from paring.errors import ParingError, ParingWarning
 from paring.graph.calls import device_of, evaluating
 from paring.graph.inputs import Inputs, signature_of
 from paring.graph.spool import Spool
+from paring.graph.trees import LABEL_KEYS, Call, Targets, first_tensor, map_tensors
 from paring.layers.gradients import Evidence
-from paring.progress import OccasionalLines, Progress
-from paring.tasks.classification.accuracy import ClassificationTask
-from paring.tasks.task import Task, batch_loss
-from paring.trees import LABEL_KEYS, Call, Targets, first_tensor, map_tensors
+from paring.scoring.classes import ClassScorer
+from paring.scoring.scorer import Scorer, batch_loss
+from paring.system.progress import OccasionalLines, Progress
 
 
 def first_item(batch: Any) -> Inputs:
@@ -57,7 +57,7 @@ class Context:
     findings: dict[str, Any] = field(default_factory=dict)
     """Sensitivity tables and plans. A scan goes on from a table that it finds here."""
     on_finding: Callable[[str], None] = _ignore
-    task: Task = field(default_factory=ClassificationTask)
+    task: Scorer = field(default_factory=ClassScorer)
     scratch: Path | None = None
     """Where large samples wait on disk; by default the system's temporary folder."""
     weight_bytes: Callable[[nn.Module, Collection[str], float], float] | None = None

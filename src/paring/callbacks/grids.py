@@ -39,8 +39,8 @@ from paring.layers.grids import (
 from paring.layers.recipe import note_skipped, recipe_of
 from paring.layers.selection import per_layer
 from paring.layers.sync import averaged_tensors, blend
-from paring.runtimes import RUNTIMES
-from paring.seeding import kept_generators
+from paring.plugins.runtimes import RUNTIMES
+from paring.system.seeding import kept_generators
 from paring.targets.onnx.layer_times import Clock
 
 Grid = TypeVar("Grid", bound=Grids)

@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from paring.errors import ParingError
-from paring.options import Options, option
-from paring.runtimes import RUNTIMES, FormatName, RuntimeName, Scheme
-from paring.values import (
+from paring.plugins.options import Options, option
+from paring.plugins.runtimes import RUNTIMES, FormatName, RuntimeName, Scheme
+from paring.plugins.values import (
     Bits,
     Count,
     File,

@@ -4,7 +4,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from paring.seeding import seed_everything
+from paring.system.seeding import seed_everything
 
 
 class Reseeding(Callback):

@@ -14,7 +14,7 @@ from paring.layers.compressed import masked_layers
 from paring.layers.masks import Layers, kept_by, set_mask
 from paring.layers.pruners import magnitude_masks, prunable_layers
 from paring.layers.scores import scores_of
-from paring.seeding import kept_generators, seed_everything
+from paring.system.seeding import kept_generators, seed_everything
 
 Declared = TypeVar("Declared", bound=Restarting)
 

@@ -1,1 +1,1 @@
-"""The commands, and all that touches Hydra."""
+"""The commands."""

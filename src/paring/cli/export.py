@@ -8,26 +8,26 @@ from typing import Any
 import torch
 from torch import nn
 
-from paring.cli.composition import Request, config_for, hydra_for
-from paring.cli.resumption import with_overrides
 from paring.config import schema
 from paring.data.tables.tokens import load_tokenizer, save_tokenizer
 from paring.errors import ParingError
 from paring.graph.calls import probe
+from paring.graph.trees import map_tensors
 from paring.layers.checkpoints import Checkpoint, restore
 from paring.layers.recipe import format_of, recipe_of, runtime_of
 from paring.layers.safetensors_file import export_safetensors
-from paring.manifest import Manifest
+from paring.recipes.composition import Request, config_for, hydra_for
+from paring.recipes.resumption import with_overrides
 from paring.reports.terminal import say, warn
 from paring.reports.verdict import show_kernels
 from paring.run.storage.folder import MODEL_FILES, TOKENIZER_FILES, RunFolder
 from paring.run.storage.records import Record, key_of
 from paring.run.stored import compressed_model, model_config, read_stored
 from paring.run.workload import configured_model
+from paring.system.manifest import Manifest
+from paring.system.user_code import call_target
 from paring.targets.choice import TARGETS
 from paring.targets.target import ExportOptions
-from paring.trees import map_tensors
-from paring.user_code import call_target
 
 _USUAL_TOKENS = 128
 

@@ -8,25 +8,25 @@ from typing import Any
 
 import yaml
 
-from paring.cli.composition import Request, config_for
 from paring.cli.language import continue_prompts, eval_language, language_folder
 from paring.config.validation import validate
 from paring.data.batches import Batch
 from paring.data.images.folder_images import require_readable, unreadable
 from paring.data.images.folders import images_in, labelled_images
 from paring.errors import ParingError, name_some
-from paring.files import read_mapping, write_bytes
+from paring.recipes.composition import Request, config_for
 from paring.reports.terminal import Bars, say, warn
 from paring.run.inference.inputs import labelled_texts, paired_images
 from paring.run.inference.shipped_file import ShippedFile, file_of
 from paring.run.storage.commands import keys_to_repeat, quoted
 from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import key_of
+from paring.system.files import read_mapping, write_bytes
 from paring.targets.choice import metadata_in
 from paring.tasks import imitates, part_of
 from paring.tasks.choice import build_task
 from paring.tasks.detection.pictures import drawn_answer
-from paring.tasks.segmentation.previews import picture_of
+from paring.tasks.pictures import picture_of
 
 _KEYS = (
     "data.root",

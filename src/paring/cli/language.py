@@ -6,15 +6,15 @@ from pathlib import Path
 
 import torch
 
-from paring.cli.composition import Request, config_for
 from paring.errors import ParingError, name_some
-from paring.files import read_mapping
+from paring.plugins.runtimes import RUNTIMES
+from paring.recipes.composition import Request, config_for
 from paring.records.summaries import MODEL_FOLDER
 from paring.reports.terminal import say
 from paring.run.language.inference import ShippedModel
 from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import key_of
-from paring.runtimes import RUNTIMES
+from paring.system.files import read_mapping
 
 _KEYS = ("data.test", "data.sequence_length", "data.test_windows", "threads")
 

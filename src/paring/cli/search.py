@@ -2,50 +2,26 @@
 
 import argparse
 import re
-import shlex
-import time
-from collections.abc import Collection, Sequence
-from contextlib import ExitStack, redirect_stderr, redirect_stdout
-from dataclasses import replace
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from hydra.core.hydra_config import HydraConfig
-
-from paring.cli.composition import (
+from paring.errors import ParingError
+from paring.plugins.registry import METHODS
+from paring.recipes.composition import (
     Request,
-    compose,
     hydra_for,
-    plain_values,
-    prepared,
-    record_of,
     show_config,
-    typed_keys,
 )
-from paring.cli.hydra_internals import Hydra
-from paring.cli.jobs import jobs_at_once, launcher_failure, remove_credentials, run_apart, share_of_cores
-from paring.cli.steps import step_record
-from paring.config.language import is_language, needs_whole_model
-from paring.config.validation import require_files
-from paring.errors import ParingError, not_among
-from paring.records.searches import LATE, NAME, read_search
-from paring.registry import METHODS
+from paring.records.searches import NAME, read_search
 from paring.reports.redaction import REDACTED
-from paring.reports.terminal import Bars, say
-from paring.run.launch import cause_of, run_job
 from paring.run.storage.code_identity import names_code
-from paring.run.storage.commands import CALL_AGAIN, path_override, quoted
-from paring.run.storage.folder import LOG, locked
+from paring.run.storage.commands import path_override
 from paring.run.storage.records import Record, key_of
-from paring.run.storage.sharing import shared_overrides
-from paring.runtimes import RUNTIMES
-from paring.search.recipes import Space, fixed_keys, users_methods
+from paring.search.launch import run_search
 
 _NEVER_STORED = re.compile(
     rf"_target_|trust_remote_code|decode|task\.loss|task=\{{|^[+~]*(plugins|hydra)|\$\{{|{re.escape(REDACTED)}"
 )
-_KEPT_DEFAULTS = ("flip", "val_from")
 
 
 def _names_code(override: str) -> bool:
@@ -63,100 +39,6 @@ def _stored_overrides(folder: Path, typed: Sequence[str]) -> list[str]:
     return [word for word in map(str, stored) if key_of(word) not in given and not _names_code(word)]
 
 
-def _data_overrides(record: Record, path: Path, typed: Collection[str]) -> list[str]:
-    """A search goes on with the data that it began with. A new one validates on samples that its model has not seen."""
-    config = record.config
-    if (path / NAME).is_file():
-        earlier = {"val_from": "train", **read_search(path / NAME)["record"]["config"]["data"]}
-        changed = [key for key in _KEPT_DEFAULTS if config["data"].get(key, earlier.get(key)) != earlier.get(key)]
-        return [
-            f"data.{key}={str(earlier[key]).lower()}"
-            for key in changed
-            if f"data.{key}" not in typed and key in earlier
-        ]
-    trained_elsewhere = config["weights"] is not None or (
-        config["model"].get("pretrained") and config["model"].get("head") != "new"
-    )
-    if "data.val_from" in typed or "val_from" not in config["data"] or not trained_elsewhere:
-        return []
-    from paring.run.loading import load_data
-    from paring.tasks.classification.heads import keeps_head
-
-    data = load_data(config, Bars(enabled=config["trainer"]["enable_progress_bar"]))
-    if data.cut != {"val"} or (config["weights"] is None and not keeps_head(config, data.classes)):
-        return []
-    say("The model may have been trained on train, so half of the test split validates, and only the rest is tested.")
-    return ["data.val_from=test"]
-
-
-def _methods(record: Record, fixed: set[str]) -> list[str]:
-    listed = record.config["search"]["methods"]
-    known = [f"{group}/{kind}" for group, kinds in METHODS.items() for kind in kinds]
-    for name in (name for name in listed or () if name not in known):
-        raise ParingError(not_among(f"search.methods: {name} is not a method", name, known))
-    methods = users_methods() if listed is None else [name.replace("/", "=") for name in listed]
-    if (
-        listed is None
-        and RUNTIMES[record.config["target"]].products_only
-        and record.config["search"]["goal"] == "latency"
-    ):
-        methods.insert(0, "prune=asp")
-    return [method for method in methods if key_of(method) not in fixed]
-
-
-def _job(jobs: Sequence[Any], dump: Path, _: object) -> tuple[str | None, float]:
-    remove_credentials(dump)
-    job, began = jobs[int(HydraConfig.get().job.num)], time.time()
-    log = job.folder / LOG if job.quiet else None
-    return run_apart(job.record, job.folder, job.deadline, trial=job.order, log=log), time.time() - began
-
-
-def _job_here(job: Any, source: Any) -> tuple[str | None, float]:
-    began, order = time.time(), job.order if job.deadline is None else {**job.order, "deadline": job.deadline}
-    job.folder.mkdir(parents=True, exist_ok=True)
-    with (job.folder / LOG).open("a", encoding="utf-8") as log, ExitStack() as streams:
-        for redirect in (redirect_stdout, redirect_stderr) if job.quiet else ():
-            streams.enter_context(redirect(log))
-        try:
-            run_job(job.record, job.folder, in_sweep=True, trial=order, source=source)
-        except Exception as error:  # one trial's failure is not the search's
-            return cause_of(error, job.record), time.time() - began
-    return None, time.time() - began
-
-
-def _launch(hydra: Hydra, request: Request, folder: Path, jobs: Sequence[Any]) -> list[tuple[str | None, float]]:
-    """One multirun, whose jobs are these."""
-    own = [word for word in request.overrides if not key_of(word).startswith(("hydra.run", "hydra.sweep.", "search."))]
-    scratch, counter = folder / ".launcher", ",".join(str(number + 1) for number in range(len(jobs)))
-    sweep = [f"++search.trials={counter}", f"hydra.sweep.dir={quoted(str(scratch))}", "hydra.sweep.subdir=."]
-    try:
-        work = partial(_job, jobs, scratch / "multirun.yaml")
-        batches = hydra.multirun(request.config_name or "config", work, [*prepared(hydra, own), *sweep], False)
-    except Exception as error:
-        if (failure := launcher_failure(error)) is None:
-            raise
-        return [(failure, 0.0)] * len(jobs)
-    finally:
-        remove_credentials(scratch / "multirun.yaml")
-    return [job.return_value for batch in batches for job in batch]
-
-
-def _require_searchable(record: Record) -> None:
-    config = record.config
-    if is_language(config) and (cause := needs_whole_model(config)):
-        raise ParingError(f"a search compresses a language model in one shot, so it cannot take {cause}")
-    if config["start"] is not None:
-        raise ParingError("a search begins from a dense model, so it takes weights= but not start=")
-    require_files(config)
-    if config["target"] not in ("cpu", "openvino", "llamacpp"):
-        from paring.run.job import target_of
-
-        if (shortfall := target_of(config).shortfall()) and config["search"]["goal"] == "latency":
-            raise ParingError(f"search.goal=latency needs a target that runs here. {shortfall}")
-        if shortfall:
-            say(shortfall)
-
-
 def search_command(args: argparse.Namespace) -> None:
     typed = {key_of(word): word.partition("=")[2].strip("'\"") for word in args.overrides}
     words = [word for word in args.overrides if key_of(word) != "resume"]
@@ -172,48 +54,3 @@ def search_command(args: argparse.Namespace) -> None:
         return
     with hydra_for(request) as hydra:
         show_config(hydra, request, args.cfg, resolve=args.resolve)
-
-
-def run_search(request: Request, source: Any = None) -> Path:
-    """Run a search, and return its folder. With the `source` of a workload, its trials run in this process."""
-    words = request.overrides
-    with hydra_for(request) as hydra:
-        composed = compose(hydra, request)
-        HydraConfig.instance().set_config(composed)
-        record, launcher = record_of(request, composed, composed.hydra), composed.hydra.launcher
-        _require_searchable(record)
-        chosen, path = typed_keys(request, words), Path(composed.hydra.run.dir).expanduser().absolute()
-        if added := _data_overrides(record, path, chosen):
-            words += added  # which the request holds too
-            record = record_of(request, composed := compose(hydra, request), composed.hydra)
-        fixed = fixed_keys(plain_values(composed), chosen)
-        methods, record.threads = _methods(record, fixed), record.config["threads"] or share_of_cores(launcher)
-        base = [word for word in words if not key_of(word).startswith(("hydra", "search.", "threads"))]
-        base += (
-            ["export.smallest=true"]
-            if record.config["search"]["goal"] == "size" and not is_language(record.config)
-            else []
-        )
-
-        each = replace(request, command="train", overrides=[*base, f"threads={record.threads}"])
-
-        def record_for(steps: Sequence[Sequence[str]], start: Path | None) -> Record:
-            return replace(step_record(hydra, each, steps, start), group=path.name, threads=record.threads)
-
-        from paring.search.language import LanguageLoop
-        from paring.search.loop import Launcher, Loop, Outcome
-        from paring.search.trial_log import TrialLog
-
-        def run(jobs: Sequence[Any]) -> list[Outcome]:
-            ended = [_job_here(job, source) for job in jobs] if source else _launch(hydra, request, path, jobs)
-            return [Outcome(error, seconds, error == LATE) for error, seconds in ended]
-
-        shown = shared_overrides([word for word in words if key_of(word) != "hydra.run.dir"], record.config)
-        command = shlex.join(["paring", "search", *request.flags, *shown, path_override("hydra.run.dir", path)])
-        command = CALL_AGAIN.format(str(path)) if source else command
-        slots = 1 if source else record.config["search"]["parallel"] or jobs_at_once(launcher)
-        with locked(path, f"Waiting for another process to leave {path}", 20):
-            space = Space(record.config["search"]["goal"], record.config, fixed)
-            loop, log = LanguageLoop if is_language(record.config) else Loop, TrialLog(record, path, command)
-            loop(record, log, space, methods, Launcher(run, record_for, slots, source)).run()
-    return path

@@ -16,14 +16,12 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from omegaconf import DictConfig
 
-from paring.cli.composition import Request, make_importable, prepared, record_of
-from paring.cli.hydra_internals import Hydra, parsed_overrides
-from paring.cli.jobs import launcher_failure, remove_credentials, run_apart, share_of_cores
 from paring.config.schema import Config
 from paring.data.images.folders import file_states, list_folder
 from paring.errors import ParingError
-from paring.files import read_mapping, write_text
-from paring.manifest import Manifest
+from paring.recipes.composition import Request, make_importable, prepared, record_of
+from paring.recipes.hydra_internals import Hydra, parsed_overrides
+from paring.recipes.jobs import launcher_failure, remove_credentials, run_apart, share_of_cores
 from paring.records.metrics import metric_in
 from paring.reports.redaction import redact, redact_override
 from paring.reports.terminal import say, warn, working_on
@@ -33,6 +31,8 @@ from paring.run.storage.commands import path_override, quoted
 from paring.run.storage.folder import LOG, REPORT_FILES, RunFolder, locked
 from paring.run.storage.records import differences, key_of
 from paring.run.storage.sharing import shared_overrides
+from paring.system.files import read_mapping, write_text
+from paring.system.manifest import Manifest
 from paring.tasks.detection.annotations import has_boxes
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
-from paring.cli.composition import Request, compose, hydra_for, record_of, show_config
-from paring.cli.resumption import resumed, supply_again
-from paring.cli.steps import run_steps
 from paring.errors import ParingError
+from paring.recipes.composition import Request, compose, hydra_for, record_of, show_config
+from paring.recipes.resumption import resumed, supply_again
+from paring.recipes.steps import run_steps
 from paring.run.launch import run_job
 from paring.run.processes.launchers import Launch, find_launch
 from paring.run.storage.commands import paths_to_repeat

@@ -9,9 +9,9 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from paring import methods as _registered  # noqa: F401
-from paring.files import read_mapping
 from paring.migrations import FIRST_DEFAULTS
-from paring.registry import METHODS
+from paring.plugins.registry import METHODS
+from paring.system.files import read_mapping
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 ROOT = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1]

@@ -7,7 +7,7 @@ from paring.config.defaults import defaults_of
 from paring.config.language import is_language, needs_whole_model, through_callbacks
 from paring.config.schema import Config
 from paring.errors import ParingError
-from paring.runtimes import RUNTIMES
+from paring.plugins.runtimes import RUNTIMES
 
 _SOLVER = ("blocks.aim", "blocks.drift", "blocks.epochs", "blocks.damping")
 _ACTIVATIONS = (

@@ -5,11 +5,10 @@ from typing import Annotated, Any, Literal, TypedDict, cast, is_typeddict
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, create_model
 
-from paring.options import schema_of
-from paring.registry import METHODS
-from paring.runtimes import RuntimeName
-from paring.tasks import METRICS
-from paring.values import (
+from paring.plugins.options import schema_of
+from paring.plugins.registry import METHODS
+from paring.plugins.runtimes import RuntimeName
+from paring.plugins.values import (
     Bits,
     Count,
     File,
@@ -27,6 +26,7 @@ from paring.values import (
     lines_of_file,
     listed,
 )
+from paring.tasks import METRICS
 
 Threads = Annotated[int, Field(ge=1, le=1024)]
 Batches = Count | Annotated[float, Field(gt=0, le=1)] | None

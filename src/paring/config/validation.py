@@ -14,8 +14,8 @@ from paring.config.defaults import defaults_of
 from paring.config.schema import Config as Config
 from paring.config.schema import choice_in
 from paring.errors import ParingError, not_among
-from paring.options import checked, schema_of
-from paring.registry import METHODS, Method
+from paring.plugins.options import checked, schema_of
+from paring.plugins.registry import METHODS, Method
 
 _DEFAULT_EPOCHS = 3
 

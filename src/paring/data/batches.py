@@ -17,8 +17,8 @@ from torch import Tensor
 from paring.data.feeding import Workers, fits_on, reading_threads, sent
 from paring.data.images.collection import Collection, mapped
 from paring.errors import ParingError
-from paring.seeding import generator_for, kept_generators, seed_everything
-from paring.trees import tensors_in
+from paring.graph.trees import tensors_in
+from paring.system.seeding import generator_for, kept_generators, seed_everything
 
 Batch = tuple[Any, Any]
 """What the model is called with, and the target: a tensor, or `Targets`."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Subset
 
 from paring.data.batches import Batch
-from paring.trees import first_tensor, has_rows, map_tensors, tensors_in
+from paring.graph.trees import first_tensor, has_rows, map_tensors, tensors_in
 
 
 def part_of(loader: DataLoader[Any], indices: list[int], *, training: bool) -> DataLoader[Any]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from paring.errors import ParingError
-from paring.trees import map_tensors
+from paring.graph.trees import map_tensors
 
 Prepare = Callable[[int, int], Any]
 """Makes a batch from its epoch and its index in that epoch."""

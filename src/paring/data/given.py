@@ -15,8 +15,8 @@ from paring.data.drawing import joined, part_of, rows_of
 from paring.data.loaders import LOADERS, has_loader, set_up, visits_each_once
 from paring.errors import ParingError
 from paring.graph.spool import Spool
-from paring.seeding import generator_for, seed_everything
-from paring.trees import first_tensor, tensors_in
+from paring.graph.trees import first_tensor, tensors_in
+from paring.system.seeding import generator_for, seed_everything
 
 _KEYWORDS = MappingProxyType({"train": "data", "val": "val", "test": "test"})
 _MOST_HELD_OUT = 5000

@@ -23,9 +23,9 @@ from paring.data.targets import as_target, task_of
 from paring.errors import ParingError
 from paring.graph.loaders import Reading
 from paring.graph.spool import Spool
-from paring.progress import Progress
-from paring.seeding import derive_seed, generator_for, seed_everything
-from paring.trees import LABEL_KEYS, first_tensor, map_tensors, tensors_in
+from paring.graph.trees import LABEL_KEYS, first_tensor, map_tensors, tensors_in
+from paring.system.progress import Progress
+from paring.system.seeding import derive_seed, generator_for, seed_everything
 
 LOADERS = {"train": "train_dataloader", "val": "val_dataloader", "test": "test_dataloader"}
 _WHOLE_PASS = "all-"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from paring.errors import ParingError
-from paring.seeding import generator_for
+from paring.system.seeding import generator_for
 
 _MAX_HELD_OUT = 5000
 

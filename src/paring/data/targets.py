@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from paring.errors import ParingError
-from paring.trees import Targets, first_tensor, map_tensors, tensors_in
+from paring.graph.trees import Targets, first_tensor, map_tensors, tensors_in
 
 IGNORED = -100
 """The label with which torch and transformers leave a sample or a token out."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from paring.errors import ParingError, name_some
 from paring.graph.calls import call, evaluating, placed
 from paring.graph.inputs import Inputs, signature_of
-from paring.trees import Call, TreePath, first_tensor, map_tensors, tensors_in
+from paring.graph.trees import Call, TreePath, first_tensor, map_tensors, tensors_in
 
 BATCH, SEQUENCE = "batch", "sequence"
 DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int]]

@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paring.allocator import return_freed_memory
 from paring.errors import ParingError, name_some
 from paring.graph.calls import copy_of, device_of, same_output
 from paring.graph.experts import separate_experts
+from paring.graph.trees import Call, first_tensor, map_tensors
 from paring.graph.weights import as_linear_layers
-from paring.trees import Call, first_tensor, map_tensors
+from paring.system.allocator import return_freed_memory
 
 _TRIAL_TOKENS = 4
 

@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from paring.graph.calls import evaluating, placed
 from paring.graph.inputs import Inputs
-from paring.trees import Call, tensors_in
+from paring.graph.trees import Call, tensors_in
 
 _TO_PYTHON = (
     "item",

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from paring.errors import ParingError
 from paring.graph.inputs import Inputs, as_call, by_name, signature_of
 from paring.graph.resolution import resize_of
-from paring.trees import Call, map_tensors, tensors_in
+from paring.graph.trees import Call, map_tensors, tensors_in
 
 Module = TypeVar("Module", bound=nn.Module)
 HALF = (torch.float16, torch.bfloat16)

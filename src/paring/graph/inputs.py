@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from paring.errors import ParingError
-from paring.trees import Call
+from paring.graph.trees import Call
 
 Inputs = Tensor | tuple[Any, ...] | Mapping[str, Any] | Call
 """What a model is called with: one tensor, a tuple of positional arguments, a dict or a `Call`."""

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from paring.graph.calls import call, copy_of, in_mode, probe, same_output
 from paring.graph.inputs import Inputs
-from paring.seeding import kept_generators
+from paring.system.seeding import kept_generators
 
 _BY_STRIDES = ("view", "view_as", "as_strided", "view_as_complex")
 _WIDEST_VECTOR = 16

@@ -11,7 +11,7 @@ from paring.errors import ParingError, name_some
 from paring.graph.calls import call, evaluating
 from paring.graph.inputs import Inputs, by_name, signature_of
 from paring.graph.spool import Spool
-from paring.trees import LABEL_KEYS, Call, tensors_in
+from paring.graph.trees import LABEL_KEYS, Call, tensors_in
 
 Reading = Callable[[Any], tuple[Inputs, Any]]
 """Divides a batch into the model's inputs and the labels, which are None if it has none."""

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paring.trees import Call, map_tensors, tensors_in
+from paring.graph.trees import Call, map_tensors, tensors_in
 
 
 class Absent(Tensor):

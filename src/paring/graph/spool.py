@@ -12,9 +12,9 @@ from typing import IO, Any, NamedTuple, TypeVar, overload
 import torch
 from torch import Tensor
 
-from paring.allocator import limit_freed_memory
 from paring.errors import ParingError
-from paring.trees import map_tensors, tensors_in
+from paring.graph.trees import map_tensors, tensors_in
+from paring.system.allocator import limit_freed_memory
 
 Item = TypeVar("Item")
 MEMORY_BYTES = 256 * 2**20

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from paring.errors import ParingError, name_some
 from paring.graph.calls import copy_of, probe
 from paring.graph.inputs import Inputs
-from paring.trees import map_tensors, tensors_in
+from paring.graph.trees import map_tensors, tensors_in
 
 
 def _held(model: nn.Module) -> dict[str, Tensor]:

@@ -17,8 +17,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from paring.graph.channels.sizes import ResizedForward
 from paring.graph.hooks import has_hooks, run_hooks, run_pre_hooks
 from paring.graph.inputs import Inputs, by_name
-from paring.recomputation import checkpoint_region
-from paring.trees import Call
+from paring.graph.recomputation import checkpoint_region
+from paring.graph.trees import Call
 
 _DROP_PATHS = ("StochasticDepth", "DropPath")
 _KINDS = {

@@ -19,7 +19,7 @@ from paring.graph.calls import call, flat_output, same_output
 from paring.graph.inputs import Inputs
 from paring.graph.placeholders import Absent, filled, outline, sources_of
 from paring.graph.spool import Spool
-from paring.trees import Call, map_tensors, tensors_in
+from paring.graph.trees import Call, map_tensors, tensors_in
 
 _MANY_LAYERS = 20  # from which a pass for each layer takes long enough to be worth a word
 

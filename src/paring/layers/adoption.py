@@ -25,7 +25,7 @@ from paring.layers.computed import originals_of, source_of
 from paring.layers.coverage import OUTSIDE, UNUSED, owns, weights_of
 from paring.layers.recipe import LayerEntry, note_skipped, recipe_of
 from paring.layers.recurrent import RECURRENT, install_matrix, matrices_of
-from paring.seeding import kept_generators
+from paring.system.seeding import kept_generators
 
 _OTHER_WEIGHTED = (_ConvNd, nn.Bilinear)
 

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from paring.errors import ParingError
-from paring.files import replacing, require_format
 from paring.graph.channels.edits import Cuts, remove_channels
 from paring.graph.states import assign_state
 from paring.layers.adoption import install_layers, uncompiled
@@ -21,6 +20,7 @@ from paring.layers.grids import install_quantizers
 from paring.layers.masks import install_masks
 from paring.layers.recipe import Recipe, recipe_of
 from paring.layers.sync import require_same_layout
+from paring.system.files import replacing, require_format
 
 FORMAT = 1
 _STRUCTURE = ("layers", "channels", "masks", "fold", "quant")

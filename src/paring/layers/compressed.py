@@ -12,12 +12,12 @@ from torch.nn.modules.conv import _ConvTransposeNd
 
 from paring.formats.integers import MIN_SCALE, fake_quantize, round_through
 from paring.graph.layouts import needs_plain_layout
+from paring.graph.recomputation import repeatable
 from paring.graph.weights import WEIGHTED, channel_axis, groups_of, turned
 from paring.layers.computed import advance, computed_weight, originals_of, source_of
 from paring.layers.norm import FoldedBatchNorm, norm_scale, norm_shift
 from paring.layers.quantizers.groups import BlockQuantizer
 from paring.layers.quantizers.tensors import ActivationQuantizer, Quantizer
-from paring.recomputation import repeatable
 
 _MAX_BIAS_LEVEL = 2.0**30  # half of int32, which leaves the other half to the sum of products
 

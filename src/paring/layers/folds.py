@@ -15,12 +15,12 @@ from paring.graph.calls import call, copy_of, evaluating, in_mode, probe, same_o
 from paring.graph.inputs import Inputs
 from paring.graph.loaders import model_inputs
 from paring.graph.traces import UntraceableError, module_of, sole_consumer, trace
+from paring.graph.trees import first_tensor
 from paring.graph.weights import WEIGHTED
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer
 from paring.layers.norm import FoldedBatchNorm, is_foldable, is_frozen_norm
 from paring.layers.recipe import FoldEntry, note_skipped, recipe_of
-from paring.trees import first_tensor
 
 
 def _can_pair(layer: nn.Module | None, norm: nn.Module | None) -> bool:

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from paring.errors import ParingError
 from paring.graph.calls import call, copy_of, device_of
 from paring.graph.inputs import Inputs
+from paring.graph.trees import first_tensor, has_rows, map_tensors
 from paring.graph.weights import turned
 from paring.layers.compressed import CompressedLayer, compressed_layers
 from paring.layers.grids import quantizers_of
 from paring.layers.masks import Layers
-from paring.trees import first_tensor, has_rows, map_tensors
 
 
 def _cross_entropy(model: nn.Module, inputs: Inputs, target: Any) -> Tensor:

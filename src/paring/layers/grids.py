@@ -16,6 +16,7 @@ from paring.graph.calls import device_of, in_mode, probe, same_output
 from paring.graph.channels.attention import NarrowAttention, has_plain_heads
 from paring.graph.inputs import Inputs
 from paring.graph.traces import UntraceableError, is_leaf, trace
+from paring.graph.trees import Call
 from paring.graph.weights import TABLES, WEIGHTED
 from paring.graph.writes import follow_writes
 from paring.layers.adoption import adopt, uncompiled
@@ -30,8 +31,7 @@ from paring.layers.quantizers.tensors import RULES, ActivationQuantizer, Quantiz
 from paring.layers.recipe import Placement, QuantEntry, note_skipped, recipe_of
 from paring.layers.rewired import RewiredForward
 from paring.layers.selection import LayerTypes, nothing_to_do, per_layer, select
-from paring.runtimes import RUNTIMES, Runtime, Scheme
-from paring.trees import Call
+from paring.plugins.runtimes import RUNTIMES, Runtime, Scheme
 
 WEIGHT_TYPES = ("channel_wise_abs_max", *RULES)
 _PER_CHANNEL = ("channel_wise_abs_max", "learned", "fixed")

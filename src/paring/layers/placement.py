@@ -25,7 +25,7 @@ from paring.layers.norm import has_tail, open_tails
 from paring.layers.quantizers.gates import FUNCTIONS, WINDOWS
 from paring.layers.quantizers.tensors import ActivationQuantizer
 from paring.layers.recipe import FactorGroup, Placement, QuantizerEntry, recipe_of, runtime_of
-from paring.runtimes import RUNTIMES, Runtime
+from paring.plugins.runtimes import RUNTIMES, Runtime
 
 _CEILINGS = {"relu": math.inf, "relu6": 6.0}
 _BLANKS = ("new_", "zeros_like", "ones_like", "full_like")

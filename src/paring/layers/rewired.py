@@ -16,10 +16,10 @@ from paring.graph.calls import in_mode
 from paring.graph.hooks import has_hooks, run_hooks, run_pre_hooks
 from paring.graph.inputs import by_name, signature_of
 from paring.graph.traces import UntraceableError, first_input, is_leaf, optional_arguments, trace, unusual_arguments
+from paring.graph.trees import Call
 from paring.graph.writes import follow_writes
 from paring.layers.norm import open_tails
 from paring.layers.recipe import Placement
-from paring.trees import Call
 
 
 def _compiled(graph: fx.Graph) -> Callable[..., Any]:

@@ -6,12 +6,12 @@ from pathlib import Path
 import safetensors.torch
 from torch import nn
 
-from paring.files import write_bytes
 from paring.layers.adoption import uncompiled
 from paring.layers.checkpoints import FORMAT
 from paring.layers.compressed import masked_layers
 from paring.layers.plain import plain_state
 from paring.layers.recipe import only_rounded, recipe_of
+from paring.system.files import write_bytes
 
 
 def export_safetensors(model: nn.Module, path: str | Path) -> None:

@@ -15,8 +15,8 @@ from paring.layers.gradients import Evidence, flow, mean_gradient
 from paring.layers.grids import in_float
 from paring.layers.masks import Layers, kept_by
 from paring.layers.recipe import note_fallback
-from paring.seeding import kept_generators, seed_everything
-from paring.user_code import Rule
+from paring.system.seeding import kept_generators, seed_everything
+from paring.system.user_code import Rule
 
 Score = str | Callable[..., Tensor]
 """A built-in name, or a function or its import path, from a weight to scores of its shape. The highest stay."""

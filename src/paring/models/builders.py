@@ -15,7 +15,7 @@ from paring.models import hugging_face
 from paring.models.cifar_resnet import resnet20, resnet56
 from paring.models.lenet import lenet
 from paring.models.small_cnn import small_cnn
-from paring.user_code import call_target
+from paring.system.user_code import call_target
 
 Settings = Mapping[str, Any]
 _OWN: dict[str, Callable[[int, int], nn.Module]] = {

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from paring.allocator import return_freed_memory
 from paring.errors import ParingError, name_some
 from paring.models.hugging_face import Settings, configuration, loading
+from paring.system.allocator import return_freed_memory
 
 _USUAL_LENGTH = 2048
 _LANGUAGE_PART = {r"^language_model\.(model\.|lm_head\.)": r"\1", r"^model\.language_model\.": "model."}

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, TypedDict, cast
 
 from paring.errors import ParingError
-from paring.files import read_mapping, require_format
 from paring.records.metrics import metric_in
+from paring.system.files import read_mapping, require_format
 
 FORMAT = 1
 Point = dict[str, float]

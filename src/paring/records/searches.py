@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict, cast
 
 from paring.errors import ParingError, name_some
-from paring.files import read_mapping, require_format
 from paring.migrations import add_cause_of_stop
+from paring.system.files import read_mapping, require_format
 
 FORMAT = 1
 NAME = "search.json"

@@ -13,7 +13,6 @@ from typing import Any
 
 from plotly.offline import get_plotlyjs
 
-from paring.files import write_text
 from paring.records.searches import Search
 from paring.records.summaries import STAGES
 from paring.reports import figures
@@ -22,6 +21,7 @@ from paring.reports.curves import result_rows
 from paring.reports.frontiers import classes_that_lost, score_against
 from paring.reports.ranking import Ranking, ranking_table
 from paring.reports.results import Run, scan_rows
+from paring.system.files import write_text
 
 _PERCENT, _WHOLE = "{:.2%}".format, "{:,.0f}".format
 Columns = Mapping[str, tuple[str, Callable[[Any], str]]]

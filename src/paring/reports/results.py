@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any, cast
 
 from paring.errors import ParingError, ParingWarning, name_some
-from paring.files import read_mapping, read_text, require_format
 from paring.records.metrics import Metric, metric_in
 from paring.records.scans import Point, Table, read_table
 from paring.records.searches import NAME, Search, read_search
 from paring.records.summaries import BLOCKS, PICTURES, STAGES, Summary, shipped_bytes
 from paring.records.summaries import FORMAT as FORMAT
+from paring.system.files import read_mapping, read_text, require_format
 
 _REQUIRED = {
     "dense": ("macs", "bytes", "latency_ms"),

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from paring.errors import name_some
+from paring.plugins.runtimes import RUNTIMES
 from paring.records.metrics import metric_in
 from paring.records.summaries import MODEL_FOLDER, NOISE, STAGES, Figures, KernelRow, Summary, is_faster, shipped_bytes
 from paring.reports.terminal import say, show_table
-from paring.runtimes import RUNTIMES
 
 HEADINGS = ("", "Dense", "Compressed", "Exported", "Against dense")
 _BESIDES = {"cosine": "Cosine to dense", "auc": "ROC AUC"} | {

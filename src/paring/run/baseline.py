@@ -17,7 +17,6 @@ from paring.calibration.scans.tables import weights_hash
 from paring.config.defaults import defaults_of
 from paring.config.schema import Config
 from paring.errors import ParingError
-from paring.files import write_bytes
 from paring.graph.calls import call, copy_of, evaluating
 from paring.graph.layouts import faster_layout
 from paring.layers.folds import reestimate_bn
@@ -33,8 +32,9 @@ from paring.run.training.monitor import Monitor
 from paring.run.training.optimization import Optimization
 from paring.run.training.saver import Saver
 from paring.run.training.trainer import fit
+from paring.system.files import write_bytes
 from paring.tasks import imitates
-from paring.tasks.classification.heads import keeps_head
+from paring.tasks.heads import keeps_head
 
 
 def model_identity(config: Config, model: nn.Module) -> list[object]:

@@ -11,17 +11,17 @@ from paring.callbacks.context import Context
 from paring.config.schema import Config, choice_in
 from paring.data.batches import Batch
 from paring.errors import ParingError
-from paring.files import read_mapping, write_json
 from paring.graph.calls import call, evaluating
 from paring.graph.spool import Spool
+from paring.graph.trees import map_tensors
 from paring.layers.recipe import recipe_of
 from paring.reports.terminal import show_plan
 from paring.run.job import Job
 from paring.run.stored import model_from_file, with_cuts
 from paring.run.workload import configured_model, input_record
-from paring.seeding import derive_seed
-from paring.tasks.pairs import scores_by_block
-from paring.trees import map_tensors
+from paring.scoring.pairs import scores_by_block
+from paring.system.files import read_mapping, write_json
+from paring.system.seeding import derive_seed
 
 
 def context_for(job: Job) -> Context:

@@ -17,24 +17,24 @@ from paring.graph.blocks import sparing_the_outside
 from paring.graph.calls import call, copy_of, evaluating, placed
 from paring.graph.inputs import by_name
 from paring.graph.loaders import Reading, reading_of
+from paring.graph.trees import first_tensor, map_tensors, tensors_in
 from paring.layers.adoption import uncompiled
 from paring.layers.compressed import compressed_layers
 from paring.models.hugging_face import refuse_generation
 from paring.models.language_models import as_language_model, require_as_configured
-from paring.progress import Progress
 from paring.reports.terminal import Bars
 from paring.run.given_earlier import CallOfFormat1
 from paring.run.given_labels import task_for
 from paring.run.given_results import language_digest, results_digest, tensors_digest
 from paring.run.given_texts import are_pairs, are_texts, given_texts, given_windows
 from paring.run.workload import Workload
+from paring.scoring.logits import logits_of, usual_class_axis
+from paring.scoring.scorer import Scorer
+from paring.system.progress import Progress
 from paring.tasks import imitates
-from paring.tasks.class_scores import logits_of, usual_class_axis
 from paring.tasks.detection import source as detection
 from paring.tasks.detection.detectors import as_detector
 from paring.tasks.embedding.objects import from_object, stated_length
-from paring.tasks.task import Task
-from paring.trees import first_tensor, map_tensors, tensors_in
 
 _COMPARED = 8  # samples, on which a model is known again
 _READ_AS = {"embedding": "fidelity", "multilabel": "regression", "token_classification": "custom"}
@@ -85,7 +85,7 @@ class Given:
     test: Any = None
     inputs: Callable[[Any], Any] | None = None
     labels: Callable[[Any], Any] | None = None
-    task: Task | None = None
+    task: Scorer | None = None
     tokenizer: Any = None
     decode: Callable[[Any], Any] | None = None
     earlier: CallOfFormat1 | None = None

@@ -9,13 +9,13 @@ from typing import Any
 
 from paring.data.batches import Data
 from paring.errors import ParingError
-from paring.files import read_mapping
 from paring.graph.axes import of_size
 from paring.layers.checkpoints import packed, read_checkpoint
 from paring.models.hugging_face import positions_in
 from paring.run.storage.folder import RunFolder
 from paring.run.stored import compressed_model
 from paring.run.workload import Builder
+from paring.system.files import read_mapping
 from paring.targets.agreement import export_error
 from paring.targets.choice import TARGETS
 from paring.tasks.causal_lm.generation import greedy_answers

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from paring.data.targets import IGNORED, are_distributions, are_whole
 from paring.errors import ParingError, name_some
 from paring.graph.inputs import Inputs
-from paring.tasks.class_scores import are_probabilities, logits_of, usual_class_axis
+from paring.graph.trees import tensors_in
+from paring.scoring.logits import are_probabilities, logits_of, usual_class_axis
 from paring.tasks.sigmoids import gives_probabilities
-from paring.trees import tensors_in
 
 _BY_AXES = {2: "classification", 3: "token_classification", 4: "segmentation"}
 """The task of class indices, by the number of axes that the scores have."""

@@ -11,9 +11,9 @@ from paring.calibration.scans.tables import weights_hash
 from paring.data.batches import Batch
 from paring.graph.blocks import Stack
 from paring.graph.calls import call, copy_of
-from paring.seeding import kept_generators, seed_everything
-from paring.tasks.task import Task, evaluate
-from paring.trees import map_tensors, tensors_in
+from paring.graph.trees import map_tensors, tensors_in
+from paring.scoring.scorer import Scorer, evaluate
+from paring.system.seeding import kept_generators, seed_everything
 
 _DIGITS = 4  # far fewer than double precision keeps alike on every machine
 _TOKENS = 16
@@ -30,7 +30,7 @@ def _marks(output: Any) -> list[float]:
     return marks
 
 
-def _computed(model: nn.Module, task: Task | None, batch: Batch, dtype: torch.dtype) -> list[Any]:
+def _computed(model: nn.Module, task: Scorer | None, batch: Batch, dtype: torch.dtype) -> list[Any]:
     def converted(_: object, tensor: Tensor) -> Tensor:
         return tensor.to(dtype, copy=True) if tensor.is_floating_point() else tensor
 
@@ -63,7 +63,7 @@ def language_digest(model: nn.Module, tokens: Tensor) -> str:
 
 
 @torch.no_grad()
-def results_digest(model: nn.Module, task: Task | None, batch: Batch) -> str:
+def results_digest(model: nn.Module, task: Scorer | None, batch: Batch) -> str:
     """Return a digest of the model's outputs for this batch, and of the loss and the score of the caller's task.
 
     It is empty for a model or a task that fails on the batch, whose error the rehearsal explains.

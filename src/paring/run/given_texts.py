@@ -11,11 +11,11 @@ from paring.data.tables.text_rows import Rows
 from paring.data.tables.texts import TextData
 from paring.data.tables.tokens import Encoder, load_tokenizer
 from paring.errors import ParingError
+from paring.graph.trees import first_tensor
 from paring.models.hugging_face import positions_in
 from paring.tasks.causal_lm.text_windows import TextWindows, text_windows
 from paring.tasks.embedding.objects import LibraryModel
 from paring.tasks.token_classification.source import TaggedTexts
-from paring.trees import first_tensor
 
 _USUAL_LENGTH = 512
 Splits = Mapping[str, Any]

@@ -14,10 +14,10 @@ from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import Record
 from paring.run.training.trainer import main_device
 from paring.run.workload import Builder
+from paring.scoring.scorer import Scorer
 from paring.targets.choice import target_named
 from paring.targets.target import Target
 from paring.tasks.choice import build_task
-from paring.tasks.task import Task
 
 _LIVE = ("parts", "criterion", "decode", "loss")  # settings that hold objects, or name code
 
@@ -40,7 +40,7 @@ class Job:
     bars: Bars
     data: Data
     build: Builder
-    own_task: Task | None = None
+    own_task: Scorer | None = None
 
     @property
     def config(self) -> Config:
@@ -58,7 +58,7 @@ class Job:
     def scratch(self) -> Path:
         return Path(self.config["cache_dir"])
 
-    def task(self, *, training: bool = False) -> Task:
+    def task(self, *, training: bool = False) -> Scorer:
         """Return the task. Label smoothing applies in `training` only."""
         smoothing = self.config["optim"]["label_smoothing"] if training else 0.0
         return self.own_task or build_task(task_settings(self.config, self.data), self.data.classes, smoothing)

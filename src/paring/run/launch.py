@@ -15,7 +15,6 @@ from typing import Any
 
 from paring.config.validation import import_plugins, require_files
 from paring.errors import HopelessError, ParingError
-from paring.files import read_mapping, write_text
 from paring.reports.redaction import REDACTED, redact_text
 from paring.reports.terminal import say
 from paring.reports.wandb_run import agent_run_id
@@ -26,6 +25,7 @@ from paring.run.storage.commands import resume_command
 from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import Record, key_of
 from paring.run.storage.sharing import private_texts
+from paring.system.files import read_mapping, write_text
 
 
 def _share(launch: Launch | None) -> int:

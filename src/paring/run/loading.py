@@ -39,24 +39,24 @@ from paring.data.tables.text_rows import Rows, read_rows
 from paring.data.tables.texts import TextData
 from paring.data.tables.tokens import load_tokenizer
 from paring.errors import ParingError, ParingWarning, name_some
-from paring.files import write_bytes
 from paring.models import hugging_face
 from paring.models.builders import expected_input, is_segmenter
 from paring.models.image_processors import preprocessing_of, require_same_as
 from paring.models.language_models import load_language_model, window_length
-from paring.progress import Progress
 from paring.records.metrics import Metric
 from paring.reports.terminal import say
 from paring.run.storage.cache import cache_key, trim_cache
 from paring.run.training.trainer import main_device
+from paring.system.files import write_bytes
+from paring.system.progress import Progress
+from paring.system.user_code import call_target, instantiate
 from paring.tasks import METRICS, imitates
 from paring.tasks.causal_lm.generation import sampled_windows
 from paring.tasks.causal_lm.text_windows import TextWindows, read_texts, text_windows, windows_in
 from paring.tasks.choice import source_for
-from paring.tasks.classification.heads import keeps_head, own_classes, own_labels
 from paring.tasks.detection.annotations import has_boxes
 from paring.tasks.encoding import encoder_for
-from paring.user_code import call_target, instantiate
+from paring.tasks.heads import keeps_head, own_classes, own_labels
 
 
 def _real_image(settings: Mapping[str, Any]) -> Image.Image:

@@ -13,7 +13,7 @@ from paring.config.validation import methods_in
 from paring.errors import ParingError
 from paring.layers.scores import rule_for
 from paring.run.storage.code_identity import names_code
-from paring.user_code import call_target, import_callable
+from paring.system.user_code import call_target, import_callable
 
 
 def build_methods(config: Config, teacher: nn.Module | None = None) -> list[AnyMethod]:

@@ -20,7 +20,7 @@ from paring.reports.wandb_run import Tracker
 from paring.run.methods import build_methods
 from paring.run.storage.records import flatten
 from paring.run.training.optimization import Optimization
-from paring.user_code import instantiate
+from paring.system.user_code import instantiate
 
 
 class _ToTracker(Logger):

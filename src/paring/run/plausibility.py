@@ -8,14 +8,14 @@ from paring.data.batches import Data
 from paring.errors import ParingWarning
 from paring.graph.calls import call, evaluating
 from paring.graph.spool import Spool
-from paring.tasks.task import Task, evaluate
+from paring.scoring.scorer import Scorer, evaluate
 
 _SAMPLES = 1000
 AT_CHANCE = 0.15
-"""On the scale of `Task.skill`."""
+"""On the scale of `Scorer.skill`."""
 
 
-def check_given_weights(model: nn.Module, data: Data, task: Task) -> None:
+def check_given_weights(model: nn.Module, data: Data, task: Scorer) -> None:
     """Warn if they score at chance on validation data, or make a steady mistake."""
     with evaluating(model):
         pairs = Spool((call(model, x), target) for x, target in data.validation_sample(_SAMPLES))

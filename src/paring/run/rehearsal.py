@@ -26,10 +26,10 @@ from paring.run.methods import build_methods
 from paring.run.shipping.files import dense_file, exporting, write_plain
 from paring.run.storage.folder import RunFolder
 from paring.run.training.module import set_training_mode
-from paring.seeding import kept_generators
+from paring.scoring.scorer import batch_loss
+from paring.system.seeding import kept_generators
 from paring.tasks import part_of
 from paring.tasks.pipelines import require_same_as_pipeline
-from paring.tasks.task import batch_loss
 
 _MANY_STEPS = 200
 _MANY_MACS = 5e12  # over all the samples that the run passes forward; a minute or two on one core

@@ -27,7 +27,6 @@ from paring.config.schema import Config, choice_in
 from paring.config.validation import checkpoint_in, import_plugins, require_files
 from paring.data.batches import Shard
 from paring.errors import HopelessError, ParingError, ParingWarning
-from paring.files import read_mapping
 from paring.graph.calls import probe
 from paring.graph.inputs import Inputs
 from paring.graph.layouts import faster_layout
@@ -76,7 +75,8 @@ from paring.run.training.saver import Saver
 from paring.run.training.trainer import announce_device, determinism, fit
 from paring.run.trials import Deadline, GivingUp, Pacing, TrialOrder, ship_trial
 from paring.run.workload import Source, configured_model, from_config, input_record
-from paring.seeding import derive_seed, seed_everything
+from paring.system.files import read_mapping
+from paring.system.seeding import derive_seed, seed_everything
 from paring.targets.choice import TARGETS
 from paring.tasks import imitates
 

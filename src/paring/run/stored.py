@@ -20,7 +20,7 @@ from paring.models.weights import load_weights, read_weights
 from paring.records.summaries import MODEL_FOLDER
 from paring.run.storage.code_identity import code_keys
 from paring.run.workload import Builder, configured_model
-from paring.seeding import kept_generators
+from paring.system.seeding import kept_generators
 
 
 def with_cuts(model: nn.Module, cuts: list[Any]) -> nn.Module:

@@ -7,13 +7,13 @@ from typing import Any, TypedDict
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from paring.errors import HopelessError
-from paring.files import write_json
 from paring.layers.checkpoints import Checkpoint
 from paring.records.searches import LATE
 from paring.run.job import Job
 from paring.run.shipping.files import dense_file, exporting, write_files
 from paring.run.stored import compressed_model, unpacked
 from paring.run.training.monitor import Monitor
+from paring.system.files import write_json
 
 RESULT = "trial.json"
 STOP = "stop.json"

@@ -14,11 +14,11 @@ from paring.graph.calls import call, evaluating
 from paring.layers.checkpoints import InputRecord
 from paring.models.builders import build_model
 from paring.models.language_models import load_language_model
-from paring.progress import Progress
 from paring.run.loading import load_data
-from paring.seeding import seed_everything
+from paring.scoring.scorer import Scorer
+from paring.system.progress import Progress
+from paring.system.seeding import seed_everything
 from paring.tasks import part_of
-from paring.tasks.task import Task
 
 Builder = Callable[[bool], nn.Module]
 """Returns a new dense model each time. Given True it has its pretrained weights; given False, any weights will do."""
@@ -28,7 +28,7 @@ Builder = Callable[[bool], nn.Module]
 class Workload:
     data: Data
     build: Builder
-    task: Task | None = None
+    task: Scorer | None = None
     """The user's own task. By default the task follows from the config and the data."""
 
 

@@ -12,9 +12,9 @@ from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import Record
 from paring.run.stored import unpacked
 from paring.run.workload import Source
+from paring.scoring.pairs import paired_drop
+from paring.scoring.scorer import evaluate
 from paring.targets.target import Timing
-from paring.tasks.pairs import paired_drop
-from paring.tasks.task import evaluate
 
 
 class Evaluator:

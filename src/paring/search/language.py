@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from paring.errors import ParingError
-from paring.files import read_mapping
 from paring.records.searches import Trial, measured, passes
 from paring.run.trials import RESULT
 from paring.search.loop import Loop
 from paring.search.recipes import Recipe
+from paring.system.files import read_mapping
 from paring.targets.llamacpp.programs import HOW_TO_GET
 from paring.tasks.choice import build_task
 

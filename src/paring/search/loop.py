@@ -11,10 +11,9 @@ import torch
 
 from paring.config.schema import Config
 from paring.errors import ParingError
-from paring.files import read_mapping
+from paring.plugins.registry import GROUPS
 from paring.records.metrics import metric_in
 from paring.records.searches import Trial, best_of, lineage, measured, passes
-from paring.registry import GROUPS
 from paring.reports.answers import MAY_BE_LEARNED, gains
 from paring.reports.labels import short_label
 from paring.reports.terminal import say, warn
@@ -29,8 +28,9 @@ from paring.search.proposals import Proposer, recipe_in
 from paring.search.recipes import Recipe, Space
 from paring.search.survey import survey
 from paring.search.trial_log import TrialLog
+from paring.system.files import read_mapping
 from paring.tasks import imitates
-from paring.tasks.classification.heads import keeps_head
+from paring.tasks.heads import keeps_head
 
 _MOST_FAILURES = 4  # in a row
 _CTRL_C = 130

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from paring.config.defaults import defaults_of
-from paring.registry import GROUPS, METHODS
+from paring.plugins.registry import GROUPS, METHODS
 from paring.reports.labels import short_label
 from paring.run.storage.records import key_of
 

@@ -24,6 +24,7 @@ from paring.graph.channels.attention import opened_attention
 from paring.graph.channels.edits import Cuts, remove_channels
 from paring.graph.inputs import Inputs
 from paring.graph.layouts import faster_layout
+from paring.graph.trees import first_tensor
 from paring.graph.weights import WEIGHTED
 from paring.layers.adoption import adopt
 from paring.layers.compressed import compressed_layers
@@ -34,13 +35,12 @@ from paring.methods.blocks.callback import prune_blocks, residual_blocks
 from paring.methods.channels.planner import ChannelPlanner
 from paring.methods.kd.features import with_last_map
 from paring.methods.resize.callback import resize_input
+from paring.plugins.runtimes import RUNTIMES
 from paring.run.training.trainer import main_device
-from paring.runtimes import RUNTIMES
+from paring.scoring.scorer import Scorer, evaluate
 from paring.search.recipes import ENDS, SAMPLES, Space
-from paring.seeding import kept_generators
+from paring.system.seeding import kept_generators
 from paring.tasks import imitates
-from paring.tasks.task import Task, evaluate
-from paring.trees import first_tensor
 
 _JUDGED, _MAX_RATIO, _TOKENS = 128, 0.95, 16384
 _CPU_BATCH = 32  # a CPU is hardly faster for each sample with more, and minutes allow few steps
@@ -94,7 +94,7 @@ def _blocks(dense: nn.Module, batches: list[Inputs], cost: Callable[[Cuts], floa
     ]
 
 
-def _lost(task: Task, data: Data, dense: nn.Module, model: nn.Module) -> float:
+def _lost(task: Scorer, data: Data, dense: nn.Module, model: nn.Module) -> float:
     """Return the points that `model` loses on validation samples. On those that were learned, a cut does less harm."""
     inputs, targets = zip(*data.validation_sample(SAMPLES), strict=True)
     with evaluating(dense), evaluating(model):
@@ -156,7 +156,7 @@ def _training(config: Config, data: Data, dense: nn.Module, space: Space) -> dic
     }
 
 
-def survey(config: Config, data: Data, task: Task, dense: nn.Module, space: Space) -> dict[str, Any]:
+def survey(config: Config, data: Data, task: Scorer, dense: nn.Module, space: Space) -> dict[str, Any]:
     began = time.perf_counter()
     faster_layout(dense.to(main_device(config["trainer"])).eval(), data.example)
     batches = [inputs for inputs, _ in data.calibration(config["seed"], min(SAMPLES, config["calibration"]["samples"]))]

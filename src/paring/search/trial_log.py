@@ -6,11 +6,11 @@ from filecmp import cmp
 from pathlib import Path
 
 from paring.errors import ParingError
-from paring.files import replacing, write_json
-from paring.manifest import Manifest
 from paring.records.searches import FORMAT, NAME, Search, Trial, best_of, measured, passes, read_search
 from paring.run.storage.folder import REPORT_FILES, RunFolder
 from paring.run.storage.records import Record, differences
+from paring.system.files import replacing, write_json
+from paring.system.manifest import Manifest
 
 
 class TrialLog:

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from paring.graph.calls import call, evaluating, without_tf32
 from paring.graph.channels.trials import Ranking
 from paring.graph.inputs import Inputs
+from paring.graph.trees import map_tensors, tensors_in
 from paring.layers.compressed import compressed_layers
 from paring.layers.grids import in_float, quantizers_of
 from paring.layers.quantizers.groups import BlockQuantizer
 from paring.layers.quantizers.tensors import ActivationQuantizer
 from paring.targets.target import Runner
-from paring.trees import map_tensors, tensors_in
 
 _SUMS_IN_ANOTHER_ORDER = 1e-3
 _RUNTIMES_OWN_ROUNDING = 0.03  # weight-only kernels round their float input to 8 bits

@@ -14,11 +14,11 @@ from paring.errors import ParingError, ParingWarning, WrongFileError, name_some
 from paring.graph.axes import BATCH, SEQUENCE, Axes, runs
 from paring.graph.calls import probe, same_output
 from paring.graph.inputs import Inputs
+from paring.graph.trees import Call, first_tensor, map_tensors, tensors_in
 from paring.records.summaries import Figures
 from paring.targets.agreement import export_error
 from paring.targets.patterns import broken_patterns, stored_sparsity
 from paring.targets.target import ExportOptions, Runner
-from paring.trees import Call, first_tensor, map_tensors, tensors_in
 
 Content = TypeVar("Content")
 Sizes = dict[str, int]

@@ -16,9 +16,9 @@ from paring.errors import ParingError
 from paring.graph.axes import BATCH, Axes, DynamicAxes, add_axes, batch_axes, parameter_names
 from paring.graph.calls import copy_of, placed, probe
 from paring.graph.inputs import Inputs
+from paring.graph.trees import Call, map_tensors, tensors_in
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.grids import quantizers_of
-from paring.trees import Call, map_tensors, tensors_in
 
 _TRIED_SIZES = sorted(
     {*range(2, 18), *(base * 2**power + extra for base in (2, 3) for power in range(3, 12) for extra in (0, 1))}

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from paring.graph.axes import DynamicAxes
 from paring.graph.inputs import Inputs
-from paring.progress import OccasionalLines, Progress
+from paring.graph.trees import tensors_in
+from paring.plugins.runtimes import RUNTIMES, Runtime
 from paring.records.summaries import Figures, KernelRow
-from paring.runtimes import RUNTIMES, Runtime
-from paring.trees import tensors_in
+from paring.system.progress import OccasionalLines, Progress
 
 _FEWEST_ROUNDS, _CALLS = 4, 3
 

@@ -7,9 +7,9 @@ from typing import Any, TypeVar, cast
 from torch import nn
 
 from paring.errors import ParingError, not_among
+from paring.scoring.scorer import Scorer
+from paring.system.user_code import import_callable
 from paring.tasks import METRICS, part_of
-from paring.tasks.task import Task
-from paring.user_code import import_callable
 
 Data = TypeVar("Data")
 
@@ -20,14 +20,14 @@ def _module_of(kind: str) -> Any:
     return importlib.import_module(f"paring.tasks.{kind}.task")
 
 
-def build_task(settings: Mapping[str, Any], classes: Sequence[str], label_smoothing: float = 0.0) -> Task:
+def build_task(settings: Mapping[str, Any], classes: Sequence[str], label_smoothing: float = 0.0) -> Scorer:
     """Build a task from `settings`, whose `kind` is not auto."""
     module, metrics = _module_of(settings["kind"]), METRICS[settings["kind"]]
     if metrics:
         if (name := settings.get("metric") or metrics[0]) not in metrics:
             raise ParingError(not_among(f"task.metric={name} is not a metric for {settings['kind']}", name, metrics))
         settings = {**settings, "metric": name}
-    task: Task = module.build(settings, classes, label_smoothing)
+    task: Scorer = module.build(settings, classes, label_smoothing)
     return task
 
 

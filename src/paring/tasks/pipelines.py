@@ -10,7 +10,7 @@ from paring.data.tables.texts import TextData
 from paring.data.tables.tokens import Text
 from paring.errors import ParingError
 from paring.graph.calls import call, device_of, evaluating
-from paring.tasks.class_scores import logits_of
+from paring.scoring.logits import logits_of
 
 _PIPELINES = {"ForSequenceClassification": "text-classification", "ForTokenClassification": "token-classification"}
 _COMPARED = 8  # texts

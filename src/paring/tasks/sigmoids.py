@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from paring.data.batches import Data
 from paring.graph.calls import call, copy_of, evaluating
 from paring.graph.inputs import Inputs
-from paring.tasks.class_scores import logits_of
+from paring.scoring.logits import logits_of
 
 _NEAREST = 1e-7  # to 0 and to 1, that a probability is taken to be
 

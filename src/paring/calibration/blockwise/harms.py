@@ -22,8 +22,8 @@ from paring.formats.coded import Format
 from paring.graph.blocks import Stack, linear_layers
 from paring.graph.spool import Spool
 from paring.graph.weights import turned
-from paring.progress import Progress, counted
-from paring.seeding import generator_for
+from paring.system.progress import Progress, counted
+from paring.system.seeding import generator_for
 
 _ROWS = 64  # of a weight, on which each format is tried
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from paring.graph.blocks import Block
 from paring.graph.weights import turned
-from paring.seeding import generator_for
+from paring.system.seeding import generator_for
 
 Tunable = tuple[Tensor, Callable[[Tensor], Tensor]]
 """Values that start at zero and move by about the rate in a step, and the layer's weight for them."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from paring.graph.blocks import Stack
 from paring.graph.spool import Spool
-from paring.tasks.causal_lm.task import LanguageTask
+from paring.scoring.next_tokens import NextTokenScorer
 
 POSITIONS = 128
 
@@ -40,7 +40,7 @@ class FinalStates:
 
 def window_sums(windows: Tensor, *finals: FinalStates, first: int = 0) -> list[Tensor]:
     """Return the task's statistics [windows, 3] for each final, and then the second's comparison with the first."""
-    task, rows = LanguageTask(), []
+    task, rows = NextTokenScorer(), []
     with ExitStack() as placed:
         for stack in {id(final.stack): final.stack for final in finals}.values():
             placed.enter_context(stack.head_on_device())
@@ -55,7 +55,7 @@ def window_sums(windows: Tensor, *finals: FinalStates, first: int = 0) -> list[T
 
 
 def scores_in(statistics: Tensor, comparison: Tensor | None = None) -> dict[str, float]:
-    scores = LanguageTask().scores(statistics.sum(0))
+    scores = NextTokenScorer().scores(statistics.sum(0))
     if comparison is not None:
         same, divergence, count = comparison.sum(0).tolist()
         scores |= {"agreement": same / count, "divergence": max(divergence / count, 0.0)}

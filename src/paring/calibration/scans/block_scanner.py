@@ -16,7 +16,7 @@ from paring.graph.blocks import Stack
 from paring.graph.spool import Spool
 from paring.graph.weights import turned
 from paring.layers.compressed import Deployed
-from paring.tasks.causal_lm.task import LanguageTask
+from paring.scoring.next_tokens import NextTokenScorer
 
 _WORST = {"perplexity": math.exp(100), "loss": 100.0, "divergence": 100.0}
 
@@ -30,7 +30,7 @@ class BlockScanner(Scanner):
         names: Collection[str],
         scratch: Path | None = None,
     ) -> None:
-        began, self.task, self.weights_hash = time.perf_counter(), LanguageTask(), weights_hash(stack.model)
+        began, self.task, self.weights_hash = time.perf_counter(), NextTokenScorer(), weights_hash(stack.model)
         self.stack, self.windows, self.scratch = stack, windows, scratch
         self.places = {name: index for index in range(len(stack)) for name in stack.layers(index) if name in names}
         self.names, self.ranked = list(self.places), []

@@ -21,6 +21,7 @@ from paring.graph.calls import call, copy_of, device_of, widened
 from paring.graph.cursor import Cursor, Mapper, steppable_graph
 from paring.graph.layouts import faster_layout
 from paring.graph.spool import Spool
+from paring.graph.trees import map_tensors, tensors_in
 from paring.graph.weights import turned
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer, Deployed
@@ -31,9 +32,8 @@ from paring.layers.recipe import recipe_of
 from paring.layers.scores import positive
 from paring.records.metrics import ACCURACY
 from paring.records.scans import Point, Table
-from paring.tasks.classification.accuracy import ClassificationTask
-from paring.tasks.task import Task, evaluate
-from paring.trees import map_tensors, tensors_in
+from paring.scoring.classes import ClassScorer
+from paring.scoring.scorer import Scorer, evaluate
 
 Batches = Sequence[tuple[Any, Tensor]]
 _WORST_LOSS = 100.0  # stands for one that is not finite, which JSON cannot hold
@@ -75,14 +75,14 @@ class Scanner:
         exclude: Collection[str] = (),
         memory_mb: float = 2048,
         scores: Mapping[str, Tensor] | None = None,
-        task: Task | None = None,
+        task: Scorer | None = None,
     ) -> None:
         if not batches:
             raise ParingError("a sensitivity scan needs validation data")
         began, model = time.perf_counter(), uncompiled(model)
         if "quant" in recipe_of(model):
             raise ParingError("scan the model before quantizing it")
-        self.weights_hash, self.task = weights_hash(model), task or ClassificationTask()
+        self.weights_hash, self.task = weights_hash(model), task or ClassScorer()
         first = batches[0][0]
         source, example = widened(copy_of(model)), first[:2] if isinstance(first, Tensor) else first
         self.names = list(prunable_layers(source, exclude=exclude, example_input=example))

@@ -19,7 +19,7 @@ from paring.data.images.folders import KnownClasses, file_states, list_folder
 from paring.data.images.preprocessing import Pixels, Preprocessing
 from paring.data.repeats import mark_of
 from paring.errors import ParingError, name_some
-from paring.files import replacing
+from paring.system.files import replacing
 
 Result = TypeVar("Result")
 Progress = Callable[[str, int, int], None]

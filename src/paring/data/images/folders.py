@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from paring.data.images.decoding import SUFFIXES
 from paring.errors import ParingError, name_some
-from paring.files import read_text
+from paring.system.files import read_text
 
 _SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val",
            "test": "test", "testing": "test"}  # fmt: skip

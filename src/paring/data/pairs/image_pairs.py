@@ -23,8 +23,8 @@ from paring.data.pairs.mask_layouts import Pairs
 from paring.data.pairs.masks import MaskCode
 from paring.data.repeats import mark_of
 from paring.errors import ParingError
-from paring.progress import Progress
-from paring.seeding import generator_for
+from paring.system.progress import Progress
+from paring.system.seeding import generator_for
 
 
 @dataclass(frozen=True)

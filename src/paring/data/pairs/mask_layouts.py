@@ -7,7 +7,7 @@ from pathlib import Path
 from paring.data.images.folders import images_in, split_named_within
 from paring.data.pairs.masks import MaskCode
 from paring.errors import ParingError, name_some
-from paring.files import read_text
+from paring.system.files import read_text
 
 _CITYSCAPES = {7: "road", 8: "sidewalk", 11: "building", 12: "wall", 13: "fence", 17: "pole", 19: "traffic light",
                20: "traffic sign", 21: "vegetation", 22: "terrain", 23: "sky", 24: "person", 25: "rider", 26: "car",

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from paring.errors import ParingError, name_some
-from paring.files import read_text
-from paring.values import unquoted
+from paring.plugins.values import unquoted
+from paring.system.files import read_text
 
 _JSON_LINES = (".jsonl", ".jsonlines", ".ndjson", ".json")
 SUFFIXES = (".csv", ".tsv", ".tab", *_JSON_LINES, ".parquet")

@@ -8,8 +8,8 @@ from pathlib import Path
 from paring.data.images.folders import split_named_within
 from paring.data.tables.reading import SUFFIXES, Table, column_key, read_table
 from paring.errors import ParingError, name_some
-from paring.trees import LABEL_KEYS
-from paring.values import unquoted
+from paring.graph.trees import LABEL_KEYS
+from paring.plugins.values import unquoted
 
 _NO_TEXT = re.compile(r"|id|idx|index|unnamed: \d+|__index_level_\d+__")
 _SHARD = re.compile(r"-\d+-of-\d+.*")

@@ -15,7 +15,7 @@ from paring.data.splits import complete_splits
 from paring.data.tables.text_rows import Rows
 from paring.data.tables.tokens import Encoder
 from paring.errors import ParingError
-from paring.seeding import generator_for
+from paring.system.seeding import generator_for
 
 _SORTED_TOGETHER = 16  # batches
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from paring.errors import ParingError
-from paring.files import read_mapping, write_bytes
-from paring.manifest import Manifest
+from paring.system.files import read_mapping, write_bytes
+from paring.system.manifest import Manifest
 
 Text = tuple[str, ...]
 """One text, or a pair."""

@@ -22,9 +22,9 @@ from paring.graph.channels.read_weights import reads_as_calls
 from paring.graph.channels.sizes import sizes_in
 from paring.graph.channels.ties import Side, Ties, varying
 from paring.graph.inputs import Inputs
+from paring.graph.trees import Call, tensors_in
 from paring.graph.weights import WEIGHTED, channel_axis, groups_of
-from paring.seeding import kept_generators
-from paring.trees import Call, tensors_in
+from paring.system.seeding import kept_generators
 
 _WHOLE = (*WEIGHTED, _NormBase, nn.GroupNorm, nn.PReLU, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase, nn.Embedding)
 """The modules that are not looked into."""

@@ -19,7 +19,7 @@ from paring.graph.channels.flow import follow_channels
 from paring.graph.channels.ties import Side, Ties, squeezed, varying
 from paring.graph.inputs import Inputs
 from paring.graph.weights import WEIGHTED
-from paring.progress import Progress
+from paring.system.progress import Progress
 
 Removed = Mapping[str, Tensor]
 """{group's root: the group's channels to remove}"""

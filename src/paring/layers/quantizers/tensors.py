@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from paring.errors import ParingError
 from paring.formats.integers import MIN_SCALE, fake_quantize, levels
 from paring.formats.numbers import FP8_MAX
+from paring.graph.recomputation import repeatable
 from paring.layers.quantizers.gates import FUNCTIONS, along_channels, gated
-from paring.recomputation import repeatable
 
 RULES = ("abs_max", "moving_average_abs_max", "learned", "fixed")
 _FP8_HEADROOM = 4  # FP8 is as precise at a quarter of its range, so a louder input need not be clipped

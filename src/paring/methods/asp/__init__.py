@@ -1,8 +1,8 @@
 """`prune=asp`: N:M masks that stay fixed."""
 
 from paring.callbacks.options import Patterned, Scored
-from paring.options import option
-from paring.registry import Method, register
+from paring.plugins.options import option
+from paring.plugins.registry import Method, register
 
 
 class AspOptions(Patterned, Scored):

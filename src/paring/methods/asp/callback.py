@@ -1,8 +1,8 @@
 """Automatic N:M sparsity."""
 
 from paring.callbacks.masks import PatternedPruning
+from paring.graph.trees import first_tensor
 from paring.methods.asp import AspOptions
-from paring.trees import first_tensor
 
 # The quick refit takes this many input values, or this many samples if they are large.
 _REFIT_VALUES, _REFIT_SAMPLES = 1 << 22, 128

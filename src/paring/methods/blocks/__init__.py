@@ -1,9 +1,9 @@
 """`shrink=blocks`: removing whole residual blocks."""
 
 from paring.callbacks.options import Selecting
-from paring.options import option
-from paring.registry import Method, register
-from paring.values import Count, Share
+from paring.plugins.options import option
+from paring.plugins.registry import Method, register
+from paring.plugins.values import Count, Share
 
 
 class BlockOptions(Selecting):

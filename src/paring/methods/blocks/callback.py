@@ -17,13 +17,13 @@ from paring.graph.calls import call, copy_of, evaluating, probe
 from paring.graph.channels.edits import Cuts, remove_channels, undone
 from paring.graph.inputs import Inputs
 from paring.graph.loaders import stored_inputs
+from paring.graph.trees import first_tensor
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.folds import reestimate_bn
 from paring.layers.macs import layer_macs
 from paring.layers.recipe import recipe_of
 from paring.methods.blocks import BlockOptions
-from paring.progress import Progress
-from paring.trees import first_tensor
+from paring.system.progress import Progress
 
 _JUDGED = 128  # samples on which a removal's damage is measured
 _ALIKE = 0.2  # the least correlation between a residual block's input and its output

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from paring.options import Options, option
-from paring.registry import Method, register
+from paring.plugins.options import Options, option
+from paring.plugins.registry import Method, register
 
 
 class BnOptions(Options):

@@ -7,10 +7,10 @@ from pydantic import Field
 
 from paring.callbacks.options import Scanning, grid_keywords
 from paring.errors import ParingError
-from paring.options import option
-from paring.registry import Method, register
-from paring.runtimes import RuntimeName
-from paring.values import Count, Share
+from paring.plugins.options import option
+from paring.plugins.registry import Method, register
+from paring.plugins.runtimes import RuntimeName
+from paring.plugins.values import Count, Share
 
 
 class ChannelOptions(Scanning):

@@ -23,8 +23,8 @@ from paring.graph.calls import copy_of
 from paring.graph.channels.edits import is_depthwise, remove_channels
 from paring.methods.channels.allocation import Counts, Left
 from paring.methods.channels.ranking import RankedGroups
-from paring.progress import counted
-from paring.seeding import kept_generators
+from paring.system.progress import counted
+from paring.system.seeding import kept_generators
 from paring.targets.onnx.engines import ENGINES
 from paring.targets.onnx.kernel_times import Kernel, Timings, kernel_times, kernels_of
 from paring.targets.onnx.onnx_file import export_onnx

@@ -23,7 +23,7 @@ from paring.layers.recipe import note_fallback, note_skipped, recipe_of
 from paring.layers.selection import matching, nothing_to_do
 from paring.methods.channels.allocation import Counts, Left, allocate
 from paring.methods.channels.scores import SCORES, Loss, classification_loss, taylor_scores, weight_scores
-from paring.progress import OccasionalLines, Progress, counted
+from paring.system.progress import OccasionalLines, Progress, counted
 
 
 def cuttable_groups(

@@ -11,11 +11,11 @@ from paring.graph.calls import device_of, in_mode
 from paring.graph.channels.attention import opened_attention
 from paring.graph.channels.groups import ChannelGroup
 from paring.graph.inputs import Inputs
+from paring.graph.trees import map_tensors
 from paring.graph.weights import channel_axis, turned
 from paring.layers.recipe import note_fallback
-from paring.tasks.classification.accuracy import ClassificationTask
-from paring.tasks.task import Task, batch_loss
-from paring.trees import map_tensors
+from paring.scoring.classes import ClassScorer
+from paring.scoring.scorer import Scorer, batch_loss
 
 SCORES = ("l1", "bn_scale", "taylor", "obs")
 Loss = Callable[[nn.Module, Any], Tensor]
@@ -81,10 +81,10 @@ def taylor_scores(
     return scores
 
 
-def summed_loss(task: Task, model: nn.Module, batch: tuple[Inputs, Tensor]) -> Tensor:
+def summed_loss(task: Scorer, model: nn.Module, batch: tuple[Inputs, Tensor]) -> Tensor:
     """Over the samples, so that the gradient for each does not depend on the size of its batch."""
     return batch_loss(task, model, batch[0], map_tensors(lambda _, y: y.to(device_of(model)), batch[1])) * len(batch[1])
 
 
 def classification_loss(model: nn.Module, batch: tuple[Inputs, Tensor]) -> Tensor:
-    return summed_loss(ClassificationTask(), model, batch)
+    return summed_loss(ClassScorer(), model, batch)

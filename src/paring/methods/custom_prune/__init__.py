@@ -3,8 +3,8 @@
 from typing import Any
 
 from paring.callbacks.options import Windowed
-from paring.options import option
-from paring.registry import Method, register
+from paring.plugins.options import option
+from paring.plugins.registry import Method, register
 
 
 class CustomPruneOptions(Windowed):

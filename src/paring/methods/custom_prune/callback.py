@@ -11,7 +11,7 @@ from paring.layers.adoption import adopt
 from paring.layers.masks import open_masks, set_mask
 from paring.layers.scores import asked_of
 from paring.methods.custom_prune import CustomPruneOptions
-from paring.user_code import Rule
+from paring.system.user_code import Rule
 
 
 class CustomPruning(ScheduledPruning[CustomPruneOptions]):

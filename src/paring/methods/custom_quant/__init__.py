@@ -3,8 +3,8 @@
 from typing import Any
 
 from paring.callbacks.options import GRID_REHEARSAL, Grids, grid_keywords
-from paring.options import option
-from paring.registry import Method, register
+from paring.plugins.options import option
+from paring.plugins.registry import Method, register
 
 
 class CustomQuantOptions(Grids):

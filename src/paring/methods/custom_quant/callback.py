@@ -12,7 +12,7 @@ from paring.layers.adoption import adopt
 from paring.layers.recipe import note_skipped
 from paring.layers.scores import asked_of
 from paring.methods.custom_quant import CustomQuantOptions
-from paring.user_code import Rule
+from paring.system.user_code import Rule
 
 
 class CustomQuantization(LateQuantization[CustomQuantOptions]):

@@ -1,8 +1,8 @@
 """`ema=ema`: a moving average of the weights."""
 
-from paring.options import Options, option
-from paring.registry import Method, register
-from paring.values import Sparsity, Unit
+from paring.plugins.options import Options, option
+from paring.plugins.registry import Method, register
+from paring.plugins.values import Sparsity, Unit
 
 
 class EmaOptions(Options):

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from paring.options import Options, option
-from paring.registry import Method, register
-from paring.values import Name, Whole, mapping_or_file
+from paring.plugins.options import Options, option
+from paring.plugins.registry import Method, register
+from paring.plugins.values import Name, Whole, mapping_or_file
 
 
 class FoldOptions(Options):

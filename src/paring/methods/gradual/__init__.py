@@ -2,9 +2,9 @@
 
 from paring.callbacks.options import ByRank
 from paring.errors import ParingError
-from paring.options import option
-from paring.registry import Method, register
-from paring.values import Sparsity
+from paring.plugins.options import option
+from paring.plugins.registry import Method, register
+from paring.plugins.values import Sparsity
 
 
 class GradualOptions(ByRank):

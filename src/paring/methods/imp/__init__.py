@@ -4,9 +4,9 @@ from typing import Literal
 
 from paring.callbacks.options import Restarting
 from paring.errors import ParingError
-from paring.options import option
-from paring.registry import Method, register
-from paring.values import Count, Positive
+from paring.plugins.options import option
+from paring.plugins.registry import Method, register
+from paring.plugins.values import Count, Positive
 
 
 class ImpOptions(Restarting):

@@ -3,9 +3,9 @@
 from typing import Any
 
 from paring.callbacks.options import Restarting, ScoreName
-from paring.options import option
-from paring.registry import Method, register
-from paring.values import Count
+from paring.plugins.options import option
+from paring.plugins.registry import Method, register
+from paring.plugins.values import Count
 
 
 class InitOptions(Restarting):

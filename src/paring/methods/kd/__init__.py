@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator
 
-from paring.options import Options, option
-from paring.registry import Method, register
-from paring.values import NotNegative, Positive, Unit, absolute
+from paring.plugins.options import Options, option
+from paring.plugins.registry import Method, register
+from paring.plugins.values import NotNegative, Positive, Unit, absolute
 
 Teacher = Annotated[str, AfterValidator(lambda value: value if value in ("dense", "ema") else absolute(value))]
 

@@ -13,6 +13,7 @@ from paring.callbacks.order import Stage
 from paring.errors import ParingError, ParingWarning
 from paring.graph.calls import call, copy_of, device_of, evaluating
 from paring.graph.inputs import Inputs
+from paring.graph.trees import first_tensor, tensors_in
 from paring.layers.adoption import adopt
 from paring.layers.checkpoints import load_strictly
 from paring.layers.macs import layer_macs
@@ -21,9 +22,8 @@ from paring.layers.sync import sync_weights_to, warmed_up
 from paring.methods.kd import KdOptions
 from paring.methods.kd.features import LastMap, feature_loss, matching_channels, with_last_map
 from paring.methods.kd.teachers import IntegerTeacher
-from paring.seeding import kept_generators, seed_everything
-from paring.tasks.class_scores import as_logits, as_rows, logits_of, usual_class_axis
-from paring.trees import first_tensor, tensors_in
+from paring.scoring.logits import as_logits, as_rows, logits_of, usual_class_axis
+from paring.system.seeding import kept_generators, seed_everything
 
 _WORTH_QUANTIZING = 1.5e12  # MACs of the teacher in the whole training, which take half a minute on one core
 

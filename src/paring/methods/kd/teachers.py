@@ -18,9 +18,9 @@ from paring.layers.folds import fold_bn
 from paring.layers.grids import quantize
 from paring.layers.recipe import recipe_of
 from paring.methods.kd.features import with_last_map
+from paring.scoring.logits import logits_of
 from paring.targets.onnx.onnx_file import export_onnx
 from paring.targets.onnx.runtime import Session
-from paring.tasks.class_scores import logits_of
 
 TeacherOutput = tuple[Tensor, Tensor | None]
 """A teacher's logits, and its last feature map if that is wanted."""

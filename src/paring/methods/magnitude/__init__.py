@@ -1,9 +1,9 @@
 """`prune=magnitude`: by ratio or threshold."""
 
 from paring.callbacks.options import ByRank
-from paring.options import option
-from paring.registry import Method, register
-from paring.values import Count, Positive
+from paring.plugins.options import option
+from paring.plugins.registry import Method, register
+from paring.plugins.values import Count, Positive
 
 
 class MagnitudeOptions(ByRank):

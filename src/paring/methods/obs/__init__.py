@@ -6,9 +6,9 @@ from pydantic import Field
 
 from paring.callbacks.options import Patterned
 from paring.errors import ParingError
-from paring.options import option
-from paring.registry import Method, register
-from paring.values import Count, NotNegative, Positive, Scope, Sparsity, Whole
+from paring.plugins.options import option
+from paring.plugins.registry import Method, register
+from paring.plugins.values import Count, NotNegative, Positive, Scope, Sparsity, Whole
 
 
 class ObsOptions(Patterned):

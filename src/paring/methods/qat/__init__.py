@@ -3,9 +3,9 @@
 from typing import Literal
 
 from paring.callbacks.options import GRID_REHEARSAL, Grids, grid_keywords
-from paring.options import option
-from paring.registry import Method, register
-from paring.values import Unit
+from paring.plugins.options import option
+from paring.plugins.registry import Method, register
+from paring.plugins.values import Unit
 
 
 class QatOptions(Grids):

@@ -1,8 +1,8 @@
 """`resize=input`: fewer pixels, behind the same input."""
 
-from paring.options import Options, option
-from paring.registry import Method, register
-from paring.values import Share
+from paring.plugins.options import Options, option
+from paring.plugins.registry import Method, register
+from paring.plugins.values import Share
 
 
 class ResizeOptions(Options):

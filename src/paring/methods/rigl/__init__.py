@@ -3,9 +3,9 @@
 from typing import Any, Literal
 
 from paring.callbacks.options import SCOPE, Restarting, Sharing
-from paring.options import option
-from paring.registry import Method, register
-from paring.values import Count, Unit
+from paring.plugins.options import option
+from paring.plugins.registry import Method, register
+from paring.plugins.values import Count, Unit
 
 
 class RiglOptions(Restarting):

@@ -6,9 +6,9 @@ from pydantic import Field
 
 from paring.callbacks.options import Scanning, Scored, scan_size
 from paring.errors import ParingError
-from paring.options import option
-from paring.registry import Method, register
-from paring.values import Sparsity, Unit
+from paring.plugins.options import option
+from paring.plugins.registry import Method, register
+from paring.plugins.values import Sparsity, Unit
 
 
 class SensitiveOptions(Scanning, Scored):

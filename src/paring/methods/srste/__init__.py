@@ -1,9 +1,9 @@
 """`prune=srste`: N:M masks that move."""
 
 from paring.callbacks.options import Patterned, Scored
-from paring.options import option
-from paring.registry import Method, register
-from paring.values import NotNegative
+from paring.plugins.options import option
+from paring.plugins.registry import Method, register
+from paring.plugins.values import NotNegative
 
 
 class SrsteOptions(Patterned, Scored):

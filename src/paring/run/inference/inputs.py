@@ -20,7 +20,7 @@ from paring.data.tables.reading import SUFFIXES, read_table
 from paring.data.tables.text_rows import labelled_rows
 from paring.data.tables.tokens import Encoder, Text
 from paring.errors import ParingError, name_some
-from paring.files import read_lines
+from paring.system.files import read_lines
 
 _BATCH = 16
 _UNREAD = (".xlsx", ".xls", ".ods", ".gz", ".zip")

@@ -13,13 +13,13 @@ from paring.data.images.folders import plain_name
 from paring.data.images.preprocessing import Preprocessing
 from paring.data.tables.tokens import Encoder
 from paring.errors import ParingError, name_some
-from paring.files import read_mapping
 from paring.run.inference.inputs import array_inputs, text_inputs
 from paring.run.storage.folder import RunFolder
+from paring.scoring.scorer import Scorer, evaluate
+from paring.system.files import read_mapping
 from paring.targets.choice import TARGETS, metadata_in
 from paring.tasks import part_of
 from paring.tasks.choice import build_task
-from paring.tasks.task import Task, evaluate
 
 _BATCH, _WORKERS = 16, 2
 
@@ -38,7 +38,7 @@ def file_of(path: Path) -> Path:
     raise ParingError(f"{path} holds no model.onnx; give a finished run's folder, or an exported file")
 
 
-def _task_in(settings: Mapping[str, Any], classes: Sequence[str]) -> Task:
+def _task_in(settings: Mapping[str, Any], classes: Sequence[str]) -> Scorer:
     """A file never supplies code, so a user's own task gives plain outputs."""
     if settings["kind"] != "custom":
         return build_task(settings, classes)

@@ -16,17 +16,17 @@ from paring.errors import NothingToDoError, ParingError
 from paring.formats.coded import Coded
 from paring.graph.blocks import Block, Stack
 from paring.graph.calls import copy_of
+from paring.graph.trees import first_tensor
 from paring.layers.adoption import adopt
 from paring.layers.compressed import CompressedLayer, compressed_layers
 from paring.layers.coverage import OUTSIDE
 from paring.layers.masks import keep_zeros
 from paring.layers.plain import plain_state
 from paring.layers.recipe import note_skipped, recipe_of
-from paring.registry import GROUPS
+from paring.plugins.registry import GROUPS
 from paring.run.methods import build_methods
-from paring.seeding import kept_generators, seed_everything
+from paring.system.seeding import kept_generators, seed_everything
 from paring.targets.transformers.target import WITH_ZERO_POINTS, format_for
-from paring.trees import first_tensor
 
 
 def _coded(name: str, layer: CompressedLayer, settings: dict[str, Any], dtype: torch.dtype) -> Coded:

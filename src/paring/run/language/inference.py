@@ -8,12 +8,12 @@ import torch
 from paring.calibration.blockwise.window_scores import FinalStates, first_states, scores_in, through, window_sums
 from paring.data.tables.tokens import load_tokenizer
 from paring.errors import ParingError
-from paring.files import read_mapping
 from paring.graph.blocks import Stack
 from paring.models.hugging_face import positions_in
 from paring.models.language_models import as_language_model, folder_settings, load_language_model, window_length
 from paring.run.language.in_llama_cpp import sums_in
 from paring.run.storage.folder import RunFolder
+from paring.system.files import read_mapping
 from paring.targets.llamacpp.gguf_file import read_model
 from paring.targets.llamacpp.programs import LlamaCpp
 from paring.tasks.causal_lm.generation import GREEDY

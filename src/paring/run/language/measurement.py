@@ -8,14 +8,13 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from paring.allocator import return_freed_memory
 from paring.calibration.blockwise.window_scores import FinalStates, first_states, scores_in, through, window_sums
 from paring.errors import ParingError, name_some
 from paring.graph.blocks import Stack, macs_of
 from paring.layers.accounts import zero_share
 from paring.layers.coverage import weights_of
 from paring.models.hugging_face import positions_in
-from paring.progress import counted
+from paring.plugins.runtimes import RUNTIMES
 from paring.records.summaries import MODEL_FOLDER, Figures, MetricName, Summary
 from paring.run.job import Job
 from paring.run.language.in_llama_cpp import InLlamaCpp
@@ -23,19 +22,20 @@ from paring.run.language.inference import shipped_model
 from paring.run.language.shipment import Shipment
 from paring.run.shipping.measurement import run_fields
 from paring.run.shipping.objections import objections_to
-from paring.runtimes import RUNTIMES
+from paring.scoring.next_tokens import DIVERGENCE, NextTokenScorer
+from paring.scoring.pairs import as_reported, drop_between
+from paring.system.allocator import return_freed_memory
+from paring.system.progress import counted
 from paring.targets.language import LanguageTarget
 from paring.targets.llamacpp.target import LlamaCppTarget
 from paring.targets.transformers.model_folder import weight_bytes
 from paring.tasks.causal_lm.generation import greedy_answers
-from paring.tasks.causal_lm.task import DIVERGENCE, LanguageTask
-from paring.tasks.pairs import as_reported, drop_between
 
 
 def figures_in(sums: list[Tensor], metric: str) -> tuple[Figures, Figures]:
     """Return the dense model's figures and the file's, from `window_sums` of both."""
     before, after = scores_in(sums[0]), scores_in(sums[1], sums[2])
-    drop = drop_between(LanguageTask(), [list(side) for side in sums[:2]], len(sums[0]))
+    drop = drop_between(NextTokenScorer(), [list(side) for side in sums[:2]], len(sums[0]))
     if metric == DIVERGENCE.name:
         each = sums[2][:, 1] / sums[2][:, 2]
         mean, error = after["divergence"], float(each.std(correction=min(len(each) - 1, 1))) / len(each) ** 0.5
@@ -59,7 +59,7 @@ class Measurement:
     answers: dict[str, str]
 
 
-class Scorer:
+class WindowScorer:
     """Scores some `windows`. It is made before any work, so that a model which the target cannot run is refused."""
 
     def __init__(self, job: Job, target: LanguageTarget, windows: Tensor) -> None:
@@ -101,7 +101,11 @@ class Scorer:
 
 
 def summary_of(
-    scorer: Scorer, found: Measurement, shipment: Shipment, answers: dict[str, str], trained: FinalStates | None = None
+    scorer: WindowScorer,
+    found: Measurement,
+    shipment: Shipment,
+    answers: dict[str, str],
+    trained: FinalStates | None = None,
 ) -> Summary:
     """`found` is of the test windows and then the validation ones, and `answers` are the dense model's.
 

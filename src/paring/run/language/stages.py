@@ -11,7 +11,6 @@ import torch
 from paring.calibration.scans.block_scanner import BlockScanner
 from paring.calibration.scans.tables import weights_hash
 from paring.errors import HopelessError
-from paring.files import read_mapping, write_json
 from paring.graph.blocks import Stack
 from paring.graph.calls import without_tf32
 from paring.layers.checkpoints import Checkpoint
@@ -22,7 +21,7 @@ from paring.records.summaries import History, Summary
 from paring.reports.terminal import say
 from paring.run.contexts import context_for
 from paring.run.job import Job
-from paring.run.language.measurement import Scorer, figures_in, summary_of
+from paring.run.language.measurement import WindowScorer, figures_in, summary_of
 from paring.run.language.plans import chosen, work_for
 from paring.run.language.shipment import from_blocks, from_slots
 from paring.run.language.walk import walk
@@ -30,6 +29,7 @@ from paring.run.start import starting_point
 from paring.run.storage.folder import RunFolder
 from paring.run.stored import compressed_model, unpacked
 from paring.run.trials import RESULT, TrialOrder
+from paring.system.files import read_mapping, write_json
 from paring.targets.language import LanguageTarget
 from paring.targets.llamacpp.architectures import architecture_of, fold_query_scale
 from paring.targets.llamacpp.gguf_file import import_gguf
@@ -83,7 +83,7 @@ def in_one_shot(job: Job, trial: TrialOrder | None = None) -> Summary | None:
     answers = greedy_answers(model, data.tokenizer, positions_in(model.config)) if trial is None else {}
     with without_tf32():
         target = _target_for(job, model)
-        scorer = Scorer(
+        scorer = WindowScorer(
             job, target, torch.cat([data.windows[s] for s in (("test", "val") if trial is None else ("val",))])
         )
         begun = next((f for f in (folder, RunFolder(Path(config["resume"] or folder.path))) if f.blocks.is_dir()), None)
@@ -122,7 +122,7 @@ def after_training(job: Job, checkpoint: Checkpoint) -> tuple[Summary, History]:
         stack = (target := _target_for(job, dense)).stack
         stack.dtype, stack.dense_bytes = dtype, stack.dense_bytes * dtype.itemsize // 4
         scorer, shipment = (
-            Scorer(job, target, torch.cat([data.windows["test"], data.windows["val"]])),
+            WindowScorer(job, target, torch.cat([data.windows["test"], data.windows["val"]])),
             from_slots(model, target),
         )
         finals = scorer.final(stack, "Scoring the dense model"), scorer.final(Stack(model, job.device), "Scoring")

@@ -17,13 +17,13 @@ from paring.calibration.blockwise.layer_fits import LayerStats
 from paring.calibration.blockwise.window_scores import first_states, through
 from paring.calibration.patches import add_hessian
 from paring.errors import ParingError, name_some
-from paring.files import write_bytes
 from paring.formats.coded import Coded
 from paring.formats.groups import IntegerFormat
 from paring.graph.blocks import Reached, Stack
 from paring.graph.spool import Spool
 from paring.graph.weights import turned
-from paring.progress import Progress, counted
+from paring.system.files import write_bytes
+from paring.system.progress import Progress, counted
 
 OUTSIDE = "outside"
 """The name of the outcome for the layers outside the blocks."""

@@ -13,9 +13,9 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-from paring.allocator import keep_freed_memory
 from paring.errors import ParingError, ParingWarning
 from paring.reports.terminal import fail, warn
+from paring.system.allocator import keep_freed_memory
 
 _QUIET = {"WANDB_ERROR_REPORTING": "false", "ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from paring.files import write_bytes, write_json, write_text
+from paring.plugins.runtimes import RUNTIMES
 from paring.records.searches import Trial
 from paring.records.summaries import History, Summary
 from paring.reports.answers import Frontier, comparable, frontiers_of, search_frontier, sweep_frontier, trial_rows
@@ -21,7 +21,7 @@ from paring.reports.wandb_run import Tracker
 from paring.run.storage.folder import TOKENIZER_FILES, RunFolder
 from paring.run.storage.provenance import environment
 from paring.run.storage.records import Record
-from paring.runtimes import RUNTIMES
+from paring.system.files import write_bytes, write_json, write_text
 
 
 @contextmanager

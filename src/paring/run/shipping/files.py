@@ -15,19 +15,19 @@ from paring.graph.axes import of_size
 from paring.graph.calls import probe
 from paring.graph.inputs import Inputs
 from paring.graph.spool import Spool
+from paring.graph.trees import tensors_in
 from paring.layers.adoption import adopt
 from paring.layers.checkpoints import PackedModel
-from paring.manifest import Manifest
 from paring.records.summaries import Figures
 from paring.run.baseline import model_identity
 from paring.run.job import Job
 from paring.run.storage.cache import cache_key
 from paring.run.stored import unpacked
-from paring.seeding import kept_generators
+from paring.system.manifest import Manifest
+from paring.system.seeding import kept_generators
 from paring.targets.choice import target_named
 from paring.targets.onnx.packing import packed_path, packing_overhead
 from paring.targets.target import ExportOptions, Written
-from paring.trees import tensors_in
 
 _WIDTHS = 7  # that a size budget chooses among
 _CHECKED = 128  # validation samples

@@ -9,12 +9,12 @@ from typing import Any
 
 from paring.data.images import pixels
 from paring.errors import ParingError, ParingWarning
-from paring.files import write_text
+from paring.plugins.runtimes import FOLDER_RUNTIME, RUNTIMES
 from paring.records.summaries import MODEL_FOLDER, ShippedFile, Summary
 from paring.reports.verdict import HEADINGS, cuda_call, summary_rows
 from paring.run.shipping import standalone
 from paring.run.storage.folder import RunFolder
-from paring.runtimes import FOLDER_RUNTIME, RUNTIMES
+from paring.system.files import write_text
 from paring.targets import standalone as loaders
 from paring.tasks import part_of
 

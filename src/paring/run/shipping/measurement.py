@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from paring.config.schema import Config
 from paring.data.batches import Data
 from paring.errors import NoPlainWeightsError, ParingWarning, name_some
-from paring.files import write_bytes, write_text
 from paring.graph.axes import of_size
 from paring.graph.calls import call, without_tf32
 from paring.graph.inputs import Inputs
 from paring.graph.layouts import faster_layout
 from paring.graph.spool import Spool
+from paring.graph.trees import map_tensors, tensors_in
 from paring.layers.accounts import clipped_shares, compressed_share, describe_layers, skipped_layers, zero_share
 from paring.layers.checkpoints import Checkpoint
 from paring.layers.macs import layer_macs
@@ -37,11 +37,11 @@ from paring.run.storage.provenance import environment
 from paring.run.storage.records import FORMAT
 from paring.run.stored import compressed_model, unpacked
 from paring.run.training.trainer import device_name, world_size
+from paring.scoring.pairs import as_reported, class_scores, paired_drop, points_lost, scores_by_block
+from paring.scoring.scorer import evaluate
+from paring.system.files import write_bytes, write_text
 from paring.targets.target import Runner, Timing
 from paring.tasks import imitates, part_of
-from paring.tasks.pairs import as_reported, class_scores, paired_drop, points_lost, scores_by_block
-from paring.tasks.task import evaluate
-from paring.trees import map_tensors, tensors_in
 
 _MOST_CLIPPED = 0.2
 _CACHED_VALUES = 200_000  # of the input, for each thread: one image of 224 pixels

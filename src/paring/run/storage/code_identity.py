@@ -11,7 +11,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from paring.registry import METHODS
+from paring.plugins.registry import METHODS
 
 _LIBRARIES = {
     "paring",

@@ -13,11 +13,11 @@ from safetensors import SafetensorError, safe_open
 
 from paring.config.language import is_language, movable_keys
 from paring.errors import ParingError
-from paring.files import read_mapping, require_format, write_json, write_text
-from paring.manifest import Manifest
 from paring.records.summaries import BLOCKS, MASKS, MODEL_FOLDER
 from paring.reports.terminal import say
 from paring.run.storage.records import FORMAT, Record, differences
+from paring.system.files import read_mapping, require_format, write_json, write_text
+from paring.system.manifest import Manifest
 
 MODEL_FILES = ("model.safetensors", "model.onnx", "model.packed.onnx", "model.pt2", "model.gguf")
 REPORT_FILES = ("report.html", "results.csv", "sensitivity.csv")

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from paring.config import schema
-from paring.registry import METHODS
+from paring.plugins.registry import METHODS
 from paring.reports.redaction import REDACTED, redact, redact_override
 
 _LIBRARY = re.compile(r"(torch|torchvision|torchmetrics|timm|paring|lightning\.pytorch\.callbacks)\.")

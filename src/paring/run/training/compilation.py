@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from paring.graph.inputs import Inputs
-from paring.trees import map_tensors
+from paring.graph.trees import map_tensors
 
 Losses = tuple[Tensor, Tensor, Any]
 """The loss to minimise, and with no gradient the task's own loss and the model's output."""

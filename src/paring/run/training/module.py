@@ -11,19 +11,19 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from paring.allocator import restore_after_limit
 from paring.callbacks.lengths import steps_per_epoch
 from paring.data.batches import Batch
 from paring.errors import HopelessError, NothingScoredError
 from paring.graph.calls import probe
 from paring.graph.inputs import Inputs, as_call
+from paring.graph.trees import map_tensors
 from paring.layers.compressed import CompressedLayer
 from paring.layers.quantizers.tensors import Quantizer
 from paring.run.training.compilation import Losses, compiled_step
 from paring.run.training.optimization import Optimization
-from paring.tasks.classification.accuracy import ClassificationTask
-from paring.tasks.task import Task
-from paring.trees import map_tensors
+from paring.scoring.classes import ClassScorer
+from paring.scoring.scorer import Scorer
+from paring.system.allocator import restore_after_limit
 
 LossTerm = Callable[[Tensor, Any, Inputs], Tensor]
 """(the loss so far, the model's output, its input) -> the loss"""
@@ -51,7 +51,7 @@ def _lone_sample(model: nn.Module, batch: Batch) -> Iterator[None]:
             norm.training = True
 
 
-def set_training_mode(model: nn.Module, task: Task) -> None:
+def set_training_mode(model: nn.Module, task: Scorer) -> None:
     """Where the task imitates the model as it evaluates, only the quantizers and the compressed layers train."""
     model.train(not getattr(task, "imitates_evaluation", False))
     for module in model.modules():
@@ -72,11 +72,11 @@ class TrainingModule(LightningModule):
         layout: torch.memory_format = torch.contiguous_format,
         compiled: bool = False,
         fixed_shapes: bool = False,
-        task: Task | None = None,
+        task: Scorer | None = None,
     ) -> None:
         super().__init__()
         self.model, self.optimization, self.extra_loss, self.layout = model, optimization, extra_loss, layout
-        self.task = task or ClassificationTask(label_smoothing=optimization.label_smoothing)
+        self.task = task or ClassScorer(label_smoothing=optimization.label_smoothing)
         self._loss_sum: Tensor | float = 0.0
         self.compiled, self.fixed_shapes = compiled, fixed_shapes
         self._losses: Callable[[Inputs, Any], Losses] = self._losses_of

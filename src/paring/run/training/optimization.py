@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from paring.config.schema import Config
 from paring.errors import ParingError
-from paring.user_code import instantiate
+from paring.system.user_code import instantiate
 
 
 def _start_momentum(optimizer: Optimizer, *_: object) -> None:

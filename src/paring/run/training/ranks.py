@@ -15,12 +15,12 @@ import torch
 
 from paring.data.batches import WHOLE, Shard
 from paring.errors import ParingError
-from paring.files import write_bytes
 from paring.reports.terminal import fail
 from paring.run.processes.children import spawn
 from paring.run.processes.launchers import Launch
 from paring.run.storage.records import Record
 from paring.run.training.trainer import main_device, world_size
+from paring.system.files import write_bytes
 
 _GRACE_SECONDS = 60  # for a checkpoint that is being written
 

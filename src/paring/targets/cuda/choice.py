@@ -14,7 +14,7 @@ from torch import Tensor
 
 from paring.errors import ParingWarning
 from paring.graph.calls import without_tf32
-from paring.progress import Progress, counted
+from paring.system.progress import Progress, counted
 from paring.targets.cuda import device as gpu
 from paring.targets.cuda.kernels import BF16, FP8, Kernel, KernelLinear, Product
 from paring.targets.programs import first_line

@@ -14,6 +14,7 @@ from paring.formats.numbers import ROUNDINGS
 from paring.graph.calls import call
 from paring.graph.channels.attention import NarrowAttention
 from paring.graph.inputs import Inputs
+from paring.graph.trees import map_tensors
 from paring.graph.weights import turned
 from paring.layers.compressed import COMPRESSED_TYPES, CompressedLayer, CompressedMatrix, compressed_layers, per_row
 from paring.layers.computed import source_of
@@ -21,7 +22,6 @@ from paring.layers.grids import is_product
 from paring.layers.plain import folded_copy
 from paring.targets.cuda.kernels import BF16, Grid, Kernel, KernelLinear, Product
 from paring.targets.cuda.runner import plain_operators
-from paring.trees import map_tensors
 
 _LAYERS = tuple(COMPRESSED_TYPES)
 _PARTS = ("query", "key", "value")

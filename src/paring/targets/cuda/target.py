@@ -12,17 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from paring.errors import ParingError
-from paring.files import write_bytes
 from paring.graph.axes import BATCH, Axes, output_names
 from paring.graph.calls import call, evaluating
 from paring.graph.inputs import Inputs
+from paring.graph.trees import map_tensors, tensors_in
 from paring.graph.weights import WEIGHTED
 from paring.layers.adoption import uncompiled
 from paring.layers.grids import quantizers_of
 from paring.layers.recipe import format_of, runtime_of
-from paring.progress import Progress, counted
 from paring.records.summaries import KernelRow
-from paring.seeding import kept_generators
+from paring.system.files import write_bytes
+from paring.system.progress import Progress, counted
+from paring.system.seeding import kept_generators
 from paring.targets.cuda import device as gpu
 from paring.targets.cuda.choice import fastest, kernel_times, sparsity_speedup
 from paring.targets.cuda.deployable import Deployment
@@ -31,7 +32,6 @@ from paring.targets.cuda.runner import METADATA, Program, metadata_in
 from paring.targets.gate import Draft, Gate
 from paring.targets.programs import Entry, Source, captured, first_line, silenced, sizes_beyond_guards, traced_example
 from paring.targets.target import ExportOptions, Target, Timing, Written
-from paring.trees import map_tensors, tensors_in
 
 
 class _HalfEntry(Entry):

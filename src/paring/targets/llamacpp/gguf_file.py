@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from paring.errors import ParingError
-from paring.files import replacing
 from paring.formats.coded import Coded
 from paring.formats.ggml import GGML_TYPES, GgmlType, packed_rows
 from paring.graph.experts import EXPERT, separate_experts
 from paring.graph.weights import as_linear_layers, turned
+from paring.system.files import replacing
 from paring.targets.language import Writer
 from paring.targets.llamacpp.architectures import added_to, architecture_of, describe_model, row_order
 from paring.targets.llamacpp.vocabulary import Vocabulary

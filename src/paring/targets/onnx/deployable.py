@@ -20,7 +20,7 @@ from paring.layers.quantizers.gates import FACTOR_LEVELS, GATE_LEVELS, GATE_STEP
 from paring.layers.quantizers.groups import BlockQuantizer, spread
 from paring.layers.quantizers.tensors import ActivationQuantizer
 from paring.layers.recipe import recipe_of, runtime_of
-from paring.runtimes import RUNTIMES
+from paring.plugins.runtimes import RUNTIMES
 from paring.targets.onnx.operators import clip, dequantize_linear, quantize_linear
 
 WEIGHT_STORAGE = ("portable", "int8")

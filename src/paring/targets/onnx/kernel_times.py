@@ -21,12 +21,12 @@ from onnx import GraphProto, TensorProto, helper
 from torch import Tensor, nn
 
 from paring.errors import ParingError
-from paring.files import read_mapping, write_json
 from paring.graph.calls import probe
 from paring.graph.channels.attention import opened_attention
 from paring.graph.inputs import Inputs
 from paring.graph.weights import WEIGHTED, channel_axis
 from paring.layers.compressed import compressed_layers
+from paring.system.files import read_mapping, write_json
 from paring.targets.onnx.deployable import integer_weight_type
 from paring.targets.onnx.engines import ENGINES
 from paring.targets.onnx.graph_edits import Additions

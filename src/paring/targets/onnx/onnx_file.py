@@ -19,17 +19,18 @@ from torch.onnx._internal.exporter import _core
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from paring.errors import ParingError, ParingWarning, WrongFileError, name_some, require_choice
-from paring.files import write_bytes
 from paring.graph.axes import BATCH, Axes, DynamicAxes, output_names
 from paring.graph.branches import branch_on_values
 from paring.graph.calls import call
 from paring.graph.inputs import Inputs
 from paring.graph.layouts import faster_layout
+from paring.graph.trees import Call, tensors_in
 from paring.layers.adoption import uncompiled
 from paring.layers.grids import quantizers_of
 from paring.layers.recipe import runtime_of
 from paring.records.summaries import Figures
-from paring.seeding import kept_generators
+from paring.system.files import write_bytes
+from paring.system.seeding import kept_generators
 from paring.targets.gate import Draft, Gate, Sizes
 from paring.targets.onnx.deployable import deployable
 from paring.targets.onnx.engines import ENGINES, Engine
@@ -50,7 +51,6 @@ from paring.targets.programs import (
     traced_example,
 )
 from paring.targets.target import ExportOptions, Runner
-from paring.trees import Call, tensors_in
 
 
 @cache

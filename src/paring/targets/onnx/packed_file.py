@@ -7,12 +7,12 @@ import onnx
 import torch
 
 from paring.errors import ParingWarning
-from paring.files import write_bytes
 from paring.graph.inputs import Inputs
+from paring.graph.trees import map_tensors
+from paring.system.files import write_bytes
 from paring.targets.onnx.engines import ENGINES
 from paring.targets.onnx.graph_edits import metadata_of
 from paring.targets.onnx.packing import packed, packed_path
-from paring.trees import map_tensors
 
 
 def export_packed(path: str | Path, example_input: Inputs, *, least_saving: float = 0.1) -> Path | None:

@@ -12,8 +12,8 @@ import onnx
 import torch
 
 from paring.graph.axes import BATCH
+from paring.graph.trees import tensors_in
 from paring.targets.target import Runner, Timing, in_turns
-from paring.trees import tensors_in
 
 _INTEGER_LAYERS = (
     "QLinearConv",

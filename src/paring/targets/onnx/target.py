@@ -14,8 +14,8 @@ from torch import nn
 
 from paring.errors import ParingError
 from paring.graph.inputs import Inputs
-from paring.progress import Progress
 from paring.records.summaries import Figures
+from paring.system.progress import Progress
 from paring.targets.onnx import load_cost
 from paring.targets.onnx.engines import ENGINES
 from paring.targets.onnx.graph_edits import metadata_of

@@ -16,7 +16,7 @@ from paring.formats.groups import Fp8Format, IntegerFormat
 from paring.graph.experts import EXPERT, stacked_again
 from paring.graph.weights import turned
 from paring.layers.compressed import CompressedLinear
-from paring.manifest import Manifest
+from paring.system.manifest import Manifest
 from paring.targets.language import Writer
 
 

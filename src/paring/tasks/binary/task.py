@@ -11,17 +11,17 @@ from torch import Tensor
 
 from paring.errors import NothingScoredError, ParingError
 from paring.records.metrics import ACCURACY, Metric
+from paring.scoring.logits import logits_of
+from paring.scoring.scorer import evaluate
 from paring.tasks.binary.standalone import answer
-from paring.tasks.class_scores import logits_of
 from paring.tasks.sigmoids import sigmoid_divergence, sigmoid_logits
-from paring.tasks.task import evaluate
 
 _BINS = 4096  # of the logit, in which each class's samples are counted, so that the ROC curve adds up over batches
 _WIDEST = math.asinh(1e3)  # the bins are 0.004 wide at the threshold, and widen up to a logit of 1,000
 
 
 @dataclass(frozen=True)
-class BinaryTask:
+class BinaryScorer:
     """A target has a 0 or a 1 for each of the output's values, and -1 for one that is not scored."""
 
     classes: Sequence[str]
@@ -101,5 +101,5 @@ class BinaryTask:
         return "", ["the labels 0 and 1 mean the opposite of what they did in training"]
 
 
-def build(settings: Mapping[str, Any], classes: Sequence[str], label_smoothing: float) -> BinaryTask:
-    return BinaryTask(classes, Metric(settings["metric"], higher_is_better=True), bool(settings.get("probabilities")))
+def build(settings: Mapping[str, Any], classes: Sequence[str], label_smoothing: float) -> BinaryScorer:
+    return BinaryScorer(classes, Metric(settings["metric"], higher_is_better=True), bool(settings.get("probabilities")))

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paring.progress import Progress, counted
-from paring.seeding import generator_for
+from paring.system.progress import Progress, counted
+from paring.system.seeding import generator_for
 
 _QUESTIONS = (
     "What is the capital of Australia?",

@@ -15,8 +15,8 @@ from paring.data.batches import WHOLE, Batch, Data, Shard
 from paring.data.tables.reading import SUFFIXES, read_table
 from paring.data.tables.tokens import save_tokenizer, vocabulary_digest
 from paring.errors import ParingError, name_some
-from paring.files import read_text
-from paring.seeding import generator_for
+from paring.system.files import read_text
+from paring.system.seeding import generator_for
 from paring.tasks.causal_lm.chats import chats_in
 
 MAX_BYTES = 2**29

@@ -12,9 +12,9 @@ from torchmetrics import classification
 
 from paring.errors import ParingError
 from paring.records.metrics import Metric
-from paring.tasks.class_scores import labelled_rows, logits_of
-from paring.tasks.classification.accuracy import ClassificationTask
-from paring.tasks.measures import Measure
+from paring.scoring.classes import ClassScorer
+from paring.scoring.logits import labelled_rows, logits_of
+from paring.scoring.measures import Measure
 
 _METRICS: dict[str, Callable[[int], Any]] = {
     "top5": lambda count: classification.MulticlassAccuracy(count, top_k=5, average="micro", validate_args=False),
@@ -24,7 +24,7 @@ _METRICS: dict[str, Callable[[int], Any]] = {
 
 
 @dataclass(frozen=True)
-class MeasuredClassification(ClassificationTask):
+class MeasuredClassScorer(ClassScorer):
     """Its statistics are the measure's, and then the number of right answers."""
 
     name: str = "f1"
@@ -61,8 +61,8 @@ class MeasuredClassification(ClassificationTask):
         return {**scores, "accuracy": float(statistics[-1]) / scores["count"]}
 
 
-def build(settings: Mapping[str, Any], classes: Sequence[str], label_smoothing: float) -> ClassificationTask:
+def build(settings: Mapping[str, Any], classes: Sequence[str], label_smoothing: float) -> ClassScorer:
     multi_label = bool(settings.get("multi_label"))
     if settings["metric"] == "accuracy":
-        return ClassificationTask(classes, label_smoothing, multi_label=multi_label)
-    return MeasuredClassification(classes, label_smoothing, settings["metric"], multi_label=multi_label)
+        return ClassScorer(classes, label_smoothing, multi_label=multi_label)
+    return MeasuredClassScorer(classes, label_smoothing, settings["metric"], multi_label=multi_label)

@@ -9,12 +9,12 @@ import torchmetrics
 from torch import Tensor
 
 from paring.errors import NothingScoredError, ParingError
+from paring.graph.trees import Targets, map_tensors, tensors_in
 from paring.records.metrics import Metric
-from paring.tasks.measures import Measure
-from paring.tasks.regression.task import closeness
-from paring.tasks.task import Task, evaluate
-from paring.trees import Targets, map_tensors, tensors_in
-from paring.user_code import instantiate
+from paring.scoring.closeness import closeness
+from paring.scoring.measures import Measure
+from paring.scoring.scorer import Scorer, evaluate
+from paring.system.user_code import instantiate
 
 _TAKEN = re.compile(
     r"score|count|images|(dense_)?agreement|divergence|(explained_)?error|.*(sparsity|bytes|_ms|_layers)"
@@ -134,14 +134,14 @@ class CustomTask:
         return "", []
 
 
-def build(settings: Mapping[str, Any], classes: Sequence[str], label_smoothing: float) -> Task:
+def build(settings: Mapping[str, Any], classes: Sequence[str], label_smoothing: float) -> Scorer:
     given = {key: value for key, value in settings.items() if key != "kind"}
     return checked_task(
         instantiate(given, "task", classes=list(classes), num_classes=len(classes)), "task._target_ gave"
     )
 
 
-def checked_task(task: Any, origin: str) -> Task:
+def checked_task(task: Any, origin: str) -> Scorer:
     if not all(hasattr(task, name) for name in _NEEDED):
         raise ParingError(f"{origin} a {type(task).__name__}; return paring.CustomTask(loss, metric)")
-    return cast(Task, task)
+    return cast(Scorer, task)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from paring.data.images.folders import split_named_within
 from paring.errors import ParingError
-from paring.files import read_lines
+from paring.system.files import read_lines
 
 PLAIN, CROWD, DIFFICULT = 0, 1, 2
 

@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 from paring.data.images.decoding import image_size, orientation_of
 from paring.data.images.folders import images_in, split_named_within
 from paring.errors import ParingError, name_some
-from paring.files import read_text
+from paring.system.files import read_text
 from paring.tasks.detection.annotated import (
     CROWD,
     DIFFICULT,

@@ -19,10 +19,10 @@ from paring.data.images.preprocessing import Pixels, Preprocessing
 from paring.data.repeats import mark_of
 from paring.data.splits import shares_in
 from paring.errors import ParingError
-from paring.progress import Progress
-from paring.seeding import generator_for
+from paring.graph.trees import Targets
+from paring.system.progress import Progress
+from paring.system.seeding import generator_for
 from paring.tasks.detection.annotated import Annotations
-from paring.trees import Targets
 
 Truth = dict[str, Tensor]
 """One image's `boxes` as shares, their `labels`, `kinds` and `fills`, and its original `size` as (width, height)."""

@@ -19,8 +19,8 @@ from torchvision.ops import box_convert, box_iou
 
 from paring.errors import ParingError
 from paring.graph.calls import evaluating
+from paring.graph.trees import tensors_in
 from paring.tasks.detection.data import Truth
-from paring.trees import tensors_in
 
 _MOST_GROWTH = math.log(1000 / 16)  # of a box over its anchor, as torchvision clips it
 _BLANK = 0.01  # the most that the mean colour is from zero, once it has been rounded to bytes and normalised

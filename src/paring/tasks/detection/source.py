@@ -17,10 +17,12 @@ from paring.data.batches import Batch, Data
 from paring.data.images.preprocessing import Preprocessing
 from paring.errors import ParingError, name_some
 from paring.graph.calls import call, evaluating, placed
+from paring.graph.trees import Targets, tensors_in
 from paring.models import hugging_face
 from paring.models.builders import build_model as build_plain
 from paring.models.image_processors import detector_preprocessing
-from paring.progress import Progress
+from paring.system.progress import Progress
+from paring.system.user_code import import_callable
 from paring.tasks.detection import task
 from paring.tasks.detection.annotations import read_annotations
 from paring.tasks.detection.data import BoxData
@@ -34,9 +36,7 @@ from paring.tasks.detection.detectors import (
     yolo_decoder,
 )
 from paring.tasks.detection.two_stage import TwoStageDecoder
-from paring.tasks.fidelity.targets import DenseOutputs
-from paring.trees import Targets, tensors_in
-from paring.user_code import import_callable
+from paring.tasks.imitation.targets import DenseOutputs
 
 _HEAD, _USUAL_SIZE = "ObjectDetection", 640
 _COMPARED = 2  # images, on which the model's own library is asked too

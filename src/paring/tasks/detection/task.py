@@ -16,15 +16,15 @@ from torchvision.ops import batched_nms, box_iou
 
 from paring.errors import NothingScoredError, ParingError
 from paring.graph.calls import device_of
+from paring.graph.trees import Targets, map_tensors
 from paring.records.metrics import Metric
+from paring.scoring.measures import Kept
+from paring.scoring.scorer import evaluate
 from paring.tasks.detection import coco
 from paring.tasks.detection.annotated import CROWD
 from paring.tasks.detection.data import Truth
 from paring.tasks.detection.pictures import Drawn, side_by_side
-from paring.tasks.measures import Kept
-from paring.tasks.segmentation.previews import visible
-from paring.tasks.task import evaluate
-from paring.trees import Targets, map_tensors
+from paring.tasks.pictures import visible
 
 Found = dict[str, Tensor]
 """One image's `boxes` as shares of its sides, with their `scores` and `labels`."""
@@ -52,7 +52,7 @@ def _learned_from(target: Any, device: torch.device) -> list[Truth]:
 
 
 @dataclass(frozen=True)
-class DetectionTask:
+class BoxScorer:
     """A target holds each image's `truths`, and the `dense` model's output where training is to imitate that."""
 
     classes: Sequence[str]
@@ -194,8 +194,8 @@ class DetectionTask:
         return "", ["the classes are in another order than in training (data.classes sets it)"]
 
 
-def build(settings: Mapping[str, Any], classes: Sequence[str], label_smoothing: float) -> DetectionTask:
+def build(settings: Mapping[str, Any], classes: Sequence[str], label_smoothing: float) -> BoxScorer:
     metric = Metric(settings["metric"], higher_is_better=True)
-    return DetectionTask(
+    return BoxScorer(
         classes, metric, settings["suppression"], settings.get("criterion"), settings.get("distils", False)
     )

@@ -7,7 +7,7 @@ from typing import Any
 
 from paring.data.images.folders import split_named_within
 from paring.errors import ParingError, name_some
-from paring.files import read_lines, read_mapping, read_text
+from paring.system.files import read_lines, read_mapping, read_text
 from paring.tasks.detection.annotated import Annotations, Box, files_in, listed_splits, nearest, split_in
 
 NAME_FILES = ("obj.names", "classes.txt", "_darknet.labels")

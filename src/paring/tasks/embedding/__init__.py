@@ -1,4 +1,4 @@
 """Sentence embeddings and cross-encoders, which are scored against the dense model and need no labels."""
 
-TARGETS = "paring.tasks.fidelity.targets.with_dense_outputs"
+TARGETS = "paring.tasks.imitation.targets.with_dense_outputs"
 METRICS = ("neighbours", "cosine", "rank")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from paring.data.tables.tokens import Encoder
 from paring.errors import ParingError
 from paring.graph.calls import call, evaluating
-from paring.tasks.class_scores import logits_of
+from paring.scoring.logits import logits_of
 
 _CHECKED = 8  # texts, besides the longest
 _TOLERANCE = 1e-3  # of the outputs' length

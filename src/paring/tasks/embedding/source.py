@@ -18,12 +18,12 @@ from paring.data.tables.text_rows import read_rows
 from paring.data.tables.texts import TextData
 from paring.data.tables.tokens import save_tokenizer
 from paring.errors import ParingError, name_some, not_among
-from paring.files import write_bytes, write_json
-from paring.manifest import Manifest
 from paring.models import hugging_face
 from paring.models.builders import build_model as build_plain
 from paring.models.weights import read_weights
-from paring.progress import Progress
+from paring.system.files import write_bytes, write_json
+from paring.system.manifest import Manifest
+from paring.system.progress import Progress
 from paring.tasks.embedding.objects import LibraryModel, prompt_tokens, stated_length
 from paring.tasks.encoding import encoder_for
 from paring.tasks.pipelines import whole_texts

@@ -10,8 +10,8 @@ from torch import Tensor
 from torchmetrics.functional import spearman_corrcoef
 
 from paring.errors import ParingError
-from paring.tasks.fidelity.task import FidelityTask
-from paring.tasks.measures import Kept
+from paring.scoring.measures import Kept
+from paring.tasks.imitation.scorer import ImitationScorer
 
 _NEIGHBOURS, _ROWS = 10, 1024
 _POOL = 20_000  # the most texts among which neighbours are looked for; a larger split is dealt into several pools
@@ -32,7 +32,7 @@ def neighbours_kept(ours: Tensor, dense: Tensor) -> float:
 
 
 @dataclass(frozen=True)
-class EmbeddingTask(FidelityTask):
+class EmbeddingScorer(ImitationScorer):
     """`rank` is Spearman's correlation between a cross-encoder's scores and the dense model's."""
 
     most_blocks = 10
@@ -44,7 +44,7 @@ class EmbeddingTask(FidelityTask):
         return Kept(super().statistics(output, target), [pair] if len(target) else [])
 
     def scores(self, statistics: Any) -> dict[str, float]:
-        found = FidelityTask("cosine").scores(statistics.sums)
+        found = ImitationScorer("cosine").scores(statistics.sums)
         ours, dense = (torch.cat(side) for side in zip(*statistics.pairs, strict=True))
         if self.name == "rank":
             del found["cosine"]
@@ -53,5 +53,5 @@ class EmbeddingTask(FidelityTask):
         return found | ({"neighbours": neighbours_kept(ours, dense)} if self.name == "neighbours" else {})
 
 
-def build(settings: Mapping[str, Any], classes: Sequence[str], label_smoothing: float) -> EmbeddingTask:
-    return EmbeddingTask(settings["metric"], settings.get("parts", ()))
+def build(settings: Mapping[str, Any], classes: Sequence[str], label_smoothing: float) -> EmbeddingScorer:
+    return EmbeddingScorer(settings["metric"], settings.get("parts", ()))

@@ -1,4 +1,4 @@
 """Compressing without labels: the dense model's outputs are the truth."""
 
-TARGETS = "paring.tasks.fidelity.targets.with_dense_outputs"
+TARGETS = "paring.tasks.imitation.targets.with_dense_outputs"
 METRICS = ("signal", "top_class", "cosine")

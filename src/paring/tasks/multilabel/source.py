@@ -17,9 +17,9 @@ from paring.data.tables.text_rows import Rows, by_split, text_columns
 from paring.data.tables.texts import TextData
 from paring.errors import ParingError, name_some
 from paring.models.builders import build_model as build_plain
-from paring.progress import Progress
-from paring.tasks.classification.heads import own_labels
+from paring.system.progress import Progress
 from paring.tasks.encoding import encoder_for
+from paring.tasks.heads import own_labels
 
 _YES, _NO = {"1", "1.0", "1,0", "true", "yes", "x"}, {"0", "0.0", "0,0", "false", "no", ""}
 _ESCAPE = r"\\(?:['\"\\]|u[0-9a-fA-F]{4})"

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from paring.errors import NothingScoredError, ParingError
 from paring.records.metrics import Metric
-from paring.tasks.class_scores import logits_of
+from paring.scoring.logits import logits_of
 from paring.tasks.sigmoids import sigmoid_divergence, sigmoid_logits
 
 
 @dataclass(frozen=True)
-class MultiLabelTask:
+class MultiLabelScorer:
     """A target is [batch, labels] of 0 and 1. Macro F1 is over the labels that occur or are predicted."""
 
     classes: Sequence[str]
@@ -81,6 +81,6 @@ class MultiLabelTask:
         return "", ["the labels are in another order than in training (data.classes sets it)"]
 
 
-def build(settings: Mapping[str, Any], classes: Sequence[str], label_smoothing: float) -> MultiLabelTask:
+def build(settings: Mapping[str, Any], classes: Sequence[str], label_smoothing: float) -> MultiLabelScorer:
     metric = Metric(settings["metric"], higher_is_better=True)
-    return MultiLabelTask(classes, metric, bool(settings.get("probabilities")))
+    return MultiLabelScorer(classes, metric, bool(settings.get("probabilities")))

@@ -13,19 +13,11 @@ from torchmetrics.regression import MeanAbsoluteError, MeanSquaredError
 
 from paring.errors import ParingError
 from paring.records.metrics import Metric
-from paring.tasks.class_scores import logits_of
-from paring.tasks.measures import Measure
+from paring.scoring.closeness import closeness
+from paring.scoring.logits import logits_of
+from paring.scoring.measures import Measure
 
-_CLOSE = 0.05  # of the reference's spread
 _BEST_PSNR = 200.0  # stands for no error at all, which JSON cannot hold
-
-
-def closeness(ours: Tensor, theirs: Tensor) -> Tensor:
-    """`Task.comparison` for numbers: those that are close to the reference's, the squared distance, and the count."""
-    ours, theirs = (side.detach().flatten().cpu().double() for side in (ours, theirs))
-    spread = theirs.std(correction=0) if theirs.unique().numel() > 1 else theirs.abs().mean()
-    errors = (ours - theirs).abs()
-    return torch.stack([(errors <= _CLOSE * spread).sum(), errors.square().sum(), errors.new_tensor(len(errors))])
 
 
 def _paired(output: Any, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -38,7 +30,7 @@ def _paired(output: Any, target: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @dataclass(frozen=True)
-class RegressionTask:
+class RegressionScorer:
     """`mae` trains on the absolute error, and the others on the squared one. `peak` is the targets' range, for PSNR."""
 
     name: str = "rmse"
@@ -101,5 +93,5 @@ class RegressionTask:
         return "", ["the targets are in other units than in training"]
 
 
-def build(settings: Mapping[str, Any], classes: Sequence[str], label_smoothing: float) -> RegressionTask:
-    return RegressionTask(settings["metric"], settings.get("peak") or 1.0)
+def build(settings: Mapping[str, Any], classes: Sequence[str], label_smoothing: float) -> RegressionScorer:
+    return RegressionScorer(settings["metric"], settings.get("peak") or 1.0)

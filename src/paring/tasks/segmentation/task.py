@@ -13,14 +13,14 @@ from torchmetrics.classification import MulticlassF1Score
 
 from paring.errors import NothingScoredError, ParingError
 from paring.records.metrics import Metric
-from paring.tasks.class_scores import as_logits, labelled_rows, logits_of
-from paring.tasks.classification.accuracy import ClassificationTask
-from paring.tasks.measures import Measure
-from paring.tasks.segmentation.previews import sheet_of
+from paring.scoring.classes import ClassScorer
+from paring.scoring.logits import as_logits, labelled_rows, logits_of
+from paring.scoring.measures import Measure
+from paring.tasks.pictures import sheet_of
 
 
 @dataclass(frozen=True)
-class SegmentationTask(ClassificationTask):
+class MaskScorer(ClassScorer):
     """A target is [batch, height, width]. Mean IoU is over all pixels, and the classes that occur or are predicted.
 
     A class's IoU is F1 / (2 - F1), whose statistics grow with the classes, and not with their square.
@@ -102,5 +102,5 @@ class SegmentationTask(ClassificationTask):
         return "", ["the masks number the classes otherwise than in training"]
 
 
-def build(settings: Mapping[str, Any], classes: Sequence[str], label_smoothing: float) -> SegmentationTask:
-    return SegmentationTask(classes, label_smoothing)
+def build(settings: Mapping[str, Any], classes: Sequence[str], label_smoothing: float) -> MaskScorer:
+    return MaskScorer(classes, label_smoothing)

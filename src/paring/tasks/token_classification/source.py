@@ -17,13 +17,13 @@ from paring.data.tables.reading import SUFFIXES, read_table
 from paring.data.tables.text_rows import Rows, by_split, read_rows
 from paring.data.tables.texts import TextData
 from paring.errors import ParingError, name_some
-from paring.files import read_lines
 from paring.models import hugging_face
 from paring.models.builders import build_model as build_plain
-from paring.progress import Progress
-from paring.tasks.class_scores import logits_of
+from paring.scoring.logits import logits_of
+from paring.system.files import read_lines
+from paring.system.progress import Progress
 from paring.tasks.encoding import encoder_for
-from paring.tasks.fidelity.targets import DenseOutputs
+from paring.tasks.imitation.targets import DenseOutputs
 
 _CONLL = (".conll", ".conll03", ".txt", ".iob", ".iob2", ".bio", ".tsv", ".train", ".testa", ".testb")
 _LISTS = tuple(suffix for suffix in SUFFIXES if "json" in suffix or suffix == ".parquet")

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from paring.errors import ParingError
 from paring.records.metrics import Metric
-from paring.tasks.class_scores import logits_of
-from paring.tasks.classification.accuracy import ClassificationTask
-from paring.tasks.task import evaluate
+from paring.scoring.classes import ClassScorer
+from paring.scoring.logits import logits_of
+from paring.scoring.scorer import evaluate
 from paring.tasks.token_classification.standalone import entities
 
 
 @dataclass(frozen=True)
-class TaggingTask(ClassificationTask):
+class TagScorer(ClassScorer):
     """A target is [batch, length], with a word's tag at its first token and -1 elsewhere."""
 
     metric = Metric("entity_f1", higher_is_better=True)
@@ -48,5 +48,5 @@ class TaggingTask(ClassificationTask):
         return "", ["the tags are numbered otherwise than in training (data.classes sets their order)"]
 
 
-def build(settings: Mapping[str, Any], classes: Sequence[str], label_smoothing: float) -> TaggingTask:
-    return TaggingTask(classes, label_smoothing)
+def build(settings: Mapping[str, Any], classes: Sequence[str], label_smoothing: float) -> TagScorer:
+    return TagScorer(classes, label_smoothing)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from paring.errors import ParingError, require_choice
-from paring.options import Options
+from paring.plugins.options import Options
 
 Keywords = Callable[[Mapping[str, Any]], Mapping[str, Any] | None]
 GROUPS = ("resize", "shrink", "prune", "quant", "fold", "bn", "ema", "distill")

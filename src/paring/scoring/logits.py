@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from paring.errors import ParingError
-from paring.trees import tensors_in
+from paring.graph.trees import tensors_in
 
 
 def usual_class_axis(logits: Tensor) -> int:

@@ -11,7 +11,7 @@ from paring.graph.calls import call
 from paring.records.metrics import Metric as Metric
 
 
-class Task(Protocol):
+class Scorer(Protocol):
     """A batch is (inputs, target), and an output is whatever the model or its exported file gives.
 
     A task whose outputs are no class scores also has `imitation(output, teacher)`: the loss against a teacher's output.
@@ -49,14 +49,14 @@ class Task(Protocol):
         """A steady mistake that these outputs make, if any, and the likely causes of a poor score."""
 
 
-def batch_loss(task: Task, model: nn.Module, inputs: Any, target: Any) -> Tensor:
+def batch_loss(task: Scorer, model: nn.Module, inputs: Any, target: Any) -> Tensor:
     """Run the model on a batch, and return its mean loss."""
     with task.showing(model, target) if hasattr(task, "showing") else nullcontext():
         return task.loss(call(model, inputs), target)
 
 
 def evaluate(
-    task: Task, outputs: Iterable[Any], targets: Iterable[Tensor], references: Iterable[Any] | None = None
+    task: Scorer, outputs: Iterable[Any], targets: Iterable[Tensor], references: Iterable[Any] | None = None
 ) -> dict[str, float]:
     """The task's scores, one batch at a time. `references` add the `agreement` and the `divergence`."""
     totals: list[Any] = [0.0, 0.0]

@@ -20,12 +20,12 @@ from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from paring.cli.typed_yaml import config_from
 from paring.config.defaults import CONF, ROOT, method_defaults
 from paring.config.validation import import_plugins
 from paring.errors import ParingError
-from paring.files import read_text
-from paring.registry import METHODS
+from paring.plugins.registry import METHODS
+from paring.recipes.typed_yaml import config_from
+from paring.system.files import read_text
 
 _MAIN = "main-config"  # the provider whose `config` file is used; any other's belongs to some other project
 

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import yaml
 
 from paring.errors import ParingError
-from paring.manifest import Manifest
+from paring.system.manifest import Manifest
 
 MAX_BYTES, MAX_DEPTH = 32 * 2**20, 32
 

@@ -9,12 +9,12 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
-from paring.cli.composition import Request, compose, plain_values, prepared
-from paring.cli.hydra_internals import Hydra
 from paring.config.language import movable_keys
 from paring.config.schema import GROUPS, Config
 from paring.config.validation import validate
 from paring.errors import ParingError
+from paring.recipes.composition import Request, compose, plain_values, prepared
+from paring.recipes.hydra_internals import Hydra
 from paring.run.storage.commands import paths_to_repeat, value_at
 from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import Record, differences, is_free, key_of

@@ -8,7 +8,7 @@ import pydantic
 from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 
 from paring.errors import ParingError, not_among
-from paring.values import Section
+from paring.plugins.values import Section
 
 
 def option(default: Any = MISSING, *, doc: str = "", config: bool = True, keyword: Any = None) -> Any:

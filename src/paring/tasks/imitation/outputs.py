@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from paring.errors import ParingError
 from paring.graph.calls import call, evaluating
 from paring.graph.inputs import Inputs
-from paring.tasks.class_scores import are_probabilities
-from paring.trees import tensors_in
+from paring.graph.trees import tensors_in
+from paring.scoring.logits import are_probabilities
 
 _EMBEDDING = re.compile(r"embed|hidden|pool|feature|latent")
 _APART = 4  # times the spread of its neighbours, from which a run of channels is a part of its own

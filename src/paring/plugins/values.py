@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from paring.files import read_mapping, read_text
+from paring.system.files import read_mapping, read_text
 
 
 def _name(value: Any) -> Any:

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from paring.errors import ParingError
-from paring.tasks.class_scores import logits_of
-from paring.tasks.classification.accuracy import ClassificationTask
-from paring.tasks.task import Task
-from paring.trees import Targets, has_rows, map_tensors
+from paring.graph.trees import Targets, has_rows, map_tensors
+from paring.scoring.classes import ClassScorer
+from paring.scoring.logits import logits_of
+from paring.scoring.scorer import Scorer
 
 _MOST_BLOCKS, _Z = 2000, 1.96
 _FEWEST_FOR_AN_INTERVAL = 10
 
 
-def _parts(task: Task, outputs: Iterable[Any], targets: Iterable[Any], size: int) -> Iterator[tuple[int, Any]]:
+def _parts(task: Scorer, outputs: Iterable[Any], targets: Iterable[Any], size: int) -> Iterator[tuple[int, Any]]:
     """The statistics of `size` samples at a time. A batch stays whole unless all its tensors have a row for each."""
     for output, target in zip(outputs, targets, strict=True):
         divisible = isinstance(target, Tensor) or target.by_sample
@@ -31,7 +31,7 @@ def _parts(task: Task, outputs: Iterable[Any], targets: Iterable[Any], size: int
             yield len(own), task.statistics(rows, own).cpu().double()
 
 
-def _blocks(task: Task, outputs: Iterable[Any], targets: Iterable[Any], size: int) -> list[Any]:
+def _blocks(task: Scorer, outputs: Iterable[Any], targets: Iterable[Any], size: int) -> list[Any]:
     blocks, held = list[Any](), size
     for count, statistics in _parts(task, outputs, targets, size):
         if held >= size:
@@ -40,11 +40,11 @@ def _blocks(task: Task, outputs: Iterable[Any], targets: Iterable[Any], size: in
     return blocks
 
 
-def points_lost(task: Task, dense: float, other: float) -> float:
+def points_lost(task: Scorer, dense: float, other: float) -> float:
     return task.metric.lost(dense, other)
 
 
-def paired_drop(task: Task, outputs: Iterable[Any], dense: Iterable[Any], targets: Sequence[Any]) -> dict[str, float]:
+def paired_drop(task: Scorer, outputs: Iterable[Any], dense: Iterable[Any], targets: Sequence[Any]) -> dict[str, float]:
     """The `drop` from the dense score, in the metric's points, with its standard error and its 95% interval.
 
     The error is the jackknife's, so it serves any metric whose statistics add up. Where few samples differ it would
@@ -62,7 +62,7 @@ def as_reported(drop: Mapping[str, Any], count: int) -> dict[str, Any]:
     return {key: value for key, value in drop.items() if key not in left_out}
 
 
-def scores_by_block(task: Task, outputs: Iterable[Any], targets: Sequence[Any]) -> dict[str, Any]:
+def scores_by_block(task: Scorer, outputs: Iterable[Any], targets: Sequence[Any]) -> dict[str, Any]:
     """Return the `score`, and as `blocks` what each block of the samples adds to it, by the jackknife.
 
     For a mean over samples, such as accuracy, that is the block's own score less the whole one.
@@ -77,7 +77,7 @@ def scores_by_block(task: Task, outputs: Iterable[Any], targets: Sequence[Any]) 
     return {"score": score, "blocks": [float(f"{share:.4g}") for share in shares]}
 
 
-def drop_between(task: Task, sides: list[list[Any]], count: int) -> dict[str, float]:
+def drop_between(task: Scorer, sides: list[list[Any]], count: int) -> dict[str, float]:
     """From the dense model's statistics and the other's, for each block of the `count` samples."""
     totals: list[Any] = [sum(side) for side in sides]
 
@@ -96,13 +96,13 @@ def drop_between(task: Task, sides: list[list[Any]], count: int) -> dict[str, fl
     return {"drop": lost, "drop_error": error, "drop_low": lost - _Z * error, "drop_high": lost + _Z * error}
 
 
-def class_scores(task: Task, outputs: Iterable[Any], targets: Iterable[Tensor]) -> dict[int, float]:
+def class_scores(task: Scorer, outputs: Iterable[Any], targets: Iterable[Tensor]) -> dict[int, float]:
     """Each class's accuracy, or the task's own `class_scores`. It is empty for a task without classes."""
     if hasattr(task, "class_scores"):
         return task.class_scores(outputs, targets)  # type: ignore[no-any-return]
-    if not isinstance(task, ClassificationTask):
+    if not isinstance(task, ClassScorer):
         return {}
-    task, totals = ClassificationTask(), dict[int, Any]()
+    task, totals = ClassScorer(), dict[int, Any]()
     for output, target in zip(outputs, targets, strict=True):
         if target.dim() != 1:
             return {}

@@ -21,14 +21,14 @@ from hydra.version import setbase
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from paring.cli.hydra_internals import Hydra, keys_in_own_files, new_hydra, parsed_overrides
-from paring.cli.overrides import as_meant, require_bounded_interpolation
 from paring.config.choices import give_defaults
 from paring.config.defaults import CONF, defaults_of
 from paring.config.effects import idle_keys
 from paring.config.schema import Config, choice_in
 from paring.config.validation import import_plugins, named_paths, validate
 from paring.errors import ParingError, ParingWarning, not_among
+from paring.recipes.hydra_internals import Hydra, keys_in_own_files, new_hydra, parsed_overrides
+from paring.recipes.overrides import as_meant, require_bounded_interpolation
 from paring.reports.redaction import redact_override, secret_digest
 from paring.reports.terminal import say
 from paring.run.storage.code_identity import code_keys

@@ -7,7 +7,7 @@ import yaml
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from paring.errors import ParingError
-from paring.files import require_bounded_yaml
+from paring.system.files import require_bounded_yaml
 
 MAX_VALUES = 20_000
 _TAG = "tag:yaml.org,2002:"

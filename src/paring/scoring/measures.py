@@ -10,7 +10,7 @@ from torch import Tensor
 from torchmetrics.utilities.data import dim_zero_sum
 
 from paring.errors import NothingScoredError, ParingError, name_some
-from paring.trees import map_tensors, tensors_in
+from paring.graph.trees import map_tensors, tensors_in
 
 
 @dataclass

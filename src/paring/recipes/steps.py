@@ -9,11 +9,11 @@ from typing import Any
 
 import yaml
 
-from paring.cli.composition import Request, compose, hydra_for, record_of
-from paring.cli.hydra_internals import Hydra
 from paring.config.language import is_language
 from paring.errors import ParingError
-from paring.registry import GROUPS
+from paring.plugins.registry import GROUPS
+from paring.recipes.composition import Request, compose, hydra_for, record_of
+from paring.recipes.hydra_internals import Hydra
 from paring.reports.terminal import say
 from paring.run.launch import run_job
 from paring.run.storage.commands import CALL_AGAIN, path_override

@@ -12,13 +12,13 @@ from typing import Any
 import yaml
 
 from paring.errors import ParingError
-from paring.files import read_text, write_text
-from paring.manifest import Manifest
 from paring.records.searches import LATE
 from paring.run.processes.children import spawn
 from paring.run.processes.process import Interrupted, cores
 from paring.run.storage.records import Record
 from paring.run.storage.sharing import shared_dump
+from paring.system.files import read_text, write_text
+from paring.system.manifest import Manifest
 
 _STOPPED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
 _REQUEUE_SECONDS = 150

@@ -13,8 +13,8 @@ from paring.errors import ParingError
 from paring.graph.calls import call, evaluating, without_tf32
 from paring.graph.layouts import faster_layout
 from paring.graph.spool import Spool
-from paring.tasks.fidelity.outputs import float_outputs, parts_of, suitable_metric, token_mask, without_padding
-from paring.trees import Targets, map_tensors
+from paring.graph.trees import Targets, map_tensors
+from paring.tasks.imitation.outputs import float_outputs, parts_of, suitable_metric, token_mask, without_padding
 
 _SAMPLES, _VALUES = 128, 1 << 23  # from which the scales of the outputs are taken; whichever is reached first
 

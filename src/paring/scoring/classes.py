@@ -12,11 +12,11 @@ from torch import Tensor
 
 from paring.errors import NothingScoredError, ParingError, ParingWarning, name_some
 from paring.records.metrics import ACCURACY
-from paring.tasks.class_scores import as_logits, labelled_rows, logits_of
+from paring.scoring.logits import as_logits, labelled_rows, logits_of
 
 
 @dataclass(frozen=True)
-class ClassificationTask:
+class ClassScorer:
     classes: Sequence[str] = ()
     label_smoothing: float = 0.0
     multi_label: bool = field(default=False, kw_only=True)

@@ -1,0 +1,1 @@
+"""How methods, tasks and targets are declared and registered. Nothing here loads torch."""

@@ -1,0 +1,1 @@
+"""Files, memory, random generators and the import of users' code."""
