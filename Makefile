@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-processes test-slow gpu lint docs bench-env
+.PHONY: demo test test-long test-slow gpu lint docs bench-env
 
 demo: .venv/core
 	$(BIN)/python train.py prune=asp quant=qat
@@ -10,8 +10,8 @@ demo: .venv/core
 test: .venv/dev
 	$(PYTEST)
 
-test-processes: .venv/dev
-	$(PYTEST) -m 'processes and not slow'
+test-long: .venv/dev
+	$(PYTEST) -m 'long and not slow'
 
 test-slow: .venv/dev
 	$(PYTEST) -m slow

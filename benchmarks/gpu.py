@@ -34,13 +34,14 @@ from torchvision.models import resnet50
 import paring
 from paring.cli.main import main as paring_main
 from paring.models.cifar_resnet import resnet20
+from paring.plugins.registry import TARGETS
 from paring.run.processes.process import prepare_process
 from paring.run.training.compilation import compiled_step
 from paring.run.training.optimization import Optimization
-from paring.targets.choice import TARGETS
+from paring.targets.backend import backend_of
+from paring.targets.cuda import backend as cuda_target
 from paring.targets.cuda import device as gpu
-from paring.targets.cuda import target as cuda_target
-from paring.targets.target import ExportOptions
+from paring.targets.graphs import ExportOptions, Graph
 
 Row = tuple[str, str, str, str]
 Measure = Callable[[], dict[str, float]]
@@ -104,8 +105,8 @@ def paring_file(name: str, format: str, args: argparse.Namespace) -> Measure:
         paring.quantize(model, example_input=x[:2], runtime="cuda", format=format, weight_quantize_type=scales)
         paring.calibrate(model, [x[:2]])
     path = args.out / f"{name}-{format}.pt2"
-    written = TARGETS["cuda"].write(model, x[:2], path, ExportOptions(batch_size=len(x)))
-    file = TARGETS["cuda"].open(path)
+    written = backend_of(TARGETS["cuda"]).write_graph(Graph(model, x[:2], ExportOptions(batch_size=len(x))), path)
+    file = backend_of(TARGETS["cuda"]).open_graph(path)
     file.compile()
     call = partial(file.run, file.feed(x))
     call()

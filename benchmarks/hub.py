@@ -21,8 +21,8 @@ from paring.graph.trees import map_tensors
 from paring.run.baseline import dense_baseline
 from paring.run.processes.process import prepare_process
 from paring.scoring.scorer import evaluate
-from paring.targets.onnx.openvino import import_openvino
 from paring.targets.onnx.runtime import Session, latencies_ms
+from paring.targets.openvino.backend import import_openvino
 
 JOBS = {
     "DistilBERT": "model.name=distilbert/distilbert-base-uncased-finetuned-sst-2-english data=table data.root={sst2} "
@@ -85,7 +85,7 @@ def measure(name: str, args: argparse.Namespace) -> list[list[str]]:
     inputs, labels = zip(*data.in_batches_of(1).evaluation(args.split), strict=True)
     outputs, rows = {label: list(map(Session(path).predict, inputs)) for label, path in files.items()}, []
     for (label, path), taken in zip(files.items(), times, strict=True):
-        scores = evaluate(job.task(), outputs[label], labels, outputs["Float"])
+        scores = evaluate(job.scorer(), outputs[label], labels, outputs["Float"])
         close = ["", ""] if label == "Float" else [f"{scores['agreement']:.1%}", f"{scores['divergence']:.5f}"]
         figures = [f"{path.stat().st_size / 1e6:.1f}", f"{taken:.1f}", f"{times[0] / taken:.2f}"]
         rows.append([name * (not rows), label, f"{scores['accuracy']:.2%}", *close, *figures])

@@ -16,8 +16,8 @@ from safetensors.torch import save_file
 
 from paring.recipes.composition import Request, config_for
 from paring.reports.terminal import Bars
-from paring.run.loading import load_data
 from paring.tasks.causal_lm.text_windows import TextWindows
+from paring.tasks.choice import load_data
 
 MODELS = {"SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M", "GPT-2": "openai-community/gpt2"}
 JOB = "model=hf data=text data.train={text}/wiki.valid.raw data.test={text}/wiki.test.raw logger=none"

@@ -13,7 +13,8 @@ from publishing import show
 from torchvision.models import resnet18
 
 import paring
-from paring.targets.choice import TARGETS
+from paring.plugins.registry import TARGETS
+from paring.targets.backend import backend_of
 
 RECIPES = {"int8": (False, 7), "2:4 and int8": (True, 7), "4 bits": (False, 4)}
 
@@ -29,7 +30,7 @@ def rows(folder: Path) -> Iterator[tuple[str, ...]]:
         paring.calibrate(model, [x])
         paring.export_onnx(model, x, plain := folder / f"{sparse}{bits}.onnx")
         files = plain, paring.export_packed(plain, x)
-        costs = [TARGETS["cpu"].load_cost(file) for file in files]
+        costs = [backend_of(TARGETS["cpu"]).load_cost(file) for file in files]
         yield (
             name,
             " / ".join(f"{file.stat().st_size / 1e6:.1f}" for file in files),

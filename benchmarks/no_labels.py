@@ -26,13 +26,14 @@ from torchvision.transforms.functional import to_tensor
 
 import paring
 from paring.cli.main import main as paring_main
+from paring.config.schema import PluginConfig
 from paring.graph.axes import of_size
 from paring.graph.trees import Targets
 from paring.run.baseline import dense_baseline
-from paring.run.shipping.files import dense_file
+from paring.run.shipping.files import dense_artifact
 from paring.scoring.scorer import evaluate
 from paring.targets.onnx.runtime import Session, latencies_ms
-from paring.tasks.choice import build_task
+from paring.tasks.choice import scorer_for
 
 JOBS = {
     "MiniLM": "task=embedding model.name=sentence-transformers/all-MiniLM-L6-v2 data=table data.root={out}/sst2",
@@ -106,9 +107,9 @@ def by_name(name: str, args: argparse.Namespace) -> list[list[str]]:
     if not (run / "summary.json").exists() and paring_main(["train", *words, f"hydra.run.dir={run}"]):
         raise SystemExit(1)
     job, summary = job_for(words), json.loads((run / "summary.json").read_text())
-    model, data, task = dense_baseline(job).eval(), job.data, job.task()
+    model, data, task = dense_baseline(job).eval(), job.data, job.scorer()
     images = None if isinstance(data.example, dict) else torch.cat([x for x, _ in data.calibration(0, 64)])
-    peers = peers_files(dense := dense_file(job, model), images, run.parent)
+    peers = peers_files(dense := dense_artifact(job, model).path, images, run.parent)
     broken = [label for label, path in peers.items() if not loads(path)]
     peers = {label: path for label, path in peers.items() if label not in broken}
     files, scores = {"Paring": run / "model.onnx", **peers}, [summary["exported"]]
@@ -149,7 +150,9 @@ def fastestdet(_: str, args: argparse.Namespace) -> list[list[str]]:
         for paths in (photographs(args.data, "train"), photographs(args.data, "test")[:200])
     )
     nms = {"iou": 0.45, "size": [352, 352], "best_only": True, "candidates": 484, "most": 100}
-    sure, task = (build_task({"kind": "detection", "suppression": nms | {"least_score": s}}, ()) for s in (0.65, 0.3))
+    sure, task = (
+        scorer_for(PluginConfig(kind="detection", suppression=nms | {"least_score": s}), ()) for s in (0.65, 0.3)
+    )
     with torch.no_grad():
         found = [one for x in test.split(20) for one in sure.detections(fastestdet_boxes(model(x)))]
     truths = [

@@ -31,8 +31,8 @@ from paring.run.training.optimization import Optimization
 from paring.run.training.trainer import fit
 from paring.scoring.classes import predictions
 from paring.scoring.scorer import evaluate
-from paring.targets.onnx.openvino import import_openvino
 from paring.targets.onnx.runtime import Session, latencies_ms
+from paring.targets.openvino.backend import import_openvino
 
 FLOWERS = (
     "model=timm model.name=resnet18.a1_in1k data=folder data.root={flowers} data.image_size=96 data.flip=true "
@@ -67,7 +67,7 @@ def searched(words: list[str], folder: Path) -> tuple[dict, dict]:
 
 def row_of(file: Path, job: Job, dense: Path, minutes: float) -> list[str]:
     """A peer's figures, beside the `dense` file."""
-    data, task = job.data, job.task()
+    data, task = job.data, job.scorer()
 
     def score(file: Path, split: str) -> float:
         inputs, targets = zip(*data.evaluation(split), strict=True)
@@ -147,7 +147,7 @@ def halved_and_trained(job: Job, seconds: float) -> Path:
 
     def train(model: torch.nn.Module, steps: int) -> float:
         module = TrainingModule(
-            model, Optimization("adamw", 2e-3, warmup=0.03), layout=torch.channels_last, task=job.task(training=True)
+            model, Optimization("adamw", 2e-3, warmup=0.03), layout=torch.channels_last, task=job.scorer(training=True)
         )
         limits, began = {"max_epochs": steps, "max_steps": steps, "limit_val_batches": 0}, time.perf_counter()
         fit(module, data, {**config["trainer"], **limits}, [Checkpoint()], seed=config["seed"], checkpoint=None)

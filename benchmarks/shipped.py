@@ -19,8 +19,8 @@ from paring.run.baseline import dense_baseline
 from paring.run.contexts import context_for
 from paring.run.processes.process import prepare_process
 from paring.scoring.scorer import evaluate
-from paring.targets.onnx.openvino import import_openvino
 from paring.targets.onnx.runtime import latencies_ms
+from paring.targets.openvino.backend import import_openvino
 
 FAMILIES = {
     "ResNet-18": "resnet18.a1_in1k",
@@ -112,7 +112,7 @@ def measure(name: str, args: argparse.Namespace) -> list[str]:
     images, labels = zip(*job.data.in_batches_of(1).evaluation(args.split), strict=True)
     times = latencies_ms(list(files.values()), images[0], seconds=args.seconds, open_file=job.target.open)
     outputs = {label: list(map(job.target.open(path), images)) for label, path in files.items()}
-    scores = {label: evaluate(job.task(), outputs[label], labels, outputs["Float"]) for label in files}
+    scores = {label: evaluate(job.scorer(), outputs[label], labels, outputs["Float"]) for label in files}
     cells = {
         label: [f"{scores[label]['divergence']:.4f}", f"{times[0] / ms:.2f}"]
         for label, ms in zip(files, times, strict=True)

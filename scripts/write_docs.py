@@ -8,7 +8,8 @@ from pathlib import Path
 
 import paring
 from paring.config.defaults import defaults_of
-from paring.plugins.registry import METHODS, Method
+from paring.plugins.method import Method
+from paring.plugins.registry import METHODS
 from paring.system.user_code import import_callable
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -20,7 +21,19 @@ TOPICS = {
     "Files": ("onnx_file", "packed_file", "safetensors_file", "checkpoints", "stored"),
     "Weights": ("sync",),
     "Lightning": ("base", "order", "selection", "reseeding"),
-    "Extending": ("options", "registry", "task", "target", "handler", "backend"),
+    "Extending": (
+        "registry",
+        "options",
+        "method",
+        "task",
+        "scorer",
+        "target",
+        "backend",
+        "graphs",
+        "runner",
+        "programs",
+        "recipe",
+    ),
     "Inputs and errors": ("trees", "errors"),
 }
 

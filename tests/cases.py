@@ -72,6 +72,9 @@ def classification(root, shuffled=False, spoiled=False):
     return Case([*words, "data.label=label"], TEXTS, library)
 
 
+ordinal = classification  # the task of examples/own_task.py
+
+
 def binary(root, shuffled=False, spoiled=False):
     model = text_model(labels=("score",), steps=20)
     model.config.problem_type = None  # or the pipeline would apply no sigmoid

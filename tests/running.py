@@ -1,5 +1,6 @@
 """Driving the commands, and reading what they leave."""
 
+import contextlib
 import json
 import shlex
 import signal
@@ -10,6 +11,7 @@ import time
 from collections import defaultdict
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -18,16 +20,23 @@ import torch
 from onnx import numpy_helper
 
 from paring.cli.main import main
+from paring.config.defaults import ROOT
+from paring.config.schema import PluginConfig
+from paring.plugins.registry import TARGETS, TASKS
 from paring.recipes.composition import Request, config_for
 from paring.reports.terminal import Bars
 from paring.run import stages
+from paring.run.given import GivenSource
 from paring.run.processes.process import SIGNALS
 from paring.run.start import opened
 from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import Record
 from paring.run.training.monitor import Monitor
 from paring.run.workload import from_config
+from paring.sources.objects import Objects
+from paring.targets.backend import backend_of
 from paring.targets.onnx.stored_zeros import nonzeros_in
+from paring.tasks.choice import scorer_for
 
 REPOSITORY = Path(__file__).parents[1]
 TARGET = "model._target_=networks.Residual"
@@ -195,3 +204,30 @@ def assert_parity(actual, expected):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
+
+
+def build_task(settings, classes):
+    return scorer_for(PluginConfig(settings), classes)
+
+
+def workload_of(model, data, *words, **keywords):
+    """What `paring.compress` makes of these objects."""
+    return GivenSource(Objects(model, data, **keywords))(
+        config_of("model=given", "data=given", *words), Bars(enabled=False)
+    )
+
+
+@contextlib.contextmanager
+def example_plugins():
+    """Let `plugins=` import the examples, and forget afterwards what they have registered."""
+    with pytest.MonkeyPatch.context() as patch, mock.patch.dict(TASKS), mock.patch.dict(TARGETS):
+        patch.syspath_prepend(ROOT / "examples")
+        try:
+            yield
+        finally:
+            for name in ("own_task", "own_target"):
+                sys.modules.pop(name, None)
+
+
+def backend(target, format="int"):
+    return backend_of(TARGETS[target], format)

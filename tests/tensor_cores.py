@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from paring.targets.cuda import device
 from paring.targets.cuda.runner import plain_operators
-from paring.targets.target import Timing
+from paring.targets.timing import Timing
 
 
 def _compress(weight):

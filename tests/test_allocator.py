@@ -30,7 +30,7 @@ LIBRARY, VERSION = platform.libc_ver()
 
 
 @pytest.mark.skipif(LIBRARY != "glibc" or tuple(map(int, VERSION.split("."))) < (2, 33), reason="needs glibc 2.33")
-@pytest.mark.processes
+@pytest.mark.long
 def test_freed_memory_is_kept_for_training_and_not_for_samples_that_spill_to_disk():
     output = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True, check=True).stdout
     at_first, spilled, in_training = map(int, output.split())

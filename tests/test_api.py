@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import paring
 from paring.errors import ParingError
 from paring.run.baseline import dense_baseline
-from paring.run.given_results import results_digest
+from paring.sources.digests import results_digest
 
 QUICK = "export.latency_seconds=0 logger=none calibration.samples=64"
 
@@ -62,7 +62,7 @@ def test_one_call_ships_a_local_class_and_leaves_the_caller_alone(tmp_path):
     assert (result.folder / "report.html").exists() and len(wandb_runs(result.folder)) == 1
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_the_call_gives_the_command_lines_file_for_the_same_batches(tmp_path, tiny):
     words = [word for word in tiny if not word.startswith("data")]
     words += ["data=custom", "data._target_=test_api.Batches", "quant=ptq"]
@@ -95,7 +95,7 @@ class Batches:
         return DataLoader(self.parts[2], 8)
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_the_same_call_goes_on_exactly_and_another_model_is_refused(tmp_path):
     model, x, y = signs()
     data, recipe = TensorDataset(x, y), f"prune=asp quant=qat trainer.max_epochs=2 {QUICK}"
@@ -125,7 +125,7 @@ class Tokens(nn.Module):
         return {"embedding": self.out((self.words(ids) * mask[..., None]).sum(1))}
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_inputs_keep_their_names_and_the_axes_that_vary_stay_free(tmp_path):
     batches = [
         {"mask": torch.ones(4, length), "ids": torch.randint(50, (4, length)), "note": ["a"] * 4}
@@ -188,7 +188,7 @@ def test_a_failing_metric_shows_before_the_training(tmp_path):
     assert not (tmp_path / "checkpoints").exists()
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_with_max_drop_it_searches_without_labels(tmp_path):
     model, x, _ = signs(400)
     words = f"search.goal=size search.trials=2 {QUICK}"

@@ -13,15 +13,16 @@ import sys
 
 import cases
 import pytest
-from running import read_json, send, train
+from running import example_plugins, read_json, send, train
 
 from paring.cli.main import main
-from paring.plugins.runtimes import RUNTIMES
-from paring.tasks import METRICS
+from paring.plugins.registry import TARGETS, TASKS
 
 QUICK = ["export.latency_seconds=0", "logger=none", "calibration.samples=8"]
-PAIRS = [(task, "cpu") for task in METRICS]
-PAIRS += [("causal_lm" if runtime.generates else "classification", name) for name, runtime in RUNTIMES.items()]
+EXAMPLES = {("ordinal", "cpu"): "own_task", ("classification", "torch_cpu"): "own_target"}
+PAIRS = [(task, "cpu") for task in TASKS]
+PAIRS += [("causal_lm" if target.weights_only else "classification", name) for name, target in TARGETS.items()]
+PAIRS += EXAMPLES
 every_pair = pytest.mark.parametrize(("task", "target"), list(dict.fromkeys(PAIRS)))
 
 
@@ -29,11 +30,15 @@ every_pair = pytest.mark.parametrize(("task", "target"), list(dict.fromkeys(PAIR
 def runtime_is_here(request):
     if "llamacpp" in request.node.name and not (shutil.which("llama-perplexity") or os.environ.get("CI")):
         pytest.skip("llama.cpp is not on the PATH")
+    with example_plugins():
+        yield
 
 
 def case_of(task, target, root, **options):
     case = getattr(cases, task)(root, **options)
     case.words += [f"target={target}", *QUICK]
+    if (task, target) in EXAMPLES:
+        case.words += [f"plugins=[{EXAMPLES[task, target]}]", f"task={task}"]
     return case
 
 
@@ -54,7 +59,7 @@ def assert_holds(answer, wanted, tolerance):
 
 def assert_answers(python, folder, case, target):
     printed = subprocess.check_output([python, folder / "predict.py", *case.inputs, "--json"], text=True)
-    tolerance = 0.02 if RUNTIMES[target].products_only else 2e-3  # such a target computes in 16 bits
+    tolerance = 0.02 if TARGETS[target].products_only else 2e-3  # such a target computes in 16 bits
     assert_holds([json.loads(line) for line in printed.splitlines()], case.library(), tolerance)
 
 
@@ -82,7 +87,7 @@ def compressing(task):
 
 
 @every_pair
-@pytest.mark.processes
+@pytest.mark.long
 def test_shuffled_and_sorted_data_give_the_same_score(tmp_path, task, target):
     recipe = ["prune=magnitude", "trainer.max_epochs=0"]
     first, second = (
@@ -94,8 +99,13 @@ def test_shuffled_and_sorted_data_give_the_same_score(tmp_path, task, target):
         assert first[stage]["score"] == pytest.approx(second[stage]["score"], rel=1e-3, abs=1e-6)
 
 
-@every_pair
-@pytest.mark.processes
+@pytest.mark.parametrize(
+    ("task", "target"),
+    [
+        pytest.param(*pair, marks=() if pair == ("classification", "cpu") else pytest.mark.long)
+        for pair in dict.fromkeys(PAIRS)
+    ],
+)
 def test_a_killed_run_resumes(tmp_path, monkeypatch, capsys, task, target):
     words = [*case_of(task, target, tmp_path).words, *compressing(task)]
     whole, saved, replace = train(tmp_path / "whole", *words), [], os.replace

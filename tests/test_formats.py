@@ -24,7 +24,7 @@ def test_the_checkpoint_gives_the_outputs_that_it_gave():
     assert (difference > 1e-4).sum() <= 2 and difference.max() < 0.1  # another processor may round a tie otherwise
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_the_checkpoint_resumes(tmp_path, images):
     assert torch.load(FILES / "last.ckpt", weights_only=True)["global_step"] == 10
     words = [

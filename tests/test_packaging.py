@@ -9,7 +9,7 @@ from running import REPOSITORY, read_json
 
 
 @pytest.mark.parametrize(
-    "source", [pytest.param("wheel", marks=pytest.mark.processes), pytest.param("git", marks=pytest.mark.slow)]
+    "source", [pytest.param("wheel", marks=pytest.mark.long), pytest.param("git", marks=pytest.mark.slow)]
 )
 def test_an_installed_copy_runs_the_main_job_elsewhere(tmp_path, source):
     """The new environment borrows this one's libraries, but not its editable Paring."""

@@ -136,7 +136,7 @@ def test_every_config_key_is_there_with_its_default():
         assert kind or then.keys() <= config.keys()
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_pickle_finds_its_classes_in_a_process_that_has_not_imported_paring():
     code = "import pickle; print(pickle.loads(b'cparing.callbacks.structured\\nChannelPruning\\n.').__module__)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "paring.methods.channels.callback\n"

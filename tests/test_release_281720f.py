@@ -39,7 +39,7 @@ def assert_as_released(path, released, tuned=()):
     assert torch.cat(close).float().mean() > 0.8
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_stopped_run_ends_as_it_would_have(tmp_path):
     summary = train(tmp_path / "stopped", "resume=stopped", TARGET)
     assert summary["config"]["data"]["flip"] and summary["steps"] == read_json("finished/summary.json")["steps"]
@@ -61,7 +61,7 @@ def test_a_stopped_language_run_goes_on_at_its_block(tmp_path, monkeypatch):
     assert_as_released("language/model/model.safetensors", "language-whole.safetensors", tuned="_scale")
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_search_goes_on_and_keeps_the_users_files():
     first = read_json("search/search.json")["trials"][0]
     Path("search/best/masks.png").write_text("mine")

@@ -52,7 +52,7 @@ def test_a_detector_is_scored_as_it_was_and_a_stopped_one_goes_on(tmp_path, caps
     torch.testing.assert_close(*weights, atol=0.01, rtol=0)
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_sweep_keeps_its_jobs_and_ranks_them_with_a_new_one(capfd):
     words = ["model=custom", "model._target_=pinned.Narrow", "weights=dense.safetensors", "data=folder"]
     words += ["data.root=images", "prune=magnitude", "prune.sparsity=0.3,0.6,0.8", "trainer.max_epochs=0", *QUICK]

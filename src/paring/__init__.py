@@ -6,10 +6,13 @@ from functools import cache
 from typing import Any
 
 from paring import migrations
+from paring.plugins.registry import METHODS, register_folders
 
 __version__ = "0.1.0"
 
 migrations.register_pickled_modules()
+for _package in ("methods", "tasks", "targets"):
+    register_folders(f"paring.{_package}")
 
 _HOMES = {
     "api": ("compress", "Result"),
@@ -23,6 +26,7 @@ _HOMES = {
     "calibration.second_order": ("prune_obs",),
     "calibration.channel_order": ("permute_channels",),
     "layers.folds": ("fold_bn", "freeze_bn", "unfreeze_bn", "reestimate_bn"),
+    "layers.recipe": ("submodel",),
     "layers.grids": ("quantize",),
     "calibration.ranges": ("calibrate",),
     "calibration.rounding": ("round_weights", "round_in_turn"),
@@ -39,26 +43,30 @@ _HOMES = {
     "callbacks.reseeding": ("Reseeding",),
     "callbacks.base": ("CompressionCallback",),
     "callbacks.order": ("Stage",),
-    "tasks.custom.task": ("CustomTask",),
+    "tasks.custom.scorer": ("CustomTask",),
     "plugins.options": ("Options", "option"),
-    "plugins.registry": ("Method", "register"),
+    "plugins.method": ("Method",),
+    "plugins.task": ("Task", "TaskOptions"),
+    "plugins.target": ("Target",),
+    "plugins.registry": ("register",),
+    "tasks.task": ("TaskHandler",),
+    "targets.backend": ("Backend",),
+    "targets.graphs": ("Graph",),
+    "targets.runner": ("Runner",),
+    "targets.programs": ("export_program",),
 }
 
 
 @cache
 def _homes() -> dict[str, str]:
     """The module of each name: those above, and what Paring's own methods offer."""
-    importlib.import_module("paring.methods")
-    methods = [
-        method
-        for group in importlib.import_module("paring.plugins.registry").METHODS.values()
-        for method in group.values()
-    ]
-    paths = [
-        path for method in methods for path in (method.callback, *method.exports) if str(path).startswith("paring.")
-    ]
-    offered = {path.rpartition(".")[2]: path.rpartition(".")[0] for path in paths}
-    return {name: f"paring.{home}" for home, names in _HOMES.items() for name in names} | offered
+    homes = {name: f"paring.{home}" for home, names in _HOMES.items() for name in names}
+    for method in (method for group in METHODS.values() for method in group.values()):
+        for path in (method.callback, *method.exports):
+            if isinstance(path, str) and path.startswith("paring."):
+                home, _, name = path.rpartition(".")
+                homes[name] = home
+    return homes
 
 
 def __getattr__(name: str) -> Any:

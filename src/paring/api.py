@@ -14,29 +14,32 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from paring.config.choices import only_rounds
+from paring import migrations
+from paring.config.schema import Config
+from paring.config.words import key_of, quoted
 from paring.errors import ParingError
 from paring.layers.checkpoints import read_checkpoint
-from paring.models.language_models import is_language_model
+from paring.layers.copies import own_copy
+from paring.plugins.registry import target_in
 from paring.recipes.composition import Request, compose, hydra_for, record_of
 from paring.recipes.steps import run_steps
 from paring.records.summaries import Summary
-from paring.reports.terminal import Bars, table_as_text
+from paring.reports.terminal import table_as_text
 from paring.reports.verdict import HEADINGS, summary_rows
-from paring.run.given import Given, own_copy
-from paring.run.given_earlier import CallOfFormat1
-from paring.run.language.inference import shipped_model
+from paring.run.given import GivenSource
 from paring.run.launch import run_job
 from paring.run.processes.process import SIGNALS, Interrupted, quiet_libraries, quiet_telemetry
-from paring.run.storage.commands import quoted
 from paring.run.storage.folder import RunFolder
-from paring.run.storage.records import Record, key_of
 from paring.run.stored import compressed_model
+from paring.run.workload import Workload
 from paring.scoring.scorer import Scorer
 from paring.search.launch import run_search
+from paring.sources.objects import Objects
 from paring.system.files import read_mapping
 from paring.system.seeding import kept_generators
-from paring.tasks.detection.source import is_detector
+from paring.targets.backend import backend_of
+from paring.targets.weights.backend import WeightsBackend
+from paring.tasks.task import Builder
 
 _CHOICES = {"resize", "shrink", "prune", "quant", "experiment", "steps", "start"}
 _NOT_IN_A_RECIPE = {
@@ -81,29 +84,89 @@ class Result:
 
 
 @contextmanager
+def _kept_environment() -> Iterator[None]:
+    """Afterwards, undo the variables that Paring, Lightning or W&B have set."""
+    before = dict(os.environ)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
+@contextmanager
+def _kept_threads() -> Iterator[None]:
+    before = torch.get_num_threads()
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
 def _as_a_command() -> Iterator[None]:
-    """Handle signals and warnings as a command does, and leave the caller's generators and threads as they were."""
-    threads = torch.get_num_threads()
-    quiet_telemetry()
+    """Handle signals and warnings as a command does, and then leave the process as it was."""
     try:
         with (
+            _kept_environment(),
+            _kept_threads(),
             SIGNALS.installed(),
             quiet_libraries(),
             kept_generators(),
             torch.inference_mode(False),
             torch.enable_grad(),
         ):
+            quiet_telemetry()
             yield
     except Interrupted as stop:
         raise (KeyboardInterrupt if stop.status == 128 + signal.SIGINT else SystemExit(stop.status)) from None
-    finally:
-        torch.set_num_threads(threads)
 
 
-def _composed(request: Request) -> tuple[Record, Path]:
+def _words_of(
+    recipe: str | Sequence[str] | None, task: object, max_drop: float | None, minutes: float | None
+) -> list[str]:
+    """Return the overrides of the command that a call stands for."""
+    words = shlex.split(recipe) if isinstance(recipe, str) else list(recipe or ())
+    if isinstance(task, str):
+        words.insert(0, f"task={task}")
+    keys = [key_of(word) for word in words]
+    for key in keys:
+        if advice := _NOT_IN_A_RECIPE.get("model" if key.startswith("model.") else key):
+            raise ParingError(f"the recipe cannot set {key}; {advice}")
+    if max_drop is not None:
+        words.append(f"search.max_drop={max_drop}")
+        if minutes is not None:
+            words.append(f"search.minutes={minutes}")
+    elif minutes is not None or any(key.startswith("search.") for key in keys):
+        raise ParingError("`minutes` and the search keys are for a search; give `max_drop` to start one")
+    elif _CHOICES.isdisjoint(keys):
+        words.insert(0, "quant=ptq")
+    return ["model=given", "data=given", *words]
+
+
+def _run(request: Request, source: GivenSource) -> Path:
+    """Do what the request asks for, and return the folder of the run whose file is to ship."""
+    if request.command == "search":
+        return run_search(request, source) / "best"
+    if "steps" in map(key_of, request.overrides):
+        return run_steps(request, source)
     with hydra_for(request) as hydra:
-        record = record_of(request, composed := compose(hydra, request), composed.hydra)
-        return record, Path(str(composed.hydra.run.dir)).expanduser().absolute()
+        composed = compose(hydra, request)
+        record = record_of(request, composed, composed.hydra)
+        folder = Path(str(composed.hydra.run.dir)).expanduser().absolute()
+    run_job(record, folder, in_sweep=True, source=source)
+    return folder
+
+
+def _compressed_model(folder: RunFolder, summary: Summary, build: Builder) -> nn.Module:
+    """Load the model from the run's checkpoint. A run that went block by block has only its file."""
+    if folder.checkpoint.exists():
+        return compressed_model(build, read_checkpoint(folder.checkpoint)).eval()
+    backend = backend_of(target_in(summary))
+    if not isinstance(backend, WeightsBackend):
+        raise ParingError(f"{folder.checkpoint} has been deleted, so only the file in {folder.path} is left")
+    return backend.load(folder.path / summary["file"]["name"])
 
 
 def compress(
@@ -135,39 +198,24 @@ def compress(
     `tokenizer` encodes texts, and is by default the one saved with the model.
     `decode` makes your model a detector: it turns the output into candidate boxes in pixels, and their class scores.
     """
-    words = shlex.split(recipe) if isinstance(recipe, str) else list(recipe or ())
-    if isinstance(task, str):
-        words, task = [f"task={task}", *words], None
-    for key in (key for key in map(key_of, words) if key in _NOT_IN_A_RECIPE or key.startswith("model.")):
-        raise ParingError(f"the recipe cannot set {key}; {_NOT_IN_A_RECIPE.get(key, _NOT_IN_A_RECIPE['model'])}")
-    if max_drop is None and (minutes is not None or any(key_of(word).startswith("search.") for word in words)):
-        raise ParingError("`minutes` and the search keys are for a search; give `max_drop` to start one")
-    chosen = max_drop is not None or _CHOICES.intersection(map(key_of, words))
-    words = ["model=given", "data=given", *([] if chosen else ["quant=ptq"]), *words]
+    words = _words_of(recipe, task, max_drop, minutes)
     if out is not None:
         words.append(f"hydra.run.dir={quoted(os.fspath(out))}")
     with _as_a_command():
-        earlier = None if out is None else CallOfFormat1.left_in(Path(out).expanduser())
-        source = Given(own_copy(model), data, val, test, inputs, labels, task, tokenizer, decode, earlier)
-        implied = (
-            "detection" if decode or is_detector(source.model) else is_language_model(source.model) and "causal_lm"
-        )
-        if implied and task is None and "task" not in map(key_of, words):
-            words.insert(2, f"task={implied}")
-        request = partial(Request, files={"model": earlier.files["model"]} if earlier else {}, measured=source.results)
-        if max_drop is None and "steps" in map(key_of, words):
-            folder = run_steps(request("train", words), source)
-        elif max_drop is None:
-            record, folder = _composed(request("train", words))
-            if record.config["task"]["kind"] == "auto" and only_rounds(record.config):  # whose defaults follow the task
-                kind = source(record.config, Bars(enabled=False)).data.task["kind"]
-                if kind in ("fidelity", "embedding"):
-                    record, folder = _composed(request("train", [*words, f"task={kind}"]))
-            run_job(record, folder, in_sweep=True, source=source)
-        else:
-            words += [f"search.max_drop={max_drop}", *([] if minutes is None else [f"search.minutes={minutes}"])]
-            folder = run_search(request("search", words), source) / "best"
-    summary, checkpoint = cast(Summary, read_mapping(RunFolder(folder).summary)), RunFolder(folder).checkpoint
-    if checkpoint.exists():
-        return Result(folder, summary, lambda: compressed_model(source.build, read_checkpoint(checkpoint)).eval())
-    return Result(folder, summary, lambda: shipped_model(folder / summary["file"]["name"]))
+        home = None if out is None else Path(out).expanduser()
+        mark = {} if home is None else migrations.code_mark_in(home)
+        scorer = None if isinstance(task, str) else task
+        objects = Objects(own_copy(model), data, val, test, inputs, labels, scorer, tokenizer, decode, bool(mark))
+        source = GivenSource(objects)
+
+        def digests(config: Config) -> dict[str, str]:
+            is_first_call, found = source.digests is None, source.results(config)
+            if is_first_call and home is not None and mark:
+                migrations.require_same_model(home, cast(Workload, source.workload))
+            return found
+
+        command = "train" if max_drop is None else "search"
+        request = Request(command, words, files=mark, measured=digests, find_task=source.task_for)
+        folder = RunFolder(_run(request, source))
+    summary = cast(Summary, read_mapping(folder.summary))
+    return Result(folder.path, summary, partial(_compressed_model, folder, summary, source.build))

@@ -1,11 +1,28 @@
-"""What files of earlier releases need in order to open: their defaults, and the classes that their pickles name."""
+"""All that files of earlier releases need in order to open.
 
+The package imports this module first, so each function imports what it needs of Paring itself.
+"""
+
+import hashlib
 import importlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from filecmp import cmp
 from functools import partial
+from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
+
+from safetensors import SafetensorError, safe_open
+
+from paring.errors import ParingError
+from paring.system.files import read_mapping
+from paring.system.manifest import Manifest
+
+if TYPE_CHECKING:
+    from paring.config.schema import Config
+    from paring.run.storage.records import Record
+    from paring.run.workload import Workload
 
 FIRST_DEFAULTS: dict[str, dict[str, Any]] = {
     "quant": {
@@ -76,3 +93,192 @@ def add_cause_of_stop(trial: dict[str, Any]) -> None:
     if trial["status"] == "stopped":
         hopeless = trial.get("reason", "").startswith("it was far below")
         trial.setdefault("stopped", "slow" if "steps" in trial else "hopeless" if hopeless else "late")
+
+
+FIRST_TASK = {"kind": "classification"}
+"""The task of a file, or of a checkpoint, that names none."""
+
+
+FIRST_TARGET = "cpu"
+"""The target of a file, or of a summary, that names none."""
+FIRST_FILE = "model.onnx"
+"""The file of a run whose summary names none."""
+
+_FOLLOW_THE_TASK = {
+    "data": ("batch_size",),
+    "calibration": ("samples",),
+    "optim": ("lr",),
+    "quant": ("weight_quantize_type", "activation_quantize_type", "calibration"),
+}
+"""The keys whose defaults follow from the task, and did so in fewer cases while a config kept `task=auto`."""
+
+
+def _former_defaults(*, first: bool) -> dict[str, dict[str, Any]]:
+    return LATER_DEFAULTS | FIRST_DEFAULTS if first else LATER_DEFAULTS
+
+
+def upgrade_record(record: "Record") -> None:
+    """Give a stored record the keys that its release did not have, with the values that it meant."""
+    from paring.config.defaults import CONF, defaults_of
+    from paring.config.words import key_of
+
+    config = dict(record.config)
+    is_first = "target" not in config
+    record.first_defaults |= is_first
+    task = config.get("task", "auto")
+    if isinstance(task, str):
+        config["task"] = {"kind": task, "metric": None}
+        record.choices = {"task": task, **record.choices}
+    logger = config.get("logger", {})
+    if logger.get("log_model") and "log_samples" not in logger:  # it was true unless the user said otherwise
+        logger["log_model"] = "logger.log_model" in map(key_of, record.overrides)
+    for group, values in _former_defaults(first=is_first).items():
+        section = config.get(group)
+        if isinstance(section, dict) and (CONF / group / f"{section.get('kind')}.yaml").is_file():
+            today = defaults_of(f"{group}/{section['kind']}")
+            config[group] = {key: value for key, value in values.items() if key in today} | section
+    record.config = type(record.config)(config)
+
+
+def keep_former_defaults(config: "Config", stored: "Config", *, first: bool) -> None:
+    """Change the config of a repeated command back to the defaults under which its `stored` run began."""
+    from paring.config.defaults import defaults_of
+
+    for group, former in _former_defaults(first=first).items():
+        now, then = config[group], stored.get(group, {})
+        if now["kind"] == then.get("kind") and former.keys() & then.keys():
+            usual = defaults_of(f"{group}/{now['kind']}")
+            now |= {
+                key: old
+                for key, old in former.items()
+                if key in usual and (then.get(key), now[key]) == (old, usual[key])
+            }
+    if stored.task.kind == "auto":
+        for group, keys in _FOLLOW_THE_TASK.items():
+            config[group] |= {key: stored[group][key] for key in keys if key in config[group] and key in stored[group]}
+
+
+def task_beside(stored: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a stored task to compare with another. `auto` stood for whichever task its data, checked apart, gives."""
+    return {**stored, "kind": other["kind"]} if stored["kind"] == "auto" and "_target_" not in other else dict(stored)
+
+
+def first_loader_fingerprint(settings: Mapping[str, Any], counts: Mapping[str, int], batches: Sequence[Any]) -> str:
+    """Return a DataModule's fingerprint as it was taken from its settings, and the first batch of each split."""
+    digest = hashlib.sha256(repr(({key: value for key, value in settings.items() if key != "root"}, counts)).encode())
+    for batch in batches:
+        digest.update(b"".join(tensor.contiguous().numpy().tobytes() for tensor in batch))
+    return digest.hexdigest()[:20]
+
+
+# Folders without a manifest
+
+_REPORTS = ("report.html", "results.csv", "sensitivity.csv")
+_BESIDE_THE_MODEL = {
+    "table": ("tokenizer*", "vocab*", "merges.txt", "*_tokens*.json", "chat_template.*", "*.model"),
+    "text": ("model/*",),
+}
+
+
+def _has_begun_to_export(folder: Path) -> bool:
+    try:
+        with safe_open(folder / "model.safetensors", "numpy") as weights:
+            return "paring" in (weights.metadata() or {})
+    except (OSError, SafetensorError):
+        return False
+
+
+def written_by_run(folder: Path, config: "Config") -> list[str]:
+    """Return globs of the results that a run had written by now, if its folder has no manifest."""
+    summary_file = folder / "summary.json"
+    has_ended = summary_file.exists() or (folder / "trial.json").exists()
+    if not has_ended and not _has_begun_to_export(folder):
+        has_progress = any((folder / "checkpoints" / name).exists() for name in ("last.ckpt", "blocks"))
+        return list(_REPORTS) if any(folder.glob("sensitivity*.json")) and not has_progress else []
+    written = ["model.safetensors", FIRST_FILE, "model.packed.onnx", "history.json"]
+    written += _BESIDE_THE_MODEL.get(config.data.kind, ())
+    summary = read_mapping(summary_file) if summary_file.exists() else {}
+    if "miou" in summary.get("dense", {}) or config.task.kind == "segmentation":
+        written.append("masks.png")
+    return [*written, *_REPORTS] if has_ended else written
+
+
+def adopt_sweep(folder: Path) -> None:
+    """Count what a sweep has written as Paring's, if its folder has no manifest."""
+    manifest = Manifest(folder)
+    if not manifest.path.exists() and (folder / "multirun.yaml").exists() and any(folder.glob("*/run.json")):
+        manifest.adopt(("multirun.yaml", *_REPORTS))
+
+
+def adopt_search(folder: Path, search: Mapping[str, Any]) -> None:
+    """Count the reports of a search as Paring's, if its folder has no manifest."""
+    manifest = Manifest(folder)
+    if not manifest.path.exists() and search["test_scorings"]:
+        manifest.adopt(_REPORTS)
+
+
+def adopt_best(best: Path, trials: Sequence[Path]) -> None:
+    """Count the copies of a trial's files in a search's `best/` as Paring's, if that has no manifest."""
+    from paring.run.storage.folder import RunFolder
+
+    if Manifest(best).path.exists() or not best.exists():
+        return
+    files = [path for path in best.iterdir() if path.is_file()]
+    copies = [p.name for p in files if any((t / p.name).is_file() and cmp(p, t / p.name, False) for t in trials)]
+    RunFolder(best).manifest().adopt(copies)
+
+
+# Folders of `paring.compress` that know the model by a digest of its code, which cannot be taken again
+
+
+def code_mark_in(folder: Path) -> dict[str, str]:
+    """Return that digest, which stays in the folder's records as their mark. It is empty for any other folder."""
+    for file in (folder / "search.json", folder / "steps" / "1" / "run.json", folder / "run.json"):
+        if file.is_file():
+            stored = read_mapping(file)
+            files = stored.get("record", stored).get("files", {})
+            return {"model": files["model"]} if "model" in files else {}
+    return {}
+
+
+def _is_of_model(path: Path, workload: "Workload") -> bool:
+    """Compare the caller's model with a run's dense weights and its file, or with a language model's answers."""
+    from paring.graph.axes import of_size
+    from paring.layers.checkpoints import packed, read_checkpoint
+    from paring.models.generation import greedy_answers
+    from paring.models.hugging_face import positions_in
+    from paring.plugins.registry import TARGETS
+    from paring.run.storage.folder import RunFolder
+    from paring.run.stored import compressed_model
+    from paring.targets.agreement import export_error
+    from paring.targets.backend import backend_of
+
+    folder, build, data = RunFolder(path), workload.build, cast(Any, workload.data)
+    summary = read_mapping(folder.summary) if folder.summary.exists() else {}
+    if summary and workload.handler.task.by_blocks:
+        model = build(True)
+        answers = greedy_answers(model, data.tokenizer, positions_in(model.config))
+        return bool(answers) and answers == {entry["prompt"]: entry["dense"] for entry in summary.get("answers", ())}
+    if not folder.checkpoint.exists():
+        return not summary
+    checkpoint = read_checkpoint(folder.checkpoint)
+    ours, stored = packed(build(True).float())["state"], checkpoint["paring"]["dense"]["state"]
+    if ours.keys() != stored.keys() or not all(ours[key].equal(stored[key]) for key in ours):
+        return False
+    if not summary or "suppression" in checkpoint["paring"]["input"].get("task", {}):
+        return True
+    model, target = compressed_model(build, checkpoint).eval(), TARGETS[summary["file"]["target"]]
+    file = backend_of(target).open_graph(path / target.file_name)
+    sample = of_size(model, data.typical, 1) if file.one_at_a_time else data.typical
+    error, explained = export_error(model, file, [sample], half=target.products_only)
+    return error <= explained
+
+
+def require_same_model(folder: Path, workload: "Workload") -> None:
+    """Refuse to go on in such a folder with another model."""
+    for name in ("", "best", "steps/1", "trials/dense"):
+        if not _is_of_model(folder / name, workload):
+            raise ParingError(
+                f"{folder} holds a run of a model that computes otherwise, or one that can no longer be "
+                "compared with this model. It will not be overwritten; choose another `out`"
+            )

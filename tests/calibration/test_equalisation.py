@@ -5,13 +5,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from networks import conv_bn, head, settled
+from running import backend
 from torch import nn
 
 import paring
 from paring.layers.placement import placement_of
-from paring.targets.choice import TARGETS
+from paring.plugins.registry import TARGETS
+from paring.targets.graphs import Graph
 from paring.targets.onnx.runtime import runtime_operators
-from paring.targets.target import ExportOptions
 
 X = torch.randn(64, 3, 8, 8, generator=torch.Generator().manual_seed(1))
 NEW = torch.randn(32, 3, 8, 8, generator=torch.Generator().manual_seed(2))
@@ -48,7 +49,7 @@ def off(actual, expected):
 
 
 def file_of(model, folder, runtime="cpu"):
-    TARGETS[runtime].write(model, X[:2], path := folder / TARGETS[runtime].supports.file_name, ExportOptions())
+    backend(runtime).write_graph(Graph(model, X[:2]), path := folder / TARGETS[runtime].file_name)
     return path
 
 
@@ -67,7 +68,7 @@ def file_of(model, folder, runtime="cpu"):
 def test_small_channels_keep_their_levels_in_the_file(tmp_path, activation, groups, runtime):
     expected = uneven(activation, groups)(NEW)
     plain, even = (quantized(uneven(activation, groups), smoothing, runtime) for smoothing in (False, True))
-    shipped = TARGETS[runtime].open(file_of(even, tmp_path, runtime))(NEW)
+    shipped = backend(runtime).open_graph(file_of(even, tmp_path, runtime))(NEW)
     assert off(shipped, expected) < 0.3 * off(plain(NEW), expected)
     assert off(shipped, even(NEW)) < 0.2 * off(even(NEW), expected)
 
@@ -81,7 +82,7 @@ def test_the_cuda_target_evens_out_the_input_of_a_pointwise_conv(tmp_path):
         return model
 
     plain, even = (quantized(network(), smoothing, "cuda", weight_bits=8) for smoothing in (False, True))
-    shipped = TARGETS["cuda"].open(file_of(even, tmp_path, "cuda"))(NEW).cpu()
+    shipped = backend("cuda").open_graph(file_of(even, tmp_path, "cuda"))(NEW).cpu()
     assert off(shipped, network()(NEW)) < 0.3 * off(plain(NEW), network()(NEW))
 
 
@@ -135,7 +136,7 @@ def test_adds_poolings_and_gates_share_their_factors_with_the_file(tmp_path, net
     assert any(
         len(group["quantizers"]) > 2 and model.get_submodule(group["quantizers"][0]).has_factors for group in groups
     )
-    assert off(TARGETS["cpu"].open(file_of(model, tmp_path))(NEW), model(NEW)) < 0.01
+    assert off(backend("cpu").open_graph(file_of(model, tmp_path))(NEW), model(NEW)) < 0.01
 
 
 def test_training_goes_through_the_factors_and_a_saved_model_keeps_them(tmp_path):

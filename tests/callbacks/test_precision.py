@@ -16,7 +16,8 @@ from paring.callbacks.order import begin, finish
 from paring.layers.grids import in_float, quantizers_of
 from paring.layers.recipe import recipe_of
 from paring.run.shipping.objections import objections_to
-from paring.targets.onnx.layer_times import Clock, LayerTimes
+from paring.targets.clock import Clock, LayerTimes
+from paring.targets.onnx.kernel_times import OnnxClock
 from paring.targets.onnx.onnx_file import file_to_time
 from paring.targets.onnx.runtime import Session, runtime_operators
 
@@ -172,7 +173,7 @@ def test_a_tiny_network_is_not_timed_and_a_larger_ones_times_are_kept(tmp_path):
 
 def test_a_timing_that_fails_says_so(tmp_path, monkeypatch):
     monkeypatch.setattr(Clock, "layers", lambda _, names, gates: LayerTimes(*[dict.fromkeys(names, 1)] * 2))
-    monkeypatch.setattr("paring.targets.onnx.layer_times.file_to_time", lambda *_: 1 / 0)
+    monkeypatch.setattr(OnnxClock, "file_of", lambda *_: 1 / 0)
     with pytest.warns(paring.ParingWarning, match="timing it failed: division by zero. Set quant.float_layers"):
         assert not widened(quantized(mobile(), tmp_path, samples(32)))
 
@@ -184,7 +185,7 @@ def test_a_quantized_model_keeps_its_count_of_float_layers_unless_another_is_ask
         assert method.explains_model() == (count in (None, 2))
 
 
-@pytest.mark.processes
+@pytest.mark.long
 @pytest.mark.parametrize("count", [0, 2])
 def test_the_file_that_is_timed_runs_the_kernels_of_the_one_that_ships(tmp_path, count):
     import timm

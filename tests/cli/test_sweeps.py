@@ -36,7 +36,7 @@ def keys_read(spec):
         yield from keys_read(item)
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_parallel_sweep_its_summary_and_the_dashboard(tmp_path, tiny, capfd):
     sweep = tmp_path / "sweep"
     words = [
@@ -88,7 +88,7 @@ def test_a_parallel_sweep_its_summary_and_the_dashboard(tmp_path, tiny, capfd):
     assert len(wanted) == 26 and "exported/packed_bytes" in wanted and wanted - logged == searches
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_crash_is_named_and_spoils_no_other_job(tmp_path, tiny, capfd):
     words = [
         *tiny,
@@ -101,7 +101,7 @@ def test_a_crash_is_named_and_spoils_no_other_job(tmp_path, tiny, capfd):
     assert len(list(tmp_path.glob("*/summary.json"))) == 1
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_preempted_submitit_job_is_requeued_and_resumes(tmp_path, tiny):
     words = [*tiny, "prune=asp", "trainer.max_epochs=25"]
     process = start("-m", *words, "hydra/launcher=submitit_local", f"hydra.sweep.dir={tmp_path / 'sweep'}")

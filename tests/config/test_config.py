@@ -7,12 +7,13 @@ import pytest
 import yaml
 from running import config_of
 
+from paring.callbacks.building import build_methods
 from paring.cli.main import main
 from paring.config import schema
-from paring.config.defaults import CONF, ROOT
+from paring.config.checks import kinds_in, option_schema
+from paring.config.defaults import CONF, ROOT, defaults_of
 from paring.recipes.composition import job_folder_name
 from paring.reports.redaction import redact
-from paring.run.methods import build_methods
 
 RELEASED = Path(__file__).parents[1] / "fixtures" / "format1"
 
@@ -66,8 +67,10 @@ def test_help_and_mistakes_load_no_heavy_library():
 
 
 def test_files_and_schemas_name_the_same_options():
-    for group in schema.GROUPS:
-        assert {path.stem for path in (CONF / group).glob("[!_]*.yaml")} == set(schema.options_in(group))
+    for group in schema.CHOICES:
+        for kind in kinds_in(group):
+            keys = {field.alias or name for name, field in option_schema(group, kind).model_fields.items()}
+            assert keys == set(defaults_of(f"{group}/{kind}"))
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in (CONF / "experiment").glob("cifar10_*.yaml")))
@@ -78,7 +81,7 @@ def test_presets_need_only_data_and_weights_and_name_no_layer(name):
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("sweeps/[!_]*.yaml")), ids=lambda path: path.stem)
-@pytest.mark.processes
+@pytest.mark.long
 def test_hydra_sweeps_compose(capsys, path):
     assert main(["train", f"sweeps={path.stem}", "--cfg", "hydra"]) == 0
     parameters = yaml.safe_load(capsys.readouterr().out)["hydra"]["sweeper"]["params"]
@@ -88,7 +91,7 @@ def test_hydra_sweeps_compose(capsys, path):
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("sweeps/wandb/*.yaml")), ids=lambda path: path.stem)
-@pytest.mark.processes
+@pytest.mark.long
 def test_wandb_sweeps_compose_with_the_arguments_of_an_agent(path):
     from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 

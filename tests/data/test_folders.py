@@ -16,7 +16,7 @@ from paring.data.batches import ImageData, Shard
 from paring.data.images.decoding import decode, image_size
 from paring.data.images.folder_images import read_folder
 from paring.data.images.preprocessing import Preprocessing
-from paring.run.storage.cache import trim_cache
+from paring.system.cache import trim_cache
 
 
 def data_of(root, seed=0, **options):

@@ -16,8 +16,9 @@ from paring.data.tables.labels import are_measurements, numbers_of
 from paring.data.tables.text_rows import read_rows
 from paring.errors import ParingError
 from paring.reports.terminal import Bars
-from paring.run.loading import _classes, load_data
+from paring.sources.tables import _classes
 from paring.tasks.causal_lm import text_windows
+from paring.tasks.choice import load_data
 
 pytestmark = pytest.mark.filterwarnings("ignore::paring.ParingWarning")
 

@@ -73,7 +73,7 @@ def test_half_of_the_channels_go(case):
     assert not torch.allclose(probe(whole, example), expected, atol=1e-2)
 
 
-@pytest.mark.processes
+@pytest.mark.long
 @pytest.mark.parametrize("case", CASES)
 def test_the_cut_is_refitted_and_exports(tmp_path, case):
     build, example, name = CASES[case]

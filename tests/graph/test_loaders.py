@@ -35,7 +35,7 @@ def compress(model, batches):
 
 @pytest.mark.filterwarnings("ignore::paring.ParingWarning")
 @pytest.mark.parametrize("kind", LOADERS)
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_loader_gives_the_model_that_its_inputs_give(kind):
     model = Residual().eval()
     expected = compress(copy.deepcopy(model), lambda: X.split(8))

@@ -51,7 +51,7 @@ class Masking(nn.Module):
 
 @pytest.mark.parametrize(("fill", "twice"), [(-1e4, False), (-1e4, True), (-40.0, False), (-torch.inf, False)])
 @pytest.mark.parametrize("options", [{}, FIXED], ids=["qat", "ptq"])
-@pytest.mark.processes
+@pytest.mark.long
 def test_an_add_whose_sides_cannot_share_a_grid_stays_float(tmp_path, fill, twice, options):
     model, inputs = (
         Masking(fill, twice).eval(),
@@ -218,7 +218,7 @@ def test_a_frozen_norm_with_other_arithmetic_is_listed():
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_model_in_another_precision_goes_through_every_method(tmp_path, x, dtype):
     model, given = settled(Residual()).to(dtype), x.to(dtype)
     assert 0 <= paring.Scanner(model, [(given, torch.zeros(16).long())]).baseline["accuracy"] <= 1
@@ -239,7 +239,7 @@ def test_a_model_in_another_precision_goes_through_every_method(tmp_path, x, dty
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("wrap", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm, nn.utils.spectral_norm])
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_reparametrized_layer_is_pruned_by_magnitude_and_exported(tmp_path, x, wrap):
     model = settled(Residual())
     wrap(model.block.conv1)

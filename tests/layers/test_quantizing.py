@@ -94,7 +94,7 @@ def test_copies_are_equal_and_independent(x):
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_compressed_step_compiles_to_one_graph(x, frozen):
     model = compressed(x).train()
     paring.freeze_bn(model, frozen)

@@ -44,7 +44,7 @@ def size(model):
 
 
 @pytest.mark.parametrize("name", CUTTABLE)
-@pytest.mark.processes
+@pytest.mark.long
 def test_every_hidden_width_halves_and_equals_the_masked_model_after_loading_and_export(tmp_path, x, name):
     model = build(name)
     dense, planner = copy.deepcopy(model), ChannelPlanner(model, x, round_to=4)
@@ -148,7 +148,7 @@ def test_permutation_keeps_the_function(x, name):
 
 
 @pytest.mark.parametrize("name", [*NEW_LAYERS, "frozen", "perceptron"])
-@pytest.mark.processes
+@pytest.mark.long
 def test_pruned_folded_and_quantized_layers_train_load_and_ship(tmp_path, x, name):
     model, path = build(name), tmp_path / "model.onnx"
     paring.prune_nm(model, example_input=x)
@@ -217,7 +217,7 @@ def test_second_order_pruning_and_rounding_beat_the_plain_ones(name):
 @pytest.mark.parametrize(
     "scheme", [{"runtime": "tensorrt"}, {"runtime": "openvino"}, {"activation_bits": None, "group_size": 8}]
 )
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_transposed_conv_is_stored_in_its_own_layout_for_every_target(tmp_path, x, scheme):
     model = build("unet")
     paring.prune_nm(model)

@@ -41,7 +41,7 @@ def test_two_blocks_that_stand_in_for_each_other_do_not_both_go():
     assert least_harmful(dict.fromkeys("abc", 1.0), damage, 2) == {"a": 1, "c": 3}
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_blocks_compose_with_channels_and_resume(tmp_path, tiny, capsys):
     words = [word for word in tiny if not word.startswith(("weights", "model._"))]
     words += ["model._target_=networks.deep", "baseline.epochs=3", "shrink=blocks", "shrink.macs=0.6"]

@@ -1,8 +1,8 @@
 """`shrink=channels` and `prune=channel`."""
 
 import copy
+import io
 import math
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,10 +16,9 @@ from torch import nn
 import paring
 from paring.algorithms.elimination import Elimination
 from paring.layers.recipe import recipe_of
-from paring.methods.channels import latency
 from paring.methods.channels.allocation import allocate
 from paring.methods.channels.planner import ChannelPlanner
-from paring.targets.onnx.kernel_times import kernel_times
+from paring.targets.onnx.kernel_times import OnnxClock
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -114,18 +113,19 @@ def staircase(monkeypatch, tmp_path):
     def cost(inputs, outputs, rest):
         return math.ceil(inputs / 16) * math.ceil(outputs / 16) * rest
 
-    def kernels(kernels, *_):
+    def kernels(clock, kernels):
         timed.extend(kernels)
-        assert min(kernel_times(kernels[:1], *_)) > 0
+        assert min(kernel_times(clock, kernels[:1])) > 0
         return [cost(k.inputs, k.outputs, math.prod(k.window)) for k in kernels]
 
-    def files(paths, *_, **__):
+    def files(clock, paths, *_):
         timed.extend(paths)
-        totals = [sum(cost(*w.shape[:2], w[0, 0].size) for w in onnx_weights(path)) for path in paths]
+        totals = [sum(cost(*w.shape[:2], w[0, 0].size) for w in onnx_weights(io.BytesIO(file))) for file in paths]
         return [total + totals[0] / 4 for total in totals]
 
-    monkeypatch.setattr(latency, "kernel_times", kernels)
-    monkeypatch.setattr(latency, "latencies_ms", files)
+    kernel_times = OnnxClock.kernel_times
+    monkeypatch.setattr(OnnxClock, "kernel_times", kernels)
+    monkeypatch.setattr(OnnxClock, "file_times", files)
     monkeypatch.setenv("PARING_CACHE", str(tmp_path))
     return timed
 
@@ -134,7 +134,7 @@ def wide(num_classes=3):
     return nn.Sequential(*(unit(a, b) for a, b in [(3, 64), (64, 128), (128, 64)]), head(64, num_classes))
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_latency_target_is_met_on_the_file_in_whole_steps_and_its_timings_are_kept(staircase):
     x, widths = torch.randn(2, 3, 8, 8), []
     for _ in range(2):
@@ -149,11 +149,11 @@ def test_a_latency_target_is_met_on_the_file_in_whole_steps_and_its_timings_are_
         paring.prune_channels(wide(), x, latency=0.1)
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_run_times_its_final_number_format_and_reports_the_share(tmp_path, tiny, staircase):
     words = "shrink=channels shrink.latency=0.6 quant=ptq trainer.max_epochs=0"
     until_export(*tiny, *words.split(), f"hydra.run.dir={tmp_path / 'run'}")
-    assert {kernel.weight_type for kernel in staircase if not isinstance(kernel, Path)} == {"int8"}
+    assert {kernel.weight_type for kernel in staircase if not isinstance(kernel, bytes)} == {"int8"}
     assert 0.45 < read_json(tmp_path / "run" / "plan_channels.json")["latency"] < 0.65
 
 

@@ -53,7 +53,7 @@ def test_a_ticket_starts_from_the_first_weights_and_its_controls_change_one_thin
     assert (redrawn != 0).equal(ticket != 0) and (redrawn != first).all()
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_run_gives_a_point_for_each_round_and_resumes_between_rewindings(tmp_path, tiny, capsys):
     words = [*tiny, "weights=null", "baseline.epochs=2", "prune=imp", "prune.rewind=weights", "prune.sparsity=0.875"]
     rounds = train(tmp_path / "whole", *words)["rounds"]
@@ -61,7 +61,7 @@ def test_a_run_gives_a_point_for_each_round_and_resumes_between_rewindings(tmp_p
     assert_resumes(tmp_path, words, rounds[0]["steps"] + 2, capsys)
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_weights_that_came_trained_cannot_be_rewound_without_a_file(tmp_path, tiny, capsys):
     words = [*tiny, "prune=imp", "prune.rewind=weights"]
     assert main(["train", *words, f"hydra.run.dir={tmp_path / 'refused'}"]) != 0

@@ -67,7 +67,7 @@ def test_a_model_that_pools_no_map_is_refused_for_features():
         fit(paring.ASP(), distillation, module=module)
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_an_int8_teacher_teaches_nearly_the_same_and_resumes_exactly(tmp_path, tiny, capsys, monkeypatch):
     lessons, teach = [], IntegerTeacher.__call__
     monkeypatch.setattr(IntegerTeacher, "__call__", lambda *given: lessons.append(teach(*given)) or lessons[-1])

@@ -29,7 +29,7 @@ def test_a_model_of_one_size_is_refused():
         paring.resize_input(perceptron(), torch.randn(4, 3, 4, 4), 0.75)
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_the_file_takes_the_whole_image_and_a_later_run_keeps_the_resolution(tmp_path, tiny):
     words = "resize=input shrink=channels quant=qat distill=kd distill.features=1 trainer.max_epochs=2"
     first = train(tmp_path / "first", *tiny, *words.split())

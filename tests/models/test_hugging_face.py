@@ -11,11 +11,12 @@ from PIL import Image
 from running import config_of, train
 
 from paring.cli.main import main
+from paring.config.schema import ModelConfig
 from paring.errors import ParingError
 from paring.models import hugging_face
 from paring.models.builders import build_model, expected_input
 from paring.reports.terminal import Bars
-from paring.run.loading import load_data
+from paring.tasks.choice import load_data
 
 pytestmark = pytest.mark.filterwarnings("ignore::paring.ParingWarning")
 
@@ -75,7 +76,7 @@ def test_messages_say_what_a_model_is(tmp_path, photos):
         with pytest.raises(ParingError, match=cause):
             data_for(tmp_path / family, photos, family, transformers.ViTImageProcessor())
     with pytest.raises(ParingError, match="one of torchvision's detection models"):
-        expected_input({"kind": "torchvision", "name": "ssdlite320_mobilenet_v3_large"})
+        expected_input(ModelConfig({"kind": "torchvision", "name": "ssdlite320_mobilenet_v3_large"}))
 
 
 def job(model, root):
@@ -106,7 +107,7 @@ def test_a_decoders_logits_do_not_depend_on_the_batch(tmp_path, changes):
     torch.testing.assert_close(build_model(config["model"], 2, ()).eval()(**encoder(texts)).logits, expected)
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_multi_label_head_keeps_its_sigmoid_and_predict_keeps_every_row(tmp_path, capsys):
     model = text_model(labels=("a", "b", "c"))
     model.config.problem_type = "multi_label_classification"
@@ -137,7 +138,9 @@ def test_a_configuration_never_names_a_kernel_to_fetch(tmp_path, where):
     if where == "file":
         stored = json.loads((folder / "config.json").read_text())
         (folder / "config.json").write_text(json.dumps({**stored, "attn_implementation": "someone/kernel"}))
-    settings = {"name": str(folder), "args": named if where == "args" else None, "trust_remote_code": False}
+    settings = ModelConfig(
+        {"name": str(folder), "args": named if where == "args" else None, "trust_remote_code": False}
+    )
     with pytest.raises(ParingError, match="may fetch as code"):
         hugging_face.configuration(settings)
 
@@ -161,7 +164,7 @@ def test_the_revision_reaches_every_download(tmp_path, monkeypatch):
     ("family", "changes"),
     [("mamba", {"state_size": 4}), ("mixtral", {"num_local_experts": 8, "num_key_value_heads": 4})],
 )
-@pytest.mark.processes
+@pytest.mark.long
 def test_other_language_models_ship_and_the_headline_says_how_much_was_reached(tmp_path, capsys, family, changes):
     for name, count in (("train", 1200), ("test", 130)):
         (tmp_path / name).write_text(prose(count, count))

@@ -11,6 +11,7 @@ from omegaconf import OmegaConf
 from safetensors.torch import save_file, save_model
 
 from paring import ParingError
+from paring.config.schema import ModelConfig
 from paring.models.builders import build_model, expected_input
 from paring.models.weights import load_weights, read_weights
 
@@ -93,24 +94,29 @@ def test_a_truncated_file_is_named(tmp_path, way, length):
 def test_pretrained_torchvision_weights_get_a_fitted_head(monkeypatch):
     source = torchvision.models.mobilenet_v3_small().state_dict()
     monkeypatch.setattr(torchvision.models.WeightsEnum, "get_state_dict", lambda *_, **__: source)
-    settings = {"kind": "torchvision", "name": "mobilenet_v3_small", "pretrained": True, "args": None}
+    settings = ModelConfig({"kind": "torchvision", "name": "mobilenet_v3_small", "pretrained": True, "args": None})
     model = build_model(settings, 3, (3, 64, 64))
     assert model.classifier[0].weight.equal(source["classifier.0.weight"]) and len(model.classifier[3].weight) == 3
     assert expected_input(settings)["crop_share"] == 224 / 256
 
 
 def test_timm_models_bring_their_preprocessing_and_take_the_image_size():
-    settings = {
-        "kind": "timm",
-        "name": "timm/vit_tiny_patch16_224.augreg_in21k",
-        "pretrained": False,
-        "args": {"depth": 1},
-    }
+    settings = ModelConfig(
+        {
+            "kind": "timm",
+            "name": "timm/vit_tiny_patch16_224.augreg_in21k",
+            "pretrained": False,
+            "args": {"depth": 1},
+        }
+    )
     assert expected_input(settings)["mean"] == (0.5, 0.5, 0.5)
     assert build_model(settings, 3, (3, 32, 32))(torch.zeros(1, 3, 32, 32)).shape == (1, 3)
     with pytest.raises(ParingError, match="resnet18"):
-        expected_input({**settings, "name": "resnett18"})
+        expected_input(ModelConfig({**settings, "name": "resnett18"}))
 
 
 def test_timm_models_bring_their_crop_mode():
-    assert expected_input({"kind": "timm", "name": "convnext_tiny.in12k_ft_in1k_384"})["crop_mode"] == "squash"
+    assert (
+        expected_input(ModelConfig({"kind": "timm", "name": "convnext_tiny.in12k_ft_in1k_384"}))["crop_mode"]
+        == "squash"
+    )

@@ -57,7 +57,7 @@ def test_the_advice_on_seeds_is_about_right():
     assert 8 < advised < 24  # (2.1 / 0.5) ** 2 is 18 in all
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_sweep_is_ranked_and_written_for_a_paper(tmp_path, tiny, capfd):
     swept = ["prune=magnitude", "prune.score=lamp,random", "prune.sparsity=0.5,0.7", "seed=0,1", "trainer.max_epochs=0"]
     assert main(["train", "-m", *tiny, *swept, f"hydra.sweep.dir={tmp_path}"]) == 0

@@ -74,7 +74,7 @@ def browser():
 
 
 @pytest.mark.parametrize(("count", "charts"), [(1, 4), (200, 6)])
-@pytest.mark.processes
+@pytest.mark.long
 def test_the_page_draws_offline_sorts_and_keeps_names_as_text(tmp_path, browser, count, charts):
     write_runs(tmp_path, count)
     assert main(["report", str(tmp_path), "-o", str(tmp_path / "report.html")]) == 0
@@ -222,7 +222,7 @@ def write_mixed_runs(root):
 
 
 @pytest.mark.parametrize("width", [1300, 375])
-@pytest.mark.processes
+@pytest.mark.long
 def test_the_page_leads_with_an_answer_for_each_set_of_comparable_runs(tmp_path, browser, capsys, width):
     write_mixed_runs(tmp_path)
     assert main(["report", str(tmp_path), "-o", str(tmp_path / "report.html"), "--goal", "latency"]) == 0

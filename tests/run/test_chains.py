@@ -10,7 +10,7 @@ from running import TARGET, assert_resumes, checkpoint_of, fullest_group, onnx_w
 import paring
 from paring.cli.main import main
 
-pytestmark = pytest.mark.processes
+pytestmark = pytest.mark.long
 
 QUICK = [TARGET, "logger=none", "export.latency_seconds=0", "calibration.samples=64", "trainer.max_epochs=1"]
 

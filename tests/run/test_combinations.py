@@ -25,7 +25,7 @@ from paring.config.defaults import CONF
 from paring.run import stages
 from paring.targets.onnx.runtime import Session
 
-pytestmark = pytest.mark.processes
+pytestmark = pytest.mark.long
 
 GROUPS = ("shrink", "prune", "quant", "fold", "ema", "distill", "bn")
 APART = ("custom", "blocks")  # the network here has no block that could go, so test_blocks.py composes that one
@@ -127,7 +127,7 @@ def test_optimizers_accumulation_and_precision(tmp_path, monkeypatch, tiny, choi
 def test_an_option_that_is_switched_off_fails_its_check(tmp_path, monkeypatch, tiny, option):
     group, build = option.partition("=")[0], stages.build_methods
     monkeypatch.setattr(
-        stages, "build_methods", lambda config, *rest: build({**config, group: {"kind": "none"}}, *rest)
+        stages, "build_methods", lambda config, *rest: build(config.changed(**{group: {"kind": "none"}}), *rest)
     )
     with traced() as run:
         until_export(*tiny, "prune=magnitude", "quant=qat", option, "trainer.max_epochs=1", f"hydra.run.dir={tmp_path}")

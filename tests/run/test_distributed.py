@@ -29,7 +29,7 @@ JOB = [
 ]
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_two_ranks_make_one_run_that_counts_each_image_once_and_resumes(tmp_path, tiny):
     summary = train(tmp_path / "whole", *tiny, *JOB, "logger=wandb")
     assert summary["steps"] == 9 and summary["exported"]["agreement"] == 1 and len(wandb_runs(tmp_path / "whole")) == 1
@@ -40,7 +40,7 @@ def test_two_ranks_make_one_run_that_counts_each_image_once_and_resumes(tmp_path
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_masks_ranges_and_the_average_are_identical_on_all_ranks(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(fit_on_rank, (tmp_path,), nprocs=2)
@@ -73,7 +73,7 @@ def on_two_nodes(tmp_path, *words):
     return [node.returncode for node in nodes], output
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_two_torchrun_nodes_make_one_run_that_resumes_exactly_after_a_kill(tmp_path, tiny, monkeypatch, capsys):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     witness = ["+callbacks.witness._target_=ideas.Witness", f"+callbacks.witness.folder={tmp_path}"]

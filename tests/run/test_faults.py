@@ -63,7 +63,7 @@ def kill_and_resume(tmp_path, tiny, whole, moment, delay):
 
 
 @pytest.mark.parametrize("moment", ["baseline", "write"])
-@pytest.mark.processes
+@pytest.mark.long
 def test_kill_and_resume(tmp_path, tiny, whole, moment):
     kill_and_resume(tmp_path, tiny, whole, moment, 0.05)
 
@@ -74,7 +74,7 @@ def test_kill_at_random_moments(tmp_path, tiny, whole, trial):
     kill_and_resume(tmp_path, tiny, whole, list(MOMENTS)[trial % 5], 1.5 * random.Random(trial).random() ** 2)
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_sigterm_saves_closes_wandb_and_says_how_to_go_on(tmp_path, tiny):
     process = start(*tiny, "prune=asp", "logger=wandb", "trainer.max_epochs=9999", f"hydra.run.dir={tmp_path}")
     wait_for(lambda: "validation accuracy" in process.stdout.readline(), process)
@@ -84,7 +84,7 @@ def test_sigterm_saves_closes_wandb_and_says_how_to_go_on(tmp_path, tiny):
     assert checkpoint_of(tmp_path)["global_step"] >= 7 and wandb_runs(tmp_path)[0]["exit"][0]["exit_code"] == 1
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_failed_write_leaves_the_last_checkpoint_whole(tmp_path, tiny, whole, capsys):
     with signal_at(3):
         assert main(["train", *tiny, *JOB, f"hydra.run.dir={tmp_path}"]) == 143

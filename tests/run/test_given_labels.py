@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from running import config_of
+from running import build_task, config_of, workload_of
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 from torchmetrics.functional.classification import binary_auroc, binary_jaccard_index
@@ -17,11 +17,11 @@ from torchmetrics.functional.classification import binary_auroc, binary_jaccard_
 import paring
 from paring.cli.main import main
 from paring.errors import ParingError
-from paring.reports.terminal import Bars
-from paring.run.given import Given
+from paring.inference.standalone import class_answer
+from paring.run.given import GivenSource
 from paring.scoring.scorer import evaluate
-from paring.tasks.choice import build_task
-from paring.tasks.sigmoids import gives_probabilities
+from paring.scoring.sigmoids import gives_probabilities
+from paring.sources.objects import Objects
 
 QUICK = "export.latency_seconds=0 logger=none calibration.samples=64"
 
@@ -34,8 +34,9 @@ def picker(outputs, gain=8.0):
 
 
 def given(model, data, *words, **keywords):
-    source, config = Given(model, data, **keywords), config_of("model=given", "data=given", *words)
-    return source(config, Bars(enabled=False)).data
+    workload = workload_of(model, data, *words, **keywords)
+    workload.data.task = {"kind": workload.handler.task.name, **workload.data.task}
+    return workload.data
 
 
 def score_of(model, data):
@@ -135,7 +136,8 @@ def test_a_softmax_at_the_models_end_changes_no_figure():
     wanted = evaluate(task, [logits], [y], [other])
     assert evaluate(task, [logits.softmax(1)], [y], [other.softmax(1)]) == pytest.approx(wanted, rel=1e-4)
     torch.testing.assert_close(task.loss(logits.softmax(1), y), task.loss(logits, y))
-    assert task.answers(logits.softmax(1))[0]["probability"] == pytest.approx(float(logits[0].softmax(0).max()))
+    answer = class_answer("", {"output": logits.softmax(1)[:1].numpy()}, {"task": {}, "classes": "abcd"})
+    assert answer["probability"] == pytest.approx(float(logits[0].softmax(0).max()))
 
 
 def answers_for(result, sample, capsys):
@@ -147,7 +149,7 @@ def answers_for(result, sample, capsys):
     return json.loads(printed), json.loads(capsys.readouterr().out)
 
 
-@pytest.mark.processes
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("outputs", "end", "task"),
     [(1, nn.Identity(), None), (1, nn.Sigmoid(), "binary"), (3, nn.Sigmoid(), "multilabel"), (3, nn.Softmax(1), None)],
@@ -166,7 +168,7 @@ def test_a_run_and_its_script_give_the_models_own_probabilities(tmp_path, capsys
         )
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_segmenter_with_one_output_trains_and_gives_masks(tmp_path, capsys):
     x, model = torch.randn(80, 3, 8, 8), nn.Conv2d(3, 1, 1, bias=False)
     model.weight.data = torch.tensor([8.0, 0, 0]).reshape(1, 3, 1, 1)
@@ -227,7 +229,7 @@ def test_a_model_and_its_loss_are_known_by_what_they_compute():
     def digest(smoothing=0.0, **changes):
         vars(model := Net()).update(changes)
         task = paring.CustomTask(lambda output, target: F.cross_entropy(output, target, label_smoothing=smoothing))
-        return repr(Given(model, samples, task=task).results(config))
+        return repr(GivenSource(Objects(model, samples, scorer=task)).results(config))
 
     digests = [digest(), digest(mean=torch.ones(16)), digest(settings={"gain": 2.0}), digest(smoothing=0.1)]
     assert digests[0] == digest()

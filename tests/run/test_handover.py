@@ -13,7 +13,7 @@ from running import train
 
 from paring.cli.main import main
 from paring.data.images.preprocessing import Preprocessing
-from paring.run.shipping import standalone
+from paring.inference import standalone
 
 WITHOUT_TORCH = """
 import runpy, sys
@@ -28,7 +28,7 @@ def predicted(run, *inputs):
     return [json.loads(line) for line in subprocess.run(command, capture_output=True, check=True).stdout.splitlines()]
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_the_script_gets_the_runs_score_without_torch(tmp_path, tiny, images):
     (tmp_path / "README.md").write_text("mine")
     summary = train(tmp_path, *tiny, "quant=ptq", "quant.weight_bits=2", "quant.rounding=nearest", "data.image_size=6")
@@ -38,7 +38,7 @@ def test_the_script_gets_the_runs_score_without_torch(tmp_path, tiny, images):
     assert (tmp_path / "README.md").read_text() == "mine"
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_the_script_answers_for_texts_as_paring_does(tmp_path, capsys):
     words = ["model=hf", f"model.name={save_text_model(tmp_path / 'bert', steps=10)}", "data=table", "logger=none"]
     train(run := tmp_path / "run", *words, f"data.root={write_tables(tmp_path / 'data')}", "export.latency_seconds=0")

@@ -14,7 +14,7 @@ from paring.cli.main import main
 from paring.layers.accounts import clipped_shares
 from paring.reports import terminal
 
-pytestmark = pytest.mark.processes
+pytestmark = pytest.mark.long
 
 RELEASED = Path(__file__).parents[1] / "fixtures" / "bb41b63" / "exact"
 SIGNALS = ["model=custom", "model._target_=networks.perceptron", "data=custom", "data._target_=samples.Labelled"]

@@ -23,7 +23,7 @@ from running import (
 
 import paring
 from paring.cli.main import main
-from paring.plugins.registry import METHODS
+from paring.plugins.registry import METHODS, PLUGINS
 
 CONV, OWN = "block.conv2", "lightning.pytorch.callbacks"
 
@@ -38,7 +38,7 @@ def logged(folder, key):
 
 
 @pytest.mark.parametrize("method", ["magnitude", "gradual", "sensitive", "asp prune.permute=false", "srste"])
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_score_decides_which_weights_stay(tmp_path, tiny, method):
     model = whole(tmp_path, *tiny, *f"prune={method}".split(), "prune.score=ideas.smallest", "trainer.max_steps=1")
     dense, kept = (
@@ -64,7 +64,7 @@ def test_input_rms_is_that_of_each_weights_own_input_channel():
         "prune=custom prune._target_=ideas.stripes prune.period=4 quant=custom quant._target_=ideas.even_levels",
     ],
 )
-@pytest.mark.processes
+@pytest.mark.long
 def test_an_idea_resumes_exactly(tmp_path, tiny, capsys, words):
     words = [*tiny, *words.split(), "trainer.max_epochs=2"]
     zeros = paring.describe_layers(whole(tmp_path, *words))
@@ -73,7 +73,7 @@ def test_an_idea_resumes_exactly(tmp_path, tiny, capsys, words):
     assert_resumes(tmp_path, words, 5, capsys)
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_pattern_and_a_rounding_rule_reach_the_file_which_exports_again_without_them(tmp_path, tiny):
     words = (
         "prune=custom prune._target_=ideas.stripes quant=custom quant._target_=ideas.even_levels trainer.max_epochs=0"
@@ -123,9 +123,10 @@ def test_a_mistake_in_an_idea_is_named(tmp_path, tiny, capsys, words, cause):
 
 
 @pytest.mark.parametrize("words", ["plugins=[plugin] prune=shrinking", "prune=custom prune._target_=ideas.Shrinking"])
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_method_of_ones_own_adds_to_the_loss_and_resumes(tmp_path, tiny, capsys, monkeypatch, words):
     monkeypatch.setitem(METHODS, "prune", dict(METHODS["prune"]))
+    monkeypatch.setitem(PLUGINS, "prune", METHODS["prune"])
     words = [*tiny, *words.split(), "prune.strength=2", "trainer.max_epochs=1"]
     assert paring.compressed_share(whole(tmp_path, *words))["zeros"] == pytest.approx(0.25, abs=1e-3)
     head = checkpoint_of(tmp_path / "whole")["paring"]["dense"]["state"]["fc.weight"].abs().sum()
@@ -145,7 +146,7 @@ def test_a_method_of_ones_own_adds_to_the_loss_and_resumes(tmp_path, tiny, capsy
         "plugins=[ideas]",
     ],
 )
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_stored_run_never_names_the_code_to_import(tmp_path, tiny, capsys, monkeypatch, word):
     with signal_at(1):
         assert main(["train", *tiny, "prune=magnitude", word, f"hydra.run.dir={tmp_path}"]) == 143
@@ -165,7 +166,7 @@ SCHEDULERS = {
 
 
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
-@pytest.mark.processes
+@pytest.mark.long
 def test_lightnings_and_torchs_own_parts_act_and_resume_exactly(tmp_path, tiny, capsys, scheduler):
     words = "prune=magnitude trainer.log_every_n_steps=1 logger=csv optim=custom optim._target_=torch.optim.RMSprop"
     words += " optim.lr=0.01 optim.alpha=0.5 +callbacks.dice._target_=ideas.Dice +callbacks.dice.size=0.01"
@@ -185,12 +186,12 @@ def test_lightnings_and_torchs_own_parts_act_and_resume_exactly(tmp_path, tiny, 
     assert_resumes(tmp_path, words, 7, capsys)
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_transforms_change_training_images_and_the_baseline_only(tmp_path, tiny):
     from running import config_of
 
     from paring.reports.terminal import Bars
-    from paring.run.loading import load_data
+    from paring.tasks.choice import load_data
 
     flipped = "data.transforms=[{_target_:torchvision.transforms.v2.RandomVerticalFlip,p:1}]"
     plain, changed = (load_data(config_of(*tiny, *more), Bars(enabled=False)) for more in ([], [flipped]))
@@ -208,7 +209,7 @@ def test_transforms_change_training_images_and_the_baseline_only(tmp_path, tiny)
     assert len(list(tmp_path.glob("baseline-*"))) == 2
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_datamodule_of_dicts_with_a_dynamic_length_and_tensorboard(tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -228,7 +229,7 @@ def test_a_datamodule_of_dicts_with_a_dynamic_length_and_tensorboard(tmp_path):
     assert events.Scalars("train/loss")[-1].step == summary["steps"]
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_the_wanda_example_as_written(tmp_path, tiny):
     """On the tests' small data and weights, so that it takes no baseline."""
     folder = shutil.copytree(REPOSITORY / "examples" / "wanda", tmp_path / "wanda")
@@ -245,9 +246,10 @@ def test_the_wanda_example_as_written(tmp_path, tiny):
     )
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_code_beside_the_config_and_number_keys_go_on_with_the_printed_command(tmp_path, tiny, capsys, monkeypatch):
     monkeypatch.setitem(METHODS, "prune", dict(METHODS["prune"]))
+    monkeypatch.setitem(PLUGINS, "prune", METHODS["prune"])
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "experiment").mkdir()
     (tmp_path / "beside.py").write_text((REPOSITORY / "tests" / "plugin.py").read_text().replace("shrinking", "near"))

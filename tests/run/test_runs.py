@@ -30,7 +30,7 @@ import paring
 from paring.cli.main import main
 from paring.targets.onnx import onnx_file
 
-pytestmark = pytest.mark.processes
+pytestmark = pytest.mark.long
 
 MAIN = ["prune=asp", "quant=qat", "trainer.max_epochs=2"]
 

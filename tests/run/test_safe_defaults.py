@@ -36,8 +36,8 @@ from paring.run.shipping.objections import objections_to
 from paring.run.storage.records import Record
 from paring.run.storage.sharing import shared_overrides
 from paring.system.manifest import Manifest
-from paring.targets.onnx.target import OnnxTarget
-from paring.targets.target import Timing
+from paring.targets.onnx.backend import OnnxBackend
+from paring.targets.timing import Timing
 
 pytestmark = pytest.mark.filterwarnings("ignore::paring.ParingWarning")
 HF = ["model=hf", "model.name=some/model"]
@@ -59,7 +59,7 @@ def test_a_value_in_a_file_is_kept_although_it_equals_the_general_default(tmp_pa
 @pytest.mark.parametrize(
     "words", ["quant=qat", "data=text data.train=a data.test=b quant=ptq", "quant=ptq target=cuda"]
 )
-@pytest.mark.processes
+@pytest.mark.long
 def test_the_printed_config_is_the_one_that_runs(tmp_path, capsys, words):
     assert main(["train", *HF, *words.split(), "--cfg", "job"]) == 0
     (tmp_path / "config.yaml").write_text(printed := capsys.readouterr().out)
@@ -94,7 +94,7 @@ def test_a_key_that_would_have_no_effect_is_refused(tmp_path, capsys, words):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_the_best_epoch_ships(tmp_path, tiny):
     words = ["prune=asp", "checkpoint.patience=9", "trainer.max_epochs=3", "+callbacks.spoil._target_=ideas.Spoiling"]
     summary = train(tmp_path, *tiny, *words)
@@ -106,11 +106,11 @@ def test_the_best_epoch_ships(tmp_path, tiny):
 
 def timed_as(monkeypatch, *rounds):
     monkeypatch.setattr(
-        OnnxTarget, "time", lambda _, paths, *a, **k: [Timing([1.0] * 4), *[Timing([*rounds])] * (len(paths) - 1)]
+        OnnxBackend, "time", lambda _, paths, *a, **k: [Timing([1.0] * 4), *[Timing([*rounds])] * (len(paths) - 1)]
     )
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_slower_file_that_is_no_smaller_is_not_named_and_noise_is_no_gain(tmp_path, tiny, monkeypatch, capsys):
     timed_as(monkeypatch, 1.2, 1.3, 1.2, 1.3)
     summary = train(tmp_path / "a", *tiny, "prune=magnitude", "prune.sparsity=0.05", "trainer.max_epochs=0")
@@ -122,7 +122,7 @@ def test_a_slower_file_that_is_no_smaller_is_not_named_and_noise_is_no_gain(tmp_
     assert "no faster" in (out := capsys.readouterr().out) and "Ship " in out
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_baseline_at_chance_gets_the_headline(tmp_path, tiny, capsys):
     train(tmp_path, *tiny, "weights=null", "baseline.epochs=0")
     assert "Not worth shipping: the dense baseline scores no better than chance" in capsys.readouterr().out
@@ -137,17 +137,19 @@ def test_an_error_beyond_a_constants_has_lost_the_score(score, skills, objected)
 
 
 @pytest.mark.parametrize(("words", "name"), [([], "model.onnx"), (["export.smallest=true"], "model.packed.onnx")])
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_packed_file_that_takes_much_memory_to_load_ships_only_for_size(
     tmp_path, tiny, monkeypatch, capsys, words, name
 ):
-    monkeypatch.setattr(OnnxTarget, "load_cost", lambda _, path: {"load_bytes": 1e7 * len(path.suffixes), "load_ms": 5})
+    monkeypatch.setattr(
+        OnnxBackend, "load_cost", lambda _, path: {"load_bytes": 1e7 * len(path.suffixes), "load_ms": 5}
+    )
     summary = train(tmp_path, *tiny, "prune=asp", "trainer.max_epochs=0", *words)
     assert summary["file"]["name"] == name and summary["file"]["bytes"] == (tmp_path / name).stat().st_size
     assert "model.packed.onnx takes 20 MB and 5 ms" in capsys.readouterr().out
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_eval_on_the_runs_own_data_scores_its_test_split(tmp_path, tiny, images, capsys):
     for name, root in (("split", images), ("unsplit", images / "train")):
         summary = train(tmp_path / name, *tiny, f"data.root={root}")
@@ -176,7 +178,7 @@ def stopped(folder, words, capsys):
     return shlex.split(capsys.readouterr().out.rpartition("To go on: paring train ")[2].splitlines()[0])
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_resume_keeps_the_dynamic_axes_and_spares_the_users_files(tmp_path, tiny, capsys):
     again = stopped(tmp_path, [*tiny, "prune=asp", "export.dynamic_axes={input:{2:height,3:width}}"], capsys)
     for name in ("model.onnx", "report.html"):
@@ -213,7 +215,7 @@ OWN = ["model=custom", "model._target_=networks.signal_net", "data=custom", "dat
 OWN += [*(f"data.{key}={value}" for key, value in SECRETS.items()), "baseline.epochs=1", "export.latency_seconds=0"]
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_text_for_the_users_own_code_reaches_no_file_of_the_run_and_no_samples_or_weights_leave(tmp_path, capsys):
     train(tmp_path, *OWN, "quant=ptq", "data.flavour=mild", "share=[data.flavour]")
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
@@ -232,7 +234,7 @@ def test_such_a_run_resumes_without_the_text_being_typed_again_unless_it_is_a_kn
     until_export(*(word.replace("...", "x") for word in again))
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_repeated_sweep_keeps_private_text_out_of_hydras_own_file(tmp_path):
     for _ in range(3):
         assert main(["train", "-m", *OWN, "prune=magnitude", "prune.sparsity=7", f"hydra.sweep.dir={tmp_path}"]) == 1

@@ -20,7 +20,7 @@ from paring.data.images.preprocessing import Preprocessing
 from paring.targets.onnx import onnx_file
 from paring.targets.onnx.runtime import Session
 
-pytestmark = pytest.mark.processes
+pytestmark = pytest.mark.long
 
 RELEASED = Path(__file__).parents[1] / "fixtures" / "bb41b63"
 

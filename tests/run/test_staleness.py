@@ -53,7 +53,7 @@ def edit(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", EDITS)
-@pytest.mark.processes
+@pytest.mark.long
 def test_an_edit_gives_a_new_baseline_and_stops_a_resume(tmp_path, edit, capsys, name):
     with signal_at(2):
         assert main(["train", *JOB, "prune=magnitude", "hydra.run.dir=stopped"]) == 143
@@ -80,7 +80,7 @@ def test_a_label_that_no_first_epoch_sees_is_in_the_fingerprint(tmp_path):
     assert plain.fingerprint != edited.fingerprint
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_restarted_sweep_skips_only_what_is_unchanged_and_reports_keep_the_rest_apart(tmp_path, edit, capfd):
     sweep = ["train", "-m", *JOB, "hydra.sweep.dir=sweep"]
     assert [main(sweep), main(sweep)] == [0, 0] and capfd.readouterr().out.count("finished already") == 1
@@ -93,7 +93,7 @@ def test_a_restarted_sweep_skips_only_what_is_unchanged_and_reports_keep_the_res
     assert main(sweep) == 1 and "constants_of_mine.py: it has changed" in capfd.readouterr().err
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_restarted_sweep_notices_changed_images(tmp_path, tiny, images, capfd):
     root = shutil.copytree(images, tmp_path / "images")
     sweep = ["train", "-m", *tiny, f"data.root={root}", f"hydra.sweep.dir={tmp_path / 'sweep'}"]
@@ -103,7 +103,7 @@ def test_a_restarted_sweep_notices_changed_images(tmp_path, tiny, images, capfd)
 
 
 @pytest.mark.parametrize("key", ["pool_token", "eos_token", "odd_token"])
-@pytest.mark.processes
+@pytest.mark.long
 def test_values_of_any_key_make_jobs_and_baselines_of_their_own(tmp_path, edit, capsys, key):
     assert len({job_folder_name([f"model.{key}={value}"]) for value in "ab"}) == 2
     for value in "ab":

@@ -13,7 +13,7 @@ from running import REPOSITORY, finished, read_json, start, train, until_export
 from paring.run.processes.process import cores
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_under_slurm_the_allocation_counts_and_a_stray_checkpoint_does_not(tmp_path, tiny, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "hpc_ckpt_1.ckpt").write_text("another job's")
@@ -38,7 +38,7 @@ def test_determinism_covers_the_baseline_and_the_one_off_steps(tmp_path, tiny, m
     assert seen == {True} and not torch.are_deterministic_algorithms_enabled()
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_sweep_runs_without_posix_signals_and_in_an_ascii_locale(tmp_path, tiny, images):
     """The nearest that Linux comes to Windows."""
     removal = "import signal\ndel signal.SIGUSR2, signal.SIGKILL, signal.pthread_kill\n"

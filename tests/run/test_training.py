@@ -24,7 +24,7 @@ def test_a_compiled_run_follows_the_schedules_of_the_eager_one(tmp_path, tiny, t
     assert counters["stats"]["unique_graphs"] == 2  # the whole step, before and after the norms freeze
 
 
-@pytest.mark.processes
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("methods", "graphs"),
     [
@@ -41,7 +41,7 @@ def test_every_kind_of_method_acts_on_a_compiled_step(tmp_path, tiny, traced_onl
     assert counters["stats"]["unique_graphs"] == graphs
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_generated_code_follows_the_eager_run_and_resumes_exactly(tmp_path, tiny, capsys):
     words = [*tiny, "prune=asp", "quant=qat"]
     assert_compiled_follows_eager(tmp_path, words, tolerance=0.05)

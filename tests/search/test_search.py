@@ -19,13 +19,13 @@ from running import (
     wandb_table,
 )
 
-from paring.cli import search as command
 from paring.cli.main import main
 from paring.data.batches import ImageData
 from paring.errors import ParingError
 from paring.run import trials
 from paring.run.launch import run_job
 from paring.run.processes.process import Interrupted
+from paring.search import launch as command
 from paring.search.proposals import Proposer
 from paring.search.recipes import Recipe
 from paring.search.schedule import Clock
@@ -59,7 +59,6 @@ def search(folder, *words, status=0):
     return read_json(folder / "search.json")
 
 
-@pytest.mark.processes
 def test_the_winner_alone_sees_the_test_split_and_its_command_makes_it_again(tmp_path, tiny, jobs, monkeypatch, capsys):
     readers, evaluation = set(), ImageData.evaluation
     monkeypatch.setattr(
@@ -97,7 +96,7 @@ def test_the_winner_alone_sees_the_test_split_and_its_command_makes_it_again(tmp
     assert f"{best['label']}: " in (tmp_path / "page.html").read_text()
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_winner_that_went_on_from_other_trials_is_made_again_without_them(tmp_path, tiny, jobs, monkeypatch, capsys):
     first = Recipe(channels=0.8, bits=7, lr=1e-3)
     second = replace(first, blocks=1, steps=3, parent=2)
@@ -127,7 +126,7 @@ def test_a_winner_that_went_on_from_other_trials_is_made_again_without_them(tmp_
     assert main(words) == 0 and capsys.readouterr().out.count("has finished already") == 3
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_failed_trial_does_not_end_it_and_an_interrupted_search_repeats_nothing(tmp_path, tiny, jobs, capsys):
     def disturb(name):
         if name == "002":
@@ -149,7 +148,7 @@ def test_a_failed_trial_does_not_end_it_and_an_interrupted_search_repeats_nothin
     assert found["status"] == found["trials"][2]["status"] == "finished" and found["trials"][1]["reason"] == "no luck"
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_it_says_so_if_nothing_meets_the_tolerance_and_stops_a_hopeless_trial(tmp_path, tiny, jobs, capsys):
     words = "prune=magnitude prune.sparsity=0.995 quant=none trainer.max_epochs=0 search.max_drop=1 search.trials=1"
     assert not search(tmp_path / "missed", *tiny, *words.split())["met"]
@@ -160,7 +159,7 @@ def test_it_says_so_if_nothing_meets_the_tolerance_and_stops_a_hopeless_trial(tm
     assert found["trials"][0]["stopped"] == "hopeless" and "after 50% of its training" in capsys.readouterr().err
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_trial_that_would_overrun_stops_at_once_and_leaves_its_pace(tmp_path, tiny, jobs, monkeypatch):
     monkeypatch.setattr(Clock, "allowed", lambda clock, left: 1e-9)
     monkeypatch.setattr(trials, "_WARM_SECONDS", 0)
@@ -171,7 +170,7 @@ def test_a_trial_that_would_overrun_stops_at_once_and_leaves_its_pace(tmp_path, 
     assert slow["steps"] == 1 < slow["recipe"]["steps"] and slow["train_seconds"] > 0
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_given_weights_are_not_validated_on_samples_that_they_may_have_learned(tmp_path, tiny, images, jobs):
     for split in ("train", "test"):
         shutil.copytree(images / split, tmp_path / "images" / split)
@@ -181,7 +180,7 @@ def test_given_weights_are_not_validated_on_samples_that_they_may_have_learned(t
     assert counts["train"] == files["train"] and counts["val"] + counts["test"] == files["test"]
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_regression_has_a_relative_tolerance_and_goes_on_with_its_label_and_the_users_files(tmp_path, jobs):
     rows = [f"{text}\t{0.1 + 0.7 * label + index / 1000}" for index, (text, label) in enumerate(sentences(100))]
     (tmp_path / "all.tsv").write_text("\n".join(["text\tscore", *rows]))
@@ -227,7 +226,7 @@ def test_a_folder_of_the_users_is_not_overwritten(tmp_path, capsys):
     assert main(["search", f"hydra.run.dir={tmp_path}"]) == 1 and "has a best" in capsys.readouterr().err
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_killed_search_goes_on_under_a_launcher_with_a_users_method(tmp_path, tiny):
     words = [*tiny, *QUICK, "search.trials=3", "plugins=[plugin]", "threads=1", f"hydra.run.dir={tmp_path}"]
     process = start(*words, command="search")

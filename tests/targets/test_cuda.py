@@ -11,20 +11,20 @@ import pytest
 import torch
 from language import prose, save_language_model
 from networks import Mixed
-from running import assert_resumes, config_of, read_json, train
+from running import assert_resumes, backend, config_of, read_json, train
 from tensor_cores import Recorded, recorded_graphs, stand_in
 from torch import nn
 
 import paring
 from paring.cli.main import main
 from paring.graph.calls import device_of, placed
-from paring.targets.choice import TARGETS
 from paring.targets.cuda import choice, device, kernels
 from paring.targets.cuda.deployable import Deployment
-from paring.targets.target import ExportOptions, wall_ms
+from paring.targets.graphs import ExportOptions, Graph
+from paring.targets.timing import wall_ms
 
 pytestmark = pytest.mark.filterwarnings("ignore::paring.ParingWarning")
-CUDA = TARGETS["cuda"]
+CUDA = backend("cuda")
 TYPES = {"int": torch.int8, "fp8": torch.float8_e4m3fn}
 
 
@@ -70,11 +70,13 @@ def test_compensated_rounding_stays_on_fp8s_levels_keeps_the_mask_and_loses_less
 
 
 @pytest.mark.parametrize("format", TYPES)
-@pytest.mark.processes
+@pytest.mark.long
 def test_the_file_holds_narrow_weights_and_needs_torch_alone(tmp_path, format):
     (model, x), path = compressed(format), tmp_path / "model.pt2"
-    written = CUDA.write(model, x, path, ExportOptions(samples=[x]))
-    assert "target=tensorrt" in next(n["reason"] for n in paring.skipped_layers(model) if n["method"] == "quant")
+    written = CUDA.write_graph(Graph(model, x, ExportOptions(samples=[x])), path)
+    assert "only 1 x 1 convs have a narrow kernel" in next(
+        n["reason"] for n in paring.skipped_layers(model) if n["method"] == "quant"
+    )
     assert len(written.kernels) == 10 and written.figures["sparsity"] >= 0.5
     state = torch.export.load(path).state_dict
     narrow = [tensor for tensor in state.values() if tensor.dtype == TYPES[format]]
@@ -95,7 +97,7 @@ def test_the_file_holds_narrow_weights_and_needs_torch_alone(tmp_path, format):
 
 
 @pytest.mark.parametrize(("format", "name"), [("int", "int8"), ("fp8", "fp8")])
-@pytest.mark.processes
+@pytest.mark.long
 def test_each_layer_gets_the_kernel_that_is_fastest_for_it(tmp_path, format, name):
     def cost(operator, weights):
         """Narrow and sparse kernels pay for large layers only."""
@@ -105,8 +107,8 @@ def test_each_layer_gets_the_kernel_that_is_fastest_for_it(tmp_path, format, nam
 
     (model, x), path = compressed(format), tmp_path / "model.pt2"
     with stand_in(cost):
-        written = CUDA.write(model, x, path, ExportOptions(samples=[x], batch_size=4))
-        assert off(CUDA.open(path)(x), model(x)) < 0.1
+        written = CUDA.write_graph(Graph(model, x, ExportOptions(samples=[x], batch_size=4)), path)
+        assert off(CUDA.open_graph(path)(x), model(x)) < 0.1
     chosen = {row["name"]: row["kernel"] for row in written.kernels}
     assert chosen["head"] == "bf16" and chosen["block.linear1"].endswith("2:4") and written.figures["sparsity"] >= 0.5
     assert all(row["ms"].keys() == {"bf16", "bf16 2:4", name, f"{name} 2:4"} for row in written.kernels)
@@ -118,17 +120,17 @@ def test_each_layer_gets_the_kernel_that_is_fastest_for_it(tmp_path, format, nam
     assert len({*map(tuple, stored)}) > 1 and all(node.args[5] is True for node in products)
     assert sorted(list(node.args[6:9]) for node in products) == sorted(stored)
     with pytest.raises(paring.ParingError, match="chosen on a GPU"):
-        CUDA.open(path)
+        CUDA.open_graph(path)
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_kernel_that_gives_other_results_is_left_out(tmp_path, monkeypatch):
     (model, x), original = compressed("int"), kernels.KernelLinear.multiplied
     monkeypatch.setattr(
         kernels.KernelLinear, "multiplied", lambda m, rows: original(m, rows) * (1 + 0.1 * m.kernel.sparse)
     )
     with stand_in(lambda op, _: {"_cslt_sparse_mm": 1, "_int_mm": 2}.get(op, 3)), pytest.warns(match="from the plain"):
-        written = CUDA.write(model, x, tmp_path / "model.pt2", ExportOptions())
+        written = CUDA.write_graph(Graph(model, x, ExportOptions()), tmp_path / "model.pt2")
     assert {row["kernel"] for row in written.kernels} == {"int8"} and written.figures["sparsity_speedup"] == 1
 
 
@@ -208,8 +210,10 @@ def test_a_file_whose_sizes_depend_on_its_input_is_not_put_in_a_graph(tmp_path):
             return super().forward(x) + x[x > 0].sum()
 
     x, options = torch.randn(4, 8), ExportOptions(batch_size=16)
-    assert CUDA.write(nn.Sequential(nn.Linear(8, 8)), x, tmp_path / "a.pt2", options).graph_shapes == [[16, 8]]
-    assert CUDA.write(nn.Sequential(Selecting(8, 8)), x, tmp_path / "b.pt2", options).graph_shapes is None
+    assert CUDA.write_graph(Graph(nn.Sequential(nn.Linear(8, 8)), x, options), tmp_path / "a.pt2").graph_shapes == [
+        [16, 8]
+    ]
+    assert CUDA.write_graph(Graph(nn.Sequential(Selecting(8, 8)), x, options), tmp_path / "b.pt2").graph_shapes is None
 
 
 @pytest.mark.parametrize(
@@ -219,7 +223,7 @@ def test_a_file_whose_sizes_depend_on_its_input_is_not_put_in_a_graph(tmp_path):
 def test_a_gpu_that_is_too_old_is_named(monkeypatch, capability, format, usable):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
-    assert device.why_no_gpu(format) is None if usable else "compute capability" in CUDA.for_format(format).shortfall()
+    assert device.why_no_gpu(format) is None if usable else "compute capability" in backend("cuda", format).shortfall()
 
 
 @pytest.mark.parametrize(
@@ -242,7 +246,7 @@ def job(tiny):
     return [*own, "model._target_=networks.Mixed", "baseline.epochs=6", "target=cuda"]
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_run_in_fp8_says_what_it_cannot_time_resumes_exactly_and_is_scored_on_its_file(tmp_path, job, images, capsys):
     words = [*job, "prune=asp", "quant=qat", "quant.format=fp8"]
     summary = train(tmp_path / "whole", *words)
@@ -258,7 +262,7 @@ def test_a_run_in_fp8_says_what_it_cannot_time_resumes_exactly_and_is_scored_on_
     assert " 2:4, for 10 of 10" in (out := capsys.readouterr().out) and "2:4 kernels make the file" in out, out
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_run_with_a_gpu_reports_its_speed_and_says_how_to_get_it(tmp_path, job, images, capsys, monkeypatch):
     compiled = []
     with (
@@ -296,7 +300,7 @@ def test_a_run_with_a_gpu_reports_its_speed_and_says_how_to_get_it(tmp_path, job
 
 
 @pytest.mark.parametrize(("family", "format"), [("llama", "fp8"), ("gpt2", "int")])
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_language_model_takes_the_target(tmp_path, family, format):
     for name, count in (("train", 1200), ("test", 130)):
         (tmp_path / name).write_text(prose(count, count))
@@ -315,7 +319,7 @@ def test_a_search_for_speed_needs_the_gpu(tmp_path, job, capsys):
     assert main(["search", *job, f"hydra.run.dir={tmp_path}"]) == 1 and "no CUDA GPU" in capsys.readouterr().err
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_search_for_size_does_not(tmp_path, job):
     assert (
         main(["search", *job, "search.goal=size", "search.trials=1", "search.max_drop=5", f"hydra.run.dir={tmp_path}"])
@@ -328,6 +332,6 @@ def test_a_search_for_size_does_not(tmp_path, job):
 @pytest.mark.parametrize("format", TYPES)
 def test_the_file_compiles_to_one_graph(tmp_path, format):
     model, x = compressed(format)
-    CUDA.write(model, x, tmp_path / "model.pt2", ExportOptions())
+    CUDA.write_graph(Graph(model, x, ExportOptions()), tmp_path / "model.pt2")
     with torch.no_grad():
         assert off(torch.compile(torch.export.load(tmp_path / "model.pt2").module(), fullgraph=True)(x), model(x)) < 0.1

@@ -6,10 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from networks import Residual, settled
+from running import backend
 from torch import nn
 
 import paring
-from paring.targets.choice import TARGETS
 from paring.targets.onnx import onnx_file
 from paring.targets.onnx.float_operators import fewest_needed
 from paring.targets.onnx.runtime import Session, runtime_operators
@@ -55,7 +55,7 @@ WRITES = {
 
 @pytest.mark.parametrize("write", WRITES)
 @torch.no_grad()
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_write_in_place_reaches_the_file(tmp_path, write):
     expected, actual = int8(Writing(WRITES[write]), torch.randn(8, 8, 8, 8), tmp_path / "model.onnx")
     assert off(actual, expected) < 0.05
@@ -264,7 +264,7 @@ def test_real_samples_show_what_the_example_does_not(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("runtime", ["tensorrt", "cpu"])
-@pytest.mark.processes
+@pytest.mark.long
 def test_cross_attention_has_integers_of_its_own_for_each_projection(tmp_path, runtime):
     class Cross(nn.Module):
         def __init__(self):
@@ -279,7 +279,7 @@ def test_cross_attention_has_integers_of_its_own_for_each_projection(tmp_path, r
     paring.quantize(model, example_input=inputs, runtime=runtime, weight_bits=7)
     paring.calibrate(model, [inputs])
     paring.export_onnx(model, inputs, path := tmp_path / "model.onnx")
-    assert off(TARGETS[runtime].open(path)(*inputs), model(*inputs)) < 0.02
+    assert off(backend(runtime).open_graph(path)(*inputs), model(*inputs)) < 0.02
     stored = [onnx.numpy_helper.to_array(tensor) for tensor in onnx.load(path).graph.initializer]
     assert [array.dtype for array in stored if array.shape == (16, 16)] == [np.int8] * 4
 

@@ -21,11 +21,11 @@ import paring
 from paring.data.batches import WHOLE
 from paring.layers.compressed import compressed_layers
 from paring.reports.terminal import Bars
-from paring.run.loading import load_data
 from paring.targets.cuda.deployable import Deployment
 from paring.targets.cuda.device import compiled, why_no_gpu
 from paring.targets.cuda.kernels import KernelLinear
-from paring.targets.standalone import cuda_graph
+from paring.targets.cuda.standalone import cuda_graph
+from paring.tasks.choice import load_data
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 

@@ -77,7 +77,7 @@ WAYS = {
 
 
 @pytest.mark.parametrize("make", WAYS)
-@pytest.mark.processes
+@pytest.mark.long
 def test_every_function_takes_the_input_and_the_file_keeps_its_names(tmp_path, make):
     (inputs, names, outputs), model = WAYS[make], make().eval()
     batches, unseen = [inputs(64) for _ in range(3)], inputs(7)

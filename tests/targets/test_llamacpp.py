@@ -17,9 +17,9 @@ from language import bpe_tokenizer, prose, random_language_model, save_language_
 from running import fullest_group, read_json, send, train
 
 import paring
+from paring.calibration.blockwise import walk
 from paring.cli.main import main
 from paring.errors import ParingError
-from paring.run.language import walk
 from paring.targets.llamacpp.architectures import describe_model
 from paring.targets.llamacpp.gguf_file import read_model
 from paring.targets.llamacpp.programs import LlamaCpp
@@ -70,7 +70,7 @@ def without_llama_cpp(monkeypatch):
 
 
 @needs_llama_cpp
-@pytest.mark.processes
+@pytest.mark.long
 @pytest.mark.parametrize(("family", "kind", "changes"), FAMILIES, ids=[f"{f}-{k}" for f, k, _ in FAMILIES])
 def test_llama_cpp_gives_each_familys_logits_and_tokens(tmp_path, family, kind, changes):
     model, tokenizer = random_language_model(family, **changes), bpe_tokenizer(kind)
@@ -133,7 +133,7 @@ def test_without_llama_cpp_the_file_is_written_and_its_weights_are_scored(tmp_pa
 
 
 @needs_llama_cpp
-@pytest.mark.processes
+@pytest.mark.long
 def test_the_file_is_timed_only_by_a_build_for_this_processor_and_eval_repeats_its_score(tmp_path, job, capsys):
     (text := tmp_path / "test.txt").write_text(prose(200, 1))
     summary = train(run := tmp_path / "run", *job, "quant=ptq", "quant.format=iq4_nl", f"data.test={text}")
@@ -151,10 +151,10 @@ def test_the_file_is_timed_only_by_a_build_for_this_processor_and_eval_repeats_i
     assert len(prompt.rounds) == len(generated.rounds) == 3 and generated.ms > 0
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_budget_a_pattern_and_fewer_blocks_compose_and_resume(tmp_path, job, without_llama_cpp, monkeypatch):
     words = [*job, "shrink=blocks", "shrink.count=1", "prune=obs", "quant=ptq", "quant.size_budget=125000"]
-    summary, write = train(tmp_path / "whole", *words), walk._write
+    summary, write = train(tmp_path / "whole", *words), walk.write_outcome
     assert (
         119000 < summary["exported"]["bytes"] <= 125000
         and len(set(types_in(tmp_path / "whole/model.gguf").values())) > 3
@@ -167,7 +167,7 @@ def test_a_budget_a_pattern_and_fewer_blocks_compose_and_resume(tmp_path, job, w
         if path.stem == "0":
             send(signal.SIGTERM)
 
-    monkeypatch.setattr(walk, "_write", stopping)
+    monkeypatch.setattr(walk, "write_outcome", stopping)
     assert main(["train", *words, f"hydra.run.dir={tmp_path / 'parts'}"]) == 143
     assert main(["train", f"resume={tmp_path / 'parts'}"]) == 0
     assert len({(tmp_path / run / "model.gguf").read_bytes() for run in ("whole", "parts")}) == 1
@@ -180,7 +180,7 @@ def test_with_no_data_the_model_writes_its_own(tmp_path, job, without_llama_cpp)
     assert 0 < summary["exported"]["divergence"] < 0.3
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_search_closes_in_on_the_smallest_file_within_a_divergence(tmp_path, job, without_llama_cpp):
     model, limit = random_language_model(), 0.02
     words = [*QUICK, "search.goal=size", "search.trials=4", "task.metric=divergence"]
@@ -217,7 +217,7 @@ def test_a_tokenizer_that_llama_cpp_lacks_is_refused(tmp_path, job, capsys):
     assert "cannot write this WordPiece tokenizer" in capsys.readouterr().err
 
 
-@pytest.mark.processes
+@pytest.mark.long
 @pytest.mark.parametrize(("outlier", "kind"), [(0.0, "Q6_K"), (300.0, "Q5_0")])
 def test_a_head_with_a_huge_input_gets_no_k_type(tmp_path, outlier, kind):
     model = random_language_model("gpt2", hidden_size=256, num_hidden_layers=1)
@@ -241,7 +241,7 @@ def test_an_attention_that_llama_cpp_would_compute_otherwise_is_refused(family, 
 
 
 @needs_llama_cpp
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_gemma_that_loses_a_block_keeps_its_pattern_of_windows(tmp_path):
     kinds = ["sliding_attention", "sliding_attention", "full_attention"] * 2
     model = random_language_model("gemma3_text", num_hidden_layers=6, layer_types=kinds, sliding_window=8)
@@ -269,7 +269,7 @@ for folder in map(Path, sys.argv[1:]):
 SOURCE = os.environ.get("LLAMA_CPP_SOURCE")
 
 
-@pytest.mark.processes
+@pytest.mark.long
 @pytest.mark.skipif(not SOURCE and not os.environ.get("CI"), reason="LLAMA_CPP_SOURCE does not name llama.cpp's source")
 def test_each_familys_settings_and_tensors_are_those_of_llama_cpps_converter(tmp_path, without_llama_cpp):
     folders = [tmp_path / f"{family}{number}" for number, (family, _, _) in enumerate(FAMILIES)]
@@ -302,7 +302,7 @@ def test_each_familys_settings_and_tensors_are_those_of_llama_cpps_converter(tmp
 
 
 @needs_llama_cpp
-@pytest.mark.processes
+@pytest.mark.long
 def test_an_added_word_that_llama_cpp_would_find_inside_others_is_refused(tmp_path):
     from transformers import AddedToken
 
@@ -315,7 +315,7 @@ def test_an_added_word_that_llama_cpp_would_find_inside_others_is_refused(tmp_pa
 
 
 @needs_llama_cpp
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_chat_model_is_asked_through_its_template_by_the_command_and_the_scripts(tmp_path, capsys):
     model, tokenizer = random_language_model(), bpe_tokenizer()
     asked = tokenizer.apply_chat_template([{"role": "user", "content": "a dull"}], add_generation_prompt=True)

@@ -71,7 +71,7 @@ def test_a_residual_network_runs_wholly_on_integers(tmp_path):
         ({"exclude": ["block.downsample.0"], "overrides": {"fc": {"activation_bits": 4}}}, "uint8"),
     ],
 )
-@pytest.mark.processes
+@pytest.mark.long
 def test_every_setting_exports_with_parity_and_cannot_saturate(tmp_path, options, stored):
     with warnings.catch_warnings():
         warnings.simplefilter("error", paring.ParingWarning)
@@ -83,7 +83,7 @@ def test_every_setting_exports_with_parity_and_cannot_saturate(tmp_path, options
 
 @pytest.mark.filterwarnings("ignore::paring.ParingWarning")
 @pytest.mark.parametrize("name", ["Mobile", "PreActivation", "Shared", "Untraceable", "Attending", "signal_net"])
-@pytest.mark.processes
+@pytest.mark.long
 def test_awkward_structures_export_with_parity(tmp_path, name):
     exported(tmp_path / "model.onnx", getattr(networks, name)(), (4, 12) if name == "signal_net" else (3, 8, 8))
 

@@ -10,16 +10,15 @@ import pytest
 import timm
 import torch
 from networks import Residual, settled
-from running import assert_parity, nonzeros_of
+from running import assert_parity, backend, nonzeros_of
 from torch import nn
 
 import paring
-from paring.targets.choice import TARGETS
 from paring.targets.onnx.onnx_file import file_to_time
 from paring.targets.onnx.packing import packed
 from paring.targets.onnx.runtime import Session, runtime_operators
-from paring.targets.onnx.tensorrt import broken_rules
 from paring.targets.patterns import broken_patterns, stored_sparsity
+from paring.targets.tensorrt.backend import broken_rules
 
 pytestmark = pytest.mark.filterwarnings("error::paring.ParingWarning", "ignore:prune reached only")
 X, UNSEEN = torch.randn(2, 48, 3, 8, 8, generator=torch.Generator().manual_seed(0))
@@ -51,7 +50,7 @@ def timm_block():
 
 @pytest.mark.parametrize("make", [networks.hard_gated, networks.soft_gated, timm_block])
 @pytest.mark.parametrize("rules", [{}, FIXED])
-@pytest.mark.processes
+@pytest.mark.long
 def test_gated_networks_never_leave_the_integers(tmp_path, make, rules):
     model = quantized(make(), **TUNED, **rules)
     operators = runtime_operators(path := written(model, tmp_path))
@@ -83,10 +82,10 @@ def test_a_zero_point_halves_the_error_of_a_one_sided_tensor():
 
 @pytest.mark.parametrize("make", [Residual, networks.hard_gated, networks.soft_gated])
 @pytest.mark.parametrize("runtime", ["openvino", "tensorrt"])
-@pytest.mark.processes
+@pytest.mark.long
 def test_other_targets_compute_what_was_simulated(tmp_path, make, runtime):
     model = quantized(make(), prune=True, runtime=runtime, **TUNED)
-    session = TARGETS[runtime].open(path := written(model, tmp_path))
+    session = backend(runtime).open_graph(path := written(model, tmp_path))
     assert_parity(session(UNSEEN), model(UNSEEN))
     assert not broken_patterns(model, nonzeros_of(path))
     if runtime == "openvino":
@@ -121,11 +120,11 @@ def test_tensorrt_refuses_grids_that_it_cannot_run(options):
     ],
     ids=str,
 )
-@pytest.mark.processes
+@pytest.mark.long
 def test_groups_zero_points_and_weights_only(tmp_path, options):
     model = quantized(Residual(), **options)
     path, expected = written(model, tmp_path), model(UNSEEN)
-    actual = TARGETS[options.get("runtime", "cpu")].open(path)(UNSEEN)
+    actual = backend(options.get("runtime", "cpu")).open_graph(path)(UNSEEN)
     if runtime_operators(path)["MatMulNBits"]:  # which rounds its input to 8 bits
         assert (actual - expected).abs().max() < 0.05 * expected.std()
     else:
@@ -151,7 +150,7 @@ def test_each_group_spans_its_own_range():
     [{"group_size": 32, "symmetric": False}, {"group_size": 16, "weight_bits": 2}, {}, {"weight_bits": 8}],
     ids=str,
 )
-@pytest.mark.processes
+@pytest.mark.long
 def test_weights_only_products_run_as_matmulnbits(tmp_path, options):
     width = 2048 if options.get("weight_bits") == 8 else 80
     model = nn.Sequential(nn.Flatten(2), nn.Linear(64, width), nn.ReLU(), nn.Linear(width, 64))
@@ -189,7 +188,7 @@ def test_no_weight_is_dequantized_on_every_call_before_an_activation_or_in_atten
     ],
     ids=str,
 )
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_packed_file_takes_its_bits_and_runs_the_same_kernels(tmp_path, sparsity, options, bits):
     model = Residual().eval()
     if sparsity:
@@ -203,10 +202,10 @@ def test_a_packed_file_takes_its_bits_and_runs_the_same_kernels(tmp_path, sparsi
     assert {node.domain for node in onnx.load(small).graph.node} == {""}
     assert runtime_operators(small) == runtime_operators(path)
     assert Session(small)(UNSEEN).equal(Session(path)(UNSEEN))
-    assert (TARGETS["openvino"].open(small)(UNSEEN) - Session(path)(UNSEEN)).abs().max() < 0.02
+    assert (backend("openvino").open_graph(small)(UNSEEN) - Session(path)(UNSEEN)).abs().max() < 0.02
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_nothing_is_packed_where_it_saves_little_or_changes_an_output(tmp_path, monkeypatch):
     assert paring.export_packed(written(Residual(), tmp_path), X) is None
     other = onnx.load(written(quantized(Residual(), weight_bits=3), tmp_path))
@@ -216,11 +215,11 @@ def test_nothing_is_packed_where_it_saves_little_or_changes_an_output(tmp_path, 
     assert not (tmp_path / "model.packed.onnx").exists()
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_signal_is_handled_after_openvino_sessions_have_closed(tmp_path):
     program = """
 import signal, sys
-from paring.targets.onnx.openvino import OpenVinoSession
+from paring.targets.openvino.backend import OpenVinoSession
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
 first, second = OpenVinoSession(sys.argv[1]), OpenVinoSession(sys.argv[1])
 del first, second

@@ -9,16 +9,15 @@ import pytest
 import torch
 from boxes import HEIGHT, WIDTH, scenes, write_coco, write_voc, write_yolo
 from PIL import Image
-from running import config_of
+from running import build_task, config_of
 from torchvision.ops import box_convert
 
 from paring.errors import ParingError
 from paring.graph.trees import Targets
 from paring.reports.terminal import Bars
-from paring.run.loading import load_data
 from paring.scoring.scorer import evaluate
-from paring.tasks.choice import build_task
-from paring.tasks.detection.source import read_batch
+from paring.tasks.choice import load_data
+from paring.tasks.detection.batches import read_batch
 
 FEW = (("train", 7), ("valid", 3), ("test", 6))
 NMS = {"iou": 0.5, "size": [64, 64], "least_score": 0.001, "best_only": False, "candidates": 1000, "most": 100}

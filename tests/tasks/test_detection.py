@@ -13,7 +13,7 @@ import torch
 from boxes import Grid, decode, scenes, write_coco
 from onnx import TensorProto, helper
 from PIL import Image
-from running import assert_resumes, job_of, read_json, train, until_export
+from running import assert_resumes, build_task, job_of, read_json, train, until_export
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torchvision.models import detection
@@ -28,9 +28,9 @@ from paring.graph.trees import Targets
 from paring.run.baseline import dense_baseline
 from paring.scoring.scorer import batch_loss
 from paring.targets.onnx.suppression import add_suppression
-from paring.tasks.choice import build_task
+from paring.tasks.choice import handler_of
 from paring.tasks.detection.detectors import as_detector
-from paring.tasks.detection.source import decoder_for, require_same_answers
+from paring.tasks.detection.models import decoder_for
 
 OWN = ["task=detection", "task.decode=boxes.decode", "task.loss=boxes.loss"]
 NMS = {"size": [64, 64], "least_score": 0.05, "candidates": 1000, "most": 100}
@@ -152,7 +152,7 @@ def test_a_detector_of_transformers_trains_by_its_whole_loss(name):
     assert ours(images)["boxes"].shape == (2, 8, 4)
 
 
-@pytest.mark.processes
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["rt_detr", "lw_detr"])
 def test_a_detector_with_extra_queries_in_training_is_quantized_and_distilled(tmp_path, name):
     targets = [{"boxes": torch.tensor([[8.0, 4, 40, 36]]), "labels": torch.tensor([1])}] * 2
@@ -166,10 +166,10 @@ def test_a_detector_that_its_library_decodes_otherwise_is_refused():
     ours = found_by(model, images, first=0)[0]
     settings = NMS | {"iou": 0.45, "best_only": False}
     data = SimpleNamespace(typical=images, task={"suppression": settings}, classes="abc")
-    require_same_answers({}, data, ours)
+    handler_of("detection").require_same_as_library({}, data, ours)
     ours.box_decoder.weights = 1, 1, 1, 1
     with pytest.raises(ParingError, match="other boxes in its own library"):
-        require_same_answers({}, data, ours)
+        handler_of("detection").require_same_as_library({}, data, ours)
 
 
 @pytest.mark.parametrize(("best_only", "own_boxes"), [(False, False), (True, False), (False, True)])
@@ -190,7 +190,7 @@ def test_the_files_nms_is_torchvisions(best_only, own_boxes):
     assert len(found[0]["boxes"]) > 30 and not len(found[2]["boxes"])
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_detector_ships_with_its_nms_and_answers_in_the_images_own_pixels(tmp_path, grid, folder, capsys):
     summary = train(run := tmp_path / "run", *grid, "quant=ptq")
     dense, exported = summary["dense"], summary["exported"]
@@ -218,7 +218,7 @@ def test_a_detector_ships_with_its_nms_and_answers_in_the_images_own_pixels(tmp_
     assert len(onnxruntime.InferenceSession(run / "export" / "model.onnx").get_outputs()) == 3
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_channels_a_pattern_and_int8_train_together_and_resume_exactly(tmp_path, grid, capsys):
     words = [*grid, "shrink=channels", "shrink.sparsity=0.3", "prune=asp", "quant=qat", "trainer.max_epochs=2"]
     exported = train(tmp_path / "whole", *words)["exported"]
@@ -226,7 +226,7 @@ def test_channels_a_pattern_and_int8_train_together_and_resume_exactly(tmp_path,
     assert_resumes(tmp_path, words, 15, capsys)
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_without_labels_the_dense_models_boxes_are_the_truth(tmp_path, grid, folder):
     for path in folder.glob("train/*.png"):
         (tmp_path / "photos").mkdir(exist_ok=True)
@@ -238,7 +238,7 @@ def test_without_labels_the_dense_models_boxes_are_the_truth(tmp_path, grid, fol
     assert "body.3" in (tmp_path / "scan" / "sensitivity.csv").read_text()
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_search_finds_a_detector_within_the_drop(tmp_path, grid):
     limits = ["search.max_drop=5", "search.trials=2", "search.goal=size", "export.latency_seconds=0.1"]
     assert main(["search", *grid, *limits, f"hydra.run.dir={tmp_path}"]) == 0
@@ -247,7 +247,7 @@ def test_a_search_finds_a_detector_within_the_drop(tmp_path, grid):
     assert summary["metric"]["name"] == "map" and summary["exported"]["score"] > summary["dense"]["score"] - 0.15
 
 
-@pytest.mark.processes
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["ssd", "retinanet", "fcos", "fasterrcnn", "detr", "own"])
 def test_each_family_is_compressed_in_one_call(tmp_path, name, grid):
     model = Grid() if name == "own" else detr() if name == "detr" else family(name)
@@ -262,7 +262,7 @@ def test_each_family_is_compressed_in_one_call(tmp_path, name, grid):
     assert len(onnxruntime.InferenceSession(result.path).get_outputs()) == 3
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_torchvisions_ssdlite_trains_by_name(tmp_path, folder):
     words = ["model=torchvision", "model.name=ssdlite320_mobilenet_v3_large", "model.pretrained=false", "data=folder"]
     words += [f"data.root={folder}", "data.image_size=64", "baseline.epochs=1", "logger=none"]

@@ -1,11 +1,14 @@
 """`task=fidelity`: no labels."""
 
 import shutil
+from pathlib import Path
 
+import cases
 import pytest
 import torch
+import yaml
 from networks import Residual, settled
-from running import config_of, train
+from running import train
 from torch import nn
 
 import paring
@@ -47,7 +50,7 @@ def test_the_measure_suits_the_output(model, metric):
     assert suitable_metric(model, x, model(x), [model(x).detach()], 0) == metric
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_plain_folder_of_images_is_scanned_and_distilled(tmp_path, tiny, images):
     (root := tmp_path / "photos").mkdir()
     for index, path in enumerate(sorted(images.glob("train/*/*"))):
@@ -59,7 +62,7 @@ def test_a_plain_folder_of_images_is_scanned_and_distilled(tmp_path, tiny, image
     assert main(["sensitivity", *words, "sensitivity.kinds=[bits]", f"hydra.run.dir={tmp_path / 'scan'}"]) == 0
 
 
-@pytest.mark.processes
+@pytest.mark.long
 @pytest.mark.parametrize("rate", ["", "optim.lr=0.3"])
 def test_training_in_int8_starts_from_ptq_and_never_ships_worse(tmp_path, rate):
     model, x = settled(Residual()), torch.randn(200, 3, 8, 8)
@@ -80,7 +83,13 @@ def test_outputs_that_ignore_the_input_keep_no_signal_however_far_apart_their_me
     assert float(task.imitation(dense.mean(0).expand_as(dense), dense)) == pytest.approx(1, abs=1e-3)
 
 
-def test_a_table_without_labels_gets_the_defaults_of_its_task():
-    words = "model=hf", "model.name=any", "data=table", "data.root=texts.csv", "data.label=null", "quant=qat"
-    implied, typed = config_of(*words), config_of(*words, "task=embedding")
-    assert (implied["quant"], implied["optim"]) == (typed["quant"], typed["optim"]) and typed["optim"]["lr"] == 1e-5
+def test_data_without_labels_gets_the_defaults_of_its_task(tmp_path, capsys):
+    case = cases.embedding(tmp_path)
+    shutil.copytree(Path(cases.fidelity(tmp_path / "images").inputs[0]).parent, tmp_path / "plain" / "train")
+    for words, task in ((case.words, "embedding"), (["data=folder", f"data.root={tmp_path / 'plain'}"], "fidelity")):
+        capsys.readouterr()
+        assert (
+            main(["train", *(word for word in words if not word.startswith("task=")), "quant=qat", "--cfg", "job"]) == 0
+        )
+        config = yaml.safe_load(capsys.readouterr().out)
+        assert (config["task"]["kind"], config["optim"]["lr"]) == (task, 1e-5)

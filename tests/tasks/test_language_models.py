@@ -24,10 +24,11 @@ from running import (
 )
 from safetensors.torch import load_file
 
+from paring.calibration.blockwise import walk
 from paring.cli.main import main
+from paring.config.schema import ModelConfig
 from paring.graph.blocks import Stack
 from paring.models.language_models import load_language_model
-from paring.run.language import walk
 
 NARROW = ["quant=ptq", "quant.weight_bits=3", "quant.group_size=16", "quant.symmetric=false"]
 
@@ -109,7 +110,7 @@ def test_a_quantized_model_ships_packed_and_is_scored_and_prompted_as_transforme
         ("gemma2", torch.float32, {"sliding_window": 4, "head_dim": 8, "num_key_value_heads": 2}),
     ],
 )
-@pytest.mark.processes
+@pytest.mark.long
 def test_families_and_precisions_are_pruned_and_rounded_together(tmp_path, job, home, family, dtype, changes):
     source = save_language_model(tmp_path / "source", family, dtype, steps=20, **changes)
     summary = train(run := tmp_path / "run", *job, f"model.name={source}", "prune=obs", *NARROW)
@@ -128,7 +129,7 @@ def test_families_and_precisions_are_pruned_and_rounded_together(tmp_path, job, 
         [f"quant=ptq quant.weight_bits=2 quant.rounding={rule}" for rule in ("nearest", "gptq", "sequential")],
     ],
 )
-@pytest.mark.processes
+@pytest.mark.long
 def test_each_method_loses_less_than_half_of_the_simpler_one(tmp_path, job, ladder):
     job = [*job, "calibration.samples=48"]  # on 12 windows, the seed decides between the two best roundings
     runs = [train(tmp_path / str(index), *job, *words.split()) for index, words in enumerate(ladder)]
@@ -145,10 +146,10 @@ def test_wanda_takes_the_same_share_of_each_output_by_its_inputs(tmp_path, job, 
     assert not by_magnitude.equal(weight != 0)
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_killed_run_goes_on_at_its_block_unless_the_text_has_changed(tmp_path, job, home, capsys, monkeypatch):
     text = shutil.copy(home / "train.txt", tmp_path)
-    words, written, write = [*job, f"data.train={text}", "prune=obs", *NARROW], [], walk._write
+    words, written, write = [*job, f"data.train={text}", "prune=obs", *NARROW], [], walk.write_outcome
     train(tmp_path / "whole", *words)
 
     def counted(path, *args):
@@ -157,7 +158,7 @@ def test_a_killed_run_goes_on_at_its_block_unless_the_text_has_changed(tmp_path,
         if written == ["0"]:
             send(signal.SIGTERM)
 
-    monkeypatch.setattr(walk, "_write", counted)
+    monkeypatch.setattr(walk, "write_outcome", counted)
     assert main(["train", *words, f"hydra.run.dir={tmp_path / 'parts'}"]) == 143
     (tmp_path / "train.txt").write_text(prose(2000, 5))
     assert main(["train", f"resume={tmp_path / 'parts'}"]) == 1 and "text changed" in capsys.readouterr().err
@@ -182,7 +183,7 @@ def test_a_size_budget_gives_mixed_widths_and_the_head_joins_when_asked(tmp_path
 @pytest.mark.parametrize(
     ("words", "dtype"), [("quant.activation_bits=8", torch.int8), ("quant.format=fp8", torch.float8_e4m3fn)]
 )
-@pytest.mark.processes
+@pytest.mark.long
 def test_servers_formats_are_scored_with_their_rounded_activations(tmp_path, job, home, words, dtype):
     summary = train(tmp_path, *job, "quant=ptq", words)
     assert load_file(tmp_path / "model/model.safetensors")["model.layers.0.mlp.up_proj.weight"].dtype == dtype
@@ -223,7 +224,7 @@ def test_a_removed_block_is_made_up_for_by_the_one_before(tmp_path, job, home):
     assert runs[1]["exported"]["divergence"] < runs[0]["exported"]["divergence"] / 2
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_each_expert_is_rounded_from_its_own_tokens(tmp_path, job, home):
     source = save_language_model(tmp_path / "source", "mixtral", num_key_value_heads=2, num_local_experts=4)
     words = [*job, f"model.name={source}", *NARROW[:3], "quant.exclude=[*.self_attn.*]", "calibration.samples=48"]
@@ -237,10 +238,12 @@ def test_each_expert_is_rounded_from_its_own_tokens(tmp_path, job, home):
     assert stored["model.layers.1.block_sparse_moe.experts.3.w1.weight_packed"].nbytes == 64 * 32 * 3 / 8
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_experts_are_packed_where_the_other_layers_have_zero_points(tmp_path, job, home):
     source = save_language_model(tmp_path / "source", "mixtral", num_key_value_heads=2, num_local_experts=4)
-    summary = train(tmp_path / "run", *job, f"model.name={source}", *NARROW[:3], "quant.symmetric=false")
+    summary = train(
+        tmp_path / "run", *job, f"model.name={source}", *NARROW[:3], "quant.weight_bits=4", "quant.symmetric=false"
+    )
     assert_scored_as_shipped(summary, tmp_path / "run", source, home)
     stored = load_file(tmp_path / "run/model/model.safetensors")
     assert "model.layers.1.block_sparse_moe.experts.3.w1.weight_packed" in stored
@@ -248,7 +251,7 @@ def test_experts_are_packed_where_the_other_layers_have_zero_points(tmp_path, jo
     assert any("symmetric" in note["reason"] for note in summary["remarks"])
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_the_language_part_of_a_model_that_also_takes_images_is_taken(tmp_path, job, home):
     from language import SMALL, tokenizer
     from transformers import Gemma3Config, Gemma3ForConditionalGeneration
@@ -294,7 +297,7 @@ def test_a_scan_measures_what_a_run_does(tmp_path, job):
     assert table["layers"]["model.layers.1.mlp.up_proj"][1]["perplexity"] == pytest.approx(validation["exported"])
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_sweep_gives_a_table_and_curves(tmp_path, job, capsys):
     words = [*job[:-1], "quant=ptq", "quant.weight_bits=2,8", "logger.log_model=true", f"hydra.sweep.dir={tmp_path}"]
     assert main(["train", "-m", *words]) == 0
@@ -305,14 +308,23 @@ def test_a_sweep_gives_a_table_and_curves(tmp_path, job, capsys):
     assert not [w for path in tmp_path.glob("*/summary.json") for w in read_json(path)["warnings"]]
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_fine_tuning_keeps_masks_and_grids_and_resumes_exactly(tmp_path, job, home):
-    words = [*job, "prune=asp", *NARROW[1:], "quant=qat", "distill=kd", "trainer.max_epochs=2", "optim.lr=1e-3"]
+    words = [
+        *job,
+        "prune=asp",
+        *NARROW[1:],
+        "quant.weight_bits=4",
+        "quant=qat",
+        "distill=kd",
+        "trainer.max_epochs=2",
+        "optim.lr=1e-3",
+    ]
     summary = train(tmp_path / "whole", *words)
     assert_scored_as_shipped(summary, tmp_path / "whole", home / "llama", home)
     assert summary["compressed"]["score"] == pytest.approx(summary["exported"]["score"], rel=1e-4)
     for weight in block_weights(tmp_path / "whole/model").values():
-        assert fullest_group(weight) == 2 and most_levels(weight, 16) <= 8
+        assert fullest_group(weight) == 2 and most_levels(weight, 16) <= 16
     assert read_json(tmp_path / "whole/model/generation_config.json")["eos_token_id"] == [4, 3]
     untrained = train(tmp_path / "untrained", *job, "prune=asp", *NARROW, "quant.rounding=nearest")
     assert summary["exported"]["divergence"] < untrained["exported"]["divergence"] / 2
@@ -331,7 +343,7 @@ def test_fine_tuning_keeps_masks_and_grids_and_resumes_exactly(tmp_path, job, ho
         ("quant=ptq quant.overrides={lm_head:{weight_bits:4}}", "name it in blocks.also"),
         ("quant=ptq quant.activation_bits=8 quant.weight_bits=4", "activations stay float"),
         ("quant=ptq quant.size_budget=0.01", "narrowest widths"),
-        ("shrink=channels", "own sizes"),
+        ("shrink=channels", "needs layers or inputs of other sizes"),
         ("blocks.also=[head]", "matches no layer outside"),
         ("data.test=/no/such.txt", "does not exist"),
     ],
@@ -360,7 +372,7 @@ def test_blocks_are_tuned_unless_they_are_only_rounded_finely(job, words, epochs
 def test_the_copy_of_a_packed_block_is_freed_without_the_collector(tmp_path, job):
     train(tmp_path, *job, *NARROW, "quant.rounding=nearest")
     settings = {**config_of(*job)["model"], "name": str(tmp_path / "model")}
-    stack = Stack(load_language_model(settings, quantized=True), torch.device("cpu"))
+    stack = Stack(load_language_model(ModelConfig(settings), quantized=True), torch.device("cpu"))
     states = stack.first_states(torch.ones(1, 8, dtype=torch.long))
     gc.disable()
     try:
@@ -383,7 +395,7 @@ class MineForCausalLM(LlamaForCausalLM):
 """
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_trusted_models_code_ships_in_its_folder_and_predict_does_not_run_it(
     tmp_path, job, home, capsys, monkeypatch
 ):

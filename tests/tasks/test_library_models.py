@@ -4,22 +4,23 @@ import json
 
 import onnxruntime
 import pytest
+import running
 import torch
 from language import CHAT, bpe_tokenizer, prose, random_language_model, save_text_model, text_model, tokenizer
 from networks import Residual, settled
-from running import config_of, job_of, read_json, train
+from running import job_of, read_json, train
 from torch import nn
 
 import paring
+from paring.config.schema import DataConfig
 from paring.data.given import loaders_for
 from paring.errors import ParingError
 from paring.graph.state import require_stateless
-from paring.reports.terminal import Bars
+from paring.layers.copies import own_copy
 from paring.run.baseline import dense_baseline
-from paring.run.given import Given, own_copy
 from paring.scoring.logits import logits_of
+from paring.sources.pipelines import require_same_as_pipeline
 from paring.targets.onnx.runtime import Session
-from paring.tasks.pipelines import require_same_as_pipeline
 
 QUICK = "export.latency_seconds=0 logger=none calibration.samples=32"
 TEXTS = [prose(3 + number % 9, number) for number in range(60)]
@@ -40,10 +41,10 @@ def sentence_model(encoder, width=16, **options):
 
 
 def workload_of(model, data):
-    return Given(own_copy(model), data)(config_of("model=given", "data=given"), Bars(enabled=False))
+    return running.workload_of(own_copy(model), data)
 
 
-@pytest.mark.processes
+@pytest.mark.long
 @pytest.mark.parametrize("width", [16, 32])
 def test_a_prompt_a_residual_and_a_cut_vector_are_as_in_encode(tmp_path, encoder, width):
     (theirs := sentence_model(encoder, width)).save(str(tmp_path / "model"))
@@ -56,7 +57,7 @@ def test_a_prompt_a_residual_and_a_cut_vector_are_as_in_encode(tmp_path, encoder
         torch.testing.assert_close(logits_of(ours), wanted, atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_an_encode_that_does_more_than_its_modules_is_refused(encoder):
     model = sentence_model(encoder)
 
@@ -69,7 +70,7 @@ def test_an_encode_that_does_more_than_its_modules_is_refused(encoder):
         workload_of(model, TEXTS)
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_cross_encoders_file_gives_what_its_predict_does(tmp_path, encoder):
     from sentence_transformers import CrossEncoder
 
@@ -109,7 +110,7 @@ class Denoiser(nn.Module):
         return self.last(self.first(x).relu()) * (1 + timestep / 10)
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_graph_module_with_a_scalar_input_ships_and_goes_through_torch_export(tmp_path):
     model, batches = Denoiser().eval(), [(torch.randn(8, 2, 6, 6), torch.tensor(step)) for step in range(12)]
     result = paring.compress(torch.fx.symbolic_trace(model), batches, QUICK, out=tmp_path)
@@ -119,7 +120,7 @@ def test_a_graph_module_with_a_scalar_input_ships_and_goes_through_torch_export(
     torch.testing.assert_close(torch.export.export(result.model, (x, step)).module()(x, step), result.model(x, step))
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_language_model_that_would_not_ship_as_it_is_says_why_before_the_work(tmp_path):
     def compress(model, *words):
         recipe = [*QUICK.split(), "data.max_length=16", *words]
@@ -136,7 +137,7 @@ def test_a_language_model_that_would_not_ship_as_it_is_says_why_before_the_work(
         compress(random_language_model(), "prune=obs", "blocks.also=[lm_head]")
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_two_test_samples_give_no_interval(tmp_path, capsys):
     model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 2))
     result = paring.compress(model, torch.randn(200, 64), QUICK, test=torch.randn(2, 64), out=tmp_path)
@@ -144,7 +145,7 @@ def test_two_test_samples_give_no_interval(tmp_path, capsys):
     assert "too few for an interval" in capsys.readouterr().out
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_padding_is_not_scored(tmp_path):
     import transformers
 
@@ -164,7 +165,7 @@ def test_padding_is_not_scored(tmp_path):
     assert scores == pytest.approx([torch.cosine_similarity(ours, theirs).mean().item()] * 2, abs=1e-5)
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_an_embedder_on_t5s_encoder_gives_its_vectors_as_an_object_and_from_its_folder(tmp_path):
     import transformers
     from sentence_transformers import SentenceTransformer, models
@@ -192,7 +193,7 @@ def test_a_classifier_that_reads_its_padding_is_refused(encoder, tables):
         require_same_as_pipeline(model, job.data)
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_an_onnx_file_is_compressed_through_onnx2torch(tmp_path):
     import onnx2torch
 
@@ -257,7 +258,7 @@ def test_a_file_that_is_wrong_on_silence_alone_is_refused(tmp_path, monkeypatch)
         paring.export_onnx(model, torch.randn(2, 8), tmp_path / "wrong.onnx")
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_the_language_part_of_a_multimodal_model_ships_with_its_class_and_its_template(tmp_path):
     import transformers
 
@@ -284,5 +285,5 @@ def test_the_language_part_of_a_multimodal_model_ships_with_its_class_and_its_te
 def test_each_split_of_a_list_of_batches_sorted_by_class_has_every_class():
     batches = [(torch.randn(20, 4), torch.full((20,), index // 5)) for index in range(20)]
     settings = {"batch_size": 8, "val_share": 0.1, "test_share": 0.1, "split_seed": 0}
-    for loader in loaders_for(batches, None, None, settings).loaders.values():
+    for loader in loaders_for(batches, None, None, DataConfig(settings)).loaders.values():
         assert torch.cat([labels for _, labels in loader]).unique().tolist() == [0, 1, 2, 3]

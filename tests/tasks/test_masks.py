@@ -11,7 +11,7 @@ from running import config_of, read_json, train
 from paring.cli.main import main
 from paring.errors import ParingError
 from paring.reports.terminal import Bars
-from paring.run.loading import load_data
+from paring.tasks.choice import load_data
 
 SEGMENTER = ["model=custom", "model._target_=networks.per_pixel", "data=folder", "data.batch_size=8", "data.workers=0"]
 
@@ -102,7 +102,7 @@ def test_an_image_without_its_mask_or_with_one_of_another_size_is_named(tmp_path
         data_of(tmp_path)
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_segmenter_is_scored_by_the_mean_iou_of_the_masks_that_it_writes(tmp_path, quick, capsys):
     root, run = write(tmp_path / "data"), tmp_path / "run"
     summary = train(run, *SEGMENTER, *quick, f"data.root={root}", "baseline.epochs=16", "baseline.lr=0.05", "quant=ptq")

@@ -9,14 +9,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchmetrics
-from running import assert_resumes, read_json, train, until_export, wandb_runs
+from running import assert_resumes, build_task, read_json, train, until_export, wandb_runs
 
 import paring
 from paring.cli.main import main
 from paring.errors import ParingError
 from paring.scoring.pairs import paired_drop
 from paring.scoring.scorer import evaluate
-from paring.tasks.choice import build_task
 
 REGRESSOR = ["model=custom", "model._target_=networks.regressor", "data=custom", "data._target_=samples.Numbers"]
 
@@ -66,7 +65,7 @@ def test_a_metric_that_keeps_its_samples_has_a_score_and_an_interval():
     assert task.scores(padded)["spearman"] == pytest.approx(exact[0])
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_lower_is_better_in_checkpoints_plans_and_the_report(tmp_path, quick, capsys):
     words = [*REGRESSOR, *quick, "task.metric=mae", "baseline.lr=0.02"]
     mild = train(
@@ -131,7 +130,7 @@ def examples(monkeypatch):
     monkeypatch.syspath_prepend(REPOSITORY / "examples")
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_custom_task_with_ragged_targets_resumes_exactly(tmp_path, quick, capsys, examples):
     words = [
         *DETECTOR,
@@ -154,7 +153,7 @@ def test_the_detector_of_the_examples_keeps_its_map(tmp_path, quick, capsys, exa
     assert json.loads(capsys.readouterr().out.splitlines()[-1])["score"] == pytest.approx(summary["exported"]["score"])
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_search_holds_a_regressor_to_its_tolerance_in_the_metrics_units(tmp_path, quick):
     settings = ["search.goal=size", "search.max_drop=0.05", "search.trials=2", "search.max_epochs=4", "threads=1"]
     assert main(["search", *REGRESSOR, *quick, "baseline.lr=0.02", *settings, f"hydra.run.dir={tmp_path}"]) == 0
@@ -163,7 +162,7 @@ def test_a_search_holds_a_regressor_to_its_tolerance_in_the_metrics_units(tmp_pa
     assert best["validation"]["exported"] <= best["validation"]["dense"] + 0.05
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_ranks_add_up_a_metric_that_keeps_its_samples(tmp_path, quick):
     task = ["task=custom", "task._target_=ideas.ranking", "trainer.devices=2", "trainer.max_epochs=1", "threads=1"]
     summary = train(tmp_path, *REGRESSOR, *quick, *task, "data.held_out=70")

@@ -16,8 +16,8 @@ import paring
 from paring.cli.main import main
 from paring.errors import ParingError
 from paring.reports.terminal import Bars
-from paring.run.loading import load_data
-from paring.tasks.embedding.task import neighbours_kept
+from paring.tasks.choice import load_data
+from paring.tasks.embedding.scorer import neighbours_kept
 from paring.tasks.token_classification.standalone import entities
 
 TEXTS = list(dict.fromkeys(text for text, _ in sentences(200)))
@@ -51,7 +51,7 @@ def encoder(tmp_path_factory):
 
 
 @pytest.mark.parametrize("pooling", ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"])
-@pytest.mark.processes
+@pytest.mark.long
 def test_the_dense_embedding_is_the_librarys_own(tmp_path, encoder, pooling):
     theirs, words = embedder(tmp_path / "model", encoder, pooling, include_prompt=pooling in ("cls", "weightedmean"))
     job = job_of(*words, "task=embedding")
@@ -60,7 +60,7 @@ def test_the_dense_embedding_is_the_librarys_own(tmp_path, encoder, pooling):
     torch.testing.assert_close(found, theirs.encode(texts, convert_to_tensor=True), atol=1e-5, rtol=0)
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_an_embedding_ships_without_labels_and_loads_in_its_library(tmp_path, encoder, quick, capsys):
     from sentence_transformers import SentenceTransformer
 
@@ -79,14 +79,14 @@ def test_an_embedding_ships_without_labels_and_loads_in_its_library(tmp_path, en
     assert printed(capsys, "eval", run, words[-1])["score"] == pytest.approx(exported["score"])
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_sentence_transformer_and_its_texts_are_enough_for_one_call(tmp_path, encoder):
     model, _ = embedder(tmp_path / "model", encoder, "mean")
     result = paring.compress(model, TEXTS, "quant=ptq logger=none export.latency_seconds=0", out=tmp_path / "run")
     assert result.summary["metric"]["name"] == "neighbours" and result.summary["exported"]["cosine"] > 0.999
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_an_embedding_is_searched_without_labels(tmp_path, encoder, quick):
     _, words = embedder(tmp_path / "model", encoder, "mean")
     limits = "search.goal=size", "search.max_drop=100", "search.trials=2", "search.max_epochs=1"
@@ -96,7 +96,7 @@ def test_an_embedding_is_searched_without_labels(tmp_path, encoder, quick):
     assert found["metric"]["name"] == "neighbours" and found["best"] == 2 and cut["bytes"] < plain["bytes"]
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_cross_encoder_is_scored_by_rank(tmp_path, quick):
     model = save_text_model(tmp_path / "model", labels=("LABEL_0",), steps=30)
     (tmp_path / "pairs.csv").write_text("\n".join(["query,passage", *map(",".join, pairwise(TEXTS))]))
@@ -109,7 +109,7 @@ def test_a_cross_encoder_is_scored_by_rank(tmp_path, quick):
     )
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_cross_encoder_and_its_pairs_are_enough_for_one_call(tmp_path):
     from transformers import AutoModelForSequenceClassification
 
@@ -172,7 +172,7 @@ def test_conll_files_and_json_lines_give_the_same_data(tmp_path, text_job):
     assert [TAGS.get(word, "O") for word in words] == [found[0].classes[tag] for tag in target[target >= 0]]
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_tagger_trains_ships_and_gives_spans(tmp_path, text_job, capsys):
     words = [*text_job, *write_tagged(tmp_path / "data", "{} {}"), "baseline.epochs=5", "baseline.lr=0.01", "quant=ptq"]
     summary = train(run := tmp_path / "run", *words)
@@ -184,7 +184,7 @@ def test_a_tagger_trains_ships_and_gives_spans(tmp_path, text_job, capsys):
     assert printed(capsys, "eval", run, f"data.root={tmp_path / 'data'}")["score"] == summary["exported"]["score"]
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_tagger_without_labels_is_scored_against_its_own_entities(tmp_path, text_job):
     from transformers import BertConfig, BertForTokenClassification
 
@@ -220,7 +220,7 @@ def test_labels_as_lists_in_one_cell_or_in_columns_are_the_same_data(tmp_path, t
     assert found[0].targets.sum(1).unique().tolist() == [0, 1, 2, 3]
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_model_with_several_labels_trains_ships_and_names_them(tmp_path, text_job, encoder, capsys):
     words = [*text_job, f"model.name={encoder}", *write_labelled(tmp_path / "all.csv", "joined"), "quant=ptq"]
     summary = train(run := tmp_path / "run", *words, "baseline.epochs=25", "baseline.lr=0.004")

@@ -14,14 +14,14 @@ from samples import CLASSES
 import paring
 from paring.cli.main import main
 from paring.reports.terminal import Bars
-from paring.run.loading import load_data
+from paring.tasks.choice import load_data
 
 
 def data_of(*words):
     return load_data(config_of(*words), Bars(enabled=False))
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_a_fine_tuned_model_keeps_its_head_and_ships_with_its_tokenizer(tmp_path, text_job, tables, bert, capsys):
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
@@ -52,7 +52,7 @@ def test_a_users_tokenizer_is_not_overwritten(tmp_path, text_job, capsys):
     assert main(["train", *text_job, f"hydra.run.dir={tmp_path}"]) == 1 and "tokenizer.json" in capsys.readouterr().err
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_heads_go_and_training_with_every_method_resumes_exactly(tmp_path, text_job, capsys):
     methods = ["shrink=channels", "shrink.sparsity=0.5", "prune=asp", "quant=qat", "distill=kd", "trainer.max_epochs=2"]
     until_export(*text_job, *methods, f"hydra.run.dir={tmp_path / 'whole'}")
@@ -106,7 +106,7 @@ def test_a_test_split_without_labels_gives_way_to_dev(tmp_path, text_job):
     assert "test.tsv has no labels, so the test score is on dev.tsv" in data.notes[0]
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_pairs_with_numbers_train_a_new_head_for_regression(tmp_path, text_job):
     rows = [{"a": text, "b": "the film", "Score": label + 0.25} for text, label in sentences(120)]
     (tmp_path / "all.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -119,7 +119,7 @@ def test_pairs_with_numbers_train_a_new_head_for_regression(tmp_path, text_job):
     )
 
 
-@pytest.mark.processes
+@pytest.mark.long
 def test_remote_code_runs_only_when_it_is_asked_for_each_time(tmp_path, text_job, bert, capsys, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     folder = shutil.copytree(bert, tmp_path / "model")
@@ -157,7 +157,7 @@ def test_an_image_classifier_brings_its_processor_and_its_labels(tmp_path, image
         ("data.max_length=64", "beyond the model's 32 positions"),
         ("data.classes=[0,2]", "lacks 1"),
         ("task=segmentation", "does not go with data=table"),
-        ("task.metric=psnr", "not a metric for classification"),
+        ("task.metric=miou", "not a metric for classification"),
         ("model.name=/no/such/folder", "no config.json"),
     ],
 )

@@ -39,13 +39,12 @@ from paring.layers.grids import (
 from paring.layers.recipe import note_skipped, recipe_of
 from paring.layers.selection import per_layer
 from paring.layers.sync import averaged_tensors, blend
-from paring.plugins.runtimes import RUNTIMES
+from paring.plugins.registry import TARGETS
 from paring.system.seeding import kept_generators
-from paring.targets.onnx.layer_times import Clock
+from paring.targets.backend import backend_of
 
 Grid = TypeVar("Grid", bound=Grids)
 _SAFE_BITS = 7  # of a weight, with which no x86 kernel saturates
-_TIMED = ("cpu", "openvino")
 _QUANTIZE_KEYWORDS = ("weight_bits", "activation_bits", "weight_quantize_type", "activation_quantize_type", "exclude",
                       "moving_rate", "quantizable_layer_type", "overrides", "placement", "runtime", "activation_grid",
                       "group_size", "symmetric", "smoothing", "format")  # fmt: skip
@@ -90,7 +89,7 @@ class Quantization(CompressionCallback[Grid]):
         adopt(model, self.context.example)
         first, widened = self._first_layers(model, self.options.float_layers), list(widening.in_float)
         keywords: dict[str, Any] = self.keywords(*_QUANTIZE_KEYWORDS)
-        if RUNTIMES[self.options.runtime].zero_points:
+        if TARGETS[self.options.runtime].zero_points:
             keywords["overrides"] = self._layer_bits(model, overrides, [*first, *widened])
         else:  # such a runtime has no float layer with integer weights
             keywords["overrides"] = self._layer_bits(model, overrides, first)
@@ -149,7 +148,7 @@ class Quantization(CompressionCallback[Grid]):
 
         pinned = {*self._pinned(model, "activation_bits"), *self._pinned(model, "weight_bits")}
         free = [name for name in self._in_order(model) if name not in pinned]
-        clock = Clock(options.runtime, options.latency_threads, context.scratch) if options.runtime in _TIMED else None
+        clock = backend_of(TARGETS[options.runtime]).clock(options.latency_threads, context.scratch)
         batch = of_size(model, context.example, options.latency_batch)
         with kept_generators():
             return Precision(model, batch, free, requantize, clock, held_out, most).settle()
@@ -177,7 +176,7 @@ class Quantization(CompressionCallback[Grid]):
             densities = {name: float(mask.float().mean()) for name, mask in masks.items() if mask is not None}
             try:
                 return budgets.bits_for_size(
-                    curves, sizes, left / whole, densities if self.options.runtime == "cpu" else {}
+                    curves, sizes, left / whole, densities if TARGETS[self.options.runtime].packs_zeros else {}
                 )
             except ParingError:
                 message = (

@@ -7,9 +7,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from paring.config.schema import Config, PluginConfig
+from paring.config.schemes import Scheme
 from paring.errors import ParingError
+from paring.plugins.method import BlockSolver
+from paring.plugins.needs import Need, Needs
 from paring.plugins.options import Options, option
-from paring.plugins.runtimes import RUNTIMES, FormatName, RuntimeName, Scheme
+from paring.plugins.registry import TARGETS
 from paring.plugins.values import (
     Bits,
     Count,
@@ -150,9 +154,9 @@ def _share_or_bytes(budget: float) -> float:
 
 
 class Grids(Selecting):
-    format: Annotated[FormatName, BeforeValidator(lambda name: str(name).lower())] = option(
+    format: Annotated[str, BeforeValidator(lambda name: str(name).lower())] = option(
         "int",
-        doc="`int`; `fp8` (E4M3) for [`target=cuda`](../gpu.md); a GGML type for [`target=llamacpp`](../llamacpp.md)",
+        doc="`int`, or another that [the target](../export.md) runs, such as `fp8` (E4M3) or a GGML type",
     )
     weight_bits: Bits = option(
         8, doc="From 2 to 16; [7 is the fastest](../export.md#why-7-bits) that is right everywhere"
@@ -185,7 +189,7 @@ class Grids(Selecting):
         doc="[Choose each layer's precision](../export.md#precision-follows-damage-and-time); "
         "false if you set `weight_bits`, `activation_bits` or `size_budget`",
     )
-    runtime: RuntimeName = option("cpu", config=False)
+    runtime: str = option("cpu", config=False)
     latency_batch: Count = option(1, config=False)
     latency_threads: Count = option(1, config=False)
     quantizable_layer_type: LayerTypes = option(
@@ -204,7 +208,7 @@ class Grids(Selecting):
         grids = self.activation_grid, self.group_size, self.symmetric, self.format
         scheme = Scheme(self.weight_bits, self.activation_bits, self.overrides or {}, *grids)
         scheme.check(at, self.runtime, self.weight_quantize_type, self.activation_quantize_type)
-        if self.size_budget is not None and RUNTIMES[self.runtime].products_only:
+        if self.size_budget is not None and TARGETS[self.runtime].products_only:
             raise ParingError(f"{at}size_budget cannot be met for target={self.runtime}, which stores whole bytes")
 
 
@@ -212,10 +216,33 @@ GRID_REHEARSAL = {"size_budget": None, "float_layers": 0}
 """A rehearsal neither scans the layers nor times them."""
 
 
-def scan_size(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {"validation_samples": config["sensitivity"]["samples"]}
+def scan_size(config: Config) -> dict[str, Any]:
+    return {"validation_samples": config.sensitivity.samples}
 
 
-def grid_keywords(config: Mapping[str, Any]) -> dict[str, Any]:
-    timing = {key: config["export"][key] for key in ("latency_batch", "latency_threads")}
-    return {**scan_size(config), **timing, "runtime": config["target"]}
+def grid_keywords(config: Config) -> dict[str, Any]:
+    timing = {key: config.export[key] for key in ("latency_batch", "latency_threads")}
+    return {**scan_size(config), **timing, "runtime": config.target}
+
+
+def ranking_needs(group: str) -> Needs:
+    """Return the `needs` of a method that ranks by a `score`, perhaps over all layers together."""
+
+    def needs(config: Config) -> dict[Need, str]:
+        section = config.choice(group)
+        found: dict[Need, str] = {}
+        if section.score in ("taylor", "snip"):
+            found["labels"] = f"{group}.score={section.score}"
+        if section.scope == "global" and section.sparsity is not None:
+            found["whole model"] = f"{group}.scope=global"
+        return found
+
+    return needs
+
+
+def _has_plain_masks(section: PluginConfig) -> bool:
+    is_special = section.ratios or section.threshold or section.permute or section.refit or section.layer_types
+    return not is_special and section.block in (None, [1, 1])
+
+
+PRUNING_SOLVER = BlockSolver("paring.callbacks.block_plans.plan_pruning", covers=_has_plain_masks)

@@ -21,8 +21,8 @@ from paring.graph.inputs import Inputs
 from paring.layers.grids import remove_quantizers
 from paring.layers.placement import placement_of, quantizers_needed
 from paring.layers.recipe import FactorGroup, recipe_of
-from paring.targets.onnx.kernel_times import Kernel, kernels_of
-from paring.targets.onnx.layer_times import Clock, LayerTimes
+from paring.targets.clock import Clock, LayerTimes
+from paring.targets.kernels import Kernel, kernels_of
 
 _NOISE_MS = 0.02  # a smaller difference in time decides nothing, so that a tiny network's file is always the same
 _LEAST_SAVING = 0.03  # of the time, for which a model that is close enough is calibrated again

@@ -8,7 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from paring.config import schema
+from paring import migrations
+from paring.config.code_keys import code_keys
+from paring.config.plugins import target_of
+from paring.config.schema import Config
+from paring.config.validation import import_plugins
+from paring.config.words import key_of, plugins_named
 from paring.data.tables.tokens import load_tokenizer, save_tokenizer
 from paring.errors import ParingError
 from paring.graph.calls import probe
@@ -16,36 +21,39 @@ from paring.graph.trees import map_tensors
 from paring.layers.checkpoints import Checkpoint, restore
 from paring.layers.recipe import format_of, recipe_of, runtime_of
 from paring.layers.safetensors_file import export_safetensors
+from paring.plugins.registry import TARGETS
 from paring.recipes.composition import Request, config_for, hydra_for
 from paring.recipes.resumption import with_overrides
 from paring.reports.terminal import say, warn
 from paring.reports.verdict import show_kernels
-from paring.run.storage.folder import MODEL_FILES, TOKENIZER_FILES, RunFolder
-from paring.run.storage.records import Record, key_of
+from paring.run.storage.folder import TOKENIZER_FILES, WEIGHTS, RunFolder, model_files
+from paring.run.storage.records import Record
 from paring.run.stored import compressed_model, model_config, read_stored
 from paring.run.workload import configured_model
 from paring.system.manifest import Manifest
 from paring.system.user_code import call_target
-from paring.targets.choice import TARGETS
-from paring.targets.target import ExportOptions
+from paring.targets.backend import backend_of
+from paring.targets.graphs import ExportOptions, Graph
 
 _USUAL_TOKENS = 128
 
 
-def _model_and_settings(stored: Checkpoint, overrides: Sequence[str]) -> tuple[nn.Module, schema.Config]:
+def _model_and_settings(stored: Checkpoint, overrides: Sequence[str]) -> tuple[nn.Module, Config]:
     if "run" in stored["paring"] and stored["paring"]["run"]["config"]["model"]["kind"] != "given":
         request, record = Request("train", list(overrides)), Record.from_stored(stored["paring"]["run"])
-        decoding = record.config["task"] if record.config["task"]["kind"] == "detection" else None
-        record.config = model_config(record.config)
-        record.config["task"] = decoding or record.config["task"]
+        own = record.config.task
+        builds_the_model = bool(code_keys({"task": own})) and "_target_" not in own  # as a detector's `decode` does
         with hydra_for(request) as hydra:
+            target = record.config.get("target", migrations.FIRST_TARGET)
+            record.config = model_config(record.config).changed(target=target)
+            if builds_the_model:
+                record.config.task = own
             config = with_overrides(hydra, request, record)
         return compressed_model(configured_model(config, stored["paring"]["input"]), stored), config
     if "model._target_" not in map(key_of, overrides):
         raise ParingError("this checkpoint is of your own model; name the callable that builds it: model._target_=...")
     config = config_for(Request("train", ["model=custom", *overrides]))
-    arguments = {key: value for key, value in config["model"].items() if key not in ("kind", "_target_")}
-    model = call_target(config["model"]["_target_"], "model._target_", arguments, {})
+    model = call_target(config.model["_target_"], "model._target_", config.model.arguments, {})
     restore(model, stored)
     return model, config
 
@@ -62,8 +70,13 @@ def _copy_tokenizer(source: Path, out: Path) -> None:
 def export_command(path: Path, overrides: Sequence[str], out: Path | None, input_shape: str | None) -> None:
     stored = read_stored(path)
     source: dict[str, Any] = dict(stored["paring"].get("input", {}))
-    if source.get("task", {}).get("kind") == "causal_lm" and stored["paring"]["run"]["config"]["target"] == "cpu":
-        raise ParingError("a language model has no ONNX file; its run leaves model/, which transformers loads")
+    import_plugins(plugins_named(overrides))
+    if "run" in stored["paring"]:
+        own = target_of(Record.from_stored(stored["paring"]["run"]).config)
+        if own.weights_only:
+            raise ParingError(
+                f"this model has no graph to export; its run leaves {own.file_name}, which {own.title} loads"
+            )
     shape, outline = source.pop("shape", None), source.pop("example", None)
     if input_shape is not None or shape is None:
         if not all(size.strip().isdigit() for size in (input_shape or "").split(",")):
@@ -76,14 +89,13 @@ def export_command(path: Path, overrides: Sequence[str], out: Path | None, input
         ) / "export"
     elif RunFolder(out).summary.exists():
         raise ParingError(f"{out} holds a finished run, whose files will not be overwritten; choose another --out")
-    manifest = Manifest(out)
+    manifest, names = Manifest(out), model_files(TARGETS.values())
     tokenizer = (
         [path.name for path in out.glob(TOKENIZER_FILES)] if "tokenizer" in source.get("preprocessing", {}) else []
     )
-    manifest.require_free([*MODEL_FILES, *tokenizer], "choose another --out")
+    manifest.require_free([*names, *tokenizer], "choose another --out")
     if stored["paring"].get("trained") is False:
         warn(f"this checkpoint is from step {stored['global_step']}, before the end of its training")
-    source.pop("fingerprint", None)
     generator = torch.Generator().manual_seed(0)
     example = map_tensors(
         lambda _, x: torch.randn(x.shape, generator=generator) if x.is_floating_point() else x,
@@ -93,12 +105,11 @@ def export_command(path: Path, overrides: Sequence[str], out: Path | None, input
         probe(model, example)
     except (RuntimeError, AssertionError) as error:
         raise ParingError(f"the model cannot take inputs of shape {shape}: {error}") from error
-    described, settings = source.get("preprocessing", {}), config["export"]
+    described, settings = source.get("preprocessing", {}), config.export
     options = ExportOptions(
-        metadata=source,
-        dynamic_axes=settings["dynamic_axes"],
-        weight_storage=settings["weight_storage"],
-        batch_size=settings["latency_batch"],
+        dynamic_axes=settings.dynamic_axes,
+        weight_storage=settings.weight_storage,
+        batch_size=settings.latency_batch,
         suppression=source.get("task", {}).get("suppression"),
     )
     if "tokenizer" in described and options.dynamic_axes is None:
@@ -107,18 +118,20 @@ def export_command(path: Path, overrides: Sequence[str], out: Path | None, input
         options = replace(
             options, dynamic_axes={name: {1: "length"} for name in outline}, largest={"length": most}, usual=lengths
         )
-    target = TARGETS[runtime_of(model) if "quant" in recipe_of(model) else config["target"]].for_format(
-        format_of(model)
-    )
-    if shortfall := target.shortfall():
+    target = TARGETS[runtime_of(model) if "quant" in recipe_of(model) else config.target]
+    backend = backend_of(target, format_of(model))
+    if shortfall := backend.shortfall():
         say(shortfall)
-    manifest.claim(MODEL_FILES)
-    manifest.remove(MODEL_FILES)
-    written = target.write(model, example, file := out / target.supports.file_name, options)
-    paths = [file, *filter(None, [target.write_packed(file, example, 0.1)]), out / "model.safetensors"]
+    manifest.claim(names)
+    manifest.remove(names)
+    described_by: dict[str, Any] = {key: source[key] for key in ("classes", "preprocessing", "task") if key in source}
+    options = replace(options, metadata={**described_by, "target": target.name})
+    artifact = backend.write({"model": Graph(model, example, options)}, out)
+    paths = [artifact.path, *filter(None, [backend.write_packed(artifact.path, example, 0.1)]), out / WEIGHTS]
     export_safetensors(model, paths[-1])
     if "tokenizer" in described:
         _copy_tokenizer(path, out)
-    show_kernels(written.kernels, written.figures)
+    figures = artifact.written.figures
+    show_kernels(artifact.written.kernels, figures)
     say(f"Wrote {', '.join(map(str, paths))}")
-    say(f"On random inputs, the output of {target.runs_in} is {written.figures['error']:.2%} from PyTorch's.")
+    say(f"On random inputs, the output of {backend.runs_in} is {figures['error']:.2%} from PyTorch's.")

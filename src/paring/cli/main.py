@@ -8,6 +8,7 @@ from pathlib import Path
 
 from paring import __version__
 from paring.config.defaults import CONF, ROOT
+from paring.plugins.registry import PLUGINS
 from paring.run.processes.process import exit_status
 
 _COMMANDS = {
@@ -25,7 +26,7 @@ _COMMANDS = {
 def _options() -> str:
     lines = ["config groups:"]
     for folder in (*sorted(path for path in CONF.iterdir() if path.is_dir()), ROOT / "sweeps"):
-        names = sorted(path.stem for path in folder.glob("[!_]*.yaml"))
+        names = sorted({*(path.stem for path in folder.glob("[!_]*.yaml")), *PLUGINS.get(folder.name, ())})
         lines.append(f"  {folder.name + '=':12}{', '.join(names)}")
     return "\n".join(lines) + "\n\nexample: paring train prune=asp quant=qat. --cfg job lists every key."
 

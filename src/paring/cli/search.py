@@ -5,6 +5,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from paring.config.code_keys import names_code
+from paring.config.words import key_of, path_override
 from paring.errors import ParingError
 from paring.plugins.registry import METHODS
 from paring.recipes.composition import (
@@ -14,9 +16,7 @@ from paring.recipes.composition import (
 )
 from paring.records.searches import NAME, read_search
 from paring.reports.redaction import REDACTED
-from paring.run.storage.code_identity import names_code
-from paring.run.storage.commands import path_override
-from paring.run.storage.records import Record, key_of
+from paring.run.storage.records import Record
 from paring.search.launch import run_search
 
 _NEVER_STORED = re.compile(

@@ -16,8 +16,11 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from omegaconf import DictConfig
 
+from paring import migrations
+from paring.config.plugins import task_of
 from paring.config.schema import Config
-from paring.data.images.folders import file_states, list_folder
+from paring.config.words import key_of, path_override, quoted
+from paring.data.images.folders import file_states
 from paring.errors import ParingError
 from paring.recipes.composition import Request, make_importable, prepared, record_of
 from paring.recipes.hydra_internals import Hydra, parsed_overrides
@@ -27,13 +30,11 @@ from paring.reports.redaction import redact, redact_override
 from paring.reports.terminal import say, warn, working_on
 from paring.run.processes.process import SIGNALS, Interrupted, prepare_process
 from paring.run.shipping.closing import close_sweep
-from paring.run.storage.commands import path_override, quoted
 from paring.run.storage.folder import LOG, REPORT_FILES, RunFolder, locked
-from paring.run.storage.records import differences, key_of
+from paring.run.storage.records import differences
 from paring.run.storage.sharing import shared_overrides
 from paring.system.files import read_mapping, write_text
 from paring.system.manifest import Manifest
-from paring.tasks.detection.annotations import has_boxes
 
 
 @dataclass
@@ -59,19 +60,17 @@ def _plan_of(overrides: Sequence[str]) -> _Plan:
 
 
 def _data_state(config: Config) -> str:
-    """Empty where only reading the data tells whether it has changed."""
-    settings = config["data"]
-    if settings["kind"] in ("custom", "table", "text") or config["task"]["kind"] in ("segmentation", "regression"):
+    """Return a mark of a folder's files. It is empty where only reading the data tells whether it has changed."""
+    if config.data.kind in ("custom", "table", "text") or not task_of(config).is_built_in:
         return ""
-    if settings["kind"] != "folder":
+    if config.data.kind != "folder":
         return "built in"
-    if config["task"]["kind"] == "detection" or has_boxes(Path(settings["root"])):
+    if task_of(config).labels in ("mask", "values", "boxes"):
         return ""
-    # Only the files and their folders matter here, so any two classes will do for images without labels.
-    options = {"classes": settings["classes"], "known": lambda folders: [*folders, "/", "//"]}
-    try:
-        listing = list_folder(Path(settings["root"]), own=[Path(config["cache_dir"])], **options)
-    except ParingError:  # it may hold masks; if not, the job says what is wrong
+    from paring.sources.images import list_any_folder  # which loads torch
+
+    listing = list_any_folder(config)
+    if listing is None:  # it may hold masks; if not, the job says what is wrong
         return ""
     return f"{file_states(listing.paths)}-{zlib.crc32(repr((listing.classes, listing.labels)).encode()):x}"
 
@@ -101,6 +100,8 @@ def _job(request: Request, sweep: Path, plan: _Plan, composed: DictConfig) -> Ou
             return outcome
     except ParingError as error:
         return replace(outcome, error=str(error))
+    except Exception as error:  # the user's DataModule is asked for a batch, to tell the task
+        return replace(outcome, error=f"{type(error).__name__} in the data; run this job alone to see where")
     record.group, record.threads = sweep.name, share_of_cores(settings.launcher)
     record.name, began, log = name, time.monotonic(), folder.path / LOG
     was_finished = folder.summary.exists()
@@ -142,9 +143,8 @@ def _share_swept(overrides: Sequence[str]) -> list[str]:
 
 def _claim(sweep: Path) -> None:
     """Hydra writes `multirun.yaml` itself. The manifest takes it over each time that its credentials are removed."""
+    migrations.adopt_sweep(sweep)
     manifest, written = Manifest(sweep), ("multirun.yaml", *REPORT_FILES)
-    if not manifest.path.exists() and (sweep / written[0]).exists() and any(sweep.glob("*/run.json")):
-        manifest.adopt(written)  # a sweep of format 1 may have no manifest
     if not (sweep / written[0]).exists() and (sweep / "report.html").exists():
         raise ParingError(f"{sweep} has the report of other runs, which a sweep would overwrite; set hydra.sweep.dir")
     manifest.require_free(written, "set hydra.sweep.dir")

@@ -7,6 +7,7 @@ from pathlib import Path
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
+from paring.config.words import key_of
 from paring.errors import ParingError
 from paring.recipes.composition import Request, compose, hydra_for, record_of, show_config
 from paring.recipes.resumption import resumed, supply_again
@@ -14,7 +15,6 @@ from paring.recipes.steps import run_steps
 from paring.run.launch import run_job
 from paring.run.processes.launchers import Launch, find_launch
 from paring.run.storage.commands import paths_to_repeat
-from paring.run.storage.records import key_of
 
 
 def _wanted_ranks(request: Request) -> int:

@@ -4,68 +4,40 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from paring.config.defaults import defaults_of
-from paring.config.language import is_language, needs_whole_model, through_callbacks
+from paring.config.plugins import goes_by_blocks, target_of, task_of
 from paring.config.schema import Config
 from paring.errors import ParingError
-from paring.plugins.runtimes import RUNTIMES
 
-_SOLVER = ("blocks.aim", "blocks.drift", "blocks.epochs", "blocks.damping")
-_ACTIVATIONS = (
-    "quant.activation_grid",
-    "quant.placement",
-    "quant.smoothing",
-    "quant.percentile",
-    "quant.float_layers",
-    "quant.mixed",
-    "quant.max_divergence",
-)
 _TRAINING = ("optim.", "scheduler", "callbacks", "checkpoint.best", "checkpoint.patience", "data.tuning_batch_size")
 _TRAINING_STEP = ("trainer.gradient_clip", "trainer.accumulate_grad_batches")
 
 
+SOLVER_KEYS = ("blocks.aim", "blocks.drift", "blocks.epochs", "blocks.damping")
+
+
 def _always_idle(config: Config) -> Iterator[tuple[tuple[str, ...], str]]:
-    """Keys, or the starts of keys, with the reason why this run does not use them."""
-    if not is_language(config):
+    """Yield keys, or the starts of keys, with the reason why this run does not use them."""
+    if not task_of(config).by_blocks:
         yield ("blocks.",), "it is for language models, with data=text"
-    elif cause := needs_whole_model(config):
-        yield (*_SOLVER, "blocks.solver"), f"it is for a run that goes block by block, which {cause} does not"
-    else:
-        if config["quant"].get("calibration") == "percentile":
-            yield ("quant.calibration",), "percentile is for activations, and a language model's stay float"
-        yield _ACTIVATIONS, "a language model's activations stay float"
-        for group, keys in {
-            "quant": ("quant.bias_correction",),
-            "prune": ("prune.positions", "prune.refit_dense"),
-        }.items():
-            if group not in through_callbacks(config):
-                yield keys, "the run goes block by block"
-    if config["target"] == "llamacpp":
-        yield ("blocks.also",), "a GGUF file's embedding and head are compressed in any case; see quant.exclude"
-        if config["quant"].get("format", "int") != "int" and config["quant"]["weight_bits"] != 8:
-            yield ("quant.weight_bits",), "quant.format has its own bits"
-    if is_language(config) and config["target"] != "cuda":
-        onnx = ("export.dynamic_axes", "export.smallest", "export.weight_storage", "export.min_agreement")
-        yield onnx, "a language model does not ship as ONNX"
-    if config["scheduler"]:
+    yield from task_of(config).unused(config)
+    yield from target_of(config).unused(config)
+    if config.scheduler:
         yield ("optim.schedule", "optim.warmup"), "your scheduler takes its place"
-    if RUNTIMES[config["target"]].products_only:
-        keys = ("quant.placement", "quant.float_layers", "export.latency_threads", "export.weight_storage")
-        yield keys, f"target={config['target']} has no use for it"
-    if config["quant"].get("format") == "fp8":
+    if config.quant.format == "fp8":
         yield ("quant.smoothing", "quant.calibration", "quant.percentile"), "FP8 covers each tensor's whole range"
 
 
 def _idle_for_these_methods(config: Config, typed: Collection[str]) -> Iterator[tuple[tuple[str, ...], str]]:
-    if not config["trainer"]["max_epochs"] and not {"trainer.max_epochs", "trainer.max_steps"} & set(typed):
+    if not config.trainer.max_epochs and not {"trainer.max_epochs", "trainer.max_steps"} & set(typed):
         yield _TRAINING + _TRAINING_STEP, "these methods do not train unless you set trainer.max_epochs"
-    if config["quant"].get("calibration", "percentile") != "percentile":
+    if config.quant.get("calibration", "percentile") != "percentile":
         yield ("quant.percentile",), "it needs quant.calibration=percentile"
-    if is_language(config) and not needs_whole_model(config):
-        if config["prune"]["kind"] != "obs":
+    if goes_by_blocks(config):
+        if config.prune.kind != "obs":
             yield ("blocks.solver",), "it is for prune=obs"
-        solved = config["prune"]["kind"] == "obs" and config["blocks"]["solver"] == "admm"
-        if not solved and config["quant"].get("rounding") not in ("auto", "sequential"):
-            yield _SOLVER, "it is for prune=obs with blocks.solver=admm, and for quant.rounding=sequential"
+        solved = config.prune.kind == "obs" and config.blocks.solver == "admm"
+        if not solved and config.quant.rounding not in ("auto", "sequential"):
+            yield SOLVER_KEYS, "it is for prune=obs with blocks.solver=admm, and for quant.rounding=sequential"
 
 
 def _is_shipped_value(config: Config, key: str) -> bool:

@@ -1,13 +1,10 @@
-"""The type and range of every config key. The defaults are in `conf/`."""
+"""The config's sections, with the type and range of every key. The defaults are in `conf/`."""
 
-from functools import cache
-from typing import Annotated, Any, Literal, TypedDict, cast, is_typeddict
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, create_model
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from paring.plugins.options import schema_of
-from paring.plugins.registry import METHODS
-from paring.plugins.runtimes import RuntimeName
 from paring.plugins.values import (
     Bits,
     Count,
@@ -17,7 +14,6 @@ from paring.plugins.values import (
     Names,
     NotNegative,
     Positive,
-    Section,
     Share,
     Sparsity,
     Unit,
@@ -26,29 +22,73 @@ from paring.plugins.values import (
     lines_of_file,
     listed,
 )
-from paring.tasks import METRICS
 
 Threads = Annotated[int, Field(ge=1, le=1024)]
 Batches = Count | Annotated[float, Field(gt=0, le=1)] | None
 
 
-class Option(Section):
+Classes = Annotated[list[Name], BeforeValidator(lines_of_file), AfterValidator(distinct)]
+
+
+Length = Annotated[int, Field(ge=2, le=2**20)]
+
+
+class Settings(dict[str, Any]):
+    """A section of the config. It is plain data, as files store it, and its keys are read as attributes.
+
+    A key that the section declares, but that the chosen option lacks, reads as None.
+    """
+
+    if not TYPE_CHECKING:  # so that mypy knows only the declared keys
+
+        def __getattr__(self, name):
+            if name in self or self._declares(name):
+                return self.get(name)
+            raise AttributeError(f"{type(self).__name__} has no key {name!r}")
+
+        def __setattr__(self, name, value):
+            self[name] = value
+
+    def _declares(self, name: str) -> bool:
+        return name in type(self).__annotations__
+
+    def picked(self, *keys: str) -> dict[str, Any]:
+        """Return these keys with their values, to pass on as keywords."""
+        return {key: self[key] for key in keys}
+
+    def changed(self, **values: Any) -> Self:
+        """Return a copy in which these keys have other values."""
+        return type(self)(self | values)
+
+
+class Choice(Settings):
+    """The section of a config group. Its `kind` is the chosen option, whose own keys are the others."""
+
     kind: str
 
+    def _declares(self, name: str) -> bool:
+        return name == "kind" or super()._declares(name)
 
-class Custom(Option):
-    model_config = ConfigDict(extra="allow")
-    target: str = Field(alias="_target_")
-
-
-class LibraryModel(Option):
-    name: str
-    pretrained: bool
-    head: Literal["auto", "keep", "new"]
-    args: dict[str, Any] | None
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """What is passed to the user's `_target_`."""
+        return {key: value for key, value in self.items() if key not in ("kind", "_target_")}
 
 
-class HuggingFace(Option):
+class PluginConfig(Choice):
+    """The section of a method or a task. The plug-in declares its keys and their types in its `Options`."""
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+        def __setattr__(self, name: str, value: Any) -> None: ...
+
+    def _declares(self, name: str) -> bool:
+        return not name.startswith("_")
+
+
+class ModelConfig(Choice):
     name: NameOrFolder
     revision: Name | None
     pretrained: bool
@@ -57,98 +97,47 @@ class HuggingFace(Option):
     trust_remote_code: bool
 
 
-Classes = Annotated[list[Name], BeforeValidator(lines_of_file), AfterValidator(distinct)]
-
-
-class Table(Option):
+class DataConfig(Choice):
     root: File
-    text: Annotated[list[Name], Field(min_length=1, max_length=2), BeforeValidator(listed)] | None
-    label: Name | list[Name] | None
-    prompt: Name | None
-    decimal: Literal["point", "comma"] | None
+    download: bool
     classes: Classes | None
-    tokenizer: NameOrFolder | None
-    max_length: Annotated[int, Field(ge=2, le=2**20)] | None
     batch_size: Annotated[int, Field(ge=2)]
     tuning_batch_size: Annotated[int, Field(ge=2)] | None
     val_share: Share
     val_from: Literal["train", "test"]
     test_share: Share
     split_seed: int
-
-
-class Text(Option):
-    train: File | None
-    test: File | None
-    val: File | None
-    sequence_length: Annotated[int, Field(ge=2, le=2**20)] | None
-    start_token: bool
-    test_windows: Count | None
-    val_windows: Count | None
-    batch_size: Count
-
-
-class Given(Option):
-    batch_size: Count
-    val_share: Share
-    test_share: Share
-    split_seed: int
-    max_length: Annotated[int, Field(ge=2, le=2**20)] | None
-
-
-class Images(Option):
-    batch_size: Annotated[int, Field(ge=2)]
-    tuning_batch_size: Annotated[int, Field(ge=2)] | None
+    # Images
     image_size: Annotated[int, Field(ge=1, le=4096)] | None
     channels: Literal[1, 3] | None
     mean: Annotated[list[float], BeforeValidator(listed)] | None
     std: Annotated[list[Positive], BeforeValidator(listed)] | None
     pad: Annotated[int, Field(ge=0, le=1024)] | None
     flip: bool
-    val_share: Share
-    val_from: Literal["train", "test"]
-    split_seed: int
     workers: Annotated[int, Field(ge=0, le=256)] | None
     memory_mb: NotNegative
     transforms: list[dict[str, Any]] | dict[Name, dict[str, Any]] | None
-
-
-class Downloaded(Images):
-    root: File
-    download: bool
-
-
-class Folder(Images):
-    root: File
-    test_share: Share
     skip_unreadable: bool
     bit_depth: Annotated[int, Field(ge=1, le=16)] | None
-    classes: Classes | None
     ignore: Literal["auto"] | int | None
+    # Tables
+    text: Annotated[list[Name], Field(min_length=1, max_length=2), BeforeValidator(listed)] | None
+    label: Name | list[Name] | None
+    prompt: Name | None
+    decimal: Literal["point", "comma"] | None
+    tokenizer: NameOrFolder | None
+    max_length: Length | None
+    # Running text
+    train: File | None
+    test: File | None
+    val: File | None
+    sequence_length: Length | None
+    start_token: bool
+    test_windows: Count | None
+    val_windows: Count | None
 
 
-def _is_a_metric(name: str) -> str:
-    if name not in (known := [metric for metrics in METRICS.values() for metric in metrics]):
-        raise ValueError(f"should be one of {', '.join(known)}")
-    return name
-
-
-class BuiltInTask(Option):
-    metric: Annotated[str, AfterValidator(_is_a_metric)] | None
-
-
-class Regression(BuiltInTask):
-    peak: Positive
-
-
-class Detection(BuiltInTask):
-    decode: Name | None
-    loss: Name | None
-    iou: Unit | None
-    truth: Unit
-
-
-class Optim(Option):
+class OptimConfig(Choice):
     lr: Positive
     momentum: Sparsity
     weight_decay: NotNegative
@@ -157,22 +146,7 @@ class Optim(Option):
     label_smoothing: Sparsity
 
 
-class CustomOptim(Custom):
-    lr: Positive
-    weight_decay: NotNegative
-    schedule: Literal["cosine", "linear", "constant"]
-    warmup: Sparsity
-    label_smoothing: Sparsity
-
-
-class Scheduler(Section):
-    model_config = ConfigDict(extra="allow")
-    target: str = Field(alias="_target_")
-    interval: Literal["step", "epoch"] = "step"
-    monitor: str = "val/loss"
-
-
-class Wandb(Option):
+class LoggerConfig(Choice):
     project: Name
     entity: Name | None
     name: Name | None
@@ -183,7 +157,7 @@ class Wandb(Option):
     log_samples: bool
 
 
-class Trainer(TypedDict):
+class TrainerConfig(Settings):
     max_epochs: Whole | None
     max_steps: Annotated[int, Field(ge=-1)]
     accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"]
@@ -205,19 +179,19 @@ class Trainer(TypedDict):
     detect_anomaly: bool
 
 
-class Baseline(TypedDict):
+class BaselineConfig(Settings):
     epochs: Whole
     lr: Positive | None
     weight_decay: NotNegative
     limit_train_batches: Batches
 
 
-class Calibration(TypedDict):
+class CalibrationConfig(Settings):
     samples: Annotated[int, Field(ge=2)]
     views: Annotated[int, Field(ge=1, le=256)]
 
 
-class Blocks(TypedDict):
+class BlocksConfig(Settings):
     also: Names
     aim: Literal["dense", "own"]
     drift: Unit
@@ -226,14 +200,14 @@ class Blocks(TypedDict):
     solver: Literal["admm", "sparsegpt"]
 
 
-class Checkpoint(TypedDict):
+class CheckpointConfig(Settings):
     every_seconds: Positive | None
     every_steps: Count | None
     best: bool
     patience: Count | None
 
 
-class Export(TypedDict):
+class ExportConfig(Settings):
     smallest: bool
     weight_storage: Literal["portable", "int8"]
     min_agreement: Unit | None
@@ -243,7 +217,7 @@ class Export(TypedDict):
     latency_seconds: NotNegative
 
 
-class Sensitivity(TypedDict):
+class SensitivityConfig(Settings):
     kinds: Annotated[
         list[Literal["unstructured", "nm", "filter", "bits"]], Field(min_length=1), BeforeValidator(listed)
     ]
@@ -255,7 +229,7 @@ class Sensitivity(TypedDict):
     memory_mb: NotNegative
 
 
-class Search(TypedDict):
+class SearchConfig(Settings):
     goal: Literal["latency", "size"]
     max_drop: NotNegative | None
     minutes: Annotated[float, Field(gt=0, le=100_000)]
@@ -265,11 +239,13 @@ class Search(TypedDict):
     parallel: Annotated[int, Field(ge=1, le=64)] | None
 
 
-class Top(TypedDict):
+class Config(Settings):
+    """A whole config. Each section that is given as a plain dict becomes one of its class."""
+
     seed: int
     plugins: Names
     share: Names
-    target: RuntimeName
+    target: str
     start: File | None
     callbacks: dict[Name, dict[str, Any] | None]
     scheduler: dict[str, Any] | None
@@ -282,79 +258,48 @@ class Top(TypedDict):
     cache_mb: NotNegative
     accept_changes: bool
 
+    model: ModelConfig
+    data: DataConfig
+    task: PluginConfig
+    resize: PluginConfig
+    shrink: PluginConfig
+    prune: PluginConfig
+    quant: PluginConfig
+    fold: PluginConfig
+    bn: PluginConfig
+    ema: PluginConfig
+    distill: PluginConfig
+    optim: OptimConfig
+    logger: LoggerConfig
 
-Choice = dict[str, Any]
-"""A group's section: its `kind`, and that option's keys. A method's become its `Options`."""
+    trainer: TrainerConfig
+    baseline: BaselineConfig
+    calibration: CalibrationConfig
+    blocks: BlocksConfig
+    checkpoint: CheckpointConfig
+    export: ExportConfig
+    sensitivity: SensitivityConfig
+    search: SearchConfig
 
+    def __init__(self, values: Any = ()) -> None:
+        super().__init__(values)
+        for name, section in SECTIONS.items():
+            if isinstance(self.get(name), dict):
+                self[name] = section(self[name])
 
-class Config(Top):
-    """A checked config, as plain data."""
-
-    model: Choice
-    data: Choice
-    task: Choice
-    resize: Choice
-    shrink: Choice
-    prune: Choice
-    quant: Choice
-    fold: Choice
-    bn: Choice
-    ema: Choice
-    distill: Choice
-    optim: Choice
-    logger: Choice
-    trainer: Trainer
-    baseline: Baseline
-    calibration: Calibration
-    blocks: Blocks
-    checkpoint: Checkpoint
-    export: Export
-    sensitivity: Sensitivity
-    search: Search
-
-
-def choice_in(config: Config, group: str) -> Choice:
-    return cast(dict[str, Choice], config)[group]
-
-
-@cache
-def schema_for(section: str) -> type[BaseModel]:
-    """Of one of `SECTIONS`, or of the top level."""
-    keys: dict[str, Any] = {key: (kind, ...) for key, kind in SECTIONS.get(section, Top).__annotations__.items()}
-    return create_model(section, __base__=Section, **keys)
+    def choice(self, group: str) -> PluginConfig:
+        """Return the section of a group of methods."""
+        section: PluginConfig = self[group]
+        return section
 
 
-SECTIONS = {name: kind for name, kind in Config.__annotations__.items() if is_typeddict(kind)}
-GROUPS: dict[str, dict[str, type[Section]]] = {
-    "model": {
-        **dict.fromkeys(("small_cnn", "lenet", "resnet20", "resnet56"), Option),
-        **dict.fromkeys(("torchvision", "timm"), LibraryModel),
-        "hf": HuggingFace,
-        "given": Option,
-        "custom": Custom,
-    },
-    "data": {
-        "fashion_mini": Images,
-        **dict.fromkeys(("fashion_mnist", "mnist", "cifar10", "cifar100"), Downloaded),
-        "folder": Folder,
-        "table": Table,
-        "text": Text,
-        "given": Given,
-        "custom": Custom,
-    },
-    "task": {
-        **dict.fromkeys(("auto", *METRICS), BuiltInTask),
-        "regression": Regression,
-        "detection": Detection,
-        "custom": Custom,
-    },
-    **{group: {"none": Option} for group in METHODS},
-    "optim": {"sgd": Optim, "adamw": Optim, "custom": CustomOptim},
-    "logger": {"none": Option, "wandb": Wandb, "csv": Option, "tensorboard": Option, "custom": Custom},
+SECTIONS: dict[str, type[Settings]] = {
+    name: kind for name, kind in Config.__annotations__.items() if isinstance(kind, type) and issubclass(kind, Settings)
 }
+CHOICES = [name for name, section in SECTIONS.items() if issubclass(section, Choice)]
+"""The config groups."""
 
 
-def options_in(group: str) -> dict[str, type[BaseModel]]:
-    """The schema of each choice of a group, with the methods that have been registered so far."""
-    methods = {kind: schema_of(method.options, strict=True) for kind, method in METHODS.get(group, {}).items()}
-    return {**GROUPS[group], **methods}
+def plain_data(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a config with plain dicts as its sections, as YAML and a checkpoint need it."""
+    return {key: dict(value) if isinstance(value, Settings) else value for key, value in config.items()}

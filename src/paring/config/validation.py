@@ -4,18 +4,18 @@ import importlib
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from pydantic import BaseModel
 
-from paring.callbacks.options import Grids
-from paring.config import language, schema
+from paring.config.checks import Scheduler, kinds_in, option_schema, section_schema
 from paring.config.defaults import defaults_of
-from paring.config.schema import Config as Config
-from paring.config.schema import choice_in
+from paring.config.plugins import methods_in, require_compatible, target_of, task_of
+from paring.config.schema import CHOICES, SECTIONS, Config
 from paring.errors import ParingError, not_among
-from paring.plugins.options import checked, schema_of
-from paring.plugins.registry import METHODS, Method
+from paring.plugins.method import Method
+from paring.plugins.options import checked
+from paring.plugins.registry import METHODS, TARGETS
 
 _DEFAULT_EPOCHS = 3
 
@@ -28,55 +28,57 @@ def _section(name: str, values: object) -> dict[str, Any]:
 
 def _checked(prefix: str, section: type[BaseModel], values: Mapping[str, Any], owner: str) -> dict[str, Any]:
     def hint(key: str) -> str:
-        choices = schema.options_in(group) if (group := prefix[:-1]) in schema.GROUPS else {}
-        others = [kind for kind, other in choices.items() if key.strip("_") in other.model_fields]
+        group = prefix[:-1]
+        kinds = kinds_in(group) if group in CHOICES else []
+        others = [kind for kind in kinds if key.strip("_") in option_schema(group, kind).model_fields]
         return f", but of {group}={'|'.join(others)}" if others else ""
 
-    neighbours = [] if prefix else [*schema.GROUPS, *schema.SECTIONS, "experiment", "sweeps"]
+    neighbours = [] if prefix else [*SECTIONS, "experiment", "sweeps"]
     return checked(prefix, section, values, owner, neighbours=neighbours, hint=hint).model_dump(by_alias=True)
 
 
-def methods_in(config: Config) -> list[Method]:
-    return [METHODS[group][kind] for group in METHODS if (kind := choice_in(config, group)["kind"]) != "none"]
+def _settle_epochs(config: Config) -> None:
+    """Give `trainer.max_epochs` a number, if the user has not."""
+    trainer = config.trainer
+    if trainer.max_steps == 0:
+        trainer.max_epochs = 0
+    elif trainer.max_epochs is None and trainer.max_steps > 0:
+        trainer.max_epochs = trainer.max_steps  # no limit, since an epoch has at least one step
+    elif trainer.max_epochs is None:
+        by_blocks = task_of(config).by_blocks
+        trains = any(method.training != "none" and not (by_blocks and method.one_shot) for method in methods_in(config))
+        trainer.max_epochs = _DEFAULT_EPOCHS if trains else 0
+
+
+def _check_method(config: Config, method: Method) -> None:
+    """Give the method its usual goal if it has none, and refuse options that cannot go together."""
+    section, options = config.choice(method.group), method.options
+    if method.training == "needed" and config.trainer.max_epochs == 0:
+        choice = f"{method.group}={method.kind}"
+        raise ParingError(f"{choice} acts in training only, so it needs trainer.max_epochs of at least 1")
+    if options.goals and all(section[goal] is None for goal in options.goals):
+        section[options.goals[0]] = options.usual_goal
+    given = options.keywords_from(section)
+    if "runtime" in options.__dataclass_fields__:
+        given["runtime"] = target_of(config).name
+    options(**given).check(f"{method.group}.", config.trainer.max_epochs)
 
 
 def _settle(config: Config) -> None:
     """Fill in the values that depend on others, and refuse combinations that cannot work."""
-    methods, trainer = methods_in(config), config["trainer"]
-    if trainer["max_epochs"] is None and trainer["max_steps"] > 0:
-        trainer["max_epochs"] = trainer["max_steps"]  # no limit, since an epoch has at least one step
-    if trainer["max_epochs"] is None:
-        trainer["max_epochs"] = _DEFAULT_EPOCHS if any(method.training != "none" for method in methods) else 0
-    if trainer["max_steps"] == 0:
-        trainer["max_epochs"] = 0
+    if config.target not in TARGETS:
+        raise ParingError(not_among(f"target={config.target} is unknown", config.target, list(TARGETS)))
+    _settle_epochs(config)
+    methods, trainer = methods_in(config), config.trainer
     for method in methods:
-        section, options = choice_in(config, method.group), method.options
-        if method.training == "needed" and trainer["max_epochs"] == 0:
-            choice = f"{method.group}={method.kind}"
-            raise ParingError(f"{choice} acts in training only, so it needs trainer.max_epochs of at least 1")
-        if options.goals and all(section[goal] is None for goal in options.goals):
-            section[options.goals[0]] = options.usual_goal
-        given = {
-            **options.keywords_from(section),
-            **({"runtime": config["target"]} if issubclass(options, Grids) else {}),
-        }
-        if language.ships_as_folder(config) and given.get("format") == "fp8":  # which a folder can hold
-            given["format"] = "int"
-        options(**given).check(f"{method.group}.", trainer["max_epochs"])
+        _check_method(config, method)
     for callback, count in Counter(method.callback for method in methods).items():
         if count > 1:
             both = " and ".join(f"{method.group}={method.kind}" for method in methods if method.callback == callback)
             raise ParingError(f"{both} are the same method; use one of them")
-    if config["start"] is not None and config["weights"] is not None:
-        raise ParingError("start and weights cannot be used together: a finished run brings its own dense baseline")
-    if language.is_language(config):
-        language.require_fit(config)
-    elif (config["task"]["kind"], config["target"]) == ("detection", "cuda"):
-        raise ParingError("a detector's file holds its NMS, which target=cuda cannot; use target=tensorrt")
-    elif config["target"] == "llamacpp":
-        raise ParingError("target=llamacpp is for a language model: model=hf model.name=... data=text")
-    watching = [key for key in ("best", "patience") if config["checkpoint"][key]]
-    if watching and (trainer["limit_val_batches"] == 0 or trainer["check_val_every_n_epoch"] > 1):
+    require_compatible(config)
+    watching = [key for key in ("best", "patience") if config.checkpoint[key]]
+    if watching and (trainer.limit_val_batches == 0 or trainer.check_val_every_n_epoch > 1):
         raise ParingError(f"checkpoint.{watching[0]} needs a validation after every epoch")
 
 
@@ -97,17 +99,16 @@ def validate_group(group: str, given: object) -> dict[str, Any]:
     """A group that an earlier release did not have is switched off."""
     given = {"kind": given or "auto"} if group == "task" and not isinstance(given, dict) else given  # as a plain key
     values = {"kind": "none"} if given is None and group in METHODS else _section(group, given or {})
-    kinds = [*schema.GROUPS[group], *METHODS.get(group, ())]
+    kinds = kinds_in(group)
     kind = values.get("kind", "custom" if "_target_" in values else None)
     if not isinstance(kind, str) or kind not in kinds:
         raise ParingError(not_among(f"{group}.kind={kind} is unknown", str(kind), kinds))
-    method = METHODS.get(group, {}).get(kind)
-    section = schema.GROUPS[group][kind] if method is None else schema_of(method.options, strict=True)
+    section = option_schema(group, kind)
     return _checked(f"{group}.", section, {**defaults_of(f"{group}/{kind}"), **values}, f"{group}={kind}")
 
 
-def validate(raw: Mapping[str, Any]) -> Config:
-    """Keys that `raw` lacks get their defaults, so partial files and configs of earlier releases work."""
+def checked_sections(raw: Mapping[str, Any]) -> Config:
+    """Check each section by itself. A key that `raw` lacks gets its default, so a partial config works."""
     defaults, raw = defaults_of("config"), dict(raw)
     for group in raw.keys() & {"experiment", "sweeps"}:
         raise ParingError(
@@ -115,16 +116,26 @@ def validate(raw: Mapping[str, Any]) -> Config:
         )
     config: dict[str, Any] = {}
     import_plugins(raw.get("plugins") or [])
-    config.update({group: validate_group(group, raw.pop(group, None)) for group in schema.GROUPS})
+    config.update({group: validate_group(group, raw.pop(group, None)) for group in CHOICES})
     defaults["trainer"] = defaults_of("trainer/default")
-    for name in schema.SECTIONS:
+    for name, section in SECTIONS.items():
+        if name in CHOICES:
+            continue
         merged = {**defaults.pop(name), **_section(name, raw.pop(name, {}))}
-        config[name] = _checked(f"{name}.", schema.schema_for(name), merged, name)
-    config.update(_checked("", schema.schema_for("top"), {**defaults, **raw}, "the config"))
+        config[name] = _checked(f"{name}.", section_schema(section), merged, name)
+    config.update(_checked("", section_schema(Config), {**defaults, **raw}, "the config"))
     if config["scheduler"] is not None:
-        config["scheduler"] = _checked("scheduler.", schema.Scheduler, config["scheduler"], "scheduler")
-    _settle(checked_config := cast(Config, config))
-    return checked_config
+        config["scheduler"] = _checked("scheduler.", Scheduler, config["scheduler"], "scheduler")
+    if config["start"] is not None and config["weights"] is not None:
+        raise ParingError("start and weights cannot be used together: a finished run brings its own dense baseline")
+    return Config(config)
+
+
+def validate(raw: Mapping[str, Any]) -> Config:
+    """Check each section, and then what the sections must have in common."""
+    config = checked_sections(raw)
+    _settle(config)
+    return config
 
 
 def checkpoint_in(path: Path) -> Path:
@@ -133,20 +144,14 @@ def checkpoint_in(path: Path) -> Path:
 
 
 def named_paths(config: Config) -> dict[str, Path]:
-    teacher = config["distill"].get("teacher")
-    paths = {
-        "weights": config["weights"],
-        "start": config["start"] and checkpoint_in(Path(config["start"])),
-        "data.root": config["data"]["root"] if config["data"]["kind"] in ("folder", "table") else None,
-        **{
-            f"data.{split}": config["data"][split]
-            for split in ("train", "val", "test")
-            if config["data"]["kind"] == "text"
-        },
-        **{f"{group}.sensitivities": choice_in(config, group).get("sensitivities") for group in METHODS},
-        "prune.initial": choice_in(config, "prune").get("initial"),
-        "distill.teacher": None if teacher in ("dense", "ema") else teacher,
-    }
+    """Return the files and folders that the run reads, by their keys."""
+    paths = {"weights": config.weights, "start": config.start and checkpoint_in(Path(config.start))}
+    if config.data.kind in ("folder", "table", "text"):
+        paths |= {f"data.{key}": config.data.get(key) for key in ("root", "train", "val", "test")}
+    paths |= {f"{group}.sensitivities": config.choice(group).sensitivities for group in METHODS}
+    paths["prune.initial"] = config.prune.initial
+    if config.distill.teacher not in ("dense", "ema"):
+        paths["distill.teacher"] = config.distill.teacher
     return {key: Path(path) for key, path in paths.items() if path is not None}
 
 

@@ -18,6 +18,7 @@ from paring.data.feeding import Workers, fits_on, reading_threads, sent
 from paring.data.images.collection import Collection, mapped
 from paring.errors import ParingError
 from paring.graph.trees import tensors_in
+from paring.plugins.task import LabelForm
 from paring.system.seeding import generator_for, kept_generators, seed_everything
 
 Batch = tuple[Any, Any]
@@ -67,8 +68,12 @@ class Data(ABC):
     """The size of each split that has no labels."""
     sizes: Mapping[str, int] = MappingProxyType({})
     """Of each split, where its `class_counts` do not add up to it."""
-    task: Mapping[str, Any] = MappingProxyType({"kind": "classification"})
-    """What the targets are for, with any settings that follow from the data."""
+    labels: LabelForm = "class"
+    """The form of the targets."""
+    task: Mapping[str, Any] = MappingProxyType({})
+    """The task's settings that follow from the data or the model. They are plain data, which the file carries."""
+    live: Mapping[str, Any] = MappingProxyType({})
+    """Those that are objects, and so stay in this process."""
     batch_size: int | None = None
     """None where the batches are the user's own."""
     cut: Set[str] = frozenset()
@@ -84,6 +89,11 @@ class Data(ABC):
     precision: Callable[[], AbstractContextManager[None]] = nullcontext
     """Of the training, for data that runs a model to get its targets."""
 
+    @property
+    def as_read(self) -> "Data":
+        """The data with its own labels, where the dense model's outputs have taken their place."""
+        return self
+
     def in_batches_of(self, size: int | None) -> Self:
         other = copy.copy(self)
         other.batch_size = self.batch_size and (size or self.batch_size)
@@ -94,7 +104,7 @@ class Data(ABC):
 
     @property
     def has_classes(self) -> bool:
-        return self.task["kind"] in ("classification", "segmentation", "detection", "multilabel")
+        return self.labels in ("class", "mask", "boxes", "flags")
 
     @property
     def has_fixed_shapes(self) -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, StackDataset, TensorDataset
 
+from paring.config.schema import DataConfig
 from paring.data.drawing import joined, part_of, rows_of
 from paring.data.loaders import LOADERS, has_loader, set_up, visits_each_once
 from paring.errors import ParingError
@@ -125,7 +126,7 @@ def _set_aside(loader: Any, shares: Mapping[str, float], seed: int, *, whole_bat
     return {split: [batches[index] for index in indices] for split, indices in parts.items()}
 
 
-def loaders_for(data: Any, val: Any, test: Any, settings: Mapping[str, Any], *, whole_batches: bool = False) -> Loaders:
+def loaders_for(data: Any, val: Any, test: Any, settings: DataConfig, *, whole_batches: bool = False) -> Loaders:
     """Return the three splits. Those that are not given are set aside from `data`, by `settings`.
 
     With `whole_batches`, a long list of batches is divided without taking any of them apart.
@@ -136,14 +137,12 @@ def loaders_for(data: Any, val: Any, test: Any, settings: Mapping[str, Any], *, 
             set_up(part)
             wanted = [split] if split != "train" else [name for name in given if given[name] is None or name == split]
             given |= {name: getattr(part, LOADERS[name])() for name in wanted if has_loader(part, name)}
-    loaders = {
-        s: as_loader(part, _KEYWORDS[s], settings["batch_size"]) for s, part in given.items() if part is not None
-    }
+    loaders = {s: as_loader(part, _KEYWORDS[s], settings.batch_size) for s, part in given.items() if part is not None}
     for split in ("train", *loaders):
         if not len(loaders.get(split, ())):
             raise ParingError(f"`{_KEYWORDS[split]}` is empty")
     for candidate in (data, getattr(loaders["train"], "dataset", None)):
         owner = candidate if getattr(owner, "classes", None) is None and candidate is not None else owner
     if shares := {split: settings[f"{split}_share"] for split in ("test", "val") if split not in loaders}:
-        loaders |= _set_aside(loaders["train"], shares, settings["split_seed"], whole_batches=whole_batches)
+        loaders |= _set_aside(loaders["train"], shares, settings.split_seed, whole_batches=whole_batches)
     return Loaders(loaders, set(shares), getattr(owner, "classes", None), getattr(data, "num_classes", None))

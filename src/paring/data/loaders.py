@@ -16,14 +16,16 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from paring import migrations
 from paring.data.batches import WHOLE, Batch, Data, Shard, first_samples
 from paring.data.drawing import evenly_drawn, part_of
 from paring.data.repeats import mark_of, repeat_notes
-from paring.data.targets import as_target, task_of
+from paring.data.targets import as_target
 from paring.errors import ParingError
 from paring.graph.loaders import Reading
 from paring.graph.spool import Spool
 from paring.graph.trees import LABEL_KEYS, first_tensor, map_tensors, tensors_in
+from paring.plugins.task import LabelForm
 from paring.system.progress import Progress
 from paring.system.seeding import derive_seed, generator_for, seed_everything
 
@@ -94,37 +96,43 @@ class LoaderData(Data):
     """Seeds every generator before each batch, and resumes by loading and dropping the batches already seen."""
 
     def __init__(
-        self, module: Any, *, progress: Progress = lambda *_: None, task: str = "auto", reading: Reading = usual_reading
+        self,
+        module: Any,
+        *,
+        progress: Progress = lambda *_: None,
+        labels: LabelForm = "class",
+        reading: Reading = usual_reading,
     ) -> None:
-        self.module, self.notes, self.progress, self.reading = module, [], progress, reading
+        self.module, self.progress, self.reading = module, progress, reading
+        self.labels = self.read_as = labels
+        self.notes = []
         set_up(module)
         self.counts = {split: len(self._loader(split)) for split in LOADERS}
         self.preprocessing = {"defined_by": type(module).__name__}
-        if task == "auto" and self.counts["test"]:
-            task = task_of(reading(next(iter(self._loader("test"))))[1], self._name_of("test"))
-        self.task, self.read_as = {"kind": task}, task
         self.outputs: int = 1
         self.kept: dict[str, Spool[Batch]] = {}
-        labels = self._survey()
-        highest = max(max(counts, default=0) for counts in labels.values())
-        if task == "fidelity":
+        found = self._survey()
+        highest = max(max(counts, default=0) for counts in found.values())
+        if labels == "none":
             self.unlabelled, self.outputs = self.sizes, 0
-        if not self.has_classes:
-            self.outputs = highest + 1 if highest else self.outputs
-            names, count = getattr(module, "classes", None), getattr(module, "num_classes", None) or self.outputs
-            self.classes = [str(name) for name in (range(count) if names is None or not len(names) else names)]
-            self.class_counts = {split: [0] * len(self.classes) for split in LOADERS}
-            return
+        are_indices = labels in ("class", "mask")
+        count = getattr(module, "num_classes", None) or (highest + 1 if highest or are_indices else self.outputs)
         names = getattr(module, "classes", None)
-        count = getattr(module, "num_classes", None) or highest + 1
         self.classes = [str(name) for name in (range(count) if names is None or not len(names) else names)]
-        from_one = not any(counts[0] for counts in labels.values())
+        if are_indices:
+            self._require_indices_from_zero(found, highest)
+        self.class_counts = {
+            split: [found[split][label] if are_indices else 0 for label in range(len(self.classes))]
+            for split in LOADERS
+        }
+
+    def _require_indices_from_zero(self, found: Mapping[str, Counter[int]], highest: int) -> None:
+        from_one = not any(counts[0] for counts in found.values())
         if highest >= len(self.classes):
-            hint = " They count from 1, so subtract 1." * from_one
+            hint = " They count from 1, so subtract 1." if from_one else ""
             raise ParingError(f"a label is {highest}, but labels of {len(self.classes)} classes count from 0.{hint}")
         if from_one:
             self.notes.append("No sample has the label 0. If labels count from 1, subtract 1: outputs count from 0.")
-        self.class_counts = {split: [labels[split][c] for c in range(len(self.classes))] for split in LOADERS}
 
     def _survey(self) -> dict[str, Counter[int]]:
         """Read everything once, for the fingerprint, the labels' counts and repeated samples."""
@@ -143,7 +151,7 @@ class LoaderData(Data):
                 marks[split] += _marks(x, len(y))
                 shapes.append([tensor.shape for tensor in tensors_in(x).values()])
                 counts.append(len(y))
-                if self.task["kind"] == "classification":
+                if self.read_as == "class":
                     labels[split].update(described := y.tolist())
                 else:
                     described = [mark_of(part.numpy().tobytes()) for part in tensors_in(y).values()]
@@ -189,15 +197,10 @@ class LoaderData(Data):
         )
 
     def is_as_recorded(self, fingerprint: str, settings: Mapping[str, Any]) -> bool:
-        """A fingerprint without the prefix is of the stored settings and the first batch of each split."""
         if fingerprint.startswith(_WHOLE_PASS):
             return fingerprint == self.fingerprint
-        digest = hashlib.sha256(repr(({k: v for k, v in settings.items() if k != "root"}, self.counts)).encode())
-        for split in LOADERS:
-            digest.update(
-                b"".join(tensor.contiguous().numpy().tobytes() for tensor in next(self._batches(split, 0, 0)))
-            )
-        return fingerprint == digest.hexdigest()[:20]
+        first_batches = [next(self._batches(split, 0, 0)) for split in LOADERS]
+        return fingerprint == migrations.first_loader_fingerprint(settings, self.counts, first_batches)
 
     def _loader(self, split: str) -> Any:
         name = LOADERS[split]

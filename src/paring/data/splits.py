@@ -1,11 +1,11 @@
 """Setting aside the validation and test samples that a data set does not bring."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from paring.config.schema import DataConfig
 from paring.errors import ParingError
 from paring.system.seeding import generator_for
 
@@ -57,11 +57,11 @@ def complete_splits(
     return cut
 
 
-def shares_in(settings: Mapping[str, Any]) -> dict[str, Any]:
+def shares_in(settings: DataConfig) -> dict[str, Any]:
     """Return the keywords of `complete_splits` that a data config sets."""
     return {
-        "val_share": settings["val_share"],
+        "val_share": settings.val_share,
         "test_share": settings.get("test_share", 0),
-        "seed": settings["split_seed"],
-        "val_from": settings["val_from"],
+        "seed": settings.split_seed,
+        "val_from": settings.val_from,
     }

@@ -7,14 +7,16 @@ from torch import Tensor
 
 from paring.errors import ParingError
 from paring.graph.trees import Targets, first_tensor, map_tensors, tensors_in
+from paring.plugins.task import LabelForm
 
 IGNORED = -100
 """The label with which torch and transformers leave a sample or a token out."""
 _FORMS = {
-    "regression": "one tensor",
-    "segmentation": "class indices of [batch, height, width]",
-    "classification": f"class indices from 0, or one-hot rows, with {IGNORED} for a sample to ignore",
-    "binary": f"0 and 1, with {IGNORED} for one to ignore",
+    "values": "one tensor",
+    "flags": "one tensor",
+    "mask": "class indices of [batch, height, width]",
+    "class": f"class indices from 0, or one-hot rows, with {IGNORED} for a sample to ignore",
+    "flag": f"0 and 1, with {IGNORED} for one to ignore",
 }
 
 
@@ -30,23 +32,23 @@ def are_whole(labels: Tensor) -> bool:
     return not labels.is_floating_point() or bool((known == known.round()).all())
 
 
-def task_of(labels: Any, loader: str) -> str:
-    """Return the task that these labels are for, where there is no model yet to tell by."""
+def form_of(labels: Any, loader: str) -> LabelForm:
+    """Return the form of a batch's labels, where there is no model yet to tell by."""
     if not tensors_in(labels):
-        return "fidelity"
+        return "none"
     if not isinstance(labels, Tensor):
-        return "classification"
+        return "class"
     if not labels.is_floating_point():
-        return "segmentation" if labels.dim() > 2 else "classification"
-    rows_add_up, whole = labels.dim() == 2 and are_distributions(labels), are_whole(labels)
-    if rows_add_up and whole:  # one-hot
-        return "classification"
-    if rows_add_up or whole:
+        return "mask" if labels.dim() > 2 else "class"
+    rows_add_up = labels.dim() == 2 and are_distributions(labels)
+    if rows_add_up and are_whole(labels):  # one-hot
+        return "class"
+    if rows_add_up or are_whole(labels):
         raise ParingError(
             f"the labels of {loader} are floats that may be class indices or values. Set task=classification, "
             "task=binary for a model with one output, or task=regression"
         )
-    return "regression"
+    return "values"
 
 
 def _indices(labels: Tensor, axes: int) -> Tensor | None:
@@ -68,32 +70,36 @@ def _yes_or_no(labels: Tensor) -> Tensor | None:
     return labels[:, None] if labels.dim() == 3 else labels
 
 
-def _of_tensor(labels: Tensor, task: str) -> Tensor | None:
-    if task == "regression":
+def _of_tensor(labels: Tensor, form: LabelForm) -> Tensor | None:
+    """Return the labels in this form, or None if they cannot have it."""
+    if form in ("values", "flags"):
         return labels.float()
-    if task == "binary":
+    if form == "flag":
         return _yes_or_no(labels)
-    if task == "segmentation" and (mask := _indices(labels, 3)) is not None:
-        return mask.masked_fill((mask == 255) | (mask == IGNORED), -1)
-    if task == "classification" and (classes := _indices(labels, 1)) is not None:
-        return classes if ((classes >= 0) | (classes == IGNORED)).all() else None
-    return None
+    indices = _indices(labels, 3 if form == "mask" else 1)
+    if indices is None:
+        return None
+    if form == "mask":
+        return indices.masked_fill((indices == 255) | (indices == IGNORED), -1)
+    return indices if ((indices >= 0) | (indices == IGNORED)).all() else None
 
 
-def as_target(labels: Any, inputs: Any, task: str, loader: str) -> Any:
-    """Return a batch's labels as the task takes them. `loader` is what a message calls their source."""
-    if task == "fidelity":
+def as_target(labels: Any, inputs: Any, form: LabelForm, loader: str) -> Any:
+    """Return a batch's labels as a task of this form takes them. `loader` is what a message calls their source."""
+    if form == "none":
         return torch.zeros(len(first_tensor(inputs)), dtype=torch.long)
     if not tensors_in(labels):
         raise ParingError(
             f"{loader} must give (inputs, labels), or a dict with the key 'labels'; without any, set task=fidelity"
         )
-    if task == "custom":
+    is_one_tensor = isinstance(labels, Tensor) and labels.dim() > 0
+    if form not in _FORMS:
         labels = map_tensors(lambda _, y: y.float() if y.is_floating_point() else y, labels)
-        return labels if isinstance(labels, Tensor) and labels.dim() else Targets(labels, len(first_tensor(inputs)))
-    if isinstance(labels, Tensor) and labels.dim() and (target := _of_tensor(labels, task)) is not None:
-        return target
-    raise ParingError(
-        f"the labels of {loader} must be {_FORMS.get(task, 'class indices')}; for others see task=regression and "
-        "task=custom, or task=fidelity to ignore them"
-    )
+        return labels if is_one_tensor else Targets(labels, len(first_tensor(inputs)))
+    target = _of_tensor(labels, form) if is_one_tensor else None
+    if target is None:
+        raise ParingError(
+            f"the labels of {loader} must be {_FORMS[form]}; for others see task=regression and task=custom, or "
+            "task=fidelity to ignore them"
+        )
+    return target

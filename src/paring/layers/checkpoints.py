@@ -40,9 +40,8 @@ class InputRecord(TypedDict, total=False):
     example: Any
     """Blank, for an input that is more than one float tensor."""
     classes: list[str]
-    preprocessing: Mapping[str, object]
+    preprocessing: Mapping[str, Any]
     task: Mapping[str, Any]
-    """Unless it is classification, scored by accuracy."""
     fingerprint: str
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.modules.conv import _ConvNd
 
+from paring.config.schemes import Scheme
 from paring.errors import ParingError, ParingWarning, name_some, require_choice
 from paring.formats.integers import require_bits
 from paring.graph.calls import device_of, in_mode, probe, same_output
@@ -31,7 +32,8 @@ from paring.layers.quantizers.tensors import RULES, ActivationQuantizer, Quantiz
 from paring.layers.recipe import Placement, QuantEntry, note_skipped, recipe_of
 from paring.layers.rewired import RewiredForward
 from paring.layers.selection import LayerTypes, nothing_to_do, per_layer, select
-from paring.plugins.runtimes import RUNTIMES, Runtime, Scheme
+from paring.plugins.registry import TARGETS
+from paring.plugins.target import Target
 
 WEIGHT_TYPES = ("channel_wise_abs_max", *RULES)
 _PER_CHANNEL = ("channel_wise_abs_max", "learned", "fixed")
@@ -69,7 +71,7 @@ def install_quantizers(model: nn.Module, entry: QuantEntry) -> None:
             layer.weight_quantizer = Quantizer(bits, rule, channels=channels, moving_rate=rate).to(device)
         else:
             layer.weight_quantizer = BlockQuantizer(bits, rule, shape, size=size, symmetric=symmetric).to(device)
-        layer.float_bias = not RUNTIMES[entry.get("runtime", "cpu")].zero_points
+        layer.float_bias = not TARGETS[entry.get("runtime", "cpu")].zero_points
         layer.activations = nn.ModuleDict()
     for path, spec in plan["quantizers"].items():
         quantizer = ActivationQuantizer(rule=entry["activation_type"], moving_rate=rate, **spec)
@@ -134,7 +136,7 @@ def _traced_plan(
     bits: dict[str, int],
     other_bits: int,
     example: Inputs | None,
-    runtime: Runtime | None,
+    runtime: Target | None,
     absorbing: Collection[nn.Module],
 ) -> Placement:
     """Plan from the graph, having checked that the graph can stand in for the model's own forward.
@@ -160,7 +162,7 @@ def _plan_by_parts(
     bits: dict[str, int],
     other_bits: int,
     example: Inputs,
-    runtime: Runtime | None,
+    runtime: Target | None,
     absorbing: Collection[nn.Module],
 ) -> Placement:
     """Plan each largest module that has convs and can be traced, such as a detector's backbone."""
@@ -239,7 +241,7 @@ def _products(model: nn.Module, layers: Mapping[str, CompressedLayer]) -> dict[s
         if is_product(layer) and (name in attentions or not layer.exposed):
             found[name] = layer
         elif isinstance(layer, _ConvNd) and not is_product(layer):
-            reason = "it stays in 16 bits, since only 1 x 1 convs have a narrow kernel here; target=tensorrt has more"
+            reason = "it stays in 16 bits, since only 1 x 1 convs have a narrow kernel here"
             note_skipped(model, name, "quant", reason)
         else:
             note_skipped(model, name, "quant", "it stays in 16 bits, since it is not called as a matrix product")
@@ -252,7 +254,7 @@ def quantizable_layers(
     """A tied embedding is not among them: it takes the weight of the layer that it is tied to, grid and all."""
     layers = adopt(model)
     chosen = select(model, layers, "quant", exclude=exclude, layer_types=layer_types)
-    if RUNTIMES[runtime].products_only:
+    if TARGETS[runtime].products_only:
         chosen = _products(model, chosen)
     tied = {name: m.twin for name, m in layers.items() if isinstance(m, TABLES) and m.twin is not None}
     spared = [holder for name, holder in tied.items() if name not in chosen]
@@ -286,7 +288,7 @@ def _smoothable(
     return linear if max(ranks, default=0) > 2 else []
 
 
-def _choose_grids(plan: Placement, activation_grid: str, runtime: Runtime) -> None:
+def _choose_grids(plan: Placement, activation_grid: str, runtime: Target) -> None:
     for spec in plan["quantizers"].values():
         if not runtime.zero_points:
             spec["sign"], spec["ceiling"] = "signed", None
@@ -328,7 +330,7 @@ def quantize(
     require_choice("weight_quantize_type", weight_quantize_type, WEIGHT_TYPES)
     require_choice("activation_quantize_type", activation_quantize_type, RULES)
     require_choice("placement", placement, ("tensors", "inputs", "auto"))
-    require_choice("runtime", runtime, RUNTIMES)
+    require_choice("runtime", runtime, TARGETS)
     require_choice("activation_grid", activation_grid, ("symmetric", "asymmetric", "auto"))
     scheme = Scheme(weight_bits, activation_bits, overrides or {}, activation_grid, group_size, symmetric, format)
     scheme.check("", runtime, weight_quantize_type, activation_quantize_type)
@@ -361,14 +363,14 @@ def quantize(
     smooths = smoothing and format == "int" and group_size is None and symmetric
     if smooths and example_input is not None:
         smoothed = _smoothable(model, {name: layers[name] for name in inputs}, apart, example_input)
-        if RUNTIMES[runtime].products_only:  # each conv rounds its own input, and a factor is part of that
+        if TARGETS[runtime].products_only:  # each conv rounds its own input, and a factor is part of that
             smoothed += [name for name in inputs if isinstance(layers[name], _ConvNd) and layers[name].fittable]
     own = plan_inputs({name: inputs.pop(name) for name in dict.fromkeys([*apart, *smoothed])}).stored()
     plan = plan_inputs(inputs).stored()
     alone = len(inputs) == 1 and bool(smoothed)  # a transformer's one conv has no neighbour to share a grid with
-    placement = "inputs" if RUNTIMES[runtime].products_only else placement
+    placement = "inputs" if TARGETS[runtime].products_only else placement
     if placement != "inputs" and inputs and not (alone and placement == "auto"):
-        followed, other_bits = RUNTIMES[runtime] if placement == "auto" else None, max(activation_bits or 8, 8)
+        followed, other_bits = TARGETS[runtime] if placement == "auto" else None, max(activation_bits or 8, 8)
         absorbing = set()
         if smooths and followed and weight_quantize_type in _PER_CHANNEL and activation_quantize_type != "abs_max":
             absorbing = {layer for name, layer in layers.items() if name not in own["inputs"]}
@@ -385,7 +387,7 @@ def quantize(
                 warnings.warn(reason, ParingWarning, stacklevel=2)
     plan["quantizers"] |= own["quantizers"]
     plan["inputs"] |= own["inputs"]
-    _choose_grids(plan, activation_grid, RUNTIMES[runtime])
+    _choose_grids(plan, activation_grid, TARGETS[runtime])
     entry: QuantEntry = {
         "weights": {name: bits[name]["weight_bits"] for name in layers},
         "weight_type": weight_quantize_type,

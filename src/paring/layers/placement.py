@@ -25,7 +25,8 @@ from paring.layers.norm import has_tail, open_tails
 from paring.layers.quantizers.gates import FUNCTIONS, WINDOWS
 from paring.layers.quantizers.tensors import ActivationQuantizer
 from paring.layers.recipe import FactorGroup, Placement, QuantizerEntry, recipe_of, runtime_of
-from paring.plugins.runtimes import RUNTIMES, Runtime
+from paring.plugins.registry import TARGETS
+from paring.plugins.target import Target
 
 _CEILINGS = {"relu": math.inf, "relu6": 6.0}
 _BLANKS = ("new_", "zeros_like", "ones_like", "full_like")
@@ -69,7 +70,7 @@ class _Planner:
         graph: fx.Graph,
         bits: Mapping[str, int],
         other_bits: int,
-        runtime: Runtime | None = None,
+        runtime: Target | None = None,
     ) -> None:
         self.model, self.bits, self.other_bits, self.runtime = model, bits, other_bits, runtime
         self.last_steps = {*_CEILINGS, *([*WINDOWS, "smooth"] if runtime and runtime.fuses else [])}
@@ -238,7 +239,7 @@ class _Planner:
 
 
 def plan_tensors(
-    model: nn.Module, graph: fx.Graph, bits: Mapping[str, int], other_bits: int, runtime: Runtime | None = None
+    model: nn.Module, graph: fx.Graph, bits: Mapping[str, int], other_bits: int, runtime: Target | None = None
 ) -> Plan:
     """`bits` is the input width of each quantized layer; `other_bits` serves adds and other operators."""
     planner = _Planner(model, graph, bits, other_bits, runtime)
@@ -292,7 +293,7 @@ def integer_operators(
     model: nn.Module, plan: Placement
 ) -> Iterator[tuple[str, list[ActivationQuantizer], ActivationQuantizer]]:
     """Each add and average that `plan` holds in integers: its key, its operands' quantizers and its result's."""
-    runtime = RUNTIMES[runtime_of(model)] if plan.get("opened") else None
+    runtime = TARGETS[runtime_of(model)] if plan.get("opened") else None
     for name, own in traced_parts(plan).items():
         yield from _integer_operators(model.get_submodule(name), own, runtime)
 
@@ -305,7 +306,7 @@ def _graph_of(model: nn.Module, plan: Placement) -> fx.Graph:
 
 
 def _integer_operators(
-    model: nn.Module, plan: Placement, runtime: Runtime | None
+    model: nn.Module, plan: Placement, runtime: Target | None
 ) -> Iterator[tuple[str, list[ActivationQuantizer], ActivationQuantizer]]:
     planner = _Planner(model, _graph_of(model, plan), {}, 8, runtime)
     on_grid: dict[str, Any] = {
@@ -322,7 +323,7 @@ def _integer_operators(
 def quantizers_needed(model: nn.Module) -> dict[str, set[str]]:
     """Return, for each layer with a rounded input, the quantizers that it would need if it alone ran on integers."""
     plan = placement_of(model)
-    runtime = RUNTIMES[runtime_of(model)] if plan.get("opened") else None
+    runtime = TARGETS[runtime_of(model)] if plan.get("opened") else None
     needed = {name: {path} for name, path in plan["inputs"].items()}
     for part, own in traced_parts(plan).items():
         module, on_grid = model.get_submodule(part), own["tensors"] | own["restated"]

@@ -1,6 +1,8 @@
 """The recipe: plain data, kept on the model, from which its compressed structure can be built again."""
 
-from typing import Literal, NotRequired, TypedDict
+import copy
+from collections.abc import Mapping
+from typing import Any, Literal, NotRequired, TypedDict
 
 from torch import nn
 
@@ -144,3 +146,19 @@ def note_skipped(model: nn.Module, name: str, method: str, reason: str) -> None:
 
 def note_fallback(model: nn.Module, name: str, reason: str, *, method: str = "prune") -> None:
     _note(model, "remarks", Note(name=name, method=method, reason=reason))
+
+
+def submodel(model: nn.Module, path: str) -> nn.Module:
+    """Return a submodule as a model of its own, so that it can be exported. It shares its layers with `model`."""
+
+    def within(entries: Mapping[str, Any]) -> dict[str, Any]:
+        return {name.removeprefix(f"{path}."): entry for name, entry in entries.items() if name.startswith(f"{path}.")}
+
+    whole, part = recipe_of(model), copy.copy(model.get_submodule(path))
+    recipe = vars(part)["_paring_recipe"] = Recipe()
+    if "layers" in whole:
+        recipe.update({"layers": within(whole["layers"]), "masks": within(whole.get("masks", {}))})
+    if "quant" in whole:
+        smoothed = list(within(dict.fromkeys(whole["quant"].get("smoothed", ()))))
+        recipe["quant"] = whole["quant"] | {"weights": within(whole["quant"]["weights"]), "smoothed": smoothed}
+    return part

@@ -2,13 +2,14 @@
 
 import importlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from difflib import get_close_matches
 from importlib import resources
 from typing import Any
 
 from torch import nn
 
+from paring.config.schema import ModelConfig
 from paring.errors import ParingError
 from paring.graph.states import assign_state
 from paring.models import hugging_face
@@ -17,7 +18,6 @@ from paring.models.lenet import lenet
 from paring.models.small_cnn import small_cnn
 from paring.system.user_code import call_target
 
-Settings = Mapping[str, Any]
 _OWN: dict[str, Callable[[int, int], nn.Module]] = {
     "small_cnn": small_cnn,
     "resnet20": resnet20,
@@ -40,43 +40,46 @@ def _timm(name: str) -> Any:
     return timm
 
 
-def _timm_name(settings: Settings) -> str:
-    return re.sub(r"^(hf[-_]hub:)?timm/", "", settings["name"])
+def _timm_name(settings: ModelConfig) -> str:
+    return re.sub(r"^(hf[-_]hub:)?timm/", "", settings.name)
+
+
+def torchvision_family(name: str) -> str | None:
+    """Return the module of torchvision that builds the model of this name, or None if there is none."""
+    from torchvision import models
+
+    return str(models.get_model_builder(name).__module__) if name in models.list_models() else None
+
+
+def is_segmenter(settings: ModelConfig) -> bool:
+    return settings.kind == "torchvision" and ".segmentation." in (torchvision_family(settings.name) or "")
 
 
 def _torchvision_weights(name: str) -> Any:
     from torchvision import models
 
-    if name not in (known := models.list_models(models) + models.list_models(models.segmentation)):
-        if name in models.list_models():
-            kind = models.get_model_builder(name).__module__.split(".")[2]
-            raise ParingError(
-                f"model.name={name} is one of torchvision's {kind} models, and this run takes its classifiers "
-                f"and segmenters only; {'set task=detection' if kind == 'detection' else 'for others see task=custom'}"
-            )
-        raise _unknown(name, "torchvision", known)
+    family, classifiers = torchvision_family(name), models.list_models(models)
+    if family is None:
+        raise _unknown(name, "torchvision", models.list_models())
+    if name not in classifiers and ".segmentation." not in family:
+        raise ParingError(
+            f"model.name={name} is one of torchvision's {family.split('.')[2]} models, and this run takes its "
+            "classifiers and segmenters only; for others see task=detection and task=custom"
+        )
     return models.get_model_weights(name).DEFAULT
 
 
-def is_segmenter(settings: Settings) -> bool:
-    if settings["kind"] != "torchvision":
-        return False
-    from torchvision import models
-
-    return settings["name"] in models.list_models(models.segmentation)
-
-
-def own_namings(settings: Settings) -> list[list[str]]:
+def own_namings(settings: ModelConfig) -> list[list[str]]:
     """Each usual way to name the outputs of the model's pretrained head, in their order."""
-    if settings["kind"] not in ("torchvision", "timm", "hf") or is_segmenter(settings):
+    if settings.kind not in ("torchvision", "timm", "hf") or is_segmenter(settings):
         return []
-    if settings["kind"] == "hf" and (own := hugging_face.label_names(settings))[:1] != ["tench, Tinca tinca"]:
+    if settings.kind == "hf" and (own := hugging_face.label_names(settings))[:1] != ["tench, Tinca tinca"]:
         return [own] if own else []
     synsets = resources.files(__package__).joinpath("imagenet_synsets.txt").read_text(encoding="ascii").split()
     imagenet = [synsets, _torchvision_weights("resnet18").meta["categories"]]
-    if settings["kind"] == "hf":
+    if settings.kind == "hf":
         return [*imagenet * (len(own) == len(synsets)), own]
-    if settings["kind"] == "torchvision":
+    if settings.kind == "torchvision":
         return imagenet
     config = _timm(name := _timm_name(settings)).get_pretrained_cfg(name)
     data = importlib.import_module("timm.data")
@@ -87,16 +90,16 @@ def own_namings(settings: Settings) -> list[list[str]]:
     return imagenet if subset == "imagenet-1k" else [list(data.ImageNetInfo(subset).label_names())]
 
 
-def expected_input(settings: Settings) -> dict[str, Any]:
+def expected_input(settings: ModelConfig) -> dict[str, Any]:
     """The model's own preprocessing, as far as it has one."""
     cropping: dict[str, str] = {}
     if is_segmenter(settings):
         return {"channels": 3}
-    if settings["kind"] == "torchvision":
-        steps = _torchvision_weights(settings["name"]).transforms()
+    if settings.kind == "torchvision":
+        steps = _torchvision_weights(settings.name).transforms()
         size, mean, std = (steps.crop_size[0],) * 2, steps.mean, steps.std
         share, interpolation = size[0] / steps.resize_size[0], steps.interpolation.value
-    elif settings["kind"] == "timm":
+    elif settings.kind == "timm":
         name = _timm_name(settings)
         try:
             config = _timm(name).get_pretrained_cfg(name)
@@ -108,15 +111,15 @@ def expected_input(settings: Settings) -> dict[str, Any]:
         size, mean, std = tuple(config.input_size[1:]), config.mean, config.std
         share, interpolation = min(config.crop_pct, 1.0), config.interpolation
     else:
-        return {"usual_size": {"custom": 224, "small_cnn": 64}.get(settings["kind"], 32)}
+        return {"usual_size": {"custom": 224, "small_cnn": 64}.get(settings.kind, 32)}
     statistics = {"channels": len(mean), "mean": tuple(mean), "std": tuple(std)}
     return {"size": size, "crop_share": share, "interpolation": interpolation, **statistics, **cropping}
 
 
-def _torchvision_model(settings: Settings, classes: int, size: int, pretrained: bool) -> nn.Module:
+def _torchvision_model(settings: ModelConfig, classes: int, size: int, pretrained: bool) -> nn.Module:
     from torchvision import models
 
-    name, arguments = settings["name"], dict(settings["args"] or {})
+    name, arguments = settings.name, dict(settings.args or {})
     weights = _torchvision_weights(name)
     if name.startswith("vit_"):
         arguments.setdefault("image_size", size)
@@ -126,7 +129,7 @@ def _torchvision_model(settings: Settings, classes: int, size: int, pretrained: 
         arguments = {
             "aux_logits": False,
             "init_weights": False,
-            "transform_input": settings["pretrained"],
+            "transform_input": settings.pretrained,
             **arguments,
         }
     model: nn.Module = models.get_model(name, num_classes=classes or len(weights.meta["categories"]), **arguments)
@@ -144,36 +147,35 @@ def _torchvision_model(settings: Settings, classes: int, size: int, pretrained: 
     return model
 
 
-def _timm_model(settings: Settings, classes: int, shape: tuple[int, ...], pretrained: bool) -> nn.Module:
+def _timm_model(settings: ModelConfig, classes: int, shape: tuple[int, ...], pretrained: bool) -> nn.Module:
     name = _timm_name(settings)
     timm = _timm(name)
-    arguments = {"num_classes": classes or None, "in_chans": shape[0], "exportable": True, **(settings["args"] or {})}
+    arguments = {"num_classes": classes or None, "in_chans": shape[0], "exportable": True, **(settings.args or {})}
     if getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
         arguments.setdefault("img_size", shape[1:])
     model: nn.Module = timm.create_model(name, pretrained=pretrained, **arguments)
     return model
 
 
-def build_model(settings: Settings, classes: int, shape: tuple[int, ...], *, download: bool = True) -> nn.Module:
+def build_model(settings: ModelConfig, classes: int, shape: tuple[int, ...], *, download: bool = True) -> nn.Module:
     """Build a model for inputs of `shape`. With no `classes` it keeps the head that it comes with, or has none.
 
     Without `download`, its weights are random.
     """
-    kind = settings["kind"]
+    kind = settings.kind
     if kind in _OWN:
         return _OWN[kind](classes, shape[0])
     if kind == "lenet":
         return lenet(classes, shape)
     if kind == "custom":
-        given = {key: value for key, value in settings.items() if key not in ("kind", "_target_")}
         offered = {
             name: size for name, size in (("num_classes", classes), ("in_channels", shape[0] if shape else 0)) if size
         }
-        model = call_target(settings["_target_"], "model._target_", given, offered)
+        model = call_target(settings["_target_"], "model._target_", settings.arguments, offered)
         if not isinstance(model, nn.Module):
             raise ParingError(f"model._target_={settings['_target_']} gave a {type(model).__name__}, not a module")
         return model
-    pretrained = download and settings["pretrained"]
+    pretrained = download and settings.pretrained
     if kind == "hf":
         return hugging_face.build(settings, classes, pretrained=pretrained)
     try:
@@ -184,4 +186,4 @@ def build_model(settings: Settings, classes: int, shape: tuple[int, ...], *, dow
         raise
     except Exception as error:  # each library has its own errors for a bad argument and a failed download
         hint = " If there is no network, set model.pretrained=false and pass a file as weights=." if pretrained else ""
-        raise ParingError(f"cannot build {settings['name']}: {type(error).__name__}: {error}.{hint}") from error
+        raise ParingError(f"cannot build {settings.name}: {type(error).__name__}: {error}.{hint}") from error

@@ -10,16 +10,16 @@ from typing import Any
 
 from torch import nn
 
+from paring.config.schema import ModelConfig
 from paring.errors import ParingError, name_some
 
-Settings = Mapping[str, Any]
 _IMPLEMENTATION = re.compile(r"(attn|experts)_implementation")
 _BUILT_IN = ("eager", "sdpa", "flex_attention", "batched_mm", "grouped_mm")
 _HEADS = ("ForSequenceClassification", "ForImageClassification", "ForImageClassificationWithTeacher")
 
 
 @contextmanager
-def loading(settings: Settings) -> Iterator[Any]:
+def loading(settings: ModelConfig) -> Iterator[Any]:
     try:
         import transformers
     except ImportError as error:
@@ -33,17 +33,17 @@ def loading(settings: Settings) -> Iterator[Any]:
         cause = str(error).strip()[:400]
         if "trust_remote_code" in str(error):
             cause = "it brings code of its own. If you have read that and trust it, set model.trust_remote_code=true"
-        raise ParingError(f"cannot load model.name={settings['name']}: {cause}") from error
+        raise ParingError(f"cannot load model.name={settings.name}: {cause}") from error
 
 
 @lru_cache(8)
 def _stored_configuration(name: str, revision: str | None, trusted: bool, changed: float) -> Any:
-    with loading({"name": name}) as transformers:
+    with loading(ModelConfig(name=name)) as transformers:
         return transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trusted)
 
 
-def hub_options(settings: Settings) -> dict[str, Any]:
-    return {"trust_remote_code": settings["trust_remote_code"], "revision": settings.get("revision")}
+def hub_options(settings: ModelConfig) -> dict[str, Any]:
+    return {"trust_remote_code": settings.trust_remote_code, "revision": settings.revision}
 
 
 def _refuse_fetched_kernels(values: Any, key: str = "") -> None:
@@ -58,29 +58,27 @@ def _refuse_fetched_kernels(values: Any, key: str = "") -> None:
         )
 
 
-def configuration(settings: Settings) -> Any:
-    file = Path(settings["name"], "config.json")
+def configuration(settings: ModelConfig) -> Any:
+    file = Path(settings.name, "config.json")
     if file.parent.is_absolute() and not file.is_file():
-        raise ParingError(f"model.name={settings['name']} has no config.json; give a folder that save_pretrained wrote")
+        raise ParingError(f"model.name={settings.name} has no config.json; give a folder that save_pretrained wrote")
     changed = file.stat().st_mtime_ns if file.is_file() else 0
-    found = copy.deepcopy(
-        _stored_configuration(settings["name"], settings.get("revision"), settings["trust_remote_code"], changed)
-    )
+    found = copy.deepcopy(_stored_configuration(settings.name, settings.revision, settings.trust_remote_code, changed))
     if (
         any(name.endswith("ForConditionalGeneration") for name in found.architectures or ())
         and {"text_config", "vision_config"} <= vars(found).keys()
     ):
         found, dtype = found.text_config, found.dtype  # of a model that also takes images, Paring takes this part
-        found.update({"architectures": None, "dtype": dtype, "is_language_part": True})
-    if unknown := [key for key in settings["args"] or {} if not hasattr(found, key)]:
-        raise ParingError(f"model.args: the configuration of {settings['name']} has no {name_some(unknown)}")
-    found.update(settings["args"] or {})
-    if not settings["trust_remote_code"]:
-        _refuse_fetched_kernels({**vars(found), **(settings["args"] or {})})
+        found.update({"architectures": None, "dtype": dtype, "is_text_part": True})
+    if unknown := [key for key in settings.args or {} if not hasattr(found, key)]:
+        raise ParingError(f"model.args: the configuration of {settings.name} has no {name_some(unknown)}")
+    found.update(settings.args or {})
+    if not settings.trust_remote_code:
+        _refuse_fetched_kernels({**vars(found), **(settings.args or {})})
     return found
 
 
-def modality(settings: Settings) -> str:
+def modality(settings: ModelConfig) -> str:
     """What the model takes: `text`, `images` or `audio`. Some image and speech models have a vocabulary too."""
     found = configuration(settings)
     with loading(settings):
@@ -98,23 +96,23 @@ def modality(settings: Settings) -> str:
     return "audio" if found.model_type in speech else "text" if hasattr(found, "vocab_size") else "images"
 
 
-def takes_text(settings: Settings) -> bool:
+def takes_text(settings: ModelConfig) -> bool:
     return modality(settings) == "text"
 
 
-def is_multi_label(settings: Settings) -> bool:
+def is_multi_label(settings: ModelConfig) -> bool:
     found = configuration(settings)
     return getattr(found, "problem_type", None) == "multi_label_classification" and bool(label_names(settings))
 
 
-def pad_id(settings: Settings) -> int | None:
+def pad_id(settings: ModelConfig) -> int | None:
     """The token by which a decoder finds the end of each text in a batch, so the one that batches are padded with."""
     found = configuration(settings)
     if isinstance(own := getattr(found, "pad_token_id", None), int) and 0 <= own < found.vocab_size:
         return own
     options, appended = [], []
     with suppress(ParingError), loading(settings) as transformers:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(settings["name"], **hub_options(settings))
+        tokenizer = transformers.AutoTokenizer.from_pretrained(settings.name, **hub_options(settings))
         options, appended = [tokenizer.pad_token_id], tokenizer("a")["input_ids"][-1:]
     ends = getattr(found, "eos_token_id", None)
     options += [*(ends if isinstance(ends, list | tuple) else [ends]), getattr(found, "bos_token_id", None)]
@@ -123,20 +121,20 @@ def pad_id(settings: Settings) -> int | None:
     return next((token for token in usable if isinstance(token, int) and 0 <= token < found.vocab_size), None)
 
 
-def padding_side(settings: Settings) -> str:
+def padding_side(settings: ModelConfig) -> str:
     """A head that reads the last position, as XLNet's does, must find the text's own end there."""
     return "left" if getattr(configuration(settings), "summary_type", None) == "last" else "right"
 
 
-def label_names(settings: Settings, *heads: str) -> list[str]:
+def label_names(settings: ModelConfig, *heads: str) -> list[str]:
     """Of a model that comes with a trained head."""
     found = configuration(settings)
-    if not is_for({**settings, "kind": "hf"}, *(heads or _HEADS)):
+    if not is_for(settings.changed(kind="hf"), *(heads or _HEADS)):
         return []
     return [str(found.id2label[index]) for index in sorted(found.id2label)]
 
 
-def most_tokens(settings: Settings) -> int | None:
+def most_tokens(settings: ModelConfig) -> int | None:
     return positions_in(configuration(settings))
 
 
@@ -147,27 +145,25 @@ def positions_in(found: Any) -> int | None:
     return positions - 2 * any(kind in found.model_type for kind in ("roberta", "mpnet", "camembert"))
 
 
-def image_processor(settings: Settings, *, any_head: bool = False) -> Any:
+def image_processor(settings: ModelConfig, *, any_head: bool = False) -> Any:
     """None for a folder that has none."""
     if not any_head and (kind := modality(settings)) != "images":
         if kind == "audio":
-            refuse_generation(configuration(settings), settings["name"])
+            refuse_generation(configuration(settings), settings.name)
         advice = "so it needs data=table" if kind == "text" else "which model=hf has no data or task for"
-        raise ParingError(f"model.name={settings['name']} takes {kind}, {advice}")
-    if Path(settings["name"]).is_dir() and not any(Path(settings["name"]).glob("*processor_config.json")):
+        raise ParingError(f"model.name={settings.name} takes {kind}, {advice}")
+    if Path(settings.name).is_dir() and not any(Path(settings.name).glob("*processor_config.json")):
         return None
     with loading(settings) as transformers:
-        return transformers.AutoImageProcessor.from_pretrained(settings["name"], **hub_options(settings))
+        return transformers.AutoImageProcessor.from_pretrained(settings.name, **hub_options(settings))
 
 
-def is_for(settings: Settings, *heads: str) -> bool:
+def is_for(settings: ModelConfig, *heads: str) -> bool:
     """Return whether this is a model of transformers whose class ends in one of these ways."""
-    return settings["kind"] == "hf" and any(
-        name.endswith(heads) for name in configuration(settings).architectures or ()
-    )
+    return settings.kind == "hf" and any(name.endswith(heads) for name in configuration(settings).architectures or ())
 
 
-def build(settings: Settings, classes: int, *, pretrained: bool, purpose: str | None = None) -> nn.Module:
+def build(settings: ModelConfig, classes: int, *, pretrained: bool, purpose: str | None = None) -> nn.Module:
     """Build the model with a head for `purpose`, such as ObjectDetection; by default a classifier's, if it has classes.
 
     It computes attention with plain operators, which every exporter and tracer follows.
@@ -179,7 +175,7 @@ def build(settings: Settings, classes: int, *, pretrained: bool, purpose: str | 
     found.update({key: False for key in ("use_mems_eval", "output_router_logits") if hasattr(found, key)})
     if text := takes_text(settings):
         found.pad_token_id = pad_id(settings)
-    options = {"trust_remote_code": settings["trust_remote_code"], "attn_implementation": "eager"}
+    options = {"trust_remote_code": settings.trust_remote_code, "attn_implementation": "eager"}
     if any("experts" in key and isinstance(value, int) for key, value in vars(found).items()):
         options["experts_implementation"] = "batched_mm"  # the only one with neither a branch nor a kernel of its own
     with loading(settings) as transformers:
@@ -187,7 +183,7 @@ def build(settings: Settings, classes: int, *, pretrained: bool, purpose: str | 
         kind = (
             getattr(transformers, f"AutoModelFor{purpose}") if purpose else kind if classes else transformers.AutoModel
         )
-        if not classes and is_for({**settings, "kind": "hf"}, "EncoderModel"):  # as a T5 without its decoder
+        if not classes and is_for(settings.changed(kind="hf"), "EncoderModel"):  # as a T5 without its decoder
             kind = transformers.AutoModelForTextEncoding
         if not pretrained:
             model: nn.Module = kind.from_config(found, **options)
@@ -197,11 +193,11 @@ def build(settings: Settings, classes: int, *, pretrained: bool, purpose: str | 
             "output_loading_info": True,
             "dtype": "float32",
         }
-        loaded, report = kind.from_pretrained(settings["name"], config=found, **options)
+        loaded, report = kind.from_pretrained(settings.name, config=found, **options)
     fresh = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
     body = [key for key in fresh if key.startswith(f"{loaded.base_model_prefix}.") and "pooler" not in key]
     if lacking := [key for key in fresh if classes or "pooler" not in key] if len(head) == classes else body:
-        raise ParingError(f"the weights of {settings['name']} lack {name_some(lacking, 4)}, or have other shapes there")
+        raise ParingError(f"the weights of {settings.name} lack {name_some(lacking, 4)}, or have other shapes there")
     return loaded.train()  # type: ignore[no-any-return]
 
 

@@ -3,7 +3,7 @@
 Processors give their settings in fields of their own, with meanings of their own, so none is read but as a hint.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from paring.config.schema import ModelConfig
 from paring.data.images.decoding import decode
 from paring.data.images.preprocessing import Preprocessing
 from paring.errors import ParingError, name_some
@@ -69,7 +70,7 @@ def _crops(steps: Preprocessing, processor: Any, mode: str) -> Iterator[Preproce
     yield replace(steps, crop_mode="black")
 
 
-def preprocessing_of(settings: Mapping[str, Any]) -> tuple[Preprocessing, Any]:
+def preprocessing_of(settings: ModelConfig) -> tuple[Preprocessing, Any]:
     """With the processor, which is None for a folder without one."""
     found = hugging_face.configuration(settings)
     if (processor := hugging_face.image_processor(settings)) is None:

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from paring.config.schema import ModelConfig
 from paring.errors import ParingError, name_some
-from paring.models.hugging_face import Settings, configuration, loading
+from paring.models.hugging_face import configuration, loading
 from paring.system.allocator import return_freed_memory
 
 _USUAL_LENGTH = 2048
@@ -20,14 +21,15 @@ _LANGUAGE_PART = {r"^language_model\.(model\.|lm_head\.)": r"\1", r"^model\.lang
 """From the keys of a model that also takes images to those of its language model."""
 
 
-def stored_dtype(settings: Settings) -> torch.dtype:
+def stored_dtype(settings: ModelConfig) -> torch.dtype:
     return getattr(configuration(settings), "dtype", None) or torch.float32
 
 
-def generation_settings(settings: Settings, model: Any) -> Any:
+def generation_settings(settings: ModelConfig, model: Any) -> Any:
     """The checkpoint's own, which a model that was rebuilt from its configuration lacks."""
-    with suppress(OSError, KeyError):
-        return type(model.generation_config).from_pretrained(settings["name"], revision=settings.get("revision"))
+    if settings.kind == "hf":
+        with suppress(OSError):
+            return type(model.generation_config).from_pretrained(settings.name, revision=settings.revision)
     return model.generation_config
 
 
@@ -37,26 +39,26 @@ def window_length(most: int | None, asked: int | None) -> int:
     return asked or min(most or _USUAL_LENGTH, _USUAL_LENGTH)
 
 
-def load_language_model(settings: Settings, *, download: bool = True, quantized: bool = False) -> nn.Module:
+def load_language_model(settings: ModelConfig, *, download: bool = True, quantized: bool = False) -> nn.Module:
     """In the checkpoint's own dtype. Only with `quantized` may that be in a packed format, which is then unpacked."""
-    found, name = configuration(settings), settings["name"]
+    found, name = configuration(settings), settings.name
     if (packed := hasattr(found, "quantization_config")) and not quantized:
         raise ParingError(f"model.name={name} is quantized already; start from its float weights")
     if other := [kind for kind in found.architectures or () if "For" in kind and not kind.endswith("ForCausalLM")]:
         raise ParingError(f"data=text needs a model that predicts the next token, but {name} is a {other[0]}")
-    options = {"trust_remote_code": settings["trust_remote_code"]}
+    options: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
     with loading(settings) as transformers, redirect_stderr(io.StringIO()):  # compressed-tensors draws bars
-        if not (download and settings["pretrained"]):
+        if not (download and settings.pretrained):
             model = transformers.AutoModelForCausalLM.from_config(found, dtype=stored_dtype(settings), **options)
         else:
             options |= {
-                "revision": settings.get("revision"),
+                "revision": settings.revision,
                 "config": found,
                 "dtype": "auto",
                 "output_loading_info": True,
             }
             options |= {"disable_mmap": True} if packed else {}  # or all of the file stays beside what it unpacks to
-            options |= {"key_mapping": _LANGUAGE_PART} if hasattr(found, "is_language_part") else {}
+            options |= {"key_mapping": _LANGUAGE_PART} if hasattr(found, "is_text_part") else {}
             model, report = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
             if lacking := sorted(report["missing_keys"]):
                 raise ParingError(f"the weights of {name} lack {name_some(lacking, 4)}")
@@ -65,15 +67,9 @@ def load_language_model(settings: Settings, *, download: bool = True, quantized:
     return as_language_model(model, marked=not quantized)
 
 
-def folder_settings(folder: Path) -> Settings:
+def folder_settings(folder: Path) -> ModelConfig:
     """Return the settings that load a model's folder. A folder never supplies code to run."""
-    return {"name": str(folder.absolute()), "pretrained": True, "args": None, "trust_remote_code": False}
-
-
-def is_language_model(model: object) -> bool:
-    """Return whether this is a model of transformers that predicts the next token."""
-    names = [kind.__name__ for kind in type(model).__mro__ if kind.__module__.startswith("transformers")]
-    return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
+    return ModelConfig(name=str(folder.absolute()), pretrained=True, args=None, trust_remote_code=False)
 
 
 def as_language_model(model: nn.Module, *, marked: bool = True) -> nn.Module:

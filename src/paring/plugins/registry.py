@@ -1,44 +1,68 @@
-"""The methods that a config can choose. Paring's own register as a user's do."""
+"""The methods, tasks and targets that a config can choose. Paring's own register as a user's do."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+import importlib
+import pkgutil
+from collections.abc import Mapping
+from typing import Any
 
+from paring import migrations
 from paring.errors import ParingError, require_choice
-from paring.plugins.options import Options
-
-Keywords = Callable[[Mapping[str, Any]], Mapping[str, Any] | None]
-GROUPS = ("resize", "shrink", "prune", "quant", "fold", "bn", "ema", "distill")
-
-
-@dataclass(frozen=True)
-class Method:
-    """What `group=kind` stands for.
-
-    `callback` is a `CompressionCallback`, or its import path, so that a config can be checked without torch.
-    `training` is "needed" if it acts in training only, and "helpful" if a run should train by default.
-    `keywords` gives those that follow from the rest of the config, or None where the method has nothing to do.
-    `exports` are import paths of what the `paring` namespace offers, besides a callback that is given by its path.
-    `rehearsal` are cheap options with which it is tried on one batch before a long run, or None to leave it out then.
-    """
-
-    group: str
-    kind: str
-    options: type[Options]
-    callback: str | Callable[..., Any]
-    training: Literal["needed", "helpful", "none"] = "helpful"
-    keywords: Keywords = lambda config: {}
-    exports: tuple[str, ...] = ()
-    rehearsal: Mapping[str, Any] | None = None
-
+from paring.plugins.method import GROUPS, Method
+from paring.plugins.target import Target
+from paring.plugins.task import LabelForm, Task
+from paring.records.summaries import Summary
 
 METHODS: dict[str, dict[str, Method]] = {group: {} for group in GROUPS}
+TASKS: dict[str, Task] = {}
+TARGETS: dict[str, Target] = {}
+PLUGINS: dict[str, Mapping[str, Method | Task]] = {**METHODS, "task": TASKS}
+"""The plug-ins that have a section of the config, by their group."""
 
 
-def register(method: Method) -> None:
-    """Make `method` a choice of its config group. Name the module that calls this in `plugins`."""
-    require_choice("a method's group", method.group, GROUPS)
-    earlier = METHODS[method.group].get(method.kind, method)
-    if method.kind == "none" or earlier.options.__module__ != method.options.__module__:
-        raise ParingError(f"{method.group}={method.kind} is taken; register the method under another name")
-    METHODS[method.group][method.kind] = method
+def register(plugin: Method | Task | Target) -> None:
+    """Make a method, a task or a target a choice in the config. Name the module that calls this in `plugins`."""
+    registered: Any
+    if isinstance(plugin, Method):
+        require_choice("a method's group", plugin.group, GROUPS)
+        key, name, reserved, registered = plugin.group, plugin.kind, "none", METHODS[plugin.group]
+    elif isinstance(plugin, Task):
+        key, name, reserved, registered = "task", plugin.name, "auto", TASKS
+    else:
+        key, name, reserved, registered = "target", plugin.name, "", TARGETS
+    # A module that is run again, as a notebook's cell is, may replace its own plug-in.
+    if name == reserved or (name in registered and registered[name].home != plugin.home):
+        raise ParingError(f"{key}={name} is taken; register it under another name")
+    registered[name] = plugin
+
+
+def register_folders(package: str) -> None:
+    """Import each folder of a package, so that those which are plug-ins register themselves. This loads no torch."""
+    for folder in pkgutil.iter_modules(importlib.import_module(package).__path__):
+        if folder.ispkg:
+            importlib.import_module(f"{package}.{folder.name}")
+
+
+def usual_task(labels: LabelForm) -> Task:
+    """Return the task that `task=auto` chooses for labels of this form."""
+    return next(task for task in TASKS.values() if task.usual and task.labels == labels)
+
+
+def target_named(name: str) -> Target:
+    if name not in TARGETS:
+        raise ParingError(f"the target {name!r} is not registered; if it is your own, name its module in `plugins`")
+    return TARGETS[name]
+
+
+def target_in(summary: Summary) -> Target:
+    """Return the target that wrote a finished run's file."""
+    target = target_named(summary.get("file", {}).get("target", migrations.FIRST_TARGET))
+    if target.otherwise and TARGETS[target.otherwise].file_name == summary.get("file", {}).get("name"):
+        return TARGETS[target.otherwise]
+    return target
+
+
+def was_run(summary: Summary) -> bool:
+    """Return whether the run's file was measured in its target's own runtime, and not in one that stands in."""
+    if summary["file"]["target"] not in TARGETS:  # a user's own, whose module a report does not import
+        return True
+    return summary["file"]["measured_in"] == target_in(summary).title

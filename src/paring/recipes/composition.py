@@ -21,20 +21,24 @@ from hydra.version import setbase
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from paring.config.choices import give_defaults
+from paring.config.choices import with_defaults
+from paring.config.code_keys import code_keys
 from paring.config.defaults import CONF, defaults_of
 from paring.config.effects import idle_keys
-from paring.config.schema import Config, choice_in
-from paring.config.validation import import_plugins, named_paths, validate
+from paring.config.plugins import evident_task
+from paring.config.schema import Config, PluginConfig, plain_data
+from paring.config.validation import checked_sections, import_plugins, named_paths, require_files, validate
+from paring.config.words import key_of, plugins_named
 from paring.errors import ParingError, ParingWarning, not_among
+from paring.plugins.registry import TARGETS
+from paring.plugins.task import Task
 from paring.recipes.hydra_internals import Hydra, keys_in_own_files, new_hydra, parsed_overrides
 from paring.recipes.overrides import as_meant, require_bounded_interpolation
 from paring.reports.redaction import redact_override, secret_digest
 from paring.reports.terminal import say
-from paring.run.storage.code_identity import code_keys
 from paring.run.storage.commands import paths_to_repeat, value_at
 from paring.run.storage.folder import RunFolder
-from paring.run.storage.records import Record, is_free, key_of
+from paring.run.storage.records import Record, is_free
 from paring.run.storage.sharing import shared_overrides
 
 
@@ -48,6 +52,10 @@ class Request:
     """Digests of what the run uses and no key names."""
     measured: Callable[[Config], Mapping[str, str]] | None = None
     """Gives more such digests, which need the run's data."""
+    find_task: Callable[[Config], Task] | None = None
+    """Tells what `task=auto` stands for, where the config does not name the model and the data."""
+    found_tasks: dict[str, str] = field(default_factory=dict)
+    """What it has stood for so far, by the model and the data. The jobs of a sweep or a search mostly share those."""
 
     @property
     def flags(self) -> list[str]:
@@ -71,12 +79,6 @@ def job_folder_name(overrides: Sequence[str], sweep: str | None = None) -> str:
     digest = hashlib.sha256(ascii(recipe).encode()).hexdigest()[:6]
     earlier = [] if sweep is None else sorted(Path(sweep).glob(f"*_{digest}/run.json"))
     return earlier[0].parent.name if earlier else f"{readable[:56]}_{digest}".lstrip("_.")
-
-
-def _import_plugins(request: Request) -> None:
-    """Those on the command line, whose methods the other overrides may choose."""
-    for override in (override for override in request.overrides if key_of(override) == "plugins"):
-        import_plugins(re.findall(r"[^][,'\" ]+", override.partition("=")[2]))
 
 
 def make_importable(request: Request) -> None:
@@ -113,7 +115,7 @@ def hydra_for(request: Request) -> Iterator[Hydra]:
     GlobalHydra.instance().clear()
     try:
         folder = _own_folder(request)
-        _import_plugins(request)
+        import_plugins(plugins_named(request.overrides))  # the other overrides may choose what they register
         yield new_hydra(folder, own_main=bool(request.config_name))
     except RecursionError:
         raise ParingError("the config is circular or too deep: see its defaults lists and interpolations") from None
@@ -148,7 +150,8 @@ def _for_hydra(hydra: Hydra, override: str) -> str:
 
 
 def prepared(hydra: Hydra, overrides: Sequence[str]) -> list[str]:
-    implied = ["data=text"] if "target=llamacpp" in overrides and "data" not in map(key_of, overrides) else []
+    targets = (target for name, target in TARGETS.items() if f"target={name}" in overrides)
+    implied = [word for target in targets for word in target.implies if key_of(word) not in map(key_of, overrides)]
     return [_for_hydra(hydra, override) for override in (*implied, *overrides)]
 
 
@@ -189,11 +192,36 @@ def typed_keys(request: Request, overrides: Sequence[str]) -> set[str]:
     return typed
 
 
+def _task_name(request: Request, config: Config) -> str:
+    """Return the task that `auto` stands for. Unless it is evident, that takes a look at the model and the data."""
+    if (evident := evident_task(config)) is not None:
+        return evident.name
+    key = repr([config.model, config.data, config.task, config.weights])
+    if key not in request.found_tasks:
+        from paring.tasks.choice import task_for  # which loads torch
+
+        require_files(config)
+        request.found_tasks[key] = (request.find_task or task_for)(config).name
+    return request.found_tasks[key]
+
+
+def _with_task(request: Request, values: dict[str, Any]) -> dict[str, Any]:
+    """Return the composed values with their task resolved. This comes before the defaults, which follow from it."""
+    task = values.get("task") or "auto"
+    if (task.get("kind") if isinstance(task, dict) else task) != "auto":
+        return values
+    config = checked_sections(with_defaults(values, ()))
+    return values | {"task": defaults_of(f"task/{_task_name(request, config)}") | _set_metric(config)}
+
+
+def _set_metric(config: Config) -> dict[str, str]:
+    return {} if config.task.metric is None else {"metric": config.task.metric}
+
+
 def config_for(request: Request) -> Config:
-    """The checked config of a request that starts no run."""
+    """Return the checked config of a request that starts no run. Its task may still be `auto`."""
     with hydra_for(request) as hydra:
-        give_defaults(values := plain_values(compose(hydra, request)), typed_keys(request, request.overrides))
-        return validate(values)
+        return validate(with_defaults(plain_values(compose(hydra, request)), typed_keys(request, request.overrides)))
 
 
 def show_config(hydra: Hydra, request: Request, part: str, *, resolve: bool) -> None:
@@ -206,9 +234,12 @@ def show_config(hydra: Hydra, request: Request, part: str, *, resolve: bool) -> 
     if isinstance(values.get("start"), str):
         typed |= _inherit(values, typed, composed.hydra.runtime.choices, quiet=True)[1]
     asked = "baseline.epochs" in typed and values["baseline"].get("epochs") is not None
-    give_defaults(values, typed)
     with suppress(ParingError):  # an incomplete config is shown too, since this is how its keys are looked up
-        values = dict(validate(values))
+        values = _with_task(request, values)
+    values = with_defaults(values, typed)
+    with suppress(ParingError):
+        values = validate(values)
+    values = plain_data(values)
     if values["model"].get("head") == "auto" and not asked and values["baseline"]["epochs"]:
         values["baseline"]["epochs"] = None  # a number would ask for a baseline, and so for a new head
     print(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), end="")
@@ -230,9 +261,11 @@ def _inherit(
     for group, usual in usuals.items():
         if group in typed or choices.get(group) != usual:
             continue
+        if group == "task" and earlier.choices.get("task") == "auto":  # which other data may resolve otherwise
+            earlier.config.task = PluginConfig(kind="auto", metric=earlier.config.task.metric)
         defaults = defaults_of(f"{group}/{usual}")
         own = {k: v for k, v in values[group].items() if v != defaults.get(k, MISSING) or f"{group}.{k}" in typed}
-        repeats = paths_to_repeat({group: choice_in(earlier.config, group)})
+        repeats = paths_to_repeat({group: earlier.config.choice(group)})
         if missing := [
             f"{'.'.join(path)}={shown}" for path, shown in repeats.items() if value_at(own, path[1:]) in (None, False)
         ]:
@@ -240,7 +273,7 @@ def _inherit(
             raise ParingError(
                 f"a stored run never supplies code to import, or credentials. If you trust it, add: {words}"
             )
-        values[group], taken[group] = {**choice_in(earlier.config, group), **own}, earlier.choices.get(group)
+        values[group], taken[group] = {**earlier.config.choice(group), **own}, earlier.choices.get(group)
     kinds = [
         f"{group}={values[group]['kind']}" for group in taken if (group, values[group]["kind"]) != ("task", "auto")
     ]
@@ -257,8 +290,8 @@ def record_of(request: Request, composed: DictConfig, settings: Any, *, among_ot
     if isinstance(values.get("start"), str):
         taken, inherited = _inherit(values, typed, choices, quiet=among_others)
         choices |= taken
-    give_defaults(values, typed | inherited)
-    config, files = validate(values), dict(request.files)
+    config = validate(with_defaults(_with_task(request, values), typed | inherited))
+    files = dict(request.files)
     try:
         idle = idle_keys(
             config, typed, among_others=among_others or request.command != "train" or "WANDB_SWEEP_ID" in os.environ

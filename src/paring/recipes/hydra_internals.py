@@ -20,10 +20,10 @@ from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from paring.config.defaults import CONF, ROOT, method_defaults
+from paring.config.defaults import CONF, ROOT, plugin_defaults
 from paring.config.validation import import_plugins
 from paring.errors import ParingError
-from paring.plugins.registry import METHODS
+from paring.plugins.registry import PLUGINS
 from paring.recipes.typed_yaml import config_from
 from paring.system.files import read_text
 
@@ -63,15 +63,15 @@ class ShippedFiles(FileConfigSource):
         return "shipped"
 
     def is_config(self, config_path: str) -> bool:
-        return method_defaults(config_path.removesuffix(".yaml")) is not None or super().is_config(config_path)
+        return plugin_defaults(config_path.removesuffix(".yaml")) is not None or super().is_config(config_path)
 
     def load_config(self, config_path: str) -> ConfigResult:
-        if (values := method_defaults(config_path.removesuffix(".yaml"))) is None:
+        if (values := plugin_defaults(config_path.removesuffix(".yaml"))) is None:
             return super().load_config(config_path)
         return ConfigResult(self.provider, self.full_path(), OmegaConf.create(values), {"package": None})
 
     def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
-        registered = {} if results_filter == ObjectType.GROUP else METHODS.get(config_path, {})
+        registered = {} if results_filter == ObjectType.GROUP else PLUGINS.get(config_path, {})
         return sorted({*super().list(config_path, results_filter), *registered})
 
 

@@ -5,9 +5,9 @@ from functools import cache
 from itertools import accumulate
 from typing import Any
 
+from paring.config.words import quoted
 from paring.errors import ParingError
 from paring.recipes.hydra_internals import refuse_repeated_keys
-from paring.run.storage.commands import quoted
 from paring.system.files import MAX_DEPTH
 
 _TEXT_KEYS = ("data.root", "weights", "resume", "cache_dir", "prune.sensitivities", "shrink.sensitivities", "start",

@@ -9,15 +9,16 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
-from paring.config.language import movable_keys
-from paring.config.schema import GROUPS, Config
+from paring.config.plugins import movable_keys
+from paring.config.schema import CHOICES, Config
 from paring.config.validation import validate
+from paring.config.words import key_of
 from paring.errors import ParingError
 from paring.recipes.composition import Request, compose, plain_values, prepared
 from paring.recipes.hydra_internals import Hydra
 from paring.run.storage.commands import paths_to_repeat, value_at
 from paring.run.storage.folder import RunFolder
-from paring.run.storage.records import Record, differences, is_free, key_of
+from paring.run.storage.records import Record, differences, is_free
 
 
 def _stored_record(source: Path) -> tuple[Record, Path | None]:
@@ -65,7 +66,7 @@ def with_overrides(hydra: Hydra, request: Request, record: Record) -> Config:
         if override.startswith("++"):
             parsed = OmegaConf.create({"value": OverridesParser.create().parse_override(override).value()})
             _assign(values, key.split("."), plain_values(parsed)["value"])
-        elif is_free(key) and key in GROUPS:
+        elif is_free(key) and key in CHOICES:
             values[key] = plain_values(compose(hydra, replace(request, overrides=[override])))[key]
         elif (choice := override.partition("=")[2]) != record.choices.get(key, "none"):
             conflicts.append(f"  {key}: {record.choices.get(key)} -> {choice}")
@@ -74,7 +75,7 @@ def with_overrides(hydra: Hydra, request: Request, record: Record) -> Config:
     missing = [] if conflicts else supply_again(hydra, request, values, repeats)
     if not conflicts and not (missing and values.get("plugins")):
         config = validate(values)
-        conflicts = differences(validate({**record.config, "plugins": config["plugins"]}), config, movable_keys(config))
+        conflicts = differences(validate({**record.config, "plugins": config.plugins}), config, movable_keys(config))
     if conflicts:
         raise ParingError(
             "these settings conflict with the run's own:\n" + "\n".join(conflicts) + "\nLeave them out to go on. "
@@ -92,14 +93,14 @@ def resumed(hydra: Hydra, request: Request, source: Path, new_folder: Path) -> t
     if record.command != request.command:
         raise ParingError(f"{source} is a run of `paring {record.command}`, so resume it with that command")
     earlier = copy.copy(record)
-    record.config = {**with_overrides(hydra, request, record), "resume": str(checkpoint or source)}
+    record.config = with_overrides(hydra, request, record).changed(resume=str(checkpoint or source))
     record.identify()
     if (checkpoint is not None or record.command != "train") and (changed := record.changed_unseen(earlier)):
         raise ParingError(
             "this run was started with other code or values:\n" + "\n".join(changed) + "\nUndo the edit or start a "
             "new run. If the edit changes no result, add accept_changes=true."
         )
-    record.threads = record.config["threads"] or record.threads
+    record.threads = record.config.threads or record.threads
     home = source if source.is_dir() else source.parent.parent
     at_home = source.is_dir() or source == RunFolder(home).checkpoint
     moved = any(key_of(override) == "hydra.run.dir" for override in request.overrides)

@@ -9,15 +9,16 @@ from typing import Any
 
 import yaml
 
-from paring.config.language import is_language
+from paring.config.plugins import task_of
+from paring.config.words import key_of, path_override
 from paring.errors import ParingError
-from paring.plugins.registry import GROUPS
+from paring.plugins.method import GROUPS
 from paring.recipes.composition import Request, compose, hydra_for, record_of
 from paring.recipes.hydra_internals import Hydra
 from paring.reports.terminal import say
 from paring.run.launch import run_job
-from paring.run.storage.commands import CALL_AGAIN, path_override
-from paring.run.storage.records import Record, key_of
+from paring.run.storage.commands import CALL_AGAIN
+from paring.run.storage.records import Record
 from paring.run.storage.sharing import shared_overrides
 
 _OF_A_STEP = (*GROUPS, "optim", "trainer", "calibration", "checkpoint", "data.tuning_batch_size")
@@ -58,7 +59,7 @@ def run_steps(request: Request, source: Any = None) -> Path:
     with hydra_for(request) as hydra:
         home = Path(str(compose(hydra, request).hydra.run.dir)).expanduser().absolute()
         for step in steps:  # a mistake in the last is named before the first has run
-            if is_language(step_record(hydra, request, [step], None).config):
+            if task_of(step_record(hydra, request, [step], None).config).by_blocks:
                 raise ParingError("a language model's methods act in one run, so it takes no steps")
     folders = [*(home / "steps" / str(number) for number in range(1, len(steps))), home]
     for index, folder in enumerate(folders):

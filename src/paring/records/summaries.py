@@ -12,8 +12,6 @@ PICTURES = {
     **dict.fromkeys(("map", "map50"), ("boxes.png", "The dense and the shipped boxes, where they differ most")),
 }
 """For a run of each of these metrics, the picture beside its summary, and its caption."""
-MODEL_FOLDER = "model"
-"""Which a language model ships as."""
 StageName = Literal["dense", "compressed", "exported"]
 STAGES: tuple[StageName, ...] = ("dense", "compressed", "exported")
 NOISE = 1.05
@@ -140,7 +138,7 @@ class Summary(TypedDict, total=False):
     identity: dict[str, str]
     command: str
     overrides: list[str]
-    config: Mapping[str, Any]
+    config: dict[str, Any]
     environment: Environment
 
 
@@ -154,3 +152,7 @@ def shipped_bytes(summary: Summary) -> int:
     """Of the file that the run names. Where the summary does not say, that is the smallest."""
     exported = summary["exported"]
     return int(summary.get("file", {}).get("bytes", exported.get("packed_bytes", exported["bytes"])))
+
+
+def speeds_in(summary: Summary) -> Figures:
+    return {"speedup": summary["dense"]["latency_ms"] / summary["exported"]["latency_ms"], **summary["exported"]}

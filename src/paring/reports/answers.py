@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from paring.migrations import FIRST_FILE
 from paring.records.metrics import ACCURACY, Metric, metric_in
 from paring.records.searches import Search, Trial, best_of, frontier_of, measured, passes
 from paring.records.summaries import NOISE, Summary, is_faster, shipped_bytes
@@ -163,7 +164,8 @@ def comparable(runs: Sequence[Run]) -> list[list[Run]]:
     scores: dict[tuple[str, object], list[float]] = {}
     for run in (run for run in runs if run.is_scored):
         assert run.summary is not None
-        config, data = run.summary.get("config", {}), run.summary.get("identity", {}).get("data")
+        config: Mapping[str, Any] = run.summary.get("config", {})
+        data = run.summary.get("identity", {}).get("data")
         timing = [config.get("export", {}).get(key, 1) for key in ("latency_batch", "latency_threads")]
         parts = [job_title(config), config.get("model"), run.summary["dense"]["macs"], config.get("target", "cpu")]
         key = json.dumps([*parts, timing, data, run.summary.get("test_images"), run.metric.name], sort_keys=True)
@@ -211,7 +213,7 @@ def sweep_frontier(runs: Sequence[Run], goal: str, tolerance: float | None) -> F
     found.notes.append(f"Chosen among {len(points)} recipes, for {goal} within {_points(tolerance)}, on {where}.")
     found.notes += _unresolved(best, tolerance)
     folder = next(run.folder for run in runs if run.name == best["names"][0])
-    file: Mapping[str, Any] = found.winner.get("file", {"name": "model.onnx"})
+    file: Mapping[str, Any] = found.winner.get("file", {"name": FIRST_FILE})
     found.file = str(
         (folder or Path(best["names"][0])) / (file.get("smallest", file["name"]) if goal == "size" else file["name"])
     )

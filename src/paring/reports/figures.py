@@ -17,7 +17,7 @@ Rows = Sequence[Mapping[str, Any]]
 COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#dc2626", "#0891b2", "#a16207", "#db2777")
 GREY, INK = "#c3c9d1", "#111827"
 _PERCENT = {"tickformat": ".1~%"}
-_ACCURACY = {"title": {"text": "test accuracy of model.onnx"}, **_PERCENT}
+_ACCURACY = {"title": {"text": "test accuracy of the file"}, **_PERCENT}
 _KINDS = {
     "unstructured": "unstructured pruning",
     "nm": "N:M pruning",

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import torch
@@ -15,15 +14,16 @@ from torch import nn
 from paring import __version__
 from paring.calibration.scans.tables import weights_hash
 from paring.config.defaults import defaults_of
-from paring.config.schema import Config
+from paring.config.schema import Config, TrainerConfig
 from paring.errors import ParingError
 from paring.graph.calls import call, copy_of, evaluating
 from paring.graph.layouts import faster_layout
 from paring.layers.folds import reestimate_bn
+from paring.models.heads import keeps_head
+from paring.plugins.registry import usual_task
 from paring.reports.terminal import say
-from paring.run.job import Job, task_settings
+from paring.run.job import Job
 from paring.run.plausibility import check_given_weights
-from paring.run.storage.cache import cache_key
 from paring.run.storage.code_identity import code_of
 from paring.run.storage.folder import locked
 from paring.run.stored import model_from_file
@@ -32,21 +32,21 @@ from paring.run.training.monitor import Monitor
 from paring.run.training.optimization import Optimization
 from paring.run.training.saver import Saver
 from paring.run.training.trainer import fit
+from paring.system.digests import cache_key
 from paring.system.files import write_bytes
-from paring.tasks import imitates
-from paring.tasks.heads import keeps_head
+from paring.tasks.choice import handler_of
 
 
 def model_identity(config: Config, model: nn.Module) -> list[object]:
     """What tells one model from another. For a user's own, that includes its code and the modules that it imports."""
     sources = []
-    for kind in {type(module) for module in model.modules()} if config["model"]["kind"] in ("custom", "given") else ():
+    for kind in {type(module) for module in model.modules()} if config.model.kind in ("custom", "given") else ():
         with suppress(OSError, TypeError):
             sources.append(hashlib.sha256(Path(inspect.getfile(kind)).read_bytes()).hexdigest())
     versions = [__version__, str(torch.__version__)]
     return [
-        config["model"],
-        code_of(config["model"]),
+        config.model,
+        code_of(config.model),
         repr(model),
         sorted(set(sources)),
         weights_hash(model),
@@ -55,48 +55,47 @@ def model_identity(config: Config, model: nn.Module) -> list[object]:
 
 
 def _train(job: Job, model: nn.Module, checkpoint: Path) -> None:
-    config, data, settings, device = job.config, job.data, job.config["baseline"], job.device
+    config, data, settings, device = job.config, job.data, job.config.baseline, job.device
     # Pretrained networks without batch norms, which are mostly transformers, forget at higher rates.
     normalised = any(isinstance(module, nn.BatchNorm2d) for module in model.modules())
-    rate = settings["lr"] or ((2e-3 if normalised else 2e-4) if config["model"].get("pretrained") else 5e-3)
-    rate = 5e-5 if not settings["lr"] and rate == 2e-4 and config["model"]["kind"] == "hf" else rate
-    optimization = Optimization("adamw", rate, weight_decay=settings["weight_decay"], warmup=0.15)
-    arguments: Any = {
-        **defaults_of("trainer/default"),
-        "accelerator": device.type,
-        "devices": [device.index] if device.type == "cuda" else 1,
-        "deterministic": config["trainer"]["deterministic"],
-        "max_epochs": settings["epochs"],
-        "limit_train_batches": settings["limit_train_batches"],
-    }
+    rate = settings.lr or ((2e-3 if normalised else 2e-4) if config.model.pretrained else 5e-3)
+    rate = 5e-5 if not settings.lr and rate == 2e-4 and config.model.kind == "hf" else rate
+    optimization = Optimization("adamw", rate, weight_decay=settings.weight_decay, warmup=0.15)
+    arguments = TrainerConfig(defaults_of("trainer/default")).changed(
+        accelerator=device.type,
+        devices=[device.index] if device.type == "cuda" else 1,
+        deterministic=config.trainer.deterministic,
+        max_epochs=settings.epochs,
+        limit_train_batches=settings.limit_train_batches,
+    )
     monitor = Monitor("Baseline", job.bars, lambda _: None, 50)
-    task = TrainingModule(model, optimization, layout=faster_layout(model, data.example), task=job.task())
-    callbacks = [monitor, Saver(checkpoint, {}, monitor, config["checkpoint"])]
+    task = TrainingModule(model, optimization, layout=faster_layout(model, data.example), task=job.scorer())
+    callbacks = [monitor, Saver(checkpoint, {}, monitor, config.checkpoint)]
     fit(
         task,
         data,
         arguments,
         callbacks,
-        seed=config["seed"],
+        seed=config.seed,
         checkpoint=checkpoint if checkpoint.exists() else None,
     )
     # After a short training the running statistics still lag behind the weights.
-    reestimate_bn(model.to(device), (images for images, _ in data.calibration(config["seed"], 1024)))
+    reestimate_bn(model.to(device), (images for images, _ in data.calibration(config.seed, 1024)))
 
 
 def _require_fit(job: Job, model: nn.Module) -> None:
     with evaluating(model):
-        job.task().require_fit(call(model, job.data.example))
+        job.scorer().require_fit(call(model, job.data.example))
 
 
 def _as_given(job: Job) -> nn.Module | None:
     """Return the model with the user's or its pretrained weights, or None if a baseline is to be trained."""
     config, kept = job.config, not job.data.model_is_trained and keeps_head(job.config, job.data.classes)
-    if config["weights"] is not None:
-        return model_from_file(job.build, Path(config["weights"]))
-    headless = "train" in job.data.unlabelled and not job.data.classes and config["model"].get("pretrained")
-    headless = headless or (job.data.model_is_trained and config["model"].get("head", "auto") == "auto")
-    if config["baseline"]["epochs"] and not headless and not (kept and config["model"]["head"] == "auto"):
+    if config.weights is not None:
+        return model_from_file(job.build, Path(config.weights))
+    headless = "train" in job.data.unlabelled and not job.data.classes and config.model.pretrained
+    headless = headless or (job.data.model_is_trained and config.model.get("head", "auto") == "auto")
+    if config.baseline.epochs and not headless and not (kept and config.model.head == "auto"):
         return None
     if kept and not headless:
         say(
@@ -106,43 +105,56 @@ def _as_given(job: Job) -> nn.Module | None:
     return job.build(True).float()
 
 
+def _on_its_labels(job: Job) -> Job:
+    """Return the job of training the baseline, which learns the labels even where the run imitates it."""
+    data = job.data.as_read
+    if not job.task.imitates:
+        return replace(job, data=data) if job.imitates else job
+    task = usual_task(data.labels)
+    return replace(job, data=data, handler=handler_of(task.name)).with_config(task={"kind": task.name, "metric": None})
+
+
+def _check_given(job: Job, model: nn.Module) -> None:
+    """Refuse a trained model whose outputs do not fit the task, and warn of one that scores at chance."""
+    _require_fit(job, model)
+    if "val" not in job.data.unlabelled and not job.task.by_blocks:  # such a model's outputs are too many to hold
+        trial = copy_of(model).to(job.device)
+        faster_layout(trial, job.data.example)
+        check_given_weights(trial, job.data, job.scorer())
+
+
+def _cache_folder(job: Job, model: nn.Module) -> Path:
+    """Return the folder whose name is a hash of all that affects the training."""
+    config = job.config
+    machine = [job.device.type, torch.get_num_threads(), config.trainer.deterministic]
+    training = [config.baseline, config.seed, config.data.batch_size, job.data.fingerprint]
+    if config.data.kind in ("custom", "given") or config.data.transforms:  # the fingerprint sees no later epoch
+        given = {key: value for key, value in config.data.items() if key not in ("root", "tuning_batch_size")}
+        training += [given, code_of(config.data)]
+    if job.task.labels in ("values", "any") or not job.task.is_built_in:  # the settings may choose the loss
+        training += [job.task_settings, code_of({"task": config.task, "plugins": config.plugins})]
+    return job.scratch / f"baseline-{cache_key(model_identity(config, model), training, machine)}"
+
+
 def dense_baseline(job: Job, before_training: Callable[[nn.Module], None] = lambda model: None) -> nn.Module:
     """Return the dense model. If it has to be trained, `before_training` first gets the untrained one."""
-    if unscored := imitates(task_settings(job.config, job.data)):  # any baseline trains on the labels
-        plain: Config = {**job.config, "task": {**job.config["task"], "kind": "auto", "metric": None}}
-        job = replace(job, data=getattr(job.data, "inner", job.data), record=replace(job.record, config=plain))
-    config, data = job.config, job.data
-    if (model := _as_given(job)) is not None:
-        if unscored:
-            return model
-        _require_fit(job, model)
-        # A language model has too many logits to hold.
-        if "val" not in data.unlabelled and data.task["kind"] != "causal_lm":
-            faster_layout(trial := copy_of(model).to(job.device), data.example)
-            check_given_weights(trial, data, job.task())
+    imitates, job = job.imitates, _on_its_labels(job)
+    model = _as_given(job)
+    if model is not None:
+        if not imitates:
+            _check_given(job, model)
         return model.cpu()
-    data.require_labels(
-        "train", "training a baseline", "give weights=, or baseline.epochs=0 if the model comes trained"
-    )
-    _require_fit(job, model := job.build(True).float())
-    machine = [job.device.type, torch.get_num_threads(), config["trainer"]["deterministic"]]
-    training = [config["baseline"], config["seed"], config["data"].get("batch_size"), data.fingerprint]
-    if config["data"]["kind"] in ("custom", "given") or config["data"].get(
-        "transforms"
-    ):  # the fingerprint sees no later epoch
-        given = {key: value for key, value in config["data"].items() if key not in ("root", "tuning_batch_size")}
-        training += [given, code_of(config["data"])]
-    if (task := task_settings(config, data))["kind"] in ("regression", "custom"):  # which choose the loss
-        training += [task, code_of(task)]
-    folder = Path(config["cache_dir"], f"baseline-{cache_key(model_identity(config, model), training, machine)}")
+    advice = "give weights=, or baseline.epochs=0 if the model comes trained"
+    job.data.require_labels("train", "training a baseline", advice)
+    model = job.build(True).float()
+    _require_fit(job, model)
+    folder = _cache_folder(job, model) if job.own_scorer is None else job.folder.path / "baseline"
     weights, checkpoint = folder / "dense.safetensors", folder / "last.ckpt"
-    if job.own_task is not None:  # whose loss no key describes
-        folder = job.folder.path / "baseline"
     with locked(folder, "Waiting for another job, which is training the same baseline"):
         if weights.exists():
             say(f"Baseline: cached in {folder}")
         else:
-            if not unscored:
+            if not imitates:
                 before_training(model)
             _train(job, model, checkpoint)
             state = {name: tensor.cpu().contiguous().clone() for name, tensor in model.state_dict().items()}

@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from paring.callbacks.context import Context
-from paring.config.schema import Config, choice_in
 from paring.data.batches import Batch
 from paring.errors import ParingError
 from paring.graph.calls import call, evaluating
@@ -25,7 +24,7 @@ from paring.system.seeding import derive_seed
 
 
 def context_for(job: Job) -> Context:
-    config, folder, data, calibration = job.config, job.folder, job.data, job.config["calibration"]
+    config, folder, data, calibration = job.config, job.folder, job.data, job.config.calibration
     findings = {path.stem: read_mapping(path) for path in folder.path.glob("sensitivity*.json")}
 
     def keep(name: str) -> None:
@@ -46,37 +45,37 @@ def context_for(job: Job) -> Context:
         ).state_dict()
 
     def initial_weights(model: nn.Module) -> Mapping[str, Tensor]:
-        if (path := choice_in(config, "prune").get("initial")) is not None:
+        if (path := config.prune.initial) is not None:
             return like(model, model_from_file(job.build, Path(path)))
-        came_trained = config["weights"] or config["start"] or not config["baseline"]["epochs"] or data.model_is_trained
-        if came_trained and (config["prune"]["kind"] == "imp" or config["model"]["kind"] == "given"):
+        came_trained = config.weights or config.start or not config.baseline.epochs or data.model_is_trained
+        if came_trained and (config.prune.kind == "imp" or config.model.kind == "given"):
             raise ParingError(
-                f"prune={config['prune']['kind']} goes back to the weights from which the model was trained, but it "
+                f"prune={config.prune.kind} goes back to the weights from which the model was trained, but it "
                 "came trained; give them as prune.initial=FILE"
             )
         return like(model, job.build(not came_trained))
 
     def new_weights(model: nn.Module) -> Mapping[str, Tensor]:
-        other: Config = {**config, "seed": derive_seed("control", config["seed"])}
-        return like(model, configured_model(other, input_record(data))(False))
+        other = config.changed(seed=derive_seed("control", config.seed))
+        return like(model, configured_model(other, input_record(job.task, data))(False))
 
     def test(model: nn.Module) -> dict[str, Any]:
         with evaluating(model):
             outputs = (map_tensors(lambda _, y: y.cpu(), call(model, x)) for x, _ in data.evaluation("test"))
-            return scores_by_block(job.task(), outputs, Spool(target for _, target in data.evaluation("test")))
+            return scores_by_block(job.scorer(), outputs, Spool(target for _, target in data.evaluation("test")))
 
     return Context(
-        train_batches=lambda: data.calibration(config["seed"], calibration["samples"], calibration["views"]),
+        train_batches=lambda: data.calibration(config.seed, calibration.samples, calibration.views),
         validation_batches=validation_batches,
-        trains=bool(config["trainer"]["max_epochs"]),
+        trains=bool(config.trainer.max_epochs),
         progress=job.bars,
         findings=findings,
         on_finding=keep,
         scratch=job.scratch,
         inputs_of=itemgetter(0),
-        task=job.task(),
-        seed=config["seed"],
+        task=job.scorer(),
+        seed=config.seed,
         initial_weights=initial_weights,
-        new_weights=None if config["model"]["kind"] == "given" else new_weights,
+        new_weights=None if config.model.kind == "given" else new_weights,
         test=None if "test" in data.unlabelled else test,
     )

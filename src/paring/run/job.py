@@ -1,36 +1,32 @@
 """What every stage of a run works with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
+from torch import nn
 
-from paring.config.schema import Config
+from paring.config.plugins import target_of
+from paring.config.schema import Config, PluginConfig
 from paring.data.batches import Data
+from paring.graph.devices import main_device
+from paring.graph.inputs import Inputs
 from paring.layers.checkpoints import InputRecord
+from paring.plugins.target import Target
+from paring.plugins.task import Task
 from paring.reports.terminal import Bars
 from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import Record
-from paring.run.training.trainer import main_device
-from paring.run.workload import Builder
 from paring.scoring.scorer import Scorer
-from paring.targets.choice import target_named
-from paring.targets.target import Target
-from paring.tasks.choice import build_task
-
-_LIVE = ("parts", "criterion", "decode", "loss")  # settings that hold objects, or name code
-
-
-def task_settings(config: Config, data: Data) -> dict[str, Any]:
-    """Return the config's task settings, completed by what the data shows."""
-    if config["task"]["kind"] == "custom" or data.task["kind"] == "custom":
-        return {**config["task"], "kind": "custom"}
-    return {**data.task, **{key: value for key, value in config["task"].items() if value not in (None, "auto")}}
+from paring.targets.artifact import Answer, only_graph
+from paring.targets.backend import Backend, backend_of
+from paring.tasks.choice import scorer_for, settings_of
+from paring.tasks.task import Builder, TaskHandler
 
 
-def target_of(config: Config) -> Target:
-    return target_named(config["target"], config["quant"].get("format", "int"))
+def backend_for(config: Config, answer: Answer = only_graph) -> Backend:
+    return backend_of(target_of(config), config.quant.format or "int", answer)
 
 
 @dataclass(frozen=True)
@@ -40,7 +36,9 @@ class Job:
     bars: Bars
     data: Data
     build: Builder
-    own_task: Scorer | None = None
+    handler: TaskHandler
+    backend: Backend
+    own_scorer: Scorer | None = None
 
     @property
     def config(self) -> Config:
@@ -48,25 +46,43 @@ class Job:
 
     @property
     def device(self) -> torch.device:
-        return main_device(self.config["trainer"])
+        return main_device(self.config.trainer)
+
+    @property
+    def task(self) -> Task:
+        return self.handler.task
 
     @property
     def target(self) -> Target:
-        return target_of(self.config)
+        return self.backend.target
 
     @property
     def scratch(self) -> Path:
-        return Path(self.config["cache_dir"])
+        return Path(self.config.cache_dir)
 
-    def task(self, *, training: bool = False) -> Scorer:
-        """Return the task. Label smoothing applies in `training` only."""
-        smoothing = self.config["optim"]["label_smoothing"] if training else 0.0
-        return self.own_task or build_task(task_settings(self.config, self.data), self.data.classes, smoothing)
+    @property
+    def task_settings(self) -> PluginConfig:
+        return settings_of(self.task, self.config, self.data)
+
+    @property
+    def imitates(self) -> bool:
+        """Whether the dense model's outputs are the truth."""
+        return self.task.imitates or bool(self.data.task.get("unlabelled"))
+
+    def with_config(self, **values: Any) -> Self:
+        """Return the same job with other values for these keys of the config."""
+        return replace(self, record=replace(self.record, config=self.config.changed(**values)))
+
+    def scorer(self, *, training: bool = False) -> Scorer:
+        """Return the loss and the metric. Label smoothing applies in `training` only."""
+        smoothing = self.config.optim.label_smoothing if training else 0.0
+        return self.own_scorer or scorer_for(self.task_settings, self.data.classes, smoothing)
+
+    def sample(self, model: nn.Module, size: int) -> Inputs:
+        """Return a typical batch of so many samples."""
+        return self.handler.resized(model, self.data.typical, size)
 
     def metadata(self) -> InputRecord:
         """Return what an exported file says of itself. It never names code."""
-        record = InputRecord(classes=self.data.classes, preprocessing=self.data.preprocessing)
-        if (settings := task_settings(self.config, self.data)) != {"kind": "classification"}:
-            plain = {key: value for key, value in settings.items() if key not in _LIVE}
-            record["task"] = {"kind": "custom"} if settings["kind"] == "custom" else plain
-        return record
+        task = self.handler.described(self.task_settings, self.data)
+        return InputRecord(classes=self.data.classes, preprocessing=self.data.preprocessing, task=task)

@@ -13,8 +13,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from paring.config.defaults import defaults_of
 from paring.config.validation import import_plugins, require_files
+from paring.config.words import key_of
 from paring.errors import HopelessError, ParingError
+from paring.plugins.registry import TARGETS
 from paring.reports.redaction import REDACTED, redact_text
 from paring.reports.terminal import say
 from paring.reports.wandb_run import agent_run_id
@@ -23,7 +26,7 @@ from paring.run.processes.launchers import Launch, with_ranks
 from paring.run.processes.process import SIGNALS, Interrupted, cores, exit_status, prepare_process, quiet_libraries
 from paring.run.storage.commands import resume_command
 from paring.run.storage.folder import RunFolder
-from paring.run.storage.records import Record, key_of
+from paring.run.storage.records import Record
 from paring.run.storage.sharing import private_texts
 from paring.system.files import read_mapping, write_text
 
@@ -41,7 +44,7 @@ def _source(given: Any) -> Any:
 
 def _require_same_export(record: Record, folder: RunFolder) -> None:
     """The keys that shape the file may change until it is written."""
-    written, asked = read_mapping(folder.summary)["config"]["export"], json.loads(json.dumps(record.config["export"]))
+    written, asked = read_mapping(folder.summary)["config"]["export"], json.loads(json.dumps(record.config.export))
     for key in ("dynamic_axes", "weight_storage", "smallest"):
         if f"export.{key}" in map(key_of, record.overrides) and written.get(key, asked[key]) != asked[key]:
             raise ParingError(f"{folder.path} holds a finished run with another export.{key}; choose a new folder")
@@ -58,23 +61,19 @@ def run_job(
 ) -> None:
     """Run one job in this process, or go on with it. `source` opens its workload; by default the config does."""
     folder, record.config = RunFolder(path), with_ranks(record.config, launch)
-    if source and record.config["trainer"]["devices"] not in (1, *([index] for index in range(256))):
+    if source and record.config.trainer.devices not in (1, *([index] for index in range(256))):
         raise ParingError("paring.compress runs on one device; for several, use the command line with model=custom")
-    if not record.config["resume"] and not folder.checkpoint.exists():
+    if not record.config.resume and not folder.checkpoint.exists():
         require_files(record.config)
-    if record.config["target"] == "openvino" and importlib.util.find_spec("openvino") is None:
-        raise ParingError("target=openvino needs the openvino extra: pip install '.[openvino]' in Paring's folder")
     record.run_id = record.run_id or agent_run_id()
-    record.threads = (
-        record.config["threads"] or record.threads or int(os.environ.get("OMP_NUM_THREADS") or _share(launch))
-    )
+    record.threads = record.config.threads or record.threads or int(os.environ.get("OMP_NUM_THREADS") or _share(launch))
     with folder.claimed(record):
         if folder.summary.exists():
             if in_sweep:
                 from paring.run.stages import require_same_data
 
                 require_same_data(record, folder, _source(source))
-            elif not record.config["resume"]:
+            elif not record.config.resume:
                 raise ParingError(f"{path} holds this run, finished. Choose another hydra.run.dir to repeat it.")
             _require_same_export(record, folder)
             say(f"This run has finished already: see {folder.summary}")
@@ -136,7 +135,7 @@ def _serve() -> None:
     os.chdir(order["cwd"])
     record, folder = Record.from_stored(order["record"]), Path(order["folder"])
     sys.path[:] = order["path"]
-    import_plugins(record.config["plugins"])
+    import_plugins(record.config.plugins)
     threading.Thread(target=_stop_with_parent, kwargs={"at_once": "rank" in order}, daemon=True).start()
     if hasattr(signal, "SIGUSR2"):
         signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # submitit's warning, on which the parent acts
@@ -163,9 +162,11 @@ def _preload() -> None:
     """Do once what every job would do."""
     prepare_process()
     # Not wandb: its import makes a temporary folder, which the first job to end would remove.
-    for name in ("paring.run.stages", "torch._dynamo", "onnxscript.optimizer"):
+    for name in ("paring.run.stages", "torch._dynamo"):
         importlib.import_module(name)
-    importlib.import_module("paring.targets.onnx.onnx_file").exporter()
+    from paring.targets.backend import backend_of
+
+    backend_of(TARGETS[defaults_of("config")["target"]]).warm_up()
 
 
 if __name__ == "__main__":

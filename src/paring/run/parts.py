@@ -13,11 +13,11 @@ from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from torch import nn
 
 from paring.callbacks.base import CompressionCallback
-from paring.config.language import is_language, needs_whole_model, through_callbacks
+from paring.callbacks.building import build_methods
+from paring.config.plugins import goes_by_blocks, through_callbacks
 from paring.config.schema import Config
 from paring.errors import ParingError, ParingWarning
 from paring.reports.wandb_run import Tracker
-from paring.run.methods import build_methods
 from paring.run.storage.records import flatten
 from paring.run.training.optimization import Optimization
 from paring.system.user_code import instantiate
@@ -41,7 +41,7 @@ class _ToTracker(Logger):
 
 def logger_for(config: Config, folder: Path, tracker: Tracker) -> Logger:
     """Each start of a run writes a `version_N` of its own, so that no earlier row is lost."""
-    settings = dict(config["logger"])
+    settings = dict(config.logger)
     if (kind := settings.pop("kind")) in ("none", "wandb"):
         return _ToTracker(tracker)
     if kind == "tensorboard" and importlib.util.find_spec("tensorboard") is None:
@@ -69,7 +69,7 @@ def logging_to(logger: Logger, config: Mapping[str, Any]) -> Iterator[None]:
 
 
 def own_callbacks(config: Config) -> list[Callback]:
-    built = {name: instantiate(spec, f"callbacks.{name}") for name, spec in config["callbacks"].items() if spec}
+    built = {name: instantiate(spec, f"callbacks.{name}") for name, spec in config.callbacks.items() if spec}
     for name, callback in built.items():
         if not isinstance(callback, Callback):
             raise ParingError(f"callbacks.{name} needs a _target_ that gives a Lightning callback")
@@ -87,8 +87,8 @@ def own_callbacks(config: Config) -> list[Callback]:
 
 def try_parts(config: Config) -> None:
     """Build what the config names by `_target_`, so that a mistake shows before the baseline is trained."""
-    solved = is_language(config) and not needs_whole_model(config) and "quant" not in through_callbacks(config)
-    build_methods({**config, "quant": {"kind": "none"}} if solved else config)
+    solved = goes_by_blocks(config) and "quant" not in through_callbacks(config)
+    build_methods(config.changed(quant={"kind": "none"}) if solved else config)
     optimization = Optimization.of(config)
     if optimization.optimizer or optimization.scheduler:
         optimization.schedule_for(optimization.optimizer_for(nn.Linear(2, 2).parameters()), 100, 10)

@@ -9,12 +9,10 @@ from typing import Any
 
 from torch import nn
 
+from paring.callbacks.building import build_methods
 from paring.callbacks.order import begin, finish
-from paring.config.language import ships_as_folder
-from paring.config.schema import choice_in
-from paring.config.validation import methods_in
+from paring.config.plugins import methods_in
 from paring.errors import HopelessError, NothingScoredError, ParingError, ParingWarning
-from paring.graph.axes import of_size
 from paring.graph.calls import copy_of
 from paring.graph.state import require_stateless
 from paring.layers.adoption import adopt
@@ -22,14 +20,11 @@ from paring.layers.macs import layer_macs
 from paring.reports.terminal import Bars
 from paring.run.contexts import context_for
 from paring.run.job import Job
-from paring.run.methods import build_methods
-from paring.run.shipping.files import dense_file, exporting, write_plain
+from paring.run.shipping.files import dense_artifact, exporting, graphs_of, write_plain
 from paring.run.storage.folder import RunFolder
 from paring.run.training.module import set_training_mode
 from paring.scoring.scorer import batch_loss
 from paring.system.seeding import kept_generators
-from paring.tasks import part_of
-from paring.tasks.pipelines import require_same_as_pipeline
 
 _MANY_STEPS = 200
 _MANY_MACS = 5e12  # over all the samples that the run passes forward; a minute or two on one core
@@ -39,34 +34,36 @@ _ADVICE = "\nThis showed on one batch, before any long work."
 def _is_long(job: Job, model: nn.Module, untrained: bool) -> bool:
     """Return whether the work ahead is long enough to be worth one more export."""
     config, data = job.config, job.data
-    steps = data.batch_count("train") * (config["trainer"]["max_epochs"] or 0)
-    steps = min(steps, config["trainer"]["max_steps"]) if config["trainer"]["max_steps"] > 0 else steps
-    steps += data.batch_count("train") * config["baseline"]["epochs"] if untrained else 0
-    samples = min(config["calibration"]["samples"], data.size("train")) * 3
+    steps = data.batch_count("train") * (config.trainer.max_epochs or 0)
+    steps = min(steps, config.trainer.max_steps) if config.trainer.max_steps > 0 else steps
+    steps += data.batch_count("train") * config.baseline.epochs if untrained else 0
+    samples = min(config.calibration.samples, data.size("train")) * 3
     samples += 3 * steps * data.size("train") // data.batch_count("train")
-    macs = layer_macs(model, of_size(model, data.typical, 1))[1]
+    macs = layer_macs(model, job.sample(model, 1))[1]
     return steps >= _MANY_STEPS or macs * samples >= _MANY_MACS
 
 
 def _compressed_quickly(job: Job, model: nn.Module) -> Job:
     """Compress `model` from a few samples, with each method's cheapest options. Return the job as it was run."""
-    config: Any = {**job.config, "calibration": {"samples": 2, "views": 1}}
-    config["trainer"] = {**config["trainer"], "max_epochs": 0}
+    cheap: dict[str, Any] = {
+        "calibration": {"samples": 2, "views": 1},
+        "trainer": job.config.trainer.changed(max_epochs=0),
+    }
     for method in methods_in(job.config):
-        cheap = method.rehearsal
-        config[method.group] = {"kind": "none"} if cheap is None else choice_in(job.config, method.group) | dict(cheap)
-    job = replace(job, record=replace(job.record, config=config), bars=Bars(enabled=False))
+        own = job.config.choice(method.group)
+        cheap[method.group] = {"kind": "none"} if method.rehearsal is None else own.changed(**method.rehearsal)
+    job = replace(job.with_config(**cheap), bars=Bars(enabled=False))
     adopt(model, (context := context_for(job)).example)
     context.on_finding = lambda name: None
-    begin(methods := build_methods(config), model, context)
+    begin(methods := build_methods(job.config), model, context)
     finish(methods)
     return job
 
 
 def _try_training(job: Job, model: nn.Module) -> None:
-    inputs, target = next(job.data.training(job.config["seed"], 0))
+    inputs, target = next(job.data.training(job.config.seed, 0))
     try:
-        set_training_mode(model, task := job.task(training=True))
+        set_training_mode(model, task := job.scorer(training=True))
         if len(target) > 1:  # a batch norm cannot train on one sample alone
             batch_loss(task, model, inputs, target).backward()
     except ParingError:
@@ -75,37 +72,29 @@ def _try_training(job: Job, model: nn.Module) -> None:
         raise HopelessError(f"a training step fails: {type(error).__name__}: {error}{_ADVICE}") from error
 
 
-def _require_same_as_library(job: Job, dense: nn.Module) -> None:
-    """Refuse a model for which Paring's way of calling it gives other answers than its own library does."""
-    data = getattr(job.data, "inner", job.data)
-    require_same_as_pipeline(dense, data)
-    source = part_of(data.task["kind"], "source")
-    if hasattr(source, "require_same_answers"):
-        source.require_same_answers(job.config, data, dense)
-
-
 def rehearse(job: Job, dense: nn.Module, *, untrained: bool = False) -> None:
     """Try the loss, the export and the metric on one batch. Before long work, try the compressed export too.
 
     The dense file is needed later in any case, so with given weights the first part costs next to nothing.
     """
     with kept_generators(), warnings.catch_warnings(), tempfile.TemporaryDirectory() as scratch:
-        if untrained or job.config["trainer"]["max_epochs"]:
+        if untrained or job.config.trainer.max_epochs:
             _try_training(job, copy_of(dense))
-        if ships_as_folder(job.config):
+        if job.target.weights_only:
             return
-        require_stateless(dense, of_size(dense, job.data.typical, 1))
-        _require_same_as_library(job, dense)
+        require_stateless(dense, job.sample(dense, 1))
+        job.handler.require_same_as_library(job.config, job.data.as_read, dense)
         with exporting(_ADVICE):
-            path = dense_file(job, copy_of(dense).eval())
+            artifact = dense_artifact(job, copy_of(dense).eval())
         warnings.simplefilter("ignore", ParingWarning)
         if methods_in(job.config) and _is_long(job, dense, untrained):
-            quick = _compressed_quickly(replace(job, folder=RunFolder(Path(scratch))), model := copy_of(dense))
+            model = copy_of(dense)
+            quick = _compressed_quickly(replace(job, folder=RunFolder(Path(scratch))), model)
             with exporting(_ADVICE):
-                path = write_plain(quick, model.eval())[0]
+                artifact = write_plain(quick, graphs_of(quick, model.eval()))
         inputs, target = next(job.data.evaluation("val"))
         with exporting(_ADVICE):
-            output = job.target.open(path).predict(inputs)
+            output = artifact.predict(inputs)
         if "val" not in job.data.unlabelled:
             with suppress(NothingScoredError):
-                job.task().scores(job.task().statistics(output, target).cpu().double())
+                job.scorer().scores(job.scorer().statistics(output, target).cpu().double())

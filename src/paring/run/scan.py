@@ -4,41 +4,47 @@ from contextlib import closing
 
 import torch
 
+from paring.calibration.blockwise.selection import chosen
+from paring.calibration.scans.block_scanner import BlockScanner
 from paring.calibration.scans.probes import probes_for
 from paring.calibration.scans.scanner import Scanner
-from paring.config.language import is_language
+from paring.callbacks.context import Context
+from paring.graph.blocks import Stack
 from paring.records.scans import Table
 from paring.reports.terminal import Bars
 from paring.run.contexts import context_for
-from paring.run.language.stages import scanner_for
-from paring.run.loading import show_data
+from paring.run.job import Job
 from paring.run.shipping.closing import close_scan, tracked
-from paring.run.start import opened, starting_point
+from paring.run.start import opened, show_data, starting_point
 from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import Record
 from paring.run.training.trainer import announce_device, determinism
 from paring.run.workload import from_config
 
 
+def _scanner(job: Job, context: Context) -> Scanner:
+    config, settings = job.config, job.config.sensitivity
+    if not job.task.by_blocks:
+        model, batches = starting_point(job)[0].to(job.device), context.validation_batches(settings.samples)
+        return Scanner(model, batches, exclude=settings.exclude, memory_mb=settings.memory_mb, task=context.task)
+    is_as_published = not (config.weights or config.start or config.baseline.epochs)
+    stack = Stack(job.build(True) if is_as_published else starting_point(job)[0], job.device)
+    windows = torch.cat([inputs["input_ids"] for inputs, _ in job.data.validation_sample(settings.samples)])
+    return BlockScanner(stack, windows, chosen(stack.model, settings, "sensitivity"), job.scratch)
+
+
 def scan(record: Record, folder: RunFolder) -> None:
-    config, settings = record.config, record.config["sensitivity"]
+    config, settings = record.config, record.config.sensitivity
     torch.set_num_threads(record.threads)
-    device = announce_device(config["trainer"], record.threads)
-    with closing(Bars(enabled=config["trainer"]["enable_progress_bar"])) as bars, determinism(config["trainer"]):
+    device = announce_device(config.trainer, record.threads)
+    with closing(Bars(enabled=config.trainer.enable_progress_bar)) as bars, determinism(config.trainer):
         job = opened(record, folder, bars, from_config)
-        show_data(job.data)
+        show_data(job)
         with tracked(record, folder.path, device) as tracker:
             context = context_for(job)
-            if is_language(config):
-                scanner: Scanner = scanner_for(job)
-            else:
-                model = starting_point(job)[0].to(job.device)
-                batches = context.validation_batches(settings["samples"])
-                scanner = Scanner(
-                    model, batches, exclude=settings["exclude"], memory_mb=settings["memory_mb"], task=context.task
-                )
-            levels = {"nm": range(1, settings["m"]), "bits": settings["bits"]}
-            kinds = sorted(set(settings["kinds"]), key=lambda kind: (kind != "unstructured", kind == "bits", kind))
+            scanner = _scanner(job, context)
+            levels = {"nm": range(1, settings.m), "bits": settings.bits}
+            kinds = sorted(set(settings.kinds), key=lambda kind: (kind != "unstructured", kind == "bits", kind))
             for kind in kinds:
                 name = "sensitivity" if kind == kinds[0] != "bits" else f"sensitivity_{kind}"
 
@@ -46,6 +52,6 @@ def scan(record: Record, folder: RunFolder) -> None:
                     context.report(name, table)
                     bars(f"Sensitivity ({table['kind']})", done, total)
 
-                probes = probes_for(kind, levels.get(kind, settings["sparsities"]), settings["m"])
+                probes = probes_for(kind, levels.get(kind, settings.sparsities), settings.m)
                 context.report(name, scanner.scan(probes, earlier=context.findings.get(name), on_layer=on_layer))
             close_scan(folder, tracker)

@@ -3,6 +3,7 @@
 Each stage starts from `last.ckpt` and ends by writing it, so a fresh run and a resumed one take the same path.
 """
 
+import math
 import tempfile
 import time
 import warnings
@@ -19,11 +20,12 @@ from lightning.pytorch.loggers import Logger
 from torch import Tensor, nn
 
 from paring.callbacks.base import AnyMethod, CompressionCallback
+from paring.callbacks.building import build_methods
 from paring.callbacks.order import begin, finish
 from paring.callbacks.selection import CompressedCheckpoint, CompressedEarlyStopping
 from paring.config.choices import only_rounds
-from paring.config.language import is_language, needs_whole_model, ships_as_folder
-from paring.config.schema import Config, choice_in
+from paring.config.plugins import goes_by_blocks, needs_in, needs_whole_model
+from paring.config.schema import plain_data
 from paring.config.validation import checkpoint_in, import_plugins, require_files
 from paring.data.batches import Shard
 from paring.errors import HopelessError, ParingError, ParingWarning
@@ -45,24 +47,22 @@ from paring.layers.checkpoints import (
 from paring.layers.masks import keep_zeros
 from paring.layers.recipe import recipe_of
 from paring.models.weights import read_weights
-from paring.records.summaries import PICTURES, STAGES, History
+from paring.records.summaries import PICTURES, STAGES
 from paring.reports.terminal import Bars, say
 from paring.reports.wandb_run import Tracker
+from paring.run.blockwise import compress_by_blocks
 from paring.run.contexts import context_for
-from paring.run.job import Job, target_of, task_settings
-from paring.run.language import stages as language
-from paring.run.language.callbacks import require_packable
-from paring.run.loading import show_data
-from paring.run.methods import build_methods
+from paring.run.job import Job, backend_for
 from paring.run.parts import logger_for, logging_to, own_callbacks, try_parts
 from paring.run.processes.launchers import Launch
 from paring.run.processes.process import SIGNALS, quiet_libraries
 from paring.run.rehearsal import rehearse
 from paring.run.shipping.closing import close_run, tracked
+from paring.run.shipping.compressed import Compressed
 from paring.run.shipping.files import bytes_for_weights
 from paring.run.shipping.handover import write_handover
 from paring.run.shipping.measurement import export_and_measure
-from paring.run.start import opened, require_data_of, starting_point
+from paring.run.start import opened, require_data_of, show_data, starting_point
 from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import Record
 from paring.run.stored import compressed_model, is_users_own, model_config, model_from_file, stored_teacher, unpacked
@@ -77,8 +77,6 @@ from paring.run.trials import Deadline, GivingUp, Pacing, TrialOrder, ship_trial
 from paring.run.workload import Source, configured_model, from_config, input_record
 from paring.system.files import read_mapping
 from paring.system.seeding import derive_seed, seed_everything
-from paring.targets.choice import TARGETS
-from paring.tasks import imitates
 
 
 def _packed_teacher(job: Job, path: Path) -> PackedModel:
@@ -90,21 +88,24 @@ def _packed_teacher(job: Job, path: Path) -> PackedModel:
     if (note["input"]["classes"], note["input"]["preprocessing"]) != (data.classes, data.preprocessing):
         raise ParingError(f"distill.teacher={path} was trained on other classes, or with other preprocessing")
     own = model_config(note["run"]["config"])
-    return {**packed(model_from_file(configured_model(own, input_record(data)), path)), "config": own}
+    return {
+        **packed(model_from_file(configured_model(own, input_record(job.task, data)), path)),
+        "config": plain_data(own),
+    }
 
 
 def _start(job: Job, *, is_trial: bool) -> Checkpoint:
     """Return the first checkpoint: the baseline, after all the work that precedes training."""
     config, data, record = job.config, job.data, job.record
     require_files(config)
-    if config["trainer"]["max_epochs"]:
+    if config.trainer.max_epochs:
         data.require_labels("train", "training", "set task=fidelity, or use quant=ptq or prune=obs")
-    for group in ("shrink", "prune") if "train" in data.unlabelled or imitates(data.task) else ():
-        if (score := choice_in(config, group).get("score")) in ("taylor", "snip"):
-            raise ParingError(f"{group}.score={score} needs labels; choose another {group}.score")
+    cause = needs_in(config).get("labels")
+    if cause and ("train" in data.unlabelled or job.imitates):
+        raise ParingError(f"{cause} needs labels, but the training samples have none")
     extras: ParingSection = {}
-    if config["distill"].get("teacher", "dense") not in ("dense", "ema"):
-        extras["teacher"] = _packed_teacher(job, Path(config["distill"]["teacher"]))
+    if config.distill.get("teacher", "dense") not in ("dense", "ema"):
+        extras["teacher"] = _packed_teacher(job, Path(config.distill.teacher))
     rehearsed = is_trial  # a search has tried every stage with its baseline
 
     def rehearse_untrained(model: nn.Module) -> None:
@@ -120,16 +121,13 @@ def _start(job: Job, *, is_trial: bool) -> Checkpoint:
     context.weight_bytes = partial(bytes_for_weights, job, extras["dense"])
     faster_layout(model, data.example)
     adopt(model, context.example)
-    keep_zeros(model, config["keep_zeros"])
-    seed_everything(config["seed"], "start")
+    keep_zeros(model, config.keep_zeros)
+    seed_everything(config.seed, "start")
     began = time.perf_counter()
     begin(build_methods(config), model, context)
     extras["seconds"] = time.perf_counter() - began
-    if ships_as_folder(config):
-        require_packable(model, config["quant"])
-    source = input_record(data)
-    del source["task"]
-    source.update(job.metadata())
+    job.backend.require_writable(model, config.quant)
+    source = input_record(job.task, data) | job.metadata()
     return {
         "state_dict": {f"model.{name}": tensor for name, tensor in packed(model)["state"].items()},
         "global_step": 0,
@@ -139,7 +137,7 @@ def _start(job: Job, *, is_trial: bool) -> Checkpoint:
             **extras,
             "run": record.stored(),
             "input": {**source, "fingerprint": data.fingerprint},
-            "trained": config["trainer"]["max_epochs"] == 0,
+            "trained": config.trainer.max_epochs == 0,
         },
     }
 
@@ -156,11 +154,11 @@ def _train(job: Job, logger: Logger, shard: Shard, trial: TrialOrder | None = No
     checkpoint = read_checkpoint(folder.checkpoint)
     section, example = checkpoint["paring"], data.example
     model, teacher = compressed_model(job.build, checkpoint, live=True), None
-    if config["distill"].get("teacher", "ema") != "ema":
+    if config.distill.get("teacher", "ema") != "ema":
         faster_layout(teacher := stored_teacher(job.build, section), example)
     begin(methods := build_methods(config, teacher), model, context_for(job))
-    task = job.task(training=True)
-    monitor = Monitor("Compression", bars, lambda _: None, config["trainer"]["log_every_n_steps"])
+    task = job.scorer(training=True)
+    monitor = Monitor("Compression", bars, lambda _: None, config.trainer.log_every_n_steps)
     callbacks: list[Callback] = [*methods, monitor, *own_callbacks(config)]
     if trial and "hopeless" in trial and shard.world == 1:
         callbacks.append(GivingUp(trial["hopeless"], folder.path))
@@ -172,22 +170,23 @@ def _train(job: Job, logger: Logger, shard: Shard, trial: TrialOrder | None = No
         "monitor": f"val/{task.metric.name}",
         "mode": "max" if task.metric.higher_is_better else "min",
     }
-    if config["checkpoint"]["patience"]:
-        patience = config["checkpoint"]["patience"]
+    if config.checkpoint.patience:
+        patience = config.checkpoint.patience
         callbacks.append(CompressedEarlyStopping(**watched, patience=patience, check_on_train_epoch_end=True))
-    settings = config["trainer"].copy()
-    if from_start := imitates(task_settings(config, data)) and only_rounds(config):
-        settings["num_sanity_val_steps"] = -1
-    if from_start or config["checkpoint"]["best"] or config["checkpoint"]["patience"]:
+    settings = config.trainer.changed()
+    from_start = job.imitates and only_rounds(config)
+    if from_start:
+        settings.num_sanity_val_steps = -1
+    if from_start or config.checkpoint.best or config.checkpoint.patience:
         callbacks.append(BestWeights(task.metric, from_start=from_start))
-    if config["checkpoint"]["best"]:
+    if config.checkpoint.best:
         options: dict[str, Any] = {"save_on_train_epoch_end": True, "enable_version_counter": False}
         callbacks.append(CompressedCheckpoint(folder.checkpoint.parent, "best", **watched, **options))
     extras = ParingSection(dense=section["dense"], input=section["input"], run=record.stored())
     extras["seconds"] = section.get("seconds", 0.0)
     if "teacher" in section:
         extras["teacher"] = section["teacher"]
-    callbacks.append(Saver(folder.checkpoint, extras, monitor, config["checkpoint"]))
+    callbacks.append(Saver(folder.checkpoint, extras, monitor, config.checkpoint))
 
     def adjusted(loss: Tensor, output: Any, inputs: Inputs) -> Tensor:
         return reduce(lambda loss, method: method.adjust_loss(loss, output, inputs), methods, loss)
@@ -198,14 +197,14 @@ def _train(job: Job, logger: Logger, shard: Shard, trial: TrialOrder | None = No
         replace(Optimization.of(config), cycles=lambda epochs: max([1, *(m.cycles(epochs) for m in methods)])),
         extra_loss=adjusted if adjusts else None,
         layout=faster_layout(model, example),
-        compiled=config["compile"] and _can_compile(methods),
+        compiled=config.compile and _can_compile(methods),
         fixed_shapes=data.has_fixed_shapes,
         task=task,
     )
     resume_from = folder.checkpoint if "optimizer_states" in checkpoint else None
     place: dict[str, Any] = {"shard": shard, "logger": logger, "root": folder.path / "lightning"}
-    data = data.in_batches_of(config["data"].get("tuning_batch_size"))
-    seed = derive_seed(config["seed"], record.step) if record.step else config["seed"]  # each step sees other batches
+    data = data.in_batches_of(config.data.tuning_batch_size)
+    seed = derive_seed(config.seed, record.step) if record.step else config.seed  # each step sees other batches
     fit(module, data, settings, callbacks, seed=seed, checkpoint=resume_from, **place)
 
 
@@ -236,7 +235,7 @@ def _finish(job: Job) -> Checkpoint:
         begin(methods, model, context := context_for(job))
         if not probe(model, context.example).isfinite().all():
             raise HopelessError("training has diverged: the model gives NaN or infinite outputs. Lower optim.lr.")
-        seed_everything(config["seed"], "finish")
+        seed_everything(config.seed, "finish")
         began = time.perf_counter()
         finish(methods)
         section["seconds"] = section.get("seconds", 0.0) + time.perf_counter() - began
@@ -251,11 +250,13 @@ def _finish(job: Job) -> Checkpoint:
 
 def _compressed(
     job: Job, logger: Logger, section: ParingSection | None, launch: Launch | None, trial: TrialOrder | None
-) -> Checkpoint:
+) -> Compressed:
     """Do the stages that are still to do, after those in the stored `section`."""
     record, folder = job.record, job.folder
+    if section is None and goes_by_blocks(job.config):
+        return compress_by_blocks(job, (trial or {}).get("deadline", math.inf))
     if section is None:
-        if is_language(job.config):
+        if job.task.by_blocks:
             say(f"The whole model is held in float32, and not block by block, for {needs_whole_model(job.config)}.")
         checkpoint = _start(job, is_trial=bool(trial))
         write_checkpoint(checkpoint, folder.checkpoint)
@@ -263,7 +264,7 @@ def _compressed(
     if not section["trained"]:
         with ranks(record, folder.path) if launch is None else launched(launch, record, folder.checkpoint) as shard:
             _train(job, logger, shard, trial)
-    return _finish(job)
+    return Compressed.from_checkpoint(job, _finish(job))
 
 
 def require_same_data(record: Record, folder: RunFolder, source: Source) -> None:
@@ -284,51 +285,47 @@ def train(
     record: Record, folder: RunFolder, source: Source, launch: Launch | None = None, trial: TrialOrder | None = None
 ) -> None:
     """Run every stage. A search's `trial` ends with its files, which the search scores and logs."""
-    if trial is not None and record.config["logger"]["kind"] == "wandb":
-        record = replace(record, config={**record.config, "logger": {"kind": "none"}})
-    config, bars = record.config, Bars(enabled=record.config["trainer"]["enable_progress_bar"])
+    if trial is not None and record.config.logger.kind == "wandb":
+        record = replace(record, config=record.config.changed(logger={"kind": "none"}))
+    config, bars = record.config, Bars(enabled=record.config.trainer.enable_progress_bar)
     torch.set_num_threads(record.threads)
-    device = announce_device(config["trainer"], record.threads)
-    if not folder.checkpoint.exists() and config["resume"] and Path(config["resume"]).is_file():
-        write_checkpoint(read_checkpoint(Path(config["resume"])), folder.checkpoint)
+    device = announce_device(config.trainer, record.threads)
+    if not folder.checkpoint.exists() and config.resume and Path(config.resume).is_file():
+        write_checkpoint(read_checkpoint(Path(config.resume)), folder.checkpoint)
     section = read_checkpoint(folder.checkpoint)["paring"] if folder.checkpoint.exists() else None
-    with quiet_libraries() as notes, closing(bars), determinism(config["trainer"]):
-        if trial is None and config["target"] in TARGETS and (shortfall := target_of(config).shortfall()):
+    with quiet_libraries() as notes, closing(bars), determinism(config.trainer):
+        backend = backend_for(config)
+        backend.require_runtime()
+        if trial is None and (shortfall := backend.shortfall()):
             say(shortfall)
         try_parts(config)
         job = opened(record, folder, bars, source, section)
-        show_data(job.data)
-        if (picture := PICTURES.get(job.task().metric.name)) is not None:
+        show_data(job)
+        if (picture := PICTURES.get(job.scorer().metric.name)) is not None:
             folder.manifest().claim([picture[0]], "move it, or set hydra.run.dir")
         with (
             tracked(record, folder.path, device) as tracker,
             logging_to(logger := logger_for(config, folder.path, tracker), record.stored()["config"]),
         ):
-            if is_language(config) and not needs_whole_model(config) and section is None:
-                if (summary := language.in_one_shot(job, trial)) is None:
-                    return
-                history: History = []
-            else:
-                checkpoint = _compressed(job, logger, section, launch, trial)
-                if trial is not None:
-                    ship_trial(job, checkpoint, notes)
-                    return
-                ship = language.after_training if ships_as_folder(config) else export_and_measure
-                summary, history = ship(job, checkpoint)
+            compressed = _compressed(job, logger, section, launch, trial)
+            if trial is not None:
+                ship_trial(compressed, notes)
+                return
+            summary = export_and_measure(compressed)
             SIGNALS.check()
-            if config["logger"]["kind"] != "wandb":
+            if config.logger.kind != "wandb":
                 logger.log_metrics(
                     {f"{s}/{k}": float(v) for s in STAGES for k, v in summary[s].items()}, summary["steps"]
                 )
-            write_handover(folder, summary, job.metadata())
-            close_run(folder, {**summary, "warnings": notes}, history, tracker)
+            write_handover(job, summary)
+            close_run(folder, {**summary, "warnings": notes}, compressed.history, tracker)
             folder.remove_blocks()
 
 
 def _help(record: Record, folder: RunFolder, group: AbstractContextManager[Shard]) -> None:
     SIGNALS.deferred = True  # rank 0 decides when to stop
     warnings.simplefilter("ignore", ParingWarning)
-    quiet: Config = {**record.config, "logger": {"kind": "none"}}
+    quiet = record.config.changed(logger={"kind": "none"})
     with group as shard:
         job = opened(record, folder, Bars(enabled=False), from_config, read_checkpoint(folder.checkpoint)["paring"])
         _train(job, logger_for(quiet, folder.path, Tracker()), shard)
@@ -341,7 +338,7 @@ def assist(record: Record, folder: Path, rank: int, meeting: Path) -> None:
 
 def follow(launch: Launch, record: Record) -> None:
     """The work of a rank other than 0 under torchrun or srun. It needs none of rank 0's files."""
-    import_plugins(record.config["plugins"])
+    import_plugins(record.config.plugins)
     with tempfile.TemporaryDirectory() as scratch:
         folder = RunFolder(Path(scratch))
         _help(record, folder, launched(launch, record, folder.checkpoint))

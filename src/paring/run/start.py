@@ -9,7 +9,7 @@ from torch import nn
 
 from paring.config.schema import Config
 from paring.data.batches import Data
-from paring.errors import HopelessError, ParingError, ParingWarning
+from paring.errors import HopelessError, ParingError, ParingWarning, name_some
 from paring.graph.states import assign_state
 from paring.layers.adoption import adopt
 from paring.layers.checkpoints import Checkpoint, PackedModel, ParingSection, packed
@@ -17,23 +17,24 @@ from paring.layers.compressed import masked_layers
 from paring.layers.masks import install_masks, keep_zeros, set_mask
 from paring.layers.plain import plain_state
 from paring.layers.recipe import recipe_of
-from paring.reports.terminal import Bars
+from paring.reports.terminal import Bars, say
 from paring.run.baseline import dense_baseline
-from paring.run.job import Job, task_settings
+from paring.run.job import Job, backend_for
 from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import Record, differences
 from paring.run.stored import compressed_model, model_config, read_stored, unpacked, with_cuts
 from paring.run.workload import Source
-from paring.tasks.choice import with_targets
+
+_SHOWN_CLASSES = 12
 
 
 def _require_same_job(config: Config, data: Data, section: ParingSection) -> None:
-    where = f"start={config['start']}"
+    where = f"start={config.start}"
     if "run" not in section or not section.get("finished"):
         raise ParingError(f"{where} is not a finished run. Resume it first, or give its weights as weights=")
     earlier = model_config(section["run"]["config"])
     changed = [line for line in differences(earlier, config, ("model.head",)) if line.lstrip().startswith("model")]
-    if changed and config["model"]["kind"] != "given":
+    if changed and config.model.kind != "given":
         raise ParingError(f"{where} is a run of another model:\n" + "\n".join(changed))
     if (section["input"]["classes"], section["input"]["preprocessing"]) != (data.classes, data.preprocessing):
         raise ParingError(f"{where} was trained on other classes, or with other preprocessing")
@@ -52,16 +53,16 @@ def _continued(job: Job, checkpoint: Checkpoint) -> nn.Module:
     assign_state(model, plain_state(earlier))
     layers = adopt(model, next(data.evaluation("val"))[0])
     keep_zeros(model, False)  # the masks tell its zeros from those of rounding
-    if config["keep_zeros"] and masks:
+    if config.keep_zeros and masks:
         install_masks(
             model, {name: {"pattern": recipe["masks"][name]["pattern"], "straight_through": False} for name in masks}
         )
         for name, layer in masks.items():
             assert layer.mask is not None
             set_mask(layers[name], layer.mask)
-    if "quant" in recipe and config["quant"]["kind"] == "none":
+    if "quant" in recipe and config.quant.kind == "none":
         warnings.warn(
-            f"start={config['start']} is quantized, but with quant=none the result is float",
+            f"start={config.start} is quantized, but with quant=none the result is float",
             ParingWarning,
             stacklevel=1,
         )
@@ -72,10 +73,10 @@ def starting_point(
     job: Job, before_training: Callable[[nn.Module], None] = lambda model: None
 ) -> tuple[nn.Module, PackedModel]:
     """Return the model to compress, and the packed dense baseline against which every figure stands."""
-    if job.config["start"] is None:
+    if job.config.start is None:
         model = dense_baseline(job, before_training)
         return model, packed(model)
-    checkpoint = read_stored(Path(job.config["start"]))
+    checkpoint = read_stored(Path(job.config.start))
     _require_same_job(job.config, job.data, checkpoint["paring"])
     return _continued(job, checkpoint), checkpoint["paring"]["dense"]
 
@@ -90,8 +91,10 @@ def opened(
     same_data: bool = True,
 ) -> Job:
     """Open a run's workload. `section` is the checkpoint's, if the run has started."""
-    workload = source(record.config, bars, section["input"] if section else None)
-    job = Job(record, folder, bars, workload.data, workload.build, workload.task)
+    config = record.config
+    workload = source(config, bars, section["input"] if section else None)
+    handler, backend = workload.handler, backend_for(config, workload.handler.answer)
+    job = Job(record, folder, bars, workload.data, workload.build, handler, backend, workload.scorer)
     if section is not None and same_data:
         require_data_of(section, job.data)
 
@@ -99,7 +102,35 @@ def opened(
         entry = (section or {}).get("dense") or starting_point(job)[1]
         return unpacked(job.build, entry).to(job.device)
 
-    return replace(job, data=with_targets(task_settings(job.config, job.data), job.data, dense, job.build))
+    return replace(job, data=handler.complete(job.task_settings, job.data, dense, job.build))
+
+
+def _class_counts(data: Data) -> str:
+    """Return the classes with their samples in each split. Of many classes, the empty ones are left out."""
+    by_class = dict(zip(data.classes, zip(*data.class_counts.values(), strict=True), strict=True))
+    shown = {name: counts for name, counts in by_class.items() if any(counts) or len(by_class) <= _SHOWN_CLASSES}
+    each = [f"{name} ({'/'.join(map(str, counts))})" for name, counts in shown.items()]
+    share = "" if len(shown) == len(by_class) else f"{len(shown):,} of "
+    return f"{share}{len(data.classes):,} classes: {name_some(each, _SHOWN_CLASSES)}"
+
+
+def show_data(job: Job) -> None:
+    """Say what was read, so that a misread folder shows at once."""
+    data = job.data
+    sizes = []
+    for split in data.class_counts:
+        sizes.append(f"{data.size(split):,} {split}{' without labels' if split in data.unlabelled else ''}")
+    line = f"Data: {', '.join(sizes)}"
+    if job.imitates:
+        title = job.scorer().metric.title
+        line += f". The dense model's outputs are the truth, and the score is the {title} (see task.metric)"
+    else:
+        line += job.handler.purpose(data)
+        if data.has_classes:
+            line += f", in {_class_counts(data)}"
+    say(line)
+    for note in data.notes:
+        warnings.warn(note, ParingWarning, stacklevel=1)
 
 
 def require_data_of(section: ParingSection, data: Data) -> None:

@@ -3,10 +3,11 @@
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
+from paring.config.code_keys import code_keys
 from paring.config.schema import Config
 from paring.config.validation import checkpoint_in, validate
 from paring.errors import ParingError, ParingWarning, name_some
@@ -17,10 +18,13 @@ from paring.layers.masks import keep_zeros
 from paring.layers.plain import plain_state
 from paring.layers.recipe import only_rounded, recipe_of
 from paring.models.weights import load_weights, read_weights
-from paring.records.summaries import MODEL_FOLDER
-from paring.run.storage.code_identity import code_keys
-from paring.run.workload import Builder, configured_model
+from paring.plugins.registry import target_in
+from paring.records.summaries import Summary
+from paring.run.storage.folder import RunFolder
+from paring.run.workload import configured_model
+from paring.system.files import read_mapping
 from paring.system.seeding import kept_generators
+from paring.tasks.task import Builder
 
 
 def with_cuts(model: nn.Module, cuts: list[Any]) -> nn.Module:
@@ -61,9 +65,7 @@ def is_users_own(settings: Mapping[str, Any]) -> bool:
 def model_config(stored: Mapping[str, Any]) -> Config:
     """A config that builds a stored run's model. The rest is left out, since it may name code to import."""
     plain = {"data": {"kind": "fashion_mini"}, "optim": {"kind": "adamw"}, "logger": {"kind": "none"}}
-    return validate(
-        {**plain, **{key: stored[key] for key in ("model", "seed", "export", "target", "blocks") if key in stored}}
-    )
+    return validate(plain | {key: stored[key] for key in ("model", "seed", "export", "blocks") if key in stored})
 
 
 def compressed_model(build: Builder, checkpoint: Checkpoint, *, live: bool = False) -> nn.Module:
@@ -90,8 +92,13 @@ def stored_teacher(build: Builder, section: ParingSection) -> nn.Module:
 
 
 def read_stored(path: Path) -> Checkpoint:
-    if not checkpoint_in(path).exists() and (path / MODEL_FOLDER).is_dir():
-        raise ParingError(f"a run in one shot keeps no checkpoint; transformers loads its {path / MODEL_FOLDER}")
+    summary = RunFolder(path).summary
+    if summary.is_file() and not checkpoint_in(path).exists():
+        target = target_in(cast(Summary, read_mapping(summary)))
+        if target.weights_only:
+            raise ParingError(
+                f"a run in one shot keeps no checkpoint; {target.title} loads its {path / target.file_name}"
+            )
     return read_checkpoint(checkpoint_in(path))
 
 

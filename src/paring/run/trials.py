@@ -7,11 +7,9 @@ from typing import Any, TypedDict
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from paring.errors import HopelessError
-from paring.layers.checkpoints import Checkpoint
 from paring.records.searches import LATE
-from paring.run.job import Job
-from paring.run.shipping.files import dense_file, exporting, write_files
-from paring.run.stored import compressed_model, unpacked
+from paring.run.shipping.compressed import Compressed
+from paring.run.shipping.files import exporting
 from paring.run.training.monitor import Monitor
 from paring.system.files import write_json
 
@@ -69,13 +67,11 @@ class Pacing(Callback):
             raise HopelessError(f"its training would have taken {needed:.0f} s, and it had {self.limit:.0f} s")
 
 
-def ship_trial(job: Job, checkpoint: Checkpoint, notes: list[str]) -> None:
+def ship_trial(compressed: Compressed, notes: list[str]) -> None:
     """Write a trial's files and its result. `notes` are the run's warnings."""
-    model, dense = compressed_model(job.build, checkpoint).eval(), None
+    job = compressed.job
+    needs_dense = job.config.quant.size_budget is not None or job.target.weights_only
     with exporting():
-        if job.config["quant"].get("size_budget") is not None:
-            dense = dense_file(job, unpacked(job.build, checkpoint["paring"]["dense"]))
-        files = write_files(job, model, dense)
-    monitor = checkpoint.get("callbacks", {}).get("Monitor", {"history": [], "seconds": 0.0})
-    result = {"file": files.shipped.name, "steps": checkpoint["global_step"], "train_seconds": monitor["seconds"]}
-    write_json(job.folder.path / RESULT, {**result, "history": monitor["history"], "warnings": notes})
+        files = compressed.write_files(compressed.dense_file if needs_dense else None)
+    result = {"file": files.shipped.path.name, "steps": compressed.steps, "train_seconds": compressed.train_seconds}
+    write_json(job.folder.path / RESULT, {**result, "history": compressed.history, "warnings": notes})

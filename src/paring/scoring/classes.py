@@ -60,18 +60,6 @@ class ClassScorer:
         divergence = F.kl_div(ours, theirs, log_target=True, reduction="sum")
         return torch.stack([(ours.argmax(1) == theirs.argmax(1)).sum(), divergence, divergence.new_tensor(len(ours))])
 
-    def answers(self, output: Any) -> list[dict[str, Any]]:
-        logits, names = logits_of(output).float(), dict(enumerate(self.classes))
-        if (logits.isnan() | logits.isposinf()).any():
-            raise ParingError("the model's output is not finite")
-        probabilities, labels = (
-            part.tolist() for part in (logits.sigmoid() if self.multi_label else as_logits(logits).softmax(1)).max(1)
-        )
-        return [
-            {"label": names.get(label, str(label)), "probability": probability}
-            for label, probability in zip(labels, probabilities, strict=True)
-        ]
-
     def ignored(self, target: Tensor) -> Tensor:
         return torch.full_like(target, -1)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from paring.errors import ParingError
@@ -17,26 +18,61 @@ _WORST_LOSS = 100.0
 PERPLEXITY, DIVERGENCE = (Metric(name, higher_is_better=False, points=1.0) for name in ("perplexity", "divergence"))
 
 
+@dataclass
+class Scored:
+    """Stands for a window's logits, which are too many to keep, or which the runtime has scored itself."""
+
+    statistics: list[float]
+    """The summed loss, the right tokens, the positions, and the summed divergence from the dense model."""
+    comparison: list[float] | None
+    """The sums against the reference, or None if the window is its own reference."""
+    tokens: int
+    """The size of the vocabulary."""
+
+
+def scored_windows(statistics: Tensor, comparisons: Tensor | None, tokens: int) -> list[Scored]:
+    """Return one output for each row of `statistics` and of `comparisons`, which are both [windows, 3]."""
+    if comparisons is None:
+        return [Scored([*own, 0.0], None, tokens) for own in statistics.tolist()]
+    pairs = zip(statistics.tolist(), comparisons.tolist(), strict=True)
+    return [Scored([*own, compared[1]], compared, tokens) for own, compared in pairs]
+
+
 @dataclass(frozen=True)
 class NextTokenScorer(ClassScorer):
     """A target is [batch, length]: the next token, and -1 at the end. Perplexity is exp of their mean loss."""
 
     metric: Metric = PERPLEXITY
+    has_large_outputs = True
 
     def require_fit(self, output: Any) -> None:
         if len(shape := tuple(logits_of(output).shape)) != 3:
             raise ParingError(f"a language model must give logits of [batch, length, tokens], but this gives {shape}")
 
+    def statistics(self, output: Any, target: Tensor) -> Tensor:
+        if isinstance(output, Scored):
+            return torch.tensor(output.statistics, dtype=torch.float64)
+        return super().statistics(output, target)
+
+    def comparison(self, output: Any, reference: Any, target: Tensor) -> Tensor:
+        if isinstance(output, Scored):
+            positions = output.statistics[2]
+            return torch.tensor(output.comparison or [positions, 0.0, positions], dtype=torch.float64)
+        return super().comparison(output, reference, target)
+
     def scores(self, statistics: Tensor) -> dict[str, float]:
-        scores = super().scores(statistics)
+        scores = super().scores(statistics[:3])
         del scores["accuracy"]
+        if len(statistics) > 3:
+            scores["divergence"] = max(float(statistics[3] / statistics[2]), 0.0)
         return {"perplexity": math.exp(min(scores["loss"], _WORST_LOSS)), **scores}
 
     def class_scores(self, outputs: Iterable[Any], targets: Iterable[Tensor]) -> dict[int, float]:
         return {}
 
     def skill(self, outputs: Iterable[Any], targets: Iterable[Tensor]) -> float:
-        tokens = logits_of(next(iter(outputs))).shape[-1]
+        first = next(iter(outputs))
+        tokens = first.tokens if isinstance(first, Scored) else logits_of(first).shape[-1]
         return 1 - evaluate(self, outputs, targets)["loss"] / math.log(tokens)
 
     def suspicions(self, outputs: Sequence[Any], targets: Sequence[Tensor]) -> tuple[str, list[str]]:

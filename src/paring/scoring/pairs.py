@@ -40,10 +40,6 @@ def _blocks(task: Scorer, outputs: Iterable[Any], targets: Iterable[Any], size: 
     return blocks
 
 
-def points_lost(task: Scorer, dense: float, other: float) -> float:
-    return task.metric.lost(dense, other)
-
-
 def paired_drop(task: Scorer, outputs: Iterable[Any], dense: Iterable[Any], targets: Sequence[Any]) -> dict[str, float]:
     """The `drop` from the dense score, in the metric's points, with its standard error and its 95% interval.
 
@@ -82,7 +78,7 @@ def drop_between(task: Scorer, sides: list[list[Any]], count: int) -> dict[str, 
     totals: list[Any] = [sum(side) for side in sides]
 
     def drop(*statistics: Any) -> float:
-        return points_lost(task, *(task.scores(part)[task.metric.name] for part in statistics))
+        return task.metric.lost(*(task.scores(part)[task.metric.name] for part in statistics))
 
     scale = 100.0 if task.metric.is_share else task.metric.points * abs(task.scores(totals[0])[task.metric.name])
     scored = task.scores(totals[0]).get("count", count)

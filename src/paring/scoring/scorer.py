@@ -36,9 +36,6 @@ class Scorer(Protocol):
     def comparison(self, output: Any, reference: Any, target: Tensor) -> Tensor:
         """Three sums: the predictions that are the reference's, the divergence from it, and the count."""
 
-    def answers(self, output: Any) -> list[dict[str, Any]]:
-        """For each sample, what `paring predict` prints."""
-
     def ignored(self, target: Tensor) -> Tensor:
         """A target that counts for nothing, with which a rank that has run out of batches keeps in step."""
 
@@ -69,5 +66,5 @@ def evaluate(
     scores = task.scores(totals[0])
     if references is not None:
         same, divergence, count = totals[1].tolist()
-        scores |= {"agreement": same / count, "divergence": max(divergence / count, 0.0)}
+        scores = {"agreement": same / count, "divergence": max(divergence / count, 0.0), **scores}
     return scores

@@ -11,11 +11,11 @@ from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 
-from paring.config.language import is_language, needs_whole_model
+from paring.config.plugins import needs_whole_model, target_of, task_of
 from paring.config.validation import require_files
+from paring.config.words import key_of, path_override, quoted
 from paring.errors import ParingError, not_among
-from paring.plugins.registry import METHODS
-from paring.plugins.runtimes import RUNTIMES
+from paring.plugins.registry import METHODS, TARGETS
 from paring.recipes.composition import Request, compose, hydra_for, plain_values, prepared, record_of, typed_keys
 from paring.recipes.hydra_internals import Hydra
 from paring.recipes.jobs import jobs_at_once, launcher_failure, remove_credentials, run_apart, share_of_cores
@@ -23,9 +23,9 @@ from paring.recipes.steps import step_record
 from paring.records.searches import LATE, NAME, read_search
 from paring.reports.terminal import Bars, say
 from paring.run.launch import cause_of, run_job
-from paring.run.storage.commands import CALL_AGAIN, path_override, quoted
+from paring.run.storage.commands import CALL_AGAIN
 from paring.run.storage.folder import LOG, locked
-from paring.run.storage.records import Record, key_of
+from paring.run.storage.records import Record
 from paring.run.storage.sharing import shared_overrides
 from paring.search.recipes import Space, fixed_keys, users_methods
 
@@ -37,38 +37,32 @@ def _data_overrides(record: Record, path: Path, typed: Collection[str]) -> list[
     config = record.config
     if (path / NAME).is_file():
         earlier = {"val_from": "train", **read_search(path / NAME)["record"]["config"]["data"]}
-        changed = [key for key in _KEPT_DEFAULTS if config["data"].get(key, earlier.get(key)) != earlier.get(key)]
+        changed = [key for key in _KEPT_DEFAULTS if config.data.get(key, earlier.get(key)) != earlier.get(key)]
         return [
             f"data.{key}={str(earlier[key]).lower()}"
             for key in changed
             if f"data.{key}" not in typed and key in earlier
         ]
-    trained_elsewhere = config["weights"] is not None or (
-        config["model"].get("pretrained") and config["model"].get("head") != "new"
-    )
-    if "data.val_from" in typed or "val_from" not in config["data"] or not trained_elsewhere:
+    trained_elsewhere = config.weights is not None or (config.model.pretrained and config.model.head != "new")
+    if "data.val_from" in typed or "val_from" not in config.data or not trained_elsewhere:
         return []
-    from paring.run.loading import load_data
-    from paring.tasks.heads import keeps_head
+    from paring.models.heads import keeps_head
+    from paring.tasks.choice import load_data
 
-    data = load_data(config, Bars(enabled=config["trainer"]["enable_progress_bar"]))
-    if data.cut != {"val"} or (config["weights"] is None and not keeps_head(config, data.classes)):
+    data = load_data(config, Bars(enabled=config.trainer.enable_progress_bar))
+    if data.cut != {"val"} or (config.weights is None and not keeps_head(config, data.classes)):
         return []
     say("The model may have been trained on train, so half of the test split validates, and only the rest is tested.")
     return ["data.val_from=test"]
 
 
 def _methods(record: Record, fixed: set[str]) -> list[str]:
-    listed = record.config["search"]["methods"]
+    listed = record.config.search.methods
     known = [f"{group}/{kind}" for group, kinds in METHODS.items() for kind in kinds]
     for name in (name for name in listed or () if name not in known):
         raise ParingError(not_among(f"search.methods: {name} is not a method", name, known))
     methods = users_methods() if listed is None else [name.replace("/", "=") for name in listed]
-    if (
-        listed is None
-        and RUNTIMES[record.config["target"]].products_only
-        and record.config["search"]["goal"] == "latency"
-    ):
+    if listed is None and TARGETS[record.config.target].products_only and record.config.search.goal == "latency":
         methods.insert(0, "prune=asp")
     return [method for method in methods if key_of(method) not in fixed]
 
@@ -112,18 +106,18 @@ def _launch(hydra: Hydra, request: Request, folder: Path, jobs: Sequence[Any]) -
 
 def _require_searchable(record: Record) -> None:
     config = record.config
-    if is_language(config) and (cause := needs_whole_model(config)):
+    if task_of(config).by_blocks and (cause := needs_whole_model(config)):
         raise ParingError(f"a search compresses a language model in one shot, so it cannot take {cause}")
-    if config["start"] is not None:
+    if config.start is not None:
         raise ParingError("a search begins from a dense model, so it takes weights= but not start=")
     require_files(config)
-    if config["target"] not in ("cpu", "openvino", "llamacpp"):
-        from paring.run.job import target_of
+    from paring.run.job import backend_for  # which loads torch
 
-        if (shortfall := target_of(config).shortfall()) and config["search"]["goal"] == "latency":
-            raise ParingError(f"search.goal=latency needs a target that runs here. {shortfall}")
-        if shortfall:
-            say(shortfall)
+    shortfall = backend_for(config).shortfall()
+    if shortfall and config.search.goal == "latency":
+        raise ParingError(f"search.goal=latency needs a target that runs here; set search.goal=size. {shortfall}")
+    if shortfall:
+        say(shortfall)
 
 
 def run_search(request: Request, source: Any = None) -> Path:
@@ -139,20 +133,15 @@ def run_search(request: Request, source: Any = None) -> Path:
             words += added  # which the request holds too
             record = record_of(request, composed := compose(hydra, request), composed.hydra)
         fixed = fixed_keys(plain_values(composed), chosen)
-        methods, record.threads = _methods(record, fixed), record.config["threads"] or share_of_cores(launcher)
+        methods, record.threads = _methods(record, fixed), record.config.threads or share_of_cores(launcher)
         base = [word for word in words if not key_of(word).startswith(("hydra", "search.", "threads"))]
-        base += (
-            ["export.smallest=true"]
-            if record.config["search"]["goal"] == "size" and not is_language(record.config)
-            else []
-        )
-
+        if record.config.search.goal == "size" and not target_of(record.config).weights_only:
+            base.append("export.smallest=true")
         each = replace(request, command="train", overrides=[*base, f"threads={record.threads}"])
 
         def record_for(steps: Sequence[Sequence[str]], start: Path | None) -> Record:
             return replace(step_record(hydra, each, steps, start), group=path.name, threads=record.threads)
 
-        from paring.search.language import LanguageLoop
         from paring.search.loop import Launcher, Loop, Outcome
         from paring.search.trial_log import TrialLog
 
@@ -163,9 +152,9 @@ def run_search(request: Request, source: Any = None) -> Path:
         shown = shared_overrides([word for word in words if key_of(word) != "hydra.run.dir"], record.config)
         command = shlex.join(["paring", "search", *request.flags, *shown, path_override("hydra.run.dir", path)])
         command = CALL_AGAIN.format(str(path)) if source else command
-        slots = 1 if source else record.config["search"]["parallel"] or jobs_at_once(launcher)
+        slots = 1 if source else record.config.search.parallel or jobs_at_once(launcher)
         with locked(path, f"Waiting for another process to leave {path}", 20):
-            space = Space(record.config["search"]["goal"], record.config, fixed)
-            loop, log = LanguageLoop if is_language(record.config) else Loop, TrialLog(record, path, command)
-            loop(record, log, space, methods, Launcher(run, record_for, slots, source)).run()
+            space = Space(record.config.search.goal, record.config, fixed)
+            log = TrialLog(record, path, command)
+            Loop(record, log, space, methods, Launcher(run, record_for, slots, source)).run()
     return path

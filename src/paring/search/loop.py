@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import torch
 
-from paring.config.schema import Config
+from paring.config.plugins import goes_by_blocks
 from paring.errors import ParingError
-from paring.plugins.registry import GROUPS
+from paring.models.heads import keeps_head
+from paring.plugins.method import GROUPS
 from paring.records.metrics import metric_in
 from paring.records.searches import Trial, best_of, lineage, measured, passes
 from paring.reports.answers import MAY_BE_LEARNED, gains
@@ -22,15 +23,14 @@ from paring.run.shipping.closing import close_search, log_trial
 from paring.run.storage.records import Record
 from paring.run.trials import RESULT, STOP, TrialOrder
 from paring.run.workload import Source, from_config
+from paring.search.budgets import next_in_one_shot
 from paring.search.evaluator import Evaluator
 from paring.search.judgement import judged_drop
-from paring.search.proposals import Proposer, recipe_in
-from paring.search.recipes import Recipe, Space
+from paring.search.proposals import Proposer
+from paring.search.recipes import Recipe, Space, recipe_in
 from paring.search.survey import survey
 from paring.search.trial_log import TrialLog
 from paring.system.files import read_mapping
-from paring.tasks import imitates
-from paring.tasks.heads import keeps_head
 
 _MOST_FAILURES = 4  # in a row
 _CTRL_C = 130
@@ -67,6 +67,7 @@ class Loop:
     def __init__(self, record: Record, log: TrialLog, space: Space, methods: list[str], launcher: Launcher) -> None:
         self.record, self.config, self.log, self.search = record, record.config, log, log.search
         self.space, self.methods, self.launcher = space, methods, launcher
+        self.in_one_shot = goes_by_blocks(self.config)
 
     @cached_property
     def evaluator(self) -> Evaluator:
@@ -76,37 +77,43 @@ class Loop:
     def _baseline(self) -> None:
         dense, began = self.log.dense, time.time()
         if fresh := not (dense.path / RESULT).exists():
-            plain: Any = {**self.config, **{group: {"kind": "none"} for group in GROUPS}, "logger": {"kind": "none"}}
-            plain["trainer"] = {**plain["trainer"], "max_epochs": 0, "max_steps": -1}
-            record = replace(self.launcher.record_for([[]], None), config=cast(Config, plain))
+            switched_off = {group: {"kind": "none"} for group in (*GROUPS, "logger")}
+            plain = self.config.changed(**switched_off, trainer=self.config.trainer.changed(max_epochs=0, max_steps=-1))
+            record = replace(self.launcher.record_for([[]], None), config=plain)
             record.identify()
             (outcome,) = self.launcher.run([Order(record, dense.path, {}, quiet=False)])
             if outcome.error is not None:
                 raise ParingError(f"the dense baseline failed: {outcome.error}")
-        self.search.setdefault("metric", asdict(self.evaluator.task.metric))
+        self.search.setdefault("metric", asdict(self.evaluator.scorer.metric))
         self._measure_dense(began if fresh else time.time())
-        if self.config["search"]["max_drop"] is None and not self.search["max_drop"]:
+        if self.config.search.max_drop is None and not self.search["max_drop"]:
             self.search["max_drop"] = metric_in(self.search).usual_tolerance(self.search["dense"]["score"])
         self.log.save()
 
     def _measure_dense(self, began: float) -> None:
-        """The search's time counts from when the dense model was ready."""
-        self.log.mark = max(self.log.dense.checkpoint.stat().st_mtime, began)
-        if "dense" not in self.search:
-            self.search["dense"] = self.evaluator.dense_figures()
-            self.search["dense"]["seconds"] = time.time() - self.log.mark
-            data, given = (
-                self.evaluator.data,
-                self.config["weights"] is not None or self.config["model"]["kind"] == "given",
-            )
-            if "val" in data.cut and not imitates(data.task) and (given or keeps_head(self.config, data.classes)):
-                self.search["val_may_be_learned"] = True
-                warn(MAY_BE_LEARNED)
+        """Score and time the dense model. The search's time counts from when that model was ready."""
+        ready = self.log.dense.checkpoint.stat().st_mtime if self.log.dense.checkpoint.exists() else began
+        self.log.mark = max(ready, began)
+        if "dense" in self.search:
+            return
+        figures = self.evaluator.dense_figures()
+        if self.search["goal"] == "latency" and "latency_ms" not in figures:
+            raise ParingError("nothing here can time this target, so set search.goal=size")
+        self.search["dense"] = figures | {"seconds": time.time() - self.log.mark}
+        job = self.evaluator.job
+        was_given = self.config.weights is not None or self.config.model.kind == "given"
+        may_know_val = "val" in job.data.cut and not job.imitates and not self.in_one_shot
+        if may_know_val and (was_given or keeps_head(self.config, job.data.classes)):
+            self.search["val_may_be_learned"] = True
+            warn(MAY_BE_LEARNED)
 
     def _reserve(self) -> float:
-        """Seconds for the winner's own run: two exports, and both models on the test split in both runtimes."""
-        batches = 3 * self.evaluator.data.batch_count("test") + 1.5 * self.evaluator.data.batch_count("val")
-        return float(self.search["dense"]["seconds"] + 10 + self.search["survey"]["forward_seconds"] * batches)
+        """Return the seconds for the winner's own run, which exports both models and scores them on both splits."""
+        dense, data = self.search["dense"]["seconds"], self.evaluator.job.data
+        if "survey" not in self.search:
+            return 3 * dense
+        batches = 3 * data.batch_count("test") + 1.5 * data.batch_count("val")
+        return float(dense + 10 + self.search["survey"]["forward_seconds"] * batches)
 
     def _record_of(self, trial: Trial) -> Record:
         line = lineage(self.search, trial)
@@ -140,7 +147,7 @@ class Loop:
         self.search["trials"].append(trial)
 
     def _order(self, trial: Trial) -> TrialOrder:
-        metric = self.evaluator.task.metric
+        metric = self.evaluator.scorer.metric
         dense = self.search["dense"]["score"]
         noise = 6 if metric.is_share else 0.25 * metric.points * abs(dense)
         order = TrialOrder(hopeless=metric.worse_by(dense, 3 * self.search["max_drop"] + noise))
@@ -162,7 +169,7 @@ class Loop:
             trial.update({"train_seconds": result["train_seconds"], "seconds": trial["seconds"] + time.time() - began})
             trial["warnings"] = result.get("warnings", [])
             history, verdict = result["history"], "within" if passes(self.search, trial) else "outside"
-            change = self.evaluator.task.metric.shown_points(-figures["drop"], "+")
+            change = self.evaluator.scorer.metric.shown_points(-figures["drop"], "+")
             say(f"Trial {trial['number']}: {gains(figures)}, {change} points: {verdict} the tolerance")
         except Exception as error:  # a file that the runtime refuses has errors of the runtime's own
             SIGNALS.check()
@@ -196,33 +203,51 @@ class Loop:
             return f"[{minutes}:{seconds:02} left; no answer yet]"
         return f"[{minutes}:{seconds:02} left; best so far: {best['label']}, {gains(best['validation'])}]"
 
+    def _next(self, left: float) -> tuple[Recipe, str, float] | None:
+        """Return the next recipe, its origin, and the seconds that its training may take."""
+        if self.in_one_shot:
+            recipe = next_in_one_shot(self.search, self.space, left)
+            return None if recipe is None else (recipe, "ladder", 0.0)
+        if "survey" not in self.search:
+            return None
+        proposer = Proposer(self.search, self.space, self.methods, self.config.search.max_epochs, self.config.seed)
+        found = proposer.next(left)
+        if found is None:
+            return None
+        recipe, origin = found
+        tried = [(trial["overrides"], recipe_in(trial).parent) for trial in proposer.tried]
+        if (self._overrides(recipe), recipe.parent) in tried:
+            return None
+        return recipe, origin, proposer.clock.allowed(left)
+
     def _propose(self) -> bool:
-        settings, before = self.config["search"], len(trials := self.search["trials"])
-        failures = [trial["status"] == "failed" for trial in trials[-_MOST_FAILURES:]]
-        for _ in range(self.launcher.slots * (sum(failures) < _MOST_FAILURES)):
-            proposer = Proposer(self.search, self.space, self.methods, settings["max_epochs"], self.config["seed"])
-            found = proposer.next(left := self.log.left - self._reserve())
-            if found is None or len(trials) >= settings["trials"]:
+        """Add a trial for each free slot, and return whether there is any."""
+        trials = self.search["trials"]
+        if sum(trial["status"] == "failed" for trial in trials[-_MOST_FAILURES:]) == _MOST_FAILURES:
+            return False
+        before = len(trials)
+        for _ in range(min(self.launcher.slots, self.config.search.trials - before)):
+            proposal = self._next(self.log.left - self._reserve())
+            if proposal is None:
                 break
-            if (self._overrides(found[0]), found[0].parent) in [
-                (t["overrides"], recipe_in(t).parent) for t in proposer.tried
-            ]:
-                break
-            self._add(*found, proposer.clock.allowed(left))
+            self._add(*proposal)
         return len(trials) > before
+
+    def _survey(self) -> None:
+        """Measure what each method saves and costs, if there is time for a trial after that."""
+        has_time = self.config.search.trials > 1 and self.log.left > 2 * self.search["dense"]["seconds"]
+        if has_time and "survey" not in self.search and not self.in_one_shot:
+            say(f"{self._standing()} Measuring what each method saves and costs")
+            self.space.facts = self.search["survey"] = survey(self.evaluator.job, self.evaluator.model, self.space)
 
     def _explore(self) -> None:
         if not self.search["trials"]:
-            self._add(Recipe(bits=7 if self.space.varies("quant") else None), "safe")
+            safe_bits = 8 if self.in_one_shot else 7
+            self._add(Recipe(bits=safe_bits if self.space.varies("quant") else None), "safe")
         self.space.facts = self.search.get("survey", {})
         self._run_open_trials()
-        wanted = self.config["search"]["trials"] > 1 and self.log.left > 2 * self.search["dense"]["seconds"]
-        if "survey" not in self.search and wanted:
-            say(f"{self._standing()} Measuring what each method saves and costs")
-            self.space.facts = self.search["survey"] = survey(
-                self.config, self.evaluator.data, self.evaluator.task, self.evaluator.model, self.space
-            )
-        while "survey" in self.search and self._propose():
+        self._survey()
+        while self._propose():
             self._run_open_trials()
 
     def _finish(self) -> None:

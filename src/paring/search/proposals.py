@@ -13,7 +13,7 @@ from typing import Any
 from paring.records.metrics import metric_in
 from paring.records.searches import COSTS, Search, Trial, best_of, measured, passes
 from paring.search.candidates import Candidate, candidates
-from paring.search.recipes import SAMPLES, Recipe, Space
+from paring.search.recipes import SAMPLES, Recipe, Space, recipe_in
 from paring.search.schedule import Clock
 
 _GAIN, _JUMP, _AIM = 0.92, 2.0, 0.85
@@ -29,10 +29,6 @@ _WORTH_A_TRIAL = 0.6  # the most that a cut with no training may cost
 _LEAST_LOST = 0.25  # points, since the survey's cut may score well by luck
 _LEAST_SHARE = 0.125  # of the tolerance, for a trial that lost less: from a gain, more damage would predict more gain
 _MIXES = 4
-
-
-def recipe_in(trial: Trial) -> Recipe:
-    return Recipe(**trial["recipe"])
 
 
 class Proposer:

@@ -5,9 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from paring.config.defaults import defaults_of
-from paring.plugins.registry import GROUPS, METHODS
+from paring.config.schema import Config
+from paring.config.words import key_of
+from paring.plugins.method import GROUPS
+from paring.plugins.registry import METHODS
+from paring.records.searches import Trial
 from paring.reports.labels import short_label
-from paring.run.storage.records import key_of
 
 ENDS = ("@first", "@last")
 """Few weights, which matter most. A new head's are small, so a ranking across layers would take them all."""
@@ -85,7 +88,7 @@ def users_methods() -> list[str]:
 @dataclass
 class Space:
     goal: str
-    config: Mapping[str, Any]
+    config: Config
     fixed: set[str]
     facts: Mapping[str, Any] = field(default_factory=dict)
     """The survey."""
@@ -95,7 +98,7 @@ class Space:
     def varies(self, group: str) -> bool:
         if group in self.fixed and self.config[group]["kind"] not in _OWN[group]:
             return False
-        if group == "shrink" and self.config["prune"]["kind"] == "channel":
+        if group == "shrink" and self.config.prune.kind == "channel":
             return False
         return not any(f"{group}.{key}" in self.fixed for key in _DEPTHS[group])
 
@@ -117,9 +120,9 @@ class Space:
     def carries(self) -> bool:
         """Whether a trial may go on from another. A cut that the user has fixed would be made again in each."""
         uncut = all(self.config[group]["kind"] == "none" for group in ("resize", "shrink"))
-        return self.sets_length and uncut and self.config["prune"]["kind"] in _REPEATABLE
+        return self.sets_length and uncut and self.config.prune.kind in _REPEATABLE
 
-    def label(self, recipe: Recipe, config: Mapping[str, Any]) -> str:
+    def label(self, recipe: Recipe, config: Config) -> str:
         """Return the label of all that has been done since the dense model, given the `config` of the last step."""
         parts: list[Any] = [{"resize": {"kind": "input", "scale": recipe.scale}}] * (recipe.scale < 1)
         parts += [{"shrink": {"kind": "blocks", "count": recipe.blocks}}] * (recipe.blocks > 0)
@@ -137,7 +140,7 @@ class Space:
             groups["shrink"] = {"shrink": "channels", f"shrink.{_GOALS[self.goal]}": share, **widths}
             groups["shrink"] |= (
                 {}
-                if trains or self.sets_length or self.config["data"]["kind"] in ("table", "custom", "given")
+                if trains or self.sets_length or self.config.data.kind in ("table", "custom", "given")
                 else {"calibration.views": 2}
             )
         if recipe.sparsity:
@@ -156,13 +159,13 @@ class Space:
         if self.facts and (trains or self.sets_length):
             groups["calibration"] = {"calibration.samples": self.samples}
         if trains and self.facts and not self.facts.get("imitates"):  # such a task's own loss is distillation
-            weight = 40 if self.config["optim"]["kind"] == "adamw" else 1  # SGD's steps grow with the loss, and diverge
+            weight = 40 if self.config.optim.kind == "adamw" else 1  # SGD's steps grow with the loss, and diverge
             groups["distill"] = {"distill": "kd"} | ({"distill.features": weight} if self.facts["features"] else {})
         return groups
 
     def overrides(self, recipe: Recipe, earlier: Recipe) -> list[str]:
         """Return what makes `recipe` of `earlier`. Nothing that the user has fixed is among them."""
-        trains = recipe.steps > 0 if self.sets_length else self.config["trainer"]["max_epochs"] > 0
+        trains = recipe.steps > 0 if self.sets_length else bool(self.config.trainer.max_epochs)
         groups = self._steps(recipe, earlier, trains)
         if recipe.method is not None:
             group, kind = recipe.method.split("=")
@@ -181,6 +184,10 @@ class Space:
             epochs = recipe.steps // self.facts["steps_per_epoch"]
             length = {"trainer.max_steps": recipe.steps} if recipe.steps > 0 and epochs < 3 else {}
             chosen |= length or {"trainer.max_epochs": epochs}
-            if epochs >= 4 and not any(self.config["checkpoint"][key] for key in ("best", "patience")):
+            if epochs >= 4 and not any(self.config.checkpoint[key] for key in ("best", "patience")):
                 chosen["trainer.check_val_every_n_epoch"] = epochs // 2
         return [f"{key}={value}" for key, value in chosen.items() if key not in self.fixed]
+
+
+def recipe_in(trial: Trial) -> Recipe:
+    return Recipe(**trial["recipe"])

@@ -22,6 +22,7 @@ from paring.graph.axes import of_size
 from paring.graph.calls import call, copy_of, device_of, evaluating, flat_output, probe
 from paring.graph.channels.attention import opened_attention
 from paring.graph.channels.edits import Cuts, remove_channels
+from paring.graph.devices import main_device
 from paring.graph.inputs import Inputs
 from paring.graph.layouts import faster_layout
 from paring.graph.trees import first_tensor
@@ -35,12 +36,11 @@ from paring.methods.blocks.callback import prune_blocks, residual_blocks
 from paring.methods.channels.planner import ChannelPlanner
 from paring.methods.kd.features import with_last_map
 from paring.methods.resize.callback import resize_input
-from paring.plugins.runtimes import RUNTIMES
-from paring.run.training.trainer import main_device
+from paring.plugins.registry import TARGETS
+from paring.run.job import Job
 from paring.scoring.scorer import Scorer, evaluate
 from paring.search.recipes import ENDS, SAMPLES, Space
 from paring.system.seeding import kept_generators
-from paring.tasks import imitates
 
 _JUDGED, _MAX_RATIO, _TOKENS = 128, 0.95, 16384
 _CPU_BATCH = 32  # a CPU is hardly faster for each sample with more, and minutes allow few steps
@@ -109,7 +109,7 @@ def _calibration_samples(config: Config, batches: list[Inputs]) -> int:
     """Return how many a trial takes. Seconds are worth more in training, unless texts are too short to refit on."""
     tensors = [first_tensor(inputs) for inputs in batches]
     length = math.inf if tensors[0].is_floating_point() else sum(map(torch.numel, tensors)) / sum(map(len, tensors))
-    return min(max(round(_TOKENS / length), SAMPLES), config["calibration"]["samples"])
+    return min(max(round(_TOKENS / length), SAMPLES), config.calibration.samples)
 
 
 def _step_seconds(model: nn.Module, inputs: Inputs, *, halved: bool) -> float:
@@ -139,8 +139,8 @@ def _training(config: Config, data: Data, dense: nn.Module, space: Space) -> dic
         and not space.fixed & {"data.batch_size", "data.tuning_batch_size"}
     ):
         batch = _CPU_BATCH
-    data = data.in_batches_of(batch or config["data"].get("tuning_batch_size"))
-    some = sorted((x for x, _ in islice(data.training(config["seed"], 0), 9)), key=lambda x: first_tensor(x).numel())
+    data = data.in_batches_of(batch or config.data.tuning_batch_size)
+    some = sorted((x for x, _ in islice(data.training(config.seed, 0), 9)), key=lambda x: first_tensor(x).numel())
     model, inputs = copy_of(dense).train(), some[len(some) // 2]  # texts differ in length
     with kept_generators():
         full, half = _step_seconds(model, inputs, halved=False), math.inf
@@ -152,17 +152,18 @@ def _training(config: Config, data: Data, dense: nn.Module, space: Space) -> dic
         "batch_size": batch,
         "precision": "bf16-mixed" if halved else None,
         "step_seconds": half if halved else full,
-        "steps_per_epoch": max(data.batch_count("train") // config["trainer"]["accumulate_grad_batches"], 1),
+        "steps_per_epoch": max(data.batch_count("train") // config.trainer.accumulate_grad_batches, 1),
     }
 
 
-def survey(config: Config, data: Data, task: Scorer, dense: nn.Module, space: Space) -> dict[str, Any]:
+def survey(job: Job, dense: nn.Module, space: Space) -> dict[str, Any]:
+    config, data, task = job.config, job.data, job.scorer()
     began = time.perf_counter()
-    faster_layout(dense.to(main_device(config["trainer"])).eval(), data.example)
-    batches = [inputs for inputs, _ in data.calibration(config["seed"], min(SAMPLES, config["calibration"]["samples"]))]
+    faster_layout(dense.to(main_device(config.trainer)).eval(), data.example)
+    batches = [inputs for inputs, _ in data.calibration(config.seed, min(SAMPLES, config.calibration.samples))]
     few = batches[: -(-_JUDGED // len(first_tensor(batches[0])))]
     example = few[0][:2] if isinstance(few[0], Tensor) else few[0]
-    layers, one = adopt(dense, example), of_size(dense, data.typical, config["export"]["latency_batch"])
+    layers, one = adopt(dense, example), of_size(dense, data.typical, config.export.latency_batch)
     whole = _cost(dense, one, space.goal)
     expected = torch.cat([probe(dense, inputs) for inputs in few])
     timed = time.perf_counter()
@@ -176,8 +177,8 @@ def survey(config: Config, data: Data, task: Scorer, dense: nn.Module, space: Sp
         # What a detector or a segmenter pools last is a gate's input, and matching that holds the training back.
         "features": last_map is not None and first_tensor(output).dim() == 2,
         "samples": _calibration_samples(config, batches),
-        "imitates": imitates(data.task),
-        "lr": 2e-3 if normalised else 1e-4 if config["model"].get("pretrained") else 5e-4,
+        "imitates": job.imitates,
+        "lr": 2e-3 if normalised else 1e-4 if config.model.pretrained else 5e-4,
         "round_to": 16 if space.goal == "latency" and widths[len(widths) // 2] >= 64 else 8 if widths[-1] > 32 else 4,
         "max_ratio": _MAX_RATIO,
         **{name: [] for name in ("scale", "channels", "blocks", "sparsity", "bits")},
@@ -209,7 +210,7 @@ def survey(config: Config, data: Data, task: Scorer, dense: nn.Module, space: Sp
         if space.goal == "latency" and space.varies("resize") and isinstance(example, Tensor) and example.dim() == 4:
             for scale in _scales(min(example.shape[2:])):
                 add("scale", scale, lambda model, scale=scale: resize_input(model, example, scale, few))  # type: ignore[misc]
-        packs = space.goal == "size" and not RUNTIMES[config["target"]].products_only
+        packs = space.goal == "size" and not TARGETS[config.target].products_only
         for sparsity in (0.5, 0.7, 0.85) if packs and space.varies("prune") else ():
             add("sparsity", sparsity, lambda model, sparsity=sparsity: pruned(model, sparsity))  # type: ignore[misc]
         for bits in (5, 4, 3, 2) if packs and space.varies("quant") else ():

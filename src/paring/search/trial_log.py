@@ -5,6 +5,7 @@ import time
 from filecmp import cmp
 from pathlib import Path
 
+from paring import migrations
 from paring.errors import ParingError
 from paring.records.searches import FORMAT, NAME, Search, Trial, best_of, measured, passes, read_search
 from paring.run.storage.folder import REPORT_FILES, RunFolder
@@ -19,10 +20,10 @@ class TrialLog:
     def __init__(self, record: Record, path: Path, command: str) -> None:
         self.path, self.mark = path, time.time()
         self.dense, self.best = RunFolder(path / "trials" / "dense"), RunFolder(path / "best")
-        settings = record.config["search"]
+        settings = record.config.search
         self.search = self._earlier(record) or Search(
             format=FORMAT,
-            goal=settings["goal"],
+            goal=settings.goal,
             max_drop=0,
             minutes=0,
             command=command,
@@ -32,10 +33,9 @@ class TrialLog:
             trials=[],
             test_scorings=0,
         )
-        self.search.update({"max_drop": settings["max_drop"] or 0, "minutes": settings["minutes"], "command": command})
-        if not (manifest := Manifest(path)).path.exists() and self.search["test_scorings"]:
-            manifest.adopt(REPORT_FILES)  # a search of format 1 may have no manifest
-        manifest.claim(REPORT_FILES, "set hydra.run.dir")
+        self.search.update({"max_drop": settings.max_drop or 0, "minutes": settings.minutes, "command": command})
+        migrations.adopt_search(path, self.search)
+        Manifest(path).claim(REPORT_FILES, "set hydra.run.dir")
         record.private = self.search["record"].get("private") or record.private
         record.keep_private()
         self.search["record"] = {**record.stored(), "threads": self.search["record"]["threads"]}
@@ -46,7 +46,7 @@ class TrialLog:
                 raise ParingError(f"{self.path} has a {name}, which a search would overwrite; set hydra.run.dir")
             return None
         search = read_search(self.path / NAME)
-        earlier, goal = Record.from_stored(search["record"]), record.config["search"]["goal"]
+        earlier, goal = Record.from_stored(search["record"]), record.config.search.goal
         changed = differences(earlier.config_beside(record), record.config) + record.changed_files(earlier)
         changed += record.changed_unseen(earlier) + [f"  search.goal: {search['goal']} -> {goal}"] * (
             search["goal"] != goal
@@ -75,22 +75,12 @@ class TrialLog:
         self.mark = now
         write_json(self.path / NAME, self.search)
 
-    def _best_manifest(self) -> Manifest:
-        """In a search of format 1, `best/` may have none. Its copies of a trial's files are Paring's all the same."""
-        if Manifest(self.best.path).path.exists() or not self.best.path.exists():
-            return Manifest(self.best.path)
-        manifest, trials = self.best.manifest(), [self.folder(trial).path for trial in measured(self.search)]
-        files = [path for path in self.best.path.iterdir() if path.is_file()]
-        manifest.adopt(
-            p.name for p in files if any((t / p.name).is_file() and cmp(p, t / p.name, False) for t in trials)
-        )
-        return manifest
-
     def keep_best(self) -> None:
         """Give `best/` the files of the best trial. Whatever else the user keeps there stays."""
         if (best := best_of(self.search)) is None:
             return
-        manifest, trial = self._best_manifest(), self.folder(best)
+        migrations.adopt_best(self.best.path, [self.folder(trial).path for trial in measured(self.search)])
+        manifest, trial = Manifest(self.best.path), self.folder(best)
         if self.search.get("best") != best["number"] or not (self.best.has_progress or self.best.summary.exists()):
             names = trial.manifest().owned()
             manifest.claim(names, "move it, and go on with the search")

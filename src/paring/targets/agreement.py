@@ -16,7 +16,7 @@ from paring.layers.compressed import compressed_layers
 from paring.layers.grids import in_float, quantizers_of
 from paring.layers.quantizers.groups import BlockQuantizer
 from paring.layers.quantizers.tensors import ActivationQuantizer
-from paring.targets.target import Runner
+from paring.targets.runner import Runner
 
 _SUMS_IN_ANOTHER_ORDER = 1e-3
 _RUNTIMES_OWN_ROUNDING = 0.03  # weight-only kernels round their float input to 8 bits

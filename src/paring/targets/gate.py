@@ -17,8 +17,9 @@ from paring.graph.inputs import Inputs
 from paring.graph.trees import Call, first_tensor, map_tensors, tensors_in
 from paring.records.summaries import Figures
 from paring.targets.agreement import export_error
+from paring.targets.graphs import ExportOptions
 from paring.targets.patterns import broken_patterns, stored_sparsity
-from paring.targets.target import ExportOptions, Runner
+from paring.targets.runner import Runner
 
 Content = TypeVar("Content")
 Sizes = dict[str, int]

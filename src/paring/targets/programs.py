@@ -13,12 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from paring.errors import ParingError
-from paring.graph.axes import BATCH, Axes, DynamicAxes, add_axes, batch_axes, parameter_names
-from paring.graph.calls import copy_of, placed, probe
+from paring.graph.axes import BATCH, Axes, DynamicAxes, add_axes, batch_axes, output_names, parameter_names
+from paring.graph.calls import call, copy_of, evaluating, placed, probe
 from paring.graph.inputs import Inputs
 from paring.graph.trees import Call, map_tensors, tensors_in
 from paring.layers.adoption import adopt, uncompiled
+from paring.layers.compressed import compressed_layers, masked_layers
 from paring.layers.grids import quantizers_of
+from paring.targets.graphs import Graph
 
 _TRIED_SIZES = sorted(
     {*range(2, 18), *(base * 2**power + extra for base in (2, 3) for power in range(3, 12) for extra in (0, 1))}
@@ -158,3 +160,20 @@ class Source:
         inputs = _input_names(model, axes, names)
         add_axes(axes, dynamic_axes or {}, inputs, parameter_names(model, example), [*map(str, range(len(inputs)))])
         return cls(model, axes, inputs)
+
+
+def export_program(graph: Graph) -> tuple[torch.export.ExportedProgram, list[str], list[str]]:
+    """Capture a graph with `torch.export`, and return that with the names of its inputs and of its outputs.
+
+    Pruned weights are zeros in it, and it rounds as training does, in float.
+    """
+    source = Source.of(graph.model, graph.example, graph.options.dynamic_axes, graph.options.input_names)
+    for layer in masked_layers(source.model).values():
+        if layer.fittable and not any(other.twin is layer for other in compressed_layers(source.model).values()):
+            with torch.no_grad():
+                layer.write(layer.masked_weight())
+            layer.mask = None
+    example = traced_example(source.axes)
+    with evaluating(source.model):
+        outputs = output_names(call(source.model, example), source.inputs)
+    return captured(Entry(source.model, example).eval(), source.axes), source.inputs, outputs

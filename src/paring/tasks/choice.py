@@ -1,46 +1,88 @@
-"""The task that a config, or an exported file's metadata, describes."""
+"""The task that a config, a caller's objects or an exported file is for."""
 
-import importlib
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar, cast
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from torch import nn
-
+from paring.config.plugins import evident_task
+from paring.config.schema import Config, PluginConfig
+from paring.data.batches import Data
 from paring.errors import ParingError, not_among
+from paring.layers.checkpoints import InputRecord
+from paring.plugins.registry import TASKS, usual_task
+from paring.plugins.task import Task
 from paring.scoring.scorer import Scorer
+from paring.sources.configured import label_form
+from paring.sources.objects import Objects
+from paring.system.cache import trim_cache
+from paring.system.progress import Progress
 from paring.system.user_code import import_callable
-from paring.tasks import METRICS, part_of
-
-Data = TypeVar("Data")
+from paring.tasks.task import TaskHandler
 
 
-def _module_of(kind: str) -> Any:
-    if kind not in METRICS:
-        raise ParingError(f"the task {kind!r} is not one that this version of Paring has")
-    return importlib.import_module(f"paring.tasks.{kind}.task")
+def handler_of(name: str) -> TaskHandler:
+    if name not in TASKS:
+        raise ParingError(f"the task {name!r} is not registered; if it is your own, name its module in `plugins`")
+    task = TASKS[name]
+    kind = import_callable(task.handler, "task") if isinstance(task.handler, str) else task.handler
+    handler: TaskHandler = kind(task)
+    return handler
 
 
-def build_task(settings: Mapping[str, Any], classes: Sequence[str], label_smoothing: float = 0.0) -> Scorer:
-    """Build a task from `settings`, whose `kind` is not auto."""
-    module, metrics = _module_of(settings["kind"]), METRICS[settings["kind"]]
+def _handlers() -> Iterator[TaskHandler]:
+    """Yield every task's handler, with the user's own first."""
+    return (handler_of(task.name) for task in sorted(TASKS.values(), key=lambda task: task.is_built_in))
+
+
+def task_for(config: Config) -> Task:
+    """Return the task that `task=auto` stands for: the one that recognises the model, or else that of the labels."""
+    known = evident_task(config)
+    if known is not None:
+        return known
+    recognised = next((handler.task for handler in _handlers() if handler.recognises(config)), None)
+    return recognised or usual_task(label_form(config))
+
+
+def task_for_objects(objects: Objects, config: Config) -> Task:
+    """Return the same for what is passed to `paring.compress`. A caller's own scorer comes before any task's."""
+    if objects.scorer is None or objects.has_texts:
+        for handler in _handlers():
+            if handler.recognises_objects(objects):
+                return handler.task
+    return usual_task(objects.label_form(config.data))
+
+
+def require_labels_for(task: Task, data: Data, config: Config) -> None:
+    """Refuse data whose labels are not those that the task scores."""
+    if task.labels != "none" and data.labels == "none":
+        raise ParingError(f"task={task.name} needs labels, but the data has none; leave `task` out")
+    if task.labels not in ("none", "any", data.labels):
+        usual = usual_task(data.labels).name
+        raise ParingError(f"task={task.name} does not go with data={config.data.kind}, which is for {usual}")
+
+
+def load_data(config: Config, progress: Progress, started: InputRecord | None = None) -> Data:
+    """Load the data of the config's task. `started` is what a run that is resumed has recorded of it."""
+    task = task_for(config)
+    data = handler_of(task.name).load(config, progress, started)
+    require_labels_for(task, data, config)
+    trim_cache(Path(config.cache_dir), config.cache_mb)
+    return data
+
+
+def settings_of(task: Task, config: Config, data: Data) -> PluginConfig:
+    """Return the config's settings of the task, completed by those that follow from the data."""
+    chosen = {key: value for key, value in config.task.items() if value is not None}
+    return PluginConfig({**data.task, **data.live, **chosen, "kind": task.name})
+
+
+def scorer_for(settings: PluginConfig, classes: Sequence[str], label_smoothing: float = 0.0) -> Scorer:
+    """Return the loss and the metric of a task's settings."""
+    handler = handler_of(settings.kind)
+    metrics = handler.task.metrics
     if metrics:
-        if (name := settings.get("metric") or metrics[0]) not in metrics:
-            raise ParingError(not_among(f"task.metric={name} is not a metric for {settings['kind']}", name, metrics))
-        settings = {**settings, "metric": name}
-    task: Scorer = module.build(settings, classes, label_smoothing)
-    return task
-
-
-def source_for(config: Mapping[str, Any]) -> Any:
-    """Return the `source` module of the task that the config names or implies, if that task has one."""
-    if (kind := config["task"]["kind"]) != "auto":
-        return part_of(kind, "source")
-    return next((source for kind in METRICS if (source := part_of(kind, "source")) and source.claims(config)), None)
-
-
-def with_targets(
-    settings: Mapping[str, Any], data: Data, dense: Callable[[], nn.Module], build: Callable[[bool], nn.Module]
-) -> Data:
-    """Return `data`, with what the task takes from the trained `dense` model, or from one that is just built."""
-    path = getattr(importlib.import_module(f"paring.tasks.{settings['kind']}"), "TARGETS", None)
-    return data if path is None else cast(Data, import_callable(path, "task")(settings, data, dense, build))
+        settings = PluginConfig({**handler.task.options.defaults(), **settings})
+        name = settings.metric or metrics[0]
+        if name not in metrics:
+            raise ParingError(not_among(f"task.metric={name} is not a metric for {settings.kind}", name, metrics))
+        settings = settings.changed(metric=name)
+    return handler.scorer(settings, classes, label_smoothing)

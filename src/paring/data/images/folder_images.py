@@ -20,9 +20,9 @@ from paring.data.images.preprocessing import Pixels, Preprocessing
 from paring.data.repeats import mark_of
 from paring.errors import ParingError, name_some
 from paring.system.files import replacing
+from paring.system.progress import Progress
 
 Result = TypeVar("Result")
-Progress = Callable[[str, int, int], None]
 _CHUNK = 64
 _SMALL = 128 * 128  # below this, threads lose more to the GIL than they gain
 

@@ -102,7 +102,8 @@ class PairData(ImageData):
                 code, names = pairs.known[0], list(classes or pairs.known[1])
             else:
                 code, names = find_code(pairs.targets, classes, ignore, pairs.notes)
-            self.reader, self.task = PairReader(steps, code), {"kind": "segmentation", "masks": code.describe()}
+            self.reader, self.labels = PairReader(steps, code), "mask"
+            self.task = {"masks": code.describe()}
         else:
             require_readable(pairs.targets, skip=False)
             modes = {upright(path).mode for path in pairs.targets}
@@ -111,8 +112,8 @@ class PairData(ImageData):
             used = (bit_depth_of(pairs.targets, strict=False) or 16) if deep and grey else None
             bits = used and max(used, wanted.bit_depth or 0)
             names = ["grey"] if grey else ["red", "green", "blue"]
-            self.reader, self.task = PairReader(steps, None, len(names), bits), {"kind": "regression", "metric": "psnr"}
-            self.task = {**self.task, **({"target_bits": bits} if bits else {})}
+            self.reader, self.labels = PairReader(steps, None, len(names), bits), "values"
+            self.task = {"metric": "psnr", "target_bits": bits} if bits else {"metric": "psnr"}
         if steps.size != native:
             pairs.notes.append(f"Images and targets are scaled to {steps.size}, and scored there; see data.image_size.")
 

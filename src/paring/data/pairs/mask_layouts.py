@@ -30,9 +30,9 @@ class Pairs:
         self.targets.append(target)
 
 
-def _inside(folder: Path, *names: str) -> Path | None:
-    """The folder with these names below `folder`, in any letter case."""
-    for name in names:
+def _inside(folder: Path, path: str) -> Path | None:
+    """Return the folder at this path below `folder`, in any letter case."""
+    for name in path.casefold().split("/"):
         if (found := next((p for p in sorted(folder.glob("*/")) if p.name.casefold() == name), None)) is None:
             return None
         folder = found
@@ -48,14 +48,14 @@ def _voc(root: Path) -> Pairs | None:
     homes = [
         p
         for p in (root, *sorted(root.glob("VOC*/")), *sorted(root.glob("VOC*/VOC*/")))
-        if _inside(p, "segmentationclass")
+        if _inside(p, "SegmentationClass")
     ]
     if len(homes) > 1:
         raise ParingError(f"{root} holds several VOC sets; point data.root at one of {name_some(homes)}")
-    pictures = _inside(homes[0], "jpegimages") if homes else None
+    pictures = _inside(homes[0], "JPEGImages") if homes else None
     if pictures is None or any(pictures.glob("*/")):
         return None
-    masks_folder, lists = _inside(homes[0], "segmentationclass"), _inside(homes[0], "imagesets", "segmentation")
+    masks_folder, lists = _inside(homes[0], "SegmentationClass"), _inside(homes[0], "ImageSets/Segmentation")
     assert masks_folder is not None
     images, masks, pairs = _by_stem(pictures), _by_stem(masks_folder), Pairs()
     files = {} if lists is None else {path.stem.casefold(): path for path in lists.glob("*.txt")}
@@ -76,7 +76,7 @@ def _voc(root: Path) -> Pairs | None:
 
 def _cityscapes(root: Path) -> Pairs | None:
     """Of its 34 ids, the 19 of its benchmark are scored. Its test masks are blank."""
-    pictures, annotations = _inside(root, "leftimg8bit"), _inside(root, "gtfine")
+    pictures, annotations = _inside(root, "leftImg8bit"), _inside(root, "gtFine")
     if pictures is None or annotations is None:
         return None
     masks, pairs = _by_stem(annotations), Pairs()

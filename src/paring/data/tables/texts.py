@@ -41,7 +41,7 @@ class TextData(Data):
         self.classes, self.notes, self.shape, self.preprocessing = list(classes), rows.notes, (), encoder.describe()
         self.dynamic_axes, self.largest = [{1: "length"}] * len(encoder.names), {"length": encoder.max_length}
         self.splits = {name: torch.tensor(indices) for name, indices in rows.splits.items()}
-        self.task = {"kind": "regression" if targets.is_floating_point() else "classification"}
+        self.labels = "values" if targets.is_floating_point() else "class"
         strata = torch.zeros(len(targets), dtype=torch.long) if targets.is_floating_point() else targets
         self.cut = complete_splits(self.splits, strata, noun="rows", **shares)
         self.splits = {name: self.splits[name] for name in ("train", "val", "test")}

@@ -1,8 +1,9 @@
 """`shrink=blocks`: removing whole residual blocks."""
 
 from paring.callbacks.options import Selecting
+from paring.plugins.method import BlockSolver, Method
 from paring.plugins.options import option
-from paring.plugins.registry import Method, register
+from paring.plugins.registry import register
 from paring.plugins.values import Count, Share
 
 
@@ -20,5 +21,7 @@ register(
         BlockOptions,
         f"{__name__}.callback.BlockPruning",
         exports=(f"{__name__}.callback.prune_blocks",),
+        one_shot=True,
+        solver=BlockSolver(f"{__name__}.blockwise.plan_removal"),
     )
 )

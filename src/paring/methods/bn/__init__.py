@@ -1,10 +1,11 @@
 """`bn=auto` and `bn=reestimate`: batch-norm statistics estimated anew."""
 
-from collections.abc import Mapping
 from typing import Any
 
+from paring.config.schema import Config
+from paring.plugins.method import Method
 from paring.plugins.options import Options, option
-from paring.plugins.registry import Method, register
+from paring.plugins.registry import register
 
 
 class BnOptions(Options):
@@ -12,12 +13,12 @@ class BnOptions(Options):
     at_end: bool = option(False, config=False)
 
 
-def _when(config: Mapping[str, Any]) -> dict[str, Any] | None:
+def _when(config: Config) -> dict[str, Any] | None:
     steps = [config[group] for group in ("shrink", "prune") if config[group]["kind"] != "none"]
     # A refit leaves each output as near as it can be to the dense one, and new statistics would undo that.
-    fitted = not config["trainer"]["max_epochs"] and all(s.get("score") == "obs" and s.get("refit") for s in steps)
+    fitted = not config.trainer.max_epochs and all(s.get("score") == "obs" and s.get("refit") for s in steps)
     pruned = bool(steps) and not fitted
-    at_end = config["bn"]["kind"] == "reestimate"
+    at_end = config.bn.kind == "reestimate"
     return {"after_pruning": pruned, "at_end": at_end} if pruned or at_end else None
 
 

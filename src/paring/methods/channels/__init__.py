@@ -1,15 +1,16 @@
 """`shrink=channels` and `prune=channel`: a model that is really smaller."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from paring.callbacks.options import Scanning, grid_keywords
+from paring.callbacks.options import Scanning, grid_keywords, ranking_needs
+from paring.config.schema import Config
 from paring.errors import ParingError
+from paring.plugins.method import Method
 from paring.plugins.options import option
-from paring.plugins.registry import Method, register
-from paring.plugins.runtimes import RuntimeName
+from paring.plugins.registry import register
 from paring.plugins.values import Count, Share
 
 
@@ -32,7 +33,7 @@ class ChannelOptions(Scanning):
     delta_rate: Annotated[float, Field(ge=0.005, lt=1)] = option(0.25, doc="The step of the scan", keyword=float)
     loss: Callable[..., Any] | None = option(None, config=False)
     group: Literal["shrink", "prune"] = option("prune", config=False)
-    runtime: RuntimeName = option("cpu", config=False)
+    runtime: str = option("cpu", config=False)
     latency_batch: Count = option(1, config=False)
     latency_threads: Count = option(1, config=False)
 
@@ -42,7 +43,7 @@ class ChannelOptions(Scanning):
             raise ParingError(f"a sensitivity plan needs a target in {at}macs")
 
 
-def _as_a_step(config: Mapping[str, Any]) -> dict[str, Any]:
+def _as_a_step(config: Config) -> dict[str, Any]:
     return {**grid_keywords(config), "group": "shrink"}
 
 
@@ -55,6 +56,16 @@ register(
         _CALLBACK,
         keywords=_as_a_step,
         exports=(_FUNCTION, f"{__name__}.latency.Deployment"),
+        needs=lambda config: {**ranking_needs("shrink")(config), "other sizes": "shrink=channels"},
     )
 )
-register(Method("prune", "channel", ChannelOptions, _CALLBACK, keywords=grid_keywords))
+register(
+    Method(
+        "prune",
+        "channel",
+        ChannelOptions,
+        _CALLBACK,
+        keywords=grid_keywords,
+        needs=lambda config: {**ranking_needs("prune")(config), "other sizes": "prune=channel"},
+    )
+)

@@ -5,12 +5,11 @@ cut between the groups. How deep it goes is settled by exporting the cut model a
 """
 
 import math
-import tempfile
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +22,11 @@ from paring.graph.calls import copy_of
 from paring.graph.channels.edits import is_depthwise, remove_channels
 from paring.methods.channels.allocation import Counts, Left
 from paring.methods.channels.ranking import RankedGroups
+from paring.plugins.registry import TARGETS
 from paring.system.progress import counted
 from paring.system.seeding import kept_generators
-from paring.targets.onnx.engines import ENGINES
-from paring.targets.onnx.kernel_times import Kernel, Timings, kernel_times, kernels_of
-from paring.targets.onnx.onnx_file import export_onnx
-from paring.targets.onnx.runtime import latencies_ms
+from paring.targets.backend import backend_of
+from paring.targets.kernels import Kernel, kernels_of
 
 WIDTHS = 16  # the most that are timed for one side of a layer
 _EXPORTS, _CLOSE, _SECONDS = 6, 0.015, 2.0
@@ -48,12 +46,13 @@ class Deployment:
 
 class Stopwatch:
     def __init__(self, planner: RankedGroups, deployment: Deployment) -> None:
-        if deployment.runtime not in ("cpu", "openvino"):
+        clock = backend_of(TARGETS[deployment.runtime]).clock(deployment.threads, deployment.cache)
+        if clock is None:
             raise ParingError(
                 f"{planner.method}.latency times kernels on a CPU, so it cannot go with target={deployment.runtime}"
             )
         self.planner, self.deployment = planner, deployment
-        self.timings = Timings(deployment.runtime, deployment.threads, deployment.cache)
+        self.clock, self.timings = clock, clock.timings
         self.example = of_size(planner.model, planner.example, deployment.batch)
         self.kernels = kernels_of(self._formatted({}), self.example)
         self.options = {group.root: planner.counts(group, WIDTHS) for group in planner.groups}
@@ -82,7 +81,7 @@ class Stopwatch:
     def _timed(self, kernel: Kernel, gone: Mapping[str, list[int]]) -> tuple[float, dict[str, Any]]:
         full = {"in": kernel.inputs, "out": kernel.outputs}
         narrower = [kernel.resized(side, full[side] - count) for side, counts in gone.items() for count in counts[1:]]
-        measure = partial(kernel_times, [kernel, *narrower], self.deployment.runtime, self.deployment.threads)
+        measure = partial(self.clock.kernel_times, [kernel, *narrower])
         whole, *rest = self.timings.of([kernel, narrower], measure)
         times = iter(rest)
         return whole, {
@@ -98,19 +97,16 @@ class Stopwatch:
                 saved += ms * (1 - math.prod(shares))
         return float(1 - saved / self.total)
 
-    def _export(self, counts: Counts, path: Path) -> Path:
-        if not path.exists():
-            export_onnx(self._formatted(counts), self.example, path, runtime=self.deployment.runtime)
-        return path
+    @cached_property
+    def uncut_file(self) -> bytes:
+        return self.clock.file_of(self._formatted({}), self.example)
 
-    def measured(self, counts: Counts, folder: Path) -> float:
-        """The cut model's file against the uncut one's."""
+    def measured(self, counts: Counts) -> float:
+        """Return the time of the cut model's file, as a share of the uncut one's."""
 
         def measure() -> float:
-            (folder / "cut.onnx").unlink(missing_ok=True)
-            paths = [self._export({}, folder / "uncut.onnx"), self._export(counts, folder / "cut.onnx")]
-            options: dict[str, Any] = {"threads": self.deployment.threads, "seconds": _SECONDS}
-            uncut, cut = latencies_ms(paths, self.example, open_file=ENGINES[self.deployment.runtime].open, **options)
+            cut_file = self.clock.file_of(self._formatted(counts), self.example)
+            uncut, cut = self.clock.file_times([self.uncut_file, cut_file], self.example, _SECONDS)
             return cut / uncut
 
         return float(self.timings.of([repr(self.planner.model), self.kernels, counts], measure))
@@ -123,7 +119,7 @@ def counts_for_latency(
 
     `plan` gives a cut that leaves at most so much of a cost, or None.
     """
-    with tempfile.TemporaryDirectory() as folder, kept_generators(), warnings.catch_warnings():
+    with kept_generators(), warnings.catch_warnings():
         warnings.simplefilter("ignore", ParingWarning)  # the real steps give them
         watch = Stopwatch(planner, deployment)
         deepest = {root: options[-1] for root, options in watch.options.items()}
@@ -134,7 +130,7 @@ def counts_for_latency(
             plans = (plan(watch.left, aim + step * nudge) or deepest for step in range(8))
             if (counts := next((c for c in plans if c not in [earlier for *_, earlier in tried]), None)) is None:
                 break
-            tried.append((measured := watch.measured(counts, Path(folder)), watch.left(counts), counts))
+            tried.append((measured := watch.measured(counts), watch.left(counts), counts))
             if abs(measured - share) <= _CLOSE:
                 break
             ordered = sorted(tried, key=lambda entry: entry[0])

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from paring.callbacks.options import Windowed
+from paring.callbacks.options import Windowed, ranking_needs
+from paring.plugins.method import Method
 from paring.plugins.options import option
-from paring.plugins.registry import Method, register
+from paring.plugins.registry import register
 
 
 class CustomPruneOptions(Windowed):
@@ -12,4 +13,14 @@ class CustomPruneOptions(Windowed):
     arguments: dict[str, Any] | None = option(None, config=False)
 
 
-register(Method("prune", "custom", CustomPruneOptions, f"{__name__}.callback.CustomPruning", rehearsal={}))
+register(
+    Method(
+        "prune",
+        "custom",
+        CustomPruneOptions,
+        f"{__name__}.callback.CustomPruning",
+        rehearsal={},
+        needs=ranking_needs("prune"),
+        one_shot=True,
+    )
+)

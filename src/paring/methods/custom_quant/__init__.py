@@ -3,8 +3,9 @@
 from typing import Any
 
 from paring.callbacks.options import GRID_REHEARSAL, Grids, grid_keywords
+from paring.plugins.method import Method
 from paring.plugins.options import option
-from paring.plugins.registry import Method, register
+from paring.plugins.registry import register
 
 
 class CustomQuantOptions(Grids):

@@ -1,7 +1,8 @@
 """`ema=ema`: a moving average of the weights."""
 
+from paring.plugins.method import Method
 from paring.plugins.options import Options, option
-from paring.plugins.registry import Method, register
+from paring.plugins.registry import register
 from paring.plugins.values import Sparsity, Unit
 
 
@@ -10,4 +11,13 @@ class EmaOptions(Options):
     warmup: bool = option(True, doc="Use min(`decay`, (1 + t) / (10 + t)) at step t")
 
 
-register(Method("ema", "ema", EmaOptions, f"{__name__}.callback.EMA", training="needed"))
+register(
+    Method(
+        "ema",
+        "ema",
+        EmaOptions,
+        f"{__name__}.callback.EMA",
+        training="needed",
+        needs=lambda config: {"whole model": "ema=ema"},
+    )
+)

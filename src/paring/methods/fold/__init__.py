@@ -1,12 +1,13 @@
 """`fold=fast`, `exact` and `auto`: batch norms folded while training."""
 
-from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
+from paring.config.schema import Config
+from paring.plugins.method import Method
 from paring.plugins.options import Options, option
-from paring.plugins.registry import Method, register
+from paring.plugins.registry import register
 from paring.plugins.values import Name, Whole, mapping_or_file
 
 
@@ -20,11 +21,21 @@ class FoldOptions(Options):
     mode: Literal["fast", "exact"] = option("fast", config=False)
 
 
-def _when_quantizing(config: Mapping[str, Any]) -> dict[str, Any] | None:
-    return None if config["quant"]["kind"] == "none" else {}
+def _when_quantizing(config: Config) -> dict[str, Any] | None:
+    return None if config.quant.kind == "none" else {}
 
 
 _CALLBACK = f"{__name__}.callback.BNFolding"
 register(Method("fold", "auto", FoldOptions, _CALLBACK, training="none", keywords=_when_quantizing))
-register(Method("fold", "fast", FoldOptions, _CALLBACK))
-register(Method("fold", "exact", FoldOptions, _CALLBACK, keywords=lambda config: {"mode": "exact"}, rehearsal={}))
+register(Method("fold", "fast", FoldOptions, _CALLBACK, needs=lambda config: {"whole model": "fold=fast"}))
+register(
+    Method(
+        "fold",
+        "exact",
+        FoldOptions,
+        _CALLBACK,
+        keywords=lambda config: {"mode": "exact"},
+        rehearsal={},
+        needs=lambda config: {"whole model": "fold=exact"},
+    )
+)

@@ -1,9 +1,10 @@
 """`prune=gradual`: a rising sparsity."""
 
-from paring.callbacks.options import ByRank
+from paring.callbacks.options import ByRank, ranking_needs
 from paring.errors import ParingError
+from paring.plugins.method import Method
 from paring.plugins.options import option
-from paring.plugins.registry import Method, register
+from paring.plugins.registry import register
 from paring.plugins.values import Sparsity
 
 
@@ -18,4 +19,6 @@ class GradualOptions(ByRank):
             raise ParingError(f"{at}initial_sparsity must not be above {at}sparsity")
 
 
-register(Method("prune", "gradual", GradualOptions, f"{__name__}.callback.GradualPruning"))
+register(
+    Method("prune", "gradual", GradualOptions, f"{__name__}.callback.GradualPruning", needs=ranking_needs("prune"))
+)

@@ -2,10 +2,11 @@
 
 from typing import Literal
 
-from paring.callbacks.options import Restarting
+from paring.callbacks.options import Restarting, ranking_needs
 from paring.errors import ParingError
+from paring.plugins.method import Method
 from paring.plugins.options import option
-from paring.plugins.registry import Method, register
+from paring.plugins.registry import register
 from paring.plugins.values import Count, Positive
 
 
@@ -24,4 +25,13 @@ class ImpOptions(Restarting):
             raise ParingError(f"{at}initial is for {at}rewind=weights")
 
 
-register(Method("prune", "imp", ImpOptions, f"{__name__}.callback.IterativePruning", training="needed"))
+register(
+    Method(
+        "prune",
+        "imp",
+        ImpOptions,
+        f"{__name__}.callback.IterativePruning",
+        training="needed",
+        needs=ranking_needs("prune"),
+    )
+)

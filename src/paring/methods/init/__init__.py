@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from paring.callbacks.options import Restarting, ScoreName
+from paring.callbacks.options import Restarting, ScoreName, ranking_needs
+from paring.plugins.method import Method
 from paring.plugins.options import option
-from paring.plugins.registry import Method, register
+from paring.plugins.registry import register
 from paring.plugins.values import Count
 
 
@@ -17,4 +18,13 @@ class InitOptions(Restarting):
     )
 
 
-register(Method("prune", "init", InitOptions, f"{__name__}.callback.PruningAtInit", training="needed"))
+register(
+    Method(
+        "prune",
+        "init",
+        InitOptions,
+        f"{__name__}.callback.PruningAtInit",
+        training="needed",
+        needs=ranking_needs("prune"),
+    )
+)

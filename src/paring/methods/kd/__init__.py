@@ -4,8 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator
 
+from paring.plugins.method import Method
 from paring.plugins.options import Options, option
-from paring.plugins.registry import Method, register
+from paring.plugins.registry import register
 from paring.plugins.values import NotNegative, Positive, Unit, absolute
 
 Teacher = Annotated[str, AfterValidator(lambda value: value if value in ("dense", "ema") else absolute(value))]
@@ -24,4 +25,14 @@ class KdOptions(Options):
 
 
 _CALLBACK, _LOSS = f"{__name__}.callback.Distillation", f"{__name__}.callback.distillation_loss"
-register(Method("distill", "kd", KdOptions, _CALLBACK, training="needed", exports=(_LOSS,)))
+register(
+    Method(
+        "distill",
+        "kd",
+        KdOptions,
+        _CALLBACK,
+        training="needed",
+        exports=(_LOSS,),
+        needs=lambda config: {"whole model": "distill=kd"},
+    )
+)

@@ -18,9 +18,10 @@ from paring.layers.folds import fold_bn
 from paring.layers.grids import quantize
 from paring.layers.recipe import recipe_of
 from paring.methods.kd.features import with_last_map
+from paring.plugins.registry import TARGETS
 from paring.scoring.logits import logits_of
-from paring.targets.onnx.onnx_file import export_onnx
-from paring.targets.onnx.runtime import Session
+from paring.targets.backend import backend_of
+from paring.targets.graphs import ExportOptions, Graph
 
 TeacherOutput = tuple[Tensor, Tensor | None]
 """A teacher's logits, and its last feature map if that is wanted."""
@@ -56,8 +57,9 @@ class IntegerTeacher:
             quantize(model, weight_bits=7, example_input=example, placement="auto", activation_grid="auto", **grids)
             calibrate(model, known, method="relative")
             round_in_turn(model, known, rounding=False)
-            export_onnx(model, example, path := Path(folder, "teacher.onnx"), around=lambda m: _Teaching(m, features))
-            self.session, self.shape = Session(path.read_bytes()), example.shape[1:]
+            graph = Graph(model, example, ExportOptions(around=lambda inner: _Teaching(inner, features)))
+            artifact = backend_of(TARGETS["cpu"]).write({"model": graph}, Path(folder))
+            self.session, self.shape = artifact.runners["model"], example.shape[1:]
         with torch.no_grad():
             expected = teacher_output(teacher, batches[-1], features=False)[0].float()
         error = float((self(batches[-1])[0] - expected).norm() / (expected - expected.mean(0)).norm().clamp_min(1e-30))

@@ -1,8 +1,9 @@
 """`prune=magnitude`: by ratio or threshold."""
 
-from paring.callbacks.options import ByRank
+from paring.callbacks.options import PRUNING_SOLVER, ByRank, ranking_needs
+from paring.plugins.method import Method
 from paring.plugins.options import option
-from paring.plugins.registry import Method, register
+from paring.plugins.registry import register
 from paring.plugins.values import Count, Positive
 
 
@@ -13,4 +14,14 @@ class MagnitudeOptions(ByRank):
     mini_batch_pruning_frequency: Count = option(50, doc="Optimizer steps between updates")
 
 
-register(Method("prune", "magnitude", MagnitudeOptions, f"{__name__}.callback.MagnitudePruning"))
+register(
+    Method(
+        "prune",
+        "magnitude",
+        MagnitudeOptions,
+        f"{__name__}.callback.MagnitudePruning",
+        needs=ranking_needs("prune"),
+        one_shot=True,
+        solver=PRUNING_SOLVER,
+    )
+)

@@ -4,10 +4,11 @@ from typing import Annotated
 
 from pydantic import Field
 
-from paring.callbacks.options import Patterned
+from paring.callbacks.options import PRUNING_SOLVER, Patterned, ranking_needs
 from paring.errors import ParingError
+from paring.plugins.method import Method
 from paring.plugins.options import option
-from paring.plugins.registry import Method, register
+from paring.plugins.registry import register
 from paring.plugins.values import Count, NotNegative, Positive, Scope, Sparsity, Whole
 
 
@@ -27,4 +28,14 @@ class ObsOptions(Patterned):
             raise ParingError(f"{at}sparsity and {at}n or {at}m cannot be used together")
 
 
-register(Method("prune", "obs", ObsOptions, f"{__name__}.callback.SecondOrderPruning"))
+register(
+    Method(
+        "prune",
+        "obs",
+        ObsOptions,
+        f"{__name__}.callback.SecondOrderPruning",
+        needs=ranking_needs("prune"),
+        one_shot=True,
+        solver=PRUNING_SOLVER,
+    )
+)

@@ -5,8 +5,9 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from paring.callbacks.options import GRID_REHEARSAL, Grids, grid_keywords
+from paring.plugins.method import BlockSolver, Method
 from paring.plugins.options import option
-from paring.plugins.registry import Method, register
+from paring.plugins.registry import register
 
 
 class PtqOptions(Grids):
@@ -32,6 +33,9 @@ register(
         f"{__name__}.callback.PTQ",
         training="none",
         keywords=grid_keywords,
+        solver=BlockSolver(
+            f"{__name__}.blockwise.plan_rounding", covers=lambda section: not section.quantizable_layer_type
+        ),
         rehearsal={
             **GRID_REHEARSAL,
             "rounding": "nearest",

@@ -1,7 +1,8 @@
 """`resize=input`: fewer pixels, behind the same input."""
 
+from paring.plugins.method import Method
 from paring.plugins.options import Options, option
-from paring.plugins.registry import Method, register
+from paring.plugins.registry import register
 from paring.plugins.values import Share
 
 
@@ -10,4 +11,13 @@ class ResizeOptions(Options):
 
 
 _HOME = f"{__name__}.callback"
-register(Method("resize", "input", ResizeOptions, f"{_HOME}.InputResizing", exports=(f"{_HOME}.resize_input",)))
+register(
+    Method(
+        "resize",
+        "input",
+        ResizeOptions,
+        f"{_HOME}.InputResizing",
+        exports=(f"{_HOME}.resize_input",),
+        needs=lambda config: {"other sizes": "resize=input"},
+    )
+)

@@ -2,9 +2,10 @@
 
 from typing import Any, Literal
 
-from paring.callbacks.options import SCOPE, Restarting, Sharing
+from paring.callbacks.options import SCOPE, Restarting, Sharing, ranking_needs
+from paring.plugins.method import Method
 from paring.plugins.options import option
-from paring.plugins.registry import Method, register
+from paring.plugins.registry import register
 from paring.plugins.values import Count, Unit
 
 
@@ -19,4 +20,6 @@ class RiglOptions(Restarting):
     control: Literal["none"] = option("none", config=False)
 
 
-register(Method("prune", "rigl", RiglOptions, f"{__name__}.callback.RigL", training="needed"))
+register(
+    Method("prune", "rigl", RiglOptions, f"{__name__}.callback.RigL", training="needed", needs=ranking_needs("prune"))
+)

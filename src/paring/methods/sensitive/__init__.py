@@ -4,10 +4,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from paring.callbacks.options import Scanning, Scored, scan_size
+from paring.callbacks.options import Scanning, Scored, ranking_needs, scan_size
 from paring.errors import ParingError
+from paring.plugins.method import Method
 from paring.plugins.options import option
-from paring.plugins.registry import Method, register
+from paring.plugins.registry import register
 from paring.plugins.values import Sparsity, Unit
 
 
@@ -31,4 +32,13 @@ class SensitiveOptions(Scanning, Scored):
             raise ParingError(f"{at}acc_loss_threshold is a share of the accuracy, so it cannot use metric=divergence")
 
 
-register(Method("prune", "sensitive", SensitiveOptions, f"{__name__}.callback.SensitivePruning", keywords=scan_size))
+register(
+    Method(
+        "prune",
+        "sensitive",
+        SensitiveOptions,
+        f"{__name__}.callback.SensitivePruning",
+        keywords=scan_size,
+        needs=lambda config: {**ranking_needs("prune")(config), "scan": "prune=sensitive"},
+    )
+)

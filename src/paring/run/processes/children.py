@@ -8,7 +8,6 @@ import signal
 import socket
 import subprocess
 import sys
-from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 from typing import IO, Any
@@ -86,8 +85,8 @@ def spawn(record: Record, folder: Path, *, log: Path | None = None, fork: bool =
     """
     if log is not None:
         log.parent.mkdir(parents=True, exist_ok=True)
-    output, threads = None if log is None else log.open("ab"), record.config["threads"] or record.threads
-    order = {"record": asdict(record), "folder": str(folder), "path": sys.path, "cwd": os.getcwd(), **extra}
+    output, threads = None if log is None else log.open("ab"), record.config.threads or record.threads
+    order = {"record": vars(record), "folder": str(folder), "path": sys.path, "cwd": os.getcwd(), **extra}
     child: Any
     if fork and sys.platform == "linux":
         child, order["environment"] = Forked(threads, output), _environment(threads)

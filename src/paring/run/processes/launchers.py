@@ -87,20 +87,19 @@ def find_launch(wanted: Callable[[], int]) -> Launch | None:
 
 def with_ranks(config: Config, launch: Launch | None) -> Config:
     """The config with the ranks that there are. They are part of the recipe, since each adds a batch to a step."""
-    trainer = config["trainer"]
+    trainer = config.trainer
     if launch is None:
-        if trainer["num_nodes"] > 1:
-            raise ParingError(f"trainer.num_nodes={trainer['num_nodes']} needs torchrun or srun to start the ranks")
+        if trainer.num_nodes > 1:
+            raise ParingError(f"trainer.num_nodes={trainer.num_nodes} needs torchrun or srun to start the ranks")
         return config
-    devices, nodes = trainer["devices"], launch.world // launch.per_node
+    devices, nodes = trainer.devices, launch.world // launch.per_node
     count = len(devices) if isinstance(devices, list) else devices
-    unset = () if config["resume"] else (1,)
-    if count not in (launch.per_node, *unset) or trainer["num_nodes"] not in (nodes, *unset):
+    unset = () if config.resume else (1,)
+    if count not in (launch.per_node, *unset) or trainer.num_nodes not in (nodes, *unset):
         raise ParingError(
-            f"the run has trainer.num_nodes={trainer['num_nodes']} and trainer.devices={devices}, but the launcher has "
+            f"the run has trainer.num_nodes={trainer.num_nodes} and trainer.devices={devices}, but the launcher has "
             f"started {launch.per_node} ranks on each of {nodes} machines"
         )
-    return {
-        **config,
-        "trainer": {**trainer, "devices": devices if count == launch.per_node else launch.per_node, "num_nodes": nodes},
-    }
+    return config.changed(
+        trainer=trainer.changed(devices=devices if count == launch.per_node else launch.per_node, num_nodes=nodes)
+    )

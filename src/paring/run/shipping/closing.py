@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from paring.plugins.runtimes import RUNTIMES
+from paring.plugins.registry import target_in
 from paring.records.searches import Trial
 from paring.records.summaries import History, Summary
 from paring.reports.answers import Frontier, comparable, frontiers_of, search_frontier, sweep_frontier, trial_rows
@@ -26,7 +26,7 @@ from paring.system.files import write_bytes, write_json, write_text
 
 @contextmanager
 def tracked(record: Record, folder: Path, device: str | None = None) -> Iterator[Tracker]:
-    tracker, status, settings = Tracker(), 1, record.config["logger"]
+    tracker, status, settings = Tracker(), 1, record.config.logger
     try:
         if settings["kind"] == "wandb":
             config = {**record.stored()["config"], "environment": environment(record.threads, device)}
@@ -44,7 +44,7 @@ def close_run(folder: RunFolder, summary: Summary, history: History, tracker: Tr
     run = Run(folder.path.name, summary["command"], summary, history, read_scans(folder.path), folder.path)
     write_json(folder.path / "history.json", history)
     write_report([run], folder.path / "report.html", folder.path / "results.csv")
-    files = dict.fromkeys((RUNTIMES[summary["file"]["target"]].file_name, summary["file"]["name"], "model.safetensors"))
+    files = dict.fromkeys((target_in(summary).file_name, summary["file"]["name"], "model.safetensors"))
     files |= dict.fromkeys(path.name for path in folder.path.glob(TOKENIZER_FILES))
     tracker.log_run(run, [folder.path / name for name in files if (folder.path / name).exists()])
     write_json(folder.summary, summary)
@@ -160,7 +160,7 @@ def compare(
 
 def log_trial(record: Record, search: Path, trial: Trial, history: History) -> None:
     """One W&B run, in the search's group."""
-    settings, tracker = {**record.config["logger"], "name": f"{trial['number']}: {trial['label']}"}, Tracker()
+    settings, tracker = {**record.config.logger, "name": f"{trial['number']}: {trial['label']}"}, Tracker()
     if settings["kind"] == "wandb":
         config = {**record.stored()["config"], "trial": {key: trial.get(key) for key in ("number", "origin", "reason")}}
         tracker.start(settings, search, run_id=None, group=search.name, job_type="trial", config=config)
@@ -182,7 +182,7 @@ def close_search(record: Record, folder: Path) -> None:
     assert run.search is not None
     compare(runs, folder / "report.html", {})
     say(f"To make it again: {run.command}")
-    settings, config = {**record.config["logger"], "name": f"{folder.name} summary"}, record.stored()["config"]
+    settings, config = {**record.config.logger, "name": f"{folder.name} summary"}, record.stored()["config"]
     columns = ("number", "label", "verdict", "score", "drop", "drop_low", "drop_high", "latency_ms", "bytes", "command")
     tracker = Tracker()
     if settings["kind"] == "wandb":

@@ -1,112 +1,47 @@
-"""Exporting a finished model, and measuring the file beside the dense baseline's."""
+"""Exporting a finished model, and measuring its file beside the dense baseline's."""
 
-import io
-import json
 import warnings
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 from typing import Any, cast
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from paring.config.schema import Config
 from paring.data.batches import Data
 from paring.errors import NoPlainWeightsError, ParingWarning, name_some
-from paring.graph.axes import of_size
-from paring.graph.calls import call, without_tf32
+from paring.graph.devices import device_name, world_size
 from paring.graph.inputs import Inputs
-from paring.graph.layouts import faster_layout
-from paring.graph.spool import Spool
-from paring.graph.trees import map_tensors, tensors_in
-from paring.layers.accounts import clipped_shares, compressed_share, describe_layers, skipped_layers, zero_share
-from paring.layers.checkpoints import Checkpoint
-from paring.layers.macs import layer_macs
-from paring.layers.plain import plain_state
-from paring.layers.recipe import recipe_of
+from paring.layers.accounts import clipped_shares, zero_share
 from paring.layers.safetensors_file import export_safetensors
-from paring.records.summaries import BLOCKS, PICTURES, ClassRow, Figures, History, MetricName, Summary
+from paring.records.summaries import Figures, MetricName, Summary
 from paring.run.job import Job
-from paring.run.shipping.files import Files, dense_file, exporting, write_files
+from paring.run.shipping.compressed import Compressed
+from paring.run.shipping.files import Files, exporting, graphs_of
 from paring.run.shipping.objections import objections_to
-from paring.run.storage.cache import cache_key
+from paring.run.shipping.scores import HeldOutScores, split_of, validation_scores
 from paring.run.storage.provenance import environment
 from paring.run.storage.records import FORMAT
-from paring.run.stored import compressed_model, unpacked
-from paring.run.training.trainer import device_name, world_size
-from paring.scoring.pairs import as_reported, class_scores, paired_drop, points_lost, scores_by_block
-from paring.scoring.scorer import evaluate
-from paring.system.files import write_bytes, write_text
-from paring.targets.target import Runner, Timing
-from paring.tasks import imitates, part_of
+from paring.system.digests import cache_key
+from paring.targets.artifact import Artifact
+from paring.targets.timing import Timing
 
-_MOST_CLIPPED = 0.2
-_CACHED_VALUES = 200_000  # of the input, for each thread: one image of 224 pixels
-_ALSO_KEPT = ("accuracy", "auc", "snr", "cosine", "map50", "map_small", "map_medium", "map_large")
-"""Beside the metric, where the task gives them."""
-
-
-def _sizes(path: Path) -> dict[str, int]:
-    content = path.read_bytes()
-    return {"bytes": len(content), "zipped_bytes": len(zlib.compress(content))}
-
-
-def _in_pieces(job: Job, file: Runner) -> Callable[[Any], Any]:
-    """Return the file's `predict`, which takes a large batch a few samples at a time, so that they stay in the cache.
-
-    With ranges that are found on each batch, the result would depend on that, so the batch then stays whole.
-    """
-    if not file.keeps_samples_apart or job.config["quant"].get("activation_quantize_type") == "abs_max":
-        return file.predict
-
-    def predict(inputs: Any) -> Any:
-        if not isinstance(inputs, Tensor):
-            return file.predict(inputs)
-        samples = max(_CACHED_VALUES * torch.get_num_threads() // inputs[0].numel(), 1)
-        pieces = [file.predict(piece) for piece in inputs.split(samples)]
-        return {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
-
-    return predict
-
-
-class _Recomputed:
-    """Outputs that are too many to keep, as a language model's logits are. Each pass computes them again."""
-
-    def __init__(self, predict: Callable[[Any], Any], data: Data) -> None:
-        self.predict, self.data = predict, data
-
-    def __iter__(self) -> Iterator[Any]:
-        return (self.predict(inputs) for inputs, _ in self.data.evaluation("test"))
-
-
-def _outputs(job: Job, predict: Callable[[Any], Any]) -> Iterable[Any]:
-    data = job.data
-    if data.task["kind"] == "causal_lm":
-        return _Recomputed(predict, data)
-    outputs = (predict(inputs) for inputs, _ in data.evaluation("test"))
-    return Spool((map_tensors(lambda _, y: y.cpu(), output) for output in outputs), job.scratch)
-
-
-def _targets(data: Data, split: str) -> Spool[Any]:
-    """Without labels, any class will do: only the comparisons are reported."""
-    return Spool(target * 0 if split in data.unlabelled else target for _, target in data.evaluation(split))
-
-
-def _torch_scores(job: Job, model: nn.Module, targets: Spool[Any], file: Iterable[Any]) -> Figures:
-    """With the agreement of the model and its `file`."""
-    faster_layout(model.to(job.device).eval(), job.data.example)
-    with torch.no_grad(), without_tf32():
-        outputs = (call(model, inputs) for inputs, _ in job.data.evaluation("test"))
-        scores = evaluate(job.task(), outputs, targets, file)
-    model.cpu()
-    return scores
+_MOST_CLIPPED = 0.2  # of an activation's values, beyond which training has probably diverged
 
 
 def _warn(message: str) -> None:
     warnings.warn(message, ParingWarning, stacklevel=2)
+
+
+def _write_weights(compressed: Compressed) -> None:
+    """Write the weights for PyTorch, beside the file for the runtime."""
+    job = compressed.job
+    try:
+        export_safetensors(compressed.model, job.folder.path / "model.safetensors")
+        job.handler.save_beside(job.config, job.data.as_read, compressed.dense, compressed.model, job.folder.path)
+    except NoPlainWeightsError as error:
+        _warn(f"model.safetensors was not written, since {error}")
 
 
 def _warn_if_swamped(model: nn.Module, inputs: Inputs) -> None:
@@ -118,34 +53,32 @@ def _warn_if_swamped(model: nn.Module, inputs: Inputs) -> None:
         )
 
 
-def _timed(job: Job, batch: Inputs, dense: Path, files: Files) -> tuple[Figures, Figures]:
-    """The dense file's figures and the exported one's. They are empty if this machine cannot time the target."""
-    settings, paths = job.config["export"], [dense, files.plain, *filter(None, [files.packed])]
-    threads, seconds = settings["latency_threads"], settings["latency_seconds"]
-    timings = job.target.time(paths, batch, threads=threads, seconds=seconds, progress=job.bars)
+def _warn_if_apart(name: str, agreement: float, least: float) -> None:
+    if agreement < least:
+        _warn(f"{name} agrees with PyTorch on only {agreement:.2%} of the test samples, below export.min_agreement")
+
+
+def _timed(job: Job, batch: Inputs, dense: Artifact, files: Files) -> tuple[Figures, Figures]:
+    """Return the dense file's figures and the exported one's. They are empty if this machine cannot time the target."""
+    settings, artifacts = job.config.export, [dense, files.plain, *filter(None, [files.packed])]
+    threads, seconds = settings.latency_threads, settings.latency_seconds
+    timings = job.backend.time(artifacts, batch, threads=threads, seconds=seconds, progress=job.bars)
     if timings is None:
         return {}, {}
 
     def figures(timing: Timing) -> Figures:
-        if timing.peak_bytes is None:
-            return {"latency_ms": timing.ms}
-        throughput = 1000 * settings["latency_batch"] / timing.ms
-        return {"latency_ms": timing.ms, "samples_per_second": throughput, "peak_bytes": timing.peak_bytes}
+        memory = {} if timing.peak_bytes is None else {"peak_bytes": timing.peak_bytes}
+        return {"latency_ms": timing.ms, **timing.figures, **memory}
 
-    low, high = timings[paths.index(files.shipped)].speedup_range(timings[0])
+    low, high = timings[artifacts.index(files.shipped)].speedup_range(timings[0])
     others = {"packed_latency_ms": timings[-1].ms, "speedup_low": low, "speedup_high": high}
     return figures(timings[0]), figures(timings[1]) | others
-
-
-def _load_costs(files: Files) -> Figures:
-    packed = {} if files.packed is None else files.load_costs[files.packed]
-    return files.load_costs[files.plain] | {f"packed_{key}": value for key, value in packed.items()}
 
 
 def _dynamic_sizes(config: Config, data: Data, names: Sequence[str]) -> dict[str, dict[str, int]]:
     """The largest size of each dynamic axis, or 0 where the data does not tell it."""
     found: dict[str, Any] = dict(zip(names, data.dynamic_axes, strict=False))
-    wanted = config["export"]["dynamic_axes"] or found
+    wanted = config.export.dynamic_axes or found
     return {
         name: {str(axis): data.largest.get(axes[axis], 0) if isinstance(axes, dict) else 0 for axis in axes}
         for name, axes in wanted.items()
@@ -153,12 +86,31 @@ def _dynamic_sizes(config: Config, data: Data, names: Sequence[str]) -> dict[str
     }
 
 
-def run_fields(job: Job) -> Summary:
-    """The part of a summary that says what was run."""
+def _file_entry(job: Job, model: nn.Module, files: Files) -> Any:
+    """Return what the summary says of the file to ship."""
+    graphs = graphs_of(job, model, samples=0)
+    example = job.sample(model, 1) if len(graphs) == 1 else next(iter(graphs.values())).example
+    ports = files.plain.description(example)
+    entry = {
+        "name": files.shipped.path.name,
+        "bytes": files.shipped.size,
+        "smallest": (files.packed or files.plain).path.name,
+        "axes": _dynamic_sizes(job.config, job.data, list(ports["inputs"])),
+        "target": job.config.target,
+        "measured_in": job.backend.runs_in,
+        **ports,
+    }
+    if files.plain.written.graph_shapes is not None:
+        entry["graph_shapes"] = files.plain.written.graph_shapes
+    return entry
+
+
+def _what_was_run(job: Job) -> Summary:
+    """Return the part of a summary that says what was run."""
     record, config, data = job.record, job.config, job.data
     return {
         "format": FORMAT,
-        "seed": config["seed"],
+        "seed": config.seed,
         "test_images": data.size("test"),
         "preprocessing": data.preprocessing,
         "identity": {
@@ -174,142 +126,85 @@ def run_fields(job: Job) -> Summary:
     }
 
 
-def export_and_measure(job: Job, checkpoint: Checkpoint) -> tuple[Summary, History]:
-    """Write the run's files, and return its summary and its training history."""
-    config, settings, data, folder, target = job.config, job.config["export"], job.data, job.folder, job.target
-    model, dense = compressed_model(job.build, checkpoint).eval(), unpacked(job.build, checkpoint["paring"]["dense"])
-    task, sample, progress = job.task(), data.typical, partial(job.bars, "Verifying")
-    example = of_size(model, sample, 1)
-    progress(0, 4)
-    try:
-        export_safetensors(model, folder.path / "model.safetensors")
-        if hasattr(source := part_of(data.task["kind"], "source"), "save_beside"):
-            source.save_beside(config, data, dense, plain_state(model), folder.path)
-    except NoPlainWeightsError as error:
-        _warn(f"model.safetensors was not written, since {error}")
-    with exporting(f"\nThe trained model is safe in {folder.checkpoint}"):
-        files = write_files(job, model, dense_path := dense_file(job, dense))
-        progress(1, 4)
-        zipping = ThreadPoolExecutor(1)  # zlib releases the GIL
-        sizes = zipping.map(_sizes, (dense_path, files.plain))
-        zipping.shutdown(wait=False)
-        file, dense_export = target.open(path := files.plain), target.open(dense_path)
-        shipped, dense_shipped = (_outputs(job, _in_pieces(job, session)) for session in (file, dense_export))
-    progress(2, 4)
-    validation = {
-        stage: evaluate(task, (_in_pieces(job, session)(x) for x, _ in data.evaluation("val")), _targets(data, "val"))[
-            task.metric.name
-        ]
-        for stage, session in (("dense", dense_export), ("exported", file))
-        if "val" not in data.unlabelled
+def _training_figures(compressed: Compressed) -> Summary:
+    config, data = compressed.job.config, compressed.job.data
+    batch_size = data.size("train") / data.in_batches_of(config.data.tuning_batch_size).batch_count("train")
+    per_step = batch_size * config.trainer.accumulate_grad_batches * world_size(config.trainer)
+    return {
+        "steps": compressed.steps,
+        "train_seconds": compressed.train_seconds,
+        "method_seconds": compressed.train_seconds + compressed.one_off_seconds,
+        "samples_seen": round(compressed.steps * per_step),
+        "rounds": [{key: value for key, value in point.items() if key != "blocks"} for point in compressed.rounds],
     }
-    targets = _targets(data, "test")
-    compressed = _torch_scores(job, model, targets, shipped)
-    agreements = {path.name: compressed["agreement"]}
-    if settings["min_agreement"] is not None:  # the dense file has passed its own check, on fewer samples
-        agreements["the dense export"] = _torch_scores(job, dense, targets, dense_shipped)["agreement"]
-    exported, baseline = evaluate(task, shipped, targets, dense_shipped), evaluate(task, dense_shipped, targets)
+
+
+def export_and_measure(compressed: Compressed) -> Summary:
+    """Write the run's files, score and time them beside the dense one, and return the run's summary."""
+    job, model = compressed.job, compressed.model
+    settings, data, backend = job.config.export, job.data, job.backend
+    progress, example = partial(job.bars, "Verifying"), job.sample(model, 1)
+    progress(0, 4)
+    if not job.target.weights_only:
+        _write_weights(compressed)
+        _warn_if_swamped(model, data.typical)
+    with exporting(f"\nThe trained model is safe in {job.folder.checkpoint}" if job.folder.checkpoint.exists() else ""):
+        dense = compressed.dense_file
+        dense_macs = backend.macs(compressed.dense, example, dense)
+        for name in ("test", "val"):  # first, since writing may free the dense model's blocks
+            dense.run(split_of(job, name))
+        files = compressed.write_files(dense)
+        progress(1, 4)
+        zipping = ThreadPoolExecutor(1)  # zlib releases the GIL, so this goes on while the files are scored
+        sizes = zipping.map(lambda artifact: artifact.size_figures(), (dense, files.plain))
+        zipping.shutdown(wait=False)
+        test = HeldOutScores(job, dense, files.plain)
+    progress(2, 4)
+    validation = validation_scores(job, dense, files.plain)
+    simulated = test.of_model(model, files.plain)
+    if settings.min_agreement is not None:  # the dense file has passed its own check, but on fewer samples
+        _warn_if_apart(files.plain.path.name, simulated["agreement"], settings.min_agreement)
+        _warn_if_apart("the dense export", test.of_model(compressed.dense, dense)["agreement"], settings.min_agreement)
     dense_sizes, file_sizes = sizes  # which must be done before anything is timed
     progress(3, 4)
-    dense_times, times = _timed(job, of_size(model, sample, settings["latency_batch"]), dense_path, files)
+    dense_times, times = _timed(job, job.sample(model, settings.latency_batch), dense, files)
     progress(4, 4)
-
-    for name, share in agreements.items():
-        if share < (settings["min_agreement"] or 0):
-            _warn(f"{name} agrees with PyTorch on only {share:.2%} of the test samples, below export.min_agreement")
-    labelled = "test" not in data.unlabelled
-    _warn_if_swamped(model, sample)
-
-    def scored(scores: Mapping[str, float]) -> dict[str, float]:
-        found = {name: value for name, value in scores.items() if name in (*_ALSO_KEPT, task.metric.name)}
-        return {**found, "score": scores[task.metric.name]} if labelled else {}
-
-    if hasattr(task, "picture") and task.metric.name in PICTURES:
-        images = (inputs for inputs, _ in data.evaluation("test"))
-        if (picture := task.picture(images, targets, dense_shipped, shipped)) is not None:
-            picture.save(stream := io.BytesIO(), "PNG")
-            write_bytes(folder.path / PICTURES[task.metric.name][0], stream.getvalue())
-
-    drop = paired_drop(task, shipped, dense_shipped, targets) if labelled else {}
-    by_class = [class_scores(task, outputs, targets) if labelled else {} for outputs in (dense_shipped, shipped)]
-    layers, macs = describe_layers(model), layer_macs(model, example)[1]
-    monitor = checkpoint.get("callbacks", {}).get("Monitor", {"history": [], "seconds": 0.0})
-    rounds = [dict(point) for state in checkpoint.get("callbacks", {}).values() for point in state.get("rounds", ())]
-    if labelled:
-        blocks = [scores_by_block(task, shipped, targets)["blocks"], *(point.pop("blocks") for point in rounds)]
-        write_text(folder.path / BLOCKS, json.dumps(blocks))
-    batches = data.in_batches_of(config["data"].get("tuning_batch_size")).batch_count("train")
-    per_step = (
-        data.size("train") / batches * config["trainer"]["accumulate_grad_batches"] * world_size(config["trainer"])
-    )
-    inputs = dict(zip(file.names, tensors_in(example).values(), strict=False))
+    test.write_picture()
+    test.write_blocks([point["blocks"] for point in compressed.rounds if "blocks" in point])
+    account = backend.account(model, files.plain)
     summary: Summary = {
-        **run_fields(job),
-        "steps": checkpoint["global_step"],
-        "train_seconds": monitor["seconds"],
-        "method_seconds": monitor["seconds"] + checkpoint["paring"].get("seconds", 0.0),
-        "samples_seen": round(checkpoint["global_step"] * per_step),
-        "rounds": rounds,
-        "metric": cast(MetricName, task.metric.stored()),
-        "classes": data.classes,
-        "class_counts": data.class_counts,
-        "dense": {
-            **scored(baseline),
-            "macs": layer_macs(dense, example)[1],
-            **dense_sizes,
-            **dense_times,
-        },
+        **_what_was_run(job),
+        **_training_figures(compressed),
+        "metric": cast(MetricName, test.scorer.metric.stored()),
+        "dense": {**test.dense_figures(), "macs": dense_macs, **dense_sizes, **dense_times},
         "compressed": {
-            **scored(compressed),
-            "macs": macs,
-            "sparsity": zero_share(layers),
+            **test.reported(simulated),
+            "macs": backend.macs(model, example, files.plain),
+            "sparsity": zero_share(account.layers),
         },
         "exported": {
-            **scored(exported),
-            **as_reported(drop, data.size("test")),
-            "agreement": compressed["agreement"],
-            "dense_agreement": exported["agreement"],
-            "divergence": exported["divergence"],
+            **test.exported_figures(),
+            "agreement": simulated["agreement"],
             **file_sizes,
-            "packed_bytes": (files.packed or path).stat().st_size,
+            "packed_bytes": (files.packed or files.plain).size,
             **times,
-            **_load_costs(files),
-            **files.written.figures,
-            **file.count_layers(),
+            **files.load_costs,
+            **files.plain.written.figures,
+            **files.plain.count_layers(),
         },
         "validation": validation,
-        "by_class": [
-            ClassRow(
-                name=data.classes[label],
-                samples=data.class_counts["test"][label],
-                dense=score,
-                exported=by_class[1][label],
-                drop=points_lost(task, score, by_class[1][label]),
-            )
-            for label, score in by_class[0].items()
-            if label < len(data.classes)
-        ],
-        "file": {
-            "name": files.shipped.name,
-            "bytes": files.shipped.stat().st_size,
-            "smallest": (files.packed or path).name,
-            "axes": _dynamic_sizes(config, data, file.names),
-            "target": config["target"],
-            "measured_in": target.runs_in,
-            "inputs": {name: list(x.shape) for name, x in inputs.items()},
-            "types": {name: str(x.dtype).removeprefix("torch.") for name, x in inputs.items()},
-            "outputs": {name: list(y.shape) for name, y in file.predict(example).items()},
-        },
-        "kernels": files.written.kernels,
-        "coverage": compressed_share(model),
-        "layers": layers,
-        "skipped": skipped_layers(model),
-        "remarks": recipe_of(model).get("remarks", []),
+        "by_class": test.by_class(),
+        "file": _file_entry(job, model, files),
+        "kernels": files.plain.written.kernels,
+        "coverage": account.coverage,
+        "layers": account.layers,
+        "skipped": account.skipped,
+        "remarks": account.remarks,
     }
-    if files.written.graph_shapes is not None:
-        summary["file"]["graph_shapes"] = files.written.graph_shapes
-    skills = (task.skill(dense_shipped, targets), task.skill(shipped, targets)) if labelled else None
-    summary["objections"] = objections_to(summary, skills, has_labels=not imitates(data.task))
-    if not data.has_classes:
-        del summary["classes"], summary["class_counts"]
-    return summary, monitor["history"]
+    if data.has_classes:
+        summary["classes"], summary["class_counts"] = data.classes, data.class_counts
+    if answers := dense.sample_answers():
+        own = files.plain.sample_answers()
+        summary["answers"] = [{"prompt": p, "dense": text, "exported": own.get(p, "")} for p, text in answers.items()]
+    summary["objections"] = objections_to(summary, test.skills(), has_labels=not job.imitates)
+    return summary

@@ -1,26 +1,17 @@
 """The command lines that a run prints for its user to type."""
 
 import os
-import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from paring.config.code_keys import code_keys
+from paring.config.words import path_override
 from paring.reports.redaction import REDACTED, redact
-from paring.run.storage.code_identity import code_keys
 from paring.run.storage.records import Record
 
 CALL_AGAIN = "call paring.compress again, with out={!r}"
-
-
-def quoted(text: str) -> str:
-    return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), text) + "'"
-
-
-def path_override(key: str, path: Path) -> str:
-    """As a user would have to type it."""
-    return f"{key}={quoted(str(path)) if ',' in str(path) else path}"
 
 
 def paths_to_repeat(config: Mapping[str, Any]) -> dict[tuple[str, ...], str]:

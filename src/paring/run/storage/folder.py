@@ -9,29 +9,42 @@ from pathlib import Path
 
 import yaml
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError, safe_open
 
-from paring.config.language import is_language, movable_keys
+from paring import migrations
+from paring.config.plugins import movable_keys, target_of
 from paring.errors import ParingError
-from paring.records.summaries import BLOCKS, MASKS, MODEL_FOLDER
+from paring.plugins.registry import TARGETS
+from paring.plugins.target import Target
+from paring.records.summaries import BLOCKS
 from paring.reports.terminal import say
 from paring.run.storage.records import FORMAT, Record, differences
 from paring.system.files import read_mapping, require_format, write_json, write_text
 from paring.system.manifest import Manifest
 
-MODEL_FILES = ("model.safetensors", "model.onnx", "model.packed.onnx", "model.pt2", "model.gguf")
+WEIGHTS = "model.safetensors"
 REPORT_FILES = ("report.html", "results.csv", "sensitivity.csv")
 LOG = "output.txt"
 """What a sweep's job or a search's trial has printed."""
-_RESULTS = (*MODEL_FILES, *REPORT_FILES, "history.json", BLOCKS)
 _NOTES = ("config.yaml", "failure.txt")
 _FINDINGS = ("sensitivity*.json", "plan.json", "plan_*s.json")
 _STATE = ("summary.json", "checkpoints/last.ckpt", "checkpoints/best.ckpt", "checkpoints/blocks")
-_TOKENIZER = ("tokenizer*", "vocab*", "merges.txt", "*_tokens*.json", "chat_template.*", "*.model")
 TOKENIZER_FILES = "tokenizer*.json"
 _BLOCK = r"(\d+|outside)\.safetensors|source\.json"
-_PARTIAL = r"\.[\w.-]+\.(json|yaml|ckpt|safetensors|onnx|pt2|gguf|html|csv|png|txt)\.\d+\.partial"
 _LOCK_SECONDS = 20  # a pre-empted job may still be saving
+
+
+def _is_leftover(name: str) -> bool:
+    """Return whether this is a file that a killed run had begun to write."""
+    suffixes = {"json", "yaml", "ckpt", "safetensors", "html", "csv", "png", "txt"}
+    suffixes |= {Path(target.file_name).suffix[1:] for target in TARGETS.values()}
+    found = re.fullmatch(r"\.[\w.-]+\.(\w+)\.\d+\.partial", name)
+    return found is not None and found[1] in suffixes
+
+
+def model_files(targets: Iterable[Target]) -> list[str]:
+    """Return the names of the single files that these targets write, and that of the weights for PyTorch."""
+    names = (name for target in targets for name in (target.file_name, *target.other_files))
+    return list(dict.fromkeys([WEIGHTS, *(name for name in names if Path(name).suffix and "*" not in name)]))
 
 
 @contextmanager
@@ -51,7 +64,7 @@ def locked(folder: Path, waiting: str, timeout: float = -1) -> Iterator[None]:
         raise ParingError(f"cannot write to {folder}: {error.strerror}") from error
     try:
         for leftover in (*folder.glob(".*.[0-9]*.partial"), *folder.glob("checkpoints/**/.*.[0-9]*.partial")):
-            if re.fullmatch(_PARTIAL, leftover.name):
+            if _is_leftover(leftover.name):
                 leftover.unlink()
         yield
     finally:
@@ -89,38 +102,23 @@ class RunFolder:
     def _matching(self, patterns: Iterable[str]) -> list[str]:
         return [path.relative_to(self.path).as_posix() for pattern in patterns for path in self.path.glob(pattern)]
 
-    def _has_begun_to_export(self) -> bool:
-        try:
-            with safe_open(self.path / MODEL_FILES[0], "numpy") as weights:
-                return "paring" in (weights.metadata() or {})
-        except (OSError, SafetensorError):
-            return False
-
-    def _written_by_format_1(self, record: Record) -> list[str]:
-        """The patterns of what a run of this kind had written by now."""
-        ended = self.summary.exists() or (self.path / "trial.json").exists()
-        if not ended and not self._has_begun_to_export():
-            return list(REPORT_FILES if self._matching(_FINDINGS[:1]) and not self.has_progress else ())
-        summary = read_mapping(self.summary) if self.summary.exists() else {}
-        by_kind = {"table": _TOKENIZER, "text": [f"{MODEL_FOLDER}/*"]}.get(record.config["data"]["kind"], ())
-        masks = [MASKS] * ("miou" in summary.get("dense", {}) or record.config["task"]["kind"] == "segmentation")
-        return [*MODEL_FILES[:3], "history.json", *by_kind, *masks, *(REPORT_FILES if ended else ())]
-
     def manifest(self) -> Manifest:
         """A run's folder of format 1 may have none. What its run wrote is then taken to be Paring's."""
         manifest = Manifest(self.path)
         if not manifest.path.exists() and (record := self.record()) is not None:
-            manifest.adopt(self._matching((*_NOTES, *_FINDINGS, *self._written_by_format_1(record))))
+            manifest.adopt(self._matching((*_NOTES, *_FINDINGS, *migrations.written_by_run(self.path, record.config))))
         return manifest
 
     def _claim_names(self, record: Record) -> None:
         """Refuse before any work if a file of the user's is in the way."""
-        patterns = [*_FINDINGS, *([TOKENIZER_FILES] if record.config["data"]["kind"] == "table" else [])]
-        if record.config["target"] == "llamacpp":
+        target = target_of(record.config)
+        patterns = [*_FINDINGS, *target.other_files]
+        if record.config.data.kind == "table":
             patterns.append(TOKENIZER_FILES)
-        elif is_language(record.config):
-            patterns.append(f"{MODEL_FOLDER}/*" if (self.path / MODEL_FOLDER).is_dir() else MODEL_FOLDER)
-        self.manifest().claim([*_RESULTS, *_NOTES, *self._matching(patterns)], "move it, or set hydra.run.dir")
+        if not (self.path / target.file_name).is_dir():
+            patterns.append(target.file_name)
+        results = [*model_files([target]), *REPORT_FILES, "history.json", BLOCKS]
+        self.manifest().claim([*results, *_NOTES, *self._matching(patterns)], "move it, or set hydra.run.dir")
 
     def _continue(self, record: Record) -> None:
         """Take over the identity of the run that is here, if it is the same one."""
@@ -130,25 +128,25 @@ class RunFolder:
             return
         record.follow_defaults_of(earlier)
         # The data is checked by its fingerprint, and an earlier step by its digest, wherever they now lie.
-        movable = movable_keys(record.config) * bool(record.config["resume"]) + ("start",) * (
+        movable = movable_keys(record.config) * bool(record.config.resume) + ("start",) * (
             record.step * earlier.step > 0
         )
         changed = differences(earlier.config_beside(record), record.config, movable)
         changed += [f"  command: {earlier.command} -> {record.command}"] * (earlier.command != record.command)
-        changed += [] if record.config["resume"] else record.changed_files(earlier) + record.changed_unseen(earlier)
+        changed += [] if record.config.resume else record.changed_files(earlier) + record.changed_unseen(earlier)
         if not changed:
             record.run_id, record.group, record.private = (
                 earlier.run_id,
                 earlier.group,
                 earlier.private or record.private,
             )
-            record.threads = record.config["threads"] or earlier.threads  # the order of sums depends on it
+            record.threads = record.config.threads or earlier.threads  # the order of sums depends on it
         elif self.summary.exists() or self.has_progress or any(self.path.glob("sensitivity*.json")):
             raise ParingError(
                 f"{self.path} holds a run with other settings, which will not be overwritten:\n"
                 + "\n".join(changed)
                 + "\nChoose another "
-                + ("`out`." if record.config["model"]["kind"] == "given" else "hydra.run.dir or hydra.sweep.dir.")
+                + ("`out`." if record.config.model.kind == "given" else "hydra.run.dir or hydra.sweep.dir.")
             )
 
     @contextmanager

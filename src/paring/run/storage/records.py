@@ -5,14 +5,14 @@ import secrets
 import shlex
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field, fields
-from typing import Any, cast
+from dataclasses import dataclass, field, fields
+from typing import Any
 
-from paring.config.defaults import defaults_of, with_first_defaults
-from paring.config.schema import Config, choice_in
+from paring import migrations
+from paring.config.schema import Config
 from paring.config.validation import validate
+from paring.config.words import key_of
 from paring.errors import ParingError, ParingWarning
-from paring.migrations import FIRST_DEFAULTS, LATER_DEFAULTS
 from paring.reports.redaction import REDACTED, redact, secret_digest
 from paring.run.storage.code_identity import code_of
 from paring.run.storage.sharing import keep_private, recalled, shared_config, shared_overrides
@@ -27,10 +27,6 @@ _FREE = ("logger", "resume", "threads", "cache_dir", "checkpoint.every_seconds",
 def is_free(key: str) -> bool:
     """Whether `key` may change on resume, because it is no part of the recipe."""
     return any(key == free or key.startswith((f"{free}.", f"{free}/")) for free in _FREE)
-
-
-def key_of(override: str) -> str:
-    return override.partition("=")[0].lstrip("+~")
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -126,14 +122,10 @@ class Record:
     def follow_defaults_of(self, earlier: "Record") -> None:
         """The command that began a run goes on with it, although a default has changed since."""
         ours, theirs = (sorted(o for o in run.overrides if not is_free(key_of(o))) for run in (self, earlier))
-        if ours != theirs and not self.config["resume"]:
+        if ours != theirs and not self.config.resume:
             return
         self.first_defaults = earlier.first_defaults
-        for group, values in (LATER_DEFAULTS | (FIRST_DEFAULTS if self.first_defaults else {})).items():
-            now, then = choice_in(self.config, group), cast(dict[str, Any], earlier.config.get(group, {}))
-            shipped = now["kind"] == then.get("kind") and values.keys() & then.keys()
-            usual = defaults_of(f"{group}/{now['kind']}") if shipped else {}
-            now |= {k: old for k, old in values.items() if k in usual and (then.get(k), now[k]) == (old, usual[k])}
+        migrations.keep_former_defaults(self.config, earlier.config, first=self.first_defaults)
 
     def identify(self) -> None:
         """Take the digests of what the stored config does not show."""
@@ -146,7 +138,8 @@ class Record:
     def config_beside(self, other: "Record") -> Config:
         """This stored record's config with today's defaults, and without importing any plugin that it names."""
         try:
-            return validate({**self.config, "plugins": other.config["plugins"]})
+            task = migrations.task_beside(self.config.task, other.config.task)
+            return validate(self.config.changed(plugins=other.config.plugins, task=task))
         except ParingError:  # of a method that is not registered here, so it differs in any case
             return self.config
 
@@ -155,7 +148,7 @@ class Record:
         before = earlier.code | {entry[0]: entry[1] for entry in earlier.hidden}
         now = {**self.code, **{key: digest for key, digest in self.hidden if not key.startswith("data.")}}
         changed = [f"  {name}: it has changed" for name, digest in now.items() if before.get(name, digest) != digest]
-        if changed and self.config["accept_changes"]:
+        if changed and self.config.accept_changes:
             warnings.warn(
                 "going on, as accept_changes asks, although:\n" + "\n".join(changed), ParingWarning, stacklevel=1
             )
@@ -170,7 +163,7 @@ class Record:
         ]
 
     def stored(self) -> dict[str, Any]:
-        result: dict[str, Any] = {"format": FORMAT, **redact(asdict(self))}
+        result: dict[str, Any] = {"format": FORMAT, **redact(vars(self))}
         return result | {
             "config": shared_config(self.config),
             "overrides": shared_overrides(self.overrides, self.config),
@@ -183,21 +176,14 @@ class Record:
     def from_stored(cls, stored: Mapping[str, Any]) -> "Record":
         stored = recalled(stored, str(stored.get("private", "")))
         record = cls(**{entry.name: stored[entry.name] for entry in fields(cls) if entry.name in stored})
-        record.config = _with_numbers(record.config, [], record.number_keys)
         if isinstance(record.config, dict):
-            record.first_defaults |= (first := "target" not in record.config)
-            former = LATER_DEFAULTS | (FIRST_DEFAULTS if first else {})
-            if isinstance(task := cast(dict[str, Any], record.config).get("task", "auto"), str):
-                record.config = {**record.config, "task": {"kind": task, "metric": None}}
-                record.choices = {"task": task, **record.choices}
-            if "log_samples" not in (logger := record.config.get("logger", {})) and logger.get("log_model"):
-                logger["log_model"] = any(key_of(o) == "logger.log_model" for o in record.overrides)  # true unasked
-            record.config = cast(Config, with_first_defaults(record.config, former))
+            record.config = Config(_with_numbers(record.config, [], record.number_keys))
+            migrations.upgrade_record(record)
         return record
 
     def shell_command(self) -> str:
         words = self.from_dense or shared_overrides(self.overrides, self.config)
-        if self.config["model"]["kind"] == "given":
+        if self.config.model.kind == "given":
             return (
                 f"paring.compress(model, data, {shlex.join(o for o in words if key_of(o) not in ('model', 'data'))!r})"
             )

@@ -12,8 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from paring.config import schema
-from paring.plugins.registry import METHODS
+from paring.config.checks import kinds_in, option_schema
+from paring.config.schema import CHOICES
+from paring.plugins.registry import PLUGINS
 from paring.reports.redaction import REDACTED, redact, redact_override
 
 _LIBRARY = re.compile(r"(torch|torchvision|torchmetrics|timm|paring|lightning\.pytorch\.callbacks)\.")
@@ -26,9 +27,10 @@ _NO_TEXT = re.compile(rf"[\s\[\]]*+(?:{_VALUE}(?:[,\s\[\]]++|$))*+|\$\{{[^{{}}]*
 def _own_keys(group: str, kind: str | None = None) -> frozenset[str]:
     """Those that Paring itself reads, for one choice of a group or for any."""
     keys = set(_OWN)
-    for name, section in schema.GROUPS[group].items():
-        keys |= set(section.model_fields) if kind in (None, name) else set()
-    for name, method in METHODS.get(group, {}).items():
+    for name in kinds_in(group):
+        if kind in (None, name) and name not in PLUGINS.get(group, {}):
+            keys |= set(option_schema(group, name).model_fields)
+    for name, method in PLUGINS.get(group, {}).items():
         for key, entry in method.options.keys().items() if kind in (None, name) else ():
             declaring = next(c for c in method.options.__mro__ if entry.name in vars(c).get("__annotations__", ()))
             if declaring.__module__.startswith("paring.") or "Literal" in str(entry.type):
@@ -42,7 +44,7 @@ def _without_text(value: Any, key: str, share: Sequence[str], *, private: bool) 
     if isinstance(value, dict):
         if "_target_" in value:
             private = private or not _LIBRARY.match(str(value["_target_"]))
-        group = key if key in schema.GROUPS else None
+        group = key if key in CHOICES else None
         own = _own_keys(key, str(value.get("kind", "custom"))) if group else _SCHEDULER if key == "scheduler" else ()
         private = private or (group is not None and "_target_" not in value)
         return {
@@ -80,8 +82,8 @@ def _may_be_private(key: str, value: str) -> bool:
     if any(not _LIBRARY.match(name) for name in re.findall(r"_target_['\"]?\s*:\s*['\"]?(\S+)", value)):
         return True
     if not rest or rest[-1] == "_target_":
-        return group in schema.GROUPS and value.startswith("{")
-    if group in schema.GROUPS:
+        return group in CHOICES and value.startswith("{")
+    if group in CHOICES:
         return rest[0] not in _own_keys(group) or (rest[0] == "transforms" and len(rest) > 1)
     return group == "callbacks" or (group == "scheduler" and rest[0] not in _SCHEDULER)
 

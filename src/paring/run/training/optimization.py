@@ -45,10 +45,10 @@ class Optimization:
 
     @classmethod
     def of(cls, config: Config) -> "Optimization":
-        own = {f.name for f in fields(cls)} - ({"momentum"} if config["optim"]["kind"] == "custom" else set())
-        others = {key: value for key, value in config["optim"].items() if key not in own}
-        known = {key: value for key, value in config["optim"].items() if key in own}
-        return cls(**known, optimizer=others or None, scheduler=config["scheduler"])
+        own = {f.name for f in fields(cls)} - ({"momentum"} if config.optim.kind == "custom" else set())
+        others = {key: value for key, value in config.optim.items() if key not in own}
+        known = {key: value for key, value in config.optim.items() if key in own}
+        return cls(**known, optimizer=others or None, scheduler=config.scheduler)
 
     def factor(self, step: int, total: int) -> float:
         """The learning rate's multiplier: a linear rise over the share `warmup`, then the schedule."""

@@ -15,11 +15,11 @@ import torch
 
 from paring.data.batches import WHOLE, Shard
 from paring.errors import ParingError
+from paring.graph.devices import main_device, world_size
 from paring.reports.terminal import fail
 from paring.run.processes.children import spawn
 from paring.run.processes.launchers import Launch
 from paring.run.storage.records import Record
-from paring.run.training.trainer import main_device, world_size
 from paring.system.files import write_bytes
 
 _GRACE_SECONDS = 60  # for a checkpoint that is being written
@@ -27,10 +27,10 @@ _GRACE_SECONDS = 60  # for a checkpoint that is being written
 
 @contextmanager
 def _group(record: Record, shard: Shard, threads: int, **meeting: Any) -> Iterator[Shard]:
-    settings, before = record.config["trainer"], torch.get_num_threads()
+    settings, before = record.config.trainer, torch.get_num_threads()
     backend = "nccl" if main_device(settings).type == "cuda" else "gloo"
     if backend == "nccl":
-        devices, local = settings["devices"], shard.rank % shard.per_node
+        devices, local = settings.devices, shard.rank % shard.per_node
         torch.cuda.set_device(devices[local] if isinstance(devices, list) else local)
     torch.distributed.init_process_group(backend, rank=shard.rank, world_size=shard.world, **meeting)
     torch.set_num_threads(threads)
@@ -49,7 +49,7 @@ def _group(record: Record, shard: Shard, threads: int, **meeting: Any) -> Iterat
 @contextmanager
 def joined(record: Record, rank: int, meeting: Path) -> Iterator[Shard]:
     """Join the ranks of this machine. They meet through a file, so parallel jobs cannot clash over a port."""
-    world = world_size(record.config["trainer"])
+    world = world_size(record.config.trainer)
     if sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     (meeting / f"ready{rank}").touch()
@@ -88,7 +88,7 @@ def _watch(children: Sequence[subprocess.Popen[str]], over: threading.Event) -> 
 @contextmanager
 def ranks(record: Record, folder: Path) -> Iterator[Shard]:
     """Start the other ranks afresh for this fit, and leave none behind."""
-    world = world_size(record.config["trainer"])
+    world = world_size(record.config.trainer)
     if world == 1:
         yield WHOLE
         return

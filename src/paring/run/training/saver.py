@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import CheckpointIO
 from torch.utils._pytree import tree_leaves
 
-from paring.config import schema
+from paring.config.schema import CheckpointConfig
 from paring.errors import HopelessError, ParingError
 from paring.layers.checkpoints import ParingSection, read_checkpoint, section_for, write_checkpoint
 from paring.run.processes.process import SIGNALS, Interrupted
@@ -46,9 +46,9 @@ class Saver(Checkpoint):
     `extras` go into the checkpoint's `paring` section.
     """
 
-    def __init__(self, path: Path, extras: ParingSection, monitor: Monitor, settings: schema.Checkpoint) -> None:
+    def __init__(self, path: Path, extras: ParingSection, monitor: Monitor, settings: CheckpointConfig) -> None:
         self.path, self.extras, self.clock = path, extras, monitor
-        self.seconds, self.steps = settings["every_seconds"] or float("inf"), settings["every_steps"] or 0
+        self.seconds, self.steps = settings.every_seconds or float("inf"), settings.every_steps or 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.saved_at = time.monotonic()

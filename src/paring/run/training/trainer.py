@@ -19,9 +19,10 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from paring.callbacks.lengths import steps_per_epoch
 from paring.callbacks.reseeding import Reseeding
-from paring.config import schema
+from paring.config.schema import TrainerConfig
 from paring.data.batches import WHOLE, Batch, Data, Loader, Shard
 from paring.errors import ParingError
+from paring.graph.devices import device_name, main_device, world_size
 from paring.reports.terminal import say
 from paring.run.processes.process import SIGNALS
 from paring.run.training.module import TrainingModule, set_training_mode
@@ -46,43 +47,16 @@ class _OwnProcesses(LightningEnvironment):
         return self.node
 
 
-def world_size(settings: schema.Trainer) -> int:
-    """The ranks on one machine."""
-    return len(settings["devices"]) if isinstance(settings["devices"], list) else int(settings["devices"])
-
-
-def main_device(settings: schema.Trainer) -> torch.device:
-    """The device of rank 0. `auto` takes a CUDA GPU if there is one."""
-    kind, devices = settings["accelerator"], settings["devices"]
-    if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
-        if isinstance(devices, list):
-            raise ParingError(f"trainer.devices={devices} lists GPUs, but the run is on the CPU; give a number")
-        return torch.device("cpu")
-    if kind == "mps":
-        if not torch.backends.mps.is_available():
-            raise ParingError("trainer.accelerator=mps, but there is no such device. Valid here: auto, cpu")
-        return torch.device("mps")
-    indices = devices if isinstance(devices, list) else list(range(devices))
-    if max(indices) >= torch.cuda.device_count():
-        found = torch.cuda.device_count()
-        raise ParingError(f"trainer.accelerator={kind} with trainer.devices={devices}, but there are {found} GPUs")
-    return torch.device("cuda", indices[0])
-
-
-def device_name(device: torch.device) -> str:
-    return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device.type
-
-
-def announce_device(settings: schema.Trainer, threads: int) -> str:
-    name, count = device_name(main_device(settings)), world_size(settings) * settings["num_nodes"]
+def announce_device(settings: TrainerConfig, threads: int) -> str:
+    name, count = device_name(main_device(settings)), world_size(settings) * settings.num_nodes
     say(f"Device: {name}{f', {count} ranks' if count > 1 else ''}; CPU threads: {threads}")
     return name
 
 
 @contextmanager
-def determinism(settings: schema.Trainer) -> Iterator[None]:
+def determinism(settings: TrainerConfig) -> Iterator[None]:
     """`trainer.deterministic` for a whole job. A Trainer alone would cover only what follows it."""
-    wish, cudnn = settings["deterministic"], torch.backends.cudnn
+    wish, cudnn = settings.deterministic, torch.backends.cudnn
     before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
     benchmark = cudnn.benchmark
     if wish:
@@ -100,7 +74,7 @@ def determinism(settings: schema.Trainer) -> Iterator[None]:
 def fit(
     task: TrainingModule,
     data: Data,
-    settings: schema.Trainer,
+    settings: TrainerConfig,
     callbacks: Sequence[Callback],
     *,
     seed: int,

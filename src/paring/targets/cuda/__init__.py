@@ -1,1 +1,40 @@
-"""`target=cuda`: a PyTorch program for tensor cores."""
+"""PyTorch on an NVIDIA GPU, with its int8, FP8 and 2:4 kernels."""
+
+from typing import Any
+
+from paring.config.schema import Config
+from paring.plugins.registry import register
+from paring.plugins.target import Target
+from paring.targets.cuda.standalone import cuda_graph, load
+from paring.targets.cuda.usage import cuda_call, full_speed_section, notes_on_timing
+
+_USUAL_BATCH = 64  # to time, where the batches are the user's own
+_UNUSED = ("quant.placement", "quant.float_layers", "export.latency_threads", "export.weight_storage")
+
+
+def _defaults(config: Config) -> dict[str, Any]:
+    batch = _USUAL_BATCH if config.data.kind == "custom" else config.data.batch_size
+    return {"quant.weight_bits": 8, "quant.activation_bits": 8, "export.latency_batch": batch}
+
+
+register(
+    Target(
+        "cuda",
+        "PyTorch on a GPU",
+        f"{__name__}.backend.CudaBackend",
+        file_name="model.pt2",
+        requires="the release of PyTorch that wrote it (see summary.json)",
+        packages=("torch",),
+        script=(cuda_graph, load),
+        fuses=True,
+        zero_points=False,
+        products_only=True,
+        formats=("int", "fp8"),
+        supports=("graph", "language model", "whole model", "other sizes", "scan"),
+        defaults=_defaults,
+        unused=lambda config: [(_UNUSED, "target=cuda has no use for it")],
+        usage=lambda summary, path: cuda_call(summary, path.name),
+        notes=notes_on_timing,
+        documents=full_speed_section,
+    )
+)

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from paring.targets.standalone import cuda_graph
-from paring.targets.target import Timing, in_turns
+from paring.targets.cuda.standalone import cuda_graph
+from paring.targets.timing import Timing, in_turns
 
 _LEAST_CAPABILITY = {"int": (8, 0), "fp8": (8, 9)}
 

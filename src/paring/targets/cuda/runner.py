@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from paring.errors import ParingError
 from paring.targets.cuda import device as gpu
 from paring.targets.programs import silenced
-from paring.targets.target import Runner
+from paring.targets.runner import Runner
 
 METADATA = "paring.json"
 _aten = torch.ops.aten

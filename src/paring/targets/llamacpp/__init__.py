@@ -1,1 +1,79 @@
 """llama.cpp and Ollama, which run one GGUF file."""
+
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from paring.config.plugins import not_in_one_shot
+from paring.config.schema import Config
+from paring.errors import ParingError
+from paring.plugins.registry import register, was_run
+from paring.plugins.target import Target
+from paring.records.summaries import Summary
+from paring.targets.llamacpp.standalone import load
+from paring.targets.weights.limits import has_groups, rounds_inputs, unused_keys
+
+_TYPES = ("q8_0", "q6_k", "q5_k", "q5_0", "q4_k", "q4_0", "iq4_nl", "q3_k", "q2_k")
+
+
+def _check(config: Config) -> None:
+    if rounds_inputs(config):
+        raise ParingError("llama.cpp rounds activations by itself; leave quant.activation_bits out")
+    if has_groups(config):
+        raise ParingError(
+            "a GGML type has its own groups; choose quant.format, and leave quant.group_size and quant.symmetric out"
+        )
+    if cause := not_in_one_shot(config):
+        raise ParingError(
+            f"target=llamacpp is written in one shot, so it cannot take {cause}. Run that with target=cpu and "
+            "quant=none, and give its model/ as model.name here"
+        )
+
+
+def _unused(config: Config) -> Iterator[tuple[tuple[str, ...], str]]:
+    yield from unused_keys(config)
+    yield ("blocks.also",), "a GGUF file's embedding and head are compressed in any case; see quant.exclude"
+    if config.quant.format in _TYPES and config.quant.weight_bits != 8:
+        yield ("quant.weight_bits",), "quant.format has its own bits"
+
+
+def _usage(summary: Summary, path: Path) -> list[str]:
+    recipe = shlex.quote(str(path.with_name("Modelfile")))
+    return [f"llama-cli -m {shlex.quote(str(path))}", f"ollama create paring -f {recipe} && ollama run paring"]
+
+
+def _notes(summary: Summary) -> list[str]:
+    source = "llama.cpp" if was_run(summary) else "the file's dequantized weights"
+    timed = "Latency is for one generated token." if "latency_ms" in summary["exported"] else "The file was not timed."
+    notes = [f"The scores are from {source}, on each window's second half. Dense is the 16-bit file. {timed}"]
+    if summary["coverage"]["pruned"]:
+        notes.append("llama.cpp stores and multiplies zeros as it does other weights.")
+    return notes
+
+
+def _for_ollama(summary: Summary) -> dict[str, list[str]]:
+    section = ["## With Ollama", "    ollama create paring -f Modelfile && ollama run paring"]
+    return {"Modelfile": [f"FROM ./{summary['file']['name']}"], "README.md": section}
+
+
+register(
+    Target(
+        "llamacpp",
+        "llama.cpp",
+        f"{__name__}.backend.LlamaCppBackend",
+        file_name="model.gguf",
+        requires="a llama.cpp of 2026",
+        packages=(),
+        script=(load,),
+        other_files=("tokenizer*.json",),
+        formats=("int", *_TYPES),
+        supports=("language model",),
+        weights_only=True,
+        implies=("data=text",),
+        check=_check,
+        unused=_unused,
+        usage=_usage,
+        notes=_notes,
+        documents=_for_ollama,
+    )
+)

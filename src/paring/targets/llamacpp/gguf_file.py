@@ -16,10 +16,10 @@ from paring.formats.ggml import GGML_TYPES, GgmlType, packed_rows
 from paring.graph.experts import EXPERT, separate_experts
 from paring.graph.weights import as_linear_layers, turned
 from paring.system.files import replacing
-from paring.targets.language import Writer
 from paring.targets.llamacpp.architectures import added_to, architecture_of, describe_model, row_order
 from paring.targets.llamacpp.vocabulary import Vocabulary
-from paring.targets.transformers.model_folder import digest_of
+from paring.targets.weights.digests import digest_of
+from paring.targets.weights.shipment import Writer
 
 _CONFIG = "paring.transformers_config"
 _MIXES = {"Q4_K": "Q4_K_S", "Q5_K": "Q5_K_S", "Q3_K": "Q3_K_S"}

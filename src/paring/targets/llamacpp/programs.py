@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from paring.errors import ParingError
-from paring.targets.target import Timing
+from paring.targets.timing import Timing
 
 HOW_TO_GET = "Put a release of llama.cpp on the PATH, or build it with CMake; see docs/llamacpp.md."
 _MOST_BYTES = 1 << 30  # of dense probabilities on disk at a time
@@ -83,13 +83,20 @@ class LlamaCpp:
         return list(json.loads(printed.strip().splitlines()[-1]))
 
     def sums(
-        self, paths: Sequence[Path], windows: Tensor, dense: Callable[[int], Iterable[Tensor]], size: int, scratch: Path
+        self,
+        paths: Sequence[Path],
+        windows: Tensor,
+        dense: Callable[[int], Iterable[Tensor]],
+        size: int,
+        scratch: Path | None,
     ) -> Tensor:
         """Return [files, windows, 4]: the sums of the loss, the same top tokens, the divergence and the positions.
 
         `dense(window)` gives the dense model's logits over `size` tokens, for the positions that llama-perplexity
         scores. Those are the second half of a window, less the last. The windows go in as tokens, and not as text.
         """
+        if scratch is not None:
+            scratch.mkdir(parents=True, exist_ok=True)
         length, found = windows.shape[1], list[Tensor]()
         positions = length - 1 - length // 2
         for part in torch.arange(len(windows)).split(max(_MOST_BYTES // (2 * positions * size), 1)):

@@ -12,7 +12,6 @@ from paring.graph.calls import copy_of
 from paring.graph.inputs import Inputs
 from paring.graph.weights import TABLES
 from paring.layers.compressed import CompressedLayer, Deployed, compressed_layers, per_row
-from paring.layers.grids import never_saturates
 from paring.layers.norm import norm_scale
 from paring.layers.placement import placement_of
 from paring.layers.plain import folded_copy
@@ -20,8 +19,9 @@ from paring.layers.quantizers.gates import FACTOR_LEVELS, GATE_LEVELS, GATE_STEP
 from paring.layers.quantizers.groups import BlockQuantizer, spread
 from paring.layers.quantizers.tensors import ActivationQuantizer
 from paring.layers.recipe import recipe_of, runtime_of
-from paring.plugins.runtimes import RUNTIMES
+from paring.plugins.registry import TARGETS
 from paring.targets.onnx.operators import clip, dequantize_linear, quantize_linear
+from paring.targets.weight_types import stored_weight_type
 
 WEIGHT_STORAGE = ("portable", "int8")
 
@@ -253,40 +253,13 @@ def _operate_in_float(layer: CompressedLayer, x: Tensor, weight: Tensor, bias: T
     return _operate(layer, torch.maximum(x, torch.full((), torch.finfo(x.dtype).min)), weight, bias)
 
 
-def _weight_type(layer: CompressedLayer, source: nn.Module | None, storage: str, runtime: str) -> torch.dtype:
-    """Without VNNI, x86 adds pairs of uint8 x int8 products in 16 bits, and saturates. uint8 weights avoid it."""
-    if layer.weight_quantizer is None or layer.weight_quantizer.bits > 8:
-        return torch.int16
-    if not (source or layer.exposed) or layer.float_bias:  # no integer product, or none on x86
-        return torch.int8
-    if never_saturates(layer):
-        return torch.int8
-    largest = 255
-    if isinstance(source, StoredActivation | ActivationQuantizer):
-        largest = source.bounds[1] - source.bounds[0]
-    saturates = 2 * largest * layer.weight_quantizer.bounds[1] > 32767
-    if not saturates or storage != "portable":
-        return torch.int8
-    if getattr(layer, "transposed", False):  # ONNX Runtime has no integer kernel, and OpenVINO misreads uint8
-        return torch.int8 if runtime == "cpu" else torch.int16
-    return torch.uint8
-
-
-def integer_weight_type(layer: CompressedLayer) -> str:
-    """The type of the weight in the layer's integer kernel, or `float32` if it has none."""
-    weights, source = layer.weight_quantizer, layer.input_quantizer
-    if weights is None or source is None or isinstance(weights, BlockQuantizer) or max(weights.bits, source.bits) > 8:
-        return "float32"
-    return "uint8" if _weight_type(layer, source, "portable", "cpu") == torch.uint8 else "int8"
-
-
 @torch.no_grad()
 def deployable(model: nn.Module, example: Inputs, weight_storage: str = "portable") -> nn.Module:
     require_choice("weight_storage", weight_storage, WEIGHT_STORAGE)
     twin = folded_copy(model, example).cpu().float().to(memory_format=torch.contiguous_format)
     layers = compressed_layers(twin)
     weights = {layer: layer.deployed() for layer in layers.values()}
-    plan, zero_points = placement_of(twin), RUNTIMES[runtime_of(twin)].zero_points
+    plan, zero_points = placement_of(twin), TARGETS[runtime_of(twin)].zero_points
     smoothed = [layers[name] for name in recipe_of(twin).get("quant", {}).get("smoothed", ())]
     stored: dict[nn.Module | None, nn.Module | None] = {}
     originals: dict[str, Any] = {path: twin.get_submodule(path) for path in plan["quantizers"]}
@@ -312,7 +285,9 @@ def deployable(model: nn.Module, example: Inputs, weight_storage: str = "portabl
                 continue
         source = stored.get(layer.input_quantizer)
         layer.link("input_quantizer", source)
-        layer.stored = StoredWeights(deployed, _weight_type(layer, source, weight_storage, runtime_of(twin)), layer)
+        layer.stored = StoredWeights(
+            deployed, stored_weight_type(layer, source, weight_storage, runtime_of(twin)), layer
+        )
         layer.link("deployed", layer.stored)
         if layer in smoothed and deployed.weight_scale is not None:
             layer.register_buffer("unsmoothing", layer.input_smoothing().reciprocal())

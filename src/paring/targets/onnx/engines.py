@@ -2,15 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from typing import Any
 
 import onnx
 
-from paring.targets.onnx import tensorrt
-from paring.targets.onnx.float_layers import speed_up_float_layers
-from paring.targets.onnx.openvino import OpenVinoSession
-from paring.targets.onnx.runtime import Session
-from paring.targets.target import Runner
+from paring.errors import require_choice
+from paring.plugins.registry import TARGETS
+from paring.targets.backend import backend_of
+from paring.targets.runner import Runner
 
 
 @dataclass(frozen=True)
@@ -18,6 +17,8 @@ class Engine:
     open: Callable[..., Runner]
     """(path or bytes, threads=) -> a session"""
     runs_in: str
+    library: str = "onnxruntime"
+    """The package that runs the file here."""
     finish: Callable[[onnx.GraphProto], None] = lambda graph: None
     broken_rules: Callable[[onnx.ModelProto], list[str]] = lambda model: []
     packs: bool = True
@@ -26,8 +27,9 @@ class Engine:
     """It puts zeros back while loading, and not on every call."""
 
 
-ENGINES = {
-    "cpu": Engine(Session, "ONNX Runtime", finish=speed_up_float_layers),
-    "openvino": Engine(OpenVinoSession, "OpenVINO", drops_zeros=False),
-    "tensorrt": Engine(partial(Session, fused=False), "ONNX Runtime", broken_rules=tensorrt.broken_rules, packs=False),
-}
+def engine_of(runtime: str) -> Engine:
+    takers = [name for name, target in TARGETS.items() if target.file_name == "model.onnx"]
+    require_choice("the runtime of an ONNX file", runtime, takers)
+    backend: Any = backend_of(TARGETS[runtime])
+    engine: Engine = backend.engine
+    return engine

@@ -1,102 +1,25 @@
 """How long one conv or linear layer takes in a target's own kernel, and a store of such times for this machine."""
 
-import hashlib
-import json
-import math
-import os
-import platform
 import time
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
-from functools import partial
-from importlib.metadata import version
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from onnx import GraphProto, TensorProto, helper
-from torch import Tensor, nn
+from torch import nn
 
-from paring.errors import ParingError
-from paring.graph.calls import probe
-from paring.graph.channels.attention import opened_attention
 from paring.graph.inputs import Inputs
-from paring.graph.weights import WEIGHTED, channel_axis
-from paring.layers.compressed import compressed_layers
-from paring.system.files import read_mapping, write_json
-from paring.targets.onnx.deployable import integer_weight_type
-from paring.targets.onnx.engines import ENGINES
+from paring.targets.clock import Clock
+from paring.targets.kernels import Kernel
+from paring.targets.onnx.engines import engine_of
 from paring.targets.onnx.graph_edits import Additions
+from paring.targets.onnx.onnx_file import file_to_time
 from paring.targets.onnx.operators import OPSET
+from paring.targets.onnx.runtime import latencies_ms
 
 _COPIES = 3  # of the layer in one file, which share the cost of bringing the input into the kernel's layout
 _ROUNDS = 5
-
-
-@dataclass(frozen=True)
-class Kernel:
-    """A conv, or with no `window` a matrix product."""
-
-    inputs: int
-    outputs: int
-    positions: tuple[int, ...]
-    """The input's shape without its channels."""
-    window: tuple[int, ...] = ()
-    strides: tuple[int, ...] = ()
-    dilations: tuple[int, ...] = ()
-    groups: int = 1
-    transposed: bool = False
-    weight_type: str = "float32"
-    """`int8` or `uint8` for a layer that runs on integers."""
-    gate: str = ""
-    """`silu` or `hardswish`, if one follows a conv."""
-    factors: bool = False
-    """A conv's output is multiplied by a factor for each channel."""
-
-    def resized(self, side: str, width: int) -> "Kernel":
-        if self.groups == self.inputs == self.outputs > 1:
-            return replace(self, inputs=width, outputs=width, groups=width)
-        return replace(self, inputs=width) if side == "in" else replace(self, outputs=width)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.positions[0], self.inputs, *self.positions[1:]
-
-    @property
-    def written(self) -> int:
-        """The number of values in the output, less the effect of padding."""
-        strides = math.prod(self.strides)
-        positions = math.prod(self.positions)
-        return self.outputs * (positions * strides if self.transposed else -(-positions // strides))
-
-    @property
-    def macs(self) -> int:
-        return self.written * self.inputs // self.groups * math.prod(self.window)
-
-
-def kernels_of(model: nn.Module, example: Inputs) -> dict[str, list[Kernel]]:
-    """Return one for each call of each layer."""
-    found = defaultdict(list)
-
-    def note(name: str, layer: Any, args: tuple[Tensor, ...], output: Tensor) -> None:
-        x, axis, kind = args[0], channel_axis(layer), integer_weight_type(layer)
-        if isinstance(layer, nn.Linear):
-            kernel = Kernel(x.shape[-1], output.shape[-1], (x.shape[:-1].numel(),), weight_type=kind)
-        else:
-            positions = (x.shape[:axis].numel(), *x.shape[axis + 1 :])
-            layout = layer.kernel_size, layer.stride, layer.dilation, layer.groups, layer.transposed
-            kernel = Kernel(x.shape[axis], output.shape[axis], positions, *layout, weight_type=kind)
-        found[name].append(kernel)
-
-    with ExitStack() as hooks, opened_attention(model):
-        for name, layer in compressed_layers(model).items():
-            if isinstance(layer, WEIGHTED):
-                hooks.enter_context(layer.register_forward_hook(partial(note, name)))
-        probe(model, example)
-    return found
 
 
 def _file(kernel: Kernel) -> bytes:
@@ -147,7 +70,7 @@ def _file(kernel: Kernel) -> bytes:
 
 def kernel_times(kernels: Sequence[Kernel], runtime: str, threads: int) -> list[float]:
     """Milliseconds for each. They take turns, and the fastest call counts, since a busy moment only ever adds."""
-    sessions = [ENGINES[runtime].open(_file(kernel), threads=threads) for kernel in kernels]
+    sessions = [engine_of(runtime).open(_file(kernel), threads=threads) for kernel in kernels]
     feeds = [{"x": np.ones(k.shape, np.float32 if k.weight_type == "float32" else np.uint8)} for k in kernels]
     times = [float("inf")] * len(kernels)
     for _ in range(_ROUNDS):
@@ -162,27 +85,15 @@ def kernel_times(kernels: Sequence[Kernel], runtime: str, threads: int) -> list[
     return [1000 * taken / _COPIES for taken in times]
 
 
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, default=repr).encode()).hexdigest()[:20]
+class OnnxClock(Clock):
+    def __init__(self, runtime: str, threads: int, cache: Path | None) -> None:
+        super().__init__(runtime, engine_of(runtime).library, threads, cache)
 
+    def kernel_times(self, kernels: Sequence[Kernel]) -> list[float]:
+        return kernel_times(kernels, self.runtime, self.threads)
 
-class Timings:
-    """What has been timed on this kind of processor, in this version of the runtime and with so many threads."""
+    def file_of(self, model: nn.Module, batch: Inputs) -> bytes:
+        return file_to_time(model, batch, self.runtime)
 
-    def __init__(self, runtime: str, threads: int, folder: Path | None = None) -> None:
-        library = version("openvino" if runtime == "openvino" else "onnxruntime")
-        machine = platform.node(), platform.machine(), torch.backends.cpu.get_cpu_capability(), os.cpu_count()
-        folder = folder or Path(os.environ.get("PARING_CACHE") or Path.home() / ".cache" / "paring")
-        self.path = folder / f"timings-{_digest(machine, runtime, library, threads)}.json"
-        self.known = self._stored()
-
-    def _stored(self) -> dict[str, Any]:
-        with suppress(ParingError):  # missing or damaged: it is all measured again
-            return dict(read_mapping(self.path))
-        return {}
-
-    def of(self, what: object, measure: Callable[[], Any]) -> Any:
-        if (key := _digest(what)) not in self.known:
-            self.known[key] = measure()
-            write_json(self.path, self._stored() | self.known)
-        return self.known[key]
+    def file_times(self, files: Sequence[bytes], batch: Inputs, seconds: float) -> list[float]:
+        return latencies_ms(files, batch, threads=self.threads, seconds=seconds, open_file=engine_of(self.runtime).open)

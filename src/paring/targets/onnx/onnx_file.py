@@ -18,7 +18,7 @@ from torch import nn
 from torch.onnx._internal.exporter import _core
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
-from paring.errors import ParingError, ParingWarning, WrongFileError, name_some, require_choice
+from paring.errors import ParingError, ParingWarning, WrongFileError, name_some
 from paring.graph.axes import BATCH, Axes, DynamicAxes, output_names
 from paring.graph.branches import branch_on_values
 from paring.graph.calls import call
@@ -32,8 +32,9 @@ from paring.records.summaries import Figures
 from paring.system.files import write_bytes
 from paring.system.seeding import kept_generators
 from paring.targets.gate import Draft, Gate, Sizes
+from paring.targets.graphs import ExportOptions
 from paring.targets.onnx.deployable import deployable
-from paring.targets.onnx.engines import ENGINES, Engine
+from paring.targets.onnx.engines import Engine, engine_of
 from paring.targets.onnx.float_operators import fewest_needed, fusable_operators, known_to_be_wrong, leave_in_float
 from paring.targets.onnx.graph_edits import store_as_transposed_convs_read
 from paring.targets.onnx.operators import OPSET
@@ -50,7 +51,7 @@ from paring.targets.programs import (
     sizes_beyond_guards,
     traced_example,
 )
-from paring.targets.target import ExportOptions, Runner
+from paring.targets.runner import Runner
 
 
 @cache
@@ -204,7 +205,7 @@ def _finish(graph: onnx.GraphProto, runtime: str) -> None:
     _tidy(graph)
     store_as_transposed_convs_read(graph)
     leave_in_float(graph, known_to_be_wrong(graph) if runtime == "cpu" else [])
-    ENGINES[runtime].finish(graph)
+    engine_of(runtime).finish(graph)
 
 
 def file_to_time(model: nn.Module, example: Inputs, runtime: str) -> bytes:
@@ -230,10 +231,9 @@ def write_onnx(
     around: Callable[[nn.Module], nn.Module] = lambda model: model,
 ) -> Figures:
     """Write the file if it passes the gate, and return what the gate has measured."""
-    require_choice("the runtime of an ONNX file", runtime, ENGINES)
     if quantizers_of(model) and runtime != (own := runtime_of(uncompiled(model))):
         raise ParingError(f"this model was quantized for {own}, and its grids are not those of {runtime}")
-    engine, metadata = ENGINES[runtime], {**options.metadata, **({} if runtime == "cpu" else {"target": runtime})}
+    engine, metadata = engine_of(runtime), {**options.metadata, **({} if runtime == "cpu" else {"target": runtime})}
 
     def draft_for(axes: Axes) -> Draft[bytes]:
         proto, suspects = _convert(stored, replace(source, axes=axes))

@@ -10,7 +10,7 @@ from paring.errors import ParingWarning
 from paring.graph.inputs import Inputs
 from paring.graph.trees import map_tensors
 from paring.system.files import write_bytes
-from paring.targets.onnx.engines import ENGINES
+from paring.targets.onnx.engines import engine_of
 from paring.targets.onnx.graph_edits import metadata_of
 from paring.targets.onnx.packing import packed, packed_path
 
@@ -21,7 +21,7 @@ def export_packed(path: str | Path, example_input: Inputs, *, least_saving: floa
     Returns its path, or None where it would save less than `least_saving` or the target cannot load it.
     """
     path, model = Path(path), onnx.load(path)
-    target = ENGINES[metadata_of(model).get("target", "cpu")]
+    target = engine_of(metadata_of(model).get("target", "cpu"))
     content = packed(model, drops_zeros=target.drops_zeros).SerializeToString()
     if not target.packs or len(content) >= (1 - least_saving) * path.stat().st_size:
         return None

@@ -13,7 +13,8 @@ import torch
 
 from paring.graph.axes import BATCH
 from paring.graph.trees import tensors_in
-from paring.targets.target import Runner, Timing, in_turns
+from paring.targets.runner import Runner
+from paring.targets.timing import Timing, in_turns
 
 _INTEGER_LAYERS = (
     "QLinearConv",

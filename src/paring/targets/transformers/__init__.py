@@ -1,1 +1,65 @@
 """A language model as a folder that `transformers` and vLLM load."""
+
+import shlex
+from pathlib import Path
+
+from paring.config.plugins import not_in_one_shot, widths_in
+from paring.config.schema import Config
+from paring.errors import ParingError
+from paring.plugins.registry import register
+from paring.plugins.target import Target
+from paring.records.summaries import Summary
+from paring.targets.transformers.standalone import load
+from paring.targets.weights.limits import has_groups, rounds_inputs, unused_keys
+
+
+def _check(config: Config) -> None:
+    if not rounds_inputs(config) and config.quant.format != "fp8":
+        return
+    widths = [entry.get(key, 8) for entry in widths_in(config) for key in ("weight_bits", "activation_bits")]
+    if not_in_one_shot(config) or has_groups(config) or config.quant.size_budget or set(widths) != {8}:
+        raise ParingError(
+            "a language model's activations stay float, but for quant=ptq with 8 bits for weights and activations "
+            "alike, and one symmetric scale for each output"
+        )
+
+
+def _usage(summary: Summary, path: Path) -> list[str]:
+    return [
+        f"paring predict {shlex.quote(str(path))} PROMPT",
+        f"transformers.AutoModelForCausalLM.from_pretrained({str(path)!r})",
+    ]
+
+
+def _notes(summary: Summary) -> list[str]:
+    notes = ["The score is of model/, loaded afresh by transformers."]
+    if summary["coverage"]["quantized"]:
+        notes.append(
+            "Narrow weights buy memory, where the runtime keeps them packed as vLLM does, and no speed on a CPU."
+        )
+    elif summary["coverage"]["pruned"]:
+        notes.append("Zeros are stored as they are, so they buy no bytes here, and no speed on a CPU.")
+    return notes
+
+
+register(
+    Target(
+        "transformers",
+        "transformers",
+        f"{__name__}.backend.FolderBackend",
+        file_name="model",
+        requires="transformers 5",
+        packages=("torch", "transformers", "compressed-tensors"),
+        script=(load,),
+        other_files=("model/*",),
+        formats=("int", "fp8"),
+        supports=("language model", "whole model"),
+        weights_only=True,
+        implies=("data=text",),
+        defaults=lambda config: {"search.goal": "size"},
+        check=_check,
+        unused=unused_keys,
+        usage=_usage,
+        notes=_notes,
+    )
+)

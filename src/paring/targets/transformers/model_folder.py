@@ -1,7 +1,6 @@
 """A language model as a folder that `transformers` loads: quantized layers are in the compressed-tensors format."""
 
 import copy
-import hashlib
 import shutil
 import warnings
 from pathlib import Path
@@ -17,11 +16,8 @@ from paring.graph.experts import EXPERT, stacked_again
 from paring.graph.weights import turned
 from paring.layers.compressed import CompressedLinear
 from paring.system.manifest import Manifest
-from paring.targets.language import Writer
-
-
-def digest_of(tensor: Tensor) -> str:
-    return hashlib.sha256((tensor.detach().float().cpu() + 0.0).contiguous().numpy().data).hexdigest()
+from paring.targets.weights.digests import digest_of
+from paring.targets.weights.shipment import Writer
 
 
 def packing() -> Any:
@@ -30,10 +26,6 @@ def packing() -> Any:
     except ImportError as error:
         raise ParingError("a quantized language model needs the hf extra: pip install '.[hf]'") from error
     return pack_to_int32
-
-
-def weight_bytes(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.glob("*.safetensors"))
 
 
 def packs(layer: nn.Module, form: IntegerFormat) -> bool:
@@ -162,7 +154,7 @@ class ModelFolder(Writer):
         partial.mkdir()
         self.config.dtype = self.dtype
         self.config.architectures = self.config.architectures or [type(model).__name__]
-        vars(self.config).pop("is_language_part", None)
+        vars(self.config).pop("is_text_part", None)
         if self.formats:
             self.config.quantization_config = self._quantization()
         if model.is_remote_code():

@@ -4,13 +4,13 @@ import hashlib
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from paring.config.schema import DataConfig
 from paring.data.batches import WHOLE, Batch, Data, Shard
 from paring.data.tables.reading import SUFFIXES, read_table
 from paring.data.tables.tokens import save_tokenizer, vocabulary_digest
@@ -121,23 +121,25 @@ def batch_of(windows: Tensor) -> Batch:
 
 class TextWindows(Data):
     batch_size: int
-    task = MappingProxyType({"kind": "causal_lm"})
+    labels = "any"
+    dtype: torch.dtype
+    """The type in which the model came."""
 
     def __init__(
-        self, windows: dict[str, Tensor], settings: Mapping[str, Any], tokenizer: Any, *, chats: bool = False
+        self, windows: dict[str, Tensor], settings: DataConfig, tokenizer: Any, *, chats: bool = False
     ) -> None:
         """A split that `windows` lacks is set aside from the end of `train`. Chats share passages by their template."""
         self.tokenizer, self.batch_size, self.windows, length = (
             tokenizer,
-            settings["batch_size"],
+            settings.batch_size,
             windows,
             windows["train"].shape[1],
         )
         self.classes, self.notes, self.shape, self.cut = [], [], (), {"test", "val"} - windows.keys()
         self.preprocessing = {"tokenizer": tokenizer and vocabulary_digest(tokenizer), "sequence_length": length}
         self.dynamic_axes, self.largest = [{1: "length"}], {"length": length}
-        self._set_aside("test", settings.get("test_windows") or _MOST_SET_ASIDE)
-        skipped = len(_special_tokens(tokenizer)[0]) if tokenizer and settings.get("start_token") else 0
+        self._set_aside("test", settings.test_windows or _MOST_SET_ASIDE)
+        skipped = len(_special_tokens(tokenizer)[0]) if tokenizer and settings.start_token else 0
         if not chats and (seen := _shares_a_passage(windows["train"], windows["test"], skipped)).any():
             if seen.all():
                 raise ParingError("every window of data.train holds text of data.test; give two different texts")
@@ -148,7 +150,7 @@ class TextWindows(Data):
         self.class_counts = {split: [] for split in self.sizes}
         marks = {s: [hashlib.sha256(row.tobytes()).digest() for row in self.windows[s].numpy()] for s in self.sizes}
         self.fingerprint = hashlib.sha256(ascii((marks, self.preprocessing)).encode()).hexdigest()[:20]
-        if (wanted := settings.get("test_windows") or 0) > self.sizes["test"]:
+        if (wanted := settings.test_windows or 0) > self.sizes["test"]:
             self.notes.append(f"data.test_windows={wanted}, but the text has only {self.sizes['test']:,}.")
 
     def _set_aside(self, split: str, most: int | None) -> None:
@@ -195,7 +197,7 @@ class TextWindows(Data):
 
 
 def text_windows(
-    texts: Mapping[str, str | list[str]], settings: Mapping[str, Any], tokenizer: Any, length: int
+    texts: Mapping[str, str | list[str]], settings: DataConfig, tokenizer: Any, length: int
 ) -> TextWindows:
     """Tokenize the text or the chats of each split. A chat that is held out is dropped from `train`."""
     if chats := isinstance(texts["train"], list):
@@ -203,12 +205,12 @@ def text_windows(
         if not (kept := [chat for chat in texts["train"] if chat not in held]):
             raise ParingError("every chat of data.train is also in data.test or data.val; give different files")
         texts = {**texts, "train": kept}
-    settings = {"start_token": True, **settings}
+    settings = DataConfig({"start_token": True, **settings})
     return TextWindows(windows_in(texts, settings, tokenizer, length), settings, tokenizer, chats=chats)
 
 
 def windows_in(
-    texts: Mapping[str, str | list[str]], settings: Mapping[str, Any], tokenizer: Any, length: int
+    texts: Mapping[str, str | list[str]], settings: DataConfig, tokenizer: Any, length: int
 ) -> dict[str, Tensor]:
     return {
         split: windows_of(
@@ -217,7 +219,7 @@ def windows_in(
             tokenizer,
             length,
             settings.get(f"{split}_windows"),
-            start_token=settings["start_token"],
+            start_token=settings.start_token,
         )
         for split, text in texts.items()
     }

@@ -1,3 +1,14 @@
 """Choosing one class for each sample."""
 
-METRICS = ("accuracy", "top5", "f1", "balanced_accuracy")
+from paring.plugins.registry import register
+from paring.plugins.task import Task
+
+register(
+    Task(
+        "classification",
+        f"{__name__}.handler.ClassificationHandler",
+        metrics=("accuracy", "top5", "f1", "balanced_accuracy"),
+        labels="class",
+        usual=True,
+    )
+)

@@ -1,3 +1,27 @@
 """A user's own loss and metric."""
 
-METRICS: tuple[str, ...] = ()
+from paring.config.schema import Config
+from paring.errors import ParingError
+from paring.plugins.options import Options, option
+from paring.plugins.registry import register
+from paring.plugins.task import Task
+
+
+class CustomTaskOptions(Options):
+    target: str | None = option(
+        None,
+        doc="A callable that gives a `paring.CustomTask`. It gets any other key, "
+        "and `classes` and `num_classes` if it takes them",
+    )
+
+
+def _check(config: Config) -> None:
+    if config.task.get("_target_") is None and config.model.kind != "given":
+        raise ParingError("task=custom needs a value for task._target_")
+
+
+register(
+    Task(
+        "custom", f"{__name__}.handler.CustomHandler", options=CustomTaskOptions, labels="any", usual=True, check=_check
+    )
+)

@@ -1,4 +1,38 @@
 """Finding objects in images, as boxes."""
 
-TARGETS = "paring.tasks.detection.source.completed"
-METRICS = ("map", "map50")
+from paring.config.schema import Config
+from paring.plugins.options import option
+from paring.plugins.registry import register
+from paring.plugins.task import Task, TaskOptions
+from paring.plugins.values import Unit
+
+
+class DetectionOptions(TaskOptions):
+    decode: str | None = option(
+        None, doc="`module.function`, from your model's output to boxes in pixels and class scores"
+    )
+    loss: str | None = option(
+        None,
+        doc="`module.function` of your model's output and the targets; null: the model's own, or else distillation",
+    )
+    iou: Unit | None = option(None, doc="The overlap from which NMS removes a box; null: the model's own, or else 0.5")
+    truth: Unit = option(0.5, doc="Without labels, the score from which the dense model's boxes count as true")
+
+
+def _defaults(config: Config) -> dict[str, int]:
+    """A detector's images are large, so a folder is read in smaller batches."""
+    return {"data.batch_size": 8, "calibration.samples": 256} if config.data.kind == "folder" else {}
+
+
+register(
+    Task(
+        "detection",
+        f"{__name__}.handler.DetectionHandler",
+        metrics=("map", "map50"),
+        options=DetectionOptions,
+        labels="boxes",
+        usual=True,
+        needs=("graph", "suppression"),
+        defaults=_defaults,
+    )
+)

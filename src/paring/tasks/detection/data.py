@@ -2,14 +2,14 @@
 
 import hashlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from paring.config.schema import DataConfig
 from paring.data.batches import Batch, ImageData
 from paring.data.feeding import reading_threads
 from paring.data.images.collection import Collection, mapped
@@ -60,10 +60,10 @@ class BoxData(ImageData):
         found: Annotations,
         classes: Sequence[str],
         steps: Preprocessing,
-        settings: Mapping[str, Any],
+        settings: DataConfig,
         progress: Progress,
     ) -> None:
-        if settings["transforms"] or settings["skip_unreadable"]:
+        if settings.transforms or settings.skip_unreadable:
             raise ParingError("data.transforms and data.skip_unreadable are not for images with boxes")
         paths = sorted(found.splits, key=lambda path: (path.stem, path))
         require_readable(list(map(str, paths)), skip=False)
@@ -89,9 +89,9 @@ class BoxData(ImageData):
 
         shape, digest, marks = (*steps.stored, steps.shape[0]), hashlib.sha256(), []
         held = np.empty(
-            (len(paths) if len(paths) * math.prod(shape) <= settings["memory_mb"] * 2**20 else 0, *shape), np.uint8
+            (len(paths) if len(paths) * math.prod(shape) <= settings.memory_mb * 2**20 else 0, *shape), np.uint8
         )
-        for index, pixels in enumerate(mapped(read, range(len(paths)), reading_threads(settings["workers"]))):
+        for index, pixels in enumerate(mapped(read, range(len(paths)), reading_threads(settings.workers))):
             held[index : index + 1] = pixels
             marks.append(mark_of(pixels.tobytes()))
             known_by = [self.truths[index][key].tolist() for key in ("boxes", "labels", "kinds", "size")]
@@ -113,7 +113,7 @@ class BoxData(ImageData):
         for name in self.sizes:
             labels = torch.cat([self.truths[index]["labels"] for index in splits[name].tolist()])
             self.class_counts[name] = labels.bincount(minlength=len(classes)).tolist()
-        self.task = {"kind": "detection", "unlabelled": not found.boxes}
+        self.labels, self.task = "boxes", {"unlabelled": not found.boxes}
         if steps.crop_mode == "corner":
             self.task = {**self.task, "padded": True}
         self.unlabelled = {} if found.boxes else self.sizes

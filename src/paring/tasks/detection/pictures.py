@@ -6,7 +6,7 @@ from typing import Any
 from PIL import Image, ImageDraw
 
 from paring.data.images.decoding import decode
-from paring.tasks.pictures import PALETTE
+from paring.data.images.pictures import PALETTE
 
 _SIDE, _GAP, _MARGIN = 320, 4, 64
 Drawn = tuple[Sequence[float], int, str]

@@ -1,4 +1,15 @@
 """Sentence embeddings and cross-encoders, which are scored against the dense model and need no labels."""
 
-TARGETS = "paring.tasks.imitation.targets.with_dense_outputs"
-METRICS = ("neighbours", "cosine", "rank")
+from paring.plugins.registry import register
+from paring.plugins.task import Task
+
+register(
+    Task(
+        "embedding",
+        f"{__name__}.handler.EmbeddingHandler",
+        metrics=("neighbours", "cosine", "rank"),
+        labels="none",
+        imitates=True,
+        supports=("other sizes", "scan"),
+    )
+)

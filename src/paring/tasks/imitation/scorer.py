@@ -10,9 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from paring.errors import NothingScoredError, ParingError
-from paring.graph.trees import Targets, map_tensors
+from paring.graph.trees import Targets
 from paring.records.metrics import Metric
-from paring.scoring.classes import ClassScorer
 from paring.scoring.closeness import closeness
 from paring.scoring.logits import are_probabilities
 from paring.scoring.scorer import evaluate
@@ -36,7 +35,6 @@ class ImitationScorer:
 
     name: str
     parts: Sequence[Part] = ()
-    classes: Sequence[str] = ()
     imitates_evaluation = True
 
     @property
@@ -101,15 +99,6 @@ class ImitationScorer:
         x, y = (_log_probabilities(side[0], given=are_probabilities(theirs[0])) for side in (ours, theirs))
         same, divergence = x.argmax(-1) == y.argmax(-1), F.kl_div(x, y, log_target=True, reduction="sum")
         return torch.stack([same.sum(), divergence, divergence.new_tensor(same.numel())])
-
-    def answers(self, output: Any) -> list[dict[str, Any]]:
-        """Answer for a batch of one."""
-        outputs = float_outputs(output)
-        if self.name == "top_class" and outputs[0].dim() == 2:
-            scores = _log_probabilities(outputs[0], given=are_probabilities(outputs[0]))
-            return ClassScorer(self.classes).answers(scores)
-        value = map_tensors(lambda _, y: y.squeeze(0).tolist(), output)
-        return [{"value": next(iter(value.values())) if len(value) == 1 else value}]
 
     def ignored(self, target: Any) -> Any:
         return Targets(target.value, 0)

@@ -1,7 +1,7 @@
 """Data whose targets are the dense model's outputs."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,12 +9,11 @@ import torch
 from torch import nn
 
 from paring.data.batches import WHOLE, Batch, Data, Shard
-from paring.errors import ParingError
 from paring.graph.calls import call, evaluating, without_tf32
 from paring.graph.layouts import faster_layout
 from paring.graph.spool import Spool
 from paring.graph.trees import Targets, map_tensors
-from paring.tasks.imitation.outputs import float_outputs, parts_of, suitable_metric, token_mask, without_padding
+from paring.tasks.imitation.outputs import float_outputs, token_mask
 
 _SAMPLES, _VALUES = 128, 1 << 23  # from which the scales of the outputs are taken; whichever is reached first
 
@@ -52,6 +51,10 @@ class DenseOutputs(Data):
                 output = self._output(inputs)
             output = map_tensors(lambda _, y: y.float() if y.dtype in (torch.bfloat16, torch.half) else y, output)
             yield inputs, self.target_for(output, (inputs, given))
+
+    @property
+    def as_read(self) -> Data:
+        return self.inner
 
     @property
     def has_classes(self) -> bool:
@@ -112,18 +115,3 @@ class DenseOutputs(Data):
             if index == len(kept):
                 kept.append(map_tensors(lambda _, y: y.cpu(), self.target_for(self._output(batch[0]), batch)))
             yield batch[0], kept[index]
-
-
-def with_dense_outputs(settings: Mapping[str, Any], inner: Data, dense: Callable[[], nn.Module], _: object) -> Data:
-    data = DenseOutputs(inner, dense())
-    inputs, output = (sample := data.sample())[-1]
-    if not (outputs := [without_padding(float_outputs(y), token_mask(x)) for x, y in sample])[0]:
-        raise ParingError("without labels, the model must give floating-point outputs to compare")
-    firsts = [batch[0] for batch in outputs]
-    metric = settings.get("metric") or suitable_metric(data.dense, inputs, output, firsts, len(inner.classes))
-    data.task = {
-        **settings,
-        "metric": metric,
-        "parts": parts_of(outputs, metric, by_token=token_mask(inputs) is not None),
-    }
-    return data

@@ -1,4 +1,14 @@
 """Samples that have any number of labels."""
 
-TARGETS = "paring.tasks.sigmoids.with_form_of_outputs"
-METRICS = ("micro_f1", "macro_f1")
+from paring.plugins.registry import register
+from paring.plugins.task import Task
+
+register(
+    Task(
+        "multilabel",
+        f"{__name__}.handler.MultilabelHandler",
+        metrics=("micro_f1", "macro_f1"),
+        labels="flags",
+        usual=True,
+    )
+)

@@ -1,4 +1,14 @@
 """Tagging each word of a text, as in named-entity recognition."""
 
-TARGETS = "paring.tasks.token_classification.source.with_dense_tags"
-METRICS = ("entity_f1",)
+from paring.plugins.registry import register
+from paring.plugins.task import Task
+
+register(
+    Task(
+        "token_classification",
+        f"{__name__}.handler.TokenClassificationHandler",
+        metrics=("entity_f1",),
+        labels="token classes",
+        usual=True,
+    )
+)

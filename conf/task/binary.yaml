@@ -1,2 +1,0 @@
-kind: binary
-metric: null  # accuracy, auc, or iou

@@ -1,2 +1,0 @@
-kind: causal_lm
-metric: null  # perplexity, or divergence: the KL from the dense model

@@ -1,2 +1,0 @@
-kind: embedding
-metric: null  # neighbours or cosine; for a cross-encoder, rank

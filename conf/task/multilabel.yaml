@@ -1,2 +1,0 @@
-kind: multilabel
-metric: null  # micro_f1, or macro_f1

@@ -1,2 +1,0 @@
-kind: segmentation
-metric: null  # miou

@@ -1,2 +1,0 @@
-kind: token_classification
-metric: null  # entity_f1

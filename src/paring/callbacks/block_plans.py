@@ -1,0 +1,55 @@
+"""What the pruning methods do to each layer of a model that is compressed block by block."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from paring.calibration.blockwise.block_fit import FitSettings, Work
+from paring.calibration.blockwise.layer_fits import Pruning
+from paring.calibration.blockwise.selection import chosen
+from paring.callbacks.context import Context
+from paring.config.schema import BlocksConfig, Config
+from paring.errors import ParingError
+from paring.layers.scores import answer_of, positive, rule_for
+from paring.targets.weights.backend import WeightsBackend
+
+
+def _prunings(config: Config, model: nn.Module) -> dict[str, Pruning]:
+    settings = config.prune
+    rule, solver = rule_for(settings.get("score", "magnitude")), config.blocks.solver
+    for name in (name for name in ("gradient", "fisher", "flow", "movement") if rule and rule.takes(name)):
+        raise ParingError(f"{rule} needs the {name} of the whole model, and not of a block; set trainer.max_epochs")
+
+    def score(name: str, weight: Tensor, rms: Tensor | None) -> Tensor:
+        assert rule is not None
+        rms = torch.ones_like(weight[:1]) if rms is None else rms
+        return positive(
+            answer_of(rule, weight.clone(), name, model.get_submodule(name), 0, config.seed, input_rms=rms).float()
+        )
+
+    pattern = settings.get("n", 2), settings.get("m", 4), settings.get("mask_algo", "mask_1d")
+    if solver == "sparsegpt" and settings.kind == "obs" and pattern[2] != "mask_1d":
+        raise ParingError("blocks.solver=sparsegpt needs prune.mask_algo=mask_1d")
+    usual = Pruning(
+        settings.sparsity, *pattern, solver if settings.kind == "obs" else None, settings.get("iterations", 0)
+    )
+    return {
+        name: replace(usual, score=partial(score, name) if rule else None) for name in chosen(model, settings, "prune")
+    }
+
+
+def full_fit(settings: BlocksConfig) -> FitSettings:
+    """Return the settings of Paring's own solvers, which the papers' methods do not use."""
+    return FitSettings(settings.aim == "dense", settings.drift, sample_damping=settings.damping, epochs=settings.epochs)
+
+
+def plan_pruning(config: Config, backend: WeightsBackend, work: Work, context: Context) -> None:
+    """Add each layer's pruning to `work`."""
+    stack, prune = backend.stack, config.prune
+    for name, pruning in _prunings(config, stack.model).items():
+        if backend.prunes_outside_blocks or name.startswith(f"{stack.path}."):
+            work.prunings[name] = pruning
+    solved = prune.kind == "obs" and config.blocks.solver == "admm"
+    work.pruning_fit = replace(full_fit(config.blocks) if solved else FitSettings(), damping=prune.damping or 0.01)

@@ -1,0 +1,102 @@
+"""Running any method's callback on one block of a language model, as if that block were a model."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from paring.calibration.blockwise.block_fit import Outcome, Work
+from paring.calibration.blockwise.selection import candidates
+from paring.callbacks.building import build_methods
+from paring.callbacks.context import Context
+from paring.callbacks.order import begin, finish
+from paring.config.plugins import methods_in, solves_blocks, through_callbacks
+from paring.config.schema import Config
+from paring.errors import NothingToDoError
+from paring.formats.coded import Coded
+from paring.graph.blocks import Block
+from paring.graph.calls import copy_of
+from paring.graph.trees import first_tensor
+from paring.layers.adoption import adopt
+from paring.layers.compressed import CompressedLayer
+from paring.layers.coverage import OUTSIDE
+from paring.layers.masks import keep_zeros
+from paring.layers.plain import plain_state
+from paring.layers.recipe import note_skipped, recipe_of
+from paring.plugins.method import GROUPS
+from paring.system.seeding import kept_generators, seed_everything
+from paring.system.user_code import import_callable
+from paring.targets.weights.backend import WeightsBackend
+
+
+class _OneBlock(nn.Module):
+    """A copy of a block under the name that it has in its model, so that globs and a user's functions see that name."""
+
+    def __init__(self, path: str, block: Block) -> None:
+        super().__init__()
+        self.path, self.arguments, names = path, block.arguments, path.split(".")
+        for depth in range(1, len(names)):
+            self.set_submodule(".".join(names[:depth]), nn.Module())
+        self.set_submodule(path, copy_of(block.inner))
+
+    def forward(self, states: Tensor) -> Tensor:
+        return first_tensor(self.get_submodule(self.path)(states, *self.arguments.args, **self.arguments.kwargs))
+
+
+class BlockCallback:
+    """The method that the config names in `group`. Its calibration data is the block's inputs."""
+
+    def __init__(self, config: Config, group: str, backend: WeightsBackend, context: Context) -> None:
+        stack = backend.stack
+        self.group, self.backend, self.stack, self.context = group, backend, stack, context
+        self.names = [
+            name for name, layer in stack.model.named_modules() if isinstance(layer, nn.Linear | nn.Embedding)
+        ]
+        ends = {"@first": next(iter(stack.layers(0))), "@last": stack.ends[1]}
+        section = dict(config.choice(group))
+        section |= {"exclude": [ends.get(glob, glob) for glob in section["exclude"]]} if "exclude" in section else {}
+        for key in (key for key in ("ratios", "overrides") if section.get(key)):
+            section[key] = {ends.get(glob, glob): value for glob, value in section[key].items()}
+        self.config = config.changed(**{other: {"kind": "none"} for other in GROUPS} | {group: section})
+
+    def __call__(self, index: int, block: Block, inputs: Sequence[Tensor], earlier: Outcome) -> Outcome:
+        model, prefix = _OneBlock(path := f"{self.stack.path}.{index}", block).requires_grad_(), f"{path}."
+        context = replace(self.context, train_batches=lambda: inputs, inputs_of=lambda states: states, trains=False)
+        before = {key: tensor.clone() for key, tensor in model.state_dict().items()}
+        adopt(model, context.example)
+        for name in (name for name in self.names if not name.startswith(prefix)):
+            note_skipped(model, name, "all", OUTSIDE)
+        keep_zeros(model, self.config.keep_zeros or bool(earlier.patterns))
+        with suppress(NothingToDoError), kept_generators(), torch.enable_grad():
+            seed_everything(self.config.seed, "block", index)
+            begin(methods := build_methods(self.config), model, context)
+            finish(methods)
+        for note in recipe_of(model).get("skipped", []):
+            if note["name"].startswith(prefix):
+                note_skipped(self.stack.model, **note)
+        self.backend.require_writable(model, self.config.quant)
+        found = self.backend.outcome_of(model)
+        for key, tensor in plain_state(model).items():
+            if (
+                key in before
+                and key.removesuffix(".weight") not in found.results
+                and not tensor.equal(before[key].cpu())
+            ):
+                layer = model.get_submodule(name := key.rpartition(".")[0])
+                is_weight = isinstance(layer, CompressedLayer) and key.endswith(".weight")
+                found.results[name if is_weight else key] = layer.deployed().weight if is_weight else tensor  # type: ignore[operator]
+        results = {n.removeprefix(prefix): r if isinstance(r, Coded) else r.detach() for n, r in found.results.items()}
+        return Outcome(results, {n.removeprefix(prefix): p for n, p in found.patterns.items() if self.group == "prune"})
+
+
+def work_for(config: Config, backend: WeightsBackend, context: Context) -> Work:
+    """Return what the config's methods do to each block: through their own solvers, or else their callbacks."""
+    work = Work(keep_zeros=config.keep_zeros)
+    candidates(backend.stack.model)
+    work.callbacks = {group: BlockCallback(config, group, backend, context) for group in through_callbacks(config)}
+    for method in methods_in(config):
+        if method.solver is not None and solves_blocks(method, config):
+            import_callable(method.solver.plan, f"{method.group}={method.kind}")(config, backend, work, context)
+    return work

@@ -1,0 +1,117 @@
+"""The task, the target and the methods that a config chooses, and what follows from their needs."""
+
+from typing import Any
+
+from paring import migrations
+from paring.config.schema import Config
+from paring.errors import ParingError, not_among
+from paring.plugins.method import Method
+from paring.plugins.needs import NEEDS, Need
+from paring.plugins.registry import METHODS, TARGETS, TASKS, target_named, usual_task
+from paring.plugins.target import Target
+from paring.plugins.task import Task
+
+
+def evident_task(config: Config) -> Task | None:
+    """Return the config's task, or None if only a look at the model and the data can tell what `auto` stands for."""
+    if config.task.kind in TASKS:
+        return TASKS[config.task.kind]
+    for task in TASKS.values():
+        if task.data_kind == config.data.kind:
+            return task
+    return None if config.data.kind in ("folder", "table", "custom", "given") else usual_task("class")
+
+
+def task_of(config: Config) -> Task:
+    """Return the config's task. A config that starts no run may still have `auto`, and counts as a classifier's."""
+    return evident_task(config) or usual_task("class")
+
+
+def target_of(config: Config) -> Target:
+    """Return the target that writes the run's file."""
+    target = target_named(config.get("target", migrations.FIRST_TARGET))
+    if target.otherwise and not set(task_of(config).needs) <= set(target.supports):
+        return TARGETS[target.otherwise]
+    return target
+
+
+def methods_in(config: Config) -> list[Method]:
+    """Return the chosen methods, in the order of their groups."""
+    kinds = {group: config.choice(group).kind for group in METHODS}
+    return [METHODS[group][kind] for group, kind in kinds.items() if kind in METHODS[group]]
+
+
+def solves_blocks(method: Method, config: Config) -> bool:
+    """Return whether the method's own solver acts on a model's blocks under this config, and not its callback."""
+    return method.solver is not None and method.solver.covers(config.choice(method.group))
+
+
+def through_callbacks(config: Config) -> list[str]:
+    """Return the groups whose method gets one block at a time as the model of its callback."""
+    methods = (method for method in methods_in(config) if method.group in ("prune", "quant"))
+    return [method.group for method in methods if not solves_blocks(method, config)]
+
+
+def needs_in(config: Config) -> dict[Need, str]:
+    """Return what the run needs of its task and its target, each with the first setting that causes it."""
+    needs: dict[Need, str] = {need: f"task={task_of(config).name}" for need in task_of(config).needs}
+    if config.trainer.max_epochs or config.baseline.epochs:
+        needs["whole model"] = "training"
+    for method in methods_in(config):
+        needs = {**method.needs(config), **needs}
+    for key in ("weights", "start"):
+        if config[key]:
+            needs.setdefault("whole model", key)
+    if config.blocks.also and through_callbacks(config):
+        needs.setdefault("whole model", "blocks.also")
+    return needs
+
+
+def needs_whole_model(config: Config) -> str | None:
+    """Return the setting, if there is one, that keeps a large model from being compressed block by block."""
+    if not target_of(config).weights_only:
+        return f"target={config.target}"
+    return needs_in(config).get("whole model")
+
+
+def goes_by_blocks(config: Config) -> bool:
+    """Return whether the run compresses its model in one shot, with one block at a time in float32."""
+    return task_of(config).by_blocks and not needs_whole_model(config)
+
+
+def require_compatible(config: Config) -> None:
+    """Refuse a task, a target and methods that cannot go together."""
+    task, target = task_of(config), target_of(config)
+    for other in TASKS.values():
+        if other.data_kind == config.data.kind and other is not task:
+            raise ParingError(f"data={config.data.kind} goes with task={other.name} only")
+    metric = config.task.metric
+    known = task.metrics if config.task.kind in TASKS else [name for one in TASKS.values() for name in one.metrics]
+    if metric is not None and known and metric not in known:
+        raise ParingError(not_among(f"task.metric={metric} is not a metric for {config.task.kind}", metric, known))
+    if set(task.needs) <= set(target.supports):
+        target.check(config)  # first, since it may know a way out
+    for need, cause in needs_in(config).items():
+        if need in ("labels", "other sizes", "scan") and need not in task.supports:
+            raise ParingError(f"{cause} needs {NEEDS[need]}, which task={task.name} does not have")
+        if need != "labels" and need not in target.supports:
+            able = ", ".join(name for name, other in TARGETS.items() if need in other.supports)
+            raise ParingError(f"{cause} needs {NEEDS[need]}, which target={config.target} lacks; these have it: {able}")
+    task.check(config)
+
+
+def movable_keys(config: Config) -> tuple[str, ...]:
+    """Return the keys that hold the data's paths. Its fingerprint checks the data wherever it lies."""
+    return tuple(f"data.{key}" for key in ("root", "train", "val", "test") if key in config.data)
+
+
+def not_in_one_shot(config: Config) -> str | None:
+    """Return the setting, if there is one, for which a large model's weights are not rounded by the block solver."""
+    if "quant" in through_callbacks(config):
+        return needs_whole_model(config) or f"quant={config.quant.kind} with these options"
+    return needs_whole_model(config)
+
+
+def widths_in(config: Config) -> list[dict[str, Any]]:
+    """Return the sections that may set `weight_bits` and `activation_bits`."""
+    return [config.quant, *(config.quant.overrides or {}).values()]

@@ -1,0 +1,33 @@
+"""The device that a run computes on."""
+
+import torch
+
+from paring.config.schema import TrainerConfig
+from paring.errors import ParingError
+
+
+def main_device(settings: TrainerConfig) -> torch.device:
+    """The device of rank 0. `auto` takes a CUDA GPU if there is one."""
+    kind, devices = settings.accelerator, settings.devices
+    if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
+        if isinstance(devices, list):
+            raise ParingError(f"trainer.devices={devices} lists GPUs, but the run is on the CPU; give a number")
+        return torch.device("cpu")
+    if kind == "mps":
+        if not torch.backends.mps.is_available():
+            raise ParingError("trainer.accelerator=mps, but there is no such device. Valid here: auto, cpu")
+        return torch.device("mps")
+    indices = devices if isinstance(devices, list) else list(range(devices))
+    if max(indices) >= torch.cuda.device_count():
+        found = torch.cuda.device_count()
+        raise ParingError(f"trainer.accelerator={kind} with trainer.devices={devices}, but there are {found} GPUs")
+    return torch.device("cuda", indices[0])
+
+
+def device_name(device: torch.device) -> str:
+    return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device.type
+
+
+def world_size(settings: TrainerConfig) -> int:
+    """The ranks on one machine."""
+    return len(settings.devices) if isinstance(settings.devices, list) else int(settings.devices)

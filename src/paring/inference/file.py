@@ -1,0 +1,69 @@
+"""An exported file on its own, with the classes and the preprocessing that it carries."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from itertools import tee
+from pathlib import Path
+from typing import Any
+
+from paring import migrations
+from paring.config.schema import PluginConfig
+from paring.data.batches import Batch
+from paring.data.images.preprocessing import Preprocessing
+from paring.data.tables.tokens import Encoder
+from paring.errors import ParingError, name_some
+from paring.plugins.target import Target
+from paring.scoring.scorer import Scorer
+from paring.targets.artifact import Answer, Artifact, Split
+from paring.targets.backend import backend_of
+from paring.targets.runner import Runner
+
+
+class ShippedFile:
+    """`problems` gathers the images that could not be read, and `notes` what else the user should be told."""
+
+    def __init__(self, path: Path, metadata: Mapping[str, Any], target: Target, answer: Answer) -> None:
+        if not isinstance(metadata.get("preprocessing"), dict) or not isinstance(metadata.get("classes"), list):
+            raise ParingError(
+                f"{path} does not say how to prepare an image, or what its classes are. "
+                "The file of a run does; one that you exported yourself has only the metadata that you gave it."
+            )
+        self.path, self.metadata, self._answer = path, metadata, answer
+        self.backend = backend_of(target, metadata.get("format", "int"), self._guarded_answer)
+        self.classes = [str(name) for name in metadata["classes"]]
+        self.task = PluginConfig(metadata.get("task") or migrations.FIRST_TASK)
+        self.steps: dict[str, Any] = metadata["preprocessing"]
+        self.preprocessing = Preprocessing.described(self.steps) if "center_crop" in self.steps else None
+        self.encoder = Encoder.beside(path, self.steps) if "max_length" in self.steps else None
+        self.problems: dict[str, str] = {}
+        self.notes: list[str] = []
+
+    @cached_property
+    def artifact(self) -> Artifact:
+        return self.backend.open_file(self.path)
+
+    def _guarded_answer(self, runners: Mapping[str, Runner], inputs: Any) -> Any:
+        names = next(iter(runners.values())).names
+        if isinstance(inputs, dict) and inputs.keys() == set(names):
+            inputs = {name: inputs[name] for name in names}
+        try:
+            return self._answer(runners, inputs)
+        except Exception as error:  # each runtime has errors of its own
+            raise ParingError(f"{self.path} cannot take this input; it has {name_some(names)}: {error}") from error
+
+    def rename_classes(self, names: Sequence[str]) -> None:
+        if len(names) != len(self.classes):
+            raise ParingError(f"data.classes has {len(names)} names, but {self.path} has {len(self.classes)} classes")
+        self.classes = list(names)
+
+    def score(self, scorer: Scorer, batches: Iterable[Batch]) -> dict[str, float]:
+        """Return the scores on these batches, and the number of `samples`. Only one batch is held at a time."""
+        to_run, to_score = tee(batches)
+        split = Split("test", lambda: to_run, keeps_outputs=False, divisible=False)
+        (outputs,) = self.backend.outputs(split, self.artifact)
+        total: Any = 0.0
+        samples = 0
+        for output, (_, target) in zip(outputs, to_score, strict=True):
+            total = total + scorer.statistics(output, target).cpu().double()
+            samples += len(target)
+        return {**scorer.scores(total), "samples": samples}

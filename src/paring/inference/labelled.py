@@ -1,0 +1,85 @@
+"""The labelled samples that `paring eval` reads for an exported file."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from paring.config.schema import DataConfig
+from paring.data.batches import Batch
+from paring.data.images.folder_images import batches_of, require_readable, unreadable
+from paring.data.images.folders import held_out, labelled_images, plain_name
+from paring.data.images.preprocessing import Preprocessing
+from paring.data.pairs.image_pairs import PairReader
+from paring.data.pairs.masks import MaskCode
+from paring.data.pairs.pair_folders import list_pairs
+from paring.data.tables.labels import found_classes, indices_in, numbers_of
+from paring.data.tables.text_rows import labelled_rows
+from paring.data.tables.tokens import Encoder
+from paring.errors import ParingError, name_some
+from paring.inference.file import ShippedFile
+from paring.inference.inputs import BATCH_SIZE, READERS, chunks
+
+
+def labelled_texts(file: ShippedFile, encoder: Encoder, settings: DataConfig, *, numbers: bool) -> Iterator[Batch]:
+    """Return a table's batches. Its labels are `numbers`, or else they name or number the file's classes."""
+    columns, label = settings.text or encoder.columns, str(settings.label)
+    if len(columns) != len(encoder.columns):
+        raise ParingError(f"data.text must name {len(encoder.columns)} columns, as the run's did")
+    rows = labelled_rows(Path(settings.root), columns, label)
+    file.notes += rows.notes
+    if numbers:
+        targets = torch.tensor(numbers_of(rows.labels, label, "point" if rows.typed else settings.decimal))
+    elif (indices := indices_in(file.classes, rows.labels)) is not None:
+        targets = torch.tensor([indices[name] for name in rows.labels])
+    else:
+        raise ParingError(
+            f"the labels {name_some(found_classes(rows.labels))} neither name nor number the file's classes, which are "
+            f"{name_some(file.classes)}. Correct them, or give a name for each output in data.classes."
+        )
+    by_length = sorted(range(len(targets)), key=lambda index: sum(map(len, rows.texts[index])))
+    return ((encoder([rows.texts[index] for index in part]), targets[part]) for part in chunks(by_length))
+
+
+def paired_images(file: ShippedFile, steps: Preprocessing, root: Path) -> Iterator[Batch]:
+    """Yield the batches of a folder of images beside their masks or targets."""
+    pairs = list_pairs(root, any_split=True)
+    file.notes += pairs.notes
+    if file.task.masks is None:
+        reader = PairReader(steps, None, len(file.classes), file.task.target_bits)
+    else:
+        reader = PairReader(steps, MaskCode.described(file.task.masks))
+    for chunk in chunks((pairs.images[index], pairs.targets[index]) for index in held_out(pairs.splits)):
+        yield reader.batch(torch.from_numpy(np.stack([reader.read(*pair) for pair in chunk])))
+
+
+def _labels_by_name(classes: Sequence[str], images: Mapping[str, Sequence[str]]) -> dict[str, int]:
+    """Return the label of each image, by the name of its folder and never by that folder's place."""
+    spelled: dict[str, list[int]] = {}
+    for label, name in enumerate(classes):
+        spelled.setdefault(plain_name(name), []).append(label)
+    found = {}
+    for name in images:
+        alike = spelled.get(plain_name(name), [])
+        found[name] = [label for label in alike if classes[label] == name] or alike
+    if unclear := [name for name, labels in found.items() if len(labels) != 1]:
+        raise ParingError(
+            f"the folders {name_some(unclear)} do not each name one of the file's classes, which are "
+            f"{name_some(classes)}. Rename them, or give a name for each output in data.classes."
+        )
+    return {path: found[name][0] for name, paths in images.items() for path in paths}
+
+
+def images_by_class(file: ShippedFile, steps: Preprocessing, settings: DataConfig) -> Iterator[Batch]:
+    """Yield the batches of a folder that has a folder for each class."""
+    labels = _labels_by_name(file.classes, labelled_images(Path(settings.root), file.notes))
+    file.problems |= require_readable(list(labels), skip=settings.skip_unreadable)[1]
+    for paths, inputs in batches_of(list(labels), steps, file.problems, size=BATCH_SIZE, workers=READERS):
+        yield inputs, torch.tensor([labels[path] for path in paths])
+    if len(file.problems) == len(labels):
+        raise unreadable(file.problems, advice="")
+    if file.problems and not settings.skip_unreadable:
+        raise unreadable(file.problems)
+    if file.problems:
+        file.notes.append(f"Skipped {len(file.problems)} unreadable: {name_some(file.problems)}.")

@@ -1,0 +1,64 @@
+"""How a run's `predict.py` makes the model's inputs from an argument, and how its README says that."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from paring.data.images import pixels
+from paring.errors import ParingError
+from paring.inference import standalone
+
+_TOKENIZERS = '"tokenizers>=0.20,<1"'  # its 1.0 has another interface for padding and truncation
+
+
+_RESIZING = {
+    "resize": "Stretch it to {}",
+    "resize_to_cover": "Scale it, keeping its proportions, until it just covers {}",
+    "resize_within_and_pad_with_mean": "Scale it to fit within {}, and pad it evenly with the mean colour",
+    "resize_within_and_pad_with_black": "Scale it to fit within {}, and pad it evenly with black",
+    "resize_within_and_pad_after_with_mean": "Scale it to fit within {}, and pad its bottom and right with the mean",
+}
+
+
+@dataclass
+class Preparation:
+    """`argument` stands for an input on the command line, and `description` tells how to prepare one by hand.
+
+    `functions` are copied into `predict.py`. The last of them takes an argument and the file's metadata, and yields a
+    name and the input arrays for each sample. They need the pip `packages`, and the `imports` at the top of the file.
+    """
+
+    argument: str
+    description: str
+    functions: tuple[Callable[..., Any], ...] = ()
+    packages: tuple[str, ...] = ()
+    imports: str = ""
+
+
+def _image_steps(steps: Mapping[str, Any]) -> str:
+    mode = next(key for key in _RESIZING if key in steps)
+    size, crop = ("{} x {} pixels (height x width)".format(*steps[key]) for key in (mode, "center_crop"))
+    half = "down" if "crop_offset" in steps else "to the nearest even number if it ends in .5"
+    lines = [
+        f"Turn the image upright by its EXIF tag, and convert it to {steps['color'].replace('L', 'grey')}.",
+        f"{_RESIZING[mode].format(size)}, with Pillow's {steps['interpolation']} filter.",
+        f"Crop {crop} from the centre. The crop's offset is half the margin, rounded {half}.",
+        f"Divide by 255, subtract the mean {steps['mean']} and divide by {steps['std']}, channel by channel.",
+    ]
+    return "\n".join(f"{number}. {line}" for number, line in enumerate(lines, 1))
+
+
+def preparation_for(steps: Mapping[str, Any]) -> Preparation:
+    """Return the preparation of images, of texts, or of arrays that are prepared already."""
+    if "center_crop" in steps:
+        parts = (ParingError, pixels.unit_values, pixels.eight_bits, pixels.crop_start, pixels.resized)
+        imports = "from PIL import Image, ImageOps\n"
+        return Preparation("IMAGE_OR_FOLDER", _image_steps(steps), (*parts, standalone.images), ("pillow",), imports)
+    if "max_length" in steps:
+        side = steps.get("padding", "right")
+        text = f"Encode the text with `tokenizer.json`, to at most {steps['max_length']} tokens. Pad on the {side}."
+        if "prompt" in steps:
+            text += f" Put {steps['prompt']!r} before each text."
+        return Preparation("TEXT", text, (standalone.texts,), (_TOKENIZERS,))
+    text = "The run was given prepared inputs. Prepare yours in the same way, and save each sample with NumPy."
+    return Preparation("SAMPLE.npy", text, (standalone.arrays,))

@@ -1,0 +1,120 @@
+"""The functions of a run's `predict.py`, which gets a copy of those that it needs and imports nothing of Paring's.
+
+`about` is the exported file's metadata, with the names of its `inputs` and the path of the `file`.
+"""
+
+import argparse
+import itertools
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from paring.data.images.pixels import crop_start, eight_bits, resized
+
+
+def images(given: str, about: dict[str, Any]) -> Iterator[tuple[str, list[Any]]]:
+    """Yield the name and the model's input for an image, or for each image in a folder."""
+    steps, endings = about["preprocessing"], Image.registered_extensions()
+    found = (path for path in sorted(Path(given).rglob("[!.]*")) if path.suffix.lower() in endings)
+    for path in found if Path(given).is_dir() else [Path(given)]:
+        with path.open("rb") as stream:
+            pixels = resized(eight_bits(ImageOps.exif_transpose(Image.open(stream)), steps.get("bit_depth")), steps)
+        height, width = steps["center_crop"]
+        top, left = crop_start(pixels.shape[0] - height, steps), crop_start(pixels.shape[1] - width, steps)
+        pixels = pixels[top : top + height, left : left + width, :: -1 if steps["color"] == "BGR" else 1]
+        values = (pixels.astype(np.float32) / 255 - np.float32(steps["mean"])) / np.float32(steps["std"])
+        yield str(path), [np.ascontiguousarray(values.transpose(2, 0, 1)[None])]
+
+
+def texts(given: str, about: dict[str, Any]) -> Iterator[tuple[str, list[Any]]]:
+    """Yield the name and the model's inputs for a text, or for each line of a .txt file. A tab divides a pair."""
+    from tokenizers import Tokenizer
+
+    tokenizer: Any = Tokenizer.from_file(str(about["file"].with_name("tokenizer.json")))
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(about["preprocessing"]["max_length"])
+    lines = Path(given).read_text(encoding="utf-8-sig").split("\n") if given.lower().endswith(".txt") else [given]
+    for line in filter(None, map(str.strip, lines)):
+        steps = about["preprocessing"]
+        encoded = tokenizer.encode(
+            *(steps.get("prompt", "") + part.strip() for part in line.split("\t", len(steps["text"]) - 1))
+        )
+        parts = (encoded.ids, encoded.attention_mask, encoded.type_ids)
+        yield line, [np.array([part], np.int64) for part in parts[: len(about["inputs"])]]
+
+
+def arrays(given: str, about: dict[str, Any]) -> Iterator[tuple[str, list[Any]]]:
+    """Yield the name and the model's inputs for one sample: an .npy file, or an .npz with an array for each input."""
+    loaded = np.load(given)
+    parts = [loaded] if isinstance(loaded, np.ndarray) else [loaded[name] for name in about["inputs"]]
+    yield given, [(part.astype(np.float32) if part.dtype.kind == "f" else part)[None] for part in parts]
+
+
+def plain_answer(given: str, outputs: dict[str, Any], about: dict[str, Any]) -> dict[str, Any]:
+    """Return the outputs of one sample as they are."""
+    values = {name: (y[0] if y.shape[:1] == (1,) else y).tolist() for name, y in outputs.items()}
+    return {"value": values if len(values) > 1 else next(iter(values.values()))}
+
+
+def class_answer(given: str, outputs: dict[str, Any], about: dict[str, Any]) -> dict[str, Any]:
+    """Return the likeliest class of one sample, with its probability."""
+    scores = outputs.get("logits", next(iter(outputs.values())))
+    if scores.ndim != 2:
+        return plain_answer(given, outputs, about)
+    scores = scores[0].astype(np.float64)
+    best = int(scores.argmax())
+    if scores.min() >= 0 and abs(scores.sum() - 1) < 1e-3:  # the model ends in a softmax
+        probability = scores[best]
+    elif about["task"].get("multi_label"):
+        probability = (1 + np.tanh(scores[best] / 2)) / 2
+    else:
+        probability = 1 / np.exp(scores - scores[best]).sum()
+    return {"label": about["classes"][best] if best < len(about["classes"]) else str(best), "probability": probability}
+
+
+def outputs_of(
+    samples: Iterator[tuple[str, list[Any]]], run: Callable[[list[Any]], dict[str, Any]], batch_size: int
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield each sample's name and outputs. Up to `batch_size` samples in a row that have one shape run together."""
+    if batch_size == 1:
+        yield from ((name, run(inputs)) for name, inputs in samples)
+        return
+    for _, alike in itertools.groupby(samples, lambda sample: [x.shape for x in sample[1]]):
+        while batch := list(itertools.islice(alike, batch_size)):
+            names, inputs = zip(*batch, strict=True)
+            outputs = run([np.concatenate(parts) for parts in zip(*inputs, strict=True)])
+            for row, name in enumerate(names):
+                yield name, {key: values[row : row + 1] for key, values in outputs.items()}
+
+
+def main(
+    load: Callable[..., Any], prepare: Callable[..., Any] | None, answer: Callable[..., Any], about: dict[str, Any]
+) -> None:
+    """Answer for each argument. Without `prepare`, an argument is a prompt for a language model to continue."""
+    parser = argparse.ArgumentParser(description=f"Run {about['file'].name}; see README.md.")
+    parser.add_argument("inputs", nargs="+")
+    parser.add_argument("--json", action="store_true", help="print one JSON object for each input")
+    args = parser.parse_args()
+    run = load(about["file"], **about.get("loading", {}))
+    given = args.inputs[0]
+
+    def samples() -> Iterator[tuple[str, Any]]:
+        nonlocal given
+        for given in args.inputs:
+            yield from prepare(given, about) if prepare else [(given, given)]
+
+    try:
+        for name, outputs in outputs_of(samples(), run, about.get("batch_size", 1)):
+            found = answer(name, outputs, about)
+            if args.json:
+                print(json.dumps({"input": name, **found}))
+            elif "probability" in found:
+                print(f"{name}: {found['label']} ({found['probability']:.1%})")
+            else:
+                print(f"{name}: {next(iter(found.values()))}")
+    except (OSError, ValueError, KeyError) as error:
+        parser.exit(1, f"Error: cannot run on {given}: {error}\n")

@@ -1,0 +1,28 @@
+"""What a method or a task may need, and what a task or a target may support."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from paring.config.schema import Config
+
+Need = Literal["labels", "whole model", "other sizes", "scan", "graph", "language model", "suppression"]
+NEEDS: dict[Need, str] = {
+    "labels": "labels",
+    "whole model": "the whole model at once",
+    "other sizes": "layers or inputs of other sizes",
+    "scan": "a scan of the whole model",
+    "graph": "a file that holds any model's forward pass",
+    "language model": "a file for a language model",
+    "suppression": "a file that holds its NMS",
+}
+"""The words for each need, in a message."""
+
+Needs = Callable[["Config"], Mapping[Need, str]]
+"""Gives what a plug-in needs under this config, each with the setting that causes it."""
+Defaults = Callable[["Config"], Mapping[str, Any]]
+"""Gives values by `group.key`, for the keys that the user has not set. The config is not checked yet."""
+Check = Callable[["Config"], None]
+"""Raises a `ParingError` for values that the plug-in cannot work with."""
+Unused = Callable[["Config"], Iterable[tuple[tuple[str, ...], str]]]
+"""Gives the keys, or starts of keys, that have no effect under this config, each group with the reason."""

@@ -1,0 +1,54 @@
+"""What a task declares about itself."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from paring.plugins.needs import Check, Defaults, Need, Unused
+from paring.plugins.options import Options, option
+
+LabelForm = Literal["none", "class", "token classes", "mask", "flag", "flags", "values", "boxes", "any"]
+"""What a sample's label is. A `flag` is a yes or a no, and `any` is passed on as it comes."""
+
+
+class TaskOptions(Options):
+    metric: str | None = option(None, doc="One of the task's metrics; null: the first that suits the data")
+
+
+@dataclass(frozen=True)
+class Task:
+    """What `task=name` stands for.
+
+    `handler` is a `TaskHandler`, or its import path, so that a config can be checked without torch.
+    `metrics` are the names that `task.metric` takes, with the default first.
+    `labels` is the form in which its labels are read. With `usual`, `task=auto` chooses it for labels of that form.
+    `data_kind` is an option of `data` that is for this task alone.
+    With `imitates`, the dense model's outputs are the truth. With `by_blocks`, the model is too large to hold in
+    float32, and is compressed block by block unless something needs the whole of it.
+    `needs` is what the target must support, and `supports` what methods may need of the task.
+    `defaults`, `check` and `unused` each take a config. They give its defaults, refuse its values, and name its keys
+    that have no effect.
+    """
+
+    name: str
+    handler: str | type
+    metrics: tuple[str, ...] = ()
+    options: type[Options] = TaskOptions
+    labels: LabelForm = "class"
+    usual: bool = False
+    data_kind: str | None = None
+    imitates: bool = False
+    by_blocks: bool = False
+    needs: tuple[Need, ...] = ("graph",)
+    supports: tuple[Need, ...] = ("labels", "other sizes", "scan")
+    defaults: Defaults = lambda config: {}
+    check: Check = lambda config: None
+    unused: Unused = lambda config: ()
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.home.startswith("paring.")
+
+    @property
+    def home(self) -> str:
+        """The module that defines the task."""
+        return self.handler if isinstance(self.handler, str) else self.handler.__module__

@@ -1,0 +1,75 @@
+"""Compressing a large model in one shot, with one block at a time in float32."""
+
+import math
+import shutil
+import time
+from pathlib import Path
+
+import torch
+
+from paring.calibration.blockwise.outcomes import BlockOutcomes
+from paring.calibration.blockwise.walk import walk
+from paring.calibration.scans.tables import weights_hash
+from paring.callbacks.blockwise import work_for
+from paring.callbacks.context import Context
+from paring.errors import HopelessError
+from paring.graph.blocks import Stack
+from paring.graph.calls import without_tf32
+from paring.graph.trees import first_tensor
+from paring.records.searches import LATE
+from paring.reports.terminal import say
+from paring.run.contexts import context_for
+from paring.run.job import Job
+from paring.run.shipping.compressed import Compressed
+from paring.run.shipping.files import dense_artifact
+from paring.run.storage.folder import RunFolder
+from paring.system.files import read_mapping, write_json
+from paring.targets.weights.backend import WeightsBackend
+
+
+def _take_over_blocks(job: Job, context: Context) -> None:
+    """Go on with the blocks and the plans that a stopped run has left, in this folder or in the one to resume."""
+    folders = (job.folder, RunFolder(Path(job.config.resume or job.folder.path)))
+    begun = next((folder for folder in folders if folder.blocks.is_dir()), None)
+    if begun is None:
+        return
+    context.findings |= {path.stem: read_mapping(path) for path in begun.path.glob("plan_*s.json")}
+    if begun is not job.folder:
+        shutil.copytree(begun.blocks, job.folder.blocks)
+
+
+def _require_same_source(job: Job, stack: Stack) -> None:
+    """Refuse to join blocks that come from other weights, text or code. Note those for the next resume."""
+    source = {"text": job.data.fingerprint, "model's weights": weights_hash(stack.model), "code": job.record.code}
+    path = job.folder.blocks / "source.json"
+    earlier = read_mapping(path) if path.exists() else source
+    for part in source:
+        if earlier.get(part) != source[part] and not (part == "code" and job.config.accept_changes):
+            raise HopelessError(f"the {part} changed since this run started; start a new one")
+    write_json(path, source)
+
+
+@torch.no_grad()
+def compress_by_blocks(job: Job, deadline: float = math.inf) -> Compressed:
+    """Walk through the blocks that are still to do. A search's trial stops at its `deadline`."""
+
+    def progress(label: str, done: int, total: int) -> None:
+        if time.time() > deadline:
+            raise HopelessError(LATE)
+        job.bars(label, done, total)
+
+    model, context, backend = job.build(True), context_for(job), job.backend
+    assert isinstance(backend, WeightsBackend)
+    compressed = Compressed(job, model, lambda: model)
+    with without_tf32():
+        compressed.dense_file = dense_artifact(job, model)  # which first refuses a model that the target cannot run
+        _take_over_blocks(job, context)
+        began, work = time.perf_counter(), work_for(job.config, backend, context)
+        _require_same_source(job, backend.stack)
+        windows = torch.cat(list(map(first_tensor, context.inputs)))
+        if work.needs_data:
+            say(f"Calibration: {len(windows):,} windows of {windows.shape[1]:,} tokens")
+        walk(backend.stack, work, windows, job.folder.blocks, job.scratch, progress)
+    compressed.outcomes = BlockOutcomes(work, job.folder.blocks)
+    compressed.train_seconds = time.perf_counter() - began
+    return compressed

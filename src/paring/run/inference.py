@@ -1,0 +1,156 @@
+"""Opening a finished run's file on its own, and finding the samples that `paring eval` scores it on."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import cast
+
+import yaml
+
+from paring import migrations
+from paring.config.schema import DataConfig
+from paring.config.validation import validate
+from paring.config.words import key_of
+from paring.data.batches import Batch
+from paring.data.images.folders import images_in
+from paring.data.tables.texts import TextData
+from paring.errors import ParingError, ParingWarning, name_some
+from paring.inference.file import ShippedFile
+from paring.layers.checkpoints import InputRecord, read_checkpoint
+from paring.plugins.registry import TARGETS, TASKS, target_in, target_named, usual_task
+from paring.plugins.target import Target
+from paring.records.summaries import Summary
+from paring.reports.terminal import Bars
+from paring.run.start import opened
+from paring.run.storage.commands import keys_to_repeat
+from paring.run.storage.folder import RunFolder
+from paring.run.workload import from_config
+from paring.scoring.scorer import Scorer
+from paring.system.files import read_mapping
+from paring.targets.backend import backend_of
+from paring.tasks.choice import handler_of, load_data, scorer_for
+from paring.tasks.task import TaskHandler
+
+_NO_RUN = {"optim": {"kind": "adamw"}, "logger": {"kind": "none"}}
+"""What a config needs beside its model, data and task."""
+
+
+def file_of(path: Path) -> Path:
+    """Return the file that the run in this folder says to ship, or else `path` itself."""
+    if not path.is_dir():
+        return path
+    run = RunFolder(path)
+    names = [target.file_name for target in TARGETS.values() if Path(target.file_name).suffix]
+    if run.summary.is_file():
+        names.insert(0, Path(read_mapping(run.summary).get("file", {}).get("name", migrations.FIRST_FILE)).name)
+    for name in names:
+        if (path / name).exists():
+            return path / name
+    if (path / "config.json").is_file():  # it is a model's own folder
+        return path
+    if run.record_file.is_file() and not run.summary.is_file():
+        raise ParingError(f"the run in {path} has not written its file; finish it with paring train resume={path}")
+    raise ParingError(f"{path} holds no {names[0]}; give a finished run's folder, or an exported file")
+
+
+def _reader_of(path: Path) -> Target:
+    """Return a target that can read the file's metadata: that of the run beside it, or one that writes such files."""
+    suffix, summary = "" if path.is_dir() else path.suffix.lower(), RunFolder(path.parent).summary
+    candidates = sorted(TARGETS.values(), key=lambda target: target.home.startswith("paring."))
+    if summary.is_file():
+        candidates.insert(0, target_in(cast(Summary, read_mapping(summary))))
+    alike = (target for target in candidates if Path(target.file_name).suffix == suffix and (suffix or path.is_dir()))
+    return next(alike, TARGETS[migrations.FIRST_TARGET])
+
+
+def open_file(run_or_file: Path) -> tuple[ShippedFile, TaskHandler]:
+    """Open a file with its task. A file never supplies code, so a task that is not registered gives plain outputs."""
+    path = file_of(run_or_file.expanduser())
+    reader = _reader_of(path)
+    metadata = backend_of(reader).metadata(path)
+    kind = (metadata.get("task") or migrations.FIRST_TASK)["kind"]
+    if kind not in TASKS:
+        message = f"the task {kind!r} is not registered, so the outputs are shown as they are; add plugins=[MODULE]"
+        warnings.warn(message, ParingWarning, stacklevel=1)
+    handler = handler_of(kind if kind in TASKS else usual_task("any").name)
+    file = ShippedFile(path, metadata, target_named(str(metadata.get("target", reader.name))), handler.answer)
+    file.backend.require_runtime()
+    if not file.backend.is_run:
+        file.notes.append(f"this file's own runtime is not run here; {file.backend.runs_in} stands in for it")
+    return file, handler
+
+
+def own_test_split(file: ShippedFile, asked: DataConfig) -> Iterable[Batch] | None:
+    """Return the run's test samples, if the data to score is its own or a copy. No folder shows which it set aside."""
+    folder, encoder = RunFolder(file.path.parent), file.encoder
+    record = folder.record() if folder.summary.is_file() else None
+    if record is None or record.config.data.kind not in ("folder", "table"):
+        return None
+    settings, summary, root = record.config.data, read_mapping(folder.summary), Path(asked.root)
+    moved = Path(settings.root).resolve() != root.resolve()
+    if summary["metric"]["name"] == "top_class":
+        return None
+    if moved and settings.kind == "folder" and len(images_in(str(root))) < summary["test_images"] + 2:
+        return None
+    if encoder is None:
+        model, settings = {"kind": "small_cnn"}, settings.changed(transforms=None)
+    elif (asked.label, asked.text or encoder.columns) == (encoder.label, encoder.columns):
+        model = {"kind": "custom", "_target_": "unused"}
+        settings = settings.changed(tokenizer=str(folder.path.absolute()), max_length=encoder.max_length)
+    else:
+        return None
+    config = {"model": model, "data": settings.changed(root=str(root)), "task": {"kind": file.task.kind}, **_NO_RUN}
+    started = InputRecord(preprocessing=summary["preprocessing"], classes=summary.get("classes"))  # type: ignore[typeddict-item]
+    try:
+        data = load_data(validate(config), Bars(enabled=False), started)
+    except ParingError:
+        if moved:  # these are other samples, which need not make a whole data set
+            return None
+        raise
+    if isinstance(data, TextData) and encoder is not None:
+        data.encoder = encoder  # which pads as the model needs
+    if "test" in data.unlabelled:
+        return None
+    if data.fingerprint == summary["identity"]["data"]:
+        return data.evaluation("test")
+    if not moved and "test" in data.cut:
+        raise ParingError(
+            f"{root} has changed since the run set its test samples aside, so they cannot be told from those that it "
+            "trained on; give a folder of test samples alone"
+        )
+    return None
+
+
+def as_the_run_did(file: ShippedFile, words: Sequence[str], plugins: Sequence[str]) -> tuple[Scorer, Iterable[Batch]]:
+    """Load the data with the settings that the file's run has stored, changed by `words`."""
+    folder = RunFolder(file.path.parent)
+    record = folder.record()
+    if record is None or not folder.checkpoint.exists():
+        raise ParingError(f"paring eval needs the run's folder around {file.path}, with its checkpoint")
+    if others := [word for word in words if not key_of(word).startswith(("data.", "task.", "model."))]:
+        raise ParingError(
+            f"for this task, paring eval takes the keys of data, task and model; it got {name_some(others)}"
+        )
+    stored = record.config.picked("model", "data", "task", "seed", "cache_dir")
+    stored["task"]["kind"] = file.task.kind
+    for word in words:
+        (group, key), value = key_of(word).split(".", 1), word.partition("=")[2]
+        stored[group][key] = value if key == "root" else yaml.safe_load(value)
+    missing = [key for key in keys_to_repeat(stored) if key not in map(key_of, words)]
+    untrusted = ParingError(f"a stored run never supplies code to import. If you trust it, add: {name_some(missing)}")
+    if any(key.startswith("data.") for key in missing):
+        raise untrusted
+    record.config = validate({**stored, **_NO_RUN, "plugins": list(plugins)})
+    section = read_checkpoint(folder.checkpoint)["paring"]
+    workload = from_config(record.config, Bars(enabled=False), section["input"])
+    data = workload.data
+    if workload.handler.task.imitates or data.task.get("unlabelled"):  # which needs the dense model
+        if missing:
+            raise untrusted
+        job = opened(record, folder, Bars(enabled=False), lambda *_: workload, section, same_data=False)
+        scorer, data = job.scorer(), job.data
+    else:
+        scorer = scorer_for(file.task.changed(metric=record.config.task.metric or file.task.metric), file.classes)
+    is_new = data.fingerprint != section["input"]["fingerprint"]
+    splits = ("test", "val", "train") if is_new and "test" in data.cut else ("test",)
+    return scorer, (batch for split in splits for batch in data.evaluation(split))

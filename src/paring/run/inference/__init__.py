@@ -1,1 +1,0 @@
-"""Scoring an exported file, and asking it for predictions."""

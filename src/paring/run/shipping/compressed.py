@@ -1,0 +1,60 @@
+"""A model that the methods have finished with, whether as a whole or block by block."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any, Self
+
+from torch import nn
+
+from paring.calibration.blockwise.outcomes import BlockOutcomes
+from paring.layers.checkpoints import Checkpoint
+from paring.records.summaries import History
+from paring.run.job import Job
+from paring.run.shipping.files import Files, dense_artifact, write_files
+from paring.run.stored import compressed_model, unpacked
+from paring.targets.artifact import Artifact
+
+
+@dataclass
+class Compressed:
+    """If the model went block by block, `model` is still the dense one, and `outcomes` holds each block's result."""
+
+    job: Job
+    model: nn.Module
+    load_dense: Callable[[], nn.Module]
+    outcomes: BlockOutcomes | None = None
+    steps: int = 0
+    train_seconds: float = 0.0
+    one_off_seconds: float = 0.0
+    """Of the methods' work before and after the training."""
+    history: History = field(default_factory=list)
+    rounds: list[dict[str, Any]] = field(default_factory=list)
+    """The earlier results of a method that passes through several."""
+
+    @cached_property
+    def dense(self) -> nn.Module:
+        return self.load_dense()
+
+    @cached_property
+    def dense_file(self) -> Artifact:
+        return dense_artifact(self.job, self.dense)
+
+    @classmethod
+    def from_checkpoint(cls, job: Job, checkpoint: Checkpoint) -> Self:
+        states = checkpoint.get("callbacks", {})
+        monitor = states.get("Monitor", {"history": [], "seconds": 0.0})
+        return cls(
+            job,
+            compressed_model(job.build, checkpoint).eval(),
+            partial(unpacked, job.build, checkpoint["paring"]["dense"]),
+            steps=checkpoint["global_step"],
+            train_seconds=monitor["seconds"],
+            one_off_seconds=checkpoint["paring"].get("seconds", 0.0),
+            history=monitor["history"],
+            rounds=[dict(point) for state in states.values() for point in state.get("rounds", ())],
+        )
+
+    def write_files(self, dense: Artifact | None) -> Files:
+        """Write the files to ship. A size budget needs the `dense` one, and so does a target that takes weights."""
+        return write_files(self.job, self.model, dense, self.outcomes)

@@ -1,0 +1,127 @@
+"""Scoring a run's file beside the dense one, on the test and the validation split."""
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from paring.data.batches import Data
+from paring.data.images.pictures import write_png
+from paring.graph.calls import without_tf32
+from paring.graph.layouts import faster_layout
+from paring.graph.spool import Spool
+from paring.records.summaries import BLOCKS, PICTURES, ClassRow, Figures
+from paring.run.job import Job
+from paring.scoring.pairs import as_reported, class_scores, paired_drop, scores_by_block
+from paring.scoring.scorer import evaluate
+from paring.system.files import write_text
+from paring.targets.artifact import Artifact, Split
+
+_ALSO_KEPT = ("accuracy", "auc", "snr", "cosine", "perplexity", "map50", "map_small", "map_medium", "map_large")
+"""Beside the metric, where the task gives them."""
+
+
+def split_of(job: Job, name: str) -> Split:
+    """Return a split to run artifacts on. A batch stays whole if its ranges are found on it."""
+    divisible = job.config.quant.activation_quantize_type != "abs_max"
+    batches = partial(job.data.evaluation, name)
+    return Split(name, batches, not job.task.by_blocks, divisible, job.scratch, job.bars)
+
+
+def targets_of(data: Data, split: str) -> Spool[Any]:
+    """Return each batch's target. Without labels any class will do, since only the comparisons are reported."""
+    return Spool(target * 0 if split in data.unlabelled else target for _, target in data.evaluation(split))
+
+
+def validation_scores(job: Job, dense: Artifact, file: Artifact) -> Figures:
+    if "val" in job.data.unlabelled:
+        return {}
+    scorer, targets = job.scorer(), targets_of(job.data, "val")
+    sides = zip(("dense", "exported"), job.backend.outputs(split_of(job, "val"), dense, file), strict=True)
+    return {stage: evaluate(scorer, outputs, targets)[scorer.metric.name] for stage, outputs in sides}
+
+
+class HeldOutScores:
+    """The outputs of the dense file and of the exported one on the test split, and what follows from them."""
+
+    def __init__(self, job: Job, dense: Artifact, file: Artifact) -> None:
+        self.job, self.scorer, self.split = job, job.scorer(), split_of(job, "test")
+        self.dense, self.shipped = job.backend.outputs(self.split, dense, file)
+        self.targets = targets_of(job.data, "test")
+        self.labelled = "test" not in job.data.unlabelled
+
+    def reported(self, scores: Mapping[str, float]) -> Figures:
+        """Return the scores that a summary keeps."""
+        if not self.labelled:
+            return {}
+        metric = self.scorer.metric.name
+        return {
+            **{name: value for name, value in scores.items() if name in (*_ALSO_KEPT, metric)},
+            "score": scores[metric],
+        }
+
+    def of_model(self, model: nn.Module, file: Artifact) -> Figures:
+        """Return the scores of a model as training simulates it, and its `agreement` with its own file."""
+        if not self.job.target.weights_only:  # such a target moves one block at a time
+            faster_layout(model.to(self.job.device).eval(), self.job.data.example)
+        with torch.no_grad(), without_tf32():
+            outputs, references = self.job.backend.simulated_outputs(self.split, model, file)
+            scores = evaluate(self.scorer, outputs, self.targets, references)
+        if not self.job.target.weights_only:
+            model.cpu()
+        return scores
+
+    def dense_figures(self) -> Figures:
+        return self.reported(evaluate(self.scorer, self.dense, self.targets))
+
+    def exported_figures(self) -> Figures:
+        """Return the file's scores, its drop from the dense one's with the interval, and how far the two differ."""
+        scores = evaluate(self.scorer, self.shipped, self.targets, self.dense)
+        drop = paired_drop(self.scorer, self.shipped, self.dense, self.targets) if self.labelled else {}
+        return {
+            **self.reported(scores),
+            **as_reported(drop, self.job.data.size("test")),
+            "dense_agreement": scores["agreement"],
+            "divergence": scores["divergence"],
+        }
+
+    def by_class(self) -> list[ClassRow]:
+        if not self.labelled:
+            return []
+        data = self.job.data
+        before, after = (class_scores(self.scorer, outputs, self.targets) for outputs in (self.dense, self.shipped))
+        return [
+            ClassRow(
+                name=data.classes[label],
+                samples=data.class_counts["test"][label],
+                dense=score,
+                exported=after[label],
+                drop=self.scorer.metric.lost(score, after[label]),
+            )
+            for label, score in before.items()
+            if label < len(data.classes)
+        ]
+
+    def skills(self) -> tuple[float, float] | None:
+        """Return how far above chance the dense file and the exported one are."""
+        if not self.labelled:
+            return None
+        return self.scorer.skill(self.dense, self.targets), self.scorer.skill(self.shipped, self.targets)
+
+    def write_picture(self) -> None:
+        """Draw some test images with both files' answers, if the task has such a picture."""
+        if not hasattr(self.scorer, "picture") or self.scorer.metric.name not in PICTURES:
+            return
+        images = (inputs for inputs, _ in self.split.batches())
+        picture = self.scorer.picture(images, self.targets, self.dense, self.shipped)
+        if picture is not None:
+            write_png(self.job.folder.path / PICTURES[self.scorer.metric.name][0], picture)
+
+    def write_blocks(self, earlier_rounds: Sequence[Any]) -> None:
+        """Store what each block of the samples adds to the score, by which a ranking pairs runs."""
+        if self.labelled:
+            blocks = scores_by_block(self.scorer, self.shipped, self.targets)["blocks"]
+            write_text(self.job.folder.path / BLOCKS, json.dumps([blocks, *earlier_rounds]))

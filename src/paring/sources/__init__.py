@@ -1,0 +1,1 @@
+"""Reading the data that several tasks share: what a config names, and what a caller passes."""

@@ -1,0 +1,156 @@
+"""The images that a config names: a built-in data set, a folder of classes, or images beside masks or targets."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from paring.config.schema import Config, DataConfig
+from paring.data.batches import Data, ImageData
+from paring.data.feeding import reading_threads
+from paring.data.images.builtin import FASHION_MINI, read_builtin
+from paring.data.images.collection import Collection
+from paring.data.images.decoding import decode
+from paring.data.images.folder_images import read_folder
+from paring.data.images.folders import Listing, images_in, list_folder
+from paring.data.images.preprocessing import Preprocessing
+from paring.data.pairs.image_pairs import PairData
+from paring.data.pairs.pair_folders import has_masks, list_pairs
+from paring.data.splits import shares_in
+from paring.errors import ParingError
+from paring.layers.checkpoints import InputRecord
+from paring.models.builders import expected_input, is_segmenter
+from paring.models.heads import own_classes
+from paring.models.image_processors import preprocessing_of, require_same_as
+from paring.plugins.task import LabelForm
+from paring.system.progress import Progress
+from paring.system.user_code import instantiate
+
+
+def _real_image(settings: DataConfig) -> Image.Image:
+    """Return the folder's first image that can be read, or else one of the shipped photographs."""
+    if settings.kind == "folder":
+        for path in images_in(settings.root)[:10]:
+            with suppress(Exception):  # the folder's own check names a damaged file
+                return decode(path)
+    with np.load(FASHION_MINI) as stored:
+        return Image.fromarray(stored["test_images"][0])
+
+
+def _models_own_preprocessing(config: Config) -> Preprocessing:
+    if config.model.kind != "hf":
+        return Preprocessing(**expected_input(config.model))
+    steps, processor = preprocessing_of(config.model)
+    if processor is not None:
+        require_same_as(processor, steps, _real_image(config.data))
+    elif config.model.pretrained and not (config.data.mean and config.data.std):
+        raise ParingError(
+            f"{config.model.name} has no image processor to say how its images are scaled. Save one there, "
+            "or set data.mean and data.std"
+        )
+    return steps
+
+
+def _preprocessing(config: Config, started: InputRecord | None) -> Preprocessing:
+    """Return the model's own steps with the config's changes. A run that has started keeps those that it began with."""
+    settings = config.data
+    if started is not None and "center_crop" in started["preprocessing"]:
+        own = Preprocessing.described(started["preprocessing"])
+        return replace(own, bit_depth=own.bit_depth or 16) if settings.kind == "folder" else own
+    steps = replace(_models_own_preprocessing(config), bit_depth=settings.bit_depth)
+    if settings.image_size is not None:
+        steps = replace(steps, size=(settings.image_size,) * 2)
+    if settings.channels not in (None, steps.channels):
+        steps = replace(steps, channels=settings.channels, mean=None, std=None, bgr=False)
+    if settings.mean:
+        steps = replace(steps, mean=tuple(settings.mean))
+    if settings.std:
+        steps = replace(steps, std=tuple(settings.std))
+    return steps
+
+
+def keeps_own_weights(config: Config) -> bool:
+    """Return whether the model starts from its pretrained weights."""
+    return bool(config.model.pretrained) and config.weights is None
+
+
+def _has_masks(config: Config) -> bool:
+    return is_segmenter(config.model) or has_masks(Path(config.data.root))
+
+
+def list_any_folder(config: Config) -> Listing | None:
+    """List a folder of classes, or of images without labels. Return None if it is neither, which loading explains."""
+    try:
+        return list_folder(
+            Path(config.data.root),
+            classes=config.data.classes,
+            own=[Path(config.cache_dir)],
+            known=lambda folders: [*folders, "/", "//"],  # any two classes will do for images without labels
+        )
+    except ParingError:
+        return None
+
+
+def form_of_folder(config: Config) -> LabelForm:
+    """Return the form of the labels that a folder of images has."""
+    if _has_masks(config):
+        return "mask"
+    listing = list_any_folder(config)
+    return "none" if listing is not None and max(listing.labels, default=0) < 0 else "class"
+
+
+def _paired_images(config: Config, steps: Preprocessing, progress: Progress, *, masks: bool) -> Data:
+    settings = config.data
+    if settings.transforms or settings.skip_unreadable:
+        raise ParingError("data.transforms and data.skip_unreadable are not for images with masks or targets")
+    options = settings.picked("classes", "ignore", "memory_mb", "batch_size", "pad", "flip", "workers")
+    pairs = list_pairs(Path(settings.root))
+    return PairData(pairs, steps, masks=masks, shares=shares_in(settings), progress=progress, **options)
+
+
+def _folder(
+    config: Config, steps: Preprocessing, progress: Progress, started: InputRecord | None, labels: LabelForm
+) -> Collection:
+    settings, cache = config.data, Path(config.cache_dir)
+
+    def known_classes(folders: Sequence[str]) -> list[str] | None:
+        if started is not None:
+            return started["classes"] if set(folders) <= set(started.get("classes") or ()) else None
+        needs_none = not folders and (config.model.kind in ("custom", "hf") or keeps_own_weights(config))
+        return own_classes(config, folders) or ([] if needs_none else None)
+
+    return read_folder(
+        Path(settings.root),
+        steps,
+        cache=cache,
+        progress=progress,
+        own=[cache],
+        known=known_classes,
+        workers=reading_threads(settings.workers),
+        labelled=labels != "none" or not keeps_own_weights(config),  # a baseline may need the labels
+        **settings.picked("memory_mb", "skip_unreadable", "classes"),
+    )
+
+
+def load_images(config: Config, progress: Progress, started: InputRecord | None, labels: LabelForm) -> Data:
+    """Load the images, with labels of the given form if the data has such."""
+    settings, steps = config.data, _preprocessing(config, started)
+    if settings.kind != "folder":
+        options: dict[str, Any] = {"download": bool(settings.download), "memory_mb": settings.memory_mb}
+        collection = read_builtin(settings.kind, Path(settings.root or "."), steps, **options)
+    elif labels in ("mask", "values") or (labels not in ("class", "none") and _has_masks(config)):
+        return _paired_images(config, steps, progress, masks=labels != "values")
+    else:
+        collection = _folder(config, steps, progress, started, labels)
+    if any(value > 1 for value in settings.mean or ()) or any(value > 10 for value in settings.std or ()):
+        collection.notes.append("data.mean and data.std apply to pixels from 0 to 1, but look made for 0 to 255.")
+    collection.complete_splits(**shares_in(settings))
+    specs = settings.transforms or []
+    transforms = instantiate(list(specs.values()) if isinstance(specs, dict) else specs, "data.transforms")
+    if not all(map(callable, transforms)):
+        raise ParingError("each of data.transforms needs a _target_ that gives a transform")
+    return ImageData(collection, transforms=transforms, **settings.picked("batch_size", "pad", "flip", "workers"))

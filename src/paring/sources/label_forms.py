@@ -1,0 +1,58 @@
+"""Telling the form of a caller's labels, from what their model gives for the same batch."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from paring.data.targets import IGNORED, are_distributions, are_whole
+from paring.errors import ParingError, name_some
+from paring.graph.inputs import Inputs
+from paring.graph.trees import tensors_in
+from paring.plugins.registry import usual_task
+from paring.plugins.task import LabelForm
+from paring.scoring.logits import are_probabilities, logits_of, usual_class_axis
+from paring.scoring.sigmoids import gives_probabilities
+
+_BY_AXES: dict[int, LabelForm] = {2: "class", 3: "token classes", 4: "mask"}
+"""The form of class indices, by the number of axes that the scores have."""
+
+
+def _with_a_label_for_each_output(model: nn.Module, inputs: Inputs, labels: Tensor, scores: Tensor) -> LabelForm:
+    if are_distributions(labels):
+        are_shares = not are_whole(labels) and len(labels.unique()) > 2
+        if not (are_shares and are_probabilities(scores.movedim(1, -1))):
+            return _BY_AXES[labels.dim()]
+    if not ((labels == 0) | (labels == 1) | (labels == IGNORED)).all():
+        if scores[0].numel() == 1 and not labels.is_floating_point() and len(labels.unique()) == 2:
+            raise ParingError(
+                f"the labels are {name_some(labels.unique().tolist())}, for a model with one output. Make them 0 and 1 "
+                "if they are two classes, or add task=regression to the recipe if they are values"
+            )
+        return "values"
+    form: LabelForm = "flags" if scores.dim() == 2 and scores.shape[1] > 1 else "flag"
+    may_be_values = bool(((scores > -1) & (scores < 2)).all())
+    if may_be_values and not gives_probabilities(model, inputs):
+        raise ParingError(
+            "the labels are all 0 or 1, and the outputs lie near them, which has two readings. Add "
+            f"task={usual_task(form).name} to the recipe if each output is a logit, or task=regression if it is the "
+            "value itself"
+        )
+    return form
+
+
+def form_for(model: nn.Module, inputs: Inputs, labels: Any, output: Any) -> LabelForm:
+    """Return the form that the labels and the output both fit. Labels that fit none are refused, and never dropped."""
+    if not tensors_in(labels):
+        return "none"
+    scores = logits_of(output)
+    if isinstance(labels, Tensor) and labels.dim() and scores.dim() and scores.is_floating_point():
+        if scores.squeeze().shape == labels.squeeze().shape:
+            return _with_a_label_for_each_output(model, inputs, labels, scores)
+        classes = scores.shape[usual_class_axis(scores)]
+        if scores.dim() in _BY_AXES and labels.numel() * classes == scores.numel() and are_whole(labels):
+            return _BY_AXES[scores.dim()]
+    shapes = name_some([tuple(part.shape) for part in tensors_in(labels).values()])
+    raise ParingError(
+        f"labels of {shapes} are no classes, masks or values for an output of {tuple(scores.shape)}. To score by them, "
+        "pass task=paring.CustomTask(...); to compare with the model's own outputs, pass task='fidelity'"
+    )

@@ -1,0 +1,149 @@
+"""The model and the data that are passed to `paring.compress`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from paring.config.schema import DataConfig
+from paring.data.given import Loaders, loaders_for
+from paring.errors import ParingError
+from paring.graph.axes import BATCH, batch_axes
+from paring.graph.calls import call, evaluating, placed
+from paring.graph.loaders import Reading, reading_of
+from paring.graph.trees import first_tensor, map_tensors, tensors_in
+from paring.models import hugging_face
+from paring.plugins.task import LabelForm
+from paring.scoring.scorer import Scorer
+from paring.sources.label_forms import form_for
+from paring.sources.library_models import from_object
+
+
+def are_texts(data: Any) -> bool:
+    return isinstance(data, list | tuple) and len(data) > 0 and all(isinstance(text, str) for text in data)
+
+
+def are_pairs(data: Any) -> bool:
+    return isinstance(data, list | tuple) and len(data) > 0 and all(are_texts(p) and len(p) == 2 for p in data)
+
+
+@dataclass
+class FirstBatch:
+    """One test batch, taken apart by `reading`, with what the model gives for it."""
+
+    reading: Reading
+    inputs: Any
+    labels: Any
+    output: Any
+    has_unread_parts: bool
+
+
+@dataclass
+class Objects:
+    """`model` is Paring's own copy. The fields up to `decode` are the arguments of `paring.compress`."""
+
+    model: nn.Module
+    data: Any
+    val: Any = None
+    test: Any = None
+    inputs: Callable[[Any], Any] | None = None
+    labels: Callable[[Any], Any] | None = None
+    scorer: Scorer | None = None
+    tokenizer: Any = None
+    decode: Callable[[Any], Any] | None = None
+    whole_batches: bool = False
+    """A long list of batches is divided into splits without taking any batch apart."""
+
+    def __post_init__(self) -> None:
+        self._loaders: Loaders | None = None
+        self._first_batch: FirstBatch | None = None
+        self.library = from_object(self.model)
+        if self.library is not None:
+            self.model = self.library.module
+            self.tokenizer = self.tokenizer or self.library.tokenizer
+
+    @property
+    def splits(self) -> dict[str, Any]:
+        """The data that was given, by its split."""
+        given = {"train": self.data, "val": self.val, "test": self.test}
+        return {split: part for split, part in given.items() if part is not None}
+
+    @property
+    def has_texts(self) -> bool:
+        return are_texts(self.data) or are_pairs(self.data)
+
+    @property
+    def model_config(self) -> Any:
+        """The configuration of a model of transformers, or None."""
+        return getattr(self.model, "config", None)
+
+    @property
+    def output_names(self) -> list[str]:
+        """The names that the model gives its classes, if it has any."""
+        if self.library is not None and self.library.is_cross_encoder:
+            return list(self.library.original.config.id2label.values())
+        return list(getattr(self.model_config, "id2label", {}).values())
+
+    def loaders(self, settings: DataConfig) -> Loaders:
+        """Return the three splits. They are made only the first time, since the data may be a generator."""
+        if self._loaders is None:
+            self._loaders = loaders_for(self.data, self.val, self.test, settings, whole_batches=self.whole_batches)
+        return self._loaders
+
+    def _reading(self, batch: Any) -> Reading:
+        own_inputs, own_labels = self.inputs, self.labels
+        found = (lambda batch: (own_inputs(batch), None)) if own_inputs else reading_of(self.model, batch)
+        if own_labels is None:
+            return found
+        return lambda batch: (found(batch)[0], own_labels(batch))
+
+    def first_batch(self, settings: DataConfig) -> FirstBatch:
+        """Find out how the model takes a batch, and run it on one."""
+        if self._first_batch is None:
+            batch = next(iter(self.loaders(settings).loaders["test"]))
+            batch = map_tensors(lambda _, x: x.float() if x.dtype == torch.float64 else x, batch)
+            self.model.float()
+            reading = self._reading(batch)
+            inputs, labels = reading(batch)
+            try:
+                with evaluating(self.model):
+                    output = call(self.model, inputs)
+            except Exception as error:  # the forward is the user's code
+                raise ParingError(f"the model does not run on what `inputs` returns: {error}") from error
+            _require_samples_first(self.model, inputs, labels, output)
+            has_unread_parts = len(tensors_in(batch)) > len(tensors_in(inputs))
+            self._first_batch = FirstBatch(reading, inputs, labels, output, has_unread_parts)
+        return self._first_batch
+
+    def refuse_generation(self) -> None:
+        """Refuse a model that needs both an encoder and a decoder to generate, and so has no one forward pass."""
+        if type(self.model).__module__.startswith("transformers") and hasattr(self.model, "generate"):
+            hugging_face.refuse_generation(self.model_config, type(self.model).__name__)
+
+    def label_form(self, settings: DataConfig) -> LabelForm:
+        """Return the form of the labels."""
+        self.refuse_generation()
+        if self.has_texts:
+            return "none"
+        first = self.first_batch(settings)
+        if self.inputs and not self.labels and first.has_unread_parts:
+            raise ParingError(
+                "`inputs` is given without `labels`, and the batches hold more than the inputs. Add labels=lambda "
+                "batch: ... to score by them, or task='fidelity' to compare with the model's own outputs"
+            )
+        return "any" if self.scorer else form_for(self.model, first.inputs, first.labels, first.output)
+
+
+def _require_samples_first(model: nn.Module, inputs: Any, labels: Any, output: Any) -> None:
+    """Refuse inputs whose first axis is time, or a graph's nodes. Splits, counts and calibration take it apart."""
+    first = first_tensor(inputs)
+    others = [tensor for tensor in tensors_in([labels, output]).values() if tensor.dim()]
+    named = batch_axes(model, placed(model, inputs)).named[0]
+    is_second = named.get(1) == BATCH and first.shape[1] > 1
+    if is_second or (len(first) > 1 and others and not any(len(tensor) % len(first) == 0 for tensor in others)):
+        raise ParingError(
+            f"the first axis of the input {tuple(first.shape)} does not count the samples. Wrap the model in one that "
+            "takes the batch first, as with batch_first=True, or x[0] for one sample at a time"
+        )

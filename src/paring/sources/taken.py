@@ -1,0 +1,98 @@
+"""The data of a run, from the batches or the texts that a caller passes."""
+
+from typing import Any
+
+from paring.config.schema import DataConfig
+from paring.data.batches import Data
+from paring.data.given import Loaders
+from paring.data.loaders import LoaderData
+from paring.data.tables.text_rows import Rows
+from paring.data.tables.texts import TextData
+from paring.data.tables.tokens import Encoder, load_tokenizer
+from paring.errors import ParingError
+from paring.graph.inputs import by_name
+from paring.graph.loaders import Reading
+from paring.graph.trees import tensors_in
+from paring.models.hugging_face import positions_in
+from paring.plugins.task import LabelForm
+from paring.scoring.logits import logits_of, usual_class_axis
+from paring.sources.library_models import stated_length
+from paring.sources.objects import Objects, are_pairs, are_texts
+from paring.system.progress import Progress
+
+_USUAL_LENGTH = 512
+
+
+def loader_data(loaders: Loaders, progress: Progress, labels: LabelForm, reading: Reading) -> Data:
+    """Return the data of a caller's loaders, whose batches `reading` takes apart."""
+    data = LoaderData(loaders, progress=progress, labels=labels, reading=reading)
+    data.cut, data.preprocessing = loaders.cut, {"defined_by": "the caller"}
+    return data
+
+
+def take_batches(objects: Objects, settings: DataConfig, progress: Progress, labels: LabelForm) -> Data:
+    """Return the caller's batches, with their labels in the given form."""
+    loaders, first = objects.loaders(settings), objects.first_batch(settings)
+    if labels in ("class", "mask", "flags", "token classes"):
+        logits = logits_of(first.output)
+        count = loaders.num_classes = logits.shape[usual_class_axis(logits)]
+        namings = (names for names in (loaders.classes, objects.output_names) if names is not None)
+        loaders.classes = next((list(names) for names in namings if len(names) == count), None)
+    data = loader_data(loaders, progress, labels, first.reading)
+    paths = list(tensors_in(by_name(objects.model, first.inputs)))
+    if paths != [("x",)] and all(len(path) == 1 for path in paths) and not isinstance(first.inputs, dict):
+        data.input_names = [str(path[0]) for path in paths]
+    if "test" in data.cut and labels != "none":
+        data.notes.append(
+            "The test samples were set aside from `data`. If the model was trained on them, both scores read too "
+            "high; pass samples that it has not seen as `test`."
+        )
+    return data
+
+
+def text_length(objects: Objects, settings: DataConfig) -> int:
+    """Return the tokens at which a text is cut: as the user or the model's library says, within its positions."""
+    stated = objects.library and stated_length(objects.library.max_length)
+    length = settings.max_length or stated or _USUAL_LENGTH
+    return min(length, positions_in(objects.model_config) or length)
+
+
+def tokenizer_of(objects: Objects, *, pads: bool) -> Any:
+    """Return a copy of the given tokenizer, or the one that is named or that was saved with the model."""
+    tokenizer = objects.tokenizer or getattr(objects.model, "name_or_path", None)
+    if not tokenizer:
+        raise ParingError("texts need a tokenizer; pass one of transformers' as `tokenizer`")
+    return load_tokenizer(tokenizer, pads=pads, pad_id=getattr(objects.model_config, "pad_token_id", None))
+
+
+def require_texts(objects: Objects) -> None:
+    """Refuse splits that are not all texts, or not all pairs of them."""
+    paired = are_pairs(objects.data)
+    if not all(map(are_pairs if paired else are_texts, objects.splits.values())):
+        what = "pairs of texts" if paired else "texts"
+        raise ParingError(f"`data` is a list of {what}, so `val` and `test` must be lists of {what} too")
+
+
+def classes_of_texts(objects: Objects) -> list[str]:
+    """Return the classes of a text model that has a head, and none for a plain encoder."""
+    has_head = "Classif" in type(objects.model).__name__ or (objects.library and objects.library.is_cross_encoder)
+    return objects.output_names if has_head else []
+
+
+def take_texts(objects: Objects, settings: DataConfig, kind: type[TextData] = TextData) -> TextData:
+    """Return the caller's texts or pairs of them, which have no labels."""
+    require_texts(objects)
+    paired, library = are_pairs(objects.data), objects.library
+    rows = Rows(columns=["text", "text_pair"] if paired else ["text"])
+    for split, texts in objects.splits.items():
+        rows.splits[split] = list(range(len(rows.texts), len(rows.texts) + len(texts)))
+        rows.texts += [tuple(text) if paired else (text,) for text in texts]
+    prompt = "" if library is None else library.prompt
+    encoder = Encoder(tokenizer_of(objects, pads=True), text_length(objects, settings), rows.columns, None, prompt)
+    shares = settings.picked("batch_size", "val_share", "test_share")
+    data = kind(rows, None, classes_of_texts(objects), encoder, seed=settings.split_seed, **shares)
+    data.labels = "none"
+    objects.model.float()
+    if library is not None:
+        library.require_same_answers(encoder, objects.data)
+    return data

@@ -1,0 +1,140 @@
+"""The files that a target has written of one model."""
+
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paring.graph.spool import Spool
+from paring.graph.trees import map_tensors, tensors_in
+from paring.records.summaries import Figures, KernelRow
+from paring.system.progress import Progress
+from paring.targets.runner import Runner
+
+Answer = Callable[[Mapping[str, Runner], Any], Any]
+"""Gives the model's output for a batch of inputs, from a runner for each of its graphs."""
+
+_CACHED_VALUES = 200_000  # of the input, for each thread: one image of 224 pixels
+
+
+def only_graph(runners: Mapping[str, Runner], inputs: Any) -> Any:
+    """Answer a batch with a model that is one graph."""
+    return runners["model"].predict(inputs)
+
+
+@dataclass(frozen=True)
+class Split:
+    """Samples to run an artifact on. `batches` gives their inputs and targets anew at each call."""
+
+    name: str
+    batches: Callable[[], Iterable[tuple[Any, Any]]]
+    keeps_outputs: bool = True
+    """False where the outputs are too many to keep, as a language model's logits are."""
+    divisible: bool = True
+    """False where a sample's result depends on the others of its batch."""
+    scratch: Path | None = None
+    progress: Progress | None = None
+
+
+@dataclass
+class Written:
+    """What writing a graph has shown of its file."""
+
+    figures: Figures = field(default_factory=dict)
+    kernels: list[KernelRow] = field(default_factory=list)
+    graph_shapes: list[list[int]] | None = None
+    """For a file that is replayed from a CUDA graph, the shape of each input in that graph."""
+
+
+@dataclass
+class _Recomputed:
+    """Outputs that are computed again in each pass over them."""
+
+    compute: Callable[[], Iterator[Any]]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.compute()
+
+
+class Artifact:
+    """`files` has a path for each graph, which `open_graph` opens as a runner."""
+
+    def __init__(self, files: Mapping[str, Path], open_graph: Callable[[Path], Runner], answer: Answer) -> None:
+        self.files, self.open_graph, self.answer = dict(files), open_graph, answer
+        self.written = Written()
+        self.kept: dict[str, Any] = {}
+
+    @property
+    def path(self) -> Path:
+        """The first graph's file."""
+        return next(iter(self.files.values()))
+
+    @property
+    def size(self) -> int:
+        """The bytes of all the files."""
+        return sum(path.stat().st_size for path in self.files.values())
+
+    def size_figures(self) -> Figures:
+        """Return the bytes as they are, and as a download would have them."""
+        zipped = sum(len(zlib.compress(path.read_bytes())) for path in self.files.values())
+        return {"bytes": self.size, "zipped_bytes": zipped}
+
+    @cached_property
+    def runners(self) -> dict[str, Runner]:
+        return {name: self.open_graph(path) for name, path in self.files.items()}
+
+    def predict(self, inputs: Any) -> Any:
+        """Return the model's output for a batch of inputs."""
+        return self.answer(self.runners, inputs)
+
+    def _predict_in_pieces(self, inputs: Any) -> Any:
+        """Run a large batch a few samples at a time, so that they stay in the processor's cache."""
+        if not isinstance(inputs, Tensor) or self.answer is not only_graph:
+            return self.predict(inputs)
+        if not self.runners["model"].keeps_samples_apart:
+            return self.predict(inputs)
+        samples = max(_CACHED_VALUES * torch.get_num_threads() // inputs[0].numel(), 1)
+        pieces = [self.predict(piece) for piece in inputs.split(samples)]
+        return {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
+
+    def run(self, split: Split) -> Any:
+        """Return the outputs for each batch of a split. They are computed once."""
+        if split.name not in self.kept:
+            self.kept[split.name] = self._outputs(split)
+        return self.kept[split.name]
+
+    def _outputs(self, split: Split) -> Any:
+        predict = self._predict_in_pieces if split.divisible else self.predict
+
+        def outputs() -> Iterator[Any]:
+            for inputs, _ in split.batches():
+                yield map_tensors(lambda _, y: y.cpu(), predict(inputs))
+
+        return Spool(outputs(), split.scratch) if split.keeps_outputs else _Recomputed(outputs)
+
+    def sample_answers(self) -> dict[str, str]:
+        """Return what a model that takes a prompt answers to a few."""
+        return {}
+
+    def description(self, example: Any) -> dict[str, Any]:
+        """Return the names, shapes and types of the inputs and outputs, for an `example` of the first graph."""
+        runner = next(iter(self.runners.values()))
+        inputs = dict(zip(runner.names, tensors_in(example).values(), strict=False))
+        return {
+            "inputs": {name: list(x.shape) for name, x in inputs.items()},
+            "types": {name: str(x.dtype).removeprefix("torch.") for name, x in inputs.items()},
+            "outputs": {name: list(y.shape) for name, y in runner.predict(example).items()},
+        }
+
+    def count_layers(self) -> dict[str, int]:
+        """Return how many layers run on integers and how many on floats, in all the graphs."""
+        counts: Counter[str] = Counter()
+        for runner in self.runners.values():
+            counts.update(runner.count_layers())
+        return dict(counts)

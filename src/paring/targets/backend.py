@@ -1,0 +1,195 @@
+"""How a target's files are written, opened, scored and timed."""
+
+import tempfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from paring.config.schema import PluginConfig
+from paring.errors import WrongFileError
+from paring.graph.calls import call
+from paring.graph.inputs import Inputs
+from paring.graph.trees import tensors_in
+from paring.layers.accounts import compressed_share, describe_layers, skipped_layers, zero_share
+from paring.layers.macs import layer_macs
+from paring.layers.recipe import recipe_of
+from paring.plugins.target import Target
+from paring.records.summaries import Figures, LayerRow
+from paring.system.digests import cache_key
+from paring.system.files import write_bytes
+from paring.system.progress import Progress
+from paring.system.user_code import import_callable
+from paring.targets.agreement import export_error
+from paring.targets.artifact import Answer, Artifact, Split, Written, only_graph
+from paring.targets.clock import Clock
+from paring.targets.graphs import Graph, Graphs
+from paring.targets.runner import Runner
+from paring.targets.timing import Timing, in_turns
+
+
+@dataclass
+class Account:
+    """What the methods have done to a model, as its summary lists it."""
+
+    layers: list[LayerRow]
+    coverage: Any
+    skipped: list[Any]
+    remarks: list[Any]
+
+
+class Backend:
+    """A target's work. A subclass has `serialized`, `open_graph` and `metadata`, and the rest follows from those.
+
+    A model of several graphs gets a file for each. `format` is the run's `quant.format`, and `answer` is the task's
+    way from the graphs' runners to the model's output.
+    """
+
+    def __init__(self, target: Target, format: str = "int", answer: Answer = only_graph) -> None:
+        self.target, self.format, self.answer = target, format, answer
+
+    def serialized(self, graph: Graph) -> bytes:
+        """Return the content of a file that computes `graph.model` and holds `graph.options.metadata`."""
+        raise NotImplementedError
+
+    def open_graph(self, path: Path, *, threads: int | None = None) -> Runner:
+        """Open a file in the runtime."""
+        raise NotImplementedError
+
+    def metadata(self, path: Path) -> dict[str, Any]:
+        """Return the metadata that the file was written with."""
+        raise NotImplementedError
+
+    @property
+    def runs_in(self) -> str:
+        """What runs the file on this machine: the target's own runtime, or one that stands in for it."""
+        return self.target.title
+
+    @property
+    def is_run(self) -> bool:
+        return self.runs_in == self.target.title
+
+    def require_runtime(self) -> None:
+        """Refuse a run before any work if a package that it needs is not installed."""
+
+    def warm_up(self) -> None:
+        """Do once, in a process that the jobs of a sweep are forked from, what each of them would do."""
+
+    def shortfall(self) -> str | None:
+        """Return what this machine cannot measure of the file, to be said before any work."""
+        return None
+
+    def machine(self) -> str | None:
+        """Return the hardware that a file written here is made for, if it depends on any."""
+        return None
+
+    def require_writable(self, model: nn.Module, quant: PluginConfig) -> None:
+        """Refuse, before any training, a grid that the methods have given the model and that the file cannot hold."""
+
+    def write_graph(self, graph: Graph, path: Path) -> Written:
+        """Write a graph's file, unless it would not agree with the model on real samples."""
+        content = self.serialized(graph)
+        with tempfile.TemporaryDirectory() as scratch:
+            unchecked = Path(scratch, path.name)
+            unchecked.write_bytes(content)
+            samples = graph.options.samples or [graph.example]
+            error, explained = export_error(graph.model, self.open_graph(unchecked), samples)
+        if error > explained:
+            raise WrongFileError(f"the file is {error:.1%} off, where rounding explains {explained:.1%}")
+        write_bytes(path, content)
+        return Written(
+            {"error": error, "explained_error": explained, "sparsity": zero_share(describe_layers(graph.model))}
+        )
+
+    def write(self, graphs: Graphs, folder: Path) -> Artifact:
+        """Write a file for each graph."""
+        artifact = self.open({name: folder / self.target.file_for(name) for name in graphs})
+        written = [self.write_graph(graphs[name], path) for name, path in artifact.files.items()]
+        artifact.written = written[0]
+        return artifact
+
+    def write_dense(self, graphs: Graphs, cache: Path, identity: Callable[[], object]) -> Artifact:
+        """Write the dense model into the `cache`, unless it is there. `identity` gives what tells it from others."""
+        key = identity(), self.machine(), self.dense_form
+        files = {name: cache / self.target.file_for(f"dense-{cache_key(key, name)}") for name in graphs}
+        for name, path in files.items():
+            if not path.exists():
+                self.write_dense_graph(graphs[name], path)
+            path.touch()
+        return self.open(files)
+
+    @property
+    def dense_form(self) -> str:
+        """What tells this target's dense file from another's."""
+        return self.target.name
+
+    def write_dense_graph(self, graph: Graph, path: Path) -> None:
+        self.write_graph(graph, path)
+
+    def write_packed(self, path: Path, example: Inputs, least_saving: float) -> Path | None:
+        """Write a smaller twin of the file that gives the same outputs, if the target has such a form."""
+        return None
+
+    def packing_overhead(self, layers: int, widths: int) -> int:
+        """Return the bytes that the twin needs besides the weights, for so many layers of so many different widths."""
+        return 0
+
+    def open(self, files: Mapping[str, Path], *, threads: int | None = None) -> Artifact:
+        """Return the artifact of these files. Each is opened when it is first run."""
+        return Artifact(files, partial(self.open_graph, threads=threads), self.answer)
+
+    def open_file(self, path: Path) -> Artifact:
+        """Return the artifact whose first file this is. Those of any other graphs lie beside it."""
+        first, *others = self.metadata(path).get("graphs", ["model"])
+        return self.open(
+            {first: path} | {name: path.with_name(Path(self.target.file_for(name)).name) for name in others}
+        )
+
+    def outputs(self, split: Split, dense: Artifact, *others: Artifact) -> list[Iterable[Any]]:
+        """Return each artifact's outputs, in a form that the task can score and compare with those of `dense`."""
+        return [artifact.run(split) for artifact in (dense, *others)]
+
+    def simulated_outputs(self, split: Split, model: nn.Module, file: Artifact) -> tuple[Iterable[Any], Iterable[Any]]:
+        """Return the outputs of the model as training simulates it, and those of its file to compare them with."""
+        return (call(model, inputs) for inputs, _ in split.batches()), file.run(split)
+
+    def account(self, model: nn.Module, shipped: Artifact) -> Account:
+        remarks = recipe_of(model).get("remarks", [])
+        return Account(describe_layers(model), compressed_share(model), skipped_layers(model), remarks)
+
+    def macs(self, model: nn.Module, example: Inputs, artifact: Artifact) -> int:
+        """Return the multiply-accumulates of one sample."""
+        return layer_macs(model, example)[1]
+
+    def time(
+        self, artifacts: Sequence[Artifact], batch: Inputs, *, threads: int, seconds: float, progress: Progress | None
+    ) -> list[Timing] | None:
+        """Return a timing for each artifact, or None if this machine cannot take any."""
+        calls = []
+        for artifact in artifacts:
+            runners = {name: self.open_to_time(path, threads) for name, path in artifact.files.items()}
+            if self.answer is only_graph:  # without the conversions from and to torch
+                calls.append(partial(runners["model"].run, runners["model"].feed(*tensors_in(batch).values())))
+            else:
+                calls.append(partial(self.answer, runners, batch))
+        return in_turns(calls, seconds)
+
+    def open_to_time(self, path: Path, threads: int) -> Runner:
+        return self.open_graph(path, threads=threads)
+
+    def clock(self, threads: int, cache: Path | None) -> Clock | None:
+        """Return what times single layers in this runtime, if anything can."""
+        return None
+
+    def load_cost(self, path: Path) -> Figures:
+        """Return the `load_bytes` and `load_ms` that opening the file takes in a fresh process, if they can be told."""
+        return {}
+
+
+def backend_of(target: Target, format: str = "int", answer: Answer = only_graph) -> Backend:
+    kind = import_callable(target.backend, "target") if isinstance(target.backend, str) else target.backend
+    backend: Backend = kind(target, format, answer)
+    return backend

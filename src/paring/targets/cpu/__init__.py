@@ -1,0 +1,33 @@
+"""ONNX Runtime on any x86 or Arm processor."""
+
+from pathlib import Path
+
+from paring.plugins.registry import register
+from paring.plugins.target import Target
+from paring.records.summaries import Summary
+from paring.targets.onnx.standalone import load
+from paring.targets.onnx.usage import feed_of, notes_on_kernels
+
+
+def _usage(summary: Summary, path: Path) -> list[str]:
+    return [f"onnxruntime.InferenceSession({path.name!r}).run(None, {feed_of(summary)})"]
+
+
+register(
+    Target(
+        "cpu",
+        "ONNX Runtime",
+        f"{__name__}.backend.OnnxRuntimeBackend",
+        file_name="model.onnx",
+        requires="ONNX Runtime 1.19",
+        packages=("onnxruntime",),
+        written_with=("onnx",),
+        script=(load,),
+        other_files=("model.packed.onnx",),
+        packs_zeros=True,
+        supports=("graph", "suppression", "whole model", "other sizes", "scan"),
+        otherwise="transformers",
+        usage=_usage,
+        notes=notes_on_kernels,
+    )
+)

@@ -1,0 +1,178 @@
+"""Writing, opening and timing `model.pt2`."""
+
+import io
+import json
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paring.errors import ParingError
+from paring.graph.axes import BATCH, Axes, output_names
+from paring.graph.calls import call, evaluating
+from paring.graph.inputs import Inputs
+from paring.graph.trees import first_tensor, map_tensors, tensors_in
+from paring.graph.weights import WEIGHTED
+from paring.layers.adoption import uncompiled
+from paring.layers.grids import quantizers_of
+from paring.layers.recipe import format_of, runtime_of
+from paring.records.summaries import KernelRow
+from paring.system.files import write_bytes
+from paring.system.progress import Progress, counted
+from paring.system.seeding import kept_generators
+from paring.targets.artifact import Artifact, Written, only_graph
+from paring.targets.backend import Backend
+from paring.targets.cuda import device as gpu
+from paring.targets.cuda.choice import fastest, kernel_times, sparsity_speedup
+from paring.targets.cuda.deployable import Deployment
+from paring.targets.cuda.kernels import Kernel
+from paring.targets.cuda.runner import METADATA, Program, metadata_in
+from paring.targets.gate import Draft, Gate
+from paring.targets.graphs import Graph
+from paring.targets.programs import Entry, Source, captured, first_line, silenced, sizes_beyond_guards, traced_example
+from paring.targets.timing import Timing
+
+
+class _HalfEntry(Entry):
+    """Takes and gives float32, as the other targets' files do. One output is given as it is, and not in a tuple."""
+
+    def forward(self, *inputs: Tensor) -> Any:
+        halved = (x.bfloat16() if x.is_floating_point() else x for x in inputs)
+        outputs = tuple(y.float() if y.is_floating_point() else y for y in super().forward(*halved))
+        return outputs[0] if len(outputs) == 1 else outputs
+
+
+def _serialised(program: torch.export.ExportedProgram, metadata: Mapping[str, Any]) -> bytes:
+    """Without the example, which is the user's data, or stack traces, which hold local paths."""
+    program.example_inputs = None
+    for graph in (m.graph for m in program.graph_module.modules() if isinstance(m, torch.fx.GraphModule)):
+        for node in graph.nodes:
+            node.meta.pop("stack_trace", None)
+    with silenced():
+        torch.export.save(program, stream := io.BytesIO(), extra_files={METADATA: json.dumps(metadata)})
+    return stream.getvalue()
+
+
+def _kernel_row(path: str, kernel: Kernel, times: Mapping[Kernel, float]) -> KernelRow:
+    milliseconds = {timed.name: ms for timed, ms in times.items()}
+    row = KernelRow(name=path.removesuffix(".product"), kernel=kernel.name, ms=milliseconds)
+    if kernel.sparse:
+        row["algorithm"] = list(kernel.algorithm)
+    return row
+
+
+def _untimed_kernels(copied: Deployment) -> tuple[dict[str, Kernel], Written]:
+    """With no GPU, give each layer the dense kernel of its number format."""
+    kernels = {path: product.dense_kernel() for path, product in copied.products.items()}
+    return kernels, Written({}, [_kernel_row(path, kernel, {}) for path, kernel in kernels.items()])
+
+
+def _timed_kernels(copied: Deployment, progress: Progress) -> tuple[dict[str, Kernel], Written]:
+    """Give each layer the kernel that is fastest for it on this GPU."""
+    times = kernel_times(copied.products, copied.rows, progress)
+    kernels = {path: fastest(own) for path, own in times.items()}
+    figures = {}
+    if any(product.sparse for product in copied.products.values()):
+        figures["sparsity_speedup"] = sparsity_speedup(times)
+    return kernels, Written(figures, [_kernel_row(path, kernel, times[path]) for path, kernel in kernels.items()])
+
+
+class CudaBackend(Backend):
+    @property
+    def runs_in(self) -> str:
+        return "plain operators on a CPU" if gpu.usable_gpu(self.format) is None else self.target.title
+
+    def shortfall(self) -> str | None:
+        if self.is_run:
+            return None
+        return (
+            f"For target=cuda, {gpu.why_no_gpu(self.format)}. So neither the kernels nor the file can be timed, no "
+            f"layer gets a 2:4 kernel, and the scores are from {self.runs_in}. On a GPU, `paring export RUN` "
+            "chooses the kernels."
+        )
+
+    def machine(self) -> str | None:
+        return gpu.name_of(gpu.usable_gpu(self.format))
+
+    def _draft(
+        self, source: Source, axes: Axes, copied: Deployment, kernels: Mapping[str, Kernel], extra: Mapping[str, Any]
+    ) -> Draft[bytes]:
+        model, example = copied.with_kernels(kernels), traced_example(axes)
+        try:
+            program = captured(_HalfEntry(model, example).eval(), axes)
+        except Exception as error:  # the forward is the user's code
+            raise ParingError(f"torch.export cannot capture the model in bfloat16: {first_line(error)}") from error
+        with evaluating(source.model):
+            outputs = output_names(call(source.model, example), source.inputs)
+        narrow = sum(kernel.narrow for kernel in kernels.values())
+        plain = sum(isinstance(m, WEIGHTED) and "weight" in m._parameters for m in model.modules())
+        metadata = {
+            **extra,
+            "target": self.target.name,
+            "format": self.format,
+            "gpu": self.machine(),
+            "inputs": source.inputs,
+            "outputs": outputs,
+            "one_at_a_time": BATCH not in axes.sizes() and next(iter(tensors_in(example).values())).shape[:1] == (1,),
+            "kernels": {path: kernel.name for path, kernel in kernels.items()},
+            "layers": {"integer_layers": narrow, "float_layers": len(kernels) - narrow + plain},
+        }
+        suspects, content = sizes_beyond_guards(program, axes), _serialised(program, metadata)
+        return Draft(content, Program(content, format=self.format), copied.nonzeros, suspects)
+
+    def write_graph(self, graph: Graph, path: Path) -> Written:
+        model, example, options = graph.model, graph.example, graph.options
+        if quantizers_of(model) and (own := runtime_of(uncompiled(model))) != self.target.name:
+            raise ParingError(f"this model was quantized for {own}, and its grids are not those of {self.target.name}")
+        if format_of(uncompiled(model)) not in ("int", self.format):
+            return CudaBackend(self.target, format_of(uncompiled(model))).write_graph(graph, path)
+        found = gpu.usable_gpu(self.format)
+        with kept_generators():
+            source = Source.of(model, example, options.dynamic_axes, options.input_names)
+            device = found or torch.device("cpu")
+            source.axes.example = map_tensors(lambda _, x: x.to(device), source.axes.example)
+            small, sizes = source.axes.resized({BATCH: 2}), {BATCH: options.batch_size, **options.usual}
+            batch = small if found is None else source.axes.resized(sizes)
+            copied = Deployment(source.model.to(device), small, batch, device)
+            if found is None:
+                kernels, written = _untimed_kernels(copied)
+            else:
+                kernels, written = _timed_kernels(copied, options.progress)
+            options.progress("Writing and checking the file", 0, 1)
+            gate = Gate(source.model, source.axes, options, half=True)
+            draft, figures = gate.passed(lambda axes: self._draft(source, axes, copied, kernels, options.metadata))
+        write_bytes(path, draft.content)
+        options.progress("Writing and checking the file", 1, 1)
+        assert isinstance(draft.file, Program)
+        shapes = [list(x.shape) for x in tensors_in(source.axes.resized(sizes)).values()]
+        return Written(figures | written.figures, written.kernels, shapes if draft.file.fits_cuda_graph else None)
+
+    def metadata(self, path: Path) -> dict[str, Any]:
+        return metadata_in(path)
+
+    def open_graph(self, path: Path, *, threads: int | None = None) -> Program:
+        return Program(path, format=self.format)
+
+    def time(
+        self, artifacts: Sequence[Artifact], batch: Inputs, *, threads: int, seconds: float, progress: Progress | None
+    ) -> list[Timing] | None:
+        """Compile each file once, for the shape of `batch`, and time its replays from a CUDA graph."""
+        if not self.is_run:
+            return None
+        if self.answer is not only_graph:
+            return super().time(artifacts, batch, threads=threads, seconds=seconds, progress=progress)
+        torch.compiler.reset()  # or in a search, the compiler would give up after a few files
+        programs = [self.open_graph(artifact.path) for artifact in artifacts]
+        feed = programs[0].feed(*tensors_in(batch).values())
+        for program in counted(programs, "Compiling the files to time them", progress):
+            program.compile()
+            program.run(feed)
+        in_graphs = all(program.fits_cuda_graph for program in programs)
+        timings = gpu.timed([partial(program.run, feed) for program in programs], seconds, in_graphs=in_graphs)
+        for timing, program in zip(timings, programs, strict=True):
+            timing.peak_bytes = (timing.peak_bytes or 0) + program.weight_bytes
+            timing.figures = {"samples_per_second": 1000 * len(first_tensor(batch)) / timing.ms}
+        return timings

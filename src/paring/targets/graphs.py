@@ -1,0 +1,68 @@
+"""What a target is given to write."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paring.calibration.blockwise.outcomes import BlockOutcomes
+from paring.config.schema import PluginConfig
+from paring.graph.axes import DynamicAxes
+from paring.graph.inputs import Inputs
+from paring.system.progress import OccasionalLines, Progress
+
+
+@dataclass(frozen=True)
+class LanguageParts:
+    """What goes with the weights of a language model, and what scoring it needs."""
+
+    tokenizer: Any
+    generation: Any
+    """The model's settings for generating text."""
+    windows: Mapping[str, Tensor]
+    """The run's text by split, as [windows, tokens]."""
+    dtype: torch.dtype | None
+    """The type in which the model came, if it is held in another."""
+    quant: PluginConfig
+    device: torch.device
+    is_trusted: bool
+    """The model's own code may run when its file is loaded again."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions:
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    dynamic_axes: DynamicAxes | None = None
+    """An input goes by its name, or by its position as text."""
+    input_names: Sequence[str] | None = None
+    largest: Mapping[str, int] = field(default_factory=dict)
+    """The largest size that the file must take along each named axis, where that is known."""
+    samples: Sequence[Inputs] = ()
+    """Real batches on which the file must agree with the model."""
+    suppression: Mapping[str, Any] | None = None
+    """For a detector, the NMS that its file ends in."""
+    weight_storage: str = "portable"
+    batch_size: int = 1
+    usual: Mapping[str, int] = field(default_factory=dict)
+    """With `batch_size`, the sizes of the named axes at which a target that chooses among kernels times them."""
+    progress: Progress = field(default_factory=OccasionalLines)
+    around: Callable[[nn.Module], nn.Module] = lambda model: model
+    """Wraps the model in what the file is to compute with it."""
+    language: LanguageParts | None = None
+
+
+@dataclass
+class Graph:
+    """One function of a model: the module that computes it, and an `example` of its inputs with one sample."""
+
+    model: nn.Module
+    example: Inputs
+    options: ExportOptions = field(default_factory=ExportOptions)
+    outcomes: BlockOutcomes | None = None
+    """What has become of each block, if `model` was compressed block by block and so is still dense."""
+
+
+Graphs = Mapping[str, Graph]
+"""A model's graphs by their names. Most models have one, which is called `model`."""

@@ -1,0 +1,80 @@
+"""A layer's call as a runtime sees it: its sizes and its number type."""
+
+import math
+from collections import defaultdict
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from paring.graph.calls import probe
+from paring.graph.channels.attention import opened_attention
+from paring.graph.inputs import Inputs
+from paring.graph.weights import WEIGHTED, channel_axis
+from paring.layers.compressed import compressed_layers
+from paring.targets.weight_types import integer_weight_type
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A conv, or with no `window` a matrix product."""
+
+    inputs: int
+    outputs: int
+    positions: tuple[int, ...]
+    """The input's shape without its channels."""
+    window: tuple[int, ...] = ()
+    strides: tuple[int, ...] = ()
+    dilations: tuple[int, ...] = ()
+    groups: int = 1
+    transposed: bool = False
+    weight_type: str = "float32"
+    """`int8` or `uint8` for a layer that runs on integers."""
+    gate: str = ""
+    """`silu` or `hardswish`, if one follows a conv."""
+    factors: bool = False
+    """A conv's output is multiplied by a factor for each channel."""
+
+    def resized(self, side: str, width: int) -> "Kernel":
+        if self.groups == self.inputs == self.outputs > 1:
+            return replace(self, inputs=width, outputs=width, groups=width)
+        return replace(self, inputs=width) if side == "in" else replace(self, outputs=width)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.positions[0], self.inputs, *self.positions[1:]
+
+    @property
+    def written(self) -> int:
+        """The number of values in the output, less the effect of padding."""
+        strides = math.prod(self.strides)
+        positions = math.prod(self.positions)
+        return self.outputs * (positions * strides if self.transposed else -(-positions // strides))
+
+    @property
+    def macs(self) -> int:
+        return self.written * self.inputs // self.groups * math.prod(self.window)
+
+
+def kernels_of(model: nn.Module, example: Inputs) -> dict[str, list[Kernel]]:
+    """Return one for each call of each layer."""
+    found = defaultdict(list)
+
+    def note(name: str, layer: Any, args: tuple[Tensor, ...], output: Tensor) -> None:
+        x, axis, kind = args[0], channel_axis(layer), integer_weight_type(layer)
+        if isinstance(layer, nn.Linear):
+            kernel = Kernel(x.shape[-1], output.shape[-1], (x.shape[:-1].numel(),), weight_type=kind)
+        else:
+            positions = (x.shape[:axis].numel(), *x.shape[axis + 1 :])
+            layout = layer.kernel_size, layer.stride, layer.dilation, layer.groups, layer.transposed
+            kernel = Kernel(x.shape[axis], output.shape[axis], positions, *layout, weight_type=kind)
+        found[name].append(kernel)
+
+    with ExitStack() as hooks, opened_attention(model):
+        for name, layer in compressed_layers(model).items():
+            if isinstance(layer, WEIGHTED):
+                hooks.enter_context(layer.register_forward_hook(partial(note, name)))
+        probe(model, example)
+    return found

@@ -1,0 +1,168 @@
+"""Writing a GGUF file, and checking, scoring and timing it in llama.cpp beside the dense model's 16-bit file."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paring.calibration.scans.tables import weights_hash
+from paring.errors import HopelessError, ParingError
+from paring.graph.calls import without_tf32
+from paring.graph.inputs import Inputs
+from paring.models.language_models import as_language_model
+from paring.reports.terminal import say
+from paring.scoring.next_tokens import Scored, scored_windows
+from paring.system.digests import cache_key
+from paring.system.manifest import Manifest
+from paring.system.progress import Progress
+from paring.targets.artifact import Artifact, Split
+from paring.targets.graphs import Graphs
+from paring.targets.llamacpp.architectures import architecture_of, context_length, fold_query_scale
+from paring.targets.llamacpp.checks import require_same_tokens
+from paring.targets.llamacpp.gguf_file import GgufWriter, import_gguf, read_model
+from paring.targets.llamacpp.programs import HOW_TO_GET, LlamaCpp
+from paring.targets.llamacpp.types import GgufTypes
+from paring.targets.llamacpp.vocabulary import Vocabulary
+from paring.targets.timing import Timing
+from paring.targets.weights.artifact import LanguageArtifact
+
+_CONVERSION_ERROR = 0.005  # the most divergence that 16 bits may cause
+
+
+class LlamaCppBackend(GgufTypes):
+    prunes_outside_blocks = False
+
+    @cached_property
+    def programs(self) -> LlamaCpp | None:
+        return LlamaCpp.found(torch.get_num_threads())
+
+    @property
+    def runs_in(self) -> str:
+        return "transformers" if self.programs is None else self.target.title
+
+    def require_runtime(self) -> None:
+        import_gguf()
+
+    def shortfall(self) -> str | None:
+        if self.programs is not None:
+            return None
+        return f"llama.cpp is not here, so the file's dequantized weights will be scored, and not timed. {HOW_TO_GET}"
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.language.tokenizer)
+
+    def writer(self, config: Any = None) -> GgufWriter:
+        listed = getattr(self.language.generation, "eos_token_id", None)
+        ends = dict.fromkeys(
+            [self.language.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
+        )
+        config = config or self.stack.model.config
+        known = [end for end in ends if end is not None and end < config.vocab_size]
+        return GgufWriter(self.stack.model, config, self.vocabulary, known)
+
+    def load(self, path: Path, *, trusted: bool = False) -> nn.Module:
+        return as_language_model(read_model(path), marked=False)
+
+    def prepare(self, model: Any) -> None:
+        """The embedding and the head are compressed too."""
+        fold_query_scale(model)
+        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        vars(embedding).pop("left_alone", None)
+        vars(head).pop("left_alone", None)
+        for layer in model.modules():  # a tied head goes with the embedding, and positions stay: neither is "skipped"
+            if getattr(layer, "left_alone", False) or (layer is head and head.weight is embedding.weight):
+                vars(layer)["left_alone"] = False
+
+    def first_scored(self, length: int) -> int:
+        return length // 2
+
+    def artifact_of(self, path: Path, load: Callable[[], Any], tokenizer: Any) -> LanguageArtifact:
+        artifact = super().artifact_of(path, load, tokenizer)
+        artifact.start_token = Vocabulary(tokenizer).start
+        return artifact
+
+    @torch.no_grad()
+    def write_dense(self, graphs: Graphs, cache: Path, identity: Callable[[], object]) -> LanguageArtifact:
+        """Write the 16-bit file, and refuse before any work if llama.cpp does not compute what the model does."""
+        config: Any = graphs["model"].model.config
+        architecture_of(config)
+        dense = super().write_dense(graphs, cache, identity)
+        language, window = self.language, self.language.windows["val"][-1:]
+        if window.shape[1] > context_length(config):
+            most = context_length(config)
+            raise ParingError(
+                f"llama.cpp does not slide this model's window, so set data.sequence_length to at most {most}"
+            )
+        described = [config.to_dict(), self.vocabulary.spec, language.tokenizer.chat_template, str(language.generation)]
+        path = cache / f"dense-{cache_key(weights_hash(self.stack.model), str(described))}.gguf"
+        if not path.exists():
+            self.from_blocks(None).write(path)
+        path.touch()
+        dense.files["model"], dense.size = path, path.stat().st_size
+        split = Split("one window", lambda: [({"input_ids": window}, None)], scratch=cache)
+        self.try_head(dense.run(split).states[0])
+        if self.programs is not None:
+            self._require_same_model(self.programs, split, dense)
+        return dense
+
+    def _require_same_model(self, programs: LlamaCpp, split: Split, dense: LanguageArtifact) -> None:
+        *_, divergence, count = self._sums(programs, split, dense, [dense])[0, 0]
+        if not divergence / count <= _CONVERSION_ERROR:
+            raise HopelessError(
+                "llama.cpp computes other outputs than this model does, even in 16 bits: "
+                f"their divergence is {divergence / count:.3g}"
+            )
+        if programs.has("llama-tokenize"):
+            require_same_tokens(programs, dense.path, self.vocabulary, self.language)
+        if programs.lacks:
+            say(f"This llama.cpp lacks the processor's {programs.lacks}, so nothing will be timed. {HOW_TO_GET}")
+
+    @torch.no_grad()
+    def _sums(self, programs: LlamaCpp, split: Split, dense: Any, files: Sequence[Artifact]) -> Tensor:
+        """Return [files, windows, 4], as `LlamaCpp.sums` does."""
+        final = dense.run(split)
+        windows, size = dense.windows[split.name], dense.model.config.vocab_size
+        logits = partial(final.logits, first=self.first_scored(windows.shape[1]))
+        with final.stack.head_on_device(), without_tf32():
+            return programs.sums([file.path for file in files], windows, logits, size, split.scratch)
+
+    @staticmethod
+    def _require_borne_out(file: LanguageArtifact, sums: Tensor, simulated: Iterable[Scored]) -> None:
+        """Refuse a file that llama.cpp runs far worse than its weights give, over all the windows scored so far."""
+        file.divergences += torch.tensor(
+            [sums[:, 2].sum(), sum(window.statistics[3] for window in simulated), sums[:, 3].sum()]
+        )
+        found, expected = (file.divergences[:2] / file.divergences[2]).tolist()
+        if not found <= 2 * expected + 10 * _CONVERSION_ERROR:
+            Manifest(file.path.parent).remove([file.path.name])
+            raise HopelessError(
+                f"in llama.cpp the file's divergence is {found:.3g}, but its weights give {expected:.3g}"
+            )
+
+    def outputs(self, split: Split, dense: Any, *others: Any) -> list[Iterable[Any]]:
+        """llama.cpp's own sums, if it is here. They must bear out those of the file's dequantized weights."""
+        if self.programs is None:
+            return super().outputs(split, dense, *others)
+        simulated = super().outputs(split, dense, *others)[1:] if others else []
+        sums, tokens = self._sums(self.programs, split, dense, [dense, *others]), self.vocabulary_size(dense)
+        for other, own, windows in zip(others, sums[1:], simulated, strict=True):
+            self._require_borne_out(other, own, windows)
+        comparisons = [None, *sums[1:, :, 1:]]
+        statistics = sums[..., [0, 1, 3]]
+        return [scored_windows(own, compared, tokens) for own, compared in zip(statistics, comparisons, strict=True)]
+
+    def time(
+        self, artifacts: Sequence[Any], batch: Inputs, *, threads: int, seconds: float, progress: Progress | None
+    ) -> list[Timing] | None:
+        """Each timing is that of one generated token."""
+        if self.programs is None or self.programs.lacks or not self.programs.has("llama-bench"):
+            return None
+        most_tokens, timings = context_length(artifacts[0].model.config), []
+        for prompt, generated in self.programs.time([artifact.path for artifact in artifacts], threads, most_tokens):
+            generated.figures = {"prompt_tokens_per_second": 1000 / prompt.ms, "tokens_per_second": 1000 / generated.ms}
+            timings.append(generated)
+        return timings

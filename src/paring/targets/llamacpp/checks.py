@@ -1,0 +1,40 @@
+"""Checking that llama.cpp splits a text into the tokens that the model's tokenizer does."""
+
+import warnings
+from pathlib import Path
+
+from paring.errors import HopelessError, ParingWarning, name_some
+from paring.targets.graphs import LanguageParts
+from paring.targets.llamacpp.programs import LlamaCpp
+from paring.targets.llamacpp.vocabulary import AWKWARD, Vocabulary
+
+
+def _text_has_any(words: list[str], language: LanguageParts) -> bool:
+    texts = (language.tokenizer.decode(window) for windows in language.windows.values() for window in windows)
+    return any(word in text for text in texts for word in words)
+
+
+def require_same_tokens(programs: LlamaCpp, file: Path, vocabulary: Vocabulary, language: LanguageParts) -> None:
+    tokenizer = language.tokenizer
+
+    def agrees(text: str) -> bool:
+        return bool(programs.tokens(file, text) == tokenizer(text, add_special_tokens=False)["input_ids"])
+
+    whole = "\n".join(AWKWARD)
+    if not agrees(whole):
+        text = next((text for text in AWKWARD if not agrees(text)), whole)
+        raise HopelessError(f"llama.cpp splits text into other tokens than the model's tokenizer does, as in {text!r}")
+    added = (token for token in vocabulary.spec["added_tokens"] if not token["special"])
+    words = [token["content"] for token in added if token["single_word"] or token["lstrip"] or token["rstrip"]]
+    if words and not agrees(" ".join(f"a {word} a{word}a" for word in words[:100])):
+        message = (
+            f"llama.cpp finds the added tokens {name_some(words)} in any text, and leaves the spaces beside them. "
+            "The tokenizer does not, since they have single_word, lstrip or rstrip; add them without those"
+        )
+        if _text_has_any(words, language):
+            raise HopelessError(message)
+        warnings.warn(f"{message}. None of them occurs in your text", ParingWarning, stacklevel=1)
+    text = f"One{tokenizer.eos_token or ''}two {tokenizer.eos_token or ''} three"
+    if not agrees(text):
+        message = f"after a special token, llama.cpp and the tokenizer treat spaces differently, as in {text!r}"
+        warnings.warn(message, ParingWarning, stacklevel=1)

@@ -1,0 +1,90 @@
+"""The targets whose file is ONNX."""
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from paring.errors import ParingError
+from paring.graph.inputs import Inputs
+from paring.records.summaries import Figures
+from paring.targets.artifact import Written
+from paring.targets.backend import Backend
+from paring.targets.clock import Clock
+from paring.targets.graphs import Graph
+from paring.targets.onnx import load_cost
+from paring.targets.onnx.engines import Engine
+from paring.targets.onnx.graph_edits import metadata_of
+from paring.targets.onnx.kernel_times import OnnxClock
+from paring.targets.onnx.onnx_file import exporter, write_onnx
+from paring.targets.onnx.packed_file import export_packed
+from paring.targets.onnx.packing import packing_overhead
+from paring.targets.onnx.runtime import Session
+from paring.targets.runner import Runner
+
+
+class OnnxBackend(Backend):
+    engine: Engine
+    dense_form = "onnx"
+
+    @property
+    def runs_in(self) -> str:
+        return self.engine.runs_in
+
+    def shortfall(self) -> str | None:
+        if self.is_run:
+            return None
+        return f"{self.target.title} is not run here. The file will be scored in {self.runs_in}, and not timed for it."
+
+    def warm_up(self) -> None:
+        importlib.import_module("onnxscript.optimizer")
+        exporter()
+
+    def write_graph(self, graph: Graph, path: Path) -> Written:
+        options, runtime = graph.options, self.target.name
+        return Written(write_onnx(graph.model, graph.example, path, options, runtime=runtime, around=options.around))
+
+    def write_dense_graph(self, graph: Graph, path: Path) -> None:
+        """Every runtime shares one dense file."""
+        write_onnx(graph.model, graph.example, path, graph.options, runtime="cpu")
+
+    def write_packed(self, path: Path, example: Inputs, least_saving: float) -> Path | None:
+        return export_packed(path, example, least_saving=least_saving)
+
+    def packing_overhead(self, layers: int, widths: int) -> int:
+        return packing_overhead(layers, widths)
+
+    def open_graph(self, path: Path, *, threads: int | None = None) -> Runner:
+        return self.engine.open(path, threads=threads)
+
+    def open_to_time(self, path: Path, threads: int) -> Runner:
+        return self.open_graph(path, threads=threads) if self.is_run else Session(path, threads=threads)
+
+    def clock(self, threads: int, cache: Path | None) -> Clock | None:
+        return OnnxClock(self.target.name, threads, cache) if self.is_run else None
+
+    def metadata(self, path: Path) -> dict[str, Any]:
+        try:
+            model = onnx.load(path, format="protobuf", load_external_data=False)
+        except OSError as error:
+            raise ParingError(f"cannot read {path}: {error.strerror}") from error
+        except DecodeError:
+            model = onnx.ModelProto()
+        if not model.graph.node:
+            raise ParingError(f"{path} is not an ONNX file, or is damaged; paring export writes one from a checkpoint")
+        return metadata_of(model)
+
+    def load_cost(self, path: Path) -> Figures:
+        """Only Linux tells a new process's own peak of memory."""
+        if sys.platform != "linux" or not self.is_run:
+            return {}
+        command = [sys.executable, "-P", load_cost.__file__, self.target.name, str(path)]
+        settings = {"ORT_DISABLE_TELEMETRY": "1", **os.environ}
+        done = subprocess.run(command, capture_output=True, text=True, env=settings, check=False)
+        return {} if done.returncode else json.loads(done.stdout.splitlines()[-1])

@@ -1,0 +1,70 @@
+"""Running exported files in OpenVINO."""
+
+import functools
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from paring.errors import ParingError
+from paring.targets.onnx.backend import OnnxBackend
+from paring.targets.onnx.engines import Engine
+from paring.targets.runner import Runner
+
+_LAYERS = ("Convolution", "GroupConvolution", "FullyConnected", "MatMul", "Deconvolution")
+
+
+def import_openvino() -> Any:
+    """Without its model converter, whose import reports to Intel."""
+    converter = "openvino.tools.ovc"
+    blocked = sys.modules.setdefault(converter, None) is None  # type: ignore[arg-type]
+    try:
+        import openvino
+    except ImportError as error:
+        raise ParingError(
+            "target=openvino needs the openvino extra: pip install '.[openvino]' in Paring's folder"
+        ) from error
+    finally:
+        if blocked:
+            del sys.modules[converter]
+    return openvino
+
+
+@functools.cache
+def _core() -> Any:
+    """One for the process. Each swaps in a signal stack of its own, and when two close out of turn, the second puts
+    back the first's, which is freed. The next Ctrl-C is then a segmentation fault."""
+    return import_openvino().Core()
+
+
+class OpenVinoSession(Runner):
+    """On the CPU, and in float32 where it would otherwise choose half precision."""
+
+    def __init__(self, path: Path | bytes, *, threads: int | None = None) -> None:
+        core = _core()
+        settings = {"INFERENCE_NUM_THREADS": threads or torch.get_num_threads(), "INFERENCE_PRECISION_HINT": "f32"}
+        model = core.read_model(path)
+        self.compiled = core.compile_model(model, "CPU", {**settings, "ENABLE_CPU_PINNING": False})
+        self.request = self.compiled.create_infer_request()
+        self.names, self.output_names = (
+            [min(port.names, key=len) for port in side] for side in (model.inputs, model.outputs)
+        )
+        first = model.inputs[0].partial_shape
+        self.one_at_a_time = len(first) > 0 and first[0].is_static and first[0].get_length() == 1
+
+    def run(self, feed: dict[str, Any]) -> list[Any]:
+        return list(self.request.infer(list(feed.values())).to_tuple())
+
+    def count_layers(self) -> dict[str, int]:
+        described = [node.get_rt_info() for node in self.compiled.get_runtime_model().get_ops()]
+        types = [info["runtimePrecision"].astype(str) for info in described if info["layerType"].astype(str) in _LAYERS]
+        integer = sum(name in ("u8", "i8") for name in types)
+        return {"integer_layers": integer, "float_layers": len(types) - integer}
+
+
+class OpenVinoBackend(OnnxBackend):
+    engine = Engine(OpenVinoSession, "OpenVINO", library="openvino", drops_zeros=False)
+
+    def require_runtime(self) -> None:
+        import_openvino()

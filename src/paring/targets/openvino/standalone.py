@@ -1,0 +1,12 @@
+"""How a run's `predict.py` opens its file. It gets a copy of this, so the function has its own imports."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+
+def load(path: Path) -> Callable[[list[Any]], dict[str, Any]]:
+    import openvino
+
+    model = openvino.compile_model(str(path), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    return lambda inputs: {min(port.names, key=len): values for port, values in model(inputs).items()}

@@ -1,0 +1,44 @@
+"""An exported graph, open in some runtime."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paring.graph.trees import tensors_in
+
+
+class Runner(ABC):
+    """A subclass sets `names` and `output_names`, which are those of the graph's inputs and outputs, and has `run`."""
+
+    names: list[str]
+    output_names: list[str]
+    one_at_a_time = False
+    """The graph takes a batch of one sample only."""
+    keeps_samples_apart = False
+    """The first axis of every input and output is the batch, which may have any size."""
+
+    @abstractmethod
+    def run(self, feed: dict[str, Any]) -> list[Any]:
+        """Return the outputs in order, for NumPy arrays by the names of the inputs."""
+
+    def count_layers(self) -> dict[str, int]:
+        """Return the `integer_layers` and `float_layers` that run, if the runtime tells them."""
+        return {}
+
+    def feed(self, *inputs: Tensor) -> dict[str, Any]:
+        return {name: x.detach().cpu().contiguous().numpy() for name, x in zip(self.names, inputs, strict=True)}
+
+    def outputs(self, *inputs: Tensor) -> list[Tensor]:
+        return [torch.as_tensor(array) for array in self.run(self.feed(*inputs))]
+
+    def predict(self, inputs: Any) -> dict[str, Tensor]:
+        """Every output by its name, for inputs as the model takes them."""
+        if isinstance(inputs, Tensor) and self.one_at_a_time:
+            parts = zip(*map(self.outputs, inputs.split(1)), strict=True)
+            return dict(zip(self.output_names, map(torch.cat, parts), strict=True))
+        return dict(zip(self.output_names, self.outputs(*tensors_in(inputs).values()), strict=True))
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        return self.outputs(*inputs)[0]

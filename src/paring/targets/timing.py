@@ -1,0 +1,46 @@
+"""Timing several files side by side."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from paring.records.summaries import Figures
+
+_FEWEST_ROUNDS, _CALLS = 4, 3
+
+
+@dataclass
+class Timing:
+    rounds: list[float]
+    """The milliseconds of one call, in each round."""
+    peak_bytes: int | None = None
+    figures: Figures = field(default_factory=dict)
+    """What else the target reports of its speed."""
+
+    @property
+    def ms(self) -> float:
+        return statistics.median(self.rounds)
+
+    def speedup_range(self, baseline: "Timing") -> tuple[float, float]:
+        """The quartiles of the rounds' speed-ups over `baseline`. Their distance is the timing's noise."""
+        low, _, high = statistics.quantiles([a / b for a, b in zip(baseline.rounds, self.rounds, strict=True)])
+        return low, high
+
+
+def wall_ms(call: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    call()
+    return 1000 * (time.perf_counter() - began)
+
+
+def in_turns(
+    calls: Sequence[Callable[[], object]], seconds: float, clock: Callable[[Callable[[], object]], float] = wall_ms
+) -> list[Timing]:
+    """Time the calls in rounds, so that a busy moment costs them all alike. Each turn starts with an untimed call."""
+    timings, deadline = [Timing([]) for _ in calls], time.perf_counter() + seconds
+    while len(timings[0].rounds) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
+        for call, timing in zip(calls, timings, strict=True):
+            call()
+            timing.rounds.append(statistics.median(clock(call) for _ in range(_CALLS)))
+    return timings

@@ -1,0 +1,18 @@
+"""How a run's `predict.py` opens its file. It gets a copy of this, so the function has its own imports."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+
+def load(path: Path) -> Callable[[str], str]:
+    """For a chat model, a prompt is a user's message."""
+    import transformers
+
+    generate: Any = transformers.pipeline("text-generation", str(path))
+
+    def answer(prompt: str) -> str:
+        given = [{"role": "user", "content": prompt}] if generate.tokenizer.chat_template else prompt
+        return str(generate(given, max_new_tokens=32, do_sample=False, return_full_text=False)[0]["generated_text"])
+
+    return answer

@@ -1,0 +1,78 @@
+"""A language model's file, which is loaded afresh and run block by block."""
+
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paring.calibration.blockwise.window_scores import FinalStates, first_states, through
+from paring.graph.blocks import Stack
+from paring.graph.calls import without_tf32
+from paring.graph.trees import first_tensor
+from paring.models.generation import greedy_answers
+from paring.models.hugging_face import positions_in
+from paring.records.summaries import Figures
+from paring.scoring.next_tokens import Scored
+from paring.system.progress import counted
+from paring.targets.artifact import Artifact, Split, Written
+from paring.targets.weights.shipment import Shipment
+
+
+class LanguageArtifact(Artifact):
+    """`load` gives the model with its weights unpacked. Its outputs are the last block's states for each window."""
+
+    shipment: Shipment
+    """What was put into the file, if this process wrote it."""
+
+    def __init__(self, path: Path, load: Callable[[], Any], tokenizer: Any, device: torch.device) -> None:
+        self.files, self.written, self.kept = {"model": path}, Written(), {}
+        self.load, self.tokenizer, self.device = load, tokenizer, device
+        self.start_token: int | None = None
+        """The token that the runtime puts first in each window that it scores."""
+        self.windows: dict[str, Tensor] = {}
+        self.simulated: dict[str, list[Scored]] = {}
+        self.answers: dict[str, str] = {}
+        self.divergences = torch.zeros(3, dtype=torch.float64)
+        """The summed divergence in the runtime, the same from the weights alone, and the positions of both."""
+
+    @cached_property
+    def model(self) -> Any:
+        return self.load()
+
+    @cached_property
+    def stack(self) -> Stack:
+        return Stack(self.model, self.device)
+
+    @cached_property
+    def size(self) -> int:
+        files = self.path.glob("*.safetensors") if self.path.is_dir() else [self.path]
+        return sum(file.stat().st_size for file in files)
+
+    def size_figures(self) -> Figures:
+        return {"bytes": self.size}
+
+    def ask(self) -> None:
+        """Keep the model's answers to a few prompts. This must come before it is taken apart into its blocks."""
+        self.answers = greedy_answers(self.model, self.tokenizer, positions_in(self.model.config))
+
+    def sample_answers(self) -> dict[str, str]:
+        return self.answers
+
+    @torch.no_grad()
+    def _outputs(self, split: Split) -> FinalStates:
+        windows = self.windows[split.name] = torch.cat([inputs["input_ids"] for inputs, _ in split.batches()])
+        if self.start_token is not None:
+            windows[:, 0] = self.start_token
+        with without_tf32():
+            blocks = counted(range(len(self.stack)), f"Scoring {self.path.name}", split.progress)
+            states = first_states(self.stack, windows, split.scratch)
+            return FinalStates(self.stack, through(self.stack, states, blocks, split.scratch))
+
+    def description(self, example: Any) -> dict[str, Any]:
+        return {"inputs": {"input_ids": list(first_tensor(example).shape)}}
+
+    def count_layers(self) -> dict[str, int]:
+        return {}

@@ -1,0 +1,250 @@
+"""Writing and scoring a language model's weights, layer by layer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from paring.calibration.blockwise.block_fit import Outcome, Work
+from paring.calibration.blockwise.outcomes import OUTSIDE, BlockOutcomes, read_outcome
+from paring.calibration.blockwise.selection import candidates
+from paring.calibration.blockwise.window_scores import FinalStates, window_sums
+from paring.data.tables.tokens import load_tokenizer
+from paring.errors import ParingError, name_some
+from paring.formats.coded import Coded, Format
+from paring.graph.blocks import Stack, macs_of
+from paring.graph.calls import without_tf32
+from paring.graph.inputs import Inputs
+from paring.graph.trees import first_tensor
+from paring.layers.accounts import zero_share
+from paring.layers.compressed import CompressedLayer, compressed_layers
+from paring.layers.coverage import weights_of
+from paring.layers.plain import plain_state
+from paring.layers.recipe import note_fallback, recipe_of
+from paring.plugins.registry import TASKS
+from paring.scoring.next_tokens import Scored, scored_windows
+from paring.system.allocator import return_freed_memory
+from paring.system.files import read_mapping
+from paring.system.progress import Progress
+from paring.targets.artifact import Artifact, Split
+from paring.targets.backend import Account, Backend
+from paring.targets.graphs import Graphs, LanguageParts
+from paring.targets.timing import Timing
+from paring.targets.weights.artifact import LanguageArtifact
+from paring.targets.weights.shipment import Shipment, Writer
+
+
+class WeightsBackend(Backend, ABC):
+    """`write_dense` takes the dense model apart as `stack`. The methods and `write` then work from that."""
+
+    stack: Stack
+    language: LanguageParts
+    prunes_outside_blocks = True
+
+    @abstractmethod
+    def writer(self, config: Any = None) -> Writer:
+        """Return a writer for the model's own configuration, or for another one."""
+
+    @abstractmethod
+    def load(self, path: Path, *, trusted: bool = False) -> nn.Module:
+        """Return the model in a file, with its weights unpacked. Only a `trusted` one may run code."""
+
+    @abstractmethod
+    def formats_for(self, name: str, inputs: int, bits: int | None, *, pruned: bool) -> Sequence[Format]:
+        """Return the formats that a layer can take, from the narrowest up to the one that it gets without a budget.
+
+        `bits` are the layer's own, if it has any. A layer that can take none stays as it is.
+        """
+
+    @abstractmethod
+    def together(self, names: Collection[str]) -> Iterable[list[str]]:
+        """Divide layers into the sets that the runtime needs in one format."""
+
+    @abstractmethod
+    def bytes_besides(self, forms: Collection[str], gone: tuple[str, ...]) -> float:
+        """Return the file's size, less the weights of the layers in `forms` and all whose keys start as in `gone`."""
+
+    def prepare(self, model: Any) -> None:
+        """Change the dense model as the runtime needs, without changing what it computes."""
+
+    def needs_every_block(self, config: Any) -> str | None:
+        """Return why the runtime would misread a model that has lost blocks and so has this configuration."""
+        return None
+
+    def coded(self, name: str, layer: CompressedLayer) -> Coded:
+        """Return the weight of a layer that a callback has quantized, as the file's codes."""
+        raise NotImplementedError
+
+    def first_scored(self, length: int) -> int:
+        """Return the first position that is scored in a window of this length."""
+        return 0
+
+    def outcome_of(self, model: nn.Module) -> Outcome:
+        """Return the weights of the layers that callbacks have acted on."""
+        masks = recipe_of(model).get("masks", {})
+        found = Outcome(patterns={name: entry["pattern"] for name, entry in masks.items()})
+        for name, layer in compressed_layers(model).items():
+            if layer.weight_quantizer is not None:
+                found.results[name] = self.coded(name, layer)
+            elif name in masks:
+                found.results[name] = layer.deployed().weight
+        return found
+
+    def from_blocks(self, outcomes: BlockOutcomes | None) -> Shipment:
+        """Gather each block's outcome, and free the dense block. Without `outcomes`, gather the dense model."""
+        stack, work = self.stack, outcomes.work if outcomes else Work()
+        cause = self.needs_every_block(stack.config_without(work.removed)) if work.removed else None
+        gone = [] if cause else work.removed
+        shipment = Shipment(stack.model, self.writer(stack.config_without(gone)))
+        names = [name for name in candidates(stack.model) if not name.startswith(f"{stack.path}.")]
+
+        def outcome(part: int | str, own: Work) -> Outcome:
+            return read_outcome(outcomes.folder, part, own, stack.dtype) if outcomes else Outcome()
+
+        for place, index in enumerate(index for index in range(len(stack)) if index not in gone):
+            old, new, block = f"{stack.path}.{index}.", f"{stack.path}.{place}.", stack.blocks[index]
+            if index in work.removed:
+                shipment.writer.add_empty(new, block)
+                remark = f"it stays in the file as an empty block, which saves bytes but little time, since {cause}"
+                note_fallback(stack.model, old[:-1], remark, method="shrink")
+                continue
+            layers = {name.removeprefix(old): layer for name, layer in stack.layers(index).items()}
+            shipment.add(layers, block.state_dict(), outcome(index, work.within(old)), old, new)
+            if outcomes:
+                stack.release(index)
+        shipment.add({name: stack.model.get_submodule(name) for name in names}, stack.outside, outcome(OUTSIDE, work))
+        return shipment
+
+    def _from_whole(self, model: Any) -> Shipment:
+        """Gather a model that the methods have acted on as a whole."""
+        shipment, dtype = Shipment(model, self.writer(model.config)), self.stack.dtype
+        repeats = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
+        state = {
+            key: tensor.to(dtype) if tensor.is_floating_point() else tensor
+            for key, tensor in plain_state(model).items()
+            if key not in repeats and not key.endswith("earlier_mask")
+        }
+        shipment.add(compressed_layers(model), state, self.outcome_of(model))
+        return shipment
+
+    def artifact_of(self, path: Path, load: Callable[[], Any], tokenizer: Any) -> LanguageArtifact:
+        if hasattr(self, "language"):
+            return LanguageArtifact(path, load, tokenizer, self.language.device)
+        return LanguageArtifact(path, load, tokenizer, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+
+    @torch.no_grad()
+    def write_dense(self, graphs: Graphs, cache: Path, identity: Callable[[], object]) -> LanguageArtifact:
+        """The dense model is scored as it is in memory, so it needs no file."""
+        graph = graphs["model"]
+        assert graph.options.language is not None
+        self.language = graph.options.language
+        dense = self.artifact_of(Path("the dense model"), lambda: graph.model, self.language.tokenizer)
+        dense.ask()
+        self.prepare(graph.model)
+        self.stack = dense.stack
+        if self.language.dtype is not None:  # it is held in float32
+            self.stack.dtype = self.language.dtype
+            self.stack.dense_bytes = self.stack.dense_bytes * self.language.dtype.itemsize // 4
+        dense.size = self.stack.dense_bytes
+        return dense
+
+    @torch.no_grad()
+    def write(self, graphs: Graphs, folder: Path) -> LanguageArtifact:
+        graph, path = graphs["model"], folder / self.target.file_name
+        shipment = self.from_blocks(graph.outcomes) if graph.outcomes else self._from_whole(graph.model)
+        shipment.write(path)
+        return_freed_memory()
+        artifact = self.open({"model": path})
+        artifact.shipment = shipment
+        artifact.written.figures["sparsity"] = zero_share(shipment.rows)
+        artifact.ask()
+        if other := shipment.writer.differences(artifact.stack.model):
+            raise ParingError(f"{path} gives back other values than were written, for {name_some(other, 3)}")
+        return artifact
+
+    def open(self, files: Mapping[str, Path], *, threads: int | None = None) -> LanguageArtifact:
+        path = files["model"]
+        if hasattr(self, "language"):  # the run has its own tokenizer, and may trust the model's code
+            return self.artifact_of(
+                path, partial(self.load, path, trusted=self.language.is_trusted), self.language.tokenizer
+            )
+        if not (path.is_dir() or path.with_name("tokenizer.json").is_file()):
+            raise ParingError(f"Paring needs the run's tokenizer files beside {path}; {self.target.title} needs none")
+        try:
+            tokenizer = load_tokenizer(str((path if path.is_dir() else path.parent).absolute()), pads=False)
+            model = self.load(path)
+        except ParingError as error:
+            if "trust_remote_code" not in str(error.__cause__):
+                raise
+            advice = "if you trust it, load the folder in transformers with trust_remote_code=True"
+            raise ParingError(f"{path} brings code of its own, which eval and predict never run; {advice}") from error
+        return self.artifact_of(path, lambda: model, tokenizer)
+
+    def metadata(self, path: Path) -> dict[str, Any]:
+        """The file holds none, so that of its text comes from the run's summary, if that lies beside it."""
+        task = next(task for task in TASKS.values() if "language model" in task.needs)
+        steps = {"sequence_length": None, "start_token": True}
+        if path.with_name("summary.json").is_file():
+            summary = read_mapping(path.with_name("summary.json"))
+            steps["sequence_length"] = summary["preprocessing"]["sequence_length"]
+            steps["start_token"] = summary["config"]["data"].get("start_token", path.is_file())
+        return {"task": {"kind": task.name}, "target": self.target.name, "classes": [], "preprocessing": steps}
+
+    @torch.no_grad()
+    def _scored(self, split: Split, reference: Any, finals: Sequence[FinalStates]) -> list[list[Scored]]:
+        """Score the reference and then each of the `finals`, which are also compared with it."""
+        reference_states = reference.run(split)
+        windows, tokens = reference.windows[split.name], self.vocabulary_size(reference)
+        with without_tf32():
+            sums = window_sums(windows, reference_states, *finals, first=self.first_scored(windows.shape[1]))
+        if not torch.stack(sums).isfinite().all():
+            raise ParingError("the model gives NaN or infinite outputs")
+        statistics, comparisons = sums[: 1 + len(finals)], [None, *sums[1 + len(finals) :]]
+        return [scored_windows(own, compared, tokens) for own, compared in zip(statistics, comparisons, strict=True)]
+
+    @staticmethod
+    def vocabulary_size(artifact: LanguageArtifact) -> int:
+        return len(artifact.tokenizer or ()) or int(artifact.model.config.vocab_size)
+
+    def outputs(self, split: Split, dense: Artifact, *others: Any) -> list[Iterable[Any]]:
+        """The logits are too many to keep, so each window's output is its sums."""
+        scored = self._scored(split, dense, [other.run(split) for other in others])
+        for other, own in zip(others, scored[1:], strict=True):
+            other.simulated[split.name] = own
+        return list(scored)
+
+    @torch.no_grad()
+    def simulated_outputs(self, split: Split, model: nn.Module, file: Any) -> tuple[Iterable[Any], Iterable[Any]]:
+        """The weights of a walk are the file's bit for bit, so the file's own simulation stands for them."""
+        if model is self.stack.model:
+            same = [replace(window, comparison=None) for window in file.simulated[split.name]]
+            return same, same
+        trained = self.artifact_of(Path("the trained model"), lambda: model, self.language.tokenizer)
+        theirs, ours = self._scored(split, file, [trained.run(split)])
+        return ours, theirs
+
+    def account(self, model: nn.Module, shipped: Any) -> Account:
+        rows, recipe = shipped.shipment.rows, shipped.shipment.recipe
+        loaded = sum(weight.numel() for weight in weights_of(shipped.model).values())
+        total = max(loaded, sum(row["weights"] for row in rows))
+        counts = {
+            "pruned": sum(row["weights"] for row in rows if row["masked"] is not None),
+            "quantized": sum(row["weights"] for row in rows if row["weight_bits"] < 32),
+            "compressed": sum(row["weights"] for row in rows if row["weight_bits"] < 32 or row["masked"] is not None),
+            "zeros": sum(row["weights"] * row["sparsity"] for row in rows),
+        }
+        coverage = {"weights": total, **{key: count / total for key, count in counts.items()}}
+        return Account(rows, coverage, recipe.get("skipped", []), recipe.get("remarks", []))
+
+    def macs(self, model: nn.Module, example: Inputs, artifact: Any) -> int:
+        return first_tensor(example).shape[1] * macs_of(artifact.model)
+
+    def time(
+        self, artifacts: Sequence[Artifact], batch: Inputs, *, threads: int, seconds: float, progress: Progress | None
+    ) -> list[Timing] | None:
+        return None

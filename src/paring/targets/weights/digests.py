@@ -1,0 +1,9 @@
+"""Telling whether a tensor that was loaded is the one that was written."""
+
+import hashlib
+
+from torch import Tensor
+
+
+def digest_of(tensor: Tensor) -> str:
+    return hashlib.sha256((tensor.detach().float().cpu() + 0.0).contiguous().numpy().data).hexdigest()

@@ -1,0 +1,19 @@
+"""The settings that a file of weights cannot follow. Nothing here loads torch."""
+
+from paring.config.plugins import widths_in
+from paring.config.schema import Config
+
+_OF_A_GRAPH = ("export.dynamic_axes", "export.smallest", "export.weight_storage", "export.min_agreement")
+
+
+def rounds_inputs(config: Config) -> bool:
+    return any(widths.get("activation_bits") for widths in widths_in(config))
+
+
+def has_groups(config: Config) -> bool:
+    """Return whether the config asks for scales of groups, or for zero points."""
+    return bool(config.quant.group_size) or config.quant.symmetric is False
+
+
+def unused_keys(config: Config) -> list[tuple[tuple[str, ...], str]]:
+    return [(_OF_A_GRAPH, "a language model does not ship as a graph")]

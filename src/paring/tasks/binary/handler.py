@@ -1,0 +1,52 @@
+"""Classifiers and segmenters with one output."""
+
+from collections.abc import Callable, Sequence
+
+from torch import nn
+
+from paring.config.schema import Config, PluginConfig
+from paring.data.batches import Data
+from paring.errors import ParingError, name_some
+from paring.layers.checkpoints import InputRecord
+from paring.models.builders import build_model
+from paring.models.heads import own_labels
+from paring.records.metrics import Metric
+from paring.scoring.logits import logits_of
+from paring.scoring.scorer import Scorer
+from paring.sources.objects import Objects
+from paring.system.progress import Progress
+from paring.tasks.binary.scorer import BinaryScorer
+from paring.tasks.binary.standalone import answer
+from paring.tasks.task import Builder, TaskHandler, with_form_of_outputs
+
+
+class BinaryHandler(TaskHandler):
+    script = (answer,)
+
+    def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
+        return BinaryScorer(Metric(settings.metric, higher_is_better=True), bool(settings.probabilities))
+
+    def load(self, config: Config, progress: Progress, started: InputRecord | None) -> Data:
+        """Of two classes, the model's output says yes to the second."""
+        data = super().load(config, progress, started)
+        if data.labels not in ("class", "mask"):
+            return data
+        if len(data.classes) != 2:
+            raise ParingError(f"task=binary needs two classes, but the data has {name_some(data.classes)}")
+        if data.labels == "mask":
+            data.task = {**data.task, "metric": "iou"}
+        data.labels = "flag"
+        data.model_is_trained = len(own_labels(config)) == 1
+        return data
+
+    def take(self, objects: Objects, config: Config, progress: Progress) -> Data:
+        data = super().take(objects, config, progress)
+        if data.labels == "flag" and logits_of(objects.first_batch(config.data).output)[0].numel() > 1:
+            data.task = {"metric": "iou"}
+        return data
+
+    def build_model(self, config: Config, record: InputRecord, pretrained: bool) -> nn.Module:
+        return build_model(config.model, 1, tuple(record["shape"]), download=pretrained)
+
+    def complete(self, settings: PluginConfig, data: Data, dense: Callable[[], nn.Module], build: Builder) -> Data:
+        return with_form_of_outputs(data, build(False))

@@ -1,0 +1,149 @@
+"""Language models of transformers."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from paring.calibration.blockwise.window_scores import through
+from paring.config.plugins import goes_by_blocks
+from paring.config.schema import Config, PluginConfig
+from paring.config.words import key_of
+from paring.data.batches import Batch, Data
+from paring.errors import ParingError, name_some
+from paring.graph.blocks import Stack, sparing_the_outside
+from paring.graph.calls import copy_of
+from paring.graph.devices import main_device
+from paring.graph.inputs import Inputs
+from paring.inference.file import ShippedFile
+from paring.layers.checkpoints import InputRecord
+from paring.models.hugging_face import positions_in
+from paring.models.language_models import (
+    as_language_model,
+    generation_settings,
+    load_language_model,
+    require_as_configured,
+    stored_dtype,
+    window_length,
+)
+from paring.scoring.next_tokens import DIVERGENCE, PERPLEXITY, NextTokenScorer
+from paring.scoring.scorer import Scorer
+from paring.sources.digests import marks_of, short_digest
+from paring.sources.objects import Objects
+from paring.system.progress import Progress
+from paring.targets.graphs import ExportOptions, Graphs, LanguageParts
+from paring.tasks.causal_lm.prompts import continued
+from paring.tasks.causal_lm.sources import load_windows, take_windows
+from paring.tasks.causal_lm.standalone import answer
+from paring.tasks.causal_lm.text_windows import batch_of, read_texts, windows_of
+from paring.tasks.task import TaskHandler
+
+_TOKENS = 16
+
+
+_NO_SETTINGS = ("_name_or_path", "transformers_version", "use_cache", "architectures")
+
+
+_EVAL_KEYS = ("data.sequence_length", "data.test_windows", "threads")
+
+
+def is_language_model(model: object) -> bool:
+    """Return whether this is a model of transformers that predicts the next token."""
+    names = [kind.__name__ for kind in type(model).__mro__ if kind.__module__.startswith("transformers")]
+    return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
+
+
+def _model_and_tokenizer(file: ShippedFile) -> tuple[Any, Any]:
+    if not file.backend.target.weights_only:
+        raise ParingError(f"{file.path} gives a language model's logits; load it with torch.export.load")
+    artifact: Any = file.artifact
+    return artifact.model, artifact.tokenizer
+
+
+class CausalLmHandler(TaskHandler):
+    script = (answer,)
+
+    def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
+        return NextTokenScorer((), label_smoothing, DIVERGENCE if settings.metric == DIVERGENCE.name else PERPLEXITY)
+
+    def recognises_objects(self, objects: Objects) -> bool:
+        return is_language_model(objects.model)
+
+    def load(self, config: Config, progress: Progress, started: InputRecord | None) -> Data:
+        data = load_windows(config, progress)
+        data.dtype = stored_dtype(config.model)
+        return data
+
+    def take(self, objects: Objects, config: Config, progress: Progress) -> Data:
+        data = take_windows(objects, config.data)
+        data.dtype = next(objects.model.parameters()).dtype
+        require_as_configured(objects.model)
+        sparing_the_outside(as_language_model(objects.model), config.blocks.also)
+        return data
+
+    @torch.no_grad()
+    def digest(self, objects: Objects, batch: Batch) -> str:
+        """It is of the logits for a few tokens, in float32, and of the settings that ship with the model."""
+        stack = Stack(copy_of(objects.model), torch.device("cpu"))
+        states = through(stack, [stack.first_states(batch[0]["input_ids"][:1, :_TOKENS])], range(len(stack)), None)
+        settings = {key: value for key, value in stack.model.config.to_dict().items() if key not in _NO_SETTINGS}
+        return short_digest([[f"{mark:.3g}" for mark in marks_of(stack.logits(states[0]))], sorted(settings.items())])
+
+    def build_model(self, config: Config, record: InputRecord, pretrained: bool) -> nn.Module:
+        return sparing_the_outside(load_language_model(config.model, download=pretrained), config.blocks.also).train()
+
+    def purpose(self, data: Data) -> str:
+        return f" windows of {data.preprocessing['sequence_length']:,} tokens"
+
+    def resized(self, model: nn.Module, inputs: Any, size: int) -> Inputs:
+        """The model is not run to find its batch axis, since that may take much memory."""
+        return {"input_ids": inputs["input_ids"][:1].repeat(size, 1)}
+
+    def graphs(self, config: Config, data: Any, model: nn.Module, options: ExportOptions) -> Graphs:
+        language = LanguageParts(
+            tokenizer=data.tokenizer,
+            generation=generation_settings(config.model, model),
+            windows=data.windows,
+            dtype=None if goes_by_blocks(config) else data.dtype,
+            quant=config.quant,
+            device=main_device(config.trainer),
+            is_trusted=bool(config.model.trust_remote_code),
+        )
+        return super().graphs(config, data, model, replace(options, language=language))
+
+    def eval_overrides(self, file: ShippedFile, words: Sequence[str]) -> list[str]:
+        words = [word.replace("data.root=", "data.test=", 1) for word in words]
+        others = [word for word in words if key_of(word) not in ("data.test", *_EVAL_KEYS)]
+        if others or "data.test" not in map(key_of, words):
+            got = f"; it got {name_some(others)}" if others else ""
+            raise ParingError(
+                f"for a language model, paring eval needs data.test=FILE, and takes {name_some(_EVAL_KEYS)}{got}"
+            )
+        return ["model=hf", "model.name=none", "data=text", "data.train=none", *words]
+
+    def test_batches(self, file: ShippedFile, config: Config) -> Iterable[Batch]:
+        """The text is cut as the run cut its own, by default into windows of the same length."""
+        model, tokenizer = _model_and_tokenizer(file)
+        settings, path = config.data, Path(str(config.data.test))
+        length = window_length(positions_in(model.config), settings.sequence_length or file.steps["sequence_length"])
+        text = read_texts(path, tokenizer)
+        windows = windows_of(
+            text, path, tokenizer, length, settings.test_windows, start_token=file.steps["start_token"]
+        )
+        return map(batch_of, windows.split(1))
+
+    def samples_are(self, file: ShippedFile) -> str:
+        return "windows"
+
+    def predict(self, file: ShippedFile, given: Sequence[str], tokens: int) -> Iterator[dict[str, Any]]:
+        if tokens < 1:
+            raise ParingError(f"--tokens {tokens} must be at least 1")
+        model, tokenizer = _model_and_tokenizer(file)
+        return (continued(model, tokenizer, prompt, tokens) for prompt in given)
+
+    def in_words(self, file: ShippedFile, answer: Mapping[str, Any]) -> str:
+        is_chat = bool(_model_and_tokenizer(file)[1].chat_template)
+        return ("\n" if is_chat else "").join([answer["input"], answer["label"]])

@@ -1,0 +1,90 @@
+"""A language model's defaults, and the settings that it cannot follow. Nothing here loads torch."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from paring.config.effects import SOLVER_KEYS
+from paring.config.plugins import needs_whole_model, not_in_one_shot, through_callbacks, widths_in
+from paring.config.schema import Config, PluginConfig
+from paring.errors import ParingError
+
+_DEFAULTS: dict[str, Any] = {
+    "baseline.epochs": 0,
+    "calibration.samples": 128,
+    "sensitivity.samples": 2,
+    "prune.scope": "uniform",
+    "prune.permute": False,
+    "prune.refit": False,
+    "prune.iterations": 20,
+    "quant.weight_bits": 8,
+    "quant.activation_bits": None,
+}
+_FOR_ACTIVATIONS = (
+    "activation_grid",
+    "placement",
+    "smoothing",
+    "percentile",
+    "float_layers",
+    "mixed",
+    "max_divergence",
+)
+
+
+def _has_wide_weights(quant: PluginConfig) -> bool:
+    """Return whether every weight gets at least 7 bits."""
+    bits = {"int": quant.weight_bits, "fp8": 8, "q8_0": 8}.get(quant.format or "int")
+    return isinstance(bits, int) and bits >= 7 and not (quant.size_budget or quant.overrides)
+
+
+def defaults_for(config: Config) -> dict[str, Any]:
+    wanted = dict(_DEFAULTS)
+    if config.quant.format == "fp8":
+        wanted["quant.activation_bits"] = 8
+    if config.quant.rounding in ("nearest", "gptq"):
+        wanted["quant.calibration"] = "minmax"
+    if config.prune.kind == "none" and _has_wide_weights(config.quant):
+        wanted["blocks.epochs"] = 0  # tuning would move the steps by more than they are wrong
+    return wanted
+
+
+def _require_one_shot(config: Config) -> None:
+    """Refuse the settings that only a run in one shot can follow, if this is none."""
+    if config.quant.size_budget and not_in_one_shot(config):
+        raise ParingError(f"quant.size_budget is planned in one shot only, and {not_in_one_shot(config)} is not")
+    cause = needs_whole_model(config)
+    if cause and config.shrink.kind == "blocks":
+        raise ParingError(f"shrink=blocks acts on a language model in one shot, and {cause} does not")
+    if cause and config.task.metric == "divergence":
+        raise ParingError(f"task.metric=divergence is for a run in one shot, and {cause} is not")
+
+
+def require_workable(config: Config) -> None:
+    prune, trainer = config.prune, config.trainer
+    if config.data.kind not in ("text", "given"):
+        raise ParingError(f"task=causal_lm does not go with data={config.data.kind}; it takes data=text")
+    if config.model.kind not in ("hf", "given"):
+        raise ParingError("data=text needs a language model: model=hf model.name=...")
+    if any(widths.get("weight_bits", 8) > 8 for widths in widths_in(config)):
+        raise ParingError("a language model's weights take from 2 to 8 bits; see quant.weight_bits")
+    if prune.kind == "obs" and prune.sparsity is not None and prune.scope == "global":
+        raise ParingError("prune=obs prunes a language model one block at a time; set prune.scope=uniform")
+    if not trainer.max_epochs and isinstance(trainer.devices, int) and trainer.devices > 1:
+        raise ParingError("a language model is compressed in one shot on one device; leave trainer.devices out")
+    if config.calibration.views > 1:
+        raise ParingError("calibration.views is for images, which are augmented")
+    _require_one_shot(config)
+    if trainer.max_epochs and config.data.kind == "text" and config.data.train is None:
+        raise ParingError("training needs text of your own, as data.train")
+
+
+def unused_keys(config: Config) -> Iterator[tuple[tuple[str, ...], str]]:
+    if cause := needs_whole_model(config):
+        yield (*SOLVER_KEYS, "blocks.solver"), f"it is for a run that goes block by block, which {cause} does not"
+        return
+    if config.quant.calibration == "percentile":
+        yield ("quant.calibration",), "percentile is for activations, and a language model's stay float"
+    yield tuple(f"quant.{key}" for key in _FOR_ACTIVATIONS), "a language model's activations stay float"
+    if "quant" not in through_callbacks(config):
+        yield ("quant.bias_correction",), "the run goes block by block"
+    if "prune" not in through_callbacks(config):
+        yield ("prune.positions", "prune.refit_dense"), "the run goes block by block"

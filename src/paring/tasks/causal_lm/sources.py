@@ -1,0 +1,105 @@
+"""A language model's windows: from the files that a config names, from its own writing, or from a caller."""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from paring.calibration.scans.tables import weights_hash
+from paring.config.schema import Config, DataConfig
+from paring.data.given import as_loader
+from paring.data.tables.tokens import load_tokenizer
+from paring.errors import ParingError
+from paring.graph.devices import main_device
+from paring.graph.trees import first_tensor
+from paring.models import hugging_face
+from paring.models.generation import sampled_windows
+from paring.models.hugging_face import positions_in
+from paring.models.language_models import load_language_model, window_length
+from paring.sources.objects import Objects, are_texts
+from paring.sources.taken import require_texts, text_length, tokenizer_of
+from paring.system.digests import cache_key
+from paring.system.files import write_bytes
+from paring.system.progress import Progress
+from paring.tasks.causal_lm.text_windows import TextWindows, read_texts, text_windows, windows_in
+
+_OWN_WINDOWS = 8  # for the test and for validation, where the model writes them
+_MOST_BATCH = 4  # of a caller's windows
+
+
+def _own_text(
+    config: Config, tokenizer: Any, length: int, given: Collection[str], progress: Progress
+) -> dict[str, Tensor]:
+    """Return windows that the model writes itself, for the splits that are not `given`. They are kept in the cache."""
+    held_out = {"test": config.data.test_windows or _OWN_WINDOWS, "val": config.data.val_windows or _OWN_WINDOWS}
+    counts = {"train": config.calibration.samples, **{split: n for split, n in held_out.items() if split not in given}}
+    start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    if start is None:
+        raise ParingError("the model cannot write its own text, since it has no start or end token; give data.train")
+    model = load_language_model(config.model)
+    path = Path(config.cache_dir, f"dense-text-{cache_key(weights_hash(model), counts, length)}.safetensors")
+    if not path.exists():
+        model.to(main_device(config.trainer), None if torch.cuda.is_available() else torch.float32).eval()
+        parts = sampled_windows(model, start, sum(counts.values()), length, progress).split(list(counts.values()))
+        windows = {split: part.clone() for split, part in zip(counts, parts, strict=True)}
+        write_bytes(path, safetensors.torch.save(windows))
+    return safetensors.torch.load(path.read_bytes())
+
+
+def load_windows(config: Config, progress: Progress) -> TextWindows:
+    model, settings = config.model, config.data
+    hugging_face.refuse_generation(hugging_face.configuration(model), model.name)
+    if not hugging_face.takes_text(model):
+        raise ParingError(f"data=text needs a language model, which model.name={model.name} is not")
+    length = window_length(hugging_face.most_tokens(model), settings.sequence_length)
+    tokenizer = load_tokenizer(model.name, **hugging_face.hub_options(model), pads=False)
+    known = hugging_face.configuration(model).vocab_size
+    if len(tokenizer) > known:
+        raise ParingError(f"the tokenizer has {len(tokenizer):,} tokens, but the model only {known:,}")
+    paths = settings.picked("train", "val", "test")
+    texts = {split: read_texts(Path(path), tokenizer) for split, path in paths.items() if path}
+    if "train" in texts:
+        return text_windows(texts, settings, tokenizer, length)
+    given = windows_in(texts, settings, tokenizer, length)
+    data = TextWindows(given | _own_text(config, tokenizer, length, given, progress), settings, tokenizer, chats=True)
+    if "test" not in given:
+        data.notes.append("The scores are on text that the model wrote itself; see data.test.")
+    return data
+
+
+def _sequences(batches: Any, name: str) -> list[Tensor]:
+    """Return each sample's tokens, without its padding."""
+    found: list[Tensor] = []
+    for batch in as_loader(batches, name, 64, shuffled=False):
+        named = batch if isinstance(batch, Mapping) else {"input_ids": first_tensor(batch)}
+        tokens = named.get("input_ids")
+        if not isinstance(tokens, Tensor) or tokens.is_floating_point():
+            raise ParingError(f"a language model takes texts or tensors of input_ids, which `{name}` does not hold")
+        kept = torch.atleast_2d(named.get("attention_mask", torch.ones_like(tokens))).bool()
+        found += [row[mask].long().cpu() for row, mask in zip(torch.atleast_2d(tokens), kept, strict=True)]
+    return found
+
+
+def take_windows(objects: Objects, settings: DataConfig) -> TextWindows:
+    """Return a caller's texts or tokens. Sequences of one length are the windows; others are joined and cut."""
+    settings = settings.changed(batch_size=min(settings.batch_size, _MOST_BATCH))
+    if are_texts(objects.data):
+        require_texts(objects)
+        texts = {split: "\n\n".join(texts) for split, texts in objects.splits.items()}
+        return text_windows(texts, settings, tokenizer_of(objects, pads=False), text_length(objects, settings))
+    splits = objects.splits
+    sequences = {split: _sequences(part, "data" if split == "train" else split) for split, part in splits.items()}
+    longest = max(len(tokens) for part in sequences.values() for tokens in part)
+    streams = {split: torch.cat(part) for split, part in sequences.items()}
+    length = min(longest, positions_in(objects.model_config) or longest, *map(len, streams.values()))
+    windows = {split: x[: len(x) // length * length].reshape(-1, length) for split, x in streams.items()}
+    try:
+        tokenizer = tokenizer_of(objects, pads=False)
+    except ParingError:
+        if objects.tokenizer is not None:
+            raise
+        tokenizer = None  # tokens need none
+    return TextWindows(windows, settings, tokenizer)

@@ -1,0 +1,32 @@
+"""Classifiers."""
+
+from collections.abc import Sequence
+
+from paring.config.schema import Config, PluginConfig
+from paring.data.batches import Data
+from paring.layers.checkpoints import InputRecord
+from paring.models import hugging_face
+from paring.models.heads import keeps_head
+from paring.scoring.classes import ClassScorer
+from paring.scoring.scorer import Scorer
+from paring.system.progress import Progress
+from paring.tasks.classification.scorer import MeasuredClassScorer
+from paring.tasks.task import TaskHandler
+
+
+class ClassificationHandler(TaskHandler):
+    def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
+        multi_label = bool(settings.multi_label)
+        if settings.metric == "accuracy":
+            return ClassScorer(classes, label_smoothing, multi_label=multi_label)
+        return MeasuredClassScorer(classes, label_smoothing, settings.metric, multi_label=multi_label)
+
+    def load(self, config: Config, progress: Progress, started: InputRecord | None) -> Data:
+        data = super().load(config, progress, started)
+        has_sigmoids = config.model.kind == "hf" and hugging_face.is_multi_label(config.model)
+        if has_sigmoids and data.labels == "class" and keeps_head(config, data.classes):
+            data.task = {"multi_label": True}
+        return data
+
+    def purpose(self, data: Data) -> str:
+        return ""

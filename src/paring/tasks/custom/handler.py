@@ -1,0 +1,35 @@
+"""Models that are trained and scored by the user's own code."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+from paring.config.schema import Config, PluginConfig
+from paring.data.batches import Data
+from paring.errors import ParingError
+from paring.layers.checkpoints import InputRecord
+from paring.scoring.scorer import Scorer
+from paring.system.progress import Progress
+from paring.system.user_code import instantiate
+from paring.tasks.task import TaskHandler
+
+_NEEDED = ("metric", "require_fit", "loss", "statistics", "scores", "comparison", "ignored", "skill", "suspicions")
+
+
+class CustomHandler(TaskHandler):
+    def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
+        spec = {"_target_": settings["_target_"], **settings.arguments}
+        scorer = instantiate(spec, "task", classes=list(classes), num_classes=len(classes))
+        if not all(hasattr(scorer, name) for name in _NEEDED):
+            raise ParingError(f"task._target_ gave a {type(scorer).__name__}; return paring.CustomTask(loss, metric)")
+        return cast(Scorer, scorer)
+
+    def load(self, config: Config, progress: Progress, started: InputRecord | None) -> Data:
+        data = super().load(config, progress, started)
+        data.task = {}  # the user's callable gets the config's keys alone
+        return data
+
+    def purpose(self, data: Data) -> str:
+        return ", for a custom task"
+
+    def described(self, settings: PluginConfig, data: Data) -> dict[str, Any]:
+        return {"kind": self.task.name}

@@ -1,0 +1,128 @@
+"""A user's own loss and metric."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+import torchmetrics
+from torch import Tensor
+
+from paring.errors import NothingScoredError, ParingError
+from paring.graph.trees import Targets, map_tensors, tensors_in
+from paring.records.metrics import Metric
+from paring.scoring.closeness import closeness
+from paring.scoring.measures import Measure
+from paring.scoring.scorer import evaluate
+
+_TAKEN = re.compile(
+    r"score|count|images|(dense_)?agreement|divergence|(explained_)?error|.*(sparsity|bytes|_ms|_layers)"
+    r"|macs|bits|drop.*|n|m"
+)
+_ZERO_AT_CHANCE = re.compile(r"R2Score|ExplainedVariance|.*CorrCoef|.*CohenKappa")
+
+
+def _plain(output: Any) -> Any:
+    """The same for a model and for its exported file, which knows only a list of names."""
+    named = {".".join(map(str, path)): tensor for path, tensor in tensors_in(output).items()}
+    if all(re.fullmatch(r"[\d.]*|output\d*", name) for name in named):
+        return tuple(named.values()) if len(named) > 1 else next(iter(named.values()))
+    return {re.sub(r"^output\.", "", name): tensor for name, tensor in named.items()}
+
+
+def _flat(output: Any) -> Tensor:
+    return torch.cat([tensor.flatten().float() for tensor in tensors_in(output).values()])
+
+
+class CustomTask:
+    """What `task._target_` gives.
+
+    `loss(output, target)` is a batch's mean loss, and `metric` one of torchmetrics', which is updated with
+    `(decode(output), target)`. Without one, the loss is the score. An `output` is a tensor, a flat tuple of them or a
+    flat dict, from the model and from its file alike. A `target` is as the DataModule gives it.
+
+    `name` is the score's, and picks it where the metric gives several. `higher_is_better` is needed where the metric
+    does not say. `points` in one unit of the score are 100 for a metric from 0 to 1, and else 1.
+    """
+
+    def __init__(
+        self,
+        loss: Callable[[Any, Any], Tensor],
+        metric: torchmetrics.Metric | None = None,
+        *,
+        decode: Callable[[Any], Any] | None = None,
+        name: str | None = None,
+        higher_is_better: bool | None = None,
+        points: float | None = None,
+    ) -> None:
+        if metric is not None and not isinstance(metric, torchmetrics.Metric):
+            raise ParingError(f"metric must be a torchmetrics.Metric, but is a {type(metric).__name__}")
+        spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(metric).__name__).lower()
+        name = name or ("loss" if metric is None else spaced)
+        if (
+            not re.fullmatch(r"\w+", name, re.ASCII)
+            or _TAKEN.fullmatch(name)
+            or (name == "loss" and metric is not None)
+        ):
+            raise ParingError(f"name={name!r} is taken by another figure, or is not made of letters, digits and _")
+        if higher_is_better is None and (higher_is_better := metric is not None and metric.higher_is_better) is None:
+            raise ParingError(f"{type(metric).__name__} does not say which way is better; give higher_is_better=")
+        share = metric is not None and (metric.plot_lower_bound, metric.plot_upper_bound) == (0, 1)
+        self.metric = Metric(name, bool(higher_is_better), points or (100.0 if share else 1.0))
+        self.own_loss, self.decode = loss, decode or (lambda output: output)
+        self.zero_at_chance = bool(_ZERO_AT_CHANCE.fullmatch(type(metric).__name__))
+        self.measure = None if metric is None else Measure(metric, name)
+
+    @property
+    def most_blocks(self) -> int:
+        """For the jackknife, which computes the metric twice for each."""
+        return 2000 if self.measure is None or self.measure.adds else 10
+
+    def require_fit(self, output: Any) -> None:
+        if not tensors_in(output):
+            raise ParingError(f"the model must give tensors, but gives a {type(output).__name__}")
+
+    def loss(self, output: Any, target: Any) -> Tensor:
+        device = next(iter(tensors_in(output).values())).device
+        given = map_tensors(lambda _, y: y.to(device), target.value if isinstance(target, Targets) else target)
+        if not isinstance(loss := self.own_loss(_plain(output), given), Tensor) or loss.numel() != 1:
+            raise ParingError("the task's loss must give a tensor with one number: the mean over the batch")
+        return loss.reshape(())
+
+    def imitation(self, output: Any, teacher: Any) -> Tensor:
+        """The mean over the outputs of the squared error, as a share of the teacher's variance."""
+        pairs = zip(tensors_in(output).values(), tensors_in(teacher).values(), strict=True)
+        errors = [(x.float() - y).square().mean() / y.float().var(correction=0).clamp_min(1e-12) for x, y in pairs]
+        return torch.stack(errors).mean()
+
+    @torch.no_grad()
+    def statistics(self, output: Any, target: Any) -> Any:
+        output = map_tensors(lambda _, y: y.float() if y.is_floating_point() else y, output)
+        loss, count = float(self.loss(output, target)), len(target)
+        if self.measure is None:
+            return torch.tensor([loss * count, count], dtype=torch.float64)
+        given = target.value if isinstance(target, Targets) else target
+        return self.measure.statistics(loss, count, self.decode(_plain(output)), given)
+
+    def scores(self, statistics: Any) -> dict[str, float]:
+        if self.measure is not None:
+            return self.measure.scores(self.metric.name, statistics)
+        if not statistics[1]:
+            raise NothingScoredError("the data has no sample")
+        loss = float(statistics[0] / statistics[1])
+        return {"loss": loss, self.metric.name: loss, "count": float(statistics[1])}
+
+    def comparison(self, output: Any, reference: Any, target: Any) -> Tensor:
+        return closeness(_flat(output), _flat(reference))
+
+    def ignored(self, target: Any) -> Any:
+        return Targets(target.value if isinstance(target, Targets) else target, 0)
+
+    def skill(self, outputs: Iterable[Any], targets: Iterable[Any]) -> float:
+        """The score, for a metric that is 0 at chance and 1 at best. For others, what chance scores is unknown."""
+        if not self.zero_at_chance:
+            return 1.0
+        return evaluate(self, outputs, targets)[self.metric.name]
+
+    def suspicions(self, outputs: Sequence[Any], targets: Sequence[Any]) -> tuple[str, list[str]]:
+        return "", []

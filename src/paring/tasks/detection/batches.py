@@ -1,0 +1,88 @@
+"""A caller's batches of images, with their boxes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torchvision.ops import box_convert
+
+from paring.config.schema import DataConfig
+from paring.data.batches import Data
+from paring.errors import ParingError
+from paring.graph.trees import tensors_in
+from paring.sources.objects import Objects
+from paring.sources.taken import loader_data
+from paring.system.progress import Progress
+from paring.tasks.detection.detectors import as_detector
+from paring.tasks.detection.models import decoder_for
+
+_TARGET_FORM = (
+    "a detector's labels must be a list with a dict for each image: its `boxes` as corners in pixels, and their "
+    "`labels`. To compare with the dense model's boxes instead, add labels=lambda batch: None"
+)
+
+
+def _parts_of(batch: Any) -> tuple[Any, Any]:
+    """Return the images of a caller's batch, and its targets if it has any."""
+    if isinstance(batch, Mapping):
+        images = next((batch[key] for key in ("pixel_values", "img", "images", "image") if key in batch), None)
+        return images, next((batch[key] for key in ("labels", "targets", "target", "bboxes") if key in batch), None)
+    if isinstance(batch, list | tuple) and not (isinstance(batch[0], Tensor) and batch[0].dim() == 3):
+        return batch[0], batch[1] if len(batch) > 1 else None
+    return batch, None
+
+
+def read_batch(images: Any, given: Any, size: Sequence[int] | None) -> tuple[Tensor, Any]:
+    """Read a caller's images, and the dict of `boxes` in pixels and `labels` that may be `given` for each.
+
+    Images of another size than `size` are stretched to it.
+    """
+    if images is None or not all(isinstance(x, Tensor) and x.dim() == 3 for x in images):
+        raise ParingError("a detector's batch must hold images as [channels, height, width]; see `inputs` and `labels`")
+    size, sides = size or images[0].shape[1:], [torch.tensor(x.shape[:0:-1]) for x in images]
+    floats = (x[None] / 255 if x.dtype == torch.uint8 else x[None].float() for x in images)
+    pixels = torch.cat(
+        [x if x.shape[2:] == tuple(size) else F.interpolate(x, size, mode="bilinear", antialias=True) for x in floats]
+    )
+    if not tensors_in(given) and not (isinstance(given, list | tuple) and given and isinstance(given[0], Mapping)):
+        return pixels, {"truths": [{"size": side} for side in sides]}
+    if not (isinstance(given, list | tuple) and all(isinstance(one, Mapping) for one in given)):
+        raise ParingError(_TARGET_FORM)
+    return pixels, {"truths": [_truth_of(one, side) for one, side in zip(given, sides, strict=True)]}
+
+
+def _truth_of(target: Mapping[str, Any], size: Tensor) -> dict[str, Tensor]:
+    """Read one image's target. One without `boxes` is that of an image with no object, as torchvision's COCO has it."""
+    if "boxes" not in target and target.keys() & {"bbox", "bboxes", "annotation", "annotations", "objects"}:
+        raise ParingError(_TARGET_FORM)
+    boxes = torch.as_tensor(target.get("boxes", ())).reshape(-1, 4).float()
+    if "class_labels" in target:  # as transformers' processors write them: centres and sizes, as shares
+        boxes, labels = box_convert(boxes, "cxcywh", "xyxy"), target["class_labels"]
+    else:
+        boxes, labels = boxes / size.repeat(2), target.get("labels", ())
+    labels = torch.as_tensor(labels).long().flatten()
+    if len(labels) != len(boxes):
+        raise ParingError(_TARGET_FORM)
+    kinds = torch.as_tensor(target.get("iscrowd", 0 * labels)).long()
+    return {"boxes": boxes, "labels": labels, "size": size, "kinds": kinds}
+
+
+def take_boxes(objects: Objects, settings: DataConfig, progress: Progress) -> Data:
+    """Return the caller's batches with their boxes, and make `objects.model` a detector for images of their size."""
+
+    def read(batch: Any, size: Sequence[int] | None) -> tuple[Tensor, Any]:
+        images, targets = (objects.inputs(batch), None) if objects.inputs else _parts_of(batch)
+        return read_batch(images, objects.labels(batch) if objects.labels else targets, size)
+
+    model, loaders = objects.model.float(), objects.loaders(settings)
+    images, first = read(next(iter(loaders.loaders["test"])), None)
+    size = images.shape[2:]
+    names = list(model.names.values()) if hasattr(model, "names") else objects.output_names  # type: ignore[operator]
+    as_detector(model, decoder_for(model, size, objects.decode, first=0))
+    data = loader_data(loaders, progress, "boxes", lambda batch: read(batch, size))
+    data.task = {"unlabelled": "boxes" not in first["truths"][0]}
+    data.classes = names
+    data.class_counts = {split: [0] * len(names) for split in data.class_counts}
+    return data

@@ -1,0 +1,156 @@
+"""Detectors."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import nn
+
+from paring.config.schema import Config, PluginConfig
+from paring.data.batches import Batch, Data
+from paring.errors import ParingError
+from paring.graph.calls import call, evaluating, placed
+from paring.graph.trees import Targets
+from paring.inference.file import ShippedFile
+from paring.layers.checkpoints import InputRecord
+from paring.models import hugging_face
+from paring.records.metrics import Metric
+from paring.scoring.scorer import Scorer
+from paring.sources.objects import Objects
+from paring.system.progress import Progress
+from paring.tasks.detection.annotations import has_boxes
+from paring.tasks.detection.batches import take_boxes
+from paring.tasks.detection.detectors import (
+    OwnDecoder,
+)
+from paring.tasks.detection.folder import load_annotated
+from paring.tasks.detection.models import HEAD, build_detector, is_detector, is_torchvision_detector
+from paring.tasks.detection.pictures import drawn_answer
+from paring.tasks.detection.scorer import BoxScorer, Found
+from paring.tasks.detection.standalone import answer
+from paring.tasks.imitation.targets import DenseOutputs
+from paring.tasks.task import Builder, TaskHandler
+
+_COMPARED = 2  # images, on which the model's own library is asked too
+_SURE = 0.1  # the score from which a box must be the same in both
+_SAME = 0.01  # the most that its score, and its corners as shares of the sides, may differ
+
+
+def _detections(data: Data, output: Any) -> list[Found]:
+    return BoxScorer(data.classes, Metric("map", higher_is_better=True), data.task["suppression"]).detections(output)
+
+
+def _has_best_box(ours: Found, theirs: Found) -> bool:
+    """Return whether `ours` has the best box of `theirs`, if that is sure enough to count."""
+    boxes = theirs["boxes"].cpu().clamp(0, 1)
+    scores = theirs["scores"].cpu() * (boxes[:, 2:] > boxes[:, :2]).all(1)
+    if not len(scores) or scores.max() < _SURE:
+        return True
+    best = int(scores.argmax())
+    same_score = (ours["scores"] - scores[best]).abs() < _SAME
+    same_box = (ours["boxes"] - boxes[best]).abs().amax(1) < _SAME
+    return bool((same_score & same_box & (ours["labels"] == int(theirs["labels"][best]))).any())
+
+
+class _WithDenseBoxes(DenseOutputs):
+    """Training imitates the dense model. With a `floor`, its boxes from that score on are the truth too."""
+
+    floor: float | None = None
+
+    @property
+    def has_classes(self) -> bool:
+        return True
+
+    def target_for(self, output: Any, batch: Batch) -> Targets:
+        truths = batch[1].value["truths"]
+        if self.floor is not None:
+            found = _detections(self, output)
+            sure = [{key: own[key][own["scores"] >= self.floor] for key in ("boxes", "labels")} for own in found]
+            truths = [truth | own | {"kinds": 0 * own["labels"]} for truth, own in zip(truths, sure, strict=True)]
+        needed = {key: output[key] for key in ("boxes", "scores", *(["raw"] if output["boxes"].dim() == 4 else []))}
+        return Targets({"truths": truths, "dense": needed}, len(batch[1]))
+
+
+class DetectionHandler(TaskHandler):
+    script = (answer,)
+    reads_own_files = True
+
+    def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
+        metric = Metric(settings.metric, higher_is_better=True)
+        return BoxScorer(classes, metric, settings.suppression, settings.criterion, bool(settings.distils))
+
+    def recognises(self, config: Config) -> bool:
+        if is_torchvision_detector(config.model) or hugging_face.is_for(config.model, f"For{HEAD}"):
+            return True
+        if config.data.kind == "folder" and has_boxes(Path(config.data.root)):
+            raise ParingError(
+                f"{config.data.root} holds boxes, so it needs a detector, such as model=torchvision "
+                "model.name=ssdlite320_mobilenet_v3_large; for your own, see task=detection, or set task=classification"
+            )
+        return False
+
+    def recognises_objects(self, objects: Objects) -> bool:
+        return objects.decode is not None or is_detector(objects.model)
+
+    def load(self, config: Config, progress: Progress, started: InputRecord | None) -> Data:
+        return load_annotated(config, progress, started)
+
+    def take(self, objects: Objects, config: Config, progress: Progress) -> Data:
+        return take_boxes(objects, config.data, progress)
+
+    def build_model(self, config: Config, record: InputRecord, pretrained: bool) -> nn.Module:
+        return build_detector(config, record, pretrained)
+
+    def complete(self, settings: PluginConfig, data: Data, dense: Callable[[], nn.Module], build: Builder) -> Data:
+        """Give the task the model's own loss and NMS, and the data the dense model's outputs if they are needed."""
+        model: Any = build(False)
+        decoder = model.box_decoder
+        if not data.classes:
+            with evaluating(model):
+                count = call(model, data.example)["scores"].shape[2]
+            data.classes = list(map(str, range(count)))
+            data.class_counts = {split: [0] * count for split in data.class_counts}
+        suppression = {
+            "iou": decoder.iou if settings.iou is None else settings.iou,
+            "size": list(data.shape[1:]),
+            "least_score": decoder.least_score,
+            "best_only": decoder.best_only,
+            "candidates": 1000,
+            "most": 100,
+        }
+        has_no_loss = isinstance(decoder, OwnDecoder) and decoder.functions[1] is None
+        distils = bool(settings.unlabelled) or has_no_loss
+        data.task = {**data.task, "suppression": suppression, "distils": distils}
+        data.live = {"criterion": partial(decoder.loss, model)}
+        if not distils:
+            return data
+        imitated = _WithDenseBoxes(data, dense())
+        if settings.unlabelled:  # a model that is seldom so sure gets a floor that half of the images reach
+            best = torch.cat(
+                [found["scores"][:1] for _, output in imitated.sample() for found in _detections(data, output)]
+            )
+            if not len(best):
+                raise ParingError("the dense model finds no box in these images, so there is nothing to compare with")
+            imitated.floor = min(settings.get("truth", 0.5), float(best.median()))
+        return imitated
+
+    def require_same_as_library(self, config: Config, data: Data, dense: Any) -> None:
+        """Each image's best box must be the one that the detector's own library finds."""
+        images = data.typical[:_COMPARED]
+        with evaluating(dense):
+            theirs = dense.box_decoder.own_answers(dense, placed(dense, images).args[0])
+            ours = _detections(data, call(dense, images))
+        if not all(map(_has_best_box, ours, theirs or ())):
+            raise ParingError(
+                f"{type(dense).__name__} finds other boxes in its own library than Paring decodes from its outputs. "
+                "Give a function that decodes them, as task.decode or `decode`"
+            )
+
+    def picture_of(self, file: ShippedFile, answer: dict[str, Any]) -> Callable[[], Image.Image] | None:
+        return partial(drawn_answer, answer, file.classes)
+
+    def phrase(self, answer: Mapping[str, Any]) -> str:
+        return ", ".join(f"{box['label']} ({box['score']:.0%}) at {box['box']}" for box in answer["boxes"]) or "no box"

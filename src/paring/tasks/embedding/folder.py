@@ -1,0 +1,49 @@
+"""Writing a folder that sentence-transformers loads."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from paring.config.schema import ModelConfig
+from paring.data.tables.tokens import save_tokenizer
+from paring.errors import ParingError
+from paring.system.files import write_bytes, write_json
+from paring.system.manifest import Manifest
+from paring.tasks.embedding.models import (
+    ENCODER_SETTINGS,
+    MODEL_SETTINGS,
+    MODULES,
+    Embedder,
+    file_of_model,
+    settings_in,
+)
+
+FOLDER = "sentence-transformers"
+
+
+def save_folder(model: ModelConfig, dense: Embedder, state: Mapping[str, Tensor], tokenizer: Any, folder: Path) -> None:
+    """Write the model's own settings, with the weights in `state`."""
+    names = [MODULES, ENCODER_SETTINGS, MODEL_SETTINGS]
+    names += [f"{module['path']}/config.json" for module in settings_in(model, MODULES) if module["path"]]
+    paths = {name: file_of_model(model, name) for name in names}
+    files = {name: path.read_bytes() for name, path in paths.items() if path is not None}
+    homes = {"encoder.": "", **{f"after.{name}.": f"{name}/" for name in dense.after}}
+    for prefix, home in homes.items():
+        own = {key.removeprefix(prefix): tensor for key, tensor in state.items() if key.startswith(prefix)}
+        if own:
+            renamed = {re.sub(r"^0\.", "linear.", key): tensor for key, tensor in own.items()}
+            files[f"{home}model.safetensors"] = safetensors.torch.save(renamed, {"format": "pt"})
+    for name, content in files.items():
+        if ".." in Path(name).parts or Path(name).is_absolute():
+            raise ParingError(f"the modules.json of {model.name} names a folder outside its own")
+        Manifest((folder / name).parent).claim([Path(name).name])
+        write_bytes(folder / name, content)
+    encoder: Any = dense.encoder
+    Manifest(folder).claim(["config.json"])
+    write_json(folder / "config.json", json.loads(encoder.config.to_json_string()))
+    save_tokenizer(tokenizer, folder)

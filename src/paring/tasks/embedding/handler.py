@@ -1,0 +1,136 @@
+"""Models of sentence-transformers, and any other that gives a vector or one score."""
+
+import importlib.util
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from paring.config.schema import Config, PluginConfig
+from paring.data.batches import Data
+from paring.data.splits import shares_in
+from paring.data.tables.text_rows import Rows, read_rows
+from paring.data.tables.texts import TextData
+from paring.data.tables.tokens import Encoder
+from paring.errors import ParingError, not_among
+from paring.layers.checkpoints import InputRecord
+from paring.layers.plain import plain_state
+from paring.models import hugging_face
+from paring.scoring.logits import logits_of
+from paring.scoring.scorer import Scorer
+from paring.sources.encoding import encoder_for
+from paring.sources.library_models import LibraryModel, prompt_tokens, stated_length
+from paring.sources.objects import Objects, are_pairs
+from paring.sources.pipelines import whole_texts
+from paring.sources.taken import classes_of_texts
+from paring.system.progress import Progress
+from paring.tasks.embedding.folder import FOLDER, save_folder
+from paring.tasks.embedding.models import (
+    ENCODER_SETTINGS,
+    MODEL_SETTINGS,
+    MODULES,
+    Embedder,
+    build_embedder,
+    is_cross_encoder,
+    settings_in,
+)
+from paring.tasks.embedding.scorer import EmbeddingScorer
+from paring.tasks.imitation.handler import ImitationHandler
+
+
+def _encoder(config: Config, rows: Rows, started: InputRecord | None) -> Encoder:
+    """Return the tokenizer with the length, the letter case and the prompt that the model's own settings give it."""
+    settings, model = config.data, config.model
+    own, prompts = settings_in(model, ENCODER_SETTINGS), settings_in(model, MODEL_SETTINGS)
+    usual = stated_length(own.get("max_seq_length")) if started is None else started["preprocessing"]["max_length"]
+    limited = config.changed(data=settings.changed(max_length=settings.max_length or usual))
+    encoder = encoder_for(limited, rows, whole_length=bool(settings_in(model, MODULES)))
+    if own.get("do_lower_case"):
+        from tokenizers import normalizers
+
+        backend = encoder.tokenizer.backend_tokenizer
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
+    name, known = settings.prompt or prompts.get("default_prompt_name"), prompts.get("prompts") or {}
+    if name is not None:
+        if name not in known:
+            raise ParingError(not_among(f"data.prompt={name} is not one of the model's prompts", name, list(known)))
+        encoder.prompt = known[name]
+    return encoder
+
+
+class EmbeddingHandler(ImitationHandler):
+    reads_own_files = True
+
+    def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
+        return EmbeddingScorer(settings.metric, settings.parts or ())
+
+    def recognises(self, config: Config) -> bool:
+        has_no_labels = config.data.kind == "table" and config.data.label is None
+        return has_no_labels and bool(settings_in(config.model, MODULES))
+
+    def recognises_objects(self, objects: Objects) -> bool:
+        if are_pairs(objects.data):
+            return len(classes_of_texts(objects)) == 1
+        return objects.library is not None
+
+    def load(self, config: Config, progress: Progress, started: InputRecord | None) -> Data:
+        settings = config.data
+        if settings.kind != "table":
+            raise ParingError("task=embedding takes its texts from data=table")
+        rows, crossed = read_rows(Path(settings.root), settings.text, None), is_cross_encoder(config.model)
+        if crossed and len(rows.columns) != 2:
+            raise ParingError("a cross-encoder takes two columns in data.text")
+        if not crossed and len(rows.columns) != 1:
+            raise ParingError("an embedding takes one column in data.text")
+        encoder, classes = _encoder(config, rows, started), ["score"] if crossed else []
+        data = TextData(rows, None, classes, encoder, batch_size=settings.batch_size, **shares_in(settings))
+        data.labels, data.model_is_trained = "none", True
+        length = prompt_tokens(encoder.tokenizer, encoder.prompt)
+        data.task = {"metric": "rank" if crossed else "neighbours", "prompt_tokens": length}
+        return data
+
+    def take(self, objects: Objects, config: Config, progress: Progress) -> Data:
+        data = super().take(objects, config, progress)
+        if objects.has_texts:
+            gives_one_score = are_pairs(objects.data) and len(data.classes) == 1
+        else:
+            gives_one_score = logits_of(objects.first_batch(config.data).output)[0].numel() == 1
+        data.task = {"metric": "rank" if gives_one_score else "neighbours"}
+        return data
+
+    def build_model(self, config: Config, record: InputRecord, pretrained: bool) -> nn.Module:
+        model = config.model
+        if model.kind != "hf" or is_cross_encoder(model):
+            return super().build_model(config, record, pretrained)
+        return build_embedder(model, record["task"].get("prompt_tokens", 0), pretrained=pretrained and model.pretrained)
+
+    def require_same_as_library(self, config: Config, data: Data, dense: nn.Module) -> None:
+        """If sentence-transformers is installed, it must compute the same vectors from the model's folder."""
+        super().require_same_as_library(config, data, dense)
+        model = config.model
+        is_as_published = model.pretrained and not (model.args or config.weights or config.start)
+        if not isinstance(dense, Embedder) or not isinstance(data, TextData) or not is_as_published:
+            return
+        if not settings_in(model, MODULES) or importlib.util.find_spec("sentence_transformers") is None:
+            return
+        from sentence_transformers import SentenceTransformer
+
+        with hugging_face.loading(model):
+            options: dict[str, Any] = hugging_face.hub_options(model) | {"model_kwargs": {"dtype": torch.float32}}
+            original = SentenceTransformer(model.name, device="cpu", **options)
+        encoder = data.encoder
+        original.prompts, original.default_prompt_name = {"own": encoder.prompt}, "own"
+        library = LibraryModel(original, dense, encoder.tokenizer, original.max_seq_length or 0, encoder.prompt)
+        if texts := whole_texts(data):
+            library.require_same_answers(encoder, texts)
+
+    def save_beside(self, config: Config, data: Data, dense: nn.Module, model: nn.Module, folder: Path) -> None:
+        """Write a folder that sentence-transformers loads, unless the model's sizes have changed."""
+        if not isinstance(dense, Embedder) or not isinstance(data, TextData):
+            return
+        state = plain_state(model)
+        before, after = ({key: tensor.shape for key, tensor in side.items()} for side in (dense.state_dict(), state))
+        if before == after:
+            save_folder(config.model, dense, state, data.encoder.tokenizer, folder / FOLDER)

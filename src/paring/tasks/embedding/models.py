@@ -1,0 +1,151 @@
+"""Models in sentence-transformers' layout, with their own pooling, dense layers, normalisation and prompts."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from paring.config.schema import ModelConfig
+from paring.errors import ParingError, name_some
+from paring.models import hugging_face
+from paring.models.weights import read_weights
+
+_MODES = {
+    "cls_token": "cls",
+    "max_tokens": "max",
+    "mean_tokens": "mean",
+    "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "weightedmean_tokens": "weightedmean",
+    "lasttoken": "lasttoken",
+}
+"""Each way to pool, by its flag's name, in the order in which several are joined."""
+MODULES = "modules.json"
+ENCODER_SETTINGS = "sentence_bert_config.json"
+MODEL_SETTINGS = "config_sentence_transformers.json"
+
+
+def file_of_model(model: ModelConfig, name: str) -> Path | None:
+    with hugging_face.loading(model) as transformers:
+        options = {"revision": model.revision, "_raise_exceptions_for_missing_entries": False}
+        found = transformers.utils.cached_file(model.name, name, **options)
+    return None if found is None else Path(found)
+
+
+def settings_in(model: ModelConfig, name: str) -> Any:
+    path = file_of_model(model, name) if model.kind == "hf" else None
+    return {} if path is None else json.loads(path.read_bytes())
+
+
+def _pooled(states: Tensor, mask: Tensor, mode: str) -> Tensor:
+    places = mask * torch.arange(1, mask.shape[1] + 1, device=mask.device)[:, None]
+    if mode in ("cls", "lasttoken"):
+        chosen = (mask.cumsum(1) == 1) * mask if mode == "cls" else places == places.amax(1, keepdim=True)
+        return (states * chosen).sum(1)
+    if mode == "max":
+        return states.masked_fill(mask == 0, -1e9).amax(1)
+    weights = places if mode == "weightedmean" else mask
+    total = weights.sum(1).clamp_min(1e-9)
+    return (states * weights).sum(1) / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
+
+
+class _Normalized(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.normalize(x, dim=1)
+
+
+class Embedder(nn.Module):
+    """`skipped` first tokens, which are the prompt's, are left out of the pooling. `width` cuts the vector short."""
+
+    def __init__(
+        self, encoder: nn.Module, modes: list[str], after: Mapping[str, nn.Module], skipped: int, width: int | None
+    ) -> None:
+        super().__init__()
+        self.encoder, self.modes, self.after, self.skipped = encoder, modes, nn.ModuleDict(after), skipped
+        self.width = width
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> dict[str, Tensor]:
+        states = self.encoder(input_ids=input_ids, attention_mask=attention_mask)[0]
+        mask = attention_mask[..., None].to(states.dtype)
+        mask = mask * (mask.cumsum(1) > self.skipped) if self.skipped else mask
+        x = torch.cat([_pooled(states, mask, mode) for mode in self.modes], 1)
+        for step in self.after.values():
+            x = step(x)
+        return {"embedding": x if self.width is None else x[:, : self.width]}
+
+
+class _WithResidual(nn.Module):
+    """A dense layer that adds its input, through a projection if the widths differ."""
+
+    def __init__(self, layer: nn.Linear, activation: nn.Module) -> None:
+        super().__init__()
+        self.add_module("0", layer)
+        self.activation, widths = activation, (layer.in_features, layer.out_features)
+        self.residual = nn.Identity() if widths[0] == widths[1] else nn.Linear(*widths, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.activation(self.get_submodule("0")(x)) + self.residual(x)
+        return y
+
+
+def _dense(model: ModelConfig, folder: str, pretrained: bool) -> nn.Module:
+    own = settings_in(model, f"{folder}/config.json")
+    path, _, name = own.get("activation_function", "torch.nn.Tanh").rpartition(".")
+    if not path.startswith("torch.nn") or not hasattr(nn, name):
+        raise ParingError(f"{model.name} ends in the activation {path}.{name}, which is not one of torch.nn")
+    if {own.get(key) for key in ("module_input_name", "module_output_name")} - {None, "sentence_embedding"}:
+        raise ParingError(f"the layer in {folder} of {model.name} acts on something else than the pooled vector")
+    layer = nn.Linear(own["in_features"], own["out_features"], own.get("bias", True))
+    dense = (_WithResidual if own.get("use_residual") else nn.Sequential)(layer, getattr(nn, name)())
+    if pretrained:
+        if (
+            file := file_of_model(model, f"{folder}/model.safetensors")
+            or file_of_model(model, f"{folder}/pytorch_model.bin")
+        ) is None:
+            raise ParingError(f"{model.name} has no weights in {folder}")
+        dense.load_state_dict({key.replace("linear.", "0."): value for key, value in read_weights(file)[0].items()})
+    return dense
+
+
+def is_cross_encoder(model: ModelConfig) -> bool:
+    return hugging_face.is_for(model, "ForSequenceClassification")
+
+
+def _pooling_modes(model: ModelConfig, pooling: Mapping[str, Any]) -> list[str]:
+    named = pooling.get("pooling_mode") or [
+        mode for flag, mode in _MODES.items() if pooling.get(f"pooling_mode_{flag}")
+    ]
+    modes = [named] if isinstance(named, str) else named
+    if unknown := set(modes) - set(_MODES.values()):
+        raise ParingError(f"{model.name} pools by {name_some(unknown)}, which Paring does not have")
+    return modes
+
+
+def build_embedder(model: ModelConfig, prompt_tokens: int, *, pretrained: bool) -> Embedder:
+    """Build the modules that the model lists. A plain encoder gets mean pooling, as sentence-transformers gives it."""
+    modes, skipped = ["mean"], 0
+    after: dict[str, nn.Module] = {}
+    for module in settings_in(model, MODULES):
+        kind, folder = module["type"].rpartition(".")[2], module["path"]
+        if kind == "Pooling":
+            pooling = settings_in(model, f"{folder}/config.json")
+            modes = _pooling_modes(model, pooling)
+            skipped = 0 if pooling.get("include_prompt", True) else prompt_tokens
+        elif kind == "Dense":
+            after[folder] = _dense(model, folder, pretrained)
+        elif kind == "Normalize":
+            after[folder] = _Normalized()
+        elif kind != "Transformer" or folder:
+            raise ParingError(
+                f"task=embedding takes Transformer, Pooling, Dense and Normalize, "
+                f"but {model.name} has {module['type']} in {folder!r}"
+            )
+    encoder: Any = hugging_face.build(model, 0, pretrained=pretrained)
+    if encoder.config.is_encoder_decoder:
+        encoder = encoder.get_encoder()
+    if getattr(encoder, "pooler", None) is not None:
+        encoder.pooler = None
+    return Embedder(encoder, modes, after, skipped, settings_in(model, MODEL_SETTINGS).get("truncate_dim"))

@@ -1,0 +1,34 @@
+"""Any model, scored against its own dense outputs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from paring.config.schema import PluginConfig
+from paring.errors import ParingError
+from paring.inference.file import ShippedFile
+from paring.inference.standalone import class_answer, plain_answer
+from paring.plugins.registry import usual_task
+from paring.scoring.scorer import Scorer
+from paring.tasks.imitation.handler import ImitationHandler
+from paring.tasks.imitation.scorer import ImitationScorer
+
+
+class FidelityHandler(ImitationHandler):
+    def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
+        return ImitationScorer(settings.metric, settings.parts or ())
+
+    def script_for(self, settings: PluginConfig) -> tuple[Callable[..., Any], ...]:
+        return (plain_answer, class_answer) if settings.metric == "top_class" else (plain_answer,)
+
+    def needs_run(self, file: ShippedFile, words: Sequence[str]) -> bool:
+        return file.task.metric != "top_class" or "data.label=null" in words
+
+    def eval_overrides(self, file: ShippedFile, words: Sequence[str]) -> list[str]:
+        """A file that gives class scores is scored by the labels, as any classifier is."""
+        overrides = super().eval_overrides(file, words)
+        if not file.classes:
+            raise ParingError(
+                f"{file.path} was made without labels and gives no class scores, so labels cannot score it"
+            )
+        file.task = PluginConfig(kind=usual_task("class").name)
+        return overrides

@@ -1,0 +1,25 @@
+"""Models that predict a number, a tensor or an image."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from paring.config.schema import PluginConfig
+from paring.errors import ParingError
+from paring.inference.file import ShippedFile
+from paring.scoring.logits import logits_of
+from paring.scoring.scorer import Scorer
+from paring.tasks.regression.scorer import RegressionScorer
+from paring.tasks.task import TaskHandler
+
+
+class RegressionHandler(TaskHandler):
+    def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
+        return RegressionScorer(settings.metric, settings.peak)
+
+    def answers(self, file: ShippedFile, names: Sequence[str], output: Any) -> list[dict[str, Any]]:
+        values = logits_of(output).float()
+        if not values.isfinite().all():
+            raise ParingError("the model's output is not finite")
+        return [{"image": y} if y.dim() == 3 else {"value": y.squeeze().tolist()} for y in torch.atleast_1d(values)]

@@ -1,0 +1,34 @@
+"""Segmenters."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from paring.config.schema import PluginConfig
+from paring.inference.file import ShippedFile
+from paring.scoring.logits import as_logits, logits_of
+from paring.scoring.scorer import Scorer
+from paring.tasks.segmentation.scorer import MaskScorer
+from paring.tasks.segmentation.standalone import answer
+from paring.tasks.task import TaskHandler
+
+
+class SegmentationHandler(TaskHandler):
+    script = (answer,)
+
+    def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
+        return MaskScorer(classes, label_smoothing)
+
+    def answers(self, file: ShippedFile, names: Sequence[str], output: Any) -> list[dict[str, Any]]:
+        """The `label` is the class with the most pixels, and the `probability` is its mean there."""
+        probabilities, masks = as_logits(logits_of(output).float()).softmax(1).max(1)
+        answers = []
+        for mask, chances in zip(masks, probabilities, strict=True):
+            shares = mask.flatten().bincount(minlength=len(file.classes)) / mask.numel()
+            most = int(shares.argmax())
+            main = {"label": file.classes[most], "probability": float(chances[mask == most].mean())}
+            named = {name: share for name, share in zip(file.classes, shares.tolist(), strict=True) if share}
+            answers.append({**main, "shares": named, "mask": mask})
+        return answers
+
+    def phrase(self, answer: Mapping[str, Any]) -> str:
+        return ", ".join(f"{name} {share:.1%}" for name, share in answer["shares"].items())

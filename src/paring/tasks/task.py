@@ -1,0 +1,233 @@
+"""What a task does in a run, and for the file that the run leaves."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+
+from paring.config.schema import Config, PluginConfig
+from paring.config.words import key_of, quoted
+from paring.data.batches import Batch, Data
+from paring.data.images.pictures import picture_of
+from paring.errors import ParingError, name_some
+from paring.graph.axes import of_size
+from paring.graph.inputs import Inputs
+from paring.inference.file import ShippedFile
+from paring.inference.inputs import BATCH_SIZE, inputs_for
+from paring.inference.labelled import images_by_class, labelled_texts, paired_images
+from paring.inference.preparations import Preparation, preparation_for
+from paring.inference.standalone import class_answer, plain_answer
+from paring.layers.checkpoints import InputRecord
+from paring.models.builders import build_model
+from paring.plugins.task import Task
+from paring.scoring.scorer import Scorer
+from paring.scoring.sigmoids import gives_probabilities
+from paring.sources.configured import load_labelled
+from paring.sources.digests import results_digest
+from paring.sources.objects import Objects
+from paring.sources.pipelines import require_same_as_pipeline
+from paring.sources.taken import take_batches, take_texts
+from paring.system.progress import Progress
+from paring.targets.artifact import Answer, only_graph
+from paring.targets.graphs import ExportOptions, Graph, Graphs
+
+Builder = Callable[[bool], nn.Module]
+"""Returns a new dense model each time. Given True it has its pretrained weights; given False, any weights will do."""
+
+_EVAL_KEYS = (
+    "data.root",
+    "data.classes",
+    "data.skip_unreadable",
+    "data.text",
+    "data.label",
+    "data.decimal",
+    "task.metric",
+    "threads",
+)
+
+
+class TaskHandler:
+    """A task's work. A subclass has `scorer`, and the rest follows from the form of the task's labels.
+
+    `settings` are those of the config's `task`, with those that the data adds. A key that is not there reads as None.
+    """
+
+    script: tuple[Callable[..., Any], ...] = ()
+    """Functions that `predict.py` gets a copy of, so they use only NumPy and imports of their own. The last takes a
+    sample's name, its outputs by name and the file's metadata, and returns its answer as a dict."""
+    reads_own_files = False
+    """It has file layouts of its own, so `paring eval` loads the data as the run did."""
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+
+    def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
+        """Return the loss and the metric. `settings.metric` is one of the task's metrics."""
+        raise NotImplementedError
+
+    # Choosing the task
+
+    def recognises(self, config: Config) -> bool:
+        """Return whether `task=auto` means this task for the config's model and data, whatever the labels' form."""
+        return False
+
+    def recognises_objects(self, objects: Objects) -> bool:
+        """Return the same for what is passed to `paring.compress`."""
+        return False
+
+    # The data and the model
+
+    def load(self, config: Config, progress: Progress, started: InputRecord | None) -> Data:
+        """Load the data that the config names. `started` is what a run that is resumed has recorded of it."""
+        return load_labelled(config, progress, started, self.task.labels)
+
+    def take(self, objects: Objects, config: Config, progress: Progress) -> Data:
+        """Return the data that is passed to `paring.compress`, and prepare `objects.model` for it."""
+        objects.refuse_generation()
+        if objects.has_texts:
+            return take_texts(objects, config.data)
+        return take_batches(objects, config.data, progress, self.task.labels)
+
+    def digest(self, objects: Objects, batch: Batch) -> str:
+        """Return a digest of what a caller's model computes, by which a run's folder knows it again."""
+        return results_digest(objects.model, objects.scorer, batch)
+
+    def build_model(self, config: Config, record: InputRecord, pretrained: bool) -> nn.Module:
+        """Build the model that the config names, for the classes and the input that `record` describes."""
+        return build_model(config.model, len(record["classes"]), tuple(record["shape"]), download=pretrained)
+
+    def complete(self, settings: PluginConfig, data: Data, dense: Callable[[], nn.Module], build: Builder) -> Data:
+        """Return the data with what the task takes from the trained `dense` model, or from one that is just built."""
+        return data
+
+    def purpose(self, data: Data) -> str:
+        """Return the end of the line that says what data was read."""
+        return f", for {self.task.name}"
+
+    def require_same_as_library(self, config: Config, data: Data, dense: nn.Module) -> None:
+        """Refuse a model for which Paring's way of calling it gives other answers than its own library does."""
+        require_same_as_pipeline(dense, data)
+
+    # The file
+
+    def resized(self, model: nn.Module, inputs: Inputs, size: int) -> Inputs:
+        """Return the inputs as a batch of so many samples."""
+        return of_size(model, inputs, size)
+
+    def graphs(self, config: Config, data: Data, model: nn.Module, options: ExportOptions) -> Graphs:
+        """Return the model as named graphs, each with an example. A target writes a file for each."""
+        return {"model": Graph(model, self.resized(model, data.traced, 1), options)}
+
+    answer: Answer = staticmethod(only_graph)
+    """Gives the model's output for a batch, from a runner for each of those graphs."""
+
+    def save_beside(self, config: Config, data: Data, dense: nn.Module, model: nn.Module, folder: Path) -> None:
+        """Write the compressed `model` in any further form that its own library loads."""
+
+    def described(self, settings: PluginConfig, data: Data) -> dict[str, Any]:
+        """Return what the file says of its task. A config's text stays out, since it may name code or be secret."""
+        numbers = {key: value for key, value in settings.items() if isinstance(value, int | float)}
+        metric = {} if settings.metric is None else {"metric": settings.metric}
+        return {"kind": self.task.name, **data.task, **numbers, **metric}
+
+    def preparation(self, steps: Mapping[str, Any]) -> Preparation:
+        """Return how `predict.py` prepares an input, from the preprocessing that the file carries."""
+        return preparation_for(steps)
+
+    def script_for(self, settings: PluginConfig) -> tuple[Callable[..., Any], ...]:
+        """Return the functions with which `predict.py` answers."""
+        if self.script:
+            return self.script
+        return (plain_answer, class_answer) if self.task.labels == "class" else (plain_answer,)
+
+    # `paring eval`
+
+    def needs_run(self, file: ShippedFile, words: Sequence[str]) -> bool:
+        """Return whether scoring the file needs its run's settings, and perhaps its dense model."""
+        return self.reads_own_files
+
+    def eval_overrides(self, file: ShippedFile, words: Sequence[str]) -> list[str]:
+        """Return the overrides that describe the data to score, from the `words` that the user has typed."""
+        if others := [word for word in words if key_of(word) not in _EVAL_KEYS]:
+            raise ParingError(
+                f"paring eval takes {', '.join(_EVAL_KEYS)} as KEY=VALUE, or data=custom with its keys, and the rest "
+                f"from the file; it got {name_some(others)}"
+            )
+        if "data.root" not in map(key_of, words):
+            raise ParingError("name what to score: data.root=DIR, laid out as the run's own data was")
+        if (file.encoder is None and file.preprocessing is None) or self.task.labels == "any":
+            raise ParingError(
+                f"{file.path} does not say how to prepare an image, or how to score it: one from data=custom or "
+                "task=custom cannot. Give the run's data=custom data._target_=..., and its task, in place of data.root."
+            )
+        if file.encoder is None:
+            return ["data=folder", *words]
+        return ["data=table", f"data.label={quoted(file.encoder.label or 'label')}", *words]
+
+    def test_batches(self, file: ShippedFile, config: Config) -> Iterable[Batch]:
+        """Return the labelled batches that the config names, prepared as the file says."""
+        has_values = self.task.labels == "values"
+        if file.encoder is not None:
+            return labelled_texts(file, file.encoder, config.data, numbers=has_values)
+        assert file.preprocessing is not None
+        if has_values or file.task.masks is not None:
+            return paired_images(file, file.preprocessing, Path(config.data.root))
+        return images_by_class(file, file.preprocessing, config.data)
+
+    def samples_are(self, file: ShippedFile) -> str:
+        return "samples" if file.preprocessing is None else "images"
+
+    # `paring predict`
+
+    def predict(self, file: ShippedFile, given: Sequence[str], tokens: int) -> Iterator[dict[str, Any]]:
+        """Yield the answer for each input. `tokens` is how far a model that writes text goes on."""
+        in_batches = self.task.labels in ("class", "mask", "values")
+        for names, inputs in inputs_for(file, given, BATCH_SIZE if in_batches else 1):
+            answers = self.answers(file, names, file.artifact.predict(inputs))
+            for name, answer in zip(names, answers, strict=True):
+                yield {"input": name, **answer}
+
+    def answers(self, file: ShippedFile, names: Sequence[str], output: Any) -> list[dict[str, Any]]:
+        """Return the answer for each sample of a batch. By default it is that of `predict.py`."""
+        answer = self.script_for(file.task)[-1]
+        about = {**file.metadata, "file": file.path, "task": file.task}
+        arrays = {name: y.numpy() for name, y in output.items()}
+        if any(np.isnan(y).any() or np.isposinf(y).any() for y in arrays.values()):
+            raise ParingError("the model's output is not finite")
+        if len(names) == 1:
+            return [answer(names[0], arrays, about)]
+        rows = ({key: y[row : row + 1] for key, y in arrays.items()} for row in range(len(names)))
+        return [answer(name, row, about) for name, row in zip(names, rows, strict=True)]
+
+    def picture_of(self, file: ShippedFile, answer: dict[str, Any]) -> Callable[[], Image.Image] | None:
+        """Return what draws an answer, if it has a picture. A mask or an image is replaced by its shape."""
+        values = answer.pop("mask", answer.pop("image", None))
+        if values is None:
+            return None
+        values = torch.as_tensor(values)
+        answer["shape"] = list(values.shape)
+        return partial(picture_of, values, answer["input"])
+
+    def in_words(self, file: ShippedFile, answer: Mapping[str, Any]) -> str:
+        """Return the line that the terminal shows for an answer."""
+        return f"{answer['input']}: {self.phrase(answer)}"
+
+    def phrase(self, answer: Mapping[str, Any]) -> str:
+        if "probability" in answer:
+            return f"{answer['label']} ({answer['probability']:.1%})"
+        if "shape" in answer:
+            return f"an image of {answer['shape']}"
+        return json.dumps(answer.get("value", {key: value for key, value in answer.items() if key != "input"}))
+
+
+def with_form_of_outputs(data: Data, model: nn.Module) -> Data:
+    """Tell the task whether the model ends in a sigmoid, so that it does not apply a second one."""
+    if gives_probabilities(model, data.typical):
+        data.task = {**data.task, "probabilities": True}
+    return data

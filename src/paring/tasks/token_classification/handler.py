@@ -1,0 +1,65 @@
+"""Taggers."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from paring.config.schema import Config, PluginConfig
+from paring.data.batches import Batch, Data
+from paring.layers.checkpoints import InputRecord
+from paring.models import hugging_face
+from paring.scoring.logits import logits_of
+from paring.scoring.scorer import Scorer
+from paring.sources.objects import Objects
+from paring.sources.taken import take_texts
+from paring.system.progress import Progress
+from paring.tasks.imitation.targets import DenseOutputs
+from paring.tasks.task import Builder, TaskHandler
+from paring.tasks.token_classification.scorer import TagScorer
+from paring.tasks.token_classification.sentences import HEAD, TaggedTexts, load_sentences
+from paring.tasks.token_classification.standalone import answer, entities
+
+
+class _DenseTags(DenseOutputs):
+    def target_for(self, output: Any, batch: Batch) -> Tensor:
+        given = batch[1]
+        return logits_of(output).argmax(2).to(given).masked_fill(given < 0, -1)
+
+
+class TokenClassificationHandler(TaskHandler):
+    script = (entities, answer)
+    reads_own_files = True
+
+    def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
+        return TagScorer(classes, label_smoothing)
+
+    def recognises(self, config: Config) -> bool:
+        return config.data.kind == "table" and hugging_face.is_for(config.model, f"For{HEAD}")
+
+    def recognises_objects(self, objects: Objects) -> bool:
+        return objects.has_texts and HEAD in type(objects.model).__name__
+
+    def load(self, config: Config, progress: Progress, started: InputRecord | None) -> Data:
+        return load_sentences(config, started)
+
+    def take(self, objects: Objects, config: Config, progress: Progress) -> Data:
+        if not objects.has_texts:
+            return super().take(objects, config, progress)
+        data = take_texts(objects, config.data, TaggedTexts)
+        data.labels, data.task = "token classes", {"unlabelled": True}
+        return data
+
+    def build_model(self, config: Config, record: InputRecord, pretrained: bool) -> nn.Module:
+        model = config.model
+        if model.kind != "hf":
+            return super().build_model(config, record, pretrained)
+        return hugging_face.build(
+            model, len(record["classes"]), pretrained=pretrained and model.pretrained, purpose=HEAD
+        )
+
+    def complete(self, settings: PluginConfig, data: Data, dense: Callable[[], nn.Module], build: Builder) -> Data:
+        return _DenseTags(data, dense()) if settings.unlabelled else data
+
+    def phrase(self, answer: Mapping[str, Any]) -> str:
+        return ", ".join(f"{span['text']} ({span['label']})" for span in answer["spans"]) or "no entity"
