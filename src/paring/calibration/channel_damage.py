@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from paring.algorithms.elimination import Elimination
-from paring.calibration.patches import add_hessian, as_rows, from_parts, from_rows, in_parts, output_rows, patches
+from paring.calibration.moments import Moments
+from paring.calibration.patches import as_rows, from_parts, from_rows, in_parts, output_rows, patches
 from paring.graph.calls import call, copy_of, evaluating, flat_output, widened
 from paring.graph.channels.attention import opened_attention
 from paring.graph.channels.groups import ChannelGroup, Member, cuts_for
@@ -46,11 +47,10 @@ class _Reader:
     """
 
     def __init__(self, layer: CompressedLayer, passes: int) -> None:
-        self.layer, self.count, size = layer, 0, layer.raw_weight[0].numel()
+        self.layer, size = layer, layer.raw_weight[0].numel()
         self.taps = layer.raw_weight[0, 0].numel() if size > _MOST_INPUTS else 1
         self.limit = -(-max(_POSITIONS_FOR_EACH_INPUT * size // self.taps, _FEWEST_POSITIONS) // passes)
-        self.hessian: Any = None
-        self.total: Any = 0.0
+        self.inputs, self.gradients = Moments(), Moments()
         self.sensitivity: Any = None
 
     def _blocks(self, rows: Tensor) -> Tensor:
@@ -65,15 +65,14 @@ class _Reader:
         )
 
     def see(self, x: Tensor) -> None:
-        rows = self._blocks(patches(self.layer, x.detach(), limit=-(-self.limit // self.taps)))
-        self.hessian, self.total = add_hessian(self.hessian, rows), self.total + rows.sum(1)
-        self.count += rows.shape[1]
+        self.inputs.add(self._blocks(patches(self.layer, x.detach(), limit=-(-self.limit // self.taps))))
 
     def add_gradient(self, gradient: Tensor) -> None:
         rows = output_rows(self.layer, gradient, limit=4 * self.limit)
         rows = rows * (gradient.numel() / rows.numel()) ** 0.5
         if rows.shape[2] <= _MOST_OUTPUTS:
-            self.sensitivity = add_hessian(self.sensitivity, rows)
+            self.gradients.add(rows)
+            self.sensitivity = self.gradients.squares
         else:
             self.sensitivity = rows.square().sum(1) + (0 if self.sensitivity is None else self.sensitivity)
 
@@ -89,9 +88,7 @@ class _Reader:
             1
         )
         found = []
-        for index, (hessian, mean) in enumerate(zip(self.hessian / self.count, self.total / self.count, strict=True)):
-            # The floor keeps a constant input from leaving a negative variance behind after rounding.
-            centred = torch.addr(hessian, mean, mean, alpha=-1) + (1e-4 * hessian.diagonal()).diag()
+        for index, centred in enumerate(self.inputs.covariance(1e-4)):
             own = torch.where(columns // size == index, columns % size, -1)
             own = own.sort(descending=True).values[:, : max(int((own >= 0).sum(1).max()), 1)]
             found.append(Elimination(weights[index], weighted[index], centred, own))
@@ -101,7 +98,7 @@ class _Reader:
         """Give the layer its refitted weight and intercept, until `stack` closes."""
         layer, before = self.layer, self.layer.raw_weight.clone()
         rows = self._rows(torch.stack([elimination.refitted() for elimination in eliminations]))
-        mean = self._rows((self.total / self.count)[:, None].repeat(1, self.taps, 1))
+        mean = self._rows(self.inputs.mean.repeat(1, self.taps, 1))
         shift = ((as_rows(layer, layer.masked_weight()) - rows) @ mean.mT).reshape(
             -1, *[1] * (-1 - channel_axis(layer))
         )

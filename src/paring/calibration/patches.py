@@ -11,7 +11,6 @@ from paring.graph.weights import groups_of
 from paring.layers.compressed import CompressedLayer
 
 _WIDEST, _PART = 6144, 512
-_NARROW = 256
 _VALUES = 1 << 27  # in the patches of one batch
 
 
@@ -97,17 +96,3 @@ def output_rows(layer: Any, y: Tensor, *, limit: int) -> Tensor:
     return torch.unflatten(
         _sample(view, view.dim() - 1, _affordable(layer, limit)), -1, (groups_of(layer), -1)
     ).movedim(1, 0)
-
-
-def add_hessian(hessian: Tensor | None, rows: Tensor) -> Tensor:
-    """`hessian` + X'X for `rows` [G, P, D], in place. Of a large one, half is computed and the rest mirrored."""
-    width = rows.shape[2]
-    hessian = rows.new_zeros(len(rows), width, width) if hessian is None else hessian
-    if len(rows) > 1 and width <= _NARROW:  # many small products are slow unless each group's rows lie together
-        rows = rows.contiguous()
-    for start in range(0, width, _PART):
-        part = slice(start, start + _PART)
-        product = rows[..., part].mT @ rows[..., start:]
-        hessian[:, part, start:] += product
-        hessian[:, part.stop :, part] += product[..., _PART:].mT
-    return hessian

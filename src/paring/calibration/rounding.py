@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from paring.algorithms.rounding import compensated_round, shrink_correlations, trusted
-from paring.calibration.patches import add_hessian, as_rows, from_parts, from_rows, in_parts, patches
+from paring.calibration.moments import Moments
+from paring.calibration.patches import as_rows, from_parts, from_rows, in_parts, patches
 from paring.calibration.ranges import Observer, set_ranges
 from paring.errors import ParingError
 from paring.formats.integers import MIN_SCALE
@@ -89,15 +90,13 @@ class _Seen:
 
     def __init__(self, layer: CompressedLayer, *, rounding: bool, bias_correction: bool) -> None:
         self.layer, self.rounding, self.bias_correction = layer, rounding, bias_correction
-        self.hessian: Tensor | None = None
-        self.rows = 0
+        self.moments = Moments()
         self.sums: dict[torch.Size, tuple[Tensor, int]] = {}
 
     def add(self, x: Tensor, positions: int) -> None:
         if self.rounding:
             rows = patches(self.layer, x, limit=positions)
-            self.hessian = add_hessian(self.hessian, in_parts(self.layer, rows, _widest(self.layer)))
-            self.rows += rows.shape[1]
+            self.moments.add(in_parts(self.layer, rows, _widest(self.layer)))
         if self.bias_correction:
             x = x.reshape(-1, *x.shape[1 - self.layer.raw_weight.dim() :])
             total, count = self.sums.get(x.shape[1:], (torch.zeros(()), 0))
@@ -108,9 +107,9 @@ class _Seen:
         with in_float(layer):
             unrounded = layer.deployed().weight.float().clone()
         trust = 1.0
-        if self.hessian is not None:
-            trust, hessian = self._trust_in_mean(self.hessian), self.hessian.clone()
-            shrink_correlations(hessian, self.rows)
+        if self.moments.count:
+            trust, hessian = self._trust_in_mean(self.moments.squares), self.moments.squares.clone()
+            shrink_correlations(hessian, self.moments.count)
             _divide_inputs(layer, hessian)
             _round(layer, hessian, damping, polish=polish)
         if self.sums:  # the layer is linear, so the sum of its inputs gives the sum of its errors
@@ -124,7 +123,7 @@ class _Seen:
 
     def _trust_in_mean(self, hessian: Tensor) -> float:
         """Return the share of a linear layer's mean input that is not the sample's noise, as James and Stein do."""
-        if not isinstance(self.layer, nn.Linear) or [count for _, count in self.sums.values()] != [self.rows]:
+        if not isinstance(self.layer, nn.Linear) or [count for _, count in self.sums.values()] != [self.moments.count]:
             return 1.0
         ((total, _),) = self.sums.values()
         squares, together = hessian.diagonal(dim1=1, dim2=2).sum(), total.square().sum()

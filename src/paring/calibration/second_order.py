@@ -10,16 +10,8 @@ from torch import Tensor, nn
 from paring.algorithms.reconstruction import reconstruct, steady_energy
 from paring.algorithms.sparsity_budget import share_sparsity
 from paring.calibration.layer_samples import Sampler
-from paring.calibration.patches import (
-    add_hessian,
-    as_rows,
-    from_parts,
-    from_rows,
-    in_parts,
-    is_wide,
-    output_rows,
-    patches,
-)
+from paring.calibration.moments import Moments
+from paring.calibration.patches import as_rows, from_parts, from_rows, in_parts, is_wide, output_rows, patches
 from paring.errors import ParingError, require_choice
 from paring.formats.nm import nm_mask
 from paring.formats.unstructured import ratio_mask, require_sparsity
@@ -51,24 +43,19 @@ class _Problem:
         self.layer = layer
         self.norm: Any = sampler.model.get_submodule(sampler.pairs[name]) if name in sampler.pairs else None
         self.offset: Any = layer.raw_bias if self.norm is None else self.norm.running_mean
-        limit, count = max(positions // len(sampler.batches), 256), 0
-        totals: list[Any] = [0.0] * 4
+        limit, moments, output_total = max(positions // len(sampler.batches), 256), Moments(), torch.zeros(())
         for x, y in sampler.samples(name):
             rows, targets = patches(layer, x, limit=limit), output_rows(layer, y, limit=limit)
-            rows = rows if columns is None else rows.index_select(2, columns)
-            inputs = in_parts(layer, rows)
-            cross = 0.0 if is_wide(layer) else targets.mT @ rows
-            hessian = inputs.mT @ inputs if columns is None else add_hessian(None, inputs)
-            parts = hessian, cross, rows.sum(1, keepdim=True), targets.sum(1)[..., None]
-            totals = [total + part for total, part in zip(totals, parts, strict=True)]
-            count += rows.shape[1]
-        self.hessian, self.cross, self.mean_x, self.mean_y = (total / count for total in totals)
-        self.samples_per_input = count / self.mean_x.shape[-1]
-        if self.offset is not None:
-            # The floor keeps a constant input from leaving a negative variance behind after rounding.
-            floor, mean = (1e-5 * self.hessian.diagonal(dim1=1, dim2=2)).diag_embed(), in_parts(layer, self.mean_x)
-            self.hessian = self.hessian - mean.mT @ mean + floor
-            self.cross = self.cross - self.mean_y @ self.mean_x
+            if columns is not None:
+                rows = rows.index_select(2, columns)
+            moments.add(in_parts(layer, rows), None if is_wide(layer) else targets)
+            output_total = output_total + targets.sum(1)[..., None]
+        self.mean_x, self.mean_y = from_parts(layer, moments.mean), output_total / moments.count
+        self.samples_per_input = moments.count / self.mean_x.shape[-1]
+        if self.offset is None:
+            self.hessian, self.cross = moments.hessian, moments.cross
+        else:
+            self.hessian, self.cross = moments.covariance(1e-5), moments.cross - self.mean_y @ self.mean_x
         if is_wide(layer):  # each part aims at its own share of the layer's output
             self.cross = in_parts(layer, as_rows(layer, layer.masked_weight()).float()) @ self.hessian
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from paring.calibration.blockwise.layer_fits import LayerStats, Pruning, Rounding
 from paring.calibration.blockwise.tuning import Tunable, token_weights, tune
 from paring.calibration.blockwise.wiring import watch, wiring_of
-from paring.calibration.patches import add_hessian
+from paring.calibration.moments import Moments
 from paring.formats.coded import Coded
 from paring.formats.nm import Pattern
 from paring.formats.unstructured import has_pruned_zeros
@@ -117,20 +117,18 @@ def _routed_stats(
     routed: Sequence[Any], number: int, fit: FitSettings, dense: Expert | None = None, ours: Expert | None = None
 ) -> tuple[LayerStats | None, Missed]:
     """Return the stats of an expert's input, or with its `dense` form and `ours`, those of its last layer's input."""
-    hessian, lacking, count = None, torch.zeros(()), 0
+    moments = Moments()
     for states, chosen, shares in routed:
         tokens, slots = (chosen == number).nonzero(as_tuple=True)
-        x, share = states[tokens], shares[tokens, slots, None]
+        x, share, error = states[tokens], shares[tokens, slots, None], None
         if dense is not None and ours is not None:
             wanted, x = dense.inner(x), ours.inner(x)
-            lacking = lacking + ((wanted - x) * share).T @ (x * share)
-        hessian, count = add_hessian(hessian, (x * share)[None]), count + len(x)
-    if hessian is None or not count:
+            error = ((wanted - x) * share)[None]
+        moments.add((x * share)[None], error)
+    if not moments.count:
         return None, _nothing_missed
-    stats = LayerStats(
-        hessian[0] / count, fit.damping + max(fit.sample_damping, _FEW_TOKENS) * hessian.shape[1] / count
-    )
-    return stats, (lambda weight: weight @ lacking / count) if fit.aimed and dense is not None else _nothing_missed
+    stats = LayerStats.of(moments, fit.damping, max(fit.sample_damping, _FEW_TOKENS))
+    return stats, (lambda weight: weight @ moments.cross[0]) if fit.aimed and dense is not None else _nothing_missed
 
 
 class BlockFit:
@@ -162,7 +160,7 @@ class BlockFit:
         return turned(layer, layer.get_parameter("weight")).contiguous()
 
     def _stats(self, group: Sequence[str], fit: FitSettings) -> tuple[LayerStats, Missed]:
-        first, hessian, lacking, count = group[0], None, torch.zeros(()), 0
+        first, moments = group[0], Moments()
         writes = fit.aimed and list(group) == [first] and first in self.wiring.writers
         for window, states in enumerate(self.ours):
             seen = watch(self.block, self.wiring, states, until=first)
@@ -174,12 +172,12 @@ class BlockFit:
                     error = error @ self._weight(first).T + fit.drift * (streams[first] - seen.streams[first])
                     weights = token_weights(self.targets[window]).reshape(-1, 1).to(x)
                     x, error = x * weights, error * weights
-                lacking = lacking + error.T @ x
-            hessian, count = add_hessian(hessian, x[None]), count + len(x)
-        assert hessian is not None
-        lacking = lacking / count
-        stats = LayerStats(hessian[0] / count, fit.damping + fit.sample_damping * hessian.shape[1] / count)
-        return stats, lambda weight: (lacking if writes else weight @ lacking) if fit.aimed else None
+            moments.add(x[None], error[None] if fit.aimed else None)
+        stats = LayerStats.of(moments, fit.damping, fit.sample_damping)
+        if not fit.aimed:
+            return stats, _nothing_missed
+        lacking = moments.cross[0]
+        return stats, lambda weight: lacking if writes else weight @ lacking
 
     def _expert_stats(self, fit: FitSettings) -> Iterator[tuple[list[str], LayerStats | None, Missed]]:
         """Yield the stats of each expert's layers, from the tokens that the router sends it, weighted by their shares.

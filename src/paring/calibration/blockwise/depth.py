@@ -10,7 +10,7 @@ from paring.calibration.blockwise.layer_fits import LayerStats
 from paring.calibration.blockwise.tuning import token_weights
 from paring.calibration.blockwise.window_scores import FinalStates, first_states, scores_in, through, window_sums
 from paring.calibration.blockwise.wiring import watch, wiring_of
-from paring.calibration.patches import add_hessian
+from paring.calibration.moments import Moments
 from paring.graph.blocks import Block, Stack
 from paring.graph.spool import Spool
 from paring.graph.weights import turned
@@ -43,7 +43,7 @@ def absorb(block: Block, removed: Sequence[Block], inputs: Sequence[Tensor]) -> 
     wiring = wiring_of(block, inputs[0])
     if [last := wiring.writers[-1] if wiring.writers else ""] not in wiring.groups:
         return {}
-    layer, hessian, cross, count = block.inner.get_submodule(last), None, torch.zeros(()), 0
+    layer, moments = block.inner.get_submodule(last), Moments()
     if ((weight := turned(layer, layer.get_parameter("weight"))) == 0).float().mean() > 0.01:
         return {}
     for seen in (watch(block, wiring, states) for states in inputs):
@@ -52,9 +52,6 @@ def absorb(block: Block, removed: Sequence[Block], inputs: Sequence[Tensor]) -> 
         for other in removed:
             target = other(target)
         weights = token_weights(target).reshape(-1, 1)
-        x = seen.inputs[last] * weights
-        cross = cross + x.T @ ((target - output).flatten(0, -2) * weights)
-        hessian, count = add_hessian(hessian, x[None]), count + len(x)
-    assert hessian is not None
-    stats = LayerStats(hessian[0] / count, 0.01 + _DAMPING * hessian.shape[1] / count)
-    return {last: weight + torch.cholesky_solve(cross / count, stats.factor).T}
+        moments.add((seen.inputs[last] * weights)[None], ((target - output).flatten(0, -2) * weights)[None])
+    stats = LayerStats.of(moments, 0.01, _DAMPING)
+    return {last: weight + torch.cholesky_solve(moments.cross[0].T, stats.factor).T}

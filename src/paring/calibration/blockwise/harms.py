@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from paring.calibration.blockwise.layer_fits import LayerStats
 from paring.calibration.blockwise.window_scores import POSITIONS, first_states, through
-from paring.calibration.patches import add_hessian
+from paring.calibration.moments import Moments
 from paring.formats.coded import Format
 from paring.graph.blocks import Stack, linear_layers
 from paring.graph.spool import Spool
@@ -45,13 +45,11 @@ class Harm:
 @contextmanager
 def _observed(layers: Mapping[str, nn.Linear], harms: dict[str, Harm], tokens: int, damping: float) -> Iterator[None]:
     """Add the harm of each of these layers, from the passes that run within."""
-    hessians: dict[str, Tensor] = {}
+    moments: dict[str, Moments] = defaultdict(Moments)
     squares: dict[str, Any] = defaultdict(float)
-    counts: dict[str, int] = defaultdict(int)
 
     def seen(name: str, x: Tensor, y: Tensor) -> None:
-        rows = x.detach().reshape(1, -1, x.shape[-1])
-        hessians[name], counts[name] = add_hessian(hessians.get(name), rows), counts[name] + rows.shape[1]
+        moments[name].add(x.detach().reshape(1, -1, x.shape[-1]))
         y.register_hook(lambda g: squares.update({name: squares[name] + g.reshape(-1, g.shape[-1]).square().sum(0)}))
 
     with ExitStack() as hooks, torch.enable_grad():
@@ -59,8 +57,7 @@ def _observed(layers: Mapping[str, nn.Linear], harms: dict[str, Harm], tokens: i
             hooks.enter_context(layer.register_forward_hook(lambda _, x, y, name=name: seen(name, x[0], y)))
         yield
     for name, square in squares.items():
-        hessian = hessians.pop(name)[0] / counts[name]
-        costs = LayerStats(hessian, 0.01 + damping * len(hessian) / counts[name]).uncompensated
+        costs = LayerStats.of(moments.pop(name), 0.01, damping).uncompensated
         whole = square @ (turned(layers[name], layers[name].weight).square() @ costs) / (2 * tokens)
         harms[name] = Harm(float(whole), costs.cpu())
 

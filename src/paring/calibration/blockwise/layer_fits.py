@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from paring.algorithms.reconstruction import Reconstruction, steady_energy
 from paring.algorithms.rounding import compensated_round
 from paring.algorithms.sparsegpt import sparsegpt
+from paring.calibration.moments import Moments
 from paring.formats.coded import Coded, Format
 from paring.formats.nm import Pattern, nm_mask
 from paring.formats.unstructured import ratio_mask
@@ -22,6 +23,12 @@ class LayerStats:
     """X'X over the tokens, for the inputs that the model gives as it is by now."""
     damping: float
     """In units of each input's own energy; for the papers' methods, of the mean."""
+
+    @classmethod
+    def of(cls, moments: Moments, damping: float, sample_damping: float) -> Self:
+        """Few tokens show correlations that are not there, so `sample_damping` is added for each input per token."""
+        hessian = moments.hessian[0]
+        return cls(hessian, damping + sample_damping * len(hessian) / moments.count)
 
     @cached_property
     def reconstruction(self) -> Reconstruction:

@@ -13,7 +13,7 @@ from paring.calibration.blockwise.depth import absorb
 from paring.calibration.blockwise.layer_fits import LayerStats
 from paring.calibration.blockwise.outcomes import OUTSIDE, outcome_file, read_outcome, write_outcome
 from paring.calibration.blockwise.window_scores import first_states, through
-from paring.calibration.patches import add_hessian
+from paring.calibration.moments import Moments
 from paring.errors import ParingError, name_some
 from paring.formats.coded import Coded
 from paring.graph.blocks import Reached, Stack
@@ -31,17 +31,17 @@ def _head_stats(stack: Stack, states: Sequence[Tensor]) -> LayerStats:
     def stop(_: object, inputs: tuple[Tensor]) -> None:
         raise Reached(inputs[0])
 
-    hessian = None
+    moments = Moments()
     with stack.model.get_output_embeddings().register_forward_pre_hook(stop):
         for window in states:
             try:
                 stack.logits(window)
             except Reached as reached:
-                hessian = add_hessian(hessian, reached.args[0])
-    assert hessian is not None
-    hessian = hessian[0] / (count := len(states) * states[0].shape[1])
-    hessian.diagonal().add_(_AS_EMBEDDING * stack.is_tied * hessian.diagonal().mean())
-    return LayerStats(hessian, 0.01 + len(hessian) / count)
+                moments.add(reached.args[0])
+    stats = LayerStats.of(moments, 0.01, 1.0)
+    if stack.is_tied:
+        stats.hessian.diagonal().add_(_AS_EMBEDDING * stats.hessian.diagonal().mean())
+    return stats
 
 
 def _outside(stack: Stack, work: Work, states: Sequence[Tensor], scratch: Path, progress: Progress) -> Outcome:

@@ -1,0 +1,64 @@
+"""The one collector of a layer's input statistics, from which pruning, rounding and refitting all work."""
+
+import torch
+from torch import Tensor
+
+_PART = 512  # columns of the Hessian that one product computes
+_NARROW = 256  # inputs, up to which several groups are multiplied faster from a contiguous copy
+
+
+class Moments:
+    """Sums over the rows of a layer's inputs X, which come in pieces of [groups, rows, inputs].
+
+    `squares` is X'X and `total` is the sum of the rows. With outputs Y to aim at, `products` is Y'X.
+    The properties give the means over the rows.
+    """
+
+    squares: Tensor
+    total: Tensor
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.products: Tensor | float = 0.0
+
+    def add(self, rows: Tensor, outputs: Tensor | None = None) -> None:
+        """Add rows, with their `outputs` of [groups, rows, outputs]. Half of a large X'X is mirrored, not computed."""
+        groups, count, width = rows.shape
+        if not count:
+            return
+        if not self.count:
+            self.squares, self.total = rows.new_zeros(groups, width, width), rows.new_zeros(groups, 1, width)
+        if outputs is not None:
+            self.products = self.products + outputs.mT @ rows
+        if groups > 1 and width <= _NARROW:
+            rows = rows.contiguous()
+        for start in range(0, width, _PART):
+            part = slice(start, start + _PART)
+            product = rows[..., part].mT @ rows[..., start:]
+            self.squares[:, part, start:] += product
+            self.squares[:, part.stop :, part] += product[..., _PART:].mT
+        self.total += rows.sum(1, keepdim=True)
+        self.count += count
+
+    @property
+    def hessian(self) -> Tensor:
+        """The mean of x x' over the rows, as [groups, inputs, inputs]."""
+        return self.squares / self.count
+
+    @property
+    def mean(self) -> Tensor:
+        """The mean row, as [groups, 1, inputs]."""
+        return self.total / self.count
+
+    @property
+    def cross(self) -> Tensor:
+        """The mean of y x' over the rows, as [groups, outputs, inputs]."""
+        return torch.as_tensor(self.products) / self.count
+
+    def covariance(self, floor: float) -> Tensor:
+        """Return the Hessian of the centred inputs, for a layer whose intercept takes up their mean.
+
+        The share `floor` of the diagonal is added, so that rounding leaves a constant input no negative variance.
+        """
+        hessian, mean = self.hessian, self.mean
+        return hessian - mean.mT @ mean + (floor * hessian.diagonal(dim1=1, dim2=2)).diag_embed()
