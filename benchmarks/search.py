@@ -23,7 +23,7 @@ from publishing import PAGE, publish
 import paring
 from paring.records.searches import lineage
 from paring.run.baseline import dense_baseline
-from paring.run.job import Job
+from paring.run.context import RunContext
 from paring.run.processes.process import prepare_process
 from paring.run.shipping.files import write_plain
 from paring.run.training.module import TrainingModule
@@ -65,7 +65,7 @@ def searched(words: list[str], folder: Path) -> tuple[dict, dict]:
     return tuple(json.loads((folder / name).read_text()) for name in ("search.json", "best/summary.json"))
 
 
-def row_of(file: Path, job: Job, dense: Path, minutes: float) -> list[str]:
+def row_of(file: Path, job: RunContext, dense: Path, minutes: float) -> list[str]:
     """A peer's figures, beside the `dense` file."""
     data, task = job.data, job.scorer()
 
@@ -135,7 +135,7 @@ def with_nncf(words: list[str], folder: Path, search: dict, *, cut: bool) -> lis
     return rows
 
 
-def halved_and_trained(job: Job, seconds: float) -> Path:
+def halved_and_trained(job: RunContext, seconds: float) -> Path:
     """A detector with half of each layer's channels by their L1 norms, but for the convs that give its outputs."""
     import torch_pruning as tp
 

@@ -16,7 +16,7 @@ from publishing import PAGE, publish
 
 from paring.cli.main import main as paring_main
 from paring.run.baseline import dense_baseline
-from paring.run.contexts import context_for
+from paring.run.method_context import context_for
 from paring.run.processes.process import prepare_process
 from paring.scoring.scorer import evaluate
 from paring.targets.onnx.runtime import latencies_ms

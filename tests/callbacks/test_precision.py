@@ -15,7 +15,7 @@ from paring.callbacks.context import Context
 from paring.callbacks.order import begin, finish
 from paring.layers.grids import in_float, quantizers_of
 from paring.layers.recipe import recipe_of
-from paring.run.shipping.objections import objections_to
+from paring.run.shipping.objections import reasons_not_to_ship
 from paring.targets.clock import Clock, LayerTimes
 from paring.targets.onnx.kernel_times import OnnxClock
 from paring.targets.onnx.onnx_file import file_to_time
@@ -224,5 +224,5 @@ def test_a_large_loss_to_int8_is_no_result_to_ship(drop, low, kl, bits, objectio
         "compressed": sizes,
         "exported": {"score": 0.9 - drop / 100, "drop": drop, "drop_low": low, "divergence": kl, "bytes": 1},
     }
-    found = objections_to(summary, (0.9, 0.8))
+    found = reasons_not_to_ship(summary, (0.9, 0.8))
     assert (objection in found[0] and "quant=qat" in found[0]) if objection else not found

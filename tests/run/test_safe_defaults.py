@@ -32,7 +32,7 @@ from paring.records.metrics import Metric
 from paring.reports import wandb_run
 from paring.reports.verdict import show_summary
 from paring.run.processes.launchers import Launch
-from paring.run.shipping.objections import objections_to
+from paring.run.shipping.objections import reasons_not_to_ship
 from paring.run.storage.records import Record
 from paring.run.storage.sharing import shared_overrides
 from paring.system.manifest import Manifest
@@ -132,7 +132,10 @@ def test_a_baseline_at_chance_gets_the_headline(tmp_path, tiny, capsys):
 def test_an_error_beyond_a_constants_has_lost_the_score(score, skills, objected):
     metric, sizes = Metric("rmse", False, 1.0), {"bytes": 9, "macs": 1}
     stages = {"dense": {"score": 0.107, **sizes}, "compressed": sizes, "exported": {"score": score, "bytes": 1}}
-    assert bool(objections_to({**stages, "metric": metric.stored(), "coverage": {"compressed": 1}}, skills)) == objected
+    assert (
+        bool(reasons_not_to_ship({**stages, "metric": metric.stored(), "coverage": {"compressed": 1}}, skills))
+        == objected
+    )
     assert metric.usual_tolerance(0.107) == 0.0021 and Metric("f1", True).usual_tolerance(0.4) == 1
 
 

@@ -223,7 +223,7 @@ def test_a_file_whose_sizes_depend_on_its_input_is_not_put_in_a_graph(tmp_path):
 def test_a_gpu_that_is_too_old_is_named(monkeypatch, capability, format, usable):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
-    assert device.why_no_gpu(format) is None if usable else "compute capability" in backend("cuda", format).shortfall()
+    assert device.why_no_gpu(format) is None if usable else "compute capability" in backend("cuda", format).limitation()
 
 
 @pytest.mark.parametrize(

@@ -120,8 +120,8 @@ def export_command(path: Path, overrides: Sequence[str], out: Path | None, input
         )
     target = TARGETS[runtime_of(model) if "quant" in recipe_of(model) else config.target]
     backend = backend_of(target, format_of(model))
-    if shortfall := backend.shortfall():
-        say(shortfall)
+    if limitation := backend.limitation():
+        say(limitation)
     manifest.claim(names)
     manifest.remove(names)
     described_by: dict[str, Any] = {key: source[key] for key in ("classes", "preprocessing", "task") if key in source}

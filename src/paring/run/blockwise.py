@@ -18,8 +18,8 @@ from paring.graph.calls import without_tf32
 from paring.graph.trees import first_tensor
 from paring.records.searches import LATE
 from paring.reports.terminal import say
-from paring.run.contexts import context_for
-from paring.run.job import Job
+from paring.run.context import RunContext
+from paring.run.method_context import context_for
 from paring.run.shipping.compressed import Compressed
 from paring.run.shipping.files import dense_artifact
 from paring.run.storage.folder import RunFolder
@@ -27,49 +27,49 @@ from paring.system.files import read_mapping, write_json
 from paring.targets.weights.backend import WeightsBackend
 
 
-def _take_over_blocks(job: Job, context: Context) -> None:
+def _take_over_blocks(run: RunContext, context: Context) -> None:
     """Go on with the blocks and the plans that a stopped run has left, in this folder or in the one to resume."""
-    folders = (job.folder, RunFolder(Path(job.config.resume or job.folder.path)))
+    folders = (run.folder, RunFolder(Path(run.config.resume or run.folder.path)))
     begun = next((folder for folder in folders if folder.blocks.is_dir()), None)
     if begun is None:
         return
     context.findings |= {path.stem: read_mapping(path) for path in begun.path.glob("plan_*s.json")}
-    if begun is not job.folder:
-        shutil.copytree(begun.blocks, job.folder.blocks)
+    if begun is not run.folder:
+        shutil.copytree(begun.blocks, run.folder.blocks)
 
 
-def _require_same_source(job: Job, stack: Stack) -> None:
+def _require_same_source(run: RunContext, stack: Stack) -> None:
     """Refuse to join blocks that come from other weights, text or code. Note those for the next resume."""
-    source = {"text": job.data.fingerprint, "model's weights": weights_hash(stack.model), "code": job.record.code}
-    path = job.folder.blocks / "source.json"
+    source = {"text": run.data.fingerprint, "model's weights": weights_hash(stack.model), "code": run.record.code}
+    path = run.folder.blocks / "source.json"
     earlier = read_mapping(path) if path.exists() else source
     for part in source:
-        if earlier.get(part) != source[part] and not (part == "code" and job.config.accept_changes):
+        if earlier.get(part) != source[part] and not (part == "code" and run.config.accept_changes):
             raise HopelessError(f"the {part} changed since this run started; start a new one")
     write_json(path, source)
 
 
 @torch.no_grad()
-def compress_by_blocks(job: Job, deadline: float = math.inf) -> Compressed:
+def compress_by_blocks(run: RunContext, deadline: float = math.inf) -> Compressed:
     """Walk through the blocks that are still to do. A search's trial stops at its `deadline`."""
 
     def progress(label: str, done: int, total: int) -> None:
         if time.time() > deadline:
             raise HopelessError(LATE)
-        job.bars(label, done, total)
+        run.bars(label, done, total)
 
-    model, context, backend = job.build(True), context_for(job), job.backend
+    model, context, backend = run.build(True), context_for(run), run.backend
     assert isinstance(backend, WeightsBackend)
-    compressed = Compressed(job, model, lambda: model)
+    compressed = Compressed(run, model, lambda: model)
     with without_tf32():
-        compressed.dense_file = dense_artifact(job, model)  # which first refuses a model that the target cannot run
-        _take_over_blocks(job, context)
-        began, work = time.perf_counter(), work_for(job.config, backend, context)
-        _require_same_source(job, backend.stack)
+        compressed.dense_file = dense_artifact(run, model)  # which first refuses a model that the target cannot run
+        _take_over_blocks(run, context)
+        began, work = time.perf_counter(), work_for(run.config, backend, context)
+        _require_same_source(run, backend.stack)
         windows = torch.cat(list(map(first_tensor, context.inputs)))
         if work.needs_data:
             say(f"Calibration: {len(windows):,} windows of {windows.shape[1]:,} tokens")
-        walk(backend.stack, work, windows, job.folder.blocks, job.scratch, progress)
-    compressed.outcomes = BlockOutcomes(work, job.folder.blocks)
+        walk(backend.stack, work, windows, run.folder.blocks, run.scratch, progress)
+    compressed.outcomes = BlockOutcomes(work, run.folder.blocks)
     compressed.train_seconds = time.perf_counter() - began
     return compressed

@@ -20,7 +20,7 @@ def check_given_weights(model: nn.Module, data: Data, task: Scorer) -> None:
     with evaluating(model):
         pairs = Spool((call(model, x), target) for x, target in data.validation_sample(_SAMPLES))
     outputs, targets = (Spool(pair[side] for pair in pairs) for side in (0, 1))
-    blind, (mistake, causes) = task.skill(outputs, targets) < AT_CHANCE, task.suspicions(outputs, targets)
+    blind, (mistake, causes) = task.skill(outputs, targets) < AT_CHANCE, task.likely_mistakes(outputs, targets)
     if not (blind or mistake):
         return
     if "tokenizer" not in data.preprocessing:

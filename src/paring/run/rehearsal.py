@@ -18,8 +18,8 @@ from paring.graph.state import require_stateless
 from paring.layers.adoption import adopt
 from paring.layers.macs import layer_macs
 from paring.reports.terminal import Bars
-from paring.run.contexts import context_for
-from paring.run.job import Job
+from paring.run.context import RunContext
+from paring.run.method_context import context_for
 from paring.run.shipping.files import dense_artifact, exporting, graphs_of, write_plain
 from paring.run.storage.folder import RunFolder
 from paring.run.training.module import set_training_mode
@@ -31,39 +31,39 @@ _MANY_MACS = 5e12  # over all the samples that the run passes forward; a minute 
 _ADVICE = "\nThis showed on one batch, before any long work."
 
 
-def _is_long(job: Job, model: nn.Module, untrained: bool) -> bool:
+def _is_long(run: RunContext, model: nn.Module, untrained: bool) -> bool:
     """Return whether the work ahead is long enough to be worth one more export."""
-    config, data = job.config, job.data
+    config, data = run.config, run.data
     steps = data.batch_count("train") * (config.trainer.max_epochs or 0)
     steps = min(steps, config.trainer.max_steps) if config.trainer.max_steps > 0 else steps
     steps += data.batch_count("train") * config.baseline.epochs if untrained else 0
     samples = min(config.calibration.samples, data.size("train")) * 3
     samples += 3 * steps * data.size("train") // data.batch_count("train")
-    macs = layer_macs(model, job.sample(model, 1))[1]
+    macs = layer_macs(model, run.sample(model, 1))[1]
     return steps >= _MANY_STEPS or macs * samples >= _MANY_MACS
 
 
-def _compressed_quickly(job: Job, model: nn.Module) -> Job:
+def _compressed_quickly(run: RunContext, model: nn.Module) -> RunContext:
     """Compress `model` from a few samples, with each method's cheapest options. Return the job as it was run."""
     cheap: dict[str, Any] = {
         "calibration": {"samples": 2, "views": 1},
-        "trainer": job.config.trainer.changed(max_epochs=0),
+        "trainer": run.config.trainer.changed(max_epochs=0),
     }
-    for method in methods_in(job.config):
-        own = job.config.choice(method.group)
+    for method in methods_in(run.config):
+        own = run.config.choice(method.group)
         cheap[method.group] = {"kind": "none"} if method.rehearsal is None else own.changed(**method.rehearsal)
-    job = replace(job.with_config(**cheap), bars=Bars(enabled=False))
-    adopt(model, (context := context_for(job)).example)
+    run = replace(run.with_config(**cheap), bars=Bars(enabled=False))
+    adopt(model, (context := context_for(run)).example)
     context.on_finding = lambda name: None
-    begin(methods := build_methods(job.config), model, context)
+    begin(methods := build_methods(run.config), model, context)
     finish(methods)
-    return job
+    return run
 
 
-def _try_training(job: Job, model: nn.Module) -> None:
-    inputs, target = next(job.data.training(job.config.seed, 0))
+def _try_training(run: RunContext, model: nn.Module) -> None:
+    inputs, target = next(run.data.training(run.config.seed, 0))
     try:
-        set_training_mode(model, task := job.scorer(training=True))
+        set_training_mode(model, task := run.scorer(training=True))
         if len(target) > 1:  # a batch norm cannot train on one sample alone
             batch_loss(task, model, inputs, target).backward()
     except ParingError:
@@ -72,29 +72,29 @@ def _try_training(job: Job, model: nn.Module) -> None:
         raise HopelessError(f"a training step fails: {type(error).__name__}: {error}{_ADVICE}") from error
 
 
-def rehearse(job: Job, dense: nn.Module, *, untrained: bool = False) -> None:
+def rehearse(run: RunContext, dense: nn.Module, *, untrained: bool = False) -> None:
     """Try the loss, the export and the metric on one batch. Before long work, try the compressed export too.
 
     The dense file is needed later in any case, so with given weights the first part costs next to nothing.
     """
     with kept_generators(), warnings.catch_warnings(), tempfile.TemporaryDirectory() as scratch:
-        if untrained or job.config.trainer.max_epochs:
-            _try_training(job, copy_of(dense))
-        if job.target.weights_only:
+        if untrained or run.config.trainer.max_epochs:
+            _try_training(run, copy_of(dense))
+        if run.target.weights_only:
             return
-        require_stateless(dense, job.sample(dense, 1))
-        job.handler.require_same_as_library(job.config, job.data.as_read, dense)
+        require_stateless(dense, run.sample(dense, 1))
+        run.handler.require_same_as_library(run.config, run.data.as_read, dense)
         with exporting(_ADVICE):
-            artifact = dense_artifact(job, copy_of(dense).eval())
+            artifact = dense_artifact(run, copy_of(dense).eval())
         warnings.simplefilter("ignore", ParingWarning)
-        if methods_in(job.config) and _is_long(job, dense, untrained):
+        if methods_in(run.config) and _is_long(run, dense, untrained):
             model = copy_of(dense)
-            quick = _compressed_quickly(replace(job, folder=RunFolder(Path(scratch))), model)
+            quick = _compressed_quickly(replace(run, folder=RunFolder(Path(scratch))), model)
             with exporting(_ADVICE):
                 artifact = write_plain(quick, graphs_of(quick, model.eval()))
-        inputs, target = next(job.data.evaluation("val"))
+        inputs, target = next(run.data.evaluation("val"))
         with exporting(_ADVICE):
             output = artifact.predict(inputs)
-        if "val" not in job.data.unlabelled:
+        if "val" not in run.data.unlabelled:
             with suppress(NothingScoredError):
-                job.scorer().scores(job.scorer().statistics(output, target).cpu().double())
+                run.scorer().scores(run.scorer().statistics(output, target).cpu().double())

@@ -12,8 +12,8 @@ from paring.callbacks.context import Context
 from paring.graph.blocks import Stack
 from paring.records.scans import Table
 from paring.reports.terminal import Bars
-from paring.run.contexts import context_for
-from paring.run.job import Job
+from paring.run.context import RunContext
+from paring.run.method_context import context_for
 from paring.run.shipping.closing import close_scan, tracked
 from paring.run.start import opened, show_data, starting_point
 from paring.run.storage.folder import RunFolder
@@ -22,15 +22,15 @@ from paring.run.training.trainer import announce_device, determinism
 from paring.run.workload import from_config
 
 
-def _scanner(job: Job, context: Context) -> Scanner:
-    config, settings = job.config, job.config.sensitivity
-    if not job.task.by_blocks:
-        model, batches = starting_point(job)[0].to(job.device), context.validation_batches(settings.samples)
+def _scanner(run: RunContext, context: Context) -> Scanner:
+    config, settings = run.config, run.config.sensitivity
+    if not run.task.by_blocks:
+        model, batches = starting_point(run)[0].to(run.device), context.validation_batches(settings.samples)
         return Scanner(model, batches, exclude=settings.exclude, memory_mb=settings.memory_mb, task=context.task)
     is_as_published = not (config.weights or config.start or config.baseline.epochs)
-    stack = Stack(job.build(True) if is_as_published else starting_point(job)[0], job.device)
-    windows = torch.cat([inputs["input_ids"] for inputs, _ in job.data.validation_sample(settings.samples)])
-    return BlockScanner(stack, windows, chosen(stack.model, settings, "sensitivity"), job.scratch)
+    stack = Stack(run.build(True) if is_as_published else starting_point(run)[0], run.device)
+    windows = torch.cat([inputs["input_ids"] for inputs, _ in run.data.validation_sample(settings.samples)])
+    return BlockScanner(stack, windows, chosen(stack.model, settings, "sensitivity"), run.scratch)
 
 
 def scan(record: Record, folder: RunFolder) -> None:
@@ -38,11 +38,11 @@ def scan(record: Record, folder: RunFolder) -> None:
     torch.set_num_threads(record.threads)
     device = announce_device(config.trainer, record.threads)
     with closing(Bars(enabled=config.trainer.enable_progress_bar)) as bars, determinism(config.trainer):
-        job = opened(record, folder, bars, from_config)
-        show_data(job)
+        run = opened(record, folder, bars, from_config)
+        show_data(run)
         with tracked(record, folder.path, device) as tracker:
-            context = context_for(job)
-            scanner = _scanner(job, context)
+            context = context_for(run)
+            scanner = _scanner(run, context)
             levels = {"nm": range(1, settings.m), "bits": settings.bits}
             kinds = sorted(set(settings.kinds), key=lambda kind: (kind != "unstructured", kind == "bits", kind))
             for kind in kinds:

@@ -51,8 +51,8 @@ from paring.records.summaries import PICTURES, STAGES
 from paring.reports.terminal import Bars, say
 from paring.reports.wandb_run import Tracker
 from paring.run.blockwise import compress_by_blocks
-from paring.run.contexts import context_for
-from paring.run.job import Job, backend_for
+from paring.run.context import RunContext, backend_for
+from paring.run.method_context import context_for
 from paring.run.parts import logger_for, logging_to, own_callbacks, try_parts
 from paring.run.processes.launchers import Launch
 from paring.run.processes.process import SIGNALS, quiet_libraries
@@ -79,46 +79,46 @@ from paring.system.files import read_mapping
 from paring.system.seeding import derive_seed, seed_everything
 
 
-def _packed_teacher(job: Job, path: Path) -> PackedModel:
+def _packed_teacher(run: RunContext, path: Path) -> PackedModel:
     """Load a teacher. A run of another built-in architecture can teach, if it took the same input."""
-    path, data = checkpoint_in(path), job.data
+    path, data = checkpoint_in(path), run.data
     note = read_weights(path)[1]
     if "run" not in note or is_users_own(note["run"]["config"]["model"]):
-        return packed(model_from_file(job.build, path))
+        return packed(model_from_file(run.build, path))
     if (note["input"]["classes"], note["input"]["preprocessing"]) != (data.classes, data.preprocessing):
         raise ParingError(f"distill.teacher={path} was trained on other classes, or with other preprocessing")
     own = model_config(note["run"]["config"])
     return {
-        **packed(model_from_file(configured_model(own, input_record(job.task, data)), path)),
+        **packed(model_from_file(configured_model(own, input_record(run.task, data)), path)),
         "config": plain_data(own),
     }
 
 
-def _start(job: Job, *, is_trial: bool) -> Checkpoint:
+def _start(run: RunContext, *, is_trial: bool) -> Checkpoint:
     """Return the first checkpoint: the baseline, after all the work that precedes training."""
-    config, data, record = job.config, job.data, job.record
+    config, data, record = run.config, run.data, run.record
     require_files(config)
     if config.trainer.max_epochs:
         data.require_labels("train", "training", "set task=fidelity, or use quant=ptq or prune=obs")
     cause = needs_in(config).get("labels")
-    if cause and ("train" in data.unlabelled or job.imitates):
+    if cause and ("train" in data.unlabelled or run.imitates):
         raise ParingError(f"{cause} needs labels, but the training samples have none")
     extras: ParingSection = {}
     if config.distill.get("teacher", "dense") not in ("dense", "ema"):
-        extras["teacher"] = _packed_teacher(job, Path(config.distill.teacher))
+        extras["teacher"] = _packed_teacher(run, Path(config.distill.teacher))
     rehearsed = is_trial  # a search has tried every stage with its baseline
 
     def rehearse_untrained(model: nn.Module) -> None:
         nonlocal rehearsed
-        rehearse(job, model, untrained=True)
+        rehearse(run, model, untrained=True)
         rehearsed = True
 
-    model, extras["dense"] = starting_point(job, rehearse_untrained)
+    model, extras["dense"] = starting_point(run, rehearse_untrained)
     if not rehearsed:
-        rehearse(job, unpacked(job.build, extras["dense"]))
-    model.to(job.device)
-    context = context_for(job)
-    context.weight_bytes = partial(bytes_for_weights, job, extras["dense"])
+        rehearse(run, unpacked(run.build, extras["dense"]))
+    model.to(run.device)
+    context = context_for(run)
+    context.weight_bytes = partial(bytes_for_weights, run, extras["dense"])
     faster_layout(model, data.example)
     adopt(model, context.example)
     keep_zeros(model, config.keep_zeros)
@@ -126,8 +126,8 @@ def _start(job: Job, *, is_trial: bool) -> Checkpoint:
     began = time.perf_counter()
     begin(build_methods(config), model, context)
     extras["seconds"] = time.perf_counter() - began
-    job.backend.require_writable(model, config.quant)
-    source = input_record(job.task, data) | job.metadata()
+    run.backend.require_writable(model, config.quant)
+    source = input_record(run.task, data) | run.metadata()
     return {
         "state_dict": {f"model.{name}": tensor for name, tensor in packed(model)["state"].items()},
         "global_step": 0,
@@ -149,15 +149,15 @@ def _can_compile(methods: Sequence[AnyMethod]) -> bool:
     return not reasons
 
 
-def _train(job: Job, logger: Logger, shard: Shard, trial: TrialOrder | None = None) -> None:
-    config, record, folder, data, bars = job.config, job.record, job.folder, job.data, job.bars
+def _train(run: RunContext, logger: Logger, shard: Shard, trial: TrialOrder | None = None) -> None:
+    config, record, folder, data, bars = run.config, run.record, run.folder, run.data, run.bars
     checkpoint = read_checkpoint(folder.checkpoint)
     section, example = checkpoint["paring"], data.example
-    model, teacher = compressed_model(job.build, checkpoint, live=True), None
+    model, teacher = compressed_model(run.build, checkpoint, live=True), None
     if config.distill.get("teacher", "ema") != "ema":
-        faster_layout(teacher := stored_teacher(job.build, section), example)
-    begin(methods := build_methods(config, teacher), model, context_for(job))
-    task = job.scorer(training=True)
+        faster_layout(teacher := stored_teacher(run.build, section), example)
+    begin(methods := build_methods(config, teacher), model, context_for(run))
+    task = run.scorer(training=True)
     monitor = Monitor("Compression", bars, lambda _: None, config.trainer.log_every_n_steps)
     callbacks: list[Callback] = [*methods, monitor, *own_callbacks(config)]
     if trial and "hopeless" in trial and shard.world == 1:
@@ -174,7 +174,7 @@ def _train(job: Job, logger: Logger, shard: Shard, trial: TrialOrder | None = No
         patience = config.checkpoint.patience
         callbacks.append(CompressedEarlyStopping(**watched, patience=patience, check_on_train_epoch_end=True))
     settings = config.trainer.changed()
-    from_start = job.imitates and only_rounds(config)
+    from_start = run.imitates and only_rounds(config)
     if from_start:
         settings.num_sanity_val_steps = -1
     if from_start or config.checkpoint.best or config.checkpoint.patience:
@@ -217,22 +217,22 @@ def _in_structure_of(final: Mapping[str, Tensor], live: Mapping[str, Tensor]) ->
     return state
 
 
-def _finish(job: Job) -> Checkpoint:
+def _finish(run: RunContext) -> Checkpoint:
     """Add the weights that ship to the checkpoint, beside the live ones."""
-    config, folder, data = job.config, job.folder, job.data
+    config, folder, data = run.config, run.folder, run.data
     checkpoint = read_checkpoint(folder.checkpoint)
     section = checkpoint["paring"]
     if not section["trained"]:
         raise ParingError(f"training stopped at step {checkpoint['global_step']}, before its end; see your callbacks")
     if not section.get("finished"):
-        model, best = compressed_model(job.build, checkpoint), checkpoint.get("callbacks", {}).get("BestWeights")
+        model, best = compressed_model(run.build, checkpoint), checkpoint.get("callbacks", {}).get("BestWeights")
         if best and best["step"] != checkpoint["global_step"]:
             say(f"The best validation score was at step {best['step']}, so those weights ship.")
             load_strictly(model, best["state"])
-        model.to(job.device)
+        model.to(run.device)
         faster_layout(model, data.example)
         methods = build_methods(config)
-        begin(methods, model, context := context_for(job))
+        begin(methods, model, context := context_for(run))
         if not probe(model, context.example).isfinite().all():
             raise HopelessError("training has diverged: the model gives NaN or infinite outputs. Lower optim.lr.")
         seed_everything(config.seed, "finish")
@@ -249,22 +249,22 @@ def _finish(job: Job) -> Checkpoint:
 
 
 def _compressed(
-    job: Job, logger: Logger, section: ParingSection | None, launch: Launch | None, trial: TrialOrder | None
+    run: RunContext, logger: Logger, section: ParingSection | None, launch: Launch | None, trial: TrialOrder | None
 ) -> Compressed:
     """Do the stages that are still to do, after those in the stored `section`."""
-    record, folder = job.record, job.folder
-    if section is None and goes_by_blocks(job.config):
-        return compress_by_blocks(job, (trial or {}).get("deadline", math.inf))
+    record, folder = run.record, run.folder
+    if section is None and goes_by_blocks(run.config):
+        return compress_by_blocks(run, (trial or {}).get("deadline", math.inf))
     if section is None:
-        if job.task.by_blocks:
-            say(f"The whole model is held in float32, and not block by block, for {needs_whole_model(job.config)}.")
-        checkpoint = _start(job, is_trial=bool(trial))
+        if run.task.by_blocks:
+            say(f"The whole model is held in float32, and not block by block, for {needs_whole_model(run.config)}.")
+        checkpoint = _start(run, is_trial=bool(trial))
         write_checkpoint(checkpoint, folder.checkpoint)
         section = checkpoint["paring"]
     if not section["trained"]:
         with ranks(record, folder.path) if launch is None else launched(launch, record, folder.checkpoint) as shard:
-            _train(job, logger, shard, trial)
-    return Compressed.from_checkpoint(job, _finish(job))
+            _train(run, logger, shard, trial)
+    return Compressed.from_checkpoint(run, _finish(run))
 
 
 def require_same_data(record: Record, folder: RunFolder, source: Source) -> None:
@@ -296,18 +296,18 @@ def train(
     with quiet_libraries() as notes, closing(bars), determinism(config.trainer):
         backend = backend_for(config)
         backend.require_runtime()
-        if trial is None and (shortfall := backend.shortfall()):
-            say(shortfall)
+        if trial is None and (limitation := backend.limitation()):
+            say(limitation)
         try_parts(config)
-        job = opened(record, folder, bars, source, section)
-        show_data(job)
-        if (picture := PICTURES.get(job.scorer().metric.name)) is not None:
+        run = opened(record, folder, bars, source, section)
+        show_data(run)
+        if (picture := PICTURES.get(run.scorer().metric.name)) is not None:
             folder.manifest().claim([picture[0]], "move it, or set hydra.run.dir")
         with (
             tracked(record, folder.path, device) as tracker,
             logging_to(logger := logger_for(config, folder.path, tracker), record.stored()["config"]),
         ):
-            compressed = _compressed(job, logger, section, launch, trial)
+            compressed = _compressed(run, logger, section, launch, trial)
             if trial is not None:
                 ship_trial(compressed, notes)
                 return
@@ -317,7 +317,7 @@ def train(
                 logger.log_metrics(
                     {f"{s}/{k}": float(v) for s in STAGES for k, v in summary[s].items()}, summary["steps"]
                 )
-            write_handover(job, summary)
+            write_handover(run, summary)
             close_run(folder, {**summary, "warnings": notes}, compressed.history, tracker)
             folder.remove_blocks()
 
@@ -327,8 +327,8 @@ def _help(record: Record, folder: RunFolder, group: AbstractContextManager[Shard
     warnings.simplefilter("ignore", ParingWarning)
     quiet = record.config.changed(logger={"kind": "none"})
     with group as shard:
-        job = opened(record, folder, Bars(enabled=False), from_config, read_checkpoint(folder.checkpoint)["paring"])
-        _train(job, logger_for(quiet, folder.path, Tracker()), shard)
+        run = opened(record, folder, Bars(enabled=False), from_config, read_checkpoint(folder.checkpoint)["paring"])
+        _train(run, logger_for(quiet, folder.path, Tracker()), shard)
 
 
 def assist(record: Record, folder: Path, rank: int, meeting: Path) -> None:

@@ -19,7 +19,7 @@ from paring.layers.plain import plain_state
 from paring.layers.recipe import recipe_of
 from paring.reports.terminal import Bars, say
 from paring.run.baseline import dense_baseline
-from paring.run.job import Job, backend_for
+from paring.run.context import RunContext, backend_for
 from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import Record, differences
 from paring.run.stored import compressed_model, model_config, read_stored, unpacked, with_cuts
@@ -45,11 +45,11 @@ def _require_same_job(config: Config, data: Data, section: ParingSection) -> Non
         warnings.warn(message, ParingWarning, stacklevel=1)
 
 
-def _continued(job: Job, checkpoint: Checkpoint) -> nn.Module:
+def _continued(run: RunContext, checkpoint: Checkpoint) -> nn.Module:
     """The run's weights as they ship, under its masks. Its folds and grids are made again by this run's methods."""
-    config, data, earlier = job.config, job.data, compressed_model(job.build, checkpoint)
+    config, data, earlier = run.config, run.data, compressed_model(run.build, checkpoint)
     recipe, masks = recipe_of(earlier), masked_layers(earlier)
-    model = with_cuts(job.build(False).float(), recipe.get("channels", []))
+    model = with_cuts(run.build(False).float(), recipe.get("channels", []))
     assign_state(model, plain_state(earlier))
     layers = adopt(model, next(data.evaluation("val"))[0])
     keep_zeros(model, False)  # the masks tell its zeros from those of rounding
@@ -70,15 +70,15 @@ def _continued(job: Job, checkpoint: Checkpoint) -> nn.Module:
 
 
 def starting_point(
-    job: Job, before_training: Callable[[nn.Module], None] = lambda model: None
+    run: RunContext, before_training: Callable[[nn.Module], None] = lambda model: None
 ) -> tuple[nn.Module, PackedModel]:
     """Return the model to compress, and the packed dense baseline against which every figure stands."""
-    if job.config.start is None:
-        model = dense_baseline(job, before_training)
+    if run.config.start is None:
+        model = dense_baseline(run, before_training)
         return model, packed(model)
-    checkpoint = read_stored(Path(job.config.start))
-    _require_same_job(job.config, job.data, checkpoint["paring"])
-    return _continued(job, checkpoint), checkpoint["paring"]["dense"]
+    checkpoint = read_stored(Path(run.config.start))
+    _require_same_job(run.config, run.data, checkpoint["paring"])
+    return _continued(run, checkpoint), checkpoint["paring"]["dense"]
 
 
 def opened(
@@ -89,20 +89,20 @@ def opened(
     section: ParingSection | None = None,
     *,
     same_data: bool = True,
-) -> Job:
+) -> RunContext:
     """Open a run's workload. `section` is the checkpoint's, if the run has started."""
     config = record.config
     workload = source(config, bars, section["input"] if section else None)
     handler, backend = workload.handler, backend_for(config, workload.handler.answer)
-    job = Job(record, folder, bars, workload.data, workload.build, handler, backend, workload.scorer)
+    run = RunContext(record, folder, bars, workload.data, workload.build, handler, backend, workload.scorer)
     if section is not None and same_data:
-        require_data_of(section, job.data)
+        require_data_of(section, run.data)
 
     def dense() -> nn.Module:
-        entry = (section or {}).get("dense") or starting_point(job)[1]
-        return unpacked(job.build, entry).to(job.device)
+        entry = (section or {}).get("dense") or starting_point(run)[1]
+        return unpacked(run.build, entry).to(run.device)
 
-    return replace(job, data=handler.complete(job.task_settings, job.data, dense, job.build))
+    return replace(run, data=handler.complete(run.task_settings, run.data, dense, run.build))
 
 
 def _class_counts(data: Data) -> str:
@@ -114,18 +114,18 @@ def _class_counts(data: Data) -> str:
     return f"{share}{len(data.classes):,} classes: {name_some(each, _SHOWN_CLASSES)}"
 
 
-def show_data(job: Job) -> None:
+def show_data(run: RunContext) -> None:
     """Say what was read, so that a misread folder shows at once."""
-    data = job.data
+    data = run.data
     sizes = []
     for split in data.class_counts:
         sizes.append(f"{data.size(split):,} {split}{' without labels' if split in data.unlabelled else ''}")
     line = f"Data: {', '.join(sizes)}"
-    if job.imitates:
-        title = job.scorer().metric.title
+    if run.imitates:
+        title = run.scorer().metric.title
         line += f". The dense model's outputs are the truth, and the score is the {title} (see task.metric)"
     else:
-        line += job.handler.purpose(data)
+        line += run.handler.purpose(data)
         if data.has_classes:
             line += f", in {_class_counts(data)}"
     say(line)

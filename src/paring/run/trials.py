@@ -69,9 +69,9 @@ class Pacing(Callback):
 
 def ship_trial(compressed: Compressed, notes: list[str]) -> None:
     """Write a trial's files and its result. `notes` are the run's warnings."""
-    job = compressed.job
-    needs_dense = job.config.quant.size_budget is not None or job.target.weights_only
+    run = compressed.run
+    needs_dense = run.config.quant.size_budget is not None or run.target.weights_only
     with exporting():
         files = compressed.write_files(compressed.dense_file if needs_dense else None)
     result = {"file": files.shipped.path.name, "steps": compressed.steps, "train_seconds": compressed.train_seconds}
-    write_json(job.folder.path / RESULT, {**result, "history": compressed.history, "warnings": notes})
+    write_json(run.folder.path / RESULT, {**result, "history": compressed.history, "warnings": notes})

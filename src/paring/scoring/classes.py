@@ -79,7 +79,7 @@ class ClassScorer:
         accuracy = sum(pairs[label, label] for label in truths) / pairs.total()
         return (accuracy - chance) / (1 - chance) if chance < 1 else 1.0
 
-    def suspicions(self, outputs: Sequence[Any], targets: Sequence[Tensor]) -> tuple[str, list[str]]:
+    def likely_mistakes(self, outputs: Sequence[Any], targets: Sequence[Tensor]) -> tuple[str, list[str]]:
         pairs, names = self._confusion(outputs, targets), list(self.classes)
         totals = Counter(label for label, _ in pairs.elements())
         swaps = {  # a class that is steadily taken for another, which is not predicted for its own samples

@@ -75,5 +75,5 @@ class NextTokenScorer(ClassScorer):
         tokens = first.tokens if isinstance(first, Scored) else logits_of(first).shape[-1]
         return 1 - evaluate(self, outputs, targets)["loss"] / math.log(tokens)
 
-    def suspicions(self, outputs: Sequence[Any], targets: Sequence[Tensor]) -> tuple[str, list[str]]:
+    def likely_mistakes(self, outputs: Sequence[Any], targets: Sequence[Tensor]) -> tuple[str, list[str]]:
         return "", ["the tokenizer is not the model's"]

@@ -42,7 +42,7 @@ class Scorer(Protocol):
     def skill(self, outputs: Iterable[Any], targets: Iterable[Tensor]) -> float:
         """0 for outputs that ignore the input, and 1 for no mistake."""
 
-    def suspicions(self, outputs: Sequence[Any], targets: Sequence[Tensor]) -> tuple[str, list[str]]:
+    def likely_mistakes(self, outputs: Sequence[Any], targets: Sequence[Tensor]) -> tuple[str, list[str]]:
         """A steady mistake that these outputs make, if any, and the likely causes of a poor score."""
 
 

@@ -22,25 +22,25 @@ class Evaluator:
 
     def __init__(self, record: Record, folder: RunFolder, source: Source) -> None:
         section = read_checkpoint(folder.checkpoint)["paring"] if folder.checkpoint.exists() else None
-        self.job = job = opened(record, folder, Bars(enabled=False), source, section)
-        job.data.require_labels("val", "a search", "give a val folder with labels, or set task=fidelity")
-        self.scorer, self.split, self.targets = job.scorer(), split_of(job, "val"), targets_of(job.data, "val")
-        self.model = job.build(True) if section is None else unpacked(job.build, section["dense"])
-        self.batch = job.sample(self.model, job.config.export.latency_batch)
-        if job.target.weights_only:
-            self.dense = dense_artifact(job, self.model)
+        self.run = run = opened(record, folder, Bars(enabled=False), source, section)
+        run.data.require_labels("val", "a search", "give a val folder with labels, or set task=fidelity")
+        self.scorer, self.split, self.targets = run.scorer(), split_of(run, "val"), targets_of(run.data, "val")
+        self.model = run.build(True) if section is None else unpacked(run.build, section["dense"])
+        self.batch = run.sample(self.model, run.config.export.latency_batch)
+        if run.target.weights_only:
+            self.dense = dense_artifact(run, self.model)
         else:
-            self.dense = job.backend.open_file(
-                folder.path / job.target.file_for(next(iter(graphs_of(job, self.model, 0))))
+            self.dense = run.backend.open_file(
+                folder.path / run.target.file_for(next(iter(graphs_of(run, self.model, 0))))
             )
 
     def _times(self, *others: Artifact) -> list[Timing] | None:
-        settings = self.job.config.export
+        settings = self.run.config.export
         threads, seconds = settings.latency_threads, settings.latency_seconds
-        return self.job.backend.time([self.dense, *others], self.batch, threads=threads, seconds=seconds, progress=None)
+        return self.run.backend.time([self.dense, *others], self.batch, threads=threads, seconds=seconds, progress=None)
 
     def dense_figures(self) -> dict[str, float]:
-        (outputs,) = self.job.backend.outputs(self.split, self.dense)
+        (outputs,) = self.run.backend.outputs(self.split, self.dense)
         score = evaluate(self.scorer, outputs, self.targets)[self.scorer.metric.name]
         figures = {"score": score, "samples": sum(map(len, self.targets)), "bytes": self.dense.size}
         if timings := self._times():
@@ -49,8 +49,8 @@ class Evaluator:
 
     def figures(self, path: Path, dense_ms: float | None) -> dict[str, float]:
         """Return a file's figures. The machine's speed drifts, so its time is `dense_ms` over its speed-up."""
-        file = self.job.backend.open_file(path)
-        dense, outputs = self.job.backend.outputs(self.split, self.dense, file)
+        file = self.run.backend.open_file(path)
+        dense, outputs = self.run.backend.outputs(self.split, self.dense, file)
         scores = evaluate(self.scorer, outputs, self.targets, dense)
         figures = {
             "score": scores[self.scorer.metric.name],

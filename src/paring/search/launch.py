@@ -111,13 +111,13 @@ def _require_searchable(record: Record) -> None:
     if config.start is not None:
         raise ParingError("a search begins from a dense model, so it takes weights= but not start=")
     require_files(config)
-    from paring.run.job import backend_for  # which loads torch
+    from paring.run.context import backend_for  # which loads torch
 
-    shortfall = backend_for(config).shortfall()
-    if shortfall and config.search.goal == "latency":
-        raise ParingError(f"search.goal=latency needs a target that runs here; set search.goal=size. {shortfall}")
-    if shortfall:
-        say(shortfall)
+    limitation = backend_for(config).limitation()
+    if limitation and config.search.goal == "latency":
+        raise ParingError(f"search.goal=latency needs a target that runs here; set search.goal=size. {limitation}")
+    if limitation:
+        say(limitation)
 
 
 def run_search(request: Request, source: Any = None) -> Path:

@@ -100,16 +100,16 @@ class Loop:
         if self.search["goal"] == "latency" and "latency_ms" not in figures:
             raise ParingError("nothing here can time this target, so set search.goal=size")
         self.search["dense"] = figures | {"seconds": time.time() - self.log.mark}
-        job = self.evaluator.job
+        run = self.evaluator.run
         was_given = self.config.weights is not None or self.config.model.kind == "given"
-        may_know_val = "val" in job.data.cut and not job.imitates and not self.in_one_shot
-        if may_know_val and (was_given or keeps_head(self.config, job.data.classes)):
+        may_know_val = "val" in run.data.cut and not run.imitates and not self.in_one_shot
+        if may_know_val and (was_given or keeps_head(self.config, run.data.classes)):
             self.search["val_may_be_learned"] = True
             warn(MAY_BE_LEARNED)
 
     def _reserve(self) -> float:
         """Return the seconds for the winner's own run, which exports both models and scores them on both splits."""
-        dense, data = self.search["dense"]["seconds"], self.evaluator.job.data
+        dense, data = self.search["dense"]["seconds"], self.evaluator.run.data
         if "survey" not in self.search:
             return 3 * dense
         batches = 3 * data.batch_count("test") + 1.5 * data.batch_count("val")
@@ -238,7 +238,7 @@ class Loop:
         has_time = self.config.search.trials > 1 and self.log.left > 2 * self.search["dense"]["seconds"]
         if has_time and "survey" not in self.search and not self.in_one_shot:
             say(f"{self._standing()} Measuring what each method saves and costs")
-            self.space.facts = self.search["survey"] = survey(self.evaluator.job, self.evaluator.model, self.space)
+            self.space.facts = self.search["survey"] = survey(self.evaluator.run, self.evaluator.model, self.space)
 
     def _explore(self) -> None:
         if not self.search["trials"]:

@@ -37,7 +37,7 @@ from paring.methods.channels.planner import ChannelPlanner
 from paring.methods.kd.features import with_last_map
 from paring.methods.resize.callback import resize_input
 from paring.plugins.registry import TARGETS
-from paring.run.job import Job
+from paring.run.context import RunContext
 from paring.scoring.scorer import Scorer, evaluate
 from paring.search.recipes import ENDS, SAMPLES, Space
 from paring.system.seeding import kept_generators
@@ -156,8 +156,8 @@ def _training(config: Config, data: Data, dense: nn.Module, space: Space) -> dic
     }
 
 
-def survey(job: Job, dense: nn.Module, space: Space) -> dict[str, Any]:
-    config, data, task = job.config, job.data, job.scorer()
+def survey(run: RunContext, dense: nn.Module, space: Space) -> dict[str, Any]:
+    config, data, task = run.config, run.data, run.scorer()
     began = time.perf_counter()
     faster_layout(dense.to(main_device(config.trainer)).eval(), data.example)
     batches = [inputs for inputs, _ in data.calibration(config.seed, min(SAMPLES, config.calibration.samples))]
@@ -177,7 +177,7 @@ def survey(job: Job, dense: nn.Module, space: Space) -> dict[str, Any]:
         # What a detector or a segmenter pools last is a gate's input, and matching that holds the training back.
         "features": last_map is not None and first_tensor(output).dim() == 2,
         "samples": _calibration_samples(config, batches),
-        "imitates": job.imitates,
+        "imitates": run.imitates,
         "lr": 2e-3 if normalised else 1e-4 if config.model.pretrained else 5e-4,
         "round_to": 16 if space.goal == "latency" and widths[len(widths) // 2] >= 64 else 8 if widths[-1] > 32 else 4,
         "max_ratio": _MAX_RATIO,

@@ -78,7 +78,7 @@ class Backend:
     def warm_up(self) -> None:
         """Do once, in a process that the jobs of a sweep are forked from, what each of them would do."""
 
-    def shortfall(self) -> str | None:
+    def limitation(self) -> str | None:
         """Return what this machine cannot measure of the file, to be said before any work."""
         return None
 

@@ -45,7 +45,7 @@ def _filled(example: Call, value: float, noise: float) -> Call:
 
 
 @dataclass
-class Draft(Generic[Content]):
+class UncheckedFile(Generic[Content]):
     """A file that has not been checked yet."""
 
     content: Content
@@ -54,7 +54,7 @@ class Draft(Generic[Content]):
     """Where each stored weight is not zero."""
     suspect_sizes: list[Sizes] = field(default_factory=list)
     """At which the forward may take another path than the traced one."""
-    mended: "Callable[[Callable[[Runner], bool]], Draft[Content] | None]" = lambda agrees: None
+    mended: "Callable[[Callable[[Runner], bool]], UncheckedFile[Content] | None]" = lambda agrees: None
     """Gives a draft that passes the test, if leaving some of the runtime's operators in float makes one."""
 
 
@@ -92,7 +92,7 @@ class Gate:
             wanted.append({**declared, BATCH: 1})
         return [sizes for sizes in wanted if runs(self.model, self._at(sizes))]
 
-    def _other_sizes(self, draft: Draft[Content]) -> Iterator[Sizes]:
+    def _other_sizes(self, draft: UncheckedFile[Content]) -> Iterator[Sizes]:
         names = [name for name in self.axes.sizes() if name != BATCH]
         for name in names:
             alike = [other for other in names if self.axes.sizes()[other] == self.axes.sizes()[name]]
@@ -137,7 +137,7 @@ class Gate:
             samples += filter(fits, parts)
         return samples or [self._at({})]
 
-    def _same_for_one_sample(self, draft: Draft[Content], batch: Inputs) -> Draft[Content]:
+    def _same_for_one_sample(self, draft: UncheckedFile[Content], batch: Inputs) -> UncheckedFile[Content]:
         """Return a draft that answers a lone sample as it does in a batch, if some operators in float make it so.
 
         OpenVINO has other kernels for a batch of one. Their mistakes can lie within what rounding explains.
@@ -174,14 +174,16 @@ class Gate:
             if error > _BLANK_LEEWAY * explained:
                 raise WrongFileError(f"on an input of {name}, the file {_described(error, explained)}")
 
-    def _mended(self, draft: Draft[Content], batches: Sequence[Inputs]) -> tuple[Draft[Content], str | None]:
+    def _mended(
+        self, draft: UncheckedFile[Content], batches: Sequence[Inputs]
+    ) -> tuple[UncheckedFile[Content], str | None]:
         if (fault := self._fault(draft.file, batches)) is None:
             return draft, None
         if (better := draft.mended(lambda file: self._fault(file, batches) is None)) is None:
             return draft, fault
         return better, self._fault(better.file, batches)
 
-    def passed(self, draft_for: Callable[[Axes], Draft[Content]]) -> tuple[Draft[Content], Figures]:
+    def passed(self, draft_for: Callable[[Axes], UncheckedFile[Content]]) -> tuple[UncheckedFile[Content], Figures]:
         """A draft that agrees with the model, and its figures. A batch axis that does not work is made static."""
         draft = draft_for(self.axes)
         if BATCH not in self.axes.sizes():
@@ -190,8 +192,8 @@ class Gate:
         return self._checked(draft, draft_for)
 
     def _checked(
-        self, draft: Draft[Content], draft_for: Callable[[Axes], Draft[Content]]
-    ) -> tuple[Draft[Content], Figures]:
+        self, draft: UncheckedFile[Content], draft_for: Callable[[Axes], UncheckedFile[Content]]
+    ) -> tuple[UncheckedFile[Content], Figures]:
         draft, fault = self._mended(draft, [self._at({})])
         if fault is not None and (BATCH not in self.axes.sizes() or self._fault(draft.file, [self._at({BATCH: 2})])):
             raise WrongFileError(f"on the example, the file {fault}")

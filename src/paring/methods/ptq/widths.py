@@ -6,7 +6,7 @@ from torch import Tensor
 
 from paring.algorithms import budgets
 from paring.calibration.blockwise.block_fit import Work
-from paring.calibration.blockwise.harms import harms_of
+from paring.calibration.blockwise.sensitivities import sensitivities_of
 from paring.callbacks.context import Context
 from paring.errors import ParingError
 from paring.formats.coded import Format
@@ -38,7 +38,9 @@ def formats_within(
         most = budget * (backend.bytes_besides({}, ()) if budget <= 1 else 1)
         if (least := (rest := backend.bytes_besides(widest, gone)) + sum(map(min, sizes))) > most:
             raise ParingError(f"quant.size_budget allows {most:,.0f} bytes, but the narrowest widths take {least:,.0f}")
-        harms = harms_of(stack, windows[: -(-_TOKENS // windows.shape[1])], damping, context.scratch, context.progress)
+        harms = sensitivities_of(
+            stack, windows[: -(-_TOKENS // windows.shape[1])], damping, context.scratch, context.progress
+        )
 
         def harm(name: str, at: int) -> float:
             uses = stack.ends if stack.is_tied and name in stack.ends else [name]

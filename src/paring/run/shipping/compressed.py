@@ -10,7 +10,7 @@ from torch import nn
 from paring.calibration.blockwise.outcomes import BlockOutcomes
 from paring.layers.checkpoints import Checkpoint
 from paring.records.summaries import History
-from paring.run.job import Job
+from paring.run.context import RunContext
 from paring.run.shipping.files import Files, dense_artifact, write_files
 from paring.run.stored import compressed_model, unpacked
 from paring.targets.artifact import Artifact
@@ -20,7 +20,7 @@ from paring.targets.artifact import Artifact
 class Compressed:
     """If the model went block by block, `model` is still the dense one, and `outcomes` holds each block's result."""
 
-    job: Job
+    run: RunContext
     model: nn.Module
     load_dense: Callable[[], nn.Module]
     outcomes: BlockOutcomes | None = None
@@ -38,16 +38,16 @@ class Compressed:
 
     @cached_property
     def dense_file(self) -> Artifact:
-        return dense_artifact(self.job, self.dense)
+        return dense_artifact(self.run, self.dense)
 
     @classmethod
-    def from_checkpoint(cls, job: Job, checkpoint: Checkpoint) -> Self:
+    def from_checkpoint(cls, run: RunContext, checkpoint: Checkpoint) -> Self:
         states = checkpoint.get("callbacks", {})
         monitor = states.get("Monitor", {"history": [], "seconds": 0.0})
         return cls(
-            job,
-            compressed_model(job.build, checkpoint).eval(),
-            partial(unpacked, job.build, checkpoint["paring"]["dense"]),
+            run,
+            compressed_model(run.build, checkpoint).eval(),
+            partial(unpacked, run.build, checkpoint["paring"]["dense"]),
             steps=checkpoint["global_step"],
             train_seconds=monitor["seconds"],
             one_off_seconds=checkpoint["paring"].get("seconds", 0.0),
@@ -57,4 +57,4 @@ class Compressed:
 
     def write_files(self, dense: Artifact | None) -> Files:
         """Write the files to ship. A size budget needs the `dense` one, and so does a target that takes weights."""
-        return write_files(self.job, self.model, dense, self.outcomes)
+        return write_files(self.run, self.model, dense, self.outcomes)

@@ -19,7 +19,7 @@ from paring.layers.adoption import adopt
 from paring.layers.checkpoints import PackedModel
 from paring.records.summaries import Figures
 from paring.run.baseline import model_identity
-from paring.run.job import Job
+from paring.run.context import RunContext
 from paring.run.storage.code_identity import code_of
 from paring.run.stored import unpacked
 from paring.system.manifest import Manifest
@@ -33,19 +33,19 @@ _MOST_LOAD = 1.5  # times the plain file's memory, for the packed one to ship in
 _LEAST_SAVING = 0.1  # of the plain file's bytes, for a packed twin to be worth writing
 
 
-def export_options(job: Job, samples: int = _CHECKED) -> ExportOptions:
-    data, settings, metadata = job.data, job.config.export, job.metadata()
+def export_options(run: RunContext, samples: int = _CHECKED) -> ExportOptions:
+    data, settings, metadata = run.data, run.config.export, run.metadata()
     if "defined_by" in data.preprocessing:  # the name of the user's class means nothing to the file's reader
         metadata["preprocessing"] = {}
     options = ExportOptions(
-        metadata={**metadata, "target": job.target.name},
+        metadata={**metadata, "target": run.target.name},
         dynamic_axes=settings.dynamic_axes,
         input_names=data.input_names,
         suppression=data.task.get("suppression"),
         samples=Spool(inputs for inputs, _ in data.validation_sample(samples)) if samples else (),
         weight_storage=settings.weight_storage,
         batch_size=settings.latency_batch,
-        progress=job.bars,
+        progress=run.bars,
     )
     if options.dynamic_axes is not None or not any(data.dynamic_axes):
         return options
@@ -53,30 +53,30 @@ def export_options(job: Job, samples: int = _CHECKED) -> ExportOptions:
     return replace(options, dynamic_axes=by_position, largest=data.largest, usual=data.usual_sizes())
 
 
-def graphs_of(job: Job, model: nn.Module, samples: int = _CHECKED) -> Graphs:
+def graphs_of(run: RunContext, model: nn.Module, samples: int = _CHECKED) -> Graphs:
     """Return the task's graphs of a model. If there are several, each file names them all."""
-    graphs = job.handler.graphs(job.config, job.data, model, export_options(job, samples))
+    graphs = run.handler.graphs(run.config, run.data, model, export_options(run, samples))
     if list(graphs) != ["model"]:
         for graph in graphs.values():
             graph.options = replace(graph.options, metadata={**graph.options.metadata, "graphs": list(graphs)})
     return graphs
 
 
-def dense_artifact(job: Job, dense: nn.Module) -> Artifact:
+def dense_artifact(run: RunContext, dense: nn.Module) -> Artifact:
     """Export the dense model into the cache, unless it is there."""
-    graphs = graphs_of(job, dense)
+    graphs = graphs_of(run, dense)
 
     def identity() -> list[object]:
         graph = next(iter(graphs.values()))
         statistics = [float(buffer.double().sum()) for buffer in dense.buffers()]
-        if job.config.model.kind == "given":  # a class in a notebook has no file whose edits would show
+        if run.config.model.kind == "given":  # a class in a notebook has no file whose edits would show
             statistics += probe(graph.model, graph.example).flatten()[:1000].tolist()
         shapes = [list(tensor.shape) for tensor in tensors_in(graph.example).values()]
-        form = [job.metadata(), graph.options.dynamic_axes, graph.options.largest, graph.options.input_names]
-        code = code_of({"plugins": job.config.plugins})
-        return [model_identity(job.config, dense), statistics, shapes, form, job.data.fingerprint, code]
+        form = [run.metadata(), graph.options.dynamic_axes, graph.options.largest, graph.options.input_names]
+        code = code_of({"plugins": run.config.plugins})
+        return [model_identity(run.config, dense), statistics, shapes, form, run.data.fingerprint, code]
 
-    return job.backend.write_dense(graphs, job.scratch, identity)
+    return run.backend.write_dense(graphs, run.scratch, identity)
 
 
 def _budget_bytes(budget: float, dense: Artifact) -> float:
@@ -93,37 +93,39 @@ class Files:
     load_costs: Figures = field(default_factory=dict)
 
 
-def _remove_files(job: Job, graphs: Graphs) -> None:
-    Manifest(job.folder.path).remove([*map(job.target.file_for, graphs), *job.target.other_files])
+def _remove_files(run: RunContext, graphs: Graphs) -> None:
+    Manifest(run.folder.path).remove([*map(run.target.file_for, graphs), *run.target.other_files])
 
 
-def write_plain(job: Job, graphs: Graphs) -> Artifact:
-    _remove_files(job, graphs)
+def write_plain(run: RunContext, graphs: Graphs) -> Artifact:
+    _remove_files(run, graphs)
     if list(graphs) != ["model"]:
-        job.folder.manifest().claim(map(job.target.file_for, graphs))
-    return job.backend.write(graphs, job.folder.path)
+        run.folder.manifest().claim(map(run.target.file_for, graphs))
+    return run.backend.write(graphs, run.folder.path)
 
 
-def write_files(job: Job, model: nn.Module, dense: Artifact | None, outcomes: BlockOutcomes | None = None) -> Files:
+def write_files(
+    run: RunContext, model: nn.Module, dense: Artifact | None, outcomes: BlockOutcomes | None = None
+) -> Files:
     """Write the files, and choose the one to ship.
 
     The packed twin ships where size is the goal, or where it takes little more memory to load.
     """
-    backend, budget, graphs = job.backend, job.config.quant.size_budget, graphs_of(job, model)
+    backend, budget, graphs = run.backend, run.config.quant.size_budget, graphs_of(run, model)
     first = next(iter(graphs.values()))
     first.outcomes = outcomes
-    plain = write_plain(job, graphs)
+    plain = write_plain(run, graphs)
     if plain.path.is_file():  # a folder holds its own tokenizer
-        job.data.save_beside(job.folder.path)
+        run.data.save_beside(run.folder.path)
     most = math.inf if budget is None or dense is None else _budget_bytes(budget, dense)
     is_over, twin = plain.size > most, None
     if len(graphs) == 1:
-        example = job.handler.resized(model, first.example, 2)
+        example = run.handler.resized(model, first.example, 2)
         twin = backend.write_packed(plain.path, example, 0 if is_over else _LEAST_SAVING)
     packed = None if twin is None else backend.open({"model": twin})
     smallest = (packed or plain).size
     if smallest > most and most == budget:
-        _remove_files(job, graphs)
+        _remove_files(run, graphs)
         raise WrongFileError(f"the smallest one has {smallest:,} bytes, over quant.size_budget's {most:,.0f}")
     if smallest > most:
         message = f"the smallest file has {smallest:,} bytes, which is over quant.size_budget's {most:,.0f}"
@@ -133,20 +135,22 @@ def write_files(job: Job, model: nn.Module, dense: Artifact | None, outcomes: Bl
         return Files(plain, None, plain, costs)
     packed_costs = backend.load_cost(packed.path)
     is_light = bool(costs and packed_costs) and packed_costs["load_bytes"] <= _MOST_LOAD * costs["load_bytes"]
-    shipped = packed if is_light or is_over or job.config.export.smallest else plain
+    shipped = packed if is_light or is_over or run.config.export.smallest else plain
     return Files(plain, packed, shipped, costs | {f"packed_{key}": value for key, value in packed_costs.items()})
 
 
-def bytes_for_weights(job: Job, dense: PackedModel, trial: nn.Module, layers: Collection[str], budget: float) -> float:
+def bytes_for_weights(
+    run: RunContext, dense: PackedModel, trial: nn.Module, layers: Collection[str], budget: float
+) -> float:
     """Return what a size budget leaves for the weights of `layers`, which take a byte each in `trial`."""
     with kept_generators():
-        original = unpacked(job.build, dense)
+        original = unpacked(run.build, dense)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore", ParingWarning)  # the real export gives them
-        size = job.backend.write(graphs_of(job, trial, samples=0), Path(folder)).size
+        size = run.backend.write(graphs_of(run, trial, samples=0), Path(folder)).size
         rest = size - sum(adopt(trial)[name].raw_weight.numel() for name in layers)
-        most = _budget_bytes(budget, dense_artifact(job, original))
-    return most - rest - job.backend.packing_overhead(len(layers), min(len(layers), _WIDTHS))
+        most = _budget_bytes(budget, dense_artifact(run, original))
+    return most - rest - run.backend.packing_overhead(len(layers), min(len(layers), _WIDTHS))
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from paring.inference.preparations import Preparation
 from paring.plugins.target import Target
 from paring.records.summaries import ShippedFile, Summary
 from paring.reports.verdict import HEADINGS, summary_rows
-from paring.run.job import Job
+from paring.run.context import RunContext
 from paring.system.files import write_text
 
 _HEAD = '''"""Run the model that lies beside this file. README.md says what to install, and what the inputs are."""
@@ -60,12 +60,12 @@ def _graph_settings(file: ShippedFile) -> dict[str, Any]:
     return settings
 
 
-def _script(job: Job, summary: Summary, preparation: Preparation) -> list[str]:
+def _script(run: RunContext, summary: Summary, preparation: Preparation) -> list[str]:
     """Return the blocks of `predict.py`."""
-    answering, file = job.handler.script_for(job.task_settings), summary["file"]
-    about = {**job.metadata(), "inputs": list(file["inputs"]), **_graph_settings(file)}
+    answering, file = run.handler.script_for(run.task_settings), summary["file"]
+    about = {**run.metadata(), "inputs": list(file["inputs"]), **_graph_settings(file)}
     shown = pprint.pformat(json.loads(json.dumps(about)), width=110, compact=True, sort_dicts=False)
-    functions: Any = (*job.target.script, *preparation.functions, *answering, standalone.outputs_of, standalone.main)
+    functions: Any = (*run.target.script, *preparation.functions, *answering, standalone.outputs_of, standalone.main)
     prepare = preparation.functions[-1].__name__ if preparation.functions else None
     return [
         _HEAD + preparation.imports,
@@ -97,18 +97,18 @@ def _readme(target: Target, summary: Summary, preparation: Preparation) -> list[
     ]
 
 
-def write_handover(job: Job, summary: Summary) -> None:
+def write_handover(run: RunContext, summary: Summary) -> None:
     """Write each file, unless the user has a file of that name there."""
-    if job.target.weights_only:
+    if run.target.weights_only:
         preparation = Preparation("PROMPT", "The model's own tokenizer is part of it.")
     else:
-        preparation = job.handler.preparation(job.data.preprocessing)
-    files = {"predict.py": _script(job, summary, preparation), "README.md": _readme(job.target, summary, preparation)}
-    for name, blocks in job.target.documents(summary).items():
+        preparation = run.handler.preparation(run.data.preprocessing)
+    files = {"predict.py": _script(run, summary, preparation), "README.md": _readme(run.target, summary, preparation)}
+    for name, blocks in run.target.documents(summary).items():
         files[name] = [*files.get(name, ()), *blocks]
     for name, blocks in files.items():
         try:
-            job.folder.manifest().claim([name], "move it, and export the run again")
-            write_text(job.folder.path / name, "\n\n".join(blocks).rstrip() + "\n")
+            run.folder.manifest().claim([name], "move it, and export the run again")
+            write_text(run.folder.path / name, "\n\n".join(blocks).rstrip() + "\n")
         except ParingError as error:
             warnings.warn(str(error), ParingWarning, stacklevel=1)

@@ -16,10 +16,10 @@ from paring.graph.inputs import Inputs
 from paring.layers.accounts import clipped_shares, zero_share
 from paring.layers.safetensors_file import export_safetensors
 from paring.records.summaries import Figures, MetricName, Summary
-from paring.run.job import Job
+from paring.run.context import RunContext
 from paring.run.shipping.compressed import Compressed
 from paring.run.shipping.files import Files, exporting, graphs_of
-from paring.run.shipping.objections import objections_to
+from paring.run.shipping.objections import reasons_not_to_ship
 from paring.run.shipping.scores import HeldOutScores, split_of, validation_scores
 from paring.run.storage.provenance import environment
 from paring.run.storage.records import FORMAT
@@ -36,10 +36,10 @@ def _warn(message: str) -> None:
 
 def _write_weights(compressed: Compressed) -> None:
     """Write the weights for PyTorch, beside the file for the runtime."""
-    job = compressed.job
+    run = compressed.run
     try:
-        export_safetensors(compressed.model, job.folder.path / "model.safetensors")
-        job.handler.save_beside(job.config, job.data.as_read, compressed.dense, compressed.model, job.folder.path)
+        export_safetensors(compressed.model, run.folder.path / "model.safetensors")
+        run.handler.save_beside(run.config, run.data.as_read, compressed.dense, compressed.model, run.folder.path)
     except NoPlainWeightsError as error:
         _warn(f"model.safetensors was not written, since {error}")
 
@@ -58,11 +58,11 @@ def _warn_if_apart(name: str, agreement: float, least: float) -> None:
         _warn(f"{name} agrees with PyTorch on only {agreement:.2%} of the test samples, below export.min_agreement")
 
 
-def _timed(job: Job, batch: Inputs, dense: Artifact, files: Files) -> tuple[Figures, Figures]:
+def _timed(run: RunContext, batch: Inputs, dense: Artifact, files: Files) -> tuple[Figures, Figures]:
     """Return the dense file's figures and the exported one's. They are empty if this machine cannot time the target."""
-    settings, artifacts = job.config.export, [dense, files.plain, *filter(None, [files.packed])]
+    settings, artifacts = run.config.export, [dense, files.plain, *filter(None, [files.packed])]
     threads, seconds = settings.latency_threads, settings.latency_seconds
-    timings = job.backend.time(artifacts, batch, threads=threads, seconds=seconds, progress=job.bars)
+    timings = run.backend.time(artifacts, batch, threads=threads, seconds=seconds, progress=run.bars)
     if timings is None:
         return {}, {}
 
@@ -86,18 +86,18 @@ def _dynamic_sizes(config: Config, data: Data, names: Sequence[str]) -> dict[str
     }
 
 
-def _file_entry(job: Job, model: nn.Module, files: Files) -> Any:
+def _file_entry(run: RunContext, model: nn.Module, files: Files) -> Any:
     """Return what the summary says of the file to ship."""
-    graphs = graphs_of(job, model, samples=0)
-    example = job.sample(model, 1) if len(graphs) == 1 else next(iter(graphs.values())).example
+    graphs = graphs_of(run, model, samples=0)
+    example = run.sample(model, 1) if len(graphs) == 1 else next(iter(graphs.values())).example
     ports = files.plain.description(example)
     entry = {
         "name": files.shipped.path.name,
         "bytes": files.shipped.size,
         "smallest": (files.packed or files.plain).path.name,
-        "axes": _dynamic_sizes(job.config, job.data, list(ports["inputs"])),
-        "target": job.config.target,
-        "measured_in": job.backend.runs_in,
+        "axes": _dynamic_sizes(run.config, run.data, list(ports["inputs"])),
+        "target": run.config.target,
+        "measured_in": run.backend.runs_in,
         **ports,
     }
     if files.plain.written.graph_shapes is not None:
@@ -105,9 +105,9 @@ def _file_entry(job: Job, model: nn.Module, files: Files) -> Any:
     return entry
 
 
-def _what_was_run(job: Job) -> Summary:
+def _what_was_run(run: RunContext) -> Summary:
     """Return the part of a summary that says what was run."""
-    record, config, data = job.record, job.config, job.data
+    record, config, data = run.record, run.config, run.data
     return {
         "format": FORMAT,
         "seed": config.seed,
@@ -122,12 +122,12 @@ def _what_was_run(job: Job) -> Summary:
         "command": record.shell_command(),
         "overrides": record.stored()["overrides"],
         "config": record.stored()["config"],
-        "environment": environment(record.threads, device_name(job.device)),
+        "environment": environment(record.threads, device_name(run.device)),
     }
 
 
 def _training_figures(compressed: Compressed) -> Summary:
-    config, data = compressed.job.config, compressed.job.data
+    config, data = compressed.run.config, compressed.run.data
     batch_size = data.size("train") / data.in_batches_of(config.data.tuning_batch_size).batch_count("train")
     per_step = batch_size * config.trainer.accumulate_grad_batches * world_size(config.trainer)
     return {
@@ -141,39 +141,39 @@ def _training_figures(compressed: Compressed) -> Summary:
 
 def export_and_measure(compressed: Compressed) -> Summary:
     """Write the run's files, score and time them beside the dense one, and return the run's summary."""
-    job, model = compressed.job, compressed.model
-    settings, data, backend = job.config.export, job.data, job.backend
-    progress, example = partial(job.bars, "Verifying"), job.sample(model, 1)
+    run, model = compressed.run, compressed.model
+    settings, data, backend = run.config.export, run.data, run.backend
+    progress, example = partial(run.bars, "Verifying"), run.sample(model, 1)
     progress(0, 4)
-    if not job.target.weights_only:
+    if not run.target.weights_only:
         _write_weights(compressed)
         _warn_if_swamped(model, data.typical)
-    with exporting(f"\nThe trained model is safe in {job.folder.checkpoint}" if job.folder.checkpoint.exists() else ""):
+    with exporting(f"\nThe trained model is safe in {run.folder.checkpoint}" if run.folder.checkpoint.exists() else ""):
         dense = compressed.dense_file
         dense_macs = backend.macs(compressed.dense, example, dense)
         for name in ("test", "val"):  # first, since writing may free the dense model's blocks
-            dense.run(split_of(job, name))
+            dense.run(split_of(run, name))
         files = compressed.write_files(dense)
         progress(1, 4)
         zipping = ThreadPoolExecutor(1)  # zlib releases the GIL, so this goes on while the files are scored
         sizes = zipping.map(lambda artifact: artifact.size_figures(), (dense, files.plain))
         zipping.shutdown(wait=False)
-        test = HeldOutScores(job, dense, files.plain)
+        test = HeldOutScores(run, dense, files.plain)
     progress(2, 4)
-    validation = validation_scores(job, dense, files.plain)
+    validation = validation_scores(run, dense, files.plain)
     simulated = test.of_model(model, files.plain)
     if settings.min_agreement is not None:  # the dense file has passed its own check, but on fewer samples
         _warn_if_apart(files.plain.path.name, simulated["agreement"], settings.min_agreement)
         _warn_if_apart("the dense export", test.of_model(compressed.dense, dense)["agreement"], settings.min_agreement)
     dense_sizes, file_sizes = sizes  # which must be done before anything is timed
     progress(3, 4)
-    dense_times, times = _timed(job, job.sample(model, settings.latency_batch), dense, files)
+    dense_times, times = _timed(run, run.sample(model, settings.latency_batch), dense, files)
     progress(4, 4)
     test.write_picture()
     test.write_blocks([point["blocks"] for point in compressed.rounds if "blocks" in point])
     account = backend.account(model, files.plain)
     summary: Summary = {
-        **_what_was_run(job),
+        **_what_was_run(run),
         **_training_figures(compressed),
         "metric": cast(MetricName, test.scorer.metric.stored()),
         "dense": {**test.dense_figures(), "macs": dense_macs, **dense_sizes, **dense_times},
@@ -194,7 +194,7 @@ def export_and_measure(compressed: Compressed) -> Summary:
         },
         "validation": validation,
         "by_class": test.by_class(),
-        "file": _file_entry(job, model, files),
+        "file": _file_entry(run, model, files),
         "kernels": files.plain.written.kernels,
         "coverage": account.coverage,
         "layers": account.layers,
@@ -206,5 +206,5 @@ def export_and_measure(compressed: Compressed) -> Summary:
     if answers := dense.sample_answers():
         own = files.plain.sample_answers()
         summary["answers"] = [{"prompt": p, "dense": text, "exported": own.get(p, "")} for p, text in answers.items()]
-    summary["objections"] = objections_to(summary, test.skills(), has_labels=not job.imitates)
+    summary["objections"] = reasons_not_to_ship(summary, test.skills(), has_labels=not run.imitates)
     return summary

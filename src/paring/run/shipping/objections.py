@@ -42,7 +42,7 @@ def _is_plain_int8(summary: Summary) -> bool:
     return config["quant"]["kind"] == "ptq" and not is_cut and min(widths, default=32) >= 7
 
 
-def objections_to(summary: Summary, skills: tuple[float, float] | None, *, has_labels: bool = True) -> list[str]:
+def reasons_not_to_ship(summary: Summary, skills: tuple[float, float] | None, *, has_labels: bool = True) -> list[str]:
     """`skills` are the dense model's and the file's on the test split. Each objection is a warning too.
 
     Without `has_labels` the dense model's answers are the truth, so a changed answer is not always a lost point.

@@ -14,7 +14,7 @@ from paring.graph.calls import without_tf32
 from paring.graph.layouts import faster_layout
 from paring.graph.spool import Spool
 from paring.records.summaries import BLOCKS, PICTURES, ClassRow, Figures
-from paring.run.job import Job
+from paring.run.context import RunContext
 from paring.scoring.pairs import as_reported, class_scores, paired_drop, scores_by_block
 from paring.scoring.scorer import evaluate
 from paring.system.files import write_text
@@ -24,11 +24,11 @@ _ALSO_KEPT = ("accuracy", "auc", "snr", "cosine", "perplexity", "map50", "map_sm
 """Beside the metric, where the task gives them."""
 
 
-def split_of(job: Job, name: str) -> Split:
+def split_of(run: RunContext, name: str) -> Split:
     """Return a split to run artifacts on. A batch stays whole if its ranges are found on it."""
-    divisible = job.config.quant.activation_quantize_type != "abs_max"
-    batches = partial(job.data.evaluation, name)
-    return Split(name, batches, not job.task.by_blocks, divisible, job.scratch, job.bars)
+    divisible = run.config.quant.activation_quantize_type != "abs_max"
+    batches = partial(run.data.evaluation, name)
+    return Split(name, batches, not run.task.by_blocks, divisible, run.scratch, run.bars)
 
 
 def targets_of(data: Data, split: str) -> Spool[Any]:
@@ -36,22 +36,22 @@ def targets_of(data: Data, split: str) -> Spool[Any]:
     return Spool(target * 0 if split in data.unlabelled else target for _, target in data.evaluation(split))
 
 
-def validation_scores(job: Job, dense: Artifact, file: Artifact) -> Figures:
-    if "val" in job.data.unlabelled:
+def validation_scores(run: RunContext, dense: Artifact, file: Artifact) -> Figures:
+    if "val" in run.data.unlabelled:
         return {}
-    scorer, targets = job.scorer(), targets_of(job.data, "val")
-    sides = zip(("dense", "exported"), job.backend.outputs(split_of(job, "val"), dense, file), strict=True)
+    scorer, targets = run.scorer(), targets_of(run.data, "val")
+    sides = zip(("dense", "exported"), run.backend.outputs(split_of(run, "val"), dense, file), strict=True)
     return {stage: evaluate(scorer, outputs, targets)[scorer.metric.name] for stage, outputs in sides}
 
 
 class HeldOutScores:
     """The outputs of the dense file and of the exported one on the test split, and what follows from them."""
 
-    def __init__(self, job: Job, dense: Artifact, file: Artifact) -> None:
-        self.job, self.scorer, self.split = job, job.scorer(), split_of(job, "test")
-        self.dense, self.shipped = job.backend.outputs(self.split, dense, file)
-        self.targets = targets_of(job.data, "test")
-        self.labelled = "test" not in job.data.unlabelled
+    def __init__(self, run: RunContext, dense: Artifact, file: Artifact) -> None:
+        self.run, self.scorer, self.split = run, run.scorer(), split_of(run, "test")
+        self.dense, self.shipped = run.backend.outputs(self.split, dense, file)
+        self.targets = targets_of(run.data, "test")
+        self.labelled = "test" not in run.data.unlabelled
 
     def reported(self, scores: Mapping[str, float]) -> Figures:
         """Return the scores that a summary keeps."""
@@ -65,12 +65,12 @@ class HeldOutScores:
 
     def of_model(self, model: nn.Module, file: Artifact) -> Figures:
         """Return the scores of a model as training simulates it, and its `agreement` with its own file."""
-        if not self.job.target.weights_only:  # such a target moves one block at a time
-            faster_layout(model.to(self.job.device).eval(), self.job.data.example)
+        if not self.run.target.weights_only:  # such a target moves one block at a time
+            faster_layout(model.to(self.run.device).eval(), self.run.data.example)
         with torch.no_grad(), without_tf32():
-            outputs, references = self.job.backend.simulated_outputs(self.split, model, file)
+            outputs, references = self.run.backend.simulated_outputs(self.split, model, file)
             scores = evaluate(self.scorer, outputs, self.targets, references)
-        if not self.job.target.weights_only:
+        if not self.run.target.weights_only:
             model.cpu()
         return scores
 
@@ -83,7 +83,7 @@ class HeldOutScores:
         drop = paired_drop(self.scorer, self.shipped, self.dense, self.targets) if self.labelled else {}
         return {
             **self.reported(scores),
-            **as_reported(drop, self.job.data.size("test")),
+            **as_reported(drop, self.run.data.size("test")),
             "dense_agreement": scores["agreement"],
             "divergence": scores["divergence"],
         }
@@ -91,7 +91,7 @@ class HeldOutScores:
     def by_class(self) -> list[ClassRow]:
         if not self.labelled:
             return []
-        data = self.job.data
+        data = self.run.data
         before, after = (class_scores(self.scorer, outputs, self.targets) for outputs in (self.dense, self.shipped))
         return [
             ClassRow(
@@ -118,10 +118,10 @@ class HeldOutScores:
         images = (inputs for inputs, _ in self.split.batches())
         picture = self.scorer.picture(images, self.targets, self.dense, self.shipped)
         if picture is not None:
-            write_png(self.job.folder.path / PICTURES[self.scorer.metric.name][0], picture)
+            write_png(self.run.folder.path / PICTURES[self.scorer.metric.name][0], picture)
 
     def write_blocks(self, earlier_rounds: Sequence[Any]) -> None:
         """Store what each block of the samples adds to the score, by which a ranking pairs runs."""
         if self.labelled:
             blocks = scores_by_block(self.scorer, self.shipped, self.targets)["blocks"]
-            write_text(self.job.folder.path / BLOCKS, json.dumps([blocks, *earlier_rounds]))
+            write_text(self.run.folder.path / BLOCKS, json.dumps([blocks, *earlier_rounds]))

@@ -30,7 +30,7 @@ from paring.targets.cuda.choice import fastest, kernel_times, sparsity_speedup
 from paring.targets.cuda.deployable import Deployment
 from paring.targets.cuda.kernels import Kernel
 from paring.targets.cuda.runner import METADATA, Program, metadata_in
-from paring.targets.gate import Draft, Gate
+from paring.targets.gate import Gate, UncheckedFile
 from paring.targets.graphs import Graph
 from paring.targets.programs import Entry, Source, captured, first_line, silenced, sizes_beyond_guards, traced_example
 from paring.targets.timing import Timing
@@ -85,7 +85,7 @@ class CudaBackend(Backend):
     def runs_in(self) -> str:
         return "plain operators on a CPU" if gpu.usable_gpu(self.format) is None else self.target.title
 
-    def shortfall(self) -> str | None:
+    def limitation(self) -> str | None:
         if self.is_run:
             return None
         return (
@@ -99,7 +99,7 @@ class CudaBackend(Backend):
 
     def _draft(
         self, source: Source, axes: Axes, copied: Deployment, kernels: Mapping[str, Kernel], extra: Mapping[str, Any]
-    ) -> Draft[bytes]:
+    ) -> UncheckedFile[bytes]:
         model, example = copied.with_kernels(kernels), traced_example(axes)
         try:
             program = captured(_HalfEntry(model, example).eval(), axes)
@@ -121,7 +121,7 @@ class CudaBackend(Backend):
             "layers": {"integer_layers": narrow, "float_layers": len(kernels) - narrow + plain},
         }
         suspects, content = sizes_beyond_guards(program, axes), _serialised(program, metadata)
-        return Draft(content, Program(content, format=self.format), copied.nonzeros, suspects)
+        return UncheckedFile(content, Program(content, format=self.format), copied.nonzeros, suspects)
 
     def write_graph(self, graph: Graph, path: Path) -> Written:
         model, example, options = graph.model, graph.example, graph.options

@@ -46,7 +46,7 @@ class LlamaCppBackend(GgufTypes):
     def require_runtime(self) -> None:
         import_gguf()
 
-    def shortfall(self) -> str | None:
+    def limitation(self) -> str | None:
         if self.programs is not None:
             return None
         return f"llama.cpp is not here, so the file's dequantized weights will be scored, and not timed. {HOW_TO_GET}"

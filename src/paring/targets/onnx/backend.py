@@ -37,7 +37,7 @@ class OnnxBackend(Backend):
     def runs_in(self) -> str:
         return self.engine.runs_in
 
-    def shortfall(self) -> str | None:
+    def limitation(self) -> str | None:
         if self.is_run:
             return None
         return f"{self.target.title} is not run here. The file will be scored in {self.runs_in}, and not timed for it."

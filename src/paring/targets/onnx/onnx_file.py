@@ -31,7 +31,7 @@ from paring.layers.recipe import runtime_of
 from paring.records.summaries import Figures
 from paring.system.files import write_bytes
 from paring.system.seeding import kept_generators
-from paring.targets.gate import Draft, Gate, Sizes
+from paring.targets.gate import Gate, Sizes, UncheckedFile
 from paring.targets.graphs import ExportOptions
 from paring.targets.onnx.deployable import deployable
 from paring.targets.onnx.engines import Engine, engine_of
@@ -178,13 +178,13 @@ class _WithEveryInput(Runner):
         return self.session.count_layers()
 
 
-def _draft(proto: onnx.ModelProto, inputs: list[str], engine: Engine, suspects: list[Sizes]) -> Draft[bytes]:
-    def with_float(outputs: list[str]) -> Draft[bytes]:
+def _draft(proto: onnx.ModelProto, inputs: list[str], engine: Engine, suspects: list[Sizes]) -> UncheckedFile[bytes]:
+    def with_float(outputs: list[str]) -> UncheckedFile[bytes]:
         (changed := onnx.ModelProto()).CopyFrom(proto)
         leave_in_float(changed.graph, outputs)
         return _draft(changed, inputs, engine, suspects)
 
-    def mended(agrees: Callable[[Runner], bool]) -> Draft[bytes] | None:
+    def mended(agrees: Callable[[Runner], bool]) -> UncheckedFile[bytes] | None:
         kinds = {node.output[0]: node.op_type for node in fusable_operators(proto.graph)}
         if not (wrong := fewest_needed(list(kinds), lambda outputs: agrees(with_float(outputs).file))):
             return None
@@ -197,7 +197,7 @@ def _draft(proto: onnx.ModelProto, inputs: list[str], engine: Engine, suspects: 
         session = engine.open(content := proto.SerializeToString())
     except Exception as error:  # the runtime has errors of its own
         raise ParingError(f"{engine.runs_in} cannot run the exported model: {str(error)[:300]}") from error
-    return Draft(content, _WithEveryInput(session, inputs), lambda: nonzeros_in(proto.graph), suspects, mended)
+    return UncheckedFile(content, _WithEveryInput(session, inputs), lambda: nonzeros_in(proto.graph), suspects, mended)
 
 
 def _finish(graph: onnx.GraphProto, runtime: str) -> None:
@@ -235,7 +235,7 @@ def write_onnx(
         raise ParingError(f"this model was quantized for {own}, and its grids are not those of {runtime}")
     engine, metadata = engine_of(runtime), {**options.metadata, **({} if runtime == "cpu" else {"target": runtime})}
 
-    def draft_for(axes: Axes) -> Draft[bytes]:
+    def draft_for(axes: Axes) -> UncheckedFile[bytes]:
         proto, suspects = _convert(stored, replace(source, axes=axes))
         _finish(proto.graph, runtime)
         if broken := engine.broken_rules(proto):

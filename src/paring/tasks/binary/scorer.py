@@ -91,5 +91,5 @@ class BinaryScorer:
         by_accuracy = replace(self, metric=ACCURACY)
         return 2 * evaluate(by_accuracy, outputs, targets).get("auc", 1.0) - 1
 
-    def suspicions(self, outputs: Sequence[Any], targets: Sequence[Tensor]) -> tuple[str, list[str]]:
+    def likely_mistakes(self, outputs: Sequence[Any], targets: Sequence[Tensor]) -> tuple[str, list[str]]:
         return "", ["the labels 0 and 1 mean the opposite of what they did in training"]

@@ -12,7 +12,7 @@ from paring.system.progress import Progress
 from paring.system.user_code import instantiate
 from paring.tasks.task import TaskHandler
 
-_NEEDED = ("metric", "require_fit", "loss", "statistics", "scores", "comparison", "ignored", "skill", "suspicions")
+_NEEDED = ("metric", "require_fit", "loss", "statistics", "scores", "comparison", "ignored", "skill", "likely_mistakes")
 
 
 class CustomHandler(TaskHandler):

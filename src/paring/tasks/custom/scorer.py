@@ -124,5 +124,5 @@ class CustomTask:
             return 1.0
         return evaluate(self, outputs, targets)[self.metric.name]
 
-    def suspicions(self, outputs: Sequence[Any], targets: Sequence[Any]) -> tuple[str, list[str]]:
+    def likely_mistakes(self, outputs: Sequence[Any], targets: Sequence[Any]) -> tuple[str, list[str]]:
         return "", []

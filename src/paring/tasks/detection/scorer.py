@@ -187,5 +187,5 @@ class BoxScorer:
         """Boxes at random score next to nothing, so even a low mAP shows skill."""
         return float(evaluate(self, outputs, targets)["map50"] ** 0.5)
 
-    def suspicions(self, outputs: Sequence[Any], targets: Sequence[Any]) -> tuple[str, list[str]]:
+    def likely_mistakes(self, outputs: Sequence[Any], targets: Sequence[Any]) -> tuple[str, list[str]]:
         return "", ["the classes are in another order than in training (data.classes sets it)"]

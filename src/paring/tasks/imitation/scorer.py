@@ -106,5 +106,5 @@ class ImitationScorer:
     def skill(self, outputs: Iterable[Any], targets: Iterable[Any]) -> float:
         return evaluate(self, outputs, targets)[self.name]
 
-    def suspicions(self, outputs: Sequence[Any], targets: Sequence[Any]) -> tuple[str, list[str]]:
+    def likely_mistakes(self, outputs: Sequence[Any], targets: Sequence[Any]) -> tuple[str, list[str]]:
         return "", []

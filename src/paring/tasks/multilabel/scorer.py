@@ -74,5 +74,5 @@ class MultiLabelScorer:
     def skill(self, outputs: Iterable[Any], targets: Iterable[Tensor]) -> float:
         return self.scores(self._totals(outputs, targets))[self.metric.name]
 
-    def suspicions(self, outputs: Sequence[Any], targets: Sequence[Tensor]) -> tuple[str, list[str]]:
+    def likely_mistakes(self, outputs: Sequence[Any], targets: Sequence[Tensor]) -> tuple[str, list[str]]:
         return "", ["the labels are in another order than in training (data.classes sets it)"]

@@ -81,5 +81,5 @@ class RegressionScorer:
         error, total, squares, count = sums.tolist()
         return 1 - error / spread if (spread := squares - total**2 / max(count, 1)) > 0 else 1.0
 
-    def suspicions(self, outputs: Sequence[Any], targets: Sequence[Tensor]) -> tuple[str, list[str]]:
+    def likely_mistakes(self, outputs: Sequence[Any], targets: Sequence[Tensor]) -> tuple[str, list[str]]:
         return "", ["the targets are in other units than in training"]

@@ -84,5 +84,5 @@ class MaskScorer(ClassScorer):
         chance = float(((right + guessed) * (right + missed)).sum() / total[1] ** 2)  # type: ignore[operator, union-attr]
         return (float(right.sum() / total[1]) - chance) / (1 - chance) if chance < 1 else 1.0  # type: ignore[union-attr]
 
-    def suspicions(self, outputs: Sequence[Any], targets: Sequence[Tensor]) -> tuple[str, list[str]]:
+    def likely_mistakes(self, outputs: Sequence[Any], targets: Sequence[Tensor]) -> tuple[str, list[str]]:
         return "", ["the masks number the classes otherwise than in training"]

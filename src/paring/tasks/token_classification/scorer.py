@@ -44,5 +44,5 @@ class TagScorer(ClassScorer):
     def skill(self, outputs: Iterable[Any], targets: Iterable[Tensor]) -> float:
         return evaluate(self, outputs, targets)["entity_f1"]
 
-    def suspicions(self, outputs: Sequence[Any], targets: Sequence[Tensor]) -> tuple[str, list[str]]:
+    def likely_mistakes(self, outputs: Sequence[Any], targets: Sequence[Tensor]) -> tuple[str, list[str]]:
         return "", ["the tags are numbered otherwise than in training (data.classes sets their order)"]

@@ -15,7 +15,7 @@ from paring.graph.spool import Spool
 from paring.graph.trees import map_tensors
 from paring.layers.recipe import recipe_of
 from paring.reports.terminal import show_plan
-from paring.run.job import Job
+from paring.run.context import RunContext
 from paring.run.stored import model_from_file, with_cuts
 from paring.run.workload import configured_model, input_record
 from paring.scoring.pairs import scores_by_block
@@ -23,8 +23,8 @@ from paring.system.files import read_mapping, write_json
 from paring.system.seeding import derive_seed
 
 
-def context_for(job: Job) -> Context:
-    config, folder, data, calibration = job.config, job.folder, job.data, job.config.calibration
+def context_for(run: RunContext) -> Context:
+    config, folder, data, calibration = run.config, run.folder, run.data, run.config.calibration
     findings = {path.stem: read_mapping(path) for path in folder.path.glob("sensitivity*.json")}
 
     def keep(name: str) -> None:
@@ -37,7 +37,7 @@ def context_for(job: Job) -> Context:
         data.require_labels(
             "val", "a sensitivity scan", "give a val folder with a folder for each class, or set task=fidelity"
         )
-        return Spool(data.validation_sample(samples), job.scratch)
+        return Spool(data.validation_sample(samples), run.scratch)
 
     def like(model: nn.Module, fresh: nn.Module) -> Mapping[str, Tensor]:
         return with_cuts(
@@ -46,34 +46,34 @@ def context_for(job: Job) -> Context:
 
     def initial_weights(model: nn.Module) -> Mapping[str, Tensor]:
         if (path := config.prune.initial) is not None:
-            return like(model, model_from_file(job.build, Path(path)))
+            return like(model, model_from_file(run.build, Path(path)))
         came_trained = config.weights or config.start or not config.baseline.epochs or data.model_is_trained
         if came_trained and (config.prune.kind == "imp" or config.model.kind == "given"):
             raise ParingError(
                 f"prune={config.prune.kind} goes back to the weights from which the model was trained, but it "
                 "came trained; give them as prune.initial=FILE"
             )
-        return like(model, job.build(not came_trained))
+        return like(model, run.build(not came_trained))
 
     def new_weights(model: nn.Module) -> Mapping[str, Tensor]:
         other = config.changed(seed=derive_seed("control", config.seed))
-        return like(model, configured_model(other, input_record(job.task, data))(False))
+        return like(model, configured_model(other, input_record(run.task, data))(False))
 
     def test(model: nn.Module) -> dict[str, Any]:
         with evaluating(model):
             outputs = (map_tensors(lambda _, y: y.cpu(), call(model, x)) for x, _ in data.evaluation("test"))
-            return scores_by_block(job.scorer(), outputs, Spool(target for _, target in data.evaluation("test")))
+            return scores_by_block(run.scorer(), outputs, Spool(target for _, target in data.evaluation("test")))
 
     return Context(
         train_batches=lambda: data.calibration(config.seed, calibration.samples, calibration.views),
         validation_batches=validation_batches,
         trains=bool(config.trainer.max_epochs),
-        progress=job.bars,
+        progress=run.bars,
         findings=findings,
         on_finding=keep,
-        scratch=job.scratch,
+        scratch=run.scratch,
         inputs_of=itemgetter(0),
-        task=job.scorer(),
+        task=run.scorer(),
         seed=config.seed,
         initial_weights=initial_weights,
         new_weights=None if config.model.kind == "given" else new_weights,

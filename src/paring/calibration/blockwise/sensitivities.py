@@ -29,7 +29,7 @@ _ROWS = 64  # of a weight, on which each format is tried
 
 
 @dataclass
-class Harm:
+class Sensitivity:
     whole: float
     """The divergence from an error as large as the weight itself."""
     costs: Tensor
@@ -43,7 +43,9 @@ class Harm:
 
 
 @contextmanager
-def _observed(layers: Mapping[str, nn.Linear], harms: dict[str, Harm], tokens: int, damping: float) -> Iterator[None]:
+def _observed(
+    layers: Mapping[str, nn.Linear], harms: dict[str, Sensitivity], tokens: int, damping: float
+) -> Iterator[None]:
     """Add the harm of each of these layers, from the passes that run within."""
     moments: dict[str, Moments] = defaultdict(Moments)
     squares: dict[str, Any] = defaultdict(float)
@@ -59,18 +61,18 @@ def _observed(layers: Mapping[str, nn.Linear], harms: dict[str, Harm], tokens: i
     for name, square in squares.items():
         costs = LayerStats.of(moments.pop(name), 0.01, damping).uncompensated
         whole = square @ (turned(layers[name], layers[name].weight).square() @ costs) / (2 * tokens)
-        harms[name] = Harm(float(whole), costs.cpu())
+        harms[name] = Sensitivity(float(whole), costs.cpu())
 
 
 @torch.no_grad()
-def harms_of(
+def sensitivities_of(
     stack: Stack, windows: Tensor, damping: float, scratch: Path | None, progress: Progress
-) -> dict[str, Harm]:
+) -> dict[str, Sensitivity]:
     """Return the harm of each linear layer that runs, and of the embedding. `damping` is a fit's `sample_damping`."""
     inputs: list[Sequence[Tensor]] = [first_states(stack, windows, scratch)]
     for index in counted(range(len(stack)), "Measuring sensitivity, forward", progress):
         inputs.append(Spool(through(stack, inputs[-1], [index], scratch), scratch, in_memory=False))
-    harms, (embedding, head), draws = dict[str, Harm](), stack.ends, generator_for("harms")
+    harms, (embedding, head), draws = dict[str, Sensitivity](), stack.ends, generator_for("harms")
 
     def last_gradient(states: Tensor) -> Tensor:
         logits = stack.logits(states := states.clone().requires_grad_())[0]
@@ -93,5 +95,5 @@ def harms_of(
     whole = sum(float((g * x).square().sum()) for g, x in zip(gradients, inputs[0], strict=True)) / (
         2 * windows.numel()
     )
-    harms[embedding] = Harm(whole, torch.ones(stack.model.get_input_embeddings().weight.shape[1]))
+    harms[embedding] = Sensitivity(whole, torch.ones(stack.model.get_input_embeddings().weight.shape[1]))
     return harms

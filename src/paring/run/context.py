@@ -30,7 +30,7 @@ def backend_for(config: Config, answer: Answer = only_graph) -> Backend:
 
 
 @dataclass(frozen=True)
-class Job:
+class RunContext:
     record: Record
     folder: RunFolder
     bars: Bars
