@@ -7,11 +7,11 @@ import hashlib
 import importlib
 import sys
 from collections.abc import Mapping, Sequence
-from filecmp import cmp
+from filecmp import cmpfiles
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -89,10 +89,15 @@ def pickled_options(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def add_cause_of_stop(trial: dict[str, Any]) -> None:
-    """A search of format 1 may tell why a trial was stopped only by its other fields."""
-    if trial["status"] == "stopped":
-        hopeless = trial.get("reason", "").startswith("it was far below")
-        trial.setdefault("stopped", "slow" if "steps" in trial else "hopeless" if hopeless else "late")
+    """Add why a trial was stopped, which a search of format 1 may tell only by its other fields."""
+    if trial["status"] != "stopped" or "stopped" in trial:
+        return
+    if "steps" in trial:
+        trial["stopped"] = "slow"
+    elif trial.get("reason", "").startswith("it was far below"):
+        trial["stopped"] = "hopeless"
+    else:
+        trial["stopped"] = "late"
 
 
 FIRST_TASK = {"kind": "classification"}
@@ -148,14 +153,18 @@ def keep_former_defaults(config: "Config", stored: "Config", *, first: bool) -> 
         now, then = config[group], stored.get(group, {})
         if now["kind"] == then.get("kind") and former.keys() & then.keys():
             usual = defaults_of(f"{group}/{now['kind']}")
-            now |= {
-                key: old
-                for key, old in former.items()
-                if key in usual and (then.get(key), now[key]) == (old, usual[key])
-            }
+            for key, old in former.items():
+                if key in usual and then.get(key) == old and now[key] == usual[key]:
+                    now[key] = old
     if stored.task.kind == "auto":
         for group, keys in _FOLLOW_THE_TASK.items():
             config[group] |= {key: stored[group][key] for key in keys if key in config[group] and key in stored[group]}
+
+
+def data_of_search(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the values of a stored search's data whose defaults differ between releases, or between searches."""
+    mirrors = {"flip": stored["flip"]} if "flip" in stored else {}
+    return {**mirrors, "val_from": stored.get("val_from", "train")}
 
 
 def task_beside(stored: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
@@ -223,9 +232,9 @@ def adopt_best(best: Path, trials: Sequence[Path]) -> None:
 
     if Manifest(best).path.exists() or not best.exists():
         return
-    files = [path for path in best.iterdir() if path.is_file()]
-    copies = [p.name for p in files if any((t / p.name).is_file() and cmp(p, t / p.name, False) for t in trials)]
-    RunFolder(best).manifest().adopt(copies)
+    names = [path.name for path in best.iterdir()]
+    copies = {name for trial in trials for name in cmpfiles(best, trial, names, shallow=False)[0]}
+    RunFolder(best).manifest().adopt(sorted(copies))
 
 
 # Folders of `paring.compress` that know the model by a digest of its code, which cannot be taken again
@@ -253,7 +262,9 @@ def _is_of_model(path: Path, workload: "Workload") -> bool:
     from paring.targets.agreement import export_error
     from paring.targets.backend import backend_of
 
-    folder, build, data = RunFolder(path), workload.build, cast(Any, workload.data)
+    folder = RunFolder(path)
+    build = workload.build
+    data: Any = workload.data
     summary = read_mapping(folder.summary) if folder.summary.exists() else {}
     if summary and workload.handler.task.by_blocks:
         model = build(True)
@@ -262,12 +273,14 @@ def _is_of_model(path: Path, workload: "Workload") -> bool:
     if not folder.checkpoint.exists():
         return not summary
     checkpoint = read_checkpoint(folder.checkpoint)
-    ours, stored = packed(build(True).float())["state"], checkpoint["paring"]["dense"]["state"]
+    ours = packed(build(True).float())["state"]
+    stored = checkpoint["paring"]["dense"]["state"]
     if ours.keys() != stored.keys() or not all(ours[key].equal(stored[key]) for key in ours):
         return False
     if not summary or "suppression" in checkpoint["paring"]["input"].get("task", {}):
         return True
-    model, target = compressed_model(build, checkpoint).eval(), TARGETS[summary["file"]["target"]]
+    model = compressed_model(build, checkpoint).eval()
+    target = TARGETS[summary["file"]["target"]]
     file = backend_of(target).open_graph(path / target.file_name)
     sample = of_size(model, data.typical, 1) if file.one_at_a_time else data.typical
     error, explained = export_error(model, file, [sample], half=target.products_only)

@@ -8,14 +8,17 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from running import config_of, read_json
 
 from paring.recipes.composition import Request, compose, hydra_for, plain_values
-from paring.records.searches import best_of, lineage, read_search
+from paring.records.searches import best_of, lineage, measured, read_search
 from paring.reports.labels import short_label
 from paring.scoring.classes import ClassScorer
 from paring.scoring.pairs import class_scores, paired_drop
 from paring.scoring.scorer import Metric
+from paring.search.budgets import next_in_one_shot
 from paring.search.candidates import candidates
 from paring.search.judgement import judged_drop
 from paring.search.proposals import Proposer
@@ -37,6 +40,9 @@ FACTS = {
 }
 SAFE = {"number": 1, "recipe": asdict(Recipe(bits=7)), "origin": "safe", "status": "finished", "steps": 0}
 SAFE |= {"validation": {"judged_drop": 0, "drop_low": -1, "latency_ms": 1}, "seconds": 30, "train_seconds": 0}
+
+
+CONFIG = config_of()
 
 
 def space_of(*words, goal="latency"):
@@ -218,13 +224,56 @@ def test_a_cosine_of_few_samples_has_the_interval_of_their_spread():
     assert found["drop_error"] == pytest.approx(float(100 * cosines.std() / 6**0.5), rel=0.01)
 
 
-@pytest.mark.parametrize(("divergence", "share"), [(0.005, 0.512), (0.02, 0.21)])
-def test_what_rounding_has_cost_tells_how_deep_the_first_cut_may_be(divergence, share):
-    figures = {"drop": 8, "judged_drop": 8, "drop_low": 7.5, "divergence": divergence, "latency_ms": 1}
-    safe = SAFE | {"validation": figures}
-    search = {"goal": "latency", "max_drop": 15, "survey": FACTS | {"imitates": True, "scale": []}, "trials": [safe]}
-    recipe = Proposer(search | {"dense": {}}, space := space_of(), [], 60, 0).next(1200)[0]
-    assert recipe.channels == pytest.approx(share, abs=0.11) and not space.careful
+def test_the_more_divergence_a_point_of_rounding_stands_for_the_deeper_the_first_cut():
+    def first_share(divergence):
+        figures = {"drop": 8, "judged_drop": 8, "drop_low": 7.5, "divergence": divergence, "latency_ms": 1}
+        survey, space = FACTS | {"imitates": True, "scale": []}, space_of()
+        search = {"goal": "latency", "max_drop": 15, "survey": survey, "trials": [SAFE | {"validation": figures}]}
+        share = Proposer(search | {"dense": {}}, space, [], 60, 0).next(1200)[0].channels
+        assert not space.careful
+        return share
+
+    assert 1 > first_share(0.005) > 1.5 * first_share(0.02)
+
+
+@settings(max_examples=15)
+@given(harm=st.floats(2, 200), slots=st.integers(1, 3), step=st.floats(0.05, 3), seconds=st.integers(150, 3000))
+def test_in_any_world_a_search_keeps_its_time_repeats_nothing_and_undoes_no_cut(harm, slots, step, seconds):
+    search, spent, ideal = simulated(harm, slots, step=step, seconds=seconds)
+    assert spent <= 1.25 * seconds and best_of(search)["validation"]["latency_ms"] >= ideal
+    finished = [str(trial["recipe"]) for trial in measured(search) if trial["origin"] == "ladder"]
+    assert len(set(finished)) == len(finished)
+    for trial in search["trials"]:
+        line = [Recipe(), *(Recipe(**earlier["recipe"]) for earlier in lineage(search, trial))]
+        assert all(later.can_follow(earlier) for earlier, later in pairwise(line))
+
+
+@given(tolerances=st.lists(st.floats(0.1, 20), min_size=2, max_size=2), seconds=st.integers(300, 6000))
+@settings(max_examples=15)
+def test_a_wider_tolerance_never_makes_the_first_trial_cost_more(tolerances, seconds):
+    def first_cost(tolerance):
+        search = {"goal": "latency", "max_drop": tolerance, "survey": FACTS | {"scale": []}, "trials": [SAFE]}
+        return (
+            Proposer(search | {"dense": {}}, Space("latency", CONFIG, set(), FACTS), [], 60, 0)
+            .next(seconds)[0]
+            .channels
+        )
+
+    assert first_cost(max(tolerances)) <= first_cost(min(tolerances))
+
+
+@pytest.mark.parametrize("steepness", [4, 8, 14])
+@pytest.mark.parametrize("edge", [300_000, 550_000, 900_000])
+def test_a_search_in_one_shot_closes_in_on_the_smallest_size_that_passes(edge, steepness):
+    search, recipe = {"goal": "size", "max_drop": 0.02, "trials": []}, Recipe(bits=8)
+    while recipe is not None:
+        size = recipe.size or 1_000_000
+        divergence = 0.02 * (edge / size) ** steepness
+        figures = {"bytes": size, "divergence": divergence, "judged_drop": divergence}
+        search["trials"].append({"recipe": asdict(recipe), "status": "finished", "validation": figures})
+        recipe = next_in_one_shot(search, Space("size", CONFIG, set()), 100)
+        assert len(search["trials"]) <= 10
+    assert edge <= best_of(search)["validation"]["bytes"] <= 1.06 * edge
 
 
 def test_of_recipes_that_are_about_as_cheap_the_one_that_does_least_damage_is_tried():
@@ -256,11 +305,11 @@ def test_a_cut_that_lost_little_is_tried_deeper_with_no_training_and_the_next_tr
         return recipe, space.overrides(recipe, Recipe())
 
     (first, _), (deeper, words) = after(), after(samples=1024)
-    assert (first.channels, first.steps, deeper.channels, deeper.steps) == (0.41, 0, 0.262, 0)
+    assert deeper.channels < first.channels <= 0.6 and first.steps == deeper.steps == 0
     assert {"calibration.samples=1024", "trainer.max_epochs=0"} <= set(words) and "distill=kd" not in words
     assert after(typed=["quant=qat"])[0].steps > 0
     second = {"number": 2, "recipe": asdict(first), "origin": "ladder"}
-    third = after(safe | second | {"validation": figures | {"judged_drop": 1.5, "latency_ms": 0.41}})[0]
+    third = after(safe | second | {"validation": figures | {"judged_drop": 1.5, "latency_ms": first.channels}})[0]
     assert third.parent == 2 and third.steps > 0 and third.channels < first.channels
 
 

@@ -7,7 +7,7 @@ _ALLOWANCE = 0.25  # trials share their samples and their teacher, so most of th
 
 
 def judged_drop(figures: Mapping[str, float], earlier: Sequence[Mapping[str, float]]) -> float:
-    """The drop that a trial is held to.
+    """Return the drop that a trial is held to.
 
     Divergence from the dense model varies far less between samples than the score does. A drop below what the trials
     so far give for that divergence is moved halfway there. Then comes a share of the luck to be expected of the best

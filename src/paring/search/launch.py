@@ -11,6 +11,7 @@ from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 
+from paring import migrations
 from paring.config.plugins import needs_whole_model, target_of, task_of
 from paring.config.validation import require_files
 from paring.config.words import key_of, path_override, quoted
@@ -20,7 +21,7 @@ from paring.recipes.composition import Request, compose, hydra_for, plain_values
 from paring.recipes.hydra_internals import Hydra
 from paring.recipes.jobs import jobs_at_once, launcher_failure, remove_credentials, run_apart, share_of_cores
 from paring.recipes.steps import step_record
-from paring.records.searches import LATE, NAME, read_search
+from paring.records.searches import NAME, read_search
 from paring.reports.terminal import Bars, say
 from paring.run.launch import cause_of, run_job
 from paring.run.storage.commands import CALL_AGAIN
@@ -29,20 +30,17 @@ from paring.run.storage.records import Record
 from paring.run.storage.sharing import shared_overrides
 from paring.search.recipes import Space, fixed_keys, users_methods
 
-_KEPT_DEFAULTS = ("flip", "val_from")
-
 
 def _data_overrides(record: Record, path: Path, typed: Collection[str]) -> list[str]:
-    """A search goes on with the data that it began with. A new one validates on samples that its model has not seen."""
+    """Return the overrides that keep a search's data right.
+
+    A search goes on with the data that it began with. A new one validates on samples that its model has not seen.
+    """
     config = record.config
     if (path / NAME).is_file():
-        earlier = {"val_from": "train", **read_search(path / NAME)["record"]["config"]["data"]}
-        changed = [key for key in _KEPT_DEFAULTS if config.data.get(key, earlier.get(key)) != earlier.get(key)]
-        return [
-            f"data.{key}={str(earlier[key]).lower()}"
-            for key in changed
-            if f"data.{key}" not in typed and key in earlier
-        ]
+        stored = migrations.data_of_search(read_search(path / NAME)["record"]["config"]["data"])
+        changed = {key: value for key, value in stored.items() if config.data.get(key, value) != value}
+        return [f"data.{key}={str(value).lower()}" for key, value in changed.items() if f"data.{key}" not in typed]
     trained_elsewhere = config.weights is not None or (config.model.pretrained and config.model.head != "new")
     if "data.val_from" in typed or "val_from" not in config.data or not trained_elsewhere:
         return []
@@ -57,10 +55,12 @@ def _data_overrides(record: Record, path: Path, typed: Collection[str]) -> list[
 
 
 def _methods(record: Record, fixed: set[str]) -> list[str]:
+    """Return the methods that get a turn beside the search's own, each as `group=kind`."""
     listed = record.config.search.methods
     known = [f"{group}/{kind}" for group, kinds in METHODS.items() for kind in kinds]
-    for name in (name for name in listed or () if name not in known):
-        raise ParingError(not_among(f"search.methods: {name} is not a method", name, known))
+    for name in listed or ():
+        if name not in known:
+            raise ParingError(not_among(f"search.methods: {name} is not a method", name, known))
     methods = users_methods() if listed is None else [name.replace("/", "=") for name in listed]
     if listed is None and TARGETS[record.config.target].products_only and record.config.search.goal == "latency":
         methods.insert(0, "prune=asp")
@@ -68,6 +68,7 @@ def _methods(record: Record, fixed: set[str]) -> list[str]:
 
 
 def _job(jobs: Sequence[Any], dump: Path, _: object) -> tuple[str | None, float]:
+    """Run the job that Hydra's launcher has come to, in a process of its own."""
     remove_credentials(dump)
     job, began = jobs[int(HydraConfig.get().job.num)], time.time()
     log = job.folder / LOG if job.quiet else None
@@ -75,11 +76,14 @@ def _job(jobs: Sequence[Any], dump: Path, _: object) -> tuple[str | None, float]
 
 
 def _job_here(job: Any, source: Any) -> tuple[str | None, float]:
-    began, order = time.time(), job.order if job.deadline is None else {**job.order, "deadline": job.deadline}
+    """Run a job in this process, where it must keep its deadline itself."""
+    began = time.time()
+    order = job.order if job.deadline is None else {**job.order, "deadline": job.deadline}
     job.folder.mkdir(parents=True, exist_ok=True)
     with (job.folder / LOG).open("a", encoding="utf-8") as log, ExitStack() as streams:
-        for redirect in (redirect_stdout, redirect_stderr) if job.quiet else ():
-            streams.enter_context(redirect(log))
+        if job.quiet:
+            streams.enter_context(redirect_stdout(log))
+            streams.enter_context(redirect_stderr(log))
         try:
             run_job(job.record, job.folder, in_sweep=True, trial=order, source=source)
         except Exception as error:  # one trial's failure is not the search's
@@ -88,7 +92,7 @@ def _job_here(job: Any, source: Any) -> tuple[str | None, float]:
 
 
 def _launch(hydra: Hydra, request: Request, folder: Path, jobs: Sequence[Any]) -> list[tuple[str | None, float]]:
-    """One multirun, whose jobs are these."""
+    """Run the jobs as one multirun. Return for each why it failed, if it did, and its seconds."""
     own = [word for word in request.overrides if not key_of(word).startswith(("hydra.run", "hydra.sweep.", "search."))]
     scratch, counter = folder / ".launcher", ",".join(str(number + 1) for number in range(len(jobs)))
     sweep = [f"++search.trials={counter}", f"hydra.sweep.dir={quoted(str(scratch))}", "hydra.sweep.subdir=."]
@@ -106,7 +110,8 @@ def _launch(hydra: Hydra, request: Request, folder: Path, jobs: Sequence[Any]) -
 
 def _require_searchable(record: Record) -> None:
     config = record.config
-    if task_of(config).by_blocks and (cause := needs_whole_model(config)):
+    cause = needs_whole_model(config)
+    if task_of(config).by_blocks and cause:
         raise ParingError(f"a search compresses a language model in one shot, so it cannot take {cause}")
     if config.start is not None:
         raise ParingError("a search begins from a dense model, so it takes weights= but not start=")
@@ -131,9 +136,11 @@ def run_search(request: Request, source: Any = None) -> Path:
         chosen, path = typed_keys(request, words), Path(composed.hydra.run.dir).expanduser().absolute()
         if added := _data_overrides(record, path, chosen):
             words += added  # which the request holds too
-            record = record_of(request, composed := compose(hydra, request), composed.hydra)
+            composed = compose(hydra, request)
+            record = record_of(request, composed, composed.hydra)
         fixed = fixed_keys(plain_values(composed), chosen)
-        methods, record.threads = _methods(record, fixed), record.config.threads or share_of_cores(launcher)
+        methods = _methods(record, fixed)
+        record.threads = record.config.threads or share_of_cores(launcher)
         base = [word for word in words if not key_of(word).startswith(("hydra", "search.", "threads"))]
         if record.config.search.goal == "size" and not target_of(record.config).weights_only:
             base.append("export.smallest=true")
@@ -147,7 +154,7 @@ def run_search(request: Request, source: Any = None) -> Path:
 
         def run(jobs: Sequence[Any]) -> list[Outcome]:
             ended = [_job_here(job, source) for job in jobs] if source else _launch(hydra, request, path, jobs)
-            return [Outcome(error, seconds, error == LATE) for error, seconds in ended]
+            return [Outcome(*result) for result in ended]
 
         shown = shared_overrides([word for word in words if key_of(word) != "hydra.run.dir"], record.config)
         command = shlex.join(["paring", "search", *request.flags, *shown, path_override("hydra.run.dir", path)])

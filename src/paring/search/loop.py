@@ -14,7 +14,8 @@ from paring.errors import ParingError
 from paring.models.heads import keeps_head
 from paring.plugins.method import GROUPS
 from paring.records.metrics import metric_in
-from paring.records.searches import Trial, best_of, lineage, measured, passes
+from paring.records.searches import LATE, Trial, best_of, lineage, measured, passes
+from paring.records.summaries import History
 from paring.reports.answers import MAY_BE_LEARNED, gains
 from paring.reports.labels import short_label
 from paring.reports.terminal import say, warn
@@ -32,12 +33,17 @@ from paring.search.survey import survey
 from paring.search.trial_log import TrialLog
 from paring.system.files import read_mapping
 
-_MOST_FAILURES = 4  # in a row
+_MOST_FAILURES = 4  # in a row, after which the cause is unlikely to lie in the recipes
+_HOPELESS_TOLERANCES = 3  # with the noise below, the drop at half time from which a trial is given up
+_NOISE_POINTS = 6  # of a share in the middle of a training; for another metric it is a quarter of the dense score
+_GRACE = 0.04  # of the search's time, by which a trial may pass its deadline
 _CTRL_C = 130
 
 
 @dataclass
 class Order:
+    """A run for the launcher to make."""
+
     record: Record
     folder: Path
     order: TrialOrder | None
@@ -50,15 +56,16 @@ class Order:
 class Outcome:
     error: str | None
     seconds: float
-    late: bool = False
 
 
 @dataclass
 class Launcher:
+    """How a search runs its trials. It can run `slots` of them at once."""
+
     run: Callable[[Sequence[Order]], list[Outcome]]
-    """Returns when all have ended."""
+    """Makes the runs, and returns when all have ended."""
     record_for: Callable[[Sequence[Sequence[str]], Path | None], Record]
-    """Of the `train` command with the search's own overrides and these steps. The last starts from that folder."""
+    """Gives the record of `train` with the search's overrides and these steps. The last starts from that folder."""
     slots: int = 1
     source: Source | None = None
 
@@ -75,8 +82,9 @@ class Loop:
         return Evaluator(self.record, self.log.dense, self.launcher.source or from_config)
 
     def _baseline(self) -> None:
+        """Make the trial that compresses nothing, unless it is there, and measure it."""
         dense, began = self.log.dense, time.time()
-        if fresh := not (dense.path / RESULT).exists():
+        if not (dense.path / RESULT).exists():
             switched_off = {group: {"kind": "none"} for group in (*GROUPS, "logger")}
             plain = self.config.changed(**switched_off, trainer=self.config.trainer.changed(max_epochs=0, max_steps=-1))
             record = replace(self.launcher.record_for([[]], None), config=plain)
@@ -85,7 +93,7 @@ class Loop:
             if outcome.error is not None:
                 raise ParingError(f"the dense baseline failed: {outcome.error}")
         self.search.setdefault("metric", asdict(self.evaluator.scorer.metric))
-        self._measure_dense(began if fresh else time.time())
+        self._measure_dense(began)
         if self.config.search.max_drop is None and not self.search["max_drop"]:
             self.search["max_drop"] = metric_in(self.search).usual_tolerance(self.search["dense"]["score"])
         self.log.save()
@@ -125,6 +133,7 @@ class Loop:
         return self.space.overrides(recipe, earlier)
 
     def _add(self, recipe: Recipe, origin: str, seconds: float = 0.0) -> None:
+        """List a trial that is still to run. Its training may take `seconds`."""
         overrides = self._overrides(recipe)
         trial = Trial(
             number=len(self.search["trials"]) + 1,
@@ -147,33 +156,47 @@ class Loop:
         self.search["trials"].append(trial)
 
     def _order(self, trial: Trial) -> TrialOrder:
+        """Return the limits at which a trial stops itself."""
         metric = self.evaluator.scorer.metric
         dense = self.search["dense"]["score"]
-        noise = 6 if metric.is_share else 0.25 * metric.points * abs(dense)
-        order = TrialOrder(hopeless=metric.worse_by(dense, 3 * self.search["max_drop"] + noise))
+        noise = _NOISE_POINTS if metric.is_share else 0.25 * metric.points * abs(dense)
+        order = TrialOrder(hopeless=metric.worse_by(dense, _HOPELESS_TOLERANCES * self.search["max_drop"] + noise))
         if "allowed_seconds" in trial:
             order["seconds"] = trial["allowed_seconds"]
         return order
 
+    def _score(self, trial: Trial, folder: Path) -> History:
+        """Score and time the file of a trial that has ended well. Return its training's history."""
+        began, result = time.time(), read_mapping(folder / RESULT)
+        figures = self.evaluator.figures(folder / result["file"], self.search["dense"].get("latency_ms"))
+        figures["judged_drop"] = judged_drop(figures, [other["validation"] for other in measured(self.search)])
+        trial.update(
+            {
+                "validation": figures,
+                "status": "finished",
+                "file": result["file"],
+                "steps": result["steps"],
+                "train_seconds": result["train_seconds"],
+                "seconds": trial["seconds"] + time.time() - began,
+                "warnings": result.get("warnings", []),
+            }
+        )
+        verdict = "within" if passes(self.search, trial) else "outside"
+        change = self.evaluator.scorer.metric.shown_points(-figures["drop"], "+")
+        say(f"Trial {trial['number']}: {gains(figures)}, {change} points: {verdict} the tolerance")
+        return cast(History, result["history"])
+
     def _settle(self, trial: Trial, job: Order, outcome: Outcome) -> None:
-        trial["seconds"], began, history = trial.get("seconds", 0.0) + outcome.seconds, time.time(), []
+        """Record how a trial has ended."""
+        trial["seconds"] = trial.get("seconds", 0.0) + outcome.seconds
+        history: History = []
         try:
             if outcome.error is not None:
                 raise ParingError(outcome.error)
-            result = read_mapping(job.folder / RESULT)
-            figures = self.evaluator.figures(job.folder / result["file"], self.search["dense"].get("latency_ms"))
-            figures["judged_drop"] = judged_drop(figures, [other["validation"] for other in measured(self.search)])
-            trial.update(
-                {"validation": figures, "file": result["file"], "status": "finished", "steps": result["steps"]}
-            )
-            trial.update({"train_seconds": result["train_seconds"], "seconds": trial["seconds"] + time.time() - began})
-            trial["warnings"] = result.get("warnings", [])
-            history, verdict = result["history"], "within" if passes(self.search, trial) else "outside"
-            change = self.evaluator.scorer.metric.shown_points(-figures["drop"], "+")
-            say(f"Trial {trial['number']}: {gains(figures)}, {change} points: {verdict} the tolerance")
+            history = self._score(trial, job.folder)
         except Exception as error:  # a file that the runtime refuses has errors of the runtime's own
             SIGNALS.check()
-            if outcome.late:
+            if outcome.error == LATE:
                 trial["stopped"] = "late"
             elif outcome.error is not None and (job.folder / STOP).exists():
                 trial.update(cast(Trial, read_mapping(job.folder / STOP)))
@@ -186,20 +209,25 @@ class Loop:
     def _run_open_trials(self) -> None:
         trials = [trial for trial in self.search["trials"] if trial["status"] == "running"]
         self.log.save()
-        spare = 0.04 * 60 * self.search["minutes"]
-        deadline = time.time() + self.log.left - self._reserve() + spare if len(self.search["trials"]) > 1 else None
+        if not trials:
+            return
+        deadline = None  # the first trial always runs to its end, so that there is an answer
+        if len(self.search["trials"]) > 1:
+            deadline = time.time() + self.log.left - self._reserve() + _GRACE * 60 * self.search["minutes"]
         jobs = []
         for trial in trials:
             jobs.append(Order(self._record_of(trial), self.log.folder(trial).path, self._order(trial), deadline))
-            length = f", {steps} steps" if (steps := trial["recipe"]["steps"]) else ""
-            length += f" after trial {parent}" if (parent := recipe_in(trial).parent) else ""
-            say(f"{self._standing()} Trying {trial['number']}: {trial['label']}{length}")
-        for trial, job, outcome in zip(trials, jobs, self.launcher.run(jobs) if jobs else (), strict=True):
+            recipe = recipe_in(trial)
+            length = f", {recipe.steps} steps" if recipe.steps else ""
+            start = f" after trial {recipe.parent}" if recipe.parent else ""
+            say(f"{self._standing()} Trying {trial['number']}: {trial['label']}{length}{start}")
+        for trial, job, outcome in zip(trials, jobs, self.launcher.run(jobs), strict=True):
             self._settle(trial, job, outcome)
 
     def _standing(self) -> str:
         minutes, seconds = divmod(max(round(self.log.left), 0), 60)
-        if (best := best_of(self.search)) is None or not passes(self.search, best):
+        best = best_of(self.search)
+        if best is None or not passes(self.search, best):
             return f"[{minutes}:{seconds:02} left; no answer yet]"
         return f"[{minutes}:{seconds:02} left; best so far: {best['label']}, {gains(best['validation'])}]"
 
@@ -251,16 +279,17 @@ class Loop:
             self._run_open_trials()
 
     def _finish(self) -> None:
+        """Score the winner on the test split, and write the report."""
         self.log.keep_best()
-        if (best := best_of(self.search)) is not None and not self.log.best.summary.exists():
+        best = best_of(self.search)
+        if best is not None and not self.log.best.summary.exists():
             say(f"Scoring {best['label']} on the test split")
             (outcome,) = self.launcher.run([Order(self._record_of(best), self.log.best.path, None)])
             if outcome.error is not None:
                 raise ParingError(f"the winner's run failed: {outcome.error}\nIts files are in {self.log.best.path}")
             self.search["test_scorings"] += 1
-            best["warnings"] = list(
-                dict.fromkeys([*best.get("warnings", []), *read_mapping(self.log.best.summary)["warnings"]])
-            )
+            tested = read_mapping(self.log.best.summary)["warnings"]
+            best["warnings"] = list(dict.fromkeys([*best.get("warnings", []), *tested]))
         self.log.save()
         if best is None:
             causes = "".join(f"\n  {trial['label']}: {trial.get('reason')}" for trial in self.search["trials"])
@@ -284,6 +313,6 @@ class Loop:
                     SIGNALS.pending, SIGNALS.deferred = 0, False
                     self._finish()
             finally:
-                kept = f" The best file so far is in {self.log.best.path}." * bool(measured(self.search))
+                kept = f" The best file so far is in {self.log.best.path}." if measured(self.search) else ""
                 say(f"Stopped.{kept} To go on: {self.search['command']}")
             raise

@@ -15,7 +15,7 @@ from paring.reports.labels import short_label
 ENDS = ("@first", "@last")
 """Few weights, which matter most. A new head's are small, so a ranking across layers would take them all."""
 SAMPLES = 256
-"""How many the survey calibrates on, and scores its cut on."""
+"""How many samples the survey calibrates on, and scores its cut on."""
 _GOALS = {"latency": "macs", "size": "weights"}
 _UNTRAINED = ("none", "auto", "ptq", "channels")
 _REPEATABLE = ("none", "asp", "srste", "magnitude", "gradual", "obs")
@@ -34,8 +34,14 @@ _DEPTHS = {
 }
 
 
+Groups = dict[str, dict[str, object]]
+"""Overrides by their group, each as its key and its value."""
+
+
 @dataclass(frozen=True)
 class Recipe:
+    """One point of the search. Its defaults stand for the dense model."""
+
     scale: float = 1.0
     channels: float = 1.0
     """The share that is left: of the MACs for latency, and of the weights for size."""
@@ -67,11 +73,13 @@ class Recipe:
 
 
 def fixed_keys(values: Mapping[str, Any], typed: Collection[str]) -> set[str]:
-    """The groups and keys that the user has chosen, on the command line or in a file. `values` is not checked yet."""
-    fixed, usual = set(map(key_of, typed)), {"fold": "auto", "bn": "auto", "optim": "adamw"}
+    """Return the groups and keys that the user has chosen, in any way. `values` is the config before its check."""
+    fixed = set(map(key_of, typed))
+    usual_kinds = {"fold": "auto", "bn": "auto", "optim": "adamw"}
     sections = {"trainer": defaults_of("trainer/default"), "calibration": defaults_of("config")["calibration"]}
     for group in (*GROUPS, "optim"):
-        if (kind := values[group].get("kind", "custom")) != usual.get(group, "none"):
+        kind = values[group].get("kind", "custom")
+        if kind != usual_kinds.get(group, "none"):
             fixed.add(group)
         sections[group] = defaults_of(f"{group}/{kind}")
     for name, defaults in sections.items():
@@ -80,13 +88,15 @@ def fixed_keys(values: Mapping[str, Any], typed: Collection[str]) -> set[str]:
 
 
 def users_methods() -> list[str]:
-    """Those that plugins have registered."""
+    """Return the methods that the user has registered, each as `group=kind`."""
     methods = (method for group in METHODS.values() for method in group.values())
-    return [f"{m.group}={m.kind}" for m in methods if not m.options.__module__.startswith("paring.")]
+    return [f"{m.group}={m.kind}" for m in methods if not m.home.startswith("paring.")]
 
 
 @dataclass
 class Space:
+    """What the user has left to the search. `fixed` are the groups and keys that they have set themselves."""
+
     goal: str
     config: Config
     fixed: set[str]
@@ -96,6 +106,7 @@ class Space:
     """Rounding after the training has cost too much, so trials train with it."""
 
     def varies(self, group: str) -> bool:
+        """Return whether the search may choose how deep this group's method goes."""
         if group in self.fixed and self.config[group]["kind"] not in _OWN[group]:
             return False
         if group == "shrink" and self.config.prune.kind == "channel":
@@ -104,7 +115,7 @@ class Space:
 
     @property
     def samples(self) -> int:
-        """How many a trial calibrates on."""
+        """How many samples a trial calibrates on."""
         return int(self.facts.get("samples", SAMPLES))
 
     @property
@@ -113,7 +124,7 @@ class Space:
 
     @property
     def may_skip_training(self) -> bool:
-        """A method that the user has chosen may need it."""
+        """Whether a trial can go without training, which a method that the user has chosen may need."""
         return self.sets_length and all(self.config[group]["kind"] in _UNTRAINED for group in GROUPS)
 
     @property
@@ -124,53 +135,79 @@ class Space:
 
     def label(self, recipe: Recipe, config: Config) -> str:
         """Return the label of all that has been done since the dense model, given the `config` of the last step."""
-        parts: list[Any] = [{"resize": {"kind": "input", "scale": recipe.scale}}] * (recipe.scale < 1)
-        parts += [{"shrink": {"kind": "blocks", "count": recipe.blocks}}] * (recipe.blocks > 0)
-        parts += [{"shrink": {"kind": "channels", _GOALS[self.goal]: recipe.channels}}] * (recipe.channels < 1)
-        own = "prune", "quant", *([recipe.method.partition("=")[0]] if recipe.method else [])
-        labels = map(short_label, [*parts, {group: config[group] for group in own}])
-        return " + ".join(label for label in labels if label != "dense") or "dense"
+        parts: list[Any] = []
+        if recipe.scale < 1:
+            parts.append({"resize": {"kind": "input", "scale": recipe.scale}})
+        if recipe.blocks:
+            parts.append({"shrink": {"kind": "blocks", "count": recipe.blocks}})
+        if recipe.channels < 1:
+            parts.append({"shrink": {"kind": "channels", _GOALS[self.goal]: recipe.channels}})
+        parts.append(config.picked("prune", "quant", key_of(recipe.method or "quant")))
+        return " + ".join(label for label in map(short_label, parts) if label != "dense") or "dense"
 
-    def _steps(self, recipe: Recipe, earlier: Recipe, trains: bool) -> dict[str, dict[str, object]]:
-        groups: dict[str, dict[str, object]] = {}
+    def _cuts(self, recipe: Recipe, earlier: Recipe, trains: bool) -> Groups:
+        """Return the overrides that make the model smaller than `earlier`, by their group."""
+        groups: Groups = {}
         if recipe.scale < earlier.scale:
             groups["resize"] = {"resize": "input", "resize.scale": recipe.scale}
-        if (share := round(recipe.channels / earlier.channels, 4)) < 1:
+        share = round(recipe.channels / earlier.channels, 4)
+        if share < 1:
             widths = {"shrink.round_to": self.facts["round_to"], "shrink.max_ratio": self.facts["max_ratio"]}
             groups["shrink"] = {"shrink": "channels", f"shrink.{_GOALS[self.goal]}": share, **widths}
-            groups["shrink"] |= (
-                {}
-                if trains or self.sets_length or self.config.data.kind in ("table", "custom", "given")
-                else {"calibration.views": 2}
-            )
+            is_augmented = self.config.data.kind not in ("table", "custom", "given")
+            if is_augmented and not trains and not self.sets_length:
+                groups["shrink"]["calibration.views"] = 2
         if recipe.sparsity:
-            groups["prune"] = {"prune": "gradual" if trains else "obs", "prune.sparsity": recipe.sparsity}
-            groups["prune"]["prune.exclude"] = f"[{','.join(ENDS)}]"
-        if recipe.bits is not None:
-            narrow = recipe.bits < 7
-            groups["quant"] = {"quant": "ptq" if not trains else "lsq" if narrow else "qat" if self.careful else "ptq"}
-            if narrow:
-                ends = "{@first:{weight_bits:7},@last:{weight_bits:7}}"
-                groups["quant"] |= {"quant.weight_bits": recipe.bits, "quant.overrides": ends}
+            groups["prune"] = {
+                "prune": "gradual" if trains else "obs",
+                "prune.sparsity": recipe.sparsity,
+                "prune.exclude": f"[{','.join(ENDS)}]",
+            }
+        if rounding := self._rounding(recipe, trains):
+            groups["quant"] = rounding
         if recipe.blocks > earlier.blocks:
             groups["shrink"] = {"shrink": "blocks", "shrink.count": recipe.blocks - earlier.blocks}
-        for key, value in {"quant.format": recipe.format, "quant.size_budget": recipe.size}.items():
-            groups |= {"quant": {"quant": "ptq", key: value}} if value else {}
-        if self.facts and (trains or self.sets_length):
-            groups["calibration"] = {"calibration.samples": self.samples}
-        if trains and self.facts and not self.facts.get("imitates"):  # such a task's own loss is distillation
-            weight = 40 if self.config.optim.kind == "adamw" else 1  # SGD's steps grow with the loss, and diverge
-            groups["distill"] = {"distill": "kd"} | ({"distill.features": weight} if self.facts["features"] else {})
         return groups
+
+    def _rounding(self, recipe: Recipe, trains: bool) -> dict[str, object]:
+        if recipe.size:
+            return {"quant": "ptq", "quant.size_budget": recipe.size}
+        if recipe.format:
+            return {"quant": "ptq", "quant.format": recipe.format}
+        if recipe.bits is None:
+            return {}
+        if recipe.bits >= 7:
+            return {"quant": "qat" if trains and self.careful else "ptq"}
+        ends = "{@first:{weight_bits:7},@last:{weight_bits:7}}"
+        return {"quant": "lsq" if trains else "ptq", "quant.weight_bits": recipe.bits, "quant.overrides": ends}
+
+    def _distillation(self) -> dict[str, object]:
+        if not self.facts["features"]:
+            return {"distill": "kd"}
+        weight = 40 if self.config.optim.kind == "adamw" else 1  # SGD's steps grow with the loss, and diverge
+        return {"distill": "kd", "distill.features": weight}
+
+    def _length(self, steps: int) -> dict[str, object]:
+        """Return the overrides for a training of so many steps. A long one is validated only at half time."""
+        epochs = steps // self.facts["steps_per_epoch"]
+        if steps and epochs < 3:
+            return {"trainer.max_steps": steps}
+        if epochs >= 4 and not (self.config.checkpoint.best or self.config.checkpoint.patience):
+            return {"trainer.max_epochs": epochs, "trainer.check_val_every_n_epoch": epochs // 2}
+        return {"trainer.max_epochs": epochs}
 
     def overrides(self, recipe: Recipe, earlier: Recipe) -> list[str]:
         """Return what makes `recipe` of `earlier`. Nothing that the user has fixed is among them."""
         trains = recipe.steps > 0 if self.sets_length else bool(self.config.trainer.max_epochs)
-        groups = self._steps(recipe, earlier, trains)
+        groups = self._cuts(recipe, earlier, trains)
+        if self.facts and (trains or self.sets_length):
+            groups["calibration"] = {"calibration.samples": self.samples}
+        if self.facts and trains and not self.facts.get("imitates"):  # such a task's own loss is distillation
+            groups["distill"] = self._distillation()
         if recipe.method is not None:
             group, kind = recipe.method.split("=")
             offered = METHODS[group][kind].options.keys()
-            shared = {k: v for k, v in groups.get(group, {}).items() if k.partition(".")[2] in offered}
+            shared = {key: value for key, value in groups.get(group, {}).items() if key.partition(".")[2] in offered}
             groups[group] = {group: kind, **shared}
         chosen: dict[str, object] = {}
         for group, values in groups.items():
@@ -179,13 +216,10 @@ class Space:
         if trains and recipe.lr is not None and "optim" not in self.fixed:
             chosen["optim.lr"] = f"{recipe.lr:.2g}"
         for key, fact in (("data.tuning_batch_size", "batch_size"), ("trainer.precision", "precision")):
-            chosen |= {key: self.facts[fact]} if trains and self.facts.get(fact) else {}
-        if self.sets_length and self.facts:
-            epochs = recipe.steps // self.facts["steps_per_epoch"]
-            length = {"trainer.max_steps": recipe.steps} if recipe.steps > 0 and epochs < 3 else {}
-            chosen |= length or {"trainer.max_epochs": epochs}
-            if epochs >= 4 and not any(self.config.checkpoint[key] for key in ("best", "patience")):
-                chosen["trainer.check_val_every_n_epoch"] = epochs // 2
+            if trains and self.facts.get(fact):
+                chosen[key] = self.facts[fact]
+        if self.facts and self.sets_length:
+            chosen |= self._length(recipe.steps)
         return [f"{key}={value}" for key, value in chosen.items() if key not in self.fixed]
 
 

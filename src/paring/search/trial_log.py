@@ -15,7 +15,7 @@ from paring.system.manifest import Manifest
 
 
 class TrialLog:
-    """It goes on from a search that is in `path`, if that is the same one."""
+    """Keeps a search's folder. It goes on from a search that is in `path`, if that is the same one."""
 
     def __init__(self, record: Record, path: Path, command: str) -> None:
         self.path, self.mark = path, time.time()
@@ -41,16 +41,18 @@ class TrialLog:
         self.search["record"] = {**record.stored(), "threads": self.search["record"]["threads"]}
 
     def _earlier(self, record: Record) -> Search | None:
+        """Return the search to go on with, if the folder has one. Refuse a folder that holds anything else."""
         if not (self.path / NAME).exists():
-            for name in (n for n in ("best", "trials", "run.json", "report.html") if (self.path / n).exists()):
-                raise ParingError(f"{self.path} has a {name}, which a search would overwrite; set hydra.run.dir")
+            for name in ("best", "trials", "run.json", "report.html"):
+                if (self.path / name).exists():
+                    raise ParingError(f"{self.path} has a {name}, which a search would overwrite; set hydra.run.dir")
             return None
         search = read_search(self.path / NAME)
         earlier, goal = Record.from_stored(search["record"]), record.config.search.goal
         changed = differences(earlier.config_beside(record), record.config) + record.changed_files(earlier)
-        changed += record.changed_unseen(earlier) + [f"  search.goal: {search['goal']} -> {goal}"] * (
-            search["goal"] != goal
-        )
+        changed += record.changed_unseen(earlier)
+        if search["goal"] != goal:
+            changed.append(f"  search.goal: {search['goal']} -> {goal}")
         if changed and not search["trials"] and not self.dense.checkpoint.exists():
             return None
         if changed:
@@ -67,38 +69,45 @@ class TrialLog:
 
     @property
     def left(self) -> float:
+        """The seconds that the search still has."""
         return 60 * self.search["minutes"] - self.search["seconds"] - (time.time() - self.mark)
 
     def save(self) -> None:
         now = time.time()
-        self.search["seconds"] += (now - self.mark) * ("dense" in self.search)
+        if "dense" in self.search:  # the time counts from when the dense model is ready
+            self.search["seconds"] += now - self.mark
         self.mark = now
         write_json(self.path / NAME, self.search)
 
+    def _clear_best(self, manifest: Manifest) -> None:
+        """Remove the files of an earlier winner. Whatever else the user keeps there stays."""
+        self.search.pop("best", None)
+        self.save()
+        own = (self.folder(trial).best for trial in measured(self.search))
+        if self.best.best.exists() and any(path.exists() and cmp(path, self.best.best, False) for path in own):
+            self.best.best.unlink()
+        for state in (self.best.summary, self.best.checkpoint):
+            state.unlink(missing_ok=True)
+        self.best.remove_blocks()
+        manifest.remove(manifest.digests)
+
+    def _copy_to_best(self, trial: RunFolder) -> None:
+        manifest, names = Manifest(self.best.path), trial.manifest().owned()
+        manifest.claim(names, "move it, and go on with the search")
+        self._clear_best(manifest)
+        states = [path for path in (trial.record_file, trial.best, trial.checkpoint) if path.exists()]
+        for path in (*(trial.path / name for name in names), *states, *trial.blocks.glob("*")):
+            with path.open("rb") as source, replacing(self.best.path / path.relative_to(trial.path)) as stream:
+                shutil.copyfileobj(source, stream)
+        Manifest(self.best.path).adopt(names)
+
     def keep_best(self) -> None:
-        """Give `best/` the files of the best trial. Whatever else the user keeps there stays."""
-        if (best := best_of(self.search)) is None:
+        """Give `best/` the files of the best trial."""
+        best = best_of(self.search)
+        if best is None:
             return
         migrations.adopt_best(self.best.path, [self.folder(trial).path for trial in measured(self.search)])
-        manifest, trial = Manifest(self.best.path), self.folder(best)
         if self.search.get("best") != best["number"] or not (self.best.has_progress or self.best.summary.exists()):
-            names = trial.manifest().owned()
-            manifest.claim(names, "move it, and go on with the search")
-            self.search.pop("best", None)
-            self.save()
-            copied = [self.folder(other).best for other in measured(self.search) if self.best.best.exists()]
-            if any(path.exists() and cmp(path, self.best.best, False) for path in copied):
-                self.best.best.unlink()
-            for state in (self.best.summary, self.best.checkpoint):
-                state.unlink(missing_ok=True)
-            self.best.remove_blocks()
-            manifest.remove(manifest.digests)
-            states = (
-                p for p in (trial.record_file, trial.best, trial.checkpoint, *trial.blocks.glob("*")) if p.exists()
-            )
-            for name in (*names, *(str(path.relative_to(trial.path)) for path in states)):
-                with (trial.path / name).open("rb") as source, replacing(self.best.path / name) as stream:
-                    shutil.copyfileobj(source, stream)
-            Manifest(self.best.path).adopt(names)
+            self._copy_to_best(self.folder(best))
         self.search.update({"best": best["number"], "met": passes(self.search, best)})
         self.save()
