@@ -59,13 +59,14 @@ _HOMES = {
 
 @cache
 def _homes() -> dict[str, str]:
-    """The module of each name: those above, and what Paring's own methods offer."""
+    """Return the module of each public name: those above, and what Paring's own methods offer."""
     homes = {name: f"paring.{home}" for home, names in _HOMES.items() for name in names}
-    for method in (method for group in METHODS.values() for method in group.values()):
-        for path in (method.callback, *method.exports):
-            if isinstance(path, str) and path.startswith("paring."):
-                home, _, name = path.rpartition(".")
-                homes[name] = home
+    for group in METHODS.values():
+        for method in group.values():
+            for path in (method.callback, *method.exports):
+                if isinstance(path, str) and path.startswith("paring."):
+                    home, _, name = path.rpartition(".")
+                    homes[name] = home
     return homes
 
 

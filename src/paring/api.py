@@ -43,11 +43,17 @@ from paring.tasks.task import Builder
 
 _CHOICES = {"resize", "shrink", "prune", "quant", "experiment", "steps", "start"}
 _NOT_IN_A_RECIPE = {
-    **dict.fromkeys(("model", "weights"), "pass the model as `model`"),
+    "model": "pass the model as `model`",
+    "weights": "pass the model as `model`",
     "data": "pass the data as `data`",
-    **dict.fromkeys(("resume", "hydra.run.dir"), "name the folder as `out`"),
+    "resume": "name the folder as `out`",
+    "hydra.run.dir": "name the folder as `out`",
     "sweeps": "call compress once for each recipe",
 }
+
+
+def _html_row(tag: str, cells: Sequence[str]) -> str:
+    return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
 
 @dataclass(repr=False)
@@ -78,9 +84,8 @@ class Result:
         return table_as_text(HEADINGS, summary_rows(self.summary)) + self._verdict()
 
     def _repr_html_(self) -> str:
-        rows = [("th", HEADINGS), *(("td", row) for row in summary_rows(self.summary))]
-        cells = ("".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row) for tag, row in rows)
-        return f"<table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table><p>{html.escape(self._verdict())}</p>"
+        body = "".join(_html_row("td", row) for row in summary_rows(self.summary))
+        return f"<table>{_html_row('th', HEADINGS)}{body}</table><p>{html.escape(self._verdict())}</p>"
 
 
 @contextmanager
@@ -120,7 +125,9 @@ def _as_a_command() -> Iterator[None]:
             quiet_telemetry()
             yield
     except Interrupted as stop:
-        raise (KeyboardInterrupt if stop.status == 128 + signal.SIGINT else SystemExit(stop.status)) from None
+        if stop.status == 128 + signal.SIGINT:
+            raise KeyboardInterrupt from None
+        raise SystemExit(stop.status) from None
 
 
 def _words_of(
@@ -209,7 +216,8 @@ def compress(
         source = GivenSource(objects)
 
         def digests(config: Config) -> dict[str, str]:
-            is_first_call, found = source.digests is None, source.results(config)
+            is_first_call = source.digests is None
+            found = source.results(config)
             if is_first_call and home is not None and mark:
                 migrations.require_same_model(home, cast(Workload, source.workload))
             return found

@@ -39,6 +39,10 @@ class ParingWarning(UserWarning):
     """A result differs from what the user is likely to expect."""
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
 def require_choice(name: str, value: object, choices: Collection[object]) -> None:
     if value not in choices:
         raise ParingError(f"{name}={value!r} is not one of: {', '.join(map(str, choices))}")
@@ -51,5 +55,7 @@ def name_some(names: Collection[object], limit: int = 6) -> str:
 
 
 def not_among(what: str, word: str, valid: Collection[str]) -> str:
-    close = get_close_matches(word, list(valid), 1)
-    return f"{what}{f' (did you mean {close[0]}?)' if close else ''}. Valid: {', '.join(valid) or 'none'}"
+    """Return the message `what`, followed by the valid word that is closest to `word` and by all the valid ones."""
+    if close := get_close_matches(word, list(valid), 1):
+        what += f" (did you mean {close[0]}?)"
+    return f"{what}. Valid: {', '.join(valid) or 'none'}"

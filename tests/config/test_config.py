@@ -12,7 +12,7 @@ from paring.cli.main import main
 from paring.config import schema
 from paring.config.checks import kinds_in, option_schema
 from paring.config.defaults import CONF, ROOT, defaults_of
-from paring.recipes.composition import job_folder_name
+from paring.recipes.job_names import job_folder_name
 from paring.reports.redaction import redact
 
 RELEASED = Path(__file__).parents[1] / "fixtures" / "format1"

@@ -27,7 +27,7 @@ from running import (
 import paring
 from paring.cli.main import main
 from paring.data.splits import complete_splits
-from paring.recipes.composition import job_folder_name
+from paring.recipes.job_names import job_folder_name
 from paring.records.metrics import Metric
 from paring.reports import wandb_run
 from paring.reports.verdict import show_summary

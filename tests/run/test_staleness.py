@@ -9,7 +9,7 @@ from samples import Labelled
 
 from paring.cli.main import main
 from paring.data.loaders import LoaderData
-from paring.recipes.composition import job_folder_name
+from paring.recipes.job_names import job_folder_name
 from paring.reports.curves import aggregate
 from paring.reports.redaction import redact
 from paring.reports.results import find_runs

@@ -2,28 +2,38 @@
 
 import re
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 from paring.plugins.registry import METHODS
 
 
 def names_code(key: str, value: object) -> bool:
+    """Return whether the value is an import path, under a key that may hold one."""
     return isinstance(value, str) and key in ("_target_", "target", "score") and bool(re.search(r"\w[.:]\w", value))
 
 
+def _is_code(path: tuple[str, ...], value: str) -> bool:
+    if path[-1] == "score":
+        return path[0] in METHODS and names_code("score", value)
+    return path[-1] == "_target_" or path in (("task", "decode"), ("task", "loss"))
+
+
 def code_keys(values: Any, path: tuple[str, ...] = ()) -> dict[tuple[str, ...], list[str]]:
-    """Each key of a config that names code to import, with those names. A list counts as one key."""
+    """Return the path of each key that names code to import, with those names. A list counts as one key."""
+    if isinstance(values, Mapping) and path != ("plugins",):
+        found: dict[tuple[str, ...], list[str]] = {}
+        for key, inner in values.items():
+            found |= code_keys(inner, (*path, str(key)))
+        return found
+    names = []
     if path == ("plugins",):
-        return {path: values} if values else {}
-    if path == ("model", "trust_remote_code"):
-        return {path: ["true"]} if values else {}
-    if isinstance(values, Mapping):
-        return {k: names for key, inner in values.items() for k, names in code_keys(inner, (*path, str(key))).items()}
-    if isinstance(values, list):
-        names = [name for inner in values for found in code_keys(inner, (*path, "")).values() for name in found]
-        return {path: names} if names else {}
-    named = path[-1:] == ("_target_",) or (
-        path[-1:] == ("score",) and path[0] in METHODS and names_code("score", values)
-    )
-    named |= path in (("task", "decode"), ("task", "loss"))
-    return {path: [values]} if named and isinstance(values, str) else {}
+        names = values
+    elif path == ("model", "trust_remote_code") and values:
+        names = ["true"]
+    elif isinstance(values, list):
+        for item in values:
+            names.extend(chain(*code_keys(item, (*path, "")).values()))
+    elif isinstance(values, str) and _is_code(path, values):
+        names = [values]
+    return {path: names} if names else {}

@@ -18,30 +18,39 @@ CONF = ROOT / "conf"
 
 @cache
 def _file(name: str) -> dict[str, Any]:
+    """Read a shipped file. An option of a group also has the values of the options in its `defaults`."""
     content = read_mapping(CONF / f"{name}.yaml")
-    bases = [base for base in content.pop("defaults", []) if "/" in name]
-    merged = {key: value for base in bases for key, value in _file(f"{name.partition('/')[0]}/{base}").items()}
-    return {**merged, **content}
+    bases = content.pop("defaults", [])
+    group, is_option, _ = name.partition("/")
+    values: dict[str, Any] = {}
+    if is_option:
+        for base in bases:
+            values |= _file(f"{group}/{base}")
+    return values | content
 
 
 def plugin_defaults(name: str) -> dict[str, Any] | None:
     """Return the defaults of the plug-in that `group/kind` names: its own, and over them those of its file, if any."""
     group, _, kind = name.partition("/")
-    if (method := PLUGINS.get(group, {}).get(kind)) is None:
+    plugin = PLUGINS.get(group, {}).get(kind)
+    if plugin is None:
         return None
     own = _file(name) if (CONF / f"{name}.yaml").exists() else {}
-    return copy.deepcopy({"kind": kind, **method.options.defaults(), **own})
+    return copy.deepcopy({"kind": kind, **plugin.options.defaults(), **own})
+
+
+def _resolved(values: dict[str, Any]) -> Any:
+    """Resolve interpolations in the main config, with `values` added to it."""
+    main = {key: value for key, value in _file("config").items() if key != "hydra"}
+    return OmegaConf.to_container(OmegaConf.create(main | values), resolve=True)
 
 
 def defaults_of(name: str) -> dict[str, Any]:
-    """The resolved values of one shipped file, such as `config` or `prune/asp`."""
-    if (values := plugin_defaults(name)) is not None:
+    """Return the resolved values of one shipped file, such as `config` or `prune/asp`."""
+    if name == "config":
+        return dict(_resolved({}))
+    if values := plugin_defaults(name):
         return values
-    if "/" in name and "${" not in repr(_file(name)):
-        return copy.deepcopy(_file(name))
-    top = {key: value for key, value in _file("config").items() if key != "hydra"}
-    resolved: Any = OmegaConf.to_container(
-        OmegaConf.create({**top, "option": _file(name) if "/" in name else {}}), resolve=True
-    )
-    option: dict[str, Any] = resolved.pop("option")
-    return option if "/" in name else resolved
+    if "${" in repr(_file(name)):
+        return dict(_resolved({"option": _file(name)})["option"])
+    return copy.deepcopy(_file(name))

@@ -1,7 +1,6 @@
 """Refusing a key that the user has set and that would have no effect."""
 
 from collections.abc import Collection, Iterator
-from typing import Any
 
 from paring.config.defaults import defaults_of
 from paring.config.plugins import goes_by_blocks, target_of, task_of
@@ -10,8 +9,6 @@ from paring.errors import ParingError
 
 _TRAINING = ("optim.", "scheduler", "callbacks", "checkpoint.best", "checkpoint.patience", "data.tuning_batch_size")
 _TRAINING_STEP = ("trainer.gradient_clip", "trainer.accumulate_grad_batches")
-
-
 SOLVER_KEYS = ("blocks.aim", "blocks.drift", "blocks.epochs", "blocks.damping")
 
 
@@ -28,6 +25,7 @@ def _always_idle(config: Config) -> Iterator[tuple[tuple[str, ...], str]]:
 
 
 def _idle_for_these_methods(config: Config, typed: Collection[str]) -> Iterator[tuple[tuple[str, ...], str]]:
+    """Yield the same for keys that other methods would use."""
     if not config.trainer.max_epochs and not {"trainer.max_epochs", "trainer.max_steps"} & set(typed):
         yield _TRAINING + _TRAINING_STEP, "these methods do not train unless you set trainer.max_epochs"
     if config.quant.get("calibration", "percentile") != "percentile":
@@ -42,7 +40,7 @@ def _idle_for_these_methods(config: Config, typed: Collection[str]) -> Iterator[
 
 def _is_shipped_value(config: Config, key: str) -> bool:
     group, _, name = key.partition(".")
-    values: Any = dict(config)[group]
+    values = config[group]
     if group in ("scheduler", "callbacks"):
         return not values
     option = values.get("kind", "default" if group == "trainer" else None)
@@ -57,10 +55,10 @@ def idle_keys(config: Config, typed: Collection[str], *, among_others: bool = Fa
     Those keys are returned, to be left out of the job's own command.
     """
     idle = []
-    for lenient, rules in ((False, _always_idle(config)), (among_others, _idle_for_these_methods(config, typed))):
+    for may_stay, rules in ((False, _always_idle(config)), (among_others, _idle_for_these_methods(config, typed))):
         for starts, reason in rules:
-            for key in (key for key in sorted(typed) if key.startswith(starts) and not _is_shipped_value(config, key)):
-                if not lenient:
-                    raise ParingError(f"{key} would have no effect: {reason}")
-                idle.append(key)
+            keys = [key for key in sorted(typed) if key.startswith(starts) and not _is_shipped_value(config, key)]
+            if keys and not may_stay:
+                raise ParingError(f"{keys[0]} would have no effect: {reason}")
+            idle += keys
     return idle

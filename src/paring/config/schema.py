@@ -25,11 +25,7 @@ from paring.plugins.values import (
 
 Threads = Annotated[int, Field(ge=1, le=1024)]
 Batches = Count | Annotated[float, Field(gt=0, le=1)] | None
-
-
 Classes = Annotated[list[Name], BeforeValidator(lines_of_file), AfterValidator(distinct)]
-
-
 Length = Annotated[int, Field(ge=2, le=2**20)]
 
 

@@ -27,6 +27,8 @@ def _section(name: str, values: object) -> dict[str, Any]:
 
 
 def _checked(prefix: str, section: type[BaseModel], values: Mapping[str, Any], owner: str) -> dict[str, Any]:
+    """Check a section. The message for an unknown key names the group's other options that have it."""
+
     def hint(key: str) -> str:
         group = prefix[:-1]
         kinds = kinds_in(group) if group in CHOICES else []
@@ -83,7 +85,7 @@ def _settle(config: Config) -> None:
 
 
 def import_plugins(names: object) -> None:
-    """Import the modules that register a user's methods."""
+    """Import the modules that register a user's methods, tasks and targets."""
     for name in names if isinstance(names, list) else [names]:
         if not all(map(str.isidentifier, str(name).split("."))):
             raise ParingError(f"plugins: {name} is not a module's name")
@@ -96,9 +98,12 @@ def import_plugins(names: object) -> None:
 
 
 def validate_group(group: str, given: object) -> dict[str, Any]:
-    """A group that an earlier release did not have is switched off."""
-    given = {"kind": given or "auto"} if group == "task" and not isinstance(given, dict) else given  # as a plain key
-    values = {"kind": "none"} if given is None and group in METHODS else _section(group, given or {})
+    """Check the section of a config group, and fill in its defaults. A method that is not given is switched off."""
+    if group == "task" and not isinstance(given, dict):  # a file may name it by a plain key
+        given = {"kind": given or "auto"}
+    if group in METHODS and given is None:
+        given = {"kind": "none"}
+    values = _section(group, given or {})
     kinds = kinds_in(group)
     kind = values.get("kind", "custom" if "_target_" in values else None)
     if not isinstance(kind, str) or kind not in kinds:
@@ -110,13 +115,12 @@ def validate_group(group: str, given: object) -> dict[str, Any]:
 def checked_sections(raw: Mapping[str, Any]) -> Config:
     """Check each section by itself. A key that `raw` lacks gets its default, so a partial config works."""
     defaults, raw = defaults_of("config"), dict(raw)
-    for group in raw.keys() & {"experiment", "sweeps"}:
-        raise ParingError(
-            f"the {group} file's first line must be `# @package _global_`; without it, its keys end up under {group}."
-        )
-    config: dict[str, Any] = {}
+    for group in ("experiment", "sweeps"):
+        if group in raw:
+            rule = f"the {group} file's first line must be `# @package _global_`"
+            raise ParingError(f"{rule}; without it, its keys end up under {group}.")
     import_plugins(raw.get("plugins") or [])
-    config.update({group: validate_group(group, raw.pop(group, None)) for group in CHOICES})
+    config: dict[str, Any] = {group: validate_group(group, raw.pop(group, None)) for group in CHOICES}
     defaults["trainer"] = defaults_of("trainer/default")
     for name, section in SECTIONS.items():
         if name in CHOICES:
@@ -139,7 +143,7 @@ def validate(raw: Mapping[str, Any]) -> Config:
 
 
 def checkpoint_in(path: Path) -> Path:
-    """A run's folder stands for its last checkpoint."""
+    """Return the checkpoint that a path stands for: itself, or the last one in a run's folder."""
     return path / "checkpoints" / "last.ckpt" if path.is_dir() else path
 
 

@@ -10,11 +10,13 @@ def key_of(override: str) -> str:
 
 
 def quoted(text: str) -> str:
-    return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), text) + "'"
+    """Quote a value for Hydra, in whose grammar only the backslashes before a quotation mark are doubled."""
+    doubled = re.sub(r"(\\+)(?='|$)", r"\1\1", text)
+    return "'" + doubled.replace("'", "\\'") + "'"
 
 
 def path_override(key: str, path: Path) -> str:
-    """As a user would have to type it."""
+    """Return the override as a user would have to type it, since a comma starts a sweep."""
     return f"{key}={quoted(str(path)) if ',' in str(path) else path}"
 
 

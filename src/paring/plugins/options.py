@@ -12,7 +12,10 @@ from paring.plugins.values import Section
 
 
 def option(default: Any = MISSING, *, doc: str = "", config: bool = True, keyword: Any = None) -> Any:
-    """A field of `Options`. `config=False` makes it a keyword only; `keyword` is a wider type for Python's callers."""
+    """Declare a field of `Options`.
+
+    With `config=False` it is a keyword only. `keyword` is a wider type for those who pass it in Python.
+    """
     return field(default=default, metadata={"doc": doc, "config": config, "keyword": keyword})
 
 
@@ -42,25 +45,29 @@ class Options:
 
     @classmethod
     def keys(cls) -> dict[str, "Field[Any]"]:
-        """The fields that a config has, by their keys."""
+        """Return the fields that a config has, by their keys."""
         found = {entry.name: entry for entry in fields(cls) if entry.metadata.get("config", True)}
         return {"_target_" if name == "target" else name: entry for name, entry in found.items()}
 
     @classmethod
     def defaults(cls) -> dict[str, Any]:
-        """As plain data. A key with no default is null."""
+        """Return the defaults as plain data. A key with no default is null."""
         values = {key: None if entry.default is MISSING else entry.default for key, entry in cls.keys().items()}
         return {key: list(value) if isinstance(value, tuple) else value for key, value in values.items()}
 
     @classmethod
     def keywords_from(cls, section: Mapping[str, Any]) -> dict[str, Any]:
-        """Of a checked config section. Keys that are no options go to the user's `_target_`, as `arguments`."""
+        """Return a checked section's keywords. Its other keys become `arguments`, for the user's `_target_`."""
         keys = cls.keys()
+        keywords = {entry.name: section[key] for key, entry in keys.items()}
         others = {key: value for key, value in section.items() if key not in keys and key != "kind"}
-        return {entry.name: section[key] for key, entry in keys.items()} | ({"arguments": others} if others else {})
+        if others:
+            keywords["arguments"] = others
+        return keywords
 
     @classmethod
     def from_keywords(cls, owner: str, keywords: Mapping[str, Any]) -> Self:
+        """Return the checked options. `owner` is the class or function that messages name."""
         schema = schema_of(cls, strict=False)
         options = cls(**dict(checked("", schema, keywords, owner)))
         options.check("", None)
@@ -71,7 +78,10 @@ _SCHEMAS: dict[tuple[type, bool], type[BaseModel]] = {}
 
 
 def schema_of(options: type[Options], *, strict: bool) -> type[BaseModel]:
-    """Strict for a config section; otherwise for Python's keywords, which may be tuples, paths and objects."""
+    """Return the pydantic model of the options.
+
+    It is `strict` for a config section. Otherwise it is for Python's keywords, which may be tuples, paths and objects.
+    """
     if (options, strict) not in _SCHEMAS:
         _SCHEMAS[options, strict] = _new_schema(options, strict)
     return _SCHEMAS[options, strict]
@@ -100,7 +110,10 @@ def checked(
     neighbours: Collection[str] = (),
     hint: Callable[[str], str] = lambda key: "",
 ) -> BaseModel:
-    """Raises with the key and what is valid. `neighbours` are further valid keys; `hint` explains an unknown one."""
+    """Validate the values, or raise with the first wrong key and what is valid for it.
+
+    `neighbours` are further valid keys, and `hint` explains an unknown one.
+    """
     try:
         return schema.model_validate(values)
     except ValidationError as error:
@@ -113,5 +126,6 @@ def checked(
     if values.get(key) is None:
         raise ParingError(f"{owner} needs a value for {prefix}{key}")
     wanted = dict.fromkeys(p["msg"].removeprefix("Input ").removeprefix("Value error, ") for p in problems)
-    inner = "" if first["input"] is values[key] or first["input"] == values[key] else f" {first['input']!r}"
+    is_whole_value = first["input"] is values[key] or first["input"] == values[key]
+    inner = "" if is_whole_value else f" {first['input']!r}"
     raise ParingError(f"{prefix}{key}={values[key]!r}:{inner} {', or '.join(wanted)}")

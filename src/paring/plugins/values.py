@@ -18,6 +18,7 @@ def _name(value: Any) -> Any:
 
 
 def listed(value: Any) -> Any:
+    """Let a single value stand for a list of one."""
     return [value] if isinstance(value, str | int | float) else value
 
 
@@ -26,19 +27,22 @@ def absolute(path: str) -> str:
 
 
 def _if_local(name: str) -> str:
+    """Make a folder's path absolute, and leave the name of a published model as it is."""
     return absolute(name) if name.startswith((".", "~")) or Path(name).is_dir() else name
 
 
 def mapping_or_file(value: Any) -> Any:
+    """Let a path stand for the mapping in its file."""
     return read_mapping(Path(absolute(value))) if isinstance(value, str) else value
 
 
 def unquoted(cell: str) -> str:
-    """Without the quotation marks that a spreadsheet puts around a whole cell."""
+    """Remove the quotation marks that a spreadsheet puts around a whole cell."""
     return cell[1:-1].replace('""', '"') if re.fullmatch(r'"(?:[^"]|"")*+"', cell) else cell
 
 
 def lines_of_file(value: Any) -> Any:
+    """Let a path stand for the list of its file's lines."""
     if not isinstance(value, str):
         return value
     return [unquoted(line.strip()) for line in read_text(Path(absolute(value))).splitlines() if line.strip()]

@@ -8,7 +8,7 @@ import time
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import MISSING, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
@@ -26,24 +26,23 @@ from paring.config.code_keys import code_keys
 from paring.config.defaults import CONF, defaults_of
 from paring.config.effects import idle_keys
 from paring.config.plugins import evident_task
-from paring.config.schema import Config, PluginConfig, plain_data
+from paring.config.schema import Config, plain_data
 from paring.config.validation import checked_sections, import_plugins, named_paths, require_files, validate
 from paring.config.words import key_of, plugins_named
-from paring.errors import ParingError, ParingWarning, not_among
+from paring.errors import ParingError, ParingWarning, first_line, not_among
 from paring.plugins.registry import TARGETS
 from paring.plugins.task import Task
 from paring.recipes.hydra_internals import Hydra, keys_in_own_files, new_hydra, parsed_overrides
+from paring.recipes.inheritance import inherit
+from paring.recipes.job_names import job_folder_name
 from paring.recipes.overrides import as_meant, require_bounded_interpolation
-from paring.reports.redaction import redact_override, secret_digest
-from paring.reports.terminal import say
-from paring.run.storage.commands import paths_to_repeat, value_at
-from paring.run.storage.folder import RunFolder
-from paring.run.storage.records import Record, is_free
-from paring.run.storage.sharing import shared_overrides
+from paring.run.storage.records import Record
 
 
 @dataclass
 class Request:
+    """A command with its overrides and Hydra's flags, as the user has typed it."""
+
     command: str
     overrides: list[str]
     config_dir: str | None = None
@@ -59,30 +58,16 @@ class Request:
 
     @property
     def flags(self) -> list[str]:
-        folder = [] if self.config_dir is None else ["--config-dir", str(Path(self.config_dir).absolute())]
-        return folder + ([] if self.config_name is None else ["--config-name", self.config_name])
-
-
-def job_folder_name(overrides: Sequence[str], sweep: str | None = None) -> str:
-    """The same for the same recipe, whatever its place in a sweep, and with no `=`, which Hydra cannot parse.
-
-    A job that the folder `sweep` holds already keeps its name.
-    """
-    named = [o for o in overrides if not is_free(key_of(o)) or key_of(o).startswith(("export.", "threads"))]
-    recipe = sorted(redact_override(override.lstrip("+")) for override in named)
-    shown = [o.lstrip("+") for o, own in zip(shared_overrides(overrides), overrides, strict=True) if own in named]
-    shown.sort(key=lambda override: (not override.startswith(("prune", "quant", "seed")), override))
-    words = [re.sub(r"^[^=]*\.", "", override) for override in shown if "/" not in override]
-    readable = "_".join(re.sub(r"[^\w.]+", "-", word, flags=re.ASCII).strip("-") for word in words)
-    if hidden := sorted(o.lstrip("+") for o in named if redact_override(o) != o):
-        recipe.append(secret_digest(hidden))
-    digest = hashlib.sha256(ascii(recipe).encode()).hexdigest()[:6]
-    earlier = [] if sweep is None else sorted(Path(sweep).glob(f"*_{digest}/run.json"))
-    return earlier[0].parent.name if earlier else f"{readable[:56]}_{digest}".lstrip("_.")
+        flags = []
+        if self.config_dir is not None:
+            flags += ["--config-dir", str(Path(self.config_dir).absolute())]
+        if self.config_name is not None:
+            flags += ["--config-name", self.config_name]
+        return flags
 
 
 def make_importable(request: Request) -> None:
-    """The Python files beside the user's configs."""
+    """Put the folders of the user's configs on Python's path, if they have Python files."""
     if request.config_dir is not None:
         folder = Path(request.config_dir).expanduser().absolute()
         homes = dict.fromkeys([folder, *sorted(path.parent for path in folder.glob("*/*.y*ml"))])
@@ -90,9 +75,11 @@ def make_importable(request: Request) -> None:
 
 
 def _own_folder(request: Request) -> Path | None:
+    """Return the folder of the user's configs, checked and importable."""
     if request.config_dir is None:
         return None
-    if not (folder := Path(request.config_dir).expanduser().absolute()).is_dir():
+    folder = Path(request.config_dir).expanduser().absolute()
+    if not folder.is_dir():
         raise ParingError(f"--config-dir {folder} is not a folder")
     if not request.config_name and any(folder.glob("config.y*ml")):
         message = f"the config file in {folder} is not used; to make it the main config, add --config-name config"
@@ -101,13 +88,21 @@ def _own_folder(request: Request) -> Path | None:
     return folder
 
 
+def _explained(error: Exception) -> str:
+    """Return the part of Hydra's message that a user needs, with advice for the two most common mistakes."""
+    text = str(error).partition("\nConfig search path")[0].partition("\nSee https")[0].strip() or str(error.__cause__)
+    if re.match(r"In '(experiment|sweeps)/.*Could not override '\w+@", text):
+        text += "\nThe file's first line must be `# @package _global_`."
+    if "Parse" in type(error).__name__:
+        text += "\nQuote a value that holds spaces, commas or =, as in \"data.root='my, images'\"."
+    return text
+
+
 @contextmanager
 def hydra_for(request: Request) -> Iterator[Hydra]:
-    """Hydra without `@hydra.main`, which makes folders before a config is checked, and prints tracebacks."""
-    callers, callers_config = (
-        GlobalHydra.instance().hydra,
-        HydraConfig.instance().cfg,
-    )  # of a script that calls compress
+    """Set up Hydra without `@hydra.main`, which makes folders before a config is checked, and prints tracebacks."""
+    callers_hydra = GlobalHydra.instance().hydra  # a script that calls compress may use Hydra itself
+    callers_config = HydraConfig.instance().cfg
     setbase("1.3")
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     OmegaConf.register_new_resolver("paring_stamp", lambda: stamp, replace=True)
@@ -120,70 +115,72 @@ def hydra_for(request: Request) -> Iterator[Hydra]:
     except RecursionError:
         raise ParingError("the config is circular or too deep: see its defaults lists and interpolations") from None
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
-        text = str(error).partition("\nConfig search path")[0].partition("\nSee https")[0].strip()
-        if re.match(r"In '(experiment|sweeps)/.*Could not override '\w+@", text):
-            text += "\nThe file's first line must be `# @package _global_`."
-        hint = "\nQuote a value that holds spaces, commas or =, as in \"data.root='my, images'\"."
-        raise ParingError((text or str(error.__cause__)) + hint * ("Parse" in type(error).__name__)) from error
+        raise ParingError(_explained(error)) from error
     finally:
-        GlobalHydra.instance().hydra, HydraConfig.instance().cfg = callers, callers_config
+        GlobalHydra.instance().hydra = callers_hydra
+        HydraConfig.instance().cfg = callers_config
 
 
 def _for_hydra(hydra: Hydra, override: str) -> str:
-    """Let any key through to the schema, whose messages are better, and any path through the parser."""
-    key, equals, value = override.partition("=")
-    name = key.lstrip("+")
-    if not equals and not key.startswith("~"):
-        raise ParingError(f"{override!r} is not an override; write KEY=VALUE, with no spaces around the =")
-    if key.startswith("~"):
+    """Rewrite an override so that any key gets through to the schema, whose messages are better than Hydra's."""
+    if override.startswith("~"):
         return override
-    if "." not in name and (
-        options := [o for o in hydra.config_loader.get_group_options(name) if not o.startswith("_")]
-    ):
-        for choice in value.split(",") if re.fullmatch(r"[\w,-]+", value) else ():
+    key, equals, value = override.partition("=")
+    if not equals:
+        raise ParingError(f"{override!r} is not an override; write KEY=VALUE, with no spaces around the =")
+    name = key.lstrip("+")
+    files = [] if "." in name else hydra.config_loader.get_group_options(name)
+    options = [option for option in files if not option.startswith("_")]
+    if not options:
+        value = as_meant(name, value)
+        return f"{key}={value}" if name.startswith("hydra") else f"++{name}={value}"
+    if re.fullmatch(r"[\w,-]+", value):
+        for choice in value.split(","):
             if choice not in options:
                 raise ParingError(not_among(f"{name}={choice} is not an option", choice, options))
-        shipped = (CONF / name).is_dir() or name == "sweeps"
-        return f"{name}={value}" if shipped else override
-    value = as_meant(name, value)
-    return f"{key}={value}" if name.startswith("hydra") else f"++{name}={value}"
+    is_shipped_group = (CONF / name).is_dir() or name == "sweeps"
+    return f"{name}={value}" if is_shipped_group else override
 
 
 def prepared(hydra: Hydra, overrides: Sequence[str]) -> list[str]:
+    """Return the overrides as Hydra gets them, after those that their target implies."""
     targets = (target for name, target in TARGETS.items() if f"target={name}" in overrides)
     implied = [word for target in targets for word in target.implies if key_of(word) not in map(key_of, overrides)]
     return [_for_hydra(hydra, override) for override in (*implied, *overrides)]
 
 
 def compose(hydra: Hydra, request: Request, *, multirun: bool = False) -> DictConfig:
-    mode, overrides = RunMode.MULTIRUN if multirun else RunMode.RUN, prepared(hydra, request.overrides)
+    mode = RunMode.MULTIRUN if multirun else RunMode.RUN
+    overrides = prepared(hydra, request.overrides)
     try:
         return hydra.compose_config(request.config_name or "config", overrides, mode)
     except ParingError:
         raise
     except (ValueError, TypeError) as error:
-        raise ParingError(f"cannot apply the overrides: {str(error).partition(chr(10))[0]}") from error
+        raise ParingError(f"cannot apply the overrides: {first_line(error)}") from error
 
 
 def plain_values(composed: DictConfig) -> dict[str, Any]:
+    """Return a composed config as plain data, with its interpolations resolved and without Hydra's own part."""
     unresolved: Any = OmegaConf.to_container(composed)
-    require_bounded_interpolation({key: value for key, value in unresolved.items() if key != "hydra"})
+    unresolved.pop("hydra", None)
+    require_bounded_interpolation(unresolved)
     try:
-        values = {str(key): composed[key] for key in composed if key != "hydra"}
-        return {
-            key: OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
-            if OmegaConf.is_config(value)
-            else value
-            for key, value in values.items()
-        }
+        return {str(key): _resolved(composed[key]) for key in unresolved}
     except OmegaConfBaseException as error:
-        raise ParingError(str(error).partition("\n")[0]) from error
+        raise ParingError(first_line(error)) from error
+
+
+def _resolved(value: Any) -> Any:
+    return OmegaConf.to_container(value, resolve=True, throw_on_missing=True) if OmegaConf.is_config(value) else value
 
 
 def typed_keys(request: Request, overrides: Sequence[str]) -> set[str]:
-    """The groups and keys that the user has set: on the command line, in their own files or in an experiment."""
-    typed, own = set(map(key_of, overrides)), [o for o in overrides if not key_of(o).startswith("hydra")]
-    for override in parsed_overrides([o for o in own if "." not in key_of(o) and o.partition("=")[2].startswith("{")]):
+    """Return the groups and keys that the user has set: on the command line, in their files or in an experiment."""
+    typed = set(map(key_of, overrides))
+    own = [override for override in overrides if not key_of(override).startswith("hydra")]
+    whole_sections = [override for override in own if re.match(r"[^.=]*=\{", override)]
+    for override in parsed_overrides(whole_sections):
         typed |= {f"{override.key_or_group}.{key}" for key in cast(dict[str, Any], override.value())}
     if request.config_dir is not None or typed & {"experiment", "sweeps"}:
         hydra = GlobalHydra.instance().hydra  # which a launcher's worker lacks
@@ -194,7 +191,7 @@ def typed_keys(request: Request, overrides: Sequence[str]) -> set[str]:
 
 def _task_name(request: Request, config: Config) -> str:
     """Return the task that `auto` stands for. Unless it is evident, that takes a look at the model and the data."""
-    if (evident := evident_task(config)) is not None:
+    if evident := evident_task(config):
         return evident.name
     key = repr([config.model, config.data, config.task, config.weights])
     if key not in request.found_tasks:
@@ -211,11 +208,10 @@ def _with_task(request: Request, values: dict[str, Any]) -> dict[str, Any]:
     if (task.get("kind") if isinstance(task, dict) else task) != "auto":
         return values
     config = checked_sections(with_defaults(values, ()))
-    return values | {"task": defaults_of(f"task/{_task_name(request, config)}") | _set_metric(config)}
-
-
-def _set_metric(config: Config) -> dict[str, str]:
-    return {} if config.task.metric is None else {"metric": config.task.metric}
+    section = defaults_of(f"task/{_task_name(request, config)}")
+    if config.task.metric is not None:
+        section["metric"] = config.task.metric
+    return values | {"task": section}
 
 
 def config_for(request: Request) -> Config:
@@ -225,91 +221,65 @@ def config_for(request: Request) -> Config:
 
 
 def show_config(hydra: Hydra, request: Request, part: str, *, resolve: bool) -> None:
-    """`--cfg`. The job's part is the config that would run, and it runs the same when given back as a file."""
+    """Print what `--cfg` asks for. The job's part is the config that would run, and runs the same from a file."""
     if part != "job":
         hydra.show_cfg(request.config_name or "config", prepared(hydra, request.overrides), part, None, resolve)
         return
-    composed, typed = compose(hydra, request), typed_keys(request, request.overrides)
+    composed = compose(hydra, request)
+    typed = typed_keys(request, request.overrides)
     values = plain_values(composed)
-    if isinstance(values.get("start"), str):
-        typed |= _inherit(values, typed, composed.hydra.runtime.choices, quiet=True)[1]
-    asked = "baseline.epochs" in typed and values["baseline"].get("epochs") is not None
+    typed |= inherit(values, typed, dict(composed.hydra.runtime.choices), quiet=True)
+    asked_for_baseline = "baseline.epochs" in typed and values["baseline"].get("epochs") is not None
     with suppress(ParingError):  # an incomplete config is shown too, since this is how its keys are looked up
         values = _with_task(request, values)
     values = with_defaults(values, typed)
     with suppress(ParingError):
         values = validate(values)
     values = plain_data(values)
-    if values["model"].get("head") == "auto" and not asked and values["baseline"]["epochs"]:
+    if values["model"].get("head") == "auto" and not asked_for_baseline and values["baseline"]["epochs"]:
         values["baseline"]["epochs"] = None  # a number would ask for a baseline, and so for a new head
     print(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), end="")
 
 
-def _inherit(
-    values: dict[str, Any], typed: Collection[str], choices: Mapping[str, Any], *, quiet: bool = False
-) -> tuple[dict[str, Any], set[str]]:
-    """Give `values` the model, data, task and quantization of the run in `start`, unless the user has chosen them.
-
-    Returns that run's choices for them, and their keys.
-    """
-    source = Path(values["start"]).expanduser()
-    folder = next((path for path in (source, source.parent.parent) if RunFolder(path).record_file.is_file()), None)
-    if folder is None or (earlier := RunFolder(folder).record()) is None:
-        return {}, set()
-    taken = {}
-    usuals = {"model": "small_cnn", "data": "fashion_mini", "task": "auto", "quant": "none", "fold": "auto"}
-    for group, usual in usuals.items():
-        if group in typed or choices.get(group) != usual:
-            continue
-        if group == "task" and earlier.choices.get("task") == "auto":  # which other data may resolve otherwise
-            earlier.config.task = PluginConfig(kind="auto", metric=earlier.config.task.metric)
-        defaults = defaults_of(f"{group}/{usual}")
-        own = {k: v for k, v in values[group].items() if v != defaults.get(k, MISSING) or f"{group}.{k}" in typed}
-        repeats = paths_to_repeat({group: earlier.config.choice(group)})
-        if missing := [
-            f"{'.'.join(path)}={shown}" for path, shown in repeats.items() if value_at(own, path[1:]) in (None, False)
-        ]:
-            words = " ".join(missing)
-            raise ParingError(
-                f"a stored run never supplies code to import, or credentials. If you trust it, add: {words}"
-            )
-        values[group], taken[group] = {**earlier.config.choice(group), **own}, earlier.choices.get(group)
-    kinds = [
-        f"{group}={values[group]['kind']}" for group in taken if (group, values[group]["kind"]) != ("task", "auto")
-    ]
-    if kinds and not quiet:
-        say(f"From {source}, unless you choose them on the command line: {' '.join(kinds)}")
-    return taken, {f"{group}.{key}" for group in taken for key in values[group]}
-
-
-def record_of(request: Request, composed: DictConfig, settings: Any, *, among_others: bool = False) -> Record:
-    """`settings` is the `hydra` part of the config. `among_others` is for a job of a sweep or a search."""
-    overrides = [override.removeprefix("++") for override in settings.overrides.task]
-    choices = {group: choice for group, choice in settings.runtime.choices.items() if "/" not in group}
-    values, typed, inherited = plain_values(composed), typed_keys(request, overrides), set[str]()
-    if isinstance(values.get("start"), str):
-        taken, inherited = _inherit(values, typed, choices, quiet=among_others)
-        choices |= taken
-    config = validate(with_defaults(_with_task(request, values), typed | inherited))
-    files = dict(request.files)
+def _idle_keys(config: Config, typed: Collection[str], *, among_others: bool) -> list[str]:
+    """Return the keys that are set in vain. If one is refused, a mistake in a part of the user's is named first."""
     try:
-        idle = idle_keys(
-            config, typed, among_others=among_others or request.command != "train" or "WANDB_SWEEP_ID" in os.environ
-        )
+        return idle_keys(config, typed, among_others=among_others)
     except ParingError:
-        if code_keys(config):  # a mistake in a part of the user's is named first
-            from paring.run.parts import try_parts
+        if code_keys(config):
+            from paring.run.parts import try_parts  # which loads torch
 
             try_parts(config)
         raise
-    if request.command == "train":  # so that the job's own command is not refused
-        overrides = [override for override in overrides if key_of(override) not in idle]
+
+
+def _digests(request: Request, config: Config) -> dict[str, str]:
+    """Return the digests of the files and objects that the run reads."""
+    digests = dict(request.files)
     for key, path in named_paths(config).items():
         if path.is_file():
             with path.open("rb") as stream:
-                files[key] = hashlib.file_digest(stream, "sha256").hexdigest()[:16]
+                digests[key] = hashlib.file_digest(stream, "sha256").hexdigest()[:16]
     if request.measured is not None:
-        files |= request.measured(config)
-    record = Record(request.command, config, overrides, request.flags, choices, files=files)
+        digests |= request.measured(config)
+    return digests
+
+
+def record_of(request: Request, composed: DictConfig, settings: Any, *, among_others: bool = False) -> Record:
+    """Check a composed config, and return the record of its run.
+
+    `settings` is the `hydra` part of the config. `among_others` is for a job of a sweep or a search.
+    """
+    overrides = [override.removeprefix("++") for override in settings.overrides.task]
+    choices = {group: choice for group, choice in settings.runtime.choices.items() if "/" not in group}
+    values = plain_values(composed)
+    typed = typed_keys(request, overrides)
+    inherited = inherit(values, typed, choices, quiet=among_others)
+    config = validate(with_defaults(_with_task(request, values), typed | inherited))
+    among_others = among_others or request.command != "train" or "WANDB_SWEEP_ID" in os.environ
+    idle = _idle_keys(config, typed, among_others=among_others)
+    if request.command == "train":  # so that the job's own command is not refused
+        overrides = [override for override in overrides if key_of(override) not in idle]
+    record = Record(request.command, config, overrides, request.flags, choices, files=_digests(request, config))
     record.identify()
     return record

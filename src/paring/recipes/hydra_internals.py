@@ -31,7 +31,10 @@ _MAIN = "main-config"  # the provider whose `config` file is used; any other's b
 
 
 class TypedFiles(FileConfigSource):
-    """A user's folder. Also reads `.yml`, UTF-16, and a byte-order mark, after which Hydra would miss `# @package`."""
+    """Reads a user's folder of configs.
+
+    Unlike Hydra's own source, it reads `.yml`, UTF-16, and a byte-order mark before `# @package`.
+    """
 
     @staticmethod
     def scheme() -> str:
@@ -39,8 +42,10 @@ class TypedFiles(FileConfigSource):
 
     def _file(self, config_path: str) -> Path | None:
         stem = re.sub(r"\.ya?ml$", "", config_path)
-        found = (path for suffix in ("yaml", "yml") if (path := Path(self.path, f"{stem}.{suffix}")).is_file())
-        return None if stem == "config" and self.provider != _MAIN else next(found, None)
+        if stem == "config" and self.provider != _MAIN:
+            return None
+        paths = Path(self.path, f"{stem}.yaml"), Path(self.path, f"{stem}.yml")
+        return next(filter(Path.is_file, paths), None)
 
     def is_config(self, config_path: str) -> bool:
         return self._file(config_path) is not None
@@ -56,7 +61,7 @@ class TypedFiles(FileConfigSource):
 
 
 class ShippedFiles(FileConfigSource):
-    """`conf/`, in which a registered method has every key of its options, whether or not it has a file."""
+    """Reads `conf/`, in which a registered method has every key of its options, whether or not it has a file."""
 
     @staticmethod
     def scheme() -> str:
@@ -66,7 +71,8 @@ class ShippedFiles(FileConfigSource):
         return plugin_defaults(config_path.removesuffix(".yaml")) is not None or super().is_config(config_path)
 
     def load_config(self, config_path: str) -> ConfigResult:
-        if (values := plugin_defaults(config_path.removesuffix(".yaml"))) is None:
+        values = plugin_defaults(config_path.removesuffix(".yaml"))
+        if values is None:
             return super().load_config(config_path)
         return ConfigResult(self.provider, self.full_path(), OmegaConf.create(values), {"package": None})
 
@@ -76,6 +82,7 @@ class ShippedFiles(FileConfigSource):
 
 
 def new_hydra(own_folder: Path | None, *, own_main: bool) -> Hydra:
+    """Return a Hydra that finds the shipped configs, and the user's. With `own_main`, theirs has the main config."""
     for source in (TypedFiles, ShippedFiles):
         SourcesRegistry.instance().register(source)
     search = create_config_search_path(f"{ShippedFiles.scheme()}://{CONF}")
@@ -86,7 +93,7 @@ def new_hydra(own_folder: Path | None, *, own_main: bool) -> Hydra:
 
 
 def keys_in_own_files(hydra: Hydra, name: str, overrides: list[str]) -> set[str]:
-    """The groups that the user's files or an experiment choose, and the keys that they set, such as `prune.scope`."""
+    """Return the groups that the user's files or an experiment choose, and the keys that they set."""
     loader: Any = hydra.config_loader
     listed = loader.compute_defaults_list(name, overrides, RunMode.RUN)
     keys = {group for group in listed.overrides.override_choices if not group.startswith("hydra")}
@@ -94,7 +101,9 @@ def keys_in_own_files(hydra: Hydra, name: str, overrides: list[str]) -> set[str]
         found = loader.repository.load_config(entry.config_path)
         if found.path.startswith(TypedFiles.scheme()) or entry.config_path.startswith(("experiment/", "sweeps/")):
             content: Any = OmegaConf.to_container(found.config)
-            for group, inner in ({entry.package: content} if entry.package else content).items():
+            if entry.package:
+                content = {entry.package: content}
+            for group, inner in content.items():
                 keys |= {f"{group}.{key}" for key in inner} if isinstance(inner, dict) else {group}
     return keys
 
@@ -104,7 +113,7 @@ def parsed_overrides(overrides: list[str]) -> list[Override]:
 
 
 def refuse_repeated_keys(key: str, value: str) -> None:
-    """Hydra keeps the last of them without a word."""
+    """Refuse a value like `{a:1,a:2}`, of which Hydra would silently keep the last."""
     lexer = OverrideLexer(InputStream(f"key={value}"))
     parser = OverrideParser(CommonTokenStream(lexer))
     for part in (lexer, parser):

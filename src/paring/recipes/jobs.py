@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from paring.errors import ParingError
+from paring.errors import ParingError, first_line
 from paring.records.searches import LATE
 from paring.run.processes.children import spawn
 from paring.run.processes.process import Interrupted, cores
@@ -25,12 +25,13 @@ _REQUEUE_SECONDS = 150
 
 
 def jobs_at_once(launcher: Any) -> int:
-    """Under joblib, where -1 means one for each core."""
+    """Return how many jobs joblib runs side by side. Its -1 means one for each core."""
     count = int(launcher.get("n_jobs", 1))
     return count if count > 0 else max(cores() + 1 + count, 1)
 
 
 def share_of_cores(launcher: Any) -> int:
+    """Return how many threads one job may use."""
     if "n_jobs" in launcher:
         return max(cores() // jobs_at_once(launcher), 1)
     if "cpus_per_task" in launcher:
@@ -39,6 +40,7 @@ def share_of_cores(launcher: Any) -> int:
 
 
 def _supervise(child: Any, deadline: float | None) -> int | None:
+    """Wait for the job and return its exit status, or stop it at the deadline and return None."""
     try:
         status: int = child.wait(None if deadline is None else max(deadline - time.time(), 0))
         if status in _STOPPED and "SUBMITIT_EXECUTOR" in os.environ:
@@ -53,35 +55,31 @@ def _supervise(child: Any, deadline: float | None) -> int | None:
 
 
 def run_apart(record: Record, folder: Path, deadline: float | None = None, **order: Any) -> str | None:
-    """Why it failed, if it did."""
+    """Run a job in a process of its own. Return why it failed, or None if it did not."""
     with tempfile.TemporaryDirectory() as scratch:
-        status = _supervise(
-            spawn(
-                record,
-                folder,
-                fork="SUBMITIT_EXECUTOR" not in os.environ,
-                failure=str(failure := Path(scratch, "failure.txt")),
-                **order,
-            ),
-            deadline,
-        )
+        failure = Path(scratch, "failure.txt")
+        child = spawn(record, folder, fork="SUBMITIT_EXECUTOR" not in os.environ, failure=str(failure), **order)
+        status = _supervise(child, deadline)
         cause = read_text(failure) if failure.exists() else None
     if status is None:
         return LATE
     if status in _STOPPED:
         raise Interrupted(status - 128)
-    died = f"it was killed by {signal.Signals(-status).name}" if status < 0 else f"it exited with status {status}"
-    return (cause or died) if status else None
+    if status < 0:
+        return cause or f"it was killed by {signal.Signals(-status).name}"
+    if status > 0:
+        return cause or f"it exited with status {status}"
+    return None
 
 
 def launcher_failure(error: Exception) -> str | None:
-    """None unless the error is a launcher's own."""
+    """Return a message for an error of the launcher itself, and None for any other."""
     own = type(error).__module__.startswith(("submitit", "joblib"))
-    return f"the launcher failed: {str(error).strip().partition(chr(10))[0]}" if own else None
+    return f"the launcher failed: {first_line(error)}" if own else None
 
 
 def remove_credentials(dump: Path) -> None:
-    """From the copy of the config that Hydra writes just before the first job."""
+    """Remove credentials from the copy of the config that Hydra writes just before the first job."""
     with suppress(OSError, yaml.YAMLError, ParingError):
         Manifest(dump.parent).adopt([dump.name])
         write_text(dump, yaml.safe_dump(shared_dump(yaml.safe_load(read_text(dump)))))

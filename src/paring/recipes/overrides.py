@@ -14,44 +14,57 @@ _TEXT_KEYS = ("data.root", "weights", "resume", "cache_dir", "prune.sensitivitie
               "distill.teacher", "logger.name", "logger.project", "logger.entity", "logger.group",
               "hydra.run.dir", "hydra.sweep.dir", "data.tokenizer")  # fmt: skip
 _NOT_TEXT = re.compile(r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)(e[-+]?\d[\d_]*)?|true|false|inf|nan", re.IGNORECASE)
+_HYDRA_SYNTAX = re.compile(r"^['\"\[{]|\$\{|^\w+\(.*\)$|,")  # quotes, a list or dict, an interpolation, a sweep
+_UNPARSED_LETTER = re.compile(r"[^\w./:*@+\- ]", re.ASCII)
+_INTERPOLATION = re.compile(r"(?<!\\)\$\{\s*(\.*)([\w.\[\]-]+)\s*\}")  # gives the leading dots, and the key
+_BRACKETS = {"[": 1, "{": 1, "(": 1, "]": -1, "}": -1, ")": -1}
 _MAX_LOOKUPS = 10_000
 
 
+def _as_text(choice: str) -> str:
+    """Quote a name such as `1e3` or `007`, which would not come back as it was typed."""
+    return quoted(choice) if _NOT_TEXT.fullmatch(choice) and not re.fullmatch(r"[1-9]\d*", choice) else choice
+
+
 def as_meant(key: str, value: str) -> str:
-    """The value, quoted where Hydra would refuse a path or take it for a number."""
-    if max(accumulate((letter in "[{(") - (letter in "]})") for letter in value), default=0) > MAX_DEPTH:
+    """Return the value, quoted where Hydra would refuse a path or take it for a number."""
+    depths = accumulate(_BRACKETS.get(letter, 0) for letter in value)
+    if max(depths, default=0) > MAX_DEPTH:
         raise ParingError(f"{key} is nested more deeply than the limit of {MAX_DEPTH}")
     if "{" in value:
         refuse_repeated_keys(key, value)
-    if not re.search(r"^['\"\[{]|\$\{|^\w+\(.*\)$|,", value) and re.search(r"[^\w./:*@+\- ]", value, re.ASCII):
+    if _UNPARSED_LETTER.search(value) and not _HYDRA_SYNTAX.search(value):
         return quoted(value)
     if key in _TEXT_KEYS and not re.search(r"['\"(\[{]", value):
-        choices = value.split(",")
-        return ",".join(
-            quoted(c) if _NOT_TEXT.fullmatch(c) and not re.fullmatch(r"[1-9]\d*", c) else c for c in choices
-        )
+        return ",".join(map(_as_text, value.split(",")))
     return value
 
 
+def _children(node: Any) -> dict[str, Any]:
+    if isinstance(node, list):
+        node = dict(enumerate(node))
+    return {str(key): child for key, child in node.items()} if isinstance(node, dict) else {}
+
+
 def require_bounded_interpolation(values: dict[str, Any]) -> None:
-    """Values that each repeat the one before take exponential time to resolve."""
+    """Refuse interpolations that are circular, or that each repeat the one before and so take exponential time."""
     active: list[tuple[str, ...]] = []
 
     @cache
     def lookups(path: tuple[str, ...]) -> int:
         node: Any = values
         for part in path:
-            if isinstance(node, str):
+            if isinstance(node, str):  # the path goes through an interpolation
                 return lookups(path[:-1])
-            items = enumerate(node) if isinstance(node, list) else node.items() if isinstance(node, dict) else ()
-            node = next((inner for name, inner in items if str(name) == part), None)
+            node = _children(node).get(part)
         if path in active:
             raise ParingError(f"{'.'.join(path)} is circular: its interpolations lead back to it")
         active.append(path)
-        keys = range(len(node)) if isinstance(node, list) else node if isinstance(node, dict) else ()
-        count = sum(lookups((*path, str(key))) for key in keys)
-        for dots, target in re.findall(r"(?<!\\)\$\{\s*(\.*)([\w.\[\]-]+)\s*\}", node) if isinstance(node, str) else ():
-            count += 1 + lookups((*(path[: -len(dots)] if dots else ()), *re.findall(r"[\w-]+", target)))
+        count = sum(lookups((*path, key)) for key in _children(node))
+        if isinstance(node, str):
+            for dots, target in _INTERPOLATION.findall(node):
+                base = path[: -len(dots)] if dots else ()
+                count += 1 + lookups((*base, *re.findall(r"[\w-]+", target)))
         active.pop()
         if count > _MAX_LOOKUPS:
             raise ParingError(f"{'.'.join(path) or 'the config'} is over the limit of {_MAX_LOOKUPS:,} interpolations")

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
 from paring.config.plugins import movable_keys
@@ -15,19 +14,20 @@ from paring.config.validation import validate
 from paring.config.words import key_of
 from paring.errors import ParingError
 from paring.recipes.composition import Request, compose, plain_values, prepared
-from paring.recipes.hydra_internals import Hydra
+from paring.recipes.hydra_internals import Hydra, parsed_overrides
+from paring.recipes.inheritance import require_supplied
 from paring.run.storage.commands import paths_to_repeat, value_at
 from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import Record, differences, is_free
 
 
 def _stored_record(source: Path) -> tuple[Record, Path | None]:
-    """The record, and the checkpoint to go on from if there is one yet."""
+    """Return the run's record, and the checkpoint to go on from if there is one yet."""
     if not source.exists():
         raise ParingError(f"resume={source} does not exist")
     if source.is_dir():
         folder = RunFolder(source)
-        if (record := folder.record()) is not None:
+        if record := folder.record():
             return record, folder.checkpoint if folder.checkpoint.exists() else None
         if not folder.checkpoint.exists():
             raise ParingError(f"resume={source} is not a run's folder. To continue a sweep, repeat its command.")
@@ -42,60 +42,75 @@ def _stored_record(source: Path) -> tuple[Record, Path | None]:
 
 def _assign(values: dict[str, Any], path: Sequence[str], value: Any) -> None:
     for part in path[:-1]:
-        values[part] = values = values[part] if isinstance(values.get(part), dict) else {}
+        if not isinstance(values.get(part), dict):
+            values[part] = {}
+        values = values[part]
     values[path[-1]] = value
 
 
 def supply_again(hydra: Hydra, request: Request, values: Any, repeats: Mapping[tuple[str, ...], str]) -> list[str]:
     """Set the code and the credentials in `values` from the request's overrides and files. Returns those it lacks."""
-    fresh, missing = plain_values(compose(hydra, request)) if repeats else {}, []
+    fresh = plain_values(compose(hydra, request)) if repeats else {}
+    missing = []
     for path, shown in repeats.items():
-        if value_at(fresh, path) in (None, []) or (shown == "true" and not value_at(fresh, path)):
+        value = value_at(fresh, path)
+        if value in (None, []) or (shown == "true" and not value):
             missing.append(f"{'.'.join(path)}={shown}")
         else:
-            _assign(values, path, value_at(fresh, path))
+            _assign(values, path, value)
     return missing
 
 
-def with_overrides(hydra: Hydra, request: Request, record: Record) -> Config:
-    """The record's config after the request's overrides. Nothing in the stored one is interpolated or imported."""
-    values, conflicts = {**copy.deepcopy(record.config), "accept_changes": False}, []
-    overrides = [o for o in prepared(hydra, request.overrides) if not key_of(o).startswith("hydra")]
-    for override in sorted(overrides, key=lambda override: override.startswith("++")):
-        key = key_of(override)
-        if override.startswith("++"):
-            parsed = OmegaConf.create({"value": OverridesParser.create().parse_override(override).value()})
-            _assign(values, key.split("."), plain_values(parsed)["value"])
-        elif is_free(key) and key in CHOICES:
-            values[key] = plain_values(compose(hydra, replace(request, overrides=[override])))[key]
-        elif (choice := override.partition("=")[2]) != record.choices.get(key, "none"):
-            conflicts.append(f"  {key}: {record.choices.get(key)} -> {choice}")
-
-    repeats = paths_to_repeat({**record.config, "logger": values["logger"]})
-    missing = [] if conflicts else supply_again(hydra, request, values, repeats)
-    if not conflicts and not (missing and values.get("plugins")):
-        config = validate(values)
-        conflicts = differences(validate({**record.config, "plugins": config.plugins}), config, movable_keys(config))
+def _refuse_conflicts(conflicts: list[str]) -> None:
     if conflicts:
         raise ParingError(
             "these settings conflict with the run's own:\n" + "\n".join(conflicts) + "\nLeave them out to go on. "
             "To compress a finished run further, name it as start=."
         )
-    if missing:
-        words = " ".join(missing)
-        raise ParingError(f"a stored run never supplies code to import, or credentials. If you trust it, add: {words}")
+
+
+def _overridden(hydra: Hydra, request: Request, record: Record) -> dict[str, Any]:
+    """Return the stored values after the request's overrides. Refuse another option for a group of the recipe."""
+    values = {**copy.deepcopy(record.config), "accept_changes": False}
+    conflicts = []
+    overrides = [o for o in prepared(hydra, request.overrides) if not key_of(o).startswith("hydra")]
+    for override in sorted(overrides, key=lambda override: override.startswith("++")):  # groups before their keys
+        key, choice = key_of(override), override.partition("=")[2]
+        if override.startswith("++"):
+            parsed = OmegaConf.create({"value": parsed_overrides([override])[0].value()})
+            _assign(values, key.split("."), plain_values(parsed)["value"])
+        elif is_free(key) and key in CHOICES:
+            values[key] = plain_values(compose(hydra, replace(request, overrides=[override])))[key]
+        elif choice != record.choices.get(key, "none"):
+            conflicts.append(f"  {key}: {record.choices.get(key)} -> {choice}")
+    _refuse_conflicts(conflicts)
+    return values
+
+
+def with_overrides(hydra: Hydra, request: Request, record: Record) -> Config:
+    """Return the record's config after the request's overrides. Nothing stored is interpolated or imported."""
+    values = _overridden(hydra, request, record)
+    missing = supply_again(hydra, request, values, paths_to_repeat({**record.config, "logger": values["logger"]}))
+    if values.get("plugins"):  # which checking the config would import
+        require_supplied(missing)
+    config = validate(values)
+    stored = validate({**record.config, "plugins": config.plugins})
+    _refuse_conflicts(differences(stored, config, movable_keys(config)))
+    require_supplied(missing)
     return config
 
 
 def resumed(hydra: Hydra, request: Request, source: Path, new_folder: Path) -> tuple[Record, Path]:
-    """The job to run, and its folder: the run's own unless `hydra.run.dir` names another."""
+    """Return the job to run, and its folder: the run's own unless `hydra.run.dir` names another."""
     record, checkpoint = _stored_record(source)
     if record.command != request.command:
         raise ParingError(f"{source} is a run of `paring {record.command}`, so resume it with that command")
     earlier = copy.copy(record)
     record.config = with_overrides(hydra, request, record).changed(resume=str(checkpoint or source))
     record.identify()
-    if (checkpoint is not None or record.command != "train") and (changed := record.changed_unseen(earlier)):
+    has_results = checkpoint is not None or record.command != "train"
+    changed = record.changed_unseen(earlier) if has_results else []
+    if changed:
         raise ParingError(
             "this run was started with other code or values:\n" + "\n".join(changed) + "\nUndo the edit or start a "
             "new run. If the edit changes no result, add accept_changes=true."

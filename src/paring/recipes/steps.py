@@ -4,6 +4,7 @@ import json
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ _MOST_STEPS = 1000
 
 
 def _steps_in(text: str) -> list[list[str]]:
+    """Return the overrides of each step, from the value of `steps`."""
     try:
         steps = [shlex.split(step) for step in yaml.load(text, yaml.BaseLoader)] if text.startswith("[") else []
     except (yaml.YAMLError, ValueError, AttributeError):
@@ -34,7 +36,7 @@ def _steps_in(text: str) -> list[list[str]]:
         raise ParingError(
             f'steps must be a list of up to {_MOST_STEPS:,} recipes, as in \'steps=["shrink=channels","quant=qat"]\''
         )
-    for key in (key_of(word) for step in steps for word in step):
+    for key in map(key_of, chain(*steps)):
         if not any(f"{key}.".startswith(f"{own}.") for own in _OF_A_STEP):
             raise ParingError(f"all steps share {key}, so set it outside steps")
     return steps
@@ -44,17 +46,20 @@ def step_record(hydra: Hydra, request: Request, steps: Sequence[Sequence[str]], 
     """Return the record of the last of `steps`. `start` is the folder of the one before it."""
     added = [] if start is None else [path_override("start", start), "weights=null"]
     own = replace(request, overrides=[*request.overrides, *steps[-1], *added])
-    record = record_of(own, composed := compose(hydra, own), composed.hydra, among_others=True)
+    composed = compose(hydra, own)
+    record = record_of(own, composed, composed.hydra, among_others=True)
     if len(steps) > 1:
         shared = shared_overrides([o for o in request.overrides if not key_of(o).startswith("hydra")], record.config)
         recipes = [" ".join(shlex.quote(w) if " " in w else w for w in shared_overrides(step)) for step in steps]
-        record.step, record.from_dense = len(steps) - 1, [*shared, f"steps={json.dumps(recipes)}"]
+        record.step = len(steps) - 1
+        record.from_dense = [*shared, f"steps={json.dumps(recipes)}"]
     return record
 
 
 def run_steps(request: Request, source: Any = None) -> Path:
     """Run each step that has not finished. The last has the run's folder, and the others lie in its `steps/`."""
-    steps = _steps_in([o for o in request.overrides if key_of(o) == "steps"][-1].partition("=")[2].strip())
+    *_, typed = (override for override in request.overrides if key_of(override) == "steps")
+    steps = _steps_in(typed.partition("=")[2].strip())
     request = replace(request, overrides=[o for o in request.overrides if key_of(o) != "steps"])
     with hydra_for(request) as hydra:
         home = Path(str(compose(hydra, request).hydra.run.dir)).expanduser().absolute()

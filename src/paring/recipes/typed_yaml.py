@@ -18,22 +18,27 @@ def _keep_as_typed(node: yaml.Node) -> None:
     if isinstance(node, yaml.MappingNode):
         seen = set()
         for key, value in node.value:
-            if (name := str(key.value)) in seen and key.tag != f"{_TAG}merge":
+            name = str(key.value)
+            if name in seen and key.tag != f"{_TAG}merge":
                 raise ParingError(f"the key {name!r} appears twice")
             seen.add(name)
             number = value.tag == f"{_TAG}int" or (value.tag == f"{_TAG}float" and name == "root")
             if name in ("root", "weights", "cache_dir") and number and not re.fullmatch(r"0|[1-9]\d*", value.value):
                 value.tag, value.style = f"{_TAG}str", "'"
             _keep_as_typed(value)
-    for child in node.value if isinstance(node, yaml.SequenceNode) else ():
-        _keep_as_typed(child)
+    elif isinstance(node, yaml.SequenceNode):
+        for child in node.value:
+            _keep_as_typed(child)
 
 
 def config_from(text: str, path: Path) -> DictConfig | ListConfig:
+    """Parse the text of a config file. `path` is for the message."""
     try:
         require_bounded_yaml(text, MAX_VALUES)
-        if (node := yaml.compose(text, yaml.SafeLoader)) is not None:
-            _keep_as_typed(node)
-        return OmegaConf.create("" if node is None else yaml.serialize(node, allow_unicode=True))
+        node = yaml.compose(text, yaml.SafeLoader)
+        if node is None:
+            return OmegaConf.create()
+        _keep_as_typed(node)
+        return OmegaConf.create(yaml.serialize(node, allow_unicode=True))
     except (ValueError, yaml.YAMLError) as error:
         raise ParingError(f"cannot parse {path}: {error}") from error
