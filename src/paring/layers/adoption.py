@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cache
 from itertools import product
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
+from torch.nn.parameter import UninitializedParameter
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
@@ -22,22 +24,23 @@ from paring.graph.traces import UntraceableError, trace
 from paring.graph.weights import TABLES, TurnedLinear, as_linear_layers
 from paring.layers.compressed import COMPRESSED_TYPES, CompressedLayer, CompressedMatrix, compressed_layers, plain_type
 from paring.layers.computed import originals_of, source_of
-from paring.layers.coverage import OUTSIDE, UNUSED, owns, weights_of
-from paring.layers.recipe import LayerEntry, note_skipped, recipe_of
+from paring.layers.coverage import OUTSIDE, UNUSED, owner_of, owns, weights_of
+from paring.layers.recipe import LayerEntry, child_path, note_skipped, recipe_of
 from paring.layers.recurrent import RECURRENT, install_matrix, matrices_of
 from paring.system.seeding import kept_generators
 
+_SUPPORTED = tuple(COMPRESSED_TYPES)
 _OTHER_WEIGHTED = (_ConvNd, nn.Bilinear)
 
 
 def uncompiled(model: nn.Module) -> nn.Module:
-    """The module inside a `torch.compile` wrapper."""
+    """Return the module inside a `torch.compile` wrapper, or the model itself."""
     inner: nn.Module = getattr(model, "_orig_mod", model)
     return inner
 
 
 def weight_of(layer: nn.Module) -> nn.Parameter | None:
-    """The parameter that is the layer's weight, or the largest that it is computed from."""
+    """Return the parameter that is the layer's weight, or the largest that it is computed from."""
     if isinstance(layer, CompressedMatrix):
         return layer.parameter
     if source_of(layer) is not None:
@@ -63,11 +66,7 @@ class _Operators(TorchFunctionMode):
 def _is_plain_linear(layer: Any) -> bool:
     """Return whether a subclass's own forward is nothing but `F.linear` with its weight and bias, as timm's is."""
     weight = layer._parameters.get("weight")
-    if (
-        weight is None
-        or isinstance(weight, nn.parameter.UninitializedParameter)
-        or len(signature_of(layer).parameters) != 1
-    ):
+    if weight is None or isinstance(weight, UninitializedParameter) or len(signature_of(layer).parameters) != 1:
         return False
     for training, shape in product((False, True), ((2,), (2, 3), (2, 3, 4))):
         x = weight.new_zeros(*shape, layer.in_features)
@@ -80,31 +79,29 @@ def _is_plain_linear(layer: Any) -> bool:
             return False
         func, arguments, result = seen.calls[0]
         given = [id(argument) for argument in arguments if argument is not None]
-        if (
-            func is not F.linear
-            or result is not output
-            or given != [id(t) for t in (x, weight, layer.bias) if t is not None]
-        ):
+        expected = [id(tensor) for tensor in (x, weight, layer.bias) if tensor is not None]
+        if func is not F.linear or result is not output or given != expected:
             return False
     return True
 
 
 def _obstacle(layer: nn.Module, holders: dict[int, list[nn.Module]]) -> str | None:
+    """Return why the layer cannot have slots, or None. `holders` has the modules that own each parameter's id."""
     if hasattr(layer, "left_alone"):
         return OUTSIDE
-    if not isinstance(layer, tuple(COMPRESSED_TYPES)):
+    if not isinstance(layer, _SUPPORTED):
         return f"{type(layer).__name__} is not a supported layer type"
-    base, weight = plain_type(layer), weight_of(layer)
-    base = TurnedLinear if isinstance(layer, TurnedLinear) else base
+    weight = weight_of(layer)
+    base = TurnedLinear if isinstance(layer, TurnedLinear) else plain_type(layer)
     overridden = any(getattr(type(layer), f, None) is not getattr(base, f, None) for f in ("forward", "_conv_forward"))
     if overridden and not (base is nn.Linear and _is_plain_linear(layer)):
         return f"{type(layer).__name__} has a forward of its own"
-    if weight is None or isinstance(weight, nn.parameter.UninitializedParameter):
+    if weight is None or isinstance(weight, UninitializedParameter):
         return "its weight is not one plain parameter"
     if isinstance(layer, TABLES) and layer.max_norm is not None:
         return "it renormalises its rows"
     for holder in holders[id(weight)]:
-        if not isinstance(holder, tuple(COMPRESSED_TYPES)) and holder is not source_of(layer):
+        if not isinstance(holder, _SUPPORTED) and holder is not source_of(layer):
             return f"it shares its weight with a {type(holder).__name__}"
     return None
 
@@ -122,6 +119,7 @@ class _WeightReads(TorchFunctionMode):
         self.running: str | None = None
 
     def enter(self, name: str | None) -> None:
+        """Note that the layer `name` starts to run, or with None that it has ended."""
         self.running = name
         if name is not None:
             self.order[name] = None
@@ -130,28 +128,27 @@ class _WeightReads(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
             for leaf in tree_leaves((args, kwargs)):
-                if (names := self.names.get(id(leaf))) and self.running not in names:
+                names = self.names.get(id(leaf))
+                if names and self.running not in names:
                     self.read.update(names)
                     self.order.update(dict.fromkeys(names))
         return result
 
 
 def _dry_run(model: nn.Module, layers: dict[str, nn.Module], example: Inputs) -> tuple[list[str], set[str]]:
+    """Return the layers in the order in which `example` uses them, and those whose weights other code reads."""
     reads = _WeightReads(layers)
-    hooks = []
-    for name, layer in layers.items():
-        hooks.append(layer.register_forward_pre_hook(lambda *_, name=name: reads.enter(name), prepend=True))
-        hooks.append(layer.register_forward_hook(lambda *_: reads.enter(None)))
-    try:
+    with ExitStack() as hooks:
+        for name, layer in layers.items():
+            hooks.enter_context(layer.register_forward_pre_hook(lambda *_, name=name: reads.enter(name), prepend=True))
+            hooks.enter_context(layer.register_forward_hook(lambda *_: reads.enter(None)))
         with evaluating(model), reads:
             call(model, example)
-    finally:
-        for hook in hooks:
-            hook.remove()
     return list(reads.order), reads.read
 
 
 def _read_without_example(model: nn.Module, layers: dict[str, nn.Module]) -> set[str]:
+    """Return the layers whose weights other code reads, as far as a trace shows it."""
     try:
         with in_mode(model, training=False):
             graph = trace(model)
@@ -162,12 +159,16 @@ def _read_without_example(model: nn.Module, layers: dict[str, nn.Module]) -> set
 
 
 def _blank_layer(own: Any, plain: Any) -> Any:
+    """Return an empty layer of the joint class, for pickle to fill."""
     return object.__new__(_compressed_type(own, plain))
 
 
 @cache
 def _compressed_type(own: Any, plain: Any) -> type:
-    """A user's subclass keeps its own methods. Pickle cannot find the joint class by name, so it names the two."""
+    """Return the class with slots for a layer of the class `own`, which is torch's `plain` or derives from it.
+
+    A user's subclass keeps its own methods. Pickle cannot find the joint class by name, so it names the two.
+    """
     compressed = COMPRESSED_TYPES[plain]
     if own.__module__.startswith("torch."):
         return compressed
@@ -184,7 +185,8 @@ def install_layers(model: nn.Module, entries: dict[str, LayerEntry]) -> None:
     layers = []
     for name, entry in entries.items():
         path, _, last = name.rpartition(".")
-        if name and isinstance(owner := model.get_submodule(path), RECURRENT) and last not in owner._modules:
+        owner = model.get_submodule(path)
+        if name and isinstance(owner, RECURRENT) and last not in owner._modules:
             layer: nn.Module = install_matrix(owner, last)
         else:
             layer = model.get_submodule(name)
@@ -196,8 +198,9 @@ def install_layers(model: nn.Module, entries: dict[str, LayerEntry]) -> None:
         layer.exposed = entry["exposed"]
         layers.append(layer)
     first_holder: dict[int, CompressedLayer] = {}
-    for layer in sorted(layers, key=lambda layer: isinstance(layer, TABLES)):
-        if (holder := first_holder.setdefault(id(layer.parameter), layer)) is not layer:
+    for layer in sorted(layers, key=lambda layer: isinstance(layer, TABLES)):  # so that a tied embedding comes second
+        holder = first_holder.setdefault(id(layer.parameter), layer)
+        if holder is not layer:
             layer.link("twin", holder)
     avoid_fused_encoders(model)
     recipe_of(model)["layers"] = entries
@@ -209,12 +212,51 @@ def _list_other_weights(model: nn.Module, layers: list[nn.Module]) -> None:
     listed = list(recipe_of(model).get("skipped", []))
     for name, weight in weights_of(model).items():
         if id(weight) not in taken and not any(owns(entry["name"], name) for entry in listed):
-            path = name.partition("parametrizations.")[0].rpartition(".")[0]
+            path = owner_of(name)
             owner = model.get_submodule(path)
-            if path and not any(isinstance(module, tuple(COMPRESSED_TYPES)) for module in owner.modules()):
+            if path and not any(isinstance(module, _SUPPORTED) for module in owner.modules()):
                 note_skipped(model, path, "all", f"{type(owner).__name__} is not a supported layer type")
             else:
                 note_skipped(model, name, "all", f"it is a bare parameter of {type(owner).__name__}")
+
+
+def _candidates(model: nn.Module) -> dict[str, nn.Module]:
+    """Return the layers that can have slots. The other layers with weights are noted as skipped."""
+    holders: dict[int, list[nn.Module]] = defaultdict(list)
+    for module in model.modules():
+        for parameter in module.parameters(recurse=False):
+            holders[id(parameter)].append(module)
+    layers: dict[str, nn.Module] = {}
+    for name, module in model.named_modules():
+        if isinstance(module, RECURRENT) and (is_parametrized(module) or module._forward_pre_hooks):
+            note_skipped(model, name, "all", "its weights are not plain parameters")
+        elif isinstance(module, RECURRENT):
+            layers |= {child_path(name, key): matrix for key, matrix in matrices_of(module).items()}
+        elif isinstance(module, _SUPPORTED + _OTHER_WEIGHTED):
+            if reason := _obstacle(module, holders):
+                note_skipped(model, name, "all", reason)
+            else:
+                layers[name] = module
+    return layers
+
+
+def _layer_entries(model: nn.Module, example: Inputs | None) -> dict[str, LayerEntry]:
+    """Return the recipe's entry for each layer that is to have slots, and note all weights that are left out."""
+    layers = _candidates(model)
+    if example is None:
+        order, read = list(layers), _read_without_example(model, layers)
+    else:
+        order, read = _dry_run(model, layers, example)
+    for name, module in model.named_modules():
+        if isinstance(module, nn.MultiheadAttention):
+            read |= {name, child_path(name, "out_proj")}
+    for name, layer in layers.items():
+        if isinstance(layer, CompressedMatrix):
+            read.add(name)
+        if name not in order:
+            note_skipped(model, name, "all", UNUSED)
+    _list_other_weights(model, [layers[name] for name in order])
+    return {name: {"exposed": name in read} for name in order}
 
 
 def adopt(model: nn.Module, example_input: Inputs | None = None) -> dict[str, CompressedLayer]:
@@ -226,34 +268,6 @@ def adopt(model: nn.Module, example_input: Inputs | None = None) -> dict[str, Co
         if compressed_layers(model):
             raise ParingError("part of this model is compressed already; apply every method to the same module")
         as_linear_layers(model)
-        holders: dict[int, list[nn.Module]] = defaultdict(list)
-        for module in model.modules():
-            for parameter in module.parameters(recurse=False):
-                holders[id(parameter)].append(module)
-        layers: dict[str, nn.Module] = {}
-        for name, module in model.named_modules():
-            if isinstance(module, RECURRENT) and (is_parametrized(module) or module._forward_pre_hooks):
-                note_skipped(model, name, "all", "its weights are not plain parameters")
-            elif isinstance(module, RECURRENT):
-                layers |= {f"{name}.{key}".lstrip("."): matrix for key, matrix in matrices_of(module).items()}
-            elif isinstance(module, (*COMPRESSED_TYPES, *_OTHER_WEIGHTED)):
-                if reason := _obstacle(module, holders):
-                    note_skipped(model, name, "all", reason)
-                else:
-                    layers[name] = module
-
-        if example_input is None:
-            order, read = list(layers), _read_without_example(model, layers)
-        else:
-            order, read = _dry_run(model, layers, example_input)
-        for name, module in model.named_modules():
-            if isinstance(module, nn.MultiheadAttention):
-                read |= {name, f"{name}.out_proj".lstrip(".")}
-        read |= {name for name, layer in layers.items() if isinstance(layer, CompressedMatrix)}
-        for name in layers:
-            if name not in order:
-                note_skipped(model, name, "all", UNUSED)
-        _list_other_weights(model, [layers[name] for name in order])
-        install_layers(model, {name: {"exposed": name in read} for name in order})
+        install_layers(model, _layer_entries(model, example_input))
     found = compressed_layers(model)
     return {name: found[name] for name in recipe_of(model)["layers"]}

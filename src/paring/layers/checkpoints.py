@@ -23,22 +23,25 @@ from paring.layers.sync import require_same_layout
 from paring.system.files import replacing, require_format
 
 FORMAT = 1
+_ZIP_SIGNATURE = b"PK\x03\x04"
 _STRUCTURE = ("layers", "channels", "masks", "fold", "quant")
 
 
 class PackedModel(TypedDict):
-    """A plain model that a run's checkpoint carries, so that it needs no other file."""
+    """Holds a plain model inside a run's checkpoint, so that the checkpoint needs no other file."""
 
     state: dict[str, Tensor]
     channels: list[Cuts]
     config: NotRequired[Mapping[str, Any]]
-    """Of a model that is not the run's own."""
+    """The config that builds it, for a model that is not the run's own."""
 
 
 class InputRecord(TypedDict, total=False):
+    """Describes the model's input, so that it can be exported without its data."""
+
     shape: list[int]
     example: Any
-    """Blank, for an input that is more than one float tensor."""
+    """An input with blank values, where the input is more than one float tensor."""
     classes: list[str]
     preprocessing: Mapping[str, Any]
     task: Mapping[str, Any]
@@ -46,6 +49,8 @@ class InputRecord(TypedDict, total=False):
 
 
 class ParingSection(TypedDict, total=False):
+    """Holds what Paring adds to a checkpoint."""
+
     format: int
     recipe: Recipe
     prefix: str
@@ -60,11 +65,11 @@ class ParingSection(TypedDict, total=False):
     trained: bool
     finished: bool
     seconds: float
-    """Of the methods' one-off work."""
+    """The time that the methods' one-off work took."""
 
 
 class Checkpoint(TypedDict, total=False):
-    """Readable with `weights_only=True`. Lightning adds fields of its own."""
+    """Describes a checkpoint, which is readable with `weights_only=True`. Lightning adds fields of its own."""
 
     state_dict: dict[str, Tensor]
     paring: ParingSection
@@ -74,7 +79,7 @@ class Checkpoint(TypedDict, total=False):
 
 
 def other_structure(present: Recipe, stored: Recipe) -> list[str]:
-    """The parts in which they differ."""
+    """Return the parts of the structure in which two recipes differ."""
     return [part for part in _STRUCTURE if present.get(part) != stored.get(part)]
 
 
@@ -88,7 +93,8 @@ def require_same_structure(present: Recipe, stored: Recipe) -> None:
 
 def apply_recipe(model: nn.Module, recipe: Recipe) -> None:
     """Give a freshly built model the structure that `recipe` describes."""
-    recipe, present = copy.deepcopy(recipe), recipe_of(model)
+    recipe = copy.deepcopy(recipe)
+    present = recipe_of(model)
     if "layers" in present:
         require_same_structure(present, recipe)
     else:
@@ -109,11 +115,12 @@ def apply_recipe(model: nn.Module, recipe: Recipe) -> None:
 
 
 def section_for(model: nn.Module, prefix: str = "") -> ParingSection:
+    """Return Paring's section of a checkpoint whose state dict has the model under `prefix`."""
     return {"format": FORMAT, "recipe": copy.deepcopy(recipe_of(model)), "prefix": prefix}
 
 
 def packed(model: nn.Module) -> PackedModel:
-    """A plain model as a checkpoint carries it."""
+    """Return a plain model as a checkpoint carries it."""
     state = {name: tensor.detach().cpu().clone() for name, tensor in model.state_dict().items()}
     return {"state": state, "channels": list(recipe_of(model).get("channels", []))}
 
@@ -128,8 +135,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
     if not path.is_file():
         raise ParingError(f"there is no checkpoint at {path}")
     content = path.read_bytes()
-    if not b"PK\x03\x04".startswith(content[:4]):
-        raise ParingError(f"{path} is not a Paring checkpoint. To start from plain weights, use weights=")
+    not_ours = f"{path} is not a Paring checkpoint. To start from plain weights, use weights="
+    if not _ZIP_SIGNATURE.startswith(content[:4]):  # a file that ends within the signature counts as truncated
+        raise ParingError(not_ours)
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             if archive.testzip() is not None:  # torch.load does not verify checksums
@@ -140,12 +148,13 @@ def read_checkpoint(path: Path) -> Checkpoint:
     except (pickle.UnpicklingError, RuntimeError) as error:
         raise ParingError(f"{path} is not a Paring checkpoint: it holds more than tensors and plain data") from error
     if not isinstance(checkpoint, dict) or not isinstance(checkpoint.get("paring"), dict):
-        raise ParingError(f"{path} is not a Paring checkpoint. To start from plain weights, use weights=")
+        raise ParingError(not_ours)
     require_format(checkpoint["paring"].get("format"), FORMAT, path)
     return cast(Checkpoint, checkpoint)
 
 
 def load_strictly(model: nn.Module, state: Mapping[str, Tensor]) -> None:
+    """Load `state`, or change nothing if a name or a shape does not fit."""
     require_same_layout(state, model.state_dict(), "the checkpoint does not fit the model")
     assign_state(model, state)
 

@@ -16,6 +16,7 @@ from paring.graph.recomputation import repeatable
 from paring.graph.weights import WEIGHTED, channel_axis, groups_of, turned
 from paring.layers.computed import advance, computed_weight, originals_of, source_of
 from paring.layers.norm import FoldedBatchNorm, norm_scale, norm_shift
+from paring.layers.quantizers.gates import along_channels
 from paring.layers.quantizers.groups import BlockQuantizer
 from paring.layers.quantizers.tensors import ActivationQuantizer, Quantizer
 
@@ -23,7 +24,7 @@ _MAX_BIAS_LEVEL = 2.0**30  # half of int32, which leaves the other half to the s
 
 
 class Deployed(NamedTuple):
-    """What a layer computes with in evaluation. A scale is None where the tensor is not on a grid."""
+    """Holds what a layer computes with in evaluation. A scale is None where the tensor is not on a grid."""
 
     weight: Tensor
     bias: Tensor | None
@@ -37,7 +38,7 @@ def per_row(values: Tensor, like: Tensor) -> Tensor:
 
 
 class CompressedLayer(nn.Module):
-    """The slots. With all of them empty the layer behaves as torch's own.
+    """Adds the slots to a layer. With all of them empty the layer behaves as torch's own.
 
     Weights, masks and scales here are [outputs, inputs of one group, *kernel], also for a transposed conv.
     """
@@ -63,6 +64,7 @@ class CompressedLayer(nn.Module):
     """An earlier layer with the same weight, which holds the mask of both."""
 
     def open_slots(self) -> None:
+        """Add the empty slots. This stands for `__init__`, since a layer's class is swapped in place."""
         self.register_buffer("mask", None)
         self.register_buffer("smoothing", None)
         self.weight_quantizer = None
@@ -72,32 +74,34 @@ class CompressedLayer(nn.Module):
         self._buffers.setdefault("smoothing", None)  # which an older pickle lacks
 
     def link(self, name: str, module: nn.Module | None) -> None:
+        """Refer to a module without registering it as a child, since it is registered elsewhere."""
         self.__dict__[name] = module
 
     @property
     def holder(self) -> nn.Module:
-        """The module whose parameter the weight is."""
+        """Return the module whose parameter the weight is."""
         return self
 
     @property
     def computed(self) -> bool:
-        """Whether torch reparametrizes the weight, which can then be masked and rounded but not written to."""
+        """Return whether torch reparametrizes the weight, which can then be masked and rounded but not written to."""
         return self.weight_name not in self.holder._parameters
 
     @property
     def fittable(self) -> bool:
-        """Whether a solver can see the layer's inputs, and give it another weight."""
+        """Return whether a solver can see the layer's inputs, and give it another weight."""
         return isinstance(self, WEIGHTED) and not (self.exposed or self.computed or self.twin)
 
     @property
     def parameter(self) -> nn.Parameter:
-        """What stands for the weight among the model's parameters."""
+        """Return the parameter that is the weight, or the largest that it is computed from."""
         weight = next(iter(originals_of(self).values())) if self.computed else self.holder._parameters[self.weight_name]
         assert weight is not None
         return weight
 
     @property
     def raw_weight(self) -> Tensor:
+        """Return the weight before any slot acts, as [outputs, inputs of one group, *kernel]."""
         return turned(self, computed_weight(self) if self.computed else self.parameter)
 
     @property
@@ -105,14 +109,17 @@ class CompressedLayer(nn.Module):
         return self._parameters.get(self.bias_name)
 
     def write(self, weight: Tensor) -> None:
+        """Overwrite the parameter with `weight`, which is laid out as `raw_weight` is."""
         assert not self.computed
         self.parameter.copy_(turned(self, weight))
 
     @property
     def live_mask(self) -> Tensor | None:
+        """Return the mask that applies: the layer's own, or that of its twin."""
         return self.mask if self.twin is None else self.twin.mask
 
     def visible_weight(self) -> Any:
+        """Return what other code gets when it reads the layer's weight attribute."""
         if self.computed and not self.exposed:
             return turned(self, self.masked_weight())
         raw: Any = self.parameter if self.computed else self.holder.__getattr__(self.weight_name)
@@ -122,21 +129,28 @@ class CompressedLayer(nn.Module):
             return turned(self, self.deployed(observe=True).weight).to(raw.dtype)
 
     def assign_weight(self, weight: Tensor) -> None:
-        """The older hooks assign what they have computed before each call, which `raw_weight` does not need."""
-        if isinstance(source := source_of(self), nn.Module):
+        """Pass an assigned weight on to its parametrization, if it has one.
+
+        torch's older hooks assign what they have computed before each call. `raw_weight` does not need that.
+        """
+        source = source_of(self)
+        if isinstance(source, nn.Module):
             source.right_inverse(weight)  # type: ignore[operator]
 
     def operate(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """The plain conv or linear operation."""
-        raise NotImplementedError
+        """Apply the layer's plain operation with this weight and bias. Convs and embeddings override it."""
+        return F.linear(x, weight, bias)
 
     def _operate_rounded(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """Grids are computed in float32, whatever precision the layer has."""
-        if (dtype := self.parameter.dtype) != torch.float32:
-            weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+        """Apply the operation in the layer's own precision, since grids are always computed in float32."""
+        dtype = self.parameter.dtype
+        if dtype != torch.float32:
+            weight = weight.to(dtype)
+            bias = None if bias is None else bias.to(dtype)
         return self.operate(x, weight, bias)
 
     def masked_weight(self) -> Tensor:
+        """Return the weight times its mask. With `straight_through`, the gradient ignores the mask."""
         weight, mask = self.raw_weight, self.live_mask
         if mask is None:
             return weight
@@ -153,9 +167,11 @@ class CompressedLayer(nn.Module):
         return factors.reshape(*factors.shape, *[1] * (weight.dim() - 2))
 
     def smoothed(self, weight: Tensor) -> Tensor:
+        """Multiply a weight by the smoothing factors, as its grid holds it."""
         return weight if self.smoothing is None else weight * self._smoothing_of(weight)
 
     def unsmoothed(self, weight: Tensor) -> Tensor:
+        """Undo `smoothed`."""
         return weight if self.smoothing is None else weight / self._smoothing_of(weight)
 
     def input_smoothing(self) -> Tensor:
@@ -164,6 +180,7 @@ class CompressedLayer(nn.Module):
         return self.smoothing.reshape(-1, *[1] * (-1 - channel_axis(self)))
 
     def quantized_input(self, x: Tensor) -> Tensor:
+        """Return `x` after the input quantizer, which sees it divided by any smoothing factors."""
         if self.input_quantizer is None:
             return x
         if self.smoothing is None:
@@ -172,37 +189,45 @@ class CompressedLayer(nn.Module):
         return (self.input_quantizer(x * factors.reciprocal()) * factors).to(x.dtype)  # type: ignore[no-any-return]
 
     def _input_scale(self) -> Tensor | None:
-        """The input's scale, if an integer runtime would hold this layer's bias in int32."""
+        """Return the input's scale if an integer runtime would hold this layer's bias in int32, and else None."""
         source, quantizer = self.input_quantizer, self.weight_quantizer
         if source is None or quantizer is None or self.float_bias or source.rule == "abs_max" or not source.active:
             return None
         return source.scale().detach() if max(source.bits, quantizer.bits) <= 8 else None
 
     def deployed(self, *, observe: bool = False) -> Deployed:
-        """The weight and bias that evaluation, reports and the export all use."""
-        weight: Tensor = self.masked_weight()
+        """Return the weight and bias that evaluation, reports and the export all use.
+
+        With `observe`, a quantizer that is training also updates its range from the weight.
+        """
+        weight = self.masked_weight()
         bias: Tensor | None = self.raw_bias
-        gain, quantizer = None, self.weight_quantizer
+        gain = None
         if self.norm is not None:
             gain = norm_scale(self.norm)
-            weight, bias = weight * per_row(gain, weight), norm_shift(self.norm, gain, bias)
+            weight = weight * per_row(gain, weight)
+            bias = norm_shift(self.norm, gain, bias)
+        quantizer = self.weight_quantizer
         if quantizer is None or not quantizer.active:
             return Deployed(weight, bias)
 
-        if isinstance(quantizer, BlockQuantizer):
+        if isinstance(quantizer, BlockQuantizer):  # whose scales and zero points refer to the unfolded weight
             weight = self.masked_weight()
             factor = weight.new_ones(()) if gain is None else per_row(gain, weight)
             scales = (quantizer.blocks(weight)[0] * abs(factor)).clamp_min(MIN_SCALE)
             return Deployed(quantizer.rounded(weight) * factor, bias, scales)
+
         weight = self.smoothed(weight)
         if observe:
             quantizer.observe(weight)
-        scale, bias_scale = quantizer.scale(weight), None
+        scale = quantizer.scale(weight)
         if gain is not None and quantizer.rule in ("learned", "fixed"):
             scale = (scale * gain.abs()).clamp_min(MIN_SCALE)  # stored scales refer to the unfolded weight
-        if bias is not None and (input_scale := self._input_scale()) is not None:
+        bias_scale = None
+        input_scale = None if bias is None else self._input_scale()
+        if bias is not None and input_scale is not None:
             bias = bias.float()
-            floor = bias.detach().abs() / (input_scale * _MAX_BIAS_LEVEL)
+            floor = bias.detach().abs() / (input_scale * _MAX_BIAS_LEVEL)  # the least scale at which the bias fits
             scale = torch.maximum(scale, floor if scale.dim() else floor.amax())
             bias_scale = scale.detach() * input_scale
             bias = round_through(bias, bias_scale)
@@ -210,20 +235,24 @@ class CompressedLayer(nn.Module):
         return Deployed(self.unsmoothed(rounded), bias, scale, bias_scale)
 
     def _unfolded_weight(self, norm: FoldedBatchNorm) -> Tensor:
-        """Q(W gamma / sigma) sigma / gamma. With a scale for each channel that is simply Q(W)."""
+        """Round the folded weight and unfold it: Q(W gamma / sigma) sigma / gamma, or Q(W) with per-channel scales."""
         weight, quantizer = self.masked_weight(), self.weight_quantizer
         if quantizer is None or not quantizer.active:
             return weight
         if quantizer.channels is not None:
             return self.unsmoothed(quantizer.rounded(self.smoothed(weight)))
         gain = per_row(norm_scale(norm).detach(), weight)
-        folded, usable = weight * gain, gain.abs() > 1e-12
+        folded = weight * gain
+        usable = gain.abs() > 1e-12
         quantizer.observe(folded)
         rounded = quantizer.rounded_with(folded, quantizer.scale(folded))
         return torch.where(usable, rounded / torch.where(usable, gain, 1.0), weight)
 
     def _exact(self, x: Tensor, norm: FoldedBatchNorm) -> Tensor:
-        """conv(x, W') sigma / sigma_B + beta + gamma (b - mu_B) / sigma_B (Krishnamoorthi, 2018)."""
+        """Run the folded weight W', and correct its output to the batch's statistics mu_B and sigma_B.
+
+        conv(x, W') sigma / sigma_B + beta + gamma (b - mu_B) / sigma_B (Krishnamoorthi, 2018)
+        """
         assert norm.running_var is not None
         sigma = (norm.running_var + norm.eps).sqrt()
         output = self._operate_rounded(x, self.deployed(observe=True).weight, None)
@@ -234,11 +263,11 @@ class CompressedLayer(nn.Module):
             shift = shift * norm.weight
         if norm.bias is not None:
             shift = shift + norm.bias
-        shape = (-1, *[1] * (output.dim() - 2))
-        result = torch.addcmul(shift.reshape(shape), output, (sigma * inverse).reshape(shape))
+        result = torch.addcmul(along_channels(shift, output), output, along_channels(sigma * inverse, output))
         return result.to(self.parameter.dtype)
 
     def run(self, x: Tensor, quantized: bool) -> Tensor:
+        """Run the forward pass through all slots. `quantized` says that `x` has passed the input quantizer."""
         x = x if quantized else self.quantized_input(x)
         if self.training and self.computed:
             advance(self)
@@ -256,10 +285,12 @@ class CompressedLayer(nn.Module):
 
 
 class _Called(CompressedLayer):
+    """Replaces a layer's own forward by `run`."""
+
     weight = property(CompressedLayer.visible_weight, CompressedLayer.assign_weight)
 
     def forward(self, input: Tensor, quantized: bool = False) -> Tensor:
-        """`quantized` says that the input has been through `input_quantizer` already."""
+        """Run the layer. `quantized` says that the input has been through `input_quantizer` already."""
         return self.run(input, quantized)
 
 
@@ -286,8 +317,10 @@ class CompressedConv3d(_Conv, nn.Conv3d):
 
 class _Transposed(_Called, _ConvTransposeNd):
     def forward(self, input: Tensor, output_size: list[int] | None = None, quantized: bool = False) -> Tensor:  # type: ignore[override]
-        shape: Any = self.stride, self.padding, self.kernel_size, len(self.kernel_size), self.dilation
-        usual, self.output_padding = self.output_padding, tuple(self._output_padding(input, output_size, *shape))
+        """Run the layer with the output padding that `output_size` needs, which `operate` reads from the layer."""
+        geometry: Any = self.stride, self.padding, self.kernel_size, len(self.kernel_size), self.dilation
+        usual = self.output_padding
+        self.output_padding = tuple(self._output_padding(input, output_size, *geometry))
         try:
             return self.run(input, quantized)
         finally:
@@ -312,9 +345,6 @@ class CompressedConvTranspose3d(_Transposed, nn.ConvTranspose3d):
 
 
 class CompressedLinear(_Called, nn.Linear):
-    def operate(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return F.linear(x, weight, bias)
-
     def run(self, x: Tensor, quantized: bool) -> Tensor:
         if self.norm is not None and x.dim() != 2:  # the norm is over another axis, which no trace shows
             self.norm.alone = True
@@ -323,7 +353,10 @@ class CompressedLinear(_Called, nn.Linear):
 
 
 class _Table(_Called):
-    """Each row has a scale, as each output of a linear layer has. One that is tied to such a layer takes its weight."""
+    """Gives an embedding its slots. Each row has a scale, as each output of a linear layer has.
+
+    An embedding that is tied to a linear layer takes that layer's weight.
+    """
 
     embedding_dim: int
     padding_idx: int | None
@@ -335,17 +368,14 @@ class _Table(_Called):
         return F.embedding(x, weight, self.padding_idx, scale_grad_by_freq=self.scale_grad_by_freq, sparse=sparse)
 
     def _run(self, x: Tensor) -> Tensor:
-        """Only the rows that are asked for are rounded."""
+        """Look the rows up, and round only those where each has a scale of its own."""
         grid = self.weight_quantizer
         if self.twin is not None or type(grid) is not Quantizer or not grid.channels or not grid.active:
             return super()._run(x)
         rows = self.operate(x.flatten(), self.masked_weight(), None)
         scale = grid.scale(rows) if grid.rule == "abs_max" else F.embedding(x.flatten(), grid.scale()[:, None])[:, 0]
-        return (
-            fake_quantize(rows, scale[:, None], *grid.bounds)
-            .to(self.parameter.dtype)
-            .reshape(*x.shape, self.embedding_dim)
-        )
+        rounded = fake_quantize(rows, scale[:, None], *grid.bounds)
+        return rounded.to(self.parameter.dtype).reshape(*x.shape, self.embedding_dim)
 
     def deployed(self, *, observe: bool = False) -> Deployed:
         if self.twin is None:
@@ -385,7 +415,7 @@ class CompressedEmbeddingBag(_Table, nn.EmbeddingBag):
 
 
 class CompressedMatrix(CompressedLayer):
-    """One of the weights of a module that has several."""
+    """Holds the slots for one of the weights of a module that has several."""
 
     owner: nn.Module
     weight = property(CompressedLayer.visible_weight)
@@ -401,16 +431,13 @@ class CompressedMatrix(CompressedLayer):
 
 
 class CompressedAttention(CompressedLayer, nn.MultiheadAttention):
-    """The packed query, key and value projection. `out_proj` is a linear layer of its own."""
+    """Holds the slots for the packed query, key and value projection. `out_proj` is a linear layer of its own."""
 
     weight_name, bias_name = "in_proj_weight", "in_proj_bias"
     in_proj_weight = property(CompressedLayer.visible_weight)
 
-    def operate(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return F.linear(x, weight, bias)
-
     def project(self, x: Tensor, rows: slice) -> Tensor:
-        """Some of the three projections, for `NarrowAttention`."""
+        """Apply these `rows` of the packed projection to `x`, for `NarrowAttention`."""
         x = self.quantized_input(x)
         with repeatable(x, self.weight_quantizer):
             weight, bias, *_ = self.deployed(observe=not rows.start)
@@ -432,7 +459,15 @@ COMPRESSED_TYPES: dict[type[nn.Module], type[CompressedLayer]] = {
 
 
 def plain_type(layer: nn.Module) -> type[nn.Module]:
+    """Return the torch class, among those that can be compressed, of which `layer` is an instance."""
     return next(base for base in COMPRESSED_TYPES if isinstance(layer, base))
+
+
+def layer_at(model: nn.Module, name: str) -> CompressedLayer:
+    """Return the submodule `name`, which must have slots."""
+    layer = model.get_submodule(name)
+    assert isinstance(layer, CompressedLayer)
+    return layer
 
 
 def compressed_layers(model: nn.Module) -> dict[str, CompressedLayer]:
@@ -440,5 +475,5 @@ def compressed_layers(model: nn.Module) -> dict[str, CompressedLayer]:
 
 
 def masked_layers(model: nn.Module) -> dict[str, CompressedLayer]:
-    """The layers that hold a mask. A shared weight appears once."""
+    """Return the layers that hold a mask. A shared weight appears once."""
     return {name: layer for name, layer in compressed_layers(model).items() if layer.mask is not None}

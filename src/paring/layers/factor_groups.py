@@ -23,10 +23,9 @@ from paring.graph.inputs import Inputs
 from paring.graph.traces import consumers, first_input, kind_of, module_of
 from paring.layers.compressed import CompressedLayer, compressed_layers
 from paring.layers.norm import FoldedBatchNorm, has_tail
-from paring.layers.quantizers.gates import along_channels
+from paring.layers.quantizers.gates import GATES, along_channels
 from paring.layers.recipe import FactorGroup, Placement
 
-_GATES = ("sigmoid", "hardsigmoid")
 _SELF_GATED = ("silu", "hardswish")
 
 
@@ -59,6 +58,7 @@ class _Trial(fx.Interpreter):
         return result
 
     def _commutes(self, node: fx.Node) -> bool:
+        """Return whether scaling each channel before the node gives the same as after it, on random values."""
         source = node.all_input_nodes[0]
         original = self.env[source]
         generator = torch.Generator().manual_seed(0)
@@ -76,11 +76,15 @@ class _Trial(fx.Interpreter):
 
 
 class _Finder:
-    def __init__(
-        self, model: nn.Module, graph: fx.Graph, plan: Placement, absorbing: Collection[nn.Module], trial: _Trial
-    ):
-        self.model, self.nodes, self.plan, self.trial = model, list(graph.nodes), plan, trial
+    """Finds the groups in the graph that `trial` has run."""
+
+    def __init__(self, model: nn.Module, plan: Placement, absorbing: Collection[nn.Module], trial: _Trial):
+        self.model = model
+        self.plan = plan
         self.absorbing = absorbing
+        self.shapes = trial.shapes
+        self.commuting = trial.commuting
+        self.nodes = list(trial.graph.nodes)
         self.calls = Counter(node.target for node in self.nodes if node.op == "call_module")
         self.shared = {layer.twin for layer in compressed_layers(model).values()}
 
@@ -92,26 +96,29 @@ class _Finder:
         layer = module_of(self.model, node)
         if not isinstance(layer, CompressedLayer) or layer not in self.absorbing or self.calls[node.target] > 1:
             return False
-        if not layer.fittable or layer in self.shared or node not in self.trial.shapes:
+        if not layer.fittable or layer in self.shared or node not in self.shapes:
             return False
         if isinstance(layer, _ConvNd):
-            return not layer.transposed and len(self.trial.shapes[node]) == layer.raw_weight.dim()
-        return len(self.trial.shapes[node]) == 2
+            return not layer.transposed and len(self.shapes[node]) == layer.raw_weight.dim()
+        return len(self.shapes[node]) == 2
 
     def takes_factors(self, node: fx.Node) -> bool:
         """Return whether the node is a layer that can undo factors. One that rounds its input again cannot."""
         return self.can_absorb(node) and (node.target in self.plan["fed"] or node.target not in self.plan["inputs"])
 
     def is_gate(self, node: fx.Node) -> bool:
+        """Return whether the node holds the values of a sigmoid or a hard sigmoid, perhaps reshaped."""
         while kind_of(self.model, node) in ("identity", "move"):
             node = node.all_input_nodes[0]
-        return kind_of(self.model, node) in _GATES
+        return kind_of(self.model, node) in GATES
 
     def operands_passed(self, node: fx.Node) -> list[fx.Node]:
         """Return the operands whose factors the node's result has too."""
-        kind, operands, module = kind_of(self.model, node), node.all_input_nodes, module_of(self.model, node)
+        kind = kind_of(self.model, node)
+        module = module_of(self.model, node)
+        operands = node.all_input_nodes
         quantizer: Any = self.plan["quantizers"].get(self.quantizer_of(node) or "", {})
-        if node in self.trial.commuting:
+        if node in self.commuting:
             return operands[:1]
         if isinstance(module, FoldedBatchNorm) and not module.alone and not has_tail(module):
             return operands
@@ -124,10 +131,8 @@ class _Finder:
             if len(operands) != 1:
                 return []
         if kind in ("add", "mul"):
-            shape, shapes = (
-                self.trial.shapes[node],
-                [self.trial.shapes.get(operand, torch.Size()) for operand in operands],
-            )
+            shape = self.shapes[node]
+            shapes = [self.shapes.get(operand, torch.Size()) for operand in operands]
             if all(len(own) == len(shape) and own[1] == shape[1] for own in shapes):
                 return operands
         return []
@@ -138,8 +143,9 @@ class _Finder:
         A tensor with no such operand is where the factors begin: a layer's output, or a float tensor that is rounded.
         """
         group_of: dict[fx.Node, dict[fx.Node, list[fx.Node]]] = {}
-        for node in (node for node in self.nodes if node in self.trial.shapes):
-            operands, path = self.operands_passed(node), self.quantizer_of(node)
+        for node in self.shapes:  # which are in the graph's order
+            operands = self.operands_passed(node)
+            path = self.quantizer_of(node)
             if operands and all(operand in group_of for operand in operands):
                 group = group_of[operands[0]]
                 for operand in operands[1:]:
@@ -160,10 +166,10 @@ class _Finder:
     def described(self, members: Mapping[fx.Node, list[fx.Node]]) -> FactorGroup | None:
         """Return the group's entry in the plan, or None if something that reads it would see the factors."""
         tensors = [node for node in self.nodes if node in members]
-        quantizers = [path for node in tensors if (path := self.quantizer_of(node))]
+        quantizers = list(filter(None, map(self.quantizer_of, tensors)))
         if not quantizers:
             return None
-        channels = self.trial.shapes[tensors[0]][1]
+        channels = self.shapes[tensors[0]][1]
         group = FactorGroup(channels=channels, quantizers=quantizers, writers=[], readers=[], dividing=[], restoring=[])
         for node in tensors:
             if not members[node] and self.can_absorb(node):
@@ -193,6 +199,6 @@ def factor_groups(
     trial = _Trial(model, graph)
     with evaluating(model):
         trial.run(*arguments(model, example), enable_io_processing=False)
-    finder = _Finder(model, graph, plan, absorbing, trial)
+    finder = _Finder(model, plan, absorbing, trial)
     groups = (finder.described(members) for members in finder.connected())
     return [group for group in groups if group is not None and group["channels"] > 1]

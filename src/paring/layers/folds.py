@@ -18,12 +18,13 @@ from paring.graph.traces import UntraceableError, module_of, sole_consumer, trac
 from paring.graph.trees import first_tensor
 from paring.graph.weights import WEIGHTED
 from paring.layers.adoption import adopt, uncompiled
-from paring.layers.compressed import CompressedLayer
+from paring.layers.compressed import CompressedLayer, layer_at
 from paring.layers.norm import FoldedBatchNorm, is_foldable, is_frozen_norm
-from paring.layers.recipe import FoldEntry, note_skipped, recipe_of
+from paring.layers.recipe import FoldEntry, note_skipped, recipe_of, skipped_by
 
 
 def _can_pair(layer: nn.Module | None, norm: nn.Module | None) -> bool:
+    """Return whether `norm` is of a kind and a width that could fold into `layer`."""
     if not isinstance(layer, WEIGHTED) or not isinstance(layer, CompressedLayer) or layer.exposed or norm is None:
         return False
     if isinstance(layer, nn.Linear) and not isinstance(norm, nn.BatchNorm1d | FoldedBatchNorm):
@@ -33,7 +34,7 @@ def _can_pair(layer: nn.Module | None, norm: nn.Module | None) -> bool:
 
 
 def pairs_in_graph(model: nn.Module, graph: fx.Graph) -> dict[str, str]:
-    """Pairs in which the norm is the only consumer of the conv, and sees nothing else, at every call."""
+    """Return {layer: norm} where the norm is the layer's only consumer, and sees nothing else, at every call."""
     calls = Counter(str(node.target) for node in graph.nodes if node.op == "call_module")
     links: Counter[tuple[str, str]] = Counter()
     for node in graph.nodes:
@@ -44,6 +45,7 @@ def pairs_in_graph(model: nn.Module, graph: fx.Graph) -> dict[str, str]:
 
 
 def _pairs_within(module: nn.Module, frozen: set[nn.Module]) -> dict[str, str]:
+    """Return the pairs that hold in both modes, or those of the children if `module` cannot be traced."""
     try:
         with in_mode(module, training=False):
             pairs = pairs_in_graph(module, trace(module, leaves=frozen))
@@ -62,29 +64,30 @@ def _pairs_within(module: nn.Module, frozen: set[nn.Module]) -> dict[str, str]:
 
 
 def find_pairs(model: nn.Module, example: Inputs | None = None) -> dict[str, str]:
-    """{layer: batch norm}. Of a model that cannot be traced, the parts that can be are searched.
+    """Return {layer: batch norm}. Of a model that cannot be traced, the parts that can be are searched.
 
     A norm after a linear layer is over the same axis only for rows, which `example` shows.
     """
     pairs = _pairs_within(model, set(filter(is_frozen_norm, model.modules())))
-    linear = {layer: name for name in pairs if isinstance(layer := model.get_submodule(name), nn.Linear)}
+    linear = {model.get_submodule(name): name for name in pairs if isinstance(model.get_submodule(name), nn.Linear)}
 
-    def check(layer: nn.Linear, args: object, output: Tensor) -> None:
+    def drop_unless_rows(layer: nn.Module, args: object, output: Tensor) -> None:
         if output.dim() != 2:
             pairs.pop(linear[layer], None)
 
     if linear and example is not None:
         with ExitStack() as hooks, evaluating(model):
             for layer in linear:
-                hooks.enter_context(layer.register_forward_hook(check))
+                hooks.enter_context(layer.register_forward_hook(drop_unless_rows))
             call(model, example)
     return pairs
 
 
 def install_folds(model: nn.Module, entry: FoldEntry) -> None:
+    """Hand each norm of `entry` to its layer, and record that in the recipe."""
     for conv, name in entry["pairs"].items():
-        layer, norm = model.get_submodule(conv), model.get_submodule(name)
-        assert isinstance(layer, CompressedLayer) and "running_var" in norm._buffers
+        layer, norm = layer_at(model, conv), model.get_submodule(name)
+        assert "running_var" in norm._buffers
         layer.link("norm", FoldedBatchNorm.take_over(norm, exact=entry["exact"]))
     recipe_of(model)["fold"] = entry
 
@@ -105,7 +108,8 @@ def fold_bn(
     recipe = recipe_of(model)
     if "fold" in recipe or "quant" in recipe:
         raise ParingError("call fold_bn once, and before quantize: the ranges depend on the folded weights")
-    layers, modules = adopt(model, example_input), dict(model.named_modules())
+    layers = adopt(model, example_input)
+    modules = dict(model.named_modules())
     for conv, norm in (pairs or {}).items():
         if not _can_pair(layers.get(conv), modules.get(norm)):
             raise ParingError(f"fold.pairs: {conv!r} and {norm!r} are not a conv and a batch norm of its width")
@@ -114,12 +118,14 @@ def fold_bn(
         if (isinstance(module, _BatchNorm) or "running_var" in module._buffers) and name not in found.values():
             reason = "it is not known to be the only consumer of a layer, over that layer's outputs"
             note_skipped(model, name, "fold", reason if is_foldable(module) else "this kind of norm cannot fold")
-    if not found and (left := [e for e in recipe.get("skipped", []) if e["method"] == "fold"]):
+    left = skipped_by(model, "fold")
+    if left and not found:
         message = f"none of the {len(left)} norms was folded. For {left[0]['name']}: {left[0]['reason']}"
         warnings.warn(message, ParingWarning, stacklevel=2)
     entry: FoldEntry = {"exact": mode == "exact", "pairs": found}
     if example_input is not None:
-        install_folds(trial := copy_of(model), entry)
+        trial = copy_of(model)
+        install_folds(trial, entry)
         if not same_output(probe(model, example_input), probe(trial, example_input)):
             raise ParingError("folding would change the model's output; check fold.pairs, or use fold=none")
     install_folds(model, entry)
@@ -148,27 +154,30 @@ def reestimate_bn(model: nn.Module, batches: Iterable[Any]) -> None:
 
     Give it images augmented as in training: the weights were fitted to those statistics.
     """
-    norms = [m for m in model.modules() if isinstance(m, _BatchNorm) and m.num_batches_tracked is not None]
-    saved = [(norm.momentum, getattr(norm, "frozen", None), norm.state_dict()) for norm in norms]
-    counts = [state["num_batches_tracked"].clone() for *_, state in saved]
+    norms: list[Any] = [m for m in model.modules() if isinstance(m, _BatchNorm) and m.num_batches_tracked is not None]
+    if not norms:
+        return
+    saved = [(norm, norm.momentum, norm.num_batches_tracked.clone()) for norm in norms]
+    frozen = [norm for norm in norms if isinstance(norm, FoldedBatchNorm) and norm.frozen]
     seen = 0
     try:
         with evaluating(model):
-            for inputs in model_inputs(model, batches) if norms else ():
+            for inputs in model_inputs(model, batches):
                 size = len(first_tensor(inputs))
                 if size < 2:  # one sample has no variance
                     continue
                 seen += size
                 for norm in norms:
-                    norm.training, norm.momentum = True, size / seen
-                    if isinstance(norm, FoldedBatchNorm):
-                        norm.frozen = False
+                    norm.training = True
+                    norm.momentum = size / seen  # which makes the running average a plain mean
+                for norm in frozen:
+                    norm.frozen = False
                 call(model, inputs)
     finally:
-        for norm, (momentum, frozen, state), count in zip(norms, saved, counts, strict=True):
+        for norm, momentum, count in saved:
             norm.momentum = momentum
-            state["num_batches_tracked"].copy_(count)
-            if isinstance(norm, FoldedBatchNorm):
-                norm.frozen = bool(frozen)
-    if norms and not seen:
+            norm.num_batches_tracked.copy_(count)
+        for norm in frozen:
+            norm.frozen = True
+    if not seen:
         raise ParingError("re-estimating batch norms needs a batch of at least two samples")

@@ -24,7 +24,7 @@ def _cross_entropy(model: nn.Module, inputs: Inputs, target: Any) -> Tensor:
 
 @dataclass(frozen=True)
 class Evidence:
-    """The data from which those are found. Each part is read only if a score names something that needs it."""
+    """Holds the data that scores are found from. Each part is read only if a score names something that needs it."""
 
     inputs: Callable[[], Iterable[Inputs]]
     labelled: Callable[[], Iterable[tuple[Inputs, Any]]]
@@ -42,7 +42,8 @@ def _in_float(model: nn.Module, layers: Layers) -> tuple[nn.Module, dict[str, Co
     twin = copy_of(model).eval().requires_grad_(False)
     for quantizer in quantizers_of(twin):
         quantizer.bypassed = True
-    for layer in (found := compressed_layers(twin)).values():
+    found = compressed_layers(twin)
+    for layer in found.values():
         layer.straight_through = True
     for name in layers:
         found[name].parameter.requires_grad_()
@@ -50,15 +51,17 @@ def _in_float(model: nn.Module, layers: Layers) -> tuple[nn.Module, dict[str, Co
 
 
 def _gradients(value: Tensor, layers: Layers) -> dict[str, Tensor]:
+    """Return the gradient of `value` for each layer's weight, laid out as `raw_weight` is."""
     found = torch.autograd.grad(value, [layer.parameter for layer in layers.values()], materialize_grads=True)
     return {name: turned(layer, gradient) for (name, layer), gradient in zip(layers.items(), found, strict=True)}
 
 
 def _one_by_one(batches: Iterable[tuple[Inputs, Any]]) -> Iterator[tuple[Inputs, Any]]:
-    """A batch stays whole unless each of its tensors has a row for each sample."""
+    """Yield each sample as a batch. A batch stays whole unless each of its tensors has a row for each sample."""
     for inputs, target in batches:
         if isinstance(target, Tensor) and has_rows(inputs, len(target)):
-            yield from (map_tensors(lambda _, x, n=n: x[n : n + 1], (inputs, target)) for n in range(len(target)))  # type: ignore[misc]
+            for row in range(len(target)):
+                yield map_tensors(lambda _, x, row=row: x[row : row + 1], (inputs, target))  # type: ignore[misc]
         else:
             yield inputs, target
 
@@ -71,8 +74,10 @@ def mean_gradient(model: nn.Module, layers: Layers, evidence: Evidence, *, squar
     none, so the Fisher is taken in evaluation mode.
     """
     twin, own = _in_float(model, layers)
-    totals, count = {name: torch.zeros_like(layer.raw_weight) for name, layer in own.items()}, 0
-    for inputs, target in _one_by_one(evidence.labelled()) if squared else evidence.labelled():
+    totals = {name: torch.zeros_like(layer.raw_weight) for name, layer in own.items()}
+    count = 0
+    batches = _one_by_one(evidence.labelled()) if squared else evidence.labelled()
+    for inputs, target in batches:
         twin.train(not squared and len(target) > 1)
         loss = evidence.loss(twin, inputs, map_tensors(lambda _, y: y.to(device_of(twin)), target))
         for name, gradient in _gradients(loss, own).items():
@@ -88,9 +93,14 @@ def flow(model: nn.Module, layers: Layers, evidence: Evidence) -> dict[str, Tens
     """Return the gradient of the log of the summed output, with positive weights and ones for an input."""
     twin, own = _in_float(model, layers)
     for name, tensor in twin.double().state_dict().items():
-        if tensor.is_floating_point():
-            tensor.zero_() if name.endswith("running_mean") else tensor.abs_()
-    if not isinstance(x := next(iter(evidence.inputs()), None), Tensor) or not x.is_floating_point():
+        if not tensor.is_floating_point():
+            continue
+        if name.endswith("running_mean"):
+            tensor.zero_()
+        else:
+            tensor.abs_()
+    x = next(iter(evidence.inputs()), None)
+    if not isinstance(x, Tensor) or not x.is_floating_point():
         raise ParingError("a score that takes flow, as synflow does, needs batches of one floating-point input")
     total = first_tensor(call(twin, torch.ones_like(x[:1], dtype=torch.float64))).sum()
     return {name: (gradient / total.detach()).float() for name, gradient in _gradients(total, own).items()}

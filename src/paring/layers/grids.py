@@ -3,7 +3,8 @@
 import warnings
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,15 +22,15 @@ from paring.graph.trees import Call
 from paring.graph.weights import TABLES, WEIGHTED
 from paring.graph.writes import follow_writes
 from paring.layers.adoption import adopt, uncompiled
-from paring.layers.compressed import CompressedLayer, compressed_layers
+from paring.layers.compressed import CompressedLayer, compressed_layers, layer_at
 from paring.layers.coverage import warn_if_missed
 from paring.layers.factor_groups import factor_groups
 from paring.layers.masks import keep_zeros
 from paring.layers.norm import open_tails
-from paring.layers.placement import name_within, plan_inputs, plan_tensors, traced_parts, with_part
+from paring.layers.placement import empty_plan, name_within, plan_inputs, plan_tensors, traced_parts, with_part
 from paring.layers.quantizers.groups import BlockQuantizer
 from paring.layers.quantizers.tensors import RULES, ActivationQuantizer, Quantizer
-from paring.layers.recipe import Placement, QuantEntry, note_skipped, recipe_of
+from paring.layers.recipe import Placement, QuantEntry, child_path, note_skipped, recipe_of
 from paring.layers.rewired import RewiredForward
 from paring.layers.selection import LayerTypes, nothing_to_do, per_layer, select
 from paring.plugins.registry import TARGETS
@@ -56,32 +57,40 @@ def in_float(model: nn.Module) -> Iterator[None]:
             quantizer.bypassed = False
 
 
+def _weight_quantizer(entry: QuantEntry, bits: int, shape: torch.Size) -> Quantizer:
+    """Return the quantizer that `entry` gives a weight of this shape. A group as wide as the layer is no group."""
+    rule = entry["weight_type"].removeprefix("channel_wise_")
+    symmetric = entry.get("symmetric", True)
+    size = entry.get("group_size")
+    if size is not None and size >= shape[1]:
+        size = None
+    if size is not None or not symmetric:
+        return BlockQuantizer(bits, rule, shape, size=size, symmetric=symmetric)
+    channels = shape[0] if entry["weight_type"] in _PER_CHANNEL else None
+    return Quantizer(bits, rule, channels=channels, moving_rate=entry["moving_rate"])
+
+
 def install_quantizers(model: nn.Module, entry: QuantEntry) -> None:
-    device, rate, plan = device_of(model), entry["moving_rate"], entry["plan"]
+    """Add the quantizers that `entry` describes, with no ranges yet, and record it in the recipe."""
+    device = device_of(model)
+    plan = entry["plan"]
     for name, own in traced_parts(plan).items():
-        model.get_submodule(name).forward = RewiredForward(model.get_submodule(name), own)
+        part = model.get_submodule(name)
+        part.forward = RewiredForward(part, own)
     for name, bits in entry["weights"].items():
-        layer = model.get_submodule(name)
-        assert isinstance(layer, CompressedLayer)
-        channels = len(layer.raw_weight) if entry["weight_type"] in _PER_CHANNEL else None
-        rule = entry["weight_type"].removeprefix("channel_wise_")
-        shape, size, symmetric = layer.raw_weight.shape, entry.get("group_size"), entry.get("symmetric", True)
-        size = size if size is not None and size < shape[1] else None
-        if size is None and symmetric:
-            layer.weight_quantizer = Quantizer(bits, rule, channels=channels, moving_rate=rate).to(device)
-        else:
-            layer.weight_quantizer = BlockQuantizer(bits, rule, shape, size=size, symmetric=symmetric).to(device)
+        layer = layer_at(model, name)
+        layer.weight_quantizer = _weight_quantizer(entry, bits, layer.raw_weight.shape).to(device)
         layer.float_bias = not TARGETS[entry.get("runtime", "cpu")].zero_points
         layer.activations = nn.ModuleDict()
     for path, spec in plan["quantizers"].items():
-        quantizer = ActivationQuantizer(rule=entry["activation_type"], moving_rate=rate, **spec)
+        quantizer = ActivationQuantizer(rule=entry["activation_type"], moving_rate=entry["moving_rate"], **spec)
         model.set_submodule(path, quantizer.to(device))
     for name, path in plan["inputs"].items():
-        layer = model.get_submodule(name)
-        assert isinstance(layer, CompressedLayer)
+        layer = layer_at(model, name)
         layer.link("input_quantizer", model.get_submodule(path))
         if isinstance(layer, nn.MultiheadAttention):  # whose own forward would quantize neither projection's input
-            vars(layer)["forward"], vars(layer.out_proj)["exposed"] = NarrowAttention(layer), False
+            vars(layer)["forward"] = NarrowAttention(layer)
+            vars(layer.out_proj)["exposed"] = False
         if name in entry.get("smoothed", ()):
             layer.smoothing = torch.ones(layer.raw_weight.shape[1], device=device)
     for group in plan.get("factor_groups", ()):
@@ -92,8 +101,8 @@ def install_quantizers(model: nn.Module, entry: QuantEntry) -> None:
     for added in quantizers_of(model):
         added.format = entry.get("format", "int")
     for name in entry["weights"]:
-        layer = model.get_submodule(name)
-        layer.train(layer.training)
+        layer = layer_at(model, name)
+        layer.train(layer.training)  # which gives the new quantizers their layer's mode
     recipe_of(model)["quant"] = entry
 
 
@@ -107,8 +116,7 @@ def remove_quantizers(model: nn.Module) -> None:
         if name not in entry["weights"]:
             continue
         if isinstance(layer, nn.MultiheadAttention) and layer.input_quantizer is not None:
-            output = f"{name}.out_proj".lstrip(".")
-            vars(layer.out_proj)["exposed"] = recipe["layers"][output]["exposed"]
+            vars(layer.out_proj)["exposed"] = recipe["layers"][child_path(name, "out_proj")]["exposed"]
             if has_plain_heads(layer) and layer.embed_dim == len(layer.raw_weight) // 3:
                 del vars(layer)["forward"]
         layer.weight_quantizer = layer.smoothing = None
@@ -119,10 +127,11 @@ def remove_quantizers(model: nn.Module) -> None:
 
 
 def traces_faithfully(model: nn.Module, example: Inputs) -> bool:
-    """Whether the traced graph, with nothing added to it, computes what the model's own forward does."""
+    """Return whether the traced graph, with nothing added to it, computes what the model's own forward does."""
     installed = vars(model).pop("forward", None)
     try:
-        plain, expected = RewiredForward(model, plan_inputs({}).stored()), probe(model, example)
+        plain = RewiredForward(model, empty_plan())
+        expected = probe(model, example)
         model.forward = plain
         return bool(expected.isnan().any()) or same_output(expected, probe(model, example))
     finally:
@@ -131,75 +140,89 @@ def traces_faithfully(model: nn.Module, example: Inputs) -> bool:
             model.forward = installed
 
 
-def _traced_plan(
-    model: nn.Module,
-    bits: dict[str, int],
-    other_bits: int,
-    example: Inputs | None,
-    runtime: Target | None,
-    absorbing: Collection[nn.Module],
-) -> Placement:
-    """Plan from the graph, having checked that the graph can stand in for the model's own forward.
-
-    `absorbing` has the layers whose weights may take a factor for each channel.
-    """
-    with in_mode(model, training=False):
-        graph = follow_writes(model, trace(model, example, hooks="skip"))
-    if runtime is None:
-        plan = plan_tensors(model, graph, bits, other_bits).stored()
-    else:
-        plan = {**plan_tensors(model, open_tails(model, graph), bits, other_bits, runtime).stored(), "opened": True}
-    RewiredForward(model, plan)
-    if example is not None and not traces_faithfully(model, example):
-        raise UntraceableError("its traced graph gives another output")
-    if absorbing and example is not None and (groups := factor_groups(model, graph, plan, absorbing, example)):
-        plan["factor_groups"] = groups
-    return plan
-
-
-def _plan_by_parts(
-    model: nn.Module,
-    bits: dict[str, int],
-    other_bits: int,
-    example: Inputs,
-    runtime: Target | None,
-    absorbing: Collection[nn.Module],
-) -> Placement:
-    """Plan each largest module that has convs and can be traced, such as a detector's backbone."""
+def _calls_of_containers(model: nn.Module, example: Inputs) -> dict[nn.Module, list[Call]]:
+    """Return the arguments of each call that `example` makes of a module that is not a leaf."""
     calls: dict[nn.Module, list[Call]] = {}
-    hooks = [
-        module.register_forward_pre_hook(
-            lambda m, a, k: calls.setdefault(m, []).append(Call(*a, **k)), with_kwargs=True
-        )
-        for module in model.modules()
-        if not is_leaf(module)
-    ]
-    try:
+
+    def record(module: nn.Module, args: Any, kwargs: Any) -> None:
+        calls.setdefault(module, []).append(Call(*args, **kwargs))
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if not is_leaf(module):
+                hooks.enter_context(module.register_forward_pre_hook(record, with_kwargs=True))
         probe(model, example)
-    finally:
-        for hook in hooks:
-            hook.remove()
-    plan, uses = plan_inputs({}).stored(), Counter(m for _, m in model.named_modules(remove_duplicate=False))
-    for name, module in list(model.named_modules())[1:]:
-        own = {
-            inner: width
-            for key, width in bits.items()
-            if (inner := name_within(name, key)) and key not in plan["inputs"]
-        }
-        layers = [module.get_submodule(inner) for inner in own]
-        alone = len(calls.get(module, ())) == 1 and all(uses[layer] == 1 for layer in layers)
-        if alone and "forward" not in vars(module) and any(isinstance(layer, _ConvNd) for layer in layers):
-            with suppress(UntraceableError):
-                if (found := _traced_plan(module, own, other_bits, calls[module][0], runtime, absorbing))["tensors"]:
-                    plan = with_part(plan, name, found)
-    rest = plan_inputs({name: width for name, width in bits.items() if name not in plan["inputs"]})
-    return {**plan, "quantizers": plan["quantizers"] | rest.quantizers, "inputs": plan["inputs"] | rest.inputs}
+    return calls
+
+
+@dataclass(frozen=True)
+class _Tracing:
+    """Plans activation quantizers from traced graphs. In each method, `bits` has the input width of each layer."""
+
+    other_bits: int
+    """The width for adds and other operators."""
+    runtime: Target | None
+    """The runtime to follow, if any."""
+    absorbing: Collection[nn.Module]
+    """The layers whose weights may take a factor for each channel."""
+
+    def plan(self, model: nn.Module, bits: dict[str, int], example: Inputs | None, *, quiet: bool) -> Placement:
+        """Plan the whole model, or else the parts that can be traced. Unless `quiet`, warn if none can be."""
+        try:
+            return self.whole(model, bits, example)
+        except UntraceableError as error:
+            reason = f"only layers' inputs are quantized, since the model cannot be traced: {error}"
+        plan = self.by_parts(model, bits, example) if self.runtime and example is not None else empty_plan()
+        if "parts" in plan:
+            note_skipped(model, f"(activations outside {name_some(plan['parts'], 2)})", "quant", reason)
+        elif not quiet:
+            note_skipped(model, "(other activations)", "quant", reason)
+            warnings.warn(reason, ParingWarning, stacklevel=3)
+        return plan
+
+    def whole(self, model: nn.Module, bits: dict[str, int], example: Inputs | None) -> Placement:
+        """Plan from the graph, having checked that the graph can stand in for the model's own forward."""
+        with in_mode(model, training=False):
+            graph = follow_writes(model, trace(model, example, hooks="skip"))
+        if self.runtime is not None:
+            open_tails(model, graph)
+        plan = plan_tensors(model, graph, bits, self.other_bits, self.runtime)
+        if self.runtime is not None:
+            plan["opened"] = True
+        RewiredForward(model, plan)  # which refuses a plan that does not fit both modes
+        if example is not None and not traces_faithfully(model, example):
+            raise UntraceableError("its traced graph gives another output")
+        if self.absorbing and example is not None:
+            groups = factor_groups(model, graph, plan, self.absorbing, example)
+            if groups:
+                plan["factor_groups"] = groups
+        return plan
+
+    def by_parts(self, model: nn.Module, bits: dict[str, int], example: Inputs) -> Placement:
+        """Plan each largest module that has convs and can be traced, such as a detector's backbone."""
+        calls = _calls_of_containers(model, example)
+        uses = Counter(module for _, module in model.named_modules(remove_duplicate=False))
+        plan = empty_plan()
+        for name, module in list(model.named_modules())[1:]:
+            own = {}
+            for key, width in bits.items():
+                inner = name_within(name, key)
+                if inner and key not in plan["inputs"]:
+                    own[inner] = width
+            layers = [module.get_submodule(inner) for inner in own]
+            used_once = len(calls.get(module, ())) == 1 and all(uses[layer] == 1 for layer in layers)
+            if used_once and "forward" not in vars(module) and any(isinstance(layer, _ConvNd) for layer in layers):
+                with suppress(UntraceableError):
+                    found = self.whole(module, own, calls[module][0])
+                    if found["tensors"]:
+                        plan = with_part(plan, name, found)
+        return plan
 
 
 def layer_bits(
     model: nn.Module, weight_bits: int, activation_bits: int | None, overrides: Mapping[str, Mapping[str, Any]]
 ) -> dict[str, dict[str, Any]]:
-    """The weight and activation bits of every layer, after `overrides`. None leaves a layer's input float."""
+    """Return the weight and activation bits of every layer, after `overrides`. None leaves a layer's input float."""
     defaults = {"weight_bits": weight_bits, "activation_bits": activation_bits}
     for entry in (defaults, *overrides.values()):
         for key, bits in entry.items():
@@ -215,7 +238,7 @@ def layer_bits(
 
 
 def is_product(layer: nn.Module) -> bool:
-    """Whether the layer is one matrix product over its input's channels, as a 1 x 1 conv is."""
+    """Return whether the layer is one matrix product over its input's channels, as a 1 x 1 conv is."""
     if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d):
         unpadded = isinstance(layer.padding, str) or not any(layer.padding)
         return layer.groups == 1 and set(layer.kernel_size) == {1} and unpadded
@@ -232,10 +255,16 @@ def never_saturates(layer: nn.Module) -> bool:
     return isinstance(layer, TABLES)
 
 
+def _attention_layers(layers: Mapping[str, CompressedLayer]) -> list[str]:
+    """Return the attention modules among `layers` whose output projection is there too, and then those projections."""
+    outputs = {name: child_path(name, "out_proj") for name, layer in layers.items() if has_plain_heads(layer)}
+    attentions = [name for name in outputs if outputs[name] in layers]
+    return attentions + [outputs[name] for name in attentions]
+
+
 def _products(model: nn.Module, layers: Mapping[str, CompressedLayer]) -> dict[str, CompressedLayer]:
-    """The layers that a GPU has narrow kernels for. The others are noted as skipped."""
-    outputs = {name: f"{name}.out_proj".lstrip(".") for name, layer in layers.items() if has_plain_heads(layer)}
-    attentions = [part for pair in outputs.items() if pair[1] in layers for part in pair]
+    """Return the layers that a GPU has narrow kernels for. The others are noted as skipped."""
+    attentions = _attention_layers(layers)
     found = {}
     for name, layer in layers.items():
         if is_product(layer) and (name in attentions or not layer.exposed):
@@ -251,44 +280,72 @@ def _products(model: nn.Module, layers: Mapping[str, CompressedLayer]) -> dict[s
 def quantizable_layers(
     model: nn.Module, exclude: Collection[str], layer_types: LayerTypes | None, runtime: str = "cpu"
 ) -> dict[str, CompressedLayer]:
-    """A tied embedding is not among them: it takes the weight of the layer that it is tied to, grid and all."""
+    """Return the layers to quantize, in the recipe's order. The others are noted as skipped.
+
+    A tied embedding is not among them: it takes the weight of the layer that it is tied to, grid and all.
+    """
     layers = adopt(model)
     chosen = select(model, layers, "quant", exclude=exclude, layer_types=layer_types)
     if TARGETS[runtime].products_only:
         chosen = _products(model, chosen)
     tied = {name: m.twin for name, m in layers.items() if isinstance(m, TABLES) and m.twin is not None}
     spared = [holder for name, holder in tied.items() if name not in chosen]
-    for name in (name for name, layer in chosen.items() if layer in spared):
-        note_skipped(model, name, "quant", "it shares its weight with an embedding that stays float")
-    return {name: layer for name, layer in chosen.items() if name not in tied and layer not in spared}
+    result = {}
+    for name, layer in chosen.items():
+        if layer in spared:
+            note_skipped(model, name, "quant", "it shares its weight with an embedding that stays float")
+        elif name not in tied:
+            result[name] = layer
+    return result
 
 
-def _smoothable(
-    model: nn.Module, layers: Mapping[str, CompressedLayer], opened: Collection[str], example: Inputs
-) -> list[str]:
-    """The linear layers with a weight of their own, if the model has one that works on tokens."""
+def _with_rounded_inputs(
+    model: nn.Module, layers: Mapping[str, CompressedLayer], example: Inputs | None
+) -> dict[str, CompressedLayer]:
+    """Return those of `layers` whose input a quantizer can reach. An embedding's input is no activation."""
+    attentions = _attention_layers(layers)
+    # Without an example, an untraceable model has every weight exposed as a precaution.
+    all_exposed = example is None and all(layer.exposed for layer in adopt(model).values())
+    result = {}
+    for name, layer in layers.items():
+        if isinstance(layer, TABLES):
+            continue
+        if not layer.exposed or name in attentions or (all_exposed and isinstance(layer, WEIGHTED)):
+            result[name] = layer
+        else:
+            note_skipped(model, name, "quant", "its input stays float: the parent uses the weight directly")
+    return result
+
+
+def _smoothable(model: nn.Module, layers: Mapping[str, CompressedLayer], example: Inputs, runtime: Target) -> list[str]:
+    """Return the layers that get smoothing factors on their inputs.
+
+    Those are the linear layers with a weight of their own, if the model has one that works on tokens. For a runtime
+    that quantizes products alone they are also the convs: each rounds its own input, and a factor is part of that.
+    """
+    attentions = _attention_layers(layers)
     shared = {layer.twin for layer in adopt(model).values()}
     linear = [
         name
         for name, layer in layers.items()
-        if (name in opened or (isinstance(layer, nn.Linear) and not layer.exposed))
+        if (name in attentions or (isinstance(layer, nn.Linear) and not layer.exposed))
         and not (layer.norm or layer.twin or layer in shared)
     ]
-    ranks = [3] * bool(opened)
-    hooks = [
-        layers[name].register_forward_hook(lambda _, args, y: ranks.append(y.dim()))
-        for name in linear
-        if name not in opened
-    ]
-    try:
+    ranks: list[int] = []
+    with ExitStack() as hooks:
+        for name in linear:
+            if name not in attentions:
+                hooks.enter_context(layers[name].register_forward_hook(lambda _, args, y: ranks.append(y.dim())))
         probe(model, example)
-    finally:
-        for hook in hooks:
-            hook.remove()
-    return linear if max(ranks, default=0) > 2 else []
+    has_tokens = attentions or max(ranks, default=0) > 2
+    smoothed = linear if has_tokens else []
+    if runtime.products_only:
+        smoothed += [name for name, layer in layers.items() if isinstance(layer, _ConvNd) and layer.fittable]
+    return smoothed
 
 
 def _choose_grids(plan: Placement, activation_grid: str, runtime: Target) -> None:
+    """Make each activation's grid signed for a runtime without zero points, or else give it one if asked."""
     for spec in plan["quantizers"].values():
         if not runtime.zero_points:
             spec["sign"], spec["ceiling"] = "signed", None
@@ -339,7 +396,7 @@ def quantize(
     model = uncompiled(model)
     if "quant" in recipe_of(model):
         raise ParingError("this model is quantized already")
-    found = adopt(model, example_input)
+    adopt(model, example_input)
     keep_zeros(model)
     bits = layer_bits(model, weight_bits, activation_bits, overrides or {})
     layers = quantizable_layers(model, exclude, quantizable_layer_type, runtime)
@@ -347,47 +404,26 @@ def quantize(
         raise nothing_to_do(model, "quant")
     warn_if_missed(model, "quant", layers.values())
 
-    inputs = {name: bits[name]["activation_bits"] for name in layers if bits[name]["activation_bits"] is not None}
-    all_exposed = example_input is None and all(layer.exposed for layer in found.values())
-    attentions = [name for name in inputs if has_plain_heads(layers[name]) and f"{name}.out_proj".lstrip(".") in inputs]
-    apart = [*attentions, *(f"{name}.out_proj".lstrip(".") for name in attentions)]
-    for name, layer in layers.items():
-        if isinstance(layer, TABLES):
-            inputs.pop(name, None)
-        elif (
-            name in inputs and name not in apart and layer.exposed and not (all_exposed and isinstance(layer, WEIGHTED))
-        ):
-            note_skipped(model, name, "quant", "its input stays float: the parent uses the weight directly")
-            del inputs[name]
-    smoothed = []
+    target = TARGETS[runtime]
+    wanted = {name: layer for name, layer in layers.items() if bits[name]["activation_bits"] is not None}
+    rounding = _with_rounded_inputs(model, wanted, example_input)
     smooths = smoothing and format == "int" and group_size is None and symmetric
-    if smooths and example_input is not None:
-        smoothed = _smoothable(model, {name: layers[name] for name in inputs}, apart, example_input)
-        if TARGETS[runtime].products_only:  # each conv rounds its own input, and a factor is part of that
-            smoothed += [name for name in inputs if isinstance(layers[name], _ConvNd) and layers[name].fittable]
-    own = plan_inputs({name: inputs.pop(name) for name in dict.fromkeys([*apart, *smoothed])}).stored()
-    plan = plan_inputs(inputs).stored()
-    alone = len(inputs) == 1 and bool(smoothed)  # a transformer's one conv has no neighbour to share a grid with
-    placement = "inputs" if TARGETS[runtime].products_only else placement
-    if placement != "inputs" and inputs and not (alone and placement == "auto"):
-        followed, other_bits = TARGETS[runtime] if placement == "auto" else None, max(activation_bits or 8, 8)
+    smoothed = _smoothable(model, rounding, example_input, target) if smooths and example_input is not None else []
+    # Attention and smoothed layers round their inputs themselves. The others may share quantizers in the graph.
+    own_bits = {name: bits[name]["activation_bits"] for name in _attention_layers(rounding) + smoothed}
+    graph_bits = {name: bits[name]["activation_bits"] for name in rounding if name not in own_bits}
+
+    plan = empty_plan()
+    followed = target if placement == "auto" else None
+    alone = len(graph_bits) == 1 and bool(smoothed)  # a transformer's one conv has no neighbour to share a grid with
+    if graph_bits and placement != "inputs" and not target.products_only and not (alone and followed):
         absorbing = set()
         if smooths and followed and weight_quantize_type in _PER_CHANNEL and activation_quantize_type != "abs_max":
-            absorbing = {layer for name, layer in layers.items() if name not in own["inputs"]}
-        try:
-            plan = _traced_plan(model, inputs, other_bits, example_input, followed, absorbing)
-        except UntraceableError as error:
-            if followed and example_input is not None:
-                plan = _plan_by_parts(model, inputs, other_bits, example_input, followed, absorbing)
-            reason = f"only layers' inputs are quantized, since the model cannot be traced: {error}"
-            if "parts" in plan:
-                note_skipped(model, f"(activations outside {name_some(plan['parts'], 2)})", "quant", reason)
-            elif not alone:
-                note_skipped(model, "(other activations)", "quant", reason)
-                warnings.warn(reason, ParingWarning, stacklevel=2)
-    plan["quantizers"] |= own["quantizers"]
-    plan["inputs"] |= own["inputs"]
-    _choose_grids(plan, activation_grid, TARGETS[runtime])
+            absorbing = {layer for name, layer in layers.items() if name not in own_bits}
+        tracing = _Tracing(max(activation_bits or 8, 8), followed, absorbing)
+        plan = tracing.plan(model, graph_bits, example_input, quiet=alone)
+    plan_inputs(plan, graph_bits | own_bits)
+    _choose_grids(plan, activation_grid, target)
     entry: QuantEntry = {
         "weights": {name: bits[name]["weight_bits"] for name in layers},
         "weight_type": weight_quantize_type,

@@ -1,5 +1,6 @@
 """Counting multiply-accumulates, with torch's own operator counter."""
 
+from collections import Counter
 from functools import partial
 
 import torch
@@ -16,18 +17,18 @@ from paring.layers.compressed import CompressedLayer, compressed_layers
 
 
 def layer_macs(model: nn.Module, example_input: Inputs) -> tuple[dict[str, int], int]:
-    """The MACs of each compressed layer that is called, and of the whole model, on `example_input`.
+    """Return the MACs of each compressed layer that is called, and of the whole model, on `example_input`.
 
     Zeros count like any other weight: only removed channels lower these figures.
     """
     twin = copy_of(model).requires_grad_()  # with gradients, attention takes no fused, uncounted path
-    counts: dict[str, int] = {}
+    counts: Counter[str] = Counter()
 
     def count(name: str, layer: CompressedLayer, args: tuple[Tensor, ...], output: object) -> None:
         if isinstance(layer, _ConvTransposeNd):
-            counts[name] = counts.get(name, 0) + args[0].numel() * layer.raw_weight.numel() // layer.in_channels
+            counts[name] += args[0].numel() * layer.raw_weight.numel() // layer.in_channels
         elif isinstance(layer, WEIGHTED) and isinstance(output, Tensor):
-            counts[name] = counts.get(name, 0) + output.numel() * layer.raw_weight[0].numel()
+            counts[name] += output.numel() * layer.raw_weight[0].numel()
 
     for name, layer in compressed_layers(twin).items():
         layer.register_forward_hook(partial(count, name))
@@ -40,4 +41,4 @@ def layer_macs(model: nn.Module, example_input: Inputs) -> tuple[dict[str, int],
         counter,
     ):
         call(twin, example_input)
-    return counts, counter.get_total_flops() // 2
+    return dict(counts), counter.get_total_flops() // 2

@@ -11,7 +11,7 @@ from paring.formats.nm import Pattern, find_pattern
 from paring.formats.unstructured import calculate_density, has_pruned_zeros
 from paring.graph.weights import TABLES, turned
 from paring.layers.adoption import adopt, uncompiled
-from paring.layers.compressed import CompressedLayer, compressed_layers
+from paring.layers.compressed import CompressedLayer, compressed_layers, layer_at
 from paring.layers.coverage import warn_if_missed
 from paring.layers.recipe import MaskEntry, note_fallback, recipe_of
 
@@ -21,9 +21,9 @@ _CLEARLY_PRUNED = 0.05  # the share of zeros that at least one layer must have
 
 
 def install_masks(model: nn.Module, entries: Entries) -> None:
+    """Give each layer of `entries` a mask of ones unless it has a mask, and record that in the recipe."""
     for name, entry in entries.items():
-        layer = model.get_submodule(name)
-        assert isinstance(layer, CompressedLayer)
+        layer = layer_at(model, name)
         if layer.mask is None:
             layer.mask = torch.ones_like(layer.raw_weight, dtype=torch.bool)
         if not entry.get("held"):
@@ -49,31 +49,36 @@ def open_masks(
     A mask that lets weights come back gets a copy of the one that it replaces, beyond which it never opens.
     """
     keep_zeros(model)
+    present = recipe_of(model).get("masks", {})
     entries: dict[str, MaskEntry] = {}
     for name, layer in layers.items():
-        earlier = recipe_of(model).get("masks", {}).get(name, MaskEntry(pattern=None, straight_through=False))
+        earlier = present.get(name, MaskEntry(pattern=None, straight_through=False))
         entries[name] = {"pattern": pattern or earlier.get("pattern"), "straight_through": straight_through}
-        goes_on = straight_through and layer.straight_through
-        if not goes_on:
+        if straight_through and layer.straight_through:  # the same mask goes on moving
+            held = earlier.get("held")
+        else:
             layer._buffers.pop("earlier_mask", None)
-        if earlier.get("held") if goes_on else (straight_through or regrow) and not kept_by(layer).all():
+            held = (straight_through or regrow) and not kept_by(layer).all()
+        if held:
             entries[name]["held"] = True
-    if any(entry != recipe_of(model).get("masks", {}).get(name) for name, entry in entries.items()):
+    if any(entry != present.get(name) for name, entry in entries.items()):
         warn_if_missed(model, "prune", layers.values())
     install_masks(model, entries)
 
 
 def kept_by(layer: CompressedLayer) -> Tensor:
-    """The weights that the layer's next mask may keep."""
+    """Return a mask of the weights that the layer's next mask may keep."""
     mask = layer._buffers.get("earlier_mask") if layer.straight_through else layer.mask
     return torch.ones_like(layer.raw_weight, dtype=torch.bool) if mask is None else mask
 
 
 @torch.no_grad()
 def set_mask(layer: CompressedLayer, mask: Tensor) -> None:
+    """Set the layer's mask, within any earlier one, and zero the pruned weights unless they go on training."""
     assert layer.mask is not None
     layer.mask.copy_(mask)
-    if (earlier := layer._buffers.get("earlier_mask")) is not None:
+    earlier = layer._buffers.get("earlier_mask")
+    if earlier is not None:
         layer.mask &= earlier
     if not layer.straight_through and not layer.computed:
         layer.parameter.masked_fill_(~turned(layer, layer.mask), 0)
@@ -91,31 +96,39 @@ def keep_zeros(model: nn.Module, keep: bool = True) -> None:
         recipe["keep_zeros"] = False
     if "masks" in recipe or not recipe.get("keep_zeros", True):
         return
-    layers = {n: layer for n, layer in adopt(model).items() if not layer.twin and n not in recipe.get("rounded", ())}
-    layers = {n: layer for n, layer in layers.items() if not isinstance(layer, TABLES)}  # padding has zeros
-    pruned = {name: layer for name, layer in layers.items() if has_pruned_zeros(layer.raw_weight)}
+    pruned = {}
+    for name, layer in adopt(model).items():
+        has_other_zeros = name in recipe.get("rounded", ()) or isinstance(layer, TABLES)  # from rounding, or padding
+        if not layer.twin and not has_other_zeros and has_pruned_zeros(layer.raw_weight):
+            pruned[name] = layer
     if all(calculate_density(layer.raw_weight) > 1 - _CLEARLY_PRUNED for layer in pruned.values()):
         return
-    patterns = {name: find_pattern(layer.raw_weight) for name, layer in pruned.items()}
-    install_masks(model, {n: {"pattern": p, "straight_through": False, "inherited": True} for n, p in patterns.items()})
-    kinds = {name: f"{p['n']}:{p['m']}" if p else "unstructured" for name, p in patterns.items()}
+    kinds = set()
     for name, layer in pruned.items():
+        pattern = find_pattern(layer.raw_weight)
+        install_masks(model, {name: {"pattern": pattern, "straight_through": False, "inherited": True}})
         set_mask(layer, layer.raw_weight != 0)
-        note_fallback(model, name, f"the {kinds[name]} zeros of its starting weights are kept")
+        kind = f"{pattern['n']}:{pattern['m']}" if pattern else "unstructured"
+        kinds.add(kind)
+        note_fallback(model, name, f"the {kind} zeros of its starting weights are kept")
     message = (
-        f"the starting weights of {len(pruned)} layers are pruned already ({name_some(sorted(set(kinds.values())))}), "
+        f"the starting weights of {len(pruned)} layers are pruned already ({name_some(sorted(kinds))}), "
         "and their zeros are kept; see keep_zeros to let them grow back"
     )
     warnings.warn(message, ParingWarning, stacklevel=2)
 
 
 def follow_stored_masks(model: nn.Module, stored: Entries) -> None:
-    """Which zeros a model came with depends on its weights, so on resume the checkpoint decides that."""
+    """Take a checkpoint's masks where they differ from the model's in inherited zeros alone.
+
+    Which zeros a model came with depends on its weights, so on resume the checkpoint decides that.
+    """
 
     def chosen(entries: Entries) -> dict[str, object]:
         return {name: (e["pattern"], e["straight_through"]) for name, e in entries.items() if not e.get("inherited")}
 
-    present, layers = recipe_of(model).get("masks", {}), compressed_layers(model)
+    present = recipe_of(model).get("masks", {})
+    layers = compressed_layers(model)
     if present != stored and chosen(present) == chosen(stored) and stored.keys() <= layers.keys():
         for name in recipe_of(model).pop("masks", {}):
             layers[name].mask = None

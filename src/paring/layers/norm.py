@@ -11,7 +11,10 @@ from paring.graph.calls import evaluating, same_output
 
 
 def is_frozen_norm(module: nn.Module) -> bool:
-    """torchvision's `FrozenBatchNorm2d` and its many copies: four buffers, and the arithmetic of a batch norm."""
+    """Return whether `module` is torchvision's `FrozenBatchNorm2d` or one of its many copies.
+
+    Those have four buffers, and the arithmetic of a batch norm.
+    """
     if isinstance(module, _BatchNorm) or module._buffers.keys() != {"weight", "bias", "running_mean", "running_var"}:
         return False
     norm: Any = module
@@ -29,7 +32,7 @@ def _eps(norm: nn.Module) -> float:
 
 
 def is_foldable(module: nn.Module) -> bool:
-    """Plain batch norms, frozen ones, and timm's, which end in a dropout and an activation."""
+    """Return whether `module` is a plain batch norm, a frozen one, or timm's with its dropout and activation."""
     if isinstance(module, FoldedBatchNorm) or is_frozen_norm(module):
         return True
     known = type(module) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
@@ -38,25 +41,26 @@ def is_foldable(module: nn.Module) -> bool:
 
 
 def has_tail(norm: nn.Module) -> bool:
+    """Return whether the norm ends in further steps, such as timm's dropout and activation."""
     return any(not isinstance(child, nn.Identity) for child in norm.children())
 
 
 def norm_scale(norm: _BatchNorm) -> Tensor:
-    """gamma / sigma, from the running statistics."""
+    """Return gamma / sigma, from the running statistics."""
     assert norm.running_var is not None
     inverse = (norm.running_var + _eps(norm)).rsqrt()
     return inverse if norm.weight is None else norm.weight * inverse
 
 
 def norm_shift(norm: _BatchNorm, scale: Tensor, bias: Tensor | None) -> Tensor:
-    """beta + gamma (b - mu) / sigma, from the running statistics."""
+    """Return beta + gamma (b - mu) / sigma, from the running statistics."""
     assert norm.running_mean is not None
     shift = scale * (-norm.running_mean if bias is None else bias - norm.running_mean)
     return shift if norm.bias is None else shift + norm.bias
 
 
 class FoldedBatchNorm(_BatchNorm):
-    """Stays in its place, so that parameter names and order do not change, and passes its input on."""
+    """Passes its input on, since its layer applies it. It stays in place to keep parameters' names and order."""
 
     frozen_flag: Tensor
     frozen: bool
@@ -66,13 +70,16 @@ class FoldedBatchNorm(_BatchNorm):
 
     @classmethod
     def take_over(cls, norm: Any, *, exact: bool) -> "FoldedBatchNorm":
-        if fixed := not isinstance(norm, _BatchNorm):
+        """Swap the class of `norm` in place. A frozen norm first gets the attributes of a batch norm."""
+        came_frozen = not isinstance(norm, _BatchNorm)
+        if came_frozen:
             settings = {"num_features": len(norm.running_var), "eps": _eps(norm), "momentum": 0.0, "affine": True}
             vars(norm).update(settings, track_running_stats=False, num_batches_tracked=None)
-        norm.register_buffer("frozen_flag", torch.tensor(fixed, device=norm.running_var.device))
+        norm.register_buffer("frozen_flag", torch.tensor(came_frozen, device=norm.running_var.device))
         norm.__class__ = cls
         assert isinstance(norm, cls)
-        norm.exact, norm.frozen = exact, fixed
+        norm.exact = exact
+        norm.frozen = came_frozen
         return norm
 
     def freeze(self, frozen: bool = True) -> None:
@@ -86,7 +93,7 @@ class FoldedBatchNorm(_BatchNorm):
         return 1 / float(self.num_batches_tracked) if self.momentum is None else self.momentum
 
     def normalise(self, x: Tensor) -> Tensor:
-        """What the batch norm would do in training."""
+        """Normalise `x` by its own statistics and update the running ones, as a batch norm does in training."""
         statistics = self.running_mean, self.running_var
         return F.batch_norm(x, *statistics, self.weight, self.bias, True, self.count_batch(), self.eps)
 
@@ -119,7 +126,8 @@ class FoldedBatchNorm(_BatchNorm):
 def open_tails(model: nn.Module, graph: fx.Graph) -> fx.Graph:
     """Put the dropout and the activation of each folded norm that has them in its place in `graph`."""
     for node in graph.find_nodes(op="call_module"):
-        if isinstance(norm := model.get_submodule(str(node.target)), FoldedBatchNorm) and has_tail(norm):
+        norm = model.get_submodule(str(node.target))
+        if isinstance(norm, FoldedBatchNorm) and has_tail(norm):
             (last,) = node.all_input_nodes
             for name, _ in norm.named_children():
                 with graph.inserting_before(node):

@@ -23,6 +23,8 @@ from paring.layers.recipe import note_skipped
 from paring.layers.scores import Score, positive, scores_of
 from paring.layers.selection import LayerTypes, nothing_to_do, per_layer, select
 
+_BELOW_ZERO = -1e-30
+
 
 def prunable_layers(
     model: nn.Module,
@@ -32,7 +34,7 @@ def prunable_layers(
     min_inputs: int = 1,
     example_input: Inputs | None = None,
 ) -> dict[str, CompressedLayer]:
-    """The layers to prune, with a shared weight listed once. The others are noted as skipped."""
+    """Return the layers to prune, with a shared weight listed once. The others are noted as skipped."""
     layers = adopt(model, example_input)
     chosen = select(model, layers, "prune", exclude=exclude, layer_types=layer_types)
     for name in [name for name, layer in chosen.items() if isinstance(layer, TABLES) and layer_types is None]:
@@ -41,9 +43,11 @@ def prunable_layers(
     spared = {id(layer.parameter): name for name, layer in layers.items() if name not in chosen}
     result = {}
     for name, layer in chosen.items():
-        if (inputs := layer.raw_weight.shape[1]) < min_inputs:
+        inputs = layer.raw_weight.shape[1]
+        other = spared.get(id(layer.parameter))
+        if inputs < min_inputs:
             note_skipped(model, name, "prune", f"input channels per group: {inputs}, fewer than m={min_inputs}")
-        elif (other := spared.get(id(layer.parameter))) is not None:
+        elif other is not None:
             kind = "embedding" if isinstance(layers[other], TABLES) else "excluded layer"
             note_skipped(model, name, "prune", f"it shares its weight with an {kind}")
         elif layer.twin is None:
@@ -54,19 +58,23 @@ def prunable_layers(
 
 
 def nm_pattern(n: int, m: int, mask_algo: str) -> Pattern:
+    """Return the N:M pattern that these options promise. Invalid ones are refused."""
     require_pattern(n, m, mask_algo)
     return {"n": n, "m": m, "dims": 1 if mask_algo == "mask_1d" else 2}
 
 
 def layer_ratios(model: nn.Module, layers: Layers, ratios: Mapping[str, float]) -> dict[str, float]:
-    """Each layer's sparsity from a map of globs. A layer that the map does not cover stays dense."""
+    """Return each layer's sparsity from a map of globs. A layer that the map does not cover stays dense."""
     for glob, ratio in ratios.items():
         unstructured.require_sparsity(ratio, f"prune.ratios[{glob}]")
     found = per_layer(model, ratios, "prune.ratios")
+    result = {}
     for name in layers:
-        if name not in found:
+        if name in found:
+            result[name] = found[name]
+        else:
             note_skipped(model, name, "prune", UNMAPPED)
-    if not (result := {name: found[name] for name in layers if name in found}):
+    if not result:
         raise nothing_to_do(model, "prune")
     return result
 
@@ -81,22 +89,34 @@ def magnitude_masks(
     block: Sequence[int] = (1, 1),
     scores: Mapping[str, Tensor] | None = None,
 ) -> dict[str, Tensor]:
-    """Masks by `scores`, or else by magnitude. Weights that are masked already go first, and stay masked."""
+    """Return masks by `scores`, or else by magnitude. Weights that are masked already go first, and stay masked."""
     kept = {name: kept_by(layer) for name, layer in layers.items()}
-    floor = -1e-30 if scores is None else 2 * min(min(float(score.min()) for score in scores.values()), -1e-30)
-    scores = {
-        n: torch.where(kept[n], m.raw_weight.abs() if scores is None else scores[n], floor) for n, m in layers.items()
+    floor = _BELOW_ZERO  # the score of a masked weight, which lies below all others
+    if scores is not None:
+        floor = 2 * min(min(float(score.min()) for score in scores.values()), floor)
+    ranks = {
+        name: torch.where(kept[name], layer.raw_weight.abs() if scores is None else scores[name], floor)
+        for name, layer in layers.items()
     }
     if threshold is not None:
-        masks = {name: unstructured.threshold_mask(score, threshold, block) for name, score in scores.items()}
-    elif isinstance(sparsity, Mapping) or scope != "global":
-        ratios = sparsity if isinstance(sparsity, Mapping) else dict.fromkeys(layers, sparsity or 0.0)
-        if scope == "erk" and not isinstance(sparsity, Mapping):
-            ratios = dict(zip(layers, erk_sparsities([x.shape for x in kept.values()], sparsity or 0.0), strict=True))
-        masks = {name: unstructured.block_masks([score], ratios[name], block)[0] for name, score in scores.items()}
+        masks = [unstructured.threshold_mask(rank, threshold, block) for rank in ranks.values()]
+    elif scope == "global" and not isinstance(sparsity, Mapping):
+        masks = unstructured.block_masks(list(ranks.values()), sparsity or 0.0, block)
     else:
-        masks = dict(zip(scores, unstructured.block_masks(list(scores.values()), sparsity or 0.0, block), strict=True))
-    return {name: mask & kept[name] for name, mask in masks.items()}
+        ratios = _ratio_of_each(kept, sparsity, scope)
+        masks = [unstructured.block_masks([rank], ratios[name], block)[0] for name, rank in ranks.items()]
+    return {name: mask & kept[name] for name, mask in zip(layers, masks, strict=True)}
+
+
+def _ratio_of_each(
+    weights: Mapping[str, Tensor], sparsity: float | Mapping[str, float] | None, scope: str
+) -> Mapping[str, float]:
+    """Return each layer's sparsity: as given, by ERK from the shapes of `weights`, or the same for all."""
+    if isinstance(sparsity, Mapping):
+        return sparsity
+    if scope == "erk":
+        return dict(zip(weights, erk_sparsities([x.shape for x in weights.values()], sparsity or 0.0), strict=True))
+    return dict.fromkeys(weights, sparsity or 0.0)
 
 
 def require_magnitude_options(
@@ -114,12 +134,15 @@ def require_magnitude_options(
 
 
 def _evidence_in(model: nn.Module, batches: Iterable[Any]) -> Evidence:
+    """Return a caller's batches as the data for a score. Those without a target give no gradient."""
+
     def labelled() -> Iterator[tuple[Inputs, Any]]:
         reading = None
         for batch in batches:
             reading = reading or reading_of(model, batch)
-            if (pair := reading(batch))[1] is not None:
-                yield pair
+            inputs, target = reading(batch)
+            if target is not None:
+                yield inputs, target
 
     return Evidence(lambda: model_inputs(model, batches), labelled)
 
@@ -157,9 +180,10 @@ def prune_magnitude(
 
 @torch.no_grad()
 def set_nm_mask(layer: CompressedLayer, n: int, m: int, mask_algo: str, scores: Tensor | None = None) -> None:
-    """The N:M mask among the weights that earlier methods have left."""
+    """Set an N:M mask among the weights that earlier methods have left, by `scores` or else by magnitude."""
     kept = kept_by(layer)
-    set_mask(layer, nm_mask((layer.raw_weight if scores is None else positive(scores)) * kept, n, m, mask_algo) & kept)
+    ranks = layer.raw_weight if scores is None else positive(scores)
+    set_mask(layer, nm_mask(ranks * kept, n, m, mask_algo) & kept)
 
 
 def prune_nm(
@@ -187,7 +211,7 @@ def prune_nm(
 
 @torch.no_grad()
 def decay_pruned_weights(model: nn.Module, decay: float) -> None:
-    """SR-STE (Zhou et al., 2021): add decay x weight to the gradient of each pruned weight."""
+    """Add decay x weight to the gradient of each pruned weight, as SR-STE does (Zhou et al., 2021)."""
     for layer in masked_layers(uncompiled(model)).values():
         trained = [p for p in (originals_of(layer).values() or [layer.parameter]) if p.grad is not None]
         if trained and layer.mask is not None:

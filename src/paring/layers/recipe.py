@@ -12,10 +12,14 @@ from paring.records.summaries import Note
 
 
 class LayerEntry(TypedDict):
+    """Records a layer that has slots. It is `exposed` if code outside its own forward reads its weight."""
+
     exposed: bool
 
 
 class MaskEntry(TypedDict):
+    """Records a layer's mask, and the N:M pattern that it promises."""
+
     pattern: Pattern | None
     straight_through: bool
     inherited: NotRequired[bool]
@@ -25,12 +29,16 @@ class MaskEntry(TypedDict):
 
 
 class FoldEntry(TypedDict):
+    """Records which batch norms are folded into which layers."""
+
     exact: bool
     pairs: dict[str, str]
     """{layer: norm}"""
 
 
 class QuantizerEntry(TypedDict):
+    """Holds the keywords of one `ActivationQuantizer`."""
+
     bits: int
     sign: str | None
     ceiling: float | None
@@ -40,7 +48,7 @@ class QuantizerEntry(TypedDict):
 
 
 class FactorGroup(TypedDict):
-    """Tensors that the file holds divided by one factor for each channel. See `layers.factor_groups`."""
+    """Lists tensors that the file holds divided by one factor for each channel. See `layers.factor_groups`."""
 
     channels: int
     quantizers: list[str]
@@ -57,7 +65,7 @@ class FactorGroup(TypedDict):
 
 
 class Placement(TypedDict):
-    """A quantizer is named by its path in the model, and a tensor by its node's key."""
+    """Says where activations are quantized. A quantizer is named by its path, and a tensor by its node's key."""
 
     quantizers: dict[str, QuantizerEntry]
     inputs: dict[str, str]
@@ -75,6 +83,8 @@ class Placement(TypedDict):
 
 
 class QuantEntry(TypedDict):
+    """Records all that `install_quantizers` needs."""
+
     weights: dict[str, int]
     """Each layer's bits."""
     weight_type: str
@@ -94,6 +104,8 @@ class QuantEntry(TypedDict):
 
 
 class Recipe(TypedDict, total=False):
+    """Describes a model's compressed structure, and what the methods did or left alone."""
+
     channels: list[Cuts]
     layers: dict[str, LayerEntry]
     """Each layer that has slots, in the order in which they run."""
@@ -112,39 +124,51 @@ class Recipe(TypedDict, total=False):
 
 
 def recipe_of(model: nn.Module) -> Recipe:
+    """Return the model's own recipe, which callers may change. It starts empty."""
     recipe: Recipe = model.__dict__.setdefault("_paring_recipe", {})
     return recipe
 
 
+def child_path(parent: str, name: str) -> str:
+    """Return the dotted path of `name` within the module `parent`, which is '' for the model itself."""
+    return f"{parent}.{name}".lstrip(".")
+
+
 def only_rounded(recipe: Recipe) -> list[str]:
-    """The layers that are quantized and have no mask."""
-    return (
-        [name for name in recipe["quant"]["weights"] if name not in recipe.get("masks", {})]
-        if "quant" in recipe
-        else []
-    )
+    """Return the layers that are quantized and have no mask."""
+    if "quant" not in recipe:
+        return []
+    return [name for name in recipe["quant"]["weights"] if name not in recipe.get("masks", {})]
 
 
 def runtime_of(model: nn.Module) -> str:
-    """The target that the model is quantized for."""
+    """Return the target that the model is quantized for."""
     return recipe_of(model)["quant"].get("runtime", "cpu") if "quant" in recipe_of(model) else "cpu"
 
 
 def format_of(model: nn.Module) -> str:
-    """The number format of the model's quantized tensors."""
+    """Return the number format of the model's quantized tensors."""
     return recipe_of(model)["quant"].get("format", "int") if "quant" in recipe_of(model) else "int"
 
 
 def _note(model: nn.Module, part: Literal["skipped", "remarks"], note: Note) -> None:
-    if note not in (notes := recipe_of(model).setdefault(part, [])):
+    notes = recipe_of(model).setdefault(part, [])
+    if note not in notes:
         notes.append(note)
 
 
+def skipped_by(model: nn.Module, *methods: str) -> list[Note]:
+    """Return the notes on what these methods left alone. The method "all" has what no method can reach."""
+    return [note for note in recipe_of(model).get("skipped", []) if note["method"] in methods]
+
+
 def note_skipped(model: nn.Module, name: str, method: str, reason: str) -> None:
+    """Record, once, that `method` left a layer or a parameter alone."""
     _note(model, "skipped", Note(name=name, method=method, reason=reason))
 
 
 def note_fallback(model: nn.Module, name: str, reason: str, *, method: str = "prune") -> None:
+    """Record, once, that `method` treated a layer otherwise than usual."""
     _note(model, "remarks", Note(name=name, method=method, reason=reason))
 
 
@@ -154,7 +178,8 @@ def submodel(model: nn.Module, path: str) -> nn.Module:
     def within(entries: Mapping[str, Any]) -> dict[str, Any]:
         return {name.removeprefix(f"{path}."): entry for name, entry in entries.items() if name.startswith(f"{path}.")}
 
-    whole, part = recipe_of(model), copy.copy(model.get_submodule(path))
+    whole = recipe_of(model)
+    part = copy.copy(model.get_submodule(path))
     recipe = vars(part)["_paring_recipe"] = Recipe()
     if "layers" in whole:
         recipe.update({"layers": within(whole["layers"]), "masks": within(whole.get("masks", {}))})

@@ -10,19 +10,20 @@ RECURRENT = (nn.RNNBase, nn.RNNCellBase)
 
 
 def matrices_of(module: nn.Module) -> dict[str, CompressedMatrix]:
-    """They are not part of the module until `install_matrix`."""
+    """Return a new layer for each of the module's matrices. None is part of the module until `install_matrix`."""
     names = [name for name, p in module.named_parameters(recurse=False) if name.startswith("weight_") and p.dim() == 2]
     return {name.removeprefix("weight_"): CompressedMatrix(module, name) for name in names}
 
 
 class RecurrentForward:
-    """Set as the module's `forward`. torch's own runs, with the compressed matrices in the parameters' places."""
+    """Stands in as the module's `forward`, and runs torch's own with the compressed matrices as its parameters."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module, own = self.module, dict(self.module._parameters)
+        module = self.module
+        own = dict(module._parameters)
         layers = [child for child in module.children() if isinstance(child, CompressedMatrix)]
         module._parameters.update({layer.weight_name: layer.visible_weight() for layer in layers})
         try:
@@ -34,6 +35,8 @@ class RecurrentForward:
 
 
 def install_matrix(module: nn.Module, name: str) -> CompressedMatrix:
-    module.add_module(name, layer := matrices_of(module)[name].train(module.training))
+    """Add the layer for the matrix `name` to `module`, and return it."""
+    layer = matrices_of(module)[name].train(module.training)
+    module.add_module(name, layer)
     vars(module)["forward"] = RecurrentForward(module)
     return layer

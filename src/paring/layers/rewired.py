@@ -23,6 +23,7 @@ from paring.layers.recipe import Placement
 
 
 def _compiled(graph: fx.Graph) -> Callable[..., Any]:
+    """Return the graph as a Python function, whose first argument is the model."""
     code = graph.python_code("self")
     namespace = dict(code.globals)
     exec(code.src, namespace)  # generated just above from the live model, as fx.GraphModule does
@@ -32,10 +33,12 @@ def _compiled(graph: fx.Graph) -> Callable[..., Any]:
 
 def _checkpoint_again(graph: fx.Graph, nodes: list[fx.Node]) -> None:
     """Move `nodes`, which the forward ran under `torch.utils.checkpoint`, into a function that runs under it."""
-    inner, taken = fx.Graph(), list[fx.Node]()
-    made: dict[fx.Node, fx.Node] = {}
+    inner = fx.Graph()
+    taken: list[fx.Node] = []  # the outer nodes that the function takes as arguments
+    made: dict[fx.Node, fx.Node] = {}  # each outer node's counterpart in `inner`
 
     def inside(node: fx.Node) -> fx.Node:
+        """Return the node's counterpart, which is a new argument for one from outside the region."""
         if node not in made:
             with inner.inserting_before():
                 made[node] = inner.placeholder(f"given{len(taken)}")
@@ -66,54 +69,65 @@ def _checkpoint_again(graph: fx.Graph, nodes: list[fx.Node]) -> None:
 
 
 def _with_hooks(module: nn.Module, quantizer: nn.Module, x: Any) -> Any:
+    """Call `quantizer` on `x` between the forward hooks of `module`."""
     args, kwargs = run_pre_hooks(module, (x,), {})
     return run_hooks(module, args, kwargs, quantizer(*args))
 
 
-def _keep_hooks(graph: fx.Graph, activation: str, node: fx.Node) -> None:
+def _fetch_before(node: fx.Node, path: str) -> fx.Node:
+    """Insert a node that fetches the module at `path`, before `node` and in its checkpointed region."""
+    with node.graph.inserting_before(node):
+        added = node.graph.create_node("get_attr", path)
+    added.meta["checkpoint"] = node.meta.get("checkpoint")
+    return added
+
+
+def _insert_after(node: fx.Node, op: str, target: str, *args: fx.Node) -> fx.Node:
+    """Insert a call after `node` and in its checkpointed region, and give its result to all that read `node`."""
+    graph = node.graph
+    with graph.inserting_after(graph.find_nodes(op="placeholder")[-1] if node.op == "placeholder" else node):
+        added = graph.create_node(op, target, args)
+    added.meta["checkpoint"] = node.meta.get("checkpoint")
+    node.replace_all_uses_with(added, lambda user: user is not added)
+    return added
+
+
+def _keep_hooks(activation: str, node: fx.Node) -> None:
     """Call the hooks of an activation around the quantizer at `node`, which computes it in its place."""
-    with graph.inserting_before(node):
-        modules = [graph.create_node("get_attr", path) for path in (activation, str(node.target))]
-    for added in modules:
-        added.meta["checkpoint"] = node.meta.get("checkpoint")
-    node.op, node.target, node.args = "call_function", _with_hooks, (*modules, *node.args)
+    node.args = (_fetch_before(node, activation), _fetch_before(node, str(node.target)), *node.args)
+    node.op = "call_function"
+    node.target = _with_hooks
+
+
+def _planned_graph(model: nn.Module, plan: Placement) -> tuple[fx.Graph, dict[str | None, fx.Node]]:
+    """Trace the model in its present mode, and return the graph with its nodes by the keys that `plan` uses."""
+    for hooks in ("call", "inline"):  # a plan of format 1 may name nodes of a hook that changes its block's output
+        graph = follow_writes(model, trace(model, hooks=hooks), strict=False)
+        if plan.get("opened"):
+            open_tails(model, graph)
+        nodes = {node.meta.get("key"): node for node in graph.nodes}
+        if nodes.keys() >= {*plan["tensors"], *plan["restated"]}:
+            return graph, nodes
+    raise UntraceableError("it takes another path in training than in evaluation")
 
 
 def _rewired(model: nn.Module, plan: Placement) -> Callable[..., Any]:
-    # A plan of format 1 may name nodes of a hook that changes its block's output.
-    for hooks in ("call", "inline"):
-        graph = follow_writes(model, trace(model, hooks=hooks), strict=False)
-        nodes = {
-            node.meta.get("key"): node for node in (open_tails(model, graph) if plan.get("opened") else graph).nodes
-        }
-        if nodes.keys() >= {*plan["tensors"], *plan["restated"]}:
-            break
-    else:
-        raise UntraceableError("it takes another path in training than in evaluation")
-    placeholders = graph.find_nodes(op="placeholder")
-
-    def follow(node: fx.Node, make: Callable[[], fx.Node]) -> fx.Node:
-        with graph.inserting_after(placeholders[-1] if node.op == "placeholder" else node):
-            after = make()
-        after.meta["checkpoint"] = node.meta.get("checkpoint")
-        node.replace_all_uses_with(after, lambda user: user is not after)
-        return after
-
+    """Return the model's forward in its present mode, with the quantizers that `plan` places."""
+    graph, nodes = _planned_graph(model, plan)
     for key, path in plan["restated"].items():
-        with graph.inserting_before(nodes[key]):
-            quantizer = graph.create_node("get_attr", path)
-        quantizer.meta["checkpoint"] = nodes[key].meta.get("checkpoint")
-        follow(nodes[key], lambda: graph.call_method("restate", (quantizer, nodes[key])))  # noqa: B023
+        node = nodes[key]
+        _insert_after(node, "call_method", "restate", _fetch_before(node, path), node)
     for key, path in plan["tensors"].items():
         node = nodes[key]
-        after = follow(node, lambda: graph.call_module(path, (node,)))  # noqa: B023
-        if plan["quantizers"][path]["ceiling"] is not None or "function" in plan["quantizers"][path]:
-            after.args = (first_input(node),)
+        quantized = _insert_after(node, "call_module", path, node)
+        spec = plan["quantizers"][path]
+        if spec["ceiling"] is not None or "function" in spec:  # the quantizer computes the activation itself
+            quantized.args = (first_input(node),)
             if node.op == "call_module" and has_hooks(model.get_submodule(str(node.target))):
-                _keep_hooks(graph, str(node.target), after)
+                _keep_hooks(str(node.target), quantized)
             graph.erase_node(node)
-    for node in graph.nodes:
-        if node.op == "call_module" and node.target in plan["fed"]:
+    for node in graph.find_nodes(op="call_module"):
+        if node.target in plan["fed"]:
             node.update_kwarg("quantized", True)
     for region, members in groupby(list(graph.nodes), lambda node: node.meta.get("checkpoint")):
         if region is not None:
@@ -122,7 +136,7 @@ def _rewired(model: nn.Module, plan: Placement) -> Callable[..., Any]:
 
 
 class RewiredForward:
-    """Set as `model.forward`, so the model keeps its class, attributes and parameter names.
+    """Stands in as `model.forward`, so that the model keeps its class, attributes and parameter names.
 
     Tracing fixes the value of `self.training`, so there is one graph for each combination of modes in use, and of the
     blocks and activations that have hooks.
@@ -142,6 +156,7 @@ class RewiredForward:
                 self._current()
 
     def _current(self) -> Callable[..., Any]:
+        """Return the graph for the present modes and hooks, which is traced on first use."""
         modes = tuple([module.training for module in self.containers])
         hooked = [(bool(m._forward_pre_hooks), bool(m._forward_hooks)) for m in self.containers[1:]]
         modes += (*(flag for flags in hooked for flag in flags), *map(has_hooks, self.activations))
@@ -156,16 +171,18 @@ class RewiredForward:
                     f"this model was quantized for calls without {unusual[0]}; "
                     "give quantize an example_input that has it, or placement='inputs'"
                 )
-            given, parameters = by_name(self.model, Call(*args, **kwargs)), signature_of(self.model).parameters
+            given = by_name(self.model, Call(*args, **kwargs))
+            parameters = signature_of(self.model).parameters
             args = tuple(given.get(name, parameter.default) for name, parameter in parameters.items())
         return self._current()(self.model, *args)
 
     @property
     def __code__(self) -> CodeType:
-        """`torch.export` names a forward by its code."""
+        """Return the code of `__call__`, since `torch.export` names a forward by its code."""
         return RewiredForward.__call__.__code__
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "RewiredForward":
+        """Copy the traced graphs too, which `__getstate__` would drop."""
         twin = memo[id(self)] = object.__new__(RewiredForward)
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin

@@ -15,7 +15,7 @@ from paring.system.files import write_bytes
 
 
 def export_safetensors(model: nn.Module, path: str | Path) -> None:
-    """A state dict for the uncompressed class, with zeros and rounding baked in. Removed channels are noted."""
+    """Write a state dict for the uncompressed class, with zeros and rounding baked in. Removed channels are noted."""
     model = uncompiled(model)
     note = {"format": FORMAT, "channels": recipe_of(model).get("channels", [])}
     if "quant" in recipe_of(model) and not masked_layers(model):

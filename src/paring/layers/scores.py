@@ -1,6 +1,8 @@
 """Asking a function of the user's about each weight: for scores, a mask or its rounding."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,41 +27,37 @@ OFFERED = ("name", "layer", "input_rms", "gradient", "fisher", "flow", "movement
 
 
 def _input_rms(model: nn.Module, layers: Layers, batches: Iterable[Inputs]) -> dict[str, Tensor]:
-    """For each weight, the root mean square of the input channel that it multiplies, shaped to broadcast over it."""
+    """Return, for each weight, the root mean square of the input channel that it multiplies, to broadcast over it."""
     sums: dict[str, Any] = {}
 
-    def add(name: str, layer: nn.Module, x: Tensor) -> None:
-        rows = x.movedim(channel_axis(layer), -1).flatten(0, -2).float()
+    def add(name: str, layer: nn.Module, args: tuple[Tensor]) -> None:
+        rows = args[0].movedim(channel_axis(layer), -1).flatten(0, -2).float()
         total, count = sums.get(name, (0.0, 0))
         sums[name] = total + rows.square().sum(0), count + len(rows)
 
-    called = {name: layer for name, layer in layers.items() if isinstance(layer, WEIGHTED)}
-    hooks = [
-        m.register_forward_pre_hook(lambda m, args, name=name: add(name, m, args[0])) for name, m in called.items()
-    ]
-    try:
-        with evaluating(model), in_float(model):
-            seen = sum(call(model, inputs) is not None for inputs in batches)
-    finally:
-        for hook in hooks:
-            hook.remove()
+    with ExitStack() as hooks, evaluating(model), in_float(model):
+        for name, layer in layers.items():
+            if isinstance(layer, WEIGHTED):
+                hooks.enter_context(layer.register_forward_pre_hook(partial(add, name)))
+        seen = sum(call(model, inputs) is not None for inputs in batches)
     if not seen:
         raise ParingError("a function that takes input_rms needs batches of the model's inputs")
     result = {}
     for name, layer in layers.items():
-        weight, groups = layer.raw_weight, int(getattr(layer, "groups", 1))
+        weight = layer.raw_weight
+        groups = int(getattr(layer, "groups", 1))
         if name not in sums:
             note_fallback(model, name, "its input_rms is 1: the parent uses the weight directly")
         total, count = sums.get(name, (weight.new_ones(groups * weight.shape[1]), 1))
-        rows = (
-            (total / count).sqrt().reshape(groups, -1).repeat_interleave(len(weight) // groups if groups > 1 else 1, 0)
-        )
-        result[name] = rows.reshape(*rows.shape, *[1] * (weight.dim() - 2))
+        rms = (total / count).sqrt().reshape(groups, -1)
+        if groups > 1:
+            rms = rms.repeat_interleave(len(weight) // groups, 0)
+        result[name] = rms.reshape(*rms.shape, *[1] * (weight.dim() - 2))
     return result
 
 
 def rule_for(score: Score) -> Rule | None:
-    """Return None for the magnitudes. A function that needs something unknown is refused."""
+    """Return the rule that `score` names, or None for magnitudes. One that needs something unknown is refused."""
     if score == "magnitude":
         return None
     rule = Rule(SCORES.get(score, score) if isinstance(score, str) else score, "prune.score")
@@ -70,7 +68,11 @@ def rule_for(score: Score) -> Rule | None:
 def answer_of(
     rule: Rule, weight: Tensor, name: str, layer: nn.Module, step: int, seed: int = 0, **offered: Any
 ) -> Tensor:
-    seed_everything("rule", step, name, *([seed] if seed else []))
+    """Call `rule` on one weight with seeded generators, and refuse an answer that is not finite or not of its shape."""
+    if seed:
+        seed_everything("rule", step, name, seed)
+    else:
+        seed_everything("rule", step, name)
     answer = rule(weight, name=name, layer=layer, **offered)
     if not isinstance(answer, Tensor) or answer.shape != weight.shape:
         found = tuple(answer.shape) if isinstance(answer, Tensor) else f"a {type(answer).__name__}"
@@ -90,22 +92,20 @@ def asked_of(
     values: Mapping[str, Tensor] | None = None,
     **offered: Any,
 ) -> dict[str, Tensor]:
-    """What `rule` gives for each layer's weight, or for its entry in `values`.
+    """Return what `rule` gives for each layer's weight, or for its entry in `values`.
 
     Its random numbers follow from the seed, `step` and the layer, so every rank and every resume draws the same.
     """
     if rule.takes("movement") and evidence.movement is None:
         raise ParingError(f"{rule} needs the steps of a training before it; use it with prune=gradual")
-    answers, finders = (
-        {},
-        dict[str, Callable[[], Any]](
-            input_rms=lambda: _input_rms(model, layers, evidence.inputs()),
-            gradient=lambda: mean_gradient(model, layers, evidence),
-            fisher=lambda: mean_gradient(model, layers, evidence, squared=True),
-            flow=lambda: flow(model, layers, evidence),
-            movement=lambda: evidence.movement,
-        ),
-    )
+    finders: dict[str, Callable[[], Any]] = {
+        "input_rms": lambda: _input_rms(model, layers, evidence.inputs()),
+        "gradient": lambda: mean_gradient(model, layers, evidence),
+        "fisher": lambda: mean_gradient(model, layers, evidence, squared=True),
+        "flow": lambda: flow(model, layers, evidence),
+        "movement": lambda: evidence.movement,
+    }
+    answers = {}
     with kept_generators():
         seed_everything("sample")
         found = {key: find() for key, find in finders.items() if rule.takes(key)}
@@ -119,16 +119,16 @@ def asked_of(
 def scores_of(
     model: nn.Module, layers: Layers, score: Score, evidence: Evidence, step: int = 0
 ) -> dict[str, Tensor] | None:
-    """None for the magnitudes."""
-    if (rule := rule_for(score)) is None:
+    """Return the scores of each layer's weights, or None where `score` is their magnitude."""
+    rule = rule_for(score)
+    if rule is None:
         return None
     return {name: s.float() for name, s in asked_of(rule, model, layers, evidence, step).items()}
 
 
 def positive(scores: Tensor) -> Tensor:
-    """In the same order, and above zero, for code that ranks magnitudes."""
-    return (
-        scores
-        if scores.min() > 0
-        else (scores.flatten().argsort(stable=True).argsort() + 1).reshape(scores.shape).float()
-    )
+    """Return scores in the same order that are all above zero, for code that ranks magnitudes."""
+    if scores.min() > 0:
+        return scores
+    ranks = scores.flatten().argsort(stable=True).argsort()
+    return (ranks + 1).reshape(scores.shape).float()

@@ -10,7 +10,7 @@ from paring.errors import NothingToDoError, ParingError, name_some, require_choi
 from paring.graph.weights import TABLES, TurnedLinear
 from paring.layers.compressed import COMPRESSED_TYPES, CompressedLayer, CompressedMatrix
 from paring.layers.coverage import EXCLUDED, UNSELECTED
-from paring.layers.recipe import note_skipped, recipe_of
+from paring.layers.recipe import note_skipped, recipe_of, skipped_by
 
 Value = TypeVar("Value")
 LayerTypes = Sequence[str | type[nn.Module]]
@@ -23,20 +23,23 @@ _TYPE_NAMES: dict[str, type[nn.Module]] = {
 
 
 def matching(model: nn.Module, globs: Collection[str], option: str) -> set[str]:
-    """The layers that any of `globs` names. `@first` and `@last` are the first and last layer to run.
+    """Return the layers that any of `globs` names. `@first` and `@last` are the first and last layer to run.
 
     Embeddings do not count as either. The name of a recurrent module stands for all its matrices.
     """
-    recipe = recipe_of(model)
-    names = list(recipe["layers"])
-    known = names + [entry["name"] for entry in recipe.get("skipped", []) if entry["method"] == "all"]
+    names = list(recipe_of(model)["layers"])
+    known = names + [note["name"] for note in skipped_by(model, "all")]
     layers = {name: model.get_submodule(name) for name in names}
     owners = {name: name.rpartition(".")[0] for name, layer in layers.items() if isinstance(layer, CompressedMatrix)}
     computing = [name for name in names if not isinstance(layers[name], TABLES)]
+    ends = {"@first": computing[:1], "@last": computing[-1:]}
+    if isinstance(globs, str):
+        globs = [globs]
     found: set[str] = set()
-    for glob in [globs] if isinstance(globs, str) else globs:
-        ends = {"@first": computing[:1], "@last": computing[-1:]}
-        hits = ends.get(glob) or [n for n in known if any(fnmatchcase(m, str(glob)) for m in (n, owners.get(n, n)))]
+    for glob in globs:
+        hits = ends.get(glob) or [
+            name for name in known if fnmatchcase(name, str(glob)) or fnmatchcase(owners.get(name, name), str(glob))
+        ]
         if not hits:
             raise ParingError(
                 f"{option}: {glob!r} matches no layer. A pattern must match a whole name, as 'layer1.*' "
@@ -56,6 +59,23 @@ def per_layer(model: nn.Module, values: Mapping[str, Value], option: str) -> dic
     return {name: result[name] for name in names if name in result}
 
 
+def _classes_of(layer_types: LayerTypes) -> tuple[type[nn.Module], ...]:
+    """Return the classes that these names or classes select. An unknown one is refused."""
+    classes = []
+    for kind in layer_types:
+        if isinstance(kind, str):
+            require_choice("layer type", kind, _TYPE_NAMES)
+            classes.append(_TYPE_NAMES[kind])
+        else:
+            require_choice("layer type", kind, dict.fromkeys(_TYPE_NAMES.values()))
+            classes.append(kind)
+    if "Conv1D" in layer_types:  # which is also transformers' name for a linear layer with a transposed weight
+        classes.append(TurnedLinear)
+    if nn.Linear in classes:
+        classes.append(nn.MultiheadAttention)
+    return tuple(classes)
+
+
 def select(
     model: nn.Module,
     layers: Mapping[str, CompressedLayer],
@@ -64,32 +84,24 @@ def select(
     exclude: Collection[str] = (),
     layer_types: LayerTypes | None = None,
 ) -> dict[str, CompressedLayer]:
-    """The layers that `method` should act on. The others are noted as skipped."""
-    kinds = []
-    for kind in layer_types or ():
-        require_choice(
-            "layer type", kind, _TYPE_NAMES if isinstance(kind, str) else dict.fromkeys(_TYPE_NAMES.values())
-        )
-        kinds.append(_TYPE_NAMES[kind] if isinstance(kind, str) else kind)
-    kinds += [TurnedLinear] * ("Conv1D" in (layer_types or ()))
-    if nn.Linear in kinds:
-        kinds.append(nn.MultiheadAttention)
+    """Return the layers that `method` should act on. The others are noted as skipped."""
+    classes = _classes_of(layer_types or ())
     excluded = matching(model, exclude, f"{method}.exclude")
     chosen = {}
     for name, layer in layers.items():
         if name in excluded:
             note_skipped(model, name, method, EXCLUDED)
-        elif layer_types is not None and not isinstance(layer.holder, tuple(kinds)):
+        elif layer_types is not None and not isinstance(layer.holder, classes):
             note_skipped(model, name, method, UNSELECTED)
         else:
             chosen[name] = layer
-    for name in [e["name"] for e in recipe_of(model).get("skipped", []) if e["method"] == "all"]:
-        if name in excluded:
-            note_skipped(model, name, method, EXCLUDED)
+    for note in skipped_by(model, "all"):
+        if note["name"] in excluded:
+            note_skipped(model, note["name"], method, EXCLUDED)
     return chosen
 
 
 def nothing_to_do(model: nn.Module, method: str) -> ParingError:
-    skipped = [entry for entry in recipe_of(model).get("skipped", []) if entry["method"] in (method, "all")]
-    reasons = name_some([f"{entry['name']} ({entry['reason']})" for entry in skipped])
+    """Return the error for a method that has no layer left, with the reasons."""
+    reasons = name_some([f"{note['name']} ({note['reason']})" for note in skipped_by(model, method, "all")])
     return NothingToDoError(f"{method}: no layer is left to compress. {reasons or 'There is no conv or linear layer'}")

@@ -14,12 +14,13 @@ from paring.layers.adoption import uncompiled
 
 
 def averaged_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """The parameters and BN statistics, with a shared tensor once. Never masks, observers or counters."""
-    statistics = {n: b for n, b in model.named_buffers() if n.endswith(("running_mean", "running_var"))}
-    return {n: t.detach() for n, t in {**dict(model.named_parameters()), **statistics}.items() if t.is_floating_point()}
+    """Return the parameters and BN statistics, with a shared tensor once, but no masks, observers or counters."""
+    statistics = [(name, x) for name, x in model.named_buffers() if name.endswith(("running_mean", "running_var"))]
+    return {name: x.detach() for name, x in (*model.named_parameters(), *statistics) if x.is_floating_point()}
 
 
 def require_same_layout(source: Mapping[str, Tensor], target: Mapping[str, Tensor], what: str) -> None:
+    """Refuse two states that differ in names or shapes. `what` starts the message."""
     problems = [f"{name} is missing" for name in target if name not in source]
     problems += [f"{name} is unexpected" for name in source if name not in target]
     problems += [
@@ -33,12 +34,14 @@ def require_same_layout(source: Mapping[str, Tensor], target: Mapping[str, Tenso
 
 @torch.no_grad()
 def blend(source: Mapping[str, Tensor], target: Mapping[str, Tensor], decay: float) -> None:
-    """target = decay x target + (1 - decay) x source, by name."""
+    """Set each tensor of `target` to decay x target + (1 - decay) x source, matching them by name."""
+    if not target:
+        return
     targets = list(target.values())
     sources = [source[name].to(tensor) for name, tensor in target.items()]
-    if targets and decay == 0:
+    if decay == 0:
         torch._foreach_copy_(targets, sources)
-    elif targets:
+    else:
         torch._foreach_lerp_(targets, sources, 1 - decay)
 
 
@@ -59,13 +62,13 @@ def sync_weights_to(source: nn.Module, target: nn.Module, decay: float = 0.0) ->
 
 
 def get_weights(model: nn.Module) -> list[NDArray[Any]]:
-    """Copies of everything in the state dict, in its order."""
+    """Return copies of everything in the state dict, in its order."""
     tensors = model.state_dict().values()
     return [(t.float() if t.dtype == torch.bfloat16 else t).cpu().numpy().copy() for t in tensors]
 
 
 def set_weights(model: nn.Module, weights: Sequence[NDArray[Any]]) -> None:
-    """The inverse of `get_weights`. Nothing changes unless every array fits."""
+    """Load the arrays that `get_weights` gave. Nothing changes unless every array fits."""
     current = model.state_dict()
     if len(weights) != len(current):
         raise ParingError(f"the model holds {len(current)} arrays, but {len(weights)} were given")
@@ -75,5 +78,5 @@ def set_weights(model: nn.Module, weights: Sequence[NDArray[Any]]) -> None:
 
 
 def warmed_up(decay: float, step: int) -> float:
-    """An EMA's decay, lowered early on so that the average soon forgets where it started."""
+    """Return an EMA's decay, lowered early on so that the average soon forgets where it started."""
     return min(decay, (1 + step) / (10 + step))

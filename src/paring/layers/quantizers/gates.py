@@ -10,6 +10,8 @@ from torch import Tensor
 from paring.formats.integers import fake_quantize
 
 GATE_LEVELS = 255
+"""A gate is a whole number of 255ths, from 0 to 1."""
+GATES = ("sigmoid", "hardsigmoid")
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "hardswish": F.hardswish,
@@ -33,6 +35,7 @@ def along_channels(values: Tensor, x: Tensor) -> Tensor:
 
 
 def gated(function: str, x: Tensor, *, has_factors: bool = False) -> Tensor:
+    """Compute `function` as an integer runtime does: SiLU and hard-swish are `x` times a gate of 8 bits."""
     if function == "hardsigmoid":
         return F.hardsigmoid(x)
     source = x

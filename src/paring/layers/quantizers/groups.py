@@ -1,5 +1,7 @@
 """Weight grids with a scale for each group of inputs, with zero points, or with both."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,13 +12,14 @@ from paring.layers.quantizers.tensors import Quantizer
 
 
 def spread(values: Tensor, size: int | None, inputs: int) -> Tensor:
-    """From one value for each group to one for each weight. Without groups they broadcast as they are."""
+    """Repeat each group's value for each of its weights. Without groups the values broadcast as they are."""
     return values if size is None else values.repeat_interleave(size, 1)[:, :inputs]
 
 
 class BlockQuantizer(Quantizer):
-    """A group is `size` consecutive input channels at one output channel and kernel position; the last may be short.
+    """Rounds a weight with a scale, and perhaps a zero point, for each group.
 
+    A group is `size` consecutive input channels at one output channel and kernel position; the last may be short.
     With `size` None it is a whole output channel. With zero points, the levels run from 0 to 2^bits - 1.
     Scales and zero points refer to the weight before any batch norm is folded into it.
     """
@@ -25,17 +28,20 @@ class BlockQuantizer(Quantizer):
 
     def __init__(self, bits: int, rule: str, shape: torch.Size, *, size: int | None, symmetric: bool) -> None:
         outputs, inputs, *kernel = shape
-        layout = (outputs, *[1] * (len(shape) - 1)) if size is None else (outputs, -(-inputs // size), *kernel)
-        super().__init__(bits, rule, channels=torch.Size(layout).numel())
-        self.size, self.symmetric, self.layout = size, symmetric, layout
+        layout = (outputs, *[1] * (len(shape) - 1)) if size is None else (outputs, math.ceil(inputs / size), *kernel)
+        super().__init__(bits, rule, channels=math.prod(layout))
+        self.size = size
+        self.symmetric = symmetric
+        self.layout = layout
         if rule != "abs_max" and not symmetric:
-            self.register_buffer("zero_point", torch.zeros(self.channels or 0, dtype=torch.int32))
+            self.register_buffer("zero_point", torch.zeros(math.prod(layout), dtype=torch.int32))
 
     @property
     def bounds(self) -> tuple[int, int]:
         return levels(self.bits, signed=self.symmetric)
 
     def rows(self, weight: Tensor) -> Tensor:
+        """Return the weight with a row for each group. Short groups are padded with zeros."""
         if self.size is None:
             return weight.flatten(1)
         padded = F.pad(weight.movedim(1, -1), (0, -weight.shape[1] % self.size))
@@ -45,6 +51,7 @@ class BlockQuantizer(Quantizer):
         return self.rows(x.detach()).abs().amax(1).float()
 
     def _with_zero_points(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the scale and the zero point of the grid from `low` to `high`."""
         scale = ((high - low) / self.bounds[1]).clamp_min(MIN_SCALE)
         return scale, (-low / scale).round()
 
@@ -56,7 +63,7 @@ class BlockQuantizer(Quantizer):
             self.zero_point.copy_(self._with_zero_points(low, high)[1])
 
     def blocks(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """The scale and the zero point of each group, in the shape that ONNX gives them."""
+        """Return the scale and the zero point of each group, in the shape that ONNX gives them."""
         if self.symmetric:
             scale = self.scale(weight)
             zero = torch.zeros_like(scale)

@@ -37,7 +37,10 @@ class Quantizer(nn.Module):
 
     def __init__(self, bits: int, rule: str, *, channels: int | None = None, moving_rate: float = 0.9) -> None:
         super().__init__()
-        self.bits, self.rule, self.channels, self.moving_rate = bits, rule, channels, moving_rate
+        self.bits = bits
+        self.rule = rule
+        self.channels = channels
+        self.moving_rate = moving_rate
         # Held in Python so that a scale never waits for the device, and in `flags` so that they are saved.
         self.calibrated, self.signed = False, True
         self.register_buffer("flags", torch.tensor([False, True]))
@@ -53,6 +56,7 @@ class Quantizer(nn.Module):
 
     @property
     def active(self) -> bool:
+        """Return whether the quantizer rounds. One that needs a range and has none is refused."""
         if self.bypassed or self.floating:
             return False
         if not self.calibrated and self.rule != "fixed":
@@ -61,9 +65,11 @@ class Quantizer(nn.Module):
 
     @property
     def bounds(self) -> tuple[int, int]:
+        """Return the lowest and the highest level."""
         return (-FP8_MAX, FP8_MAX) if self.format == "fp8" else levels(self.bits, signed=self.signed)
 
     def peak(self, x: Tensor) -> Tensor:
+        """Return the range that holds all of `x`: one for each channel, or one in all."""
         x = x.detach()
         if self.channels is not None:
             return x.abs().amax(tuple(range(1, x.dim()))).float()
@@ -73,7 +79,9 @@ class Quantizer(nn.Module):
     @torch.no_grad()
     def start(self, ranges: Tensor, *, signed: bool = True) -> None:
         """Switch on. `ranges` has one entry for each calibration batch; a stored scale takes the largest."""
-        self.calibrated, self.signed, self.floating = True, signed, False
+        self.calibrated = True
+        self.signed = signed
+        self.floating = False
         self.flags.copy_(torch.tensor([True, signed]))
         if self.rule == "moving_average_abs_max":
             self.accum.zero_()
@@ -84,7 +92,10 @@ class Quantizer(nn.Module):
             self.log_step.copy_((ranges.amax(0) / self.bounds[1]).clamp_min(MIN_SCALE).log())
 
     def leave_in_float(self) -> None:
-        self.calibrated, self.signed, self.floating = True, False, True
+        """Pass values through unrounded from here on, and count as calibrated."""
+        self.calibrated = True
+        self.signed = False
+        self.floating = True
         self.flags.fill_(False)
 
     def _observe(self, peak: Tensor) -> None:
@@ -92,7 +103,7 @@ class Quantizer(nn.Module):
         self.state.mul_(self.moving_rate).add_(1)
 
     def scale(self, x: Tensor | None = None) -> Tensor:
-        """The distance between levels. Only `abs_max` looks at `x`. Nothing is updated."""
+        """Return the distance between levels. Only `abs_max` looks at `x`. Nothing is updated."""
         if self.rule == "abs_max":
             assert x is not None
             scale = self.peak(x) / self.bounds[1]
@@ -103,29 +114,33 @@ class Quantizer(nn.Module):
         return scale.clamp_min(MIN_SCALE)
 
     def rows(self, weight: Tensor) -> Tensor:
-        """A row for each scale."""
+        """Return the weight with a row for each scale."""
         return weight.flatten(1) if self.channels else weight.reshape(1, -1)
 
     def grid(self, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The scale, and the lowest and highest multiple of it, to broadcast over `weight`."""
+        """Return the scale, and the lowest and highest multiple of it, to broadcast over `weight`."""
         scale = self.scale(weight).reshape(-1, *[1] * (weight.dim() - 1))
         return scale, torch.full_like(scale, self.bounds[0]), torch.full_like(scale, self.bounds[1])
 
     def rounded(self, weight: Tensor) -> Tensor:
+        """Round `weight` to the quantizer's own grid."""
         return self.rounded_with(weight, self.scale(weight).reshape(-1, *[1] * (weight.dim() - 1)))
 
     def rounded_with(self, x: Tensor, scale: Tensor, *, rectify: bool = False) -> Tensor:
+        """Round `x` to the quantizer's levels at this `scale`."""
         return fake_quantize(x, scale, *self.bounds, rectify=rectify, format=self.format)
 
     def observe(self, x: Tensor) -> None:
+        """Update the moving average of the range from `x`, if there is one and the module is training."""
         if self.training and self.rule == "moving_average_abs_max":
             self._observe(self.peak(x))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """Scales stay float32 under `model.half()`, in which small ones would be zero."""
+        """Keep scales in float32 under `model.half()`, in which small ones would be zero."""
 
         def keeping_dtype(tensor: Tensor) -> Tensor:
-            return moved if (moved := fn(tensor)).dtype == tensor.dtype else tensor.to(moved.device)
+            moved = fn(tensor)
+            return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
 
         return super()._apply(keeping_dtype, recurse)  # type: ignore[no-untyped-call]
 
@@ -175,23 +190,23 @@ class ActivationQuantizer(Quantizer):
         window: list[float] | None = None,
     ) -> None:
         super().__init__(bits, rule, moving_rate=moving_rate)
-        self.sign, self.ceiling, self.asymmetric, self.function, self.window = (
-            sign,
-            ceiling,
-            asymmetric,
-            function,
-            window,
-        )
+        self.sign = sign
+        self.ceiling = ceiling
+        self.asymmetric = asymmetric
+        self.function = function
+        self.window = window
         if asymmetric:
             self.register_buffer("zero_point", torch.zeros((), dtype=torch.int32))
             self.place_zero(-1.0, 1.0)
 
     def place_zero(self, low: float, high: float) -> None:
+        """Set the zero point for values from `low` to `high`, with at least one level on each side of it."""
         top = 2**self.bits - 1
         self.zero = min(max(math.ceil(top * -low / (high - low)), 1), top - 1)
         self.zero_point.fill_(self.zero)
 
     def open_factors(self, channels: int) -> None:
+        """Add a factor of one for each channel."""
         self.register_buffer("factors", torch.ones(channels, device=self.flags.device))
 
     def set_factors(self, factors: Tensor) -> None:
@@ -216,6 +231,7 @@ class ActivationQuantizer(Quantizer):
         return (low - 1, high) if self.signed and self.bits in (8, 16) else (low, high)
 
     def within(self, x: Tensor) -> Tensor:
+        """Clamp `x` to the window, if there is one."""
         return x if self.window is None else x.clamp(*self.window)
 
     def peak(self, x: Tensor) -> Tensor:
