@@ -1,11 +1,11 @@
 """What all compression callbacks share: their options, the model they act on, and Lightning's hooks."""
 
-import inspect
 import json
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import MISSING, fields
 from functools import partial
+from inspect import Parameter, Signature
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, cast
 
 import torch
@@ -23,7 +23,7 @@ from paring.graph.inputs import Inputs
 from paring.graph.trees import first_tensor, map_tensors
 from paring.layers.adoption import uncompiled
 from paring.layers.checkpoints import apply_recipe, require_same_structure, section_for
-from paring.layers.recipe import Recipe, recipe_of
+from paring.layers.recipe import Recipe, child_path, recipe_of
 from paring.migrations import pickled_options
 from paring.plugins.options import Options
 
@@ -33,7 +33,7 @@ _as_text = partial(json.dumps, default=lambda value: getattr(value, "__name__", 
 
 
 class CompressionCallback(Callback, Generic[Declared]):
-    """A method. Subclasses do one-off work in `apply` and `finish`, and the rest in Lightning's hooks.
+    """Runs a method. Subclasses do one-off work in `apply` and `finish`, and the rest in Lightning's hooks.
 
     Its keywords are the fields of `declared`, which it finds in `options`, and these:
 
@@ -54,28 +54,29 @@ class CompressionCallback(Callback, Generic[Declared]):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        own = cls.__init__ is not CompressionCallback.__init__
-        cls.__signature__ = None if own else cls._signature()  # type: ignore[attr-defined]
+        has_own_init = cls.__init__ is not CompressionCallback.__init__
+        cls.__signature__ = None if has_own_init else cls._signature()  # type: ignore[attr-defined]
 
     @classmethod
-    def _signature(cls) -> inspect.Signature:
-        kind = inspect.Parameter
-        defaults = {f.name: kind.empty if f.default is MISSING else f.default for f in fields(cls.declared)}
-        first = [
-            kind(name, kind.POSITIONAL_OR_KEYWORD, default=defaults.pop(name))
-            for name in cls.positional
-            if name in defaults
-        ]
-        rest = [
-            kind(name, kind.KEYWORD_ONLY, default=value) for name, value in (defaults | dict.fromkeys(_SHARED)).items()
-        ]
-        return inspect.Signature(first + rest)
+    def _signature(cls) -> Signature:
+        """Return the signature that the declared options and the shared keywords make."""
+        defaults = {f.name: Parameter.empty if f.default is MISSING else f.default for f in fields(cls.declared)}
+        parameters = []
+        for name in cls.positional:
+            if name in defaults:
+                parameters.append(Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=defaults.pop(name)))
+        for name, default in (defaults | dict.fromkeys(_SHARED)).items():
+            parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=default))
+        return Signature(parameters)
 
     def __new__(cls, *args: Any, **keywords: Any) -> Self:
-        method, plain = super().__new__(cls), (int, float, str, list, tuple, dict)
-        given = {**{str(index): value for index, value in enumerate(args)}, **keywords, "data": None}
-        own = cls.__init__ is not CompressionCallback.__init__  # whose arguments no options hold
-        method.arguments_given = {key: repr(value) for key, value in given.items() if own and isinstance(value, plain)}
+        """Record the plain arguments of a subclass with an `__init__` of its own, since no options hold those."""
+        method = super().__new__(cls)
+        method.arguments_given = {}
+        if cls.__init__ is not CompressionCallback.__init__:
+            for key, value in (*enumerate(args), *keywords.items()):
+                if key != "data" and isinstance(value, int | float | str | list | tuple | dict):
+                    method.arguments_given[str(key)] = repr(value)
         return method
 
     def __init__(
@@ -105,7 +106,7 @@ class CompressionCallback(Callback, Generic[Declared]):
             super().__setattr__(name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """In a pickle of the first release, the options are attributes, or in dicts of several names."""
+        """Restore a pickle. In one of the first release, the options are attributes, or in dicts of several names."""
         if not isinstance(state.get("options"), Options) and fields(self.declared):
             known = pickled_options(state)
             keywords = {entry.name: known[entry.name] for entry in fields(self.declared) if entry.name in known}
@@ -114,50 +115,50 @@ class CompressionCallback(Callback, Generic[Declared]):
 
     @property
     def settings(self) -> dict[str, str]:
-        """The options as text, to tell whether a model was made with these."""
+        """Return the options as text, to tell whether a model was made with these."""
         values = {f.name: getattr(self.options, f.name) for f in fields(self.declared) if f.name != "group"}
         return self.arguments_given | {name: _as_text(value) for name, value in values.items()}
 
     def has_settings(self, stored: Mapping[str, str]) -> bool:
-        """An option that is newer than `stored` counts as its default there."""
+        """Return whether `stored` has this callback's settings. An option that it lacks counts as its default."""
         defaults = {f.name: _as_text(f.default) for f in fields(self.declared) if f.name != "group"}
         return defaults | dict(stored) == self.settings
 
     def keywords(self, *names: str) -> dict[str, Any]:
-        """Some of the options, to hand on to a function."""
+        """Return these options by name, to hand on to a function."""
         return {name: getattr(self.options, name) for name in names}
 
     def prepare(self) -> None:
         """Set up the callback's own state. The options are there, and the model is not yet."""
 
     def attach(self, model: nn.Module, context: Context) -> None:
-        """Called in every process, whether the model is fresh or restored."""
+        """Take the model and the context. This is called in every process, whether the model is fresh or restored."""
         self.model, self.context = model, context
 
     def apply(self) -> None:
         """Change the model, once, before training."""
 
     def explains_model(self) -> bool:
-        """Whether these settings could have made the model, which a file without its settings has given."""
+        """Return whether these settings could have made the model, which comes from a file without its settings."""
         return True
 
     def finish(self) -> None:
         """Change the model, once, after training."""
 
     def adjust_loss(self, loss: Tensor, output: Any, inputs: Inputs) -> Tensor:
-        """The loss of a training step, with this method's term. The commands call it; your own step may."""
+        """Return the loss of a training step with this method's term. The commands call it; your own step may."""
         return loss
 
     def why_not_compiled(self) -> str | None:
-        """The reason for which this method's training step cannot go through `torch.compile`, if there is one."""
+        """Return the reason for which this method's training step cannot go through `torch.compile`, or None."""
         return None
 
     def cycles(self, epochs: int) -> int:
-        """How many times this method runs through the learning rate's schedule in a training of so many epochs."""
+        """Return how many times this method runs through the learning rate's schedule in so many epochs."""
         return 1
 
     def settled(self, trainer: Trainer) -> bool:
-        """Whether the model is now as compressed as this method will make it."""
+        """Return whether the model is as compressed as this method will make it."""
         return True
 
     def _warn_unchecked(self) -> None:
@@ -166,6 +167,7 @@ class CompressionCallback(Callback, Generic[Declared]):
         warnings.warn(message, ParingWarning, stacklevel=1)
 
     def _leads(self, trainer: Trainer) -> bool:
+        """Return whether this is the first compression callback, which does the shared work for all of them."""
         return methods_of(trainer)[0] is self
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -178,6 +180,7 @@ class CompressionCallback(Callback, Generic[Declared]):
         options = shared_options(methods)
 
         def after_setup(**_: object) -> None:
+            """Find the model, which the module's own `setup` may have built, and begin or restore its compression."""
             if is_overridden("configure_model", pl_module):
                 pl_module.configure_model()  # which Lightning requires to be repeatable
             model = uncompiled(pl_module.get_submodule(module_name(pl_module, options.get("module"))))
@@ -219,8 +222,9 @@ class CompressionCallback(Callback, Generic[Declared]):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         path = next(name for name, module in pl_module.named_modules() if module is self.model)
-        checkpoint.setdefault("paring", {}).update(section_for(self.model, f"{path}.".lstrip(".")))
-        if (example := vars(self.context).get("example")) is not None:  # for `paring export`
+        checkpoint.setdefault("paring", {}).update(section_for(self.model, child_path(path, "")))
+        example = vars(self.context).get("example")  # only if it has been loaded
+        if example is not None:  # for `paring export`
             checkpoint["paring"].setdefault("input", _outline(example))
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -231,6 +235,7 @@ class CompressionCallback(Callback, Generic[Declared]):
             self.resume_despite(differing)
 
     def changed_since(self, recipe: Recipe) -> list[str]:
+        # An option that the recipe lacks counts as unchanged.
         stored = recipe.get("settings", {}).get(self.state_key, {})
         return [key for key, value in self.settings.items() if stored.get(key, value) != value]
 
@@ -247,15 +252,14 @@ AnyMethod = CompressionCallback[Any]
 
 
 def _outline(example: Inputs) -> dict[str, Any]:
-    """The form of the input, with none of its data. Only what a weights-only load can read is kept."""
+    """Return the form of the input, with none of its data. Only what a weights-only load can read is kept."""
     if isinstance(example, Tensor) and example.is_floating_point():
         return {"shape": list(example.shape[1:])}
     blank = map_tensors(lambda _, x: torch.full(x.shape, x.dtype == torch.bool, dtype=x.dtype), example)
     leaves, containers = tree_flatten(blank)
-    plain = all(isinstance(leaf, Tensor | int | float | str | None) for leaf in leaves) and "namedtuple" not in str(
-        containers
-    )
-    return {"shape": list(first_tensor(example).shape[1:]), "example": blank} if plain else {}
+    if "namedtuple" in str(containers) or not all(isinstance(x, Tensor | int | float | str | None) for x in leaves):
+        return {}
+    return {"shape": list(first_tensor(example).shape[1:]), "example": blank}
 
 
 def _recipe_in(checkpoint: dict[str, Any]) -> Recipe:
@@ -264,4 +268,5 @@ def _recipe_in(checkpoint: dict[str, Any]) -> Recipe:
 
 
 def methods_of(trainer: Trainer) -> list[AnyMethod]:
+    """Return the trainer's compression callbacks, in the order in which they are listed."""
     return [c for c in trainer.callbacks if isinstance(c, CompressionCallback)]  # type: ignore[attr-defined]

@@ -17,24 +17,25 @@ from paring.targets.weights.backend import WeightsBackend
 
 
 def _prunings(config: Config, model: nn.Module) -> dict[str, Pruning]:
+    """Return how each chosen layer is pruned. A score that needs the whole model is refused."""
     settings = config.prune
-    rule, solver = rule_for(settings.get("score", "magnitude")), config.blocks.solver
-    for name in (name for name in ("gradient", "fisher", "flow", "movement") if rule and rule.takes(name)):
-        raise ParingError(f"{rule} needs the {name} of the whole model, and not of a block; set trainer.max_epochs")
+    rule = rule_for(settings.get("score", "magnitude"))
+    for name in ("gradient", "fisher", "flow", "movement"):
+        if rule and rule.takes(name):
+            raise ParingError(f"{rule} needs the {name} of the whole model, and not of a block; set trainer.max_epochs")
 
     def score(name: str, weight: Tensor, rms: Tensor | None) -> Tensor:
         assert rule is not None
         rms = torch.ones_like(weight[:1]) if rms is None else rms
-        return positive(
-            answer_of(rule, weight.clone(), name, model.get_submodule(name), 0, config.seed, input_rms=rms).float()
-        )
+        answer = answer_of(rule, weight.clone(), name, model.get_submodule(name), 0, config.seed, input_rms=rms)
+        return positive(answer.float())
 
-    pattern = settings.get("n", 2), settings.get("m", 4), settings.get("mask_algo", "mask_1d")
-    if solver == "sparsegpt" and settings.kind == "obs" and pattern[2] != "mask_1d":
+    solver = config.blocks.solver if settings.kind == "obs" else None
+    mask_algo = settings.get("mask_algo", "mask_1d")
+    if solver == "sparsegpt" and mask_algo != "mask_1d":
         raise ParingError("blocks.solver=sparsegpt needs prune.mask_algo=mask_1d")
-    usual = Pruning(
-        settings.sparsity, *pattern, solver if settings.kind == "obs" else None, settings.get("iterations", 0)
-    )
+    n, m = settings.get("n", 2), settings.get("m", 4)
+    usual = Pruning(settings.sparsity, n, m, mask_algo, solver, settings.get("iterations", 0))
     return {
         name: replace(usual, score=partial(score, name) if rule else None) for name in chosen(model, settings, "prune")
     }

@@ -32,11 +32,13 @@ from paring.targets.weights.backend import WeightsBackend
 
 
 class _OneBlock(nn.Module):
-    """A copy of a block under the name that it has in its model, so that globs and a user's functions see that name."""
+    """Holds a copy of a block under its name in the model, so that globs and a user's functions see that name."""
 
     def __init__(self, path: str, block: Block) -> None:
         super().__init__()
-        self.path, self.arguments, names = path, block.arguments, path.split(".")
+        self.path = path
+        self.arguments = block.arguments
+        names = path.split(".")
         for depth in range(1, len(names)):
             self.set_submodule(".".join(names[:depth]), nn.Module())
         self.set_submodule(path, copy_of(block.inner))
@@ -46,49 +48,66 @@ class _OneBlock(nn.Module):
 
 
 class BlockCallback:
-    """The method that the config names in `group`. Its calibration data is the block's inputs."""
+    """Runs the method that the config names in `group` on one block, with the block's inputs as calibration data."""
 
     def __init__(self, config: Config, group: str, backend: WeightsBackend, context: Context) -> None:
-        stack = backend.stack
-        self.group, self.backend, self.stack, self.context = group, backend, stack, context
+        self.group = group
+        self.backend = backend
+        self.context = context
+        self.stack = stack = backend.stack
         self.names = [
             name for name, layer in stack.model.named_modules() if isinstance(layer, nn.Linear | nn.Embedding)
         ]
+        # These mean the ends of the whole model, and not those of each block.
         ends = {"@first": next(iter(stack.layers(0))), "@last": stack.ends[1]}
         section = dict(config.choice(group))
-        section |= {"exclude": [ends.get(glob, glob) for glob in section["exclude"]]} if "exclude" in section else {}
-        for key in (key for key in ("ratios", "overrides") if section.get(key)):
-            section[key] = {ends.get(glob, glob): value for glob, value in section[key].items()}
+        if "exclude" in section:
+            section["exclude"] = [ends.get(glob, glob) for glob in section["exclude"]]
+        for key in ("ratios", "overrides"):
+            if section.get(key):
+                section[key] = {ends.get(glob, glob): value for glob, value in section[key].items()}
         self.config = config.changed(**{other: {"kind": "none"} for other in GROUPS} | {group: section})
 
     def __call__(self, index: int, block: Block, inputs: Sequence[Tensor], earlier: Outcome) -> Outcome:
-        model, prefix = _OneBlock(path := f"{self.stack.path}.{index}", block).requires_grad_(), f"{path}."
+        path = f"{self.stack.path}.{index}"
+        prefix = f"{path}."
+        model = _OneBlock(path, block).requires_grad_()
         context = replace(self.context, train_batches=lambda: inputs, inputs_of=lambda states: states, trains=False)
         before = {key: tensor.clone() for key, tensor in model.state_dict().items()}
         adopt(model, context.example)
-        for name in (name for name in self.names if not name.startswith(prefix)):
-            note_skipped(model, name, "all", OUTSIDE)
+        for name in self.names:
+            if not name.startswith(prefix):  # so that a glob may name a layer of another block
+                note_skipped(model, name, "all", OUTSIDE)
         keep_zeros(model, self.config.keep_zeros or bool(earlier.patterns))
         with suppress(NothingToDoError), kept_generators(), torch.enable_grad():
             seed_everything(self.config.seed, "block", index)
-            begin(methods := build_methods(self.config), model, context)
+            methods = build_methods(self.config)
+            begin(methods, model, context)
             finish(methods)
         for note in recipe_of(model).get("skipped", []):
             if note["name"].startswith(prefix):
                 note_skipped(self.stack.model, **note)
+        return self._outcome(model, before, prefix)
+
+    def _outcome(self, model: nn.Module, before: dict[str, Tensor], prefix: str) -> Outcome:
+        """Return the compressed layers, and all else that differs from the state `before`, by names in the block."""
         self.backend.require_writable(model, self.config.quant)
         found = self.backend.outcome_of(model)
         for key, tensor in plain_state(model).items():
-            if (
-                key in before
-                and key.removesuffix(".weight") not in found.results
-                and not tensor.equal(before[key].cpu())
-            ):
-                layer = model.get_submodule(name := key.rpartition(".")[0])
-                is_weight = isinstance(layer, CompressedLayer) and key.endswith(".weight")
-                found.results[name if is_weight else key] = layer.deployed().weight if is_weight else tensor  # type: ignore[operator]
-        results = {n.removeprefix(prefix): r if isinstance(r, Coded) else r.detach() for n, r in found.results.items()}
-        return Outcome(results, {n.removeprefix(prefix): p for n, p in found.patterns.items() if self.group == "prune"})
+            if key not in before or key.removesuffix(".weight") in found.results or tensor.equal(before[key].cpu()):
+                continue
+            name = key.rpartition(".")[0]
+            layer = model.get_submodule(name)
+            if isinstance(layer, CompressedLayer) and key.endswith(".weight"):
+                found.results[name] = layer.deployed().weight
+            else:
+                found.results[key] = tensor
+        results = {
+            name.removeprefix(prefix): result if isinstance(result, Coded) else result.detach()
+            for name, result in found.results.items()
+        }
+        patterns = found.patterns if self.group == "prune" else {}
+        return Outcome(results, {name.removeprefix(prefix): pattern for name, pattern in patterns.items()})
 
 
 def work_for(config: Config, backend: WeightsBackend, context: Context) -> Work:

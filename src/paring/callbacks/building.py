@@ -2,7 +2,7 @@
 
 import inspect
 from dataclasses import MISSING
-from functools import partial
+from typing import Any
 
 from torch import nn
 
@@ -13,33 +13,47 @@ from paring.config.plugins import methods_in
 from paring.config.schema import Config
 from paring.errors import ParingError
 from paring.layers.scores import rule_for
+from paring.plugins.method import Method
 from paring.system.user_code import call_target, import_callable
 
 
+def _users_callback(method: Method, config: Config, callback_type: type) -> Any:
+    """Build a callback class that the config names, from the keys that it takes or that differ from their defaults."""
+    usual = method.options.defaults()
+    own = inspect.signature(callback_type).parameters  # the config is what runs, so its values come first
+    section = config.choice(method.group)
+    given = {key: value for key, value in section.items() if key in own or value != usual.get(key, MISSING)}
+    path = given.pop("_target_")
+    del given["kind"]
+    return call_target(path, f"{method.group}._target_", given, {})
+
+
+def _callback(method: Method, config: Config, keywords: dict[str, Any]) -> Any:
+    """Build the method's callback from `keywords`, unless they name a callback class of the user's."""
+    key = f"{method.group}._target_"
+    make = import_callable(method.callback, key) if isinstance(method.callback, str) else method.callback
+    for name in ("score", "target"):
+        if names_code(name, keywords.get(name)):
+            named = import_callable(keywords[name], f"{method.group}.score" if name == "score" else key)
+            if isinstance(named, type) and issubclass(named, CompressionCallback):
+                return _users_callback(method, config, named)
+    if method.group == "prune" and issubclass(method.options, Scored) and "score" in keywords:
+        rule_for(keywords["score"])  # which refuses one that names something unknown
+    return make(**keywords)
+
+
 def build_methods(config: Config, teacher: nn.Module | None = None) -> list[AnyMethod]:
-    """`teacher` is needed for training only."""
+    """Return a callback for each method that the config switches on. `teacher` is needed for training only."""
     built = []
     for method in methods_in(config):
-        if (extra := method.keywords(config)) is None:
+        extra = method.keywords(config)
+        if extra is None:
             continue
-        keywords, key = (
-            {**method.options.keywords_from(config.choice(method.group)), **extra},
-            f"{method.group}._target_",
-        )
-        make = import_callable(method.callback, key) if isinstance(method.callback, str) else method.callback
+        keywords = {**method.options.keywords_from(config.choice(method.group)), **extra}
         if keywords.get("teacher", "ema") != "ema":
             keywords["teacher"] = "dense" if teacher is None else teacher
-        for name in (name for name in ("score", "target") if names_code(name, keywords.get(name))):
-            target = import_callable(keywords[name], f"{method.group}.score" if name == "score" else key)
-            if isinstance(target, type) and issubclass(target, CompressionCallback):
-                section, usual = config.choice(method.group), method.options.defaults()
-                own = inspect.signature(target).parameters  # the config is what runs, so its values come first
-                given = {k: v for k, v in section.items() if k in own or v != usual.get(k, MISSING)}
-                make, keywords = partial(call_target, given.pop("_target_"), key, given, {}), {}
-                del given["kind"]
-        if method.group == "prune" and issubclass(method.options, Scored) and "score" in keywords:
-            rule_for(keywords["score"])  # which refuses one that names something unknown
-        built.append(make(**keywords))
-    for callback in (callback for callback in built if not hasattr(callback, "stage")):
-        raise ParingError(f"{type(callback).__name__} needs a stage, such as `stage = paring.Stage.PRUNE`")
+        built.append(_callback(method, config, keywords))
+    for callback in built:
+        if not hasattr(callback, "stage"):
+            raise ParingError(f"{type(callback).__name__} needs a stage, such as `stage = paring.Stage.PRUNE`")
     return built

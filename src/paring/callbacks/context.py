@@ -21,8 +21,11 @@ from paring.scoring.classes import ClassScorer
 from paring.scoring.scorer import Scorer, batch_loss
 from paring.system.progress import OccasionalLines, Progress
 
+_DEFAULT_SAMPLES = 1024  # for calibration, unless a callback gives `samples`
+
 
 def first_item(batch: Any) -> Inputs:
+    """Return the batch, or its first item, as the model's input."""
     if isinstance(batch, Tensor):
         return batch
     if isinstance(batch, list | tuple) and isinstance(batch[0], Tensor):
@@ -31,6 +34,7 @@ def first_item(batch: Any) -> Inputs:
 
 
 def labels_of(batch: Any) -> Any:
+    """Return the batch's second item, or its entry under one of the usual keys for labels."""
     labels = batch[1] if isinstance(batch, list | tuple) and len(batch) > 1 else None
     if isinstance(batch, Mapping):
         labels = next((batch[key] for key in LABEL_KEYS if key in batch), None)
@@ -40,12 +44,12 @@ def labels_of(batch: Any) -> Any:
 
 
 def _ignore(*_: object) -> None:
-    return None
+    pass
 
 
 @dataclass
 class Context:
-    """Each part is loaded on first use."""
+    """Holds the data and the services that a method's one-off work may use. Each part is loaded on first use."""
 
     train_batches: Callable[[], Iterable[Any]]
     """The calibration sample, augmented as in training."""
@@ -68,32 +72,35 @@ class Context:
     """Whether a method gives the model masks."""
     seed: int = 0
     initial_weights: Callable[[nn.Module], Mapping[str, Tensor]] | None = None
-    """Those from which the given model was trained. By default the model counts as untrained."""
+    """Gives the weights from which a model was trained. By default the model counts as untrained."""
     new_weights: Callable[[nn.Module], Mapping[str, Tensor]] | None = None
-    """Initial weights of another seed. By default each layer's `reset_parameters` draws them."""
+    """Gives initial weights of another seed. By default each layer's `reset_parameters` draws them."""
     test: Callable[[nn.Module], dict[str, Any]] | None = None
     """Scores the model as it now is, for a method that passes through several results."""
 
     @cached_property
     def batches(self) -> Sequence[Any]:
+        """Return the calibration batches, with their labels."""
         return Spool(self.train_batches(), self.scratch)
 
     @cached_property
     def inputs(self) -> Sequence[Inputs]:
+        """Return the model's input for each calibration batch."""
         return Spool(map(self.inputs_of, vars(self).get("batches") or self.train_batches()), self.scratch)
 
     @cached_property
     def example(self) -> Inputs:
+        """Return an input to trace the model with: two samples, where the input is one tensor."""
         for batch in self.train_batches():
             inputs = self.inputs_of(batch)
             # Of several arguments, some may have no batch dimension.
-            example: Inputs = inputs[:2] if isinstance(inputs, Tensor) else inputs
+            example = inputs[:2] if isinstance(inputs, Tensor) else inputs
             return map_tensors(lambda _, tensor: tensor.clone(), example)  # type: ignore[no-any-return]
         raise ParingError("the training data has no batch")
 
     @property
     def evidence(self) -> Evidence:
-        """For pruning scores."""
+        """Return the data that pruning scores are found from."""
         return Evidence(lambda: self.inputs, self._labelled, partial(batch_loss, self.task), seed=self.seed)
 
     def _labelled(self) -> Iterator[tuple[Inputs, Any]]:
@@ -113,28 +120,32 @@ def _observed_inputs(pl_module: LightningModule, model: nn.Module, step: str, ba
 
     def stop(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         bound = signature_of(module).bind(*args, **kwargs)
-        alone = not bound.kwargs and len(bound.args) == 1 and isinstance(bound.args[0], Tensor)
-        raise _Reached(bound.args[0] if alone else Call(*bound.args, **bound.kwargs) if bound.kwargs else bound.args)
+        if bound.kwargs:
+            raise _Reached(Call(*bound.args, **bound.kwargs))
+        is_one_tensor = len(bound.args) == 1 and isinstance(bound.args[0], Tensor)
+        raise _Reached(bound.args[0] if is_one_tensor else bound.args)
 
-    hook, function = model.register_forward_pre_hook(stop, with_kwargs=True), getattr(pl_module, step)
+    function = getattr(pl_module, step)
     try:
-        with evaluating(pl_module):
-            function(*(batch, 0)[: len(inspect.signature(function).parameters)])
+        arguments = (batch, 0)[: len(inspect.signature(function).parameters)]  # a step need not take `batch_idx`
+        with model.register_forward_pre_hook(stop, with_kwargs=True), evaluating(pl_module):
+            function(*arguments)
         reason = "it never calls that module"
     except _Reached as reached:
         inputs: Inputs = reached.args[0]
         return inputs
     except Exception as error:  # the step may need what only a running fit has, such as its optimizers
         reason = f"{type(error).__name__}: {error}"
-    finally:
-        hook.remove()
     message = f"{step} did not show the compressed module's input ({reason}), so it gets batch[0]; or pass inputs="
     warnings.warn(message, ParingWarning, stacklevel=1)
     return first_item(batch)
 
 
 def context_from(trainer: Trainer, pl_module: LightningModule, model: nn.Module, options: dict[str, Any]) -> Context:
+    """Return the context for a user's own Trainer. `options` has the callbacks' shared keywords."""
+
     def take(loader: Iterable[Any], samples: int) -> Iterator[Any]:
+        """Yield batches, through the module's transfer hooks, until there have been so many samples."""
         for batch in loader:
             batch = pl_module._on_before_batch_transfer(batch)
             yield pl_module._apply_batch_transfer_handler(batch, device_of(model))
@@ -154,7 +165,7 @@ def context_from(trainer: Trainer, pl_module: LightningModule, model: nn.Module,
 
     def train_batches() -> Iterable[Any]:
         loader = options["data"] if "data" in options else loader_of(trainer.fit_loop, "training")
-        return take(loader, options.get("samples", 1024))
+        return take(loader, options.get("samples", _DEFAULT_SAMPLES))
 
     def validation_batches(samples: int) -> Sequence[tuple[Tensor, Tensor]]:
         loader = loader_of(trainer.fit_loop.epoch_loop.val_loop, "validation")

@@ -26,7 +26,7 @@ from paring.graph.axes import of_size
 from paring.graph.calls import copy_of
 from paring.graph.weights import TABLES
 from paring.layers.adoption import adopt
-from paring.layers.compressed import CompressedLayer
+from paring.layers.compressed import CompressedLayer, layer_at
 from paring.layers.folds import fold_bn
 from paring.layers.grids import (
     layer_bits,
@@ -45,9 +45,15 @@ from paring.targets.backend import backend_of
 
 Grid = TypeVar("Grid", bound=Grids)
 _SAFE_BITS = 7  # of a weight, with which no x86 kernel saturates
+_SCANNED_BITS = (2, 3, 4, 5, 6, 8, 12)  # the weight widths that a size budget chooses from, beside `weight_bits`
 _QUANTIZE_KEYWORDS = ("weight_bits", "activation_bits", "weight_quantize_type", "activation_quantize_type", "exclude",
                       "moving_rate", "quantizable_layer_type", "overrides", "placement", "runtime", "activation_grid",
                       "group_size", "symmetric", "smoothing", "format")  # fmt: skip
+
+
+def _as_share(budget: float, sizes: Mapping[str, int]) -> float:
+    """Return a size budget as a share of the bytes that weights of these sizes take in float32."""
+    return budget if budget <= 1 else budget / (4 * sum(sizes.values()))
 
 
 class Quantization(CompressionCallback[Grid]):
@@ -60,17 +66,26 @@ class Quantization(CompressionCallback[Grid]):
         context.number_format = self._in_number_format
 
     def _in_number_format(self, model: nn.Module) -> None:
+        """Fold, quantize and roughly calibrate a copy of the model, so that it can be timed."""
         fold_bn(model, example_input=self.context.example)
         self._quantize(model, self.options.overrides or {}, Widening())
         calibrate(model, [self.context.example])
 
-    def _pinned(self, model: nn.Module, key: str) -> Collection[str]:
+    def _pinned(self, model: nn.Module, key: str) -> set[str]:
         """Return the layers for which `quant.overrides` sets this key."""
         given = {glob: entry for glob, entry in (self.options.overrides or {}).items() if key in entry}
-        return per_layer(model, given, "quant.overrides").keys()
+        return set(per_layer(model, given, "quant.overrides"))
+
+    def _chosen(self, model: nn.Module) -> dict[str, CompressedLayer]:
+        """Return the layers to quantize, in the order in which they run."""
+        options = self.options
+        return quantizable_layers(model, options.exclude, options.quantizable_layer_type, options.runtime)
 
     def _first_layers(self, model: nn.Module, count: int | None) -> list[str]:
-        return self._in_order(model)[:count] if count else []
+        if not count:
+            return []
+        adopt(model, self.context.example)
+        return list(self._chosen(model))[:count]
 
     def _layer_bits(self, model: nn.Module, overrides: Mapping[str, Any], in_float: Collection[str]) -> dict[str, Any]:
         """Return every layer's widths. With `mixed`, a weight has 8 bits wherever no kernel can saturate with them."""
@@ -79,16 +94,18 @@ class Quantization(CompressionCallback[Grid]):
         for name in in_float:
             bits[name]["activation_bits"] = None
         if options.mixed and options.weight_bits == _SAFE_BITS and options.size_budget is None:
-            layers, pinned = adopt(model), self._pinned(model, "weight_bits")
-            for name in bits.keys() - pinned:
+            layers = adopt(model)
+            for name in bits.keys() - self._pinned(model, "weight_bits"):
                 if name in in_float or (never_saturates(layers[name]) and layers[name].twin is None):
                     bits[name]["weight_bits"] = 8
         return bits
 
     def _quantize(self, model: nn.Module, overrides: Mapping[str, Any], widening: Widening) -> None:
+        """Add the quantizers, apart from what `float_layers` and `widening` leave in float, and record those."""
         adopt(model, self.context.example)
-        first, widened = self._first_layers(model, self.options.float_layers), list(widening.in_float)
-        keywords: dict[str, Any] = self.keywords(*_QUANTIZE_KEYWORDS)
+        first = self._first_layers(model, self.options.float_layers)
+        widened = list(widening.in_float)
+        keywords = self.keywords(*_QUANTIZE_KEYWORDS)
         if TARGETS[self.options.runtime].zero_points:
             keywords["overrides"] = self._layer_bits(model, overrides, [*first, *widened])
         else:  # such a runtime has no float layer with integer weights
@@ -107,12 +124,6 @@ class Quantization(CompressionCallback[Grid]):
         for group in entry["plan"].get("factor_groups", ()):
             if group["quantizers"][0] in widening.without_factors:
                 group["declined"] = True
-
-    def _in_order(self, model: nn.Module) -> list[str]:
-        options = self.options
-        adopt(model, self.context.example)
-        chosen = quantizable_layers(model, options.exclude, options.quantizable_layer_type, options.runtime)
-        return [name for name in recipe_of(model)["layers"] if name in chosen]
 
     def may_widen(self) -> bool:
         """Return whether the user has left it open which layers compute in float."""
@@ -133,7 +144,8 @@ class Quantization(CompressionCallback[Grid]):
             fit()
             return 0.0 if held_out is None else held_out.distance()
 
-        earlier, tensors = recipe_of(model)["quant"].get("widened", []), averaged_tensors(model)
+        earlier = recipe_of(model)["quant"].get("widened", [])
+        tensors = averaged_tensors(model)
         unrounded = {name: tensor.clone() for name, tensor in tensors.items()}
         fit()
 
@@ -146,115 +158,128 @@ class Quantization(CompressionCallback[Grid]):
                 self._quantize(model, options.overrides or {}, widening)
             fit()
 
-        pinned = {*self._pinned(model, "activation_bits"), *self._pinned(model, "weight_bits")}
-        free = [name for name in self._in_order(model) if name not in pinned]
+        pinned = self._pinned(model, "activation_bits") | self._pinned(model, "weight_bits")
+        free = self._chosen(model).keys() - pinned
         clock = backend_of(TARGETS[options.runtime]).clock(options.latency_threads, context.scratch)
         batch = of_size(model, context.example, options.latency_batch)
         with kept_generators():
             return Precision(model, batch, free, requantize, clock, held_out, most).settle()
 
-    def _wanted(self) -> tuple[dict[str, CompressedLayer], dict[str, dict[str, int]]]:
-        """The layers to quantize, and the bits of every layer."""
-        model, options = self.model, self.options
-        chosen = quantizable_layers(model, options.exclude, options.quantizable_layer_type, options.runtime)
+    def _asked_bits(self) -> dict[str, dict[str, Any]]:
+        """Return every layer's widths as the options give them."""
+        options = self.options
         overrides: Any = options.overrides or {}
-        return chosen, layer_bits(model, options.weight_bits, options.activation_bits, overrides)
+        return layer_bits(self.model, options.weight_bits, options.activation_bits, overrides)
+
+    def _with_8_bit_weights(self, names: Collection[str]) -> nn.Module:
+        """Return a quantized and roughly calibrated copy of the model, in which these layers have 8-bit weights."""
+        bits = self._asked_bits()
+        for name in names:
+            bits[name]["weight_bits"] = 8
+        keywords = self.keywords(*_QUANTIZE_KEYWORDS)
+        keywords["overrides"] = bits
+        trial = copy_of(self.model)
+        quantize(trial, example_input=self.context.example, **keywords)
+        calibrate(trial, [self.context.example])
+        return trial
 
     def _widths(self, curves: Mapping[str, budgets.Curve], sizes: Mapping[str, int], budget: float) -> dict[str, int]:
-        """For the bytes on disk where the context can tell them, or else for the weights' share of float's size."""
-        whole, layers = 4 * sum(sizes.values()), adopt(self.model)
+        """Return the weight bits that meet `budget`, which is a share of the float size up to 1, and else bytes.
+
+        It bounds the file on disk where the context can tell its bytes, and otherwise the weights alone.
+        """
+        float_bytes = 4 * sum(sizes.values())
         if self.context.weight_bytes is not None:
-            bits: Any = self._wanted()[1]
-            options = self.keywords(*_QUANTIZE_KEYWORDS)
-            options["overrides"] = {
-                n: {**entry, "weight_bits": 8} if n in sizes else entry for n, entry in bits.items()
-            }
-            quantize(trial := copy_of(self.model), example_input=self.context.example, **options)
-            calibrate(trial, [self.context.example])
-            left = self.context.weight_bytes(trial, sizes, budget)
-            masks = {name: layers[name].mask for name in sizes}
-            densities = {name: float(mask.float().mean()) for name, mask in masks.items() if mask is not None}
+            left = self.context.weight_bytes(self._with_8_bit_weights(sizes), sizes, budget)
+            densities = {}
+            if TARGETS[self.options.runtime].packs_zeros:
+                masks = {name: layer_at(self.model, name).mask for name in sizes}
+                densities = {name: float(mask.float().mean()) for name, mask in masks.items() if mask is not None}
             try:
-                return budgets.bits_for_size(
-                    curves, sizes, left / whole, densities if TARGETS[self.options.runtime].packs_zeros else {}
-                )
+                return budgets.bits_for_size(curves, sizes, left / float_bytes, densities)
             except ParingError:
                 message = (
                     f"quant.size_budget={budget:g} is out of reach on disk: it leaves {max(left, 0):,.0f} bytes for "
-                    f"{whole // 4:,} weights, beside the graph, the scales and the biases"
+                    f"{float_bytes // 4:,} weights, beside the graph, the scales and the biases"
                 )
                 if budget > 1:
                     raise ParingError(message) from None
                 warnings.warn(f"{message}. It is applied to the weights alone.", ParingWarning, stacklevel=1)
-        return budgets.bits_for_size(curves, sizes, budget if budget <= 1 else budget / whole)
+        return budgets.bits_for_size(curves, sizes, _as_share(budget, sizes))
 
     def _budgeted_overrides(self, budget: float) -> dict[str, dict[str, int]]:
-        model, layers = self.model, adopt(self.model, self.context.example)
-        chosen, bits = self._wanted()
-        sizes = {name: layer.raw_weight.numel() for name, layer in chosen.items()}
-        overrides, most = self.options.overrides or {}, self.options.weight_bits
-        pinned = per_layer(model, {g: e for g, e in overrides.items() if "weight_bits" in e}, "quant.overrides")
-
-        scanner = Scanner(
-            model, self.context.validation_batches(self.options.validation_samples), task=self.context.task
-        )
-        sizes = {name: size for name, size in sizes.items() if name in scanner.names}
-        probes = probes_for("bits", [width for width in (2, 3, 4, 5, 6, 8, 12, most) if width <= most])
-        curves = budgets.curves_of(table_for(scanner, probes, self.context, None, sizes), "divergence", sizes)
-        for name in pinned.keys() & curves.keys():
+        """Scan each layer's sensitivity to its weight bits, and return every layer's widths within `budget`."""
+        model, options, context = self.model, self.options, self.context
+        layers = adopt(model, context.example)
+        chosen = self._chosen(model)
+        bits = self._asked_bits()
+        scanner = Scanner(model, context.validation_batches(options.validation_samples), task=context.task)
+        sizes = {name: layer.raw_weight.numel() for name, layer in chosen.items() if name in scanner.names}
+        most = options.weight_bits
+        probes = probes_for("bits", [width for width in (*_SCANNED_BITS, most) if width <= most])
+        curves = budgets.curves_of(table_for(scanner, probes, context, None, sizes), "divergence", sizes)
+        for name in self._pinned(model, "weight_bits") & curves.keys():  # a curve of one point leaves no choice
             curves[name] = np.array([bits[name]["weight_bits"]], float), np.zeros(1)
         widths = self._widths(curves, sizes, budget)
         plan = {"unit": "weight bits", "layers": widths, "overall": budgets.overall(widths, sizes)}
-        self.context.report("plan_bits", plan)
-        first = {id(layers[name].parameter): width for name, width in widths.items()}
+        context.report("plan_bits", plan)
+        by_parameter = {id(layers[name].parameter): width for name, width in widths.items()}  # some share a weight
         for name, layer in layers.items():
-            bits[name]["weight_bits"] = first.get(id(layer.parameter), bits[name]["weight_bits"])
+            bits[name]["weight_bits"] = by_parameter.get(id(layer.parameter), bits[name]["weight_bits"])
         return bits
 
+    def _has_weight_bits(self, bits: Mapping[str, Any]) -> bool:
+        """Return whether the model's weights have the widths in `bits`, or with a size budget whether they meet it."""
+        widths = recipe_of(self.model)["quant"]["weights"]
+        if self.options.size_budget is None:
+            return all(bits[name]["weight_bits"] == width for name, width in widths.items())
+        sizes = {name: layer_at(self.model, name).raw_weight.numel() for name in widths}
+        return budgets.overall(widths, sizes) <= 32 * _as_share(self.options.size_budget, sizes) + 1e-9
+
+    def _has_activation_bits(self, bits: Mapping[str, Any], chosen: Collection[str], in_float: Collection[str]) -> bool:
+        """Return whether each layer whose input is rounded, or could be, has the width in `bits`."""
+        for name, layer in adopt(self.model).items():
+            present = None if layer.input_quantizer is None else layer.input_quantizer.bits
+            could_round = name in chosen and not layer.exposed and not isinstance(layer, TABLES)
+            if name not in in_float and (present or could_round) and bits[name]["activation_bits"] != present:
+                return False
+        return True
+
     def _differences(self) -> list[str]:
-        """The settings in which the model's quantizers are not the ones that this callback would add."""
-        model, done = self.model, recipe_of(self.model)["quant"]
-        layers, chosen, asked = adopt(model), self._wanted()[0], self.options
-        in_float = done.get("float_layers", 0)
-        count = in_float if asked.float_layers is None else asked.float_layers
-        first, widened = self._first_layers(model, count), done.get("widened", []) if self.may_widen() else []
-        bits = self._layer_bits(model, asked.overrides or {}, [*first, *widened])
-        sources = {name: layer.input_quantizer for name, layer in layers.items() if name not in (*first, *widened)}
+        """Return the settings in which the model's quantizers are not the ones that this callback would add."""
+        model, asked = self.model, self.options
+        done = recipe_of(model)["quant"]
+        plan = done["plan"]
+        chosen = self._chosen(model)
+        float_layers = done.get("float_layers", 0)
+        first = self._first_layers(model, float_layers if asked.float_layers is None else asked.float_layers)
+        widened = done.get("widened", []) if self.may_widen() else []
+        bits = self._layer_bits(model, asked.overrides or {}, first + widened)
+        placement = "auto" if "opened" in plan else "tensors"
+        signed = [spec for spec in plan["quantizers"].values() if spec["sign"] != "unsigned"]
+        grids = {"asymmetric" if spec.get("asymmetric") else "symmetric" for spec in signed}
         same = {
             "the layers": chosen.keys() == done["weights"].keys() | set(widened),
-            "weight_bits": all(bits[name]["weight_bits"] == width for name, width in done["weights"].items()),
-            "activation_bits": all(
-                bits[n]["activation_bits"] == (q and q.bits)
-                for n, q in sources.items()
-                if q or (n in chosen and not layers[n].exposed and not isinstance(layers[n], TABLES))
-            ),
-            "float_layers": len(first) == in_float,
+            "weight_bits": self._has_weight_bits(bits),
+            "activation_bits": self._has_activation_bits(bits, chosen, first + widened),
+            "float_layers": len(first) == float_layers,
             "weight_quantize_type": asked.weight_quantize_type == done["weight_type"],
             "activation_quantize_type": asked.activation_quantize_type == done["activation_type"],
             "moving_rate": asked.moving_rate == done["moving_rate"],
-            "placement": not done["plan"]["tensors"]
-            or asked.placement == ("auto" if "opened" in done["plan"] else "tensors"),
+            "placement": not plan["tensors"] or asked.placement == placement,
             "runtime": asked.runtime == done.get("runtime", "cpu"),
             "format": asked.format == done.get("format", "int"),
             "group_size": asked.group_size == done.get("group_size"),
             "symmetric": asked.symmetric == done.get("symmetric", True),
-            "activation_grid": asked.activation_grid == "auto"
-            or all(
-                spec.get("asymmetric", False) == (asked.activation_grid == "asymmetric")
-                for spec in done["plan"]["quantizers"].values()
-                if spec["sign"] != "unsigned"
-            ),
+            "activation_grid": asked.activation_grid == "auto" or grids <= {asked.activation_grid},
         }
-        if self.options.size_budget is not None:
-            sizes = {name: layers[name].raw_weight.numel() for name in done["weights"]}
-            budget = self.options.size_budget / (1 if self.options.size_budget <= 1 else 4 * sum(sizes.values()))
-            same["weight_bits"] = budgets.overall(done["weights"], sizes) <= 32 * budget + 1e-9
         return [name for name, agrees in same.items() if not agrees]
 
     def explains_model(self) -> bool:
         return not self._differences()
 
     def add_quantizers(self) -> None:
+        """Add the quantizers. A model that has some keeps them, and is refused if they differ from these."""
         if "quant" in recipe_of(self.model):
             if differing := self._differences():
                 raise ParingError(
@@ -267,8 +292,15 @@ class Quantization(CompressionCallback[Grid]):
         self._quantize(self.model, overrides, Widening())
 
     def calibrate(self) -> None:
-        options: dict[str, Any] = {"percentile": self.options.percentile, "averaged": self.context.trains}
-        calibrate(self.model, self.context.inputs, method=self.options.calibration, **options)
+        """Set every range from the calibration inputs."""
+        options, context = self.options, self.context
+        calibrate(
+            self.model,
+            context.inputs,
+            method=options.calibration,
+            percentile=options.percentile,
+            averaged=context.trains,
+        )
 
     def apply(self) -> None:
         came_quantized = "quant" in recipe_of(self.model)
@@ -280,7 +312,7 @@ class Quantization(CompressionCallback[Grid]):
 
 
 class LateQuantization(Quantization[Grid]):
-    """Its quantizers pass values through until `finish` has fitted them."""
+    """Adds quantizers that pass values through until `finish` has fitted them."""
 
     def apply(self) -> None:
         self.add_quantizers()

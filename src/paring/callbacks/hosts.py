@@ -13,7 +13,9 @@ from paring.layers.compressed import COMPRESSED_TYPES
 
 def share_buffers(model: nn.Module, trainer: Trainer) -> None:
     """Give every rank rank 0's statistics and ranges."""
-    buffers = [b for b in model.buffers() if b.dtype == torch.float32] if trainer.world_size > 1 else []
+    if trainer.world_size <= 1:
+        return
+    buffers = [buffer for buffer in model.buffers() if buffer.dtype == torch.float32]
     if buffers:
         flat = torch.cat([buffer.flatten() for buffer in buffers])
         torch.distributed.broadcast(flat, 0)
@@ -22,6 +24,7 @@ def share_buffers(model: nn.Module, trainer: Trainer) -> None:
 
 
 def module_name(pl_module: LightningModule, given: str | None) -> str:
+    """Return the path of the module to compress: the `given` one, the only child with layers, or '' for the whole."""
     if given is not None:
         return given
     kinds = tuple(COMPRESSED_TYPES)
@@ -46,6 +49,7 @@ def after_next(pl_module: LightningModule, hook: str, work: Callable[..., None])
 
 
 def require_supported(trainer: Trainer) -> None:
+    """Refuse a precision or a strategy under which compression would not work."""
     if trainer.precision.endswith("-true") and trainer.precision != "32-true":
         raise ParingError(f"precision={trainer.precision} is not supported; use 32-true, bf16-mixed or 16-mixed")
     if getattr(trainer.strategy, "_start_method", "popen") != "popen":

@@ -43,13 +43,15 @@ class ScheduledPruning(CompressionCallback[Window]):
 
     @property
     def steady(self) -> bool:
-        """Whether the first update reaches the target."""
+        """Return whether the first update reaches the target."""
         raise NotImplementedError
 
     def update(self, progress: float, step: int, *, last: bool) -> None:
+        """Move the masks. `progress` runs from 0 at the first update to 1 at the `last`."""
         raise NotImplementedError
 
     def layers(self) -> Layers:
+        """Return the layers to prune."""
         return prunable_layers(self.model, **self.keywords("exclude", "layer_types"))
 
     def explains_model(self) -> bool:
@@ -64,7 +66,8 @@ class ScheduledPruning(CompressionCallback[Window]):
         first = int(start * epoch)
         if first >= total:
             raise ParingError(f"start_epoch={start} is past the end of training, so nothing would be pruned")
-        stop = first + round((total - first) * _DEFAULT_WINDOW) if end is None else min(round(end * epoch), total)
+        usual_stop = first + round((total - first) * _DEFAULT_WINDOW)
+        stop = usual_stop if end is None else min(round(end * epoch), total)
         self.updates = update_steps(first, stop, self.options.mini_batch_pruning_frequency)
         self.done = bisect_left(self.updates, trainer.global_step)
         if self.done == len(self.updates):
@@ -72,10 +75,12 @@ class ScheduledPruning(CompressionCallback[Window]):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         # With several optimizers the step rises by more than one, and can pass over an update.
-        due, count = bisect_right(self.updates, trainer.global_step), len(self.updates)
+        due = bisect_right(self.updates, trainer.global_step)
         if due > self.done:
             self.done = due
-            self.update((due - 1) / (count - 1) if count > 1 else 1.0, self.updates[due - 1], last=due == count)
+            count = len(self.updates)
+            progress = (due - 1) / (count - 1) if count > 1 else 1.0
+            self.update(progress, self.updates[due - 1], last=due == count)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self.settled(trainer):
@@ -108,15 +113,19 @@ class RankedPruning(ScheduledPruning[ByRank]):
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         super().on_before_optimizer_step(trainer, pl_module, optimizer)
-        for name, total in (self.movement or {}).items() if trainer.global_step < self.updates[-1] else ():
+        if trainer.global_step >= self.updates[-1] or not self.movement:
+            return
+        for name, total in self.movement.items():
             layer = self.model.get_submodule(name)
             if isinstance(layer, CompressedLayer) and layer.parameter.grad is not None:
                 total -= turned(layer, layer.parameter.grad * layer.parameter.detach()).nan_to_num(0, 0, 0)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        if (rule := rule_for(self.options.score)) is not None and rule.takes("movement"):
-            stored, zeros = self.movement or {}, {n: torch.zeros_like(m.raw_weight) for n, m in self.layers().items()}
+        rule = rule_for(self.options.score)
+        if rule is not None and rule.takes("movement"):
+            stored = self.movement or {}
+            zeros = {name: torch.zeros_like(layer.raw_weight) for name, layer in self.layers().items()}
             self.movement = {name: stored.get(name, zero).to(zero) for name, zero in zeros.items()}
 
     def state_dict(self) -> dict[str, Any]:
@@ -126,13 +135,16 @@ class RankedPruning(ScheduledPruning[ByRank]):
         self.movement = state_dict["movement"]
 
     def masks_for(self, targets: float | dict[str, float] | None, step: int) -> dict[str, Tensor]:
-        layers, evidence = self.layers(), replace(self.context.evidence, movement=self.movement)
+        """Return the masks that reach `targets`, by the scores at this step."""
+        layers = self.layers()
+        evidence = replace(self.context.evidence, movement=self.movement)
         scores = scores_of(self.model, layers, self.options.score, evidence, step)
         return magnitude_masks(layers, targets, scores=scores, **self.keywords("threshold", "scope", "block"))
 
     def targets(self, now: Callable[[float], float]) -> float | dict[str, float] | None:
         """Return what `now` makes of the final sparsity, or of each layer's."""
-        if (ratios := self.options.ratios) is not None:
+        ratios = self.options.ratios
+        if ratios is not None:
             return {name: now(end) for name, end in layer_ratios(self.model, self.layers(), ratios).items()}
         return None if self.options.sparsity is None else now(self.options.sparsity)
 
@@ -148,12 +160,13 @@ class RankedPruning(ScheduledPruning[ByRank]):
 
 
 class PatternedPruning(CompressionCallback[Groups]):
-    """N:M masks, which `prune` sets, after the channels have been reordered."""
+    """Reorders the channels if asked, and then has `prune` set N:M masks."""
 
     stage = Stage.PRUNE
     positional: ClassVar[tuple[str, ...]] = ("n", "m")
 
     def prune(self) -> None:
+        """Set the masks, once, before training."""
         raise NotImplementedError
 
     def apply(self) -> None:
@@ -167,21 +180,25 @@ class PatternedPruning(CompressionCallback[Groups]):
         return prunable_layers(self.model, min_inputs=self.options.m, example_input=self.context.example, **selection)
 
     def explains_model(self) -> bool:
-        masks, pattern = recipe_of(self.model).get("masks", {}), nm_pattern(**self.keywords("n", "m", "mask_algo"))
+        masks = recipe_of(self.model).get("masks", {})
+        pattern = nm_pattern(**self.keywords("n", "m", "mask_algo"))
         return all(name in masks and masks[name]["pattern"] == pattern for name in self._layers())
 
     def open_masks(self, *, straight_through: bool = False) -> Layers:
-        layers, pattern = self._layers(), nm_pattern(**self.keywords("n", "m", "mask_algo"))
+        """Give the layers masks that promise the pattern, and return those layers."""
+        layers = self._layers()
+        pattern = nm_pattern(**self.keywords("n", "m", "mask_algo"))
         open_masks(self.model, layers, pattern, straight_through=straight_through)
         return layers
 
     def set_masks(self, layers: Layers, score: Score, step: int = 0) -> None:
+        """Keep the `n` weights of highest `score` in each group."""
         scores = scores_of(self.model, layers, score, self.context.evidence, step) or {}
         for name, layer in layers.items():
             set_nm_mask(layer, self.options.n, self.options.m, self.options.mask_algo, scores.get(name))
 
     def fit(self, batches: Sequence[Inputs], **solver: Any) -> None:
+        """Choose the masks and refit the remaining weights by second-order pruning on `batches`."""
         settings = self.keywords("n", "m", "mask_algo", "exclude", "layer_types")
-        prune_obs(
-            self.model, batches, progress=partial(self.context.progress, "Second-order pruning"), **settings, **solver
-        )
+        progress = partial(self.context.progress, "Second-order pruning")
+        prune_obs(self.model, batches, progress=progress, **settings, **solver)

@@ -44,25 +44,35 @@ Sharing = Literal["global", "uniform", "erk"]
 
 
 class Selecting(Options):
+    """Declares the option that leaves layers out by name."""
+
     exclude: Names = option((), doc="Globs of whole layer names, or `@first` and `@last`")
 
 
 class Typed(Selecting):
+    """Adds the option that selects layers by type."""
+
     layer_types: LayerTypes = option(
         None, doc="Such as `Conv2d`, `Linear` or `LSTM`; null: all but `Embedding`", keyword=Any
     )
 
 
 class Scored(Options):
+    """Declares the score that ranks single weights."""
+
     score: ScoreName = option("magnitude", doc=_SCORE, keyword=Any)
 
 
 class Scanning(Selecting):
+    """Declares the options of a method that plans from a sensitivity scan."""
+
     sensitivities: File | None = option(None, doc="A saved scan to plan from")
     validation_samples: Count = option(1000, config=False)
 
 
 class Windowed(Typed):
+    """Declares the part of the training in which masks are updated."""
+
     start_epoch: NotNegative = option(0, doc="Of the window in which masks are updated")
     end_epoch: Positive | None = option(None, doc="Null: three quarters of the way to the end")
     mini_batch_pruning_frequency: Count = option(10, doc="Optimizer steps between updates")
@@ -76,6 +86,8 @@ class Windowed(Typed):
 
 
 class ByRank(Windowed, Scored):
+    """Declares the options of the methods that remove the weights of lowest score."""
+
     sparsity: Sparsity | None = option(None, doc="The share of zeros")
     ratios: Annotated[dict[Name, Sparsity], BeforeValidator(mapping_or_file)] | None = option(
         None, doc="In place of `sparsity`: a map from globs to sparsities, or a YAML or JSON file of one"
@@ -97,11 +109,9 @@ class ByRank(Windowed, Scored):
     def changed(self, name: str, value: Any) -> Self:
         if name != "sparsity":
             return super().changed(name, value)
-        return (
-            replace(self, sparsity=None, ratios=dict(value))
-            if isinstance(value, Mapping)
-            else replace(self, sparsity=value, ratios=None)
-        )
+        if isinstance(value, Mapping):
+            return replace(self, sparsity=None, ratios=dict(value))
+        return replace(self, sparsity=value, ratios=None)
 
     def check(self, at: str, epochs: int | None) -> None:
         super().check(at, epochs)
@@ -110,7 +120,7 @@ class ByRank(Windowed, Scored):
 
 
 class Restarting(Typed, Scored):
-    """Of the methods that go back to the weights from which the model was trained."""
+    """Declares the options of the methods that go back to the weights from which the model was trained."""
 
     sparsity: Sparsity = option(0.8, doc="The share of zeros")
     scope: Sharing = option("global", doc=SCOPE)
@@ -123,6 +133,8 @@ class Restarting(Typed, Scored):
 
 
 class Patterned(Typed):
+    """Declares the options of the N:M methods."""
+
     n: Count = option(2, doc="The weights kept in each group")
     m: Annotated[int, Field(ge=2, le=256)] = option(4, doc="The input channels in a group", keyword=int)
     mask_algo: Literal["mask_1d", "mask_2d_greedy", "mask_2d_best"] = option("mask_1d", doc="See [ASP](asp.md)")
@@ -154,6 +166,8 @@ def _share_or_bytes(budget: float) -> float:
 
 
 class Grids(Selecting):
+    """Declares the options of the quantization methods."""
+
     format: Annotated[str, BeforeValidator(lambda name: str(name).lower())] = option(
         "int",
         doc="`int`, or another that [the target](../export.md) runs, such as `fp8` (E4M3) or a GGML type",
@@ -217,10 +231,12 @@ GRID_REHEARSAL = {"size_budget": None, "float_layers": 0}
 
 
 def scan_size(config: Config) -> dict[str, Any]:
+    """Return the keyword for the number of samples that a scan scores."""
     return {"validation_samples": config.sensitivity.samples}
 
 
 def grid_keywords(config: Config) -> dict[str, Any]:
+    """Return the keywords of a quantization method that come from other sections of the config."""
     timing = {key: config.export[key] for key in ("latency_batch", "latency_threads")}
     return {**scan_size(config), **timing, "runtime": config.target}
 
@@ -241,6 +257,7 @@ def ranking_needs(group: str) -> Needs:
 
 
 def _has_plain_masks(section: PluginConfig) -> bool:
+    """Return whether the section asks for nothing that the solver for single blocks lacks."""
     is_special = section.ratios or section.threshold or section.permute or section.refit or section.layer_types
     return not is_special and section.block in (None, [1, 1])
 

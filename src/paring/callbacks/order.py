@@ -16,7 +16,7 @@ from paring.layers.recipe import Recipe, recipe_of
 
 
 class Stage(IntEnum):
-    """The order of one-off work, whatever the order in which the callbacks are listed."""
+    """Orders the one-off work, whatever the order in which the callbacks are listed."""
 
     TEACHER = 0
     SHRINK = 1
@@ -32,7 +32,7 @@ class Stage(IntEnum):
 
 
 class Step(Protocol):
-    """What is needed here of a `CompressionCallback`."""
+    """Declares what is needed here of a `CompressionCallback`."""
 
     stage: Stage
     shared: dict[str, Any]
@@ -51,22 +51,27 @@ class Step(Protocol):
 
 @contextmanager
 def own_randomness() -> Iterator[None]:
-    """Every rank, and every restart, draws the same sample, and training's own stream is not disturbed."""
+    """Draw the same sample on every rank and every restart, without disturbing training's own random numbers."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         yield
 
 
 def shared_options(methods: Sequence[Step]) -> dict[str, Any]:
+    """Return the keywords that all methods share. Two different values for one are refused."""
     options: dict[str, Any] = {}
     for method in methods:
         for key, value in method.shared.items():
-            if value is not None and options.setdefault(key, value) is not value and options[key] != value:
+            if value is None:
+                continue
+            first = options.setdefault(key, value)
+            if first is not value and first != value:
                 raise ParingError(f"the callbacks disagree on {key}=; give it to one of them only")
     return options
 
 
 def _turn(method: Step) -> float:
+    """Return the method's place in the order, which for two stages is not their number."""
     return {Stage.RESIZE: Stage.SHRINK - 0.5, Stage.DEPTH: Stage.SHRINK - 0.25}.get(method.stage, method.stage)
 
 
@@ -75,7 +80,8 @@ def begin(methods: Sequence[Step], model: nn.Module, context: Context) -> None:
     applied = recipe_of(model).setdefault("applied", [])
     context.prunes = any(method.stage == Stage.PRUNE for method in methods)
     for method in methods:
-        if len(rivals := [type(other).__name__ for other in methods if other.stage == method.stage]) > 1:
+        rivals = [type(other).__name__ for other in methods if other.stage == method.stage]
+        if len(rivals) > 1:
             raise ParingError(f"{' and '.join(rivals)} would fill the same slot; use one of them")
         method.attach(model, context)
     for method in sorted(methods, key=_turn):
@@ -86,13 +92,13 @@ def begin(methods: Sequence[Step], model: nn.Module, context: Context) -> None:
 
 
 def finish(methods: Sequence[Step]) -> None:
-    """In reverse: the averaged weights come in, then they are quantized, then statistics are re-estimated."""
+    """Finish in reverse order: the averaged weights come in, then are quantized, then statistics are re-estimated."""
     for method in sorted(methods, key=lambda method: -_turn(method)):
         method.finish()
 
 
 def follow(methods: Sequence[Step], model: nn.Module, stored: Recipe, undo: Callable[[], None] | None) -> None:
-    """On resume the checkpoint's structure holds, where the same settings give another one today.
+    """Give a resumed model its checkpoint's structure, where the same settings have just given it another one.
 
     A plan may rest on timings, and a later release may reach more layers. `undo` makes the model dense again.
     """
@@ -111,10 +117,14 @@ def follow(methods: Sequence[Step], model: nn.Module, stored: Recipe, undo: Call
 
 
 def forget_changed(methods: Sequence[Step], model: nn.Module, context: Context) -> None:
-    """Other settings than the model was made with, such as a higher sparsity, do their one-off work again."""
-    earlier, applied = recipe_of(model).get("settings", {}), recipe_of(model).get("applied", [])
-    for method in (method for method in methods if method.state_key in applied):
+    """Mark a method's one-off work as not done if the model was made with other settings, such as a lower sparsity."""
+    earlier = recipe_of(model).get("settings", {})
+    applied = recipe_of(model).get("applied", [])
+    for method in methods:
+        if method.state_key not in applied:
+            continue
         method.attach(model, context)
         stored = earlier.get(method.state_key)
-        if not (method.explains_model() if stored is None else method.has_settings(stored)):
+        unchanged = method.explains_model() if stored is None else method.has_settings(stored)
+        if not unchanged:
             applied.remove(method.state_key)

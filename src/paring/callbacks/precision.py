@@ -6,8 +6,10 @@ than the float model, every layer computes in float, and only the weights are st
 
 import warnings
 from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 from torch import Tensor, nn
@@ -27,15 +29,17 @@ from paring.targets.kernels import Kernel, kernels_of
 _NOISE_MS = 0.02  # a smaller difference in time decides nothing, so that a tiny network's file is always the same
 _LEAST_SAVING = 0.03  # of the time, for which a model that is close enough is calibrated again
 _CLEAR_GAIN = 0.7  # where single kernels predict less than this share of float's time, no whole file is timed
-_FEWEST_CONV_VALUES, _FEWEST_VALUES = 3_000, 100_000  # written in a call; below both, integers cannot lose _NOISE_MS
-_AIM = 0.8  # of the divergence allowed, since the damage is estimated from few samples
-_MOST_ROUNDS = 3
-_WIDER_WEIGHTS = 0.75  # of their noise, which an eighth bit removes
+# Where one call writes fewer values than both of these, integers cannot lose _NOISE_MS, so nothing is timed.
+_FEWEST_CONV_VALUES = 3_000
+_FEWEST_VALUES = 100_000
+_AIMED_SHARE = 0.8  # of the divergence allowed, since the damage is estimated from few samples
+_MOST_ROUNDS = 3  # of choosing, calibrating again and measuring
+_EIGHTH_BIT_SHARE = 0.75  # of a weight's rounding noise, which an eighth bit removes
 
 
 @dataclass(frozen=True)
 class Widening:
-    """What departs from running every layer on integers, with factors wherever they help."""
+    """Lists what departs from running every layer on integers, with factors wherever they help."""
 
     in_float: Sequence[str] = ()
     """The layers that compute in float."""
@@ -45,7 +49,7 @@ class Widening:
 
 @dataclass
 class Precision:
-    """`model` is quantized and calibrated. `requantize` does both again, from its float weights."""
+    """Chooses each layer's precision in a calibrated `model`. `requantize` starts again from its float weights."""
 
     model: nn.Module
     batch: Inputs
@@ -79,7 +83,7 @@ class Precision:
 
     @cached_property
     def layers(self) -> list[str]:
-        """The layers that run on integers and need not, in the order in which they run."""
+        """Return the layers that run on integers and need not, in the order in which they run."""
         inputs = placement_of(self.model)["inputs"]
         return [
             name
@@ -89,6 +93,7 @@ class Precision:
 
     @cached_property
     def _is_timed(self) -> bool:
+        """Return whether there is a clock, and the layers are large enough for their times to matter."""
         calls = [kernel for name in self.layers for kernel in self.kernels[name]]
         by_convs = sum(kernel.written for kernel in calls if kernel.window)
         is_tiny = by_convs < _FEWEST_CONV_VALUES and sum(kernel.written for kernel in calls) < _FEWEST_VALUES
@@ -96,6 +101,7 @@ class Precision:
 
     @cached_property
     def times(self) -> LayerTimes:
+        """Return each layer's time on integers and in float. Untimed, these are half its MACs and its MACs."""
         kernels = {name: self.kernels[name] for name in self.layers}
         if self.clock is None or not self._is_timed:
             macs = {name: float(sum(kernel.macs for kernel in calls)) for name, calls in kernels.items()}
@@ -112,6 +118,7 @@ class Precision:
         return predicted < _CLEAR_GAIN * sum(self.times.in_float.values())
 
     def _widened(self, distance: float) -> float:
+        """Move layers to float until the divergence is allowed, starting from `distance`, and return what is left."""
         groups = [g for g in placement_of(self.model).get("factor_groups", ()) if costs_time(self.model, g)]
         damage = Damage({}, {}) if self.held_out is None else self.held_out.damage()
         network = self._network(groups, damage)
@@ -122,21 +129,21 @@ class Precision:
         rest = sum(damage.weights.values()) - float(network.weight_damage.sum())
 
         def apply(choice: Choice) -> float:
-            in_float = [name for name, chosen in zip(self.layers, choice.in_float, strict=True) if chosen]
-            plain = [
-                group["quantizers"][0] for group, paid in zip(groups, choice.with_factors, strict=True) if not paid
-            ]
-            self.widening = Widening(in_float, plain)
+            """Quantize the model as `choice` says, and return its measured divergence."""
+            in_float = list(compress(self.layers, choice.in_float))
+            without_factors = [group["quantizers"][0] for group in compress(groups, ~choice.with_factors)]
+            self.widening = Widening(in_float, without_factors)
             self.requantize(self.widening)
             return self._distance()
 
         for _ in range(_MOST_ROUNDS):
             # The estimates are scaled so that they explain what was measured last.
-            allowed = _AIM * self.most * (now.damage + rest + 1e-30) / max(distance, 1e-30) - rest
+            allowed = _AIMED_SHARE * self.most * (now.damage + rest + 1e-30) / max(distance, 1e-30) - rest
             best = fastest_within(network, start, allowed)
             if distance <= self.most and now.time - best.time < max(_LEAST_SAVING * now.time, _NOISE_MS):
                 break
-            now, distance = best, apply(best)
+            now = best
+            distance = apply(best)
             if distance <= self.most or now.in_float.all():
                 break
         if not now.in_float.all() and self._is_timed and not self._clearly_faster(now.time) and self._is_slower():
@@ -144,17 +151,21 @@ class Precision:
         return distance
 
     def _network(self, groups: Sequence[FactorGroup], damage: Damage) -> Network:
+        """Return the times and damages of the layers, the tensors and the factor groups, as the solver takes them."""
         model, layers, times = self.model, self.layers, self.times
-        plan, sizes = placement_of(model), _sizes(model, self.batch)
+        plan = placement_of(model)
+        sizes = _sizes(model, self.batch)
         needed = quantizers_needed(model)
         fixed = {path for name, paths in needed.items() if name not in layers for path in paths}
         tensors = [path for path in plan["quantizers"] if path not in fixed]
 
         def touches(name: str, path: str) -> bool:
+            """Return whether the layer writes or reads the tensor that this quantizer rounds."""
             writes = _owner_of(path) == name and sizes[path] <= self.kernels[name][0].written
             return writes or path == plan["inputs"][name]
 
         def multiplied(group: FactorGroup) -> int:
+            """Return how many values must be multiplied for the group's factors."""
             gated = [path for path in group["quantizers"] if "function" in plan["quantizers"][path]]
             return sum(sizes[path] for path in (*gated, *group["dividing"], *group["restoring"]))
 
@@ -162,6 +173,7 @@ class Precision:
             return np.array(rows, bool).reshape(len(rows), len(tensors))
 
         widths = recipe_of(model)["quant"]["weights"]
+        narrow_damage = [damage.weights.get(name, 0.0) if widths[name] < 8 else 0.0 for name in layers]
         return Network(
             rounds=table([[path in needed[name] for path in tensors] for name in layers]),
             touches=table([[touches(name, path) for path in tensors] for name in layers]),
@@ -172,14 +184,14 @@ class Precision:
             factor_time=times.multiplication * np.array([multiplied(group) for group in groups]),
             tensor_damage=np.array([damage.activations.get(path, 0.0) for path in tensors]),
             factor_gain=np.array([_gain_of(model, group) for group in groups]),
-            weight_damage=_WIDER_WEIGHTS
-            * np.array([damage.weights.get(name, 0.0) if widths[name] < 8 else 0.0 for name in layers]),
+            weight_damage=_EIGHTH_BIT_SHARE * np.array(narrow_damage),
         )
 
     def _is_slower(self) -> bool:
         """Return whether the whole file is slower than the float one. Single kernels do not show all that it costs."""
         assert self.clock is not None
-        remove_quantizers(in_float := copy_of(self.model))
+        in_float = copy_of(self.model)
+        remove_quantizers(in_float)
         identity = [repr(in_float), self.kernels, self.widening]
         try:
             ours, theirs = self.clock.files([self.model, in_float], self.batch, identity)
@@ -197,6 +209,7 @@ def _owner_of(path: str) -> str:
 
 
 def _gain_of(model: nn.Module, group: FactorGroup) -> float:
+    """Return how many times as much noise the group would have without its factors."""
     return float(model.get_submodule(group["quantizers"][0]).factor_gain)  # type: ignore[arg-type]
 
 
@@ -206,12 +219,11 @@ def _sizes(model: nn.Module, batch: Inputs) -> dict[str, int]:
     paths = {model.get_submodule(path): path for path in sizes}
 
     def count(quantizer: nn.Module, args: object, output: object) -> None:
-        sizes[paths[quantizer]] += output.numel() if isinstance(output, Tensor) else 0
+        if isinstance(output, Tensor):
+            sizes[paths[quantizer]] += output.numel()
 
-    hooks = [quantizer.register_forward_hook(count) for quantizer in paths]
-    try:
+    with ExitStack() as hooks:
+        for quantizer in paths:
+            hooks.enter_context(quantizer.register_forward_hook(count))
         probe(model, batch)
-    finally:
-        for hook in hooks:
-            hook.remove()
     return sizes

@@ -20,9 +20,13 @@ Declared = TypeVar("Declared", bound=Restarting)
 
 
 class RestartingPruning(CompressionCallback[Declared]):
-    """In a Trainer of your own, the model that `fit` gets counts as untrained."""
+    """Prunes, and trains from the initial weights.
 
-    stage, positional = Stage.PRUNE, ("sparsity",)
+    In a Trainer of your own, the model that `fit` gets counts as untrained.
+    """
+
+    stage = Stage.PRUNE
+    positional = ("sparsity",)
 
     def layers(self) -> Layers:
         return prunable_layers(
@@ -30,28 +34,27 @@ class RestartingPruning(CompressionCallback[Declared]):
         )
 
     def initial_weights(self) -> dict[str, Tensor]:
-        if (read := self.context.initial_weights) is None and self.options.initial is not None:
+        """Return a copy of the weights from which the model was trained."""
+        read = self.context.initial_weights
+        if read is None and self.options.initial is not None:
             raise ParingError("`initial` is for the command line; in your own Trainer, load those weights before fit")
         with kept_generators():
-            return {
-                name: x.clone() for name, x in (self.model.state_dict() if read is None else read(self.model)).items()
-            }
+            weights = self.model.state_dict() if read is None else read(self.model)
+        return {name: tensor.clone() for name, tensor in weights.items()}
 
     @torch.no_grad()
     def load(self, weights: Mapping[str, Tensor]) -> None:
-        """Masks and quantizers stay as they are."""
+        """Copy `weights` into the model, and zero the pruned ones. Masks and quantizers stay as they are."""
         for name, tensor in self.model.state_dict().items():
-            if (
-                name in weights
-                and not name.endswith("mask")
-                and "quantizer" not in name
-                and ".activations." not in name
-            ):
+            is_slot = name.endswith("mask") or "quantizer" in name or ".activations." in name
+            if name in weights and not is_slot:
                 tensor.copy_(weights[name])
         self.set_masks({name: kept_by(layer) for name, layer in masked_layers(self.model).items()})
 
     def masks_at(self, sparsity: float, step: int) -> dict[str, Tensor]:
-        scores = scores_of(self.model, layers := self.layers(), self.options.score, self.context.evidence, step)
+        """Return the masks that reach `sparsity`, by the scores of the present weights."""
+        layers = self.layers()
+        scores = scores_of(self.model, layers, self.options.score, self.context.evidence, step)
         return magnitude_masks(layers, sparsity, scope=self.options.scope, scores=scores)
 
     def set_masks(self, masks: dict[str, Tensor]) -> None:
@@ -72,13 +75,16 @@ class RestartingPruning(CompressionCallback[Declared]):
 
 
 def _shuffled(mask: Tensor, layer: nn.Module) -> Tensor:
-    """Zeros that the layer had before this method stay where they are."""
-    free, shuffled = getattr(layer, "earlier_mask", torch.ones_like(mask)), mask.clone()
+    """Return `mask` with its zeros moved at random. Those that the layer had before this method stay in place."""
+    free = getattr(layer, "earlier_mask", torch.ones_like(mask))
+    shuffled = mask.clone()
     shuffled[free] = mask[free][torch.randperm(int(free.sum()))]
     return shuffled
 
 
 def _redrawn(model: nn.Module) -> dict[str, Tensor]:
+    """Draw new weights in place, and return the weights that are left to load: none."""
     for module in model.modules():
-        getattr(module, "reset_parameters", lambda: None)()
+        if reset := getattr(module, "reset_parameters", None):
+            reset()
     return {}

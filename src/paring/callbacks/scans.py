@@ -18,7 +18,7 @@ def table_for(
     names: Collection[str],
     suffix: str = "",
 ) -> Table:
-    """The table in the file `given`, checked against the model; without one, a new scan."""
+    """Return the table in the file `given`, checked against the model, or without one the table of a new scan."""
     kind = probes[0].kind
     label = "sensitivity_bits" if kind == "bits" else f"sensitivity{suffix}"
 

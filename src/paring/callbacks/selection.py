@@ -13,7 +13,7 @@ def _settled(trainer: Trainer) -> bool:
 
 
 class CompressedCheckpoint(ModelCheckpoint):
-    """A denser model always scores better, so it must not compete for "best"."""
+    """Saves a best checkpoint only once the model is fully compressed, since a denser one always scores better."""
 
     def _save_topk_checkpoint(self, trainer: Trainer, monitor_candidates: dict[str, Any]) -> None:
         if _settled(trainer):
@@ -21,7 +21,7 @@ class CompressedCheckpoint(ModelCheckpoint):
 
 
 class CompressedEarlyStopping(EarlyStopping):
-    """Accuracy falls while sparsity rises, which must not stop the run."""
+    """Stops early only once the model is fully compressed, since accuracy falls while sparsity rises."""
 
     def _run_early_stopping_check(self, trainer: Trainer) -> None:
         if _settled(trainer):
