@@ -5,18 +5,24 @@ import sys
 from contextlib import suppress
 
 MAX_FREE_BYTES = 256 * 2**20
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _USUAL_MMAP_MAX = -1, -4, 65536
+# The numbers of `mallopt`'s parameters, as in malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+_USUAL_MMAP_MAX = 65536  # glibc's default
 _libc: ctypes.CDLL | None = None
 
 
 class _Usage(ctypes.Structure):
-    """`struct mallinfo2`."""
+    """Mirrors `struct mallinfo2`, of which only the free bytes are read."""
 
     _fields_ = (("before", ctypes.c_size_t * 8), ("free", ctypes.c_size_t), ("after", ctypes.c_size_t))
 
 
 def keep_freed_memory() -> None:
-    """glibc hands large blocks back at once, so that each step would fault in its activations anew."""
+    """Make the heap keep what is freed.
+
+    By default glibc hands large blocks back at once, so that each step would fault in its activations anew.
+    """
     global _libc
     if sys.platform == "linux":
         with suppress(OSError, AttributeError):

@@ -13,13 +13,16 @@ _UNUSED_SECONDS = 30 * 86400
 def trim_cache(folder: Path, megabytes: float) -> None:
     """Remove what has not been used for a month, then the least recently used until the rest fits."""
     entries = []
-    for path in filter(lambda path: _EVICTABLE.fullmatch(path.name), folder.glob("*")):
-        with suppress(OSError):
-            entries.append((time.time() - path.stat().st_mtime, path.stat().st_size, path))
+    for path in folder.glob("*"):
+        if _EVICTABLE.fullmatch(path.name):
+            with suppress(OSError):
+                status = path.stat()
+                entries.append((time.time() - status.st_mtime, status.st_size, path))
     total = 0
     for age, size, path in sorted(entries):
-        over = total + size > megabytes * 2**20 and (path.suffix == ".npz" or age > _IN_USE_SECONDS)
-        if over or age > _UNUSED_SECONDS:
+        is_over_budget = total + size > megabytes * 2**20
+        may_go = path.suffix == ".npz" or age > _IN_USE_SECONDS
+        if (is_over_budget and may_go) or age > _UNUSED_SECONDS:
             with suppress(OSError):
                 path.unlink()
         else:

@@ -14,7 +14,9 @@ import yaml
 from paring.errors import ParingError
 from paring.system.manifest import Manifest
 
-MAX_BYTES, MAX_DEPTH = 32 * 2**20, 32
+MAX_BYTES = 32 * 2**20  # of a text file
+MAX_DEPTH = 32  # of the nesting in a YAML file
+_MAX_VALUES = 200_000  # in a YAML file, with its aliases written out
 
 
 @contextmanager
@@ -30,7 +32,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
-        if path.name in (manifest := Manifest(path.parent)).digests:
+        manifest = Manifest(path.parent)
+        if path.name in manifest.digests:
             manifest.install(partial, path.name)
         else:
             partial.replace(path)
@@ -81,6 +84,7 @@ def read_lines(path: Path, most_bytes: int = MAX_BYTES) -> list[str]:
 
 
 def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    """Return these pairs as a dict, and refuse a key that appears twice."""
     mapping: dict[Any, Any] = {}
     for key, value in pairs:
         if key in mapping:
@@ -93,7 +97,9 @@ class _Loader(yaml.SafeLoader):
     """Reads `1e-3` as a number, keeps keys as typed (layer `1.10` is not 1.1) and refuses repeated keys."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        return _without_repeats([(str(k.value), self.construct_object(v, deep=True)) for k, v in node.value])
+        return _without_repeats(
+            [(str(key.value), self.construct_object(value, deep=True)) for key, value in node.value]
+        )
 
 
 _Loader.add_implicit_resolver(
@@ -103,7 +109,9 @@ _Loader.add_implicit_resolver(
 
 def require_bounded_yaml(text: str, most_values: int) -> None:
     """Refuse what is too deep, too large once its aliases are written out, or circular. Nothing is built."""
+    # For each anchor: how many values it stands for, and how deeply they are nested.
     sizes: dict[str | None, tuple[int, int]] = {}
+    # For each collection that is still open: its anchor, the count at its start, and the heights of its members.
     opened: list[tuple[str | None, int, list[int]]] = []
     count = 0
     for event in yaml.parse(text, yaml.SafeLoader):
@@ -120,7 +128,8 @@ def require_bounded_yaml(text: str, most_values: int) -> None:
             sizes[anchor] = count - start, height
         if len(opened) + height > MAX_DEPTH:
             raise ParingError(f"it is nested more deeply than the limit of {MAX_DEPTH}")
-        if (count := count + size) > most_values:
+        count += size
+        if count > most_values:
             raise ParingError(f"with its aliases written out it is over the limit of {most_values:,} values")
         if opened and height:
             opened[-1][2].append(height)
@@ -133,7 +142,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
         if path.suffix.lower() == ".json":
             content = json.loads(text, object_pairs_hook=_without_repeats)
         else:
-            require_bounded_yaml(text, 200_000)
+            require_bounded_yaml(text, _MAX_VALUES)
             content = yaml.load(text, _Loader)
     except RecursionError:
         raise ParingError(f"cannot parse {path}: it is nested too deeply") from None

@@ -21,7 +21,8 @@ class Manifest:
     """Maps each claimed name to the digests of what Paring wrote there, so a file that the user changed is theirs."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.path = folder, folder / NAME
+        self.folder = folder
+        self.path = folder / NAME
         try:
             self.digests: dict[str, list[str]] = dict(json.loads(self.path.read_bytes()))
         except (FileNotFoundError, NotADirectoryError):
@@ -41,21 +42,26 @@ class Manifest:
             raise ParingError(f"cannot write to {self.folder}: {error.strerror}") from error
 
     def owns(self, name: str) -> bool:
+        """Return whether the file of this name exists, and is as Paring wrote it."""
         path = self.folder / name
         return path.is_file() and name in self.digests and _digest(path) in self.digests[name]
 
     def owned(self) -> list[str]:
+        """Return the names of all the files here that are Paring's."""
         return [name for name in self.digests if self.owns(name)]
 
     def require_free(self, names: Iterable[str], advice: str = _MOVE_IT) -> None:
+        """Refuse if a file of the user's has one of these names."""
         for name in names:
-            if os.path.lexists(path := self.folder / name) and not self.owns(name):
+            path = self.folder / name
+            if os.path.lexists(path) and not self.owns(name):
                 raise ParingError(f"{path} exists and is not Paring's, so it will not be overwritten; {advice}")
 
     def claim(self, names: Iterable[str], advice: str = _MOVE_IT) -> None:
         """Refuse now if a file of the user's has one of these names. `files.replacing` guards them from here on."""
-        self.require_free(names := list(names), advice)
-        if not self.digests.keys() >= set(names):
+        names = list(names)
+        self.require_free(names, advice)
+        if set(names) - self.digests.keys():
             self.digests = {name: [] for name in names} | self.digests
             self._save()
 
@@ -68,7 +74,7 @@ class Manifest:
         """Rename `source` to `name`. Both digests are listed first, so that a kill in between disowns neither."""
         self.require_free([name])
         path = self.folder / name
-        self.digests[name] = [*([_digest(path)] if path.exists() else []), _digest(source)]
+        self.digests[name] = [_digest(path), _digest(source)] if path.exists() else [_digest(source)]
         self._save()
         path.parent.mkdir(parents=True, exist_ok=True)
         source.replace(path)

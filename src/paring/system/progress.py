@@ -11,7 +11,7 @@ Progress = Callable[[str, int, int], None]
 
 
 class OccasionalLines:
-    """A line on standard error every few seconds, so that quick work stays silent."""
+    """Prints a line on standard error every few seconds, so that quick work stays silent."""
 
     seconds = 5.0
 
@@ -25,6 +25,7 @@ class OccasionalLines:
 
 
 def counted(items: Collection[Item], label: str, progress: Progress | None = None) -> Iterator[Item]:
+    """Yield the items, and report the progress after each."""
     progress = progress or OccasionalLines()
     if items:
         progress(label, 0, len(items))

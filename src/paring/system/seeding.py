@@ -10,10 +10,12 @@ import torch
 
 
 def derive_seed(*parts: object) -> int:
+    """Return a 32-bit seed that depends on `parts` alone."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest())
 
 
 def generator_for(*parts: object) -> torch.Generator:
+    """Return a CPU generator whose seed depends on `parts` alone."""
     return torch.Generator().manual_seed(derive_seed(*parts))
 
 
@@ -31,10 +33,14 @@ def seed_everything(*parts: object) -> None:
 
 @contextmanager
 def kept_generators() -> Iterator[None]:
-    """Whatever is drawn or seeded within leaves the caller's generators as they were."""
-    python, numpy = random.getstate(), np.random.get_state()
-    kind = "mps" if torch.backends.mps.is_available() else "cuda"
-    count = 1 if kind == "mps" else torch.cuda.device_count() * torch.cuda.is_initialized()
+    """Leave the caller's generators as they were, whatever is drawn or seeded within."""
+    python = random.getstate()
+    numpy = np.random.get_state()
+    kind, count = "cuda", 0
+    if torch.backends.mps.is_available():
+        kind, count = "mps", 1
+    elif torch.cuda.is_initialized():
+        count = torch.cuda.device_count()
     try:
         with torch.random.fork_rng(range(count), device_type=kind):
             yield

@@ -10,6 +10,7 @@ from paring.errors import ParingError, not_among
 
 
 def import_callable(path: str, key: str) -> Callable[..., Any]:
+    """Import what `module.name` or `module:name` names. `key` is the config's key, for the messages."""
     parts = path.replace(":", ".").split(".")
     if not all(parts) or "/" in path:
         raise ParingError(f"{key}={path} is a path; give module.name, for a module in this folder or on PYTHONPATH")
@@ -38,21 +39,29 @@ def call_target(path: str, key: str, given: Mapping[str, Any], offered: Mapping[
     names = set(parameters)
     if path.startswith("torchvision.") and any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         names.add("num_classes")
-    arguments = {**{name: value for name, value in offered.items() if name in names}, **given}
-    return _bound(target, f"{key}={path}", **arguments)()
+    named = {name: value for name, value in offered.items() if name in names}
+    return _bound(target, f"{key}={path}", **{**named, **given})()
 
 
 class Rule:
-    """A function of the user's, or its import path. It gets `arguments`, and what it names of what is offered."""
+    """Calls a function of the user's with a value, with `arguments`, and with those offered keywords that it names.
+
+    The function may be given by its import path, and may be a class whose instances are called.
+    """
 
     def __init__(
         self, function: str | Callable[..., Any], key: str, arguments: Mapping[str, Any] | None = None
     ) -> None:
-        self.function = import_callable(function, key) if isinstance(function, str) else function
-        self.label = f"{key}={function if isinstance(function, str) else getattr(function, '__name__', function)}"
+        if isinstance(function, str):
+            self.label = f"{key}={function}"
+            self.function = import_callable(function, key)
+        else:
+            self.label = f"{key}={getattr(function, '__name__', function)}"
+            self.function = function
         self.arguments = dict(arguments or {})
-        if inspect.isclass(self.function):  # its instances are called
-            self.function, self.arguments = _bound(self.function, self.label, **self.arguments)(), {}
+        if inspect.isclass(self.function):  # it is built with the arguments, and its instance is called
+            self.function = _bound(self.function, self.label, **self.arguments)()
+            self.arguments = {}
         self.parameters = list(_parameters_of(self.function))
         self.first = next(iter(self.parameters), None)
 
@@ -60,14 +69,15 @@ class Rule:
         return self.label
 
     def takes(self, name: str) -> bool:
+        """Return whether the function has a parameter of this name, after its first."""
         return name in self.parameters[1:]
 
     def require_among(self, offered: Collection[str]) -> None:
         """Refuse a function that needs an argument which it would never get."""
         for name, parameter in list(_parameters_of(self.function).items())[1:]:
-            many = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-            if parameter.default is parameter.empty and not many and name not in (*offered, *self.arguments):
-                raise ParingError(not_among(f"{self} names {name}, which Paring cannot give it", name, list(offered)))
+            is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            if parameter.default is parameter.empty and not is_variadic and name not in (*offered, *self.arguments):
+                raise ParingError(not_among(f"{self} names {name}, which Paring cannot give it", name, offered))
 
     def __call__(self, value: Any, **offered: Any) -> Any:
         named = {name: item for name, item in offered.items() if self.takes(name)}
@@ -82,12 +92,15 @@ def _parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Paramet
 
 
 def _bound(function: Callable[..., Any], label: str, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
-    """Arguments that do not fit are the user's mistake, unlike a TypeError from within."""
+    """Return `function` with its arguments bound.
+
+    Arguments that do not fit are refused as the user's mistake, unlike a TypeError from within.
+    """
     try:
         inspect.signature(function).bind(*args, **kwargs)
     except TypeError as error:
         raise ParingError(f"{label}: {error}") from error
-    except ValueError:
+    except ValueError:  # a built-in has no signature to check
         pass
     return partial(function, *args, **kwargs)
 
@@ -103,11 +116,13 @@ def instantiate(spec: Any, key: str, /, *args: Any, **offered: Any) -> Any:
         return given
     path = given.pop("_target_")
     target = import_callable(str(path), f"{key}._target_")
-    args, named = (*args, *given.pop("_args_", ())), {n: v for n, v in offered.items() if n in _parameters_of(target)}
-    if given.pop("_partial_", False):
-        return partial(target, *args, **(named | given))
+    args = (*args, *given.pop("_args_", ()))
+    is_partial = given.pop("_partial_", False)
+    keywords = {name: value for name, value in offered.items() if name in _parameters_of(target)} | given
+    if is_partial:
+        return partial(target, *args, **keywords)
     try:
-        return _bound(target, f"{key}._target_={path}", *args, **(named | given))()
+        return _bound(target, f"{key}._target_={path}", *args, **keywords)()
     except ParingError:
         raise
     except Exception as error:  # each library has its own errors for a value that it refuses
