@@ -36,30 +36,42 @@ from paring.system.digests import cache_key
 from paring.system.files import write_bytes
 from paring.tasks.choice import handler_of
 
+_LOG_EVERY_STEPS = 50
+_BATCH_NORM_SAMPLES = 1024  # from which the running statistics are estimated again
+
 
 def model_identity(config: Config, model: nn.Module) -> list[object]:
-    """What tells one model from another. For a user's own, that includes its code and the modules that it imports."""
-    sources = []
-    for kind in {type(module) for module in model.modules()} if config.model.kind in ("custom", "given") else ():
-        with suppress(OSError, TypeError):
-            sources.append(hashlib.sha256(Path(inspect.getfile(kind)).read_bytes()).hexdigest())
-    versions = [__version__, str(torch.__version__)]
+    """Return what tells one model from another. For a user's own, that includes its code and what that imports."""
+    sources = set()
+    if config.model.kind in ("custom", "given"):
+        for kind in set(map(type, model.modules())):
+            with suppress(OSError, TypeError):
+                sources.add(hashlib.sha256(Path(inspect.getfile(kind)).read_bytes()).hexdigest())
     return [
         config.model,
         code_of(config.model),
         repr(model),
-        sorted(set(sources)),
+        sorted(sources),
         weights_hash(model),
-        *versions,
+        __version__,
+        str(torch.__version__),
     ]
 
 
-def _train(run: RunContext, model: nn.Module, checkpoint: Path) -> None:
-    config, data, settings, device = run.config, run.data, run.config.baseline, run.device
+def _default_learning_rate(config: Config, model: nn.Module) -> float:
+    if not config.model.pretrained:
+        return 5e-3
+    if any(isinstance(module, nn.BatchNorm2d) for module in model.modules()):
+        return 2e-3
     # Pretrained networks without batch norms, which are mostly transformers, forget at higher rates.
-    normalised = any(isinstance(module, nn.BatchNorm2d) for module in model.modules())
-    rate = settings.lr or ((2e-3 if normalised else 2e-4) if config.model.pretrained else 5e-3)
-    rate = 5e-5 if not settings.lr and rate == 2e-4 and config.model.kind == "hf" else rate
+    return 5e-5 if config.model.kind == "hf" else 2e-4
+
+
+def _train(run: RunContext, model: nn.Module, checkpoint: Path) -> None:
+    """Train the baseline in place on one device, going on from `checkpoint` if that exists."""
+    config, data, device = run.config, run.data, run.device
+    settings = config.baseline
+    rate = settings.lr or _default_learning_rate(config, model)
     optimization = Optimization("adamw", rate, weight_decay=settings.weight_decay, warmup=0.15)
     arguments = TrainerConfig(defaults_of("trainer/default")).changed(
         accelerator=device.type,
@@ -68,45 +80,42 @@ def _train(run: RunContext, model: nn.Module, checkpoint: Path) -> None:
         max_epochs=settings.epochs,
         limit_train_batches=settings.limit_train_batches,
     )
-    monitor = Monitor("Baseline", run.bars, lambda _: None, 50)
-    task = TrainingModule(model, optimization, layout=faster_layout(model, data.example), task=run.scorer())
+    monitor = Monitor("Baseline", run.bars, _LOG_EVERY_STEPS)
+    module = TrainingModule(model, optimization, layout=faster_layout(model, data.example), task=run.scorer())
     callbacks = [monitor, Saver(checkpoint, {}, monitor, config.checkpoint)]
-    fit(
-        task,
-        data,
-        arguments,
-        callbacks,
-        seed=config.seed,
-        checkpoint=checkpoint if checkpoint.exists() else None,
-    )
+    fit(module, data, arguments, callbacks, seed=config.seed, checkpoint=checkpoint if checkpoint.exists() else None)
     # After a short training the running statistics still lag behind the weights.
-    reestimate_bn(model.to(device), (images for images, _ in data.calibration(config.seed, 1024)))
+    reestimate_bn(model.to(device), (images for images, _ in data.calibration(config.seed, _BATCH_NORM_SAMPLES)))
 
 
-def _require_fit(run: RunContext, model: nn.Module) -> None:
+def _require_outputs_fit_task(run: RunContext, model: nn.Module) -> None:
+    """Refuse a model whose outputs have another form than the task scores."""
     with evaluating(model):
         run.scorer().require_fit(call(model, run.data.example))
 
 
-def _as_given(run: RunContext) -> nn.Module | None:
+def _given_model(run: RunContext) -> nn.Module | None:
     """Return the model with the user's or its pretrained weights, or None if a baseline is to be trained."""
-    config, kept = run.config, not run.data.model_is_trained and keeps_head(run.config, run.data.classes)
+    config, data = run.config, run.data
+    keeps_own_head = not data.model_is_trained and keeps_head(config, data.classes)
     if config.weights is not None:
         return model_from_file(run.build, Path(config.weights))
-    headless = "train" in run.data.unlabelled and not run.data.classes and config.model.pretrained
-    headless = headless or (run.data.model_is_trained and config.model.get("head", "auto") == "auto")
-    if config.baseline.epochs and not headless and not (kept and config.model.head == "auto"):
+    is_head_automatic = config.model.get("head", "auto") == "auto"
+    has_no_classes = "train" in data.unlabelled and not data.classes
+    if (has_no_classes and config.model.pretrained) or (data.model_is_trained and is_head_automatic):
+        return run.build(True).float()
+    if config.baseline.epochs and not (keeps_own_head and is_head_automatic):
         return None
-    if kept and not headless:
+    if keeps_own_head:
         say(
-            f"Baseline: the pretrained model keeps its head for its own {len(run.data.classes):,} classes, and is not "
+            f"Baseline: the pretrained model keeps its head for its own {len(data.classes):,} classes, and is not "
             "trained. To train a head for your classes alone, set model.head=new."
         )
     return run.build(True).float()
 
 
-def _on_its_labels(run: RunContext) -> RunContext:
-    """Return the job of training the baseline, which learns the labels even where the run imitates it."""
+def _baseline_context(run: RunContext) -> RunContext:
+    """Return the context for training the baseline, which learns the labels even where the run imitates it."""
     data = run.data.as_read
     if not run.task.imitates:
         return replace(run, data=data) if run.imitates else run
@@ -116,7 +125,7 @@ def _on_its_labels(run: RunContext) -> RunContext:
 
 def _check_given(run: RunContext, model: nn.Module) -> None:
     """Refuse a trained model whose outputs do not fit the task, and warn of one that scores at chance."""
-    _require_fit(run, model)
+    _require_outputs_fit_task(run, model)
     if "val" not in run.data.unlabelled and not run.task.by_blocks:  # such a model's outputs are too many to hold
         trial = copy_of(model).to(run.device)
         faster_layout(trial, run.data.example)
@@ -138,8 +147,9 @@ def _cache_folder(run: RunContext, model: nn.Module) -> Path:
 
 def dense_baseline(run: RunContext, before_training: Callable[[nn.Module], None] = lambda model: None) -> nn.Module:
     """Return the dense model. If it has to be trained, `before_training` first gets the untrained one."""
-    imitates, run = run.imitates, _on_its_labels(run)
-    model = _as_given(run)
+    imitates = run.imitates  # of the run as it was asked for
+    run = _baseline_context(run)
+    model = _given_model(run)
     if model is not None:
         if not imitates:
             _check_given(run, model)
@@ -147,9 +157,10 @@ def dense_baseline(run: RunContext, before_training: Callable[[nn.Module], None]
     advice = "give weights=, or baseline.epochs=0 if the model comes trained"
     run.data.require_labels("train", "training a baseline", advice)
     model = run.build(True).float()
-    _require_fit(run, model)
+    _require_outputs_fit_task(run, model)
     folder = _cache_folder(run, model) if run.own_scorer is None else run.folder.path / "baseline"
-    weights, checkpoint = folder / "dense.safetensors", folder / "last.ckpt"
+    weights = folder / "dense.safetensors"
+    checkpoint = folder / "last.ckpt"
     with locked(folder, "Waiting for another job, which is training the same baseline"):
         if weights.exists():
             say(f"Baseline: cached in {folder}")

@@ -29,9 +29,10 @@ from paring.targets.weights.backend import WeightsBackend
 
 def _take_over_blocks(run: RunContext, context: Context) -> None:
     """Go on with the blocks and the plans that a stopped run has left, in this folder or in the one to resume."""
-    folders = (run.folder, RunFolder(Path(run.config.resume or run.folder.path)))
-    begun = next((folder for folder in folders if folder.blocks.is_dir()), None)
-    if begun is None:
+    begun = run.folder
+    if run.config.resume and not begun.blocks.is_dir():
+        begun = RunFolder(Path(run.config.resume))
+    if not begun.blocks.is_dir():
         return
     context.findings |= {path.stem: read_mapping(path) for path in begun.path.glob("plan_*s.json")}
     if begun is not run.folder:
@@ -51,20 +52,23 @@ def _require_same_source(run: RunContext, stack: Stack) -> None:
 
 @torch.no_grad()
 def compress_by_blocks(run: RunContext, deadline: float = math.inf) -> Compressed:
-    """Walk through the blocks that are still to do. A search's trial stops at its `deadline`."""
+    """Compress the blocks that are still to do. A search's trial stops at its `deadline`."""
 
     def progress(label: str, done: int, total: int) -> None:
         if time.time() > deadline:
             raise HopelessError(LATE)
         run.bars(label, done, total)
 
-    model, context, backend = run.build(True), context_for(run), run.backend
+    model = run.build(True)
+    context = context_for(run)
+    backend = run.backend
     assert isinstance(backend, WeightsBackend)
     compressed = Compressed(run, model, lambda: model)
     with without_tf32():
         compressed.dense_file = dense_artifact(run, model)  # which first refuses a model that the target cannot run
         _take_over_blocks(run, context)
-        began, work = time.perf_counter(), work_for(run.config, backend, context)
+        began = time.perf_counter()
+        work = work_for(run.config, backend, context)
         _require_same_source(run, backend.stack)
         windows = torch.cat(list(map(first_tensor, context.inputs)))
         if work.needs_data:

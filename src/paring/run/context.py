@@ -26,11 +26,14 @@ from paring.tasks.task import Builder, TaskHandler
 
 
 def backend_for(config: Config, answer: Answer = only_graph) -> Backend:
+    """Return the backend of the config's target, for its number format."""
     return backend_of(target_of(config), config.quant.format or "int", answer)
 
 
 @dataclass(frozen=True)
 class RunContext:
+    """Holds a run's record and folder, with its data, its model's builder, its task and its target."""
+
     record: Record
     folder: RunFolder
     bars: Bars
@@ -58,6 +61,7 @@ class RunContext:
 
     @property
     def scratch(self) -> Path:
+        """Return the cache's folder, which also takes temporary files."""
         return Path(self.config.cache_dir)
 
     @property
@@ -66,11 +70,11 @@ class RunContext:
 
     @property
     def imitates(self) -> bool:
-        """Whether the dense model's outputs are the truth."""
+        """Return whether the dense model's outputs stand in for labels."""
         return self.task.imitates or bool(self.data.task.get("unlabelled"))
 
     def with_config(self, **values: Any) -> Self:
-        """Return the same job with other values for these keys of the config."""
+        """Return the same context with other values for these keys of the config."""
         return replace(self, record=replace(self.record, config=self.config.changed(**values)))
 
     def scorer(self, *, training: bool = False) -> Scorer:

@@ -16,12 +16,12 @@ from paring.sources.objects import Objects
 from paring.system.progress import Progress
 from paring.tasks.choice import handler_of, require_labels_for, task_for_objects
 
-_COMPARED = 8  # samples, on which a model is known again
+_DIGEST_SAMPLES = 8  # the samples whose outputs show whether a model is the same one
 
 
 @dataclass
 class GivenSource:
-    """A `Source` of the caller's objects. It reads their data only the first time, since that may be a generator."""
+    """Is the `Source` of the caller's objects. It reads their data only once, since that may be a generator."""
 
     objects: Objects
     workload: Workload | None = None
@@ -39,6 +39,7 @@ class GivenSource:
         return task_for_objects(self.objects, config)
 
     def build(self, pretrained: bool) -> nn.Module:
+        """Return a copy of the caller's model, which always has its weights."""
         return copy_of(self.objects.model)
 
     def results(self, config: Config) -> dict[str, str]:
@@ -48,7 +49,7 @@ class GivenSource:
         """
         if self.digests is None:
             workload = self(config, Bars(enabled=config.trainer.enable_progress_bar))
-            batch = next(first_samples(workload.data.evaluation("val"), _COMPARED))
+            batch = next(first_samples(workload.data.evaluation("val"), _DIGEST_SAMPLES))
             computed = workload.handler.digest(self.objects, batch)
             self.digests = {
                 "tensors": tensors_digest(self.objects.model),

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import yaml
 
@@ -24,6 +24,7 @@ from paring.reports.terminal import Bars
 from paring.run.start import opened
 from paring.run.storage.commands import keys_to_repeat
 from paring.run.storage.folder import RunFolder
+from paring.run.storage.records import Record
 from paring.run.workload import from_config
 from paring.scoring.scorer import Scorer
 from paring.system.files import read_mapping
@@ -55,12 +56,16 @@ def file_of(path: Path) -> Path:
 
 def _reader_of(path: Path) -> Target:
     """Return a target that can read the file's metadata: that of the run beside it, or one that writes such files."""
-    suffix, summary = "" if path.is_dir() else path.suffix.lower(), RunFolder(path.parent).summary
-    candidates = sorted(TARGETS.values(), key=lambda target: target.home.startswith("paring."))
+    candidates = sorted(TARGETS.values(), key=lambda target: target.home.startswith("paring."))  # a user's own first
+    summary = RunFolder(path.parent).summary
     if summary.is_file():
         candidates.insert(0, target_in(cast(Summary, read_mapping(summary))))
-    alike = (target for target in candidates if Path(target.file_name).suffix == suffix and (suffix or path.is_dir()))
-    return next(alike, TARGETS[migrations.FIRST_TARGET])
+    suffix = "" if path.is_dir() else path.suffix.lower()
+    if suffix or path.is_dir():
+        for target in candidates:
+            if Path(target.file_name).suffix == suffix:
+                return target
+    return TARGETS[migrations.FIRST_TARGET]
 
 
 def open_file(run_or_file: Path) -> tuple[ShippedFile, TaskHandler]:
@@ -72,7 +77,8 @@ def open_file(run_or_file: Path) -> tuple[ShippedFile, TaskHandler]:
     if kind not in TASKS:
         message = f"the task {kind!r} is not registered, so the outputs are shown as they are; add plugins=[MODULE]"
         warnings.warn(message, ParingWarning, stacklevel=1)
-    handler = handler_of(kind if kind in TASKS else usual_task("any").name)
+        kind = usual_task("any").name
+    handler = handler_of(kind)
     file = ShippedFile(path, metadata, target_named(str(metadata.get("target", reader.name))), handler.answer)
     file.backend.require_runtime()
     if not file.backend.is_run:
@@ -82,18 +88,23 @@ def open_file(run_or_file: Path) -> tuple[ShippedFile, TaskHandler]:
 
 def own_test_split(file: ShippedFile, asked: DataConfig) -> Iterable[Batch] | None:
     """Return the run's test samples, if the data to score is its own or a copy. No folder shows which it set aside."""
-    folder, encoder = RunFolder(file.path.parent), file.encoder
+    folder = RunFolder(file.path.parent)
     record = folder.record() if folder.summary.is_file() else None
     if record is None or record.config.data.kind not in ("folder", "table"):
         return None
-    settings, summary, root = record.config.data, read_mapping(folder.summary), Path(asked.root)
+    settings = record.config.data
+    summary = read_mapping(folder.summary)
+    root = Path(asked.root)
     moved = Path(settings.root).resolve() != root.resolve()
     if summary["metric"]["name"] == "top_class":
         return None
     if moved and settings.kind == "folder" and len(images_in(str(root))) < summary["test_images"] + 2:
-        return None
+        return None  # too few to be a copy, which would also hold a training and a validation sample
+    encoder = file.encoder
+    # The config needs a model that suits the data, but it is never built.
     if encoder is None:
-        model, settings = {"kind": "small_cnn"}, settings.changed(transforms=None)
+        model = {"kind": "small_cnn"}
+        settings = settings.changed(transforms=None)
     elif (asked.label, asked.text or encoder.columns) == (encoder.label, encoder.columns):
         model = {"kind": "custom", "_target_": "unused"}
         settings = settings.changed(tokenizer=str(folder.path.absolute()), max_length=encoder.max_length)
@@ -121,21 +132,31 @@ def own_test_split(file: ShippedFile, asked: DataConfig) -> Iterable[Batch] | No
     return None
 
 
-def as_the_run_did(file: ShippedFile, words: Sequence[str], plugins: Sequence[str]) -> tuple[Scorer, Iterable[Batch]]:
-    """Load the data with the settings that the file's run has stored, changed by `words`."""
-    folder = RunFolder(file.path.parent)
-    record = folder.record()
-    if record is None or not folder.checkpoint.exists():
-        raise ParingError(f"paring eval needs the run's folder around {file.path}, with its checkpoint")
+def _stored_settings(record: Record, task: str, words: Sequence[str]) -> dict[str, Any]:
+    """Return the part of a run's config that loads its data, changed by the overrides in `words`."""
     if others := [word for word in words if not key_of(word).startswith(("data.", "task.", "model."))]:
         raise ParingError(
             f"for this task, paring eval takes the keys of data, task and model; it got {name_some(others)}"
         )
     stored = record.config.picked("model", "data", "task", "seed", "cache_dir")
-    stored["task"]["kind"] = file.task.kind
+    stored["task"]["kind"] = task
     for word in words:
-        (group, key), value = key_of(word).split(".", 1), word.partition("=")[2]
+        group, key = key_of(word).split(".", 1)
+        value = word.partition("=")[2]
         stored[group][key] = value if key == "root" else yaml.safe_load(value)
+    return stored
+
+
+def as_the_run_did(file: ShippedFile, words: Sequence[str], plugins: Sequence[str]) -> tuple[Scorer, Iterable[Batch]]:
+    """Load the data with the settings that the file's run has stored, changed by `words`.
+
+    Return the scorer and the test split. Of other data with no test split of its own, return all the samples.
+    """
+    folder = RunFolder(file.path.parent)
+    record = folder.record()
+    if record is None or not folder.checkpoint.exists():
+        raise ParingError(f"paring eval needs the run's folder around {file.path}, with its checkpoint")
+    stored = _stored_settings(record, file.task.kind, words)
     missing = [key for key in keys_to_repeat(stored) if key not in map(key_of, words)]
     untrusted = ParingError(f"a stored run never supplies code to import. If you trust it, add: {name_some(missing)}")
     if any(key.startswith("data.") for key in missing):
@@ -147,8 +168,9 @@ def as_the_run_did(file: ShippedFile, words: Sequence[str], plugins: Sequence[st
     if workload.handler.task.imitates or data.task.get("unlabelled"):  # which needs the dense model
         if missing:
             raise untrusted
-        job = opened(record, folder, Bars(enabled=False), lambda *_: workload, section, same_data=False)
-        scorer, data = job.scorer(), job.data
+        run = opened(record, folder, Bars(enabled=False), lambda *_: workload, section, same_data=False)
+        scorer = run.scorer()
+        data = run.data
     else:
         scorer = scorer_for(file.task.changed(metric=record.config.task.metric or file.task.metric), file.classes)
     is_new = data.fingerprint != section["input"]["fingerprint"]

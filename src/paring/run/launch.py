@@ -11,7 +11,7 @@ import time
 import traceback
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from paring.config.defaults import defaults_of
 from paring.config.validation import import_plugins, require_files
@@ -22,7 +22,7 @@ from paring.reports.redaction import REDACTED, redact_text
 from paring.reports.terminal import say
 from paring.reports.wandb_run import agent_run_id
 from paring.run.processes.children import fork_for_each_job
-from paring.run.processes.launchers import Launch, with_ranks
+from paring.run.processes.launchers import Launch, device_count, with_ranks
 from paring.run.processes.process import SIGNALS, Interrupted, cores, exit_status, prepare_process, quiet_libraries
 from paring.run.storage.commands import resume_command
 from paring.run.storage.folder import RunFolder
@@ -31,20 +31,17 @@ from paring.run.storage.sharing import private_texts
 from paring.system.files import read_mapping, write_text
 
 
-def _share(launch: Launch | None) -> int:
-    """Of this machine's cores. Slurm tells each task its own."""
-    return cores() if launch is None or "SLURM_CPUS_PER_TASK" in os.environ else max(cores() // launch.per_node, 1)
-
-
-def _source(given: Any) -> Any:
-    from paring.run.workload import from_config  # which loads torch
-
-    return given or from_config
+def _own_cores(launch: Launch | None) -> int:
+    """Return this rank's share of the machine's cores. Slurm tells each task its own."""
+    if launch is None or "SLURM_CPUS_PER_TASK" in os.environ:
+        return cores()
+    return max(cores() // launch.per_node, 1)
 
 
 def _require_same_export(record: Record, folder: RunFolder) -> None:
-    """The keys that shape the file may change until it is written."""
-    written, asked = read_mapping(folder.summary)["config"]["export"], json.loads(json.dumps(record.config.export))
+    """Refuse an override of a key that shapes the file, which may change only until the file is written."""
+    written = read_mapping(folder.summary)["config"]["export"]
+    asked = json.loads(json.dumps(record.config.export))  # as the summary would hold it
     for key in ("dynamic_axes", "weight_storage", "smallest"):
         if f"export.{key}" in map(key_of, record.overrides) and written.get(key, asked[key]) != asked[key]:
             raise ParingError(f"{folder.path} holds a finished run with another export.{key}; choose a new folder")
@@ -60,19 +57,22 @@ def run_job(
     source: Any = None,
 ) -> None:
     """Run one job in this process, or go on with it. `source` opens its workload; by default the config does."""
-    folder, record.config = RunFolder(path), with_ranks(record.config, launch)
-    if source and record.config.trainer.devices not in (1, *([index] for index in range(256))):
+    folder = RunFolder(path)
+    record.config = with_ranks(record.config, launch)
+    if source and device_count(record.config.trainer.devices) != 1:
         raise ParingError("paring.compress runs on one device; for several, use the command line with model=custom")
     if not record.config.resume and not folder.checkpoint.exists():
         require_files(record.config)
     record.run_id = record.run_id or agent_run_id()
-    record.threads = record.config.threads or record.threads or int(os.environ.get("OMP_NUM_THREADS") or _share(launch))
+    record.threads = (
+        record.config.threads or record.threads or int(os.environ.get("OMP_NUM_THREADS") or _own_cores(launch))
+    )
     with folder.claimed(record):
         if folder.summary.exists():
             if in_sweep:
                 from paring.run.stages import require_same_data
 
-                require_same_data(record, folder, _source(source))
+                require_same_data(record, folder, source)
             elif not record.config.resume:
                 raise ParingError(f"{path} holds this run, finished. Choose another hydra.run.dir to repeat it.")
             _require_same_export(record, folder)
@@ -83,23 +83,23 @@ def run_job(
                 from paring.run.stages import train
 
                 SIGNALS.check()
-                train(record, folder, _source(source), launch, trial)
+                train(record, folder, source, launch, trial)
             else:
                 from paring.run.scan import scan
 
                 SIGNALS.check()
                 scan(record, folder)
-        except BaseException as error:
-            hopeless = isinstance(error, HopelessError)
-            if isinstance(error, Interrupted) or SIGNALS.pending or (folder.has_progress and not hopeless):
+        except BaseException as error:  # whatever has stopped the job, it is raised again
+            can_resume = folder.has_progress and not isinstance(error, HopelessError)
+            if isinstance(error, Interrupted) or SIGNALS.pending or can_resume:
                 say(f"Stopped. To go on: {resume_command(record, path)}")
             raise
 
 
 def _stop_with_parent(*, at_once: bool) -> None:
-    """The parent holds the other end of the standard input.
+    """Wait until the parent closes its end of the standard input, then stop this process.
 
-    On Windows a pending read of it would block every library that looks at it while loading, as NumPy's do.
+    On Windows a pending read of that input would block every library that looks at it while loading, as NumPy's do.
     """
     if sys.platform == "win32":
         import _winapi
@@ -127,32 +127,41 @@ def cause_of(error: Exception, record: Record) -> str:
     return redact_text(cause)
 
 
+def _assist_and_exit(record: Record, folder: Path, rank: int, meeting: Path) -> NoReturn:
+    """Train as a rank other than 0, then end the process."""
+    from paring.run.stages import assist
+
+    try:
+        status = exit_status(lambda: assist(record, folder, rank, meeting))
+    except Exception:  # whatever it is, it must be shown before the abrupt exit
+        traceback.print_exc()
+        status = 1
+    sys.stderr.flush()
+    os._exit(status)  # under NCCL, an orderly exit would wait for the other ranks
+
+
 def _serve() -> None:
-    order = json.loads(sys.stdin.readline() or sys.exit(1))
+    """Read the order that `spawn` writes to the standard input, and carry it out."""
+    line = sys.stdin.readline()
+    if not line:
+        sys.exit(1)
+    order = json.loads(line)
     if "environment" in order:
         os.environ.clear()
         os.environ.update(order["environment"])
     os.chdir(order["cwd"])
-    record, folder = Record.from_stored(order["record"]), Path(order["folder"])
+    record = Record.from_stored(order["record"])
+    folder = Path(order["folder"])
     sys.path[:] = order["path"]
     import_plugins(record.config.plugins)
     threading.Thread(target=_stop_with_parent, kwargs={"at_once": "rank" in order}, daemon=True).start()
     if hasattr(signal, "SIGUSR2"):
         signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # submitit's warning, on which the parent acts
     if "rank" in order:
-        from paring.run.stages import assist
-
-        try:
-            status = exit_status(lambda: assist(record, folder, order["rank"], Path(order["meeting"])))
-        except Exception:
-            traceback.print_exc()
-            status = 1
-        sys.stderr.flush()
-        os._exit(status)  # under NCCL, an orderly exit would wait for the other ranks
-
+        _assist_and_exit(record, folder, order["rank"], Path(order["meeting"]))
     try:
         run_job(record, folder, in_sweep=True, trial=order.get("trial"))
-    except Exception as error:
+    except Exception as error:  # the parent reports any failure, and it is raised again
         with suppress(ParingError):
             write_text(Path(order["failure"]), cause_of(error, record))
         raise

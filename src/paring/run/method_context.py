@@ -23,11 +23,18 @@ from paring.system.files import read_mapping, write_json
 from paring.system.seeding import derive_seed
 
 
+def _state_with_cuts_of(model: nn.Module, fresh: nn.Module) -> Mapping[str, Tensor]:
+    """Remove from `fresh` those channels that only `model` has lost, and return its tensors."""
+    done = len(recipe_of(fresh).get("channels", []))
+    return with_cuts(fresh, recipe_of(model).get("channels", [])[done:]).state_dict()
+
+
 def context_for(run: RunContext) -> Context:
-    config, folder, data, calibration = run.config, run.folder, run.data, run.config.calibration
+    """Return the methods' context, with the sensitivity tables that the run's folder holds already."""
+    config, folder, data = run.config, run.folder, run.data
     findings = {path.stem: read_mapping(path) for path in folder.path.glob("sensitivity*.json")}
 
-    def keep(name: str) -> None:
+    def save_finding(name: str) -> None:
         folder.manifest().claim([f"{name}.json"])
         write_json(folder.path / f"{name}.json", findings[name])
         if name.startswith("plan"):
@@ -39,38 +46,36 @@ def context_for(run: RunContext) -> Context:
         )
         return Spool(data.validation_sample(samples), run.scratch)
 
-    def like(model: nn.Module, fresh: nn.Module) -> Mapping[str, Tensor]:
-        return with_cuts(
-            fresh, recipe_of(model).get("channels", [])[len(recipe_of(fresh).get("channels", [])) :]
-        ).state_dict()
-
     def initial_weights(model: nn.Module) -> Mapping[str, Tensor]:
-        if (path := config.prune.initial) is not None:
-            return like(model, model_from_file(run.build, Path(path)))
+        """Return the weights from before the baseline's training, in the shapes of `model`."""
+        if config.prune.initial is not None:
+            return _state_with_cuts_of(model, model_from_file(run.build, Path(config.prune.initial)))
         came_trained = config.weights or config.start or not config.baseline.epochs or data.model_is_trained
         if came_trained and (config.prune.kind == "imp" or config.model.kind == "given"):
             raise ParingError(
                 f"prune={config.prune.kind} goes back to the weights from which the model was trained, but it "
                 "came trained; give them as prune.initial=FILE"
             )
-        return like(model, run.build(not came_trained))
+        return _state_with_cuts_of(model, run.build(not came_trained))
 
     def new_weights(model: nn.Module) -> Mapping[str, Tensor]:
+        """Return weights that are initialised from another seed, in the shapes of `model`."""
         other = config.changed(seed=derive_seed("control", config.seed))
-        return like(model, configured_model(other, input_record(run.task, data))(False))
+        return _state_with_cuts_of(model, configured_model(other, input_record(run.task, data))(False))
 
     def test(model: nn.Module) -> dict[str, Any]:
+        """Score `model` on each block of the test split's samples."""
         with evaluating(model):
             outputs = (map_tensors(lambda _, y: y.cpu(), call(model, x)) for x, _ in data.evaluation("test"))
             return scores_by_block(run.scorer(), outputs, Spool(target for _, target in data.evaluation("test")))
 
     return Context(
-        train_batches=lambda: data.calibration(config.seed, calibration.samples, calibration.views),
+        train_batches=lambda: data.calibration(config.seed, config.calibration.samples, config.calibration.views),
         validation_batches=validation_batches,
         trains=bool(config.trainer.max_epochs),
         progress=run.bars,
         findings=findings,
-        on_finding=keep,
+        on_finding=save_finding,
         scratch=run.scratch,
         inputs_of=itemgetter(0),
         task=run.scorer(),

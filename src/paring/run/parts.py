@@ -26,7 +26,7 @@ from paring.system.user_code import instantiate
 class _ToTracker(Logger):
     """Takes what a user's callbacks log to the W&B run, or to nowhere."""
 
-    name, version = "", ""
+    name = version = ""
 
     def __init__(self, tracker: Tracker) -> None:
         super().__init__()
@@ -40,25 +40,26 @@ class _ToTracker(Logger):
 
 
 def logger_for(config: Config, folder: Path, tracker: Tracker) -> Logger:
-    """Each start of a run writes a `version_N` of its own, so that no earlier row is lost."""
+    """Build the config's logger. Each start of a run writes a `version_N` of its own, so no earlier row is lost."""
     settings = dict(config.logger)
-    if (kind := settings.pop("kind")) in ("none", "wandb"):
+    kind = settings.pop("kind")
+    if kind in ("none", "wandb"):
         return _ToTracker(tracker)
-    if kind == "tensorboard" and importlib.util.find_spec("tensorboard") is None:
-        raise ParingError("logger=tensorboard needs the tensorboard extra: pip install '.[tensorboard]'")
-    if kind != "custom":
-        return (
-            CSVLogger(folder, "csv")
-            if kind == "csv"
-            else TensorBoardLogger(folder, "tensorboard", default_hp_metric=False)
-        )
-    if not isinstance(logger := instantiate(settings, "logger", save_dir=str(folder)), Logger):
+    if kind == "csv":
+        return CSVLogger(folder, "csv")
+    if kind == "tensorboard":
+        if importlib.util.find_spec("tensorboard") is None:
+            raise ParingError("logger=tensorboard needs the tensorboard extra: pip install '.[tensorboard]'")
+        return TensorBoardLogger(folder, "tensorboard", default_hp_metric=False)
+    logger = instantiate(settings, "logger", save_dir=str(folder))
+    if not isinstance(logger, Logger):
         raise ParingError(f"logger._target_ gave a {type(logger).__name__}, not a Lightning logger")
     return logger
 
 
 @contextmanager
 def logging_to(logger: Logger, config: Mapping[str, Any]) -> Iterator[None]:
+    """Log the config at the start, and at the end tell the logger whether the run succeeded."""
     status = "failed"
     logger.log_hyperparams(dict(flatten(config)))
     try:
@@ -69,6 +70,7 @@ def logging_to(logger: Logger, config: Mapping[str, Any]) -> Iterator[None]:
 
 
 def own_callbacks(config: Config) -> list[Callback]:
+    """Build the user's callbacks, and refuse those that a run cannot work with."""
     built = {name: instantiate(spec, f"callbacks.{name}") for name, spec in config.callbacks.items() if spec}
     for name, callback in built.items():
         if not isinstance(callback, Callback):
@@ -87,9 +89,11 @@ def own_callbacks(config: Config) -> list[Callback]:
 
 def try_parts(config: Config) -> None:
     """Build what the config names by `_target_`, so that a mistake shows before the baseline is trained."""
-    solved = goes_by_blocks(config) and "quant" not in through_callbacks(config)
-    build_methods(config.changed(quant={"kind": "none"}) if solved else config)
+    if goes_by_blocks(config) and "quant" not in through_callbacks(config):  # a block solver quantizes, not a callback
+        config = config.changed(quant={"kind": "none"})
+    build_methods(config)
     optimization = Optimization.of(config)
     if optimization.optimizer or optimization.scheduler:
-        optimization.schedule_for(optimization.optimizer_for(nn.Linear(2, 2).parameters()), 100, 10)
+        optimizer = optimization.optimizer_for(nn.Linear(2, 2).parameters())
+        optimization.schedule_for(optimizer, steps=100, epochs=10)
     own_callbacks(config)

@@ -12,24 +12,27 @@ from paring.scoring.scorer import Scorer, evaluate
 
 _SAMPLES = 1000
 AT_CHANCE = 0.15
-"""On the scale of `Scorer.skill`."""
+"""The `Scorer.skill` below which a model counts as no better than chance."""
 
 
 def check_given_weights(model: nn.Module, data: Data, task: Scorer) -> None:
-    """Warn if they score at chance on validation data, or make a steady mistake."""
+    """Warn if the weights score at chance on validation data, or make a systematic mistake."""
     with evaluating(model):
         pairs = Spool((call(model, x), target) for x, target in data.validation_sample(_SAMPLES))
-    outputs, targets = (Spool(pair[side] for pair in pairs) for side in (0, 1))
-    blind, (mistake, causes) = task.skill(outputs, targets) < AT_CHANCE, task.likely_mistakes(outputs, targets)
-    if not (blind or mistake):
+    outputs = Spool(output for output, _ in pairs)
+    targets = Spool(target for _, target in pairs)
+    at_chance = task.skill(outputs, targets) < AT_CHANCE
+    mistake, causes = task.likely_mistakes(outputs, targets)
+    if not (at_chance or mistake):
         return
     if "tokenizer" not in data.preprocessing:
         causes.append(
             "the input is scaled otherwise (data.mean and data.std are for pixels from 0 to 1; see data.image_size too)"
         )
     causes.append("the weights are of an untrained model, or for other data")
-    scores, samples = evaluate(task, outputs, targets), sum(map(len, targets))
+    scores = evaluate(task, outputs, targets)
+    samples = sum(map(len, targets))
     score = f"{task.metric.title} is {task.metric.shown(scores[task.metric.name], 1)} on {samples} validation samples"
-    level = "no better than chance" if blind else "far less than it could be"
+    level = "no better than chance" if at_chance else "far less than it could be"
     message = f"the starting weights' {score}, {level}. {mistake}Likely causes: {'; '.join(causes)}."
     warnings.warn(message, ParingWarning, stacklevel=1)

@@ -35,8 +35,10 @@ def _is_long(run: RunContext, model: nn.Module, untrained: bool) -> bool:
     """Return whether the work ahead is long enough to be worth one more export."""
     config, data = run.config, run.data
     steps = data.batch_count("train") * (config.trainer.max_epochs or 0)
-    steps = min(steps, config.trainer.max_steps) if config.trainer.max_steps > 0 else steps
-    steps += data.batch_count("train") * config.baseline.epochs if untrained else 0
+    if config.trainer.max_steps > 0:
+        steps = min(steps, config.trainer.max_steps)
+    if untrained:
+        steps += data.batch_count("train") * config.baseline.epochs
     samples = min(config.calibration.samples, data.size("train")) * 3
     samples += 3 * steps * data.size("train") // data.batch_count("train")
     macs = layer_macs(model, run.sample(model, 1))[1]
@@ -44,7 +46,7 @@ def _is_long(run: RunContext, model: nn.Module, untrained: bool) -> bool:
 
 
 def _compressed_quickly(run: RunContext, model: nn.Module) -> RunContext:
-    """Compress `model` from a few samples, with each method's cheapest options. Return the job as it was run."""
+    """Compress `model` from a few samples, with each method's cheapest options. Return the context of that."""
     cheap: dict[str, Any] = {
         "calibration": {"samples": 2, "views": 1},
         "trainer": run.config.trainer.changed(max_epochs=0),
@@ -53,17 +55,21 @@ def _compressed_quickly(run: RunContext, model: nn.Module) -> RunContext:
         own = run.config.choice(method.group)
         cheap[method.group] = {"kind": "none"} if method.rehearsal is None else own.changed(**method.rehearsal)
     run = replace(run.with_config(**cheap), bars=Bars(enabled=False))
-    adopt(model, (context := context_for(run)).example)
+    context = context_for(run)
+    adopt(model, context.example)
     context.on_finding = lambda name: None
-    begin(methods := build_methods(run.config), model, context)
+    methods = build_methods(run.config)
+    begin(methods, model, context)
     finish(methods)
     return run
 
 
 def _try_training(run: RunContext, model: nn.Module) -> None:
+    """Run one forward and backward pass, and explain a failure."""
     inputs, target = next(run.data.training(run.config.seed, 0))
     try:
-        set_training_mode(model, task := run.scorer(training=True))
+        task = run.scorer(training=True)
+        set_training_mode(model, task)
         if len(target) > 1:  # a batch norm cannot train on one sample alone
             batch_loss(task, model, inputs, target).backward()
     except ParingError:
@@ -96,5 +102,6 @@ def rehearse(run: RunContext, dense: nn.Module, *, untrained: bool = False) -> N
         with exporting(_ADVICE):
             output = artifact.predict(inputs)
         if "val" not in run.data.unlabelled:
+            scorer = run.scorer()
             with suppress(NothingScoredError):
-                run.scorer().scores(run.scorer().statistics(output, target).cpu().double())
+                scorer.scores(scorer.statistics(output, target).cpu().double())

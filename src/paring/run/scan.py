@@ -1,6 +1,7 @@
 """`paring sensitivity`: one table for each kind of damage, written after every layer."""
 
 from contextlib import closing
+from functools import partial
 
 import torch
 
@@ -23,9 +24,11 @@ from paring.run.workload import from_config
 
 
 def _scanner(run: RunContext, context: Context) -> Scanner:
+    """Return a scanner of the run's starting model, which takes a language model block by block."""
     config, settings = run.config, run.config.sensitivity
     if not run.task.by_blocks:
-        model, batches = starting_point(run)[0].to(run.device), context.validation_batches(settings.samples)
+        model = starting_point(run)[0].to(run.device)
+        batches = context.validation_batches(settings.samples)
         return Scanner(model, batches, exclude=settings.exclude, memory_mb=settings.memory_mb, task=context.task)
     is_as_published = not (config.weights or config.start or config.baseline.epochs)
     stack = Stack(run.build(True) if is_as_published else starting_point(run)[0], run.device)
@@ -33,25 +36,35 @@ def _scanner(run: RunContext, context: Context) -> Scanner:
     return BlockScanner(stack, windows, chosen(stack.model, settings, "sensitivity"), run.scratch)
 
 
+def _write_tables(run: RunContext) -> None:
+    """Scan for each kind of damage. Each table is saved after every layer, and an unfinished one is continued."""
+    settings = run.config.sensitivity
+    context = context_for(run)
+    scanner = _scanner(run, context)
+
+    def save_table(name: str, table: Table, done: int, total: int) -> None:
+        context.report(name, table)
+        run.bars(f"Sensitivity ({table['kind']})", done, total)
+
+    levels = {"nm": range(1, settings.m), "bits": settings.bits}
+    # Unstructured pruning comes first, and quantization last.
+    kinds = sorted(set(settings.kinds), key=lambda kind: (kind != "unstructured", kind == "bits", kind))
+    for kind in kinds:
+        is_first_pruning = kind == kinds[0] and kind != "bits"
+        name = "sensitivity" if is_first_pruning else f"sensitivity_{kind}"
+        probes = probes_for(kind, levels.get(kind, settings.sparsities), settings.m)
+        table = scanner.scan(probes, earlier=context.findings.get(name), on_layer=partial(save_table, name))
+        context.report(name, table)
+
+
 def scan(record: Record, folder: RunFolder) -> None:
-    config, settings = record.config, record.config.sensitivity
+    """Measure each layer's sensitivity, and write the tables and their report into `folder`."""
+    settings = record.config.trainer
     torch.set_num_threads(record.threads)
-    device = announce_device(config.trainer, record.threads)
-    with closing(Bars(enabled=config.trainer.enable_progress_bar)) as bars, determinism(config.trainer):
+    device = announce_device(settings, record.threads)
+    with closing(Bars(enabled=settings.enable_progress_bar)) as bars, determinism(settings):
         run = opened(record, folder, bars, from_config)
         show_data(run)
         with tracked(record, folder.path, device) as tracker:
-            context = context_for(run)
-            scanner = _scanner(run, context)
-            levels = {"nm": range(1, settings.m), "bits": settings.bits}
-            kinds = sorted(set(settings.kinds), key=lambda kind: (kind != "unstructured", kind == "bits", kind))
-            for kind in kinds:
-                name = "sensitivity" if kind == kinds[0] != "bits" else f"sensitivity_{kind}"
-
-                def on_layer(table: Table, done: int, total: int, name: str = name) -> None:
-                    context.report(name, table)
-                    bars(f"Sensitivity ({table['kind']})", done, total)
-
-                probes = probes_for(kind, levels.get(kind, settings.sparsities), settings.m)
-                context.report(name, scanner.scan(probes, earlier=context.findings.get(name), on_layer=on_layer))
+            _write_tables(run)
             close_scan(folder, tracker)

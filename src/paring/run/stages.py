@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,7 @@ from paring.layers.checkpoints import (
 from paring.layers.masks import keep_zeros
 from paring.layers.recipe import recipe_of
 from paring.models.weights import read_weights
+from paring.records.metrics import Metric
 from paring.records.summaries import PICTURES, STAGES
 from paring.reports.terminal import Bars, say
 from paring.reports.wandb_run import Tracker
@@ -73,36 +74,41 @@ from paring.run.training.optimization import Optimization
 from paring.run.training.ranks import joined, launched, ranks
 from paring.run.training.saver import Saver
 from paring.run.training.trainer import announce_device, determinism, fit
-from paring.run.trials import Deadline, GivingUp, Pacing, TrialOrder, ship_trial
+from paring.run.trials import TrialOrder, ship_trial, trial_callbacks
 from paring.run.workload import Source, configured_model, from_config, input_record
+from paring.scoring.scorer import Scorer
 from paring.system.files import read_mapping
 from paring.system.seeding import derive_seed, seed_everything
 
 
 def _packed_teacher(run: RunContext, path: Path) -> PackedModel:
     """Load a teacher. A run of another built-in architecture can teach, if it took the same input."""
-    path, data = checkpoint_in(path), run.data
+    path = checkpoint_in(path)
+    data = run.data
     note = read_weights(path)[1]
     if "run" not in note or is_users_own(note["run"]["config"]["model"]):
         return packed(model_from_file(run.build, path))
     if (note["input"]["classes"], note["input"]["preprocessing"]) != (data.classes, data.preprocessing):
         raise ParingError(f"distill.teacher={path} was trained on other classes, or with other preprocessing")
     own = model_config(note["run"]["config"])
-    return {
-        **packed(model_from_file(configured_model(own, input_record(run.task, data)), path)),
-        "config": plain_data(own),
-    }
+    teacher = model_from_file(configured_model(own, input_record(run.task, data)), path)
+    return {**packed(teacher), "config": plain_data(own)}
+
+
+def _require_labels(run: RunContext) -> None:
+    """Refuse data without labels if the training or a method needs them."""
+    if run.config.trainer.max_epochs:
+        run.data.require_labels("train", "training", "set task=fidelity, or use quant=ptq or prune=obs")
+    cause = needs_in(run.config).get("labels")
+    if cause and ("train" in run.data.unlabelled or run.imitates):
+        raise ParingError(f"{cause} needs labels, but the training samples have none")
 
 
 def _start(run: RunContext, *, is_trial: bool) -> Checkpoint:
     """Return the first checkpoint: the baseline, after all the work that precedes training."""
-    config, data, record = run.config, run.data, run.record
+    config, data = run.config, run.data
     require_files(config)
-    if config.trainer.max_epochs:
-        data.require_labels("train", "training", "set task=fidelity, or use quant=ptq or prune=obs")
-    cause = needs_in(config).get("labels")
-    if cause and ("train" in data.unlabelled or run.imitates):
-        raise ParingError(f"{cause} needs labels, but the training samples have none")
+    _require_labels(run)
     extras: ParingSection = {}
     if config.distill.get("teacher", "dense") not in ("dense", "ema"):
         extras["teacher"] = _packed_teacher(run, Path(config.distill.teacher))
@@ -135,7 +141,7 @@ def _start(run: RunContext, *, is_trial: bool) -> Checkpoint:
         "paring": {
             **section_for(model, "model."),
             **extras,
-            "run": record.stored(),
+            "run": run.record.stored(),
             "input": {**source, "fingerprint": data.fingerprint},
             "trained": config.trainer.max_epochs == 0,
         },
@@ -143,69 +149,94 @@ def _start(run: RunContext, *, is_trial: bool) -> Checkpoint:
 
 
 def _can_compile(methods: Sequence[AnyMethod]) -> bool:
-    reasons = [reason for method in methods if (reason := method.why_not_compiled())]
-    if reasons:
-        warnings.warn(f"the training step is not compiled, since {reasons[0]}", ParingWarning, stacklevel=1)
-    return not reasons
+    """Return whether every method allows a compiled training step. If one does not, warn with its reason."""
+    for method in methods:
+        if reason := method.why_not_compiled():
+            warnings.warn(f"the training step is not compiled, since {reason}", ParingWarning, stacklevel=1)
+            return False
+    return True
+
+
+def _selection_callbacks(run: RunContext, metric: Metric, *, from_start: bool) -> list[Callback]:
+    """Return the callbacks that stop early and keep the best weights. `from_start` makes the first ones a candidate."""
+    patience, keeps_best = run.config.checkpoint.patience, run.config.checkpoint.best
+    watched: dict[str, Any] = {"monitor": f"val/{metric.name}", "mode": "max" if metric.higher_is_better else "min"}
+    callbacks: list[Callback] = []
+    if patience:
+        callbacks.append(CompressedEarlyStopping(**watched, patience=patience, check_on_train_epoch_end=True))
+    if from_start or keeps_best or patience:
+        callbacks.append(BestWeights(metric, from_start=from_start))
+    if keeps_best:
+        folder = run.folder.checkpoint.parent
+        callbacks.append(
+            CompressedCheckpoint(folder, "best", **watched, save_on_train_epoch_end=True, enable_version_counter=False)
+        )
+    return callbacks
+
+
+def _training_module(run: RunContext, model: nn.Module, methods: Sequence[AnyMethod], task: Scorer) -> TrainingModule:
+    """Wrap `model` for Lightning, with the methods' terms of the loss and their restarts of the schedule."""
+
+    def adjusted(loss: Tensor, output: Any, inputs: Inputs) -> Tensor:
+        for method in methods:
+            loss = method.adjust_loss(loss, output, inputs)
+        return loss
+
+    def cycles(epochs: int) -> int:
+        return max([1, *(method.cycles(epochs) for method in methods)])
+
+    adjusts = any(type(method).adjust_loss is not CompressionCallback.adjust_loss for method in methods)
+    return TrainingModule(
+        model,
+        replace(Optimization.of(run.config), cycles=cycles),
+        extra_loss=adjusted if adjusts else None,
+        layout=faster_layout(model, run.data.example),
+        compiled=run.config.compile and _can_compile(methods),
+        fixed_shapes=run.data.has_fixed_shapes,
+        task=task,
+    )
 
 
 def _train(run: RunContext, logger: Logger, shard: Shard, trial: TrialOrder | None = None) -> None:
-    config, record, folder, data, bars = run.config, run.record, run.folder, run.data, run.bars
+    """Train the model in `last.ckpt` with its methods, from the step that the checkpoint has reached."""
+    config, record, folder = run.config, run.record, run.folder
     checkpoint = read_checkpoint(folder.checkpoint)
-    section, example = checkpoint["paring"], data.example
-    model, teacher = compressed_model(run.build, checkpoint, live=True), None
+    section = checkpoint["paring"]
+    model = compressed_model(run.build, checkpoint, live=True)
+    teacher = None
     if config.distill.get("teacher", "ema") != "ema":
-        faster_layout(teacher := stored_teacher(run.build, section), example)
-    begin(methods := build_methods(config, teacher), model, context_for(run))
+        teacher = stored_teacher(run.build, section)
+        faster_layout(teacher, run.data.example)
+    methods = build_methods(config, teacher)
+    begin(methods, model, context_for(run))
+
     task = run.scorer(training=True)
-    monitor = Monitor("Compression", bars, lambda _: None, config.trainer.log_every_n_steps)
-    callbacks: list[Callback] = [*methods, monitor, *own_callbacks(config)]
-    if trial and "hopeless" in trial and shard.world == 1:
-        callbacks.append(GivingUp(trial["hopeless"], folder.path))
-    if trial and "seconds" in trial and shard.world == 1:
-        callbacks.append(Pacing(trial["seconds"], monitor, folder.path))
-    if trial and "deadline" in trial:
-        callbacks.append(Deadline(trial["deadline"]))
-    watched: dict[str, Any] = {
-        "monitor": f"val/{task.metric.name}",
-        "mode": "max" if task.metric.higher_is_better else "min",
-    }
-    if config.checkpoint.patience:
-        patience = config.checkpoint.patience
-        callbacks.append(CompressedEarlyStopping(**watched, patience=patience, check_on_train_epoch_end=True))
-    settings = config.trainer.changed()
+    monitor = Monitor("Compression", run.bars, config.trainer.log_every_n_steps)
+    callbacks = [*methods, monitor, *own_callbacks(config)]
+    if trial:
+        callbacks += trial_callbacks(trial, monitor, folder.path, shard.world)
     from_start = run.imitates and only_rounds(config)
-    if from_start:
-        settings.num_sanity_val_steps = -1
-    if from_start or config.checkpoint.best or config.checkpoint.patience:
-        callbacks.append(BestWeights(task.metric, from_start=from_start))
-    if config.checkpoint.best:
-        options: dict[str, Any] = {"save_on_train_epoch_end": True, "enable_version_counter": False}
-        callbacks.append(CompressedCheckpoint(folder.checkpoint.parent, "best", **watched, **options))
-    extras = ParingSection(dense=section["dense"], input=section["input"], run=record.stored())
-    extras["seconds"] = section.get("seconds", 0.0)
+    # A sanity check over the whole validation split scores the weights from before the training.
+    settings = config.trainer.changed(num_sanity_val_steps=-1) if from_start else config.trainer
+    callbacks += _selection_callbacks(run, task.metric, from_start=from_start)
+    extras = ParingSection(
+        dense=section["dense"], input=section["input"], run=record.stored(), seconds=section.get("seconds", 0.0)
+    )
     if "teacher" in section:
         extras["teacher"] = section["teacher"]
     callbacks.append(Saver(folder.checkpoint, extras, monitor, config.checkpoint))
 
-    def adjusted(loss: Tensor, output: Any, inputs: Inputs) -> Tensor:
-        return reduce(lambda loss, method: method.adjust_loss(loss, output, inputs), methods, loss)
-
-    adjusts = any(type(method).adjust_loss is not CompressionCallback.adjust_loss for method in methods)
-    module = TrainingModule(
-        model,
-        replace(Optimization.of(config), cycles=lambda epochs: max([1, *(m.cycles(epochs) for m in methods)])),
-        extra_loss=adjusted if adjusts else None,
-        layout=faster_layout(model, example),
-        compiled=config.compile and _can_compile(methods),
-        fixed_shapes=data.has_fixed_shapes,
-        task=task,
+    fit(
+        _training_module(run, model, methods, task),
+        run.data.in_batches_of(config.data.tuning_batch_size),
+        settings,
+        callbacks,
+        seed=derive_seed(config.seed, record.step) if record.step else config.seed,  # each step sees other batches
+        checkpoint=folder.checkpoint if "optimizer_states" in checkpoint else None,
+        shard=shard,
+        logger=logger,
+        root=folder.path / "lightning",
     )
-    resume_from = folder.checkpoint if "optimizer_states" in checkpoint else None
-    place: dict[str, Any] = {"shard": shard, "logger": logger, "root": folder.path / "lightning"}
-    data = data.in_batches_of(config.data.tuning_batch_size)
-    seed = derive_seed(config.seed, record.step) if record.step else config.seed  # each step sees other batches
-    fit(module, data, settings, callbacks, seed=seed, checkpoint=resume_from, **place)
 
 
 def _in_structure_of(final: Mapping[str, Tensor], live: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -218,33 +249,35 @@ def _in_structure_of(final: Mapping[str, Tensor], live: Mapping[str, Tensor]) ->
 
 
 def _finish(run: RunContext) -> Checkpoint:
-    """Add the weights that ship to the checkpoint, beside the live ones."""
-    config, folder, data = run.config, run.folder, run.data
-    checkpoint = read_checkpoint(folder.checkpoint)
+    """Have the methods finish, and add the weights that ship to the checkpoint, beside the live ones."""
+    checkpoint = read_checkpoint(run.folder.checkpoint)
     section = checkpoint["paring"]
     if not section["trained"]:
         raise ParingError(f"training stopped at step {checkpoint['global_step']}, before its end; see your callbacks")
-    if not section.get("finished"):
-        model, best = compressed_model(run.build, checkpoint), checkpoint.get("callbacks", {}).get("BestWeights")
-        if best and best["step"] != checkpoint["global_step"]:
-            say(f"The best validation score was at step {best['step']}, so those weights ship.")
-            load_strictly(model, best["state"])
-        model.to(run.device)
-        faster_layout(model, data.example)
-        methods = build_methods(config)
-        begin(methods, model, context := context_for(run))
-        if not probe(model, context.example).isfinite().all():
-            raise HopelessError("training has diverged: the model gives NaN or infinite outputs. Lower optim.lr.")
-        seed_everything(config.seed, "finish")
-        began = time.perf_counter()
-        finish(methods)
-        section["seconds"] = section.get("seconds", 0.0) + time.perf_counter() - began
-        live, final = checkpoint["state_dict"], packed(model)["state"]
-        # A method may have given the model other quantizers, which have no earlier values.
-        live = checkpoint["state_dict"] = _in_structure_of(final, live)
-        evaluated = {name: tensor for name, tensor in final.items() if not tensor.equal(live[f"model.{name}"])}
-        section.update({"recipe": recipe_of(model), "evaluated": evaluated, "finished": True})
-        write_checkpoint(checkpoint, folder.checkpoint)
+    if section.get("finished"):
+        return checkpoint
+    model = compressed_model(run.build, checkpoint)
+    best = checkpoint.get("callbacks", {}).get("BestWeights")
+    if best and best["step"] != checkpoint["global_step"]:
+        say(f"The best validation score was at step {best['step']}, so those weights ship.")
+        load_strictly(model, best["state"])
+    model.to(run.device)
+    faster_layout(model, run.data.example)
+    methods = build_methods(run.config)
+    context = context_for(run)
+    begin(methods, model, context)
+    if not probe(model, context.example).isfinite().all():
+        raise HopelessError("training has diverged: the model gives NaN or infinite outputs. Lower optim.lr.")
+    seed_everything(run.config.seed, "finish")
+    began = time.perf_counter()
+    finish(methods)
+    section["seconds"] = section.get("seconds", 0.0) + time.perf_counter() - began
+    final = packed(model)["state"]
+    # A method may have given the model other quantizers, which have no earlier values.
+    live = checkpoint["state_dict"] = _in_structure_of(final, checkpoint["state_dict"])
+    evaluated = {name: tensor for name, tensor in final.items() if not tensor.equal(live[f"model.{name}"])}
+    section.update({"recipe": recipe_of(model), "evaluated": evaluated, "finished": True})
+    write_checkpoint(checkpoint, run.folder.checkpoint)
     return checkpoint
 
 
@@ -262,32 +295,51 @@ def _compressed(
         write_checkpoint(checkpoint, folder.checkpoint)
         section = checkpoint["paring"]
     if not section["trained"]:
-        with ranks(record, folder.path) if launch is None else launched(launch, record, folder.checkpoint) as shard:
+        group = ranks(record, folder.path) if launch is None else launched(launch, record, folder.checkpoint)
+        with group as shard:
             _train(run, logger, shard, trial)
     return Compressed.from_checkpoint(run, _finish(run))
 
 
-def require_same_data(record: Record, folder: RunFolder, source: Source) -> None:
-    """Check the data of a finished run, whose checkpoint may have been deleted to save space."""
+def require_same_data(record: Record, folder: RunFolder, source: Source | None) -> None:
+    """Refuse other data than a finished run had. Its checkpoint may have been deleted to save space."""
     summary = read_mapping(folder.summary)
     if "identity" in summary:
-        inputs = InputRecord(fingerprint=summary["identity"]["data"], preprocessing=summary["preprocessing"])
-        inputs["classes"] = summary.get("classes", [])
+        inputs = InputRecord(
+            fingerprint=summary["identity"]["data"],
+            preprocessing=summary["preprocessing"],
+            classes=summary.get("classes", []),
+        )
         section = ParingSection(input=inputs, run=summary)
     elif folder.checkpoint.exists():
         section = read_checkpoint(folder.checkpoint)["paring"]
     else:
         return
+    source = source or from_config
     require_data_of(section, source(record.config, Bars(enabled=False), section["input"]).data)
 
 
+def _ship(compressed: Compressed, logger: Logger, tracker: Tracker, notes: list[str]) -> None:
+    """Export and measure the model, then write its README and the report. `notes` are the run's warnings."""
+    run = compressed.run
+    summary = export_and_measure(compressed)
+    SIGNALS.check()
+    if run.config.logger.kind != "wandb":
+        figures = {f"{stage}/{name}": float(value) for stage in STAGES for name, value in summary[stage].items()}
+        logger.log_metrics(figures, summary["steps"])
+    write_handover(run, summary)
+    close_run(run.folder, {**summary, "warnings": notes}, compressed.history, tracker)
+    run.folder.remove_blocks()
+
+
 def train(
-    record: Record, folder: RunFolder, source: Source, launch: Launch | None = None, trial: TrialOrder | None = None
+    record: Record, folder: RunFolder, source: Source | None, launch: Launch | None, trial: TrialOrder | None
 ) -> None:
     """Run every stage. A search's `trial` ends with its files, which the search scores and logs."""
     if trial is not None and record.config.logger.kind == "wandb":
         record = replace(record, config=record.config.changed(logger={"kind": "none"}))
-    config, bars = record.config, Bars(enabled=record.config.trainer.enable_progress_bar)
+    config = record.config
+    bars = Bars(enabled=config.trainer.enable_progress_bar)
     torch.set_num_threads(record.threads)
     device = announce_device(config.trainer, record.threads)
     if not folder.checkpoint.exists() and config.resume and Path(config.resume).is_file():
@@ -296,33 +348,26 @@ def train(
     with quiet_libraries() as notes, closing(bars), determinism(config.trainer):
         backend = backend_for(config)
         backend.require_runtime()
-        if trial is None and (limitation := backend.limitation()):
+        limitation = backend.limitation() if trial is None else None
+        if limitation:
             say(limitation)
         try_parts(config)
-        run = opened(record, folder, bars, source, section)
+        run = opened(record, folder, bars, source or from_config, section)
         show_data(run)
-        if (picture := PICTURES.get(run.scorer().metric.name)) is not None:
+        if picture := PICTURES.get(run.scorer().metric.name):
             folder.manifest().claim([picture[0]], "move it, or set hydra.run.dir")
-        with (
-            tracked(record, folder.path, device) as tracker,
-            logging_to(logger := logger_for(config, folder.path, tracker), record.stored()["config"]),
-        ):
-            compressed = _compressed(run, logger, section, launch, trial)
-            if trial is not None:
-                ship_trial(compressed, notes)
-                return
-            summary = export_and_measure(compressed)
-            SIGNALS.check()
-            if config.logger.kind != "wandb":
-                logger.log_metrics(
-                    {f"{s}/{k}": float(v) for s in STAGES for k, v in summary[s].items()}, summary["steps"]
-                )
-            write_handover(run, summary)
-            close_run(folder, {**summary, "warnings": notes}, compressed.history, tracker)
-            folder.remove_blocks()
+        with tracked(record, folder.path, device) as tracker:
+            logger = logger_for(config, folder.path, tracker)
+            with logging_to(logger, record.stored()["config"]):
+                compressed = _compressed(run, logger, section, launch, trial)
+                if trial is None:
+                    _ship(compressed, logger, tracker, notes)
+                else:
+                    ship_trial(compressed, notes)
 
 
-def _help(record: Record, folder: RunFolder, group: AbstractContextManager[Shard]) -> None:
+def _train_as_other_rank(record: Record, folder: RunFolder, group: AbstractContextManager[Shard]) -> None:
+    """Join `group` and train on this rank's shard, with no bars, warnings or logs."""
     SIGNALS.deferred = True  # rank 0 decides when to stop
     warnings.simplefilter("ignore", ParingWarning)
     quiet = record.config.changed(logger={"kind": "none"})
@@ -332,13 +377,13 @@ def _help(record: Record, folder: RunFolder, group: AbstractContextManager[Shard
 
 
 def assist(record: Record, folder: Path, rank: int, meeting: Path) -> None:
-    """The work of a rank other than 0 that this job has started."""
-    _help(record, RunFolder(folder), joined(record, rank, meeting))
+    """Train as a rank other than 0 that this job has started."""
+    _train_as_other_rank(record, RunFolder(folder), joined(record, rank, meeting))
 
 
 def follow(launch: Launch, record: Record) -> None:
-    """The work of a rank other than 0 under torchrun or srun. It needs none of rank 0's files."""
+    """Train as a rank other than 0 under torchrun or srun, which needs none of rank 0's files."""
     import_plugins(record.config.plugins)
     with tempfile.TemporaryDirectory() as scratch:
         folder = RunFolder(Path(scratch))
-        _help(record, folder, launched(launch, record, folder.checkpoint))
+        _train_as_other_rank(record, folder, launched(launch, record, folder.checkpoint))

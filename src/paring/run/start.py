@@ -29,6 +29,7 @@ _SHOWN_CLASSES = 12
 
 
 def _require_same_job(config: Config, data: Data, section: ParingSection) -> None:
+    """Refuse a `start` that is unfinished, or of another model or input. Warn if it had other data."""
     where = f"start={config.start}"
     if "run" not in section or not section.get("finished"):
         raise ParingError(f"{where} is not a finished run. Resume it first, or give its weights as weights=")
@@ -45,27 +46,25 @@ def _require_same_job(config: Config, data: Data, section: ParingSection) -> Non
         warnings.warn(message, ParingWarning, stacklevel=1)
 
 
-def _continued(run: RunContext, checkpoint: Checkpoint) -> nn.Module:
-    """The run's weights as they ship, under its masks. Its folds and grids are made again by this run's methods."""
-    config, data, earlier = run.config, run.data, compressed_model(run.build, checkpoint)
-    recipe, masks = recipe_of(earlier), masked_layers(earlier)
+def _model_of_earlier_run(run: RunContext, checkpoint: Checkpoint) -> nn.Module:
+    """Return a run's weights as they ship, under its masks. This run's methods make the folds and grids again."""
+    config = run.config
+    earlier = compressed_model(run.build, checkpoint)
+    recipe = recipe_of(earlier)
+    masks = masked_layers(earlier)
     model = with_cuts(run.build(False).float(), recipe.get("channels", []))
     assign_state(model, plain_state(earlier))
-    layers = adopt(model, next(data.evaluation("val"))[0])
+    layers = adopt(model, next(run.data.evaluation("val"))[0])
     keep_zeros(model, False)  # the masks tell its zeros from those of rounding
     if config.keep_zeros and masks:
-        install_masks(
-            model, {name: {"pattern": recipe["masks"][name]["pattern"], "straight_through": False} for name in masks}
-        )
+        entries = recipe["masks"]
+        install_masks(model, {name: {"pattern": entries[name]["pattern"], "straight_through": False} for name in masks})
         for name, layer in masks.items():
             assert layer.mask is not None
             set_mask(layers[name], layer.mask)
     if "quant" in recipe and config.quant.kind == "none":
-        warnings.warn(
-            f"start={config.start} is quantized, but with quant=none the result is float",
-            ParingWarning,
-            stacklevel=1,
-        )
+        message = f"start={config.start} is quantized, but with quant=none the result is float"
+        warnings.warn(message, ParingWarning, stacklevel=1)
     return model
 
 
@@ -78,7 +77,7 @@ def starting_point(
         return model, packed(model)
     checkpoint = read_stored(Path(run.config.start))
     _require_same_job(run.config, run.data, checkpoint["paring"])
-    return _continued(run, checkpoint), checkpoint["paring"]["dense"]
+    return _model_of_earlier_run(run, checkpoint), checkpoint["paring"]["dense"]
 
 
 def opened(
@@ -91,9 +90,9 @@ def opened(
     same_data: bool = True,
 ) -> RunContext:
     """Open a run's workload. `section` is the checkpoint's, if the run has started."""
-    config = record.config
-    workload = source(config, bars, section["input"] if section else None)
-    handler, backend = workload.handler, backend_for(config, workload.handler.answer)
+    workload = source(record.config, bars, section["input"] if section else None)
+    handler = workload.handler
+    backend = backend_for(record.config, handler.answer)
     run = RunContext(record, folder, bars, workload.data, workload.build, handler, backend, workload.scorer)
     if section is not None and same_data:
         require_data_of(section, run.data)
@@ -117,9 +116,10 @@ def _class_counts(data: Data) -> str:
 def show_data(run: RunContext) -> None:
     """Say what was read, so that a misread folder shows at once."""
     data = run.data
-    sizes = []
-    for split in data.class_counts:
-        sizes.append(f"{data.size(split):,} {split}{' without labels' if split in data.unlabelled else ''}")
+    sizes = (
+        f"{data.size(split):,} {split}{' without labels' if split in data.unlabelled else ''}"
+        for split in data.class_counts
+    )
     line = f"Data: {', '.join(sizes)}"
     if run.imitates:
         title = run.scorer().metric.title
@@ -134,5 +134,6 @@ def show_data(run: RunContext) -> None:
 
 
 def require_data_of(section: ParingSection, data: Data) -> None:
+    """Refuse data other than that with which the run in `section` started."""
     if not data.is_as_recorded(section["input"]["fingerprint"], section["run"]["config"]["data"]):
         raise HopelessError("the images, labels or splits have changed since this run started; start a new one")

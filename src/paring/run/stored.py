@@ -43,8 +43,10 @@ def model_from_file(build: Builder, path: Path) -> nn.Module:
     state, note = read_weights(path)
     if "recipe" in note:
         compressed = compressed_model(build, read_checkpoint(path))
-        state, note = plain_state(compressed), dict(note["recipe"])
-        note |= {"zeros": "rounded"} if "quant" in note and not note.get("masks") else {}
+        state = plain_state(compressed)
+        note = dict(note["recipe"])
+        if "quant" in note and not note.get("masks"):
+            note["zeros"] = "rounded"
         note["rounded"] = only_rounded(recipe_of(compressed))
     model = with_cuts(build(False).float(), note.get("channels", []))
     if note.get("zeros") == "rounded":
@@ -63,12 +65,13 @@ def is_users_own(settings: Mapping[str, Any]) -> bool:
 
 
 def model_config(stored: Mapping[str, Any]) -> Config:
-    """A config that builds a stored run's model. The rest is left out, since it may name code to import."""
+    """Return a config that builds a stored run's model. The rest is left out, since it may name code to import."""
     plain = {"data": {"kind": "fashion_mini"}, "optim": {"kind": "adamw"}, "logger": {"kind": "none"}}
     return validate(plain | {key: stored[key] for key in ("model", "seed", "export", "blocks") if key in stored})
 
 
 def compressed_model(build: Builder, checkpoint: Checkpoint, *, live: bool = False) -> nn.Module:
+    """Build the model in a checkpoint: with the weights that train if `live`, and else with those that ship."""
     model = build(False).float()
     restore(model, checkpoint, live=live)
     return model
@@ -92,6 +95,7 @@ def stored_teacher(build: Builder, section: ParingSection) -> nn.Module:
 
 
 def read_stored(path: Path) -> Checkpoint:
+    """Read a checkpoint, or that of a run's folder. Explain why a run in one shot has none."""
     summary = RunFolder(path).summary
     if summary.is_file() and not checkpoint_in(path).exists():
         target = target_in(cast(Summary, read_mapping(summary)))
@@ -113,7 +117,7 @@ def load(checkpoint: str | Path, model: nn.Module | None = None) -> nn.Module:
     if section["recipe"].get("quant", {}).get("weight_type") == "fixed" and section.get("trained") is False:
         warnings.warn("this checkpoint is from before quant=ptq acted, so it is float", ParingWarning, stacklevel=2)
     if model is None:
-        run = stored["paring"].get("run")
+        run = section.get("run")
         if run is None or is_users_own(run["config"]["model"]):
             raise ParingError(f"{checkpoint} is of your own model: build it, and call paring.load(path, model)")
         with kept_generators():

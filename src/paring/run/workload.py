@@ -22,6 +22,8 @@ from paring.tasks.task import Builder, TaskHandler
 
 @dataclass(frozen=True)
 class Workload:
+    """Holds a task's handler, its data and the builder of its model."""
+
     handler: TaskHandler
     data: Data
     build: Builder
@@ -34,16 +36,15 @@ Source = Callable[[Config, Progress, InputRecord | None], Workload]
 
 
 def _require_takes_input(model: nn.Module, source: InputRecord) -> None:
+    """Refuse a model whose forward pass fails on the input that `source` describes."""
     shape = tuple(source["shape"])
     try:
         with evaluating(model):
             call(model, source.get("example", torch.zeros(2, *shape)))
     except (RuntimeError, AssertionError, ValueError, TypeError, KeyError, IndexError) as error:
-        inputs = (
-            f"inputs of shape {shape}; see data.image_size and data.channels"
-            if shape
-            else "input_ids and attention_mask"
-        )
+        inputs = "input_ids and attention_mask"
+        if shape:
+            inputs = f"inputs of shape {shape}; see data.image_size and data.channels"
         raise ParingError(f"the model cannot take {inputs}. It says: {error}") from error
 
 
@@ -70,6 +71,7 @@ def input_record(task: Task, data: Data) -> InputRecord:
 
 
 def from_config(config: Config, progress: Progress, started: InputRecord | None = None) -> Workload:
+    """Load the data that the config names, and return it with its task and its model. This is the usual `Source`."""
     if "given" in (config.model.kind, config.data.kind):
         raise ParingError("this run is of objects that were given to paring.compress; call that again with its `out`")
     task = task_for(config)

@@ -18,6 +18,7 @@ _COMMAND = (sys.executable, "-P", "-m", "paring.run.launch")
 
 
 def _environment(threads: int) -> dict[str, str]:
+    """Return this process's environment, with the numerical libraries limited to so many threads."""
     return {**os.environ, **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))}
 
 
@@ -25,11 +26,13 @@ def _environment(threads: int) -> dict[str, str]:
 def _server(threads: int) -> tuple[socket.socket, subprocess.Popen[bytes]]:
     """Start the process that imports the libraries once, and forks for each job. It ends with this one."""
     ours, theirs = socket.socketpair()
-    with theirs:  # asking CUDA itself for its devices would make it unusable after a fork
-        environment = _environment(threads) | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
-        return ours, subprocess.Popen(
+    # Asking CUDA itself for its devices would make it unusable after a fork.
+    environment = _environment(threads) | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+    with theirs:
+        server = subprocess.Popen(
             [*_COMMAND, "fork"], stdin=theirs.fileno(), stdout=subprocess.DEVNULL, env=environment
         )
+    return ours, server
 
 
 class Forked:
@@ -38,7 +41,8 @@ class Forked:
     def __init__(self, threads: int, output: IO[bytes] | None) -> None:
         if _server(threads)[1].poll() is not None:
             _server.cache_clear()
-        (orders, to_job), (self.ending, status) = os.pipe(), os.pipe()
+        orders, to_job = os.pipe()
+        self.ending, status = os.pipe()
         streams = [1, 2] if output is None else [output.fileno()] * 2
         socket.send_fds(_server(threads)[0], [b"j"], [orders, *streams, status])
         os.close(orders)
@@ -47,6 +51,7 @@ class Forked:
         self.status: int | None = None
 
     def wait(self, timeout: float | None = None) -> int:
+        """Return the job's exit status, as `Popen.wait` does."""
         if self.status is None:
             if not select.select([self.ending], [], [], timeout)[0]:
                 raise subprocess.TimeoutExpired("job", timeout or 0)
@@ -57,16 +62,19 @@ class Forked:
 
 def fork_for_each_job() -> None:
     """Be the server. This returns only in a job's process, with its standard streams in place."""
-    for name in vars(signal).keys() & {"SIGINT", "SIGTERM", "SIGUSR2", "SIGCHLD"}:  # those to a group are for the jobs
+    # Signals to the process group are meant for the jobs.
+    for name in vars(signal).keys() & {"SIGINT", "SIGTERM", "SIGUSR2", "SIGCHLD"}:
         signal.signal(getattr(signal, name), signal.SIG_IGN)
     gc.freeze()
     requests = socket.socket(fileno=os.dup(0))
+    # A request holds the job's three standard streams, and a pipe for its exit status.
     while streams := socket.recv_fds(requests, 1, 4)[1]:
         if not os.fork():  # a process that waits for the job, and reports how it ended
             requests.close()
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             if job := os.fork():
-                os.write(streams[3], str(os.waitstatus_to_exitcode(os.waitpid(job, 0)[1])).encode())
+                status = os.waitstatus_to_exitcode(os.waitpid(job, 0)[1])
+                os.write(streams[3], str(status).encode())
                 os._exit(0)
             for place, stream in enumerate(streams[:3]):
                 os.dup2(stream, place)
@@ -79,20 +87,26 @@ def fork_for_each_job() -> None:
 
 
 def spawn(record: Record, folder: Path, *, log: Path | None = None, fork: bool = False, **extra: Any) -> Any:
-    """The order goes through a pipe, since it may hold credentials. The child stops if the pipe closes.
+    """Start a process for `record`, and return it. It stops if its standard input closes.
 
-    With a `log`, it prints there. With `fork`, it starts on Linux from a process that has done the imports.
+    The order goes through that pipe, since it may hold credentials. With a `log`, the process prints there. With
+    `fork`, it starts on Linux from a process that has done the imports.
     """
+    output = None
     if log is not None:
         log.parent.mkdir(parents=True, exist_ok=True)
-    output, threads = None if log is None else log.open("ab"), record.config.threads or record.threads
+        output = log.open("ab")
+    threads = record.config.threads or record.threads
+    environment = _environment(threads)
     order = {"record": vars(record), "folder": str(folder), "path": sys.path, "cwd": os.getcwd(), **extra}
     child: Any
     if fork and sys.platform == "linux":
-        child, order["environment"] = Forked(threads, output), _environment(threads)
+        child = Forked(threads, output)
+        order["environment"] = environment
     else:
-        streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output}
-        child = subprocess.Popen(_COMMAND, text=True, env=_environment(threads), **streams)
+        child = subprocess.Popen(
+            _COMMAND, stdin=subprocess.PIPE, stdout=output, stderr=output, text=True, env=environment
+        )
     if output is not None:
         output.close()
     child.stdin.write(json.dumps(order) + "\n")

@@ -5,7 +5,7 @@ import json
 import os
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
@@ -15,11 +15,15 @@ from paring.config.schema import Config
 from paring.errors import ParingError, ParingWarning
 from paring.run.storage.records import Record
 
-_ORDER, _TAKEN = "order", "taken"
+_ORDER = "order"  # the store's key for the record to train with
+_TAKEN = "taken"  # the store's key for the number of ranks that have read it
+_TAKING_SECONDS = 30  # that rank 0 waits for them to read it, since under srun the store ends with its process
 
 
 @dataclass
 class Launch:
+    """Holds this process's place among the ranks that a launcher has started."""
+
     rank: int
     world: int
     per_node: int
@@ -27,6 +31,7 @@ class Launch:
 
     @cached_property
     def store(self) -> Any:
+        """Meet the other ranks, and return the key-value store that they share."""
         from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
 
         distributed = importlib.import_module("torch.distributed")
@@ -37,7 +42,8 @@ class Launch:
         try:
             store, *_ = next(distributed.rendezvous("env://", self.rank, self.world, timeout=timedelta(minutes=10)))
         except RuntimeError as error:
-            raise ParingError(f"the ranks could not meet: {str(error).partition(chr(10))[0]}") from error
+            first_line = str(error).partition("\n")[0]
+            raise ParingError(f"the ranks could not meet: {first_line}") from error
         return distributed.PrefixStore(f"paring{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}", store)
 
     def announce(self, record: Record | None) -> None:
@@ -48,12 +54,12 @@ class Launch:
         if not self.announced:
             self.announced = True
             self.store.set(_ORDER, json.dumps(record and record.stored()))
-            deadline = time.monotonic() + 30  # under srun, the store ends with this process
+            deadline = time.monotonic() + _TAKING_SECONDS
             while self.store.add(_TAKEN, 0) < self.world - 1 and time.monotonic() < deadline:
                 time.sleep(0.05)
 
     def awaited_record(self) -> Record | None:
-        """However long the baseline takes."""
+        """Wait for rank 0, however long the baseline takes. Return its record, or None if nothing is to train."""
         try:
             while not self.store.check([_ORDER]):
                 time.sleep(0.2)
@@ -65,13 +71,18 @@ class Launch:
 
 
 def find_launch(wanted: Callable[[], int]) -> Launch | None:
-    """`wanted` gives the ranks that the config asks for. srun's tasks are one job only if it asks for them all."""
+    """Return this process's place under torchrun or srun, or None if it runs alone.
+
+    `wanted` gives the ranks that the config asks for. srun's tasks are one job only if it asks for them all.
+    """
     env = os.environ
     if int(env.get("WORLD_SIZE", 1)) > 1 and "RANK" in env:
         return Launch(int(env["RANK"]), int(env["WORLD_SIZE"]), int(env.get("LOCAL_WORLD_SIZE", 1)))
-    if (tasks := int(env.get("SLURM_STEP_NUM_TASKS", 1))) == 1:
+    tasks = int(env.get("SLURM_STEP_NUM_TASKS", 1))
+    if tasks == 1:
         return None
-    if (asked := wanted()) == 1:
+    asked = wanted()
+    if asked == 1:
         message = (
             f"srun's {tasks} tasks each make a run of their own; for one run, set trainer.num_nodes and trainer.devices"
         )
@@ -85,21 +96,27 @@ def find_launch(wanted: Callable[[], int]) -> Launch | None:
     return Launch(int(env["SLURM_PROCID"]), tasks, tasks // nodes)
 
 
+def device_count(devices: int | Sequence[int]) -> int:
+    """Return how many devices `trainer.devices` names, as a number or as a list."""
+    return devices if isinstance(devices, int) else len(devices)
+
+
 def with_ranks(config: Config, launch: Launch | None) -> Config:
-    """The config with the ranks that there are. They are part of the recipe, since each adds a batch to a step."""
+    """Return the config with the launcher's ranks. They are part of the recipe, since each adds a batch to a step."""
     trainer = config.trainer
     if launch is None:
         if trainer.num_nodes > 1:
             raise ParingError(f"trainer.num_nodes={trainer.num_nodes} needs torchrun or srun to start the ranks")
         return config
-    devices, nodes = trainer.devices, launch.world // launch.per_node
-    count = len(devices) if isinstance(devices, list) else devices
-    unset = () if config.resume else (1,)
+    devices = trainer.devices
+    count = device_count(devices)
+    nodes = launch.world // launch.per_node
+    unset = () if config.resume else (1,)  # in a new run, the default of 1 gives way to the launcher
     if count not in (launch.per_node, *unset) or trainer.num_nodes not in (nodes, *unset):
         raise ParingError(
             f"the run has trainer.num_nodes={trainer.num_nodes} and trainer.devices={devices}, but the launcher has "
             f"started {launch.per_node} ranks on each of {nodes} machines"
         )
-    return config.changed(
-        trainer=trainer.changed(devices=devices if count == launch.per_node else launch.per_node, num_nodes=nodes)
-    )
+    if count != launch.per_node:
+        devices = launch.per_node
+    return config.changed(trainer=trainer.changed(devices=devices, num_nodes=nodes))

@@ -18,27 +18,31 @@ from paring.reports.terminal import fail, warn
 from paring.system.allocator import keep_freed_memory
 
 _QUIET = {"WANDB_ERROR_REPORTING": "false", "ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+_STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Interrupted(BaseException):
+    """Reports that a signal has stopped the job. `status` is the exit status that shells use for that signal."""
+
     def __init__(self, number: int) -> None:
         self.status = 128 + number
 
 
 def cores() -> int:
-    """Those that this job may use. Slurm often does not bind a job to its allocation."""
+    """Return how many cores this job may use. Slurm often does not bind a job to its allocation."""
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     allotted = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE") or ""
     return min(usable, int(allotted)) if allotted.isdigit() else usable
 
 
 def quiet_telemetry() -> None:
+    """Switch off the libraries' telemetry, unless the user has set its variables."""
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
 
 
 def prepare_process() -> None:
-    """Call before torch, wandb or onnxruntime is imported."""
+    """Set up the environment, allocator, streams and import path. Call it before torch, wandb or onnxruntime loads."""
     quiet_telemetry()
     keep_freed_memory()
     for stream in (sys.stdout, sys.stderr):  # a Windows pipe takes the locale's encoding, which lacks most letters
@@ -79,25 +83,28 @@ def quiet_libraries(show_warning: Callable[..., None] | None = None) -> Iterator
 
 
 class Signals:
-    """SIGTERM and Ctrl-C raise `Interrupted`: at once, or, while `deferred`, when the training loop says."""
+    """Turns SIGTERM and Ctrl-C into `Interrupted`: at once, or, while `deferred`, when the training loop says."""
 
-    def __init__(self) -> None:
-        self.deferred, self.pending = False, 0
+    deferred = False
+    pending = 0
+    """The number of the last signal, or 0."""
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        again, self.pending = self.pending == number == signal.SIGINT, number
-        if again or not self.deferred:
+        is_second_ctrl_c = self.pending == number == signal.SIGINT
+        self.pending = number
+        if is_second_ctrl_c or not self.deferred:
             self.deferred = True  # so that a repeated SIGTERM does not break into the clean-up
             raise Interrupted(number)
 
     def install(self) -> None:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in _STOPPING_SIGNALS:
                 signal.signal(number, self._handle)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+        """Handle the signals within, and then put the caller's handlers back."""
+        before = {number: signal.getsignal(number) for number in _STOPPING_SIGNALS}
         self.deferred, self.pending = False, 0
         self.install()
         try:
@@ -112,6 +119,7 @@ class Signals:
                     signal.signal(number, handler)
 
     def check(self) -> None:
+        """Raise `Interrupted` if a signal has come."""
         if self.pending:
             raise Interrupted(self.pending)
 
@@ -123,7 +131,7 @@ _NO_MEMORY = re.compile("can't allocate memory|out of memory|bad_alloc")
 
 
 def exit_status(work: Callable[[], None]) -> int:
-    """Run `work`. A mistake of the user's gets a message; only a fault in code gets a traceback."""
+    """Run `work` and return its exit status. A user's mistake gets a message, and only a fault a traceback."""
     prepare_process()
     try:
         with SIGNALS.installed(), quiet_libraries(_print_warning):
@@ -136,7 +144,8 @@ def exit_status(work: Callable[[], None]) -> int:
         fail(str(error))
         return 1
     except (MemoryError, RuntimeError) as error:
-        if os.environ.get("PARING_DEBUG") or not (isinstance(error, MemoryError) or _NO_MEMORY.search(str(error))):
+        is_out_of_memory = isinstance(error, MemoryError) or _NO_MEMORY.search(str(error))
+        if os.environ.get("PARING_DEBUG") or not is_out_of_memory:
             raise
         fail("out of memory. Lower data.batch_size, data.image_size or data.memory_mb.")
         return 1

@@ -11,14 +11,17 @@ from paring.calibration.blockwise.outcomes import BlockOutcomes
 from paring.layers.checkpoints import Checkpoint
 from paring.records.summaries import History
 from paring.run.context import RunContext
-from paring.run.shipping.files import Files, dense_artifact, write_files
+from paring.run.shipping.files import dense_artifact
 from paring.run.stored import compressed_model, unpacked
 from paring.targets.artifact import Artifact
 
 
 @dataclass
 class Compressed:
-    """If the model went block by block, `model` is still the dense one, and `outcomes` holds each block's result."""
+    """Holds a compressed model, with its dense baseline and what compressing it took.
+
+    If the model went block by block, `model` is still the dense one, and `outcomes` holds each block's result.
+    """
 
     run: RunContext
     model: nn.Module
@@ -27,7 +30,7 @@ class Compressed:
     steps: int = 0
     train_seconds: float = 0.0
     one_off_seconds: float = 0.0
-    """Of the methods' work before and after the training."""
+    """The time of the methods' work before and after the training."""
     history: History = field(default_factory=list)
     rounds: list[dict[str, Any]] = field(default_factory=list)
     """The earlier results of a method that passes through several."""
@@ -42,6 +45,7 @@ class Compressed:
 
     @classmethod
     def from_checkpoint(cls, run: RunContext, checkpoint: Checkpoint) -> Self:
+        """Read the model, and the figures of its training, from a finished checkpoint."""
         states = checkpoint.get("callbacks", {})
         monitor = states.get("Monitor", {"history": [], "seconds": 0.0})
         return cls(
@@ -54,7 +58,3 @@ class Compressed:
             history=monitor["history"],
             rounds=[dict(point) for state in states.values() for point in state.get("rounds", ())],
         )
-
-    def write_files(self, dense: Artifact | None) -> Files:
-        """Write the files to ship. A size budget needs the `dense` one, and so does a target that takes weights."""
-        return write_files(self.run, self.model, dense, self.outcomes)

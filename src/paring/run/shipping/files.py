@@ -27,14 +27,16 @@ from paring.system.seeding import kept_generators
 from paring.targets.artifact import Artifact
 from paring.targets.graphs import ExportOptions, Graphs
 
-_WIDTHS = 7  # that a size budget chooses among
-_CHECKED = 128  # validation samples, on which a file must agree with its model
-_MOST_LOAD = 1.5  # times the plain file's memory, for the packed one to ship in its place
-_LEAST_SAVING = 0.1  # of the plain file's bytes, for a packed twin to be worth writing
+_BUDGET_WIDTHS = 7  # the number of bit widths that a size budget chooses among
+_CHECKED_SAMPLES = 128  # of the validation split, on which a file must agree with its model
+_MOST_LOAD_RATIO = 1.5  # times the plain file's memory, for the packed one to ship in its place
+LEAST_SAVING = 0.1  # of the plain file's bytes, for a packed twin to be worth writing
 
 
-def export_options(run: RunContext, samples: int = _CHECKED) -> ExportOptions:
-    data, settings, metadata = run.data, run.config.export, run.metadata()
+def _export_options(run: RunContext, samples: int) -> ExportOptions:
+    """Return the options that the config and the data give, for a file that is checked on so many samples."""
+    data, settings = run.data, run.config.export
+    metadata = run.metadata()
     if "defined_by" in data.preprocessing:  # the name of the user's class means nothing to the file's reader
         metadata["preprocessing"] = {}
     options = ExportOptions(
@@ -53,9 +55,9 @@ def export_options(run: RunContext, samples: int = _CHECKED) -> ExportOptions:
     return replace(options, dynamic_axes=by_position, largest=data.largest, usual=data.usual_sizes())
 
 
-def graphs_of(run: RunContext, model: nn.Module, samples: int = _CHECKED) -> Graphs:
+def graphs_of(run: RunContext, model: nn.Module, samples: int = _CHECKED_SAMPLES) -> Graphs:
     """Return the task's graphs of a model. If there are several, each file names them all."""
-    graphs = run.handler.graphs(run.config, run.data, model, export_options(run, samples))
+    graphs = run.handler.graphs(run.config, run.data, model, _export_options(run, samples))
     if list(graphs) != ["model"]:
         for graph in graphs.values():
             graph.options = replace(graph.options, metadata={**graph.options.metadata, "graphs": list(graphs)})
@@ -67,6 +69,7 @@ def dense_artifact(run: RunContext, dense: nn.Module) -> Artifact:
     graphs = graphs_of(run, dense)
 
     def identity() -> list[object]:
+        """Return all that affects the file, for its name in the cache."""
         graph = next(iter(graphs.values()))
         statistics = [float(buffer.double().sum()) for buffer in dense.buffers()]
         if run.config.model.kind == "given":  # a class in a notebook has no file whose edits would show
@@ -80,12 +83,13 @@ def dense_artifact(run: RunContext, dense: nn.Module) -> Artifact:
 
 
 def _budget_bytes(budget: float, dense: Artifact) -> float:
+    """Return a size budget in bytes. Up to 1, it is a share of the dense file's size."""
     return budget if budget > 1 else budget * dense.size
 
 
 @dataclass
 class Files:
-    """`shipped` is either the `plain` artifact or its `packed` twin."""
+    """Holds a run's artifacts. `shipped` is either the `plain` one or its `packed` twin."""
 
     plain: Artifact
     packed: Artifact | None
@@ -94,37 +98,42 @@ class Files:
 
 
 def _remove_files(run: RunContext, graphs: Graphs) -> None:
+    """Delete the target's files for these graphs from the run's folder, if Paring wrote them."""
     Manifest(run.folder.path).remove([*map(run.target.file_for, graphs), *run.target.other_files])
 
 
 def write_plain(run: RunContext, graphs: Graphs) -> Artifact:
+    """Write the graphs into the run's folder, in place of any files from before."""
     _remove_files(run, graphs)
     if list(graphs) != ["model"]:
         run.folder.manifest().claim(map(run.target.file_for, graphs))
     return run.backend.write(graphs, run.folder.path)
 
 
-def write_files(
-    run: RunContext, model: nn.Module, dense: Artifact | None, outcomes: BlockOutcomes | None = None
-) -> Files:
+def write_files(run: RunContext, model: nn.Module, dense: Artifact | None, outcomes: BlockOutcomes | None) -> Files:
     """Write the files, and choose the one to ship.
 
-    The packed twin ships where size is the goal, or where it takes little more memory to load.
+    The packed twin ships where size is the goal, or where it takes little more memory to load. A size budget needs the
+    `dense` file, and so does a target that takes weights.
     """
-    backend, budget, graphs = run.backend, run.config.quant.size_budget, graphs_of(run, model)
+    backend = run.backend
+    budget = run.config.quant.size_budget
+    graphs = graphs_of(run, model)
     first = next(iter(graphs.values()))
     first.outcomes = outcomes
     plain = write_plain(run, graphs)
     if plain.path.is_file():  # a folder holds its own tokenizer
         run.data.save_beside(run.folder.path)
     most = math.inf if budget is None or dense is None else _budget_bytes(budget, dense)
-    is_over, twin = plain.size > most, None
+    is_over = plain.size > most
+    packed = None
     if len(graphs) == 1:
         example = run.handler.resized(model, first.example, 2)
-        twin = backend.write_packed(plain.path, example, 0 if is_over else _LEAST_SAVING)
-    packed = None if twin is None else backend.open({"model": twin})
+        twin = backend.write_packed(plain.path, example, 0 if is_over else LEAST_SAVING)
+        if twin is not None:
+            packed = backend.open({"model": twin})
     smallest = (packed or plain).size
-    if smallest > most and most == budget:
+    if smallest > most and most == budget:  # a budget in bytes is a hard limit, unlike a share
         _remove_files(run, graphs)
         raise WrongFileError(f"the smallest one has {smallest:,} bytes, over quant.size_budget's {most:,.0f}")
     if smallest > most:
@@ -134,7 +143,7 @@ def write_files(
     if packed is None:
         return Files(plain, None, plain, costs)
     packed_costs = backend.load_cost(packed.path)
-    is_light = bool(costs and packed_costs) and packed_costs["load_bytes"] <= _MOST_LOAD * costs["load_bytes"]
+    is_light = costs and packed_costs and packed_costs["load_bytes"] <= _MOST_LOAD_RATIO * costs["load_bytes"]
     shipped = packed if is_light or is_over or run.config.export.smallest else plain
     return Files(plain, packed, shipped, costs | {f"packed_{key}": value for key, value in packed_costs.items()})
 
@@ -150,7 +159,7 @@ def bytes_for_weights(
         size = run.backend.write(graphs_of(run, trial, samples=0), Path(folder)).size
         rest = size - sum(adopt(trial)[name].raw_weight.numel() for name in layers)
         most = _budget_bytes(budget, dense_artifact(run, original))
-    return most - rest - run.backend.packing_overhead(len(layers), min(len(layers), _WIDTHS))
+    return most - rest - run.backend.packing_overhead(len(layers), min(len(layers), _BUDGET_WIDTHS))
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import json
 import pprint
 import textwrap
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from paring.errors import ParingError, ParingWarning
@@ -29,23 +30,22 @@ import numpy as np
 '''
 
 
-def _ports(summary: Summary) -> list[str]:
-    file, lines = summary["file"], []
+def _describe_ports(summary: Summary) -> Iterator[str]:
+    """Yield the README's lines on the file's inputs and outputs."""
+    file = summary["file"]
     for name, shape in file["inputs"].items():
+        dtype = file.get("types", {}).get(name, "int64")
         axes = {int(axis) % len(shape) for axis in file.get("axes", {}).get(name, ())}
         free = f" The size along axis {' and '.join(map(str, sorted(axes)))} may vary." if axes else ""
-        lines.append(
-            f"- The input `{name}` is {file.get('types', {}).get(name, 'int64')}, {shape} for one sample.{free}"
-        )
-    lines += [f"- The output `{name}` is {shape} for one sample." for name, shape in file.get("outputs", {}).items()]
-    if "labels" in file.get("outputs", {}):
-        lines.append(
-            "- Boxes are left, top, right and bottom, in the input's pixels, after NMS. A score of 0 marks no box."
-        )
-        lines.append("- Labels count from 0, in the order of `classes` in `predict.py`.")
+        yield f"- The input `{name}` is {dtype}, {shape} for one sample.{free}"
+    outputs = file.get("outputs", {})
+    for name, shape in outputs.items():
+        yield f"- The output `{name}` is {shape} for one sample."
+    if "labels" in outputs:
+        yield "- Boxes are left, top, right and bottom, in the input's pixels, after NMS. A score of 0 marks no box."
+        yield "- Labels count from 0, in the order of `classes` in `predict.py`."
     elif summary.get("classes"):
-        lines.append("- The output has a score for each class, in the order of `classes` in `predict.py`.")
-    return lines
+        yield "- The output has a score for each class, in the order of `classes` in `predict.py`."
 
 
 def _graph_settings(file: ShippedFile) -> dict[str, Any]:
@@ -62,7 +62,8 @@ def _graph_settings(file: ShippedFile) -> dict[str, Any]:
 
 def _script(run: RunContext, summary: Summary, preparation: Preparation) -> list[str]:
     """Return the blocks of `predict.py`."""
-    answering, file = run.handler.script_for(run.task_settings), summary["file"]
+    answering = run.handler.script_for(run.task_settings)
+    file = summary["file"]
     about = {**run.metadata(), "inputs": list(file["inputs"]), **_graph_settings(file)}
     shown = pprint.pformat(json.loads(json.dumps(about)), width=110, compact=True, sort_dicts=False)
     functions: Any = (*run.target.script, *preparation.functions, *answering, standalone.outputs_of, standalone.main)
@@ -87,7 +88,7 @@ def _readme(target: Target, summary: Summary, preparation: Preparation) -> list[
         opening,
         f"    pip install {packages}\n    python predict.py {preparation.argument}",
         "## Inputs and outputs",
-        "\n".join(_ports(summary)),
+        "\n".join(_describe_ports(summary)),
         "## Preprocessing",
         preparation.description,
         "## Figures",
@@ -98,7 +99,7 @@ def _readme(target: Target, summary: Summary, preparation: Preparation) -> list[
 
 
 def write_handover(run: RunContext, summary: Summary) -> None:
-    """Write each file, unless the user has a file of that name there."""
+    """Write `predict.py`, the README and the target's documents, except where the user has a file of that name."""
     if run.target.weights_only:
         preparation = Preparation("PROMPT", "The model's own tokenizer is part of it.")
     else:

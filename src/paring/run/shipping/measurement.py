@@ -18,9 +18,10 @@ from paring.layers.safetensors_file import export_safetensors
 from paring.records.summaries import Figures, MetricName, Summary
 from paring.run.context import RunContext
 from paring.run.shipping.compressed import Compressed
-from paring.run.shipping.files import Files, exporting, graphs_of
+from paring.run.shipping.files import Files, exporting, graphs_of, write_files
 from paring.run.shipping.objections import reasons_not_to_ship
 from paring.run.shipping.scores import HeldOutScores, split_of, validation_scores
+from paring.run.storage.folder import WEIGHTS
 from paring.run.storage.provenance import environment
 from paring.run.storage.records import FORMAT
 from paring.system.digests import cache_key
@@ -38,31 +39,37 @@ def _write_weights(compressed: Compressed) -> None:
     """Write the weights for PyTorch, beside the file for the runtime."""
     run = compressed.run
     try:
-        export_safetensors(compressed.model, run.folder.path / "model.safetensors")
+        export_safetensors(compressed.model, run.folder.path / WEIGHTS)
         run.handler.save_beside(run.config, run.data.as_read, compressed.dense, compressed.model, run.folder.path)
     except NoPlainWeightsError as error:
         _warn(f"model.safetensors was not written, since {error}")
 
 
-def _warn_if_swamped(model: nn.Module, inputs: Inputs) -> None:
+def _warn_if_clipped(model: nn.Module, inputs: Inputs) -> None:
+    """Warn if the quantizers clip a large share of some activation's values."""
     clipped = clipped_shares(model, inputs)
-    if swamped := [name.partition(".activations")[0] for name, share in clipped.items() if share > _MOST_CLIPPED]:
+    layers = [name.partition(".activations")[0] for name, share in clipped.items() if share > _MOST_CLIPPED]
+    if layers:
         _warn(
-            f"up to {max(clipped.values()):.0%} of the activations at {name_some(dict.fromkeys(swamped), 3)} lie far "
+            f"up to {max(clipped.values()):.0%} of the activations at {name_some(dict.fromkeys(layers), 3)} lie far "
             "beyond their range, as when training has diverged: lower optim.lr, or set trainer.gradient_clip_val"
         )
 
 
-def _warn_if_apart(name: str, agreement: float, least: float) -> None:
+def _warn_if_disagrees(name: str, agreement: float, least: float) -> None:
     if agreement < least:
         _warn(f"{name} agrees with PyTorch on only {agreement:.2%} of the test samples, below export.min_agreement")
 
 
-def _timed(run: RunContext, batch: Inputs, dense: Artifact, files: Files) -> tuple[Figures, Figures]:
+def _time_files(run: RunContext, batch: Inputs, dense: Artifact, files: Files) -> tuple[Figures, Figures]:
     """Return the dense file's figures and the exported one's. They are empty if this machine cannot time the target."""
-    settings, artifacts = run.config.export, [dense, files.plain, *filter(None, [files.packed])]
-    threads, seconds = settings.latency_threads, settings.latency_seconds
-    timings = run.backend.time(artifacts, batch, threads=threads, seconds=seconds, progress=run.bars)
+    settings = run.config.export
+    artifacts = [dense, files.plain]
+    if files.packed:
+        artifacts.append(files.packed)
+    timings = run.backend.time(
+        artifacts, batch, threads=settings.latency_threads, seconds=settings.latency_seconds, progress=run.bars
+    )
     if timings is None:
         return {}, {}
 
@@ -76,7 +83,7 @@ def _timed(run: RunContext, batch: Inputs, dense: Artifact, files: Files) -> tup
 
 
 def _dynamic_sizes(config: Config, data: Data, names: Sequence[str]) -> dict[str, dict[str, int]]:
-    """The largest size of each dynamic axis, or 0 where the data does not tell it."""
+    """Return the largest size of each input's dynamic axes, or 0 where the data does not tell it."""
     found: dict[str, Any] = dict(zip(names, data.dynamic_axes, strict=False))
     wanted = config.export.dynamic_axes or found
     return {
@@ -127,6 +134,7 @@ def _what_was_run(run: RunContext) -> Summary:
 
 
 def _training_figures(compressed: Compressed) -> Summary:
+    """Return the part of a summary that says how much work the compression took."""
     config, data = compressed.run.config, compressed.run.data
     batch_size = data.size("train") / data.in_batches_of(config.data.tuning_batch_size).batch_count("train")
     per_step = batch_size * config.trainer.accumulate_grad_batches * world_size(config.trainer)
@@ -143,17 +151,19 @@ def export_and_measure(compressed: Compressed) -> Summary:
     """Write the run's files, score and time them beside the dense one, and return the run's summary."""
     run, model = compressed.run, compressed.model
     settings, data, backend = run.config.export, run.data, run.backend
-    progress, example = partial(run.bars, "Verifying"), run.sample(model, 1)
+    example = run.sample(model, 1)
+    progress = partial(run.bars, "Verifying")
     progress(0, 4)
     if not run.target.weights_only:
         _write_weights(compressed)
-        _warn_if_swamped(model, data.typical)
-    with exporting(f"\nThe trained model is safe in {run.folder.checkpoint}" if run.folder.checkpoint.exists() else ""):
+        _warn_if_clipped(model, data.typical)
+    checkpoint = run.folder.checkpoint
+    with exporting(f"\nThe trained model is safe in {checkpoint}" if checkpoint.exists() else ""):
         dense = compressed.dense_file
         dense_macs = backend.macs(compressed.dense, example, dense)
         for name in ("test", "val"):  # first, since writing may free the dense model's blocks
             dense.run(split_of(run, name))
-        files = compressed.write_files(dense)
+        files = write_files(run, model, dense, compressed.outcomes)
         progress(1, 4)
         zipping = ThreadPoolExecutor(1)  # zlib releases the GIL, so this goes on while the files are scored
         sizes = zipping.map(lambda artifact: artifact.size_figures(), (dense, files.plain))
@@ -163,11 +173,12 @@ def export_and_measure(compressed: Compressed) -> Summary:
     validation = validation_scores(run, dense, files.plain)
     simulated = test.of_model(model, files.plain)
     if settings.min_agreement is not None:  # the dense file has passed its own check, but on fewer samples
-        _warn_if_apart(files.plain.path.name, simulated["agreement"], settings.min_agreement)
-        _warn_if_apart("the dense export", test.of_model(compressed.dense, dense)["agreement"], settings.min_agreement)
+        _warn_if_disagrees(files.plain.path.name, simulated["agreement"], settings.min_agreement)
+        dense_agreement = test.of_model(compressed.dense, dense)["agreement"]
+        _warn_if_disagrees("the dense export", dense_agreement, settings.min_agreement)
     dense_sizes, file_sizes = sizes  # which must be done before anything is timed
     progress(3, 4)
-    dense_times, times = _timed(run, run.sample(model, settings.latency_batch), dense, files)
+    dense_times, times = _time_files(run, run.sample(model, settings.latency_batch), dense, files)
     progress(4, 4)
     test.write_picture()
     test.write_blocks([point["blocks"] for point in compressed.rounds if "blocks" in point])
@@ -202,9 +213,12 @@ def export_and_measure(compressed: Compressed) -> Summary:
         "remarks": account.remarks,
     }
     if data.has_classes:
-        summary["classes"], summary["class_counts"] = data.classes, data.class_counts
+        summary["classes"] = data.classes
+        summary["class_counts"] = data.class_counts
     if answers := dense.sample_answers():
         own = files.plain.sample_answers()
-        summary["answers"] = [{"prompt": p, "dense": text, "exported": own.get(p, "")} for p, text in answers.items()]
+        summary["answers"] = [
+            {"prompt": prompt, "dense": text, "exported": own.get(prompt, "")} for prompt, text in answers.items()
+        ]
     summary["objections"] = reasons_not_to_ship(summary, test.skills(), has_labels=not run.imitates)
     return summary

@@ -21,7 +21,7 @@ from paring.system.files import write_text
 from paring.targets.artifact import Artifact, Split
 
 _ALSO_KEPT = ("accuracy", "auc", "snr", "cosine", "perplexity", "map50", "map_small", "map_medium", "map_large")
-"""Beside the metric, where the task gives them."""
+"""The scores that a summary keeps beside the metric, where the task gives them."""
 
 
 def split_of(run: RunContext, name: str) -> Split:
@@ -37,18 +37,22 @@ def targets_of(data: Data, split: str) -> Spool[Any]:
 
 
 def validation_scores(run: RunContext, dense: Artifact, file: Artifact) -> Figures:
+    """Return the metric of the dense file and of the exported one on the validation split, if that has labels."""
     if "val" in run.data.unlabelled:
         return {}
-    scorer, targets = run.scorer(), targets_of(run.data, "val")
+    scorer = run.scorer()
+    targets = targets_of(run.data, "val")
     sides = zip(("dense", "exported"), run.backend.outputs(split_of(run, "val"), dense, file), strict=True)
     return {stage: evaluate(scorer, outputs, targets)[scorer.metric.name] for stage, outputs in sides}
 
 
 class HeldOutScores:
-    """The outputs of the dense file and of the exported one on the test split, and what follows from them."""
+    """Holds the dense file's and the exported one's outputs on the test split, and computes figures from them."""
 
     def __init__(self, run: RunContext, dense: Artifact, file: Artifact) -> None:
-        self.run, self.scorer, self.split = run, run.scorer(), split_of(run, "test")
+        self.run = run
+        self.scorer = run.scorer()
+        self.split = split_of(run, "test")
         self.dense, self.shipped = run.backend.outputs(self.split, dense, file)
         self.targets = targets_of(run.data, "test")
         self.labelled = "test" not in run.data.unlabelled
@@ -58,10 +62,8 @@ class HeldOutScores:
         if not self.labelled:
             return {}
         metric = self.scorer.metric.name
-        return {
-            **{name: value for name, value in scores.items() if name in (*_ALSO_KEPT, metric)},
-            "score": scores[metric],
-        }
+        kept = {name: value for name, value in scores.items() if name in (*_ALSO_KEPT, metric)}
+        return {**kept, "score": scores[metric]}
 
     def of_model(self, model: nn.Module, file: Artifact) -> Figures:
         """Return the scores of a model as training simulates it, and its `agreement` with its own file."""
@@ -89,10 +91,12 @@ class HeldOutScores:
         }
 
     def by_class(self) -> list[ClassRow]:
+        """Return each class's score with the dense file and with the exported one."""
         if not self.labelled:
             return []
         data = self.run.data
-        before, after = (class_scores(self.scorer, outputs, self.targets) for outputs in (self.dense, self.shipped))
+        before = class_scores(self.scorer, self.dense, self.targets)
+        after = class_scores(self.scorer, self.shipped, self.targets)
         return [
             ClassRow(
                 name=data.classes[label],

@@ -14,39 +14,48 @@ from paring.run.storage.records import Record
 CALL_AGAIN = "call paring.compress again, with out={!r}"
 
 
+def _redacted_paths(values: Any, path: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    """Yield the path of each value that is redacted, in whole or in part."""
+    if isinstance(values, Mapping):
+        for key, inner in values.items():
+            yield from _redacted_paths(inner, (*path, key))
+    elif REDACTED in repr(values):
+        yield path
+
+
 def paths_to_repeat(config: Mapping[str, Any]) -> dict[tuple[str, ...], str]:
-    """What a file must not supply, with the text to show for it: code to import, and credentials, which it lacks."""
+    """Map the path of each value that a resume must be given again to the text to show for it.
 
-    def hidden(values: Any, path: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
-        for key, inner in values.items() if isinstance(values, Mapping) else ():
-            yield from hidden(inner, (*path, key))
-        if not isinstance(values, Mapping) and REDACTED in repr(values):
-            yield path
-
+    Those are code to import, which a file must not supply, and credentials, which it lacks.
+    """
     code = {
         path: names[0] if value_at(config, path) in (names[0], True) else "..."
         for path, names in code_keys(config).items()
     }
     if config.get("plugins"):
-        code["plugins",] = f"[{','.join(config['plugins'])}]"
-    return code | dict.fromkeys(hidden(config, ()), "...")
+        code[("plugins",)] = f"[{','.join(config['plugins'])}]"
+    return code | dict.fromkeys(_redacted_paths(config, ()), "...")
 
 
 def value_at(values: Any, path: Sequence[str]) -> Any:
+    """Return the value at this path of keys in nested mappings, or None."""
     for key in path:
         values = values.get(key) if isinstance(values, Mapping) else None
     return values
 
 
 def keys_to_repeat(config: Mapping[str, Any]) -> list[str]:
+    """Return the paths of `paths_to_repeat` as dotted keys."""
     return [".".join(path) for path in paths_to_repeat(config)]
 
 
 def resume_command(record: Record, folder: Path) -> str:
+    """Return what to type to go on with the run in `folder`."""
     if record.config["model"]["kind"] == "given":
         return CALL_AGAIN.format(str(folder))
     repeats = [f"{'.'.join(path)}={shown}" for path, shown in paths_to_repeat(redact(record.config)).items()]
-    if (trainer := record.config["trainer"])["num_nodes"] > 1 or "SLURM_STEP_NUM_TASKS" in os.environ:
+    trainer = record.config["trainer"]
+    if trainer["num_nodes"] > 1 or "SLURM_STEP_NUM_TASKS" in os.environ:
         repeats += [
             f"trainer.{key}={trainer[key]}".replace(" ", "") for key in ("num_nodes", "devices") if trainer[key] != 1
         ]

@@ -29,8 +29,8 @@ _NOTES = ("config.yaml", "failure.txt")
 _FINDINGS = ("sensitivity*.json", "plan.json", "plan_*s.json")
 _STATE = ("summary.json", "checkpoints/last.ckpt", "checkpoints/best.ckpt", "checkpoints/blocks")
 TOKENIZER_FILES = "tokenizer*.json"
-_BLOCK = r"(\d+|outside)\.safetensors|source\.json"
-_LOCK_SECONDS = 20  # a pre-empted job may still be saving
+_BLOCK_FILE = r"(\d+|outside)\.safetensors|source\.json"
+LOCK_SECONDS = 20  # a pre-empted job may still be saving
 
 
 def _is_leftover(name: str) -> bool:
@@ -44,7 +44,8 @@ def _is_leftover(name: str) -> bool:
 def model_files(targets: Iterable[Target]) -> list[str]:
     """Return the names of the single files that these targets write, and that of the weights for PyTorch."""
     names = (name for target in targets for name in (target.file_name, *target.other_files))
-    return list(dict.fromkeys([WEIGHTS, *(name for name in names if Path(name).suffix and "*" not in name)]))
+    single_files = (name for name in names if Path(name).suffix and "*" not in name)
+    return list(dict.fromkeys([WEIGHTS, *single_files]))
 
 
 @contextmanager
@@ -71,10 +72,27 @@ def locked(folder: Path, waiting: str, timeout: float = -1) -> Iterator[None]:
         lock.release()
 
 
+def _changes(earlier: Record, record: Record) -> list[str]:
+    """Return a line for each way in which `record` is another run than `earlier`."""
+    # The data is checked by its fingerprint, and an earlier step by its digest, wherever they have been moved.
+    movable = movable_keys(record.config) if record.config.resume else ()
+    if record.step and earlier.step:
+        movable += ("start",)
+    changed = differences(earlier.config_beside(record), record.config, movable)
+    if earlier.command != record.command:
+        changed.append(f"  command: {earlier.command} -> {record.command}")
+    if not record.config.resume:
+        changed += record.changed_files(earlier) + record.changed_unseen(earlier)
+    return changed
+
+
 class RunFolder:
+    """Knows the paths in a run's folder, and claims the folder for one run."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.record_file, self.summary = path / "run.json", path / "summary.json"
+        self.record_file = path / "run.json"
+        self.summary = path / "summary.json"
         self.checkpoint = path / "checkpoints" / "last.ckpt"
         self.best = path / "checkpoints" / "best.ckpt"
         self.blocks = path / "checkpoints" / "blocks"
@@ -87,12 +105,13 @@ class RunFolder:
     def remove_blocks(self) -> None:
         """Delete what a language model's run has saved block by block, and leave any other file there."""
         for path in self.blocks.glob("*"):
-            if re.fullmatch(_BLOCK, path.name):
+            if re.fullmatch(_BLOCK_FILE, path.name):
                 path.unlink()
         with suppress(OSError):
             self.blocks.rmdir()
 
     def record(self) -> Record | None:
+        """Read the record of the run that is here, if there is one."""
         if not self.record_file.is_file():
             return None
         stored = read_mapping(self.record_file)
@@ -100,12 +119,14 @@ class RunFolder:
         return Record.from_stored(stored)
 
     def _matching(self, patterns: Iterable[str]) -> list[str]:
+        """Return the files that match these globs, relative to the folder."""
         return [path.relative_to(self.path).as_posix() for pattern in patterns for path in self.path.glob(pattern)]
 
     def manifest(self) -> Manifest:
-        """A run's folder of format 1 may have none. What its run wrote is then taken to be Paring's."""
+        """Return the folder's manifest. One of format 1 may have none; what its run wrote then counts as Paring's."""
         manifest = Manifest(self.path)
-        if not manifest.path.exists() and (record := self.record()) is not None:
+        record = None if manifest.path.exists() else self.record()
+        if record is not None:
             manifest.adopt(self._matching((*_NOTES, *_FINDINGS, *migrations.written_by_run(self.path, record.config))))
         return manifest
 
@@ -121,38 +142,31 @@ class RunFolder:
         self.manifest().claim([*results, *_NOTES, *self._matching(patterns)], "move it, or set hydra.run.dir")
 
     def _continue(self, record: Record) -> None:
-        """Take over the identity of the run that is here, if it is the same one."""
-        if (earlier := self.record()) is None:
-            for name in self._matching(_STATE):
-                raise ParingError(f"{self.path} has a {name}, which a run would overwrite; set hydra.run.dir")
+        """Take over the identity of the run that is here, if it is the same one. Refuse to overwrite another's work."""
+        earlier = self.record()
+        if earlier is None:
+            if names := self._matching(_STATE):
+                raise ParingError(f"{self.path} has a {names[0]}, which a run would overwrite; set hydra.run.dir")
             return
         record.follow_defaults_of(earlier)
-        # The data is checked by its fingerprint, and an earlier step by its digest, wherever they now lie.
-        movable = movable_keys(record.config) * bool(record.config.resume) + ("start",) * (
-            record.step * earlier.step > 0
-        )
-        changed = differences(earlier.config_beside(record), record.config, movable)
-        changed += [f"  command: {earlier.command} -> {record.command}"] * (earlier.command != record.command)
-        changed += [] if record.config.resume else record.changed_files(earlier) + record.changed_unseen(earlier)
+        changed = _changes(earlier, record)
         if not changed:
-            record.run_id, record.group, record.private = (
-                earlier.run_id,
-                earlier.group,
-                earlier.private or record.private,
-            )
+            record.run_id = earlier.run_id
+            record.group = earlier.group
+            record.private = earlier.private or record.private
             record.threads = record.config.threads or earlier.threads  # the order of sums depends on it
         elif self.summary.exists() or self.has_progress or any(self.path.glob("sensitivity*.json")):
+            lines = "\n".join(changed)
+            key = "`out`" if record.config.model.kind == "given" else "hydra.run.dir or hydra.sweep.dir"
             raise ParingError(
                 f"{self.path} holds a run with other settings, which will not be overwritten:\n"
-                + "\n".join(changed)
-                + "\nChoose another "
-                + ("`out`." if record.config.model.kind == "given" else "hydra.run.dir or hydra.sweep.dir.")
+                f"{lines}\nChoose another {key}."
             )
 
     @contextmanager
     def claimed(self, record: Record) -> Iterator[None]:
         """Hold the folder for `record`. An unfinished run with the same recipe is continued."""
-        with locked(self.path, f"Waiting for another process to leave {self.path}", _LOCK_SECONDS):
+        with locked(self.path, f"Waiting for another process to leave {self.path}", LOCK_SECONDS):
             self._continue(record)
             if not self.summary.exists():
                 self._claim_names(record)

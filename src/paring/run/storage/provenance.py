@@ -15,6 +15,7 @@ _LIBRARIES = ("torch", "torchvision", "lightning", "hydra-core", "wandb")
 
 
 def _commit(folder: Path) -> str | None:
+    """Return the git commit that `folder` is at, marked if it has changes, or None."""
     command = ["git", "-C", str(folder), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     try:
         return subprocess.run(command, capture_output=True, text=True, timeout=10, check=False).stdout.strip() or None
@@ -22,19 +23,20 @@ def _commit(folder: Path) -> str | None:
         return None
 
 
-def environment(threads: int, device: str | None = None) -> Environment:
-    """`git_commit` is that of the working folder, or else of Paring's checkout."""
-    versions = {}
-    for name in (
-        *_LIBRARIES,
-        *(name for target in TARGETS.values() for name in (*target.written_with, *target.packages)),
-    ):
+def environment(threads: int, device: str) -> Environment:
+    """Describe the libraries and the machine. `git_commit` is the working folder's, or else Paring's checkout's."""
+    runtimes = (name for target in TARGETS.values() for name in (*target.written_with, *target.packages))
+    versions = {"paring": __version__, "python": platform.python_version()}
+    for name in (*_LIBRARIES, *runtimes):
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
-    found: Environment = {
-        "git_commit": _commit(Path.cwd()) or (_commit(ROOT) if (ROOT / ".git").exists() else None),
-        "versions": {"paring": __version__, "python": platform.python_version(), **versions},
+    commit = _commit(Path.cwd())
+    if not commit and (ROOT / ".git").exists():
+        commit = _commit(ROOT)
+    return {
+        "git_commit": commit,
+        "versions": versions,
         "machine": platform.machine(),
         "threads": threads,
+        "device": device,
     }
-    return found if device is None else {**found, "device": device}

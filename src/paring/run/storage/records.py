@@ -25,11 +25,12 @@ _FREE = ("logger", "resume", "threads", "cache_dir", "checkpoint.every_seconds",
 
 
 def is_free(key: str) -> bool:
-    """Whether `key` may change on resume, because it is no part of the recipe."""
+    """Return whether `key` may change on resume, because it is no part of the recipe."""
     return any(key == free or key.startswith((f"{free}.", f"{free}/")) for free in _FREE)
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield a config's values with dotted keys, such as `optim.lr`. Deeper mappings stay whole."""
     for key, value in values.items():
         if isinstance(value, dict) and not prefix:
             yield from flatten(value, f"{key}.")
@@ -38,7 +39,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def _hidden_alike(old: Any, new: Any) -> Any:
-    """`new`, redacted wherever `old` is. What is hidden differs between releases, and between machines."""
+    """Return `new`, redacted wherever `old` is. What is hidden differs between releases, and between machines."""
     if isinstance(old, dict) and isinstance(new, dict):
         return {key: _hidden_alike(old.get(key), value) for key, value in new.items()}
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
@@ -47,8 +48,11 @@ def _hidden_alike(old: Any, new: Any) -> Any:
 
 
 def differences(old: Config, new: Config, ignored: tuple[str, ...] = ()) -> list[str]:
-    """One line for each part of the recipe that differs."""
-    before, after = dict(flatten(redact(old))), dict(flatten(_hidden_alike(redact(old), redact(new))))
+    """Return one line for each part of the recipe that differs."""
+    redacted = redact(old)
+    before = dict(flatten(redacted))
+    after = dict(flatten(_hidden_alike(redacted, redact(new))))
+    # Where a group has another kind, its other keys are not listed.
     swapped = [key.removesuffix("kind") for key in before if key.endswith(".kind") and before[key] != after.get(key)]
     return [
         f"  {key.removesuffix('.kind')}: {json.dumps(before.get(key))} -> {json.dumps(after.get(key))}"
@@ -61,20 +65,29 @@ def differences(old: Config, new: Config, ignored: tuple[str, ...] = ()) -> list
 
 
 def _number_keys(values: Any, path: list[str]) -> Iterator[list[str]]:
-    for key, inner in (
-        values.items() if isinstance(values, dict) else enumerate(values) if isinstance(values, list) else ()
-    ):
-        yield from [[*path, str(key)]] * (isinstance(key, int) and isinstance(values, dict))
-        yield from _number_keys(inner, [*path, str(key)])
+    """Yield the path of each key that is a whole number, at any depth."""
+    if isinstance(values, list):
+        for index, inner in enumerate(values):
+            yield from _number_keys(inner, [*path, str(index)])
+    elif isinstance(values, dict):
+        for key, inner in values.items():
+            place = [*path, str(key)]
+            if isinstance(key, int):
+                yield place
+            yield from _number_keys(inner, place)
 
 
 def _with_numbers(values: Any, path: list[str], numbers: list[list[str]]) -> Any:
+    """Return `values` with the keys at the paths in `numbers` turned back into whole numbers."""
     if isinstance(values, list):
         return [_with_numbers(inner, [*path, str(index)], numbers) for index, inner in enumerate(values)]
     if not isinstance(values, dict):
         return values
-    places = {key: [*path, str(key)] for key in values}
-    return {int(k) if places[k] in numbers else k: _with_numbers(v, places[k], numbers) for k, v in values.items()}
+    restored = {}
+    for key, inner in values.items():
+        place = [*path, str(key)]
+        restored[int(key) if place in numbers else key] = _with_numbers(inner, place, numbers)
+    return restored
 
 
 _CHANGES = {
@@ -105,7 +118,7 @@ class Record:
     hidden: list[list[str]] = field(default_factory=list)
     """Each key of the recipe whose value is redacted, with a digest of that value."""
     data_state: str = ""
-    """Of a folder's files when a sweep's job started. While it holds, the data need not be read to be checked."""
+    """A digest of a folder's files when a sweep's job started. While it holds, a check need not read the data."""
 
     number_keys: list[list[str]] = field(default_factory=list)
     """The paths of the config's keys that are whole numbers, which JSON turns into text."""
@@ -117,11 +130,11 @@ class Record:
     step: int = 0
     """How many steps have led to the run that this one starts from."""
     from_dense: list[str] = field(default_factory=list)
-    """Then, the overrides that make all those steps and this one again, as they may be shared."""
+    """After such steps, the overrides that make all those steps and this one again, as they may be shared."""
 
     def follow_defaults_of(self, earlier: "Record") -> None:
-        """The command that began a run goes on with it, although a default has changed since."""
-        ours, theirs = (sorted(o for o in run.overrides if not is_free(key_of(o))) for run in (self, earlier))
+        """Keep the defaults that `earlier` began with, if this is the same command or a resume of it."""
+        ours, theirs = (sorted(word for word in run.overrides if not is_free(key_of(word))) for run in (self, earlier))
         if ours != theirs and not self.config.resume:
             return
         self.first_defaults = earlier.first_defaults
@@ -129,14 +142,19 @@ class Record:
 
     def identify(self) -> None:
         """Take the digests of what the stored config does not show."""
-        self.code, self.number_keys = code_of(self.config), list(_number_keys(self.config, []))
-        pairs = zip(flatten(self.config), flatten(shared_config(self.config)), strict=True)
-        self.hidden = [[key, secret_digest(v)] for (key, v), (_, shown) in pairs if v != shown and not is_free(key)]
-        if shared_config(self.config) != redact(self.config):
+        self.code = code_of(self.config)
+        self.number_keys = list(_number_keys(self.config, []))
+        shared = shared_config(self.config)
+        self.hidden = [
+            [key, secret_digest(value)]
+            for (key, value), (_, shown) in zip(flatten(self.config), flatten(shared), strict=True)
+            if value != shown and not is_free(key)
+        ]
+        if shared != redact(self.config):
             self.private = self.private or secrets.token_hex(8)
 
     def config_beside(self, other: "Record") -> Config:
-        """This stored record's config with today's defaults, and without importing any plugin that it names."""
+        """Return this stored config with the current defaults, to compare with `other`. It imports no plugin."""
         try:
             task = migrations.task_beside(self.config.task, other.config.task)
             return validate(self.config.changed(plugins=other.config.plugins, task=task))
@@ -144,9 +162,12 @@ class Record:
             return self.config
 
     def changed_unseen(self, earlier: "Record") -> list[str]:
-        """Edits to code and to redacted values. Those of the data show in its fingerprint, so a key may be renewed."""
+        """Return a line for each edit to code or to a redacted value, or only warn under `accept_changes`.
+
+        Edits to the data's values show in its fingerprint, so its credentials may be renewed.
+        """
         before = earlier.code | {entry[0]: entry[1] for entry in earlier.hidden}
-        now = {**self.code, **{key: digest for key, digest in self.hidden if not key.startswith("data.")}}
+        now = self.code | {key: digest for key, digest in self.hidden if not key.startswith("data.")}
         changed = [f"  {name}: it has changed" for name, digest in now.items() if before.get(name, digest) != digest]
         if changed and self.config.accept_changes:
             warnings.warn(
@@ -156,24 +177,30 @@ class Record:
         return changed
 
     def changed_files(self, earlier: "Record") -> list[str]:
-        return [
-            f"  {_CHANGES.get(key.split()[0], f'{key}: the file has')} changed"
-            for key, now in self.files.items()
-            if earlier.files.get(key, now) != now
-        ]
+        """Return a line for each file, or digest of a given model, that is not what it was in `earlier`."""
+        lines = []
+        for key, digest in self.files.items():
+            if earlier.files.get(key, digest) != digest:
+                subject = _CHANGES.get(key.split()[0], f"{key}: the file has")
+                lines.append(f"  {subject} changed")
+        return lines
 
     def stored(self) -> dict[str, Any]:
-        result: dict[str, Any] = {"format": FORMAT, **redact(vars(self))}
-        return result | {
+        """Return the record as files hold it, without credentials or private text."""
+        return {
+            "format": FORMAT,
+            **redact(vars(self)),
             "config": shared_config(self.config),
             "overrides": shared_overrides(self.overrides, self.config),
         }
 
     def keep_private(self) -> None:
+        """Save the text that `stored` leaves out, in a private file in the cache."""
         keep_private(self.config, self.overrides, self.private)
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "Record":
+        """Read what `stored` gave, in this release or an earlier one, with the private text that is kept here."""
         stored = recalled(stored, str(stored.get("private", "")))
         record = cls(**{entry.name: stored[entry.name] for entry in fields(cls) if entry.name in stored})
         if isinstance(record.config, dict):
@@ -182,9 +209,9 @@ class Record:
         return record
 
     def shell_command(self) -> str:
+        """Return the command, or the call, that makes this run again, as it may be shared."""
         words = self.from_dense or shared_overrides(self.overrides, self.config)
         if self.config.model.kind == "given":
-            return (
-                f"paring.compress(model, data, {shlex.join(o for o in words if key_of(o) not in ('model', 'data'))!r})"
-            )
+            overrides = shlex.join(word for word in words if key_of(word) not in ("model", "data"))
+            return f"paring.compress(model, data, {overrides!r})"
         return shlex.join(["paring", self.command, *self.flags, *words])

@@ -10,10 +10,13 @@ from paring.records.metrics import Metric
 
 
 class BestWeights(Callback):
-    """Only a fully compressed model competes. Its weights are taken as validation saw them, which may be averaged."""
+    """Keeps the weights with the best validation score. Only a fully compressed model is a candidate.
+
+    The weights are taken as validation saw them, which may be averaged.
+    """
 
     def __init__(self, metric: Metric, *, from_start: bool = False) -> None:
-        """With `from_start`, the sanity check must cover the whole validation split, and its score competes."""
+        """With `from_start`, the sanity check's score counts too, so it must cover the whole validation split."""
         self.metric, self.from_start = metric, from_start
         self.best: dict[str, Any] = {}
 
@@ -21,8 +24,12 @@ class BestWeights(Callback):
         self.validated = packed(pl_module.get_submodule("model"))["state"]
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        state, self.validated = self.validated, {}
-        if self.from_start or (not trainer.sanity_checking and all(m.settled(trainer) for m in methods_of(trainer))):
+        state = self.validated
+        self.validated = {}
+        is_candidate = self.from_start or (
+            not trainer.sanity_checking and all(method.settled(trainer) for method in methods_of(trainer))
+        )
+        if is_candidate:
             score = float(trainer.callback_metrics[f"val/{self.metric.name}"])
             if not self.best or self.metric.lost(self.best["score"], score) <= 0:
                 self.best = {"score": score, "step": trainer.global_step, "state": state}

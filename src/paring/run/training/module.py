@@ -19,29 +19,37 @@ from paring.graph.inputs import Inputs, as_call
 from paring.graph.trees import map_tensors
 from paring.layers.compressed import CompressedLayer
 from paring.layers.quantizers.tensors import Quantizer
-from paring.run.training.compilation import Losses, compiled_step
+from paring.run.training.compilation import Losses, Step, compiled_step
 from paring.run.training.optimization import Optimization
 from paring.scoring.classes import ClassScorer
 from paring.scoring.scorer import Scorer
 from paring.system.allocator import restore_after_limit
 
 LossTerm = Callable[[Tensor, Any, Inputs], Tensor]
-"""(the loss so far, the model's output, its input) -> the loss"""
+"""Maps the loss so far, the model's output and its input to the whole loss."""
+
+
+def _starved_norms(model: nn.Module, inputs: Inputs) -> list[nn.Module]:
+    """Return the training batch norms that would see a single value for each channel, given this batch of one."""
+    starved = []
+
+    def note(norm: nn.Module, args: Any) -> None:
+        if args[0].shape[2:].numel() == 1:
+            starved.append(norm)
+
+    norms = (module for module in model.modules() if isinstance(module, _BatchNorm) and module.training)
+    hooks = [norm.register_forward_pre_hook(note) for norm in norms]
+    if hooks:
+        probe(model, inputs)
+    for hook in hooks:
+        hook.remove()
+    return starved
 
 
 @contextmanager
 def _lone_sample(model: nn.Module, batch: Batch) -> Iterator[None]:
-    """In a batch of one, a norm that would see a single value for each channel uses its running statistics."""
-    norms = [m for m in model.modules() if isinstance(m, _BatchNorm) and m.training] if len(batch[1]) == 1 else []
-    starved: list[nn.Module] = []
-    if norms:
-        hooks = [
-            n.register_forward_pre_hook(lambda n, args: starved.extend([n] * (args[0].shape[2:].numel() == 1)))
-            for n in norms
-        ]
-        probe(model, batch[0])
-        for hook in hooks:
-            hook.remove()
+    """In a batch of one, make each norm that cannot compute a variance use its running statistics."""
+    starved = _starved_norms(model, batch[0]) if len(batch[1]) == 1 else []
     for norm in starved:
         norm.training = False
     try:
@@ -52,7 +60,10 @@ def _lone_sample(model: nn.Module, batch: Batch) -> Iterator[None]:
 
 
 def set_training_mode(model: nn.Module, task: Scorer) -> None:
-    """Where the task imitates the model as it evaluates, only the quantizers and the compressed layers train."""
+    """Put the model in training mode.
+
+    Where the task imitates the model as it evaluates, that applies only to the quantizers and the compressed layers.
+    """
     model.train(not getattr(task, "imitates_evaluation", False))
     for module in model.modules():
         if isinstance(module, Quantizer | CompressedLayer):
@@ -60,6 +71,8 @@ def set_training_mode(model: nn.Module, task: Scorer) -> None:
 
 
 class TrainingModule(LightningModule):
+    """Trains `model` on its task's loss, with any `extra_loss` of the methods, and logs its validation scores."""
+
     finishes_with_fit = False
     """The caller finishes the methods, after it has saved the state from which training could go on."""
 
@@ -75,11 +88,15 @@ class TrainingModule(LightningModule):
         task: Scorer | None = None,
     ) -> None:
         super().__init__()
-        self.model, self.optimization, self.extra_loss, self.layout = model, optimization, extra_loss, layout
+        self.model = model
+        self.optimization = optimization
+        self.extra_loss = extra_loss
+        self.layout = layout
+        self.compiled = compiled
+        self.fixed_shapes = fixed_shapes
         self.task = task or ClassScorer(label_smoothing=optimization.label_smoothing)
         self._loss_sum: Tensor | float = 0.0
-        self.compiled, self.fixed_shapes = compiled, fixed_shapes
-        self._losses: Callable[[Inputs, Any], Losses] = self._losses_of
+        self._losses: Step = self._losses_of
 
     def forward(self, inputs: Inputs) -> Any:
         given = as_call(self.model, inputs)
@@ -96,8 +113,12 @@ class TrainingModule(LightningModule):
         )
 
     def _require_finite(self) -> None:
-        """Reading a loss would make each step wait for a GPU, so there this runs only where a step waits anyway."""
-        total, self._loss_sum = float(self._loss_sum), 0.0
+        """Refuse to go on if any loss since the last call was not finite.
+
+        Reading a loss would make each step wait for a GPU, so there this runs only where a step waits anyway.
+        """
+        total = float(self._loss_sum)
+        self._loss_sum = 0.0
         if not math.isfinite(total):
             raise self._diverged("loss", total)
 
@@ -109,7 +130,10 @@ class TrainingModule(LightningModule):
             self._losses = compiled_step(self._losses_of, in_cuda_graph=self._can_replay())
 
     def _can_replay(self) -> bool:
-        """A replay overwrites the gradients of the one before, so they cannot accumulate, nor wait for other ranks."""
+        """Return whether the step can be replayed from a CUDA graph.
+
+        A replay overwrites the gradients of the one before, so they cannot accumulate, nor wait for other ranks.
+        """
         alone = self.trainer.world_size == 1 and self.trainer.accumulate_grad_batches == 1
         return self.device.type == "cuda" and self.fixed_shapes and alone
 
@@ -117,6 +141,7 @@ class TrainingModule(LightningModule):
         restore_after_limit()
 
     def _losses_of(self, inputs: Inputs, target: Any) -> Losses:
+        """Return the whole loss, and without gradients the task's loss and the model's output."""
         # A forward may write to its input, which a teacher still needs.
         given = inputs if self.extra_loss is None else map_tensors(lambda _, x: x.clone(), inputs)
         if hasattr(self.task, "showing"):
@@ -137,22 +162,26 @@ class TrainingModule(LightningModule):
         return {"loss": loss, "task_loss": task_loss, "output": output}
 
     def step_scores(self, outputs: Mapping[str, Any], batch: Batch) -> dict[str, float]:
-        """Of a training step, over all ranks."""
+        """Return a training step's losses and its metric, over all ranks."""
         self._require_finite()
-        losses = torch.stack(
-            [outputs["loss"].detach().float() * self.trainer.accumulate_grad_batches, outputs["task_loss"].float()]
-        )
-        loss, own = self.trainer.strategy.reduce(losses, reduce_op="mean").tolist()
-        scores, statistics = {}, self._over_ranks(self.task.statistics(outputs["output"], batch[1]))
-        with suppress(NothingScoredError):
-            scores[self.task.metric.name] = self.task.scores(statistics)[self.task.metric.name]
-        return {"loss": loss, "task_loss": own} | {name: value for name, value in scores.items() if name != "loss"}
+        # Lightning has divided the loss by the number of accumulated batches.
+        whole_loss = outputs["loss"].detach().float() * self.trainer.accumulate_grad_batches
+        losses = torch.stack([whole_loss, outputs["task_loss"].float()])
+        loss, task_loss = self.trainer.strategy.reduce(losses, reduce_op="mean").tolist()
+        scores = {"loss": loss, "task_loss": task_loss}
+        statistics = self._over_ranks(self.task.statistics(outputs["output"], batch[1]))
+        metric = self.task.metric.name
+        if metric != "loss":
+            with suppress(NothingScoredError):
+                scores[metric] = self.task.scores(statistics)[metric]
+        return scores
 
     def _over_ranks(self, statistics: Any) -> Any:
-        if self.trainer.world_size == 1 or (isinstance(statistics, Tensor) and statistics.device == self.device):
-            return (
-                self.trainer.strategy.reduce(statistics, reduce_op="sum") if self.trainer.world_size > 1 else statistics
-            )
+        """Return the sum of every rank's statistics."""
+        if self.trainer.world_size == 1:
+            return statistics
+        if isinstance(statistics, Tensor) and statistics.device == self.device:
+            return self.trainer.strategy.reduce(statistics, reduce_op="sum")
         parts: list[Any] = [None] * self.trainer.world_size
         torch.distributed.all_gather_object(parts, statistics)
         return sum(parts)
@@ -170,8 +199,10 @@ class TrainingModule(LightningModule):
         scores["images"] = scores.pop("count")
         logged = {f"val/{name}": value for name, value in scores.items()}
         self.log_dict(logged, logger=False)
-        # Lightning would step it after the epoch's checkpoint, so a resumed run would miss that step.
-        for entry in (entry for entry in self.trainer.lr_scheduler_configs if not self.trainer.sanity_checking):
+        if self.trainer.sanity_checking:
+            return
+        # Lightning would step a plateau scheduler after the epoch's checkpoint, so a resumed run would miss that step.
+        for entry in self.trainer.lr_scheduler_configs:
             if isinstance(entry.scheduler, ReduceLROnPlateau):
                 if entry.monitor not in logged:
                     raise HopelessError(f"scheduler.monitor={entry.monitor} is not one of: {', '.join(logged)}")
@@ -198,14 +229,19 @@ class TrainingModule(LightningModule):
         return self.device.type == "cuda" or (self.device.type == "cpu" and precision == "bf16-mixed")
 
     def on_before_optimizer_step(self, optimizer: Any) -> None:
-        """A fused optimizer pairs weights and gradients by their place in memory, and a callback may replace one."""
+        """Give each gradient the strides of its weight.
+
+        A fused optimizer pairs the two by their place in memory, and a callback may have replaced either.
+        """
         for group in optimizer.param_groups:
-            for weight in group["params"] if group.get("fused") else ():
+            if not group.get("fused"):
+                continue
+            for weight in group["params"]:
                 if weight.grad is not None and weight.grad.stride() != weight.stride():
                     weight.grad = torch.empty_like(weight).copy_(weight.grad)
 
     def configure_optimizers(self) -> Any:
         optimizer = self.optimization.optimizer_for(self.model.parameters(), fused=self._fuses_optimizer())
         steps = int(self.trainer.estimated_stepping_batches)
-        epochs = -(-steps // steps_per_epoch(self.trainer))
+        epochs = math.ceil(steps / steps_per_epoch(self.trainer))
         return {"optimizer": optimizer, "lr_scheduler": self.optimization.schedule_for(optimizer, steps, epochs)}

@@ -1,7 +1,7 @@
 """The callback that keeps a fit's history and shows its progress."""
 
+import math
 import time
-from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -12,10 +12,13 @@ from paring.reports.terminal import Bars, say
 
 
 class Monitor(Callback):
-    """`seconds` is the time of the optimizer steps with their loading, less validation and saving."""
+    """Logs the scores of `every` so many steps and of each validation, and keeps them as `history`.
 
-    def __init__(self, label: str, bars: Bars, log: Callable[[dict[str, float]], None], every: int) -> None:
-        self.label, self.bars, self.sink, self.every = label, bars, log, every
+    `seconds` is the time of the optimizer steps with their loading, less validation and saving.
+    """
+
+    def __init__(self, label: str, bars: Bars, every: int) -> None:
+        self.label, self.bars, self.every = label, bars, every
         self.history: list[dict[str, float]] = []
         self.seconds = 0.0
 
@@ -23,20 +26,22 @@ class Monitor(Callback):
         self.mark = time.perf_counter()
 
     def _record(self, trainer: Trainer, values: dict[str, float]) -> None:
+        """Add these values to the history at the current step, and log them."""
         self.history.append({"step": trainer.global_step, **values})
         if trainer.logger is not None:
             trainer.logger.log_metrics(values, trainer.global_step)
-        self.sink(self.history[-1])
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.total, self.step = int(trainer.estimated_stepping_batches), trainer.global_step
+        self.total = int(trainer.estimated_stepping_batches)
+        self.step = trainer.global_step
         self.restart_clock()
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         self.rate = trainer.optimizers[0].param_groups[0]["lr"]
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, *_: Any) -> None:
-        if (step := trainer.global_step) > self.step:
+        step = trainer.global_step
+        if step > self.step:  # the optimizer has stepped, and has not only accumulated a batch
             self.step = step
             if step % self.every == 0 or step in (1, self.total):
                 values = {**pl_module.step_scores(outputs, batch), "sparsity": masked_share(pl_module), "lr": self.rate}
@@ -48,11 +53,13 @@ class Monitor(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         if not trainer.sanity_checking:
             values = {key: float(value) for key, value in trainer.callback_metrics.items() if key.startswith("val/")}
-            self._record(trainer, {**values, "epoch": trainer.current_epoch + 1})
+            epoch = trainer.current_epoch + 1
+            self._record(trainer, {**values, "epoch": epoch})
             if trainer.is_global_zero:
-                epoch = f"epoch {trainer.current_epoch + 1}/{-(-self.total // steps_per_epoch(trainer))}"
+                epochs = math.ceil(self.total / steps_per_epoch(trainer))
                 metric = pl_module.task.metric
-                say(f"{self.label}, {epoch}: validation {metric.title} {metric.shown(values[f'val/{metric.name}'])}")
+                score = metric.shown(values[f"val/{metric.name}"])
+                say(f"{self.label}, epoch {epoch}/{epochs}: validation {metric.title} {score}")
         self.restart_clock()
 
     def state_dict(self) -> dict[str, Any]:

@@ -29,6 +29,8 @@ def _start_momentum(optimizer: Optimizer, *_: object) -> None:
 
 @dataclass(frozen=True)
 class Optimization:
+    """Holds the settings of an optimizer and of its schedule, and builds both."""
+
     kind: str = "sgd"
     lr: float = 0.01
     momentum: float = 0.9
@@ -45,20 +47,26 @@ class Optimization:
 
     @classmethod
     def of(cls, config: Config) -> "Optimization":
-        own = {f.name for f in fields(cls)} - ({"momentum"} if config.optim.kind == "custom" else set())
+        """Read the config's `optim`. Its keys that are no fields here go to the user's own optimizer."""
+        own = {field.name for field in fields(cls)}
+        if config.optim.kind == "custom":
+            own.remove("momentum")
         others = {key: value for key, value in config.optim.items() if key not in own}
         known = {key: value for key, value in config.optim.items() if key in own}
         return cls(**known, optimizer=others or None, scheduler=config.scheduler)
 
     def factor(self, step: int, total: int) -> float:
-        """The learning rate's multiplier: a linear rise over the share `warmup`, then the schedule."""
+        """Return the learning rate's multiplier: a linear rise over the share `warmup`, then the schedule."""
         rise = int(self.warmup * total)
         if step < rise:
             return (step + 1) / rise
         progress = (step - rise) / max(total - rise, 1)
-        return {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress}.get(self.schedule, 1.0)
+        if self.schedule == "cosine":
+            return (1 + math.cos(math.pi * progress)) / 2
+        return 1 - progress if self.schedule == "linear" else 1.0
 
     def optimizer_for(self, parameters: Iterable[nn.Parameter], *, fused: bool = False) -> Optimizer:
+        """Build the optimizer of those parameters that need gradients."""
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         groups = [  # biases, norms and learned steps do not decay
             {"params": [p for p in trained if p.dim() > 1], "weight_decay": self.weight_decay},
@@ -74,20 +82,23 @@ class Optimization:
         return optimizer
 
     def _built_in(self, groups: list[dict[str, Any]], *, fused: bool) -> Optimizer:
-        """A fused optimizer updates all the weights in one kernel and one pass over their memory."""
+        """Build SGD or AdamW. A fused one updates all the weights in one kernel and one pass over their memory."""
         kernels: dict[str, Any] = {"fused": True} if fused else {"foreach": True}
-        optimizer: Optimizer
-        if self.kind == "sgd":
-            optimizer = torch.optim.SGD(groups, self.lr, self.momentum, nesterov=self.momentum > 0, **kernels)
-        else:
-            optimizer = torch.optim.AdamW(groups, self.lr, (self.momentum, 0.999), **kernels)
-        if fused and self.kind == "sgd" and self.momentum > 0:
+        if self.kind != "sgd":
+            return torch.optim.AdamW(groups, self.lr, (self.momentum, 0.999), **kernels)
+        optimizer = torch.optim.SGD(groups, self.lr, self.momentum, nesterov=self.momentum > 0, **kernels)
+        if fused and self.momentum > 0:
             optimizer.register_step_pre_hook(_start_momentum)
         return optimizer
 
     def schedule_for(self, optimizer: Optimizer, steps: int, epochs: int) -> dict[str, Any]:
-        """For Lightning. A scheduler that names `total_steps`, `T_max` or `total_iters` gets the length."""
-        steps, epochs = (max(length // self.cycles(epochs), 1) for length in (steps, epochs))
+        """Return the schedule of one cycle, in the form that Lightning takes.
+
+        A scheduler that names `total_steps`, `T_max` or `total_iters` gets the cycle's length.
+        """
+        cycles = self.cycles(epochs)
+        steps = max(steps // cycles, 1)
+        epochs = max(epochs // cycles, 1)
         if self.scheduler is None:
             return {"scheduler": LambdaLR(optimizer, lambda step: self.factor(step, steps)), "interval": "step"}
         spec = dict(self.scheduler)

@@ -27,21 +27,23 @@ _GRACE_SECONDS = 60  # for a checkpoint that is being written
 
 @contextmanager
 def _group(record: Record, shard: Shard, threads: int, **meeting: Any) -> Iterator[Shard]:
-    settings, before = record.config.trainer, torch.get_num_threads()
+    """Be a member of torch's process group within, on this rank's device. `meeting` says how the ranks meet."""
+    settings = record.config.trainer
+    threads_before = torch.get_num_threads()
     backend = "nccl" if main_device(settings).type == "cuda" else "gloo"
     if backend == "nccl":
-        devices, local = settings.devices, shard.rank % shard.per_node
-        torch.cuda.set_device(devices[local] if isinstance(devices, list) else local)
+        local = shard.rank % shard.per_node
+        torch.cuda.set_device(settings.devices[local] if isinstance(settings.devices, list) else local)
     torch.distributed.init_process_group(backend, rank=shard.rank, world_size=shard.world, **meeting)
     torch.set_num_threads(threads)
     try:
         yield shard
-    except BaseException:
+    except BaseException:  # whatever has stopped this rank, it is raised again
         if backend == "nccl":  # whose orderly end waits for ranks that may never come
             torch.distributed.distributed_c10d._abort_process_group()
         raise
     finally:
-        torch.set_num_threads(before)
+        torch.set_num_threads(threads_before)
         if torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()
 
@@ -78,7 +80,10 @@ def launched(launch: Launch, record: Record, checkpoint: Path) -> Iterator[Shard
 
 
 def _watch(children: Sequence[subprocess.Popen[str]], over: threading.Event) -> None:
-    """NCCL leaves this rank in a collective until its time-out, half an hour after another rank has died."""
+    """End this process if another rank has failed, and the training is not `over` soon after.
+
+    NCCL would leave this rank in a collective until its time-out, half an hour after another rank has died.
+    """
     while not over.wait(0.5):
         if any(child.poll() for child in children) and not over.wait(_GRACE_SECONDS):
             fail("another rank stopped, and this one is stuck waiting for it. The last checkpoint is whole.")

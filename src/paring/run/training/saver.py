@@ -20,17 +20,21 @@ _PLAIN = (bool, int, float, complex, str, bytes, set, torch.dtype, torch.device,
 
 
 class WholeFiles(CheckpointIO):
-    """Lightning's own writes are not atomic across file systems, and it swallows permission errors."""
+    """Writes a checkpoint whole or not at all, and refuses one that has diverged or would not load weights-only.
+
+    Lightning's own writes are not atomic across file systems, and it swallows permission errors.
+    """
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         for name, tensor in checkpoint["state_dict"].items():
             if tensor.is_floating_point() and tensor.isnan().any():
                 raise HopelessError(f"training has diverged: {name} has become NaN. Lower the learning rate.")
         for name, state in checkpoint.get("callbacks", {}).items():
-            for value in (
-                leaf for leaf in tree_leaves(state) if type(leaf) not in _PLAIN and not isinstance(leaf, torch.Tensor)
-            ):
-                raise ParingError(f"the state of {name} holds a {type(value).__name__}; keep to tensors and plain data")
+            for leaf in tree_leaves(state):
+                if type(leaf) not in _PLAIN and not isinstance(leaf, torch.Tensor):
+                    raise ParingError(
+                        f"the state of {name} holds a {type(leaf).__name__}; keep to tensors and plain data"
+                    )
         write_checkpoint(cast(Any, checkpoint), Path(path))
 
     def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
@@ -48,25 +52,28 @@ class Saver(Checkpoint):
 
     def __init__(self, path: Path, extras: ParingSection, monitor: Monitor, settings: CheckpointConfig) -> None:
         self.path, self.extras, self.clock = path, extras, monitor
-        self.seconds, self.steps = settings.every_seconds or float("inf"), settings.every_steps or 0
+        self.seconds = settings.every_seconds or float("inf")
+        self.steps = settings.every_steps or 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.saved_at = time.monotonic()
         SIGNALS.deferred = True
         SIGNALS.install()  # over Lightning's handler, which saves nothing and exits with status 0
 
-    def _consider(self, trainer: Trainer, due: bool) -> None:
-        wishes = [SIGNALS.pending, int(due or time.monotonic() - self.saved_at > self.seconds)]
+    def _save_if_due(self, trainer: Trainer, due: bool) -> None:
+        """Save if any rank finds it due or has got a signal. After a signal, raise it on every rank."""
+        signal = SIGNALS.pending
+        due = due or time.monotonic() - self.saved_at > self.seconds
         if trainer.world_size > 1:
-            shared = torch.tensor(wishes, device=trainer.strategy.root_device)
+            shared = torch.tensor([signal, int(due)], device=trainer.strategy.root_device)
             torch.distributed.all_reduce(shared, torch.distributed.ReduceOp.MAX)
-            wishes = shared.tolist()
-        if any(wishes):
+            signal, due = shared.tolist()
+        if signal or due:
             trainer.save_checkpoint(self.path, weights_only=False)
             self.saved_at = time.monotonic()
             self.clock.restart_clock()
-        if wishes[0]:
-            raise Interrupted(wishes[0])
+        if signal:
+            raise Interrupted(signal)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -74,16 +81,16 @@ class Saver(Checkpoint):
         stepped = (batch_idx + 1) % trainer.accumulate_grad_batches == 0
         last = batch_idx + 1 >= trainer.num_training_batches or trainer.global_step == trainer.max_steps
         if stepped and not last:  # after the last batch, validation comes first
-            self._consider(trainer, bool(self.steps) and trainer.global_step % self.steps == 0)
+            self._save_if_due(trainer, bool(self.steps) and trainer.global_step % self.steps == 0)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._consider(trainer, True)
+        self._save_if_due(trainer, True)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """A user's callback may have changed the weights in this hook."""
+        """Save once more if there is a callback of the user's, which may have changed the weights in this hook."""
         callbacks: list[Any] = trainer.callbacks  # type: ignore[attr-defined]
         if any(not type(callback).__module__.startswith("paring.") for callback in callbacks):
-            self._consider(trainer, True)
+            self._save_if_due(trainer, True)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         section = checkpoint.setdefault("paring", {})

@@ -30,7 +30,7 @@ from paring.run.training.saver import WholeFiles
 
 
 class _OwnProcesses(LightningEnvironment):
-    """Paring starts the ranks and handles requeueing, so Lightning must not, even under Slurm."""
+    """Keeps Lightning from starting ranks and from requeueing, even under Slurm, since Paring does both."""
 
     def __init__(self, rank: int, node: int = 0) -> None:
         super().__init__()
@@ -48,31 +48,35 @@ class _OwnProcesses(LightningEnvironment):
 
 
 def announce_device(settings: TrainerConfig, threads: int) -> str:
-    name, count = device_name(main_device(settings)), world_size(settings) * settings.num_nodes
-    say(f"Device: {name}{f', {count} ranks' if count > 1 else ''}; CPU threads: {threads}")
+    """Say what the job runs on, and return the device's name."""
+    name = device_name(main_device(settings))
+    count = world_size(settings) * settings.num_nodes
+    ranks = f", {count} ranks" if count > 1 else ""
+    say(f"Device: {name}{ranks}; CPU threads: {threads}")
     return name
 
 
 @contextmanager
 def determinism(settings: TrainerConfig) -> Iterator[None]:
-    """`trainer.deterministic` for a whole job. A Trainer alone would cover only what follows it."""
-    wish, cudnn = settings.deterministic, torch.backends.cudnn
-    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
-    benchmark = cudnn.benchmark
-    if wish:
+    """Apply `trainer.deterministic` to a whole job. A Trainer alone would cover only what follows it."""
+    cudnn = torch.backends.cudnn
+    was_enabled = torch.are_deterministic_algorithms_enabled()
+    was_warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    was_benchmark = cudnn.benchmark
+    if settings.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True, warn_only=wish == "warn")
+        torch.use_deterministic_algorithms(True, warn_only=settings.deterministic == "warn")
         cudnn.benchmark = False
     try:
         yield
     finally:
-        if wish:
-            torch.use_deterministic_algorithms(before[0], warn_only=before[1])
-        cudnn.benchmark = benchmark
+        if settings.deterministic:
+            torch.use_deterministic_algorithms(was_enabled, warn_only=was_warn_only)
+        cudnn.benchmark = was_benchmark
 
 
 def fit(
-    task: TrainingModule,
+    module: TrainingModule,
     data: Data,
     settings: TrainerConfig,
     callbacks: Sequence[Callback],
@@ -83,12 +87,11 @@ def fit(
     logger: Logger | None = None,
     root: Path | None = None,
 ) -> None:
-    """`settings` are Lightning's arguments. The training loader finds its place from the global step."""
-    several = shard.world > 1
+    """Train `module`, with `settings` as Lightning's arguments. The loader finds its place from the global step."""
     arguments: dict[str, Any] = {
         **settings,
         "accelerator": main_device(settings).type,
-        "strategy": DDPStrategy(find_unused_parameters=True) if several else "auto",
+        "strategy": DDPStrategy(find_unused_parameters=True) if shard.world > 1 else "auto",
         "enable_progress_bar": any(isinstance(callback, ProgressBar) for callback in callbacks),
         "num_nodes": shard.nodes,
     }
@@ -97,11 +100,11 @@ def fit(
         epoch, step = divmod(trainer.global_step, steps_per_epoch(trainer))
         place = seed, epoch, step * trainer.accumulate_grad_batches, shard
         data.precision = trainer.precision_plugin.forward_context
-        return data.training(*place) if task.device.type == "cpu" else data.training_on(task.device, *place)
+        return data.training(*place) if module.device.type == "cpu" else data.training_on(module.device, *place)
 
-    loaders = (
-        Loader(data.batch_count("train", shard.world), training),
-        Loader(data.batch_count("val", shard.world), lambda: data.sharded_evaluation("val", shard, task.task.ignored)),
+    training_loader = Loader(data.batch_count("train", shard.world), training)
+    validation_loader = Loader(
+        data.batch_count("val", shard.world), lambda: data.sharded_evaluation("val", shard, module.task.ignored)
     )
     scratch = tempfile.TemporaryDirectory()  # under Slurm, Lightning would resume from any hpc_ckpt file in its root
     try:
@@ -114,8 +117,8 @@ def fit(
             enable_model_summary=False,
             use_distributed_sampler=False,
         )
-        set_training_mode(task.train().model, task.task)
-        trainer.fit(task, *loaders, ckpt_path=checkpoint)
+        set_training_mode(module.train().model, module.task)
+        trainer.fit(module, training_loader, validation_loader, ckpt_path=checkpoint)
     except MisconfigurationException as error:
         raise ParingError(f"trainer: {error}") from error
     except (RuntimeError, ValueError) as error:
