@@ -1,6 +1,6 @@
 """`paring export`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from paring.config.words import key_of, plugins_named
 from paring.data.tables.tokens import load_tokenizer, save_tokenizer
 from paring.errors import ParingError
 from paring.graph.calls import probe
+from paring.graph.inputs import Inputs
 from paring.graph.trees import map_tensors
 from paring.layers.checkpoints import Checkpoint, restore
 from paring.layers.recipe import format_of, recipe_of, runtime_of
@@ -26,6 +27,7 @@ from paring.recipes.composition import Request, config_for, hydra_for
 from paring.recipes.resumption import with_overrides
 from paring.reports.terminal import say, warn
 from paring.reports.verdict import show_kernels
+from paring.run.shipping.files import LEAST_SAVING
 from paring.run.storage.folder import TOKENIZER_FILES, WEIGHTS, RunFolder, model_files
 from paring.run.storage.records import Record
 from paring.run.stored import compressed_model, model_config, read_stored
@@ -35,12 +37,16 @@ from paring.system.user_code import call_target
 from paring.targets.backend import backend_of
 from paring.targets.graphs import ExportOptions, Graph
 
-_USUAL_TOKENS = 128
+_USUAL_TOKENS = 128  # the length of a typical text, unless the run's texts all have one length
+_EXAMPLE_SAMPLES = 8
 
 
 def _model_and_settings(stored: Checkpoint, overrides: Sequence[str]) -> tuple[nn.Module, Config]:
-    if "run" in stored["paring"] and stored["paring"]["run"]["config"]["model"]["kind"] != "given":
-        request, record = Request("train", list(overrides)), Record.from_stored(stored["paring"]["run"])
+    """Return the checkpoint's model, and the config to export it with."""
+    section = stored["paring"]
+    if "run" in section and section["run"]["config"]["model"]["kind"] != "given":
+        request = Request("train", list(overrides))
+        record = Record.from_stored(section["run"])
         own = record.config.task
         builds_the_model = bool(code_keys({"task": own})) and "_target_" not in own  # as a detector's `decode` does
         with hydra_for(request) as hydra:
@@ -49,7 +55,7 @@ def _model_and_settings(stored: Checkpoint, overrides: Sequence[str]) -> tuple[n
             if builds_the_model:
                 record.config.task = own
             config = with_overrides(hydra, request, record)
-        return compressed_model(configured_model(config, stored["paring"]["input"]), stored), config
+        return compressed_model(configured_model(config, section["input"]), stored), config
     if "model._target_" not in map(key_of, overrides):
         raise ParingError("this checkpoint is of your own model; name the callable that builds it: model._target_=...")
     config = config_for(Request("train", ["model=custom", *overrides]))
@@ -59,79 +65,108 @@ def _model_and_settings(stored: Checkpoint, overrides: Sequence[str]) -> tuple[n
 
 
 def _copy_tokenizer(source: Path, out: Path) -> None:
+    """Save the tokenizer of a run, given by its folder or its checkpoint, into `out`."""
+    folder = source if source.is_dir() else source.parent.parent
     try:
-        save_tokenizer(
-            load_tokenizer(str((source if source.is_dir() else source.parent.parent).absolute()), pads=False), out
-        )
+        save_tokenizer(load_tokenizer(str(folder.absolute()), pads=False), out)
     except ParingError:
         warn("the run's folder does not hold its tokenizer, so none is saved beside the file")
 
 
-def export_command(path: Path, overrides: Sequence[str], out: Path | None, input_shape: str | None) -> None:
-    stored = read_stored(path)
-    source: dict[str, Any] = dict(stored["paring"].get("input", {}))
-    import_plugins(plugins_named(overrides))
-    if "run" in stored["paring"]:
-        own = target_of(Record.from_stored(stored["paring"]["run"]).config)
-        if own.weights_only:
-            raise ParingError(
-                f"this model has no graph to export; its run leaves {own.file_name}, which {own.title} loads"
-            )
-    shape, outline = source.pop("shape", None), source.pop("example", None)
-    if input_shape is not None or shape is None:
-        if not all(size.strip().isdigit() for size in (input_shape or "").split(",")):
-            raise ParingError("give the shape of one input sample, as in --input-shape 3,32,32")
-        shape = [int(size) for size in (input_shape or "").split(",")]
-    model, config = _model_and_settings(stored, overrides)
-    if out is None:
-        out = (
-            path if path.is_dir() else path.parent.parent if path.parent.name == "checkpoints" else path.parent
-        ) / "export"
-    elif RunFolder(out).summary.exists():
-        raise ParingError(f"{out} holds a finished run, whose files will not be overwritten; choose another --out")
-    manifest, names = Manifest(out), model_files(TARGETS.values())
-    tokenizer = (
-        [path.name for path in out.glob(TOKENIZER_FILES)] if "tokenizer" in source.get("preprocessing", {}) else []
-    )
-    manifest.require_free([*names, *tokenizer], "choose another --out")
-    if stored["paring"].get("trained") is False:
-        warn(f"this checkpoint is from step {stored['global_step']}, before the end of its training")
+def _parse_shape(text: str) -> list[int]:
+    sizes = text.split(",")
+    if not all(size.strip().isdigit() for size in sizes):
+        raise ParingError("give the shape of one input sample, as in --input-shape 3,32,32")
+    return list(map(int, sizes))
+
+
+def _default_folder(path: Path) -> Path:
+    """Return the folder `export` in the run's folder, or else beside the checkpoint."""
+    if path.is_dir():
+        return path / "export"
+    if path.parent.name == "checkpoints":
+        return path.parent.parent / "export"
+    return path.parent / "export"
+
+
+def _random_example(model: nn.Module, shape: list[int], outline: Inputs | None) -> Inputs:
+    """Return the stored `outline`, or else a batch of this shape, with random floats. Refuse it if the model does."""
     generator = torch.Generator().manual_seed(0)
-    example = map_tensors(
+    example: Inputs = map_tensors(
         lambda _, x: torch.randn(x.shape, generator=generator) if x.is_floating_point() else x,
-        torch.empty(8, *shape) if outline is None else outline,
+        torch.empty(_EXAMPLE_SAMPLES, *shape) if outline is None else outline,
     )
     try:
         probe(model, example)
     except (RuntimeError, AssertionError) as error:
         raise ParingError(f"the model cannot take inputs of shape {shape}: {error}") from error
-    described, settings = source.get("preprocessing", {}), config.export
+    return example
+
+
+def _export_options(config: Config, source: Mapping[str, Any], target: str) -> ExportOptions:
+    """Return the options for the input that `source` describes. A text's length is dynamic, unless axes are given."""
+    metadata = {key: source[key] for key in ("classes", "preprocessing", "task") if key in source}
     options = ExportOptions(
-        dynamic_axes=settings.dynamic_axes,
-        weight_storage=settings.weight_storage,
-        batch_size=settings.latency_batch,
+        metadata={**metadata, "target": target},
+        dynamic_axes=config.export.dynamic_axes,
+        weight_storage=config.export.weight_storage,
+        batch_size=config.export.latency_batch,
         suppression=source.get("task", {}).get("suppression"),
     )
-    if "tokenizer" in described and options.dynamic_axes is None:
-        most = described.get("max_length") or described["sequence_length"]
-        lengths = {"length": most if "sequence_length" in described else min(most, _USUAL_TOKENS)}
-        options = replace(
-            options, dynamic_axes={name: {1: "length"} for name in outline}, largest={"length": most}, usual=lengths
-        )
+    preprocessing = source.get("preprocessing", {})
+    if "tokenizer" not in preprocessing or options.dynamic_axes is not None:
+        return options
+    most = preprocessing.get("max_length") or preprocessing["sequence_length"]
+    usual = most if "sequence_length" in preprocessing else min(most, _USUAL_TOKENS)
+    axes = {name: {1: "length"} for name in source["example"]}
+    return replace(options, dynamic_axes=axes, largest={"length": most}, usual={"length": usual})
+
+
+def export_command(path: Path, overrides: Sequence[str], out: Path | None, input_shape: str | None) -> None:
+    """Write the target's file and the weights for PyTorch, from a checkpoint or a run's folder."""
+    stored = read_stored(path)
+    section = stored["paring"]
+    source: Mapping[str, Any] = section.get("input", {})
+    import_plugins(plugins_named(overrides))
+    if "run" in section:
+        own = target_of(Record.from_stored(section["run"]).config)
+        if own.weights_only:
+            raise ParingError(
+                f"this model has no graph to export; its run leaves {own.file_name}, which {own.title} loads"
+            )
+    shape = source.get("shape")
+    if input_shape is not None or shape is None:
+        shape = _parse_shape(input_shape or "")
+    model, config = _model_and_settings(stored, overrides)
+
+    if out is None:
+        out = _default_folder(path)
+    elif RunFolder(out).summary.exists():
+        raise ParingError(f"{out} holds a finished run, whose files will not be overwritten; choose another --out")
+    manifest = Manifest(out)
+    names = model_files(TARGETS.values())
+    has_tokenizer = "tokenizer" in source.get("preprocessing", {})
+    tokenizer_names = [file.name for file in out.glob(TOKENIZER_FILES)] if has_tokenizer else []
+    manifest.require_free(names + tokenizer_names, "choose another --out")
+    if section.get("trained") is False:
+        warn(f"this checkpoint is from step {stored['global_step']}, before the end of its training")
+
+    example = _random_example(model, shape, source.get("example"))
     target = TARGETS[runtime_of(model) if "quant" in recipe_of(model) else config.target]
+    options = _export_options(config, source, target.name)
     backend = backend_of(target, format_of(model))
     if limitation := backend.limitation():
         say(limitation)
     manifest.claim(names)
     manifest.remove(names)
-    described_by: dict[str, Any] = {key: source[key] for key in ("classes", "preprocessing", "task") if key in source}
-    options = replace(options, metadata={**described_by, "target": target.name})
     artifact = backend.write({"model": Graph(model, example, options)}, out)
-    paths = [artifact.path, *filter(None, [backend.write_packed(artifact.path, example, 0.1)]), out / WEIGHTS]
-    export_safetensors(model, paths[-1])
-    if "tokenizer" in described:
+    twin = backend.write_packed(artifact.path, example, LEAST_SAVING)
+    export_safetensors(model, out / WEIGHTS)
+    if has_tokenizer:
         _copy_tokenizer(path, out)
+
     figures = artifact.written.figures
     show_kernels(artifact.written.kernels, figures)
-    say(f"Wrote {', '.join(map(str, paths))}")
+    paths = [str(file) for file in (artifact.path, twin, out / WEIGHTS) if file]
+    say(f"Wrote {', '.join(paths)}")
     say(f"On random inputs, the output of {backend.runs_in} is {figures['error']:.2%} from PyTorch's.")

@@ -28,14 +28,8 @@ from paring.tasks.task import TaskHandler
 _IMPLIED = ("data=folder", "data=table", "data=text")  # the file tells which it takes
 
 
-def _imported_plugins(words: Sequence[str]) -> list[str]:
-    """Import the modules that `plugins=` names among these words, and return their names."""
-    names = plugins_named(words)
-    import_plugins(names)
-    return names
-
-
 def _config(words: Sequence[str]) -> Config:
+    """Compose the config that the words give, and apply its number of threads."""
     config = config_for(Request("train", list(words)))
     if config.threads:
         torch.set_num_threads(config.threads)
@@ -64,7 +58,9 @@ def _labelled_files(file: ShippedFile, handler: TaskHandler, words: Sequence[str
 
 
 def eval_command(source: Path, overrides: Sequence[str], *, as_json: bool) -> None:
-    plugins = _imported_plugins(overrides)
+    """Score a file on the labelled data that the overrides name, and print the score."""
+    plugins = plugins_named(overrides)
+    import_plugins(plugins)
     file, handler = open_file(source)
     words = [word for word in overrides if word not in _IMPLIED and key_of(word) != "plugins"]
     if "data=custom" in words or "task=custom" in words:
@@ -78,16 +74,26 @@ def eval_command(source: Path, overrides: Sequence[str], *, as_json: bool) -> No
     scores = file.score(scorer, batches)
     for note in file.notes:
         warn(note)
-    metric, samples, runtime = scorer.metric, int(scores["samples"]), file.backend.runs_in
+    metric = scorer.metric
+    samples = int(scores["samples"])
+    runtime = file.backend.runs_in
     if as_json:
-        found = {"score": scores[metric.name], "metric": metric.name, "samples": samples, "skipped": len(file.problems)}
-        print(json.dumps({**found, "file": str(file.path), "measured_in": runtime}))
+        result = {
+            "score": scores[metric.name],
+            "metric": metric.name,
+            "samples": samples,
+            "skipped": len(file.problems),
+            "file": str(file.path),
+            "measured_in": runtime,
+        }
+        print(json.dumps(result))
     else:
         score = f"{metric.heading} {metric.shown(scores[metric.name])}"
         say(f"{score} on {samples:,} {handler.samples_are(file)}: {file.path} in {runtime}")
 
 
 def _save_picture(picture: Image.Image, answer: Mapping[str, Any], out: Path) -> Path:
+    """Save a picture under its input's name, unless such a file exists, and return its path."""
     path = out / f"{Path(answer['input']).stem}.png"
     if path.exists():
         raise ParingError(f"{path} exists, and will not be overwritten; choose another --out")
@@ -95,10 +101,9 @@ def _save_picture(picture: Image.Image, answer: Mapping[str, Any], out: Path) ->
     return path
 
 
-def predict_command(
-    source: Path, inputs: Sequence[str], *, as_json: bool, out: Path | None = None, tokens: int = 32
-) -> None:
-    _imported_plugins(inputs)
+def predict_command(source: Path, inputs: Sequence[str], *, as_json: bool, out: Path | None, tokens: int) -> None:
+    """Print a file's answer for each input. With `out`, save there the answers that are pictures."""
+    import_plugins(plugins_named(inputs))
     file, handler = open_file(source)
     for note in file.notes:
         warn(note)

@@ -23,7 +23,8 @@ _COMMANDS = {
 }
 
 
-def _options() -> str:
+def _config_groups() -> str:
+    """Return the help's list of the config groups, with the choices in each."""
     lines = ["config groups:"]
     for folder in (*sorted(path for path in CONF.iterdir() if path.is_dir()), ROOT / "sweeps"):
         names = sorted({*(path.stem for path in folder.glob("[!_]*.yaml")), *PLUGINS.get(folder.name, ())})
@@ -32,6 +33,7 @@ def _options() -> str:
 
 
 def _parser(command: str) -> argparse.ArgumentParser:
+    """Return the parser of one command's arguments."""
     parser = argparse.ArgumentParser(
         f"paring {command}",
         description=_COMMANDS[command],
@@ -39,7 +41,7 @@ def _parser(command: str) -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     if command in ("train", "search", "sensitivity"):
-        parser.epilog = _options()
+        parser.epilog = _config_groups()
         add("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
         if command == "search":
             parser.epilog += "\nsearch keys: search.goal (latency or size), search.max_drop, search.minutes."
@@ -53,11 +55,12 @@ def _parser(command: str) -> argparse.ArgumentParser:
         add("source", type=Path, metavar="RUN_OR_FILE", help="a run's folder, or a file that Paring wrote")
         if command == "eval":
             add("overrides", nargs="*", metavar="KEY=VALUE", help="data.root=DIR, and see docs/export.md")
+            add("--json", action="store_true", help="print one JSON object")
         else:
             add("inputs", nargs="+", metavar="INPUT", help="an image or a folder of them; a text or a file of them")
             add("-o", "--out", type=Path, metavar="DIR", help="where to save predicted masks or images")
             add("--tokens", type=int, default=32, metavar="N", help="how far a language model goes on (default: 32)")
-        add("--json", action="store_true", help="print one JSON object" + " for each input" * (command == "predict"))
+            add("--json", action="store_true", help="print one JSON object for each input")
     elif command == "export":
         add("checkpoint", type=Path, help="a checkpoint, or a run's folder")
         add(
@@ -89,6 +92,7 @@ def _parser(command: str) -> argparse.ArgumentParser:
 
 
 def _dispatch(command: str, args: argparse.Namespace) -> None:
+    """Run the command. Only its own module is imported, so that it starts quickly."""
     if command == "export":
         from paring.cli.export import export_command
 
@@ -120,6 +124,7 @@ def _dispatch(command: str, args: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, by default this process's, and return its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
     listing = "commands:\n" + "\n".join(f"  {name:13}{text}" for name, text in _COMMANDS.items())
     parser = argparse.ArgumentParser("paring", epilog=listing, formatter_class=argparse.RawDescriptionHelpFormatter)

@@ -13,21 +13,24 @@ from paring.recipes.composition import Request, compose, hydra_for, record_of, s
 from paring.recipes.resumption import resumed, supply_again
 from paring.recipes.steps import run_steps
 from paring.run.launch import run_job
-from paring.run.processes.launchers import Launch, find_launch
+from paring.run.processes.launchers import Launch, device_count, find_launch
 from paring.run.storage.commands import paths_to_repeat
 
 
 def _wanted_ranks(request: Request) -> int:
-    own = [o for o in request.overrides if key_of(o) != "resume"]
+    """Return the number of ranks, over all machines, that the command line asks for."""
+    own = [word for word in request.overrides if key_of(word) != "resume"]
     with hydra_for(request) as hydra:
         trainer = compose(hydra, replace(request, overrides=own)).trainer
-        return int(trainer.num_nodes * (trainer.devices if isinstance(trainer.devices, int) else len(trainer.devices)))
+        return int(trainer.num_nodes * device_count(trainer.devices))
 
 
 def _follow(request: Request, ranks: Launch) -> None:
+    """Wait for rank 0's record, fill in the code and credentials from this rank's command line, and train."""
     from paring.run.stages import follow
 
-    if (record := ranks.awaited_record()) is None:
+    record = ranks.awaited_record()
+    if record is None:
         return
     with hydra_for(request) as hydra:
         if missing := supply_again(hydra, request, record.config, paths_to_repeat(record.config)):
@@ -35,22 +38,36 @@ def _follow(request: Request, ranks: Launch) -> None:
     follow(ranks, record)
 
 
-def launch(command: str, args: argparse.Namespace) -> None:
-    overrides = [o for o in args.overrides if o.lstrip("+") not in ("experiment=null", "sweeps=null")]
-    for key in (key for key in map(key_of, overrides) if key.startswith("search.")):
-        raise ParingError(f"{key} is for `paring search`, and would have no effect on `paring {command}`")
-    for override in overrides if command == "sensitivity" else ():
+def _require_effect(command: str, overrides: list[str]) -> None:
+    """Refuse an override that this command would ignore."""
+    for key in map(key_of, overrides):
+        if key.startswith("search."):
+            raise ParingError(f"{key} is for `paring search`, and would have no effect on `paring {command}`")
+    if command != "sensitivity":
+        return
+    for override in overrides:
         if key_of(override) in ("resize", "shrink", "prune", "quant") and not override.endswith("=none"):
             raise ParingError(
                 f"a scan is of the dense model, so {override} would have no effect; see sensitivity.kinds"
             )
-    request, keys = Request(command, overrides, args.config_dir, args.config_name), set(map(key_of, overrides))
+
+
+def launch(command: str, args: argparse.Namespace) -> None:
+    """Run `paring train` or `paring sensitivity`: as steps, as one rank among several, as a sweep or as one job."""
+    overrides = [word for word in args.overrides if word.lstrip("+") not in ("experiment=null", "sweeps=null")]
+    _require_effect(command, overrides)
+    request = Request(command, overrides, args.config_dir, args.config_name)
+    keys = set(map(key_of, overrides))
     if "steps" in keys:
         if command != "train" or args.cfg or args.multirun or keys & {"sweeps", "resume"} or find_launch(lambda: 1):
             raise ParingError("steps= is for one run of `paring train`, with no sweep, resume=, --cfg or torchrun")
         run_steps(request)
         return
-    ranks = None if args.cfg else find_launch(lambda: 1 if args.multirun else _wanted_ranks(request))
+    if args.cfg:
+        with hydra_for(request) as hydra:
+            show_config(hydra, request, args.cfg, resolve=args.resolve)
+        return
+    ranks = find_launch(lambda: 1 if args.multirun else _wanted_ranks(request))
     if ranks is not None and ranks.rank:
         _follow(request, ranks)
         return
@@ -62,15 +79,13 @@ def launch(command: str, args: argparse.Namespace) -> None:
 
 
 def _start(request: Request, args: argparse.Namespace, ranks: Launch | None) -> None:
+    """Compose the config, and run the job or the sweep that it describes."""
     given = {key_of(override): override.partition("=")[2] for override in request.overrides}
     resuming = given.get("resume", "null") != "null"
     with hydra_for(request) as hydra:
-        if args.cfg:
-            show_config(hydra, request, args.cfg, resolve=args.resolve)
-            return
         multirun = args.multirun or "sweeps" in given
         # On resume the stored config decides, and the overrides are only compared with it.
-        own = [o for o in request.overrides if not resuming or key_of(o).startswith(("hydra", "resume"))]
+        own = [word for word in request.overrides if not resuming or key_of(word).startswith(("hydra", "resume"))]
         composed = compose(hydra, replace(request, overrides=own), multirun=multirun)
         HydraConfig.instance().set_config(composed)
         if multirun or composed.hydra.mode == RunMode.MULTIRUN:
