@@ -24,13 +24,17 @@ class _FusedConv:
         return {}  # oneDNN's tensors cannot be copied
 
     def run(self, layer: CompressedConv2d, x: Tensor, other: Tensor | None, relu: bool) -> Tensor:
-        onednn, source = torch.ops.mkldnn, layer.raw_weight
+        """Return the layer's output on `x`, plus `other` if there is one, and through a ReLU if `relu`."""
+        onednn = torch.ops.mkldnn
+        source = layer.raw_weight
         settings = layer.padding, layer.stride, layer.dilation, layer.groups
         with _PREPARING:
             if source is not self.source or source._version != self.version:
                 self.weight = onednn._reorder_convolution_weight(source, *settings, x.shape)
-                self.source, self.version = source, source._version
-        conv, kernel = (self.weight, layer.raw_bias, *settings), onednn._convolution_pointwise
+                self.source = source
+                self.version = source._version
+        conv = self.weight, layer.raw_bias, *settings
+        kernel = onednn._convolution_pointwise
         if other is None:
             result: Tensor = kernel.default(x, *conv, "relu" if relu else "none", [], "")
         else:
@@ -39,14 +43,23 @@ class _FusedConv:
 
 
 def _fuse(model: nn.Module, graph: fx.Graph, node: fx.Node) -> None:
-    chain, other, relu = [node], None, False
-    while not relu and (user := sole_consumer(chain[-1])) is not None and len(chain[-1].users) == 1:
-        norm, kind = module_of(model, user), kind_of(model, user)
+    """Replace the conv at `node`, and the folded norm, the addition and the ReLU after it, by one call."""
+    chain = [node]
+    other = None
+    relu = False
+    while not relu and len(chain[-1].users) == 1:
+        user = sole_consumer(chain[-1])
+        if user is None:
+            break
+        module = module_of(model, user)
+        kind = kind_of(model, user)
+        is_idle_norm = isinstance(module, FoldedBatchNorm) and not has_tail(module)
         if kind == "add" and other is None and len(user.all_input_nodes) == 2:
             other = next(operand for operand in user.all_input_nodes if operand is not chain[-1])
-        elif kind not in ("relu", "identity") and not (isinstance(norm, FoldedBatchNorm) and not has_tail(norm)):
+        elif kind == "relu":
+            relu = True
+        elif kind != "identity" and not is_idle_norm:
             break
-        relu = kind == "relu"
         chain.append(user)
     with graph.inserting_before(chain[-1]):
         layer = graph.create_node("get_attr", str(node.target))
@@ -57,7 +70,7 @@ def _fuse(model: nn.Module, graph: fx.Graph, node: fx.Node) -> None:
 
 
 def fuse_for_inference(model: nn.Module, graph: fx.Graph, example: Tensor) -> fx.Graph:
-    """A faster graph for a model whose convs hold their folded weights; `graph` itself if that fails a trial."""
+    """Return a faster graph for a model whose convs hold their folded weights, or `graph` if that fails a trial."""
     if not next(model.parameters()).is_cpu or not torch.backends.mkldnn.is_available():
         return graph
     fused = fx.Graph()

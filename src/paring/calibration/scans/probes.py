@@ -17,7 +17,10 @@ KINDS = ("unstructured", "nm", "filter", "bits")
 
 @dataclass(frozen=True)
 class Probe:
-    """`level` is a sparsity; for `nm` the number kept of `m`; for `bits` the width of the weights."""
+    """One way to damage a layer.
+
+    `level` is a sparsity; for `nm` the number kept of `m`; for `bits` the width of the weights.
+    """
 
     kind: str
     level: float
@@ -34,16 +37,18 @@ class Probe:
 
     @property
     def point(self) -> dict[str, float]:
+        """The probe's place on a sensitivity curve."""
         if self.kind == "nm":
             return {"sparsity": 1 - self.level / self.m, "n": self.level, "m": self.m}
         return {"bits" if self.kind == "bits" else "sparsity": self.level}
 
     def fits(self, weight: Tensor) -> bool:
+        """Return whether the weight has enough input channels for this probe."""
         return self.kind != "nm" or weight.shape[1] >= self.m
 
     def damage(self, raw: Tensor, folded: Deployed) -> tuple[Tensor, Tensor | None]:
-        """The damaged weight and bias. Choices are made on `raw`, and applied with the batch norm folded in."""
-        weight, bias = folded.weight, folded.bias
+        """Return the damaged weight and bias. Choices are made on `raw`, and applied with the batch norm folded in."""
+        weight, bias = folded[:2]
         if self.kind == "bits":
             low, high = levels(int(self.level), signed=True)
             scale = (weight.abs().flatten(1).amax(1) / high).clamp_min(MIN_SCALE)
@@ -56,13 +61,14 @@ class Probe:
 
 
 def probes_for(kind: str, values: Sequence[float], m: int = 4) -> list[Probe]:
-    """Probes from the mildest to the harshest."""
+    """Return a probe for each level, from the mildest to the harshest."""
     if not values:
         raise ParingError(f"a {kind} scan needs at least one level")
     return [Probe(kind, value, m) for value in sorted(set(values), reverse=kind in ("nm", "bits"))]
 
 
 def multiples_below_one(delta_rate: float) -> list[float]:
+    """Return the positive multiples of `delta_rate` that are below one."""
     if not 0 < delta_rate < 1:
         raise ParingError(f"delta_rate={delta_rate} must be above 0 and below 1")
     scales = (round(delta_rate * count, 10) for count in range(1, int(1 / delta_rate) + 2))

@@ -14,7 +14,7 @@ from torch import Tensor, fx, nn
 
 from paring.calibration.scans.fusion import fuse_for_inference
 from paring.calibration.scans.probes import Probe
-from paring.calibration.scans.tables import FORMAT, weights_hash
+from paring.calibration.scans.tables import weights_hash
 from paring.calibration.scans.threads import across_threads
 from paring.errors import ParingError
 from paring.graph.calls import call, copy_of, device_of, widened
@@ -31,32 +31,64 @@ from paring.layers.pruners import prunable_layers
 from paring.layers.recipe import recipe_of
 from paring.layers.scores import positive
 from paring.records.metrics import ACCURACY
-from paring.records.scans import Point, Table
+from paring.records.scans import FORMAT, Point, Table
 from paring.scoring.classes import ClassScorer
 from paring.scoring.scorer import Scorer, evaluate
 
 Batches = Sequence[tuple[Any, Tensor]]
 _WORST_LOSS = 100.0  # stands for one that is not finite, which JSON cannot hold
 _VALUES_PER_BATCH = 150_000  # input values; small batches keep the activations in the processor's cache
+_SMALLEST_BATCH = 4  # samples, however many values each has
 
 
-def _regrouped(batches: Iterable[tuple[Tensor, Tensor]], size: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """The same samples, `size` at a time as long as their shapes agree."""
+def _joined(batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    inputs, labels = zip(*batches, strict=True)
+    return torch.cat(inputs), torch.cat(labels)
+
+
+def _regrouped(batches: Batches, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield the same samples, `size` at a time as long as their shapes agree."""
     for _, alike in groupby(batches, lambda batch: (batch[0].shape[1:], batch[1].shape[1:])):
-        waiting: list[tuple[Tensor, ...]] = []
+        waiting = []
         count = 0
         for batch in alike:
             waiting.append(batch)
-            if (count := count + len(batch[1])) >= size:
-                waiting = list(zip(*(torch.cat(side).split(size) for side in zip(*waiting, strict=True)), strict=True))
-                yield from ((x, y) for x, y in waiting[: count // size])
-                waiting, count = waiting[count // size :], count % size
+            count += len(batch[1])
+            if count >= size:
+                inputs, labels = _joined(waiting)
+                pieces = list(zip(inputs.split(size), labels.split(size), strict=True))
+                full, count = divmod(count, size)
+                yield from pieces[:full]
+                waiting = pieces[full:]
         if count:
-            yield torch.cat([x for x, _ in waiting]), torch.cat([y for _, y in waiting])
+            yield _joined(waiting)
 
 
-def _digest(labels: Tensor) -> str:
-    return hashlib.sha256(labels.cpu().numpy().tobytes()).hexdigest()
+def _digest(tensor: Tensor) -> str:
+    return hashlib.sha256(tensor.cpu().numpy().tobytes()).hexdigest()
+
+
+def _bake(layer: CompressedLayer) -> Deployed:
+    """Make the folded weight and bias the layer's own parameters, and return a copy of them."""
+    weight, bias = layer.deployed()[:2]
+    weight = weight.detach().clone()
+    bias = None if bias is None else bias.detach().clone()
+    hooks = layer._forward_pre_hooks.items()
+    layer._forward_pre_hooks = OrderedDict((key, hook) for key, hook in hooks if hook is not source_of(layer))
+    layer.link("norm", None)
+    layer.link("twin", None)
+    layer.mask = None
+    layer.holder._parameters[layer.weight_name] = nn.Parameter(turned(layer, weight).clone(), requires_grad=False)
+    if bias is None:
+        layer._parameters[layer.bias_name] = None
+    else:
+        layer.holder._parameters[layer.bias_name] = nn.Parameter(bias.clone(), requires_grad=False)
+    return Deployed(weight, bias)
+
+
+def finite_scores(scores: Mapping[str, float], worst: Mapping[str, float]) -> dict[str, float]:
+    """Return the scores that `worst` names, with its values in place of any that are not finite."""
+    return {name: scores[name] if math.isfinite(scores[name]) else value for name, value in worst.items()}
 
 
 class Scanner:
@@ -79,57 +111,55 @@ class Scanner:
     ) -> None:
         if not batches:
             raise ParingError("a sensitivity scan needs validation data")
-        began, model = time.perf_counter(), uncompiled(model)
+        began = time.perf_counter()
+        model = uncompiled(model)
         if "quant" in recipe_of(model):
             raise ParingError("scan the model before quantizing it")
-        self.weights_hash, self.task = weights_hash(model), task or ClassScorer()
+        self.weights_hash = weights_hash(model)
+        self.task = task or ClassScorer()
+        self.memory_mb = memory_mb
+
         first = batches[0][0]
-        source, example = widened(copy_of(model)), first[:2] if isinstance(first, Tensor) else first
+        example = first[:2] if isinstance(first, Tensor) else first
+        source = widened(copy_of(model))
         self.names = list(prunable_layers(source, exclude=exclude, example_input=example))
         self.model = folded_copy(source, example)
-        if isinstance(first, Tensor) and isinstance(batches[0][1], Tensor):
-            layout, on_cpu = faster_layout(self.model, first[:2]), device_of(self.model).type == "cpu"
-            size = max(_VALUES_PER_BATCH // first[0].numel(), 4) if on_cpu else len(first)
+
+        are_tensors = isinstance(first, Tensor) and isinstance(batches[0][1], Tensor)
+        if are_tensors:
+            layout = faster_layout(self.model, example)
+            on_cpu = device_of(self.model).type == "cpu"
+            size = max(_VALUES_PER_BATCH // first[0].numel(), _SMALLEST_BATCH) if on_cpu else len(first)
             batches = Spool((x.to(memory_format=layout), y) for x, y in _regrouped(batches, size))
-        self.inputs, self.labels = (Spool(batch[part] for batch in batches) for part in (0, 1))
-        self.layers = adopt(self.model)
-        self.raw = {name: layer.masked_weight().clone() for name, layer in self.layers.items()}
-        self.users = {
-            name: [n for n, other in self.layers.items() if self.layers[name] in (other, other.twin)]
-            for name in self.names
-        }
-        self.ranked = [_digest(score) for score in (scores or {}).values()]
-        for name, score in (scores or {}).items():  # probes rank `raw` by magnitude
-            self.raw |= dict.fromkeys(self.users[name], positive(score) * (self.raw[name] != 0))
-        self.folded = {name: self._bake(layer) for name, layer in self.layers.items()}
-        self.memory_mb = memory_mb
+        self.inputs = Spool(batch[0] for batch in batches)
+        self.labels = Spool(batch[1] for batch in batches)
+        self._keep_weights(scores or {})
+
         self.graph = plain = steppable_graph(self.model, self.inputs[0])
-        if plain is not None and isinstance(first, Tensor) and isinstance(batches[0][1], Tensor):
+        if plain is not None and are_tensors:
             self.graph = fuse_for_inference(self.model, plain, self.inputs[0])
         self.mapper: Mapper = map if self.graph is plain else across_threads
         self.cursor: Cursor | None = None
-        self.dense = Spool(map_tensors(lambda _, y: y.cpu(), output) for output in self._outputs(None))
+        self.dense = Spool(map_tensors(lambda _, y: y.cpu(), output) for output in self._outputs({}))
         self.baseline = self._score(self.dense)
         self.setup_seconds = time.perf_counter() - began
 
-    @staticmethod
-    def _bake(layer: CompressedLayer) -> Deployed:
-        """Make the folded weight and bias the layer's own."""
-        weight, bias = (None if t is None else t.detach().clone() for t in layer.deployed()[:2])
-        layer._forward_pre_hooks = OrderedDict(
-            h for h in layer._forward_pre_hooks.items() if h[1] is not source_of(layer)
-        )
-        assert weight is not None
-        layer.link("norm", None)
-        layer.link("twin", None)
-        layer.mask = None
-        for name, tensor in ((layer.weight_name, turned(layer, weight)), (layer.bias_name, bias)):
-            (layer.holder if tensor is not None else layer)._parameters[name] = (
-                None if tensor is None else nn.Parameter(tensor.clone(), requires_grad=False)
-            )
-        return Deployed(weight, bias)
+    def _keep_weights(self, scores: Mapping[str, Tensor]) -> None:
+        """Keep each layer's `raw` weight, which probes rank by magnitude, and the `folded` one, which they damage."""
+        self.layers = adopt(self.model)
+        self.raw = {name: layer.masked_weight().clone() for name, layer in self.layers.items()}
+        # The layers that compute with each weight: its own, and any that are tied to it.
+        self.users = {
+            name: [user for user, other in self.layers.items() if self.layers[name] in (other, other.twin)]
+            for name in self.names
+        }
+        self.score_digests = [_digest(score) for score in scores.values()]
+        for name, score in scores.items():
+            self.raw |= dict.fromkeys(self.users[name], positive(score) * (self.raw[name] != 0))
+        self.folded = {name: _bake(layer) for name, layer in self.layers.items()}
 
     def _assign(self, name: str, weight: Tensor, bias: Tensor | None) -> None:
+        """Overwrite the named layer's weight and bias."""
         layer = self.layers[name]
         layer.write(weight)
         if layer.raw_bias is not None and bias is not None:
@@ -137,6 +167,7 @@ class Scanner:
 
     @contextmanager
     def _damaged(self, plan: Mapping[str, Probe]) -> Iterator[None]:
+        """Apply the plan's probes, and restore the weights afterwards."""
         touched = {user: probe for name, probe in plan.items() for user in self.users[name]}
         try:
             for name, probe in touched.items():
@@ -147,6 +178,7 @@ class Scanner:
                 self._assign(name, *self.folded[name][:2])
 
     def _first_use(self, graph: fx.Graph, names: Iterable[str]) -> int:
+        """Return the position of the first node that uses a weight of these layers, or 0 if none is seen to."""
         paths = [f"{user}." for name in names for user in self.users[name]]
         for position, node in enumerate(graph.nodes):
             target = f"{node.target}." if node.op in ("call_module", "get_attr") else "?"
@@ -154,32 +186,30 @@ class Scanner:
                 return position
         return 0
 
-    def _outputs(self, plan: Mapping[str, Probe] | None) -> Generator[Any, None, None]:
+    def _outputs(self, plan: Mapping[str, Probe]) -> Generator[Any, None, None]:
+        """Yield the damaged model's output for each batch. A traced model reruns only from the first damage on."""
         if self.graph is None:
-            with self._damaged(plan or {}):
+            with self._damaged(plan):
                 yield from (call(self.model, batch) for batch in self.inputs)
             return
-        start = self._first_use(self.graph, plan or {})
-        cursor, self.cursor = self.cursor, None  # one that is interrupted half-way is of no use
+        start = self._first_use(self.graph, plan)
+        cursor = self.cursor
+        self.cursor = None  # one that is interrupted half-way is of no use
         if cursor is None or start < cursor.position:
             cursor = Cursor(self.model, self.graph, self.inputs, self.memory_mb, self.mapper)
         cursor.advance(start)
         self.cursor = cursor
-        with self._damaged(plan or {}):
+        with self._damaged(plan):
             yield from (values[cursor.nodes[-1]] for values in cursor.values(len(cursor.nodes)))
 
     def _score(self, outputs: Iterable[Any]) -> dict[str, float]:
-        scores = evaluate(self.task, outputs, self.labels, self.dense)
-        worst = {
-            self.task.metric.name: -self.task.metric.sign * _WORST_LOSS,
-            "loss": _WORST_LOSS,
-            "divergence": _WORST_LOSS,
-        }
-        return {name: scores[name] if math.isfinite(scores[name]) else value for name, value in worst.items()}
+        metric = self.task.metric
+        worst = {metric.name: -metric.sign * _WORST_LOSS, "loss": _WORST_LOSS, "divergence": _WORST_LOSS}
+        return finite_scores(evaluate(self.task, outputs, self.labels, self.dense), worst)
 
     @torch.no_grad()
     def evaluate(self, plan: Mapping[str, Probe]) -> dict[str, float]:
-        """The task's metric and loss, and the divergence from the dense outputs, with all of `plan` applied."""
+        """Return the task's metric and loss, and the divergence from the dense outputs, with all of `plan` applied."""
         with closing(self._outputs(plan)) as outputs:
             return self._score(outputs)
 
@@ -191,30 +221,14 @@ class Scanner:
         earlier: Table | None = None,
         on_layer: Callable[[Table, int, int], None] | None = None,
     ) -> Table:
-        """One curve for each layer. `on_layer` gets the table so far, which a later call takes as `earlier`."""
+        """Return a table with one curve for each layer.
+
+        `on_layer` gets the table so far, which a later call takes as `earlier`.
+        """
         names = [name for name in self.names if probes[0].fits(self.raw[name])]
         if not names:
             raise ParingError(f"no layer has the m={probes[0].m} input channels that an N:M scan needs")
-        tensors = (tensor for batch in self.inputs for tensor in tensors_in(batch).values())
-        parts = (part for target in self.labels for part in tensors_in(target).values())
-        labels = [label for part in parts for label in (part.tolist() if part.dim() == 1 else [_digest(part)])]
-        sample = [labels, float(sum(tensor.cpu().double().sum() for tensor in tensors))]
-        settings = repr((self.weights_hash, list(probes), names, sample, *self.ranked))
-        table: Table = {
-            "format": FORMAT,
-            "kind": probes[0].kind,
-            "hash": hashlib.sha256(settings.encode()).hexdigest()[:16],
-            "weights_hash": self.weights_hash,
-            "complete": False,
-            "baseline": self.baseline[self.task.metric.name],
-            "baseline_loss": self.baseline["loss"],
-            "samples": sum(map(len, self.labels)),
-            "seconds": self.setup_seconds,
-            "sizes": {name: self.raw[name].numel() for name in names},
-            "layers": {},
-        }
-        if self.task.metric != ACCURACY:
-            table.update({"metric": self.task.metric.stored(), "hash": f"{table['hash']}-{self.task.metric.name}"})
+        table = self._empty_table(probes, names)
         if earlier is not None and earlier.get("hash") == table["hash"]:
             table = earlier
         for done, name in enumerate(names, 1):
@@ -227,7 +241,35 @@ class Scanner:
         table["complete"] = True
         return table
 
+    def _empty_table(self, probes: Sequence[Probe], names: list[str]) -> Table:
+        """Return a table without curves. Its hash covers the weights, the probes, the layers, the data and scores."""
+        labels: list[object] = []
+        for target in self.labels:
+            for part in tensors_in(target).values():
+                labels += part.tolist() if part.dim() == 1 else [_digest(part)]
+        checksum = float(sum(x.cpu().double().sum() for batch in self.inputs for x in tensors_in(batch).values()))
+        settings = repr((self.weights_hash, list(probes), names, [labels, checksum], *self.score_digests))
+        metric = self.task.metric
+        table: Table = {
+            "format": FORMAT,
+            "kind": probes[0].kind,
+            "hash": hashlib.sha256(settings.encode()).hexdigest()[:16],
+            "weights_hash": self.weights_hash,
+            "complete": False,
+            "baseline": self.baseline[metric.name],
+            "baseline_loss": self.baseline["loss"],
+            "samples": sum(map(len, self.labels)),
+            "seconds": self.setup_seconds,
+            "sizes": {name: self.raw[name].numel() for name in names},
+            "layers": {},
+        }
+        if metric != ACCURACY:
+            table["metric"] = metric.stored()
+            table["hash"] += f"-{metric.name}"
+        return table
+
     def _curve(self, table: Table, names: Sequence[str], probes: Sequence[Probe]) -> list[Point]:
+        """Return the scores with all these layers damaged by each probe, and add the time taken to the table."""
         began = time.perf_counter()
         curve = [{**probe.point, **self.evaluate(dict.fromkeys(names, probe))} for probe in probes]
         table["seconds"] += time.perf_counter() - began

@@ -1,4 +1,4 @@
-"""Sensitivity tables: their file format, and the hash that ties one to its weights."""
+"""The hash that ties a sensitivity table to its weights, and the check that a table suits a model."""
 
 import hashlib
 import warnings
@@ -7,13 +7,11 @@ from collections.abc import Collection
 from torch import nn
 
 from paring.errors import ParingError, ParingWarning, name_some
-from paring.records.scans import FORMAT as FORMAT
-from paring.records.scans import Table as Table
-from paring.records.scans import axis_of as axis_of
-from paring.records.scans import read_table as read_table
+from paring.records.scans import Table
 
 
 def weights_hash(model: nn.Module) -> str:
+    """Return a short digest of the parameters' names and float32 values."""
     digest = hashlib.sha256()
     for name, parameter in model.named_parameters():
         digest.update(name.encode())
@@ -23,8 +21,9 @@ def weights_hash(model: nn.Module) -> str:
 
 def require_match(table: Table, kind: str, weights: str, names: Collection[str]) -> None:
     """Refuse a table of another kind, of other weights, or without some of the layers."""
-    if table.get("kind", "unstructured") != kind:
-        raise ParingError(f"the sensitivity table is of kind {table.get('kind', 'unstructured')}, not {kind}")
+    own_kind = table.get("kind", "unstructured")
+    if own_kind != kind:
+        raise ParingError(f"the sensitivity table is of kind {own_kind}, not {kind}")
     if "weights_hash" not in table:
         message = "the sensitivity table has no weights_hash, so nothing shows that it belongs to these weights"
         warnings.warn(message, ParingWarning, stacklevel=2)

@@ -16,7 +16,10 @@ def _start_worker() -> None:
 
 
 def across_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """`map` without gradients. One thread computes each result, so it does not depend on how many there are."""
+    """Map `work` over the items in threads, without gradients.
+
+    One thread computes each result, so it does not depend on how many there are.
+    """
     threads = torch.get_num_threads()
     try:
         with ThreadPoolExecutor(threads, initializer=_start_worker) as pool:
