@@ -1,7 +1,8 @@
 """How far an exported file is from the model as its user evaluates it, and how far rounding alone would put it."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -18,11 +19,14 @@ from paring.layers.quantizers.groups import BlockQuantizer
 from paring.layers.quantizers.tensors import ActivationQuantizer
 from paring.targets.runner import Runner
 
+# The relative errors that every file of a kind is allowed.
 _SUMS_IN_ANOTHER_ORDER = 1e-3
 _RUNTIMES_OWN_ROUNDING = 0.03  # weight-only kernels round their float input to 8 bits
 _SIXTEEN_BITS = 0.01
+
 _ENOUGH_VALUES = 1024  # of an output, for its error and its noise to be steady
-_VARIANTS = 12
+_VARIANTS = 12  # further batches on which an output with fewer values is checked
+_LEAST_MEAN_SQUARE = 1e-10  # of an output, so that one of zeros can be divided by
 
 
 def _outputs(model: nn.Module, inputs: Inputs) -> list[Tensor]:
@@ -31,7 +35,7 @@ def _outputs(model: nn.Module, inputs: Inputs) -> list[Tensor]:
 
 
 def _in_bfloat16(model: nn.Module, inputs: Inputs) -> list[Tensor]:
-    """The outputs if every module rounded its result to 16 bits."""
+    """Return the outputs as they would be if every module rounded its result to 16 bits."""
 
     def rounded(_: nn.Module, args: Any, output: Any) -> Any:
         return map_tensors(lambda _, y: y.bfloat16().to(y.dtype) if y.is_floating_point() else y, output)
@@ -43,9 +47,10 @@ def _in_bfloat16(model: nn.Module, inputs: Inputs) -> list[Tensor]:
 
 
 def _squared_distances(actual: Sequence[Tensor], expected: Sequence[Tensor], *, ranked: bool) -> Tensor:
-    """One for each output, and infinite where the two differ in shape or in which of their values are finite.
+    """Return the squared distance between each pair of outputs.
 
-    Rounding may change how many results a model that ranks them keeps, so those are compared as far as both go.
+    It is infinite where the two differ in shape or in which of their values are finite. Rounding may change how many
+    results a model that ranks them keeps, so `ranked` outputs are compared as far as both go.
     """
     if len(actual) != len(expected):
         return torch.full((len(expected),), math.inf, dtype=torch.float64)
@@ -54,7 +59,8 @@ def _squared_distances(actual: Sequence[Tensor], expected: Sequence[Tensor], *, 
         if ranked and ours.dim() and theirs.dim():
             ours, theirs = ours[: len(theirs)], theirs[: len(ours)]
         # A forward that ends in `squeeze()` loses a batch of one, which the file keeps.
-        ours, theirs = ours.squeeze().to(theirs.device, torch.float64), theirs.squeeze().double()
+        ours = ours.squeeze().to(theirs.device, torch.float64)
+        theirs = theirs.squeeze().double()
         if ours.shape != theirs.shape or not ours.isfinite().equal(theirs.isfinite()):
             distances.append(math.inf)
         else:
@@ -62,56 +68,68 @@ def _squared_distances(actual: Sequence[Tensor], expected: Sequence[Tensor], *, 
     return torch.tensor(distances, dtype=torch.float64)
 
 
-def _floor(model: nn.Module, half: bool) -> float:
+def _least_tolerance(model: nn.Module, half: bool) -> float:
+    """Return the relative error that the runtime's own arithmetic explains."""
     if half:
         return _SIXTEEN_BITS
-    layers = [layer for layer in compressed_layers(model).values() if layer.weight_quantizer is not None]
-    rounds_inputs = any(
-        m.exposed or m.input_quantizer is None or isinstance(m.weight_quantizer, BlockQuantizer) for m in layers
-    )
-    return _RUNTIMES_OWN_ROUNDING if rounds_inputs else _SUMS_IN_ANOTHER_ORDER
+    for layer in compressed_layers(model).values():
+        if layer.weight_quantizer is None:
+            continue
+        if layer.exposed or layer.input_quantizer is None or isinstance(layer.weight_quantizer, BlockQuantizer):
+            return _RUNTIMES_OWN_ROUNDING
+    return _SUMS_IN_ANOTHER_ORDER
 
 
-def _measured(model: nn.Module, file: Runner, batches: Iterable[Inputs], half: bool) -> tuple[float, float, int]:
+def _worst_output(model: nn.Module, file: Runner, batches: Iterable[Inputs], half: bool) -> tuple[float, float, int]:
+    """Return the error, the error that rounding explains and the number of values of the output that does worst."""
     activations = nn.ModuleList(q for q in quantizers_of(model) if isinstance(q, ActivationQuantizer))
-    rounds, totals, values = len(activations) > 0 or half, dict[int, Tensor](), dict[int, int]()
+    rounds_activations = len(activations) > 0 or half
+    totals: dict[int, Tensor] = {}
+    counts = Counter[int]()
     for inputs in batches:
         with Ranking() as ranking:
             expected = _outputs(model, inputs)
         with in_float(activations):
-            unrounded = _outputs(model, inputs) if len(activations) else expected
-        zeros = [y.double().masked_fill(y.isfinite(), 0) for y in expected]
-        sides = list(file.predict(inputs).values()), unrounded, _in_bfloat16(model, inputs) if half else expected, zeros
-        found = torch.stack([_squared_distances(side, expected, ranked=ranking.seen and rounds) for side in sides])
-        found[1:] = found[1:].nan_to_num(0, 0, 0)
+            unrounded = _outputs(model, inputs) if activations else expected
+        actual = list(file.predict(inputs).values())
+        in_half = _in_bfloat16(model, inputs) if half else expected
+        zeros = [y.double().masked_fill(y.isfinite(), 0) for y in expected]  # whose distance is the output's size
+        ranked = ranking.seen and rounds_activations
+        distances = torch.stack(
+            [_squared_distances(side, expected, ranked=ranked) for side in (actual, unrounded, in_half, zeros)]
+        )
+        distances[1:].nan_to_num_(0, 0, 0)  # only the file's distance may be infinite
         for index, output in enumerate(expected):
-            totals[index] = totals.get(index, 0) + found[:, index]
-            values[index] = values.get(index, 0) + output.numel()
-    worst = 0.0, _floor(model, half), 0
+            totals[index] = totals.get(index, 0) + distances[:, index]
+            counts[index] += output.numel()
+
+    tolerance = _least_tolerance(model, half)
+    worst = 0.0, tolerance, 0
     for index, squares in totals.items():
-        error, noise, half_noise, _ = (squares / squares[3].clamp_min(1e-10 * max(values[index], 1))).sqrt().tolist()
-        explained = 2 * noise + 4 * half_noise + _floor(model, half)
+        squared_size = squares[3].clamp_min(_LEAST_MEAN_SQUARE * max(counts[index], 1))
+        error, noise, half_noise, _ = (squares / squared_size).sqrt().tolist()
+        explained = 2 * noise + 4 * half_noise + tolerance
         if error / explained >= worst[0] / worst[1]:
-            worst = error, explained, values[index]
+            worst = error, explained, counts[index]
     return worst
 
 
-def _variants(batches: Sequence[Inputs]) -> Iterator[Inputs]:
-    """Inputs near the given ones, whose values fall elsewhere between the levels of a grid."""
+def _variant(inputs: Inputs, step: int) -> Any:
+    """Return inputs near the given ones, whose values fall elsewhere between the levels of a grid."""
 
-    def varied(x: Tensor, step: int) -> Tensor:
+    def varied(_: object, x: Tensor) -> Tensor:
         if x.is_floating_point():
             return x * (1 - step / 100)
-        return x.roll(step, -1) if x.dim() > 1 and x.numel() and x.max() > 1 else x  # tokens, and no mask
+        holds_tokens = x.dim() > 1 and x.numel() and x.max() > 1  # and is no mask
+        return x.roll(step, -1) if holds_tokens else x
 
-    for step in range(_VARIANTS):
-        yield map_tensors(lambda _, x, step=step: varied(x, step), batches[step % len(batches)])  # type: ignore[misc]
+    return map_tensors(varied, inputs)
 
 
 def export_error(
     model: nn.Module, file: Runner, batches: Iterable[Inputs], *, half: bool = False
 ) -> tuple[float, float]:
-    """The file's distance from the model, and the most that rounding explains, for the output that does worst.
+    """Return the file's distance from the model, and the most that rounding explains, for the output that does worst.
 
     Both are relative to that output's size. A value between two levels may round either way, and the layers after it
     then round otherwise too. At worst the two sides' errors are independent, which puts them sqrt(2) times the error
@@ -119,7 +137,8 @@ def export_error(
     so a verdict against the file that rests on few is checked on more inputs.
     """
     batches = list(batches)
-    error, explained, values = _measured(model, file, batches, half)
+    error, explained, values = _worst_output(model, file, batches, half)
     if explained < error < math.inf and values < _ENOUGH_VALUES and (half or quantizers_of(model)):
-        error, explained, _ = _measured(model, file, [*batches, *_variants(batches)], half)
+        variants = [_variant(batches[step % len(batches)], step) for step in range(_VARIANTS)]
+        error, explained, _ = _worst_output(model, file, batches + variants, half)
     return error, explained

@@ -63,10 +63,12 @@ class _Recomputed:
 
 
 class Artifact:
-    """`files` has a path for each graph, which `open_graph` opens as a runner."""
+    """A model as a target has written it. `files` has a path for each graph, which `open_graph` opens."""
 
     def __init__(self, files: Mapping[str, Path], open_graph: Callable[[Path], Runner], answer: Answer) -> None:
-        self.files, self.open_graph, self.answer = dict(files), open_graph, answer
+        self.files = dict(files)
+        self.open_graph = open_graph
+        self.answer = answer
         self.written = Written()
         self.kept: dict[str, Any] = {}
 
@@ -95,9 +97,8 @@ class Artifact:
 
     def _predict_in_pieces(self, inputs: Any) -> Any:
         """Run a large batch a few samples at a time, so that they stay in the processor's cache."""
-        if not isinstance(inputs, Tensor) or self.answer is not only_graph:
-            return self.predict(inputs)
-        if not self.runners["model"].keeps_samples_apart:
+        is_plain = isinstance(inputs, Tensor) and self.answer is only_graph
+        if not is_plain or not self.runners["model"].keeps_samples_apart:
             return self.predict(inputs)
         samples = max(_CACHED_VALUES * torch.get_num_threads() // inputs[0].numel(), 1)
         pieces = [self.predict(piece) for piece in inputs.split(samples)]
@@ -110,6 +111,7 @@ class Artifact:
         return self.kept[split.name]
 
     def _outputs(self, split: Split) -> Any:
+        """Return the outputs for each batch: stored, or else computed anew in each pass over them."""
         predict = self._predict_in_pieces if split.divisible else self.predict
 
         def outputs() -> Iterator[Any]:

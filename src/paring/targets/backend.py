@@ -49,7 +49,9 @@ class Backend:
     """
 
     def __init__(self, target: Target, format: str = "int", answer: Answer = only_graph) -> None:
-        self.target, self.format, self.answer = target, format, answer
+        self.target = target
+        self.format = format
+        self.answer = answer
 
     def serialized(self, graph: Graph) -> bytes:
         """Return the content of a file that computes `graph.model` and holds `graph.options.metadata`."""
@@ -70,6 +72,7 @@ class Backend:
 
     @property
     def is_run(self) -> bool:
+        """Whether the target's own runtime runs the file on this machine."""
         return self.runs_in == self.target.title
 
     def require_runtime(self) -> None:
@@ -100,9 +103,8 @@ class Backend:
         if error > explained:
             raise WrongFileError(f"the file is {error:.1%} off, where rounding explains {explained:.1%}")
         write_bytes(path, content)
-        return Written(
-            {"error": error, "explained_error": explained, "sparsity": zero_share(describe_layers(graph.model))}
-        )
+        sparsity = zero_share(describe_layers(graph.model))
+        return Written({"error": error, "explained_error": explained, "sparsity": sparsity})
 
     def write(self, graphs: Graphs, folder: Path) -> Artifact:
         """Write a file for each graph."""
@@ -127,6 +129,7 @@ class Backend:
         return self.target.name
 
     def write_dense_graph(self, graph: Graph, path: Path) -> None:
+        """Write one graph of the dense model."""
         self.write_graph(graph, path)
 
     def write_packed(self, path: Path, example: Inputs, least_saving: float) -> Path | None:
@@ -144,9 +147,8 @@ class Backend:
     def open_file(self, path: Path) -> Artifact:
         """Return the artifact whose first file this is. Those of any other graphs lie beside it."""
         first, *others = self.metadata(path).get("graphs", ["model"])
-        return self.open(
-            {first: path} | {name: path.with_name(Path(self.target.file_for(name)).name) for name in others}
-        )
+        beside = {name: path.with_name(Path(self.target.file_for(name)).name) for name in others}
+        return self.open({first: path} | beside)
 
     def outputs(self, split: Split, dense: Artifact, *others: Artifact) -> list[Iterable[Any]]:
         """Return each artifact's outputs, in a form that the task can score and compare with those of `dense`."""
@@ -157,6 +159,7 @@ class Backend:
         return (call(model, inputs) for inputs, _ in split.batches()), file.run(split)
 
     def account(self, model: nn.Module, shipped: Artifact) -> Account:
+        """Return what the methods have done to the model, for its summary."""
         remarks = recipe_of(model).get("remarks", [])
         return Account(describe_layers(model), compressed_share(model), skipped_layers(model), remarks)
 
@@ -172,12 +175,14 @@ class Backend:
         for artifact in artifacts:
             runners = {name: self.open_to_time(path, threads) for name, path in artifact.files.items()}
             if self.answer is only_graph:  # without the conversions from and to torch
-                calls.append(partial(runners["model"].run, runners["model"].feed(*tensors_in(batch).values())))
+                runner = runners["model"]
+                calls.append(partial(runner.run, runner.feed(*tensors_in(batch).values())))
             else:
                 calls.append(partial(self.answer, runners, batch))
         return in_turns(calls, seconds)
 
     def open_to_time(self, path: Path, threads: int) -> Runner:
+        """Open a file in the runtime that times it on this machine."""
         return self.open_graph(path, threads=threads)
 
     def clock(self, threads: int, cache: Path | None) -> Clock | None:
@@ -190,6 +195,7 @@ class Backend:
 
 
 def backend_of(target: Target, format: str = "int", answer: Answer = only_graph) -> Backend:
+    """Import the target's backend, and return an instance of it."""
     kind = import_callable(target.backend, "target") if isinstance(target.backend, str) else target.backend
     backend: Backend = kind(target, format, answer)
     return backend

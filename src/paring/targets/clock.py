@@ -10,9 +10,9 @@ import os
 import platform
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -25,24 +25,25 @@ from paring.system.files import read_mapping, write_json
 from paring.targets.kernels import Kernel
 
 _PROBE = Kernel(16, 96, (1, 28, 28), (1, 1), (1, 1), (1, 1))  # a conv that does little beside writing its values
+_INTEGER_PROBE = replace(_PROBE, weight_type="int8")
 _GATES = ("silu", "hardswish")
-_CONVERSION = 3  # multiplications that take as long as a change of type, and of layout on both sides of it
-_SECONDS = 0.5
+_MULTIPLICATIONS_PER_CONVERSION = 3  # they take as long as a change of type, and of layout on both sides of it
+_SECONDS_FOR_FILES = 0.5
 
 
 @dataclass
 class LayerTimes:
-    """Milliseconds. The defaults are for a runtime that is not timed, in which factors cost nothing."""
+    """Each layer's milliseconds. The defaults are for a runtime that is not timed, in which factors cost nothing."""
 
     on_integers: dict[str, float]
     in_float: dict[str, float]
     multiplication: float = 0.0
-    """For each value that is multiplied by its channel's factor."""
+    """The time to multiply one value by its channel's factor."""
 
     @property
     def conversion(self) -> float:
-        """For each value that passes between an integer layer and a float one."""
-        return _CONVERSION * self.multiplication
+        """The time to pass one value between an integer layer and a float one."""
+        return _MULTIPLICATIONS_PER_CONVERSION * self.multiplication
 
 
 def _digest(*parts: object) -> str:
@@ -59,12 +60,15 @@ class Timings:
         self.known = self._stored()
 
     def _stored(self) -> dict[str, Any]:
-        with suppress(ParingError):  # missing or damaged: it is all measured again
+        try:
             return dict(read_mapping(self.path))
-        return {}
+        except ParingError:  # missing or damaged: it is all measured again
+            return {}
 
     def of(self, what: object, measure: Callable[[], Any]) -> Any:
-        if (key := _digest(what)) not in self.known:
+        """Return the stored timing of `what`. If there is none, `measure` it and store the result."""
+        key = _digest(what)
+        if key not in self.known:
             self.known[key] = measure()
             write_json(self.path, self._stored() | self.known)
         return self.known[key]
@@ -74,7 +78,8 @@ class Clock(ABC):
     """Times kernels and files in one runtime. The times are kept, so that one machine always gives one answer."""
 
     def __init__(self, runtime: str, library: str, threads: int, cache: Path | None) -> None:
-        self.runtime, self.threads = runtime, threads
+        self.runtime = runtime
+        self.threads = threads
         self.timings = Timings(runtime, library, threads, cache)
 
     @abstractmethod
@@ -93,29 +98,35 @@ class Clock(ABC):
         """Return the time of each model's whole file. `identity` tells these models from others."""
 
         def measure() -> list[float]:
-            return self.file_times([self.file_of(model, batch) for model in models], batch, _SECONDS)
+            return self.file_times([self.file_of(model, batch) for model in models], batch, _SECONDS_FOR_FILES)
 
         return list(self.timings.of(identity, measure))
 
     def layers(self, kernels: Mapping[str, Sequence[Kernel]], gates: Mapping[str, str]) -> LayerTimes:
-        """`kernels` has each layer's calls, on integers. `gates` names the SiLU or hard-swish that follows a layer."""
-        integer_probe = replace(_PROBE, weight_type="int8")
-        probes = [replace(integer_probe, gate=gate) for gate in ("", *_GATES)]
-        narrow = list(dict.fromkeys([*probes, *(kernel for calls in kernels.values() for kernel in calls)]))
-        wanted = [*narrow, *map(_in_float, narrow), replace(integer_probe, factors=True)]
-        ms = dict(zip(wanted, self.timings.of(wanted, lambda: self.kernel_times(wanted)), strict=True))
+        """Return each layer's time on integers and in float.
+
+        `kernels` has each layer's calls, on integers. `gates` names the SiLU or hard-swish that follows a layer. What
+        a gate or a factor costs for each value is measured once, on a probe.
+        """
+        probes = [replace(_INTEGER_PROBE, gate=gate) for gate in ("", *_GATES)]
+        integer_kernels = list(dict.fromkeys(chain(probes, *kernels.values())))
+        with_factors = replace(_INTEGER_PROBE, factors=True)
+        wanted = [*integer_kernels, *map(_in_float, integer_kernels), with_factors]
+        times = self.timings.of(wanted, lambda: self.kernel_times(wanted))
+        ms = dict(zip(wanted, times, strict=True))
 
         def time_of(kernel: Kernel, gate: str) -> float:
-            probe = _PROBE if kernel.weight_type == "float32" else integer_probe
+            probe = _PROBE if kernel.weight_type == "float32" else _INTEGER_PROBE
             for_each_value = max(ms[replace(probe, gate=gate)] - ms[probe], 0) / probe.written
             return float(ms[kernel] + for_each_value * kernel.written)
 
-        on_integers, in_float = {}, {}
+        on_integers = {}
+        in_float = {}
         for name, calls in kernels.items():
             gate = gates.get(name, "")
             on_integers[name] = sum(time_of(kernel, gate) for kernel in calls)
             in_float[name] = sum(time_of(_in_float(kernel), gate) for kernel in calls)
-        multiplication = max(ms[wanted[-1]] - ms[integer_probe], 0) / _PROBE.written
+        multiplication = max(ms[with_factors] - ms[_INTEGER_PROBE], 0) / _PROBE.written
         return LayerTimes(on_integers, in_float, multiplication)
 
 

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -17,22 +17,20 @@ from paring.graph.inputs import Inputs
 from paring.graph.trees import Call, first_tensor, map_tensors, tensors_in
 from paring.records.summaries import Figures
 from paring.targets.agreement import export_error
-from paring.targets.graphs import ExportOptions
+from paring.targets.graphs import ExportOptions, Sizes
 from paring.targets.patterns import broken_patterns, stored_sparsity
 from paring.targets.runner import Runner
 
 Content = TypeVar("Content")
-Sizes = dict[str, int]
-_ALONE = 4  # samples that are also run one at a time
-_SMALL = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
-
-
-_CONSTANT = 0.3  # which lies on no usual grid
-_SHAKE = 1e-7  # about the rounding of float32
+_LARGEST_USUAL_BATCH = 8  # for a check that is not about the batch size
+_LONE_SAMPLES = 4  # that are also run one at a time
+_SMALL_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)  # tried for a dynamic axis, in this order
+_BLANKS = {"zeros": 0.0, "one constant": 0.3}  # the constant lies on no usual grid
+_FLOAT32_NOISE = 1e-7  # about the rounding of float32
 _BLANK_LEEWAY = 5  # all values of a blank input round the same way, so their errors add up and do not cancel
 
 
-def _filled(example: Call, value: float, noise: float) -> Call:
+def _filled(example: Call, value: float, noise: float = 0.0) -> Call:
     """Return the example with `value` in each floating-point tensor, give or take `noise`."""
 
     def fill(_: object, x: Tensor) -> Tensor:
@@ -51,14 +49,15 @@ class UncheckedFile(Generic[Content]):
     content: Content
     file: Runner
     nonzeros: Callable[[], dict[str, Tensor]]
-    """Where each stored weight is not zero."""
+    """Gives, for each stored weight, where it is not zero."""
     suspect_sizes: list[Sizes] = field(default_factory=list)
-    """At which the forward may take another path than the traced one."""
+    """Sizes at which the forward may take another path than the traced one."""
     mended: "Callable[[Callable[[Runner], bool]], UncheckedFile[Content] | None]" = lambda agrees: None
-    """Gives a draft that passes the test, if leaving some of the runtime's operators in float makes one."""
+    """Gives a file that passes the given test, if leaving some of the runtime's operators in float makes one."""
 
 
 def _described(error: float, explained: float) -> str:
+    """Say how a file disagrees, in words that follow "the file"."""
     if math.isinf(error):
         return "has outputs of other shapes than the model, or NaN in other places"
     return f"is {error:.1%} off, where rounding explains {explained:.1%}"
@@ -66,108 +65,134 @@ def _described(error: float, explained: float) -> str:
 
 @dataclass
 class Gate:
-    """`model` is the one that the user evaluates. With `half`, the file computes in 16 bits."""
+    """Checks files against `model`, the one that the user evaluates. With `half`, they compute in 16 bits."""
 
     model: nn.Module
     axes: Axes
     options: ExportOptions
     half: bool = False
-    around: Callable[[nn.Module], nn.Module] = lambda model: model
-    """Wraps the model as the file does."""
 
-    def _at(self, sizes: Mapping[str, int]) -> Call:
-        return self.axes.resized({BATCH: min(max(self.axes.sizes().get(BATCH, 2), 2), 8), **sizes})
+    def _example_at(self, sizes: Sizes) -> Call:
+        """Return the example with these sizes along its named axes, and by default with a small batch."""
+        batch = max(self.axes.sizes().get(BATCH, 2), 2)
+        return self.axes.resized({BATCH: min(batch, _LARGEST_USUAL_BATCH), **sizes})
+
+    def _runs_at(self, sizes: Sizes) -> bool:
+        return runs(self.model, self._example_at(sizes))
 
     def _smallest(self, names: Sequence[str]) -> list[Sizes]:
-        below = min(self.axes.sizes()[name] for name in names)
-        options = (dict.fromkeys(names, size) for size in _SMALL if size < below)
-        return next(([sizes] for sizes in options if runs(self.model, self._at(sizes))), [])
+        """Return the smallest size below the example's that the model takes along all these axes, if there is one."""
+        limit = min(self.axes.sizes()[name] for name in names)
+        for size in _SMALL_SIZES:
+            sizes = dict.fromkeys(names, size)
+            if size < limit and self._runs_at(sizes):
+                return [sizes]
+        return []
 
     def _larger(self, names: Sequence[str]) -> list[Sizes]:
-        """A model may need a length that its strides divide, so there is an odd size and a multiple."""
+        """Return sizes above the example's that the model takes along these axes, up to the declared largest.
+
+        A model may need a length that its strides divide, so both an odd size and a multiple are tried.
+        """
         own = self.axes.sizes()
         wanted = [{name: own[name] * 3 // 2 + 1 for name in names}, {name: 2 * own[name] for name in names}]
-        if declared := {name: self.options.largest[name] for name in names if name in self.options.largest}:
+        largest = self.options.largest
+        if declared := {name: largest[name] for name in names if name in largest}:
             wanted = [sizes for sizes in wanted if all(sizes[name] < most for name, most in declared.items())]
             wanted.append({**declared, BATCH: 1})
-        return [sizes for sizes in wanted if runs(self.model, self._at(sizes))]
+        return list(filter(self._runs_at, wanted))
 
-    def _other_sizes(self, draft: UncheckedFile[Content]) -> Iterator[Sizes]:
-        names = [name for name in self.axes.sizes() if name != BATCH]
+    def _other_sizes(self, suspects: list[Sizes]) -> Iterator[Sizes]:
+        """Yield the sizes to check a file at: of each dynamic axis, of all at once, of the batch, and `suspects`."""
+        own = self.axes.sizes()
+        names = [name for name in own if name != BATCH]
         for name in names:
-            alike = [other for other in names if self.axes.sizes()[other] == self.axes.sizes()[name]]
-            if not (larger := self._larger([name])) and len(alike) > 1 and self._larger(alike):
+            alike = [other for other in names if own[other] == own[name]]
+            larger = self._larger([name])
+            if not larger and len(alike) > 1 and self._larger(alike):
                 raise ParingError(
                     f"the model needs the axes {name_some(alike)} to be of one size. Give them one name in "
                     "dynamic_axes, as in {a: {1: length}, b: {1: length}}"
                 )
-            if not (found := self._smallest([name]) + larger):
+            found = self._smallest([name]) + larger
+            if not found:
                 raise ParingError(
                     f"the axis {name} cannot be made dynamic: the model runs at no other size that was tried"
                 )
             yield from found
         if len(names) > 1:
             yield from self._smallest(names) + self._larger(names)[-1:]
-        batches = [{BATCH: 1}, {BATCH: 3}] if BATCH in self.axes.sizes() else []
-        yield from (sizes for sizes in (*batches, *draft.suspect_sizes) if runs(self.model, self._at(sizes)))
+        batches = [{BATCH: 1}, {BATCH: 3}] if BATCH in own else []
+        yield from filter(self._runs_at, batches + suspects)
 
     def _fault(self, file: Runner, batches: Sequence[Inputs]) -> str | None:
+        """Say what is wrong with the file on these batches, if anything is. Keep the errors that were measured."""
         try:
-            self.error, self.explained = export_error(self.around(self.model), file, batches, half=self.half)
+            self.error, self.explained = export_error(self.options.around(self.model), file, batches, half=self.half)
         except ParingError:
             raise
         except Exception as error:  # each runtime has errors of its own
             return f"does not run ({str(error)[:200]})"
         return _described(self.error, self.explained) if self.error > self.explained else None
 
+    def _fits_the_file(self, inputs: Inputs) -> bool:
+        """Return whether the inputs have the example's shapes, apart from the dynamic axes."""
+        tensors = tensors_in(inputs).values()
+        examples = tensors_in(self.axes.example).values()
+        if [x.dim() for x in tensors] != [x.dim() for x in examples]:
+            return False
+        return all(
+            size == example.shape[axis] or axis in dynamic
+            for x, example, dynamic in zip(tensors, examples, self.axes.named, strict=True)
+            for axis, size in enumerate(x.shape)
+        )
+
     def _samples(self) -> list[Inputs]:
-        """The real batches that have the form which the file declares, or else the example."""
-        shapes = [x.shape for x in tensors_in(self.axes.example).values()]
-
-        def fits(inputs: Inputs) -> bool:
-            tensors = list(tensors_in(inputs).values())
-            return len(tensors) == len(shapes) and all(
-                x.dim() == len(shape) and all(x.shape[a] == shape[a] or a in named for a in range(x.dim()))
-                for x, shape, named in zip(tensors, shapes, self.axes.named, strict=True)
-            )
-
+        """Return the real batches that have the form which the file declares, or else the example."""
         samples: list[Inputs] = []
         for batch in self.options.samples:
-            parts = batch.split(1) if isinstance(batch, Tensor) and not fits(batch) else [batch]
-            samples += filter(fits, parts)
-        return samples or [self._at({})]
+            if self._fits_the_file(batch):
+                samples.append(batch)
+            elif isinstance(batch, Tensor):
+                samples += filter(self._fits_the_file, batch.split(1))
+        return samples or [self._example_at({})]
 
-    def _same_for_one_sample(self, draft: UncheckedFile[Content], batch: Inputs) -> UncheckedFile[Content]:
-        """Return a draft that answers a lone sample as it does in a batch, if some operators in float make it so.
+    def _same_for_one_sample(self, candidate: UncheckedFile[Content], batch: Inputs) -> UncheckedFile[Content]:
+        """Return a file that answers a lone sample as it does in a batch, if some operators in float make it so.
 
         OpenVINO has other kernels for a batch of one. Their mistakes can lie within what rounding explains.
         """
-        if draft.file.keeps_samples_apart or not isinstance(batch, Tensor) or len(batch) < 2:
-            return draft
-        if self.axes.named[0].get(0) != BATCH or not runs(self.model, self._at({BATCH: 1})):
-            return draft
-        few, most = batch[:_ALONE], self.explained / 4
+        if candidate.file.keeps_samples_apart or not isinstance(batch, Tensor) or len(batch) < 2:
+            return candidate
+        if self.axes.named[0].get(0) != BATCH or not self._runs_at({BATCH: 1}):
+            return candidate
+        few = batch[:_LONE_SAMPLES]
+        tolerance = self.explained / 4
 
         def keeps_apart(predict: Callable[[Tensor], Any]) -> bool:
             together = first_tensor(predict(few)).flatten().float()
             alone = torch.cat([first_tensor(predict(sample)).flatten() for sample in few.split(1)]).float()
-            return alone.shape == together.shape and bool((alone - together).norm() <= most * together.norm())
+            return alone.shape == together.shape and bool((alone - together).norm() <= tolerance * together.norm())
 
-        if keeps_apart(draft.file.predict) or not keeps_apart(partial(probe, self.model)):
-            return draft
-        return draft.mended(lambda file: keeps_apart(file.predict)) or draft
+        if keeps_apart(candidate.file.predict) or not keeps_apart(partial(probe, self.model)):
+            return candidate
+        return candidate.mended(lambda file: keeps_apart(file.predict)) or candidate
 
     def _require_same_on_blanks(self, file: Runner) -> None:
         """Check an input of zeros and a constant one, as padding and silence are. Small constants decide there.
 
         Such an input is passed over if the model itself is unsteady on it, as one is that ranks equal scores.
         """
-        model, example = self.around(self.model), self._at({})
-        for value, name in ((0.0, "zeros"), (_CONSTANT, "one constant")):
-            blank, shaken = (_filled(example, value, noise) for noise in (0.0, _SHAKE))
-            if not any(x.is_floating_point() for x in tensors_in(blank).values()) or not runs(model, blank):
+        model = self.options.around(self.model)
+        example = self._example_at({})
+        if not any(x.is_floating_point() for x in tensors_in(example).values()):
+            return
+        for name, value in _BLANKS.items():
+            blank = _filled(example, value)
+            if not runs(model, blank):
                 return
-            expected, nearby = probe(model, blank), probe(model, shaken)
+            expected = probe(model, blank)
+            nearby = probe(model, _filled(example, value, _FLOAT32_NOISE))
             if not expected.isfinite().all() or not expected.any() or not same_output(expected, nearby):
                 continue
             error, explained = export_error(model, file, [blank], half=self.half)
@@ -175,30 +200,54 @@ class Gate:
                 raise WrongFileError(f"on an input of {name}, the file {_described(error, explained)}")
 
     def _mended(
-        self, draft: UncheckedFile[Content], batches: Sequence[Inputs]
+        self, candidate: UncheckedFile[Content], batches: Sequence[Inputs]
     ) -> tuple[UncheckedFile[Content], str | None]:
-        if (fault := self._fault(draft.file, batches)) is None:
-            return draft, None
-        if (better := draft.mended(lambda file: self._fault(file, batches) is None)) is None:
-            return draft, fault
+        """Return the file, mended if it is wrong on these batches and can be, and the fault that it is left with."""
+        fault = self._fault(candidate.file, batches)
+        if fault is None:
+            return candidate, None
+        better = candidate.mended(lambda file: self._fault(file, batches) is None)
+        if better is None:
+            return candidate, fault
         return better, self._fault(better.file, batches)
 
-    def passed(self, draft_for: Callable[[Axes], UncheckedFile[Content]]) -> tuple[UncheckedFile[Content], Figures]:
-        """A draft that agrees with the model, and its figures. A batch axis that does not work is made static."""
-        draft = draft_for(self.axes)
+    def passed(self, file_for: Callable[[Axes], UncheckedFile[Content]]) -> tuple[UncheckedFile[Content], Figures]:
+        """Return a file that agrees with the model, and its figures. `file_for` makes one with given dynamic axes."""
+        candidate = file_for(self.axes)
         if BATCH not in self.axes.sizes():
             message = "the file takes only the example's batch size, since the model does not run at another"
             warnings.warn(message, ParingWarning, stacklevel=4)
-        return self._checked(draft, draft_for)
+        candidate = self._right_at_every_size(candidate, file_for)
 
-    def _checked(
-        self, draft: UncheckedFile[Content], draft_for: Callable[[Axes], UncheckedFile[Content]]
-    ) -> tuple[UncheckedFile[Content], Figures]:
-        draft, fault = self._mended(draft, [self._at({})])
-        if fault is not None and (BATCH not in self.axes.sizes() or self._fault(draft.file, [self._at({BATCH: 2})])):
+        samples = self._samples()
+        candidate = self._same_for_one_sample(candidate, samples[0])
+        candidate, fault = self._mended(candidate, samples)
+        if fault is not None:
+            raise WrongFileError(f"on real samples, the file {fault}")
+        self._require_same_on_blanks(candidate.file)
+
+        with torch.no_grad():
+            stored = candidate.nonzeros()
+            if broken := broken_patterns(self.model, stored):
+                raise WrongFileError(f"the file lacks the pruning pattern of {name_some(broken)}")
+            sparsity = stored_sparsity(self.model, stored)
+        return candidate, {"error": self.error, "explained_error": self.explained, "sparsity": sparsity}
+
+    def _right_at_every_size(
+        self, candidate: UncheckedFile[Content], file_for: Callable[[Axes], UncheckedFile[Content]]
+    ) -> UncheckedFile[Content]:
+        """Return a file that agrees on the example at each size. A batch or sequence axis that fails is made static."""
+        own = self.axes.sizes()
+        candidate, fault = self._mended(candidate, [self._example_at({})])
+        if fault is None:
+            trials: Iterable[Sizes] = self._other_sizes(candidate.suspect_sizes)
+        elif BATCH in own and self._fault(candidate.file, [self._example_at({BATCH: 2})]) is None:
+            trials = [{BATCH: own[BATCH]}]  # the file is right at the traced batch size, so that axis is at fault
+        else:
             raise WrongFileError(f"on the example, the file {fault}")
-        for sizes in [{BATCH: self.axes.sizes()[BATCH]}] if fault else self._other_sizes(draft):
-            draft, fault = self._mended(draft, [self._at(sizes)])
+
+        for sizes in trials:
+            candidate, fault = self._mended(candidate, [self._example_at(sizes)])
             if fault is None:
                 continue
             name = next((name for name in sizes if name != BATCH), BATCH)
@@ -206,16 +255,8 @@ class Gate:
             if name not in (BATCH, SEQUENCE):
                 raise WrongFileError(f"the axis {name} cannot be made dynamic: {cause}")
             warnings.warn(f"the file takes only the example's {name} size, since {cause}", ParingWarning, stacklevel=5)
-            self.axes.named = [{a: label for a, label in named.items() if label != name} for named in self.axes.named]
-            return self._checked(draft_for(self.axes), draft_for)
-        samples = self._samples()
-        draft, fault = self._mended(self._same_for_one_sample(draft, samples[0]), samples)
-        if fault is not None:
-            raise WrongFileError(f"on real samples, the file {fault}")
-        figures = {"error": self.error, "explained_error": self.explained}
-        self._require_same_on_blanks(draft.file)
-        with torch.no_grad():
-            stored = draft.nonzeros()
-            if broken := broken_patterns(self.model, stored):
-                raise WrongFileError(f"the file lacks the pruning pattern of {name_some(broken)}")
-            return draft, {**figures, "sparsity": stored_sparsity(self.model, stored)}
+            self.axes.named = [
+                {axis: label for axis, label in named.items() if label != name} for named in self.axes.named
+            ]
+            return self._right_at_every_size(file_for(self.axes), file_for)
+        return candidate

@@ -13,6 +13,9 @@ from paring.graph.axes import DynamicAxes
 from paring.graph.inputs import Inputs
 from paring.system.progress import OccasionalLines, Progress
 
+Sizes = dict[str, int]
+"""A size for each of some dynamic axes, by their names."""
+
 
 @dataclass(frozen=True)
 class LanguageParts:
@@ -33,6 +36,8 @@ class LanguageParts:
 
 @dataclass(frozen=True, kw_only=True)
 class ExportOptions:
+    """How a graph's file is to be written and checked."""
+
     metadata: Mapping[str, Any] = field(default_factory=dict)
     dynamic_axes: DynamicAxes | None = None
     """An input goes by its name, or by its position as text."""

@@ -38,12 +38,14 @@ class Kernel:
     """A conv's output is multiplied by a factor for each channel."""
 
     def resized(self, side: str, width: int) -> "Kernel":
+        """Return the kernel with `width` channels on its "in" or "out" side, or on both if it is depthwise."""
         if self.groups == self.inputs == self.outputs > 1:
             return replace(self, inputs=width, outputs=width, groups=width)
         return replace(self, inputs=width) if side == "in" else replace(self, outputs=width)
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the input."""
         return self.positions[0], self.inputs, *self.positions[1:]
 
     @property
@@ -51,7 +53,7 @@ class Kernel:
         """The number of values in the output, less the effect of padding."""
         strides = math.prod(self.strides)
         positions = math.prod(self.positions)
-        return self.outputs * (positions * strides if self.transposed else -(-positions // strides))
+        return self.outputs * (positions * strides if self.transposed else math.ceil(positions / strides))
 
     @property
     def macs(self) -> int:
@@ -59,14 +61,16 @@ class Kernel:
 
 
 def kernels_of(model: nn.Module, example: Inputs) -> dict[str, list[Kernel]]:
-    """Return one for each call of each layer."""
+    """Return the kernel of each call that each layer gets in a forward pass on `example`."""
     found = defaultdict(list)
 
     def note(name: str, layer: Any, args: tuple[Tensor, ...], output: Tensor) -> None:
-        x, axis, kind = args[0], channel_axis(layer), integer_weight_type(layer)
+        x = args[0]
+        kind = integer_weight_type(layer)
         if isinstance(layer, nn.Linear):
             kernel = Kernel(x.shape[-1], output.shape[-1], (x.shape[:-1].numel(),), weight_type=kind)
         else:
+            axis = channel_axis(layer)
             positions = (x.shape[:axis].numel(), *x.shape[axis + 1 :])
             layout = layer.kernel_size, layer.stride, layer.dilation, layer.groups, layer.transposed
             kernel = Kernel(x.shape[axis], output.shape[axis], positions, *layout, weight_type=kind)

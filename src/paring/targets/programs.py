@@ -4,7 +4,7 @@ import io
 import logging
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from typing import Any, cast
@@ -20,18 +20,20 @@ from paring.graph.trees import Call, map_tensors, tensors_in
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import compressed_layers, masked_layers
 from paring.layers.grids import quantizers_of
-from paring.targets.graphs import Graph
+from paring.targets.graphs import Graph, Sizes
 
+# The sizes at which a guard is tried: all small ones, and the usual large ones and those just above them.
 _TRIED_SIZES = sorted(
     {*range(2, 18), *(base * 2**power + extra for base in (2, 3) for power in range(3, 12) for extra in (0, 1))}
 )
-_MOST_SUSPECTS = 8
+_LARGE_SIZES = (1025, 513, 257, 129, 65, 33, 17)  # each is just above a power of two
+_MOST_SUSPECTS = 8  # sizes that break a guard, along single axes, and again along several at once
 _MOST_VALUES = 1 << 24  # of the inputs at a size that is tried
 
 
 @contextmanager
 def silenced() -> Iterator[None]:
-    """The exporters print whole graphs, and warn of things that a user cannot change."""
+    """Hide logs, warnings and prints. The exporters print whole graphs, and warn of what a user cannot change."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
@@ -43,17 +45,23 @@ def silenced() -> Iterator[None]:
 
 
 def first_line(error: BaseException) -> str:
+    """Return the type and the first line of the error's root cause."""
     while error.__cause__ is not None:
         error = error.__cause__
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+    line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {line[:200]}"
 
 
 class Entry(nn.Module):
-    """Takes and gives plain tensors. torch.export calls the class's forward, and so would miss a rewired one."""
+    """Wraps a model so that it takes and gives plain tensors.
+
+    torch.export calls the class's forward, and so would miss a rewired one.
+    """
 
     def __init__(self, model: nn.Module, example: Call) -> None:
         super().__init__()
-        self.model, self.outline = model, map_tensors(lambda *_: torch.empty(0), example)
+        self.model = model
+        self.outline = map_tensors(lambda *_: torch.empty(0), example)
 
     def forward(self, *inputs: Tensor) -> Any:
         tensors = iter(inputs)
@@ -62,75 +70,109 @@ class Entry(nn.Module):
 
 
 def traced_example(axes: Axes) -> Call:
-    """It has no dynamic axis of size one, which torch.export takes for a constant."""
+    """Return the example to trace. It has no dynamic axis of size one, which torch.export takes for a constant."""
     return axes.resized({name: 2 for name, size in axes.sizes().items() if size == 1 or name == BATCH})
 
 
 def captured(entry: nn.Module, axes: Axes) -> torch.export.ExportedProgram:
+    """Capture `entry` with torch.export, with every named axis dynamic."""
+    tensors = tuple(tensors_in(traced_example(axes)).values())
     shapes = tuple(dict.fromkeys(named, torch.export.Dim.DYNAMIC) for named in axes.named)
     with silenced():
-        return torch.export.export(
-            entry, tuple(tensors_in(traced_example(axes)).values()), dynamic_shapes=(shapes,), strict=False
-        )
+        return torch.export.export(entry, tensors, dynamic_shapes=(shapes,), strict=False)
 
 
-def _values_at(axes: Axes, sizes: Mapping[str, int]) -> int:
+def _values_at(axes: Axes, sizes: Sizes) -> int:
+    """Return the number of values in the inputs at these sizes, by default with a batch of two."""
     sizes = {BATCH: 2, **sizes}
-    pairs = zip(tensors_in(axes.example).values(), axes.named, strict=True)
-    return sum(math.prod(sizes.get(named.get(a, ""), n) for a, n in enumerate(x.shape)) for x, named in pairs)
+    total = 0
+    for x, named in zip(tensors_in(axes.example).values(), axes.named, strict=True):
+        total += math.prod(sizes.get(named.get(axis, ""), own) for axis, own in enumerate(x.shape))
+    return total
 
 
-def large_sizes(axes: Axes) -> list[dict[str, int]]:
-    """A large batch, and all other axes large, where a forward would start to work in chunks or in tiles."""
-    groups = [[BATCH]] * (BATCH in axes.sizes()) + [[label for label in axes.sizes() if label != BATCH]]
-    options = ([dict.fromkeys(group, 2**power + 1) for power in range(10, 3, -1)] for group in groups if group)
-    fitting = ([sizes for sizes in ladder if _values_at(axes, sizes) <= _MOST_VALUES / 8] for ladder in options)
-    return [ladder[0] for ladder in fitting if ladder]
+def large_sizes(axes: Axes) -> list[Sizes]:
+    """Return a large batch, and all other axes large, where a forward would start to work in chunks or in tiles."""
+    batch = [BATCH] if BATCH in axes.sizes() else []
+    others = [label for label in axes.sizes() if label != BATCH]
+    found = []
+    for labels in (batch, others):
+        for size in _LARGE_SIZES:
+            sizes = dict.fromkeys(labels, size)
+            if labels and _values_at(axes, sizes) <= _MOST_VALUES / 8:
+                found.append(sizes)
+                break
+    return found
 
 
-def sizes_beyond_guards(program: torch.export.ExportedProgram, axes: Axes) -> list[dict[str, int]]:
-    """Sizes that break a condition under which the forward was traced, as `if x.shape[-1] > 16` leaves one.
+def _guards_of(program: torch.export.ExportedProgram, axes: Axes) -> tuple[list[Any], dict[Any, str]]:
+    """Return the guards that speak of dynamic axes alone, and the name of the axis that each symbol stands for."""
+    values = {node.name: node.meta["val"] for node in program.graph.find_nodes(op="placeholder")}
+    symbols: dict[Any, str] = {}
+    guards = []
+    for name, named in zip(program.graph_signature.user_inputs, axes.named, strict=True):
+        for axis, label in named.items():
+            size = values[name].shape[axis]
+            if isinstance(size, torch.SymInt):
+                symbols |= dict.fromkeys(size.node.expr.free_symbols, label)
+                guards += [guard.expr for guard in cast(Any, size.node.shape_env).guards]
+    return [guard for guard in dict.fromkeys(guards) if guard.free_symbols <= symbols.keys()], symbols
+
+
+def sizes_beyond_guards(program: torch.export.ExportedProgram, axes: Axes) -> list[Sizes]:
+    """Return sizes that break a guard: a condition under which the forward was traced, such as `x.shape[-1] > 16`.
 
     ONNX keeps no such condition, so the file must be run at these sizes to see whether the other path matters.
     """
-    values = {node.name: node.meta["val"] for node in program.graph.find_nodes(op="placeholder")}
-    symbols: dict[Any, str] = {}
-    guards: dict[Any, None] = {}
-    for name, named in zip(program.graph_signature.user_inputs, axes.named, strict=True):
-        for axis, label in named.items():
-            if isinstance(size := values[name].shape[axis], torch.SymInt):
-                symbols |= dict.fromkeys(size.node.expr.free_symbols, label)
-                guards |= {guard.expr: None for guard in cast(Any, size.node.shape_env).guards}
-    own = {label: 2 if label == BATCH else max(size, 2) for label, size in axes.sizes().items()}
-    others = [label for label in own if label != BATCH]
-    checked = [guard for guard in guards if guard.free_symbols <= symbols.keys()]
-    named_sizes = {abs(int(atom)) for guard in checked for atom in guard.atoms() if atom.is_Integer}
-    near = {size * 2**power + extra for size in named_sizes for power in range(6) for extra in (0, 1)}
-    found: list[dict[str, int]] = []
-    for groups in ([[one] for one in own], [others] * (len(others) > 1)):
-        trials = [dict.fromkeys(group, size) for group in groups for size in {*_TRIED_SIZES, *near} if size > 1]
+    guards, symbols = _guards_of(program, axes)
+    traced = {label: 2 if label == BATCH else max(size, 2) for label, size in axes.sizes().items()}
+    numbers = {abs(int(atom)) for guard in guards for atom in guard.atoms() if atom.is_Integer}
+    multiples = {number * 2**power + extra for number in numbers for power in range(6) for extra in (0, 1)}
+
+    def breaking(groups: list[list[str]]) -> list[Sizes]:
+        """Return for each guard the nearest size that breaks it, where the axes of one group change together."""
+        trials = [dict.fromkeys(group, size) for group in groups for size in {*_TRIED_SIZES, *multiples} if size > 1]
         trials = [sizes for sizes in trials if _values_at(axes, sizes) <= _MOST_VALUES]
         trials.sort(key=lambda sizes: abs(_values_at(axes, sizes) - _values_at(axes, {})))
-        breaking: list[dict[str, int]] = []
-        for guard in checked:
-            broken = (s for s in trials if not guard.xreplace({x: (own | s)[label] for x, label in symbols.items()}))
-            if (sizes := next(broken, None)) is not None and sizes not in breaking:
-                breaking.append(sizes)
-        found += breaking[:_MOST_SUSPECTS]
+        nearest = []
+        for guard in guards:
+            for sizes in trials:
+                if not guard.xreplace({symbol: (traced | sizes)[label] for symbol, label in symbols.items()}):
+                    if sizes not in nearest:
+                        nearest.append(sizes)
+                    break
+        return nearest[:_MOST_SUSPECTS]
+
+    found = breaking([[label] for label in traced])
+    others = [label for label in traced if label != BATCH]
+    if len(others) > 1:
+        found += breaking([others])
     # Behind a condition that fails for larger sizes there may be others, which tracing never met.
-    grown = {label for sizes in found for label, size in sizes.items() if size > own[label]}
-    return found + [sizes for sizes in large_sizes(axes) if not grown.isdisjoint(sizes)]
+    grown = {label for sizes in found for label, size in sizes.items() if size > traced[label]}
+    return found + [sizes for sizes in large_sizes(axes) if grown.intersection(sizes)]
 
 
 def _input_names(model: nn.Module, axes: Axes, given: Sequence[str] | None) -> list[str]:
-    """Plain tensors with the batch first are input, or input0, input1 and so on. All others keep their names."""
-    count, paths = len(axes.named), list(tensors_in(axes.example))
-    if given is not None and not len(given) == len(set(given)) == count:
-        raise ParingError(f"input_names must hold {count} different names, one for each tensor")
-    plain = paths == [(index,) for index in range(len(axes.example.args))]
-    if given is None and plain and (count == 1 or all(named == {0: BATCH} for named in axes.named)):
-        return ["input"] if count == 1 else [f"input{index}" for index in range(count)]
-    return list(given or parameter_names(model, axes.example))
+    """Return the names of the file's inputs, unless they are `given`.
+
+    Plain tensors with the batch first are input, or input0, input1 and so on. All others keep their names.
+    """
+    count = len(axes.named)
+    if given is not None:
+        if not len(given) == len(set(given)) == count:
+            raise ParingError(f"input_names must hold {count} different names, one for each tensor")
+        return list(given)
+    are_plain = list(tensors_in(axes.example)) == [(index,) for index in range(len(axes.example.args))]
+    if are_plain and count == 1:
+        return ["input"]
+    if are_plain and all(named == {0: BATCH} for named in axes.named):
+        return [f"input{index}" for index in range(count)]
+    return parameter_names(model, axes.example)
+
+
+def in_float32(inputs: Inputs) -> Any:
+    """Return the inputs with each floating-point tensor as float32."""
+    return map_tensors(lambda _, x: x.float() if x.is_floating_point() else x, inputs)
 
 
 @dataclass
@@ -149,16 +191,20 @@ class Source:
         dynamic_axes: DynamicAxes | None,
         names: Sequence[str] | None = None,
     ) -> "Source":
+        """Copy the model and find its inputs' names and dynamic axes. Refuse one that is not fit to export."""
         model = copy_of(uncompiled(model)).cpu().float().eval()
-        example = map_tensors(lambda _, x: x.float() if x.is_floating_point() else x, placed(model, example_input))
+        example = in_float32(placed(model, example_input))
         axes = batch_axes(model, example)
-        adopt(model, small := axes.resized({BATCH: 2}))
+        small = axes.resized({BATCH: 2})
+        adopt(model, small)
         if not all(quantizer.active or quantizer.floating for quantizer in quantizers_of(model)):
             raise ParingError("the quantizers are not calibrated yet: call paring.calibrate, or let quant=ptq finish")
-        if (values := probe(model, small)).isnan().any() or values.isposinf().any():
+        outputs = probe(model, small)
+        if outputs.isnan().any() or outputs.isposinf().any():
             raise ParingError("the model gives NaN or infinite outputs, so it was not exported")
         inputs = _input_names(model, axes, names)
-        add_axes(axes, dynamic_axes or {}, inputs, parameter_names(model, example), [*map(str, range(len(inputs)))])
+        positions = [str(index) for index in range(len(inputs))]
+        add_axes(axes, dynamic_axes or {}, inputs, parameter_names(model, example), positions)
         return cls(model, axes, inputs)
 
 
@@ -169,7 +215,8 @@ def export_program(graph: Graph) -> tuple[torch.export.ExportedProgram, list[str
     """
     source = Source.of(graph.model, graph.example, graph.options.dynamic_axes, graph.options.input_names)
     for layer in masked_layers(source.model).values():
-        if layer.fittable and not any(other.twin is layer for other in compressed_layers(source.model).values()):
+        is_tied = any(other.twin is layer for other in compressed_layers(source.model).values())
+        if layer.fittable and not is_tied:
             with torch.no_grad():
                 layer.write(layer.masked_weight())
             layer.mask = None

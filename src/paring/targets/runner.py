@@ -10,7 +10,10 @@ from paring.graph.trees import tensors_in
 
 
 class Runner(ABC):
-    """A subclass sets `names` and `output_names`, which are those of the graph's inputs and outputs, and has `run`."""
+    """An exported graph that is open in a runtime.
+
+    A subclass sets `names` and `output_names`, which are those of the graph's inputs and outputs, and has `run`.
+    """
 
     names: list[str]
     output_names: list[str]
@@ -28,17 +31,22 @@ class Runner(ABC):
         return {}
 
     def feed(self, *inputs: Tensor) -> dict[str, Any]:
+        """Return the input tensors as `run` takes them."""
         return {name: x.detach().cpu().contiguous().numpy() for name, x in zip(self.names, inputs, strict=True)}
 
     def outputs(self, *inputs: Tensor) -> list[Tensor]:
+        """Return the output tensors in order, for input tensors in order."""
         return [torch.as_tensor(array) for array in self.run(self.feed(*inputs))]
 
     def predict(self, inputs: Any) -> dict[str, Tensor]:
-        """Every output by its name, for inputs as the model takes them."""
+        """Return every output by its name, for inputs as the model takes them."""
         if isinstance(inputs, Tensor) and self.one_at_a_time:
-            parts = zip(*map(self.outputs, inputs.split(1)), strict=True)
-            return dict(zip(self.output_names, map(torch.cat, parts), strict=True))
-        return dict(zip(self.output_names, self.outputs(*tensors_in(inputs).values()), strict=True))
+            by_sample = map(self.outputs, inputs.split(1))
+            outputs = [torch.cat(parts) for parts in zip(*by_sample, strict=True)]
+        else:
+            outputs = self.outputs(*tensors_in(inputs).values())
+        return dict(zip(self.output_names, outputs, strict=True))
 
     def __call__(self, *inputs: Tensor) -> Tensor:
+        """Return the first output."""
         return self.outputs(*inputs)[0]

@@ -7,11 +7,14 @@ from dataclasses import dataclass, field
 
 from paring.records.summaries import Figures
 
-_FEWEST_ROUNDS, _CALLS = 4, 3
+_FEWEST_ROUNDS = 4  # even if the time is up
+_CALLS_PER_ROUND = 3  # of which the median counts
 
 
 @dataclass
 class Timing:
+    """How fast one file has run."""
+
     rounds: list[float]
     """The milliseconds of one call, in each round."""
     peak_bytes: int | None = None
@@ -23,12 +26,14 @@ class Timing:
         return statistics.median(self.rounds)
 
     def speedup_range(self, baseline: "Timing") -> tuple[float, float]:
-        """The quartiles of the rounds' speed-ups over `baseline`. Their distance is the timing's noise."""
-        low, _, high = statistics.quantiles([a / b for a, b in zip(baseline.rounds, self.rounds, strict=True)])
+        """Return the quartiles of the rounds' speed-ups over `baseline`. Their distance is the timing's noise."""
+        speedups = [theirs / ours for theirs, ours in zip(baseline.rounds, self.rounds, strict=True)]
+        low, _, high = statistics.quantiles(speedups)
         return low, high
 
 
 def wall_ms(call: Callable[[], object]) -> float:
+    """Return the milliseconds that one call takes by the wall clock."""
     began = time.perf_counter()
     call()
     return 1000 * (time.perf_counter() - began)
@@ -38,9 +43,10 @@ def in_turns(
     calls: Sequence[Callable[[], object]], seconds: float, clock: Callable[[Callable[[], object]], float] = wall_ms
 ) -> list[Timing]:
     """Time the calls in rounds, so that a busy moment costs them all alike. Each turn starts with an untimed call."""
-    timings, deadline = [Timing([]) for _ in calls], time.perf_counter() + seconds
+    timings = [Timing([]) for _ in calls]
+    deadline = time.perf_counter() + seconds
     while len(timings[0].rounds) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
         for call, timing in zip(calls, timings, strict=True):
             call()
-            timing.rounds.append(statistics.median(clock(call) for _ in range(_CALLS)))
+            timing.rounds.append(statistics.median(clock(call) for _ in range(_CALLS_PER_ROUND)))
     return timings

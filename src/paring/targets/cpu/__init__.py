@@ -10,6 +10,7 @@ from paring.targets.onnx.usage import feed_of, notes_on_kernels
 
 
 def _usage(summary: Summary, path: Path) -> list[str]:
+    """Return the line of Python that runs the file."""
     return [f"onnxruntime.InferenceSession({path.name!r}).run(None, {feed_of(summary)})"]
 
 

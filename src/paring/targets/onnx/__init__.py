@@ -1,1 +1,1 @@
-"""The targets whose file is ONNX."""
+"""What the targets whose file is ONNX share."""

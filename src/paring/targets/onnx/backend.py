@@ -1,4 +1,4 @@
-"""The targets whose file is ONNX."""
+"""The backend of the targets whose file is ONNX."""
 
 import importlib
 import json
@@ -30,6 +30,8 @@ from paring.targets.runner import Runner
 
 
 class OnnxBackend(Backend):
+    """Writes and runs ONNX files. A subclass sets `engine`, which holds all that is particular to its runtime."""
+
     engine: Engine
     dense_form = "onnx"
 
@@ -47,12 +49,11 @@ class OnnxBackend(Backend):
         exporter()
 
     def write_graph(self, graph: Graph, path: Path) -> Written:
-        options, runtime = graph.options, self.target.name
-        return Written(write_onnx(graph.model, graph.example, path, options, runtime=runtime, around=options.around))
+        return Written(write_onnx(graph, path, self.target.name))
 
     def write_dense_graph(self, graph: Graph, path: Path) -> None:
-        """Every runtime shares one dense file."""
-        write_onnx(graph.model, graph.example, path, graph.options, runtime="cpu")
+        """Write the file for ONNX Runtime, since every runtime shares one dense file."""
+        write_onnx(graph, path, "cpu")
 
     def write_packed(self, path: Path, example: Inputs, least_saving: float) -> Path | None:
         return export_packed(path, example, least_saving=least_saving)
@@ -81,7 +82,7 @@ class OnnxBackend(Backend):
         return metadata_of(model)
 
     def load_cost(self, path: Path) -> Figures:
-        """Only Linux tells a new process's own peak of memory."""
+        """Open the file in a fresh process. Only Linux tells such a process's own peak of memory."""
         if sys.platform != "linux" or not self.is_run:
             return {}
         command = [sys.executable, "-P", load_cost.__file__, self.target.name, str(path)]

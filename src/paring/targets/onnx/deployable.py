@@ -24,6 +24,7 @@ from paring.targets.onnx.operators import clip, dequantize_linear, quantize_line
 from paring.targets.weight_types import stored_weight_type
 
 WEIGHT_STORAGE = ("portable", "int8")
+_SPARSE_BELOW = 0.7  # the share of weights that a mask keeps, below which they are stored for packing to find the zeros
 
 
 class StoredActivation(nn.Module):
@@ -42,30 +43,40 @@ class StoredActivation(nn.Module):
     true_step: Tensor
     gate_zero: Tensor
 
-    def __init__(self, quantizer: ActivationQuantizer, *, requantizes: bool, zero_points: bool = True) -> None:
+    def __init__(self, quantizer: ActivationQuantizer, *, requantizes: bool, zero_points: bool) -> None:
         super().__init__()
-        low, high = quantizer.bounds
-        self.wide, self.dynamic = quantizer.bits > 8, quantizer.rule == "abs_max"
-        dtype = torch.uint16 if self.wide else torch.uint8 if zero_points else torch.int8
-        zero, self.largest, self.function = -low * zero_points, high - low, quantizer.function
-        self.bounds, self.rule = (low, high), [quantizer.scale]
+        low, high = self.bounds = quantizer.bounds
+        self.wide = quantizer.bits > 8
+        self.dynamic = quantizer.rule == "abs_max"
+        self.function = quantizer.function
+        self.has_factors = quantizer.has_factors
+        self.rule = [quantizer.scale]
+        self.largest = high - low
+        byte = torch.uint8 if zero_points else torch.int8
+        dtype = torch.uint16 if self.wide else byte
+        zero = -low if zero_points else 0
         # ONNX Runtime would merge two quantizers in a row into one with another scale; a Clip stops that.
         self.clips = zero_points and (self.largest < torch.iinfo(dtype).max or requantizes)
-        for name, level in (("zero_point", zero), ("low", 0), ("high", zero + high)):
-            self.register_buffer(name, torch.tensor(level, dtype=dtype))
+
+        buffers = {
+            "zero_point": torch.tensor(zero, dtype=dtype),
+            "low": torch.tensor(0, dtype=dtype),
+            "high": torch.tensor(zero + high, dtype=dtype),
+        }
         if not self.dynamic:
-            self.register_buffer("scale", quantizer.scale().clone())
-        self.has_factors = quantizer.has_factors
+            buffers["scale"] = quantizer.scale().clone()
         if self.function is not None and not self.dynamic:
-            scale = self.scale.clone() if self.function == "hardsigmoid" else torch.tensor(1 / GATE_LEVELS)
-            constants = {"one": torch.ones((), dtype=dtype), "three": torch.tensor(3.0), "gate_step": scale}
-            for name, constant in {**constants, "sum_step": 6 * scale}.items():
-                self.register_buffer(name, constant)
+            step = buffers["scale"].clone() if self.function == "hardsigmoid" else torch.tensor(1 / GATE_LEVELS)
+            buffers.update(one=torch.ones((), dtype=dtype), three=torch.tensor(3.0), gate_step=step, sum_step=6 * step)
         if self.function is not None and self.has_factors:
-            self.register_buffer("factor_levels", (quantizer.factors * FACTOR_LEVELS).round().to(dtype))
-            self.register_buffer("factor_step", torch.tensor(1 / FACTOR_LEVELS))
-            self.register_buffer("true_step", torch.tensor(GATE_STEPS[self.function]))
-            self.register_buffer("gate_zero", torch.tensor(GATE_ZERO, dtype=dtype))
+            buffers.update(
+                factor_levels=(quantizer.factors * FACTOR_LEVELS).round().to(dtype),
+                factor_step=torch.tensor(1 / FACTOR_LEVELS),
+                true_step=torch.tensor(GATE_STEPS[self.function]),
+                gate_zero=torch.tensor(GATE_ZERO, dtype=dtype),
+            )
+        for name, tensor in buffers.items():
+            self.register_buffer(name, tensor)
 
     def _true_levels(self, x: Tensor) -> Tensor:
         """Undo the factors by an integer multiplication, onto a grid that spans the gate's slope."""
@@ -73,7 +84,10 @@ class StoredActivation(nn.Module):
         return quantize_linear(x * factors, self.true_step, self.gate_zero)
 
     def _gate(self, x: Tensor) -> Tensor:
-        """Its levels. There is no integer hard sigmoid, but x + 3 saturates at 0 and 6 on a grid that ends there."""
+        """Return the levels of the gate of a SiLU, a hard-swish or a hard sigmoid.
+
+        There is no integer hard sigmoid, but x + 3 saturates at 0 and 6 on a grid that ends there.
+        """
         if self.has_factors and self.function == "hardswish":
             return self._true_levels(x)
         if self.has_factors:
@@ -97,6 +111,7 @@ class StoredActivation(nn.Module):
         return dequantize_linear(levels, scale, self.zero_point)
 
     def restate(self, x: Tensor) -> Tensor:
+        """Quantize values that are on the grid already, so that the runtime sees the next operator take integers."""
         if self.dynamic:
             return x
         return dequantize_linear(quantize_linear(x, self.scale, self.zero_point), self.scale, self.zero_point)
@@ -140,9 +155,13 @@ def _divided(deployed: Deployed, factors: Tensor) -> Deployed:
 
 
 def _zero_points(layer: CompressedLayer, quantizer: BlockQuantizer) -> tuple[Tensor, torch.dtype]:
-    """With the weights' type. Pruned weights count from their zero points, so that packing finds their zeros."""
-    zero, mask = quantizer.blocks(layer.masked_weight())[1], layer.live_mask
-    if quantizer.symmetric or (mask is not None and quantizer.bits < 16 and mask.float().mean() < 0.7):
+    """Return the zero point of each group, and the type of the stored weights.
+
+    Pruned weights count from their zero points, so that packing finds their zeros.
+    """
+    zero = quantizer.blocks(layer.masked_weight())[1]
+    mask = layer.live_mask
+    if quantizer.symmetric or (mask is not None and quantizer.bits < 16 and mask.float().mean() < _SPARSE_BELOW):
         return torch.zeros_like(zero), torch.int8 if quantizer.bounds[1] <= 127 else torch.int16
     if layer.norm is not None:  # a negative factor mirrors the grid
         zero = torch.where(per_row(norm_scale(layer.norm), zero) < 0, quantizer.bounds[1] - zero, zero)
@@ -150,7 +169,7 @@ def _zero_points(layer: CompressedLayer, quantizer: BlockQuantizer) -> tuple[Ten
 
 
 class StoredWeights(nn.Module):
-    """Takes the place of a layer's `deployed` method."""
+    """A layer's weight and bias as the file stores them. It takes the place of the layer's `deployed` method."""
 
     weight: Tensor
     weight_scale: Tensor | None
@@ -159,44 +178,44 @@ class StoredWeights(nn.Module):
     bias_scale: Tensor | None
     bias_zero_point: Tensor
 
-    def __init__(self, deployed: Deployed, dtype: torch.dtype, layer: CompressedLayer | None = None) -> None:
+    def __init__(self, deployed: Deployed, dtype: torch.dtype, layer: CompressedLayer) -> None:
         super().__init__()
         weight, bias, scale, bias_scale = deployed
-        weight = weight if layer is None or scale is None else layer.smoothed(weight)
-        weight, self.block = weight + 0.0, 0  # no negative zeros, which would zip worse
-        if scale is not None and layer is not None and isinstance(quantizer := layer.weight_quantizer, BlockQuantizer):
-            self.block, inputs = quantizer.size or 0, weight.shape[1]
-            zero_point, dtype = _zero_points(layer, quantizer)
-            weight = (weight / spread(scale, quantizer.size, inputs)).round() + spread(
-                zero_point, quantizer.size, inputs
-            )
-            scale, zero_point = (part if self.block else part.flatten() for part in (scale, zero_point))
-            weight = weight.to(dtype)
+        quantizer = layer.weight_quantizer
+        self.block = 0
+        if scale is None:
+            weight = weight + 0.0  # no negative zeros, which would zip worse
+        else:
+            if isinstance(quantizer, BlockQuantizer):
+                zero_point, dtype = _zero_points(layer, quantizer)
+                steps, zeros = (spread(part, quantizer.size, weight.shape[1]) for part in (scale, zero_point))
+                self.block = quantizer.size or 0
+                if not self.block:
+                    scale = scale.flatten()
+                    zero_point = zero_point.flatten()
+            else:
+                zero_point = torch.full_like(scale, 128 if dtype == torch.uint8 else 0)
+                steps = per_row(scale, weight)
+                zeros = per_row(zero_point, weight)
+            weight = ((layer.smoothed(weight) / steps).round() + zeros).to(dtype)
             self.register_buffer("weight_zero_point", zero_point.to(dtype))
-        elif scale is not None:
-            zero = 128 if dtype == torch.uint8 else 0
-            weight = ((weight / per_row(scale, weight)).round() + zero).to(dtype)
-            self.register_buffer("weight_zero_point", torch.full(scale.shape, zero, dtype=dtype))
         if bias is not None and bias_scale is not None:
             bias = (bias / bias_scale).round().to(torch.int32)
             self.register_buffer("bias_zero_point", torch.zeros(bias_scale.shape, dtype=torch.int32))
-        for name, tensor in (
-            ("weight", weight),
-            ("weight_scale", scale),
-            ("bias", bias),
-            ("bias_scale", bias_scale),
-        ):
+        buffers = {"weight": weight, "weight_scale": scale, "bias": bias, "bias_scale": bias_scale}
+        for name, tensor in buffers.items():
             self.register_buffer(name, None if tensor is None else tensor.detach().clone().contiguous())
 
     def third(self, index: int) -> "StoredWeights":
-        """The query's, the key's or the value's rows of a packed projection."""
+        """Return the query's, the key's or the value's rows of a packed projection."""
         part = copy_of(self)
         for name, tensor in self.named_buffers():
             part.register_buffer(name, tensor.chunk(3)[index].clone() if tensor.dim() else tensor)
         return part
 
     def forward(self, *, observe: bool = False) -> Deployed:
-        weight, bias = self.weight, self.bias
+        weight = self.weight
+        bias = self.bias
         if self.weight_scale is not None:
             weight = dequantize_linear(weight, self.weight_scale, self.weight_zero_point, self.block)
         if bias is not None and self.bias_scale is not None:
@@ -205,23 +224,26 @@ class StoredWeights(nn.Module):
 
 
 def _smoothed_input(layer: CompressedLayer, x: Tensor) -> Tensor:
-    """The stored weight holds the factors."""
+    """Divide the input by the smoothing factors, which the stored weight holds, and quantize it."""
     assert layer.input_quantizer is not None
     result: Tensor = layer.input_quantizer(x * layer.get_buffer("unsmoothing"))
     return result
 
 
 def _project(layer: CompressedLayer, x: Tensor, rows: slice) -> Tensor:
-    """Each third has integers of its own, since no runtime fuses a product whose weight is sliced in the graph."""
-    stored = layer.get_submodule(
-        "stored" if rows.start is None else f"thirds.{rows.start // (rows.stop - rows.start)}"
-    )()
+    """Apply these `rows` of an attention's packed projection: all of them, or one third.
+
+    Each third has integers of its own, since no runtime fuses a product whose weight is sliced in the graph.
+    """
+    name = "stored" if rows.start is None else f"thirds.{rows.start // (rows.stop - rows.start)}"
+    stored = layer.get_submodule(name)()
     return layer.operate(layer.quantized_input(x), stored.weight, stored.bias)
 
 
 def _operate(layer: CompressedLayer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """The layer's operation in the form that ONNX Runtime runs fast and right."""
-    plain, source = type(layer).operate, layer.input_quantizer
+    """Apply the layer's operation, in the form that ONNX Runtime runs fast and right."""
+    plain = type(layer).operate
+    source = layer.input_quantizer
     on_grid = isinstance(source, StoredActivation) and not layer.float_bias
     linear = isinstance(layer, nn.Linear | nn.MultiheadAttention)
     if bias is not None and on_grid and layer.get_submodule("stored").bias_scale is None:
@@ -231,72 +253,101 @@ def _operate(layer: CompressedLayer, x: Tensor, weight: Tensor, bias: Tensor | N
     if not linear or x.dim() == 2:
         return plain(layer, x, weight, bias)
     rows = x.reshape(-1, weight.shape[1])  # a Gemm runs on integers whatever the input's rank was
-    rows = rows if source is None else source.restate(rows)
+    if source is not None:
+        rows = source.restate(rows)
     return plain(layer, rows, weight, bias).reshape(*x.shape[:-1], weight.shape[0])
 
 
 def _look_up(layer: CompressedLayer, x: Tensor) -> Tensor:
-    """Only the rows that are asked for are dequantized."""
+    """Look `x` up in an embedding table. Only the rows that are asked for are dequantized."""
     stored: Any = layer.stored
     if stored.weight_scale is None or stored.block:
         return F.embedding(x, stored().weight)
-    scale, zero = (
-        part[x][..., None] if part.dim() else part for part in (stored.weight_scale, stored.weight_zero_point)
-    )
+    scale = stored.weight_scale
+    zero = stored.weight_zero_point
+    if scale.dim():
+        scale = scale[x][..., None]
+        zero = zero[x][..., None]
     rows = F.embedding(x, stored.weight).float()
     result: Tensor = (rows if stored.weight.is_signed() else rows - zero.float()) * scale
     return result
 
 
 def _operate_in_float(layer: CompressedLayer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """ONNX Runtime quantizes a float layer that it finds between two quantizers. A Max before it stops that."""
+    """Apply the layer's operation after a Max that changes nothing.
+
+    That stops ONNX Runtime from quantizing a float layer that it finds between two quantizers.
+    """
     return _operate(layer, torch.maximum(x, torch.full((), torch.finfo(x.dtype).min)), weight, bias)
+
+
+def _store_activations(model: nn.Module, weights: dict[CompressedLayer, Deployed]) -> dict[Any, nn.Module]:
+    """Replace the activation quantizers by their stored forms, and return the stored form of each active one.
+
+    Where channels have factors, the `weights` of the layers that write them are divided by those.
+    """
+    plan = placement_of(model)
+    zero_points = TARGETS[runtime_of(model)].zero_points
+    quantizers: dict[str, Any] = {path: model.get_submodule(path) for path in plan["quantizers"]}
+    stored: dict[Any, nn.Module] = {}
+    for path, quantizer in quantizers.items():
+        if quantizer.active:
+            requantizes = bool(plan["tensors"]) and path not in plan["tensors"].values()
+            stored[quantizer] = StoredActivation(quantizer, requantizes=requantizes, zero_points=zero_points)
+            model.set_submodule(path, stored[quantizer])
+
+    layers = compressed_layers(model)
+    for group in plan.get("factor_groups", ()):
+        first = quantizers[group["quantizers"][0]]
+        if first.has_factors:
+            for path in group["quantizers"]:
+                quantizer = quantizers[path]
+                rescaled = _rescaled(
+                    quantizer,
+                    stored.get(quantizer),
+                    divides=path in group["dividing"],
+                    restores=path in group["restoring"],
+                )
+                model.set_submodule(path, rescaled)
+        for name in group["writers"]:
+            weights[layers[name]] = _divided(weights[layers[name]], first.factors)
+    return stored
 
 
 @torch.no_grad()
 def deployable(model: nn.Module, example: Inputs, weight_storage: str = "portable") -> nn.Module:
+    """Return a copy of the model with its batch norms folded, its weights as integers and its quantizers as ONNX's."""
     require_choice("weight_storage", weight_storage, WEIGHT_STORAGE)
-    twin = folded_copy(model, example).cpu().float().to(memory_format=torch.contiguous_format)
-    layers = compressed_layers(twin)
+    model = folded_copy(model, example).cpu().float().to(memory_format=torch.contiguous_format)
+    runtime = runtime_of(model)
+    layers = compressed_layers(model)
     weights = {layer: layer.deployed() for layer in layers.values()}
-    plan, zero_points = placement_of(twin), TARGETS[runtime_of(twin)].zero_points
-    smoothed = [layers[name] for name in recipe_of(twin).get("quant", {}).get("smoothed", ())]
-    stored: dict[nn.Module | None, nn.Module | None] = {}
-    originals: dict[str, Any] = {path: twin.get_submodule(path) for path in plan["quantizers"]}
-    for path, quantizer in originals.items():
-        if quantizer.active:
-            requantizes = bool(plan["tensors"]) and path not in plan["tensors"].values()
-            stored[quantizer] = replacement = StoredActivation(
-                quantizer, requantizes=requantizes, zero_points=zero_points
-            )
-            twin.set_submodule(path, replacement)
-    for group in plan.get("factor_groups", ()):
-        for path in group["quantizers"] if originals[group["quantizers"][0]].has_factors else ():
-            ends = {"divides": path in group["dividing"], "restores": path in group["restoring"]}
-            twin.set_submodule(path, _rescaled(originals[path], stored.get(originals[path]), **ends))
-        for name in group["writers"]:
-            weights[layers[name]] = _divided(weights[layers[name]], originals[group["quantizers"][0]].factors)
-    for layer, deployed in sorted(weights.items(), key=lambda entry: entry[0].twin is not None):
+    smoothed = [layers[name] for name in recipe_of(model).get("quant", {}).get("smoothed", ())]
+    activations = _store_activations(model, weights)
+    guards_float_layers = activations and runtime == "cpu"
+
+    # A tied table takes the stored weights of its twin, so tied layers come last.
+    for layer in sorted(weights, key=lambda layer: layer.twin is not None):
         if isinstance(layer, TABLES):
             vars(layer)["_run"] = partial(_look_up, layer)
             if layer.twin is not None:
-                layer.link("stored", layer.twin.get_submodule("stored"))
-                layer.link("deployed", layer.twin.get_submodule("stored"))
+                shared = layer.twin.get_submodule("stored")
+                layer.link("stored", shared)
+                layer.link("deployed", shared)
                 continue
-        source = stored.get(layer.input_quantizer)
+        source = activations.get(layer.input_quantizer)
         layer.link("input_quantizer", source)
-        layer.stored = StoredWeights(
-            deployed, stored_weight_type(layer, source, weight_storage, runtime_of(twin)), layer
-        )
+        layer.stored = StoredWeights(weights[layer], stored_weight_type(layer, source, weight_storage, runtime), layer)
         layer.link("deployed", layer.stored)
-        if layer in smoothed and deployed.weight_scale is not None:
+        is_quantized = weights[layer].weight_scale is not None
+        if is_quantized and layer in smoothed:
             layer.register_buffer("unsmoothing", layer.input_smoothing().reciprocal())
             vars(layer)["quantized_input"] = partial(_smoothed_input, layer)
         if isinstance(layer, nn.MultiheadAttention) and source is not None:
             layer.thirds = nn.ModuleList(layer.stored.third(index) for index in range(3))
             vars(layer)["project"] = partial(_project, layer)
-        unfused = isinstance(layer.weight_quantizer, BlockQuantizer) or not (layer.exposed or source)
-        guarded = bool(stored) and runtime_of(twin) == "cpu" and (deployed.weight_scale is None or unfused)
-        vars(layer)["operate"] = partial(_operate_in_float if guarded else _operate, layer)
-    result: nn.Module = twin.eval()
-    return result
+        has_groups = isinstance(layer.weight_quantizer, BlockQuantizer)
+        on_integers = is_quantized and not has_groups and (layer.exposed or source)
+        operate = _operate_in_float if guards_float_layers and not on_integers else _operate
+        vars(layer)["operate"] = partial(operate, layer)
+    return model.eval()

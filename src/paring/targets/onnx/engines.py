@@ -14,13 +14,18 @@ from paring.targets.runner import Runner
 
 @dataclass(frozen=True)
 class Engine:
+    """What is particular to one runtime of ONNX files."""
+
     open: Callable[..., Runner]
-    """(path or bytes, threads=) -> a session"""
+    """Opens a path or bytes, and takes `threads` as a keyword."""
     runs_in: str
+    """The title of the runtime that `open` uses."""
     library: str = "onnxruntime"
     """The package that runs the file here."""
     finish: Callable[[onnx.GraphProto], None] = lambda graph: None
+    """Makes the last edits to a graph, in place."""
     broken_rules: Callable[[onnx.ModelProto], list[str]] = lambda model: []
+    """Gives the reasons for which the runtime would reject a model."""
     packs: bool = True
     """It loads the operators that expand packed weights."""
     drops_zeros: bool = True
@@ -28,6 +33,7 @@ class Engine:
 
 
 def engine_of(runtime: str) -> Engine:
+    """Return the engine of the target of this name. Refuse a target whose file is not ONNX."""
     takers = [name for name, target in TARGETS.items() if target.file_name == "model.onnx"]
     require_choice("the runtime of an ONNX file", runtime, takers)
     backend: Any = backend_of(TARGETS[runtime])

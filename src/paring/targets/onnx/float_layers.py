@@ -12,51 +12,70 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from paring.targets.onnx.graph_edits import Additions, attributes_of, set_nodes
+from paring.targets.onnx.float_operators import LOWEST_FLOAT
+from paring.targets.onnx.graph_edits import (
+    Additions,
+    attributes_of,
+    bypass,
+    constants_of,
+    initializers_of,
+    nodes_of,
+    output_names_of,
+    set_nodes,
+)
 
 PREFIX = "w_"
-_LARGE = 2**17  # weights, from which reading fewer bytes makes a product faster
+"""The names of the values that this module adds start with this."""
+_LARGE_MATRIX = 2**17  # weights, from which reading fewer bytes makes a product faster
+_FUSABLE_BLOCKS = (None, 16, 32, 64, 128, 256)  # that become MatMulNBits. None is one scale for each output
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _ARITHMETIC = (*_LAYERS, "Add", "Mul", "Relu", "Clip", "HardSwish", "Sigmoid", "Gelu", "GlobalAveragePool")
 _REARRANGING = ("Slice", "Gather", "Unsqueeze")  # for a recurrent layer, or an embedding
 
 
-def _expanded(new: Additions, node: onnx.NodeProto, arrays: list[Any]) -> None:
-    weight, scale, zero = arrays
-    block, axis = attributes_of(node).get("block_size"), attributes_of(node).get("axis", 1)
+def _expand_while_loading(new: Additions, node: onnx.NodeProto, weight: Any, scale: Any, zero: Any) -> None:
+    """Write the DequantizeLinear `node` as Cast, Sub and Mul, which the runtime folds into a constant."""
+    block = attributes_of(node).get("block_size")
+    axis = attributes_of(node).get("axis", 1)
 
     def for_each_weight(values: Any) -> str:
+        """Add scales or zero points as floats, in a shape that broadcasts over the weight."""
         name = new.constant(values if block else values.reshape(-1, *[1] * (weight.ndim - 1 - axis)))
-        name = name if values.dtype == np.float32 else new.node("Cast", name, to=TensorProto.FLOAT)
+        if values.dtype != np.float32:
+            name = new.node("Cast", name, to=TensorProto.FLOAT)
         if not block:
             return name
         inputs = new.node("Range", *(new.constant(value, np.int32) for value in (0, weight.shape[axis], 1)))
         return new.node("Gather", name, new.node("Div", inputs, new.constant(block, np.int32)), axis=axis)
 
     levels = new.node("Cast", node.input[0], to=TensorProto.FLOAT)
-    levels = new.node("Sub", levels, for_each_weight(zero)) if zero.any() else levels
+    if zero.any():
+        levels = new.node("Sub", levels, for_each_weight(zero))
     new.node("Mul", levels, for_each_weight(scale), output=node.output[0])
 
 
-def _fits_four_bits(arrays: list[Any]) -> bool:
-    weight, _, zero = arrays
+def _fits_four_bits(weight: Any, zero: Any) -> bool:
     highest = 7 if weight.dtype == np.int8 else 15
     return bool(min(weight.min(), zero.min()) >= -8 and max(weight.max(), zero.max()) <= highest)
 
 
-def _transposed(new: Additions, node: onnx.NodeProto, arrays: list[Any]) -> None:
-    weight, scale, zero = arrays
-    signed, block, narrow = weight.dtype == np.int8, attributes_of(node).get("block_size"), _fits_four_bits(arrays)
-    dtype = helper.tensor_dtype_to_np_dtype(TensorProto.INT4 if signed else TensorProto.UINT4) if narrow else None
+def _store_transposed(new: Additions, node: onnx.NodeProto, weight: Any, scale: Any, zero: Any) -> None:
+    """Write the DequantizeLinear `node` for a weight that is [K, N], and in four bits if it fits them."""
+    signed = weight.dtype == np.int8
+    dtype = None
+    if _fits_four_bits(weight, zero):
+        dtype = helper.tensor_dtype_to_np_dtype(TensorProto.INT4 if signed else TensorProto.UINT4)
     inputs = [new.constant(weight.T, dtype, f"{node.input[0]}.T"), new.constant(scale.T)]
-    inputs += [] if signed else [new.constant(zero.T, dtype)]
-    layout: dict[str, Any] = {"axis": 0, "block_size": block} if block else {"axis": 1}
-    new.node("DequantizeLinear", *inputs, output=node.output[0], **layout)
+    if not signed:
+        inputs.append(new.constant(zero.T, dtype))
+    block = attributes_of(node).get("block_size")  # ONNX leaves out an attribute that is None
+    new.node("DequantizeLinear", *inputs, output=node.output[0], axis=0 if block else 1, block_size=block)
 
 
 def _is_plain_product(node: onnx.NodeProto) -> bool:
-    usual = {"transA": 0, "transB": 0, "alpha": 1.0, "beta": 1.0}
-    return node.op_type == "Gemm" and usual | attributes_of(node) == usual | {"transB": 1}
+    """Return whether the node is a Gemm that computes x W' + b, as a linear layer does."""
+    defaults = {"transA": 0, "transB": 0, "alpha": 1.0, "beta": 1.0}
+    return node.op_type == "Gemm" and defaults | attributes_of(node) == defaults | {"transB": 1}
 
 
 def _drop_idle_guards(graph: onnx.GraphProto) -> None:
@@ -64,26 +83,33 @@ def _drop_idle_guards(graph: onnx.GraphProto) -> None:
 
     It would take a pass over the tensor, and two changes of its layout.
     """
-    values = {tensor.name: tensor for tensor in graph.initializer}
-    values |= {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
-    floats = {value.name for value in graph.input} | {n.output[0] for n in graph.node if n.op_type in _ARITHMETIC}
-    quantized = {node.input[0] for node in graph.node if node.op_type == "QuantizeLinear"}
-    unguarded = {}
-    for node in graph.node:
-        floor = values.get(node.input[-1]) if node.op_type == "Max" and len(node.input) == 2 else None
-        is_guard = floor is not None and numpy_helper.to_array(floor).tolist() == float(np.finfo(np.float32).min)
-        if is_guard and node.input[0] in floats - quantized and all(node.output[0] != y.name for y in graph.output):
-            unguarded[node.output[0]] = node.input[0]
-    for node in graph.node:
-        node.input[:] = [unguarded.get(name, name) for name in node.input]
-    if unguarded:
-        set_nodes(graph, [node for node in graph.node if node.output[0] not in unguarded])
+    constants = constants_of(graph)
+    floats = {value.name for value in graph.input} | {node.output[0] for node in nodes_of(graph, *_ARITHMETIC)}
+    floats -= {node.input[0] for node in nodes_of(graph, "QuantizeLinear")}
+    idle = []
+    for node in nodes_of(graph, "Max"):
+        if len(node.input) != 2 or node.input[1] not in constants:
+            continue
+        is_guard = numpy_helper.to_array(constants[node.input[1]]).tolist() == LOWEST_FLOAT
+        if is_guard and node.input[0] in floats and node.output[0] not in output_names_of(graph):
+            idle.append(node)
+    bypass(graph, idle)
+
+
+def _add_matmul(new: Additions, gemm: onnx.NodeProto) -> None:
+    """Write a Gemm whose weight has been transposed as a MatMul."""
+    x, weight, *bias = gemm.input
+    if bias:  # an Add would be fused with the product, and then with an activation
+        new.node("Sum", new.node("MatMul", x, weight), *bias, output=gemm.output[0])
+    else:
+        new.node("MatMul", x, weight, output=gemm.output[0])
 
 
 def speed_up_float_layers(graph: onnx.GraphProto) -> None:
+    """Rewrite each integer weight that only float layers use, so that it is not dequantized on every call."""
     _drop_idle_guards(graph)
-    constants = {tensor.name: tensor for tensor in graph.initializer}
-    dequantized = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
+    constants = initializers_of(graph)
+    dequantized = {node.output[0] for node in nodes_of(graph, "DequantizeLinear")}
     users = defaultdict(list)
     for node in graph.node:
         for name in node.input:
@@ -94,24 +120,22 @@ def speed_up_float_layers(graph: onnx.GraphProto) -> None:
             return all(map(takes_floats, users[user.output[0]]))
         return user.op_type in _REARRANGING or (user.op_type in _LAYERS and user.input[0] not in dequantized)
 
-    new, products = Additions(graph, PREFIX), set()
+    new = Additions(graph, PREFIX)
+    transposed = set()
     for node in graph.node:
         layers = users[node.output[0]]
-        stored = node.op_type == "DequantizeLinear" and len(node.input) == 3 and set(node.input) <= constants.keys()
-        if stored and all(map(takes_floats, layers)) and len(constants[node.input[0]].dims) > 1:
-            arrays = [numpy_helper.to_array(constants[name]) for name in node.input]
-            block = attributes_of(node).get("block_size", 16)
-            fusable = arrays[0].itemsize == 1 and arrays[1].ndim and block in (16, 32, 64, 128, 256)
-            pays = arrays[0].size >= _LARGE or _fits_four_bits(arrays)
+        is_stored = node.op_type == "DequantizeLinear" and len(node.input) == 3 and set(node.input) <= constants.keys()
+        if is_stored and all(map(takes_floats, layers)) and len(constants[node.input[0]].dims) > 1:
+            weight, scale, zero = (numpy_helper.to_array(constants[name]) for name in node.input)
+            fusable = weight.itemsize == 1 and scale.ndim and attributes_of(node).get("block_size") in _FUSABLE_BLOCKS
+            pays = weight.size >= _LARGE_MATRIX or _fits_four_bits(weight, zero)
             if fusable and pays and all(map(_is_plain_product, layers)) and len(users[node.input[0]]) == 1:
-                _transposed(new, node, arrays)
-                products.add(node.output[0])
+                _store_transposed(new, node, weight, scale, zero)
+                transposed.add(node.output[0])
             else:
-                _expanded(new, node, arrays)
-        elif node.op_type == "Gemm" and node.input[1] in products:
-            product = new.node("MatMul", *node.input[:2], output=None if node.input[2:] else node.output[0])
-            for bias in node.input[2:]:  # an Add would be fused with the product, and then with an activation
-                new.node("Sum", product, bias, output=node.output[0])
+                _expand_while_loading(new, node, weight, scale, zero)
+        elif node.op_type == "Gemm" and node.input[1] in transposed:
+            _add_matmul(new, node)
         else:
             new.nodes.append(node)
     if new.count:

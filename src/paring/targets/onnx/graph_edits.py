@@ -9,12 +9,17 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
+_SMALL_CONSTANT = 1024  # values, below which equal constants are stored once
+
 
 class Additions:
     """New nodes, with short names that start with `prefix`. Equal small constants are stored once."""
 
     def __init__(self, graph: onnx.GraphProto, prefix: str) -> None:
-        self.graph, self.prefix, self.count = graph, prefix, 0
+        self.graph = graph
+        self.prefix = prefix
+        self.count = 0
         self.nodes: list[onnx.NodeProto] = []
         self.known: dict[object, str] = {}
 
@@ -23,14 +28,17 @@ class Additions:
         return f"{self.prefix}{self.count}"
 
     def constant(self, values: Any, dtype: Any = None, name: str | None = None) -> str:
+        """Add an initializer to the graph, and return its name."""
         array = np.asarray(values, dtype)
-        key = (array.dtype, array.shape, array.tobytes()) if array.size < 1024 and not name else object()
+        may_be_shared = array.size < _SMALL_CONSTANT and not name
+        key = (array.dtype, array.shape, array.tobytes()) if may_be_shared else object()
         if key not in self.known:
             self.known[key] = name or self._name()
             self.graph.initializer.append(numpy_helper.from_array(array, self.known[key]))
         return self.known[key]
 
     def node(self, operator: str, *inputs: str, output: str | None = None, **attributes: Any) -> str:
+        """Add a node to `nodes`, and return the name of its output."""
         output = output or self._name()
         self.nodes.append(helper.make_node(operator, inputs, [output], **attributes))
         return output
@@ -40,8 +48,31 @@ def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
     return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
+def nodes_of(graph: onnx.GraphProto, *operators: str) -> list[onnx.NodeProto]:
+    """Return the nodes that apply one of these operators."""
+    return [node for node in graph.node if node.op_type in operators]
+
+
+def initializers_of(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
+    return {tensor.name: tensor for tensor in graph.initializer}
+
+
+def constants_of(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
+    """Return the initializers and the values of the Constant nodes, by name."""
+    return initializers_of(graph) | {node.output[0]: node.attribute[0].t for node in nodes_of(graph, "Constant")}
+
+
+def output_names_of(graph: onnx.GraphProto) -> set[str]:
+    return {value.name for value in graph.output}
+
+
+def has_subgraphs(graph: onnx.GraphProto) -> bool:
+    """Return whether the graph has branches or loops, whose nodes may read any of its values by name."""
+    return any(attribute.HasField("g") for node in graph.node for attribute in node.attribute)
+
+
 def metadata_of(model: onnx.ModelProto) -> dict[str, Any]:
-    """The entries that are JSON, as Paring's are."""
+    """Return the entries of the model's metadata that are JSON, as Paring's are."""
     found = {}
     for entry in model.metadata_props:
         with suppress(ValueError, RecursionError):
@@ -49,43 +80,72 @@ def metadata_of(model: onnx.ModelProto) -> dict[str, Any]:
     return found
 
 
+def drop_unused_initializers(graph: onnx.GraphProto) -> None:
+    if has_subgraphs(graph):
+        return
+    used = {name for node in graph.node for name in node.input} | output_names_of(graph)
+    for index in reversed(range(len(graph.initializer))):
+        if graph.initializer[index].name not in used:
+            del graph.initializer[index]
+
+
 def set_nodes(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
     """Replace the graph's nodes, and drop the constants that none of them uses."""
-    used = {name for node in nodes for name in node.input} | {value.name for value in graph.output}
-    nested = any(attribute.HasField("g") for node in nodes for attribute in node.attribute)
     fresh = onnx.GraphProto(node=nodes)
     del graph.node[:]
     graph.node.extend(fresh.node)
-    for index in reversed(range(len(graph.initializer))):
-        if graph.initializer[index].name not in used and not nested:
-            del graph.initializer[index]
+    drop_unused_initializers(graph)
+
+
+def rename_values(graph: onnx.GraphProto, new_names: dict[str, str]) -> None:
+    """Rename values wherever a node reads or writes them."""
+    for node in graph.node:
+        for side in (node.input, node.output):
+            side[:] = [new_names.get(name, name) for name in side]
+
+
+def bypass(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
+    """Remove these nodes. Whatever read the output of one reads its first input instead."""
+    sources = {node.output[0]: node.input[0] for node in nodes}
+    kept = [node for node in graph.node if node.output[0] not in sources]
+    rename_values(graph, sources)
+    set_nodes(graph, kept)
+
+
+def _swapped(tensor: onnx.TensorProto, name: str) -> onnx.TensorProto:
+    """Return a copy of the tensor under this name, with its first two axes swapped."""
+    return numpy_helper.from_array(numpy_helper.to_array(tensor).swapaxes(0, 1), name)
 
 
 def store_as_transposed_convs_read(graph: onnx.GraphProto) -> None:
     """Give the weight of each ConvTranspose that operator's own layout, in place of a Transpose before it."""
-    constants, makers = {t.name: t for t in graph.initializer}, {node.output[0]: node for node in graph.node}
+    constants = initializers_of(graph)
+    transposes = {node.output[0]: node.input[0] for node in nodes_of(graph, "Transpose")}
+    dequantizers = {node.output[0]: node for node in nodes_of(graph, "DequantizeLinear")}
     uses = Counter(name for node in graph.node for name in node.input)
-    turned: set[str] = set()
-    for conv in [node for node in graph.node if node.op_type == "ConvTranspose"]:
-        if (turn := makers.get(conv.input[1])) is None or turn.op_type != "Transpose":
+    removed = set()
+    for conv in nodes_of(graph, "ConvTranspose"):
+        transposed = conv.input[1]
+        if transposed not in transposes:
             continue
-        source = makers.get(turn.input[0])
-        names = [turn.input[0]] if source is None else list(source.input) * (source.op_type == "DequantizeLinear")
-        if not names or not set(names) <= constants.keys() or uses[turn.input[0]] > 1 or uses[names[0]] > 1:
+        weight = transposes[transposed]
+        dequantizer = dequantizers.get(weight)
+        stored, *grid = dequantizer.input if dequantizer else [weight]
+        if not {stored, *grid} <= constants.keys() or uses[weight] > 1 or uses[stored] > 1:
             continue
-        conv.input[1] = turn.input[0]
-        if turn.output[0] in turned:
+        conv.input[1] = weight
+        if transposed in removed:
             continue
-        turned.add(turn.output[0])
-        for index, name in enumerate(names):
-            if (array := numpy_helper.to_array(constants[name])).ndim > 1:
-                swapped = numpy_helper.from_array(array.swapaxes(0, 1), f"{name}.{len(turned)}" if index else name)
-                if source is not None and index:  # equal steps or zero points may serve other weights too
-                    graph.initializer.append(swapped)
-                    source.input[index] = swapped.name
-                else:
-                    constants[name].CopyFrom(swapped)
-        for attribute in (a for a in ([] if source is None else source.attribute) if a.name == "axis"):
-            attribute.i = 1 - attribute.i
-    if turned:
-        set_nodes(graph, [node for node in graph.node if node.output[0] not in turned])
+        removed.add(transposed)
+        constants[stored].CopyFrom(_swapped(constants[stored], stored))
+        if dequantizer is None:
+            continue
+        for index, name in enumerate(grid, 1):
+            if len(constants[name].dims) > 1:  # it is copied, since equal steps or zero points may serve other weights
+                dequantizer.input[index] = f"{name}.{len(removed)}"
+                graph.initializer.append(_swapped(constants[name], dequantizer.input[index]))
+        for attribute in dequantizer.attribute:
+            if attribute.name == "axis":
+                attribute.i = 1 - attribute.i
+    if removed:
+        set_nodes(graph, [node for node in graph.node if node.output[0] not in removed])

@@ -8,10 +8,12 @@ from pathlib import Path
 
 
 def _kilobytes(field: str) -> int:
+    """Return one figure of this process's memory, as Linux reports it."""
     return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text(encoding="ascii"))[0])
 
 
 def _measure(runtime: str, path: str) -> dict[str, float]:
+    """Return the time that opening the file takes, and how far the memory peaks above what the runtime needs."""
     if runtime == "openvino":
         sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]  # whose import reports to Intel
         import openvino
@@ -22,8 +24,10 @@ def _measure(runtime: str, path: str) -> dict[str, float]:
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 4
-    before, began = _kilobytes("VmRSS"), time.perf_counter()
+        options.intra_op_num_threads = 1
+        options.log_severity_level = 4  # fatal errors only
+    before = _kilobytes("VmRSS")
+    began = time.perf_counter()
     if runtime == "openvino":
         core.compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     else:

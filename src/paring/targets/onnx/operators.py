@@ -5,30 +5,38 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paring.layers.compressed import per_row
 from paring.layers.quantizers.groups import spread
 
 OPSET = 21
 
 
-def _along(values: Tensor, x: Tensor, block: int) -> Tensor:
+def _for_each_entry(values: Tensor, x: Tensor, block: int) -> Tensor:
+    """Shape the scales or zero points of the rows or blocks of `x` to broadcast over it."""
     if block:
         return spread(values, block, x.shape[1])
-    return values.reshape(-1, *[1] * (x.dim() - 1)) if values.dim() else values
+    return per_row(values, x) if values.dim() else values
 
 
-def _attributes(scale_rank: int, block: int) -> dict[str, int]:
-    return {"axis": 1, "block_size": block} if block else {"axis": 0} if scale_rank else {}
+def _attributes(has_several_scales: bool, block: int) -> dict[str, Any]:
+    """Return the attributes that say along which axis the scales run."""
+    if block:
+        return {"axis": 1, "block_size": block}
+    return {"axis": 0} if has_several_scales else {}
 
 
 class _Traced(torch.autograd.Function):
-    """Computes real values, since the TorchScript exporter follows the branches that they choose."""
+    """An operator for the TorchScript exporter, which follows the branches that values choose and so needs real ones.
+
+    `first` and `second` are the scale and the zero point, or the bounds of a Clip.
+    """
 
     @staticmethod
     def forward(ctx: Any, name: str, x: Tensor, first: Tensor, second: Tensor, block: int) -> Tensor:
         if name == "Clip":
             return x.float().clamp(first.float(), second.float()).to(x.dtype)
         if name == "DequantizeLinear":
-            return (x.float() - _along(second, x, block).float()) * _along(first, x, block)
+            return (x.float() - _for_each_entry(second, x, block).float()) * _for_each_entry(first, x, block)
         limits = torch.iinfo(second.dtype)
         return ((x / first).round() + second.float()).clamp(limits.min, limits.max).to(second.dtype)
 
@@ -39,10 +47,11 @@ class _Traced(torch.autograd.Function):
 
 
 def _emit(name: str, x: Tensor, first: Tensor, second: Tensor, dtype: torch.dtype, block: int = 0) -> Tensor:
+    """Apply the ONNX operator `name`, in the way that the exporter at work records."""
     if not torch.compiler.is_exporting():
         result: Tensor = _Traced.apply(name, x, first, second, block)
         return result
-    attributes: dict[str, Any] = _attributes(first.dim(), block)
+    attributes = _attributes(first.dim() > 0, block)
     return torch.onnx.ops.symbolic(name, (x, first, second), attributes, dtype=dtype, shape=x.shape, version=OPSET)
 
 
@@ -51,7 +60,7 @@ def quantize_linear(x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
 
 
 def dequantize_linear(x: Tensor, scale: Tensor, zero_point: Tensor, block: int = 0) -> Tensor:
-    """With a `block`, so many entries along axis 1 share a scale."""
+    """Return (x - zero_point) * scale. With a `block`, so many entries along axis 1 share a scale."""
     return _emit("DequantizeLinear", x, scale, zero_point, torch.float32, block)
 
 

@@ -6,7 +6,7 @@ smaller, it holds only the values that are not zero, and one bit for each weight
 
 from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,164 +17,215 @@ from onnx import TensorProto, helper, numpy_helper
 from paring.targets.onnx.graph_edits import Additions, set_nodes
 
 Array = NDArray[Any]
-_TYPES = (TensorProto.FLOAT, TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16)
-_NARROW: dict[int, Any] = {TensorProto.INT4: np.int8, TensorProto.UINT4: np.uint8}
+_WHOLE_BYTE_TYPES = (TensorProto.FLOAT, TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16)
+_FOUR_BIT_TYPES: dict[int, Any] = {TensorProto.INT4: np.int8, TensorProto.UINT4: np.uint8}  # and what holds each
 _LEAST_SAVING = 128  # bytes, which is more than the nodes for one weight take
-_STREAM_NODES = 1000  # bytes
-_STREAM = 1 << 16  # weights. A larger tensor is a stream of its own, which need not be sliced
+_BYTES_PER_STREAM = 1000  # that the nodes which expand one stream take at most
+_STREAM_LENGTH = 1 << 16  # weights. A larger tensor is a stream of its own, which need not be sliced
 
 
 class _Kind(NamedTuple):
+    """The form in which a weight is packed."""
+
     dtype: Any
     bits: int
     sparse: bool
+    """The zeros are left out."""
     background: int
     """The level that stands for zero."""
     lowest: int
+    """The level that is stored as all bits clear."""
 
 
-def _kept(array: Array, background: int) -> Array:
-    """Floats by their bits, since -0.0 must stay what it is."""
+def _differs(array: Array, background: int) -> Array:
+    """Return where the values differ from `background`. Floats go by their bits, since -0.0 must stay what it is."""
     kept: Array = (array.view(np.int32) if array.dtype == np.float32 else array) != background
     return kept
 
 
-def _kind_of(array: Array, stored: int, drops_zeros: bool) -> _Kind | None:
-    """The smallest form, if it saves anything on the `stored` bytes."""
-    bits, lowest, background = 8 * array.itemsize, 0, 0
+def _kind_of(array: Array, stored_bytes: int, drops_zeros: bool) -> _Kind | None:
+    """Return the smallest form of a weight, or None if it saves too little on `stored_bytes`."""
+    bits = 8 * array.itemsize
+    lowest = background = 0
+    if array.dtype == np.uint8 and (array == 128).sum() > (array == 0).sum():
+        background = 128
     if array.dtype != np.float32:
-        low, high = int(array.min()), int(array.max())
-        background = 128 if array.dtype == np.uint8 and (array == 128).sum() > (array == 0).sum() else 0
+        low = int(array.min())
+        high = int(array.max())
         needed = max(high, -low - 1).bit_length() + 1 if low < 0 else max(high.bit_length(), 1)
-        bits, lowest = (needed, -(2 ** (needed - 1)) * (low < 0)) if needed < bits else (bits, 0)
-    kept = int(_kept(array, background).sum())
-    sparse = drops_zeros and array.size + kept * bits < array.size * bits
-    size = (array.size + kept * bits if sparse else array.size * bits) / 8
-    return _Kind(array.dtype, bits, sparse, background * sparse, lowest) if stored - size > _LEAST_SAVING else None
+        if needed < bits:
+            bits = needed
+            lowest = -(2 ** (bits - 1)) if low < 0 else 0
+    dense_bits = array.size * bits
+    sparse_bits = array.size + int(_differs(array, background).sum()) * bits
+    sparse = drops_zeros and sparse_bits < dense_bits
+    if stored_bytes - (sparse_bits if sparse else dense_bits) / 8 <= _LEAST_SAVING:
+        return None
+    return _Kind(array.dtype, bits, sparse, background if sparse else 0, lowest)
 
 
-def _cast(new: Additions, name: str, dtype: Any) -> str:
-    return new.node("Cast", name, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+def _padded(values: Array) -> Array:
+    """Append zeros up to a multiple of eight values."""
+    return np.pad(values, (0, -len(values) % 8))
 
 
-def _planes(values: Array, width: int) -> Array:
-    """Fields of `width` bits, which fill bytes, in a shape that a table lookup of each byte makes [n, 2, 2, 2]."""
-    fields = np.pad(values, (0, -len(values) % 8)).reshape(-1, 8 // width)
-    filled: Array = (fields @ 2 ** np.arange(0, 8, width)).astype(np.uint8)
-    return filled.reshape(-1, *[2] * (width.bit_length() - 1))
+class _Expansion(Additions):
+    """The nodes that expand streams.
 
-
-class _Expansion:
-    """The nodes that expand streams. The runtime keeps every tensor in between until it has loaded the whole file,
-    so each step gives a byte for each weight where it can: a byte is taken apart by looking it up in a table.
+    The runtime keeps every tensor in between until it has loaded the whole file, so each step gives a byte for each
+    weight where it can: a byte is taken apart by looking it up in a table.
     """
 
-    def __init__(self, new: Additions) -> None:
-        self.new, self.tables = new, dict[tuple[Any, ...], str]()
+    def __init__(self, graph: onnx.GraphProto) -> None:
+        super().__init__(graph, "p")
+        self.tables: dict[object, str] = {}
 
-    def _int(self, values: Any) -> str:
-        return self.new.constant(values, np.int32)
+    def _int32(self, values: Any) -> str:
+        return self.constant(values, np.int32)
 
-    def _table(self, width: int, factor: int = 1, offset: int = 0, dtype: Any = np.int32) -> str:
-        """Each byte's fields, times `factor` and plus `offset`. Div and Mod build it: OpenVINO misreads BitShift."""
-        if (key := (width, factor, offset, np.dtype(dtype))) not in self.tables:
-            new, shape = self.new, [2] * (4 - width.bit_length())
-            if key[1:] == (1, 0, np.int32):
-                every = new.node("Range", self._int(0), self._int(256), self._int(1))
-                every = new.node("Reshape", every, new.constant([256, *[1] * len(shape)], np.int64))
-                places = self._int((2 ** np.arange(0, 8, width)).reshape(shape))
-                self.tables[key] = new.node("Mod", new.node("Div", every, places), self._int(2**width))
-            else:
-                table = self._table(width)
-                table = new.node("Mul", table, self._int(factor)) if factor > 1 else table
-                self.tables[key] = _cast(new, new.node("Add", table, self._int(offset)) if offset else table, dtype)
+    def _int64(self, *values: int) -> str:
+        return self.constant(values, np.int64)
+
+    def _cast(self, name: str, dtype: Any) -> str:
+        return self.node("Cast", name, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+    def _bytes(self, values: Array, width: int) -> str:
+        """Store the values as bytes full of fields of `width` bits, and return those bytes as indices into a table.
+
+        They have a shape that the lookup makes [n, 2, 2, 2].
+        """
+        filled = _padded(values).reshape(-1, 8 // width) @ 2 ** np.arange(0, 8, width)
+        shaped = filled.reshape(-1, *[2] * (width.bit_length() - 1))
+        return self._cast(self.constant(shaped, np.uint8), np.int32)
+
+    def _fields(self, width: int) -> str:
+        """Return the table of each byte's fields of `width` bits. Div and Mod build it: OpenVINO misreads BitShift."""
+        if width not in self.tables:
+            rank = 4 - width.bit_length()
+            every_byte = self.node("Range", self._int32(0), self._int32(256), self._int32(1))
+            every_byte = self.node("Reshape", every_byte, self._int64(256, *[1] * rank))
+            places = self._int32((2 ** np.arange(0, 8, width)).reshape([2] * rank))
+            self.tables[width] = self.node("Mod", self.node("Div", every_byte, places), self._int32(2**width))
+        return self.tables[width]
+
+    def _table(self, width: int, dtype: Any, factor: int = 1, offset: int = 0) -> str:
+        """Return the table of each byte's fields, times `factor` and plus `offset`, as `dtype`."""
+        key = width, dtype, factor, offset
+        if key not in self.tables:
+            table = self._fields(width)
+            if factor > 1:
+                table = self.node("Mul", table, self._int32(factor))
+            if offset:
+                table = self.node("Add", table, self._int32(offset))
+            self.tables[key] = self._cast(table, dtype)
         return self.tables[key]
 
-    def _narrow(self, values: Array, kind: _Kind) -> str:
-        """[n, 2, 2, 2], starting with `values`. Each lies in planes of 8, 4, 2 and 1 bits; the last has its sign."""
-        new, total, done, unsigned = self.new, "", 0, values.astype(np.int32) - kind.lowest
-        for width in (width for width in (8, 4, 2, 1) if kind.bits & width):
-            fields = (unsigned >> done) % 2**width
-            offset = kind.lowest if done + width == kind.bits else 0
-            if width == 4 and not done:  # which ONNX has a type for
-                nibbles = np.pad(fields + offset, (0, -len(fields) % 8)).reshape(-1, 2, 2, 2)
+    def _dense(self, values: Array, kind: _Kind) -> str:
+        """Store every value in `kind.bits` bits, and return a tensor whose first entries are `values`.
+
+        Narrow values lie in planes of 8, 4, 2 and 1 bits, of which the last has the sign. They expand to [n, 2, 2, 2].
+        """
+        if kind.bits == 8 * values.itemsize:
+            return self.constant(values)
+        unsigned = values.astype(np.int32) - kind.lowest
+        total = ""
+        shift = 0
+        for width in (8, 4, 2, 1):
+            if not kind.bits & width:
+                continue
+            fields = (unsigned >> shift) % 2**width
+            offset = kind.lowest if shift + width == kind.bits else 0
+            if width == 4 and not shift:  # which ONNX has a type for
+                nibbles = _padded(fields + offset).reshape(-1, 2, 2, 2)
                 narrow = helper.tensor_dtype_to_np_dtype(TensorProto.INT4 if offset else TensorProto.UINT4)
-                plane = _cast(new, new.constant(nibbles, narrow), kind.dtype)
+                plane = self._cast(self.constant(nibbles, narrow), kind.dtype)
             else:
-                table = self._table(width, 2**done, offset, kind.dtype)
-                plane = new.node("Gather", table, _cast(new, new.constant(_planes(fields, width)), np.int32))
-            total, done = new.node("Add", total, plane) if done else plane, done + width
+                table = self._table(width, kind.dtype, 2**shift, offset)
+                plane = self.node("Gather", table, self._bytes(fields, width))
+            total = self.node("Add", total, plane) if shift else plane
+            shift += width
         return total
 
-    def stream(self, values: Array, kind: _Kind) -> str:
-        """A tensor whose first entries are `values`."""
-        new, kept = self.new, _kept(values, kind.background)
-        if kind.sparse:
-            values = np.concatenate([np.array([kind.background], kind.dtype), values[kept]])
-        name = new.constant(values) if kind.bits == 8 * values.itemsize else self._narrow(values, kind)
-        if not kind.sparse:
-            return name
-        flat, masks = new.constant([-1], np.int64), _cast(new, new.constant(_planes(kept, 1)), np.int32)
-        rows = new.constant([256, 8], np.int64)
-        counts = new.node("Gather", new.node("ReduceSum", self._table(1), new.constant([1, 2, 3], np.int64)), masks)
-        before = new.node("CumSum", new.node("Flatten", counts), self._int(0), exclusive=1)
-        ranks = new.node("CumSum", new.node("Reshape", self._table(1), rows), self._int(1))
-        spread = new.node(
-            "Gather", new.node("Reshape", name, flat), new.node("Add", before, new.node("Gather", ranks, masks))
-        )
-        if kind.dtype in (np.float32, np.uint8):  # the types that have a Where; the others' background is zero
-            present = new.node("Gather", new.node("Reshape", self._table(1, dtype=np.bool_), rows), masks)
-            return new.node("Where", present, spread, new.constant(kind.background, kind.dtype))
-        return new.node(
-            "Mul", spread, new.node("Gather", new.node("Reshape", self._table(1, dtype=kind.dtype), rows), masks)
-        )
+    def _sparse(self, values: Array, kind: _Kind) -> str:
+        """Store a bit mask and the values that are not zero, and return a tensor whose first entries are `values`."""
+        kept = _differs(values, kind.background)
+        stored = self._dense(np.insert(values[kept], 0, kind.background), kind)
+        flat = self._int64(-1)
+        masks = self._bytes(kept, 1)
+        byte_rows = self._int64(256, 8)
+
+        # A weight's place among the stored values is the number of set bits in the bytes before its own, plus that
+        # within its own byte up to its own bit.
+        set_bits = self.node("ReduceSum", self._fields(1), self._int64(1, 2, 3))
+        counts = self.node("Flatten", self.node("Gather", set_bits, masks))
+        before = self.node("CumSum", counts, self._int32(0), exclusive=1)
+        within = self.node("CumSum", self.node("Reshape", self._fields(1), byte_rows), self._int32(1))
+        stored = self.node("Reshape", stored, flat)
+        places = self.node("Add", before, self.node("Gather", within, masks))
+        spread = self.node("Gather", stored, places)
+
+        has_where = kind.dtype in (np.float32, np.uint8)  # the other types' background is zero, so a product will do
+        bits = self._table(1, np.bool_ if has_where else kind.dtype)
+        present = self.node("Gather", self.node("Reshape", bits, byte_rows), masks)
+        if has_where:
+            return self.node("Where", present, spread, self.constant(kind.background, kind.dtype))
+        return self.node("Mul", spread, present)
+
+    def add_stream(self, weights: dict[str, Array], kind: _Kind, types: dict[str, int]) -> None:
+        """Store the weights as one stream, and add the nodes that give each back under its name and of its type."""
+        values = np.concatenate([weight.ravel() for weight in weights.values()])
+        whole = self._sparse(values, kind) if kind.sparse else self._dense(values, kind)
+        is_sliced = len(weights) > 1 or len(values) % 8
+        if is_sliced:
+            whole = self.node("Reshape", whole, self._int64(-1))
+        start = 0
+        for name, weight in weights.items():
+            end = start + weight.size
+            part = self.node("Slice", whole, self._int64(start), self._int64(end)) if is_sliced else whole
+            shape = self._int64(*weight.shape)
+            if types[name] in _FOUR_BIT_TYPES:
+                self.node("Cast", self.node("Reshape", part, shape), output=name, to=types[name])
+            else:
+                self.node("Reshape", part, shape, output=name)
+            start = end
 
 
 def _in_streams(weights: dict[str, Array]) -> Iterator[dict[str, Array]]:
-    stream, size = dict[str, Array](), 0
+    """Yield the weights in order, as many at a time as fit one stream."""
+    stream: dict[str, Array] = {}
+    size = 0
     for name, weight in weights.items():
-        if stream and size + weight.size > _STREAM:
+        if stream and size + weight.size > _STREAM_LENGTH:
             yield stream
-            stream, size = {}, 0
-        stream[name], size = weight, size + weight.size
+            stream = {}
+            size = 0
+        stream[name] = weight
+        size += weight.size
     yield stream
 
 
 def packed(model: onnx.ModelProto, *, drops_zeros: bool = True) -> onnx.ModelProto:
-    result = onnx.ModelProto()
-    result.CopyFrom(model)
-    graph, by_kind = result.graph, defaultdict[_Kind, dict[str, Array]](dict)
-    narrow: dict[str, int] = {}
+    """Return a copy of the model in which each weight that gains by it is packed."""
+    model = deepcopy(model)
+    graph = model.graph
+    by_kind = defaultdict[_Kind, dict[str, Array]](dict)
+    types = {}
     for index, tensor in reversed(list(enumerate(graph.initializer))):
-        if tensor.data_type in (*_TYPES, *_NARROW) and len(tensor.dims) > 1 and all(tensor.dims):
+        if tensor.data_type in (*_WHOLE_BYTE_TYPES, *_FOUR_BIT_TYPES) and len(tensor.dims) > 1 and all(tensor.dims):
             array = numpy_helper.to_array(tensor)
-            array = array.astype(_NARROW.get(tensor.data_type, array.dtype))
-            if (kind := _kind_of(array, len(tensor.raw_data), drops_zeros)) is not None:
-                narrow |= {tensor.name: tensor.data_type} if tensor.data_type in _NARROW else {}
+            array = array.astype(_FOUR_BIT_TYPES.get(tensor.data_type, array.dtype))
+            if kind := _kind_of(array, len(tensor.raw_data), drops_zeros):
+                types[tensor.name] = tensor.data_type
                 by_kind[kind][tensor.name] = array
                 del graph.initializer[index]
-    expansion = _Expansion(new := Additions(graph, "p"))
+    expansion = _Expansion(graph)
     for kind, weights in by_kind.items():
         for stream in _in_streams(weights):
-            values = np.concatenate([weight.ravel() for weight in stream.values()])
-            whole, start = expansion.stream(values, kind), 0
-            if shared := len(stream) > 1 or len(values) % 8:
-                whole = new.node("Reshape", whole, new.constant([-1], np.int64))
-            for name, weight in stream.items():
-                ends = [new.constant([end], np.int64) for end in (start, start + weight.size) if shared]
-                start += weight.size
-                part, shape = new.node("Slice", whole, *ends) if shared else whole, new.constant(weight.shape, np.int64)
-                shaped = new.node("Reshape", part, shape, output=None if name in narrow else name)
-                if name in narrow:
-                    new.node("Cast", shaped, output=name, to=narrow[name])
-    set_nodes(graph, [*new.nodes, *graph.node])
-    return result
+            expansion.add_stream(stream, kind, types)
+    set_nodes(graph, [*expansion.nodes, *graph.node])
+    return model
 
 
 def packing_overhead(weights: int, widths: int) -> int:
-    """The most bytes that the nodes take, for so many weights in so many different widths."""
-    return _LEAST_SAVING * weights + _STREAM_NODES * widths
-
-
-def packed_path(path: Path) -> Path:
-    return path.with_suffix(".packed.onnx")
+    """Return the most bytes that the nodes take, for so many weights in so many different widths."""
+    return _LEAST_SAVING * weights + _BYTES_PER_STREAM * widths

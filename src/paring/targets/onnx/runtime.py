@@ -14,16 +14,9 @@ import torch
 from paring.graph.axes import BATCH
 from paring.graph.trees import tensors_in
 from paring.targets.runner import Runner
-from paring.targets.timing import Timing, in_turns
+from paring.targets.timing import in_turns
 
-_INTEGER_LAYERS = (
-    "QLinearConv",
-    "QGemm",
-    "QLinearMatMul",
-    "MatMulIntegerToFloat",
-    "MatMulInteger",
-    "ConvInteger",
-)
+_INTEGER_LAYERS = ("QLinearConv", "QGemm", "QLinearMatMul", "MatMulIntegerToFloat", "MatMulInteger", "ConvInteger")
 _FLOAT_LAYERS = (
     "Conv",
     "ConvTranspose",
@@ -61,12 +54,14 @@ class Session(Runner):
         if optimised_copy is not None:
             options.optimized_model_filepath = str(optimised_copy)
         self.session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        self.path, self.fused, inputs = path, fused, self.session.get_inputs()
-        self.names, self.output_names = (
-            [value.name for value in side] for side in (inputs, self.session.get_outputs())
-        )
+        self.path = path
+        self.fused = fused
+        inputs = self.session.get_inputs()
+        outputs = self.session.get_outputs()
+        self.names = [port.name for port in inputs]
+        self.output_names = [port.name for port in outputs]
         self.one_at_a_time = bool(inputs) and inputs[0].shape[:1] == [1]
-        self.keeps_samples_apart = all(port.shape[:1] == [BATCH] for port in (*inputs, *self.session.get_outputs()))
+        self.keeps_samples_apart = all(port.shape[:1] == [BATCH] for port in inputs + outputs)
 
     def run(self, feed: dict[str, Any]) -> list[Any]:
         return list(self.session.run(None, feed))
@@ -76,31 +71,19 @@ class Session(Runner):
 
 
 def runtime_operators(path: Path | bytes, *, fused: bool = True) -> Counter[str]:
-    """The operators that ONNX Runtime runs for this file, after its optimisation."""
+    """Count the operators that ONNX Runtime runs for this file, after its optimisation."""
     with tempfile.TemporaryDirectory() as folder:
-        Session(path, optimised_copy=Path(folder, "optimised.onnx"), fused=fused)
-        return Counter(node.op_type for node in onnx.load(Path(folder, "optimised.onnx")).graph.node)
+        optimised = Path(folder, "optimised.onnx")
+        Session(path, optimised_copy=optimised, fused=fused)
+        return Counter(node.op_type for node in onnx.load(optimised).graph.node)
 
 
 def count_layers(operators: Counter[str]) -> dict[str, int]:
-    """Convs and matrix products by the arithmetic that they run in. Attention's own products count as float."""
+    """Count convs and matrix products by the arithmetic that they run in. Attention's own products count as float."""
     return {
         "integer_layers": sum(operators[name] for name in _INTEGER_LAYERS),
         "float_layers": sum(operators[name] for name in _FLOAT_LAYERS),
     }
-
-
-def timings_of(
-    paths: Sequence[Path | bytes],
-    example: Any,
-    *,
-    threads: int = 1,
-    seconds: float = 1.0,
-    open_file: Callable[..., Runner] = Session,
-) -> list[Timing]:
-    sessions = [open_file(path, threads=threads) for path in paths]
-    feed = sessions[0].feed(*tensors_in(example).values())
-    return in_turns([partial(session.run, feed) for session in sessions], seconds)
 
 
 def latencies_ms(
@@ -111,5 +94,8 @@ def latencies_ms(
     seconds: float = 1.0,
     open_file: Callable[..., Runner] = Session,
 ) -> list[float]:
-    """The median time of one call for each file."""
-    return [timing.ms for timing in timings_of(paths, example, threads=threads, seconds=seconds, open_file=open_file)]
+    """Return the median time of one call for each file."""
+    sessions = [open_file(path, threads=threads) for path in paths]
+    feed = sessions[0].feed(*tensors_in(example).values())
+    timings = in_turns([partial(session.run, feed) for session in sessions], seconds)
+    return [timing.ms for timing in timings]

@@ -4,10 +4,25 @@ torch's own optimiser takes any constant within 1e-8 of zero for zero, and any w
 delete the `+ 1e-9` that keeps a logarithm finite. The runtimes remove additions of an exact zero by themselves.
 """
 
+import re
+
+import onnx
 import onnx_ir
 from onnx_ir.passes import common as passes
 from onnxscript import optimizer, rewriter
 from onnxscript.rewriter.rules.common import _no_op
+
+from paring.targets.onnx.graph_edits import (
+    attributes_of,
+    bypass,
+    constants_of,
+    drop_unused_initializers,
+    has_subgraphs,
+    initializers_of,
+    nodes_of,
+    output_names_of,
+    rename_values,
+)
 
 
 def simplify(model: onnx_ir.Model) -> None:
@@ -30,3 +45,59 @@ def simplify(model: onnx_ir.Model) -> None:
         passes.OutputFixPass(),
         passes.NameFixPass(),  # an output may have the name of an operator's result, as `embedding` does
     )(model)
+
+
+def use_global_pooling(graph: onnx.GraphProto) -> None:
+    """Write each mean over all spatial axes as a GlobalAveragePool, which ONNX Runtime can run on integers.
+
+    It has no integer ReduceMean.
+    """
+    constants = constants_of(graph)
+    ranks = {value.name: len(value.type.tensor_type.shape.dim) for value in (*graph.value_info, *graph.input)}
+    for position, node in reversed(list(enumerate(graph.node))):
+        if node.op_type != "ReduceMean" or len(node.input) < 2 or node.input[1] not in constants:
+            continue
+        rank = ranks.get(node.input[0], 0)
+        axes = onnx.numpy_helper.to_array(constants[node.input[1]]).flatten().tolist()
+        if rank < 3 or sorted(axis % rank for axis in axes) != list(range(2, rank)):
+            continue
+        if attributes_of(node).get("keepdims") == 0:
+            pooled = f"{node.output[0]}_pooled"
+            graph.node.insert(position + 1, onnx.helper.make_node("Squeeze", [pooled, node.input[1]], node.output))
+            node.output[0] = pooled
+        node.op_type = "GlobalAveragePool"
+        del node.input[1:], node.attribute[:]
+
+
+def _shorten_names(graph: onnx.GraphProto) -> None:
+    """Name the weights by their layers, and number the values between the nodes."""
+    names = {name: name.removeprefix("model.").replace("stored.", "") for name in initializers_of(graph)}
+    results = [name for node in graph.node for name in node.output if name]
+    outputs = output_names_of(graph)
+    names |= {name: f"t{index}" for index, name in enumerate(results) if name not in outputs}
+    for tensor in graph.initializer:
+        tensor.name = names[tensor.name]
+    rename_values(graph, names)
+
+
+def tidy(graph: onnx.GraphProto) -> None:
+    """Drop stack traces, which hold local paths, and all that only takes space. Name weights by their layers."""
+    # The TorchScript exporter stores equal tensors once, with an Identity for each further name.
+    constants = initializers_of(graph)
+    bypass(graph, [node for node in nodes_of(graph, "Identity") if node.input[0] in constants])
+    for node in nodes_of(graph, "DequantizeLinear"):
+        if re.search(r"(stored|thirds\.\d)\.bias$", node.input[0]):
+            del node.input[2:]  # a bias's zero point is zero, which is the default
+    drop_unused_initializers(graph)
+    if not has_subgraphs(graph):
+        _shorten_names(graph)
+
+    for node in graph.node:
+        node.ClearField("name")
+        for attribute in node.attribute:
+            for inner in attribute.g.node:
+                inner.ClearField("metadata_props")
+    graph.ClearField("value_info")
+    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.initializer):
+        part.ClearField("metadata_props")
+        part.ClearField("doc_string")

@@ -16,7 +16,9 @@ _SPREADING: dict[str, Any] = {"Range": np.arange, "Div": np.floor_divide, "Gathe
 
 
 def _zero_point(node: onnx.NodeProto, arrays: dict[str, Any], shape: tuple[int, ...]) -> Any:
-    zero, layout = arrays[node.input[2]], attributes_of(node)
+    """Return the zero points of a DequantizeLinear, to broadcast over a weight of this shape."""
+    zero = arrays[node.input[2]]
+    layout = attributes_of(node)
     axis = layout.get("axis", 1)
     if "block_size" in layout:
         return zero.repeat(layout["block_size"], axis).take(range(shape[axis]), axis)
@@ -24,18 +26,27 @@ def _zero_point(node: onnx.NodeProto, arrays: dict[str, Any], shape: tuple[int, 
 
 
 def nonzeros_in(graph: onnx.GraphProto) -> dict[str, Tensor]:
-    """Where each matrix or kernel in the file differs from its zero point."""
+    """Return where each matrix or kernel in the file differs from its zero point.
+
+    That is an input of its DequantizeLinear, or is subtracted after a Cast if the weight is expanded while loading.
+    """
     arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
-    zeros, casts = {}, dict[str, str]()
     weights = [name for name, array in arrays.items() if array.ndim > 1]
-    for node in (node for node in graph.node if node.input and all(name in arrays for name in node.input)):
+    zero_points = {}
+    cast_from = {}
+    for node in graph.node:
+        if not node.input or not all(name in arrays for name in node.input):
+            continue
+        source = node.input[0]
+        result = node.output[0]
         given = [arrays[name] for name in node.input]
         if node.op_type == "DequantizeLinear" and len(given) > 2 and given[0].ndim > 1:
-            zeros[node.input[0]] = _zero_point(node, arrays, given[0].shape)
+            zero_points[source] = _zero_point(node, arrays, given[0].shape)
         elif node.op_type == "Cast":
-            arrays[node.output[0]], casts[node.output[0]] = given[0], node.input[0]
-        elif node.op_type == "Sub" and node.input[0] in casts:
-            zeros[casts[node.input[0]]] = given[1]
-        elif node.op_type in _SPREADING and node.output[0].startswith(PREFIX):
-            arrays[node.output[0]] = _SPREADING[node.op_type](*given, **attributes_of(node))
-    return {name: torch.tensor(arrays[name] != zeros.get(name, 0)) for name in weights}
+            arrays[result] = given[0]
+            cast_from[result] = source
+        elif node.op_type == "Sub" and source in cast_from:
+            zero_points[cast_from[source]] = given[1]
+        elif node.op_type in _SPREADING and result.startswith(PREFIX):
+            arrays[result] = _SPREADING[node.op_type](*given, **attributes_of(node))
+    return {name: torch.tensor(arrays[name] != zero_points.get(name, 0)) for name in weights}

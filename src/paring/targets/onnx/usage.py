@@ -10,7 +10,9 @@ def feed_of(summary: Summary) -> str:
 
 
 def _load_costs(summary: Summary) -> str | None:
-    exported, file = summary["exported"], summary["file"]
+    """Return what loading the file and its packed twin takes, if that was measured."""
+    exported = summary["exported"]
+    file = summary["file"]
     names = {"": target_in(summary).file_name, "packed_": file.get("smallest")}
     costs = [
         f"{name} takes {exported[f'{prefix}load_bytes'] / 1e6:,.0f} MB and {exported[f'{prefix}load_ms']:,.0f} ms"
@@ -26,7 +28,9 @@ def _load_costs(summary: Summary) -> str | None:
 
 def _time_advice(summary: Summary) -> str | None:
     """Return where zeros or bits buy no time, and what would."""
-    layers, exported, quant = summary["layers"], summary["exported"], summary["config"]["quant"]
+    layers = summary["layers"]
+    exported = summary["exported"]
+    quant = summary["config"]["quant"]
     bits = {layer["weight_bits"] for layer in layers} - {32}
     faster = is_faster(speeds_in(summary))
     idle = []
@@ -52,6 +56,7 @@ def _time_advice(summary: Summary) -> str | None:
 
 def notes_on_kernels(summary: Summary) -> list[str]:
     """Return how the runtime runs the file, and what that costs."""
-    integers, floats = summary["exported"]["integer_layers"], summary["exported"]["float_layers"]
+    integers = summary["exported"]["integer_layers"]
+    floats = summary["exported"]["float_layers"]
     layers = f"{summary['file']['measured_in']} runs {integers} layers on integers and {floats} on floats."
     return [note for note in (layers, _load_costs(summary), _time_advice(summary)) if note]

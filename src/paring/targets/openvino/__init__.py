@@ -10,6 +10,7 @@ from paring.targets.openvino.standalone import load
 
 
 def _usage(summary: Summary, path: Path) -> list[str]:
+    """Return the line of Python that runs the file."""
     return [f"openvino.compile_model({path.name!r}, 'CPU', {{'INFERENCE_PRECISION_HINT': 'f32'}})({feed_of(summary)})"]
 
 

@@ -16,7 +16,7 @@ _LAYERS = ("Convolution", "GroupConvolution", "FullyConnected", "MatMul", "Decon
 
 
 def import_openvino() -> Any:
-    """Without its model converter, whose import reports to Intel."""
+    """Import OpenVINO without its model converter, whose import reports to Intel."""
     converter = "openvino.tools.ovc"
     blocked = sys.modules.setdefault(converter, None) is None  # type: ignore[arg-type]
     try:
@@ -33,23 +33,28 @@ def import_openvino() -> Any:
 
 @functools.cache
 def _core() -> Any:
-    """One for the process. Each swaps in a signal stack of its own, and when two close out of turn, the second puts
-    back the first's, which is freed. The next Ctrl-C is then a segmentation fault."""
+    """Return the one OpenVINO core of this process.
+
+    Each core swaps in a signal stack of its own, and when two close out of turn, the second puts back the first's,
+    which is freed. The next Ctrl-C is then a segmentation fault.
+    """
     return import_openvino().Core()
 
 
 class OpenVinoSession(Runner):
-    """On the CPU, and in float32 where it would otherwise choose half precision."""
+    """Runs a file on the CPU, and in float32 where OpenVINO would otherwise choose half precision."""
 
     def __init__(self, path: Path | bytes, *, threads: int | None = None) -> None:
-        core = _core()
-        settings = {"INFERENCE_NUM_THREADS": threads or torch.get_num_threads(), "INFERENCE_PRECISION_HINT": "f32"}
-        model = core.read_model(path)
-        self.compiled = core.compile_model(model, "CPU", {**settings, "ENABLE_CPU_PINNING": False})
+        model = _core().read_model(path)
+        settings = {
+            "INFERENCE_NUM_THREADS": threads or torch.get_num_threads(),
+            "INFERENCE_PRECISION_HINT": "f32",
+            "ENABLE_CPU_PINNING": False,
+        }
+        self.compiled = _core().compile_model(model, "CPU", settings)
         self.request = self.compiled.create_infer_request()
-        self.names, self.output_names = (
-            [min(port.names, key=len) for port in side] for side in (model.inputs, model.outputs)
-        )
+        self.names = [min(port.names, key=len) for port in model.inputs]
+        self.output_names = [min(port.names, key=len) for port in model.outputs]
         first = model.inputs[0].partial_shape
         self.one_at_a_time = len(first) > 0 and first[0].is_static and first[0].get_length() == 1
 

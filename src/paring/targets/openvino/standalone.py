@@ -6,6 +6,7 @@ from typing import Any
 
 
 def load(path: Path) -> Callable[[list[Any]], dict[str, Any]]:
+    """Open the file, and return a function from a list of input arrays to the outputs by name."""
     import openvino
 
     model = openvino.compile_model(str(path), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})

@@ -2,30 +2,43 @@
 
 import shlex
 from collections.abc import Callable
+from pathlib import Path
 
 from paring.plugins.registry import register
 from paring.plugins.target import Target
 from paring.records.summaries import Summary
 from paring.targets.onnx.standalone import load
 
+_LARGEST_BATCH = 32  # that the engine is built for, unless the usual one is larger
 
-def _trtexec(summary: Summary, name: str) -> str:
-    """A dynamic axis needs its least, usual and largest size."""
-    file, batch = summary["file"], summary["config"]["export"]["latency_batch"]
 
-    def shapes(samples: int, size: Callable[[int, int], int]) -> str:
-        described = []
-        for key, shape in file["inputs"].items():
-            largest = {int(axis) % len(shape): most for axis, most in file.get("axes", {}).get(key, {}).items()}
-            sizes = [size(n, largest[axis] or n) if axis in largest else n for axis, n in enumerate(shape)]
-            if sizes:  # a scalar has no shape to give
-                described.append(f"{key}:{'x'.join(map(str, [samples if sizes[0] == 1 else sizes[0], *sizes[1:]]))}")
-        return shlex.quote(",".join(described))
+def _shapes(summary: Summary, samples: int, choose: Callable[[int, int], int]) -> str:
+    """Return the inputs' shapes as trtexec reads them. `choose` sizes a dynamic axis, from its usual and largest."""
+    file = summary["file"]
+    described = []
+    for name, shape in file["inputs"].items():
+        if not shape:  # a scalar has no shape to give
+            continue
+        sizes = list(shape)
+        for axis, largest in file.get("axes", {}).get(name, {}).items():
+            usual = shape[int(axis) % len(shape)]
+            sizes[int(axis) % len(shape)] = choose(usual, largest or usual)
+        if sizes[0] == 1:
+            sizes[0] = samples
+        described.append(f"{name}:{'x'.join(map(str, sizes))}")
+    return shlex.quote(",".join(described))
 
-    least = shapes(1, lambda usual, most: 1 if most > usual else usual)
-    usual, most = shapes(batch, lambda usual, most: usual), shapes(max(batch, 32), lambda usual, most: most)
+
+def _usage(summary: Summary, path: Path) -> list[str]:
+    """Return the command that builds an engine. A dynamic axis needs its least, usual and largest size."""
+    batch = summary["config"]["export"]["latency_batch"]
+    least = _shapes(summary, 1, lambda usual, largest: 1 if largest > usual else usual)
+    usual = _shapes(summary, batch, lambda usual, largest: usual)
+    most = _shapes(summary, max(batch, _LARGEST_BATCH), lambda usual, largest: largest)
     sparse = " --sparsity=enable" if any(layer["pattern"] == "2:4" for layer in summary["layers"]) else ""
-    return f"trtexec --onnx={name} --stronglyTyped{sparse} --minShapes={least} --optShapes={usual} --maxShapes={most}"
+    return [
+        f"trtexec --onnx={path.name} --stronglyTyped{sparse} --minShapes={least} --optShapes={usual} --maxShapes={most}"
+    ]
 
 
 def _notes(summary: Summary) -> list[str]:
@@ -48,7 +61,7 @@ register(
         fuses=True,
         zero_points=False,
         supports=("graph", "suppression", "whole model", "other sizes", "scan"),
-        usage=lambda summary, path: [_trtexec(summary, path.name)],
+        usage=_usage,
         notes=_notes,
     )
 )

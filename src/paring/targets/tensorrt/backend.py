@@ -1,42 +1,47 @@
 """TensorRT's rules for explicit quantization, checked on the graph. Paring does not run TensorRT itself."""
 
+from collections.abc import Iterator
 from functools import partial
 
-import numpy as np
 import onnx
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto
+from onnx.numpy_helper import to_array
 
 from paring.targets.onnx.backend import OnnxBackend
 from paring.targets.onnx.engines import Engine
-from paring.targets.onnx.graph_edits import attributes_of
+from paring.targets.onnx.graph_edits import QUANTIZERS, attributes_of, initializers_of, nodes_of
 from paring.targets.onnx.runtime import Session
 
 
-def broken_rules(model: onnx.ModelProto) -> list[str]:
-    constants = {tensor.name: tensor for tensor in model.graph.initializer}
-    levels = {node.output[0] for node in model.graph.node if node.op_type == "QuantizeLinear"}
-    transposed = {node.input[1] for node in model.graph.node if node.op_type == "ConvTranspose"}
-    broken: dict[str, None] = {}
-    for node in model.graph.node:
-        if node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
-            broken |= {"only DequantizeLinear may take integer activations": None} if levels & set(node.input) else {}
+def _violations(graph: onnx.GraphProto) -> Iterator[str]:
+    """Yield a rule each time that a node breaks it."""
+    constants = initializers_of(graph)
+    integers = {node.output[0] for node in nodes_of(graph, "QuantizeLinear")}
+    transposed = {node.input[1] for node in nodes_of(graph, "ConvTranspose")}
+    for node in graph.node:
+        if node.op_type not in QUANTIZERS:
+            if integers.intersection(node.input):
+                yield "only DequantizeLinear may take integer activations"
             continue
-        values, scale, zero = (constants.get(name) for name in [*node.input, ""][:3])
-        types = [
-            tensor.data_type for tensor in (zero, values if node.op_type == "DequantizeLinear" else None) if tensor
-        ]
-        steps = None if scale is None else numpy_helper.to_array(scale)
-        rules = {
-            "every quantized tensor must be int8": set(types) == {TensorProto.INT8},
-            "every zero point must be 0": zero is None or not numpy_helper.to_array(zero).any(),
-            "every scale must be a positive constant": steps is not None and bool(np.all(steps > 0)),
-            "an activation must have one scale": values is not None or steps is None or steps.size == 1,
-            "a weight's scales must run along its output channels": steps is None
-            or steps.size == 1
-            or attributes_of(node) == {"axis": int(node.output[0] in transposed)},
-        }
-        broken |= {rule: None for rule, holds in rules.items() if not holds}
-    return list(broken)
+        weight, scale, zero_point = map(constants.get, [*node.input, ""][:3])  # the zero point may be left out
+        typed = [zero_point, weight] if node.op_type == "DequantizeLinear" else [zero_point]
+        if {tensor.data_type for tensor in typed if tensor} != {TensorProto.INT8}:
+            yield "every quantized tensor must be int8"
+        if zero_point and to_array(zero_point).any():
+            yield "every zero point must be 0"
+        if not scale or not (to_array(scale) > 0).all():
+            yield "every scale must be a positive constant"
+        if scale and to_array(scale).size != 1:
+            if not weight:
+                yield "an activation must have one scale"
+            output_axis = 1 if node.output[0] in transposed else 0
+            if attributes_of(node) != {"axis": output_axis}:
+                yield "a weight's scales must run along its output channels"
+
+
+def broken_rules(model: onnx.ModelProto) -> list[str]:
+    """Return each of TensorRT's rules that the model breaks, once."""
+    return list(dict.fromkeys(_violations(model.graph)))
 
 
 class TensorRtBackend(OnnxBackend):
