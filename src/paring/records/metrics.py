@@ -6,24 +6,36 @@ from typing import Any
 
 from paring.errors import ParingError
 
-_TITLES = {"top5": "top-5 accuracy", "f1": "F1", "miou": "mean IoU", "map": "mAP"}
-_TITLES |= {"top_class": "same top class", "cosine": "cosine to dense", "signal": "share of the signal"}
-_TITLES |= {
+_TITLES = {
+    "top5": "top-5 accuracy",
+    "f1": "F1",
+    "miou": "mean IoU",
+    "map": "mAP",
+    "top_class": "same top class",
+    "cosine": "cosine to dense",
+    "signal": "share of the signal",
     "map50": "mAP at IoU 0.5",
     "neighbours": "neighbours kept",
     "rank": "rank agreement",
     "entity_f1": "entity F1",
+    "micro_f1": "micro F1",
+    "macro_f1": "macro F1",
+    "auc": "ROC AUC",
+    "iou": "IoU",
+    "mae": "MAE",
+    "rmse": "RMSE",
+    "psnr": "PSNR",
 }
-_TITLES |= {"micro_f1": "micro F1", "macro_f1": "macro F1", "auc": "ROC AUC", "iou": "IoU"}
-_TITLES |= {name: name.upper() for name in ("mae", "rmse", "psnr")}
 
 
 @dataclass(frozen=True)
 class Metric:
+    """Names a score, and compares and formats its values. Differences between scores are counted in points."""
+
     name: str
     higher_is_better: bool
     points: float = 100.0
-    """In one unit of the score: a share is counted in percentage points."""
+    """The points in one unit of the score: a share is counted in percentage points."""
 
     @property
     def is_share(self) -> bool:
@@ -35,6 +47,7 @@ class Metric:
 
     @property
     def heading(self) -> str:
+        """Return the title with a capital, unless it is spelled "mAP"."""
         return self.title if self.name.startswith("map") else self.title[:1].upper() + self.title[1:]
 
     @property
@@ -42,25 +55,32 @@ class Metric:
         return 1 if self.higher_is_better else -1
 
     def lost(self, dense: float, other: float) -> float:
-        """In points."""
+        """Return the points by which `other` is worse than `dense`."""
         return self.points * (dense - other) * self.sign
 
     def usual_tolerance(self, dense: float) -> float:
-        """In points: one for a share, and else 2% of the dense score, since the score's unit may be anything."""
+        """Return the default tolerance in points.
+
+        It is one for a share, and else 2% of the dense score, since the score's unit may be anything.
+        """
         if self.name == "divergence":  # from the dense model, whose own is zero
             return 0.02
         return 1.0 if self.is_share else float(f"{0.02 * self.points * abs(dense):.2g}")
 
     def worse_by(self, score: float, points: float) -> float:
+        """Return the score that is so many points worse than this one."""
         return score - self.sign * points / self.points
 
     def shown(self, score: float, digits: int = 2) -> str:
+        """Format a score."""
         return f"{score:.{digits}%}" if self.is_share else f"{score:.{digits + 2}g}"
 
     def shown_points(self, points: float, sign: str = "") -> str:
+        """Format a number of points. With `sign="+"`, a positive one gets its sign too."""
         return f"{points:{sign}.2f}" if self.is_share else f"{points:{sign}.3g}"
 
     def stored(self) -> dict[str, Any]:
+        """Return the metric as a record stores it, for `metric_in` to read."""
         points = {} if self.is_share else {"points": self.points}
         return {"name": self.name, "higher_is_better": self.higher_is_better, **points}
 
@@ -69,8 +89,9 @@ ACCURACY = Metric("accuracy", higher_is_better=True)
 
 
 def metric_in(record: Mapping[str, Any] | None) -> Metric:
-    """Of a summary, a sensitivity table or a search. One that names none is of accuracy."""
-    if (stored := (record or {}).get("metric")) is None:
+    """Return the metric of a summary, a sensitivity table or a search. One that names none uses accuracy."""
+    stored = (record or {}).get("metric")
+    if stored is None:
         return ACCURACY
     try:
         return Metric(str(stored["name"]), bool(stored["higher_is_better"]), float(stored.get("points", 100)))

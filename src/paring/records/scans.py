@@ -14,7 +14,7 @@ Point = dict[str, float]
 
 
 class Table(TypedDict, total=False):
-    """A table that a user has typed needs only `format`, `baseline` and `layers`."""
+    """Holds a scan's scores. A table that a user has typed needs only `format`, `baseline` and `layers`."""
 
     format: int
     kind: str
@@ -22,7 +22,7 @@ class Table(TypedDict, total=False):
     weights_hash: str
     complete: bool
     metric: dict[str, Any]
-    """Where it is not accuracy."""
+    """The task's metric, unless that is accuracy."""
     baseline: float
     baseline_loss: float
     samples: int
@@ -33,6 +33,7 @@ class Table(TypedDict, total=False):
 
 
 def axis_of(table: Table) -> str:
+    """Return the key under which the table's points hold their level."""
     return "bits" if table.get("kind") == "bits" else "sparsity"
 
 
@@ -43,7 +44,8 @@ def _require_number(value: object, low: float, high: float, what: str) -> None:
 
 def read_table(path: Path) -> Table:
     """Read and check a table. A run's folder stands for the `sensitivity.json` in it."""
-    path = path / "sensitivity.json" if path.is_dir() else path
+    if path.is_dir():
+        path /= "sensitivity.json"
     table = read_mapping(path)
     require_format(table.get("format"), FORMAT, path)
     if not isinstance(table.get("layers"), dict) or not table["layers"]:
@@ -52,10 +54,10 @@ def read_table(path: Path) -> Table:
     low, high = (0.0, 1.0) if metric.name == "accuracy" else (-math.inf, math.inf)
     _require_number(table.get("baseline"), low, high, f"{path}: baseline")
     axis = axis_of(cast(Table, table))
-    for name, curve in [
-        *table["layers"].items(),
-        *(("whole_model", c) for k, c in table.items() if k == "whole_model"),
-    ]:
+    curves = list(table["layers"].items())
+    if "whole_model" in table:
+        curves.append(("whole_model", table["whole_model"]))
+    for name, curve in curves:
         if not isinstance(curve, list) or not curve or not all(isinstance(point, dict) for point in curve):
             raise ParingError(f"{path}: layer {name} must have a list of points")
         for point in curve:

@@ -15,6 +15,8 @@ COSTS = {"latency": "latency_ms", "size": "bytes"}
 
 
 class Trial(TypedDict):
+    """Records one recipe that a search has tried, and its outcome."""
+
     number: int
     label: str
     origin: str
@@ -29,7 +31,7 @@ class Trial(TypedDict):
     stopped: NotRequired[Literal["hopeless", "slow", "late"]]
     """It scored far too low; or its pace, in `steps` and `train_seconds`, was too slow; or the time ran out."""
     allowed_seconds: NotRequired[float]
-    """For its training, where the search chose the length."""
+    """The time that its training may take, where the search chose the length."""
     seconds: NotRequired[float]
     train_seconds: NotRequired[float]
     steps: NotRequired[int]
@@ -40,6 +42,8 @@ class Trial(TypedDict):
 
 
 class Search(TypedDict):
+    """Records a search's goal, its baseline and its trials."""
+
     format: int
     goal: str
     max_drop: float
@@ -48,7 +52,7 @@ class Search(TypedDict):
     record: Mapping[str, Any]
     status: Literal["running", "interrupted", "finished"]
     seconds: float
-    """Spent since the baseline was ready."""
+    """The time spent since the baseline was ready."""
     trials: list[Trial]
     test_scorings: int
     """How many winners have been scored on the test split: one, unless the search went on after it had ended."""
@@ -63,6 +67,7 @@ class Search(TypedDict):
 
 
 def measured(search: Search) -> list[Trial]:
+    """Return the trials that have finished, and so have validation figures."""
     return [trial for trial in search["trials"] if trial["status"] == "finished"]
 
 
@@ -74,22 +79,32 @@ def lineage(search: Search, trial: Trial) -> list[Trial]:
     return line
 
 
+def _judged_drop(trial: Trial) -> float:
+    return trial["validation"]["judged_drop"]
+
+
+def _cheapest_first(search: Search) -> list[Trial]:
+    return sorted(measured(search), key=lambda trial: trial["validation"][COSTS[search["goal"]]])
+
+
 def passes(search: Search, trial: Trial) -> bool:
-    return trial["status"] == "finished" and trial["validation"]["judged_drop"] <= search["max_drop"]
+    """Tell whether the trial has finished within the search's tolerance."""
+    return trial["status"] == "finished" and _judged_drop(trial) <= search["max_drop"]
 
 
 def best_of(search: Search) -> Trial | None:
-    """The cheapest trial that passes, or else the nearest to passing."""
-    if passing := [trial for trial in search["trials"] if passes(search, trial)]:
-        return min(passing, key=lambda trial: trial["validation"][COSTS[search["goal"]]])
-    return min(measured(search), key=lambda trial: trial["validation"]["judged_drop"], default=None)
+    """Return the cheapest trial that passes, or else the nearest to passing."""
+    for trial in _cheapest_first(search):
+        if passes(search, trial):
+            return trial
+    return min(measured(search), key=_judged_drop, default=None)
 
 
 def frontier_of(search: Search) -> list[Trial]:
     """Return the trials that are the best for some tolerance, from the cheapest up."""
     front: list[Trial] = []
-    for trial in sorted(measured(search), key=lambda trial: trial["validation"][COSTS[search["goal"]]]):
-        if not front or trial["validation"]["judged_drop"] < front[-1]["validation"]["judged_drop"]:
+    for trial in _cheapest_first(search):
+        if not front or _judged_drop(trial) < _judged_drop(front[-1]):
             front.append(trial)
     return front
 

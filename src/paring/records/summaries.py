@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from typing import Any, Literal, NotRequired, TypedDict
 
 FORMAT = 1
-MASKS = "masks.png"
 BLOCKS = "test_blocks.json"
 """What each block of the test samples adds to the file's score, and to each round's. A ranking pairs runs by it."""
 PICTURES = {
-    "miou": (MASKS, "Test images, and their true, dense and exported masks"),
+    "miou": ("masks.png", "Test images, and their true, dense and exported masks"),
     **dict.fromkeys(("map", "map50"), ("boxes.png", "The dense and the shipped boxes, where they differ most")),
 }
 """For a run of each of these metrics, the picture beside its summary, and its caption."""
@@ -17,7 +16,7 @@ STAGES: tuple[StageName, ...] = ("dense", "compressed", "exported")
 NOISE = 1.05
 """A ratio of two times that is nearer to one than this says nothing."""
 Figures = dict[str, float]
-"""By name. The names depend on the task's metric, and on the stage."""
+"""Measurements by name. The names depend on the task's metric, and on the stage."""
 History = list[Figures]
 
 
@@ -30,6 +29,8 @@ class Note(TypedDict):
 
 
 class LayerRow(TypedDict):
+    """Says how one layer is compressed."""
+
     name: str
     weights: int
     shape: list[int]
@@ -39,7 +40,7 @@ class LayerRow(TypedDict):
     weight_bits: int
     activation_bits: int
     format: NotRequired[str]
-    """Of a language model's rounded weight, such as Q4_0."""
+    """The format of a language model's rounded weight, such as Q4_0."""
 
 
 class Answer(TypedDict):
@@ -56,12 +57,14 @@ class KernelRow(TypedDict):
     name: str
     kernel: str
     ms: dict[str, float]
-    """Of each kernel that was timed for the layer."""
+    """The time of each kernel that was timed for the layer."""
     algorithm: NotRequired[list[int]]
-    """Of a 2:4 kernel: the `alg_id`, `split_k` and `split_k_mode` that cuSPARSELt's search found."""
+    """For a 2:4 kernel, the `alg_id`, `split_k` and `split_k_mode` that cuSPARSELt's search found."""
 
 
 class ClassRow(TypedDict):
+    """Compares the dense model and the file on one class."""
+
     name: str
     samples: int
     dense: float
@@ -73,7 +76,7 @@ class MetricName(TypedDict):
     name: str
     higher_is_better: bool
     points: NotRequired[float]
-    """In one unit of the score, where that is not 100."""
+    """The points in one unit of the score, where that is not 100."""
 
 
 class Environment(TypedDict):
@@ -89,7 +92,7 @@ class ShippedFile(TypedDict):
     target: str
     measured_in: str
     inputs: dict[str, list[int]]
-    """The shape of each, for one sample."""
+    """The shape of each input, for one sample."""
     types: NotRequired[dict[str, str]]
     outputs: NotRequired[dict[str, list[int]]]
     axes: NotRequired[dict[str, dict[str, int]]]
@@ -102,18 +105,18 @@ class ShippedFile(TypedDict):
 
 
 class Summary(TypedDict, total=False):
-    """A file of an earlier release lacks the later fields."""
+    """Holds all that a finished run reports. A file of an earlier release lacks the later fields."""
 
     format: int
     seed: int
     steps: int
     train_seconds: float
     method_seconds: float
-    """Of the training and of the methods' one-off work, without the baseline and the measurements."""
+    """The time of the training and of the methods' one-off work, without the baseline and the measurements."""
     samples_seen: int
-    """In that training."""
+    """The samples that the training has seen, without the baseline's."""
     rounds: list[Figures]
-    """Of a method that passes through several results: each earlier one's `level`, `sparsity`, `steps` and `score`."""
+    """For a method that passes through several results, each earlier one's `level`, `sparsity`, `steps` and `score`."""
     test_images: int
     """The samples of the test split, whatever they are."""
     metric: MetricName
@@ -143,16 +146,21 @@ class Summary(TypedDict, total=False):
 
 
 def is_faster(figures: Mapping[str, float]) -> bool | None:
-    """True if a file is faster than the dense one, False if it is slower, and None if its timing cannot tell."""
-    low, high = (figures.get(f"speedup_{end}", figures.get("speedup", 1.0)) for end in ("low", "high"))
-    return True if low > NOISE else False if high < 1 / NOISE else None
+    """Return True if a file is faster than the dense one, False if it is slower, and None if the timing cannot tell."""
+    speedup = figures.get("speedup", 1.0)
+    if figures.get("speedup_low", speedup) > NOISE:
+        return True
+    if figures.get("speedup_high", speedup) < 1 / NOISE:
+        return False
+    return None
 
 
 def shipped_bytes(summary: Summary) -> int:
-    """Of the file that the run names. Where the summary does not say, that is the smallest."""
+    """Return the size of the file that the run names. Where the summary does not say, that is the smallest."""
     exported = summary["exported"]
     return int(summary.get("file", {}).get("bytes", exported.get("packed_bytes", exported["bytes"])))
 
 
 def speeds_in(summary: Summary) -> Figures:
+    """Return the exported file's figures, with the ratio of the two latencies as the `speedup` if they have none."""
     return {"speedup": summary["dense"]["latency_ms"] / summary["exported"]["latency_ms"], **summary["exported"]}
