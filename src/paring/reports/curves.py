@@ -4,77 +4,85 @@ import json
 import os
 import re
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from paring.reports.labels import short_label
 from paring.reports.results import Run, find_runs, result_row
 
+Item = TypeVar("Item")
 _ALONG_A_CURVE = ("prune.sparsity", "prune.n", "prune.macs", "shrink.macs", "shrink.sparsity", "shrink.weights",
                   "shrink.latency", "resize.scale",
                   "prune.threshold", "prune.max_drop", "prune.acc_loss_threshold",
                   "quant.weight_bits", "quant.size_budget")  # fmt: skip
 _METHODS = ("resize", "shrink", "prune", "quant")
-_NO_PART = ("seed", "logger", "resume", "threads", "cache_dir", "checkpoint.every", "export.latency", "data.workers",
+_IRRELEVANT = ("seed", "logger", "resume", "threads", "cache_dir", "checkpoint.every", "export.latency", "data.workers",
             "data.memory_mb", "cache_mb", "accept_changes", "trainer.enable_progress_bar",
             "trainer.log_every_n_steps", "search")  # fmt: skip
+"""The beginnings of the config keys that are no part of a recipe."""
 _MEANS = ("score", "dense_score", "sparsity", "bytes", "zipped_bytes", "latency_ms", "macs",
           "packed_bytes", "times_smaller", "speedup", "steps", "samples_seen", "method_seconds")  # fmt: skip
 
 
+def grouped(items: Iterable[Item], key: Callable[[Item], Any]) -> dict[Any, list[Item]]:
+    """Return the items that have each value of `key`, in the order in which they came."""
+    groups: dict[Any, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def means_of(rows: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> dict[str, float]:
+    """Return the mean of each of the keys that all rows have a value for."""
+    known = [key for key in keys if all(row.get(key) is not None for row in rows)]
+    return {key: statistics.fmean(row[key] for row in rows) for key in known}
+
+
 def _settings(run: Run) -> dict[str, str]:
-    """The run's recipe, with `prune=asp` for a group's choice and `prune.n=2` for a value."""
+    """Return the run's recipe, with `prune=asp` for a group's choice and `prune.n=2` for a value."""
     assert run.summary is not None
-    flat: dict[str, str] = {}
+    flat = {}
     for section, values in run.summary.get("config", {"run": run.name}).items():
-        for key, value in values.items() if isinstance(values, dict) else [("kind", values)]:
-            flat[section if key == "kind" else f"{section}.{key}"] = (
-                value if isinstance(value, str) else json.dumps(value)
-            )
+        if not isinstance(values, dict):
+            values = {"kind": values}
+        for key, value in values.items():
+            name = section if key == "kind" else f"{section}.{key}"
+            flat[name] = value if isinstance(value, str) else json.dumps(value)
     flat |= {f"identity.{part}": digest[-6:] for part, digest in run.summary.get("identity", {}).items()}
-    return {key: value for key, value in flat.items() if not key.startswith(_NO_PART)}
+    return {key: value for key, value in flat.items() if not key.startswith(_IRRELEVANT)}
 
 
-def _label(settings: dict[str, str], keys: Sequence[str]) -> str:
-    """The methods first, and nothing that is switched off."""
+def _label(settings: dict[str, str], keys: Iterable[str]) -> str:
+    """Write the settings of `keys` as overrides: the methods first, and nothing that is switched off."""
     ordered = sorted(keys, key=lambda key: (key not in _METHODS, not key.startswith(_METHODS), key))
     said = [key for key in ordered if settings.get(key) not in (None, "null", "[]", "{}")]
     return " ".join(f"{key}={settings[key]}" for key in said if key not in _METHODS or settings[key] != "none")
 
 
-def _means(rows: Sequence[Mapping[str, Any]]) -> dict[str, float]:
-    known = (key for key in _MEANS if all(row.get(key) is not None for row in rows))
-    return {key: statistics.fmean(row[key] for row in rows) for key in known}
-
-
-def _by_seed(runs: Sequence[Run]) -> list[dict[str, float]]:
-    """Runs that repeat a seed count once, so that they neither weigh on the mean nor narrow the spread."""
-    repeats: dict[object, list[dict[str, Any]]] = {}
-    for run in runs:
-        row = result_row(run)
-        repeats.setdefault(run.name if row["seed"] is None else row["seed"], []).append(row)
-    return [_means(rows) for rows in repeats.values()]
+def _means_by_seed(runs: Sequence[Run]) -> list[dict[str, float]]:
+    """Average the runs that repeat a seed, so that they neither weigh on the mean nor narrow the spread."""
+    repeats = grouped(map(result_row, runs), lambda row: row["run"] if row["seed"] is None else row["seed"])
+    return [means_of(rows, _MEANS) for rows in repeats.values()]
 
 
 def _tell_apart(points: Sequence[dict[str, Any]]) -> None:
-    """Points with one label get the settings in which they differ, or a number if those are many."""
-    alike: dict[str, list[dict[str, Any]]] = {}
-    for point in points:
-        alike.setdefault(point["label"], []).append(point)
-    for label, group in ((label, group) for label, group in alike.items() if len(group) > 1):
-        words = [point["recipe"].split() for point in group]
-        common = set(words[0]).intersection(*words)
-        own = [[re.sub(r"^(\w+\.)+|^(prune|quant)=", "", w) for w in each if w not in common] for each in words]
-        few = [" ".join(each[:2])[:32] for each in own]
-        for number, (point, text) in enumerate(zip(group, few, strict=True), 1):
-            point["label"] = f"{label} ({text if few.count(text) == 1 else f'{text} #{number}'.strip()})".removesuffix(
-                " ()"
-            )
+    """Add to the points' common label the first settings in which they differ, and a number if those do not suffice."""
+    recipes = [point["recipe"].split() for point in points]
+    common = set(recipes[0]).intersection(*recipes)
+    suffixes = []
+    for words in recipes:
+        own = [re.sub(r"^(\w+\.)+|^(prune|quant)=", "", word) for word in words if word not in common]
+        suffixes.append(" ".join(own[:2])[:32])
+    for number, (point, suffix) in enumerate(zip(points, suffixes, strict=True), 1):
+        if suffixes.count(suffix) > 1:
+            suffix = f"{suffix} #{number}".strip()
+        if suffix:
+            point["label"] += f" ({suffix})"
 
 
 def _varied(recipes: Sequence[dict[str, str]]) -> set[str]:
-    """A key that differs only because the options differ in their defaults says nothing new."""
+    """Return the keys whose values differ, but not those that differ only because two methods' defaults do."""
     by_option: dict[tuple[str, str | None], set[str]] = {}
     for settings in recipes:
         for key, value in settings.items():
@@ -83,74 +91,85 @@ def _varied(recipes: Sequence[dict[str, str]]) -> set[str]:
     return {key for (key, _), seen in by_option.items() if len(seen) > 1}
 
 
+def _naming_keys(recipes: Sequence[dict[str, str]]) -> set[str]:
+    """Return the keys by which these recipes are named."""
+    keys = _varied(recipes)
+    # Code, data and files are named only where nothing else tells two recipes apart.
+    visible = {tuple(item for item in settings.items() if not item[0].startswith("identity.")) for settings in recipes}
+    if len(visible) == len(set(map(json.dumps, recipes))):
+        keys = {key for key in keys if not key.startswith("identity.")}
+    return {*keys, *_METHODS, "quant.size_budget"}  # a budget turns `weight_bits` into a ceiling
+
+
+def _point(runs: Sequence[Run], keys: set[str]) -> dict[str, Any]:
+    """Sum up the runs of one recipe, which is named by `keys`."""
+    settings = _settings(runs[0])
+    metric = runs[0].metric.name
+    rows = _means_by_seed(runs)
+    means = means_of(rows, _MEANS)
+    scores = [row["score"] for row in rows]
+    spread = {
+        "": means["score"],
+        "_std": statistics.stdev(scores) if len(rows) > 1 else 0.0,
+        "_min": min(scores),
+        "_max": max(scores),
+    }
+    return {
+        "recipe": _label(settings, keys) or "dense",
+        "curve": _label(settings, keys.difference(_ALONG_A_CURVE)) or "dense",
+        "settings": {key: settings[key] for key in keys if _label(settings, [key])},
+        "label": short_label(runs[0].config),
+        "names": [run.name for run in runs],
+        "runs": len(runs),
+        "seeds": len(rows),
+        **means,
+        **{name + suffix: value for name in (metric, "score") for suffix, value in spread.items()},
+        f"dense_{metric}": means["dense_score"],
+        "metric": metric,
+    }
+
+
 def aggregate(runs: Sequence[Run]) -> list[dict[str, Any]]:
-    """One point for each recipe: runs that differ in their seed alone. `curve` names the line it lies on.
+    """Return one point for each recipe: runs that differ in their seed alone. `curve` names the line it lies on.
 
     The `score` and its spread are also under the metric's own name.
     """
-    finished = [(run, _settings(run)) for run in runs if run.is_scored]
-    varied = _varied([settings for _, settings in finished])
-    # Code, data and files are named only where nothing else tells two recipes apart.
-    visible = {json.dumps({k: v for k, v in s.items() if not k.startswith("identity.")}) for _, s in finished}
-    if len(visible) == len({json.dumps(settings) for _, settings in finished}):
-        varied = {key for key in varied if not key.startswith("identity.")}
-    varied.add("quant.size_budget")  # which turns `weight_bits` into a ceiling
-    keys = [*varied.union(_METHODS)]
-
-    groups: dict[str, list[tuple[Run, dict[str, str]]]] = {}
-    for run, settings in finished:
-        groups.setdefault(json.dumps(settings, sort_keys=True), []).append((run, settings))
-    points = []
-    for members in groups.values():
-        rows, settings = _by_seed([run for run, _ in members]), members[0][1]
-        scores, metric = [row["score"] for row in rows], members[0][0].metric.name
-        means = _means(rows)
-        spread = {"": means["score"], "_std": statistics.stdev(scores) if len(rows) > 1 else 0.0}
-        spread |= {"_min": min(scores), "_max": max(scores)}
-        points.append(
-            {
-                "recipe": _label(settings, keys) or "dense",
-                "curve": _label(settings, [key for key in keys if key not in _ALONG_A_CURVE]) or "dense",
-                "settings": {key: settings[key] for key in keys if _label(settings, [key])},
-                "label": short_label((members[0][0].summary or {}).get("config", {})),
-                "names": [run.name for run, _ in members],
-                "runs": len(members),
-                "seeds": len(rows),
-                **means,
-                **{name + suffix: value for name in (metric, "score") for suffix, value in spread.items()},
-                f"dense_{metric}": means["dense_score"],
-                "metric": metric,
-            }
-        )
-    _tell_apart(points)
+    scored = [run for run in runs if run.is_scored]
+    keys = _naming_keys(list(map(_settings, scored)))
+    recipes = grouped(scored, lambda run: frozenset(_settings(run).items()))
+    points = [_point(members, keys) for members in recipes.values()]
+    for alike in grouped(points, lambda point: point["label"]).values():
+        _tell_apart(alike)
     return sorted(points, key=lambda point: (point["curve"], point["sparsity"], point["recipe"]))
+
+
+def _overrides(run: Run) -> dict[str, str]:
+    """Return the value of each key that the run's command line sets."""
+    parts = (word.lstrip("+").partition("=") for word in (run.summary or {}).get("overrides", ()))
+    return {key: value for key, _, value in parts if not key.startswith("hydra")}
 
 
 def result_rows(runs: Sequence[Run]) -> list[dict[str, Any]]:
     """Return a row for each finished run, with a column for each key whose value is not the same in all."""
-    runs, rows = [run for run in runs if run.summary is not None], []
-    given = [
-        dict(word.lstrip("+").partition("=")[::2] for word in (r.summary or {}).get("overrides", ())) for r in runs
+    runs = [run for run in runs if run.summary is not None]
+    overrides = list(map(_overrides, runs))
+    swept = {key for own in overrides for key in own if any(other.get(key) != own[key] for other in overrides)}
+    swept |= _varied(list(map(_settings, runs))) - {"run"}
+    columns = sorted(key for key in swept if not key.startswith("identity."))
+    return [
+        result_row(run) | {key: _value_at(run.config, key, own.get(key)) for key in columns}
+        for run, own in zip(runs, overrides, strict=True)
     ]
-    swept = {
-        key
-        for own in given
-        for key in own
-        if not key.startswith("hydra") and any(o.get(key) != own[key] for o in given)
-    }
-    swept |= _varied([_settings(run) for run in runs]) - {"run"}
-    for run, own in zip(runs, given, strict=True):
-        values = {key: _value_at((run.summary or {}).get("config", {}), key, own.get(key)) for key in sorted(swept)}
-        rows.append(result_row(run) | {key: value for key, value in values.items() if not key.startswith("identity.")})
-    return rows
 
 
 def _value_at(config: Any, key: str, otherwise: Any) -> Any:
+    """Return the value of a dotted key as a table's cell. A group stands for its `kind`."""
     for part in key.split("."):
         if not isinstance(config, dict) or part not in config:
             return otherwise
         config = config[part]
-    config = config.get("kind", config) if isinstance(config, dict) else config
+    if isinstance(config, dict):
+        config = config.get("kind", config)
     return json.dumps(config) if isinstance(config, dict | list) else config
 
 
@@ -160,7 +179,7 @@ def load_runs(*folders: str | os.PathLike[str]) -> list[dict[str, Any]]:
 
 
 def pareto_front(rows: Sequence[Mapping[str, Any]], cost: str) -> list[Mapping[str, Any]]:
-    """The rows that no other beats in both accuracy and `cost`, from the cheapest up."""
+    """Return the rows that no other beats in both accuracy and `cost`, from the cheapest up."""
     front: list[Mapping[str, Any]] = []
     for row in sorted(rows, key=lambda row: (row[cost], -row["accuracy"])):
         if not front or row["accuracy"] > front[-1]["accuracy"]:

@@ -6,18 +6,23 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from paring.records.metrics import ACCURACY, Metric, metric_in
-from paring.records.scans import Table
-from paring.reports.curves import pareto_front
-from paring.reports.ranking import AXIS_TITLES, Ranking
-from paring.reports.results import level_label, wilson_interval
+from paring.records.metrics import Metric, metric_in
+from paring.records.scans import Table, axis_of
+from paring.reports.ranking import AXIS_TITLES, Ranking, shifted_scores
+from paring.reports.results import Run, level_label, wilson_interval
 
 Figure = dict[str, Any]
 Rows = Sequence[Mapping[str, Any]]
-COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#dc2626", "#0891b2", "#a16207", "#db2777")
-GREY, INK = "#c3c9d1", "#111827"
+BLUE = "#2563eb"
+ORANGE = "#ea580c"
+RED = "#dc2626"
+GREY = "#c3c9d1"
+INK = "#111827"
+COLOURS = (BLUE, ORANGE, "#16a34a", "#9333ea", RED, "#0891b2", "#a16207", "#db2777")
 _PERCENT = {"tickformat": ".1~%"}
-_ACCURACY = {"title": {"text": "test accuracy of the file"}, **_PERCENT}
+_MARGIN = {"t": 16, "r": 16, "b": 48, "l": 56}
+_CURVES_HEIGHT = 320  # in pixels, without the margins and the legend
+_COLOURED_LAYERS = 6  # the most sensitive of a scan
 _KINDS = {
     "unstructured": "unstructured pruning",
     "nm": "N:M pruning",
@@ -27,7 +32,7 @@ _KINDS = {
 
 
 def as_text(name: object) -> str:
-    """Plotly reads some HTML in labels, and fills in templates."""
+    """Escape a name, since Plotly reads some HTML in labels, and fills in templates."""
     return html.escape(str(name), quote=False).replace("%{", "%&#123;")
 
 
@@ -35,11 +40,12 @@ def _short(name: str) -> str:
     return as_text(name if len(name) <= 48 else f"{name[:20]}…{name[-27:]}")
 
 
-def figure(title: str, data: list[Any], x: dict[str, Any], y: dict[str, Any], height: int = 400, **more: Any) -> Figure:
+def figure(title: str, data: list[Any], x: dict[str, Any], y: dict[str, Any], height: int, **more: Any) -> Figure:
+    """Put the traces `data` in the report's common layout, with the axes `x` and `y` and `more` of the layout."""
     axes = {"automargin": True, "gridcolor": "#eceff3", "zeroline": False}
     layout = {
         "height": height,
-        "margin": {"t": 16, "r": 16, "b": 48, "l": 56},
+        "margin": _MARGIN,
         "font": {"family": "system-ui, sans-serif", "size": 12},
         "xaxis": {**axes, **x},
         "yaxis": {**axes, **y},
@@ -50,18 +56,25 @@ def figure(title: str, data: list[Any], x: dict[str, Any], y: dict[str, Any], he
     return {"title": title, "data": data, "layout": layout}
 
 
-def _titled(text: str, **more: Any) -> dict[str, Any]:
+def colour_at(rank: int) -> str:
+    """Return a curve's colour, which is grey once the palette has run out."""
+    return COLOURS[rank] if rank < len(COLOURS) else GREY
+
+
+def titled(text: str, **more: Any) -> dict[str, Any]:
+    """Return an axis with this title."""
     return {"title": {"text": text}, **more}
 
 
 def score_axis(metric: Metric, text: str) -> dict[str, Any]:
-    return _titled(
-        as_text(text + ("" if metric.higher_is_better else " (lower is better)")), **_PERCENT if metric.is_share else {}
-    )
+    if not metric.higher_is_better:
+        text += " (lower is better)"
+    axis = titled(as_text(text))
+    return axis | _PERCENT if metric.is_share else axis
 
 
 def names_axis(names: Sequence[str]) -> dict[str, Any]:
-    """Every name on a row of its own. Rows are numbered, since Plotly would read a name like `0` as a number."""
+    """Return an axis with a row for each name. Rows are numbered, since Plotly reads a name like `0` as a number."""
     ticks = {"tickvals": list(range(len(names))), "ticktext": [_short(name) for name in names]}
     return {**ticks, "range": [len(names) - 0.5, -0.5], "showgrid": False, "tickfont": {"size": 11}}
 
@@ -74,76 +87,95 @@ def _column(rows: Rows, key: str) -> list[Any]:
     return [row[key] for row in rows]
 
 
+def _method_traces(ranking: Ranking, rank: int, legend_entry: str, points: Rows) -> list[dict[str, Any]]:
+    """Return a method's line and, if it has a colour, a band of one standard deviation around it."""
+    x = [ranking.position(point["x"]) for point in points]
+    colour = colour_at(rank)
+    line: dict[str, Any] = {
+        "name": legend_entry,
+        "mode": "lines+markers",
+        "line": {"color": colour},
+        "x": x,
+        "y": _column(points, "score"),
+        "text": [as_text(point["recipe"]) for point in points],
+    }
+    if len(points) == 1:
+        line["error_y"] = {"array": _column(points, "score_std"), "thickness": 1}
+    line.update(legendgroup=rank, showlegend=colour != GREY)
+    if colour == GREY:
+        return [line]
+    band = {
+        "legendgroup": rank,
+        "showlegend": False,
+        "x": x + x[::-1],
+        "y": shifted_scores(points, -1) + shifted_scores(points, 1)[::-1],
+        "fill": "toself",
+        "fillcolor": colour,
+        "opacity": 0.15,
+        "mode": "none",
+        "hoverinfo": "skip",
+    }
+    return [line, band]
+
+
 def sweep_curves(ranking: Ranking) -> Figure:
-    """With many methods, the best get colours, bands and a legend entry; all have hover text."""
-    metric, place, data = ranking.metric, (lambda x: 1 - x) if ranking.is_extreme else float, list[Any]()
-    lines = {name: textwrap.wrap(name, 72, break_on_hyphens=False) for name in ranking.curves}
+    """Chart each method's curve. Of many, the best get colours, bands and a legend entry; all have hover text."""
+    metric = ranking.metric
+    data = []
+    legend_height = 90
     for rank, (name, points) in enumerate(ranking.curves.items()):
-        x, colour = [place(point["x"]) for point in points], COLOURS[rank] if rank < len(COLOURS) else GREY
-        shared = {"legendgroup": rank, "showlegend": rank < len(COLOURS)}
-        line = {"name": "<br>".join(map(as_text, lines[name])), "mode": "lines+markers", "line": {"color": colour}}
-        line |= {"x": x, "y": _column(points, "score"), "text": [as_text(point["recipe"]) for point in points]}
-        if len(points) == 1:
-            line["error_y"] = {"array": _column(points, "score_std"), "thickness": 1}
-        low, high = ([point["score"] + sign * point["score_std"] for point in points] for sign in (-1, 1))
-        band = {"x": x + x[::-1], "y": low + high[::-1], "fill": "toself", "fillcolor": colour, "opacity": 0.15}
-        band |= {"mode": "none", "hoverinfo": "skip", "showlegend": False}
-        data += [line | shared, *[shared | band] * (rank < len(COLOURS))]
-    ends = [end(place(point["x"]) for point in ranking.points) for end in (min, max)]
+        lines = textwrap.wrap(name, 72, break_on_hyphens=False)
+        data += _method_traces(ranking, rank, "<br>".join(map(as_text, lines)), points)
+        if rank < len(COLOURS):
+            legend_height += 16 * len(lines) + 4
+    positions = [ranking.position(point["x"]) for point in ranking.points]
     dense = {
         "name": "dense",
         "mode": "lines",
-        "x": ends,
+        "x": [min(positions), max(positions)],
         "y": [ranking.dense] * 2,
         "line": {"color": INK, "dash": "dash"},
     }
-    x_axis = _titled(AXIS_TITLES[ranking.axis], **_PERCENT if ranking.axis == "sparsity" else {})
+    x = titled(AXIS_TITLES[ranking.axis])
+    if ranking.axis == "sparsity":
+        x |= _PERCENT
     if ranking.is_extreme:
-        ticks = sorted({float(f"{1 - point['x']:.2g}") for point in ranking.points})
-        labels = [f"{100 - 100 * left:g}%" for left in ticks]
-        x_axis |= {"type": "log", "autorange": "reversed", "tickvals": ticks, "ticktext": labels}
-    title = f"{metric.heading} against {AXIS_TITLES[ranking.axis]}: mean and standard deviation over seeds"
-    below = 90 + sum(16 * len(own) + 4 for own in list(lines.values())[: len(COLOURS)])
-    legend = {"traceorder": "reversed", "x": 0, "y": -56 / 320, "yanchor": "top", "maxheight": below}
-    layout = {"showlegend": True, "legend": legend, "margin": {"t": 16, "r": 16, "b": below, "l": 56}}
-    y_axis = score_axis(metric, f"test {metric.title}")
-    return figure(title, [*data[::-1], dense], x_axis, y_axis, 16 + 320 + below, **layout)
+        ticks = ranking.density_ticks
+        x.update(type="log", autorange="reversed", tickvals=list(ticks), ticktext=list(ticks.values()))
+    legend = {"traceorder": "reversed", "x": 0, "y": -56 / _CURVES_HEIGHT, "yanchor": "top", "maxheight": legend_height}
+    return figure(
+        f"{metric.heading} against {AXIS_TITLES[ranking.axis]}: mean and standard deviation over seeds",
+        [*reversed(data), dense],
+        x,
+        score_axis(metric, f"test {metric.title}"),
+        _MARGIN["t"] + _CURVES_HEIGHT + legend_height,
+        showlegend=True,
+        legend=legend,
+        margin=_MARGIN | {"b": legend_height},
+    )
 
 
-def pareto(rows: Rows, cost: str, label: str) -> Figure:
-    def trace(chosen: Rows, **style: Any) -> dict[str, Any]:
-        names = [as_text(name) for name in _column(chosen, "run")]
-        return {"x": _column(chosen, cost), "y": _column(chosen, "accuracy"), "text": names, **style}
-
-    data = [
-        trace(rows, name="runs", mode="markers", marker={"color": GREY, "size": 7}),
-        trace(
-            pareto_front(rows, cost),
-            name="front",
-            mode="lines+markers",
-            line={"color": COLOURS[0], "shape": "hv"},
-        ),
-    ]
-    return figure(f"Pareto front: accuracy against {label}", data, _titled(label), _ACCURACY, showlegend=False)
-
-
-def intervals(named: Sequence[tuple[str, float, int | None]], title: str, metric: Metric = ACCURACY) -> Figure:
-    bounds = [wilson_interval(accuracy, count) for _, accuracy, count in named]
-    accuracies = [accuracy for _, accuracy, _ in named]
-    errors = {
-        "array": [high - accuracy for accuracy, (_, high) in zip(accuracies, bounds, strict=True)],
-        "arrayminus": [accuracy - low for accuracy, (low, _) in zip(accuracies, bounds, strict=True)],
-    }
+def intervals(named_scores: Sequence[tuple[str, float]], run: Run, title_suffix: str = "") -> Figure:
+    """Chart scores of the run's metric, with Wilson intervals where they are shares of its test samples."""
+    names, scores = zip(*named_scores, strict=True)
+    above, below = [], []
+    for score in scores:
+        low, high = wilson_interval(score, run.binomial_samples)
+        above.append(high - score)
+        below.append(score - low)
     trace = {
         "mode": "markers",
-        "x": accuracies,
-        "y": list(range(len(named))),
-        "error_x": errors,
+        "x": scores,
+        "y": list(range(len(names))),
+        "error_x": {"array": above, "arrayminus": below},
         "hoverinfo": "x",
+        "marker": {"color": BLUE, "size": 8},
     }
-    data = [{**trace, "marker": {"color": COLOURS[0], "size": 8}}]
-    x = score_axis(metric, f"test {metric.title}")
-    return figure(title, data, x, names_axis([name for name, _, _ in named]), height_for(len(named)))
+    title = run.metric.heading
+    if run.binomial_samples:
+        title += " with 95% confidence intervals"
+    x = score_axis(run.metric, f"test {run.metric.title}")
+    return figure(title + title_suffix, [trace], x, names_axis(names), height_for(len(names)))
 
 
 def layer_sparsity(layers: Rows) -> Figure:
@@ -156,56 +188,92 @@ def layer_sparsity(layers: Rows) -> Figure:
         "textposition": "outside",
         "cliponaxis": False,
         "hoverinfo": "text",
-        "marker": {"color": COLOURS[0]},
+        "marker": {"color": BLUE},
     }
-    x = _titled("zeros", range=[0, 1.2], tickvals=[0, 0.25, 0.5, 0.75, 1], **_PERCENT)
+    x = titled("zeros", range=[0, 1.2], tickvals=[0, 0.25, 0.5, 0.75, 1], **_PERCENT)
     return figure("Sparsity by layer", [bar], x, names_axis(_column(layers, "name")), height_for(len(layers)))
 
 
-def training(history: Rows, metric: Metric = ACCURACY) -> list[Figure]:
-    def lines(*keys: str) -> list[dict[str, Any]]:
-        series = {key: [row for row in history if key in row] for key in keys}
-        return [
-            {"name": key, "x": _column(rows, "step"), "y": _column(rows, key), "line": {"color": colour}}
-            for (key, rows), colour in zip(series.items(), COLOURS, strict=False)
-        ]
+def training(history: Rows, metric: Metric) -> list[Figure]:
+    """Chart the loss and the score against the step. Sparsity shares the axis of a score that is a share too."""
 
-    step, legend = _titled("optimizer step"), {"legend": {"orientation": "h", "y": 1.12}}
-    return [
-        figure("Loss", lines("train/loss", "val/loss"), step, {}, 320, **legend),
-        figure(
-            metric.heading + " and sparsity" * metric.is_share,
-            lines(f"train/{metric.name}", f"val/{metric.name}", *["train/sparsity"] * metric.is_share),
-            step,
-            _PERCENT if metric.is_share else {},
-            320,
-            **legend,
-        ),
-    ]
+    def chart(title: str, y: dict[str, Any], *keys: str) -> Figure:
+        lines = []
+        for key, colour in zip(keys, COLOURS, strict=False):
+            rows = [row for row in history if key in row]
+            lines.append({"name": key, "x": _column(rows, "step"), "y": _column(rows, key), "line": {"color": colour}})
+        return figure(title, lines, titled("optimizer step"), y, 320, legend={"orientation": "h", "y": 1.12})
+
+    loss = chart("Loss", {}, "train/loss", "val/loss")
+    scores = f"train/{metric.name}", f"val/{metric.name}"
+    if metric.is_share:
+        return [loss, chart(f"{metric.heading} and sparsity", _PERCENT, *scores, "train/sparsity")]
+    return [loss, chart(metric.heading, {}, *scores)]
 
 
-def sensitivity(table: Table) -> list[Figure]:
-    """Curves with the most sensitive layers in colour, and a heat map of every layer."""
-    kind, layers, metric = table.get("kind", "unstructured"), table["layers"], metric_in(table)
-    axis, what = ("bits" if kind == "bits" else "sparsity"), _KINDS.get(kind, "pruning")
-    worst = sorted(layers, key=lambda name: metric.sign * sum(_column(layers[name], metric.name)))[:6]
+def _sensitivity_curves(table: Table) -> list[dict[str, Any]]:
+    """Return a trace for each layer, with the most sensitive in colour, and one for the whole model."""
+    layers = table["layers"]
+    metric = metric_in(table)
+    worst = sorted(layers, key=lambda name: metric.sign * sum(_column(layers[name], metric.name)))[:_COLOURED_LAYERS]
 
     def curve(name: str, points: Rows, colour: str, **line: Any) -> dict[str, Any]:
-        style = {
+        return {
+            "x": _column(points, axis_of(table)),
+            "y": _column(points, metric.name),
+            "name": _short(name),
+            "showlegend": colour != GREY,
             "mode": "lines" if colour == GREY and len(points) > 1 else "lines+markers",
             "line": {"color": colour, **line},
         }
-        shown = {"name": _short(name), "showlegend": colour != GREY}
-        return {"x": _column(points, axis), "y": _column(points, metric.name), **shown, **style}
 
     data = [curve(name, points, GREY, width=1) for name, points in layers.items() if name not in worst]
-    data += [curve(name, layers[name], colour) for name, colour in zip(worst, COLOURS, strict=False)]
+    data += [curve(name, layers[name], COLOURS[rank]) for rank, name in enumerate(worst)]
     if "whole_model" in table:
         data.append(curve("whole model", table["whole_model"], INK, dash="dash"))
+    return data
+
+
+def _sensitivity_heat_map(table: Table, levels: Sequence[float]) -> dict[str, Any]:
+    """Return the trace of the points that each layer loses at each level, coloured on a logarithmic scale."""
+    metric = metric_in(table)
+    if metric.is_share:
+        colour_unit = 1.0
+        form = ".1f"
+    else:  # the colours count percent of the dense score
+        colour_unit = abs(metric.points * table["baseline"]) / 100 or 1.0
+        form = ".2g"
+    colours, texts = [], []
+    for points in table["layers"].values():
+        lost = {point[axis_of(table)]: metric.lost(table["baseline"], point[metric.name]) for point in points}
+        colours.append([math.log1p(max(lost[level] / colour_unit, 0)) if level in lost else None for level in levels])
+        texts.append([format(lost[level], form) if level in lost else "" for level in levels])
+    return {
+        "type": "heatmap",
+        "z": colours,
+        "text": texts,
+        "texttemplate": "%{text}",
+        "textfont": {"size": 10},
+        "hoverinfo": "text",
+        "colorscale": [[0, "#f8fafc"], [0.4, "#fdba74"], [1, "#991b1b"]],
+        "zmin": 0,
+        "zmax": math.log1p(80),
+        "showscale": False,
+    }
+
+
+def sensitivity(table: Table) -> list[Figure]:
+    """Chart a scan as curves, and as a heat map of every layer."""
+    kind = table.get("kind", "unstructured")
+    layers = table["layers"]
+    metric = metric_in(table)
+    axis = axis_of(table)
+    what = _KINDS.get(kind, "pruning")
     labels = {point[axis]: level_label(point) for points in layers.values() for point in points}
     levels = sorted(labels, reverse=kind == "bits")
     ticks = [labels[level] for level in levels]
-    x = _titled(axis, **({"autorange": "reversed"} if kind == "bits" else _PERCENT))
+
+    x = titled(axis, autorange="reversed") if kind == "bits" else titled(axis, **_PERCENT)
     if kind == "nm":
         x.update(tickvals=levels, ticktext=ticks)
     y = score_axis(metric, f"{metric.title} on {table.get('samples', '?')} validation samples")
@@ -216,35 +284,14 @@ def sensitivity(table: Table) -> list[Figure]:
         "x1": 1,
         "y0": table["baseline"],
         "y1": table["baseline"],
+        "line": {"width": 1, "dash": "dot"},
     }
-    curves = figure(f"Sensitivity to {what}", data, x, y, 440, shapes=[{**dense, "line": {"width": 1, "dash": "dot"}}])
-
-    lost = [{p[axis]: metric.lost(table["baseline"], p[metric.name]) for p in points} for points in layers.values()]
-    drops = [[row.get(level) for level in levels] for row in lost]
-    unit = 1.0 if metric.is_share else abs(metric.points * table["baseline"]) / 100 or 1.0  # of the colours
-    heat = {
-        "type": "heatmap",
-        "z": [[None if drop is None else math.log1p(max(drop / unit, 0)) for drop in row] for row in drops],
-        "text": [
-            ["" if drop is None else f"{drop:.1f}" if metric.is_share else f"{drop:.2g}" for drop in row]
-            for row in drops
-        ],
-        "texttemplate": "%{text}",
-        "textfont": {"size": 10},
-        "hoverinfo": "text",
-        "colorscale": [[0, "#f8fafc"], [0.4, "#fdba74"], [1, "#991b1b"]],
-        "zmin": 0,
-        "zmax": math.log1p(80),
-        "showscale": False,
-    }
-    across = _titled(axis, tickvals=list(range(len(levels))), ticktext=ticks, showgrid=False, side="top")
-    return [
-        curves,
-        figure(
-            f"Points of {metric.title} lost to {what}",
-            [heat],
-            across,
-            names_axis(list(layers)),
-            height_for(len(layers)),
-        ),
-    ]
+    curves = figure(f"Sensitivity to {what}", _sensitivity_curves(table), x, y, 440, shapes=[dense])
+    heat_map = figure(
+        f"Points of {metric.title} lost to {what}",
+        [_sensitivity_heat_map(table, levels)],
+        titled(axis, tickvals=list(range(len(levels))), ticktext=ticks, showgrid=False, side="top"),
+        names_axis(list(layers)),
+        height_for(len(layers)),
+    )
+    return [curves, heat_map]

@@ -1,5 +1,6 @@
 """The charts that answer the question: score against cost, and the classes that lost most."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,66 +8,102 @@ from paring.records.metrics import metric_in
 from paring.records.summaries import Summary
 from paring.reports.answers import Frontier
 from paring.reports.curves import pareto_front
-from paring.reports.figures import COLOURS, GREY, INK, Figure, as_text, figure, height_for, names_axis, score_axis
+from paring.reports.figures import (
+    BLUE,
+    GREY,
+    INK,
+    ORANGE,
+    RED,
+    Figure,
+    as_text,
+    figure,
+    height_for,
+    names_axis,
+    score_axis,
+    titled,
+)
 
-_NAMED, _CLASSES = 8, 12
+_MOST_LABELS = 8  # on the points of a front
+_MOST_CLASSES = 12
+_MOST_HOVER_WORDS = 24
 _COSTS = {"latency_ms": ("latency", "milliseconds", 1.0), "bytes": ("size", "megabytes on disk", 1e-6)}
 
 
 def front_of(frontier: Frontier, cost: str) -> list[Mapping[str, Any]]:
-    return pareto_front(
-        [{**point, "accuracy": frontier.metric.sign * point["score"]} for point in frontier.points], cost
-    )
+    """Return the points that no other beats in both score and `cost`, from the cheapest up."""
+    signed = [{**point, "accuracy": frontier.metric.sign * point["score"]} for point in frontier.points]
+    return pareto_front(signed, cost)
+
+
+def _hover_text(point: Mapping[str, Any]) -> str:
+    words = point["detail"].split()[:_MOST_HOVER_WORDS]
+    return f"<b>{as_text(point['label'])}</b><br>" + "<br>".join(map(as_text, words))
+
+
+def _labelled(front: list[Mapping[str, Any]], chosen: Mapping[str, Any] | None) -> list[Mapping[str, Any]]:
+    """Return the points that get a label: the chosen one, and a few that are spread along the front."""
+    spread = front[:: math.ceil(len(front) / _MOST_LABELS) or 1]
+    if chosen is None:
+        return spread
+    return [chosen, *(point for point in spread if point["detail"] != chosen["detail"])]
 
 
 def score_against(frontier: Frontier, cost: str) -> Figure:
-    (name, unit, factor), front = _COSTS[cost], front_of(frontier, cost)
+    """Chart each point's score against `cost`, with the front, the dense model, the choice and the tolerance."""
+    name, unit, factor = _COSTS[cost]
+    front = front_of(frontier, cost)
+    chosen = frontier.chosen
 
-    def trace(title: str, points: list[Any], colour: str, size: int, **more: Any) -> dict[str, Any]:
-        hover = [
-            f"<b>{as_text(p['label'])}</b><br>" + "<br>".join(map(as_text, p["detail"].split()[:24])) for p in points
-        ]
+    def trace(title: str, points: list[Any], **marker: Any) -> dict[str, Any]:
         return {
             "name": title,
             "mode": "markers",
             "x": [point[cost] * factor for point in points],
             "y": [point["score"] for point in points],
-            "hovertext": hover,
+            "hovertext": list(map(_hover_text, points)),
             "hoverinfo": "text+x+y",
-            "marker": {"color": colour, "size": size, **more.pop("marker", {})},
+            "marker": marker,
             "cliponaxis": False,
-            **more,
         }
 
     dense = {**frontier.dense, "label": "dense", "detail": "the float file that all are measured against"}
+    staircase = {"mode": "lines+markers", "line": {"color": BLUE, "shape": "hv"}}
     data = [
-        trace("tried", frontier.points, GREY, 8),
-        trace("front", front, COLOURS[0], 8, mode="lines+markers", line={"color": COLOURS[0], "shape": "hv"}),
-        trace("dense", [dense], INK, 11, marker={"symbol": "diamond"}),
+        trace("tried", frontier.points, color=GREY, size=8),
+        trace("front", front, color=BLUE, size=8) | staircase,
+        trace("dense", [dense], color=INK, size=11, symbol="diamond"),
     ]
-    if (chosen := frontier.chosen) is not None:
-        bar = {"array": [chosen["margin"]], "thickness": 1.5, "color": COLOURS[1]}
-        data.append(trace("chosen", [chosen], COLOURS[1], 15, marker={"symbol": "star"}, error_y=bar))
-    ends = [point[cost] * factor for point in (dense, *frontier.points)]
-    dashes = {"color": COLOURS[4], "dash": "dash", "width": 1.5}
-    limit = {"x": [min(ends) / 1.15, max(ends) * 1.15], "y": [frontier.limit] * 2, "hoverinfo": "name+y"}
-    data.append({"name": "tolerance", "mode": "lines", "line": dashes, **limit})
-    named = [p for p in front[:: -(-len(front) // _NAMED) or 1] if chosen is None or p["detail"] != chosen["detail"]]
+    if chosen is not None:
+        error_bar = {"error_y": {"array": [chosen["margin"]], "thickness": 1.5, "color": ORANGE}}
+        data.append(trace("chosen", [chosen], color=ORANGE, size=15, symbol="star") | error_bar)
+    costs = [point[cost] * factor for point in (dense, *frontier.points)]
+    data.append(
+        {
+            "name": "tolerance",
+            "mode": "lines",
+            "line": {"color": RED, "dash": "dash", "width": 1.5},
+            "x": [min(costs) / 1.15, max(costs) * 1.15],
+            "y": [frontier.limit] * 2,
+            "hoverinfo": "name+y",
+        }
+    )
     labels = [
-        {"x": p[cost] * factor, "y": p["score"], "text": as_text(p["label"]), "chosen": p is chosen}
-        for p in ([] if chosen is None else [chosen]) + named
+        {"x": point[cost] * factor, "y": point["score"], "text": as_text(point["label"]), "chosen": point is chosen}
+        for point in _labelled(front, chosen)
     ]
-    x: dict[str, Any] = {"title": {"text": unit}, "tickformat": "~g"}
-    x |= {"type": "log", "dtick": "D2"} if max(ends) > 4 * min(ends) else {}
+    x = titled(unit, tickformat="~g")
+    if max(costs) > 4 * min(costs):
+        x.update(type="log", dtick="D2")
     y = score_axis(frontier.metric, frontier.axis)
     legend = {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"}
     return figure(f"Score against {name}", data, x, y, 420, legend=legend) | {"labels": labels}
 
 
 def classes_that_lost(summary: Summary | None) -> list[Figure]:
+    """Return a chart of the classes whose score fell most, or no chart if the summary has no scores by class."""
     if summary is None or not summary.get("by_class"):
         return []
-    rows = sorted(summary["by_class"], key=lambda row: -row["drop"])[:_CLASSES]
+    rows = sorted(summary["by_class"], key=lambda row: -row["drop"])[:_MOST_CLASSES]
     bar = {
         "type": "bar",
         "orientation": "h",
@@ -74,9 +111,9 @@ def classes_that_lost(summary: Summary | None) -> list[Figure]:
         "y": list(range(len(rows))),
         "hovertext": [f"{row['dense']:.1%} dense, {row['exported']:.1%} now" for row in rows],
         "hoverinfo": "text",
-        "marker": {"color": [COLOURS[1] if row["drop"] > 0 else GREY for row in rows]},
+        "marker": {"color": [ORANGE if row["drop"] > 0 else GREY for row in rows]},
     }
     names = names_axis([f"{row['name']} ({row['samples']})" for row in rows])
     unit = "IoU" if metric_in(summary).name == "miou" else "accuracy"
-    x = {"title": {"text": f"points of {unit} lost on the test split"}, "zeroline": True}
+    x = titled(f"points of {unit} lost on the test split", zeroline=True)
     return [figure("The classes that lost most, with their samples", [bar], x, names, height_for(len(rows)))]

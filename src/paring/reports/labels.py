@@ -1,72 +1,99 @@
-"""A recipe in a few words, such as "half the MACs + int8"."""
+"""A recipe and its gains in a few words, such as "half the MACs + int8" and "2.0x faster"."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
+from paring.records.summaries import is_faster
+
 _SHARES = {0.5: "half the", 0.25: "a quarter of the"}
 _GOALS = {"macs": "MACs", "weights": "weights", "latency": "time"}
+_MASKING = ("asp", "srste", "obs", "gradual", "magnitude", "sensitive", "init", "imp", "rigl")
+
+
+def ratio_in_words(ratio: float, better: str, worse: str, digits: int = 1) -> str:
+    """Word a ratio as "2.0x smaller", or one below 1 by its inverse, as "2.0x larger"."""
+    if round(ratio, digits) >= 1:
+        return f"{ratio:.{digits}f}x {better}"
+    return f"{1 / ratio:.{digits}f}x {worse}"
+
+
+def speed_in_words(figures: Mapping[str, float], digits: int = 1) -> str:
+    """Word a file's speed-up, which is "no faster" where the timing cannot tell."""
+    if is_faster(figures) is None:
+        return "no faster"
+    return ratio_in_words(figures["speedup"], "faster", "slower", digits)
 
 
 def _percent(share: float) -> str:
     return f"{100 * share:.3g}%"
 
 
-def _cut(section: Mapping[str, Any]) -> str:
+def _share_in_words(share: float) -> str:
+    return _SHARES.get(share, _percent(share))
+
+
+def _what_is_left(section: Mapping[str, Any]) -> str:
+    """Say what a cut leaves, such as "half the MACs"."""
     for key, what in _GOALS.items():
-        if (share := section.get(key)) is not None:
-            return f"{_SHARES.get(share, _percent(share))} {what}"
-    left = round(1 - (section.get("sparsity") or 0), 6)
-    return f"{_SHARES.get(left, _percent(left))} channels"
+        if section.get(key) is not None:
+            return f"{_share_in_words(section[key])} {what}"
+    return f"{_share_in_words(round(1 - (section.get('sparsity') or 0), 6))} channels"
 
 
-def _part(group: str, section: Mapping[str, Any], language: bool) -> str:
-    kind = str(section.get("kind", "none"))
-    if (group, kind) in (("shrink", "channels"), ("prune", "channel")):
-        return _cut(section)
-    if (group, kind) == ("shrink", "blocks"):
-        return (
-            f"{count} block{'s' * (count > 1)} fewer"
-            if (count := section.get("count"))
-            else f"blocks for {_cut(section)}"
-        )
-    if (group, kind) == ("resize", "input"):
-        return f"{100 * section.get('scale', 1):.0f}% resolution"
-    if group == "prune" and kind in ("asp", "srste", "obs", "gradual", "magnitude", "sensitive", "init", "imp", "rigl"):
-        if section.get("sparsity") is not None:
-            return f"{_percent(section['sparsity'])} sparse"
-        return f"{section['n']}:{section['m']}" if "m" in section else "sparse"
-    if group == "quant" and kind in ("ptq", "qat", "lsq"):
-        if section.get("format", "int") != "int" and not section.get("size_budget"):
-            return str(section["format"])
-        if language and (budget := section.get("size_budget")):
-            return f"{budget / 1e6:.4g} MB" if budget > 1 else f"{_percent(budget)} of the bytes"
-        bits = section.get("weight_bits", 8)
-        return (
-            "mixed bits" if section.get("size_budget") else "int8" if bits in (7, 8) and not language else f"{bits}-bit"
-        )
-    return str(section.get("_target_", kind)).rpartition(".")[2]
+def _quantization_label(section: Mapping[str, Any], language: bool) -> str:
+    if budget := section.get("size_budget"):
+        if not language:
+            return "mixed bits"
+        return f"{budget / 1e6:.4g} MB" if budget > 1 else f"{_percent(budget)} of the bytes"
+    if section.get("format", "int") != "int":
+        return str(section["format"])
+    bits = section.get("weight_bits", 8)
+    return "int8" if bits in (7, 8) and not language else f"{bits}-bit"
+
+
+def _method_label(group: str, section: Mapping[str, Any], language: bool) -> str:
+    match group, section["kind"]:
+        case ("shrink", "channels") | ("prune", "channel"):
+            return _what_is_left(section)
+        case "shrink", "blocks":
+            if count := section.get("count"):
+                return f"{count} {'blocks' if count > 1 else 'block'} fewer"
+            return f"blocks for {_what_is_left(section)}"
+        case "resize", "input":
+            return f"{100 * section.get('scale', 1):.0f}% resolution"
+        case "prune", kind if kind in _MASKING:
+            if section.get("sparsity") is not None:
+                return f"{_percent(section['sparsity'])} sparse"
+            return f"{section['n']}:{section['m']}" if "m" in section else "sparse"
+        case "quant", "ptq" | "qat" | "lsq":
+            return _quantization_label(section, language)
+    return str(section.get("_target_", section["kind"])).rpartition(".")[2]
 
 
 def short_label(config: Mapping[str, Any]) -> str:
-    groups = [group for group in ("resize", "shrink", "prune", "quant") if isinstance(config.get(group), Mapping)]
+    """Name the config's methods in a few words each, or return "dense" if it has none."""
     language = (config.get("data") or {}).get("kind") == "text"
-    parts = [_part(group, config[group], language) for group in groups if config[group].get("kind", "none") != "none"]
-    return " + ".join(["an earlier run"] * bool(config.get("start")) + parts) or "dense"
+    parts = ["an earlier run"] if config.get("start") else []
+    for group in ("resize", "shrink", "prune", "quant"):
+        section = config.get(group)
+        if isinstance(section, Mapping) and section.get("kind", "none") != "none":
+            parts.append(_method_label(group, section, language))
+    return " + ".join(parts) or "dense"
+
+
+def _last_part(path: str) -> str:
+    return re.split(r"[/\\]", path)[-1]
 
 
 def job_title(config: Mapping[str, Any]) -> str:
-    """Such as "resnet18 on flowers"."""
-    model, data = (config.get(group) or {} for group in ("model", "data"))
-    names = [
-        re.split(r"[/\\]", str(model.get("name") or ""))[-1] or model.get("_target_") or model.get("kind"),
-        data.get("_target_") or data.get("kind"),
-    ]
+    """Name the config's model and data, such as "resnet18 on flowers"."""
+    model = config.get("model") or {}
+    data = config.get("data") or {}
+    model_name = _last_part(str(model.get("name") or "")) or model.get("_target_") or model.get("kind")
     if data.get("kind") in ("folder", "table", "text"):
-        names[1] = (
-            str(data.get("root") or data.get("test") or data.get("train") or "its own text")
-            .replace("\\", "/")
-            .rstrip("/")
-            .rpartition("/")[2]
-        )
-    return " on ".join(str(name) for name in names if name) or "runs"
+        path = data.get("root") or data.get("test") or data.get("train") or "its own text"
+        data_name: object = _last_part(str(path).rstrip("/\\"))
+    else:
+        data_name = data.get("_target_") or data.get("kind")
+    return " on ".join(str(name) for name in (model_name, data_name) if name) or "runs"

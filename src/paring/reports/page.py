@@ -13,8 +13,7 @@ from typing import Any
 
 from plotly.offline import get_plotlyjs
 
-from paring.records.searches import Search
-from paring.records.summaries import STAGES
+from paring.records.summaries import STAGES, Summary
 from paring.reports import figures
 from paring.reports.answers import Frontier, frontiers_of, trial_rows
 from paring.reports.curves import result_rows
@@ -23,8 +22,10 @@ from paring.reports.ranking import Ranking, ranking_table
 from paring.reports.results import Run, scan_rows
 from paring.system.files import write_text
 
-_PERCENT, _WHOLE = "{:.2%}".format, "{:,.0f}".format
+_PERCENT = "{:.2%}".format
+_WHOLE = "{:,.0f}".format
 Columns = Mapping[str, tuple[str, Callable[[Any], str]]]
+"""For each key of a row, its column's heading, and the function that formats a number in it."""
 _RUN_COLUMNS: Columns = {
     "run": ("Run", str),
     "metric": ("Metric", str),
@@ -56,7 +57,8 @@ _TRIAL_COLUMNS: Columns = {
     "seconds": ("Seconds", _WHOLE),
     "command": ("Command", str),
 }
-_DETAILED = 12  # runs whose own charts are on a page of several
+_MOST_DETAILED = 12  # runs whose own charts are on a page of several
+_MOST_INTERVALS = 25  # recipes in the chart of scores
 
 
 def _table(rows: Sequence[Mapping[str, Any]], columns: Columns) -> str:
@@ -71,21 +73,25 @@ def _table(rows: Sequence[Mapping[str, Any]], columns: Columns) -> str:
 
 
 def _run_columns(runs: Sequence[Run]) -> dict[str, Any]:
-    """One metric names its column itself."""
-    columns, (metric, *others) = dict(_RUN_COLUMNS), {run.metric for run in runs}
+    """Return the columns that say something of these runs. If they share one metric, it heads the scores."""
+    columns = dict(_RUN_COLUMNS)
     if all(run.summary and "latency_ms" not in run.summary["dense"] for run in runs):
         del columns["latency_ms"], columns["speedup"]
-    if not others:
+    metric = runs[0].metric
+    if all(run.metric == metric for run in runs):
         del columns["metric"]
-        columns |= {"score": (escape(metric.heading), metric.shown), "dense_score": ("Dense", metric.shown)}
+        columns["score"] = escape(metric.heading), metric.shown
+        columns["dense_score"] = "Dense", metric.shown
     return columns
 
 
-def _scores_title(run: Run) -> str:
-    return run.metric.heading + " with 95% confidence intervals" * bool(run.trials)
+def _paragraphs(style: str, *texts: str) -> list[str]:
+    return [f'<p class="{style}">{escape(text)}</p>' for text in texts]
 
 
 class _Page:
+    """Collects the page's HTML, and the figures that its script draws. Each method appends to them."""
+
     def __init__(self) -> None:
         self.parts: list[str] = []
         self.figures: list[figures.Figure] = []
@@ -93,87 +99,111 @@ class _Page:
     def heading(self, text: str) -> None:
         self.parts.append(f"<h2>{escape(text)}</h2>")
 
+    def warnings(self, *texts: str) -> None:
+        self.parts += _paragraphs("warning", *texts)
+
+    def command(self, text: str) -> None:
+        self.parts.append(f"<pre>{escape(text)}</pre>")
+
+    def text_table(self, rows: Sequence[Mapping[str, Any]], headings: Mapping[str, str]) -> None:
+        self.parts.append(_table(rows, {key: (escape(heading), str) for key, heading in headings.items()}))
+
     def charts(self, *charts: figures.Figure) -> None:
-        boxes = []
+        boxes = ""
         for chart in charts:
             plot = f'<div class="plot" id="plot{len(self.figures)}" style="height:{chart["layout"]["height"]}px"></div>'
-            boxes.append(f"<figure><figcaption>{escape(chart['title'])}</figcaption>{plot}</figure>")
+            boxes += f"<figure><figcaption>{escape(chart['title'])}</figcaption>{plot}</figure>"
             self.figures.append(chart)
-        self.parts.append(f'<div class="charts">{"".join(boxes)}</div>')
+        self.parts.append(f'<div class="charts">{boxes}</div>')
 
-    def answer(self, frontier: Frontier) -> None:
-        parts = [f'<p class="headline">{escape(frontier.headline)}</p>']
-        parts += [f"<p>The file: <code>{escape(frontier.file)}</code></p>"] if frontier.file else []
-        parts += [f'<p class="note">{escape(note)}</p>' for note in frontier.notes]
+    def recommendation(self, run: Run, frontier: Frontier) -> None:
+        """Add the recipe to take, and what it was chosen from. `run` is a search, or one of the comparable runs."""
+        parts = _paragraphs("headline", frontier.headline)
+        if frontier.file:
+            parts.append(f"<p>The file: <code>{escape(frontier.file)}</code></p>")
+        parts += _paragraphs("note", *frontier.notes)
         self.parts.append(f'<section class="answer{"" if frontier.met else " missed"}">{"".join(parts)}</section>')
         self.charts(*(score_against(frontier, cost) for cost in frontier.costs))
+        classes = classes_that_lost(frontier.winner)
+        if run.search is None:
+            best = sorted(frontier.points, key=lambda point: -frontier.metric.sign * point["score"])[:_MOST_INTERVALS]
+            suffix = f": the best {len(best)}" if len(frontier.points) > len(best) else ""
+            self.charts(*classes, figures.intervals([(point["label"], point["score"]) for point in best], run, suffix))
+        else:
+            self.charts(*classes)
+            self.parts.append(_table(trial_rows(run.search), _TRIAL_COLUMNS))
+            self.parts.append(f"<p>The search:</p><pre>{escape(run.search['command'])}</pre><p>The winner, again:</p>")
+            self.command(run.command)
 
-    def comparison(self, runs: Sequence[Run], frontier: Frontier) -> None:
-        self.answer(frontier)
-        metric = frontier.metric
-        best = sorted(frontier.points, key=lambda point: -metric.sign * point["score"])[:25]
-        title = _scores_title(runs[0]) + f": the best {len(best)}" * (len(frontier.points) > len(best))
-        intervals = figures.intervals(
-            [(point["label"], point["score"], runs[0].trials) for point in best], title, metric
+    def rankings(self, rankings: Sequence[Ranking]) -> None:
+        for ranking in rankings:
+            self.heading(f"The methods compared: {ranking.title}")
+            if ranking.headline:
+                headline = escape(ranking.headline)
+                self.parts.append(f'<section class="answer"><p class="headline">{headline}</p></section>')
+            self.charts(figures.sweep_curves(ranking))
+            headings, rows = ranking_table(ranking)
+            named_rows = [dict(zip(headings, row, strict=True)) for row in rows]
+            self.text_table(named_rows, {heading: heading for heading in headings})
+            self.parts += _paragraphs("note", *ranking.notes)
+
+    def details(self, runs: Sequence[Run]) -> None:
+        """Add each run's own charts and tables. Of too many runs, only the scans get them."""
+        alone = len(runs) == 1
+        detailed = runs
+        if len(runs) > _MOST_DETAILED:
+            detailed = [run for run in runs if run.summary is None][:_MOST_DETAILED]
+        for run in detailed:
+            if not alone:
+                self.heading(run.name)
+            if run.command and run.search is None:
+                self.command(run.command)
+            if run.summary is not None:
+                self._summary(run, run.summary, with_classes=alone and run.search is None)
+            for scan in run.scans:
+                if scan.get("complete") is False:
+                    self.warnings("This scan was interrupted, and lacks some layers.")
+                self.charts(*figures.sensitivity(scan))
+        if len(detailed) < len(runs):
+            self.parts.append("<p>Each run's own charts are in the report in its folder.</p>")
+
+    def _summary(self, run: Run, summary: Summary, *, with_classes: bool) -> None:
+        self.warnings(*(text for text in summary.get("warnings", []) if text not in summary.get("objections", [])))
+        charts = []
+        if run.is_scored:
+            charts.append(figures.intervals([(stage, summary[stage][run.metric.name]) for stage in STAGES], run))
+        charts.append(figures.layer_sparsity(summary["layers"]))
+        if with_classes:
+            charts += classes_that_lost(summary)
+        self.charts(*charts)
+        if run.picture is not None:
+            path, caption = run.picture
+            image = f'<img alt="{caption}" src="data:image/png;base64,{b64encode(path.read_bytes()).decode()}">'
+            self.parts.append(f"<figure><figcaption>{caption}</figcaption>{image}</figure>")
+        if run.history:
+            self.charts(*figures.training(run.history, run.metric))
+        if answers := summary.get("answers"):
+            self.text_table(answers, {"prompt": "Prompt", "dense": "Dense model", "exported": "Shipped weights"})
+        if kernels := summary.get("kernels"):
+            rows = [{**row, "ms": ", ".join(f"{name}: {ms:.3f}" for name, ms in row["ms"].items())} for row in kernels]
+            self.text_table(rows, {"name": "Layer", "kernel": "Kernel", "ms": "Timed, ms"})
+        if skipped := summary.get("skipped"):
+            self.text_table(skipped, {"name": "Skipped", "method": "Method", "reason": "Reason"})
+
+    def html(self, title: str) -> str:
+        """Return the whole page, with Plotly inside it."""
+        template = Template(resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
+        return template.substitute(
+            title=escape(title),
+            body="\n".join(self.parts),
+            figures=json.dumps(self.figures).replace("<", "\\u003c"),
+            plotly=get_plotlyjs(),
         )
-        self.charts(*classes_that_lost(frontier.winner), intervals)
-
-    def ranking(self, ranking: Ranking) -> None:
-        if ranking.headline:
-            self.parts.append(f'<section class="answer"><p class="headline">{escape(ranking.headline)}</p></section>')
-        self.charts(figures.sweep_curves(ranking))
-        headings, rows = ranking_table(ranking)
-        self.parts.append(
-            _table([dict(zip(headings, row, strict=True)) for row in rows], {h: (escape(h), str) for h in headings})
-        )
-        self.parts += [f'<p class="note">{escape(note)}</p>' for note in ranking.notes]
-
-    def trials(self, search: Search, frontier: Frontier) -> None:
-        self.answer(frontier)
-        self.charts(*classes_that_lost(frontier.winner))
-        self.parts.append(_table(trial_rows(search), _TRIAL_COLUMNS))
-        self.parts.append(f"<p>The search:</p><pre>{escape(search['command'])}</pre><p>The winner, again:</p>")
-
-    def details(self, run: Run, *, alone: bool = False) -> None:
-        classes = classes_that_lost(run.summary) if alone and run.search is None else []
-        if run.command and run.search is None:
-            self.parts.append(f"<pre>{escape(run.command)}</pre>")
-        if (summary := run.summary) is not None:
-            objections = summary.get("objections", [])
-            others = [text for text in summary.get("warnings", []) if text not in objections]
-            self.parts += [f'<p class="warning">{escape(t)}</p>' for t in others]
-            stages = [(s, summary[s][run.metric.name], run.trials) for s in STAGES if run.is_scored]
-            scores = [figures.intervals(stages, _scores_title(run), run.metric)] if stages else []
-            self.charts(*scores, figures.layer_sparsity(summary["layers"]), *classes)
-            if run.picture is not None:
-                source, caption = b64encode(run.picture[0].read_bytes()).decode(), run.picture[1]
-                picture = f'<img alt="{caption}" src="data:image/png;base64,{source}">'
-                self.parts.append(f"<figure><figcaption>{caption}</figcaption>{picture}</figure>")
-            if run.history:
-                self.charts(*figures.training(run.history, run.metric))
-            if answers := summary.get("answers"):
-                titles = {"prompt": "Prompt", "dense": "Dense model", "exported": "Shipped weights"}
-                self.parts.append(_table(answers, {key: (title, str) for key, title in titles.items()}))
-            if summary.get("kernels"):
-                times = [", ".join(f"{k}: {ms:.3f}" for k, ms in row["ms"].items()) for row in summary["kernels"]]
-                rows = [{**row, "ms": text} for row, text in zip(summary["kernels"], times, strict=True)]
-                self.parts.append(
-                    _table(rows, {"name": ("Layer", str), "kernel": ("Kernel", str), "ms": ("Timed, ms", str)})
-                )
-            if summary.get("skipped"):
-                columns: Columns = {
-                    "name": ("Skipped", str),
-                    "method": ("Method", str),
-                    "reason": ("Reason", str),
-                }
-                self.parts.append(_table(summary["skipped"], columns))
-        for scan in run.scans:
-            if scan.get("complete") is False:
-                self.parts.append('<p class="warning">This scan was interrupted, and lacks some layers.</p>')
-            self.charts(*figures.sensitivity(scan))
 
 
 def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Write the rows, with a column for each key that any of them has."""
+
     def as_text(value: Any) -> Any:  # a spreadsheet would run a name that starts like a formula
         return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r")) else value
 
@@ -185,6 +215,7 @@ def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
 
 
 def scan_table_beside(table: Path) -> Path:
+    """Return the path of the scans' CSV that goes with this CSV of runs."""
     return table.with_name("sensitivity.csv" if table.stem == "results" else f"{table.stem}-sensitivity.csv")
 
 
@@ -202,56 +233,36 @@ def write_report(
     Of each set of comparable runs it recommends one, for `goal` and within `max_drop` points. That comes before the
     `rankings` only if one of the two is given.
     """
-    finished, page = [run for run in runs if run.summary is not None], _Page()
-    page.parts += [f'<p class="warning">Failed: {escape(f"{job}: {why}")}</p>' for job, why in (failures or {}).items()]
-    sections, for_a_goal = frontiers_of(runs, goal or "latency", max_drop), goal is not None or max_drop is not None
-
-    def show_rankings() -> None:
-        for ranking in rankings:
-            page.heading(f"The methods compared: {ranking.title}")
-            page.ranking(ranking)
-
+    page = _Page()
+    several = len(runs) > 1
+    for_a_goal = goal is not None or max_drop is not None
+    for job, reason in (failures or {}).items():
+        page.warnings(f"Failed: {job}: {reason}")
     if not for_a_goal:
-        show_rankings()
-    for run in finished:
-        if objections := (run.summary or {}).get("objections"):
-            text = f"{run.name + ' is not' if len(runs) > 1 else 'Not'} worth shipping: {'; '.join(objections)}."
-            page.parts += [f'<p class="warning">{escape(text)}</p>'] if run.search is None else []
+        page.rankings(rankings)
+    for run in runs:
+        if run.search is None and run.summary and run.summary.get("objections"):
+            subject = f"{run.name} is not" if several else "Not"
+            page.warnings(f"{subject} worth shipping: {'; '.join(run.summary['objections'])}.")
+    sections = frontiers_of(runs, goal or "latency", max_drop)
     for members, frontier in sections:
         if rankings and not for_a_goal:
             page.heading(f"To deploy: {frontier.title}")
         elif len(sections) > 1:
             page.heading(frontier.title)
-        if (search := members[0].search) is not None:
-            page.trials(search, frontier)
-            page.parts.append(f"<pre>{escape(members[0].command)}</pre>")
-        else:
-            page.comparison(members, frontier)
+        page.recommendation(members[0], frontier)
     if for_a_goal:
-        show_rankings()
-    if sections and finished:
-        page.heading("All runs" if len(runs) > 1 else "The winner")
-    if finished:
+        page.rankings(rankings)
+    if finished := [run for run in runs if run.summary is not None]:
+        if sections:
+            page.heading("All runs" if several else "The winner")
         rows = result_rows(finished)
-        page.parts.append(
-            _table(rows, {k: c for k, c in _run_columns(finished).items() if len(runs) > 1 or k != "command"})
-        )
+        columns = _run_columns(finished)
+        if not several:
+            del columns["command"]
+        page.parts.append(_table(rows, columns))
         write_csv(table, rows)
-    detailed = runs if len(runs) <= _DETAILED else [run for run in runs if run.summary is None][:_DETAILED]
-    for run in detailed:
-        if len(runs) > 1:
-            page.heading(run.name)
-        page.details(run, alone=len(runs) == 1)
-    if len(detailed) < len(runs):
-        page.parts.append("<p>Each run's own charts are in the report in its folder.</p>")
+    page.details(runs)
     if points := [{"run": run.name, **row} for run in runs for scan in run.scans for row in scan_rows(scan)]:
         write_csv(scan_table_beside(table), points)
-
-    template = Template(resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
-    content = template.substitute(
-        title=escape(runs[0].name if len(runs) == 1 else f"{len(runs)} runs"),
-        body="\n".join(page.parts),
-        figures=json.dumps(page.figures).replace("<", "\\u003c"),
-        plotly=get_plotlyjs(),
-    )
-    write_text(path, content)
+    write_text(path, page.html(runs[0].name if len(runs) == 1 else f"{len(runs)} runs"))

@@ -4,28 +4,43 @@ import importlib.util
 import io
 import re
 from collections.abc import Sequence
+from typing import Any
 
-from paring.reports.figures import COLOURS, GREY
-from paring.reports.ranking import AXIS_TITLES, Ranking, ranking_table
+from paring.reports.figures import COLOURS, colour_at
+from paring.reports.ranking import AXIS_TITLES, Ranking, ranking_table, shifted_scores
 
-_LATEX = {"\\": r"\textbackslash{}", "^": r"\^{}", "~": r"\~{}", "±": r"$\pm$", "<": "$<$", ">": "$>$", "|": "$|$"}
-_LATEX |= {mark: f"\\{mark}" for mark in "&%$#_{}"} | {"[": "{[}", "\n": " "}
+_LATEX_ESCAPES = str.maketrans(
+    {
+        "\\": r"\textbackslash{}",
+        "^": r"\^{}",
+        "~": r"\~{}",
+        "±": r"$\pm$",
+        "<": "$<$",
+        ">": "$>$",
+        "|": "$|$",
+        "[": "{[}",
+        "\n": " ",
+        **{mark: f"\\{mark}" for mark in "&%$#_{}"},
+    }
+)
+_NUMERIC_COLUMNS = 6  # the last ones of a ranking's table
+
+
+def _latex_row(cells: Sequence[str]) -> str:
+    return " & ".join(cell.translate(_LATEX_ESCAPES) for cell in cells) + r" \\"
 
 
 def as_latex(rankings: Sequence[Ranking]) -> str:
     """Return a `tabular` for each ranking, which needs the booktabs package."""
     lines = []
     for headings, rows in map(ranking_table, rankings):
-        head, *body = (
-            " & ".join(cell.translate(str.maketrans(_LATEX)) for cell in row) + r" \\" for row in (headings, *rows)
-        )
-        columns = "l" * (len(headings) - 6) + "r" * 6
+        columns = ("r" * _NUMERIC_COLUMNS).rjust(len(headings), "l")
         lines += [
             rf"\begin{{tabular}}{{{columns}}}",
             r"\toprule",
-            head,
+            _latex_row(headings),
             r"\midrule",
-            *body,
+            *map(_latex_row, rows),
             r"\bottomrule",
             "\\end{tabular}\n",
         ]
@@ -33,14 +48,16 @@ def as_latex(rankings: Sequence[Ranking]) -> str:
 
 
 def as_markdown(rankings: Sequence[Ranking]) -> str:
-    def plain(text: str) -> str:
+    """Return a table for each ranking, with its verdict below."""
+
+    def escaped(text: str) -> str:
         return re.sub(r"([\\`*_<>|\[\]&])", r"\\\1", text).replace("\n", " ")
 
     lines = []
     for ranking in rankings:
         headings, rows = ranking_table(ranking)
-        lines += [f"| {' | '.join(map(plain, row))} |" for row in (headings, ["---"] * len(headings), *rows)]
-        lines += ["", plain(" ".join([f"{ranking.title}.", ranking.headline, *ranking.notes])), ""]
+        lines += [f"| {' | '.join(map(escaped, row))} |" for row in (headings, ["---"] * len(headings), *rows)]
+        lines += ["", escaped(" ".join([f"{ranking.title}.", ranking.headline, *ranking.notes])), ""]
     return "\n".join(lines)
 
 
@@ -48,30 +65,37 @@ def can_draw() -> bool:
     return importlib.util.find_spec("matplotlib") is not None
 
 
+def _draw_curves(axes: Any, ranking: Ranking) -> None:
+    scale = ranking.metric.points
+    lines = [axes.axhline(scale * ranking.dense, color="black", linestyle="--", linewidth=0.8)]
+    for rank, points in enumerate(ranking.curves.values()):
+        x = [ranking.position(point["x"]) for point in points]
+        low, mean, high = ([scale * score for score in shifted_scores(points, sign)] for sign in (-1, 0, 1))
+        lines += axes.plot(x, mean, "o-", color=colour_at(rank), markersize=3, linewidth=1.2)
+        axes.fill_between(x, low, high, color=colour_at(rank), alpha=0.15, linewidth=0)
+    if ranking.is_extreme:
+        axes.set_xscale("log")
+        axes.invert_xaxis()
+        axes.minorticks_off()
+    if ranking.axis == "sparsity":
+        ticks = ranking.density_ticks
+        axes.set_xticks([ranking.position(1 - density) for density in ticks], list(ticks.values()))
+    unit = " (%)" if ranking.metric.is_share else ""
+    axes.set(xlabel=AXIS_TITLES[ranking.axis], ylabel=f"test {ranking.metric.title}{unit}")
+    named = 1 + len(COLOURS)  # grey curves cannot be told apart, so they get no entry
+    axes.legend(lines[:named], ["dense", *ranking.curves][:named], frameon=False)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
 def drawn(rankings: Sequence[Ranking], kind: str) -> bytes:
     """Return the curves as a `pdf` or `svg` file, with a band of one standard deviation over the seeds."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
+    stream = io.BytesIO()
     with rc_context({"text.parse_math": False, "pdf.fonttype": 42, "svg.fonttype": "none", "font.size": 9}):
         figure = Figure((4.8 * len(rankings), 3.4), layout="constrained")
         for axes, ranking in zip(figure.subplots(1, len(rankings), squeeze=False)[0], rankings, strict=True):
-            scale, place = ranking.metric.points, (lambda x: 1 - x) if ranking.is_extreme else float
-            lines = [axes.axhline(scale * ranking.dense, color="black", linestyle="--", linewidth=0.8)]
-            for colour, points in zip([*COLOURS, *[GREY] * len(ranking.points)], ranking.curves.values(), strict=False):
-                x = [place(point["x"]) for point in points]
-                low, mean, high = ([scale * (p["score"] + n * p["score_std"]) for p in points] for n in (-1, 0, 1))
-                lines += axes.plot(x, mean, "o-", color=colour, markersize=3, linewidth=1.2)
-                axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
-            if ranking.is_extreme:
-                axes.set_xscale("log")
-                axes.invert_xaxis()
-                axes.minorticks_off()
-            if ranking.axis == "sparsity":
-                ticks = sorted({float(f"{1 - point['x']:.2g}") for point in ranking.points})
-                axes.set_xticks([place(1 - left) for left in ticks], [f"{100 - 100 * left:g}%" for left in ticks])
-            axes.set(xlabel=AXIS_TITLES[ranking.axis], ylabel=f"test {ranking.metric.title}" + " (%)" * (scale == 100))
-            axes.legend(lines[: 1 + len(COLOURS)], ["dense", *ranking.curves][: 1 + len(COLOURS)], frameon=False)
-            axes.spines[["top", "right"]].set_visible(False)
-        figure.savefig(stream := io.BytesIO(), format=kind)
+            _draw_curves(axes, ranking)
+        figure.savefig(stream, format=kind)
     return stream.getvalue()

@@ -1,23 +1,27 @@
 """What a sweep comes to: a curve for each method, and at each level their ranks by paired differences."""
 
+import copy
 import math
 import re
 import statistics
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations, product
+from itertools import combinations, groupby, product
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from paring.records.metrics import Metric
 from paring.reports.answers import comparable
-from paring.reports.curves import aggregate
+from paring.reports.curves import aggregate, grouped
 from paring.reports.labels import job_title
 from paring.reports.results import Run
 from paring.reports.significance import Difference, difference_of
 
-_ALPHA = 0.05
+_ALPHA = 0.05  # for all of a ranking's comparisons together
+_EXTREME_SPARSITY = 0.97  # beyond this, the axis is logarithmic
 _AXES = {
     "sparsity": ("prune.sparsity", "prune.n", "prune.threshold", "prune.max_drop", "prune.acc_loss_threshold"),
     "macs": ("prune.macs", "shrink.macs", "shrink.sparsity", "shrink.weights", "shrink.latency", "shrink.count",
@@ -32,7 +36,10 @@ Point = dict[str, Any]
 
 @dataclass
 class Ranking:
-    """A point has its `method`, `level`, `x` and `rank`, and a `difference`, `low` and `high` against the best."""
+    """Holds the methods of a sweep, ranked at each level of compression.
+
+    A point has its `method`, `level`, `x` and `rank`, and a `difference`, `low` and `high` against the best.
+    """
 
     title: str
     metric: Metric
@@ -44,16 +51,29 @@ class Ranking:
 
     @property
     def curves(self) -> dict[str, list[Point]]:
-        """For each method, the best on average first."""
-        found: dict[str, list[Point]] = {}
-        for point in sorted(self.points, key=lambda point: point["x"]):
-            found.setdefault(point["method"], []).append(point)
-        return dict(sorted(found.items(), key=lambda item: statistics.fmean(abs(p["difference"]) for p in item[1])))
+        """Return each method's points along the axis. The method that is best on average comes first."""
+        curves = grouped(sorted(self.points, key=itemgetter("x")), itemgetter("method"))
+        return dict(sorted(curves.items(), key=lambda item: statistics.fmean(abs(p["difference"]) for p in item[1])))
 
     @property
     def is_extreme(self) -> bool:
-        """Whether the sparsities are best told apart by the logarithm of what is left."""
-        return self.axis == "sparsity" and 0.97 < max(point["x"] for point in self.points) < 1
+        """Tell whether the sparsities are best told apart by the logarithm of what is left."""
+        return self.axis == "sparsity" and _EXTREME_SPARSITY < max(point["x"] for point in self.points) < 1
+
+    def position(self, x: float) -> float:
+        """Return where a chart puts `x`. Extreme sparsities are put at their density."""
+        return 1 - x if self.is_extreme else float(x)
+
+    @property
+    def density_ticks(self) -> dict[float, str]:
+        """Return the points' densities to two digits, in rising order, each with its sparsity as a label."""
+        densities = sorted(float(f"{1 - point['x']:.2g}") for point in self.points)
+        return {density: f"{100 - 100 * density:g}%" for density in densities}
+
+
+def shifted_scores(points: Sequence[Mapping[str, Any]], deviations: int) -> list[float]:
+    """Return each point's mean score plus so many standard deviations over its seeds."""
+    return [point["score"] + deviations * point["score_std"] for point in points]
 
 
 def _with_rounds(run: Run) -> list[Run]:
@@ -61,45 +81,56 @@ def _with_rounds(run: Run) -> list[Run]:
     whole: Any = run.summary
     found = [run]
     for number, point in enumerate(whole.get("rounds", ()), 1):
-        share, level = point["steps"] / whole["steps"], float(f"{point['level']:.6g}")
-        own = {"config": {**whole["config"], "prune": whole["config"]["prune"] | {"sparsity": level}}}
-        own |= {"exported": whole["exported"] | {run.metric.name: point["score"]}}
-        own |= {"compressed": whole["compressed"] | {"sparsity": point["sparsity"]}}
-        own |= {key: whole[key] * share for key in ("steps", "samples_seen", "method_seconds")}
-        found.append(replace(run, name=f"{run.name}, round {number}", summary=whole | own, blocks=run.blocks[number:]))
+        summary = copy.deepcopy(whole)
+        summary["config"]["prune"]["sparsity"] = float(f"{point['level']:.6g}")
+        summary["exported"][run.metric.name] = point["score"]
+        summary["compressed"]["sparsity"] = point["sparsity"]
+        for key in ("steps", "samples_seen", "method_seconds"):
+            summary[key] *= point["steps"] / whole["steps"]
+        found.append(replace(run, name=f"{run.name}, round {number}", summary=summary, blocks=run.blocks[number:]))
     return found
+
+
+def _swept_axis(points: Sequence[Point]) -> tuple[str, tuple[str, ...]]:
+    """Return the first axis with a key that takes several values on one curve, and the keys that set that axis."""
+
+    def is_swept(key: str) -> bool:
+        pairs = {(point["curve"], point["settings"][key]) for point in points if key in point["settings"]}
+        return len(pairs) > len({curve for curve, _ in pairs})
+
+    for axis, keys in _AXES.items():
+        if any(map(is_swept, keys)):
+            only_channels = all(point["settings"].get("prune") == "channel" for point in points)
+            if axis == "sparsity" and only_channels:
+                return "macs", keys
+            return axis, keys
+    return "sparsity", ()
 
 
 def _place(points: Sequence[Point]) -> str:
     """Give each point its method, level and x, and return the axis."""
-
-    def is_swept(key: str) -> bool:
-        return len({(p["curve"], p["settings"][key]) for p in points if key in p["settings"]}) > len(
-            {p["curve"] for p in points if key in p["settings"]}
-        )
-
-    axis = next((axis for axis, keys in _AXES.items() if any(map(is_swept, keys))), None)
-    along, words = _AXES.get(axis or "", ()), [point["recipe"].split(" ") for point in points]
-    if axis == "sparsity" and all(point["settings"].get("prune") == "channel" for point in points):
-        axis = "macs"
-    common = set(words[0]).intersection(*words)
-    for point, own in zip(points, words, strict=True):
-        level = [word for word in own if word.partition("=")[0] in along]
-        rest = [word for word in own if word not in level]
-        short = [
-            re.sub(r"^(prune|quant|prune\.score)=|^(\w+\.)+(?=\w+=)", "", w)
-            for w in [w for w in rest if w not in common] or rest
-        ]
-        point["method"], point["level"] = " ".join(short) or "dense", " ".join(level)
-        point["x"] = float(point["settings"]["quant.weight_bits"]) if axis == "bits" and level else None
-        point["x"] = point["x"] or (32.0 if axis == "bits" else point[axis or "sparsity"])
-    return axis or "sparsity"
+    axis, level_keys = _swept_axis(points)
+    recipes = [point["recipe"].split(" ") for point in points]
+    common = set(recipes[0]).intersection(*recipes)
+    for point, words in zip(points, recipes, strict=True):
+        level = [word for word in words if word.partition("=")[0] in level_keys]
+        rest = [word for word in words if word not in level]
+        distinctive = [word for word in rest if word not in common] or rest
+        short = (re.sub(r"^(prune|quant|prune\.score)=|^(\w+\.)+(?=\w+=)", "", word) for word in distinctive)
+        point["method"] = " ".join(short) or "dense"
+        point["level"] = " ".join(level)
+        if axis == "bits":
+            point["x"] = float(point["settings"].get("quant.weight_bits", 32))
+        else:
+            point["x"] = point[axis]
+    return axis
 
 
 def _by_seed(point: Point, runs: Mapping[str, Run]) -> dict[object, Any]:
     """Return each seed's score on each block of the test samples. Repeats of a seed count as their mean."""
     found: dict[object, list[Any]] = {}
-    for run in (runs[name] for name in point["names"]):
+    for name in point["names"]:
+        run = runs[name]
         summary: Any = run.summary
         shares = np.array(run.blocks[0] if run.blocks and run.blocks[0] else [0.0])
         found.setdefault(summary.get("seed"), []).append(summary["exported"][run.metric.name] + shares - shares.mean())
@@ -107,7 +138,7 @@ def _by_seed(point: Point, runs: Mapping[str, Run]) -> dict[object, Any]:
 
 
 def _paired(ours: Mapping[object, Any], theirs: Mapping[object, Any]) -> Difference | None:
-    """On the seeds that both have. Where a run has not kept its blocks, only the seeds count."""
+    """Compare two methods on the seeds that both have. Where a run has not kept its blocks, only the seeds count."""
     pairs = [(ours[seed], theirs[seed]) for seed in ours if seed in theirs]
     if len({len(side) for pair in pairs for side in pair}) > 1:
         pairs = [(a.mean(keepdims=True), b.mean(keepdims=True)) for a, b in pairs]
@@ -115,67 +146,83 @@ def _paired(ours: Mapping[object, Any], theirs: Mapping[object, Any]) -> Differe
 
 
 def rank_level(points: list[Point], scores: Sequence[Mapping[object, Any]], alpha: float) -> None:
-    """`points` are in order, with the best first. A new rank begins only where all above beat all below."""
+    """Give each point its rank, and its difference from the best with an interval.
+
+    `points` are in order, with the best first. A new rank begins only where all above beat all below. `more_seeds` is
+    0 for a point that is separated from the best.
+    """
     pairs = {(a, b): _paired(scores[b], scores[a]) for a, b in combinations(range(len(points)), 2)}
     apart = {pair for pair, found in pairs.items() if found is not None and found.is_real(alpha)}
     for place, point in enumerate(points):
-        begins = apart.issuperset(product(range(place), range(place, len(points))))
-        point |= {"rank": place + 1 if begins else points[place - 1]["rank"], "more_seeds": None}
+        begins_rank = apart.issuperset(product(range(place), range(place, len(points))))
+        point["rank"] = place + 1 if begins_rank else points[place - 1]["rank"]
         found = pairs.get((0, place))
-        mean, margin = (point["score"] - points[0]["score"], math.inf if place else 0.0)
-        if found is not None:
-            mean, margin = found.mean, found.margin(alpha)
+        if found is None:
+            mean = point["score"] - points[0]["score"]
+            margin = math.inf if place else 0.0
+            point["more_seeds"] = None
+        else:
+            mean = found.mean
+            margin = found.margin(alpha)
             point["more_seeds"] = 0 if (0, place) in apart else found.more_seeds(alpha)
-        point |= {"difference": mean, "low": mean - margin, "high": mean + margin}
+        point.update(difference=mean, low=mean - margin, high=mean + margin)
+
+
+def _advice_on_seeds(rival: Point) -> str:
+    if rival["seeds"] == 1:
+        return "run several seeds"
+    if rival["more_seeds"]:
+        return f"about {rival['more_seeds']} more seeds would"
+    return "more seeds alone would not"
 
 
 def _verdict(levels: Mapping[str, list[Point]]) -> tuple[str, list[str]]:
-    contests = {level: own for level, own in levels.items() if len(own) > 1}
-    winners: dict[str, int] = {}
-    notes = []
-    for level, (best, *others) in contests.items():
-        if (second := next((other for other in others if other["more_seeds"] != 0), None)) is None:
-            winners[best["method"]] = winners.get(best["method"], 0) + 1
-            continue
-        more, where = second["more_seeds"], f"At {level}, " if level else ""
-        advice = f"about {more} more seeds would" if more else "more seeds alone would not"
-        advice = "run several seeds" if second["seeds"] == 1 else advice
-        notes.append(f"{where}{best['method']} and {second['method']} are not separated; {advice}.")
+    """Return a headline that names the best methods, and a note for each level at which none is clearly the best."""
+    contests = {level: points for level, points in levels.items() if len(points) > 1}
     if not contests:
         return "", []
+    winners, notes = [], []
+    for level, (best, *others) in contests.items():
+        rivals = [other for other in others if other["more_seeds"] != 0]
+        if rivals:
+            where = f"At {level}, " if level else ""
+            advice = _advice_on_seeds(rivals[0])
+            notes.append(f"{where}{best['method']} and {rivals[0]['method']} are not separated; {advice}.")
+        else:
+            winners.append(best["method"])
     if len(contests) == 1:
-        return (f"{next(iter(winners))} is the best." if winners else "No method is clearly the best."), notes
-    parts = [f"{method} is the best at {count}" for method, count in sorted(winners.items(), key=lambda w: -w[1])]
-    return f"Of {len(contests)} levels, {' and '.join(parts) or 'no method is clearly the best at any'}.", notes
+        headline = f"{winners[0]} is the best." if winners else "No method is clearly the best."
+        return headline, notes
+    wins = " and ".join(f"{method} is the best at {count}" for method, count in Counter(winners).most_common())
+    return f"Of {len(contests)} levels, {wins or 'no method is clearly the best at any'}.", notes
 
 
 def _ranking(members: Sequence[Run]) -> Ranking:
+    """Rank comparable runs at each level, with Bonferroni's correction over all comparisons."""
     runs = {run.name: run for whole in members for run in _with_rounds(whole)}
-    points, metric = aggregate(list(runs.values())), members[0].metric
-    axis, levels = _place(points), dict[str, list[Point]]()
-    for point in sorted(points, key=lambda point: point["x"]):
-        levels.setdefault(point["level"], []).append(point)
-    count = sum(math.comb(len(own), 2) for own in levels.values())
-    for own in levels.values():
-        own.sort(key=lambda point: -metric.sign * point["score"])
-        rank_level(own, [_by_seed(point, runs) for point in own], _ALPHA / max(count, 1))
+    points = aggregate(list(runs.values()))
+    metric = members[0].metric
+    axis = _place(points)
+    levels = grouped(sorted(points, key=itemgetter("x")), itemgetter("level"))
+    count = sum(math.comb(len(level), 2) for level in levels.values())
+    ranked = []
+    for level in levels.values():
+        level.sort(key=lambda point: -metric.sign * point["score"])
+        rank_level(level, [_by_seed(point, runs) for point in level], _ALPHA / max(count, 1))
+        ranked += level
     headline, notes = _verdict(levels)
     if count:
-        over = (
-            "seeds and test samples"
-            if all(p["seeds"] > 1 for p in points)
-            else "test samples alone, where there is one seed"
-        )
+        several_seeds = all(point["seeds"] > 1 for point in points)
+        over = "seeds and test samples" if several_seeds else "test samples alone, where there is one seed"
         held = f"intervals hold for all {count} comparisons at once" if count > 1 else "interval is in brackets"
         notes.append(f"Differences are paired, over {over}. The 95% {held}.")
     dense = statistics.fmean(point["dense_score"] for point in points)
-    title = job_title((members[0].summary or {}).get("config", {}))
-    return Ranking(title, metric, axis, dense, [point for own in levels.values() for point in own], headline, notes)
+    return Ranking(job_title(members[0].config), metric, axis, dense, ranked, headline, notes)
 
 
 def rankings_of(runs: Sequence[Run]) -> list[Ranking]:
-    """Return one for each set of comparable runs that has several results."""
-    found = (_ranking(members) for members in comparable([run for run in runs if run.search is None]))
+    """Return a ranking for each set of comparable runs that has several results."""
+    found = map(_ranking, comparable([run for run in runs if run.search is None]))
     return [ranking for ranking in found if len(ranking.points) > 1]
 
 
@@ -183,29 +230,40 @@ def ranking_rows(rankings: Sequence[Ranking]) -> list[Point]:
     """Return the rows of `ranking.csv`. A difference is a score less the best one, in the score's own unit."""
     keys = ("recipe", "rank", "score", "difference", "low", "high", "method", "level", "seeds", "more_seeds",
             "score_std", "dense_score", "sparsity", "steps", "samples_seen", "method_seconds")  # fmt: skip
-    return [{key: point.get(key) for key in keys} | {"job": r.title} for r in rankings for point in r.points]
+    return [
+        {key: point.get(key) for key in keys} | {"job": ranking.title}
+        for ranking in rankings
+        for point in ranking.points
+    ]
 
 
 def ranking_table(ranking: Ranking) -> tuple[list[str], list[list[str]]]:
     """Return the headings and the cells that the terminal, the page and a paper show."""
-    metric, rows = ranking.metric, []
+    metric = ranking.metric
 
-    def points(value: float) -> str:
-        return metric.shown_points(metric.points * value, "+")
+    def in_points(value: float, sign: str = "+") -> str:
+        return metric.shown_points(metric.points * value, sign)
 
-    for index, point in enumerate(ranking.points):
-        is_best = not index or ranking.points[index - 1]["level"] != point["level"]
-        spread = f" ± {metric.shown_points(metric.points * point['score_std'])}" * (point["seeds"] > 1)
-        interval = f" [{points(point['low'])}, {points(point['high'])}]" if math.isfinite(point["low"]) else ""
-        costs = (f"{point[key]:,.0f}" if key in point else "" for key in ("steps", "samples_seen", "method_seconds"))
-        level = " ".join(word.rpartition("=")[2] for word in point["level"].split()) if is_best else ""
-        against = "" if is_best else points(point["difference"]) + interval
-        rows.append(
-            [level, point["method"], str(point["rank"]), metric.shown(point["score"]) + spread, against, *costs]
-        )
-    level = ", ".join(
-        sorted({w.partition("=")[0].rpartition(".")[2] for p in ranking.points for w in p["level"].split()})
-    )
-    headings = [level, "Method", "Rank", metric.heading, "Against the best", "Steps", "Samples", "Seconds"]
-    rows.append(["", "dense", "", metric.shown(ranking.dense), *[""] * 4])
-    return (headings, rows) if level else (headings[1:], [row[1:] for row in rows])
+    rows = []
+    for level, points in groupby(ranking.points, itemgetter("level")):
+        for place, point in enumerate(points):
+            score = metric.shown(point["score"])
+            if point["seeds"] > 1:
+                score += f" ± {in_points(point['score_std'], sign='')}"
+            values = against = ""
+            if place == 0:
+                values = " ".join(word.rpartition("=")[2] for word in level.split())
+            else:
+                against = in_points(point["difference"])
+                if math.isfinite(point["low"]):
+                    against += f" [{in_points(point['low'])}, {in_points(point['high'])}]"
+            costs = (
+                f"{point[key]:,.0f}" if key in point else "" for key in ("steps", "samples_seen", "method_seconds")
+            )
+            rows.append([values, point["method"], str(point["rank"]), score, against, *costs])
+    rows.append(["", "dense", "", metric.shown(ranking.dense), "", "", "", ""])
+    headings = ["Method", "Rank", metric.heading, "Against the best", "Steps", "Samples", "Seconds"]
+    keys = {word.partition("=")[0].rpartition(".")[2] for point in ranking.points for word in point["level"].split()}
+    if keys:
+        return [", ".join(sorted(keys)), *headings], rows
+    return headings, [row[1:] for row in rows]

@@ -23,40 +23,49 @@ _VOCABULARY = re.compile(  # tokens of a model or of a text, which unlock nothin
     re.IGNORECASE,
 )
 _HARMLESS = ("true", "false", "null", "none")  # as in timm's class_token=false
+_SHORTEST_SECRET = 8  # a shorter value of an environment variable is not looked for in texts
 
 
 def _names_a_secret(name: str) -> bool:
     return bool(_SECRET_NAME.search(name)) and not _VOCABULARY.search(name)
 
 
-def _hidden(assignment: re.Match[str]) -> str:
+def _is_harmless(value: str) -> bool:
+    """Tell whether the value is a switch or an interpolation, and so no credential."""
+    return value.lower() in _HARMLESS or "${" in value
+
+
+def _redact_assignment(assignment: re.Match[str]) -> str:
     name, value = assignment.groups()
-    return assignment[0] if value.lower() in _HARMLESS or "${" in value or _VOCABULARY.search(name) else name + REDACTED
+    return assignment[0] if _is_harmless(value) or _VOCABULARY.search(name) else name + REDACTED
 
 
 def secret_digest(values: object) -> str:
-    """Tells redacted values apart, and is too slow to guess them from."""
+    """Return a digest that tells redacted values apart, and is too slow to guess them from."""
     text = json.dumps(values, sort_keys=True).encode()
     return hashlib.pbkdf2_hmac("sha256", text, b"paring", 200_000).hex()[:8]
 
 
 def redact_text(text: str) -> str:
+    """Hide the values of secret environment variables, assignments to secret names, and logins in URLs."""
     for name, value in os.environ.items():
-        if len(value) >= 8 and _names_a_secret(name) and not name.endswith("PWD"):  # which is the working folder
+        # PWD and OLDPWD are working folders.
+        if len(value) >= _SHORTEST_SECRET and _names_a_secret(name) and not name.endswith("PWD"):
             text = text.replace(value, REDACTED)
-    text = _ASSIGNMENT.sub(_hidden, text)
+    text = _ASSIGNMENT.sub(_redact_assignment, text)
     return _USER_INFO.sub(REDACTED, text)
 
 
 def redact_override(override: str) -> str:
+    """Hide the value of a `key=value` override if any part of its key names a secret."""
     key, _, value = override.partition("=")
-    secret = any(_names_a_secret(part) for part in key.lstrip("+").split("."))
-    hidden = secret and value.lower() not in _HARMLESS and "${" not in value
-    return f"{key}={REDACTED}" if hidden else redact_text(override)
+    if any(map(_names_a_secret, key.lstrip("+").split("."))) and not _is_harmless(value):
+        return f"{key}={REDACTED}"
+    return redact_text(override)
 
 
 def redact(value: Any, name: str = "") -> Any:
-    """A copy of plain data without values of secret-sounding keys or variables, or passwords in URLs."""
+    """Return a copy of plain data without values of secret-sounding keys or variables, or passwords in URLs."""
     if _names_a_secret(name) and value is not None and not isinstance(value, bool):
         return REDACTED
     if isinstance(value, dict):

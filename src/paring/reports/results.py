@@ -1,5 +1,6 @@
 """Reading finished runs from their folders."""
 
+import fnmatch
 import json
 import math
 import os
@@ -14,10 +15,10 @@ from paring.errors import ParingError, ParingWarning, name_some
 from paring.records.metrics import Metric, metric_in
 from paring.records.scans import Point, Table, read_table
 from paring.records.searches import NAME, Search, read_search
-from paring.records.summaries import BLOCKS, PICTURES, STAGES, Summary, shipped_bytes
-from paring.records.summaries import FORMAT as FORMAT
+from paring.records.summaries import BLOCKS, FORMAT, PICTURES, STAGES, Summary, shipped_bytes
 from paring.system.files import read_mapping, read_text, require_format
 
+_SCANS = "sensitivity*.json"
 _REQUIRED = {
     "dense": ("macs", "bytes", "latency_ms"),
     "compressed": ("macs", "sparsity"),
@@ -27,6 +28,8 @@ _REQUIRED = {
 
 @dataclass
 class Run:
+    """Holds what the reports need of one folder: a run, a scan or a search."""
+
     name: str
     command: str
     summary: Summary | None
@@ -34,13 +37,17 @@ class Run:
     scans: list[Table] = field(default_factory=list)
     folder: Path | None = None
     search: Search | None = None
-    """Of a search, whose `summary` is its winner's."""
+    """The search, if the folder holds one. Then `summary` is its winner's."""
     blocks: list[list[float]] = field(default_factory=list)
     """The content of the file `BLOCKS`, if the run has one."""
 
     @property
+    def config(self) -> dict[str, Any]:
+        return (self.summary or {}).get("config", {})
+
+    @property
     def is_scored(self) -> bool:
-        """It has finished, and its test split had labels."""
+        """Tell whether it has finished, and its test split had labels."""
         return self.summary is not None and self.metric.name in self.summary["exported"]
 
     @property
@@ -49,41 +56,47 @@ class Run:
 
     @property
     def picture(self) -> tuple[Path, str] | None:
-        """A picture of test images, and its caption. In another task's folder, a file of that name is the user's."""
+        """Return a picture of test images and its caption. Under another metric, a file of that name is the user's."""
         name, caption = PICTURES.get(self.metric.name, ("", ""))
-        return (self.folder / name, caption) if self.folder is not None and (self.folder / name).is_file() else None
+        if self.folder is None or not (self.folder / name).is_file():
+            return None
+        return self.folder / name, caption
 
     @property
-    def trials(self) -> int | None:
-        """The samples of which the score is the share that is right, if it is one."""
+    def binomial_samples(self) -> int | None:
+        """Return the number of test samples, if the score is the share of them that is right."""
         return (self.summary or {}).get("test_images") if self.metric.name in ("accuracy", "top5") else None
 
 
 def wilson_interval(accuracy: float, count: int | None) -> tuple[float, float]:
-    """The 95% confidence interval of an accuracy measured on `count` samples."""
+    """Return the 95% confidence interval of an accuracy measured on `count` samples."""
     if not count:
         return accuracy, accuracy
     z = 1.96
-    centre = (accuracy + z * z / (2 * count)) / (1 + z * z / count)
-    half = z * math.sqrt(accuracy * (1 - accuracy) / count + (z / (2 * count)) ** 2) / (1 + z * z / count)
+    shrinkage = 1 + z * z / count
+    centre = (accuracy + z * z / (2 * count)) / shrinkage
+    half = z * math.sqrt(accuracy * (1 - accuracy) / count + (z / (2 * count)) ** 2) / shrinkage
     return min(centre - half, accuracy), max(centre + half, accuracy)
 
 
 def speedup_in(summary: Summary) -> float | None:
-    """None for a file that was not timed."""
-    dense, exported = (summary[stage].get("latency_ms") for stage in ("dense", "exported"))
-    return dense / exported if dense is not None and exported is not None else None
+    """Return the dense latency over the file's, or None for a file that was not timed."""
+    dense = summary["dense"].get("latency_ms")
+    exported = summary["exported"].get("latency_ms")
+    return None if dense is None or exported is None else dense / exported
 
 
 def result_row(run: Run) -> dict[str, Any]:
-    assert run.summary is not None
-    dense, compressed, exported = (run.summary[stage] for stage in STAGES)
-    low, high = (None, None)
+    """Return a finished run's row of `results.csv`."""
+    summary = run.summary
+    assert summary is not None
+    dense, compressed, exported = (summary[stage] for stage in STAGES)
+    low = high = None
     if "accuracy" in exported:
-        low, high = wilson_interval(exported["accuracy"], run.summary.get("test_images"))
+        low, high = wilson_interval(exported["accuracy"], summary.get("test_images"))
     return {
         "run": run.name,
-        "seed": run.summary.get("seed"),
+        "seed": summary.get("seed"),
         "accuracy": exported.get("accuracy"),
         "accuracy_low": low,
         "accuracy_high": high,
@@ -94,29 +107,31 @@ def result_row(run: Run) -> dict[str, Any]:
         "bytes": exported["bytes"],
         "zipped_bytes": exported.get("zipped_bytes", exported["bytes"]),
         "latency_ms": exported.get("latency_ms"),
-        "speedup": speedup_in(run.summary),
-        "steps": run.summary.get("steps"),
-        "train_seconds": run.summary.get("train_seconds"),
+        "speedup": speedup_in(summary),
+        "steps": summary.get("steps"),
+        "train_seconds": summary.get("train_seconds"),
         "command": run.command,
         "packed_bytes": exported.get("packed_bytes", exported["bytes"]),
-        "times_smaller": dense["bytes"] / shipped_bytes(run.summary),
+        "times_smaller": dense["bytes"] / shipped_bytes(summary),
         "dense_agreement": exported.get("dense_agreement"),
         "divergence": exported.get("divergence"),
         "metric": run.metric.name,
         "score": exported.get(run.metric.name),
         "dense_score": dense.get(run.metric.name),
-        "samples_seen": run.summary.get("samples_seen"),
-        "method_seconds": run.summary.get("method_seconds"),
+        "samples_seen": summary.get("samples_seen"),
+        "method_seconds": summary.get("method_seconds"),
     }
 
 
 def level_label(point: Point) -> str:
+    """Name the level of a scan's point, such as "4 bits", "2:4" or "70%"."""
     if "bits" in point:
         return f"{point['bits']:g} bits"
     return f"{point['n']:g}:{point['m']:g}" if "n" in point else f"{100 * point['sparsity']:.4g}%"
 
 
 def scan_rows(table: Table) -> list[dict[str, Any]]:
+    """Return a row for each point of each of the scan's curves."""
     curves = {**table["layers"], "(whole model)": table.get("whole_model", [])}
     return [
         {
@@ -131,6 +146,7 @@ def scan_rows(table: Table) -> list[dict[str, Any]]:
 
 
 def _read(path: Path, *keys: str) -> dict[str, Any]:
+    """Read a stored record, and refuse one of another format or without these keys."""
     content = read_mapping(path)
     require_format(content.get("format"), FORMAT, path)
     if missing := [key for key in keys if key not in content]:
@@ -139,10 +155,27 @@ def _read(path: Path, *keys: str) -> dict[str, Any]:
 
 
 def read_scans(folder: Path) -> list[Table]:
-    return [read_table(path) for path in sorted(folder.glob("sensitivity*.json"))]
+    return [read_table(path) for path in sorted(folder.glob(_SCANS))]
+
+
+def _read_summary(path: Path) -> Summary:
+    """Read a summary, and refuse one that lacks a number which the reports need."""
+    summary = _read(path, *_REQUIRED, "layers")
+    metric = metric_in(summary)
+    is_labelled = "file" not in summary or "score" in summary["exported"]
+    is_timed = "file" not in summary or "latency_ms" in summary["dense"]
+    for stage, keys in _REQUIRED.items():
+        needed = [key for key in keys if is_timed or key != "latency_ms"]
+        if is_labelled:
+            needed.insert(0, metric.name)
+        for key in needed:
+            if not isinstance(summary[stage].get(key), int | float):
+                raise ParingError(f"{path} has no number for {stage}.{key}")
+    return cast(Summary, summary)
 
 
 def read_run(folder: Path, name: str) -> Run:
+    """Read the run, the scan or the search in a folder."""
     if (folder / NAME).exists():
         search = read_search(folder / NAME)
         if "dense" not in search:
@@ -150,15 +183,8 @@ def read_run(folder: Path, name: str) -> Run:
         return replace(read_run(folder / "best", name), search=search)
     run = Run(name, "", None, scans=read_scans(folder), folder=folder)
     if (folder / "summary.json").exists():
-        summary = _read(folder / "summary.json", *_REQUIRED, "layers")
-        run.summary = cast(Summary, summary)
-        for stage, keys in _REQUIRED.items():
-            labelled = "file" not in summary or "score" in summary["exported"]
-            timed = "file" not in summary or "latency_ms" in summary["dense"]
-            keys = (*[run.metric.name] * labelled, *(key for key in keys if timed or key != "latency_ms"))
-            if missing := [key for key in keys if not isinstance(summary[stage].get(key), int | float)]:
-                raise ParingError(f"{folder / 'summary.json'} has no number for {stage}.{missing[0]}")
-        run.command = summary.get("command", "")
+        run.summary = _read_summary(folder / "summary.json")
+        run.command = run.summary.get("command", "")
         if (folder / "history.json").exists():
             run.history = json.loads(read_text(folder / "history.json"))
         if (folder / BLOCKS).exists():
@@ -169,9 +195,9 @@ def read_run(folder: Path, name: str) -> Run:
     return run
 
 
-def find_runs(roots: Sequence[Path]) -> list[Run]:
-    """The finished runs and scans under `roots`. One that cannot be read is named and left out."""
-    folders: set[Path] = set()
+def _folders_with_results(roots: Sequence[Path]) -> list[Path]:
+    """Return the folders of finished runs, scans and searches, in order, and warn of unfinished runs."""
+    folders = set()
     unfinished = []
     for root in roots:
         if not root.is_dir():
@@ -180,19 +206,21 @@ def find_runs(roots: Sequence[Path]) -> list[Run]:
             inner[:] = [name for name in inner if name != "wandb" and not name.startswith(".")]
             if NAME in files:
                 inner[:] = [name for name in inner if name not in ("best", "trials")]
-            if (
-                NAME in files
-                or "summary.json" in files
-                or any(n.startswith("sensitivity") and n.endswith(".json") for n in files)
-            ):
+            if NAME in files or "summary.json" in files or fnmatch.filter(files, _SCANS):
                 folders.add(Path(folder))
             elif "run.json" in files:
                 unfinished.append(Path(folder).name)
     if unfinished:
-        warnings.warn(f"unfinished, and left out: {name_some(sorted(unfinished))}", ParingWarning, stacklevel=2)
+        warnings.warn(f"unfinished, and left out: {name_some(sorted(unfinished))}", ParingWarning, stacklevel=3)
+    return sorted(folders)
+
+
+def find_runs(roots: Sequence[Path]) -> list[Run]:
+    """Return the finished runs and scans under `roots`. One that cannot be read is named and left out."""
+    folders = _folders_with_results(roots)
     runs, problems = [], []
     base = os.path.commonpath([folder.parent for folder in folders]) if folders else ""
-    for path in sorted(folders):
+    for path in folders:
         try:
             runs.append(read_run(path, str(path.relative_to(base))))
         except (ValueError, AttributeError) as error:

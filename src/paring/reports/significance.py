@@ -1,6 +1,7 @@
 """Whether two methods differ, from their scores on the same seeds and the same test samples."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +13,7 @@ _MOST_SEEDS = 1000
 
 @dataclass(frozen=True)
 class Difference:
-    """A mean difference, with the mean squares of a table of seeds by blocks of samples in which both are random."""
+    """Holds a mean difference, and the mean squares of its table of seeds by blocks of samples. Both are random."""
 
     mean: float
     seeds: int
@@ -28,9 +29,11 @@ class Difference:
         has its own t quantile (Banerjee, 1960), since Satterthwaite's pooled one covers too seldom with few seeds.
         With one seed only the samples' part is known.
         """
-        seeds, cells = seeds or self.seeds, self.seeds * self.blocks
+        seeds = seeds or self.seeds
+        cells = self.seeds * self.blocks
 
         def widened(square: float, freedom: int) -> float:
+            """Multiply a mean square by the squared t quantile for its degrees of freedom."""
             return square * float(stdtrit(freedom, 1 - alpha / 2)) ** 2 if freedom else 0.0
 
         if self.seeds == 1:
@@ -40,18 +43,25 @@ class Difference:
         return math.sqrt(max(widened(self.between_seeds, seeds - 1), least) / (seeds * self.blocks) + shared)
 
     def is_real(self, alpha: float, seeds: int | None = None) -> bool:
+        """Tell whether the difference is significant at the level `alpha`."""
         return abs(self.mean) > self.margin(alpha, seeds)
 
     def more_seeds(self, alpha: float) -> int | None:
         """Return about how many more seeds would show a difference of this size, or None if none would."""
-        counts = sorted({math.ceil(count) for count in np.geomspace(self.seeds + 1, _MOST_SEEDS, 60)})
-        return next((count - self.seeds for count in counts if self.seeds > 1 and self.is_real(alpha, count)), None)
+        if self.seeds > 1:
+            counts: Iterable[int] = map(math.ceil, np.geomspace(self.seeds + 1, _MOST_SEEDS, 60))
+            for count in counts:
+                if self.is_real(alpha, count):
+                    return count - self.seeds
+        return None
 
 
 def difference_of(table: NDArray[np.float64]) -> Difference:
-    """`table` has one method's scores less the other's, as [seeds, blocks of samples]."""
-    (seeds, blocks), mean = table.shape, table.mean()
-    rows, columns = table.mean(1, keepdims=True) - mean, table.mean(0) - mean
+    """Analyse the variance of `table`: one method's scores less the other's, as [seeds, blocks of samples]."""
+    seeds, blocks = table.shape
+    mean = table.mean()
+    rows = table.mean(1, keepdims=True) - mean
+    columns = table.mean(0) - mean
     return Difference(
         float(mean),
         seeds,

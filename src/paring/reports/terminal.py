@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from rich import box
-from rich.console import Console, JustifyMethod
+from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
@@ -15,7 +15,8 @@ from rich.text import Text
 from paring.records.metrics import metric_in
 from paring.reports.redaction import redact_text
 
-_OUT, _ERR = (Console(stderr=errors, highlight=False, force_jupyter=False) for errors in (False, True))
+_OUT = Console(highlight=False, force_jupyter=False)
+_ERR = Console(stderr=True, highlight=False, force_jupyter=False)
 
 
 def say(message: str) -> None:
@@ -36,10 +37,12 @@ def working_on(label: str) -> AbstractContextManager[object]:
 
 
 class Bars:
-    """Call it with (label, done, total). On a terminal it draws a bar; in a log, a line for each quarter."""
+    """Shows progress when called with (label, done, total): a bar on a terminal, and in a log a line each quarter."""
 
     def __init__(self, *, enabled: bool = True) -> None:
-        self.enabled, self.label, self.quarter = enabled, "", 0
+        self.enabled = enabled
+        self.label = ""
+        self.quarter = 0
         self.display: Progress | None = None
 
     def __call__(self, label: str, done: int, total: int) -> None:
@@ -47,10 +50,12 @@ class Bars:
             return
         if label != self.label:
             self.close()
-            self.label, self.quarter = label, 0
+            self.label = label
+            self.quarter = 0
         if not _OUT.is_terminal:
-            if 4 * done // total > self.quarter:
-                self.quarter = 4 * done // total
+            quarter = 4 * done // total
+            if quarter > self.quarter:
+                self.quarter = quarter
                 say(f"{label}: {done}/{total}")
             return
         if self.display is None:
@@ -69,28 +74,29 @@ class Bars:
 
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[str]], console: Console = _OUT) -> None:
-    """Text is folded to fit, but a number stays on one line."""
-    table, rows = Table(box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False), list(rows)
+    """Print a table. Text is folded to fit, but a number stays on one line."""
+    rows = list(rows)
+    table = Table(box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
     for index, heading in enumerate(headings):
-        numbers = [len(cell) for row in rows for cell in row[index : index + 1] if re.fullmatch(r"[-+\d.,%x]+", cell)]
-        justify: JustifyMethod = "right" if index else "left"
-        table.add_column(heading, justify=justify, overflow="fold", min_width=max(numbers, default=None))
+        cells = [row[index] for row in rows if index < len(row)]
+        widest_number = max((len(cell) for cell in cells if re.fullmatch(r"[-+\d.,%x]+", cell)), default=None)
+        table.add_column(heading, justify="right" if index else "left", overflow="fold", min_width=widest_number)
     for row in rows:
         table.add_row(*map(Text, row))
     console.print(table, crop=False)
 
 
 def table_as_text(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    show_table(headings, rows, Console(file=(text := io.StringIO()), width=120, force_jupyter=False))
+    text = io.StringIO()
+    show_table(headings, rows, Console(file=text, width=120, force_jupyter=False))
     return text.getvalue()
 
 
 def show_plan(plan: Mapping[str, Any]) -> None:
-    shown, values = (
-        {"weight bits": "{}", "divergence": "{:.4f}"}.get(plan["unit"], "{:.1%}"),
-        plan.get("formats", plan["layers"]),
-    )
-    show_table(["Plan", plan["unit"]], [(name, shown.format(value)) for name, value in values.items()])
+    """Print what a method has planned for each layer, and what that comes to."""
+    form = {"weight bits": "{}", "divergence": "{:.4f}"}.get(plan["unit"], "{:.1%}")
+    values = plan.get("formats", plan["layers"])
+    show_table(["Plan", plan["unit"]], [(name, form.format(value)) for name, value in values.items()])
     if plan["unit"] == "weight bits":
         say(f"{plan['overall']:.2f} bits for each weight on average.")
     if "latency" in plan:

@@ -1,18 +1,24 @@
 """What a finished run says: its figures against dense, what they mean, and which file to ship."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from paring.errors import name_some
 from paring.plugins.registry import target_in, was_run
 from paring.records.metrics import metric_in
-from paring.records.summaries import NOISE, STAGES, Figures, KernelRow, Summary, is_faster, shipped_bytes, speeds_in
+from paring.records.summaries import NOISE, STAGES, Figures, KernelRow, Summary, shipped_bytes, speeds_in
+from paring.reports.labels import ratio_in_words, speed_in_words
 from paring.reports.terminal import say, show_table
 
+Row = tuple[str, ...]
 HEADINGS = ("", "Dense", "Compressed", "Exported", "Against dense")
-_BESIDES = {"cosine": "Cosine to dense", "auc": "ROC AUC"} | {
-    f"map_{size}": f"mAP, {size} objects" for size in ("small", "medium", "large")
+_OTHER_SCORES = {
+    "cosine": "Cosine to dense",
+    "auc": "ROC AUC",
+    "map_small": "mAP, small objects",
+    "map_medium": "mAP, medium objects",
+    "map_large": "mAP, large objects",
 }
 _ROWS = {
     "bytes": ("File bytes", "{:,}"),
@@ -26,21 +32,18 @@ _ROWS = {
 }
 
 
-def _times(ratio: float, better: str, worse: str) -> str:
-    return f"{ratio:.2f}x {better}" if round(ratio, 2) >= 1 else f"{1 / ratio:.2f}x {worse}"
-
-
-def _how_to_call(summary: Summary, path: Path) -> None:
+def _show_usage(summary: Summary, path: Path) -> None:
+    """Say whether to ship the file, and how to call it."""
     if summary.get("objections"):
         say(f"Not worth shipping: {'; '.join(summary['objections'])}. It is in {path}")
     else:
         share = summary["coverage"]["compressed"]
         say(f"Ship {path}" + (f", in which only {share:.0%} of the weights are compressed" if 0 < share < 0.5 else ""))
-    steps, target = summary["preprocessing"], target_in(summary)
-    if "center_crop" in steps:
+    if "center_crop" in summary["preprocessing"]:
         say(f"  paring predict {shlex.quote(str(path))} IMAGE")
-    if "max_length" in steps:
+    if "max_length" in summary["preprocessing"]:
         say(f"  paring predict {shlex.quote(str(path))} TEXT")
+    target = target_in(summary)
     lines = target.usage(summary, path)
     if lines and not target.weights_only and "graph_shapes" not in summary["file"]:
         lines[-1] += f"  # {_inputs_in_words(summary)}"
@@ -56,63 +59,70 @@ def _inputs_in_words(summary: Summary) -> str:
     return f"one sample is {shapes}{prepared}"
 
 
-def _score_rows(summary: Summary) -> list[tuple[str, ...]]:
-    """The score, or without labels how close the file is to the dense model."""
-    metric, (dense, _, exported) = metric_in(summary), (stages := [summary[stage] for stage in STAGES])
+def _row(label: str, stages: Sequence[Figures], key: str, form: Callable[[float], str], against: str = "") -> Row:
+    """Return a row with one figure of each stage that has it."""
+    return label, *(form(stage[key]) if key in stage else "" for stage in stages), against
+
+
+def _score_rows(summary: Summary) -> list[Row]:
+    """Return the rows of the scores, or without labels those of how close the file is to the dense model."""
+    metric = metric_in(summary)
+    stages = [summary[stage] for stage in STAGES]
+    dense, _, exported = stages
+
+    def of_file(label: str, key: str, form: str = ".4f") -> Row:
+        return label, "", "", format(exported[key], form), ""
+
     if metric.name not in exported:
         label = "Same class as dense" if "classes" in summary else "Close to dense"
-        return [
-            (label, "", "", f"{exported['dense_agreement']:.2%}", ""),
-            ("Divergence from dense", "", "", f"{exported['divergence']:.4f}", ""),
-        ]
-    scores = (metric.shown(stage[metric.name]) if metric.name in stage else "" for stage in stages)
-    change = metric.shown_points(metric.points * (exported[metric.name] - dense[metric.name]), "+")
+        return [of_file(label, "dense_agreement", ".2%"), of_file("Divergence from dense", "divergence")]
+    label = f"Test {metric.title}"
+    others = [
+        _row(title, stages, key, "{:.4f}".format)
+        for key, title in _OTHER_SCORES.items()
+        if key in exported and key != metric.name
+    ]
     if metric.name == "perplexity":
-        return [
-            (f"Test {metric.title}", *scores, f"{change} points"),
-            ("KL from dense", "", "", f"{exported['divergence']:.4f}", ""),
-        ]
-    if besides := [key for key in _BESIDES if key in exported and key != metric.name]:
-        rows = [
-            (_BESIDES[key], *(f"{stage[key]:.4f}" if key in stage else "" for stage in stages), "") for key in besides
-        ]
-        return [(f"Test {metric.title}", *scores, f"{change} points"), *rows]
-    if "snr" not in exported:
-        return [(f"Test {metric.title}", *scores, f"{change} points")]
-    beside = (
-        ("KL from dense", f"{exported['divergence']:.4f}")
-        if metric.name == "top_class"
-        else ("Signal to noise (dB)", f"{exported['snr']:.1f}")
-    )
-    return [(metric.heading, *scores, f"{change} points"), (beside[0], "", "", beside[1], "")]
+        others = [of_file("KL from dense", "divergence")]
+    elif not others and "snr" in exported:
+        label = metric.heading
+        if metric.name == "top_class":
+            others = [of_file("KL from dense", "divergence")]
+        else:
+            others = [of_file("Signal to noise (dB)", "snr", ".1f")]
+    change = metric.shown_points(metric.points * (exported[metric.name] - dense[metric.name]), "+")
+    return [_row(label, stages, metric.name, metric.shown, f"{change} points"), *others]
 
 
-def summary_rows(summary: Summary) -> list[tuple[str, ...]]:
+def summary_rows(summary: Summary) -> list[Row]:
     """Return the score, size and speed, and sparsity and MACs where a method changed them. The page has the rest."""
     dense, compressed, exported = (summary[stage] for stage in STAGES)
-    stages = dense, compressed, {**exported, "bytes": (size := shipped_bytes(summary))}
-    against = {"bytes": _times(dense["bytes"] / size, "smaller", "larger")}
+    size = shipped_bytes(summary)
+    stages = dense, compressed, {**exported, "bytes": size}
+    against = {"bytes": ratio_in_words(dense["bytes"] / size, "smaller", "larger", digits=2)}
     if "latency_ms" in dense:
-        told = is_faster(speeds := speeds_in(summary)) is not None
-        against["latency_ms"] = _times(speeds["speedup"], "faster", "slower") if told else "no faster"
-    shown = {
-        "latency_ms": "file" not in summary or was_run(summary),
-        "sparsity": any(layer["masked"] for layer in summary.get("layers", ())),
-        "macs": compressed.get("macs") != dense.get("macs"),
-    }
+        against["latency_ms"] = speed_in_words(speeds_in(summary), digits=2)
+    hidden = set()
+    if "file" in summary and not was_run(summary):
+        hidden.add("latency_ms")
+    if not any(layer["masked"] for layer in summary.get("layers", ())):
+        hidden.add("sparsity")
+    if compressed.get("macs") == dense.get("macs"):
+        hidden.add("macs")
     return _score_rows(summary) + [
-        (label, *(form.format(stage[key]) if key in stage else "" for stage in stages), against.get(key, ""))
+        _row(label, stages, key, form.format, against.get(key, ""))
         for key, (label, form) in _ROWS.items()
-        if shown.get(key, True) and any(key in stage for stage in stages)
+        if key not in hidden and any(key in stage for stage in stages)
     ]
 
 
 def show_summary(summary: Summary, folder: Path | None = None) -> None:
+    """Print a run's table and its notes. With its `folder`, also say which file to ship."""
     show_table(HEADINGS, summary_rows(summary))
     if "file" in summary:  # which a stored summary may lack
         _show_notes(summary)
         if folder is not None:
-            _how_to_call(summary, folder / summary["file"]["name"])
+            _show_usage(summary, folder / summary["file"]["name"])
 
 
 def _show_notes(summary: Summary) -> None:
@@ -143,13 +153,14 @@ def _show_notes(summary: Summary) -> None:
 
 
 def show_kernels(kernels: Sequence[KernelRow], figures: Figures) -> None:
-    """Which layers got which kernel, and what 2:4 added."""
+    """Say which layers got which kernel, and what 2:4 added."""
     for kernel in dict.fromkeys(row["kernel"] for row in kernels):
         names = [row["name"] for row in kernels if row["kernel"] == kernel]
         say(f"Kernel {kernel}, for {len(names)} of {len(kernels)} layers: {name_some(names, 4)}")
-    if (gain := figures.get("sparsity_speedup")) is not None:
-        say(
-            f"The 2:4 kernels make the file's matrix products {gain:.2f}x faster."
-            if gain > NOISE
-            else "The 2:4 kernels add no speed here."
-        )
+    gain = figures.get("sparsity_speedup")
+    if gain is None:
+        return
+    if gain > NOISE:
+        say(f"The 2:4 kernels make the file's matrix products {gain:.2f}x faster.")
+    else:
+        say("The 2:4 kernels add no speed here.")

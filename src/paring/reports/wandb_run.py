@@ -17,6 +17,7 @@ from paring.records.metrics import Metric, metric_in
 from paring.records.scans import Table
 from paring.records.summaries import STAGES
 from paring.reports.answers import Frontier
+from paring.reports.curves import grouped
 from paring.reports.frontiers import front_of
 from paring.reports.ranking import AXIS_TITLES, Ranking, ranking_rows
 from paring.reports.results import Run, scan_rows
@@ -28,7 +29,7 @@ _MAX_ROWS = 10_000  # W&B cuts longer tables without a word
 
 
 def _own_settings() -> Any:
-    """W&B's, since its default host differs between releases."""
+    """Return the settings that W&B itself would use, since its default host differs between releases."""
     import wandb
 
     folder = os.environ.get("WANDB_CONFIG_DIR") or Path.home() / ".config" / "wandb"
@@ -39,7 +40,7 @@ def _own_settings() -> Any:
 
 
 def logged_in() -> bool:
-    """By W&B's own look-up. Nothing is sent."""
+    """Tell whether the user has logged in, by W&B's own look-up. Nothing is sent."""
     import wandb
     from wandb.sdk.lib.wbauth import read_netrc_auth
 
@@ -51,17 +52,24 @@ def logged_in() -> bool:
 
 
 def agent_run_id() -> str:
-    """The id that a W&B agent has chosen for this run, if one started it."""
+    """Return the id that a W&B agent has chosen for this run, if one started it."""
     return os.environ.get("WANDB_RUN_ID", "") if "WANDB_SWEEP_ID" in os.environ else ""
 
 
 def choose_mode(wish: str) -> str:
-    """WANDB_MODE wins, then the config; `auto` is online only after a login."""
-    return os.environ.get("WANDB_MODE") or (wish if wish != "auto" else "online" if logged_in() else "offline")
+    """Return W&B's mode. WANDB_MODE wins, then the config's `wish`; `auto` is online only after a login."""
+    if mode := os.environ.get("WANDB_MODE"):
+        return mode
+    if wish != "auto":
+        return wish
+    return "online" if logged_in() else "offline"
 
 
 def server_answers() -> bool:
-    """W&B itself would wait for a minute and a half. The request carries no key, and goes through any proxy."""
+    """Tell quickly whether W&B's server can be reached. W&B itself would wait for a minute and a half.
+
+    The request carries no key, and goes through any proxy.
+    """
     try:
         urlopen(Request(_own_settings().base_url, method="HEAD"), timeout=_ANSWER_SECONDS).close()
     except (OSError, HTTPException) as error:
@@ -70,7 +78,7 @@ def server_answers() -> bool:
 
 
 class Tracker:
-    """Does nothing until it is started."""
+    """Logs a job's curves and results to W&B. It does nothing until it is started."""
 
     def __init__(self) -> None:
         self.run: Any = None
@@ -78,9 +86,10 @@ class Tracker:
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
+        """Turn a failure into a warning, and stop logging."""
         try:
             yield
-        except Exception as error:
+        except Exception as error:  # whatever W&B raises, the job must go on
             self.working = False
             message = f"W&B failed, so the job goes on without it: {type(error).__name__}: {error}"
             warnings.warn(message, ParingWarning, stacklevel=3)
@@ -95,18 +104,21 @@ class Tracker:
         job_type: str,
         config: dict[str, Any],
     ) -> None:
-        self.folder, self.log_model, self.log_samples = folder, settings["log_model"], settings.get("log_samples")
+        """Open the W&B run, by the config's `logger` section in `settings`."""
+        self.log_model = settings["log_model"]
+        self.log_samples = settings.get("log_samples")
         with self._guarded():
             import wandb
 
-            self.wandb, mode = wandb, choose_mode(settings["mode"])
+            self.wandb = wandb
+            mode = choose_mode(settings["mode"])
             if mode == "online" and _own_settings().mode == "online" and not server_answers():
                 warnings.warn(
                     "W&B's server does not answer, so this run is logged offline", ParingWarning, stacklevel=2
                 )
                 mode = "offline"
-            by_agent = "WANDB_SWEEP_ID" in os.environ
-            if by_agent:  # the agent's own flat keys, such as `prune`, would overwrite whole sections
+            # An agent's own flat keys, such as `prune`, would overwrite whole sections.
+            if "WANDB_SWEEP_ID" in os.environ:
                 config = {"paring": config}
             # Metadata and console capture would record the command line, which may hold credentials.
             quiet = wandb.Settings(silent=True, console="off", x_disable_meta=True, disable_git=True, save_code=False)
@@ -140,16 +152,26 @@ class Tracker:
             warnings.warn(f"W&B keeps {_MAX_ROWS} rows of a table; the CSV has all", ParingWarning, stacklevel=2)
         return self.wandb.Table(list(columns), [[row.get(key) for key in columns] for row in rows[:_MAX_ROWS]])
 
+    def _line_chart(self, rows: Sequence[Mapping[str, Any]], columns: Sequence[str], title: str) -> Any:
+        """Return a chart whose x, y and line names are the first three `columns`."""
+        x, y, stroke = columns[:3]
+        return self.wandb.plot.line(self._table(rows, columns), x, y, stroke, title)
+
     def log_scans(self, scans: Sequence[Table]) -> None:
-        for scan in scans if self.working else ():
+        if not self.working:
+            return
+        for scan in scans:
             with self._guarded():
-                rows, kind = scan_rows(scan), scan.get("kind", "unstructured")
+                rows = scan_rows(scan)
                 table = self._table(rows, list(rows[0]))
-                metric, level = metric_in(scan), "bits" if kind == "bits" else f"sparsity ({kind})"
+                kind = scan.get("kind", "unstructured")
+                metric = metric_in(scan)
+                level = "bits" if kind == "bits" else f"sparsity ({kind})"
                 title = f"{metric.heading} by {level}, one layer at a time"
                 self.run.log({f"sensitivity/{kind}": self.wandb.plot.line(table, "level", metric.name, "layer", title)})
 
     def log_run(self, run: Run, files: Sequence[Path]) -> None:
+        """Log a finished run's scans, figures and layers, and its picture and `files` if the settings ask for them."""
         self.log_scans(run.scans)
         if not self.working or run.summary is None:
             return
@@ -173,61 +195,57 @@ class Tracker:
             if self.log_model:
                 artifact = self.wandb.Artifact(f"model-{self.run.id}", "model", metadata=figures)
                 for path in files:  # finished files never change, so they need no staged copy
-                    (artifact.add_dir if path.is_dir() else artifact.add_file)(
-                        str(path), path.name, policy="immutable", skip_cache=True
-                    )
+                    add = artifact.add_dir if path.is_dir() else artifact.add_file
+                    add(str(path), path.name, policy="immutable", skip_cache=True)
                 self.run.log_artifact(artifact)
 
     def log_ranking(self, ranking: Ranking, prefix: str) -> None:
-        """Each method's curve with the dense line, the table of ranks, and the answer."""
+        """Log each method's curve with the dense line, the table of ranks, and the answer."""
         if not self.working:
             return
         with self._guarded():
-            axis, rows = AXIS_TITLES[ranking.axis], ranking_rows([ranking])
-            ends = (end(point["x"] for point in ranking.points) for end in (min, max))
+            axis = AXIS_TITLES[ranking.axis]
+            levels = [point["x"] for point in ranking.points]
             lines = [{**point, axis: point["x"]} for points in ranking.curves.values() for point in points]
-            lines += [{axis: x, "score": ranking.dense, "method": "dense"} for x in ends]
-            table, title = self._table(lines, (axis, "score", "method")), f"{ranking.metric.heading} against {axis}"
-            logged = {"curves": self.wandb.plot.line(table, axis, "score", "method", title), "answer": ranking.headline}
-            self.run.log(
-                {f"{prefix}/{k}": v for k, v in (logged | {"table": self._table(rows, list(rows[0]))}).items()}
-            )
+            lines += [{axis: x, "score": ranking.dense, "method": "dense"} for x in (min(levels), max(levels))]
+            curves = self._line_chart(lines, (axis, "score", "method"), f"{ranking.metric.heading} against {axis}")
+            rows = ranking_rows([ranking])
+            table = self._table(rows, list(rows[0]))
+            self.run.log({f"{prefix}/curves": curves, f"{prefix}/answer": ranking.headline, f"{prefix}/table": table})
 
     def log_sweep(self, points: Sequence[dict[str, Any]]) -> None:
+        """Log the table of recipes, and each metric's curves against sparsity, size and latency."""
         if not self.working:
             return
         with self._guarded():
             columns = {key: None for point in points for key in point if key not in ("names", "settings")}
             charts = {"sweep/recipes": self._table(points, list(columns))}
-            for name in dict.fromkeys(point["metric"] for point in points):
+            for name, scored in grouped(points, lambda point: point["metric"]).items():
                 lines = [
                     {**point, name: point["score"] + sign * point["score_std"], "curve": point["curve"] + suffix}
-                    for point in points
+                    for point in scored
                     for sign, suffix in ((0, ""), (-1, " (- std)"), (1, " (+ std)"))
-                    if point["metric"] == name and (not sign or point["seeds"] > 1)
+                    if sign == 0 or point["seeds"] > 1
                 ]
-                for axis in (axis for axis in ("sparsity", "bytes", "latency_ms") if axis in lines[0]):
-                    table = self._table(lines, (axis, name, "curve"))
-                    title = f"{Metric(name, True).heading} against {axis}: mean and standard deviation over seeds"
-                    charts[f"sweep/{name}_vs_{axis}"] = self.wandb.plot.line(table, axis, name, "curve", title)
+                for axis in ("sparsity", "bytes", "latency_ms"):
+                    if axis in lines[0]:
+                        title = f"{Metric(name, True).heading} against {axis}: mean and standard deviation over seeds"
+                        charts[f"sweep/{name}_vs_{axis}"] = self._line_chart(lines, (axis, name, "curve"), title)
             self.run.log(charts)
 
     def log_frontier(self, frontier: Frontier, prefix: str) -> None:
-        """Its front, its dense point and its tolerance against each cost, and its answer."""
+        """Log the front, the dense score and the tolerance against each cost, and the answer."""
         if not self.working:
             return
         with self._guarded():
-            logged: dict[str, Any] = {f"{prefix}/answer": frontier.headline}
+            logged = {f"{prefix}/answer": frontier.headline}
             for cost in frontier.costs:
-                front = [{**point, "line": "front"} for point in front_of(frontier, cost)]
-                ends = sorted(point[cost] for point in (frontier.dense, *frontier.points))
-                levels = {"dense": frontier.dense["score"], "tolerance": frontier.limit}
-                lines = [{cost: x, "score": y, "line": name} for name, y in levels.items() for x in (ends[0], ends[-1])]
-                table, title = (
-                    self._table(front + lines, (cost, "score", "line", "label")),
-                    f"{frontier.axis} against {cost}",
-                )
-                logged[f"{prefix}/frontier_{cost}"] = self.wandb.plot.line(table, cost, "score", "line", title)
+                lines = [{**point, "line": "front"} for point in front_of(frontier, cost)]
+                costs = [point[cost] for point in (frontier.dense, *frontier.points)]
+                for name, score in (("dense", frontier.dense["score"]), ("tolerance", frontier.limit)):
+                    lines += [{cost: x, "score": score, "line": name} for x in (min(costs), max(costs))]
+                title = f"{frontier.axis} against {cost}"
+                logged[f"{prefix}/frontier_{cost}"] = self._line_chart(lines, (cost, "score", "line", "label"), title)
             self.run.log(logged)
 
     def log_table(self, key: str, rows: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> None:
@@ -240,7 +258,9 @@ class Tracker:
         if self.run is None:
             return None
         with self._guarded():
-            offline, url, files = self.run.offline, None if self.run.offline else self.run.url, self.run.dir
+            offline = self.run.offline
+            url = None if offline else self.run.url
+            files = self.run.dir
             disabled = self.run.disabled
             self.run.finish(exit_code)
             if offline:

@@ -9,6 +9,7 @@ from paring.reports.wandb_run import STEP, choose_mode, logged_in
 
 
 def build_workspace(entity: str, project: str, metric: str = "accuracy") -> Any:
+    """Lay out the panels for the charts and figures that `Tracker` logs."""
     try:
         import wandb_workspaces.reports.v2 as panels
         from wandb_workspaces import workspaces
@@ -31,14 +32,7 @@ def build_workspace(entity: str, project: str, metric: str = "accuracy") -> Any:
         "Layers": [
             chart("layers", "Sparsity by layer", "bar", label="name", value="sparsity"),
             *(
-                chart(
-                    f"sensitivity/{kind}",
-                    f"Sensitivity: {kind}",
-                    "line",
-                    x="level",
-                    y=metric,
-                    stroke="layer",
-                )
+                chart(f"sensitivity/{kind}", f"Sensitivity: {kind}", "line", x="level", y=metric, stroke="layer")
                 for kind in ("unstructured", "nm", "filter", "bits")
             ),
         ],
@@ -69,7 +63,7 @@ def build_workspace(entity: str, project: str, metric: str = "accuracy") -> Any:
 
 
 def dashboard(entity: str | None, project: str, *, dry_run: bool, metric: str = "accuracy") -> str:
-    """The workspace's address once it is saved; with `dry_run`, its JSON."""
+    """Save the workspace and return its address. With `dry_run`, only return its JSON."""
     if dry_run:
         spec = build_workspace(entity or "entity", project, metric)._to_model().spec
         return json.dumps(json.loads(spec.model_dump_json(by_alias=True, exclude_none=True)), indent=1)
