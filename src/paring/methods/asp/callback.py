@@ -5,7 +5,8 @@ from paring.graph.trees import first_tensor
 from paring.methods.asp import AspOptions
 
 # The quick refit takes this many input values, or this many samples if they are large.
-_REFIT_VALUES, _REFIT_SAMPLES = 1 << 22, 128
+_REFIT_VALUES = 1 << 22
+_REFIT_SAMPLES = 128
 
 
 class ASP(PatternedPruning[AspOptions]):

@@ -11,7 +11,8 @@ class BlockOptions(Selecting):
     macs: Share | None = option(None, doc="The share of the MACs to keep; 0.8 unless `count` is given")
     count: Count | None = option(None, doc="In place of `macs`: how many blocks to remove")
     refit: bool = option(True, doc="Fit the layers beside each gap by least squares")
-    goals, usual_goal = ("macs", "count"), 0.8
+    goals = ("macs", "count")
+    usual_goal = 0.8
 
 
 register(

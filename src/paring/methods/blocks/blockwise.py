@@ -14,25 +14,33 @@ from paring.graph.blocks import Stack, macs_of
 from paring.targets.weights.backend import WeightsBackend
 
 
-def _removed(settings: PluginConfig, stack: Stack, windows: Tensor, context: Context) -> list[int]:
-    """Choose the blocks whose loss changes the predictions least. The first block stays, since much rests on it."""
-    if "plan_blocks" not in context.findings:
-        sizes = {index: float(macs_of(block)) for index, block in enumerate(stack.blocks)}
-        total = macs_of(stack.model)
-        names = [f"{stack.path}.{index}" for index in sizes]
-        for glob in (glob for glob in settings.exclude if not fnmatch.filter(names, glob)):
+def _choose_blocks(settings: PluginConfig, stack: Stack, windows: Tensor, context: Context) -> dict[str, float]:
+    """Return the blocks whose loss changes the predictions least, each with the divergence once it has gone.
+
+    The first block stays, since much rests on it.
+    """
+    names = [f"{stack.path}.{index}" for index in range(len(stack.blocks))]
+    for glob in settings.exclude:
+        if not fnmatch.filter(names, glob):
             raise ParingError(f"shrink.exclude: {glob!r} matches no block. The blocks are: {name_some(names)}")
-        free = [i for i in sizes if i and not any(fnmatch.fnmatchcase(names[i], glob) for glob in settings.exclude)]
-        savings = {index: 1.0 if settings.count else sizes[index] / total for index in free}
-        if (wanted := settings.count or 1 - settings.macs) > sum(savings.values()):
-            raise ParingError(f"shrink=blocks cannot remove so much: only {len(free)} of the blocks may go")
-        found = least_harmful(savings, SkippedBlocks(stack, windows, context.scratch), wanted)
-        context.report("plan_blocks", {"unit": "divergence", "layers": {names[i]: kl for i, kl in found.items()}})
-    return sorted(int(name.rpartition(".")[2]) for name in context.findings["plan_blocks"]["layers"])
+    total = macs_of(stack.model)
+    savings = {
+        index: 1.0 if settings.count else macs_of(block) / total
+        for index, block in enumerate(stack.blocks)
+        if index > 0 and not any(fnmatch.fnmatchcase(names[index], glob) for glob in settings.exclude)
+    }
+    wanted = settings.count or 1 - settings.macs
+    if wanted > sum(savings.values()):
+        raise ParingError(f"shrink=blocks cannot remove so much: only {len(savings)} of the blocks may go")
+    found = least_harmful(savings, SkippedBlocks(stack, windows, context.scratch), wanted)
+    return {names[index]: divergence for index, divergence in found.items()}
 
 
 def plan_removal(config: Config, backend: WeightsBackend, work: Work, context: Context) -> None:
-    """Add the blocks that are left out to `work`."""
-    windows = backend.language.windows["val"][: config.sensitivity.samples]
-    work.removed = _removed(config.shrink, backend.stack, windows, context)
+    """Add the blocks that are left out to `work`. A plan that the run has made already is kept."""
+    if "plan_blocks" not in context.findings:
+        windows = backend.language.windows["val"][: config.sensitivity.samples]
+        chosen = _choose_blocks(config.shrink, backend.stack, windows, context)
+        context.report("plan_blocks", {"unit": "divergence", "layers": chosen})
+    work.removed = sorted(int(name.rpartition(".")[2]) for name in context.findings["plan_blocks"]["layers"])
     work.refits_gaps = config.shrink.refit

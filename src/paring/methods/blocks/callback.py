@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,42 +26,62 @@ from paring.layers.recipe import recipe_of
 from paring.methods.blocks import BlockOptions
 from paring.system.progress import Progress
 
-_JUDGED = 128  # samples on which a removal's damage is measured
-_ALIKE = 0.2  # the least correlation between a residual block's input and its output
+_JUDGED_SAMPLES = 128  # on which a removal's damage is measured
+_LEAST_CORRELATION = 0.2  # between a residual block's input and its output
+
+
+def _bypass(x: Tensor | None, output: Any) -> str | None:
+    """Return the edit that bypasses a module which has made `output` of `x`, or None if the two are not alike."""
+    y, length = (output[0], len(output)) if isinstance(output, tuple) else (output, 0)
+    if x is None or not isinstance(y, Tensor) or x.shape != y.shape or not x.is_floating_point():
+        return None
+    correlation = torch.stack([x.flatten(), y.flatten()]).float().corrcoef()[0, 1]
+    return f"bypassed {length}" if correlation > _LEAST_CORRELATION else None
 
 
 def residual_blocks(model: nn.Module, example: Inputs) -> dict[str, str]:
-    """Return the edit that removes each block: an item of a list, with several layers, that runs once and whose
-    output resembles its input. Of nested ones, the innermost count."""
+    """Return the edit that removes each residual block.
+
+    A block is an item of a list, with several layers, that runs once and whose output resembles its input. Of nested
+    ones, the innermost count.
+    """
+    inputs: dict[str, Tensor | None] = {}
     calls: dict[str, list[str | None]] = {}
 
-    def seen(name: str, x: Tensor | None, output: Any) -> None:
-        y, fits = (output[0] if isinstance(output, tuple) else output), False
-        if isinstance(y, Tensor) and x is not None and x.shape == y.shape and x.is_floating_point():
-            fits = bool(torch.stack([x.flatten(), y.flatten()]).float().corrcoef()[0, 1] > _ALIKE)
-        calls.setdefault(name, []).append(
-            f"bypassed {len(output) if isinstance(output, tuple) else 0}" if fits else None
-        )
+    def before(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        x = next(iter((*args, *kwargs.values())), None)
+        inputs[name] = x.clone() if isinstance(x, Tensor) else None  # the block may work in place
 
-    inputs: dict[str, Tensor | None] = {}
+    def after(name: str, module: nn.Module, args: Any, output: Any) -> None:
+        calls.setdefault(name, []).append(_bypass(inputs.pop(name), output))
+
     with ExitStack() as hooks, evaluating(model):
         for name, module in model.named_modules():
             listed = name and isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Sequential | nn.ModuleList)
             if listed and sum(layer.startswith(f"{name}.") for layer in adopt(model)) > 1:
-
-                def before(_: object, args: Any, kwargs: Any, name: str = name) -> None:
-                    x = next(iter((*args, *kwargs.values())), None)
-                    inputs[name] = x.clone() if isinstance(x, Tensor) else None
-
-                hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
-                hooks.enter_context(module.register_forward_hook(lambda _, __, y, n=name: seen(n, inputs.pop(n), y)))
+                hooks.enter_context(module.register_forward_pre_hook(partial(before, name), with_kwargs=True))
+                hooks.enter_context(module.register_forward_hook(partial(after, name)))
         call(model, example)
     found = {name: edits[0] for name, edits in calls.items() if len(edits) == 1 and edits[0]}
     return {name: edit for name, edit in found.items() if not any(other.startswith(f"{name}.") for other in found)}
 
 
+def _first_batches(inputs: Sequence[Inputs]) -> list[Inputs]:
+    """Return as many of the first batches as it takes to judge a removal."""
+    batches = []
+    samples = 0
+    for batch in inputs:
+        batches.append(batch)
+        samples += len(first_tensor(batch))
+        if samples >= _JUDGED_SAMPLES:
+            break
+    return batches
+
+
 def _forget(model: nn.Module, blocks: Collection[str]) -> None:
-    recipe, gone = recipe_of(model), tuple(f"{name}." for name in blocks)
+    """Take the layers of the removed blocks out of the recipe."""
+    recipe = recipe_of(model)
+    gone = tuple(f"{name}." for name in blocks)
     for entries in (recipe["layers"], recipe.get("masks", {})):
         for name in [name for name in entries if name.startswith(gone)]:
             del entries[name]
@@ -85,48 +106,52 @@ def prune_blocks(
     """
     if (macs is None) == (count is None):
         raise ParingError("give either macs or count")
-    model, few = uncompiled(model), list[Inputs]()
+    model = uncompiled(model)
     if recipe_of(model).keys() & {"fold", "quant"}:
         raise ParingError("call prune_blocks before fold_bn and quantize")
-    inputs: Sequence[Inputs] = stored_inputs(model, batches)
-    while len(few) < len(inputs) and sum(len(first_tensor(batch)) for batch in few) < _JUDGED:
-        few.append(inputs[len(few)])
-    order, edits = list(adopt(model, few[0])), residual_blocks(model, few[0])
-    for glob in (glob for glob in exclude if not any(fnmatchcase(name, glob) for name in edits)):
-        raise ParingError(f"shrink.exclude: {glob!r} matches no residual block. The blocks are: {name_some(edits)}")
-    expected, (each, total) = torch.cat([probe(model, batch) for batch in few]), layer_macs(model, few[0])
+    inputs = stored_inputs(model, batches)
+    judged = _first_batches(inputs)
+    layers = list(adopt(model, judged[0]))
+    edits = residual_blocks(model, judged[0])
+    for glob in exclude:
+        if not any(fnmatchcase(name, glob) for name in edits):
+            raise ParingError(f"shrink.exclude: {glob!r} matches no residual block. The blocks are: {name_some(edits)}")
+    expected = torch.cat([probe(model, batch) for batch in judged])
+    energy = expected.nan_to_num(0, 0, 0).square().sum()
+    macs_by_layer, total_macs = layer_macs(model, judged[0])
 
     def cuts_for(names: Collection[str]) -> Cuts:
         return {name: {edits[name]: []} for name in names}
 
-    def damage(names: Collection[str], batches: Sequence[Inputs] = few) -> float:
+    def damage(names: Collection[str], batches: Sequence[Inputs] = judged) -> float:
+        """Return the relative squared error of the output without these blocks."""
         with undone(model, list(names)):
             remove_channels(model, cuts_for(names))
             found = torch.cat([probe(model, batch) for batch in batches])
-        error = (found - expected[: len(found)]).nan_to_num(0).square().sum() / expected.nan_to_num(
-            0, 0, 0
-        ).square().sum()
-        return float(error)
+        return float((found - expected[: len(found)]).nan_to_num(0).square().sum() / energy)
 
     savings = {}
-    for name in (name for name in edits if not any(fnmatchcase(name, glob) for glob in exclude)):
-        with suppress(Exception):  # its parent needs more of it than its output
-            damage([name], few[:1])
-            savings[name] = (
-                1.0 if count else sum(n for layer, n in each.items() if layer.startswith(f"{name}.")) / total
-            )
-    savings = {name: saving for name, saving in savings.items() if saving}
-    if (wanted := count or 1 - (macs or 0)) > sum(savings.values()):
+    for name in edits:
+        if any(fnmatchcase(name, glob) for glob in exclude):
+            continue
+        # The user's forward may raise anything if a block's parent needs more of it than its output.
+        with suppress(Exception):
+            damage([name], judged[:1])
+            own_macs = sum(n for layer, n in macs_by_layer.items() if layer.startswith(f"{name}."))
+            if count or own_macs:
+                savings[name] = 1.0 if count else own_macs / total_macs
+    wanted = count or 1 - (macs or 0)
+    if wanted > sum(savings.values()):
         most = f"{len(savings)} blocks" if count else f"{sum(savings.values()):.0%} of the MACs"
         raise ParingError(f"only {most} can go, in the residual blocks {name_some(savings) or '(none was found)'}")
-    chosen, dense = least_harmful(savings, damage, wanted), copy_of(model)
+    chosen = least_harmful(savings, damage, wanted)
+    dense = copy_of(model)
     remove_channels(model, cuts_for(chosen))
     recipe_of(model).setdefault("channels", []).append(cuts_for(chosen))
     _forget(model, chosen)
     if refit:
-        refit_towards(
-            model, dense, order[min(i for i, name in enumerate(order) if name not in adopt(model)) :], inputs, progress
-        )
+        first_gap = min(index for index, name in enumerate(layers) if name not in adopt(model))
+        refit_towards(model, dense, layers[first_gap:], inputs, progress)
     else:
         reestimate_bn(model, inputs)
     return chosen
@@ -135,9 +160,11 @@ def prune_blocks(
 class BlockPruning(CompressionCallback[BlockOptions]):
     """Calls `prune_blocks` before training, and before any channels are removed."""
 
-    stage, declared = Stage.DEPTH, BlockOptions
+    stage = Stage.DEPTH
+    declared = BlockOptions
 
     def apply(self) -> None:
-        options, context = self.keywords("macs", "count", "exclude", "refit"), self.context
+        context = self.context
+        options = self.keywords("macs", "count", "exclude", "refit")
         found = prune_blocks(self.model, context.inputs, progress=context.progress, **options)
         context.report("plan_blocks", {"unit": "divergence", "layers": found})

@@ -9,7 +9,8 @@ from paring.methods.bn import BnOptions
 class BNReestimation(CompressionCallback[BnOptions]):
     """Re-estimates BN statistics `after_pruning`, and `at_end`, which follows post-training quantization."""
 
-    stage, declared = Stage.REESTIMATE, BnOptions
+    stage = Stage.REESTIMATE
+    declared = BnOptions
 
     def apply(self) -> None:
         if self.options.after_pruning:

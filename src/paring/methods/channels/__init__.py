@@ -15,7 +15,8 @@ from paring.plugins.values import Count, Share
 
 
 class ChannelOptions(Scanning):
-    goals, usual_goal = ("macs", "sparsity", "latency", "weights"), 0.5
+    goals = ("macs", "sparsity", "latency", "weights")
+    usual_goal = 0.5
 
     macs: Share | None = option(None, doc="The share of the MACs that is left")
     sparsity: Share | None = option(None, doc="Or: the share of each layer's channels that goes")
@@ -43,19 +44,19 @@ class ChannelOptions(Scanning):
             raise ParingError(f"a sensitivity plan needs a target in {at}macs")
 
 
-def _as_a_step(config: Config) -> dict[str, Any]:
+def _shrink_keywords(config: Config) -> dict[str, Any]:
     return {**grid_keywords(config), "group": "shrink"}
 
 
-_CALLBACK, _FUNCTION = f"{__name__}.callback.ChannelPruning", f"{__name__}.planner.prune_channels"
+_CALLBACK = f"{__name__}.callback.ChannelPruning"
 register(
     Method(
         "shrink",
         "channels",
         ChannelOptions,
         _CALLBACK,
-        keywords=_as_a_step,
-        exports=(_FUNCTION, f"{__name__}.latency.Deployment"),
+        keywords=_shrink_keywords,
+        exports=(f"{__name__}.planner.prune_channels", f"{__name__}.latency.Deployment"),
         needs=lambda config: {**ranking_needs("shrink")(config), "other sizes": "shrink=channels"},
     )
 )

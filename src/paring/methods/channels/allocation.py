@@ -4,9 +4,11 @@ import heapq
 from collections.abc import Callable, Mapping, Sequence
 
 Counts = Mapping[str, int]
-"""{group's root: how many of its channels go}"""
+"""For each group's root, how many of its channels go."""
 Left = Callable[[Counts], float]
 """The share of some cost that a cut leaves."""
+_Step = tuple[float, int, int]
+"""The damage for each unit saved, the group's index, and the count that the group goes to."""
 
 
 def allocate(
@@ -18,40 +20,54 @@ def allocate(
     *,
     thorough: bool = True,
 ) -> dict[str, int] | None:
-    """Cut one step at a time until `left` is at most `target`; None if it never is.
+    """Cut one step at a time until `left` is at most `target`, and return the counts, or None if it never is.
 
     `options` are each group's counts, rising from 0. A step may take up to `reach` of them at once, to get over the
     flat part of a staircase. `thorough` weighs each step again when its turn comes, since other cuts have changed what
     it saves, and gives back what the last step overshoots where that helps most.
     """
-    counts, roots = dict.fromkeys(options, 0), list(options)
+    counts = dict.fromkeys(options, 0)
+    roots = list(options)
+    steps: list[_Step] = []  # a heap, with at most one step for each group
 
-    def offer(index: int) -> list[tuple[float, int, int]]:
-        root, now = roots[index], left(counts)
-        further = [count for count in options[root] if count > counts[root]][:reach]
-        saved = {count: now - left({**counts, root: count}) for count in further}
-        rates = [
-            ((damage(root, n) - damage(root, counts[root]) + 1e-15) / s, index, n) for n, s in saved.items() if s > 0
-        ]
-        return sorted(rates)[:1]
+    def best_step(index: int) -> _Step | None:
+        """Return the group's step with the least damage for what it saves, if any saves something."""
+        root = roots[index]
+        now = left(counts)
+        further = [count for count in options[root] if count > counts[root]]
+        candidates = []
+        for count in further[:reach]:
+            saved = now - left({**counts, root: count})
+            if saved > 0:
+                candidates.append(((damage(root, count) - damage(root, counts[root]) + 1e-15) / saved, index, count))
+        return min(candidates, default=None)
 
-    offers = sorted(entry for index in range(len(roots)) for entry in offer(index))
+    def queue_step(index: int) -> None:
+        if step := best_step(index):
+            heapq.heappush(steps, step)
+
+    for index in range(len(roots)):
+        queue_step(index)
     while left(counts) > target:
-        if not offers:
+        if not steps:
             return None
-        _, index, _ = taken = heapq.heappop(offers)
-        for entry in offer(index) if thorough else [taken]:
-            if not offers or entry <= offers[0]:
-                counts[roots[index]] = entry[2]
-            for following in offer(index):
-                heapq.heappush(offers, following)
+        queued = heapq.heappop(steps)
+        index = queued[1]
+        step = best_step(index) if thorough else queued
+        if step is not None:
+            if not steps or step <= steps[0]:
+                counts[roots[index]] = step[2]
+            queue_step(index)
 
-    def returns() -> list[tuple[float, str, int]]:
-        steps = [(root, options[root][options[root].index(count) - 1]) for root, count in counts.items() if count]
-        fitting = [(root, count) for root, count in steps if left({**counts, root: count}) <= target]
-        return [(damage(root, counts[root]) - damage(root, count), root, count) for root, count in fitting]
-
-    while thorough and (found := returns()):
-        _, root, count = max(found)
-        counts[root] = count
+    while thorough:
+        reversals = []
+        for root, count in counts.items():
+            if count:
+                fewer = options[root][options[root].index(count) - 1]
+                if left({**counts, root: fewer}) <= target:
+                    reversals.append((damage(root, count) - damage(root, fewer), root, fewer))
+        if not reversals:
+            break
+        _, root, fewer = max(reversals)
+        counts[root] = fewer
     return counts

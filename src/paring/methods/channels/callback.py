@@ -21,11 +21,12 @@ from paring.methods.channels import ChannelOptions
 from paring.methods.channels.allocation import Counts
 from paring.methods.channels.latency import Deployment, counts_for_latency
 from paring.methods.channels.planner import ChannelPlanner
+from paring.methods.channels.ranking import producers_of
 from paring.methods.channels.scores import summed_loss
 
 
 def _on_one_rank(work: Callable[[], tuple[Counts, float]]) -> tuple[Counts, float]:
-    """Ranks that each took their own times would cut otherwise, and slow each other down."""
+    """Do the work on rank 0, and share its result. Ranks that each took times would disagree, and slow each other."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return work()
     results: list[Any] = [work() if torch.distributed.get_rank() == 0 else None]
@@ -40,16 +41,17 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
     number format of any quantizing callback beside this one.
     """
 
-    stage, declared = Stage.SHRINK, ChannelOptions
+    stage = Stage.SHRINK
+    declared = ChannelOptions
 
     @property
     def _suffix(self) -> str:
-        """As a step before pruning, its plan and its scan must leave room for those of the pruning."""
+        """Return what sets the names of a `shrink` step's plan and scan apart from those of the pruning after it."""
         return "_channels" if self.options.group == "shrink" else ""
 
     def _by_sensitivity(self, planner: ChannelPlanner, macs: float) -> dict[str, int]:
-        """A group is as sensitive as the most sensitive layer that produces its channels."""
-        producers = {g.root: [m.name for m in g.layers(self.model, "out")] for g in planner.groups}
+        """Plan by a filter scan. A group is as sensitive as the most sensitive layer that produces its channels."""
+        producers = {group.root: producers_of(self.model, group) for group in planner.groups}
         names = [name for names in producers.values() for name in names]
         scanner = Scanner(
             self.model, self.context.validation_batches(self.options.validation_samples), task=self.context.task
@@ -64,18 +66,20 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
 
         return budgets.bisect(curves, counts_at, lambda counts: planner.macs_left(counts) <= macs)
 
-    def _timed(self, planner: ChannelPlanner, share: float) -> tuple[Counts, float]:
+    def _by_latency(self, planner: ChannelPlanner, share: float) -> tuple[Counts, float]:
         options, context = self.options, self.context
-        running = options.runtime, options.latency_batch, options.latency_threads
-        deployment = Deployment(*running, context.number_format, context.scratch)
+        deployment = Deployment(
+            options.runtime, options.latency_batch, options.latency_threads, context.number_format, context.scratch
+        )
         if options.allocation == "uniform":
             return counts_for_latency(planner, share, deployment, planner.uniformly)
         return planner.for_latency(share, deployment)
 
     def _planned(self, planner: ChannelPlanner) -> tuple[Counts, dict[str, float]]:
+        """Return the cut that meets the goal, and the figures that were measured on the way."""
         options = self.options
         if options.latency is not None:
-            counts, measured = _on_one_rank(partial(self._timed, planner, options.latency))
+            counts, measured = _on_one_rank(partial(self._by_latency, planner, options.latency))
             return counts, {"latency": measured}
         if options.sparsity is not None:
             return planner.rounded(dict.fromkeys(planner.order, options.sparsity)), {}
@@ -83,8 +87,10 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
         share: float = getattr(options, goal)
         if options.allocation == "sensitivity" or options.sensitivities is not None:
             found: Counts | None = self._by_sensitivity(planner, share)
+        elif options.allocation == "uniform":
+            found = planner.uniformly(left, share)
         else:
-            found = (planner.uniformly if options.allocation == "uniform" else planner.by_score)(left, share)
+            found = planner.by_score(left, share)
         if found is None or left(found) > share:
             raise planner.unreachable(share, goal)
         return found, {}
@@ -103,10 +109,15 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
         batches: Sequence[Any] = context.batches if options.score == "taylor" else []
         if batches and options.loss is None:
             batches = Spool(zip(context.inputs, map(labels_of, batches), strict=True), context.scratch)
-        settings = self.keywords("score", "round_to", "max_ratio", "exclude", "group")
-        loss = options.loss or partial(summed_loss, context.task)
-        settings |= {"batches": batches, "inputs": context.inputs if options.score == "obs" else ()}
-        planner = ChannelPlanner(self.model, context.example, loss=loss, progress=context.progress, **settings)
+        planner = ChannelPlanner(
+            self.model,
+            context.example,
+            batches=batches,
+            inputs=context.inputs if options.score == "obs" else (),
+            loss=options.loss or partial(summed_loss, context.task),
+            progress=context.progress,
+            **self.keywords("score", "round_to", "max_ratio", "exclude", "group"),
+        )
         counts, figures = self._planned(planner)
         ratios = {group.root: counts[group.root] / group.width for group in planner.groups}
         plan = {"unit": "channels removed", "layers": ratios, "macs": planner.macs_left(counts)}

@@ -7,11 +7,11 @@ cut between the groups. How deep it goes is settled by exporting the cut model a
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from torch import nn
@@ -29,7 +29,12 @@ from paring.targets.backend import backend_of
 from paring.targets.kernels import Kernel, kernels_of
 
 WIDTHS = 16  # the most that are timed for one side of a layer
-_EXPORTS, _CLOSE, _SECONDS = 6, 0.015, 2.0
+_MOST_EXPORTS = 6  # of cut models, for one target
+_TIMING_SECONDS = 2.0  # for a cut file beside the uncut one
+_CLOSE_ENOUGH = 0.015  # a share of the time that misses the target by no more ends the search
+_TOLERATED_MISS = 0.05  # one that misses it by more brings a warning or an error
+_Curves = dict[str, tuple[list[int], list[float]]]
+"""For each side of a layer, the counts of channels gone, and the share of the layer's time that each leaves."""
 
 
 @dataclass(frozen=True)
@@ -45,56 +50,67 @@ class Deployment:
 
 
 class Stopwatch:
+    """Estimates a cut's time from the times of single layers, and measures it on the exported file."""
+
     def __init__(self, planner: RankedGroups, deployment: Deployment) -> None:
         clock = backend_of(TARGETS[deployment.runtime]).clock(deployment.threads, deployment.cache)
         if clock is None:
             raise ParingError(
                 f"{planner.method}.latency times kernels on a CPU, so it cannot go with target={deployment.runtime}"
             )
-        self.planner, self.deployment = planner, deployment
-        self.clock, self.timings = clock, clock.timings
+        self.planner = planner
+        self.deployment = deployment
+        self.clock = clock
         self.example = of_size(planner.model, planner.example, deployment.batch)
         self.kernels = kernels_of(self._formatted({}), self.example)
         self.options = {group.root: planner.counts(group, WIDTHS) for group in planner.groups}
-        reached: dict[tuple[str, str], set[int]] = defaultdict(set)
-        for step in range(max(map(len, self.options.values()))):
-            counts = {root: options[min(step, len(options) - 1)] for root, options in self.options.items()}
-            for side, gone in planner.channels_gone(counts).items():
-                reached[side].add(gone)
-        self.curves: dict[str, list[tuple[float, dict[str, Any]]]] = defaultdict(list)
-        """For each call of each layer: its time, and for each side the share of that left by so many channels gone."""
+        reached = self._reachable_counts()
+        self.calls: list[tuple[str, float, _Curves]] = []
+        """For each call of each layer: its name, its time, and how that falls as channels go."""
         for name, kernels in counted(self.kernels.items(), "Timing layers", planner.progress):
             sides = ("out",) if is_depthwise(planner.model.get_submodule(name)) else ("in", "out")
-            for kernel in kernels:
-                self.curves[name].append(self._timed(kernel, {s: sorted(reached[name, s] | {0}) for s in sides}))
-        self.total = sum(ms for curves in self.curves.values() for ms, _ in curves)
-        self.ms_for_a_mac = self.total / max(sum(planner.macs.values()), 1)
-        self.total += self.ms_for_a_mac * (planner.total_macs - sum(planner.macs.values()))
+            gone = {side: sorted(reached[name, side] | {0}) for side in sides}
+            self.calls += [(name, *self._timed(kernel, gone)) for kernel in kernels]
+        layers_ms = sum(ms for _, ms, _ in self.calls)
+        layers_macs = sum(planner.macs.values())
+        self.ms_for_a_mac = layers_ms / max(layers_macs, 1)
+        self.total = layers_ms + self.ms_for_a_mac * (planner.total_macs - layers_macs)
+
+    def _reachable_counts(self) -> dict[tuple[str, str], set[int]]:
+        """Return the counts of channels that each side of each layer loses, as all groups are cut step by step."""
+        reached = defaultdict(set)
+        for step in range(max(map(len, self.options.values()))):
+            counts = {root: options[min(step, len(options) - 1)] for root, options in self.options.items()}
+            for side, gone in self.planner.channels_gone(counts).items():
+                reached[side].add(gone)
+        return reached
 
     def _formatted(self, counts: Counts) -> nn.Module:
+        """Return a copy of the model with this cut, in the number format that it will be shipped in."""
         model = copy_of(self.planner.model).eval()
         remove_channels(model, self.planner.cuts(counts) if counts else {})
         if self.deployment.number_format is not None:
             self.deployment.number_format(model)
         return model
 
-    def _timed(self, kernel: Kernel, gone: Mapping[str, list[int]]) -> tuple[float, dict[str, Any]]:
+    def _timed(self, kernel: Kernel, gone: Mapping[str, list[int]]) -> tuple[float, _Curves]:
+        """Time a kernel whole, and with each count of channels `gone` from each side. The first count is zero."""
         full = {"in": kernel.inputs, "out": kernel.outputs}
         narrower = [kernel.resized(side, full[side] - count) for side, counts in gone.items() for count in counts[1:]]
         measure = partial(self.clock.kernel_times, [kernel, *narrower])
-        whole, *rest = self.timings.of([kernel, narrower], measure)
+        whole, *rest = self.clock.timings.of([kernel, narrower], measure)
         times = iter(rest)
         return whole, {
             side: (counts, [1.0, *(next(times) / whole for _ in counts[1:])]) for side, counts in gone.items()
         }
 
     def left(self, counts: Counts) -> float:
-        """The share of the time that remains, as far as single layers tell. A layer's two sides multiply."""
-        gone, saved = self.planner.channels_gone(counts), self.ms_for_a_mac * self.planner.other_macs_gone(counts)
-        for name, curves in self.curves.items():
-            for ms, sides in curves:
-                shares = (np.interp(count, *curve) for s, curve in sides.items() if (count := gone.get((name, s))))
-                saved += ms * (1 - math.prod(shares))
+        """Return the share of the time that remains, as far as single layers tell. A layer's two sides multiply."""
+        gone = self.planner.channels_gone(counts)
+        saved = self.ms_for_a_mac * self.planner.other_macs_gone(counts)
+        for name, ms, curves in self.calls:
+            shares = (np.interp(gone[name, side], *curves[side]) for side in curves if gone.get((name, side)))
+            saved += ms * (1 - math.prod(shares))
         return float(1 - saved / self.total)
 
     @cached_property
@@ -106,16 +122,37 @@ class Stopwatch:
 
         def measure() -> float:
             cut_file = self.clock.file_of(self._formatted(counts), self.example)
-            uncut, cut = self.clock.file_times([self.uncut_file, cut_file], self.example, _SECONDS)
+            uncut, cut = self.clock.file_times([self.uncut_file, cut_file], self.example, _TIMING_SECONDS)
             return cut / uncut
 
-        return float(self.timings.of([repr(self.planner.model), self.kernels, counts], measure))
+        return float(self.clock.timings.of([repr(self.planner.model), self.kernels, counts], measure))
+
+
+class _TimedCut(NamedTuple):
+    """Holds a cut, with the shares of the time that its file was measured at and that single layers predicted."""
+
+    measured: float
+    estimated: float
+    counts: Counts
+
+
+def _next_aim(tried: Sequence[_TimedCut], share: float) -> float:
+    """Return the estimate at which the measured time should be `share`, on the line through the nearest two cuts.
+
+    While all cuts are too slow, the line goes through the fastest and the uncut model, which is the first in `tried`.
+    """
+    ordered = sorted(tried, key=lambda cut: cut.measured)
+    over = [cut for cut in ordered if cut.measured > share]
+    under = [cut for cut in ordered if cut.measured <= share]
+    low, high = (under[-1], over[0]) if under else (over[0], tried[0])
+    span = high.estimated - low.estimated
+    return low.estimated + (share - low.measured) * span / max(high.measured - low.measured, 0.05 * span, 1e-9)
 
 
 def counts_for_latency(
     planner: RankedGroups, share: float, deployment: Deployment, plan: Callable[[Left, float], Counts | None]
 ) -> tuple[Counts, float]:
-    """The cut whose file comes nearest to `share` of the uncut file's time, and the share that it was timed at.
+    """Return the cut whose file comes nearest to `share` of the uncut file's time, and the share it was timed at.
 
     `plan` gives a cut that leaves at most so much of a cost, or None.
     """
@@ -123,28 +160,25 @@ def counts_for_latency(
         warnings.simplefilter("ignore", ParingWarning)  # the real steps give them
         watch = Stopwatch(planner, deployment)
         deepest = {root: options[-1] for root, options in watch.options.items()}
-        tried: list[tuple[float, float, Counts]] = [(1.0, 1.0, dict.fromkeys(deepest, 0))]
+        tried = [_TimedCut(1.0, 1.0, dict.fromkeys(deepest, 0))]
         aim = share
-        for _ in counted(range(_EXPORTS), "Timing cuts", planner.progress):
-            nudge = 0.01 if tried[-1][0] < share else -0.01  # past the cuts that have been timed
+        for _ in counted(range(_MOST_EXPORTS), "Timing cuts", planner.progress):
+            nudge = 0.01 if tried[-1].measured < share else -0.01  # past the cuts that have been timed
             plans = (plan(watch.left, aim + step * nudge) or deepest for step in range(8))
-            if (counts := next((c for c in plans if c not in [earlier for *_, earlier in tried]), None)) is None:
+            counts = next((new for new in plans if all(new != cut.counts for cut in tried)), None)
+            if counts is None:
                 break
-            tried.append((measured := watch.measured(counts), watch.left(counts), counts))
-            if abs(measured - share) <= _CLOSE:
+            tried.append(_TimedCut(watch.measured(counts), watch.left(counts), counts))
+            if abs(tried[-1].measured - share) <= _CLOSE_ENOUGH:
                 break
-            ordered = sorted(tried, key=lambda entry: entry[0])
-            over = [entry for entry in ordered if entry[0] > share]
-            under = [entry for entry in ordered if entry[0] <= share]
-            (a, x, _), (b, y, _) = (under[-1], over[0]) if under else (over[0], tried[0])
-            aim = x + (share - a) * (y - x) / max(b - a, 0.05 * (y - x), 1e-9)
-    measured, _, counts = min(tried[1:] or tried, key=lambda entry: abs(entry[0] - share))
-    if measured > share + 0.05 and deepest in [counts for *_, counts in tried]:
+            aim = _next_aim(tried, share)
+    measured, _, counts = min(tried[1:] or tried, key=lambda cut: abs(cut.measured - share))
+    if measured > share + _TOLERATED_MISS and any(cut.counts == deepest for cut in tried):
         raise ParingError(
             f"{planner.method}.latency={share} is out of reach: safe cuts leave at least {measured:.2f} of the time "
             f"with round_to={planner.round_to} and max_ratio={planner.max_ratio}"
         )
-    if abs(measured - share) > 0.05:
+    if abs(measured - share) > _TOLERATED_MISS:
         message = f"the nearest cut takes {measured:.2f} of the time, not {share}: the kernels' times move in steps"
         warnings.warn(message, ParingWarning, stacklevel=3)
     return counts, measured

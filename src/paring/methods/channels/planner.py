@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,7 +13,7 @@ from paring.errors import ParingError, ParingWarning, name_some
 from paring.formats.nm import check_sparsity
 from paring.graph.calls import call, evaluating
 from paring.graph.channels.edits import remove_channels
-from paring.graph.channels.groups import Removed, scrambled
+from paring.graph.channels.groups import scrambled
 from paring.graph.channels.trials import is_exact
 from paring.graph.inputs import Inputs
 from paring.graph.loaders import stored_inputs
@@ -25,14 +25,18 @@ from paring.layers.norm import norm_scale
 from paring.layers.recipe import recipe_of
 from paring.methods.channels.allocation import Counts
 from paring.methods.channels.latency import WIDTHS, Deployment, counts_for_latency
-from paring.methods.channels.ranking import RankedGroups, cuttable_groups
-
-__all__ = ["ChannelPlanner", "Deployment", "Removed", "cuttable_groups", "prune_channels"]
+from paring.methods.channels.ranking import RankedGroups
 
 
 def _drop_broken_patterns(model: nn.Module) -> None:
-    layers, masks = adopt(model), recipe_of(model).get("masks", {})
-    broken = [n for n, e in masks.items() if e["pattern"] and not check_sparsity(layers[n].raw_weight, **e["pattern"])]
+    """Take the N:M patterns that a cut has broken out of the recipe, with a warning."""
+    layers = adopt(model)
+    masks = recipe_of(model).get("masks", {})
+    broken = [
+        name
+        for name, entry in masks.items()
+        if entry["pattern"] and not check_sparsity(layers[name].raw_weight, **entry["pattern"])
+    ]
     for name in broken:
         masks[name]["pattern"] = None
     if broken:
@@ -50,14 +54,15 @@ def _restore_sizes(model: nn.Module, example: Inputs, sizes: Mapping[str, float]
     layers = adopt(model)
     shared = {layer.twin for layer in layers.values()}
     for name, path in find_pairs(model, example).items():
-        layer, norm = layers[name], cast(Any, model.get_submodule(path))
-        if (
-            layer.fittable
-            and layer not in shared
-            and norm.weight is not None
-            and _root_mean_square(layer) > sizes[name]
-        ):
-            factor, before = sizes[name] / _root_mean_square(layer), norm_scale(norm)
+        layer = layers[name]
+        norm: Any = model.get_submodule(path)
+        if not layer.fittable or layer in shared or norm.weight is None:
+            continue
+        size = _root_mean_square(layer)
+        if size > sizes[name]:
+            factor = sizes[name] / size
+            before = norm_scale(norm)
+            # The variance is listed twice, since it goes with the square of the factor.
             for tensor in (layer.parameter, layer.raw_bias, norm.running_mean, norm.running_var, norm.running_var):
                 if tensor is not None:
                     tensor.mul_(factor)
@@ -67,40 +72,48 @@ def _restore_sizes(model: nn.Module, example: Inputs, sizes: Mapping[str, float]
 class ChannelPlanner(RankedGroups):
     """Ranks each group's channels, plans a cut and makes it."""
 
-    def unreachable(self, macs: float, goal: str = "macs") -> ParingError:
+    def unreachable(self, share: float, goal: str) -> ParingError:
+        """Return the error for a share of the "macs" or the "weights" that no safe cut reaches."""
         left, what = (self.macs_left, "MACs") if goal == "macs" else (self.weights_left, goal)
         least = left({group.root: self.counts(group)[-1] for group in self.groups})
         return ParingError(
-            f"{self.method}.{goal}={macs} is out of reach: safe cuts leave at least {least:.3f} of the {what} with "
+            f"{self.method}.{goal}={share} is out of reach: safe cuts leave at least {least:.3f} of the {what} with "
             f"round_to={self.round_to} and max_ratio={self.max_ratio}"
         )
 
     def for_weights(self, share: float) -> dict[str, int]:
-        if (counts := self.by_score(self.weights_left, share)) is None:
-            raise self.unreachable(share, "weights")
-        return counts
+        """Cut, one step at a time, wherever the least score is lost for each weight saved."""
+        if counts := self.by_score(self.weights_left, share):
+            return counts
+        raise self.unreachable(share, "weights")
 
     def for_macs(self, macs: float) -> dict[str, int]:
         """Cut, one step at a time, wherever the least score is lost for each MAC saved."""
-        if (counts := self.by_score(self.macs_left, macs)) is None:
-            raise self.unreachable(macs)
-        return counts
+        if counts := self.by_score(self.macs_left, macs):
+            return counts
+        raise self.unreachable(macs, "macs")
 
     def for_latency(self, share: float, deployment: Deployment) -> tuple[Counts, float]:
-        """The same for time, and the share of the uncut file's time that the cut model's was measured at."""
+        """Plan a cut for time, and return it with the share of the uncut file's time that it was measured at."""
         return counts_for_latency(self, share, deployment, partial(self.by_score, most=WIDTHS))
 
-    def warn_if_off_target(self, counts: Mapping[str, int], macs: float | None, sparsity: float | None) -> None:
-        """Groups that stay whole, and rounding to `round_to`, can leave a plan far from what was asked."""
-        layers, notes = adopt(self.model), recipe_of(self.model).get("skipped", [])
+    def warn_if_off_target(self, counts: Counts, macs: float | None, sparsity: float | None) -> None:
+        """Warn of a plan that is far from what was asked, as groups that stay whole or `round_to` can make it."""
+        layers = adopt(self.model)
         warn_if_missed(self.model, self.method, layers.values())
-        by_choice = ("excluded", "the model's output")
-        whole = {e["name"] for e in notes if e["method"] == self.method and not e["reason"].endswith(by_choice)}
-        widths = [(len(group.layers(self.model, "out")), group) for group in self.groups]
-        total = sum(n * group.width for n, group in widths) + sum(
-            len(layers[n].raw_weight) for n in whole & set(layers)
-        )
-        removed, left = sum(n * counts[group.root] for n, group in widths) / total, self.macs_left(counts)
+        uncut = {
+            note["name"]
+            for note in recipe_of(self.model).get("skipped", [])
+            if note["method"] == self.method and not note["reason"].endswith(("excluded", "the model's output"))
+        }
+        total = sum(len(layers[name].raw_weight) for name in uncut & layers.keys())
+        gone = 0
+        for group in self.groups:
+            producers = len(group.layers(self.model, "out"))
+            total += producers * group.width
+            gone += producers * counts[group.root]
+        removed = gone / total
+        left = self.macs_left(counts)
         if sparsity is not None and not 0.7 * sparsity <= removed <= sparsity + 0.15:
             message = f"{removed:.0%} of the channels go instead of {sparsity:.0%}; see round_to and the skipped layers"
         elif macs is not None and left < 0.7 * macs:
@@ -109,13 +122,14 @@ class ChannelPlanner(RankedGroups):
             return
         warnings.warn(message, ParingWarning, stacklevel=3)
 
-    def cut(self, counts: Mapping[str, int], refit_on: Sequence[Inputs] = (), *, rescale: bool = False) -> None:
+    def cut(self, counts: Counts, refit_on: Sequence[Inputs] = (), *, rescale: bool = False) -> None:
         """Remove each group's lowest-scoring channels, and record them in the recipe.
 
         With `refit_on`, least squares first moves as much of their work as it can onto the channels that stay.
         That makes weights larger. `rescale` moves the growth into their norms, for a pruning that ranks across layers.
         """
-        if not (cuts := self.cuts(counts)):
+        cuts = self.cuts(counts)
+        if not cuts:
             raise ParingError(f"no channel would be removed; ask for more, or lower round_to={self.round_to}")
         if not is_exact(scrambled(self.model), cuts, self.example):
             raise ParingError("the planned cuts are safe one by one but not together; exclude some of the layers")
@@ -152,13 +166,16 @@ def prune_channels(
     targets = [target for target in (macs, sparsity, latency, weights) if target is not None]
     if len(targets) != 1 or not 0 < targets[0] < 1:
         raise ParingError("give either macs or sparsity or latency or weights, as a share above 0 and below 1")
-    refit_on = stored_inputs(uncompiled(model), refit_on)
-    planner = ChannelPlanner(uncompiled(model), example_input, **{"inputs": refit_on, **options})
+    model = uncompiled(model)
+    refit_on = stored_inputs(model, refit_on)
+    planner = ChannelPlanner(model, example_input, **{"inputs": refit_on, **options})
     if latency is not None:
-        counts = planner.for_latency(latency, deployment or Deployment())[0]
+        counts, _ = planner.for_latency(latency, deployment or Deployment())
     elif weights is not None:
         counts = planner.for_weights(weights)
+    elif macs is not None:
+        counts = planner.for_macs(macs)
     else:
-        counts = planner.rounded(dict.fromkeys(planner.order, targets[0])) if macs is None else planner.for_macs(macs)
+        counts = planner.rounded(dict.fromkeys(planner.order, targets[0]))
     planner.warn_if_off_target(counts, macs, sparsity)
     planner.cut(counts, refit_on)

@@ -17,6 +17,7 @@ from paring.graph.channels.trials import verdicts
 from paring.graph.inputs import Inputs
 from paring.graph.weights import TABLES
 from paring.layers.adoption import adopt
+from paring.layers.compressed import CompressedLayer
 from paring.layers.macs import layer_macs
 from paring.layers.masks import keep_zeros
 from paring.layers.recipe import note_fallback, note_skipped, recipe_of
@@ -26,35 +27,49 @@ from paring.methods.channels.scores import SCORES, Loss, classification_loss, ta
 from paring.system.progress import OccasionalLines, Progress, counted
 
 
-def cuttable_groups(
-    model: nn.Module,
-    example: Inputs,
-    exclude: Collection[str] = (),
-    progress: Progress | None = None,
-    method: str = "prune",
-) -> list[ChannelGroup]:
-    """The groups whose channels can be removed. The others are noted as skipped."""
-    layers = adopt(model, example)
-    keep_zeros(model)
-    if any(entry["pattern"] and not entry.get("inherited") for entry in recipe_of(model).get("masks", {}).values()):
-        raise ParingError("remove channels before adding masks with a pattern, whose groups a cut would break up")
-    excluded, found, reasons = matching(model, exclude, f"{method}.exclude"), channel_groups(model, example), {}
-    producers = {group.root: [member.name for member in group.layers(model, "out")] for group in found}
-    hidden = {name for name in read_layers(model) if layers[name].live_mask is not None}
-    for group in found:
-        if spared := sorted(excluded.intersection(producers[group.root])):
-            reasons[group.root] = f"its channels are tied to {spared[0]}, which is excluded"
-        elif hidden.intersection(member.name for member in group.members):
+def _obstacles(
+    model: nn.Module, groups: Sequence[ChannelGroup], layers: Mapping[str, CompressedLayer], excluded: set[str]
+) -> dict[str, str]:
+    """Return, for the root of each group that need not be tried, the reason why it must stay whole."""
+    masked = {name for name in read_layers(model) if layers[name].live_mask is not None}
+    reasons = {}
+    for group in groups:
+        if spared := excluded.intersection(producers_of(model, group)):
+            reasons[group.root] = f"its channels are tied to {min(spared)}, which is excluded"
+        elif masked.intersection(member.name for member in group.members):
             reasons[group.root] = "its parent reads a weight that is masked already"
         elif reason := group.obstacle or group.mixed:
             reasons[group.root] = reason
         elif group.width < 2 * group.parts or group.root not in layers:
             reasons[group.root] = "it has no channel to spare"
-    hopeful = [group for group in found if group.root not in reasons]
-    tried = verdicts(scrambled(model), hopeful, example)
-    for group, safe in zip(counted(hopeful, "Trying cuts", progress), tried, strict=True):
-        if not safe:
+    return reasons
+
+
+def producers_of(model: nn.Module, group: ChannelGroup) -> list[str]:
+    """Return the names of the layers whose outputs are the group's channels."""
+    return [member.name for member in group.layers(model, "out")]
+
+
+def _cuttable_groups(
+    model: nn.Module, example: Inputs, exclude: Collection[str], progress: Progress, method: str
+) -> list[ChannelGroup]:
+    """Return the groups whose channels can be removed. The others are noted as skipped."""
+    layers = adopt(model, example)
+    keep_zeros(model)
+    if any(entry["pattern"] and not entry.get("inherited") for entry in recipe_of(model).get("masks", {}).values()):
+        raise ParingError("remove channels before adding masks with a pattern, whose groups a cut would break up")
+    excluded = matching(model, exclude, f"{method}.exclude")
+    found = channel_groups(model, example)
+    reasons = _obstacles(model, found, layers, excluded)
+    candidates = [group for group in found if group.root not in reasons]
+    tried = verdicts(scrambled(model), candidates, example)
+    groups = []
+    for group, safe in zip(counted(candidates, "Trying cuts", progress), tried, strict=True):
+        if safe:
+            groups.append(group)
+        else:
             reasons[group.root] = "a trial cut changed what the other channels compute, or did not run"
+    producers = {group.root: producers_of(model, group) for group in found}
     blocked = {name: reason for root, reason in reasons.items() for name in producers[root]}
     tracked = {name for names in producers.values() for name in names}
     for name, layer in layers.items():
@@ -63,13 +78,14 @@ def cuttable_groups(
             blocked[name] = FIXED_WIDTH if plain else "its weight is recurrent, computed, or read by its parent"
     for name, reason in blocked.items():
         note_skipped(model, name, method, "excluded" if name in excluded else reason)
-    groups = [group for group in found if group.root not in reasons]
     if not groups:
         raise nothing_to_do(model, method)
     return groups
 
 
 class RankedGroups:
+    """Ranks the channels of each group that can be cut, and works out what a cut would cost and save."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -88,40 +104,61 @@ class RankedGroups:
         require_choice("score", score, SCORES)
         if score == "taylor" and not batches:
             raise ParingError("the Taylor score needs batches of labelled data")
-        if score == "obs" and not (inputs := inputs or [b if isinstance(b, Tensor) else b[0] for b in batches]):
-            raise ParingError("score='obs' needs batches of the model's inputs, as refit_on or inputs")
+        if score == "obs" and not inputs:
+            inputs = [batch if isinstance(batch, Tensor) else batch[0] for batch in batches]
+            if not inputs:
+                raise ParingError("score='obs' needs batches of the model's inputs, as refit_on or inputs")
         if round_to < 1:
             raise ParingError(f"round_to={round_to} must be at least 1")
-        self.model, self.example, self.round_to, self.max_ratio = model, example_input, round_to, max_ratio
-        self.method, self.score, self.progress = group, score, progress or OccasionalLines()
-        self.groups = cuttable_groups(model, example_input, exclude, self.progress, group)
+        self.model = model
+        self.example = example_input
+        self.round_to = round_to
+        self.max_ratio = max_ratio
+        self.method = group
+        self.score = score
+        self.progress = progress or OccasionalLines()
+        self.groups = _cuttable_groups(model, example_input, exclude, self.progress, group)
         self.macs, self.total_macs = layer_macs(model, example_input)
         self.sizes = {name: layer.raw_weight.numel() for name, layer in adopt(model).items()}
-        self.macs |= {n: 0 for n in self.sizes if isinstance(model.get_submodule(n), nn.MultiheadAttention)}
-        if score == "taylor":
+        self.macs |= {name: 0 for name in self.sizes if isinstance(model.get_submodule(name), nn.MultiheadAttention)}
+        self.order, costs = self._rank(batches, loss, inputs)
+        self._damage = {g.root: (g.parts, [0.0, *costs[g.root].cumsum(0).tolist()]) for g in self.groups}
+        self._shares = [
+            (g.root, (member.name, member.side), int((member.channels >= 0).sum()) / g.width)
+            for g in self.groups
+            for member in g.members
+            if member.name in self.macs and member.side in ("in", "out")
+        ]
+        """How many channels of each layer's side go with one of a group's."""
+        self._widths = {
+            (name, side): width_of(model.get_submodule(name), side) or 1 for _, (name, side), _ in self._shares
+        }
+
+    def _rank(
+        self, batches: Sequence[Any], loss: Loss, inputs: Sequence[Inputs]
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Return for each group the order in which the channels of each part go, and the score lost with each."""
+        model = self.model
+        if self.score == "taylor":
             scores = taylor_scores(model, self.groups, counted(batches, "Scoring channels", self.progress), loss)
         else:
             with torch.no_grad():
-                scores = {group.root: weight_scores(model, group, score) for group in self.groups}
-        ranked = {g.root: scores[g.root].cpu().reshape(g.parts, -1).sort(stable=True) for g in self.groups}
-        self.order = {root: ranking.indices for root, ranking in ranked.items()}
-        self.costs = {root: ranking.values.sum(0).double() for root, ranking in ranked.items()}
-        if score == "obs":
-            orders = order_by_damage(model, self.groups, inputs, self.progress)
-            for root in self.order.keys() - orders.keys():
+                scores = {group.root: weight_scores(model, group, self.score) for group in self.groups}
+        order, costs = {}, {}
+        for group in self.groups:
+            ranked = scores[group.root].cpu().reshape(group.parts, -1).sort(stable=True)
+            order[group.root] = ranked.indices
+            costs[group.root] = ranked.values.sum(0).double()
+        if self.score == "obs":
+            refitted = order_by_damage(model, self.groups, inputs, self.progress)
+            for root in order.keys() - refitted.keys():
                 note_fallback(model, root, "scored by L1: no layer that reads its channels can be refitted")
-            for root, order in orders.items():
-                self.order[root], self.costs[root] = order
-        self._shares = [
-            (g.root, (m.name, m.side), int((m.channels >= 0).sum()) / g.width) for g in self.groups for m in g.members
-        ]
-        """How many channels of each layer's side go with one of a group's."""
-        self._shares = [entry for entry in self._shares if entry[1][0] in self.macs and entry[1][1] in ("in", "out")]
-        self._widths = {side: width_of(model.get_submodule(side[0]), side[1]) or 1 for _, side, _ in self._shares}
-        self._damage = {g.root: (g.parts, [0.0, *self.costs[g.root].cumsum(0).tolist()]) for g in self.groups}
+            for root in refitted:
+                order[root], costs[root] = refitted[root]
+        return order, costs
 
     def counts(self, group: ChannelGroup, most: int | None = None) -> list[int]:
-        """How many channels may go, in rising order, so that the width left is a multiple of `round_to`.
+        """Return how many channels may go, in rising order, so that the width left is a multiple of `round_to`.
 
         With `most`, the step is doubled until there are no more widths than that.
         """
@@ -134,35 +171,40 @@ class RankedGroups:
         return [0, *sorted(count for count in options if count <= self.max_ratio * group.width)]
 
     def rounded(self, ratios: Mapping[str, float]) -> dict[str, int]:
-        """The allowed count nearest to each group's ratio."""
-        wanted = [(group, ratios.get(group.root, 0) * group.width) for group in self.groups]
-        return {g.root: min((abs(count - share), count) for count in self.counts(g))[1] for g, share in wanted}
+        """Return the allowed count nearest to each group's ratio."""
+        counts = {}
+        for group in self.groups:
+            wanted = ratios.get(group.root, 0) * group.width
+            _, counts[group.root] = min((abs(count - wanted), count) for count in self.counts(group))
+        return counts
 
     def channels_gone(self, counts: Counts) -> dict[tuple[str, str], int]:
-        """From each side of each layer."""
+        """Return how many channels go from each side of each layer."""
         gone = dict.fromkeys(self._widths, 0)
         for root, side, share in self._shares:
             gone[side] += round(counts[root] * share)
         return gone
 
     def other_macs_gone(self, counts: Counts) -> float:
+        """Return the MACs that the cut saves outside the layers."""
         return sum(group.macs * counts[group.root] / group.width for group in self.groups)
 
     def _saved(self, costs: Mapping[str, int], counts: Counts) -> float:
+        """Return how much of the layers' `costs` the cut saves. A layer's two sides multiply."""
         left = dict.fromkeys(self.macs, 1.0)
         for side, gone in self.channels_gone(counts).items():
             left[side[0]] *= 1 - gone / self._widths[side]
         return sum(costs[name] * (1 - share) for name, share in left.items())
 
     def macs_left(self, counts: Counts) -> float:
-        """The share of the model's MACs that remains."""
+        """Return the share of the model's MACs that remains."""
         return 1 - (self._saved(self.macs, counts) + self.other_macs_gone(counts)) / self.total_macs
 
     def weights_left(self, counts: Counts) -> float:
         return 1 - self._saved(self.sizes, counts) / sum(self.sizes.values())
 
     def damage(self, root: str, count: int) -> float:
-        """The score that is lost with so many of a group's channels."""
+        """Return the score that is lost with so many of a group's channels."""
         parts, totals = self._damage[root]
         return totals[count // parts]
 
@@ -172,11 +214,12 @@ class RankedGroups:
         return allocate(options, self.damage, left, target, most or 1, thorough=self.score == "obs" or most is not None)
 
     def uniformly(self, left: Left, target: float) -> dict[str, int] | None:
+        """Cut the same share of each group, the least with which `left` is at most `target`."""
         plans = (self.rounded(dict.fromkeys(self.order, percent / 100)) for percent in range(101))
         return next((counts for counts in plans if left(counts) <= target), None)
 
     def cuts(self, counts: Counts) -> dict[str, dict[str, list[int]]]:
-        """Each group's first channels, in every module that has them."""
+        """Return each group's lowest-ranked channels, in every module that has them."""
         removed = {}
         for group in self.groups:
             starts = torch.arange(group.parts)[:, None] * (group.width // group.parts)

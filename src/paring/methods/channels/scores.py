@@ -1,6 +1,8 @@
 """How much each channel of a group matters."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,69 +23,73 @@ SCORES = ("l1", "bn_scale", "taylor", "obs")
 Loss = Callable[[nn.Module, Any], Tensor]
 
 
-def _consumed(module: nn.Module, values: Tensor) -> Tensor:
+def _sum_by_input_channel(module: nn.Module, values: Tensor) -> Tensor:
     """Sum a tensor shaped like the weight over all but the input channels, of every conv group."""
     grouped = values.reshape(int(getattr(module, "groups", 1)), -1, values.shape[1], values[0, 0].numel())
     return grouped.sum((1, 3)).flatten()
 
 
 def weight_scores(model: nn.Module, group: ChannelGroup, score: str) -> Tensor:
-    """Scaled to a mean of 1 / width, so that a channel's score is its share of its group."""
+    """Score a group's channels by their batch norms' scales or their weights' L1 norms, as shares of the total."""
     if score == "bn_scale":
-        modules = [(model.get_submodule(member.name), member) for member in group.members]
-        scales = [member.totals(m.weight.abs()) for m, member in modules if isinstance(m, _BatchNorm) and m.affine]
+        scales = []
+        for member in group.members:
+            norm = model.get_submodule(member.name)
+            if isinstance(norm, _BatchNorm) and norm.affine:
+                scales.append(member.totals(norm.weight.abs()))
         if scales:
             return torch.stack(scales).sum(0) / torch.stack(scales).sum().clamp_min(1e-30)
         note_fallback(model, group.root, "scored by L1: it has no batch norm")
-    total = []
+    shares = []
     for side in ("out", "in"):
         for member in group.layers(model, side):
             module = model.get_submodule(member.name)
             weight = module.get_parameter("in_proj_weight" if isinstance(module, nn.MultiheadAttention) else "weight")
             magnitude = turned(module, weight).abs().float()
-            norms = member.totals(magnitude.flatten(1).sum(1) if side == "out" else _consumed(module, magnitude))
-            total.append(norms / norms.sum().clamp_min(1e-30))
-    return torch.stack(total).mean(0)
+            norms = member.totals(
+                magnitude.flatten(1).sum(1) if side == "out" else _sum_by_input_channel(module, magnitude)
+            )
+            shares.append(norms / norms.sum().clamp_min(1e-30))
+    return torch.stack(shares).mean(0)
 
 
 def taylor_scores(
     model: nn.Module, groups: Sequence[ChannelGroup], batches: Iterable[Any], loss: Loss
 ) -> dict[str, Tensor]:
-    """The squared first-order change in each sample's loss if a channel fell silent (Molchanov et al., 2019)."""
+    """Sum the squared first-order change in each sample's loss if a channel fell silent (Molchanov et al., 2019)."""
     gates: list[tuple[str, Tensor]] = []
 
-    def gate(name: str, module: nn.Module, x: Tensor) -> Tensor:
+    def gate(name: str, module: nn.Module, args: Any) -> Tensor:
+        """Multiply the layer's input by a one for each sample and channel, whose gradient is that change."""
+        x: Tensor = args[0]
         axis = channel_axis(module) % x.dim()
         shape = [size if dim in (0, axis) else 1 for dim, size in enumerate(x.shape)]
-        gates.append((name, x.new_ones(shape, requires_grad=True)))
-        return x * gates[-1][1]
+        ones = x.new_ones(shape, requires_grad=True)
+        gates.append((name, ones))
+        return x * ones
 
     readers = {member.name for group in groups for member in group.layers(model, "in")}
-    hooks = [
-        model.get_submodule(name).register_forward_pre_hook(lambda m, args, name=name: gate(name, m, args[0]))
-        for name in readers
-    ]
     scores: dict[str, Any] = {group.root: 0.0 for group in groups}
-    try:
+    with ExitStack() as hooks:
+        for name in readers:
+            hooks.enter_context(model.get_submodule(name).register_forward_pre_hook(partial(gate, name)))
         with in_mode(model, training=False), torch.enable_grad(), opened_attention(model):
             for batch in batches:
                 value = loss(model, batch)
-                grads = torch.autograd.grad(value, [g for _, g in gates], materialize_grads=True)
+                grads = torch.autograd.grad(value, [ones for _, ones in gates], materialize_grads=True)
                 change = {name: grad.flatten(1).float() for (name, _), grad in zip(gates, grads, strict=True)}
                 gates.clear()
                 for group in groups:
                     parts = [m.totals(change[m.name]) for m in group.layers(model, "in") if m.name in change]
-                    rows = min(len(part) for part in parts)
+                    rows = min(map(len, parts))
                     scores[group.root] += torch.stack([part[:rows] for part in parts]).sum(0).square().sum(0)
-    finally:
-        for hook in hooks:
-            hook.remove()
     return scores
 
 
 def summed_loss(task: Scorer, model: nn.Module, batch: tuple[Inputs, Tensor]) -> Tensor:
-    """Over the samples, so that the gradient for each does not depend on the size of its batch."""
-    return batch_loss(task, model, batch[0], map_tensors(lambda _, y: y.to(device_of(model)), batch[1])) * len(batch[1])
+    """Sum the loss over the samples, so that the gradient for each does not depend on the size of its batch."""
+    inputs, labels = batch[0], batch[1]
+    return batch_loss(task, model, inputs, map_tensors(lambda _, y: y.to(device_of(model)), labels)) * len(labels)
 
 
 def classification_loss(model: nn.Module, batch: tuple[Inputs, Tensor]) -> Tensor:

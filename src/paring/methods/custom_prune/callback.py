@@ -21,7 +21,8 @@ class CustomPruning(ScheduledPruning[CustomPruneOptions]):
     over the window, it is asked again at every update; otherwise once.
     """
 
-    declared, positional = CustomPruneOptions, ("target",)
+    declared = CustomPruneOptions
+    positional = ("target",)
 
     @cached_property
     def rule(self) -> Rule:
@@ -29,6 +30,7 @@ class CustomPruning(ScheduledPruning[CustomPruneOptions]):
 
     @property
     def rising(self) -> bool:
+        """Tell whether the rule follows a schedule, and so is asked at every update."""
         return self.rule.takes("progress")
 
     @property
@@ -37,7 +39,7 @@ class CustomPruning(ScheduledPruning[CustomPruneOptions]):
 
     @property
     def _at_once(self) -> bool:
-        """Before statistics and ranges are estimated, as the other methods do."""
+        """Tell whether the masks are set before statistics and ranges are estimated, as other methods' are."""
         return self.steady and self.options.start_epoch == 0
 
     def apply(self) -> None:
@@ -51,6 +53,7 @@ class CustomPruning(ScheduledPruning[CustomPruneOptions]):
             self._ask(progress, step, last=last)
 
     def _ask(self, progress: float, step: int, *, last: bool) -> None:
+        """Set the masks that the rule gives."""
         layers = self.layers()
         masks = asked_of(self.rule, self.model, layers, self.context.evidence, step, progress=progress)
         for name, mask in masks.items():

@@ -13,13 +13,12 @@ class CustomQuantOptions(Grids):
     arguments: dict[str, Any] | None = option(None, config=False)
 
 
-_CALLBACK = f"{__name__}.callback.CustomQuantization"
 register(
     Method(
         "quant",
         "custom",
         CustomQuantOptions,
-        _CALLBACK,
+        f"{__name__}.callback.CustomQuantization",
         training="none",
         keywords=grid_keywords,
         rehearsal=GRID_REHEARSAL,

@@ -25,7 +25,8 @@ class CustomQuantization(LateQuantization[CustomQuantOptions]):
     `name`, `layer` and `input_rms`.
     """
 
-    declared, positional = CustomQuantOptions, ("target",)
+    declared = CustomQuantOptions
+    positional = ("target",)
 
     @cached_property
     def rule(self) -> Rule:
@@ -41,6 +42,7 @@ class CustomQuantization(LateQuantization[CustomQuantOptions]):
         super().apply()
 
     def _ranges(self, values: Tensor, high: int, kind: str) -> Tensor:
+        """Ask the observer for the range of each row of `values`, and check its answer."""
         ranges = torch.as_tensor(self.rule(values, high=high, kind=kind)).to(values).flatten()
         if len(ranges) != len(values) or not (ranges.isfinite() & (ranges >= 0)).all():
             raise ParingError(f"{self.rule} must give one finite range, not below zero, for each row of `values`")
@@ -52,13 +54,18 @@ class CustomQuantization(LateQuantization[CustomQuantOptions]):
             calibrate(self.model, self.context.inputs, method=self._ranges)
             return
         self.calibrate()
-        layers = {n: m for n, m in adopt(self.model).items() if m.weight_quantizer is not None and m.twin is None}
-        for name in [name for name, layer in layers.items() if layer.computed]:
-            note_skipped(self.model, name, "quant", "it is rounded to nearest, since its weight is computed")
-            del layers[name]
-        grids = {n: m.weight_quantizer.grid(m.raw_weight) for n, m in layers.items() if m.weight_quantizer is not None}
-        levels = {name: layer.masked_weight() / grids[name][0] for name, layer in layers.items()}
+        layers, grids, levels = {}, {}, {}
+        for name, layer in adopt(self.model).items():
+            if layer.weight_quantizer is None or layer.twin is not None:
+                continue
+            if layer.computed:
+                note_skipped(self.model, name, "quant", "it is rounded to nearest, since its weight is computed")
+                continue
+            layers[name] = layer
+            grids[name] = layer.weight_quantizer.grid(layer.raw_weight)
+            levels[name] = layer.masked_weight() / grids[name][0]
         for name, rounded in asked_of(self.rule, self.model, layers, self.context.evidence, 0, levels).items():
             if not rounded.equal(rounded.round()):
                 raise ParingError(f"{self.rule} must give whole numbers, but not so for {name}")
-            layers[name].write(rounded.clamp(*grids[name][1:]) * grids[name][0])
+            scale, low, high = grids[name]
+            layers[name].write(rounded.clamp(low, high) * scale)

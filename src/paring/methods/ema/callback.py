@@ -18,12 +18,18 @@ class EMA(CompressionCallback[EmaOptions]):
     during validation, and becomes the model's own when training ends.
     """
 
-    stage, declared, positional = Stage.AVERAGE, EmaOptions, ("decay",)
+    stage = Stage.AVERAGE
+    declared = EmaOptions
+    positional = ("decay",)
 
     def prepare(self) -> None:
         self.average: dict[str, Tensor] = {}
         self.live: dict[str, Tensor] = {}
         self.step = 0
+
+    def _load(self, tensors: dict[str, Tensor]) -> None:
+        """Copy these values into the model."""
+        blend(tensors, averaged_tensors(self.model), 0)
 
     def _snapshot(self) -> dict[str, Tensor]:
         return {name: tensor.clone() for name, tensor in averaged_tensors(self.model).items()}
@@ -36,21 +42,18 @@ class EMA(CompressionCallback[EmaOptions]):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if trainer.global_step > self.step:
-            blend(
-                self.tensors,
-                self.average,
-                warmed_up(self.options.decay, self.step) if self.options.warmup else self.options.decay,
-            )
+            decay = warmed_up(self.options.decay, self.step) if self.options.warmup else self.options.decay
+            blend(self.tensors, self.average, decay)
             self.step = trainer.global_step
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.average:
             self.live = self._snapshot()
-            blend(self.average, averaged_tensors(self.model), 0)
+            self._load(self.average)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.live:
-            blend(self.live, averaged_tensors(self.model), 0)
+            self._load(self.live)
             self.live = {}
 
     on_test_start = on_predict_start = on_validation_start
@@ -58,7 +61,7 @@ class EMA(CompressionCallback[EmaOptions]):
 
     def finish(self) -> None:
         if self.average:
-            blend(self.average, averaged_tensors(self.model), 0)
+            self._load(self.average)
             self.average = {}
 
     def state_dict(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from paring.layers.folds import fold_bn, folded_norms, freeze_bn
 from paring.layers.recipe import recipe_of
 from paring.methods.fold import FoldOptions
 
-_AUTO_FREEZE = 0.8  # of the training
+_AUTO_FREEZE = 0.8  # the share of the training after which "auto" freezes the norms
 
 
 class BNFolding(CompressionCallback[FoldOptions]):
@@ -22,8 +22,11 @@ class BNFolding(CompressionCallback[FoldOptions]):
     `unfreeze_bn` work by hand at any time, and the delay does not overrule them afterwards.
     """
 
-    stage, declared, positional = Stage.FOLD, FoldOptions, ("mode",)
+    stage = Stage.FOLD
+    declared = FoldOptions
+    positional = ("mode",)
     decided = False
+    """Whether the norms have been frozen or unfrozen, by the delay or by hand."""
 
     def explains_model(self) -> bool:
         done = recipe_of(self.model)["fold"]
@@ -48,11 +51,8 @@ class BNFolding(CompressionCallback[FoldOptions]):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if len(folded_norms(self.model)) != len(recipe_of(self.model)["fold"]["pairs"]):
             raise ParingError("folded batch norms have been replaced; BNFolding cannot work with sync_batchnorm")
-        self.freeze_at = (
-            int(total_steps(trainer) * _AUTO_FREEZE + 0.5)
-            if self.options.freeze_bn_delay == "auto"
-            else self.options.freeze_bn_delay
-        )
+        delay = self.options.freeze_bn_delay
+        self.freeze_at = int(total_steps(trainer) * _AUTO_FREEZE + 0.5) if delay == "auto" else delay
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if not self.decided and isinstance(self.freeze_at, int) and trainer.global_step >= self.freeze_at:

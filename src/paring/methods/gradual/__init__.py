@@ -9,7 +9,8 @@ from paring.plugins.values import Sparsity
 
 
 class GradualOptions(ByRank):
-    goals, usual_goal = ("sparsity", "ratios"), 0.8
+    goals = ("sparsity", "ratios")
+    usual_goal = 0.8
 
     initial_sparsity: Sparsity = option(0.0, doc="At the window's first update", keyword=Sparsity | None)
 

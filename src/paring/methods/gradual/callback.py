@@ -5,6 +5,6 @@ from paring.methods.gradual import GradualOptions
 
 
 class GradualPruning(RankedPruning):
-    """Magnitude pruning on the cubic schedule of Zhu and Gupta (2017): s(t) = end + (start - end)(1 - t)^3."""
+    """Prunes by magnitude on the cubic schedule of Zhu and Gupta (2017): s(t) = end + (start - end)(1 - t)^3."""
 
     declared = GradualOptions

@@ -1,6 +1,7 @@
 """Pruning and training in turns (Frankle and Carbin, 2019; Renda et al., 2020)."""
 
 import copy
+import math
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -30,6 +31,7 @@ class IterativePruning(RestartingPruning[ImpOptions]):
 
     @property
     def dense_rounds(self) -> int:
+        """Return 1 if the training must begin with a dense round, since no baseline has been trained, and else 0."""
         return int(self.context.initial_weights is None)
 
     def apply(self) -> None:
@@ -37,8 +39,9 @@ class IterativePruning(RestartingPruning[ImpOptions]):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         total = total_steps(trainer)
-        self.count = self.cycles(-(-total // steps_per_epoch(trainer)))
-        if not (length := total // (self.count + self.dense_rounds)):
+        self.count = self.cycles(math.ceil(total / steps_per_epoch(trainer)))
+        length = total // (self.count + self.dense_rounds)
+        if not length:
             raise ParingError(f"{self.count} rounds need more than {total} steps of training")
         self.starts = range(self.dense_rounds * length, total, length)[: self.count]
         if "rates" not in self.state:
@@ -51,18 +54,21 @@ class IterativePruning(RestartingPruning[ImpOptions]):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         step, options = trainer.global_step, self.options
-        if (done := self.state.get("done", 0)) < self.count and step >= self.starts[done]:
+        done = self.state.get("done", 0)
+        if done < self.count and step >= self.starts[done]:
             self._next_round(trainer, done + 1)
         if options.rewind == "none" and step >= self.starts[0]:
             for group, rate in zip(self._groups(trainer), self.state["rates"], strict=True):
                 group["lr"] = options.fine_tuning_rate * group.get("initial_lr", rate)
 
     def _next_round(self, trainer: Trainer, number: int) -> None:
+        """Score the round that has ended, prune further, and rewind the optimizer and its schedule."""
         options, step = self.options, trainer.global_step
         if number > 1 and options.control == "none" and self.context.test is not None:
             point = {"level": self._level(number - 1), "sparsity": masked_share(self.model), "steps": step}
             self.state["rounds"].append(point | self.context.test(self.model))
-        masks, self.state["done"] = self.masks_at(self._level(number), step), number
+        masks = self.masks_at(self._level(number), step)
+        self.state["done"] = number
         if number == self.count:
             self.controlled(masks, self.state["weights"])
         else:
@@ -76,6 +82,7 @@ class IterativePruning(RestartingPruning[ImpOptions]):
             group["lr"] = rate
 
     def _level(self, number: int) -> float:
+        """Return the sparsity of this round."""
         return float(1 - (1 - self.options.sparsity) ** (number / self.count))
 
     def settled(self, trainer: Trainer) -> bool:

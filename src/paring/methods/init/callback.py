@@ -19,7 +19,8 @@ class PruningAtInit(RestartingPruning[InitOptions]):
     def apply(self) -> None:
         options = self.options
         open_masks(self.model, self.layers(), regrow=True)
-        self.load(weights := self.initial_weights())
+        weights = self.initial_weights()
+        self.load(weights)
         if options.score != "synflow":  # so that the gradients are those of the first steps
             reestimate_bn(self.model, self.context.inputs)
         count = options.iterations or (_SYNFLOW_ITERATIONS if options.score == "synflow" else 1)

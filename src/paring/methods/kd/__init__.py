@@ -24,15 +24,14 @@ class KdOptions(Options):
     class_axis: int | None = option(None, config=False)
 
 
-_CALLBACK, _LOSS = f"{__name__}.callback.Distillation", f"{__name__}.callback.distillation_loss"
 register(
     Method(
         "distill",
         "kd",
         KdOptions,
-        _CALLBACK,
+        f"{__name__}.callback.Distillation",
         training="needed",
-        exports=(_LOSS,),
+        exports=(f"{__name__}.callback.distillation_loss",),
         needs=lambda config: {"whole model": "distill=kd"},
     )
 )

@@ -1,5 +1,6 @@
 """Knowledge distillation (Hinton et al., 2015)."""
 
+import math
 import warnings
 from typing import Any
 
@@ -21,15 +22,16 @@ from paring.layers.plain import folded_copy
 from paring.layers.sync import sync_weights_to, warmed_up
 from paring.methods.kd import KdOptions
 from paring.methods.kd.features import LastMap, feature_loss, matching_channels, with_last_map
-from paring.methods.kd.teachers import IntegerTeacher
+from paring.methods.kd.teachers import IntegerTeacher, run_teacher
 from paring.scoring.logits import as_logits, as_rows, logits_of, usual_class_axis
 from paring.system.seeding import kept_generators, seed_everything
 
 _WORTH_QUANTIZING = 1.5e12  # MACs of the teacher in the whole training, which take half a minute on one core
+_CALIBRATION_SAMPLES = 128  # for an int8 teacher
 
 
 def distillation_loss(student: Tensor, teacher: Tensor, temperature: float, *, class_axis: int | None = None) -> Tensor:
-    """T^2 KL(softmax(teacher / T) || softmax(student / T)), as the mean over samples, and their tokens or pixels.
+    """Return T^2 KL(softmax(teacher / T) || softmax(student / T)), as the mean over samples and tokens or pixels.
 
     By default logits are [batch, classes], [batch, time, classes] or [batch, classes, height, width].
     """
@@ -52,11 +54,14 @@ class Distillation(CompressionCallback[KdOptions]):
     compressed model.
     """
 
-    stage, declared, positional = Stage.TEACHER, KdOptions, ("teacher",)
+    stage = Stage.TEACHER
+    declared = KdOptions
+    positional = ("teacher",)
     integer: IntegerTeacher | None = None
     pairs: Tensor | None = None
     """The channels of the last feature map that the model shares with the teacher, found when training begins."""
     seen: LastMap | None = None
+    """What watches the model's last feature map during a training step."""
 
     def prepare(self) -> None:
         self.source: nn.Module | str = self.options.teacher
@@ -79,7 +84,8 @@ class Distillation(CompressionCallback[KdOptions]):
         if self.stored:
             load_strictly(teacher, self.stored)
         teacher = teacher.to(device_of(self.model)).eval().requires_grad_(False)
-        self.kept, self.step = teacher, trainer.global_step
+        self.kept = teacher  # with its batch norms, as a checkpoint stores it
+        self.step = trainer.global_step
         if self.source != "ema":
             teacher = copy_of(teacher)
             adopt(teacher, self.context.example)
@@ -102,22 +108,25 @@ class Distillation(CompressionCallback[KdOptions]):
             ours, theirs = (with_last_map(model, self.context.inputs[0])[1] for model in (self.model, teacher))
         if ours is None or theirs is None:
             raise ParingError("distill.features needs a model and a teacher that end by pooling a feature map")
-        if not (pairs := matching_channels(ours, theirs)).numel():
+        pairs = matching_channels(ours, theirs)
+        if not pairs.numel():
             raise ParingError("distill.features needs a model that was made from its teacher: they share no channel")
         return pairs
 
     def _in_integers(self, teacher: nn.Module, trainer: Trainer) -> IntegerTeacher | None:
-        asked, first = self.options.precision == "int8", self.context.inputs[0]
+        """Return the teacher in int8, or None if it cannot be had or, with `auto`, would not repay the time."""
+        asked = self.options.precision == "int8"
+        inputs, example = self.context.inputs, self.context.example
         try:
             if device_of(teacher).type != "cpu":
                 raise ParingError("it does not run on the CPU")
-            if hasattr(self.context.task, "imitation") and len(tensors_in(call(teacher, self.context.example))) > 1:
+            if hasattr(self.context.task, "imitation") and len(tensors_in(call(teacher, example))) > 1:
                 raise ParingError("it has several outputs")
-            size, example = len(first_tensor(first)), self.context.example
+            size = len(first_tensor(inputs[0]))
             macs = layer_macs(teacher, example)[1] / len(first_tensor(example))
             if not asked and macs * size * trainer.estimated_stepping_batches < _WORTH_QUANTIZING:
                 return None
-            batches = list(self.context.inputs[: 1 + -(-128 // size)])
+            batches = list(inputs[: math.ceil(_CALIBRATION_SAMPLES / size) + 1])  # the last one checks the result
             return IntegerTeacher(self.kept, batches, features=bool(self.options.features))
         except ParingError as error:
             if asked:
@@ -149,17 +158,16 @@ class Distillation(CompressionCallback[KdOptions]):
             self.step = trainer.global_step
 
     def loss(self, task_loss: Tensor, logits: Tensor, inputs: Inputs) -> Tensor:
-        """(1 - alpha) x task loss + alpha x distillation loss + features x the last feature map's relative error."""
+        """Return (1 - alpha) x task loss + alpha x distillation loss + features x the last map's relative error."""
         assert self.teacher is not None
-        options, seen = self.options, None if self.seen is None else self.seen.rows
-        imitation = getattr(self.context.task, "imitation", None)
+        options = self.options
+        student_map = None if self.seen is None else self.seen.rows
         if self.integer is not None and isinstance(inputs, Tensor) and inputs.shape[1:] == self.integer.shape:
-            output, rows = self.integer(inputs)
+            output, teacher_map = self.integer(inputs)
         else:
             with torch.no_grad():
-                output, rows = (
-                    with_last_map(self.teacher, inputs) if options.features else (call(self.teacher, inputs), None)
-                )
+                output, teacher_map = run_teacher(self.teacher, inputs, features=bool(options.features))
+        imitation = getattr(self.context.task, "imitation", None)
         if imitation is None:
             ours, theirs = logits_of(logits), logits_of(output)
             if ours.dim() in (2, 4):  # a sequence's scores may be a whole vocabulary's, too many to look at twice
@@ -168,9 +176,9 @@ class Distillation(CompressionCallback[KdOptions]):
         else:
             term = imitation(logits, output)
         loss = (1 - options.alpha) * task_loss + options.alpha * term
-        if seen is None or rows is None or self.pairs is None:
+        if student_map is None or teacher_map is None or self.pairs is None:
             return loss
-        return loss + options.features * feature_loss(seen, rows, self.pairs)
+        return loss + options.features * feature_loss(student_map, teacher_map, self.pairs)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "integer": None}  # a session cannot be pickled
@@ -184,5 +192,6 @@ class Distillation(CompressionCallback[KdOptions]):
         return state if self.pairs is None else {**state, "pairs": self.pairs}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.stored, self.pairs = state_dict["teacher"], state_dict.get("pairs")
+        self.stored = state_dict["teacher"]
+        self.pairs = state_dict.get("pairs")
         self.keeps_weights |= bool(self.stored)

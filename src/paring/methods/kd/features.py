@@ -14,29 +14,39 @@ from paring.graph.calls import call
 from paring.graph.inputs import Inputs
 
 _POOLINGS = ("mean", "amax", "__getitem__", "pool1d", "pool2d", "pool3d")
-_LEAST_CORRELATION = 0.3
+_LEAST_CORRELATION = 0.3  # of two channels that count as the same
+
+
+def _channel_axis(x: Tensor, pooled: Tensor) -> int | None:
+    """Return the axis of `x` that is the only one left in `pooled` besides the batch, if there is such an axis."""
+    sizes = [size for size in pooled.shape[1:] if size != 1]
+    for axis in (1, -1) if x.dim() > 3 else (-1, 1):  # images tend to have their channels first, and sequences last
+        if sizes == [x.shape[axis]]:
+            return axis
+    return None
 
 
 class LastMap(TorchFunctionMode):
-    """Sees the forward passes within it. A hook would not do: a quantized model calls no container."""
+    """Records the last feature map of the forward passes within it.
+
+    A hook would not do: a quantized model calls no container.
+    """
 
     rows: Tensor | None = None
-    """[batch, positions, channels]"""
+    """The map, as [batch, positions, channels]."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if getattr(func, "__name__", "").endswith(_POOLINGS) and args and isinstance(result, Tensor):
             x = args[0]
-            if x.dim() > 2 and x.is_floating_point() and not isinstance(x, nn.Parameter) and result.dim() > 1:
-                left = [axis for axis in range(1, result.dim()) if result.shape[axis] != 1]
-                likely = (1, -1) if x.dim() > 3 else (-1, 1)
-                axis = next((a for a in likely if len(left) == 1 and x.shape[a] == result.shape[left[0]]), 0)
+            if x.dim() > 2 and x.is_floating_point() and not isinstance(x, nn.Parameter):
+                axis = _channel_axis(x, result)
                 if axis and (x.shape[1:].numel() > x.shape[axis] or "pool" in func.__name__):
                     self.rows = x.movedim(axis, -1).flatten(1, -2)
         return result
 
     def watch(self, model: nn.Module) -> list[RemovableHandle]:
-        """Be entered during each of the model's forward passes."""
+        """Enter this mode during each of the model's forward passes, until the returned hooks are removed."""
         passes = ExitStack()
 
         def enter(*_: object) -> None:
@@ -49,28 +59,35 @@ class LastMap(TorchFunctionMode):
 
 
 def with_last_map(model: nn.Module, inputs: Inputs) -> tuple[Any, Tensor | None]:
+    """Return the model's output, and its last feature map if it has one."""
     with LastMap() as seen:
         return call(model, inputs), seen.rows
 
 
-def _alike(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
-    """Maps of different sizes are compared by their means."""
+def _comparable(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the two maps, or their means over the positions if their sizes differ."""
     return (ours, theirs) if ours.shape[1] == theirs.shape[1] else (ours.mean(1, True), theirs.mean(1, True))
 
 
 def matching_channels(ours: Tensor, theirs: Tensor) -> Tensor:
-    """[2, pairs]: each of our channels that follows one of theirs, and that one. It undoes any cut or reordering."""
-    first, second = (
-        F.normalize(rows - rows.mean(0), dim=0) for rows in (x.flatten(0, 1).float() for x in _alike(ours, theirs))
-    )
-    best = (first.T @ second).max(1)
+    """Pair each of our channels that follows one of theirs with that one, as [2, pairs].
+
+    The pairs undo any cut or reordering.
+    """
+
+    def standardized(x: Tensor) -> Tensor:
+        rows = x.flatten(0, 1).float()
+        return F.normalize(rows - rows.mean(0), dim=0)
+
+    ours, theirs = map(standardized, _comparable(ours, theirs))
+    best = (ours.T @ theirs).max(1)
     own = (best.values > _LEAST_CORRELATION).nonzero()[:, 0]
     return torch.stack([own, best.indices[own]]).cpu()
 
 
 def feature_loss(ours: Tensor, theirs: Tensor, pairs: Tensor) -> Tensor:
-    """The squared error, as a share of the teacher's energy."""
-    student, teacher = (
-        x.index_select(2, index.to(x.device)).float() for x, index in zip(_alike(ours, theirs), pairs, strict=True)
-    )
+    """Return the squared error in the paired channels, as a share of the teacher's energy."""
+    ours, theirs = _comparable(ours, theirs)
+    student = ours.index_select(2, pairs[0].to(ours.device)).float()
+    teacher = theirs.index_select(2, pairs[1].to(theirs.device)).float()
     return F.mse_loss(student, teacher) / teacher.square().mean().clamp_min(1e-12)

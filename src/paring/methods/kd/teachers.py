@@ -23,49 +23,65 @@ from paring.scoring.logits import logits_of
 from paring.targets.backend import backend_of
 from paring.targets.graphs import ExportOptions, Graph
 
-TeacherOutput = tuple[Tensor, Tensor | None]
-"""A teacher's logits, and its last feature map if that is wanted."""
-_TOLERATED = 0.1  # the error of the logits, against their spread
+_TOLERATED_ERROR = 0.1  # of the logits, against their spread
 
 
-def teacher_output(teacher: nn.Module, inputs: Inputs, *, features: bool) -> TeacherOutput:
-    output, rows = with_last_map(teacher, inputs) if features else (call(teacher, inputs), None)
-    return logits_of(output), rows
+def run_teacher(teacher: nn.Module, inputs: Inputs, *, features: bool) -> tuple[Any, Tensor | None]:
+    """Return the teacher's output, and its last feature map if `features` asks for that."""
+    return with_last_map(teacher, inputs) if features else (call(teacher, inputs), None)
 
 
 class _Teaching(nn.Module):
+    """Gives a teacher's logits, and perhaps its last feature map, as a tuple that can be exported."""
+
     def __init__(self, teacher: nn.Module, features: bool) -> None:
         super().__init__()
-        self.teacher, self.features = teacher, features
+        self.teacher = teacher
+        self.features = features
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
-        return tuple(part for part in teacher_output(self.teacher, x, features=self.features) if part is not None)
+        output, rows = run_teacher(self.teacher, x, features=self.features)
+        return (logits_of(output),) if rows is None else (logits_of(output), rows)
 
 
 class IntegerTeacher:
-    """Calibrated on all of `batches` but the last, on which it is checked. It raises if it cannot stand in."""
+    """Runs a teacher in int8, or raises if that cannot stand in for it.
+
+    It is calibrated on all of `batches` but the last, on which it is checked.
+    """
 
     def __init__(self, teacher: nn.Module, batches: Sequence[Any], *, features: bool) -> None:
         if not isinstance(batches[0], Tensor) or "quant" in recipe_of(teacher):
             raise ParingError("it takes more than one tensor, or is quantized already")
-        model, example, known = copy_of(teacher), batches[0][:2], batches[:-1] or batches
+        model = copy_of(teacher)
+        example = batches[0][:2]
+        calibration = batches[:-1] or batches
         with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
             warnings.simplefilter("ignore", ParingWarning)
             if "fold" not in recipe_of(model):
                 fold_bn(model, example_input=example)
-            grids: dict[str, Any] = {"weight_quantize_type": "fixed", "activation_quantize_type": "fixed"}
-            quantize(model, weight_bits=7, example_input=example, placement="auto", activation_grid="auto", **grids)
-            calibrate(model, known, method="relative")
-            round_in_turn(model, known, rounding=False)
+            quantize(
+                model,
+                weight_bits=7,
+                example_input=example,
+                placement="auto",
+                activation_grid="auto",
+                weight_quantize_type="fixed",
+                activation_quantize_type="fixed",
+            )
+            calibrate(model, calibration, method="relative")
+            round_in_turn(model, calibration, rounding=False)
             graph = Graph(model, example, ExportOptions(around=lambda inner: _Teaching(inner, features)))
             artifact = backend_of(TARGETS["cpu"]).write({"model": graph}, Path(folder))
-            self.session, self.shape = artifact.runners["model"], example.shape[1:]
+            self.session = artifact.runners["model"]
+        self.shape = example.shape[1:]
         with torch.no_grad():
-            expected = teacher_output(teacher, batches[-1], features=False)[0].float()
+            expected = logits_of(call(teacher, batches[-1])).float()
         error = float((self(batches[-1])[0] - expected).norm() / (expected - expected.mean(0)).norm().clamp_min(1e-30))
-        if not error <= _TOLERATED:
+        if not error <= _TOLERATED_ERROR:  # which NaN is not either
             raise ParingError(f"its logits would be {error:.0%} off")
 
-    def __call__(self, x: Tensor) -> TeacherOutput:
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Return the logits, and the last feature map if the file has it."""
         logits, *rest = self.session.predict(x.float()).values()
         return logits, rest[0] if rest else None

@@ -5,6 +5,6 @@ from paring.methods.lsq import LsqOptions
 
 
 class LSQ(Quantization[LsqOptions]):
-    """QAT with learned scales (Esser et al., 2020): one for each weight channel and each activation."""
+    """Trains like QAT, with learned scales (Esser et al., 2020): one for each weight channel and each activation."""
 
     declared = LsqOptions

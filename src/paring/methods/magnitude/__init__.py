@@ -8,7 +8,8 @@ from paring.plugins.values import Count, Positive
 
 
 class MagnitudeOptions(ByRank):
-    goals, usual_goal = ("sparsity", "ratios", "threshold"), 0.5
+    goals = ("sparsity", "ratios", "threshold")
+    usual_goal = 0.5
 
     threshold: Positive | None = option(None, doc="In place of `sparsity`: remove the scores below this")
     mini_batch_pruning_frequency: Count = option(50, doc="Optimizer steps between updates")

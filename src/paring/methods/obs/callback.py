@@ -6,9 +6,10 @@ from paring.methods.obs import ObsOptions
 
 
 class SecondOrderPruning(PatternedPruning[ObsOptions]):
-    """`prune_obs` before training: to `sparsity`, or to n:m if that is None."""
+    """Calls `prune_obs` before training: to `sparsity`, or to n:m if that is None."""
 
-    declared, positional = ObsOptions, ("sparsity",)
+    declared = ObsOptions
+    positional = ("sparsity",)
 
     def explains_model(self) -> bool:
         sparsity = self.options.sparsity

@@ -21,20 +21,23 @@ class PTQ(LateQuantization[PtqOptions]):
     declared = PtqOptions
 
     def finish(self) -> None:
-        model, options, most = self.model, self.options, self.options.max_divergence
-        batches, held_out = self.context.inputs, None
-        if most is not None:
+        model, options = self.model, self.options
+        limit = options.max_divergence
+        batches = self.context.inputs
+        held_out = None
+        if limit is not None:
             rest, others = set_aside(batches)
             if self.may_widen():  # otherwise the measurement decides nothing, and calibration gets every sample
                 batches = rest
             with in_float(model):
                 held_out = HeldOut(model, others, divergence_for(self.context.task))
         one_pass = OnePassRounding(options.calibration, options.percentile, bias_correction=options.bias_correction)
-        distance = self.choose_precision(partial(self._fit, batches, one_pass), held_out, most or math.inf)
-        if held_out is not None and most is not None and distance > most:
+        distance = self.choose_precision(partial(self._fit, batches, one_pass), held_out, limit or math.inf)
+        if held_out is not None and limit is not None and distance > limit:
             self._warn_of(f"a {held_out.divergence.name} of {distance:.3g}")
 
     def _fit(self, batches: Sequence[Inputs], one_pass: OnePassRounding) -> None:
+        """Calibrate the ranges and round the weights."""
         model, context, options = self.model, self.context, self.options
         if options.rounding == "auto" and rounds_in_one_pass(model):
             one_pass(model, batches)

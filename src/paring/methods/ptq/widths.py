@@ -1,62 +1,89 @@
 """Each layer's format for a size budget."""
 
+import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
-from torch import Tensor
+import torch
 
 from paring.algorithms import budgets
 from paring.calibration.blockwise.block_fit import Work
 from paring.calibration.blockwise.sensitivities import sensitivities_of
 from paring.callbacks.context import Context
+from paring.config.schema import Config
 from paring.errors import ParingError
 from paring.formats.coded import Format
+from paring.graph.blocks import Stack
+from paring.graph.trees import first_tensor
 from paring.graph.weights import turned
 from paring.targets.weights.backend import WeightsBackend
 
 _TOKENS = 4096  # on which the layers' sensitivity is measured
+Choices = Mapping[str, Sequence[Format]]
+"""The formats that each layer may get, with the widest last."""
+
+
+def removed_prefixes(stack: Stack, work: Work) -> tuple[str, ...]:
+    """Return how the names of the layers in removed blocks begin."""
+    return tuple(f"{stack.path}.{index}." for index in work.removed)
+
+
+def _plan(config: Config, backend: WeightsBackend, options: Choices, work: Work, context: Context) -> dict[str, Any]:
+    """Measure the layers' sensitivity, and return the plan with the least divergence within the budget."""
+    stack = backend.stack
+    layers = {name: stack.model.get_submodule(name) for name in options}
+    weights = {name: turned(layer, layer.weight) for name, layer in layers.items()}
+    groups = list(backend.together(options))  # the layers of a group all take the same of their options
+    sizes = [
+        [
+            sum(options[n][choice].bytes_for(*weights[n].shape) for n in names)
+            for choice in range(len(options[names[0]]))
+        ]
+        for names in groups
+    ]
+    most = config.quant.size_budget
+    if most <= 1:  # a share of the dense file
+        most *= backend.bytes_besides({}, ())
+    widest = {name: forms[-1] for name, forms in options.items()}
+    other_bytes = backend.bytes_besides(widest, removed_prefixes(stack, work))
+    least = other_bytes + sum(map(min, sizes))
+    if least > most:
+        raise ParingError(f"quant.size_budget allows {most:,.0f} bytes, but the narrowest widths take {least:,.0f}")
+
+    windows = torch.cat(list(map(first_tensor, context.inputs)))
+    windows = windows[: math.ceil(_TOKENS / windows.shape[1])]
+    sensitivities = sensitivities_of(stack, windows, config.blocks.damping, context.scratch, context.progress)
+
+    def divergence(name: str, choice: int) -> float:
+        uses = stack.ends if stack.is_tied and name in stack.ends else [name]
+        return sum(sensitivities[use].of(weights[name], options[name][choice]) for use in uses if use in sensitivities)
+
+    losses = [
+        [(size, sum(divergence(name, choice) for name in names)) for choice, size in enumerate(group_sizes)]
+        for names, group_sizes in zip(groups, sizes, strict=True)
+    ]
+    chosen = budgets.least_loss_within(losses, most - other_bytes)
+    forms = {name: options[name][choice] for names, choice in zip(groups, chosen, strict=True) for name in names}
+    bits = {name: form.bits for name, form in forms.items()}
+    return {
+        "unit": "weight bits",
+        "layers": bits,
+        "formats": {name: form.title for name, form in forms.items()},
+        "overall": budgets.overall(bits, {name: weight.numel() for name, weight in weights.items()}),
+    }
 
 
 def formats_within(
-    budget: float,
-    backend: WeightsBackend,
-    options: Mapping[str, Sequence[Format]],
-    work: Work,
-    windows: Tensor,
-    damping: float,
-    context: Context,
+    config: Config, backend: WeightsBackend, options: Choices, work: Work, context: Context
 ) -> dict[str, Format]:
-    """Choose among each layer's `options`, for the least divergence in a file of at most `budget`."""
-    stack, widest = backend.stack, {name: forms[-1] for name, forms in options.items()}
-    layers = {name: stack.model.get_submodule(name) for name in options}
-    weights = {name: turned(layer, layer.weight) for name, layer in layers.items()}
-    if (plan := context.findings.get("plan_bits")) is None:
-        sets, gone = list(backend.together(options)), tuple(f"{stack.path}.{index}." for index in work.removed)
-        sizes = [
-            [sum(options[n][at].bytes_for(*weights[n].shape) for n in names) for at in range(len(options[names[0]]))]
-            for names in sets
-        ]
-        most = budget * (backend.bytes_besides({}, ()) if budget <= 1 else 1)
-        if (least := (rest := backend.bytes_besides(widest, gone)) + sum(map(min, sizes))) > most:
-            raise ParingError(f"quant.size_budget allows {most:,.0f} bytes, but the narrowest widths take {least:,.0f}")
-        harms = sensitivities_of(
-            stack, windows[: -(-_TOKENS // windows.shape[1])], damping, context.scratch, context.progress
-        )
+    """Choose among each layer's `options`, for the least divergence in a file of at most `quant.size_budget`.
 
-        def harm(name: str, at: int) -> float:
-            uses = stack.ends if stack.is_tied and name in stack.ends else [name]
-            return sum(harms[use].of(weights[name], options[name][at]) for use in uses if use in harms)
-
-        losses = [
-            [(size, sum(harm(n, at) for n in names)) for at, size in enumerate(own)]
-            for names, own in zip(sets, sizes, strict=True)
-        ]
-        chosen = budgets.least_loss_within(losses, most - rest)
-        forms = {name: options[name][at] for names, at in zip(sets, chosen, strict=True) for name in names}
-        bits = {name: form.bits for name, form in forms.items()}
-        plan = {"unit": "weight bits", "layers": bits, "formats": {name: form.title for name, form in forms.items()}}
-        context.report(
-            "plan_bits", plan | {"overall": budgets.overall(bits, {n: w.numel() for n, w in weights.items()})}
-        )
+    A plan that the run has made already is kept.
+    """
+    plan = context.findings.get("plan_bits")
+    if plan is None:
+        plan = _plan(config, backend, options, work, context)
+        context.report("plan_bits", plan)
     titles = plan.get("formats") or {name: f"int{bits}" for name, bits in plan["layers"].items()}
     return {
         name: next((form for form in forms if form.title == titles[name]), forms[-1]) for name, forms in options.items()

@@ -6,7 +6,7 @@ from paring.methods.qat import QatOptions
 
 
 class QAT(Quantization[QatOptions]):
-    """Quantization-aware training."""
+    """Simulates quantization during training, so that the weights adapt to it."""
 
     declared = QatOptions
 

@@ -10,14 +10,13 @@ class ResizeOptions(Options):
     scale: Share = option(0.75, doc="Of the images' height and width")
 
 
-_HOME = f"{__name__}.callback"
 register(
     Method(
         "resize",
         "input",
         ResizeOptions,
-        f"{_HOME}.InputResizing",
-        exports=(f"{_HOME}.resize_input",),
+        f"{__name__}.callback.InputResizing",
+        exports=(f"{__name__}.callback.resize_input",),
         needs=lambda config: {"other sizes": "resize=input"},
     )
 )

@@ -25,10 +25,11 @@ def resize_input(model: nn.Module, example_input: Inputs, scale: float, batches:
         raise ParingError(f"resize.scale={scale} must be above 0 and below 1")
     height, width = (max(round(scale * side), 1) for side in example_input.shape[2:])
     step: dict[str, dict[str, list[int]]] = {"": {f"input {height} {width}": []}}
-    remove_channels(trial := copy_of(model), step)
+    trial = copy_of(model)
+    remove_channels(trial, step)
     try:
         fits = probe(trial, example_input).shape == probe(model, example_input).shape
-    except Exception:  # the forward is the user's code
+    except Exception:  # the forward is the user's code, which may raise anything
         fits = False
     if not fits:
         raise ParingError(f"the model does not give its usual output at {height} x {width}, so it cannot be resized")
@@ -39,9 +40,11 @@ def resize_input(model: nn.Module, example_input: Inputs, scale: float, batches:
 
 
 class InputResizing(CompressionCallback[ResizeOptions]):
-    """`resize_input` before training. A teacher still sees every pixel."""
+    """Calls `resize_input` before training. A teacher still sees every pixel."""
 
-    stage, declared, positional = Stage.RESIZE, ResizeOptions, ("scale",)
+    stage = Stage.RESIZE
+    declared = ResizeOptions
+    positional = ("scale",)
 
     def apply(self) -> None:
         resize_input(self.model, self.context.example, self.options.scale, self.context.inputs)

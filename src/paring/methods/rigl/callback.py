@@ -14,6 +14,24 @@ from paring.layers.masks import kept_by, open_masks, set_mask
 from paring.methods.rigl import RiglOptions
 
 
+def _drop_and_grow(layer: CompressedLayer, share: float, allowed: torch.Tensor, optimizer: Any) -> None:
+    """Move `share` of the layer's connections to `allowed` places, where they and their optimizer state are zero."""
+    gradient, mask = layer.parameter.grad, layer.mask
+    if gradient is None or mask is None:
+        return
+    count = int(share * mask.sum())
+    before = mask.clone()
+    magnitudes = layer.raw_weight.abs().masked_fill(~mask, math.inf).flatten()
+    kept = mask.flatten().index_fill(0, magnitudes.topk(count, largest=False).indices, False)
+    cannot_grow = kept | ~allowed.flatten()
+    growth_scores = turned(layer, gradient).abs().nan_to_num(0).flatten().masked_fill(cannot_grow, -1)
+    set_mask(layer, kept.index_fill(0, growth_scores.topk(count).indices, True).reshape(mask.shape))
+    reset = turned(layer, ~(before & mask))  # `set_mask` has changed `mask` in place
+    for tensor in (layer.parameter, gradient, *optimizer.state.get(layer.parameter, {}).values()):
+        if isinstance(tensor, torch.Tensor) and tensor.shape == reset.shape:
+            tensor.masked_fill_(reset, 0)
+
+
 class RigL(RestartingPruning[RiglOptions]):
     """Trains the untrained model from a random mask. Each update drops a layer's smallest weights, and grows as many
     where the gradient is largest, from zero. The share that moves falls along a cosine.
@@ -29,11 +47,11 @@ class RigL(RestartingPruning[RiglOptions]):
         self.controlled(self.masks_at(self.options.sparsity, 0), self.initial_weights())
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.last = self.options.end * total_steps(trainer)
+        self.last = self.options.end * total_steps(trainer)  # the step from which the masks stay
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         step = trainer.global_step
-        if self.options.drop and 0 < step < self.last and not step % self.options.mini_batch_pruning_frequency:
+        if self.options.drop and 0 < step < self.last and step % self.options.mini_batch_pruning_frequency == 0:
             self.moving = [layer for layer in self.layers().values() if not layer.computed]
             for layer in self.moving:
                 layer.straight_through = True  # so that this step's gradient is dense
@@ -42,17 +60,8 @@ class RigL(RestartingPruning[RiglOptions]):
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         super().on_before_optimizer_step(trainer, pl_module, optimizer)
         while self.moving:
-            free = kept_by(layer := self.moving.pop())
+            layer = self.moving.pop()
+            allowed = kept_by(layer)  # once the layer is not straight-through, this would be its own mask
             layer.straight_through = False
-            if (gradient := layer.parameter.grad) is None or (mask := layer.mask) is None:
-                continue
             share = self.options.drop * (1 + math.cos(math.pi * trainer.global_step / self.last)) / 2
-            moved, before = int(share * mask.sum()), mask.clone()
-            sizes = layer.raw_weight.abs().masked_fill(~mask, math.inf).flatten()
-            kept = mask.flatten().index_fill(0, sizes.topk(moved, largest=False).indices, False)
-            wishes = turned(layer, gradient).abs().nan_to_num(0).flatten().masked_fill(kept | ~free.flatten(), -1)
-            set_mask(layer, kept.index_fill(0, wishes.topk(moved).indices, True).reshape(mask.shape))
-            fresh = turned(layer, ~(before & mask))
-            for tensor in (layer.parameter, gradient, *optimizer.state.get(layer.parameter, {}).values()):
-                if isinstance(tensor, torch.Tensor) and tensor.shape == fresh.shape:
-                    tensor.masked_fill_(fresh, 0)
+            _drop_and_grow(layer, share, allowed, optimizer)

@@ -13,7 +13,8 @@ from paring.plugins.values import Sparsity, Unit
 
 
 class SensitiveOptions(Scanning, Scored):
-    goals, usual_goal = ("sparsity", "acc_loss_threshold", "max_drop"), 0.7
+    goals = ("sparsity", "acc_loss_threshold", "max_drop")
+    usual_goal = 0.7
 
     sparsity: Sparsity | None = option(None, doc="This share of zeros overall, at one loss level for all layers")
     acc_loss_threshold: Unit | None = option(None, doc="Or: each layer alone loses at most this share of the accuracy")

@@ -12,6 +12,13 @@ from paring.layers.accounts import masked_share
 from paring.layers.masks import open_masks, set_mask
 from paring.layers.scores import scores_of
 from paring.methods.sensitive import SensitiveOptions
+from paring.records.scans import Table
+
+
+def _score_at(scanner: Scanner, ratios: dict[str, float]) -> float:
+    """Return the model's validation score with each layer pruned to its ratio."""
+    probes = {name: Probe("unstructured", ratio) for name, ratio in ratios.items()}
+    return scanner.evaluate(probes)[scanner.task.metric.name]
 
 
 class SensitivePruning(CompressionCallback[SensitiveOptions]):
@@ -20,56 +27,61 @@ class SensitivePruning(CompressionCallback[SensitiveOptions]):
     `metric="auto"` plans with accuracy for a threshold, and else with the less noisy divergence if the table has it.
     """
 
-    stage, declared, positional = Stage.PRUNE, SensitiveOptions, ("sparsity",)
+    stage = Stage.PRUNE
+    declared = SensitiveOptions
+    positional = ("sparsity",)
 
     def explains_model(self) -> bool:
         if self.options.sparsity is None:
             self._warn_unchecked()
-        return self.options.sparsity is None or abs(masked_share(self.model) - self.options.sparsity) < 0.005
+            return True
+        return abs(masked_share(self.model) - self.options.sparsity) < 0.005
+
+    def _plan(self, table: Table, sizes: dict[str, int], scanner: Scanner) -> tuple[dict[str, float], str]:
+        """Return each layer's sparsity for the goal, and the name of the loss that was weighed."""
+        options = self.options
+        equal = dict.fromkeys(sizes, 1)
+        if options.acc_loss_threshold is not None:
+            curves = budgets.curves_of(table, "accuracy", equal)
+            return budgets.ratios_within(curves, options.acc_loss_threshold), "accuracy"
+        loss = budgets.best_metric(table) if options.metric == "auto" else options.metric
+        curves = budgets.curves_of(table, loss, sizes if options.per_weight else equal)
+        if options.sparsity is not None:
+            return budgets.ratios_for_sparsity(curves, sizes, options.sparsity), loss
+        metric = scanner.task.metric
+
+        def is_within_drop(ratios: dict[str, float]) -> bool:
+            drop = metric.lost(scanner.baseline[metric.name], _score_at(scanner, ratios))
+            return drop <= (options.max_drop or 0) + 1e-10
+
+        return budgets.sparsest_within(curves, sizes, is_within_drop), loss
 
     def apply(self) -> None:
-        layers = pruners.prunable_layers(self.model, exclude=self.options.exclude, example_input=self.context.example)
-        batches = self.context.validation_batches(self.options.validation_samples)
-        scores = scores_of(self.model, layers, self.options.score, self.context.evidence)
-        scanner = Scanner(self.model, batches, exclude=self.options.exclude, scores=scores, task=self.context.task)
-        probes = probes_for("unstructured", multiples_below_one(self.options.delta_rate))
-        table = table_for(scanner, probes, self.context, self.options.sensitivities, layers)
+        options, context = self.options, self.context
+        layers = pruners.prunable_layers(self.model, exclude=options.exclude, example_input=context.example)
+        batches = context.validation_batches(options.validation_samples)
+        scores = scores_of(self.model, layers, options.score, context.evidence)
+        scanner = Scanner(self.model, batches, exclude=options.exclude, scores=scores, task=context.task)
+        probes = probes_for("unstructured", multiples_below_one(options.delta_rate))
+        table = table_for(scanner, probes, context, options.sensitivities, layers)
+        metric = scanner.task.metric
+        baseline = scanner.baseline[metric.name]
+
         sizes = {name: layer.raw_weight.numel() for name, layer in layers.items()}
-
-        score = scanner.task.metric
-
-        def evaluate(ratios: dict[str, float]) -> float:
-            return scanner.evaluate({name: Probe("unstructured", r) for name, r in ratios.items()})[score.name]
-
-        baseline = scanner.baseline[score.name]
-        metric = budgets.best_metric(table) if self.options.metric == "auto" else self.options.metric
-        weights = sizes if self.options.per_weight else dict.fromkeys(sizes, 1)
-        if self.options.acc_loss_threshold is not None:
-            metric = "accuracy"
-            ratios = budgets.ratios_within(
-                budgets.curves_of(table, metric, dict.fromkeys(sizes, 1)), self.options.acc_loss_threshold
-            )
-        elif self.options.sparsity is not None:
-            ratios = budgets.ratios_for_sparsity(
-                budgets.curves_of(table, metric, weights), sizes, self.options.sparsity
-            )
-        else:
-            most = (self.options.max_drop or 0) + 1e-10
-            curves = budgets.curves_of(table, metric, weights)
-            ratios = budgets.sparsest_within(curves, sizes, lambda plan: score.lost(baseline, evaluate(plan)) <= most)
-        ratios = {name: min(ratio, 1 - 1 / sizes[name]) for name, ratio in ratios.items()}
+        ratios, loss = self._plan(table, sizes, scanner)
+        ratios = {name: min(ratio, 1 - 1 / sizes[name]) for name, ratio in ratios.items()}  # one weight stays
         if not any(round(ratio * sizes[name]) for name, ratio in ratios.items()):
             raise ParingError("the plan prunes nothing: every layer loses more than is allowed")
-
         plan = {
             "unit": "sparsity",
             "layers": ratios,
             "overall": budgets.overall(ratios, sizes),
-            "metric": metric,
+            "metric": loss,
+            "baseline": baseline,
+            metric.name: _score_at(scanner, ratios),
+            "score": metric.stored(),
         }
-        self.context.report(
-            "plan", {**plan, "baseline": baseline, score.name: evaluate(ratios), "score": score.stored()}
-        )
+        context.report("plan", plan)
         open_masks(self.model, layers)
         for name, mask in pruners.magnitude_masks(layers, ratios, scores=scores).items():
             set_mask(layers[name], mask)

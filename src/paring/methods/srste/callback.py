@@ -11,7 +11,7 @@ from paring.methods.srste import SrsteOptions
 
 
 class SRSTE(PatternedPruning[SrsteOptions]):
-    """N:M masks that are chosen again at every step, from weights that all keep training."""
+    """Chooses N:M masks again at every step, from weights that all keep training."""
 
     declared = SrsteOptions
 
