@@ -14,39 +14,49 @@ Plan = TypeVar("Plan")
 Curve = tuple[NDArray[np.float64], NDArray[np.float64]]
 """Levels from mildest to harshest, and their losses, which never fall."""
 METRICS = ("accuracy", "divergence")
-_ITERATIONS = 60
-_MOST = 0.999
+_LOSS_BISECTIONS = 60
+_SPARSITY_BISECTIONS = 9
+_MOST_SPARSITY = 0.999  # up to which a curve is continued
 
 
 def curves_of(table: Table, metric: str, weights: Mapping[str, float]) -> dict[str, Curve]:
-    """The loss curves of the layers in `weights`, each divided by its weight.
+    """Return the loss curves of the layers in `weights`, each divided by its weight.
 
     By `accuracy`, which stands for the table's score, the loss is a share of the baseline's. A sparsity curve starts
     at (0, 0).
     """
     require_choice("metric", metric, METRICS)
-    axis, score, curves = axis_of(table), metric_in(table), {}
+    axis = axis_of(table)
+    score = metric_in(table)
     key = score.name if metric == "accuracy" else metric
     if metric == "accuracy" and table["baseline"] <= 0:
         raise ParingError(
             f"the model scores {table['baseline']:g} on validation, so there is no {score.title} to budget"
         )
+    curves = {}
     for name, weight in weights.items():
         points = sorted(table["layers"][name], key=lambda point: point[axis], reverse=axis == "bits")
         if any(key not in point for point in points):
             raise ParingError(f"the sensitivity table has no {key} for {name}; use metric=accuracy")
         levels = [point[axis] for point in points]
-        losses = [score.sign * (1 - p[key] / table["baseline"]) if metric == "accuracy" else p[key] for p in points]
+        losses = [point[key] for point in points]
+        if metric == "accuracy":
+            losses = [score.sign * (1 - value / table["baseline"]) for value in losses]
         if axis == "sparsity":
             levels, losses = [0.0, *levels], [0.0, *losses]
         curves[name] = np.array(levels), np.maximum.accumulate(np.maximum(losses, 0.0)) / weight
     return curves
 
 
+def _last_within(losses: NDArray[np.float64], loss: float) -> int:
+    """Return the index of the last of a curve's losses that is at most `loss`, or -1."""
+    return int(np.searchsorted(losses, loss, side="right")) - 1
+
+
 def ratio_within(curve: Curve, loss: float) -> float:
-    """The largest sparsity whose interpolated loss is at most `loss`."""
+    """Return the largest sparsity whose interpolated loss is at most `loss`."""
     levels, losses = curve
-    last = int(np.searchsorted(losses, loss, side="right")) - 1
+    last = _last_within(losses, loss)
     if last == len(levels) - 1:
         return float(levels[-1])
     share = (loss - losses[last]) / (losses[last + 1] - losses[last])
@@ -54,36 +64,45 @@ def ratio_within(curve: Curve, loss: float) -> float:
 
 
 def ratios_within(curves: Mapping[str, Curve], loss: float) -> dict[str, float]:
+    """Return each layer's largest sparsity whose interpolated loss is at most `loss`."""
     return {name: ratio_within(curve, loss) for name, curve in curves.items()}
 
 
+def _most_loss(curves: Mapping[str, Curve]) -> float:
+    return max(float(losses[-1]) for _, losses in curves.values())
+
+
 def bisect(curves: Mapping[str, Curve], plan_at: Callable[[float], Plan], enough: Callable[[Plan], bool]) -> Plan:
-    """The plan at the lowest common loss that is `enough`, or the harshest plan if none is."""
-    low, high = 0.0, max(float(losses[-1]) for _, losses in curves.values())
-    for _ in range(_ITERATIONS):
+    """Return the plan at the lowest common loss that is `enough`, or the harshest plan if none is."""
+    low, high = 0.0, _most_loss(curves)
+    for _ in range(_LOSS_BISECTIONS):
         middle = (low + high) / 2
-        low, high = (low, middle) if enough(plan_at(middle)) else (middle, high)
+        if enough(plan_at(middle)):
+            high = middle
+        else:
+            low = middle
     return plan_at(high)
 
 
 def overall(ratios: Mapping[str, float], sizes: Mapping[str, int]) -> float:
+    """Return the mean of the layers' ratios, weighted by their sizes."""
     return sum(ratios[name] * sizes[name] for name in ratios) / sum(sizes[name] for name in ratios)
 
 
 def extended(curves: Mapping[str, Curve]) -> dict[str, Curve]:
     """Continue each curve past its last probe, with a loss that grows as the odds of sparsity do."""
-    least = max(float(losses[-1]) for _, losses in curves.values()) * 1e-3 or 1e-12
+    least = _most_loss(curves) * 1e-3 or 1e-12  # so that a curve with no loss grows too
     result = {}
     for name, (levels, losses) in curves.items():
         beyond = 1 - (1 - levels[-1]) * 0.5 ** np.arange(1, 11)
-        beyond = beyond[beyond <= _MOST]
+        beyond = beyond[beyond <= _MOST_SPARSITY]
         growth = ((1 - levels[-1]) / (1 - beyond)) ** 2
         result[name] = np.append(levels, beyond), np.append(losses, max(losses[-1], least) * growth)
     return result
 
 
 def ratios_for_sparsity(curves: Mapping[str, Curve], sizes: Mapping[str, int], target: float) -> dict[str, float]:
-    """Ratios whose mean, weighted by size, is `target`."""
+    """Return ratios whose mean, weighted by size, is `target`."""
     longer = extended(curves)
     ratios = bisect(longer, lambda loss: ratios_within(longer, loss), lambda plan: overall(plan, sizes) >= target)
     reached = overall(ratios, sizes)
@@ -96,11 +115,16 @@ def ratios_for_sparsity(curves: Mapping[str, Curve], sizes: Mapping[str, int], t
 def sparsest_within(
     curves: Mapping[str, Curve], sizes: Mapping[str, int], acceptable: Callable[[dict[str, float]], bool]
 ) -> dict[str, float]:
-    """Bisect on the overall sparsity. `acceptable` evaluates the whole plan, which no single curve bounds."""
-    best, low, high = dict.fromkeys(curves, 0.0), 0.0, 0.99
-    for _ in range(9):
+    """Return the sparsest plan that is `acceptable`, by bisection on the overall sparsity.
+
+    `acceptable` evaluates the whole plan, which no single curve bounds.
+    """
+    best = dict.fromkeys(curves, 0.0)
+    low, high = 0.0, 0.99
+    for _ in range(_SPARSITY_BISECTIONS):
         middle = (low + high) / 2
-        if acceptable(ratios := ratios_for_sparsity(curves, sizes, middle)):
+        ratios = ratios_for_sparsity(curves, sizes, middle)
+        if acceptable(ratios):
             best, low = ratios, middle
         else:
             high = middle
@@ -110,28 +134,30 @@ def sparsest_within(
 def bits_for_size(
     curves: Mapping[str, Curve], sizes: Mapping[str, int], budget: float, densities: Mapping[str, float] | None = None
 ) -> dict[str, int]:
-    """Weight bits for each layer, so that the weights take at most the share `budget` of their float size.
+    """Return weight bits for each layer, so that the weights take at most the share `budget` of their float size.
 
     A layer in `densities` may leave its zeros out, for one more bit for each weight.
     """
+    densities = densities or {}
 
-    def share(bits: Mapping[str, int]) -> float:
-        return overall({n: min(b, 1 + b * (densities or {}).get(n, 1)) for n, b in bits.items()}, sizes) / 32
+    def share(plan: Mapping[str, int]) -> float:
+        stored = {name: min(bits, 1 + bits * densities.get(name, 1)) for name, bits in plan.items()}
+        return overall(stored, sizes) / 32
+
+    def fits(plan: Mapping[str, int]) -> bool:
+        return share(plan) <= budget + 1e-9
 
     def plan_at(loss: float) -> dict[str, int]:
-        return {
-            n: int(bits[max(int(np.searchsorted(losses, loss, "right")) - 1, 0)])
-            for n, (bits, losses) in curves.items()
-        }
+        return {name: int(bits[max(_last_within(losses, loss), 0)]) for name, (bits, losses) in curves.items()}
 
-    plan = bisect(curves, plan_at, lambda bits: share(bits) <= budget + 1e-9)
-    if (least := share(plan)) > budget + 1e-9:
-        raise ParingError(f"size_budget={budget} is out of reach: the narrowest widths take {least:.4f}")
+    plan = bisect(curves, plan_at, fits)
+    if not fits(plan):
+        raise ParingError(f"size_budget={budget} is out of reach: the narrowest widths take {share(plan):.4f}")
     return plan
 
 
 def best_metric(table: Table) -> str:
-    """Divergence where the table has it, since accuracy on a small sample is noisy."""
+    """Return `divergence` where the table has it, since accuracy on a small sample is noisy."""
     complete = all("divergence" in point for curve in table["layers"].values() for point in curve)
     return "divergence" if complete else "accuracy"
 
@@ -143,13 +169,16 @@ def least_loss_within(options: Sequence[Sequence[tuple[float, float]]], budget: 
     """
     chosen = [min(range(len(own)), key=own.__getitem__) for own in options]
     left = budget - sum(own[at][0] for own, at in zip(options, chosen, strict=True))
-    while steps := [
-        ((own[at][1] - loss) / (cost - own[at][0] + 1e-9), unit, index)
-        for unit, (own, at) in enumerate(zip(options, chosen, strict=True))
-        for index, (cost, loss) in enumerate(own)
-        if loss < own[at][1] and 0 <= cost - own[at][0] <= left
-    ]:
-        _, unit, index = max(steps)
-        left -= options[unit][index][0] - options[unit][chosen[unit]][0]
+    while True:
+        steps = []
+        for unit, own in enumerate(options):
+            cost_now, loss_now = own[chosen[unit]]
+            for index, (cost, loss) in enumerate(own):
+                added = cost - cost_now
+                if loss < loss_now and 0 <= added <= left:
+                    steps.append(((loss_now - loss) / (added + 1e-9), unit, index, added))
+        if not steps:
+            return chosen
+        _, unit, index, added = max(steps)
+        left -= added
         chosen[unit] = index
-    return chosen

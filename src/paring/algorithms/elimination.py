@@ -11,8 +11,9 @@ from paring.algorithms.reconstruction import steady_energy
 
 
 class Elimination:
-    """`weight` is [O, D] and `hessian` [D, D]. Row u of `columns` holds the inputs that go with unit u, then -1.
+    """Tracks a layer's weight and inverse Hessian while units of its inputs are removed.
 
+    `weight` is [O, D] and `hessian` [D, D]. Row u of `columns` holds the inputs that go with unit u, then -1.
     `weighted` is F W, where F [O, O] is what an error in each pair of outputs costs. `damping` is in units of each
     input's energy.
     """
@@ -25,10 +26,11 @@ class Elimination:
         hessian.diagonal().add_(damping)
         self.inverse = torch.cholesky_inverse(torch.linalg.cholesky(hessian)).contiguous()
         self.both = (torch.cat([weight, weighted]) * self.norm).T.contiguous()
+        """W' and (F W)' side by side, as [D, 2 O], for the normalised inputs."""
         self.columns = columns.to(weight.device).sort(descending=True).values
 
     def costs(self) -> Tensor:
-        """Of removing each unit next. One that has gone, or has no input here, costs nothing."""
+        """Return the cost of removing each unit next. One that has gone, or has no input here, costs nothing."""
         present = self.columns[:, 0] >= 0
         columns = self.columns[present]
         valid = (columns >= 0).to(self.both)
@@ -38,9 +40,10 @@ class Elimination:
         return self.both.new_zeros(len(present)).masked_scatter(present, solved.diagonal(dim1=1, dim2=2).sum(1))
 
     def remove(self, units: Tensor) -> float:
-        """Refit the other inputs, and give the error that is added."""
+        """Remove these units, refit the other inputs, and return the error that is added."""
         gone = self.columns[units].flatten()
-        gone, self.columns[units] = gone[gone >= 0], -1
+        gone = gone[gone >= 0]
+        self.columns[units] = -1
         rows, lost = self.inverse[gone], self.both[gone]
         share = torch.linalg.inv(rows[:, gone])
         weights, weighted = lost.chunk(2, -1)
@@ -50,4 +53,5 @@ class Elimination:
         return max(float((share @ weights * weighted).sum()), 0.0)
 
     def refitted(self) -> Tensor:
+        """Return the weight [O, D], with the removed inputs at zero and the others making up for them."""
         return self.both.chunk(2, -1)[0].T / self.norm

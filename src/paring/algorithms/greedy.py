@@ -15,12 +15,19 @@ def least_harmful(
     earlier measurement serves as a bound, and only the unit that looks best is measured again (Minoux, 1978).
     """
     chosen: dict[Unit, float] = {}
-    known = {unit: (damage([unit]), 0) for unit in savings}
-    while known and (lacking := wanted - sum(savings[unit] for unit in chosen)) > 1e-9 * wanted:
-        so_far = list(chosen.values())[-1] if chosen else 0.0
-        unit = min(known, key=lambda unit: known[unit][0] / min(savings[unit], lacking))
-        if known[unit][1] == len(chosen):
-            chosen[unit] = so_far + known.pop(unit)[0]
+    added = {unit: damage([unit]) for unit in savings}
+    up_to_date = set(savings)  # the units that were measured since the last was chosen
+    so_far = 0.0
+    while added:
+        lacking = wanted - sum(savings[unit] for unit in chosen)
+        if lacking <= 1e-9 * wanted:
+            break
+        unit = min(added, key=lambda unit: added[unit] / min(savings[unit], lacking))
+        if unit in up_to_date:
+            so_far += added.pop(unit)
+            chosen[unit] = so_far
+            up_to_date.clear()
         else:
-            known[unit] = damage([*chosen, unit]) - so_far, len(chosen)
+            added[unit] = damage([*chosen, unit]) - so_far
+            up_to_date.add(unit)
     return chosen

@@ -3,17 +3,17 @@
 import torch
 from torch import Tensor
 
-_MAX_ROWS = 2048
-_WINDOW_GROUPS = 16
+_SAMPLED_ROWS = 2048
+_WINDOW_GROUPS = 16  # groups among which columns are swapped at a time
 
 
 def kept_score(rows: Tensor, n: int, m: int) -> Tensor:
-    """The sum of the `n` largest of each `m` neighbouring columns."""
+    """Return the sum of the `n` largest of each `m` neighbouring columns."""
     return rows.reshape(len(rows), -1, m).topk(n).values.sum()
 
 
 def _swap_gains(rows: Tensor, n: int, m: int) -> Tensor:
-    """[C, C]: the change in kept score if two columns trade places.
+    """Return [C, C]: the change in kept score if two columns trade places.
 
     Without column i, a group's top n is the top n - 1 of the rest plus the larger of the newcomer and the
     rest's n-th value. As max(a, b) = (a + b + |a - b|) / 2, all pairs come from one L1 distance matrix.
@@ -48,14 +48,14 @@ def _improve(rows: Tensor, n: int, m: int, rounds: int) -> Tensor:
 
 
 def search_permutation(scores: Tensor, n: int, m: int) -> Tensor:
-    """An order of the columns of `scores` [rows, C] that keeps at least as much as the given one.
+    """Return an order of the columns of `scores` [rows, C] that keeps at least as much as the given one.
 
     Wide layers are searched in windows of groups, on a sample of rows, so the cost is linear in C.
     """
     generator = torch.Generator().manual_seed(0)
     scores = scores.detach().float().cpu()
     width = scores.shape[1] // m * m
-    rows = scores[torch.randperm(len(scores), generator=generator)[:_MAX_ROWS]]
+    rows = scores[torch.randperm(len(scores), generator=generator)[:_SAMPLED_ROWS]]
     order = torch.arange(scores.shape[1])
     if width <= m:
         return order

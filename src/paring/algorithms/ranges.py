@@ -10,12 +10,18 @@ from paring.formats.integers import MIN_SCALE
 RANGE_METHODS = ("minmax", "percentile", "mse", "relative")
 _CLIPPING = 4  # times as harmful as rounding, whose errors have both signs and partly cancel
 _MOST_WEIGHT = 10  # times the usual one, so that a nearly blank sample does not decide the range
-_ENDS, _DECADES = 60, 2  # candidates for each end of a relative range, from its peak to a hundredth of that
+_ENDS = 60  # candidates for each end of a relative range
+_DECADES = 2  # over which those candidates fall from the peak
 _CACHED = 1 << 16  # values that stay in the processor's cache while every candidate is tried
 
 
+def _clipping_shares(device: torch.device) -> Tensor:
+    """Return the shares of the peak that `mse` tries as a range, from all of it down to about a twentieth."""
+    return torch.logspace(0, -1.3, 40, device=device)
+
+
 def choose_range(values: Tensor, high: int, method: str, *, percentile: float = 99.99) -> Tensor:
-    """One range for each row of `values` [rows, samples], for a grid whose highest level is `high`."""
+    """Return one range for each row of `values` [rows, samples], for a grid whose highest level is `high`."""
     require_choice("calibration", method, RANGE_METHODS)
     magnitude = values.detach().abs().float()
     peak = magnitude.amax(1)
@@ -25,7 +31,7 @@ def choose_range(values: Tensor, high: int, method: str, *, percentile: float = 
         rank = max(1, round(magnitude.shape[1] * percentile / 100))
         cut = magnitude.kthvalue(rank, dim=1).values
         return torch.where(cut > 0, cut, peak)
-    candidates = peak * torch.logspace(0, -1.3, 40, device=peak.device)[:, None]
+    candidates = peak * _clipping_shares(peak.device)[:, None]
 
     def errors(part: Tensor, ranges: Tensor) -> Tensor:
         scales = (ranges / high).clamp_min(MIN_SCALE)[..., None]
@@ -36,8 +42,19 @@ def choose_range(values: Tensor, high: int, method: str, *, percentile: float = 
     return candidates.gather(0, found.argmin(0, keepdim=True))[0]
 
 
+def _best_interval(ends: Tensor, clipping: Tensor, count: int | Tensor, top: int) -> tuple[float, float]:
+    """Return the pair of ends with the least squared error, from clipping and from rounding `count` values.
+
+    `ends` holds the candidates' sizes below and above zero, and `clipping` the error of clipping at each.
+    """
+    below, above = ends
+    rounding = count * ((below[:, None] + above) / top).square() / 12
+    low, high = divmod(int((clipping[0][:, None] + clipping[1] + rounding).argmin()), len(above))
+    return -float(below[low]), float(above[high])
+
+
 def choose_interval(values: Tensor, top: int, method: str, *, percentile: float = 99.99) -> tuple[float, float]:
-    """Both ends of the range of one tensor, for a grid from 0 to `top` with a zero point.
+    """Return both ends of the range of one tensor, for a grid from 0 to `top` with a zero point.
 
     The squared error is that of clipping at each end, and scale^2 / 12 for each other value that is not zero.
     """
@@ -49,17 +66,16 @@ def choose_interval(values: Tensor, top: int, method: str, *, percentile: float 
         beyond = round(values.numel() * (1 - percentile / 100) / 2)
         below, above = (float(side.kthvalue(min(max(len(side) - beyond, 2), len(side))).values) for side in sides)
         return -below, above
-    ends = [side.max() * torch.logspace(0, -1.3, 40, device=side.device) for side in sides]
-    lost = [
-        torch.stack([(s - e).clamp_(min=0).square_().sum() for e in end]) for s, end in zip(sides, ends, strict=True)
+    ends = torch.stack([side.max() * _clipping_shares(side.device) for side in sides])
+    clipping = [
+        torch.stack([(side - end).clamp_(min=0).square_().sum() for end in candidates])
+        for side, candidates in zip(sides, ends, strict=True)
     ]
-    rounding = sum(map(len, sides)) * ((ends[0][:, None] + ends[1]) / top).square() / 12
-    low, high = divmod(int((lost[0][:, None] + lost[1] + rounding).argmin()), len(ends[1]))
-    return -float(ends[0][low]), float(ends[1][high])
+    return _best_interval(ends, torch.stack(clipping), sum(map(len, sides)), top)
 
 
 def relative_interval(values: Tensor, energies: Tensor, top: int) -> tuple[float, float]:
-    """As `choose_interval`, with each value's squared error divided by the mean square of its own sample.
+    """Choose as `choose_interval` does, with each value's squared error divided by the mean square of its own sample.
 
     Otherwise a few samples with huge values set a scale so coarse that the ordinary ones round to zero.
     """
@@ -70,10 +86,7 @@ def relative_interval(values: Tensor, energies: Tensor, top: int) -> tuple[float
     weights = (energies.median() / energies.clamp_min(1e-30)).clamp_max(_MOST_WEIGHT)
     peaks = torch.stack([-values.min(), values.max()]).clamp_min(0)
     ends = peaks[:, None] * torch.logspace(0, -_DECADES, _ENDS, device=values.device)
-    lost = _CLIPPING * _clipping_errors(values, weights, ends)
-    rounding = weights.sum() * ((ends[0][:, None] + ends[1]) / top).square() / 12
-    low, high = divmod(int((lost[0][:, None] + lost[1] + rounding).argmin()), _ENDS)
-    return -float(ends[0][low]), float(ends[1][high])
+    return _best_interval(ends, _CLIPPING * _clipping_errors(values, weights, ends), weights.sum(), top)
 
 
 def _clipping_errors(values: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
@@ -93,16 +106,17 @@ def _clipping_errors(values: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
 
 
 def row_intervals(rows: Tensor, top: int, method: str) -> tuple[Tensor, Tensor]:
-    """Both ends of the range of each row of a weight. Zero lies between them. `mse` shrinks the two alike."""
+    """Return both ends of the range of each row of a weight. Zero lies between them. `mse` shrinks the two alike."""
     rows = rows.detach().float()
     low, high = rows.amin(1).clamp_max(0), rows.amax(1).clamp_min(0)
     if method != "mse":
         return low, high
-    shares, full = torch.linspace(1, 0.4, 25, device=rows.device), ((high - low) / top).clamp_min(MIN_SCALE)[:, None]
-    zero = (-low[:, None] / full).round()
+    shares = torch.linspace(1, 0.4, 25, device=rows.device)
+    full_scale = ((high - low) / top).clamp_min(MIN_SCALE)[:, None]
+    zero = (-low[:, None] / full_scale).round()
     errors = [
-        ((rows / s).round_().clamp_(-zero, top - zero).mul_(s) - rows).square_().sum(1)
-        for s in full * shares[:, None, None]
+        ((rows / scale).round_().clamp_(-zero, top - zero).mul_(scale) - rows).square_().sum(1)
+        for scale in full_scale * shares[:, None, None]
     ]
     best = shares[torch.stack(errors).argmin(0)]
     return low * best, high * best

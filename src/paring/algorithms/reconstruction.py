@@ -12,51 +12,62 @@ from torch import Tensor
 
 
 def steady_energy(hessian: Tensor) -> Tensor:
-    """Each input's energy, with a floor, for damping. An input that hardly ever fires would otherwise get a huge
-    weight, which fits the sample's noise and sets the step of its whole row once it is quantized."""
+    """Return each input's energy, with a floor, for damping.
+
+    An input that hardly ever fires would otherwise get a huge weight, which fits the sample's noise and sets the step
+    of its whole row once it is quantized.
+    """
     energy = hessian.diagonal(dim1=-2, dim2=-1)
     return energy + 0.05 * energy.mean(-1, keepdim=True) + 1e-20
 
 
 def _refit(weight: Tensor, mask: Tensor, hessian: Tensor, cross: Tensor, iterations: int) -> Tensor:
-    """Least squares on the kept weights, by conjugate gradients on all rows at once."""
+    """Fit the kept weights by least squares, with conjugate gradients on all rows at once."""
     residual = (cross - weight @ hessian) * mask
     direction = residual
     size = residual.square().sum(-1, keepdim=True)
     for _ in range(iterations):
         curved = (direction @ hessian) * mask
         step = size / (direction * curved).sum(-1, keepdim=True).clamp_min(1e-30)
-        weight, residual = weight + step * direction, residual - step * curved
-        size, previous = residual.square().sum(-1, keepdim=True), size
+        weight = weight + step * direction
+        residual = residual - step * curved
+        previous = size
+        size = residual.square().sum(-1, keepdim=True)
         direction = residual + size / previous.clamp_min(1e-30) * direction
     return weight
 
 
 class Reconstruction:
-    """`hessian` is X'X [G, D, D]. `damping` pulls towards the given weight, in units of each input's energy, or with
-    `steady` of its `steady_energy`."""
+    """Holds the eigendecomposition of one Hessian, X'X [G, D, D], and prunes any weight that has those inputs.
+
+    `damping` pulls towards the given weight, in units of each input's energy, or with `steady` of its `steady_energy`.
+    """
 
     def __init__(self, hessian: Tensor, damping: float = 0.01, *, steady: bool = False) -> None:
-        energy = hessian.diagonal(dim1=1, dim2=2)
-        norm = energy.clamp_min(1e-8 * energy.amax(1, keepdim=True) + 1e-20).sqrt()[:, None]
-        self.norm, self.damping = steady_energy(hessian).sqrt()[:, None] if steady else norm, damping
+        if steady:
+            energy = steady_energy(hessian)
+        else:
+            energy = hessian.diagonal(dim1=1, dim2=2)
+            energy = energy.clamp_min(1e-8 * energy.amax(1, keepdim=True) + 1e-20)
+        self.norm = energy.sqrt()[:, None]
+        self.damping = damping
         self.hessian = hessian = hessian / self.norm / self.norm.mT
         hessian.diagonal(dim1=1, dim2=2).add_(damping)
-        values, self.vectors = (
-            part.to(hessian) for part in torch.linalg.eigh(hessian.cpu() if hessian.is_mps else hessian)
-        )
-        self.values = values.clamp_min(damping)[:, None]
+        values, vectors = torch.linalg.eigh(hessian.cpu() if hessian.is_mps else hessian)
+        self.values = values.to(hessian).clamp_min(damping)[:, None]
+        self.vectors = vectors.to(hessian)
 
     def solve(
         self, weight: Tensor, cross: Tensor, project: Callable[[Tensor], Tensor], iterations: int = 100
     ) -> tuple[Tensor, Tensor]:
-        """The sparse weight and its mask. `cross` is Y'X [G, O, D]; `project` maps non-negative scores to a mask."""
-        weight, vectors = weight * self.norm, self.vectors
+        """Return the sparse weight and its mask. `cross` is Y'X [G, O, D]. `project` masks non-negative scores."""
+        weight = weight * self.norm
         cross = cross / self.norm + self.damping * weight
         mask = project(weight.abs())
-        sparse, dual = weight * mask, torch.zeros_like(weight)
+        sparse = weight * mask
+        dual = torch.zeros_like(weight)
         for penalty in torch.logspace(-2, 1, iterations).tolist():
-            free = ((cross + penalty * sparse - dual) @ vectors / (self.values + penalty)) @ vectors.mT
+            free = ((cross + penalty * sparse - dual) @ self.vectors / (self.values + penalty)) @ self.vectors.mT
             proposal = free + dual / penalty
             mask = project(proposal.abs())
             sparse = proposal * mask

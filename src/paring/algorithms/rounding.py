@@ -5,14 +5,18 @@ from torch import Tensor
 
 from paring.formats.numbers import Rounding
 
-_BLOCK = 128
+_BLOCK = 128  # columns whose errors move on to the others in one product
+_POLISHING_PASSES = 2
 
 
 def _polish(
     work: Tensor, weight: Tensor, hessian: Tensor, scale: Tensor, low: Tensor, high: Tensor, rounding: Rounding
 ) -> None:
-    """Coordinate descent on the output error. It wins back what the first pass moved onto masked weights."""
-    for start in [*range(0, work.shape[1], _BLOCK)] * 2:
+    """Lower the output error of `work` in place, by coordinate descent.
+
+    This wins back what the first pass moved onto masked weights.
+    """
+    for start in [*range(0, work.shape[1], _BLOCK)] * _POLISHING_PASSES:
         block = slice(start, start + _BLOCK)
         slope = hessian[:, block] @ (work - weight)
         for offset, i in enumerate(range(work.shape[1])[block]):
@@ -37,7 +41,8 @@ def shrink_correlations(hessian: Tensor, rows: int) -> None:
     inverse = energy.reciprocal().nan_to_num(0, 0)
     squares = hessian.square().mul_(inverse[:, None]).mul_(inverse[..., None])
     squares.diagonal(dim1=1, dim2=2).zero_()
-    alive, found = (energy > 0).sum(1), squares.sum((1, 2))
+    alive = (energy > 0).sum(1)
+    found = squares.sum((1, 2))
     chance = (alive * (alive - 1) * (1 + 2 / rows) - 2 * found + squares.square_().sum((1, 2))) / rows
     real = 1 - chance / found.clamp_min(1e-12)
     hessian.mul_(trusted(real)[:, None, None]).diagonal(dim1=1, dim2=2).copy_(energy)
@@ -72,9 +77,13 @@ def compensated_round(
     if failed.any():  # with little damping
         lower = torch.linalg.cholesky(hessian.cpu().double()).float().to(hessian.device)
     feedback = lower.div_(lower.diagonal(dim1=1, dim2=2)[:, None].clone()).flip(1, 2)
-    parts = weight, scale if scale.dim() == 3 else scale[..., None], (-high if low is None else low) * mask, high * mask
+    if scale.dim() != 3:
+        scale = scale[..., None]
+    # From here on, tensors are [G, D, O] with the columns in `order`. A masked weight's only level is zero.
+    parts = weight, scale, (-high if low is None else low) * mask, high * mask
     weight, scale, low, high = (part.expand_as(mask).mT[:, order].to(weight.dtype).contiguous() for part in parts)
-    work, errors = weight.clone(), torch.empty_like(weight)
+    work = weight.clone()
+    errors = torch.empty_like(weight)
     for start in range(0, len(order), _BLOCK):
         stop = min(start + _BLOCK, len(order))
         work[:, start:stop] += feedback[:, :start, start:stop].mT @ errors[:, :start]

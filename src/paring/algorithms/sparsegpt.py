@@ -11,12 +11,15 @@ _BLOCK = 128
 def sparsegpt(
     weight: Tensor, hessian: Tensor, project: Callable[[Tensor], Tensor], m: int | None, damping: float
 ) -> tuple[Tensor, Tensor]:
-    """The sparse weight and its mask. `project` masks the scores of `m` columns at a time, or else of 128."""
-    hessian, weight = hessian.clone(), weight.T.contiguous().clone()
+    """Return the sparse weight and its mask. `project` masks the scores of `m` columns at a time, or else of 128."""
+    weight = weight.T.contiguous().clone()
+    hessian = hessian.clone()
     hessian.diagonal().add_(damping * hessian.diagonal().mean() + 1e-12)
     upper = torch.linalg.cholesky(hessian.flip(0, 1)).flip(0, 1)
     factor = torch.linalg.solve_triangular(upper, torch.eye(len(hessian), device=hessian.device), upper=True)
-    mask, size, width = torch.ones_like(weight, dtype=torch.bool), m or _BLOCK, _BLOCK + -_BLOCK % (m or 1)
+    mask = torch.ones_like(weight, dtype=torch.bool)
+    size = m or _BLOCK
+    width = _BLOCK + -_BLOCK % size  # rounded up, so that no group lies in two blocks
     for start in range(0, len(weight), width):
         stop = min(start + width, len(weight))
         errors = torch.empty_like(weight[start:stop])

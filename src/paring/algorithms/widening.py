@@ -15,9 +15,9 @@ class Choice:
     """One way to run the network, and what is predicted of it."""
 
     in_float: Flags
-    """For each layer."""
+    """Whether each layer computes in float."""
     with_factors: Flags
-    """For each group of tensors whose factors cost time."""
+    """Whether each group has its factors, of the groups of tensors whose factors cost time."""
     damage: float
     time: float
 
@@ -31,7 +31,7 @@ class Network:
     touches: Flags
     """[L, T]: the layer reads or writes the tensor, which must be converted if the layer computes in float."""
     members: Flags
-    """[G, T]"""
+    """[G, T]: the tensor belongs to the group."""
     integer_time: Values
     float_time: Values
     """[L] each."""
@@ -57,6 +57,7 @@ class Network:
         return damage, time + converted @ self.conversion_time + multiplies @ self.factor_time
 
     def choice(self, in_float: Flags, with_factors: Flags) -> Choice:
+        """Return one choice, with its predicted damage and time."""
         damage, time = self.predict(in_float[None], with_factors[None])
         return Choice(in_float, with_factors, float(damage[0]), float(time[0]))
 

@@ -11,9 +11,12 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from paring.formats.coded import Coded, Format, Grid, Parts
+from paring.formats.coded import Coded, Format, Grid, Parts, nonzero_scale
 
+BLOCK = 32
+K_BLOCK = 256
 _UNEVEN = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+"""The levels of IQ4_NL."""
 _REACHES = (-1.0, -0.75, -0.5, -0.25, 0.0, 0.25, 0.5, 0.8, 1.2)
 """How many levels beyond the last one a group's largest weight may lie, for each scale that is tried."""
 
@@ -21,11 +24,13 @@ _REACHES = (-1.0, -0.75, -0.5, -0.25, 0.0, 0.25, 0.5, 0.8, 1.2)
 @cache
 def _nearest_uneven(device: torch.device) -> Tensor:
     """Return the nearest level to each half of a unit, from the lowest level on. Every midpoint is such a half."""
-    levels, halves = torch.tensor(_UNEVEN).float(), torch.arange(2 * _UNEVEN[0], 2 * _UNEVEN[-1] + 1) / 2 + 0.25
+    levels = torch.tensor(_UNEVEN).float()
+    halves = torch.arange(2 * _UNEVEN[0], 2 * _UNEVEN[-1] + 1) / 2 + 0.25
     return levels[torch.bucketize(halves, (levels[1:] + levels[:-1]) / 2)].to(device)
 
 
 def _half(values: Tensor) -> Tensor:
+    """Round to float16's precision."""
     return values.half().float()
 
 
@@ -42,6 +47,8 @@ def _fields(values: Tensor, bits: int, width: int) -> Tensor:
 
 @dataclass(frozen=True)
 class GgmlType(Format):
+    """One of GGML's types. Its levels run from `low` to `high`, and `group` weights share a scale."""
+
     name: str
     bits: int
     low: int
@@ -49,7 +56,7 @@ class GgmlType(Format):
     block_bytes: int
     group: int = 32
     scale_bits: int = 0
-    """Of each group's multiplier, in a K type."""
+    """The bits of each group's multiplier, in a K type."""
 
     @property
     def title(self) -> str:
@@ -57,7 +64,7 @@ class GgmlType(Format):
 
     @property
     def block(self) -> int:
-        return 256 if self.scale_bits else 32
+        return K_BLOCK if self.scale_bits else BLOCK
 
     @property
     def has_offsets(self) -> bool:
@@ -100,15 +107,13 @@ class GgmlType(Format):
         low, high = (scale.new_tensor(end).expand_as(scale) for end in (self.low, self.high))
         return Grid(scale, low, high, for_groups("offsets") if self.has_offsets else None)
 
-    def _levels(self, groups: Tensor, scale: Tensor) -> Tensor:
-        return self.nearest((groups / scale.where(scale != 0, 1e-30)).clamp_(self.low, self.high))
-
     def _best(self, groups: Tensor, costs: Tensor, candidates: list[tuple[Tensor, Tensor]]) -> Tensor:
         """Return, for each group, the number of the (scale, offset) with which it loses least."""
         errors = []
         for scale, offset in candidates:
             shifted = groups + offset if self.has_offsets else groups
-            errors.append(self._levels(shifted, scale).mul_(scale).sub_(shifted).square_().mul_(costs).sum(2, True))
+            levels = self.nearest((shifted / nonzero_scale(scale)).clamp_(self.low, self.high))
+            errors.append(levels.mul_(scale).sub_(shifted).square_().mul_(costs).sum(2, keepdim=True))
         return torch.stack(errors).argmin(0, keepdim=True)
 
     def _free_fit(self, groups: Tensor, costs: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -126,39 +131,55 @@ class GgmlType(Format):
                 scale = span / (self.high + reach)
                 candidates.append((scale, (floor - side * reach * scale).clamp_min(0)))
         else:
-            peak, unit = _extreme(groups), 16 if self.is_uneven else 1
+            peak = _extreme(groups)
             if costs is None:
                 return peak / self.low, torch.zeros_like(peak)
-            reaches = [self.low - unit * reach for reach in _REACHES[:: 2 if self.bits > 6 else 1]]
-            reaches += [self.high + unit * reach for reach in _REACHES[2:] if self.bits < 6]
-            candidates = [(peak / reach, torch.zeros_like(peak)) for reach in reaches]
+            level_step = 16 if self.is_uneven else 1
+            reaches = _REACHES[::2] if self.bits > 6 else _REACHES
+            peak_levels = [self.low - level_step * reach for reach in reaches]
+            if self.bits < 6:
+                peak_levels += [self.high + level_step * reach for reach in _REACHES[2:]]
+            candidates = [(peak / level, torch.zeros_like(peak)) for level in peak_levels]
         best = self._best(groups, costs, candidates)
         scale, offset = (torch.stack(side).gather(0, best)[0] for side in zip(*candidates, strict=True))
         return scale, offset
 
+    def _fit_multipliers(self, groups: Tensor, costs: Tensor | None, wanted: Parts) -> Parts:
+        """Express a K type's `wanted` scales and offsets as a float16 for each block, times a whole number.
+
+        With `costs`, the whole numbers beside the nearest are tried too.
+        """
+        least = 0 if self.has_offsets else -(1 << (self.scale_bits - 1))
+        most = least + (1 << self.scale_bits) - 1
+        groups_per_block = self.block // self.group
+        steps = (0,) if costs is None else (0, -1, 1)
+        parts, units, multipliers = {}, [], []
+        for key, values in wanted.items():
+            extremes = _extreme(values.reshape(len(groups), -1, groups_per_block))[..., 0]
+            parts[key] = _half(extremes / (least or most))
+            unit = parts[key].repeat_interleave(groups_per_block, 1)[..., None]
+            nearest = (values / unit.where(unit != 0, 1)).round()
+            units.append(unit)
+            multipliers.append([(nearest + step).clamp(least, most) for step in steps])
+        choices = list(product(*multipliers))
+        # Without offsets, the scale fills their place, and `_best` ignores it.
+        candidates = [(units[0] * choice[0], units[-1] * choice[-1]) for choice in choices]
+        best = self._best(groups, groups.new_ones(()) if costs is None else costs, candidates)
+        for index, key in enumerate(wanted):
+            parts[f"{key}_times"] = torch.stack([choice[index] for choice in choices]).gather(0, best)[0, ..., 0]
+        return parts
+
     def fit(self, weight: Tensor, costs: Tensor | None) -> Parts:
         groups = weight.reshape(len(weight), -1, self.group)
-        costs = None if costs is None else costs.reshape(1, -1, self.group)
+        if costs is not None:
+            costs = costs.reshape(1, -1, self.group)
         scale, offset = self._free_fit(groups, costs)
         if not self.scale_bits:
             return {"scales": _half(scale[..., 0])}
-        least = 0 if self.has_offsets else -(1 << self.scale_bits - 1)
-        most, parts, options = least + (1 << self.scale_bits) - 1, {}, []
-        for key, values in {"scales": scale, **({"offsets": offset} if self.has_offsets else {})}.items():
-            parts[key] = _half(
-                _extreme(values.reshape(len(weight), -1, self.block // self.group))[..., 0] / (least or most)
-            )
-            unit = parts[key].repeat_interleave(self.block // self.group, 1)[..., None]
-            times = (values / unit.where(unit != 0, 1)).round()
-            options.append(
-                [(unit, (times + step).clamp(least, most)) for step in ((0,) if costs is None else (0, -1, 1))]
-            )
-        choices = list(product(*options))
-        pairs = [(choice[0][0] * choice[0][1], choice[-1][0] * choice[-1][1]) for choice in choices]
-        best = self._best(groups, groups.new_ones(()) if costs is None else costs, pairs)
-        for index, key in enumerate(list(parts)):
-            parts[f"{key}_times"] = torch.stack([choice[index][1] for choice in choices]).gather(0, best)[0, ..., 0]
-        return parts
+        wanted = {"scales": scale}
+        if self.has_offsets:
+            wanted["offsets"] = offset
+        return self._fit_multipliers(groups, costs, wanted)
 
 
 GGML_TYPES = {
@@ -180,10 +201,11 @@ GGML_TYPES = {
 
 def packed_rows(weight: Coded) -> Tensor:
     """Return the bytes of each row, as a GGUF file holds them."""
-    kind, rows = weight.form, len(weight.codes)
+    kind = weight.form
     assert isinstance(kind, GgmlType)
     codes = weight.codes.cpu().reshape(-1, kind.block)
     parts = {key: part.cpu().reshape(len(codes), -1) for key, part in weight.parts.items()}
+    # `d` and `d_min` are GGML's names. A part that the type lacks gets a stand-in, which is not written.
     d, d_min = (parts.get(key, parts["scales"]).half().view(torch.uint8) for key in ("scales", "offsets"))
     times, mins = (parts.get(f"{key}_times", d).to(torch.int8).view(torch.uint8) for key in ("scales", "offsets"))
     match kind.name:
@@ -197,11 +219,12 @@ def packed_rows(weight: Coded) -> Tensor:
             pieces = [_fields(codes, 4, 64), _fields(codes >> 4, 2, 32), times, d]
         case "q5_k" | "q4_k":
             # The first four groups' six bits lie in a byte each, below the two high bits of the last four's.
-            six = [
-                *(side[:, :4] | side[:, 4:] >> 4 << 6 for side in (times, mins)),
-                times[:, 4:] & 15 | mins[:, 4:] << 4,
-            ]
-            pieces = [d, d_min, *six, *([_fields(codes >> 4, 1, 32)] if kind.bits == 5 else []), _fields(codes, 4, 32)]
+            first_four = [side[:, :4] | (side[:, 4:] >> 4 << 6) for side in (times, mins)]
+            last_four = (times[:, 4:] & 15) | (mins[:, 4:] << 4)
+            pieces = [d, d_min, *first_four, last_four]
+            if kind.bits == 5:
+                pieces.append(_fields(codes >> 4, 1, 32))
+            pieces.append(_fields(codes, 4, 32))
         case "q3_k":
             times = times + 32
             pieces = [
@@ -211,6 +234,6 @@ def packed_rows(weight: Coded) -> Tensor:
                 _fields(times >> 4, 2, 4),
                 d,
             ]
-        case _:
-            pieces = [times | mins << 4, _fields(codes, 2, 32), d, d_min]
-    return torch.cat(pieces, 1).reshape(rows, -1)
+        case _:  # q2_k
+            pieces = [times | (mins << 4), _fields(codes, 2, 32), d, d_min]
+    return torch.cat(pieces, 1).reshape(len(weight.codes), -1)

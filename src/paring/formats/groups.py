@@ -10,17 +10,21 @@ from paring.formats.integers import MIN_SCALE
 from paring.formats.numbers import FP8_MAX, round_to_fp8
 
 _SHARES = (1.0, 0.96, 0.92, 0.88, 0.84, 0.8, 0.74, 0.68, 0.6, 0.5)
+"""The shares of a group's full range that the search for its scale tries."""
 
 
 @dataclass(frozen=True)
 class IntegerFormat(Format):
-    """Codes run from 0 to `top`. A symmetric grid has its zero at 2^(bits - 1), so one more level lies below it."""
+    """Integers with a scale and a zero point for each group of inputs.
+
+    Codes run from 0 to `top`. A symmetric grid has its zero at `middle`, so one more level lies below it.
+    """
 
     bits: int
     group_size: int | None
     symmetric: bool
     dtype: torch.dtype
-    """In which the scales are stored."""
+    """The type in which the scales are stored."""
     rounds_inputs: bool = False
     """The runtime also rounds each token's inputs to 8 bits, with a scale from their largest magnitude."""
 
@@ -32,15 +36,22 @@ class IntegerFormat(Format):
     def top(self) -> int:
         return (1 << self.bits) - 1
 
+    @property
+    def middle(self) -> int:
+        return 1 << (self.bits - 1)
+
     def bytes_for(self, outputs: int, inputs: int) -> float:
-        spare = (8 * self.dtype.itemsize + self.bits * (not self.symmetric)) / (self.group_size or inputs)
-        return outputs * inputs * (self.bits + spare) / 8
+        bits_per_group = 8 * self.dtype.itemsize
+        if not self.symmetric:
+            bits_per_group += self.bits
+        return outputs * inputs * (self.bits + bits_per_group / (self.group_size or inputs)) / 8
 
     def groups(self, weight: Tensor) -> Tensor:
-        """Return [outputs, groups, inputs of one]."""
+        """Return the weight as [outputs, groups, inputs of one group]."""
         return weight.reshape(len(weight), -1, self.group_size or weight.shape[1])
 
     def stored(self, scales: Tensor) -> Tensor:
+        """Return the scales as the file holds them: positive, and rounded to `dtype`."""
         return scales.clamp_min(max(MIN_SCALE, torch.finfo(self.dtype).tiny)).to(self.dtype).float()
 
     def rescaled(self, parts: Parts, factors: Tensor) -> Parts:
@@ -54,25 +65,27 @@ class IntegerFormat(Format):
         groups = self.groups(weight)
         low, high = groups.amin(2).clamp_max(0), groups.amax(2).clamp_min(0)
         span = 2 * torch.maximum(-low, high) if self.symmetric else high - low
-        shares = weight.new_tensor(_SHARES[: 1 if costs is None else None])[:, None, None]
-        scale = self.stored(shares * span / self.top)
-        middle = self.top / 2 - (low + high) / 2 / scale
+        shares = weight.new_tensor(_SHARES[:1] if costs is None else _SHARES)
+        # The candidates are [tried, outputs, groups].
+        scales = self.stored(shares[:, None, None] * span / self.top)
+        centred = self.top / 2 - (low + high) / 2 / scales
         if self.symmetric:
-            zero = torch.full_like(scale, 1 << (self.bits - 1))
+            zeros = torch.full_like(scales, self.middle)
         elif costs is None:
-            zero = middle.round().clamp_(0, self.top)
+            zeros = centred.round().clamp_(0, self.top)
         else:
-            scale, zero = scale.repeat(2, 1, 1), torch.cat([middle.floor(), middle.ceil()]).clamp_(0, self.top)
+            scales = scales.repeat(2, 1, 1)
+            zeros = torch.cat([centred.floor(), centred.ceil()]).clamp_(0, self.top)
         if costs is None:
-            return {"scales": scale[0], "zeros": zero[0]}
-        weights = self.groups(costs[None])
+            return {"scales": scales[0], "zeros": zeros[0]}
+        grouped_costs = self.groups(costs[None])
 
         def error(scale: Tensor, zero: Tensor) -> Tensor:
             levels = (groups / scale).round_().clamp_(-zero, self.top - zero)
-            return levels.mul_(scale).sub_(groups).square_().mul_(weights).sum(2)
+            return levels.mul_(scale).sub_(groups).square_().mul_(grouped_costs).sum(2)
 
-        best = torch.stack([*map(error, scale[..., None], zero[..., None])]).argmin(0, keepdim=True)
-        return {"scales": scale.gather(0, best)[0], "zeros": zero.gather(0, best)[0]}
+        best = torch.stack([*map(error, scales[..., None], zeros[..., None])]).argmin(0, keepdim=True)
+        return {"scales": scales.gather(0, best)[0], "zeros": zeros.gather(0, best)[0]}
 
 
 class Fp8Format(IntegerFormat):

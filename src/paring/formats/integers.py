@@ -18,18 +18,23 @@ def require_bits(bits: object, name: str = "bits") -> None:
 
 
 def levels(bits: int, *, signed: bool) -> tuple[int, int]:
-    """The lowest and highest level. Zero is always one of the levels."""
+    """Return the lowest and the highest level. Zero is always one of the levels."""
     return (1 - 2 ** (bits - 1), 2 ** (bits - 1) - 1) if signed else (0, 2**bits - 1)
 
 
 class _FakeQuantize(torch.autograd.Function):
-    """Saves the clamped levels, from which one fused kernel gives the gradient; no mask is built."""
+    """Rounds with a straight-through gradient.
+
+    It saves the clamped levels, from which one fused kernel gives the gradient, so no mask is built.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, scale: Tensor, low: float, high: float, rounding: Rounding) -> Tensor:
         clamped = (x / scale).clamp_(low, high)
         ctx.save_for_backward(clamped)
-        ctx.bounds, ctx.scale_shape, ctx.rounding = (low, high), scale.shape, rounding
+        ctx.bounds = low, high
+        ctx.scale_shape = scale.shape
+        ctx.rounding = rounding
         return rounding(clamped).mul_(scale)
 
     @staticmethod
@@ -48,16 +53,16 @@ class _FakeQuantize(torch.autograd.Function):
 def fake_quantize(
     x: Tensor, scale: Tensor, low: int, high: int, *, rectify: bool = False, format: str = "int"
 ) -> Tensor:
-    """round(clip(x / scale, low, high)) x scale, in float32.
+    """Return round(clip(x / scale, low, high)) x scale, in float32.
 
     The gradient passes to `x` except where it is clipped. The gradient of `scale` is that of LSQ (Esser et
     al., 2020). With `rectify` (and low = 0) this also stands in for a ReLU, which passes none at zero.
     """
-    margin = high * 1e-6  # so that the largest value, which defines the scale, does not count as clipped
-    bottom = 0.0 if rectify else low - margin
     if not torch.is_grad_enabled():
         clamped = (x.float() / scale).clamp_(low, high)
         return (clamped.round_() if format == "int" else ROUNDINGS[format](clamped)).mul_(scale)
+    margin = high * 1e-6  # so that the largest value, which defines the scale, does not count as clipped
+    bottom = 0.0 if rectify else low - margin
     result: Tensor = _FakeQuantize.apply(x.float(), scale, bottom, high + margin, ROUNDINGS[format])
     return result
 

@@ -9,7 +9,7 @@ FP8_MAX = 448
 """The highest level of FP8 E4M3, which has 3 mantissa bits and no infinity."""
 
 Rounding = Callable[[Tensor], Tensor]
-"""From values that are within a format's range to its nearest levels, with ties to even."""
+"""Maps values that are within a format's range to its nearest levels, with ties to even."""
 
 
 def round_to_fp8(values: Tensor) -> Tensor:

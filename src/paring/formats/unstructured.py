@@ -15,14 +15,15 @@ def require_sparsity(sparsity: object, name: str = "sparsity") -> None:
 
 
 def calculate_density(tensor: Tensor) -> float:
-    """The share of entries that are not zero."""
+    """Return the share of entries that are not zero."""
     return int(tensor.count_nonzero()) / tensor.numel()
 
 
 def has_pruned_zeros(weight: Tensor) -> bool:
-    """Whether there are more zeros than rounding to a grid explains, which leaves as many on the levels beside zero.
+    """Return whether there are more zeros than rounding to a grid explains.
 
-    A weight that is all zero, or an identity, has been initialised so, and must be free to learn.
+    Rounding leaves as many values on the levels beside zero. A weight that is all zero, or an identity, has been
+    initialised so, and must be free to learn.
     """
     if not 0 < calculate_density(weight) < 1:
         return False
@@ -34,7 +35,7 @@ def has_pruned_zeros(weight: Tensor) -> bool:
 
 
 def _ranked(scores: Sequence[Tensor]) -> Tensor:
-    """All scores as one vector, in which the best of each tensor is infinite."""
+    """Return all scores as one vector, in which the best of each tensor is infinite."""
     flat = torch.cat([score.detach().flatten().float() for score in scores])
     if flat.isnan().any():
         raise ParingError("cannot rank weights that contain NaN")
@@ -49,7 +50,8 @@ def global_masks(scores: Sequence[Tensor], sparsity: float) -> list[Tensor]:
     Among equal scores the one that comes first, in row-major order, goes first.
     """
     require_sparsity(sparsity)
-    flat, sizes = _ranked(scores), [score.numel() for score in scores]
+    flat = _ranked(scores)
+    sizes = [score.numel() for score in scores]
     count = min(round(sparsity * len(flat)), len(flat) - len(scores))
     keep = torch.ones_like(flat, dtype=torch.bool)
     if count:
@@ -60,11 +62,12 @@ def global_masks(scores: Sequence[Tensor], sparsity: float) -> list[Tensor]:
 
 
 def ratio_mask(score: Tensor, sparsity: float) -> Tensor:
+    """Remove the share `sparsity` of one tensor's scores, from the lowest up."""
     return global_masks([score], sparsity)[0]
 
 
 def _block_totals(tensor: Tensor, block: Sequence[int]) -> Tensor:
-    """[O, I, *kernel] -> [ceil(O / rows), ceil(I / columns), *kernel]. Edge blocks may be smaller."""
+    """Sum [O, I, *kernel] into [ceil(O / rows), ceil(I / columns), *kernel]. Edge blocks may be smaller."""
     planes = tensor.reshape(*tensor.shape[:2], -1).permute(2, 0, 1)
     planes = F.pad(planes, (0, -tensor.shape[1] % block[1], 0, -tensor.shape[0] % block[0]))
     totals = F.avg_pool2d(planes, tuple(block), divisor_override=1)
@@ -72,6 +75,7 @@ def _block_totals(tensor: Tensor, block: Sequence[int]) -> Tensor:
 
 
 def _expand(mask: Tensor, block: Sequence[int], like: Tensor) -> Tensor:
+    """Spread a mask of blocks over the weights of `like`."""
     return mask.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[: like.shape[0], : like.shape[1]]
 
 
@@ -84,7 +88,7 @@ def threshold_mask(score: Tensor, threshold: float, block: Sequence[int] = (1, 1
 
 
 def block_masks(scores: Sequence[Tensor], sparsity: float, block: Sequence[int]) -> list[Tensor]:
-    """As `global_masks`, for blocks of (output channels, input channels) at one kernel position.
+    """Mask as `global_masks` does, but for blocks of (output channels, input channels) at one kernel position.
 
     Blocks go by their mean score, until the share of weights removed is nearest to `sparsity`.
     """
@@ -92,9 +96,12 @@ def block_masks(scores: Sequence[Tensor], sparsity: float, block: Sequence[int])
         return global_masks(scores, sparsity)
     sizes = [_block_totals(torch.ones_like(score), block) for score in scores]
     means = [_block_totals(score, block) / size for score, size in zip(scores, sizes, strict=True)]
-    flat, counts = _ranked(means), torch.cat([size.flatten() for size in sizes]).long()
+    flat = _ranked(means)
+    counts = torch.cat([size.flatten() for size in sizes]).long()
     order = flat.argsort(stable=True)[: len(flat) - len(scores)]
     keep = torch.ones_like(flat, dtype=torch.bool)
-    keep[order] = 2 * counts[order].cumsum(0) - counts[order] > 2 * round(sparsity * int(counts.sum()))
+    wanted = round(sparsity * int(counts.sum()))
+    # A block stays if its middle lies beyond the wanted count. Both sides are doubled, to stay whole numbers.
+    keep[order] = 2 * counts[order].cumsum(0) - counts[order] > 2 * wanted
     parts = zip(keep.split([mean.numel() for mean in means]), means, scores, strict=True)
     return [_expand(part.reshape(mean.shape), block, score) for part, mean, score in parts]

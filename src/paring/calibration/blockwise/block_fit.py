@@ -2,16 +2,15 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from paring.calibration.blockwise.layer_fits import LayerStats, Pruning, Rounding
+from paring.calibration.blockwise.layer_fits import DAMPING, LayerStats, Pruning, Rounding
 from paring.calibration.blockwise.tuning import Tunable, token_weights, tune
-from paring.calibration.blockwise.wiring import watch, wiring_of
+from paring.calibration.blockwise.wiring import Wiring, watch, wiring_of
 from paring.calibration.moments import Moments
 from paring.formats.coded import Coded
 from paring.formats.nm import Pattern
@@ -25,21 +24,27 @@ from paring.graph.weights import turned
 Result = Tensor | Coded
 """A layer's new weight as [outputs, inputs], or the new value of any other parameter."""
 Missed = Callable[[Tensor], Tensor | None]
-"""For a weight W, the `missed` of `Pruning.apply`."""
-_FEW_TOKENS = 4.0  # the least `sample_damping` for an expert
-_PRUNED_RATE, _SCALE_RATE = 0.005, 0.001  # of a row's root mean square, and of a scale
+"""Maps a weight W to (Y - X W')' X, for the outputs Y to aim at, or to None if the layer aims at its own."""
+_GroupStats = tuple[Sequence[str], LayerStats | None, Missed]
+"""The layers that share an input, the stats of that input, and what each layer's outputs miss."""
+_LEAST_EXPERT_DAMPING = 4.0  # as a `sample_damping`, since an expert sees few tokens
+_PRUNED_RATE = 0.005  # the learning rate of kept weights, as a share of their row's root mean square
+_SCALE_RATE = 0.001  # the learning rate of scales, as a share of each
 
 
 @dataclass(frozen=True)
 class FitSettings:
+    """How a block's layers are fitted while they are pruned, or while they are rounded."""
+
     aimed: bool = False
-    """At the dense model's outputs, and not at each layer's own."""
+    """Whether the fit aims at the dense model's outputs, and not at each layer's own."""
     drift: float = 0.5
     """The share of the residual stream's error that a layer which adds to it makes up for."""
-    damping: float = 0.01
+    damping: float = DAMPING
     sample_damping: float = 0.0
     """More damping, for each input for each token: few tokens show correlations that are not there."""
     epochs: int = 0
+    """The passes of gradient descent on the whole block that follow an aimed fit."""
 
 
 @dataclass
@@ -63,6 +68,7 @@ class Work:
     removed: Collection[int] = ()
     """The numbers of the blocks that are left out."""
     refits_gaps: bool = False
+    """Whether a block is refitted to make up for the removed blocks that follow it."""
     callbacks: dict[str, Callable[[int, Block, Sequence[Tensor], Outcome], Outcome]] = field(default_factory=dict)
     """For `prune` or `quant`, a method that acts through its callback: on a block's number, its copy and its inputs."""
 
@@ -80,11 +86,15 @@ class Work:
         )
 
     def within(self, prefix: str) -> "Work":
-        prunings = {n.removeprefix(prefix): p for n, p in self.prunings.items() if n.startswith(prefix)}
-        roundings = {n.removeprefix(prefix): r for n, r in self.roundings.items() if n.startswith(prefix)}
-        return replace(self, prunings=prunings, roundings=roundings)
+        """Return the work on the layers whose names have this prefix, under their names without it."""
 
-    def alone(self, name: str, weight: Tensor, stats: LayerStats | None = None) -> Result:
+        def part(methods: Mapping[str, Any]) -> dict[str, Any]:
+            return {name.removeprefix(prefix): method for name, method in methods.items() if name.startswith(prefix)}
+
+        return replace(self, prunings=part(self.prunings), roundings=part(self.roundings))
+
+    def alone(self, name: str, weight: Tensor, stats: LayerStats | None) -> Result:
+        """Prune and round one weight outside the blocks. Only the rounding uses the `stats`."""
         if name in self.prunings:
             weight = self.prunings[name].apply(weight, self.kept(name, weight, pruned=False), None, None)
         if name not in self.roundings:
@@ -92,15 +102,18 @@ class Work:
         return self.roundings[name].apply(weight, self.kept(name, weight, pruned=name in self.prunings), stats, None)
 
     def kept(self, name: str, weight: Tensor, *, pruned: bool) -> Tensor:
+        """Return the mask of the weights that may be other than zero. `pruned` says that this run has pruned it."""
         held = pruned or (self.keep_zeros and has_pruned_zeros(weight))
         return weight != 0 if held else torch.ones_like(weight, dtype=torch.bool)
 
 
 def weight_in(result: Result) -> Tensor:
+    """Return the values that a result stands for."""
     return result.weight() if isinstance(result, Coded) else result
 
 
 def assign(block: Block, results: Mapping[str, Result]) -> None:
+    """Copy the results into the block's parameters."""
     for name, result in results.items():
         if name in dict(block.inner.named_parameters()):
             block.inner.get_parameter(name).copy_(weight_in(result))
@@ -120,37 +133,58 @@ def _routed_stats(
     moments = Moments()
     for states, chosen, shares in routed:
         tokens, slots = (chosen == number).nonzero(as_tuple=True)
-        x, share, error = states[tokens], shares[tokens, slots, None], None
+        x = states[tokens]
+        share = shares[tokens, slots, None]
+        error = None
         if dense is not None and ours is not None:
-            wanted, x = dense.inner(x), ours.inner(x)
+            wanted = dense.inner(x)
+            x = ours.inner(x)
             error = ((wanted - x) * share)[None]
         moments.add((x * share)[None], error)
     if not moments.count:
         return None, _nothing_missed
-    stats = LayerStats.of(moments, fit.damping, max(fit.sample_damping, _FEW_TOKENS))
-    return stats, (lambda weight: weight @ moments.cross[0]) if fit.aimed and dense is not None else _nothing_missed
+    stats = LayerStats.of(moments, fit.damping, max(fit.sample_damping, _LEAST_EXPERT_DAMPING))
+    if fit.aimed and dense is not None:
+        return stats, lambda weight: weight @ moments.cross[0]
+    return stats, _nothing_missed
+
+
+def _tunable_weight(weight: Tensor) -> Tunable:
+    """Let the kept weights move, in units of their row's root mean square."""
+    unit = (weight != 0) * weight.square().mean(1, keepdim=True).sqrt()
+    return torch.zeros_like(weight), lambda change: torch.addcmul(weight, change, unit)
+
+
+def _tunable_scales(coded: Coded) -> Tunable:
+    """Let the logarithm of each scale move, while the codes stay."""
+    scales = coded.parts["scales"]
+    weight = coded.weight().reshape(*scales.shape, -1)
+    return torch.zeros_like(scales), lambda change: (weight * change.exp()[..., None]).flatten(1)
 
 
 class BlockFit:
-    """`ours` are the block's inputs in the model as compressed so far, and `dense` those in the dense one.
+    """Prunes and rounds one block's copy in place, and gathers the `outcome`. The caller switches gradients off.
 
-    Without them, each layer is compressed by its weights alone. The caller switches gradients off.
+    `ours` are the block's inputs in the model as compressed so far, and `dense` those in the dense one. Without them,
+    each layer is compressed by its weights alone.
     """
 
     def __init__(self, block: Block, ours: Sequence[Tensor], dense: Sequence[Tensor], scratch: Path | None) -> None:
-        self.block, self.ours, self.scratch = block, ours, scratch
+        self.block = block
+        self.ours = ours
+        self.scratch = scratch
         self.outcome = Outcome()
         self.results = self.outcome.results
-        if ours:
-            self.wiring = wiring_of(block, ours[0])
+        self.wiring = wiring_of(block, ours[0]) if ours else Wiring([], [])
         self._aim_at(dense)
         self.dense_outputs = self.targets
 
     def _aim_at(self, inputs: Sequence[Tensor]) -> None:
-        """At what the block, as it is now, makes of `inputs`."""
+        """Record the block's outputs on `inputs` as the reconstruction targets, and what its layers read."""
         self.dense_inputs: Spool[list[dict[str, Tensor]]] = Spool((), self.scratch)
         self.targets: Spool[Tensor] = Spool((), self.scratch)
-        for seen in (watch(self.block, self.wiring, states) for states in inputs):
+        for states in inputs:
+            seen = watch(self.block, self.wiring, states)
             assert seen.output is not None
             self.dense_inputs.append([seen.inputs, seen.streams])
             self.targets.append(seen.output.cpu())
@@ -160,64 +194,87 @@ class BlockFit:
         return turned(layer, layer.get_parameter("weight")).contiguous()
 
     def _stats(self, group: Sequence[str], fit: FitSettings) -> tuple[LayerStats, Missed]:
-        first, moments = group[0], Moments()
-        writes = fit.aimed and list(group) == [first] and first in self.wiring.writers
+        """Return the stats of the input that a group of layers shares, and what their outputs miss.
+
+        For a lone writer to the residual stream, the error is that of its outputs, with a share of the stream's own.
+        For any other group it is that of the inputs, which each layer's weight then maps to its outputs.
+        """
+        first = group[0]
+        writes = len(group) == 1 and first in self.wiring.writers
+        moments = Moments()
         for window, states in enumerate(self.ours):
             seen = watch(self.block, self.wiring, states, until=first)
             x = seen.inputs[first]
-            if fit.aimed:
-                inputs, streams = self.dense_inputs[window]
-                error = inputs[first] - x
-                if writes:
-                    error = error @ self._weight(first).T + fit.drift * (streams[first] - seen.streams[first])
-                    weights = token_weights(self.targets[window]).reshape(-1, 1).to(x)
-                    x, error = x * weights, error * weights
-            moments.add(x[None], error[None] if fit.aimed else None)
+            if not fit.aimed:
+                moments.add(x[None])
+                continue
+            inputs, streams = self.dense_inputs[window]
+            error = inputs[first] - x
+            if writes:
+                error = error @ self._weight(first).T + fit.drift * (streams[first] - seen.streams[first])
+                weights = token_weights(self.targets[window]).reshape(-1, 1).to(x)
+                x, error = x * weights, error * weights
+            moments.add(x[None], error[None])
         stats = LayerStats.of(moments, fit.damping, fit.sample_damping)
         if not fit.aimed:
             return stats, _nothing_missed
         lacking = moments.cross[0]
         return stats, lambda weight: lacking if writes else weight @ lacking
 
-    def _expert_stats(self, fit: FitSettings) -> Iterator[tuple[list[str], LayerStats | None, Missed]]:
+    def _expert_stats(self, fit: FitSettings) -> Iterator[_GroupStats]:
         """Yield the stats of each expert's layers, from the tokens that the router sends it, weighted by their shares.
 
         The damping grows with the inputs for each token. So one with few tokens is rounded much as if it had none.
         """
         for path, experts in self.block.inner.named_modules():
-            if not isinstance(experts, Experts) or not self.ours:
+            if not isinstance(experts, Experts):
                 continue
             routed: Spool[Any] = Spool((), self.scratch)
             with experts.register_forward_pre_hook(lambda _, given, routed=routed: routed.append(list(given))):
                 for states in self.ours:
                     self.block(states)
             for number, expert in enumerate(experts):
+                assert isinstance(expert, Expert)
                 dense = copy_of(expert)
-                for roles in (("gate", "up"), ("down",)):
-                    stats = _routed_stats(routed, number, fit, *((dense, expert) if roles == ("down",) else ()))
-                    yield [f"{path}.{number}.{role}_proj" for role in roles], *stats
+                name = f"{path}.{number}"
+                yield [f"{name}.gate_proj", f"{name}.up_proj"], *_routed_stats(routed, number, fit)
+                yield [f"{name}.down_proj"], *_routed_stats(routed, number, fit, dense, expert)
+
+    def _groups_in_turn(self, names: Collection[str], fit: FitSettings) -> Iterator[_GroupStats]:
+        """Yield the groups that hold these layers, after those layers whose inputs cannot be measured.
+
+        Each group is measured only when it is asked for, so its stats reflect what was done to the earlier ones.
+        """
+        yield [name for name in names if not self._is_measured(name)], None, _nothing_missed
+        for group in self.wiring.groups:
+            if any(name in names for name in group):
+                yield group, *self._stats(group, fit)
+        if names and self.ours:
+            yield from self._expert_stats(fit)
 
     def _fit(self, work: Work, methods: Mapping[str, Pruning | Rounding], fit: FitSettings) -> None:
-        groups, left = self.wiring.groups if self.ours else [], dict(methods)
-        alone = [name for name in methods if not any(name in group for group in groups) and not self._is_routed(name)]
-        shared = ((group, *self._stats(group, fit)) for group in groups if methods.keys() & group)
-        steps = chain([(alone, None, _nothing_missed)], shared, self._expert_stats(fit) if methods else ())
-        for group, stats, missed in steps:
-            for name in (name for name in group if name in left):
-                weight = self._weight(name)
-                kept = work.kept(name, weight, pruned=name in self.outcome.patterns)
-                self.results[name] = left.pop(name).apply(weight, kept, stats, missed(weight))
-                assign(self.block, {name: self.results[name]})
+        """Apply each layer's method, in the order in which the layers run."""
+        for group, stats, missed in self._groups_in_turn(methods, fit):
+            for name in group:
+                if name in methods:
+                    weight = self._weight(name)
+                    kept = work.kept(name, weight, pruned=name in self.outcome.patterns)
+                    self.results[name] = methods[name].apply(weight, kept, stats, missed(weight))
+                    assign(self.block, {name: self.results[name]})
 
-    def _is_routed(self, name: str) -> bool:
+    def _is_measured(self, name: str) -> bool:
+        """Return whether the layer's inputs can be measured: it is in a group of the wiring, or in an expert."""
+        if any(name in group for group in self.wiring.groups):
+            return True
         return bool(self.ours) and hasattr(self.block.inner.get_submodule(name), "routed")
 
     def _tune(self, tunables: Mapping[str, Tunable], fit: FitSettings, rate: float) -> None:
-        running = {name for group in self.wiring.groups for name in group}
-        if used := {name: tunable for name, tunable in tunables.items() if name in running or self._is_routed(name)}:
+        used = {name: tunable for name, tunable in tunables.items() if self._is_measured(name)}
+        if used:
             tune(self.block, used, self.ours, self.targets, epochs=fit.epochs, rate=rate)
 
     def by_callback(self, work: Work, group: str, index: int) -> None:
+        """Let the method of `group`, `prune` or `quant`, act on block `index`, if it does so by a callback."""
         if group in work.callbacks:
             found = work.callbacks[group](index, self.block, self.ours, self.outcome)
             self.results |= found.results
@@ -225,32 +282,26 @@ class BlockFit:
             assign(self.block, found.results)
 
     def prune(self, work: Work) -> None:
-        self._fit(work, work.prunings, fit := work.pruning_fit)
+        """Prune the layers one by one, and then tune the kept weights together."""
+        fit = work.pruning_fit
+        self._fit(work, work.prunings, fit)
         self.outcome.patterns |= {name: pruning.pattern for name, pruning in work.prunings.items()}
         if fit.aimed and fit.epochs:
-
-            def tunable(weight: Tensor) -> Tunable:
-                unit = (weight != 0) * weight.square().mean(1, keepdim=True).sqrt()
-                return torch.zeros_like(weight), lambda change: torch.addcmul(weight, change, unit)
-
-            tunables = {name: tunable(self._weight(name).clone()) for name in work.prunings}
+            tunables = {name: _tunable_weight(self._weight(name).clone()) for name in work.prunings}
             self._tune(tunables, fit, _PRUNED_RATE)
             self.results |= {name: weight_for(change) for name, (change, weight_for) in tunables.items()}
             assign(self.block, self.results)
 
     def round(self, work: Work) -> None:
-        fit, targets = work.rounding_fit, self.targets
+        """Round the layers one by one, and then tune their scales together."""
+        fit = work.rounding_fit
         if self.results and fit.aimed:  # pruning has made up for what it could, and rounding must not undo that
             self._aim_at(self.ours)
         self._fit(work, work.roundings, fit)
         if fit.aimed and fit.epochs:
-            self.targets = targets
+            self.targets = self.dense_outputs
             fitted = {name: result for name, result in self.results.items() if isinstance(result, Coded)}
-
-            def tunable(result: Coded) -> Tunable:
-                weight = result.weight().reshape(*(scales := result.parts["scales"]).shape, -1)
-                return torch.zeros_like(scales), lambda change: (weight * change.exp()[..., None]).flatten(1)
-
-            self._tune(tunables := {name: tunable(result) for name, result in fitted.items()}, fit, _SCALE_RATE)
-            self.results |= {name: result.rescaled(tunables[name][0].exp()) for name, result in fitted.items()}
+            tunables = {name: _tunable_scales(result) for name, result in fitted.items()}
+            self._tune(tunables, fit, _SCALE_RATE)
+            self.results |= {name: fitted[name].rescaled(change.exp()) for name, (change, _) in tunables.items()}
             assign(self.block, self.results)

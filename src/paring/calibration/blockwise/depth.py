@@ -3,29 +3,34 @@
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
-from paring.calibration.blockwise.layer_fits import LayerStats
+from paring.calibration.blockwise.layer_fits import DAMPING, LayerStats
 from paring.calibration.blockwise.tuning import token_weights
-from paring.calibration.blockwise.window_scores import FinalStates, first_states, scores_in, through, window_sums
+from paring.calibration.blockwise.window_scores import (
+    FinalStates,
+    scores_in,
+    states_between_blocks,
+    through,
+    window_sums,
+)
 from paring.calibration.blockwise.wiring import watch, wiring_of
 from paring.calibration.moments import Moments
 from paring.graph.blocks import Block, Stack
-from paring.graph.spool import Spool
 from paring.graph.weights import turned
 
-_DAMPING = 4.0  # for each input for each token
+_SAMPLE_DAMPING = 4.0  # for each input for each token
+_MOST_ZEROS = 0.01  # the share above which a weight counts as pruned
 
 
 class SkippedBlocks:
     """Measures the divergence from the dense model when some blocks are left out."""
 
     def __init__(self, stack: Stack, windows: Tensor, scratch: Path | None) -> None:
-        self.stack, self.windows, self.scratch = stack, windows, scratch
-        self.inputs: list[Sequence[Tensor]] = [first_states(stack, windows, scratch)]
-        for index in range(len(stack)):
-            self.inputs.append(Spool(through(stack, self.inputs[-1], [index], scratch), scratch, in_memory=False))
+        self.stack = stack
+        self.windows = windows
+        self.scratch = scratch
+        self.inputs = states_between_blocks(stack, windows, range(len(stack)), scratch)
 
     def __call__(self, skipped: Collection[int]) -> float:
         later = [index for index in range(min(skipped), len(self.stack)) if index not in skipped]
@@ -41,17 +46,21 @@ def absorb(block: Block, removed: Sequence[Block], inputs: Sequence[Tensor]) -> 
     a block that normalises what it adds cannot be fitted so. Then nothing is returned.
     """
     wiring = wiring_of(block, inputs[0])
-    if [last := wiring.writers[-1] if wiring.writers else ""] not in wiring.groups:
+    if wiring.writers[-1:] not in wiring.groups:  # there is no writer, or the last one shares its input
         return {}
-    layer, moments = block.inner.get_submodule(last), Moments()
-    if ((weight := turned(layer, layer.get_parameter("weight"))) == 0).float().mean() > 0.01:
+    last = wiring.writers[-1]
+    layer = block.inner.get_submodule(last)
+    weight = turned(layer, layer.get_parameter("weight"))
+    if (weight == 0).float().mean() > _MOST_ZEROS:
         return {}
-    for seen in (watch(block, wiring, states) for states in inputs):
-        target = output = seen.output
-        assert target is not None and output is not None
+    moments = Moments()
+    for states in inputs:
+        seen = watch(block, wiring, states)
+        assert seen.output is not None
+        target = seen.output
         for other in removed:
             target = other(target)
         weights = token_weights(target).reshape(-1, 1)
-        moments.add((seen.inputs[last] * weights)[None], ((target - output).flatten(0, -2) * weights)[None])
-    stats = LayerStats.of(moments, 0.01, _DAMPING)
-    return {last: weight + torch.cholesky_solve(moments.cross[0].T, stats.factor).T}
+        moments.add((seen.inputs[last] * weights)[None], ((target - seen.output).flatten(0, -2) * weights)[None])
+    stats = LayerStats.of(moments, DAMPING, _SAMPLE_DAMPING)
+    return {last: stats.corrected(weight, moments.cross[0])}

@@ -12,27 +12,35 @@ from paring.algorithms.reconstruction import Reconstruction, steady_energy
 from paring.algorithms.rounding import compensated_round
 from paring.algorithms.sparsegpt import sparsegpt
 from paring.calibration.moments import Moments
-from paring.formats.coded import Coded, Format
+from paring.formats.coded import Coded, Format, nonzero_scale
 from paring.formats.nm import Pattern, nm_mask
 from paring.formats.unstructured import ratio_mask
+
+DAMPING = 0.01
+"""The usual damping of a Hessian, as a share of its diagonal."""
 
 
 @dataclass
 class LayerStats:
+    """The Hessian of a layer's inputs, and the factorisations of it that the solvers need."""
+
     hessian: Tensor
-    """X'X over the tokens, for the inputs that the model gives as it is by now."""
+    """X'X over the tokens, for the inputs in the model as compressed so far."""
     damping: float
     """In units of each input's own energy; for the papers' methods, of the mean."""
 
     @classmethod
     def of(cls, moments: Moments, damping: float, sample_damping: float) -> Self:
-        """Few tokens show correlations that are not there, so `sample_damping` is added for each input per token."""
+        """Return the stats of these moments.
+
+        Few tokens show correlations that are not there, so `sample_damping` is added for each input per token.
+        """
         hessian = moments.hessian[0]
         return cls(hessian, damping + sample_damping * len(hessian) / moments.count)
 
     @cached_property
     def reconstruction(self) -> Reconstruction:
-        """Which the layers that share these inputs share too."""
+        """The ADMM solver, which all layers with these inputs share."""
         return Reconstruction(self.hessian[None], self.damping, steady=True)
 
     @cached_property
@@ -41,7 +49,12 @@ class LayerStats:
 
     @cached_property
     def factor(self) -> Tensor:
+        """The lower Cholesky factor of the damped Hessian."""
         return torch.linalg.cholesky(self.damped)  # type: ignore[no-any-return]
+
+    def corrected(self, weight: Tensor, missed: Tensor) -> Tensor:
+        """Return the weight, changed by least squares to make up for `missed`, which is (Y - X W')' X."""
+        return weight + torch.cholesky_solve(missed.T, self.factor).T
 
     @cached_property
     def uncompensated(self) -> Tensor:
@@ -53,8 +66,10 @@ class LayerStats:
 
 @dataclass(frozen=True)
 class Pruning:
+    """How one layer is pruned."""
+
     sparsity: float | None
-    """None for `n`:`m`."""
+    """The share of zeros, or None for the pattern `n`:`m`."""
     n: int
     m: int
     mask_algo: str
@@ -62,7 +77,7 @@ class Pruning:
     """None leaves the kept weights as they are."""
     iterations: int
     score: Callable[[Tensor, Tensor | None], Tensor] | None = None
-    """Of a weight and its inputs' root mean square, in place of the magnitude."""
+    """Scores a weight, given its inputs' root mean square. Without it, the magnitude is the score."""
 
     @property
     def pattern(self) -> Pattern | None:
@@ -75,30 +90,37 @@ class Pruning:
         return ratio_mask(scores, self.sparsity)
 
     def apply(self, weight: Tensor, kept: Tensor, stats: LayerStats | None, missed: Tensor | None) -> Tensor:
-        """`missed` is (Y - X W')' X, for the outputs Y to aim at. Zeros outside `kept` stay."""
+        """Return the pruned weight. Zeros outside `kept` stay.
+
+        `missed` is (Y - X W')' X, for the outputs Y to aim at.
+        """
         if self.solver is None or stats is None:
             rms = None if stats is None else stats.hessian.diagonal().sqrt()[None]
-            return weight * self.mask((weight.abs() if self.score is None else self.score(weight, rms)) * kept)
+            scores = weight.abs() if self.score is None else self.score(weight, rms)
+            return weight * self.mask(scores * kept)
         if self.solver == "sparsegpt":
-            groups = self.m if self.sparsity is None else None
-            return sparsegpt(weight, stats.hessian, self.mask, groups, stats.damping)[0] * kept
+            group_size = self.m if self.sparsity is None else None
+            return sparsegpt(weight, stats.hessian, self.mask, group_size, stats.damping)[0] * kept
         cross = weight @ stats.hessian + (0 if missed is None else missed)
-        solved = stats.reconstruction.solve(
+        sparse, _ = stats.reconstruction.solve(
             weight[None], cross[None], lambda scores: (self.mask(scores[0] * kept) & kept)[None], self.iterations
         )
-        return solved[0][0]
+        return sparse[0]
 
 
 @dataclass(frozen=True)
 class Rounding:
+    """How one layer is rounded."""
+
     form: Format
     rule: Literal["nearest", "gptq", "sequential"]
     searched: bool
     """Whether ranges are clipped where that loses less."""
 
     def apply(self, weight: Tensor, kept: Tensor, stats: LayerStats | None, missed: Tensor | None) -> Coded:
+        """Return the rounded weight. The arguments are those of `Pruning.apply`."""
         if stats is not None and missed is not None and kept.all():
-            weight = weight + torch.cholesky_solve(missed.T, stats.factor).T
+            weight = stats.corrected(weight, missed)
         costs = torch.ones_like(weight[0]) if stats is None else stats.hessian.diagonal()
         parts = self.form.fitted(weight, costs if self.searched else None)
         if self.rule == "nearest" or stats is None:
@@ -106,14 +128,18 @@ class Rounding:
         grid = self.form.grid(parts)
 
         def spread(part: Tensor) -> Tensor:
+            """Repeat each group's value for its inputs, as [1, outputs, inputs]."""
             return part.expand(-1, -1, weight.shape[1] // part.shape[1]).flatten(1)[None]
 
         offset = 0.0 if grid.offset is None else spread(grid.offset)
-        hessian, damping = (stats.hessian, stats.damping) if self.rule == "gptq" else (stats.damped, 0.0)
+        if self.rule == "gptq":
+            hessian, damping = stats.hessian, stats.damping
+        else:
+            hessian, damping = stats.damped, 0.0
         rounded = compensated_round(
             weight[None] + offset,
             hessian[None],
-            spread(grid.divisor),
+            spread(nonzero_scale(grid.scale)),
             spread(grid.high),
             kept[None],
             damping=damping,

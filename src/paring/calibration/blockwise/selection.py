@@ -10,11 +10,12 @@ from paring.layers.selection import matching, nothing_to_do
 
 
 def candidates(model: nn.Module) -> dict[str, Tensor]:
-    """The weight of each layer that may be compressed, as [outputs, inputs]. The others are noted as skipped."""
+    """Return the weight of each layer that may be compressed, as [outputs, inputs]. Note the others as skipped."""
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Embedding)}
     recipe_of(model)["layers"] = {name: {"exposed": False} for name in layers}
-    for name in (name for name, layer in layers.items() if getattr(layer, "left_alone", False)):
-        note_skipped(model, name, "all", OUTSIDE)
+    for name, layer in layers.items():
+        if getattr(layer, "left_alone", False):
+            note_skipped(model, name, "all", OUTSIDE)
     for name, parameter in model.named_parameters():
         if parameter.dim() > 1 and name.removesuffix(".weight") not in layers:
             note_skipped(model, name, "all", "it is not the weight of a linear layer")
@@ -22,9 +23,15 @@ def candidates(model: nn.Module) -> dict[str, Tensor]:
 
 
 def chosen(model: nn.Module, settings: PluginConfig | SensitivityConfig, method: str) -> dict[str, Tensor]:
-    weights, excluded = candidates(model), matching(model, settings.exclude, f"{method}.exclude")
-    for name in (name for name in weights if name in excluded):
-        note_skipped(model, name, method, EXCLUDED)
-    if not weights.keys() - excluded:
+    """Return the candidates that the method's settings do not exclude. Refuse if none is left."""
+    weights = candidates(model)
+    excluded = matching(model, settings.exclude, f"{method}.exclude")
+    left = {}
+    for name, weight in weights.items():
+        if name in excluded:
+            note_skipped(model, name, method, EXCLUDED)
+        else:
+            left[name] = weight
+    if not left:
         raise nothing_to_do(model, method)
-    return {name: weight for name, weight in weights.items() if name not in excluded}
+    return left

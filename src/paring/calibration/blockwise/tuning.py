@@ -11,10 +11,14 @@ from paring.system.seeding import generator_for
 
 Tunable = tuple[Tensor, Callable[[Tensor], Tensor]]
 """Values that start at zero and move by about the rate in a step, and the layer's weight for them."""
+_WARMUP_STEPS = 4
 
 
 def token_weights(states: Tensor) -> Tensor:
-    """Errors count against each token's own size, as the next norm has it. A few are a thousand times larger."""
+    """Return one over each token's root mean square.
+
+    Errors count against each token's own size, as the next norm has it. A few tokens are a thousand times larger.
+    """
     return states.square().mean(-1, keepdim=True).add(1e-12).rsqrt()
 
 
@@ -27,15 +31,18 @@ def tune(
     epochs: int,
     rate: float,
 ) -> None:
-    """Moves the values of `tunables`, one window at a time. The block itself stays as it is."""
+    """Move the values of `tunables` so that the block gives the `targets`, one window at a time.
+
+    The block itself stays as it is.
+    """
     # On other CPUs bfloat16 is emulated, and slower than float32.
     halved = block.device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-    values, total = [value.requires_grad_() for value, _ in tunables.values()], epochs * len(inputs)
+    values = [value.requires_grad_() for value, _ in tunables.values()]
     optimizer = torch.optim.Adam(values, rate, betas=(0.9, 0.99), eps=1e-14, fused=True)
-    orders = (torch.randperm(len(inputs), generator=generator_for("block", epoch)) for epoch in range(epochs))
+    order = torch.cat([torch.randperm(len(inputs), generator=generator_for("block", epoch)) for epoch in range(epochs)])
     with torch.enable_grad():
-        for step, window in enumerate(torch.cat(list(orders)).tolist()):
-            optimizer.param_groups[0]["lr"] = rate * min((step + 1) / 4, 1 - step / total)
+        for step, window in enumerate(order.tolist()):
+            optimizer.param_groups[0]["lr"] = rate * min((step + 1) / _WARMUP_STEPS, 1 - step / len(order))
             weights = {
                 f"inner.{name}.weight": turned(block.inner.get_submodule(name), weight_for(value))
                 for name, (value, weight_for) in tunables.items()

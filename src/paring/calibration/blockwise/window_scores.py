@@ -8,22 +8,38 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from paring.graph.blocks import Stack
+from paring.graph.blocks import Block, Stack
 from paring.graph.spool import Spool
 from paring.scoring.next_tokens import NextTokenScorer
 
-POSITIONS = 128
+POSITIONS = 128  # whose logits are held at a time
 
 
 def first_states(stack: Stack, windows: Tensor, scratch: Path | None) -> Spool[Tensor]:
+    """Return the first block's input for each window."""
     return Spool(map(stack.first_states, windows.split(1)), scratch)
 
 
+def outputs_of(block: Block, states: Iterable[Tensor], scratch: Path | None) -> Spool[Tensor]:
+    """Return the block's output for each window's states."""
+    return Spool((block(window).cpu() for window in states), scratch)
+
+
 def through(stack: Stack, states: Sequence[Tensor], blocks: Iterable[int], scratch: Path | None) -> Sequence[Tensor]:
+    """Pass each window's states through the blocks that have these numbers, one block at a time."""
     for index in blocks:
-        block = stack.block(index, states[0].shape[1])
-        states = Spool((block(window).cpu() for window in states), scratch)
+        states = outputs_of(stack.block(index, states[0].shape[1]), states, scratch)
     return states
+
+
+def states_between_blocks(
+    stack: Stack, windows: Tensor, blocks: Iterable[int], scratch: Path | None
+) -> list[Spool[Tensor]]:
+    """Return each block's inputs, and then the last one's outputs. All but the first block's lie on disk."""
+    found = [first_states(stack, windows, scratch)]
+    for index in blocks:
+        found.append(Spool(through(stack, found[-1], [index], scratch), scratch, in_memory=False))
+    return found
 
 
 @dataclass
@@ -39,13 +55,15 @@ class FinalStates:
 
 
 def window_sums(windows: Tensor, *finals: FinalStates, first: int = 0) -> list[Tensor]:
-    """Return the task's statistics [windows, 3] for each final, and then the second's comparison with the first."""
-    task, rows = NextTokenScorer(), []
+    """Return the task's statistics [windows, 3] for each final, then each later one's comparison with the first."""
+    task = NextTokenScorer()
+    rows = []
     with ExitStack() as placed:
         for stack in {id(final.stack): final.stack for final in finals}.values():
             placed.enter_context(stack.head_on_device())
         for index, window in enumerate(windows):
-            parts, targets = [], window[None, first + 1 :].split(POSITIONS, 1)
+            targets = window[None, first + 1 :].split(POSITIONS, 1)
+            parts = []
             for target, *logits in zip(targets, *(final.logits(index, first) for final in finals), strict=True):
                 sums = [task.statistics(side, target) for side in logits]
                 sums += [task.comparison(other, logits[0], target) for other in logits[1:]]
@@ -55,6 +73,7 @@ def window_sums(windows: Tensor, *finals: FinalStates, first: int = 0) -> list[T
 
 
 def scores_in(statistics: Tensor, comparison: Tensor | None = None) -> dict[str, float]:
+    """Return the task's scores from the windows' sums, and with a `comparison` the agreement and the divergence."""
     scores = NextTokenScorer().scores(statistics.sum(0))
     if comparison is not None:
         same, divergence, count = comparison.sum(0).tolist()

@@ -2,7 +2,8 @@
 
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from paring.graph.calls import same_output
 
 @dataclass
 class Wiring:
+    """Which of a block's linear layers read the same input, and which write to the residual stream."""
+
     groups: list[list[str]]
     """The layers that share an input, in the order in which they run. One that does not run exactly once is in none."""
     writers: list[str]
@@ -21,6 +24,8 @@ class Wiring:
 
 @dataclass
 class Seen:
+    """What `watch` recorded of one run of a block."""
+
     inputs: dict[str, Tensor]
     """[tokens, channels], for the first layer of each group."""
     streams: dict[str, Tensor]
@@ -28,44 +33,61 @@ class Seen:
     output: Tensor | None = None
 
 
+def _writers(outputs: dict[str, Tensor], states: Tensor, added: Tensor) -> list[str]:
+    """Return the layers whose flat `outputs` sum to what the block `added` to `states`, or none if no set does."""
+    if not outputs:
+        return []
+    terms = torch.stack(list(outputs.values()), 1).cpu().double()
+    chosen = torch.linalg.lstsq(terms, added.double()[:, None], driver="gelsd").solution[:, 0] > 0.5
+    if not same_output(states + added, states + terms[:, chosen].sum(1).float()):
+        return []
+    return list(compress(outputs, chosen))
+
+
 def wiring_of(block: Block, states: Tensor) -> Wiring:
+    """Find the block's wiring by running it on one window. Experts are left out."""
     calls: list[tuple[str, Tensor, Tensor]] = []
+
+    def record(name: str, _: object, args: tuple[Tensor], output: Tensor) -> None:
+        calls.append((name, args[0], output.clone()))
+
     with ExitStack() as hooks:
-        for name, layer in (pair for pair in linear_layers(block.inner).items() if not hasattr(pair[1], "routed")):
-            hooks.enter_context(layer.register_forward_hook(lambda _, x, y, n=name: calls.append((n, x[0], y.clone()))))
-        added = (block(states) - states.to(block.device)).flatten()
-    names, groups = [name for name, _, _ in calls], dict[int, list[str]]()
-    calls = [call for call in calls if names.count(call[0]) == 1 and call[1].shape[:-1].numel() == states.shape[1]]
-    for name, x, _ in calls:
-        groups.setdefault(id(x), []).append(name)
-    alike = {name: y.flatten() for name, _, y in calls if y.numel() == added.numel()}
-    if not alike:
-        return Wiring(list(groups.values()), [])
-    terms = torch.stack(list(alike.values()), 1).cpu().double()
-    chosen = torch.linalg.lstsq(terms, added.cpu().double()[:, None], driver="gelsd").solution[:, 0] > 0.5
-    adds_up = same_output(states.flatten() + added.cpu(), states.flatten() + terms[:, chosen].sum(1).float())
-    return Wiring(list(groups.values()), [name for name, used in zip(alike, chosen, strict=True) if used and adds_up])
+        for name, layer in linear_layers(block.inner).items():
+            if not hasattr(layer, "routed"):
+                hooks.enter_context(layer.register_forward_hook(partial(record, name)))
+        added = (block(states) - states.to(block.device)).flatten().cpu()
+    names = [name for name, _, _ in calls]
+    groups: dict[int, list[str]] = {}
+    outputs = {}
+    for name, x, y in calls:
+        if names.count(name) == 1 and x.shape[:-1].numel() == states.shape[1]:
+            groups.setdefault(id(x), []).append(name)
+            if y.numel() == added.numel():
+                outputs[name] = y.flatten()
+    return Wiring(list(groups.values()), _writers(outputs, states.flatten(), added))
 
 
 def watch(block: Block, wiring: Wiring, states: Tensor, until: str | None = None) -> Seen:
-    """Run the block, or only as far as the input of the layer `until`."""
-    seen, stream = Seen({}, {}), states.to(block.device).flatten(0, -2)
+    """Run the block, or only as far as the input of the layer `until`, and record what its layers read."""
+    seen = Seen({}, {})
+    stream = states.to(block.device).flatten(0, -2)
 
-    def before(name: str, x: Tensor) -> None:
-        seen.inputs[name] = x.reshape(len(stream), -1)
-        seen.streams |= {name: stream} if name in wiring.writers else {}
+    def record_input(name: str, _: object, args: tuple[Tensor]) -> None:
+        seen.inputs[name] = args[0].reshape(len(stream), -1)
+        if name in wiring.writers:
+            seen.streams[name] = stream
         if name == until:
             raise Reached
 
-    def after(_: Any, __: Any, y: Tensor) -> None:
+    def add_to_stream(_: object, __: object, output: Tensor) -> None:
         nonlocal stream
-        stream = stream + y.reshape(stream.shape)
+        stream = stream + output.reshape(stream.shape)
 
     with ExitStack() as hooks, suppress(Reached):
-        for name in (group[0] for group in wiring.groups):
-            layer = block.inner.get_submodule(name)
-            hooks.enter_context(layer.register_forward_pre_hook(lambda _, x, name=name: before(name, x[0])))
+        for first, *_ in wiring.groups:
+            layer = block.inner.get_submodule(first)
+            hooks.enter_context(layer.register_forward_pre_hook(partial(record_input, first)))
         for name in wiring.writers:
-            hooks.enter_context(block.inner.get_submodule(name).register_forward_hook(after))
+            hooks.enter_context(block.inner.get_submodule(name).register_forward_hook(add_to_stream))
         seen.output = block(states)
     return seen
