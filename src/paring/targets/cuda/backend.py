@@ -37,7 +37,10 @@ from paring.targets.timing import Timing
 
 
 class _HalfEntry(Entry):
-    """Takes and gives float32, as the other targets' files do. One output is given as it is, and not in a tuple."""
+    """Wraps a bfloat16 model so that it takes and gives float32, as the other targets' files do.
+
+    A single output is given as it is, and not in a tuple.
+    """
 
     def forward(self, *inputs: Tensor) -> Any:
         halved = (x.bfloat16() if x.is_floating_point() else x for x in inputs)
@@ -46,17 +49,20 @@ class _HalfEntry(Entry):
 
 
 def _serialised(program: torch.export.ExportedProgram, metadata: Mapping[str, Any]) -> bytes:
-    """Without the example, which is the user's data, or stack traces, which hold local paths."""
+    """Return the file's bytes, without the example, which is the user's data, or stack traces, which hold paths."""
     program.example_inputs = None
-    for graph in (m.graph for m in program.graph_module.modules() if isinstance(m, torch.fx.GraphModule)):
-        for node in graph.nodes:
-            node.meta.pop("stack_trace", None)
+    for module in program.graph_module.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            for node in module.graph.nodes:
+                node.meta.pop("stack_trace", None)
+    stream = io.BytesIO()
     with silenced():
-        torch.export.save(program, stream := io.BytesIO(), extra_files={METADATA: json.dumps(metadata)})
+        torch.export.save(program, stream, extra_files={METADATA: json.dumps(metadata)})
     return stream.getvalue()
 
 
 def _kernel_row(path: str, kernel: Kernel, times: Mapping[Kernel, float]) -> KernelRow:
+    """Return the summary's row for one product: its kernel, and its time on each that was tried."""
     milliseconds = {timed.name: ms for timed, ms in times.items()}
     row = KernelRow(name=path.removesuffix(".product"), kernel=kernel.name, ms=milliseconds)
     if kernel.sparse:
@@ -81,6 +87,8 @@ def _timed_kernels(copied: Deployment, progress: Progress) -> tuple[dict[str, Ke
 
 
 class CudaBackend(Backend):
+    """Chooses each layer's kernel on this machine's GPU. Without one, plain operators stand in for the kernels."""
+
     @property
     def runs_in(self) -> str:
         return "plain operators on a CPU" if gpu.usable_gpu(self.format) is None else self.target.title
@@ -97,10 +105,12 @@ class CudaBackend(Backend):
     def machine(self) -> str | None:
         return gpu.name_of(gpu.usable_gpu(self.format))
 
-    def _draft(
+    def _unchecked_file(
         self, source: Source, axes: Axes, copied: Deployment, kernels: Mapping[str, Kernel], extra: Mapping[str, Any]
     ) -> UncheckedFile[bytes]:
-        model, example = copied.with_kernels(kernels), traced_example(axes)
+        """Capture the copy with these kernels, and return the file for the gate to check."""
+        model = copied.with_kernels(kernels)
+        example = traced_example(axes)
         try:
             program = captured(_HalfEntry(model, example).eval(), axes)
         except Exception as error:  # the forward is the user's code
@@ -120,22 +130,30 @@ class CudaBackend(Backend):
             "kernels": {path: kernel.name for path, kernel in kernels.items()},
             "layers": {"integer_layers": narrow, "float_layers": len(kernels) - narrow + plain},
         }
-        suspects, content = sizes_beyond_guards(program, axes), _serialised(program, metadata)
+        suspects = sizes_beyond_guards(program, axes)
+        content = _serialised(program, metadata)
         return UncheckedFile(content, Program(content, format=self.format), copied.nonzeros, suspects)
 
     def write_graph(self, graph: Graph, path: Path) -> Written:
-        model, example, options = graph.model, graph.example, graph.options
-        if quantizers_of(model) and (own := runtime_of(uncompiled(model))) != self.target.name:
-            raise ParingError(f"this model was quantized for {own}, and its grids are not those of {self.target.name}")
-        if format_of(uncompiled(model)) not in ("int", self.format):
-            return CudaBackend(self.target, format_of(uncompiled(model))).write_graph(graph, path)
+        """Choose the kernels, and write the file once it has passed the gate."""
+        model, options = graph.model, graph.options
+        if quantizers_of(model):
+            own = runtime_of(uncompiled(model))
+            if own != self.target.name:
+                raise ParingError(
+                    f"this model was quantized for {own}, and its grids are not those of {self.target.name}"
+                )
+        number_format = format_of(uncompiled(model))
+        if number_format not in ("int", self.format):
+            return CudaBackend(self.target, number_format).write_graph(graph, path)
         found = gpu.usable_gpu(self.format)
+        device = found or torch.device("cpu")
+        timed_sizes = {BATCH: options.batch_size, **options.usual}
         with kept_generators():
-            source = Source.of(model, example, options.dynamic_axes, options.input_names)
-            device = found or torch.device("cpu")
+            source = Source.of(model, graph.example, options.dynamic_axes, options.input_names)
             source.axes.example = map_tensors(lambda _, x: x.to(device), source.axes.example)
-            small, sizes = source.axes.resized({BATCH: 2}), {BATCH: options.batch_size, **options.usual}
-            batch = small if found is None else source.axes.resized(sizes)
+            small = source.axes.resized({BATCH: 2})
+            batch = small if found is None else source.axes.resized(timed_sizes)
             copied = Deployment(source.model.to(device), small, batch, device)
             if found is None:
                 kernels, written = _untimed_kernels(copied)
@@ -143,12 +161,14 @@ class CudaBackend(Backend):
                 kernels, written = _timed_kernels(copied, options.progress)
             options.progress("Writing and checking the file", 0, 1)
             gate = Gate(source.model, source.axes, options, half=True)
-            draft, figures = gate.passed(lambda axes: self._draft(source, axes, copied, kernels, options.metadata))
-        write_bytes(path, draft.content)
+            checked, figures = gate.passed(
+                lambda axes: self._unchecked_file(source, axes, copied, kernels, options.metadata)
+            )
+        write_bytes(path, checked.content)
         options.progress("Writing and checking the file", 1, 1)
-        assert isinstance(draft.file, Program)
-        shapes = [list(x.shape) for x in tensors_in(source.axes.resized(sizes)).values()]
-        return Written(figures | written.figures, written.kernels, shapes if draft.file.fits_cuda_graph else None)
+        assert isinstance(checked.file, Program)
+        shapes = [list(x.shape) for x in tensors_in(source.axes.resized(timed_sizes)).values()]
+        return Written(figures | written.figures, written.kernels, shapes if checked.file.fits_cuda_graph else None)
 
     def metadata(self, path: Path) -> dict[str, Any]:
         return metadata_in(path)

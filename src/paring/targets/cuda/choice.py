@@ -24,8 +24,8 @@ Times = dict[Kernel, float]
 
 _SECONDS = 0.2  # for all the kernels of one shape
 _REPEATS = 8  # products in one CUDA graph, so that launching the graph is a small part of the time
-_TOLERATED = 0.02  # bfloat16 keeps 8 bits of the input, the weight and the result
-_TOLERATED_FROM_FAST_SUMS = 0.01  # well below the 3% to 4% by which FP8's own rounding moves a product
+_MOST_ERROR = 0.02  # bfloat16 keeps 8 bits of the input, the weight and the result
+_MOST_ERROR_FROM_FAST_SUMS = 0.01  # well below the 3% to 4% by which FP8's own rounding moves a product
 _LEAST_GAIN = 1.1  # over bfloat16; a smaller one would not pay for rounding the input, and is within the noise
 
 
@@ -39,7 +39,7 @@ def _random_input(product: Product, rows: int) -> Tensor:
 
 def _require_agreement(product: Product, layer: KernelLinear, x: Tensor) -> None:
     """Compare the kernel with plain operators on `x`, and on one row, since the file takes any batch size."""
-    tolerated = _TOLERATED_FROM_FAST_SUMS if layer.kernel.fast_accumulation else _TOLERATED
+    tolerated = _MOST_ERROR_FROM_FAST_SUMS if layer.kernel.fast_accumulation else _MOST_ERROR
     for rows in (x, x[:1]):
         with without_tf32():
             expected = product.plain(rows, layer.kernel)
@@ -71,6 +71,7 @@ def _checked_layer(product: Product, kernel: Kernel, x: Tensor) -> KernelLinear:
 
 
 def _usable_layers(product: Product, x: Tensor) -> Iterator[KernelLinear]:
+    """Yield the product on each kernel that runs it correctly, and warn of the others. bfloat16 must work."""
     for kernel in product.kernels():
         try:
             yield _checked_layer(product, kernel, x)
@@ -81,16 +82,17 @@ def _usable_layers(product: Product, x: Tensor) -> Iterator[KernelLinear]:
             warnings.warn(message, ParingWarning, stacklevel=1)
 
 
-def _repeated(layer: KernelLinear, rows: Tensor) -> None:
+def _multiply_repeatedly(layer: KernelLinear, rows: Tensor) -> None:
     for _ in range(_REPEATS):
         layer.multiplied(rows)
 
 
 @torch.no_grad()
 def _times_of(product: Product, rows: int) -> Times:
+    """Time the product on each usable kernel, for an input of so many rows."""
     x = _random_input(product, rows)
     layers = list(_usable_layers(product, x))
-    timings = gpu.timed([partial(_repeated, layer, layer.kernel_input(x)) for layer in layers], _SECONDS)
+    timings = gpu.timed([partial(_multiply_repeatedly, layer, layer.kernel_input(x)) for layer in layers], _SECONDS)
     return {layer.kernel: timing.ms / _REPEATS for layer, timing in zip(layers, timings, strict=True)}
 
 

@@ -1,6 +1,6 @@
 """A bfloat16 copy of a compressed model in which each matrix product calls a kernel of its own."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -28,27 +28,43 @@ _PARTS = ("query", "key", "value")
 
 
 def _product_of(layer: CompressedLayer) -> Product:
+    """Return the layer's matrix product. It has a grid if both the weight and the input are quantized."""
     weight, bias, scale, _ = layer.deployed()
-    weight, source, grid = weight.flatten(1), layer.input_quantizer, None
-    if scale is not None and source is not None and source.active:
-        scales, input_scale = per_row(scale, weight).expand(len(weight), 1), source.scale()
-        levels = layer.smoothed(weight) / scales
-        factors = (input_scale if layer.smoothing is None else input_scale * layer.smoothing).reciprocal()
-        grid = Grid(source.format, ROUNDINGS[source.format](levels), factors, source.bounds, scales[:, 0] * input_scale)
+    weight = weight.flatten(1)
+    quantizer = layer.input_quantizer
+    grid = None
+    if scale is not None and quantizer is not None and quantizer.active:
+        scales = per_row(scale, weight).expand(len(weight), 1)
+        input_scale = quantizer.scale()
+        levels = ROUNDINGS[quantizer.format](layer.smoothed(weight) / scales)
+        divisors = input_scale if layer.smoothing is None else input_scale * layer.smoothing
+        grid = Grid(quantizer.format, levels, divisors.reciprocal(), quantizer.bounds, scales[:, 0] * input_scale)
     sparse = layer.live_mask is not None and check_sparsity(weight, 2, 4)
     return Product(weight, None if bias is None else bias.detach(), grid, sparse)
 
 
+def _products_of(layers: Mapping[str, CompressedLayer]) -> dict[str, Product]:
+    """Return the product of each layer that is to call a kernel.
+
+    Those are the pruned or quantized matrix products whose weights no other module reads, and both projections of
+    a pruned or quantized attention.
+    """
+    names = set()
+    for name, layer in layers.items():
+        if is_product(layer) and (layer.live_mask is not None or layer.weight_quantizer is not None):
+            if isinstance(layer, nn.MultiheadAttention):
+                names |= {name, f"{name}.out_proj".lstrip(".")}
+            elif not layer.exposed:
+                names.add(name)
+    return {name: _product_of(layer) for name, layer in layers.items() if name in names}
+
+
 def _rows_of(product: Product, rows: slice) -> Product:
-    grid = product.grid and replace(
-        product.grid, levels=product.grid.levels[rows], output_scales=product.grid.output_scales[rows]
-    )
+    """Return the product that gives only these outputs."""
+    grid = product.grid
+    if grid is not None:
+        grid = replace(grid, levels=grid.levels[rows], output_scales=grid.output_scales[rows])
     return Product(product.weight[rows], None if product.bias is None else product.bias[rows], grid, product.sparse)
-
-
-def _part_of(rows: slice) -> str:
-    """The name under which an attention holds these rows of its packed projection."""
-    return "product" if rows.start is None else _PARTS[rows.start // (rows.stop - rows.start)]
 
 
 def _linear(layer: nn.Module, input: Tensor) -> Any:
@@ -56,22 +72,28 @@ def _linear(layer: nn.Module, input: Tensor) -> Any:
 
 
 def _pointwise_conv(layer: Any, input: Any) -> Any:
+    """Run a conv whose kernel has one position as a linear layer over the channels."""
     axis = -1 - len(layer.stride)
     strided = input[(..., *(slice(None, None, step) for step in layer.stride))]
     return layer.product(strided.movedim(axis, -1)).movedim(-1, axis)
 
 
 def _projection(layer: nn.Module, x: Tensor, rows: slice) -> Any:
-    return layer.get_submodule(_part_of(rows))(x)
+    """Multiply by these rows of an attention's packed projection: all of them, or the query's, key's or value's."""
+    part = "product" if rows.start is None else _PARTS[rows.start // (rows.stop - rows.start)]
+    return layer.get_submodule(part)(x)
 
 
 def _halved(_: nn.Module, args: Any) -> Any:
-    """A float32 constant in the forward would otherwise reach a layer whose weights are in 16 bits."""
+    """Cast a module's float arguments to bfloat16. This is a forward pre-hook."""
     return map_tensors(lambda _, x: x.bfloat16() if x.is_floating_point() else x, args)
 
 
 def _use_fused_attention(model: nn.Module) -> None:
-    """timm's and transformers' models are built with plain attention, for tracing. Users run the fused kernel."""
+    """Switch attention to the fused kernel, which users run.
+
+    timm's and transformers' models are built with plain attention, for tracing.
+    """
     for module in model.modules():
         if isinstance(getattr(module, "fused_attn", None), bool):
             vars(module)["fused_attn"] = True
@@ -95,47 +117,61 @@ def _close_slots(layer: Any) -> None:
         vars(layer).pop(name, None)
 
 
+def _make_plain(layers: Mapping[str, CompressedLayer], with_kernels: Collection[str]) -> None:
+    """Turn compressed layers into plain ones that hold their deployed weights. Those `with_kernels` hold none."""
+    deployed = {name: layer.deployed() for name, layer in layers.items()}
+    tied: dict[int, nn.Parameter] = {}
+    for name, layer in layers.items():
+        weight = turned(layer, deployed[name].weight).bfloat16()
+        bias = deployed[name].bias
+        weight_name, bias_name = layer.weight_name, layer.bias_name
+        owner = id(layer.twin or layer)
+        _close_slots(layer)
+        if name in with_kernels:  # a parent may still look at the weight's shape and type
+            vars(layer).update({weight_name: weight.new_zeros(()).expand_as(weight), bias_name: None})
+        else:
+            own = nn.Parameter(weight.contiguous())
+            layer.register_parameter(weight_name, own if own.dim() > 2 else tied.setdefault(owner, own))
+            layer.register_parameter(bias_name, None if bias is None else nn.Parameter(bias.bfloat16()))
+
+
+def _cast_to_bfloat16(model: nn.Module) -> None:
+    """Cast the model's state and its layers' inputs. Derived buffers, such as rotary frequencies, keep their type."""
+    for tensor in model.state_dict(keep_vars=True).values():
+        if tensor.is_floating_point():
+            tensor.data = tensor.data.bfloat16()
+    for module in model.modules():
+        # A float32 constant in the forward would otherwise reach a layer whose weights are in 16 bits.
+        if list(module.parameters(recurse=False)) and not any(module.children()):
+            module.register_forward_pre_hook(_halved)
+
+
 class Deployment:
-    """The model's products, by their paths in the copy, with the rows that each multiplies for `batch`."""
+    """Holds the copy as `model`, its `products` by their paths, and the `rows` that each multiplies for `batch`."""
 
     @torch.no_grad()
     def __init__(self, model: nn.Module, example: Inputs, batch: Inputs, device: torch.device) -> None:
-        self.model = twin = folded_copy(model, example).to(device)
-        layers = {n: m for n, m in compressed_layers(twin).items() if not isinstance(m, CompressedMatrix)}
-        compressed = {
+        self.model = folded_copy(model, example).to(device)
+        layers = {
             name: layer
-            for name, layer in layers.items()
-            if is_product(layer) and (layer.live_mask is not None or layer.weight_quantizer is not None)
+            for name, layer in compressed_layers(self.model).items()
+            if not isinstance(layer, CompressedMatrix)
         }
-        attentions = [name for name, layer in compressed.items() if isinstance(layer, nn.MultiheadAttention)]
-        opened = {*attentions, *(f"{name}.out_proj".lstrip(".") for name in attentions)}
-        products = {n: _product_of(m) for n, m in layers.items() if n in opened or (n in compressed and not m.exposed)}
-        weights, shared = {name: layer.deployed() for name, layer in layers.items()}, dict[int, nn.Parameter]()
-        for name, layer in layers.items():
-            weight, bias = turned(layer, weights[name].weight).bfloat16(), weights[name].bias
-            weight_name, bias_name, owner = layer.weight_name, layer.bias_name, id(layer.twin or layer)
-            _close_slots(layer)
-            if name in products:  # a parent may still look at the weight's shape and type
-                vars(layer).update({weight_name: weight.new_zeros(()).expand_as(weight), bias_name: None})
-            else:
-                own = nn.Parameter(weight.contiguous())
-                layer.register_parameter(weight_name, own if own.dim() > 2 else shared.setdefault(owner, own))
-                layer.register_parameter(bias_name, None if bias is None else nn.Parameter(bias.bfloat16()))
-        for tensor in twin.state_dict(keep_vars=True).values():  # not the derived buffers, such as rotary frequencies
-            tensor.data = tensor.data.bfloat16() if tensor.is_floating_point() else tensor.data
-        for module in (module for module in twin.modules() if any(True for _ in module.parameters(recurse=False))):
-            if not any(module.children()):
-                module.register_forward_pre_hook(_halved)
-        _use_fused_attention(twin.requires_grad_(False))
+        products = _products_of(layers)
+        _make_plain(layers, products)
+        _cast_to_bfloat16(self.model)
+        _use_fused_attention(self.model.requires_grad_(False))
         self.products: dict[str, Product] = {}
         for name, product in products.items():
             self._install(name, layers[name], product)
         self.rows = self._count_rows(batch)
-        for path in self.products.keys() - self.rows.keys():
-            owner_path, _, part = path.rpartition(".")
-            del self.products[path], twin.get_submodule(owner_path)._modules[part]
+        for unused in self.products.keys() - self.rows.keys():
+            parent, _, part = unused.rpartition(".")
+            del self.products[unused]
+            del self.model.get_submodule(parent)._modules[part]
 
     def _install(self, name: str, layer: nn.Module, product: Product) -> None:
+        """Have the layer call a bfloat16 kernel. An attention also gets one for each third of its projection."""
         parts = {"product": product}
         if isinstance(layer, nn.MultiheadAttention):
             width = len(product.weight) // 3
@@ -148,6 +184,7 @@ class Deployment:
             layer.add_module(part, KernelLinear(own, Kernel(BF16)))
 
     def _count_rows(self, batch: Inputs) -> dict[str, int]:
+        """Return the most rows that each product multiplies for `batch`. One that never runs has no entry."""
         rows: dict[str, int] = {}
         with ExitStack() as hooks, plain_operators():
             for path in self.products:
@@ -160,17 +197,18 @@ class Deployment:
         return rows
 
     def with_kernels(self, kernels: Mapping[str, Kernel]) -> nn.Module:
-        """The copy, in which each product now has the kernel that is named for it."""
+        """Give each product the kernel that is named for it, and return the copy."""
         for path, kernel in kernels.items():
             if self.model.get_submodule(path).kernel != kernel:
                 self.model.set_submodule(path, KernelLinear(self.products[path], kernel))
         return self.model
 
     def nonzeros(self) -> dict[str, Tensor]:
-        """Where each stored weight is not zero."""
+        """Return where each stored weight is not zero."""
         found = {name: (tensor != 0).cpu() for name, tensor in self.model.named_parameters() if tensor.dim() > 1}
         for path in self.products:
-            layer, kernel = self.model.get_submodule(path.rpartition(".")[0]), self.model.get_submodule(path)
+            layer = self.model.get_submodule(path.rpartition(".")[0])
+            kernel = self.model.get_submodule(path)
             assert isinstance(kernel, KernelLinear)
             found[path] = kernel.nonzeros().reshape(kernel.outputs, kernel.inputs, *getattr(layer, "kernel_size", ()))
         return found

@@ -12,12 +12,13 @@ _LEAST_CAPABILITY = {"int": (8, 0), "fp8": (8, 9)}
 
 
 def why_no_gpu(format: str) -> str | None:
-    """None if this machine has a GPU with sparse tensor cores for the number format."""
+    """Return why this machine has no GPU with sparse tensor cores for the number format, or None if it has one."""
     if not torch.cuda.is_available():
         return "there is no CUDA GPU"
-    if (found := torch.cuda.get_device_capability()) < (least := _LEAST_CAPABILITY[format]):
-        versions = [".".join(map(str, capability)) for capability in (found, least)]
-        return f"this GPU has compute capability {versions[0]}, and {format} kernels need {versions[1]}"
+    found = torch.cuda.get_device_capability()
+    least = _LEAST_CAPABILITY[format]
+    if found < least:
+        return f"this GPU has compute capability {found[0]}.{found[1]}, and {format} kernels need {least[0]}.{least[1]}"
     return None
 
 
@@ -35,6 +36,7 @@ def compiled(module: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def event_ms(call: Callable[[], object]) -> float:
+    """Return the milliseconds that the GPU takes for one call, from CUDA events."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     start.record()
     call()
@@ -44,7 +46,7 @@ def event_ms(call: Callable[[], object]) -> float:
 
 
 def working_bytes(call: Callable[[], object]) -> int:
-    """The most memory that one call holds at once, beyond what was allocated before it."""
+    """Return the most memory that one call holds at once, beyond what was allocated before it."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     call()

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from paring.formats.numbers import ROUNDINGS, STORAGE
 
-BF16, INT8, FP8 = "bf16", "int8", "fp8"
+BF16 = "bf16"
+INT8 = "int8"
+FP8 = "fp8"
 SPARSE = " 2:4"
 _NAMES = {"int": INT8, "fp8": FP8}
 _TILE = 32  # every side of a narrow or sparse product is a multiple of this, which suits all three kernels
@@ -37,7 +39,10 @@ class Kernel:
 
 @dataclass
 class Grid:
-    """x W' = (round(x input_factors) levels') output_scales. The factors hold the input's scale and any smoothing."""
+    """The levels and scales of a product in 8 bits: x W' = (round(x input_factors) levels') output_scales.
+
+    The factors hold the input's scale and any smoothing.
+    """
 
     format: str
     levels: Tensor
@@ -46,6 +51,7 @@ class Grid:
     output_scales: Tensor
 
     def rounded(self, x: Tensor) -> Tensor:
+        """Return the input's levels, in float32."""
         return ROUNDINGS[self.format]((x.float() * self.input_factors).clamp(*self.input_bounds))
 
 
@@ -162,7 +168,10 @@ class KernelLinear(nn.Module):
         return F.linear(rows, self.weight, self.inner_bias)
 
     def _sparse_product(self, rows: Tensor, scales: Tensor | None) -> Tensor:
-        """The kernel transposes its own result. A transposed view would reach cuDNN's attention, which refuses it."""
+        """Multiply by the 2:4 weight.
+
+        The kernel transposes its own result. A transposed view would reach cuDNN's attention, which refuses it.
+        """
         alg_id, split_k, split_k_mode = self.kernel.algorithm
         return torch._cslt_sparse_mm(
             self.weight,
@@ -176,11 +185,11 @@ class KernelLinear(nn.Module):
         )
 
     def _sparse_result_type(self) -> torch.dtype | None:
-        """torch lets only the 8-bit products name their result's type."""
+        """Return the type to ask of the sparse kernel. torch lets only the 8-bit products name one."""
         return torch.bfloat16 if self.kernel.narrow else None
 
     def _fp8_product(self, rows: Tensor) -> Tensor:
-        """The input's scale is part of the weight's, so the kernel gets ones for it, in the matching form."""
+        """Multiply in FP8. The input's scale is part of the weight's, so the kernel gets ones in the matching form."""
         assert self.inner_scales is not None
         if self.inner_scales.dim() == 0:
             ones, scales = self.inner_scales.new_ones(()), self.inner_scales

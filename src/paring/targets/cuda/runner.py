@@ -33,6 +33,7 @@ _SUMMED_IN_FLOAT32 = {
 
 
 def _scaled_product(x: Tensor, y: Tensor, x_scale: Tensor, y_scale: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Compute `torch._scaled_mm` with float32 operators."""
     product = x.float() @ y.float() * (x_scale * y_scale)
     return (product if bias is None else product + bias).bfloat16()
 
@@ -47,19 +48,23 @@ class plain_operators(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kind, kwargs = func.overloadpacket, kwargs or {}
+        kind = func.overloadpacket
+        kwargs = kwargs or {}
         if kind is _aten._int_mm and args[0].is_cpu:
             return (args[0].float() @ args[1].float()).int()
         if kind is _aten._scaled_mm and args[0].is_cpu:
             return _scaled_product(*args[:5])
         if kind in _SUMMED_IN_FLOAT32 and args[0].is_cpu and args[0].dtype == torch.bfloat16:
-            wide = tree_map_only(Tensor, lambda x: x.float() if x.dtype == torch.bfloat16 else x, (args, kwargs))
-            result = func(*wide[0], **wide[1])
+            args, kwargs = tree_map_only(
+                Tensor, lambda x: x.float() if x.dtype == torch.bfloat16 else x, (args, kwargs)
+            )
+            result = func(*args, **kwargs)
             return result.bfloat16() if isinstance(result, Tensor) else (result[0].bfloat16(), *result[1:])
         return func(*args, **kwargs)
 
 
 def metadata_in(file: Path | bytes) -> dict[str, Any]:
+    """Return the metadata in a `model.pt2`, which is given as a path or as its content."""
     try:
         with zipfile.ZipFile(io.BytesIO(file) if isinstance(file, bytes) else file) as archive:
             (name,) = (name for name in archive.namelist() if name.endswith(f"/extra/{METADATA}"))
@@ -75,14 +80,16 @@ def fits_cuda_graph(program: torch.export.ExportedProgram) -> bool:
 
 
 class Program(Runner):
-    """A file with sparse kernels needs a GPU. Any other runs on a GPU if there is one, and else on the CPU.
+    """Runs a `model.pt2` on a GPU if there is one, and else on the CPU. A file with sparse kernels needs a GPU.
 
     It starts uncompiled, which is how it is checked and scored: each new shape of input would cost a compilation.
     """
 
     def __init__(self, file: Path | bytes, *, format: str = "int") -> None:
         self.metadata = metadata = metadata_in(file)
-        found = gpu.usable_gpu(format := max(format, metadata["format"], key=lambda name: name != "int"))
+        if format == "int":  # the file's own format may ask more of the GPU
+            format = metadata["format"]
+        found = gpu.usable_gpu(format)
         if found is None and metadata["gpu"] is not None:
             raise ParingError(
                 f"this file's kernels were chosen on a GPU ({metadata['gpu']}), and {gpu.why_no_gpu(format)}. "
@@ -94,7 +101,8 @@ class Program(Runner):
             self.module = (program if found is None else move_to_device_pass(program, found)).module()
         self.forward: Callable[..., Any] = self.module
         self.fits_cuda_graph = fits_cuda_graph(program)
-        self.names, self.output_names = metadata["inputs"], metadata["outputs"]
+        self.names = metadata["inputs"]
+        self.output_names = metadata["outputs"]
         self.one_at_a_time = metadata["one_at_a_time"]
 
     def compile(self) -> None:

@@ -27,8 +27,9 @@ def cuda_graph(call: Callable[[], Any]) -> Callable[[], Any]:
 
 
 def load(path: Path, timed_shapes: list[list[int]] | None = None) -> Callable[[list[Any]], dict[str, Any]]:
-    """On a GPU, inputs of the `timed_shapes` run as Paring timed them: compiled, and replayed from a CUDA graph.
+    """Open the file, and return a function from a list of inputs to the outputs by name.
 
+    On a GPU, inputs of the `timed_shapes` run as Paring timed them: compiled, and replayed from a CUDA graph.
     Inputs of other shapes run the same kernels one by one, since compiling takes a minute for each shape.
     """
     import torch

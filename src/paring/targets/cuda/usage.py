@@ -8,11 +8,12 @@ def cuda_call(summary: Summary, name: str) -> list[str]:
     """Return the lines of Python that run `model.pt2` as it is timed. They need torch alone."""
     file = summary["file"]
     program = f"torch.export.load({name!r})"
+    lines = []
     if not was_run(summary):
+        lines.append("from torch.export.passes import move_to_device_pass")
         program = f"move_to_device_pass({program}, 'cuda')"
     inputs = [f"x{index or ''}" for index in range(len(file["inputs"]))]
     call = f"model({', '.join(inputs)})"
-    lines = [] if was_run(summary) else ["from torch.export.passes import move_to_device_pass"]
     lines += [f"model = torch.compile({program}.module(), dynamic=False)", "torch.set_grad_enabled(False)"]
     if "graph_shapes" not in file:
         return [*lines, f"y = {call}"]
@@ -34,6 +35,7 @@ def notes_on_timing(summary: Summary) -> list[str]:
 
 
 def full_speed_section(summary: Summary) -> dict[str, list[str]]:
+    """Return the README's section on running the file as it was timed, if a CUDA graph can record it."""
     if "graph_shapes" not in summary["file"]:
         return {}
     lines = "\n".join(f"    {line}" for line in cuda_call(summary, summary["file"]["name"]))
