@@ -17,6 +17,7 @@ _TYPES = ("q8_0", "q6_k", "q5_k", "q5_0", "q4_k", "q4_0", "iq4_nl", "q3_k", "q2_
 
 
 def _check(config: Config) -> None:
+    """Refuse the settings that a GGUF file cannot follow."""
     if rounds_inputs(config):
         raise ParingError("llama.cpp rounds activations by itself; leave quant.activation_bits out")
     if has_groups(config):
@@ -31,6 +32,7 @@ def _check(config: Config) -> None:
 
 
 def _unused(config: Config) -> Iterator[tuple[tuple[str, ...], str]]:
+    """Yield the keys that have no effect on this target, with the reason."""
     yield from unused_keys(config)
     yield ("blocks.also",), "a GGUF file's embedding and head are compressed in any case; see quant.exclude"
     if config.quant.format in _TYPES and config.quant.weight_bits != 8:
@@ -52,6 +54,7 @@ def _notes(summary: Summary) -> list[str]:
 
 
 def _for_ollama(summary: Summary) -> dict[str, list[str]]:
+    """Return the Modelfile, and the README's section on it."""
     section = ["## With Ollama", "    ollama create paring -f Modelfile && ollama run paring"]
     return {"Modelfile": [f"FROM ./{summary['file']['name']}"], "README.md": section}
 

@@ -1,5 +1,6 @@
 """The families of models that llama.cpp runs, and how a GGUF file describes each."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,18 +9,29 @@ from torch import Tensor
 from paring.errors import ParingError
 
 ARCHITECTURES = {
-    **dict.fromkeys(("llama", "mistral", "mixtral"), "llama"),
-    **{name: name.replace("_", "") for name in ("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "gemma2", "phi3", "gpt2")},
+    "llama": "llama",
+    "mistral": "llama",
+    "mixtral": "llama",
+    "qwen2": "qwen2",
+    "qwen2_moe": "qwen2moe",
+    "qwen3": "qwen3",
+    "qwen3_moe": "qwen3moe",
+    "gemma2": "gemma2",
+    "phi3": "phi3",
+    "gpt2": "gpt2",
     "gemma3_text": "gemma3",
 }
 """llama.cpp's name for each of transformers' model types."""
 _ACTIVATIONS = {"gpt2": "gelu_new", "gemma2": "gelu_pytorch_tanh", "gemma3": "gelu_pytorch_tanh"}
 _LARGEST_GEMMAS = {"gemma2": 46, "gemma3": 62}  # blocks, by which llama.cpp knows the models with another query scale
-_NO_CAP = 1e4
+_NO_CAP = 1e4  # a soft cap so high that it stands for none
+_ROPE_TYPES = ("default", "linear", "yarn")
+_FAMILY_ROPE_TYPES = {"llama": ("llama3",), "phi3": ("longrope",)}
 _YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True}  # which llama.cpp does not take from these families' files
 
 
 def _rope(config: Any, kind: str = "full_attention") -> dict[str, Any]:
+    """Return the parameters of the rotary embedding, for blocks of this kind where the kinds differ."""
     found = getattr(config, "rope_parameters", None) or {}
     return dict(found.get(kind, found))
 
@@ -31,46 +43,54 @@ def head_size(config: Any) -> int:
 def context_length(config: Any) -> int:
     """Return the tokens for which the file is right. llama.cpp slides a window only in some of a Gemma's blocks."""
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
-    slid = config.model_type.startswith("gemma") and "full_attention" in kinds
-    window = None if slid or "sliding_attention" not in kinds else getattr(config, "sliding_window", None)
-    return int(min(config.max_position_embeddings, window or config.max_position_embeddings))
+    window = getattr(config, "sliding_window", None)
+    llamacpp_slides = config.model_type.startswith("gemma") and "full_attention" in kinds
+    if window and "sliding_attention" in kinds and not llamacpp_slides:
+        return int(min(config.max_position_embeddings, window))
+    return int(config.max_position_embeddings)
+
+
+def _assumed_settings(name: str) -> dict[str, Any]:
+    """Return the values of transformers' settings that llama.cpp's code for this architecture takes for granted."""
+    activation_keys = ("hidden_act", "hidden_activation", "activation_function")
+    assumed: dict[str, Any] = dict.fromkeys(activation_keys, _ACTIVATIONS.get(name, "silu"))
+    if name != "llama":
+        assumed["attention_bias"] = False
+    if "moe" in name:
+        assumed.update(norm_topk_prob=name == "qwen3moe", mlp_only_layers=[], decoder_sparse_step=1)
+    if name == "gemma2":
+        assumed["tie_word_embeddings"] = True
+    if name == "gemma3":
+        assumed.update(attn_logit_softcapping=None, use_bidirectional_attention=False)
+    return assumed | {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False}
+
+
+def _other_than(assumed: dict[str, Any], value_of: Callable[[str], Any]) -> list[str]:
+    """Return `key=value` for each setting that is given, and is not as assumed."""
+    return [f"{key}={value_of(key)}" for key, usual in assumed.items() if value_of(key) not in (None, usual)]
 
 
 def architecture_of(config: Any) -> str:
     """Return llama.cpp's name for the model. Refuse one that it would compute differently."""
-    if (name := ARCHITECTURES.get(config.model_type)) is None:
+    name = ARCHITECTURES.get(config.model_type)
+    if name is None:
         raise ParingError(
             f"target=llamacpp cannot write the architecture {config.model_type}; it takes {', '.join(ARCHITECTURES)}"
         )
-    ropes = ("default", "linear", "yarn", *{"llama": ["llama3"], "phi3": ["longrope"]}.get(name, ()))
-    needed: dict[str, Any] = {
-        **dict.fromkeys(("hidden_act", "hidden_activation", "activation_function"), _ACTIVATIONS.get(name, "silu")),
-        **({} if name == "llama" else {"attention_bias": False}),
-        **(
-            {"norm_topk_prob": name == "qwen3moe", "mlp_only_layers": [], "decoder_sparse_step": 1}
-            if "moe" in name
-            else {}
-        ),
-        **({"tie_word_embeddings": True} if name == "gemma2" else {}),
-        **({"attn_logit_softcapping": None, "use_bidirectional_attention": False} if name == "gemma3" else {}),
-        "scale_attn_weights": True,
-        "scale_attn_by_inverse_layer_idx": False,
-    }
-    other = [
-        f"{key}={getattr(config, key)}"
-        for key, value in needed.items()
-        if getattr(config, key, None) not in (None, value)
-    ]
-    if _rope(config).get("rope_type", "default") not in ropes or _rope(config).keys() & {"attention_factor", "mscale"}:
-        other.append(f"rope_parameters={_rope(config)}")
-    if (rope := _rope(config)).get("rope_type") == "yarn":
-        other += [f"{key}={rope[key]}" for key, usual in _YARN.items() if rope.get(key) not in (None, usual)]
-    if other:
-        raise ParingError(f"llama.cpp's {name} cannot run a model with {' and '.join(other)}")
+    unsupported = _other_than(_assumed_settings(name), lambda key: getattr(config, key, None))
+    rope = _rope(config)
+    rope_type = rope.get("rope_type", "default")
+    if rope_type not in _ROPE_TYPES + _FAMILY_ROPE_TYPES.get(name, ()) or rope.keys() & {"attention_factor", "mscale"}:
+        unsupported.append(f"rope_parameters={rope}")
+    if rope_type == "yarn":
+        unsupported += _other_than(_YARN, rope.get)
+    if unsupported:
+        raise ParingError(f"llama.cpp's {name} cannot run a model with {' and '.join(unsupported)}")
     return name
 
 
 def _assumed_query_scalar(config: Any) -> int:
+    """Return the `query_pre_attn_scalar` that llama.cpp infers from a Gemma's sizes."""
     is_largest = config.num_hidden_layers == _LARGEST_GEMMAS[ARCHITECTURES[config.model_type]]
     return int(config.hidden_size // config.num_attention_heads if is_largest else head_size(config))
 
@@ -97,16 +117,22 @@ def other_attention(config: Any) -> str | None:
 @torch.no_grad()
 def fold_query_scale(model: Any) -> None:
     """Give a Gemma the scale of attention that llama.cpp assumes, and move the difference into its queries."""
-    config, name = model.config, architecture_of(model.config)
-    if name in _LARGEST_GEMMAS:
-        assumed = _assumed_query_scalar(config)
-        factor, config.query_pre_attn_scalar = (assumed / config.query_pre_attn_scalar) ** 0.5, assumed
-        for attention in (block.self_attn for block in model.model.layers if factor != 1):
-            attention.scaling = assumed**-0.5
-            if name == "gemma2":
-                attention.q_proj.weight.mul_(factor)
-            else:
-                attention.q_norm.weight.mul_(factor).add_(factor - 1)
+    config = model.config
+    name = architecture_of(config)
+    if name not in _LARGEST_GEMMAS:
+        return
+    assumed = _assumed_query_scalar(config)
+    factor = (assumed / config.query_pre_attn_scalar) ** 0.5
+    config.query_pre_attn_scalar = assumed
+    if factor == 1:
+        return
+    for block in model.model.layers:
+        attention = block.self_attn
+        attention.scaling = assumed**-0.5
+        if name == "gemma2":
+            attention.q_proj.weight.mul_(factor)
+        else:  # the norm multiplies by one more than its weight
+            attention.q_norm.weight.mul_(factor).add_(factor - 1)
 
 
 def row_order(config: Any, key: str, rows: int) -> Tensor:
@@ -119,14 +145,17 @@ def row_order(config: Any, key: str, rows: int) -> Tensor:
 
 def added_to(config: Any, key: str) -> float:
     """Return what the file adds to a tensor. Gemma's norms multiply by one more than their weight."""
-    return float(config.model_type.startswith("gemma") and key.endswith("norm.weight"))
+    return 1.0 if config.model_type.startswith("gemma") and key.endswith("norm.weight") else 0.0
 
 
 def _describe_rope(file: Any, model: Any, config: Any) -> None:
+    """Add the rotary embedding to a `gguf.GGUFWriter`: that of the blocks of full attention, if there are any."""
     from gguf import RopeScalingType
 
-    rope = _rope(config, min(getattr(config, "layer_types", None) or ["full_attention"]))
-    kind, size = rope.get("rope_type"), int(head_size(config) * rope.get("partial_rotary_factor", 1))
+    layer_types = getattr(config, "layer_types", None) or ["full_attention"]
+    rope = _rope(config, min(layer_types))  # "full_attention" sorts before "sliding_attention"
+    kind = rope.get("rope_type")
+    size = int(head_size(config) * rope.get("partial_rotary_factor", 1))
     file.add_rope_dimension_count(size)
     file.add_rope_freq_base(float(rope["rope_theta"]))
     if kind in ("linear", "yarn"):
@@ -145,9 +174,28 @@ def _describe_rope(file: Any, model: Any, config: Any) -> None:
             file.add_tensor(f"rope_factors_{length}.weight", torch.tensor(rope[f"{length}_factor"]).float().numpy())
 
 
+def _describe_gemma(file: Any, config: Any, name: str) -> None:
+    """Add a Gemma's sliding window and soft caps to a `gguf.GGUFWriter`."""
+    if cause := other_attention(config):
+        raise ParingError(f"{cause}; use target=cpu")
+    slides = _sliding(config)
+    if any(slides):
+        file.add_sliding_window(config.sliding_window)
+    elif name == "gemma2":
+        file.add_sliding_window(context_length(config))
+    file.add_rope_freq_base_swa(float(_rope(config, "sliding_attention")["rope_theta"]))
+    if any(slides):
+        file.add_sliding_window_pattern(slides.index(False) + 1)
+    if name == "gemma2":
+        file.add_attn_logit_softcapping(float(config.attn_logit_softcapping or _NO_CAP))
+    if name == "gemma2" or config.final_logit_softcapping:
+        file.add_final_logit_softcapping(float(config.final_logit_softcapping or _NO_CAP))
+
+
 def describe_model(file: Any, model: Any, config: Any) -> None:
     """Add the model's sizes to a `gguf.GGUFWriter`."""
-    name, heads = architecture_of(config), config.num_attention_heads
+    name = architecture_of(config)
+    heads = config.num_attention_heads
     file.add_context_length(context_length(config))
     file.add_embedding_length(config.hidden_size)
     file.add_block_count(config.num_hidden_layers)
@@ -176,15 +224,4 @@ def describe_model(file: Any, model: Any, config: Any) -> None:
     if name == "qwen2moe":
         file.add_expert_shared_feed_forward_length(config.shared_expert_intermediate_size)
     if name.startswith("gemma"):
-        if cause := other_attention(config):
-            raise ParingError(f"{cause}; use target=cpu")
-        slides = _sliding(config)
-        if any(slides) or name == "gemma2":
-            file.add_sliding_window(config.sliding_window if any(slides) else context_length(config))
-        file.add_rope_freq_base_swa(float(_rope(config, "sliding_attention")["rope_theta"]))
-        if any(slides):
-            file.add_sliding_window_pattern(slides.index(False) + 1)
-        if name == "gemma2":
-            file.add_attn_logit_softcapping(float(config.attn_logit_softcapping or _NO_CAP))
-        if name == "gemma2" or config.final_logit_softcapping:
-            file.add_final_logit_softcapping(float(config.final_logit_softcapping or _NO_CAP))
+        _describe_gemma(file, config, name)

@@ -14,7 +14,7 @@ from paring.graph.calls import without_tf32
 from paring.graph.inputs import Inputs
 from paring.models.language_models import as_language_model
 from paring.reports.terminal import say
-from paring.scoring.next_tokens import Scored, scored_windows
+from paring.scoring.next_tokens import Scored
 from paring.system.digests import cache_key
 from paring.system.manifest import Manifest
 from paring.system.progress import Progress
@@ -33,6 +33,8 @@ _CONVERSION_ERROR = 0.005  # the most divergence that 16 bits may cause
 
 
 class LlamaCppBackend(GgufTypes):
+    """Scores a file with llama.cpp's programs, or by its dequantized weights where they are not installed."""
+
     prunes_outside_blocks = False
 
     @cached_property
@@ -56,11 +58,11 @@ class LlamaCppBackend(GgufTypes):
         return Vocabulary(self.language.tokenizer)
 
     def writer(self, config: Any = None) -> GgufWriter:
-        listed = getattr(self.language.generation, "eos_token_id", None)
-        ends = dict.fromkeys(
-            [self.language.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
-        )
         config = config or self.stack.model.config
+        listed = getattr(self.language.generation, "eos_token_id", None)
+        if not isinstance(listed, list):
+            listed = [listed]
+        ends = dict.fromkeys([self.language.tokenizer.eos_token_id, *listed])
         known = [end for end in ends if end is not None and end < config.vocab_size]
         return GgufWriter(self.stack.model, config, self.vocabulary, known)
 
@@ -68,7 +70,7 @@ class LlamaCppBackend(GgufTypes):
         return as_language_model(read_model(path), marked=False)
 
     def prepare(self, model: Any) -> None:
-        """The embedding and the head are compressed too."""
+        """Give a Gemma llama.cpp's scale of attention, and let the methods compress the embedding and the head too."""
         fold_query_scale(model)
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         vars(embedding).pop("left_alone", None)
@@ -89,11 +91,12 @@ class LlamaCppBackend(GgufTypes):
     def write_dense(self, graphs: Graphs, cache: Path, identity: Callable[[], object]) -> LanguageArtifact:
         """Write the 16-bit file, and refuse before any work if llama.cpp does not compute what the model does."""
         config: Any = graphs["model"].model.config
-        architecture_of(config)
+        architecture_of(config)  # which refuses a model that llama.cpp cannot run
         dense = super().write_dense(graphs, cache, identity)
-        language, window = self.language, self.language.windows["val"][-1:]
-        if window.shape[1] > context_length(config):
-            most = context_length(config)
+        language = self.language
+        window = language.windows["val"][-1:]
+        most = context_length(config)
+        if window.shape[1] > most:
             raise ParingError(
                 f"llama.cpp does not slide this model's window, so set data.sequence_length to at most {most}"
             )
@@ -102,7 +105,8 @@ class LlamaCppBackend(GgufTypes):
         if not path.exists():
             self.from_blocks(None).write(path)
         path.touch()
-        dense.files["model"], dense.size = path, path.stat().st_size
+        dense.files["model"] = path
+        dense.size = path.stat().st_size
         split = Split("one window", lambda: [({"input_ids": window}, None)], scratch=cache)
         self.try_head(dense.run(split).states[0])
         if self.programs is not None:
@@ -110,6 +114,7 @@ class LlamaCppBackend(GgufTypes):
         return dense
 
     def _require_same_model(self, programs: LlamaCpp, split: Split, dense: LanguageArtifact) -> None:
+        """Refuse a model whose 16-bit file gives other outputs or other tokens in llama.cpp."""
         *_, divergence, count = self._sums(programs, split, dense, [dense])[0, 0]
         if not divergence / count <= _CONVERSION_ERROR:
             raise HopelessError(
@@ -125,7 +130,8 @@ class LlamaCppBackend(GgufTypes):
     def _sums(self, programs: LlamaCpp, split: Split, dense: Any, files: Sequence[Artifact]) -> Tensor:
         """Return [files, windows, 4], as `LlamaCpp.sums` does."""
         final = dense.run(split)
-        windows, size = dense.windows[split.name], dense.model.config.vocab_size
+        windows = dense.windows[split.name]
+        size = dense.model.config.vocab_size
         logits = partial(final.logits, first=self.first_scored(windows.shape[1]))
         with final.stack.head_on_device(), without_tf32():
             return programs.sums([file.path for file in files], windows, logits, size, split.scratch)
@@ -133,9 +139,10 @@ class LlamaCppBackend(GgufTypes):
     @staticmethod
     def _require_borne_out(file: LanguageArtifact, sums: Tensor, simulated: Iterable[Scored]) -> None:
         """Refuse a file that llama.cpp runs far worse than its weights give, over all the windows scored so far."""
-        file.divergences += torch.tensor(
-            [sums[:, 2].sum(), sum(window.statistics[3] for window in simulated), sums[:, 3].sum()]
-        )
+        in_runtime = sums[:, 2].sum()
+        from_weights = sum(window.statistics[3] for window in simulated)
+        positions = sums[:, 3].sum()
+        file.divergences += torch.tensor([in_runtime, from_weights, positions])
         found, expected = (file.divergences[:2] / file.divergences[2]).tolist()
         if not found <= 2 * expected + 10 * _CONVERSION_ERROR:
             Manifest(file.path.parent).remove([file.path.name])
@@ -144,24 +151,25 @@ class LlamaCppBackend(GgufTypes):
             )
 
     def outputs(self, split: Split, dense: Any, *others: Any) -> list[Iterable[Any]]:
-        """llama.cpp's own sums, if it is here. They must bear out those of the file's dequantized weights."""
+        """Return llama.cpp's own sums, if it is here. They must bear out those of the file's dequantized weights."""
         if self.programs is None:
             return super().outputs(split, dense, *others)
         simulated = super().outputs(split, dense, *others)[1:] if others else []
-        sums, tokens = self._sums(self.programs, split, dense, [dense, *others]), self.vocabulary_size(dense)
+        sums = self._sums(self.programs, split, dense, [dense, *others])
         for other, own, windows in zip(others, sums[1:], simulated, strict=True):
             self._require_borne_out(other, own, windows)
-        comparisons = [None, *sums[1:, :, 1:]]
-        statistics = sums[..., [0, 1, 3]]
-        return [scored_windows(own, compared, tokens) for own, compared in zip(statistics, comparisons, strict=True)]
+        statistics = sums[..., [0, 1, 3]]  # all but the divergence
+        comparisons = sums[1:, :, 1:]  # all but the loss
+        return self.scored_files(dense, statistics, comparisons)
 
     def time(
         self, artifacts: Sequence[Any], batch: Inputs, *, threads: int, seconds: float, progress: Progress | None
     ) -> list[Timing] | None:
-        """Each timing is that of one generated token."""
+        """Return each file's time for one generated token, from llama-bench."""
         if self.programs is None or self.programs.lacks or not self.programs.has("llama-bench"):
             return None
-        most_tokens, timings = context_length(artifacts[0].model.config), []
+        most_tokens = context_length(artifacts[0].model.config)
+        timings = []
         for prompt, generated in self.programs.time([artifact.path for artifact in artifacts], threads, most_tokens):
             generated.figures = {"prompt_tokens_per_second": 1000 / prompt.ms, "tokens_per_second": 1000 / generated.ms}
             timings.append(generated)

@@ -10,11 +10,13 @@ from paring.targets.llamacpp.vocabulary import AWKWARD, Vocabulary
 
 
 def _text_has_any(words: list[str], language: LanguageParts) -> bool:
+    """Return whether any of the words occurs in the run's windows of text."""
     texts = (language.tokenizer.decode(window) for windows in language.windows.values() for window in windows)
     return any(word in text for text in texts for word in words)
 
 
 def require_same_tokens(programs: LlamaCpp, file: Path, vocabulary: Vocabulary, language: LanguageParts) -> None:
+    """Refuse a file with which llama.cpp splits text otherwise. Warn of the lesser differences."""
     tokenizer = language.tokenizer
 
     def agrees(text: str) -> bool:

@@ -22,7 +22,8 @@ from paring.targets.weights.digests import digest_of
 from paring.targets.weights.shipment import Writer
 
 _CONFIG = "paring.transformers_config"
-_MIXES = {"Q4_K": "Q4_K_S", "Q5_K": "Q5_K_S", "Q3_K": "Q3_K_S"}
+_FILE_TYPES = {"Q4_K": "Q4_K_S", "Q5_K": "Q5_K_S", "Q3_K": "Q3_K_S"}
+"""llama.cpp's name for a file that is mostly of one type, where that is not the type's own."""
 
 
 def import_gguf() -> Any:
@@ -43,8 +44,10 @@ def _places(config: Any) -> Callable[[str], tuple[str, int | None]]:
 
     def place(key: str) -> tuple[str, int | None]:
         if found := EXPERT.match(key):
-            return f"blk.{re.findall(r'[0-9]+', key)[0]}.ffn_{found[3]}_exps.weight", int(found[2])
-        if (name := names.get_name(key, try_suffixes=(".weight", ".bias"))) is None:
+            block = re.findall("[0-9]+", key)[0]
+            return f"blk.{block}.ffn_{found[3]}_exps.weight", int(found[2])
+        name = names.get_name(key, try_suffixes=(".weight", ".bias"))
+        if name is None:
             raise ParingError(f"llama.cpp has no place for the tensor {key}")
         return name, None
 
@@ -52,6 +55,7 @@ def _places(config: Any) -> Callable[[str], tuple[str, int | None]]:
 
 
 def _narrowest_type(weight: Tensor) -> GgmlType | None:
+    """Return the type in which the weight takes the fewest bytes, or None if no type fits its shape."""
     able = (kind for kind in GGML_TYPES.values() if weight.dim() == 2 and weight.shape[1] % kind.block == 0)
     return min(able, key=lambda kind: kind.bytes_for(*weight.shape), default=None)
 
@@ -63,22 +67,26 @@ def empty_bytes(parameter: Tensor) -> int:
 
 
 class GgufWriter(Writer):
-    """A weight that is not rounded is stored in float16. Norms, biases, routers and positions stay in float32."""
+    """Gathers the tensors of a GGUF file. Each of the tokens in `ends` stops a generation.
+
+    A weight that is not rounded is stored in float16. Norms, biases, routers and positions stay in float32.
+    """
 
     def __init__(self, model: Any, config: Any, vocabulary: Vocabulary, ends: list[int]) -> None:
-        self.model, self.config, self.vocabulary, self.ends, self.place = (
-            model,
-            config,
-            vocabulary,
-            ends,
-            _places(config),
-        )
+        self.model = model
+        self.config = config
+        self.vocabulary = vocabulary
+        self.ends = ends
+        self.place = _places(config)
         self.tensors: dict[str, tuple[str, dict[int | None, Tensor]]] = {}
+        """By its name in the file, each tensor's type, and its rows under each expert's number or under None."""
         self.digests: dict[str, str] = {}
 
     def _keep(self, key: str, kind: str, rows: Tensor) -> None:
+        """Hold a tensor of the GGML type `kind`, with its rows in the file's order."""
         name, expert = self.place(key)
-        self.tensors.setdefault(name, (kind, {}))[1][expert] = rows.cpu()[row_order(self.config, key, len(rows))]
+        _, parts = self.tensors.setdefault(name, (kind, {}))
+        parts[expert] = rows.cpu()[row_order(self.config, key, len(rows))]
 
     def add(self, key: str, tensor: Tensor) -> None:
         if key.removesuffix(".weight") not in self.digests:
@@ -89,15 +97,19 @@ class GgufWriter(Writer):
         if not values.isfinite().all():
             raise ParingError(f"the weight of {name} is not finite in float16")
         self.digests[name] = digest_of(turned(layer, values))
+        key = f"{name}.weight"
         if isinstance(weight, Coded):
-            self._keep(f"{name}.weight", weight.form.title, packed_rows(weight))
+            self._keep(key, weight.form.title, packed_rows(weight))
+        elif len(values) == 1:  # a single row is stored as a vector
+            self._keep(key, "F32", values[0].float())
         else:
-            self._keep(f"{name}.weight", *(("F32", values[0].float()) if len(values) == 1 else ("F16", values)))
+            self._keep(key, "F16", values)
 
     def add_empty(self, prefix: str, block: nn.Module) -> None:
-        """Bytes of zero are weights of zero in every type, since their scales are zero."""
+        """Add a block of zeros. Bytes of zero are weights of zero in every type, since their scales are zero."""
         for key, parameter in block.named_parameters():
-            if (kind := _narrowest_type(parameter)) is None:
+            kind = _narrowest_type(parameter)
+            if kind is None:
                 self.add(prefix + key, torch.zeros(parameter.shape))
             else:
                 zeros = torch.zeros(empty_bytes(parameter), dtype=torch.uint8)
@@ -106,35 +118,42 @@ class GgufWriter(Writer):
     def differences(self, loaded: nn.Module) -> list[str]:
         return [name for name, own in self.digests.items() if digest_of(loaded.get_parameter(f"{name}.weight")) != own]
 
-    def _write(self, path: Path) -> None:
-        gguf, sizes = import_gguf(), dict[str, int]()
-        file = gguf.GGUFWriter(path, name := architecture_of(self.config))
-        if name == "qwen2moe" and self.tensors:  # which llama.cpp cannot tie
-            self.tensors.setdefault("output.weight", self.tensors["token_embd.weight"])
-        describe_model(file, self.model, self.config)
-        self.vocabulary.describe(file, self.config.vocab_size, self.ends)
+    def _add_tensors(self, file: Any) -> str:
+        """Move the tensors into a `gguf.GGUFWriter`, and return the type that takes most of the blocks' bytes."""
+        types = import_gguf().GGMLQuantizationType
+        sizes: dict[str, int] = {}
         for name in list(self.tensors):
             kind, parts = self.tensors.pop(name)
             rows = parts[None] if None in parts else torch.stack([parts[number] for number in range(len(parts))])
-            file.add_tensor(name, rows.contiguous().numpy(), raw_dtype=gguf.GGMLQuantizationType[kind])
-            sizes[kind] = sizes.get(kind, 0) + rows.nbytes * name.startswith("blk") * (kind != "F32")
-        main = max(sizes, key=sizes.__getitem__, default="F16")
-        file.add_file_type(gguf.LlamaFileType[f"MOSTLY_{_MIXES.get(main, main)}"])
-        file.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        settings = json.loads(self.config.to_json_string(use_diff=False))
-        file.add_string(_CONFIG, json.dumps({k: v for k, v in settings.items() if k[0] != "_" and k != "auto_map"}))
-        file.write_header_to_file()
-        file.write_kv_data_to_file()
-        file.write_tensors_to_file()
-        file.close()
+            file.add_tensor(name, rows.contiguous().numpy(), raw_dtype=types[kind])
+            sizes.setdefault(kind, 0)
+            if name.startswith("blk") and kind != "F32":
+                sizes[kind] += rows.nbytes
+        return max(sizes, key=sizes.__getitem__, default="F16")
 
     def write(self, path: Path) -> None:
+        gguf = import_gguf()
+        architecture = architecture_of(self.config)
+        if architecture == "qwen2moe" and self.tensors:  # which llama.cpp cannot tie
+            self.tensors.setdefault("output.weight", self.tensors["token_embd.weight"])
+        settings = json.loads(self.config.to_json_string(use_diff=False))
+        settings = {key: value for key, value in settings.items() if key[0] != "_" and key != "auto_map"}
         with replacing(path) as stream:
-            self._write(Path(stream.name))
+            file = gguf.GGUFWriter(Path(stream.name), architecture)
+            describe_model(file, self.model, self.config)
+            self.vocabulary.describe(file, self.config.vocab_size, self.ends)
+            main_type = self._add_tensors(file)
+            file.add_file_type(gguf.LlamaFileType[f"MOSTLY_{_FILE_TYPES.get(main_type, main_type)}"])
+            file.add_quantization_version(gguf.GGML_QUANT_VERSION)
+            file.add_string(_CONFIG, json.dumps(settings))
+            file.write_header_to_file()
+            file.write_kv_data_to_file()
+            file.write_tensors_to_file()
+            file.close()
 
 
 @torch.no_grad()
-def read_model(path: Path, dtype: torch.dtype = torch.float32) -> nn.Module:
+def read_model(path: Path) -> nn.Module:
     """Return a model of transformers with the file's weights, as the gguf package dequantizes them."""
     gguf = import_gguf()
     import transformers
@@ -146,17 +165,20 @@ def read_model(path: Path, dtype: torch.dtype = torch.float32) -> nn.Module:
     except (OSError, ValueError, KeyError, IndexError) as error:
         raise ParingError(f"{path} is not a GGUF file that Paring wrote, or is damaged") from error
     with no_init_weights():
-        model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+        model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     model.tie_weights()
-    for parameter in (p for name, p in model.named_parameters() if ".experts." in name):
-        parameter.fill_(0.01)  # so that the stacked experts can be told from others
+    for key, parameter in model.named_parameters():
+        if ".experts." in key:
+            parameter.fill_(0.01)  # so that the stacked experts can be told from others
     as_linear_layers(model)
     separate_experts(model)
-    tensors, place = {tensor.name: tensor for tensor in reader.tensors}, _places(config)
+    tensors = {tensor.name: tensor for tensor in reader.tensors}
+    place = _places(config)
     for key, parameter in model.named_parameters():
         name, expert = place(key)
-        data = tensors[name].data if expert is None else tensors[name].data[expert]
-        values = torch.from_numpy(np.array(gguf.dequantize(data, tensors[name].tensor_type))) - added_to(config, key)
+        stored = tensors[name]
+        data = stored.data if expert is None else stored.data[expert]
+        values = torch.from_numpy(np.array(gguf.dequantize(data, stored.tensor_type))) - added_to(config, key)
         values = values[row_order(config, key, len(values)).argsort()]
         layer = model.get_submodule(key.rpartition(".")[0])
         parameter.copy_(turned(layer, values) if values.dim() == 2 else values)

@@ -20,10 +20,14 @@ from paring.targets.timing import Timing
 
 HOW_TO_GET = "Put a release of llama.cpp on the PATH, or build it with CMake; see docs/llamacpp.md."
 _MOST_BYTES = 1 << 30  # of dense probabilities on disk at a time
-_PROMPT, _GENERATED, _ROUNDS = 128, 32, 3
+_PROMPT_TOKENS = 128
+_GENERATED_TOKENS = 32
+_TIMED_ROUNDS = 3
 _TRIES = 30  # llama.cpp prints from a thread that it does not wait for, so on a busy machine a quick run loses lines
 _SPAN = 16.0  # of the log-probabilities that llama-perplexity stores
+_TOP_CODE = 65535  # of 16 bits
 _INSTRUCTIONS = {"AVX2": "AVX2", "AVX512": "AVX512", "SVE256": "NEON", "VSX": "VSX"}
+"""llama.cpp's name for each set of vector instructions that torch reports."""
 
 
 def _stored(logits: Tensor) -> bytes:
@@ -31,23 +35,34 @@ def _stored(logits: Tensor) -> bytes:
     values = logits.float().log_softmax(1).cpu()
     top = values.amax(1, keepdim=True)
     low = values.amin(1, keepdim=True).maximum(top - _SPAN)
-    steps = ((values - low) / (scale := (top - low).clamp_min(1e-9) / 65535)).round_().clamp_(0, 65535)
-    steps = F.pad(steps, (0, steps.shape[1] % 2)).int().to(torch.int16)
-    return torch.cat([torch.cat([scale, low], 1).view(torch.int16), steps], 1).numpy().tobytes()
+    scale = (top - low).clamp_min(1e-9) / _TOP_CODE
+    codes = ((values - low) / scale).round_().clamp_(0, _TOP_CODE)
+    codes = F.pad(codes, (0, codes.shape[1] % 2)).int().to(torch.int16)
+    header = torch.cat([scale, low], 1).view(torch.int16)
+    return torch.cat([header, codes], 1).numpy().tobytes()
+
+
+def _figures_in(row: list[str]) -> list[float]:
+    """Return the loss, the share of same top tokens and the divergence in a row of llama-perplexity's table."""
+    return [math.log(float(row[1])), float(row[-4]) / 100, float(row[7])]
 
 
 @dataclass
 class LlamaCpp:
+    """Runs the programs in one folder of llama.cpp."""
+
     folder: Path
     threads: int
     log: str = ""
-    """What the last program printed, and the peak of its memory where the system tells it."""
+    """What the last program printed to its standard error."""
     peak_bytes: int | None = None
+    """The peak of the last program's memory, where the system tells it."""
     lacks: str | None = None
     """This processor's instructions, if a program has shown that it was built without them."""
 
     @classmethod
     def found(cls, threads: int) -> "LlamaCpp | None":
+        """Return the llama.cpp that is on the PATH, if there is one."""
         path = shutil.which("llama-perplexity")
         return None if path is None else cls(Path(path).parent, threads)
 
@@ -55,13 +70,14 @@ class LlamaCpp:
         return shutil.which(program, path=self.folder) is not None
 
     def _run(self, program: str, *words: object) -> str:
-        """Return the standard output."""
+        """Run a program and return its standard output. Its log and the peak of its memory are kept."""
+        command = [str(word) for word in (self.folder / program, *words)]
+        self.peak_bytes = None
         with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
-            command, self.peak_bytes = [str(word) for word in (self.folder / program, *words)], None
             child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=errors)
             try:
                 while child.poll() is None:
-                    with suppress(OSError, IndexError):
+                    with suppress(OSError, IndexError):  # the system has no /proc, or the program has just ended
                         status = Path(f"/proc/{child.pid}/status").read_text("utf-8")
                         self.peak_bytes = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
                     with suppress(subprocess.TimeoutExpired):
@@ -77,8 +93,10 @@ class LlamaCpp:
         return str(printed)
 
     def tokens(self, path: Path, text: str) -> list[int]:
+        """Return the tokens into which llama.cpp splits the text, with the tokenizer in the file at `path`."""
         with tempfile.TemporaryDirectory() as scratch:
-            (file := Path(scratch, "text")).write_bytes(text.encode())
+            file = Path(scratch, "text")
+            file.write_bytes(text.encode())
             printed = self._run("llama-tokenize", "-m", path, "-f", file, "--ids", "--no-bos", "--no-escape")
         return list(json.loads(printed.strip().splitlines()[-1]))
 
@@ -97,11 +115,14 @@ class LlamaCpp:
         """
         if scratch is not None:
             scratch.mkdir(parents=True, exist_ok=True)
-        length, found = windows.shape[1], list[Tensor]()
+        length = windows.shape[1]
         positions = length - 1 - length // 2
-        for part in torch.arange(len(windows)).split(max(_MOST_BYTES // (2 * positions * size), 1)):
+        windows_at_once = max(_MOST_BYTES // (2 * positions * size), 1)
+        found = []
+        for part in torch.arange(len(windows)).split(windows_at_once):
             with tempfile.TemporaryDirectory(dir=scratch) as folder:
-                with (base := Path(folder, "dense.logits")).open("wb") as stream:
+                base = Path(folder, "dense.logits")
+                with base.open("wb") as stream:
                     header = torch.cat([torch.tensor([length, size, len(part)]), windows[part].flatten()])
                     stream.write(b"_logits_" + header.int().numpy().tobytes())
                     stream.writelines(_stored(logits[0]) for index in part.tolist() for logits in dense(index))
@@ -109,6 +130,7 @@ class LlamaCpp:
         return F.pad(torch.cat(found, 1), (0, 1), value=1.0) * positions
 
     def _means(self, path: Path, base: Path, length: int, count: int) -> Tensor:
+        """Return [windows, 3]: each window's mean loss, share of same top tokens and divergence from `base`."""
         sizes = ["-c", length, "-b", length, "-t", self.threads]
         for _ in range(_TRIES):
             printed = self._run("llama-perplexity", "-m", path, "--kl-divergence-base", base, "--kl-divergence", *sizes)
@@ -121,16 +143,14 @@ class LlamaCpp:
         wanted = _INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability())
         self.lacks = None if wanted is None or f"{wanted} = 1" in self.log + printed else wanted
         # Each line has the means up to its window.
-        means = torch.tensor(
-            [[math.log(float(w[1])), float(w[-4]) / 100, float(w[7])] for w in lines], dtype=torch.float64
-        )
+        means = torch.tensor([_figures_in(line) for line in lines], dtype=torch.float64)
         return (means * torch.arange(1, count + 1)[:, None]).diff(dim=0, prepend=means.new_zeros(1, 3))
 
     def time(self, paths: Sequence[Path], threads: int, most_tokens: int) -> list[tuple[Timing, Timing]]:
         """Return each file's milliseconds for a token of a prompt and for a generated one. The files take turns."""
         timings = [(Timing([]), Timing([])) for _ in paths]
-        lengths = ["-p", min(_PROMPT, most_tokens), "-n", min(_GENERATED, most_tokens)]
-        for path, pair in list(zip(paths, timings, strict=True)) * _ROUNDS:
+        lengths = ["-p", min(_PROMPT_TOKENS, most_tokens), "-n", min(_GENERATED_TOKENS, most_tokens)]
+        for path, pair in list(zip(paths, timings, strict=True)) * _TIMED_ROUNDS:
             rows = json.loads(self._run("llama-bench", "-m", path, *lengths, "-r", 1, "-t", threads, "-o", "json"))
             for timing, row in zip(pair, rows, strict=True):
                 timing.rounds.append(1000 / row["avg_ts"])

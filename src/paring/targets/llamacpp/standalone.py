@@ -6,7 +6,10 @@ from typing import Any
 
 
 def load(path: Path) -> Callable[[str], str]:
-    """llama.cpp takes a prompt for a user's message if the file has a chat template."""
+    """Return a function from a prompt to the model's answer.
+
+    llama.cpp takes a prompt for a user's message if the file has a chat template.
+    """
     import subprocess
 
     command = ["llama-completion", "-m", str(path), "-n", "32", "--temp", "0", "--single-turn", "--jinja"]

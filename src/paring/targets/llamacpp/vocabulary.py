@@ -8,7 +8,9 @@ from paring.errors import ParingError
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_REST_WITH_SLASHES = _REST.replace(r"+[\r\n]*", r"+[\r\n/]*")
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED = rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*|"
 _ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 _SPLITTINGS = {
@@ -16,8 +18,8 @@ _SPLITTINGS = {
     ("digits", "gpt-2"): "smollm",
     (_WORDS + r"\p{N}{1,3}" + _REST,): "llama-bpe",
     (_WORDS + r"\p{N}" + _REST,): "qwen2",
-    (_CASED + r"\p{N}" + _REST.replace(r"+[\r\n]*", r"+[\r\n/]*"),): "tekken",
-    (_CASED.replace("|", _ENDING + "|") + r"\p{N}{1,3}" + _REST.replace(r"+[\r\n]*", r"+[\r\n/]*"),): "gpt-4o",
+    (_CASED + r"\p{N}" + _REST_WITH_SLASHES,): "tekken",
+    (_CASED.replace("|", _ENDING + "|") + r"\p{N}{1,3}" + _REST_WITH_SLASHES,): "gpt-4o",
 }
 """llama.cpp's name for each series of splits that comes before a byte-level BPE."""
 _PHI_TOKENS = {"</s>", "<unk>", "<s>", "<|endoftext|>"}
@@ -31,65 +33,84 @@ AWKWARD = (
 
 
 def _steps(part: dict[str, Any] | None) -> list[dict[str, Any]]:
-    inner = part and (part.get("pretokenizers") or part.get("normalizers"))
-    return (
-        []
-        if part is None
-        else [step for each in inner or () for step in _steps(each)]
-        if part["type"] == "Sequence"
-        else [part]
-    )
+    """Return the steps of a pre-tokenizer or a normalizer, with any nested sequences flattened."""
+    if part is None:
+        return []
+    if part["type"] != "Sequence":
+        return [part]
+    inner = part.get("pretokenizers") or part.get("normalizers") or ()
+    return [step for each in inner for step in _steps(each)]
 
 
 def _splitting(spec: dict[str, Any]) -> str | None:
     """Return llama.cpp's name for how this tokenizer splits text, `default` for SentencePiece's way, or None."""
-    steps, changes = _steps(spec["pre_tokenizer"]), {step["type"] for step in _steps(spec["normalizer"])}
-    if spec["model"]["type"] != "BPE" or spec["model"].get("end_of_word_suffix"):
+    model = spec["model"]
+    steps = _steps(spec["pre_tokenizer"])
+    normalizers = {step["type"] for step in _steps(spec["normalizer"])}
+    if model["type"] != "BPE" or model.get("end_of_word_suffix"):
         return None
-    if spec["model"].get("byte_fallback"):
-        plain = all(step["type"] == "Metaspace" or step.get("pattern") == {"String": " "} for step in steps)
-        return "default" if plain and changes <= {"Prepend", "Replace"} else None
-    if changes - {"NFC"} or not steps or steps[-1]["type"] != "ByteLevel" or steps[-1]["add_prefix_space"]:
+    if model.get("byte_fallback"):
+        at_spaces = all(step["type"] == "Metaspace" or step.get("pattern") == {"String": " "} for step in steps)
+        return "default" if at_spaces and normalizers <= {"Prepend", "Replace"} else None
+    if normalizers - {"NFC"} or not steps:
         return None
-    splits = ["digits" if s.get("individual_digits") else s.get("pattern", {}).get("Regex") for s in steps[:-1]]
-    return _SPLITTINGS.get((*splits, *(["gpt-2"] if steps[-1].get("use_regex", True) else [])))
+    *earlier, last = steps
+    if last["type"] != "ByteLevel" or last["add_prefix_space"]:
+        return None
+    splits = ["digits" if step.get("individual_digits") else step.get("pattern", {}).get("Regex") for step in earlier]
+    if last.get("use_regex", True):
+        splits.append("gpt-2")
+    return _SPLITTINGS.get(tuple(splits))
 
 
 class Vocabulary:
-    """Refuses a tokenizer that llama.cpp would not follow."""
+    """Describes a tokenizer to a GGUF file. It refuses one that llama.cpp would not follow."""
 
     def __init__(self, tokenizer: Any) -> None:
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise ParingError("a GGUF file holds its tokenizer, so target=llamacpp needs one with a tokenizer.json")
-        self.tokenizer, self.spec = tokenizer, json.loads(tokenizer.backend_tokenizer.to_str())
-        if (splitting := _splitting(self.spec)) is None:
+        self.tokenizer = tokenizer
+        self.spec = json.loads(tokenizer.backend_tokenizer.to_str())
+        self.splitting = _splitting(self.spec)
+        if self.splitting is None:
             raise ParingError(
                 f"target=llamacpp cannot write this {self.spec['model']['type']} tokenizer. It takes SentencePiece's "
                 f"BPE, and byte-level BPE that splits text as one of these does: {', '.join(_SPLITTINGS.values())}"
             )
-        self.splitting, self.is_sentencepiece = splitting, splitting == "default"
+        self.is_sentencepiece = self.splitting == "default"
         self.adds_space = self.is_sentencepiece and tokenizer.tokenize("a")[0].startswith("▁")
         marked, plain = (tokenizer("a", add_special_tokens=added)["input_ids"] for added in (True, False))
         self.start: int | None = None if marked[: len(plain)] == plain else marked[0]
+        """The token that the tokenizer puts before a text, if any."""
+
+    def _tokens(self, size: int, ends: list[int]) -> tuple[list[str], list[Any]]:
+        """Return the texts of `size` tokens, padded where the tokenizer has fewer, and the `gguf.TokenType` of each."""
+        from gguf import TokenType
+
+        added = {token["id"]: token for token in self.spec["added_tokens"]}
+        known = {index: text for text, index in self.tokenizer.get_vocab().items()}
+        tokens, types = [], []
+        for index in range(size):
+            text = known.get(index, f"[PAD{index}]")
+            if index in added:
+                kind = TokenType.CONTROL if added[index]["special"] or index in ends else TokenType.USER_DEFINED
+                if self.is_sentencepiece:
+                    text = text.replace("▁", " ")
+            elif self.is_sentencepiece and re.fullmatch("<0x[0-9A-F]{2}>", text):
+                kind = TokenType.BYTE
+            else:
+                kind = TokenType.NORMAL if index in known else TokenType.UNUSED
+            tokens.append(text)
+            types.append(kind)
+        return tokens, types
 
     def describe(self, file: Any, size: int, ends: list[int]) -> None:
         """Add `size` tokens to a `gguf.GGUFWriter`. Each of the tokens in `ends` stops a generation."""
-        from gguf import TokenType
-
-        tokenizer, added = self.tokenizer, {token["id"]: token for token in self.spec["added_tokens"]}
-        known = {index: text for text, index in tokenizer.get_vocab().items()}
-        tokens, types = [known.get(index, f"[PAD{index}]") for index in range(size)], []
-        for index, text in enumerate(tokens):
-            if index in added:
-                types.append(TokenType.CONTROL if added[index]["special"] or index in ends else TokenType.USER_DEFINED)
-                tokens[index] = text.replace("▁", " ") if self.is_sentencepiece else text
-            elif self.is_sentencepiece and re.fullmatch("<0x[0-9A-F]{2}>", text):
-                types.append(TokenType.BYTE)
-            else:
-                types.append(TokenType.NORMAL if index in known else TokenType.UNUSED)
+        tokenizer = self.tokenizer
+        tokens, types = self._tokens(size, ends)
         merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in self.spec["model"]["merges"]]
         # llama.cpp drops the spaces after special tokens only in a model of this name.
-        strips = any(token["rstrip"] for token in added.values()) and _PHI_TOKENS.issubset(tokens)
+        strips = any(token["rstrip"] for token in self.spec["added_tokens"]) and _PHI_TOKENS.issubset(tokens)
         file.add_name("phi3" if strips else "model")
         file.add_tokenizer_model("llama" if self.is_sentencepiece else "gpt2")
         file.add_tokenizer_pre(self.splitting)
@@ -101,9 +122,12 @@ class Vocabulary:
             file.add_add_space_prefix(self.adds_space)
         else:
             file.add_token_merges([" ".join(pair) for pair in merges])
-        special = dict(zip(("eos", "eot", "eom"), ends, strict=False))
-        special |= {"bos": self.start if self.start is not None else tokenizer.bos_token_id}
-        special |= {"unk": tokenizer.unk_token_id, "pad": tokenizer.pad_token_id}
+        special = {
+            **dict(zip(("eos", "eot", "eom"), ends, strict=False)),
+            "bos": tokenizer.bos_token_id if self.start is None else self.start,
+            "unk": tokenizer.unk_token_id,
+            "pad": tokenizer.pad_token_id,
+        }
         for role, index in special.items():
             if index is not None:
                 getattr(file, f"add_{role}_token_id")(index)

@@ -14,6 +14,7 @@ from paring.targets.weights.limits import has_groups, rounds_inputs, unused_keys
 
 
 def _check(config: Config) -> None:
+    """Refuse rounded activations and FP8, unless they are in the one scheme that the folder can describe."""
     if not rounds_inputs(config) and config.quant.format != "fp8":
         return
     widths = [entry.get(key, 8) for entry in widths_in(config) for key in ("weight_bits", "activation_bits")]

@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from paring.calibration.blockwise.block_fit import weight_in
 from paring.errors import ParingError, ParingWarning
 from paring.formats.coded import Coded
 from paring.formats.groups import Fp8Format, IntegerFormat
@@ -21,6 +22,7 @@ from paring.targets.weights.shipment import Writer
 
 
 def packing() -> Any:
+    """Return compressed-tensors' function that packs codes into int32."""
     try:
         from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
     except ImportError as error:
@@ -38,13 +40,64 @@ def packs(layer: nn.Module, form: IntegerFormat) -> bool:
     return type(layer) in (nn.Linear, CompressedLinear) and not hasattr(layer, "unpackable")
 
 
+def _packed_tensors(weight: Coded, form: IntegerFormat, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Return the tensors in which compressed-tensors holds a weight, by their names within the layer."""
+    tensors = {"weight_scale": weight.parts["scales"].to(dtype)}
+    if isinstance(form, Fp8Format):
+        tensors["weight"] = weight.codes.view(torch.float8_e4m3fn)
+        return tensors
+
+    def signed(codes: Tensor) -> Tensor:
+        return (codes.short() - form.middle).to(torch.int8)
+
+    codes = signed(weight.codes)
+    if form.rounds_inputs:
+        tensors["weight"] = codes
+    else:
+        tensors["weight_packed"] = packing()(codes, form.bits)
+        tensors["weight_shape"] = torch.tensor(codes.shape)
+    if not form.symmetric:
+        tensors["weight_zero_point"] = packing()(signed(weight.parts["zeros"]), form.bits, packed_dim=0)
+    return tensors
+
+
+def _config_group(form: IntegerFormat, targets: list[str]) -> dict[str, Any]:
+    """Return compressed-tensors' description of the layers that have one format."""
+    number_type = "float" if isinstance(form, Fp8Format) else "int"
+    numbers = {"num_bits": form.bits, "symmetric": form.symmetric, "type": number_type}
+    strategy = {"strategy": "group", "group_size": form.group_size} if form.group_size else {"strategy": "channel"}
+    return {
+        "targets": targets,
+        "format": f"{number_type}-quantized" if form.rounds_inputs else "pack-quantized",
+        "weights": numbers | strategy,
+        "input_activations": numbers | {"strategy": "token", "dynamic": True} if form.rounds_inputs else None,
+    }
+
+
+def _install(partial: Path, folder: Path) -> None:
+    """Replace what Paring wrote in `folder` by the files in `partial`. `config.json` comes last."""
+    manifest = Manifest(folder.parent)
+    files = {
+        f"{folder.name}/{file.relative_to(partial).as_posix()}": file for file in partial.rglob("*") if file.is_file()
+    }
+    manifest.require_free(files)
+    manifest.remove(name for name in manifest.digests if name.startswith(f"{folder.name}/"))
+    for name, file in sorted(files.items(), key=lambda item: item[1].name == "config.json"):
+        manifest.install(file, name)
+    shutil.rmtree(partial)
+
+
 class ModelFolder(Writer):
-    """`digests` has one for each tensor, as it should be once the folder is loaded. `companions` save themselves."""
+    """Gathers the tensors of a model's folder. The `companions`, such as the tokenizer, save themselves in it."""
 
     def __init__(self, model: Any, config: Any, dtype: torch.dtype, *companions: Any) -> None:
-        self.model, self.config, self.dtype, self.companions = model, copy.deepcopy(config), dtype, companions
+        self.model = model
+        self.config = copy.deepcopy(config)
+        self.dtype = dtype
+        self.companions = companions
         self.tensors: dict[str, Tensor] = {}
         self.digests: dict[str, str] = {}
+        """The digest of each tensor, as it should be once the folder is loaded."""
         self.formats: dict[tuple[IntegerFormat, bool], list[str]] = {}
         """The layers of each format, with experts apart."""
         self.packs_experts = True
@@ -58,13 +111,16 @@ class ModelFolder(Writer):
             self.digests[key] = digest_of(tensor)
 
     def add_weight(self, name: str, layer: nn.Module, weight: Tensor | Coded) -> None:
-        values = weight.weight() if isinstance(weight, Coded) else weight
-        self.add(f"{name}.weight", turned(layer, values).to(self.dtype) + 0.0)  # -0.0 would zip worse
+        self.add(f"{name}.weight", turned(layer, weight_in(weight)).to(self.dtype) + 0.0)  # -0.0 would zip worse
         if not isinstance(weight, Coded):
             return
-        form, is_expert = cast(IntegerFormat, weight.form), hasattr(layer, "routed")
-        self.packs_experts &= not is_expert or packs(layer, form)
-        if not packs(layer, form) or (is_expert and not self.packs_experts):
+        form = cast(IntegerFormat, weight.form)
+        is_expert = hasattr(layer, "routed")
+        is_packed = packs(layer, form)
+        if is_expert:
+            self.packs_experts &= is_packed
+            is_packed = self.packs_experts
+        if not is_packed:
             message = (
                 "transformers loads only plain linear layers in the compressed-tensors format, so others, such as "
                 "Conv1D, embeddings, Mamba's and experts with rounded inputs, are stored rounded but unpacked, "
@@ -73,20 +129,8 @@ class ModelFolder(Writer):
             warnings.warn(message, ParingWarning, stacklevel=1)
             return
         del self.tensors[f"{name}.weight"]
-        parts = {"weight_scale": weight.parts["scales"].to(self.dtype)}
-        if isinstance(form, Fp8Format):
-            parts["weight"] = weight.codes.view(torch.float8_e4m3fn)
-        else:
-            codes, zeros = (
-                (part.short() - (1 << form.bits - 1)).to(torch.int8) for part in (weight.codes, weight.parts["zeros"])
-            )
-            if form.rounds_inputs:
-                parts["weight"] = codes
-            else:
-                parts |= {"weight_packed": packing()(codes, form.bits), "weight_shape": torch.tensor(codes.shape)}
-            if not form.symmetric:
-                parts["weight_zero_point"] = packing()(zeros, form.bits, packed_dim=0)
-        self.tensors |= {f"{name}.{key}": part.cpu().contiguous() for key, part in parts.items()}
+        for key, tensor in _packed_tensors(weight, form, self.dtype).items():
+            self.tensors[f"{name}.{key}"] = tensor.cpu().contiguous()
         self.formats.setdefault((form, is_expert), []).append(name)
 
     def differences(self, loaded: nn.Module) -> list[str]:
@@ -94,25 +138,13 @@ class ModelFolder(Writer):
         return [key for key, digest in self.digests.items() if key not in state or digest_of(state[key]) != digest]
 
     def _quantization(self) -> dict[str, Any]:
+        """Return the `quantization_config` for `config.json`."""
         from compressed_tensors import __version__
         from compressed_tensors.quantization import QuantizationConfig
 
-        groups: dict[str, dict[str, Any]] = {}
-        for index, ((form, routed), names) in enumerate(self.formats.items()):
-            numbers = {
-                "num_bits": form.bits,
-                "symmetric": form.symmetric,
-                "type": "float" if isinstance(form, Fp8Format) else "int",
-            }
-            strategy = (
-                {"strategy": "group", "group_size": form.group_size} if form.group_size else {"strategy": "channel"}
-            )
-            groups[f"group_{index}"] = {
-                "targets": [r"re:.*\.experts\.\d+\..*"] if routed else names,
-                "format": f"{numbers['type']}-quantized" if form.rounds_inputs else "pack-quantized",
-                "weights": numbers | strategy,
-                "input_activations": numbers | {"strategy": "token", "dynamic": True} if form.rounds_inputs else None,
-            }
+        groups = {}
+        for index, ((form, is_expert), names) in enumerate(self.formats.items()):
+            groups[f"group_{index}"] = _config_group(form, [r"re:.*\.experts\.\d+\..*"] if is_expert else names)
         layers = (
             key.removesuffix(".weight")
             for key, tensor in self.tensors.items()
@@ -120,8 +152,12 @@ class ModelFolder(Writer):
         )
         packed = {name for names in self.formats.values() for name in names}
         ignored = dict.fromkeys(name for name in (*layers, "lm_head") if name not in packed)  # vLLM wants each named
-        fields = {"config_groups": groups, "format": groups["group_0"]["format"], "ignore": list(ignored)}
-        described = QuantizationConfig.model_validate(fields | {"quantization_status": "compressed"})
+        described = QuantizationConfig(
+            config_groups=groups,
+            format=groups["group_0"]["format"],
+            ignore=list(ignored),
+            quantization_status="compressed",
+        )
         return {**described.model_dump(mode="json"), "version": __version__}
 
     def _as_first_published(self) -> dict[str, Tensor]:
@@ -130,6 +166,7 @@ class ModelFolder(Writer):
 
         if self.formats and not any(routed for _, routed in self.formats):
             return stacked_again(self.tensors)  # or transformers would take the experts for packed ones, and fail
+        # A number stands in for each tensor, so that it shows which name the conversion gives to which key.
         keys = list(self.digests)
         numbered = stacked_again({key: torch.tensor([[number]]) for number, key in enumerate(keys)})
         names = {
@@ -137,40 +174,37 @@ class ModelFolder(Writer):
             for key, number in revert_weight_conversion(self.model, numbered).items()
             if number.numel() == 1
         }
-        parts = ((*key.rpartition(".weight"), tensor) for key, tensor in self.tensors.items())
-        return {
-            names.get(owner + mark, owner + mark) + rest if mark else names.get(rest, rest): t
-            for owner, mark, rest, t in parts
-        }
+        published = {}
+        for key, tensor in self.tensors.items():
+            layer, weight, suffix = key.rpartition(".weight")
+            if weight:  # a packed weight's tensors, such as `weight_scale`, follow the weight's name
+                published[names.get(layer + weight, layer + weight) + suffix] = tensor
+            else:
+                published[names.get(key, key)] = tensor
+        return published
 
     def write(self, path: Path) -> None:
-        """The folder does not load until `config.json` is there, which comes last."""
+        """Write the folder. It does not load until `config.json` is there, which comes last."""
         from huggingface_hub import save_torch_state_dict
         from transformers.dynamic_module_utils import custom_object_save
 
-        folder, model = path, self.model
-        partial = folder.with_name(f".{folder.name}.partial")
+        partial = path.with_name(f".{path.name}.partial")
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
         self.config.dtype = self.dtype
-        self.config.architectures = self.config.architectures or [type(model).__name__]
+        self.config.architectures = self.config.architectures or [type(self.model).__name__]
         vars(self.config).pop("is_text_part", None)
         if self.formats:
             self.config.quantization_config = self._quantization()
-        if model.is_remote_code():
-            custom_object_save(model, partial, config=self.config)
-        for part in (self.config, *(part for part in self.companions if part is not None)):
-            part.save_pretrained(partial)
-        save_torch_state_dict(
-            self._as_first_published() if any(map(EXPERT.match, self.digests)) else self.tensors, partial
-        )
+        if self.model.is_remote_code():
+            custom_object_save(self.model, partial, config=self.config)
+        for part in (self.config, *self.companions):
+            if part is not None:
+                part.save_pretrained(partial)
+        if any(map(EXPERT.match, self.digests)):
+            self.tensors = self._as_first_published()
+        save_torch_state_dict(self.tensors, partial)
         self.tensors = {}
         for file in partial.glob("*.safetensors"):  # safetensors leaves them to their owner alone
             shutil.copymode(partial / "config.json", file)
-        manifest = Manifest(folder.parent)
-        files = {f"{folder.name}/{p.relative_to(partial).as_posix()}": p for p in partial.rglob("*") if p.is_file()}
-        manifest.require_free(files)
-        manifest.remove(name for name in manifest.digests if name.startswith(f"{folder.name}/"))
-        for name, file in sorted(files.items(), key=lambda item: item[1].name == "config.json"):
-            manifest.install(file, name)
-        shutil.rmtree(partial)
+        _install(partial, path)

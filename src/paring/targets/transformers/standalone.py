@@ -6,7 +6,7 @@ from typing import Any
 
 
 def load(path: Path) -> Callable[[str], str]:
-    """For a chat model, a prompt is a user's message."""
+    """Return a function from a prompt to the model's answer. For a chat model, a prompt is a user's message."""
     import transformers
 
     generate: Any = transformers.pipeline("text-generation", str(path))

@@ -22,18 +22,27 @@ from paring.targets.weights.shipment import Shipment
 
 
 class LanguageArtifact(Artifact):
-    """`load` gives the model with its weights unpacked. Its outputs are the last block's states for each window."""
+    """A file whose outputs are the last block's states for each window.
+
+    `load` gives the model with its weights unpacked.
+    """
 
     shipment: Shipment
     """What was put into the file, if this process wrote it."""
 
     def __init__(self, path: Path, load: Callable[[], Any], tokenizer: Any, device: torch.device) -> None:
-        self.files, self.written, self.kept = {"model": path}, Written(), {}
-        self.load, self.tokenizer, self.device = load, tokenizer, device
+        self.files = {"model": path}
+        self.written = Written()
+        self.kept = {}
+        self.load = load
+        self.tokenizer = tokenizer
+        self.device = device
         self.start_token: int | None = None
         """The token that the runtime puts first in each window that it scores."""
         self.windows: dict[str, Tensor] = {}
+        """The tokens that were scored, for each split."""
         self.simulated: dict[str, list[Scored]] = {}
+        """Each window's sums from the file's weights alone, for each split."""
         self.answers: dict[str, str] = {}
         self.divergences = torch.zeros(3, dtype=torch.float64)
         """The summed divergence in the runtime, the same from the weights alone, and the positions of both."""
@@ -63,9 +72,10 @@ class LanguageArtifact(Artifact):
 
     @torch.no_grad()
     def _outputs(self, split: Split) -> FinalStates:
-        windows = self.windows[split.name] = torch.cat([inputs["input_ids"] for inputs, _ in split.batches()])
+        windows = torch.cat([inputs["input_ids"] for inputs, _ in split.batches()])
         if self.start_token is not None:
             windows[:, 0] = self.start_token
+        self.windows[split.name] = windows
         with without_tf32():
             blocks = counted(range(len(self.stack)), f"Scoring {self.path.name}", split.progress)
             states = first_states(self.stack, windows, split.scratch)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from paring.calibration.blockwise.block_fit import Outcome, Work
 from paring.calibration.blockwise.outcomes import OUTSIDE, BlockOutcomes, read_outcome
@@ -17,7 +17,7 @@ from paring.calibration.blockwise.window_scores import FinalStates, window_sums
 from paring.data.tables.tokens import load_tokenizer
 from paring.errors import ParingError, name_some
 from paring.formats.coded import Coded, Format
-from paring.graph.blocks import Stack, macs_of
+from paring.graph.blocks import Stack, linear_layers, macs_of
 from paring.graph.calls import without_tf32
 from paring.graph.inputs import Inputs
 from paring.graph.trees import first_tensor
@@ -40,7 +40,10 @@ from paring.targets.weights.shipment import Shipment, Writer
 
 
 class WeightsBackend(Backend, ABC):
-    """`write_dense` takes the dense model apart as `stack`. The methods and `write` then work from that."""
+    """A backend whose file holds a language model's weights.
+
+    `write_dense` takes the dense model apart as `stack`. The methods and `write` then work from that.
+    """
 
     stack: Stack
     language: LanguageParts
@@ -62,12 +65,19 @@ class WeightsBackend(Backend, ABC):
         """
 
     @abstractmethod
-    def together(self, names: Collection[str]) -> Iterable[list[str]]:
-        """Divide layers into the sets that the runtime needs in one format."""
+    def format_group(self, name: str) -> str:
+        """Return a key that is the same for all layers that the runtime needs in one format."""
 
     @abstractmethod
     def bytes_besides(self, forms: Collection[str], gone: tuple[str, ...]) -> float:
         """Return the file's size, less the weights of the layers in `forms` and all whose keys start as in `gone`."""
+
+    def together(self, names: Collection[str]) -> Iterable[list[str]]:
+        """Divide layers into the sets that the runtime needs in one format."""
+        groups: dict[str, list[str]] = {}
+        for name in names:
+            groups.setdefault(self.format_group(name), []).append(name)
+        return groups.values()
 
     def prepare(self, model: Any) -> None:
         """Change the dense model as the runtime needs, without changing what it computes."""
@@ -97,35 +107,42 @@ class WeightsBackend(Backend, ABC):
 
     def from_blocks(self, outcomes: BlockOutcomes | None) -> Shipment:
         """Gather each block's outcome, and free the dense block. Without `outcomes`, gather the dense model."""
-        stack, work = self.stack, outcomes.work if outcomes else Work()
+        stack = self.stack
+        work = outcomes.work if outcomes else Work()
         cause = self.needs_every_block(stack.config_without(work.removed)) if work.removed else None
         gone = [] if cause else work.removed
         shipment = Shipment(stack.model, self.writer(stack.config_without(gone)))
-        names = [name for name in candidates(stack.model) if not name.startswith(f"{stack.path}.")]
+        outside = {
+            name: stack.model.get_submodule(name)
+            for name in candidates(stack.model)
+            if not name.startswith(f"{stack.path}.")
+        }
 
         def outcome(part: int | str, own: Work) -> Outcome:
             return read_outcome(outcomes.folder, part, own, stack.dtype) if outcomes else Outcome()
 
-        for place, index in enumerate(index for index in range(len(stack)) if index not in gone):
-            old, new, block = f"{stack.path}.{index}.", f"{stack.path}.{place}.", stack.blocks[index]
+        remaining = [index for index in range(len(stack)) if index not in gone]
+        for place, index in enumerate(remaining):
+            block = stack.blocks[index]
+            old = f"{stack.path}.{index}."
+            new = f"{stack.path}.{place}."
             if index in work.removed:
                 shipment.writer.add_empty(new, block)
                 remark = f"it stays in the file as an empty block, which saves bytes but little time, since {cause}"
                 note_fallback(stack.model, old[:-1], remark, method="shrink")
                 continue
-            layers = {name.removeprefix(old): layer for name, layer in stack.layers(index).items()}
-            shipment.add(layers, block.state_dict(), outcome(index, work.within(old)), old, new)
+            shipment.add(linear_layers(block), block.state_dict(), outcome(index, work.within(old)), old, new)
             if outcomes:
                 stack.release(index)
-        shipment.add({name: stack.model.get_submodule(name) for name in names}, stack.outside, outcome(OUTSIDE, work))
+        shipment.add(outside, stack.outside, outcome(OUTSIDE, work))
         return shipment
 
     def _from_whole(self, model: Any) -> Shipment:
         """Gather a model that the methods have acted on as a whole."""
-        shipment, dtype = Shipment(model, self.writer(model.config)), self.stack.dtype
+        shipment = Shipment(model, self.writer(model.config))
         repeats = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
         state = {
-            key: tensor.to(dtype) if tensor.is_floating_point() else tensor
+            key: tensor.to(self.stack.dtype) if tensor.is_floating_point() else tensor
             for key, tensor in plain_state(model).items()
             if key not in repeats and not key.endswith("earlier_mask")
         }
@@ -133,13 +150,14 @@ class WeightsBackend(Backend, ABC):
         return shipment
 
     def artifact_of(self, path: Path, load: Callable[[], Any], tokenizer: Any) -> LanguageArtifact:
+        """Return the artifact of the model that `load` gives, on the run's device or else on the best one here."""
         if hasattr(self, "language"):
             return LanguageArtifact(path, load, tokenizer, self.language.device)
         return LanguageArtifact(path, load, tokenizer, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
 
     @torch.no_grad()
     def write_dense(self, graphs: Graphs, cache: Path, identity: Callable[[], object]) -> LanguageArtifact:
-        """The dense model is scored as it is in memory, so it needs no file."""
+        """Take the dense model apart. It is scored as it is in memory, so it needs no file."""
         graph = graphs["model"]
         assert graph.options.language is not None
         self.language = graph.options.language
@@ -155,7 +173,9 @@ class WeightsBackend(Backend, ABC):
 
     @torch.no_grad()
     def write(self, graphs: Graphs, folder: Path) -> LanguageArtifact:
-        graph, path = graphs["model"], folder / self.target.file_name
+        """Write the file, and refuse it unless it gives back the values that were written."""
+        graph = graphs["model"]
+        path = folder / self.target.file_name
         shipment = self.from_blocks(graph.outcomes) if graph.outcomes else self._from_whole(graph.model)
         shipment.write(path)
         return_freed_memory()
@@ -170,13 +190,13 @@ class WeightsBackend(Backend, ABC):
     def open(self, files: Mapping[str, Path], *, threads: int | None = None) -> LanguageArtifact:
         path = files["model"]
         if hasattr(self, "language"):  # the run has its own tokenizer, and may trust the model's code
-            return self.artifact_of(
-                path, partial(self.load, path, trusted=self.language.is_trusted), self.language.tokenizer
-            )
+            load = partial(self.load, path, trusted=self.language.is_trusted)
+            return self.artifact_of(path, load, self.language.tokenizer)
         if not (path.is_dir() or path.with_name("tokenizer.json").is_file()):
             raise ParingError(f"Paring needs the run's tokenizer files beside {path}; {self.target.title} needs none")
+        folder = path if path.is_dir() else path.parent
         try:
-            tokenizer = load_tokenizer(str((path if path.is_dir() else path.parent).absolute()), pads=False)
+            tokenizer = load_tokenizer(str(folder.absolute()), pads=False)
             model = self.load(path)
         except ParingError as error:
             if "trust_remote_code" not in str(error.__cause__):
@@ -186,41 +206,50 @@ class WeightsBackend(Backend, ABC):
         return self.artifact_of(path, lambda: model, tokenizer)
 
     def metadata(self, path: Path) -> dict[str, Any]:
-        """The file holds none, so that of its text comes from the run's summary, if that lies beside it."""
+        """Return how the model's text is prepared. The file does not say, so a run's summary beside it is read."""
         task = next(task for task in TASKS.values() if "language model" in task.needs)
         steps = {"sequence_length": None, "start_token": True}
-        if path.with_name("summary.json").is_file():
-            summary = read_mapping(path.with_name("summary.json"))
+        summary_file = path.with_name("summary.json")
+        if summary_file.is_file():
+            summary = read_mapping(summary_file)
             steps["sequence_length"] = summary["preprocessing"]["sequence_length"]
             steps["start_token"] = summary["config"]["data"].get("start_token", path.is_file())
         return {"task": {"kind": task.name}, "target": self.target.name, "classes": [], "preprocessing": steps}
 
     @torch.no_grad()
-    def _scored(self, split: Split, reference: Any, finals: Sequence[FinalStates]) -> list[list[Scored]]:
+    def _scored(self, split: Split, reference: Any, finals: Sequence[FinalStates]) -> list[Iterable[Scored]]:
         """Score the reference and then each of the `finals`, which are also compared with it."""
         reference_states = reference.run(split)
-        windows, tokens = reference.windows[split.name], self.vocabulary_size(reference)
+        windows = reference.windows[split.name]
         with without_tf32():
             sums = window_sums(windows, reference_states, *finals, first=self.first_scored(windows.shape[1]))
         if not torch.stack(sums).isfinite().all():
             raise ParingError("the model gives NaN or infinite outputs")
-        statistics, comparisons = sums[: 1 + len(finals)], [None, *sums[1 + len(finals) :]]
-        return [scored_windows(own, compared, tokens) for own, compared in zip(statistics, comparisons, strict=True)]
+        files = 1 + len(finals)
+        return self.scored_files(reference, sums[:files], sums[files:])
 
     @staticmethod
-    def vocabulary_size(artifact: LanguageArtifact) -> int:
-        return len(artifact.tokenizer or ()) or int(artifact.model.config.vocab_size)
+    def scored_files(
+        reference: LanguageArtifact, statistics: Iterable[Tensor], comparisons: Iterable[Tensor]
+    ) -> list[Iterable[Scored]]:
+        """Return each file's scored windows, from its sums. The `reference` comes first, and has no comparison."""
+        tokens = len(reference.tokenizer or ()) or int(reference.model.config.vocab_size)
+        pairs = zip(statistics, [None, *comparisons], strict=True)
+        return [scored_windows(own, compared, tokens) for own, compared in pairs]
 
     def outputs(self, split: Split, dense: Artifact, *others: Any) -> list[Iterable[Any]]:
-        """The logits are too many to keep, so each window's output is its sums."""
+        """Return each window's sums as its output, since the logits are too many to keep."""
         scored = self._scored(split, dense, [other.run(split) for other in others])
         for other, own in zip(others, scored[1:], strict=True):
             other.simulated[split.name] = own
-        return list(scored)
+        return scored
 
     @torch.no_grad()
     def simulated_outputs(self, split: Split, model: nn.Module, file: Any) -> tuple[Iterable[Any], Iterable[Any]]:
-        """The weights of a walk are the file's bit for bit, so the file's own simulation stands for them."""
+        """Return the sums of the model as it was compressed, and those of its file.
+
+        The weights of a walk are the file's bit for bit, so the file's own simulation stands for them.
+        """
         if model is self.stack.model:
             same = [replace(window, comparison=None) for window in file.simulated[split.name]]
             return same, same

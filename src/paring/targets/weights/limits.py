@@ -7,6 +7,7 @@ _OF_A_GRAPH = ("export.dynamic_axes", "export.smallest", "export.weight_storage"
 
 
 def rounds_inputs(config: Config) -> bool:
+    """Return whether the config asks for any layer's activations to be quantized."""
     return any(widths.get("activation_bits") for widths in widths_in(config))
 
 
@@ -16,4 +17,5 @@ def has_groups(config: Config) -> bool:
 
 
 def unused_keys(config: Config) -> list[tuple[tuple[str, ...], str]]:
+    """Return the keys that have no effect on a file of weights, with the reason."""
     return [(_OF_A_GRAPH, "a language model does not ship as a graph")]
