@@ -28,6 +28,7 @@ class Reached(BaseException):
 
 
 def find_blocks(model: nn.Module) -> tuple[str, nn.ModuleList]:
+    """Return the model's largest list of modules, and its name."""
     lists = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
     if not lists:
         raise ParingError(f"{type(model).__name__} has no list of blocks")
@@ -37,14 +38,24 @@ def find_blocks(model: nn.Module) -> tuple[str, nn.ModuleList]:
 def sparing_the_outside(model: Any, also: Collection[str]) -> nn.Module:
     """Mark the layers outside the blocks that `also` does not name. A tied head that it names gets its own weight."""
     inside = set(linear_layers(find_blocks(model)[1]).values())
-    outside = {n: m for n, m in model.named_modules() if isinstance(m, nn.Linear | nn.Embedding) and m not in inside}
-    for glob in (glob for glob in also if not any(fnmatchcase(name, glob) for name in outside)):
-        raise ParingError(f"blocks.also: {glob!r} matches no layer outside the blocks, which are {name_some(outside)}")
-    for layer in (layer for name, layer in outside.items() if not any(fnmatchcase(name, glob) for glob in also)):
-        vars(layer)["left_alone"] = True
-    first, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if head.weight is first.weight and not (hasattr(first, "left_alone") and hasattr(head, "left_alone")):
-        head.weight, model.config.tie_word_embeddings = nn.Parameter(head.weight.detach().clone()), False
+    outside = {
+        name: layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear | nn.Embedding) and layer not in inside
+    }
+    for glob in also:
+        if not any(fnmatchcase(name, glob) for name in outside):
+            raise ParingError(
+                f"blocks.also: {glob!r} matches no layer outside the blocks, which are {name_some(outside)}"
+            )
+    for name, layer in outside.items():
+        if not any(fnmatchcase(name, glob) for glob in also):
+            vars(layer)["left_alone"] = True
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    if head.weight is embedding.weight and not (hasattr(embedding, "left_alone") and hasattr(head, "left_alone")):
+        head.weight = nn.Parameter(head.weight.detach().clone())
+        model.config.tie_word_embeddings = False
         vars(head)["untied"] = True
     return model  # type: ignore[no-any-return]
 
@@ -59,11 +70,12 @@ def macs_of(module: nn.Module) -> int:
 
 
 class Block(nn.Module):
-    """From hidden states to hidden states, with the mask and the positions that the model would pass."""
+    """A float32 copy of one block, which is called with the mask and the positions that the model would pass."""
 
     def __init__(self, inner: nn.Module, arguments: Call, device: torch.device) -> None:
         super().__init__()
-        self.inner, self.device = copy_of(inner).to(device, torch.float32).requires_grad_(False), device
+        self.inner = copy_of(inner).to(device, torch.float32).requires_grad_(False)
+        self.device = device
         self.arguments: Call = map_tensors(lambda _, tensor: tensor.to(device), arguments)
 
     def forward(self, states: Tensor) -> Tensor:
@@ -71,7 +83,7 @@ class Block(nn.Module):
 
 
 class Stack:
-    """Takes `model` over: its blocks keep their precision, and the rest becomes float32.
+    """A language model taken apart. It changes `model`: the blocks keep their precision, and the rest becomes float32.
 
     `outside` holds the rest as it came, with a shared tensor under its first name.
     """
@@ -79,24 +91,26 @@ class Stack:
     @torch.no_grad()
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.model: Any = model.eval()
-        self.device, self.tuples = device, False
+        self.device = device
         self.path, self.blocks = find_blocks(model)
         self.arguments: dict[int, list[Call]] = {}
-        trial = torch.arange(2 * _TRIAL_TOKENS).reshape(2, 1, -1) + 1
-        hook = self.blocks[0].register_forward_hook(lambda _, __, y: vars(self).update(tuples=not torch.is_tensor(y)))
-        model(trial[0])
-        hook.remove()
+        """For each length of window, what each block gets besides its hidden states."""
+        texts = torch.arange(2 * _TRIAL_TOKENS).reshape(2, 1, -1) + 1
+        outputs: list[Any] = []
+        with self.blocks[0].register_forward_hook(lambda _, args, output: outputs.append(output)):
+            model(texts[0])
+        self.blocks_give_tuples = not all(map(torch.is_tensor, outputs))
         as_linear_layers(model)
         separate_experts(model)
         with self._without_blocks():
-            firsts = {id(tensor): name for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
-            self.outside = {name: t for name, t in model.state_dict().items() if name in firsts.values()}
-            nn.Module.float(model)  # which transformers refuses for a model that was packed
+            first_names = {id(tensor): name for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
+            self.outside = {name: tensor for name, tensor in model.state_dict().items() if name in first_names.values()}
+            nn.Module.float(model)  # transformers refuses `model.float()` for a model that was packed
         self.dtype = next(self.blocks.parameters()).dtype
         self.bytes = sum(t.nbytes for t in (*self.outside.values(), *self.blocks.state_dict().values()))
         untied = [f"{name}.weight" for name, module in model.named_modules() if hasattr(module, "untied")]
         self.dense_bytes = self.bytes - sum(self.outside[key].nbytes for key in untied)
-        self._require_faithful(*trial)
+        self._require_faithful(*texts)
 
     def __len__(self) -> int:
         return len(self.blocks)
@@ -109,10 +123,12 @@ class Stack:
 
     @property
     def is_tied(self) -> bool:
+        """Whether the embedding and the head share their weight."""
         return self.model.get_input_embeddings().weight is self.model.get_output_embeddings().weight
 
     @contextmanager
     def _without_blocks(self) -> Iterator[None]:
+        """Hide the blocks, so that what is done to the model within reaches only the rest."""
         held = dict(self.blocks._modules)
         self.blocks._modules.clear()
         try:
@@ -121,9 +137,11 @@ class Stack:
             self.blocks._modules.update(held)
 
     def _forward(self, tokens: Tensor, in_place_of_block: Callable[[int, Tensor, Call], Tensor]) -> Tensor:
+        """Return the model's logits, with `in_place_of_block(index, states, arguments)` called for each block."""
+
         def stand_in(index: int, states: Tensor, *args: Any, **kwargs: Any) -> Any:
             result = in_place_of_block(index, states, Call(*args, **kwargs))
-            return (result, None) if self.tuples else result
+            return (result, None) if self.blocks_give_tuples else result
 
         for index, block in enumerate(self.blocks):
             vars(block)["forward"] = partial(stand_in, index)
@@ -134,25 +152,28 @@ class Stack:
                 vars(block).pop("forward", None)
 
     def _require_faithful(self, first: Tensor, second: Tensor) -> None:
-        """The arguments that were taken from one text must give the model's own output on another."""
+        """Refuse a model unless the arguments that its blocks got for one text give its own output on another."""
 
         def run(index: int, states: Tensor, arguments: Call) -> Tensor:
-            del vars(self.blocks[index])["forward"]
-            block, plain = (Block(self.blocks[index], given, states.device) for given in (arguments, taken[index]))
-            walked.append(plain(walked[-1]))
-            return block(states)  # type: ignore[no-any-return]
+            del vars(self.blocks[index])["forward"]  # so that the copies run the block's own
+            with_recorded = Block(self.blocks[index], recorded[index], states.device)
+            walked.append(with_recorded(walked[-1]))
+            with_own = Block(self.blocks[index], arguments, states.device)
+            return with_own(states)  # type: ignore[no-any-return]
 
         with suppress(TypeError, ValueError, IndexError, KeyError, AttributeError):
             self.first_states(first)
-            taken, walked = self.arguments[first.shape[1]], [self.first_states(second)]
-            if not (expected := self._forward(second, run)).isfinite().all():
+            recorded = self.arguments[first.shape[1]]
+            walked = [self.first_states(second)]
+            expected = self._forward(second, run)
+            if not expected.isfinite().all():
                 raise ParingError("the model gives NaN or infinite outputs")
             if same_output(expected, self.logits(walked[-1])):
                 return
         raise ParingError(f"the blocks of {type(self.model).__name__} pass on more than their hidden states")
 
     def first_states(self, tokens: Tensor) -> Tensor:
-        """What the first block gets, for one window."""
+        """Return the first block's input for one window. A window of a new length also records `arguments`."""
         seen: list[tuple[Tensor, Call]] = []
 
         def record(index: int, states: Tensor, arguments: Call) -> Tensor:
@@ -167,10 +188,11 @@ class Stack:
         return seen[0][0].cpu()
 
     def block(self, index: int, length: int) -> Block:
-        """For windows of `length` tokens, of which `first_states` has seen one."""
+        """Return a float32 copy of a block, for windows of `length` tokens. `first_states` must have seen one."""
         return Block(self.blocks[index], self.arguments[length][index], self.device)
 
     def layers(self, index: int) -> dict[str, nn.Linear]:
+        """Return a block's linear layers, under their names in the model."""
         return linear_layers(self.blocks[index], f"{self.path}.{index}")
 
     def config_without(self, removed: Collection[int]) -> Any:
@@ -190,11 +212,13 @@ class Stack:
         return_freed_memory()
 
     def logits(self, states: Tensor) -> Tensor:
-        """From the last block's output, or any run of its positions."""
-        return self._forward(states.new_zeros(states.shape[:2], dtype=torch.long), lambda _, x, __: states.to(x))
+        """Return the logits for the last block's output, or for any run of its positions."""
+        any_tokens = states.new_zeros(states.shape[:2], dtype=torch.long)
+        return self._forward(any_tokens, lambda index, given, arguments: states.to(given))
 
     @contextmanager
     def head_on_device(self) -> Iterator[None]:
+        """Keep everything but the blocks on the device within, and move it to the CPU afterwards."""
         with self._without_blocks():
             self.model.to(self.device)
         try:

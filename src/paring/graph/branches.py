@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from paring.graph.calls import evaluating, placed
 from paring.graph.inputs import Inputs
-from paring.graph.trees import Call, tensors_in
+from paring.graph.trees import Call, tensor_list
 
 _TO_PYTHON = (
     "item",
@@ -26,7 +26,7 @@ _TO_PYTHON = (
     "__contains__",
 )
 _SELECTING = ("nonzero", "argwhere", "masked_select", "unique", "unique_consecutive")
-_MOST_CONDITIONS = 32
+_MOST_CONDITIONS = 32  # that are flipped, each in a run of its own
 
 
 class _ValueReads(TorchFunctionMode):
@@ -37,41 +37,54 @@ class _ValueReads(TorchFunctionMode):
 
     def __init__(self, inputs: Any, flipped: int | None) -> None:
         super().__init__()
-        self.dependent = WeakIdKeyDictionary(dict.fromkeys(tensors_in(inputs).values()))
-        self.flipped, self.conditions = flipped, 0
-        self.read: str | None = None
+        self.dependent = WeakIdKeyDictionary(dict.fromkeys(tensor_list(inputs)))
+        self.flipped = flipped
+        self.conditions = 0
+        self.read_by: str | None = None
+        """The last function that turned a dependent tensor into a Python value."""
         self.selected = WeakIdKeyDictionary()
         """The tensors whose size depends on values."""
-        self.counts = self.detects = False
+        self.counts_selected = False
+        self.calls_nms = False
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
-        if not any(tensor in self.dependent for tensor in tensors_in((args, kwargs)).values()):
+        result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
+        operands = tensor_list((args, kwargs))
+        if not any(tensor in self.dependent for tensor in operands):
             return result
         if name in ("__bool__", "is_nonzero"):
+            if self.conditions == self.flipped:
+                result = not result
             self.conditions += 1
-            return result != (self.conditions - 1 == self.flipped)
-        self.read = name if name in _TO_PYTHON else self.read
-        given = list(tensors_in((args, kwargs)).values())
-        masks = name == "__getitem__" and any(index.dtype == torch.bool for index in given[1:])
-        selected = any(tensor in self.selected for tensor in given)
-        self.counts |= selected and (name in ("numel", "nelement", "__len__", "size") or isinstance(result, torch.Size))
-        self.detects |= name == "nms"
-        for tensor in tensors_in(args[0] if name == "__setitem__" else result).values():
+            return result
+        if name in _TO_PYTHON:
+            self.read_by = name
+        if name == "nms":
+            self.calls_nms = True
+        from_selected = any(tensor in self.selected for tensor in operands)
+        if from_selected and (name in ("numel", "nelement", "__len__", "size") or isinstance(result, torch.Size)):
+            self.counts_selected = True
+        masks = name == "__getitem__" and any(index.dtype == torch.bool for index in operands[1:])
+        selects = masks or name in _SELECTING or (name == "where" and len(args) == 1)
+        for tensor in tensor_list(args[0] if name == "__setitem__" else result):
             self.dependent[tensor] = None
-            if selected or masks or name in _SELECTING or (name == "where" and len(args) == 1):
+            if from_selected or selects:
                 self.selected[tensor] = None
         return result
 
 
 def _watched(model: nn.Module, example: Inputs, flipped: int | None = None) -> _ValueReads:
-    reads = _ValueReads(given := placed(model, example), flipped)
+    """Run the model, and return what it read of its input's values."""
+    given = placed(model, example)
+    reads = _ValueReads(given, flipped)
     with evaluating(model), reads:
         model(*given.args, **given.kwargs)
     return reads
 
 
 def _only_raises(model: nn.Module, example: Inputs, condition: int) -> bool:
+    """Return whether the other side of this condition only raises an error, as a check of the input does."""
     try:
         _watched(model, example, condition)
     except (AssertionError, ValueError):
@@ -82,20 +95,25 @@ def _only_raises(model: nn.Module, example: Inputs, condition: int) -> bool:
 
 
 def branch_on_values(model: nn.Module, example: Inputs, *, by_sizes: bool) -> str | None:
-    """How the input's values steer the forward, if they do. A condition that only guards an error does not count.
+    """Return how the input's values steer the forward, if they do. A condition that only guards an error is left out.
 
-    With `by_sizes`, so does counting the entries that values select. torchvision's detectors, which end in its `nms`,
-    count them in ways that tracing follows.
+    With `by_sizes`, counting the entries that values select steers it too. torchvision's detectors, which end in its
+    `nms`, count them in ways that tracing follows.
     """
     reads = _watched(model, example)
-    if reads.read is not None:
-        return f"it turns a tensor into a Python value, by {reads.read}"
+    if reads.read_by is not None:
+        return f"it turns a tensor into a Python value, by {reads.read_by}"
     if reads.conditions > _MOST_CONDITIONS or not all(_only_raises(model, example, n) for n in range(reads.conditions)):
         return "it has a condition on a tensor's values"
-    return "it counts the entries that a condition selects" if by_sizes and reads.counts and not reads.detects else None
+    if by_sizes and reads.counts_selected and not reads.calls_nms:
+        return "it counts the entries that a condition selects"
+    return None
 
 
 def other_paths(model: nn.Module, example: Inputs) -> list[Callable[[Call], TorchFunctionMode]]:
-    """For each condition on the input's values, what makes the forward take its other side, given the arguments."""
+    """Return a function for each condition on the input's values.
+
+    Given the forward's arguments, it gives a context in which the forward takes that condition's other side.
+    """
     conditions = min(_watched(model, example).conditions, _MOST_CONDITIONS)
     return [partial(_ValueReads, flipped=condition) for condition in range(conditions)]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from paring.errors import ParingError
 from paring.graph.inputs import Inputs, as_call, by_name, signature_of
 from paring.graph.resolution import resize_of
-from paring.graph.trees import Call, map_tensors, tensors_in
+from paring.graph.trees import Call, map_tensors, tensor_list, tensors_in
 
 Module = TypeVar("Module", bound=nn.Module)
 HALF = (torch.float16, torch.bfloat16)
@@ -24,22 +24,21 @@ def device_of(model: nn.Module) -> torch.device:
     return next(chain(model.parameters(), model.buffers()), torch.empty(0)).device
 
 
-def layout_of(model: nn.Module) -> torch.memory_format:
-    moved = any(parameter.dim() == 4 and not parameter.is_contiguous() for parameter in model.parameters())
-    return torch.channels_last if moved else torch.contiguous_format
+def _is_channels_last(model: nn.Module) -> bool:
+    return any(parameter.dim() == 4 and not parameter.is_contiguous() for parameter in model.parameters())
 
 
 def placed(model: nn.Module, inputs: Inputs, *, copy: bool = True) -> Call:
-    """On the model's device, and channels-last only if the model is, since its forward may `view` them.
+    """Return `inputs` on the model's device, and channels-last only if the model is, since its forward may `view` them.
 
     They are copies, since a forward may write to its input (`x /= 255`).
     """
-    device, first = device_of(model), next(model.parameters(), torch.empty(0))
+    device = device_of(model)
+    model_dtype = next(model.parameters(), torch.empty(0)).dtype
 
     def place(_: object, x: Tensor) -> Tensor:
-        plain = x.dim() == 4 and layout_of(model) == torch.contiguous_format
-        dtype = first.dtype if x.dtype in HALF and first.dtype == torch.float32 else x.dtype
-        layout = torch.contiguous_format if plain else torch.preserve_format
+        dtype = model_dtype if x.dtype in HALF and model_dtype == torch.float32 else x.dtype
+        layout = torch.contiguous_format if x.dim() == 4 and not _is_channels_last(model) else torch.preserve_format
         return x.to(device, dtype, copy=copy, memory_format=layout)
 
     result: Call = map_tensors(place, as_call(model, inputs))
@@ -47,27 +46,28 @@ def placed(model: nn.Module, inputs: Inputs, *, copy: bool = True) -> Call:
 
 
 def arguments(model: nn.Module, inputs: Inputs, *, copy: bool = True) -> tuple[Any, ...]:
-    """One value for each of the forward's parameters, as its traced graph takes them."""
+    """Return one value for each of the forward's parameters, as its traced graph takes them."""
     moved = placed(model, inputs, copy=copy)
-    if (resize := resize_of(model)) is not None:
+    if resize := resize_of(model):
         moved.args = resize(model, moved.args)
     given = by_name(model, moved)
     return tuple(given.get(name, parameter.default) for name, parameter in signature_of(model).parameters.items())
 
 
 def call(model: nn.Module, inputs: Inputs) -> Any:
+    """Call the model on a copy of `inputs` that is on its device."""
     given = placed(model, inputs)
     return model(*given.args, **given.kwargs)
 
 
 def copy_of(model: Module) -> Module:
-    """`deepcopy` alone refuses a computed tensor that a module keeps, such as `weight_norm`'s weight."""
+    """Return a deep copy. `deepcopy` alone refuses a computed tensor in a module, such as `weight_norm`'s weight."""
     kept = (tensor for module in model.modules() for tensor in tensors_in(list(vars(module).values())).values())
     return deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in kept if not tensor.is_leaf})
 
 
 def widened(model: Module) -> Module:
-    """The model, in float32 if it was in half precision."""
+    """Return the model, converted in place to float32 if it was in half precision."""
     return model.float() if any(parameter.dtype in HALF for parameter in model.parameters()) else model
 
 
@@ -86,13 +86,17 @@ def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
+    """Put every module in evaluation mode and switch gradients off, until the context ends."""
     with in_mode(model, training=False), torch.no_grad():
         yield
 
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """CUDA convs keep 10 bits by default, which moves the output of a correct edit by a few percent."""
+    """Compute in full float32 within.
+
+    CUDA convs keep 10 bits by default, which moves the output of a correct edit by a few percent.
+    """
     backends: Any = torch.backends
     operators = (backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul)
     before = [operator.fp32_precision for operator in operators]
@@ -106,22 +110,24 @@ def without_tf32() -> Iterator[None]:
 
 
 def flat_output(output: Any) -> Tensor:
-    """All the tensors in a model's output, as one vector: of float32, unless the model gives half precision."""
-    if not (leaves := list(tensors_in(output).values())):
+    """Return all the tensors in a model's output as one vector: of float32, unless the model gives half precision."""
+    leaves = tensor_list(output)
+    if not leaves:
         raise ParingError(f"the model gives a {type(output).__name__}, which holds no tensor")
     dtype = next((leaf.dtype for leaf in leaves if leaf.dtype in HALF), torch.float32)
     return torch.cat([leaf.flatten().to(dtype) for leaf in leaves])
 
 
 def probe(model: nn.Module, inputs: Inputs) -> Tensor:
+    """Return the model's output in evaluation and without TF32, as one vector."""
     with evaluating(model), without_tf32():
         return flat_output(call(model, inputs))
 
 
 def same_output(first: Tensor, second: Tensor) -> bool:
-    """Equal up to the rounding of sums taken in another order. Masked-out infinities must match."""
+    """Return whether they agree up to the rounding of sums taken in another order. Masked-out infinities must match."""
     if first.shape != second.shape or not first.numel():
         return first.shape == second.shape
     tolerance = _TOLERANCES.get(first.dtype, 1e-4 if first.is_cpu else 1e-3)
     largest = float(first.nan_to_num(0, 0, 0).abs().max())
-    return torch.allclose(first.float(), second.float(), 0, tolerance * largest)
+    return torch.allclose(first.float(), second.float(), rtol=0, atol=tolerance * largest)

@@ -7,7 +7,7 @@ from paring.errors import ParingError
 
 
 def main_device(settings: TrainerConfig) -> torch.device:
-    """The device of rank 0. `auto` takes a CUDA GPU if there is one."""
+    """Return the device of rank 0. `auto` takes a CUDA GPU if there is one."""
     kind, devices = settings.accelerator, settings.devices
     if kind == "cpu" or (kind == "auto" and not torch.cuda.is_available()):
         if isinstance(devices, list):
@@ -18,8 +18,8 @@ def main_device(settings: TrainerConfig) -> torch.device:
             raise ParingError("trainer.accelerator=mps, but there is no such device. Valid here: auto, cpu")
         return torch.device("mps")
     indices = devices if isinstance(devices, list) else list(range(devices))
-    if max(indices) >= torch.cuda.device_count():
-        found = torch.cuda.device_count()
+    found = torch.cuda.device_count()
+    if max(indices) >= found:
         raise ParingError(f"trainer.accelerator={kind} with trainer.devices={devices}, but there are {found} GPUs")
     return torch.device("cuda", indices[0])
 
@@ -29,5 +29,5 @@ def device_name(device: torch.device) -> str:
 
 
 def world_size(settings: TrainerConfig) -> int:
-    """The ranks on one machine."""
+    """Return the number of ranks on one machine."""
     return len(settings.devices) if isinstance(settings.devices, list) else int(settings.devices)

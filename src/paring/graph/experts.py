@@ -13,18 +13,23 @@ EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj")
 
 
 def _linear(weight: Tensor) -> nn.Linear:
+    """Return a linear layer around `weight`, marked as one that sees only the tokens routed to it."""
     layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
-    layer.weight, vars(layer)["routed"] = nn.Parameter(weight), True
+    layer.weight = nn.Parameter(weight)
+    vars(layer)["routed"] = True
     return layer
 
 
 class Expert(nn.Module):
+    """One gated feed-forward network: down(activation(gate(x)) * up(x))."""
+
     def __init__(self, gate_up: Tensor, down: Tensor, activation: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
         self.gate_proj, self.up_proj, self.down_proj = map(_linear, (*gate_up.chunk(2), down))
         self.activation = activation
 
     def inner(self, x: Tensor) -> Tensor:
+        """Return the input of `down_proj`."""
         return torch.mul(self.activation(self.gate_proj(x)), self.up_proj(x))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -32,12 +37,15 @@ class Expert(nn.Module):
 
 
 class Experts(nn.ModuleList):
+    """The experts of one block, which are called as the stacked ones are."""
+
     def forward(self, states: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        """`chosen` has each token's experts, and `shares` how much each of them counts."""
+        """Return the weighted sum of each token's experts: `chosen` has their numbers, and `shares` their weights."""
         total = torch.zeros_like(states)
         for number in chosen.unique().tolist():
             tokens, slots = (chosen == number).nonzero(as_tuple=True)
-            total = total.index_add(0, tokens, (self[number](states[tokens]) * shares[tokens, slots, None]).to(total))
+            weighted = self[number](states[tokens]) * shares[tokens, slots, None]
+            total = total.index_add(0, tokens, weighted.to(total))
         return total
 
 
@@ -53,21 +61,20 @@ def separate_experts(model: nn.Module) -> None:
             continue
         experts = Experts(Expert(*pair, fused.get_submodule("act_fn")) for pair in zip(gate_up, down, strict=True))
         states = torch.linspace(-3, 3, 2 * down.shape[1]).reshape(2, -1).to(down)
-        trial = states, torch.tensor([[0], [len(down) - 1]], device=down.device), states.new_ones(2, 1)
-        if same_output(fused(*trial), experts(*trial)):
+        chosen = torch.tensor([[0], [len(down) - 1]], device=down.device)
+        shares = states.new_ones(2, 1)
+        if same_output(fused(states, chosen, shares), experts(states, chosen, shares)):
             model.set_submodule(name, experts)
 
 
 def stacked_again(state: dict[str, Tensor]) -> dict[str, Tensor]:
     """Return a state dict with the experts' weights as transformers holds them."""
-    for owner in {found[1] for key in state if (found := EXPERT.match(key))}:
+    for owner in {found[1] for found in map(EXPERT.match, state) if found}:
         count = sum(key.startswith(f"{owner}.") for key in state) // 3
-        parts = {
-            role: torch.stack([state.pop(f"{owner}.{n}.{role}_proj.weight") for n in range(count)])
+        gate, up, down = (
+            torch.stack([state.pop(f"{owner}.{number}.{role}_proj.weight") for number in range(count)])
             for role in ("gate", "up", "down")
-        }
-        state |= {
-            f"{owner}.gate_up_proj": torch.cat([parts["gate"], parts["up"]], 1),
-            f"{owner}.down_proj": parts["down"],
-        }
+        )
+        state[f"{owner}.gate_up_proj"] = torch.cat([gate, up], 1)
+        state[f"{owner}.down_proj"] = down
     return state

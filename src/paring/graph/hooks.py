@@ -10,17 +10,23 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def run_pre_hooks(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Return a call's arguments as the module's forward pre-hooks leave them."""
     args, kwargs = tuple(args), dict(kwargs)
     for key, hook in list(module._forward_pre_hooks.items()):
         if key in module._forward_pre_hooks_with_kwargs:
             args, kwargs = hook(module, args, kwargs) or (args, kwargs)
-        elif (result := hook(module, args)) is not None:
-            args = result if isinstance(result, tuple) else (result,)
+        else:
+            result = hook(module, args)
+            if result is not None:
+                args = result if isinstance(result, tuple) else (result,)
     return args, kwargs
 
 
 def run_hooks(module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+    """Return a call's output as the module's forward hooks leave it."""
     for key, hook in list(module._forward_hooks.items()):
         given = (args, dict(kwargs), output) if key in module._forward_hooks_with_kwargs else (args, output)
-        output = output if (result := hook(module, *given)) is None else result
+        result = hook(module, *given)
+        if result is not None:
+            output = result
     return output

@@ -14,33 +14,38 @@ Inputs = Tensor | tuple[Any, ...] | Mapping[str, Any] | Call
 
 
 def signature_of(model: nn.Module) -> inspect.Signature:
-    """Of the class's own forward, without `self`."""
+    """Return the signature of the class's own forward, without `self`."""
     return inspect.signature(type(model).forward.__get__(model))
 
 
+def takes_one_argument(model: nn.Module) -> bool:
+    kinds = [parameter.kind for parameter in signature_of(model).parameters.values()]
+    return kinds == [inspect.Parameter.POSITIONAL_OR_KEYWORD]
+
+
 def as_call(model: nn.Module, inputs: Inputs) -> Call:
-    """A dict is the argument of a forward that has only one, or that does not take its keys as keywords."""
+    """Return `inputs` as the arguments of the model's forward.
+
+    A dict is passed whole to a forward that has only one parameter, or that does not take its keys as keywords.
+    A named tuple is passed whole to a forward that has only one parameter.
+    """
     if isinstance(inputs, Call):
         return inputs
-    if isinstance(inputs, Tensor):
-        return Call(inputs)
     if type(inputs) is tuple:
         return Call(*inputs)
-    signature = signature_of(model)
-    kinds = [parameter.kind for parameter in signature.parameters.values()]
-    if kinds == [inspect.Parameter.POSITIONAL_OR_KEYWORD] or not isinstance(inputs, Mapping | tuple):
+    if not isinstance(inputs, Mapping | tuple) or takes_one_argument(model):
         return Call(inputs)
     if isinstance(inputs, tuple):
         return Call(*inputs)
     try:
-        signature.bind(**inputs)
+        signature_of(model).bind(**inputs)
     except TypeError:
         return Call(inputs)
     return Call(**inputs)
 
 
 def by_name(model: nn.Module, inputs: Inputs) -> dict[str, Any]:
-    """The arguments that are given, under the names and in the order of the forward's parameters."""
+    """Return the arguments that are given, under the names and in the order of the forward's parameters."""
     given = as_call(model, inputs)
     try:
         return signature_of(model).bind(*given.args, **given.kwargs).arguments

@@ -12,7 +12,7 @@ from paring.graph.inputs import Inputs
 from paring.system.seeding import kept_generators
 
 _BY_STRIDES = ("view", "view_as", "as_strided", "view_as_complex")
-_WIDEST_VECTOR = 16
+_WIDEST_VECTOR = 16  # values in a CPU's vector register
 
 
 class _StrideUse(TorchFunctionMode):
@@ -21,11 +21,8 @@ class _StrideUse(TorchFunctionMode):
     seen = False
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (
-            getattr(func, "__name__", "") in _BY_STRIDES
-            and args[0].dim() == 4
-            and not isinstance(args[-1], torch.dtype)
-        ):
+        by_strides = getattr(func, "__name__", "") in _BY_STRIDES
+        if by_strides and args[0].dim() == 4 and not isinstance(args[-1], torch.dtype):
             self.seen |= args[0].shape[1] > 1 and args[0].shape[2:].numel() > 1
         return func(*args, **(kwargs or {}))
 
@@ -38,25 +35,32 @@ def over_batch(reduce: Callable[[Tensor, int], Tensor], x: Tensor) -> Tensor:
 
 
 def needs_plain_layout(layer: nn.Module) -> bool:
-    """On a CPU, the channels-last weight gradient of a strided 1 x 1 conv with fewer inputs than a vector holds
-    overruns a buffer, and is wrong or ends the process (oneDNN's issue 6035)."""
+    """Return whether the layer is a strided 1 x 1 conv with fewer inputs than a vector holds.
+
+    On a CPU, the channels-last weight gradient of such a conv overruns a buffer, and is wrong or ends the process
+    (oneDNN's issue 6035).
+    """
     if not isinstance(layer, nn.Conv2d) or layer.kernel_size != (1, 1) or layer.stride == (1, 1):
         return False
     return layer.in_channels // layer.groups < _WIDEST_VECTOR
 
 
 def _runs_channels_last(model: nn.Module, example: Tensor) -> bool:
-    """A trial alone does not show it: which strides reach a `view` varies with the batch and with compression."""
+    """Return whether a channels-last copy gives the same output, and no operator depends on a feature map's strides.
+
+    A trial alone does not show it: which strides reach a `view` varies with the batch and with compression.
+    """
     trial = copy_of(model)
     with _StrideUse() as strides:
         expected = probe(trial, example)
-        if not strides.seen and same_output(expected, probe(trial.to(memory_format=torch.channels_last), example)):
-            with in_mode(trial, training=True), torch.no_grad():
-                for norm in (m for m in trial.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)):
-                    norm.training = False  # the example may be too small for its statistics
-                call(trial, example)
-            return not strides.seen
-    return False
+        if strides.seen or not same_output(expected, probe(trial.to(memory_format=torch.channels_last), example)):
+            return False
+        with in_mode(trial, training=True), torch.no_grad():
+            for module in trial.modules():
+                if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                    module.training = False  # the example may be too small for its statistics
+            call(trial, example)
+    return not strides.seen
 
 
 def faster_layout(model: nn.Module, example: Inputs) -> torch.memory_format:

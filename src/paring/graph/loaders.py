@@ -1,30 +1,30 @@
 """Finding out by trial how a loader's batch meets a model: which parts are its inputs, and which are labels."""
 
-import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from paring.errors import ParingError, name_some
 from paring.graph.calls import call, evaluating
-from paring.graph.inputs import Inputs, by_name, signature_of
+from paring.graph.inputs import Inputs, by_name, signature_of, takes_one_argument
 from paring.graph.spool import Spool
-from paring.graph.trees import LABEL_KEYS, Call, tensors_in
+from paring.graph.trees import LABEL_KEYS, tensor_list, tensors_in
 
 Reading = Callable[[Any], tuple[Inputs, Any]]
 """Divides a batch into the model's inputs and the labels, which are None if it has none."""
-_KEYWORD = "Say which parts are the model's inputs, as in inputs=lambda batch: batch[0], labels=lambda batch: batch[1]"
+_ADVICE = "Say which parts are the model's inputs, as in inputs=lambda batch: batch[0], labels=lambda batch: batch[1]"
 
 
 def _arguments(parts: Sequence[Any]) -> Any:
+    """Return the leading items of a batch as a model's inputs. A lone list holds the positional arguments."""
     if len(parts) > 1:
         return tuple(parts)
     return tuple(parts[0]) if isinstance(parts[0], list) else parts[0]
 
 
-def _of_sequence(model: nn.Module, batch: Sequence[Any]) -> list[list[Reading]]:
+def _readings_of_sequence(model: nn.Module, batch: Sequence[Any]) -> list[list[Reading]]:
     """Return the readings that take some first items as the inputs, in groups from the likeliest on."""
 
     def first(count: int) -> Reading:
@@ -32,12 +32,13 @@ def _of_sequence(model: nn.Module, batch: Sequence[Any]) -> list[list[Reading]]:
 
     names = list(signature_of(model).parameters)
     counts = [count for count in range(len(batch), 0, -1) if not set(names[1:count]) & set(LABEL_KEYS)]
-    whole = [first(count) for count in counts if count >= len(batch) - 1]  # which leave no part unread
+    complete = [first(count) for count in counts if count >= len(batch) - 1]  # which leave no part unread
+    incomplete = [first(count) for count in counts if count < len(batch) - 1]
     # A forward of one parameter may take the whole list, as one for the levels of a pyramid does.
-    return [whole, [first(count) for count in counts if count < len(batch) - 1], [lambda batch: ((list(batch),), None)]]
+    return [complete, incomplete, [lambda batch: ((list(batch),), None)]]
 
 
-def _of_mapping(model: nn.Module, batch: Mapping[str, Any]) -> list[list[Reading]]:
+def _readings_of_mapping(model: nn.Module, batch: Mapping[str, Any]) -> list[list[Reading]]:
     """Return the readings of a dict, in groups from the likeliest on. Entries that hold no tensor are left out."""
     label = next((key for key in LABEL_KEYS if key in batch), None)
     keys = [key for key, value in batch.items() if key != label and tensors_in(value)]
@@ -50,20 +51,19 @@ def _of_mapping(model: nn.Module, batch: Mapping[str, Any]) -> list[list[Reading
 
     parameters = signature_of(model).parameters
     taken = [key for key in keys if key in parameters]
-    lone = [parameter.kind for parameter in parameters.values()] == [inspect.Parameter.POSITIONAL_OR_KEYWORD]
-    if lone:
-        return [[alone(key) for key in taken], [entries(keys)], [alone(key) for key in keys]]
-    return [[entries(taken)] if taken else [], [entries(keys)], [alone(key) for key in keys]]
+    if taken and not takes_one_argument(model):
+        return [[entries(taken)], [entries(keys)], [alone(key) for key in keys]]
+    return [[alone(key) for key in taken], [entries(keys)], [alone(key) for key in keys]]
 
 
-def reading_of(model: nn.Module, batch: Any, advice: str = _KEYWORD) -> Reading:
+def reading_of(model: nn.Module, batch: Any, advice: str = _ADVICE) -> Reading:
     """Return the one way in which the model runs on this batch. Raise if there is none, or more than one."""
     groups: list[list[Reading]] = [[lambda batch: (batch, None)]]
     if isinstance(batch, Mapping):
-        groups = _of_mapping(model, batch)
+        groups = _readings_of_mapping(model, batch)
     elif isinstance(batch, list | tuple):
-        groups = _of_sequence(model, batch)
-    errors: dict[str, None] = {}
+        groups = _readings_of_sequence(model, batch)
+    errors: dict[str, None] = {}  # an ordered set
     for group in groups:
         fitting = []
         for reading in group:
@@ -72,14 +72,15 @@ def reading_of(model: nn.Module, batch: Any, advice: str = _KEYWORD) -> Reading:
                     call(model, reading(batch)[0])
                 fitting.append(reading)
             except Exception as error:  # the forward is the user's code
-                errors[f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"] = None
+                first_line = str(error).strip().partition("\n")[0]
+                errors[f"{type(error).__name__}: {first_line[:200]}"] = None
         if len(fitting) > 1:
             raise ParingError(
                 f"the model runs on more than one part of a batch, so it is unclear which are labels. {advice}"
             )
         if fitting:
             return fitting[0]
-    shapes = name_some([tuple(tensor.shape) for tensor in tensors_in(batch).values()]) or "none"
+    shapes = name_some([tuple(tensor.shape) for tensor in tensor_list(batch)]) or "none"
     raise ParingError(
         f"{type(model).__name__} does not run on a batch whose tensors are {shapes}: {'; '.join(errors)}. {advice}"
     )
@@ -89,18 +90,20 @@ def _is_input(model: nn.Module, batch: Any) -> bool:
     """Return whether the batch is a call of the model as it stands, which a loader's list never is."""
     if isinstance(batch, Mapping):
         return batch.keys().isdisjoint(LABEL_KEYS)
-    if isinstance(batch, Tensor | Call) or not isinstance(batch, list | tuple):
-        return True
+    if not isinstance(batch, tuple):
+        return not isinstance(batch, list)
     try:
-        return isinstance(batch, tuple) and by_name(model, batch) is not None
+        by_name(model, batch)
     except ParingError:
         return False
+    return True
 
 
 def model_inputs(model: nn.Module, batches: Iterable[Any]) -> Iterable[Inputs]:
     """Return each batch's inputs, for one pass. A sequence that holds inputs already is returned as it is."""
     rest = iter(batches)
-    if (first := next(rest, None)) is None:
+    first = next(rest, None)
+    if first is None:
         return ()
     if _is_input(model, first):
         return batches if isinstance(batches, Sequence) else chain([first], rest)

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paring.graph.trees import Call, map_tensors, tensors_in
+from paring.graph.trees import Call, map_tensors, tensor_list, tensors_in
 
 
 class Absent(Tensor):
-    """What is computed from one is absent too, and has the `sources` of all that went into it."""
+    """A placeholder. What is computed from one is absent too, and has the `sources` of all that went into it."""
 
     sources: frozenset[object] = frozenset()
     value: Tensor | None = None
@@ -21,32 +21,46 @@ class Absent(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = filled(Call(*args, **(kwargs or {})))
-        if (first := next((x for x in tensors_in(given).values() if isinstance(x, Absent)), None)) is None:
+        placeholders = placeholders_in(given)
+        if not placeholders:
             return func(*given.args, **given.kwargs)
+        home = placeholders[0].home
         if getattr(func, "__self__", None) is Tensor.device:
-            return first.home
-        sources, blanks = sources_of(given), map_tensors(lambda _, tensor: _blank(tensor), given)
+            return home
+        sources = sources_of(given)
+        blanks = map_tensors(lambda _, tensor: _blank(tensor), given)
         result = func(*map(_on_meta, blanks.args), **{key: _on_meta(value) for key, value in blanks.kwargs.items()})
-        if getattr(func, "__name__", "") == "__setitem__" or (args and result is blanks.args[0]):
+        in_place = getattr(func, "__name__", "") == "__setitem__" or (args and result is blanks.args[0])
+        if in_place:
             if not isinstance(args[0], Absent):
                 raise RuntimeError("an absent value would be written to a real tensor")
-            args[0].sources, args[0].value = sources, None
-        return absent(result, sources, first.home) if tensors_in(result) else result
+            args[0].sources = sources
+            args[0].value = None
+        return absent(result, sources, home) if tensors_in(result) else result
+
+
+def placeholders_in(tree: Any) -> list[Absent]:
+    return [tensor for tensor in tensor_list(tree) if isinstance(tensor, Absent)]
 
 
 def _on_meta(argument: Any) -> Any:
+    """Replace an argument that is a device by the meta device."""
     return torch.device("meta") if isinstance(argument, torch.device) else argument
 
 
 def _blank(tensor: Tensor) -> Tensor:
+    """Return a plain tensor of the same shape, strides and type on the meta device."""
     with torch._C.DisableTorchFunctionSubclass():
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 def absent(tree: Any, sources: frozenset[object], home: torch.device | None = None) -> Any:
+    """Return `tree` with a placeholder for each tensor."""
+
     def placeholder(_: object, tensor: Tensor) -> Tensor:
         blank = _blank(tensor).as_subclass(Absent)
-        blank.sources, blank.home = sources, home or tensor.device
+        blank.sources = sources
+        blank.home = home or tensor.device
         return blank
 
     return map_tensors(placeholder, tree)
@@ -58,8 +72,10 @@ def outline(tree: Any, sources: frozenset[object] = frozenset()) -> Any:
 
 
 def filled(tree: Any) -> Any:
+    """Return `tree` with each placeholder that has been given a value replaced by that value."""
     return map_tensors(lambda _, x: x.value if isinstance(x, Absent) and x.value is not None else x, tree)
 
 
 def sources_of(tree: Any) -> frozenset[object]:
-    return frozenset().union(*(x.sources for x in tensors_in(tree).values() if isinstance(x, Absent)))
+    """Return the sources of all the placeholders in `tree`."""
+    return frozenset().union(*(placeholder.sources for placeholder in placeholders_in(tree)))

@@ -4,27 +4,28 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 
 @dataclass
 class Resize:
-    """A forward pre-hook of the whole model."""
+    """A forward pre-hook of the whole model, which scales its images to this size."""
 
     height: int
     width: int
 
     def __call__(self, model: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        x: Tensor = args[0]
-        return F.interpolate(x, (self.height, self.width), mode="bilinear"), *args[1:]
+        return F.interpolate(args[0], (self.height, self.width), mode="bilinear"), *args[1:]
 
 
 def resize_of(model: nn.Module) -> Resize | None:
+    """Return the model's `Resize` hook, if it has one."""
     return next((hook for hook in model._forward_pre_hooks.values() if isinstance(hook, Resize)), None)
 
 
 def set_resolution(model: nn.Module, height: int, width: int) -> None:
-    if (earlier := resize_of(model)) is None:
-        model.register_forward_pre_hook(Resize(height, width))
+    """Make the model scale its images to this size."""
+    if resize := resize_of(model):
+        resize.height, resize.width = height, width
     else:
-        earlier.height, earlier.width = height, width
+        model.register_forward_pre_hook(Resize(height, width))

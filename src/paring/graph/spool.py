@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from paring.errors import ParingError
-from paring.graph.trees import map_tensors, tensors_in
+from paring.graph.trees import map_tensors, tensor_list
 from paring.system.allocator import limit_freed_memory
 
 Item = TypeVar("Item")
@@ -29,15 +29,19 @@ class _Stored(NamedTuple):
 
 
 def _bytes_of(tensor: Tensor) -> Any:
-    """Of a dense tensor on the CPU, in the order of its memory."""
+    """Return a view of a dense CPU tensor's bytes, in the order of its memory."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
 
 
 class Spool(Sequence[Item]):
-    """Keeps the first 256 MB, and the rest in a nameless file in `folder`, which goes when the process does."""
+    """A sequence that keeps its first 256 MB in memory, or none of it without `in_memory`.
+
+    The rest lies in a nameless file in `folder`, which goes when the process does.
+    """
 
     def __init__(self, items: Iterable[Item], folder: Path | None = None, *, in_memory: bool = True) -> None:
-        self.folder, self.lock = folder, threading.Lock()
+        self.folder = folder
+        self.lock = threading.Lock()
         self.file: IO[bytes] | None = None
         self.items: list[Any] = []
         self.size = 0 if in_memory else MEMORY_BYTES
@@ -45,7 +49,7 @@ class Spool(Sequence[Item]):
             self.append(item)
 
     def append(self, item: Item) -> None:
-        self.size += sum(tensor.nbytes for tensor in tensors_in(item).values())
+        self.size += sum(tensor.nbytes for tensor in tensor_list(item))
         try:
             self.items.append(item if self.size <= MEMORY_BYTES else self._write(item))
         except OSError as error:
@@ -53,6 +57,7 @@ class Spool(Sequence[Item]):
             raise ParingError(f"cannot keep the samples in {where}: {error.strerror}; take fewer") from error
 
     def _write(self, item: Item) -> _Stored:
+        """Append the item's tensors to the file, and return what reads them back."""
         limit_freed_memory()
         if self.file is None:
             if self.folder is not None:
@@ -61,7 +66,7 @@ class Spool(Sequence[Item]):
             weakref.finalize(self, self.file.close)
         outline = map_tensors(lambda _, tensor: tensor.new_empty(0), item)
         stored = _Stored(outline, self.file.seek(0, os.SEEK_END), [])
-        for tensor in tensors_in(item).values():
+        for tensor in tensor_list(item):
             dense = tensor.detach().to("cpu", copy=True)
             stored.layouts.append((dense.shape, dense.stride()))
             self.file.write(_bytes_of(dense))
@@ -97,7 +102,8 @@ class Spool(Sequence[Item]):
     def picked(self, indices: Iterable[int]) -> "Spool[Item]":
         """Return the items at these indices, without copying any."""
         part = copy.copy(self)
-        vars(part).update(items=[self.items[index] for index in indices], whole=self)  # whose end closes the file
+        part.items = [self.items[index] for index in indices]
+        vars(part)["whole"] = self  # kept alive, since the file closes when it goes
         return part
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Spool[Item]":

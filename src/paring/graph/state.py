@@ -20,16 +20,14 @@ def _held(model: nn.Module) -> dict[str, Tensor]:
     return {name: tensor.detach().clone() for name, tensor in held.items()}
 
 
-def _changed(before: dict[str, Tensor], model: nn.Module) -> list[str]:
-    return [name for name, now in _held(model).items() if name not in before or not now.equal(before[name])]
-
-
 def require_stateless(model: nn.Module, inputs: Inputs) -> None:
     """Refuse a model whose output depends on the call before. A cache, which changes no output, is fine."""
     other = map_tensors(lambda _, x: x + 1 if x.is_floating_point() else x, inputs)
-    before = _held(model := copy_of(model))
+    model = copy_of(model)
+    before = _held(model)
     probe(model, other)
-    if not (changed := _changed(before, model)):
+    changed = [name for name, after in _held(model).items() if name not in before or not after.equal(before[name])]
+    if not changed:
         return
     first, second = probe(model, inputs), probe(model, inputs)
     if first.shape != second.shape or not torch.allclose(first, second, rtol=1e-3, atol=1e-5, equal_nan=True):

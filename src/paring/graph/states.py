@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 
 def assign_state(model: nn.Module, state: Mapping[str, Tensor]) -> None:
-    """`load_state_dict` for a plain mapping, which lacks the version numbers that some modules insist on."""
+    """Load tensors from a plain mapping, which lacks the version numbers that some modules insist on."""
     whole = model.state_dict()
     whole.update(state)
     model.load_state_dict(whole)

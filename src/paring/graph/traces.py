@@ -49,9 +49,10 @@ class UntraceableError(Exception):
 
 
 def is_leaf(module: nn.Module) -> bool:
-    if isinstance(module, _BatchNorm) or getattr(module, "has_slots", False) or type(module).__name__ in _DROP_PATHS:
+    """Return whether a trace keeps the module as one node, rather than look into it."""
+    if isinstance(module, _BatchNorm) or type(module).__name__ in _DROP_PATHS:
         return True
-    if getattr(module, "is_opaque", False):
+    if getattr(module, "has_slots", False) or getattr(module, "is_opaque", False):
         return True
     if isinstance(vars(module).get("forward"), ResizedForward):  # a trace would miss its sizes
         return True
@@ -66,13 +67,13 @@ def _random_state() -> object:
     return torch.get_rng_state().numpy().tobytes(), random.getstate(), pickle.dumps(np.random.get_state())
 
 
-def _like(outline: Any, whole: Any) -> Any:
-    """The parts of the proxy `whole`, in the containers of `outline`."""
+def _unpacked_like(outline: Any, whole: Any) -> Any:
+    """Return the parts of the proxy `whole`, in the containers of `outline`."""
     if isinstance(outline, list | tuple):
-        parts = [_like(part, whole[index]) for index, part in enumerate(outline)]
+        parts = [_unpacked_like(part, whole[index]) for index, part in enumerate(outline)]
         return type(outline)(*parts) if hasattr(outline, "_fields") else type(outline)(parts)
     if isinstance(outline, dict):
-        return type(outline)({key: _like(part, whole[key]) for key, part in outline.items()})
+        return type(outline)({key: _unpacked_like(part, whole[key]) for key, part in outline.items()})
     return whole if isinstance(outline, fx.Proxy) else outline
 
 
@@ -83,32 +84,34 @@ class _Tracer(fx.Tracer):
 
     def __init__(self, leaves: Collection[nn.Module], hooks: str) -> None:
         super().__init__()
-        self.leaves, self.hooks = leaves, hooks
+        self.leaves = leaves
+        self.hooks = hooks
         self.seen: Counter[str] = Counter()
-        self.autocasting, self.outer = _autocasting(), checkpoint_region()
+        self.autocasting = _autocasting()
+        self.outer_region = checkpoint_region()
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return is_leaf(m) or m in self.leaves
 
     def to_bool(self, obj: fx.Proxy) -> bool:
-        """An `assert` holds for every input that the model takes, so it is no branch."""
+        """Take the condition of an `assert` to be true. It holds for every input, so it is no branch."""
         (line,) = inspect.getframeinfo(sys._getframe(2)).code_context or [""]
         return line.lstrip().startswith(("assert ", "assert(")) or super().to_bool(obj)
 
     def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """A block's hooks would run once, on proxies. They become nodes that call them, or are left out."""
+        """Turn a block's hooks into nodes that call them, or leave them out. They would run only once, on proxies."""
         if self.hooks == "inline" or not has_hooks(m) or self.is_leaf_module(m, ""):
             return super().call_module(m, forward, args, kwargs)
         if self.hooks == "skip":
             return super().call_module(m, m.forward, args, kwargs)
         block = self.create_proxy("get_attr", self.path_of_module(m), (), {})
         if m._forward_pre_hooks:
-            args, kwargs = _like(
-                (args, kwargs), self.create_proxy("call_function", run_pre_hooks, (block, args, kwargs), {})
-            )
+            hooked = self.create_proxy("call_function", run_pre_hooks, (block, args, kwargs), {})
+            args, kwargs = _unpacked_like((args, kwargs), hooked)
         output = super().call_module(m, m.forward, args, kwargs)
         if m._forward_hooks:
-            output = _like(output, self.create_proxy("call_function", run_hooks, (block, args, kwargs, output), {}))
+            hooked = self.create_proxy("call_function", run_hooks, (block, args, kwargs, output), {})
+            output = _unpacked_like(output, hooked)
         return output
 
     def create_node(self, kind: str, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
@@ -118,18 +121,20 @@ class _Tracer(fx.Tracer):
         label = f"{self.scope.module_path}/{getattr(target, '__name__', target)}"
         node.meta["key"] = f"{label}#{self.seen[label]}"
         self.seen[label] += 1
-        if (region := checkpoint_region()) is not self.outer:
+        region = checkpoint_region()
+        if region is not self.outer_region:
             node.meta["checkpoint"] = region
         return node
 
 
 def optional_arguments(model: nn.Module) -> dict[str, Any]:
+    """Return the default of each of the forward's parameters that has one."""
     parameters = inspect.signature(type(model).forward).parameters
     return {name: p.default for name, p in parameters.items() if p.default is not p.empty}
 
 
 def unusual_arguments(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
-    """The optional arguments that a call does not leave at their defaults."""
+    """Return the optional arguments that a call does not leave at their defaults."""
     given = by_name(model, Call(*args, **kwargs))
     return [name for name, default in optional_arguments(model).items() if given.get(name, default) is not default]
 
@@ -137,31 +142,35 @@ def unusual_arguments(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str,
 def trace(
     model: nn.Module, example: Inputs | None = None, *, leaves: Collection[nn.Module] = (), hooks: str = "call"
 ) -> fx.Graph:
-    """The graph of `model` in its current mode, with optional arguments at their defaults.
+    """Return the graph of `model` in its current mode, with optional arguments at their defaults.
 
     A forward that draws random numbers, makes tensors or sets attributes is refused: a graph would do so once.
     The graph calls the `hooks` of the blocks that it is traced through, or it may "skip" them, or hold them "inline".
     """
     if is_leaf(model):
         raise UntraceableError("the model is a single layer")
-    if any(
-        p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in inspect.signature(type(model).forward).parameters.values()
-    ):
+    parameters = inspect.signature(type(model).forward).parameters.values()
+    if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters):
         raise UntraceableError("its forward takes *args or **kwargs")
-    if example is not None and (unusual := unusual_arguments(model, (), by_name(model, example))):
+    unusual = [] if example is None else unusual_arguments(model, (), by_name(model, example))
+    if unusual:
         raise UntraceableError(f"it is called with the optional argument {unusual[0]}")
-    before, state = [(vars(module), dict(vars(module))) for module in model.modules()], _random_state()
+    attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
+    random_state = _random_state()
     try:
         with torch.inference_mode(False), torch.enable_grad():
             graph = _Tracer(leaves, hooks).trace(model, concrete_args=optional_arguments(model) or None)
     except Exception as error:  # the forward is the user's code, run on proxies: it can raise anything
         raise UntraceableError(str(error).partition("\n")[0][:120] or type(error).__name__) from error
     finally:
-        written = [name for now, then in before for name in now if name not in then or now[name] is not then[name]]
-        for now, then in before if written else ():
-            now.clear()
-            now.update(then)
-    if _random_state() != state:
+        written = [
+            name for live, saved in attributes for name in live if name not in saved or live[name] is not saved[name]
+        ]
+        if written:
+            for live, saved in attributes:
+                live.clear()
+                live.update(saved)
+    if _random_state() != random_state:
         raise UntraceableError("its forward draws random numbers that do not depend on the input")
     if written:
         constant = written[0].startswith("_tensor_constant")
@@ -170,12 +179,14 @@ def trace(
 
 
 def module_of(model: nn.Module, node: object) -> nn.Module | None:
+    """Return the module that the node calls, if it calls one."""
     if isinstance(node, fx.Node) and node.op == "call_module":
         return model.get_submodule(str(node.target))
     return None
 
 
 def first_input(node: fx.Node) -> fx.Node | None:
+    """Return the node's first argument, if that is a node."""
     return node.args[0] if node.args and isinstance(node.args[0], fx.Node) else None
 
 
@@ -186,18 +197,20 @@ def _reads_metadata(node: fx.Node) -> bool:
 
 
 def consumers(node: fx.Node) -> list[fx.Node]:
-    """The nodes that use the values of `node`, rather than its shape."""
+    """Return the nodes that use the values of `node`, rather than its shape."""
     return [user for user in node.users if not _reads_metadata(user)]
 
 
 def sole_consumer(node: fx.Node) -> fx.Node | None:
+    """Return the node that uses the values of `node`, if only one does."""
     users = consumers(node)
     return users[0] if len(users) == 1 else None
 
 
 def kind_of(model: nn.Module, node: fx.Node) -> str | None:
-    """A key of `_KINDS`, or None."""
-    if (module := module_of(model, node)) is not None:
+    """Return what the node does, as a key of `_KINDS`, or None if it is of no such kind."""
+    module = module_of(model, node)
+    if module is not None:
         return _KIND_OF.get(type(module).__name__)
     if node.op == "call_method":
         name = str(node.target)
@@ -209,9 +222,10 @@ def kind_of(model: nn.Module, node: fx.Node) -> str | None:
         return None
     if name.startswith("dropout") and node.kwargs.get("training") and not model.training:
         return None
-    if _KIND_OF.get(name) in ("add", "mul"):
-        plain = len(node.args) == 2 and not node.kwargs and all(isinstance(a, fx.Node) for a in node.args)
-        return _KIND_OF[name] if plain else None
     if node.target is operator.getitem and first_input(node) is None:
         return None
-    return _KIND_OF.get(name)
+    kind = _KIND_OF.get(name)
+    of_two_tensors = len(node.args) == 2 and not node.kwargs and all(isinstance(arg, fx.Node) for arg in node.args)
+    if kind in ("add", "mul") and not of_two_tensors:
+        return None
+    return kind

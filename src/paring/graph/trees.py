@@ -35,12 +35,12 @@ class Targets:
 
 
 def _from_fx(tree: object) -> bool:
-    """The dicts that a traced graph gives refuse to be changed."""
+    """Return whether this is one of the dicts that a traced graph gives, which refuse to be changed."""
     return type(tree).__name__ == "immutable_dict"
 
 
 def map_tensors(change: Callable[[TreePath, Tensor], Any], tree: Any, path: TreePath = ()) -> Any:
-    """A copy of `tree` with each tensor changed, through lists, tuples, mappings, dataclasses and calls."""
+    """Return a copy of `tree` with each tensor changed, through lists, tuples, mappings, dataclasses and calls."""
     if isinstance(tree, Tensor):
         return change(path, tree)
     if isinstance(tree, Call):
@@ -57,14 +57,15 @@ def map_tensors(change: Callable[[TreePath, Tensor], Any], tree: Any, path: Tree
         return mapping
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         record = copy.copy(tree)
-        for name in (field.name for field in dataclasses.fields(tree)):
-            object.__setattr__(record, name, map_tensors(change, getattr(tree, name), (*path, name)))
+        for field in dataclasses.fields(tree):
+            changed = map_tensors(change, getattr(tree, field.name), (*path, field.name))
+            object.__setattr__(record, field.name, changed)  # the dataclass may be frozen
         return record
     return tree
 
 
 def tensors_in(tree: Any, path: TreePath = ()) -> dict[TreePath, Tensor]:
-    """In the order in which `map_tensors` meets them."""
+    """Return each tensor in `tree` under its path, in the order in which `map_tensors` meets them."""
     parts: Iterable[tuple[Any, Any]] = ()
     if isinstance(tree, Tensor):
         return {path: tree}
@@ -79,14 +80,19 @@ def tensors_in(tree: Any, path: TreePath = ()) -> dict[TreePath, Tensor]:
     return {inner: tensor for key, part in parts for inner, tensor in tensors_in(part, (*path, key)).items()}
 
 
+def tensor_list(tree: Any) -> list[Tensor]:
+    """Return the tensors in `tree`, without their paths."""
+    return list(tensors_in(tree).values())
+
+
 def has_rows(tree: Any, count: int) -> bool:
     """Return whether every tensor has one row for each of `count` samples, so that the samples can be taken apart."""
-    return all(tensor.shape[:1] == (count,) for tensor in tensors_in(tree).values())
+    return all(tensor.shape[:1] == (count,) for tensor in tensor_list(tree))
 
 
 def first_tensor(tree: Any) -> Tensor:
-    """The first one with a dimension, whose length is taken for the number of samples."""
-    for tensor in tensors_in(tree).values():
+    """Return the first tensor that has a dimension. Its length is taken for the number of samples."""
+    for tensor in tensor_list(tree):
         if tensor.dim():
             return tensor
     raise ParingError(f"a batch must hold a tensor, but this {type(tree).__name__} has none")

@@ -17,11 +17,15 @@ from torch import Tensor, nn
 from paring.errors import NEVER_THE_MODELS, ParingWarning
 from paring.graph.calls import call, flat_output, same_output
 from paring.graph.inputs import Inputs
-from paring.graph.placeholders import Absent, filled, outline, sources_of
+from paring.graph.placeholders import Absent, filled, outline, placeholders_in, sources_of
 from paring.graph.spool import Spool
 from paring.graph.trees import Call, map_tensors, tensors_in
 
-_MANY_LAYERS = 20  # from which a pass for each layer takes long enough to be worth a word
+_MANY_LAYERS = 20  # from which a pass for each layer takes long enough to be worth a warning
+_Run = Callable[[], Any]
+"""Runs a module's own forward, on the arguments that it was called with."""
+_Handler = Callable[[nn.Module, _Run, Call], Any]
+"""Gives the output of a module's call, in place of its forward."""
 
 
 def _warn_of_slowness(layers: int, cause: str) -> None:
@@ -48,13 +52,21 @@ class _Visit:
 
 @dataclass
 class _State:
-    """Of one batch: the calls before `cut` have finished, and `held` has what is still needed of them.
+    """How far one batch has come: the calls before `cut` have finished, and `held` has what is still needed of them.
 
     An output's tensors are under its call's number, and an argument under that number and its path.
     """
 
     cut: int = 0
     held: dict[object, Any] = field(default_factory=dict)
+
+    def recall(self, index: int, given: Call, output_outline: Any) -> Any:
+        """Return the output of a finished call as far as it is held, and give its held arguments their values."""
+        for path, x in tensors_in(given).items():
+            if (index, path) in self.held and isinstance(x, Absent):
+                x.value = self.held[index, path].clone()
+        output = _cloned(self.held.get(index, {}))
+        return map_tensors(output.get, outline(output_outline))
 
 
 class Walker:
@@ -68,26 +80,35 @@ class Walker:
     def __init__(
         self, model: nn.Module, batches: Sequence[Inputs], layers: Collection[nn.Module], scratch: Path | None = None
     ) -> None:
-        self.model, self.scratch = model, scratch
-        self.handle: Callable[[nn.Module, Callable[[], Any], Call], Any] | None = None
+        self.model = model
+        self.scratch = scratch
+        self.handle: _Handler | None = None
         self.visits: list[_Visit] = []
         self.needed: dict[int, frozenset[object]] = {}
         """For each place at which the walk can be cut, what must be held there."""
         self.first: dict[nn.Module, int] = {}
+        """The number of each module's first call."""
         self.last: dict[nn.Module, int] = {}
         with self._intercepted():
             self._plan(batches, layers)
         self._rewind(batches)
 
     def _rewind(self, batches: Sequence[Inputs]) -> None:
-        self.batches, self.cut = batches, 0
+        """Start the walk anew, on these batches."""
+        self.batches = batches
+        self.cut = 0
         self.states: Sequence[_State | None] = [_State() for _ in range(len(batches))]
+        """None for a batch that could not be replayed."""
         self.outlines: list[dict[int, Any]] = [{} for _ in range(len(batches))]
 
     @contextmanager
     def _intercepted(self) -> Iterator[None]:
+        """Send the calls of every inner module to `self.handle`, whenever that is set."""
+
         def intercept(module: nn.Module) -> Callable[..., Any]:
-            @wraps(forward := module.forward)
+            forward = module.forward
+
+            @wraps(forward)
             def handled(*args: Any, **kwargs: Any) -> Any:
                 if self.handle is None:
                     return forward(*args, **kwargs)
@@ -103,9 +124,11 @@ class Walker:
         finally:
             for module, forward in own.items():
                 vars(module).pop("forward")
-                vars(module).update({} if forward is None else {"forward": forward})
+                if forward is not None:
+                    vars(module)["forward"] = forward
 
-    def _call(self, inputs: Inputs, handle: Callable[[nn.Module, Callable[[], Any], Call], Any]) -> Any:
+    def _call(self, inputs: Inputs, handle: _Handler) -> Any:
+        """Call the model with `handle` in place of its modules. Return None if that stops the pass."""
         self.handle = handle
         try:
             with suppress(_Stop):
@@ -113,13 +136,14 @@ class Walker:
         finally:
             self.handle = None
 
-    def _follow(self, inputs: Inputs, visit: Callable[[int, Callable[[], Any], Call], Any]) -> Any:
+    def _follow(self, inputs: Inputs, visit: Callable[[int, _Run, Call], Any]) -> Any:
         """Call the model, and let `visit` decide whether each call runs."""
         position = 0
 
-        def handle(module: nn.Module, run: Callable[[], Any], given: Call) -> Any:
+        def handle(module: nn.Module, run: _Run, given: Call) -> Any:
             nonlocal position
-            if (index := position) >= len(self.visits) or self.visits[index].module is not module:
+            index = position
+            if index >= len(self.visits) or self.visits[index].module is not module:
                 raise RuntimeError("the model takes another path")
             position += 1
             output = visit(index, run, given)
@@ -129,31 +153,13 @@ class Walker:
         return self._call(inputs, handle)
 
     def _plan(self, batches: Sequence[Inputs], layers: Collection[nn.Module]) -> None:
-        example, outlines = batches[0], {}
+        """Find the places at which the walk can be cut, and keep them if a trial gives the model's own output."""
+        example = batches[0]
         pair = list(example[:2].split(1)) if isinstance(example, Tensor) else [example, batches[-1]]
-
-        def record(module: nn.Module, run: Callable[[], Any], _: Call) -> Any:
-            index = len(self.visits)
-            self.visits.append(visit := _Visit(module))
-            output, visit.end = run(), len(self.visits)
-            outlines[index] = outline(output)
-            return output
-
         cause = "its modules pass values to each other outside their arguments"
         try:
-            expected = flat_output(self._call(pair[0], record))
-            for index, visit in enumerate(self.visits):
-                self.first.setdefault(visit.module, index)
-                self.last[visit.module] = index
-            for cut in sorted(self.first[layer] for layer in layers if layer in self.first):
-                if (needed := self._needed_if_known(cut, pair[0], outlines)) is not None:
-                    self.needed[cut] = needed
-            self._rewind(pair)
-            for cut in self.needed:
-                for _ in self._walk(self.visits[cut].module, cut, cut, strict=True):
-                    pass
-            ending = self._replay(0, self.states[0] or _State(), len(self.visits), None)[0]
-            if same_output(expected, flat_output(filled(ending))):
+            expected = self._find_cuts(pair[0], layers)
+            if same_output(expected, self._walked_output(pair)):
                 return
         except NEVER_THE_MODELS:
             raise
@@ -162,73 +168,106 @@ class Walker:
         self.needed = {}
         _warn_of_slowness(len(layers), cause)
 
-    def _needed_if_known(self, cut: int, example: Inputs, outlines: dict[int, Any]) -> frozenset[object] | None:
-        """Return None if the forward looks at values around this place. The walk is then cut at an earlier one."""
-        try:
-            return self._needed_at(cut, example, outlines)
-        except NEVER_THE_MODELS:
-            raise
-        except Exception:  # the forward is the user's code, run on placeholders
-            return None
+    def _find_cuts(self, example: Inputs, layers: Collection[nn.Module]) -> Tensor:
+        """Record the model's calls on `example`, and what must be held before each layer. Return the model's output."""
+        outlines = {}
+
+        def record(module: nn.Module, run: _Run, _: Call) -> Any:
+            index = len(self.visits)
+            self.visits.append(_Visit(module))
+            output = run()
+            self.visits[index].end = len(self.visits)
+            outlines[index] = outline(output)
+            return output
+
+        output = flat_output(self._call(example, record))
+        for index, visit in enumerate(self.visits):
+            self.first.setdefault(visit.module, index)
+            self.last[visit.module] = index
+        for cut in sorted(self.first[layer] for layer in layers if layer in self.first):
+            try:
+                self.needed[cut] = self._needed_at(cut, example, outlines)
+            except NEVER_THE_MODELS:
+                raise
+            except Exception:  # the forward is the user's code, run on placeholders
+                continue  # it looks at values around this place, so the walk is cut at an earlier one
+        return output
+
+    def _walked_output(self, batches: Sequence[Inputs]) -> Tensor:
+        """Walk the batches through every cut, and return the model's output for the first one."""
+        self._rewind(batches)
+        for cut in self.needed:
+            for _ in self._walk(self.visits[cut].module, cut, cut, strict=True):
+                pass
+        output = self._replay(0, self.states[0] or _State(), len(self.visits), None)[0]
+        return flat_output(filled(output))
 
     def _needed_at(self, cut: int, example: Inputs, outlines: dict[int, Any]) -> frozenset[object]:
-        """Run nothing but the modules around `cut`, and see which earlier outputs reach the later calls."""
+        """Return the earlier values that reach the calls from `cut` on. Only the modules around `cut` run."""
         needed: set[object] = set()
 
-        def visit(index: int, run: Callable[[], Any], given: Call) -> Any:
+        def visit(index: int, run: _Run, given: Call) -> Any:
             if index < cut < self.visits[index].end:
                 return run()
-            needed.update(sources_of(given) if index >= cut else ())
+            if index >= cut:
+                needed.update(sources_of(given))
+                return outline(outlines[index])
             for path, x in tensors_in(given).items():
-                if index < cut and isinstance(x, Absent) and len(x.sources) > 1:  # a sum, which saves all its terms
+                if isinstance(x, Absent) and len(x.sources) > 1:  # holding a sum saves holding all its terms
                     x.sources = frozenset([(index, path)])
-            return outline(outlines[index], frozenset([index] if index < cut else []))
+            return outline(outlines[index], frozenset([index]))
 
         return frozenset(sources_of(self._follow(example, visit)) | needed)
 
     def _replay(self, batch: int, state: _State, cut: int, layer: nn.Module | None) -> tuple[Any, list[Call], _State]:
-        """Go on from `state`, to the last call of `layer`: the output, the layer's calls and the state at `cut`."""
-        calls, outlines, needed = [], self.outlines[batch], self.needed.get(cut, frozenset())
-        moved = _State(cut, {index: output for index, output in state.held.items() if index in needed})
+        """Go on from `state` to the last call of `layer`. Return the output, its calls and the state at `cut`."""
+        calls = []
+        outlines = self.outlines[batch]
+        needed = self.needed.get(cut, frozenset())
+        moved = _State(cut, {key: value for key, value in state.held.items() if key in needed})
 
-        def visit(index: int, run: Callable[[], Any], given: Call) -> Any:
+        def visit(index: int, run: _Run, given: Call) -> Any:
             if self.visits[index].end <= state.cut:
-                for path, x in tensors_in(given).items():
-                    if (index, path) in state.held and isinstance(x, Absent):
-                        x.value = state.held[index, path].clone()
-                held = _cloned(state.held.get(index, {}))
-                return map_tensors(lambda path, x: held.get(path, x), outline(outlines[index]))
+                return state.recall(index, given, outlines[index])
             if self.visits[index].module is layer:
-                calls.append(filled(given) if index == self.last[layer] else _cloned(given))
                 if index == self.last[layer]:
+                    calls.append(filled(given))
                     raise _Stop
+                calls.append(_cloned(given))
             output = run()
             if index not in outlines:
                 outlines[index] = outline(output)
-            values: dict[object, Any] = {(index, path): x for path, x in tensors_in(given).items()}
+            for path, x in tensors_in(given).items():
+                if (index, path) in needed:
+                    moved.held[index, path] = _cloned(x)
             if index in needed:  # a part that is absent by now is one that nothing reads, as of a backbone's levels
-                values[index] = {p: x for p, x in tensors_in(filled(output)).items() if not isinstance(x, Absent)}
-            moved.held.update({key: _cloned(value) for key, value in values.items() if key in needed})
+                present = {path: x for path, x in tensors_in(filled(output)).items() if not isinstance(x, Absent)}
+                moved.held[index] = _cloned(present)
             return output
 
         output = self._follow(self.batches[batch], visit)
-        if any(isinstance(x, Absent) for x in tensors_in([calls, moved.held]).values()) or (layer and not calls):
+        if placeholders_in([calls, moved.held]) or (layer is not None and not calls):
             raise RuntimeError("a value that is needed was not kept")
         return output, calls, moved
 
     def _from_start(self, batch: int, layer: nn.Module) -> list[Call]:
+        """Return the layer's calls in a whole pass of the model over one batch."""
         calls: list[Call] = []
-        hook = layer.register_forward_pre_hook(lambda _, a, k: calls.append(_cloned(Call(*a, **k))), with_kwargs=True)
-        try:
+        with layer.register_forward_pre_hook(
+            lambda _, args, kwargs: calls.append(_cloned(Call(*args, **kwargs))), with_kwargs=True
+        ):
             call(self.model, self.batches[batch])
-        finally:
-            hook.remove()
         return calls
 
     def _walk(self, layer: nn.Module, first: int, cut: int, *, strict: bool = False) -> Iterator[Call]:
+        """Yield the layer's calls, which begin at number `first`, in every batch, and move each on to `cut`.
+
+        A batch that cannot be replayed gets a pass from the start or, with `strict`, raises.
+        """
         states: Spool[_State | None] = Spool((), self.scratch)
         for batch in range(len(self.batches)):
-            state, calls = self.states[batch], None
+            state = self.states[batch]
+            calls = None
             if state is not None and self.needed and first >= state.cut:
                 try:
                     _, calls, state = self._replay(batch, state, cut, layer)
@@ -241,11 +280,14 @@ class Walker:
                 states.append(state)
             yield from self._from_start(batch, layer) if calls is None else calls
         if cut != self.cut:
-            self.states, self.cut = states, cut
+            self.states = states
+            self.cut = cut
 
     def calls(self, layer: nn.Module) -> Iterator[Call]:
-        """Each call of `layer`, in every batch. Going back to an earlier layer starts the walk anew."""
-        if 0 <= (first := self.first.get(layer, -1)) < self.cut:
+        """Yield each call of `layer`, in every batch. Going back to an earlier layer starts the walk anew."""
+        first = self.first.get(layer, -1)
+        if 0 <= first < self.cut:
             self._rewind(self.batches)
+        cut = max(first, self.cut) if first in self.needed else self.cut
         with self._intercepted():
-            yield from self._walk(layer, first, first if first in self.needed and first > self.cut else self.cut)
+            yield from self._walk(layer, first, cut)

@@ -25,11 +25,12 @@ def as_linear_layers(model: nn.Module) -> None:
 
 
 def groups_of(layer: nn.Module) -> int:
+    """Return a conv's number of groups, or 1 for any other layer."""
     return int(getattr(layer, "groups", 1))
 
 
 def turned(layer: nn.Module, weight: Tensor) -> Tensor:
-    """From the layer's own layout to the common one, or back. Only transposed layers differ."""
+    """Convert a weight from the layer's own layout to the common one, or back. Only transposed layers differ."""
     if isinstance(layer, TurnedLinear):
         return weight.T
     if not isinstance(layer, _ConvTransposeNd):
@@ -40,7 +41,7 @@ def turned(layer: nn.Module, weight: Tensor) -> Tensor:
 
 
 def channel_axis(layer: nn.Module) -> int:
-    """Of the layer's input and output: counted from the end, where a batch axis is optional."""
+    """Return the channel axis of the layer's input and output. It counts from the end if a batch axis is optional."""
     if isinstance(layer, _ConvNd):
         return -1 - len(layer.kernel_size)
     return -1 if isinstance(layer, nn.Linear | nn.LayerNorm | nn.MultiheadAttention) else 1

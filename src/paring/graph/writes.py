@@ -5,55 +5,64 @@ from torch import fx, nn
 from paring.graph.traces import UntraceableError, consumers, first_input, kind_of, module_of
 
 _VIEWS = ("narrow", "select", "expand", "expand_as", "view_as", "chunk", "split", "unbind", "t", "detach", "getattr")
-_COPIES = ("pool", "pad")
+_COPIES = ("pool", "pad")  # in the names of operators that move values, but into new memory
+_NOT_IN_PLACE = ("and_", "or_", "is_", "not_", "requires_grad_")  # despite their last underscore
 
 
 def _name_of(model: nn.Module, node: fx.Node) -> str:
+    """Return the name of the node's function or method, or its module's class name in lower case."""
     module = module_of(model, node)
     return type(module).__name__.lower() if module is not None else str(getattr(node.target, "__name__", node.target))
 
 
 def _written_by(model: nn.Module, node: fx.Node) -> fx.Node | None:
-    if isinstance(out := node.kwargs.get("out"), fx.Node):
+    """Return the node whose tensor `node` writes to in place, if there is one."""
+    out = node.kwargs.get("out")
+    if isinstance(out, fx.Node):
         return out
     name = _name_of(model, node) if node.op in ("call_method", "call_function") else ""
-    named = (
-        name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_", "is_", "not_", "requires_grad_")
-    )
-    in_place = named or node.kwargs.get("inplace") is True or getattr(module_of(model, node), "inplace", False) is True
-    return first_input(node) if in_place and kind_of(model, node) != "identity" else None
+    by_name = name.endswith("_") and not name.endswith("__") and name not in _NOT_IN_PLACE
+    by_flag = node.kwargs.get("inplace") is True or getattr(module_of(model, node), "inplace", False) is True
+    return first_input(node) if (by_name or by_flag) and kind_of(model, node) != "identity" else None
 
 
 def _is_view(model: nn.Module, node: fx.Node) -> bool:
+    """Return whether the node's result may share memory with its first input."""
     name = _name_of(model, node)
     moves = kind_of(model, node) in ("identity", "move") and not any(word in name for word in _COPIES)
     return first_input(node) is not None and (moves or (node.op != "call_module" and name in _VIEWS))
 
 
 def _aliases(model: nn.Module, node: fx.Node) -> set[fx.Node]:
-    """The other tensors that may share memory with `node`."""
+    """Return the other tensors that may share memory with `node`."""
     root = node
     while _is_view(model, root):
         root = root.all_input_nodes[0]
-    found, pending = set(), [root]
+    found = set()
+    pending = [root]
     while pending:
-        found.add(current := pending.pop())
+        current = pending.pop()
+        found.add(current)
         pending += [user for user in consumers(current) if _is_view(model, user) and first_input(user) is current]
     return found - {node}
 
 
 def follow_writes(model: nn.Module, graph: fx.Graph, *, strict: bool = True) -> fx.Graph:
-    """After `y.add_(x)` as a statement, whatever uses `y` gets the sum's node.
+    """Rewire the graph so that, after a statement such as `y.add_(x)`, whatever uses `y` gets the sum's node.
 
     With `strict`, a write that is also seen through another view is refused, since no one node holds its result.
     """
     order = {node: index for index, node in enumerate(graph.nodes)}
     for node in graph.nodes:
-        if (target := _written_by(model, node)) is None or target.op == "get_attr":
+        target = _written_by(model, node)
+        if target is None or target.op == "get_attr":
             continue
-        for user in [user for user in consumers(target) if order[user] > order[node]]:
-            user.replace_input_with(target, node)
-        earlier = [alias for alias in _aliases(model, target) if order[alias] < order[node]] if strict else []
+        for user in consumers(target):
+            if order[user] > order[node]:
+                user.replace_input_with(target, node)
+        if not strict:
+            continue
+        earlier = [alias for alias in _aliases(model, target) if order[alias] < order[node]]
         if any(order[user] > order[node] for alias in earlier for user in consumers(alias)):
             raise UntraceableError(f"{_name_of(model, node)} writes to a tensor that is also read through a view")
     return graph
