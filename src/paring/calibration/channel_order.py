@@ -13,18 +13,34 @@ from paring.graph.channels.groups import ChannelGroup, channel_groups, scrambled
 from paring.graph.inputs import Inputs
 from paring.layers.adoption import uncompiled
 from paring.layers.compressed import masked_layers
-from paring.layers.masks import keep_zeros
+from paring.layers.masks import Layers, keep_zeros
 from paring.layers.pruners import prunable_layers
 from paring.layers.selection import LayerTypes
 from paring.system.progress import Progress, counted
 
 
 def _reorder(model: nn.Module, group: ChannelGroup, order: Tensor) -> None:
+    """Put the group's channels in this order, in every member."""
     for name, side, channels in group.members:
         module = model.get_submodule(name)
         index = torch.arange(width_of(module, side) or 0)
         index[channels[channels >= 0]] = channels[order][channels >= 0]
         gather_channels(module, side, index)
+
+
+def _energies(model: nn.Module, group: ChannelGroup, pruned: Layers, m: int) -> list[Tensor]:
+    """Return, for each pruned layer that reads the group from the start of a block of `m`, its weights' energies.
+
+    Each is [rows, the group's channels], as shares of the layer's whole energy.
+    """
+    energies = []
+    for name, _, channels in group.layers(model, "in"):
+        first = int(channels[0, 0])
+        if name in pruned and first % m == 0 and channels.flatten().equal(torch.arange(group.width) + first):
+            energy = pruned[name].raw_weight.detach().float().square()
+            energy = energy / energy.sum().clamp_min(1e-30)
+            energies.append(energy[:, first : first + group.width].movedim(1, -1).flatten(0, -2))
+    return energies
 
 
 def permute_channels(
@@ -45,21 +61,18 @@ def permute_channels(
     model = uncompiled(model)
     pruned = prunable_layers(model, exclude=exclude, layer_types=layer_types, min_inputs=m, example_input=example_input)
     keep_zeros(model)
-    trial, masked = scrambled(model), masked_layers(model)
-    expected, reordered = probe(trial, example_input), []
-    for group in counted(channel_groups(model, example_input, progress), "Reordering channels", progress):
-        scores = []
+    trial = scrambled(model)
+    masked = masked_layers(model)
+    expected = probe(trial, example_input)
+    reordered = []
+    for group in counted(channel_groups(model, example_input), "Reordering channels", progress):
         # Another order would scatter the groups or blocks of an earlier mask.
-        fixed = group.obstacle or group.parts > 1 or any(member.name in masked for member in group.members)
-        for name, _, channels in [] if fixed else group.layers(model, "in"):
-            first = int(channels[0, 0])
-            if name in pruned and first % m == 0 and channels.flatten().equal(torch.arange(group.width) + first):
-                energy = pruned[name].raw_weight.detach().float().square()
-                energy = energy / energy.sum().clamp_min(1e-30)
-                scores.append(energy[:, first : first + group.width].movedim(1, -1).flatten(0, -2))
-        if not scores:
+        if group.obstacle or group.parts > 1 or any(member.name in masked for member in group.members):
             continue
-        order = search_permutation(torch.cat(scores), n, m)
+        energies = _energies(model, group, pruned, m)
+        if not energies:
+            continue
+        order = search_permutation(torch.cat(energies), n, m)
         if order.equal(torch.arange(group.width)):
             continue
         with undone(trial, [member.name for member in group.members]):

@@ -11,20 +11,21 @@ from paring.graph.channels.read_weights import reads_as_calls
 
 
 def has_plain_heads(module: nn.Module) -> bool:
-    """One packed projection, and no extra key or value."""
+    """Return whether the module is torch's own attention, with one packed projection and no extra key or value."""
     if not isinstance(module, nn.MultiheadAttention) or type(module).forward is not nn.MultiheadAttention.forward:
         return False
     return module._parameters.get("in_proj_weight") is not None and module.bias_k is None and not module.add_zero_attn
 
 
 def _additive(mask: Tensor, like: Tensor) -> Tensor:
+    """Return the mask as numbers to add to the scores: minus infinity where a boolean one is true."""
     if mask.is_floating_point():
         return mask.to(like.dtype)
     return torch.zeros_like(mask, dtype=like.dtype).masked_fill(mask, -torch.inf)
 
 
 class NarrowAttention:
-    """Set as the module's `forward`. It calls `out_proj` as a layer, so hooks see what the heads give."""
+    """The `forward` of a `MultiheadAttention`. It calls `out_proj` as a layer, so hooks see what the heads give."""
 
     def __init__(self, module: nn.MultiheadAttention) -> None:
         self.module = module
@@ -32,6 +33,21 @@ class NarrowAttention:
     def _project(self, x: Tensor, rows: slice) -> Tensor:
         bias = self.module.in_proj_bias
         return F.linear(x, self.module.in_proj_weight[rows], None if bias is None else bias[rows])
+
+    def _heads(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        """Return the projected queries, keys and values, each as [batch, heads, length, width of a head]."""
+        module = self.module
+        project = getattr(module, "project", self._project)
+        width = module.num_heads * module.head_dim
+        if query is key and key is value:
+            parts = list(project(query, slice(None)).chunk(3, -1))
+        else:
+            parts = [project(x, slice(i * width, (i + 1) * width)) for i, x in enumerate((query, key, value))]
+        if query.dim() != 3:
+            parts = [x[None] for x in parts]
+        elif not module.batch_first:
+            parts = [x.transpose(0, 1) for x in parts]
+        return [torch.unflatten(x, -1, (module.num_heads, module.head_dim)).transpose(1, 2) for x in parts]
 
     def __call__(
         self,
@@ -44,16 +60,8 @@ class NarrowAttention:
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        module, batched = self.module, query.dim() == 3
-        project = getattr(module, "project", self._project)
-        width = module.num_heads * module.head_dim
-        if query is key and key is value:
-            parts = list(project(query, slice(None)).chunk(3, -1))
-        else:
-            parts = [project(x, slice(i * width, (i + 1) * width)) for i, x in enumerate((query, key, value))]
-        parts = [x[None] if not batched else x if module.batch_first else x.transpose(0, 1) for x in parts]
-        q, k, v = (torch.unflatten(x, -1, (module.num_heads, module.head_dim)).transpose(1, 2) for x in parts)
-
+        module = self.module
+        q, k, v = self._heads(query, key, value)
         mask = None if attn_mask is None else _additive(attn_mask, q)
         if mask is not None and mask.dim() == 3:
             mask = torch.unflatten(mask, 0, (q.shape[0], module.num_heads))
@@ -62,21 +70,26 @@ class NarrowAttention:
             mask = padding if mask is None else mask + padding
         if is_causal and attn_mask is None:
             raise RuntimeError("is_causal is a hint, and needs attn_mask")
-        weights, rate = None, module.dropout * module.training
+        weights = None
+        rate = module.dropout if module.training else 0.0
         if need_weights:
             scores = q @ k.mT * module.head_dim**-0.5
-            weights = F.dropout((scores if mask is None else scores + mask).softmax(-1), rate, module.training)
-            mixed, weights = weights @ v, weights.mean(1) if average_attn_weights else weights
+            if mask is not None:
+                scores = scores + mask
+            weights = F.dropout(scores.softmax(-1), rate, module.training)
+            mixed = weights @ v
+            if average_attn_weights:
+                weights = weights.mean(1)
         else:
             mixed = F.scaled_dot_product_attention(q, k, v, mask, rate)
         output = module.out_proj(mixed.transpose(1, 2).flatten(2))
-        if not batched:
+        if query.dim() != 3:
             return output[0], None if weights is None else weights[0]
         return output if module.batch_first else output.transpose(0, 1), weights
 
 
 def avoid_fused_encoders(model: nn.Module) -> None:
-    """torch's fused encoder kernels read raw weights, and take the heads to fill the width."""
+    """Switch off torch's fused encoder kernels, which read raw weights and take the heads to fill the width."""
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoderLayer):
             module.activation_relu_or_gelu = 0
@@ -86,7 +99,7 @@ def avoid_fused_encoders(model: nn.Module) -> None:
 
 @contextmanager
 def opened_attention(model: nn.Module) -> Iterator[None]:
-    """Within, every attention calls its `out_proj`, and any layer whose weight it would only read."""
+    """Make every attention call its `out_proj` within, and any layer whose weight it would only read."""
     closed = [module for module in model.modules() if has_plain_heads(module) and "forward" not in vars(module)]
     for module in closed:
         assert isinstance(module, nn.MultiheadAttention)

@@ -31,19 +31,21 @@ Cuts = Mapping[str, Mapping[str, Sequence[int]]]
 
 
 def is_depthwise(module: nn.Module) -> bool:
-    """One filter for each channel. A conv with a single channel is an ordinary one."""
+    """Return whether the module has one filter for each channel. A conv with a single channel is an ordinary one."""
     return isinstance(module, _ConvNd) and 1 < module.groups == module.in_channels == module.out_channels
 
 
 def width_of(module: nn.Module, side: str) -> int | None:
-    """The number of channels on one side, or None if this module's channels cannot be edited."""
+    """Return the number of channels on one side, or None if this module's channels cannot be edited."""
     kind, *where = side.split()
     if kind == "tensor":
         return int(getattr(module, where[0]).shape[int(where[1])])
     if kind == "unflattened":
         return int(cast(Any, module).unflattened_size[int(where[0])])
-    if where:
-        return int(getattr(module, where[0]) if kind == "number" else where[2])
+    if kind == "number":
+        return int(getattr(module, where[0]))
+    if where:  # a size, whose name holds its width
+        return int(where[2])
     if isinstance(module, WEIGHTED) and "weight" not in module._parameters:
         return None  # it is computed, as under weight_norm
     if isinstance(module, _ConvNd):
@@ -62,68 +64,81 @@ def width_of(module: nn.Module, side: str) -> int | None:
 
 
 def _tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Return the module's own parameters and buffers, other than scalars."""
     return {name: t for name, t in (module._parameters | module._buffers).items() if t is not None and t.dim()}
 
 
 def _by_group(index: Tensor, width: int, groups: int) -> Tensor:
-    """[groups, kept in each], counted from the start of each conv group."""
+    """Return the kept channels as [groups, kept in each], counted from the start of each conv group."""
     owner = index // (width // groups)
     if len(index) % groups or not owner.equal(torch.arange(groups).repeat_interleave(len(index) // groups)):
         raise ParingError("each group of a grouped conv must keep the same number of its own channels")
     return (index % (width // groups)).reshape(groups, -1)
 
 
-def _gather_layer(module: nn.Module, side: str, index: Tensor, width: int) -> None:
-    depthwise, groups = is_depthwise(module), groups_of(module)
-    local = None if depthwise else _by_group(index, width, groups)
+def _gather_tensors(module: nn.Module, side: str, index: Tensor, width: int) -> None:
+    """Keep the channels in `index` in each of a layer's or a norm's parameters and buffers."""
+    depthwise = is_depthwise(module)
+    by_group = None if depthwise else _by_group(index, width, groups_of(module))
+    transposed = not depthwise and (isinstance(module, TurnedLinear) or getattr(module, "transposed", False))
     for name, tensor in _tensors(module).items():
-        turns = (
-            name == "weight"
-            and not depthwise
-            and (isinstance(module, TurnedLinear) or getattr(module, "transposed", False))
-        )
+        turns = transposed and name == "weight"
         values = turned(module, tensor.data) if turns else tensor.data
         if side == "out":
             values = values[index.to(tensor.device)]
-        elif tensor.dim() > 1 and local is not None:
-            parts = zip(values.chunk(groups), local.to(tensor.device), strict=True)
+        elif tensor.dim() > 1 and by_group is not None:
+            parts = zip(values.chunk(len(by_group)), by_group.to(tensor.device), strict=True)
             values = torch.cat([part[:, kept] for part, kept in parts])
-        tensor.data, tensor.grad = turned(module, values).contiguous() if turns else values, None
+        tensor.data = turned(module, values).contiguous() if turns else values
+        tensor.grad = None
+
+
+def _set_width(module: nn.Module, side: str, width: int) -> None:
+    """Set the attributes that state the number of channels on one side of a layer or a norm."""
     if isinstance(module, nn.LayerNorm):
-        module.normalized_shape = (len(index),)
+        module.normalized_shape = (width,)
     elif isinstance(module, nn.GroupNorm) and module.num_groups == module.num_channels:
-        module.num_groups = len(index)
-    elif isinstance(module, nn.MultiheadAttention) and len(index) < width:
-        vars(module)["forward"] = NarrowAttention(module)
-    names = ["in_channels", "out_channels", "groups"] if depthwise else [f"{side}_channels", f"{side}_features"]
+        module.num_groups = width
+    if is_depthwise(module):
+        names = ["in_channels", "out_channels", "groups"]
+    else:
+        names = [f"{side}_channels", f"{side}_features"]
     for name in (*names, "num_features", "num_parameters", "num_channels"):
         if name in vars(module):
-            setattr(module, name, len(index))
+            setattr(module, name, width)
 
 
 def gather_channels(module: nn.Module, side: str, index: Tensor) -> None:
     """Keep the channels in `index`, in that order. The Parameter objects stay the same."""
-    width, (kind, *where) = width_of(module, side), side.split()
+    kind, *where = side.split()
+    width = width_of(module, side)
     assert width is not None
     if kind == "tensor":
         tensor = getattr(module, where[0])
-        tensor.data, tensor.grad = tensor.data.index_select(int(where[1]), index.to(tensor.device)), None
+        tensor.data = tensor.data.index_select(int(where[1]), index.to(tensor.device))
+        tensor.grad = None
         if isinstance(module, nn.Embedding):
             module.embedding_dim = len(index)
-            if (mask := module._buffers.get("mask")) is not None:
+            mask = module._buffers.get("mask")
+            if mask is not None:
                 mask.data = mask.data.index_select(1, index.to(mask.device))
     elif kind == "unflattened":
-        sizes = enumerate(vars(module)["unflattened_size"])
-        vars(module)["unflattened_size"] = tuple(len(index) if at == int(where[0]) else size for at, size in sizes)
+        sizes = list(vars(module)["unflattened_size"])
+        sizes[int(where[0])] = len(index)
+        vars(module)["unflattened_size"] = tuple(sizes)
     elif kind == "number":
         setattr(module, where[0], len(index))
     elif kind == "size":
         override_size(module, int(where[0]), int(where[1]), len(index))
     else:
-        _gather_layer(module, side, index, width)
+        _gather_tensors(module, side, index, width)
+        _set_width(module, side, len(index))
+        if isinstance(module, nn.MultiheadAttention) and len(index) < width:
+            vars(module)["forward"] = NarrowAttention(module)
 
 
 def kept_channels(width: int, removed: Sequence[int]) -> Tensor:
+    """Return the indices below `width` that are not in `removed`."""
     gone = set(removed)
     return torch.tensor([channel for channel in range(width) if channel not in gone], dtype=torch.long)
 
@@ -139,11 +154,13 @@ class Bypassed(nn.Module):
 
 
 def _bypass(block: nn.Module, length: int) -> None:
-    block.__class__, vars(block)["length"] = Bypassed, length
-    vars(block).update(_modules={}, _parameters={}, _buffers={})
+    """Turn the block into a `Bypassed` in place."""
+    block.__class__ = Bypassed
+    vars(block).update(length=length, _modules={}, _parameters={}, _buffers={})
 
 
 def remove_channels(model: nn.Module, cuts: Cuts) -> None:
+    """Make the cuts in place."""
     as_linear_layers(model)
     for name, sides in cuts.items():
         module = model.get_submodule(name)
@@ -160,7 +177,10 @@ def remove_channels(model: nn.Module, cuts: Cuts) -> None:
 
 
 def snapshot(modules: Sequence[nn.Module]) -> Callable[[], None]:
-    """A function that gives the modules their present classes, attributes and shapes again. It copies no tensor."""
+    """Return a function that gives the modules their present classes, attributes and shapes again.
+
+    It copies no tensor. Hooks that were added meanwhile stay, except for a `Resize`.
+    """
     states = [
         (m, type(m), {key: value.copy() if isinstance(value, dict) else value for key, value in vars(m).items()})
         for m in modules

@@ -1,7 +1,7 @@
 """Following every channel through one run of a model, which need not be traceable."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -20,15 +20,16 @@ from paring.graph.channels.edits import is_depthwise, width_of
 from paring.graph.channels.operators import FIXED, Operators
 from paring.graph.channels.read_weights import reads_as_calls
 from paring.graph.channels.sizes import sizes_in
-from paring.graph.channels.ties import Side, Ties, varying
+from paring.graph.channels.ties import Side, Ties, along, varying
 from paring.graph.inputs import Inputs
-from paring.graph.trees import Call, tensors_in
+from paring.graph.trees import Call, tensor_list
 from paring.graph.weights import WEIGHTED, channel_axis, groups_of
 from paring.system.seeding import kept_generators
 
 _WHOLE = (*WEIGHTED, _NormBase, nn.GroupNorm, nn.PReLU, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase, nn.Embedding)
 """The modules that are not looked into."""
 _SIZED = (*WEIGHTED, _NormBase, nn.GroupNorm, nn.PReLU, nn.LayerNorm, nn.RMSNorm)
+"""The modules that take a fixed number of channels."""
 _HEADS = re.compile(r"(n|num)?_?(attention_|attn_)?heads?|num_key_value_groups|n_rep")
 """Names for the number of heads. The last two count them all where one key head serves all."""
 
@@ -39,80 +40,96 @@ class _Attribute(int):
     origin: Side
 
 
-class _Calls(TorchFunctionMode):
+class _AfterCalls(TorchFunctionMode):
+    """Reports each call of a torch function, with the arguments that the forward wrote."""
+
     def __init__(self, after: Callable[..., None]) -> None:
         super().__init__()
         self.after = after
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.after(func, args, output := func(*args, **(kwargs or {})))
+        output = func(*args, **(kwargs or {}))
+        self.after(func, args, output)
         return output
 
 
-class _Kernels(TorchDispatchMode):
+class _AfterKernels(TorchDispatchMode):
+    """Reports each of the basic operators that those calls come down to."""
+
     def __init__(self, after: Callable[..., None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.after = after
 
     def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.after(func, args, kwargs or {}, output := func(*args, **(kwargs or {})))
+        kwargs = kwargs or {}
+        output = func(*args, **kwargs)
+        self.after(func, args, kwargs, output)
         return output
 
 
 class _Flow:
-    """Changes `model`, which must be a copy."""
+    """Runs a model and collects its `ties`. It changes the model, which must be a copy."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.model, self.ties = model, Ties()
+        self.model = model
+        self.ties = Ties()
         self.operators = Operators(self.ties)
         self.running: list[tuple[str, nn.Module]] = []
-        self.calls: list[int] = []
+        self.sized_calls: list[int] = []
         """For each running module, the calls with sizes that its own forward has made."""
         self.ran: set[nn.Module] = set()
         self.failure = ""
         """How a path that is not the example's own has failed, if one has."""
         self.busy = 0
+        """Above zero inside a module that is not looked into, or while labels are moved. Operators then go unseen."""
         for name, module in model.named_modules():
             module.register_forward_pre_hook(partial(self._enter, name), prepend=True)
             module.register_forward_hook(self._leave, with_kwargs=True)
-            for key, tensor in (module._parameters | module._buffers).items():
-                if tensor is not None and not nn.parameter.is_lazy(tensor) and not isinstance(module, _WHOLE):
-                    self.operators.sources[tensor] = {Side(name, key)}
-                    self.operators.shapes[Side(name, key)] = tensor.shape
-            for key, value in vars(module).items():
-                if type(value) is int and not isinstance(module, _WHOLE):
-                    vars(module)[key] = number = _Attribute(value)
-                    number.origin = Side(name, f"number {key}")
+            if not isinstance(module, _WHOLE):
+                self._tag(name, module)
+
+    def _tag(self, name: str, module: nn.Module) -> None:
+        """Make the module's own tensors and whole numbers recognisable wherever the forward uses them."""
+        for key, tensor in (module._parameters | module._buffers).items():
+            if tensor is not None and not nn.parameter.is_lazy(tensor):
+                self.operators.sources[tensor] = {Side(name, key)}
+                self.operators.shapes[Side(name, key)] = tensor.shape
+        for key, value in vars(module).items():
+            if type(value) is int:
+                number = _Attribute(value)
+                number.origin = Side(name, f"number {key}")
+                vars(module)[key] = number
 
     def _enter(self, name: str, module: nn.Module, args: Any) -> None:
         self.running.append((name, module))
-        self.calls.append(0)
+        self.sized_calls.append(0)
         self.ran.add(module)
-        self.busy += isinstance(module, _WHOLE)
+        if isinstance(module, _WHOLE):
+            self.busy += 1
 
     def _leave(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        (name, _), _ = self.running.pop(), self.calls.pop()
-        if isinstance(module, _WHOLE) and self.busy == 1:
-            self._through(name, module, [*tensors_in([args, kwargs]).values()], [*tensors_in(output).values()])
-        self.busy -= isinstance(module, _WHOLE)
+        name, _ = self.running.pop()
+        self.sized_calls.pop()
+        if isinstance(module, _WHOLE):
+            if self.busy == 1:
+                self._through_module(name, module, tensor_list([args, kwargs]), tensor_list(output))
+            self.busy -= 1
 
-    def _through(self, name: str, module: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        ties, operators, axis = self.ties, self.operators, channel_axis(module)
-        sides = ("in", "out") if isinstance(module, WEIGHTED) and not is_depthwise(module) else ("out", "out")
+    def _through_module(self, name: str, module: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        """Tie the input's channels to those that the module reads, and label its output with those that it writes."""
+        axis = channel_axis(module)
+        mixes_channels = isinstance(module, WEIGHTED) and not is_depthwise(module)
+        sides = ("in" if mixes_channels else "out", "out")
         widths = [width_of(module, side) for side in sides]
-        labels = operators.labels.get(inputs[0])
+        labels = self.operators.labels.get(inputs[0])
         if isinstance(module, nn.PReLU) and module.num_parameters == 1:
-            return operators.mark(outputs[0], labels)
+            self.operators.mark(outputs[0], labels)
+            return
         if widths != [x.shape[axis] for x in (inputs[0], outputs[0]) if x.dim() > max(axis, -1 - axis)]:
-            for x in inputs:
-                ties.pin(operators.labels.get(x), f"its channels pass through {name}, which cannot be resized")
-            for y in outputs:
-                operators.mark(y, None)
-            if isinstance(module, nn.Embedding) and "weight" in module._parameters:
-                operators.tables[Side(name, "weight")] = module.embedding_dim
-                operators.sources[outputs[0]] = {Side(name, "weight")}
-            return self._heads(name, module, inputs) if has_plain_heads(module) else None
+            self._through_fixed_module(name, module, inputs, outputs)
+            return
 
+        ties = self.ties
         read, written = (ties.labels_of(name, side, width or 0) for side, width in zip(sides, widths, strict=True))
         if labels is not None and axis % labels.dim() == varying(labels)[0] == 1:
             labels = ties.collapse(labels, varying(labels)[1:])  # a linear layer's output, viewed as a feature map
@@ -121,70 +138,107 @@ class _Flow:
             labels = None
         ties.tie(read, torch.tensor(0) if labels is None else labels.flatten())
         groups = module.num_groups if isinstance(module, nn.GroupNorm) else groups_of(module)
-        if groups > 1 and not (sides[0] == "out" and groups == len(read)):
+        if groups > 1 and (mixes_channels or groups != len(read)):
             ties.parts += [list(read.chunk(groups)), list(written.chunk(groups))]
-        rank = outputs[0].dim()
-        shaped = written.reshape([-1 if index == axis % rank else 1 for index in range(rank)])
-        operators.mark(outputs[0], shaped if len(written) > 1 else None)
+        self.operators.mark(outputs[0], along(written, axis, outputs[0].dim()) if len(written) > 1 else None)
 
-    def _heads(self, name: str, module: Any, inputs: list[Tensor]) -> None:
-        heads, width = (
-            self.ties.labels_of(name, "number num_heads", module.num_heads),
-            module.num_heads * module.head_dim,
-        )
-        for side, size in ((Side(name, "out"), 3 * width), (Side(f"{name}.out_proj".lstrip("."), "in"), width)):
-            self.ties.tie(self.ties.labels_of(*side, size).reshape(-1, len(heads), module.head_dim), heads[:, None])
-        query, key = (x.shape[:-1].numel() for x in (inputs[0], inputs[1]))
-        length = inputs[1].shape[-2 if module.batch_first else 0]
-        self.ties.products.append((heads, width * ((query + 2 * key) * module.embed_dim + 2 * query * length)))
+    def _through_fixed_module(self, name: str, module: nn.Module, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        """Pin the channels around a module that cannot be resized. An attention may still lose heads inside."""
+        operators = self.operators
+        for x in inputs:
+            self.ties.pin(operators.labels.get(x), f"its channels pass through {name}, which cannot be resized")
+        for y in outputs:
+            operators.mark(y, None)
+        if isinstance(module, nn.Embedding) and "weight" in module._parameters:
+            operators.tables[Side(name, "weight")] = module.embedding_dim
+            operators.sources[outputs[0]] = {Side(name, "weight")}
+        if has_plain_heads(module):
+            self._tie_heads(name, module, inputs[0], inputs[1])
 
-    def _kernel(self, func: Callable[..., Any], args: Any, kwargs: Any, output: Any) -> None:
+    def _tie_heads(self, name: str, module: Any, query: Tensor, key: Tensor) -> None:
+        """Tie each head of a `MultiheadAttention` to its rows of the packed projection and its inputs of `out_proj`."""
+        heads = self.ties.labels_of(name, "number num_heads", module.num_heads)
+        width = module.num_heads * module.head_dim
+        projected = self.ties.labels_of(name, "out", 3 * width)
+        mixed = self.ties.labels_of(f"{name}.out_proj".lstrip("."), "in", width)
+        for labels in (projected, mixed):
+            self.ties.tie(labels.reshape(-1, len(heads), module.head_dim), heads[:, None])
+        queries = query.shape[:-1].numel()
+        keys = key.shape[:-1].numel()
+        length = key.shape[-2 if module.batch_first else 0]
+        macs = width * ((queries + 2 * keys) * module.embed_dim + 2 * queries * length)
+        self.ties.products.append((heads, macs))
+
+    def _after_kernel(self, func: Callable[..., Any], args: Any, kwargs: Any, output: Any) -> None:
+        """Move the labels through one operator, whose own operators on labels must go unseen."""
         if not self.busy:
             self.busy += 1
             self.operators.apply(func, args, kwargs, output)
             self.busy -= 1
 
-    def _call(self, func: Callable[..., Any], args: Any, output: Any) -> None:
+    def _after_call(self, func: Callable[..., Any], args: Any, output: Any) -> None:
         """Note which of the forward's sizes count channels."""
         sizes = sizes_in(func, args)
         if self.busy or not self.running or (sizes is None and getattr(func, "__name__", "") != "unflatten"):
             return
-        (name, module), call, ties = self.running[-1], self.calls[-1], self.ties
-        self.calls[-1] += sizes is not None
-        if isinstance(output, Tensor):
-            labels = self.operators.labels.get(output)
-            counted = [] if labels is None else [(axis, labels, axis) for axis in varying(labels)]
-            if ties.grids and ties.grids[-1].labels.shape == getattr(labels, "shape", None) and -1 in (sizes or ()):
-                ties.grids[-1].free = (sizes or []).index(-1)
-        else:
-            parts = [(self.operators.labels.get(part), part) for part in output[: len(sizes or ())]]
-            counted = [
-                (place, labels, axis)
-                for place, (labels, part) in enumerate(parts)
-                for axis in ([] if labels is None else varying(labels))
-                if part.shape[axis] != args[0].shape[axis]
-            ]
-        for place, labels, axis in counted:
-            size, width = sizes[place] if sizes else -1, labels.shape[axis]
-            found = [Side(name, f"size {call} {place} {width}")] * (size != -1)
+        name, module = self.running[-1]
+        for place, labels, axis in self._channel_axes(args, output, sizes or []):
+            size = sizes[place] if sizes else -1
+            width = labels.shape[axis]
+            sides = []
+            if size != -1:
+                sides.append(Side(name, f"size {self.sized_calls[-1]} {place} {width}"))
             if isinstance(module, nn.Unflatten):
                 written = enumerate(module.unflattened_size, int(module.dim) % args[0].dim())
-                found += [Side(name, f"unflattened {i}") for i, entry in enumerate(written) if entry == (axis, width)]
+                sides += [Side(name, f"unflattened {i}") for i, entry in enumerate(written) if entry == (axis, width)]
             if isinstance(size, _Attribute) and size.origin.name in dict(self.running):
-                found.append(size.origin)
+                sides.append(size.origin)
             if len(varying(labels)) > 1 and axis != labels.dim() - 1:
-                named = [key for key, value in vars(module).items() if _HEADS.fullmatch(key) and value == width]
-                found += [Side(name, f"number {key}") for key in named]
-            ties.sizes += [(side, labels, axis) for side in found]
+                head_counts = [key for key, value in vars(module).items() if _HEADS.fullmatch(key) and value == width]
+                sides += [Side(name, f"number {key}") for key in head_counts]
+            self.ties.sizes += [(side, labels, axis) for side in sides]
+        if sizes is not None:
+            self.sized_calls[-1] += 1
+
+    def _channel_axes(self, args: Any, output: Any, sizes: list[Any]) -> Iterator[tuple[int, Tensor, int]]:
+        """Yield each place in the sizes of a view or a split that counts channels, with the labels and their axis.
+
+        A view that has just made a grid also tells that grid which axis it left to be inferred.
+        """
+        labels_of = self.operators.labels
+        if not isinstance(output, Tensor):
+            for place, part in enumerate(output[: len(sizes)]):
+                if part in labels_of:
+                    for axis in varying(labels_of[part]):
+                        if part.shape[axis] != args[0].shape[axis]:
+                            yield place, labels_of[part], axis
+        elif output in labels_of:
+            labels = labels_of[output]
+            grids = self.ties.grids
+            if grids and grids[-1].labels.shape == labels.shape and -1 in sizes:
+                grids[-1].free = sizes.index(-1)
+            for axis in varying(labels):
+                yield axis, labels, axis
 
     def run(self, example: Inputs, path: Callable[[Call], Any] = nullcontext) -> None:
-        given, self.running, self.calls, self.busy = placed(self.model, example), [], [], 0
-        for tensor in tensors_in(given).values():
+        """Run the model once, within the context that `path` gives for its arguments."""
+        self.running = []
+        self.sized_calls = []
+        self.busy = 0
+        given = placed(self.model, example)
+        for tensor in tensor_list(given):
             self.operators.sources[tensor] = {FIXED}
-        with torch.no_grad(), path(given), _Calls(self._call), _Kernels(self._kernel), reads_as_calls(self.model):
+        with (
+            torch.no_grad(),
+            path(given),
+            _AfterCalls(self._after_call),
+            _AfterKernels(self._after_kernel),
+            reads_as_calls(self.model),
+        ):
             output = self.model(*given.args, **given.kwargs)
-        for tensor in tensors_in(output).values():
-            if (labels := self.operators.labels.get(tensor)) is not None:
+        for tensor in tensor_list(output):
+            labels = self.operators.labels.get(tensor)
+            if labels is not None:  # put first, since a group reports only its first reason
                 self.ties.pinned.insert(0, (labels.flatten(), "its channels are the model's output"))
 
     def try_to_run(self, example: Inputs, path: Callable[[Call], Any] = nullcontext) -> None:
@@ -201,39 +255,48 @@ class _Flow:
             self.ran -= {module for _, module in self.running} - finished
             self.failure = f", which ended in {type(error).__name__}: {str(error)[:100]}"
 
+    def idle_layers(self) -> dict[str, nn.Module]:
+        """Return the layers and norms that have not run, other than those inside a module that is not looked into."""
+        inside = {inner for module in self.ran if isinstance(module, _WHOLE) for inner in module.modules()}
+        done = self.ran | inside
+        return {name: m for name, m in self.model.named_modules() if isinstance(m, _SIZED) and m not in done}
+
+    def pin_neighbours(self, name: str, idle: nn.Module) -> None:
+        """Pin the channels that an idle layer would need if it ran for another input, as an expert does.
+
+        Nothing shows who its neighbours are, so every layer that it could follow or feed keeps its own: those of its
+        widths.
+        """
+        reads, writes = _width(idle, "in"), _width(idle, "out")
+        for (other, side), labels in self.ties.sides.items():
+            fits = len(labels) == reads or (side == "in" and len(labels) == writes)
+            if fits and side in ("in", "out") and isinstance(self.model.get_submodule(other), WEIGHTED):
+                self.ties.pin(labels, f"{name} did not run on the example{self.failure}, and may use these channels")
+
 
 def _width(module: nn.Module, side: str) -> int | None:
+    """Return the number of channels that a layer or a norm takes on one side."""
     if isinstance(module, nn.LayerNorm | nn.RMSNorm):
         return module.normalized_shape[-1]
     return width_of(module, side if isinstance(module, WEIGHTED) else "out")
 
 
-def _hold_neighbours(model: nn.Module, ties: Ties, ran: set[nn.Module], failure: str) -> None:
-    """A layer that did not run may run for another input, as an expert does, and then needs its neighbours' channels.
-
-    Nothing shows who they are, so every layer that it could follow or feed keeps its own: those of its widths.
-    """
-    modules = dict(model.named_modules())
-    for name, idle in ((n, m) for n, m in modules.items() if isinstance(m, _SIZED) and m not in ran):
-        widths = {side: _width(idle, side) for side in ("in", "out")}
-        for side, labels in ties.sides.items():
-            fits = len(labels) == widths["in"] or (side.side == "in" and len(labels) == widths["out"])
-            if fits and side.side in widths and isinstance(modules[side.name], WEIGHTED):
-                ties.pin(labels, f"{name} did not run on the example{failure}, and may use these channels")
-
-
 def follow_channels(model: nn.Module, example: Inputs) -> Ties:
-    """`model` must be a copy in evaluation. Layers that only run in training, such as an auxiliary head, count too."""
-    paths, flow = other_paths(model, example), _Flow(model)
+    """Return the ties between the channels of `model`, which must be a copy in evaluation.
+
+    Layers that only run in training, such as an auxiliary head, count too.
+    """
+    paths = other_paths(model, example)
+    flow = _Flow(model)
     flow.run(example)
     for path in paths:
         flow.try_to_run(example, path)
-    closed = {inner for module in flow.ran if isinstance(module, _WHOLE) for inner in module.modules()}
-    if any(isinstance(module, _SIZED) and module not in flow.ran | closed for module in model.modules()):
+    if flow.idle_layers():
         with kept_generators(), in_mode(model, training=True):
-            for norm in (module for module in model.modules() if isinstance(module, _NormBase)):
-                norm.training = False
+            for module in model.modules():
+                if isinstance(module, _NormBase):
+                    module.training = False
             flow.try_to_run(example)
-        closed = {inner for module in flow.ran if isinstance(module, _WHOLE) for inner in module.modules()}
-        _hold_neighbours(model, flow.ties, flow.ran | closed, flow.failure)
+        for name, idle in flow.idle_layers().items():
+            flow.pin_neighbours(name, idle)
     return flow.ties

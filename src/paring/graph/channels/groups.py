@@ -7,6 +7,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -19,10 +20,10 @@ from paring.graph.channels.flow import follow_channels
 from paring.graph.channels.ties import Side, Ties, squeezed, varying
 from paring.graph.inputs import Inputs
 from paring.graph.weights import WEIGHTED
-from paring.system.progress import Progress
 
 Removed = Mapping[str, Tensor]
 """{group's root: the group's channels to remove}"""
+_LAYERS = (*WEIGHTED, nn.MultiheadAttention)
 
 
 class Member(NamedTuple):
@@ -33,7 +34,7 @@ class Member(NamedTuple):
     channels: Tensor
 
     def of(self, removed: Tensor) -> list[int]:
-        """Its own channels, for these of the group's."""
+        """Return the member's own channels that belong to these channels of the group."""
         return [channel for channel in self.channels[removed].flatten().tolist() if channel >= 0]
 
     def totals(self, values: Tensor) -> Tensor:
@@ -43,7 +44,10 @@ class Member(NamedTuple):
 
 @dataclass
 class ChannelGroup:
-    """One of its channels may be many of a layer's: a whole head, say, or those that become one pixel's neighbours."""
+    """Channels of several modules that go together.
+
+    One of its channels may be many of a layer's: a whole head, say, or those that become one pixel's neighbours.
+    """
 
     root: str
     width: int
@@ -59,28 +63,32 @@ class ChannelGroup:
     """Of the products outside layers, such as attention's, that shrink with the group."""
 
     def layers(self, model: nn.Module, side: str) -> list[Member]:
-        """The convs, linear layers and attentions that produce ("out") or consume ("in") these channels."""
-        kinds = (*WEIGHTED, nn.MultiheadAttention)
-        return [m for m in self.members if m.side == side and isinstance(model.get_submodule(m.name), kinds)]
+        """Return the convs, linear layers and attentions that produce ("out") or consume ("in") these channels."""
+        return [m for m in self.members if m.side == side and isinstance(model.get_submodule(m.name), _LAYERS)]
 
 
 def cuts_for(groups: Iterable[ChannelGroup], removed: Removed) -> dict[str, dict[str, list[int]]]:
+    """Return each module's own channels to remove, given those of each group."""
     cuts: dict[str, dict[str, list[int]]] = {}
     for group in groups:
-        for member in group.members if len(removed[group.root]) else ():
-            cuts.setdefault(member.name, {}).setdefault(member.side, []).extend(member.of(removed[group.root]))
+        gone = removed[group.root]
+        if len(gone):
+            for member in group.members:
+                cuts.setdefault(member.name, {}).setdefault(member.side, []).extend(member.of(gone))
     return cuts
 
 
 def _unmasked_copy(model: nn.Module) -> nn.Module:
+    """Return a float32 copy of the model in evaluation, without its masks."""
     twin = widened(copy_of(model)).eval()
-    for layer in (module for module in twin.modules() if getattr(module, "has_slots", False)):
-        layer.register_buffer("mask", None)
+    for module in twin.modules():
+        if getattr(module, "has_slots", False):
+            module.register_buffer("mask", None)
     return twin
 
 
 def _member(side: Side, places: list[int], width: int) -> Member:
-    """`places` has the group's channel for each of the side's own, or -1."""
+    """Return a side as a member of a group. `places` has the group's channel for each of the side's own, or -1."""
     rows: list[list[int]] = [[] for _ in range(width)]
     for channel, place in enumerate(places):
         if place >= 0:
@@ -93,69 +101,80 @@ class _Grouping:
     """Joins the classes of tied labels into groups: those of one layer's outputs, and those that must stay even."""
 
     def __init__(self, ties: Ties, producers: list[Side]) -> None:
-        self.ties, self.classes = ties, ties.resolve()
+        self.ties = ties
+        self.classes = ties.resolve()
         self.counted: dict[Side, list[Tensor]] = defaultdict(list)
         """For each of the forward's numbers and sizes, the class at each place along its axis, in each use."""
         self.steady: dict[Side, Tensor] = {}
         """The sizes that count channels but stay as they are, such as the width of one head."""
         for side, labels, axis in ties.sizes:
-            found = self.classes[labels]
-            if axis in varying(squeezed(found)):
-                self.counted[side].append(found.movedim(axis, 0).flatten(1)[:, 0])
+            classes = self.classes[labels]
+            if axis in varying(squeezed(classes)):
+                self.counted[side].append(classes.movedim(axis, 0).flatten(1)[:, 0])
             elif side.side.startswith("size"):
-                self.steady[side] = found.flatten()
-        sets = [[self.classes[part.flatten()] for part in parts] for parts in ties.parts]
-        sets += [[self.classes[ties.sides[side]]] for side in producers] + list(self.counted.values())
+                self.steady[side] = classes.flatten()
         self.places: dict[int, list[int]] = defaultdict(list)
         """For each class, the parts that it lies in. Classes that agree in this can stand in for each other."""
-        joined, number = Ties(), 0
-        joined.count = ties.count
+        self.group_of = self._join(producers)
+        """The number of each label's group."""
+
+    def _join(self, producers: list[Side]) -> Tensor:
+        """Put the classes of each set of parts into one group, fill `places`, and return each label's group."""
+        sets = [[self.classes[part.flatten()] for part in parts] for parts in self.ties.parts]
+        sets += [[self.classes[self.ties.sides[side]]] for side in producers]
+        sets += self.counted.values()
+        joined = Ties()
+        joined.count = self.ties.count
         for parts in sets:
             whole = torch.cat(parts)
             joined.tie(whole[whole > 0], whole.amax())
-            for part in parts:
-                number += 1
-                for found in part.tolist():
-                    self.places[found].append(number)
             if len(parts) > 1 and not whole.all():
-                ties.pin(whole, "its channels are split or grouped together with a tensor of a fixed width")
-        self.group_of = joined.resolve()[self.classes]
+                self.ties.pin(whole, "its channels are split or grouped together with a tensor of a fixed width")
+        for number, part in enumerate(chain(*sets)):
+            for tied in part.tolist():
+                self.places[tied].append(number)
+        return joined.resolve()[self.classes]
 
     def groups_in(self, labels: Tensor) -> list[int]:
-        found: list[int] = self.group_of[labels].unique().tolist()
-        return found
+        """Return the numbers of the groups that these labels belong to."""
+        numbers: list[int] = self.group_of[labels].unique().tolist()
+        return numbers
 
     def build(self, root: Side, sides: list[Side]) -> ChannelGroup:
+        """Return the group of the outputs of `root`, with `sides` as its members."""
         number = int(self.group_of[self.ties.sides[root][0]])
-        cells: dict[tuple[int, ...], list[int]] = defaultdict(list)
-        for found in self.classes[self.group_of == number].unique().tolist():
-            cells[tuple(self.places[found])].append(found)
-        order = [found for cell in cells.values() for found in cell]
-        group = ChannelGroup(root.name, len(order), parts=len(order) // math.gcd(*map(len, cells.values())))
-        place = torch.full((self.ties.count,), -1).index_put_((torch.tensor(order),), torch.arange(len(order)))
+        runs: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        for tied in self.classes[self.group_of == number].unique().tolist():
+            runs[tuple(self.places[tied])].append(tied)
+        order = list(chain(*runs.values()))
+        group = ChannelGroup(root.name, len(order), parts=len(order) // math.gcd(*map(len, runs.values())))
+        channel_of = torch.full((self.ties.count,), -1)
+        channel_of[order] = torch.arange(len(order))
         for side in sides:
-            found = self.classes[self.ties.sides[side]] if side in self.ties.sides else self.counted[side][0]
-            member = _member(side, place[found].tolist(), group.width)
-            (group.sizes if side.side.startswith("size") else group.members).append(member)
-        group.sizes += [_member(s, [], group.width) for s, found in self.steady.items() if (place[found] >= 0).any()]
+            classes = self.classes[self.ties.sides[side]] if side in self.ties.sides else self.counted[side][0]
+            member = _member(side, channel_of[classes].tolist(), group.width)
+            if side.side.startswith("size"):
+                group.sizes.append(member)
+            else:
+                group.members.append(member)
+        for side, classes in self.steady.items():
+            if (channel_of[classes] >= 0).any():
+                group.sizes.append(_member(side, [], group.width))
         return group
 
 
-def channel_groups(model: nn.Module, example_input: Inputs, progress: Progress | None = None) -> list[ChannelGroup]:
-    linked = (getattr(m, "norm", None) or m.weight_quantizer for m in model.modules() if getattr(m, "has_slots", False))
-    if any(part is not None for part in linked):
-        raise ParingError("edit channels before fold_bn and quantize")
-    ties, modules = follow_channels(_unmasked_copy(model), example_input), dict(model.named_modules())
-    kinds = (*WEIGHTED, nn.MultiheadAttention)
-    producers = [Side(name, "out") for name, m in modules.items() if isinstance(m, kinds) and not is_depthwise(m)]
-    producers = [side for side in producers if side in ties.sides]
-    grouping, sides = _Grouping(ties, producers), defaultdict[int, list[Side]](list)
-    for side, labels in ({s: uses[0] for s, uses in grouping.counted.items()} | ties.sides).items():
+def _groups_from(ties: Ties, producers: list[Side]) -> list[ChannelGroup]:
+    """Return the group of each producer's outputs, once, with what the run showed to hinder a cut."""
+    grouping = _Grouping(ties, producers)
+    sides = defaultdict(list)
+    first_uses = {side: uses[0] for side, uses in grouping.counted.items()}
+    for side, labels in (first_uses | ties.sides).items():
         for number in grouping.groups_in(labels):
             sides[number].append(side)
-    groups: dict[int, ChannelGroup] = {}
+    groups = {}
     for root in producers:
-        if (number := grouping.groups_in(ties.sides[root])[0]) not in groups:
+        number = grouping.groups_in(ties.sides[root])[0]
+        if number not in groups:
             groups[number] = grouping.build(root, sides[number])
 
     def reached(labels: Tensor) -> list[ChannelGroup]:
@@ -170,18 +189,34 @@ def channel_groups(model: nn.Module, example_input: Inputs, progress: Progress |
     for labels, macs in ties.products:
         for group in reached(labels)[:1]:
             group.macs += macs
-    holders = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
-    for group in groups.values():
-        for name, kind, _ in group.members:
-            if kind in ("in", "out") and any(holders[id(p)] > 1 for p in modules[name].parameters(recurse=False)):
-                group.obstacle = f"{name} shares its weight"
-        if group.obstacle is None and not group.layers(model, "in"):
-            group.obstacle = "its channels are the model's output"
     return list(groups.values())
 
 
+def channel_groups(model: nn.Module, example_input: Inputs) -> list[ChannelGroup]:
+    """Return the model's groups of channels. One that cannot be edited has the reason in its `obstacle`."""
+    modules = dict(model.named_modules())
+    for module in modules.values():
+        if getattr(module, "has_slots", False) and (getattr(module, "norm", None) or module.weight_quantizer):
+            raise ParingError("edit channels before fold_bn and quantize")
+    ties = follow_channels(_unmasked_copy(model), example_input)
+    producers = [
+        Side(name, "out")
+        for name, module in modules.items()
+        if isinstance(module, _LAYERS) and not is_depthwise(module) and (name, "out") in ties.sides
+    ]
+    groups = _groups_from(ties, producers)
+    holders = Counter(id(p) for module in modules.values() for p in module.parameters(recurse=False))
+    for group in groups:
+        for name, side, _ in group.members:
+            if side in ("in", "out") and any(holders[id(p)] > 1 for p in modules[name].parameters(recurse=False)):
+                group.obstacle = f"{name} shares its weight"
+        if group.obstacle is None and not group.layers(model, "in"):
+            group.obstacle = "its channels are the model's output"
+    return groups
+
+
 def scrambled(model: nn.Module) -> nn.Module:
-    """A copy in which every channel matters and differs, so that no wrong edit can pass for a right one."""
+    """Return a copy in which every channel matters and differs, so that no wrong edit can pass for a right one."""
     twin = _unmasked_copy(model)
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from paring.graph.channels.ties import FIXED_WIDTH, Grid, Side, Ties, squeezed, varying
+from paring.graph.channels.ties import FIXED_WIDTH, Grid, Side, Ties, along, squeezed, varying
+from paring.graph.trees import tensor_list
 
 FIXED = Side("", "fixed")
 """The source of a tensor whose width nothing can change, such as the model's input."""
@@ -19,6 +20,11 @@ _REDUCTIONS = ("sum", "mean", "amax", "amin", "max", "min", "var", "std", "var_m
 _SOFTMAXES = ("_softmax", "_log_softmax", "_safe_softmax")
 _ONE_HEAD = "it is the one key or value head of all the queries"
 _MIXED = "its channels are normalised or summed together, so removing one would change the others"
+
+
+def _axis_argument(args: Sequence[int], place: int, default: int = 0) -> int:
+    """Return the axis that an operator is given at `place`. torch leaves out an argument that has its default."""
+    return args[place] if len(args) > place else default
 
 
 class Operators:
@@ -34,22 +40,27 @@ class Operators:
         """The width of each embedding. One may shrink where it holds a bias for each head, as in T5."""
 
     def mark(self, tensor: Tensor, labels: Tensor | None) -> None:
-        if labels is not None and (labels := squeezed(labels)).numel() > 1:
-            self.labels[tensor] = labels
-            return
+        """Give a tensor its labels. Without any, or with one for all its values, it counts as of a fixed width."""
+        if labels is not None:
+            labels = squeezed(labels)
+            if labels.numel() > 1:
+                self.labels[tensor] = labels
+                return
         self.ties.pin(labels, "its channels are used as a whole")
         self.labels.pop(tensor, None)
         self.sources[tensor] = {FIXED}
 
     def whole(self, tensor: Tensor) -> Tensor:
+        """Return a label for each of the tensor's values."""
         labels: Tensor = self.labels[tensor].expand(tensor.shape)
         return labels
 
     def holds_heads(self, labels: Tensor) -> bool:
+        """Return whether the labels are those of an attention's heads."""
         return any(torch.isin(labels, heads).all() for heads, _ in self.ties.products)
 
     def meet(self, labels: Tensor, axis: int, other: Tensor) -> None:
-        """`other`, which has no labels, is as long as `axis`, so its sources must shrink with it."""
+        """Make the sources of `other` shrink with the labels along `axis`. It has that length, but no labels."""
         size = labels.shape[axis]
         of_heads = labels.dim() == 4 and varying(labels) == [axis] == [1] and self.holds_heads(labels)
         for source in self.sources.get(other, ()):
@@ -60,27 +71,34 @@ class Operators:
                 self.ties.pin(labels, FIXED_WIDTH)
             elif axes := [index for index, length in enumerate(self.shapes[source]) if length == size]:
                 own = self.ties.labels_of(source.name, f"tensor {source.side} {axes[-1]}", size)
-                self.ties.tie(labels, own.reshape([-1 if index == axis else 1 for index in range(labels.dim())]))
+                self.ties.tie(labels, along(own, axis, labels.dim()))
 
     def aligned(self, name: str, operands: Sequence[Tensor], shape: Sequence[int]) -> Tensor | None:
-        """The labels of a result of `shape`, each of whose channels comes from that channel of the operands."""
-        result = None
-        for x in (x for x in operands if x in self.labels):
+        """Return the labels of a result of `shape`, each of whose channels comes from that channel of the operands."""
+        result: Tensor | None = None
+        for x in operands:
+            if x not in self.labels:
+                continue
             labels = self.labels[x]
             labels = labels.reshape([1] * (len(shape) - x.dim()) + list(labels.shape))
             if x.dim() > len(shape) or any(labels.shape[axis] != shape[axis] for axis in varying(labels)):
                 self.ties.pin(labels, f"its channels pass through {name}, which cannot be followed")
             else:
                 result = labels if result is None else self.ties.tie(result, labels)
-        if result is not None:
-            for x, axis in ((x, axis) for x in operands if x not in self.labels for axis in varying(result)):
+        if result is None:
+            return None
+        for x in operands:
+            if x in self.labels:
+                continue
+            for axis in varying(result):
+                # A norm's vectors lie along the channels, wherever those are. Other operands broadcast from the end.
                 place = 0 if x.dim() == 1 and "norm" in name else axis - len(shape) + x.dim()
                 if place >= 0 and x.shape[place] == shape[axis]:
                     self.meet(result, axis, x)
         return result
 
     def mix(self, labels: Tensor, axes: Sequence[int]) -> Tensor | None:
-        """The labels that are left after a sum along `axes`. A sum within each head ties that head's channels."""
+        """Return the labels left after a sum along `axes`. A sum within each head ties that head's channels."""
         summed = [axis for axis in varying(labels) if axis in {axis % labels.dim() for axis in axes}]
         if summed != varying(labels):
             return self.ties.collapse(labels, summed)
@@ -88,33 +106,48 @@ class Operators:
         return None
 
     def _product(self, left: Tensor, right: Tensor, result: Tensor) -> Tensor | None:
+        """Return the labels of a matrix product. The channels that it sums over are tied together."""
         sides = []
-        for x, axis, other in ((left, -1, right), (right, -2, left)):
-            if x in self.labels and self.labels[x].shape[axis] > 1 and other not in self.labels:
+        for x, summed_axis, other in ((left, -1, right), (right, -2, left)):
+            if x not in self.labels:
+                continue
+            if self.labels[x].shape[summed_axis] > 1 and other not in self.labels:
                 self.ties.pin(self.labels[x], "its channels are multiplied by a matrix that is not a layer's")
-            elif x in self.labels:
-                sides.append(self.ties.collapse(self.labels[x], [axis]))
-                if len(sides) == 1:
-                    self.ties.products.append((sides[0].flatten(), result.numel() * left.shape[-1]))
-        if len(sides) == 2 and sides[0].dim() == 3 and sides[0].shape[0] > sides[1].shape[0]:
-            self.ties.pin(sides.pop(), _ONE_HEAD)
-        return self.ties.tie(*sides) if len(sides) == 2 else sides[0] if sides else None
+            else:
+                sides.append(self.ties.collapse(self.labels[x], [summed_axis]))
+        if not sides:
+            return None
+        first = sides[0]
+        self.ties.products.append((first.flatten(), result.numel() * left.shape[-1]))
+        if len(sides) == 1:
+            return first
+        if first.dim() == 3 and first.shape[0] > sides[1].shape[0]:
+            self.ties.pin(sides[1], _ONE_HEAD)
+            return first
+        return self.ties.tie(*sides)
 
     def _attention(self, query: Tensor, key: Tensor, value: Tensor, masks: Sequence[Tensor]) -> Tensor | None:
+        """Return the labels of a fused attention's result, which has one for each head."""
         heads = [self.ties.collapse(self.labels[x], [-2, -1]) for x in (query, key, value) if x in self.labels]
-        for labels in heads[1:]:  # fewer key heads serve several query heads each
-            if heads[0].shape[-3] > labels.shape[-3] == 1:
+        if not heads:
+            return None
+        first, *others = heads
+        for labels in others:  # fewer key heads serve several query heads each
+            if first.shape[-3] > labels.shape[-3] == 1:
                 self.ties.pin(labels, _ONE_HEAD)
             else:
-                self.ties.tie(heads[0], labels.repeat_interleave(max(heads[0].shape[-3] // labels.shape[-3], 1), -3))
+                self.ties.tie(first, labels.repeat_interleave(max(first.shape[-3] // labels.shape[-3], 1), -3))
         macs = query.shape[:-1].numel() * key.shape[-2] * (query.shape[-1] + value.shape[-1])
-        self.ties.products.extend((labels.flatten(), macs) for labels in heads[:1])
-        for mask in (m for m in masks if heads and m.dim() > 2 and m.shape[-3] == heads[0].shape[-3] > 1):
-            self.meet(heads[0], heads[0].dim() - 3, mask)
-        return heads[0] if heads else None
+        self.ties.products.append((first.flatten(), macs))
+        for mask in masks:
+            if mask.dim() > 2 and mask.shape[-3] == first.shape[-3] > 1:
+                self.meet(first, first.dim() - 3, mask)
+        return first
 
-    def _joined(self, parts: Sequence[Tensor], axis: int, result: Tensor) -> Tensor | None:
-        axis, parts = axis % result.dim(), [x for x in parts if x.dim() == result.dim()]
+    def _concatenated(self, parts: Sequence[Tensor], axis: int, result: Tensor) -> Tensor | None:
+        """Return the labels of a concatenation. Along the channels, a part without labels gets zeros."""
+        axis %= result.dim()
+        parts = [x for x in parts if x.dim() == result.dim()]
         known = [self.labels[x] for x in parts if x in self.labels]
         if not any(labels.shape[axis] > 1 for labels in known):
             return self.aligned("cat", parts, [1 if index == axis else n for index, n in enumerate(result.shape)])
@@ -125,7 +158,7 @@ class Operators:
         return torch.cat(spread, axis)
 
     def _shuffled(self, name: str, x: Tensor, factor: int, result: Tensor) -> Tensor | None:
-        """Channels that trade places with each other, or with pixels, go in matching sets."""
+        """Return the labels after a shuffle. Channels that trade places with each other, or with pixels, go in sets."""
         labels: Tensor = self.labels[x]
         axis = 1 if name == "channel_shuffle" else x.dim() - 3
         if varying(labels) != [axis]:
@@ -137,31 +170,42 @@ class Operators:
             moved = self.ties.collapse(labels.reshape(-1, factor**2), [1])
         else:
             moved = self.ties.collapse(labels.reshape(factor, -1), [0]).flatten().repeat_interleave(factor)
-        return moved.reshape([-1 if index == axis else 1 for index in range(result.dim())])
+        return along(moved, axis, result.dim())
 
-    def _moved(self, func: Callable[..., Any], name: str, args: Any, kwargs: Any, results: list[Tensor]) -> Any:
+    def _moved(self, func: Callable[..., Any], name: str, args: Any, kwargs: Any, result: Tensor) -> list[Tensor]:
+        """Return the labels after an operator that only moves or selects values, by doing the same to the labels."""
         x = args[0]
         if name in _VIEWS:
-            labels = squeezed(self.whole(x).reshape(results[0].shape))
-            self.ties.grids.extend([Grid(labels)] * (len(varying(labels)) > 1))
+            labels = squeezed(self.whole(x).reshape(result.shape))
+            if len(varying(labels)) > 1:
+                self.ties.grids.append(Grid(labels))
             return [labels]
-        moved = [squeezed(part) for part in tree_leaves(func(self.whole(x), *args[1:], **kwargs))]
-        axis = args[2] if name in _SPLITS and len(args) > 2 else args[1] if name == "slice" and len(args) > 1 else 0
-        if name in _SPLITS and self.labels[x].shape[axis] > 1:
+        moved = [squeezed(part) for part in tensor_list(func(self.whole(x), *args[1:], **kwargs))]
+        labels = self.labels[x]
+        if name in _SPLITS and labels.shape[_axis_argument(args, 2)] > 1:
             self.ties.parts.append(moved)
-        elif name == "slice" and self.labels[x].shape[axis] > max(results[0].shape[axis], 1):
-            self.ties.parts.append([self.labels[x], moved[0]])
+        elif name == "slice":
+            axis = _axis_argument(args, 1)
+            if labels.shape[axis] > max(result.shape[axis], 1):
+                self.ties.parts.append([labels, moved[0]])
         return moved
 
-    def _follow(self, func: Callable[..., Any], args: Any, kwargs: Any, results: list[Tensor]) -> Sequence[Any]:
-        name, x, result = func.__name__.partition(".")[0], args[0], results[0]
-        operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    def _reduced(self, x: Tensor, options: Any, result: Tensor) -> Tensor | None:
+        """Return the labels after a reduction. The first of `options` has its axes, unless it is over all."""
+        axes = [axis % x.dim() for axis in tree_leaves(options[:1]) if type(axis) is int] or list(range(x.dim()))
+        left = self.mix(self.labels[x], axes)
+        return left if left is None or result.dim() == x.dim() else left.squeeze(axes)
+
+    def _follow(self, func: Callable[..., Any], name: str, args: Any, kwargs: Any, results: list[Tensor]) -> list[Any]:
+        """Return the labels of the first results of an operator that has a labelled operand."""
+        x = args[0]
+        result = results[0]
+        operands = tensor_list((args, kwargs))
         if name == "cat":
-            return [self._joined(x, args[1] if len(args) > 1 else 0, result)]
+            return [self._concatenated(x, _axis_argument(args, 1), result)]
         if name == "stack":
-            axis = (args[1] if len(args) > 1 else 0) % result.dim()
             labels = self.aligned(name, x, x[0].shape)
-            return [None if labels is None else labels.unsqueeze(axis)]
+            return [None if labels is None else labels.unsqueeze(_axis_argument(args, 1))]
         if name in ("mm", "bmm", "addmm", "baddbmm"):
             return [self._product(operands[-2], operands[-1], result)]
         if name.startswith("_scaled_dot_product"):
@@ -171,47 +215,53 @@ class Operators:
             return []
         if isinstance(x, Tensor) and x in self.labels:
             if name in (*_VIEWS, *_SPLITS, *_MOVES, "slice") and result.dtype == x.dtype:
-                return self._moved(func, name, args, kwargs, results)  # type: ignore[no-any-return]
+                return self._moved(func, name, args, kwargs, result)
             if name in ("pixel_shuffle", "pixel_unshuffle", "channel_shuffle"):
                 return [self._shuffled(name, x, args[1], result)]
             if name == "glu":
-                self.ties.tie(*(halves := self.whole(x).chunk(2, args[1] if len(args) > 1 else -1)))
-                return halves[:1]
-            if (name in _REDUCTIONS and len(operands) == 1) or name == "linalg_vector_norm":
-                given = args[1 + (name == "linalg_vector_norm") :]
-                axes = [axis % x.dim() for axis in tree_leaves(given[:1]) if type(axis) is int] or list(range(x.dim()))
-                left = self.mix(self.labels[x], axes)
-                return [left if left is None or result.dim() == x.dim() else left.squeeze(axes)] * len(results)
+                values, gates = self.whole(x).chunk(2, _axis_argument(args, 1, default=-1))
+                return [self.ties.tie(values, gates)]
+            if name in _REDUCTIONS and len(operands) == 1:
+                return [self._reduced(x, args[1:], result)] * len(results)
+            if name == "linalg_vector_norm":  # whose order comes before its axes
+                return [self._reduced(x, args[2:], result)]
             if name in _SOFTMAXES or "layer_norm" in name or "rms_norm" in name:
                 self.mix(self.labels[x], [args[1]] if name in _SOFTMAXES else range(-len(args[1]), 0))
-                within = len(varying(self.labels[x])) > 1  # its weight is then shared by all heads
-                return [self.aligned("", [x] if within else operands, result.shape)]
+                within_heads = len(varying(self.labels[x])) > 1  # its weight is then shared by all heads
+                return [self.aligned("", [x] if within_heads else operands, result.shape)]
             if "convolution" in name:
                 self.ties.pin(self.labels[x], "its channels enter a conv that is not a layer")
                 return [None]
         return [self.aligned(name, operands, result.shape)]
 
-    def _of_vectors(self, parts: list[Tensor]) -> Tensor | None:
+    def _concatenated_vectors(self, parts: list[Tensor]) -> Tensor | None:
         """Label bare vectors that are joined, as BEiT's biases for queries, keys and values are."""
-        owners = [self.sources.get(x, ()) for x in parts]
-        if any(
-            len(own) != 1 or [self.shapes.get(*own)] != [x.shape] or x.dim() != 1
-            for own, x in zip(owners, parts, strict=True)
-        ):
-            return None
-        return torch.cat([self.ties.labels_of(s.name, f"tensor {s.side} 0", self.shapes[s][0]) for (s,) in owners])
+        vectors = []
+        for x in parts:
+            sources = self.sources.get(x, ())
+            if len(sources) != 1 or x.dim() != 1 or self.shapes.get(*sources) != x.shape:
+                return None
+            vectors += sources
+        return torch.cat([self.ties.labels_of(v.name, f"tensor {v.side} 0", self.shapes[v][0]) for v in vectors])
 
     def apply(self, func: Callable[..., Any], args: Any, kwargs: Any, output: Any) -> None:
-        results = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
-        operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        """Give labels or sources to the results of one operator."""
+        name = func.__name__.partition(".")[0]
+        results = tensor_list(output)
+        operands = tensor_list((args, kwargs))
         if results and results[0].numel() and any(x in self.labels for x in operands):
-            for result, labels in zip(results, self._follow(func, args, kwargs, results), strict=False):
+            for result, labels in zip(results, self._follow(func, name, args, kwargs, results), strict=False):
                 self.mark(result, labels)
             return
-        if func.__name__.startswith("cat.") and (labels := self._of_vectors(operands)) is not None:
-            return self.mark(results[0], labels)
-        sources = set() if func.__name__.startswith("new_") else {s for x in operands for s in self.sources.get(x, ())}
+        if name == "cat":
+            labels = self._concatenated_vectors(operands)
+            if labels is not None:
+                self.mark(results[0], labels)
+                return
+        sources: set[Side] = set()
         for x in operands:
-            self.ties.pin(self.labels.get(x), f"its channels end in {func.__name__.partition('.')[0]}")
+            self.ties.pin(self.labels.get(x), f"its channels end in {name}")
+            if not name.startswith("new_"):
+                sources.update(self.sources.get(x, ()))
         for result in results:
             self.sources[result] = {FIXED} if FIXED in sources else sources

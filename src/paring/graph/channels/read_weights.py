@@ -1,6 +1,6 @@
 """Seeing `F.linear(x, layer.weight)`, as the attention of Swin and BEiT writes it, as a call of that layer."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -10,17 +10,28 @@ from torch.overrides import TorchFunctionMode
 
 
 class _Redirecting(TorchFunctionMode):
-    def __init__(self, layers: list[nn.Module]) -> None:
+    """Calls one of `layers` wherever `F.linear` is given its weight outside the layer itself."""
+
+    def __init__(self, layers: Collection[nn.Module]) -> None:
         super().__init__()
-        self.layers, self.running = {id(layer._parameters.get("weight")): layer for layer in layers}, False
+        self.layers = {id(layer._parameters.get("weight")): layer for layer in layers}
+        self.in_layer = False
+
+    def enter_layer(self, *_: object) -> None:
+        self.in_layer = True
+
+    def leave_layer(self, *_: object) -> None:
+        self.in_layer = False
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if self.running or (layer := self.layers.get(id(weight))) is None:
+        layer = self.layers.get(id(weight))
+        if self.in_layer or layer is None:
             return F.linear(input, weight, bias)
         output: Tensor = layer(input)
-        if bias is (own := layer._parameters["bias"]):
+        own_bias = layer._parameters["bias"]
+        if bias is own_bias:
             return output
-        return output + (0 if bias is None else bias) - (0 if own is None else own)
+        return output + (0 if bias is None else bias) - (0 if own_bias is None else own_bias)
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (self._linear if func is F.linear else func)(*args, **(kwargs or {}))
@@ -39,14 +50,13 @@ def read_layers(model: nn.Module) -> dict[str, nn.Module]:
 
 @contextmanager
 def reads_as_calls(model: nn.Module) -> Iterator[None]:
-    """Within, hooks see such a layer's inputs and outputs, unless it is masked or rounded."""
-    mode = _Redirecting(layers := list(read_layers(model).values()))
+    """Let hooks see the inputs and outputs of each of `read_layers` within, unless it is masked or rounded."""
+    layers = read_layers(model).values()
+    mode = _Redirecting(layers)
     with ExitStack() as stack:
         for layer in layers:
-            stack.enter_context(layer.register_forward_pre_hook(lambda *_: setattr(mode, "running", True)))
-            stack.enter_context(
-                layer.register_forward_hook(lambda *_: setattr(mode, "running", False), always_call=True)
-            )
+            stack.enter_context(layer.register_forward_pre_hook(mode.enter_layer))
+            stack.enter_context(layer.register_forward_hook(mode.leave_layer, always_call=True))
         if layers:
             stack.enter_context(mode)
         yield

@@ -10,27 +10,33 @@ from typing import Any
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-SIZED = ("view", "reshape", "split")
-
 
 def sizes_in(func: Callable[..., Any], args: tuple[Any, ...]) -> list[Any] | None:
-    """None for a call that takes no sizes."""
+    """Return the sizes that a call of `view`, `reshape` or `split` is given, or None for any other call."""
     name = getattr(func, "__name__", "")
-    if name not in SIZED or len(args) < 2:
+    if name not in ("view", "reshape", "split") or len(args) < 2:
         return None
-    return list(args[1] if isinstance(args[1], list | tuple) else args[1:2] if name == "split" else args[1:])
+    if isinstance(args[1], list | tuple):
+        return list(args[1])
+    return [args[1]] if name == "split" else list(args[1:])
 
 
 class _Overriding(TorchFunctionMode):
+    """Replaces sizes in the calls that one forward makes itself, but not in those of its inner modules."""
+
     def __init__(self, sizes: dict[int, dict[int, int]]) -> None:
         super().__init__()
-        self.sizes, self.calls, self.depth = sizes, 0, 0
+        self.sizes = sizes
+        self.calls = 0
+        self.depth = 0
 
     def descend(self, levels: int, *_: object) -> None:
+        """Count how deep in inner modules the forward is, as their hook."""
         self.depth += levels
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not self.depth and (sizes := sizes_in(func, args)) is not None:
+        sizes = sizes_in(func, args)
+        if sizes is not None and not self.depth:
             sizes = [self.sizes.get(self.calls, {}).get(place, size) for place, size in enumerate(sizes)]
             self.calls += 1
             if isinstance(args[1], list | tuple):
@@ -41,13 +47,15 @@ class _Overriding(TorchFunctionMode):
 
 
 class ResizedForward:
-    """Set as a module's `forward`. `sizes` is {the number of a call in that forward: {a place in it: the size}}."""
+    """A module's `forward` with other sizes. `sizes` is {the number of a call in it: {a place in that: the size}}."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module, self.sizes = module, dict[int, dict[int, int]]()
+    def __init__(self, module: nn.Module, sizes: dict[int, dict[int, int]]) -> None:
+        self.module = module
+        self.sizes = sizes
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        mode, hooks = _Overriding(self.sizes), []
+        mode = _Overriding(self.sizes)
+        hooks = []
         for inner in list(self.module.modules())[1:]:
             hooks.append(inner.register_forward_pre_hook(partial(mode.descend, 1), prepend=True))
             hooks.append(inner.register_forward_hook(partial(mode.descend, -1)))
@@ -60,7 +68,8 @@ class ResizedForward:
 
 
 def override_size(module: nn.Module, call: int, place: int, size: int) -> None:
-    earlier, forward = vars(module).get("forward"), ResizedForward(module)
-    forward.sizes = dict(earlier.sizes) if isinstance(earlier, ResizedForward) else {}
-    forward.sizes[call] = {**forward.sizes.get(call, {}), place: size}
-    vars(module)["forward"] = forward
+    """Make the module's forward pass `size` at one place of one of its calls."""
+    earlier = vars(module).get("forward")
+    sizes = dict(earlier.sizes) if isinstance(earlier, ResizedForward) else {}  # a snapshot may hold the earlier one
+    sizes[call] = {**sizes.get(call, {}), place: size}
+    vars(module)["forward"] = ResizedForward(module, sizes)

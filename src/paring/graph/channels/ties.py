@@ -14,6 +14,8 @@ FIXED_WIDTH = "its channels are tied to a tensor of a fixed width"
 
 
 class Side(NamedTuple):
+    """One side of the module of this name. `edits` lists the kinds of side."""
+
     name: str
     side: str
 
@@ -28,10 +30,19 @@ class Grid:
 
 
 def varying(labels: Tensor) -> list[int]:
+    """Return the axes along which the labels may vary: those longer than 1."""
     return [axis for axis, size in enumerate(labels.shape) if size > 1]
 
 
+def along(labels: Tensor, axis: int, rank: int) -> Tensor:
+    """Return the labels shaped for a tensor of `rank` dimensions, whose channels lie along `axis`."""
+    shape = [1] * rank
+    shape[axis] = -1
+    return labels.reshape(shape)
+
+
 def squeezed(labels: Tensor) -> Tensor:
+    """Return the labels with a size of 1 on each axis along which they are all the same."""
     for axis in varying(labels):
         if not labels.stride(axis) or (labels == labels.narrow(axis, 0, 1)).all():
             labels = labels.narrow(axis, 0, 1)
@@ -39,10 +50,13 @@ def squeezed(labels: Tensor) -> Tensor:
 
 
 class Ties:
+    """Hands out labels, and collects what constrains them."""
+
     def __init__(self) -> None:
         self.count = 1
         self.sides: dict[Side, Tensor] = {}
         self.pairs: list[Tensor] = []
+        """Each is [2, pairs]: labels whose channels go or stay together."""
         self.pinned: list[tuple[Tensor, str]] = []
         """Channels that can neither go nor move, and why."""
         self.mixed: list[tuple[Tensor, str]] = []
@@ -56,16 +70,19 @@ class Ties:
         """The MACs outside layers that go with these channels."""
 
     def labels_of(self, name: str, side: str, width: int) -> Tensor:
+        """Return the labels of one side of a module. The first call makes them."""
         if (name, side) not in self.sides:
             self.sides[Side(name, side)] = torch.arange(self.count, self.count + width)
             self.count += width
         return self.sides[Side(name, side)]
 
     def pin(self, labels: Tensor | None, reason: str) -> None:
+        """Record that these channels can neither go nor move."""
         if labels is not None:
             self.pinned.append((labels.flatten(), reason))
 
     def tie(self, first: Tensor, second: Tensor) -> Tensor:
+        """Tie each label to its counterpart, and return `first` broadcast. One whose counterpart is 0 is pinned."""
         pair = torch.stack(torch.broadcast_tensors(first, second))
         flat = pair.flatten(1)
         both = (flat > 0).all(0)
@@ -75,25 +92,30 @@ class Ties:
         return pair[0]
 
     def collapse(self, labels: Tensor, axes: list[int]) -> Tensor:
-        """Tie all that lie along `axes`."""
-        for axis in (axis for axis in axes if labels.shape[axis] > 1):
-            labels = self.tie(labels.narrow(axis, 0, 1), labels).narrow(axis, 0, 1)
+        """Tie all the labels that lie along `axes`, and return one for each such set."""
+        for axis in axes:
+            if labels.shape[axis] > 1:
+                labels = self.tie(labels.narrow(axis, 0, 1), labels).narrow(axis, 0, 1)
         return labels
 
     def _classes(self) -> Tensor:
-        """For each label, the lowest one that it is tied to."""
-        lowest, (left, right) = torch.arange(self.count), torch.cat([torch.zeros(2, 0).long(), *self.pairs], 1)
-        while not (a := lowest[left]).equal(b := lowest[right]):
-            lowest.scatter_reduce_(0, torch.maximum(a, b), torch.minimum(a, b), "amin")
-            while not (further := lowest[lowest]).equal(lowest):
-                lowest = further
-        return lowest
+        """Return, for each label, the lowest one that it is tied to. This is union-find on all the pairs at once."""
+        lowest = torch.arange(self.count)
+        pairs = torch.cat([torch.zeros(2, 0).long(), *self.pairs], 1)
+        while True:
+            left, right = lowest[pairs]
+            if left.equal(right):
+                return lowest
+            lowest.scatter_reduce_(0, torch.maximum(left, right), torch.minimum(left, right), "amin")
+            while not lowest[lowest].equal(lowest):
+                lowest = lowest[lowest]
 
     def resolve(self) -> Tensor:
-        """The class of each label, once every grid has one axis left: the inferred one, or else the longest."""
+        """Return the class of each label, once every grid has one axis left: the inferred one, or else the longest."""
         classes = self._classes()
         for grid in self.grids:
-            if len(axes := varying(squeezed(classes[grid.labels]))) > 1:
+            axes = varying(squeezed(classes[grid.labels]))
+            if len(axes) > 1:
                 stays = grid.free if grid.free in axes else max(axes, key=lambda axis: grid.labels.shape[axis])
                 self.collapse(grid.labels, [axis for axis in axes if axis != stays])
                 classes = self._classes()

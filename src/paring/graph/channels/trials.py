@@ -29,18 +29,20 @@ class Ranking(TorchFunctionMode):
 
 
 def _silenced(gone: Sequence[int], module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """Set these channels of a layer's input to zero, as a forward pre-hook."""
     index = torch.tensor(gone, dtype=torch.long, device=args[0].device)
     return args[0].index_fill(channel_axis(module), index, 0), *args[1:]
 
 
 def _normalised_without(gone: Sequence[int], norm: Any, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    """Compute a group norm as if these channels were gone, as a forward hook."""
     kept = kept_channels(norm.num_channels, gone).to(output.device)
     weight, bias = (None if tensor is None else tensor[kept] for tensor in (norm.weight, norm.bias))
     return output.index_copy(1, kept, F.group_norm(args[0][:, kept], norm.num_groups, weight, bias, norm.eps))
 
 
 def masked(model: nn.Module, cuts: Cuts) -> ExitStack:
-    """Within, no layer reads the channels in `cuts`, and no group norm counts them."""
+    """Return a context in which no layer reads the channels in `cuts`, and no group norm counts them."""
     stack = ExitStack()
     stack.enter_context(opened_attention(model))
     for name, sides in cuts.items():
@@ -53,7 +55,7 @@ def masked(model: nn.Module, cuts: Cuts) -> ExitStack:
 
 
 def _results(model: nn.Module, example: Inputs, cuts: Cuts) -> list[Tensor]:
-    """What each layer gives, less the channels in `cuts`, and then the model's output."""
+    """Return what each layer gives, less the channels in `cuts`, and then the model's output unless it is ranked."""
     results: list[Tensor] = []
 
     def note(name: str, layer: nn.Module, args: Any, output: Tensor) -> None:
@@ -69,7 +71,7 @@ def _results(model: nn.Module, example: Inputs, cuts: Cuts) -> list[Tensor]:
 
 
 def is_exact(trial: nn.Module, cuts: Cuts, example: Inputs) -> bool:
-    """`trial` is a `scrambled` model, and is left as it was."""
+    """Return whether the cut model computes what the masked one does. `trial` is `scrambled`, and is left as it was."""
     expected = _results(trial, example, cuts)
     with undone(trial, list(cuts)):
         try:
@@ -81,24 +83,29 @@ def is_exact(trial: nn.Module, cuts: Cuts, example: Inputs) -> bool:
 
 
 def _some_of(group: ChannelGroup) -> Tensor:
+    """Return a random quarter of the group's channels, the same ones in each of its runs."""
     run = group.width // group.parts
     picks = torch.randperm(run, generator=torch.Generator().manual_seed(0))[: max(run // 4, 1)]
     return (torch.arange(group.parts)[:, None] * run + picks).flatten()
 
 
 def verdicts(trial: nn.Module, groups: Sequence[ChannelGroup], example: Inputs) -> Iterator[bool]:
-    """Whether each group is safe to cut. All are tried at once, and then by halves.
+    """Yield whether each group is safe to cut. All are tried at once, and then by halves.
 
     A group that needs its `sizes` gets them as members. It then leaves its numbers as they are, if the forward also
     works out a scale from them.
     """
     if not groups or is_exact(trial, cuts_for(groups, {group.root: _some_of(group) for group in groups}), example):
         yield from [True] * len(groups)
-    elif len(groups) > 1:
-        for half in (groups[: len(groups) // 2], groups[len(groups) // 2 :]):
-            yield from verdicts(trial, half, example)
-    elif (group := groups[0]).sizes:
-        group.members, group.sizes = group.members + group.sizes, []
+        return
+    group = groups[0]
+    if len(groups) > 1:
+        middle = len(groups) // 2
+        yield from verdicts(trial, groups[:middle], example)
+        yield from verdicts(trial, groups[middle:], example)
+    elif group.sizes:
+        group.members = group.members + group.sizes
+        group.sizes = []
         yield from verdicts(trial, groups, example)
     elif {"size", "number"} <= {member.side.split()[0] for member in group.members}:
         group.members = [member for member in group.members if not member.side.startswith("number")]
