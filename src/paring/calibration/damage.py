@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from paring.graph.calls import call, evaluating, in_mode, without_tf32
 from paring.graph.inputs import Inputs
-from paring.graph.trees import first_tensor, tensors_in
+from paring.graph.trees import first_tensor, tensor_list
 from paring.graph.weights import WEIGHTED
 from paring.layers.compressed import CompressedLayer, compressed_layers
 from paring.layers.grids import in_float
@@ -33,20 +33,21 @@ class Divergence:
     name = "relative squared error"
 
     def __init__(self, gist: Callable[[Any], Any] | None = None) -> None:
-        """A task's `gist` gives what counts of an output, where its values cannot be compared one by one."""
+        """Take a task's `gist`, which gives what counts of an output whose values cannot be compared one by one."""
         self.gist = gist
 
     def _values(self, output: Any) -> list[Tensor]:
+        """Return the output's floating-point tensors, with zeros for values that are not finite."""
         output = output if self.gist is None else self.gist(output)
-        return [y.float().nan_to_num(0, 0, 0) for y in tensors_in(output).values() if y.is_floating_point()]
+        return [y.float().nan_to_num(0, 0, 0) for y in tensor_list(output) if y.is_floating_point()]
 
     @staticmethod
     def _variance(y: Tensor) -> Tensor:
-        """A constant output is measured against its size instead."""
+        """Return the variance, with a floor so that a constant output is measured against its size instead."""
         return y.var(correction=0).clamp_min(1e-4 * y.square().mean()).clamp_min(1e-12).detach()
 
     def between(self, output: Any, reference: Any) -> float:
-        """Outputs of other shapes than the reference's, as after a threshold, are left out."""
+        """Return the divergence. Outputs of other shapes than the reference's, as after a threshold, are left out."""
         pairs = zip(self._values(output), self._values(reference), strict=False)
         errors = [
             float((x - y).square().mean() / self._variance(y)) for x, y in pairs if x.shape == y.shape and y.numel()
@@ -69,6 +70,7 @@ class ClassDivergence(Divergence):
 
     @staticmethod
     def _rows(output: Any) -> Tensor:
+        """Return the log probabilities, as [samples x positions, classes]."""
         scores = logits_of(output).float()
         return log_probabilities(as_rows(scores, usual_class_axis(scores)))
 
@@ -77,12 +79,16 @@ class ClassDivergence(Divergence):
         return float((theirs.exp() * (theirs - ours)).sum(1).mean())
 
     def projection(self, output: Any, generator: torch.Generator) -> Tensor:
-        """For small changes d of the log probabilities, the KL is the sum of p d^2 / 2."""
+        """Return a random sum whose squared change is on average the KL.
+
+        For small changes d of the log probabilities, the KL is the sum of p d^2 / 2.
+        """
         rows = self._rows(output)
         return (rows * (rows.detach() / 2).exp() * _signs(rows, generator)).sum() / math.sqrt(2 * len(rows))
 
 
 def _signs(like: Tensor, generator: torch.Generator) -> Tensor:
+    """Return random values of 1 and -1, shaped like `like`."""
     return (2 * torch.randint(2, like.shape, generator=generator) - 1).to(like)
 
 
@@ -100,7 +106,7 @@ def _weighted_layers(model: nn.Module) -> dict[str, CompressedLayer]:
     return {name: layer for name, layer in compressed_layers(model).items() if isinstance(layer, WEIGHTED)}
 
 
-def _copied(layer: CompressedLayer) -> tuple[Tensor, Tensor | None]:
+def _deployed_copy(layer: CompressedLayer) -> tuple[Tensor, Tensor | None]:
     """Return a copy of the weight and the bias that the layer computes with."""
     weight, bias, *_ = layer.deployed()
     return weight.clone(), None if bias is None else bias.clone()
@@ -110,11 +116,13 @@ class HeldOut:
     """Inputs that calibration has not seen, and the float model's outputs for them."""
 
     def __init__(self, model: nn.Module, batches: Sequence[Inputs], divergence: Divergence) -> None:
-        """`model` computes in float now. It is measured again later, once its quantizers are calibrated."""
-        self.model, self.batches, self.divergence = model, list(_in_small_parts(batches)), divergence
+        """Record `model` while it computes in float. It is measured again once its quantizers are calibrated."""
+        self.model = model
+        self.batches = list(_in_small_parts(batches))
+        self.divergence = divergence
         with evaluating(model), without_tf32():
             self.references = [call(model, inputs) for inputs in self.batches]
-            self.unrounded = {name: _copied(layer) for name, layer in _weighted_layers(model).items()}
+            self.unrounded = {name: _deployed_copy(layer) for name, layer in _weighted_layers(model).items()}
 
     def distance(self) -> float:
         """Return the divergence of the model, as it now is, from the float one."""
@@ -175,11 +183,14 @@ class HeldOut:
 
     @torch.no_grad()
     def _weight_errors(self, name: str, layer: CompressedLayer) -> tuple[Tensor, Tensor | None]:
-        (weight, bias), rounded = self.unrounded[name], layer.deployed()
+        """Return how far quantization has moved the layer's weight and its bias."""
+        weight, bias = self.unrounded[name]
+        rounded = layer.deployed()
         return rounded.weight - weight, None if bias is None or rounded.bias is None else rounded.bias - bias
 
 
 def divergence_for(task: Scorer) -> Divergence:
+    """Return the KL for a task that gives one class for each sample or position, or else the relative squared error."""
     gives_class_scores = isinstance(task, ClassScorer) or task.metric.name == "top_class"
     if gives_class_scores and not getattr(task, "multi_label", False):
         return ClassDivergence()
@@ -197,13 +208,14 @@ def set_aside(batches: Sequence[Inputs]) -> tuple[Sequence[Inputs], Sequence[Inp
         return [first[:kept]], [first[kept:]]
     if len(batches) == 1:
         return batches, batches
-    count = max(min(len(batches) // 4, -(-_HELD_OUT // len(first_tensor(first)))), 1)
+    count = max(min(len(batches) // 4, math.ceil(_HELD_OUT / len(first_tensor(first)))), 1)
     return batches[:-count], batches[-count:]
 
 
 def _in_small_parts(batches: Sequence[Inputs]) -> Iterator[Inputs]:
+    """Yield the batches, with each lone tensor split so that a backward pass takes little memory."""
     for inputs in batches:
         if isinstance(inputs, Tensor):
-            yield from inputs.tensor_split(min(-(-inputs.numel() // _VALUES_AT_ONCE), len(inputs)))
+            yield from inputs.tensor_split(min(math.ceil(inputs.numel() / _VALUES_AT_ONCE), len(inputs)))
         else:
             yield inputs

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from paring.calibration.smoothing import weight_noise
+from paring.graph.weights import groups_of
 from paring.layers.compressed import CompressedLayer
 from paring.layers.grids import in_float
 from paring.layers.placement import placement_of
@@ -17,7 +18,7 @@ from paring.layers.recipe import FactorGroup
 
 _FLOOR = 1 / 64  # of the largest peak, for a channel that calibration found all but silent
 _POWERS = (0.25, 0.5, 0.75, 0.9)  # at 1, every channel's peak would lie where new samples are clipped
-_NEGATIVE_WEIGHTS = (1, 2, 4)
+_NEGATIVE_WEIGHTS = (1, 2, 4)  # how many times a channel's negative peak counts
 _LEAST_GAIN = 1.2  # in noise, below which factors would only fit the sample
 _ONE_BIT = 4.0  # in noise
 
@@ -36,13 +37,17 @@ def _candidates(seen: Mapping[ActivationQuantizer, ChannelStatistics]) -> Tensor
     """Return a row of factors for each candidate. The first is all ones, and no factor is larger than one.
 
     The others are powers of each channel's peak: in all the tensors, in the first, or between the first and the last.
-    A tensor has one zero point, so where channels reach less far below
-    zero than above it, as before a SiLU, counting their negative peaks several times leaves more levels above zero.
+    A tensor has one zero point, so where channels reach less far below zero than above it, as before a SiLU, counting
+    their negative peaks several times leaves more levels above zero.
     """
     peaks = torch.stack([own.peaks / own.peaks.max().clamp_min(1e-20) for own in seen.values()])
     rows = [torch.ones_like(peaks[0, 0])]
-    for below, above in (peaks.amax(0), peaks[0], (peaks[0] * peaks[-1]).sqrt()) if len(peaks) > 1 else peaks:
-        for weight in _NEGATIVE_WEIGHTS if below.any() else (1,):
+    profiles = [peaks.amax(0)]
+    if len(peaks) > 1:
+        profiles += [peaks[0], (peaks[0] * peaks[-1]).sqrt()]
+    for below, above in profiles:
+        negative_weights = _NEGATIVE_WEIGHTS if below.any() else (1,)
+        for weight in negative_weights:
             sizes = torch.maximum(above, weight * below)
             sizes = (sizes / sizes.max().clamp_min(1e-20)).clamp_min(_FLOOR)
             rows += [sizes**power for power in _POWERS]
@@ -70,14 +75,14 @@ def _noise_in_output(layer: CompressedLayer, noise: Tensor, squares: Tensor, can
         weight = layer.deployed().weight.float()
     if weight.shape[1] == 1:  # a depthwise conv's scales take the factors, and its integers stay as they are
         return _noise_in_channels(noise, squares)
-    groups = getattr(layer, "groups", 1)
+    groups = groups_of(layer)
     by_group = weight.reshape(groups, -1, weight.shape[1], weight[0, 0].numel())
     energy = by_group.square().sum((1, 3)).flatten()
+    levels = layer.weight_quantizer.bounds[1]
+    parts = zip(by_group, squares.chunk(groups), candidates.chunk(groups, 1), strict=True)
     of_weights = sum(
-        weight_noise(part.abs().amax(2), own_squares, own_factors, layer.weight_quantizer.bounds[1]) * part.shape[2]
-        for part, own_squares, own_factors in zip(
-            by_group, squares.chunk(groups), candidates.chunk(groups, 1), strict=True
-        )
+        weight_noise(part.abs().amax(2), own_squares, own_factors, levels) * part.shape[2]
+        for part, own_squares, own_factors in parts
     )
     return (noise @ energy + of_weights) / (squares @ energy + 1e-20)
 
@@ -88,19 +93,19 @@ def _best_factors(
     """Return the candidate that adds the least noise to the group's readers, and how many times less than none."""
     candidates = _candidates(seen)
     noises = {quantizer: _rounding_noise(quantizer, own.peaks, candidates) for quantizer, own in seen.items()}
-    readers = [layer for name in group["readers"] if isinstance(layer := model.get_submodule(name), CompressedLayer)]
+    readers = [layer for layer in map(model.get_submodule, group["readers"]) if isinstance(layer, CompressedLayer)]
     inputs = {layer.input_quantizer for layer in readers}
     upstream = sum((noise for quantizer, noise in noises.items() if quantizer not in inputs), 0 * candidates)
     last = list(seen.values())[-1]
-    harm = 0 * candidates[:, 0] if readers else _noise_in_channels(upstream, last.squares)
+    added = 0 * candidates[:, 0] if readers else _noise_in_channels(upstream, last.squares)
     for layer in readers:
         source = layer.input_quantizer
-        if source is None or source not in seen:
-            harm = harm + _noise_in_output(layer, upstream, last.squares, candidates)
+        if source is not None and source in seen:
+            added = added + _noise_in_output(layer, upstream + noises[source], seen[source].squares, candidates)
         else:
-            harm = harm + _noise_in_output(layer, upstream + noises[source], seen[source].squares, candidates)
-    best = int(harm.nan_to_num(torch.inf).argmin())
-    gain = float(harm[0] / harm[best])
+            added = added + _noise_in_output(layer, upstream, last.squares, candidates)
+    best = int(added.nan_to_num(torch.inf).argmin())
+    gain = float(added[0] / added[best])
     return (candidates[best], gain) if gain > _LEAST_GAIN else (candidates[0], 1.0)
 
 
@@ -121,7 +126,8 @@ def equalise(model: nn.Module, statistics: Mapping[ActivationQuantizer, ChannelS
     A network in which no group would gain a whole bit gets none. Its channels are even enough, and on rare samples
     factors cost it more than they gain.
     """
-    groups, found = placement_of(model).get("factor_groups", ()), {}
+    groups = placement_of(model).get("factor_groups", ())
+    found = {}
     for index, group in enumerate(groups):
         quantizers = _quantizers_in(model, group)
         seen = {q: statistics[q] for q in quantizers if q in statistics and statistics[q].peaks.isfinite().all()}
@@ -129,7 +135,10 @@ def equalise(model: nn.Module, statistics: Mapping[ActivationQuantizer, ChannelS
             found[index] = _best_factors(model, group, seen)
     is_uneven = any(group.get("declined") for group in groups) or any(gain >= _ONE_BIT for _, gain in found.values())
     for index, group in enumerate(groups):
-        factors, gain = found[index] if is_uneven and index in found else (torch.ones(group["channels"]), 1.0)
+        if is_uneven and index in found:
+            factors, gain = found[index]
+        else:
+            factors, gain = torch.ones(group["channels"]), 1.0
         for quantizer in _quantizers_in(model, group):
             quantizer.set_factors(factors)
             quantizer.factor_gain = gain

@@ -27,7 +27,8 @@ class Moments:
         if not count:
             return
         if not self.count:
-            self.squares, self.total = rows.new_zeros(groups, width, width), rows.new_zeros(groups, 1, width)
+            self.squares = rows.new_zeros(groups, width, width)
+            self.total = rows.new_zeros(groups, 1, width)
         if outputs is not None:
             self.products = self.products + outputs.mT @ rows
         if groups > 1 and width <= _NARROW:

@@ -1,4 +1,8 @@
-"""A conv or linear layer seen as a matrix product: outputs = patches x weight rows, for each conv group."""
+"""A conv or linear layer seen as a matrix product: outputs = patches x weight rows, for each conv group.
+
+In shapes, G counts the conv groups, O the outputs, I the inputs of one group, D = I x the kernel's size, P the output
+positions and R any rows.
+"""
 
 from typing import Any
 
@@ -10,23 +14,26 @@ from torch.nn.modules.conv import _ConvNd
 from paring.graph.weights import groups_of
 from paring.layers.compressed import CompressedLayer
 
-_WIDEST, _PART = 6144, 512
+_WIDEST = 6144  # inputs, up to which a layer's whole Hessian is used
+_PART = 512  # inputs in each diagonal block of a wider one
 _VALUES = 1 << 27  # in the patches of one batch
 
 
 def is_wide(layer: CompressedLayer, widest: int | None = None) -> bool:
-    """Whether the square matrix of the layer's inputs is too large, so that only its diagonal blocks are used."""
+    """Return whether the Hessian of the layer's inputs is too large, so that only its diagonal blocks are used."""
     return layer.raw_weight[0].numel() > min(widest or _WIDEST, _WIDEST)
 
 
 def in_parts(layer: CompressedLayer, rows: Tensor, widest: int | None = None) -> Tensor:
-    """[G, R, D] -> [G x parts, R, 512], padded with zeros, for a wide layer. Each part is then a group of its own."""
+    """Split a wide layer's [G, R, D] into [G x parts, R, 512], padded with zeros. Each part is then a group."""
     if not is_wide(layer, widest):
         return rows
-    return torch.unflatten(F.pad(rows, (0, -rows.shape[2] % _PART)), 2, (-1, _PART)).transpose(1, 2).flatten(0, 1)
+    padded = F.pad(rows, (0, -rows.shape[2] % _PART))
+    return torch.unflatten(padded, 2, (-1, _PART)).transpose(1, 2).flatten(0, 1)
 
 
 def from_parts(layer: CompressedLayer, parts: Tensor, widest: int | None = None) -> Tensor:
+    """Undo `in_parts`."""
     if not is_wide(layer, widest):
         return parts
     rows = torch.unflatten(parts, 0, (groups_of(layer), -1)).transpose(1, 2).flatten(2)
@@ -34,16 +41,18 @@ def from_parts(layer: CompressedLayer, parts: Tensor, widest: int | None = None)
 
 
 def _affordable(layer: CompressedLayer, limit: int) -> int:
+    """Return `limit`, or fewer positions if their patches would hold too many values."""
     values = _VALUES // 4 if is_wide(layer) else _VALUES
     return min(limit, max(values // (groups_of(layer) * layer.raw_weight[0].numel()), 1))
 
 
 def as_rows(layer: CompressedLayer, weight: Tensor) -> Tensor:
-    """[O, I, *kernel] -> [G, O / G, D], with input channels innermost, as in `patches`."""
+    """Reshape a weight from [O, I, *kernel] to [G, O / G, D], with input channels innermost, as in `patches`."""
     return weight.movedim(1, -1).reshape(groups_of(layer), len(weight) // groups_of(layer), -1)
 
 
 def from_rows(layer: CompressedLayer, rows: Tensor) -> Tensor:
+    """Undo `as_rows`."""
     outputs, inputs, *kernel = layer.raw_weight.shape
     return rows.reshape(outputs, *kernel, inputs).movedim(-1, 1)
 
@@ -58,23 +67,28 @@ def _sample(view: Tensor, leading: int, limit: int) -> Tensor:
 
 
 def _padded(layer: _ConvNd, x: Tensor) -> Tensor:
-    """A transposed conv is a plain one, with its kernel reversed, over its input spread out with zeros."""
+    """Return the input with the conv's padding.
+
+    A transposed conv is a plain one, with its kernel reversed, over its input spread out with zeros.
+    """
     if not layer.transposed:
         if not any(layer._reversed_padding_repeated_twice):
             return x
         mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
         return F.pad(x, layer._reversed_padding_repeated_twice, mode)
-    spread = x.new_zeros(*x.shape[:2], *((n - 1) * s + 1 for n, s in zip(x.shape[2:], layer.stride, strict=True)))
+    sizes = [(size - 1) * stride + 1 for size, stride in zip(x.shape[2:], layer.stride, strict=True)]
+    spread = x.new_zeros(*x.shape[:2], *sizes)
     spread[tuple(slice(None, None, stride) for stride in (1, 1, *layer.stride))] = x
-    return F.pad(spread, [margin for margin in reversed(_margins(layer)) for _ in "lr"])
+    return F.pad(spread, [side for margin in reversed(_margins(layer)) for side in (margin, margin)])
 
 
 def _margins(layer: Any) -> list[int]:
+    """Return, for each spatial axis, the padding of the plain conv that a transposed one amounts to."""
     return [gap * (n - 1) - pad for n, gap, pad in zip(layer.kernel_size, layer.dilation, layer.padding, strict=True)]
 
 
 def patches(layer: CompressedLayer, x: Tensor, *, limit: int) -> Tensor:
-    """[G, P, D]: what the layer multiplies its rows by, at up to `limit` output positions."""
+    """Return what the layer multiplies its rows by, at up to `limit` output positions, as [G, P, D]."""
     limit = _affordable(layer, limit)
     if not isinstance(layer, _ConvNd):
         return _sample(x.reshape(-1, x.shape[-1]), 1, limit)[None]
@@ -83,16 +97,16 @@ def patches(layer: CompressedLayer, x: Tensor, *, limit: int) -> Tensor:
     for axis, (size, stride, gap) in enumerate(zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)):
         view = view.unfold(axis + 1, gap * (size - 1) + 1, 1 if layer.transposed else stride)[..., ::gap]
     rows = _sample(view.movedim(spatial + 1, -1), spatial + 1, limit)
-    rows = rows.flip(list(range(1, spatial + 1))) if layer.transposed else rows
+    if layer.transposed:
+        rows = rows.flip(list(range(1, spatial + 1)))
     return torch.unflatten(rows, -1, (layer.groups, -1)).movedim(-2, 0).flatten(2)
 
 
 def output_rows(layer: Any, y: Tensor, *, limit: int) -> Tensor:
-    """[G, P, O / G]: the layer's outputs at the positions that `patches` takes."""
+    """Return the layer's outputs at the positions that `patches` takes, as [G, P, O / G]."""
     if getattr(layer, "transposed", False):  # less its output padding
         for axis, (stride, margin, pad) in enumerate(zip(layer.stride, _margins(layer), layer.padding, strict=True), 2):
             y = y.narrow(axis, 0, y.shape[axis] - (y.shape[axis] - 1 - margin + pad) % stride)
     view = y.movedim(1, -1) if isinstance(layer, _ConvNd) else y.reshape(-1, y.shape[-1])
-    return torch.unflatten(
-        _sample(view, view.dim() - 1, _affordable(layer, limit)), -1, (groups_of(layer), -1)
-    ).movedim(1, 0)
+    rows = _sample(view, view.dim() - 1, _affordable(layer, limit))
+    return torch.unflatten(rows, -1, (groups_of(layer), -1)).movedim(1, 0)

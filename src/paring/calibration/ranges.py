@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ from paring.system.progress import counted
 Observer = Callable[[Tensor, int, str], Tensor]
 """(values [rows, samples], the highest level, "activation" or "weight") -> the range of each row"""
 _SAMPLE = 1 << 16  # values kept of each tensor in each batch
-_MOST_SAMPLES = 1 << 21
+_MOST_SAMPLES = 1 << 21  # values kept of each tensor in all, beyond which every second one is dropped
 
 
 def _at_random(x: Tensor, generator: torch.Generator) -> tuple[Tensor, ...]:
@@ -48,19 +48,25 @@ class _Record:
     """
 
     def __init__(self, *, sample: bool, relative: bool = False, by_channel: bool = False) -> None:
-        self.samples_decide, self.relative, self.by_channel = sample, relative, by_channel
+        self.samples_decide = sample
+        self.relative = relative
+        self.by_channel = by_channel
         self.extremes: list[Tensor] = []
         self.samples: list[Tensor] = []
         self.generator = torch.Generator().manual_seed(0)
-        self.held, self.stride = 0, 1
+        self.held = 0
+        self.stride = 1
+        """Of each new sample, one value in this many is kept, as of the earlier ones."""
 
     def __call__(self, quantizer: ActivationQuantizer, args: object, x: object) -> None:
         if not isinstance(x, Tensor) or not x.numel():  # a plain number may be added to a tensor
             return
         self.extremes.append(quantizer.within(self._extremes_of(x).float()))
-        if not (self.samples_decide or self.by_channel):
-            return
-        x = x if x.dim() > 1 else x.reshape(1, -1)
+        if self.samples_decide or self.by_channel:
+            self._add_sample(quantizer, x if x.dim() > 1 else x.reshape(1, -1))
+
+    def _add_sample(self, quantizer: ActivationQuantizer, x: Tensor) -> None:
+        """Keep some of the values of `x`, and thin out all that are kept once they are too many."""
         index = _at_random(x, self.generator)
         values = quantizer.within(x[index]).float()
         energies = torch.ones_like(values)
@@ -70,29 +76,35 @@ class _Record:
         self.samples.append(self._thinned(torch.stack([values, energies, index[1].float()], 1), self.stride))
         self.held += len(self.samples[-1])
         if self.held > _MOST_SAMPLES:
-            self.samples[:] = [self._thinned(torch.cat(self.samples), 2)]
-            self.held, self.stride = len(self.samples[0]), 2 * self.stride
+            self.samples = [self._thinned(torch.cat(self.samples), 2)]
+            self.held = len(self.samples[0])
+            self.stride *= 2
 
     def _extremes_of(self, x: Tensor) -> Tensor:
+        """Return the least and the greatest value: [2], or [2, channels] with `by_channel`."""
         if not self.by_channel:
             return torch.stack([x.amin(), x.amax()])
         least, most = (over_batch(reduce, x).reshape(x.shape[1], -1) for reduce in (torch.amin, torch.amax))
         return torch.stack([least.amin(1), most.amax(1)])
 
     def _thinned(self, values: Tensor, stride: int) -> Tensor:
+        """Return one row in `stride`, at random."""
         if stride == 1:
             return values
         return values[torch.randperm(len(values), generator=self.generator)[::stride].to(values.device)]
 
     @property
     def peak(self) -> float:
+        """The largest magnitude that was seen, or NaN if nothing was."""
         return float(torch.stack(self.extremes).abs().amax()) if self.extremes else math.nan
 
     def channel_statistics(self) -> ChannelStatistics:
-        extremes, (values, _, channels) = torch.stack(self.extremes), torch.cat(self.samples).cpu().unbind(1)
+        extremes = torch.stack(self.extremes)
         peaks = torch.stack([-extremes[:, 0].amin(0), extremes[:, 1].amax(0)]).clamp_min(0)
-        counts, totals = (channels.long().bincount(each, peaks.shape[1]) for each in (None, values.square()))
-        return ChannelStatistics(peaks, (totals / counts.clamp_min(1)).to(peaks))
+        values, _, channels = torch.cat(self.samples).cpu().unbind(1)
+        counts = channels.long().bincount(minlength=peaks.shape[1])
+        squares = channels.long().bincount(values.square(), peaks.shape[1])
+        return ChannelStatistics(peaks, (squares / counts.clamp_min(1)).to(peaks))
 
     def divide(self, factors: Tensor) -> None:
         """Make this the record of the tensor whose channels are divided by `factors`."""
@@ -102,14 +114,15 @@ class _Record:
             rows[:, 0] /= factors[rows[:, 2].long()]
 
     def start(self, quantizer: ActivationQuantizer, method: str | Observer, percentile: float, averaged: bool) -> None:
+        """Choose the quantizer's sign, its zero point and its range, and switch it on."""
         extremes = torch.stack(self.extremes)
         never_negative = bool(extremes.min() >= 0 and extremes.max() > 0)
         signed = quantizer.sign == "signed" or (quantizer.sign is None and not never_negative)
-        ranges = extremes.abs().amax(1)
-        zero_point = quantizer.asymmetric and extremes.min() < 0
+        has_zero_point = quantizer.asymmetric and extremes.min() < 0
         values, energies, _ = torch.cat(self.samples).unbind(1) if self.samples_decide else extremes.new_zeros(3, 0)
+        ranges = extremes.abs().amax(1)  # one for each batch, unless a method below chooses one for all
         if self.relative:
-            if zero_point and values.any():
+            if has_zero_point and values.any():
                 ends = relative_interval(values, energies, 2**quantizer.bits - 1)
                 quantizer.signed = True
                 quantizer.place_zero(*ends)
@@ -117,14 +130,13 @@ class _Record:
             elif values.any():
                 high = levels(quantizer.bits, signed=signed)[1]
                 ranges = values.new_tensor(relative_interval(values.abs(), energies, high)[1:])
-        elif zero_point and not callable(method):
+        elif has_zero_point and not callable(method):
             values = torch.cat([values, extremes.amin()[None], extremes.amax()[None]])
             ends = choose_interval(values, 2**quantizer.bits - 1, method, percentile=percentile)
             quantizer.signed = True
             quantizer.place_zero(*ends)
-            ranges = torch.stack(
-                [*map(quantizer.range_for, values.new_tensor([ends]) if self.samples_decide else extremes)]
-            )
+            intervals = values.new_tensor([ends]) if self.samples_decide else extremes
+            ranges = torch.stack([quantizer.range_for(interval) for interval in intervals])
         elif self.samples_decide:
             values = torch.cat([values, ranges.amax(0, keepdim=True)])[None]
             high = FP8_MAX if quantizer.format == "fp8" else levels(quantizer.bits, signed=signed)[1]
@@ -138,24 +150,65 @@ class _Record:
 
 
 def _start_weights(quantizer: Quantizer, rows: Tensor, method: str | Observer) -> None:
-    high, builtin = quantizer.bounds[1], "mse" if method in ("mse", "relative") else "minmax"
+    """Choose the range of each row of weights, and switch the quantizer on."""
+    high = quantizer.bounds[1]
+    builtin = "mse" if method in ("mse", "relative") else "minmax"
     ranges = method(rows.detach().float().clone(), high, "weight") if callable(method) else None
     if isinstance(quantizer, BlockQuantizer) and not quantizer.symmetric:
         least, most = row_intervals(rows, high, builtin)
-        quantizer.start_between(
-            *((least, most) if ranges is None else (least.clamp(min=-ranges), most.clamp(max=ranges)))
-        )
-    else:
-        if ranges is None:
-            ranges = choose_range(rows, high, builtin)
-        if quantizer.format == "fp8" and not callable(method):
-            # FP8 is as precise far below its range as near it, and its dense kernel is fastest with one scale.
-            ranges = ranges.amax().expand_as(ranges)
-        quantizer.start(ranges[None] if quantizer.channels else ranges)
+        if ranges is not None:
+            least, most = least.clamp(min=-ranges), most.clamp(max=ranges)
+        quantizer.start_between(least, most)
+        return
+    if ranges is None:
+        ranges = choose_range(rows, high, builtin)
+    if quantizer.format == "fp8" and not callable(method):
+        # FP8 is as precise far below its range as near it, and its dense kernel is fastest with one scale.
+        ranges = ranges.amax().expand_as(ranges)
+    quantizer.start(ranges[None] if quantizer.channels else ranges)
+
+
+def _start_layers(model: nn.Module, method: str | Observer) -> None:
+    """Set the ranges of every layer's weights. Refuse a layer that did not run, unless its parent uses its weight."""
+    for name, layer in adopt(model).items():
+        quantizer = layer.weight_quantizer
+        if quantizer is None:
+            continue
+        if layer.input_quantizer is not None and not layer.input_quantizer.calibrated:
+            if not layer.exposed:
+                raise ParingError(f"{name} did not run on the calibration data; exclude it from quantization")
+            note_skipped(model, name, "quant", "its input stays float: the parent uses the weight directly")
+            layer.input_quantizer.start(torch.ones(1, device=layer.raw_weight.device))
+        with torch.no_grad(), in_float(layer):
+            weight = layer.masked_weight() if quantizer.channels else layer.deployed().weight
+            rows = quantizer.rows(layer.smoothed(weight))
+        _start_weights(quantizer, rows, method)
+
+
+def _record_batches(
+    model: nn.Module,
+    batches: Iterable[Inputs],
+    records: dict[ActivationQuantizer, _Record],
+    watch: AbstractContextManager[Any],
+) -> Inputs:
+    """Run the float model over the batches, with each record as its quantizer's hook. Return the first batch."""
+    if isinstance(batches, Sequence):
+        batches = counted(batches, "Calibrating")
+    first = None
+    with ExitStack() as hooks, evaluating(model), in_float(model), watch:
+        for quantizer, record in records.items():
+            hooks.enter_context(quantizer.register_forward_hook(record))
+        for inputs in batches:
+            if first is None:
+                first = inputs
+            call(model, inputs)
+    if first is None:
+        raise ParingError("calibration needs at least one batch")
+    return first
 
 
 def _require_own_forward(model: nn.Module, example: Inputs) -> None:
-    """Without an example, `quantize` could not check that its traced graph computes what the forward does."""
+    """Refuse a traced graph that does not compute what the forward does. `quantize` needs an example to check it."""
     with in_float(model):
         few = example[:2] if isinstance(example, Tensor) else example
         if isinstance(vars(model).get("forward"), RewiredForward) and not traces_faithfully(model, few):
@@ -200,30 +253,21 @@ def set_ranges(
         batches = model_inputs(model, batches)
     if smoothed_layers(model):
         with evaluating(model), in_float(model):
-            smooth(model, batches := stored_inputs(model, batches))
+            batches = stored_inputs(model, batches)
+            smooth(model, batches)
     if not callable(method) and format_of(model) == "fp8":  # whose levels get no finer if the range is clipped
         method = "minmax"
-    activations = [q for q in quantizers_of(model) if isinstance(q, ActivationQuantizer)]
     records = {
         quantizer: _Record(
             sample=method != "minmax", relative=method == "relative", by_channel=hasattr(quantizer, "factors")
         )
-        for quantizer in activations
+        for quantizer in quantizers_of(model)
+        if isinstance(quantizer, ActivationQuantizer)
     }
-    hooks = [quantizer.register_forward_hook(record) for quantizer, record in records.items()]
-    try:
-        with evaluating(model), in_float(model), watch:
-            first = None
-            for inputs in counted(batches, "Calibrating") if isinstance(batches, Sequence) else batches:
-                first = inputs if first is None else first
-                call(model, inputs)
-    finally:
-        for hook in hooks:
-            hook.remove()
-    if first is None:
-        raise ParingError("calibration needs at least one batch")
-    _require_own_forward(model, first)
-    peaks = {quantizer: record.peak for quantizer, record in records.items()}
+    example = _record_batches(model, batches, records, watch)
+    _require_own_forward(model, example)
+
+    peaks = {quantizer: record.peak for quantizer, record in records.items()}  # before any factors divide them
     by_channel = {quantizer: record for quantizer, record in records.items() if record.by_channel and record.extremes}
     equalise(model, {quantizer: record.channel_statistics() for quantizer, record in by_channel.items()})
     for quantizer, record in by_channel.items():
@@ -232,18 +276,8 @@ def set_ranges(
         if math.isfinite(record.peak):
             record.start(quantizer, method, percentile, averaged)
     with in_float(model):
-        leave_lossy_adds(model, peaks, first)
-    if any(r.extremes and not math.isfinite(r.peak) and not q.floating for q, r in records.items()):
-        raise ParingError("the model gives NaN or infinite activations on the calibration data")
-
-    for name, layer in adopt(model).items():
-        if (weights := layer.weight_quantizer) is None:
-            continue
-        if layer.input_quantizer is not None and not layer.input_quantizer.calibrated:
-            if not layer.exposed:
-                raise ParingError(f"{name} did not run on the calibration data; exclude it from quantization")
-            note_skipped(model, name, "quant", "its input stays float: the parent uses the weight directly")
-            layer.input_quantizer.start(torch.ones(1, device=layer.raw_weight.device))
-        with torch.no_grad(), in_float(layer):
-            rows = weights.rows(layer.smoothed(layer.masked_weight() if weights.channels else layer.deployed().weight))
-        _start_weights(weights, rows, method)
+        leave_lossy_adds(model, peaks, example)
+    for quantizer, record in records.items():
+        if record.extremes and not math.isfinite(record.peak) and not quantizer.floating:
+            raise ParingError("the model gives NaN or infinite activations on the calibration data")
+    _start_layers(model, method)

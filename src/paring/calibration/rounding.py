@@ -1,8 +1,8 @@
 """Rounding calibrated weights so that their errors cancel, and correcting the biases for what is left."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,35 +28,40 @@ from paring.layers.grids import in_float, quantizers_of
 from paring.layers.norm import norm_scale
 from paring.system.progress import Progress, counted
 
-_POSITIONS_FOR_EACH_INPUT, _FEWEST_POSITIONS = 4, 8192
-_FEWEST_DEPTHWISE_POSITIONS = 1024  # each channel has a square matrix of its own, of 9 to 49 inputs
-_FINE_BITS = 7
-_WIDEST_IF_FINE = 4096  # on so fine a grid, the whole square matrix of more inputs is not worth its time
-_HELD_VALUES = 1 << 26  # in the square matrices of all the layers
+_POSITIONS_FOR_EACH_INPUT = 4
+_FEWEST_POSITIONS = 8192  # that a layer's Hessian is taken from
+_POSITIONS_OF_A_BATCH = 1 << 14  # where the number of batches is not known
+_FEWEST_DEPTHWISE_POSITIONS = 1024  # each channel has a Hessian of its own, of 9 to 49 inputs
+_FINE_BITS = 7  # from which a grid counts as fine
+_WIDEST_IF_FINE = 4096  # on so fine a grid, the whole Hessian of more inputs is not worth its time
+_HELD_VALUES = 1 << 26  # in the Hessians of all the layers
 
 
 def _roundable(model: nn.Module, *, calibrated: bool = True) -> list[CompressedLayer]:
-    """A weight that is shared or computed, or that its parent uses directly, is left to round to nearest."""
-    layers = list(adopt(model).values())
-    for quantizer in (layer.weight_quantizer for layer in layers if layer.weight_quantizer is not None):
-        if quantizer.rule not in ("fixed", "learned") or (calibrated and not quantizer.calibrated):
+    """Return the layers to round. A weight that is shared, computed or used by its parent is rounded to nearest."""
+    layers = adopt(model).values()
+    for layer in layers:
+        quantizer = layer.weight_quantizer
+        if quantizer and (quantizer.rule not in ("fixed", "learned") or (calibrated and not quantizer.calibrated)):
             raise ParingError("round_weights needs calibrated weight quantizers of type fixed or learned")
     shared = {layer.twin for layer in layers}
-    return [m for m in layers if m.weight_quantizer is not None and m.fittable and m not in shared]
+    return [layer for layer in layers if layer.weight_quantizer and layer.fittable and layer not in shared]
 
 
 def _widest(layer: CompressedLayer) -> int | None:
+    """Return the most inputs for which the layer's whole Hessian is used, or None for the usual limit."""
     return _WIDEST_IF_FINE if layer.weight_quantizer and layer.weight_quantizer.bits >= _FINE_BITS else None
 
 
 def _positions(layer: CompressedLayer, batches: int) -> int:
-    """Return how many of a batch's positions go into the layer's square matrix."""
-    fewest = _FEWEST_DEPTHWISE_POSITIONS if layer.raw_weight.shape[1] == 1 < groups_of(layer) else _FEWEST_POSITIONS
-    return -(-max(_POSITIONS_FOR_EACH_INPUT * layer.raw_weight[0].numel(), fewest) // batches)
+    """Return how many of a batch's positions go into the layer's Hessian."""
+    depthwise = layer.raw_weight.shape[1] == 1 and groups_of(layer) > 1
+    fewest = _FEWEST_DEPTHWISE_POSITIONS if depthwise else _FEWEST_POSITIONS
+    return math.ceil(max(_POSITIONS_FOR_EACH_INPUT * layer.raw_weight[0].numel(), fewest) / batches)
 
 
 def _divide_inputs(layer: CompressedLayer, hessian: Tensor) -> None:
-    """Turn the square matrix of the layer's inputs into that of the inputs over their factors, in place."""
+    """Turn the Hessian of the layer's inputs into that of the inputs over their factors, in place."""
     if layer.smoothing is not None:
         inverse = as_rows(layer, layer.unsmoothed(torch.ones_like(layer.raw_weight, dtype=torch.float32)))[:, :1]
         inverse = in_parts(layer, inverse, _widest(layer))
@@ -64,13 +69,15 @@ def _divide_inputs(layer: CompressedLayer, hessian: Tensor) -> None:
 
 
 def _round(layer: CompressedLayer, hessian: Tensor, damping: float, *, polish: bool) -> None:
-    assert layer.weight_quantizer is not None
+    """Put the layer's weight on its grid by error-compensating rounding."""
+    quantizer = layer.weight_quantizer
+    assert quantizer is not None
     weight = layer.smoothed(layer.masked_weight().float())
-    parts = weight, torch.ones_like(weight) if layer.mask is None else layer.mask, *layer.weight_quantizer.grid(weight)
+    mask = torch.ones_like(weight) if layer.mask is None else layer.mask
     rows, mask, scale, low, high = (
-        in_parts(layer, as_rows(layer, part.expand_as(weight)), _widest(layer)) for part in parts
+        in_parts(layer, as_rows(layer, tensor.expand_as(weight)), _widest(layer))
+        for tensor in (weight, mask, *quantizer.grid(weight))
     )
-    rounding = ROUNDINGS[layer.weight_quantizer.format]
     rounded = compensated_round(
         rows,
         hessian,
@@ -80,22 +87,30 @@ def _round(layer: CompressedLayer, hessian: Tensor, damping: float, *, polish: b
         damping=damping,
         low=low,
         polish=polish,
-        rounding=rounding,
+        rounding=ROUNDINGS[quantizer.format],
     )
     layer.write(layer.unsmoothed(from_rows(layer, from_parts(layer, rounded, _widest(layer)))))
 
 
-class _Seen:
-    """What one layer's inputs say about how to round it: their square matrix, and their sum for each shape."""
+class _LayerInputs:
+    """What one layer's inputs say about how to round it: their Hessian, and their sum for each shape."""
 
-    def __init__(self, layer: CompressedLayer, *, rounding: bool, bias_correction: bool) -> None:
-        self.layer, self.rounding, self.bias_correction = layer, rounding, bias_correction
+    def __init__(self, layer: CompressedLayer, positions: int, *, bias_correction: bool, rounding: bool = True) -> None:
+        """Take up to `positions` of each batch for the Hessian, which is only needed with `rounding`."""
+        self.layer = layer
+        self.positions = positions
+        self.rounding = rounding
+        self.bias_correction = bias_correction
         self.moments = Moments()
         self.sums: dict[torch.Size, tuple[Tensor, int]] = {}
 
-    def add(self, x: Tensor, positions: int) -> None:
+    def on_call(self, _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> None:
+        """Add the input of one call, as the layer's forward pre-hook."""
+        self.add(args[0] if args else kwargs["input"])
+
+    def add(self, x: Tensor) -> None:
         if self.rounding:
-            rows = patches(self.layer, x, limit=positions)
+            rows = patches(self.layer, x, limit=self.positions)
             self.moments.add(in_parts(self.layer, rows, _widest(self.layer)))
         if self.bias_correction:
             x = x.reshape(-1, *x.shape[1 - self.layer.raw_weight.dim() :])
@@ -103,35 +118,41 @@ class _Seen:
             self.sums[x.shape[1:]] = total + over_batch(torch.sum, x.float())[None], count + len(x)
 
     def settle(self, damping: float, *, polish: bool) -> None:
+        """Round the layer's weight, and correct its bias, as far as each was asked for."""
         layer = self.layer
         with in_float(layer):
             unrounded = layer.deployed().weight.float().clone()
-        trust = 1.0
         if self.moments.count:
-            trust, hessian = self._trust_in_mean(self.moments.squares), self.moments.squares.clone()
+            hessian = self.moments.squares.clone()
             shrink_correlations(hessian, self.moments.count)
             _divide_inputs(layer, hessian)
             _round(layer, hessian, damping, polish=polish)
-        if self.sums:  # the layer is linear, so the sum of its inputs gives the sum of its errors
-            lost, axis = unrounded - layer.deployed().weight.float(), -1 if isinstance(layer, nn.Linear) else 1
-            errors = [
-                (layer.operate(total, lost, None).movedim(axis, -1).flatten(0, -2), count)
-                for total, count in self.sums.values()
-            ]
-            positions = sum(len(rows) * count for rows, count in errors)
-            _shift(layer, torch.cat([rows for rows, _ in errors]).sum(0) * trust / positions)
+        if self.sums:
+            self._correct_bias(unrounded - layer.deployed().weight.float())
 
-    def _trust_in_mean(self, hessian: Tensor) -> float:
+    def _correct_bias(self, weight_error: Tensor) -> None:
+        """Add the mean output error back. The layer is linear, so the sum of its inputs gives the sum of its errors."""
+        axis = -1 if isinstance(self.layer, nn.Linear) else 1
+        errors = []
+        positions = 0
+        for total, count in self.sums.values():
+            rows = self.layer.operate(total, weight_error, None).movedim(axis, -1).flatten(0, -2)
+            errors.append(rows)
+            positions += len(rows) * count
+        _shift(self.layer, torch.cat(errors).sum(0) * self._trust_in_mean() / positions)
+
+    def _trust_in_mean(self) -> float:
         """Return the share of a linear layer's mean input that is not the sample's noise, as James and Stein do."""
-        if not isinstance(self.layer, nn.Linear) or [count for _, count in self.sums.values()] != [self.moments.count]:
+        counts = [count for _, count in self.sums.values()]
+        if not isinstance(self.layer, nn.Linear) or not self.moments.count or counts != [self.moments.count]:
             return 1.0
         ((total, _),) = self.sums.values()
-        squares, together = hessian.diagonal(dim1=1, dim2=2).sum(), total.square().sum()
-        return float(trusted(1 - squares / together))
+        sum_of_squares = self.moments.squares.diagonal(dim1=1, dim2=2).sum()
+        return float(trusted(1 - sum_of_squares / total.square().sum()))
 
 
 def _shift(layer: CompressedLayer, amount: Tensor) -> None:
-    """Add to the layer's output: through its norm's mean, which a re-estimation then replaces, or else its bias."""
+    """Add `amount` to the layer's output: through its norm's mean, which a re-estimation replaces, or else its bias."""
     amount = amount.nan_to_num(0, 0, 0)
     if layer.norm is not None and layer.norm.running_mean is not None:
         gain = norm_scale(layer.norm)
@@ -141,23 +162,21 @@ def _shift(layer: CompressedLayer, amount: Tensor) -> None:
 
 
 @contextmanager
-def _watching(seen: Sequence[_Seen], positions: Callable[[CompressedLayer], int]) -> Iterator[None]:
-    def add(found: _Seen, _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> None:
-        found.add(args[0] if args else kwargs["input"], positions(found.layer))
-
+def _watching(seen: Sequence[_LayerInputs]) -> Iterator[None]:
+    """Give each of `seen` its layer's inputs within."""
     with ExitStack() as hooks:
-        for found in seen:
-            hooks.enter_context(found.layer.register_forward_pre_hook(partial(add, found), with_kwargs=True))
+        for inputs in seen:
+            hooks.enter_context(inputs.layer.register_forward_pre_hook(inputs.on_call, with_kwargs=True))
         yield
 
 
 def rounds_in_one_pass(model: nn.Module) -> bool:
-    """Whether every grid is so fine that the float model's inputs serve, and all the square matrices are small."""
-    shapes = (
-        in_parts(m, as_rows(m, m.raw_weight)[:, :1], _widest(m)).shape for m in _roundable(model, calibrated=False)
-    )
-    small = sum(parts * width**2 for parts, _, width in shapes) <= _HELD_VALUES
-    return small and all(quantizer.bits >= _FINE_BITS for quantizer in quantizers_of(model))
+    """Return whether every grid is so fine that the float model's inputs serve, and all the Hessians are small."""
+    values = 0
+    for layer in _roundable(model, calibrated=False):
+        parts, _, width = in_parts(layer, as_rows(layer, layer.raw_weight)[:, :1], _widest(layer)).shape
+        values += parts * width**2
+    return values <= _HELD_VALUES and all(quantizer.bits >= _FINE_BITS for quantizer in quantizers_of(model))
 
 
 class OnePassRounding:
@@ -167,18 +186,23 @@ class OnePassRounding:
     """
 
     def __init__(self, method: str | Observer, percentile: float, *, bias_correction: bool) -> None:
-        self.method, self.percentile, self.bias_correction = method, percentile, bias_correction
-        self.seen: dict[CompressedLayer, _Seen] = {}
+        self.method = method
+        self.percentile = percentile
+        self.bias_correction = bias_correction
+        self.seen: dict[CompressedLayer, _LayerInputs] = {}
 
     def __call__(self, model: nn.Module, batches: Sequence[Inputs]) -> None:
         layers = _roundable(model, calibrated=False)
-        new = [_Seen(m, rounding=True, bias_correction=self.bias_correction) for m in layers if m not in self.seen]
-        self.seen |= {found.layer: found for found in new}
-        watch = _watching(new, partial(_positions, batches=len(batches)))
-        set_ranges(model, batches, self.method, self.percentile, averaged=False, watch=watch)
+        new = [
+            _LayerInputs(layer, _positions(layer, len(batches)), bias_correction=self.bias_correction)
+            for layer in layers
+            if layer not in self.seen
+        ]
+        self.seen |= {inputs.layer: inputs for inputs in new}
+        set_ranges(model, batches, self.method, self.percentile, averaged=False, watch=_watching(new))
         with evaluating(model):
             for layer in counted(layers, "Rounding weights"):
-                self.seen[layer].settle(0.01, polish=layer.mask is not None)
+                self.seen[layer].settle(damping=0.01, polish=layer.mask is not None)
 
 
 def round_weights(
@@ -191,9 +215,9 @@ def round_weights(
     """
     model = uncompiled(model)
     batches = model_inputs(model, batches)
-    seen = [_Seen(layer, rounding=True, bias_correction=bias_correction) for layer in _roundable(model)]
+    seen = [_LayerInputs(layer, _POSITIONS_OF_A_BATCH, bias_correction=bias_correction) for layer in _roundable(model)]
     with evaluating(model):
-        with _watching(seen, lambda _: 1 << 14):
+        with _watching(seen):
             for inputs in batches:
                 call(model, inputs)
         for found in counted(seen, "Rounding weights"):
@@ -215,13 +239,16 @@ def round_in_turn(
     One layer's square matrix is held at a time, and activations beyond 256 MB wait in `scratch`.
     """
     model = uncompiled(model)
-    layers, batches = _roundable(model), stored_inputs(model, batches)
+    layers = _roundable(model)
+    batches = stored_inputs(model, batches)
     with evaluating(model):
         walker = Walker(model, batches, layers, scratch)
         for layer in counted(layers, "Rounding weights", progress):
-            seen = _Seen(layer, rounding=rounding, bias_correction=bias_correction)
+            positions = _positions(layer, len(batches))
+            seen = _LayerInputs(layer, positions, rounding=rounding, bias_correction=bias_correction)
             for given in walker.calls(layer):
                 x = given.args[0] if given.args else given.kwargs["input"]
-                x = x if given.kwargs.get("quantized") else layer.quantized_input(x)
-                seen.add(x, _positions(layer, len(batches)))
+                if not given.kwargs.get("quantized"):
+                    x = layer.quantized_input(x)
+                seen.add(x)
             seen.settle(damping, polish=layer.mask is not None)

@@ -32,6 +32,13 @@ from paring.layers.recipe import note_fallback, recipe_of
 from paring.layers.selection import LayerTypes
 from paring.system.progress import OccasionalLines, Progress, counted
 
+_FEWEST_POSITIONS_OF_A_BATCH = 256
+_REFIT_MEMORY_MB = 2048
+_REFIT_DAMPING = 0.01
+_ITERATED_POSITIONS = 1 << 16  # that a refit by iteration samples
+_DIRECT_POSITIONS_FOR_EACH_INPUT = 16  # that a direct refit samples
+_FEWEST_DIRECT_POSITIONS = 1 << 14
+
 
 class _Problem:
     """One layer's least-squares problem. A bias or a batch norm after the layer serves as the intercept."""
@@ -39,23 +46,29 @@ class _Problem:
     def __init__(
         self, sampler: Sampler, name: str, layer: CompressedLayer, positions: int, columns: Tensor | None = None
     ) -> None:
-        """With `columns`, only those inputs of a layer that has one group and is not wide are looked at."""
+        """Collect the layer's statistics. With `columns`, only those inputs count, of a narrow layer of one group."""
         self.layer = layer
         self.norm: Any = sampler.model.get_submodule(sampler.pairs[name]) if name in sampler.pairs else None
         self.offset: Any = layer.raw_bias if self.norm is None else self.norm.running_mean
-        limit, moments, output_total = max(positions // len(sampler.batches), 256), Moments(), torch.zeros(())
+        limit = max(positions // len(sampler.batches), _FEWEST_POSITIONS_OF_A_BATCH)
+        moments = Moments()
+        output_total = torch.zeros(())
         for x, y in sampler.samples(name):
-            rows, targets = patches(layer, x, limit=limit), output_rows(layer, y, limit=limit)
+            rows = patches(layer, x, limit=limit)
+            targets = output_rows(layer, y, limit=limit)
             if columns is not None:
                 rows = rows.index_select(2, columns)
             moments.add(in_parts(layer, rows), None if is_wide(layer) else targets)
             output_total = output_total + targets.sum(1)[..., None]
-        self.mean_x, self.mean_y = from_parts(layer, moments.mean), output_total / moments.count
+        self.mean_x = from_parts(layer, moments.mean)
+        self.mean_y = output_total / moments.count
         self.samples_per_input = moments.count / self.mean_x.shape[-1]
         if self.offset is None:
-            self.hessian, self.cross = moments.hessian, moments.cross
+            self.hessian = moments.hessian
+            self.cross = moments.cross
         else:
-            self.hessian, self.cross = moments.covariance(1e-5), moments.cross - self.mean_y @ self.mean_x
+            self.hessian = moments.covariance(floor=1e-5)
+            self.cross = moments.cross - self.mean_y @ self.mean_x
         if is_wide(layer):  # each part aims at its own share of the layer's output
             self.cross = in_parts(layer, as_rows(layer, layer.masked_weight()).float()) @ self.hessian
 
@@ -82,7 +95,7 @@ class _Problem:
         self._move_intercept(weight)
 
     def solve_directly(self, columns: Tensor, damping: float) -> None:
-        """Least squares on `columns`, for a layer with no mask. The other weights become zero."""
+        """Solve the least squares on `columns` in one step, for a layer with no mask. The other weights become zero."""
         rows = as_rows(self.layer, self.layer.raw_weight).float()
         pull = damping * steady_energy(self.hessian)
         factor = torch.linalg.cholesky(self.hessian + pull.diag_embed())
@@ -91,17 +104,42 @@ class _Problem:
         self._move_intercept(weight)
 
     def _move_intercept(self, weight: Tensor) -> None:
-        layer = self.layer
-        if self.offset is not None:
-            shift = (self.mean_y - weight @ self.mean_x.mT).flatten()
-            shift = shift if layer.raw_bias is None else shift - layer.raw_bias
-            self.offset.add_(shift if self.norm is None else -shift)
+        """Move the norm's mean, or else the bias, to make up for the mean error that `weight` leaves."""
+        if self.offset is None:
+            return
+        shift = (self.mean_y - weight @ self.mean_x.mT).flatten()
+        if self.layer.raw_bias is not None:
+            shift = shift - self.layer.raw_bias
+        self.offset.add_(shift if self.norm is None else -shift)
 
 
 def _refittable(model: nn.Module) -> dict[str, CompressedLayer]:
+    """Return the layers whose weight can be refitted: not shared, computed or read directly."""
     layers = adopt(model)
     shared = {layer.twin for layer in layers.values()}
     return {name: layer for name, layer in layers.items() if layer.fittable and layer not in shared}
+
+
+def _has_direct_solution(layer: CompressedLayer) -> bool:
+    """Return whether the layer's refit is one least-squares problem over the same inputs for every output."""
+    return groups_of(layer) == 1 and layer.mask is None and not is_wide(layer)
+
+
+def _refit(sampler: Sampler, name: str, layer: CompressedLayer, gone: Sequence[int], *, directly: bool) -> None:
+    """Refit one layer so that it does without the input channels in `gone`."""
+    weight = layer.raw_weight
+    groups = groups_of(layer)
+    kept = weight.new_ones(groups * weight.shape[1], dtype=torch.bool)
+    kept[list(gone)] = False
+    if directly and _has_direct_solution(layer):
+        columns = kept.repeat(weight[0, 0].numel()).nonzero()[:, 0]
+        positions = max(_DIRECT_POSITIONS_FOR_EACH_INPUT * len(columns), _FEWEST_DIRECT_POSITIONS)
+        _Problem(sampler, name, layer, positions, columns).solve_directly(columns, _REFIT_DAMPING)
+    else:
+        rows = kept.reshape(groups, -1).repeat_interleave(len(weight) // groups, 0)
+        mask = rows.reshape(*rows.shape, *[1] * (weight.dim() - 2)).expand_as(weight)
+        problem = _Problem(sampler, name, layer, _ITERATED_POSITIONS)
+        problem.solve(lambda _: mask, _REFIT_DAMPING, iterations=20, steady=directly)
 
 
 def refit_for_cuts(
@@ -114,23 +152,19 @@ def refit_for_cuts(
     """
     gone = {name: sides["in"] for name, sides in cuts.items() if "in" in sides}
     with evaluating(model), opened_attention(model):
-        sampler, affected, free = Sampler(model, batches, 2048), False, _refittable(model)
-        layers = {n: m for n, m in adopt(model).items() if n in free or (n in gone and n.endswith("out_proj"))}
+        sampler = Sampler(model, batches, _REFIT_MEMORY_MB)
+        refittable = _refittable(model)
+        layers = {
+            name: layer
+            for name, layer in adopt(model).items()
+            if name in refittable or (name in gone and name.endswith("out_proj"))
+        }
+        affected = False
         with masked(model, {name: sides for name, sides in cuts.items() if "in" not in sides}):
             for name, layer in counted(layers.items(), "Refitting", progress):
-                if not (affected := affected or name in gone):
-                    continue
-                weight, groups = layer.raw_weight, groups_of(layer)
-                kept = weight.new_ones(groups * weight.shape[1], dtype=torch.bool)
-                kept[list(gone.get(name, ()))] = False
-                if directly and groups == 1 and layer.mask is None and not is_wide(layer):
-                    columns = kept.repeat(weight[0, 0].numel()).nonzero()[:, 0]
-                    positions = max(16 * len(columns), 1 << 14)
-                    _Problem(sampler, name, layer, positions, columns).solve_directly(columns, 0.01)
-                    continue
-                rows = kept.reshape(groups, -1).repeat_interleave(len(weight) // groups, 0)
-                mask = rows.reshape(*rows.shape, *[1] * (weight.dim() - 2)).expand_as(weight)
-                _Problem(sampler, name, layer, 1 << 16).solve(lambda _, mask=mask: mask, 0.01, 20, steady=directly)  # type: ignore[misc]
+                affected = affected or name in gone
+                if affected:
+                    _refit(sampler, name, layer, gone.get(name, ()), directly=directly)
 
 
 def refit_towards(
@@ -142,26 +176,25 @@ def refit_towards(
 ) -> None:
     """Refit these layers in turn, so that each gives what the layer of its name gives in `dense`."""
     with evaluating(model), evaluating(dense):
-        sampler = Sampler(model, batches, 2048, dense)
-        for name, layer in counted(
-            [pair for pair in _refittable(model).items() if pair[0] in names], "Refitting", progress
-        ):
-            if groups_of(layer) == 1 and layer.mask is None and not is_wide(layer):
-                columns = torch.arange(layer.raw_weight[0].numel(), device=layer.raw_weight.device)
-                _Problem(sampler, name, layer, max(16 * len(columns), 1 << 14), columns).solve_directly(columns, 0.01)
+        sampler = Sampler(model, batches, _REFIT_MEMORY_MB, dense)
+        layers = {name: layer for name, layer in _refittable(model).items() if name in names}
+        for name, layer in counted(layers.items(), "Refitting", progress):
+            if _has_direct_solution(layer):
+                _refit(sampler, name, layer, gone=(), directly=True)
 
 
 def _measured_ratios(
     sampler: Sampler, layers: Layers, sparsity: float, positions: int, damping: float
 ) -> dict[str, float]:
-    """Prune each layer alone to three levels around the target, and share the zeros by the harm done."""
+    """Prune each layer alone to three levels around the target, and share the zeros by the output's errors."""
     odds = sparsity / (1 - sparsity)
     levels = [odds * factor / (1 + odds * factor) for factor in (1 / 3, 1, 3)]
 
     def outputs() -> Tensor:
         return torch.cat([flat_output(call(sampler.model, batch)).float() for batch in sampler.batches])
 
-    dense, errors = outputs(), []
+    dense = outputs()
+    errors = []
     for name, layer in counted(layers.items(), "Sharing the sparsity"):
         problem = _Problem(sampler, name, layer, positions)
         changed = [t for t in (layer.parameter, layer.mask, problem.offset) if t is not None]
@@ -208,7 +241,8 @@ def prune_obs(
     if sparsity is not None:
         require_sparsity(sparsity)
     model = uncompiled(model)
-    if not (batches := stored_inputs(model, batches)):
+    batches = stored_inputs(model, batches)
+    if not batches:
         raise ParingError("prune_obs needs at least one batch")
     if recipe_of(model).keys() & {"fold", "quant"}:
         raise ParingError("call prune_obs before fold_bn and quantize")
@@ -220,30 +254,31 @@ def prune_obs(
         example_input=batches[0],
     )
     open_masks(model, layers, pattern)
-    everything, free = adopt(model), _refittable(model)
-    refitted = {name: layer for name, layer in layers.items() if name in free}
-    visited = {n: layer for n, layer in everything.items() if n in layers or (refit_dense and n in free)}
+    refittable = _refittable(model)
+    refitted = {name: layer for name, layer in layers.items() if name in refittable}
+    visited = {
+        name: layer for name, layer in adopt(model).items() if name in layers or (refit_dense and name in refittable)
+    }
     ratios = dict.fromkeys(layers, sparsity or 0.0)
     with evaluating(model):
         if sparsity and scope == "global" and len(refitted) > 1:
-            few = Sampler(model, batches[: max(len(batches) // 4, 1)], memory_mb)
-            ratios.update(_measured_ratios(few, refitted, sparsity, positions // 4, damping))
-            del few
+            few = batches[: max(len(batches) // 4, 1)]
+            ratios |= _measured_ratios(Sampler(model, few, memory_mb), refitted, sparsity, positions // 4, damping)
         sampler = Sampler(model, batches, memory_mb)
         progress = progress or partial(OccasionalLines(), "Second-order pruning")
         for done, (name, layer) in enumerate(visited.items(), 1):
-            choose = partial(nm_mask, n=n, m=m, mask_algo=mask_algo)
-            if pattern is None or name not in layers:
+            if pattern is not None and name in layers:
+                choose = partial(nm_mask, n=n, m=m, mask_algo=mask_algo)
+            else:
                 choose = partial(ratio_mask, sparsity=ratios.get(name, 0.0))
-            problem = _Problem(sampler, name, layer, positions) if name in free else None
+            problem = _Problem(sampler, name, layer, positions) if name in refittable else None
             if problem is not None and problem.samples_per_input >= min_samples:
                 problem.solve(choose, damping, iterations)
             elif name in layers:
-                why = (
-                    "its weight is shared, computed or read directly"
-                    if problem is None
-                    else "too little data to fit it"
-                )
+                if problem is None:
+                    why = "its weight is shared, computed or read directly"
+                else:
+                    why = "too little data to fit it"
                 note_fallback(model, name, f"pruned by magnitude: {why}")
                 set_mask(layer, choose(layer.masked_weight().abs()) & kept_by(layer))
             progress(done, len(visited))

@@ -1,6 +1,7 @@
 """SmoothQuant (Xiao et al., 2023): x W' = (x / s) (W s)', with an s that evens out the channels of x."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from contextlib import ExitStack
 from itertools import islice
 
 import torch
@@ -8,7 +9,6 @@ from torch import Tensor, nn
 
 from paring.graph.calls import call
 from paring.graph.inputs import Inputs
-from paring.graph.spool import Spool
 from paring.graph.weights import channel_axis
 from paring.layers.compressed import CompressedLayer, compressed_layers
 from paring.layers.recipe import recipe_of
@@ -20,7 +20,10 @@ _CACHED = 1 << 16  # values that stay in the processor's cache while every candi
 
 
 def _candidates(peaks: Tensor, weight: Tensor) -> Tensor:
-    """A row for each: 1, SmoothQuant's max|x|^a / max|W|^(1 - a), and factors that shrink only the largest channels."""
+    """Return a row of factors for each candidate, with a geometric mean of 1.
+
+    They are all ones, SmoothQuant's max|x|^a / max|W|^(1 - a), and factors that shrink only the largest channels.
+    """
     x, w = (side.clamp_min(_FLOOR * side.max()).clamp_min(1e-20) for side in (peaks.amax(0), weight.abs().amax(0)))
     balanced = (x**a / w ** (1 - a) for a in (0.25, 0.5, 0.75, 1))
     largest = (x.clamp_min(x.quantile(share)) ** a for share in (0.5, 0.9, 0.99) for a in (0.5, 0.75, 1))
@@ -40,14 +43,15 @@ def weight_noise(weight: Tensor, squares: Tensor, candidates: Tensor, levels: in
 def best_factors(
     peaks: Tensor, squares: Tensor, weight: Tensor, input_levels: int, weight_levels: int, errors: Tensor | None = None
 ) -> Tensor:
-    """The candidate with which the two grids add the least noise to the output.
+    """Return the candidate with which the two grids add the least noise to the output.
 
     `peaks` is [2, channels], below and above zero, and `squares` has each channel's mean square. `errors` is
     [candidates, channels], the input's measured mean square error. Without it, that is taken to be scale^2 / 12.
     """
     options = _candidates(peaks, weight)
     if errors is None:
-        errors = ((peaks / options[:, None]).amax(2).sum(1, keepdim=True) / input_levels * options).square() / 12
+        widths = (peaks / options[:, None]).amax(2).sum(1, keepdim=True)
+        errors = (widths / input_levels * options).square() / 12
     of_weights = _WEIGHT_HARM * weight_noise(weight, squares, options, weight_levels)
     return options[int((errors @ weight.square().sum(0) + of_weights).argmin())]
 
@@ -57,14 +61,19 @@ class _Channels:
 
     def __init__(self, layer: CompressedLayer) -> None:
         assert layer.input_quantizer is not None and layer.weight_quantizer is not None
-        self.layer, self.asymmetric = layer, layer.input_quantizer.asymmetric
-        self.levels = 2**layer.input_quantizer.bits - 1, layer.weight_quantizer.bounds[1]
+        self.layer = layer
+        self.asymmetric = layer.input_quantizer.asymmetric
+        self.input_levels = 2**layer.input_quantizer.bits - 1
+        self.weight_levels = layer.weight_quantizer.bounds[1]
         self.peaks: Tensor | None = None
-        self.squares, self.count = torch.zeros(()), 0
+        self.squares = torch.zeros(())
+        self.count = 0
         self.grids: list[tuple[Tensor, float, float]] = []
-        self.errors, self.tried = torch.zeros(()), 0
+        self.errors = torch.zeros(())
+        self.tried = 0
 
     def weight(self) -> Tensor:
+        """Return the layer's weight as [outputs, inputs]."""
         return self.layer.masked_weight().float().flatten(1)
 
     def start_trying(self) -> None:
@@ -72,7 +81,7 @@ class _Channels:
         if self.peaks is not None and self.peaks.isfinite().all() and self.peaks.any():
             for factors in _candidates(self.peaks, self.weight()):
                 below, above = (self.peaks / factors).amax(1).tolist()
-                scale = (below + above) / self.levels[0]
+                scale = (below + above) / self.input_levels
                 self.grids.append((scale * factors, -below / scale, above / scale))
 
     def __call__(self, module: nn.Module, args: object, x: Tensor) -> None:
@@ -80,24 +89,34 @@ class _Channels:
             return
         rows = x.float().movedim(channel_axis(self.layer), -1).reshape(-1, self.layer.raw_weight.shape[1])
         peaks = torch.stack([-rows.amin(0), rows.amax(0)]).clamp_min(0)
-        peaks = peaks.amax(0).expand(2, -1) if not self.asymmetric and peaks[0].any() else peaks
+        if not self.asymmetric and peaks[0].any():  # a signed grid reaches as far on both sides
+            peaks = peaks.amax(0).expand(2, -1)
         self.peaks = peaks if self.peaks is None else torch.maximum(self.peaks, peaks)
-        self.squares, self.count = self.squares + rows.square().sum(0), self.count + len(rows)
+        self.squares = self.squares + rows.square().sum(0)
+        self.count += len(rows)
         if self.grids:
             self._try(rows)
 
     def _try(self, rows: Tensor) -> None:
-        for part in rows.split(max(_CACHED // rows.shape[1], 1) if rows.is_cpu else len(rows)):
-            errors = [(part / s).round_().clamp_(*ends).mul_(s).sub_(part).square_().sum(0) for s, *ends in self.grids]
-            self.errors, self.tried = self.errors + torch.stack(errors), self.tried + len(part)
+        """Add the squared error that each candidate's grid causes in each channel of `rows`."""
+        rows_at_once = max(_CACHED // rows.shape[1], 1) if rows.is_cpu else len(rows)
+        for part in rows.split(rows_at_once):
+            errors = [
+                (part / scale).round_().clamp_(*ends).mul_(scale).sub_(part).square_().sum(0)
+                for scale, *ends in self.grids
+            ]
+            self.errors = self.errors + torch.stack(errors)
+            self.tried += len(part)
 
     def settle(self) -> None:
+        """Give the layer the best factors, unless it did not run or saw values that are not finite."""
         assert self.layer.smoothing is not None
         if self.peaks is not None and self.peaks.isfinite().all():
-            weight, errors = self.weight(), self.errors / self.tried if self.tried else None
-            self.layer.smoothing.copy_(
-                best_factors(self.peaks, self.squares / self.count, weight, *self.levels, errors)
+            errors = self.errors / self.tried if self.tried else None
+            factors = best_factors(
+                self.peaks, self.squares / self.count, self.weight(), self.input_levels, self.weight_levels, errors
             )
+            self.layer.smoothing.copy_(factors)
 
 
 def smoothed_layers(model: nn.Module) -> list[CompressedLayer]:
@@ -106,28 +125,25 @@ def smoothed_layers(model: nn.Module) -> list[CompressedLayer]:
     return [layers[name] for name in recipe_of(model)["quant"].get("smoothed", ())]
 
 
-def smooth(model: nn.Module, batches: Iterable[Inputs]) -> None:
+def smooth(model: nn.Module, batches: Sequence[Inputs]) -> None:
     """Set the factors of each layer that has them. The model is in evaluation, with its quantizers bypassed.
 
     Strong smoothing brings every channel's peak to the end of the grid, where new samples are clipped. So the
     candidates are judged on a quarter of the batches, with grids from the others. A single batch serves for both.
     """
-    batches = batches if isinstance(batches, Sequence) else Spool(batches)
-    seen, hooks, held_out = [], [], max(len(batches) // 4, 1)
-    for layer in smoothed_layers(model):
-        if layer.smoothing is not None and layer.input_quantizer is not None:
-            layer.smoothing.fill_(1)
-            seen.append(_Channels(layer))
-            hooks.append(layer.input_quantizer.register_forward_hook(seen[-1]))
-    try:
+    held_out = max(len(batches) // 4, 1)
+    seen = []
+    with ExitStack() as hooks:
+        for layer in smoothed_layers(model):
+            if layer.smoothing is not None and layer.input_quantizer is not None:
+                layer.smoothing.fill_(1)
+                seen.append(_Channels(layer))
+                hooks.enter_context(layer.input_quantizer.register_forward_hook(seen[-1]))
         for index in counted(range(held_out, len(batches)) or range(len(batches)), "Smoothing"):
             call(model, batches[index])
         for channels in seen:
             channels.start_trying()
         for inputs in islice(batches, held_out):
             call(model, inputs)
-    finally:
-        for hook in hooks:
-            hook.remove()
     for channels in seen:
         channels.settle()

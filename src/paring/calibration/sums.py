@@ -16,8 +16,8 @@ _DOUBTFUL = 8  # a side this many times narrower than another has lost three bit
 _TOLERATED = 0.02  # the relative error of the model's output that one add may cause
 
 
-def _harm(model: nn.Module, quantizers: Sequence[ActivationQuantizer], example: Inputs) -> float:
-    """The error that these quantizers alone cause."""
+def _output_error(model: nn.Module, quantizers: Sequence[ActivationQuantizer], example: Inputs) -> float:
+    """Return the relative error of the model's output that these quantizers alone cause."""
     expected = probe(model, example).float().nan_to_num(0, 0, 0)
     for quantizer in quantizers:
         quantizer.bypassed = False
@@ -36,15 +36,20 @@ def leave_lossy_adds(model: nn.Module, peaks: Mapping[ActivationQuantizer, float
     plan = placement_of(model)
     fed = {model.get_submodule(path): name for name, path in plan["inputs"].items()}
     for key, sides, result in integer_operators(model, plan):
-        every = [*sides, result]
+        quantizers = [*sides, result]
         narrowest = min((peaks[side] for side in sides if peaks[side] > 0), default=math.inf)
-        wide = [quantizer for quantizer in every if not peaks[quantizer] <= _DOUBTFUL * narrowest]
-        lost = peaks[result] > _LOST * narrowest or not all(math.isfinite(peaks[q]) for q in every)
-        follows = any(side.floating for side in sides) and (len(sides) == 1 or not wide)
-        if not (lost or follows or (wide and len(sides) > 1 and _harm(model, [*wide, result], example) > _TOLERATED)):
-            continue
-        unfed = {*wide, result} - fed.keys()
-        for quantizer in unfed if follows else {*unfed, result}:
+        # Written with `not`, so that a peak of NaN counts as wide.
+        wide = [quantizer for quantizer in quantizers if not peaks[quantizer] <= _DOUBTFUL * narrowest]
+        lost = peaks[result] > _LOST * narrowest or not all(math.isfinite(peaks[q]) for q in quantizers)
+        follows_float = any(side.floating for side in sides) and (len(sides) == 1 or not wide)
+        if not lost and not follows_float:
+            doubtful = wide and len(sides) > 1
+            if not (doubtful and _output_error(model, [*wide, result], example) > _TOLERATED):
+                continue
+        floating = {*wide, result} - fed.keys()
+        if not follows_float:
+            floating.add(result)
+        for quantizer in floating:
             quantizer.leave_in_float()
         if result.floating:
             note_skipped(model, f"({key})", "quant", "it stays float: its sides do not survive one grid")
