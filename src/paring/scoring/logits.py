@@ -8,14 +8,19 @@ from torch import Tensor
 from paring.errors import ParingError
 from paring.graph.trees import tensors_in
 
+LEAST_PROBABILITY = 1e-12  # keeps a logarithm finite
+LEAST_LOG_PROBABILITY = -100.0  # stands in for minus infinity and for NaN
+_SUM_TOLERANCE = 1e-3  # how far from 1 probabilities may add up
+_VOID = 255  # the label of a pixel that has no class
+
 
 def usual_class_axis(logits: Tensor) -> int:
-    """Sequences are [batch, time, classes], and maps are [batch, classes, height, width]."""
+    """Return the class axis: sequences are [batch, time, classes], and maps [batch, classes, height, width]."""
     return 1 if logits.dim() > 3 else logits.dim() - 1
 
 
 def logits_of(output: Any) -> Tensor:
-    """Of several outputs, the one named `logits`, or else the first."""
+    """Return the class scores among a model's outputs: the tensor named `logits`, or else the first."""
     tensors = tensors_in(output)
     if not tensors:
         raise ParingError(f"this needs a tensor of class scores, but the model gives a {type(output).__name__}")
@@ -23,56 +28,64 @@ def logits_of(output: Any) -> Tensor:
 
 
 def as_rows(logits: Tensor, axis: int) -> Tensor:
-    """[positions, classes]"""
+    """Return the scores as [positions, classes], given the `axis` of their classes."""
     return logits.movedim(axis, -1).reshape(-1, logits.shape[axis])
 
 
 def are_probabilities(scores: Tensor) -> bool:
     """Return whether the scores along the last axis have been through a softmax already."""
-    return bool((scores >= 0).all() and ((scores.sum(-1) - 1).abs() < 1e-3).all())
+    return bool((scores >= 0).all() and ((scores.sum(-1) - 1).abs() < _SUM_TOLERANCE).all())
 
 
 def as_logits(scores: Tensor, axis: int = 1) -> Tensor:
     """Return the logarithm of scores that have been through the model's own softmax, and any others as they are."""
-    one = scores.movedim(axis, -1)[(slice(1),) * (scores.dim() - 1)]
-    if scores.is_cpu and not torch.compiler.is_compiling() and not are_probabilities(one):
+    first_position = scores.movedim(axis, -1)[(slice(1),) * (scores.dim() - 1)]
+    if scores.is_cpu and not torch.compiler.is_compiling() and not are_probabilities(first_position):
         return scores
     # No `if` decides here, since it would make a training step wait for its device.
-    are_shares = (scores >= 0).all() & ((scores.sum(axis) - 1).abs() < 1e-3).all()
-    return torch.where(are_shares, scores.clamp_min(1e-12).log(), scores)
+    are_shares = (scores >= 0).all() & ((scores.sum(axis) - 1).abs() < _SUM_TOLERANCE).all()
+    return torch.where(are_shares, scores.clamp_min(LEAST_PROBABILITY).log(), scores)
 
 
 def log_probabilities(rows: Tensor) -> Tensor:
     """Return finite log probabilities, for [positions, classes] of logits or of probabilities."""
     if are_probabilities(rows):
-        return rows.clamp_min(1e-12).log()
-    return rows.log_softmax(1).nan_to_num(-100.0, neginf=-100.0)
+        return rows.clamp_min(LEAST_PROBABILITY).log()
+    return rows.log_softmax(1).nan_to_num(LEAST_LOG_PROBABILITY, neginf=LEAST_LOG_PROBABILITY)
+
+
+def _class_axis(logits: Tensor, labels: Tensor) -> int:
+    """Return the axis without which the scores have the labels' shape. Axes of length one do not count."""
+    for axis in (usual_class_axis(logits), 1, logits.dim() - 1):
+        positions = logits.shape[:axis] + logits.shape[axis + 1 :]
+        if tuple(size for size in positions if size != 1) == labels.squeeze().shape:
+            if logits.shape[axis] > 1:
+                return axis
+            break
+    raise ParingError(
+        f"scores of shape {tuple(logits.shape)} and labels of shape {tuple(labels.shape)} do not give "
+        "one label, and a score for each of two or more classes, at each position"
+    )
 
 
 def labelled_rows(output: Any, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """The scores [positions, classes] and label of each position that has one. The labels tell the class axis.
+    """Return the scores [positions, classes] and the label of each position that has one.
 
     A negative label marks a position to ignore, and so does 255 in a map with fewer classes.
     """
-    if (logits := logits_of(output)).dim() < 2:
+    logits = logits_of(output)
+    if logits.dim() < 2:
         raise ParingError(f"this needs a tensor of class scores, but the model gives {tuple(logits.shape)}")
     if labels.is_floating_point():
         raise ParingError(f"this needs class indices as labels, but they are {labels.dtype}")
-
-    def sizes(shape: tuple[int, ...]) -> list[int]:
-        return [size for size in shape if size != 1]
-
-    axes = [usual_class_axis(logits), 1, logits.dim() - 1]
-    axis = next((a for a in axes if sizes(logits.shape[:a] + logits.shape[a + 1 :]) == sizes(labels.shape)), None)
-    if axis is None or logits.shape[axis] < 2:
-        raise ParingError(
-            f"scores of shape {tuple(logits.shape)} and labels of shape {tuple(labels.shape)} do not give "
-            "one label, and a score for each of two or more classes, at each position"
-        )
-    rows, flat = as_logits(as_rows(logits, axis)), labels.to(logits.device).flatten().long()
-    used = (flat >= 0) & ((flat != 255) | (logits.dim() == 2 or rows.shape[1] > 255))
-    if (used & (flat >= rows.shape[1])).any():
-        raise ParingError(
-            f"a label is {int(flat[used].max())}, but the model has {rows.shape[1]} classes, which count from 0"
-        )
-    return (rows, flat) if used.all() else (rows[used], flat[used])
+    rows = as_logits(as_rows(logits, _class_axis(logits, labels)))
+    labels = labels.to(logits.device).flatten().long()
+    classes = rows.shape[1]
+    used = labels >= 0
+    if logits.dim() > 2 and classes <= _VOID:
+        used &= labels != _VOID
+    if not used.all():
+        rows, labels = rows[used], labels[used]
+    if (labels >= classes).any():
+        raise ParingError(f"a label is {int(labels.max())}, but the model has {classes} classes, which count from 0")
+    return rows, labels

@@ -15,13 +15,18 @@ from paring.graph.trees import map_tensors, tensors_in
 
 @dataclass
 class Kept:
-    """The statistics of a metric that needs all its samples at once, such as mAP."""
+    """The statistics of a metric that needs all its samples at once, such as mAP.
+
+    It keeps the `pairs` of a prediction and its target, and is added and subtracted as a tensor of sums is.
+    """
 
     sums: Tensor
     pairs: list[tuple[Any, Any]] = field(default_factory=list)
 
     def __add__(self, other: "Kept | float") -> "Kept":
-        return Kept(self.sums + other.sums, self.pairs + other.pairs) if isinstance(other, Kept) else self
+        if not isinstance(other, Kept):  # the zero with which a sum starts
+            return self
+        return Kept(self.sums + other.sums, self.pairs + other.pairs)
 
     __radd__ = __add__
 
@@ -36,10 +41,11 @@ class Kept:
 
 
 class Measure:
-    """Statistics start with the summed loss and the count. `key` picks one of the metric's several results."""
+    """Wraps a metric. Its statistics start with the summed loss and the count. `key` picks one of several results."""
 
     def __init__(self, metric: torchmetrics.Metric, key: str | None = None) -> None:
-        self.metric, self.key = metric.clone().cpu(), key
+        self.metric = metric.clone().cpu()
+        self.key = key
         parts = [part for part in self.metric.modules() if isinstance(part, torchmetrics.Metric)]
         for part in parts:
             part.sync_on_compute = part._to_sync = False  # the statistics are added up over ranks already
@@ -50,6 +56,7 @@ class Measure:
         """Whether its own states, in the shapes that they start with, are all that it keeps."""
 
     def statistics(self, loss: float, count: int, prediction: Any, target: Any) -> Any:
+        """Return a batch's statistics, given its mean `loss`: a tensor if the states add up, and else `Kept`."""
         sums = torch.tensor([loss * count if count else 0.0, count], dtype=torch.float64)
         pair = map_tensors(lambda _, x: (x.float() if x.is_floating_point() else x).detach(), (prediction, target))
         if self.adds:  # on the predictions' device, from which only the sums come back
@@ -70,6 +77,7 @@ class Measure:
             raise ParingError(f"{type(self.metric).__name__} refuses the predictions or targets: {error}") from error
 
     def result(self, statistics: Any) -> Any:
+        """Load the statistics into the metric, and return what it computes from them."""
         self.metric.cpu().reset()
         if isinstance(statistics, Kept):
             for pair in statistics.pairs:
@@ -86,7 +94,8 @@ class Measure:
         loss, count = (statistics.sums if isinstance(statistics, Kept) else statistics)[:2].tolist()
         if count < 0.5:
             raise NothingScoredError("the data has no position with a label")
-        if isinstance(value := self.result(statistics), dict):
+        value = self.result(statistics)
+        if isinstance(value, dict):
             if self.key not in value:
                 raise ParingError(f"the metric gives {name_some(value, 20)}; choose one of them as name=")
             value = value[self.key]

@@ -1,7 +1,7 @@
 """Predicting each next token."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +12,11 @@ from paring.errors import ParingError
 from paring.records.metrics import Metric
 from paring.scoring.classes import ClassScorer
 from paring.scoring.logits import logits_of
-from paring.scoring.scorer import evaluate
+from paring.scoring.scorer import ScorerDefaults, evaluate
 
-_WORST_LOSS = 100.0
-PERPLEXITY, DIVERGENCE = (Metric(name, higher_is_better=False, points=1.0) for name in ("perplexity", "divergence"))
+_WORST_LOSS = 100.0  # keeps the perplexity finite
+PERPLEXITY = Metric("perplexity", higher_is_better=False, points=1.0)
+DIVERGENCE = Metric("divergence", higher_is_better=False, points=1.0)
 
 
 @dataclass
@@ -39,14 +40,15 @@ def scored_windows(statistics: Tensor, comparisons: Tensor | None, tokens: int) 
 
 
 @dataclass(frozen=True)
-class NextTokenScorer(ClassScorer):
-    """A target is [batch, length]: the next token, and -1 at the end. Perplexity is exp of their mean loss."""
+class NextTokenScorer(ScorerDefaults, ClassScorer):
+    """Scores by perplexity, the exp of the mean loss. A target is [batch, length]: the next token, and -1 last."""
 
     metric: Metric = PERPLEXITY
-    has_large_outputs = True
+    likely_causes = ("the tokenizer is not the model's",)
 
     def require_fit(self, output: Any) -> None:
-        if len(shape := tuple(logits_of(output).shape)) != 3:
+        shape = tuple(logits_of(output).shape)
+        if len(shape) != 3:
             raise ParingError(f"a language model must give logits of [batch, length, tokens], but this gives {shape}")
 
     def statistics(self, output: Any, target: Tensor) -> Tensor:
@@ -67,13 +69,8 @@ class NextTokenScorer(ClassScorer):
             scores["divergence"] = max(float(statistics[3] / statistics[2]), 0.0)
         return {"perplexity": math.exp(min(scores["loss"], _WORST_LOSS)), **scores}
 
-    def class_scores(self, outputs: Iterable[Any], targets: Iterable[Tensor]) -> dict[int, float]:
-        return {}
-
     def skill(self, outputs: Iterable[Any], targets: Iterable[Tensor]) -> float:
+        """Return the share of a uniform guess's loss that the model avoids."""
         first = next(iter(outputs))
         tokens = first.tokens if isinstance(first, Scored) else logits_of(first).shape[-1]
         return 1 - evaluate(self, outputs, targets)["loss"] / math.log(tokens)
-
-    def likely_mistakes(self, outputs: Sequence[Any], targets: Sequence[Tensor]) -> tuple[str, list[str]]:
-        return "", ["the tokenizer is not the model's"]

@@ -13,43 +13,76 @@ from paring.scoring.classes import ClassScorer
 from paring.scoring.logits import logits_of
 from paring.scoring.scorer import Scorer
 
-_MOST_BLOCKS, _Z = 2000, 1.96
+_MOST_BLOCKS = 2000  # that the jackknife leaves out in turn, unless the scorer has its own `most_blocks`
+_Z = 1.96  # standard errors on each side of a 95% interval
 _FEWEST_FOR_AN_INTERVAL = 10
 
 
 def _parts(task: Scorer, outputs: Iterable[Any], targets: Iterable[Any], size: int) -> Iterator[tuple[int, Any]]:
-    """The statistics of `size` samples at a time. A batch stays whole unless all its tensors have a row for each."""
+    """Yield a count and the statistics for `size` samples at a time.
+
+    A batch stays whole unless all its tensors have a row for each sample.
+    """
     for output, target in zip(outputs, targets, strict=True):
         divisible = isinstance(target, Tensor) or target.by_sample
         if not divisible or not has_rows((output, target), len(target)):
             yield len(target), task.statistics(output, target).cpu().double()
             continue
         for start in range(0, len(target), size):
-            rows, own = map_tensors(lambda _, y, start=start: y[start : start + size], (output, target))  # type: ignore[misc]
-            if isinstance(own, Targets):
-                own.count = min(size, len(target) - start)
-            yield len(own), task.statistics(rows, own).cpu().double()
+            rows, labels = map_tensors(lambda _, y: y[start : start + size], (output, target))  # noqa: B023
+            if isinstance(labels, Targets):
+                labels.count = min(size, len(target) - start)
+            yield len(labels), task.statistics(rows, labels).cpu().double()
 
 
-def _blocks(task: Scorer, outputs: Iterable[Any], targets: Iterable[Any], size: int) -> list[Any]:
-    blocks, held = list[Any](), size
+def _blocks(task: Scorer, outputs: Iterable[Any], targets: Sequence[Any]) -> list[Any]:
+    """Divide the samples into the jackknife's blocks, and return the statistics of each."""
+    size = math.ceil(sum(map(len, targets)) / getattr(task, "most_blocks", _MOST_BLOCKS))
+    blocks: list[Any] = []
+    in_last_block = size
     for count, statistics in _parts(task, outputs, targets, size):
-        if held >= size:
-            blocks.append(held := 0)
-        blocks[-1], held = blocks[-1] + statistics, held + count
+        if in_last_block >= size:
+            blocks.append(0)
+            in_last_block = 0
+        blocks[-1] += statistics
+        in_last_block += count
     return blocks
 
 
+def _score(task: Scorer, statistics: Any) -> float:
+    return task.scores(statistics)[task.metric.name]
+
+
 def paired_drop(task: Scorer, outputs: Iterable[Any], dense: Iterable[Any], targets: Sequence[Any]) -> dict[str, float]:
-    """The `drop` from the dense score, in the metric's points, with its standard error and its 95% interval.
+    """Return the `drop` from the dense score, in the metric's points, with its standard error and its 95% interval.
 
     The error is the jackknife's, so it serves any metric whose statistics add up. Where few samples differ it would
     be near zero, so that of a share never falls below what one more differing sample or pixel would give. Where every
     sample differs by an amount of its own, as in a cosine, it needs no such floor.
     """
-    count = sum(map(len, targets))
-    size = -(-count // getattr(task, "most_blocks", _MOST_BLOCKS))
-    return drop_between(task, [_blocks(task, side, targets, size) for side in (dense, outputs)], count)
+    metric = task.metric
+    dense_blocks = _blocks(task, dense, targets)
+    our_blocks = _blocks(task, outputs, targets)
+    dense_total: Any = sum(dense_blocks)
+    our_total = sum(our_blocks)
+    dense_scores = task.scores(dense_total)
+    scale = 100.0 if metric.is_share else metric.points * abs(dense_scores[metric.name])
+    try:
+        leave_one_out = [
+            metric.lost(_score(task, dense_total - dense_block), _score(task, our_total - our_block))
+            for dense_block, our_block in zip(dense_blocks, our_blocks, strict=True)
+        ]
+        drops = torch.tensor(leave_one_out).double()
+        variance = float(drops.var(correction=0)) * (len(drops) - 1)
+        few_differ = len(drops) < 3 or len(drops.unique()) <= len(drops) / 2 + 1
+    except ParingError:  # one block holds all that has a label
+        variance = scale**2
+        few_differ = True
+    if metric.is_share and few_differ:
+        variance += (scale / dense_scores.get("count", sum(map(len, targets)))) ** 2
+    drop = metric.lost(dense_scores[metric.name], _score(task, our_total))
+    error = math.sqrt(variance)
+    return {"drop": drop, "drop_error": error, "drop_low": drop - _Z * error, "drop_high": drop + _Z * error}
 
 
 def as_reported(drop: Mapping[str, Any], count: int) -> dict[str, Any]:
@@ -63,47 +96,29 @@ def scores_by_block(task: Scorer, outputs: Iterable[Any], targets: Sequence[Any]
 
     For a mean over samples, such as accuracy, that is the block's own score less the whole one.
     """
-    size = -(-sum(map(len, targets)) // getattr(task, "most_blocks", _MOST_BLOCKS))
-    total = sum(blocks := _blocks(task, outputs, targets, size))
-    score = task.scores(total)[task.metric.name]  # type: ignore[arg-type]
+    blocks = _blocks(task, outputs, targets)
+    total = sum(blocks)
+    score = _score(task, total)
     try:
-        shares = [(len(blocks) - 1) * (score - task.scores(total - block)[task.metric.name]) for block in blocks]
+        shares = [(len(blocks) - 1) * (score - _score(task, total - block)) for block in blocks]
     except ParingError:  # one block holds all that has a label
         shares = []
     return {"score": score, "blocks": [float(f"{share:.4g}") for share in shares]}
 
 
-def drop_between(task: Scorer, sides: list[list[Any]], count: int) -> dict[str, float]:
-    """From the dense model's statistics and the other's, for each block of the `count` samples."""
-    totals: list[Any] = [sum(side) for side in sides]
-
-    def drop(*statistics: Any) -> float:
-        return task.metric.lost(*(task.scores(part)[task.metric.name] for part in statistics))
-
-    scale = 100.0 if task.metric.is_share else task.metric.points * abs(task.scores(totals[0])[task.metric.name])
-    scored = task.scores(totals[0]).get("count", count)
-    try:
-        without = torch.tensor([drop(totals[0] - a, totals[1] - b) for a, b in zip(*sides, strict=True)]).double()
-        variance = float(without.var(correction=0)) * (len(without) - 1)
-        ties = len(without) < 3 or len(without.unique()) <= len(without) / 2 + 1
-    except ParingError:  # one block holds all that has a label
-        variance, ties = scale**2, True
-    lost, error = drop(*totals), math.sqrt(variance + (scale / scored) ** 2 * task.metric.is_share * ties)
-    return {"drop": lost, "drop_error": error, "drop_low": lost - _Z * error, "drop_high": lost + _Z * error}
-
-
 def class_scores(task: Scorer, outputs: Iterable[Any], targets: Iterable[Tensor]) -> dict[int, float]:
-    """Each class's accuracy, or the task's own `class_scores`. It is empty for a task without classes."""
+    """Return each class's accuracy, or the task's own `class_scores`. It is empty unless each sample has one class."""
     if hasattr(task, "class_scores"):
         return task.class_scores(outputs, targets)  # type: ignore[no-any-return]
     if not isinstance(task, ClassScorer):
         return {}
-    task, totals = ClassScorer(), dict[int, Any]()
+    by_accuracy = ClassScorer()
+    totals: dict[int, Any] = {}
     for output, target in zip(outputs, targets, strict=True):
         if target.dim() != 1:
             return {}
         for label in target[target >= 0].unique().tolist():
             chosen = target == label
-            part = logits_of(output)[chosen]
-            totals[label] = totals.get(label, 0) + task.statistics(part, target[chosen]).cpu().double()
-    return {label: task.scores(total)[task.metric.name] for label, total in sorted(totals.items())}
+            statistics = by_accuracy.statistics(logits_of(output)[chosen], target[chosen])
+            totals[label] = totals.get(label, 0) + statistics.cpu().double()
+    return {label: _score(by_accuracy, total) for label, total in sorted(totals.items())}

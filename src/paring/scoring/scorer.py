@@ -5,14 +5,16 @@ from contextlib import nullcontext
 from itertools import repeat
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from paring.graph.calls import call
+from paring.graph.trees import Targets
 from paring.records.metrics import Metric as Metric
 
 
 class Scorer(Protocol):
-    """A batch is (inputs, target), and an output is whatever the model or its exported file gives.
+    """A task's loss and metric. A batch is (inputs, target), and an output is whatever the model or its file gives.
 
     A task whose outputs are no class scores also has `imitation(output, teacher)`: the loss against a teacher's output.
     One whose models need the target in their forward pass has the context manager `showing(model, target)`.
@@ -25,25 +27,46 @@ class Scorer(Protocol):
         """Refuse a model whose output cannot be one for this task."""
 
     def loss(self, output: Any, target: Tensor) -> Tensor:
-        """The mean over the batch, for training."""
+        """Return the mean loss over the batch, for training."""
 
     def statistics(self, output: Any, target: Tensor) -> Tensor:
-        """Sums that add up over batches and ranks."""
+        """Return sums that add up over batches and ranks."""
 
     def scores(self, statistics: Tensor) -> dict[str, float]:
-        """The metric under its name, the `loss`, and the `count` of what was scored."""
+        """Return the metric under its name, the `loss`, and the `count` of what was scored."""
 
     def comparison(self, output: Any, reference: Any, target: Tensor) -> Tensor:
-        """Three sums: the predictions that are the reference's, the divergence from it, and the count."""
+        """Return three sums: the predictions that are the reference's, the divergence from it, and the count."""
 
     def ignored(self, target: Tensor) -> Tensor:
-        """A target that counts for nothing, with which a rank that has run out of batches keeps in step."""
+        """Return a target that counts for nothing, with which a rank that has run out of batches keeps in step."""
 
     def skill(self, outputs: Iterable[Any], targets: Iterable[Tensor]) -> float:
-        """0 for outputs that ignore the input, and 1 for no mistake."""
+        """Return a score that is 0 for outputs that ignore the input, and 1 for no mistake."""
 
     def likely_mistakes(self, outputs: Sequence[Any], targets: Sequence[Tensor]) -> tuple[str, list[str]]:
-        """A steady mistake that these outputs make, if any, and the likely causes of a poor score."""
+        """Return a steady mistake that these outputs make, if any, and the likely causes of a poor score."""
+
+
+class ScorerDefaults:
+    """The methods of `Scorer` that most tasks have alike. Listed first, it overrides those of another base class."""
+
+    likely_causes: Sequence[str] = ()
+    """What a poor score of the dense model may come from."""
+
+    def ignored(self, target: Any) -> Any:
+        return Targets(target.value, 0) if isinstance(target, Targets) else torch.full_like(target, -1)
+
+    def skill(self: Scorer, outputs: Iterable[Any], targets: Iterable[Any]) -> float:
+        """Return the metric itself, which suits one that is 0 at chance and 1 at best."""
+        return evaluate(self, outputs, targets)[self.metric.name]
+
+    def likely_mistakes(self, outputs: Sequence[Any], targets: Sequence[Any]) -> tuple[str, list[str]]:
+        return "", list(self.likely_causes)
+
+
+def summed_statistics(task: Scorer, outputs: Iterable[Any], targets: Iterable[Tensor]) -> Tensor:
+    return torch.stack([*map(task.statistics, outputs, targets)]).sum(0)
 
 
 def batch_loss(task: Scorer, model: nn.Module, inputs: Any, target: Any) -> Tensor:
@@ -55,16 +78,16 @@ def batch_loss(task: Scorer, model: nn.Module, inputs: Any, target: Any) -> Tens
 def evaluate(
     task: Scorer, outputs: Iterable[Any], targets: Iterable[Tensor], references: Iterable[Any] | None = None
 ) -> dict[str, float]:
-    """The task's scores, one batch at a time. `references` add the `agreement` and the `divergence`."""
-    totals: list[Any] = [0.0, 0.0]
-    for output, target, reference in zip(
-        outputs, targets, repeat(None) if references is None else references, strict=False
-    ):
-        totals[0] += task.statistics(output, target).cpu().double()
+    """Return the task's scores, taking one batch at a time. `references` add the `agreement` and the `divergence`."""
+    statistics: Any = 0.0
+    comparison: Any = 0.0
+    each_reference = repeat(None) if references is None else references
+    for output, target, reference in zip(outputs, targets, each_reference, strict=False):
+        statistics += task.statistics(output, target).cpu().double()
         if reference is not None:
-            totals[1] += task.comparison(output, reference, target).cpu().double()
-    scores = task.scores(totals[0])
-    if references is not None:
-        same, divergence, count = totals[1].tolist()
-        scores = {"agreement": same / count, "divergence": max(divergence / count, 0.0), **scores}
-    return scores
+            comparison += task.comparison(output, reference, target).cpu().double()
+    scores = task.scores(statistics)
+    if references is None:
+        return scores
+    same, divergence, count = comparison.tolist()
+    return {"agreement": same / count, "divergence": max(divergence / count, 0.0), **scores}

@@ -1,5 +1,6 @@
 """Outputs that are each a yes or no of their own, as logits or after the model's own sigmoid."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,12 +9,15 @@ from torch import Tensor, nn
 
 from paring.graph.calls import call, copy_of, evaluating
 from paring.graph.inputs import Inputs
+from paring.records.metrics import Metric
 from paring.scoring.logits import logits_of
+from paring.scoring.scorer import ScorerDefaults
 
 _NEAREST = 1e-7  # to 0 and to 1, that a probability is taken to be
 
 
 def _within_unit(model: nn.Module, inputs: Inputs) -> bool:
+    """Return whether all of the model's outputs for these inputs lie from 0 to 1."""
     with evaluating(model):
         scores = logits_of(call(model, inputs))
     return not ((scores < 0) | (scores > 1)).any()
@@ -33,13 +37,26 @@ def gives_probabilities(model: nn.Module, inputs: Inputs) -> bool:
     return True
 
 
-def sigmoid_logits(output: Any, *, probabilities: bool) -> Tensor:
-    scores = logits_of(output).float()
-    return scores.logit(_NEAREST) if probabilities else scores
-
-
 def sigmoid_divergence(logits: Tensor, reference: Tensor) -> Tensor:
     """Return the mean of KL(reference || logits) over all the values."""
     reference = reference.to(logits.device)
-    ours, least = (F.binary_cross_entropy_with_logits(side, reference.sigmoid()) for side in (logits, reference))
-    return ours - least
+    probabilities = reference.sigmoid()
+    cross_entropy = F.binary_cross_entropy_with_logits(logits, probabilities)
+    return cross_entropy - F.binary_cross_entropy_with_logits(reference, probabilities)
+
+
+@dataclass(frozen=True)
+class SigmoidScorer(ScorerDefaults):
+    """What the scorers of such outputs share."""
+
+    metric: Metric
+    probabilities: bool
+    """The model ends in a sigmoid."""
+
+    def logits(self, output: Any) -> Tensor:
+        """Return the output as logits, undoing the model's own sigmoid if it has one."""
+        scores = logits_of(output).float()
+        return scores.logit(_NEAREST) if self.probabilities else scores
+
+    def imitation(self, output: Any, teacher: Any) -> Tensor:
+        return sigmoid_divergence(self.logits(output), self.logits(teacher))

@@ -20,6 +20,7 @@ from paring.tasks.task import TaskHandler
 
 
 def handler_of(name: str) -> TaskHandler:
+    """Return a new handler for the task of this name, importing its class if need be."""
     if name not in TASKS:
         raise ParingError(f"the task {name!r} is not registered; if it is your own, name its module in `plugins`")
     task = TASKS[name]
@@ -38,12 +39,14 @@ def task_for(config: Config) -> Task:
     known = evident_task(config)
     if known is not None:
         return known
-    recognised = next((handler.task for handler in _handlers() if handler.recognises(config)), None)
-    return recognised or usual_task(label_form(config))
+    for handler in _handlers():
+        if handler.recognises(config):
+            return handler.task
+    return usual_task(label_form(config))
 
 
 def task_for_objects(objects: Objects, config: Config) -> Task:
-    """Return the same for what is passed to `paring.compress`. A caller's own scorer comes before any task's."""
+    """Return the task for what is passed to `paring.compress`. A caller's own scorer comes before any task's."""
     if objects.scorer is None or objects.has_texts:
         for handler in _handlers():
             if handler.recognises_objects(objects):

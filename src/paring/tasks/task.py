@@ -62,7 +62,7 @@ class TaskHandler:
     """Functions that `predict.py` gets a copy of, so they use only NumPy and imports of their own. The last takes a
     sample's name, its outputs by name and the file's metadata, and returns its answer as a dict."""
     reads_own_files = False
-    """It has file layouts of its own, so `paring eval` loads the data as the run did."""
+    """Whether the task has file layouts of its own, so that `paring eval` loads the data as the run did."""
 
     def __init__(self, task: Task) -> None:
         self.task = task
@@ -133,8 +133,10 @@ class TaskHandler:
     def described(self, settings: PluginConfig, data: Data) -> dict[str, Any]:
         """Return what the file says of its task. A config's text stays out, since it may name code or be secret."""
         numbers = {key: value for key, value in settings.items() if isinstance(value, int | float)}
-        metric = {} if settings.metric is None else {"metric": settings.metric}
-        return {"kind": self.task.name, **data.task, **numbers, **metric}
+        described = {"kind": self.task.name, **data.task, **numbers}
+        if settings.metric is not None:
+            described["metric"] = settings.metric
+        return described
 
     def preparation(self, steps: Mapping[str, Any]) -> Preparation:
         """Return how `predict.py` prepares an input, from the preprocessing that the file carries."""
@@ -181,6 +183,7 @@ class TaskHandler:
         return images_by_class(file, file.preprocessing, config.data)
 
     def samples_are(self, file: ShippedFile) -> str:
+        """Return what `paring eval` calls the samples that it has scored."""
         return "samples" if file.preprocessing is None else "images"
 
     # `paring predict`
@@ -202,8 +205,9 @@ class TaskHandler:
             raise ParingError("the model's output is not finite")
         if len(names) == 1:
             return [answer(names[0], arrays, about)]
-        rows = ({key: y[row : row + 1] for key, y in arrays.items()} for row in range(len(names)))
-        return [answer(name, row, about) for name, row in zip(names, rows, strict=True)]
+        return [
+            answer(name, {key: y[row : row + 1] for key, y in arrays.items()}, about) for row, name in enumerate(names)
+        ]
 
     def picture_of(self, file: ShippedFile, answer: dict[str, Any]) -> Callable[[], Image.Image] | None:
         """Return what draws an answer, if it has a picture. A mask or an image is replaced by its shape."""
@@ -219,6 +223,7 @@ class TaskHandler:
         return f"{answer['input']}: {self.phrase(answer)}"
 
     def phrase(self, answer: Mapping[str, Any]) -> str:
+        """Return an answer in a few words, without its input."""
         if "probability" in answer:
             return f"{answer['label']} ({answer['probability']:.1%})"
         if "shape" in answer:
@@ -226,8 +231,11 @@ class TaskHandler:
         return json.dumps(answer.get("value", {key: value for key, value in answer.items() if key != "input"}))
 
 
-def with_form_of_outputs(data: Data, model: nn.Module) -> Data:
-    """Tell the task whether the model ends in a sigmoid, so that it does not apply a second one."""
-    if gives_probabilities(model, data.typical):
-        data.task = {**data.task, "probabilities": True}
-    return data
+class SigmoidHandler(TaskHandler):
+    """The handler of a task whose outputs are each a yes or no."""
+
+    def complete(self, settings: PluginConfig, data: Data, dense: Callable[[], nn.Module], build: Builder) -> Data:
+        """Tell the task whether the model ends in a sigmoid, so that it does not apply a second one."""
+        if gives_probabilities(build(False), data.typical):
+            data.task = {**data.task, "probabilities": True}
+        return data

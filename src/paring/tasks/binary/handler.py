@@ -1,6 +1,6 @@
 """Classifiers and segmenters with one output."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from torch import nn
 
@@ -17,17 +17,17 @@ from paring.sources.objects import Objects
 from paring.system.progress import Progress
 from paring.tasks.binary.scorer import BinaryScorer
 from paring.tasks.binary.standalone import answer
-from paring.tasks.task import Builder, TaskHandler, with_form_of_outputs
+from paring.tasks.task import SigmoidHandler
 
 
-class BinaryHandler(TaskHandler):
+class BinaryHandler(SigmoidHandler):
     script = (answer,)
 
     def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
         return BinaryScorer(Metric(settings.metric, higher_is_better=True), bool(settings.probabilities))
 
     def load(self, config: Config, progress: Progress, started: InputRecord | None) -> Data:
-        """Of two classes, the model's output says yes to the second."""
+        """Load the data. Of two classes, the model's output says yes to the second."""
         data = super().load(config, progress, started)
         if data.labels not in ("class", "mask"):
             return data
@@ -40,6 +40,7 @@ class BinaryHandler(TaskHandler):
         return data
 
     def take(self, objects: Objects, config: Config, progress: Progress) -> Data:
+        """Take the caller's data. A model with several outputs for a sample gives a mask, which IoU scores."""
         data = super().take(objects, config, progress)
         if data.labels == "flag" and logits_of(objects.first_batch(config.data).output)[0].numel() > 1:
             data.task = {"metric": "iou"}
@@ -47,6 +48,3 @@ class BinaryHandler(TaskHandler):
 
     def build_model(self, config: Config, record: InputRecord, pretrained: bool) -> nn.Module:
         return build_model(config.model, 1, tuple(record["shape"]), download=pretrained)
-
-    def complete(self, settings: PluginConfig, data: Data, dense: Callable[[], nn.Module], build: Builder) -> Data:
-        return with_form_of_outputs(data, build(False))

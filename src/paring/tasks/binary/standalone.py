@@ -11,5 +11,6 @@ def answer(given: str, outputs: dict[str, Any], about: dict[str, Any]) -> dict[s
     chances = scores if about["task"].get("probabilities") else (1 + np.tanh(scores / 2)) / 2
     if chances.size > 1:
         return {"mask": (chances.squeeze() > 0.5).astype(int).tolist()}
-    names, chance = about["classes"] if len(about["classes"]) == 2 else ["0", "1"], chances.item()
+    names = about["classes"] if len(about["classes"]) == 2 else ["0", "1"]
+    chance = chances.item()
     return {"label": names[chance > 0.5], "probability": max(chance, 1 - chance)}

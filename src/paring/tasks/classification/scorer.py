@@ -25,7 +25,7 @@ _METRICS: dict[str, Callable[[int], Any]] = {
 
 @dataclass(frozen=True)
 class MeasuredClassScorer(ClassScorer):
-    """Its statistics are the measure's, and then the number of right answers."""
+    """Scores by a metric of torchmetrics. Its statistics are the measure's, and then the number of right answers."""
 
     name: str = "f1"
 
@@ -43,19 +43,24 @@ class MeasuredClassScorer(ClassScorer):
 
     def require_fit(self, output: Any) -> None:
         super().require_fit(output)
-        if (width := logits_of(output).shape[1]) != len(self.classes):
+        width = logits_of(output).shape[1]
+        if width != len(self.classes):
             raise ParingError(f"task.metric={self.name} needs one output for each class, but the model has {width}")
 
     def statistics(self, output: Any, target: Tensor) -> Tensor:
         logits, labels = labelled_rows(output, target)
-        loss, right = F.cross_entropy(logits.float(), labels), (logits.argmax(1) == labels).sum()
+        loss = F.cross_entropy(logits.float(), labels)
+        right = (logits.argmax(1) == labels).sum()
         return torch.cat([self.measure.statistics(float(loss), len(labels), logits, labels), right.cpu()[None]])
 
     def scores(self, statistics: Tensor) -> dict[str, float]:
-        if self.name != "balanced_accuracy" or not statistics[1]:
+        loss, count = statistics[:2]
+        if self.name == "balanced_accuracy" and count:
+            # torchmetrics' own mean would count a class that is predicted, and has no sample, as 0.
+            recalls = self.measure.result(statistics[:-1])
+            counts: Any = self.measure.metric
+            mean = float(recalls[counts.tp + counts.fn > 0].mean())
+            scores = {"loss": float(loss / count), "count": float(count), self.name: mean}
+        else:
             scores = self.measure.scores(self.name, statistics[:-1])
-        else:  # torchmetrics' own mean would count a class that is predicted, and has no sample, as 0
-            recalls, metric = self.measure.result(statistics[:-1]), self.measure.metric
-            mean = float(recalls[metric.tp + metric.fn > 0].mean())  # type: ignore[operator]
-            scores = {"loss": float(statistics[0] / statistics[1]), "count": float(statistics[1]), self.name: mean}
         return {**scores, "accuracy": float(statistics[-1]) / scores["count"]}

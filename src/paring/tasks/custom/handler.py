@@ -32,4 +32,5 @@ class CustomHandler(TaskHandler):
         return ", for a custom task"
 
     def described(self, settings: PluginConfig, data: Data) -> dict[str, Any]:
+        """Return the task's name alone, since its settings are the arguments of the user's code."""
         return {"kind": self.task.name}

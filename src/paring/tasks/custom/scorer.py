@@ -1,7 +1,7 @@
 """A user's own loss and metric."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -13,17 +13,18 @@ from paring.graph.trees import Targets, map_tensors, tensors_in
 from paring.records.metrics import Metric
 from paring.scoring.closeness import closeness
 from paring.scoring.measures import Measure
-from paring.scoring.scorer import evaluate
+from paring.scoring.scorer import ScorerDefaults
 
 _TAKEN = re.compile(
     r"score|count|images|(dense_)?agreement|divergence|(explained_)?error|.*(sparsity|bytes|_ms|_layers)"
     r"|macs|bits|drop.*|n|m"
 )
+"""The names of other figures, which a score cannot have."""
 _ZERO_AT_CHANCE = re.compile(r"R2Score|ExplainedVariance|.*CorrCoef|.*CohenKappa")
 
 
 def _plain(output: Any) -> Any:
-    """The same for a model and for its exported file, which knows only a list of names."""
+    """Return the output in one form for a model and for its exported file, which knows only a list of names."""
     named = {".".join(map(str, path)): tensor for path, tensor in tensors_in(output).items()}
     if all(re.fullmatch(r"[\d.]*|output\d*", name) for name in named):
         return tuple(named.values()) if len(named) > 1 else next(iter(named.values()))
@@ -34,8 +35,13 @@ def _flat(output: Any) -> Tensor:
     return torch.cat([tensor.flatten().float() for tensor in tensors_in(output).values()])
 
 
-class CustomTask:
-    """What `task._target_` gives.
+def _as_given(target: Any) -> Any:
+    """Return a target as the user's data gave it."""
+    return target.value if isinstance(target, Targets) else target
+
+
+class CustomTask(ScorerDefaults):
+    """A loss and a metric of your own, as `task._target_` returns them.
 
     `loss(output, target)` is a batch's mean loss, and `metric` one of torchmetrics', which is updated with
     `(decode(output), target)`. Without one, the loss is the score. An `output` is a tensor, a flat tuple of them or a
@@ -57,25 +63,26 @@ class CustomTask:
     ) -> None:
         if metric is not None and not isinstance(metric, torchmetrics.Metric):
             raise ParingError(f"metric must be a torchmetrics.Metric, but is a {type(metric).__name__}")
-        spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(metric).__name__).lower()
-        name = name or ("loss" if metric is None else spaced)
-        if (
-            not re.fullmatch(r"\w+", name, re.ASCII)
-            or _TAKEN.fullmatch(name)
-            or (name == "loss" and metric is not None)
-        ):
+        kind = type(metric).__name__
+        if not name:
+            name = "loss" if metric is None else re.sub(r"(?<=[a-z])(?=[A-Z])", "_", kind).lower()
+        is_taken = _TAKEN.fullmatch(name) or (name == "loss" and metric is not None)
+        if is_taken or not re.fullmatch(r"\w+", name, re.ASCII):
             raise ParingError(f"name={name!r} is taken by another figure, or is not made of letters, digits and _")
-        if higher_is_better is None and (higher_is_better := metric is not None and metric.higher_is_better) is None:
-            raise ParingError(f"{type(metric).__name__} does not say which way is better; give higher_is_better=")
-        share = metric is not None and (metric.plot_lower_bound, metric.plot_upper_bound) == (0, 1)
-        self.metric = Metric(name, bool(higher_is_better), points or (100.0 if share else 1.0))
-        self.own_loss, self.decode = loss, decode or (lambda output: output)
-        self.zero_at_chance = bool(_ZERO_AT_CHANCE.fullmatch(type(metric).__name__))
+        if higher_is_better is None and metric is not None:
+            higher_is_better = metric.higher_is_better
+            if higher_is_better is None:
+                raise ParingError(f"{kind} does not say which way is better; give higher_is_better=")
+        is_share = metric is not None and (metric.plot_lower_bound, metric.plot_upper_bound) == (0, 1)
+        self.metric = Metric(name, bool(higher_is_better), points or (100.0 if is_share else 1.0))
+        self.own_loss = loss
+        self.decode = decode or (lambda output: output)
+        self.zero_at_chance = bool(_ZERO_AT_CHANCE.fullmatch(kind))
         self.measure = None if metric is None else Measure(metric, name)
 
     @property
     def most_blocks(self) -> int:
-        """For the jackknife, which computes the metric twice for each."""
+        """The number of blocks for the jackknife, which computes the metric twice for each."""
         return 2000 if self.measure is None or self.measure.adds else 10
 
     def require_fit(self, output: Any) -> None:
@@ -84,13 +91,14 @@ class CustomTask:
 
     def loss(self, output: Any, target: Any) -> Tensor:
         device = next(iter(tensors_in(output).values())).device
-        given = map_tensors(lambda _, y: y.to(device), target.value if isinstance(target, Targets) else target)
-        if not isinstance(loss := self.own_loss(_plain(output), given), Tensor) or loss.numel() != 1:
+        given = map_tensors(lambda _, y: y.to(device), _as_given(target))
+        loss = self.own_loss(_plain(output), given)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise ParingError("the task's loss must give a tensor with one number: the mean over the batch")
         return loss.reshape(())
 
     def imitation(self, output: Any, teacher: Any) -> Tensor:
-        """The mean over the outputs of the squared error, as a share of the teacher's variance."""
+        """Return the mean over the outputs of the squared error, as a share of the teacher's variance."""
         pairs = zip(tensors_in(output).values(), tensors_in(teacher).values(), strict=True)
         errors = [(x.float() - y).square().mean() / y.float().var(correction=0).clamp_min(1e-12) for x, y in pairs]
         return torch.stack(errors).mean()
@@ -101,28 +109,23 @@ class CustomTask:
         loss, count = float(self.loss(output, target)), len(target)
         if self.measure is None:
             return torch.tensor([loss * count, count], dtype=torch.float64)
-        given = target.value if isinstance(target, Targets) else target
-        return self.measure.statistics(loss, count, self.decode(_plain(output)), given)
+        return self.measure.statistics(loss, count, self.decode(_plain(output)), _as_given(target))
 
     def scores(self, statistics: Any) -> dict[str, float]:
         if self.measure is not None:
             return self.measure.scores(self.metric.name, statistics)
-        if not statistics[1]:
+        total, count = statistics
+        if not count:
             raise NothingScoredError("the data has no sample")
-        loss = float(statistics[0] / statistics[1])
-        return {"loss": loss, self.metric.name: loss, "count": float(statistics[1])}
+        loss = float(total / count)
+        return {"loss": loss, self.metric.name: loss, "count": float(count)}
 
     def comparison(self, output: Any, reference: Any, target: Any) -> Tensor:
         return closeness(_flat(output), _flat(reference))
 
     def ignored(self, target: Any) -> Any:
-        return Targets(target.value if isinstance(target, Targets) else target, 0)
+        return Targets(_as_given(target), 0)
 
     def skill(self, outputs: Iterable[Any], targets: Iterable[Any]) -> float:
-        """The score, for a metric that is 0 at chance and 1 at best. For others, what chance scores is unknown."""
-        if not self.zero_at_chance:
-            return 1.0
-        return evaluate(self, outputs, targets)[self.metric.name]
-
-    def likely_mistakes(self, outputs: Sequence[Any], targets: Sequence[Any]) -> tuple[str, list[str]]:
-        return "", []
+        """Return the score, if the metric is 0 at chance and 1 at best. For others chance is unknown, so return 1."""
+        return super().skill(outputs, targets) if self.zero_at_chance else 1.0

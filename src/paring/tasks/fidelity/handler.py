@@ -24,7 +24,7 @@ class FidelityHandler(ImitationHandler):
         return file.task.metric != "top_class" or "data.label=null" in words
 
     def eval_overrides(self, file: ShippedFile, words: Sequence[str]) -> list[str]:
-        """A file that gives class scores is scored by the labels, as any classifier is."""
+        """Return the overrides, and have a file that gives class scores scored by the labels, as any classifier is."""
         overrides = super().eval_overrides(file, words)
         if not file.classes:
             raise ParingError(

@@ -1,9 +1,7 @@
 """Classifiers with a sigmoid for each label."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
-
-from torch import nn
 
 from paring.config.schema import Config, PluginConfig
 from paring.data.batches import Data
@@ -14,24 +12,21 @@ from paring.system.progress import Progress
 from paring.tasks.multilabel.scorer import MultiLabelScorer
 from paring.tasks.multilabel.standalone import answer
 from paring.tasks.multilabel.tables import load_tagged_rows
-from paring.tasks.task import Builder, TaskHandler, with_form_of_outputs
+from paring.tasks.task import SigmoidHandler
 
 
-class MultilabelHandler(TaskHandler):
+class MultilabelHandler(SigmoidHandler):
     script = (answer,)
     reads_own_files = True
 
     def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
-        return MultiLabelScorer(classes, Metric(settings.metric, higher_is_better=True), bool(settings.probabilities))
+        return MultiLabelScorer(Metric(settings.metric, higher_is_better=True), bool(settings.probabilities), classes)
 
     def recognises(self, config: Config) -> bool:
         return isinstance(config.data.label, list)
 
     def load(self, config: Config, progress: Progress, started: InputRecord | None) -> Data:
         return load_tagged_rows(config, started)
-
-    def complete(self, settings: PluginConfig, data: Data, dense: Callable[[], nn.Module], build: Builder) -> Data:
-        return with_form_of_outputs(data, build(False))
 
     def phrase(self, answer: Mapping[str, Any]) -> str:
         return ", ".join(f"{name} ({chance:.1%})" for name, chance in answer["labels"].items()) or "no label"

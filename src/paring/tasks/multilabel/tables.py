@@ -2,6 +2,7 @@
 
 import ast
 import re
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +20,17 @@ from paring.layers.checkpoints import InputRecord
 from paring.models.heads import own_labels
 from paring.sources.encoding import encoder_for
 
-_YES, _NO = {"1", "1.0", "1,0", "true", "yes", "x"}, {"0", "0.0", "0,0", "false", "no", ""}
+_YES = {"1", "1.0", "1,0", "true", "yes", "x"}
+_NO = {"0", "0.0", "0,0", "false", "no", ""}
 _ESCAPE = r"\\(?:['\"\\]|u[0-9a-fA-F]{4})"
 _QUOTED = rf"'(?:[^'\\\n]|{_ESCAPE})*+'|\"(?:[^\"\\\n]|{_ESCAPE})*+\""
 
 
 def _labels_in(table: Table, label: str | list[str]) -> list[list[str]]:
+    """Return each row's labels, from the one column that lists them, or from a column for each label."""
     if isinstance(label, list):
         columns = [[cell.strip().lower() for cell in table.column(name, "data.label")] for name in label]
-        if strange := {cell for column in columns for cell in column} - _YES - _NO:
+        if strange := set(chain(*columns)) - _YES - _NO:
             raise ParingError(
                 f"the columns of data.label must hold 0 and 1, but {table.path} has {name_some(sorted(strange))}"
             )
@@ -40,43 +43,52 @@ def _labels_in(table: Table, label: str | list[str]) -> list[list[str]]:
     return [_names_in(cell) for cell in cells]
 
 
+def _split_list(text: str) -> list[str]:
+    """Return the items of a list that is written as text, with or without brackets and quotes."""
+    if text[:1] + text[-1:] not in ("[]", "()"):
+        return re.split(r"[,;|]", text)
+    inner = text[1:-1]
+    if re.fullmatch(rf"[\s,]*(?:(?:{_QUOTED})[\s,]*)++", inner):
+        return list(map(ast.literal_eval, re.findall(_QUOTED, inner)))
+    are_numbers = re.fullmatch(r"(?:[\d.,\s]|True|False)*+", inner)
+    return re.split(r"[,\s]" if are_numbers else r"[,;|]", inner)
+
+
 def _names_in(cell: Any) -> list[str]:
     """Return the labels in a list, or in a text that lists them as people, Python, NumPy or Label Studio do."""
-    if isinstance(cell, dict) and isinstance(cell.get("choices"), list):
-        cell = cell["choices"]
     if isinstance(cell, dict):
-        raise ParingError(f"data.label must list each row's labels, but a cell holds {str(cell)[:60]}")
+        if not isinstance(cell.get("choices"), list):
+            raise ParingError(f"data.label must list each row's labels, but a cell holds {str(cell)[:60]}")
+        cell = cell["choices"]
     if isinstance(cell, list):
         parts = [str(int(part) if isinstance(part, bool) else part) for part in cell]
-    elif (text := str("" if cell is None else cell).strip()).startswith("{"):
-        try:
-            return _names_in(ast.literal_eval(text) if ":" in text else sorted(ast.literal_eval(text)))
-        except (ValueError, SyntaxError, TypeError, RecursionError) as error:
-            raise ParingError(f"data.label must list each row's labels, but a cell holds {text[:60]}") from error
-    elif text[:1] + text[-1:] not in ("[]", "()"):
-        parts = re.split(r"[,;|]", text)
-    elif re.fullmatch(rf"[\s,]*(?:(?:{_QUOTED})[\s,]*)++", inner := text[1:-1]):
-        parts = [ast.literal_eval(part) for part in re.findall(_QUOTED, inner)]
     else:
-        are_numbers = re.fullmatch(r"(?:[\d.,\s]|True|False)*+", inner)
-        parts = re.split(r"[,\s]" if are_numbers else r"[,;|]", inner)
-    names = (re.sub(r"^(\d+)\.0*$", r"\1", part.strip(" '\"")) for part in parts)
-    return [name for name in names if name]
+        text = "" if cell is None else str(cell).strip()
+        if text.startswith("{"):  # a dict, or a set
+            try:
+                value = ast.literal_eval(text)
+                return _names_in(value if ":" in text else sorted(value))
+            except (ValueError, SyntaxError, TypeError, RecursionError) as error:
+                raise ParingError(f"data.label must list each row's labels, but a cell holds {text[:60]}") from error
+        parts = _split_list(text)
+    names = (re.sub(r"^(\d+)\.0*$", r"\1", part.strip(" '\"")) for part in parts)  # 3.0 is the class 3
+    return list(filter(None, names))
 
 
 def _flags_in(labels: list[list[str]]) -> list[list[bool]] | None:
     """Return each row's yes or no for every class, if that is what the rows are, and not lists of classes."""
     flags = [[name.lower() for name in row] for row in labels]
-    if len({len(row) for row in flags}) > 1 or len(flags[0]) < 2:
+    if len(set(map(len, flags))) > 1 or len(flags[0]) < 2:
         return None
-    if not {flag for row in flags for flag in row} <= {"0", "1", "true", "false"}:
+    if not set(chain(*flags)) <= {"0", "1", "true", "false"}:
         return None
     return [[flag in _YES for flag in row] for row in flags]
 
 
 def _read(settings: DataConfig, label: str | list[str]) -> tuple[Rows, list[list[str]]]:
     """Return the texts of every split, and each one's labels."""
-    rows, labels = Rows(columns=list(settings.text or ())), list[list[str]]()
+    rows = Rows(columns=list(settings.text or ()))
+    labels: list[list[str]] = []
     label_columns = label if isinstance(label, list) else [label]
     for split, paths in by_split(Path(settings.root), rows.notes).items():
         for path in paths:
@@ -84,25 +96,27 @@ def _read(settings: DataConfig, label: str | list[str]) -> tuple[Rows, list[list
             labels += _labels_in(table, label)
             rows.columns = rows.columns or text_columns(table, None, label_columns)
             rows.splits.setdefault(split, []).extend(range(len(rows.texts), len(labels)))
-            rows.texts += zip(*(map(str.strip, table.column(name, "data.text")) for name in rows.columns), strict=True)
+            columns = [map(str.strip, table.column(name, "data.text")) for name in rows.columns]
+            rows.texts += zip(*columns, strict=True)
     return rows, labels
 
 
 def _usual_classes(config: Config, used: list[str]) -> list[str]:
     """Return the model's own classes if the labels name or number them, and else those of the table."""
     own, found = own_labels(config), found_classes(used)
-    name_own = set(map(label_key, used)) <= set(map(label_key, own))
-    if own and (name_own or found == list(map(str, range(len(own))))):
+    are_own_names = set(map(label_key, used)) <= set(map(label_key, own))
+    if own and (are_own_names or found == list(map(str, range(len(own))))):
         return own
     return config.data.label if isinstance(config.data.label, list) else found
 
 
 def load_tagged_rows(config: Config, started: InputRecord | None) -> Data:
+    """Load the table's texts, each with a 0 or a 1 for every class."""
     settings = config.data
     if settings.kind != "table" or not settings.label:
         raise ParingError("task=multilabel takes data=table, with its labels in data.label")
     rows, labels = _read(settings, settings.label)
-    used = [name for row in labels for name in row]
+    used = list(chain(*labels))
     flags = _flags_in(labels) if labels and isinstance(settings.label, str) else None
     if flags is not None:
         labels = [[str(place) for place, flag in enumerate(row) if flag] for row in flags]

@@ -1,6 +1,6 @@
 """Predicting a number or a tensor."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,25 +16,31 @@ from paring.records.metrics import Metric
 from paring.scoring.closeness import closeness
 from paring.scoring.logits import logits_of
 from paring.scoring.measures import Measure
+from paring.scoring.scorer import ScorerDefaults
 
 _BEST_PSNR = 200.0  # stands for no error at all, which JSON cannot hold
 
 
 def _paired(output: Any, target: Tensor) -> tuple[Tensor, Tensor]:
-    """The values that have a target, which NaN is not. Only axes of length one may differ: nothing is broadcast."""
+    """Return the values and their targets, flat, and without those whose target is NaN.
+
+    Only axes of length one may differ: nothing is broadcast.
+    """
     values = logits_of(output)
     if values.squeeze().shape != target.squeeze().shape:
         raise ParingError(f"the model gives values of {tuple(values.shape)}, but the targets are {tuple(target.shape)}")
     values, target = values.flatten().float(), target.flatten().to(values.device).float()
-    return (values, target) if (known := ~target.isnan()).all() else (values[known], target[known])
+    known = ~target.isnan()
+    return (values, target) if known.all() else (values[known], target[known])
 
 
 @dataclass(frozen=True)
-class RegressionScorer:
+class RegressionScorer(ScorerDefaults):
     """`mae` trains on the absolute error, and the others on the squared one. `peak` is the targets' range, for PSNR."""
 
-    name: str = "rmse"
-    peak: float = 1.0
+    name: str
+    peak: float
+    likely_causes = ("the targets are in other units than in training",)
 
     @property
     def metric(self) -> Metric:
@@ -52,19 +58,22 @@ class RegressionScorer:
 
     def loss(self, output: Any, target: Tensor) -> Tensor:
         values, target = _paired(output, target)
-        return (F.l1_loss if self.name == "mae" else F.mse_loss)(values, target) if len(target) else 0 * values.sum()
+        if not len(target):
+            return 0 * values.sum()  # a zero that has a gradient
+        return F.l1_loss(values, target) if self.name == "mae" else F.mse_loss(values, target)
 
     def imitation(self, output: Any, teacher: Any) -> Tensor:
         return self.loss(output, logits_of(teacher))
 
-    def statistics(self, output: Any, target: Tensor) -> Tensor:
+    def statistics(self, output: Any, target: Tensor) -> Any:
         values, known = _paired(output, target)
-        statistics: Tensor = self.measure.statistics(float(self.loss(values, known)), len(known), values, known)
-        return statistics
+        return self.measure.statistics(float(self.loss(values, known)), len(known), values, known)
 
     def scores(self, statistics: Tensor) -> dict[str, float]:
         scores = self.measure.scores(self.name, statistics)
-        return scores | {"psnr": min(scores["psnr"], _BEST_PSNR)} if self.name == "psnr" else scores
+        if self.name == "psnr":
+            scores["psnr"] = min(scores["psnr"], _BEST_PSNR)
+        return scores
 
     def comparison(self, output: Any, reference: Any, target: Tensor) -> Tensor:
         return closeness(logits_of(output), logits_of(reference))
@@ -73,13 +82,11 @@ class RegressionScorer:
         return torch.full_like(target, torch.nan)
 
     def skill(self, outputs: Iterable[Any], targets: Iterable[Tensor]) -> float:
-        """The share of the targets' variance that is explained."""
+        """Return the share of the targets' variance that is explained."""
         sums = torch.zeros(4, dtype=torch.float64)
         for values, target in map(_paired, outputs, targets):
             values, target = values.cpu().double(), target.cpu().double()
             sums += torch.stack([(values - target).square(), target, target.square(), torch.ones_like(target)]).sum(1)
         error, total, squares, count = sums.tolist()
-        return 1 - error / spread if (spread := squares - total**2 / max(count, 1)) > 0 else 1.0
-
-    def likely_mistakes(self, outputs: Sequence[Any], targets: Sequence[Tensor]) -> tuple[str, list[str]]:
-        return "", ["the targets are in other units than in training"]
+        spread = squares - total**2 / max(count, 1)
+        return 1 - error / spread if spread > 0 else 1.0

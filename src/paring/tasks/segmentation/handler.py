@@ -19,15 +19,20 @@ class SegmentationHandler(TaskHandler):
         return MaskScorer(classes, label_smoothing)
 
     def answers(self, file: ShippedFile, names: Sequence[str], output: Any) -> list[dict[str, Any]]:
-        """The `label` is the class with the most pixels, and the `probability` is its mean there."""
+        """Return each image's mask. The `label` is the class with the most pixels, the `probability` its mean there."""
         probabilities, masks = as_logits(logits_of(output).float()).softmax(1).max(1)
         answers = []
         for mask, chances in zip(masks, probabilities, strict=True):
             shares = mask.flatten().bincount(minlength=len(file.classes)) / mask.numel()
-            most = int(shares.argmax())
-            main = {"label": file.classes[most], "probability": float(chances[mask == most].mean())}
-            named = {name: share for name, share in zip(file.classes, shares.tolist(), strict=True) if share}
-            answers.append({**main, "shares": named, "mask": mask})
+            largest = int(shares.argmax())
+            answers.append(
+                {
+                    "label": file.classes[largest],
+                    "probability": float(chances[mask == largest].mean()),
+                    "shares": {name: share for name, share in zip(file.classes, shares.tolist(), strict=True) if share},
+                    "mask": mask,
+                }
+            )
         return answers
 
     def phrase(self, answer: Mapping[str, Any]) -> str:

@@ -22,6 +22,8 @@ from paring.tasks.token_classification.standalone import answer, entities
 
 
 class _DenseTags(DenseOutputs):
+    """Texts without labels, whose words get the tags that the dense model predicts."""
+
     def target_for(self, output: Any, batch: Batch) -> Tensor:
         given = batch[1]
         return logits_of(output).argmax(2).to(given).masked_fill(given < 0, -1)
@@ -47,7 +49,8 @@ class TokenClassificationHandler(TaskHandler):
         if not objects.has_texts:
             return super().take(objects, config, progress)
         data = take_texts(objects, config.data, TaggedTexts)
-        data.labels, data.task = "token classes", {"unlabelled": True}
+        data.labels = "token classes"
+        data.task = {"unlabelled": True}
         return data
 
     def build_model(self, config: Config, record: InputRecord, pretrained: bool) -> nn.Module:

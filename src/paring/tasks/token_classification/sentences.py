@@ -3,9 +3,10 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate, groupby
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, chain, groupby, pairwise
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from torch import Tensor
 from paring.config.schema import Config, DataConfig
 from paring.data.batches import Batch, Data
 from paring.data.splits import shares_in
-from paring.data.tables.reading import SUFFIXES, read_table
+from paring.data.tables.reading import SUFFIXES, Table, read_table
 from paring.data.tables.text_rows import Rows, by_split, read_rows
 from paring.data.tables.texts import TextData
 from paring.errors import ParingError, name_some
@@ -24,12 +25,14 @@ from paring.system.files import read_lines
 
 _CONLL = (".conll", ".conll03", ".txt", ".iob", ".iob2", ".bio", ".tsv", ".train", ".testa", ".testb")
 _LISTS = tuple(suffix for suffix in SUFFIXES if "json" in suffix or suffix == ".parquet")
+_MOST_BYTES = 2**30
 HEAD = "TokenClassification"
 Sentence = tuple[list[str], list[str]]
+"""The words, and the tag of each."""
 
 
 def _is_comment(line: str) -> bool:
-    """A hashtag is a word too, and so is `#`, but neither is followed by `id` or by a setting."""
+    """Return whether a line is a comment. A hashtag or a lone `#` is a word, which no `id` or setting follows."""
     return bool(re.match(r"#\s*(id\b\s+\S|[\w.]+(\s+id)?\s*=)|#\s*(newdoc|newpar)\s*$", line))
 
 
@@ -49,45 +52,62 @@ def _tag_column(rows: list[list[str]], path: Path) -> int:
     return -1
 
 
-def _conll(path: Path) -> Iterator[Sentence]:
-    """A line has a word first, or its number and then the word, and later its tag. A blank line ends a sentence."""
-    sentences = []
-    for filled, group in groupby(enumerate(read_lines(path, 2**30), 1), lambda line: bool(line[1].strip())):
-        lines = [(n, line.strip()) for n, line in group if filled and not line.startswith("-DOCSTART-")]
-        rows = [(n, line.split("\t" if "\t" in line else None)) for n, line in lines]
-        while rows and rows[0][1][0].startswith("#"):
-            if not _is_comment(" ".join(rows[0][1])) and len(rows[0][1]) == len(rows[-1][1]):
-                break
-            rows.pop(0)
-        if odd := [(number, cells) for number, cells in rows if len(cells) < 2]:
+def _rows_of_sentence(lines: Iterable[tuple[int, str]], path: Path) -> list[list[str]]:
+    """Return the cells of a sentence's numbered lines, without the comments and the header before it."""
+    rows = []
+    for number, line in lines:
+        text = line.strip()
+        if text and not line.startswith("-DOCSTART-"):
+            rows.append((number, text.split("\t" if "\t" in text else None)))
+    sentence: list[list[str]] = []
+    for number, cells in rows:
+        if not sentence and cells[0].startswith("#"):
+            has_other_columns = len(cells) != len(rows[-1][1])
+            if has_other_columns or _is_comment(" ".join(cells)):
+                continue
+        if len(cells) < 2:
             raise ParingError(
-                f"line {odd[0][0]:,} of {path} has no tag: {odd[0][1][0][:60]!r}. "
+                f"line {number:,} of {path} has no tag: {cells[0][:60]!r}. "
                 "For plain texts, give a table and data.label=null"
             )
-        if rows and rows[0][1][0].lower() in ("token", "word") and rows[0][1][-1].lower() in ("tag", "label"):
-            rows.pop(0)
-        if rows:
-            sentences.append([cells for _, cells in rows])
-    if not sentences:
+        sentence.append(cells)
+    if sentence and sentence[0][0].lower() in ("token", "word") and sentence[0][-1].lower() in ("tag", "label"):
+        return sentence[1:]
+    return sentence
+
+
+def _conll(path: Path) -> Iterator[Sentence]:
+    """Yield the sentences of a CoNLL file.
+
+    A line has a word first, or its number and then the word, and later its tag. A blank line ends a sentence.
+    """
+    paragraphs = groupby(enumerate(read_lines(path, _MOST_BYTES), 1), lambda line: bool(line[1].strip()))
+    sentences = [_rows_of_sentence(lines, path) for _, lines in paragraphs]
+    rows = list(chain(*sentences))
+    if not rows:
         return
-    every = [cells for sentence in sentences for cells in sentence]
-    is_numbered = all(len(cells) > 2 and re.fullmatch(r"\d+([-.]\d+)?", cells[0]) for cells in every)
-    word, tag = int(is_numbered), _tag_column(every, path)
-    for sentence in sentences:
-        rows_of_words = [cells for cells in sentence if not is_numbered or cells[0].isdigit()]
-        yield [cells[word] for cells in rows_of_words], [cells[tag].strip() for cells in rows_of_words]
+    is_numbered = all(len(cells) > 2 and re.fullmatch(r"\d+([-.]\d+)?", cells[0]) for cells in rows)
+    word_column = 1 if is_numbered else 0
+    tag_column = _tag_column(rows, path)
+    for sentence in filter(None, sentences):
+        words = [cells for cells in sentence if not is_numbered or cells[0].isdigit()]  # 1-2 and 1.1 number no word
+        yield [cells[word_column] for cells in words], [cells[tag_column].strip() for cells in words]
+
+
+def _first_column(table: Table, names: Sequence[Any], key: str) -> list[Any]:
+    """Return the lists in the first of these columns that the table has. `key` is the setting that names another."""
+    for name in names:
+        if table.has(name):
+            return table.lists(name)
+    raise ParingError(f"{table.path} has no column {names[-2]}, but {name_some(table.names)}; see data.{key}")
 
 
 def _listed(path: Path, settings: DataConfig) -> Iterator[Sentence]:
-    table, columns = read_table(path, ["tokens"]), []
-    for key, names in {
-        "text": [*(settings.text or ()), "tokens", "words"],
-        "label": [settings.label, "ner_tags", "tags", "labels"],
-    }.items():
-        if (name := next(filter(table.has, names), None)) is None:
-            raise ParingError(f"{path} has no column {names[-2]}, but {name_some(table.names)}; see data.{key}")
-        columns.append(table.lists(name))
-    for row, (words, tags) in enumerate(zip(*columns, strict=False), 1):
+    """Yield the sentences of a table that has a list of tokens and a list of tags in each row."""
+    table = read_table(path, ["tokens"])
+    word_lists = _first_column(table, [*(settings.text or ()), "tokens", "words"], "text")
+    tag_lists = _first_column(table, [settings.label, "ner_tags", "tags", "labels"], "label")
+    for row, (words, tags) in enumerate(zip(word_lists, tag_lists, strict=False), 1):
         if not (isinstance(words, list) and isinstance(tags, list) and len(words) == len(tags)):
             raise ParingError(f"row {row:,} of {path} needs a list of tokens, and a list with a tag for each")
         if words:
@@ -95,7 +115,10 @@ def _listed(path: Path, settings: DataConfig) -> Iterator[Sentence]:
 
 
 class TaggedTexts(TextData):
-    """`tags` has each text's words, as the place of their first character and their tag. Without it, all tags are 0."""
+    """Texts whose target has each word's tag at its first token, and -1 elsewhere.
+
+    `tags` has each text's words, as the place of their first character and their tag. Without it, all tags are 0.
+    """
 
     tags: Sequence[Sequence[tuple[int, int]]] | None = None
 
@@ -107,14 +130,16 @@ class TaggedTexts(TextData):
         )
         target = torch.full_like(inputs["input_ids"], -1)
         for row, index in enumerate(indices.tolist()):
-            start, words = int(inputs["attention_mask"][row].argmax()), encoded.word_ids(row)
-            firsts = [
-                (at, 0) for at, word in enumerate(words) if word is not None and (not at or word != words[at - 1])
-            ]
-            if self.tags is not None:
-                firsts = [(encoded.char_to_token(row, place), tag) for place, tag in self.tags[index]]
-            for token, tag in (pair for pair in firsts if pair[0] is not None):
-                target[row, start + token] = tag
+            start = int(inputs["attention_mask"][row].argmax())  # after any padding on the left
+            if self.tags is None:
+                for token, (previous, word) in enumerate(pairwise([None, *encoded.word_ids(row)])):
+                    if word not in (None, previous):
+                        target[row, start + token] = 0
+            else:
+                for place, tag in self.tags[index]:
+                    token = encoded.char_to_token(row, place)
+                    if token is not None:
+                        target[row, start + token] = tag
         return inputs, target
 
     def calibration(self, seed: int, samples: int, views: int = 1) -> Iterator[Batch]:
@@ -122,18 +147,24 @@ class TaggedTexts(TextData):
 
 
 def _classes(found: set[str], own: list[str], listed: Sequence[str] | None) -> tuple[list[str], dict[str, int]]:
-    """Return the classes, and the number of each tag that was found."""
-    numbered = all(tag.isdigit() for tag in found)
-    if numbered and not listed:
-        raise ParingError(
-            "the tags are numbers, and data sets number them otherwise than models do. Name them in their order, as in "
-            "data.classes=[O,B-PER,I-PER]"
-        )
-    if numbered and listed and (most := max(map(int, found))) >= len(listed):
-        raise ParingError(f"a tag is {most}, but data.classes has {len(listed)} names, which count from 0")
-    names = {tag: listed[int(tag)] if numbered and listed else tag for tag in found}
-    fits = set(map(str.upper, names.values())) <= set(map(str.upper, own))
-    classes = own if fits else list(listed or sorted({name.upper(): name for name in sorted(found)}.values()))
+    """Return the classes, and the number of each tag that was `found`. The model's `own` are kept if they cover all."""
+    names = {tag: tag for tag in found}
+    if all(map(str.isdigit, found)):
+        if not listed:
+            raise ParingError(
+                "the tags are numbers, and data sets number them otherwise than models do. Name them in their order, "
+                "as in data.classes=[O,B-PER,I-PER]"
+            )
+        largest = max(map(int, found))
+        if largest >= len(listed):
+            raise ParingError(f"a tag is {largest}, but data.classes has {len(listed)} names, which count from 0")
+        names = {tag: listed[int(tag)] for tag in found}
+    if set(map(str.upper, names.values())) <= set(map(str.upper, own)):
+        classes = own
+    elif listed:
+        classes = list(listed)
+    else:  # tags that differ only in case are one class
+        classes = sorted({name.upper(): name for name in sorted(found)}.values())
     places = {name.upper(): place for place, name in enumerate(classes)}
     if strange := [name for name in names.values() if name.upper() not in places]:
         raise ParingError(f"data.classes lacks the tags {name_some(sorted(strange))}")
@@ -142,7 +173,8 @@ def _classes(found: set[str], own: list[str], listed: Sequence[str] | None) -> t
 
 def _read(settings: DataConfig) -> tuple[Rows, list[Sentence]]:
     """Return the sentences of every split, as texts and as words with their tags."""
-    rows, sentences = Rows(columns=["text"]), list[Sentence]()
+    rows = Rows(columns=["text"])
+    sentences: list[Sentence] = []
     for split, paths in by_split(Path(settings.root), rows.notes, (*_CONLL, *_LISTS)).items():
         first = len(sentences)
         for path in paths:
@@ -162,14 +194,18 @@ def _placed_tags(sentence: Sentence, numbers: Mapping[str, int]) -> list[tuple[i
 
 
 def load_sentences(config: Config, started: InputRecord | None) -> Data:
+    """Load the tagged sentences that the config names, or plain texts if `data.label` is null."""
     settings, model = config.data, config.model
     if settings.kind != "table":
         raise ParingError("task=token_classification takes its sentences from data=table")
     has_head = model.kind == "hf" and model.head != "new" and bool(model.pretrained or config.weights)
-    own = (started and started.get("classes")) or (hugging_face.label_names(model, f"For{HEAD}") if has_head else [])
+    own = started.get("classes", []) if started else []
+    if has_head and not own:
+        own = hugging_face.label_names(model, f"For{HEAD}")
     sentences: list[Sentence] = []
     if settings.label is None:
-        rows, classes = read_rows(Path(settings.root), settings.text, None), settings.classes or own
+        rows = read_rows(Path(settings.root), settings.text, None)
+        classes = settings.classes or own
         if not classes:
             raise ParingError("without labels, the model must come with its tags, or data.classes must name them")
     else:
@@ -181,10 +217,12 @@ def load_sentences(config: Config, started: InputRecord | None) -> Data:
             "task=token_classification needs a tokenizer with a tokenizer.json, which tells each token's word"
         )
     data = TaggedTexts(rows, None, classes, encoder, batch_size=settings.batch_size, **shares_in(settings))
-    data.labels, data.task = "token classes", {"unlabelled": not sentences}
+    data.labels = "token classes"
+    data.task = {"unlabelled": not sentences}
     data.model_is_trained = has_head and classes == own
     if sentences:
         data.tags = [_placed_tags(sentence, numbers) for sentence in sentences]
-        data.sizes, data.unlabelled = data.unlabelled, {}
+        data.sizes = data.unlabelled  # `TextData` got no labels, and so counted every row there
+        data.unlabelled = {}
         data.fingerprint = hashlib.sha256(json.dumps([data.fingerprint, data.tags]).encode()).hexdigest()[:20]
     return data

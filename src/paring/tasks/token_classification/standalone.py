@@ -9,12 +9,12 @@ import numpy as np
 def entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
     """Return each entity's type, first word and last word, as conlleval reads IOB, IOB2 and BIOES tags."""
     found: list[tuple[str, int, int]] = []
-    running = None
+    running = None  # the type of the entity that the next word may continue
     for place, tag in enumerate(tags):
-        mark, kind = (tag[0].upper(), tag[2:]) if tag[1:2] in ("-", "_") else ("I", tag)
         if tag.upper() == "O":
             running = None
             continue
+        mark, kind = (tag[0].upper(), tag[2:]) if tag[1:2] in ("-", "_") else ("I", tag)
         if kind == running and mark not in "BSU":
             found[-1] = (kind, found[-1][1], place)
         else:
@@ -29,16 +29,19 @@ def answer(given: str, outputs: dict[str, Any], about: dict[str, Any]) -> dict[s
 
     tokenizer: Any = Tokenizer.from_file(str(about["file"].with_name("tokenizer.json")))
     tokenizer.no_padding()
-    encoded, scores = tokenizer.encode(given), outputs.get("logits", next(iter(outputs.values())))[0]
+    encoded = tokenizer.encode(given)
+    scores = outputs.get("logits", next(iter(outputs.values())))[0]
     words: dict[int, list[int]] = {}
     for token, word in enumerate(encoded.word_ids[: len(scores)]):
         if word is not None:
             words.setdefault(word, []).append(token)
-    tokens, spans = list(words.values()), []
-    firsts = scores[[own[0] for own in tokens]].astype(np.float64)
-    chances = 1 / np.exp(firsts - firsts.max(1, keepdims=True)).sum(1)
-    for kind, first, last in entities([about["classes"][best] for best in firsts.argmax(1)]):
-        start, end = encoded.offsets[tokens[first][0]][0], encoded.offsets[tokens[last][-1]][1]
+    word_tokens = list(words.values())
+    logits = scores[[tokens[0] for tokens in word_tokens]].astype(np.float64)
+    chances = 1 / np.exp(logits - logits.max(1, keepdims=True)).sum(1)  # the softmax of each word's best tag
+    spans = []
+    for kind, first, last in entities([about["classes"][best] for best in logits.argmax(1)]):
+        start = encoded.offsets[word_tokens[first][0]][0]
+        end = encoded.offsets[word_tokens[last][-1]][1]
         start = end - len(given[start:end].lstrip())
         probability = float(chances[first : last + 1].mean())
         spans.append({"label": kind, "text": given[start:end], "start": start, "end": end, "probability": probability})
