@@ -20,7 +20,7 @@ class DetectionOptions(TaskOptions):
 
 
 def _defaults(config: Config) -> dict[str, int]:
-    """A detector's images are large, so a folder is read in smaller batches."""
+    """Return smaller batches and fewer calibration samples for a folder, since a detector's images are large."""
     return {"data.batch_size": 8, "calibration.samples": 256} if config.data.kind == "folder" else {}
 
 

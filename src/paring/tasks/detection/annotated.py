@@ -10,7 +10,13 @@ from paring.data.images.folders import split_named_within
 from paring.errors import ParingError
 from paring.system.files import read_lines
 
-PLAIN, CROWD, DIFFICULT = 0, 1, 2
+# The kinds of box.
+PLAIN = 0
+CROWD = 1  # COCO's `iscrowd`
+DIFFICULT = 2  # Pascal VOC's `difficult`
+
+Images = dict[str, list[Path]]
+"""The images of a folder, by their stem in lower case."""
 
 
 class Box(NamedTuple):
@@ -25,7 +31,7 @@ class Box(NamedTuple):
 @dataclass
 class Annotations:
     boxes: dict[Path, list[Box]] = field(default_factory=dict)
-    """For each image."""
+    """The boxes of each image."""
     splits: dict[Path, str] = field(default_factory=dict)
     declared: list[str] = field(default_factory=list)
     """The classes in the order that the files give them."""
@@ -33,6 +39,7 @@ class Annotations:
 
 
 def files_in(root: Path, *suffixes: str) -> Iterator[Path]:
+    """Yield the files with these endings, in sorted order. Hidden files and folders, and runs' folders, are skipped."""
     for folder, folders, names in os.walk(root, followlinks=True):
         folders[:] = sorted(
             name
@@ -42,8 +49,17 @@ def files_in(root: Path, *suffixes: str) -> Iterator[Path]:
         yield from (Path(folder, name) for name in sorted(names) if name.lower().endswith(suffixes) and name[0] != ".")
 
 
+def filled_lines(path: Path) -> Iterator[str]:
+    return filter(None, map(str.strip, read_lines(path)))
+
+
 def split_in(path: Path, root: Path) -> str | None:
+    """Return the split that the deepest part of the path names, below `root`."""
     return next(filter(None, map(split_named_within, reversed(path.relative_to(root).parts))), None)
+
+
+def split_by_folder(image: Path, root: Path) -> str:
+    return split_in(image.parent, root) or "train"
 
 
 def nearest(candidates: list[Path], to: Path, root: Path) -> Path | None:
@@ -59,14 +75,15 @@ def nearest(candidates: list[Path], to: Path, root: Path) -> Path | None:
     return next(iter(ranked), None)
 
 
-def listed_splits(lists: dict[Path, str], images: dict[str, list[Path]], root: Path) -> dict[Path, str]:
+def listed_splits(lists: dict[Path, str], images: Images, root: Path) -> dict[Path, str]:
     """Return the split of each image that these files list, one on each line."""
     splits: dict[Path, str] = {}
     for path, split in lists.items():
-        for line in filter(None, map(str.strip, read_lines(path))):
+        for line in filled_lines(path):
             given = PureWindowsPath(line)
-            options = images.get(given.name.lower()) or images.get(given.stem.lower(), [])
-            image = nearest([p for p in options if p.parent.name == given.parent.name] or options, path, root)
+            candidates = images.get(given.name.lower()) or images.get(given.stem.lower(), [])
+            in_same_folder = [image for image in candidates if image.parent.name == given.parent.name]
+            image = nearest(in_same_folder or candidates, path, root)
             if image is not None and splits.setdefault(image, split) != split:
                 raise ParingError(f"{line} is listed for both {splits[image]} and {split}")
     return splits

@@ -24,14 +24,28 @@ _TARGET_FORM = (
 )
 
 
+def _first_of(batch: Mapping[str, Any], *keys: str) -> Any:
+    return next((batch[key] for key in keys if key in batch), None)
+
+
 def _parts_of(batch: Any) -> tuple[Any, Any]:
     """Return the images of a caller's batch, and its targets if it has any."""
     if isinstance(batch, Mapping):
-        images = next((batch[key] for key in ("pixel_values", "img", "images", "image") if key in batch), None)
-        return images, next((batch[key] for key in ("labels", "targets", "target", "bboxes") if key in batch), None)
-    if isinstance(batch, list | tuple) and not (isinstance(batch[0], Tensor) and batch[0].dim() == 3):
+        images = _first_of(batch, "pixel_values", "img", "images", "image")
+        return images, _first_of(batch, "labels", "targets", "target", "bboxes")
+    if isinstance(batch, list | tuple) and not _is_image(batch[0]):
         return batch[0], batch[1] if len(batch) > 1 else None
     return batch, None
+
+
+def _is_image(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dim() == 3
+
+
+def _as_input(image: Tensor, size: Sequence[int]) -> Tensor:
+    """Return an image as a batch of one, in floats and of this size."""
+    batch = image[None] / 255 if image.dtype == torch.uint8 else image[None].float()
+    return batch if batch.shape[2:] == tuple(size) else F.interpolate(batch, size, mode="bilinear", antialias=True)
 
 
 def read_batch(images: Any, given: Any, size: Sequence[int] | None) -> tuple[Tensor, Any]:
@@ -39,18 +53,16 @@ def read_batch(images: Any, given: Any, size: Sequence[int] | None) -> tuple[Ten
 
     Images of another size than `size` are stretched to it.
     """
-    if images is None or not all(isinstance(x, Tensor) and x.dim() == 3 for x in images):
+    if images is None or not all(map(_is_image, images)):
         raise ParingError("a detector's batch must hold images as [channels, height, width]; see `inputs` and `labels`")
-    size, sides = size or images[0].shape[1:], [torch.tensor(x.shape[:0:-1]) for x in images]
-    floats = (x[None] / 255 if x.dtype == torch.uint8 else x[None].float() for x in images)
-    pixels = torch.cat(
-        [x if x.shape[2:] == tuple(size) else F.interpolate(x, size, mode="bilinear", antialias=True) for x in floats]
-    )
-    if not tensors_in(given) and not (isinstance(given, list | tuple) and given and isinstance(given[0], Mapping)):
-        return pixels, {"truths": [{"size": side} for side in sides]}
-    if not (isinstance(given, list | tuple) and all(isinstance(one, Mapping) for one in given)):
+    pixels = torch.cat([_as_input(image, size or images[0].shape[1:]) for image in images])
+    sizes = [torch.tensor(image.shape[:0:-1]) for image in images]  # as (width, height)
+    has_dicts = isinstance(given, list | tuple) and given and isinstance(given[0], Mapping)
+    if not has_dicts and not tensors_in(given):
+        return pixels, {"truths": [{"size": own} for own in sizes]}
+    if not has_dicts or not all(isinstance(target, Mapping) for target in given):
         raise ParingError(_TARGET_FORM)
-    return pixels, {"truths": [_truth_of(one, side) for one, side in zip(given, sides, strict=True)]}
+    return pixels, {"truths": [_truth_of(target, own) for target, own in zip(given, sizes, strict=True)]}
 
 
 def _truth_of(target: Mapping[str, Any], size: Tensor) -> dict[str, Tensor]:
@@ -59,13 +71,15 @@ def _truth_of(target: Mapping[str, Any], size: Tensor) -> dict[str, Tensor]:
         raise ParingError(_TARGET_FORM)
     boxes = torch.as_tensor(target.get("boxes", ())).reshape(-1, 4).float()
     if "class_labels" in target:  # as transformers' processors write them: centres and sizes, as shares
-        boxes, labels = box_convert(boxes, "cxcywh", "xyxy"), target["class_labels"]
+        boxes = box_convert(boxes, "cxcywh", "xyxy")
+        labels = target["class_labels"]
     else:
-        boxes, labels = boxes / size.repeat(2), target.get("labels", ())
+        boxes = boxes / size.repeat(2)
+        labels = target.get("labels", ())
     labels = torch.as_tensor(labels).long().flatten()
     if len(labels) != len(boxes):
         raise ParingError(_TARGET_FORM)
-    kinds = torch.as_tensor(target.get("iscrowd", 0 * labels)).long()
+    kinds = torch.as_tensor(target.get("iscrowd", torch.zeros_like(labels))).long()
     return {"boxes": boxes, "labels": labels, "size": size, "kinds": kinds}
 
 
@@ -76,7 +90,8 @@ def take_boxes(objects: Objects, settings: DataConfig, progress: Progress) -> Da
         images, targets = (objects.inputs(batch), None) if objects.inputs else _parts_of(batch)
         return read_batch(images, objects.labels(batch) if objects.labels else targets, size)
 
-    model, loaders = objects.model.float(), objects.loaders(settings)
+    model = objects.model.float()
+    loaders = objects.loaders(settings)
     images, first = read(next(iter(loaders.loaders["test"])), None)
     size = images.shape[2:]
     names = list(model.names.values()) if hasattr(model, "names") else objects.output_names  # type: ignore[operator]

@@ -14,12 +14,16 @@ from paring.errors import ParingError
 from paring.tasks.detection.annotated import CROWD, DIFFICULT
 
 _NO_SIZE = 1e11  # an area beyond every range of COCO's, which makes it ignore a box
+_THRESHOLDS = 10  # of IoU, from 0.5 to 0.95
+_SIZES = 4  # the ranges of area: all, small, medium and large
+_MOST_DETECTIONS = 100  # in an image
 _KEPT = ("dtScores", "dtMatches", "dtIgnore", "gtIgnore")
 Matches = dict[tuple[int, int], dict[str, Any]]
 """For each class and range of sizes, the matches of one image."""
 
 
 def _evaluation(*sides: list[dict[str, Any]]) -> Any:
+    """Return pycocotools' evaluation of one image's true and found boxes, or an empty one if no `sides` are given."""
     try:
         from pycocotools.coco import COCO
         from pycocotools.cocoeval import COCOeval
@@ -27,42 +31,47 @@ def _evaluation(*sides: list[dict[str, Any]]) -> Any:
         raise ParingError(
             "task=detection needs the detection extra: pip install '.[detection]' in Paring's folder"
         ) from error
-    sets = []
+    labels = {box["category_id"] for boxes in sides for box in boxes}
+    indexes = []
     for side in sides:
-        labels = {box["category_id"] for boxes in sides for box in boxes}
-        sets.append(COCO())
-        sets[-1].dataset = {"images": [{"id": 0}], "annotations": side, "categories": [{"id": n} for n in labels]}
-        sets[-1].createIndex()
-    evaluation = COCOeval(*sets, iouType="bbox") if sets else COCOeval(iouType="bbox")
-    evaluation.params.maxDets = [100]
+        index = COCO()
+        index.dataset = {"images": [{"id": 0}], "annotations": side, "categories": [{"id": n} for n in labels]}
+        index.createIndex()
+        indexes.append(index)
+    evaluation = COCOeval(*indexes, iouType="bbox")
+    evaluation.params.maxDets = [_MOST_DETECTIONS]
     return evaluation
+
+
+def _as_coco(side: Mapping[str, Tensor], size: Tensor) -> list[dict[str, Any]]:
+    """Return one image's boxes as COCO's annotations, in the pixels of an image of this (width, height)."""
+    boxes = box_convert(side["boxes"].cpu() * size.cpu().repeat(2), "xyxy", "xywh").tolist()
+    return [
+        {"id": number, "image_id": 0, "category_id": label, "bbox": box, "area": box[2] * box[3]}
+        for number, (box, label) in enumerate(zip(boxes, side["labels"].tolist(), strict=True), 1)
+    ]
 
 
 def matches_of(found: Mapping[str, Tensor], truth: Mapping[str, Tensor]) -> Matches:
     """Match one image's boxes, in the pixels of the original image, by which COCO tells small objects from large."""
-
-    def listed(side: Mapping[str, Tensor], extra: str) -> list[dict[str, Any]]:
-        boxes = box_convert(side["boxes"].cpu() * truth["size"].cpu().repeat(2), "xyxy", "xywh").tolist()
-        rows = enumerate(zip(boxes, side["labels"].tolist(), side[extra].tolist(), strict=True), 1)
-        return [
-            {"id": n, "image_id": 0, "category_id": label, "bbox": box, "area": box[2] * box[3], "score": more}
-            for n, (box, label, more) in rows
-        ]
-
-    true = [
-        box | {"iscrowd": box["score"] == CROWD} | ({"area": _NO_SIZE} if box["score"] == DIFFICULT else {})
-        for box in listed(truth, "kinds")
-    ]
-    for box, fill in zip(true, truth["fills"].tolist() if "fills" in truth else (), strict=False):
-        if box["area"] != _NO_SIZE:
+    true_boxes = _as_coco(truth, truth["size"])
+    if "fills" in truth:
+        for box, fill in zip(true_boxes, truth["fills"].tolist(), strict=False):
             box["area"] *= fill
+    for box, kind in zip(true_boxes, truth["kinds"].tolist(), strict=True):
+        box["iscrowd"] = kind == CROWD
+        if kind == DIFFICULT:
+            box["area"] = _NO_SIZE
+    found_boxes = _as_coco(found, truth["size"])
+    for box, score in zip(found_boxes, found["scores"].tolist(), strict=True):
+        box["score"] = score
     with redirect_stdout(io.StringIO()):
-        (evaluation := _evaluation(true, listed(found, "scores"))).evaluate()
-    ranges = evaluation.params.areaRng
+        evaluation = _evaluation(true_boxes, found_boxes)
+        evaluation.evaluate()
     return {
-        (int(e["category_id"]), ranges.index(e["aRng"])): {key: e[key] for key in _KEPT}
-        for e in evaluation.evalImgs
-        if e
+        (int(entry["category_id"]), evaluation.params.areaRng.index(entry["aRng"])): {key: entry[key] for key in _KEPT}
+        for entry in evaluation.evalImgs
+        if entry
     }
 
 
@@ -70,11 +79,14 @@ def precisions(images: Sequence[Matches]) -> tuple[list[int], NDArray[np.float64
     """Return the classes, and their average precisions as [IoU thresholds, classes, sizes]. NaN marks no true box."""
     labels = sorted({label for image in images for label, _ in image})
     if not labels:
-        return [], np.full((10, 0, 4), np.nan)
+        return [], np.full((_THRESHOLDS, 0, _SIZES), np.nan)
     with redirect_stdout(io.StringIO()):
         evaluation = _evaluation()
-        evaluation.params.catIds, evaluation.params.imgIds = labels, list(range(len(images)))
-        evaluation.evalImgs = [image.get((label, size)) for label in labels for size in range(4) for image in images]
+        evaluation.params.catIds = labels
+        evaluation.params.imgIds = list(range(len(images)))
+        evaluation.evalImgs = [
+            image.get((label, size)) for label in labels for size in range(_SIZES) for image in images
+        ]
         evaluation._paramsEval = evaluation.params
         evaluation.accumulate()
     found = evaluation.eval["precision"][..., 0].mean(1)

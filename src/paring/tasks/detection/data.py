@@ -2,7 +2,8 @@
 
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -22,11 +23,74 @@ from paring.errors import ParingError
 from paring.graph.trees import Targets
 from paring.system.progress import Progress
 from paring.system.seeding import generator_for
-from paring.tasks.detection.annotated import Annotations
+from paring.tasks.detection.annotated import Annotations, Box
 
 Truth = dict[str, Tensor]
 """One image's `boxes` as shares, their `labels`, `kinds` and `fills`, and its original `size` as (width, height)."""
-_ZOOM, _LEAST_LEFT = 1.3, 0.3  # the most that training zooms in or out, and the share of a box that must stay in view
+_ZOOM = 1.3  # the most that training zooms in or out
+_LEAST_LEFT = 0.3  # the share of a box that must stay in view
+
+
+def _truth_of(path: Path, boxes: Sequence[Box], numbers: Mapping[str, int], steps: Preprocessing) -> Truth:
+    """Return an image's boxes as tensors. `numbers` has the label of each class, by its folded name."""
+    corners = torch.tensor([box.corners for box in boxes]).reshape(-1, 4)
+    size = torch.tensor(image_size(str(path))[::-1])
+    if steps.crop_mode == "corner":  # the padding counts as part of the image
+        input_size = torch.tensor(steps.stored[::-1])
+        padded_size = input_size * (size / input_size).max()
+        corners *= (size / padded_size).repeat(2)
+        size = padded_size
+    return {
+        "boxes": corners,
+        "labels": torch.tensor([numbers[box.name.casefold()] for box in boxes], dtype=torch.long),
+        "kinds": torch.tensor([box.kind for box in boxes], dtype=torch.long),
+        "size": size,
+        "fills": torch.tensor([box.fill for box in boxes]),
+    }
+
+
+def _split_indices(names: Sequence[str]) -> dict[str, Tensor]:
+    """Return the images of each split, given each image's split. A lone split is for training, whatever its name."""
+    splits = {split: torch.tensor([i for i, name in enumerate(names) if name == split]) for split in set(names)}
+    if "train" in splits:
+        return splits
+    if len(splits) > 1:
+        raise ParingError(f"the folder has {' and '.join(sorted(splits))} images, but none for training")
+    return {"train": splits[names[0]]}
+
+
+def _read_images(
+    paths: Sequence[Path], steps: Preprocessing, settings: DataConfig, progress: Progress
+) -> tuple[Tensor | Callable[[int], Pixels], list[int]]:
+    """Return the pixels if they fit in memory, or else a function that reads an image, and each image's hash."""
+
+    def read(index: int) -> Pixels:
+        try:
+            return steps.read(str(paths[index]))
+        except Exception as error:  # Pillow's decoders raise all kinds of errors on damaged files
+            raise ParingError(f"cannot use {paths[index]}: {error}") from error
+
+    shape = (len(paths), *steps.stored, steps.shape[0])
+    fits = math.prod(shape) <= settings.memory_mb * 2**20
+    held = np.empty(shape if fits else 0, np.uint8)
+    marks = []
+    for index, pixels in enumerate(mapped(read, range(len(paths)), reading_threads(settings.workers))):
+        if fits:
+            held[index] = pixels
+        marks.append(mark_of(pixels.tobytes()))
+        progress("Reading images", index + 1, len(paths))
+    return torch.from_numpy(held) if fits else read, marks
+
+
+def _moved(truth: Truth, scale: Tensor, shift: Tensor) -> Truth:
+    """Return an image's boxes after its zoom and shift, without those that have mostly left the view."""
+    on_grid = 2 * truth["boxes"].reshape(-1, 2, 2) - 1  # `affine_grid` counts from -1 to 1
+    corners = (((on_grid - shift) / scale + 1) / 2).sort(1).values
+    clipped = corners.clamp(0, 1)
+    whole_area, seen_area = (part.diff(dim=1).prod(2)[:, 0] for part in (corners, clipped))
+    kept = seen_area > _LEAST_LEFT * whole_area
+    moved = truth | {"boxes": clipped.flatten(1)}
+    return moved | {key: moved[key][kept] for key in ("boxes", "labels", "kinds", "fills")}
 
 
 def _augmented(
@@ -36,23 +100,17 @@ def _augmented(
     zoom, *shifts, mirror = torch.rand(4, len(pixels), generator=generator)
     scale = (_ZOOM ** (2 * zoom - 1))[:, None].repeat(1, 2)
     shift = (2 * torch.stack(shifts, 1) - 1) * (1 - scale).abs()
-    scale[:, 0] *= torch.where((mirror < 0.5) & flip, -1, 1)
+    if flip:
+        scale[mirror < 0.5, 0] *= -1
     images = pixels.permute(0, 3, 1, 2).float()
     grid = F.affine_grid(torch.cat([scale.diag_embed(), shift[..., None]], 2), list(images.shape), align_corners=False)
-    moved = []
-    for truth, own_scale, own_shift in zip(truths, scale, shift, strict=True):
-        corners = (((2 * truth["boxes"].reshape(-1, 2, 2) - 1 - own_shift) / own_scale + 1) / 2).sort(1).values
-        whole, seen = (part.diff(dim=1).prod(2)[:, 0] for part in (corners, corners.clamp(0, 1)))
-        kept = seen > _LEAST_LEFT * whole
-        moved.append(
-            truth
-            | {key: truth[key][kept] for key in ("labels", "kinds", "fills")}
-            | {"boxes": corners.clamp(0, 1).flatten(1)[kept]}
-        )
-    return F.grid_sample(images, grid, align_corners=False).round().byte().permute(0, 2, 3, 1).contiguous(), moved
+    pixels = F.grid_sample(images, grid, align_corners=False)
+    return pixels.round().byte().permute(0, 2, 3, 1).contiguous(), list(map(_moved, truths, scale, shift))
 
 
 class BoxData(ImageData):
+    """Images whose target holds a `Truth` for each. They stay in memory if `data.memory_mb` allows."""
+
     augments_on_device = False
 
     def __init__(
@@ -67,43 +125,15 @@ class BoxData(ImageData):
             raise ParingError("data.transforms and data.skip_unreadable are not for images with boxes")
         paths = sorted(found.splits, key=lambda path: (path.stem, path))
         require_readable(list(map(str, paths)), skip=False)
-        numbers, self.truths = {name.casefold(): n for n, name in reversed(list(enumerate(classes)))}, list[Truth]()
-        for path, boxes in ((path, found.boxes.get(path, [])) for path in paths):
-            truth = {
-                "boxes": torch.tensor([box.corners for box in boxes]).reshape(-1, 4),
-                "labels": torch.tensor([numbers[box.name.casefold()] for box in boxes], dtype=torch.long),
-                "kinds": torch.tensor([box.kind for box in boxes], dtype=torch.long),
-            }
-            truth["size"] = size = torch.tensor(image_size(str(path))[::-1])
-            if steps.crop_mode == "corner":  # the padding counts as part of the image
-                input_size = torch.tensor(steps.stored[::-1])
-                truth["size"] = input_size * (size / input_size).max()
-                truth["boxes"] *= (size / truth["size"]).repeat(2)
-            self.truths.append(truth | {"fills": torch.tensor([box.fill for box in boxes])})
-
-        def read(index: int) -> Pixels:
-            try:
-                return steps.read(str(paths[index]))
-            except Exception as error:  # Pillow's decoders raise all kinds of errors on damaged files
-                raise ParingError(f"cannot use {paths[index]}: {error}") from error
-
-        shape, digest, marks = (*steps.stored, steps.shape[0]), hashlib.sha256(), []
-        held = np.empty(
-            (len(paths) if len(paths) * math.prod(shape) <= settings.memory_mb * 2**20 else 0, *shape), np.uint8
-        )
-        for index, pixels in enumerate(mapped(read, range(len(paths)), reading_threads(settings.workers))):
-            held[index : index + 1] = pixels
-            marks.append(mark_of(pixels.tobytes()))
-            known_by = [self.truths[index][key].tolist() for key in ("boxes", "labels", "kinds", "size")]
-            digest.update(repr((marks[-1], known_by)).encode())
-            progress("Reading images", index + 1, len(paths))
-        names = [found.splits[path] for path in paths]
-        splits = {name: torch.tensor([i for i, own in enumerate(names) if own == name]) for name in set(names)}
-        if "train" not in splits:
-            if len(splits) > 1:
-                raise ParingError(f"the folder has {' and '.join(sorted(splits))} images, but none for training")
-            splits = {"train": splits.popitem()[1]}
-        strata, images = torch.zeros(len(paths), dtype=torch.long), torch.from_numpy(held) if len(held) else read
+        # Of two classes with one name, the first counts.
+        numbers = {name.casefold(): number for number, name in reversed(list(enumerate(classes)))}
+        self.truths = [_truth_of(path, found.boxes.get(path, []), numbers, steps) for path in paths]
+        images, marks = _read_images(paths, steps, settings, progress)
+        digest = hashlib.sha256()
+        for mark, truth in zip(marks, self.truths, strict=True):
+            digest.update(repr((mark, [truth[key].tolist() for key in ("boxes", "labels", "kinds", "size")])).encode())
+        splits = _split_indices([found.splits[path] for path in paths])
+        strata = torch.zeros(len(paths), dtype=torch.long)
         collection = Collection(
             list(classes), strata, splits, steps, digest.hexdigest(), images, found.notes, np.array(marks)
         )
@@ -113,7 +143,8 @@ class BoxData(ImageData):
         for name in self.sizes:
             labels = torch.cat([self.truths[index]["labels"] for index in splits[name].tolist()])
             self.class_counts[name] = labels.bincount(minlength=len(classes)).tolist()
-        self.labels, self.task = "boxes", {"unlabelled": not found.boxes}
+        self.labels = "boxes"
+        self.task = {"unlabelled": not found.boxes}
         if steps.crop_mode == "corner":
             self.task = {**self.task, "padded": True}
         self.unlabelled = {} if found.boxes else self.sizes
@@ -123,7 +154,8 @@ class BoxData(ImageData):
         return False  # each image has its own number of boxes
 
     def _stored_batch(self, indices: Tensor, *position: object) -> Batch:
-        pixels, truths = self.collection.load(indices), [self.truths[index] for index in indices.tolist()]
+        pixels = self.collection.load(indices)
+        truths = [self.truths[index] for index in indices.tolist()]
         if self.pad != 0:
             pixels, truths = _augmented(pixels, truths, generator_for(*position), flip=self.flip)
         return pixels, Targets({"truths": truths}, len(truths))
@@ -131,8 +163,7 @@ class BoxData(ImageData):
     def evaluation(self, split: str) -> Iterator[Batch]:
         def load(indices: Tensor) -> Batch:
             truths = [self.truths[index] for index in indices.tolist()]
-            return self.collection.preprocessing.plain(self.collection.load(indices)), Targets(
-                {"truths": truths}, len(truths)
-            )
+            images = self.collection.preprocessing.plain(self.collection.load(indices))
+            return images, Targets({"truths": truths}, len(truths))
 
         return mapped(load, self.collection.splits[split].split(self.batch_size), self.workers)

@@ -27,17 +27,32 @@ _BLANK = 0.01  # the most that the mean colour is from zero, once it has been ro
 
 
 class Decoder(nn.Module):
-    """Box arithmetic. A trace does not enter it, so all of it stays float."""
+    """Turns a model's raw output into boxes and scores. A trace does not enter it, so all of it stays float."""
 
     is_opaque = True
-    iou, least_score, best_only = 0.5, 0.001, False
-    """For NMS: the overlap that removes a box, the score below which one is dropped, and whether it has one class."""
+    iou = 0.5
+    """The overlap from which NMS removes a box."""
+    least_score = 0.001
+    """The score below which NMS drops a box."""
+    best_only = False
+    """Whether a candidate counts for its best class alone."""
+    first = 0
+    """The model's own label for class 0."""
+    sides: list[int]
+    """The width and the height that the model's boxes are in, twice, as a box's corners have them."""
     truths: Sequence[Truth] | None = None
     """The true boxes of the batch that is being run, during training."""
 
     def run(self, model: Any, images: Tensor) -> dict[str, Any]:
-        """Do what the model's forward now does."""
+        """Run the model on the images, and decode its output. This is the detector's forward pass."""
         return self(model.own_forward(images))  # type: ignore[no-any-return]
+
+    def targets(self, truths: Sequence[Truth]) -> list[dict[str, Tensor]]:
+        """Return the true boxes as the model's own loss takes them: in pixels, and with its own labels."""
+        return [
+            {"boxes": truth["boxes"] * truth["boxes"].new_tensor(self.sides), "labels": truth["labels"] + self.first}
+            for truth in truths
+        ]
 
     def loss(self, model: Any, raw: Any, truths: Sequence[Truth]) -> Tensor | None:
         """Return the model's own loss, if it has one."""
@@ -55,41 +70,39 @@ class OwnDecoder(Decoder):
         self, size: Sequence[int], decode: Callable[..., Any] | None, loss: Callable[..., Tensor] | None
     ) -> None:
         super().__init__()
-        self.sides, self.functions = [size[1], size[0]] * 2, (decode, loss)
+        self.sides = [size[1], size[0]] * 2
+        self.functions = decode, loss
 
     def forward(self, raw: Any) -> dict[str, Any]:
-        found = raw if self.functions[0] is None else self.functions[0](raw)
-        parts = (
-            [found[key] for key in ("boxes", "scores") if key in found]
-            if isinstance(found, dict)
-            else list(tensors_in(found).values())
+        decode, _ = self.functions
+        found = raw if decode is None else decode(raw)
+        if isinstance(found, dict):
+            parts = [found[key] for key in ("boxes", "scores") if key in found]
+        else:
+            parts = list(tensors_in(found).values())
+        if len(parts) == 2:
+            boxes, scores = parts
+            if boxes.shape[2:] == (4,) and scores.shape[:-1] == boxes.shape[:2]:
+                return {"boxes": (boxes / boxes.new_tensor(self.sides)).clamp(0, 1), "scores": scores, "raw": raw}
+        raise ParingError(
+            "a detector of your own needs task.decode: a function from its output to boxes of "
+            "[batch, candidates, 4], as left, top, right and bottom in pixels, and scores of "
+            "[batch, candidates, classes], with no NMS. "
+            f"It gives {[tuple(part.shape) for part in tensors_in(found).values()]}"
         )
-        if (
-            len(parts) != 2
-            or parts[0].shape[2:] != (4,)
-            or parts[1].shape[:2] != parts[0].shape[:2]
-            or parts[1].dim() != 3
-        ):
-            raise ParingError(
-                "a detector of your own needs task.decode: a function from its output to boxes of "
-                "[batch, candidates, 4], as left, top, right and bottom in pixels, and scores of "
-                "[batch, candidates, classes], with no NMS. "
-                f"It gives {[tuple(part.shape) for part in tensors_in(found).values()]}"
-            )
-        return {"boxes": (parts[0] / parts[0].new_tensor(self.sides)).clamp(0, 1), "scores": parts[1], "raw": raw}
 
     def loss(self, model: Any, raw: Any, truths: Sequence[Truth]) -> Tensor | None:
-        targets = [{"boxes": t["boxes"] * t["boxes"].new_tensor(self.sides), "labels": t["labels"]} for t in truths]
-        return None if self.functions[1] is None else self.functions[1](raw, targets)
+        _, loss = self.functions
+        return None if loss is None else loss(raw, self.targets(truths))
 
 
 def _yolo_boxes(raw: Any) -> tuple[Tensor, Tensor]:
-    """From Ultralytics' [batch, centre and size and class scores, candidates]."""
+    """Return the corners and the scores in Ultralytics' [batch, centre and size and class scores, candidates]."""
     return box_convert(raw[:, :4].mT, "cxcywh", "xyxy"), raw[:, 4:].mT
 
 
 class _MeanDistance(Decoder):
-    """The mean of each side's distribution over distances (Li et al., 2020). As a conv, it would be compressed."""
+    """Takes the mean of each side's distribution over distances (Li et al., 2020). A conv would be compressed."""
 
     def forward(self, logits: Tensor) -> Tensor:
         shares = torch.unflatten(logits, 1, (4, -1)).softmax(2)
@@ -97,11 +110,15 @@ class _MeanDistance(Decoder):
 
 
 class YoloDecoder(OwnDecoder):
-    iou, best_only = 0.7, True
+    """Decodes a detector of Ultralytics."""
+
+    iou = 0.7
+    best_only = True
 
     def run(self, model: Any, images: Tensor) -> dict[str, Any]:
         head = model.model[-1]
-        training, head.training = head.training, False  # it decodes only in evaluation
+        training = head.training
+        head.training = False  # it decodes only in evaluation
         try:
             return self(model.own_forward(images)[0])  # type: ignore[no-any-return]
         finally:
@@ -138,15 +155,16 @@ class DetrDecoder(Decoder):
         return model.own_forward(pixel_values=images, **more)
 
     def run(self, model: Any, images: Tensor) -> dict[str, Any]:
+        raw = {}
         if self.truths is None:
-            output, raw = self._own_output(model, images), {}
+            output = self._own_output(model, images)
         else:
             labels = [
                 {"class_labels": truth["labels"], "boxes": box_convert(truth["boxes"], "xyxy", "cxcywh")}
                 for truth in self.truths
             ]
             output = self._own_output(model, images, labels=labels)
-            raw = {"loss": output.loss}
+            raw["loss"] = output.loss
         raw |= {"logits": output.logits, "boxes": output.pred_boxes}
         if model.training and hasattr(model.config, "num_queries"):
             # Queries for denoising come before the real ones, and further groups of queries after them.
@@ -157,6 +175,7 @@ class DetrDecoder(Decoder):
 
     def forward(self, raw: dict[str, Tensor]) -> dict[str, Any]:
         logits = raw["logits"]
+        # An output beyond the classes stands for no object, and takes part in a softmax.
         scores = logits.softmax(2)[..., :-1] if logits.shape[2] > self.classes else logits.sigmoid()
         return {"boxes": box_convert(raw["boxes"], "cxcywh", "xyxy").clamp(0, 1), "scores": scores, "raw": raw}
 
@@ -175,16 +194,15 @@ class DetrDecoder(Decoder):
 
 def moved(anchors: Tensor, deltas: Tensor, weights: Sequence[float]) -> Tensor:
     """Return the boxes that R-CNN's offsets of centre and log size make of `anchors`."""
-    sizes, deltas = anchors[..., 2:] - anchors[..., :2], deltas / deltas.new_tensor(weights)
-    centres, halves = (
-        anchors[..., :2] + (0.5 + deltas[..., :2]) * sizes,
-        0.5 * deltas[..., 2:].clamp(max=_MOST_GROWTH).exp() * sizes,
-    )
+    sizes = anchors[..., 2:] - anchors[..., :2]
+    deltas = deltas / deltas.new_tensor(weights)
+    centres = anchors[..., :2] + (0.5 + deltas[..., :2]) * sizes
+    halves = 0.5 * deltas[..., 2:].clamp(max=_MOST_GROWTH).exp() * sizes
     return torch.cat([centres - halves, centres + halves], -1)
 
 
 class Prepared(nn.Module):
-    """What a torchvision detector does to images from 0 to 1: it normalises, resizes and pads them."""
+    """Normalises, resizes and pads images from 0 to 1, as a torchvision detector's own transform does."""
 
     is_opaque = True
 
@@ -192,38 +210,45 @@ class Prepared(nn.Module):
         super().__init__()
         with evaluating(transform):
             images = transform([torch.zeros(3, *size)])[0]
-        self.given, self.size, self.padded = tuple(size), tuple(images.image_sizes[0]), tuple(images.tensors.shape[2:])
+        self.given = tuple(size)
+        self.size = tuple(images.image_sizes[0])
+        self.padded = tuple(images.tensors.shape[2:])
         self.mean, self.std = list(transform.image_mean), list(transform.image_std)
 
     def forward(self, x: Tensor) -> Tensor:
         x = (x - x.new_tensor(self.mean)[:, None, None]) / x.new_tensor(self.std)[:, None, None]
-        x = x if self.size == self.given else F.interpolate(x, self.size, mode="bilinear")
-        return (
-            x
-            if self.size == self.padded
-            else F.pad(x, (0, self.padded[1] - self.size[1], 0, self.padded[0] - self.size[0]))
-        )
+        if self.size != self.given:
+            x = F.interpolate(x, self.size, mode="bilinear")
+        if self.size != self.padded:
+            x = F.pad(x, (0, self.padded[1] - self.size[1], 0, self.padded[0] - self.size[0]))
+        return x
 
 
 class AnchorDecoder(Decoder):
-    """For torchvision's SSD, RetinaNet and FCOS. Their class 0 is the background, which `first` = 1 leaves out."""
+    """Decodes torchvision's SSD, RetinaNet and FCOS. Their class 0 is the background, which `first` = 1 leaves out."""
 
     anchors: Tensor
 
     def __init__(self, model: Any, size: Sequence[int], first: int) -> None:
         super().__init__()
-        self.prepared, self.first, owner = Prepared(model.transform, size), first, getattr(model, "rpn", model)
+        self.prepared = Prepared(model.transform, size)
+        self.first = first
+        first_stage = getattr(model, "rpn", model)
+        last_stage = getattr(model, "roi_heads", model)
+        images = torch.zeros(1, 3, *size)
         with evaluating(model):
-            maps = self.features(model, images := torch.zeros(1, 3, *size))
-            anchors = owner.anchor_generator(ImageList(self.prepared(images), [self.prepared.size]), maps)[0]
+            maps = self.features(model, images)
+            anchors = first_stage.anchor_generator(ImageList(self.prepared(images), [self.prepared.size]), maps)[0]
         self.register_buffer("anchors", anchors, persistent=False)
-        self.cells, self.sides = [x.shape[2:].numel() for x in maps], list(self.prepared.size[::-1] * 2)
-        self.weights: Any = getattr(owner.box_coder, "weights", None)
-        self.exclusive = isinstance(model, detection.ssd.SSD)
-        last = getattr(model, "roi_heads", model)
-        self.iou, self.least_score = last.nms_thresh, last.score_thresh
+        self.cells = [x.shape[2:].numel() for x in maps]
+        self.sides = list(self.prepared.size[::-1] * 2)
+        self.weights: Any = getattr(first_stage.box_coder, "weights", None)  # FCOS has none
+        self.exclusive = isinstance(model, detection.ssd.SSD)  # its classes share a softmax
+        self.iou = last_stage.nms_thresh
+        self.least_score = last_stage.score_thresh
 
     def features(self, model: Any, images: Tensor) -> list[Tensor]:
+        """Return the backbone's feature maps."""
         maps = model.backbone(self.prepared(images))
         return list(maps.values()) if isinstance(maps, dict) else [maps]
 
@@ -231,20 +256,21 @@ class AnchorDecoder(Decoder):
         return self(model.head(self.features(model, images)))  # type: ignore[no-any-return]
 
     def shaped(self, boxes: Tensor, scores: Tensor, raw: Any) -> dict[str, Any]:
+        """Return the detector's output, from boxes in pixels and scores that start with the background's."""
         scores = scores[..., 1:] if self.first else F.pad(scores[..., 1:], (1, 0))
         return {"boxes": (boxes / boxes.new_tensor(self.sides)).clamp(0, 1), "scores": scores, "raw": raw}
 
     def forward(self, raw: dict[str, Tensor]) -> dict[str, Any]:
         logits, deltas = raw["cls_logits"], raw["bbox_regression"]
-        if self.weights is not None:
-            return self.shaped(
-                moved(self.anchors, deltas, self.weights),
-                logits.softmax(2) if self.exclusive else logits.sigmoid(),
-                dict(raw),
-            )
-        sizes, centres = self.anchors[:, 2:] - self.anchors[:, :2], (self.anchors[:, 2:] + self.anchors[:, :2]) / 2
-        boxes = torch.cat([centres - deltas[..., :2] * sizes, centres + deltas[..., 2:] * sizes], 2)
-        return self.shaped(boxes, (logits.sigmoid() * raw["bbox_ctrness"].sigmoid() + 1e-12).sqrt(), dict(raw))
+        if self.weights is None:  # FCOS gives the distances from a cell's centre to the sides, and its centredness
+            sizes = self.anchors[:, 2:] - self.anchors[:, :2]
+            centres = (self.anchors[:, 2:] + self.anchors[:, :2]) / 2
+            boxes = torch.cat([centres - deltas[..., :2] * sizes, centres + deltas[..., 2:] * sizes], 2)
+            scores = (logits.sigmoid() * raw["bbox_ctrness"].sigmoid() + 1e-12).sqrt()
+        else:
+            boxes = moved(self.anchors, deltas, self.weights)
+            scores = logits.softmax(2) if self.exclusive else logits.sigmoid()
+        return self.shaped(boxes, scores, dict(raw))
 
     def own_answers(self, model: Any, images: Tensor) -> list[dict[str, Tensor]]:
         sides = images.new_tensor(images.shape[:1:-1] * 2)
@@ -255,27 +281,25 @@ class AnchorDecoder(Decoder):
             answers.append(objects | {"labels": objects["labels"] - self.first})
         return answers
 
-    def targets(self, truths: Sequence[Truth]) -> list[dict[str, Tensor]]:
-        return [
-            {"boxes": t["boxes"] * t["boxes"].new_tensor(self.sides), "labels": t["labels"] + self.first}
-            for t in truths
-        ]
-
     def loss(self, model: Any, raw: Any, truths: Sequence[Truth]) -> Tensor:
-        targets, anchors, more = self.targets(truths), self.anchors.to(raw["cls_logits"]), list[Any]()
-        if self.exclusive:
-            none = torch.full_like(anchors[:, 0], -1, dtype=torch.long)
-            more = [
-                [model.proposal_matcher(box_iou(t["boxes"], anchors)) if len(t["boxes"]) else none for t in targets]
-            ]
-        losses = model.compute_loss(
-            targets, raw, [anchors] * len(targets), *([self.cells] if self.weights is None else more)
-        )
-        return torch.stack(list(losses.values())).sum()
+        targets = self.targets(truths)
+        anchors = self.anchors.to(raw["cls_logits"])
+        arguments = [targets, raw, [anchors] * len(targets)]
+        if self.weights is None:  # FCOS
+            arguments.append(self.cells)
+        elif self.exclusive:  # SSD takes each anchor's match
+            unmatched = torch.full_like(anchors[:, 0], -1, dtype=torch.long)
+            true_boxes = [target["boxes"] for target in targets]
+            arguments.append(
+                [model.proposal_matcher(box_iou(boxes, anchors)) if len(boxes) else unmatched for boxes in true_boxes]
+            )
+        return torch.stack(list(model.compute_loss(*arguments).values())).sum()
 
 
 @cache
 def _detector_type(own: type) -> type:
+    """Return a subclass whose forward pass is its decoder's `run`, and which keeps the model's as `own_forward`."""
+
     def forward(self: Any, x: Tensor) -> dict[str, Any]:
         return self.box_decoder.run(self, x)  # type: ignore[no-any-return]
 
@@ -307,6 +331,7 @@ def _unfreeze_norms(model: nn.Module) -> None:
 
 
 def as_detector(model: nn.Module, decoder: Decoder) -> nn.Module:
+    """Make the model a detector in place, and return it."""
     _unfreeze_norms(model)
     model.__class__ = _detector_type(cast(type, type(model)))
     model.add_module("box_decoder", decoder)
@@ -314,7 +339,9 @@ def as_detector(model: nn.Module, decoder: Decoder) -> nn.Module:
 
 
 def yolo_decoder(model: Any, size: Sequence[int]) -> Decoder:
-    if type(head := model.model[-1]).__name__ != "Detect" or getattr(head, "end2end", False):
+    """Prepare the head of a model of Ultralytics for tracing and compression, and return its decoder."""
+    head = model.model[-1]
+    if type(head).__name__ != "Detect" or getattr(head, "end2end", False):
         raise ParingError(
             "of Ultralytics' models, Paring takes the detectors that end in NMS, such as YOLOv8 and YOLO11"
         )

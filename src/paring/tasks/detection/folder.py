@@ -16,6 +16,7 @@ from paring.tasks.detection.data import BoxData
 from paring.tasks.detection.models import detector_classes, is_torchvision_detector
 
 _USUAL_SIZE = 640
+_NAMED_SIZES = (300, 320)  # that the name of a torchvision detector may state, as in ssd300_vgg16
 
 
 def _preprocessing(config: Config, sample: Path) -> Preprocessing:
@@ -23,12 +24,16 @@ def _preprocessing(config: Config, sample: Path) -> Preprocessing:
     model, settings = config.model, config.data
     steps = Preprocessing((_USUAL_SIZE,) * 2, 3, (0.0,) * 3, (1.0,) * 3, crop_mode="squash")
     if is_torchvision_detector(model):
-        steps = replace(steps, size=(next((n for n in (300, 320) if str(n) in model.name), _USUAL_SIZE),) * 2)
-    elif model.kind == "hf" and (processor := hugging_face.image_processor(model, any_head=True)) is not None:
-        steps = detector_preprocessing(processor, steps, sample)
+        side = next((side for side in _NAMED_SIZES if str(side) in model.name), _USUAL_SIZE)
+        steps = replace(steps, size=(side, side))
+    elif model.kind == "hf":
+        processor = hugging_face.image_processor(model, any_head=True)
+        if processor is not None:
+            steps = detector_preprocessing(processor, steps, sample)
     if settings.image_size:
         steps = replace(steps, size=(settings.image_size,) * 2)
-    mean, std = settings.mean or steps.mean or (), settings.std or steps.std or ()
+    mean = settings.mean or steps.mean or ()
+    std = settings.std or steps.std or ()
     return replace(steps, mean=tuple(mean), std=tuple(std), bit_depth=settings.bit_depth).resolved(None, 3)
 
 
@@ -37,7 +42,8 @@ def load_annotated(config: Config, progress: Progress, started: InputRecord | No
     settings, model = config.data, config.model
     if settings.kind != "folder":
         raise ParingError("task=detection takes data=folder; pass a loader of your own to paring.compress")
-    found, own = read_annotations(Path(settings.root)), detector_classes(model)
+    found = read_annotations(Path(settings.root))
+    own = detector_classes(model)
     used = {box.name.casefold(): box.name for boxes in found.boxes.values() for box in boxes}
     has_head = bool(own) and model.head != "new" and model.pretrained
     keeps_head = has_head and used.keys() <= set(map(str.casefold, own))

@@ -15,17 +15,15 @@ from paring.errors import ParingError
 from paring.graph.calls import call, evaluating, placed
 from paring.graph.trees import Targets
 from paring.inference.file import ShippedFile
-from paring.layers.checkpoints import InputRecord
 from paring.models import hugging_face
 from paring.records.metrics import Metric
 from paring.scoring.scorer import Scorer
 from paring.sources.objects import Objects
 from paring.system.progress import Progress
+from paring.tasks.detection.annotated import PLAIN
 from paring.tasks.detection.annotations import has_boxes
 from paring.tasks.detection.batches import take_boxes
-from paring.tasks.detection.detectors import (
-    OwnDecoder,
-)
+from paring.tasks.detection.detectors import OwnDecoder
 from paring.tasks.detection.folder import load_annotated
 from paring.tasks.detection.models import HEAD, build_detector, is_detector, is_torchvision_detector
 from paring.tasks.detection.pictures import drawn_answer
@@ -37,6 +35,8 @@ from paring.tasks.task import Builder, TaskHandler
 _COMPARED = 2  # images, on which the model's own library is asked too
 _SURE = 0.1  # the score from which a box must be the same in both
 _SAME = 0.01  # the most that its score, and its corners as shares of the sides, may differ
+_MOST_CANDIDATES = 1000  # that NMS is given for an image
+_MOST_BOXES = 100  # that it leaves
 
 
 def _detections(data: Data, output: Any) -> list[Found]:
@@ -55,8 +55,15 @@ def _has_best_box(ours: Found, theirs: Found) -> bool:
     return bool((same_score & same_box & (ours["labels"] == int(theirs["labels"][best]))).any())
 
 
+def _as_truth(found: Found, floor: float) -> Found:
+    """Return the boxes that score at least `floor`, in the form of true ones."""
+    sure = found["scores"] >= floor
+    labels = found["labels"][sure]
+    return {"boxes": found["boxes"][sure], "labels": labels, "kinds": torch.full_like(labels, PLAIN)}
+
+
 class _WithDenseBoxes(DenseOutputs):
-    """Training imitates the dense model. With a `floor`, its boxes from that score on are the truth too."""
+    """Data on which training imitates the dense model. With a `floor`, its boxes from that score on are the truth."""
 
     floor: float | None = None
 
@@ -67,16 +74,26 @@ class _WithDenseBoxes(DenseOutputs):
     def target_for(self, output: Any, batch: Batch) -> Targets:
         truths = batch[1].value["truths"]
         if self.floor is not None:
-            found = _detections(self, output)
-            sure = [{key: own[key][own["scores"] >= self.floor] for key in ("boxes", "labels")} for own in found]
-            truths = [truth | own | {"kinds": 0 * own["labels"]} for truth, own in zip(truths, sure, strict=True)]
-        needed = {key: output[key] for key in ("boxes", "scores", *(["raw"] if output["boxes"].dim() == 4 else []))}
+            pairs = zip(truths, _detections(self, output), strict=True)
+            truths = [truth | _as_truth(found, self.floor) for truth, found in pairs]
+        needed = {"boxes": output["boxes"], "scores": output["scores"]}
+        if output["boxes"].dim() == 4:  # a detector of two stages imitates the first stage's raw outputs
+            needed["raw"] = output["raw"]
         return Targets({"truths": truths, "dense": needed}, len(batch[1]))
+
+    def floor_for(self, wanted: float) -> float:
+        """Return the `wanted` floor, or one that half of the images reach if the model is seldom so sure."""
+        best = torch.cat([found["scores"][:1] for _, output in self.sample() for found in _detections(self, output)])
+        if not len(best):
+            raise ParingError("the dense model finds no box in these images, so there is nothing to compare with")
+        return min(wanted, float(best.median()))
 
 
 class DetectionHandler(TaskHandler):
     script = (answer,)
     reads_own_files = True
+    load = staticmethod(load_annotated)
+    build_model = staticmethod(build_detector)
 
     def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
         metric = Metric(settings.metric, higher_is_better=True)
@@ -95,14 +112,8 @@ class DetectionHandler(TaskHandler):
     def recognises_objects(self, objects: Objects) -> bool:
         return objects.decode is not None or is_detector(objects.model)
 
-    def load(self, config: Config, progress: Progress, started: InputRecord | None) -> Data:
-        return load_annotated(config, progress, started)
-
     def take(self, objects: Objects, config: Config, progress: Progress) -> Data:
         return take_boxes(objects, config.data, progress)
-
-    def build_model(self, config: Config, record: InputRecord, pretrained: bool) -> nn.Module:
-        return build_detector(config, record, pretrained)
 
     def complete(self, settings: PluginConfig, data: Data, dense: Callable[[], nn.Module], build: Builder) -> Data:
         """Give the task the model's own loss and NMS, and the data the dense model's outputs if they are needed."""
@@ -118,8 +129,8 @@ class DetectionHandler(TaskHandler):
             "size": list(data.shape[1:]),
             "least_score": decoder.least_score,
             "best_only": decoder.best_only,
-            "candidates": 1000,
-            "most": 100,
+            "candidates": _MOST_CANDIDATES,
+            "most": _MOST_BOXES,
         }
         has_no_loss = isinstance(decoder, OwnDecoder) and decoder.functions[1] is None
         distils = bool(settings.unlabelled) or has_no_loss
@@ -128,17 +139,12 @@ class DetectionHandler(TaskHandler):
         if not distils:
             return data
         imitated = _WithDenseBoxes(data, dense())
-        if settings.unlabelled:  # a model that is seldom so sure gets a floor that half of the images reach
-            best = torch.cat(
-                [found["scores"][:1] for _, output in imitated.sample() for found in _detections(data, output)]
-            )
-            if not len(best):
-                raise ParingError("the dense model finds no box in these images, so there is nothing to compare with")
-            imitated.floor = min(settings.get("truth", 0.5), float(best.median()))
+        if settings.unlabelled:
+            imitated.floor = imitated.floor_for(settings.get("truth", 0.5))
         return imitated
 
     def require_same_as_library(self, config: Config, data: Data, dense: Any) -> None:
-        """Each image's best box must be the one that the detector's own library finds."""
+        """Refuse a detector whose own library finds another best box in an image than Paring decodes."""
         images = data.typical[:_COMPARED]
         with evaluating(dense):
             theirs = dense.box_decoder.own_answers(dense, placed(dense, images).args[0])

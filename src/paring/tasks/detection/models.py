@@ -26,12 +26,8 @@ from paring.tasks.detection.two_stage import TwoStageDecoder
 
 HEAD = "ObjectDetection"
 _ONE_STAGE = (detection.ssd.SSD, detection.RetinaNet, detection.FCOS)
-
-
-_TRAINED_WITHOUT_EPS = ("fasterrcnn_resnet50_fpn", "retinanet_resnet50_fpn")
-
-
 _TORCHVISION = (*_ONE_STAGE, detection.FasterRCNN)
+_TRAINED_WITHOUT_EPS = ("fasterrcnn_resnet50_fpn", "retinanet_resnet50_fpn")
 
 
 def is_torchvision_detector(model: ModelConfig) -> bool:
@@ -44,12 +40,14 @@ def is_detector(model: nn.Module) -> bool:
 
 
 def detector_classes(model: ModelConfig) -> list[str]:
+    """Return the classes that the model's published weights know, without the background."""
     if is_torchvision_detector(model):
         return list(models.get_model_weights(model.name).DEFAULT.meta["categories"][1:])
     return hugging_face.label_names(model, f"For{HEAD}") if model.kind == "hf" else []
 
 
 def _torchvision(model: ModelConfig, classes: int, pretrained: bool) -> nn.Module:
+    """Build one of torchvision's detectors. Of its published weights, it gets those whose shapes fit its classes."""
     if not model.name.startswith(("ssd", "retinanet", "fcos", "fasterrcnn")):
         raise ParingError(f"{model.name} also gives masks or keypoints, which task=detection does not score")
     built: nn.Module = models.get_model(
@@ -63,29 +61,43 @@ def _torchvision(model: ModelConfig, classes: int, pretrained: bool) -> nn.Modul
                 f"cannot get the weights of {model.name}: {error}. Set model.pretrained=false, or give weights="
             ) from error
         own = built.state_dict()
-        built.load_state_dict({k: t for k, t in state.items() if k not in own or own[k].shape == t.shape}, strict=False)
+        fitting = {key: tensor for key, tensor in state.items() if key not in own or own[key].shape == tensor.shape}
+        built.load_state_dict(fitting, strict=False)
         if model.name in _TRAINED_WITHOUT_EPS:
-            for norm in (module for module in built.modules() if isinstance(module, nn.BatchNorm2d)):
-                make_up_for_eps(norm)
+            for module in built.modules():
+                if isinstance(module, nn.BatchNorm2d):
+                    make_up_for_eps(module)
     return built
 
 
 def decoder_for(model: Any, size: Sequence[int], decode: Any = None, loss: Any = None, *, first: int = 1) -> Decoder:
-    if decode is None and isinstance(model, _TORCHVISION):
-        return (AnchorDecoder if isinstance(model, _ONE_STAGE) else TwoStageDecoder)(model, size, first)
-    if decode is None and type(model).__name__.endswith(f"For{HEAD}"):
+    """Return the decoder for the model's library, or one that calls the user's `decode` and `loss`.
+
+    `first` is the output of a torchvision detector that stands for class 0.
+    """
+    if decode is not None or not is_detector(model):
+        return OwnDecoder(size, decode, loss)
+    if isinstance(model, _ONE_STAGE):
+        return AnchorDecoder(model, size, first)
+    if isinstance(model, detection.FasterRCNN):
+        return TwoStageDecoder(model, size, first)
+    if type(model).__name__.endswith(f"For{HEAD}"):
         decoder = DetrDecoder(model.config.num_labels)
         decoder.best_only = model.config.model_type in ("detr", "yolos", "table-transformer")
         return decoder
-    return yolo_decoder(model, size) if decode is None and is_detector(model) else OwnDecoder(size, decode, loss)
+    return yolo_decoder(model, size)
 
 
 def build_detector(config: Config, record: InputRecord, pretrained: bool) -> nn.Module:
-    settings, classes, size = config.model, len(record["classes"]), record["shape"][1:]
+    """Build the config's model, and give it the form that all detectors share."""
+    settings = config.model
+    classes = len(record["classes"])
+    size = record["shape"][1:]
+    pretrained = pretrained and settings.pretrained
     if is_torchvision_detector(settings):
-        model = _torchvision(settings, classes, pretrained and settings.pretrained)
+        model = _torchvision(settings, classes, pretrained)
     elif settings.kind == "hf":
-        model = hugging_face.build(settings, classes, pretrained=pretrained and settings.pretrained, purpose=HEAD)
+        model = hugging_face.build(settings, classes, pretrained=pretrained, purpose=HEAD)
     elif settings.kind == "custom":
         model = build_plain(settings, classes, tuple(record["shape"]))
     else:
@@ -95,10 +107,10 @@ def build_detector(config: Config, record: InputRecord, pretrained: bool) -> nn.
         )
     if isinstance(model, _TORCHVISION):
         model.transform.fixed_size = tuple(size[::-1])
-    functions = (
-        config.task.get(key) and import_callable(config.task[key], f"task.{key}") for key in ("decode", "loss")
-    )
-    decoder = decoder_for(model, size, *functions)
+    functions = {
+        key: import_callable(config.task[key], f"task.{key}") for key in ("decode", "loss") if config.task.get(key)
+    }
+    decoder = decoder_for(model, size, functions.get("decode"), functions.get("loss"))
     if isinstance(decoder, DetrDecoder):
         decoder.padded = record["task"].get("padded", False)
     return as_detector(model, decoder)

@@ -8,18 +8,24 @@ from PIL import Image, ImageDraw
 from paring.data.images.decoding import decode
 from paring.data.images.pictures import PALETTE
 
-_SIDE, _GAP, _MARGIN = 320, 4, 64
+# The layout of a sheet, in pixels.
+_SIDE = 320  # of an image
+_GAP = 4  # between images
+_MARGIN = 64  # on the left, for the rows' names
 Drawn = tuple[Sequence[float], int, str]
 """A box as shares of the image's sides, its class, and the words beside it."""
 
 
 def with_boxes(image: Image.Image, boxes: Iterable[Drawn]) -> Image.Image:
-    pen, size = ImageDraw.Draw(image := image.convert("RGB")), max(image.width // 40, 10)
+    """Return a copy of the image with the boxes drawn on it, in a colour for each class."""
+    image = image.convert("RGB")
+    pen = ImageDraw.Draw(image)
+    font_size = max(image.width // 40, 10)
     for shares, label, words in boxes:
         left, top, right, bottom = (share * side for share, side in zip(shares, image.size * 2, strict=True))
         colour = tuple(PALETTE[3 * (1 + label % 254) :][:3])
-        pen.rectangle((left, top, max(right, left), max(bottom, top)), outline=colour, width=size // 5)
-        pen.text((left + 2, top + 1), words, colour, font_size=size, stroke_width=1, stroke_fill="black")
+        pen.rectangle((left, top, max(right, left), max(bottom, top)), outline=colour, width=font_size // 5)
+        pen.text((left + 2, top + 1), words, colour, font_size=font_size, stroke_width=1, stroke_fill="black")
     return image
 
 
@@ -36,7 +42,8 @@ def side_by_side(columns: Sequence[tuple[Image.Image, Sequence[Drawn], Sequence[
 
 def drawn_answer(answer: Mapping[str, Any], classes: Sequence[str]) -> Image.Image:
     """Return the image of one of `paring predict`'s answers, with its boxes."""
-    image, boxes = decode(answer["input"]), []
+    image = decode(answer["input"])
+    boxes = []
     for found in answer["boxes"]:
         shares = [value / side for value, side in zip(found["box"], image.size * 2, strict=True)]
         boxes.append((shares, classes.index(found["label"]), f"{found['label']} {found['score']:.2f}"))

@@ -8,14 +8,15 @@ from PIL import Image, ImageOps
 
 def answer(given: str, outputs: dict[str, Any], about: dict[str, Any]) -> dict[str, Any]:
     """Return the boxes that score at least 0.25, as left, top, right and bottom in the original image's pixels."""
-    steps, scale = about["preprocessing"], np.ones(4)
+    steps = about["preprocessing"]
+    scale = np.ones(4)
     if "center_crop" in steps:
         with open(given, "rb") as stream:
             size = ImageOps.exif_transpose(Image.open(stream)).size
         scale = np.tile(np.divide(size, steps["center_crop"][::-1]), 2)
         if "resize" not in steps:  # the image kept its proportions, and was padded
             scale[:] = scale.max()
-    found = zip(*(outputs[key][0] for key in ("boxes", "scores", "labels")), strict=True)
+    found = zip(outputs["boxes"][0], outputs["scores"][0], outputs["labels"][0], strict=True)
     return {
         "boxes": [
             {"label": about["classes"][label], "score": float(score), "box": (box * scale).round(2).tolist()}

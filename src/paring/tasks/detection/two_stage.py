@@ -16,22 +16,29 @@ _ROUNDS = 12  # of suppression; each settles one more link in a chain of boxes t
 
 def _survivors(boxes: Tensor, valid: Tensor, iou: float) -> Tensor:
     """Return which of [batch, boxes by falling score, 4] NMS keeps, by Cluster-NMS (Zheng et al., 2021)."""
-    sides = [
-        (
-            torch.minimum(boxes[:, :, None, a + 2], boxes[:, None, :, a + 2])
-            - torch.maximum(boxes[:, :, None, a], boxes[:, None, :, a])
-        ).clamp_min(0)
-        for a in (0, 1)
-    ]
-    shared, areas = sides[0] * sides[1], (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
-    covers, kept = (shared > iou * (areas[:, :, None] + areas[:, None] - shared)).to(boxes.dtype).triu(1), valid
+
+    def overlap(axis: int) -> Tensor:
+        ends = torch.minimum(boxes[:, :, None, axis + 2], boxes[:, None, :, axis + 2])
+        starts = torch.maximum(boxes[:, :, None, axis], boxes[:, None, :, axis])
+        return (ends - starts).clamp_min(0)
+
+    shared = overlap(0) * overlap(1)
+    areas = (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+    suppresses = (shared > iou * (areas[:, :, None] + areas[:, None] - shared)).to(boxes.dtype).triu(1)
+    kept = valid
     for _ in range(_ROUNDS):
-        kept = valid & ((kept[:, None].to(boxes.dtype) @ covers)[:, 0] == 0)
+        kept = valid & ((kept[:, None].to(boxes.dtype) @ suppresses)[:, 0] == 0)
     return kept
 
 
+def _best(boxes: Tensor, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Return each image's `count` best boxes, or all if it has fewer, with their scores."""
+    scores, order = scores.topk(min(count, scores.shape[1]))
+    return boxes.gather(1, order[..., None].expand(-1, -1, 4)), scores
+
+
 class Proposals(nn.Module):
-    """From the first stage's outputs to the proposals, and the features that are pooled within each."""
+    """Turns the first stage's outputs into proposals, and pools the features within each."""
 
     is_opaque = True
     anchors: Tensor
@@ -41,24 +48,25 @@ class Proposals(nn.Module):
         rpn, pool = model.rpn, model.roi_heads.box_roi_pool
         self.register_buffer("anchors", decoder.anchors, persistent=False)
         self.counts = rpn._pre_nms_top_n["testing"], rpn._post_nms_top_n["testing"]
-        self.iou, self.least_score, self.least_side, self.sides = (
-            rpn.nms_thresh,
-            rpn.score_thresh,
-            rpn.min_size,
-            decoder.sides,
-        )
-        self.levels, self.size, self.samples = len(pool.featmap_names), pool.output_size, pool.sampling_ratio
+        self.iou = rpn.nms_thresh
+        self.least_score = rpn.score_thresh
+        self.least_side = rpn.min_size
+        self.sides = decoder.sides
+        self.levels = len(pool.featmap_names)
+        self.size = pool.output_size
+        self.samples = pool.sampling_ratio
         self.canonical = pool.canonical_scale, pool.canonical_level
 
     def _pooled(self, maps: Sequence[Tensor], boxes: Tensor) -> Tensor:
-        numbers = torch.arange(boxes.shape[0], device=boxes.device)[:, None, None].expand(-1, boxes.shape[1], 1)
-        regions = torch.cat([numbers.to(boxes.dtype), boxes], 2).flatten(0, 1)
-        powers = [(self.sides[1] + x.shape[2] - 1) // x.shape[2] for x in maps[: self.levels]]
-        powers = [(int(stride) - 1).bit_length() for stride in powers]
+        """Pool each box from the level that suits its size. To keep sizes fixed, it is first pooled from every one."""
+        images = torch.arange(boxes.shape[0], device=boxes.device)[:, None, None].expand(-1, boxes.shape[1], 1)
+        regions = torch.cat([images.to(boxes.dtype), boxes], 2).flatten(0, 1)
+        strides = [(self.sides[1] + x.shape[2] - 1) // x.shape[2] for x in maps[: self.levels]]
+        powers = [(int(stride) - 1).bit_length() for stride in strides]  # of two, rounded up
         side = ((regions[:, 3] - regions[:, 1]) * (regions[:, 4] - regions[:, 2])).sqrt()
-        level = (self.canonical[1] + (side / self.canonical[0]).log2() + 1e-6).floor().clamp(
-            powers[0], powers[-1]
-        ) - powers[0]
+        canonical_side, canonical_power = self.canonical
+        suitable_power = (canonical_power + (side / canonical_side).log2() + 1e-6).floor()
+        level = suitable_power.clamp(powers[0], powers[-1]) - powers[0]
         parts = (
             roi_align(x, regions, self.size, 2.0**-power, self.samples) for x, power in zip(maps, powers, strict=False)
         )
@@ -77,24 +85,45 @@ class Proposals(nn.Module):
         }
         boxes = moved(self.anchors, raw["deltas"].detach().float(), (1, 1, 1, 1)).clamp_min(0)
         levels = boxes.minimum(boxes.new_tensor(self.sides)).split([x.shape[1] for x in logits], 1)
-        found = []
-        for level, own in zip(levels, logits, strict=True):
-            scores, order = own.detach().float().sigmoid().topk(min(self.counts[0], own.shape[1]))
-            level = level.gather(1, order[..., None].expand(-1, -1, 4))
-            valid = ((level[..., 2:] - level[..., :2]).amin(2) >= self.least_side) & (scores >= self.least_score)
-            found.append((level, torch.where(_survivors(level, valid, self.iou), scores, -1)))
-        boxes, scores = (torch.cat(side, 1) for side in zip(*found, strict=True))
-        scores, order = scores.topk(min(self.counts[1], scores.shape[1]))
-        boxes = boxes.gather(1, order[..., None].expand(-1, -1, 4))
+        before_nms, after_nms = self.counts
+        all_boxes, all_scores = [], []
+        for level, objectness in zip(levels, logits, strict=True):
+            boxes, scores = _best(level, objectness.detach().float().sigmoid(), before_nms)
+            valid = ((boxes[..., 2:] - boxes[..., :2]).amin(2) >= self.least_side) & (scores >= self.least_score)
+            all_boxes.append(boxes)
+            all_scores.append(torch.where(_survivors(boxes, valid, self.iou), scores, -1))
+        boxes, scores = _best(torch.cat(all_boxes, 1), torch.cat(all_scores, 1), after_nms)
         return self._pooled(maps, boxes), raw | {"proposals": boxes, "kept": (scores >= 0).to(boxes.dtype)}
 
 
+def _second_stage_losses(heads: Any, raw: Any, targets: Sequence[Truth]) -> Any:
+    """Return Fast R-CNN's losses of the classes and of the boxes, on a sample of the proposals that were kept."""
+    proposals = list(raw["proposals"])
+    true_boxes = [target["boxes"] for target in targets]
+    matches, labels = heads.assign_targets_to_proposals(proposals, true_boxes, [target["labels"] for target in targets])
+    labels = [row.masked_fill(kept == 0, -1) for row, kept in zip(labels, raw["kept"], strict=True)]
+    chosen = heads.subsample(labels)
+    matched_boxes = [
+        boxes[places] if len(boxes) else proposed
+        for boxes, places, proposed in zip(true_boxes, matches, proposals, strict=True)
+    ]
+
+    def sampled(rows: Sequence[Tensor]) -> list[Tensor]:
+        return [row[indices] for row, indices in zip(rows, chosen, strict=True)]
+
+    true_offsets = heads.box_coder.encode(sampled(matched_boxes), sampled(proposals))
+    logits = torch.cat(sampled(raw["logits"]))
+    offsets = torch.cat(sampled(raw["offsets"])).flatten(1)
+    return fastrcnn_loss(logits, offsets, sampled(labels), true_offsets)
+
+
 class TwoStageDecoder(AnchorDecoder):
-    """Each class has a box of its own, so `boxes` is [batch, proposals, classes, 4]."""
+    """Decodes Faster R-CNN. Each class has a box of its own, so `boxes` is [batch, proposals, classes, 4]."""
 
     def __init__(self, model: Any, size: Sequence[int], first: int) -> None:
         super().__init__(model, size, first)
-        self.proposals, self.weights = Proposals(model, self), model.roi_heads.box_coder.weights
+        self.proposals = Proposals(model, self)
+        self.weights = model.roi_heads.box_coder.weights
 
     def run(self, model: Any, images: Tensor) -> dict[str, Any]:
         maps = self.features(model, images)
@@ -105,36 +134,18 @@ class TwoStageDecoder(AnchorDecoder):
         shape = (-1, raw["kept"].shape[1], logits.shape[1])
         logits, offsets = logits.reshape(shape), offsets.reshape(*shape, 4)
         boxes = moved(raw["proposals"][:, :, None], offsets, self.weights)[:, :, self.first :]
-        return self.shaped(
-            boxes, logits.softmax(2) * raw["kept"][..., None], raw | {"logits": logits, "offsets": offsets}
-        )
+        scores = logits.softmax(2) * raw["kept"][..., None]
+        return self.shaped(boxes, scores, raw | {"logits": logits, "offsets": offsets})
 
     def loss(self, model: Any, raw: Any, truths: Sequence[Truth]) -> Tensor:
-        """It is the model's own, except that the true boxes are not added to the proposals."""
-        targets, rpn, heads = self.targets(truths), model.rpn, model.roi_heads
+        """Return the model's own loss, except that the true boxes are not added to the proposals."""
+        targets = self.targets(truths)
         anchors = [self.anchors.to(raw["deltas"])] * len(targets)
-        labels, matched = rpn.assign_targets_to_anchors(anchors, targets)
-        first = rpn.compute_loss(
+        labels, matched = model.rpn.assign_targets_to_anchors(anchors, targets)
+        first_stage = model.rpn.compute_loss(
             raw["objectness"].reshape(-1, 1),
             raw["deltas"].flatten(0, 1),
             labels,
-            rpn.box_coder.encode(matched, anchors),
+            model.rpn.box_coder.encode(matched, anchors),
         )
-        places, labels = heads.assign_targets_to_proposals(
-            list(raw["proposals"]), *([t[key] for t in targets] for key in ("boxes", "labels"))
-        )
-        labels = [own.masked_fill(kept == 0, -1) for own, kept in zip(labels, raw["kept"], strict=True)]
-        chosen = heads.subsample(labels)
-        true = [
-            t["boxes"][own] if len(t["boxes"]) else boxes
-            for t, own, boxes in zip(targets, places, raw["proposals"], strict=True)
-        ]
-
-        def picked(rows: Sequence[Tensor]) -> list[Tensor]:
-            return [own[indices] for own, indices in zip(rows, chosen, strict=True)]
-
-        offsets = heads.box_coder.encode(picked(true), picked(raw["proposals"]))
-        second = fastrcnn_loss(
-            torch.cat(picked(raw["logits"])), torch.cat(picked(raw["offsets"])).flatten(1), picked(labels), offsets
-        )
-        return torch.stack([*first, *second]).nan_to_num(0).sum()
+        return torch.stack([*first_stage, *_second_stage_losses(model.roi_heads, raw, targets)]).nan_to_num(0).sum()
