@@ -12,20 +12,25 @@ _KEYS = {"from": "role", "value": "content"}
 
 
 def _message(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a message with the keys and the role that chat templates expect, and its content as one text."""
     message = {_KEYS.get(key, key): value for key, value in given.items() if value is not None}
     if "role" not in message or not message.keys() & {"content", "tool_calls"}:
         raise ValueError("each message needs a role and a content")
     if isinstance(message.get("content"), list):
         message["content"] = "".join(part["text"] for part in message["content"])
-    return message | {"role": _ROLES.get(message["role"].lower(), message["role"].lower())}
+    role = message["role"].lower()
+    return message | {"role": _ROLES.get(role, role)}
 
 
 def _turns(cell: Any, role: str) -> list[Any]:
     """Return a cell's messages. A plain text is one message of this role."""
-    return cell if isinstance(cell, list) else [{"role": role, "content": cell}] * bool(cell)
+    if isinstance(cell, list):
+        return cell
+    return [{"role": role, "content": cell}] if cell else []
 
 
 def _conversations(table: Table) -> list[Any] | None:
+    """Return each row's messages, or None if the table holds no chats."""
     if table.typed and table.has("messages"):
         return table.lists("messages")
     if table.has("text"):
@@ -40,17 +45,18 @@ def _conversations(table: Table) -> list[Any] | None:
 
 def chats_in(table: Table, tokenizer: Any) -> list[str] | None:
     """Return each different conversation as the model's chat template writes it, or None if the table has none."""
-    if (conversations := _conversations(table)) is None:
+    conversations = _conversations(table)
+    if conversations is None:
         return None
     if not tokenizer.chat_template:
         raise ParingError(f"{table.path} holds chats, but the model has no chat template; give a column `text`")
-    chats: dict[str, None] = {}
+    chats = []
     for row, messages in enumerate(conversations, 1):
         try:
             if messages:
-                chats[tokenizer.apply_chat_template(list(map(_message, messages)), tokenize=False)] = None
+                chats.append(tokenizer.apply_chat_template(list(map(_message, messages)), tokenize=False))
         except Exception as error:  # a template raises errors of its own
             raise ParingError(
                 f"row {row:,} of {table.path} is no chat that the model's template takes: {error}"
             ) from error
-    return list(chats)
+    return list(dict.fromkeys(chats))

@@ -41,12 +41,8 @@ from paring.tasks.causal_lm.standalone import answer
 from paring.tasks.causal_lm.text_windows import batch_of, read_texts, windows_of
 from paring.tasks.task import TaskHandler
 
-_TOKENS = 16
-
-
-_NO_SETTINGS = ("_name_or_path", "transformers_version", "use_cache", "architectures")
-
-
+_DIGEST_TOKENS = 16
+_NOT_IN_DIGEST = ("_name_or_path", "transformers_version", "use_cache", "architectures")
 _EVAL_KEYS = ("data.sequence_length", "data.test_windows", "threads")
 
 
@@ -86,10 +82,11 @@ class CausalLmHandler(TaskHandler):
 
     @torch.no_grad()
     def digest(self, objects: Objects, batch: Batch) -> str:
-        """It is of the logits for a few tokens, in float32, and of the settings that ship with the model."""
+        """Return a digest of the logits for a few tokens, in float32, and of the settings that ship with the model."""
         stack = Stack(copy_of(objects.model), torch.device("cpu"))
-        states = through(stack, [stack.first_states(batch[0]["input_ids"][:1, :_TOKENS])], range(len(stack)), None)
-        settings = {key: value for key, value in stack.model.config.to_dict().items() if key not in _NO_SETTINGS}
+        tokens = batch[0]["input_ids"][:1, :_DIGEST_TOKENS]
+        states = through(stack, [stack.first_states(tokens)], range(len(stack)), None)
+        settings = {key: value for key, value in stack.model.config.to_dict().items() if key not in _NOT_IN_DIGEST}
         return short_digest([[f"{mark:.3g}" for mark in marks_of(stack.logits(states[0]))], sorted(settings.items())])
 
     def build_model(self, config: Config, record: InputRecord, pretrained: bool) -> nn.Module:
@@ -99,7 +96,7 @@ class CausalLmHandler(TaskHandler):
         return f" windows of {data.preprocessing['sequence_length']:,} tokens"
 
     def resized(self, model: nn.Module, inputs: Any, size: int) -> Inputs:
-        """The model is not run to find its batch axis, since that may take much memory."""
+        """Repeat the first window. The model is not run to find its batch axis, since that may take much memory."""
         return {"input_ids": inputs["input_ids"][:1].repeat(size, 1)}
 
     def graphs(self, config: Config, data: Any, model: nn.Module, options: ExportOptions) -> Graphs:
@@ -125,9 +122,10 @@ class CausalLmHandler(TaskHandler):
         return ["model=hf", "model.name=none", "data=text", "data.train=none", *words]
 
     def test_batches(self, file: ShippedFile, config: Config) -> Iterable[Batch]:
-        """The text is cut as the run cut its own, by default into windows of the same length."""
+        """Cut the text as the run cut its own, by default into windows of the same length."""
         model, tokenizer = _model_and_tokenizer(file)
-        settings, path = config.data, Path(str(config.data.test))
+        settings = config.data
+        path = Path(str(settings.test))
         length = window_length(positions_in(model.config), settings.sequence_length or file.steps["sequence_length"])
         text = read_texts(path, tokenizer)
         windows = windows_of(
@@ -145,5 +143,6 @@ class CausalLmHandler(TaskHandler):
         return (continued(model, tokenizer, prompt, tokens) for prompt in given)
 
     def in_words(self, file: ShippedFile, answer: Mapping[str, Any]) -> str:
-        is_chat = bool(_model_and_tokenizer(file)[1].chat_template)
-        return ("\n" if is_chat else "").join([answer["input"], answer["label"]])
+        _, tokenizer = _model_and_tokenizer(file)
+        separator = "\n" if tokenizer.chat_template else ""
+        return f"{answer['input']}{separator}{answer['label']}"

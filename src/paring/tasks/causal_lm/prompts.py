@@ -10,13 +10,13 @@ from paring.models.hugging_face import positions_in
 
 
 def _tokens_of(prompt: str, tokenizer: Any) -> Any:
-    """For a chat model, the prompt is a user's message."""
+    """Return the prompt's tokens, as [1, length]. For a chat model, the prompt is a user's message."""
     encoded = tokenizer(prompt, return_tensors="pt", return_special_tokens_mask=True, verbose=False)
-    own = (encoded["special_tokens_mask"][0] == 0).nonzero()
-    if not len(own):
+    text_places = (encoded["special_tokens_mask"][0] == 0).nonzero()
+    if not len(text_places):
         raise ParingError("the prompt is empty")
     if not tokenizer.chat_template:
-        return encoded["input_ids"][:, : int(own[-1]) + 1]  # without a mark of the end
+        return encoded["input_ids"][:, : int(text_places[-1]) + 1]  # without a mark of the end
     options = {"add_generation_prompt": True, "return_dict": True, "return_tensors": "pt"}
     return tokenizer.apply_chat_template([{"role": "user", "content": prompt}], **options)["input_ids"]
 
@@ -26,11 +26,12 @@ def continued(model: Any, tokenizer: Any, prompt: str, tokens: int) -> dict[str,
     """Continue with the likeliest token at each step. The `probability` is that of them all."""
     given = _tokens_of(prompt, tokenizer)
     length = given.shape[1]
-    room = (positions_in(model.config) or length + tokens) - length
+    positions = positions_in(model.config)
+    room = positions - length if positions else tokens
     if room < 1:
         raise ParingError(f"the prompt has {length:,} tokens, which leaves the model no position to go on in")
     options = GREEDY | {"return_dict_in_generate": True, "output_logits": True}
     output = model.generate(given, attention_mask=torch.ones_like(given), max_new_tokens=min(tokens, room), **options)
-    chances = torch.cat(output.logits).float().log_softmax(1).gather(1, output.sequences[0, length:, None])
+    log_chances = torch.cat(output.logits).float().log_softmax(1).gather(1, output.sequences[0, length:, None])
     start, whole = (tokenizer.decode(ids[0], skip_special_tokens=True) for ids in (given, output.sequences))
-    return {"input": prompt, "label": whole[len(start) :], "probability": float(chances.double().sum().exp())}
+    return {"input": prompt, "label": whole[len(start) :], "probability": float(log_chances.double().sum().exp())}

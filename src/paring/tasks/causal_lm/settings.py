@@ -37,6 +37,7 @@ def _has_wide_weights(quant: PluginConfig) -> bool:
 
 
 def defaults_for(config: Config) -> dict[str, Any]:
+    """Return a language model's defaults, some of which follow from the config's methods."""
     wanted = dict(_DEFAULTS)
     if config.quant.format == "fp8":
         wanted["quant.activation_bits"] = 8
@@ -59,6 +60,7 @@ def _require_one_shot(config: Config) -> None:
 
 
 def require_workable(config: Config) -> None:
+    """Refuse the settings that a language model cannot follow."""
     prune, trainer = config.prune, config.trainer
     if config.data.kind not in ("text", "given"):
         raise ParingError(f"task=causal_lm does not go with data={config.data.kind}; it takes data=text")
@@ -78,6 +80,7 @@ def require_workable(config: Config) -> None:
 
 
 def unused_keys(config: Config) -> Iterator[tuple[tuple[str, ...], str]]:
+    """Yield the keys that have no effect in this run, each group with the reason."""
     if cause := needs_whole_model(config):
         yield (*SOLVER_KEYS, "blocks.solver"), f"it is for a run that goes block by block, which {cause} does not"
         return

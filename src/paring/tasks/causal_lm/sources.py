@@ -24,7 +24,7 @@ from paring.sources.taken import require_texts, text_length, tokenizer_of
 from paring.system.digests import cache_key
 from paring.system.files import write_bytes
 from paring.system.progress import Progress
-from paring.tasks.causal_lm.text_windows import TextWindows, read_texts, text_windows, windows_in
+from paring.tasks.causal_lm.text_windows import TextWindows, cut_into_windows, read_texts, text_windows, windows_in
 
 _OWN_WINDOWS = 8  # for the test and for validation, where the model writes them
 _MOST_BATCH = 4  # of a caller's windows
@@ -34,8 +34,10 @@ def _own_text(
     config: Config, tokenizer: Any, length: int, given: Collection[str], progress: Progress
 ) -> dict[str, Tensor]:
     """Return windows that the model writes itself, for the splits that are not `given`. They are kept in the cache."""
-    held_out = {"test": config.data.test_windows or _OWN_WINDOWS, "val": config.data.val_windows or _OWN_WINDOWS}
-    counts = {"train": config.calibration.samples, **{split: n for split, n in held_out.items() if split not in given}}
+    counts = {"train": config.calibration.samples}
+    for split in ("test", "val"):
+        if split not in given:
+            counts[split] = config.data.get(f"{split}_windows") or _OWN_WINDOWS
     start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
     if start is None:
         raise ParingError("the model cannot write its own text, since it has no start or end token; give data.train")
@@ -50,13 +52,15 @@ def _own_text(
 
 
 def load_windows(config: Config, progress: Progress) -> TextWindows:
+    """Load the config's texts as windows. Without `data.train`, the model writes the splits that are missing."""
     model, settings = config.model, config.data
-    hugging_face.refuse_generation(hugging_face.configuration(model), model.name)
+    configuration = hugging_face.configuration(model)
+    hugging_face.refuse_generation(configuration, model.name)
     if not hugging_face.takes_text(model):
         raise ParingError(f"data=text needs a language model, which model.name={model.name} is not")
     length = window_length(hugging_face.most_tokens(model), settings.sequence_length)
     tokenizer = load_tokenizer(model.name, **hugging_face.hub_options(model), pads=False)
-    known = hugging_face.configuration(model).vocab_size
+    known = configuration.vocab_size
     if len(tokenizer) > known:
         raise ParingError(f"the tokenizer has {len(tokenizer):,} tokens, but the model only {known:,}")
     paths = settings.picked("train", "val", "test")
@@ -72,7 +76,7 @@ def load_windows(config: Config, progress: Progress) -> TextWindows:
 
 def _sequences(batches: Any, name: str) -> list[Tensor]:
     """Return each sample's tokens, without its padding."""
-    found: list[Tensor] = []
+    found = []
     for batch in as_loader(batches, name, 64, shuffled=False):
         named = batch if isinstance(batch, Mapping) else {"input_ids": first_tensor(batch)}
         tokens = named.get("input_ids")
@@ -90,12 +94,13 @@ def take_windows(objects: Objects, settings: DataConfig) -> TextWindows:
         require_texts(objects)
         texts = {split: "\n\n".join(texts) for split, texts in objects.splits.items()}
         return text_windows(texts, settings, tokenizer_of(objects, pads=False), text_length(objects, settings))
-    splits = objects.splits
-    sequences = {split: _sequences(part, "data" if split == "train" else split) for split, part in splits.items()}
+    sequences = {
+        split: _sequences(part, "data" if split == "train" else split) for split, part in objects.splits.items()
+    }
     longest = max(len(tokens) for part in sequences.values() for tokens in part)
     streams = {split: torch.cat(part) for split, part in sequences.items()}
     length = min(longest, positions_in(objects.model_config) or longest, *map(len, streams.values()))
-    windows = {split: x[: len(x) // length * length].reshape(-1, length) for split, x in streams.items()}
+    windows = {split: cut_into_windows(stream, length) for split, stream in streams.items()}
     try:
         tokenizer = tokenizer_of(objects, pads=False)
     except ParingError:

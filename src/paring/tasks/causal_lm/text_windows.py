@@ -1,6 +1,7 @@
 """Windows of a text that is tokenized once, as the GPTQ paper has them."""
 
 import hashlib
+import math
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -19,21 +20,25 @@ from paring.system.files import read_text
 from paring.system.seeding import generator_for
 from paring.tasks.causal_lm.chats import chats_in
 
-MAX_BYTES = 2**29
-_PIECE, _MARGIN = 1 << 16, 1 << 10  # characters
+_MOST_BYTES = 2**29
+_PIECE = 1 << 16  # characters that are tokenized at once, and tokens that are hashed at once
+_MARGIN = 1 << 10  # characters on each side of a piece
 _PASSAGE = 32  # tokens in a row, which two texts hardly share by chance
 _MOST_SET_ASIDE = 64  # test windows
-_ODD = 0x1E3779B97F4A7C15
+_HASH_FACTOR = 0x1E3779B97F4A7C15
+_USUAL_VAL_WINDOWS = 8
 
 
 def read_texts(path: Path, tokenizer: Any) -> str | list[str]:
     """Return a file's text, or a list of its chats. A table's column `text` gives a paragraph for each row."""
     if path.suffix.lower() not in SUFFIXES:
-        if re.match(r'(\s*\{".*\}\s*\n){2}', text := read_text(path, MAX_BYTES)):
+        text = read_text(path, _MOST_BYTES)
+        if re.match(r'(\s*\{".*\}\s*\n){2}', text):
             raise ParingError(f"{path} holds JSON Lines; give it the ending .jsonl, so that its column `text` is read")
         return text.replace("\r\n", "\n")
     table = read_table(path, ["text", "prompt", "completion"])
-    if (chats := chats_in(table, tokenizer)) is not None:
+    chats = chats_in(table, tokenizer)
+    if chats is not None:
         return chats
     if not table.has("text"):
         raise ParingError(
@@ -44,7 +49,7 @@ def read_texts(path: Path, tokenizer: Any) -> str | list[str]:
 
 
 def _tokens(text: str, tokenizer: Any) -> Iterator[Tensor]:
-    """Piece by piece, since a tokenizer needs hundreds of bytes for each token. They are those of the whole text.
+    """Yield the tokens of the whole text piece by piece, since a tokenizer needs hundreds of bytes for each token.
 
     Each piece is tokenized with a margin on both sides, and gives the tokens that start within it.
     """
@@ -53,18 +58,26 @@ def _tokens(text: str, tokenizer: Any) -> Iterator[Tensor]:
         return
     for start in range(0, len(text), _PIECE):
         first = max(start - _MARGIN, 0)
-        options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
-        encoded = tokenizer(text[first : start + _PIECE + _MARGIN], **options)
+        end = start + _PIECE
+        piece = text[first : end + _MARGIN]
+        encoded = tokenizer(piece, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         places = torch.tensor([begin for begin, _ in encoded["offset_mapping"]], dtype=torch.long) + first
-        within = (places >= start) & ((places < start + _PIECE) | (start + _PIECE >= len(text)))
+        within = places >= start
+        if end < len(text):
+            within &= places < end
         yield torch.tensor(encoded["input_ids"], dtype=torch.long)[within]
 
 
 def _special_tokens(tokenizer: Any) -> tuple[Tensor, Tensor]:
-    """Those that the tokenizer puts before a text, and after it."""
+    """Return the tokens that the tokenizer puts before a text, and those that it puts after it."""
     marked, plain = (tokenizer("a", add_special_tokens=added)["input_ids"] for added in (True, False))
     at = next(index for index in range(len(marked) + 1) if marked[index : index + len(plain)] == plain)
     return torch.tensor(marked[:at], dtype=torch.long), torch.tensor(marked[at + len(plain) :], dtype=torch.long)
+
+
+def cut_into_windows(tokens: Tensor, length: int) -> Tensor:
+    """Return [windows, length], without the tokens after the last whole window."""
+    return tokens[: len(tokens) // length * length].reshape(-1, length)
 
 
 def windows_of(
@@ -81,45 +94,55 @@ def windows_of(
     With `start_token`, each window begins as the tokenizer begins a text. Otherwise only the first does.
     """
     before, after = _special_tokens(tokenizer)
-    pieces, start = ([], before) if start_token else ([before], before[:0])
-    if (own := length - len(start)) < 1:
+    start = before if start_token else before[:0]
+    room = length - len(start)
+    if room < 1:
         raise ParingError(f"data.sequence_length={length} leaves no room beside the start tokens")
+    pieces = [] if start_token else [before]
     count = 0
     for piece in _tokens("".join(text) if isinstance(text, list) else text, tokenizer):
         pieces.append(piece)
-        if most is not None and (count := count + len(piece)) >= most * own:
+        count += len(piece)
+        if most is not None and count >= most * room:
             break
-    if len(tokens := torch.cat([*pieces, after])) < own:
+    tokens = torch.cat([*pieces, after])
+    if len(tokens) < room:
         raise ParingError(f"{name} has {len(tokens):,} tokens, fewer than data.sequence_length={length}")
-    windows = tokens[: len(tokens) // own * own].reshape(-1, own)[:most]
+    windows = cut_into_windows(tokens, room)[:most]
     return torch.cat([start.expand(len(windows), -1), windows], 1)
 
 
 def _passages(tokens: Tensor) -> Tensor:
-    """A hash of the passage that starts at each position."""
+    """Return a hash of the passage that starts at each position."""
     hashes = torch.zeros(max(len(tokens) - _PASSAGE + 1, 0), dtype=torch.long)
     for offset in range(_PASSAGE):
-        hashes.mul_(_ODD).add_(tokens[offset : offset + len(hashes)])
+        hashes.mul_(_HASH_FACTOR).add_(tokens[offset : offset + len(hashes)])
     return hashes
 
 
-def _shares_a_passage(windows: Tensor, others: Tensor, skipped: int) -> Tensor:
-    """Which of `windows` hold text of `others`, wherever their bounds fall. Each begins with `skipped` start tokens."""
-    known, stream = _passages(others[:, skipped:].flatten()).unique(), windows[:, skipped:].flatten()
-    shared, own = torch.zeros(len(windows), dtype=torch.bool), windows.shape[1] - skipped
-    for start in range(0, len(stream) if len(known) else 0, _PIECE):
+def _shares_a_passage(windows: Tensor, others: Tensor) -> Tensor:
+    """Return which of `windows` hold text of `others`, wherever their bounds fall. Neither has start tokens."""
+    known = _passages(others.flatten()).unique()
+    shared = torch.zeros(len(windows), dtype=torch.bool)
+    if not len(known):
+        return shared
+    stream = windows.flatten()
+    for start in range(0, len(stream), _PIECE):
         hashes = _passages(stream[start : start + _PIECE + _PASSAGE - 1])
-        places = start + (known[torch.searchsorted(known, hashes).clamp_max(len(known) - 1)] == hashes).nonzero()
-        shared[(places + torch.arange(_PASSAGE)) // own] = True
+        is_known = known[torch.searchsorted(known, hashes).clamp_max(len(known) - 1)] == hashes
+        places = start + is_known.nonzero() + torch.arange(_PASSAGE)
+        shared[places // windows.shape[1]] = True
     return shared
 
 
 def batch_of(windows: Tensor) -> Batch:
-    """The target of each position is the next token."""
+    """Return the windows as a batch, in which the target of each position is the next token."""
     return {"input_ids": windows}, F.pad(windows[:, 1:], (0, 1), value=-1)
 
 
 class TextWindows(Data):
+    """A language model's data: [windows, length] of tokens for each split."""
+
     batch_size: int
     labels = "any"
     dtype: torch.dtype
@@ -128,38 +151,53 @@ class TextWindows(Data):
     def __init__(
         self, windows: dict[str, Tensor], settings: DataConfig, tokenizer: Any, *, chats: bool = False
     ) -> None:
-        """A split that `windows` lacks is set aside from the end of `train`. Chats share passages by their template."""
-        self.tokenizer, self.batch_size, self.windows, length = (
-            tokenizer,
-            settings.batch_size,
-            windows,
-            windows["train"].shape[1],
-        )
-        self.classes, self.notes, self.shape, self.cut = [], [], (), {"test", "val"} - windows.keys()
+        """Take the windows of each split. One that `windows` lacks is set aside from the end of `train`."""
+        self.tokenizer = tokenizer
+        self.batch_size = settings.batch_size
+        self.windows = windows
+        self.classes = []
+        self.notes = []
+        self.shape = ()
+        self.cut = {"test", "val"} - windows.keys()
+        length = windows["train"].shape[1]
         self.preprocessing = {"tokenizer": tokenizer and vocabulary_digest(tokenizer), "sequence_length": length}
-        self.dynamic_axes, self.largest = [{1: "length"}], {"length": length}
+        self.dynamic_axes = [{1: "length"}]
+        self.largest = {"length": length}
         self._set_aside("test", settings.test_windows or _MOST_SET_ASIDE)
-        skipped = len(_special_tokens(tokenizer)[0]) if tokenizer and settings.start_token else 0
-        if not chats and (seen := _shares_a_passage(windows["train"], windows["test"], skipped)).any():
-            if seen.all():
-                raise ParingError("every window of data.train holds text of data.test; give two different texts")
-            windows["train"] = windows["train"][~seen]
-            self.notes.append(f"{int(seen.sum()):,} windows of data.train hold test text, and were left out.")
-        self._set_aside("val", settings.get("val_windows", 8))
+        if not chats:  # which all share passages of their template
+            self._drop_test_text(len(_special_tokens(tokenizer)[0]) if tokenizer and settings.start_token else 0)
+        self._set_aside("val", settings.get("val_windows", _USUAL_VAL_WINDOWS))
         self.sizes = {split: len(self.windows[split]) for split in ("train", "val", "test")}
         self.class_counts = {split: [] for split in self.sizes}
-        marks = {s: [hashlib.sha256(row.tobytes()).digest() for row in self.windows[s].numpy()] for s in self.sizes}
-        self.fingerprint = hashlib.sha256(ascii((marks, self.preprocessing)).encode()).hexdigest()[:20]
-        if (wanted := settings.test_windows or 0) > self.sizes["test"]:
+        hashes = {
+            split: [hashlib.sha256(row.tobytes()).digest() for row in self.windows[split].numpy()]
+            for split in self.sizes
+        }
+        self.fingerprint = hashlib.sha256(ascii((hashes, self.preprocessing)).encode()).hexdigest()[:20]
+        wanted = settings.test_windows or 0
+        if wanted > self.sizes["test"]:
             self.notes.append(f"data.test_windows={wanted}, but the text has only {self.sizes['test']:,}.")
 
+    def _drop_test_text(self, start_tokens: int) -> None:
+        """Leave out the training windows that share a passage with the test's, each of which has `start_tokens`."""
+        train = self.windows["train"]
+        seen = _shares_a_passage(train[:, start_tokens:], self.windows["test"][:, start_tokens:])
+        if seen.all():
+            raise ParingError("every window of data.train holds text of data.test; give two different texts")
+        if seen.any():
+            self.windows["train"] = train[~seen]
+            self.notes.append(f"{int(seen.sum()):,} windows of data.train hold test text, and were left out.")
+
     def _set_aside(self, split: str, most: int | None) -> None:
-        if split not in self.windows:
-            if len(train := self.windows["train"]) < 2:
-                purpose = "validation" if split == "val" else "the test"
-                raise ParingError(f"data.train has one window, so none is left for {purpose}; give data.{split}")
-            held = min(most or len(train), max(len(train) // 10, 1))
-            self.windows |= {"train": train[:-held], split: train[-held:]}
+        """If the split is missing, make it of the last tenth of the training windows, up to `most` of them."""
+        if split in self.windows:
+            return
+        train = self.windows["train"]
+        if len(train) < 2:
+            purpose = "validation" if split == "val" else "the test"
+            raise ParingError(f"data.train has one window, so none is left for {purpose}; give data.{split}")
+        held = min(most or len(train), max(len(train) // 10, 1))
+        self.windows |= {"train": train[:-held], split: train[-held:]}
 
     @property
     def example(self) -> Any:
@@ -175,7 +213,7 @@ class TextWindows(Data):
 
     def batch_count(self, split: str, world: int = 1) -> int:
         count = self.sizes[split]
-        return max(count // (self.batch_size * world), 1) if split == "train" else -(-count // world)
+        return max(count // (self.batch_size * world), 1) if split == "train" else math.ceil(count / world)
 
     def _shuffled(self, *position: object) -> Tensor:
         return torch.randperm(self.sizes["train"], generator=generator_for(*position))
@@ -192,7 +230,7 @@ class TextWindows(Data):
         return map(batch_of, self.calibration_windows(seed, samples).split(1))
 
     def evaluation(self, split: str) -> Iterator[Batch]:
-        """One window at a time, since each has as many logits as its tokens times the vocabulary."""
+        """Return one window at a time, since each has as many logits as its tokens times the vocabulary."""
         return map(batch_of, self.windows[split].split(1))
 
 
@@ -200,9 +238,11 @@ def text_windows(
     texts: Mapping[str, str | list[str]], settings: DataConfig, tokenizer: Any, length: int
 ) -> TextWindows:
     """Tokenize the text or the chats of each split. A chat that is held out is dropped from `train`."""
-    if chats := isinstance(texts["train"], list):
+    chats = isinstance(texts["train"], list)
+    if chats:
         held = {chat for split, part in texts.items() if split != "train" and isinstance(part, list) for chat in part}
-        if not (kept := [chat for chat in texts["train"] if chat not in held]):
+        kept = [chat for chat in texts["train"] if chat not in held]
+        if not kept:
             raise ParingError("every chat of data.train is also in data.test or data.val; give different files")
         texts = {**texts, "train": kept}
     settings = DataConfig({"start_token": True, **settings})
@@ -212,6 +252,7 @@ def text_windows(
 def windows_in(
     texts: Mapping[str, str | list[str]], settings: DataConfig, tokenizer: Any, length: int
 ) -> dict[str, Tensor]:
+    """Return the windows of each split's text, up to the number that the settings ask for."""
     return {
         split: windows_of(
             text,

@@ -32,12 +32,15 @@ def save_folder(model: ModelConfig, dense: Embedder, state: Mapping[str, Tensor]
     names += [f"{module['path']}/config.json" for module in settings_in(model, MODULES) if module["path"]]
     paths = {name: file_of_model(model, name) for name in names}
     files = {name: path.read_bytes() for name, path in paths.items() if path is not None}
-    homes = {"encoder.": "", **{f"after.{name}.": f"{name}/" for name in dense.after}}
-    for prefix, home in homes.items():
-        own = {key.removeprefix(prefix): tensor for key, tensor in state.items() if key.startswith(prefix)}
-        if own:
-            renamed = {re.sub(r"^0\.", "linear.", key): tensor for key, tensor in own.items()}
-            files[f"{home}model.safetensors"] = safetensors.torch.save(renamed, {"format": "pt"})
+    subfolders = {"encoder.": "", **{f"after.{name}.": f"{name}/" for name in dense.after}}
+    for prefix, subfolder in subfolders.items():
+        weights = {
+            re.sub(r"^0\.", "linear.", key.removeprefix(prefix)): tensor  # the library's name for a dense layer
+            for key, tensor in state.items()
+            if key.startswith(prefix)
+        }
+        if weights:
+            files[f"{subfolder}model.safetensors"] = safetensors.torch.save(weights, {"format": "pt"})
     for name, content in files.items():
         if ".." in Path(name).parts or Path(name).is_absolute():
             raise ParingError(f"the modules.json of {model.name} names a folder outside its own")

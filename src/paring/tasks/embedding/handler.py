@@ -43,17 +43,22 @@ from paring.tasks.imitation.handler import ImitationHandler
 def _encoder(config: Config, rows: Rows, started: InputRecord | None) -> Encoder:
     """Return the tokenizer with the length, the letter case and the prompt that the model's own settings give it."""
     settings, model = config.data, config.model
-    own, prompts = settings_in(model, ENCODER_SETTINGS), settings_in(model, MODEL_SETTINGS)
-    usual = stated_length(own.get("max_seq_length")) if started is None else started["preprocessing"]["max_length"]
-    limited = config.changed(data=settings.changed(max_length=settings.max_length or usual))
+    encoder_settings = settings_in(model, ENCODER_SETTINGS)
+    model_settings = settings_in(model, MODEL_SETTINGS)
+    if started is None:
+        usual_length = stated_length(encoder_settings.get("max_seq_length"))
+    else:
+        usual_length = started["preprocessing"]["max_length"]
+    limited = config.changed(data=settings.changed(max_length=settings.max_length or usual_length))
     encoder = encoder_for(limited, rows, whole_length=bool(settings_in(model, MODULES)))
-    if own.get("do_lower_case"):
+    if encoder_settings.get("do_lower_case"):
         from tokenizers import normalizers
 
         backend = encoder.tokenizer.backend_tokenizer
         backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
-    name, known = settings.prompt or prompts.get("default_prompt_name"), prompts.get("prompts") or {}
+    name = settings.prompt or model_settings.get("default_prompt_name")
     if name is not None:
+        known = model_settings.get("prompts") or {}
         if name not in known:
             raise ParingError(not_among(f"data.prompt={name} is not one of the model's prompts", name, list(known)))
         encoder.prompt = known[name]
@@ -79,14 +84,17 @@ class EmbeddingHandler(ImitationHandler):
         settings = config.data
         if settings.kind != "table":
             raise ParingError("task=embedding takes its texts from data=table")
-        rows, crossed = read_rows(Path(settings.root), settings.text, None), is_cross_encoder(config.model)
+        rows = read_rows(Path(settings.root), settings.text, None)
+        crossed = is_cross_encoder(config.model)
         if crossed and len(rows.columns) != 2:
             raise ParingError("a cross-encoder takes two columns in data.text")
         if not crossed and len(rows.columns) != 1:
             raise ParingError("an embedding takes one column in data.text")
-        encoder, classes = _encoder(config, rows, started), ["score"] if crossed else []
+        encoder = _encoder(config, rows, started)
+        classes = ["score"] if crossed else []
         data = TextData(rows, None, classes, encoder, batch_size=settings.batch_size, **shares_in(settings))
-        data.labels, data.model_is_trained = "none", True
+        data.labels = "none"
+        data.model_is_trained = True
         length = prompt_tokens(encoder.tokenizer, encoder.prompt)
         data.task = {"metric": "rank" if crossed else "neighbours", "prompt_tokens": length}
         return data
@@ -107,7 +115,7 @@ class EmbeddingHandler(ImitationHandler):
         return build_embedder(model, record["task"].get("prompt_tokens", 0), pretrained=pretrained and model.pretrained)
 
     def require_same_as_library(self, config: Config, data: Data, dense: nn.Module) -> None:
-        """If sentence-transformers is installed, it must compute the same vectors from the model's folder."""
+        """Refuse a model whose vectors differ from those of sentence-transformers, if that is installed."""
         super().require_same_as_library(config, data, dense)
         model = config.model
         is_as_published = model.pretrained and not (model.args or config.weights or config.start)
@@ -121,7 +129,8 @@ class EmbeddingHandler(ImitationHandler):
             options: dict[str, Any] = hugging_face.hub_options(model) | {"model_kwargs": {"dtype": torch.float32}}
             original = SentenceTransformer(model.name, device="cpu", **options)
         encoder = data.encoder
-        original.prompts, original.default_prompt_name = {"own": encoder.prompt}, "own"
+        original.prompts = {"own": encoder.prompt}
+        original.default_prompt_name = "own"
         library = LibraryModel(original, dense, encoder.tokenizer, original.max_seq_length or 0, encoder.prompt)
         if texts := whole_texts(data):
             library.require_same_answers(encoder, texts)

@@ -29,6 +29,7 @@ MODEL_SETTINGS = "config_sentence_transformers.json"
 
 
 def file_of_model(model: ModelConfig, name: str) -> Path | None:
+    """Return a file of the model's folder or repository, or None if it has none of this name."""
     with hugging_face.loading(model) as transformers:
         options = {"revision": model.revision, "_raise_exceptions_for_missing_entries": False}
         found = transformers.utils.cached_file(model.name, name, **options)
@@ -36,15 +37,20 @@ def file_of_model(model: ModelConfig, name: str) -> Path | None:
 
 
 def settings_in(model: ModelConfig, name: str) -> Any:
+    """Return the content of one of the model's JSON files, which is empty if the model lacks it."""
     path = file_of_model(model, name) if model.kind == "hf" else None
     return {} if path is None else json.loads(path.read_bytes())
 
 
 def _pooled(states: Tensor, mask: Tensor, mode: str) -> Tensor:
+    """Pool `states` of [batch, length, width] over the tokens at which `mask`, of [batch, length, 1], is 1."""
     places = mask * torch.arange(1, mask.shape[1] + 1, device=mask.device)[:, None]
-    if mode in ("cls", "lasttoken"):
-        chosen = (mask.cumsum(1) == 1) * mask if mode == "cls" else places == places.amax(1, keepdim=True)
-        return (states * chosen).sum(1)
+    if mode == "cls":
+        is_first = (mask.cumsum(1) == 1) * mask
+        return (states * is_first).sum(1)
+    if mode == "lasttoken":
+        is_last = places == places.amax(1, keepdim=True)
+        return (states * is_last).sum(1)
     if mode == "max":
         return states.masked_fill(mask == 0, -1e9).amax(1)
     weights = places if mode == "weightedmean" else mask
@@ -58,19 +64,26 @@ class _Normalized(nn.Module):
 
 
 class Embedder(nn.Module):
-    """`skipped` first tokens, which are the prompt's, are left out of the pooling. `width` cuts the vector short."""
+    """Runs an encoder, pools its states in each of the `modes`, and passes the joined vector through `after`.
+
+    `skipped` first tokens, which are the prompt's, are left out of the pooling. `width` cuts the vector short.
+    """
 
     def __init__(
         self, encoder: nn.Module, modes: list[str], after: Mapping[str, nn.Module], skipped: int, width: int | None
     ) -> None:
         super().__init__()
-        self.encoder, self.modes, self.after, self.skipped = encoder, modes, nn.ModuleDict(after), skipped
+        self.encoder = encoder
+        self.modes = modes
+        self.after = nn.ModuleDict(after)
+        self.skipped = skipped
         self.width = width
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> dict[str, Tensor]:
         states = self.encoder(input_ids=input_ids, attention_mask=attention_mask)[0]
         mask = attention_mask[..., None].to(states.dtype)
-        mask = mask * (mask.cumsum(1) > self.skipped) if self.skipped else mask
+        if self.skipped:
+            mask = mask * (mask.cumsum(1) > self.skipped)
         x = torch.cat([_pooled(states, mask, mode) for mode in self.modes], 1)
         for step in self.after.values():
             x = step(x)
@@ -82,9 +95,10 @@ class _WithResidual(nn.Module):
 
     def __init__(self, layer: nn.Linear, activation: nn.Module) -> None:
         super().__init__()
-        self.add_module("0", layer)
-        self.activation, widths = activation, (layer.in_features, layer.out_features)
-        self.residual = nn.Identity() if widths[0] == widths[1] else nn.Linear(*widths, bias=False)
+        self.add_module("0", layer)  # its name in the nn.Sequential of a dense layer without a residual
+        self.activation = activation
+        inputs, outputs = layer.in_features, layer.out_features
+        self.residual = nn.Identity() if inputs == outputs else nn.Linear(inputs, outputs, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         y: Tensor = self.activation(self.get_submodule("0")(x)) + self.residual(x)
@@ -92,6 +106,7 @@ class _WithResidual(nn.Module):
 
 
 def _dense(model: ModelConfig, folder: str, pretrained: bool) -> nn.Module:
+    """Build the dense layer whose settings and weights are in this folder of the model."""
     own = settings_in(model, f"{folder}/config.json")
     path, _, name = own.get("activation_function", "torch.nn.Tanh").rpartition(".")
     if not path.startswith("torch.nn") or not hasattr(nn, name):
@@ -99,12 +114,12 @@ def _dense(model: ModelConfig, folder: str, pretrained: bool) -> nn.Module:
     if {own.get(key) for key in ("module_input_name", "module_output_name")} - {None, "sentence_embedding"}:
         raise ParingError(f"the layer in {folder} of {model.name} acts on something else than the pooled vector")
     layer = nn.Linear(own["in_features"], own["out_features"], own.get("bias", True))
-    dense = (_WithResidual if own.get("use_residual") else nn.Sequential)(layer, getattr(nn, name)())
+    kind = _WithResidual if own.get("use_residual") else nn.Sequential
+    dense = kind(layer, getattr(nn, name)())
     if pretrained:
-        if (
-            file := file_of_model(model, f"{folder}/model.safetensors")
-            or file_of_model(model, f"{folder}/pytorch_model.bin")
-        ) is None:
+        file = file_of_model(model, f"{folder}/model.safetensors")
+        file = file or file_of_model(model, f"{folder}/pytorch_model.bin")
+        if file is None:
             raise ParingError(f"{model.name} has no weights in {folder}")
         dense.load_state_dict({key.replace("linear.", "0."): value for key, value in read_weights(file)[0].items()})
     return dense
@@ -115,9 +130,9 @@ def is_cross_encoder(model: ModelConfig) -> bool:
 
 
 def _pooling_modes(model: ModelConfig, pooling: Mapping[str, Any]) -> list[str]:
-    named = pooling.get("pooling_mode") or [
-        mode for flag, mode in _MODES.items() if pooling.get(f"pooling_mode_{flag}")
-    ]
+    """Return the ways to pool, which the settings give by name or by a flag for each."""
+    flagged = [mode for flag, mode in _MODES.items() if pooling.get(f"pooling_mode_{flag}")]
+    named = pooling.get("pooling_mode") or flagged
     modes = [named] if isinstance(named, str) else named
     if unknown := set(modes) - set(_MODES.values()):
         raise ParingError(f"{model.name} pools by {name_some(unknown)}, which Paring does not have")
@@ -126,10 +141,12 @@ def _pooling_modes(model: ModelConfig, pooling: Mapping[str, Any]) -> list[str]:
 
 def build_embedder(model: ModelConfig, prompt_tokens: int, *, pretrained: bool) -> Embedder:
     """Build the modules that the model lists. A plain encoder gets mean pooling, as sentence-transformers gives it."""
-    modes, skipped = ["mean"], 0
+    modes = ["mean"]
+    skipped = 0
     after: dict[str, nn.Module] = {}
     for module in settings_in(model, MODULES):
-        kind, folder = module["type"].rpartition(".")[2], module["path"]
+        kind = module["type"].rpartition(".")[2]
+        folder = module["path"]
         if kind == "Pooling":
             pooling = settings_in(model, f"{folder}/config.json")
             modes = _pooling_modes(model, pooling)

@@ -18,8 +18,11 @@ from paring.scoring.logits import are_probabilities
 
 _EMBEDDING = re.compile(r"embed|hidden|pool|feature|latent")
 _APART = 4  # times the spread of its neighbours, from which a run of channels is a part of its own
-_MOST_PARTS, _MOST_CHANNELS = 16, 4096
+_MOST_PARTS = 16  # of one output
+_MOST_CHANNELS = 4096  # of an output that is divided into parts
 _NARROWEST_EMBEDDING = 16
+_UNIT_TOLERANCE = 1e-3  # how far from 1 the length of a normalised vector may be
+_ALWAYS = 0.95  # the share of the samples from which one output counts as always the largest
 
 
 @dataclass(frozen=True)
@@ -69,9 +72,10 @@ def _cuts(spreads: Tensor) -> list[int]:
     """Return the places at which all channels on one side spread far more than all on the other."""
     if len(spreads) < 2:
         return []
-    left = spreads.cummin(0).values[:-1], spreads.cummax(0).values[:-1]
-    right = spreads.flip(0).cummin(0).values.flip(0)[1:], spreads.flip(0).cummax(0).values.flip(0)[1:]
-    gap, place = torch.maximum(left[0] / right[1], right[0] / left[1]).max(0)
+    left, right = spreads[:-1], spreads[1:].flip(0)
+    left_least, left_most = left.cummin(0).values, left.cummax(0).values
+    right_least, right_most = right.cummin(0).values.flip(0), right.cummax(0).values.flip(0)
+    gap, place = torch.maximum(left_least / right_most, right_least / left_most).max(0)
     if gap < _APART:
         return []
     cut = int(place) + 1
@@ -81,46 +85,63 @@ def _cuts(spreads: Tensor) -> list[int]:
 def _edges(channels: Tensor) -> list[int]:
     """Return where the parts of [channels, values] begin and end. Values from 0 to 1, as scores are, stand apart."""
     channels = channels.nan_to_num(0, 0, 0)
-    bounded, spreads = ((channels >= 0) & (channels <= 1)).all(1), channels.std(1).clamp_min(1e-12)
+    spreads = channels.std(1).clamp_min(1e-12)
+    bounded = ((channels >= 0) & (channels <= 1)).all(1)
     runs = [0, *((bounded[1:] != bounded[:-1]).nonzero()[:, 0] + 1).tolist(), len(channels)]
-    runs = runs if len(runs) <= _MOST_PARTS else [0, len(channels)]
-    edges = sorted({*runs, *(start + cut for start, end in pairwise(runs) for cut in _cuts(spreads[start:end]))})
+    if len(runs) > _MOST_PARTS:
+        runs = [0, len(channels)]
+    cuts = [start + cut for start, end in pairwise(runs) for cut in _cuts(spreads[start:end])]
+    edges = sorted(runs + cuts)
     return edges if len(edges) <= _MOST_PARTS else runs
 
 
-def _parts_of(index: int, batches: Sequence[Tensor], *, divided: bool, by_token: bool) -> list[Part]:
-    first, whole = batches[0], None
-    axes = dict.fromkeys([1, first.dim() - 1] if first.dim() > 3 else [first.dim() - 1, 1])
-    if by_token:  # the second axis has the tokens of all texts
-        axes = {first.dim() - 1: None}
-    for axis in (axis for axis in axes if divided and 0 < axis < first.dim()):
-        if all(y.dim() == first.dim() and y.shape[axis] == first.shape[axis] for y in batches):
-            channels = torch.cat([y.movedim(axis, 0).flatten(1) for y in batches], 1)
-            if channels.shape[1] < 2:
-                continue
-            if len(channels) <= _MOST_CHANNELS and len(edges := _edges(channels)) > 2:
-                return [Part(index, _variance(channels[a:b]), axis, a, b - a) for a, b in pairwise(edges)]
-            whole = whole or _variance(channels)
-    return [Part(index, whole or _variance(torch.cat([y.flatten() for y in batches])[None]))]
+def _channel_axes(batches: Sequence[Tensor], *, by_token: bool) -> list[int]:
+    """Return the axes that may hold an output's channels, the likeliest first. Their size is the same in each batch."""
+    first = batches[0]
+    last = first.dim() - 1
+    if last < 1 or any(y.dim() != first.dim() for y in batches):
+        return []
+    if by_token or last == 1:  # by token, the second axis has the tokens of all texts
+        axes = [last]
+    elif last == 2:
+        axes = [last, 1]
+    else:
+        axes = [1, last]
+    return [axis for axis in axes if all(y.shape[axis] == first.shape[axis] for y in batches)]
+
+
+def _parts_of(index: int, batches: Sequence[Tensor], axes: Sequence[int]) -> list[Part]:
+    """Divide one output along the first of `axes` on which its channels differ in scale, or else leave it whole."""
+    variance = None
+    for axis in axes:
+        channels = torch.cat([y.movedim(axis, 0).flatten(1) for y in batches], 1)
+        if channels.shape[1] < 2:
+            continue
+        edges = _edges(channels) if len(channels) <= _MOST_CHANNELS else []
+        if len(edges) > 2:
+            return [Part(index, _variance(channels[a:b]), axis, a, b - a) for a, b in pairwise(edges)]
+        variance = variance or _variance(channels)
+    return [Part(index, variance or _variance(torch.cat([y.flatten() for y in batches])[None]))]
 
 
 def parts_of(outputs: Sequence[Sequence[Tensor]], metric: str, *, by_token: bool = False) -> list[Part]:
     """Divide each output of these batches. Class scores and embeddings stay whole, since their channels go together."""
     if not outputs[0] or any(len(batch) != len(outputs[0]) for batch in outputs):
         raise ParingError("without labels, the model must give the same floating-point outputs for every batch")
-    return [
-        part
-        for index, batches in enumerate(zip(*outputs, strict=True))
-        for part in _parts_of(index, batches, divided=metric == "signal" or index > 0, by_token=by_token)
-    ]
+    parts = []
+    for index, batches in enumerate(zip(*outputs, strict=True)):
+        stays_whole = index == 0 and metric != "signal"
+        parts += _parts_of(index, batches, [] if stays_whole else _channel_axes(batches, by_token=by_token))
+    return parts
 
 
 def _ends_in_a_linear_layer(model: nn.Module, inputs: Inputs) -> bool:
     """Return whether the last layer with weights is a linear one or a conv, and not a norm."""
     called: list[nn.Module] = []
     with ExitStack() as hooks, evaluating(model):
-        for module in (module for module in model.modules() if next(module.parameters(False), None) is not None):
-            hooks.enter_context(module.register_forward_hook(lambda module, *_: called.append(module)))
+        for module in model.modules():
+            if list(module.parameters(recurse=False)):
+                hooks.enter_context(module.register_forward_hook(lambda module, *_: called.append(module)))
         call(model, inputs)
     return bool(called) and isinstance(called[-1], nn.Linear | nn.Conv2d)
 
@@ -131,17 +152,20 @@ def suitable_metric(model: nn.Module, inputs: Inputs, output: Any, firsts: Seque
     `output` is the model's for `inputs`, and `firsts` has the first output of several batches.
     """
     names = [".".join(map(str, path)) for path, y in tensors_in(output).items() if y.is_floating_point()]
-    if (first := firsts[0]).dim() not in (2, 3) or any(y.shape[-1] != first.shape[-1] for y in firsts):
+    first = firsts[0]
+    if first.dim() not in (2, 3) or any(y.shape[-1] != first.shape[-1] for y in firsts):
         return "signal"
-    width, rows = first.shape[-1], torch.cat([y.flatten(0, -2) for y in firsts])
-    if _EMBEDDING.search(names[0]) or (width > 1 and ((rows.norm(dim=1) - 1).abs() < 1e-3).all()):
+    width = first.shape[-1]
+    rows = torch.cat([y.flatten(0, -2) for y in firsts])
+    are_normalised = width > 1 and ((rows.norm(dim=1) - 1).abs() < _UNIT_TOLERANCE).all()
+    if _EMBEDDING.search(names[0]) or are_normalised:
         return "cosine"
-    if width < 2 or any(not _EMBEDDING.search(name) for name in names[1:]):
+    if width < 2 or not all(map(_EMBEDDING.search, names[1:])):
         return "signal"
     if "logits" in names[0] or width == classes or are_probabilities(rows):
         return "top_class"
     if not _ends_in_a_linear_layer(model, inputs):
         return "cosine" if width >= _NARROWEST_EMBEDDING else "signal"
     # Outputs of several scales, or with one that is always the largest, are more likely values than class scores.
-    varied = float(rows.argmax(1).bincount().max()) < 0.95 * len(rows)
+    varied = float(rows.argmax(1).bincount().max()) < _ALWAYS * len(rows)
     return "top_class" if first.dim() == 2 and varied and len(_edges(rows.T)) == 2 else "signal"

@@ -15,31 +15,43 @@ from paring.graph.spool import Spool
 from paring.graph.trees import Targets, map_tensors
 from paring.tasks.imitation.outputs import float_outputs, token_mask
 
-_SAMPLES, _VALUES = 128, 1 << 23  # from which the scales of the outputs are taken; whichever is reached first
+# The scales of the outputs are taken from a sample, which ends at whichever of these it reaches first.
+_MOST_SAMPLES = 128
+_MOST_VALUES = 1 << 23
 
 
 class DenseOutputs(Data):
     """Wraps `inner`, whose labels it replaces. The targets of the validation and test splits are computed once."""
 
     def __init__(self, inner: Data, dense: nn.Module) -> None:
-        vars(self).update({name: getattr(inner, name) for name in Data.__annotations__})
-        self.inner, self.dense, self.kept = inner, dense, dict[str, Spool[Any]]()
-        self.sizes, self.unlabelled = {split: inner.size(split) for split in inner.class_counts}, {}
+        for name in Data.__annotations__:
+            setattr(self, name, getattr(inner, name))
+        self.inner = inner
+        self.dense = dense
+        self.kept: dict[str, Spool[Any]] = {}
+        self.sizes = {split: inner.size(split) for split in inner.class_counts}
+        self.unlabelled = {}
         faster_layout(dense, inner.example)
 
     def sample(self) -> list[tuple[Any, Any]]:
         """Return some training inputs, each with the dense model's output on the CPU."""
-        found, values = [], 0
-        for inputs, _ in self.inner.calibration(0, _SAMPLES):
-            found.append((inputs, map_tensors(lambda _, y: y.cpu(), self._output(inputs))))
-            if (values := values + sum(y.numel() for y in float_outputs(found[-1][1]))) > _VALUES:
+        found = []
+        values = 0
+        for inputs, _ in self.inner.calibration(0, _MOST_SAMPLES):
+            output = map_tensors(lambda _, y: y.cpu(), self._output(inputs))
+            found.append((inputs, output))
+            values += sum(y.numel() for y in float_outputs(output))
+            if values > _MOST_VALUES:
                 break
         return found
 
     def target_for(self, output: Any, batch: Batch) -> Any:
         """Return a batch's target, from the dense model's output. For texts it ends in the mask of their tokens."""
+        tensors = float_outputs(output)
         mask = token_mask(batch[0])
-        return Targets([*float_outputs(output), *([] if mask is None else [mask])], len(batch[1]), by_sample=True)
+        if mask is not None:
+            tensors.append(mask)
+        return Targets(tensors, len(batch[1]), by_sample=True)
 
     def _output(self, inputs: Any) -> Any:
         with evaluating(self.dense), without_tf32():
@@ -78,7 +90,8 @@ class DenseOutputs(Data):
 
     def in_batches_of(self, size: int | None) -> Self:
         other = copy.copy(self)
-        other.inner, other.kept = self.inner.in_batches_of(size), {}
+        other.inner = self.inner.in_batches_of(size)
+        other.kept = {}
         return other
 
     def save_beside(self, folder: Path) -> None:
@@ -101,7 +114,7 @@ class DenseOutputs(Data):
         self.inner.stop_feeding()
 
     def calibration(self, seed: int, samples: int, views: int = 1) -> Iterator[Batch]:
-        """Calibration reads no targets, so none are computed."""
+        """Return the inner data's batches as they are, since calibration reads no targets."""
         return self.inner.calibration(seed, samples, views)
 
     def validation_sample(self, samples: int) -> Iterator[Batch]:
