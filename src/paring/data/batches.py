@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, nullcontext
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from paring.data.feeding import Workers, fits_on, reading_threads, sent
 from paring.data.images.collection import Collection, mapped
+from paring.data.splits import SPLITS, shuffled
 from paring.errors import ParingError
 from paring.graph.trees import tensors_in
 from paring.plugins.task import LabelForm
@@ -28,6 +30,8 @@ Transform = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Shard:
+    """The part of each training step that one process takes: its `rank` among `world`, on `nodes` machines."""
+
     rank: int = 0
     world: int = 1
     nodes: int = 1
@@ -42,7 +46,7 @@ WHOLE = Shard()
 
 @dataclass
 class Loader:
-    """What Lightning needs of a loader. `batches` is called on the first `next`, once a resume is complete."""
+    """Offers what Lightning needs of a loader. `batches` is called on the first `next`, once a resume is done."""
 
     length: int
     batches: Callable[[], Iterable[Batch]]
@@ -55,6 +59,8 @@ class Loader:
 
 
 class Data(ABC):
+    """The train, val and test splits of a run, as batches that depend only on a seed and a position."""
+
     classes: list[str]
     """For regression, the names of the outputs."""
     shape: tuple[int, ...]
@@ -67,13 +73,13 @@ class Data(ABC):
     unlabelled: Mapping[str, int] = MappingProxyType({})
     """The size of each split that has no labels."""
     sizes: Mapping[str, int] = MappingProxyType({})
-    """Of each split, where its `class_counts` do not add up to it."""
+    """The size of each split, where its `class_counts` do not add up to it."""
     labels: LabelForm = "class"
     """The form of the targets."""
     task: Mapping[str, Any] = MappingProxyType({})
     """The task's settings that follow from the data or the model. They are plain data, which the file carries."""
     live: Mapping[str, Any] = MappingProxyType({})
-    """Those that are objects, and so stay in this process."""
+    """The task's settings that are objects, and so stay in this process."""
     batch_size: int | None = None
     """None where the batches are the user's own."""
     cut: Set[str] = frozenset()
@@ -87,7 +93,7 @@ class Data(ABC):
     input_names: Sequence[str] | None = None
     """The names of the exported file's inputs, where they are not the usual ones."""
     precision: Callable[[], AbstractContextManager[None]] = nullcontext
-    """Of the training, for data that runs a model to get its targets."""
+    """Enters the precision of the training, for data that runs a model to get its targets."""
 
     @property
     def as_read(self) -> "Data":
@@ -95,11 +101,14 @@ class Data(ABC):
         return self
 
     def in_batches_of(self, size: int | None) -> Self:
+        """Return a copy with this batch size. Batches that are the user's own keep theirs."""
         other = copy.copy(self)
-        other.batch_size = self.batch_size and (size or self.batch_size)
+        if size and self.batch_size:
+            other.batch_size = size
         return other
 
     def size(self, split: str) -> int:
+        """Return the number of samples in a split."""
         return self.sizes.get(split) or self.unlabelled.get(split) or sum(self.class_counts[split])
 
     @property
@@ -130,6 +139,7 @@ class Data(ABC):
         """Write what the exported file's user needs to prepare an input."""
 
     def require_labels(self, split: str, work: str, advice: str) -> None:
+        """Refuse to do `work` on a split that has no labels."""
         if split in self.unlabelled:
             raise ParingError(f"{work} needs labels, but the {split} samples have none; {advice}")
 
@@ -139,19 +149,19 @@ class Data(ABC):
         return torch.zeros(2, *self.shape)
 
     def is_as_recorded(self, fingerprint: str, settings: Mapping[str, Any]) -> bool:
-        """Whether a run that stored this fingerprint, and these data settings, had the same data."""
+        """Return whether a run that stored this fingerprint and these data settings had the same data."""
         return fingerprint == self.fingerprint
 
     @abstractmethod
     def batch_count(self, split: str, world: int = 1) -> int:
-        """The number of batches that each rank gets."""
+        """Return the number of batches that each of `world` ranks gets."""
 
     @abstractmethod
     def training(self, seed: int, epoch: int, start: int = 0, shard: Shard = WHOLE) -> Iterator[Batch]:
-        """One shuffled, augmented epoch, from batch `start` on."""
+        """Yield one shuffled, augmented epoch, from batch `start` on."""
 
     def training_on(self, device: torch.device, seed: int, epoch: int, start: int, shard: Shard) -> Iterator[Batch]:
-        """The same batches, sent to an accelerator without waiting for it."""
+        """Yield the batches of `training`, sent to an accelerator without waiting for it."""
         return (sent(batch, device) for batch in self.training(seed, epoch, start, shard))
 
     def stop_feeding(self) -> None:  # noqa: B027
@@ -159,22 +169,22 @@ class Data(ABC):
 
     @abstractmethod
     def evaluation(self, split: str) -> Iterator[Batch]:
-        """Every image of `val` or `test` once, in a fixed order."""
+        """Yield every sample of `val` or `test` once, in a fixed order."""
 
     def calibration(self, seed: int, samples: int, views: int = 1) -> Iterator[Batch]:
-        """The same `samples` training images, in `views` different augmentations."""
+        """Yield the same `samples` training samples in each of `views` different augmentations."""
         if views > 1:
             raise ParingError("calibration.views needs a built-in data set or a folder")
         return first_samples(self.training(seed, -1), samples)
 
     def validation_sample(self, samples: int) -> Iterator[Batch]:
-        """The same `samples` of the validation split, which stand for all of it."""
+        """Yield `samples` samples that stand for the whole validation split, the same ones each time."""
         return first_samples(self.evaluation("val"), samples)
 
     def sharded_evaluation(
         self, split: str, shard: Shard, ignored: Transform = lambda target: torch.full_like(target, -1)
     ) -> Iterator[Batch]:
-        """This rank's batches. A rank that runs short repeats one with an `ignored` target, to keep in step."""
+        """Yield this rank's batches. A rank that runs short repeats one with an `ignored` target, to keep in step."""
         for index, batch in enumerate(self.evaluation(split)):
             if index % shard.world == shard.rank:
                 yield batch
@@ -183,23 +193,54 @@ class Data(ABC):
 
 
 def first_samples(batches: Iterable[Batch], samples: int) -> Iterator[Batch]:
-    """Only a lone tensor is cut short, since other inputs may have their batch on any axis."""
+    """Yield batches until they hold `samples` samples.
+
+    Only a lone tensor is cut short, since other inputs may have their batch on any axis.
+    """
     for inputs, labels in batches:
-        yield (
-            (inputs[:samples], labels[:samples])
-            if isinstance(inputs, Tensor) and isinstance(labels, Tensor)
-            else (inputs, labels)
-        )
-        if (samples := samples - len(labels)) <= 0:
+        if isinstance(inputs, Tensor) and isinstance(labels, Tensor):
+            yield inputs[:samples], labels[:samples]
+        else:
+            yield inputs, labels
+        samples -= len(labels)
+        if samples <= 0:
             return
 
 
-class ImageData(Data):
+def fingerprint_of(description: object, tensors: Iterable[Tensor]) -> str:
+    """Return a digest of some plain data and of the tensors' bytes."""
+    digest = hashlib.sha256(ascii(description).encode())
+    for tensor in tensors:
+        digest.update(tensor.numpy().tobytes() + b"|")
+    return digest.hexdigest()[:20]
+
+
+class IndexedData(Data):
+    """Data whose samples are read by their index, so that Paring chooses their order and the batch size."""
+
     batch_size: int
+    splits: dict[str, Tensor]
+    """The indices of the train, val and test samples, in that order."""
+
+    def batch_count(self, split: str, world: int = 1) -> int:
+        steps = len(self.splits[split]) / (self.batch_size * world)
+        # Training drops a short last batch, whose statistics would unsettle the batch norms.
+        return max(math.floor(steps), 1) if split == "train" else math.ceil(steps)
+
+    def _shuffled(self, *position: object) -> Tensor:
+        """Return the indices of the training samples, in the random order that belongs to this position."""
+        return shuffled(self.splits["train"], *position)
+
+
+class ImageData(IndexedData):
+    """Batches of a collection's images, which training crops and flips at random."""
+
     augments_on_device = True
     """`_stored_batch` works wherever the images are, and never waits for that device."""
     _feed: "Workers | ImageData | None" = None
+    """What gives `training_on` its batches: worker processes, or a copy whose images are on the device."""
     _fed_training: object = None
+    """The device, seed, shard and batch size that `_feed` was made for."""
 
     def __init__(
         self,
@@ -211,36 +252,38 @@ class ImageData(Data):
         workers: int | None = None,
         transforms: Sequence[Transform] = (),
     ) -> None:
+        self.collection = collection
+        self.batch_size = batch_size
+        self.pad = pad
+        self.flip = flip
         self.transforms = transforms
-        self.collection, self.batch_size, self.pad, self.flip = collection, batch_size, pad, flip
         self.feeding_workers = workers
         self.workers = 0 if isinstance(collection.images, Tensor) else reading_threads(workers)
-        self.classes, self.notes, self.cut = collection.classes, collection.notes, collection.cut
-        self.shape, self.preprocessing = collection.preprocessing.shape, collection.preprocessing.describe()
-        digest = hashlib.sha256(ascii((collection.digest, self.classes, self.preprocessing, pad, flip)).encode())
-        for tensor in (collection.labels, *(collection.splits[name] for name in ("train", "val", "test"))):
-            digest.update(tensor.numpy().tobytes() + b"|")
-        self.fingerprint = digest.hexdigest()[:20]
-        labels = {name: collection.labels[collection.splits[name]] for name in ("train", "val", "test")}
+        self.classes = collection.classes
+        self.notes = collection.notes
+        self.cut = collection.cut
+        self.shape = collection.preprocessing.shape
+        self.preprocessing = collection.preprocessing.describe()
+        self.splits = {name: collection.splits[name] for name in SPLITS}
+        description = collection.digest, self.classes, self.preprocessing, pad, flip
+        self.fingerprint = fingerprint_of(description, [collection.labels, *self.splits.values()])
+        labels = {name: collection.labels[indices] for name, indices in self.splits.items()}
         self.class_counts = {n: y[y >= 0].bincount(minlength=len(self.classes)).tolist() for n, y in labels.items()}
         self.unlabelled = {name: len(y) for name, y in labels.items() if (y < 0).any()}
         if pad is not None and pad > max(*self.shape[1:], 64):
             raise ParingError(f"data.pad={pad} is wider than the images, so most crops would be blank")
 
-    def batch_count(self, split: str, world: int = 1) -> int:
-        count, step = len(self.collection.splits[split]), self.batch_size * world
-        # Training drops a short last batch, whose statistics would unsettle the batch norms.
-        return max(count // step, 1) if split == "train" else -(-count // step)
-
     def _stored_batch(self, indices: Tensor, *position: object) -> Batch:
-        """Random crops as bytes, and their labels. Any thread can make them."""
-        steps, generator = self.collection.preprocessing, generator_for(*position)
-        return steps.cropped(
-            self.collection.load(indices), generator, pad=self.pad, flip=self.flip
-        ), self.collection.labels[indices]
+        """Return random crops as bytes, and their labels. Any thread can make them."""
+        images = self.collection.load(indices)
+        crops = self.collection.preprocessing.cropped(images, generator_for(*position), pad=self.pad, flip=self.flip)
+        return crops, self.collection.labels[indices]
 
     def _transformed(self, stored: Batch, *position: object) -> Batch:
-        """The user's transforms draw from the global generators, so only a process's main thread may run them."""
+        """Apply the user's transforms to each image.
+
+        They draw from the global generators, so only a process's main thread may run them.
+        """
         if not self.transforms:
             return stored
         with kept_generators():
@@ -255,20 +298,17 @@ class ImageData(Data):
         return torch.stack(images).permute(0, 2, 3, 1).contiguous(), stored[1]
 
     def _finished(self, stored: Batch) -> Batch:
-        """As the model takes it, on whatever device the bytes are."""
+        """Return the batch as the model takes it, on whatever device its bytes are."""
         return self.collection.preprocessing.normalised(stored[0]), stored[1]
 
-    def _shuffled(self, *position: object) -> Tensor:
-        train = self.collection.splits["train"]
-        return train[torch.randperm(len(train), generator=generator_for(*position))]
-
     def training(self, seed: int, epoch: int, start: int = 0, shard: Shard = WHOLE) -> Iterator[Batch]:
-        load, indices = self._loader(seed, epoch, shard), range(start, self.batch_count("train", shard.world))
+        load = self._loader(seed, epoch, shard)
+        indices = range(start, self.batch_count("train", shard.world))
         for index, stored in zip(indices, mapped(load, indices, self.workers), strict=True):
             yield self._finished(self._transformed(stored, seed, epoch, index, shard.rank))
 
     def training_on(self, device: torch.device, seed: int, epoch: int, start: int, shard: Shard) -> Iterator[Batch]:
-        """Images that fit stay on the device, which augments them. Otherwise worker processes send it bytes."""
+        """Keep images that fit on the device, which augments them. Otherwise have worker processes send it bytes."""
         training = device, seed, shard, self.batch_size
         if self._fed_training != training:
             self.stop_feeding()
@@ -296,6 +336,7 @@ class ImageData(Data):
         return moved
 
     def _workers_for(self, device: torch.device, seed: int, shard: Shard) -> Workers:
+        """Return processes that crop and transform this shard's batches."""
         loader_of = lru_cache(maxsize=1)(partial(self._loader, seed, shard=shard))
 
         def prepare(epoch: int, index: int) -> Batch:
@@ -305,22 +346,22 @@ class ImageData(Data):
         return Workers(prepare, self.batch_count("train", shard.world), device, count)
 
     def _loader(self, seed: int, epoch: int, shard: Shard) -> Callable[[int], Batch]:
+        """Return a function from the index of a step in this epoch to the shard's `_stored_batch`."""
         order = self._shuffled(seed, "order", epoch).to(self.collection.labels.device)
         steps = order.split(self.batch_size * shard.world)
         return lambda index: self._stored_batch(steps[index][shard.rank :: shard.world], seed, epoch, index, shard.rank)
 
     def calibration(self, seed: int, samples: int, views: int = 1) -> Iterator[Batch]:
         chosen = self._shuffled(seed, "calibration")[:samples]
-        parts = chosen.tensor_split(-(-len(chosen) // self.batch_size))
+        parts = chosen.tensor_split(math.ceil(len(chosen) / self.batch_size))
         for view in range(views):
             for index, part in enumerate(parts):
                 position = seed, "calibration", view, index
                 yield self._finished(self._transformed(self._stored_batch(part, *position), *position))
 
+    def _evaluation_batch(self, indices: Tensor) -> Batch:
+        """Return these samples without augmentation."""
+        return self.collection.preprocessing.plain(self.collection.load(indices)), self.collection.labels[indices]
+
     def evaluation(self, split: str) -> Iterator[Batch]:
-        collection = self.collection
-
-        def load(indices: Tensor) -> Batch:
-            return collection.preprocessing.plain(collection.load(indices)), collection.labels[indices]
-
-        return mapped(load, collection.splits[split].split(self.batch_size), self.workers)
+        return mapped(self._evaluation_batch, self.splits[split].split(self.batch_size), self.workers)

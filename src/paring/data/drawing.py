@@ -14,16 +14,23 @@ from paring.graph.trees import first_tensor, has_rows, map_tensors, tensors_in
 
 def part_of(loader: DataLoader[Any], indices: list[int], *, training: bool) -> DataLoader[Any]:
     """Return a loader like this one, of the samples at these indices of its data set."""
-    options = {key: getattr(loader, key) for key in ("collate_fn", "num_workers", "worker_init_fn")}
-    drops = training and loader.drop_last and len(indices) >= (loader.batch_size or 1)
-    return DataLoader(Subset(loader.dataset, indices), loader.batch_size, training, drop_last=drops, **options)
+    return DataLoader(
+        Subset(loader.dataset, indices),
+        loader.batch_size,
+        shuffle=training,
+        drop_last=training and loader.drop_last and len(indices) >= (loader.batch_size or 1),
+        collate_fn=loader.collate_fn,
+        num_workers=loader.num_workers,
+        worker_init_fn=loader.worker_init_fn,
+    )
 
 
 def rows_of(batch: Any, rows: Tensor) -> Any:
+    """Return the batch with only these rows of each tensor."""
     return map_tensors(lambda _, tensor: tensor[rows], batch)
 
 
-def _form_of(batch: Batch) -> list[torch.Size]:
+def _sample_shapes(batch: Batch) -> list[torch.Size]:
     return [tensor.shape[1:] for tensor in tensors_in(batch).values()]
 
 
@@ -33,14 +40,15 @@ def _concatenated(parts: list[Any]) -> Any:
 
 
 def joined(batches: Iterable[Any], most: int) -> Iterator[Any]:
-    """Join neighbouring batches of one form, up to `most` samples."""
+    """Join neighbouring batches whose samples have the same shapes, up to `most` samples."""
     parts: list[Any] = []
     held = 0
     for batch in batches:
         size = len(first_tensor(batch))
-        if parts and (_form_of(parts[0]) != _form_of(batch) or held + size > most):
+        if parts and (_sample_shapes(parts[0]) != _sample_shapes(batch) or held + size > most):
             yield _concatenated(parts)
-            parts, held = [], 0
+            parts = []
+            held = 0
         parts.append(batch)
         held += size
     if parts:
@@ -48,6 +56,7 @@ def joined(batches: Iterable[Any], most: int) -> Iterator[Any]:
 
 
 def _is_divisible(batch: Batch) -> bool:
+    """Return whether the batch can be taken apart into its samples."""
     return isinstance(batch[1], Tensor) and has_rows(batch, len(batch[1]))
 
 
@@ -62,6 +71,7 @@ def _whole_batches(batches: Iterable[Batch], share: float) -> Iterator[Batch]:
 
 
 def _chosen_rows(batches: Iterable[Batch], is_chosen: Tensor) -> Iterator[Batch]:
+    """Yield the chosen samples of each batch. `is_chosen` has a flag for every sample of all the batches."""
     start = 0
     for batch in batches:
         rows = is_chosen[start : start + len(batch[1])].nonzero()[:, 0]
@@ -81,6 +91,7 @@ def evenly_drawn(batches: Iterable[Batch], count: int, samples: int, generator: 
     if samples >= count:
         yield from batches
     elif _is_divisible(first):
-        yield from joined(_chosen_rows(batches, torch.randperm(count, generator=generator) < samples), len(first[1]))
+        is_chosen = torch.randperm(count, generator=generator) < samples
+        yield from joined(_chosen_rows(batches, is_chosen), len(first[1]))
     else:
         yield from _whole_batches(batches, samples / count)

@@ -21,11 +21,13 @@ _RESIDENT_SHARE = 0.1  # of a GPU's free memory; the default `data.memory_mb` fi
 
 
 def reading_threads(workers: int | None) -> int:
-    """For `data.workers`, outside the training of an accelerator."""
+    """Return how many threads read images, unless an accelerator is training. `workers` is `data.workers`."""
     return workers if workers is not None else max(min(torch.get_num_threads(), 8), 2)
 
 
 def sent(batch: Any, device: torch.device) -> Any:
+    """Return the batch on the device. A copy to a GPU starts from pinned memory, so nothing waits for it."""
+
     def send(_: object, x: Tensor) -> Tensor:
         pinned = x.pin_memory() if device.type == "cuda" and x.is_cpu else x
         return pinned.to(device, non_blocking=device.type == "cuda")
@@ -42,6 +44,8 @@ def fits_on(device: torch.device, images: Tensor) -> bool:
 
 
 class _Prepared(Dataset[Any]):
+    """A data set whose items are whole batches, indexed by their epoch and their index in it."""
+
     def __init__(self, prepare: Prepare) -> None:
         self.prepare = prepare
 
@@ -64,7 +68,10 @@ class _Positions:
 
 
 def _leave_signals_to_the_trainer(_: int) -> None:
-    """A scheduler signals every process of a job, and the training still needs a batch to reach its checkpoint."""
+    """Ignore the signals that stop a job.
+
+    A scheduler signals every process of a job, and the training still needs a batch to reach its checkpoint.
+    """
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
 
@@ -76,7 +83,8 @@ class Workers:
     """
 
     def __init__(self, prepare: Prepare, per_epoch: int, device: torch.device, count: int) -> None:
-        self.device, self.positions = device, _Positions(per_epoch)
+        self.device = device
+        self.positions = _Positions(per_epoch)
         forking: dict[str, Any] = {}
         if count > 0 and sys.platform == "linux":
             forking = {
@@ -114,4 +122,5 @@ class Workers:
     def stop(self) -> None:
         """End the processes, which torch does when the last reference to their loader is gone."""
         atexit.unregister(self.stop)
-        self.loader, self.batches = (), iter(())
+        self.loader = ()
+        self.batches = iter(())

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from types import MappingProxyType
 from typing import Any, cast
 
 import numpy as np
@@ -14,14 +13,14 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, StackDataset,
 from paring.config.schema import DataConfig
 from paring.data.drawing import joined, part_of, rows_of
 from paring.data.loaders import LOADERS, has_loader, set_up, visits_each_once
+from paring.data.splits import MOST_HELD_OUT
 from paring.errors import ParingError
 from paring.graph.spool import Spool
 from paring.graph.trees import first_tensor, tensors_in
 from paring.system.seeding import generator_for, seed_everything
 
-_KEYWORDS = MappingProxyType({"train": "data", "val": "val", "test": "test"})
-_MOST_HELD_OUT = 5000
-_FEW_BATCHES = 10  # from which the samples that are set aside are put together in full batches
+_KEYWORDS = {"train": "data", "val": "val", "test": "test"}  # the argument of `paring.compress` for each split
+_FEW_BATCHES = 10  # with this many or more, the samples that are set aside are put together in full batches
 _MOST_BATCHES = 100_000  # of a stream with no length, which may have no end
 
 
@@ -40,22 +39,32 @@ class Loaders:
             setattr(self, name, lambda split=split: self.loaders[split])
 
 
+def _parts_of(data: Any, *sequences: type) -> Any:
+    """Return the values of a dict, the items of one of these types of sequence, or else a list of the data alone."""
+    if isinstance(data, Mapping):
+        return data.values()
+    return data if isinstance(data, sequences) else [data]
+
+
+def _as_dataset(data: Any, name: str) -> Any:
+    """Turn a tensor or an array, or a tuple or a dict of them, into a data set of their rows. Return all else as is."""
+    parts = _parts_of(data, tuple)
+    if not parts or not all(isinstance(part, Tensor | np.ndarray) for part in parts):
+        return data
+    tensors: list[Any] = [torch.as_tensor(part).detach() for part in parts]
+    if len({tensor.shape[:1] for tensor in tensors}) > 1 or not tensors[0].dim():
+        raise ParingError(f"the tensors of `{name}` must have one row for each sample; pass batches as a list")
+    if isinstance(data, Mapping):
+        return StackDataset(**dict(zip(data, tensors, strict=True)))
+    return TensorDataset(*tensors)
+
+
 def as_loader(data: Any, name: str, batch_size: int, *, shuffled: bool = True) -> Any:
     """Return a DataLoader or a sequence of batches. Tensors that lie side by side in a tuple or a dict are samples."""
-    parts = data.values() if isinstance(data, Mapping) else data if isinstance(data, tuple) else [data]
-    if parts and all(isinstance(part, Tensor | np.ndarray) for part in parts):
-        tensors: list[Any] = [torch.as_tensor(part).detach() for part in parts]
-        if len({tensor.shape[:1] for tensor in tensors}) > 1 or not tensors[0].dim():
-            raise ParingError(f"the tensors of `{name}` must have one row for each sample; pass batches as a list")
-        data = (
-            StackDataset(**dict(zip(data, tensors, strict=True)))
-            if isinstance(data, Mapping)
-            else TensorDataset(*tensors)
-        )
+    data = _as_dataset(data, name)
     if isinstance(data, Dataset) or (hasattr(data, "__getitem__") and hasattr(data, "column_names")):
-        data = DataLoader(
-            data, batch_size, shuffle=shuffled and name == "data" and not isinstance(data, IterableDataset)
-        )
+        shuffle = shuffled and name == "data" and not isinstance(data, IterableDataset)
+        data = DataLoader(data, batch_size, shuffle)
     if isinstance(data, str | Mapping) or not isinstance(data, Iterable):
         raise ParingError(
             f"`{name}` must be a DataLoader, a Dataset, a DataModule, a tensor or a list of batches, but is a "
@@ -69,6 +78,7 @@ def as_loader(data: Any, name: str, batch_size: int, *, shuffled: bool = True) -
 
 
 def _read_once(batches: Iterable[Any], name: str) -> Sequence[Any]:
+    """Store the batches of a stream, which may not give the same ones twice."""
     seed_everything("given", name)
     kept: Spool[Any] = Spool(())
     for batch in batches:
@@ -79,14 +89,16 @@ def _read_once(batches: Iterable[Any], name: str) -> Sequence[Any]:
 
 
 def _divided(count: int, shares: Mapping[str, float], seed: int, noun: str) -> dict[str, list[int]]:
-    """Deal out `count` indices at random. Each split keeps their order, but for `val`, whose start must be fair."""
-    order, splits = torch.randperm(count, generator=generator_for(seed, "given")).tolist(), {}
+    """Deal out `count` indices at random. Those of `test` are sorted; the start of `val` must be a fair sample."""
+    order = torch.randperm(count, generator=generator_for(seed, "given")).tolist()
+    splits = {}
     for split, share in shares.items():
-        held = min(max(round(share * count), 1), _MOST_HELD_OUT)
-        splits[split], order = order[:held], order[held:]
+        held = min(max(round(share * count), 1), MOST_HELD_OUT)
+        splits[split] = order[:held] if split == "val" else sorted(order[:held])
+        order = order[held:]
     if not order:
         raise ParingError(f"`data` has {count} {noun}, too few to set any aside; give more, or pass val= and test=")
-    return {"train": order, **{split: part if split == "val" else sorted(part) for split, part in splits.items()}}
+    return {"train": order, **splits}
 
 
 def _divided_rows(batches: Sequence[Any], shares: Mapping[str, float], seed: int) -> dict[str, Any]:
@@ -104,12 +116,13 @@ def _divided_rows(batches: Sequence[Any], shares: Mapping[str, float], seed: int
 
 def _has_rows(batch: Any) -> bool:
     """Return whether every part of a batch is a tensor with one row for each sample."""
-    parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else [batch]
+    parts = _parts_of(batch, list, tuple)
     sizes = {tensor.shape[:1] for tensor in tensors_in(batch).values()}
     return len(sizes) == 1 and sizes != {()} and not any(isinstance(part, list) for part in parts)
 
 
 def _set_aside(loader: Any, shares: Mapping[str, float], seed: int, *, whole_batches: bool = False) -> dict[str, Any]:
+    """Divide the training data into `train` and the splits of `shares`: by sample if it can be, or else by batch."""
     if visits_each_once(loader):
         parts = _divided(len(loader.dataset), shares, seed, "samples")
         return {split: part_of(loader, indices, training=split == "train") for split, indices in parts.items()}
@@ -131,18 +144,26 @@ def loaders_for(data: Any, val: Any, test: Any, settings: DataConfig, *, whole_b
 
     With `whole_batches`, a long list of batches is divided without taking any of them apart.
     """
-    given, owner = {"train": data, "val": val, "test": test}, data
+    given = {"train": data, "val": val, "test": test}
     for split, part in given.items():
         if any(hasattr(part, name) for name in LOADERS.values()):
             set_up(part)
-            wanted = [split] if split != "train" else [name for name in given if given[name] is None or name == split]
+            wanted = [split]
+            if split == "train":  # a DataModule that is passed as `data` also fills in the other splits
+                wanted += [name for name in given if given[name] is None]
             given |= {name: getattr(part, LOADERS[name])() for name in wanted if has_loader(part, name)}
-    loaders = {s: as_loader(part, _KEYWORDS[s], settings.batch_size) for s, part in given.items() if part is not None}
+    loaders = {
+        split: as_loader(part, _KEYWORDS[split], settings.batch_size)
+        for split, part in given.items()
+        if part is not None
+    }
     for split in ("train", *loaders):
         if not len(loaders.get(split, ())):
             raise ParingError(f"`{_KEYWORDS[split]}` is empty")
-    for candidate in (data, getattr(loaders["train"], "dataset", None)):
-        owner = candidate if getattr(owner, "classes", None) is None and candidate is not None else owner
-    if shares := {split: settings[f"{split}_share"] for split in ("test", "val") if split not in loaders}:
+    classes = getattr(data, "classes", None)
+    if classes is None and hasattr(loaders["train"], "dataset"):
+        classes = getattr(loaders["train"].dataset, "classes", None)
+    shares = {split: settings[f"{split}_share"] for split in ("test", "val") if split not in loaders}
+    if shares:
         loaders |= _set_aside(loaders["train"], shares, settings.split_seed, whole_batches=whole_batches)
-    return Loaders(loaders, set(shares), getattr(owner, "classes", None), getattr(data, "num_classes", None))
+    return Loaders(loaders, set(shares), classes, getattr(data, "num_classes", None))

@@ -1,6 +1,7 @@
 """A user's own loaders, made repeatable and resumable."""
 
 import hashlib
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -30,21 +31,27 @@ from paring.system.progress import Progress
 from paring.system.seeding import derive_seed, generator_for, seed_everything
 
 LOADERS = {"train": "train_dataloader", "val": "val_dataloader", "test": "test_dataloader"}
-_WHOLE_PASS = "all-"
+_WHOLE_PASS = "all-"  # starts a fingerprint of all the batches; a stored one without it is of the first ones only
 _READ_TWICE = 64  # samples, by which a loader shows whether it repeats itself
 
 
 def usual_reading(batch: Any) -> Batch:
     """Read `(inputs, labels)`, a dict with or without labels, or inputs alone. Collated inputs are the arguments."""
     if isinstance(batch, Mapping):
-        key = next((key for key in LABEL_KEYS if key in batch), None)
-        return {name: value for name, value in batch.items() if name != key}, None if key is None else batch[key]
-    if isinstance(batch, list | tuple):
-        return tuple(batch[0]) if isinstance(batch[0], list) else batch[0], batch[1] if len(batch) > 1 else None
-    return batch, None
+        inputs = dict(batch)
+        for key in LABEL_KEYS:
+            if key in inputs:
+                labels = inputs.pop(key)
+                return inputs, labels
+        return inputs, None
+    if not isinstance(batch, list | tuple):
+        return batch, None
+    arguments = tuple(batch[0]) if isinstance(batch[0], list) else batch[0]
+    return arguments, batch[1] if len(batch) > 1 else None
 
 
 def has_loader(module: Any, split: str) -> bool:
+    """Return whether a DataModule defines this split's loader, and does not only inherit Lightning's stub."""
     from lightning.pytorch import LightningDataModule
 
     name = LOADERS[split]
@@ -77,19 +84,22 @@ def _varying_axes(shapes: list[list[torch.Size]], counts: list[int]) -> tuple[li
     """
     if len({tuple(map(len, batch)) for batch in shapes}) > 1:
         raise ParingError("the batches differ in the number of their inputs, or of those inputs' axes")
-    series = [[*zip(*tensor, strict=True)] for tensor in zip(*shapes, strict=True)]
-    varying = [*dict.fromkeys(s for axes in series for s in axes if len(set(s)) > 1 and s != tuple(counts))]
+    # For each input and each of its axes, the size in every batch.
+    series = [list(zip(*of_input, strict=True)) for of_input in zip(*shapes, strict=True)]
+    varying = dict.fromkeys(sizes for axes in series for sizes in axes if len(set(sizes)) > 1)
+    varying.pop(tuple(counts), None)
     names = {sizes: "length" if len(varying) == 1 else f"size{index}" for index, sizes in enumerate(varying)}
     named = [{axis: names[sizes] for axis, sizes in enumerate(axes) if sizes in names} for axes in series]
     return named, {name: max(sizes) for sizes, name in names.items()}
 
 
 def _marks(inputs: Any, count: int) -> list[int]:
-    """One for each sample. A tensor that does not start with the batch counts for all of them."""
+    """Return a hash of each of `count` samples. A tensor that does not start with the batch counts for all of them."""
     arrays = [tensor.numpy() for tensor in tensors_in(inputs).values()]
-    rows, others = ([a for a in arrays if (a.shape[:1] == (count,)) == wanted] for wanted in (True, False))
-    marks = [mark_of(b"".join(array[index].tobytes() for array in rows)) for index in range(count)]
-    return [mark ^ mark_of(b"".join(array.tobytes() for array in others)) for mark in marks] if others else marks
+    by_sample = [array for array in arrays if array.shape[:1] == (count,)]
+    shared = [array.tobytes() for array in arrays if array.shape[:1] != (count,)]
+    shared_mark = mark_of(b"".join(shared)) if shared else 0
+    return [mark_of(b"".join(array[index].tobytes() for array in by_sample)) ^ shared_mark for index in range(count)]
 
 
 class LoaderData(Data):
@@ -103,18 +113,20 @@ class LoaderData(Data):
         labels: LabelForm = "class",
         reading: Reading = usual_reading,
     ) -> None:
-        self.module, self.progress, self.reading = module, progress, reading
-        self.labels = self.read_as = labels
+        self.module = module
+        self.reading = reading
+        self.labels = labels
+        self.read_as = labels  # a task may change `labels`, but not how the batches are read
         self.notes = []
         set_up(module)
         self.counts = {split: len(self._loader(split)) for split in LOADERS}
         self.preprocessing = {"defined_by": type(module).__name__}
-        self.outputs: int = 1
-        self.kept: dict[str, Spool[Batch]] = {}
-        found = self._survey()
+        self.kept: dict[str, Spool[Batch]] = {}  # the held-out splits that would differ if they were read again
+        found = self._survey(progress)
         highest = max(max(counts, default=0) for counts in found.values())
         if labels == "none":
-            self.unlabelled, self.outputs = self.sizes, 0
+            self.unlabelled = self.sizes
+            self.outputs = 0
         are_indices = labels in ("class", "mask")
         count = getattr(module, "num_classes", None) or (highest + 1 if highest or are_indices else self.outputs)
         names = getattr(module, "classes", None)
@@ -127,6 +139,7 @@ class LoaderData(Data):
         }
 
     def _require_indices_from_zero(self, found: Mapping[str, Counter[int]], highest: int) -> None:
+        """Refuse a label beyond the last class, and note labels that seem to count from 1."""
         from_one = not any(counts[0] for counts in found.values())
         if highest >= len(self.classes):
             hint = " They count from 1, so subtract 1." if from_one else ""
@@ -134,39 +147,50 @@ class LoaderData(Data):
         if from_one:
             self.notes.append("No sample has the label 0. If labels count from 1, subtract 1: outputs count from 0.")
 
-    def _survey(self) -> dict[str, Counter[int]]:
-        """Read everything once, for the fingerprint, the labels' counts and repeated samples."""
-        digest, marks, labels = hashlib.sha256(), dict[str, list[int]](), dict[str, Counter[int]]()
-        shapes, counts = [], []
-        for split in LOADERS:
-            if not self.counts[split]:
+    def _take_shapes_from(self, inputs: Any, target: Any) -> None:
+        """Set the shape of a sample, the number of outputs, and the `example` of inputs other than one float tensor."""
+        self.shape = tuple(first_tensor(inputs).shape[1:])
+        self.outputs = target.shape[1] if isinstance(target, Tensor) and target.dim() > 1 else 1
+        self.outline = None
+        if not (isinstance(inputs, Tensor) and inputs.is_floating_point()):
+            self.outline = map_tensors(lambda _, x: torch.full_like(x, 0 if x.is_floating_point() else 1), inputs)
+
+    def _count_labels(self, target: Any, counts: Counter[int]) -> list[int]:
+        """Add the samples of each class to `counts`, and return what stands for the target in the fingerprint."""
+        if self.read_as == "class":
+            classes: list[int] = target.tolist()
+            counts.update(classes)
+            return classes
+        if isinstance(target, Tensor) and not target.is_floating_point():
+            for mask in target:
+                counts.update(mask[mask >= 0].unique().tolist())
+        return [mark_of(part.numpy().tobytes()) for part in tensors_in(target).values()]
+
+    def _survey(self, progress: Progress) -> dict[str, Counter[int]]:
+        """Read everything once, for the fingerprint, the shapes and repeated samples. Return the labels' counts."""
+        digest = hashlib.sha256()
+        marks: dict[str, list[int]] = {split: [] for split in LOADERS}
+        labels = {split: Counter[int]() for split in LOADERS}
+        shapes, batch_sizes = [], []
+        for split, count in self.counts.items():
+            if not count:
                 raise ParingError(f"{self._name_of(split)} is empty")
-            marks[split], labels[split] = [], Counter()
             for done, (x, y) in enumerate(self._batches(split, 0, 0), 1):
-                if (split, done) == ("test", 1):
-                    self.shape = tuple(first_tensor(x).shape[1:])
-                    blank = map_tensors(lambda _, t: torch.full_like(t, not t.is_floating_point()), x)
-                    self.outputs = y.shape[1] if isinstance(y, Tensor) and y.dim() > 1 else 1
-                    self.outline = None if isinstance(x, Tensor) and x.is_floating_point() else blank
+                if split == "test" and done == 1:
+                    self._take_shapes_from(x, y)
                 marks[split] += _marks(x, len(y))
                 shapes.append([tensor.shape for tensor in tensors_in(x).values()])
-                counts.append(len(y))
-                if self.read_as == "class":
-                    labels[split].update(described := y.tolist())
-                else:
-                    described = [mark_of(part.numpy().tobytes()) for part in tensors_in(y).values()]
-                    masks = y if isinstance(y, Tensor) and not y.is_floating_point() else ()
-                    labels[split].update(label for mask in masks for label in mask[mask >= 0].unique().tolist())
-                digest.update(repr((split, marks[split][-len(y) :], described)).encode())
-                self.progress(f"Reading {split}", done, self.counts[split])
+                batch_sizes.append(len(y))
+                label_marks = self._count_labels(y, labels[split])
+                digest.update(repr((split, marks[split][-len(y) :], label_marks)).encode())
+                progress(f"Reading {split}", done, count)
             if split != "train" and not self._repeats(split, marks[split]):
                 self.kept[split] = Spool(self._batches(split, 0, 0))
         for batch in self._unsampled():
-            digest.update(
-                repr([mark_of(part.float().numpy().tobytes()) for part in tensors_in(batch).values()]).encode()
-            )
+            tensor_marks = [mark_of(part.float().numpy().tobytes()) for part in tensors_in(batch).values()]
+            digest.update(repr(tensor_marks).encode())
         self.fingerprint = _WHOLE_PASS + digest.hexdigest()[:20]
-        self.dynamic_axes, self.largest = _varying_axes(shapes, counts)
+        self.dynamic_axes, self.largest = _varying_axes(shapes, batch_sizes)
         self.notes += repeat_notes(marks)
         self.sizes = {split: len(found) for split, found in marks.items()}
         return labels
@@ -177,11 +201,12 @@ class LoaderData(Data):
         return again == marks[: len(again)]
 
     def _name_of(self, split: str) -> str:
+        """Return what a message calls the source of this split."""
         names = getattr(self.module, "split_names", {})
         return f"`{names[split]}`" if split in names else f"the DataModule's {LOADERS[split]}"
 
     def _unsampled(self) -> Iterable[Any]:
-        """The whole training set, where one epoch may miss some of it."""
+        """Return batches of the whole training set if one epoch may miss some of it, and otherwise none."""
         seed_everything("unsampled")
         loader = self._loader("train")
         if (
@@ -203,6 +228,7 @@ class LoaderData(Data):
         return fingerprint == migrations.first_loader_fingerprint(settings, self.counts, first_batches)
 
     def _loader(self, split: str) -> Any:
+        """Return the module's loader for this split, and refuse one that cannot be counted or scored in full."""
         name = LOADERS[split]
         if not has_loader(self.module, split):
             raise ParingError(f"the DataModule needs a {name}, since train, validation and test are kept apart")
@@ -214,37 +240,46 @@ class LoaderData(Data):
         return loader
 
     def _batches(self, split: str, *position: object, part: Any = None) -> Iterator[Batch]:
-        """`part` is a loader of some of the split's samples, to read in place of the whole."""
+        """Yield a split's inputs and targets, with every generator seeded by the position.
+
+        `part` is a loader of some of the split's samples, to read in place of the whole.
+        """
         seed_everything(split, *position)
         loader = self._loader(split) if part is None else part
         for owner in (loader, getattr(loader, "sampler", None)):
-            if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
+            generator = getattr(owner, "generator", None)
+            if isinstance(generator, torch.Generator):
                 generator.manual_seed(derive_seed(split, *position))
         if getattr(loader, "persistent_workers", False):
             loader._iterator = None  # workers that live on would carry their random state along
         batches = iter(loader)
         for index in range(len(loader)):
             seed_everything(split, *position, index)
-            inputs, labels = self.reading(next(batches))
-            inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs
-            inputs, labels = map_tensors(lambda _, x: x.cpu(), (inputs, labels))
-            if isinstance(inputs, Tensor) and self.reading is usual_reading:  # a lone tensor of bytes is an image
-                inputs = inputs if inputs.dtype in (torch.long, torch.int) else inputs.float()
-            inputs = map_tensors(lambda _, x: x.detach().float() if x.is_floating_point() else x, inputs)
-            yield inputs, as_target(labels, inputs, self.read_as, self._name_of(split))
+            yield self._read(next(batches), split)
+
+    def _read(self, batch: Any, split: str) -> Batch:
+        """Take a loader's batch apart into inputs and a target, on the CPU and with floats as float32."""
+        inputs, labels = self.reading(batch)
+        if isinstance(inputs, Mapping):
+            inputs = dict(inputs)
+        inputs, labels = map_tensors(lambda _, x: x.cpu(), (inputs, labels))
+        if isinstance(inputs, Tensor) and self.reading is usual_reading and inputs.dtype not in (torch.long, torch.int):
+            inputs = inputs.float()  # a lone tensor of bytes is an image
+        inputs = map_tensors(lambda _, x: x.detach().float() if x.is_floating_point() else x, inputs)
+        return inputs, as_target(labels, inputs, self.read_as, self._name_of(split))
 
     @property
     def example(self) -> Any:
         return super().example if self.outline is None else self.outline
 
     def batch_count(self, split: str, world: int = 1) -> int:
-        return self.counts[split] // world if split == "train" else -(-self.counts[split] // world)
+        return self.counts[split] // world if split == "train" else math.ceil(self.counts[split] / world)
 
     def training(self, seed: int, epoch: int, start: int = 0, shard: Shard = WHOLE) -> Iterator[Batch]:
+        steps = self.batch_count("train", shard.world)
         for index, batch in enumerate(self._batches("train", seed, epoch)):
-            if index % shard.world == shard.rank and start <= index // shard.world < self.batch_count(
-                "train", shard.world
-            ):
+            step, rank = divmod(index, shard.world)
+            if rank == shard.rank and start <= step < steps:
                 yield batch
 
     def evaluation(self, split: str) -> Iterator[Batch]:
@@ -252,7 +287,8 @@ class LoaderData(Data):
 
     def _drawn(self, split: str, samples: int, *position: object) -> Iterator[Batch]:
         """Yield samples from all over a split, which may be sorted by class."""
-        loader, generator = self._loader(split), generator_for("drawn", split, *position)
+        loader = self._loader(split)
+        generator = generator_for("drawn", split, *position)
         whole = self.evaluation(split) if split != "train" else self._batches(split, *position)
         if isinstance(getattr(loader, "sampler", None), RandomSampler | WeightedRandomSampler | SubsetRandomSampler):
             return first_samples(whole, samples)

@@ -9,21 +9,30 @@ from paring.config.schema import DataConfig
 from paring.errors import ParingError
 from paring.system.seeding import generator_for
 
-_MAX_HELD_OUT = 5000
+SPLITS = ("train", "val", "test")
+MOST_HELD_OUT = 5000
+"""The most samples that are set aside for validation, whatever its share. It also bounds a caller's test split."""
+
+
+def shuffled(indices: Tensor, *position: object) -> Tensor:
+    """Return the indices in the random order that belongs to this position."""
+    return indices[torch.randperm(len(indices), generator=generator_for(*position))]
 
 
 def _hold_out(splits: dict[str, Tensor], strata: Tensor, name: str, share: float, seed: int) -> None:
     """Move a seeded, stratified sample out of `train`, leaving each class at least one sample."""
-    train = splits["train"]
-    train = train[torch.randperm(len(train), generator=generator_for(seed, name))]
-    share = min(share, _MAX_HELD_OUT / len(train)) if name == "val" else share
+    train = shuffled(splits["train"], seed, name)
+    if name == "val":
+        share = min(share, MOST_HELD_OUT / len(train))
+    classes, order = strata[train].sort(stable=True)
+    _, class_sizes = classes.unique_consecutive(return_counts=True)
     held, kept = [], []
-    by_class = strata[train].sort(stable=True)
-    for members in train[by_class.indices].split(by_class.values.unique_consecutive(return_counts=True)[1].tolist()):
+    for members in train[order].split(class_sizes.tolist()):
         count = min(max(round(share * len(members)), 1), len(members) - 1)
         held.append(members[:count])
         kept.append(members[count:])
-    splits.update({name: torch.cat(held).sort().values, "train": torch.cat(kept).sort().values})
+    splits[name] = torch.cat(held).sort().values
+    splits["train"] = torch.cat(kept).sort().values
 
 
 def complete_splits(
@@ -36,12 +45,17 @@ def complete_splits(
     noun: str,
     val_from: str = "train",
 ) -> set[str]:
-    """`splits` maps names to indices. Without `test`, `val` becomes it. Returns those that came out of `train`."""
+    """Add `val` and `test` to `splits` where they lack, and return the names of those that came out of `train`.
+
+    `splits` maps names to indices, and `strata` has each sample's class. Without `test`, `val` becomes it.
+    With `val_from="test"`, a missing `val` is half of `test`. `noun` is what a message calls the samples.
+    """
     if "test" not in splits and "val" in splits:
         splits["test"] = splits.pop("val")
     if val_from == "test" and "val" not in splits and "test" in splits:
-        test = splits["test"][torch.randperm(len(splits["test"]), generator=generator_for(seed, "halves"))]
-        if len(test := test[strata[test].argsort(stable=True)]) < 2:
+        test = shuffled(splits["test"], seed, "halves")
+        test = test[strata[test].argsort(stable=True)]  # so that both halves get their share of each class
+        if len(test) < 2:
             raise ParingError(f"data.val_from=test needs at least two test {noun}")
         splits.update(test=test[::2].sort().values, val=test[1::2].sort().values)
     cut = {"val", "test"} - splits.keys()
@@ -51,7 +65,7 @@ def complete_splits(
             if not len(splits[name]):
                 raise ParingError(f"there are too few {noun} to set a {name} split aside; each class needs three")
     # Shuffled once, so that the first N of the split are a fair sample.
-    splits["val"] = splits["val"][torch.randperm(len(splits["val"]), generator=generator_for(seed, "order"))]
+    splits["val"] = shuffled(splits["val"], seed, "order")
     if len(splits["train"]) < 2:
         raise ParingError(f"training needs at least two {noun}")
     return cut

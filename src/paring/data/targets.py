@@ -11,6 +11,7 @@ from paring.plugins.task import LabelForm
 
 IGNORED = -100
 """The label with which torch and transformers leave a sample or a token out."""
+_VOID = 255  # the value with which masks mark a pixel to ignore
 _FORMS = {
     "values": "one tensor",
     "flags": "one tensor",
@@ -18,6 +19,11 @@ _FORMS = {
     "class": f"class indices from 0, or one-hot rows, with {IGNORED} for a sample to ignore",
     "flag": f"0 and 1, with {IGNORED} for one to ignore",
 }
+
+
+def in_float32(tree: Any) -> Any:
+    """Return a copy of nested tensors in which those of any floating-point type are float32."""
+    return map_tensors(lambda _, tensor: tensor.float() if tensor.is_floating_point() else tensor, tree)
 
 
 def are_distributions(labels: Tensor) -> bool:
@@ -28,6 +34,7 @@ def are_distributions(labels: Tensor) -> bool:
 
 
 def are_whole(labels: Tensor) -> bool:
+    """Return whether every label is a whole number, or NaN."""
     known = labels[~labels.isnan()]
     return not labels.is_floating_point() or bool((known == known.round()).all())
 
@@ -52,14 +59,14 @@ def form_of(labels: Any, loader: str) -> LabelForm:
 
 
 def _indices(labels: Tensor, axes: int) -> Tensor | None:
-    """Return class indices with this number of axes, or None if the labels are none."""
+    """Return class indices with this number of axes, or None if the labels are not class indices."""
     if labels.dim() == axes + 1:
         labels = labels.float().argmax(1) if are_distributions(labels) else labels.squeeze(1)
     return labels.long() if labels.dim() == axes and (labels == labels.long()).all() else None
 
 
 def _yes_or_no(labels: Tensor) -> Tensor | None:
-    """Return [batch] or [batch, channels, ...], with -1 for what is ignored."""
+    """Return labels from 0 to 1 as [batch] or [batch, channels, ...], with -1 for what is ignored, or else None."""
     labels = labels.float()
     ignored = labels == IGNORED
     if not (ignored | ((labels >= 0) & (labels <= 1))).all():
@@ -80,7 +87,7 @@ def _of_tensor(labels: Tensor, form: LabelForm) -> Tensor | None:
     if indices is None:
         return None
     if form == "mask":
-        return indices.masked_fill((indices == 255) | (indices == IGNORED), -1)
+        return indices.masked_fill((indices == _VOID) | (indices == IGNORED), -1)
     return indices if ((indices >= 0) | (indices == IGNORED)).all() else None
 
 
@@ -94,7 +101,7 @@ def as_target(labels: Any, inputs: Any, form: LabelForm, loader: str) -> Any:
         )
     is_one_tensor = isinstance(labels, Tensor) and labels.dim() > 0
     if form not in _FORMS:
-        labels = map_tensors(lambda _, y: y.float() if y.is_floating_point() else y, labels)
+        labels = in_float32(labels)
         return labels if is_one_tensor else Targets(labels, len(first_tensor(inputs)))
     target = _of_tensor(labels, form) if is_one_tensor else None
     if target is None:

@@ -35,10 +35,13 @@ _TORCHVISION = {
     "cifar100": "CIFAR100",
 }
 _IDX_CLASSES = {"fashion_mnist": _GARMENTS, "mnist": list("0123456789")}
+_DOWNLOAD_TIMEOUT = 30  # seconds
 Arrays = tuple[Pixels, Pixels]
+"""The images and the labels of a split."""
 
 
 def _read_idx(stem: Path) -> Pixels:
+    """Return the array in a file of MNIST's IDX format, which may have `.gz` after its name."""
     path = stem if stem.is_file() else stem.with_name(f"{stem.name}.gz")
     try:
         content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
@@ -48,7 +51,7 @@ def _read_idx(stem: Path) -> Pixels:
         raise ParingError(f"cannot read {path} as an IDX file: {error}") from error
 
 
-def read_idx_split(folder: Path, prefix: str) -> Arrays:
+def _read_idx_split(folder: Path, prefix: str) -> Arrays:
     images, labels = (_read_idx(folder / f"{prefix}-{part}-ubyte") for part in ("images-idx3", "labels-idx1"))
     if len(images) != len(labels):
         raise ParingError(f"{folder} has {len(images)} {prefix} images, but {len(labels)} labels")
@@ -56,12 +59,14 @@ def read_idx_split(folder: Path, prefix: str) -> Arrays:
 
 
 def _from_torchvision(kind: str, root: Path, download: bool) -> tuple[list[str], list[Arrays]]:
+    """Return the classes of one of torchvision's data sets, and its train and test splits."""
     from torchvision import datasets
 
     make = getattr(datasets, _TORCHVISION[kind])
-    root = root.parent if root.name == getattr(make, "base_folder", make.__name__) else root
+    if root.name == getattr(make, "base_folder", make.__name__):  # torchvision appends that folder itself
+        root = root.parent
     timeout = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(30)
+    socket.setdefaulttimeout(_DOWNLOAD_TIMEOUT)
     try:
         splits = [make(root, train=train, download=download) for train in (True, False)]
     except (RuntimeError, OSError) as error:
@@ -79,20 +84,21 @@ def _from_torchvision(kind: str, root: Path, download: bool) -> tuple[list[str],
 def read_builtin(
     kind: str, root: Path, wanted: Preprocessing, *, download: bool = True, memory_mb: float = 2048
 ) -> Collection:
+    """Return a built-in data set. Images that must be resized are kept so only if they fit in `memory_mb`."""
     if kind == "fashion_mini":
         with np.load(FASHION_MINI) as stored:
-            classes, arrays = (
-                _GARMENTS,
-                [(stored[f"{s}_images"], stored[f"{s}_labels"]) for s in ("train", "test")],
-            )
+            arrays = [(stored[f"{split}_images"], stored[f"{split}_labels"]) for split in ("train", "test")]
+        classes = _GARMENTS
     elif kind in _IDX_CLASSES and any(root.glob("train-images-idx3-ubyte*")):
-        classes, arrays = _IDX_CLASSES[kind], [read_idx_split(root, prefix) for prefix in ("train", "t10k")]
+        arrays = [_read_idx_split(root, prefix) for prefix in ("train", "t10k")]
+        classes = _IDX_CLASSES[kind]
     else:
         classes, arrays = _from_torchvision(kind, root, download)
     images, labels = (np.ascontiguousarray(np.concatenate(parts)) for parts in zip(*arrays, strict=True))
     channels = 1 if images.ndim == 3 else 3
     preprocessing = wanted.resolved((images.shape[1], images.shape[2]), channels)
     everything = torch.arange(len(labels))
+    train_size = len(arrays[0][1])
 
     def read_one(index: int) -> Pixels:
         return preprocessing.fit(Image.fromarray(images[index]))
@@ -100,7 +106,7 @@ def read_builtin(
     collection = Collection(
         classes,
         torch.from_numpy(labels).long(),
-        {"train": everything[: len(arrays[0][1])], "test": everything[len(arrays[0][1]) :]},
+        {"train": everything[:train_size], "test": everything[train_size:]},
         preprocessing,
         hashlib.sha256(images.data).hexdigest(),
         read_one,

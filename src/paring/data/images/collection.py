@@ -1,9 +1,10 @@
 """Labelled images, in memory or read on demand, and their division into splits."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ Result = TypeVar("Result")
 
 
 def mapped(work: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Iterator[Result]:
-    """`map`, in order, on threads (Pillow releases the GIL), and never far ahead of the consumer."""
+    """Map in order on threads, since Pillow releases the GIL, and never run far ahead of the consumer."""
     if workers < 1:
         yield from map(work, items)
         return
@@ -31,6 +32,12 @@ def mapped(work: Callable[[Item], Result], items: Iterable[Item], workers: int) 
                 yield pending.pop(0).result()
         for future in pending:
             yield future.result()
+
+
+def room_for(count: int, shape: tuple[int, ...], memory_mb: float) -> Pixels:
+    """Return an array for `count` images of this shape, or one for no image if they would exceed `memory_mb`."""
+    fits = count * math.prod(shape) <= memory_mb * 2**20
+    return np.empty((count if fits else 0, *shape), np.uint8)
 
 
 @dataclass
@@ -46,26 +53,20 @@ class Collection:
     """uint8 [N, H, W, C], or a function that reads one of them."""
     notes: list[str] = field(default_factory=list)
     marks: NDArray[np.int64] | None = None
-    """Equal for equal images."""
+    """A hash of each image, which is equal for equal images."""
     cut: set[str] = field(default_factory=set)
     """The splits that came out of `train`."""
 
     def load(self, indices: Tensor) -> Tensor:
+        """Return the images at these indices, as uint8 [N, H, W, C]."""
         if isinstance(self.images, Tensor):
             return self.images.index_select(0, indices)
         return torch.from_numpy(np.stack([self.images(index) for index in indices.tolist()]))
 
-    def complete_splits(self, *, val_share: float, test_share: float, seed: int, val_from: str = "train") -> None:
+    def complete_splits(self, **shares: Any) -> None:
+        """Set aside the splits that are missing, by the keywords of `complete_splits`, and note repeated images."""
         if "test" not in self.splits and "val" in self.splits:
             self.notes.append("With no test folder, the validation folder is the test split and decides nothing.")
-        self.cut = complete_splits(
-            self.splits,
-            self.labels,
-            val_share=val_share,
-            test_share=test_share,
-            seed=seed,
-            val_from=val_from,
-            noun="images",
-        )
+        self.cut = complete_splits(self.splits, self.labels, noun="images", **shares)
         if self.marks is not None:
             self.notes += repeat_notes({name: self.marks[indices.numpy()] for name, indices in self.splits.items()})

@@ -2,10 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -21,89 +20,101 @@ SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", "
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF", "JPEG2000")
 _TOO_LARGE = f"it is over the limit of {MAX_PIXELS // 10**6} megapixels or {MAX_BYTES >> 20} MB"
 _FEWEST_LEVELS = 24  # of the 256 that an image is read into
-_ORIENTATION = 0x0112
+_ORIENTATION = 0x0112  # EXIF's tag
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the tighter limit
 
 
-def _open(stream: BinaryIO) -> Image.Image:
-    if os.fstat(stream.fileno()).st_size > MAX_BYTES:
-        raise ParingError(_TOO_LARGE)
-    Image.init()
-    try:
-        image = Image.open(stream, formats=[name for name in _FORMATS if name in Image.OPEN])
-    except Image.DecompressionBombError:
-        raise ParingError(_TOO_LARGE) from None
-    except UnidentifiedImageError:
-        raise ParingError("it is not an image in a supported format") from None
-    if image.width * image.height > MAX_PIXELS:
-        image.close()
-        raise ParingError(_TOO_LARGE)
-    return image
+@contextmanager
+def _opened(path: str) -> Iterator[Image.Image]:
+    """Open an image without decoding it. Refuse one that is too large, or in another format than `_FORMATS`."""
+    with open(path, "rb") as stream:  # Pillow does not turn a TIFF that it maps from a named file
+        if os.fstat(stream.fileno()).st_size > MAX_BYTES:
+            raise ParingError(_TOO_LARGE)
+        Image.init()
+        try:
+            image = Image.open(stream, formats=[name for name in _FORMATS if name in Image.OPEN])
+        except Image.DecompressionBombError:
+            raise ParingError(_TOO_LARGE) from None
+        except UnidentifiedImageError:
+            raise ParingError("it is not an image in a supported format") from None
+        with image:
+            if image.width * image.height > MAX_PIXELS:
+                raise ParingError(_TOO_LARGE)
+            yield image
 
 
 def image_size(path: str) -> tuple[int, int]:
-    """(height, width) as displayed, from the header alone."""
-    with open(path, "rb") as stream, _open(stream) as image:
+    """Return the height and the width as displayed, from the header alone."""
+    with _opened(path) as image:
         turned = (image.format == "TIFF" or "exif" in image.info) and image.getexif().get(_ORIENTATION, 1) >= 5
         return (image.width, image.height) if turned and image.format != "TIFF" else (image.height, image.width)
 
 
 def orientation_of(path: str) -> int:
     """Return the EXIF orientation. From 5 to 8, the stored rows are the displayed columns."""
-    with open(path, "rb") as stream, _open(stream) as image:
+    with _opened(path) as image:
         return int(image.getexif().get(_ORIENTATION, 1))
 
 
 def is_deep(image: Image.Image) -> bool:
-    """Whether it has more than 8 bits for each pixel, in one channel."""
+    """Return whether the image has one channel, of more than 8 bits."""
     return image.mode.startswith(("I", "F"))
 
 
 def _deep_range(path: str) -> tuple[int, int, int] | None:
-    """The darkest and the brightest ordinary value of a 16-bit image, and its largest. None for any other image."""
-    with open(path, "rb") as stream, _open(stream) as image:
+    """Return a 16-bit image's darkest and brightest ordinary value and its largest, or None for another image."""
+    with _opened(path) as image:
         if image.mode.startswith("I"):
             low, high, peak = np.quantile(np.asarray(image), (0.001, 0.999, 1))
             return int(low), int(high), int(peak)
         if any(";16" in str(tile[3]) for tile in getattr(image, "tile", ())) and image.mode.startswith("RGB"):
-            return 0, 65535 * (np.asarray(image)[..., :3].max() >= _FEWEST_LEVELS), 65535  # Pillow keeps the high byte
+            is_bright = np.asarray(image)[..., :3].max() >= _FEWEST_LEVELS  # Pillow keeps the high byte
+            return 0, 65535 if is_bright else 0, 65535
     return None
 
 
+def unless_16(bits: int | None) -> int | None:
+    """Return a bit depth as a preprocessing states it, where None stands for all 16 bits."""
+    return None if bits == 16 else bits
+
+
 def bit_depth_of(paths: Sequence[str], *, strict: bool = True) -> int | None:
-    """The bits that 16-bit files really use, as 12 of them do in many a camera's. None for all 16, or no such file.
+    """Return the bits that 16-bit files really use, such as a camera's 12. Return None for all 16, or no such file.
 
     It is one number for all the images, since scaling each by itself would hide how bright it is. With
     `strict`, values that would fill few of 256 levels are refused.
     """
-    ranges: list[tuple[int, int, int]] = []
+    ranges = []
     for path in paths:
         with suppress(Exception):  # an unreadable file is named where it is decoded
-            ranges += filter(None, [_deep_range(path)])
+            if found := _deep_range(path):
+                ranges.append(found)
     if not ranges:
         return None
     lows, highs, peaks = zip(*ranges, strict=True)
+    low, peak = min(lows), max(peaks)
     usual = int(np.quantile(highs, 0.75))  # a few bright files must not decide for all
-    depth = next((bits for bits in (8, 10, 12, 14) if max(peaks) < 2**bits), 16)
-    if strict and depth > 8 and max(peaks) - min(lows) > 0 and (usual - min(lows)) * 256 < _FEWEST_LEVELS * 2**depth:
+    depth = next((bits for bits in (8, 10, 12, 14) if peak < 2**bits), 16)
+    if strict and depth > 8 and peak > low and (usual - low) * 256 < _FEWEST_LEVELS * 2**depth:
         raise ParingError(
-            f"the 16-bit images reach {max(peaks):,}, but most of their values lie from {min(lows):,} to "
+            f"the 16-bit images reach {peak:,}, but most of their values lie from {low:,} to "
             f"{usual:,}, which would leave few grey levels. Say how many bits they use, as in data.bit_depth=12. "
             "Colour images must use all 16."
         )
-    return None if depth == 16 else depth
+    return unless_16(depth)
 
 
 def is_lossy(path: str) -> bool:
-    with open(path, "rb") as stream, _open(stream) as image:
+    """Return whether the file's compression changes the values of its pixels."""
+    with _opened(path) as image:
         lossy_webp = image.format == "WEBP" and b"VP8L" not in Path(path).read_bytes()  # the chunk of a lossless one
         return lossy_webp or image.format in ("JPEG", "MPO", "AVIF")
 
 
 def upright(path: str) -> Image.Image:
-    # From a stream, since Pillow does not turn a TIFF that it maps from a named file.
-    with open(path, "rb") as stream, _open(stream) as opened:
+    """Return the decoded image, turned as its EXIF orientation says."""
+    with _opened(path) as opened:
         opened.load()
         return ImageOps.exif_transpose(opened)
 

@@ -3,9 +3,10 @@
 import hashlib
 import math
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,8 +14,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from paring.data.images.collection import Collection, mapped
-from paring.data.images.decoding import bit_depth_of, image_size
+from paring.data.images.collection import Collection, mapped, room_for
+from paring.data.images.decoding import bit_depth_of, image_size, unless_16
 from paring.data.images.folders import KnownClasses, file_states, list_folder
 from paring.data.images.preprocessing import Pixels, Preprocessing
 from paring.data.repeats import mark_of
@@ -23,12 +24,20 @@ from paring.system.files import replacing
 from paring.system.progress import Progress
 
 Result = TypeVar("Result")
-_CHUNK = 64
-_SMALL = 128 * 128  # below this, threads lose more to the GIL than they gain
+_FILES_PER_JOB = 64  # which a thread reads in one go
+_FILES_PER_REPORT = 256  # of progress
+_SMALL = 128 * 128  # pixels; below this, threads lose more to the GIL than they gain
+
+
+def chunks(items: Iterable[Result], size: int) -> Iterator[list[Result]]:
+    """Yield the items in lists of `size`, of which the last may be shorter."""
+    remaining = iter(items)
+    while chunk := list(islice(remaining, size)):
+        yield chunk
 
 
 def _attempts(read: Callable[[str], Result], paths: list[str], workers: int) -> Iterator[Result | str]:
-    """The result for each path, or the reason why there is none."""
+    """Yield the result for each path, or the reason why there is none."""
 
     def attempt(path: str) -> Result | str:
         try:
@@ -36,20 +45,20 @@ def _attempts(read: Callable[[str], Result], paths: list[str], workers: int) -> 
         except Exception as error:  # Pillow's decoders raise all kinds of errors on damaged files
             return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
-    chunks = (paths[start : start + _CHUNK] for start in range(0, len(paths), _CHUNK))
-    for results in mapped(lambda chunk: [attempt(path) for path in chunk], chunks, workers):
+    for results in mapped(lambda chunk: list(map(attempt, chunk)), chunks(paths, _FILES_PER_JOB), workers):
         yield from results
 
 
 def unreadable(
     problems: dict[str, str], advice: str = " Remove or repair them, or set data.skip_unreadable=true."
 ) -> ParingError:
+    """Return the error that names these files, each with its reason."""
     listed = name_some([f"{path} ({reason})" for path, reason in problems.items()], 10)
     return ParingError(f"cannot read {listed}.{advice}")
 
 
 def require_readable(paths: list[str], *, skip: bool) -> tuple[set[tuple[int, int]], dict[str, str]]:
-    """From the headers alone: the sizes that occur, and why each file to skip cannot be read."""
+    """Read the headers alone, and return the sizes that occur and why each file to `skip` cannot be read."""
     sizes, problems = set(), {}
     for path, size in zip(paths, _attempts(image_size, paths, 0), strict=True):
         if isinstance(size, str):
@@ -64,27 +73,33 @@ def require_readable(paths: list[str], *, skip: bool) -> tuple[set[tuple[int, in
 def batches_of(
     paths: list[str], preprocessing: Preprocessing, problems: dict[str, str], *, size: int, workers: int
 ) -> Iterator[tuple[list[str], torch.Tensor]]:
-    """Paths and their images as a model takes them, a few at a time. What cannot be read goes to `problems`."""
-    read = zip(paths, _attempts(preprocessing.read, paths, workers), strict=True)
-    while chunk := list(islice(read, size)):
-        problems.update({path: reason for path, reason in chunk if isinstance(reason, str)})
-        if good := [(path, pixels) for path, pixels in chunk if not isinstance(pixels, str)]:
-            yield [path for path, _ in good], preprocessing.plain(torch.from_numpy(np.stack([p for _, p in good])))
+    """Yield up to `size` paths, with their images as a model takes them. What cannot be read goes to `problems`."""
+    for chunk in chunks(zip(paths, _attempts(preprocessing.read, paths, workers), strict=True), size):
+        names, images = [], []
+        for path, result in chunk:
+            if isinstance(result, str):
+                problems[path] = result
+            else:
+                names.append(path)
+                images.append(result)
+        if names:
+            yield names, preprocessing.plain(torch.from_numpy(np.stack(images)))
 
 
 def _read_all(
     paths: list[str], wanted: Preprocessing, memory_mb: float, workers: int, skip: bool, progress: Progress
 ) -> dict[str, Any]:
+    """Decode every image, and return the arrays that the cache stores. `images` is empty if they do not fit."""
     sizes, problems = require_readable(paths, skip=skip)
     native = next(iter(sizes)) if len(sizes) == 1 else None
     preprocessing = replace(wanted, bit_depth=wanted.bit_depth or bit_depth_of(paths)).resolved(native, 3)
-    shape = (*preprocessing.stored, preprocessing.shape[0])
-    images = np.empty((len(paths) * (len(paths) * math.prod(shape) <= memory_mb * 2**20), *shape), np.uint8)
-    workers = workers if max(height * width for height, width in sizes) > _SMALL else 0
+    images = room_for(len(paths), (*preprocessing.stored, preprocessing.shape[0]), memory_mb)
+    if max(map(math.prod, sizes)) <= _SMALL:
+        workers = 0
 
     digest = hashlib.sha256()
     kept: list[int] = []
-    marks: list[int] = []
+    marks = []
     for index, pixels in enumerate(_attempts(preprocessing.read, paths, workers)):
         if isinstance(pixels, str):
             problems[paths[index]] = pixels
@@ -92,14 +107,38 @@ def _read_all(
             if len(images):
                 images[len(kept)] = pixels
             kept.append(index)
-            digest.update(content := pixels.tobytes())
+            content = pixels.tobytes()
+            digest.update(content)
             marks.append(mark_of(content))
-        if index % 256 == 255 or index == len(paths) - 1:
-            progress("Reading images", index + 1, len(paths))
+        done = index + 1
+        if done % _FILES_PER_REPORT == 0 or done == len(paths):
+            progress("Reading images", done, len(paths))
     if problems and (not skip or not kept):
         raise unreadable(problems)
-    found = {"images": images[: len(kept)], "kept": kept, "marks": np.array(marks, np.int64)}
-    return {**found, "digest": digest.hexdigest(), "native": native or (), "bit_depth": preprocessing.bit_depth or 16}
+    return {
+        "images": images[: len(kept)],
+        "kept": kept,
+        "marks": np.array(marks, np.int64),
+        "digest": digest.hexdigest(),
+        "native": native or (),
+        "bit_depth": preprocessing.bit_depth or 16,
+    }
+
+
+def _cached(read: Callable[[], dict[str, Any]], cache: Path, name: str, state: str) -> dict[str, Any]:
+    """Return the arrays that are cached for this name and state. Otherwise `read` them, and replace other states."""
+    path = cache / f"{name}-{state}.npz"
+    with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(path) as archive:
+        arrays = dict(archive)
+        with suppress(OSError):  # the cache may be read-only
+            path.touch()
+        return arrays
+    arrays = read()
+    for outdated in cache.glob(f"{name}-*.npz"):
+        outdated.unlink(missing_ok=True)
+    with suppress(ParingError), replacing(path) as stream:  # the cache only saves time
+        np.savez(stream, **arrays)
+    return arrays
 
 
 def read_folder(
@@ -116,31 +155,25 @@ def read_folder(
     known: KnownClasses = lambda _: None,
     labelled: bool = True,
 ) -> Collection:
-    """The result is cached until a file's size or time changes, and then replaced."""
-    listing = list_folder(root.resolve(), classes=classes, own=own, known=known, labelled=labelled)
-    place = hashlib.sha256(ascii((root.resolve(), wanted, memory_mb, skip_unreadable)).encode()).hexdigest()[:12]
-    cached = None if cache is None else cache / f"images-{place}-{file_states(listing.paths)}.npz"
-    read: dict[str, Any] | None = None
-    if cached is not None:
-        with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(cached) as archive:
-            read = dict(archive)
-            cached.touch()
-    if read is None:
-        read = _read_all(listing.paths, wanted, memory_mb, workers, skip_unreadable, progress)
-        if cached is not None:
-            for outdated in cached.parent.glob(f"images-{place}-*.npz"):
-                outdated.unlink(missing_ok=True)
-            with suppress(ParingError), replacing(cached) as stream:  # the cache only saves time
-                np.savez(stream, **read)
+    """List a folder as `list_folder` does, and read its images. They are cached until a file's size or time changes."""
+    root = root.resolve()
+    listing = list_folder(root, classes=classes, own=own, known=known, labelled=labelled)
+    read_all = partial(_read_all, listing.paths, wanted, memory_mb, workers, skip_unreadable, progress)
+    if cache is None:
+        read = read_all()
+    else:
+        place = hashlib.sha256(ascii((root, wanted, memory_mb, skip_unreadable)).encode()).hexdigest()[:12]
+        read = _cached(read_all, cache, f"images-{place}", file_states(listing.paths))
 
-    kept = [int(index) for index in read["kept"]]
-    paths, splits = [listing.paths[i] for i in kept], np.array(listing.splits)[kept]
+    kept = list(map(int, read["kept"]))
+    paths = [listing.paths[index] for index in kept]
+    splits = np.array(listing.splits)[kept]
     if skipped := sorted(set(listing.paths) - set(paths)):
         listing.notes.append(f"Skipped {len(skipped)} unreadable: {name_some(skipped)}.")
     if empty := set(listing.splits) - set(splits):
         raise ParingError(f"no image of the {name_some(empty)} split can be read")
     native = (int(read["native"][0]), int(read["native"][1])) if len(read["native"]) else None
-    preprocessing = replace(wanted, bit_depth=int(read["bit_depth"]) % 16 or None).resolved(native, 3)
+    preprocessing = replace(wanted, bit_depth=unless_16(int(read["bit_depth"]))).resolved(native, 3)
     if wanted.size is None and preprocessing.size != native:
         why = "of mixed sizes" if native is None else "large for this model"
         listing.notes.append(

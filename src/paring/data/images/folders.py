@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
@@ -19,15 +20,20 @@ _SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", 
            "test": "test", "testing": "test"}  # fmt: skip
 _LOOSE_SPLITS = {**_SPLITS, "dev": "val", "eval": "val"}
 _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir", "__pycache__", "$recycle.bin")
-_NO_CLASS = ""
+_NO_CLASS = ""  # stands for the class of images that have no label
 _LEFT_OUT = "Files that are not images, or in no class, were left out: {}."
 Part = TypeVar("Part")
+Entry = os.DirEntry[str]
+ByClass = dict[str, list[str]]
+"""The paths of the images of each class."""
 KnownClasses = Callable[[Sequence[str]], list[str] | None]
-"""From the class folders' names to all the classes of a model that has those already."""
+"""Maps the class folders' names to all the classes of a model that has those already."""
 
 
 @dataclass
 class Listing:
+    """The images of a folder. `paths`, `labels` and `splits` have an entry for each image."""
+
     classes: list[str] = field(default_factory=list)
     paths: list[str] = field(default_factory=list)
     labels: list[int] = field(default_factory=list)
@@ -35,16 +41,17 @@ class Listing:
     notes: list[str] = field(default_factory=list)
 
 
-def _name(entry: os.DirEntry[str]) -> str:
+def _name(entry: Entry) -> str:
     return unicodedata.normalize("NFC", entry.name)  # macOS stores accents apart from their letters
 
 
 def plain_name(name: str) -> str:
-    """A class's name, without what differs between a folder's and a model's spelling of it."""
+    """Return a class's name without what differs between a folder's and a model's spelling of it."""
     return unicodedata.normalize("NFC", name).casefold().replace("_", " ")
 
 
-def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
+def _entries(folder: str | Path) -> list[Entry]:
+    """Return what a folder holds, sorted by name, without hidden files and what other programs leave behind."""
     try:
         with os.scandir(folder) as found:
             entries = sorted((e for e in found if e.name[0] != "." and e.name.lower() not in _CLUTTER), key=_name)
@@ -56,18 +63,25 @@ def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
     return entries
 
 
-def _subfolders(folder: str | Path) -> list[os.DirEntry[str]]:
+def _subfolders(folder: str | Path) -> list[Entry]:
     return [entry for entry in _entries(folder) if entry.is_dir()]
 
 
 def _inner_names(folder: str | Path) -> set[str]:
+    """Return the names of a folder's subfolders, in lower case."""
     return {_name(entry).casefold() for entry in _subfolders(folder)}
 
 
 def _files(folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
-    if (real := os.path.realpath(folder)) not in above:  # a link may lead back up
-        for entry in _entries(folder):
-            yield from _files(entry.path, above | {real}) if entry.is_dir() else [entry.path]
+    """Yield every file below a folder. `above` has the folders that led here, since a link may lead back up."""
+    real = os.path.realpath(folder)
+    if real in above:
+        return
+    for entry in _entries(folder):
+        if entry.is_dir():
+            yield from _files(entry.path, above | {real})
+        else:
+            yield entry.path
 
 
 def _is_image(path: str) -> bool:
@@ -75,39 +89,64 @@ def _is_image(path: str) -> bool:
 
 
 def _holds_results(folder: Path, own: Collection[Path]) -> bool:
-    """Whether Paring writes, or has written, its runs or its cache here, as under `data.root=.`."""
-    records = (path for pattern in ("", "*/", "*/*/") for path in folder.glob(f"{pattern}run.json"))
-    return any(path.is_relative_to(folder) for path in own) or (
-        not any(_is_image(entry.name) for entry in _entries(folder)) and any(records)
-    )
+    """Return whether Paring writes, or has written, its runs or its cache here, as under `data.root=.`."""
+    if any(path.is_relative_to(folder) for path in own):
+        return True
+    if any(_is_image(entry.name) for entry in _entries(folder)):
+        return False
+    return any(any(folder.glob(pattern)) for pattern in ("run.json", "*/run.json", "*/*/run.json"))
+
+
+def _entries_without_results(root: Path, own: Collection[Path]) -> list[Entry]:
+    return [entry for entry in _entries(root) if not (entry.is_dir() and _holds_results(Path(entry.path), own))]
 
 
 def _unwrapped(folder: str) -> str:
-    """Archives often unpack to `training_set/training_set/`."""
+    """Step into a lone subfolder of the same name, since archives often unpack to `training_set/training_set/`."""
     inner = _subfolders(folder)
-    return (
-        inner[0].path
-        if len(inner) == 1 and inner[0].name == Path(folder).name and _subfolders(inner[0].path)
-        else folder
-    )
+    if len(inner) == 1 and inner[0].name == Path(folder).name and _subfolders(inner[0].path):
+        return inner[0].path
+    return folder
 
 
 def split_named_within(name: str) -> str | None:
-    """As in training_set, TestImages, seg_train and val2017."""
+    """Return the one split that a name mentions, as training_set, TestImages, seg_train and val2017 do."""
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
     found = {_LOOSE_SPLITS.get(re.sub(r"(set|data)$", "", word)) for word in words} - {None}
     return found.pop() if len(found) == 1 else None
 
 
-def _split_folders(root: Path, folders: list[os.DirEntry[str]], checked: bool, notes: list[str]) -> dict[str, str]:
+def split_of_folders(folders: Iterable[str]) -> str:
+    """Return the first split that one of a path's folders mentions, or else `train`."""
+    return next(filter(None, map(split_named_within, folders)), "train")
+
+
+def _has_train_and_another(splits: Iterable[str | None]) -> bool:
+    return {"train"} < set(splits) - {None}
+
+
+def _confirmed_guesses(named: Mapping[str, str | None], guessed: Mapping[str, str | None]) -> dict[str, str | None]:
+    """Return the guessed splits that share classes with the training folder, and that folder.
+
+    A name that only mentions a split may be a class's, like test_tube, so it counts for nothing by itself.
+    """
+    train = next((path for splits in (named, guessed) for path in splits if splits[path] == "train"), None)
+    if train is None:
+        return {}
+    classes = _inner_names(train)
+    alike = [path for path in guessed if guessed[path] not in (None, "train") and _inner_names(path) & classes]
+    return {path: guessed[path] for path in (train, *alike)} if alike and len(classes) > 1 else {}
+
+
+def _split_folders(root: Path, folders: list[Entry], checked: bool, notes: list[str]) -> dict[str, str]:
+    """Return the folder of each split. Where `folders` are classes, `root` itself is the training split.
+
+    `checked` means that the user has listed the classes, so folders that look like splits may be classes.
+    """
     named = {_unwrapped(entry.path): _SPLITS.get(entry.name.lower()) for entry in folders}
     guessed = {path: split or split_named_within(Path(path).name) for path, split in named.items()}
-    # Such a name may be a class's, like test_tube, so it counts only beside a training folder with its classes.
-    if not {"train"} < set(named.values()) - {None}:
-        exact = [path for path, split in named.items() if split == "train"]
-        for train in (exact or [path for path, split in guessed.items() if split == "train"])[:1]:
-            alike = [p for p in named if guessed[p] not in (None, "train") and _inner_names(p) & _inner_names(train)]
-            named |= {path: guessed[path] for path in (train, *alike) if alike and len(_inner_names(train)) > 1}
+    if not _has_train_and_another(named.values()):
+        named |= _confirmed_guesses(named, guessed)
     splits: dict[str, str] = {}
     for path, split in named.items():
         if split and splits.setdefault(split, path) != path:
@@ -117,7 +156,7 @@ def _split_folders(root: Path, folders: list[os.DirEntry[str]], checked: bool, n
             return splits
         if len(splits) > 1:
             raise ParingError(f"the splits of {root} need one folder for each class, such as train/cat/")
-        if not checked and {"train"} < set(guessed.values()) - {None} and list(guessed.values()).count(None) < 2:
+        if not checked and _has_train_and_another(guessed.values()) and list(guessed.values()).count(None) < 2:
             raise ParingError(
                 f"{name_some([entry.name for entry in folders])} in {root} look like splits, but do not hold the same "
                 "class folders. Give each a folder for each class; if they are the classes, list them in data.classes."
@@ -132,10 +171,12 @@ def _split_folders(root: Path, folders: list[os.DirEntry[str]], checked: bool, n
     return splits
 
 
-def _refuse_shared_subfolders(parent: str, classes: Sequence[os.DirEntry[str]]) -> None:
-    """Folders that all hold the same folders are far more often splits or sites than classes."""
-    inner = {entry.name: names for entry in classes if len(names := _inner_names(entry.path)) > 1}
-    shared = [name for name, count in Counter(n for names in inner.values() for n in names).items() if count > 1]
+def _refuse_shared_subfolders(parent: str, classes: Sequence[Entry]) -> None:
+    """Refuse folders that mostly hold the same folders, which are far more often splits or sites than classes."""
+    subfolders = {entry.name: _inner_names(entry.path) for entry in classes}
+    inner = {name: names for name, names in subfolders.items() if len(names) > 1}
+    counts = Counter(chain(*inner.values()))
+    shared = [name for name in counts if counts[name] > 1]
     if len(shared) > 1 and 2 * len(inner) > len(classes):
         raise ParingError(
             f"the folders {name_some(inner, 3)} of {parent} each hold {name_some(sorted(shared), 3)}, so it is unclear "
@@ -144,24 +185,29 @@ def _refuse_shared_subfolders(parent: str, classes: Sequence[os.DirEntry[str]]) 
         )
 
 
-def _annotated(folder: str, split: str) -> dict[str, list[str]]:
-    """Tiny-ImageNet's `val`: one folder of images, and a text file whose lines start with an image and its class."""
+def _annotated(folder: str, split: str) -> ByClass:
+    """Read one folder of images, and a text file whose lines start with an image and its class.
+
+    Tiny-ImageNet's `val` is laid out like this.
+    """
     table = next(e.path for e in _entries(folder) if e.name.lower().endswith("_annotations.txt"))
     rows = [re.split(r"\s*[\t,;]\s*|\s+", line.strip()) for line in read_text(Path(table)).splitlines()]
     classes: dict[str, str] = {}
     for image, label in (row[:2] for row in rows if len(row) > 1):
         if classes.setdefault(image.casefold(), label) != label:
             raise ParingError(f"{table} gives {image} two classes")
-    found: dict[str, list[str]] = {}
+    found: ByClass = {}
     for path in filter(_is_image, _files(folder)):
-        if (name := classes.get(Path(path).name.casefold())) is None:
-            raise ParingError(f"{table} has no line for {Path(path).name}, so the {split} split lacks a label")
-        found.setdefault(name, []).append(path)
+        name = Path(path).name
+        if name.casefold() not in classes:
+            raise ParingError(f"{table} has no line for {name}, so the {split} split lacks a label")
+        found.setdefault(classes[name.casefold()], []).append(path)
     return found
 
 
-def _by_class(entries: Iterable[os.DirEntry[str]], others: list[str]) -> dict[str, list[str]]:
-    found: dict[str, list[str]] = {}
+def _by_class(entries: Iterable[Entry], others: list[str]) -> ByClass:
+    """Return the images in each class folder. Add images outside them, and other files in them, to `others`."""
+    found: ByClass = {}
     for entry in entries:
         if entry.is_dir():
             files = list(_files(entry.path))
@@ -172,23 +218,26 @@ def _by_class(entries: Iterable[os.DirEntry[str]], others: list[str]) -> dict[st
     return found
 
 
-def _find_images(root: Path, own: Collection[Path], checked: bool, notes: list[str]) -> dict[str, dict[str, list[str]]]:
-    top = [entry for entry in _entries(root) if not (entry.is_dir() and _holds_results(Path(entry.path), own))]
-    folders, others = _split_folders(root, [entry for entry in top if entry.is_dir()], checked, notes), list[str]()
-    found: dict[str, dict[str, list[str]]] = {}
-    for split, folder in sorted(folders.items(), key=lambda item: item[0] != "train"):
+def _find_images(root: Path, own: Collection[Path], checked: bool, notes: list[str]) -> dict[str, ByClass]:
+    """Return the images of each split, by their class. `checked` means that the user has listed the classes."""
+    top = _entries_without_results(root, own)
+    folders = _split_folders(root, [entry for entry in top if entry.is_dir()], checked, notes)
+    found: dict[str, ByClass] = {}
+    others: list[str] = []
+    for split in sorted(folders, key=lambda split: split != "train"):  # the others are compared with train
+        folder = folders[split]
         entries = top if folder == str(root) else _entries(folder)
         inner = [entry for entry in entries if entry.is_dir()]
         if not checked:
             _refuse_shared_subfolders(folder, inner)
         known = {name.casefold() for name in found.get("train", ())}
-        foreign = split != "train" and not known & _inner_names(folder)
-        tabled = foreign and any(entry.name.lower().endswith("_annotations.txt") for entry in entries)
-        loose = [entry.path for entry in entries if not inner and _is_image(entry.path)]
-        if loose and (split == "train" or _NO_CLASS in known):
+        loose = [entry.path for entry in entries if _is_image(entry.path)]
+        if loose and not inner and (split == "train" or _NO_CLASS in known):
             found[split] = {_NO_CLASS: loose}
             continue
-        foreign = foreign and _NO_CLASS not in known
+        shares_no_folder = split != "train" and not known & _inner_names(folder)
+        tabled = shares_no_folder and any(entry.name.lower().endswith("_annotations.txt") for entry in entries)
+        foreign = shares_no_folder and _NO_CLASS not in known
         images = _annotated(folder, split) if tabled else _by_class(entries, others)
         if not any(images.values()):
             raise ParingError(f"{folder} has no images in class folders, such as {Path(folder, 'cat', '1.jpg')}")
@@ -206,17 +255,40 @@ def _find_images(root: Path, own: Collection[Path], checked: bool, notes: list[s
     return found
 
 
-def _all_images(root: Path, own: Collection[Path]) -> dict[str, dict[str, list[str]]]:
+def _all_images(root: Path, own: Collection[Path]) -> dict[str, ByClass]:
     """Return the images of each split, at any depth and without their classes."""
-    top = [entry for entry in _entries(root) if not (entry.is_dir() and _holds_results(Path(entry.path), own))]
-    named = {entry.path: _SPLITS.get(entry.name.lower()) if entry.is_dir() else None for entry in top}
-    divided, found = {"train"} < set(named.values()) - {None}, dict[str, list[str]]()
-    for path, split in ((path, split) for path, split in named.items() if split or not divided):
-        files = _files(path) if os.path.isdir(path) else [path]
-        found.setdefault(split if divided and split else "train", []).extend(filter(_is_image, files))
+    top = _entries_without_results(root, own)
+    splits = {entry.path: _SPLITS.get(entry.name.lower()) for entry in top if entry.is_dir()}
+    if not _has_train_and_another(splits.values()):
+        splits = {entry.path: "train" for entry in top}
+    found: dict[str, list[str]] = {}
+    for path, split in splits.items():
+        if split:
+            files = _files(path) if os.path.isdir(path) else [path]
+            found.setdefault(split, []).extend(filter(_is_image, files))
     if not found.get("train"):
         raise ParingError(f"{root} holds no images")
     return {split: {_NO_CLASS: paths} for split, paths in found.items() if paths}
+
+
+def require_folder(root: Path) -> None:
+    if not root.is_dir():
+        raise ParingError(f"data.root={root} is not a folder")
+
+
+def _check_classes(root: Path, listing: Listing, present: list[str], train: ByClass) -> None:
+    """Refuse a listing's classes unless they fit the `present` class folders. Note those with no training image."""
+    if unlisted := sorted(set(present) - set(listing.classes)):
+        raise ParingError(f"data.classes lacks {name_some(unlisted)}, which {root} has")
+    if len(listing.classes) < 2 and present:
+        raise ParingError(f"{root} has one class only: {listing.classes[0]}")
+    spellings = {name.casefold(): name for name in train}
+    untrained = [name for name in present if not train.get(name)]
+    for name in untrained:
+        if name not in train and name.casefold() in spellings:
+            raise ParingError(f"the class {name!r} is spelled {spellings[name.casefold()]!r} in train; rename one")
+    if untrained and len(listing.classes) == len(present) and _NO_CLASS not in train:
+        listing.notes.append(f"These classes have no training image: {name_some(untrained)}.")
 
 
 def list_folder(
@@ -227,21 +299,20 @@ def list_folder(
     known: KnownClasses = lambda _: None,
     labelled: bool = True,
 ) -> Listing:
-    """Classes are the sorted names of all splits together, so a class missing from one shifts no label.
+    """List the images of a folder, with their labels and their splits.
 
+    Classes are the sorted names of all splits together, so a class missing from one shifts no label.
     `classes` gives them another order. `own` are the folders that Paring writes to, which are no classes.
     Images that lie in no class folder get the label -1, which needs `classes` or `known` ones; these may be empty.
     Unless `labelled`, all images get it, in whatever folders they lie.
     """
-    if not root.is_dir():
-        raise ParingError(f"data.root={root} is not a folder")
+    require_folder(root)
     listing = Listing()
     own = [path.resolve() for path in own]
     splits = _find_images(root, own, classes is not None, listing.notes) if labelled else _all_images(root, own)
-    found = {(split, name): paths for split, images in splits.items() for name, paths in images.items()}
 
     # An empty class folder keeps its place, since a trained head counts it.
-    present = sorted({name for _, name in found} - {_NO_CLASS})
+    present = sorted(set(chain(*splits.values())) - {_NO_CLASS})
     given = known(present) if classes is None else [unicodedata.normalize("NFC", name) for name in classes]
     listing.classes = present if given is None else given
     if given is None and _NO_CLASS in splits["train"]:
@@ -250,40 +321,31 @@ def list_folder(
             f"{folder} has no images in class folders, such as {folder / 'cat' / '1.jpg'}; each split needs one folder "
             "for each class. Images without labels need a pretrained model, or weights= and data.classes."
         )
-    if unlisted := sorted(set(present) - set(listing.classes)):
-        raise ParingError(f"data.classes lacks {name_some(unlisted)}, which {root} has")
-    if len(listing.classes) < 2 and present:
-        raise ParingError(f"{root} has one class only: {listing.classes[0]}")
-    trained = {name.casefold(): name for name in splits["train"]}
-    untrained = [name for name in present if not found.get(("train", name))]
-    for name in untrained:
-        if trained.get(name.casefold(), name) != name and ("train", name) not in found:
-            raise ParingError(f"the class {name!r} is spelled {trained[name.casefold()]!r} in train; rename one")
-    if untrained and len(listing.classes) == len(present) and _NO_CLASS not in splits["train"]:
-        listing.notes.append(f"These classes have no training image: {name_some(untrained)}.")
+    _check_classes(root, listing, present, splits["train"])
     if classes is not None and set(listing.classes[1:]) == set(present):
         raise ParingError(
             f"data.classes starts with {listing.classes[0]!r}, which has no folder. If that is a heading, remove it, "
             "since it would shift every label by one. If it is a class, give it an empty folder."
         )
     labels = {name: label for label, name in enumerate(listing.classes)} | {_NO_CLASS: -1}
-    for split, name in sorted(found, key=lambda key: (key[0] != "train", key)):
-        listing.paths += found[split, name]
-        listing.labels += [labels[name]] * len(found[split, name])
-        listing.splits += [split] * len(found[split, name])
+    for split in sorted(splits, key=lambda split: (split != "train", split)):
+        for name, paths in sorted(splits[split].items()):
+            listing.paths += paths
+            listing.labels += [labels[name]] * len(paths)
+            listing.splits += [split] * len(paths)
     return listing
 
 
 def held_out(splits: Mapping[str, Part]) -> Part:
-    """The split to score: `test`, or else `val`, or else the only one."""
+    """Return the split to score: `test`, or else `val`, or else the only one."""
     return splits[next(name for name in ("test", "val", *splits) if name in splits)]
 
 
-def labelled_images(root: Path, notes: list[str]) -> dict[str, list[str]]:
-    """The images of each class folder of `root`; where it has splits, of `test` or else `val`. One class is enough."""
-    if not root.is_dir():
-        raise ParingError(f"data.root={root} is not a folder")
-    top, others = _subfolders(root), list[str]()
+def labelled_images(root: Path, notes: list[str]) -> ByClass:
+    """Return the images of each class folder of `root`, or of its `held_out` split. One class is enough."""
+    require_folder(root)
+    top = _subfolders(root)
+    others: list[str] = []
     splits = {_SPLITS.get(entry.name.lower()) for entry in top if _subfolders(entry.path)} - {None}
     if "train" in splits or (len(top) > 1 and not splits):
         parts = _find_images(root, [], False, notes)
@@ -302,16 +364,17 @@ def labelled_images(root: Path, notes: list[str]) -> dict[str, list[str]]:
 
 
 def images_in(path: str) -> list[str]:
-    """A file itself, or the images anywhere in a folder."""
+    """Return the images anywhere in a folder, or else the file itself."""
     if not os.path.isdir(path):
         return [path]
-    if not (found := list(filter(_is_image, _files(path)))):
+    found = list(filter(_is_image, _files(path)))
+    if not found:
         raise ParingError(f"{path} holds no images")
     return found
 
 
 def file_states(paths: Iterable[str]) -> str:
-    """A digest that changes with any file's place, size or times."""
+    """Return a digest that changes with any file's place, size or times."""
     digest = hashlib.sha256()
     for path in paths:
         digest.update(ascii(path).encode())

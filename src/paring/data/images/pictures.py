@@ -13,7 +13,10 @@ from torch import Tensor
 from paring.data.images.decoding import image_size
 from paring.system.files import write_bytes
 
-_SHOWN, _SIDE, _GAP, _MARGIN = 6, 160, 4, 64
+_SHOWN = 6  # samples on a sheet
+_SIDE = 160  # pixels, of each picture on it
+_GAP = 4  # pixels between pictures
+_MARGIN = 64  # pixels on the left, for the rows' names
 PALETTE = [0, 0, 0]
 PALETTE += [round(255 * part) for index in range(254) for part in colorsys.hsv_to_rgb(0.618 * index % 1, 0.7, 0.95)]
 PALETTE += [200, 200, 200]
@@ -21,32 +24,37 @@ PALETTE += [200, 200, 200]
 
 
 def mask_image(mask: Tensor) -> Image.Image:
-    """Its palette's indices are the classes."""
+    """Return a mask as an image whose palette's indices are the classes."""
     image = Image.fromarray(torch.where(mask < 0, 255, mask).cpu().numpy().astype(np.uint8))
     image.putpalette(PALETTE)
     return image
 
 
+def _from_channels(pixels: Tensor) -> Image.Image:
+    """Return [channels, height, width] from 0 to 255 as an RGB image, or else its first channel in grey."""
+    return Image.fromarray((pixels.permute(1, 2, 0) if len(pixels) == 3 else pixels[0]).byte().numpy())
+
+
 def picture_of(prediction: Tensor, source: str) -> Image.Image:
-    """A predicted mask, or an image from 0 to 1, at the size of the image that it is for."""
+    """Return a predicted mask, or an image from 0 to 1, at the size of the `source` image that it is for."""
     if prediction.is_floating_point():
-        pixels = (255 * prediction.clamp(0, 1)).round().byte()
-        picture = Image.fromarray((pixels.permute(1, 2, 0) if len(pixels) == 3 else pixels[0]).numpy())
+        picture = _from_channels((255 * prediction.clamp(0, 1)).round())
     else:
         picture = mask_image(prediction)
     return picture if source.lower().endswith((".npy", ".npz")) else picture.resize(image_size(source)[::-1])
 
 
 def visible(x: Tensor) -> Image.Image:
-    pixels = 255 * (x - x.min()) / (x.max() - x.min()).clamp_min(1e-12)
-    return Image.fromarray((pixels.permute(1, 2, 0) if len(x) == 3 else pixels[0]).byte().numpy())
+    """Return a model's input as an image, stretched from black to white."""
+    return _from_channels(255 * (x - x.min()) / (x.max() - x.min()).clamp_min(1e-12))
 
 
 def sheet_of(images: Tensor, masks: Sequence[Tensor]) -> Image.Image:
-    """`masks` are the true, the dense and the exported ones."""
+    """Return a grid of a few images above their `masks`, which are the true, the dense and the exported ones."""
     chosen = torch.linspace(0, len(images) - 1, min(_SHOWN, len(images))).long()
-    rows = {"image": [*map(visible, images[chosen])]}
-    rows |= {name: [*map(mask_image, m[chosen])] for name, m in zip(("true", "dense", "exported"), masks, strict=True)}
+    rows = {"image": map(visible, images[chosen])}
+    for name, batch in zip(("true", "dense", "exported"), masks, strict=True):
+        rows[name] = map(mask_image, batch[chosen])
     step = _SIDE + _GAP
     sheet = Image.new("RGB", (_MARGIN + step * len(chosen), step * len(rows)), "white")
     for row, (name, pictures) in enumerate(rows.items()):

@@ -15,7 +15,8 @@ from paring.errors import ParingError
 
 def unit_values(image: Image.Image, bit_depth: int | None) -> NDArray[np.float32]:
     """Scale an image of over 8 bits to 0..1. Values above `bit_depth` bits, as a hot pixel's may be, are white."""
-    values, most = np.asarray(image), 1.0 if image.mode == "F" else 65535
+    values = np.asarray(image)
+    most = 1.0 if image.mode == "F" else 65535
     if not (values.min() >= 0 and values.max() <= most):
         raise ParingError(f"its values are outside 0 to {most:g}, so their scale is unknown")
     white = most if image.mode == "F" else 2 ** (bit_depth or 16) - 1
@@ -41,7 +42,8 @@ def resized(image: Image.Image, steps: Mapping[str, Any]) -> NDArray[np.uint8]:
     mode = next(key for key in steps if key.startswith("resize"))
     size, crop = steps[mode][::-1], steps["center_crop"][::-1]  # as (width, height), like Pillow's sizes
     image = image.convert("L" if steps["color"] == "L" else "RGB")
-    method, ratios = Image.Resampling[steps["interpolation"].upper()], np.divide(size, image.size).tolist()
+    method = Image.Resampling[steps["interpolation"].upper()]
+    ratios = np.divide(size, image.size).tolist()
     if mode == "resize":
         image = image.resize(size, method)
     elif mode == "resize_within_and_pad_after_with_mean":
@@ -51,10 +53,11 @@ def resized(image: Image.Image, steps: Mapping[str, Any]) -> NDArray[np.uint8]:
     elif mode.startswith("resize_within"):
         inner = image.resize([max(round(side * min(ratios)), 1) for side in image.size], method)
         colour = tuple(round(255 * value) for value in steps["mean"]) if mode.endswith("mean") else 0
-        left, top = (
-            round((whole - part) / 2) + ((part - side) // 2 if side < part else -round((side - part) / 2))
-            for whole, part, side in zip(size, crop, inner.size, strict=True)
-        )
+        corner = []
+        for whole, part, side in zip(size, crop, inner.size, strict=True):
+            within_crop = (part - side) // 2 if side < part else -round((side - part) / 2)
+            corner.append(round((whole - part) / 2) + within_crop)
+        left, top = corner
         image = Image.new(image.mode, size, colour)
         image.paste(inner, (left, top))
     elif list(image.size) != size:
@@ -66,5 +69,6 @@ def resized(image: Image.Image, steps: Mapping[str, Any]) -> NDArray[np.uint8]:
             if "crop_offset" in steps:
                 start = min(crop_start(length - part, steps) - crop_start(whole - part, steps), length - whole)
             spans.append((start * (side / length), min((start + whole) * (side / length), side)))
-        image = image.resize(size, method, (spans[0][0], spans[1][0], spans[0][1], spans[1][1]))
+        (x_start, x_end), (y_start, y_end) = spans
+        image = image.resize(size, method, (x_start, y_start, x_end, y_end))
     return np.asarray(image).reshape(size[1], size[0], -1)

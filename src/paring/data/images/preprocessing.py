@@ -24,6 +24,7 @@ _RESIZING = {
     "black": "resize_within_and_pad_with_black",
     "corner": "resize_within_and_pad_after_with_mean",
 }
+# ImageNet's mean and standard deviation, by the number of channels.
 _STATISTICS = {3: ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), 1: ((0.449,), (0.226,))}
 
 
@@ -60,13 +61,16 @@ class Preprocessing:
     rounds_length: bool = False
     """The longer side is scaled to the nearest whole pixel, and not to the one below."""
     bit_depth: int | None = None
-    """Of 16-bit files, where they use fewer."""
+    """The bits that 16-bit files use, where those are fewer."""
 
     def resolved(self, native: tuple[int, int] | None, channels: int) -> "Preprocessing":
+        """Fill in what is None, from the images' channels and their `native` size, which is None if it varies."""
         if native is None or max(native) > 4 * self.usual_size:
             native = (self.usual_size, self.usual_size)
         channels = self.channels or channels
-        mean, std = (given or usual for given, usual in zip((self.mean, self.std), _STATISTICS[channels], strict=True))
+        usual_mean, usual_std = _STATISTICS[channels]
+        mean = self.mean or usual_mean
+        std = self.std or usual_std
         if len(mean) != channels or len(std) != channels:
             raise ParingError(f"data.mean and data.std need one value for each of the {channels} channels")
         return replace(self, size=self.size or native, channels=channels, mean=mean, std=std)
@@ -78,38 +82,44 @@ class Preprocessing:
 
     @property
     def stored(self) -> tuple[int, int]:
+        """The height and the width to which an image is scaled, before it is cropped."""
         _, height, width = self.shape
         return int(height / self.crop_share + 1e-6), int(width / self.crop_share + 1e-6)
 
     def read(self, path: str) -> Pixels:
+        """Decode an image file, and `fit` it."""
         return self.fit(decode(path, self.bit_depth))
 
     def fit(self, image: Image.Image) -> Pixels:
-        """[H, W, C] at the stored size."""
+        """Return the pixels as [H, W, C] at the stored size."""
         return resized(image, self.describe())
 
     def normalised(self, images: Tensor) -> Tensor:
-        images = images.flip(3) if self.bgr else images
+        """Turn uint8 [B, H, W, C] into float [B, C, H, W], with the model's order of channels, mean and std."""
+        if self.bgr:
+            images = images.flip(3)
         width = images.shape[2]  # whole rows at once, since broadcasting over 3 channels is slow
         mean, std = (_repeated(tuple(part or ()), width, images.device) for part in (self.mean, self.std))
         return images.flatten(2).float().div_(255).sub_(mean).div_(std).reshape(images.shape).permute(0, 3, 1, 2)
 
     def plain(self, images: Tensor) -> Tensor:
-        """uint8 [B, H, W, C] -> float [B, C, h, w]"""
+        """Crop the centre and normalise it, from uint8 [B, H, W, C] to float [B, C, h, w]."""
         _, height, width = self.shape
-        top, left = (
-            crop_start(margin, self.describe()) for margin in (images.shape[1] - height, images.shape[2] - width)
-        )
+        steps = self.describe()
+        top = crop_start(images.shape[1] - height, steps)
+        left = crop_start(images.shape[2] - width, steps)
         return self.normalised(images[:, top : top + height, left : left + width])
 
     def augmented(self, images: Tensor, generator: torch.Generator, *, pad: int | None, flip: bool) -> Tensor:
+        """Crop and flip each image at random, and normalise it."""
         return self.normalised(self.cropped(images, generator, pad=pad, flip=flip))
 
     def cropped(self, images: Tensor, generator: torch.Generator, *, pad: int | None, flip: bool) -> Tensor:
-        """A random crop and flip of each image. By default an image with no margin is padded by an eighth."""
+        """Crop and flip each image at random. By default an image with no margin is padded by an eighth."""
         _, height, width = self.shape
         if pad is None:
             pad = min(height, width) // 8 if self.stored == (height, width) else 0
+        # A view of every possible crop, as [B, top, left, h, w, C].
         crops = F.pad(images, (0, 0, pad, pad, pad, pad)).unfold(1, height, 1).unfold(2, width, 1).movedim(3, -1)
         # The CPU draws for every device, so that all get the same batches. Its numbers cross with no wait.
         corners = torch.stack([torch.randint(count, (len(images),), generator=generator) for count in crops.shape[1:3]])
@@ -122,31 +132,34 @@ class Preprocessing:
         return images
 
     def describe(self) -> dict[str, Any]:
-        return {
-            "color": "BGR" if self.bgr else "RGB" if self.channels == 3 else "L",
-            **({"bit_depth": self.bit_depth} if self.bit_depth else {}),
-            _RESIZING.get(self.crop_mode, _RESIZING["center"]): list(self.stored),
-            "interpolation": self.interpolation,
-            "center_crop": list(self.shape[1:]),
-            **({"crop_offset": "floor"} if self.rounds_down else {}),
-            **({"longer_side": "nearest"} if self.rounds_length else {}),
-            "divide_by": 255,
-            "mean": list(self.mean or ()),
-            "std": list(self.std or ()),
-        }
+        """Return the steps as plain data, in their order, as an exported file's metadata has them."""
+        steps: dict[str, Any] = {"color": "RGB" if self.channels == 3 else "L"}
+        if self.bgr:
+            steps["color"] = "BGR"
+        if self.bit_depth:
+            steps["bit_depth"] = self.bit_depth
+        steps[_RESIZING.get(self.crop_mode, _RESIZING["center"])] = list(self.stored)
+        steps["interpolation"] = self.interpolation
+        steps["center_crop"] = list(self.shape[1:])
+        if self.rounds_down:
+            steps["crop_offset"] = "floor"
+        if self.rounds_length:
+            steps["longer_side"] = "nearest"
+        return steps | {"divide_by": 255, "mean": list(self.mean or ()), "std": list(self.std or ())}
 
     @classmethod
     def described(cls, description: Mapping[str, Any]) -> "Preprocessing":
-        """The inverse of `describe`."""
+        """Return the preprocessing for which `describe` gives this description, and refuse any other."""
         try:
             (mode,) = (mode for mode, key in _RESIZING.items() if key in description)
-            (height, width), (high, wide) = description["center_crop"], description[_RESIZING[mode]]
+            height, width = description["center_crop"]
+            stored_height, stored_width = description[_RESIZING[mode]]
             found = cls(
                 (height, width),
                 1 if description["color"] == "L" else 3,
                 tuple(description["mean"]),
                 tuple(description["std"]),
-                min(height / high, width / wide),
+                min(height / stored_height, width / stored_width),
                 description["interpolation"],
                 crop_mode=mode,
                 rounds_down="crop_offset" in description,
@@ -154,7 +167,7 @@ class Preprocessing:
                 bgr=description["color"] == "BGR",
                 bit_depth=description.get("bit_depth") and int(description["bit_depth"]),
             )
-            if found.describe() == description and high * wide <= MAX_PIXELS:
+            if found.describe() == description and stored_height * stored_width <= MAX_PIXELS:
                 return found.resolved(None, 3)
         except (KeyError, TypeError, ValueError, ZeroDivisionError):
             pass

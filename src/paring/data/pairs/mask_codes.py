@@ -2,19 +2,22 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from PIL import Image
 
 from paring.data.images.decoding import is_lossy, upright
 from paring.data.pairs.masks import GREY, TRANSPARENT, MaskCode, Values, colours_of, levels_of, values_of
 from paring.errors import ParingError, name_some
 
 MAX_CLASSES = 254
-_VOC_VOID = 0xE0E0C0
+_MOST_COLOURS = 4096  # in one mask
+_VOC_VOID = 0xE0E0C0  # the colour of what Pascal VOC ignores
+_SMALL_NUMBERS = 32  # values below this look like class numbers, and not like greys
+_BRIGHT = 192  # the darkest grey that may stand for white
+_FEWEST_PIXELS = 8  # of a class that forms no flat patch
 _BINARY = ["background", "foreground"]
 _LOSSY_TINT = 16  # the most that compression moves a grey pixel's channels apart
 _STRAY = 0.01  # of a mask's foreground, below which other values are blemishes
@@ -36,46 +39,58 @@ class Counts(NamedTuple):
 
 @dataclass
 class _Mask:
+    """What one mask holds, counted in each way that it may be read."""
+
     path: str
     lossy: bool
-    values: Counts | None
-    """None for a mask in colours, which has no palette."""
-    levels: Counts | None
     colours: Counts
-    palette: dict[int, int]
-    """The colour of each index that is used."""
-    grey_patch: int
+    values: Counts | None = None
+    """The counts of `values_of`, or None for a mask in colours that has no palette."""
+    levels: Counts | None = None
+    """The counts of `levels_of`, or None likewise."""
+    grey_patch: int = 0
     """The pixels amid others that are neither nearly black nor nearly white, which a soft edge has few of."""
+    palette: dict[int, int] = field(default_factory=dict)
+    """The colour of each index that is used."""
+
+    def counts(self, by_colour: bool) -> Counts:
+        return self.colours if by_colour or self.values is None else self.values
 
 
 def _grey_patch(levels: Values) -> int:
+    """Count the patches of 3 x 3 pixels in which none is nearly black or nearly white."""
     middle = (levels >= 40) & (levels < 216)
     return int(sliding_window_view(middle, (3, 3)).all((2, 3)).sum()) if min(middle.shape) > 2 and middle.any() else 0
 
 
 def _surveyed(path: str) -> _Mask:
+    """Read a mask, and count its values and its colours."""
     try:
-        image: Image.Image = upright(path)
+        image = upright(path)
     except Exception as error:  # Pillow's decoders raise all kinds of errors on damaged files
         raise ParingError(f"cannot read {path} ({error})") from error
+    lossy = is_lossy(path)
     if len(image.getbands()) == 1 and image.mode != "P":
-        counts = Counts.of(values := values_of(image))
-        greys = Counts(*(Counter({value * GREY: n for value, n in part.items()}) for part in counts))
-        return _Mask(path, is_lossy(path), counts, counts, greys, {}, _grey_patch(values))
+        values = values_of(image)
+        counts = Counts.of(values)
+        greys = Counts(*(Counter({value * GREY: count for value, count in part.items()}) for part in counts))
+        return _Mask(path, lossy, greys, counts, counts, _grey_patch(values))
     colours = colours_of(image, alpha=image.mode != "P")
-    layer = Counts.of(colours)
-    if len(layer.pixels) > 2**12:
-        raise ParingError(f"{path} has over 4,096 colours; save masks as PNG, without smoothing")
+    by_colour = Counts.of(colours)
+    if len(by_colour.pixels) > _MOST_COLOURS:
+        raise ParingError(f"{path} has over {_MOST_COLOURS:,} colours; save masks as PNG, without smoothing")
     if image.mode == "P":
         values = values_of(image)
+        levels = levels_of(image)
         indices, first = np.unique(values, return_index=True)
         palette = dict(zip(indices.tolist(), colours.ravel()[first].tolist(), strict=True))
-        return _Mask(
-            path, False, Counts.of(values), Counts.of(levels := levels_of(image)), layer, palette, _grey_patch(levels)
-        )
+        return _Mask(path, lossy, by_colour, Counts.of(values), Counts.of(levels), _grey_patch(levels), palette)
     tint = np.ptp(np.asarray(image.convert("RGB")), axis=2).max()
-    grey = None if tint > _LOSSY_TINT * is_lossy(path) or TRANSPARENT in layer.pixels else Counts.of(colours // GREY)
-    return _Mask(path, is_lossy(path), grey, grey, layer, {}, 0 if grey is None else _grey_patch(colours // GREY))
+    if tint > (_LOSSY_TINT if lossy else 0) or TRANSPARENT in by_colour.pixels:
+        return _Mask(path, lossy, by_colour)
+    levels = colours // GREY
+    counts = Counts.of(levels)
+    return _Mask(path, lossy, by_colour, counts, counts, _grey_patch(levels))
 
 
 def _total(counts: Iterable[Counts | None]) -> Counts:
@@ -87,7 +102,7 @@ def _total(counts: Iterable[Counts | None]) -> Counts:
 
 
 def _is_two_toned(mask: _Mask) -> bool:
-    """Black and white but for blemishes and soft edges, or 0 and 1."""
+    """Return whether a mask is 0 and 1, or is black and white but for blemishes and soft edges."""
     if mask.levels is None or max(mask.levels.pixels) > 255:
         return False
     pixels = mask.levels.pixels
@@ -97,130 +112,184 @@ def _is_two_toned(mask: _Mask) -> bool:
     others = {value: count for value, count in pixels.items() if value not in (0, 255)}
     if sum(others.values()) <= max(_STRAY * white, 2):
         return True
-    soft = mask.lossy or (any(value < 128 for value in others) and any(value >= 192 for value in others))
+    soft = mask.lossy or (any(value < 128 for value in others) and any(value >= _BRIGHT for value in others))
     ends = sum(count for value, count in pixels.items() if value < 8 or value >= 248)
-    return soft and max(pixels) >= 192 and mask.grey_patch <= _STRAY * white and 2 * ends > pixels.total()
+    return soft and max(pixels) >= _BRIGHT and mask.grey_patch <= _STRAY * white and 2 * ends > pixels.total()
 
 
 def _has_third_class(masks: Sequence[_Mask]) -> bool:
-    """Whether one value beside black and white forms patches in many masks, which no blemish or soft edge does."""
-    counts = (mask.levels for mask in masks if mask.levels and not mask.lossy and max(mask.levels.pixels) > 1)
-    patches = Counter(v for pixels, flat in counts for v in flat if v not in (0, 255) and flat[v] > 0.4 * pixels[v])
-    return max(patches.values(), default=0) >= max(len(masks) / 10, 3)
+    """Return whether one value beside black and white forms patches in many masks, as no blemish or soft edge does."""
+    masks_with_patches = Counter[int]()
+    for mask in masks:
+        if mask.levels and not mask.lossy and max(mask.levels.pixels) > 1:
+            pixels, flat = mask.levels
+            masks_with_patches.update(value for value in flat.keys() - {0, 255} if flat[value] > 0.4 * pixels[value])
+    return max(masks_with_patches.values(), default=0) >= max(len(masks) / 10, 3)
 
 
-def _binary(masks: Sequence[_Mask], ignore: int | str | None, notes: list[str]) -> MaskCode | None:
-    levels = _total(mask.levels for mask in masks).pixels
-    if ignore not in ("auto", None) or max(levels, default=0) < 192 or not all(map(_is_two_toned, masks)):
+def _binary(masks: Sequence[_Mask], notes: list[str]) -> MaskCode | None:
+    """Return the code of masks in black and white, or None if they are not."""
+    levels = set(_total(mask.levels for mask in masks).pixels)
+    if max(levels, default=0) < _BRIGHT or not all(map(_is_two_toned, masks)) or _has_third_class(masks):
         return None
-    if _has_third_class(masks):
-        return None
-    if set(_total(mask.values for mask in masks).pixels) == {0, 255} == set(levels) and not any(
-        m.palette for m in masks
-    ):
+    if levels != {0, 255}:
+        notes.append("The masks are black and white, or 0 and 1; any grey is cut at half.")
+    elif not any(mask.palette for mask in masks):  # so their values are their levels
         return MaskCode({0: 0, 255: 1})
-    notes += [] if set(levels) == {0, 255} else ["The masks are black and white, or 0 and 1; any grey is cut at half."]
     return MaskCode({})
 
 
-def _first_with(masks: Sequence[_Mask], value: int, by_colour: bool) -> str:
-    return next(m.path for m in masks if value in (m.colours if by_colour or m.values is None else m.values).pixels)
+def _require_colours_alike(masks: Sequence[_Mask]) -> None:
+    """Refuse masks in greys beside masks in colours, and black backgrounds beside transparent ones."""
+    grey = [mask.path for mask in masks if mask.values and not mask.palette and set(mask.colours.pixels) - {0}]
+    coloured = [mask for mask in masks if mask.values is None]
+    use_greys_too = any(colour > 0 and colour % GREY == 0 for mask in coloured for colour in mask.colours.pixels)
+    if grey and coloured and not use_greys_too:
+        raise ParingError(
+            f"{grey[0]} is in greys, but {coloured[0].path} has colours or transparency; save all masks alike"
+        )
+    black = [mask.path for mask in masks if 0 in mask.colours.pixels]
+    transparent = [mask.path for mask in masks if TRANSPARENT in mask.colours.pixels]
+    if black and transparent and set(black).isdisjoint(transparent):
+        raise ParingError(
+            f"the background of {black[-1]} is black, but that of {transparent[-1]} is "
+            "transparent; save all masks alike"
+        )
 
 
 def _require_one_coding(masks: Sequence[_Mask], by_colour: bool) -> None:
-    """Class numbers in some files, and greys or colours for the same classes in others, would be taken for more."""
-    grey = [m.path for m in masks if by_colour and m.values and not m.palette and set(m.colours.pixels) - {0}]
-    if grey and not any(c % GREY == 0 and c > 0 for m in masks if m.values is None for c in m.colours.pixels):
-        for other in (mask.path for mask in masks if mask.values is None):
-            raise ParingError(f"{grey[0]} is in greys, but {other} has colours or transparency; save all masks alike")
-    kinds = {frozenset(mask.colours.pixels.keys() & {0, TRANSPARENT}): mask.path for mask in masks if by_colour}
-    if kinds.keys() - {frozenset()} == {frozenset({0}), frozenset({TRANSPARENT})}:
-        raise ParingError(
-            f"the background of {kinds[frozenset({0})]} is black, but that of {kinds[frozenset({TRANSPARENT})]} is "
-            "transparent; save all masks alike"
-        )
+    """Refuse class numbers in some files beside greys or colours in others, which would be taken for more classes."""
+    if by_colour:
+        _require_colours_alike(masks)
+    small = {value * GREY if by_colour else value for value in range(_SMALL_NUMBERS)}
     numbered, spread = [], []
     for mask in masks:
-        used = set((mask.colours if by_colour or mask.values is None else mask.values).pixels) - {0, 255, 255 * GREY}
-        small = {value * GREY for value in range(32)} if by_colour else set(range(32))
+        used = set(mask.counts(by_colour).pixels) - {0, 255, 255 * GREY}
         if used and used <= small:
             numbered.append(mask.path)
         elif used and used.isdisjoint(small):
             spread.append(mask.path)
-    if numbered and spread and len(numbered) + len(spread) >= sum(len(m.colours.pixels) > 1 for m in masks):
+    if numbered and spread and len(numbered) + len(spread) >= sum(len(mask.colours.pixels) > 1 for mask in masks):
         raise ParingError(
             f"{numbered[0]} has class numbers, but {spread[0]} has greys or colours; save all masks alike"
         )
 
 
-def _is_void_beside_classes(masks: Sequence[_Mask], by_colour: bool) -> bool:
-    """Whether most masks with 255 have a fair share of other classes too, which a blemished foreground has not."""
-    shares = [
-        (pixels.total() - pixels[0] - pixels[255]) / pixels[255]
-        for pixels in (mask.values.pixels for mask in masks if mask.values is not None and not by_colour)
-        if pixels[255]
-    ]
+def _is_void_beside_classes(masks: Sequence[_Mask]) -> bool:
+    """Return whether most masks with 255 have a fair share of other classes too, as a blemished foreground has not."""
+    counts = [mask.values.pixels for mask in masks if mask.values]
+    shares = [(pixels.total() - pixels[0] - pixels[255]) / pixels[255] for pixels in counts if pixels[255]]
     return 2 * sum(share > 10 * _STRAY for share in shares) > len(shares)
+
+
+def _class_numbers(kept: list[int], classes: Sequence[str] | None, void: int | str | None) -> range | None:
+    """Return the value of each class, if the sorted values `kept` are low enough to be the classes' numbers."""
+    highest = kept[-1]
+    if not classes:  # without names, output 0 is left unused where 0 is ignored
+        return range(highest + 1) if highest < max(4 * len(kept), _SMALL_NUMBERS) else None
+    if void == 0 and highest == len(classes):
+        return range(1, highest + 1)
+    return range(len(classes)) if highest < len(classes) else None
+
+
+class _Values:
+    """The values of all the masks together: indices of a palette, grey levels, or colours if `coloured`."""
+
+    def __init__(self, masks: Sequence[_Mask]) -> None:
+        self.masks = masks
+        meanings = {pair for mask in masks for pair in mask.palette.items()}
+        palettes_differ = len(meanings) > len(dict(meanings))
+        self.by_colour = palettes_differ or any(mask.values is None for mask in masks)
+        self.counts = _total(mask.counts(self.by_colour) for mask in masks)
+        are_greys = self.by_colour and all(colour >= 0 and colour % GREY == 0 for colour in self.counts.pixels)
+        self.coloured = self.by_colour and not are_greys
+        self.unit = GREY if are_greys else 1  # a value times this is what a mask has
+        self.pixels = Counter({value // self.unit: count for value, count in self.counts.pixels.items()})
+
+    def usual_void(self) -> int:
+        """Return the value that such masks tend to have for what is ignored."""
+        if self.coloured:
+            return _VOC_VOID
+        return -1 if -1 in self.pixels else 255
+
+    def name_of(self, value: int) -> str:
+        if value == TRANSPARENT:
+            return "transparent"
+        return f"#{value:06x}" if self.coloured else str(value)
+
+    def may_be_numbers(self, kept: list[int], *, guesses_void: bool) -> bool:
+        """Return whether the values `kept` may number the classes. Where 255 covers much, it may be a class itself."""
+        if guesses_void and self.pixels[255] > sum(self.pixels[value] for value in kept if value):
+            are_many_and_dense = len(kept) > 8 and kept[-1] < 2 * len(kept)
+            return are_many_and_dense or (not self.by_colour and _is_void_beside_classes(self.masks))
+        return bool(kept) and not self.coloured and kept[0] >= 0
+
+    def refuse_strays(self, kept: list[int]) -> None:
+        """Refuse a value that only a few scattered pixels have, in masks that are mostly flat regions."""
+        if 2 * self.counts.flat.total() <= self.counts.pixels.total():
+            return
+        for value in kept:
+            stored = value * self.unit
+            if not self.counts.flat[stored] and self.pixels[value] < _FEWEST_PIXELS:
+                path = next(mask.path for mask in self.masks if stored in mask.counts(self.by_colour).pixels)
+                shown = f"the colour #{value:06x}" if self.coloured else f"the value {value}"
+                raise ParingError(
+                    f"{path} has {shown}, which only {self.pixels[value]} pixels have, "
+                    "so it is a stray or a smoothed edge and no class; correct it, or set data.ignore"
+                )
+
+
+def _code_of_classes(
+    found: _Values, classes: Sequence[str] | None, ignore: int | str | None, notes: list[str]
+) -> tuple[MaskCode, list[str]]:
+    """Return the code and the classes' names, for masks in which each value is a class or marks what to ignore."""
+    if found.coloured and ignore == 255:
+        raise ParingError("the masks are in colours, where data.ignore=255 is pure blue; white is 16777215")
+    void = found.usual_void() if ignore == "auto" else ignore
+    kept = sorted(set(found.pixels) - {void})
+    guesses_void = ignore == "auto" and not found.coloured
+    numbers = _class_numbers(kept, classes, void) if found.may_be_numbers(kept, guesses_void=guesses_void) else None
+    if numbers is not None:
+        names = list(classes or map(str, numbers))
+    elif guesses_void and 255 in found.pixels:
+        if len(classes or ()) == len(found.pixels):
+            return _code_of_classes(found, classes, None, notes)
+        raise ParingError(
+            f"the masks have the values {name_some(sorted(found.pixels), 8)}, so 255 may be a class or mark what to "
+            "ignore; set data.ignore=null or data.ignore=255"
+        )
+    else:
+        _require_one_coding(found.masks, found.by_colour)
+        found.refuse_strays(kept)
+        names = list(map(found.name_of, kept))
+    named = _named(names, classes)
+    if classes and found.coloured:
+        pairs = name_some([f"{name} is {colour}" for name, colour in zip(classes, names, strict=True)], 32)
+        notes.append(f"data.classes names the masks' colours in the order of their codes: {pairs}.")
+    labels = {value: label for label, value in enumerate(numbers or kept)}
+    if isinstance(void, int) and (ignore != "auto" or void not in labels):
+        labels[void] = -1
+    return MaskCode({value * found.unit: label for value, label in labels.items()}, found.by_colour), named
 
 
 def find_code(
     paths: Iterable[str], classes: Sequence[str] | None, ignore: int | str | None, notes: list[str]
 ) -> tuple[MaskCode, list[str]]:
-    """With the classes' names. `ignore="auto"` is 255, where that is rare enough not to be a class."""
+    """Return the masks' code and the classes' names. `ignore="auto"` is 255, where that is too rare to be a class."""
     masks = [_surveyed(path) for path in paths]
-    if (code := _binary(masks, ignore, notes)) is not None:
+    code = _binary(masks, notes) if ignore in ("auto", None) else None
+    if code is not None:
         return code, _named(_BINARY, classes)
-    for mask in (mask for mask in masks if mask.lossy):
-        raise ParingError(
-            f"{mask.path} is a JPEG or another lossy file, which changes the classes' values; save masks as PNG"
-        )
-    meanings = {pair for mask in masks for pair in mask.palette.items()}
-    by_colour = any(mask.values is None for mask in masks) or len(meanings) > len(dict(meanings))
-    counts = _total(mask.colours if by_colour else mask.values for mask in masks)
-    unit = GREY if by_colour and all(colour >= 0 and colour % GREY == 0 for colour in counts.pixels) else 1
-    coloured, pixels = by_colour and unit == 1, Counter({value // unit: n for value, n in counts.pixels.items()})
-    if coloured and ignore == 255:
-        raise ParingError("the masks are in colours, where data.ignore=255 is pure blue; white is 16777215")
-    usual_void = _VOC_VOID if coloured else -1 if not by_colour and -1 in pixels else 255
-    void = usual_void if ignore == "auto" else ignore
-    kept = sorted(set(pixels) - {void})
-    if ignore == "auto" and not coloured and pixels[255] > sum(pixels[value] for value in kept if value):
-        numbered = (len(kept) > 8 and kept[-1] < 2 * len(kept)) or _is_void_beside_classes(masks, by_colour)
-    else:
-        numbered = bool(kept) and not coloured and kept[0] >= 0
-    first = 1 if void == 0 and classes else 0  # without names, output 0 is left unused
-    if numbered and kept[-1] < (len(classes) + first if classes else max(4 * len(kept), 32)):
-        first = first if classes and kept[-1] == len(classes) else 0
-        names = list(classes or map(str, range(kept[-1] + 1)))
-        labels = {value + first: value for value in range(len(names))}
-    elif ignore == "auto" and not coloured and 255 in pixels:
-        if len(classes or ()) == len(pixels):
-            return find_code([mask.path for mask in masks], classes, None, notes)
-        raise ParingError(
-            f"the masks have the values {name_some(sorted(pixels), 8)}, so 255 may be a class or mark what to ignore; "
-            "set data.ignore=null or data.ignore=255"
-        )
-    else:
-        _require_one_coding(masks, by_colour)
-        regions = 2 * counts.flat.total() > counts.pixels.total()
-        for value in (value for value in kept if regions and not counts.flat[value * unit] and pixels[value] < 8):
-            shown = f"the colour #{value:06x}" if coloured else f"the value {value}"
+    for mask in masks:
+        if mask.lossy:
             raise ParingError(
-                f"{_first_with(masks, value * unit, by_colour)} has {shown}, which only {pixels[value]} pixels have, "
-                "so it is a stray or a smoothed edge and no class; correct it, or set data.ignore"
+                f"{mask.path} is a JPEG or another lossy file, which changes the classes' values; save masks as PNG"
             )
-        labels = {value: index for index, value in enumerate(kept)}
-        names = ["transparent" if v == TRANSPARENT else f"#{v:06x}" if coloured else str(v) for v in kept]
-    named = _named(names, classes)
-    if classes and coloured:
-        pairs = name_some([f"{name} is {colour}" for name, colour in zip(classes, names, strict=True)], 32)
-        notes.append(f"data.classes names the masks' colours in the order of their codes: {pairs}.")
-    if isinstance(void, int) and (ignore != "auto" or void not in labels):
-        labels[void] = -1
-    return MaskCode({value * unit: label for value, label in labels.items()}, by_colour), named
+    return _code_of_classes(_Values(masks), classes, ignore, notes)
 
 
 def _named(names: list[str], classes: Sequence[str] | None) -> list[str]:
+    """Return the user's `classes` in place of the `names` that were found, and refuse too many or too few."""
     if len(names) > MAX_CLASSES:
         raise ParingError(f"the masks have {len(names)} classes, over the limit of {MAX_CLASSES}; were they smoothed?")
     if len(names) < 2 or len(classes or names) != len(names):

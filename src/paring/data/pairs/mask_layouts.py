@@ -1,22 +1,25 @@
 """The segmentation data sets whose files have a layout and a code of their own: Pascal VOC, Cityscapes and ADE20K."""
 
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from paring.data.images.folders import images_in, split_named_within
+from paring.data.images.folders import images_in, split_of_folders
 from paring.data.pairs.masks import MaskCode
+from paring.data.splits import SPLITS
 from paring.errors import ParingError, name_some
 from paring.system.files import read_text
 
 _CITYSCAPES = {7: "road", 8: "sidewalk", 11: "building", 12: "wall", 13: "fence", 17: "pole", 19: "traffic light",
                20: "traffic sign", 21: "vegetation", 22: "terrain", 23: "sky", 24: "person", 25: "rider", 26: "car",
                27: "truck", 28: "bus", 31: "train", 32: "motorcycle", 33: "bicycle"}  # fmt: skip
+_CITYSCAPES_IDS = 34
 _ADE_CLASSES = 150
 
 
 @dataclass
 class Pairs:
+    """The paths of images and of their masks or target images. `splits` has the indices of each split's pairs."""
+
     images: list[str] = field(default_factory=list)
     targets: list[str] = field(default_factory=list)
     splits: dict[str, list[int]] = field(default_factory=dict)
@@ -33,34 +36,44 @@ class Pairs:
 def _inside(folder: Path, path: str) -> Path | None:
     """Return the folder at this path below `folder`, in any letter case."""
     for name in path.casefold().split("/"):
-        if (found := next((p for p in sorted(folder.glob("*/")) if p.name.casefold() == name), None)) is None:
+        matches = [inner for inner in folder.glob("*/") if inner.name.casefold() == name]
+        if not matches:
             return None
-        folder = found
+        folder = min(matches)
     return folder
 
 
 def _by_stem(folder: Path) -> dict[str, str]:
+    """Return the images anywhere in a folder, by their names without the suffix."""
     return {Path(path).stem: path for path in images_in(str(folder))}
 
 
+def _voc_lists(home: Path) -> dict[str, list[str]]:
+    """Return the images' names for each split that has a list."""
+    folder = _inside(home, "ImageSets/Segmentation")
+    if folder is None:
+        return {}
+    files = {path.stem.casefold(): path for path in folder.glob("*.txt")}
+    return {split: read_text(path).split() for split, path in files.items() if split in SPLITS}
+
+
 def _voc(root: Path) -> Pairs | None:
-    """Only some of its images have a mask, and lists name the splits."""
-    homes = [
-        p
-        for p in (root, *sorted(root.glob("VOC*/")), *sorted(root.glob("VOC*/VOC*/")))
-        if _inside(p, "SegmentationClass")
-    ]
+    """List a folder in Pascal VOC's layout. Only some of its images have a mask, and lists name the splits."""
+    candidates = (root, *sorted(root.glob("VOC*/")), *sorted(root.glob("VOC*/VOC*/")))
+    homes = [folder for folder in candidates if _inside(folder, "SegmentationClass")]
     if len(homes) > 1:
         raise ParingError(f"{root} holds several VOC sets; point data.root at one of {name_some(homes)}")
-    pictures = _inside(homes[0], "JPEGImages") if homes else None
-    if pictures is None or any(pictures.glob("*/")):
+    if not homes:
         return None
-    masks_folder, lists = _inside(homes[0], "SegmentationClass"), _inside(homes[0], "ImageSets/Segmentation")
-    assert masks_folder is not None
-    images, masks, pairs = _by_stem(pictures), _by_stem(masks_folder), Pairs()
-    files = {} if lists is None else {path.stem.casefold(): path for path in lists.glob("*.txt")}
-    named = {split_named_within(stem): path for stem, path in files.items() if stem in ("train", "val", "test")}
-    listed = {split: read_text(path).split() for split, path in named.items() if split}
+    (home,) = homes
+    pictures = _inside(home, "JPEGImages")
+    annotations = _inside(home, "SegmentationClass")
+    if pictures is None or annotations is None or any(pictures.glob("*/")):
+        return None
+    images = _by_stem(pictures)
+    masks = _by_stem(annotations)
+    listed = _voc_lists(home)
+    pairs = Pairs()
     if "test" in listed and masks.keys().isdisjoint(listed["test"]):
         del listed["test"]
         pairs.notes.append("The test images have no masks, and were left out.")
@@ -68,40 +81,42 @@ def _voc(root: Path) -> Pairs | None:
         listed["train"] = sorted(masks.keys() - {name for names in listed.values() for name in names})
     for split, names in listed.items():
         if lacking := [name for name in names if name not in images or name not in masks]:
-            raise ParingError(f"{name_some(lacking, 3)} of the {split} split lack an image or a mask in {homes[0]}")
+            raise ParingError(f"{name_some(lacking, 3)} of the {split} split lack an image or a mask in {home}")
         for name in names:
             pairs.add(split, images[name], masks[name])
     return pairs
 
 
 def _cityscapes(root: Path) -> Pairs | None:
-    """Of its 34 ids, the 19 of its benchmark are scored. Its test masks are blank."""
-    pictures, annotations = _inside(root, "leftImg8bit"), _inside(root, "gtFine")
+    """List a folder that is laid out as Cityscapes is. Of its 34 ids, the 19 of its benchmark are scored."""
+    pictures = _inside(root, "leftImg8bit")
+    annotations = _inside(root, "gtFine")
     if pictures is None or annotations is None:
         return None
-    masks, pairs = _by_stem(annotations), Pairs()
-    raw = any(stem.endswith("_labelIds") for stem in masks)
-    ids = list(_CITYSCAPES) if raw else list(range(len(_CITYSCAPES)))
-    labels = dict.fromkeys([*range(34), 255], -1) | {value: label for label, value in enumerate(ids)}
-    pairs.known = MaskCode(labels), list(_CITYSCAPES.values())
+    masks = _by_stem(annotations)
+    has_raw_ids = any(stem.endswith("_labelIds") for stem in masks)
+    ids = _CITYSCAPES if has_raw_ids else range(len(_CITYSCAPES))
+    labels = dict.fromkeys([*range(_CITYSCAPES_IDS), 255], -1) | {value: label for label, value in enumerate(ids)}
+    pairs = Pairs(known=(MaskCode(labels), list(_CITYSCAPES.values())))
     for stem, image in _by_stem(pictures).items():
-        split = next(filter(None, map(split_named_within, Path(image).relative_to(pictures).parts[:-1])), "train")
-        name = f"{stem.removesuffix('_leftImg8bit')}_gtFine_{'labelIds' if raw else 'labelTrainIds'}"
-        if split != "test" and name not in masks:
+        split = split_of_folders(Path(image).relative_to(pictures).parts[:-1])
+        if split == "test":  # whose masks are blank
+            continue
+        name = f"{stem.removesuffix('_leftImg8bit')}_gtFine_{'labelIds' if has_raw_ids else 'labelTrainIds'}"
+        if name not in masks:
             raise ParingError(f"{image} has no mask {name}.png in {annotations}")
-        if split != "test":
-            pairs.add(split, image, masks[name])
+        pairs.add(split, image, masks[name])
     return pairs
 
 
 def named_layout(root: Path) -> Pairs | None:
+    """List a folder that is laid out as Pascal VOC or Cityscapes is. Return None for any other."""
     return _voc(root) or _cityscapes(root)
 
 
 def ade20k_code(root: Path, pairs: Pairs) -> tuple[MaskCode, list[str]] | None:
-    """Its 0 is unlabelled, and its 150 classes count from 1."""
-    if not (root / "objectInfo150.txt").exists() and not all(
-        re.match(r"ADE_(train|val)_", Path(p).name) for p in pairs.targets
-    ):
+    """Return ADE20K's code and classes, if the pairs are of it. Its 0 is unlabelled, and its classes count from 1."""
+    has_its_names = all(Path(path).name.startswith(("ADE_train_", "ADE_val_")) for path in pairs.targets)
+    if not has_its_names and not (root / "objectInfo150.txt").exists():
         return None
     return MaskCode({value: value - 1 for value in range(_ADE_CLASSES + 1)}), [str(n + 1) for n in range(_ADE_CLASSES)]

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from paring.data.images.folders import images_in, split_named_within
+from paring.data.images.folders import images_in, require_folder, split_named_within, split_of_folders
 from paring.data.pairs.mask_layouts import Pairs, ade20k_code, named_layout
 from paring.errors import ParingError, name_some
 
@@ -18,37 +18,50 @@ _MASK_FOLDERS = (
     {"leftimg8bit", "gtfine"},
 )
 _ENDING = re.compile(r"[-_. ](mask|label|labels|seg|segmentation|gt|target)$")
+BySample = dict[tuple[str, ...], str]
+"""Paths, by what an image shares with its target: the split, the other folders above it, and its name."""
 
 
 def _role(folder: str) -> str | None:
-    return "targets" if _TARGETS.search(folder.lower()) else "images" if _IMAGES.search(folder.lower()) else None
+    """Return whether a folder's name says that it holds `targets` or `images`, or None if it says neither."""
+    if _TARGETS.search(folder.lower()):
+        return "targets"
+    return "images" if _IMAGES.search(folder.lower()) else None
 
 
 def has_masks(root: Path) -> bool:
-    """Whether it is laid out as images beside masks, and not by class."""
+    """Return whether a folder is laid out as images beside masks, and not by class."""
     names = {path.name.lower() for pattern in ("*/", "*/*/", "VOC*/VOC*/*/") for path in root.glob(pattern)}
     return any(pair <= names for pair in _MASK_FOLDERS)
 
 
-def list_pairs(root: Path, *, any_split: bool = False) -> Pairs:
-    """Splits lie above or below the folders of images and targets. A pair has one name, up to an ending like _mask."""
-    if not root.is_dir():
-        raise ParingError(f"data.root={root} is not a folder")
-    if (named := named_layout(root)) is not None:
-        return named
-    pairs, others = Pairs(), []
-    found: dict[str, dict[tuple[str, ...], str]] = {"images": {}, "targets": {}}
+def _by_sample(root: Path, others: list[str]) -> tuple[BySample, BySample]:
+    """Return the images and the targets below a folder. Add the files that are neither to `others`."""
+    found: dict[str, BySample] = {"images": {}, "targets": {}}
     for path in images_in(str(root)):
         *folders, name = Path(path).relative_to(root).parts
-        if (role := next(filter(None, map(_role, reversed(folders))), None)) is None:
+        role = next(filter(None, map(_role, reversed(folders))), None)
+        if role is None:
             others.append(path)
             continue
-        split = next(filter(None, map(split_named_within, folders)), "train")
         rest = [folder.casefold() for folder in folders if not _role(folder) and not split_named_within(folder)]
-        key = (split, *rest, _ENDING.sub("", Path(name).stem.casefold()))
+        key = (split_of_folders(folders), *rest, _ENDING.sub("", Path(name).stem.casefold()))
         if found[role].setdefault(key, path) != path:
             raise ParingError(f"{found[role][key]} and {path} stand for the same sample; keep one")
-    images, targets = found.values()
+    return found["images"], found["targets"]
+
+
+def list_pairs(root: Path, *, any_split: bool = False) -> Pairs:
+    """Pair each image with its mask or target, which has the same name up to an ending like _mask.
+
+    Splits lie above or below the folders of images and targets. Unless `any_split`, there must be one for training.
+    """
+    require_folder(root)
+    if named := named_layout(root):
+        return named
+    pairs = Pairs()
+    others: list[str] = []
+    images, targets = _by_sample(root, others)
     if not images or not targets:
         raise ParingError(f"{root} needs a folder `images` beside `masks` or `targets`, as in train/images/1.jpg")
     if not any(key[0] == "test" for key in targets) and any(key[0] == "test" for key in images):

@@ -12,6 +12,7 @@ from paring.errors import ParingError, name_some
 MAX_CLASSES = 50_000
 _PLAIN = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE | re.ASCII)
 _UNITS = re.compile(r"(?<=^)[$€£¥]\s*|(?<=^[-+])[$€£¥]\s*|\s*[%$€£¥]$")
+# The pattern of a number for each decimal mark. The other mark, a space or an apostrophe may part its thousands.
 _FORMS = {
     mark: re.compile(
         rf"[-+]?((\d+|[1-9]\d{{0,2}}([{other} ']\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)(e[-+]?\d+)?", re.I | re.A
@@ -30,14 +31,18 @@ def _normalised(label: str) -> str:
 
 
 def number_in(label: str) -> float | None:
-    """A plain number. A spreadsheet may write a decimal comma."""
-    value = float(text.replace(",", ".")) if _PLAIN.fullmatch(text := _normalised(label)) else math.nan
+    """Return the plain, finite number that a label is, or None. A spreadsheet may write a decimal comma."""
+    text = _normalised(label)
+    if not _PLAIN.fullmatch(text):
+        return None
+    value = float(text.replace(",", "."))
     return value if math.isfinite(value) else None
 
 
 def _formatted_number(label: str, mark: str) -> float | None:
-    """With `mark` for decimals, and perhaps marks for thousands, a currency or a per cent sign."""
-    if not _FORMS[mark].fullmatch(text := _UNITS.sub("", _normalised(label))):
+    """Read a number with `mark` for decimals, and perhaps marks for thousands, a currency or a per cent sign."""
+    text = _UNITS.sub("", _normalised(label))
+    if not _FORMS[mark].fullmatch(text):
         return None
     value = float(re.sub(rf"[^-+\deE{mark}]", "", text).replace(",", "."))
     return value if math.isfinite(value) else None
@@ -48,7 +53,7 @@ def _is_number(label: str) -> bool:
 
 
 def label_key(label: str) -> str:
-    """What `1` and `1.0` share, or `Positive` and `positive`."""
+    """Return what all spellings of a label share, as `1` and `1.0` do, or `Positive` and `positive`."""
     if re.fullmatch(r"\d{1,100}", label, re.ASCII):  # a long number would lose digits as a float
         return str(int(label))
     value = number_in(label)
@@ -56,11 +61,12 @@ def label_key(label: str) -> str:
 
 
 def _is_padded(label: str) -> bool:
+    """Return whether a label has a leading zero, as a code such as 007 has."""
     return bool(re.match(r"0\d", label))
 
 
 def _whole_numbers_are_classes(counts: Counter[float]) -> bool:
-    """A few values that repeat, or numbers that count up from 0 or 1 and nearly all repeat."""
+    """Return whether these are a few values that repeat, or count up from 0 or 1 and nearly all repeat."""
     rare = sum(count == 1 for count in counts.values())
     counted = -1 <= min(counts) <= 1 and max(counts) < 1.25 * len(counts)
     if len(counts) <= _FEW // 2:
@@ -68,8 +74,26 @@ def _whole_numbers_are_classes(counts: Counter[float]) -> bool:
     return counted and rare <= len(counts) / 5
 
 
+def _may_be_two_classes(label: str) -> bool:
+    """Return whether a label such as `3,12` may list two classes in rising order."""
+    match = re.fullmatch(r"(\d{1,2}),([1-9]\d?)", label)
+    return match is not None and int(match[1]) < int(match[2])
+
+
+def _decimals_may_be_codes(labels: Counter[str], values: Collection[float], decimal: str | None) -> bool:
+    """Return whether labels with decimals may be codes or lists of classes. `values` are their distinct numbers."""
+    places = max(len(re.findall(r"(?<=[.,])\d+|$", label)[0]) for label in labels)
+    scattered = (max(values) - min(values)) * 10**places > 100 * len(values) and labels.total() >= 5 * len(values)
+    few = len(values) <= _FEW and labels.total() >= 2 * len(values)
+    with_commas = [label for label in labels if "," in label]
+    lists = decimal is None and bool(with_commas) and all(map(_may_be_two_classes, with_commas))
+    fractions = [label for label in labels if re.fullmatch(r"\d+\.\d*[1-9]0*", label)]
+    sections = len({label.rstrip("0") for label in fractions}) < len(fractions)  # as 2.1 and 2.10
+    return few or scattered or sections or lists or any(map(_is_padded, labels))
+
+
 def are_measurements(labels: Sequence[str], decimal: str | None = None) -> bool:
-    """Whether the labels are numbers to predict, and not classes. Raises where they may be either."""
+    """Return whether the labels are numbers to predict, and not classes. Refuse those that may be either."""
     counts = Counter(labels)
     words = Counter({label: count for label, count in counts.items() if not _is_number(label)})
     if 0 < words.total() < len(labels) / 2:
@@ -92,29 +116,21 @@ def are_measurements(labels: Sequence[str], decimal: str | None = None) -> bool:
         raise ParingError(
             f"the {len(values):,} whole numbers among the labels ({some}) may be amounts or classes; {_SAY_WHICH}"
         )
-    places = max(len(re.findall(r"(?<=[.,])\d+|$", label)[0]) for label in counts)
-    scattered = (max(values) - min(values)) * 10**places > 100 * len(values) and len(labels) >= 5 * len(values)
-    few = len(values) <= _FEW and len(labels) >= 2 * len(values)
-    lists = [label for label in counts if "," in label]
-    listed = lists and all(
-        re.fullmatch(r"\d{1,2},[1-9]\d?", s) and int(s.partition(",")[0]) < int(s.partition(",")[2]) for s in lists
-    )
-    fractions = [label for label in counts if re.fullmatch(r"\d+\.\d*[1-9]0*", label)]
-    sections = len({label.rstrip("0") for label in fractions}) < len(fractions)  # as 2.1 and 2.10
-    if few or scattered or sections or (listed and decimal is None) or any(map(_is_padded, counts)):
+    if _decimals_may_be_codes(counts, values, decimal):
         raise ParingError(f"the labels {some} may be amounts, or codes or lists of classes; {_SAY_WHICH}")
     return True
 
 
 def numbers_of(labels: Sequence[str], column: str, decimal: str | None = None) -> list[float]:
-    """One mark for decimals holds for the whole column. `decimal` names it, where both would fit."""
+    """Return the labels as numbers, with one mark for decimals in all. `decimal` names it, where both would fit."""
     distinct = sorted(set(labels))
     if words := [repr(label) for label in distinct if not _is_number(label)]:
         raise ParingError(f"regression needs numbers, but the column {column} holds {name_some(words, 3)}")
     marks = [_MARKS[decimal]] if decimal else list(_FORMS)
     readings = [{label: _formatted_number(label, mark) for label in distinct} for mark in marks]
-    if not (fitting := [reading for reading in readings if None not in reading.values()]):
-        odd = [label for reading in readings for label in [key for key in distinct if reading[key] is None][:1]]
+    fitting = [reading for reading in readings if None not in reading.values()]
+    if not fitting:
+        odd = [next(label for label in distinct if reading[label] is None) for reading in readings]
         raise ParingError(
             f"in the column {column}, {name_some(odd)} do not have one mark for decimals; see data.decimal"
         )
@@ -122,15 +138,16 @@ def numbers_of(labels: Sequence[str], column: str, decimal: str | None = None) -
     # Three decimals in every cell are how programs write floats, unless they are all as round as thousands tend to be.
     floats = (
         len(differing) == len(distinct)
-        and all("." in s and number_in(s) is not None for s in distinct)
-        and not all(s.endswith("0") for s in distinct)
+        and all("." in label and number_in(label) is not None for label in distinct)
+        and not all(label.endswith("0") for label in distinct)
     )
     if differing and not floats:
         raise ParingError(
             f"in the column {column}, the mark in {differing[0]} may be for decimals or thousands; "
             "set data.decimal=point or data.decimal=comma"
         )
-    if 0 < sum(label.endswith("%") for label in distinct) < len(distinct) - ("0" in distinct):
+    have_signs = {label.endswith("%") for label in distinct if label != "0"}
+    if len(have_signs) > 1:
         raise ParingError(f"in the column {column}, only some numbers have a per cent sign; write them all alike")
     return [fitting[0][label] or 0.0 for label in labels]
 
@@ -142,12 +159,13 @@ def require_plain_classes(labels: Collection[str]) -> None:
     known = set(keys.values())
     missing = [label for label, key in keys.items() if _NO_VALUE.fullmatch(key)]
     negative = [label for label, key in keys.items() if key.startswith("-") and number_in(label) is not None]
-    if len(negative) == 1 and re.fullmatch(r"-(1|100|99+)", keys[negative[0]]) and set(keys.values()) != {"-1", "1"}:
+    if len(negative) == 1 and re.fullmatch(r"-(1|100|99+)", keys[negative[0]]) and known != {"-1", "1"}:
         missing += negative
-    if missing and set(keys.values()) != {"+", "-"}:
+    if missing and known != {"+", "-"}:
         raise ParingError(f"the labels {name_some(sorted(missing))} may be classes, or mark rows without one; {settle}")
     for label in labels:
-        if len(parts := re.split(r"\s*[,;|]\s*", label)) > 1 and all(label_key(part) in known for part in parts):
+        parts = re.split(r"\s*[,;|]\s*", label)
+        if len(parts) > 1 and all(label_key(part) in known for part in parts):
             raise ParingError(f"the label {label!r} may be one class, or several, of which a row takes one; {settle}")
     padded = {key: label for label, key in keys.items() if _is_padded(label)}
     for label, key in keys.items():
@@ -156,7 +174,7 @@ def require_plain_classes(labels: Collection[str]) -> None:
 
 
 def found_classes(labels: Sequence[str]) -> list[str]:
-    """Sorted: numbers by their value, and names and codes as they are first spelled."""
+    """Return the distinct classes, sorted. Numbers go by their value; names and codes keep their first spelling."""
     spelled = {label_key(label): label for label in reversed(dict.fromkeys(labels))}
     if len(spelled) > MAX_CLASSES:
         raise ParingError(f"the labels have {len(spelled):,} values, over the limit of {MAX_CLASSES:,}; see data.label")
@@ -167,8 +185,9 @@ def found_classes(labels: Sequence[str]) -> list[str]:
 
 
 def require_no_heading(classes: Sequence[str], labels: Collection[str], column: str) -> None:
-    """A heading in a list of classes would shift every label by one."""
-    keys, first = set(map(label_key, labels)), label_key(classes[0])
+    """Refuse a list of classes that seems to start with a heading, which would shift every label by one."""
+    keys = set(map(label_key, labels))
+    first = label_key(classes[0])
     by_place = keys.isdisjoint(map(label_key, classes)) and keys <= set(map(str, range(len(classes) - 1)))
     alone = keys == set(map(label_key, classes[1:]))
     if first not in keys and (by_place or alone or _HEADINGS.fullmatch(first) or first == plain_name(column)):
@@ -179,16 +198,15 @@ def require_no_heading(classes: Sequence[str], labels: Collection[str], column: 
 
 
 def indices_in(classes: Sequence[str], labels: Sequence[str]) -> dict[str, int] | None:
-    """The class of each label: all by name, or else all by their place from 0. None if neither fits."""
-    if (spelled := {name: index for index, name in enumerate(classes)}).keys() >= set(labels):
+    """Return the class of each label: all by name, or else all by their place from 0. Return None if neither fits."""
+    spelled = {name: index for index, name in enumerate(classes)}
+    if spelled.keys() >= set(labels):
         return spelled
-    keys, by_name = {label: label_key(label) for label in set(labels)}, {label_key(n): i for i, n in enumerate(classes)}
-    for places in (by_name, {str(index): index for index in range(len(classes))}):
-        if places.keys() >= set(keys.values()):
-            return {
-                label: spelled.get(label, places[key]) if places is by_name else places[key]
-                for label, key in keys.items()
-            }
-        if all(number_in(name) is not None for name in classes):
-            break
+    keys = {label: label_key(label) for label in set(labels)}
+    by_name = {label_key(name): index for index, name in enumerate(classes)}
+    if by_name.keys() >= set(keys.values()):
+        return {label: spelled.get(label, by_name[key]) for label, key in keys.items()}
+    are_places = set(keys.values()) <= set(map(str, range(len(classes))))
+    if are_places and any(number_in(name) is None for name in classes):
+        return {label: int(key) for label, key in keys.items()}
     return None

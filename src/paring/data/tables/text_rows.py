@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from paring.data.images.folders import split_named_within
+from paring.data.splits import SPLITS
 from paring.data.tables.reading import SUFFIXES, Table, column_key, read_table
 from paring.errors import ParingError, name_some
 from paring.graph.trees import LABEL_KEYS
@@ -19,17 +20,20 @@ _NO_LABEL = {"", "-1", "?"}
 
 @dataclass
 class Rows:
+    """The texts and the labels of all the tables together. `splits` has the indices of each split's rows."""
+
     texts: list[tuple[str, ...]] = field(default_factory=list)
     labels: list[str] = field(default_factory=list)
     splits: dict[str, list[int]] = field(default_factory=dict)
     columns: list[str] = field(default_factory=list)
-    """Of the texts."""
+    """The names of the columns that hold the texts."""
     typed: bool = True
     """Every table holds the labels as numbers, and not as text."""
     notes: list[str] = field(default_factory=list)
 
 
 def tables_in(root: Path, suffixes: Sequence[str] = SUFFIXES) -> list[Path]:
+    """Return the tables in a folder, or the one that `root` is. A .json file counts only if it names a split."""
     if root.is_file() and root.suffix.lower() in suffixes:
         return [root]
     if not root.is_dir():
@@ -37,17 +41,20 @@ def tables_in(root: Path, suffixes: Sequence[str] = SUFFIXES) -> list[Path]:
             f"data.root={root} is neither a folder nor a table, whose name ends in {name_some(suffixes, 12)}"
         )
     found = [p for p in sorted(root.iterdir()) if p.suffix.lower() in suffixes and not p.name.startswith((".", "~$"))]
-    if not (found := [p for p in found if p.suffix.lower() != ".json" or split_named_within(p.stem)]):
+    found = [p for p in found if p.suffix.lower() != ".json" or split_named_within(p.stem)]
+    if not found:
         raise ParingError(f"{root} holds no table, such as train.csv; it may also be TSV, JSON Lines or Parquet")
     return found
 
 
 def by_split(root: Path, notes: list[str], suffixes: Sequence[str] = SUFFIXES) -> dict[str, list[Path]]:
-    paths, splits = tables_in(root, suffixes), dict[str | None, list[Path]]()
+    """Return the files of each split, which are several only if they are shards. A lone table is for training."""
+    paths = tables_in(root, suffixes)
+    if len(paths) == 1:
+        return {"train": paths}
+    splits: dict[str | None, list[Path]] = {}
     for path in paths:
-        splits.setdefault(
-            "train" if len(paths) == 1 else _NAMED.get(path.suffix) or split_named_within(path.stem), []
-        ).append(path)
+        splits.setdefault(_NAMED.get(path.suffix) or split_named_within(path.stem), []).append(path)
     if "train" not in splits:
         raise ParingError(f"{root} has {name_some([path.name for path in paths])}, but no train table")
     if others := splits.pop(None, None):
@@ -55,16 +62,19 @@ def by_split(root: Path, notes: list[str], suffixes: Sequence[str] = SUFFIXES) -
     for split, parts in splits.items():
         if len({(_SHARD.sub("", path.stem), path.suffix) for path in parts}) > 1:
             raise ParingError(f"{name_some([path.name for path in parts])} are each the {split} split; keep one")
-    return {split: splits[split] for split in ("train", "val", "test") if split in splits}
+    return {split: splits[split] for split in SPLITS if split in splits}
 
 
 def text_columns(table: Table, label: str | None, others: Sequence[str] = ()) -> list[str]:
+    """Return the one column that is neither an index nor a label. `others` name several columns of labels."""
     if label is not None and not table.has(label):
         raise ParingError(
             f"data.label={label}: in {table.path}, that column is not among "
             f"{name_some([*map(repr, table.names)], 12)}. For texts without labels, set data.label=null"
         )
-    labels = [*map(column_key, others)] or (LABEL_KEYS if label is None else [column_key(label)])
+    if not others:
+        others = LABEL_KEYS if label is None else [label]
+    labels = set(map(column_key, others))
     names = [n for n in table.names if column_key(n) not in labels and not _NO_TEXT.fullmatch(column_key(n))]
     if len(names) != 1:
         raise ParingError(
@@ -74,15 +84,13 @@ def text_columns(table: Table, label: str | None, others: Sequence[str] = ()) ->
 
 
 def _add(rows: Rows, split: str, path: Path, label: str | None) -> bool:
-    """False for a held-out table without labels."""
+    """Add a table's rows to a split, and return True. Return False for a test table that has no labels."""
     table = read_table(path, [*rows.columns, label or "text"])
     rows.columns = rows.columns or text_columns(table, label)
     texts = [table.column(name, "data.text") for name in rows.columns]
-    labels = (
-        [unquoted(cell.strip()) for cell in table.column(label, "data.label")]
-        if label is not None and (table.has(label) or split != "test")
-        else []
-    )
+    labels = []
+    if label is not None and (table.has(label) or split != "test"):
+        labels = [unquoted(cell.strip()) for cell in table.column(label, "data.label")]
     if label is not None and split == "test" and set(labels) <= _NO_LABEL:
         return False
     if blank := [number for number, cell in enumerate(labels) if not cell]:
@@ -90,22 +98,29 @@ def _add(rows: Rows, split: str, path: Path, label: str | None) -> bool:
             f"{path} has no label in {len(blank):,} of its rows. The first is row {blank[0] + 1} under the header: "
             f"{texts[0][blank[0]][:60]!r}"
         )
-    rows.notes, rows.typed = rows.notes + table.notes, rows.typed and table.is_numeric(label or "")
+    rows.notes += table.notes
+    rows.typed &= table.is_numeric(label or "")
     for name, column in zip(rows.columns, texts, strict=True):
-        if (empty := sum(not cell.strip() for cell in column)) == len(column):
+        empty = sum(not cell.strip() for cell in column)
+        if empty == len(column):
             raise ParingError(f"the column {name} of {path} is empty; see data.text")
         if empty:
             rows.notes.append(f"The column {name} is empty in {empty:,} of the rows of {path.name}, which were kept.")
     rows.splits.setdefault(split, []).extend(range(len(rows.texts), len(rows.texts) + len(texts[0])))
-    rows.texts += zip(*([cell.strip() for cell in column] for column in texts), strict=True)
+    rows.texts += zip(*(map(str.strip, column) for column in texts), strict=True)
     rows.labels += labels
     return True
 
 
 def read_rows(root: Path, text: Sequence[str] | None, label: str | None) -> Rows:
+    """Read every split's tables. Without `text`, the column of texts is found; without `label`, none is read."""
     rows = Rows(columns=list(text or ()))
     splits = by_split(root, rows.notes)
-    unlabelled = [path.name for split, paths in splits.items() for path in paths if not _add(rows, split, path, label)]
+    unlabelled = []
+    for split, paths in splits.items():
+        for path in paths:
+            if not _add(rows, split, path, label):
+                unlabelled.append(path.name)
     if unlabelled and "test" in rows.splits:
         raise ParingError(f"{name_some(unlabelled)} has no labels, though the rest of the test split has")
     if "test" not in rows.splits and (unlabelled or "val" in splits):
@@ -116,14 +131,14 @@ def read_rows(root: Path, text: Sequence[str] | None, label: str | None) -> Rows
 
 
 def labelled_rows(root: Path, text: Sequence[str], label: str) -> Rows:
-    """Those of the test split where the tables are splits, or else of `val`. Other tables are taken together."""
-    rows, paths = Rows(columns=list(text)), tables_in(root)
-    splits = {path: split_named_within(path.stem) if len(paths) > 1 else None for path in paths}
-    held_out = [[path for path in paths if splits[path] == split] for split in ("test", "val")]
+    """Read the rows to score: of `test` where the tables are splits, or else of `val`. Other tables are all read."""
+    rows = Rows(columns=list(text))
+    paths = tables_in(root)
+    held_out = [[path for path in paths if split_named_within(path.stem) == split] for split in ("test", "val")]
     for part in held_out if any(held_out) else [paths]:
-        for path in part if not rows.labels else ():
+        for path in part:
             if not _add(rows, "test", path, label):
                 rows.notes.append(f"{path.name} has no labels in a column {label}, and was left out.")
-    if not rows.labels:
-        raise ParingError(f"no table of {root} has labels in a column {label}; see data.label, or use paring predict")
-    return rows
+        if rows.labels:
+            return rows
+    raise ParingError(f"no table of {root} has labels in a column {label}; see data.label, or use paring predict")

@@ -43,8 +43,10 @@ def load_tokenizer(
     except ImportError as error:
         raise ParingError("texts need the hf extra: pip install '.[hf]' in Paring's folder") from error
     try:
-        options: dict[str, Any] = {"trust_remote_code": trust_remote_code, "revision": revision}
-        tokenizer: Any = copy.deepcopy(name) if callable(name) else AutoTokenizer.from_pretrained(name, **options)
+        if callable(name):
+            tokenizer = copy.deepcopy(name)
+        else:
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, revision=revision)
     except Exception as error:  # the hub, the files and each tokenizer have errors of their own
         raise ParingError(f"cannot load a tokenizer from {name}: {str(error).strip()[:400]}") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # as transformers makes up for a folder without one
@@ -57,7 +59,8 @@ def load_tokenizer(
         if pad_id >= len(tokenizer):
             raise ParingError(f"the model pads with the token {pad_id}, which the tokenizer of {name} lacks")
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad_id)
-    tokenizer.pad_token, tokenizer.padding_side = tokenizer.pad_token or tokenizer.eos_token, side
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    tokenizer.padding_side = side
     if tokenizer.pad_token is None:
         raise ParingError(f"the tokenizer of {name} has no token to pad with")
     return tokenizer
@@ -68,6 +71,7 @@ def vocabulary_digest(tokenizer: Any) -> str:
 
 
 def save_tokenizer(tokenizer: Any, folder: Path) -> None:
+    """Write a tokenizer's files into a folder, and enter them in its manifest."""
     with tempfile.TemporaryDirectory() as scratch:
         tokenizer.save_pretrained(scratch)
         files = [path for path in Path(scratch).iterdir() if path.is_file()]
@@ -77,30 +81,39 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> None:
 
 
 class Encoder:
-    """Pads a batch to its longest text. `token_type_ids` are given only where they tell a pair's texts apart."""
+    """Turns texts into a model's inputs, padded to the longest of their batch.
+
+    `token_type_ids` are given only where they tell a pair's texts apart. `prompt` goes before each text.
+    """
 
     def __init__(self, tokenizer: Any, max_length: int, columns: Sequence[str], label: Any, prompt: str = "") -> None:
+        self.tokenizer = tokenizer
+        self.max_length = max_length
+        self.columns = list(columns)
+        self.label = label
         self.prompt = prompt
-        self.tokenizer, self.max_length, self.columns, self.label = tokenizer, max_length, list(columns), label
-        typed = len(columns) > 1 and any(tokenizer("a", "a").get("token_type_ids", ()))
-        self.names = ["input_ids", "attention_mask", *["token_type_ids"] * typed]
+        self.names = ["input_ids", "attention_mask"]
+        if len(columns) > 1 and any(tokenizer("a", "a").get("token_type_ids", ())):
+            self.names.append("token_type_ids")
         self.shortest: int = tokenizer.num_special_tokens_to_add(len(columns) > 1) + len(columns)
         if max_length < self.shortest:
             raise ParingError(f"data.max_length={max_length} leaves no room beside the special tokens")
 
-    def _encoded(self, texts: Sequence[Text], most: int) -> Mapping[str, list[list[int]]]:
-        sides = ([self.prompt + text or " " for text in side] for side in zip(*texts, strict=True))
-        encoded: Mapping[str, list[list[int]]] = self.tokenizer(*sides, truncation=True, max_length=most)
-        return encoded
+    def _encoded(self, texts: Sequence[Text], most: int) -> Any:
+        """Return the tokenizer's lists for these texts, cut to `most` tokens and not padded."""
+        sides = ([(self.prompt + text) or " " for text in side] for side in zip(*texts, strict=True))
+        return self.tokenizer(*sides, truncation=True, max_length=most)
 
     def lengths(self, texts: Sequence[Text]) -> list[int]:
-        """One more than `max_length` for a text that is cut short."""
+        """Return the number of tokens in each text, which is one more than `max_length` if it is cut short."""
         return [len(ids) for ids in self._encoded(texts, self.max_length + 1)["input_ids"]]
 
     def __call__(self, texts: Sequence[Text], most: int | None = None) -> dict[str, Tensor]:
+        """Return the inputs as [texts, length], with each text cut to `most` tokens if that is given."""
         encoded = dict(self._encoded(texts, min(most or self.max_length, self.max_length)))
         encoded["attention_mask"] = [[1] * max(len(ids), 1) for ids in encoded["input_ids"]]
-        width, padding = max(map(len, encoded["attention_mask"])), {"input_ids": self.tokenizer.pad_token_id}
+        width = max(map(len, encoded["attention_mask"]))
+        padding = {"input_ids": self.tokenizer.pad_token_id}
 
         def padded(row: list[int], value: int) -> list[int]:
             filling = [value] * (width - len(row))
@@ -109,20 +122,26 @@ class Encoder:
         return {name: torch.tensor([padded(row, padding.get(name, 0)) for row in encoded[name]]) for name in self.names}
 
     def describe(self) -> dict[str, Any]:
+        """Return the settings as plain data, for an exported file's metadata."""
         vocabulary = vocabulary_digest(self.tokenizer)
         found = {"tokenizer": vocabulary, "max_length": self.max_length, "text": self.columns, "label": self.label}
-        found |= {"prompt": self.prompt} if self.prompt else {}
-        return found | ({"padding": "left"} if self.tokenizer.padding_side == "left" else {})
+        if self.prompt:
+            found["prompt"] = self.prompt
+        if self.tokenizer.padding_side == "left":
+            found["padding"] = "left"
+        return found
 
     def save(self, folder: Path) -> None:
+        """Write the tokenizer's files, so that they cut texts at `max_length`."""
         self.tokenizer.model_max_length = self.max_length
-        if (backend := getattr(self.tokenizer, "backend_tokenizer", None)) is not None:
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        if backend is not None:
             backend.enable_truncation(self.max_length)
         save_tokenizer(self.tokenizer, folder)
 
     @classmethod
     def beside(cls, file: Path, description: Mapping[str, Any]) -> "Encoder":
-        """The one that `save` left in the file's folder."""
+        """Return the encoder that `save` left in the file's folder, and refuse one that differs from `description`."""
         if not (file.parent / "tokenizer_config.json").is_file():
             raise ParingError(f"{file} takes tokens, so it needs the run's tokenizer files beside it")
         tokenizer = load_tokenizer(str(file.parent), side=description.get("padding", "right"))
