@@ -18,6 +18,8 @@ from paring.models.lenet import lenet
 from paring.models.small_cnn import small_cnn
 from paring.system.user_code import call_target
 
+_IMAGENET_CLASSES = 1000
+_USUAL_SIZES = {"custom": 224, "small_cnn": 64}  # pixels; Paring's other own models take CIFAR's 32
 _OWN: dict[str, Callable[[int, int], nn.Module]] = {
     "small_cnn": small_cnn,
     "resnet20": resnet20,
@@ -26,11 +28,13 @@ _OWN: dict[str, Callable[[int, int], nn.Module]] = {
 
 
 def _unknown(name: str, library: str, known: list[str]) -> ParingError:
+    """Return the error for a name that the library lacks, with the nearest names that it has."""
     close = get_close_matches(name, known, 5) or known[:5]
     return ParingError(f"model.name={name} is not a {library} model; the nearest are {', '.join(close)}")
 
 
 def _timm(name: str) -> Any:
+    """Import and return timm, and refuse a name that is not one of its models."""
     try:
         import timm
     except ImportError as error:
@@ -52,16 +56,18 @@ def torchvision_family(name: str) -> str | None:
 
 
 def is_segmenter(settings: ModelConfig) -> bool:
+    """Return whether this is one of torchvision's segmentation models."""
     return settings.kind == "torchvision" and ".segmentation." in (torchvision_family(settings.name) or "")
 
 
 def _torchvision_weights(name: str) -> Any:
+    """Return the default weights of a classifier or a segmenter, and refuse any other name."""
     from torchvision import models
 
-    family, classifiers = torchvision_family(name), models.list_models(models)
+    family = torchvision_family(name)
     if family is None:
         raise _unknown(name, "torchvision", models.list_models())
-    if name not in classifiers and ".segmentation." not in family:
+    if name not in models.list_models(models) and ".segmentation." not in family:
         raise ParingError(
             f"model.name={name} is one of torchvision's {family.split('.')[2]} models, and this run takes its "
             "classifiers and segmenters only; for others see task=detection and task=custom"
@@ -69,57 +75,83 @@ def _torchvision_weights(name: str) -> Any:
     return models.get_model_weights(name).DEFAULT
 
 
-def own_namings(settings: ModelConfig) -> list[list[str]]:
-    """Each usual way to name the outputs of the model's pretrained head, in their order."""
-    if settings.kind not in ("torchvision", "timm", "hf") or is_segmenter(settings):
-        return []
-    if settings.kind == "hf" and (own := hugging_face.label_names(settings))[:1] != ["tench, Tinca tinca"]:
-        return [own] if own else []
+def _imagenet_namings() -> list[list[str]]:
+    """Return ImageNet's classes as WordNet ids, and in words."""
     synsets = resources.files(__package__).joinpath("imagenet_synsets.txt").read_text(encoding="ascii").split()
-    imagenet = [synsets, _torchvision_weights("resnet18").meta["categories"]]
-    if settings.kind == "hf":
-        return [*imagenet * (len(own) == len(synsets)), own]
-    if settings.kind == "torchvision":
-        return imagenet
-    config = _timm(name := _timm_name(settings)).get_pretrained_cfg(name)
-    data = importlib.import_module("timm.data")
-    if config is None or not (config.label_names or (subset := data.infer_imagenet_subset(config.to_dict()))):
+    return [synsets, _torchvision_weights("resnet18").meta["categories"]]
+
+
+def _timm_namings(name: str) -> list[list[str]]:
+    """Return `own_namings` for a model of timm, from its own labels or its subset of ImageNet."""
+    config = _timm(name).get_pretrained_cfg(name)
+    if config is None:
         return []
     if config.label_names:
         return [list(config.label_names)]
-    return imagenet if subset == "imagenet-1k" else [list(data.ImageNetInfo(subset).label_names())]
+    data = importlib.import_module("timm.data")
+    subset = data.infer_imagenet_subset(config.to_dict())
+    if subset == "imagenet-1k":
+        return _imagenet_namings()
+    return [list(data.ImageNetInfo(subset).label_names())] if subset else []
+
+
+def own_namings(settings: ModelConfig) -> list[list[str]]:
+    """Return each usual way to name the outputs of the model's pretrained head, in their order."""
+    if settings.kind == "timm":
+        return _timm_namings(_timm_name(settings))
+    if settings.kind == "torchvision" and not is_segmenter(settings):
+        return _imagenet_namings()
+    own = hugging_face.label_names(settings) if settings.kind == "hf" else []
+    if len(own) == _IMAGENET_CLASSES and own[0] == "tench, Tinca tinca":
+        return [*_imagenet_namings(), own]
+    return [own] if own else []
+
+
+def _timm_input(name: str) -> dict[str, Any]:
+    """Return `expected_input` for a model of timm."""
+    try:
+        config = _timm(name).get_pretrained_cfg(name)
+    except RuntimeError as error:
+        raise ParingError(f"model.name={name}: {error}") from error
+    if config is None:
+        return {"size": (224, 224), "channels": 3}
+    return {
+        "size": tuple(config.input_size[1:]),
+        "crop_share": min(config.crop_pct, 1.0),
+        "interpolation": config.interpolation,
+        "channels": len(config.mean),
+        "mean": tuple(config.mean),
+        "std": tuple(config.std),
+        "crop_mode": config.crop_mode or "center",
+    }
 
 
 def expected_input(settings: ModelConfig) -> dict[str, Any]:
-    """The model's own preprocessing, as far as it has one."""
-    cropping: dict[str, str] = {}
+    """Return the model's own preprocessing, as far as it has one, as keywords of `Preprocessing`."""
+    if settings.kind == "timm":
+        return _timm_input(_timm_name(settings))
+    if settings.kind != "torchvision":
+        return {"usual_size": _USUAL_SIZES.get(settings.kind, 32)}
     if is_segmenter(settings):
         return {"channels": 3}
-    if settings.kind == "torchvision":
-        steps = _torchvision_weights(settings.name).transforms()
-        size, mean, std = (steps.crop_size[0],) * 2, steps.mean, steps.std
-        share, interpolation = size[0] / steps.resize_size[0], steps.interpolation.value
-    elif settings.kind == "timm":
-        name = _timm_name(settings)
-        try:
-            config = _timm(name).get_pretrained_cfg(name)
-        except RuntimeError as error:
-            raise ParingError(f"model.name={name}: {error}") from error
-        if config is None:
-            return {"size": (224, 224), "channels": 3}
-        cropping = {"crop_mode": config.crop_mode or "center"}
-        size, mean, std = tuple(config.input_size[1:]), config.mean, config.std
-        share, interpolation = min(config.crop_pct, 1.0), config.interpolation
-    else:
-        return {"usual_size": {"custom": 224, "small_cnn": 64}.get(settings.kind, 32)}
-    statistics = {"channels": len(mean), "mean": tuple(mean), "std": tuple(std)}
-    return {"size": size, "crop_share": share, "interpolation": interpolation, **statistics, **cropping}
+    steps = _torchvision_weights(settings.name).transforms()
+    side = steps.crop_size[0]
+    return {
+        "size": (side, side),
+        "crop_share": side / steps.resize_size[0],
+        "interpolation": steps.interpolation.value,
+        "channels": len(steps.mean),
+        "mean": tuple(steps.mean),
+        "std": tuple(steps.std),
+    }
 
 
 def _torchvision_model(settings: ModelConfig, classes: int, size: int, pretrained: bool) -> nn.Module:
+    """Build one of torchvision's models. A pretrained head of another size than `classes` is left random."""
     from torchvision import models
 
-    name, arguments = settings.name, dict(settings.args or {})
+    name = settings.name
+    arguments = dict(settings.args or {})
     weights = _torchvision_weights(name)
     if name.startswith("vit_"):
         arguments.setdefault("image_size", size)
@@ -135,6 +167,7 @@ def _torchvision_model(settings: ModelConfig, classes: int, size: int, pretraine
     model: nn.Module = models.get_model(name, num_classes=classes or len(weights.meta["categories"]), **arguments)
     if pretrained:
         source = weights.get_state_dict(progress=False, check_hash=True)
+        # DenseNet's files have `norm.1` where its modules are named `norm1`.
         state = {re.sub(r"(denselayer\d+\.(?:norm|conv))\.([12])", r"\1\2", k): v for k, v in source.items()}
         if name.startswith("vit_"):
             patch = int(name.rpartition("_")[2])
@@ -148,6 +181,7 @@ def _torchvision_model(settings: ModelConfig, classes: int, size: int, pretraine
 
 
 def _timm_model(settings: ModelConfig, classes: int, shape: tuple[int, ...], pretrained: bool) -> nn.Module:
+    """Build one of timm's models, in the variant that can be exported."""
     name = _timm_name(settings)
     timm = _timm(name)
     arguments = {"num_classes": classes or None, "in_chans": shape[0], "exportable": True, **(settings.args or {})}
@@ -168,9 +202,11 @@ def build_model(settings: ModelConfig, classes: int, shape: tuple[int, ...], *, 
     if kind == "lenet":
         return lenet(classes, shape)
     if kind == "custom":
-        offered = {
-            name: size for name, size in (("num_classes", classes), ("in_channels", shape[0] if shape else 0)) if size
-        }
+        offered = {}
+        if classes:
+            offered["num_classes"] = classes
+        if shape and shape[0]:
+            offered["in_channels"] = shape[0]
         model = call_target(settings["_target_"], "model._target_", settings.arguments, offered)
         if not isinstance(model, nn.Module):
             raise ParingError(f"model._target_={settings['_target_']} gave a {type(model).__name__}, not a module")

@@ -5,6 +5,8 @@ from torch import Tensor, nn
 
 
 class Block(nn.Module):
+    """Two convs and a shortcut. A block that widens also halves the size, and pads its shortcut with zeros."""
+
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.padding = (outputs - inputs) // 2
@@ -21,7 +23,7 @@ class Block(nn.Module):
 
 
 class CifarResNet(nn.Module):
-    """6 x `blocks` + 2 layers, of widths 16, 32 and 64."""
+    """A ResNet of 6 x `blocks` + 2 layers, of widths 16, 32 and 64."""
 
     def __init__(self, blocks: int, num_classes: int = 10, in_channels: int = 3) -> None:
         super().__init__()

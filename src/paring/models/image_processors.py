@@ -23,10 +23,11 @@ from paring.models import hugging_face
 
 _TOLERATED = 0.02  # of the range from black to white, on average
 _BLUR = 4  # pixels, within which libraries resample a little differently
-_SHAPES = ((300, 451), (449, 300), (333, 250), (250, 337))
+_SHAPES = ((300, 451), (449, 300), (333, 250), (250, 337))  # of the images on which candidates are compared
 
 
 def _processed(processor: Any, image: Image.Image) -> Tensor:
+    """Return the processor's [channels, height, width] for an image, and refuse one that gives anything else."""
     given = dict(processor(image, return_tensors="pt"))
     pixels = given.pop("pixel_values", None)
     if given or not isinstance(pixels, Tensor) or pixels.dim() != 4:
@@ -36,21 +37,26 @@ def _processed(processor: Any, image: Image.Image) -> Tensor:
 
 
 def _colours(processor: Any, mode: str) -> Preprocessing:
-    """The size, the order of the channels and their scaling, from images of one colour."""
+    """Return the size, the order of the channels and their scaling, as images of one colour show them."""
 
     def middle(colour: str) -> Tensor:
         pixels = _processed(processor, Image.new(mode, (256, 256), colour))
         return pixels[:, pixels.shape[1] // 2, pixels.shape[2] // 2].double()
 
-    black, span = middle("black"), middle("white") - middle("black")
+    black = middle("black")
+    span = middle("white") - black
+    # Adding 0.0 turns -0.0 into 0.0.
     mean, std = (tuple(round(value, 5) + 0.0 for value in part.tolist()) for part in (-black / span, 1 / span))
-    channels, *size = _processed(processor, Image.new(mode, _SHAPES[0], "white")).shape
+    channels, height, width = _processed(processor, Image.new(mode, _SHAPES[0], "white")).shape
     bgr = channels == 3 and int(((middle("red") - black) / span).argmax()) == 2
-    return Preprocessing((size[0], size[1]), channels, mean, std, bgr=bgr)
+    return Preprocessing((height, width), channels, mean, std, bgr=bgr)
 
 
 def distance(steps: Preprocessing, expected: Tensor, image: Image.Image, blur: int = 1) -> float:
-    """The mean difference from the processor's result for `image`, as a share of the range from black to white."""
+    """Return the mean difference from the processor's result for `image`, as a share of the range of its values.
+
+    That range is from black to white. The difference is first averaged over squares of `blur` pixels.
+    """
     if tuple(expected.shape) != steps.shape:
         return float("inf")
     ours = steps.plain(torch.from_numpy(steps.fit(image).copy())[None])[0]
@@ -59,26 +65,34 @@ def distance(steps: Preprocessing, expected: Tensor, image: Image.Image, blur: i
 
 
 def _crops(steps: Preprocessing, processor: Any, mode: str) -> Iterator[Preprocessing]:
-    """Candidates around the share of a square image that the processor keeps, which a ramp shows."""
+    """Yield candidates around the share of a square image that the processor keeps, which a ramp shows."""
     assert steps.size and steps.std
     ramp = Image.fromarray(np.tile(np.arange(256, dtype=np.uint8)[:, None], (1, 256))).convert(mode)
-    column, side = _processed(processor, ramp)[0, :, steps.size[1] // 2] * steps.std[0], steps.size[0]
-    share = float(column[3 * side // 4] - column[side // 4]) * side / (3 * side // 4 - side // 4)
+    side, width = steps.size
+    column = _processed(processor, ramp)[0, :, width // 2] * steps.std[0]
+    upper, lower = side // 4, 3 * side // 4
+    share = float(column[lower] - column[upper]) * side / (lower - upper)
     guess = round(side / min(max(share, 0.25), 1))
-    for stored in range(max(guess - 2 - side // 100, side), guess + 3 + side // 100):
-        yield from (replace(steps, crop_share=side / stored, crop_mode=crop) for crop in ("center", "squash"))
+    margin = 2 + side // 100
+    for stored in range(max(guess - margin, side), guess + margin + 1):
+        for crop_mode in ("center", "squash"):
+            yield replace(steps, crop_share=side / stored, crop_mode=crop_mode)
     yield replace(steps, crop_mode="black")
 
 
 def preprocessing_of(settings: ModelConfig) -> tuple[Preprocessing, Any]:
-    """With the processor, which is None for a folder without one."""
+    """Return the steps that come nearest to the model's processor, and that processor, or None if it has none."""
     found = hugging_face.configuration(settings)
-    if (processor := hugging_face.image_processor(settings)) is None:
-        side = getattr(found, "image_size", None)
-        return Preprocessing((side, side) if isinstance(side, int) else side and tuple(side)), None
+    processor = hugging_face.image_processor(settings)
+    if processor is None:
+        size = getattr(found, "image_size", None)
+        if isinstance(size, int):
+            return Preprocessing((size, size)), None
+        return Preprocessing(tuple(size) if size else None), None
     mode = "L" if getattr(found, "num_channels", 3) == 1 else "RGB"
     with hugging_face.loading(settings):
-        steps, random = _colours(processor, mode), np.random.default_rng(0)
+        steps = _colours(processor, mode)
+        random = np.random.default_rng(0)
         patches = Image.fromarray(random.integers(0, 256, (24, 24, 3), np.uint8)).convert(mode)
         images = [patches.resize(shape, Image.Resampling.NEAREST) for shape in _SHAPES]
         expected = [_processed(processor, image) for image in images]
@@ -92,19 +106,26 @@ def preprocessing_of(settings: ModelConfig) -> tuple[Preprocessing, Any]:
         def nearest(candidates: Iterator[Preprocessing]) -> Preprocessing:
             return min(candidates, key=lambda steps: sum(map(distance, [steps] * len(images), expected, images)))
 
-        steps = nearest(_crops(replace(steps, interpolation="bilinear"), processor, mode))
+        steps = nearest(_crops(steps, processor, mode))
         methods = dict.fromkeys((method, "bilinear", "bicubic"))
         ways = product(methods, (False, True), (False, True))
-        return nearest(replace(steps, interpolation=m, rounds_down=d, rounds_length=n) for m, d, n in ways), processor
+        variants = (
+            replace(steps, interpolation=interpolation, rounds_down=down, rounds_length=length)
+            for interpolation, down, length in ways
+        )
+        return nearest(variants), processor
 
 
 def require_same_as(processor: Any, steps: Preprocessing, image: Image.Image) -> None:
+    """Refuse steps that do not prepare this image as the processor does."""
     image = image.convert("L" if steps.channels == 1 else "RGB")
     _require_close(processor, steps, _processed(processor, image), image)
 
 
 def _require_close(processor: Any, steps: Preprocessing, expected: Tensor, image: Image.Image) -> None:
-    if (off := distance(steps, expected, image, _BLUR)) > _TOLERATED:
+    """Refuse steps whose result for `image` is far from what the processor gave, which is `expected`."""
+    off = distance(steps, expected, image, _BLUR)
+    if off > _TOLERATED:
         raise ParingError(
             f"Paring cannot prepare an image as {type(processor).__name__} does: on one of yours it is {off:.1%} off. "
             "Give a DataModule that calls the processor, with data=custom"
@@ -120,11 +141,13 @@ def detector_preprocessing(processor: Any, usual: Preprocessing, sample: Path) -
     steps = usual
     if processor.do_normalize:
         steps = replace(steps, mean=tuple(processor.image_mean), std=tuple(processor.image_std))
-    size, padded = processor.size, getattr(processor, "do_pad", False) and getattr(processor, "pad_size", None)
+    size = processor.size
+    padded = getattr(processor, "pad_size", None) if getattr(processor, "do_pad", False) else None
     if size.get("height"):
         return replace(steps, size=(size["height"], size["width"]))
     if not padded and not size.get("max_height"):
-        return replace(steps, size=(min(size.get("shortest_edge") or usual.size[0], usual.size[0]),) * 2)
+        side = min(size.get("shortest_edge") or usual.size[0], usual.size[0])
+        return replace(steps, size=(side, side))
     height, width = (padded["height"], padded["width"]) if padded else (size["max_height"], size["max_width"])
     steps = replace(steps, size=(height, width), crop_mode="corner")
     image = decode(str(sample)).convert("RGB")

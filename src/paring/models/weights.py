@@ -3,7 +3,7 @@
 import argparse
 import json
 import pickle
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ class _Ignored(dict[Any, Any]):
 
 
 def _unpickle(path: Path) -> Any:
+    """Load a file of `torch.save`, with stand-ins for the settings in it. Refuse one that holds other objects."""
     try:
         foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path)
     except (ValueError, RuntimeError, OSError):
@@ -55,13 +56,17 @@ def _unpickle(path: Path) -> Any:
         raise ParingError(f"{path} is truncated, or is not a state dict that PyTorch saved") from error
 
 
+def _is_safetensors(path: Path) -> bool:
+    """Return whether the file has a JSON header after the 8 bytes that give the header's length."""
+    with path.open("rb") as stream:
+        return stream.read(9)[8:] == b"{"
+
+
 def read_weights(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors in a file, and the note that Paring left if it wrote the file."""
+    """Return the tensors in a file, and the note that Paring left if it wrote the file."""
     if not path.is_file():
         raise ParingError(f"there is no weights file at {path}")
-    with path.open("rb") as stream:
-        start = stream.read(9)
-    if start[8:] == b"{":
+    if _is_safetensors(path):
         try:
             with safetensors.safe_open(path, "pt") as stored:
                 note = json.loads((stored.metadata() or {}).get("paring", "{}"))
@@ -81,16 +86,24 @@ def read_weights(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     return {str(name): value for name, value in content.items() if isinstance(value, Tensor)}, note
 
 
-def load_weights(model: nn.Module, state: Mapping[str, Tensor], source: object) -> list[str]:
-    """Load `state`, whatever prefix its keys share. Returns the keys outside that prefix, which are unused."""
-    own = model.state_dict(keep_vars=True)
-    state = {name.replace("_orig_mod.", ""): tensor for name, tensor in state.items()}
-    prefixes = {""} | {name[: i + 1] for name in state for i, letter in enumerate(name) if letter == "."}
-    matches = {prefix: sum(prefix + name in state for name in own) for prefix in sorted(prefixes)}
-    best = [prefix for prefix, count in matches.items() if count == max(matches.values())]
-    if len(best) > 1 and matches[best[0]] and not {"", "model."} & set(best):
+def _shared_prefix(own: Collection[str], stored: Collection[str], source: object) -> str:
+    """Return the prefix under which the `stored` keys have the most of the model's `own`."""
+    prefixes = {""} | {name[: i + 1] for name in stored for i, letter in enumerate(name) if letter == "."}
+    matches = {prefix: sum(prefix + name in stored for name in own) for prefix in sorted(prefixes)}
+    most = max(matches.values())
+    best = [prefix for prefix, count in matches.items() if count == most]
+    if most and "model." in best:
+        return "model."
+    if len(best) > 1 and "" not in best:
         raise ParingError(f"{source} holds several models that fit, under {name_some(best)}; save the one you mean")
-    prefix = "model." if "model." in best and matches["model."] else best[0]
+    return best[0]
+
+
+def load_weights(model: nn.Module, state: Mapping[str, Tensor], source: object) -> list[str]:
+    """Load `state`, whatever prefix its keys share. Return the keys outside that prefix, which are unused."""
+    own = model.state_dict(keep_vars=True)
+    state = {name.replace("_orig_mod.", ""): tensor for name, tensor in state.items()}  # which torch.compile adds
+    prefix = _shared_prefix(own, state, source)
     found = {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
 
     # Safetensors keeps a shared tensor under one of its names, and old files have no batch counters.
