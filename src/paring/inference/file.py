@@ -20,7 +20,10 @@ from paring.targets.runner import Runner
 
 
 class ShippedFile:
-    """`problems` gathers the images that could not be read, and `notes` what else the user should be told."""
+    """An exported file that is open for scoring and predicting, with what its metadata says.
+
+    `problems` gathers the images that could not be read, and `notes` what else the user should be told.
+    """
 
     def __init__(self, path: Path, metadata: Mapping[str, Any], target: Target, answer: Answer) -> None:
         if not isinstance(metadata.get("preprocessing"), dict) or not isinstance(metadata.get("classes"), list):
@@ -28,7 +31,9 @@ class ShippedFile:
                 f"{path} does not say how to prepare an image, or what its classes are. "
                 "The file of a run does; one that you exported yourself has only the metadata that you gave it."
             )
-        self.path, self.metadata, self._answer = path, metadata, answer
+        self.path = path
+        self.metadata = metadata
+        self._answer = answer
         self.backend = backend_of(target, metadata.get("format", "int"), self._guarded_answer)
         self.classes = [str(name) for name in metadata["classes"]]
         self.task = PluginConfig(metadata.get("task") or migrations.FIRST_TASK)
@@ -43,6 +48,7 @@ class ShippedFile:
         return self.backend.open_file(self.path)
 
     def _guarded_answer(self, runners: Mapping[str, Runner], inputs: Any) -> Any:
+        """Run the file with named inputs in its own order, and explain an input that it cannot take."""
         names = next(iter(runners.values())).names
         if isinstance(inputs, dict) and inputs.keys() == set(names):
             inputs = {name: inputs[name] for name in names}

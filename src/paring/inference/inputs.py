@@ -2,44 +2,42 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from paring.data.images.folder_images import batches_of
+from paring.data.images.folder_images import batches_of, chunks
 from paring.data.images.folders import images_in
 from paring.data.tables.reading import SUFFIXES, read_table
 from paring.data.tables.tokens import Encoder, Text
+from paring.data.targets import in_float32
 from paring.errors import ParingError, name_some
 from paring.inference.file import ShippedFile
 from paring.system.files import read_lines
 
-BATCH_SIZE, READERS = 16, 2
-_UNREAD = (".xlsx", ".xls", ".ods", ".gz", ".zip")
-
-
-def chunks(items: Any, size: int = BATCH_SIZE) -> Iterator[list[Any]]:
-    remaining = iter(items)
-    while chunk := list(islice(remaining, size)):
-        yield chunk
+BATCH_SIZE = 16
+READERS = 2  # threads that decode images
+_READABLE = (*SUFFIXES, ".txt")
+_OF_TEXTS = (*_READABLE, ".xlsx", ".xls", ".ods", ".gz", ".zip")  # the others are refused, and not passed over
 
 
 def _is_meant_as_path(given: str, has_suffix: bool) -> bool:
-    """Whether it lies in a folder that exists, or is one word that ends as a file of texts does."""
+    """Return whether an argument lies in a folder that exists, or is one word that ends as a file of texts does."""
     return os.path.isdir(os.path.dirname(given).rstrip("/")) or (has_suffix and " " not in given)
 
 
 def _texts_in(given: str, columns: Sequence[str]) -> list[Text]:
-    """A table's rows, a text file's lines, those of a folder's files, or the text itself. A tab parts a pair."""
-    suffix, readable = os.path.splitext(given)[1].lower(), (*SUFFIXES, ".txt")
+    """Return a table's rows, a text file's lines, those of a folder's files, or the text itself.
+
+    A tab parts a pair.
+    """
+    suffix = os.path.splitext(given)[1].lower()
     if os.path.isdir(given):
-        kinds = (*readable, *_UNREAD)
-        files = sorted(p for p in Path(given).rglob("[!.~]*") if p.is_file() and p.suffix.lower() in kinds)
+        files = sorted(p for p in Path(given).rglob("[!.~]*") if p.is_file() and p.suffix.lower() in _OF_TEXTS)
         if not files:
-            raise ParingError(f"{given} is a folder with no file of texts; those end in {name_some(readable, 9)}")
+            raise ParingError(f"{given} is a folder with no file of texts; those end in {name_some(_READABLE, 9)}")
         return [text for path in files for text in _texts_in(str(path), columns)]
     if suffix in SUFFIXES and os.path.isfile(given):
         table = read_table(Path(given), columns, blank_cells=True)
@@ -49,7 +47,7 @@ def _texts_in(given: str, columns: Sequence[str]) -> list[Text]:
         lines = [line for line in read_lines(Path(given)) if line.strip()]
     elif os.path.isfile(given):
         raise ParingError(f"{given} is a file that Paring cannot read texts from; save it as CSV, or as .txt")
-    elif _is_meant_as_path(given, suffix in (*readable, *_UNREAD)):
+    elif _is_meant_as_path(given, suffix in _OF_TEXTS):
         raise ParingError(f"{given} looks like a file, but there is none")
     texts = [tuple(map(str.strip, line.split("\t", len(columns) - 1))) for line in lines]
     if any(len(text) != len(columns) for text in texts):
@@ -60,12 +58,13 @@ def _texts_in(given: str, columns: Sequence[str]) -> list[Text]:
 
 
 def text_inputs(encoder: Encoder, given: Sequence[str], size: int) -> Iterator[tuple[list[str], Any]]:
+    """Yield up to `size` texts at a time, with the model's inputs for them."""
     for texts in chunks([text for each in given for text in _texts_in(each, encoder.columns)], size):
         yield ["\t".join(text) for text in texts], encoder(texts)
 
 
 def array_inputs(given: Sequence[str]) -> Iterator[tuple[list[str], Any]]:
-    """One prepared sample in each file: an .npy, or an .npz with an array for each input."""
+    """Yield the one prepared sample in each file: an .npy, or an .npz with an array for each input."""
     for path in given:
         try:
             loaded = np.load(path)
@@ -76,7 +75,7 @@ def array_inputs(given: Sequence[str]) -> Iterator[tuple[list[str], Any]]:
                 f"cannot read {path} as a NumPy array. This file does not say how to prepare an image or a text, as "
                 "none from data=custom can, so give each sample as the model takes it, in an .npy or .npz file"
             ) from error
-        inputs = {name: x.float() if x.is_floating_point() else x for name, x in tensors.items()}
+        inputs = in_float32(tensors)
         yield [path], inputs if isinstance(loaded, Mapping) else inputs["input"]
 
 

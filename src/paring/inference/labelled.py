@@ -8,7 +8,7 @@ import torch
 
 from paring.config.schema import DataConfig
 from paring.data.batches import Batch
-from paring.data.images.folder_images import batches_of, require_readable, unreadable
+from paring.data.images.folder_images import batches_of, chunks, require_readable, unreadable
 from paring.data.images.folders import held_out, labelled_images, plain_name
 from paring.data.images.preprocessing import Preprocessing
 from paring.data.pairs.image_pairs import PairReader
@@ -19,27 +19,29 @@ from paring.data.tables.text_rows import labelled_rows
 from paring.data.tables.tokens import Encoder
 from paring.errors import ParingError, name_some
 from paring.inference.file import ShippedFile
-from paring.inference.inputs import BATCH_SIZE, READERS, chunks
+from paring.inference.inputs import BATCH_SIZE, READERS
 
 
 def labelled_texts(file: ShippedFile, encoder: Encoder, settings: DataConfig, *, numbers: bool) -> Iterator[Batch]:
     """Return a table's batches. Its labels are `numbers`, or else they name or number the file's classes."""
-    columns, label = settings.text or encoder.columns, str(settings.label)
+    columns = settings.text or encoder.columns
+    label = str(settings.label)
     if len(columns) != len(encoder.columns):
         raise ParingError(f"data.text must name {len(encoder.columns)} columns, as the run's did")
     rows = labelled_rows(Path(settings.root), columns, label)
     file.notes += rows.notes
     if numbers:
         targets = torch.tensor(numbers_of(rows.labels, label, "point" if rows.typed else settings.decimal))
-    elif (indices := indices_in(file.classes, rows.labels)) is not None:
-        targets = torch.tensor([indices[name] for name in rows.labels])
     else:
-        raise ParingError(
-            f"the labels {name_some(found_classes(rows.labels))} neither name nor number the file's classes, which are "
-            f"{name_some(file.classes)}. Correct them, or give a name for each output in data.classes."
-        )
+        indices = indices_in(file.classes, rows.labels)
+        if indices is None:
+            raise ParingError(
+                f"the labels {name_some(found_classes(rows.labels))} neither name nor number the file's classes, which "
+                f"are {name_some(file.classes)}. Correct them, or give a name for each output in data.classes."
+            )
+        targets = torch.tensor([indices[name] for name in rows.labels])
     by_length = sorted(range(len(targets)), key=lambda index: sum(map(len, rows.texts[index])))
-    return ((encoder([rows.texts[index] for index in part]), targets[part]) for part in chunks(by_length))
+    return ((encoder([rows.texts[index] for index in part]), targets[part]) for part in chunks(by_length, BATCH_SIZE))
 
 
 def paired_images(file: ShippedFile, steps: Preprocessing, root: Path) -> Iterator[Batch]:
@@ -50,8 +52,9 @@ def paired_images(file: ShippedFile, steps: Preprocessing, root: Path) -> Iterat
         reader = PairReader(steps, None, len(file.classes), file.task.target_bits)
     else:
         reader = PairReader(steps, MaskCode.described(file.task.masks))
-    for chunk in chunks((pairs.images[index], pairs.targets[index]) for index in held_out(pairs.splits)):
-        yield reader.batch(torch.from_numpy(np.stack([reader.read(*pair) for pair in chunk])))
+    for indices in chunks(held_out(pairs.splits), BATCH_SIZE):
+        stored = [reader.read(pairs.images[index], pairs.targets[index]) for index in indices]
+        yield reader.batch(torch.from_numpy(np.stack(stored)))
 
 
 def _labels_by_name(classes: Sequence[str], images: Mapping[str, Sequence[str]]) -> dict[str, int]:

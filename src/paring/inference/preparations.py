@@ -22,8 +22,9 @@ _RESIZING = {
 
 @dataclass
 class Preparation:
-    """`argument` stands for an input on the command line, and `description` tells how to prepare one by hand.
+    """How one kind of input is prepared, in `predict.py` and by hand.
 
+    `argument` stands for an input on the command line, and `description` tells how to prepare one by hand.
     `functions` are copied into `predict.py`. The last of them takes an argument and the file's metadata, and yields a
     name and the input arrays for each sample. They need the pip `packages`, and the `imports` at the top of the file.
     """
@@ -36,6 +37,7 @@ class Preparation:
 
 
 def _image_steps(steps: Mapping[str, Any]) -> str:
+    """Return the steps of an image's preprocessing in words, as a numbered list."""
     mode = next(key for key in _RESIZING if key in steps)
     size, crop = ("{} x {} pixels (height x width)".format(*steps[key]) for key in (mode, "center_crop"))
     half = "down" if "crop_offset" in steps else "to the nearest even number if it ends in .5"

@@ -18,14 +18,17 @@ from paring.data.images.pixels import crop_start, eight_bits, resized
 
 def images(given: str, about: dict[str, Any]) -> Iterator[tuple[str, list[Any]]]:
     """Yield the name and the model's input for an image, or for each image in a folder."""
-    steps, endings = about["preprocessing"], Image.registered_extensions()
+    steps = about["preprocessing"]
+    endings = Image.registered_extensions()
     found = (path for path in sorted(Path(given).rglob("[!.]*")) if path.suffix.lower() in endings)
     for path in found if Path(given).is_dir() else [Path(given)]:
         with path.open("rb") as stream:
             pixels = resized(eight_bits(ImageOps.exif_transpose(Image.open(stream)), steps.get("bit_depth")), steps)
         height, width = steps["center_crop"]
         top, left = crop_start(pixels.shape[0] - height, steps), crop_start(pixels.shape[1] - width, steps)
-        pixels = pixels[top : top + height, left : left + width, :: -1 if steps["color"] == "BGR" else 1]
+        pixels = pixels[top : top + height, left : left + width]
+        if steps["color"] == "BGR":
+            pixels = pixels[..., ::-1]
         values = (pixels.astype(np.float32) / 255 - np.float32(steps["mean"])) / np.float32(steps["std"])
         yield str(path), [np.ascontiguousarray(values.transpose(2, 0, 1)[None])]
 
@@ -36,13 +39,12 @@ def texts(given: str, about: dict[str, Any]) -> Iterator[tuple[str, list[Any]]]:
 
     tokenizer: Any = Tokenizer.from_file(str(about["file"].with_name("tokenizer.json")))
     tokenizer.no_padding()
-    tokenizer.enable_truncation(about["preprocessing"]["max_length"])
+    steps = about["preprocessing"]
+    tokenizer.enable_truncation(steps["max_length"])
     lines = Path(given).read_text(encoding="utf-8-sig").split("\n") if given.lower().endswith(".txt") else [given]
     for line in filter(None, map(str.strip, lines)):
-        steps = about["preprocessing"]
-        encoded = tokenizer.encode(
-            *(steps.get("prompt", "") + part.strip() for part in line.split("\t", len(steps["text"]) - 1))
-        )
+        sides = line.split("\t", len(steps["text"]) - 1)
+        encoded = tokenizer.encode(*(steps.get("prompt", "") + side.strip() for side in sides))
         parts = (encoded.ids, encoded.attention_mask, encoded.type_ids)
         yield line, [np.array([part], np.int64) for part in parts[: len(about["inputs"])]]
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from paring.calibration.scans.tables import weights_hash
 from paring.data.batches import Batch
+from paring.data.targets import in_float32
 from paring.graph.calls import call, copy_of
 from paring.graph.trees import map_tensors, tensors_in
 from paring.scoring.scorer import Scorer, evaluate
@@ -27,14 +28,17 @@ def marks_of(output: Any) -> list[float]:
 
 
 def _computed(model: nn.Module, task: Scorer | None, batch: Batch, dtype: torch.dtype) -> list[Any]:
+    """Return the rounded marks of a copy's outputs in this dtype, and the task's loss and scores."""
+
     def converted(_: object, tensor: Tensor) -> Tensor:
         return tensor.to(dtype, copy=True) if tensor.is_floating_point() else tensor
 
-    model, (inputs, target) = copy_of(model).to(dtype), map_tensors(converted, batch)
+    model = copy_of(model).to(dtype)
+    inputs, target = map_tensors(converted, batch)
     output = call(model.eval(), inputs)
     marks = marks_of(output)
     if task is not None:
-        output, target = map_tensors(lambda _, y: y.float() if y.is_floating_point() else y, (output, target))
+        output, target = in_float32((output, target))
         marks += [float(task.loss(output, target)), *evaluate(task, [output], [target]).values()]
     return [f"{mark:.{_DIGITS}g}" for mark in marks]
 

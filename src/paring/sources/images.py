@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -42,6 +41,7 @@ def _real_image(settings: DataConfig) -> Image.Image:
 
 
 def _models_own_preprocessing(config: Config) -> Preprocessing:
+    """Return the steps that the model comes with. Those of a Hugging Face processor are checked on a real image."""
     if config.model.kind != "hf":
         return Preprocessing(**expected_input(config.model))
     steps, processor = preprocessing_of(config.model)
@@ -104,6 +104,7 @@ def form_of_folder(config: Config) -> LabelForm:
 
 
 def _paired_images(config: Config, steps: Preprocessing, progress: Progress, *, masks: bool) -> Data:
+    """Load a folder of images beside their `masks`, or else beside their target images."""
     settings = config.data
     if settings.transforms or settings.skip_unreadable:
         raise ParingError("data.transforms and data.skip_unreadable are not for images with masks or targets")
@@ -115,7 +116,9 @@ def _paired_images(config: Config, steps: Preprocessing, progress: Progress, *, 
 def _folder(
     config: Config, steps: Preprocessing, progress: Progress, started: InputRecord | None, labels: LabelForm
 ) -> Collection:
-    settings, cache = config.data, Path(config.cache_dir)
+    """Read a folder of classes. The model's classes, or a started run's, are kept if the folders name them."""
+    settings = config.data
+    cache = Path(config.cache_dir)
 
     def known_classes(folders: Sequence[str]) -> list[str] | None:
         if started is not None:
@@ -138,10 +141,12 @@ def _folder(
 
 def load_images(config: Config, progress: Progress, started: InputRecord | None, labels: LabelForm) -> Data:
     """Load the images, with labels of the given form if the data has such."""
-    settings, steps = config.data, _preprocessing(config, started)
+    settings = config.data
+    steps = _preprocessing(config, started)
     if settings.kind != "folder":
-        options: dict[str, Any] = {"download": bool(settings.download), "memory_mb": settings.memory_mb}
-        collection = read_builtin(settings.kind, Path(settings.root or "."), steps, **options)
+        root = Path(settings.root or ".")
+        download = bool(settings.download)
+        collection = read_builtin(settings.kind, root, steps, download=download, memory_mb=settings.memory_mb)
     elif labels in ("mask", "values") or (labels not in ("class", "none") and _has_masks(config)):
         return _paired_images(config, steps, progress, masks=labels != "values")
     else:

@@ -18,6 +18,7 @@ _BY_AXES: dict[int, LabelForm] = {2: "class", 3: "token classes", 4: "mask"}
 
 
 def _with_a_label_for_each_output(model: nn.Module, inputs: Inputs, labels: Tensor, scores: Tensor) -> LabelForm:
+    """Return the form of labels that have the scores' shape: one-hot classes, values, or flags."""
     if are_distributions(labels):
         are_shares = not are_whole(labels) and len(labels.unique()) > 2
         if not (are_shares and are_probabilities(scores.movedim(1, -1))):

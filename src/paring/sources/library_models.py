@@ -28,8 +28,9 @@ class _FromObject(nn.Module):
         super().__init__()
         self.model = model
         self._prompt = {"prompt_length": prompt_length} if prompt_length else {}
-        for pooling in (module for module in model.modules() if hasattr(module, "_exclude_prompt_from_mask")):
-            vars(pooling)["_exclude_prompt_from_mask"] = _without_prompt
+        for module in model.modules():
+            if hasattr(module, "_exclude_prompt_from_mask"):
+                vars(module)["_exclude_prompt_from_mask"] = _without_prompt
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> dict[str, Tensor]:
         features = self.model({"input_ids": input_ids, "attention_mask": attention_mask, **self._prompt})
@@ -92,14 +93,13 @@ class LibraryModel:
 
 
 def from_object(model: Any) -> LibraryModel | None:
-    """Return None for a model that is no `SentenceTransformer` or `CrossEncoder`."""
+    """Wrap a `SentenceTransformer` or a `CrossEncoder`. Return None for any other model."""
     kinds = {kind.__name__ for kind in type(model).__mro__}
     if not kinds & {"SentenceTransformer", "CrossEncoder"}:
         return None
     prompt = model.prompts.get(model.default_prompt_name) or ""
-    if "CrossEncoder" in kinds:
-        return LibraryModel(model, _FromCrossEncoder(model), model.tokenizer, model.max_seq_length, prompt)
-    module = _FromObject(model, prompt_tokens(model.tokenizer, prompt))
+    is_cross = "CrossEncoder" in kinds
+    module = _FromCrossEncoder(model) if is_cross else _FromObject(model, prompt_tokens(model.tokenizer, prompt))
     return LibraryModel(model, module, model.tokenizer, model.max_seq_length, prompt)
 
 
@@ -113,4 +113,4 @@ def prompt_tokens(tokenizer: Any, prompt: str) -> int:
     if not prompt:
         return 0
     tokens = tokenizer(prompt)["input_ids"]
-    return len(tokens) - int(tokens[-1] in tokenizer.all_special_ids)
+    return len(tokens) - 1 if tokens[-1] in tokenizer.all_special_ids else len(tokens)

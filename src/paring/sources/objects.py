@@ -42,7 +42,10 @@ class FirstBatch:
 
 @dataclass
 class Objects:
-    """`model` is Paring's own copy. The fields up to `decode` are the arguments of `paring.compress`."""
+    """What a caller passes. The fields up to `decode` are the arguments of `paring.compress`.
+
+    `model` is Paring's own copy.
+    """
 
     model: nn.Module
     data: Any
@@ -93,6 +96,7 @@ class Objects:
         return self._loaders
 
     def _reading(self, batch: Any) -> Reading:
+        """Return how batches are taken apart: by the caller's `inputs` and `labels`, or else as this one shows."""
         own_inputs, own_labels = self.inputs, self.labels
         found = (lambda batch: (own_inputs(batch), None)) if own_inputs else reading_of(self.model, batch)
         if own_labels is None:
@@ -142,7 +146,8 @@ def _require_samples_first(model: nn.Module, inputs: Any, labels: Any, output: A
     others = [tensor for tensor in tensors_in([labels, output]).values() if tensor.dim()]
     named = batch_axes(model, placed(model, inputs)).named[0]
     is_second = named.get(1) == BATCH and first.shape[1] > 1
-    if is_second or (len(first) > 1 and others and not any(len(tensor) % len(first) == 0 for tensor in others)):
+    fits_no_other = len(first) > 1 and others and all(len(tensor) % len(first) for tensor in others)
+    if is_second or fits_no_other:
         raise ParingError(
             f"the first axis of the input {tuple(first.shape)} does not count the samples. Wrap the model in one that "
             "takes the batch first, as with batch_first=True, or x[0] for one sample at a time"

@@ -48,13 +48,12 @@ def require_same_as_pipeline(model: nn.Module, data: Data) -> None:
     with evaluating(model):
         pipeline = transformers.pipeline(name, model, tokenizer=data.encoder.tokenizer, device=device_of(model))
         batched = logits_of(call(model, inputs)).cpu()
+        tolerance = _TOLERANCE * batched.abs().max().clamp_min(1)
         for text, ours, mask in zip(texts, batched, inputs["attention_mask"], strict=True):
             theirs = _pipeline_logits(pipeline, text)
             if ours.dim() == 2:
                 ours = ours[mask.bool()]
-            if ours.shape != theirs.shape or (ours - theirs).abs().max() > _TOLERANCE * batched.abs().max().clamp_min(
-                1
-            ):
+            if ours.shape != theirs.shape or (ours - theirs).abs().max() > tolerance:
                 raise ParingError(
                     f"{type(model).__name__} gives other scores for a padded batch than its {name} pipeline does for "
                     "each text alone, so its file would differ from it. Pass batches of one text to paring.compress"

@@ -29,7 +29,9 @@ from paring.sources.encoding import encoder_for
 
 def _classes(config: Config, rows: Rows) -> list[str]:
     """Return the listed classes; or the model's own, if the labels name or number them; or else those found."""
-    found, own, listed = found_classes(rows.labels), own_labels(config), config.data.classes
+    found = found_classes(rows.labels)
+    own = own_labels(config)
+    listed = config.data.classes
     if listed is not None:
         if len(listed) != len(own):
             require_no_heading(listed, set(rows.labels), str(config.data.label))
@@ -89,7 +91,8 @@ def load_table(config: Config, started: InputRecord | None, labels: LabelForm) -
         are_values = len(classes) == 1 if classes else _are_values(config, rows)
         labels = "values" if are_values else "class"
     if not rows.labels:
-        classes, targets = classes or settings.classes or own_labels(config), None
+        classes = classes or settings.classes or own_labels(config)
+        targets = None
     elif labels == "values":
         classes = [str(settings.label)]
         targets = torch.tensor(numbers_of(rows.labels, classes[0], _decimal_mark(settings, rows)))

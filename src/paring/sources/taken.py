@@ -16,23 +16,24 @@ from paring.graph.trees import tensors_in
 from paring.models.hugging_face import positions_in
 from paring.plugins.task import LabelForm
 from paring.scoring.logits import logits_of, usual_class_axis
+from paring.sources.encoding import USUAL_LENGTH
 from paring.sources.library_models import stated_length
 from paring.sources.objects import Objects, are_pairs, are_texts
 from paring.system.progress import Progress
-
-_USUAL_LENGTH = 512
 
 
 def loader_data(loaders: Loaders, progress: Progress, labels: LabelForm, reading: Reading) -> Data:
     """Return the data of a caller's loaders, whose batches `reading` takes apart."""
     data = LoaderData(loaders, progress=progress, labels=labels, reading=reading)
-    data.cut, data.preprocessing = loaders.cut, {"defined_by": "the caller"}
+    data.cut = loaders.cut
+    data.preprocessing = {"defined_by": "the caller"}
     return data
 
 
 def take_batches(objects: Objects, settings: DataConfig, progress: Progress, labels: LabelForm) -> Data:
     """Return the caller's batches, with their labels in the given form."""
-    loaders, first = objects.loaders(settings), objects.first_batch(settings)
+    loaders = objects.loaders(settings)
+    first = objects.first_batch(settings)
     if labels in ("class", "mask", "flags", "token classes"):
         logits = logits_of(first.output)
         count = loaders.num_classes = logits.shape[usual_class_axis(logits)]
@@ -52,8 +53,8 @@ def take_batches(objects: Objects, settings: DataConfig, progress: Progress, lab
 
 def text_length(objects: Objects, settings: DataConfig) -> int:
     """Return the tokens at which a text is cut: as the user or the model's library says, within its positions."""
-    stated = objects.library and stated_length(objects.library.max_length)
-    length = settings.max_length or stated or _USUAL_LENGTH
+    stated = stated_length(objects.library.max_length) if objects.library else None
+    length = settings.max_length or stated or USUAL_LENGTH
     return min(length, positions_in(objects.model_config) or length)
 
 
@@ -82,7 +83,8 @@ def classes_of_texts(objects: Objects) -> list[str]:
 def take_texts(objects: Objects, settings: DataConfig, kind: type[TextData] = TextData) -> TextData:
     """Return the caller's texts or pairs of them, which have no labels."""
     require_texts(objects)
-    paired, library = are_pairs(objects.data), objects.library
+    paired = are_pairs(objects.data)
+    library = objects.library
     rows = Rows(columns=["text", "text_pair"] if paired else ["text"])
     for split, texts in objects.splits.items():
         rows.splits[split] = list(range(len(rows.texts), len(rows.texts) + len(texts)))
