@@ -209,7 +209,7 @@ def fidelity(root, shuffled=False, spoiled=False):
         for image in list((root / "data" / split / "images").iterdir()):
             image.rename(root / "data" / split / image.name)
         (root / "data" / split / "images").rmdir()
-    paths = [path.replace("/images", "") for path in paths]
+    paths = ["".join(path.rsplit("/images", 1)) for path in paths]
     words += [*_own_model(root, per_pixel(), "cases.per_pixel"), "+model.num_classes=3"]
     words.append("task=classification" if spoiled else "task=fidelity")
     return Case(words, paths, lambda: [{"value": y.tolist()} for y in _outputs(per_pixel(), paths)])

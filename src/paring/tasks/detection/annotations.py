@@ -178,9 +178,9 @@ def has_boxes(root: Path) -> bool:
     if (root / "classes.txt").is_file() and any(root.glob("labels/*.txt")):
         return True
     return any(
-        _MARKS[path.suffix] in path.read_bytes()
+        _MARKS[path.suffix.lower()] in path.read_bytes()
         for path in near[:_MOST_FILES_SEARCHED]
-        if path.suffix in _MARKS and path.stat().st_size < _MOST_BYTES
+        if path.suffix.lower() in _MARKS and path.stat().st_size < _MOST_BYTES
     )
 
 
