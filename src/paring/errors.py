@@ -1,5 +1,6 @@
 """What Paring raises and warns with."""
 
+import warnings
 from collections.abc import Collection
 from difflib import get_close_matches
 
@@ -37,6 +38,11 @@ NEVER_THE_MODELS = (ParingError, OSError, MemoryError)
 
 class ParingWarning(UserWarning):
     """A result differs from what the user is likely to expect."""
+
+
+def warn(message: str, stacklevel: int = 1) -> None:
+    """Give a `ParingWarning`. `stacklevel` counts from the caller, as that of `warnings.warn` does."""
+    warnings.warn(message, ParingWarning, stacklevel=stacklevel + 1)
 
 
 def first_line(error: BaseException) -> str:

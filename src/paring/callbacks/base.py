@@ -1,7 +1,6 @@
 """What all compression callbacks share: their options, the model they act on, and Lightning's hooks."""
 
 import json
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import MISSING, fields
 from functools import partial
@@ -17,7 +16,7 @@ from torch.utils._pytree import tree_flatten
 from paring.callbacks.context import Context, context_from
 from paring.callbacks.hosts import after_next, module_name, require_supported, share_buffers
 from paring.callbacks.order import Stage, begin, finish, follow, forget_changed, own_randomness, shared_options
-from paring.errors import ParingError, ParingWarning
+from paring.errors import ParingError, warn
 from paring.graph.channels.edits import snapshot
 from paring.graph.inputs import Inputs
 from paring.graph.trees import first_tensor, map_tensors
@@ -164,7 +163,7 @@ class CompressionCallback(Callback, Generic[Declared]):
     def _warn_unchecked(self) -> None:
         name = type(self).__name__
         message = f"{name} does not act: it has acted on this model before, with settings that its file does not hold"
-        warnings.warn(message, ParingWarning, stacklevel=1)
+        warn(message)
 
     def _leads(self, trainer: Trainer) -> bool:
         """Return whether this is the first compression callback, which does the shared work for all of them."""
@@ -203,7 +202,7 @@ class CompressionCallback(Callback, Generic[Declared]):
             vars(pl_module).pop("on_load_checkpoint", None)
             if not recipe_of(self.model).get("applied"):
                 message = f"{stage} ran on the dense model: it is compressed by fit, with max_epochs=0 if need be"
-                warnings.warn(message, ParingWarning, stacklevel=1)
+                warn(message)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._leads(trainer):

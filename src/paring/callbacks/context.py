@@ -1,7 +1,6 @@
 """The data that a method's one-off work may use, and how to find it in a user's Trainer."""
 
 import inspect
-import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -11,7 +10,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
-from paring.errors import ParingError, ParingWarning
+from paring.errors import ParingError, warn
 from paring.graph.calls import device_of, evaluating
 from paring.graph.inputs import Inputs, signature_of
 from paring.graph.spool import Spool
@@ -137,7 +136,7 @@ def _observed_inputs(pl_module: LightningModule, model: nn.Module, step: str, ba
     except Exception as error:  # the step may need what only a running fit has, such as its optimizers
         reason = f"{type(error).__name__}: {error}"
     message = f"{step} did not show the compressed module's input ({reason}), so it gets batch[0]; or pass inputs="
-    warnings.warn(message, ParingWarning, stacklevel=1)
+    warn(message)
     return first_item(batch)
 
 

@@ -21,7 +21,7 @@ from paring.callbacks.options import Grids
 from paring.callbacks.order import Stage
 from paring.callbacks.precision import Precision, Widening
 from paring.callbacks.scans import table_for
-from paring.errors import ParingError, ParingWarning
+from paring.errors import ParingError, ParingWarning, warn
 from paring.graph.axes import of_size
 from paring.graph.calls import copy_of
 from paring.graph.weights import TABLES
@@ -204,7 +204,7 @@ class Quantization(CompressionCallback[Grid]):
                 )
                 if budget > 1:
                     raise ParingError(message) from None
-                warnings.warn(f"{message}. It is applied to the weights alone.", ParingWarning, stacklevel=1)
+                warn(f"{message}. It is applied to the weights alone.")
         return budgets.bits_for_size(curves, sizes, _as_share(budget, sizes))
 
     def _budgeted_overrides(self, budget: float) -> dict[str, dict[str, int]]:

@@ -1,6 +1,5 @@
 """What the pruning methods share: when masks are set and moved."""
 
-import warnings
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -18,7 +17,7 @@ from paring.callbacks.base import CompressionCallback
 from paring.callbacks.lengths import steps_per_epoch, total_steps
 from paring.callbacks.options import ByRank, Patterned, Windowed
 from paring.callbacks.order import Stage
-from paring.errors import ParingError, ParingWarning
+from paring.errors import ParingError, warn
 from paring.graph.inputs import Inputs
 from paring.graph.weights import turned
 from paring.layers.adoption import adopt
@@ -84,7 +83,7 @@ class ScheduledPruning(CompressionCallback[Window]):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self.settled(trainer):
-            warnings.warn("training ended before pruning reached its target", ParingWarning, stacklevel=1)
+            warn("training ended before pruning reached its target")
 
     def settled(self, trainer: Trainer) -> bool:
         return trainer.global_step > self.updates[0 if self.steady else -1]

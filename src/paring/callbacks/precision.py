@@ -4,7 +4,6 @@ There is one rule. Of the choices that keep the model close to the float one, ta
 than the float model, every layer computes in float, and only the weights are stored as integers.
 """
 
-import warnings
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -17,7 +16,7 @@ from torch import Tensor, nn
 from paring.algorithms.widening import Choice, Network, fastest_within
 from paring.calibration.damage import Damage, HeldOut
 from paring.calibration.equalisation import costs_time
-from paring.errors import ParingWarning
+from paring.errors import first_line, warn
 from paring.graph.calls import copy_of, probe
 from paring.graph.inputs import Inputs
 from paring.layers.grids import remove_quantizers
@@ -196,9 +195,9 @@ class Precision:
         try:
             ours, theirs = self.clock.files([self.model, in_float], self.batch, identity)
         except Exception as error:  # the forward is the user's code, and the real export has another way to trace it
-            cause = str(error).strip().partition("\n")[0]
+            cause = first_line(error)
             message = f"the file may be slower than float, since timing it failed: {cause}"
-            warnings.warn(f"{message}. Set quant.float_layers to choose.", ParingWarning, stacklevel=1)
+            warn(f"{message}. Set quant.float_layers to choose.")
             return False
         return ours > theirs + _NOISE_MS
 

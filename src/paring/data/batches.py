@@ -19,7 +19,7 @@ from paring.data.feeding import Workers, fits_on, reading_threads, sent
 from paring.data.images.collection import Collection, mapped
 from paring.data.splits import SPLITS, shuffled
 from paring.errors import ParingError
-from paring.graph.trees import tensors_in
+from paring.graph.trees import tensor_list
 from paring.plugins.task import LabelForm
 from paring.system.seeding import generator_for, kept_generators, seed_everything
 
@@ -132,7 +132,7 @@ class Data(ABC):
 
     def usual_sizes(self) -> dict[str, int]:
         """Return the size of each of the `dynamic_axes` in the `typical` inputs."""
-        pairs = zip(tensors_in(self.typical).values(), self.dynamic_axes, strict=False)
+        pairs = zip(tensor_list(self.typical), self.dynamic_axes, strict=False)
         return {label: tensor.shape[axis] for tensor, axes in pairs for axis, label in axes.items()}
 
     def save_beside(self, folder: Path) -> None:  # noqa: B027

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Subset
 
 from paring.data.batches import Batch
-from paring.graph.trees import first_tensor, has_rows, map_tensors, tensors_in
+from paring.graph.trees import first_tensor, has_rows, map_tensors, tensor_list, tensors_in
 
 
 def part_of(loader: DataLoader[Any], indices: list[int], *, training: bool) -> DataLoader[Any]:
@@ -31,7 +31,7 @@ def rows_of(batch: Any, rows: Tensor) -> Any:
 
 
 def _sample_shapes(batch: Batch) -> list[torch.Size]:
-    return [tensor.shape[1:] for tensor in tensors_in(batch).values()]
+    return [tensor.shape[1:] for tensor in tensor_list(batch)]
 
 
 def _concatenated(parts: list[Any]) -> Any:

@@ -16,7 +16,7 @@ from paring.data.loaders import LOADERS, has_loader, set_up, visits_each_once
 from paring.data.splits import MOST_HELD_OUT
 from paring.errors import ParingError
 from paring.graph.spool import Spool
-from paring.graph.trees import first_tensor, tensors_in
+from paring.graph.trees import first_tensor, tensor_list
 from paring.system.seeding import generator_for, seed_everything
 
 _KEYWORDS = {"train": "data", "val": "val", "test": "test"}  # the argument of `paring.compress` for each split
@@ -117,7 +117,7 @@ def _divided_rows(batches: Sequence[Any], shares: Mapping[str, float], seed: int
 def _has_rows(batch: Any) -> bool:
     """Return whether every part of a batch is a tensor with one row for each sample."""
     parts = _parts_of(batch, list, tuple)
-    sizes = {tensor.shape[:1] for tensor in tensors_in(batch).values()}
+    sizes = {tensor.shape[:1] for tensor in tensor_list(batch)}
     return len(sizes) == 1 and sizes != {()} and not any(isinstance(part, list) for part in parts)
 
 

@@ -25,7 +25,7 @@ from paring.data.targets import as_target
 from paring.errors import ParingError
 from paring.graph.loaders import Reading
 from paring.graph.spool import Spool
-from paring.graph.trees import LABEL_KEYS, first_tensor, map_tensors, tensors_in
+from paring.graph.trees import LABEL_KEYS, first_tensor, map_tensors, tensor_list
 from paring.plugins.task import LabelForm
 from paring.system.progress import Progress
 from paring.system.seeding import derive_seed, generator_for, seed_everything
@@ -95,7 +95,7 @@ def _varying_axes(shapes: list[list[torch.Size]], counts: list[int]) -> tuple[li
 
 def _marks(inputs: Any, count: int) -> list[int]:
     """Return a hash of each of `count` samples. A tensor that does not start with the batch counts for all of them."""
-    arrays = [tensor.numpy() for tensor in tensors_in(inputs).values()]
+    arrays = [tensor.numpy() for tensor in tensor_list(inputs)]
     by_sample = [array for array in arrays if array.shape[:1] == (count,)]
     shared = [array.tobytes() for array in arrays if array.shape[:1] != (count,)]
     shared_mark = mark_of(b"".join(shared)) if shared else 0
@@ -164,7 +164,7 @@ class LoaderData(Data):
         if isinstance(target, Tensor) and not target.is_floating_point():
             for mask in target:
                 counts.update(mask[mask >= 0].unique().tolist())
-        return [mark_of(part.numpy().tobytes()) for part in tensors_in(target).values()]
+        return [mark_of(part.numpy().tobytes()) for part in tensor_list(target)]
 
     def _survey(self, progress: Progress) -> dict[str, Counter[int]]:
         """Read everything once, for the fingerprint, the shapes and repeated samples. Return the labels' counts."""
@@ -179,7 +179,7 @@ class LoaderData(Data):
                 if split == "test" and done == 1:
                     self._take_shapes_from(x, y)
                 marks[split] += _marks(x, len(y))
-                shapes.append([tensor.shape for tensor in tensors_in(x).values()])
+                shapes.append([tensor.shape for tensor in tensor_list(x)])
                 batch_sizes.append(len(y))
                 label_marks = self._count_labels(y, labels[split])
                 digest.update(repr((split, marks[split][-len(y) :], label_marks)).encode())
@@ -187,7 +187,7 @@ class LoaderData(Data):
             if split != "train" and not self._repeats(split, marks[split]):
                 self.kept[split] = Spool(self._batches(split, 0, 0))
         for batch in self._unsampled():
-            tensor_marks = [mark_of(part.float().numpy().tobytes()) for part in tensors_in(batch).values()]
+            tensor_marks = [mark_of(part.float().numpy().tobytes()) for part in tensor_list(batch)]
             digest.update(repr(tensor_marks).encode())
         self.fingerprint = _WHOLE_PASS + digest.hexdigest()[:20]
         self.dynamic_axes, self.largest = _varying_axes(shapes, batch_sizes)

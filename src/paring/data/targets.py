@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from paring.errors import ParingError
-from paring.graph.trees import Targets, first_tensor, map_tensors, tensors_in
+from paring.graph.trees import Targets, first_tensor, in_float32, tensors_in
 from paring.plugins.task import LabelForm
 
 IGNORED = -100
@@ -19,11 +19,6 @@ _FORMS = {
     "class": f"class indices from 0, or one-hot rows, with {IGNORED} for a sample to ignore",
     "flag": f"0 and 1, with {IGNORED} for one to ignore",
 }
-
-
-def in_float32(tree: Any) -> Any:
-    """Return a copy of nested tensors in which those of any floating-point type are float32."""
-    return map_tensors(lambda _, tensor: tensor.float() if tensor.is_floating_point() else tensor, tree)
 
 
 def are_distributions(labels: Tensor) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from paring.errors import ParingError
 from paring.graph.inputs import Inputs, as_call, by_name, signature_of
 from paring.graph.resolution import resize_of
-from paring.graph.trees import Call, map_tensors, tensor_list, tensors_in
+from paring.graph.trees import Call, map_tensors, tensor_list
 
 Module = TypeVar("Module", bound=nn.Module)
 HALF = (torch.float16, torch.bfloat16)
@@ -62,7 +62,7 @@ def call(model: nn.Module, inputs: Inputs) -> Any:
 
 def copy_of(model: Module) -> Module:
     """Return a deep copy. `deepcopy` alone refuses a computed tensor in a module, such as `weight_norm`'s weight."""
-    kept = (tensor for module in model.modules() for tensor in tensors_in(list(vars(module).values())).values())
+    kept = (tensor for module in model.modules() for tensor in tensor_list(list(vars(module).values())))
     return deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in kept if not tensor.is_leaf})
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from paring.errors import ParingError, name_some
+from paring.errors import ParingError, first_line, name_some
 from paring.graph.calls import call, evaluating
 from paring.graph.inputs import Inputs, by_name, signature_of, takes_one_argument
 from paring.graph.spool import Spool
@@ -72,8 +72,8 @@ def reading_of(model: nn.Module, batch: Any, advice: str = _ADVICE) -> Reading:
                     call(model, reading(batch)[0])
                 fitting.append(reading)
             except Exception as error:  # the forward is the user's code
-                first_line = str(error).strip().partition("\n")[0]
-                errors[f"{type(error).__name__}: {first_line[:200]}"] = None
+                cause = first_line(error)
+                errors[f"{type(error).__name__}: {cause[:200]}"] = None
         if len(fitting) > 1:
             raise ParingError(
                 f"the model runs on more than one part of a batch, so it is unclear which are labels. {advice}"

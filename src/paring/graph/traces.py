@@ -14,6 +14,7 @@ import torch
 from torch import fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from paring.errors import first_line
 from paring.graph.channels.sizes import ResizedForward
 from paring.graph.hooks import has_hooks, run_hooks, run_pre_hooks
 from paring.graph.inputs import Inputs, by_name
@@ -161,7 +162,7 @@ def trace(
         with torch.inference_mode(False), torch.enable_grad():
             graph = _Tracer(leaves, hooks).trace(model, concrete_args=optional_arguments(model) or None)
     except Exception as error:  # the forward is the user's code, run on proxies: it can raise anything
-        raise UntraceableError(str(error).partition("\n")[0][:120] or type(error).__name__) from error
+        raise UntraceableError(first_line(error)[:120] or type(error).__name__) from error
     finally:
         written = [
             name for live, saved in attributes for name in live if name not in saved or live[name] is not saved[name]

@@ -96,3 +96,8 @@ def first_tensor(tree: Any) -> Tensor:
         if tensor.dim():
             return tensor
     raise ParingError(f"a batch must hold a tensor, but this {type(tree).__name__} has none")
+
+
+def in_float32(tree: Any) -> Any:
+    """Return a copy of `tree` in which every tensor of floats has 32 bits."""
+    return map_tensors(lambda _, tensor: tensor.float() if tensor.is_floating_point() else tensor, tree)

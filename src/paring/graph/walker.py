@@ -4,7 +4,6 @@ The model's own forward runs each time, but the modules that have finished do no
 needed give them from a spool, and the others give placeholders that hold no values and cost no work.
 """
 
-import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -14,7 +13,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from paring.errors import NEVER_THE_MODELS, ParingWarning
+from paring.errors import NEVER_THE_MODELS, warn
 from paring.graph.calls import call, flat_output, same_output
 from paring.graph.inputs import Inputs
 from paring.graph.placeholders import Absent, filled, outline, placeholders_in, sources_of
@@ -31,7 +30,7 @@ _Handler = Callable[[nn.Module, _Run, Call], Any]
 def _warn_of_slowness(layers: int, cause: str) -> None:
     if layers >= _MANY_LAYERS:
         message = f"calibration runs the model from its start for each layer, which is exact but slow ({cause[:200]})"
-        warnings.warn(message, ParingWarning, stacklevel=1)
+        warn(message)
 
 
 def _cloned(tree: Any) -> Any:

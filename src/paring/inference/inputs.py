@@ -12,8 +12,8 @@ from paring.data.images.folder_images import batches_of, chunks
 from paring.data.images.folders import images_in
 from paring.data.tables.reading import SUFFIXES, read_table
 from paring.data.tables.tokens import Encoder, Text
-from paring.data.targets import in_float32
 from paring.errors import ParingError, name_some
+from paring.graph.trees import in_float32
 from paring.inference.file import ShippedFile
 from paring.system.files import read_lines
 

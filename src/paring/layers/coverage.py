@@ -1,12 +1,11 @@
 """How much of a model a method reached, and a warning where that is far from what was asked."""
 
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from torch import nn
 
-from paring.errors import ParingWarning, name_some
+from paring.errors import name_some, warn
 from paring.layers.compressed import CompressedLayer
 from paring.layers.recipe import skipped_by
 
@@ -52,7 +51,7 @@ def warn_if_missed(model: nn.Module, method: str, layers: Iterable[CompressedLay
     if missed.total() > _MOST_MISSED * total:
         causes = name_some([f"{reason} ({count:,})" for reason, count in missed.most_common()], 3)
         reach = f"{total - missed.total():,} of {total:,} weights ({1 - missed.total() / total:.1%})"
-        warnings.warn(f"{method} reached only {reach}. Left out: {causes}", ParingWarning, stacklevel=4)
+        warn(f"{method} reached only {reach}. Left out: {causes}", stacklevel=4)
 
 
 def warn_if_off_target(layers: Mapping[str, CompressedLayer], wanted: float | Mapping[str, float] | None) -> None:
@@ -63,8 +62,8 @@ def warn_if_off_target(layers: Mapping[str, CompressedLayer], wanted: float | Ma
     if isinstance(wanted, Mapping):
         wanted = sum(wanted[name] * mask.numel() for name, mask in masks.items()) / total
     if wanted is None and not zeros:
-        warnings.warn("no weight is below the threshold, so nothing was pruned", ParingWarning, stacklevel=3)
+        warn("no weight is below the threshold, so nothing was pruned", stacklevel=3)
     elif wanted is not None and abs(zeros - wanted) > _SPARSITY_TOLERANCE:
         cause = "earlier zeros are kept" if zeros > wanted else "no layer is emptied"
         message = f"the sparsity is {zeros:.1%} instead of {wanted:.1%}, since {cause} and blocks go whole"
-        warnings.warn(message, ParingWarning, stacklevel=3)
+        warn(message, stacklevel=3)

@@ -1,6 +1,5 @@
 """Finding conv and batch-norm pairs by data flow, folding them, and freezing or re-estimating statistics."""
 
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from paring.errors import ParingError, ParingWarning, require_choice
+from paring.errors import ParingError, require_choice, warn
 from paring.graph.calls import call, copy_of, evaluating, in_mode, probe, same_output
 from paring.graph.inputs import Inputs
 from paring.graph.loaders import model_inputs
@@ -121,7 +120,7 @@ def fold_bn(
     left = skipped_by(model, "fold")
     if left and not found:
         message = f"none of the {len(left)} norms was folded. For {left[0]['name']}: {left[0]['reason']}"
-        warnings.warn(message, ParingWarning, stacklevel=2)
+        warn(message, stacklevel=2)
     entry: FoldEntry = {"exact": mode == "exact", "pairs": found}
     if example_input is not None:
         trial = copy_of(model)

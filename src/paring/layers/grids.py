@@ -1,6 +1,5 @@
 """Giving a model its weight and activation quantizers."""
 
-import warnings
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,7 +11,7 @@ from torch import nn
 from torch.nn.modules.conv import _ConvNd
 
 from paring.config.schemes import Scheme
-from paring.errors import ParingError, ParingWarning, name_some, require_choice
+from paring.errors import ParingError, name_some, require_choice, warn
 from paring.formats.integers import require_bits
 from paring.graph.calls import device_of, in_mode, probe, same_output
 from paring.graph.channels.attention import NarrowAttention, has_plain_heads
@@ -177,7 +176,7 @@ class _Tracing:
             note_skipped(model, f"(activations outside {name_some(plan['parts'], 2)})", "quant", reason)
         elif not quiet:
             note_skipped(model, "(other activations)", "quant", reason)
-            warnings.warn(reason, ParingWarning, stacklevel=3)
+            warn(reason, stacklevel=3)
         return plan
 
     def whole(self, model: nn.Module, bits: dict[str, int], example: Inputs | None) -> Placement:

@@ -1,12 +1,11 @@
 """Giving layers masks, and moving them without ever losing a zero that an earlier method set."""
 
-import warnings
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
-from paring.errors import ParingWarning, name_some
+from paring.errors import name_some, warn
 from paring.formats.nm import Pattern, find_pattern
 from paring.formats.unstructured import calculate_density, has_pruned_zeros
 from paring.graph.weights import TABLES, turned
@@ -115,7 +114,7 @@ def keep_zeros(model: nn.Module, keep: bool = True) -> None:
         f"the starting weights of {len(pruned)} layers are pruned already ({name_some(sorted(kinds))}), "
         "and their zeros are kept; see keep_zeros to let them grow back"
     )
-    warnings.warn(message, ParingWarning, stacklevel=2)
+    warn(message, stacklevel=2)
 
 
 def follow_stored_masks(model: nn.Module, stored: Entries) -> None:

@@ -5,7 +5,6 @@ import os
 import re
 import sys
 import time
-import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -29,7 +28,7 @@ from paring.config.plugins import evident_task
 from paring.config.schema import Config, plain_data
 from paring.config.validation import checked_sections, import_plugins, named_paths, require_files, validate
 from paring.config.words import key_of, plugins_named
-from paring.errors import ParingError, ParingWarning, first_line, not_among
+from paring.errors import ParingError, first_line, not_among, warn
 from paring.plugins.registry import TARGETS
 from paring.plugins.task import Task
 from paring.recipes.hydra_internals import Hydra, keys_in_own_files, new_hydra, parsed_overrides
@@ -83,7 +82,7 @@ def _own_folder(request: Request) -> Path | None:
         raise ParingError(f"--config-dir {folder} is not a folder")
     if not request.config_name and any(folder.glob("config.y*ml")):
         message = f"the config file in {folder} is not used; to make it the main config, add --config-name config"
-        warnings.warn(message, ParingWarning, stacklevel=1)
+        warn(message)
     make_importable(request)
     return folder
 

@@ -5,13 +5,12 @@ import json
 import math
 import os
 import shlex
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
 
-from paring.errors import ParingError, ParingWarning, name_some
+from paring.errors import ParingError, name_some, warn
 from paring.records.metrics import Metric, metric_in
 from paring.records.scans import Point, Table, read_table
 from paring.records.searches import NAME, Search, read_search
@@ -211,7 +210,7 @@ def _folders_with_results(roots: Sequence[Path]) -> list[Path]:
             elif "run.json" in files:
                 unfinished.append(Path(folder).name)
     if unfinished:
-        warnings.warn(f"unfinished, and left out: {name_some(sorted(unfinished))}", ParingWarning, stacklevel=3)
+        warn(f"unfinished, and left out: {name_some(sorted(unfinished))}", stacklevel=3)
     return sorted(folders)
 
 
@@ -228,5 +227,5 @@ def find_runs(roots: Sequence[Path]) -> list[Run]:
     if not runs:
         raise ParingError(problems[0] if problems else f"there is no finished run under {name_some(roots)}")
     for problem in problems:
-        warnings.warn(f"{problem}; that run is left out", ParingWarning, stacklevel=2)
+        warn(f"{problem}; that run is left out", stacklevel=2)
     return runs

@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from http.client import HTTPException
@@ -12,7 +11,7 @@ from typing import Any
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
-from paring.errors import ParingWarning
+from paring.errors import warn
 from paring.records.metrics import Metric, metric_in
 from paring.records.scans import Table
 from paring.records.summaries import STAGES
@@ -92,7 +91,7 @@ class Tracker:
         except Exception as error:  # whatever W&B raises, the job must go on
             self.working = False
             message = f"W&B failed, so the job goes on without it: {type(error).__name__}: {error}"
-            warnings.warn(message, ParingWarning, stacklevel=3)
+            warn(message, stacklevel=3)
 
     def start(
         self,
@@ -113,9 +112,7 @@ class Tracker:
             self.wandb = wandb
             mode = choose_mode(settings["mode"])
             if mode == "online" and _own_settings().mode == "online" and not server_answers():
-                warnings.warn(
-                    "W&B's server does not answer, so this run is logged offline", ParingWarning, stacklevel=2
-                )
+                warn("W&B's server does not answer, so this run is logged offline", stacklevel=2)
                 mode = "offline"
             # An agent's own flat keys, such as `prune`, would overwrite whole sections.
             if "WANDB_SWEEP_ID" in os.environ:
@@ -149,7 +146,7 @@ class Tracker:
 
     def _table(self, rows: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> Any:
         if len(rows) > _MAX_ROWS:
-            warnings.warn(f"W&B keeps {_MAX_ROWS} rows of a table; the CSV has all", ParingWarning, stacklevel=2)
+            warn(f"W&B keeps {_MAX_ROWS} rows of a table; the CSV has all", stacklevel=2)
         return self.wandb.Table(list(columns), [[row.get(key) for key in columns] for row in rows[:_MAX_ROWS]])
 
     def _line_chart(self, rows: Sequence[Mapping[str, Any]], columns: Sequence[str], title: str) -> Any:

@@ -1,6 +1,5 @@
 """Opening a finished run's file on its own, and finding the samples that `paring eval` scores it on."""
 
-import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, cast
@@ -14,7 +13,7 @@ from paring.config.words import key_of
 from paring.data.batches import Batch
 from paring.data.images.folders import images_in
 from paring.data.tables.texts import TextData
-from paring.errors import ParingError, ParingWarning, name_some
+from paring.errors import ParingError, name_some, warn
 from paring.inference.file import ShippedFile
 from paring.layers.checkpoints import InputRecord, read_checkpoint
 from paring.plugins.registry import TARGETS, TASKS, target_in, target_named, usual_task
@@ -76,7 +75,7 @@ def open_file(run_or_file: Path) -> tuple[ShippedFile, TaskHandler]:
     kind = (metadata.get("task") or migrations.FIRST_TASK)["kind"]
     if kind not in TASKS:
         message = f"the task {kind!r} is not registered, so the outputs are shown as they are; add plugins=[MODULE]"
-        warnings.warn(message, ParingWarning, stacklevel=1)
+        warn(message)
         kind = usual_task("any").name
     handler = handler_of(kind)
     file = ShippedFile(path, metadata, target_named(str(metadata.get("target", reader.name))), handler.answer)

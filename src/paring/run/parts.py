@@ -1,7 +1,6 @@
 """Lightning's own callbacks and loggers, as a config names them."""
 
 import importlib.util
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +15,7 @@ from paring.callbacks.base import CompressionCallback
 from paring.callbacks.building import build_methods
 from paring.config.plugins import goes_by_blocks, through_callbacks
 from paring.config.schema import Config
-from paring.errors import ParingError, ParingWarning
+from paring.errors import ParingError, warn
 from paring.reports.wandb_run import Tracker
 from paring.run.storage.records import flatten
 from paring.run.training.optimization import Optimization
@@ -81,7 +80,7 @@ def own_callbacks(config: Config) -> list[Callback]:
             )
         if isinstance(callback, StochasticWeightAveraging):
             message = f"callbacks.{name} does not resume exactly while it averages; ema=ema does"
-            warnings.warn(message, ParingWarning, stacklevel=1)
+            warn(message)
         if isinstance(callback, CompressionCallback):
             raise ParingError(f"callbacks.{name} is a compression method; choose it with prune=custom or quant=custom")
     return list(built.values())

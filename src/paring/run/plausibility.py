@@ -1,11 +1,9 @@
 """Noticing a model that has nothing to do with its data, before hours are spent on it."""
 
-import warnings
-
 from torch import nn
 
 from paring.data.batches import Data
-from paring.errors import ParingWarning
+from paring.errors import warn
 from paring.graph.calls import call, evaluating
 from paring.graph.spool import Spool
 from paring.scoring.scorer import Scorer, evaluate
@@ -35,4 +33,4 @@ def check_given_weights(model: nn.Module, data: Data, task: Scorer) -> None:
     score = f"{task.metric.title} is {task.metric.shown(scores[task.metric.name], 1)} on {samples} validation samples"
     level = "no better than chance" if at_chance else "far less than it could be"
     message = f"the starting weights' {score}, {level}. {mistake}Likely causes: {'; '.join(causes)}."
-    warnings.warn(message, ParingWarning, stacklevel=1)
+    warn(message)

@@ -28,7 +28,7 @@ from paring.config.plugins import goes_by_blocks, needs_in, needs_whole_model
 from paring.config.schema import plain_data
 from paring.config.validation import checkpoint_in, import_plugins, require_files
 from paring.data.batches import Shard
-from paring.errors import HopelessError, ParingError, ParingWarning
+from paring.errors import HopelessError, ParingError, ParingWarning, warn
 from paring.graph.calls import probe
 from paring.graph.inputs import Inputs
 from paring.graph.layouts import faster_layout
@@ -152,7 +152,7 @@ def _can_compile(methods: Sequence[AnyMethod]) -> bool:
     """Return whether every method allows a compiled training step. If one does not, warn with its reason."""
     for method in methods:
         if reason := method.why_not_compiled():
-            warnings.warn(f"the training step is not compiled, since {reason}", ParingWarning, stacklevel=1)
+            warn(f"the training step is not compiled, since {reason}")
             return False
     return True
 

@@ -1,6 +1,5 @@
 """What a run starts from: a dense baseline, or a finished run with its masks and its own baseline."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +8,7 @@ from torch import nn
 
 from paring.config.schema import Config
 from paring.data.batches import Data
-from paring.errors import HopelessError, ParingError, ParingWarning, name_some
+from paring.errors import HopelessError, ParingError, name_some, warn
 from paring.graph.states import assign_state
 from paring.layers.adoption import adopt
 from paring.layers.checkpoints import Checkpoint, PackedModel, ParingSection, packed
@@ -43,7 +42,7 @@ def _require_same_job(config: Config, data: Data, section: ParingSection) -> Non
         message = (
             f"{where} had other data, splits or augmentation; if it trained on this test split, scores read too high"
         )
-        warnings.warn(message, ParingWarning, stacklevel=1)
+        warn(message)
 
 
 def _model_of_earlier_run(run: RunContext, checkpoint: Checkpoint) -> nn.Module:
@@ -64,7 +63,7 @@ def _model_of_earlier_run(run: RunContext, checkpoint: Checkpoint) -> nn.Module:
             set_mask(layers[name], layer.mask)
     if "quant" in recipe and config.quant.kind == "none":
         message = f"start={config.start} is quantized, but with quant=none the result is float"
-        warnings.warn(message, ParingWarning, stacklevel=1)
+        warn(message)
     return model
 
 
@@ -130,7 +129,7 @@ def show_data(run: RunContext) -> None:
             line += f", in {_class_counts(data)}"
     say(line)
     for note in data.notes:
-        warnings.warn(note, ParingWarning, stacklevel=1)
+        warn(note)
 
 
 def require_data_of(section: ParingSection, data: Data) -> None:

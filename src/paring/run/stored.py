@@ -1,6 +1,5 @@
 """Getting a model back from any Paring checkpoint."""
 
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
@@ -10,7 +9,7 @@ from torch import nn
 from paring.config.code_keys import code_keys
 from paring.config.schema import Config
 from paring.config.validation import checkpoint_in, validate
-from paring.errors import ParingError, ParingWarning, name_some
+from paring.errors import ParingError, name_some, warn
 from paring.graph.channels.edits import remove_channels
 from paring.layers.adoption import uncompiled
 from paring.layers.checkpoints import Checkpoint, PackedModel, ParingSection, load_strictly, read_checkpoint, restore
@@ -55,7 +54,7 @@ def model_from_file(build: Builder, path: Path) -> nn.Module:
         recipe_of(model)["rounded"] = list(note["rounded"])
     if unused := load_weights(model, state, path):
         message = f"{path} also holds tensors outside the model, which were not used: {name_some(unused)}"
-        warnings.warn(message, ParingWarning, stacklevel=2)
+        warn(message, stacklevel=2)
     return model
 
 
@@ -115,7 +114,7 @@ def load(checkpoint: str | Path, model: nn.Module | None = None) -> nn.Module:
     stored = read_stored(Path(checkpoint))
     section = stored["paring"]
     if section["recipe"].get("quant", {}).get("weight_type") == "fixed" and section.get("trained") is False:
-        warnings.warn("this checkpoint is from before quant=ptq acted, so it is float", ParingWarning, stacklevel=2)
+        warn("this checkpoint is from before quant=ptq acted, so it is float", stacklevel=2)
     if model is None:
         run = section.get("run")
         if run is None or is_users_own(run["config"]["model"]):

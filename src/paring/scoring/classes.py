@@ -1,6 +1,5 @@
 """Choosing one class for each sample, or for each of its tokens or pixels."""
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from paring.errors import NothingScoredError, ParingError, ParingWarning, name_some
+from paring.errors import NothingScoredError, ParingError, name_some, warn
 from paring.records.metrics import ACCURACY
 from paring.scoring.logits import LEAST_LOG_PROBABILITY, as_logits, labelled_rows, logits_of
 
@@ -37,7 +36,7 @@ class ClassScorer:
             advice = "For a model with one output, set task=binary" if logits[0].numel() == 1 else "Labels count from 0"
             raise ParingError(f"the model must give logits of [batch, {count}], but gives {found}. {advice}.")
         if logits.shape[1] > count:
-            warnings.warn(f"the model has {logits.shape[1]} outputs for {count} classes", ParingWarning, stacklevel=2)
+            warn(f"the model has {logits.shape[1]} outputs for {count} classes", stacklevel=2)
 
     def loss(self, output: Any, target: Tensor) -> Tensor:
         logits = logits_of(output)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchmetrics.utilities.data import dim_zero_sum
 
 from paring.errors import NothingScoredError, ParingError, name_some
-from paring.graph.trees import map_tensors, tensors_in
+from paring.graph.trees import map_tensors, tensor_list
 
 
 @dataclass
@@ -60,7 +60,7 @@ class Measure:
         sums = torch.tensor([loss * count if count else 0.0, count], dtype=torch.float64)
         pair = map_tensors(lambda _, x: (x.float() if x.is_floating_point() else x).detach(), (prediction, target))
         if self.adds:  # on the predictions' device, from which only the sums come back
-            device = next(iter(tensors_in(pair).values()), sums).device
+            device = next(iter(tensor_list(pair)), sums).device
             self.metric.to(device).reset()
             if count:
                 self._update(*map_tensors(lambda _, x: x.to(device), pair))

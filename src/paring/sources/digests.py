@@ -8,9 +8,8 @@ from torch import Tensor, nn
 
 from paring.calibration.scans.tables import weights_hash
 from paring.data.batches import Batch
-from paring.data.targets import in_float32
 from paring.graph.calls import call, copy_of
-from paring.graph.trees import map_tensors, tensors_in
+from paring.graph.trees import in_float32, map_tensors, tensor_list
 from paring.scoring.scorer import Scorer, evaluate
 from paring.system.seeding import kept_generators, seed_everything
 
@@ -20,7 +19,7 @@ _DIGITS = 4  # far fewer than double precision keeps alike on every machine
 def marks_of(output: Any) -> list[float]:
     """Return two sums of each tensor, with weights that differ from one value to the next."""
     marks = []
-    for tensor in tensors_in(output).values():
+    for tensor in tensor_list(output):
         values = tensor.detach().flatten().double().nan_to_num(0, 0, 0)
         weights = 1.5 + torch.arange(len(values), dtype=torch.float64).sin()
         marks += [float(values.clamp_min(0) @ weights), float(values.clamp_max(0) @ weights)]

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from paring.data.targets import IGNORED, are_distributions, are_whole
 from paring.errors import ParingError, name_some
 from paring.graph.inputs import Inputs
-from paring.graph.trees import tensors_in
+from paring.graph.trees import tensor_list, tensors_in
 from paring.plugins.registry import usual_task
 from paring.plugins.task import LabelForm
 from paring.scoring.logits import are_probabilities, logits_of, usual_class_axis
@@ -52,7 +52,7 @@ def form_for(model: nn.Module, inputs: Inputs, labels: Any, output: Any) -> Labe
         classes = scores.shape[usual_class_axis(scores)]
         if scores.dim() in _BY_AXES and labels.numel() * classes == scores.numel() and are_whole(labels):
             return _BY_AXES[scores.dim()]
-    shapes = name_some([tuple(part.shape) for part in tensors_in(labels).values()])
+    shapes = name_some([tuple(part.shape) for part in tensor_list(labels)])
     raise ParingError(
         f"labels of {shapes} are no classes, masks or values for an output of {tuple(scores.shape)}. To score by them, "
         "pass task=paring.CustomTask(...); to compare with the model's own outputs, pass task='fidelity'"

@@ -13,7 +13,7 @@ from paring.errors import ParingError
 from paring.graph.axes import BATCH, batch_axes
 from paring.graph.calls import call, evaluating, placed
 from paring.graph.loaders import Reading, reading_of
-from paring.graph.trees import first_tensor, map_tensors, tensors_in
+from paring.graph.trees import first_tensor, map_tensors, tensor_list, tensors_in
 from paring.models import hugging_face
 from paring.plugins.task import LabelForm
 from paring.scoring.scorer import Scorer
@@ -143,7 +143,7 @@ class Objects:
 def _require_samples_first(model: nn.Module, inputs: Any, labels: Any, output: Any) -> None:
     """Refuse inputs whose first axis is time, or a graph's nodes. Splits, counts and calibration take it apart."""
     first = first_tensor(inputs)
-    others = [tensor for tensor in tensors_in([labels, output]).values() if tensor.dim()]
+    others = [tensor for tensor in tensor_list([labels, output]) if tensor.dim()]
     named = batch_axes(model, placed(model, inputs)).named[0]
     is_second = named.get(1) == BATCH and first.shape[1] > 1
     fits_no_other = len(first) > 1 and others and all(len(tensor) % len(first) for tensor in others)

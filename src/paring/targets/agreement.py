@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from paring.graph.calls import call, evaluating, without_tf32
 from paring.graph.channels.trials import Ranking
 from paring.graph.inputs import Inputs
-from paring.graph.trees import map_tensors, tensors_in
+from paring.graph.trees import map_tensors, tensor_list
 from paring.layers.compressed import compressed_layers
 from paring.layers.grids import in_float, quantizers_of
 from paring.layers.quantizers.groups import BlockQuantizer
@@ -31,7 +31,7 @@ _LEAST_MEAN_SQUARE = 1e-10  # of an output, so that one of zeros can be divided 
 
 def _outputs(model: nn.Module, inputs: Inputs) -> list[Tensor]:
     with evaluating(model), without_tf32():
-        return list(tensors_in(call(model, inputs)).values())
+        return tensor_list(call(model, inputs))
 
 
 def _in_bfloat16(model: nn.Module, inputs: Inputs) -> list[Tensor]:

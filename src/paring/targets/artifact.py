@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from paring.graph.spool import Spool
-from paring.graph.trees import map_tensors, tensors_in
+from paring.graph.trees import map_tensors, tensor_list
 from paring.records.summaries import Figures, KernelRow
 from paring.system.progress import Progress
 from paring.targets.runner import Runner
@@ -127,7 +127,7 @@ class Artifact:
     def description(self, example: Any) -> dict[str, Any]:
         """Return the names, shapes and types of the inputs and outputs, for an `example` of the first graph."""
         runner = next(iter(self.runners.values()))
-        inputs = dict(zip(runner.names, tensors_in(example).values(), strict=False))
+        inputs = dict(zip(runner.names, tensor_list(example), strict=False))
         return {
             "inputs": {name: list(x.shape) for name, x in inputs.items()},
             "types": {name: str(x.dtype).removeprefix("torch.") for name, x in inputs.items()},

@@ -13,7 +13,7 @@ from paring.config.schema import PluginConfig
 from paring.errors import WrongFileError
 from paring.graph.calls import call
 from paring.graph.inputs import Inputs
-from paring.graph.trees import tensors_in
+from paring.graph.trees import tensor_list
 from paring.layers.accounts import compressed_share, describe_layers, skipped_layers, zero_share
 from paring.layers.macs import layer_macs
 from paring.layers.recipe import recipe_of
@@ -176,7 +176,7 @@ class Backend:
             runners = {name: self.open_to_time(path, threads) for name, path in artifact.files.items()}
             if self.answer is only_graph:  # without the conversions from and to torch
                 runner = runners["model"]
-                calls.append(partial(runner.run, runner.feed(*tensors_in(batch).values())))
+                calls.append(partial(runner.run, runner.feed(*tensor_list(batch))))
             else:
                 calls.append(partial(self.answer, runners, batch))
         return in_turns(calls, seconds)

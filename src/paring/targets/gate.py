@@ -1,7 +1,6 @@
 """The one check before any file is written: it must agree with the model, on real samples and at every size."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,11 +9,11 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
-from paring.errors import ParingError, ParingWarning, WrongFileError, name_some
+from paring.errors import ParingError, WrongFileError, name_some, warn
 from paring.graph.axes import BATCH, SEQUENCE, Axes, runs
 from paring.graph.calls import probe, same_output
 from paring.graph.inputs import Inputs
-from paring.graph.trees import Call, first_tensor, map_tensors, tensors_in
+from paring.graph.trees import Call, first_tensor, map_tensors, tensor_list
 from paring.records.summaries import Figures
 from paring.targets.agreement import export_error
 from paring.targets.graphs import ExportOptions, Sizes
@@ -137,8 +136,8 @@ class Gate:
 
     def _fits_the_file(self, inputs: Inputs) -> bool:
         """Return whether the inputs have the example's shapes, apart from the dynamic axes."""
-        tensors = tensors_in(inputs).values()
-        examples = tensors_in(self.axes.example).values()
+        tensors = tensor_list(inputs)
+        examples = tensor_list(self.axes.example)
         if [x.dim() for x in tensors] != [x.dim() for x in examples]:
             return False
         return all(
@@ -185,7 +184,7 @@ class Gate:
         """
         model = self.options.around(self.model)
         example = self._example_at({})
-        if not any(x.is_floating_point() for x in tensors_in(example).values()):
+        if not any(x.is_floating_point() for x in tensor_list(example)):
             return
         for name, value in _BLANKS.items():
             blank = _filled(example, value)
@@ -216,7 +215,7 @@ class Gate:
         candidate = file_for(self.axes)
         if BATCH not in self.axes.sizes():
             message = "the file takes only the example's batch size, since the model does not run at another"
-            warnings.warn(message, ParingWarning, stacklevel=4)
+            warn(message, stacklevel=4)
         candidate = self._right_at_every_size(candidate, file_for)
 
         samples = self._samples()
@@ -254,7 +253,7 @@ class Gate:
             cause = f"at a size of {sizes[name]} it {fault}"
             if name not in (BATCH, SEQUENCE):
                 raise WrongFileError(f"the axis {name} cannot be made dynamic: {cause}")
-            warnings.warn(f"the file takes only the example's {name} size, since {cause}", ParingWarning, stacklevel=5)
+            warn(f"the file takes only the example's {name} size, since {cause}", stacklevel=5)
             self.axes.named = [
                 {axis: label for axis, label in named.items() if label != name} for named in self.axes.named
             ]

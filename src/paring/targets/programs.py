@@ -12,11 +12,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from paring.errors import ParingError
+from paring.errors import ParingError, first_line
 from paring.graph.axes import BATCH, Axes, DynamicAxes, add_axes, batch_axes, output_names, parameter_names
 from paring.graph.calls import call, copy_of, evaluating, placed, probe
 from paring.graph.inputs import Inputs
-from paring.graph.trees import Call, map_tensors, tensors_in
+from paring.graph.trees import Call, in_float32, map_tensors, tensor_list, tensors_in
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import compressed_layers, masked_layers
 from paring.layers.grids import quantizers_of
@@ -44,11 +44,11 @@ def silenced() -> Iterator[None]:
         logging.disable(level)
 
 
-def first_line(error: BaseException) -> str:
+def root_cause(error: BaseException) -> str:
     """Return the type and the first line of the error's root cause."""
     while error.__cause__ is not None:
         error = error.__cause__
-    line = str(error).strip().partition("\n")[0]
+    line = first_line(error)
     return f"{type(error).__name__}: {line[:200]}"
 
 
@@ -66,7 +66,7 @@ class Entry(nn.Module):
     def forward(self, *inputs: Tensor) -> Any:
         tensors = iter(inputs)
         given = map_tensors(lambda *_: next(tensors), self.outline)
-        return tuple(tensors_in(self.model(*given.args, **given.kwargs)).values())
+        return tuple(tensor_list(self.model(*given.args, **given.kwargs)))
 
 
 def traced_example(axes: Axes) -> Call:
@@ -76,7 +76,7 @@ def traced_example(axes: Axes) -> Call:
 
 def captured(entry: nn.Module, axes: Axes) -> torch.export.ExportedProgram:
     """Capture `entry` with torch.export, with every named axis dynamic."""
-    tensors = tuple(tensors_in(traced_example(axes)).values())
+    tensors = tuple(tensor_list(traced_example(axes)))
     shapes = tuple(dict.fromkeys(named, torch.export.Dim.DYNAMIC) for named in axes.named)
     with silenced():
         return torch.export.export(entry, tensors, dynamic_shapes=(shapes,), strict=False)
@@ -86,7 +86,7 @@ def _values_at(axes: Axes, sizes: Sizes) -> int:
     """Return the number of values in the inputs at these sizes, by default with a batch of two."""
     sizes = {BATCH: 2, **sizes}
     total = 0
-    for x, named in zip(tensors_in(axes.example).values(), axes.named, strict=True):
+    for x, named in zip(tensor_list(axes.example), axes.named, strict=True):
         total += math.prod(sizes.get(named.get(axis, ""), own) for axis, own in enumerate(x.shape))
     return total
 
@@ -168,11 +168,6 @@ def _input_names(model: nn.Module, axes: Axes, given: Sequence[str] | None) -> l
     if are_plain and all(named == {0: BATCH} for named in axes.named):
         return [f"input{index}" for index in range(count)]
     return parameter_names(model, axes.example)
-
-
-def in_float32(inputs: Inputs) -> Any:
-    """Return the inputs with each floating-point tensor as float32."""
-    return map_tensors(lambda _, x: x.float() if x.is_floating_point() else x, inputs)
 
 
 @dataclass

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paring.graph.trees import tensors_in
+from paring.graph.trees import tensor_list
 
 
 class Runner(ABC):
@@ -44,7 +44,7 @@ class Runner(ABC):
             by_sample = map(self.outputs, inputs.split(1))
             outputs = [torch.cat(parts) for parts in zip(*by_sample, strict=True)]
         else:
-            outputs = self.outputs(*tensors_in(inputs).values())
+            outputs = self.outputs(*tensor_list(inputs))
         return dict(zip(self.output_names, outputs, strict=True))
 
     def __call__(self, *inputs: Tensor) -> Tensor:

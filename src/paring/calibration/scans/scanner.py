@@ -21,7 +21,7 @@ from paring.graph.calls import call, copy_of, device_of, widened
 from paring.graph.cursor import Cursor, Mapper, steppable_graph
 from paring.graph.layouts import faster_layout
 from paring.graph.spool import Spool
-from paring.graph.trees import map_tensors, tensors_in
+from paring.graph.trees import map_tensors, tensor_list
 from paring.graph.weights import turned
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer, Deployed
@@ -245,9 +245,9 @@ class Scanner:
         """Return a table without curves. Its hash covers the weights, the probes, the layers, the data and scores."""
         labels: list[object] = []
         for target in self.labels:
-            for part in tensors_in(target).values():
+            for part in tensor_list(target):
                 labels += part.tolist() if part.dim() == 1 else [_digest(part)]
-        checksum = float(sum(x.cpu().double().sum() for batch in self.inputs for x in tensors_in(batch).values()))
+        checksum = float(sum(x.cpu().double().sum() for batch in self.inputs for x in tensor_list(batch)))
         settings = repr((self.weights_hash, list(probes), names, [labels, checksum], *self.score_digests))
         metric = self.task.metric
         table: Table = {

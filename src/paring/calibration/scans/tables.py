@@ -1,12 +1,11 @@
 """The hash that ties a sensitivity table to its weights, and the check that a table suits a model."""
 
 import hashlib
-import warnings
 from collections.abc import Collection
 
 from torch import nn
 
-from paring.errors import ParingError, ParingWarning, name_some
+from paring.errors import ParingError, name_some, warn
 from paring.records.scans import Table
 
 
@@ -26,7 +25,7 @@ def require_match(table: Table, kind: str, weights: str, names: Collection[str])
         raise ParingError(f"the sensitivity table is of kind {own_kind}, not {kind}")
     if "weights_hash" not in table:
         message = "the sensitivity table has no weights_hash, so nothing shows that it belongs to these weights"
-        warnings.warn(message, ParingWarning, stacklevel=2)
+        warn(message, stacklevel=2)
     elif table["weights_hash"] != weights:
         raise ParingError("the sensitivity table was measured on other weights; scan these, or leave it out")
     if missing := [name for name in names if name not in table["layers"]]:

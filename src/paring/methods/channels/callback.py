@@ -1,6 +1,5 @@
 """Removing channels before training."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -14,7 +13,7 @@ from paring.callbacks.base import CompressionCallback
 from paring.callbacks.context import labels_of
 from paring.callbacks.order import Stage
 from paring.callbacks.scans import table_for
-from paring.errors import ParingError, ParingWarning
+from paring.errors import ParingError, warn
 from paring.graph.spool import Spool
 from paring.layers.recipe import recipe_of
 from paring.methods.channels import ChannelOptions
@@ -105,7 +104,7 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
             if not set(options.goals).intersection(changed):
                 raise ParingError(f"this model has been cut to this target already, with another {', '.join(changed)}")
             message = "this model has been cut before, and the new target is a share of what was left"
-            warnings.warn(message, ParingWarning, stacklevel=1)
+            warn(message)
         batches: Sequence[Any] = context.batches if options.score == "taylor" else []
         if batches and options.loss is None:
             batches = Spool(zip(context.inputs, map(labels_of, batches), strict=True), context.scratch)

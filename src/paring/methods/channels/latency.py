@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import nn
 
-from paring.errors import ParingError, ParingWarning
+from paring.errors import ParingError, ParingWarning, warn
 from paring.graph.axes import of_size
 from paring.graph.calls import copy_of
 from paring.graph.channels.edits import is_depthwise, remove_channels
@@ -180,5 +180,5 @@ def counts_for_latency(
         )
     if abs(measured - share) > _TOLERATED_MISS:
         message = f"the nearest cut takes {measured:.2f} of the time, not {share}: the kernels' times move in steps"
-        warnings.warn(message, ParingWarning, stacklevel=3)
+        warn(message, stacklevel=3)
     return counts, measured

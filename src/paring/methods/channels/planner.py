@@ -1,6 +1,5 @@
 """Removing whole channels, so that the model really gets smaller and faster."""
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from torch import nn
 
 from paring.calibration.second_order import refit_for_cuts
-from paring.errors import ParingError, ParingWarning, name_some
+from paring.errors import ParingError, name_some, warn
 from paring.formats.nm import check_sparsity
 from paring.graph.calls import call, evaluating
 from paring.graph.channels.edits import remove_channels
@@ -41,7 +40,7 @@ def _drop_broken_patterns(model: nn.Module) -> None:
         masks[name]["pattern"] = None
     if broken:
         message = f"removing channels broke the N:M pattern of {name_some(broken)}; remove channels before pruning"
-        warnings.warn(message, ParingWarning, stacklevel=3)
+        warn(message, stacklevel=3)
 
 
 def _root_mean_square(layer: CompressedLayer) -> float:
@@ -120,7 +119,7 @@ class ChannelPlanner(RankedGroups):
             message = f"{left:.0%} of the MACs are left instead of {macs:.0%}; a lower round_to gives finer steps"
         else:
             return
-        warnings.warn(message, ParingWarning, stacklevel=3)
+        warn(message, stacklevel=3)
 
     def cut(self, counts: Counts, refit_on: Sequence[Inputs] = (), *, rescale: bool = False) -> None:
         """Remove each group's lowest-scoring channels, and record them in the recipe.

@@ -1,12 +1,11 @@
 """Masks from a function of the user's."""
 
-import warnings
 from functools import cached_property
 
 import torch
 
 from paring.callbacks.masks import ScheduledPruning
-from paring.errors import ParingError, ParingWarning
+from paring.errors import ParingError, warn
 from paring.layers.adoption import adopt
 from paring.layers.masks import open_masks, set_mask
 from paring.layers.scores import asked_of
@@ -61,4 +60,4 @@ class CustomPruning(ScheduledPruning[CustomPruneOptions]):
                 raise ParingError(f"{self.rule} must give True or False for each weight, but not so for {name}")
             set_mask(layers[name], mask.bool())
         if (last or self.steady) and all(mask.all() for mask in masks.values()):
-            warnings.warn(f"{self.rule} keeps every weight, so nothing was pruned", ParingWarning, stacklevel=1)
+            warn(f"{self.rule} keeps every weight, so nothing was pruned")

@@ -1,7 +1,6 @@
 """Knowledge distillation (Hinton et al., 2015)."""
 
 import math
-import warnings
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 from paring.callbacks.base import CompressionCallback
 from paring.callbacks.order import Stage
-from paring.errors import ParingError, ParingWarning
+from paring.errors import ParingError, warn
 from paring.graph.calls import call, copy_of, device_of, evaluating
 from paring.graph.inputs import Inputs
 from paring.graph.trees import first_tensor, tensors_in
@@ -130,7 +129,7 @@ class Distillation(CompressionCallback[KdOptions]):
             return IntegerTeacher(self.kept, batches, features=bool(self.options.features))
         except ParingError as error:
             if asked:
-                warnings.warn(f"the teacher stays float, since {error}", ParingWarning, stacklevel=1)
+                warn(f"the teacher stays float, since {error}")
             return None
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:

@@ -1,7 +1,6 @@
 """Calibrating and rounding when training ends."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from functools import partial
 
@@ -9,7 +8,7 @@ from paring.calibration.damage import HeldOut, divergence_for, set_aside
 from paring.calibration.ranges import calibrate
 from paring.calibration.rounding import OnePassRounding, round_in_turn, round_weights, rounds_in_one_pass
 from paring.callbacks.grids import LateQuantization
-from paring.errors import ParingWarning
+from paring.errors import warn
 from paring.graph.inputs import Inputs
 from paring.layers.grids import in_float
 from paring.methods.ptq import PtqOptions
@@ -62,4 +61,4 @@ class PTQ(LateQuantization[PtqOptions]):
             advice = "Try quant=qat, more calibration.samples, or quant.exclude for the layers that matter most"
         else:
             advice = "The widths are as you set them. Leave them unset for Paring to widen what does the harm"
-        warnings.warn(f"{found}. {advice}.", ParingWarning, stacklevel=1)
+        warn(f"{found}. {advice}.")

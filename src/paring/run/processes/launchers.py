@@ -4,7 +4,6 @@ import importlib
 import json
 import os
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -12,7 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from paring.config.schema import Config
-from paring.errors import ParingError, ParingWarning
+from paring.errors import ParingError, first_line, warn
 from paring.run.storage.records import Record
 
 _ORDER = "order"  # the store's key for the record to train with
@@ -42,8 +41,8 @@ class Launch:
         try:
             store, *_ = next(distributed.rendezvous("env://", self.rank, self.world, timeout=timedelta(minutes=10)))
         except RuntimeError as error:
-            first_line = str(error).partition("\n")[0]
-            raise ParingError(f"the ranks could not meet: {first_line}") from error
+            cause = first_line(error)
+            raise ParingError(f"the ranks could not meet: {cause}") from error
         return distributed.PrefixStore(f"paring{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}", store)
 
     def announce(self, record: Record | None) -> None:
@@ -86,7 +85,7 @@ def find_launch(wanted: Callable[[], int]) -> Launch | None:
         message = (
             f"srun's {tasks} tasks each make a run of their own; for one run, set trainer.num_nodes and trainer.devices"
         )
-        warnings.warn(message, ParingWarning, stacklevel=1)
+        warn(message)
         return None
     nodes = int(env.get("SLURM_STEP_NUM_NODES", 1))
     if asked != tasks or tasks % nodes:

@@ -11,10 +11,10 @@ from pathlib import Path
 from torch import nn
 
 from paring.calibration.blockwise.outcomes import BlockOutcomes
-from paring.errors import HopelessError, ParingError, ParingWarning, WrongFileError
+from paring.errors import HopelessError, ParingError, ParingWarning, WrongFileError, warn
 from paring.graph.calls import probe
 from paring.graph.spool import Spool
-from paring.graph.trees import tensors_in
+from paring.graph.trees import tensor_list
 from paring.layers.adoption import adopt
 from paring.layers.checkpoints import PackedModel
 from paring.records.summaries import Figures
@@ -74,7 +74,7 @@ def dense_artifact(run: RunContext, dense: nn.Module) -> Artifact:
         statistics = [float(buffer.double().sum()) for buffer in dense.buffers()]
         if run.config.model.kind == "given":  # a class in a notebook has no file whose edits would show
             statistics += probe(graph.model, graph.example).flatten()[:1000].tolist()
-        shapes = [list(tensor.shape) for tensor in tensors_in(graph.example).values()]
+        shapes = [list(tensor.shape) for tensor in tensor_list(graph.example)]
         form = [run.metadata(), graph.options.dynamic_axes, graph.options.largest, graph.options.input_names]
         code = code_of({"plugins": run.config.plugins})
         return [model_identity(run.config, dense), statistics, shapes, form, run.data.fingerprint, code]
@@ -138,7 +138,7 @@ def write_files(run: RunContext, model: nn.Module, dense: Artifact | None, outco
         raise WrongFileError(f"the smallest one has {smallest:,} bytes, over quant.size_budget's {most:,.0f}")
     if smallest > most:
         message = f"the smallest file has {smallest:,} bytes, which is over quant.size_budget's {most:,.0f}"
-        warnings.warn(message, ParingWarning, stacklevel=1)
+        warn(message)
     costs = backend.load_cost(plain.path) if len(graphs) == 1 else {}
     if packed is None:
         return Files(plain, None, plain, costs)

@@ -4,11 +4,10 @@ import inspect
 import json
 import pprint
 import textwrap
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from paring.errors import ParingError, ParingWarning
+from paring.errors import ParingError, warn
 from paring.inference import standalone
 from paring.inference.preparations import Preparation
 from paring.plugins.target import Target
@@ -112,4 +111,4 @@ def write_handover(run: RunContext, summary: Summary) -> None:
             run.folder.manifest().claim([name], "move it, and export the run again")
             write_text(run.folder.path / name, "\n\n".join(blocks).rstrip() + "\n")
         except ParingError as error:
-            warnings.warn(str(error), ParingWarning, stacklevel=1)
+            warn(str(error))

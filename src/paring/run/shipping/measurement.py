@@ -1,6 +1,5 @@
 """Exporting a finished model, and measuring its file beside the dense baseline's."""
 
-import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -10,7 +9,7 @@ from torch import nn
 
 from paring.config.schema import Config
 from paring.data.batches import Data
-from paring.errors import NoPlainWeightsError, ParingWarning, name_some
+from paring.errors import NoPlainWeightsError, name_some, warn
 from paring.graph.devices import device_name, world_size
 from paring.graph.inputs import Inputs
 from paring.layers.accounts import clipped_shares, zero_share
@@ -32,7 +31,7 @@ _MOST_CLIPPED = 0.2  # of an activation's values, beyond which training has prob
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, ParingWarning, stacklevel=2)
+    warn(message, stacklevel=2)
 
 
 def _write_weights(compressed: Compressed) -> None:

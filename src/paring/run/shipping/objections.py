@@ -1,8 +1,6 @@
 """The reasons for which a correct file is still not worth shipping."""
 
-import warnings
-
-from paring.errors import ParingWarning
+from paring.errors import warn
 from paring.records.metrics import metric_in
 from paring.records.summaries import Summary, is_faster, shipped_bytes
 from paring.run.plausibility import AT_CHANCE
@@ -86,5 +84,5 @@ def reasons_not_to_ship(summary: Summary, skills: tuple[float, float] | None, *,
     if changed and no_smaller and is_faster(summary["exported"]) is False:
         found.append("the file is slower than the dense one, and no smaller")
     for reason in found:
-        warnings.warn(reason, ParingWarning, stacklevel=1)
+        warn(reason)
     return found

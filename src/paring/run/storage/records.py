@@ -3,7 +3,6 @@
 import json
 import secrets
 import shlex
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -12,7 +11,7 @@ from paring import migrations
 from paring.config.schema import Config
 from paring.config.validation import validate
 from paring.config.words import key_of
-from paring.errors import ParingError, ParingWarning
+from paring.errors import ParingError, warn
 from paring.reports.redaction import REDACTED, redact, secret_digest
 from paring.run.storage.code_identity import code_of
 from paring.run.storage.sharing import keep_private, recalled, shared_config, shared_overrides
@@ -170,9 +169,7 @@ class Record:
         now = self.code | {key: digest for key, digest in self.hidden if not key.startswith("data.")}
         changed = [f"  {name}: it has changed" for name, digest in now.items() if before.get(name, digest) != digest]
         if changed and self.config.accept_changes:
-            warnings.warn(
-                "going on, as accept_changes asks, although:\n" + "\n".join(changed), ParingWarning, stacklevel=1
-            )
+            warn("going on, as accept_changes asks, although:\n" + "\n".join(changed))
             return []
         return changed
 

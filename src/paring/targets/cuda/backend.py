@@ -14,7 +14,7 @@ from paring.errors import ParingError
 from paring.graph.axes import BATCH, Axes, output_names
 from paring.graph.calls import call, evaluating
 from paring.graph.inputs import Inputs
-from paring.graph.trees import first_tensor, map_tensors, tensors_in
+from paring.graph.trees import first_tensor, map_tensors, tensor_list
 from paring.graph.weights import WEIGHTED
 from paring.layers.adoption import uncompiled
 from paring.layers.grids import quantizers_of
@@ -32,7 +32,7 @@ from paring.targets.cuda.kernels import Kernel
 from paring.targets.cuda.runner import METADATA, Program, metadata_in
 from paring.targets.gate import Gate, UncheckedFile
 from paring.targets.graphs import Graph
-from paring.targets.programs import Entry, Source, captured, first_line, silenced, sizes_beyond_guards, traced_example
+from paring.targets.programs import Entry, Source, captured, root_cause, silenced, sizes_beyond_guards, traced_example
 from paring.targets.timing import Timing
 
 
@@ -114,7 +114,7 @@ class CudaBackend(Backend):
         try:
             program = captured(_HalfEntry(model, example).eval(), axes)
         except Exception as error:  # the forward is the user's code
-            raise ParingError(f"torch.export cannot capture the model in bfloat16: {first_line(error)}") from error
+            raise ParingError(f"torch.export cannot capture the model in bfloat16: {root_cause(error)}") from error
         with evaluating(source.model):
             outputs = output_names(call(source.model, example), source.inputs)
         narrow = sum(kernel.narrow for kernel in kernels.values())
@@ -126,7 +126,7 @@ class CudaBackend(Backend):
             "gpu": self.machine(),
             "inputs": source.inputs,
             "outputs": outputs,
-            "one_at_a_time": BATCH not in axes.sizes() and next(iter(tensors_in(example).values())).shape[:1] == (1,),
+            "one_at_a_time": BATCH not in axes.sizes() and tensor_list(example)[0].shape[:1] == (1,),
             "kernels": {path: kernel.name for path, kernel in kernels.items()},
             "layers": {"integer_layers": narrow, "float_layers": len(kernels) - narrow + plain},
         }
@@ -167,7 +167,7 @@ class CudaBackend(Backend):
         write_bytes(path, checked.content)
         options.progress("Writing and checking the file", 1, 1)
         assert isinstance(checked.file, Program)
-        shapes = [list(x.shape) for x in tensors_in(source.axes.resized(timed_sizes)).values()]
+        shapes = [list(x.shape) for x in tensor_list(source.axes.resized(timed_sizes))]
         return Written(figures | written.figures, written.kernels, shapes if checked.file.fits_cuda_graph else None)
 
     def metadata(self, path: Path) -> dict[str, Any]:
@@ -186,7 +186,7 @@ class CudaBackend(Backend):
             return super().time(artifacts, batch, threads=threads, seconds=seconds, progress=progress)
         torch.compiler.reset()  # or in a search, the compiler would give up after a few files
         programs = [self.open_graph(artifact.path) for artifact in artifacts]
-        feed = programs[0].feed(*tensors_in(batch).values())
+        feed = programs[0].feed(*tensor_list(batch))
         for program in counted(programs, "Compiling the files to time them", progress):
             program.compile()
             program.run(feed)

@@ -4,7 +4,6 @@ Only the bare products are timed. That needs no compiler, and in the compiled mo
 with the operators around them.
 """
 
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -12,12 +11,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from paring.errors import ParingWarning
+from paring.errors import warn
 from paring.graph.calls import without_tf32
 from paring.system.progress import Progress, counted
 from paring.targets.cuda import device as gpu
 from paring.targets.cuda.kernels import BF16, FP8, Kernel, KernelLinear, Product
-from paring.targets.programs import first_line
+from paring.targets.programs import root_cause
 
 Times = dict[Kernel, float]
 """The milliseconds that one product takes on each kernel."""
@@ -65,8 +64,8 @@ def _checked_layer(product: Product, kernel: Kernel, x: Tensor) -> KernelLinear:
     except (RuntimeError, ValueError) as error:
         layer = KernelLinear(product, kernel)
         _require_agreement(product, layer, x)
-        message = f"the {kernel.name} kernel keeps its slower, default settings here: {first_line(error)}"
-        warnings.warn(message, ParingWarning, stacklevel=1)
+        message = f"the {kernel.name} kernel keeps its slower, default settings here: {root_cause(error)}"
+        warn(message)
     return layer
 
 
@@ -78,8 +77,8 @@ def _usable_layers(product: Product, x: Tensor) -> Iterator[KernelLinear]:
         except (RuntimeError, ValueError) as error:
             if kernel.name == BF16:
                 raise
-            message = f"the {kernel.name} kernel is not used here: {first_line(error)}"
-            warnings.warn(message, ParingWarning, stacklevel=1)
+            message = f"the {kernel.name} kernel is not used here: {root_cause(error)}"
+            warn(message)
 
 
 def _multiply_repeatedly(layer: KernelLinear, rows: Tensor) -> None:

@@ -1,9 +1,8 @@
 """Checking that llama.cpp splits a text into the tokens that the model's tokenizer does."""
 
-import warnings
 from pathlib import Path
 
-from paring.errors import HopelessError, ParingWarning, name_some
+from paring.errors import HopelessError, name_some, warn
 from paring.targets.graphs import LanguageParts
 from paring.targets.llamacpp.programs import LlamaCpp
 from paring.targets.llamacpp.vocabulary import AWKWARD, Vocabulary
@@ -35,8 +34,8 @@ def require_same_tokens(programs: LlamaCpp, file: Path, vocabulary: Vocabulary, 
         )
         if _text_has_any(words, language):
             raise HopelessError(message)
-        warnings.warn(f"{message}. None of them occurs in your text", ParingWarning, stacklevel=1)
+        warn(f"{message}. None of them occurs in your text")
     text = f"One{tokenizer.eos_token or ''}two {tokenizer.eos_token or ''} three"
     if not agrees(text):
         message = f"after a special token, llama.cpp and the tokenizer treat spaces differently, as in {text!r}"
-        warnings.warn(message, ParingWarning, stacklevel=1)
+        warn(message)

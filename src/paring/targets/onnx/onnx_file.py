@@ -3,7 +3,6 @@
 import inspect
 import io
 import json
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from functools import cache, partial
@@ -16,13 +15,13 @@ from torch import nn
 from torch.onnx._internal.exporter import _core
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
-from paring.errors import ParingError, ParingWarning, WrongFileError, name_some
+from paring.errors import ParingError, WrongFileError, name_some, warn
 from paring.graph.axes import BATCH, Axes, DynamicAxes, output_names
 from paring.graph.branches import branch_on_values
 from paring.graph.calls import call
 from paring.graph.inputs import Inputs
 from paring.graph.layouts import faster_layout
-from paring.graph.trees import Call, tensors_in
+from paring.graph.trees import Call, tensor_list
 from paring.layers.adoption import uncompiled
 from paring.layers.grids import quantizers_of
 from paring.layers.recipe import runtime_of
@@ -43,8 +42,8 @@ from paring.targets.programs import (
     Entry,
     Source,
     captured,
-    first_line,
     large_sizes,
+    root_cause,
     silenced,
     sizes_beyond_guards,
     traced_example,
@@ -66,7 +65,7 @@ def exporter() -> Callable[..., Any]:
 def _by_torchscript(entry: nn.Module, example: Inputs, **options: Any) -> onnx.ModelProto:
     """Export with the TorchScript exporter, which records the path that the example takes."""
     stream = io.BytesIO()
-    args = tuple(tensors_in(example).values())
+    args = tuple(tensor_list(example))
     with silenced():
         torch.onnx.export(entry, args, stream, dynamo=False, opset_version=20, **options)  # type: ignore[arg-type]
     return onnx.version_converter.convert_version(onnx.load_from_string(stream.getvalue()), OPSET)
@@ -100,7 +99,7 @@ def _convert(stored: nn.Module, source: Source, axes: Axes) -> tuple[onnx.ModelP
             simplify(converted.model)
         return converted.model_proto, suspects
     except Exception as error:  # the forward is the user's code
-        reason = first_line(error)
+        reason = root_cause(error)
 
     example = traced_example(axes)  # a fresh one, since the forward may have written to its input
     _require_fixed_path(source.model, example, reason)
@@ -152,7 +151,7 @@ def _opened(proto: onnx.ModelProto, inputs: list[str], engine: Engine, suspects:
             return None
         names = name_some(sorted({kinds[output] for output in wrong}))
         message = f"{len(wrong)} operators ({names}) stay float, since {engine.runs_in} gets them wrong on integers"
-        warnings.warn(message, ParingWarning, stacklevel=2)
+        warn(message, stacklevel=2)
         return with_float(wrong)
 
     try:

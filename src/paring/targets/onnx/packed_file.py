@@ -1,18 +1,17 @@
 """Writing the packed twin of an exported file, once it is seen to give the same outputs."""
 
-import warnings
 from pathlib import Path
 
 import onnx
 import torch
 
-from paring.errors import ParingWarning
+from paring.errors import warn
 from paring.graph.inputs import Inputs
+from paring.graph.trees import in_float32
 from paring.system.files import write_bytes
 from paring.targets.onnx.engines import engine_of
 from paring.targets.onnx.graph_edits import metadata_of
 from paring.targets.onnx.packing import packed
-from paring.targets.programs import in_float32
 
 
 def export_packed(path: str | Path, example_input: Inputs, *, least_saving: float = 0.1) -> Path | None:
@@ -33,7 +32,7 @@ def export_packed(path: str | Path, example_input: Inputs, *, least_saving: floa
         torch.testing.assert_close(engine.open(content).predict(example), expected, rtol=0, atol=0, equal_nan=True)
     except Exception:  # each runtime has errors of its own
         message = f"{packed_path.name} was not written, since {engine.runs_in} does not give the same outputs for it"
-        warnings.warn(message, ParingWarning, stacklevel=2)
+        warn(message, stacklevel=2)
         return None
     write_bytes(packed_path, content)
     return packed_path

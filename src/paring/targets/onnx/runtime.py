@@ -12,7 +12,7 @@ import onnx
 import torch
 
 from paring.graph.axes import BATCH
-from paring.graph.trees import tensors_in
+from paring.graph.trees import tensor_list
 from paring.targets.runner import Runner
 from paring.targets.timing import in_turns
 
@@ -96,6 +96,6 @@ def latencies_ms(
 ) -> list[float]:
     """Return the median time of one call for each file."""
     sessions = [open_file(path, threads=threads) for path in paths]
-    feed = sessions[0].feed(*tensors_in(example).values())
+    feed = sessions[0].feed(*tensor_list(example))
     timings = in_turns([partial(session.run, feed) for session in sessions], seconds)
     return [timing.ms for timing in timings]

@@ -2,7 +2,6 @@
 
 import copy
 import shutil
-import warnings
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from paring.calibration.blockwise.block_fit import weight_in
-from paring.errors import ParingError, ParingWarning
+from paring.errors import ParingError, warn
 from paring.formats.coded import Coded
 from paring.formats.groups import Fp8Format, IntegerFormat
 from paring.graph.experts import EXPERT, stacked_again
@@ -126,7 +125,7 @@ class ModelFolder(Writer):
                 "Conv1D, embeddings, Mamba's and experts with rounded inputs, are stored rounded but unpacked, "
                 "and are no smaller"
             )
-            warnings.warn(message, ParingWarning, stacklevel=1)
+            warn(message)
             return
         del self.tensors[f"{name}.weight"]
         for key, tensor in _packed_tensors(weight, form, self.dtype).items():

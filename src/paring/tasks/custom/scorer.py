@@ -9,7 +9,7 @@ import torchmetrics
 from torch import Tensor
 
 from paring.errors import NothingScoredError, ParingError
-from paring.graph.trees import Targets, map_tensors, tensors_in
+from paring.graph.trees import Targets, in_float32, map_tensors, tensor_list, tensors_in
 from paring.records.metrics import Metric
 from paring.scoring.closeness import closeness
 from paring.scoring.measures import Measure
@@ -32,7 +32,7 @@ def _plain(output: Any) -> Any:
 
 
 def _flat(output: Any) -> Tensor:
-    return torch.cat([tensor.flatten().float() for tensor in tensors_in(output).values()])
+    return torch.cat([tensor.flatten().float() for tensor in tensor_list(output)])
 
 
 def _as_given(target: Any) -> Any:
@@ -90,7 +90,7 @@ class CustomTask(ScorerDefaults):
             raise ParingError(f"the model must give tensors, but gives a {type(output).__name__}")
 
     def loss(self, output: Any, target: Any) -> Tensor:
-        device = next(iter(tensors_in(output).values())).device
+        device = tensor_list(output)[0].device
         given = map_tensors(lambda _, y: y.to(device), _as_given(target))
         loss = self.own_loss(_plain(output), given)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
@@ -99,13 +99,13 @@ class CustomTask(ScorerDefaults):
 
     def imitation(self, output: Any, teacher: Any) -> Tensor:
         """Return the mean over the outputs of the squared error, as a share of the teacher's variance."""
-        pairs = zip(tensors_in(output).values(), tensors_in(teacher).values(), strict=True)
+        pairs = zip(tensor_list(output), tensor_list(teacher), strict=True)
         errors = [(x.float() - y).square().mean() / y.float().var(correction=0).clamp_min(1e-12) for x, y in pairs]
         return torch.stack(errors).mean()
 
     @torch.no_grad()
     def statistics(self, output: Any, target: Any) -> Any:
-        output = map_tensors(lambda _, y: y.float() if y.is_floating_point() else y, output)
+        output = in_float32(output)
         loss, count = float(self.loss(output, target)), len(target)
         if self.measure is None:
             return torch.tensor([loss * count, count], dtype=torch.float64)

@@ -19,7 +19,7 @@ from torchvision.ops import box_convert, box_iou
 
 from paring.errors import ParingError
 from paring.graph.calls import evaluating
-from paring.graph.trees import tensors_in
+from paring.graph.trees import tensor_list
 from paring.tasks.detection.data import Truth
 
 _MOST_GROWTH = math.log(1000 / 16)  # of a box over its anchor, as torchvision clips it
@@ -79,7 +79,7 @@ class OwnDecoder(Decoder):
         if isinstance(found, dict):
             parts = [found[key] for key in ("boxes", "scores") if key in found]
         else:
-            parts = list(tensors_in(found).values())
+            parts = tensor_list(found)
         if len(parts) == 2:
             boxes, scores = parts
             if boxes.shape[2:] == (4,) and scores.shape[:-1] == boxes.shape[:2]:
@@ -88,7 +88,7 @@ class OwnDecoder(Decoder):
             "a detector of your own needs task.decode: a function from its output to boxes of "
             "[batch, candidates, 4], as left, top, right and bottom in pixels, and scores of "
             "[batch, candidates, classes], with no NMS. "
-            f"It gives {[tuple(part.shape) for part in tensors_in(found).values()]}"
+            f"It gives {[tuple(part.shape) for part in tensor_list(found)]}"
         )
 
     def loss(self, model: Any, raw: Any, truths: Sequence[Truth]) -> Tensor | None:

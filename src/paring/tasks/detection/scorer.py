@@ -15,7 +15,7 @@ from torchvision.ops import batched_nms, box_iou
 from paring.data.images.pictures import visible
 from paring.errors import NothingScoredError, ParingError
 from paring.graph.calls import device_of
-from paring.graph.trees import map_tensors
+from paring.graph.trees import in_float32, map_tensors
 from paring.records.metrics import Metric
 from paring.scoring.measures import Kept
 from paring.scoring.scorer import ScorerDefaults, evaluate
@@ -148,7 +148,7 @@ class BoxScorer(ScorerDefaults):
         if "dense" in target.value:
             return self.imitation(output, target.value["dense"])
         truths = _learned_from(target, output["scores"].device)
-        raw = map_tensors(lambda _, y: y.float() if y.is_floating_point() else y, output["raw"])
+        raw = in_float32(output["raw"])
         loss = None if self.criterion is None else self.criterion(raw, truths)
         if loss is None:
             raise ParingError(

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from paring.errors import ParingError
 from paring.graph.calls import call, evaluating
 from paring.graph.inputs import Inputs
-from paring.graph.trees import tensors_in
+from paring.graph.trees import tensor_list, tensors_in
 from paring.scoring.logits import are_probabilities
 
 _EMBEDDING = re.compile(r"embed|hidden|pool|feature|latent")
@@ -41,7 +41,7 @@ class Part:
 
 
 def float_outputs(output: Any) -> list[Tensor]:
-    return [tensor.float() for tensor in tensors_in(output).values() if tensor.is_floating_point()]
+    return [tensor.float() for tensor in tensor_list(output) if tensor.is_floating_point()]
 
 
 def token_mask(inputs: Inputs) -> Tensor | None:
