@@ -12,6 +12,8 @@ from paring.errors import ParingError
 LABEL_KEYS = ("labels", "label", "target", "y")
 """Where a batch that is a dict holds its labels."""
 TreePath = tuple[str | int, ...]
+NamedTensors = dict[str, Tensor]
+"""Tensors by their names: a state dict, a mask or a score for each layer, or a model's named outputs."""
 
 
 class Call:

@@ -15,6 +15,8 @@ from paring.errors import ParingError
 from paring.system.manifest import Manifest
 
 MAX_BYTES = 32 * 2**20  # of a text file
+PlainData = dict[str, Any]
+"""Values by their keys, of the kinds that JSON and YAML hold."""
 MAX_DEPTH = 32  # of the nesting in a YAML file
 _MAX_VALUES = 200_000  # in a YAML file, with its aliases written out
 
