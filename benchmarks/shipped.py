@@ -104,14 +104,14 @@ def measure(name: str, args: argparse.Namespace) -> list[str]:
         try:
             if not (path := folder / f"{label}.onnx").exists():
                 make(files["Float"], feeds, path)
-            job.target.open(path)
+            job.backend.open_graph(path)
             files[label] = path
         except Exception as error:
             print(f"{label} fails on {name}: {error!r:.200}")
 
     images, labels = zip(*job.data.in_batches_of(1).evaluation(args.split), strict=True)
-    times = latencies_ms(list(files.values()), images[0], seconds=args.seconds, open_file=job.target.open)
-    outputs = {label: list(map(job.target.open(path), images)) for label, path in files.items()}
+    times = latencies_ms(list(files.values()), images[0], seconds=args.seconds, open_file=job.backend.open_graph)
+    outputs = {label: list(map(job.backend.open_graph(path), images)) for label, path in files.items()}
     scores = {label: evaluate(job.scorer(), outputs[label], labels, outputs["Float"]) for label in files}
     cells = {
         label: [f"{scores[label]['divergence']:.4f}", f"{times[0] / ms:.2f}"]

@@ -13,8 +13,8 @@ from paring.plugins.registry import register
 class PtqOptions(Grids):
     rounding: Literal["auto", "sequential", "gptq", "nearest"] = option(
         "gptq",
-        doc="`gptq` moves each column's error onto the rest; `sequential` does so layer after layer; "
-        "`auto` does so while it calibrates, if that loses as little; `nearest`",
+        doc="`gptq` moves each column's error onto the rest, layer after layer; `sequential` adds the steps that "
+        "`blocks` sets, for a language model; `auto` rounds while it calibrates, if that loses as little; `nearest`",
     )
     bias_correction: bool = option(False, doc="Move the mean of each channel's rounding error into its bias")
     max_divergence: Annotated[float, Field(gt=0)] | None = option(

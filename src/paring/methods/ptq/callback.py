@@ -6,7 +6,7 @@ from functools import partial
 
 from paring.calibration.damage import HeldOut, divergence_for, set_aside
 from paring.calibration.ranges import calibrate
-from paring.calibration.rounding import OnePassRounding, round_in_turn, round_weights, rounds_in_one_pass
+from paring.calibration.rounding import OnePassRounding, round_in_turn, rounds_in_one_pass
 from paring.callbacks.grids import LateQuantization
 from paring.errors import warn
 from paring.graph.inputs import Inputs
@@ -42,9 +42,7 @@ class PTQ(LateQuantization[PtqOptions]):
             one_pass(model, batches)
             return
         calibrate(model, batches, method=options.calibration, percentile=options.percentile)
-        if options.rounding == "gptq":
-            round_weights(model, batches, bias_correction=options.bias_correction)
-        elif options.rounding != "nearest" or options.bias_correction:
+        if options.rounding != "nearest" or options.bias_correction:
             round_in_turn(
                 model,
                 batches,
