@@ -15,7 +15,7 @@ from paring.algorithms import budgets
 from paring.calibration.scans import fusion, scanner
 from paring.calibration.scans.probes import Probe, multiples_below_one
 from paring.calibration.scans.tables import require_match
-from paring.graph.cursor import Cursor
+from paring.graph.walker import Walker
 from paring.models.cifar_resnet import resnet20
 from paring.records.scans import read_table
 
@@ -188,7 +188,7 @@ def test_threads_change_no_figure_and_are_given_back():
 @pytest.mark.parametrize("at", [3, 7], ids=["moving on", "evaluating"])
 def test_a_scanner_is_still_right_after_an_interruption(monkeypatch, at):
     model = settled(Residual())
-    scanner, run, calls = paring.Scanner(model, sample(model)), Cursor.run, itertools.count(1)
+    scanner, run, calls = paring.Scanner(model, sample(model)), Walker._follow, itertools.count(1)
     plan, unharmed = {"block.conv2": Probe("unstructured", 0.9)}, scanner.evaluate({})
     expected = scanner.evaluate(plan)
     scanner.evaluate({})
@@ -198,7 +198,7 @@ def test_a_scanner_is_still_right_after_an_interruption(monkeypatch, at):
             raise KeyboardInterrupt
         return run(*args)
 
-    monkeypatch.setattr(Cursor, "run", interrupted)
+    monkeypatch.setattr(Walker, "_follow", interrupted)
     with pytest.raises(KeyboardInterrupt):
         scanner.evaluate(plan)
     assert [scanner.evaluate(plan), scanner.evaluate({})] == [expected, unharmed]

@@ -1,11 +1,13 @@
-"""The block walker: the inputs of one layer after another, for about one pass through a model that need not be traced.
+"""Going through a model layer by layer, for about the cost of one pass, and with no need to trace it.
 
 The model's own forward runs each time, but the modules that have finished do not. Those whose values are still
 needed give them from a spool, and the others give placeholders that hold no values and cost no work.
 """
 
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import wraps
 from pathlib import Path
@@ -18,13 +20,16 @@ from paring.graph.calls import call, flat_output, same_output
 from paring.graph.inputs import Inputs
 from paring.graph.placeholders import Absent, filled, outline, placeholders_in, sources_of
 from paring.graph.spool import Spool
-from paring.graph.trees import Call, map_tensors, tensors_in
+from paring.graph.trees import Call, map_tensors, tensor_list, tensors_in
 
 _MANY_LAYERS = 20  # from which a pass for each layer takes long enough to be worth a warning
+_NOT_KEPT = "a value that is needed was not kept"
 _Run = Callable[[], Any]
 """Runs a module's own forward, on the arguments that it was called with."""
 _Handler = Callable[[nn.Module, _Run, Call], Any]
 """Gives the output of a module's call, in place of its forward."""
+_HANDLER: ContextVar[_Handler | None] = ContextVar("handler", default=None)
+"""The handler of the pass that this thread is in."""
 
 
 def _warn_of_slowness(layers: int, cause: str) -> None:
@@ -37,7 +42,7 @@ def _cloned(tree: Any) -> Any:
     return map_tensors(lambda _, tensor: tensor.clone(), filled(tree))
 
 
-class _Stop(BaseException):
+class Stop(BaseException):
     """Ends a forward pass that has given what was wanted."""
 
 
@@ -74,14 +79,22 @@ class Walker:
     The walk is first tried on two samples. Where it would not give the model's own output, as when a module leaves a
     value for another in an attribute, every layer gets a pass from the start instead, and so does a batch that takes
     another path. The caller sets the mode and switches gradients off.
+
+    Without `memory_mb`, held values beyond 256 MB wait in `scratch`. With it, none go to disk: where they would take
+    more than that, the walk stays at an earlier layer and recomputes from there.
     """
 
     def __init__(
-        self, model: nn.Module, batches: Sequence[Inputs], layers: Collection[nn.Module], scratch: Path | None = None
+        self,
+        model: nn.Module,
+        batches: Sequence[Inputs],
+        layers: Collection[nn.Module],
+        scratch: Path | None = None,
+        memory_mb: float = math.inf,
     ) -> None:
         self.model = model
         self.scratch = scratch
-        self.handle: _Handler | None = None
+        self.memory_mb = math.inf  # while the walk is tried
         self.visits: list[_Visit] = []
         self.needed: dict[int, frozenset[object]] = {}
         """For each place at which the walk can be cut, what must be held there."""
@@ -90,6 +103,7 @@ class Walker:
         self.last: dict[nn.Module, int] = {}
         with self._intercepted():
             self._plan(batches, layers)
+        self.memory_mb = memory_mb
         self._rewind(batches)
 
     def _rewind(self, batches: Sequence[Inputs]) -> None:
@@ -102,16 +116,17 @@ class Walker:
 
     @contextmanager
     def _intercepted(self) -> Iterator[None]:
-        """Send the calls of every inner module to `self.handle`, whenever that is set."""
+        """Send the calls of every inner module to the handler, whenever there is one."""
 
         def intercept(module: nn.Module) -> Callable[..., Any]:
             forward = module.forward
 
             @wraps(forward)
             def handled(*args: Any, **kwargs: Any) -> Any:
-                if self.handle is None:
+                handle = _HANDLER.get()
+                if handle is None:
                     return forward(*args, **kwargs)
-                return self.handle(module, lambda: forward(*args, **kwargs), Call(*args, **kwargs))
+                return handle(module, lambda: forward(*args, **kwargs), Call(*args, **kwargs))
 
             return handled
 
@@ -126,14 +141,14 @@ class Walker:
                 if forward is not None:
                     vars(module)["forward"] = forward
 
-    def _call(self, inputs: Inputs, handle: _Handler) -> Any:
+    def _call(self, inputs: Inputs, handle: _Handler | None) -> Any:
         """Call the model with `handle` in place of its modules. Return None if that stops the pass."""
-        self.handle = handle
+        _HANDLER.set(handle)
         try:
-            with suppress(_Stop):
+            with suppress(Stop):
                 return call(self.model, inputs)
         finally:
-            self.handle = None
+            _HANDLER.set(None)
 
     def _follow(self, inputs: Inputs, visit: Callable[[int, _Run, Call], Any]) -> Any:
         """Call the model, and let `visit` decide whether each call runs."""
@@ -198,8 +213,7 @@ class Walker:
         for cut in self.needed:
             for _ in self._walk(self.visits[cut].module, cut, cut, strict=True):
                 pass
-        output = self._replay(0, self.states[0] or _State(), len(self.visits), None)[0]
-        return flat_output(filled(output))
+        return flat_output(self._finish(0, self.states[0] or _State()))
 
     def _needed_at(self, cut: int, example: Inputs, outlines: dict[int, Any]) -> frozenset[object]:
         """Return the earlier values that reach the calls from `cut` on. Only the modules around `cut` run."""
@@ -218,8 +232,8 @@ class Walker:
 
         return frozenset(sources_of(self._follow(example, visit)) | needed)
 
-    def _replay(self, batch: int, state: _State, cut: int, layer: nn.Module | None) -> tuple[Any, list[Call], _State]:
-        """Go on from `state` to the last call of `layer`. Return the output, its calls and the state at `cut`."""
+    def _replay(self, batch: int, state: _State, cut: int, layer: nn.Module) -> tuple[list[Call], _State]:
+        """Go on from `state` to the last call of `layer`. Return its calls, and the state at `cut`."""
         calls = []
         outlines = self.outlines[batch]
         needed = self.needed.get(cut, frozenset())
@@ -231,7 +245,7 @@ class Walker:
             if self.visits[index].module is layer:
                 if index == self.last[layer]:
                     calls.append(filled(given))
-                    raise _Stop
+                    raise Stop
                 calls.append(_cloned(given))
             output = run()
             if index not in outlines:
@@ -244,10 +258,31 @@ class Walker:
                 moved.held[index] = _cloned(present)
             return output
 
-        output = self._follow(self.batches[batch], visit)
-        if placeholders_in([calls, moved.held]) or (layer is not None and not calls):
-            raise RuntimeError("a value that is needed was not kept")
-        return output, calls, moved
+        self._follow(self.batches[batch], visit)
+        if not calls or placeholders_in([calls, moved.held]):
+            raise RuntimeError(_NOT_KEPT)
+        return calls, moved
+
+    def _finish(self, batch: int, state: _State) -> Any:
+        """Go on from `state` to the model's output."""
+
+        def visit(index: int, run: _Run, given: Call) -> Any:
+            if self.visits[index].end <= state.cut:
+                return state.recall(index, given, self.outlines[batch][index])
+            return run()
+
+        output = filled(self._follow(self.batches[batch], visit))
+        if placeholders_in(output):
+            raise RuntimeError(_NOT_KEPT)
+        return output
+
+    def _output(self, batch: int) -> Any:
+        state = self.states[batch]
+        if state is not None and state.cut:
+            # A changed layer may send the model down another path. A fault of its own shows again in the whole pass.
+            with suppress(Exception):
+                return self._finish(batch, state)
+        return self._call(self.batches[batch], None)
 
     def _from_start(self, batch: int, layer: nn.Module) -> list[Call]:
         """Return the layer's calls in a whole pass of the model over one batch."""
@@ -258,23 +293,30 @@ class Walker:
             call(self.model, self.batches[batch])
         return calls
 
+    def _fits(self, state: _State | None) -> bool:
+        """Return whether as much as one batch's state can be held for every batch."""
+        return sum(x.nbytes for x in tensor_list(state)) * len(self.batches) <= self.memory_mb * 2**20
+
     def _walk(self, layer: nn.Module, first: int, cut: int, *, strict: bool = False) -> Iterator[Call]:
         """Yield the layer's calls, which begin at number `first`, in every batch, and move each on to `cut`.
 
         A batch that cannot be replayed gets a pass from the start or, with `strict`, raises.
         """
-        states: Spool[_State | None] = Spool((), self.scratch)
+        states: Any = Spool((), self.scratch) if self.memory_mb == math.inf else []
         for batch in range(len(self.batches)):
             state = self.states[batch]
             calls = None
             if state is not None and self.needed and first >= state.cut:
                 try:
-                    _, calls, state = self._replay(batch, state, cut, layer)
+                    calls, state = self._replay(batch, state, cut, layer)
                 except Exception as error:  # a fault of the model's own shows again in the pass from the start
                     if strict or isinstance(error, NEVER_THE_MODELS):
                         raise
                     _warn_of_slowness(len(self.needed), f"{type(error).__name__}: {error}")
                     state = None
+            if batch == 0 and cut != self.cut and not self._fits(state):
+                del self.needed[cut]
+                cut = self.cut
             if cut != self.cut:
                 states.append(state)
             yield from self._from_start(batch, layer) if calls is None else calls
@@ -290,3 +332,23 @@ class Walker:
         cut = max(first, self.cut) if first in self.needed else self.cut
         with self._intercepted():
             yield from self._walk(layer, first, cut)
+
+    def advance(self, layer: nn.Module | None) -> None:
+        """Move to the first call of `layer`, or as near before it as the walk can. None stands for the start."""
+        first = self.first.get(layer, 0) if layer else 0
+        if first < self.cut:
+            self._rewind(self.batches)
+        cut = max((cut for cut in self.needed if cut <= first), default=0)
+        if cut > self.cut:
+            for _ in self.calls(self.visits[cut].module):
+                if cut not in self.needed:  # its values have turned out not to fit
+                    break
+
+    @contextmanager
+    def resumed(self) -> Iterator[Callable[[int], Any]]:
+        """Give a function that runs the batch of a number from where the walk is, and returns the model's output.
+
+        Threads may call it at the same time. A hook may end the pass by raising `Stop`, and it then returns None.
+        """
+        with self._intercepted():
+            yield self._output

@@ -1,13 +1,16 @@
 """Merging a conv, a residual add and a ReLU into one call, for fast evaluation on the CPU."""
 
 import threading
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from paring.graph.calls import arguments, flat_output, same_output
-from paring.graph.traces import kind_of, module_of, sole_consumer
+from paring.graph.calls import probe, same_output
+from paring.graph.resolution import resize_of
+from paring.graph.traces import UntraceableError, kind_of, module_of, sole_consumer, trace
 from paring.layers.compressed import CompressedConv2d
 from paring.layers.norm import FoldedBatchNorm, has_tail
 
@@ -15,7 +18,7 @@ _PREPARING = threading.Lock()
 
 
 class _FusedConv:
-    """One use of a conv. It keeps the weight in the form that its kernel reads, until the layer's is written to."""
+    """The forward of a conv. It keeps the weight in the form that its kernel reads, until the layer's is written to."""
 
     source: Tensor | None = None
     version = 0
@@ -23,7 +26,7 @@ class _FusedConv:
     def __getstate__(self) -> dict[str, Any]:
         return {}  # oneDNN's tensors cannot be copied
 
-    def run(self, layer: CompressedConv2d, x: Tensor, other: Tensor | None, relu: bool) -> Tensor:
+    def run(self, layer: CompressedConv2d, x: Tensor, other: Tensor | None = None, relu: bool = False) -> Tensor:
         """Return the layer's output on `x`, plus `other` if there is one, and through a ReLU if `relu`."""
         onednn = torch.ops.mkldnn
         source = layer.raw_weight
@@ -62,27 +65,46 @@ def _fuse(model: nn.Module, graph: fx.Graph, node: fx.Node) -> None:
             break
         chain.append(user)
     with graph.inserting_before(chain[-1]):
-        layer = graph.create_node("get_attr", str(node.target))
-        fused = graph.call_function(_FusedConv().run, (layer, node.all_input_nodes[0], other, relu))
+        fused = graph.call_module(str(node.target), (node.all_input_nodes[0], other, relu))
     chain[-1].replace_all_uses_with(fused)
     for old in reversed(chain):
         graph.erase_node(old)
 
 
-def fuse_for_inference(model: nn.Module, graph: fx.Graph, example: Tensor) -> fx.Graph:
-    """Return a faster graph for a model whose convs hold their folded weights, or `graph` if that fails a trial."""
+def _run_graph(model: nn.Module, graph: fx.Graph, x: Tensor) -> Any:
+    return fx.Interpreter(model, graph=graph).run(x)
+
+
+def fuse_for_inference(model: nn.Module, example: Tensor) -> bool:
+    """Give a model whose convs hold their folded weights a faster forward, which threads can share.
+
+    Returns whether it did. The model stays as it is unless that forward gives the same output on `example`.
+    """
+    hooks = [hook for m in model.modules() for hook in (*m._forward_hooks.values(), *m._forward_pre_hooks.values())]
+    if any(hook is not resize_of(model) for hook in hooks):  # one may keep a value, which threads would mix up
+        return False
     if not next(model.parameters()).is_cpu or not torch.backends.mkldnn.is_available():
-        return graph
-    fused = fx.Graph()
-    fused.output(fused.graph_copy(graph, {}))
-    for node in list(fused.nodes):
+        return False
+    expected = probe(model, example)
+    try:
+        graph = trace(model, example)
+    except UntraceableError:
+        return False
+    forwards = {model: partial(_run_graph, model, graph)}
+    for node in list(graph.nodes):
         layer = module_of(model, node)
         if isinstance(layer, CompressedConv2d) and layer.padding_mode == "zeros" and layer.padding != "same":
-            _fuse(model, fused, node)
-    for node in fused.find_nodes(op="call_method", target="view"):  # the kernels give channels-last
+            forwards[layer] = partial(_FusedConv().run, layer)
+            _fuse(model, graph, node)
+    for node in graph.find_nodes(op="call_method", target="view"):  # the kernels give channels-last
         node.target = "reshape"
-    try:
-        before, after = (fx.Interpreter(model, graph=g).run(*arguments(model, example)) for g in (graph, fused))
-    except (RuntimeError, AttributeError, TypeError):  # oneDNN's calls are private to torch, and do not broadcast
-        return graph
-    return fused if same_output(flat_output(before), flat_output(after)) else graph
+    if any("forward" in vars(module) for module in forwards):
+        return False
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
+    with suppress(Exception):  # oneDNN's calls are private to torch, and the forward may take another path for proxies
+        if same_output(expected, probe(model, example)):
+            return True
+    for module in forwards:
+        del vars(module)["forward"]
+    return False

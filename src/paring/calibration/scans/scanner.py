@@ -10,20 +10,21 @@ from itertools import groupby
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
 from paring.calibration.scans.fusion import fuse_for_inference
 from paring.calibration.scans.probes import Probe
 from paring.calibration.scans.tables import weights_hash
 from paring.calibration.scans.threads import across_threads
 from paring.errors import ParingError
-from paring.graph.calls import call, copy_of, device_of, widened
-from paring.graph.cursor import Cursor, Mapper, steppable_graph
+from paring.graph.calls import copy_of, device_of, widened
+from paring.graph.inputs import Inputs
 from paring.graph.layouts import faster_layout
 from paring.graph.spool import Spool
 from paring.graph.trees import map_tensors, tensor_list
+from paring.graph.walker import Walker
 from paring.graph.weights import turned
-from paring.layers.adoption import adopt, uncompiled
+from paring.layers.adoption import _dry_run, adopt, uncompiled
 from paring.layers.compressed import CompressedLayer, Deployed
 from paring.layers.computed import source_of
 from paring.layers.plain import folded_copy
@@ -86,6 +87,22 @@ def _bake(layer: CompressedLayer) -> Deployed:
     return Deployed(weight, bias)
 
 
+def _starting_points(model: nn.Module, layers: Mapping[str, Any], example: Inputs) -> dict[str, nn.Module | None]:
+    """Return, in the order of their use, the layer before whose call nothing depends on each layer's weight.
+
+    That is the layer itself or, if other code reads its weight, an earlier one. None stands for the model's start.
+    """
+    order, read = _dry_run(model, dict(layers), example)
+    # A layer that this example does not use may be used anywhere by another batch.
+    starts: dict[str, nn.Module | None] = {name: None for name in layers if name not in order}
+    latest = None
+    for name in order:
+        if name not in read:
+            latest = layers[name]
+        starts[name] = latest
+    return starts
+
+
 def finite_scores(scores: Mapping[str, float], worst: Mapping[str, float]) -> dict[str, float]:
     """Return the scores that `worst` names, with its values in place of any that are not finite."""
     return {name: scores[name] if math.isfinite(scores[name]) else value for name, value in worst.items()}
@@ -117,7 +134,6 @@ class Scanner:
             raise ParingError("scan the model before quantizing it")
         self.weights_hash = weights_hash(model)
         self.task = task or ClassScorer()
-        self.memory_mb = memory_mb
 
         first = batches[0][0]
         example = first[:2] if isinstance(first, Tensor) else first
@@ -135,11 +151,11 @@ class Scanner:
         self.labels = Spool(batch[1] for batch in batches)
         self._keep_weights(scores or {})
 
-        self.graph = plain = steppable_graph(self.model, self.inputs[0])
-        if plain is not None and are_tensors:
-            self.graph = fuse_for_inference(self.model, plain, self.inputs[0])
-        self.mapper: Mapper = map if self.graph is plain else across_threads
-        self.cursor: Cursor | None = None
+        self.starts = _starting_points(self.model, self.layers, example)
+        is_fused = are_tensors and fuse_for_inference(self.model, self.inputs[0])
+        self.mapper = across_threads if is_fused else map
+        # While the walk moves on, it holds the values of two places.
+        self.walker = Walker(self.model, self.inputs, self.layers.values(), memory_mb=memory_mb / 2)
         self.dense = Spool(map_tensors(lambda _, y: y.cpu(), output) for output in self._outputs({}))
         self.baseline = self._score(self.dense)
         self.setup_seconds = time.perf_counter() - began
@@ -177,30 +193,12 @@ class Scanner:
             for name in touched:
                 self._assign(name, *self.folded[name][:2])
 
-    def _first_use(self, graph: fx.Graph, names: Iterable[str]) -> int:
-        """Return the position of the first node that uses a weight of these layers, or 0 if none is seen to."""
-        paths = [f"{user}." for name in names for user in self.users[name]]
-        for position, node in enumerate(graph.nodes):
-            target = f"{node.target}." if node.op in ("call_module", "get_attr") else "?"
-            if any(path.startswith(target) or target.startswith(path) for path in paths):
-                return position
-        return 0
-
     def _outputs(self, plan: Mapping[str, Probe]) -> Generator[Any, None, None]:
-        """Yield the damaged model's output for each batch. A traced model reruns only from the first damage on."""
-        if self.graph is None:
-            with self._damaged(plan):
-                yield from (call(self.model, batch) for batch in self.inputs)
-            return
-        start = self._first_use(self.graph, plan)
-        cursor = self.cursor
-        self.cursor = None  # one that is interrupted half-way is of no use
-        if cursor is None or start < cursor.position:
-            cursor = Cursor(self.model, self.graph, self.inputs, self.memory_mb, self.mapper)
-        cursor.advance(start)
-        self.cursor = cursor
-        with self._damaged(plan):
-            yield from (values[cursor.nodes[-1]] for values in cursor.values(len(cursor.nodes)))
+        """Yield the damaged model's output for each batch. Only what follows the first damage runs again."""
+        damaged = {user for name in plan for user in self.users[name]}
+        self.walker.advance(next((start for name, start in self.starts.items() if name in damaged), None))
+        with self._damaged(plan), self.walker.resumed() as run:
+            yield from self.mapper(run, range(len(self.inputs)))
 
     def _score(self, outputs: Iterable[Any]) -> dict[str, float]:
         metric = self.task.metric

@@ -1,13 +1,12 @@
 """Giving each of torch's threads whole batches, rather than a slice of every operator."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any
 
 import torch
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+_BATCHES_AT_ONCE = 32  # whose outputs are held
 
 
 def _start_worker() -> None:
@@ -15,14 +14,16 @@ def _start_worker() -> None:
     torch.set_grad_enabled(False)
 
 
-def across_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """Map `work` over the items in threads, without gradients.
+def across_threads(work: Callable[[int], Any], batches: range) -> Iterator[Any]:
+    """Yield the result of `work` for each batch's number, computed in threads and without gradients.
 
     One thread computes each result, so it does not depend on how many there are.
     """
     threads = torch.get_num_threads()
-    try:
-        with ThreadPoolExecutor(threads, initializer=_start_worker) as pool:
-            return list(pool.map(work, items))
-    finally:
-        torch.set_num_threads(threads)  # a worker's setting also reaches every thread that starts later
+    for start in batches[::_BATCHES_AT_ONCE]:
+        try:
+            with ThreadPoolExecutor(threads, initializer=_start_worker) as pool:
+                results = list(pool.map(work, batches[start : start + _BATCHES_AT_ONCE]))
+        finally:
+            torch.set_num_threads(threads)  # a worker's setting also reaches every thread that starts later
+        yield from results
