@@ -51,7 +51,8 @@ def _read_idx(stem: Path) -> Pixels:
         raise ParingError(f"cannot read {path} as an IDX file: {error}") from error
 
 
-def _read_idx_split(folder: Path, prefix: str) -> Arrays:
+def read_idx_split(folder: Path, prefix: str) -> Arrays:
+    """Read the IDX files of the split whose names start with `prefix`."""
     images, labels = (_read_idx(folder / f"{prefix}-{part}-ubyte") for part in ("images-idx3", "labels-idx1"))
     if len(images) != len(labels):
         raise ParingError(f"{folder} has {len(images)} {prefix} images, but {len(labels)} labels")
@@ -90,7 +91,7 @@ def read_builtin(
             arrays = [(stored[f"{split}_images"], stored[f"{split}_labels"]) for split in ("train", "test")]
         classes = _GARMENTS
     elif kind in _IDX_CLASSES and any(root.glob("train-images-idx3-ubyte*")):
-        arrays = [_read_idx_split(root, prefix) for prefix in ("train", "t10k")]
+        arrays = [read_idx_split(root, prefix) for prefix in ("train", "t10k")]
         classes = _IDX_CLASSES[kind]
     else:
         classes, arrays = _from_torchvision(kind, root, download)
