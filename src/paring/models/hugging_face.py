@@ -20,14 +20,20 @@ _HEADS = ("ForSequenceClassification", "ForImageClassification", "ForImageClassi
 
 @contextmanager
 def loading(settings: ModelConfig) -> Iterator[Any]:
-    """Import and yield transformers, and turn whatever fails inside the block into an error about this model."""
+    """Import and yield transformers, and turn whatever fails inside the block into an error about this model.
+
+    Neither it nor the hub draws progress bars meanwhile.
+    """
     try:
         import transformers
+        from huggingface_hub.utils.tqdm import disable_progress_bars
     except ImportError as error:
         raise ParingError("model=hf needs the hf extra: pip install '.[hf]' in Paring's folder") from error
-    transformers.utils.logging.disable_progress_bar()
+    logging = transformers.utils.logging
+    callers_hook = logging.set_tqdm_hook(lambda _, args, kwargs: logging.EmptyTqdm(*args, **kwargs))
     try:
-        yield transformers
+        with disable_progress_bars():
+            yield transformers
     except ParingError:
         raise
     except Exception as error:  # the hub, the files and each architecture have errors of their own
@@ -35,6 +41,8 @@ def loading(settings: ModelConfig) -> Iterator[Any]:
         if "trust_remote_code" in str(error):
             cause = "it brings code of its own. If you have read that and trust it, set model.trust_remote_code=true"
         raise ParingError(f"cannot load model.name={settings.name}: {cause}") from error
+    finally:
+        logging.set_tqdm_hook(callers_hook)
 
 
 @lru_cache(8)

@@ -1,7 +1,6 @@
 """Reading one image file as people keep them."""
 
 import os
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -22,8 +21,6 @@ _TOO_LARGE = f"it is over the limit of {MAX_PIXELS // 10**6} megapixels or {MAX_
 _FEWEST_LEVELS = 24  # of the 256 that an image is read into
 _ORIENTATION = 0x0112  # EXIF's tag
 
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the tighter limit
-
 
 @contextmanager
 def _opened(path: str) -> Iterator[Image.Image]:
@@ -34,7 +31,7 @@ def _opened(path: str) -> Iterator[Image.Image]:
         Image.init()
         try:
             image = Image.open(stream, formats=[name for name in _FORMATS if name in Image.OPEN])
-        except Image.DecompressionBombError:
+        except (Image.DecompressionBombError, Image.DecompressionBombWarning):  # where warnings are errors
             raise ParingError(_TOO_LARGE) from None
         except UnidentifiedImageError:
             raise ParingError("it is not an image in a supported format") from None
