@@ -164,7 +164,8 @@ def test_streaming_gives_the_batches_that_memory_does_from_any_position(tmp_path
 def test_augmentation_crops_and_flips():
     preprocessing = Preprocessing(mean=(0,), std=(1 / 255,)).resolved((8, 8), 1)
     image = torch.arange(1, 65, dtype=torch.uint8).reshape(8, 8)
-    views = preprocessing.augmented(image.expand(300, 8, 8)[..., None], torch.Generator(), pad=1, flip=True)
+    cropped = preprocessing.cropped(image.expand(300, 8, 8)[..., None], torch.Generator(), pad=1, flip=True)
+    views = preprocessing.normalised(cropped)
     padded = torch.nn.functional.pad(image, (1, 1, 1, 1))
     crops = [padded[top : top + 8, left : left + 8] for top in range(3) for left in range(3)]
     expected = {tuple(view.flatten().tolist()) for crop in crops for view in (crop, crop.flip(1))}
@@ -173,7 +174,9 @@ def test_augmentation_crops_and_flips():
 
 def test_ranks_share_the_validation_images_with_none_twice(tmp_path):
     data = data_of(write_class_folder(tmp_path, {"train": 4, "val": 3, "test": 1}))
-    shards = [list(data.sharded_evaluation("val", Shard(rank, 2))) for rank in range(2)]
+    shards = [
+        list(data.sharded_evaluation("val", Shard(rank, 2), lambda y: torch.full_like(y, -1))) for rank in range(2)
+    ]
     assert [len(shard) for shard in shards] == [data.batch_count("val", 2)] * 2
     assert sum(int((labels >= 0).sum()) for shard in shards for _, labels in shard) == 9
 

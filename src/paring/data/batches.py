@@ -17,7 +17,8 @@ from torch import Tensor
 
 from paring.data.feeding import Workers, fits_on, reading_threads, sent
 from paring.data.images.collection import Collection, mapped
-from paring.data.splits import SPLITS, shuffled
+from paring.data.repeats import Marks, repeat_notes
+from paring.data.splits import SPLITS, Splits, shuffled
 from paring.errors import ParingError
 from paring.graph.trees import tensor_list
 from paring.plugins.task import LabelForm
@@ -68,12 +69,12 @@ class Data(ABC):
     fingerprint: str
     """Changes with the images, labels, splits or preprocessing, and not with where they are stored."""
     notes: list[str]
+    sizes: Mapping[str, int]
+    """The number of samples in each split."""
     class_counts: dict[str, list[int]]
     """For each split, the number of samples of each class."""
     unlabelled: Mapping[str, int] = MappingProxyType({})
     """The size of each split that has no labels."""
-    sizes: Mapping[str, int] = MappingProxyType({})
-    """The size of each split, where its `class_counts` do not add up to it."""
     labels: LabelForm = "class"
     """The form of the targets."""
     task: Mapping[str, Any] = MappingProxyType({})
@@ -109,7 +110,7 @@ class Data(ABC):
 
     def size(self, split: str) -> int:
         """Return the number of samples in a split."""
-        return self.sizes.get(split) or self.unlabelled.get(split) or sum(self.class_counts[split])
+        return self.sizes[split]
 
     @property
     def has_classes(self) -> bool:
@@ -171,19 +172,15 @@ class Data(ABC):
     def evaluation(self, split: str) -> Iterator[Batch]:
         """Yield every sample of `val` or `test` once, in a fixed order."""
 
+    @abstractmethod
     def calibration(self, seed: int, samples: int, views: int = 1) -> Iterator[Batch]:
         """Yield the same `samples` training samples in each of `views` different augmentations."""
-        if views > 1:
-            raise ParingError("calibration.views needs a built-in data set or a folder")
-        return first_samples(self.training(seed, -1), samples)
 
     def validation_sample(self, samples: int) -> Iterator[Batch]:
         """Yield `samples` samples that stand for the whole validation split, the same ones each time."""
         return first_samples(self.evaluation("val"), samples)
 
-    def sharded_evaluation(
-        self, split: str, shard: Shard, ignored: Transform = lambda target: torch.full_like(target, -1)
-    ) -> Iterator[Batch]:
+    def sharded_evaluation(self, split: str, shard: Shard, ignored: Transform) -> Iterator[Batch]:
         """Yield this rank's batches. A rank that runs short repeats one with an `ignored` target, to keep in step."""
         for index, batch in enumerate(self.evaluation(split)):
             if index % shard.world == shard.rank:
@@ -219,11 +216,21 @@ class IndexedData(Data):
     """Data whose samples are read by their index, so that Paring chooses their order and the batch size."""
 
     batch_size: int
-    splits: dict[str, Tensor]
-    """The indices of the train, val and test samples, in that order."""
+    splits: Splits
+    """It has train, val and test, in that order."""
+
+    def _count(self, splits: Splits, labels: Tensor, marks: Marks | None) -> None:
+        """Keep the splits, count their samples and classes, and note repeated samples. The label -1 stands for none."""
+        self.splits = {name: splits[name] for name in SPLITS}
+        self.sizes = {name: len(splits[name]) for name in SPLITS}
+        own = {name: labels[splits[name]] for name in SPLITS}
+        self.class_counts = {name: y[y >= 0].bincount(minlength=len(self.classes)).tolist() for name, y in own.items()}
+        self.unlabelled = {name: len(y) for name, y in own.items() if (y < 0).any()}
+        if marks is not None:
+            self.notes += repeat_notes({name: marks[splits[name].numpy()] for name in SPLITS})
 
     def batch_count(self, split: str, world: int = 1) -> int:
-        steps = len(self.splits[split]) / (self.batch_size * world)
+        steps = self.sizes[split] / (self.batch_size * world)
         # Training drops a short last batch, whose statistics would unsettle the batch norms.
         return max(math.floor(steps), 1) if split == "train" else math.ceil(steps)
 
@@ -264,12 +271,9 @@ class ImageData(IndexedData):
         self.cut = collection.cut
         self.shape = collection.preprocessing.shape
         self.preprocessing = collection.preprocessing.describe()
-        self.splits = {name: collection.splits[name] for name in SPLITS}
+        self._count(collection.splits, collection.labels, collection.marks)
         description = collection.digest, self.classes, self.preprocessing, pad, flip
         self.fingerprint = fingerprint_of(description, [collection.labels, *self.splits.values()])
-        labels = {name: collection.labels[indices] for name, indices in self.splits.items()}
-        self.class_counts = {n: y[y >= 0].bincount(minlength=len(self.classes)).tolist() for n, y in labels.items()}
-        self.unlabelled = {name: len(y) for name, y in labels.items() if (y < 0).any()}
         if pad is not None and pad > max(*self.shape[1:], 64):
             raise ParingError(f"data.pad={pad} is wider than the images, so most crops would be blank")
 

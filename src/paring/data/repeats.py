@@ -4,8 +4,10 @@ import hashlib
 from collections.abc import Mapping
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
+Marks = NDArray[np.int64]
+"""`mark_of` each sample, which is equal for equal samples."""
 _NOTABLE_SHARE = 0.01  # of a split's samples; fewer repeats get no note
 
 

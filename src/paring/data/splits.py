@@ -10,6 +10,8 @@ from paring.errors import ParingError
 from paring.system.seeding import generator_for
 
 SPLITS = ("train", "val", "test")
+Splits = dict[str, Tensor]
+"""The indices of each split's samples."""
 MOST_HELD_OUT = 5000
 """The most samples that are set aside for validation, whatever its share. It also bounds a caller's test split."""
 
@@ -19,7 +21,7 @@ def shuffled(indices: Tensor, *position: object) -> Tensor:
     return indices[torch.randperm(len(indices), generator=generator_for(*position))]
 
 
-def _hold_out(splits: dict[str, Tensor], strata: Tensor, name: str, share: float, seed: int) -> None:
+def _hold_out(splits: Splits, strata: Tensor, name: str, share: float, seed: int) -> None:
     """Move a seeded, stratified sample out of `train`, leaving each class at least one sample."""
     train = shuffled(splits["train"], seed, name)
     if name == "val":
@@ -36,7 +38,7 @@ def _hold_out(splits: dict[str, Tensor], strata: Tensor, name: str, share: float
 
 
 def complete_splits(
-    splits: dict[str, Tensor],
+    splits: Splits,
     strata: Tensor,
     *,
     val_share: float,
@@ -47,7 +49,7 @@ def complete_splits(
 ) -> set[str]:
     """Add `val` and `test` to `splits` where they lack, and return the names of those that came out of `train`.
 
-    `splits` maps names to indices, and `strata` has each sample's class. Without `test`, `val` becomes it.
+    `strata` has each sample's class. Without `test`, `val` becomes it.
     With `val_from="test"`, a missing `val` is half of `test`. `noun` is what a message calls the samples.
     """
     if "test" not in splits and "val" in splits:

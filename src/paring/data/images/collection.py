@@ -8,12 +8,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from paring.data.images.preprocessing import Pixels, Preprocessing
-from paring.data.repeats import repeat_notes
-from paring.data.splits import complete_splits
+from paring.data.repeats import Marks
+from paring.data.splits import Splits, complete_splits
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -42,18 +41,17 @@ def room_for(count: int, shape: tuple[int, ...], memory_mb: float) -> Pixels:
 
 @dataclass
 class Collection:
-    """All the images of a data set. `splits` maps train, val and test to indices."""
+    """All the images of a data set."""
 
     classes: list[str]
     labels: Tensor
-    splits: dict[str, Tensor]
+    splits: Splits
     preprocessing: Preprocessing
     digest: str
     images: Tensor | Callable[[int], Pixels]
     """uint8 [N, H, W, C], or a function that reads one of them."""
     notes: list[str] = field(default_factory=list)
-    marks: NDArray[np.int64] | None = None
-    """A hash of each image, which is equal for equal images."""
+    marks: Marks | None = None
     cut: set[str] = field(default_factory=set)
     """The splits that came out of `train`."""
 
@@ -64,9 +62,7 @@ class Collection:
         return torch.from_numpy(np.stack([self.images(index) for index in indices.tolist()]))
 
     def complete_splits(self, **shares: Any) -> None:
-        """Set aside the splits that are missing, by the keywords of `complete_splits`, and note repeated images."""
+        """Set aside the splits that are missing, by the keywords of `complete_splits`."""
         if "test" not in self.splits and "val" in self.splits:
             self.notes.append("With no test folder, the validation folder is the test split and decides nothing.")
         self.cut = complete_splits(self.splits, self.labels, noun="images", **shares)
-        if self.marks is not None:
-            self.notes += repeat_notes({name: self.marks[indices.numpy()] for name, indices in self.splits.items()})

@@ -110,10 +110,6 @@ class Preprocessing:
         left = crop_start(images.shape[2] - width, steps)
         return self.normalised(images[:, top : top + height, left : left + width])
 
-    def augmented(self, images: Tensor, generator: torch.Generator, *, pad: int | None, flip: bool) -> Tensor:
-        """Crop and flip each image at random, and normalise it."""
-        return self.normalised(self.cropped(images, generator, pad=pad, flip=flip))
-
     def cropped(self, images: Tensor, generator: torch.Generator, *, pad: int | None, flip: bool) -> Tensor:
         """Crop and flip each image at random. By default an image with no margin is padded by an eighth."""
         _, height, width = self.shape

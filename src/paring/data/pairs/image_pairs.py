@@ -151,7 +151,6 @@ class PairData(ImageData):
         collection, has_class = self._read_all(pairs, names, memory_mb, reading_threads(options["workers"]), progress)
         collection.complete_splits(**shares)
         super().__init__(collection, **options)
-        self.sizes = {name: len(indices) for name, indices in self.splits.items()}
         if masks:
             self.class_counts = {name: has_class[indices].sum(0).tolist() for name, indices in self.splits.items()}
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from paring.data.batches import WHOLE, Batch, IndexedData, Shard, fingerprint_of
-from paring.data.repeats import mark_of, repeat_notes
-from paring.data.splits import SPLITS, complete_splits
+from paring.data.repeats import mark_of
+from paring.data.splits import complete_splits
 from paring.data.tables.text_rows import Rows
 from paring.data.tables.tokens import Encoder, Text
 from paring.errors import ParingError
@@ -49,14 +49,9 @@ class TextData(IndexedData):
         strata = zeros if self.labels == "values" else self.targets
         splits = {name: torch.tensor(indices) for name, indices in rows.splits.items()}
         self.cut = complete_splits(splits, strata, noun="rows", **shares)
-        self.splits = {name: splits[name] for name in SPLITS}
-        self.class_counts = {name: strata[splits[name]].bincount(minlength=len(classes)).tolist() for name in SPLITS}
-        if targets is None:
-            self.unlabelled = {name: len(indices) for name, indices in self.splits.items()}
-            self.class_counts = {name: [0] * len(classes) for name in self.splits}
-        self.letters = torch.tensor([sum(map(len, text)) for text in rows.texts])
         marks = torch.tensor([mark_of(ascii(text).encode()) for text in rows.texts])
-        self.notes += repeat_notes({name: marks[indices].numpy() for name, indices in self.splits.items()})
+        self._count(splits, torch.full_like(zeros, -1) if targets is None else strata, marks.numpy())
+        self.letters = torch.tensor([sum(map(len, text)) for text in rows.texts])
         description = self.classes, self.preprocessing["tokenizer"], encoder.max_length
         self.fingerprint = fingerprint_of(description, [marks, self.targets, *self.splits.values()])
         sample = self.splits["test"][:_CHECKED_FOR_CUTS]
