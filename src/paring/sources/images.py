@@ -18,7 +18,7 @@ from paring.data.images.folder_images import read_folder
 from paring.data.images.folders import Listing, images_in, list_folder
 from paring.data.images.preprocessing import Preprocessing
 from paring.data.pairs.image_pairs import PairData
-from paring.data.pairs.pair_folders import has_masks, list_pairs
+from paring.data.pairs.pair_folders import has_masks
 from paring.data.splits import shares_in
 from paring.errors import ParingError
 from paring.layers.checkpoints import InputRecord
@@ -88,7 +88,7 @@ def list_any_folder(config: Config) -> Listing | None:
         return list_folder(
             Path(config.data.root),
             classes=config.data.classes,
-            own=[Path(config.cache_dir)],
+            cache=Path(config.cache_dir),
             known=lambda folders: [*folders, "/", "//"],  # any two classes will do for images without labels
         )
     except ParingError:
@@ -103,22 +103,11 @@ def form_of_folder(config: Config) -> LabelForm:
     return "none" if listing is not None and max(listing.labels, default=0) < 0 else "class"
 
 
-def _paired_images(config: Config, steps: Preprocessing, progress: Progress, *, masks: bool) -> Data:
-    """Load a folder of images beside their `masks`, or else beside their target images."""
-    settings = config.data
-    if settings.transforms or settings.skip_unreadable:
-        raise ParingError("data.transforms and data.skip_unreadable are not for images with masks or targets")
-    options = settings.picked("classes", "ignore", "memory_mb", "batch_size", "pad", "flip", "workers")
-    pairs = list_pairs(Path(settings.root))
-    return PairData(pairs, steps, masks=masks, shares=shares_in(settings), progress=progress, **options)
-
-
 def _folder(
     config: Config, steps: Preprocessing, progress: Progress, started: InputRecord | None, labels: LabelForm
 ) -> Collection:
     """Read a folder of classes. The model's classes, or a started run's, are kept if the folders name them."""
     settings = config.data
-    cache = Path(config.cache_dir)
 
     def known_classes(folders: Sequence[str]) -> list[str] | None:
         if started is not None:
@@ -129,9 +118,8 @@ def _folder(
     return read_folder(
         Path(settings.root),
         steps,
-        cache=cache,
+        cache=Path(config.cache_dir),
         progress=progress,
-        own=[cache],
         known=known_classes,
         workers=reading_threads(settings.workers),
         labelled=labels != "none" or not keeps_own_weights(config),  # a baseline may need the labels
@@ -148,7 +136,7 @@ def load_images(config: Config, progress: Progress, started: InputRecord | None,
         download = bool(settings.download)
         collection = read_builtin(settings.kind, root, steps, download=download, memory_mb=settings.memory_mb)
     elif labels in ("mask", "values") or (labels not in ("class", "none") and _has_masks(config)):
-        return _paired_images(config, steps, progress, masks=labels != "values")
+        return PairData(settings, steps, progress, masks=labels != "values")
     else:
         collection = _folder(config, steps, progress, started, labels)
     if any(value > 1 for value in settings.mean or ()) or any(value > 10 for value in settings.std or ()):

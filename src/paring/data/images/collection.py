@@ -1,5 +1,6 @@
 """Labelled images, in memory or read on demand, and their division into splits."""
 
+import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from paring.data.images.preprocessing import Pixels, Preprocessing
-from paring.data.repeats import Marks
+from paring.data.repeats import Marks, mark_of
 from paring.data.splits import Splits, complete_splits
 
 Item = TypeVar("Item")
@@ -33,10 +34,25 @@ def mapped(work: Callable[[Item], Result], items: Iterable[Item], workers: int) 
             yield future.result()
 
 
-def room_for(count: int, shape: tuple[int, ...], memory_mb: float) -> Pixels:
-    """Return an array for `count` images of this shape, or one for no image if they would exceed `memory_mb`."""
-    fits = count * math.prod(shape) <= memory_mb * 2**20
-    return np.empty((count if fits else 0, *shape), np.uint8)
+def gather(
+    images: Iterable[Pixels], most: int, steps: Preprocessing, memory_mb: float, extra_channels: int = 0
+) -> tuple[Pixels, Marks, str]:
+    """Return the images as one array, their marks, and their digest. The array is empty unless `most` images fit.
+
+    `extra_channels` follow those of each image, and count for the digest but not for its mark.
+    """
+    channels = steps.shape[0]
+    shape = (most, *steps.stored, channels + extra_channels)
+    fits = math.prod(shape) <= memory_mb * 2**20
+    held = np.empty(shape if fits else (0, *shape[1:]), np.uint8)
+    digest = hashlib.sha256()
+    marks = []
+    for index, pixels in enumerate(images):
+        if fits:
+            held[index] = pixels
+        digest.update(pixels.tobytes())
+        marks.append(mark_of(pixels[..., :channels].tobytes()))
+    return held[: len(marks)], np.array(marks), digest.hexdigest()
 
 
 @dataclass

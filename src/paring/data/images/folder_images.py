@@ -7,25 +7,25 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from paring.data.images.collection import Collection, mapped, room_for
+from paring.data.images.collection import Collection, gather, mapped
 from paring.data.images.decoding import bit_depth_of, image_size, unless_16
 from paring.data.images.folders import KnownClasses, file_states, list_folder
 from paring.data.images.preprocessing import Pixels, Preprocessing
-from paring.data.repeats import mark_of
 from paring.errors import ParingError, name_some
 from paring.system.files import replacing
-from paring.system.progress import Progress
+from paring.system.progress import Progress, counted
 
 Result = TypeVar("Result")
+Problems = dict[str, str]
+"""The reason why each of some files cannot be read."""
 _FILES_PER_JOB = 64  # which a thread reads in one go
-_FILES_PER_REPORT = 256  # of progress
 _SMALL = 128 * 128  # pixels; below this, threads lose more to the GIL than they gain
 
 
@@ -36,8 +36,14 @@ def chunks(items: Iterable[Result], size: int) -> Iterator[list[Result]]:
         yield chunk
 
 
-def _attempts(read: Callable[[str], Result], paths: list[str], workers: int) -> Iterator[Result | str]:
-    """Yield the result for each path, or the reason why there is none."""
+def _readable(
+    read: Callable[[str], Result],
+    paths: list[str],
+    problems: Problems,
+    workers: int = 0,
+    progress: Progress = lambda *_: None,
+) -> Iterator[tuple[str, Result]]:
+    """Yield each path with what `read` gives for it. Those that cannot be read go to `problems`."""
 
     def attempt(path: str) -> Result | str:
         try:
@@ -45,82 +51,61 @@ def _attempts(read: Callable[[str], Result], paths: list[str], workers: int) -> 
         except Exception as error:  # Pillow's decoders raise all kinds of errors on damaged files
             return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
-    for results in mapped(lambda chunk: list(map(attempt, chunk)), chunks(paths, _FILES_PER_JOB), workers):
-        yield from results
+    jobs = mapped(lambda chunk: list(map(attempt, chunk)), chunks(paths, _FILES_PER_JOB), workers)
+    for path, result in zip(counted(paths, "Reading images", progress), chain.from_iterable(jobs), strict=True):
+        if isinstance(result, str):
+            problems[path] = result
+        else:
+            yield path, result
 
 
 def unreadable(
-    problems: dict[str, str], advice: str = " Remove or repair them, or set data.skip_unreadable=true."
+    problems: Problems, advice: str = " Remove or repair them, or set data.skip_unreadable=true."
 ) -> ParingError:
     """Return the error that names these files, each with its reason."""
     listed = name_some([f"{path} ({reason})" for path, reason in problems.items()], 10)
     return ParingError(f"cannot read {listed}.{advice}")
 
 
-def require_readable(paths: list[str], *, skip: bool) -> tuple[set[tuple[int, int]], dict[str, str]]:
+def require_readable(paths: list[str], *, skip: bool) -> tuple[set[tuple[int, int]], Problems]:
     """Read the headers alone, and return the sizes that occur and why each file to `skip` cannot be read."""
-    sizes, problems = set(), {}
-    for path, size in zip(paths, _attempts(image_size, paths, 0), strict=True):
-        if isinstance(size, str):
-            problems[path] = size
-        else:
-            sizes.add(size)
+    problems: Problems = {}
+    sizes = {size for _, size in _readable(image_size, paths, problems)}
     if problems and (not skip or not sizes):
         raise unreadable(problems)
     return sizes, problems
 
 
 def batches_of(
-    paths: list[str], preprocessing: Preprocessing, problems: dict[str, str], *, size: int, workers: int
+    paths: list[str], preprocessing: Preprocessing, problems: Problems, *, size: int, workers: int
 ) -> Iterator[tuple[list[str], torch.Tensor]]:
     """Yield up to `size` paths, with their images as a model takes them. What cannot be read goes to `problems`."""
-    for chunk in chunks(zip(paths, _attempts(preprocessing.read, paths, workers), strict=True), size):
-        names, images = [], []
-        for path, result in chunk:
-            if isinstance(result, str):
-                problems[path] = result
-            else:
-                names.append(path)
-                images.append(result)
-        if names:
-            yield names, preprocessing.plain(torch.from_numpy(np.stack(images)))
+    for chunk in chunks(_readable(preprocessing.read, paths, problems, workers), size):
+        names, images = zip(*chunk, strict=True)
+        yield list(names), preprocessing.plain(torch.from_numpy(np.stack(images)))
 
 
 def _read_all(
     paths: list[str], wanted: Preprocessing, memory_mb: float, workers: int, skip: bool, progress: Progress
 ) -> dict[str, Any]:
     """Decode every image, and return the arrays that the cache stores. `images` is empty if they do not fit."""
-    sizes, problems = require_readable(paths, skip=skip)
+    sizes, _ = require_readable(paths, skip=skip)
     native = next(iter(sizes)) if len(sizes) == 1 else None
     preprocessing = replace(wanted, bit_depth=wanted.bit_depth or bit_depth_of(paths)).resolved(native, 3)
-    images = room_for(len(paths), (*preprocessing.stored, preprocessing.shape[0]), memory_mb)
     if max(map(math.prod, sizes)) <= _SMALL:
         workers = 0
-
-    digest = hashlib.sha256()
-    kept: list[int] = []
-    marks = []
-    for index, pixels in enumerate(_attempts(preprocessing.read, paths, workers)):
-        if isinstance(pixels, str):
-            problems[paths[index]] = pixels
-        else:
-            if len(images):
-                images[len(kept)] = pixels
-            kept.append(index)
-            content = pixels.tobytes()
-            digest.update(content)
-            marks.append(mark_of(content))
-        done = index + 1
-        if done % _FILES_PER_REPORT == 0 or done == len(paths):
-            progress("Reading images", done, len(paths))
+    problems: Problems = {}
+    decoded = (pixels for _, pixels in _readable(preprocessing.read, paths, problems, workers, progress))
+    images, marks, digest = gather(decoded, len(paths), preprocessing, memory_mb)
+    kept = [index for index, path in enumerate(paths) if path not in problems]
     if problems and (not skip or not kept):
         raise unreadable(problems)
     return {
-        "images": images[: len(kept)],
-        "kept": kept,
-        "marks": np.array(marks, np.int64),
-        "digest": digest.hexdigest(),
-        "native": native or (),
+        "images": images,
+        "kept": np.array(kept),
+        "marks": marks,
+        "digest": digest,
+        "native": np.array(native or ()),
         "bit_depth": preprocessing.bit_depth or 16,
     }
 
@@ -151,13 +136,12 @@ def read_folder(
     skip_unreadable: bool = False,
     progress: Progress = lambda *_: None,
     classes: Sequence[str] | None = None,
-    own: Sequence[Path] = (),
     known: KnownClasses = lambda _: None,
     labelled: bool = True,
 ) -> Collection:
     """List a folder as `list_folder` does, and read its images. They are cached until a file's size or time changes."""
     root = root.resolve()
-    listing = list_folder(root, classes=classes, own=own, known=known, labelled=labelled)
+    listing = list_folder(root, classes=classes, cache=cache, known=known, labelled=labelled)
     read_all = partial(_read_all, listing.paths, wanted, memory_mb, workers, skip_unreadable, progress)
     if cache is None:
         read = read_all()
@@ -165,14 +149,14 @@ def read_folder(
         place = hashlib.sha256(ascii((root, wanted, memory_mb, skip_unreadable)).encode()).hexdigest()[:12]
         read = _cached(read_all, cache, f"images-{place}", file_states(listing.paths))
 
-    kept = list(map(int, read["kept"]))
+    kept = read["kept"]
     paths = [listing.paths[index] for index in kept]
     splits = np.array(listing.splits)[kept]
     if skipped := sorted(set(listing.paths) - set(paths)):
         listing.notes.append(f"Skipped {len(skipped)} unreadable: {name_some(skipped)}.")
     if empty := set(listing.splits) - set(splits):
         raise ParingError(f"no image of the {name_some(empty)} split can be read")
-    native = (int(read["native"][0]), int(read["native"][1])) if len(read["native"]) else None
+    native = tuple(read["native"].tolist()) or None
     preprocessing = replace(wanted, bit_depth=unless_16(int(read["bit_depth"]))).resolved(native, 3)
     if wanted.size is None and preprocessing.size != native:
         why = "of mixed sizes" if native is None else "large for this model"

@@ -5,7 +5,7 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
@@ -88,17 +88,17 @@ def _is_image(path: str) -> bool:
     return path.lower().endswith(SUFFIXES)
 
 
-def _holds_results(folder: Path, own: Collection[Path]) -> bool:
+def _holds_results(folder: Path, cache: Path | None) -> bool:
     """Return whether Paring writes, or has written, its runs or its cache here, as under `data.root=.`."""
-    if any(path.is_relative_to(folder) for path in own):
+    if cache and cache.resolve().is_relative_to(folder):
         return True
     if any(_is_image(entry.name) for entry in _entries(folder)):
         return False
     return any(any(folder.glob(pattern)) for pattern in ("run.json", "*/run.json", "*/*/run.json"))
 
 
-def _entries_without_results(root: Path, own: Collection[Path]) -> list[Entry]:
-    return [entry for entry in _entries(root) if not (entry.is_dir() and _holds_results(Path(entry.path), own))]
+def _entries_without_results(root: Path, cache: Path | None) -> list[Entry]:
+    return [entry for entry in _entries(root) if not (entry.is_dir() and _holds_results(Path(entry.path), cache))]
 
 
 def _unwrapped(folder: str) -> str:
@@ -218,9 +218,9 @@ def _by_class(entries: Iterable[Entry], others: list[str]) -> ByClass:
     return found
 
 
-def _find_images(root: Path, own: Collection[Path], checked: bool, notes: list[str]) -> dict[str, ByClass]:
+def _find_images(root: Path, cache: Path | None, checked: bool, notes: list[str]) -> dict[str, ByClass]:
     """Return the images of each split, by their class. `checked` means that the user has listed the classes."""
-    top = _entries_without_results(root, own)
+    top = _entries_without_results(root, cache)
     folders = _split_folders(root, [entry for entry in top if entry.is_dir()], checked, notes)
     found: dict[str, ByClass] = {}
     others: list[str] = []
@@ -255,9 +255,9 @@ def _find_images(root: Path, own: Collection[Path], checked: bool, notes: list[s
     return found
 
 
-def _all_images(root: Path, own: Collection[Path]) -> dict[str, ByClass]:
+def _all_images(root: Path, cache: Path | None) -> dict[str, ByClass]:
     """Return the images of each split, at any depth and without their classes."""
-    top = _entries_without_results(root, own)
+    top = _entries_without_results(root, cache)
     splits = {entry.path: _SPLITS.get(entry.name.lower()) for entry in top if entry.is_dir()}
     if not _has_train_and_another(splits.values()):
         splits = {entry.path: "train" for entry in top}
@@ -295,21 +295,20 @@ def list_folder(
     root: Path,
     *,
     classes: Sequence[str] | None = None,
-    own: Collection[Path] = (),
+    cache: Path | None = None,
     known: KnownClasses = lambda _: None,
     labelled: bool = True,
 ) -> Listing:
     """List the images of a folder, with their labels and their splits.
 
     Classes are the sorted names of all splits together, so a class missing from one shifts no label.
-    `classes` gives them another order. `own` are the folders that Paring writes to, which are no classes.
+    `classes` gives them another order. The folder that holds Paring's `cache` is no class.
     Images that lie in no class folder get the label -1, which needs `classes` or `known` ones; these may be empty.
     Unless `labelled`, all images get it, in whatever folders they lie.
     """
     require_folder(root)
     listing = Listing()
-    own = [path.resolve() for path in own]
-    splits = _find_images(root, own, classes is not None, listing.notes) if labelled else _all_images(root, own)
+    splits = _find_images(root, cache, classes is not None, listing.notes) if labelled else _all_images(root, cache)
 
     # An empty class folder keeps its place, since a trained head counts it.
     present = sorted(set(chain(*splits.values())) - {_NO_CLASS})
@@ -345,16 +344,16 @@ def labelled_images(root: Path, notes: list[str]) -> ByClass:
     """Return the images of each class folder of `root`, or of its `held_out` split. One class is enough."""
     require_folder(root)
     top = _subfolders(root)
-    others: list[str] = []
     splits = {_SPLITS.get(entry.name.lower()) for entry in top if _subfolders(entry.path)} - {None}
     if "train" in splits or (len(top) > 1 and not splits):
-        parts = _find_images(root, [], False, notes)
+        images = held_out(_find_images(root, None, False, notes))
     else:
-        folders = {str(_SPLITS.get(entry.name.lower())): entry.path for entry in top} if splits else {"test": str(root)}
-        parts = {split: _by_class(_entries(folder), others) for split, folder in folders.items()}
-    if others:
-        notes.append(_LEFT_OUT.format(name_some(others, 3)))
-    found = {name: paths for name, paths in held_out(parts).items() if paths}
+        folders = {str(_SPLITS.get(entry.name.lower())): entry.path for entry in top}
+        others: list[str] = []
+        images = _by_class(_entries(held_out(folders) if splits else root), others)
+        if others:
+            notes.append(_LEFT_OUT.format(name_some(others, 3)))
+    found = {name: paths for name, paths in images.items() if paths}
     if not found or _NO_CLASS in found:
         raise ParingError(
             f"{root} has no images in class folders, such as {root / 'cat' / '1.jpg'}. "

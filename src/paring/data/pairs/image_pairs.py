@@ -1,28 +1,28 @@
 """Images with a mask or a target image each. The two are stored as one array, so that they are cropped alike."""
 
-import hashlib
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
+from paring.config.schema import DataConfig
 from paring.data.batches import Batch, ImageData
 from paring.data.feeding import reading_threads
-from paring.data.images.collection import Collection, mapped, room_for
+from paring.data.images.collection import Collection, gather, mapped
 from paring.data.images.decoding import bit_depth_of, decode, is_deep, unless_16, upright
 from paring.data.images.folder_images import require_readable
 from paring.data.images.pixels import unit_values
 from paring.data.images.preprocessing import Pixels, Preprocessing
 from paring.data.pairs.mask_codes import find_code
 from paring.data.pairs.mask_layouts import Pairs
-from paring.data.pairs.masks import MaskCode
-from paring.data.repeats import mark_of
+from paring.data.pairs.masks import Coding, MaskCode
+from paring.data.pairs.pair_folders import list_pairs
+from paring.data.splits import shares_in
 from paring.errors import ParingError
-from paring.system.progress import Progress
+from paring.system.progress import Progress, counted
 
 _LEAST_USUAL_SIZE = 256  # pixels, to which images of mixed sizes are scaled
 
@@ -88,15 +88,14 @@ class PairReader:
         return self.preprocessing.normalised(images.contiguous()), target
 
 
-def _code_and_classes(
-    pairs: Pairs, classes: Sequence[str] | None, ignore: int | str | None
-) -> tuple[MaskCode, list[str]]:
+def _code_and_classes(pairs: Pairs, settings: DataConfig) -> Coding:
     """Return what the layout tells of the masks, unless the settings differ from it, or else what the masks tell."""
-    if pairs.known is not None and ignore == "auto":
+    classes = settings.classes
+    if pairs.known is not None and settings.ignore == "auto":
         code, names = pairs.known
         if not classes or len(classes) == len(names):
             return code, list(classes or names)
-    return find_code(pairs.targets, classes, ignore, pairs.notes)
+    return find_code(pairs.targets, classes, settings.ignore, pairs.notes)
 
 
 def _channels_and_bits(targets: list[str], bit_depth: int | None) -> tuple[list[str], int | None]:
@@ -112,21 +111,12 @@ def _channels_and_bits(targets: list[str], bit_depth: int | None) -> tuple[list[
 
 
 class PairData(ImageData):
-    """Batches of images with their `masks`, or else with their target images. `options` are those of `ImageData`."""
+    """Batches of a folder's images with their `masks`, or else with their target images."""
 
-    def __init__(
-        self,
-        pairs: Pairs,
-        wanted: Preprocessing,
-        *,
-        masks: bool,
-        classes: Sequence[str] | None,
-        ignore: int | str | None,
-        memory_mb: float,
-        shares: dict[str, Any],
-        progress: Progress,
-        **options: Any,
-    ) -> None:
+    def __init__(self, settings: DataConfig, wanted: Preprocessing, progress: Progress, *, masks: bool) -> None:
+        if settings.transforms or settings.skip_unreadable:
+            raise ParingError("data.transforms and data.skip_unreadable are not for images with masks or targets")
+        pairs = list_pairs(Path(settings.root))
         sizes, _ = require_readable(pairs.images, skip=False)
         native = next(iter(sizes)) if len(sizes) == 1 else None
         steps = replace(
@@ -137,7 +127,7 @@ class PairData(ImageData):
             bit_depth=unless_16(wanted.bit_depth or bit_depth_of(pairs.images)),
         ).resolved(native, 3)
         if masks:
-            code, names = _code_and_classes(pairs, classes, ignore)
+            code, names = _code_and_classes(pairs, settings)
             self.reader = PairReader(steps, code)
             self.labels = "mask"
             self.task = {"masks": code.describe()}
@@ -148,46 +138,30 @@ class PairData(ImageData):
             self.task = {"metric": "psnr", "target_bits": bits} if bits else {"metric": "psnr"}
         if steps.size != native:
             pairs.notes.append(f"Images and targets are scaled to {steps.size}, and scored there; see data.image_size.")
-        collection, has_class = self._read_all(pairs, names, memory_mb, reading_threads(options["workers"]), progress)
-        collection.complete_splits(**shares)
-        super().__init__(collection, **options)
-        if masks:
-            self.class_counts = {name: has_class[indices].sum(0).tolist() for name, indices in self.splits.items()}
-
-    def _read_all(
-        self, pairs: Pairs, classes: list[str], memory_mb: float, workers: int, progress: Progress
-    ) -> tuple[Collection, Tensor]:
-        """Read every pair once. Return their collection, and which classes each mask has, as [pairs, classes]."""
+        count = len(pairs.images)
+        has_class = np.zeros((count, len(names)), bool)
 
         def read(index: int) -> Pixels:
             return self.reader.read(pairs.images[index], pairs.targets[index])
 
-        steps = self.reader.preprocessing
-        count = len(pairs.images)
-        held = room_for(count, (*steps.stored, steps.shape[0] + self.reader.stored_channels), memory_mb)
-        has_class = torch.zeros(count, len(classes), dtype=torch.bool)
-        digest = hashlib.sha256()
-        marks = []
-        for index, pixels in enumerate(mapped(read, range(count), workers)):
-            if len(held):
-                held[index] = pixels
-            digest.update(pixels.tobytes())
-            marks.append(mark_of(pixels[..., : steps.shape[0]].tobytes()))
-            if self.reader.code:
-                areas = np.bincount(pixels[..., -1].ravel(), minlength=len(classes) + 1)
-                has_class[index] = torch.from_numpy(areas[1:] > 0)
-            progress("Reading images", index + 1, count)
-        collection = Collection(
-            classes,
-            torch.zeros(count, dtype=torch.long),
-            {name: torch.tensor(indices) for name, indices in pairs.splits.items()},
-            steps,
-            digest.hexdigest(),
-            torch.from_numpy(held) if len(held) else read,
-            pairs.notes,
-            np.array(marks),
-        )
-        return collection, has_class
+        def survey(index: int) -> Pixels:
+            pixels = read(index)
+            if masks:
+                has_class[index] = np.bincount(pixels[..., -1].ravel(), minlength=len(names) + 1)[1:] > 0
+            return pixels
+
+        decoded = mapped(survey, counted(range(count), "Reading images", progress), reading_threads(settings.workers))
+        held, marks, digest = gather(decoded, count, steps, settings.memory_mb, self.reader.stored_channels)
+        images = torch.from_numpy(held) if len(held) else read
+        splits = {name: torch.tensor(indices) for name, indices in pairs.splits.items()}
+        strata = torch.zeros(count, dtype=torch.long)
+        collection = Collection(names, strata, splits, steps, digest, images, pairs.notes, marks)
+        collection.complete_splits(**shares_in(settings))
+        super().__init__(collection, **settings.picked("batch_size", "pad", "flip", "workers"))
+        if masks:
+            self.class_counts = {
+                name: has_class[indices.numpy()].sum(0).tolist() for name, indices in self.splits.items()
+            }
 
     def _finished(self, stored: Batch) -> Batch:
         return self.reader.batch(stored[0])

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from paring.data.images.decoding import is_lossy, upright
-from paring.data.pairs.masks import GREY, TRANSPARENT, MaskCode, Values, colours_of, levels_of, values_of
+from paring.data.pairs.masks import GREY, TRANSPARENT, Coding, MaskCode, Values, colours_of, levels_of, values_of
 from paring.errors import ParingError, name_some
 
 MAX_CLASSES = 254
@@ -241,7 +241,7 @@ class _Values:
 
 def _code_of_classes(
     found: _Values, classes: Sequence[str] | None, ignore: int | str | None, notes: list[str]
-) -> tuple[MaskCode, list[str]]:
+) -> Coding:
     """Return the code and the classes' names, for masks in which each value is a class or marks what to ignore."""
     if found.coloured and ignore == 255:
         raise ParingError("the masks are in colours, where data.ignore=255 is pure blue; white is 16777215")
@@ -274,7 +274,7 @@ def _code_of_classes(
 
 def find_code(
     paths: Iterable[str], classes: Sequence[str] | None, ignore: int | str | None, notes: list[str]
-) -> tuple[MaskCode, list[str]]:
+) -> Coding:
     """Return the masks' code and the classes' names. `ignore="auto"` is 255, where that is too rare to be a class."""
     masks = [_surveyed(path) for path in paths]
     code = _binary(masks, notes) if ignore in ("auto", None) else None

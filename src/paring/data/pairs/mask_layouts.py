@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from paring.data.images.folders import images_in, split_of_folders
-from paring.data.pairs.masks import MaskCode
+from paring.data.pairs.masks import Coding, MaskCode
 from paring.data.splits import SPLITS
 from paring.errors import ParingError, name_some
 from paring.system.files import read_text
@@ -24,7 +24,7 @@ class Pairs:
     targets: list[str] = field(default_factory=list)
     splits: dict[str, list[int]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    known: tuple[MaskCode, list[str]] | None = None
+    known: Coding | None = None
     """The masks' code and the classes' names, where the layout tells them."""
 
     def add(self, split: str, image: str, target: str) -> None:
@@ -114,7 +114,7 @@ def named_layout(root: Path) -> Pairs | None:
     return _voc(root) or _cityscapes(root)
 
 
-def ade20k_code(root: Path, pairs: Pairs) -> tuple[MaskCode, list[str]] | None:
+def ade20k_code(root: Path, pairs: Pairs) -> Coding | None:
     """Return ADE20K's code and classes, if the pairs are of it. Its 0 is unlabelled, and its classes count from 1."""
     has_its_names = all(Path(path).name.startswith(("ADE_train_", "ADE_val_")) for path in pairs.targets)
     if not has_its_names and not (root / "objectInfo150.txt").exists():

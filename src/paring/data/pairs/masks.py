@@ -74,3 +74,7 @@ class MaskCode:
     def described(cls, description: Mapping[str, Any]) -> "MaskCode":
         """Return the code for which `describe` gives this description."""
         return cls(dict(description["labels"]), description["by_colour"])
+
+
+Coding = tuple[MaskCode, list[str]]
+"""The code of a data set's masks, and the names of its classes."""
