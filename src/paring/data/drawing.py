@@ -25,11 +25,6 @@ def part_of(loader: DataLoader[Any], indices: list[int], *, training: bool) -> D
     )
 
 
-def rows_of(batch: Any, rows: Tensor) -> Any:
-    """Return the batch with only these rows of each tensor."""
-    return map_tensors(lambda _, tensor: tensor[rows], batch)
-
-
 def _sample_shapes(batch: Batch) -> list[torch.Size]:
     return [tensor.shape[1:] for tensor in tensor_list(batch)]
 
@@ -55,11 +50,6 @@ def joined(batches: Iterable[Any], most: int) -> Iterator[Any]:
         yield _concatenated(parts)
 
 
-def _is_divisible(batch: Batch) -> bool:
-    """Return whether the batch can be taken apart into its samples."""
-    return isinstance(batch[1], Tensor) and has_rows(batch, len(batch[1]))
-
-
 def _whole_batches(batches: Iterable[Batch], share: float) -> Iterator[Batch]:
     """Yield this share of the batches, at even steps."""
     owed = 0.0
@@ -70,14 +60,22 @@ def _whole_batches(batches: Iterable[Batch], share: float) -> Iterator[Batch]:
             yield batch
 
 
-def _chosen_rows(batches: Iterable[Batch], is_chosen: Tensor) -> Iterator[Batch]:
-    """Yield the chosen samples of each batch. `is_chosen` has a flag for every sample of all the batches."""
+def _rows_of(batch: Any, rows: Tensor) -> Any:
+    return map_tensors(lambda _, tensor: tensor[rows], batch)
+
+
+def chosen_rows(batches: Iterable[Any], is_chosen: Tensor) -> Iterator[Any]:
+    """Yield the chosen samples of each batch, or the whole of one that cannot be taken apart.
+
+    `is_chosen` has a flag for every sample of all the batches.
+    """
     start = 0
     for batch in batches:
-        rows = is_chosen[start : start + len(batch[1])].nonzero()[:, 0]
-        start += len(batch[1])
+        size = len(first_tensor(batch))
+        rows = is_chosen[start : start + size].nonzero()[:, 0]
+        start += size
         if len(rows):
-            yield rows_of(batch, rows) if _is_divisible(batch) else batch
+            yield _rows_of(batch, rows) if has_rows(batch, size) else batch
 
 
 def evenly_drawn(batches: Iterable[Batch], count: int, samples: int, generator: torch.Generator) -> Iterator[Batch]:
@@ -90,8 +88,8 @@ def evenly_drawn(batches: Iterable[Batch], count: int, samples: int, generator: 
     batches = chain([first], rest)
     if samples >= count:
         yield from batches
-    elif _is_divisible(first):
+    elif isinstance(first[1], Tensor) and has_rows(first, len(first[1])):
         is_chosen = torch.randperm(count, generator=generator) < samples
-        yield from joined(_chosen_rows(batches, is_chosen), len(first[1]))
+        yield from joined(chosen_rows(batches, is_chosen), len(first[1]))
     else:
         yield from _whole_batches(batches, samples / count)

@@ -43,28 +43,22 @@ def fits_on(device: torch.device, images: Tensor) -> bool:
     return images.nbytes <= _RESIDENT_SHARE * free_bytes
 
 
-class _Prepared(Dataset[Any]):
-    """A data set whose items are whole batches, indexed by their epoch and their index in it."""
-
-    def __init__(self, prepare: Prepare) -> None:
-        self.prepare = prepare
-
-    def __getitem__(self, position: tuple[int, int]) -> Any:
-        try:
-            return self.prepare(*position)
-        except ParingError as error:  # which the loader would raise again with a traceback in its message
-            return error
-
-
 @dataclass
-class _Positions:
-    """The epoch and the index of every batch, without end, from the one that is number `first` in the training."""
+class _Batches(Dataset[Any]):
+    """All the batches of a training, by their number. It is its own sampler, which counts from `first` without end."""
 
+    prepare: Prepare
     per_epoch: int
     first: int = 0
 
-    def __iter__(self) -> Iterator[tuple[int, int]]:
-        return (divmod(number, self.per_epoch) for number in itertools.count(self.first))
+    def __getitem__(self, number: int) -> Any:
+        try:
+            return self.prepare(*divmod(number, self.per_epoch))
+        except ParingError as error:  # which the loader would raise again with a traceback in its message
+            return error
+
+    def __iter__(self) -> Iterator[int]:
+        return itertools.count(self.first)
 
 
 def _leave_signals_to_the_trainer(_: int) -> None:
@@ -84,23 +78,20 @@ class Workers:
 
     def __init__(self, prepare: Prepare, per_epoch: int, device: torch.device, count: int) -> None:
         self.device = device
-        self.positions = _Positions(per_epoch)
-        forking: dict[str, Any] = {}
-        if count > 0 and sys.platform == "linux":
-            forking = {
-                "num_workers": count,
-                "persistent_workers": True,
-                "multiprocessing_context": "fork",
-                "worker_init_fn": _leave_signals_to_the_trainer,
-            }
+        self.source = _Batches(prepare, per_epoch)
+        if sys.platform != "linux":
+            count = 0
         self.loader: Iterable[Any] = DataLoader(
-            _Prepared(prepare),
+            self.source,
             batch_size=None,
-            sampler=self.positions,
+            sampler=self.source,
             collate_fn=lambda batch: batch,
             pin_memory=device.type == "cuda",
             generator=torch.Generator(),  # or it would draw from the training's
-            **forking,
+            num_workers=count,
+            persistent_workers=count > 0,
+            multiprocessing_context="fork" if count else None,
+            worker_init_fn=_leave_signals_to_the_trainer,
         )
         self.batches: Iterator[Any] = iter(())
         self.next_number: int | None = None
@@ -108,10 +99,10 @@ class Workers:
 
     def epoch(self, epoch: int, start: int) -> Iterator[Any]:
         """Yield the epoch's batches on the device, from the one with the index `start`."""
-        per_epoch = self.positions.per_epoch
+        per_epoch = self.source.per_epoch
         for number in range(epoch * per_epoch + start, (epoch + 1) * per_epoch):
             if number != self.next_number:
-                self.positions.first = number
+                self.source.first = number
                 self.batches = iter(self.loader)
             batch = next(self.batches)
             self.next_number = number + 1

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 from typing import Any, cast
 
 import numpy as np
@@ -11,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, StackDataset, TensorDataset
 
 from paring.config.schema import DataConfig
-from paring.data.drawing import joined, part_of, rows_of
+from paring.data.drawing import chosen_rows, joined, part_of
 from paring.data.loaders import LOADERS, has_loader, set_up, visits_each_once
 from paring.data.splits import MOST_HELD_OUT
 from paring.errors import ParingError
@@ -22,6 +21,8 @@ from paring.system.seeding import generator_for, seed_everything
 _KEYWORDS = {"train": "data", "val": "val", "test": "test"}  # the argument of `paring.compress` for each split
 _FEW_BATCHES = 10  # with this many or more, the samples that are set aside are put together in full batches
 _MOST_BATCHES = 100_000  # of a stream with no length, which may have no end
+Shares = Mapping[str, float]
+"""The share of the training data that each missing split gets."""
 
 
 @dataclass
@@ -88,7 +89,7 @@ def _read_once(batches: Iterable[Any], name: str) -> Sequence[Any]:
     return kept
 
 
-def _divided(count: int, shares: Mapping[str, float], seed: int, noun: str) -> dict[str, list[int]]:
+def _divided(count: int, shares: Shares, seed: int, noun: str) -> dict[str, list[int]]:
     """Deal out `count` indices at random. Those of `test` are sorted; the start of `val` must be a fair sample."""
     order = torch.randperm(count, generator=generator_for(seed, "given")).tolist()
     splits = {}
@@ -101,16 +102,15 @@ def _divided(count: int, shares: Mapping[str, float], seed: int, noun: str) -> d
     return {"train": order, **splits}
 
 
-def _divided_rows(batches: Sequence[Any], shares: Mapping[str, float], seed: int) -> dict[str, Any]:
+def _divided_rows(batches: Sequence[Any], shares: Shares, seed: int) -> dict[str, Any]:
     """Set samples aside from every batch, since the batches may be sorted by class."""
-    starts = [0, *accumulate(len(first_tensor(batch)) for batch in batches)]
-    splits: dict[str, Any] = {}
-    for split, indices in _divided(starts[-1], shares, seed, "samples").items():
-        is_chosen = torch.zeros(starts[-1], dtype=torch.bool)
+    sizes = [len(first_tensor(batch)) for batch in batches]
+    splits = {}
+    for split, indices in _divided(sum(sizes), shares, seed, "samples").items():
+        is_chosen = torch.zeros(sum(sizes), dtype=torch.bool)
         is_chosen[indices] = True
-        rows = (is_chosen[start:end].nonzero()[:, 0] for start, end in pairwise(starts))
-        parts = (rows_of(batch, own) for batch, own in zip(batches, rows, strict=True) if len(own))
-        splits[split] = Spool(joined(parts, starts[1]) if len(batches) >= _FEW_BATCHES else parts)
+        parts = chosen_rows(batches, is_chosen)
+        splits[split] = Spool(joined(parts, sizes[0]) if len(batches) >= _FEW_BATCHES else parts)
     return splits
 
 
@@ -121,7 +121,7 @@ def _has_rows(batch: Any) -> bool:
     return len(sizes) == 1 and sizes != {()} and not any(isinstance(part, list) for part in parts)
 
 
-def _set_aside(loader: Any, shares: Mapping[str, float], seed: int, *, whole_batches: bool = False) -> dict[str, Any]:
+def _set_aside(loader: Any, shares: Shares, seed: int, *, whole_batches: bool = False) -> dict[str, Any]:
     """Divide the training data into `train` and the splits of `shares`: by sample if it can be, or else by batch."""
     if visits_each_once(loader):
         parts = _divided(len(loader.dataset), shares, seed, "samples")

@@ -23,9 +23,9 @@ from paring.data.drawing import evenly_drawn, part_of
 from paring.data.repeats import mark_of, repeat_notes
 from paring.data.targets import as_target
 from paring.errors import ParingError
-from paring.graph.loaders import Reading
+from paring.graph.loaders import Reading, label_key_in, read_leading
 from paring.graph.spool import Spool
-from paring.graph.trees import LABEL_KEYS, first_tensor, map_tensors, tensor_list
+from paring.graph.trees import first_tensor, in_float32, map_tensors, tensor_list
 from paring.plugins.task import LabelForm
 from paring.system.progress import Progress
 from paring.system.seeding import derive_seed, generator_for, seed_everything
@@ -39,15 +39,11 @@ def usual_reading(batch: Any) -> Batch:
     """Read `(inputs, labels)`, a dict with or without labels, or inputs alone. Collated inputs are the arguments."""
     if isinstance(batch, Mapping):
         inputs = dict(batch)
-        for key in LABEL_KEYS:
-            if key in inputs:
-                labels = inputs.pop(key)
-                return inputs, labels
-        return inputs, None
+        labels = inputs.pop(label_key_in(batch), None)
+        return inputs, labels
     if not isinstance(batch, list | tuple):
         return batch, None
-    arguments = tuple(batch[0]) if isinstance(batch[0], list) else batch[0]
-    return arguments, batch[1] if len(batch) > 1 else None
+    return read_leading(1, batch)
 
 
 def has_loader(module: Any, split: str) -> bool:
@@ -262,11 +258,10 @@ class LoaderData(Data):
         inputs, labels = self.reading(batch)
         if isinstance(inputs, Mapping):
             inputs = dict(inputs)
-        inputs, labels = map_tensors(lambda _, x: x.cpu(), (inputs, labels))
+        inputs, labels = map_tensors(lambda _, x: x.detach().cpu(), (inputs, labels))
         if isinstance(inputs, Tensor) and self.reading is usual_reading and inputs.dtype not in (torch.long, torch.int):
             inputs = inputs.float()  # a lone tensor of bytes is an image
-        inputs = map_tensors(lambda _, x: x.detach().float() if x.is_floating_point() else x, inputs)
-        return inputs, as_target(labels, inputs, self.read_as, self._name_of(split))
+        return in_float32(inputs), as_target(labels, inputs, self.read_as, self._name_of(split))
 
     @property
     def example(self) -> Any:

@@ -1,6 +1,7 @@
 """Finding out by trial how a loader's batch meets a model: which parts are its inputs, and which are labels."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -14,40 +15,44 @@ from paring.graph.trees import LABEL_KEYS, tensor_list, tensors_in
 
 Reading = Callable[[Any], tuple[Inputs, Any]]
 """Divides a batch into the model's inputs and the labels, which are None if it has none."""
+Candidates = Sequence[Sequence[Reading]]
+"""Readings to try, in groups from the likeliest on."""
 _ADVICE = "Say which parts are the model's inputs, as in inputs=lambda batch: batch[0], labels=lambda batch: batch[1]"
 
 
-def _arguments(parts: Sequence[Any]) -> Any:
-    """Return the leading items of a batch as a model's inputs. A lone list holds the positional arguments."""
-    if len(parts) > 1:
-        return tuple(parts)
-    return tuple(parts[0]) if isinstance(parts[0], list) else parts[0]
+def read_leading(count: int, batch: Sequence[Any]) -> tuple[Inputs, Any]:
+    """Take the first `count` items as the inputs, and the next as the labels. A lone list holds the arguments."""
+    labels = batch[count] if len(batch) > count else None
+    if count > 1:
+        return tuple(batch[:count]), labels
+    return tuple(batch[0]) if isinstance(batch[0], list) else batch[0], labels
 
 
-def _readings_of_sequence(model: nn.Module, batch: Sequence[Any]) -> list[list[Reading]]:
-    """Return the readings that take some first items as the inputs, in groups from the likeliest on."""
+def label_key_in(batch: Mapping[str, Any]) -> str | None:
+    """Return the key under which a batch holds its labels, if it has any."""
+    return next((key for key in LABEL_KEYS if key in batch), None)
 
-    def first(count: int) -> Reading:
-        return lambda batch: (_arguments(batch[:count]), batch[count] if len(batch) > count else None)
 
+def _readings_of_sequence(model: nn.Module, batch: Sequence[Any]) -> Candidates:
+    """Return the readings that take some first items as the inputs."""
     names = list(signature_of(model).parameters)
     counts = [count for count in range(len(batch), 0, -1) if not set(names[1:count]) & set(LABEL_KEYS)]
-    complete = [first(count) for count in counts if count >= len(batch) - 1]  # which leave no part unread
-    incomplete = [first(count) for count in counts if count < len(batch) - 1]
+    complete = [partial(read_leading, count) for count in counts if count >= len(batch) - 1]  # with no part unread
+    incomplete = [partial(read_leading, count) for count in counts if count < len(batch) - 1]
     # A forward of one parameter may take the whole list, as one for the levels of a pyramid does.
     return [complete, incomplete, [lambda batch: ((list(batch),), None)]]
 
 
-def _readings_of_mapping(model: nn.Module, batch: Mapping[str, Any]) -> list[list[Reading]]:
-    """Return the readings of a dict, in groups from the likeliest on. Entries that hold no tensor are left out."""
-    label = next((key for key in LABEL_KEYS if key in batch), None)
+def _readings_of_mapping(model: nn.Module, batch: Mapping[str, Any]) -> Candidates:
+    """Return the readings of a dict. Entries that hold no tensor are left out."""
+    label = label_key_in(batch)
     keys = [key for key, value in batch.items() if key != label and tensors_in(value)]
 
     def entries(keys: list[str]) -> Reading:
-        return lambda batch: ({key: batch[key] for key in keys}, None if label is None else batch[label])
+        return lambda batch: ({key: batch[key] for key in keys}, batch.get(label))
 
     def alone(key: str) -> Reading:
-        return lambda batch: (batch[key], None if label is None else batch[label])
+        return lambda batch: (batch[key], batch.get(label))
 
     parameters = signature_of(model).parameters
     taken = [key for key in keys if key in parameters]
@@ -58,7 +63,7 @@ def _readings_of_mapping(model: nn.Module, batch: Mapping[str, Any]) -> list[lis
 
 def reading_of(model: nn.Module, batch: Any, advice: str = _ADVICE) -> Reading:
     """Return the one way in which the model runs on this batch. Raise if there is none, or more than one."""
-    groups: list[list[Reading]] = [[lambda batch: (batch, None)]]
+    groups: Candidates = [[lambda batch: (batch, None)]]
     if isinstance(batch, Mapping):
         groups = _readings_of_mapping(model, batch)
     elif isinstance(batch, list | tuple):
