@@ -108,12 +108,14 @@ def _header(text: str, wanted: Iterable[str], usual: str) -> tuple[int, int, str
 
 def _quoted_width(text: str, separator: str) -> int:
     """Return the number of cells in the header, and refuse an unclosed quotation, which Arrow would let run on."""
-    csv.field_size_limit(MAX_BYTES)
+    callers_limit = csv.field_size_limit(MAX_BYTES)
     lines = csv.reader(io.StringIO(text, newline=""), delimiter=separator, strict=True)
     try:
         widths = list(map(len, lines))
     except csv.Error as error:
         raise ParingError(f"a quotation mark is unclosed or out of place, up to line {lines.line_num}") from error
+    finally:
+        csv.field_size_limit(callers_limit)
     return widths[0]
 
 
