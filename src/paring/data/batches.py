@@ -22,6 +22,7 @@ from paring.data.splits import SPLITS, Splits, shuffled
 from paring.errors import ParingError
 from paring.graph.trees import tensor_list
 from paring.plugins.task import LabelForm
+from paring.system.files import PlainData
 from paring.system.seeding import generator_for, kept_generators, seed_everything
 
 Batch = tuple[Any, Any]
@@ -65,7 +66,7 @@ class Data(ABC):
     classes: list[str]
     """For regression, the names of the outputs."""
     shape: tuple[int, ...]
-    preprocessing: dict[str, Any]
+    preprocessing: PlainData
     fingerprint: str
     """Changes with the images, labels, splits or preprocessing, and not with where they are stored."""
     notes: list[str]

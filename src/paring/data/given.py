@@ -21,6 +21,8 @@ from paring.system.seeding import generator_for, seed_everything
 _KEYWORDS = {"train": "data", "val": "val", "test": "test"}  # the argument of `paring.compress` for each split
 _FEW_BATCHES = 10  # with this many or more, the samples that are set aside are put together in full batches
 _MOST_BATCHES = 100_000  # of a stream with no length, which may have no end
+LoaderOfSplit = dict[str, Any]
+"""Each split's DataLoader, or its sequence of batches."""
 Shares = Mapping[str, float]
 """The share of the training data that each missing split gets."""
 
@@ -29,7 +31,7 @@ Shares = Mapping[str, float]
 class Loaders:
     """Stands for a DataModule. `cut` names the splits that were set aside from the training data."""
 
-    loaders: dict[str, Any]
+    loaders: LoaderOfSplit
     cut: set[str]
     classes: Sequence[str] | None = None
     num_classes: int | None = None
@@ -102,7 +104,7 @@ def _divided(count: int, shares: Shares, seed: int, noun: str) -> dict[str, list
     return {"train": order, **splits}
 
 
-def _divided_rows(batches: Sequence[Any], shares: Shares, seed: int) -> dict[str, Any]:
+def _divided_rows(batches: Sequence[Any], shares: Shares, seed: int) -> LoaderOfSplit:
     """Set samples aside from every batch, since the batches may be sorted by class."""
     sizes = [len(first_tensor(batch)) for batch in batches]
     splits = {}
@@ -121,7 +123,7 @@ def _has_rows(batch: Any) -> bool:
     return len(sizes) == 1 and sizes != {()} and not any(isinstance(part, list) for part in parts)
 
 
-def _set_aside(loader: Any, shares: Shares, seed: int, *, whole_batches: bool = False) -> dict[str, Any]:
+def _set_aside(loader: Any, shares: Shares, seed: int, *, whole_batches: bool = False) -> LoaderOfSplit:
     """Divide the training data into `train` and the splits of `shares`: by sample if it can be, or else by batch."""
     if visits_each_once(loader):
         parts = _divided(len(loader.dataset), shares, seed, "samples")

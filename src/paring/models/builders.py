@@ -18,6 +18,8 @@ from paring.models.lenet import lenet
 from paring.models.small_cnn import small_cnn
 from paring.system.user_code import call_target
 
+Namings = list[list[str]]
+"""Each usual way to name the outputs of a pretrained head, in their order."""
 _IMAGENET_CLASSES = 1000
 _USUAL_SIZES = {"custom": 224, "small_cnn": 64}  # pixels; Paring's other own models take CIFAR's 32
 _OWN: dict[str, Callable[[int, int], nn.Module]] = {
@@ -75,13 +77,13 @@ def _torchvision_weights(name: str) -> Any:
     return models.get_model_weights(name).DEFAULT
 
 
-def _imagenet_namings() -> list[list[str]]:
+def _imagenet_namings() -> Namings:
     """Return ImageNet's classes as WordNet ids, and in words."""
     synsets = resources.files(__package__).joinpath("imagenet_synsets.txt").read_text(encoding="ascii").split()
     return [synsets, _torchvision_weights("resnet18").meta["categories"]]
 
 
-def _timm_namings(name: str) -> list[list[str]]:
+def _timm_namings(name: str) -> Namings:
     """Return `own_namings` for a model of timm, from its own labels or its subset of ImageNet."""
     config = _timm(name).get_pretrained_cfg(name)
     if config is None:
@@ -95,7 +97,7 @@ def _timm_namings(name: str) -> list[list[str]]:
     return [list(data.ImageNetInfo(subset).label_names())] if subset else []
 
 
-def own_namings(settings: ModelConfig) -> list[list[str]]:
+def own_namings(settings: ModelConfig) -> Namings:
     """Return each usual way to name the outputs of the model's pretrained head, in their order."""
     if settings.kind == "timm":
         return _timm_namings(_timm_name(settings))

@@ -6,11 +6,11 @@ from pathlib import Path
 from paring.config.schema import Config
 from paring.data.images.folders import plain_name
 from paring.errors import ParingError, name_some
-from paring.models.builders import own_namings
+from paring.models.builders import Namings, own_namings
 from paring.models.weights import read_weights
 
 
-def _namings(config: Config) -> list[list[str]]:
+def _namings(config: Config) -> Namings:
     """Return `own_namings` of the model, or none if it starts without its pretrained head."""
     if config.model.head == "new":
         return []

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 from paring.errors import ParingError, name_some
 from paring.graph.states import assign_state
+from paring.graph.trees import NamedTensors
+from paring.system.files import PlainData
 
 _WRAPPERS = ("state_dict", "model", "model_state_dict", "model_state", "net", "network", "weights")
 # Training scripts often save their settings beside the weights, as objects of these kinds.
@@ -62,7 +64,7 @@ def _is_safetensors(path: Path) -> bool:
         return stream.read(9)[8:] == b"{"
 
 
-def read_weights(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def read_weights(path: Path) -> tuple[NamedTensors, PlainData]:
     """Return the tensors in a file, and the note that Paring left if it wrote the file."""
     if not path.is_file():
         raise ParingError(f"there is no weights file at {path}")

@@ -11,6 +11,8 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from paring.data.images.pixels import eight_bits
 from paring.errors import ParingError
 
+Size = tuple[int, int]
+"""An image's height and width."""
 MAX_PIXELS = 64_000_000
 MAX_BYTES = 512 * 2**20
 SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm",
@@ -41,7 +43,7 @@ def _opened(path: str) -> Iterator[Image.Image]:
             yield image
 
 
-def image_size(path: str) -> tuple[int, int]:
+def image_size(path: str) -> Size:
     """Return the height and the width as displayed, from the header alone."""
     with _opened(path) as image:
         turned = (image.format == "TIFF" or "exif" in image.info) and image.getexif().get(_ORIENTATION, 1) >= 5

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -15,8 +15,8 @@ import numpy as np
 import torch
 
 from paring.data.images.collection import Collection, gather, mapped
-from paring.data.images.decoding import bit_depth_of, image_size, unless_16
-from paring.data.images.folders import KnownClasses, file_states, list_folder
+from paring.data.images.decoding import Size, bit_depth_of, image_size, unless_16
+from paring.data.images.folders import KnownClasses, ListedClasses, file_states, list_folder
 from paring.data.images.preprocessing import Pixels, Preprocessing
 from paring.errors import ParingError, name_some
 from paring.system.files import replacing
@@ -67,7 +67,7 @@ def unreadable(
     return ParingError(f"cannot read {listed}.{advice}")
 
 
-def require_readable(paths: list[str], *, skip: bool) -> tuple[set[tuple[int, int]], Problems]:
+def require_readable(paths: list[str], *, skip: bool) -> tuple[set[Size], Problems]:
     """Read the headers alone, and return the sizes that occur and why each file to `skip` cannot be read."""
     problems: Problems = {}
     sizes = {size for _, size in _readable(image_size, paths, problems)}
@@ -135,7 +135,7 @@ def read_folder(
     workers: int = 2,
     skip_unreadable: bool = False,
     progress: Progress = lambda *_: None,
-    classes: Sequence[str] | None = None,
+    classes: ListedClasses = None,
     known: KnownClasses = lambda _: None,
     labelled: bool = True,
 ) -> Collection:

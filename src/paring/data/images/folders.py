@@ -26,6 +26,10 @@ Part = TypeVar("Part")
 Entry = os.DirEntry[str]
 ByClass = dict[str, list[str]]
 """The paths of the images of each class."""
+BySplit = dict[str, ByClass]
+"""The images of each split, by their class."""
+ListedClasses = Sequence[str] | None
+"""The classes that the user has listed in `data.classes`, if any."""
 KnownClasses = Callable[[Sequence[str]], list[str] | None]
 """Maps the class folders' names to all the classes of a model that has those already."""
 
@@ -185,12 +189,11 @@ def _refuse_shared_subfolders(parent: str, classes: Sequence[Entry]) -> None:
         )
 
 
-def _annotated(folder: str, split: str) -> ByClass:
-    """Read one folder of images, and a text file whose lines start with an image and its class.
+def _annotated(folder: str, table: str, split: str) -> ByClass:
+    """Read one folder of images, and a `table` whose lines start with an image and its class.
 
     Tiny-ImageNet's `val` is laid out like this.
     """
-    table = next(e.path for e in _entries(folder) if e.name.lower().endswith("_annotations.txt"))
     rows = [re.split(r"\s*[\t,;]\s*|\s+", line.strip()) for line in read_text(Path(table)).splitlines()]
     classes: dict[str, str] = {}
     for image, label in (row[:2] for row in rows if len(row) > 1):
@@ -218,11 +221,11 @@ def _by_class(entries: Iterable[Entry], others: list[str]) -> ByClass:
     return found
 
 
-def _find_images(root: Path, cache: Path | None, checked: bool, notes: list[str]) -> dict[str, ByClass]:
+def _find_images(root: Path, cache: Path | None, checked: bool, notes: list[str]) -> BySplit:
     """Return the images of each split, by their class. `checked` means that the user has listed the classes."""
     top = _entries_without_results(root, cache)
     folders = _split_folders(root, [entry for entry in top if entry.is_dir()], checked, notes)
-    found: dict[str, ByClass] = {}
+    found: BySplit = {}
     others: list[str] = []
     for split in sorted(folders, key=lambda split: split != "train"):  # the others are compared with train
         folder = folders[split]
@@ -236,9 +239,10 @@ def _find_images(root: Path, cache: Path | None, checked: bool, notes: list[str]
             found[split] = {_NO_CLASS: loose}
             continue
         shares_no_folder = split != "train" and not known & _inner_names(folder)
-        tabled = shares_no_folder and any(entry.name.lower().endswith("_annotations.txt") for entry in entries)
+        tables = [entry.path for entry in entries if entry.name.lower().endswith("_annotations.txt")]
+        tabled = shares_no_folder and tables
         foreign = shares_no_folder and _NO_CLASS not in known
-        images = _annotated(folder, split) if tabled else _by_class(entries, others)
+        images = _annotated(folder, tables[0], split) if tabled else _by_class(entries, others)
         if not any(images.values()):
             raise ParingError(f"{folder} has no images in class folders, such as {Path(folder, 'cat', '1.jpg')}")
         if foreign and split == "test" and not tabled and len(inner) == 1:
@@ -255,7 +259,7 @@ def _find_images(root: Path, cache: Path | None, checked: bool, notes: list[str]
     return found
 
 
-def _all_images(root: Path, cache: Path | None) -> dict[str, ByClass]:
+def _all_images(root: Path, cache: Path | None) -> BySplit:
     """Return the images of each split, at any depth and without their classes."""
     top = _entries_without_results(root, cache)
     splits = {entry.path: _SPLITS.get(entry.name.lower()) for entry in top if entry.is_dir()}
@@ -294,7 +298,7 @@ def _check_classes(root: Path, listing: Listing, present: list[str], train: ByCl
 def list_folder(
     root: Path,
     *,
-    classes: Sequence[str] | None = None,
+    classes: ListedClasses = None,
     cache: Path | None = None,
     known: KnownClasses = lambda _: None,
     labelled: bool = True,

@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from paring.data.images.decoding import MAX_PIXELS, decode
+from paring.data.images.decoding import MAX_PIXELS, Size, decode
 from paring.data.images.pixels import crop_start, resized
 from paring.errors import ParingError
+from paring.system.files import PlainData
 
 Pixels = NDArray[np.uint8]
 _RESIZING = {
@@ -41,7 +42,7 @@ class Preprocessing:
     What is left as None comes from the data, in `resolved`.
     """
 
-    size: tuple[int, int] | None = None
+    size: Size | None = None
     channels: int | None = None
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
@@ -63,7 +64,7 @@ class Preprocessing:
     bit_depth: int | None = None
     """The bits that 16-bit files use, where those are fewer."""
 
-    def resolved(self, native: tuple[int, int] | None, channels: int) -> "Preprocessing":
+    def resolved(self, native: Size | None, channels: int) -> "Preprocessing":
         """Fill in what is None, from the images' channels and their `native` size, which is None if it varies."""
         if native is None or max(native) > 4 * self.usual_size:
             native = (self.usual_size, self.usual_size)
@@ -81,7 +82,7 @@ class Preprocessing:
         return (self.channels, *self.size)
 
     @property
-    def stored(self) -> tuple[int, int]:
+    def stored(self) -> Size:
         """The height and the width to which an image is scaled, before it is cropped."""
         _, height, width = self.shape
         return int(height / self.crop_share + 1e-6), int(width / self.crop_share + 1e-6)
@@ -127,9 +128,9 @@ class Preprocessing:
             images.index_copy_(0, chosen, images.index_select(0, chosen).flip(2))
         return images
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> PlainData:
         """Return the steps as plain data, in their order, as an exported file's metadata has them."""
-        steps: dict[str, Any] = {"color": "RGB" if self.channels == 3 else "L"}
+        steps: PlainData = {"color": "RGB" if self.channels == 3 else "L"}
         if self.bgr:
             steps["color"] = "BGR"
         if self.bit_depth:

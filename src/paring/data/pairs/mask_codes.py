@@ -9,9 +9,12 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from paring.data.images.decoding import is_lossy, upright
+from paring.data.images.folders import ListedClasses
 from paring.data.pairs.masks import GREY, TRANSPARENT, Coding, MaskCode, Values, colours_of, levels_of, values_of
 from paring.errors import ParingError, name_some
 
+Ignore = int | str | None
+"""The value that is not scored, as `data.ignore` gives it: a number, "auto" or None."""
 MAX_CLASSES = 254
 _MOST_COLOURS = 4096  # in one mask
 _VOC_VOID = 0xE0E0C0  # the colour of what Pascal VOC ignores
@@ -93,14 +96,6 @@ def _surveyed(path: str) -> _Mask:
     return _Mask(path, lossy, by_colour, counts, counts, _grey_patch(levels))
 
 
-def _total(counts: Iterable[Counts | None]) -> Counts:
-    total = Counts(Counter(), Counter())
-    for part in filter(None, counts):
-        total.pixels.update(part.pixels)
-        total.flat.update(part.flat)
-    return total
-
-
 def _is_two_toned(mask: _Mask) -> bool:
     """Return whether a mask is 0 and 1, or is black and white but for blemishes and soft edges."""
     if mask.levels is None or max(mask.levels.pixels) > 255:
@@ -129,7 +124,7 @@ def _has_third_class(masks: Sequence[_Mask]) -> bool:
 
 def _binary(masks: Sequence[_Mask], notes: list[str]) -> MaskCode | None:
     """Return the code of masks in black and white, or None if they are not."""
-    levels = set(_total(mask.levels for mask in masks).pixels)
+    levels = {level for mask in masks if mask.levels for level in mask.levels.pixels}
     if max(levels, default=0) < _BRIGHT or not all(map(_is_two_toned, masks)) or _has_third_class(masks):
         return None
     if levels != {0, 255}:
@@ -182,7 +177,7 @@ def _is_void_beside_classes(masks: Sequence[_Mask]) -> bool:
     return 2 * sum(share > 10 * _STRAY for share in shares) > len(shares)
 
 
-def _class_numbers(kept: list[int], classes: Sequence[str] | None, void: int | str | None) -> range | None:
+def _class_numbers(kept: list[int], classes: ListedClasses, void: Ignore) -> range | None:
     """Return the value of each class, if the sorted values `kept` are low enough to be the classes' numbers."""
     highest = kept[-1]
     if not classes:  # without names, output 0 is left unused where 0 is ignored
@@ -200,11 +195,16 @@ class _Values:
         meanings = {pair for mask in masks for pair in mask.palette.items()}
         palettes_differ = len(meanings) > len(dict(meanings))
         self.by_colour = palettes_differ or any(mask.values is None for mask in masks)
-        self.counts = _total(mask.counts(self.by_colour) for mask in masks)
-        are_greys = self.by_colour and all(colour >= 0 and colour % GREY == 0 for colour in self.counts.pixels)
+        stored = Counter[int]()
+        self.flat = Counter[int]()
+        for mask in masks:
+            pixels, flat = mask.counts(self.by_colour)
+            stored.update(pixels)
+            self.flat.update(flat)
+        are_greys = self.by_colour and all(colour >= 0 and colour % GREY == 0 for colour in stored)
         self.coloured = self.by_colour and not are_greys
         self.unit = GREY if are_greys else 1  # a value times this is what a mask has
-        self.pixels = Counter({value // self.unit: count for value, count in self.counts.pixels.items()})
+        self.pixels = Counter({value // self.unit: count for value, count in stored.items()})
 
     def usual_void(self) -> int:
         """Return the value that such masks tend to have for what is ignored."""
@@ -226,11 +226,11 @@ class _Values:
 
     def refuse_strays(self, kept: list[int]) -> None:
         """Refuse a value that only a few scattered pixels have, in masks that are mostly flat regions."""
-        if 2 * self.counts.flat.total() <= self.counts.pixels.total():
+        if 2 * self.flat.total() <= self.pixels.total():
             return
         for value in kept:
             stored = value * self.unit
-            if not self.counts.flat[stored] and self.pixels[value] < _FEWEST_PIXELS:
+            if not self.flat[stored] and self.pixels[value] < _FEWEST_PIXELS:
                 path = next(mask.path for mask in self.masks if stored in mask.counts(self.by_colour).pixels)
                 shown = f"the colour #{value:06x}" if self.coloured else f"the value {value}"
                 raise ParingError(
@@ -239,9 +239,7 @@ class _Values:
                 )
 
 
-def _code_of_classes(
-    found: _Values, classes: Sequence[str] | None, ignore: int | str | None, notes: list[str]
-) -> Coding:
+def _code_of_classes(found: _Values, classes: ListedClasses, ignore: Ignore, notes: list[str]) -> Coding:
     """Return the code and the classes' names, for masks in which each value is a class or marks what to ignore."""
     if found.coloured and ignore == 255:
         raise ParingError("the masks are in colours, where data.ignore=255 is pure blue; white is 16777215")
@@ -272,9 +270,7 @@ def _code_of_classes(
     return MaskCode({value * found.unit: label for value, label in labels.items()}, found.by_colour), named
 
 
-def find_code(
-    paths: Iterable[str], classes: Sequence[str] | None, ignore: int | str | None, notes: list[str]
-) -> Coding:
+def find_code(paths: Iterable[str], classes: ListedClasses, ignore: Ignore, notes: list[str]) -> Coding:
     """Return the masks' code and the classes' names. `ignore="auto"` is 255, where that is too rare to be a class."""
     masks = [_surveyed(path) for path in paths]
     code = _binary(masks, notes) if ignore in ("auto", None) else None
@@ -288,7 +284,7 @@ def find_code(
     return _code_of_classes(_Values(masks), classes, ignore, notes)
 
 
-def _named(names: list[str], classes: Sequence[str] | None) -> list[str]:
+def _named(names: list[str], classes: ListedClasses) -> list[str]:
     """Return the user's `classes` in place of the `names` that were found, and refuse too many or too few."""
     if len(names) > MAX_CLASSES:
         raise ParingError(f"the masks have {len(names)} classes, over the limit of {MAX_CLASSES}; were they smoothed?")

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from paring.errors import ParingError, name_some
+from paring.system.files import PlainData
 
 Values = NDArray[np.int64]
 GREY = 0x010101
@@ -66,7 +67,7 @@ class MaskCode:
             raise ParingError(f"it has the values {name_some(unknown)}, which are no class")
         return np.array([self.labels[value] for value in found.tolist()])[places].reshape(values.shape)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> PlainData:
         """Return the code as plain data, for an exported file's metadata."""
         return {"labels": [list(pair) for pair in self.labels.items()], "by_colour": self.by_colour}
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from paring.errors import ParingError
-from paring.system.files import read_mapping, write_bytes
+from paring.graph.trees import NamedTensors
+from paring.system.files import PlainData, read_mapping, write_bytes
 from paring.system.manifest import Manifest
 
 Text = tuple[str, ...]
@@ -108,7 +108,7 @@ class Encoder:
         """Return the number of tokens in each text, which is one more than `max_length` if it is cut short."""
         return [len(ids) for ids in self._encoded(texts, self.max_length + 1)["input_ids"]]
 
-    def __call__(self, texts: Sequence[Text], most: int | None = None) -> dict[str, Tensor]:
+    def __call__(self, texts: Sequence[Text], most: int | None = None) -> NamedTensors:
         """Return the inputs as [texts, length], with each text cut to `most` tokens if that is given."""
         encoded = dict(self._encoded(texts, min(most or self.max_length, self.max_length)))
         encoded["attention_mask"] = [[1] * max(len(ids), 1) for ids in encoded["input_ids"]]
@@ -121,7 +121,7 @@ class Encoder:
 
         return {name: torch.tensor([padded(row, padding.get(name, 0)) for row in encoded[name]]) for name in self.names}
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> PlainData:
         """Return the settings as plain data, for an exported file's metadata."""
         vocabulary = vocabulary_digest(self.tokenizer)
         found = {"tokenizer": vocabulary, "max_length": self.max_length, "text": self.columns, "label": self.label}
