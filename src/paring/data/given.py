@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, StackDataset,
 
 from paring.config.schema import DataConfig
 from paring.data.drawing import chosen_rows, joined, part_of
-from paring.data.loaders import LOADERS, has_loader, set_up, visits_each_once
+from paring.data.loaders import LOADERS, has_loader, is_indexed, set_up, visits_each_once
 from paring.data.splits import MOST_HELD_OUT
 from paring.errors import ParingError
 from paring.graph.spool import Spool
@@ -73,9 +73,9 @@ def as_loader(data: Any, name: str, batch_size: int, *, shuffled: bool = True) -
             f"`{name}` must be a DataLoader, a Dataset, a DataModule, a tensor or a list of batches, but is a "
             f"{type(data).__name__}. The command line reads folders and files."
         )
-    if isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset):
+    if is_indexed(data):
         if name != "data" and data.drop_last and visits_each_once(data):  # every sample is to be scored
-            return part_of(data, list(range(len(cast(Sized, data.dataset)))), training=False)
+            return part_of(data, list(range(len(data.dataset))), training=False)
         return data
     return data if isinstance(data, list | tuple) else _read_once(data, name)
 

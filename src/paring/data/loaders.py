@@ -64,11 +64,16 @@ def set_up(module: Any) -> None:
         module.setup("test")
 
 
+def is_indexed(loader: Any) -> bool:
+    """Return whether this is a DataLoader whose samples are read by their index."""
+    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+
+
 def visits_each_once(loader: Any) -> bool:
     """Return whether this is a DataLoader that draws each sample of its data set once, in batches of one size."""
-    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset) or not loader.batch_size:
+    if not is_indexed(loader) or not loader.batch_size:
         return False
-    sampler: Any = loader.sampler
+    sampler = loader.sampler
     plain = type(sampler) in (SequentialSampler, RandomSampler) and not getattr(sampler, "replacement", False)
     return plain and len(sampler) == len(sampler.data_source)
 
@@ -205,11 +210,7 @@ class LoaderData(Data):
         """Return batches of the whole training set if one epoch may miss some of it, and otherwise none."""
         seed_everything("unsampled")
         loader = self._loader("train")
-        if (
-            not isinstance(loader, DataLoader)
-            or isinstance(loader.dataset, IterableDataset)
-            or not loader.batch_sampler
-        ):
+        if not is_indexed(loader) or not loader.batch_sampler:
             return ()
         if visits_each_once(loader) and not loader.drop_last:
             return ()

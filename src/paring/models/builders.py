@@ -35,19 +35,23 @@ def _unknown(name: str, library: str, known: list[str]) -> ParingError:
     return ParingError(f"model.name={name} is not a {library} model; the nearest are {', '.join(close)}")
 
 
-def _timm(name: str) -> Any:
-    """Import and return timm, and refuse a name that is not one of its models."""
+def _timm_name(settings: ModelConfig) -> str:
+    return re.sub(r"^(hf[-_]hub:)?timm/", "", settings.name)
+
+
+def _timm_config(settings: ModelConfig) -> Any:
+    """Return timm's description of the pretrained model, or None. Refuse a name that is not one of its models."""
     try:
         import timm
     except ImportError as error:
         raise ParingError("model=timm needs the timm extra: pip install '.[timm]' in Paring's folder") from error
+    name = _timm_name(settings)
     if not timm.is_model(name):
         raise _unknown(name, "timm", timm.list_models())
-    return timm
-
-
-def _timm_name(settings: ModelConfig) -> str:
-    return re.sub(r"^(hf[-_]hub:)?timm/", "", settings.name)
+    try:
+        return timm.get_pretrained_cfg(name)
+    except RuntimeError as error:
+        raise ParingError(f"model.name={name}: {error}") from error
 
 
 def torchvision_family(name: str) -> str | None:
@@ -83,9 +87,8 @@ def _imagenet_namings() -> Namings:
     return [synsets, _torchvision_weights("resnet18").meta["categories"]]
 
 
-def _timm_namings(name: str) -> Namings:
-    """Return `own_namings` for a model of timm, from its own labels or its subset of ImageNet."""
-    config = _timm(name).get_pretrained_cfg(name)
+def _timm_namings(config: Any) -> Namings:
+    """Return `own_namings` for a `_timm_config`, from its own labels or its subset of ImageNet."""
     if config is None:
         return []
     if config.label_names:
@@ -100,21 +103,17 @@ def _timm_namings(name: str) -> Namings:
 def own_namings(settings: ModelConfig) -> Namings:
     """Return each usual way to name the outputs of the model's pretrained head, in their order."""
     if settings.kind == "timm":
-        return _timm_namings(_timm_name(settings))
+        return _timm_namings(_timm_config(settings))
     if settings.kind == "torchvision" and not is_segmenter(settings):
         return _imagenet_namings()
-    own = hugging_face.label_names(settings) if settings.kind == "hf" else []
+    own = hugging_face.label_names(settings)
     if len(own) == _IMAGENET_CLASSES and own[0] == "tench, Tinca tinca":
         return [*_imagenet_namings(), own]
     return [own] if own else []
 
 
-def _timm_input(name: str) -> dict[str, Any]:
-    """Return `expected_input` for a model of timm."""
-    try:
-        config = _timm(name).get_pretrained_cfg(name)
-    except RuntimeError as error:
-        raise ParingError(f"model.name={name}: {error}") from error
+def _timm_input(config: Any) -> dict[str, Any]:
+    """Return `expected_input` for a `_timm_config`."""
     if config is None:
         return {"size": (224, 224), "channels": 3}
     return {
@@ -131,7 +130,7 @@ def _timm_input(name: str) -> dict[str, Any]:
 def expected_input(settings: ModelConfig) -> dict[str, Any]:
     """Return the model's own preprocessing, as far as it has one, as keywords of `Preprocessing`."""
     if settings.kind == "timm":
-        return _timm_input(_timm_name(settings))
+        return _timm_input(_timm_config(settings))
     if settings.kind != "torchvision":
         return {"usual_size": _USUAL_SIZES.get(settings.kind, 32)}
     if is_segmenter(settings):
@@ -184,12 +183,13 @@ def _torchvision_model(settings: ModelConfig, classes: int, size: int, pretraine
 
 def _timm_model(settings: ModelConfig, classes: int, shape: tuple[int, ...], pretrained: bool) -> nn.Module:
     """Build one of timm's models, in the variant that can be exported."""
-    name = _timm_name(settings)
-    timm = _timm(name)
+    config = _timm_config(settings)
+    import timm
+
     arguments = {"num_classes": classes or None, "in_chans": shape[0], "exportable": True, **(settings.args or {})}
-    if getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
+    if getattr(config, "fixed_input_size", False):
         arguments.setdefault("img_size", shape[1:])
-    model: nn.Module = timm.create_model(name, pretrained=pretrained, **arguments)
+    model: nn.Module = timm.create_model(_timm_name(settings), pretrained=pretrained, **arguments)
     return model
 
 

@@ -1,5 +1,7 @@
 """The CIFAR ResNets of He et al. (2016), with shortcuts that have no parameters."""
 
+from functools import partial
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -44,9 +46,5 @@ class CifarResNet(nn.Module):
         return logits
 
 
-def resnet20(num_classes: int = 10, in_channels: int = 3) -> CifarResNet:
-    return CifarResNet(3, num_classes, in_channels)
-
-
-def resnet56(num_classes: int = 10, in_channels: int = 3) -> CifarResNet:
-    return CifarResNet(9, num_classes, in_channels)
+resnet20 = partial(CifarResNet, 3)
+resnet56 = partial(CifarResNet, 9)

@@ -98,8 +98,8 @@ def configuration(settings: ModelConfig) -> Any:
 def modality(settings: ModelConfig) -> str:
     """Return what the model takes: `text`, `images` or `audio`. Some image and speech models have a vocabulary too."""
     found = configuration(settings)
-    with loading(settings):
-        from transformers.models.auto import modeling_auto as auto
+    from transformers.models.auto import modeling_auto as auto
+
     classifies_texts = any("ForSequenceClassification" in name for name in found.architectures or ())
     if not classifies_texts and found.model_type in auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES:
         return "images"
@@ -150,10 +150,10 @@ def padding_side(settings: ModelConfig) -> str:
 
 def label_names(settings: ModelConfig, *heads: str) -> list[str]:
     """Return the classes of a model that comes with one of these trained `heads`, by default a classifier's."""
-    found = configuration(settings)
-    if not is_for(settings.changed(kind="hf"), *(heads or _HEADS)):
+    if not is_for(settings, *(heads or _HEADS)):
         return []
-    return [str(found.id2label[index]) for index in sorted(found.id2label)]
+    names = configuration(settings).id2label
+    return [str(names[index]) for index in sorted(names)]
 
 
 def most_tokens(settings: ModelConfig) -> int | None:
@@ -195,7 +195,7 @@ def is_for(settings: ModelConfig, *heads: str) -> bool:
 
 def _auto_class(settings: ModelConfig, classes: int, purpose: str | None) -> str:
     """Return the name of the class of transformers that builds this model."""
-    if not classes and is_for(settings.changed(kind="hf"), "EncoderModel"):  # as a T5 without its decoder
+    if not classes and is_for(settings, "EncoderModel"):  # as a T5 without its decoder
         return "AutoModelForTextEncoding"
     if purpose:
         return f"AutoModelFor{purpose}"

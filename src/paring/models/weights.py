@@ -58,17 +58,13 @@ def _unpickle(path: Path) -> Any:
         raise ParingError(f"{path} is truncated, or is not a state dict that PyTorch saved") from error
 
 
-def _is_safetensors(path: Path) -> bool:
-    """Return whether the file has a JSON header after the 8 bytes that give the header's length."""
-    with path.open("rb") as stream:
-        return stream.read(9)[8:] == b"{"
-
-
 def read_weights(path: Path) -> tuple[NamedTensors, PlainData]:
     """Return the tensors in a file, and the note that Paring left if it wrote the file."""
     if not path.is_file():
         raise ParingError(f"there is no weights file at {path}")
-    if _is_safetensors(path):
+    with path.open("rb") as stream:
+        is_safetensors = stream.read(9)[8:] == b"{"  # its JSON header follows 8 bytes that give the length
+    if is_safetensors:
         try:
             with safetensors.safe_open(path, "pt") as stored:
                 note = json.loads((stored.metadata() or {}).get("paring", "{}"))

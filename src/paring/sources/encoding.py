@@ -1,7 +1,5 @@
 """The tokenizer that a config's texts go through."""
 
-from typing import Any
-
 from paring.config.schema import Config
 from paring.data.tables.text_rows import Rows
 from paring.data.tables.tokens import Encoder, load_tokenizer
@@ -9,20 +7,6 @@ from paring.errors import ParingError
 from paring.models import hugging_face
 
 USUAL_LENGTH = 512  # tokens, at which a text is cut unless something says otherwise
-
-
-def _models_tokenizer(config: Config) -> Any:
-    """Load the tokenizer for a model of transformers, so that it pads as that model expects."""
-    model = config.model
-    if not hugging_face.takes_text(model):
-        raise ParingError(f"data=table holds texts, but model.name={model.name} takes {hugging_face.modality(model)}")
-    return load_tokenizer(
-        config.data.tokenizer or model.name,
-        trust_remote_code=model.trust_remote_code,
-        revision=None if config.data.tokenizer else model.revision,
-        pad_id=hugging_face.pad_id(model),
-        side=hugging_face.padding_side(model),
-    )
 
 
 def encoder_for(config: Config, rows: Rows, *, whole_length: bool = False) -> Encoder:
@@ -33,7 +17,16 @@ def encoder_for(config: Config, rows: Rows, *, whole_length: bool = False) -> En
     settings, model = config.data, config.model
     most = None
     if model.kind == "hf":
-        tokenizer = _models_tokenizer(config)
+        kind = hugging_face.modality(model)
+        if kind != "text":
+            raise ParingError(f"data=table holds texts, but model.name={model.name} takes {kind}")
+        tokenizer = load_tokenizer(
+            settings.tokenizer or model.name,
+            trust_remote_code=model.trust_remote_code,
+            revision=None if settings.tokenizer else model.revision,
+            pad_id=hugging_face.pad_id(model),
+            side=hugging_face.padding_side(model),
+        )
         most = hugging_face.most_tokens(model)
         if most and (settings.max_length or 0) > most:
             raise ParingError(f"data.max_length={settings.max_length} is beyond the model's {most} positions")

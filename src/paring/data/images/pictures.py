@@ -1,7 +1,6 @@
 """Predicted masks and images as pictures."""
 
 import colorsys
-import io
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 
 from paring.data.images.decoding import image_size
-from paring.system.files import write_bytes
+from paring.system.files import replacing
 
 _SHOWN = 6  # samples on a sheet
 _SIDE = 160  # pixels, of each picture on it
@@ -66,6 +65,5 @@ def sheet_of(images: Tensor, masks: Sequence[Tensor]) -> Image.Image:
 
 
 def write_png(path: Path, picture: Image.Image) -> None:
-    stream = io.BytesIO()
-    picture.save(stream, "PNG")
-    write_bytes(path, stream.getvalue())
+    with replacing(path) as stream:
+        picture.save(stream, "PNG")

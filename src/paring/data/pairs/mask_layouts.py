@@ -57,7 +57,7 @@ def _voc_lists(home: Path) -> dict[str, list[str]]:
     return {split: read_text(path).split() for split, path in files.items() if split in SPLITS}
 
 
-def _voc(root: Path) -> Pairs | None:
+def list_voc(root: Path) -> Pairs | None:
     """List a folder in Pascal VOC's layout. Only some of its images have a mask, and lists name the splits."""
     candidates = (root, *sorted(root.glob("VOC*/")), *sorted(root.glob("VOC*/VOC*/")))
     homes = [folder for folder in candidates if _inside(folder, "SegmentationClass")]
@@ -65,7 +65,7 @@ def _voc(root: Path) -> Pairs | None:
         raise ParingError(f"{root} holds several VOC sets; point data.root at one of {name_some(homes)}")
     if not homes:
         return None
-    (home,) = homes
+    home = homes[0]
     pictures = _inside(home, "JPEGImages")
     annotations = _inside(home, "SegmentationClass")
     if pictures is None or annotations is None or any(pictures.glob("*/")):
@@ -87,7 +87,7 @@ def _voc(root: Path) -> Pairs | None:
     return pairs
 
 
-def _cityscapes(root: Path) -> Pairs | None:
+def list_cityscapes(root: Path) -> Pairs | None:
     """List a folder that is laid out as Cityscapes is. Of its 34 ids, the 19 of its benchmark are scored."""
     pictures = _inside(root, "leftImg8bit")
     annotations = _inside(root, "gtFine")
@@ -107,11 +107,6 @@ def _cityscapes(root: Path) -> Pairs | None:
             raise ParingError(f"{image} has no mask {name}.png in {annotations}")
         pairs.add(split, image, masks[name])
     return pairs
-
-
-def named_layout(root: Path) -> Pairs | None:
-    """List a folder that is laid out as Pascal VOC or Cityscapes is. Return None for any other."""
-    return _voc(root) or _cityscapes(root)
 
 
 def ade20k_code(root: Path, pairs: Pairs) -> Coding | None:

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from paring.data.images.folders import images_in, require_folder, split_named_within, split_of_folders
-from paring.data.pairs.mask_layouts import Pairs, ade20k_code, named_layout
+from paring.data.pairs.mask_layouts import Pairs, ade20k_code, list_cityscapes, list_voc
 from paring.errors import ParingError, name_some
 
 _IMAGES = re.compile(r"(?:^|[^a-z])(?:jpegimages|images?|imgs?|inputs?|noisy)(?:$|[^a-z])")
@@ -57,7 +57,7 @@ def list_pairs(root: Path, *, any_split: bool = False) -> Pairs:
     Splits lie above or below the folders of images and targets. Unless `any_split`, there must be one for training.
     """
     require_folder(root)
-    if named := named_layout(root):
+    if named := list_voc(root) or list_cityscapes(root):
         return named
     pairs = Pairs()
     others: list[str] = []

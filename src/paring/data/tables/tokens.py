@@ -5,6 +5,7 @@ import hashlib
 import json
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -80,24 +81,27 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> None:
             write_bytes(folder / path.name, path.read_bytes())
 
 
+@dataclass(eq=False)
 class Encoder:
     """Turns texts into a model's inputs, padded to the longest of their batch.
 
     `token_type_ids` are given only where they tell a pair's texts apart. `prompt` goes before each text.
     """
 
-    def __init__(self, tokenizer: Any, max_length: int, columns: Sequence[str], label: Any, prompt: str = "") -> None:
-        self.tokenizer = tokenizer
-        self.max_length = max_length
-        self.columns = list(columns)
-        self.label = label
-        self.prompt = prompt
+    tokenizer: Any
+    max_length: int
+    columns: list[str]
+    label: Any
+    prompt: str = ""
+
+    def __post_init__(self) -> None:
+        paired = len(self.columns) > 1
         self.names = ["input_ids", "attention_mask"]
-        if len(columns) > 1 and any(tokenizer("a", "a").get("token_type_ids", ())):
+        if paired and any(self.tokenizer("a", "a").get("token_type_ids", ())):
             self.names.append("token_type_ids")
-        self.shortest: int = tokenizer.num_special_tokens_to_add(len(columns) > 1) + len(columns)
-        if max_length < self.shortest:
-            raise ParingError(f"data.max_length={max_length} leaves no room beside the special tokens")
+        self.shortest: int = self.tokenizer.num_special_tokens_to_add(paired) + len(self.columns)
+        if self.max_length < self.shortest:
+            raise ParingError(f"data.max_length={self.max_length} leaves no room beside the special tokens")
 
     def _encoded(self, texts: Sequence[Text], most: int) -> Any:
         """Return the tokenizer's lists for these texts, cut to `most` tokens and not padded."""
@@ -134,9 +138,8 @@ class Encoder:
     def save(self, folder: Path) -> None:
         """Write the tokenizer's files, so that they cut texts at `max_length`."""
         self.tokenizer.model_max_length = self.max_length
-        backend = getattr(self.tokenizer, "backend_tokenizer", None)
-        if backend is not None:
-            backend.enable_truncation(self.max_length)
+        if hasattr(self.tokenizer, "backend_tokenizer"):
+            self.tokenizer.backend_tokenizer.enable_truncation(self.max_length)
         save_tokenizer(self.tokenizer, folder)
 
     @classmethod
