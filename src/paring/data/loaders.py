@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 import torch
@@ -273,10 +274,8 @@ class LoaderData(Data):
 
     def training(self, seed: int, epoch: int, start: int = 0, shard: Shard = WHOLE) -> Iterator[Batch]:
         steps = self.batch_count("train", shard.world)
-        for index, batch in enumerate(self._batches("train", seed, epoch)):
-            step, rank = divmod(index, shard.world)
-            if rank == shard.rank and start <= step < steps:
-                yield batch
+        batches = self._batches("train", seed, epoch)
+        return islice(batches, start * shard.world + shard.rank, steps * shard.world, shard.world)
 
     def evaluation(self, split: str) -> Iterator[Batch]:
         return iter(self.kept[split]) if split in self.kept else self._batches(split, 0, 0)

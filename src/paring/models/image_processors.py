@@ -87,7 +87,7 @@ def preprocessing_of(settings: ModelConfig) -> tuple[Preprocessing, Any]:
     if processor is None:
         size = getattr(found, "image_size", None)
         if isinstance(size, int):
-            return Preprocessing((size, size)), None
+            size = (size, size)
         return Preprocessing(tuple(size) if size else None), None
     mode = "L" if getattr(found, "num_channels", 3) == 1 else "RGB"
     with hugging_face.loading(settings):
@@ -107,8 +107,7 @@ def preprocessing_of(settings: ModelConfig) -> tuple[Preprocessing, Any]:
             return min(candidates, key=lambda steps: sum(map(distance, [steps] * len(images), expected, images)))
 
         steps = nearest(_crops(steps, processor, mode))
-        methods = dict.fromkeys((method, "bilinear", "bicubic"))
-        ways = product(methods, (False, True), (False, True))
+        ways = product(dict.fromkeys((method, "bilinear", "bicubic")), (False, True), (False, True))
         variants = (
             replace(steps, interpolation=interpolation, rounds_down=down, rounds_length=length)
             for interpolation, down, length in ways

@@ -173,7 +173,7 @@ def read_folder(
     return Collection(
         listing.classes,
         torch.tensor(listing.labels)[kept],
-        {str(split): torch.from_numpy(np.flatnonzero(splits == split)) for split in sorted(set(splits))},
+        {split: torch.from_numpy(np.flatnonzero(splits == split)) for split in dict.fromkeys(listing.splits)},
         preprocessing,
         str(read["digest"]),
         torch.from_numpy(read["images"]) if len(read["images"]) else read_one,

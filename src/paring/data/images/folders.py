@@ -102,7 +102,7 @@ def _holds_results(folder: Path, cache: Path | None) -> bool:
 
 
 def _entries_without_results(root: Path, cache: Path | None) -> list[Entry]:
-    return [entry for entry in _entries(root) if not (entry.is_dir() and _holds_results(Path(entry.path), cache))]
+    return [entry for entry in _entries(root) if not (entry.is_dir() and _holds_results(Path(entry), cache))]
 
 
 def _unwrapped(folder: str) -> str:
@@ -331,8 +331,8 @@ def list_folder(
             "since it would shift every label by one. If it is a class, give it an empty folder."
         )
     labels = {name: label for label, name in enumerate(listing.classes)} | {_NO_CLASS: -1}
-    for split in sorted(splits, key=lambda split: (split != "train", split)):
-        for name, paths in sorted(splits[split].items()):
+    for split in ("train", "test", "val"):
+        for name, paths in sorted(splits.get(split, {}).items()):
             listing.paths += paths
             listing.labels += [labels[name]] * len(paths)
             listing.splits += [split] * len(paths)

@@ -232,21 +232,18 @@ def _json_lines(path: Path) -> Table:
         if len(columns) > _MOST_COLUMNS:
             raise ParingError(f"its rows have more different keys than the limit of {_MOST_COLUMNS:,}")
     arrow = _arrow()
-    nested = {
-        name: list(cells.values())
-        for name, cells in columns.items()
-        if any(isinstance(cell, list | dict) for cell in cells.values())
-    }
-
-    def array(name: str, cells: dict[int, Any]) -> Any:
-        if name in nested:
-            return arrow.array([[] if row in cells else None for row in range(count)])
-        texts = (cells.get(row) for row in range(count))  # half of an emoji is valid in JSON, and not in UTF-8
-        return arrow.array([text and text.encode(errors="replace") for text in texts], arrow.large_string())
-
-    numeric = [name for name, cells in columns.items() if all(type(cell) is not str for cell in cells.values())]
-    content = arrow.table({name: array(name, cells) for name, cells in columns.items()})
-    return Table(path, content.column_names, content, typed=True, numeric=numeric, nested=nested)
+    arrays, nested, numeric = {}, {}, []
+    for name, cells in columns.items():
+        kinds = set(map(type, cells.values()))
+        if str not in kinds:
+            numeric.append(name)
+        if kinds & {list, dict}:
+            nested[name] = list(cells.values())
+            arrays[name] = arrow.array([[] if row in cells else None for row in range(count)])
+        else:
+            texts = map(cells.get, range(count))  # half of an emoji is valid in JSON, and not in UTF-8
+            arrays[name] = arrow.array([text and text.encode(errors="replace") for text in texts], arrow.large_string())
+    return Table(path, list(arrays), arrow.table(arrays), typed=True, numeric=numeric, nested=nested)
 
 
 def _parquet(path: Path) -> Table:
