@@ -125,12 +125,12 @@ def test_evaluation_preprocessing_matches_torchvision(size):
     torch.testing.assert_close(actual, transforms.Compose(steps)(image), rtol=0, atol=0.02)  # one grey level
 
 
-def huge_png():
+def huge_png(side=9000):
     def chunk(kind, content):
         return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
 
     return (
-        b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", struct.pack(">IIBBBBB", 9000, 9000, 8, 0, 0, 0, 0)) + chunk(b"IDAT", b"")
+        b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", struct.pack(">IIBBBBB", side, side, 8, 0, 0, 0, 0)) + chunk(b"IDAT", b"")
     )
 
 
@@ -149,6 +149,13 @@ def test_an_unreadable_image_is_named_or_skipped(tmp_path, damage, reason, memor
     assert sum(sizes(data).values()) == 17 and os.path.join("green", "3.png") in data.notes[0]
     for images, labels in data.evaluation("train"):
         assert images.mean((2, 3)).argmax(1).equal(2 - labels)
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_image_that_pillow_warns_of_is_refused_as_too_large(tmp_path):
+    (tmp_path / "huge.png").write_bytes(huge_png(10_000))
+    with pytest.raises(ParingError, match="megapixels"):
+        image_size(str(tmp_path / "huge.png"))
 
 
 def test_streaming_gives_the_batches_that_memory_does_from_any_position(tmp_path):

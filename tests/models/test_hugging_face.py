@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from huggingface_hub.utils import are_progress_bars_disabled
 from language import prose, save_language_model, save_text_model, sentences, text_model, tokenizer, write_tables
 from PIL import Image
 from running import config_of, train
@@ -143,6 +144,17 @@ def test_a_configuration_never_names_a_kernel_to_fetch(tmp_path, where):
     )
     with pytest.raises(ParingError, match="may fetch as code"):
         hugging_face.configuration(settings)
+
+
+def test_progress_bars_are_off_only_while_a_model_loads(capsys):
+    logging = transformers.utils.logging
+    hub_was_silent = are_progress_bars_disabled()
+    with hugging_face.loading(ModelConfig(name="any")):
+        assert are_progress_bars_disabled()
+        list(logging.tqdm(range(2), desc="within"))
+    list(logging.tqdm(range(2), desc="afterwards"))
+    shown = capsys.readouterr().err
+    assert "afterwards" in shown and "within" not in shown and are_progress_bars_disabled() == hub_was_silent
 
 
 def test_the_revision_reaches_every_download(tmp_path, monkeypatch):

@@ -45,6 +45,13 @@ def test_every_way_to_save_the_rows_gives_them_back(tmp_path, name):
     assert read(tmp_path, name, VARIANTS[name]) == ROWS
 
 
+def test_a_long_cell_is_read_and_csv_keeps_its_limit(tmp_path):
+    limit = csv.field_size_limit()
+    (tmp_path / "train.csv").write_text(f"text,label\n{'a' * (limit + 1)},yes\n")
+    assert read_rows(tmp_path, None, "label").texts == [("a" * (limit + 1),)]
+    assert csv.field_size_limit() == limit < 2**20
+
+
 def test_parquet_shards_are_read_in_order(tmp_path):
     for index, part in enumerate((ROWS[:2], ROWS[2:])):
         table = pyarrow.table(
