@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -75,7 +75,7 @@ def as_loader(data: Any, name: str, batch_size: int, *, shuffled: bool = True) -
         )
     if is_indexed(data):
         if name != "data" and data.drop_last and visits_each_once(data):  # every sample is to be scored
-            return part_of(data, list(range(len(data.dataset))), training=False)
+            return part_of(data, list(range(len(cast(Sized, data.dataset)))), training=False)
         return data
     return data if isinstance(data, list | tuple) else _read_once(data, name)
 

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -65,7 +65,7 @@ def set_up(module: Any) -> None:
         module.setup("test")
 
 
-def is_indexed(loader: Any) -> bool:
+def is_indexed(loader: Any) -> TypeGuard[DataLoader[Any]]:
     """Return whether this is a DataLoader whose samples are read by their index."""
     return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
 
@@ -74,7 +74,7 @@ def visits_each_once(loader: Any) -> bool:
     """Return whether this is a DataLoader that draws each sample of its data set once, in batches of one size."""
     if not is_indexed(loader) or not loader.batch_size:
         return False
-    sampler = loader.sampler
+    sampler: Any = loader.sampler
     plain = type(sampler) in (SequentialSampler, RandomSampler) and not getattr(sampler, "replacement", False)
     return plain and len(sampler) == len(sampler.data_source)
 

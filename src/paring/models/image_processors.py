@@ -85,7 +85,7 @@ def preprocessing_of(settings: ModelConfig) -> tuple[Preprocessing, Any]:
     found = hugging_face.configuration(settings)
     processor = hugging_face.image_processor(settings)
     if processor is None:
-        size = getattr(found, "image_size", None)
+        size: Any = getattr(found, "image_size", None)
         if isinstance(size, int):
             size = (size, size)
         return Preprocessing(tuple(size) if size else None), None
