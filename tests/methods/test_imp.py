@@ -53,6 +53,23 @@ def test_a_ticket_starts_from_the_first_weights_and_its_controls_change_one_thin
     assert (redrawn != 0).equal(ticket != 0) and (redrawn != first).all()
 
 
+def test_a_models_own_tensors_are_rewound_whatever_their_names_and_the_slots_are_not():
+    module, seen, names = Module(), [], ("attention_mask", "quantizer_codes")
+    for name in names:
+        module.net.register_buffer(name, torch.zeros(()))
+
+    def count_steps(*_):
+        steps = [int(module.net.get_buffer(name).add_(1)) for name in names]
+        seen.append((steps, module.net.block.conv2.weight_quantizer.state.item()))
+
+    pruning = paring.IterativePruning(0.75, rounds=2, rewind="weights")
+    quantization = paring.QAT(weight_quantize_type="moving_average_abs_max")
+    fit(pruning, quantization, LambdaCallback(on_train_batch_start=count_steps), module=module)
+    steps, observed = zip(*seen, strict=True)
+    assert list(steps) == [[step, step] for step in (1, 2, 3, 4)] * 3
+    assert list(observed) == sorted(set(observed)) and masked_share(module.net) == pytest.approx(0.75, abs=1e-3)
+
+
 @pytest.mark.long
 def test_a_run_gives_a_point_for_each_round_and_resumes_between_rewindings(tmp_path, tiny, capsys):
     words = [*tiny, "weights=null", "baseline.epochs=2", "prune=imp", "prune.rewind=weights", "prune.sparsity=0.875"]

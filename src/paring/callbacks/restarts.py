@@ -10,9 +10,10 @@ from paring.callbacks.base import CompressionCallback
 from paring.callbacks.options import Restarting
 from paring.callbacks.order import Stage
 from paring.errors import ParingError
-from paring.layers.compressed import masked_layers
+from paring.layers.compressed import CompressedLayer, masked_layers
 from paring.layers.masks import Layers, kept_by, set_mask
 from paring.layers.pruners import magnitude_masks, prunable_layers
+from paring.layers.quantizers.tensors import Quantizer
 from paring.layers.scores import scores_of
 from paring.system.seeding import kept_generators, seed_everything
 
@@ -45,9 +46,9 @@ class RestartingPruning(CompressionCallback[Declared]):
     @torch.no_grad()
     def load(self, weights: Mapping[str, Tensor]) -> None:
         """Copy `weights` into the model, and zero the pruned ones. Masks and quantizers stay as they are."""
-        for name, tensor in self.model.state_dict().items():
-            is_slot = name.endswith("mask") or "quantizer" in name or ".activations." in name
-            if name in weights and not is_slot:
+        slots = _slot_tensors(self.model)
+        for name, tensor in self.model.state_dict(keep_vars=True).items():
+            if name in weights and tensor not in slots:
                 tensor.copy_(weights[name])
         self.set_masks({name: kept_by(layer) for name, layer in masked_layers(self.model).items()})
 
@@ -72,6 +73,17 @@ class RestartingPruning(CompressionCallback[Declared]):
             self.load(weights)
             if self.options.control == "reinitialized":
                 self.load(self.context.new_weights(self.model) if self.context.new_weights else _redrawn(self.model))
+
+
+def _slot_tensors(model: nn.Module) -> set[Tensor]:
+    """Return the masks and the quantizers' tensors. Names would not tell them from the model's own."""
+    slots: set[Tensor] = set()
+    for module in model.modules():
+        if isinstance(module, Quantizer):
+            slots.update(module.parameters(), module.buffers())
+        elif isinstance(module, CompressedLayer):
+            slots.update(tensor for name, tensor in module.named_buffers() if name in ("mask", "earlier_mask"))
+    return slots
 
 
 def _shuffled(mask: Tensor, layer: nn.Module) -> Tensor:
