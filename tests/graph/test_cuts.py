@@ -1,5 +1,7 @@
 """Channels that are tied in unusual ways can be cut, and the smaller model computes what the masked one does."""
 
+from contextlib import suppress
+
 import pytest
 import timm
 import torch
@@ -9,6 +11,7 @@ from torchvision.models import SwinTransformer
 
 import paring
 from paring.graph.calls import copy_of, probe
+from paring.graph.channels.sizes import override_size
 from paring.graph.channels.trials import masked
 from paring.layers.recipe import recipe_of
 from paring.methods.channels.planner import ChannelPlanner
@@ -81,3 +84,18 @@ def test_the_cut_is_refitted_and_exports(tmp_path, case):
     paring.prune_channels(model, example, sparsity=0.5, round_to=1, score="obs", refit_on=[example])
     paring.export_onnx(model, example, tmp_path / "model.onnx")  # which checks the file against the model
     assert len(model.get_submodule(name).weight) == width // 2
+
+
+def test_a_size_is_still_overridden_after_the_forward_has_caught_an_inner_modules_error():
+    class FallingBack(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fast = nn.Linear(5, 5)
+
+        def forward(self, x):
+            with suppress(RuntimeError):
+                x = self.fast(x)
+            return x.view(-1, 8)
+
+    override_size(model := FallingBack(), 0, 1, 4)
+    assert model(torch.ones(2, 4)).shape == (2, 4)

@@ -1,31 +1,25 @@
 """Seeing `F.linear(x, layer.weight)`, as the attention of Swin and BEiT writes it, as a call of that layer."""
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+
+from paring.graph.channels.nesting import NestingMode
 
 
-class _Redirecting(TorchFunctionMode):
+class _Redirecting(NestingMode):
     """Calls one of `layers` wherever `F.linear` is given its weight outside the layer itself."""
 
     def __init__(self, layers: Collection[nn.Module]) -> None:
         super().__init__()
         self.layers = {id(layer._parameters.get("weight")): layer for layer in layers}
-        self.in_layer = False
-
-    def enter_layer(self, *_: object) -> None:
-        self.in_layer = True
-
-    def leave_layer(self, *_: object) -> None:
-        self.in_layer = False
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         layer = self.layers.get(id(weight))
-        if self.in_layer or layer is None:
+        if self.depth or layer is None:
             return F.linear(input, weight, bias)
         output: Tensor = layer(input)
         own_bias = layer._parameters["bias"]
@@ -48,15 +42,7 @@ def read_layers(model: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-@contextmanager
-def reads_as_calls(model: nn.Module) -> Iterator[None]:
+def reads_as_calls(model: nn.Module) -> AbstractContextManager[None]:
     """Let hooks see the inputs and outputs of each of `read_layers` within, unless it is masked or rounded."""
     layers = read_layers(model).values()
-    mode = _Redirecting(layers)
-    with ExitStack() as stack:
-        for layer in layers:
-            stack.enter_context(layer.register_forward_pre_hook(mode.enter_layer))
-            stack.enter_context(layer.register_forward_hook(mode.leave_layer, always_call=True))
-        if layers:
-            stack.enter_context(mode)
-        yield
+    return _Redirecting(layers).around(layers) if layers else nullcontext()

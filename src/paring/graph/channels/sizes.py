@@ -4,11 +4,14 @@
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from torch import nn
-from torch.overrides import TorchFunctionMode
+
+from paring.graph.channels.nesting import NestingMode
+
+Overrides = dict[int, dict[int, int]]
+"""{the number of a call in a forward: {a place in that call's sizes: the size}}"""
 
 
 def sizes_in(func: Callable[..., Any], args: tuple[Any, ...]) -> list[Any] | None:
@@ -21,18 +24,13 @@ def sizes_in(func: Callable[..., Any], args: tuple[Any, ...]) -> list[Any] | Non
     return [args[1]] if name == "split" else list(args[1:])
 
 
-class _Overriding(TorchFunctionMode):
+class _Overriding(NestingMode):
     """Replaces sizes in the calls that one forward makes itself, but not in those of its inner modules."""
 
-    def __init__(self, sizes: dict[int, dict[int, int]]) -> None:
+    def __init__(self, sizes: Overrides) -> None:
         super().__init__()
         self.sizes = sizes
         self.calls = 0
-        self.depth = 0
-
-    def descend(self, levels: int, *_: object) -> None:
-        """Count how deep in inner modules the forward is, as their hook."""
-        self.depth += levels
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         sizes = sizes_in(func, args)
@@ -47,24 +45,16 @@ class _Overriding(TorchFunctionMode):
 
 
 class ResizedForward:
-    """A module's `forward` with other sizes. `sizes` is {the number of a call in it: {a place in that: the size}}."""
+    """A module's `forward` with other sizes."""
 
-    def __init__(self, module: nn.Module, sizes: dict[int, dict[int, int]]) -> None:
+    def __init__(self, module: nn.Module, sizes: Overrides) -> None:
         self.module = module
         self.sizes = sizes
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        mode = _Overriding(self.sizes)
-        hooks = []
-        for inner in list(self.module.modules())[1:]:
-            hooks.append(inner.register_forward_pre_hook(partial(mode.descend, 1), prepend=True))
-            hooks.append(inner.register_forward_hook(partial(mode.descend, -1)))
-        try:
-            with mode:
-                return type(self.module).forward(self.module, *args, **kwargs)
-        finally:
-            for hook in hooks:
-                hook.remove()
+        _, *inner = self.module.modules()
+        with _Overriding(self.sizes).around(inner):
+            return type(self.module).forward(self.module, *args, **kwargs)
 
 
 def override_size(module: nn.Module, call: int, place: int, size: int) -> None:

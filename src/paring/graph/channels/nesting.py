@@ -1,0 +1,27 @@
+"""Changing the torch calls that a forward makes itself, but not those of some modules that it calls."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+
+class NestingMode(TorchFunctionMode):
+    """Knows at each call of a torch function whether an inner module is making it."""
+
+    depth = 0
+    """How many of the inner modules are running."""
+
+    def _descend(self, levels: int, *_: object) -> None:
+        self.depth += levels
+
+    @contextmanager
+    def around(self, inner: Iterable[nn.Module]) -> Iterator[None]:
+        """Enter this mode, with these as the inner modules. One that raises an error has stopped running too."""
+        with ExitStack() as hooks, self:
+            for module in inner:
+                hooks.enter_context(module.register_forward_pre_hook(partial(self._descend, 1), prepend=True))
+                hooks.enter_context(module.register_forward_hook(partial(self._descend, -1), always_call=True))
+            yield
