@@ -1,9 +1,9 @@
 """Methods' one-off work: in which order it is done, and when it is done again."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -13,6 +13,12 @@ from paring.errors import ParingError
 from paring.layers.checkpoints import apply_recipe, other_structure
 from paring.layers.masks import follow_stored_masks
 from paring.layers.recipe import Recipe, recipe_of
+
+if TYPE_CHECKING:
+    from paring.callbacks.base import AnyMethod
+
+Methods = Sequence["AnyMethod"]
+"""The compression callbacks of one model, in any order."""
 
 
 class Stage(IntEnum):
@@ -31,24 +37,6 @@ class Stage(IntEnum):
     """It comes between `RESIZE` and `SHRINK`."""
 
 
-class Step(Protocol):
-    """Declares what is needed here of a `CompressionCallback`."""
-
-    stage: Stage
-    shared: dict[str, Any]
-
-    @property
-    def state_key(self) -> str: ...
-    @property
-    def settings(self) -> dict[str, str]: ...
-    def has_settings(self, stored: Mapping[str, str]) -> bool: ...
-    def changed_since(self, recipe: Recipe) -> list[str]: ...
-    def explains_model(self) -> bool: ...
-    def attach(self, model: nn.Module, context: Context) -> None: ...
-    def apply(self) -> None: ...
-    def finish(self) -> None: ...
-
-
 @contextmanager
 def own_randomness() -> Iterator[None]:
     """Draw the same sample on every rank and every restart, without disturbing training's own random numbers."""
@@ -57,7 +45,7 @@ def own_randomness() -> Iterator[None]:
         yield
 
 
-def shared_options(methods: Sequence[Step]) -> dict[str, Any]:
+def shared_options(methods: Methods) -> dict[str, Any]:
     """Return the keywords that all methods share. Two different values for one are refused."""
     options: dict[str, Any] = {}
     for method in methods:
@@ -70,12 +58,12 @@ def shared_options(methods: Sequence[Step]) -> dict[str, Any]:
     return options
 
 
-def _turn(method: Step) -> float:
+def _turn(method: "AnyMethod") -> float:
     """Return the method's place in the order, which for two stages is not their number."""
     return {Stage.RESIZE: Stage.SHRINK - 0.5, Stage.DEPTH: Stage.SHRINK - 0.25}.get(method.stage, method.stage)
 
 
-def begin(methods: Sequence[Step], model: nn.Module, context: Context) -> None:
+def begin(methods: Methods, model: nn.Module, context: Context) -> None:
     """Do the one-off work that the model's recipe does not list as done."""
     applied = recipe_of(model).setdefault("applied", [])
     context.prunes = any(method.stage == Stage.PRUNE for method in methods)
@@ -91,13 +79,13 @@ def begin(methods: Sequence[Step], model: nn.Module, context: Context) -> None:
             recipe_of(model).setdefault("settings", {})[method.state_key] = method.settings
 
 
-def finish(methods: Sequence[Step]) -> None:
+def finish(methods: Methods) -> None:
     """Finish in reverse order: the averaged weights come in, then are quantized, then statistics are re-estimated."""
-    for method in sorted(methods, key=lambda method: -_turn(method)):
+    for method in sorted(methods, key=_turn, reverse=True):
         method.finish()
 
 
-def follow(methods: Sequence[Step], model: nn.Module, stored: Recipe, undo: Callable[[], None] | None) -> None:
+def follow(methods: Methods, model: nn.Module, stored: Recipe, undo: Callable[[], None] | None) -> None:
     """Give a resumed model its checkpoint's structure, where the same settings have just given it another one.
 
     A plan may rest on timings, and a later release may reach more layers. `undo` makes the model dense again.
@@ -116,7 +104,7 @@ def follow(methods: Sequence[Step], model: nn.Module, stored: Recipe, undo: Call
         apply_recipe(model, stored)
 
 
-def forget_changed(methods: Sequence[Step], model: nn.Module, context: Context) -> None:
+def forget_changed(methods: Methods, model: nn.Module, context: Context) -> None:
     """Mark a method's one-off work as not done if the model was made with other settings, such as a lower sparsity."""
     earlier = recipe_of(model).get("settings", {})
     applied = recipe_of(model).get("applied", [])
