@@ -178,7 +178,7 @@ class _Ranker:
         if len(self.passes) >= 4 * measured:  # with fewer passes, the measured ones are needed for the statistics too
             self.seen = self.seen[:-measured]
 
-        layers = {m.name: model.get_submodule(m.name) for group in groups for m in group.layers(model, "in")}
+        layers = {name: model.get_submodule(name) for group in groups for name in group.readers}
         self.readers = {
             name: _Reader(layer, len(self.seen)) for name, layer in layers.items() if isinstance(layer, CompressedLayer)
         }
@@ -186,7 +186,7 @@ class _Ranker:
             gives_floats = any(y.is_floating_point() and y.numel() for y in tensor_list(call(model, first)))
         self.stand_ins = None
         if ranking.seen or not gives_floats:
-            cut = {member.name for group in groups for member in group.layers(model, "out")}
+            cut = {name for group in groups for name in group.producers}
             last = {name: reader for name, reader in self.readers.items() if name not in cut}
             self.stand_ins = last or self.readers
 
@@ -234,14 +234,16 @@ class _Ranker:
 
     def order(self, group: ChannelGroup) -> Order | None:
         """Remove the group's cheapest channels step by step, and scale the costs to the damage measured half-way."""
-        members = [member for member in group.layers(self.model, "in") if member.name in self.readers]
-        problems = {member.name: self.readers[member.name].eliminations(member) for member in members}
+        problems = {
+            name: self.readers[name].eliminations(member)
+            for name, member in group.readers.items()
+            if name in self.readers
+        }
         eliminations = list(chain(*problems.values()))
         if not eliminations:
             return None
-        run = group.width // group.parts
+        run = group.run
         step = math.ceil(run / _STEPS)
-        starts = torch.arange(group.parts)[:, None] * run
         gone = torch.zeros(group.parts, run, dtype=torch.bool)
         order = []
         costs: list[float] = []
@@ -252,7 +254,7 @@ class _Ranker:
             picks = each.masked_fill(gone, torch.inf).argsort(stable=True)[:, :count]
             order.append(picks)
             gone.scatter_(1, picks, True)
-            cost = sum(elimination.remove((picks + starts).flatten()) for elimination in eliminations)
+            cost = sum(elimination.remove(group.channels_at(picks)) for elimination in eliminations)
             costs += [cost / count] * count
             if scale is None and 2 * len(costs) >= run and sum(costs) > 0:
                 scale = self.measured(group, gone.flatten().nonzero()[:, 0], problems) / sum(costs)

@@ -28,13 +28,13 @@ def _reorder(model: nn.Module, group: ChannelGroup, order: Tensor) -> None:
         gather_channels(module, side, index)
 
 
-def _energies(model: nn.Module, group: ChannelGroup, pruned: Layers, m: int) -> list[Tensor]:
+def _energies(group: ChannelGroup, pruned: Layers, m: int) -> list[Tensor]:
     """Return, for each pruned layer that reads the group from the start of a block of `m`, its weights' energies.
 
     Each is [rows, the group's channels], as shares of the layer's whole energy.
     """
     energies = []
-    for name, _, channels in group.layers(model, "in"):
+    for name, _, channels in group.readers.values():
         first = int(channels[0, 0])
         if name in pruned and first % m == 0 and channels.flatten().equal(torch.arange(group.width) + first):
             energy = pruned[name].raw_weight.detach().float().square()
@@ -69,7 +69,7 @@ def permute_channels(
         # Another order would scatter the groups or blocks of an earlier mask.
         if group.obstacle or group.parts > 1 or any(member.name in masked for member in group.members):
             continue
-        energies = _energies(model, group, pruned, m)
+        energies = _energies(group, pruned, m)
         if not energies:
             continue
         order = search_permutation(torch.cat(energies), n, m)

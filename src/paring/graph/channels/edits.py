@@ -28,6 +28,8 @@ from paring.graph.weights import WEIGHTED, TurnedLinear, as_linear_layers, group
 
 Cuts = Mapping[str, Mapping[str, Sequence[int]]]
 """{module: {side: the channels to remove}}"""
+PlainCuts = dict[str, dict[str, list[int]]]
+"""Cuts as a recipe stores them."""
 
 
 def is_depthwise(module: nn.Module) -> bool:

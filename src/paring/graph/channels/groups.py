@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from paring.errors import ParingError
 from paring.graph.calls import copy_of, device_of, widened
-from paring.graph.channels.edits import is_depthwise
+from paring.graph.channels.edits import PlainCuts, is_depthwise
 from paring.graph.channels.flow import follow_channels
 from paring.graph.channels.ties import Side, Ties, squeezed, varying
 from paring.graph.inputs import Inputs
@@ -52,6 +52,10 @@ class ChannelGroup:
     root: str
     width: int
     members: list[Member] = field(default_factory=list)
+    producers: dict[str, Member] = field(default_factory=dict)
+    """The members that are the outputs of a conv, a linear layer or an attention, by name."""
+    readers: dict[str, Member] = field(default_factory=dict)
+    """The members that are the inputs of such a layer."""
     parts: int = 1
     """Grouped convs, group norms and splits divide the channels into this many runs, which must stay equal in size."""
     obstacle: str | None = None
@@ -62,14 +66,19 @@ class ChannelGroup:
     macs: int = 0
     """Of the products outside layers, such as attention's, that shrink with the group."""
 
-    def layers(self, model: nn.Module, side: str) -> list[Member]:
-        """Return the convs, linear layers and attentions that produce ("out") or consume ("in") these channels."""
-        return [m for m in self.members if m.side == side and isinstance(model.get_submodule(m.name), _LAYERS)]
+    @property
+    def run(self) -> int:
+        """Return the number of channels in each of the parts."""
+        return self.width // self.parts
+
+    def channels_at(self, places: Tensor) -> Tensor:
+        """Return the channels at these places of each run. `places` has a row for each part, or one for all."""
+        return (torch.arange(self.parts)[:, None] * self.run + places).flatten()
 
 
-def cuts_for(groups: Iterable[ChannelGroup], removed: Removed) -> dict[str, dict[str, list[int]]]:
+def cuts_for(groups: Iterable[ChannelGroup], removed: Removed) -> PlainCuts:
     """Return each module's own channels to remove, given those of each group."""
-    cuts: dict[str, dict[str, list[int]]] = {}
+    cuts: PlainCuts = {}
     for group in groups:
         gone = removed[group.root]
         if len(gone):
@@ -137,8 +146,7 @@ class _Grouping:
 
     def groups_in(self, labels: Tensor) -> list[int]:
         """Return the numbers of the groups that these labels belong to."""
-        numbers: list[int] = self.group_of[labels].unique().tolist()
-        return numbers
+        return self.group_of[labels].unique().tolist()
 
     def build(self, root: Side, sides: list[Side]) -> ChannelGroup:
         """Return the group of the outputs of `root`, with `sides` as its members."""
@@ -205,12 +213,18 @@ def channel_groups(model: nn.Module, example_input: Inputs) -> list[ChannelGroup
         if isinstance(module, _LAYERS) and not is_depthwise(module) and (name, "out") in ties.sides
     ]
     groups = _groups_from(ties, producers)
-    holders = Counter(id(p) for module in modules.values() for p in module.parameters(recurse=False))
+    holders = Counter(p for module in modules.values() for p in module.parameters(recurse=False))
     for group in groups:
-        for name, side, _ in group.members:
-            if side in ("in", "out") and any(holders[id(p)] > 1 for p in modules[name].parameters(recurse=False)):
+        for member in group.members:
+            name, side, _ = member
+            if side not in ("in", "out"):
+                continue
+            if isinstance(modules[name], _LAYERS):
+                layers = group.readers if side == "in" else group.producers
+                layers[name] = member
+            if any(holders[p] > 1 for p in modules[name].parameters(recurse=False)):
                 group.obstacle = f"{name} shares its weight"
-        if group.obstacle is None and not group.layers(model, "in"):
+        if group.obstacle is None and not group.readers:
             group.obstacle = "its channels are the model's output"
     return groups
 

@@ -84,9 +84,8 @@ def is_exact(trial: nn.Module, cuts: Cuts, example: Inputs) -> bool:
 
 def _some_of(group: ChannelGroup) -> Tensor:
     """Return a random quarter of the group's channels, the same ones in each of its runs."""
-    run = group.width // group.parts
-    picks = torch.randperm(run, generator=torch.Generator().manual_seed(0))[: max(run // 4, 1)]
-    return (torch.arange(group.parts)[:, None] * run + picks).flatten()
+    places = torch.randperm(group.run, generator=torch.Generator().manual_seed(0))
+    return group.channels_at(places[: max(group.run // 4, 1)])
 
 
 def verdicts(trial: nn.Module, groups: Sequence[ChannelGroup], example: Inputs) -> Iterator[bool]:

@@ -20,7 +20,6 @@ from paring.methods.channels import ChannelOptions
 from paring.methods.channels.allocation import Counts
 from paring.methods.channels.latency import Deployment, counts_for_latency
 from paring.methods.channels.planner import ChannelPlanner
-from paring.methods.channels.ranking import producers_of
 from paring.methods.channels.scores import summed_loss
 
 
@@ -50,8 +49,7 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
 
     def _by_sensitivity(self, planner: ChannelPlanner, macs: float) -> dict[str, int]:
         """Plan by a filter scan. A group is as sensitive as the most sensitive layer that produces its channels."""
-        producers = {group.root: producers_of(self.model, group) for group in planner.groups}
-        names = [name for names in producers.values() for name in names]
+        names = [name for group in planner.groups for name in group.producers]
         scanner = Scanner(
             self.model, self.context.validation_batches(self.options.validation_samples), task=self.context.task
         )
@@ -61,7 +59,9 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
 
         def counts_at(loss: float) -> dict[str, int]:
             ratios = budgets.ratios_within(curves, loss)
-            return planner.rounded({root: min(ratios[name] for name in names) for root, names in producers.items()})
+            return planner.rounded(
+                {group.root: min(ratios[name] for name in group.producers) for group in planner.groups}
+            )
 
         return budgets.bisect(curves, counts_at, lambda counts: planner.macs_left(counts) <= macs)
 

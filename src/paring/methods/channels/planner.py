@@ -108,7 +108,7 @@ class ChannelPlanner(RankedGroups):
         total = sum(len(layers[name].raw_weight) for name in uncut & layers.keys())
         gone = 0
         for group in self.groups:
-            producers = len(group.layers(self.model, "out"))
+            producers = len(group.producers)
             total += producers * group.width
             gone += producers * counts[group.root]
         removed = gone / total

@@ -4,12 +4,11 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from paring.calibration.channel_damage import order_by_damage
+from paring.calibration.channel_damage import Order, order_by_damage
 from paring.errors import ParingError, require_choice
-from paring.graph.channels.edits import width_of
+from paring.graph.channels.edits import PlainCuts, width_of
 from paring.graph.channels.groups import ChannelGroup, channel_groups, cuts_for, scrambled
 from paring.graph.channels.read_weights import read_layers
 from paring.graph.channels.ties import FIXED_WIDTH
@@ -34,7 +33,7 @@ def _obstacles(
     masked = {name for name in read_layers(model) if layers[name].live_mask is not None}
     reasons = {}
     for group in groups:
-        if spared := excluded.intersection(producers_of(model, group)):
+        if spared := excluded.intersection(group.producers):
             reasons[group.root] = f"its channels are tied to {min(spared)}, which is excluded"
         elif masked.intersection(member.name for member in group.members):
             reasons[group.root] = "its parent reads a weight that is masked already"
@@ -43,11 +42,6 @@ def _obstacles(
         elif group.width < 2 * group.parts or group.root not in layers:
             reasons[group.root] = "it has no channel to spare"
     return reasons
-
-
-def producers_of(model: nn.Module, group: ChannelGroup) -> list[str]:
-    """Return the names of the layers whose outputs are the group's channels."""
-    return [member.name for member in group.layers(model, "out")]
 
 
 def _cuttable_groups(
@@ -69,9 +63,9 @@ def _cuttable_groups(
             groups.append(group)
         else:
             reasons[group.root] = "a trial cut changed what the other channels compute, or did not run"
-    producers = {group.root: producers_of(model, group) for group in found}
+    producers = {group.root: group.producers for group in found}
     blocked = {name: reason for root, reason in reasons.items() for name in producers[root]}
-    tracked = {name for names in producers.values() for name in names}
+    tracked = {name for group in found for name in group.producers}
     for name, layer in layers.items():
         if name not in tracked and not isinstance(layer, TABLES) and not name.endswith("out_proj"):
             plain = width_of(layer, "out") is not None and not layer.exposed
@@ -121,8 +115,8 @@ class RankedGroups:
         self.macs, self.total_macs = layer_macs(model, example_input)
         self.sizes = {name: layer.raw_weight.numel() for name, layer in adopt(model).items()}
         self.macs |= {name: 0 for name in self.sizes if isinstance(model.get_submodule(name), nn.MultiheadAttention)}
-        self.order, costs = self._rank(batches, loss, inputs)
-        self._damage = {g.root: (g.parts, [0.0, *costs[g.root].cumsum(0).tolist()]) for g in self.groups}
+        self.order = self._rank(batches, loss, inputs)
+        self._damage = {root: [0.0, *order.costs.cumsum(0).tolist()] for root, order in self.order.items()}
         self._shares = [
             (g.root, (member.name, member.side), int((member.channels >= 0).sum()) / g.width)
             for g in self.groups
@@ -134,36 +128,30 @@ class RankedGroups:
             (name, side): width_of(model.get_submodule(name), side) or 1 for _, (name, side), _ in self._shares
         }
 
-    def _rank(
-        self, batches: Sequence[Any], loss: Loss, inputs: Sequence[Inputs]
-    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    def _rank(self, batches: Sequence[Any], loss: Loss, inputs: Sequence[Inputs]) -> dict[str, Order]:
         """Return for each group the order in which the channels of each part go, and the score lost with each."""
         model = self.model
         if self.score == "taylor":
             scores = taylor_scores(model, self.groups, counted(batches, "Scoring channels", self.progress), loss)
         else:
-            with torch.no_grad():
-                scores = {group.root: weight_scores(model, group, self.score) for group in self.groups}
-        order, costs = {}, {}
+            scores = {group.root: weight_scores(model, group, self.score) for group in self.groups}
+        orders = {}
         for group in self.groups:
             ranked = scores[group.root].cpu().reshape(group.parts, -1).sort(stable=True)
-            order[group.root] = ranked.indices
-            costs[group.root] = ranked.values.sum(0).double()
+            orders[group.root] = Order(ranked.indices, ranked.values.sum(0).double())
         if self.score == "obs":
             refitted = order_by_damage(model, self.groups, inputs, self.progress)
-            for root in order.keys() - refitted.keys():
+            for root in orders.keys() - refitted.keys():
                 note_fallback(model, root, "scored by L1: no layer that reads its channels can be refitted")
-            for root in refitted:
-                order[root], costs[root] = refitted[root]
-        return order, costs
+            orders |= refitted
+        return orders
 
     def counts(self, group: ChannelGroup, most: int | None = None) -> list[int]:
         """Return how many channels may go, in rising order, so that the width left is a multiple of `round_to`.
 
         With `most`, the step is doubled until there are no more widths than that.
         """
-        layers = [*group.layers(self.model, "in"), *group.layers(self.model, "out")]
-        each = min(member.channels.shape[1] for member in layers)
+        each = min(member.channels.shape[1] for member in (*group.readers.values(), *group.producers.values()))
         step = math.lcm(self.round_to // math.gcd(self.round_to, each), group.parts)
         while most is not None and group.width > most * step:
             step *= 2
@@ -205,8 +193,8 @@ class RankedGroups:
 
     def damage(self, root: str, count: int) -> float:
         """Return the score that is lost with so many of a group's channels."""
-        parts, totals = self._damage[root]
-        return totals[count // parts]
+        parts = len(self.order[root].channels)
+        return self._damage[root][count // parts]
 
     def by_score(self, left: Left, target: float, most: int | None = None) -> dict[str, int] | None:
         """Cut wherever the least score is lost for what is saved, until `left` is at most `target`."""
@@ -218,10 +206,10 @@ class RankedGroups:
         plans = (self.rounded(dict.fromkeys(self.order, percent / 100)) for percent in range(101))
         return next((counts for counts in plans if left(counts) <= target), None)
 
-    def cuts(self, counts: Counts) -> dict[str, dict[str, list[int]]]:
+    def cuts(self, counts: Counts) -> PlainCuts:
         """Return each group's lowest-ranked channels, in every module that has them."""
         removed = {}
         for group in self.groups:
-            starts = torch.arange(group.parts)[:, None] * (group.width // group.parts)
-            removed[group.root] = (self.order[group.root][:, : counts[group.root] // group.parts] + starts).flatten()
+            places = self.order[group.root].channels[:, : counts[group.root] // group.parts]
+            removed[group.root] = group.channels_at(places)
         return cuts_for(self.groups, removed)

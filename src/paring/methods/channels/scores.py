@@ -14,7 +14,7 @@ from paring.graph.channels.attention import opened_attention
 from paring.graph.channels.groups import ChannelGroup
 from paring.graph.inputs import Inputs
 from paring.graph.trees import map_tensors
-from paring.graph.weights import channel_axis, turned
+from paring.graph.weights import channel_axis, groups_of, turned
 from paring.layers.recipe import note_fallback
 from paring.scoring.classes import ClassScorer
 from paring.scoring.scorer import Scorer, batch_loss
@@ -23,12 +23,7 @@ SCORES = ("l1", "bn_scale", "taylor", "obs")
 Loss = Callable[[nn.Module, Any], Tensor]
 
 
-def _sum_by_input_channel(module: nn.Module, values: Tensor) -> Tensor:
-    """Sum a tensor shaped like the weight over all but the input channels, of every conv group."""
-    grouped = values.reshape(int(getattr(module, "groups", 1)), -1, values.shape[1], values[0, 0].numel())
-    return grouped.sum((1, 3)).flatten()
-
-
+@torch.no_grad()
 def weight_scores(model: nn.Module, group: ChannelGroup, score: str) -> Tensor:
     """Score a group's channels by their batch norms' scales or their weights' L1 norms, as shares of the total."""
     if score == "bn_scale":
@@ -41,15 +36,16 @@ def weight_scores(model: nn.Module, group: ChannelGroup, score: str) -> Tensor:
             return torch.stack(scales).sum(0) / torch.stack(scales).sum().clamp_min(1e-30)
         note_fallback(model, group.root, "scored by L1: it has no batch norm")
     shares = []
-    for side in ("out", "in"):
-        for member in group.layers(model, side):
-            module = model.get_submodule(member.name)
-            weight = module.get_parameter("in_proj_weight" if isinstance(module, nn.MultiheadAttention) else "weight")
-            magnitude = turned(module, weight).abs().float()
-            norms = member.totals(
-                magnitude.flatten(1).sum(1) if side == "out" else _sum_by_input_channel(module, magnitude)
-            )
-            shares.append(norms / norms.sum().clamp_min(1e-30))
+    for member in (*group.producers.values(), *group.readers.values()):
+        module = model.get_submodule(member.name)
+        weight = module.get_parameter("in_proj_weight" if isinstance(module, nn.MultiheadAttention) else "weight")
+        magnitude = turned(module, weight).abs().float()
+        if member.side == "out":
+            norms = member.totals(magnitude.flatten(1).sum(1))
+        else:
+            by_conv_group = magnitude.reshape(groups_of(module), -1, magnitude.shape[1], magnitude[0, 0].numel())
+            norms = member.totals(by_conv_group.sum((1, 3)).flatten())
+        shares.append(norms / norms.sum().clamp_min(1e-30))
     return torch.stack(shares).mean(0)
 
 
@@ -68,10 +64,9 @@ def taylor_scores(
         gates.append((name, ones))
         return x * ones
 
-    readers = {member.name for group in groups for member in group.layers(model, "in")}
     scores: dict[str, Any] = {group.root: 0.0 for group in groups}
     with ExitStack() as hooks:
-        for name in readers:
+        for name in {name for group in groups for name in group.readers}:
             hooks.enter_context(model.get_submodule(name).register_forward_pre_hook(partial(gate, name)))
         with in_mode(model, training=False), torch.enable_grad(), opened_attention(model):
             for batch in batches:
@@ -80,7 +75,7 @@ def taylor_scores(
                 change = {name: grad.flatten(1).float() for (name, _), grad in zip(gates, grads, strict=True)}
                 gates.clear()
                 for group in groups:
-                    parts = [m.totals(change[m.name]) for m in group.layers(model, "in") if m.name in change]
+                    parts = [member.totals(change[name]) for name, member in group.readers.items() if name in change]
                     rows = min(map(len, parts))
                     scores[group.root] += torch.stack([part[:rows] for part in parts]).sum(0).square().sum(0)
     return scores

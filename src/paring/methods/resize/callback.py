@@ -8,7 +8,7 @@ from paring.callbacks.base import CompressionCallback
 from paring.callbacks.order import Stage
 from paring.errors import ParingError
 from paring.graph.calls import copy_of, probe
-from paring.graph.channels.edits import remove_channels
+from paring.graph.channels.edits import PlainCuts, remove_channels
 from paring.graph.inputs import Inputs
 from paring.layers.adoption import uncompiled
 from paring.layers.folds import reestimate_bn
@@ -24,7 +24,7 @@ def resize_input(model: nn.Module, example_input: Inputs, scale: float, batches:
     if not 0 < scale < 1:
         raise ParingError(f"resize.scale={scale} must be above 0 and below 1")
     height, width = (max(round(scale * side), 1) for side in example_input.shape[2:])
-    step: dict[str, dict[str, list[int]]] = {"": {f"input {height} {width}": []}}
+    step: PlainCuts = {"": {f"input {height} {width}": []}}
     trial = copy_of(model)
     remove_channels(trial, step)
     try:
