@@ -7,6 +7,8 @@ Counts = Mapping[str, int]
 """For each group's root, how many of its channels go."""
 Left = Callable[[Counts], float]
 """The share of some cost that a cut leaves."""
+Allocation = Callable[[Left, float], Counts | None]
+"""Gives a cut that leaves at most so much of a cost, or None."""
 _Step = tuple[float, int, int]
 """The damage for each unit saved, the group's index, and the count that the group goes to."""
 

@@ -17,10 +17,11 @@ from paring.errors import ParingError, warn
 from paring.graph.spool import Spool
 from paring.layers.recipe import recipe_of
 from paring.methods.channels import ChannelOptions
-from paring.methods.channels.allocation import Counts
-from paring.methods.channels.latency import Deployment, counts_for_latency
+from paring.methods.channels.allocation import Allocation, Counts, Left
+from paring.methods.channels.latency import Deployment
 from paring.methods.channels.planner import ChannelPlanner
 from paring.methods.channels.scores import summed_loss
+from paring.records.summaries import Figures
 
 
 def _on_one_rank(work: Callable[[], tuple[Counts, float]]) -> tuple[Counts, float]:
@@ -47,7 +48,7 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
         """Return what sets the names of a `shrink` step's plan and scan apart from those of the pruning after it."""
         return "_channels" if self.options.group == "shrink" else ""
 
-    def _by_sensitivity(self, planner: ChannelPlanner, macs: float) -> dict[str, int]:
+    def _by_sensitivity(self, planner: ChannelPlanner, left: Left, share: float) -> Counts:
         """Plan by a filter scan. A group is as sensitive as the most sensitive layer that produces its channels."""
         names = [name for group in planner.groups for name in group.producers]
         scanner = Scanner(
@@ -63,36 +64,24 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
                 {group.root: min(ratios[name] for name in group.producers) for group in planner.groups}
             )
 
-        return budgets.bisect(curves, counts_at, lambda counts: planner.macs_left(counts) <= macs)
+        return budgets.bisect(curves, counts_at, lambda counts: left(counts) <= share)
 
-    def _by_latency(self, planner: ChannelPlanner, share: float) -> tuple[Counts, float]:
+    def _planned(self, planner: ChannelPlanner) -> tuple[Counts, Figures]:
+        """Return the cut that meets the goal, and the figures that were measured on the way."""
         options, context = self.options, self.context
+        allocation: Allocation | None = None
+        if options.allocation == "sensitivity" or options.sensitivities is not None:
+            allocation = partial(self._by_sensitivity, planner)
+        elif options.allocation == "uniform":
+            allocation = planner.uniformly
+        if options.latency is None:
+            goal = next(goal for goal in options.goals if getattr(options, goal) is not None)
+            return planner.for_share(goal, getattr(options, goal), allocation), {}
         deployment = Deployment(
             options.runtime, options.latency_batch, options.latency_threads, context.number_format, context.scratch
         )
-        if options.allocation == "uniform":
-            return counts_for_latency(planner, share, deployment, planner.uniformly)
-        return planner.for_latency(share, deployment)
-
-    def _planned(self, planner: ChannelPlanner) -> tuple[Counts, dict[str, float]]:
-        """Return the cut that meets the goal, and the figures that were measured on the way."""
-        options = self.options
-        if options.latency is not None:
-            counts, measured = _on_one_rank(partial(self._by_latency, planner, options.latency))
-            return counts, {"latency": measured}
-        if options.sparsity is not None:
-            return planner.rounded(dict.fromkeys(planner.order, options.sparsity)), {}
-        goal, left = ("macs", planner.macs_left) if options.weights is None else ("weights", planner.weights_left)
-        share: float = getattr(options, goal)
-        if options.allocation == "sensitivity" or options.sensitivities is not None:
-            found: Counts | None = self._by_sensitivity(planner, share)
-        elif options.allocation == "uniform":
-            found = planner.uniformly(left, share)
-        else:
-            found = planner.by_score(left, share)
-        if found is None or left(found) > share:
-            raise planner.unreachable(share, goal)
-        return found, {}
+        counts, measured = _on_one_rank(partial(planner.for_latency, options.latency, deployment, allocation))
+        return counts, {"latency": measured}
 
     def explains_model(self) -> bool:
         self._warn_unchecked()
@@ -103,8 +92,7 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
         if changed := self.changed_since(recipe_of(self.model)):
             if not set(options.goals).intersection(changed):
                 raise ParingError(f"this model has been cut to this target already, with another {', '.join(changed)}")
-            message = "this model has been cut before, and the new target is a share of what was left"
-            warn(message)
+            warn("this model has been cut before, and the new target is a share of what was left")
         batches: Sequence[Any] = context.batches if options.score == "taylor" else []
         if batches and options.loss is None:
             batches = Spool(zip(context.inputs, map(labels_of, batches), strict=True), context.scratch)

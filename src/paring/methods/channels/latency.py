@@ -20,7 +20,7 @@ from paring.errors import ParingError, ParingWarning, warn
 from paring.graph.axes import of_size
 from paring.graph.calls import copy_of
 from paring.graph.channels.edits import is_depthwise, remove_channels
-from paring.methods.channels.allocation import Counts, Left
+from paring.methods.channels.allocation import Allocation, Counts
 from paring.methods.channels.ranking import RankedGroups
 from paring.plugins.registry import TARGETS
 from paring.system.progress import counted
@@ -150,12 +150,9 @@ def _next_aim(tried: Sequence[_TimedCut], share: float) -> float:
 
 
 def counts_for_latency(
-    planner: RankedGroups, share: float, deployment: Deployment, plan: Callable[[Left, float], Counts | None]
+    planner: RankedGroups, share: float, deployment: Deployment, allocation: Allocation
 ) -> tuple[Counts, float]:
-    """Return the cut whose file comes nearest to `share` of the uncut file's time, and the share it was timed at.
-
-    `plan` gives a cut that leaves at most so much of a cost, or None.
-    """
+    """Return the cut whose file comes nearest to `share` of the uncut file's time, and the share it was timed at."""
     with kept_generators(), warnings.catch_warnings():
         warnings.simplefilter("ignore", ParingWarning)  # the real steps give them
         watch = Stopwatch(planner, deployment)
@@ -164,7 +161,7 @@ def counts_for_latency(
         aim = share
         for _ in counted(range(_MOST_EXPORTS), "Timing cuts", planner.progress):
             nudge = 0.01 if tried[-1].measured < share else -0.01  # past the cuts that have been timed
-            plans = (plan(watch.left, aim + step * nudge) or deepest for step in range(8))
+            plans = (allocation(watch.left, aim + step * nudge) or deepest for step in range(8))
             counts = next((new for new in plans if all(new != cut.counts for cut in tried)), None)
             if counts is None:
                 break

@@ -22,7 +22,7 @@ from paring.layers.coverage import warn_if_missed
 from paring.layers.folds import find_pairs
 from paring.layers.norm import norm_scale
 from paring.layers.recipe import recipe_of
-from paring.methods.channels.allocation import Counts
+from paring.methods.channels.allocation import Allocation, Counts
 from paring.methods.channels.latency import WIDTHS, Deployment, counts_for_latency
 from paring.methods.channels.ranking import RankedGroups
 
@@ -71,30 +71,34 @@ def _restore_sizes(model: nn.Module, example: Inputs, sizes: Mapping[str, float]
 class ChannelPlanner(RankedGroups):
     """Ranks each group's channels, plans a cut and makes it."""
 
-    def unreachable(self, share: float, goal: str) -> ParingError:
-        """Return the error for a share of the "macs" or the "weights" that no safe cut reaches."""
+    def for_share(self, goal: str, share: float, allocation: Allocation | None = None) -> Counts:
+        """Plan a cut for a share that is one of the goals "macs", "weights" and "sparsity".
+
+        Without an `allocation`, the first two cut wherever the least score is lost for what is saved.
+        """
+        if goal == "sparsity":
+            return self.rounded(dict.fromkeys(self.order, share))
         left, what = (self.macs_left, "MACs") if goal == "macs" else (self.weights_left, goal)
-        least = left({group.root: self.counts(group)[-1] for group in self.groups})
-        return ParingError(
-            f"{self.method}.{goal}={share} is out of reach: safe cuts leave at least {least:.3f} of the {what} with "
-            f"round_to={self.round_to} and max_ratio={self.max_ratio}"
-        )
+        counts = (allocation or self.by_score)(left, share)
+        if counts is None or left(counts) > share:
+            least = left({group.root: self.counts(group)[-1] for group in self.groups})
+            raise ParingError(
+                f"{self.method}.{goal}={share} is out of reach: safe cuts leave at least {least:.3f} of the {what} "
+                f"with round_to={self.round_to} and max_ratio={self.max_ratio}"
+            )
+        return counts
 
-    def for_weights(self, share: float) -> dict[str, int]:
-        """Cut, one step at a time, wherever the least score is lost for each weight saved."""
-        if counts := self.by_score(self.weights_left, share):
-            return counts
-        raise self.unreachable(share, "weights")
+    def for_weights(self, share: float) -> Counts:
+        return self.for_share("weights", share)
 
-    def for_macs(self, macs: float) -> dict[str, int]:
-        """Cut, one step at a time, wherever the least score is lost for each MAC saved."""
-        if counts := self.by_score(self.macs_left, macs):
-            return counts
-        raise self.unreachable(macs, "macs")
+    def for_macs(self, share: float) -> Counts:
+        return self.for_share("macs", share)
 
-    def for_latency(self, share: float, deployment: Deployment) -> tuple[Counts, float]:
+    def for_latency(
+        self, share: float, deployment: Deployment, allocation: Allocation | None = None
+    ) -> tuple[Counts, float]:
         """Plan a cut for time, and return it with the share of the uncut file's time that it was measured at."""
-        return counts_for_latency(self, share, deployment, partial(self.by_score, most=WIDTHS))
+        return counts_for_latency(self, share, deployment, allocation or partial(self.by_score, most=WIDTHS))
 
     def warn_if_off_target(self, counts: Counts, macs: float | None, sparsity: float | None) -> None:
         """Warn of a plan that is far from what was asked, as groups that stay whole or `round_to` can make it."""
@@ -162,19 +166,16 @@ def prune_channels(
     `score="obs"` with `refit_on`, some batches of inputs, loses the least. `deployment` says how the file is timed.
     The other `options` are those of `ChannelPlanner`. Make the optimizer afterwards.
     """
-    targets = [target for target in (macs, sparsity, latency, weights) if target is not None]
-    if len(targets) != 1 or not 0 < targets[0] < 1:
+    goals = {"macs": macs, "sparsity": sparsity, "latency": latency, "weights": weights}
+    given = [(goal, share) for goal, share in goals.items() if share is not None]
+    if len(given) != 1 or not 0 < given[0][1] < 1:
         raise ParingError("give either macs or sparsity or latency or weights, as a share above 0 and below 1")
     model = uncompiled(model)
     refit_on = stored_inputs(model, refit_on)
     planner = ChannelPlanner(model, example_input, **{"inputs": refit_on, **options})
     if latency is not None:
         counts, _ = planner.for_latency(latency, deployment or Deployment())
-    elif weights is not None:
-        counts = planner.for_weights(weights)
-    elif macs is not None:
-        counts = planner.for_macs(macs)
     else:
-        counts = planner.rounded(dict.fromkeys(planner.order, targets[0]))
+        counts = planner.for_share(*given[0])
     planner.warn_if_off_target(counts, macs, sparsity)
     planner.cut(counts, refit_on)

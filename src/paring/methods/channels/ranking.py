@@ -22,7 +22,7 @@ from paring.layers.masks import keep_zeros
 from paring.layers.recipe import note_fallback, note_skipped, recipe_of
 from paring.layers.selection import matching, nothing_to_do
 from paring.methods.channels.allocation import Counts, Left, allocate
-from paring.methods.channels.scores import SCORES, Loss, classification_loss, taylor_scores, weight_scores
+from paring.methods.channels.scores import CLASSIFICATION_LOSS, SCORES, Loss, taylor_scores, weight_scores
 from paring.system.progress import OccasionalLines, Progress, counted
 
 
@@ -90,7 +90,7 @@ class RankedGroups:
         max_ratio: float = 0.9,
         exclude: Collection[str] = (),
         batches: Sequence[Any] = (),
-        loss: Loss = classification_loss,
+        loss: Loss = CLASSIFICATION_LOSS,
         progress: Progress | None = None,
         group: str = "prune",
         inputs: Sequence[Inputs] = (),

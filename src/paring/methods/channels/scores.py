@@ -87,5 +87,4 @@ def summed_loss(task: Scorer, model: nn.Module, batch: tuple[Inputs, Tensor]) ->
     return batch_loss(task, model, inputs, map_tensors(lambda _, y: y.to(device_of(model)), labels)) * len(labels)
 
 
-def classification_loss(model: nn.Module, batch: tuple[Inputs, Tensor]) -> Tensor:
-    return summed_loss(ClassScorer(), model, batch)
+CLASSIFICATION_LOSS = partial(summed_loss, ClassScorer())
