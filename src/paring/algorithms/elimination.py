@@ -13,7 +13,7 @@ from paring.algorithms.reconstruction import steady_energy
 class Elimination:
     """Tracks a layer's weight and inverse Hessian while units of its inputs are removed.
 
-    `weight` is [O, D] and `hessian` [D, D]. Row u of `columns` holds the inputs that go with unit u, then -1.
+    `weight` is [O, D] and `hessian` [D, D]. Row u of `columns` holds the inputs that go with unit u, and else -1.
     `weighted` is F W, where F [O, O] is what an error in each pair of outputs costs. `damping` is in units of each
     input's energy.
     """
@@ -27,7 +27,8 @@ class Elimination:
         self.inverse = torch.cholesky_inverse(torch.linalg.cholesky(hessian)).contiguous()
         self.both = (torch.cat([weight, weighted]) * self.norm).T.contiguous()
         """W' and (F W)' side by side, as [D, 2 O], for the normalised inputs."""
-        self.columns = columns.to(weight.device).sort(descending=True).values
+        most = max(int((columns >= 0).sum(1).max()), 1)
+        self.columns = columns.to(weight.device).sort(descending=True).values[:, :most]
 
     def costs(self) -> Tensor:
         """Return the cost of removing each unit next. One that has gone, or has no input here, costs nothing."""

@@ -5,7 +5,8 @@ takes errors at different positions to be unrelated, so each group's curve is th
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import chain
@@ -107,8 +108,6 @@ class _Reader:
         found = []
         for index, covariance in enumerate(self.inputs.covariance(floor=1e-4)):
             own = torch.where(columns // size == index, columns % size, -1)
-            most = max(int((own >= 0).sum(1).max()), 1)
-            own = own.sort(descending=True).values[:, :most]
             found.append(Elimination(weights[index], weighted[index], covariance, own))
         return found
 
@@ -125,42 +124,13 @@ class _Reader:
         stack.enter_context(layer.register_forward_hook(lambda _, args, output: output + shift))
 
 
-class _Passes(Sequence[Inputs]):
-    """The batches, split so that a backward pass takes little memory. Only a lone tensor can be split."""
-
-    def __init__(self, batches: Sequence[Inputs]) -> None:
-        self.batches = batches
-        self.places: list[tuple[int, slice]] = []
-        for index, batch in enumerate(batches):
-            if isinstance(batch, Tensor):
-                size = max(min(_PASS_VALUES // batch[0].numel(), _PASS_SAMPLES), 1)
-                self.places += [(index, slice(start, start + size)) for start in range(0, len(batch), size)]
-            else:
-                self.places.append((index, slice(None)))
-
-    def __len__(self) -> int:
-        return len(self.places)
-
-    def __getitem__(self, index: Any) -> Any:
-        number, samples = self.places[index]
-        batch = self.batches[number]
-        return batch[samples] if isinstance(batch, Tensor) else batch
-
-
-def _output(model: nn.Module, inputs: Inputs, readers: Mapping[str, _Reader] | None) -> Tensor:
-    """Return the model's output as one vector.
-
-    With `readers`, their outputs stand in for the model's, whose size may change or which has no gradient.
-    """
-    if readers is None:
-        return flat_output(call(model, inputs))
-    outputs: list[Tensor] = []
-    with ExitStack() as hooks:
-        for reader in readers.values():
-            # Multiplying by 1 copies the output, which a later operator may write to.
-            hooks.enter_context(reader.layer.register_forward_hook(lambda _, args, y: outputs.append(y.flatten() * 1)))
-        call(model, inputs)
-    return torch.cat(outputs)
+def _passes(batches: Sequence[Inputs]) -> Iterator[Inputs]:
+    """Yield the batches, split so that a backward pass takes little memory. Only a lone tensor can be split."""
+    for batch in batches:
+        if isinstance(batch, Tensor):
+            yield from batch.split(max(min(_PASS_VALUES // batch[0].numel(), _PASS_SAMPLES), 1))
+        else:
+            yield batch
 
 
 class _Ranker:
@@ -168,27 +138,39 @@ class _Ranker:
 
     def __init__(self, model: nn.Module, groups: Sequence[ChannelGroup], batches: Sequence[Inputs]) -> None:
         self.model = model
-        self.passes = _Passes(batches)
-        first = self.passes[0]
+        self.batches = batches
+        first = next(_passes(batches))
         measured = _MEASURED_PASSES
         if isinstance(first, Tensor):
             measured = min(measured, math.ceil(_MEASURED_SAMPLES / len(first)))
-        self.seen = range(len(self.passes))
-        self.unseen = [self.passes[index] for index in self.seen[-measured:]]
-        if len(self.passes) >= 4 * measured:  # with fewer passes, the measured ones are needed for the statistics too
-            self.seen = self.seen[:-measured]
+        self.passes = sum(1 for _ in _passes(batches))
+        """How many passes the statistics are taken from."""
+        self.unseen = deque(_passes(batches), maxlen=measured)
+        if self.passes >= 4 * measured:  # with fewer passes, the measured ones are needed for the statistics too
+            self.passes -= measured
 
         layers = {name: model.get_submodule(name) for group in groups for name in group.readers}
         self.readers = {
-            name: _Reader(layer, len(self.seen)) for name, layer in layers.items() if isinstance(layer, CompressedLayer)
+            name: _Reader(layer, self.passes) for name, layer in layers.items() if isinstance(layer, CompressedLayer)
         }
         with Ranking() as ranking:
             gives_floats = any(y.is_floating_point() and y.numel() for y in tensor_list(call(model, first)))
-        self.stand_ins = None
+        self.stand_ins: list[_Reader] = []
+        """The readers whose outputs stand in for the model's, if its size may change or it has no gradient."""
         if ranking.seen or not gives_floats:
             cut = {name for group in groups for name in group.producers}
-            last = {name: reader for name, reader in self.readers.items() if name not in cut}
-            self.stand_ins = last or self.readers
+            last = [reader for name, reader in self.readers.items() if name not in cut]
+            self.stand_ins = last or list(self.readers.values())
+
+    def _output(self, inputs: Inputs) -> Tensor:
+        """Return the model's output, or what stands in for it, as one vector."""
+        outputs: list[Tensor] = []
+        with ExitStack() as hooks:
+            for reader in self.stand_ins:
+                # Multiplying by 1 copies the output, which a later operator may write to.
+                hooks.enter_context(reader.layer.register_forward_hook(lambda _, x, y: outputs.append(y.flatten() * 1)))
+            output = call(self.model, inputs)
+        return torch.cat(outputs) if self.stand_ins else flat_output(output)
 
     def observe(self, progress: Progress | None) -> None:
         """Collect each reader's inputs and gradients, and the dense outputs. Drop readers that get no gradient."""
@@ -207,9 +189,10 @@ class _Ranker:
         with ExitStack() as hooks:
             for reader in self.readers.values():
                 hooks.enter_context(reader.layer.register_forward_hook(partial(watch, reader)))
-            for index in counted(self.seen, "Scoring channels", progress):
+            indices = counted(range(self.passes), "Scoring channels", progress)
+            for index, inputs in zip(indices, _passes(self.batches), strict=False):
                 with torch.set_grad_enabled(index % _PASSES_FOR_EACH_GRADIENT == 0):
-                    output = _output(self.model, self.passes[index], self.stand_ins)
+                    output = self._output(inputs)
                 if output.requires_grad:
                     signs = torch.randn(output.shape, generator=generator).to(output) * output.isfinite()
                     torch.autograd.grad(output, zeros, signs, allow_unused=True)
@@ -219,7 +202,7 @@ class _Ranker:
 
     def outputs(self) -> Tensor:
         """Return the outputs for the measured passes, as one vector."""
-        return torch.cat([_output(self.model, inputs, self.stand_ins) for inputs in self.unseen]).nan_to_num(0, 0, 0)
+        return torch.cat([self._output(inputs) for inputs in self.unseen]).nan_to_num(0, 0, 0)
 
     def measured(self, group: ChannelGroup, gone: Tensor, problems: Mapping[str, Sequence[Elimination]]) -> float:
         """Return the share of the output's energy that is lost with the channels in `gone`."""
