@@ -1,7 +1,8 @@
 """torch's `MultiheadAttention` with projections that can be quantized, or with fewer heads than fill its width."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from paring.graph.channels.read_weights import reads_as_calls
 
 
-def has_plain_heads(module: nn.Module) -> bool:
+def has_plain_heads(module: nn.Module) -> TypeGuard[nn.MultiheadAttention]:
     """Return whether the module is torch's own attention, with one packed projection and no extra key or value."""
     if not isinstance(module, nn.MultiheadAttention) or type(module).forward is not nn.MultiheadAttention.forward:
         return False
@@ -100,13 +101,9 @@ def avoid_fused_encoders(model: nn.Module) -> None:
 @contextmanager
 def opened_attention(model: nn.Module) -> Iterator[None]:
     """Make every attention call its `out_proj` within, and any layer whose weight it would only read."""
-    closed = [module for module in model.modules() if has_plain_heads(module) and "forward" not in vars(module)]
-    for module in closed:
-        assert isinstance(module, nn.MultiheadAttention)
-        vars(module)["forward"] = NarrowAttention(module)
-    try:
-        with reads_as_calls(model):
-            yield
-    finally:
-        for module in closed:
-            del vars(module)["forward"]
+    with ExitStack() as opened, reads_as_calls(model):
+        for module in model.modules():
+            if has_plain_heads(module) and "forward" not in vars(module):
+                vars(module)["forward"] = NarrowAttention(module)
+                opened.callback(delattr, module, "forward")
+        yield

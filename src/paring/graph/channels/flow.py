@@ -53,24 +53,11 @@ class _AfterCalls(TorchFunctionMode):
         return output
 
 
-class _AfterKernels(TorchDispatchMode):
-    """Reports each of the basic operators that those calls come down to."""
-
-    def __init__(self, after: Callable[..., None]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.after = after
-
-    def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        output = func(*args, **kwargs)
-        self.after(func, args, kwargs, output)
-        return output
-
-
-class _Flow:
-    """Runs a model and collects its `ties`. It changes the model, which must be a copy."""
+class _Flow(TorchDispatchMode):
+    """Runs a model, and collects its `ties` from each basic operator. It changes the model, which must be a copy."""
 
     def __init__(self, model: nn.Module) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
         self.model = model
         self.ties = Ties()
         self.operators = Operators(self.ties)
@@ -169,12 +156,15 @@ class _Flow:
         macs = width * ((queries + 2 * keys) * module.embed_dim + 2 * queries * length)
         self.ties.products.append((heads, macs))
 
-    def _after_kernel(self, func: Callable[..., Any], args: Any, kwargs: Any, output: Any) -> None:
-        """Move the labels through one operator, whose own operators on labels must go unseen."""
+    def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Run one operator and move the labels through it. The operators on labels must go unseen."""
+        kwargs = kwargs or {}
+        output = func(*args, **kwargs)
         if not self.busy:
             self.busy += 1
             self.operators.apply(func, args, kwargs, output)
             self.busy -= 1
+        return output
 
     def _after_call(self, func: Callable[..., Any], args: Any, output: Any) -> None:
         """Note which of the forward's sizes count channels."""
@@ -228,13 +218,7 @@ class _Flow:
         given = placed(self.model, example)
         for tensor in tensor_list(given):
             self.operators.sources[tensor] = {FIXED}
-        with (
-            torch.no_grad(),
-            path(given),
-            _AfterCalls(self._after_call),
-            _AfterKernels(self._after_kernel),
-            reads_as_calls(self.model),
-        ):
+        with torch.no_grad(), path(given), _AfterCalls(self._after_call), self, reads_as_calls(self.model):
             output = self.model(*given.args, **given.kwargs)
         for tensor in tensor_list(output):
             labels = self.operators.labels.get(tensor)
