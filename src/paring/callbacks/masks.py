@@ -1,16 +1,15 @@
 """What the pruning methods share: when masks are set and moved."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor
 
-from paring.algorithms.schedule import cubic_sparsity, update_steps
+from paring.algorithms.schedule import cubic_sparsity
 from paring.calibration.channel_order import permute_channels
 from paring.calibration.second_order import prune_obs
 from paring.callbacks.base import CompressionCallback
@@ -19,6 +18,7 @@ from paring.callbacks.options import ByRank, Patterned, Windowed
 from paring.callbacks.order import Stage
 from paring.errors import ParingError, warn
 from paring.graph.inputs import Inputs
+from paring.graph.trees import NamedTensors
 from paring.graph.weights import turned
 from paring.layers.adoption import adopt
 from paring.layers.compressed import CompressedLayer
@@ -67,7 +67,7 @@ class ScheduledPruning(CompressionCallback[Window]):
             raise ParingError(f"start_epoch={start} is past the end of training, so nothing would be pruned")
         usual_stop = first + round((total - first) * _DEFAULT_WINDOW)
         stop = usual_stop if end is None else min(round(end * epoch), total)
-        self.updates = update_steps(first, stop, self.options.mini_batch_pruning_frequency)
+        self.updates = range(first, max(stop, first + 1), self.options.mini_batch_pruning_frequency)  # at least one
         self.done = bisect_left(self.updates, trainer.global_step)
         if self.done == len(self.updates):
             super().resume_despite(self.differing)
@@ -93,7 +93,7 @@ class RankedPruning(ScheduledPruning[ByRank]):
     """Removes the weights of lowest score, at once or along a cubic curve from `initial_sparsity`."""
 
     positional = ("sparsity",)
-    movement: dict[str, Tensor] | None = None
+    movement: NamedTensors | None = None
     """For a score that names it: the sum of minus gradient times weight over the steps so far."""
 
     @property
@@ -133,26 +133,25 @@ class RankedPruning(ScheduledPruning[ByRank]):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.movement = state_dict["movement"]
 
-    def masks_for(self, targets: float | dict[str, float] | None, step: int) -> dict[str, Tensor]:
-        """Return the masks that reach `targets`, by the scores at this step."""
-        layers = self.layers()
-        evidence = replace(self.context.evidence, movement=self.movement)
-        scores = scores_of(self.model, layers, self.options.score, evidence, step)
-        return magnitude_masks(layers, targets, scores=scores, **self.keywords("threshold", "scope", "block"))
-
-    def targets(self, now: Callable[[float], float]) -> float | dict[str, float] | None:
-        """Return what `now` makes of the final sparsity, or of each layer's."""
-        ratios = self.options.ratios
-        if ratios is not None:
-            return {name: now(end) for name, end in layer_ratios(self.model, self.layers(), ratios).items()}
-        return None if self.options.sparsity is None else now(self.options.sparsity)
-
     def update(self, progress: float, step: int, *, last: bool) -> None:
-        layers, start = self.layers(), self.options.initial_sparsity
-        targets = self.targets(lambda end: end if start is None else cubic_sparsity(progress, min(start, end), end))
-        for name, mask in self.masks_for(targets, step).items():
+        layers, options = self.layers(), self.options
+
+        def now(end: float) -> float:
+            """Return the sparsity of this update, on the way to `end`."""
+            start = options.initial_sparsity
+            return end if start is None else cubic_sparsity(progress, min(start, end), end)
+
+        targets: float | dict[str, float] | None = None
+        if options.ratios is not None:
+            targets = {name: now(end) for name, end in layer_ratios(self.model, layers, options.ratios).items()}
+        elif options.sparsity is not None:
+            targets = now(options.sparsity)
+        evidence = replace(self.context.evidence, movement=self.movement)
+        scores = scores_of(self.model, layers, options.score, evidence, step)
+        masks = magnitude_masks(layers, targets, scores=scores, **self.keywords("threshold", "scope", "block"))
+        for name, mask in masks.items():
             set_mask(layers[name], mask)
-            if self.options.regrow and not last:
+            if options.regrow and not last:
                 set_mask(layers[name], torch.ones_like(mask))
         if last:
             warn_if_off_target(layers, targets)

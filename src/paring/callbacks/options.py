@@ -11,7 +11,7 @@ from paring.config.schema import Config, PluginConfig
 from paring.config.schemes import Scheme
 from paring.errors import ParingError
 from paring.plugins.method import BlockSolver
-from paring.plugins.needs import Need, Needs
+from paring.plugins.needs import Need
 from paring.plugins.options import Options, option
 from paring.plugins.registry import TARGETS
 from paring.plugins.values import (
@@ -241,18 +241,14 @@ def grid_keywords(config: Config) -> dict[str, Any]:
     return {**scan_size(config), **timing, "runtime": config.target}
 
 
-def ranking_needs(group: str) -> Needs:
-    """Return the `needs` of a method that ranks by a `score`, perhaps over all layers together."""
-
-    def needs(config: Config) -> dict[Need, str]:
-        section = config.choice(group)
-        found: dict[Need, str] = {}
-        if section.score in ("taylor", "snip"):
-            found["labels"] = f"{group}.score={section.score}"
-        if section.scope == "global" and section.sparsity is not None:
-            found["whole model"] = f"{group}.scope=global"
-        return found
-
+def ranking_needs(config: Config, group: str = "prune") -> dict[Need, str]:
+    """Return the needs of a method that ranks by a `score`, perhaps over all layers together."""
+    section = config.choice(group)
+    needs: dict[Need, str] = {}
+    if section.score in ("taylor", "snip"):
+        needs["labels"] = f"{group}.score={section.score}"
+    if section.scope == "global" and section.sparsity is not None:
+        needs["whole model"] = f"{group}.scope=global"
     return needs
 
 

@@ -17,7 +17,7 @@ register(
         AspOptions,
         f"{__name__}.callback.ASP",
         rehearsal={"permute": False, "refit": False},
-        needs=ranking_needs("prune"),
+        needs=ranking_needs,
         one_shot=True,
         solver=PRUNING_SOLVER,
     )

@@ -57,7 +57,7 @@ register(
         _CALLBACK,
         keywords=_shrink_keywords,
         exports=(f"{__name__}.planner.prune_channels", f"{__name__}.latency.Deployment"),
-        needs=lambda config: {**ranking_needs("shrink")(config), "other sizes": "shrink=channels"},
+        needs=lambda config: {**ranking_needs(config, "shrink"), "other sizes": "shrink=channels"},
     )
 )
 register(
@@ -67,6 +67,6 @@ register(
         ChannelOptions,
         _CALLBACK,
         keywords=grid_keywords,
-        needs=lambda config: {**ranking_needs("prune")(config), "other sizes": "prune=channel"},
+        needs=lambda config: {**ranking_needs(config), "other sizes": "prune=channel"},
     )
 )

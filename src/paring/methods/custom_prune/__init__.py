@@ -20,7 +20,7 @@ register(
         CustomPruneOptions,
         f"{__name__}.callback.CustomPruning",
         rehearsal={},
-        needs=ranking_needs("prune"),
+        needs=ranking_needs,
         one_shot=True,
     )
 )

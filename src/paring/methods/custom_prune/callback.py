@@ -28,13 +28,8 @@ class CustomPruning(ScheduledPruning[CustomPruneOptions]):
         return Rule(self.options.target, "prune._target_", self.options.arguments)
 
     @property
-    def rising(self) -> bool:
-        """Tell whether the rule follows a schedule, and so is asked at every update."""
-        return self.rule.takes("progress")
-
-    @property
     def steady(self) -> bool:
-        return not self.rising
+        return not self.rule.takes("progress")
 
     @property
     def _at_once(self) -> bool:
@@ -48,7 +43,7 @@ class CustomPruning(ScheduledPruning[CustomPruneOptions]):
             self._ask(1.0, 0, last=True)
 
     def update(self, progress: float, step: int, *, last: bool) -> None:
-        if self.rising or (step == self.updates[0] and not self._at_once):
+        if not self.steady or (step == self.updates[0] and not self._at_once):
             self._ask(progress, step, last=last)
 
     def _ask(self, progress: float, step: int, *, last: bool) -> None:

@@ -20,6 +20,4 @@ class GradualOptions(ByRank):
             raise ParingError(f"{at}initial_sparsity must not be above {at}sparsity")
 
 
-register(
-    Method("prune", "gradual", GradualOptions, f"{__name__}.callback.GradualPruning", needs=ranking_needs("prune"))
-)
+register(Method("prune", "gradual", GradualOptions, f"{__name__}.callback.GradualPruning", needs=ranking_needs))

@@ -32,6 +32,6 @@ register(
         ImpOptions,
         f"{__name__}.callback.IterativePruning",
         training="needed",
-        needs=ranking_needs("prune"),
+        needs=ranking_needs,
     )
 )

@@ -25,6 +25,6 @@ register(
         InitOptions,
         f"{__name__}.callback.PruningAtInit",
         training="needed",
-        needs=ranking_needs("prune"),
+        needs=ranking_needs,
     )
 )

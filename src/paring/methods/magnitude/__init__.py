@@ -21,7 +21,7 @@ register(
         "magnitude",
         MagnitudeOptions,
         f"{__name__}.callback.MagnitudePruning",
-        needs=ranking_needs("prune"),
+        needs=ranking_needs,
         one_shot=True,
         solver=PRUNING_SOLVER,
     )

@@ -34,7 +34,7 @@ register(
         "obs",
         ObsOptions,
         f"{__name__}.callback.SecondOrderPruning",
-        needs=ranking_needs("prune"),
+        needs=ranking_needs,
         one_shot=True,
         solver=PRUNING_SOLVER,
     )

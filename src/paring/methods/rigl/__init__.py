@@ -20,6 +20,4 @@ class RiglOptions(Restarting):
     control: Literal["none"] = option("none", config=False)
 
 
-register(
-    Method("prune", "rigl", RiglOptions, f"{__name__}.callback.RigL", training="needed", needs=ranking_needs("prune"))
-)
+register(Method("prune", "rigl", RiglOptions, f"{__name__}.callback.RigL", training="needed", needs=ranking_needs))

@@ -40,6 +40,6 @@ register(
         SensitiveOptions,
         f"{__name__}.callback.SensitivePruning",
         keywords=scan_size,
-        needs=lambda config: {**ranking_needs("prune")(config), "scan": "prune=sensitive"},
+        needs=lambda config: {**ranking_needs(config), "scan": "prune=sensitive"},
     )
 )

@@ -11,8 +11,4 @@ class SrsteOptions(Patterned, Scored):
     decay: NotNegative = option(2e-4, doc="Times the weight, added to the gradient of each pruned weight")
 
 
-register(
-    Method(
-        "prune", "srste", SrsteOptions, f"{__name__}.callback.SRSTE", training="needed", needs=ranking_needs("prune")
-    )
-)
+register(Method("prune", "srste", SrsteOptions, f"{__name__}.callback.SRSTE", training="needed", needs=ranking_needs))
