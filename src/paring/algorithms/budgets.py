@@ -1,6 +1,7 @@
 """From sensitivity curves to a plan: every layer gets as much as one common level of loss allows."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -13,6 +14,12 @@ from paring.records.scans import Table, axis_of
 Plan = TypeVar("Plan")
 Curve = tuple[NDArray[np.float64], NDArray[np.float64]]
 """Levels from mildest to harshest, and their losses, which never fall."""
+Curves = Mapping[str, Curve]
+"""Each layer's curve."""
+Sizes = Mapping[str, int]
+"""Each layer's number of weights."""
+Ratios = dict[str, float]
+"""Each layer's sparsity."""
 METRICS = ("accuracy", "divergence")
 _LOSS_BISECTIONS = 60
 _SPARSITY_BISECTIONS = 9
@@ -63,34 +70,40 @@ def ratio_within(curve: Curve, loss: float) -> float:
     return float(levels[last] + share * (levels[last + 1] - levels[last]))
 
 
-def ratios_within(curves: Mapping[str, Curve], loss: float) -> dict[str, float]:
+def ratios_within(curves: Curves, loss: float) -> Ratios:
     """Return each layer's largest sparsity whose interpolated loss is at most `loss`."""
     return {name: ratio_within(curve, loss) for name, curve in curves.items()}
 
 
-def _most_loss(curves: Mapping[str, Curve]) -> float:
+def _most_loss(curves: Curves) -> float:
     return max(float(losses[-1]) for _, losses in curves.values())
 
 
-def bisect(curves: Mapping[str, Curve], plan_at: Callable[[float], Plan], enough: Callable[[Plan], bool]) -> Plan:
-    """Return the plan at the lowest common loss that is `enough`, or the harshest plan if none is."""
-    low, high = 0.0, _most_loss(curves)
-    for _ in range(_LOSS_BISECTIONS):
+def _bracket(high: float, halvings: int, reached: Callable[[float], bool]) -> tuple[float, float]:
+    """Narrow the range from 0 to `high` down to where `reached` turns true."""
+    low = 0.0
+    for _ in range(halvings):
         middle = (low + high) / 2
-        if enough(plan_at(middle)):
+        if reached(middle):
             high = middle
         else:
             low = middle
-    return plan_at(high)
+    return low, high
 
 
-def overall(ratios: Mapping[str, float], sizes: Mapping[str, int]) -> float:
+def bisect(curves: Curves, plan_at: Callable[[float], Plan], enough: Callable[[Plan], bool]) -> Plan:
+    """Return the plan at the lowest common loss that is `enough`, or the harshest plan if none is."""
+    _, loss = _bracket(_most_loss(curves), _LOSS_BISECTIONS, lambda loss: enough(plan_at(loss)))
+    return plan_at(loss)
+
+
+def overall(ratios: Mapping[str, float], sizes: Sizes) -> float:
     """Return the mean of the layers' ratios, weighted by their sizes."""
     return sum(ratios[name] * sizes[name] for name in ratios) / sum(sizes[name] for name in ratios)
 
 
-def extended(curves: Mapping[str, Curve]) -> dict[str, Curve]:
-    """Continue each curve past its last probe, with a loss that grows as the odds of sparsity do."""
+def extended(curves: Curves) -> dict[str, Curve]:
+    """Continue each curve past its last probe, with a loss that grows as the inverse square of the density."""
     least = _most_loss(curves) * 1e-3 or 1e-12  # so that a curve with no loss grows too
     result = {}
     for name, (levels, losses) in curves.items():
@@ -101,7 +114,7 @@ def extended(curves: Mapping[str, Curve]) -> dict[str, Curve]:
     return result
 
 
-def ratios_for_sparsity(curves: Mapping[str, Curve], sizes: Mapping[str, int], target: float) -> dict[str, float]:
+def ratios_for_sparsity(curves: Curves, sizes: Sizes, target: float) -> Ratios:
     """Return ratios whose mean, weighted by size, is `target`."""
     longer = extended(curves)
     ratios = bisect(longer, lambda loss: ratios_within(longer, loss), lambda plan: overall(plan, sizes) >= target)
@@ -112,27 +125,18 @@ def ratios_for_sparsity(curves: Mapping[str, Curve], sizes: Mapping[str, int], t
     return {name: ratio * target / reached if reached else 0.0 for name, ratio in ratios.items()}
 
 
-def sparsest_within(
-    curves: Mapping[str, Curve], sizes: Mapping[str, int], acceptable: Callable[[dict[str, float]], bool]
-) -> dict[str, float]:
+def sparsest_within(curves: Curves, sizes: Sizes, acceptable: Callable[[Ratios], bool]) -> Ratios:
     """Return the sparsest plan that is `acceptable`, by bisection on the overall sparsity.
 
     `acceptable` evaluates the whole plan, which no single curve bounds.
     """
-    best = dict.fromkeys(curves, 0.0)
-    low, high = 0.0, 0.99
-    for _ in range(_SPARSITY_BISECTIONS):
-        middle = (low + high) / 2
-        ratios = ratios_for_sparsity(curves, sizes, middle)
-        if acceptable(ratios):
-            best, low = ratios, middle
-        else:
-            high = middle
-    return best
+    plan_at = partial(ratios_for_sparsity, curves, sizes)
+    sparsity, _ = _bracket(0.99, _SPARSITY_BISECTIONS, lambda sparsity: not acceptable(plan_at(sparsity)))
+    return plan_at(sparsity)
 
 
 def bits_for_size(
-    curves: Mapping[str, Curve], sizes: Mapping[str, int], budget: float, densities: Mapping[str, float] | None = None
+    curves: Curves, sizes: Sizes, budget: float, densities: Mapping[str, float] | None = None
 ) -> dict[str, int]:
     """Return weight bits for each layer, so that the weights take at most the share `budget` of their float size.
 

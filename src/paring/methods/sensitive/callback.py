@@ -15,7 +15,7 @@ from paring.methods.sensitive import SensitiveOptions
 from paring.records.scans import Table
 
 
-def _score_at(scanner: Scanner, ratios: dict[str, float]) -> float:
+def _score_at(scanner: Scanner, ratios: budgets.Ratios) -> float:
     """Return the model's validation score with each layer pruned to its ratio."""
     probes = {name: Probe("unstructured", ratio) for name, ratio in ratios.items()}
     return scanner.evaluate(probes)[scanner.task.metric.name]
@@ -37,7 +37,7 @@ class SensitivePruning(CompressionCallback[SensitiveOptions]):
             return True
         return abs(masked_share(self.model) - self.options.sparsity) < 0.005
 
-    def _plan(self, table: Table, sizes: dict[str, int], scanner: Scanner) -> tuple[dict[str, float], str]:
+    def _plan(self, table: Table, sizes: budgets.Sizes, scanner: Scanner) -> tuple[budgets.Ratios, str]:
         """Return each layer's sparsity for the goal, and the name of the loss that was weighed."""
         options = self.options
         equal = dict.fromkeys(sizes, 1)
@@ -50,7 +50,7 @@ class SensitivePruning(CompressionCallback[SensitiveOptions]):
             return budgets.ratios_for_sparsity(curves, sizes, options.sparsity), loss
         metric = scanner.task.metric
 
-        def is_within_drop(ratios: dict[str, float]) -> bool:
+        def is_within_drop(ratios: budgets.Ratios) -> bool:
             drop = metric.lost(scanner.baseline[metric.name], _score_at(scanner, ratios))
             return drop <= (options.max_drop or 0) + 1e-10
 
