@@ -10,6 +10,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+Projection = Callable[[Tensor], Tensor]
+"""Gives the mask of a sparsity pattern for non-negative scores."""
+
 
 def steady_energy(hessian: Tensor) -> Tensor:
     """Return each input's energy, with a floor, for damping.
@@ -57,10 +60,8 @@ class Reconstruction:
         self.values = values.to(hessian).clamp_min(damping)[:, None]
         self.vectors = vectors.to(hessian)
 
-    def solve(
-        self, weight: Tensor, cross: Tensor, project: Callable[[Tensor], Tensor], iterations: int = 100
-    ) -> tuple[Tensor, Tensor]:
-        """Return the sparse weight and its mask. `cross` is Y'X [G, O, D]. `project` masks non-negative scores."""
+    def solve(self, weight: Tensor, cross: Tensor, project: Projection, iterations: int = 100) -> tuple[Tensor, Tensor]:
+        """Return the sparse weight and its mask. `cross` is Y'X [G, O, D]."""
         weight = weight * self.norm
         cross = cross / self.norm + self.damping * weight
         mask = project(weight.abs())
@@ -79,7 +80,7 @@ def reconstruct(
     weight: Tensor,
     hessian: Tensor,
     cross: Tensor,
-    project: Callable[[Tensor], Tensor],
+    project: Projection,
     *,
     damping: float = 0.01,
     iterations: int = 100,

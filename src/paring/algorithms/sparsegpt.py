@@ -1,15 +1,15 @@
 """SparseGPT (Frantar and Alistarh, 2023): columns are fixed in their order, and the later ones make up for them."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
+
+from paring.algorithms.reconstruction import Projection
 
 _BLOCK = 128
 
 
 def sparsegpt(
-    weight: Tensor, hessian: Tensor, project: Callable[[Tensor], Tensor], m: int | None, damping: float
+    weight: Tensor, hessian: Tensor, project: Projection, m: int | None, damping: float
 ) -> tuple[Tensor, Tensor]:
     """Return the sparse weight and its mask. `project` masks the scores of `m` columns at a time, or else of 128."""
     weight = weight.T.contiguous().clone()

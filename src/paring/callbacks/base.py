@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_flatten
 
 from paring.callbacks.context import Context, context_from
 from paring.callbacks.hosts import after_next, module_name, require_supported, share_buffers
+from paring.callbacks.options import Keywords
 from paring.callbacks.order import Stage, begin, finish, follow, forget_changed, own_randomness, shared_options
 from paring.errors import ParingError, warn
 from paring.graph.channels.edits import snapshot
@@ -27,6 +28,8 @@ from paring.migrations import pickled_options
 from paring.plugins.options import Options
 
 Declared = TypeVar("Declared", bound=Options)
+SavedState = dict[str, Any]
+"""A checkpoint or a part of one, such as a callback's: tensors and plain data."""
 _SHARED = ("module", "inputs", "data", "samples")
 _as_text = partial(json.dumps, default=lambda value: getattr(value, "__name__", type(value).__name__))
 
@@ -87,7 +90,7 @@ class CompressionCallback(Callback, Generic[Declared]):
         samples: int | None = None,
         **keywords: Any,
     ) -> None:
-        self.shared: dict[str, Any] = {"module": module, "inputs": inputs, "data": data, "samples": samples}
+        self.shared: Keywords = {"module": module, "inputs": inputs, "data": data, "samples": samples}
         given = self._signature().bind(*args, **keywords).arguments
         self.options = cast(Declared, self.declared.from_keywords(type(self).__name__, given))
         self.prepare()
@@ -123,7 +126,7 @@ class CompressionCallback(Callback, Generic[Declared]):
         defaults = {f.name: _as_text(f.default) for f in fields(self.declared) if f.name != "group"}
         return defaults | dict(stored) == self.settings
 
-    def keywords(self, *names: str) -> dict[str, Any]:
+    def keywords(self, *names: str) -> Keywords:
         """Return these options by name, to hand on to a function."""
         return {name: getattr(self.options, name) for name in names}
 
@@ -162,8 +165,7 @@ class CompressionCallback(Callback, Generic[Declared]):
 
     def _warn_unchecked(self) -> None:
         name = type(self).__name__
-        message = f"{name} does not act: it has acted on this model before, with settings that its file does not hold"
-        warn(message)
+        warn(f"{name} does not act: it has acted on this model before, with settings that its file does not hold")
 
     def _leads(self, trainer: Trainer) -> bool:
         """Return whether this is the first compression callback, which does the shared work for all of them."""
@@ -201,8 +203,7 @@ class CompressionCallback(Callback, Generic[Declared]):
         if self._leads(trainer) and stage != "fit":
             vars(pl_module).pop("on_load_checkpoint", None)
             if not recipe_of(self.model).get("applied"):
-                message = f"{stage} ran on the dense model: it is compressed by fit, with max_epochs=0 if need be"
-                warn(message)
+                warn(f"{stage} ran on the dense model: it is compressed by fit, with max_epochs=0 if need be")
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._leads(trainer):
@@ -219,14 +220,14 @@ class CompressionCallback(Callback, Generic[Declared]):
             with own_randomness():
                 finish(methods_of(trainer))
 
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: SavedState) -> None:
         path = next(name for name, module in pl_module.named_modules() if module is self.model)
         checkpoint.setdefault("paring", {}).update(section_for(self.model, child_path(path, "")))
         example = vars(self.context).get("example")  # only if it has been loaded
         if example is not None:  # for `paring export`
             checkpoint["paring"].setdefault("input", _outline(example))
 
-    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: SavedState) -> None:
         if self._leads(trainer):
             require_same_structure(recipe_of(self.model), _recipe_in(checkpoint))
         if self.stage in (Stage.RESIZE, Stage.DEPTH, Stage.SHRINK, Stage.PRUNE) and trainer.state.fn == "fit":
@@ -250,7 +251,7 @@ CompressionCallback.__signature__ = CompressionCallback._signature()  # type: ig
 AnyMethod = CompressionCallback[Any]
 
 
-def _outline(example: Inputs) -> dict[str, Any]:
+def _outline(example: Inputs) -> SavedState:
     """Return the form of the input, with none of its data. Only what a weights-only load can read is kept."""
     if isinstance(example, Tensor) and example.is_floating_point():
         return {"shape": list(example.shape[1:])}
@@ -261,7 +262,7 @@ def _outline(example: Inputs) -> dict[str, Any]:
     return {"shape": list(first_tensor(example).shape[1:]), "example": blank}
 
 
-def _recipe_in(checkpoint: dict[str, Any]) -> Recipe:
+def _recipe_in(checkpoint: SavedState) -> Recipe:
     recipe: Recipe = checkpoint.get("paring", {}).get("recipe", {})
     return recipe
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from paring.callbacks.base import AnyMethod, CompressionCallback
-from paring.callbacks.options import Scored
+from paring.callbacks.options import Keywords, Scored
 from paring.config.code_keys import names_code
 from paring.config.plugins import methods_in
 from paring.config.schema import Config
@@ -28,7 +28,7 @@ def _users_callback(method: Method, config: Config, callback_type: type) -> Any:
     return call_target(path, f"{method.group}._target_", given, {})
 
 
-def _callback(method: Method, config: Config, keywords: dict[str, Any]) -> Any:
+def _callback(method: Method, config: Config, keywords: Keywords) -> Any:
     """Build the method's callback from `keywords`, unless they name a callback class of the user's."""
     key = f"{method.group}._target_"
     make = import_callable(method.callback, key) if isinstance(method.callback, str) else method.callback

@@ -10,6 +10,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
+from paring.callbacks.options import Keywords
 from paring.errors import ParingError, warn
 from paring.graph.calls import device_of, evaluating
 from paring.graph.inputs import Inputs, signature_of
@@ -18,9 +19,12 @@ from paring.graph.trees import LABEL_KEYS, Call, Targets, first_tensor, map_tens
 from paring.layers.gradients import Evidence
 from paring.scoring.classes import ClassScorer
 from paring.scoring.scorer import Scorer, batch_loss
+from paring.system.files import PlainData
 from paring.system.progress import OccasionalLines, Progress
 
 _DEFAULT_SAMPLES = 1024  # for calibration, unless a callback gives `samples`
+WeightSource = Callable[[nn.Module], Mapping[str, Tensor]]
+"""Gives other weights in the shapes of a model."""
 
 
 def first_item(batch: Any) -> Inputs:
@@ -57,7 +61,7 @@ class Context:
     trains: bool = True
     """Whether any training follows."""
     progress: Progress = field(default_factory=OccasionalLines)
-    findings: dict[str, Any] = field(default_factory=dict)
+    findings: PlainData = field(default_factory=dict)
     """Sensitivity tables and plans. A scan goes on from a table that it finds here."""
     on_finding: Callable[[str], None] = _ignore
     task: Scorer = field(default_factory=ClassScorer)
@@ -70,11 +74,11 @@ class Context:
     prunes: bool = False
     """Whether a method gives the model masks."""
     seed: int = 0
-    initial_weights: Callable[[nn.Module], Mapping[str, Tensor]] | None = None
+    initial_weights: WeightSource | None = None
     """Gives the weights from which a model was trained. By default the model counts as untrained."""
-    new_weights: Callable[[nn.Module], Mapping[str, Tensor]] | None = None
+    new_weights: WeightSource | None = None
     """Gives initial weights of another seed. By default each layer's `reset_parameters` draws them."""
-    test: Callable[[nn.Module], dict[str, Any]] | None = None
+    test: Callable[[nn.Module], PlainData] | None = None
     """Scores the model as it now is, for a method that passes through several results."""
 
     @cached_property
@@ -135,12 +139,11 @@ def _observed_inputs(pl_module: LightningModule, model: nn.Module, step: str, ba
         return inputs
     except Exception as error:  # the step may need what only a running fit has, such as its optimizers
         reason = f"{type(error).__name__}: {error}"
-    message = f"{step} did not show the compressed module's input ({reason}), so it gets batch[0]; or pass inputs="
-    warn(message)
+    warn(f"{step} did not show the compressed module's input ({reason}), so it gets batch[0]; or pass inputs=")
     return first_item(batch)
 
 
-def context_from(trainer: Trainer, pl_module: LightningModule, model: nn.Module, options: dict[str, Any]) -> Context:
+def context_from(trainer: Trainer, pl_module: LightningModule, model: nn.Module, options: Keywords) -> Context:
     """Return the context for a user's own Trainer. `options` has the callbacks' shared keywords."""
 
     def take(loader: Iterable[Any], samples: int) -> Iterator[Any]:

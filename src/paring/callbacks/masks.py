@@ -12,7 +12,7 @@ from lightning.pytorch import LightningModule, Trainer
 from paring.algorithms.schedule import cubic_sparsity
 from paring.calibration.channel_order import permute_channels
 from paring.calibration.second_order import prune_obs
-from paring.callbacks.base import CompressionCallback
+from paring.callbacks.base import CompressionCallback, SavedState
 from paring.callbacks.lengths import steps_per_epoch, total_steps
 from paring.callbacks.options import ByRank, Patterned, Windowed
 from paring.callbacks.order import Stage
@@ -127,10 +127,10 @@ class RankedPruning(ScheduledPruning[ByRank]):
             zeros = {name: torch.zeros_like(layer.raw_weight) for name, layer in self.layers().items()}
             self.movement = {name: stored.get(name, zero).to(zero) for name, zero in zeros.items()}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> SavedState:
         return {"movement": self.movement} if self.movement else {}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: SavedState) -> None:
         self.movement = state_dict["movement"]
 
     def update(self, progress: float, step: int, *, last: bool) -> None:

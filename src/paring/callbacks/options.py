@@ -28,6 +28,8 @@ from paring.plugins.values import (
     mapping_or_file,
 )
 
+Keywords = dict[str, Any]
+"""Keyword arguments of a compression callback."""
 _SCORES = ("magnitude", "wanda", "random", "lamp", "snip", "taylor", "synflow", "movement")
 _SCORE = "What ranks single weights: [a built-in score](../research.md#scores), or `module.function`"
 SCOPE = "Rank all layers together (`global`), each by itself (`uniform`), or each to its share by `erk`"
@@ -230,12 +232,12 @@ GRID_REHEARSAL = {"size_budget": None, "float_layers": 0}
 """A rehearsal neither scans the layers nor times them."""
 
 
-def scan_size(config: Config) -> dict[str, Any]:
+def scan_size(config: Config) -> Keywords:
     """Return the keyword for the number of samples that a scan scores."""
     return {"validation_samples": config.sensitivity.samples}
 
 
-def grid_keywords(config: Config) -> dict[str, Any]:
+def grid_keywords(config: Config) -> Keywords:
     """Return the keywords of a quantization method that come from other sections of the config."""
     timing = {key: config.export[key] for key in ("latency_batch", "latency_threads")}
     return {**scan_size(config), **timing, "runtime": config.target}

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
 from paring.callbacks.context import Context
+from paring.callbacks.options import Keywords
 from paring.errors import ParingError
 from paring.layers.checkpoints import apply_recipe, other_structure
 from paring.layers.masks import follow_stored_masks
@@ -45,9 +46,9 @@ def own_randomness() -> Iterator[None]:
         yield
 
 
-def shared_options(methods: Methods) -> dict[str, Any]:
+def shared_options(methods: Methods) -> Keywords:
     """Return the keywords that all methods share. Two different values for one are refused."""
-    options: dict[str, Any] = {}
+    options: Keywords = {}
     for method in methods:
         for key, value in method.shared.items():
             if value is None:

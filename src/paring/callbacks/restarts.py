@@ -10,6 +10,7 @@ from paring.callbacks.base import CompressionCallback
 from paring.callbacks.options import Restarting
 from paring.callbacks.order import Stage
 from paring.errors import ParingError
+from paring.graph.trees import NamedTensors
 from paring.layers.compressed import CompressedLayer, masked_layers
 from paring.layers.masks import Layers, kept_by, set_mask
 from paring.layers.pruners import magnitude_masks, prunable_layers
@@ -34,7 +35,7 @@ class RestartingPruning(CompressionCallback[Declared]):
             self.model, example_input=self.context.example, **self.keywords("exclude", "layer_types")
         )
 
-    def initial_weights(self) -> dict[str, Tensor]:
+    def initial_weights(self) -> NamedTensors:
         """Return a copy of the weights from which the model was trained."""
         read = self.context.initial_weights
         if read is None and self.options.initial is not None:
@@ -52,18 +53,18 @@ class RestartingPruning(CompressionCallback[Declared]):
                 tensor.copy_(weights[name])
         self.set_masks({name: kept_by(layer) for name, layer in masked_layers(self.model).items()})
 
-    def masks_at(self, sparsity: float, step: int) -> dict[str, Tensor]:
+    def masks_at(self, sparsity: float, step: int) -> NamedTensors:
         """Return the masks that reach `sparsity`, by the scores of the present weights."""
         layers = self.layers()
         scores = scores_of(self.model, layers, self.options.score, self.context.evidence, step)
         return magnitude_masks(layers, sparsity, scope=self.options.scope, scores=scores)
 
-    def set_masks(self, masks: dict[str, Tensor]) -> None:
+    def set_masks(self, masks: NamedTensors) -> None:
         layers = masked_layers(self.model)
         for name, mask in masks.items():
             set_mask(layers[name], mask)
 
-    def controlled(self, masks: dict[str, Tensor], weights: Mapping[str, Tensor]) -> None:
+    def controlled(self, masks: NamedTensors, weights: NamedTensors) -> None:
         """Set the last masks, and the weights to train them from, or what `control` puts in their place."""
         with kept_generators():
             seed_everything("control", self.context.seed)
@@ -72,7 +73,8 @@ class RestartingPruning(CompressionCallback[Declared]):
             self.set_masks(masks)
             self.load(weights)
             if self.options.control == "reinitialized":
-                self.load(self.context.new_weights(self.model) if self.context.new_weights else _redrawn(self.model))
+                draw = self.context.new_weights or _redrawn
+                self.load(draw(self.model))
 
 
 def _slot_tensors(model: nn.Module) -> set[Tensor]:
@@ -94,7 +96,7 @@ def _shuffled(mask: Tensor, layer: nn.Module) -> Tensor:
     return shuffled
 
 
-def _redrawn(model: nn.Module) -> dict[str, Tensor]:
+def _redrawn(model: nn.Module) -> NamedTensors:
     """Draw new weights in place, and return the weights that are left to load: none."""
     for module in model.modules():
         if reset := getattr(module, "reset_parameters", None):

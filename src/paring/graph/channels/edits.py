@@ -24,6 +24,7 @@ from paring.errors import ParingError
 from paring.graph.channels.attention import NarrowAttention, avoid_fused_encoders, has_plain_heads
 from paring.graph.channels.sizes import override_size
 from paring.graph.resolution import Resize, set_resolution
+from paring.graph.trees import NamedTensors
 from paring.graph.weights import WEIGHTED, TurnedLinear, as_linear_layers, groups_of, turned
 
 Cuts = Mapping[str, Mapping[str, Sequence[int]]]
@@ -65,7 +66,7 @@ def width_of(module: nn.Module, side: str) -> int | None:
     return module.num_parameters if isinstance(module, nn.PReLU) else None
 
 
-def _tensors(module: nn.Module) -> dict[str, Tensor]:
+def _tensors(module: nn.Module) -> NamedTensors:
     """Return the module's own parameters and buffers, other than scalars."""
     return {name: t for name, t in (module._parameters | module._buffers).items() if t is not None and t.dim()}
 

@@ -17,6 +17,7 @@ from paring.graph.branches import other_paths
 from paring.graph.calls import in_mode, placed
 from paring.graph.channels.attention import has_plain_heads
 from paring.graph.channels.edits import is_depthwise, width_of
+from paring.graph.channels.modes import TorchFunction
 from paring.graph.channels.operators import FIXED, Operators
 from paring.graph.channels.read_weights import reads_as_calls
 from paring.graph.channels.sizes import sizes_in
@@ -47,7 +48,7 @@ class _AfterCalls(TorchFunctionMode):
         super().__init__()
         self.after = after
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: TorchFunction, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **(kwargs or {}))
         self.after(func, args, output)
         return output
@@ -156,7 +157,7 @@ class _Flow(TorchDispatchMode):
         macs = width * ((queries + 2 * keys) * module.embed_dim + 2 * queries * length)
         self.ties.products.append((heads, macs))
 
-    def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: TorchFunction, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Run one operator and move the labels through it. The operators on labels must go unseen."""
         kwargs = kwargs or {}
         output = func(*args, **kwargs)
@@ -166,7 +167,7 @@ class _Flow(TorchDispatchMode):
             self.busy -= 1
         return output
 
-    def _after_call(self, func: Callable[..., Any], args: Any, output: Any) -> None:
+    def _after_call(self, func: TorchFunction, args: Any, output: Any) -> None:
         """Note which of the forward's sizes count channels."""
         sizes = sizes_in(func, args)
         if self.busy or not self.running or (sizes is None and getattr(func, "__name__", "") != "unflatten"):

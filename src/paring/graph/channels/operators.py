@@ -1,6 +1,6 @@
 """What each of torch's operators does to the channels of its operands."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from paring.graph.channels.modes import TorchFunction
 from paring.graph.channels.ties import FIXED_WIDTH, Grid, Side, Ties, along, squeezed, varying
 from paring.graph.trees import tensor_list
 
@@ -172,7 +173,7 @@ class Operators:
             moved = self.ties.collapse(labels.reshape(factor, -1), [0]).flatten().repeat_interleave(factor)
         return along(moved, axis, result.dim())
 
-    def _moved(self, func: Callable[..., Any], name: str, args: Any, kwargs: Any, result: Tensor) -> list[Tensor]:
+    def _moved(self, func: TorchFunction, name: str, args: Any, kwargs: Any, result: Tensor) -> list[Tensor]:
         """Return the labels after an operator that only moves or selects values, by doing the same to the labels."""
         x = args[0]
         if name in _VIEWS:
@@ -196,7 +197,7 @@ class Operators:
         left = self.mix(self.labels[x], axes)
         return left if left is None or result.dim() == x.dim() else left.squeeze(axes)
 
-    def _follow(self, func: Callable[..., Any], name: str, args: Any, kwargs: Any, results: list[Tensor]) -> list[Any]:
+    def _follow(self, func: TorchFunction, name: str, args: Any, kwargs: Any, results: list[Tensor]) -> list[Any]:
         """Return the labels of the first results of an operator that has a labelled operand."""
         x = args[0]
         result = results[0]
@@ -244,7 +245,7 @@ class Operators:
             vectors += sources
         return torch.cat([self.ties.labels_of(v.name, f"tensor {v.side} 0", self.shapes[v][0]) for v in vectors])
 
-    def apply(self, func: Callable[..., Any], args: Any, kwargs: Any, output: Any) -> None:
+    def apply(self, func: TorchFunction, args: Any, kwargs: Any, output: Any) -> None:
         """Give labels or sources to the results of one operator."""
         name = func.__name__.partition(".")[0]
         results = tensor_list(output)

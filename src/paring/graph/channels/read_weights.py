@@ -1,13 +1,13 @@
 """Seeing `F.linear(x, layer.weight)`, as the attention of Swin and BEiT writes it, as a call of that layer."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from paring.graph.channels.nesting import NestingMode
+from paring.graph.channels.modes import NestingMode, TorchFunction
 
 
 class _Redirecting(NestingMode):
@@ -27,7 +27,7 @@ class _Redirecting(NestingMode):
             return output
         return output + (0 if bias is None else bias) - (0 if own_bias is None else own_bias)
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: TorchFunction, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (self._linear if func is F.linear else func)(*args, **(kwargs or {}))
 
 

@@ -3,18 +3,17 @@
 `x.view(b, n, heads, c // heads)` takes the heads to fill the input's width, which no attribute can undo.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
-from paring.graph.channels.nesting import NestingMode
+from paring.graph.channels.modes import NestingMode, TorchFunction
 
 Overrides = dict[int, dict[int, int]]
 """{the number of a call in a forward: {a place in that call's sizes: the size}}"""
 
 
-def sizes_in(func: Callable[..., Any], args: tuple[Any, ...]) -> list[Any] | None:
+def sizes_in(func: TorchFunction, args: tuple[Any, ...]) -> list[Any] | None:
     """Return the sizes that a call of `view`, `reshape` or `split` is given, or None for any other call."""
     name = getattr(func, "__name__", "")
     if name not in ("view", "reshape", "split") or len(args) < 2:
@@ -32,7 +31,7 @@ class _Overriding(NestingMode):
         self.sizes = sizes
         self.calls = 0
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: TorchFunction, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         sizes = sizes_in(func, args)
         if sizes is not None and not self.depth:
             sizes = [self.sizes.get(self.calls, {}).get(place, size) for place, size in enumerate(sizes)]

@@ -1,6 +1,6 @@
 """Trying a cut on a copy with random weights: the smaller model must compute what the masked one does."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from paring.graph.calls import probe, same_output
 from paring.graph.channels.attention import opened_attention
 from paring.graph.channels.edits import Cuts, kept_channels, remove_channels, undone
 from paring.graph.channels.groups import ChannelGroup, cuts_for
+from paring.graph.channels.modes import TorchFunction
 from paring.graph.inputs import Inputs
 from paring.graph.weights import WEIGHTED, channel_axis
 
@@ -23,7 +24,7 @@ class Ranking(TorchFunctionMode):
 
     seen = False
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: TorchFunction, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.seen |= getattr(func, "__name__", "") in ("topk", "sort", "argsort", "nms")
         return func(*args, **(kwargs or {}))
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from paring.callbacks.options import Keywords
 from paring.config.schema import Config
 from paring.plugins.method import Method
 from paring.plugins.options import Options, option
@@ -13,7 +14,7 @@ class BnOptions(Options):
     at_end: bool = option(False, config=False)
 
 
-def _when(config: Config) -> dict[str, Any] | None:
+def _when(config: Config) -> Keywords | None:
     """Return when the statistics are re-estimated, or None if they never are."""
     steps = [config[group] for group in ("shrink", "prune") if config[group]["kind"] != "none"]
     # A refit leaves each output as near as it can be to the dense one, and new statistics would undo that.

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from paring.callbacks.options import Scanning, grid_keywords, ranking_needs
+from paring.callbacks.options import Keywords, Scanning, grid_keywords, ranking_needs
 from paring.config.schema import Config
 from paring.errors import ParingError
 from paring.plugins.method import Method
@@ -44,7 +44,7 @@ class ChannelOptions(Scanning):
             raise ParingError(f"a sensitivity plan needs a target in {at}macs")
 
 
-def _shrink_keywords(config: Config) -> dict[str, Any]:
+def _shrink_keywords(config: Config) -> Keywords:
     return {**grid_keywords(config), "group": "shrink"}
 
 

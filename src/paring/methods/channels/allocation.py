@@ -21,7 +21,7 @@ def allocate(
     reach: int = 1,
     *,
     thorough: bool = True,
-) -> dict[str, int] | None:
+) -> Counts | None:
     """Cut one step at a time until `left` is at most `target`, and return the counts, or None if it never is.
 
     `options` are each group's counts, rising from 0. A step may take up to `reach` of them at once, to get over the

@@ -58,7 +58,7 @@ class ChannelPruning(CompressionCallback[ChannelOptions]):
         table = table_for(scanner, probes, self.context, self.options.sensitivities, names, self._suffix)
         curves = budgets.extended(budgets.curves_of(table, budgets.best_metric(table), dict.fromkeys(names, 1)))
 
-        def counts_at(loss: float) -> dict[str, int]:
+        def counts_at(loss: float) -> Counts:
             ratios = budgets.ratios_within(curves, loss)
             return planner.rounded(
                 {group.root: min(ratios[name] for name in group.producers) for group in planner.groups}

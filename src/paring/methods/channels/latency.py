@@ -176,6 +176,8 @@ def counts_for_latency(
             f"with round_to={planner.round_to} and max_ratio={planner.max_ratio}"
         )
     if abs(measured - share) > _TOLERATED_MISS:
-        message = f"the nearest cut takes {measured:.2f} of the time, not {share}: the kernels' times move in steps"
-        warn(message, stacklevel=3)
+        warn(
+            f"the nearest cut takes {measured:.2f} of the time, not {share}: the kernels' times move in steps",
+            stacklevel=3,
+        )
     return counts, measured

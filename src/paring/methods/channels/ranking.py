@@ -158,7 +158,7 @@ class RankedGroups:
         options = [group.width - left for left in range(step, group.width, step)]
         return [0, *sorted(count for count in options if count <= self.max_ratio * group.width)]
 
-    def rounded(self, ratios: Mapping[str, float]) -> dict[str, int]:
+    def rounded(self, ratios: Mapping[str, float]) -> Counts:
         """Return the allowed count nearest to each group's ratio."""
         counts = {}
         for group in self.groups:
@@ -196,12 +196,12 @@ class RankedGroups:
         parts = len(self.order[root].channels)
         return self._damage[root][count // parts]
 
-    def by_score(self, left: Left, target: float, most: int | None = None) -> dict[str, int] | None:
+    def by_score(self, left: Left, target: float, most: int | None = None) -> Counts | None:
         """Cut wherever the least score is lost for what is saved, until `left` is at most `target`."""
         options = {group.root: self.counts(group, most) for group in self.groups}
         return allocate(options, self.damage, left, target, most or 1, thorough=self.score == "obs" or most is not None)
 
-    def uniformly(self, left: Left, target: float) -> dict[str, int] | None:
+    def uniformly(self, left: Left, target: float) -> Counts | None:
         """Cut the same share of each group, the least with which `left` is at most `target`."""
         plans = (self.rounded(dict.fromkeys(self.order, percent / 100)) for percent in range(101))
         return next((counts for counts in plans if left(counts) <= target), None)

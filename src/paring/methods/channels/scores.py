@@ -13,7 +13,7 @@ from paring.graph.calls import device_of, in_mode
 from paring.graph.channels.attention import opened_attention
 from paring.graph.channels.groups import ChannelGroup
 from paring.graph.inputs import Inputs
-from paring.graph.trees import map_tensors
+from paring.graph.trees import NamedTensors, map_tensors
 from paring.graph.weights import channel_axis, groups_of, turned
 from paring.layers.recipe import note_fallback
 from paring.scoring.classes import ClassScorer
@@ -49,9 +49,7 @@ def weight_scores(model: nn.Module, group: ChannelGroup, score: str) -> Tensor:
     return torch.stack(shares).mean(0)
 
 
-def taylor_scores(
-    model: nn.Module, groups: Sequence[ChannelGroup], batches: Iterable[Any], loss: Loss
-) -> dict[str, Tensor]:
+def taylor_scores(model: nn.Module, groups: Sequence[ChannelGroup], batches: Iterable[Any], loss: Loss) -> NamedTensors:
     """Sum the squared first-order change in each sample's loss if a channel fell silent (Molchanov et al., 2019)."""
     gates: list[tuple[str, Tensor]] = []
 

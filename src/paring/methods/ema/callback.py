@@ -3,10 +3,10 @@
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor
 
-from paring.callbacks.base import CompressionCallback
+from paring.callbacks.base import CompressionCallback, SavedState
 from paring.callbacks.order import Stage
+from paring.graph.trees import NamedTensors
 from paring.layers.sync import averaged_tensors, blend, warmed_up
 from paring.methods.ema import EmaOptions
 
@@ -23,15 +23,15 @@ class EMA(CompressionCallback[EmaOptions]):
     positional = ("decay",)
 
     def prepare(self) -> None:
-        self.average: dict[str, Tensor] = {}
-        self.live: dict[str, Tensor] = {}
+        self.average: NamedTensors = {}
+        self.live: NamedTensors = {}
         self.step = 0
 
-    def _load(self, tensors: dict[str, Tensor]) -> None:
+    def _load(self, tensors: NamedTensors) -> None:
         """Copy these values into the model."""
         blend(tensors, averaged_tensors(self.model), 0)
 
-    def _snapshot(self) -> dict[str, Tensor]:
+    def _snapshot(self) -> NamedTensors:
         return {name: tensor.clone() for name, tensor in averaged_tensors(self.model).items()}
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -64,12 +64,12 @@ class EMA(CompressionCallback[EmaOptions]):
             self._load(self.average)
             self.average = {}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> SavedState:
         return {"average": self.average}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: SavedState) -> None:
         self.average = {name: tensor.clone() for name, tensor in state_dict["average"].items()}
 
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: SavedState) -> None:
         super().on_save_checkpoint(trainer, pl_module, checkpoint)
         checkpoint["paring"]["evaluated"] = self.average

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
+from paring.callbacks.options import Keywords
 from paring.config.schema import Config
 from paring.plugins.method import Method
 from paring.plugins.options import Options, option
@@ -21,7 +22,7 @@ class FoldOptions(Options):
     mode: Literal["fast", "exact"] = option("fast", config=False)
 
 
-def _when_quantizing(config: Config) -> dict[str, Any] | None:
+def _when_quantizing(config: Config) -> Keywords | None:
     return None if config.quant.kind == "none" else {}
 
 

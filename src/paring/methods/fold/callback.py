@@ -4,7 +4,7 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from paring.callbacks.base import CompressionCallback
+from paring.callbacks.base import CompressionCallback, SavedState
 from paring.callbacks.lengths import total_steps
 from paring.callbacks.order import Stage
 from paring.errors import ParingError
@@ -58,8 +58,8 @@ class BNFolding(CompressionCallback[FoldOptions]):
         if not self.decided and isinstance(self.freeze_at, int) and trainer.global_step >= self.freeze_at:
             self.freeze_bn()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> SavedState:
         return {"decided": self.decided}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: SavedState) -> None:
         self.decided = state_dict["decided"]

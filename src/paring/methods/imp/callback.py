@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
+from paring.callbacks.base import SavedState
 from paring.callbacks.lengths import steps_per_epoch, total_steps
 from paring.callbacks.restarts import RestartingPruning
 from paring.errors import ParingError
@@ -24,7 +25,7 @@ class IterativePruning(RestartingPruning[ImpOptions]):
     declared = ImpOptions
 
     def prepare(self) -> None:
-        self.state: dict[str, Any] = {"rounds": []}
+        self.state: SavedState = {"rounds": []}
 
     def cycles(self, epochs: int) -> int:
         return self.options.rounds or max(epochs - self.dense_rounds, 1)
@@ -88,8 +89,8 @@ class IterativePruning(RestartingPruning[ImpOptions]):
     def settled(self, trainer: Trainer) -> bool:
         return trainer.global_step > self.starts[-1]
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> SavedState:
         return self.state
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: SavedState) -> None:
         self.state = state_dict

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
-from paring.callbacks.base import CompressionCallback
+from paring.callbacks.base import CompressionCallback, SavedState
 from paring.callbacks.order import Stage
 from paring.errors import ParingError, warn
 from paring.graph.calls import call, copy_of, device_of, evaluating
 from paring.graph.inputs import Inputs
-from paring.graph.trees import first_tensor, tensors_in
+from paring.graph.trees import NamedTensors, first_tensor, tensors_in
 from paring.layers.adoption import adopt
 from paring.layers.checkpoints import load_strictly
 from paring.layers.macs import layer_macs
@@ -66,7 +66,7 @@ class Distillation(CompressionCallback[KdOptions]):
         self.source: nn.Module | str = self.options.teacher
         if not isinstance(self.source, nn.Module) and self.source not in ("dense", "ema"):
             raise ParingError(f"teacher={self.source!r} must be a module, 'dense' or 'ema'")
-        self.stored: dict[str, Tensor] = {}
+        self.stored: NamedTensors = {}
         self.teacher: nn.Module | None = None
         self.step = 0
         self.keeps_weights = False  # true for a copy of the model, which a restarted program may not have
@@ -185,12 +185,12 @@ class Distillation(CompressionCallback[KdOptions]):
     def adjust_loss(self, loss: Tensor, output: Any, inputs: Inputs) -> Tensor:
         return self.loss(loss, output, inputs)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> SavedState:
         saved = self.teacher is not None and (self.source == "ema" or self.keeps_weights)
         state = {"teacher": self.kept.state_dict() if saved else self.stored}
         return state if self.pairs is None else {**state, "pairs": self.pairs}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: SavedState) -> None:
         self.stored = state_dict["teacher"]
         self.pairs = state_dict.get("pairs")
         self.keeps_weights |= bool(self.stored)

@@ -1,11 +1,15 @@
-"""Changing the torch calls that a forward makes itself, but not those of some modules that it calls."""
+"""What the modes share that intercept a forward's calls of torch."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 from torch import nn
 from torch.overrides import TorchFunctionMode
+
+TorchFunction = Callable[..., Any]
+"""A function or a basic operator of torch, as a mode gets it."""
 
 
 class NestingMode(TorchFunctionMode):
