@@ -52,8 +52,8 @@ def build_methods(config: Config, teacher: nn.Module | None = None) -> list[AnyM
         keywords = {**method.options.keywords_from(config.choice(method.group)), **extra}
         if keywords.get("teacher", "ema") != "ema":
             keywords["teacher"] = "dense" if teacher is None else teacher
-        built.append(_callback(method, config, keywords))
-    for callback in built:
+        callback = _callback(method, config, keywords)
         if not hasattr(callback, "stage"):
             raise ParingError(f"{type(callback).__name__} needs a stage, such as `stage = paring.Stage.PRUNE`")
+        built.append(callback)
     return built

@@ -5,7 +5,7 @@ An operator that is not known is taken to work on each channel alone, so callers
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import NamedTuple
@@ -19,10 +19,9 @@ from paring.graph.channels.edits import PlainCuts, is_depthwise
 from paring.graph.channels.flow import follow_channels
 from paring.graph.channels.ties import Side, Ties, squeezed, varying
 from paring.graph.inputs import Inputs
+from paring.graph.trees import NamedTensors
 from paring.graph.weights import WEIGHTED
 
-Removed = Mapping[str, Tensor]
-"""{group's root: the group's channels to remove}"""
 _LAYERS = (*WEIGHTED, nn.MultiheadAttention)
 
 
@@ -32,10 +31,6 @@ class Member(NamedTuple):
     name: str
     side: str
     channels: Tensor
-
-    def of(self, removed: Tensor) -> list[int]:
-        """Return the member's own channels that belong to these channels of the group."""
-        return [channel for channel in self.channels[removed].flatten().tolist() if channel >= 0]
 
     def totals(self, values: Tensor) -> Tensor:
         """Sum values for its own channels, on the last axis, into values for the group's."""
@@ -76,14 +71,15 @@ class ChannelGroup:
         return (torch.arange(self.parts)[:, None] * self.run + places).flatten()
 
 
-def cuts_for(groups: Iterable[ChannelGroup], removed: Removed) -> PlainCuts:
-    """Return each module's own channels to remove, given those of each group."""
+def cuts_for(groups: Iterable[ChannelGroup], removed: NamedTensors) -> PlainCuts:
+    """Return each module's own channels to remove, given those of each group under its root."""
     cuts: PlainCuts = {}
     for group in groups:
         gone = removed[group.root]
         if len(gone):
             for member in group.members:
-                cuts.setdefault(member.name, {}).setdefault(member.side, []).extend(member.of(gone))
+                own = member.channels[gone]
+                cuts.setdefault(member.name, {}).setdefault(member.side, []).extend(own[own >= 0].tolist())
     return cuts
 
 
@@ -148,9 +144,8 @@ class _Grouping:
         """Return the numbers of the groups that these labels belong to."""
         return self.group_of[labels].unique().tolist()
 
-    def build(self, root: Side, sides: list[Side]) -> ChannelGroup:
-        """Return the group of the outputs of `root`, with `sides` as its members."""
-        number = int(self.group_of[self.ties.sides[root][0]])
+    def build(self, number: int, root: Side, sides: list[Side]) -> ChannelGroup:
+        """Return the group of this number, which has the outputs of `root`, with `sides` as its members."""
         runs: dict[tuple[int, ...], list[int]] = defaultdict(list)
         for tied in self.classes[self.group_of == number].unique().tolist():
             runs[tuple(self.places[tied])].append(tied)
@@ -183,7 +178,7 @@ def _groups_from(ties: Ties, producers: list[Side]) -> list[ChannelGroup]:
     for root in producers:
         number = grouping.groups_in(ties.sides[root])[0]
         if number not in groups:
-            groups[number] = grouping.build(root, sides[number])
+            groups[number] = grouping.build(number, root, sides[number])
 
     def reached(labels: Tensor) -> list[ChannelGroup]:
         return [groups[number] for number in grouping.groups_in(labels) if number in groups]

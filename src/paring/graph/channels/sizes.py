@@ -3,6 +3,7 @@
 `x.view(b, n, heads, c // heads)` takes the heads to fill the input's width, which no attribute can undo.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
@@ -43,12 +44,12 @@ class _Overriding(NestingMode):
         return func(*args, **(kwargs or {}))
 
 
+@dataclass(eq=False)
 class ResizedForward:
     """A module's `forward` with other sizes."""
 
-    def __init__(self, module: nn.Module, sizes: Overrides) -> None:
-        self.module = module
-        self.sizes = sizes
+    module: nn.Module
+    sizes: Overrides
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         _, *inner = self.module.modules()

@@ -30,14 +30,11 @@ from paring.methods.channels.ranking import RankedGroups
 def _drop_broken_patterns(model: nn.Module) -> None:
     """Take the N:M patterns that a cut has broken out of the recipe, with a warning."""
     layers = adopt(model)
-    masks = recipe_of(model).get("masks", {})
-    broken = [
-        name
-        for name, entry in masks.items()
-        if entry["pattern"] and not check_sparsity(layers[name].raw_weight, **entry["pattern"])
-    ]
-    for name in broken:
-        masks[name]["pattern"] = None
+    broken = []
+    for name, entry in recipe_of(model).get("masks", {}).items():
+        if entry["pattern"] and not check_sparsity(layers[name].raw_weight, **entry["pattern"]):
+            entry["pattern"] = None
+            broken.append(name)
     if broken:
         message = f"removing channels broke the N:M pattern of {name_some(broken)}; remove channels before pruning"
         warn(message, stacklevel=3)

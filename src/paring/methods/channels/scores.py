@@ -33,7 +33,8 @@ def weight_scores(model: nn.Module, group: ChannelGroup, score: str) -> Tensor:
             if isinstance(norm, _BatchNorm) and norm.affine:
                 scales.append(member.totals(norm.weight.abs()))
         if scales:
-            return torch.stack(scales).sum(0) / torch.stack(scales).sum().clamp_min(1e-30)
+            by_norm = torch.stack(scales)
+            return by_norm.sum(0) / by_norm.sum().clamp_min(1e-30)
         note_fallback(model, group.root, "scored by L1: it has no batch norm")
     shares = []
     for member in (*group.producers.values(), *group.readers.values()):

@@ -135,7 +135,7 @@ class Distillation(CompressionCallback[KdOptions]):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if self.options.features:
             self.seen = LastMap()
-            self.hooks = self.seen.watch(self.model)
+            self.seen.watch(self.model)
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         self._stop_watching()
@@ -146,7 +146,7 @@ class Distillation(CompressionCallback[KdOptions]):
     def _stop_watching(self) -> None:
         if self.seen is None:  # setting it again would make a compiled step compile again
             return
-        for hook in vars(self).pop("hooks", ()):
+        for hook in self.seen.hooks:
             hook.remove()
         self.seen = None
 

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils.hooks import RemovableHandle
 
 from paring.graph.calls import call
 from paring.graph.inputs import Inputs
@@ -45,14 +44,14 @@ class LastMap(TorchFunctionMode):
                     self.rows = x.movedim(axis, -1).flatten(1, -2)
         return result
 
-    def watch(self, model: nn.Module) -> list[RemovableHandle]:
-        """Enter this mode during each of the model's forward passes, until the returned hooks are removed."""
+    def watch(self, model: nn.Module) -> None:
+        """Enter this mode during each of the model's forward passes, until its `hooks` are removed."""
         passes = ExitStack()
 
         def enter(*_: object) -> None:
             passes.enter_context(self)
 
-        return [
+        self.hooks = [
             model.register_forward_pre_hook(enter),
             model.register_forward_hook(lambda *_: passes.close(), always_call=True),
         ]

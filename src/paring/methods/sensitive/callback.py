@@ -65,7 +65,6 @@ class SensitivePruning(CompressionCallback[SensitiveOptions]):
         probes = probes_for("unstructured", multiples_below_one(options.delta_rate))
         table = table_for(scanner, probes, context, options.sensitivities, layers)
         metric = scanner.task.metric
-        baseline = scanner.baseline[metric.name]
 
         sizes = {name: layer.raw_weight.numel() for name, layer in layers.items()}
         ratios, loss = self._plan(table, sizes, scanner)
@@ -77,7 +76,7 @@ class SensitivePruning(CompressionCallback[SensitiveOptions]):
             "layers": ratios,
             "overall": budgets.overall(ratios, sizes),
             "metric": loss,
-            "baseline": baseline,
+            "baseline": scanner.baseline[metric.name],
             metric.name: _score_at(scanner, ratios),
             "score": metric.stored(),
         }
