@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from paring.graph.channels.read_weights import reads_as_calls
 
 
-def has_plain_heads(module: nn.Module) -> TypeGuard[nn.MultiheadAttention]:
+def has_plain_heads(module: nn.Module) -> bool:
     """Return whether the module is torch's own attention, with one packed projection and no extra key or value."""
     if not isinstance(module, nn.MultiheadAttention) or type(module).forward is not nn.MultiheadAttention.forward:
         return False
@@ -103,7 +102,7 @@ def opened_attention(model: nn.Module) -> Iterator[None]:
     """Make every attention call its `out_proj` within, and any layer whose weight it would only read."""
     with ExitStack() as opened, reads_as_calls(model):
         for module in model.modules():
-            if has_plain_heads(module) and "forward" not in vars(module):
+            if isinstance(module, nn.MultiheadAttention) and has_plain_heads(module) and "forward" not in vars(module):
                 vars(module)["forward"] = NarrowAttention(module)
                 opened.callback(delattr, module, "forward")
         yield

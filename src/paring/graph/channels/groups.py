@@ -142,7 +142,7 @@ class _Grouping:
 
     def groups_in(self, labels: Tensor) -> list[int]:
         """Return the numbers of the groups that these labels belong to."""
-        return self.group_of[labels].unique().tolist()
+        return list(self.group_of[labels].unique().tolist())
 
     def build(self, number: int, root: Side, sides: list[Side]) -> ChannelGroup:
         """Return the group of this number, which has the outputs of `root`, with `sides` as its members."""

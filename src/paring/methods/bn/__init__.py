@@ -1,7 +1,5 @@
 """`bn=auto` and `bn=reestimate`: batch-norm statistics estimated anew."""
 
-from typing import Any
-
 from paring.callbacks.options import Keywords
 from paring.config.schema import Config
 from paring.plugins.method import Method

@@ -1,6 +1,6 @@
 """`fold=fast`, `exact` and `auto`: batch norms folded while training."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator
 
