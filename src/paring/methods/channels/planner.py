@@ -69,7 +69,7 @@ class ChannelPlanner(RankedGroups):
     """Ranks each group's channels, plans a cut and makes it."""
 
     def for_share(self, goal: str, share: float, allocation: Allocation | None = None) -> Counts:
-        """Plan a cut for a share that is one of the goals "macs", "weights" and "sparsity".
+        """Plan a cut that meets `share` as one of the goals "macs", "weights" and "sparsity".
 
         Without an `allocation`, the first two cut wherever the least score is lost for what is saved.
         """
@@ -164,8 +164,8 @@ def prune_channels(
     The other `options` are those of `ChannelPlanner`. Make the optimizer afterwards.
     """
     goals = {"macs": macs, "sparsity": sparsity, "latency": latency, "weights": weights}
-    given = [(goal, share) for goal, share in goals.items() if share is not None]
-    if len(given) != 1 or not 0 < given[0][1] < 1:
+    given = {goal: share for goal, share in goals.items() if share is not None}
+    if len(given) != 1 or not 0 < max(given.values()) < 1:
         raise ParingError("give either macs or sparsity or latency or weights, as a share above 0 and below 1")
     model = uncompiled(model)
     refit_on = stored_inputs(model, refit_on)
@@ -173,6 +173,6 @@ def prune_channels(
     if latency is not None:
         counts, _ = planner.for_latency(latency, deployment or Deployment())
     else:
-        counts = planner.for_share(*given[0])
+        counts = planner.for_share(*given.popitem())
     planner.warn_if_off_target(counts, macs, sparsity)
     planner.cut(counts, refit_on)
