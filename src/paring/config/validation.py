@@ -6,15 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
-
 from paring.config.checks import Scheduler, kinds_in, option_schema, section_schema
 from paring.config.defaults import defaults_of
 from paring.config.plugins import methods_in, require_compatible, target_of, task_of
 from paring.config.schema import CHOICES, SECTIONS, Config
 from paring.errors import ParingError, not_among
 from paring.plugins.method import Method
-from paring.plugins.options import checked
+from paring.plugins.options import Schema, checked
 from paring.plugins.registry import METHODS, TARGETS
 
 _DEFAULT_EPOCHS = 3
@@ -26,7 +24,7 @@ def _section(name: str, values: object) -> dict[str, Any]:
     return values
 
 
-def _checked(prefix: str, section: type[BaseModel], values: Mapping[str, Any], owner: str) -> dict[str, Any]:
+def _checked(prefix: str, section: Schema, values: Mapping[str, Any], owner: str) -> dict[str, Any]:
     """Check a section. The message for an unknown key names the group's other options that have it."""
 
     def hint(key: str) -> str:
@@ -56,8 +54,9 @@ def _check_method(config: Config, method: Method) -> None:
     """Give the method its usual goal if it has none, and refuse options that cannot go together."""
     section, options = config.choice(method.group), method.options
     if method.training == "needed" and config.trainer.max_epochs == 0:
-        choice = f"{method.group}={method.kind}"
-        raise ParingError(f"{choice} acts in training only, so it needs trainer.max_epochs of at least 1")
+        raise ParingError(
+            f"{method.group}={method.kind} acts in training only, so it needs trainer.max_epochs of at least 1"
+        )
     if options.goals and all(section[goal] is None for goal in options.goals):
         section[options.goals[0]] = options.usual_goal
     given = options.keywords_from(section)
@@ -66,10 +65,11 @@ def _check_method(config: Config, method: Method) -> None:
     options(**given).check(f"{method.group}.", config.trainer.max_epochs)
 
 
-def _settle(config: Config) -> None:
-    """Fill in the values that depend on others, and refuse combinations that cannot work."""
+def validate(raw: Mapping[str, Any]) -> Config:
+    """Check each section, fill in the values that depend on others, and refuse combinations that cannot work."""
+    config = checked_sections(raw)
     if config.target not in TARGETS:
-        raise ParingError(not_among(f"target={config.target} is unknown", config.target, list(TARGETS)))
+        raise ParingError(not_among(f"target={config.target} is unknown", config.target, TARGETS))
     _settle_epochs(config)
     methods, trainer = methods_in(config), config.trainer
     for method in methods:
@@ -82,6 +82,7 @@ def _settle(config: Config) -> None:
     watching = [key for key in ("best", "patience") if config.checkpoint[key]]
     if watching and (trainer.limit_val_batches == 0 or trainer.check_val_every_n_epoch > 1):
         raise ParingError(f"checkpoint.{watching[0]} needs a validation after every epoch")
+    return config
 
 
 def import_plugins(names: object) -> None:
@@ -108,38 +109,31 @@ def validate_group(group: str, given: object) -> dict[str, Any]:
     kind = values.get("kind", "custom" if "_target_" in values else None)
     if not isinstance(kind, str) or kind not in kinds:
         raise ParingError(not_among(f"{group}.kind={kind} is unknown", str(kind), kinds))
-    section = option_schema(group, kind)
-    return _checked(f"{group}.", section, {**defaults_of(f"{group}/{kind}"), **values}, f"{group}={kind}")
+    return _checked(f"{group}.", option_schema(group, kind), defaults_of(f"{group}/{kind}") | values, f"{group}={kind}")
 
 
 def checked_sections(raw: Mapping[str, Any]) -> Config:
     """Check each section by itself. A key that `raw` lacks gets its default, so a partial config works."""
-    defaults, raw = defaults_of("config"), dict(raw)
+    raw = dict(raw)
     for group in ("experiment", "sweeps"):
         if group in raw:
-            rule = f"the {group} file's first line must be `# @package _global_`"
-            raise ParingError(f"{rule}; without it, its keys end up under {group}.")
+            raise ParingError(
+                f"the {group} file's first line must be `# @package _global_`; "
+                f"without it, its keys end up under {group}."
+            )
     import_plugins(raw.get("plugins") or [])
-    config: dict[str, Any] = {group: validate_group(group, raw.pop(group, None)) for group in CHOICES}
-    defaults["trainer"] = defaults_of("trainer/default")
+    config = {group: validate_group(group, raw.pop(group, None)) for group in CHOICES}
+    defaults = defaults_of("config") | {"trainer": defaults_of("trainer/default")}
     for name, section in SECTIONS.items():
-        if name in CHOICES:
-            continue
-        merged = {**defaults.pop(name), **_section(name, raw.pop(name, {}))}
-        config[name] = _checked(f"{name}.", section_schema(section), merged, name)
-    config.update(_checked("", section_schema(Config), {**defaults, **raw}, "the config"))
+        if name not in CHOICES:
+            merged = defaults.pop(name) | _section(name, raw.pop(name, {}))
+            config[name] = _checked(f"{name}.", section_schema(section), merged, name)
+    config |= _checked("", section_schema(Config), defaults | raw, "the config")
     if config["scheduler"] is not None:
         config["scheduler"] = _checked("scheduler.", Scheduler, config["scheduler"], "scheduler")
     if config["start"] is not None and config["weights"] is not None:
         raise ParingError("start and weights cannot be used together: a finished run brings its own dense baseline")
     return Config(config)
-
-
-def validate(raw: Mapping[str, Any]) -> Config:
-    """Check each section, and then what the sections must have in common."""
-    config = checked_sections(raw)
-    _settle(config)
-    return config
 
 
 def checkpoint_in(path: Path) -> Path:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import MISSING, Field, dataclass, field, fields, replace
+from functools import cache
 from typing import Any, ClassVar, Self, dataclass_transform, get_type_hints
 
 import pydantic
@@ -9,6 +10,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 
 from paring.errors import ParingError, not_among
 from paring.plugins.values import Section
+
+Schema = type[BaseModel]
+"""The pydantic model that checks a section of the config, or a call's keywords."""
 
 
 def option(default: Any = MISSING, *, doc: str = "", config: bool = True, keyword: Any = None) -> Any:
@@ -68,42 +72,43 @@ class Options:
     @classmethod
     def from_keywords(cls, owner: str, keywords: Mapping[str, Any]) -> Self:
         """Return the checked options. `owner` is the class or function that messages name."""
-        schema = schema_of(cls, strict=False)
+        schema = _keyword_schema(cls)  # type: ignore[arg-type]  # mypy takes the instances' hash for the class's
         options = cls(**dict(checked("", schema, keywords, owner)))
         options.check("", None)
         return options
 
 
-_SCHEMAS: dict[tuple[type, bool], type[BaseModel]] = {}
+def strict_schema(name: str, types: Mapping[str, object]) -> Schema:
+    """Return the model of a config section that has these keys. One with a `_target_` takes any further keys."""
+    declared: dict[str, Any] = {
+        key.replace("_target_", "target"): (kind, pydantic.Field(alias=key)) for key, kind in types.items()
+    }
+    config = Section.model_config | ConfigDict(extra="allow" if "_target_" in types else "forbid")
+    return create_model(name, __config__=config, **declared)
 
 
-def schema_of(options: type[Options], *, strict: bool) -> type[BaseModel]:
-    """Return the pydantic model of the options.
-
-    It is `strict` for a config section. Otherwise it is for Python's keywords, which may be tuples, paths and objects.
-    """
-    if (options, strict) not in _SCHEMAS:
-        _SCHEMAS[options, strict] = _new_schema(options, strict)
-    return _SCHEMAS[options, strict]
+@cache
+def schema_of(options: type[Options]) -> Schema:
+    """Return the model of the config section that a class of `Options` declares."""
+    types = get_type_hints(options, include_extras=True)
+    return strict_schema(options.__name__, {"kind": str} | {key: types[f.name] for key, f in options.keys().items()})
 
 
-def _new_schema(options: type[Options], strict: bool) -> type[BaseModel]:
-    types: dict[str, Any] = get_type_hints(options, include_extras=True)
-    if not strict:
-        declared: dict[str, Any] = {
-            f.name: (f.metadata.get("keyword") or types[f.name], ... if f.default is MISSING else f.default)
-            for f in fields(options)
-        }
-        lax = ConfigDict(extra="forbid", arbitrary_types_allowed=True, allow_inf_nan=False)
-        return create_model(options.__name__, __config__=lax, **declared)
-    declared = {f.name: (types[f.name], pydantic.Field(alias=key)) for key, f in options.keys().items()}
-    config = Section.model_config | ConfigDict(extra="allow" if "target" in declared else "forbid")
-    return create_model(options.__name__, __config__=config, kind=(str, ...), **declared)
+@cache
+def _keyword_schema(options: type[Options]) -> Schema:
+    """Return the model of the options as Python's keywords, which may be tuples, paths and objects."""
+    types = get_type_hints(options, include_extras=True)
+    declared: dict[str, Any] = {
+        f.name: (f.metadata.get("keyword") or types[f.name], ... if f.default is MISSING else f.default)
+        for f in fields(options)
+    }
+    lax = ConfigDict(extra="forbid", arbitrary_types_allowed=True, allow_inf_nan=False)
+    return create_model(options.__name__, __config__=lax, **declared)
 
 
 def checked(
     prefix: str,
-    schema: type[BaseModel],
+    schema: Schema,
     values: Mapping[str, Any],
     owner: str,
     *,
