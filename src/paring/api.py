@@ -21,7 +21,7 @@ from paring.errors import ParingError
 from paring.layers.checkpoints import read_checkpoint
 from paring.layers.copies import own_copy
 from paring.plugins.registry import target_in
-from paring.recipes.composition import Request, compose, hydra_for, record_of
+from paring.recipes.composition import Request, compose, folder_of, hydra_for, record_of
 from paring.recipes.steps import run_steps
 from paring.records.summaries import Summary
 from paring.reports.terminal import table_as_text
@@ -89,24 +89,17 @@ class Result:
 
 
 @contextmanager
-def _kept_environment() -> Iterator[None]:
-    """Afterwards, undo the variables that Paring, Lightning or W&B have set."""
-    before = dict(os.environ)
+def _kept_process() -> Iterator[None]:
+    """Afterwards, undo the number of threads and the variables that Paring, Lightning or W&B have set."""
+    threads = torch.get_num_threads()
+    variables = dict(os.environ)
     try:
         yield
     finally:
-        for name in os.environ.keys() - before.keys():
+        torch.set_num_threads(threads)
+        for name in os.environ.keys() - variables.keys():
             del os.environ[name]
-        os.environ.update(before)
-
-
-@contextmanager
-def _kept_threads() -> Iterator[None]:
-    before = torch.get_num_threads()
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
+        os.environ.update(variables)
 
 
 @contextmanager
@@ -114,8 +107,7 @@ def _as_a_command() -> Iterator[None]:
     """Handle signals and warnings as a command does, and then leave the process as it was."""
     try:
         with (
-            _kept_environment(),
-            _kept_threads(),
+            _kept_process(),
             SIGNALS.installed(),
             quiet_libraries(),
             kept_generators(),
@@ -161,7 +153,7 @@ def _run(request: Request, source: GivenSource) -> Path:
     with hydra_for(request) as hydra:
         composed = compose(hydra, request)
         record = record_of(request, composed, composed.hydra)
-        folder = Path(str(composed.hydra.run.dir)).expanduser().absolute()
+        folder = folder_of(composed)
     run_job(record, folder, in_sweep=True, source=source)
     return folder
 
@@ -220,10 +212,10 @@ def compress(
             found = source.results(config)
             if is_first_call and home is not None and mark:
                 migrations.require_same_model(home, cast(Workload, source.workload))
-            return found
+            return mark | found
 
         command = "train" if max_drop is None else "search"
-        request = Request(command, words, files=mark, measured=digests, find_task=source.task_for)
+        request = Request(command, words, measured=digests, find_task=source.task_for)
         folder = RunFolder(_run(request, source))
     summary = cast(Summary, read_mapping(folder.summary))
     return Result(folder.path, summary, partial(_compressed_model, folder, summary, source.build))

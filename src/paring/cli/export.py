@@ -1,6 +1,6 @@
 """`paring export`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from paring.config.code_keys import code_keys
 from paring.config.plugins import target_of
 from paring.config.schema import Config
 from paring.config.validation import import_plugins
-from paring.config.words import key_of, plugins_named
+from paring.config.words import Overrides, key_of, plugins_named
 from paring.data.tables.tokens import load_tokenizer, save_tokenizer
 from paring.errors import ParingError
 from paring.graph.calls import probe
@@ -41,7 +41,7 @@ _USUAL_TOKENS = 128  # the length of a typical text, unless the run's texts all 
 _EXAMPLE_SAMPLES = 8
 
 
-def _model_and_settings(stored: Checkpoint, overrides: Sequence[str]) -> tuple[nn.Module, Config]:
+def _model_and_settings(stored: Checkpoint, overrides: Overrides) -> tuple[nn.Module, Config]:
     """Return the checkpoint's model, and the config to export it with."""
     section = stored["paring"]
     if "run" in section and section["run"]["config"]["model"]["kind"] != "given":
@@ -122,7 +122,7 @@ def _export_options(config: Config, source: Mapping[str, Any], target: str) -> E
     return replace(options, dynamic_axes=axes, largest={"length": most}, usual={"length": usual})
 
 
-def export_command(path: Path, overrides: Sequence[str], out: Path | None, input_shape: str | None) -> None:
+def export_command(path: Path, overrides: Overrides, out: Path | None, input_shape: str | None) -> None:
     """Write the target's file and the weights for PyTorch, from a checkpoint or a run's folder."""
     stored = read_stored(path)
     section = stored["paring"]

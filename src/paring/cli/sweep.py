@@ -14,16 +14,17 @@ from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from omegaconf import DictConfig
 
 from paring import migrations
 from paring.config.plugins import task_of
 from paring.config.schema import Config
-from paring.config.words import key_of, path_override, quoted
+from paring.config.words import key_of, names_in, path_override, quoted, without
 from paring.data.images.folders import file_states
 from paring.errors import ParingError
-from paring.recipes.composition import Request, make_importable, prepared, record_of
+from paring.recipes.composition import Request, own_folder, prepared, record_of
 from paring.recipes.hydra_internals import Hydra, parsed_overrides
 from paring.recipes.jobs import launcher_failure, remove_credentials, run_apart, share_of_cores
 from paring.records.metrics import metric_in
@@ -31,8 +32,8 @@ from paring.reports.redaction import redact, redact_override
 from paring.reports.terminal import say, warn, working_on
 from paring.run.processes.process import SIGNALS, Interrupted, prepare_process
 from paring.run.shipping.closing import close_sweep
-from paring.run.storage.folder import LOCK_SECONDS, LOG, REPORT_FILES, RunFolder, locked
-from paring.run.storage.records import Record, differences
+from paring.run.storage.folder import LOCK_SECONDS, LOG, REPORT_FILES, RunFolder, changes, locked
+from paring.run.storage.records import Record
 from paring.run.storage.sharing import shared_overrides
 from paring.system.files import read_mapping, write_text
 from paring.system.manifest import Manifest
@@ -48,21 +49,11 @@ class Outcome:
     warnings: Sequence[str] = ()
 
 
-@dataclass
-class _Plan:
-    """Holds the keys that a sweep varies, and its number of jobs."""
-
-    swept: list[str]
-    jobs: int | None
-    """None where a sweeper decides that."""
-
-
-def _plan_of(overrides: Sequence[str]) -> _Plan:
-    """Return which keys the overrides sweep, and how many jobs that makes."""
-    swept = [override for override in parsed_overrides(list(overrides)) if override.is_sweep_override()]
-    counted = all(override.is_choice_sweep() or override.is_range_sweep() for override in swept)
-    jobs = math.prod(len(list(override.sweep_iterator())) for override in swept) if counted else None
-    return _Plan([override.key_or_group for override in swept], jobs)
+def _job_count(swept: list[Override]) -> int | None:
+    """Return how many jobs the swept overrides make, or None where a sweeper decides that."""
+    if all(override.is_choice_sweep() or override.is_range_sweep() for override in swept):
+        return math.prod(len(list(override.sweep_iterator())) for override in swept)
+    return None
 
 
 def _data_state(config: Config) -> str:
@@ -81,13 +72,13 @@ def _data_state(config: Config) -> str:
     return f"{file_states(listing.paths)}-{zlib.crc32(repr((listing.classes, listing.labels)).encode()):x}"
 
 
-def _has_finished(record: Record, earlier: Record, folder: RunFolder) -> bool:
+def _has_finished(record: Record, folder: RunFolder) -> bool:
     """Return whether `folder` holds this job, finished, as far as that can be told without reading the data."""
-    if not record.data_state or record.data_state != earlier.data_state:
+    earlier = folder.record()
+    if earlier is None or not record.data_state or record.data_state != earlier.data_state:
         return False
-    if differences(earlier.config_beside(record), record.config) or record.changed_files(earlier):
-        return False
-    return folder.summary.exists() and not record.changed_unseen(earlier)
+    record.follow_defaults_of(earlier)
+    return folder.summary.exists() and not changes(earlier, record)
 
 
 def _run_in_own_process(record: Record, folder: RunFolder, label: str, outcome: Outcome) -> Outcome:
@@ -122,26 +113,23 @@ def _result_in_words(summary: Mapping[str, Any]) -> str:
     return "done" if score is None else f"{metric.title} {metric.shown(score)}"
 
 
-def _job(request: Request, sweep: Path, plan: _Plan, composed: DictConfig) -> Outcome:
+def _job(request: Request, sweep: Path, swept_keys: list[str], jobs: int | None, composed: DictConfig) -> Outcome:
     """Run one job of a sweep, unless it has finished already. Hydra's launcher calls this with the job's config."""
     remove_credentials(sweep / "multirun.yaml")
     settings = HydraConfig.get()
     folder = RunFolder(Path(settings.runtime.output_dir))
     outcome = Outcome(shared_overrides([override.lstrip("+") for override in settings.overrides.task]))
-    swept = (word for word in outcome.overrides if key_of(word) in plan.swept)
+    swept = (word for word in outcome.overrides if key_of(word) in swept_keys)
     name = " ".join(re.sub(r"^(\w+\.)+|^(prune|quant)=", "", word) for word in swept)
-    total = f" of {plan.jobs}" if plan.jobs else ""
+    total = f" of {jobs}" if jobs else ""
     label = f"Job {settings.job.num + 1}{total} ({name or folder.path.name})"
     try:
         prepare_process()  # a launcher's own process has not looked in the working folder yet
-        make_importable(request)
+        own_folder(request)  # nor in that of the user's configs
         record = record_of(request, composed, settings, among_others=True)
         outcome.config = redact(record.config)
-        earlier = folder.record()
-        if earlier is not None:
-            record.follow_defaults_of(earlier)
         record.data_state = _data_state(record.config)
-        if earlier is not None and _has_finished(record, earlier, folder):
+        if _has_finished(record, folder):
             say(f"{label} has finished already")
             return outcome
     except ParingError as error:
@@ -154,17 +142,14 @@ def _job(request: Request, sweep: Path, plan: _Plan, composed: DictConfig) -> Ou
     return _run_in_own_process(record, folder, label, outcome)
 
 
-def _share_swept(overrides: Sequence[str]) -> list[str]:
+def _share_swept(overrides: list[str]) -> list[str]:
     """Return the override that lets the report show the values which the sweep is about, if it would hide any."""
-    already_shared, hidden = [], []
-    for parsed, text, shown in zip(
-        parsed_overrides(list(overrides)), overrides, shared_overrides(overrides), strict=True
-    ):
-        if parsed.key_or_group == "share":
-            already_shared += re.findall(r"[\w.]+", text)[1:]
-        if parsed.is_sweep_override() and shown != redact_override(text):
-            hidden.append(parsed.key_or_group)
-    return [f"++share=[{','.join(already_shared + hidden)}]"] if hidden else []
+    hidden = [
+        parsed.key_or_group
+        for parsed, text, shown in zip(parsed_overrides(overrides), overrides, shared_overrides(overrides), strict=True)
+        if parsed.is_sweep_override() and shown != redact_override(text)
+    ]
+    return [f"++share=[{','.join(names_in('share', overrides) + hidden)}]"] if hidden else []
 
 
 def _require_free(sweep: Path) -> None:
@@ -182,7 +167,8 @@ def _require_free(sweep: Path) -> None:
 def _run_jobs(hydra: Hydra, request: Request, sweep: Path, overrides: list[str], again: str) -> list[Outcome]:
     """Have Hydra launch every job. `again` is the command that goes on with the sweep if it stops."""
     try:
-        job = partial(_job, request, sweep, _plan_of(overrides))
+        swept = [override for override in parsed_overrides(overrides) if override.is_sweep_override()]
+        job = partial(_job, request, sweep, [override.key_or_group for override in swept], _job_count(swept))
         batches = hydra.multirun(request.config_name or "config", job, overrides, False)
     except (Interrupted, HydraException):
         if SIGNALS.pending or any(sweep.glob("*/run.json")):
@@ -217,14 +203,13 @@ def run_sweep(hydra: Hydra, request: Request, sweep: Path, listed: Mapping[str, 
 
     `listed` holds the parameters of a sweep file. They become overrides, unless the user gave that key.
     """
-    typed = [override for override in request.overrides if key_of(override) != "hydra.sweep.dir"]
-    typed_keys = set(map(key_of, typed))
-    from_file = [f"{key}={value}" for key, value in listed.items() if key_of(key) not in typed_keys]
+    typed = without(request.overrides, "hydra.sweep.dir")
+    from_file = [f"{key}={value}" for key, value in listed.items() if key_of(key) not in map(key_of, typed)]
     overrides = prepared(hydra, from_file + typed)
     share = _share_swept(overrides)
     if share:
-        overrides = [override for override in overrides if key_of(override) != "share"]
-    overrides = [*overrides, *share, f"hydra.sweep.dir={quoted(str(sweep))}", "hydra.mode=MULTIRUN"]
+        overrides = without(overrides, "share") + share
+    overrides += [f"hydra.sweep.dir={quoted(str(sweep))}", "hydra.mode=MULTIRUN"]
     if listed:
         overrides.append("hydra.sweeper.params=null")
     shown = shared_overrides(typed + share)[: len(typed)]

@@ -2,27 +2,27 @@
 
 import argparse
 from dataclasses import replace
-from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
-from paring.config.words import key_of
+from paring.config.schema import world_size
+from paring.config.words import key_of, value_of, without
 from paring.errors import ParingError
-from paring.recipes.composition import Request, compose, hydra_for, record_of, show_config
+from paring.recipes.composition import Request, compose, folder_of, hydra_for, record_of, show_config
 from paring.recipes.resumption import resumed, supply_again
 from paring.recipes.steps import run_steps
 from paring.run.launch import run_job
-from paring.run.processes.launchers import Launch, device_count, find_launch
+from paring.run.processes.launchers import Launch, find_launch
 from paring.run.storage.commands import paths_to_repeat
+from paring.system.files import absolute_path
 
 
 def _wanted_ranks(request: Request) -> int:
     """Return the number of ranks, over all machines, that the command line asks for."""
-    own = [word for word in request.overrides if key_of(word) != "resume"]
     with hydra_for(request) as hydra:
-        trainer = compose(hydra, replace(request, overrides=own)).trainer
-        return int(trainer.num_nodes * device_count(trainer.devices))
+        trainer = compose(hydra, replace(request, overrides=without(request.overrides, "resume"))).trainer
+        return int(trainer.num_nodes * world_size(trainer))
 
 
 def _follow(request: Request, ranks: Launch) -> None:
@@ -40,13 +40,11 @@ def _follow(request: Request, ranks: Launch) -> None:
 
 def _require_effect(command: str, overrides: list[str]) -> None:
     """Refuse an override that this command would ignore."""
-    for key in map(key_of, overrides):
+    for override in overrides:
+        key = key_of(override)
         if key.startswith("search."):
             raise ParingError(f"{key} is for `paring search`, and would have no effect on `paring {command}`")
-    if command != "sensitivity":
-        return
-    for override in overrides:
-        if key_of(override) in ("resize", "shrink", "prune", "quant") and not override.endswith("=none"):
+        if command == "sensitivity" and key in ("resize", "shrink", "prune", "quant") and value_of(override) != "none":
             raise ParingError(
                 f"a scan is of the dense model, so {override} would have no effect; see sensitivity.kinds"
             )
@@ -80,7 +78,7 @@ def launch(command: str, args: argparse.Namespace) -> None:
 
 def _start(request: Request, args: argparse.Namespace, ranks: Launch | None) -> None:
     """Compose the config, and run the job or the sweep that it describes."""
-    given = {key_of(override): override.partition("=")[2] for override in request.overrides}
+    given = {key_of(override): value_of(override) for override in request.overrides}
     resuming = given.get("resume", "null") != "null"
     with hydra_for(request) as hydra:
         multirun = args.multirun or "sweeps" in given
@@ -95,12 +93,12 @@ def _start(request: Request, args: argparse.Namespace, ranks: Launch | None) -> 
                 raise ParingError("resume= is for one run. To continue a sweep, repeat it with its hydra.sweep.dir.")
             from paring.cli.sweep import run_sweep
 
-            folder = Path(str(composed.hydra.sweep.dir)).expanduser().absolute()
+            folder = absolute_path(composed.hydra.sweep.dir)
             run_sweep(hydra, request, folder, dict(composed.hydra.sweeper.get("params") or {}))
             return
-        path = Path(str(composed.hydra.run.dir)).expanduser().absolute()
+        path = folder_of(composed)
         if composed.get("resume") is not None:
-            record, path = resumed(hydra, request, Path(str(composed.resume)).expanduser().absolute(), path)
+            record, path = resumed(hydra, request, absolute_path(composed.resume), path)
         else:
             record = record_of(request, composed, composed.hydra)
     run_job(record, path, launch=ranks)

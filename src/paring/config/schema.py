@@ -175,6 +175,11 @@ class TrainerConfig(Settings):
     detect_anomaly: bool
 
 
+def world_size(settings: TrainerConfig) -> int:
+    """Return the number of ranks on one machine. `devices` is a number or a list."""
+    return settings.devices if isinstance(settings.devices, int) else len(settings.devices)
+
+
 class BaselineConfig(Settings):
     epochs: Whole
     lr: Positive | None

@@ -1,12 +1,25 @@
 """Overrides as they are typed."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
+
+Overrides = Sequence[str]
+"""The `key=value` words of a command line or of a recipe."""
 
 
 def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
+
+
+def value_of(override: str) -> str:
+    return override.partition("=")[2]
+
+
+def without(overrides: Overrides, *keys: str) -> list[str]:
+    """Return the overrides that set none of these keys, in which `*` stands for any text."""
+    return [word for word in overrides if not any(fnmatchcase(key_of(word), key) for key in keys)]
 
 
 def quoted(text: str) -> str:
@@ -20,7 +33,12 @@ def path_override(key: str, path: Path) -> str:
     return f"{key}={quoted(str(path)) if ',' in str(path) else path}"
 
 
-def plugins_named(overrides: Iterable[str]) -> list[str]:
-    """Return the modules that `plugins=` lists among these overrides."""
-    values = (word.partition("=")[2] for word in overrides if "=" in word and key_of(word) == "plugins")
+def names_in(key: str, overrides: Overrides) -> list[str]:
+    """Return the names that these overrides list under `key`, as in `key=[a,b]`."""
+    values = (value_of(word) for word in overrides if key_of(word) == key)
     return [name for value in values for name in re.findall(r"[^][,'\" ]+", value)]
+
+
+def plugins_named(overrides: Overrides) -> list[str]:
+    """Return the modules that `plugins=` lists among these overrides."""
+    return names_in("plugins", overrides)

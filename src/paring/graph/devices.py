@@ -3,6 +3,7 @@
 import torch
 
 from paring.config.schema import TrainerConfig
+from paring.config.schema import world_size as world_size
 from paring.errors import ParingError
 
 
@@ -26,8 +27,3 @@ def main_device(settings: TrainerConfig) -> torch.device:
 
 def device_name(device: torch.device) -> str:
     return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device.type
-
-
-def world_size(settings: TrainerConfig) -> int:
-    """Return the number of ranks on one machine."""
-    return len(settings.devices) if isinstance(settings.devices, list) else int(settings.devices)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from paring.system.files import read_mapping, read_text
+from paring.system.files import absolute_path, read_mapping, read_text
 
 
 def _name(value: Any) -> Any:
@@ -23,7 +23,7 @@ def listed(value: Any) -> Any:
 
 
 def absolute(path: str) -> str:
-    return str(Path(path).expanduser().absolute())
+    return str(absolute_path(path))
 
 
 def _if_local(name: str) -> str:
@@ -33,7 +33,7 @@ def _if_local(name: str) -> str:
 
 def mapping_or_file(value: Any) -> Any:
     """Let a path stand for the mapping in its file."""
-    return read_mapping(Path(absolute(value))) if isinstance(value, str) else value
+    return read_mapping(absolute_path(value)) if isinstance(value, str) else value
 
 
 def unquoted(cell: str) -> str:
@@ -45,7 +45,7 @@ def lines_of_file(value: Any) -> Any:
     """Let a path stand for the list of its file's lines."""
     if not isinstance(value, str):
         return value
-    return [unquoted(line.strip()) for line in read_text(Path(absolute(value))).splitlines() if line.strip()]
+    return [unquoted(line.strip()) for line in read_text(absolute_path(value)).splitlines() if line.strip()]
 
 
 def distinct(names: list[str]) -> list[str]:

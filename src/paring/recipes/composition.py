@@ -1,11 +1,10 @@
 """From the command line to a config, through Hydra."""
 
-import hashlib
 import os
 import re
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,7 +26,7 @@ from paring.config.effects import idle_keys
 from paring.config.plugins import evident_task
 from paring.config.schema import Config, plain_data
 from paring.config.validation import checked_sections, import_plugins, named_paths, require_files, validate
-from paring.config.words import key_of, plugins_named
+from paring.config.words import Overrides, key_of, plugins_named, without
 from paring.errors import ParingError, first_line, not_among, warn
 from paring.plugins.registry import TARGETS
 from paring.plugins.task import Task
@@ -36,6 +35,8 @@ from paring.recipes.inheritance import inherit
 from paring.recipes.job_names import job_folder_name
 from paring.recipes.overrides import as_meant, require_bounded_interpolation
 from paring.run.storage.records import Record
+from paring.system.digests import file_digest
+from paring.system.files import absolute_path
 
 
 @dataclass
@@ -46,10 +47,8 @@ class Request:
     overrides: list[str]
     config_dir: str | None = None
     config_name: str | None = None
-    files: Mapping[str, str] = field(default_factory=dict)
-    """Digests of what the run uses and no key names."""
-    measured: Callable[[Config], Mapping[str, str]] | None = None
-    """Gives more such digests, which need the run's data."""
+    measured: Callable[[Config], dict[str, str]] | None = None
+    """Gives digests of what the run uses and no key names."""
     find_task: Callable[[Config], Task] | None = None
     """Tells what `task=auto` stands for, where the config does not name the model and the data."""
     found_tasks: dict[str, str] = field(default_factory=dict)
@@ -65,25 +64,18 @@ class Request:
         return flags
 
 
-def make_importable(request: Request) -> None:
-    """Put the folders of the user's configs on Python's path, if they have Python files."""
-    if request.config_dir is not None:
-        folder = Path(request.config_dir).expanduser().absolute()
-        homes = dict.fromkeys([folder, *sorted(path.parent for path in folder.glob("*/*.y*ml"))])
-        sys.path += [str(home) for home in homes if str(home) not in sys.path and any(home.glob("*.py"))]
-
-
-def _own_folder(request: Request) -> Path | None:
-    """Return the folder of the user's configs, checked and importable."""
+def own_folder(request: Request) -> Path | None:
+    """Return the folder of the user's configs. Put those of its folders that have Python files on Python's path."""
     if request.config_dir is None:
         return None
-    folder = Path(request.config_dir).expanduser().absolute()
+    folder = absolute_path(request.config_dir)
     if not folder.is_dir():
         raise ParingError(f"--config-dir {folder} is not a folder")
     if not request.config_name and any(folder.glob("config.y*ml")):
-        message = f"the config file in {folder} is not used; to make it the main config, add --config-name config"
-        warn(message)
-    make_importable(request)
+        warn(f"the config file in {folder} is not used; to make it the main config, add --config-name config")
+    for home in (folder, *sorted(path.parent for path in folder.glob("*/*.y*ml"))):
+        if str(home) not in sys.path and any(home.glob("*.py")):
+            sys.path.append(str(home))
     return folder
 
 
@@ -108,7 +100,7 @@ def hydra_for(request: Request) -> Iterator[Hydra]:
     OmegaConf.register_new_resolver("paring_job", job_folder_name, replace=True)
     GlobalHydra.instance().clear()
     try:
-        folder = _own_folder(request)
+        folder = own_folder(request)
         import_plugins(plugins_named(request.overrides))  # the other overrides may choose what they register
         yield new_hydra(folder, own_main=bool(request.config_name))
     except RecursionError:
@@ -141,7 +133,7 @@ def _for_hydra(hydra: Hydra, override: str) -> str:
     return f"{name}={value}" if is_shipped_group else override
 
 
-def prepared(hydra: Hydra, overrides: Sequence[str]) -> list[str]:
+def prepared(hydra: Hydra, overrides: Overrides) -> list[str]:
     """Return the overrides as Hydra gets them, after those that their target implies."""
     targets = (target for name, target in TARGETS.items() if f"target={name}" in overrides)
     implied = [word for target in targets for word in target.implies if key_of(word) not in map(key_of, overrides)]
@@ -159,6 +151,11 @@ def compose(hydra: Hydra, request: Request, *, multirun: bool = False) -> DictCo
         raise ParingError(f"cannot apply the overrides: {first_line(error)}") from error
 
 
+def folder_of(composed: DictConfig) -> Path:
+    """Return the folder that a composed config gives its run."""
+    return absolute_path(composed.hydra.run.dir)
+
+
 def plain_values(composed: DictConfig) -> dict[str, Any]:
     """Return a composed config as plain data, with its interpolations resolved and without Hydra's own part."""
     unresolved: Any = OmegaConf.to_container(composed)
@@ -174,16 +171,16 @@ def _resolved(value: Any) -> Any:
     return OmegaConf.to_container(value, resolve=True, throw_on_missing=True) if OmegaConf.is_config(value) else value
 
 
-def typed_keys(request: Request, overrides: Sequence[str]) -> set[str]:
+def typed_keys(request: Request, overrides: Overrides) -> set[str]:
     """Return the groups and keys that the user has set: on the command line, in their files or in an experiment."""
     typed = set(map(key_of, overrides))
-    own = [override for override in overrides if not key_of(override).startswith("hydra")]
+    own = without(overrides, "hydra*")
     whole_sections = [override for override in own if re.match(r"[^.=]*=\{", override)]
     for override in parsed_overrides(whole_sections):
         typed |= {f"{override.key_or_group}.{key}" for key in cast(dict[str, Any], override.value())}
     if request.config_dir is not None or typed & {"experiment", "sweeps"}:
         hydra = GlobalHydra.instance().hydra  # which a launcher's worker lacks
-        hydra = hydra or new_hydra(_own_folder(request), own_main=bool(request.config_name))
+        hydra = hydra or new_hydra(own_folder(request), own_main=bool(request.config_name))
         typed |= keys_in_own_files(hydra, request.config_name or "config", prepared(hydra, own))
     return typed
 
@@ -254,11 +251,7 @@ def _idle_keys(config: Config, typed: Collection[str], *, among_others: bool) ->
 
 def _digests(request: Request, config: Config) -> dict[str, str]:
     """Return the digests of the files and objects that the run reads."""
-    digests = dict(request.files)
-    for key, path in named_paths(config).items():
-        if path.is_file():
-            with path.open("rb") as stream:
-                digests[key] = hashlib.file_digest(stream, "sha256").hexdigest()[:16]
+    digests = {key: file_digest(path, 16) for key, path in named_paths(config).items() if path.is_file()}
     if request.measured is not None:
         digests |= request.measured(config)
     return digests
@@ -278,7 +271,7 @@ def record_of(request: Request, composed: DictConfig, settings: Any, *, among_ot
     among_others = among_others or request.command != "train" or "WANDB_SWEEP_ID" in os.environ
     idle = _idle_keys(config, typed, among_others=among_others)
     if request.command == "train":  # so that the job's own command is not refused
-        overrides = [override for override in overrides if key_of(override) not in idle]
+        overrides = without(overrides, *idle)
     record = Record(request.command, config, overrides, request.flags, choices, files=_digests(request, config))
     record.identify()
     return record

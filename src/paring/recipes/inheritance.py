@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from paring.config.defaults import defaults_of
+from paring.config.nested import value_at
 from paring.config.schema import PluginConfig
 from paring.errors import ParingError
 from paring.reports.terminal import say
-from paring.run.storage.commands import paths_to_repeat, value_at
+from paring.run.storage.commands import paths_to_repeat
 from paring.run.storage.folder import RunFolder
-from paring.run.storage.records import Record
 
 _USUAL_CHOICES = {"model": "small_cnn", "data": "fashion_mini", "task": "auto", "quant": "none", "fold": "auto"}
 
@@ -21,11 +21,6 @@ def require_supplied(missing: Collection[str]) -> None:
     if missing:
         words = " ".join(missing)
         raise ParingError(f"a stored run never supplies code to import, or credentials. If you trust it, add: {words}")
-
-
-def _record_at(start: Path) -> Record | None:
-    """Return the record of a run, given its folder or one of its checkpoints."""
-    return RunFolder(start).record() or RunFolder(start.parent.parent).record()
 
 
 def _changed_keys(group: str, section: Mapping[str, Any], typed: Collection[str]) -> dict[str, Any]:
@@ -44,7 +39,7 @@ def inherit(values: dict[str, Any], typed: Collection[str], choices: dict[str, A
     if not isinstance(values.get("start"), str):
         return set()
     start = Path(values["start"]).expanduser()
-    earlier = _record_at(start)
+    earlier = RunFolder(start).record() or RunFolder(start.parent.parent).record()  # it may be a checkpoint
     if earlier is None:
         return set()
     if earlier.choices.get("task") == "auto":  # which other data may resolve otherwise
@@ -53,9 +48,9 @@ def inherit(values: dict[str, Any], typed: Collection[str], choices: dict[str, A
     for group in taken:
         own = _changed_keys(group, values[group], typed)
         repeats = paths_to_repeat({group: earlier.config[group]})
-        missing = [path for path in repeats if value_at(own, path[1:]) in (None, False)]
+        missing = (path for path in repeats if value_at(own, path[1:]) in (None, False))
         require_supplied([f"{'.'.join(path)}={repeats[path]}" for path in missing])
-        values[group] = {**earlier.config[group], **own}
+        values[group] = earlier.config[group] | own
         choices[group] = earlier.choices.get(group)
     kinds = [f"{group}={values[group]['kind']}" for group in taken]
     kinds = [kind for kind in kinds if kind != "task=auto"]

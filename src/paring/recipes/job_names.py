@@ -2,10 +2,9 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
-from paring.config.words import key_of
+from paring.config.words import Overrides, key_of
 from paring.reports.redaction import redact_override, secret_digest
 from paring.run.storage.records import is_free
 from paring.run.storage.sharing import shared_overrides
@@ -13,12 +12,13 @@ from paring.run.storage.sharing import shared_overrides
 _READABLE_LETTERS = 56
 
 
-def _is_of_recipe(override: str) -> bool:
-    key = key_of(override)
-    return not is_free(key) or key.startswith(("export.", "threads"))
+def _of_recipe(overrides: Overrides) -> list[str]:
+    """Return those overrides that tell one job from another, without any `+`."""
+    words = (override.lstrip("+") for override in overrides)
+    return [word for word in words if not is_free(key_of(word)) or key_of(word).startswith(("export.", "threads"))]
 
 
-def _digest(overrides: Sequence[str]) -> str:
+def _digest(overrides: Overrides) -> str:
     """Return a digest that tells recipes apart, and from which no secret among them can be guessed."""
     recipe = sorted(map(redact_override, overrides))
     secrets = sorted(override for override in overrides if redact_override(override) != override)
@@ -34,14 +34,14 @@ def _readable(overrides: list[str]) -> str:
     return "_".join(re.sub(r"[^\w.]+", "-", word, flags=re.ASCII).strip("-") for word in words)
 
 
-def job_folder_name(overrides: Sequence[str], sweep: str | None = None) -> str:
+def job_folder_name(overrides: Overrides, sweep: str | None = None) -> str:
     """Return a name that is the same for the same recipe, whatever its place in a sweep.
 
     It has no `=`, which Hydra cannot parse. A job that the folder `sweep` holds already keeps its name.
     """
-    digest = _digest([override.lstrip("+") for override in overrides if _is_of_recipe(override)])
+    digest = _digest(_of_recipe(overrides))
     earlier = [] if sweep is None else sorted(Path(sweep).glob(f"*_{digest}/run.json"))
     if earlier:
         return earlier[0].parent.name
-    readable = _readable([override.lstrip("+") for override in shared_overrides(overrides) if _is_of_recipe(override)])
+    readable = _readable(_of_recipe(shared_overrides(overrides)))
     return f"{readable[:_READABLE_LETTERS]}_{digest}".lstrip("_.")

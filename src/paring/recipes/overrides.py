@@ -5,6 +5,7 @@ from functools import cache
 from itertools import accumulate
 from typing import Any
 
+from paring.config.nested import KeyPath, children
 from paring.config.words import quoted
 from paring.errors import ParingError
 from paring.recipes.hydra_internals import refuse_repeated_keys
@@ -40,27 +41,21 @@ def as_meant(key: str, value: str) -> str:
     return value
 
 
-def _children(node: Any) -> dict[str, Any]:
-    if isinstance(node, list):
-        node = dict(enumerate(node))
-    return {str(key): child for key, child in node.items()} if isinstance(node, dict) else {}
-
-
 def require_bounded_interpolation(values: dict[str, Any]) -> None:
     """Refuse interpolations that are circular, or that each repeat the one before and so take exponential time."""
-    active: list[tuple[str, ...]] = []
+    active: list[KeyPath] = []
 
     @cache
-    def lookups(path: tuple[str, ...]) -> int:
+    def lookups(path: KeyPath) -> int:
         node: Any = values
         for part in path:
             if isinstance(node, str):  # the path goes through an interpolation
                 return lookups(path[:-1])
-            node = _children(node).get(part)
+            node = children(node).get(part)
         if path in active:
             raise ParingError(f"{'.'.join(path)} is circular: its interpolations lead back to it")
         active.append(path)
-        count = sum(lookups((*path, key)) for key in _children(node))
+        count = sum(lookups((*path, key)) for key in children(node))
         if isinstance(node, str):
             for dots, target in _INTERPOLATION.findall(node):
                 base = path[: -len(dots)] if dots else ()

@@ -1,22 +1,23 @@
 """`resume=`: the stored config, with only such overrides as leave the recipe as it was."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
 
+from paring.config.nested import value_at
 from paring.config.plugins import movable_keys
 from paring.config.schema import CHOICES, Config
 from paring.config.validation import validate
-from paring.config.words import key_of
+from paring.config.words import key_of, value_of, without
 from paring.errors import ParingError
 from paring.recipes.composition import Request, compose, plain_values, prepared
 from paring.recipes.hydra_internals import Hydra, parsed_overrides
 from paring.recipes.inheritance import require_supplied
-from paring.run.storage.commands import paths_to_repeat, value_at
+from paring.run.storage.commands import Repeats, paths_to_repeat
 from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import Record, differences, is_free
 
@@ -48,7 +49,7 @@ def _assign(values: dict[str, Any], path: Sequence[str], value: Any) -> None:
     values[path[-1]] = value
 
 
-def supply_again(hydra: Hydra, request: Request, values: Any, repeats: Mapping[tuple[str, ...], str]) -> list[str]:
+def supply_again(hydra: Hydra, request: Request, values: Any, repeats: Repeats) -> list[str]:
     """Set the code and the credentials in `values` from the request's overrides and files. Returns those it lacks."""
     fresh = plain_values(compose(hydra, request)) if repeats else {}
     missing = []
@@ -73,9 +74,9 @@ def _overridden(hydra: Hydra, request: Request, record: Record) -> dict[str, Any
     """Return the stored values after the request's overrides. Refuse another option for a group of the recipe."""
     values = {**copy.deepcopy(record.config), "accept_changes": False}
     conflicts = []
-    overrides = [o for o in prepared(hydra, request.overrides) if not key_of(o).startswith("hydra")]
+    overrides = without(prepared(hydra, request.overrides), "hydra*")
     for override in sorted(overrides, key=lambda override: override.startswith("++")):  # groups before their keys
-        key, choice = key_of(override), override.partition("=")[2]
+        key, choice = key_of(override), value_of(override)
         if override.startswith("++"):
             parsed = OmegaConf.create({"value": parsed_overrides([override])[0].value()})
             _assign(values, key.split("."), plain_values(parsed)["value"])
@@ -118,5 +119,5 @@ def resumed(hydra: Hydra, request: Request, source: Path, new_folder: Path) -> t
     record.threads = record.config.threads or record.threads
     home = source if source.is_dir() else source.parent.parent
     at_home = source.is_dir() or source == RunFolder(home).checkpoint
-    moved = any(key_of(override) == "hydra.run.dir" for override in request.overrides)
+    moved = "hydra.run.dir" in map(key_of, request.overrides)
     return record, home if at_home and not moved else new_folder

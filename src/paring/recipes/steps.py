@@ -11,10 +11,10 @@ from typing import Any
 import yaml
 
 from paring.config.plugins import task_of
-from paring.config.words import key_of, path_override
+from paring.config.words import Overrides, key_of, path_override, value_of, without
 from paring.errors import ParingError
 from paring.plugins.method import GROUPS
-from paring.recipes.composition import Request, compose, hydra_for, record_of
+from paring.recipes.composition import Request, compose, folder_of, hydra_for, record_of
 from paring.recipes.hydra_internals import Hydra
 from paring.reports.terminal import say
 from paring.run.launch import run_job
@@ -42,14 +42,14 @@ def _steps_in(text: str) -> list[list[str]]:
     return steps
 
 
-def step_record(hydra: Hydra, request: Request, steps: Sequence[Sequence[str]], start: Path | None) -> Record:
+def step_record(hydra: Hydra, request: Request, steps: Sequence[Overrides], start: Path | None) -> Record:
     """Return the record of the last of `steps`. `start` is the folder of the one before it."""
     added = [] if start is None else [path_override("start", start), "weights=null"]
     own = replace(request, overrides=[*request.overrides, *steps[-1], *added])
     composed = compose(hydra, own)
     record = record_of(own, composed, composed.hydra, among_others=True)
     if len(steps) > 1:
-        shared = shared_overrides([o for o in request.overrides if not key_of(o).startswith("hydra")], record.config)
+        shared = shared_overrides(without(request.overrides, "hydra*"), record.config)
         recipes = [" ".join(shlex.quote(w) if " " in w else w for w in shared_overrides(step)) for step in steps]
         record.step = len(steps) - 1
         record.from_dense = [*shared, f"steps={json.dumps(recipes)}"]
@@ -59,10 +59,10 @@ def step_record(hydra: Hydra, request: Request, steps: Sequence[Sequence[str]], 
 def run_steps(request: Request, source: Any = None) -> Path:
     """Run each step that has not finished. The last has the run's folder, and the others lie in its `steps/`."""
     *_, typed = (override for override in request.overrides if key_of(override) == "steps")
-    steps = _steps_in(typed.partition("=")[2].strip())
-    request = replace(request, overrides=[o for o in request.overrides if key_of(o) != "steps"])
+    steps = _steps_in(value_of(typed).strip())
+    request = replace(request, overrides=without(request.overrides, "steps"))
     with hydra_for(request) as hydra:
-        home = Path(str(compose(hydra, request).hydra.run.dir)).expanduser().absolute()
+        home = folder_of(compose(hydra, request))
         for step in steps:  # a mistake in the last is named before the first has run
             if task_of(step_record(hydra, request, [step], None).config).by_blocks:
                 raise ParingError("a language model's methods act in one run, so it takes no steps")

@@ -1,6 +1,5 @@
 """The dense baseline: the user's weights, or a training that is cached under a hash of all that affects it."""
 
-import hashlib
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
@@ -32,7 +31,7 @@ from paring.run.training.monitor import Monitor
 from paring.run.training.optimization import Optimization
 from paring.run.training.saver import Saver
 from paring.run.training.trainer import fit
-from paring.system.digests import cache_key
+from paring.system.digests import cache_key, file_digest
 from paring.system.files import write_bytes
 from paring.tasks.choice import handler_of
 
@@ -46,7 +45,7 @@ def model_identity(config: Config, model: nn.Module) -> list[object]:
     if config.model.kind in ("custom", "given"):
         for kind in set(map(type, model.modules())):
             with suppress(OSError, TypeError):
-                sources.add(hashlib.sha256(Path(inspect.getfile(kind)).read_bytes()).hexdigest())
+                sources.add(file_digest(Path(inspect.getfile(kind)), 64))
     return [
         config.model,
         code_of(config.model),

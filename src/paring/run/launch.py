@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from paring.config.defaults import defaults_of
+from paring.config.schema import world_size
 from paring.config.validation import import_plugins, require_files
 from paring.config.words import key_of
 from paring.errors import HopelessError, ParingError
@@ -22,7 +23,7 @@ from paring.reports.redaction import REDACTED, redact_text
 from paring.reports.terminal import say
 from paring.reports.wandb_run import agent_run_id
 from paring.run.processes.children import fork_for_each_job
-from paring.run.processes.launchers import Launch, device_count, with_ranks
+from paring.run.processes.launchers import Launch, with_ranks
 from paring.run.processes.process import SIGNALS, Interrupted, cores, exit_status, prepare_process, quiet_libraries
 from paring.run.storage.commands import resume_command
 from paring.run.storage.folder import RunFolder
@@ -59,7 +60,7 @@ def run_job(
     """Run one job in this process, or go on with it. `source` opens its workload; by default the config does."""
     folder = RunFolder(path)
     record.config = with_ranks(record.config, launch)
-    if source and device_count(record.config.trainer.devices) != 1:
+    if source and world_size(record.config.trainer) != 1:
         raise ParingError("paring.compress runs on one device; for several, use the command line with model=custom")
     if not record.config.resume and not folder.checkpoint.exists():
         require_files(record.config)

@@ -21,6 +21,11 @@ MAX_DEPTH = 32  # of the nesting in a YAML file
 _MAX_VALUES = 200_000  # in a YAML file, with its aliases written out
 
 
+def absolute_path(typed: object) -> Path:
+    """Return a path as a user has typed it, with `~` expanded and from the working folder."""
+    return Path(str(typed)).expanduser().absolute()
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Open a sibling of `path`, then sync it and rename it over `path`. A failure leaves `path` as it was.

@@ -1,20 +1,15 @@
 """The list of the files that Paring wrote into a folder. It overwrites and deletes no others."""
 
-import hashlib
 import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
 
 from paring.errors import ParingError
+from paring.system.digests import file_digest
 
 NAME = ".paring-files.json"
 _MOVE_IT = "move it, or choose another folder"
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()[:20]
 
 
 class Manifest:
@@ -44,7 +39,7 @@ class Manifest:
     def owns(self, name: str) -> bool:
         """Return whether the file of this name exists, and is as Paring wrote it."""
         path = self.folder / name
-        return path.is_file() and name in self.digests and _digest(path) in self.digests[name]
+        return path.is_file() and name in self.digests and file_digest(path) in self.digests[name]
 
     def owned(self) -> list[str]:
         """Return the names of all the files here that are Paring's."""
@@ -67,14 +62,14 @@ class Manifest:
 
     def adopt(self, names: Iterable[str]) -> None:
         """Count those of these files that exist as Paring's."""
-        self.digests |= {name: [_digest(self.folder / name)] for name in names if (self.folder / name).is_file()}
+        self.digests |= {name: [file_digest(self.folder / name)] for name in names if (self.folder / name).is_file()}
         self._save()
 
     def install(self, source: Path, name: str) -> None:
         """Rename `source` to `name`. Both digests are listed first, so that a kill in between disowns neither."""
         self.require_free([name])
         path = self.folder / name
-        self.digests[name] = [_digest(path), _digest(source)] if path.exists() else [_digest(source)]
+        self.digests[name] = [file_digest(path), file_digest(source)] if path.exists() else [file_digest(source)]
         self._save()
         path.parent.mkdir(parents=True, exist_ok=True)
         source.replace(path)

@@ -4,13 +4,13 @@ import importlib
 import json
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
 from typing import Any
 
-from paring.config.schema import Config
+from paring.config.schema import Config, world_size
 from paring.errors import ParingError, first_line, warn
 from paring.run.storage.records import Record
 
@@ -41,8 +41,7 @@ class Launch:
         try:
             store, *_ = next(distributed.rendezvous("env://", self.rank, self.world, timeout=timedelta(minutes=10)))
         except RuntimeError as error:
-            cause = first_line(error)
-            raise ParingError(f"the ranks could not meet: {cause}") from error
+            raise ParingError(f"the ranks could not meet: {first_line(error)}") from error
         return distributed.PrefixStore(f"paring{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}", store)
 
     def announce(self, record: Record | None) -> None:
@@ -95,11 +94,6 @@ def find_launch(wanted: Callable[[], int]) -> Launch | None:
     return Launch(int(env["SLURM_PROCID"]), tasks, tasks // nodes)
 
 
-def device_count(devices: int | Sequence[int]) -> int:
-    """Return how many devices `trainer.devices` names, as a number or as a list."""
-    return devices if isinstance(devices, int) else len(devices)
-
-
 def with_ranks(config: Config, launch: Launch | None) -> Config:
     """Return the config with the launcher's ranks. They are part of the recipe, since each adds a batch to a step."""
     trainer = config.trainer
@@ -107,15 +101,13 @@ def with_ranks(config: Config, launch: Launch | None) -> Config:
         if trainer.num_nodes > 1:
             raise ParingError(f"trainer.num_nodes={trainer.num_nodes} needs torchrun or srun to start the ranks")
         return config
-    devices = trainer.devices
-    count = device_count(devices)
+    count = world_size(trainer)
     nodes = launch.world // launch.per_node
     unset = () if config.resume else (1,)  # in a new run, the default of 1 gives way to the launcher
     if count not in (launch.per_node, *unset) or trainer.num_nodes not in (nodes, *unset):
         raise ParingError(
-            f"the run has trainer.num_nodes={trainer.num_nodes} and trainer.devices={devices}, but the launcher has "
-            f"started {launch.per_node} ranks on each of {nodes} machines"
+            f"the run has trainer.num_nodes={trainer.num_nodes} and trainer.devices={trainer.devices}, but the "
+            f"launcher has started {launch.per_node} ranks on each of {nodes} machines"
         )
-    if count != launch.per_node:
-        devices = launch.per_node
+    devices = trainer.devices if count == launch.per_node else launch.per_node
     return config.changed(trainer=trainer.changed(devices=devices, num_nodes=nodes))

@@ -39,7 +39,7 @@ def _files_of(name: str, added: list[str]) -> Iterator[tuple[str, Path]]:
         return
     if spec is None:
         return
-    if spec.origin is not None and spec.origin.endswith(".py"):
+    if spec.origin and spec.origin.endswith(".py"):
         yield module, Path(spec.origin)
     folders = [Path(folder) for folder in spec.submodule_search_locations or ()]
     for part in parts:

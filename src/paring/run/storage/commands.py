@@ -2,19 +2,22 @@
 
 import os
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from paring.config.code_keys import code_keys
+from paring.config.nested import KeyPath, value_at
 from paring.config.words import path_override
 from paring.reports.redaction import REDACTED, redact
 from paring.run.storage.records import Record
 
 CALL_AGAIN = "call paring.compress again, with out={!r}"
+Repeats = dict[KeyPath, str]
+"""The values that a resume must be given again, each with the text to show for it."""
 
 
-def _redacted_paths(values: Any, path: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+def _redacted_paths(values: Any, path: KeyPath) -> Iterator[KeyPath]:
     """Yield the path of each value that is redacted, in whole or in part."""
     if isinstance(values, Mapping):
         for key, inner in values.items():
@@ -23,7 +26,7 @@ def _redacted_paths(values: Any, path: tuple[str, ...]) -> Iterator[tuple[str, .
         yield path
 
 
-def paths_to_repeat(config: Mapping[str, Any]) -> dict[tuple[str, ...], str]:
+def paths_to_repeat(config: Mapping[str, Any]) -> Repeats:
     """Map the path of each value that a resume must be given again to the text to show for it.
 
     Those are code to import, which a file must not supply, and credentials, which it lacks.
@@ -37,13 +40,6 @@ def paths_to_repeat(config: Mapping[str, Any]) -> dict[tuple[str, ...], str]:
     return code | dict.fromkeys(_redacted_paths(config, ()), "...")
 
 
-def value_at(values: Any, path: Sequence[str]) -> Any:
-    """Return the value at this path of keys in nested mappings, or None."""
-    for key in path:
-        values = values.get(key) if isinstance(values, Mapping) else None
-    return values
-
-
 def keys_to_repeat(config: Mapping[str, Any]) -> list[str]:
     """Return the paths of `paths_to_repeat` as dotted keys."""
     return [".".join(path) for path in paths_to_repeat(config)]
@@ -51,7 +47,7 @@ def keys_to_repeat(config: Mapping[str, Any]) -> list[str]:
 
 def resume_command(record: Record, folder: Path) -> str:
     """Return what to type to go on with the run in `folder`."""
-    if record.config["model"]["kind"] == "given":
+    if record.config.model.kind == "given":
         return CALL_AGAIN.format(str(folder))
     repeats = [f"{'.'.join(path)}={shown}" for path, shown in paths_to_repeat(redact(record.config)).items()]
     trainer = record.config["trainer"]

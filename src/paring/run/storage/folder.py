@@ -72,7 +72,7 @@ def locked(folder: Path, waiting: str, timeout: float = -1) -> Iterator[None]:
         lock.release()
 
 
-def _changes(earlier: Record, record: Record) -> list[str]:
+def changes(earlier: Record, record: Record) -> list[str]:
     """Return a line for each way in which `record` is another run than `earlier`."""
     # The data is checked by its fingerprint, and an earlier step by its digest, wherever they have been moved.
     movable = movable_keys(record.config) if record.config.resume else ()
@@ -149,7 +149,7 @@ class RunFolder:
                 raise ParingError(f"{self.path} has a {names[0]}, which a run would overwrite; set hydra.run.dir")
             return
         record.follow_defaults_of(earlier)
-        changed = _changes(earlier, record)
+        changed = changes(earlier, record)
         if not changed:
             record.run_id = earlier.run_id
             record.group = earlier.group

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from paring import migrations
+from paring.config.nested import combined, descendants
 from paring.config.schema import Config
 from paring.config.validation import validate
-from paring.config.words import key_of
+from paring.config.words import key_of, without
 from paring.errors import ParingError, warn
 from paring.reports.redaction import REDACTED, redact, secret_digest
 from paring.run.storage.code_identity import code_of
@@ -37,12 +38,8 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield f"{prefix}{key}", value
 
 
-def _hidden_alike(old: Any, new: Any) -> Any:
-    """Return `new`, redacted wherever `old` is. What is hidden differs between releases, and between machines."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        return {key: _hidden_alike(old.get(key), value) for key, value in new.items()}
-    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-        return [*map(_hidden_alike, old, new)]
+def _hidden_alike(new: Any, old: Any) -> Any:
+    """Return `new`, redacted if `old` is. What is hidden differs between releases, and between machines."""
     return REDACTED if old == REDACTED else new
 
 
@@ -50,7 +47,7 @@ def differences(old: Config, new: Config, ignored: tuple[str, ...] = ()) -> list
     """Return one line for each part of the recipe that differs."""
     redacted = redact(old)
     before = dict(flatten(redacted))
-    after = dict(flatten(_hidden_alike(redacted, redact(new))))
+    after = dict(flatten(combined(redact(new), redacted, _hidden_alike)))
     # Where a group has another kind, its other keys are not listed.
     swapped = [key.removesuffix("kind") for key in before if key.endswith(".kind") and before[key] != after.get(key)]
     return [
@@ -63,17 +60,10 @@ def differences(old: Config, new: Config, ignored: tuple[str, ...] = ()) -> list
     ]
 
 
-def _number_keys(values: Any, path: list[str]) -> Iterator[list[str]]:
-    """Yield the path of each key that is a whole number, at any depth."""
-    if isinstance(values, list):
-        for index, inner in enumerate(values):
-            yield from _number_keys(inner, [*path, str(index)])
-    elif isinstance(values, dict):
-        for key, inner in values.items():
-            place = [*path, str(key)]
-            if isinstance(key, int):
-                yield place
-            yield from _number_keys(inner, place)
+def _number_keys(config: Config) -> list[list[str]]:
+    """Return the path of each key that is a whole number, at any depth."""
+    dicts = ((path, node) for path, node in descendants(config) if isinstance(node, dict))
+    return [[*path, str(key)] for path, node in dicts for key in node if isinstance(key, int)]
 
 
 def _with_numbers(values: Any, path: list[str], numbers: list[list[str]]) -> Any:
@@ -142,7 +132,7 @@ class Record:
     def identify(self) -> None:
         """Take the digests of what the stored config does not show."""
         self.code = code_of(self.config)
-        self.number_keys = list(_number_keys(self.config, []))
+        self.number_keys = _number_keys(self.config)
         shared = shared_config(self.config)
         self.hidden = [
             [key, secret_digest(value)]
@@ -198,7 +188,7 @@ class Record:
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "Record":
         """Read what `stored` gave, in this release or an earlier one, with the private text that is kept here."""
-        stored = recalled(stored, str(stored.get("private", "")))
+        stored = recalled(stored)
         record = cls(**{entry.name: stored[entry.name] for entry in fields(cls) if entry.name in stored})
         if isinstance(record.config, dict):
             record.config = Config(_with_numbers(record.config, [], record.number_keys))
@@ -209,6 +199,6 @@ class Record:
         """Return the command, or the call, that makes this run again, as it may be shared."""
         words = self.from_dense or shared_overrides(self.overrides, self.config)
         if self.config.model.kind == "given":
-            overrides = shlex.join(word for word in words if key_of(word) not in ("model", "data"))
+            overrides = shlex.join(without(words, "model", "data"))
             return f"paring.compress(model, data, {overrides!r})"
         return shlex.join(["paring", self.command, *self.flags, *words])

@@ -7,14 +7,17 @@ run still resumes without it being typed again, the text waits in a private file
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from inspect import get_annotations
 from pathlib import Path
 from typing import Any
 
 from paring.config.checks import kinds_in, option_schema
+from paring.config.nested import children, combined, descendants
 from paring.config.schema import CHOICES
+from paring.config.words import Overrides, names_in
 from paring.plugins.registry import PLUGINS
 from paring.reports.redaction import REDACTED, redact, redact_override
 
@@ -28,17 +31,16 @@ _NO_TEXT = re.compile(rf"[\s\[\]]*+(?:{_VALUE}(?:[,\s\[\]]++|$))*+|\$\{{[^{{}}]*
 def _own_keys(group: str, kind: str | None = None) -> set[str]:
     """Return the keys that Paring itself reads, for one choice of a group or for any."""
     keys = {"kind", "_target_"}
-    plugins = PLUGINS.get(group, {})
     for name in kinds_in(group):
-        if kind in (None, name) and name not in plugins:
-            keys.update(option_schema(group, name).model_fields)
-    for name, plugin in plugins.items():
         if kind not in (None, name):
+            continue
+        plugin = PLUGINS.get(group, {}).get(name)
+        if plugin is None:
+            keys.update(option_schema(group, name).model_fields)
             continue
         # Of the options that a user's class declares, only those with fixed choices can hold no secret.
         for key, entry in plugin.options.keys().items():
-            bases = plugin.options.__mro__
-            declaring = next(base for base in bases if entry.name in vars(base).get("__annotations__", ()))
+            declaring = next(base for base in plugin.options.__mro__ if entry.name in get_annotations(base))
             if declaring.__module__.startswith("paring.") or "Literal" in str(entry.type):
                 keys.add(key)
     return keys
@@ -56,11 +58,9 @@ def _without_text(value: Any, key: str, share: Sequence[str], *, private: bool) 
         private = private or not _LIBRARY.match(str(value["_target_"]))
     elif key in CHOICES:
         private = True
-    own = set()
+    own = _SCHEDULER_KEYS if key == "scheduler" else set()
     if key in CHOICES:
         own = _own_keys(key, str(value.get("kind", "custom")))
-    elif key == "scheduler":
-        own = _SCHEDULER_KEYS
     shared = dict(value)
     for name, inner in value.items():
         if name != "_target_":
@@ -76,16 +76,9 @@ def shared_config(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def private_texts(config: Mapping[str, Any]) -> list[str]:
     """Return the texts that `shared_config` hides, longest first, to keep them out of a report's error messages."""
-
-    def found(value: Any, shown: Any) -> Iterator[str]:
-        if isinstance(value, dict | list) and type(shown) is type(value):
-            keys = value if isinstance(value, dict) else range(len(value))
-            for key in keys:
-                yield from found(value[key], shown[key])
-        elif isinstance(value, str) and value != shown:
-            yield value
-
-    return sorted(set(found(dict(config), shared_config(config))), key=len, reverse=True)
+    shown = dict(descendants(shared_config(config)))
+    texts = {text for path, text in descendants(config) if isinstance(text, str) and shown.get(path, text) != text}
+    return sorted(texts, key=len, reverse=True)
 
 
 def _may_be_private(key: str, value: str) -> bool:
@@ -107,17 +100,16 @@ def _deepest_value(values: Any, key: str) -> Any:
     """Follow a dotted key through nested dicts, whose keys may be numbers, and stop at the first other value."""
     for part in key.split("."):
         if isinstance(values, dict):
-            values = next((inner for name, inner in values.items() if str(name) == part), None)
+            values = children(values).get(part)
     return values
 
 
-def shared_overrides(overrides: Sequence[str], config: Mapping[str, Any] | None = None) -> list[str]:
+def shared_overrides(overrides: Overrides, config: Mapping[str, Any] | None = None) -> list[str]:
     """Return the overrides as they may be stored and shown.
 
     With the `config` that they lead to, exactly those are hidden whose values it hides.
     """
-    parts = [override.partition("=") for override in overrides]
-    share = [name for key, _, value in parts if key.lstrip("+") == "share" for name in re.findall(r"[\w.]+", value)]
+    share = names_in("share", overrides)
     whole = redact(dict(config or {}))
     shown = shared_config(config or {})
 
@@ -127,7 +119,8 @@ def shared_overrides(overrides: Sequence[str], config: Mapping[str, Any] | None 
         return _deepest_value(whole, key) != _deepest_value(shown, key) and ("." in key or value.startswith("{"))
 
     shared = []
-    for override, (key, _, value) in zip(overrides, parts, strict=True):
+    for override in overrides:
+        key, _, value = override.partition("=")
         is_hidden = not _NO_TEXT.fullmatch(value) and is_private(key.lstrip("+"), value)
         shared.append(f"{key}={REDACTED}" if is_hidden else redact_override(override))
     return shared
@@ -144,13 +137,15 @@ def shared_dump(dump: Mapping[str, Any]) -> dict[str, Any]:
     return shared
 
 
-def _private_file(config: Mapping[str, Any], name: str) -> Path | None:
+def _private_file(config: object, name: str) -> Path | None:
     """Return the path of a run's private file, or None if its name or the cache's folder is not valid."""
-    usable = re.fullmatch(r"[0-9a-f]+", name) and isinstance(config.get("cache_dir"), str)
-    return Path(config["cache_dir"], "private", f"{name}.json") if usable else None
+    cache = children(config).get("cache_dir")
+    if re.fullmatch(r"[0-9a-f]+", name) and isinstance(cache, str):
+        return Path(cache, "private", f"{name}.json")
+    return None
 
 
-def keep_private(config: Mapping[str, Any], overrides: Sequence[str], name: str) -> None:
+def keep_private(config: Mapping[str, Any], overrides: Overrides, name: str) -> None:
     """Write the private file, which only its owner can read. What is known to be a credential is not kept even here."""
     path = _private_file(config, name)
     if path is None:
@@ -161,19 +156,14 @@ def keep_private(config: Mapping[str, Any], overrides: Sequence[str], name: str)
             json.dump({"config": redact(dict(config)), "overrides": [*map(redact_override, overrides)]}, stream)
 
 
-def recalled(stored: Mapping[str, Any], name: str) -> dict[str, Any]:
+def _kept_if_redacted(shown: Any, kept: Any) -> Any:
+    return kept if isinstance(shown, str) and shown.endswith(REDACTED) else shown
+
+
+def recalled(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return a stored record with the text that this machine has kept for it."""
-
-    def filled(shown: Any, kept: Any) -> Any:
-        """Return `shown` with each redacted text replaced by what `kept` has in the same place."""
-        if isinstance(shown, dict) and isinstance(kept, dict):
-            return {key: filled(value, kept.get(str(key), value)) for key, value in shown.items()}
-        if isinstance(shown, list) and isinstance(kept, list) and len(shown) == len(kept):
-            return [*map(filled, shown, kept)]
-        return kept if isinstance(shown, str) and shown.endswith(REDACTED) else shown
-
-    path = _private_file(stored["config"], name) if isinstance(stored.get("config"), dict) else None
-    if path is not None:
+    record = dict(stored)
+    if path := _private_file(record.get("config"), str(record.get("private", ""))):
         with suppress(OSError, ValueError):
-            return dict(filled(dict(stored), json.loads(path.read_bytes())))
-    return dict(stored)
+            record = combined(record, json.loads(path.read_bytes()), _kept_if_redacted)
+    return record

@@ -7,15 +7,16 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from paring.config.schema import world_size
 from paring.data.batches import WHOLE, Shard
 from paring.errors import ParingError
-from paring.graph.devices import main_device, world_size
+from paring.graph.devices import main_device
 from paring.reports.terminal import fail
 from paring.run.processes.children import spawn
 from paring.run.processes.launchers import Launch
@@ -48,16 +49,14 @@ def _group(record: Record, shard: Shard, threads: int, **meeting: Any) -> Iterat
             torch.distributed.destroy_process_group()
 
 
-@contextmanager
-def joined(record: Record, rank: int, meeting: Path) -> Iterator[Shard]:
+def joined(record: Record, rank: int, meeting: Path) -> AbstractContextManager[Shard]:
     """Join the ranks of this machine. They meet through a file, so parallel jobs cannot clash over a port."""
     world = world_size(record.config.trainer)
     if sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     (meeting / f"ready{rank}").touch()
     address = (meeting / "store").as_uri()
-    with _group(record, Shard(rank, world), max(record.threads // world, 1), init_method=address) as shard:
-        yield shard
+    return _group(record, Shard(rank, world), max(record.threads // world, 1), init_method=address)
 
 
 @contextmanager

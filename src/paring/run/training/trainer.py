@@ -19,10 +19,10 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from paring.callbacks.lengths import steps_per_epoch
 from paring.callbacks.reseeding import Reseeding
-from paring.config.schema import TrainerConfig
+from paring.config.schema import TrainerConfig, world_size
 from paring.data.batches import WHOLE, Batch, Data, Loader, Shard
 from paring.errors import ParingError
-from paring.graph.devices import device_name, main_device, world_size
+from paring.graph.devices import device_name, main_device
 from paring.reports.terminal import say
 from paring.run.processes.process import SIGNALS
 from paring.run.training.module import TrainingModule, set_training_mode

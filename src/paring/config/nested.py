@@ -1,0 +1,40 @@
+"""Walking the nested dicts and lists that a config is made of."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from paring.system.files import PlainData
+
+KeyPath = tuple[str, ...]
+"""The keys that lead to one value of a config."""
+
+
+def children(node: Any) -> PlainData:
+    """Return the members of a dict or a list, by their keys or indices as text. Any other value has none."""
+    if isinstance(node, list):
+        node = dict(enumerate(node))
+    return {str(key): child for key, child in node.items()} if isinstance(node, dict) else {}
+
+
+def descendants(node: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """Yield `node` and every value in it, at any depth, each with its path."""
+    yield path, node
+    for key, child in children(node).items():
+        yield from descendants(child, (*path, key))
+
+
+def value_at(values: Any, path: Sequence[str]) -> Any:
+    """Return the value at this path, or None."""
+    for key in path:
+        values = children(values).get(str(key))
+    return values
+
+
+def combined(ours: Any, theirs: Any, choose: Callable[[Any, Any], Any]) -> Any:
+    """Return `ours` with `choose(our value, their value)` in each place where the two stop having the same form."""
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        others = children(theirs)
+        return {key: combined(value, others.get(str(key), value), choose) for key, value in ours.items()}
+    if isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):
+        return [combined(value, other, choose) for value, other in zip(ours, theirs, strict=True)]
+    return choose(ours, theirs)
