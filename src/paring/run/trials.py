@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -34,11 +35,12 @@ class TrialOrder(TypedDict, total=False):
     """The time at which a trial that runs in the search's own process stops."""
 
 
+@dataclass(eq=False)
 class GivingUp(Callback):
     """Stops a trial whose validation score, midway through its training, is worse than `limit`."""
 
-    def __init__(self, limit: float, folder: Path) -> None:
-        self.limit, self.folder = limit, folder
+    limit: float
+    folder: Path
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         done = trainer.global_step / trainer.estimated_stepping_batches
@@ -51,22 +53,24 @@ class GivingUp(Callback):
             raise HopelessError(f"it was far below the dense model after {done:.0%} of its training: {score:.4g}")
 
 
+@dataclass(eq=False)
 class Deadline(Callback):
     """Stops a trial once the clock has passed `deadline`."""
 
-    def __init__(self, deadline: float) -> None:
-        self.deadline = deadline
+    deadline: float
 
     def on_train_batch_end(self, *_: Any) -> None:
         if time.time() > self.deadline:
             raise HopelessError(LATE)
 
 
+@dataclass(eq=False)
 class Pacing(Callback):
     """Stops a trial that would train for over `limit` seconds. It leaves the pace in `folder`, for the search."""
 
-    def __init__(self, limit: float, monitor: Monitor, folder: Path) -> None:
-        self.limit, self.monitor, self.folder = limit, monitor, folder
+    limit: float
+    monitor: Monitor
+    folder: Path
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         seconds, steps = self.monitor.seconds, trainer.global_step

@@ -1,5 +1,6 @@
 """Keeping the weights of the best validation in the run's checkpoint, so that they ship however it is resumed."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -9,16 +10,17 @@ from paring.layers.checkpoints import packed
 from paring.records.metrics import Metric
 
 
+@dataclass(eq=False)
 class BestWeights(Callback):
     """Keeps the weights with the best validation score. Only a fully compressed model is a candidate.
 
     The weights are taken as validation saw them, which may be averaged.
     """
 
-    def __init__(self, metric: Metric, *, from_start: bool = False) -> None:
-        """With `from_start`, the sanity check's score counts too, so it must cover the whole validation split."""
-        self.metric, self.from_start = metric, from_start
-        self.best: dict[str, Any] = {}
+    metric: Metric
+    from_start: bool = False
+    """The sanity check's score counts too, so it must cover the whole validation split."""
+    best: dict[str, Any] = field(default_factory=dict)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.validated = packed(pl_module.get_submodule("model"))["state"]

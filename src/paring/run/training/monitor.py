@@ -2,30 +2,35 @@
 
 import math
 import time
+from dataclasses import dataclass, field
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from paring.callbacks.lengths import steps_per_epoch
 from paring.layers.accounts import masked_share
+from paring.records.summaries import Figures, History
 from paring.reports.terminal import Bars, say
+from paring.system.files import PlainData
 
 
+@dataclass(eq=False)
 class Monitor(Callback):
     """Logs the scores of `every` so many steps and of each validation, and keeps them as `history`.
 
     `seconds` is the time of the optimizer steps with their loading, less validation and saving.
     """
 
-    def __init__(self, label: str, bars: Bars, every: int) -> None:
-        self.label, self.bars, self.every = label, bars, every
-        self.history: list[dict[str, float]] = []
-        self.seconds = 0.0
+    label: str
+    bars: Bars
+    every: int
+    history: History = field(default_factory=list)
+    seconds: float = 0.0
 
     def restart_clock(self) -> None:
         self.mark = time.perf_counter()
 
-    def _record(self, trainer: Trainer, values: dict[str, float]) -> None:
+    def _record(self, trainer: Trainer, values: Figures) -> None:
         """Add these values to the history at the current step, and log them."""
         self.history.append({"step": trainer.global_step, **values})
         if trainer.logger is not None:
@@ -62,8 +67,8 @@ class Monitor(Callback):
                 say(f"{self.label}, epoch {epoch}/{epochs}: validation {metric.title} {score}")
         self.restart_clock()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> PlainData:
         return {"history": self.history, "seconds": self.seconds}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: PlainData) -> None:
         self.history, self.seconds = state_dict["history"], state_dict["seconds"]
