@@ -35,6 +35,7 @@ from paring.run.workload import Workload
 from paring.scoring.scorer import Scorer
 from paring.search.launch import run_search
 from paring.sources.objects import Objects
+from paring.system.digests import Digests
 from paring.system.files import read_mapping
 from paring.system.seeding import kept_generators
 from paring.targets.backend import backend_of
@@ -207,7 +208,7 @@ def compress(
         objects = Objects(own_copy(model), data, val, test, inputs, labels, scorer, tokenizer, decode, bool(mark))
         source = GivenSource(objects)
 
-        def digests(config: Config) -> dict[str, str]:
+        def digests(config: Config) -> Digests:
             is_first_call = source.digests is None
             found = source.results(config)
             if is_first_call and home is not None and mark:

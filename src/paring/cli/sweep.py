@@ -11,7 +11,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Override
@@ -35,7 +34,7 @@ from paring.run.shipping.closing import close_sweep
 from paring.run.storage.folder import LOCK_SECONDS, LOG, REPORT_FILES, RunFolder, changes, locked
 from paring.run.storage.records import Record
 from paring.run.storage.sharing import shared_overrides
-from paring.system.files import read_mapping, write_text
+from paring.system.files import PlainData, read_mapping, write_text
 from paring.system.manifest import Manifest
 
 
@@ -107,7 +106,7 @@ def _run_in_own_process(record: Record, folder: RunFolder, label: str, outcome: 
     return replace(outcome, error=failure, warnings=summary.get("warnings", []))
 
 
-def _result_in_words(summary: Mapping[str, Any]) -> str:
+def _result_in_words(summary: PlainData) -> str:
     score = summary.get("exported", {}).get("score")
     metric = metric_in(summary)
     return "done" if score is None else f"{metric.title} {metric.shown(score)}"

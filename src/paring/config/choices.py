@@ -1,12 +1,11 @@
 """The defaults that follow from other choices. They never replace a value that the user has set."""
 
-from collections.abc import Collection, Mapping
-from typing import Any
-
 from paring.config.defaults import defaults_of
 from paring.config.plugins import target_of, task_of
 from paring.config.schema import SECTIONS, Config
+from paring.config.words import TypedKeys
 from paring.plugins.registry import TARGETS
+from paring.system.files import PlainData
 
 _WIDTHS = ("quant.weight_bits", "quant.activation_bits", "quant.size_budget")
 
@@ -16,7 +15,7 @@ def only_rounds(config: Config) -> bool:
     return config.quant.kind == "qat" and config.resize.kind == config.shrink.kind == config.prune.kind == "none"
 
 
-def _wanted(config: Config, typed: Collection[str]) -> dict[str, Any]:
+def _wanted(config: Config, typed: TypedKeys) -> PlainData:
     """Return the defaults by `group.key`. A later one wins over an earlier one."""
     model, quant, task = config.model, config.quant, task_of(config)
     wanted = dict(task.defaults(config))
@@ -42,7 +41,7 @@ def _wanted(config: Config, typed: Collection[str]) -> dict[str, Any]:
     return wanted
 
 
-def with_defaults(values: Mapping[str, Any], typed: Collection[str]) -> Config:
+def with_defaults(values: PlainData, typed: TypedKeys) -> Config:
     """Return a composed config with its defaults. `typed` has the keys that are set on the command line or in a file.
 
     The config is not checked yet. If one of its sections is no section, it is returned for the check to name that.

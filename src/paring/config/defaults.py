@@ -8,7 +8,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from paring.plugins.registry import PLUGINS
-from paring.system.files import read_mapping
+from paring.system.files import PlainData, read_mapping
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 ROOT = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1]
@@ -17,19 +17,19 @@ CONF = ROOT / "conf"
 
 
 @cache
-def _file(name: str) -> dict[str, Any]:
+def _file(name: str) -> PlainData:
     """Read a shipped file. An option of a group also has the values of the options in its `defaults`."""
     content = read_mapping(CONF / f"{name}.yaml")
     bases = content.pop("defaults", [])
     group, is_option, _ = name.partition("/")
-    values: dict[str, Any] = {}
+    values: PlainData = {}
     if is_option:
         for base in bases:
             values |= _file(f"{group}/{base}")
     return values | content
 
 
-def plugin_defaults(name: str) -> dict[str, Any] | None:
+def plugin_defaults(name: str) -> PlainData | None:
     """Return the defaults of the plug-in that `group/kind` names: its own, and over them those of its file, if any."""
     group, _, kind = name.partition("/")
     plugin = PLUGINS.get(group, {}).get(kind)
@@ -39,13 +39,13 @@ def plugin_defaults(name: str) -> dict[str, Any] | None:
     return copy.deepcopy({"kind": kind, **plugin.options.defaults(), **own})
 
 
-def _resolved(values: dict[str, Any]) -> Any:
+def _resolved(values: PlainData) -> Any:
     """Resolve interpolations in the main config, with `values` added to it."""
     main = {key: value for key, value in _file("config").items() if key != "hydra"}
     return OmegaConf.to_container(OmegaConf.create(main | values), resolve=True)
 
 
-def defaults_of(name: str) -> dict[str, Any]:
+def defaults_of(name: str) -> PlainData:
     """Return the resolved values of one shipped file, such as `config` or `prune/asp`."""
     if name == "config":
         return dict(_resolved({}))

@@ -1,18 +1,18 @@
 """Refusing a key that the user has set and that would have no effect."""
 
-from collections.abc import Collection, Iterator
-
 from paring.config.defaults import defaults_of
 from paring.config.plugins import goes_by_blocks, target_of, task_of
 from paring.config.schema import Config
+from paring.config.words import TypedKeys
 from paring.errors import ParingError
+from paring.plugins.needs import IdleKeys
 
 _TRAINING = ("optim.", "scheduler", "callbacks", "checkpoint.best", "checkpoint.patience", "data.tuning_batch_size")
 _TRAINING_STEP = ("trainer.gradient_clip", "trainer.accumulate_grad_batches")
 SOLVER_KEYS = ("blocks.aim", "blocks.drift", "blocks.epochs", "blocks.damping")
 
 
-def _always_idle(config: Config) -> Iterator[tuple[tuple[str, ...], str]]:
+def _always_idle(config: Config) -> IdleKeys:
     """Yield keys, or the starts of keys, with the reason why this run does not use them."""
     if not task_of(config).by_blocks:
         yield ("blocks.",), "it is for language models, with data=text"
@@ -24,7 +24,7 @@ def _always_idle(config: Config) -> Iterator[tuple[tuple[str, ...], str]]:
         yield ("quant.smoothing", "quant.calibration", "quant.percentile"), "FP8 covers each tensor's whole range"
 
 
-def _idle_for_these_methods(config: Config, typed: Collection[str]) -> Iterator[tuple[tuple[str, ...], str]]:
+def _idle_for_these_methods(config: Config, typed: TypedKeys) -> IdleKeys:
     """Yield the same for keys that other methods would use."""
     if not config.trainer.max_epochs and not {"trainer.max_epochs", "trainer.max_steps"} & set(typed):
         yield _TRAINING + _TRAINING_STEP, "these methods do not train unless you set trainer.max_epochs"
@@ -48,7 +48,7 @@ def _is_shipped_value(config: Config, key: str) -> bool:
     return bool(name == "kind" or values.get(name) == shipped.get(name))
 
 
-def idle_keys(config: Config, typed: Collection[str], *, among_others: bool = False) -> list[str]:
+def idle_keys(config: Config, typed: TypedKeys, *, among_others: bool = False) -> list[str]:
     """Raise for a key that is set in vain. Its shipped value does not count, since a full config has them all.
 
     `among_others` is for one job of a sweep or a search, whose keys may be meant for the jobs with other methods.

@@ -1,7 +1,5 @@
 """The task, the target and the methods that a config chooses, and what follows from their needs."""
 
-from typing import Any
-
 from paring import migrations
 from paring.config.schema import Config
 from paring.errors import ParingError, not_among
@@ -10,6 +8,7 @@ from paring.plugins.needs import NEEDS, Need
 from paring.plugins.registry import METHODS, TARGETS, TASKS, target_named, usual_task
 from paring.plugins.target import Target
 from paring.plugins.task import Task
+from paring.system.files import PlainData
 
 
 def evident_task(config: Config) -> Task | None:
@@ -112,6 +111,6 @@ def not_in_one_shot(config: Config) -> str | None:
     return needs_whole_model(config)
 
 
-def widths_in(config: Config) -> list[dict[str, Any]]:
+def widths_in(config: Config) -> list[PlainData]:
     """Return the sections that may set `weight_bits` and `activation_bits`."""
     return [config.quant, *(config.quant.overrides or {}).values()]

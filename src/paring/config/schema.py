@@ -1,6 +1,5 @@
 """The config's sections, with the type and range of every key. The defaults are in `conf/`."""
 
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -9,10 +8,12 @@ from paring.plugins.values import (
     Bits,
     Count,
     File,
+    Listed,
     Name,
     NameOrFolder,
     Names,
     NotNegative,
+    OneOrMore,
     Positive,
     Share,
     Sparsity,
@@ -22,10 +23,12 @@ from paring.plugins.values import (
     lines_of_file,
     listed,
 )
+from paring.system.files import PlainData
 
 Threads = Annotated[int, Field(ge=1, le=1024)]
 Batches = Count | Annotated[float, Field(gt=0, le=1)] | None
 Classes = Annotated[list[Name], BeforeValidator(lines_of_file), AfterValidator(distinct)]
+Samples = Annotated[int, Field(ge=2)]  # a variance needs two
 Length = Annotated[int, Field(ge=2, le=2**20)]
 
 
@@ -66,7 +69,7 @@ class Choice(Settings):
         return name == "kind" or super()._declares(name)
 
     @property
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> PlainData:
         """What is passed to the user's `_target_`."""
         return {key: value for key, value in self.items() if key not in ("kind", "_target_")}
 
@@ -89,7 +92,7 @@ class ModelConfig(Choice):
     revision: Name | None
     pretrained: bool
     head: Literal["auto", "keep", "new"]
-    args: dict[str, Any] | None
+    args: PlainData | None
     trust_remote_code: bool
 
 
@@ -97,8 +100,8 @@ class DataConfig(Choice):
     root: File
     download: bool
     classes: Classes | None
-    batch_size: Annotated[int, Field(ge=2)]
-    tuning_batch_size: Annotated[int, Field(ge=2)] | None
+    batch_size: Samples
+    tuning_batch_size: Samples | None
     val_share: Share
     val_from: Literal["train", "test"]
     test_share: Share
@@ -106,13 +109,13 @@ class DataConfig(Choice):
     # Images
     image_size: Annotated[int, Field(ge=1, le=4096)] | None
     channels: Literal[1, 3] | None
-    mean: Annotated[list[float], BeforeValidator(listed)] | None
-    std: Annotated[list[Positive], BeforeValidator(listed)] | None
+    mean: Listed[float] | None
+    std: Listed[Positive] | None
     pad: Annotated[int, Field(ge=0, le=1024)] | None
     flip: bool
     workers: Annotated[int, Field(ge=0, le=256)] | None
     memory_mb: NotNegative
-    transforms: list[dict[str, Any]] | dict[Name, dict[str, Any]] | None
+    transforms: list[PlainData] | dict[Name, PlainData] | None
     skip_unreadable: bool
     bit_depth: Annotated[int, Field(ge=1, le=16)] | None
     ignore: Literal["auto"] | int | None
@@ -188,7 +191,7 @@ class BaselineConfig(Settings):
 
 
 class CalibrationConfig(Settings):
-    samples: Annotated[int, Field(ge=2)]
+    samples: Samples
     views: Annotated[int, Field(ge=1, le=256)]
 
 
@@ -219,12 +222,10 @@ class ExportConfig(Settings):
 
 
 class SensitivityConfig(Settings):
-    kinds: Annotated[
-        list[Literal["unstructured", "nm", "filter", "bits"]], Field(min_length=1), BeforeValidator(listed)
-    ]
-    sparsities: Annotated[list[Sparsity], Field(min_length=1), BeforeValidator(listed)]
+    kinds: OneOrMore[Literal["unstructured", "nm", "filter", "bits"]]
+    sparsities: OneOrMore[Sparsity]
     m: Annotated[int, Field(ge=2, le=256)]
-    bits: Annotated[list[Bits], Field(min_length=1), BeforeValidator(listed)]
+    bits: OneOrMore[Bits]
     samples: Count
     exclude: Names
     memory_mb: NotNegative
@@ -248,8 +249,8 @@ class Config(Settings):
     share: Names
     target: str
     start: File | None
-    callbacks: dict[Name, dict[str, Any] | None]
-    scheduler: dict[str, Any] | None
+    callbacks: dict[Name, PlainData | None]
+    scheduler: PlainData | None
     weights: File | None
     keep_zeros: bool
     resume: File | None
@@ -301,6 +302,6 @@ CHOICES = [name for name, section in SECTIONS.items() if issubclass(section, Cho
 """The config groups."""
 
 
-def plain_data(config: Mapping[str, Any]) -> dict[str, Any]:
+def plain_data(config: PlainData) -> PlainData:
     """Return a config with plain dicts as its sections, as YAML and a checkpoint need it."""
     return {key: dict(value) if isinstance(value, Settings) else value for key, value in config.items()}

@@ -2,9 +2,7 @@
 
 import importlib
 from collections import Counter
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from paring.config.checks import Scheduler, kinds_in, option_schema, section_schema
 from paring.config.defaults import defaults_of
@@ -14,17 +12,18 @@ from paring.errors import ParingError, not_among
 from paring.plugins.method import Method
 from paring.plugins.options import Schema, checked
 from paring.plugins.registry import METHODS, TARGETS
+from paring.system.files import PlainData
 
 _DEFAULT_EPOCHS = 3
 
 
-def _section(name: str, values: object) -> dict[str, Any]:
+def _section(name: str, values: object) -> PlainData:
     if not isinstance(values, dict):
         raise ParingError(f"{name}={values!r}: {name} is a section; set its keys, as in {name}.KEY=VALUE")
     return values
 
 
-def _checked(prefix: str, section: Schema, values: Mapping[str, Any], owner: str) -> dict[str, Any]:
+def _checked(prefix: str, section: Schema, values: PlainData, owner: str) -> PlainData:
     """Check a section. The message for an unknown key names the group's other options that have it."""
 
     def hint(key: str) -> str:
@@ -65,7 +64,7 @@ def _check_method(config: Config, method: Method) -> None:
     options(**given).check(f"{method.group}.", config.trainer.max_epochs)
 
 
-def validate(raw: Mapping[str, Any]) -> Config:
+def validate(raw: PlainData) -> Config:
     """Check each section, fill in the values that depend on others, and refuse combinations that cannot work."""
     config = checked_sections(raw)
     if config.target not in TARGETS:
@@ -98,7 +97,7 @@ def import_plugins(names: object) -> None:
             ) from error
 
 
-def validate_group(group: str, given: object) -> dict[str, Any]:
+def validate_group(group: str, given: object) -> PlainData:
     """Check the section of a config group, and fill in its defaults. A method that is not given is switched off."""
     if group == "task" and not isinstance(given, dict):  # a file may name it by a plain key
         given = {"kind": given or "auto"}
@@ -112,7 +111,7 @@ def validate_group(group: str, given: object) -> dict[str, Any]:
     return _checked(f"{group}.", option_schema(group, kind), defaults_of(f"{group}/{kind}") | values, f"{group}={kind}")
 
 
-def checked_sections(raw: Mapping[str, Any]) -> Config:
+def checked_sections(raw: PlainData) -> Config:
     """Check each section by itself. A key that `raw` lacks gets its default, so a partial config works."""
     raw = dict(raw)
     for group in ("experiment", "sweeps"):

@@ -1,12 +1,15 @@
 """Overrides as they are typed."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 Overrides = Sequence[str]
 """The `key=value` words of a command line or of a recipe."""
+
+TypedKeys = Collection[str]
+"""The groups and keys that the user has set, on the command line or in a file."""
 
 
 def key_of(override: str) -> str:

@@ -24,5 +24,7 @@ Defaults = Callable[["Config"], Mapping[str, Any]]
 """Gives values by `group.key`, for the keys that the user has not set. The config is not checked yet."""
 Check = Callable[["Config"], None]
 """Raises a `ParingError` for values that the plug-in cannot work with."""
-Unused = Callable[["Config"], Iterable[tuple[tuple[str, ...], str]]]
-"""Gives the keys, or starts of keys, that have no effect under this config, each group with the reason."""
+IdleKeys = Iterable[tuple[tuple[str, ...], str]]
+"""Keys, or starts of keys, that have no effect, each group with the reason."""
+Unused = Callable[["Config"], IdleKeys]
+"""Gives the keys that have no effect under this config."""

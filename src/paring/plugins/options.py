@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 
 from paring.errors import ParingError, not_among
 from paring.plugins.values import Section
+from paring.system.files import PlainData
 
 Schema = type[BaseModel]
 """The pydantic model that checks a section of the config, or a call's keywords."""
@@ -54,7 +55,7 @@ class Options:
         return {"_target_" if name == "target" else name: entry for name, entry in found.items()}
 
     @classmethod
-    def defaults(cls) -> dict[str, Any]:
+    def defaults(cls) -> PlainData:
         """Return the defaults as plain data. A key with no default is null."""
         values = {key: None if entry.default is MISSING else entry.default for key, entry in cls.keys().items()}
         return {key: list(value) if isinstance(value, tuple) else value for key, value in values.items()}

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -54,8 +54,12 @@ def distinct(names: list[str]) -> list[str]:
     return names
 
 
+_Item = TypeVar("_Item")
+Listed = Annotated[list[_Item], BeforeValidator(listed)]
+"""A list, for which a single value may stand."""
+OneOrMore = Annotated[list[_Item], Field(min_length=1), BeforeValidator(listed)]
 Name = Annotated[str, BeforeValidator(_name)]
-Names = Annotated[list[Name], BeforeValidator(listed)]
+Names = Listed[Name]
 File = Annotated[Name, Field(min_length=1), AfterValidator(absolute)]
 NameOrFolder = Annotated[Name, Field(min_length=1), AfterValidator(_if_local)]
 Count = Annotated[int, Field(ge=1)]
@@ -67,10 +71,9 @@ Share = Annotated[float, Field(gt=0, lt=1)]
 Sparsity = Annotated[float, Field(ge=0, lt=1)]
 Bits = Annotated[int, Field(ge=2, le=16)]
 Scope = Literal["global", "uniform"]
-LayerTypes = Annotated[list[Literal["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d",
-                                    "ConvTranspose3d", "Linear", "MultiheadAttention", "Embedding", "RNN", "LSTM",
-                                    "GRU", "RNNCell", "LSTMCell", "GRUCell", "Conv1D", "Conv2D"]],
-                       BeforeValidator(listed)] | None  # fmt: skip
+LayerTypes = Listed[Literal["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d",
+                            "Linear", "MultiheadAttention", "Embedding", "RNN", "LSTM", "GRU", "RNNCell", "LSTMCell",
+                            "GRUCell", "Conv1D", "Conv2D"]] | None  # fmt: skip
 
 
 class Section(BaseModel):

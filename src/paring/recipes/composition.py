@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,7 +26,7 @@ from paring.config.effects import idle_keys
 from paring.config.plugins import evident_task
 from paring.config.schema import Config, plain_data
 from paring.config.validation import checked_sections, import_plugins, named_paths, require_files, validate
-from paring.config.words import Overrides, key_of, plugins_named, without
+from paring.config.words import Overrides, TypedKeys, key_of, plugins_named, without
 from paring.errors import ParingError, first_line, not_among, warn
 from paring.plugins.registry import TARGETS
 from paring.plugins.task import Task
@@ -35,8 +35,8 @@ from paring.recipes.inheritance import inherit
 from paring.recipes.job_names import job_folder_name
 from paring.recipes.overrides import as_meant, require_bounded_interpolation
 from paring.run.storage.records import Record
-from paring.system.digests import file_digest
-from paring.system.files import absolute_path
+from paring.system.digests import Digests, file_digest
+from paring.system.files import PlainData, absolute_path
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Request:
     overrides: list[str]
     config_dir: str | None = None
     config_name: str | None = None
-    measured: Callable[[Config], dict[str, str]] | None = None
+    measured: Callable[[Config], Digests] | None = None
     """Gives digests of what the run uses and no key names."""
     find_task: Callable[[Config], Task] | None = None
     """Tells what `task=auto` stands for, where the config does not name the model and the data."""
@@ -156,7 +156,7 @@ def folder_of(composed: DictConfig) -> Path:
     return absolute_path(composed.hydra.run.dir)
 
 
-def plain_values(composed: DictConfig) -> dict[str, Any]:
+def plain_values(composed: DictConfig) -> PlainData:
     """Return a composed config as plain data, with its interpolations resolved and without Hydra's own part."""
     unresolved: Any = OmegaConf.to_container(composed)
     unresolved.pop("hydra", None)
@@ -177,7 +177,7 @@ def typed_keys(request: Request, overrides: Overrides) -> set[str]:
     own = without(overrides, "hydra*")
     whole_sections = [override for override in own if re.match(r"[^.=]*=\{", override)]
     for override in parsed_overrides(whole_sections):
-        typed |= {f"{override.key_or_group}.{key}" for key in cast(dict[str, Any], override.value())}
+        typed |= {f"{override.key_or_group}.{key}" for key in cast(PlainData, override.value())}
     if request.config_dir is not None or typed & {"experiment", "sweeps"}:
         hydra = GlobalHydra.instance().hydra  # which a launcher's worker lacks
         hydra = hydra or new_hydra(own_folder(request), own_main=bool(request.config_name))
@@ -198,7 +198,7 @@ def _task_name(request: Request, config: Config) -> str:
     return request.found_tasks[key]
 
 
-def _with_task(request: Request, values: dict[str, Any]) -> dict[str, Any]:
+def _with_task(request: Request, values: PlainData) -> PlainData:
     """Return the composed values with their task resolved. This comes before the defaults, which follow from it."""
     task = values.get("task") or "auto"
     if (task.get("kind") if isinstance(task, dict) else task) != "auto":
@@ -237,7 +237,7 @@ def show_config(hydra: Hydra, request: Request, part: str, *, resolve: bool) -> 
     print(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), end="")
 
 
-def _idle_keys(config: Config, typed: Collection[str], *, among_others: bool) -> list[str]:
+def _idle_keys(config: Config, typed: TypedKeys, *, among_others: bool) -> list[str]:
     """Return the keys that are set in vain. If one is refused, a mistake in a part of the user's is named first."""
     try:
         return idle_keys(config, typed, among_others=among_others)
@@ -249,7 +249,7 @@ def _idle_keys(config: Config, typed: Collection[str], *, among_others: bool) ->
         raise
 
 
-def _digests(request: Request, config: Config) -> dict[str, str]:
+def _digests(request: Request, config: Config) -> Digests:
     """Return the digests of the files and objects that the run reads."""
     digests = {key: file_digest(path, 16) for key, path in named_paths(config).items() if path.is_file()}
     if request.measured is not None:

@@ -1,17 +1,18 @@
 """`start=`: the choices that a run takes over from the finished run that it compresses further."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import MISSING
 from pathlib import Path
-from typing import Any
 
 from paring.config.defaults import defaults_of
 from paring.config.nested import value_at
 from paring.config.schema import PluginConfig
+from paring.config.words import TypedKeys
 from paring.errors import ParingError
 from paring.reports.terminal import say
 from paring.run.storage.commands import paths_to_repeat
 from paring.run.storage.folder import RunFolder
+from paring.system.files import PlainData
 
 _USUAL_CHOICES = {"model": "small_cnn", "data": "fashion_mini", "task": "auto", "quant": "none", "fold": "auto"}
 
@@ -23,7 +24,7 @@ def require_supplied(missing: Collection[str]) -> None:
         raise ParingError(f"a stored run never supplies code to import, or credentials. If you trust it, add: {words}")
 
 
-def _changed_keys(group: str, section: Mapping[str, Any], typed: Collection[str]) -> dict[str, Any]:
+def _changed_keys(group: str, section: PlainData, typed: TypedKeys) -> PlainData:
     """Return the keys of a group's usual option that the user has set."""
     defaults = defaults_of(f"{group}/{_USUAL_CHOICES[group]}")
     return {
@@ -31,7 +32,7 @@ def _changed_keys(group: str, section: Mapping[str, Any], typed: Collection[str]
     }
 
 
-def inherit(values: dict[str, Any], typed: Collection[str], choices: dict[str, Any], *, quiet: bool) -> set[str]:
+def inherit(values: PlainData, typed: TypedKeys, choices: PlainData, *, quiet: bool) -> set[str]:
     """Give `values` the model, data, task and quantization of the run in `start`, unless the user has chosen them.
 
     `choices` gets that run's options of those groups. Returns the keys that were taken over.

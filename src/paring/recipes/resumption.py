@@ -20,6 +20,7 @@ from paring.recipes.inheritance import require_supplied
 from paring.run.storage.commands import Repeats, paths_to_repeat
 from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import Record, differences, is_free
+from paring.system.files import PlainData
 
 
 def _stored_record(source: Path) -> tuple[Record, Path | None]:
@@ -41,7 +42,7 @@ def _stored_record(source: Path) -> tuple[Record, Path | None]:
     return Record.from_stored(section["run"]), source
 
 
-def _assign(values: dict[str, Any], path: Sequence[str], value: Any) -> None:
+def _assign(values: PlainData, path: Sequence[str], value: Any) -> None:
     for part in path[:-1]:
         if not isinstance(values.get(part), dict):
             values[part] = {}
@@ -70,7 +71,7 @@ def _refuse_conflicts(conflicts: list[str]) -> None:
         )
 
 
-def _overridden(hydra: Hydra, request: Request, record: Record) -> dict[str, Any]:
+def _overridden(hydra: Hydra, request: Request, record: Record) -> PlainData:
     """Return the stored values after the request's overrides. Refuse another option for a group of the recipe."""
     values = {**copy.deepcopy(record.config), "accept_changes": False}
     conflicts = []

@@ -93,24 +93,22 @@ def _require_outputs_fit_task(run: RunContext, model: nn.Module) -> None:
         run.scorer().require_fit(call(model, run.data.example))
 
 
-def _given_model(run: RunContext) -> nn.Module | None:
-    """Return the model with the user's or its pretrained weights, or None if a baseline is to be trained."""
+def _comes_trained(run: RunContext) -> bool:
+    """Return whether the model is taken as it is built, with no baseline to train."""
     config, data = run.config, run.data
     keeps_own_head = not data.model_is_trained and keeps_head(config, data.classes)
-    if config.weights is not None:
-        return model_from_file(run.build, Path(config.weights))
     is_head_automatic = config.model.get("head", "auto") == "auto"
     has_no_classes = "train" in data.unlabelled and not data.classes
     if (has_no_classes and config.model.pretrained) or (data.model_is_trained and is_head_automatic):
-        return run.build(True).float()
+        return True
     if config.baseline.epochs and not (keeps_own_head and is_head_automatic):
-        return None
+        return False
     if keeps_own_head:
         say(
             f"Baseline: the pretrained model keeps its head for its own {len(data.classes):,} classes, and is not "
             "trained. To train a head for your classes alone, set model.head=new."
         )
-    return run.build(True).float()
+    return True
 
 
 def _baseline_context(run: RunContext) -> RunContext:
@@ -148,8 +146,9 @@ def dense_baseline(run: RunContext, before_training: Callable[[nn.Module], None]
     """Return the dense model. If it has to be trained, `before_training` first gets the untrained one."""
     imitates = run.imitates  # of the run as it was asked for
     run = _baseline_context(run)
-    model = _given_model(run)
-    if model is not None:
+    given = run.config.weights
+    if given or _comes_trained(run):
+        model = model_from_file(run.build, Path(given)) if given else run.build(True).float()
         if not imitates:
             _check_given(run, model)
         return model.cpu()

@@ -1,29 +1,27 @@
 """The context that a run gives its methods: data in, and sensitivity tables and plans out to its folder."""
 
-from collections.abc import Mapping
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from paring.callbacks.context import Context
 from paring.data.batches import Batch
 from paring.errors import ParingError
 from paring.graph.calls import call, evaluating
 from paring.graph.spool import Spool
-from paring.graph.trees import map_tensors
+from paring.graph.trees import NamedTensors, map_tensors
 from paring.layers.recipe import recipe_of
 from paring.reports.terminal import show_plan
 from paring.run.context import RunContext
 from paring.run.stored import model_from_file, with_cuts
 from paring.run.workload import configured_model, input_record
 from paring.scoring.pairs import scores_by_block
-from paring.system.files import read_mapping, write_json
+from paring.system.files import PlainData, read_mapping, write_json
 from paring.system.seeding import derive_seed
 
 
-def _state_with_cuts_of(model: nn.Module, fresh: nn.Module) -> Mapping[str, Tensor]:
+def _state_with_cuts_of(model: nn.Module, fresh: nn.Module) -> NamedTensors:
     """Remove from `fresh` those channels that only `model` has lost, and return its tensors."""
     done = len(recipe_of(fresh).get("channels", []))
     return with_cuts(fresh, recipe_of(model).get("channels", [])[done:]).state_dict()
@@ -46,7 +44,7 @@ def context_for(run: RunContext) -> Context:
         )
         return Spool(data.validation_sample(samples), run.scratch)
 
-    def initial_weights(model: nn.Module) -> Mapping[str, Tensor]:
+    def initial_weights(model: nn.Module) -> NamedTensors:
         """Return the weights from before the baseline's training, in the shapes of `model`."""
         if config.prune.initial is not None:
             return _state_with_cuts_of(model, model_from_file(run.build, Path(config.prune.initial)))
@@ -58,12 +56,12 @@ def context_for(run: RunContext) -> Context:
             )
         return _state_with_cuts_of(model, run.build(not came_trained))
 
-    def new_weights(model: nn.Module) -> Mapping[str, Tensor]:
+    def new_weights(model: nn.Module) -> NamedTensors:
         """Return weights that are initialised from another seed, in the shapes of `model`."""
         other = config.changed(seed=derive_seed("control", config.seed))
         return _state_with_cuts_of(model, configured_model(other, input_record(run.task, data))(False))
 
-    def test(model: nn.Module) -> dict[str, Any]:
+    def test(model: nn.Module) -> PlainData:
         """Score `model` on each block of the test split's samples."""
         with evaluating(model):
             outputs = (map_tensors(lambda _, y: y.cpu(), call(model, x)) for x, _ in data.evaluation("test"))

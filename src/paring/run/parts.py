@@ -19,10 +19,11 @@ from paring.errors import ParingError, warn
 from paring.reports.wandb_run import Tracker
 from paring.run.storage.records import flatten
 from paring.run.training.optimization import Optimization
+from paring.system.files import PlainData
 from paring.system.user_code import instantiate
 
 
-class _ToTracker(Logger):
+class TrackerLogger(Logger):
     """Takes what a user's callbacks log to the W&B run, or to nowhere."""
 
     name = version = ""
@@ -43,7 +44,7 @@ def logger_for(config: Config, folder: Path, tracker: Tracker) -> Logger:
     settings = dict(config.logger)
     kind = settings.pop("kind")
     if kind in ("none", "wandb"):
-        return _ToTracker(tracker)
+        return TrackerLogger(tracker)
     if kind == "csv":
         return CSVLogger(folder, "csv")
     if kind == "tensorboard":
@@ -57,7 +58,7 @@ def logger_for(config: Config, folder: Path, tracker: Tracker) -> Logger:
 
 
 @contextmanager
-def logging_to(logger: Logger, config: Mapping[str, Any]) -> Iterator[None]:
+def logging_to(logger: Logger, config: PlainData) -> Iterator[None]:
     """Log the config at the start, and at the end tell the logger whether the run succeeded."""
     status = "failed"
     logger.log_hyperparams(dict(flatten(config)))
@@ -79,8 +80,7 @@ def own_callbacks(config: Config) -> list[Callback]:
                 f"callbacks.{name}: schedules need steps of one size; use trainer.accumulate_grad_batches"
             )
         if isinstance(callback, StochasticWeightAveraging):
-            message = f"callbacks.{name} does not resume exactly while it averages; ema=ema does"
-            warn(message)
+            warn(f"callbacks.{name} does not resume exactly while it averages; ema=ema does")
         if isinstance(callback, CompressionCallback):
             raise ParingError(f"callbacks.{name} is a compression method; choose it with prune=custom or quant=custom")
     return list(built.values())

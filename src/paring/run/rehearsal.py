@@ -5,7 +5,6 @@ import warnings
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
@@ -24,6 +23,7 @@ from paring.run.shipping.files import dense_artifact, exporting, graphs_of, writ
 from paring.run.storage.folder import RunFolder
 from paring.run.training.module import set_training_mode
 from paring.scoring.scorer import batch_loss
+from paring.system.files import PlainData
 from paring.system.seeding import kept_generators
 
 _MANY_STEPS = 200
@@ -47,7 +47,7 @@ def _is_long(run: RunContext, model: nn.Module, untrained: bool) -> bool:
 
 def _compressed_quickly(run: RunContext, model: nn.Module) -> RunContext:
     """Compress `model` from a few samples, with each method's cheapest options. Return the context of that."""
-    cheap: dict[str, Any] = {
+    cheap: PlainData = {
         "calibration": {"samples": 2, "views": 1},
         "trainer": run.config.trainer.changed(max_epochs=0),
     }

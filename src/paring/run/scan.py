@@ -19,7 +19,7 @@ from paring.run.shipping.closing import close_scan, tracked
 from paring.run.start import opened, show_data, starting_point
 from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import Record
-from paring.run.training.trainer import announce_device, determinism
+from paring.run.training.trainer import determinism, take_device
 from paring.run.workload import from_config
 
 
@@ -60,8 +60,7 @@ def _write_tables(run: RunContext) -> None:
 def scan(record: Record, folder: RunFolder) -> None:
     """Measure each layer's sensitivity, and write the tables and their report into `folder`."""
     settings = record.config.trainer
-    torch.set_num_threads(record.threads)
-    device = announce_device(settings, record.threads)
+    device = take_device(settings, record.threads)
     with closing(Bars(enabled=settings.enable_progress_bar)) as bars, determinism(settings):
         run = opened(record, folder, bars, from_config)
         show_data(run)

@@ -7,14 +7,13 @@ import math
 import tempfile
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.loggers import Logger
 from torch import Tensor, nn
@@ -32,6 +31,7 @@ from paring.errors import HopelessError, ParingError, ParingWarning, warn
 from paring.graph.calls import probe
 from paring.graph.inputs import Inputs
 from paring.graph.layouts import faster_layout
+from paring.graph.trees import NamedTensors
 from paring.layers.adoption import adopt
 from paring.layers.checkpoints import (
     Checkpoint,
@@ -54,7 +54,7 @@ from paring.reports.wandb_run import Tracker
 from paring.run.blockwise import compress_by_blocks
 from paring.run.context import RunContext, backend_for
 from paring.run.method_context import context_for
-from paring.run.parts import logger_for, logging_to, own_callbacks, try_parts
+from paring.run.parts import TrackerLogger, logger_for, logging_to, own_callbacks, try_parts
 from paring.run.processes.launchers import Launch
 from paring.run.processes.process import SIGNALS, quiet_libraries
 from paring.run.rehearsal import rehearse
@@ -63,7 +63,7 @@ from paring.run.shipping.compressed import Compressed
 from paring.run.shipping.files import bytes_for_weights
 from paring.run.shipping.handover import write_handover
 from paring.run.shipping.measurement import export_and_measure
-from paring.run.start import opened, require_data_of, show_data, starting_point
+from paring.run.start import opened, require_data_of, require_same_input, show_data, starting_point
 from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import Record
 from paring.run.stored import compressed_model, is_users_own, model_config, model_from_file, stored_teacher, unpacked
@@ -73,7 +73,7 @@ from paring.run.training.monitor import Monitor
 from paring.run.training.optimization import Optimization
 from paring.run.training.ranks import joined, launched, ranks
 from paring.run.training.saver import Saver
-from paring.run.training.trainer import announce_device, determinism, fit
+from paring.run.training.trainer import determinism, fit, take_device
 from paring.run.trials import TrialOrder, ship_trial, trial_callbacks
 from paring.run.workload import Source, configured_model, from_config, input_record
 from paring.scoring.scorer import Scorer
@@ -84,14 +84,12 @@ from paring.system.seeding import derive_seed, seed_everything
 def _packed_teacher(run: RunContext, path: Path) -> PackedModel:
     """Load a teacher. A run of another built-in architecture can teach, if it took the same input."""
     path = checkpoint_in(path)
-    data = run.data
     note = read_weights(path)[1]
     if "run" not in note or is_users_own(note["run"]["config"]["model"]):
         return packed(model_from_file(run.build, path))
-    if (note["input"]["classes"], note["input"]["preprocessing"]) != (data.classes, data.preprocessing):
-        raise ParingError(f"distill.teacher={path} was trained on other classes, or with other preprocessing")
+    require_same_input(f"distill.teacher={path}", note["input"], run.data)
     own = model_config(note["run"]["config"])
-    teacher = model_from_file(configured_model(own, input_record(run.task, data)), path)
+    teacher = model_from_file(configured_model(own, input_record(run.task, run.data)), path)
     return {**packed(teacher), "config": plain_data(own)}
 
 
@@ -133,7 +131,6 @@ def _start(run: RunContext, *, is_trial: bool) -> Checkpoint:
     begin(build_methods(config), model, context)
     extras["seconds"] = time.perf_counter() - began
     run.backend.require_writable(model, config.quant)
-    source = input_record(run.task, data) | run.metadata()
     return {
         "state_dict": {f"model.{name}": tensor for name, tensor in packed(model)["state"].items()},
         "global_step": 0,
@@ -142,7 +139,7 @@ def _start(run: RunContext, *, is_trial: bool) -> Checkpoint:
             **section_for(model, "model."),
             **extras,
             "run": run.record.stored(),
-            "input": {**source, "fingerprint": data.fingerprint},
+            "input": {**input_record(run.task, data), **run.metadata(), "fingerprint": data.fingerprint},
             "trained": config.trainer.max_epochs == 0,
         },
     }
@@ -239,12 +236,12 @@ def _train(run: RunContext, logger: Logger, shard: Shard, trial: TrialOrder | No
     )
 
 
-def _in_structure_of(final: Mapping[str, Tensor], live: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _in_structure_of(final: NamedTensors, live: NamedTensors) -> NamedTensors:
     """Return a checkpoint's `live` tensors for the model whose state is `final`, which supplies any that are new."""
     state = {}
     for name, tensor in final.items():
-        earlier = live.get(f"model.{name}")
-        state[f"model.{name}"] = earlier if earlier is not None and earlier.shape == tensor.shape else tensor
+        earlier = live.get(f"model.{name}", tensor)
+        state[f"model.{name}"] = earlier if earlier.shape == tensor.shape else tensor
     return state
 
 
@@ -286,9 +283,9 @@ def _compressed(
 ) -> Compressed:
     """Do the stages that are still to do, after those in the stored `section`."""
     record, folder = run.record, run.folder
-    if section is None and goes_by_blocks(run.config):
-        return compress_by_blocks(run, (trial or {}).get("deadline", math.inf))
     if section is None:
+        if goes_by_blocks(run.config):
+            return compress_by_blocks(run, (trial or {}).get("deadline", math.inf))
         if run.task.by_blocks:
             say(f"The whole model is held in float32, and not block by block, for {needs_whole_model(run.config)}.")
         checkpoint = _start(run, is_trial=bool(trial))
@@ -340,8 +337,7 @@ def train(
         record = replace(record, config=record.config.changed(logger={"kind": "none"}))
     config = record.config
     bars = Bars(enabled=config.trainer.enable_progress_bar)
-    torch.set_num_threads(record.threads)
-    device = announce_device(config.trainer, record.threads)
+    device = take_device(config.trainer, record.threads)
     if not folder.checkpoint.exists() and config.resume and Path(config.resume).is_file():
         write_checkpoint(read_checkpoint(Path(config.resume)), folder.checkpoint)
     section = read_checkpoint(folder.checkpoint)["paring"] if folder.checkpoint.exists() else None
@@ -370,10 +366,9 @@ def _train_as_other_rank(record: Record, folder: RunFolder, group: AbstractConte
     """Join `group` and train on this rank's shard, with no bars, warnings or logs."""
     SIGNALS.deferred = True  # rank 0 decides when to stop
     warnings.simplefilter("ignore", ParingWarning)
-    quiet = record.config.changed(logger={"kind": "none"})
     with group as shard:
         run = opened(record, folder, Bars(enabled=False), from_config, read_checkpoint(folder.checkpoint)["paring"])
-        _train(run, logger_for(quiet, folder.path, Tracker()), shard)
+        _train(run, TrackerLogger(Tracker()), shard)
 
 
 def assist(record: Record, folder: Path, rank: int, meeting: Path) -> None:

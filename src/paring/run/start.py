@@ -11,7 +11,7 @@ from paring.data.batches import Data
 from paring.errors import HopelessError, ParingError, name_some, warn
 from paring.graph.states import assign_state
 from paring.layers.adoption import adopt
-from paring.layers.checkpoints import Checkpoint, PackedModel, ParingSection, packed
+from paring.layers.checkpoints import Checkpoint, InputRecord, PackedModel, ParingSection, packed
 from paring.layers.compressed import masked_layers
 from paring.layers.masks import install_masks, keep_zeros, set_mask
 from paring.layers.plain import plain_state
@@ -27,6 +27,16 @@ from paring.run.workload import Source
 _SHOWN_CLASSES = 12
 
 
+def require_same_input(where: str, recorded: InputRecord, data: Data) -> None:
+    """Refuse the run that the override `where` names, if its model took another input or knew other classes."""
+    if (recorded["classes"], recorded["preprocessing"]) != (data.classes, data.preprocessing):
+        raise ParingError(f"{where} was trained on other classes, or with other preprocessing")
+
+
+def _had_data(section: ParingSection, data: Data) -> bool:
+    return data.is_as_recorded(section["input"]["fingerprint"], section["run"]["config"]["data"])
+
+
 def _require_same_job(config: Config, data: Data, section: ParingSection) -> None:
     """Refuse a `start` that is unfinished, or of another model or input. Warn if it had other data."""
     where = f"start={config.start}"
@@ -36,13 +46,9 @@ def _require_same_job(config: Config, data: Data, section: ParingSection) -> Non
     changed = [line for line in differences(earlier, config, ("model.head",)) if line.lstrip().startswith("model")]
     if changed and config.model.kind != "given":
         raise ParingError(f"{where} is a run of another model:\n" + "\n".join(changed))
-    if (section["input"]["classes"], section["input"]["preprocessing"]) != (data.classes, data.preprocessing):
-        raise ParingError(f"{where} was trained on other classes, or with other preprocessing")
-    if not data.is_as_recorded(section["input"]["fingerprint"], section["run"]["config"]["data"]):
-        message = (
-            f"{where} had other data, splits or augmentation; if it trained on this test split, scores read too high"
-        )
-        warn(message)
+    require_same_input(where, section["input"], data)
+    if not _had_data(section, data):
+        warn(f"{where} had other data, splits or augmentation; if it trained on this test split, scores read too high")
 
 
 def _model_of_earlier_run(run: RunContext, checkpoint: Checkpoint) -> nn.Module:
@@ -62,8 +68,7 @@ def _model_of_earlier_run(run: RunContext, checkpoint: Checkpoint) -> nn.Module:
             assert layer.mask is not None
             set_mask(layers[name], layer.mask)
     if "quant" in recipe and config.quant.kind == "none":
-        message = f"start={config.start} is quantized, but with quant=none the result is float"
-        warn(message)
+        warn(f"start={config.start} is quantized, but with quant=none the result is float")
     return model
 
 
@@ -134,5 +139,5 @@ def show_data(run: RunContext) -> None:
 
 def require_data_of(section: ParingSection, data: Data) -> None:
     """Refuse data other than that with which the run in `section` started."""
-    if not data.is_as_recorded(section["input"]["fingerprint"], section["run"]["config"]["data"]):
+    if not _had_data(section, data):
         raise HopelessError("the images, labels or splits have changed since this run started; start a new one")

@@ -21,7 +21,7 @@ from paring.plugins.registry import target_in
 from paring.records.summaries import Summary
 from paring.run.storage.folder import RunFolder
 from paring.run.workload import configured_model
-from paring.system.files import read_mapping
+from paring.system.files import PlainData, read_mapping
 from paring.system.seeding import kept_generators
 from paring.tasks.task import Builder
 
@@ -53,12 +53,11 @@ def model_from_file(build: Builder, path: Path) -> nn.Module:
     elif note.get("rounded"):
         recipe_of(model)["rounded"] = list(note["rounded"])
     if unused := load_weights(model, state, path):
-        message = f"{path} also holds tensors outside the model, which were not used: {name_some(unused)}"
-        warn(message, stacklevel=2)
+        warn(f"{path} also holds tensors outside the model, which were not used: {name_some(unused)}", stacklevel=2)
     return model
 
 
-def is_users_own(settings: Mapping[str, Any]) -> bool:
+def is_users_own(settings: PlainData) -> bool:
     """Return whether a stored run's model can only be built by the user's code."""
     return settings["kind"] in ("custom", "given") or bool(code_keys({"model": settings}))
 

@@ -4,6 +4,9 @@ import hashlib
 import json
 from pathlib import Path
 
+Digests = dict[str, str]
+"""Digests of files or of code, each by the name of what it was taken from."""
+
 
 def cache_key(*parts: object) -> str:
     """Return a short digest of values that JSON can hold."""

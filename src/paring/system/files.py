@@ -142,7 +142,7 @@ def require_bounded_yaml(text: str, most_values: int) -> None:
             opened[-1][2].append(height)
 
 
-def read_mapping(path: Path) -> dict[str, Any]:
+def read_mapping(path: Path) -> PlainData:
     """Read a JSON or YAML file that holds a mapping."""
     text = read_text(path)
     try:

@@ -8,8 +8,11 @@ from typing import Any
 
 from paring.errors import ParingError, not_among
 
+UserFunction = Callable[..., Any]
+"""A function or a class of the user's, whose signature is known only once it is imported."""
 
-def import_callable(path: str, key: str) -> Callable[..., Any]:
+
+def import_callable(path: str, key: str) -> UserFunction:
     """Import what `module.name` or `module:name` names. `key` is the config's key, for the messages."""
     parts = path.replace(":", ".").split(".")
     if not all(parts) or "/" in path:
@@ -40,7 +43,7 @@ def call_target(path: str, key: str, given: Mapping[str, Any], offered: Mapping[
     if path.startswith("torchvision.") and any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         names.add("num_classes")
     named = {name: value for name, value in offered.items() if name in names}
-    return _bound(target, f"{key}={path}", **{**named, **given})()
+    return _call(target, f"{key}={path}", **{**named, **given})
 
 
 class Rule:
@@ -49,9 +52,7 @@ class Rule:
     The function may be given by its import path, and may be a class whose instances are called.
     """
 
-    def __init__(
-        self, function: str | Callable[..., Any], key: str, arguments: Mapping[str, Any] | None = None
-    ) -> None:
+    def __init__(self, function: str | UserFunction, key: str, arguments: Mapping[str, Any] | None = None) -> None:
         if isinstance(function, str):
             self.label = f"{key}={function}"
             self.function = import_callable(function, key)
@@ -60,7 +61,7 @@ class Rule:
             self.function = function
         self.arguments = dict(arguments or {})
         if inspect.isclass(self.function):  # it is built with the arguments, and its instance is called
-            self.function = _bound(self.function, self.label, **self.arguments)()
+            self.function = _call(self.function, self.label, **self.arguments)
             self.arguments = {}
         self.parameters = list(_parameters_of(self.function))
         self.first = next(iter(self.parameters), None)
@@ -81,18 +82,18 @@ class Rule:
 
     def __call__(self, value: Any, **offered: Any) -> Any:
         named = {name: item for name, item in offered.items() if self.takes(name)}
-        return _bound(self.function, self.label, value, **(named | self.arguments))()
+        return _call(self.function, self.label, value, **(named | self.arguments))
 
 
-def _parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+def _parameters_of(function: UserFunction) -> Mapping[str, inspect.Parameter]:
     try:
         return inspect.signature(function).parameters
     except ValueError:  # a built-in, such as torch.abs
         return {}
 
 
-def _bound(function: Callable[..., Any], label: str, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
-    """Return `function` with its arguments bound.
+def _call(function: UserFunction, label: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Call the user's `function`.
 
     Arguments that do not fit are refused as the user's mistake, unlike a TypeError from within.
     """
@@ -102,7 +103,7 @@ def _bound(function: Callable[..., Any], label: str, /, *args: Any, **kwargs: An
         raise ParingError(f"{label}: {error}") from error
     except ValueError:  # a built-in has no signature to check
         pass
-    return partial(function, *args, **kwargs)
+    return function(*args, **kwargs)
 
 
 def instantiate(spec: Any, key: str, /, *args: Any, **offered: Any) -> Any:
@@ -122,7 +123,7 @@ def instantiate(spec: Any, key: str, /, *args: Any, **offered: Any) -> Any:
     if is_partial:
         return partial(target, *args, **keywords)
     try:
-        return _bound(target, f"{key}._target_={path}", *args, **keywords)()
+        return _call(target, f"{key}._target_={path}", *args, **keywords)
     except ParingError:
         raise
     except Exception as error:  # each library has its own errors for a value that it refuses

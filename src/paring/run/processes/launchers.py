@@ -81,10 +81,9 @@ def find_launch(wanted: Callable[[], int]) -> Launch | None:
         return None
     asked = wanted()
     if asked == 1:
-        message = (
+        warn(
             f"srun's {tasks} tasks each make a run of their own; for one run, set trainer.num_nodes and trainer.devices"
         )
-        warn(message)
         return None
     nodes = int(env.get("SLURM_STEP_NUM_NODES", 1))
     if asked != tasks or tasks % nodes:

@@ -4,13 +4,14 @@ import ast
 import hashlib
 import importlib.util
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import lru_cache
 from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Any
 
 from paring.config.code_keys import code_keys
+from paring.system.digests import Digests
+from paring.system.files import PlainData
 
 _LIBRARIES = {
     "paring",
@@ -77,7 +78,7 @@ def _read(source: bytes, package: str) -> tuple[str, list[str], list[str]]:
     return hashlib.sha256(ast.unparse(tree).encode(errors="backslashreplace")).hexdigest()[:16], names, folders
 
 
-def code_of(values: Mapping[str, Any]) -> dict[str, str]:
+def code_of(values: PlainData) -> Digests:
     """Map the file of each module that `values` lead to, to its digest.
 
     Of the installed packages, only one that a `_target_` names is followed.

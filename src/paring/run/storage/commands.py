@@ -11,6 +11,7 @@ from paring.config.nested import KeyPath, value_at
 from paring.config.words import path_override
 from paring.reports.redaction import REDACTED, redact
 from paring.run.storage.records import Record
+from paring.system.files import PlainData
 
 CALL_AGAIN = "call paring.compress again, with out={!r}"
 Repeats = dict[KeyPath, str]
@@ -26,7 +27,7 @@ def _redacted_paths(values: Any, path: KeyPath) -> Iterator[KeyPath]:
         yield path
 
 
-def paths_to_repeat(config: Mapping[str, Any]) -> Repeats:
+def paths_to_repeat(config: PlainData) -> Repeats:
     """Map the path of each value that a resume must be given again to the text to show for it.
 
     Those are code to import, which a file must not supply, and credentials, which it lacks.
@@ -40,7 +41,7 @@ def paths_to_repeat(config: Mapping[str, Any]) -> Repeats:
     return code | dict.fromkeys(_redacted_paths(config, ()), "...")
 
 
-def keys_to_repeat(config: Mapping[str, Any]) -> list[str]:
+def keys_to_repeat(config: PlainData) -> list[str]:
     """Return the paths of `paths_to_repeat` as dotted keys."""
     return [".".join(path) for path in paths_to_repeat(config)]
 

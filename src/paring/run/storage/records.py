@@ -16,6 +16,8 @@ from paring.errors import ParingError, warn
 from paring.reports.redaction import REDACTED, redact, secret_digest
 from paring.run.storage.code_identity import code_of
 from paring.run.storage.sharing import keep_private, recalled, shared_config, shared_overrides
+from paring.system.digests import Digests
+from paring.system.files import PlainData
 
 FORMAT = 1
 _FREE = ("logger", "resume", "threads", "cache_dir", "checkpoint.every_seconds", "checkpoint.every_steps", "export",
@@ -29,7 +31,7 @@ def is_free(key: str) -> bool:
     return any(key == free or key.startswith((f"{free}.", f"{free}/")) for free in _FREE)
 
 
-def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flatten(values: PlainData, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yield a config's values with dotted keys, such as `optim.lr`. Deeper mappings stay whole."""
     for key, value in values.items():
         if isinstance(value, dict) and not prefix:
@@ -93,16 +95,16 @@ class Record:
     config: Config
     overrides: list[str]
     flags: list[str] = field(default_factory=list)
-    choices: dict[str, Any] = field(default_factory=dict)
+    choices: PlainData = field(default_factory=dict)
     """The option chosen in each config group."""
     run_id: str = ""
     group: str | None = None
     name: str = ""
     """In a sweep, the values that set this job apart."""
     threads: int = 0
-    files: dict[str, str] = field(default_factory=dict)
+    files: Digests = field(default_factory=dict)
     """A hash of each file that the config names."""
-    code: dict[str, str] = field(default_factory=dict)
+    code: Digests = field(default_factory=dict)
     """A digest of each module of the user's that the config leads to."""
     hidden: list[list[str]] = field(default_factory=list)
     """Each key of the recipe whose value is redacted, with a digest of that value."""
@@ -172,7 +174,7 @@ class Record:
                 lines.append(f"  {subject} changed")
         return lines
 
-    def stored(self) -> dict[str, Any]:
+    def stored(self) -> PlainData:
         """Return the record as files hold it, without credentials or private text."""
         return {
             "format": FORMAT,

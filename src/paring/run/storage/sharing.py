@@ -20,6 +20,7 @@ from paring.config.schema import CHOICES
 from paring.config.words import Overrides, names_in
 from paring.plugins.registry import PLUGINS
 from paring.reports.redaction import REDACTED, redact, redact_override
+from paring.system.files import PlainData
 
 _LIBRARY = re.compile(r"(torch|torchvision|torchmetrics|timm|paring|lightning\.pytorch\.callbacks)\.")
 _SCHEDULER_KEYS = {"interval", "monitor"}  # the scheduler's keys that Paring itself reads
@@ -68,13 +69,13 @@ def _without_text(value: Any, key: str, share: Sequence[str], *, private: bool) 
     return shared
 
 
-def shared_config(config: Mapping[str, Any]) -> dict[str, Any]:
+def shared_config(config: PlainData) -> PlainData:
     """Return the config as it may be stored and shown: without credentials, or text for users' code."""
     share = config.get("share") or ()
-    return {key: _without_text(value, key, share, private=False) for key, value in redact(dict(config)).items()}
+    return {key: _without_text(value, key, share, private=False) for key, value in redact(config).items()}
 
 
-def private_texts(config: Mapping[str, Any]) -> list[str]:
+def private_texts(config: PlainData) -> list[str]:
     """Return the texts that `shared_config` hides, longest first, to keep them out of a report's error messages."""
     shown = dict(descendants(shared_config(config)))
     texts = {text for path, text in descendants(config) if isinstance(text, str) and shown.get(path, text) != text}
@@ -104,13 +105,13 @@ def _deepest_value(values: Any, key: str) -> Any:
     return values
 
 
-def shared_overrides(overrides: Overrides, config: Mapping[str, Any] | None = None) -> list[str]:
+def shared_overrides(overrides: Overrides, config: PlainData | None = None) -> list[str]:
     """Return the overrides as they may be stored and shown.
 
     With the `config` that they lead to, exactly those are hidden whose values it hides.
     """
     share = names_in("share", overrides)
-    whole = redact(dict(config or {}))
+    whole = redact(config or {})
     shown = shared_config(config or {})
 
     def is_private(key: str, value: str) -> bool:
@@ -126,7 +127,7 @@ def shared_overrides(overrides: Overrides, config: Mapping[str, Any] | None = No
     return shared
 
 
-def shared_dump(dump: Mapping[str, Any]) -> dict[str, Any]:
+def shared_dump(dump: PlainData) -> PlainData:
     """Return what may be shared of Hydra's copy of a multirun's config, which also lists the overrides."""
     shared = shared_config(dump)
     with suppress(KeyError, TypeError):
@@ -145,7 +146,7 @@ def _private_file(config: object, name: str) -> Path | None:
     return None
 
 
-def keep_private(config: Mapping[str, Any], overrides: Overrides, name: str) -> None:
+def keep_private(config: PlainData, overrides: Overrides, name: str) -> None:
     """Write the private file, which only its owner can read. What is known to be a credential is not kept even here."""
     path = _private_file(config, name)
     if path is None:
@@ -153,14 +154,14 @@ def keep_private(config: Mapping[str, Any], overrides: Overrides, name: str) -> 
     with suppress(OSError):  # a resume then asks for the text
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with open(path, "w", encoding="utf-8", opener=partial(os.open, mode=0o600)) as stream:
-            json.dump({"config": redact(dict(config)), "overrides": [*map(redact_override, overrides)]}, stream)
+            json.dump({"config": redact(config), "overrides": [*map(redact_override, overrides)]}, stream)
 
 
 def _kept_if_redacted(shown: Any, kept: Any) -> Any:
     return kept if isinstance(shown, str) and shown.endswith(REDACTED) else shown
 
 
-def recalled(stored: Mapping[str, Any]) -> dict[str, Any]:
+def recalled(stored: Mapping[str, Any]) -> PlainData:
     """Return a stored record with the text that this machine has kept for it."""
     record = dict(stored)
     if path := _private_file(record.get("config"), str(record.get("private", ""))):

@@ -19,6 +19,7 @@ from paring.graph.inputs import Inputs, as_call
 from paring.graph.trees import map_tensors
 from paring.layers.compressed import CompressedLayer
 from paring.layers.quantizers.tensors import Quantizer
+from paring.records.summaries import Figures
 from paring.run.training.compilation import Losses, Step, compiled_step
 from paring.run.training.optimization import Optimization
 from paring.scoring.classes import ClassScorer
@@ -161,7 +162,7 @@ class TrainingModule(LightningModule):
             self._require_finite()
         return {"loss": loss, "task_loss": task_loss, "output": output}
 
-    def step_scores(self, outputs: Mapping[str, Any], batch: Batch) -> dict[str, float]:
+    def step_scores(self, outputs: Mapping[str, Any], batch: Batch) -> Figures:
         """Return a training step's losses and its metric, over all ranks."""
         self._require_finite()
         # Lightning has divided the loss by the number of accumulated batches.

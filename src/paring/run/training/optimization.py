@@ -1,7 +1,7 @@
 """The optimizer of a fit, and the schedule of its learning rate."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from paring.config.schema import Config
 from paring.errors import ParingError
+from paring.system.files import PlainData
 from paring.system.user_code import instantiate
 
 
@@ -38,9 +39,9 @@ class Optimization:
     schedule: str = "cosine"
     warmup: float = 0.0
     label_smoothing: float = 0.0
-    optimizer: Mapping[str, Any] | None = None
+    optimizer: PlainData | None = None
     """A `_target_` and its arguments, in place of `kind`."""
-    scheduler: Mapping[str, Any] | None = None
+    scheduler: PlainData | None = None
     """The same, in place of `schedule` and `warmup`. It steps after each `interval`: a `step` or an `epoch`."""
     cycles: Callable[[int], int] = lambda epochs: 1
     """For a training of so many epochs, how often a method starts the schedule. Each time gets its share."""

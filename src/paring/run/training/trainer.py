@@ -47,8 +47,9 @@ class _OwnProcesses(LightningEnvironment):
         return self.node
 
 
-def announce_device(settings: TrainerConfig, threads: int) -> str:
-    """Say what the job runs on, and return the device's name."""
+def take_device(settings: TrainerConfig, threads: int) -> str:
+    """Take so many threads, say what the job runs on, and return the device's name."""
+    torch.set_num_threads(threads)
     name = device_name(main_device(settings))
     count = world_size(settings) * settings.num_nodes
     ranks = f", {count} ranks" if count > 1 else ""
