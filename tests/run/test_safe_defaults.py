@@ -31,6 +31,7 @@ from paring.recipes.job_names import job_folder_name
 from paring.records.metrics import Metric
 from paring.reports import wandb_run
 from paring.reports.verdict import show_summary
+from paring.run.launch import cause_of
 from paring.run.processes.launchers import Launch
 from paring.run.shipping.objections import reasons_not_to_ship
 from paring.run.storage.records import Record
@@ -289,3 +290,8 @@ def test_the_closing_table_has_the_score_the_size_that_ships_and_the_speed(capsy
     table = capsys.readouterr().out.partition("The 95%")[0]
     assert [line.split()[0] for line in table.splitlines() if re.search(r"\d", line)] == ["Test", "File", "Latency"]
     assert f"{summary['exported']['bytes']:,}" in table
+
+
+def test_a_failures_cause_hides_the_text_that_was_given_to_the_users_model():
+    config = config_of("model=custom", "model._target_=mine.build", "model.variant=hunter2")
+    assert cause_of(KeyError("hunter2"), Record("train", config, [])) == "KeyError: 'REDACTED'"
