@@ -43,7 +43,7 @@ class Outcome:
     """Holds what one job reports to its sweep."""
 
     overrides: list[str]
-    config: Config | None = None
+    logger: PlainData | None = None
     error: str | None = None
     warnings: Sequence[str] = ()
 
@@ -89,7 +89,6 @@ def _run_in_own_process(record: Record, folder: RunFolder, label: str, outcome: 
         failure = run_apart(record, folder.path)
     else:
         try:
-            folder.path.mkdir(parents=True, exist_ok=True)
             folder.manifest().claim([] if log.exists() else [LOG])  # which is only ever added to
         except (ParingError, OSError) as error:
             return replace(outcome, error=str(error))
@@ -126,7 +125,7 @@ def _job(request: Request, sweep: Path, swept_keys: list[str], jobs: int | None,
         prepare_process()  # a launcher's own process has not looked in the working folder yet
         own_folder(request)  # nor in that of the user's configs
         record = record_of(request, composed, settings, among_others=True)
-        outcome.config = redact(record.config)
+        outcome.logger = redact(record.config.logger)
         record.data_state = _data_state(record.config)
         if _has_finished(record, folder):
             say(f"{label} has finished already")
@@ -224,8 +223,8 @@ def run_sweep(hydra: Hydra, request: Request, sweep: Path, listed: Mapping[str, 
         failures = _failures(outcomes)
         for text, count in Counter(text for outcome in outcomes for text in outcome.warnings).items():
             warn(f"in {count} of {len(outcomes)} jobs: {text}")
-        if configs := [outcome.config for outcome in outcomes if outcome.config and outcome.error is None]:
-            close_sweep(sweep, configs[0]["logger"], failures)
+        if loggers := [outcome.logger for outcome in outcomes if outcome.logger and outcome.error is None]:
+            close_sweep(sweep, loggers[0], failures)
     if failures:
         lines = "".join(f"\n  {name}: {cause}" for name, cause in failures.items())
         raise ParingError(f"{len(failures)} of {len(outcomes)} jobs failed:{lines}\nTo retry them: {again}")

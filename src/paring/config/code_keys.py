@@ -1,12 +1,11 @@
 """The keys of a config that name code to import."""
 
 import re
-from collections.abc import Mapping
-from itertools import chain
 from typing import Any
 
-from paring.config.nested import KeyPath
+from paring.config.nested import KeyPath, descendants, leaves
 from paring.plugins.registry import METHODS
+from paring.system.files import PlainData
 
 
 def names_code(key: str, value: object) -> bool:
@@ -20,21 +19,16 @@ def _is_code(path: KeyPath, value: str) -> bool:
     return path[-1] == "_target_" or path in (("task", "decode"), ("task", "loss"))
 
 
-def code_keys(values: Any, path: KeyPath = ()) -> dict[KeyPath, list[str]]:
-    """Return the path of each key that names code to import, with those names. A list counts as one key."""
-    if isinstance(values, Mapping) and path != ("plugins",):
-        found: dict[KeyPath, list[str]] = {}
-        for key, inner in values.items():
-            found |= code_keys(inner, (*path, str(key)))
-        return found
-    names = []
+def _code_at(path: KeyPath, value: Any) -> list[str]:
+    """Return the names of the code that one key's value would import."""
     if path == ("plugins",):
-        names = values
-    elif path == ("model", "trust_remote_code") and values:
-        names = ["true"]
-    elif isinstance(values, list):
-        for item in values:
-            names.extend(chain(*code_keys(item, (*path, "")).values()))
-    elif isinstance(values, str) and _is_code(path, values):
-        names = [values]
-    return {path: names} if names else {}
+        return value or []
+    if path == ("model", "trust_remote_code") and value:
+        return ["true"]
+    return [text for place, text in descendants(value, path) if isinstance(text, str) and _is_code(place, text)]
+
+
+def code_keys(values: PlainData) -> dict[KeyPath, list[str]]:
+    """Return the path of each key that names code to import, with those names. A list counts as one key."""
+    found = {path: _code_at(path, value) for path, value in leaves(values)}
+    return {path: names for path, names in found.items() if names}

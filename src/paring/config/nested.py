@@ -23,6 +23,15 @@ def descendants(node: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
         yield from descendants(child, (*path, key))
 
 
+def leaves(node: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """Yield each value in nested dicts that is no dict itself, with its path. A list counts as one value."""
+    if isinstance(node, dict):
+        for key, child in node.items():
+            yield from leaves(child, (*path, str(key)))
+    else:
+        yield path, node
+
+
 def value_at(values: Any, path: Sequence[str]) -> Any:
     """Return the value at this path, or None."""
     for key in path:

@@ -55,8 +55,9 @@ def target_named(name: str) -> Target:
 
 def target_in(summary: Summary) -> Target:
     """Return the target that wrote a finished run's file."""
-    target = target_named(summary.get("file", {}).get("target", migrations.FIRST_TARGET))
-    if target.otherwise and TARGETS[target.otherwise].file_name == summary.get("file", {}).get("name"):
+    file = summary.get("file", {})
+    target = target_named(file.get("target", migrations.FIRST_TARGET))
+    if target.otherwise and TARGETS[target.otherwise].file_name == file.get("name"):
         return TARGETS[target.otherwise]
     return target
 

@@ -1,7 +1,6 @@
 """All that rests on the parts of Hydra that it does not publish."""
 
 import re
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +21,9 @@ from omegaconf import DictConfig, OmegaConf
 
 from paring.config.defaults import CONF, ROOT, plugin_defaults
 from paring.config.validation import import_plugins
-from paring.errors import ParingError
 from paring.plugins.registry import PLUGINS
 from paring.recipes.typed_yaml import config_from
-from paring.system.files import read_text
+from paring.system.files import read_text, require_distinct
 
 _MAIN = "main-config"  # the provider whose `config` file is used; any other's belongs to some other project
 
@@ -122,7 +120,5 @@ def refuse_repeated_keys(key: str, value: str) -> None:
     while pending:
         children = getattr(pending.pop(), "children", None) or []
         pairs = [child for child in children if isinstance(child, OverrideParser.DictKeyValuePairContext)]
-        for name, count in Counter(pair.getChild(0).getText().strip() for pair in pairs).items():
-            if count > 1:
-                raise ParingError(f"{key}: the key {name!r} appears twice")
+        require_distinct((pair.getChild(0).getText().strip() for pair in pairs), f"{key}: the key")
         pending += children

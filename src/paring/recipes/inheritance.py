@@ -49,8 +49,7 @@ def inherit(values: PlainData, typed: TypedKeys, choices: PlainData, *, quiet: b
     for group in taken:
         own = _changed_keys(group, values[group], typed)
         repeats = paths_to_repeat({group: earlier.config[group]})
-        missing = (path for path in repeats if value_at(own, path[1:]) in (None, False))
-        require_supplied([f"{'.'.join(path)}={repeats[path]}" for path in missing])
+        require_supplied([word for path, word in repeats.items() if value_at(own, path[1:]) in (None, False)])
         values[group] = earlier.config[group] | own
         choices[group] = earlier.choices.get(group)
     kinds = [f"{group}={values[group]['kind']}" for group in taken]

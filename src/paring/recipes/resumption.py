@@ -54,10 +54,10 @@ def supply_again(hydra: Hydra, request: Request, values: Any, repeats: Repeats) 
     """Set the code and the credentials in `values` from the request's overrides and files. Returns those it lacks."""
     fresh = plain_values(compose(hydra, request)) if repeats else {}
     missing = []
-    for path, shown in repeats.items():
+    for path, override in repeats.items():
         value = value_at(fresh, path)
-        if value in (None, []) or (shown == "true" and not value):
-            missing.append(f"{'.'.join(path)}={shown}")
+        if value in (None, []) or (value_of(override) == "true" and not value):
+            missing.append(override)
         else:
             _assign(values, path, value)
     return missing

@@ -7,7 +7,7 @@ import yaml
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from paring.errors import ParingError
-from paring.system.files import require_bounded_yaml
+from paring.system.files import require_bounded_yaml, require_distinct
 
 MAX_VALUES = 20_000
 _TAG = "tag:yaml.org,2002:"
@@ -16,12 +16,9 @@ _TAG = "tag:yaml.org,2002:"
 def _keep_as_typed(node: yaml.Node) -> None:
     """Refuse a repeated key, and keep a folder named 2024_01 from becoming the number 202401."""
     if isinstance(node, yaml.MappingNode):
-        seen = set()
+        require_distinct(str(key.value) for key, _ in node.value if key.tag != f"{_TAG}merge")
         for key, value in node.value:
-            name = str(key.value)
-            if name in seen and key.tag != f"{_TAG}merge":
-                raise ParingError(f"the key {name!r} appears twice")
-            seen.add(name)
+            name = key.value
             number = value.tag == f"{_TAG}int" or (value.tag == f"{_TAG}float" and name == "root")
             if name in ("root", "weights", "cache_dir") and number and not re.fullmatch(r"0|[1-9]\d*", value.value):
                 value.tag, value.style = f"{_TAG}str", "'"

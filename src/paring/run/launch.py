@@ -130,10 +130,11 @@ def cause_of(error: Exception, record: Record) -> str:
 
 def _assist_and_exit(record: Record, folder: Path, rank: int, meeting: Path) -> NoReturn:
     """Train as a rank other than 0, then end the process."""
-    from paring.run.stages import assist
+    from paring.run.stages import train_as_other_rank
+    from paring.run.training.ranks import joined
 
     try:
-        status = exit_status(lambda: assist(record, folder, rank, meeting))
+        status = exit_status(lambda: train_as_other_rank(record, RunFolder(folder), joined(record, rank, meeting)))
     except Exception:  # whatever it is, it must be shown before the abrupt exit
         traceback.print_exc()
         status = 1
@@ -172,8 +173,8 @@ def _preload() -> None:
     """Do once what every job would do."""
     prepare_process()
     # Not wandb: its import makes a temporary folder, which the first job to end would remove.
-    for name in ("paring.run.stages", "torch._dynamo"):
-        importlib.import_module(name)
+    importlib.import_module("paring.run.stages")
+    importlib.import_module("torch._dynamo")
     from paring.targets.backend import backend_of
 
     backend_of(TARGETS[defaults_of("config")["target"]]).warm_up()

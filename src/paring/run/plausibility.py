@@ -32,4 +32,5 @@ def check_given_weights(model: nn.Module, data: Data, task: Scorer) -> None:
     samples = sum(map(len, targets))
     score = f"{task.metric.title} is {task.metric.shown(scores[task.metric.name], 1)} on {samples} validation samples"
     level = "no better than chance" if at_chance else "far less than it could be"
-    warn(f"the starting weights' {score}, {level}. {mistake}Likely causes: {'; '.join(causes)}.")
+    message = f"the starting weights' {score}, {level}. {mistake}Likely causes: {'; '.join(causes)}."
+    warn(message)

@@ -71,7 +71,7 @@ from paring.run.training.best_weights import BestWeights
 from paring.run.training.module import TrainingModule
 from paring.run.training.monitor import Monitor
 from paring.run.training.optimization import Optimization
-from paring.run.training.ranks import joined, launched, ranks
+from paring.run.training.ranks import launched, ranks
 from paring.run.training.saver import Saver
 from paring.run.training.trainer import determinism, fit, take_device
 from paring.run.trials import TrialOrder, ship_trial, trial_callbacks
@@ -362,7 +362,7 @@ def train(
                     ship_trial(compressed, notes)
 
 
-def _train_as_other_rank(record: Record, folder: RunFolder, group: AbstractContextManager[Shard]) -> None:
+def train_as_other_rank(record: Record, folder: RunFolder, group: AbstractContextManager[Shard]) -> None:
     """Join `group` and train on this rank's shard, with no bars, warnings or logs."""
     SIGNALS.deferred = True  # rank 0 decides when to stop
     warnings.simplefilter("ignore", ParingWarning)
@@ -371,14 +371,9 @@ def _train_as_other_rank(record: Record, folder: RunFolder, group: AbstractConte
         _train(run, TrackerLogger(Tracker()), shard)
 
 
-def assist(record: Record, folder: Path, rank: int, meeting: Path) -> None:
-    """Train as a rank other than 0 that this job has started."""
-    _train_as_other_rank(record, RunFolder(folder), joined(record, rank, meeting))
-
-
 def follow(launch: Launch, record: Record) -> None:
     """Train as a rank other than 0 under torchrun or srun, which needs none of rank 0's files."""
     import_plugins(record.config.plugins)
     with tempfile.TemporaryDirectory() as scratch:
         folder = RunFolder(Path(scratch))
-        _train_as_other_rank(record, folder, launched(launch, record, folder.checkpoint))
+        train_as_other_rank(record, folder, launched(launch, record, folder.checkpoint))

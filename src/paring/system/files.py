@@ -4,7 +4,8 @@ import codecs
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -90,14 +91,16 @@ def read_lines(path: Path, most_bytes: int = MAX_BYTES) -> list[str]:
     return re.split(r"\r\n?|\n", read_text(path, most_bytes))
 
 
-def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-    """Return these pairs as a dict, and refuse a key that appears twice."""
-    mapping: dict[Any, Any] = {}
-    for key, value in pairs:
-        if key in mapping:
-            raise ParingError(f"the key {key!r} appears twice")
-        mapping[key] = value
-    return mapping
+def require_distinct(names: Iterable[str], what: str = "the key") -> None:
+    """Refuse a name that appears twice. `what` precedes it in the message."""
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise ParingError(f"{what} {name!r} appears twice")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> PlainData:
+    require_distinct(key for key, _ in pairs)
+    return dict(pairs)
 
 
 class _Loader(yaml.SafeLoader):

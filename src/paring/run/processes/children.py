@@ -63,8 +63,8 @@ class Forked:
 def fork_for_each_job() -> None:
     """Be the server. This returns only in a job's process, with its standard streams in place."""
     # Signals to the process group are meant for the jobs.
-    for name in vars(signal).keys() & {"SIGINT", "SIGTERM", "SIGUSR2", "SIGCHLD"}:
-        signal.signal(getattr(signal, name), signal.SIG_IGN)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGCHLD):
+        signal.signal(number, signal.SIG_IGN)
     gc.freeze()
     requests = socket.socket(fileno=os.dup(0))
     # A request holds the job's three standard streams, and a pipe for its exit status.

@@ -10,7 +10,6 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FrameType
 from typing import Any
 
 from paring.errors import ParingError, ParingWarning
@@ -89,7 +88,7 @@ class Signals:
     pending = 0
     """The number of the last signal, or 0."""
 
-    def _handle(self, number: int, frame: FrameType | None) -> None:
+    def _handle(self, number: int, frame: object) -> None:
         is_second_ctrl_c = self.pending == number == signal.SIGINT
         self.pending = number
         if is_second_ctrl_c or not self.deferred:

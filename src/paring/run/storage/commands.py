@@ -2,12 +2,10 @@
 
 import os
 import shlex
-from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from paring.config.code_keys import code_keys
-from paring.config.nested import KeyPath, value_at
+from paring.config.nested import KeyPath, leaves, value_at
 from paring.config.words import path_override
 from paring.reports.redaction import REDACTED, redact
 from paring.run.storage.records import Record
@@ -15,30 +13,22 @@ from paring.system.files import PlainData
 
 CALL_AGAIN = "call paring.compress again, with out={!r}"
 Repeats = dict[KeyPath, str]
-"""The values that a resume must be given again, each with the text to show for it."""
-
-
-def _redacted_paths(values: Any, path: KeyPath) -> Iterator[KeyPath]:
-    """Yield the path of each value that is redacted, in whole or in part."""
-    if isinstance(values, Mapping):
-        for key, inner in values.items():
-            yield from _redacted_paths(inner, (*path, key))
-    elif REDACTED in repr(values):
-        yield path
+"""The paths of the values that a resume must be given again, each with the override to show for it."""
 
 
 def paths_to_repeat(config: PlainData) -> Repeats:
-    """Map the path of each value that a resume must be given again to the text to show for it.
+    """Return the values that a resume must be given again.
 
     Those are code to import, which a file must not supply, and credentials, which it lacks.
     """
-    code = {
+    shown = {
         path: names[0] if value_at(config, path) in (names[0], True) else "..."
         for path, names in code_keys(config).items()
     }
     if config.get("plugins"):
-        code[("plugins",)] = f"[{','.join(config['plugins'])}]"
-    return code | dict.fromkeys(_redacted_paths(config, ()), "...")
+        shown[("plugins",)] = f"[{','.join(config['plugins'])}]"
+    shown |= {path: "..." for path, value in leaves(config) if REDACTED in repr(value)}
+    return {path: f"{'.'.join(path)}={value}" for path, value in shown.items()}
 
 
 def keys_to_repeat(config: PlainData) -> list[str]:
@@ -50,7 +40,7 @@ def resume_command(record: Record, folder: Path) -> str:
     """Return what to type to go on with the run in `folder`."""
     if record.config.model.kind == "given":
         return CALL_AGAIN.format(str(folder))
-    repeats = [f"{'.'.join(path)}={shown}" for path, shown in paths_to_repeat(redact(record.config)).items()]
+    repeats = list(paths_to_repeat(redact(record.config)).values())
     trainer = record.config["trainer"]
     if trainer["num_nodes"] > 1 or "SLURM_STEP_NUM_TASKS" in os.environ:
         repeats += [
