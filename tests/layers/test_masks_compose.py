@@ -120,3 +120,26 @@ def test_a_cut_keeps_the_zeros_that_are_left_and_names_a_pattern_that_it_breaks(
     assert all(0.35 < row["sparsity"] < 0.65 and not row["pattern"] for row in paring.describe_layers(model)[1:3])
     paring.save(model, tmp_path / "model.ckpt")
     assert paring.load(tmp_path / "model.ckpt", Residual())(X).equal(model(X))
+
+
+def test_a_layers_own_tensors_stay_in_the_plain_state_whatever_their_names_start_with():
+    class Tempered(torch.nn.Linear):
+        def __init__(self):
+            super().__init__(8, 8)
+            self.register_buffer("smoothing_x", torch.rand(8))
+            self.register_buffer("mask_x", torch.rand(8))
+
+    model, plain, tokens = torch.nn.Sequential(Tempered()), torch.nn.Sequential(Tempered()), X[:, 0]
+    paring.prune_nm(model)
+    paring.quantize(model, example_input=tokens, smoothing=True)
+    paring.calibrate(model, [tokens])
+    assert model[0].smoothing is not None
+    plain.load_state_dict(plain_state(model))
+    assert plain[0].smoothing_x.equal(model[0].smoothing_x)
+
+
+def test_the_mask_within_which_another_moves_is_not_in_the_plain_state():
+    model = settled(Residual())
+    paring.prune_magnitude(model, 0.3)
+    paring.prune_nm(model, straight_through=True)
+    torch.testing.assert_close(reloaded(model)(X), model.eval()(X))

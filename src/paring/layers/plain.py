@@ -14,7 +14,7 @@ from paring.layers.grids import in_float
 from paring.layers.norm import norm_scale
 from paring.layers.recipe import child_path, recipe_of
 
-_SLOTS = ("weight_quantizer.", "activations.", "smoothing")
+_SLOTS = ("mask", "earlier_mask", "smoothing", "weight_quantizer", "activations")
 
 
 def _originals_giving(name: str, layer: CompressedLayer, weight: Tensor) -> dict[str, Tensor]:
@@ -46,9 +46,8 @@ def plain_state(model: nn.Module) -> dict[str, Tensor]:
     for path, layer in model.named_modules(remove_duplicate=False):
         if not isinstance(layer, CompressedLayer):
             continue
-        slots = tuple(child_path(path, slot) for slot in _SLOTS)
-        state = {name: t for name, t in state.items() if not name.startswith(slots)}
-        state.pop(child_path(path, "mask"), None)
+        slots = tuple(child_path(path, f"{slot}.") for slot in _SLOTS)
+        state = {name: t for name, t in state.items() if not f"{name}.".startswith(slots)}
         weight = _plain_weight(layer)
         if layer.computed:
             state |= {child_path(path, name): t for name, t in _originals_giving(path, layer, weight).items()}
