@@ -14,6 +14,7 @@ from paring.calibration.damage import ClassDivergence, Divergence, HeldOut, set_
 from paring.callbacks.context import Context
 from paring.callbacks.order import begin, finish
 from paring.layers.grids import in_float, quantizers_of
+from paring.layers.placement import placement_of
 from paring.layers.recipe import recipe_of
 from paring.run.shipping.objections import reasons_not_to_ship
 from paring.targets.clock import Clock, LayerTimes
@@ -106,9 +107,10 @@ def test_each_tensors_estimated_damage_is_what_it_does_alone(divergence):
     )
     held_out = HeldOut(model, [x], divergence)
     paring.calibrate(model, [x])
-    for path, estimate in held_out.damage().activations.items():
-        with in_float(nn.ModuleList(q for q in quantizers_of(model) if q is not model.get_submodule(path))):
-            assert estimate == pytest.approx(held_out.distance(), rel=0.2)
+    damage = held_out.damage()
+    for quantizer in map(model.get_submodule, placement_of(model)["quantizers"]):
+        with in_float(nn.ModuleList(q for q in quantizers_of(model) if q is not quantizer)):
+            assert damage[quantizer] == pytest.approx(held_out.distance(), rel=0.2)
 
 
 @pytest.mark.parametrize(("sizes", "kept"), [([64] * 16, 960), ([16] * 8, 96), ([128], 96), ([8, 8], 8)])

@@ -3,9 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from copy import deepcopy
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,10 +14,11 @@ from paring.graph.calls import call, evaluating, in_mode, without_tf32
 from paring.graph.inputs import Inputs
 from paring.graph.trees import first_tensor, tensor_list
 from paring.graph.weights import WEIGHTED
-from paring.layers.compressed import CompressedLayer, compressed_layers
+from paring.layers.compressed import CompressedLayer, Deployed, compressed_layers
 from paring.layers.grids import in_float
 from paring.layers.placement import placement_of
 from paring.layers.quantizers.tensors import ActivationQuantizer
+from paring.layers.watching import hooked
 from paring.scoring.classes import ClassScorer
 from paring.scoring.logits import as_rows, log_probabilities, logits_of, usual_class_axis
 from paring.scoring.scorer import Scorer
@@ -27,14 +27,13 @@ _HELD_OUT = 64  # samples, which give a mean divergence to within about a quarte
 _VALUES_AT_ONCE = 1 << 20  # of the input, in one backward pass, which keeps every activation
 
 
+@dataclass
 class Divergence:
     """The mean over the outputs of the squared error, as a share of that output's variance."""
 
     name = "relative squared error"
-
-    def __init__(self, gist: Callable[[Any], Any] | None = None) -> None:
-        """Take a task's `gist`, which gives what counts of an output whose values cannot be compared one by one."""
-        self.gist = gist
+    gist: Callable[[Any], Any] | None = None
+    """A task's function that gives what counts of an output whose values cannot be compared one by one."""
 
     def _values(self, output: Any) -> list[Tensor]:
         """Return the output's floating-point tensors, with zeros for values that are not finite."""
@@ -92,24 +91,15 @@ def _signs(like: Tensor, generator: torch.Generator) -> Tensor:
     return (2 * torch.randint(2, like.shape, generator=generator) - 1).to(like)
 
 
-@dataclass
-class Damage:
-    """The divergence that each rounded tensor would cause alone. Together they cause about the sum."""
-
-    activations: dict[str, float]
-    """By the quantizer's path."""
-    weights: dict[str, float]
-    """By the layer's name."""
+Damage = defaultdict[nn.Module, float]
+"""The divergence that each activation's quantizer and each layer's weight would cause alone. They about add up."""
 
 
-def _weighted_layers(model: nn.Module) -> dict[str, CompressedLayer]:
-    return {name: layer for name, layer in compressed_layers(model).items() if isinstance(layer, WEIGHTED)}
-
-
-def _deployed_copy(layer: CompressedLayer) -> tuple[Tensor, Tensor | None]:
-    """Return a copy of the weight and the bias that the layer computes with."""
+def _rounding_errors(layer: CompressedLayer, unrounded: Deployed) -> Deployed:
+    """Return how far quantization has moved the layer's weight and its bias."""
     weight, bias, *_ = layer.deployed()
-    return weight.clone(), None if bias is None else bias.clone()
+    bias_error = None if bias is None or unrounded.bias is None else bias - unrounded.bias
+    return Deployed(weight - unrounded.weight, bias_error)
 
 
 class HeldOut:
@@ -120,9 +110,10 @@ class HeldOut:
         self.model = model
         self.batches = list(_in_small_parts(batches))
         self.divergence = divergence
+        layers = [layer for layer in compressed_layers(model).values() if isinstance(layer, WEIGHTED)]
         with evaluating(model), without_tf32():
             self.references = [call(model, inputs) for inputs in self.batches]
-            self.unrounded = {name: _deployed_copy(layer) for name, layer in _weighted_layers(model).items()}
+            self.unrounded = {layer: deepcopy(layer.deployed()) for layer in layers}
 
     def distance(self) -> float:
         """Return the divergence of the model, as it now is, from the float one."""
@@ -137,37 +128,39 @@ class HeldOut:
         that tensor. The square of that is, on average, the divergence that e causes. g . e is found for each sample
         as the gradient of a zero by which e is multiplied and added.
         """
-        totals: dict[nn.Module, float] = defaultdict(float)
-        zeros: list[tuple[nn.Module, Tensor]] = []
+        totals = Damage(float)
+        zeros = []
+        with torch.no_grad():
+            errors = {layer: _rounding_errors(layer, unrounded) for layer, unrounded in self.unrounded.items()}
 
         def with_error(module: nn.Module, output: Tensor, error: Tensor) -> Tensor:
             zero = output.new_zeros(*output.shape[:1], *[1] * (output.dim() - 1), requires_grad=True)
             zeros.append((module, zero))
             return torch.addcmul(output, zero, error)
 
-        def on_activation(quantizer: ActivationQuantizer, args: tuple[Any, ...], output: Any) -> Any:
+        def on_activation(quantizer: ActivationQuantizer, args: Any, output: Any) -> Any:
             if quantizer.floating or not isinstance(output, Tensor):
                 return output
             with torch.no_grad():
                 error = quantizer.simulated(args[0]) - output
             return with_error(quantizer, output, error)
 
-        def on_layer(errors: tuple[Tensor, Tensor | None], layer: CompressedLayer, args: Any, output: Tensor) -> Tensor:
+        def on_layer(layer: CompressedLayer, args: Any, output: Tensor) -> Tensor:
             if not args:
                 return output
             with torch.no_grad():
-                error = layer.operate(args[0], *errors)
+                error = layer.operate(args[0], errors[layer].weight, errors[layer].bias)
             return with_error(layer, output, error) if error.shape == output.shape else output
 
-        quantizers = {path: self.model.get_submodule(path) for path in placement_of(self.model)["quantizers"]}
-        layers = _weighted_layers(self.model)
+        quantizers = map(self.model.get_submodule, placement_of(self.model)["quantizers"])
         generator = torch.Generator().manual_seed(0)
-        with ExitStack() as hooks, in_mode(self.model, training=False), torch.enable_grad():
-            for quantizer in quantizers.values():
-                hooks.enter_context(quantizer.register_forward_hook(on_activation))
-            for name, layer in layers.items():
-                hooks.enter_context(layer.register_forward_hook(partial(on_layer, self._weight_errors(name, layer))))
-            hooks.enter_context(in_float(self.model))  # or one tensor's clipping could hide the error of another
+        with (
+            hooked(dict.fromkeys(quantizers, on_activation)),
+            hooked(dict.fromkeys(errors, on_layer)),
+            in_mode(self.model, training=False),
+            torch.enable_grad(),
+            in_float(self.model),  # or one tensor's clipping could hide the error of another
+        ):
             for inputs in self.batches:
                 zeros.clear()
                 projection = self.divergence.projection(call(self.model, inputs), generator)
@@ -176,17 +169,7 @@ class HeldOut:
                 moves = torch.autograd.grad(projection, [zero for _, zero in zeros], materialize_grads=True)
                 for (module, _), move in zip(zeros, moves, strict=True):
                     totals[module] += float(move.nan_to_num(0, 0, 0).square().sum()) / len(self.batches)
-        return Damage(
-            {path: totals[quantizer] for path, quantizer in quantizers.items()},
-            {name: totals[layer] for name, layer in layers.items()},
-        )
-
-    @torch.no_grad()
-    def _weight_errors(self, name: str, layer: CompressedLayer) -> tuple[Tensor, Tensor | None]:
-        """Return how far quantization has moved the layer's weight and its bias."""
-        weight, bias = self.unrounded[name]
-        rounded = layer.deployed()
-        return rounded.weight - weight, None if bias is None or rounded.bias is None else rounded.bias - bias
+        return totals
 
 
 def divergence_for(task: Scorer) -> Divergence:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ from paring.layers.quantizers.groups import BlockQuantizer
 from paring.layers.quantizers.tensors import ActivationQuantizer, Quantizer
 from paring.layers.recipe import format_of, note_skipped
 from paring.layers.rewired import RewiredForward
+from paring.layers.watching import hooked
 from paring.system.progress import counted
 
 Observer = Callable[[Tensor, int, str], Tensor]
@@ -195,9 +196,7 @@ def _record_batches(
     if isinstance(batches, Sequence):
         batches = counted(batches, "Calibrating")
     first = None
-    with ExitStack() as hooks, evaluating(model), in_float(model), watch:
-        for quantizer, record in records.items():
-            hooks.enter_context(quantizer.register_forward_hook(record))
+    with evaluating(model), in_float(model), watch, hooked(records):
         for inputs in batches:
             if first is None:
                 first = inputs

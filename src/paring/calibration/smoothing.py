@@ -1,7 +1,6 @@
 """SmoothQuant (Xiao et al., 2023): x W' = (x / s) (W s)', with an s that evens out the channels of x."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from itertools import islice
 
 import torch
@@ -10,8 +9,9 @@ from torch import Tensor, nn
 from paring.graph.calls import call
 from paring.graph.inputs import Inputs
 from paring.graph.weights import channel_axis
-from paring.layers.compressed import CompressedLayer, compressed_layers
+from paring.layers.compressed import CompressedLayer, layer_at
 from paring.layers.recipe import recipe_of
+from paring.layers.watching import hooked
 from paring.system.progress import counted
 
 _FLOOR = 1e-3  # of the largest peak, for a channel that calibration found all but silent
@@ -57,20 +57,22 @@ def best_factors(
 
 
 class _Channels:
-    """A forward hook of an input's quantizer: each channel's extremes and mean square, and each candidate's error."""
+    """A forward hook of an input's quantizer: each channel's extremes and mean square, and each candidate's error.
+
+    The layer's factors are set to one, so that its quantizer sees the true input.
+    """
+
+    peaks = squares = errors = torch.zeros(())
+    count = tried = 0
 
     def __init__(self, layer: CompressedLayer) -> None:
-        assert layer.input_quantizer is not None and layer.weight_quantizer is not None
+        assert layer.input_quantizer is not None and layer.weight_quantizer is not None and layer.smoothing is not None
         self.layer = layer
-        self.asymmetric = layer.input_quantizer.asymmetric
-        self.input_levels = 2**layer.input_quantizer.bits - 1
+        self.factors = layer.smoothing.fill_(1)
+        self.quantizer = layer.input_quantizer
+        self.input_levels = 2**self.quantizer.bits - 1
         self.weight_levels = layer.weight_quantizer.bounds[1]
-        self.peaks: Tensor | None = None
-        self.squares = torch.zeros(())
-        self.count = 0
         self.grids: list[tuple[Tensor, float, float]] = []
-        self.errors = torch.zeros(())
-        self.tried = 0
 
     def weight(self) -> Tensor:
         """Return the layer's weight as [outputs, inputs]."""
@@ -78,7 +80,7 @@ class _Channels:
 
     def start_trying(self) -> None:
         """Fix each candidate's grid from the peaks so far: its scale in each channel, and its two ends in scales."""
-        if self.peaks is not None and self.peaks.isfinite().all() and self.peaks.any():
+        if self.peaks.isfinite().all() and self.peaks.any():
             for factors in _candidates(self.peaks, self.weight()):
                 below, above = (self.peaks / factors).amax(1).tolist()
                 scale = (below + above) / self.input_levels
@@ -87,11 +89,11 @@ class _Channels:
     def __call__(self, module: nn.Module, args: object, x: Tensor) -> None:
         if not x.numel():
             return
-        rows = x.float().movedim(channel_axis(self.layer), -1).reshape(-1, self.layer.raw_weight.shape[1])
+        rows = x.float().movedim(channel_axis(self.layer), -1).reshape(-1, len(self.factors))
         peaks = torch.stack([-rows.amin(0), rows.amax(0)]).clamp_min(0)
-        if not self.asymmetric and peaks[0].any():  # a signed grid reaches as far on both sides
+        if not self.quantizer.asymmetric and peaks[0].any():  # a signed grid reaches as far on both sides
             peaks = peaks.amax(0).expand(2, -1)
-        self.peaks = peaks if self.peaks is None else torch.maximum(self.peaks, peaks)
+        self.peaks = torch.maximum(self.peaks, peaks)
         self.squares = self.squares + rows.square().sum(0)
         self.count += len(rows)
         if self.grids:
@@ -110,19 +112,17 @@ class _Channels:
 
     def settle(self) -> None:
         """Give the layer the best factors, unless it did not run or saw values that are not finite."""
-        assert self.layer.smoothing is not None
-        if self.peaks is not None and self.peaks.isfinite().all():
+        if self.count and self.peaks.isfinite().all():
             errors = self.errors / self.tried if self.tried else None
             factors = best_factors(
                 self.peaks, self.squares / self.count, self.weight(), self.input_levels, self.weight_levels, errors
             )
-            self.layer.smoothing.copy_(factors)
+            self.factors.copy_(factors)
 
 
 def smoothed_layers(model: nn.Module) -> list[CompressedLayer]:
     """Return the layers that divide their own input by factors."""
-    layers = compressed_layers(model)
-    return [layers[name] for name in recipe_of(model)["quant"].get("smoothed", ())]
+    return [layer_at(model, name) for name in recipe_of(model)["quant"].get("smoothed", ())]
 
 
 def smooth(model: nn.Module, batches: Sequence[Inputs]) -> None:
@@ -132,13 +132,8 @@ def smooth(model: nn.Module, batches: Sequence[Inputs]) -> None:
     candidates are judged on a quarter of the batches, with grids from the others. A single batch serves for both.
     """
     held_out = max(len(batches) // 4, 1)
-    seen = []
-    with ExitStack() as hooks:
-        for layer in smoothed_layers(model):
-            if layer.smoothing is not None and layer.input_quantizer is not None:
-                layer.smoothing.fill_(1)
-                seen.append(_Channels(layer))
-                hooks.enter_context(layer.input_quantizer.register_forward_hook(seen[-1]))
+    seen = [_Channels(layer) for layer in smoothed_layers(model)]
+    with hooked({channels.quantizer: channels for channels in seen}):
         for index in counted(range(held_out, len(batches)) or range(len(batches)), "Smoothing"):
             call(model, batches[index])
         for channels in seen:

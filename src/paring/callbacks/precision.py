@@ -5,23 +5,24 @@ than the float model, every layer computes in float, and only the weights are st
 """
 
 from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
 from paring.algorithms.widening import Choice, Network, fastest_within
 from paring.calibration.damage import Damage, HeldOut
 from paring.calibration.equalisation import costs_time
 from paring.errors import first_line, warn
-from paring.graph.calls import copy_of, probe
+from paring.graph.calls import copy_of
 from paring.graph.inputs import Inputs
+from paring.layers.compressed import compressed_layers
 from paring.layers.grids import remove_quantizers
 from paring.layers.placement import placement_of, quantizers_needed
 from paring.layers.recipe import FactorGroup, recipe_of
+from paring.layers.watching import output_shapes
 from paring.targets.clock import Clock, LayerTimes
 from paring.targets.kernels import Kernel, kernels_of
 
@@ -119,13 +120,15 @@ class Precision:
     def _widened(self, distance: float) -> float:
         """Move layers to float until the divergence is allowed, starting from `distance`, and return what is left."""
         groups = [g for g in placement_of(self.model).get("factor_groups", ()) if costs_time(self.model, g)]
-        damage = Damage({}, {}) if self.held_out is None else self.held_out.damage()
+        damage = Damage(float) if self.held_out is None else self.held_out.damage()
         network = self._network(groups, damage)
         on_integers = np.zeros(len(self.layers), bool)
         now = network.choice(on_integers, np.ones(len(groups), bool))
         start = now if self.held_out is None else network.choice(on_integers, np.zeros(len(groups), bool))
         # What no step removes, such as the rounding of 8-bit weights.
-        rest = sum(damage.weights.values()) - float(network.weight_damage.sum())
+        rest = sum(damage[layer] for layer in compressed_layers(self.model).values()) - float(
+            network.weight_damage.sum()
+        )
 
         def apply(choice: Choice) -> float:
             """Quantize the model as `choice` says, and return its measured divergence."""
@@ -172,7 +175,7 @@ class Precision:
             return np.array(rows, bool).reshape(len(rows), len(tensors))
 
         widths = recipe_of(model)["quant"]["weights"]
-        narrow_damage = [damage.weights.get(name, 0.0) if widths[name] < 8 else 0.0 for name in layers]
+        narrow_damage = [damage[model.get_submodule(name)] if widths[name] < 8 else 0.0 for name in layers]
         return Network(
             rounds=table([[path in needed[name] for path in tensors] for name in layers]),
             touches=table([[touches(name, path) for path in tensors] for name in layers]),
@@ -181,8 +184,8 @@ class Precision:
             float_time=np.array([times.in_float[name] for name in layers]),
             conversion_time=times.conversion * np.array([sizes[path] for path in tensors]),
             factor_time=times.multiplication * np.array([multiplied(group) for group in groups]),
-            tensor_damage=np.array([damage.activations.get(path, 0.0) for path in tensors]),
-            factor_gain=np.array([_gain_of(model, group) for group in groups]),
+            tensor_damage=np.array([damage[model.get_submodule(path)] for path in tensors]),
+            factor_gain=np.array([model.get_submodule(group["quantizers"][0]).factor_gain for group in groups]),
             weight_damage=_EIGHTH_BIT_SHARE * np.array(narrow_damage),
         )
 
@@ -207,22 +210,10 @@ def _owner_of(path: str) -> str:
     return path.rpartition("activations.")[0].removesuffix(".")
 
 
-def _gain_of(model: nn.Module, group: FactorGroup) -> float:
-    """Return how many times as much noise the group would have without its factors."""
-    return float(model.get_submodule(group["quantizers"][0]).factor_gain)  # type: ignore[arg-type]
-
-
 def _sizes(model: nn.Module, batch: Inputs) -> dict[str, int]:
     """Return how many values pass through each activation's quantizer in one call."""
     sizes = dict.fromkeys(placement_of(model)["quantizers"], 0)
     paths = {model.get_submodule(path): path for path in sizes}
-
-    def count(quantizer: nn.Module, args: object, output: object) -> None:
-        if isinstance(output, Tensor):
-            sizes[paths[quantizer]] += output.numel()
-
-    with ExitStack() as hooks:
-        for quantizer in paths:
-            hooks.enter_context(quantizer.register_forward_hook(count))
-        probe(model, batch)
+    for quantizer, shape in output_shapes(model, batch, paths):
+        sizes[paths[quantizer]] += shape.numel()
     return sizes

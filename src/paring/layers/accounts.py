@@ -1,6 +1,5 @@
 """What a compressed model holds, counted on the weights that it computes with."""
 
-from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -12,9 +11,9 @@ from paring.graph.inputs import Inputs
 from paring.layers.adoption import uncompiled
 from paring.layers.compressed import compressed_layers, masked_layers
 from paring.layers.coverage import weights_of
-from paring.layers.quantizers.gates import FUNCTIONS
 from paring.layers.quantizers.tensors import ActivationQuantizer, Quantizer
 from paring.layers.recipe import recipe_of
+from paring.layers.watching import hooked
 from paring.records.summaries import LayerRow, Note
 
 
@@ -107,16 +106,16 @@ def clipped_shares(model: nn.Module, inputs: Inputs) -> dict[str, float]:
     """
     shares: dict[str, float] = {}
 
-    def count(name: str, quantizer: ActivationQuantizer, args: tuple[Tensor]) -> None:
-        x = args[0] if quantizer.function is None else FUNCTIONS[quantizer.function](args[0])
-        x = quantizer.within(x)
-        values = x if quantizer.ceiling is None else x.clamp(0, quantizer.ceiling)
-        widest = max(-quantizer.bounds[0], quantizer.bounds[1]) * quantizer.scale(x)
-        shares[name] = float((values.abs() > 2 * widest).float().mean())
+    def count(name: str, quantizer: ActivationQuantizer, args: tuple[Tensor], output: object) -> None:
+        x = quantizer.within(quantizer.unrounded(args[0]))
+        widest = max(map(abs, quantizer.bounds)) * quantizer.scale(x)
+        shares[name] = float((x.abs() > 2 * widest).float().mean())
 
-    with ExitStack() as hooks:
-        for name, module in model.named_modules():
-            if isinstance(module, ActivationQuantizer) and module.active:
-                hooks.enter_context(module.register_forward_pre_hook(partial(count, name)))
+    hooks = {
+        module: partial(count, name)
+        for name, module in model.named_modules()
+        if isinstance(module, ActivationQuantizer) and module.active
+    }
+    with hooked(hooks):
         probe(model, inputs)
     return shares

@@ -37,6 +37,14 @@ def per_row(values: Tensor, like: Tensor) -> Tensor:
     return values.reshape(-1, *[1] * (like.dim() - 1))
 
 
+def per_input(layer: nn.Module, values: Tensor, weight: Tensor) -> Tensor:
+    """Shape one value per input channel of `layer` to broadcast over its weight."""
+    rows = values.reshape(groups_of(layer), -1)
+    if len(rows) > 1:
+        rows = rows.repeat_interleave(len(weight) // len(rows), 0)
+    return rows.reshape(*rows.shape, *[1] * (weight.dim() - 2))
+
+
 class CompressedLayer(nn.Module):
     """Adds the slots to a layer. With all of them empty the layer behaves as torch's own.
 
@@ -158,21 +166,13 @@ class CompressedLayer(nn.Module):
         masked = weight * (mask if torch.compiler.is_compiling() else mask.view(torch.uint8))
         return masked.detach() + (weight - weight.detach()) if self.straight_through else masked
 
-    def _smoothing_of(self, weight: Tensor) -> Tensor:
-        """Return the factor of each weight's input channel, to broadcast over `weight`."""
-        assert self.smoothing is not None
-        factors = self.smoothing.reshape(groups_of(self), -1)
-        if len(factors) > 1:
-            factors = factors.repeat_interleave(len(weight) // len(factors), 0)
-        return factors.reshape(*factors.shape, *[1] * (weight.dim() - 2))
-
     def smoothed(self, weight: Tensor) -> Tensor:
         """Multiply a weight by the smoothing factors, as its grid holds it."""
-        return weight if self.smoothing is None else weight * self._smoothing_of(weight)
+        return weight if self.smoothing is None else weight * per_input(self, self.smoothing, weight)
 
     def unsmoothed(self, weight: Tensor) -> Tensor:
         """Undo `smoothed`."""
-        return weight if self.smoothing is None else weight / self._smoothing_of(weight)
+        return weight if self.smoothing is None else weight / per_input(self, self.smoothing, weight)
 
     def input_smoothing(self) -> Tensor:
         """Return the factors, to broadcast over the layer's input."""

@@ -2,11 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from paring.errors import ParingError, require_choice, warn
@@ -20,6 +19,7 @@ from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer, layer_at
 from paring.layers.norm import FoldedBatchNorm, is_foldable, is_frozen_norm
 from paring.layers.recipe import FoldEntry, note_skipped, recipe_of, skipped_by
+from paring.layers.watching import output_shapes
 
 
 def _can_pair(layer: nn.Module | None, norm: nn.Module | None) -> bool:
@@ -69,16 +69,10 @@ def find_pairs(model: nn.Module, example: Inputs | None = None) -> dict[str, str
     """
     pairs = _pairs_within(model, set(filter(is_frozen_norm, model.modules())))
     linear = {model.get_submodule(name): name for name in pairs if isinstance(model.get_submodule(name), nn.Linear)}
-
-    def drop_unless_rows(layer: nn.Module, args: object, output: Tensor) -> None:
-        if output.dim() != 2:
-            pairs.pop(linear[layer], None)
-
     if linear and example is not None:
-        with ExitStack() as hooks, evaluating(model):
-            for layer in linear:
-                hooks.enter_context(layer.register_forward_hook(drop_unless_rows))
-            call(model, example)
+        for layer, shape in output_shapes(model, example, linear):
+            if len(shape) != 2:
+                pairs.pop(linear[layer], None)
     return pairs
 
 

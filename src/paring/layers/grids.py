@@ -32,6 +32,7 @@ from paring.layers.quantizers.tensors import RULES, ActivationQuantizer, Quantiz
 from paring.layers.recipe import Placement, QuantEntry, child_path, note_skipped, recipe_of
 from paring.layers.rewired import RewiredForward
 from paring.layers.selection import LayerTypes, nothing_to_do, per_layer, select
+from paring.layers.watching import output_shapes
 from paring.plugins.registry import TARGETS
 from paring.plugins.target import Target
 
@@ -330,13 +331,8 @@ def _smoothable(model: nn.Module, layers: Mapping[str, CompressedLayer], example
         if (name in attentions or (isinstance(layer, nn.Linear) and not layer.exposed))
         and not (layer.norm or layer.twin or layer in shared)
     ]
-    ranks: list[int] = []
-    with ExitStack() as hooks:
-        for name in linear:
-            if name not in attentions:
-                hooks.enter_context(layers[name].register_forward_hook(lambda _, args, y: ranks.append(y.dim())))
-        probe(model, example)
-    has_tokens = attentions or max(ranks, default=0) > 2
+    shapes = output_shapes(model, example, map(model.get_submodule, linear))
+    has_tokens = attentions or any(len(shape) > 2 for _, shape in shapes)
     smoothed = linear if has_tokens else []
     if runtime.products_only:
         smoothed += [name for name, layer in layers.items() if isinstance(layer, _ConvNd) and layer.fittable]

@@ -1,8 +1,6 @@
 """Asking a function of the user's about each weight: for scores, a mask or its rounding."""
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +10,13 @@ from paring.algorithms.scores import SCORES
 from paring.errors import ParingError
 from paring.graph.calls import call, evaluating
 from paring.graph.inputs import Inputs
-from paring.graph.weights import WEIGHTED, channel_axis
+from paring.graph.weights import WEIGHTED, channel_axis, groups_of
+from paring.layers.compressed import per_input
 from paring.layers.gradients import Evidence, flow, mean_gradient
 from paring.layers.grids import in_float
 from paring.layers.masks import Layers, kept_by
 from paring.layers.recipe import note_fallback
+from paring.layers.watching import hooked
 from paring.system.seeding import kept_generators, seed_everything
 from paring.system.user_code import Rule
 
@@ -28,31 +28,25 @@ OFFERED = ("name", "layer", "input_rms", "gradient", "fisher", "flow", "movement
 
 def _input_rms(model: nn.Module, layers: Layers, batches: Iterable[Inputs]) -> dict[str, Tensor]:
     """Return, for each weight, the root mean square of the input channel that it multiplies, to broadcast over it."""
-    sums: dict[str, Any] = {}
+    sums: dict[nn.Module, Any] = {}
 
-    def add(name: str, layer: nn.Module, args: tuple[Tensor]) -> None:
+    def add(layer: nn.Module, args: tuple[Tensor], output: object) -> None:
         rows = args[0].movedim(channel_axis(layer), -1).flatten(0, -2).float()
-        total, count = sums.get(name, (0.0, 0))
-        sums[name] = total + rows.square().sum(0), count + len(rows)
+        total, count = sums.get(layer, (0.0, 0))
+        sums[layer] = total + rows.square().sum(0), count + len(rows)
 
-    with ExitStack() as hooks, evaluating(model), in_float(model):
-        for name, layer in layers.items():
-            if isinstance(layer, WEIGHTED):
-                hooks.enter_context(layer.register_forward_pre_hook(partial(add, name)))
+    hooks = {layer: add for layer in layers.values() if isinstance(layer, WEIGHTED)}
+    with hooked(hooks), evaluating(model), in_float(model):
         seen = sum(call(model, inputs) is not None for inputs in batches)
     if not seen:
         raise ParingError("a function that takes input_rms needs batches of the model's inputs")
     result = {}
     for name, layer in layers.items():
         weight = layer.raw_weight
-        groups = int(getattr(layer, "groups", 1))
-        if name not in sums:
+        if layer not in sums:
             note_fallback(model, name, "its input_rms is 1: the parent uses the weight directly")
-        total, count = sums.get(name, (weight.new_ones(groups * weight.shape[1]), 1))
-        rms = (total / count).sqrt().reshape(groups, -1)
-        if groups > 1:
-            rms = rms.repeat_interleave(len(weight) // groups, 0)
-        result[name] = rms.reshape(*rms.shape, *[1] * (weight.dim() - 2))
+        total, count = sums.get(layer, (weight.new_ones(groups_of(layer) * weight.shape[1]), 1))
+        result[name] = per_input(layer, (total / count).sqrt(), weight)
     return result
 
 
