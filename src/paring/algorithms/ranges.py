@@ -4,10 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from paring.errors import require_choice
 from paring.formats.integers import MIN_SCALE
 
 RANGE_METHODS = ("minmax", "percentile", "mse", "relative")
+Interval = tuple[float, float]
+"""The two ends of a range, below and above zero."""
 _CLIPPING = 4  # times as harmful as rounding, whose errors have both signs and partly cancel
 _MOST_WEIGHT = 10  # times the usual one, so that a nearly blank sample does not decide the range
 _ENDS = 60  # candidates for each end of a relative range
@@ -22,7 +23,6 @@ def _clipping_shares(device: torch.device) -> Tensor:
 
 def choose_range(values: Tensor, high: int, method: str, *, percentile: float = 99.99) -> Tensor:
     """Return one range for each row of `values` [rows, samples], for a grid whose highest level is `high`."""
-    require_choice("calibration", method, RANGE_METHODS)
     magnitude = values.detach().abs().float()
     peak = magnitude.amax(1)
     if method == "minmax":
@@ -42,7 +42,7 @@ def choose_range(values: Tensor, high: int, method: str, *, percentile: float = 
     return candidates.gather(0, found.argmin(0, keepdim=True))[0]
 
 
-def _best_interval(ends: Tensor, clipping: Tensor, count: int | Tensor, top: int) -> tuple[float, float]:
+def _best_interval(ends: Tensor, clipping: Tensor, count: int | Tensor, top: int) -> Interval:
     """Return the pair of ends with the least squared error, from clipping and from rounding `count` values.
 
     `ends` holds the candidates' sizes below and above zero, and `clipping` the error of clipping at each.
@@ -53,12 +53,11 @@ def _best_interval(ends: Tensor, clipping: Tensor, count: int | Tensor, top: int
     return -float(below[low]), float(above[high])
 
 
-def choose_interval(values: Tensor, top: int, method: str, *, percentile: float = 99.99) -> tuple[float, float]:
+def choose_interval(values: Tensor, top: int, method: str, percentile: float) -> Interval:
     """Return both ends of the range of one tensor, for a grid from 0 to `top` with a zero point.
 
     The squared error is that of clipping at each end, and scale^2 / 12 for each other value that is not zero.
     """
-    require_choice("calibration", method, RANGE_METHODS)
     sides = [F.pad(side[side > 0].float(), (0, 1)) for side in (-values, values)]
     if method == "minmax":
         return -float(sides[0].max()), float(sides[1].max())
@@ -74,7 +73,7 @@ def choose_interval(values: Tensor, top: int, method: str, *, percentile: float 
     return _best_interval(ends, torch.stack(clipping), sum(map(len, sides)), top)
 
 
-def relative_interval(values: Tensor, energies: Tensor, top: int) -> tuple[float, float]:
+def relative_interval(values: Tensor, energies: Tensor, top: int) -> Interval:
     """Choose as `choose_interval` does, with each value's squared error divided by the mean square of its own sample.
 
     Otherwise a few samples with huge values set a scale so coarse that the ordinary ones round to zero.

@@ -1,6 +1,5 @@
 """Choosing the factors with which each group of a conv network's tensors is evened out before it is rounded."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import cast
 
@@ -9,8 +8,7 @@ from torch import Tensor, nn
 
 from paring.calibration.smoothing import weight_noise
 from paring.graph.weights import groups_of
-from paring.layers.compressed import CompressedLayer
-from paring.layers.grids import in_float
+from paring.layers.compressed import CompressedLayer, layer_at
 from paring.layers.placement import placement_of
 from paring.layers.quantizers.gates import FACTOR_LEVELS
 from paring.layers.quantizers.tensors import ActivationQuantizer
@@ -33,7 +31,11 @@ class ChannelStatistics:
     """The mean squares."""
 
 
-def _candidates(seen: Mapping[ActivationQuantizer, ChannelStatistics]) -> Tensor:
+Statistics = dict[ActivationQuantizer, ChannelStatistics]
+"""What calibration saw of the tensor that each quantizer rounds."""
+
+
+def _candidates(seen: Statistics) -> Tensor:
     """Return a row of factors for each candidate. The first is all ones, and no factor is larger than one.
 
     The others are powers of each channel's peak: in all the tensors, in the first, or between the first and the last.
@@ -71,8 +73,7 @@ def _noise_in_channels(noise: Tensor, squares: Tensor) -> Tensor:
 def _noise_in_output(layer: CompressedLayer, noise: Tensor, squares: Tensor, candidates: Tensor) -> Tensor:
     """Return each candidate's noise in the layer's output, as a share of the signal. Its own weights' noise counts."""
     assert layer.weight_quantizer is not None
-    with in_float(layer):
-        weight = layer.deployed().weight.float()
+    weight = layer.deployed().weight.float()
     if weight.shape[1] == 1:  # a depthwise conv's scales take the factors, and its integers stay as they are
         return _noise_in_channels(noise, squares)
     groups = groups_of(layer)
@@ -87,20 +88,18 @@ def _noise_in_output(layer: CompressedLayer, noise: Tensor, squares: Tensor, can
     return (noise @ energy + of_weights) / (squares @ energy + 1e-20)
 
 
-def _best_factors(
-    model: nn.Module, group: FactorGroup, seen: Mapping[ActivationQuantizer, ChannelStatistics]
-) -> tuple[Tensor, float]:
+def _best_factors(model: nn.Module, group: FactorGroup, seen: Statistics) -> tuple[Tensor, float]:
     """Return the candidate that adds the least noise to the group's readers, and how many times less than none."""
     candidates = _candidates(seen)
     noises = {quantizer: _rounding_noise(quantizer, own.peaks, candidates) for quantizer, own in seen.items()}
-    readers = [layer for layer in map(model.get_submodule, group["readers"]) if isinstance(layer, CompressedLayer)]
+    readers = [layer_at(model, name) for name in group["readers"]]
     inputs = {layer.input_quantizer for layer in readers}
     upstream = sum((noise for quantizer, noise in noises.items() if quantizer not in inputs), 0 * candidates)
     last = list(seen.values())[-1]
     added = 0 * candidates[:, 0] if readers else _noise_in_channels(upstream, last.squares)
     for layer in readers:
         source = layer.input_quantizer
-        if source is not None and source in seen:
+        if source in seen:
             added = added + _noise_in_output(layer, upstream + noises[source], seen[source].squares, candidates)
         else:
             added = added + _noise_in_output(layer, upstream, last.squares, candidates)
@@ -120,8 +119,8 @@ def costs_time(model: nn.Module, group: FactorGroup) -> bool:
     return bool(multiplies) and quantizers[0].has_factors
 
 
-def equalise(model: nn.Module, statistics: Mapping[ActivationQuantizer, ChannelStatistics]) -> None:
-    """Set the factors of every group, from what calibration saw of the float model.
+def equalise(model: nn.Module, statistics: Statistics) -> None:
+    """Set the factors of every group, from what calibration saw of the float model. Every quantizer is bypassed.
 
     A network in which no group would gain a whole bit gets none. Its channels are even enough, and on rare samples
     factors cost it more than they gain.

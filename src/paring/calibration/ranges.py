@@ -30,15 +30,10 @@ from paring.system.progress import counted
 
 Observer = Callable[[Tensor, int, str], Tensor]
 """(values [rows, samples], the highest level, "activation" or "weight") -> the range of each row"""
+RangeMethod = str | Observer
+"""One of `RANGE_METHODS`, or a function of the user's."""
 _SAMPLE = 1 << 16  # values kept of each tensor in each batch
 _MOST_SAMPLES = 1 << 21  # values kept of each tensor in all, beyond which every second one is dropped
-
-
-def _at_random(x: Tensor, generator: torch.Generator) -> tuple[Tensor, ...]:
-    """Return the index of up to `_SAMPLE` values of `x`."""
-    if x.numel() <= _SAMPLE:
-        return torch.unravel_index(torch.arange(x.numel(), device=x.device), x.shape)
-    return torch.unravel_index(torch.randint(x.numel(), (_SAMPLE,), generator=generator).to(x.device), x.shape)
 
 
 class _Record:
@@ -48,30 +43,32 @@ class _Record:
     With `by_channel`, the extremes are those of each channel, until `divide` is called.
     """
 
-    def __init__(self, *, sample: bool, relative: bool = False, by_channel: bool = False) -> None:
-        self.samples_decide = sample
-        self.relative = relative
+    held = 0
+    stride = 1
+    """Of each new sample, one value in this many is kept, as of the earlier ones."""
+
+    def __init__(self, method: RangeMethod, *, by_channel: bool = False) -> None:
+        self.method = method
         self.by_channel = by_channel
         self.extremes: list[Tensor] = []
         self.samples: list[Tensor] = []
         self.generator = torch.Generator().manual_seed(0)
-        self.held = 0
-        self.stride = 1
-        """Of each new sample, one value in this many is kept, as of the earlier ones."""
 
     def __call__(self, quantizer: ActivationQuantizer, args: object, x: object) -> None:
         if not isinstance(x, Tensor) or not x.numel():  # a plain number may be added to a tensor
             return
         self.extremes.append(quantizer.within(self._extremes_of(x).float()))
-        if self.samples_decide or self.by_channel:
+        if self.method != "minmax" or self.by_channel:
             self._add_sample(quantizer, x if x.dim() > 1 else x.reshape(1, -1))
 
     def _add_sample(self, quantizer: ActivationQuantizer, x: Tensor) -> None:
         """Keep some of the values of `x`, and thin out all that are kept once they are too many."""
-        index = _at_random(x, self.generator)
+        count = x.numel()
+        picks = torch.arange(count) if count <= _SAMPLE else torch.randint(count, (_SAMPLE,), generator=self.generator)
+        index = torch.unravel_index(picks.to(x.device), x.shape)
         values = quantizer.within(x[index]).float()
         energies = torch.ones_like(values)
-        if self.relative:
+        if self.method == "relative":
             norms = torch.linalg.vector_norm(x, dim=tuple(range(1, x.dim())), dtype=torch.float32)
             energies = (norms.square() / x[0].numel())[index[0]]
         self.samples.append(self._thinned(torch.stack([values, energies, index[1].float()], 1), self.stride))
@@ -114,43 +111,49 @@ class _Record:
         for rows in self.samples:
             rows[:, 0] /= factors[rows[:, 2].long()]
 
-    def start(self, quantizer: ActivationQuantizer, method: str | Observer, percentile: float, averaged: bool) -> None:
-        """Choose the quantizer's sign, its zero point and its range, and switch it on."""
-        extremes = torch.stack(self.extremes)
-        never_negative = bool(extremes.min() >= 0 and extremes.max() > 0)
-        signed = quantizer.sign == "signed" or (quantizer.sign is None and not never_negative)
-        has_zero_point = quantizer.asymmetric and extremes.min() < 0
-        values, energies, _ = torch.cat(self.samples).unbind(1) if self.samples_decide else extremes.new_zeros(3, 0)
-        ranges = extremes.abs().amax(1)  # one for each batch, unless a method below chooses one for all
-        if self.relative:
-            if has_zero_point and values.any():
-                ends = relative_interval(values, energies, 2**quantizer.bits - 1)
-                quantizer.signed = True
-                quantizer.place_zero(*ends)
-                ranges = quantizer.range_for(values.new_tensor(ends))[None]
-            elif values.any():
-                high = levels(quantizer.bits, signed=signed)[1]
-                ranges = values.new_tensor(relative_interval(values.abs(), energies, high)[1:])
-        elif has_zero_point and not callable(method):
-            values = torch.cat([values, extremes.amin()[None], extremes.amax()[None]])
-            ends = choose_interval(values, 2**quantizer.bits - 1, method, percentile=percentile)
+    def _ranges(self, quantizer: ActivationQuantizer, signed: bool, percentile: float) -> Tensor:
+        """Place any zero point, and return one range for each batch, unless the method chooses one for all."""
+        method, extremes = self.method, torch.stack(self.extremes)
+        peaks = extremes.abs().amax(1)
+        values, energies, _ = extremes.new_zeros(3, 0) if method == "minmax" else torch.cat(self.samples).unbind(1)
+        if method == "relative" and not values.any():
+            return peaks
+        if quantizer.asymmetric and extremes.min() < 0 and not callable(method):
+            top = 2**quantizer.bits - 1
+            if method == "relative":
+                ends = relative_interval(values, energies, top)
+            else:
+                ends = choose_interval(torch.cat([values, torch.stack(extremes.aminmax())]), top, method, percentile)
             quantizer.signed = True
             quantizer.place_zero(*ends)
-            intervals = values.new_tensor([ends]) if self.samples_decide else extremes
-            ranges = torch.stack([quantizer.range_for(interval) for interval in intervals])
-        elif self.samples_decide:
-            values = torch.cat([values, ranges.amax(0, keepdim=True)])[None]
-            high = FP8_MAX if quantizer.format == "fp8" else levels(quantizer.bits, signed=signed)[1]
-            if callable(method):
-                ranges = method(values, high, "activation")
-            else:
-                ranges = choose_range(values, high, method, percentile=percentile)
+            intervals = extremes if method == "minmax" else values.new_tensor([ends])
+            return torch.stack([quantizer.range_for(interval) for interval in intervals])
+        if method == "minmax":
+            return peaks
+        high = FP8_MAX if quantizer.format == "fp8" else levels(quantizer.bits, signed=signed)[1]
+        if method == "relative":
+            return values.new_tensor(relative_interval(values.abs(), energies, high)[1:])
+        values = torch.cat([values, peaks.amax()[None]])[None]
+        if callable(method):
+            return method(values, high, "activation")
+        return choose_range(values, high, method, percentile=percentile)
+
+    def start(self, quantizer: ActivationQuantizer, percentile: float, averaged: bool) -> None:
+        """Choose the quantizer's sign, its zero point and its range, and switch it on."""
+        least, most = torch.stack(self.extremes).aminmax()
+        never_negative = least >= 0 and most > 0
+        signed = quantizer.sign == "signed" or (quantizer.sign is None and not never_negative)
+        ranges = self._ranges(quantizer, signed, percentile)
         if quantizer.has_factors and quantizer.ceiling is not None:
             ranges = ranges.clamp_max(quantizer.ceiling)
         quantizer.start(ranges if averaged else ranges.amax(0).expand_as(ranges), signed=signed)
 
 
-def _start_weights(quantizer: Quantizer, rows: Tensor, method: str | Observer) -> None:
+Records = dict[ActivationQuantizer, _Record]
+"""What each activation's quantizer saw of the float model."""
+
+
+def _start_weights(quantizer: Quantizer, rows: Tensor, method: RangeMethod) -> None:
     """Choose the range of each row of weights, and switch the quantizer on."""
     high = quantizer.bounds[1]
     builtin = "mse" if method in ("mse", "relative") else "minmax"
@@ -163,13 +166,13 @@ def _start_weights(quantizer: Quantizer, rows: Tensor, method: str | Observer) -
         return
     if ranges is None:
         ranges = choose_range(rows, high, builtin)
-    if quantizer.format == "fp8" and not callable(method):
-        # FP8 is as precise far below its range as near it, and its dense kernel is fastest with one scale.
-        ranges = ranges.amax().expand_as(ranges)
+        if quantizer.format == "fp8":
+            # FP8 is as precise far below its range as near it, and its dense kernel is fastest with one scale.
+            ranges = ranges.amax().expand_as(ranges)
     quantizer.start(ranges[None] if quantizer.channels else ranges)
 
 
-def _start_layers(model: nn.Module, method: str | Observer) -> None:
+def _start_layers(model: nn.Module, method: RangeMethod) -> None:
     """Set the ranges of every layer's weights. Refuse a layer that did not run, unless its parent uses its weight."""
     for name, layer in adopt(model).items():
         quantizer = layer.weight_quantizer
@@ -180,7 +183,7 @@ def _start_layers(model: nn.Module, method: str | Observer) -> None:
                 raise ParingError(f"{name} did not run on the calibration data; exclude it from quantization")
             note_skipped(model, name, "quant", "its input stays float: the parent uses the weight directly")
             layer.input_quantizer.start(torch.ones(1, device=layer.raw_weight.device))
-        with torch.no_grad(), in_float(layer):
+        with torch.no_grad():
             weight = layer.masked_weight() if quantizer.channels else layer.deployed().weight
             rows = quantizer.rows(layer.smoothed(weight))
         _start_weights(quantizer, rows, method)
@@ -189,14 +192,14 @@ def _start_layers(model: nn.Module, method: str | Observer) -> None:
 def _record_batches(
     model: nn.Module,
     batches: Iterable[Inputs],
-    records: dict[ActivationQuantizer, _Record],
+    records: Records,
     watch: AbstractContextManager[Any],
 ) -> Inputs:
-    """Run the float model over the batches, with each record as its quantizer's hook. Return the first batch."""
+    """Run the model over the batches, with each record as its quantizer's hook. Return the first batch."""
     if isinstance(batches, Sequence):
         batches = counted(batches, "Calibrating")
     first = None
-    with evaluating(model), in_float(model), watch, hooked(records):
+    with evaluating(model), watch, hooked(records):
         for inputs in batches:
             if first is None:
                 first = inputs
@@ -208,20 +211,35 @@ def _record_batches(
 
 def _require_own_forward(model: nn.Module, example: Inputs) -> None:
     """Refuse a traced graph that does not compute what the forward does. `quantize` needs an example to check it."""
-    with in_float(model):
-        few = example[:2] if isinstance(example, Tensor) else example
-        if isinstance(vars(model).get("forward"), RewiredForward) and not traces_faithfully(model, few):
-            raise ParingError(
-                "the model's traced graph gives another output than its forward, as with `+=` on a tensor that has a "
-                "second name; call quantize with example_input=, or with placement='inputs'"
-            )
+    few = example[:2] if isinstance(example, Tensor) else example
+    if isinstance(vars(model).get("forward"), RewiredForward) and not traces_faithfully(model, few):
+        raise ParingError(
+            "the model's traced graph gives another output than its forward, as with `+=` on a tensor that has a "
+            "second name; call quantize with example_input=, or with placement='inputs'"
+        )
+
+
+def _start_activations(model: nn.Module, records: Records, example: Inputs, percentile: float, averaged: bool) -> None:
+    """Set the factors and the ranges of the activations, and leave in float the adds that no grid can hold."""
+    peaks = {quantizer: record.peak for quantizer, record in records.items()}  # before any factors divide them
+    by_channel = {quantizer: record for quantizer, record in records.items() if record.by_channel and record.extremes}
+    equalise(model, {quantizer: record.channel_statistics() for quantizer, record in by_channel.items()})
+    for quantizer, record in by_channel.items():
+        record.divide(quantizer.factors)
+    for quantizer, record in records.items():
+        if math.isfinite(record.peak):
+            record.start(quantizer, percentile, averaged)
+    leave_lossy_adds(model, peaks, example)
+    for quantizer, record in records.items():
+        if record.extremes and not math.isfinite(record.peak) and not quantizer.floating:
+            raise ParingError("the model gives NaN or infinite activations on the calibration data")
 
 
 def calibrate(
     model: nn.Module,
     batches: Iterable[Any],
     *,
-    method: str | Observer = "minmax",
+    method: RangeMethod = "minmax",
     percentile: float = 99.99,
     averaged: bool = False,
 ) -> None:
@@ -236,7 +254,7 @@ def calibrate(
 def set_ranges(
     model: nn.Module,
     batches: Iterable[Any],
-    method: str | Observer,
+    method: RangeMethod,
     percentile: float,
     *,
     averaged: bool,
@@ -248,35 +266,20 @@ def set_ranges(
     model = uncompiled(model)
     if not quantizers_of(model):
         raise ParingError("there is nothing to calibrate; call quantize first")
-    with in_float(model):
-        batches = model_inputs(model, batches)
-    if smoothed_layers(model):
-        with evaluating(model), in_float(model):
-            batches = stored_inputs(model, batches)
-            smooth(model, batches)
     if not callable(method) and format_of(model) == "fp8":  # whose levels get no finer if the range is clipped
         method = "minmax"
     records = {
-        quantizer: _Record(
-            sample=method != "minmax", relative=method == "relative", by_channel=hasattr(quantizer, "factors")
-        )
-        for quantizer in quantizers_of(model)
+        quantizer: _Record(method, by_channel=hasattr(quantizer, "factors"))
+        for quantizer in model.modules()
         if isinstance(quantizer, ActivationQuantizer)
     }
-    example = _record_batches(model, batches, records, watch)
-    _require_own_forward(model, example)
-
-    peaks = {quantizer: record.peak for quantizer, record in records.items()}  # before any factors divide them
-    by_channel = {quantizer: record for quantizer, record in records.items() if record.by_channel and record.extremes}
-    equalise(model, {quantizer: record.channel_statistics() for quantizer, record in by_channel.items()})
-    for quantizer, record in by_channel.items():
-        record.divide(quantizer.factors)
-    for quantizer, record in records.items():
-        if math.isfinite(record.peak):
-            record.start(quantizer, method, percentile, averaged)
     with in_float(model):
-        leave_lossy_adds(model, peaks, example)
-    for quantizer, record in records.items():
-        if record.extremes and not math.isfinite(record.peak) and not quantizer.floating:
-            raise ParingError("the model gives NaN or infinite activations on the calibration data")
-    _start_layers(model, method)
+        batches = model_inputs(model, batches)
+        if smoothed_layers(model):
+            with evaluating(model):
+                batches = stored_inputs(model, batches)
+                smooth(model, batches)
+        example = _record_batches(model, batches, records, watch)
+        _require_own_forward(model, example)
+        _start_activations(model, records, example, percentile, averaged)
+        _start_layers(model, method)

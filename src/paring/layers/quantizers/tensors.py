@@ -70,11 +70,8 @@ class Quantizer(nn.Module):
 
     def peak(self, x: Tensor) -> Tensor:
         """Return the range that holds all of `x`: one for each channel, or one in all."""
-        x = x.detach()
-        if self.channels is not None:
-            return x.abs().amax(tuple(range(1, x.dim()))).float()
-        every = tuple(range(x.dim()))
-        return torch.maximum(x.amax(every), -x.amin(every) if self.signed else x.new_zeros(())).float()
+        axes = range(1, x.dim()) if self.channels else range(x.dim())
+        return x.detach().abs().amax(tuple(axes)).float()
 
     @torch.no_grad()
     def start(self, ranges: Tensor, *, signed: bool = True) -> None:
@@ -124,7 +121,7 @@ class Quantizer(nn.Module):
 
     def rounded(self, weight: Tensor) -> Tensor:
         """Round `weight` to the quantizer's own grid."""
-        return self.rounded_with(weight, self.scale(weight).reshape(-1, *[1] * (weight.dim() - 1)))
+        return self.rounded_with(weight, self.grid(weight)[0])
 
     def rounded_with(self, x: Tensor, scale: Tensor, *, rectify: bool = False) -> Tensor:
         """Round `x` to the quantizer's levels at this `scale`."""
@@ -224,11 +221,10 @@ class ActivationQuantizer(Quantizer):
     def bounds(self) -> tuple[int, int]:
         if self.asymmetric and self.signed:
             return -self.zero, 2**self.bits - 1 - self.zero
-        if self.format == "fp8":
-            return -FP8_MAX, FP8_MAX
-        low, high = levels(self.bits, signed=self.signed)
-        # QuantizeLinear saturates at -128, and clipping that one level away would cost an operator.
-        return (low - 1, high) if self.signed and self.bits in (8, 16) else (low, high)
+        low, high = super().bounds
+        if self.format == "int" and self.signed and self.bits in (8, 16):
+            low -= 1  # QuantizeLinear saturates at -128, and clipping that one level away would cost an operator
+        return low, high
 
     def within(self, x: Tensor) -> Tensor:
         """Clamp `x` to the window, if there is one."""
@@ -236,11 +232,9 @@ class ActivationQuantizer(Quantizer):
 
     def peak(self, x: Tensor) -> Tensor:
         x = x.detach()
-        if self.has_factors:
-            others = (0, *range(2, x.dim()))
-            return self.range_for(self.within(torch.stack([x.amin(others), x.amax(others)]).float()) / self.factors)
-        every = tuple(range(x.dim()))
-        return self.range_for(self.within(torch.stack([x.amin(every), x.amax(every)]).float()))
+        axes = [axis for axis in range(x.dim()) if axis != 1 or not self.has_factors]
+        extremes = self.within(torch.stack([x.amin(axes), x.amax(axes)]).float())
+        return self.range_for(extremes / self.factors if self.has_factors else extremes)
 
     def range_for(self, values: Tensor) -> Tensor:
         """Return the range, which is the scale times the highest level, with which the grid holds all of `values`."""
@@ -248,7 +242,7 @@ class ActivationQuantizer(Quantizer):
         if self.asymmetric and self.signed:
             low, high = self.bounds
             return torch.maximum(most, least * (high / low))
-        peak = torch.maximum(most, -least if self.signed else torch.zeros_like(most))
+        peak = torch.maximum(most, -least) if self.signed else most.clamp_min(0)
         return peak if self.ceiling is None else peak.clamp_max(self.ceiling)
 
     def scale(self, x: Tensor | None = None) -> Tensor:
