@@ -33,9 +33,8 @@ def leave_lossy_adds(model: nn.Module, peaks: Mapping[ActivationQuantizer, float
 
     `peaks` are the largest magnitudes that calibration saw. Every quantizer is bypassed when this is called.
     """
-    plan = placement_of(model)
-    fed = {model.get_submodule(path): name for name, path in plan["inputs"].items()}
-    for key, sides, result in integer_operators(model, plan):
+    fed = {model.get_submodule(path): name for name, path in placement_of(model)["inputs"].items()}
+    for key, sides, result in integer_operators(model):
         quantizers = [*sides, result]
         narrowest = min((peaks[side] for side in sides if peaks[side] > 0), default=math.inf)
         # Written with `not`, so that a peak of NaN counts as wide.

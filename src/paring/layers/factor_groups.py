@@ -10,7 +10,8 @@ comes from a float operator or goes to one.
 """
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,9 +24,12 @@ from paring.graph.inputs import Inputs
 from paring.graph.traces import consumers, first_input, kind_of, module_of
 from paring.layers.compressed import CompressedLayer, compressed_layers
 from paring.layers.norm import FoldedBatchNorm, has_tail
+from paring.layers.placement import Tensors
 from paring.layers.quantizers.gates import GATES, along_channels
 from paring.layers.recipe import FactorGroup, Placement
 
+_Members = dict[fx.Node, list[fx.Node]]
+"""The tensors that would share factors, each with the operands through which it gets them."""
 _SELF_GATED = ("silu", "hardswish")
 
 
@@ -45,7 +49,7 @@ class _Trial(fx.Interpreter):
     def __init__(self, model: nn.Module, graph: fx.Graph) -> None:
         super().__init__(model, graph=graph)
         self.shapes: dict[fx.Node, torch.Size] = {}
-        self.commuting: set[fx.Node] = set()
+        self.commuting = Tensors()
 
     def run_node(self, node: fx.Node) -> Any:
         kind = kind_of(self.module, node)
@@ -75,18 +79,17 @@ class _Trial(fx.Interpreter):
         return same_output(scaled, plain * along_channels(factors, plain))
 
 
+@dataclass
 class _Finder:
-    """Finds the groups in the graph that `trial` has run."""
+    """Finds the groups in a graph, from what its `_Trial` has shown."""
 
-    def __init__(self, model: nn.Module, plan: Placement, absorbing: Collection[nn.Module], trial: _Trial):
-        self.model = model
-        self.plan = plan
-        self.absorbing = absorbing
-        self.shapes = trial.shapes
-        self.commuting = trial.commuting
-        self.nodes = list(trial.graph.nodes)
-        self.calls = Counter(node.target for node in self.nodes if node.op == "call_module")
-        self.shared = {layer.twin for layer in compressed_layers(model).values()}
+    model: nn.Module
+    plan: Placement
+    absorbing: Collection[CompressedLayer]
+    """The layers that run once, and whose weights are their own to change."""
+    shapes: dict[fx.Node, torch.Size]
+    """In the graph's order."""
+    commuting: Tensors
 
     def quantizer_of(self, node: fx.Node) -> str | None:
         return self.plan["tensors"].get(node.meta["key"])
@@ -94,12 +97,10 @@ class _Finder:
     def can_absorb(self, node: fx.Node) -> bool:
         """Return whether the node is a layer whose weight can take factors for its input or its output channels."""
         layer = module_of(self.model, node)
-        if not isinstance(layer, CompressedLayer) or layer not in self.absorbing or self.calls[node.target] > 1:
-            return False
-        if not layer.fittable or layer in self.shared or node not in self.shapes:
+        if layer not in self.absorbing or node not in self.shapes:
             return False
         if isinstance(layer, _ConvNd):
-            return not layer.transposed and len(self.shapes[node]) == layer.raw_weight.dim()
+            return not layer.transposed and len(self.shapes[node]) == len(layer.kernel_size) + 2
         return len(self.shapes[node]) == 2
 
     def takes_factors(self, node: fx.Node) -> bool:
@@ -137,13 +138,13 @@ class _Finder:
                 return operands
         return []
 
-    def connected(self) -> list[dict[fx.Node, list[fx.Node]]]:
-        """Return each set of tensors that would share factors, with the operands through which each gets them.
+    def connected(self) -> list[_Members]:
+        """Return each set of tensors that would share factors.
 
-        A tensor with no such operand is where the factors begin: a layer's output, or a float tensor that is rounded.
+        A tensor that gets them from no operand is where they begin: a layer's output, or a rounded float tensor.
         """
-        group_of: dict[fx.Node, dict[fx.Node, list[fx.Node]]] = {}
-        for node in self.shapes:  # which are in the graph's order
+        group_of: dict[fx.Node, _Members] = {}
+        for node in self.shapes:
             operands = self.operands_passed(node)
             path = self.quantizer_of(node)
             if operands and all(operand in group_of for operand in operands):
@@ -163,9 +164,9 @@ class _Finder:
         name = _name_of(self.model, node)
         return "layernorm" in name or "groupnorm" in name or name in ("gelu", "mish", "elu")
 
-    def described(self, members: Mapping[fx.Node, list[fx.Node]]) -> FactorGroup | None:
+    def described(self, members: _Members) -> FactorGroup | None:
         """Return the group's entry in the plan, or None if something that reads it would see the factors."""
-        tensors = [node for node in self.nodes if node in members]
+        tensors = [node for node in self.shapes if node in members]
         quantizers = list(filter(None, map(self.quantizer_of, tensors)))
         if not quantizers:
             return None
@@ -188,7 +189,7 @@ class _Finder:
 
 
 def factor_groups(
-    model: nn.Module, graph: fx.Graph, plan: Placement, absorbing: Collection[nn.Module], example: Inputs
+    model: nn.Module, graph: fx.Graph, plan: Placement, absorbing: Collection[CompressedLayer], example: Inputs
 ) -> list[FactorGroup]:
     """Return the groups of `graph`, whose quantizers `plan` places. Only the `absorbing` layers take factors.
 
@@ -199,6 +200,9 @@ def factor_groups(
     trial = _Trial(model, graph)
     with evaluating(model):
         trial.run(*arguments(model, example), enable_io_processing=False)
-    finder = _Finder(model, plan, absorbing, trial)
-    groups = (finder.described(members) for members in finder.connected())
+    calls = Counter(module_of(model, node) for node in graph.nodes)
+    shared = {layer.twin for layer in compressed_layers(model).values()}
+    own = {layer for layer in absorbing if layer.fittable and calls[layer] == 1 and layer not in shared}
+    finder = _Finder(model, plan, own, trial.shapes, trial.commuting)
+    groups = map(finder.described, finder.connected())
     return [group for group in groups if group is not None and group["channels"] > 1]

@@ -21,15 +21,15 @@ from paring.graph.trees import Call
 from paring.graph.weights import TABLES, WEIGHTED
 from paring.graph.writes import follow_writes
 from paring.layers.adoption import adopt, uncompiled
-from paring.layers.compressed import CompressedLayer, compressed_layers, layer_at
+from paring.layers.compressed import CompressedLayer, layer_at
 from paring.layers.coverage import warn_if_missed
 from paring.layers.factor_groups import factor_groups
 from paring.layers.masks import keep_zeros
 from paring.layers.norm import open_tails
-from paring.layers.placement import empty_plan, name_within, plan_inputs, plan_tensors, traced_parts, with_part
+from paring.layers.placement import Planner, empty_plan, plan_inputs, traced_parts, with_part
 from paring.layers.quantizers.groups import BlockQuantizer
 from paring.layers.quantizers.tensors import RULES, ActivationQuantizer, Quantizer
-from paring.layers.recipe import Placement, QuantEntry, child_path, note_skipped, recipe_of
+from paring.layers.recipe import Placement, QuantEntry, child_path, name_within, note_skipped, recipe_of
 from paring.layers.rewired import RewiredForward
 from paring.layers.selection import LayerTypes, nothing_to_do, per_layer, select
 from paring.layers.watching import output_shapes
@@ -112,9 +112,8 @@ def remove_quantizers(model: nn.Module) -> None:
     entry = recipe.pop("quant")
     for name in traced_parts(entry["plan"]):
         del vars(model.get_submodule(name))["forward"]
-    for name, layer in compressed_layers(model).items():
-        if name not in entry["weights"]:
-            continue
+    for name in entry["weights"]:
+        layer = layer_at(model, name)
         if isinstance(layer, nn.MultiheadAttention) and layer.input_quantizer is not None:
             vars(layer.out_proj)["exposed"] = recipe["layers"][child_path(name, "out_proj")]["exposed"]
             if has_plain_heads(layer) and layer.embed_dim == len(layer.raw_weight) // 3:
@@ -163,7 +162,7 @@ class _Tracing:
     """The width for adds and other operators."""
     runtime: Target | None
     """The runtime to follow, if any."""
-    absorbing: Collection[nn.Module]
+    absorbing: Collection[CompressedLayer]
     """The layers whose weights may take a factor for each channel."""
 
     def plan(self, model: nn.Module, bits: dict[str, int], example: Inputs | None, *, quiet: bool) -> Placement:
@@ -186,9 +185,7 @@ class _Tracing:
             graph = follow_writes(model, trace(model, example, hooks="skip"))
         if self.runtime is not None:
             open_tails(model, graph)
-        plan = plan_tensors(model, graph, bits, self.other_bits, self.runtime)
-        if self.runtime is not None:
-            plan["opened"] = True
+        plan = Planner(model, graph, bits, self.other_bits, self.runtime).plan()
         RewiredForward(model, plan)  # which refuses a plan that does not fit both modes
         if example is not None and not traces_faithfully(model, example):
             raise UntraceableError("its traced graph gives another output")
@@ -382,7 +379,6 @@ def quantize(
     require_choice("weight_quantize_type", weight_quantize_type, WEIGHT_TYPES)
     require_choice("activation_quantize_type", activation_quantize_type, RULES)
     require_choice("placement", placement, ("tensors", "inputs", "auto"))
-    require_choice("runtime", runtime, TARGETS)
     require_choice("activation_grid", activation_grid, ("symmetric", "asymmetric", "auto"))
     scheme = Scheme(weight_bits, activation_bits, overrides or {}, activation_grid, group_size, symmetric, format)
     scheme.check("", runtime, weight_quantize_type, activation_quantize_type)
@@ -393,7 +389,7 @@ def quantize(
         raise ParingError("this model is quantized already")
     adopt(model, example_input)
     keep_zeros(model)
-    bits = layer_bits(model, weight_bits, activation_bits, overrides or {})
+    bits = layer_bits(model, weight_bits, activation_bits, scheme.overrides)
     layers = quantizable_layers(model, exclude, quantizable_layer_type, runtime)
     if not layers:
         raise nothing_to_do(model, "quant")

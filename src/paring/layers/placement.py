@@ -9,6 +9,7 @@ product of squeeze-excite, in the way in which that runtime computes them.
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import permutations
 from typing import Any, cast
@@ -23,10 +24,12 @@ from paring.layers.folds import pairs_in_graph
 from paring.layers.norm import has_tail, open_tails
 from paring.layers.quantizers.gates import FUNCTIONS, GATES, WINDOWS
 from paring.layers.quantizers.tensors import ActivationQuantizer
-from paring.layers.recipe import FactorGroup, Placement, child_path, recipe_of, runtime_of
+from paring.layers.recipe import Placement, child_path, name_within, recipe_of, runtime_of
 from paring.plugins.registry import TARGETS
 from paring.plugins.target import Target
 
+Tensors = set[fx.Node]
+"""Some of the tensors of a traced graph, each as the node that makes it."""
 _CEILINGS = {"relu": math.inf, "relu6": 6.0}
 _BLANKS = ("new_", "zeros_like", "ones_like", "full_like")  # operators whose result holds none of their input's values
 _MOVES = ("identity", "move")  # the kinds of operator that change no value
@@ -36,16 +39,14 @@ def empty_plan() -> Placement:
     return {"quantizers": {}, "inputs": {}, "tensors": {}, "restated": {}, "fed": []}
 
 
-def _add_quantizer(
-    plan: Placement, owner: str, slot: str, bits: int, sign: str | None, ceiling: float | None = None
-) -> str:
+def _add_quantizer(plan: Placement, owner: str, slot: str, bits: int, sign: str | None) -> str:
     """Plan a quantizer that the layer `owner` holds, and return its path. A slot that is taken gets a number."""
     path = stem = child_path(owner, f"activations.{slot}")
     count = 0
     while path in plan["quantizers"]:
         count += 1
         path = f"{stem}{count}"
-    plan["quantizers"][path] = {"bits": bits, "sign": sign, "ceiling": ceiling}
+    plan["quantizers"][path] = {"bits": bits, "sign": sign, "ceiling": None}
     return path
 
 
@@ -56,22 +57,25 @@ def plan_inputs(plan: Placement, bits: Mapping[str, int]) -> None:
             plan["inputs"][name] = _add_quantizer(plan, name, "input", width, None)
 
 
-class _Planner:
-    """Places the quantizers on one traced graph. The arguments are those of `plan_tensors`."""
+@dataclass
+class Planner:
+    """Places quantizers on the tensors of one traced graph, as `runtime` has them if one is given."""
 
-    def __init__(
-        self, model: nn.Module, graph: fx.Graph, bits: Mapping[str, int], other_bits: int, runtime: Target | None
-    ) -> None:
-        self.model = model
-        self.bits = bits
-        self.other_bits = other_bits
-        self.runtime = runtime
-        self.fuses = runtime is not None and runtime.fuses
+    model: nn.Module
+    graph: fx.Graph
+    bits: Mapping[str, int]
+    """The input width of each quantized layer."""
+    other_bits: int
+    """The width for adds and other operators."""
+    runtime: Target | None
+
+    def __post_init__(self) -> None:
+        self.fuses = self.runtime is not None and self.runtime.fuses
         self.last_steps = {*_CEILINGS, *WINDOWS, "smooth"} if self.fuses else set(_CEILINGS)
         """The activations that a conv or an add applies before it rounds."""
-        self.nodes = list(graph.nodes)
-        self.kinds = {node: kind_of(model, node) for node in self.nodes}
-        self.pairs = pairs_in_graph(model, graph)
+        self.nodes = list(self.graph.nodes)
+        self.kinds = {node: kind_of(self.model, node) for node in self.nodes}
+        self.pairs = pairs_in_graph(self.model, self.graph)
         self.calls = Counter(str(node.target) for node in self.nodes if self.is_layer(node))
 
     def is_layer(self, node: fx.Node) -> bool:
@@ -117,9 +121,9 @@ class _Planner:
         return "signed" if module is not None or kind == "add" else None
 
     @cached_property
-    def varying(self) -> set[fx.Node]:
+    def varying(self) -> Tensors:
         """Return the tensors that depend on the input's values. The others, such as positions, are constants."""
-        found: set[fx.Node] = set()
+        found = Tensors()
         for node in self.nodes:
             if str(getattr(node.target, "__name__", node.target)).startswith(_BLANKS):
                 continue
@@ -129,17 +133,17 @@ class _Planner:
         return found
 
     @cached_property
-    def feeding(self) -> set[fx.Node]:
+    def feeding(self) -> Tensors:
         """Return the tensors that reach a layer with weights. Arithmetic after the last gains nothing from integers."""
-        found: set[fx.Node] = set()
+        found = Tensors()
         for node in reversed(self.nodes):
             if node in found or isinstance(module_of(self.model, node), CompressedLayer):
                 found.update(node.all_input_nodes)
         return found
 
-    def integer_tensors(self) -> set[fx.Node]:
+    def integer_tensors(self) -> Tensors:
         """Return the outputs of integer operators, and the inputs of residual adds."""
-        held: set[fx.Node] = set()
+        held = Tensors()
         unary = {"average"}
         if self.runtime:
             unary |= WINDOWS.keys() - self.last_steps
@@ -156,15 +160,15 @@ class _Planner:
                 held.update([*operands, self.past_relu(node)])
         return held - self.fused_summands(held) if self.fuses else held
 
-    def is_gated(self, operands: list[fx.Node], held: set[fx.Node]) -> bool:
+    def is_gated(self, operands: list[fx.Node], held: Tensors) -> bool:
         """Return whether a product is of an integer tensor and a value from 0 to 1, which cannot swamp it."""
         sources = [self.source(operand) for operand in operands]
         return any(x in held and self.kinds[gate] in GATES for x, gate in permutations(sources, 2))
 
-    def fused_summands(self, held: set[fx.Node]) -> set[fx.Node]:
+    def fused_summands(self, held: Tensors) -> Tensors:
         """Return, for each add, the output of one conv that goes nowhere else. The runtime adds it unrounded."""
         outputs = held & {self.conv_output(node) for node in self.nodes if self.is_layer(node)}
-        fused: set[fx.Node] = set()
+        fused = Tensors()
         for node in self.nodes:
             if self.kinds[node] != "add":
                 continue
@@ -175,16 +179,16 @@ class _Planner:
                     break
         return fused
 
-    def quantizer_for(self, plan: Placement, owner: str, node: fx.Node, bits: int, held: set[fx.Node]) -> str:
+    def quantizer_for(self, plan: Placement, owner: str, node: fx.Node, bits: int, held: Tensors) -> str:
         """Plan the quantizer of the tensor `node`, and return its path. It may take over the activation at `node`."""
         kind = self.kinds[node] or ""
         replaceable = self.is_replaceable(node)
-        path = _add_quantizer(
-            plan, owner, "tensor", bits, self.sign(node), _CEILINGS.get(kind) if replaceable else None
-        )
+        path = _add_quantizer(plan, owner, "tensor", bits, self.sign(node))
+        spec = plan["quantizers"][path]
+        if replaceable:
+            spec["ceiling"] = _CEILINGS.get(kind)
         if self.runtime is None or self.fuses:
             return path
-        spec = plan["quantizers"][path]
         if kind in FUNCTIONS and node.all_input_nodes[0] in held and replaceable and bits <= 8:
             spec["function"] = kind
             spec["ceiling"] = 1.0 if kind == "hardsigmoid" else None
@@ -194,7 +198,7 @@ class _Planner:
             spec["window"] = list(WINDOWS[following])
         return path
 
-    def origins(self, wanted: set[fx.Node]) -> dict[fx.Node, fx.Node]:
+    def origins(self, wanted: Tensors) -> dict[fx.Node, fx.Node]:
         """Map each tensor on a grid to the one that is rounded: itself, or an earlier one whose values it moves."""
         origin: dict[fx.Node, fx.Node] = {}
         for node in self.nodes:
@@ -223,17 +227,20 @@ class _Planner:
         widths = self.widths(origin)
         plan = empty_plan()
         paths: dict[fx.Node, str] = {}
-        owner = next(iter(self.calls))
+        owner = next(iter(self.calls), "")
         for node in self.nodes:
             if self.is_layer(node):
                 owner = str(node.target)
                 tensor = node.all_input_nodes[0]
                 self.feed(plan, owner, tensor, paths[origin[tensor]])
-            if node in origin and origin[node] is node:
+            if origin.get(node) is node:
                 paths[node] = self.quantizer_for(plan, owner, node, widths.get(node, self.other_bits), held)
                 plan["tensors"][node.meta["key"]] = paths[node]
             elif node in wanted:
                 plan["restated"][node.meta["key"]] = paths[origin[node]]
+        plan_inputs(plan, self.bits)  # for the layers that are called inside a module that is not traced into
+        if self.runtime is not None:
+            plan["opened"] = True
         return plan
 
     def is_replaceable(self, activation: fx.Node) -> bool:
@@ -258,36 +265,16 @@ class _Planner:
             plan["inputs"][name] = _add_quantizer(plan, name, "input", self.bits[name], sign)
 
 
-def plan_tensors(
-    model: nn.Module, graph: fx.Graph, bits: Mapping[str, int], other_bits: int, runtime: Target | None
-) -> Placement:
-    """Place quantizers on the tensors of `graph`, as `runtime` has them if one is given.
-
-    `bits` is the input width of each quantized layer; `other_bits` serves adds and other operators.
-    """
-    planner = _Planner(model, graph, bits, other_bits, runtime)
-    plan = planner.plan() if planner.calls else empty_plan()
-    plan_inputs(plan, bits)  # for the layers that are called inside a module that is not traced into
-    return plan
-
-
-def _renamed_group(group: FactorGroup, rename: Callable[[str], str | None]) -> FactorGroup:
-    renamed = {
-        key: [rename(name) for name in value] if isinstance(value, list) else value for key, value in group.items()
-    }
-    return cast(FactorGroup, renamed)
-
-
 def _renamed(plan: Placement, rename: Callable[[str], str | None]) -> Placement:
     """Return the entries of `plan` that `rename` has a name for."""
-    renamed: Any = empty_plan()
-    renamed["quantizers"] = {rename(path): spec for path, spec in plan["quantizers"].items() if rename(path)}
+    renamed: Any = {"quantizers": {rename(path): spec for path, spec in plan["quantizers"].items() if rename(path)}}
     for part in ("inputs", "tensors", "restated"):
-        renamed[part] = {rename(key): str(rename(path)) for key, path in plan[part].items() if rename(key) is not None}
+        renamed[part] = {rename(key): rename(path) for key, path in plan[part].items() if rename(key) is not None}
     renamed["fed"] = list(filter(None, map(rename, plan["fed"])))
-    groups = [group for group in plan.get("factor_groups", ()) if rename(group["quantizers"][0])]
-    if groups:
-        renamed["factor_groups"] = [_renamed_group(group, rename) for group in groups]
+    for group in plan.get("factor_groups", ()):
+        if rename(group["quantizers"][0]):
+            names = {key: list(map(rename, value)) for key, value in group.items() if isinstance(value, list)}
+            renamed.setdefault("factor_groups", []).append({**group, **names})
     if plan.get("opened"):
         renamed["opened"] = True
     return cast(Placement, renamed)
@@ -295,12 +282,13 @@ def _renamed(plan: Placement, rename: Callable[[str], str | None]) -> Placement:
 
 def with_part(plan: Placement, name: str, own: Placement) -> Placement:
     """Return `plan` joined with `own`, the plan of the module `name`, which is traced by itself."""
-    added: Any = _renamed(own, lambda key: f"{name}.{key}")
-    merged: Any = {**added, **plan, "parts": [*plan.get("parts", ()), name], "fed": plan["fed"] + added["fed"]}
-    for part in ("quantizers", "inputs", "tensors", "restated"):
-        merged[part] = merged[part] | added[part]
-    if "factor_groups" in added:
-        merged["factor_groups"] = [*plan.get("factor_groups", ()), *added["factor_groups"]]
+    merged: Any = _renamed(own, partial(child_path, name))
+    for key, earlier in plan.items():
+        if isinstance(earlier, dict):
+            merged[key] = earlier | merged[key]
+        elif isinstance(earlier, list):
+            merged[key] = earlier + merged.get(key, [])
+    merged.setdefault("parts", []).append(name)
     return cast(Placement, merged)
 
 
@@ -311,28 +299,22 @@ def traced_parts(plan: Placement) -> dict[str, Placement]:
     return {name: _renamed(plan, partial(name_within, name)) for name in plan["parts"]}
 
 
-def name_within(part: str, name: str) -> str | None:
-    """Return `name` relative to the module `part`, or None if it lies outside."""
-    return name[len(part) + 1 :] if name.startswith(f"{part}.") else None
-
-
-def _planners(model: nn.Module, plan: Placement) -> Iterator[tuple[str, Placement, _Planner]]:
+def _planners(model: nn.Module) -> Iterator[tuple[str, Placement, Planner]]:
     """Yield each traced part's name, its own plan, and a planner on the evaluation graph whose nodes that names."""
-    runtime = TARGETS[runtime_of(model)] if plan.get("opened") else None
-    for part, own in traced_parts(plan).items():
+    for part, own in traced_parts(placement_of(model)).items():
         module = model.get_submodule(part)
         with in_mode(module, training=False):
             graph = follow_writes(module, trace(module, hooks="skip"), strict=False)
-            if own.get("opened"):
-                open_tails(module, graph)
-        yield part, own, _Planner(module, graph, {}, 8, runtime)
+        runtime = None
+        if own.get("opened"):
+            runtime = TARGETS[runtime_of(model)]
+            open_tails(module, graph)
+        yield part, own, Planner(module, graph, {}, 8, runtime)
 
 
-def integer_operators(
-    model: nn.Module, plan: Placement
-) -> Iterator[tuple[str, list[ActivationQuantizer], ActivationQuantizer]]:
-    """Yield each add and average that `plan` holds in integers: its key, its operands' quantizers and its result's."""
-    for _, own, planner in _planners(model, plan):
+def integer_operators(model: nn.Module) -> Iterator[tuple[str, list[ActivationQuantizer], ActivationQuantizer]]:
+    """Yield each add and average that is held in integers: its key, its operands' quantizers and its result's."""
+    for _, own, planner in _planners(model):
         on_grid: dict[str, Any] = {
             key: planner.model.get_submodule(path) for key, path in (own["tensors"] | own["restated"]).items()
         }
@@ -350,9 +332,8 @@ def integer_operators(
 
 def quantizers_needed(model: nn.Module) -> dict[str, set[str]]:
     """Return, for each layer with a rounded input, the quantizers that it would need if it alone ran on integers."""
-    plan = placement_of(model)
-    needed = {name: {path} for name, path in plan["inputs"].items()}
-    for part, own, planner in _planners(model, plan):
+    needed = {name: {path} for name, path in placement_of(model)["inputs"].items()}
+    for part, own, planner in _planners(model):
         on_grid = own["tensors"] | own["restated"]
         for name in own["inputs"]:
             planner.bits = {name: 8}
@@ -363,5 +344,4 @@ def quantizers_needed(model: nn.Module) -> dict[str, set[str]]:
 
 def placement_of(model: nn.Module) -> Placement:
     """Return the model's plan, which is empty if the model is not quantized."""
-    recipe = recipe_of(model)
-    return recipe["quant"]["plan"] if "quant" in recipe else empty_plan()
+    return recipe_of(model).get("quant", {}).get("plan", empty_plan())

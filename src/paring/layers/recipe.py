@@ -134,21 +134,24 @@ def child_path(parent: str, name: str) -> str:
     return f"{parent}.{name}".lstrip(".")
 
 
+def name_within(part: str, name: str) -> str | None:
+    """Return `name` relative to the module `part`, or None if it lies outside."""
+    return name.removeprefix(f"{part}.") if name.startswith(f"{part}.") else None
+
+
 def only_rounded(recipe: Recipe) -> list[str]:
     """Return the layers that are quantized and have no mask."""
-    if "quant" not in recipe:
-        return []
-    return [name for name in recipe["quant"]["weights"] if name not in recipe.get("masks", {})]
+    return [name for name in recipe.get("quant", {}).get("weights", ()) if name not in recipe.get("masks", {})]
 
 
 def runtime_of(model: nn.Module) -> str:
     """Return the target that the model is quantized for."""
-    return recipe_of(model)["quant"].get("runtime", "cpu") if "quant" in recipe_of(model) else "cpu"
+    return recipe_of(model).get("quant", {}).get("runtime", "cpu")
 
 
 def format_of(model: nn.Module) -> str:
     """Return the number format of the model's quantized tensors."""
-    return recipe_of(model)["quant"].get("format", "int") if "quant" in recipe_of(model) else "int"
+    return recipe_of(model).get("quant", {}).get("format", "int")
 
 
 def _note(model: nn.Module, part: Literal["skipped", "remarks"], note: Note) -> None:
