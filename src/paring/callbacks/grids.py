@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from lightning.pytorch import LightningModule, Trainer
@@ -29,6 +29,7 @@ from paring.layers.adoption import adopt
 from paring.layers.compressed import CompressedLayer, layer_at
 from paring.layers.folds import fold_bn
 from paring.layers.grids import (
+    LayerWidths,
     layer_bits,
     never_saturates,
     quantizable_layers,
@@ -36,7 +37,7 @@ from paring.layers.grids import (
     quantizers_of,
     remove_quantizers,
 )
-from paring.layers.recipe import note_skipped, recipe_of
+from paring.layers.recipe import Bits, note_skipped, recipe_of
 from paring.layers.selection import per_layer
 from paring.layers.sync import averaged_tensors, blend
 from paring.plugins.registry import TARGETS
@@ -44,14 +45,16 @@ from paring.system.seeding import kept_generators
 from paring.targets.backend import backend_of
 
 Grid = TypeVar("Grid", bound=Grids)
+_Sizes = dict[str, int]
+"""The number of weights in each layer."""
 _SAFE_BITS = 7  # of a weight, with which no x86 kernel saturates
 _SCANNED_BITS = (2, 3, 4, 5, 6, 8, 12)  # the weight widths that a size budget chooses from, beside `weight_bits`
 _QUANTIZE_KEYWORDS = ("weight_bits", "activation_bits", "weight_quantize_type", "activation_quantize_type", "exclude",
-                      "moving_rate", "quantizable_layer_type", "overrides", "placement", "runtime", "activation_grid",
+                      "moving_rate", "quantizable_layer_type", "placement", "runtime", "activation_grid",
                       "group_size", "symmetric", "smoothing", "format")  # fmt: skip
 
 
-def _as_share(budget: float, sizes: Mapping[str, int]) -> float:
+def _as_share(budget: float, sizes: _Sizes) -> float:
     """Return a size budget as a share of the bytes that weights of these sizes take in float32."""
     return budget if budget <= 1 else budget / (4 * sum(sizes.values()))
 
@@ -68,7 +71,7 @@ class Quantization(CompressionCallback[Grid]):
     def _in_number_format(self, model: nn.Module) -> None:
         """Fold, quantize and roughly calibrate a copy of the model, so that it can be timed."""
         fold_bn(model, example_input=self.context.example)
-        self._quantize(model, self.options.overrides or {}, Widening())
+        self._quantize(model, Widening(), {})
         calibrate(model, [self.context.example])
 
     def _pinned(self, model: nn.Module, key: str) -> set[str]:
@@ -82,15 +85,17 @@ class Quantization(CompressionCallback[Grid]):
         return quantizable_layers(model, options.exclude, options.quantizable_layer_type, options.runtime)
 
     def _first_layers(self, model: nn.Module, count: int | None) -> list[str]:
-        if not count:
-            return []
-        adopt(model, self.context.example)
-        return list(self._chosen(model))[:count]
+        return list(self._chosen(model))[:count] if count else []
 
-    def _layer_bits(self, model: nn.Module, overrides: Mapping[str, Any], in_float: Collection[str]) -> dict[str, Any]:
-        """Return every layer's widths. With `mixed`, a weight has 8 bits wherever no kernel can saturate with them."""
+    def _layer_bits(self, model: nn.Module, in_float: Collection[str], planned: Bits) -> LayerWidths:
+        """Return every layer's widths: the `planned` bits of weights, and otherwise those of the options.
+
+        With `mixed`, a weight has 8 bits wherever no kernel can saturate with them.
+        """
         options = self.options
-        bits = layer_bits(model, options.weight_bits, options.activation_bits, overrides)
+        bits = layer_bits(model, options.weight_bits, options.activation_bits, options.overrides or {})
+        for name, width in planned.items():
+            bits[name]["weight_bits"] = width
         for name in in_float:
             bits[name]["activation_bits"] = None
         if options.mixed and options.weight_bits == _SAFE_BITS and options.size_budget is None:
@@ -100,16 +105,16 @@ class Quantization(CompressionCallback[Grid]):
                     bits[name]["weight_bits"] = 8
         return bits
 
-    def _quantize(self, model: nn.Module, overrides: Mapping[str, Any], widening: Widening) -> None:
+    def _quantize(self, model: nn.Module, widening: Widening, planned: Bits) -> None:
         """Add the quantizers, apart from what `float_layers` and `widening` leave in float, and record those."""
         adopt(model, self.context.example)
         first = self._first_layers(model, self.options.float_layers)
         widened = list(widening.in_float)
         keywords = self.keywords(*_QUANTIZE_KEYWORDS)
         if TARGETS[self.options.runtime].zero_points:
-            keywords["overrides"] = self._layer_bits(model, overrides, [*first, *widened])
+            keywords["overrides"] = self._layer_bits(model, first + widened, planned)
         else:  # such a runtime has no float layer with integer weights
-            keywords["overrides"] = self._layer_bits(model, overrides, first)
+            keywords["overrides"] = self._layer_bits(model, first, planned)
             keywords["exclude"] = [*self.options.exclude, *widened]
         quantize(model, example_input=self.context.example, **keywords)
         entry = recipe_of(model)["quant"]
@@ -155,7 +160,7 @@ class Quantization(CompressionCallback[Grid]):
             blend(unrounded, tensors, 0)
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", ParingWarning)  # which the first quantization has given
-                self._quantize(model, options.overrides or {}, widening)
+                self._quantize(model, widening, {})
             fit()
 
         pinned = self._pinned(model, "activation_bits") | self._pinned(model, "weight_bits")
@@ -165,25 +170,16 @@ class Quantization(CompressionCallback[Grid]):
         with kept_generators():
             return Precision(model, batch, free, requantize, clock, held_out, most).settle()
 
-    def _asked_bits(self) -> dict[str, dict[str, Any]]:
-        """Return every layer's widths as the options give them."""
-        options = self.options
-        overrides: Any = options.overrides or {}
-        return layer_bits(self.model, options.weight_bits, options.activation_bits, overrides)
-
     def _with_8_bit_weights(self, names: Collection[str]) -> nn.Module:
         """Return a quantized and roughly calibrated copy of the model, in which these layers have 8-bit weights."""
-        bits = self._asked_bits()
-        for name in names:
-            bits[name]["weight_bits"] = 8
         keywords = self.keywords(*_QUANTIZE_KEYWORDS)
-        keywords["overrides"] = bits
+        keywords["overrides"] = self._layer_bits(self.model, (), dict.fromkeys(names, 8))
         trial = copy_of(self.model)
         quantize(trial, example_input=self.context.example, **keywords)
         calibrate(trial, [self.context.example])
         return trial
 
-    def _widths(self, curves: Mapping[str, budgets.Curve], sizes: Mapping[str, int], budget: float) -> dict[str, int]:
+    def _widths(self, curves: Mapping[str, budgets.Curve], sizes: _Sizes, budget: float) -> Bits:
         """Return the weight bits that meet `budget`, which is a share of the float size up to 1, and else bytes.
 
         It bounds the file on disk where the context can tell its bytes, and otherwise the weights alone.
@@ -207,12 +203,12 @@ class Quantization(CompressionCallback[Grid]):
                 warn(f"{message}. It is applied to the weights alone.")
         return budgets.bits_for_size(curves, sizes, _as_share(budget, sizes))
 
-    def _budgeted_overrides(self, budget: float) -> dict[str, dict[str, int]]:
-        """Scan each layer's sensitivity to its weight bits, and return every layer's widths within `budget`."""
+    def _budgeted_bits(self, budget: float) -> Bits:
+        """Scan each layer's sensitivity to its weight bits, and return the bits that meet `budget`."""
         model, options, context = self.model, self.options, self.context
         layers = adopt(model, context.example)
         chosen = self._chosen(model)
-        bits = self._asked_bits()
+        bits = self._layer_bits(model, (), {})
         scanner = Scanner(model, context.validation_batches(options.validation_samples), task=context.task)
         sizes = {name: layer.raw_weight.numel() for name, layer in chosen.items() if name in scanner.names}
         most = options.weight_bits
@@ -223,12 +219,12 @@ class Quantization(CompressionCallback[Grid]):
         widths = self._widths(curves, sizes, budget)
         plan = {"unit": "weight bits", "layers": widths, "overall": budgets.overall(widths, sizes)}
         context.report("plan_bits", plan)
-        by_parameter = {id(layers[name].parameter): width for name, width in widths.items()}  # some share a weight
-        for name, layer in layers.items():
-            bits[name]["weight_bits"] = by_parameter.get(id(layer.parameter), bits[name]["weight_bits"])
-        return bits
+        by_parameter = {layers[name].parameter: width for name, width in widths.items()}  # some share a weight
+        return {
+            name: by_parameter[layer.parameter] for name, layer in layers.items() if layer.parameter in by_parameter
+        }
 
-    def _has_weight_bits(self, bits: Mapping[str, Any]) -> bool:
+    def _has_weight_bits(self, bits: LayerWidths) -> bool:
         """Return whether the model's weights have the widths in `bits`, or with a size budget whether they meet it."""
         widths = recipe_of(self.model)["quant"]["weights"]
         if self.options.size_budget is None:
@@ -236,7 +232,7 @@ class Quantization(CompressionCallback[Grid]):
         sizes = {name: layer_at(self.model, name).raw_weight.numel() for name in widths}
         return budgets.overall(widths, sizes) <= 32 * _as_share(self.options.size_budget, sizes) + 1e-9
 
-    def _has_activation_bits(self, bits: Mapping[str, Any], chosen: Collection[str], in_float: Collection[str]) -> bool:
+    def _has_activation_bits(self, bits: LayerWidths, chosen: Collection[str], in_float: Collection[str]) -> bool:
         """Return whether each layer whose input is rounded, or could be, has the width in `bits`."""
         for name, layer in adopt(self.model).items():
             present = None if layer.input_quantizer is None else layer.input_quantizer.bits
@@ -254,7 +250,7 @@ class Quantization(CompressionCallback[Grid]):
         float_layers = done.get("float_layers", 0)
         first = self._first_layers(model, float_layers if asked.float_layers is None else asked.float_layers)
         widened = done.get("widened", []) if self.may_widen() else []
-        bits = self._layer_bits(model, asked.overrides or {}, first + widened)
+        bits = self._layer_bits(model, first + widened, {})
         placement = "auto" if "opened" in plan else "tensors"
         signed = [spec for spec in plan["quantizers"].values() if spec["sign"] != "unsigned"]
         grids = {"asymmetric" if spec.get("asymmetric") else "symmetric" for spec in signed}
@@ -288,8 +284,8 @@ class Quantization(CompressionCallback[Grid]):
                 )
             return
         budget = self.options.size_budget
-        overrides: Any = (self.options.overrides or {}) if budget is None else self._budgeted_overrides(budget)
-        self._quantize(self.model, overrides, Widening())
+        planned = {} if budget is None else self._budgeted_bits(budget)
+        self._quantize(self.model, Widening(), planned)
 
     def calibrate(self) -> None:
         """Set every range from the calibration inputs."""

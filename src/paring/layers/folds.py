@@ -18,7 +18,7 @@ from paring.graph.weights import WEIGHTED
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import CompressedLayer, layer_at
 from paring.layers.norm import FoldedBatchNorm, is_foldable, is_frozen_norm
-from paring.layers.recipe import FoldEntry, note_skipped, recipe_of, skipped_by
+from paring.layers.recipe import FoldEntry, NormPairs, note_skipped, recipe_of, skipped_by
 from paring.layers.watching import output_shapes
 
 
@@ -32,7 +32,7 @@ def _can_pair(layer: nn.Module | None, norm: nn.Module | None) -> bool:
     return is_foldable(norm) and len(norm.get_buffer("running_var")) == width
 
 
-def pairs_in_graph(model: nn.Module, graph: fx.Graph) -> dict[str, str]:
+def pairs_in_graph(model: nn.Module, graph: fx.Graph) -> NormPairs:
     """Return {layer: norm} where the norm is the layer's only consumer, and sees nothing else, at every call."""
     calls = Counter(str(node.target) for node in graph.nodes if node.op == "call_module")
     links: Counter[tuple[str, str]] = Counter()
@@ -43,7 +43,7 @@ def pairs_in_graph(model: nn.Module, graph: fx.Graph) -> dict[str, str]:
     return {conv: norm for (conv, norm), count in links.items() if count == calls[conv] == calls[norm]}
 
 
-def _pairs_within(module: nn.Module, frozen: set[nn.Module]) -> dict[str, str]:
+def _pairs_within(module: nn.Module, frozen: set[nn.Module]) -> NormPairs:
     """Return the pairs that hold in both modes, or those of the children if `module` cannot be traced."""
     try:
         with in_mode(module, training=False):
@@ -62,7 +62,7 @@ def _pairs_within(module: nn.Module, frozen: set[nn.Module]) -> dict[str, str]:
     return {conv: norm for conv, norm in pairs.items() if in_training.get(conv) == norm}
 
 
-def find_pairs(model: nn.Module, example: Inputs | None = None) -> dict[str, str]:
+def find_pairs(model: nn.Module, example: Inputs | None = None) -> NormPairs:
     """Return {layer: batch norm}. Of a model that cannot be traced, the parts that can be are searched.
 
     A norm after a linear layer is over the same axis only for rows, which `example` shows.

@@ -29,13 +29,15 @@ from paring.layers.norm import open_tails
 from paring.layers.placement import Planner, empty_plan, plan_inputs, traced_parts, with_part
 from paring.layers.quantizers.groups import BlockQuantizer
 from paring.layers.quantizers.tensors import RULES, ActivationQuantizer, Quantizer
-from paring.layers.recipe import Placement, QuantEntry, child_path, name_within, note_skipped, recipe_of
+from paring.layers.recipe import Bits, Placement, QuantEntry, child_path, name_within, note_skipped, recipe_of
 from paring.layers.rewired import RewiredForward
 from paring.layers.selection import LayerTypes, nothing_to_do, per_layer, select
 from paring.layers.watching import output_shapes
 from paring.plugins.registry import TARGETS
 from paring.plugins.target import Target
 
+LayerWidths = dict[str, dict[str, Any]]
+"""Each layer's `weight_bits` and `activation_bits`."""
 WEIGHT_TYPES = ("channel_wise_abs_max", *RULES)
 _PER_CHANNEL = ("channel_wise_abs_max", "learned", "fixed")
 
@@ -165,7 +167,7 @@ class _Tracing:
     absorbing: Collection[CompressedLayer]
     """The layers whose weights may take a factor for each channel."""
 
-    def plan(self, model: nn.Module, bits: dict[str, int], example: Inputs | None, *, quiet: bool) -> Placement:
+    def plan(self, model: nn.Module, bits: Bits, example: Inputs | None, *, quiet: bool) -> Placement:
         """Plan the whole model, or else the parts that can be traced. Unless `quiet`, warn if none can be."""
         try:
             return self.whole(model, bits, example)
@@ -179,7 +181,7 @@ class _Tracing:
             warn(reason, stacklevel=3)
         return plan
 
-    def whole(self, model: nn.Module, bits: dict[str, int], example: Inputs | None) -> Placement:
+    def whole(self, model: nn.Module, bits: Bits, example: Inputs | None) -> Placement:
         """Plan from the graph, having checked that the graph can stand in for the model's own forward."""
         with in_mode(model, training=False):
             graph = follow_writes(model, trace(model, example, hooks="skip"))
@@ -195,7 +197,7 @@ class _Tracing:
                 plan["factor_groups"] = groups
         return plan
 
-    def by_parts(self, model: nn.Module, bits: dict[str, int], example: Inputs) -> Placement:
+    def by_parts(self, model: nn.Module, bits: Bits, example: Inputs) -> Placement:
         """Plan each largest module that has convs and can be traced, such as a detector's backbone."""
         calls = _calls_of_containers(model, example)
         uses = Counter(module for _, module in model.named_modules(remove_duplicate=False))
@@ -218,7 +220,7 @@ class _Tracing:
 
 def layer_bits(
     model: nn.Module, weight_bits: int, activation_bits: int | None, overrides: Mapping[str, Mapping[str, Any]]
-) -> dict[str, dict[str, Any]]:
+) -> LayerWidths:
     """Return the weight and activation bits of every layer, after `overrides`. None leaves a layer's input float."""
     defaults = {"weight_bits": weight_bits, "activation_bits": activation_bits}
     for entry in (defaults, *overrides.values()):

@@ -24,7 +24,7 @@ from paring.layers.folds import pairs_in_graph
 from paring.layers.norm import has_tail, open_tails
 from paring.layers.quantizers.gates import FUNCTIONS, GATES, WINDOWS
 from paring.layers.quantizers.tensors import ActivationQuantizer
-from paring.layers.recipe import Placement, child_path, name_within, recipe_of, runtime_of
+from paring.layers.recipe import Bits, Placement, child_path, name_within, recipe_of, runtime_of
 from paring.plugins.registry import TARGETS
 from paring.plugins.target import Target
 
@@ -50,7 +50,7 @@ def _add_quantizer(plan: Placement, owner: str, slot: str, bits: int, sign: str 
     return path
 
 
-def plan_inputs(plan: Placement, bits: Mapping[str, int]) -> None:
+def plan_inputs(plan: Placement, bits: Bits) -> None:
     """Give each layer of `bits` whose input has no quantizer in `plan` one of its own."""
     for name, width in bits.items():
         if name not in plan["inputs"]:
@@ -63,7 +63,7 @@ class Planner:
 
     model: nn.Module
     graph: fx.Graph
-    bits: Mapping[str, int]
+    bits: Bits
     """The input width of each quantized layer."""
     other_bits: int
     """The width for adds and other operators."""

@@ -10,6 +10,11 @@ from paring.formats.nm import Pattern
 from paring.graph.channels.edits import Cuts
 from paring.records.summaries import Note
 
+Bits = dict[str, int]
+"""The width of each layer's weight, or of its input."""
+NormPairs = dict[str, str]
+"""The batch norm that follows each layer."""
+
 
 class LayerEntry(TypedDict):
     """Records a layer that has slots. It is `exposed` if code outside its own forward reads its weight."""
@@ -32,8 +37,7 @@ class FoldEntry(TypedDict):
     """Records which batch norms are folded into which layers."""
 
     exact: bool
-    pairs: dict[str, str]
-    """{layer: norm}"""
+    pairs: NormPairs
 
 
 class QuantizerEntry(TypedDict):
@@ -85,8 +89,7 @@ class Placement(TypedDict):
 class QuantEntry(TypedDict):
     """Records all that `install_quantizers` needs."""
 
-    weights: dict[str, int]
-    """Each layer's bits."""
+    weights: Bits
     weight_type: str
     activation_type: str
     moving_rate: float
