@@ -26,7 +26,7 @@ from paring.graph.axes import of_size
 from paring.graph.calls import copy_of
 from paring.graph.weights import TABLES
 from paring.layers.adoption import adopt
-from paring.layers.compressed import CompressedLayer, layer_at
+from paring.layers.compressed import NamedLayers, layer_at
 from paring.layers.folds import fold_bn
 from paring.layers.grids import (
     LayerWidths,
@@ -79,7 +79,7 @@ class Quantization(CompressionCallback[Grid]):
         given = {glob: entry for glob, entry in (self.options.overrides or {}).items() if key in entry}
         return set(per_layer(model, given, "quant.overrides"))
 
-    def _chosen(self, model: nn.Module) -> dict[str, CompressedLayer]:
+    def _chosen(self, model: nn.Module) -> NamedLayers:
         """Return the layers to quantize, in the order in which they run."""
         options = self.options
         return quantizable_layers(model, options.exclude, options.quantizable_layer_type, options.runtime)

@@ -22,21 +22,31 @@ from paring.graph.channels.attention import avoid_fused_encoders
 from paring.graph.inputs import Inputs, signature_of
 from paring.graph.traces import UntraceableError, trace
 from paring.graph.weights import TABLES, TurnedLinear, as_linear_layers
-from paring.layers.compressed import COMPRESSED_TYPES, CompressedLayer, CompressedMatrix, compressed_layers, plain_type
+from paring.layers.compressed import (
+    COMPRESSED_TYPES,
+    CompressedLayer,
+    CompressedMatrix,
+    NamedLayers,
+    compressed_layers,
+    plain_type,
+)
 from paring.layers.computed import originals_of, source_of
 from paring.layers.coverage import OUTSIDE, UNUSED, owner_of, owns, weights_of
 from paring.layers.recipe import LayerEntry, child_path, note_skipped, recipe_of
 from paring.layers.recurrent import RECURRENT, install_matrix, matrices_of
 from paring.system.seeding import kept_generators
 
+_Candidates = dict[str, nn.Module]
+"""The layers that can have slots and have none yet, by name."""
+_Holders = defaultdict[int, list[nn.Module]]
+"""The modules that own each parameter, by its id."""
 _SUPPORTED = tuple(COMPRESSED_TYPES)
 _OTHER_WEIGHTED = (_ConvNd, nn.Bilinear)
 
 
 def uncompiled(model: nn.Module) -> nn.Module:
     """Return the module inside a `torch.compile` wrapper, or the model itself."""
-    inner: nn.Module = getattr(model, "_orig_mod", model)
-    return inner
+    return getattr(model, "_orig_mod", model)
 
 
 def weight_of(layer: nn.Module) -> nn.Parameter | None:
@@ -85,8 +95,8 @@ def _is_plain_linear(layer: Any) -> bool:
     return True
 
 
-def _obstacle(layer: nn.Module, holders: dict[int, list[nn.Module]]) -> str | None:
-    """Return why the layer cannot have slots, or None. `holders` has the modules that own each parameter's id."""
+def _obstacle(layer: nn.Module, holders: _Holders) -> str | None:
+    """Return why the layer cannot have slots, or None."""
     if hasattr(layer, "left_alone"):
         return OUTSIDE
     if not isinstance(layer, _SUPPORTED):
@@ -109,7 +119,7 @@ def _obstacle(layer: nn.Module, holders: dict[int, list[nn.Module]]) -> str | No
 class _WeightReads(TorchFunctionMode):
     """Records which layers run, and whose weights are computed with outside their own forward."""
 
-    def __init__(self, layers: dict[str, nn.Module]) -> None:
+    def __init__(self, layers: _Candidates) -> None:
         super().__init__()
         self.names: dict[int, list[str]] = defaultdict(list)
         for name, layer in layers.items():
@@ -135,7 +145,7 @@ class _WeightReads(TorchFunctionMode):
         return result
 
 
-def _dry_run(model: nn.Module, layers: dict[str, nn.Module], example: Inputs) -> tuple[list[str], set[str]]:
+def _dry_run(model: nn.Module, layers: _Candidates, example: Inputs) -> tuple[list[str], set[str]]:
     """Return the layers in the order in which `example` uses them, and those whose weights other code reads."""
     reads = _WeightReads(layers)
     with ExitStack() as hooks:
@@ -147,7 +157,7 @@ def _dry_run(model: nn.Module, layers: dict[str, nn.Module], example: Inputs) ->
     return list(reads.order), reads.read
 
 
-def _read_without_example(model: nn.Module, layers: dict[str, nn.Module]) -> set[str]:
+def _read_without_example(model: nn.Module, layers: _Candidates) -> set[str]:
     """Return the layers whose weights other code reads, as far as a trace shows it."""
     try:
         with in_mode(model, training=False):
@@ -220,13 +230,13 @@ def _list_other_weights(model: nn.Module, layers: list[nn.Module]) -> None:
                 note_skipped(model, name, "all", f"it is a bare parameter of {type(owner).__name__}")
 
 
-def _candidates(model: nn.Module) -> dict[str, nn.Module]:
+def _candidates(model: nn.Module) -> _Candidates:
     """Return the layers that can have slots. The other layers with weights are noted as skipped."""
-    holders: dict[int, list[nn.Module]] = defaultdict(list)
+    holders = _Holders(list)
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
             holders[id(parameter)].append(module)
-    layers: dict[str, nn.Module] = {}
+    layers: _Candidates = {}
     for name, module in model.named_modules():
         if isinstance(module, RECURRENT) and (is_parametrized(module) or module._forward_pre_hooks):
             note_skipped(model, name, "all", "its weights are not plain parameters")
@@ -259,7 +269,7 @@ def _layer_entries(model: nn.Module, example: Inputs | None) -> dict[str, LayerE
     return {name: {"exposed": name in read} for name in order}
 
 
-def adopt(model: nn.Module, example_input: Inputs | None = None) -> dict[str, CompressedLayer]:
+def adopt(model: nn.Module, example_input: Inputs | None = None) -> NamedLayers:
     """Give slots to every layer that can have them, once, and return those layers.
 
     With `example_input` they come in the order in which they run, and unused ones are left out.

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any, NotRequired, TypedDict, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from paring.errors import ParingError
 from paring.graph.channels.edits import Cuts, remove_channels
 from paring.graph.states import assign_state
+from paring.graph.trees import NamedTensors
 from paring.layers.adoption import install_layers, uncompiled
 from paring.layers.folds import install_folds
 from paring.layers.grids import install_quantizers
@@ -30,7 +31,7 @@ _STRUCTURE = ("layers", "channels", "masks", "fold", "quant")
 class PackedModel(TypedDict):
     """Holds a plain model inside a run's checkpoint, so that the checkpoint needs no other file."""
 
-    state: dict[str, Tensor]
+    state: NamedTensors
     channels: list[Cuts]
     config: NotRequired[Mapping[str, Any]]
     """The config that builds it, for a model that is not the run's own."""
@@ -55,7 +56,7 @@ class ParingSection(TypedDict, total=False):
     recipe: Recipe
     prefix: str
     """The model's place in the state dict."""
-    evaluated: dict[str, Tensor]
+    evaluated: NamedTensors
     """The tensors that replace the live ones in evaluation, such as an EMA's."""
     input: InputRecord
     run: Mapping[str, Any]
@@ -71,7 +72,7 @@ class ParingSection(TypedDict, total=False):
 class Checkpoint(TypedDict, total=False):
     """Describes a checkpoint, which is readable with `weights_only=True`. Lightning adds fields of its own."""
 
-    state_dict: dict[str, Tensor]
+    state_dict: NamedTensors
     paring: ParingSection
     global_step: int
     epoch: int
@@ -153,7 +154,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     return cast(Checkpoint, checkpoint)
 
 
-def load_strictly(model: nn.Module, state: Mapping[str, Tensor]) -> None:
+def load_strictly(model: nn.Module, state: NamedTensors) -> None:
     """Load `state`, or change nothing if a name or a shape does not fit."""
     require_same_layout(state, model.state_dict(), "the checkpoint does not fit the model")
     assign_state(model, state)

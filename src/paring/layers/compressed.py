@@ -284,6 +284,10 @@ class CompressedLayer(nn.Module):
         return norm.normalise(self._operate_rounded(x, self._unfolded_weight(norm), self.raw_bias))
 
 
+NamedLayers = dict[str, CompressedLayer]
+"""Layers with slots, by their names in the model."""
+
+
 class _Called(CompressedLayer):
     """Replaces a layer's own forward by `run`."""
 
@@ -470,10 +474,10 @@ def layer_at(model: nn.Module, name: str) -> CompressedLayer:
     return layer
 
 
-def compressed_layers(model: nn.Module) -> dict[str, CompressedLayer]:
+def compressed_layers(model: nn.Module) -> NamedLayers:
     return {name: module for name, module in model.named_modules() if isinstance(module, CompressedLayer)}
 
 
-def masked_layers(model: nn.Module) -> dict[str, CompressedLayer]:
+def masked_layers(model: nn.Module) -> NamedLayers:
     """Return the layers that hold a mask. A shared weight appears once."""
     return {name: layer for name, layer in compressed_layers(model).items() if layer.mask is not None}

@@ -10,6 +10,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from paring.graph.calls import in_mode
+from paring.graph.trees import NamedTensors
 
 
 def source_of(module: nn.Module) -> Any:
@@ -59,7 +60,7 @@ def advance(module: nn.Module) -> None:
 
 
 @torch.no_grad()
-def state_giving(module: nn.Module, weight: Tensor) -> dict[str, Tensor]:
+def state_giving(module: nn.Module, weight: Tensor) -> NamedTensors:
     """Return values of the originals and buffers from which `weight` would be computed, as far as there are any."""
     source = source_of(module)
     names = list(originals_of(module))

@@ -6,8 +6,11 @@ from collections.abc import Iterable, Mapping
 from torch import nn
 
 from paring.errors import name_some, warn
-from paring.layers.compressed import CompressedLayer
+from paring.layers.compressed import CompressedLayer, NamedLayers
 from paring.layers.recipe import skipped_by
+
+WantedSparsity = float | Mapping[str, float] | None
+"""The share of zeros in all the layers or in each, or None where a threshold decides it."""
 
 # Reasons for skipping a layer that deserve no warning.
 EXCLUDED = "excluded"
@@ -54,7 +57,7 @@ def warn_if_missed(model: nn.Module, method: str, layers: Iterable[CompressedLay
         warn(f"{method} reached only {reach}. Left out: {causes}", stacklevel=4)
 
 
-def warn_if_off_target(layers: Mapping[str, CompressedLayer], wanted: float | Mapping[str, float] | None) -> None:
+def warn_if_off_target(layers: NamedLayers, wanted: WantedSparsity) -> None:
     """Warn if the masks hold far more or fewer zeros than `wanted`; with None, if they hold none."""
     masks = {name: layer.mask for name, layer in layers.items() if layer.mask is not None}
     total = sum(mask.numel() for mask in masks.values())

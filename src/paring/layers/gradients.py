@@ -1,6 +1,6 @@
 """What a score may know of each weight beside its value: its inputs, its gradient, and the flow through it."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from paring.errors import ParingError
 from paring.graph.calls import call, copy_of, device_of
 from paring.graph.inputs import Inputs
-from paring.graph.trees import first_tensor, has_rows, map_tensors
+from paring.graph.trees import NamedTensors, first_tensor, has_rows, map_tensors
 from paring.graph.weights import turned
-from paring.layers.compressed import CompressedLayer, compressed_layers
+from paring.layers.compressed import NamedLayers, compressed_layers
 from paring.layers.grids import quantizers_of
 from paring.layers.masks import Layers
 
@@ -31,11 +31,11 @@ class Evidence:
     """The same batches, each with its target."""
     loss: Callable[[nn.Module, Inputs, Any], Tensor] = _cross_entropy
     """Gives a model's mean loss on a batch's inputs and target."""
-    movement: Mapping[str, Tensor] | None = None
+    movement: NamedTensors | None = None
     seed: int = 0
 
 
-def _in_float(model: nn.Module, layers: Layers) -> tuple[nn.Module, dict[str, CompressedLayer]]:
+def _in_float(model: nn.Module, layers: Layers) -> tuple[nn.Module, NamedLayers]:
     """Return a copy in evaluation mode in which pruned weights have gradients too, and its `layers`."""
     if computed := [name for name, layer in layers.items() if layer.computed]:
         raise ParingError(f"torch computes the weight of {computed[0]}, so it has no gradient to score; exclude it")
@@ -50,7 +50,7 @@ def _in_float(model: nn.Module, layers: Layers) -> tuple[nn.Module, dict[str, Co
     return twin, {name: found[name] for name in layers}
 
 
-def _gradients(value: Tensor, layers: Layers) -> dict[str, Tensor]:
+def _gradients(value: Tensor, layers: Layers) -> NamedTensors:
     """Return the gradient of `value` for each layer's weight, laid out as `raw_weight` is."""
     found = torch.autograd.grad(value, [layer.parameter for layer in layers.values()], materialize_grads=True)
     return {name: turned(layer, gradient) for (name, layer), gradient in zip(layers.items(), found, strict=True)}
@@ -67,7 +67,7 @@ def _one_by_one(batches: Iterable[tuple[Inputs, Any]]) -> Iterator[tuple[Inputs,
 
 
 @torch.enable_grad()
-def mean_gradient(model: nn.Module, layers: Layers, evidence: Evidence, *, squared: bool = False) -> dict[str, Tensor]:
+def mean_gradient(model: nn.Module, layers: Layers, evidence: Evidence, *, squared: bool = False) -> NamedTensors:
     """Return the gradient of the mean loss, or the mean of each sample's `squared` one: the empirical Fisher.
 
     The gradient is the one that a training step would take, so norms use each batch's statistics. A lone sample has
@@ -89,7 +89,7 @@ def mean_gradient(model: nn.Module, layers: Layers, evidence: Evidence, *, squar
 
 
 @torch.enable_grad()
-def flow(model: nn.Module, layers: Layers, evidence: Evidence) -> dict[str, Tensor]:
+def flow(model: nn.Module, layers: Layers, evidence: Evidence) -> NamedTensors:
     """Return the gradient of the log of the summed output, with positive weights and ones for an input."""
     twin, own = _in_float(model, layers)
     for name, tensor in twin.double().state_dict().items():

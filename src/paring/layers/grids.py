@@ -21,7 +21,7 @@ from paring.graph.trees import Call
 from paring.graph.weights import TABLES, WEIGHTED
 from paring.graph.writes import follow_writes
 from paring.layers.adoption import adopt, uncompiled
-from paring.layers.compressed import CompressedLayer, layer_at
+from paring.layers.compressed import CompressedLayer, NamedLayers, layer_at
 from paring.layers.coverage import warn_if_missed
 from paring.layers.factor_groups import factor_groups
 from paring.layers.masks import keep_zeros
@@ -254,14 +254,14 @@ def never_saturates(layer: nn.Module) -> bool:
     return isinstance(layer, TABLES)
 
 
-def _attention_layers(layers: Mapping[str, CompressedLayer]) -> list[str]:
+def _attention_layers(layers: NamedLayers) -> list[str]:
     """Return the attention modules among `layers` whose output projection is there too, and then those projections."""
     outputs = {name: child_path(name, "out_proj") for name, layer in layers.items() if has_plain_heads(layer)}
     attentions = [name for name in outputs if outputs[name] in layers]
     return attentions + [outputs[name] for name in attentions]
 
 
-def _products(model: nn.Module, layers: Mapping[str, CompressedLayer]) -> dict[str, CompressedLayer]:
+def _products(model: nn.Module, layers: NamedLayers) -> NamedLayers:
     """Return the layers that a GPU has narrow kernels for. The others are noted as skipped."""
     attentions = _attention_layers(layers)
     found = {}
@@ -278,7 +278,7 @@ def _products(model: nn.Module, layers: Mapping[str, CompressedLayer]) -> dict[s
 
 def quantizable_layers(
     model: nn.Module, exclude: Collection[str], layer_types: LayerTypes | None, runtime: str = "cpu"
-) -> dict[str, CompressedLayer]:
+) -> NamedLayers:
     """Return the layers to quantize, in the recipe's order. The others are noted as skipped.
 
     A tied embedding is not among them: it takes the weight of the layer that it is tied to, grid and all.
@@ -298,9 +298,7 @@ def quantizable_layers(
     return result
 
 
-def _with_rounded_inputs(
-    model: nn.Module, layers: Mapping[str, CompressedLayer], example: Inputs | None
-) -> dict[str, CompressedLayer]:
+def _with_rounded_inputs(model: nn.Module, layers: NamedLayers, example: Inputs | None) -> NamedLayers:
     """Return those of `layers` whose input a quantizer can reach. An embedding's input is no activation."""
     attentions = _attention_layers(layers)
     # Without an example, an untraceable model has every weight exposed as a precaution.
@@ -316,7 +314,7 @@ def _with_rounded_inputs(
     return result
 
 
-def _smoothable(model: nn.Module, layers: Mapping[str, CompressedLayer], example: Inputs, runtime: Target) -> list[str]:
+def _smoothable(model: nn.Module, layers: NamedLayers, example: Inputs, runtime: Target) -> list[str]:
     """Return the layers that get smoothing factors on their inputs.
 
     Those are the linear layers with a weight of their own, if the model has one that works on tokens. For a runtime

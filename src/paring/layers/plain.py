@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from paring.errors import NoPlainWeightsError
 from paring.graph.calls import copy_of, probe, same_output
 from paring.graph.inputs import Inputs
+from paring.graph.trees import NamedTensors
 from paring.graph.weights import turned
 from paring.layers.compressed import CompressedLayer, compressed_layers, per_row
 from paring.layers.computed import computed_weight, state_giving
@@ -17,7 +18,7 @@ from paring.layers.recipe import child_path, recipe_of
 _SLOTS = ("mask", "earlier_mask", "smoothing", "weight_quantizer", "activations")
 
 
-def _originals_giving(name: str, layer: CompressedLayer, weight: Tensor) -> dict[str, Tensor]:
+def _originals_giving(name: str, layer: CompressedLayer, weight: Tensor) -> NamedTensors:
     """Return the state from which torch computes `weight`, having checked it on a copy of the layer."""
     state = state_giving(layer, weight)
     trial = copy_of(layer)
@@ -40,7 +41,7 @@ def _plain_weight(layer: CompressedLayer) -> Tensor:
 
 
 @torch.no_grad()
-def plain_state(model: nn.Module) -> dict[str, Tensor]:
+def plain_state(model: nn.Module) -> NamedTensors:
     """Return a state dict for the uncompressed class, with masks and weight rounding baked into the weights."""
     state = {name: t for name, t in model.state_dict().items() if not name.endswith(".frozen_flag")}
     for path, layer in model.named_modules(remove_duplicate=False):

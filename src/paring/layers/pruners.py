@@ -12,11 +12,12 @@ from paring.formats import unstructured
 from paring.formats.nm import Pattern, nm_mask, require_pattern
 from paring.graph.inputs import Inputs
 from paring.graph.loaders import model_inputs, reading_of
+from paring.graph.trees import NamedTensors
 from paring.graph.weights import TABLES
 from paring.layers.adoption import adopt, uncompiled
-from paring.layers.compressed import CompressedLayer, masked_layers
+from paring.layers.compressed import CompressedLayer, NamedLayers, masked_layers
 from paring.layers.computed import originals_of
-from paring.layers.coverage import UNMAPPED, warn_if_off_target
+from paring.layers.coverage import UNMAPPED, WantedSparsity, warn_if_off_target
 from paring.layers.gradients import Evidence
 from paring.layers.masks import Layers, kept_by, open_masks, set_mask
 from paring.layers.recipe import note_skipped
@@ -33,7 +34,7 @@ def prunable_layers(
     layer_types: LayerTypes | None = None,
     min_inputs: int = 1,
     example_input: Inputs | None = None,
-) -> dict[str, CompressedLayer]:
+) -> NamedLayers:
     """Return the layers to prune, with a shared weight listed once. The others are noted as skipped."""
     layers = adopt(model, example_input)
     chosen = select(model, layers, "prune", exclude=exclude, layer_types=layer_types)
@@ -82,13 +83,13 @@ def layer_ratios(model: nn.Module, layers: Layers, ratios: Mapping[str, float]) 
 @torch.no_grad()
 def magnitude_masks(
     layers: Layers,
-    sparsity: float | Mapping[str, float] | None = None,
+    sparsity: WantedSparsity = None,
     *,
     threshold: float | None = None,
     scope: str = "global",
     block: Sequence[int] = (1, 1),
-    scores: Mapping[str, Tensor] | None = None,
-) -> dict[str, Tensor]:
+    scores: NamedTensors | None = None,
+) -> NamedTensors:
     """Return masks by `scores`, or else by magnitude. Weights that are masked already go first, and stay masked."""
     kept = {name: kept_by(layer) for name, layer in layers.items()}
     floor = _BELOW_ZERO  # the score of a masked weight, which lies below all others
@@ -98,39 +99,18 @@ def magnitude_masks(
         name: torch.where(kept[name], layer.raw_weight.abs() if scores is None else scores[name], floor)
         for name, layer in layers.items()
     }
+    wanted = sparsity or 0.0
+    if scope != "global" and not isinstance(wanted, Mapping):
+        shapes = [rank.shape for rank in ranks.values()]
+        ratios = erk_sparsities(shapes, wanted) if scope == "erk" else [wanted] * len(layers)
+        wanted = dict(zip(layers, ratios, strict=True))
     if threshold is not None:
         masks = [unstructured.threshold_mask(rank, threshold, block) for rank in ranks.values()]
-    elif scope == "global" and not isinstance(sparsity, Mapping):
-        masks = unstructured.block_masks(list(ranks.values()), sparsity or 0.0, block)
+    elif isinstance(wanted, Mapping):
+        masks = [unstructured.block_masks([rank], wanted[name], block)[0] for name, rank in ranks.items()]
     else:
-        ratios = _ratio_of_each(kept, sparsity, scope)
-        masks = [unstructured.block_masks([rank], ratios[name], block)[0] for name, rank in ranks.items()]
+        masks = unstructured.block_masks(list(ranks.values()), wanted, block)
     return {name: mask & kept[name] for name, mask in zip(layers, masks, strict=True)}
-
-
-def _ratio_of_each(
-    weights: Mapping[str, Tensor], sparsity: float | Mapping[str, float] | None, scope: str
-) -> Mapping[str, float]:
-    """Return each layer's sparsity: as given, by ERK from the shapes of `weights`, or the same for all."""
-    if isinstance(sparsity, Mapping):
-        return sparsity
-    if scope == "erk":
-        return dict(zip(weights, erk_sparsities([x.shape for x in weights.values()], sparsity or 0.0), strict=True))
-    return dict.fromkeys(weights, sparsity or 0.0)
-
-
-def require_magnitude_options(
-    sparsity: float | Mapping[str, float] | None, threshold: float | None, scope: str, block: Sequence[int]
-) -> None:
-    require_choice("scope", scope, ("global", "uniform", "erk"))
-    if (sparsity is None) == (threshold is None):
-        raise ParingError("give either a sparsity or a threshold")
-    if sparsity is not None and not isinstance(sparsity, Mapping):
-        unstructured.require_sparsity(sparsity)
-    if threshold is not None and not threshold > 0:
-        raise ParingError(f"threshold={threshold} must be above 0")
-    if len(block) != 2 or min(block) < 1:
-        raise ParingError(f"block={block} must be two positive sizes: output channels, input channels")
 
 
 def _evidence_in(model: nn.Module, batches: Iterable[Any]) -> Evidence:
@@ -149,7 +129,7 @@ def _evidence_in(model: nn.Module, batches: Iterable[Any]) -> Evidence:
 
 def prune_magnitude(
     model: nn.Module,
-    sparsity: float | Mapping[str, float] | None = None,
+    sparsity: WantedSparsity = None,
     *,
     threshold: float | None = None,
     scope: str = "global",
@@ -164,7 +144,15 @@ def prune_magnitude(
 
     `score` ranks them in another way, and `batches` serve a score that needs data. Gradients are of the cross-entropy.
     """
-    require_magnitude_options(sparsity, threshold, scope, block)
+    require_choice("scope", scope, ("global", "uniform", "erk"))
+    if (sparsity is None) == (threshold is None):
+        raise ParingError("give either a sparsity or a threshold")
+    if sparsity is not None and not isinstance(sparsity, Mapping):
+        unstructured.require_sparsity(sparsity)
+    if threshold is not None and not threshold > 0:
+        raise ParingError(f"threshold={threshold} must be above 0")
+    if len(block) != 2 or min(block) < 1:
+        raise ParingError(f"block={block} must be two positive sizes: output channels, input channels")
     model = uncompiled(model)
     layers = prunable_layers(model, exclude=exclude, layer_types=layer_types, example_input=example_input)
     if isinstance(sparsity, Mapping):

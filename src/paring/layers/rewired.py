@@ -21,13 +21,16 @@ from paring.graph.writes import follow_writes
 from paring.layers.norm import open_tails
 from paring.layers.recipe import Placement
 
+Forward = Callable[..., Any]
+"""A graph as a Python function, whose first argument is the model."""
 
-def _compiled(graph: fx.Graph) -> Callable[..., Any]:
-    """Return the graph as a Python function, whose first argument is the model."""
+
+def _compiled(graph: fx.Graph) -> Forward:
+    """Return the graph as a Python function."""
     code = graph.python_code("self")
     namespace = dict(code.globals)
     exec(code.src, namespace)  # generated just above from the live model, as fx.GraphModule does
-    forward: Callable[..., Any] = namespace["forward"]
+    forward: Forward = namespace["forward"]
     return forward
 
 
@@ -111,7 +114,7 @@ def _planned_graph(model: nn.Module, plan: Placement) -> tuple[fx.Graph, dict[st
     raise UntraceableError("it takes another path in training than in evaluation")
 
 
-def _rewired(model: nn.Module, plan: Placement) -> Callable[..., Any]:
+def _rewired(model: nn.Module, plan: Placement) -> Forward:
     """Return the model's forward in its present mode, with the quantizers that `plan` places."""
     graph, nodes = _planned_graph(model, plan)
     for key, path in plan["restated"].items():
@@ -150,16 +153,16 @@ class RewiredForward:
         self.activations = [m for m in model.modules() if type(m).__module__ == nn.ReLU.__module__]
         parameters = inspect.signature(type(model).forward).parameters
         self.required = len(parameters) - 1 - len(optional_arguments(model))
-        self.graphs: dict[tuple[bool, ...], Callable[..., Any]] = {}
+        self.graphs: dict[object, Forward] = {}
         for training in (True, False):
             with in_mode(model, training=training):
                 self._current()
 
-    def _current(self) -> Callable[..., Any]:
+    def _current(self) -> Forward:
         """Return the graph for the present modes and hooks, which is traced on first use."""
-        modes = tuple([module.training for module in self.containers])
+        training = [module.training for module in self.containers]
         hooked = [(bool(m._forward_pre_hooks), bool(m._forward_hooks)) for m in self.containers[1:]]
-        modes += (*(flag for flags in hooked for flag in flags), *map(has_hooks, self.activations))
+        modes = (*training, *hooked, *map(has_hooks, self.activations))
         if modes not in self.graphs:
             self.graphs[modes] = _rewired(self.model, self.plan)
         return self.graphs[modes]

@@ -1,6 +1,6 @@
 """Asking a function of the user's about each weight: for scores, a mask or its rounding."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from paring.algorithms.scores import SCORES
 from paring.errors import ParingError
 from paring.graph.calls import call, evaluating
 from paring.graph.inputs import Inputs
+from paring.graph.trees import NamedTensors
 from paring.graph.weights import WEIGHTED, channel_axis, groups_of
 from paring.layers.compressed import per_input
 from paring.layers.gradients import Evidence, flow, mean_gradient
@@ -26,7 +27,7 @@ OFFERED = ("name", "layer", "input_rms", "gradient", "fisher", "flow", "movement
 """What a function may name after the weight."""
 
 
-def _input_rms(model: nn.Module, layers: Layers, batches: Iterable[Inputs]) -> dict[str, Tensor]:
+def _input_rms(model: nn.Module, layers: Layers, batches: Iterable[Inputs]) -> NamedTensors:
     """Return, for each weight, the root mean square of the input channel that it multiplies, to broadcast over it."""
     sums: dict[nn.Module, Any] = {}
 
@@ -83,9 +84,9 @@ def asked_of(
     layers: Layers,
     evidence: Evidence,
     step: int,
-    values: Mapping[str, Tensor] | None = None,
+    values: NamedTensors | None = None,
     **offered: Any,
-) -> dict[str, Tensor]:
+) -> NamedTensors:
     """Return what `rule` gives for each layer's weight, or for its entry in `values`.
 
     Its random numbers follow from the seed, `step` and the layer, so every rank and every resume draws the same.
@@ -110,9 +111,7 @@ def asked_of(
     return answers
 
 
-def scores_of(
-    model: nn.Module, layers: Layers, score: Score, evidence: Evidence, step: int = 0
-) -> dict[str, Tensor] | None:
+def scores_of(model: nn.Module, layers: Layers, score: Score, evidence: Evidence, step: int = 0) -> NamedTensors | None:
     """Return the scores of each layer's weights, or None where `score` is their magnitude."""
     rule = rule_for(score)
     if rule is None:

@@ -8,18 +8,15 @@ from torch import nn
 
 from paring.errors import NothingToDoError, ParingError, name_some, require_choice
 from paring.graph.weights import TABLES, TurnedLinear
-from paring.layers.compressed import COMPRESSED_TYPES, CompressedLayer, CompressedMatrix
+from paring.layers.compressed import COMPRESSED_TYPES, CompressedMatrix, NamedLayers
 from paring.layers.coverage import EXCLUDED, UNSELECTED
 from paring.layers.recipe import note_skipped, recipe_of, skipped_by
 
 Value = TypeVar("Value")
 LayerTypes = Sequence[str | type[nn.Module]]
-_TYPE_NAMES: dict[str, type[nn.Module]] = {
-    **{kind.__name__: kind for kind in COMPRESSED_TYPES},
-    **{kind.__name__: kind for kind in (nn.RNN, nn.LSTM, nn.GRU, nn.RNNCell, nn.LSTMCell, nn.GRUCell)},
-    "Conv1D": nn.Conv1d,  # Paddle's spellings
-    "Conv2D": nn.Conv2d,
-}
+_KINDS = (*COMPRESSED_TYPES, nn.RNN, nn.LSTM, nn.GRU, nn.RNNCell, nn.LSTMCell, nn.GRUCell)
+_PADDLE_NAMES = {"Conv1D": nn.Conv1d, "Conv2D": nn.Conv2d}
+_TYPE_NAMES = {kind.__name__: kind for kind in _KINDS} | _PADDLE_NAMES
 
 
 def matching(model: nn.Module, globs: Collection[str], option: str) -> set[str]:
@@ -67,7 +64,7 @@ def _classes_of(layer_types: LayerTypes) -> tuple[type[nn.Module], ...]:
             require_choice("layer type", kind, _TYPE_NAMES)
             classes.append(_TYPE_NAMES[kind])
         else:
-            require_choice("layer type", kind, dict.fromkeys(_TYPE_NAMES.values()))
+            require_choice("layer type", kind, _KINDS)
             classes.append(kind)
     if "Conv1D" in layer_types:  # which is also transformers' name for a linear layer with a transposed weight
         classes.append(TurnedLinear)
@@ -78,12 +75,12 @@ def _classes_of(layer_types: LayerTypes) -> tuple[type[nn.Module], ...]:
 
 def select(
     model: nn.Module,
-    layers: Mapping[str, CompressedLayer],
+    layers: NamedLayers,
     method: str,
     *,
     exclude: Collection[str] = (),
     layer_types: LayerTypes | None = None,
-) -> dict[str, CompressedLayer]:
+) -> NamedLayers:
     """Return the layers that `method` should act on. The others are noted as skipped."""
     classes = _classes_of(layer_types or ())
     excluded = matching(model, exclude, f"{method}.exclude")

@@ -1,25 +1,26 @@
 """Moving and averaging weights between models of one architecture."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import nn
 
 from paring.errors import ParingError, name_some
 from paring.graph.states import assign_state
+from paring.graph.trees import NamedTensors
 from paring.layers.adoption import uncompiled
 
 
-def averaged_tensors(model: nn.Module) -> dict[str, Tensor]:
+def averaged_tensors(model: nn.Module) -> NamedTensors:
     """Return the parameters and BN statistics, with a shared tensor once, but no masks, observers or counters."""
     statistics = [(name, x) for name, x in model.named_buffers() if name.endswith(("running_mean", "running_var"))]
     return {name: x.detach() for name, x in (*model.named_parameters(), *statistics) if x.is_floating_point()}
 
 
-def require_same_layout(source: Mapping[str, Tensor], target: Mapping[str, Tensor], what: str) -> None:
+def require_same_layout(source: NamedTensors, target: NamedTensors, what: str) -> None:
     """Refuse two states that differ in names or shapes. `what` starts the message."""
     problems = [f"{name} is missing" for name in target if name not in source]
     problems += [f"{name} is unexpected" for name in source if name not in target]
@@ -33,7 +34,7 @@ def require_same_layout(source: Mapping[str, Tensor], target: Mapping[str, Tenso
 
 
 @torch.no_grad()
-def blend(source: Mapping[str, Tensor], target: Mapping[str, Tensor], decay: float) -> None:
+def blend(source: NamedTensors, target: NamedTensors, decay: float) -> None:
     """Set each tensor of `target` to decay x target + (1 - decay) x source, matching them by name."""
     if not target:
         return
