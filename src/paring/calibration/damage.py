@@ -110,7 +110,9 @@ class HeldOut:
         self.model = model
         self.batches = list(_in_small_parts(batches))
         self.divergence = divergence
-        layers = [layer for layer in compressed_layers(model).values() if isinstance(layer, WEIGHTED)]
+        layers: list[CompressedLayer] = [
+            layer for layer in compressed_layers(model).values() if isinstance(layer, WEIGHTED)
+        ]
         with evaluating(model), without_tf32():
             self.references = [call(model, inputs) for inputs in self.batches]
             self.unrounded = {layer: deepcopy(layer.deployed()) for layer in layers}

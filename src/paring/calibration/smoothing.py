@@ -62,8 +62,11 @@ class _Channels:
     The layer's factors are set to one, so that its quantizer sees the true input.
     """
 
-    peaks = squares = errors = torch.zeros(())
-    count = tried = 0
+    peaks = torch.zeros(())
+    squares = torch.zeros(())
+    count = 0
+    errors = torch.zeros(())
+    tried = 0
 
     def __init__(self, layer: CompressedLayer) -> None:
         assert layer.input_quantizer is not None and layer.weight_quantizer is not None and layer.smoothing is not None

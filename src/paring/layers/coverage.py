@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from torch import nn
 
 from paring.errors import name_some, warn
-from paring.layers.compressed import CompressedLayer, NamedLayers
+from paring.layers.compressed import CompressedLayer
 from paring.layers.recipe import skipped_by
 
 WantedSparsity = float | Mapping[str, float] | None
@@ -57,7 +57,7 @@ def warn_if_missed(model: nn.Module, method: str, layers: Iterable[CompressedLay
         warn(f"{method} reached only {reach}. Left out: {causes}", stacklevel=4)
 
 
-def warn_if_off_target(layers: NamedLayers, wanted: WantedSparsity) -> None:
+def warn_if_off_target(layers: Mapping[str, CompressedLayer], wanted: WantedSparsity) -> None:
     """Warn if the masks hold far more or fewer zeros than `wanted`; with None, if they hold none."""
     masks = {name: layer.mask for name, layer in layers.items() if layer.mask is not None}
     total = sum(mask.numel() for mask in masks.values())

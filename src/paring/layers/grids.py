@@ -219,7 +219,7 @@ class _Tracing:
 
 
 def layer_bits(
-    model: nn.Module, weight_bits: int, activation_bits: int | None, overrides: Mapping[str, Mapping[str, Any]]
+    model: nn.Module, weight_bits: int, activation_bits: int | None, overrides: Mapping[str, Any]
 ) -> LayerWidths:
     """Return the weight and activation bits of every layer, after `overrides`. None leaves a layer's input float."""
     defaults = {"weight_bits": weight_bits, "activation_bits": activation_bits}

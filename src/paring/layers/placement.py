@@ -233,7 +233,7 @@ class Planner:
                 owner = str(node.target)
                 tensor = node.all_input_nodes[0]
                 self.feed(plan, owner, tensor, paths[origin[tensor]])
-            if origin.get(node) is node:
+            if node in origin and origin[node] is node:
                 paths[node] = self.quantizer_for(plan, owner, node, widths.get(node, self.other_bits), held)
                 plan["tensors"][node.meta["key"]] = paths[node]
             elif node in wanted:

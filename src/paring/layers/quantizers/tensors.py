@@ -242,7 +242,7 @@ class ActivationQuantizer(Quantizer):
         if self.asymmetric and self.signed:
             low, high = self.bounds
             return torch.maximum(most, least * (high / low))
-        peak = torch.maximum(most, -least) if self.signed else most.clamp_min(0)
+        peak = torch.maximum(most, -least if self.signed else torch.zeros_like(most))
         return peak if self.ceiling is None else peak.clamp_max(self.ceiling)
 
     def scale(self, x: Tensor | None = None) -> Tensor:
