@@ -149,10 +149,6 @@ class _Record:
         quantizer.start(ranges if averaged else ranges.amax(0).expand_as(ranges), signed=signed)
 
 
-Records = dict[ActivationQuantizer, _Record]
-"""What each activation's quantizer saw of the float model."""
-
-
 def _start_weights(quantizer: Quantizer, rows: Tensor, method: RangeMethod) -> None:
     """Choose the range of each row of weights, and switch the quantizer on."""
     high = quantizer.bounds[1]
@@ -192,7 +188,7 @@ def _start_layers(model: nn.Module, method: RangeMethod) -> None:
 def _record_batches(
     model: nn.Module,
     batches: Iterable[Inputs],
-    records: Records,
+    records: dict[ActivationQuantizer, _Record],
     watch: AbstractContextManager[Any],
 ) -> Inputs:
     """Run the model over the batches, with each record as its quantizer's hook. Return the first batch."""
@@ -217,22 +213,6 @@ def _require_own_forward(model: nn.Module, example: Inputs) -> None:
             "the model's traced graph gives another output than its forward, as with `+=` on a tensor that has a "
             "second name; call quantize with example_input=, or with placement='inputs'"
         )
-
-
-def _start_activations(model: nn.Module, records: Records, example: Inputs, percentile: float, averaged: bool) -> None:
-    """Set the factors and the ranges of the activations, and leave in float the adds that no grid can hold."""
-    peaks = {quantizer: record.peak for quantizer, record in records.items()}  # before any factors divide them
-    by_channel = {quantizer: record for quantizer, record in records.items() if record.by_channel and record.extremes}
-    equalise(model, {quantizer: record.channel_statistics() for quantizer, record in by_channel.items()})
-    for quantizer, record in by_channel.items():
-        record.divide(quantizer.factors)
-    for quantizer, record in records.items():
-        if math.isfinite(record.peak):
-            record.start(quantizer, percentile, averaged)
-    leave_lossy_adds(model, peaks, example)
-    for quantizer, record in records.items():
-        if record.extremes and not math.isfinite(record.peak) and not quantizer.floating:
-            raise ParingError("the model gives NaN or infinite activations on the calibration data")
 
 
 def calibrate(
@@ -281,5 +261,17 @@ def set_ranges(
                 smooth(model, batches)
         example = _record_batches(model, batches, records, watch)
         _require_own_forward(model, example)
-        _start_activations(model, records, example, percentile, averaged)
+
+        peaks = {quantizer: record.peak for quantizer, record in records.items()}  # before any factors divide them
+        by_channel = {quantizer: own for quantizer, own in records.items() if own.by_channel and own.extremes}
+        equalise(model, {quantizer: record.channel_statistics() for quantizer, record in by_channel.items()})
+        for quantizer, record in by_channel.items():
+            record.divide(quantizer.factors)
+        for quantizer, record in records.items():
+            if math.isfinite(record.peak):
+                record.start(quantizer, percentile, averaged)
+        leave_lossy_adds(model, peaks, example)
+        for quantizer, record in records.items():
+            if record.extremes and not math.isfinite(record.peak) and not quantizer.floating:
+                raise ParingError("the model gives NaN or infinite activations on the calibration data")
         _start_layers(model, method)

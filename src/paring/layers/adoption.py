@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from typing import Any
 
@@ -58,18 +58,16 @@ def weight_of(layer: nn.Module) -> nn.Parameter | None:
     return None if is_parametrized(layer) else layer._parameters.get(COMPRESSED_TYPES[plain_type(layer)].weight_name)
 
 
-class _Operators(TorchFunctionMode):
-    """Records each operator that gives a tensor, except a cast or a view that gives its own input back."""
+class _AfterOperators(TorchFunctionMode):
+    """Calls `note` with each operator that has run, its arguments and its result."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.calls: list[tuple[Callable[..., Any], list[Any], Tensor]] = []
+    def __init__(self, note: Callable[..., None]) -> None:
+        self.note = note
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        is_cast = getattr(func, "__name__", "") in ("to", "type", "type_as", "float") and result is args[0]
-        if isinstance(result, Tensor) and not is_cast:
-            self.calls.append((func, [*args, *(kwargs or {}).values()], result))
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        self.note(func, [*args, *kwargs.values()], result)
         return result
 
 
@@ -78,19 +76,24 @@ def _is_plain_linear(layer: Any) -> bool:
     weight = layer._parameters.get("weight")
     if weight is None or isinstance(weight, UninitializedParameter) or len(signature_of(layer).parameters) != 1:
         return False
+    calls: list[object] = []
+
+    def note(func: Any, arguments: Any, result: Any) -> None:
+        """Record an operator that gives a tensor, unless it is a cast that gives its own input back."""
+        is_cast = getattr(func, "__name__", "") in ("to", "type", "type_as", "float") and result is arguments[0]
+        if isinstance(result, Tensor) and not is_cast:
+            calls.append((func, [id(argument) for argument in arguments if argument is not None], id(result)))
+
     for training, shape in product((False, True), ((2,), (2, 3), (2, 3, 4))):
         x = weight.new_zeros(*shape, layer.in_features)
+        calls.clear()
         try:
-            with in_mode(layer, training=training), kept_generators(), torch.no_grad(), _Operators() as seen:
+            with in_mode(layer, training=training), kept_generators(), torch.no_grad(), _AfterOperators(note):
                 output = type(layer).forward(copy_of(layer) if list(layer.buffers()) else layer, x)
         except (RuntimeError, TypeError, ValueError, AssertionError):  # it takes only some inputs, so it is not plain
             return False
-        if len(seen.calls) != 1:
-            return False
-        func, arguments, result = seen.calls[0]
-        given = [id(argument) for argument in arguments if argument is not None]
-        expected = [id(tensor) for tensor in (x, weight, layer.bias) if tensor is not None]
-        if func is not F.linear or result is not output or given != expected:
+        operands = [id(tensor) for tensor in (x, weight, layer.bias) if tensor is not None]
+        if calls != [(F.linear, operands, id(output))]:
             return False
     return True
 
@@ -116,45 +119,39 @@ def _obstacle(layer: nn.Module, holders: _Holders) -> str | None:
     return None
 
 
-class _WeightReads(TorchFunctionMode):
-    """Records which layers run, and whose weights are computed with outside their own forward."""
-
-    def __init__(self, layers: _Candidates) -> None:
-        super().__init__()
-        self.names: dict[int, list[str]] = defaultdict(list)
-        for name, layer in layers.items():
-            self.names[id(weight_of(layer))].append(name)
-        self.order: dict[str, None] = {}
-        self.read: set[str] = set()
-        self.running: str | None = None
-
-    def enter(self, name: str | None) -> None:
-        """Note that the layer `name` starts to run, or with None that it has ended."""
-        self.running = name
-        if name is not None:
-            self.order[name] = None
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
-            for leaf in tree_leaves((args, kwargs)):
-                names = self.names.get(id(leaf))
-                if names and self.running not in names:
-                    self.read.update(names)
-                    self.order.update(dict.fromkeys(names))
-        return result
-
-
 def _dry_run(model: nn.Module, layers: _Candidates, example: Inputs) -> tuple[list[str], set[str]]:
     """Return the layers in the order in which `example` uses them, and those whose weights other code reads."""
-    reads = _WeightReads(layers)
+    owners = defaultdict(list)
+    for name, layer in layers.items():
+        owners[id(weight_of(layer))].append(name)
+    used = []
+    read: set[str] = set()
+    running = None
+
+    def enter(name: str, *_: object) -> None:
+        nonlocal running
+        running = name
+        used.append(name)
+
+    def leave(*_: object) -> None:
+        nonlocal running
+        running = None
+
+    def note(func: Any, arguments: Any, result: Any) -> None:
+        if any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
+            for leaf in tree_leaves(arguments):
+                names = owners.get(id(leaf), ())
+                if running not in names:
+                    read.update(names)
+                    used.extend(names)
+
     with ExitStack() as hooks:
         for name, layer in layers.items():
-            hooks.enter_context(layer.register_forward_pre_hook(lambda *_, name=name: reads.enter(name), prepend=True))
-            hooks.enter_context(layer.register_forward_hook(lambda *_: reads.enter(None)))
-        with evaluating(model), reads:
+            hooks.enter_context(layer.register_forward_pre_hook(partial(enter, name), prepend=True))
+            hooks.enter_context(layer.register_forward_hook(leave))
+        with evaluating(model), _AfterOperators(note):
             call(model, example)
-    return list(reads.order), reads.read
+    return list(dict.fromkeys(used)), read
 
 
 def _read_without_example(model: nn.Module, layers: _Candidates) -> set[str]:

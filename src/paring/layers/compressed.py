@@ -245,15 +245,13 @@ class CompressedLayer(nn.Module):
         folded = weight * gain
         usable = gain.abs() > 1e-12
         quantizer.observe(folded)
-        rounded = quantizer.rounded_with(folded, quantizer.scale(folded))
-        return torch.where(usable, rounded / torch.where(usable, gain, 1.0), weight)
+        return torch.where(usable, quantizer.rounded(folded) / torch.where(usable, gain, 1.0), weight)
 
     def _exact(self, x: Tensor, norm: FoldedBatchNorm) -> Tensor:
         """Run the folded weight W', and correct its output to the batch's statistics mu_B and sigma_B.
 
         conv(x, W') sigma / sigma_B + beta + gamma (b - mu_B) / sigma_B (Krishnamoorthi, 2018)
         """
-        assert norm.running_var is not None
         sigma = (norm.running_var + norm.eps).sqrt()
         output = self._operate_rounded(x, self.deployed(observe=True).weight, None)
         mean, variance = norm.observe(self.operate(x, self.masked_weight(), self.raw_bias))

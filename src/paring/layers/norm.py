@@ -62,6 +62,8 @@ def norm_shift(norm: _BatchNorm, scale: Tensor, bias: Tensor | None) -> Tensor:
 class FoldedBatchNorm(_BatchNorm):
     """Passes its input on, since its layer applies it. It stays in place to keep parameters' names and order."""
 
+    running_mean: Tensor
+    running_var: Tensor
     frozen_flag: Tensor
     frozen: bool
     exact: bool
@@ -99,7 +101,6 @@ class FoldedBatchNorm(_BatchNorm):
 
     def observe(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Update the running statistics, and return the batch's mean and variance with their gradients."""
-        assert self.running_mean is not None and self.running_var is not None
         count = x.numel() // x.shape[1]
         if count < 2:
             raise ValueError("batch norm needs more than one value per channel in training")

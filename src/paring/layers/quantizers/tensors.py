@@ -76,10 +76,7 @@ class Quantizer(nn.Module):
     @torch.no_grad()
     def start(self, ranges: Tensor, *, signed: bool = True) -> None:
         """Switch on. `ranges` has one entry for each calibration batch; a stored scale takes the largest."""
-        self.calibrated = True
-        self.signed = signed
-        self.floating = False
-        self.flags.copy_(torch.tensor([True, signed]))
+        self._set_flags(started=True, signed=signed)
         if self.rule == "moving_average_abs_max":
             self.accum.zero_()
             self.state.zero_()
@@ -90,10 +87,14 @@ class Quantizer(nn.Module):
 
     def leave_in_float(self) -> None:
         """Pass values through unrounded from here on, and count as calibrated."""
-        self.calibrated = True
-        self.signed = False
-        self.floating = True
-        self.flags.fill_(False)
+        self._set_flags(started=False, signed=False)
+
+    def _set_flags(self, started: bool, signed: bool) -> None:
+        """Set the saved flags, and the attributes that follow from them."""
+        self.flags.copy_(torch.tensor([started, signed]))
+        self.signed = signed
+        self.floating = not (started or signed)
+        self.calibrated = started or self.floating
 
     def _observe(self, peak: Tensor) -> None:
         self.accum.mul_(self.moving_rate).add_(peak)
@@ -143,9 +144,7 @@ class Quantizer(nn.Module):
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
-        started, self.signed = self.flags.tolist()
-        self.floating = not (started or self.signed)
-        self.calibrated = started or self.floating
+        self._set_flags(*self.flags.tolist())
 
     def extra_repr(self) -> str:
         return f"bits={self.bits}, rule={self.rule}, signed={self.signed}"
