@@ -15,6 +15,7 @@ from paring.layers.coverage import warn_if_missed
 from paring.layers.recipe import MaskEntry, note_fallback, recipe_of
 
 Layers = Mapping[str, CompressedLayer]
+"""The layers that a method acts on, by name."""
 Entries = Mapping[str, MaskEntry]
 _CLEARLY_PRUNED = 0.05  # the share of zeros that at least one layer must have
 

@@ -64,6 +64,7 @@ class FoldedBatchNorm(_BatchNorm):
 
     running_mean: Tensor
     running_var: Tensor
+    num_batches_tracked: Tensor
     frozen_flag: Tensor
     frozen: bool
     exact: bool
@@ -88,16 +89,12 @@ class FoldedBatchNorm(_BatchNorm):
         self.frozen = frozen or not self.track_running_stats  # one that came frozen stays so
         self.frozen_flag.fill_(self.frozen)
 
-    def count_batch(self) -> float:
-        """Count one more batch, and return the share it gets in the running statistics."""
-        assert self.num_batches_tracked is not None
-        self.num_batches_tracked.add_(1)
-        return 1 / float(self.num_batches_tracked) if self.momentum is None else self.momentum
+    def _check_input_dim(self, input: Tensor) -> None:
+        """Take any number of axes, since this stands for the batch norms of all of them."""
 
     def normalise(self, x: Tensor) -> Tensor:
-        """Normalise `x` by its own statistics and update the running ones, as a batch norm does in training."""
-        statistics = self.running_mean, self.running_var
-        return F.batch_norm(x, *statistics, self.weight, self.bias, True, self.count_batch(), self.eps)
+        """Normalise `x` by its own statistics and update the running ones. The norm is training, and is not frozen."""
+        return super().forward(x)
 
     def observe(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Update the running statistics, and return the batch's mean and variance with their gradients."""
@@ -105,7 +102,8 @@ class FoldedBatchNorm(_BatchNorm):
         if count < 2:
             raise ValueError("batch norm needs more than one value per channel in training")
         variance, mean = torch.var_mean(x.float(), [0, *range(2, x.dim())], correction=0)
-        share = self.count_batch()
+        self.num_batches_tracked.add_(1)
+        share = 1 / float(self.num_batches_tracked) if self.momentum is None else self.momentum
         self.running_mean.lerp_(mean.detach().to(self.running_mean), share)
         self.running_var.lerp_((variance.detach() * count / (count - 1)).to(self.running_var), share)
         return mean, variance

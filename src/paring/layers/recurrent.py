@@ -1,5 +1,6 @@
 """Slots for the matrices of an RNN, LSTM or GRU. Each gets a layer of its own: `lstm.ih_l0` for `weight_ih_l0`."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
@@ -15,11 +16,11 @@ def matrices_of(module: nn.Module) -> dict[str, CompressedMatrix]:
     return {name.removeprefix("weight_"): CompressedMatrix(module, name) for name in names}
 
 
+@dataclass(eq=False)
 class RecurrentForward:
     """Stands in as the module's `forward`, and runs torch's own with the compressed matrices as its parameters."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
+    module: nn.Module
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self.module
