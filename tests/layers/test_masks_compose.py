@@ -130,7 +130,7 @@ def test_a_layers_own_tensors_stay_in_the_plain_state_whatever_their_names_start
             self.register_buffer("mask_x", torch.rand(8))
 
     model, plain, tokens = torch.nn.Sequential(Tempered()), torch.nn.Sequential(Tempered()), X[:, 0]
-    paring.prune_nm(model)
+    paring.prune_nm(model, example_input=tokens)
     paring.quantize(model, example_input=tokens, smoothing=True)
     paring.calibrate(model, [tokens])
     assert model[0].smoothing is not None
