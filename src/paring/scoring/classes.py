@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from paring.errors import NothingScoredError, ParingError, name_some, warn
-from paring.records.metrics import ACCURACY
+from paring.errors import ParingError, name_some, warn
+from paring.scoring.closeness import agreement
 from paring.scoring.logits import LEAST_LOG_PROBABILITY, as_logits, labelled_rows, logits_of
+from paring.scoring.scorer import Scorer, mean_loss
 
 # A class counts as steadily taken for another within these bounds.
 _LEAST_SHARE_SWAPPED = 0.7  # of its samples, that are predicted as the other class
@@ -19,15 +20,27 @@ _FEWEST_SWAPPED = 4
 _MOST_SHARE_RIGHT = 0.3  # of the other class's own samples
 
 
+def tally(logits: Tensor, labels: Tensor) -> Tensor:
+    """Return [3, classes]: how often each class is predicted rightly, is predicted at all, and is the label."""
+    guesses = logits.argmax(1)
+    counts = [part.bincount(minlength=logits.shape[1]) for part in (labels[guesses == labels], guesses, labels)]
+    return torch.stack(counts).cpu().double()
+
+
+def whole_tally(outputs: Iterable[Any], targets: Iterable[Tensor]) -> Tensor:
+    """Return the `tally` of all these batches together."""
+    return torch.stack([tally(*rows) for rows in map(labelled_rows, outputs, targets)]).sum(0)
+
+
 @dataclass(frozen=True)
-class ClassScorer:
+class ClassScorer(Scorer):
     """Trains on the cross-entropy, and scores by accuracy."""
 
     classes: Sequence[str] = ()
     label_smoothing: float = 0.0
     multi_label: bool = field(default=False, kw_only=True)
     """Each output is a yes or no of its own, with a sigmoid, and not one of several choices."""
-    metric = ACCURACY
+    metric_name = "accuracy"
 
     def require_fit(self, output: Any) -> None:
         logits, count = logits_of(output), len(self.classes)
@@ -56,9 +69,8 @@ class ClassScorer:
 
     def scores(self, statistics: Tensor) -> dict[str, float]:
         loss, correct, count = statistics.tolist()
-        if not count:
-            raise NothingScoredError("the data has no position with a label")
-        return {"accuracy": correct / count, "loss": loss / count, "count": count}
+        averaged = mean_loss(loss, count)
+        return {"accuracy": correct / count, **averaged}
 
     def comparison(self, output: Any, reference: Any, target: Tensor) -> Tensor:
         """Compare the top classes, and sum KL(reference || output)."""
@@ -68,32 +80,30 @@ class ClassScorer:
         )
         ours = ours.nan_to_num(LEAST_LOG_PROBABILITY, neginf=LEAST_LOG_PROBABILITY)
         theirs = theirs.clamp_min(-1e30)  # at minus infinity, the divergence would be NaN
-        divergence = F.kl_div(ours, theirs, log_target=True, reduction="sum")
-        return torch.stack([(ours.argmax(1) == theirs.argmax(1)).sum(), divergence, divergence.new_tensor(len(ours))])
+        return agreement(ours, theirs)
 
-    def ignored(self, target: Tensor) -> Tensor:
-        return torch.full_like(target, -1)
-
-    @staticmethod
-    def _confusion(outputs: Iterable[Any], targets: Iterable[Tensor]) -> Counter[tuple[int, int]]:
-        """Count how often each pair of a label and a prediction occurs."""
-        pairs: Counter[tuple[int, int]] = Counter()
-        for logits, labels in map(labelled_rows, outputs, targets):
-            pairs.update(zip(labels.tolist(), logits.argmax(1).tolist(), strict=True))
-        return pairs
+    def class_scores(self, outputs: Iterable[Any], targets: Iterable[Tensor]) -> dict[int, float]:
+        """Return the accuracy on each class that occurs. It is empty unless each sample has one class."""
+        targets = list(targets)
+        if targets[0].dim() != 1:
+            return {}
+        right, _, true = whole_tally(outputs, targets).tolist()
+        return {label: right[label] / count for label, count in enumerate(true) if count}
 
     def skill(self, outputs: Iterable[Any], targets: Iterable[Tensor]) -> float:
         """Return Cohen's kappa, which uneven classes do not flatter."""
-        pairs = self._confusion(outputs, targets)
-        truths = Counter(label for label, _ in pairs.elements())
-        guesses = Counter(guess for _, guess in pairs.elements())
-        chance = sum(count * truths[label] for label, count in guesses.items()) / pairs.total() ** 2
-        accuracy = sum(pairs[label, label] for label in truths) / pairs.total()
+        right, predicted, true = whole_tally(outputs, targets)
+        chance = float(predicted @ true / true.sum() ** 2)
+        accuracy = float(right.sum() / true.sum())
         return (accuracy - chance) / (1 - chance) if chance < 1 else 1.0
 
     def likely_mistakes(self, outputs: Sequence[Any], targets: Sequence[Tensor]) -> tuple[str, list[str]]:
         """Name the classes that are steadily taken for another one, which is not predicted for its own samples."""
-        pairs = self._confusion(outputs, targets)
+        if self.likely_causes:  # a task of tokens or pixels has its own
+            return super().likely_mistakes(outputs, targets)
+        pairs: Counter[tuple[int, int]] = Counter()
+        for logits, labels in map(labelled_rows, outputs, targets):
+            pairs.update(zip(labels.tolist(), logits.argmax(1).tolist(), strict=True))
         names = list(self.classes)
         totals = Counter(label for label, _ in pairs.elements())
         swaps = {}
@@ -110,6 +120,17 @@ class ClassScorer:
         if len(swaps) > 1:
             return f"They steadily predict {name_some(swaps.values(), 3)}. ", causes
         return "", causes
+
+
+class TallyScorer(ClassScorer):
+    """The base of the scorers whose metric is computed from the `tally` of the classes."""
+
+    def statistics(self, output: Any, target: Tensor) -> Tensor:
+        """Return the summed loss, the number of labels, and then the tally."""
+        logits, labels = labelled_rows(output, target)
+        count = len(labels)
+        loss = float(F.cross_entropy(logits.float(), labels)) * count if count else 0.0
+        return torch.cat([torch.tensor([loss, count], dtype=torch.float64), tally(logits, labels).flatten()])
 
 
 @torch.no_grad()

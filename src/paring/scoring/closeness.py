@@ -1,6 +1,7 @@
-"""Comparing numbers with those of a reference."""
+"""Comparing numbers, or class scores, with those of a reference."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 _CLOSE = 0.05  # of the reference's spread
@@ -15,3 +16,13 @@ def closeness(ours: Tensor, theirs: Tensor) -> Tensor:
     spread = theirs.std(correction=0) if theirs.unique().numel() > 1 else theirs.abs().mean()
     errors = (ours - theirs).abs()
     return torch.stack([(errors <= _CLOSE * spread).sum(), errors.square().sum(), errors.new_tensor(len(errors))])
+
+
+def agreement(ours: Tensor, theirs: Tensor) -> Tensor:
+    """Return how many top classes are the reference's, the summed KL(theirs || ours), and the count.
+
+    This is `Scorer.comparison` for log probabilities along the last axis.
+    """
+    same = ours.argmax(-1) == theirs.argmax(-1)
+    divergence = F.kl_div(ours, theirs, log_target=True, reduction="sum")
+    return torch.stack([same.sum(), divergence, divergence.new_tensor(same.numel())])

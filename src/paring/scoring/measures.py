@@ -1,7 +1,7 @@
 """A metric of torchmetrics as statistics that add up over batches and ranks."""
 
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,19 +9,20 @@ import torchmetrics
 from torch import Tensor
 from torchmetrics.utilities.data import dim_zero_sum
 
-from paring.errors import NothingScoredError, ParingError, name_some
+from paring.errors import ParingError, name_some
 from paring.graph.trees import map_tensors, tensor_list
+from paring.scoring.scorer import mean_loss
 
 
 @dataclass
 class Kept:
     """The statistics of a metric that needs all its samples at once, such as mAP.
 
-    It keeps the `pairs` of a prediction and its target, and is added and subtracted as a tensor of sums is.
+    It keeps `pairs`, each of which sets predictions beside their targets. It is added and subtracted as a tensor is.
     """
 
     sums: Tensor
-    pairs: list[tuple[Any, Any]] = field(default_factory=list)
+    pairs: list[Any]
 
     def __add__(self, other: "Kept | float") -> "Kept":
         if not isinstance(other, Kept):  # the zero with which a sum starts
@@ -41,17 +42,17 @@ class Kept:
 
 
 class Measure:
-    """Wraps a metric. Its statistics start with the summed loss and the count. `key` picks one of several results."""
+    """Wraps a metric, whose `name` picks among several results. Statistics start with the summed loss and the count."""
 
-    def __init__(self, metric: torchmetrics.Metric, key: str | None = None) -> None:
+    def __init__(self, metric: torchmetrics.Metric, name: str) -> None:
         self.metric = metric.clone().cpu()
-        self.key = key
+        self.name = name
         parts = [part for part in self.metric.modules() if isinstance(part, torchmetrics.Metric)]
         for part in parts:
             part.sync_on_compute = part._to_sync = False  # the statistics are added up over ranks already
         self.metric.reset()
-        reductions = {name: reduce for name, reduce in metric._reductions.items() if name != "data_range"}
-        self.states = {name: getattr(self.metric, name) for name in reductions}
+        reductions = {state: reduce for state, reduce in metric._reductions.items() if state != "data_range"}
+        self.states = {state: getattr(self.metric, state) for state in reductions}
         self.adds = len(parts) == 1 and {*reductions.values()} == {dim_zero_sum}
         """Whether its own states, in the shapes that they start with, are all that it keeps."""
 
@@ -76,7 +77,7 @@ class Measure:
         except (RuntimeError, ValueError, TypeError, KeyError) as error:
             raise ParingError(f"{type(self.metric).__name__} refuses the predictions or targets: {error}") from error
 
-    def result(self, statistics: Any) -> Any:
+    def _result(self, statistics: Any) -> Any:
         """Load the statistics into the metric, and return what it computes from them."""
         self.metric.cpu().reset()
         if isinstance(statistics, Kept):
@@ -90,17 +91,16 @@ class Measure:
             warnings.simplefilter("ignore")  # that nothing has been through `update`
             return self.metric.compute()
 
-    def scores(self, name: str, statistics: Any) -> dict[str, float]:
-        loss, count = (statistics.sums if isinstance(statistics, Kept) else statistics)[:2].tolist()
-        if count < 0.5:
-            raise NothingScoredError("the data has no position with a label")
-        value = self.result(statistics)
+    def scores(self, statistics: Any) -> dict[str, float]:
+        sums = statistics.sums if isinstance(statistics, Kept) else statistics
+        scores = mean_loss(*sums[:2].tolist())
+        value = self._result(statistics)
         if isinstance(value, dict):
-            if self.key not in value:
+            if self.name not in value:
                 raise ParingError(f"the metric gives {name_some(value, 20)}; choose one of them as name=")
-            value = value[self.key]
+            value = value[self.name]
         if isinstance(self.metric, torchmetrics.MultioutputWrapper):
             value = value.float().mean()
         if not isinstance(value, Tensor) or value.numel() != 1:
             raise ParingError(f"{type(self.metric).__name__} must give one number; see its argument `average`")
-        return {"loss": loss / count, "count": count, name: float(value)}
+        return scores | {self.name: float(value)}

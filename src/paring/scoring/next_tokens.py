@@ -12,7 +12,7 @@ from paring.errors import ParingError
 from paring.records.metrics import Metric
 from paring.scoring.classes import ClassScorer
 from paring.scoring.logits import logits_of
-from paring.scoring.scorer import ScorerDefaults, evaluate
+from paring.scoring.scorer import evaluate
 
 _WORST_LOSS = 100.0  # keeps the perplexity finite
 PERPLEXITY = Metric("perplexity", higher_is_better=False, points=1.0)
@@ -40,7 +40,7 @@ def scored_windows(statistics: Tensor, comparisons: Tensor | None, tokens: int) 
 
 
 @dataclass(frozen=True)
-class NextTokenScorer(ScorerDefaults, ClassScorer):
+class NextTokenScorer(ClassScorer):
     """Scores by perplexity, the exp of the mean loss. A target is [batch, length]: the next token, and -1 last."""
 
     metric: Metric = PERPLEXITY

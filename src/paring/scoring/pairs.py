@@ -9,8 +9,6 @@ from torch import Tensor
 
 from paring.errors import ParingError
 from paring.graph.trees import Targets, has_rows, map_tensors
-from paring.scoring.classes import ClassScorer
-from paring.scoring.logits import logits_of
 from paring.scoring.scorer import Scorer
 
 _MOST_BLOCKS = 2000  # that the jackknife leaves out in turn, unless the scorer has its own `most_blocks`
@@ -53,6 +51,12 @@ def _score(task: Scorer, statistics: Any) -> float:
     return task.scores(statistics)[task.metric.name]
 
 
+def _without_each(task: Scorer, blocks: Sequence[Any]) -> list[float]:
+    """Return the score with each block left out in turn."""
+    total = sum(blocks)
+    return [_score(task, total - block) for block in blocks]
+
+
 def paired_drop(task: Scorer, outputs: Iterable[Any], dense: Iterable[Any], targets: Sequence[Any]) -> dict[str, float]:
     """Return the `drop` from the dense score, in the metric's points, with its standard error and its 95% interval.
 
@@ -64,14 +68,10 @@ def paired_drop(task: Scorer, outputs: Iterable[Any], dense: Iterable[Any], targ
     dense_blocks = _blocks(task, dense, targets)
     our_blocks = _blocks(task, outputs, targets)
     dense_total: Any = sum(dense_blocks)
-    our_total = sum(our_blocks)
     dense_scores = task.scores(dense_total)
     scale = 100.0 if metric.is_share else metric.points * abs(dense_scores[metric.name])
     try:
-        leave_one_out = [
-            metric.lost(_score(task, dense_total - dense_block), _score(task, our_total - our_block))
-            for dense_block, our_block in zip(dense_blocks, our_blocks, strict=True)
-        ]
+        leave_one_out = list(map(metric.lost, _without_each(task, dense_blocks), _without_each(task, our_blocks)))
         drops = torch.tensor(leave_one_out).double()
         variance = float(drops.var(correction=0)) * (len(drops) - 1)
         few_differ = len(drops) < 3 or len(drops.unique()) <= len(drops) / 2 + 1
@@ -80,7 +80,7 @@ def paired_drop(task: Scorer, outputs: Iterable[Any], dense: Iterable[Any], targ
         few_differ = True
     if metric.is_share and few_differ:
         variance += (scale / dense_scores.get("count", sum(map(len, targets)))) ** 2
-    drop = metric.lost(dense_scores[metric.name], _score(task, our_total))
+    drop = metric.lost(dense_scores[metric.name], _score(task, sum(our_blocks)))
     error = math.sqrt(variance)
     return {"drop": drop, "drop_error": error, "drop_low": drop - _Z * error, "drop_high": drop + _Z * error}
 
@@ -97,28 +97,14 @@ def scores_by_block(task: Scorer, outputs: Iterable[Any], targets: Sequence[Any]
     For a mean over samples, such as accuracy, that is the block's own score less the whole one.
     """
     blocks = _blocks(task, outputs, targets)
-    total = sum(blocks)
-    score = _score(task, total)
+    score = _score(task, sum(blocks))
     try:
-        shares = [(len(blocks) - 1) * (score - _score(task, total - block)) for block in blocks]
+        shares = [(len(blocks) - 1) * (score - other) for other in _without_each(task, blocks)]
     except ParingError:  # one block holds all that has a label
         shares = []
     return {"score": score, "blocks": [float(f"{share:.4g}") for share in shares]}
 
 
 def class_scores(task: Scorer, outputs: Iterable[Any], targets: Iterable[Tensor]) -> dict[int, float]:
-    """Return each class's accuracy, or the task's own `class_scores`. It is empty unless each sample has one class."""
-    if hasattr(task, "class_scores"):
-        return task.class_scores(outputs, targets)  # type: ignore[no-any-return]
-    if not isinstance(task, ClassScorer):
-        return {}
-    by_accuracy = ClassScorer()
-    totals: dict[int, Any] = {}
-    for output, target in zip(outputs, targets, strict=True):
-        if target.dim() != 1:
-            return {}
-        for label in target[target >= 0].unique().tolist():
-            chosen = target == label
-            statistics = by_accuracy.statistics(logits_of(output)[chosen], target[chosen])
-            totals[label] = totals.get(label, 0) + statistics.cpu().double()
-    return {label: _score(by_accuracy, total) for label, total in sorted(totals.items())}
+    """Return each class's own score, if the task has such scores."""
+    return task.class_scores(outputs, targets)

@@ -1,68 +1,78 @@
 """What a model is for, as training, scans and verification see it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
+from functools import cached_property
 from itertools import repeat
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from paring.errors import NothingScoredError
 from paring.graph.calls import call
 from paring.graph.trees import Targets
 from paring.records.metrics import Metric as Metric
 
 
-class Scorer(Protocol):
+class Scorer(ABC):
     """A task's loss and metric. A batch is (inputs, target), and an output is whatever the model or its file gives.
 
     A task whose outputs are no class scores also has `imitation(output, teacher)`: the loss against a teacher's output.
     One whose models need the target in their forward pass has the context manager `showing(model, target)`.
     """
 
-    @property
-    def metric(self) -> Metric: ...
-
-    def require_fit(self, output: Any) -> None:
-        """Refuse a model whose output cannot be one for this task."""
-
-    def loss(self, output: Any, target: Tensor) -> Tensor:
-        """Return the mean loss over the batch, for training."""
-
-    def statistics(self, output: Any, target: Tensor) -> Tensor:
-        """Return sums that add up over batches and ranks."""
-
-    def scores(self, statistics: Tensor) -> dict[str, float]:
-        """Return the metric under its name, the `loss`, and the `count` of what was scored."""
-
-    def comparison(self, output: Any, reference: Any, target: Tensor) -> Tensor:
-        """Return three sums: the predictions that are the reference's, the divergence from it, and the count."""
-
-    def ignored(self, target: Tensor) -> Tensor:
-        """Return a target that counts for nothing, with which a rank that has run out of batches keeps in step."""
-
-    def skill(self, outputs: Iterable[Any], targets: Iterable[Tensor]) -> float:
-        """Return a score that is 0 for outputs that ignore the input, and 1 for no mistake."""
-
-    def likely_mistakes(self, outputs: Sequence[Any], targets: Sequence[Tensor]) -> tuple[str, list[str]]:
-        """Return a steady mistake that these outputs make, if any, and the likely causes of a poor score."""
-
-
-class ScorerDefaults:
-    """The methods of `Scorer` that most tasks have alike. Listed first, it overrides those of another base class."""
-
+    metric_name: str
+    """It is all that a scorer need give if its metric is a share, of which more is better. Others set `metric`."""
     likely_causes: Sequence[str] = ()
     """What a poor score of the dense model may come from."""
 
+    @cached_property
+    def metric(self) -> Metric:
+        return Metric(self.metric_name, higher_is_better=True)
+
+    def require_fit(self, output: Any) -> None:  # noqa: B027
+        """Refuse a model whose output cannot be one for this task."""
+
+    @abstractmethod
+    def loss(self, output: Any, target: Tensor) -> Tensor:
+        """Return the mean loss over the batch, for training."""
+
+    @abstractmethod
+    def statistics(self, output: Any, target: Tensor) -> Tensor:
+        """Return sums that add up over batches and ranks."""
+
+    @abstractmethod
+    def scores(self, statistics: Tensor) -> dict[str, float]:
+        """Return the metric under its name, the `loss`, and the `count` of what was scored."""
+
+    @abstractmethod
+    def comparison(self, output: Any, reference: Any, target: Tensor) -> Tensor:
+        """Return three sums: the predictions that are the reference's, the divergence from it, and the count."""
+
     def ignored(self, target: Any) -> Any:
+        """Return a target that counts for nothing, with which a rank that has run out of batches keeps in step."""
         return Targets(target.value, 0) if isinstance(target, Targets) else torch.full_like(target, -1)
 
-    def skill(self: Scorer, outputs: Iterable[Any], targets: Iterable[Any]) -> float:
-        """Return the metric itself, which suits one that is 0 at chance and 1 at best."""
+    def class_scores(self, outputs: Iterable[Any], targets: Iterable[Tensor]) -> dict[int, float]:
+        """Return each class's own score, if the task has such scores."""
+        return {}
+
+    def skill(self, outputs: Iterable[Any], targets: Iterable[Tensor]) -> float:
+        """Return a score that is 0 for outputs that ignore the input, and 1 for no mistake; by default, the metric."""
         return evaluate(self, outputs, targets)[self.metric.name]
 
-    def likely_mistakes(self, outputs: Sequence[Any], targets: Sequence[Any]) -> tuple[str, list[str]]:
+    def likely_mistakes(self, outputs: Sequence[Any], targets: Sequence[Tensor]) -> tuple[str, list[str]]:
+        """Return a steady mistake that these outputs make, if any, and the likely causes of a poor score."""
         return "", list(self.likely_causes)
+
+
+def mean_loss(total: float, count: float) -> dict[str, float]:
+    """Return the `loss` and the `count` that every task's scores have. Refuse data in which nothing was scored."""
+    if count < 0.5:
+        raise NothingScoredError("the data has no sample or position with a label")
+    return {"loss": total / count, "count": count}
 
 
 def summed_statistics(task: Scorer, outputs: Iterable[Any], targets: Iterable[Tensor]) -> Tensor:

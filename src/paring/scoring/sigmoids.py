@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from paring.graph.calls import call, copy_of, evaluating
 from paring.graph.inputs import Inputs
-from paring.records.metrics import Metric
 from paring.scoring.logits import logits_of
-from paring.scoring.scorer import ScorerDefaults
+from paring.scoring.scorer import Scorer
 
 _NEAREST = 1e-7  # to 0 and to 1, that a probability is taken to be
 
@@ -37,7 +36,7 @@ def gives_probabilities(model: nn.Module, inputs: Inputs) -> bool:
     return True
 
 
-def sigmoid_divergence(logits: Tensor, reference: Tensor) -> Tensor:
+def _divergence(logits: Tensor, reference: Tensor) -> Tensor:
     """Return the mean of KL(reference || logits) over all the values."""
     reference = reference.to(logits.device)
     probabilities = reference.sigmoid()
@@ -46,12 +45,14 @@ def sigmoid_divergence(logits: Tensor, reference: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class SigmoidScorer(ScorerDefaults):
+class SigmoidScorer(Scorer):
     """What the scorers of such outputs share."""
 
-    metric: Metric
+    metric_name: str
     probabilities: bool
     """The model ends in a sigmoid."""
+    width: int = 1
+    """How many outputs make up one prediction."""
 
     def logits(self, output: Any) -> Tensor:
         """Return the output as logits, undoing the model's own sigmoid if it has one."""
@@ -59,4 +60,10 @@ class SigmoidScorer(ScorerDefaults):
         return scores.logit(_NEAREST) if self.probabilities else scores
 
     def imitation(self, output: Any, teacher: Any) -> Tensor:
-        return sigmoid_divergence(self.logits(output), self.logits(teacher))
+        return _divergence(self.logits(output), self.logits(teacher))
+
+    @torch.no_grad()
+    def comparison(self, output: Any, reference: Any, target: Tensor) -> Tensor:
+        ours, theirs = self.logits(output).cpu(), self.logits(reference).cpu()
+        same = ((ours > 0) == (theirs > 0)).reshape(-1, self.width).all(1)
+        return torch.tensor([int(same.sum()), float(_divergence(ours, theirs)) * ours.numel(), len(same)])

@@ -10,7 +10,6 @@ from paring.errors import ParingError, name_some
 from paring.layers.checkpoints import InputRecord
 from paring.models.builders import build_model
 from paring.models.heads import own_labels
-from paring.records.metrics import Metric
 from paring.scoring.logits import logits_of
 from paring.scoring.scorer import Scorer
 from paring.sources.objects import Objects
@@ -24,7 +23,7 @@ class BinaryHandler(SigmoidHandler):
     script = (answer,)
 
     def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
-        return BinaryScorer(Metric(settings.metric, higher_is_better=True), bool(settings.probabilities))
+        return BinaryScorer(settings.metric, bool(settings.probabilities))
 
     def load(self, config: Config, progress: Progress, started: InputRecord | None) -> Data:
         """Load the data. Of two classes, the model's output says yes to the second."""

@@ -10,10 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from paring.errors import NothingScoredError, ParingError
-from paring.records.metrics import ACCURACY
 from paring.scoring.logits import logits_of
-from paring.scoring.scorer import evaluate
-from paring.scoring.sigmoids import SigmoidScorer, sigmoid_divergence
+from paring.scoring.scorer import evaluate, mean_loss
+from paring.scoring.sigmoids import SigmoidScorer
 
 _BINS = 4096  # of the logit, in which each class's samples are counted, so that the ROC curve adds up over batches
 _WIDEST = math.asinh(1e3)  # the bins are 0.004 wide at the threshold, and widen up to a logit of 1,000
@@ -62,27 +61,19 @@ class BinaryScorer(SigmoidScorer):
         # Each class's lower half of the bins lies below the threshold.
         true_negatives, false_positives, false_negatives, true_positives = counts.reshape(4, -1).sum(1).tolist()
         count = float(counts.sum())
-        if count < 0.5:
-            raise NothingScoredError("the data has no sample with a label")
+        averaged = mean_loss(float(statistics[0]), count)
         scores = {
             "accuracy": (true_negatives + true_positives) / count,
-            "loss": float(statistics[0]) / count,
-            "count": count,
+            **averaged,
             "iou": true_positives / (count - true_negatives) if count > true_negatives else 1.0,
         }
         if pairs := (true_negatives + false_positives) * (false_negatives + true_positives):
             scores["auc"] = float(positives @ (negatives.cumsum(0) - negatives / 2)) / pairs
-        elif self.metric.name == "auc":
+        elif self.metric_name == "auc":
             raise NothingScoredError("ROC AUC needs samples of both classes")
         return scores
 
-    @torch.no_grad()
-    def comparison(self, output: Any, reference: Any, target: Tensor) -> Tensor:
-        ours, theirs = self.logits(output).cpu(), self.logits(reference).cpu()
-        same = int(((ours > 0) == (theirs > 0)).sum())
-        return torch.tensor([same, float(sigmoid_divergence(ours, theirs)) * ours.numel(), ours.numel()])
-
     def skill(self, outputs: Iterable[Any], targets: Iterable[Tensor]) -> float:
         """Return twice the ROC AUC, less one. With one class alone, chance is unknown, and the result is 1."""
-        by_accuracy = replace(self, metric=ACCURACY)
+        by_accuracy = replace(self, metric_name="accuracy")
         return 2 * evaluate(by_accuracy, outputs, targets).get("auc", 1.0) - 1

@@ -1,7 +1,7 @@
 """Models that are trained and scored by the user's own code."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 from paring.config.schema import Config, PluginConfig
 from paring.data.batches import Data
@@ -12,16 +12,14 @@ from paring.system.progress import Progress
 from paring.system.user_code import instantiate
 from paring.tasks.task import TaskHandler
 
-_NEEDED = ("metric", "require_fit", "loss", "statistics", "scores", "comparison", "ignored", "skill", "likely_mistakes")
-
 
 class CustomHandler(TaskHandler):
     def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
         spec = {"_target_": settings["_target_"], **settings.arguments}
         scorer = instantiate(spec, "task", classes=list(classes), num_classes=len(classes))
-        if not all(hasattr(scorer, name) for name in _NEEDED):
+        if not isinstance(scorer, Scorer):
             raise ParingError(f"task._target_ gave a {type(scorer).__name__}; return paring.CustomTask(loss, metric)")
-        return cast(Scorer, scorer)
+        return scorer
 
     def load(self, config: Config, progress: Progress, started: InputRecord | None) -> Data:
         data = super().load(config, progress, started)

@@ -8,12 +8,12 @@ import torch
 import torchmetrics
 from torch import Tensor
 
-from paring.errors import NothingScoredError, ParingError
+from paring.errors import ParingError
 from paring.graph.trees import Targets, in_float32, map_tensors, tensor_list, tensors_in
 from paring.records.metrics import Metric
 from paring.scoring.closeness import closeness
 from paring.scoring.measures import Measure
-from paring.scoring.scorer import ScorerDefaults
+from paring.scoring.scorer import Scorer, mean_loss
 
 _TAKEN = re.compile(
     r"score|count|images|(dense_)?agreement|divergence|(explained_)?error|.*(sparsity|bytes|_ms|_layers)"
@@ -40,7 +40,7 @@ def _as_given(target: Any) -> Any:
     return target.value if isinstance(target, Targets) else target
 
 
-class CustomTask(ScorerDefaults):
+class CustomTask(Scorer):
     """A loss and a metric of your own, as `task._target_` returns them.
 
     `loss(output, target)` is a batch's mean loss, and `metric` one of torchmetrics', which is updated with
@@ -113,12 +113,9 @@ class CustomTask(ScorerDefaults):
 
     def scores(self, statistics: Any) -> dict[str, float]:
         if self.measure is not None:
-            return self.measure.scores(self.metric.name, statistics)
-        total, count = statistics
-        if not count:
-            raise NothingScoredError("the data has no sample")
-        loss = float(total / count)
-        return {"loss": loss, self.metric.name: loss, "count": float(count)}
+            return self.measure.scores(statistics)
+        scores = mean_loss(*statistics.tolist())
+        return {"loss": scores["loss"], self.metric.name: scores["loss"], "count": scores["count"]}
 
     def comparison(self, output: Any, reference: Any, target: Any) -> Tensor:
         return closeness(_flat(output), _flat(reference))

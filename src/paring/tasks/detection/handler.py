@@ -16,7 +16,6 @@ from paring.graph.calls import call, evaluating, placed
 from paring.graph.trees import Targets
 from paring.inference.file import ShippedFile
 from paring.models import hugging_face
-from paring.records.metrics import Metric
 from paring.scoring.scorer import Scorer
 from paring.sources.objects import Objects
 from paring.system.progress import Progress
@@ -40,7 +39,7 @@ _MOST_BOXES = 100  # that it leaves
 
 
 def _detections(data: Data, output: Any) -> list[Found]:
-    return BoxScorer(data.classes, Metric("map", higher_is_better=True), data.task["suppression"]).detections(output)
+    return BoxScorer(data.classes, "map", data.task["suppression"]).detections(output)
 
 
 def _has_best_box(ours: Found, theirs: Found) -> bool:
@@ -96,8 +95,7 @@ class DetectionHandler(TaskHandler):
     build_model = staticmethod(build_detector)
 
     def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
-        metric = Metric(settings.metric, higher_is_better=True)
-        return BoxScorer(classes, metric, settings.suppression, settings.criterion, bool(settings.distils))
+        return BoxScorer(classes, settings.metric, settings.suppression, settings.criterion, bool(settings.distils))
 
     def recognises(self, config: Config) -> bool:
         if is_torchvision_detector(config.model) or hugging_face.is_for(config.model, f"For{HEAD}"):

@@ -16,9 +16,8 @@ from paring.data.images.pictures import visible
 from paring.errors import NothingScoredError, ParingError
 from paring.graph.calls import device_of
 from paring.graph.trees import in_float32, map_tensors
-from paring.records.metrics import Metric
 from paring.scoring.measures import Kept
-from paring.scoring.scorer import ScorerDefaults, evaluate
+from paring.scoring.scorer import Scorer, evaluate
 from paring.tasks.detection import coco
 from paring.tasks.detection.annotated import CROWD
 from paring.tasks.detection.data import Truth
@@ -61,11 +60,11 @@ def _learned_from(target: Any, device: torch.device) -> list[Truth]:
 
 
 @dataclass(frozen=True)
-class BoxScorer(ScorerDefaults):
+class BoxScorer(Scorer):
     """Scores by mAP. A target holds each image's `truths`, and the `dense` model's output if training imitates that."""
 
     classes: Sequence[str]
-    metric: Metric
+    metric_name: str
     suppression: Mapping[str, Any]
     """What NMS does, in the file and here. See `targets.onnx.suppression`."""
     criterion: Callable[[Any, Sequence[Truth]], Tensor | None] | None = None
@@ -182,7 +181,7 @@ class BoxScorer(ScorerDefaults):
         """Return the average precision of each class that has a true box."""
         images = [image for batch in map(self.statistics, outputs, targets) for image, _ in batch.pairs]
         labels, precisions = coco.precisions(images)
-        means = precisions[0, :, 0] if self.metric.name == "map50" else precisions[..., 0].mean(0)
+        means = precisions[0, :, 0] if self.metric_name == "map50" else precisions[..., 0].mean(0)
         return {label: float(mean) for label, mean in zip(labels, means, strict=True) if not np.isnan(mean)}
 
     def comparison(self, output: Any, reference: Any, target: Any) -> Tensor:

@@ -1,7 +1,6 @@
 """How much of the dense model's order among texts is kept."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -38,7 +37,6 @@ def neighbours_kept(ours: Tensor, dense: Tensor) -> float:
     return kept / (count * len(dense))
 
 
-@dataclass(frozen=True)
 class EmbeddingScorer(ImitationScorer):
     """Scores by the `neighbours` kept, by `cosine`, or by `rank`: Spearman's correlation with the dense scores."""
 
@@ -47,17 +45,17 @@ class EmbeddingScorer(ImitationScorer):
     def statistics(self, output: Any, target: Any) -> Any:
         ours, dense = (side[0].detach().cpu() for side in self._paired(output, target))
         is_embedding = ours.dim() == 2 and ours.shape[1] != 1
-        if is_embedding == (self.name == "rank"):
+        if is_embedding == (self.metric_name == "rank"):
             raise ParingError("task.metric=rank is for one score for each sample, and the others for one embedding")
         return Kept(super().statistics(output, target), [(ours, dense)] if len(target) else [])
 
     def scores(self, statistics: Any) -> dict[str, float]:
         found = ImitationScorer("cosine").scores(statistics.sums)
         ours, dense = (torch.cat(side) for side in zip(*statistics.pairs, strict=True))
-        if self.name == "rank":
+        if self.metric_name == "rank":
             del found["cosine"]
             same = ours.equal(dense) or len(dense) < 2
             found["rank"] = 1.0 if same else float(spearman_corrcoef(ours.flatten(), dense.flatten()))
-        elif self.name == "neighbours":
+        elif self.metric_name == "neighbours":
             found["neighbours"] = neighbours_kept(ours, dense)
         return found

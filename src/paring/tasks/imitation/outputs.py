@@ -126,7 +126,7 @@ def _parts_of(index: int, batches: Sequence[Tensor], axes: Sequence[int]) -> lis
 
 def parts_of(outputs: Sequence[Sequence[Tensor]], metric: str, *, by_token: bool = False) -> list[Part]:
     """Divide each output of these batches. Class scores and embeddings stay whole, since their channels go together."""
-    if not outputs[0] or any(len(batch) != len(outputs[0]) for batch in outputs):
+    if any(len(batch) != len(outputs[0]) for batch in outputs):
         raise ParingError("without labels, the model must give the same floating-point outputs for every batch")
     parts = []
     for index, batches in enumerate(zip(*outputs, strict=True)):

@@ -11,10 +11,9 @@ from torch import Tensor
 
 from paring.errors import NothingScoredError, ParingError
 from paring.graph.trees import Targets
-from paring.records.metrics import Metric
-from paring.scoring.closeness import closeness
+from paring.scoring.closeness import agreement, closeness
 from paring.scoring.logits import LEAST_LOG_PROBABILITY, LEAST_PROBABILITY, are_probabilities
-from paring.scoring.scorer import ScorerDefaults
+from paring.scoring.scorer import Scorer
 from paring.tasks.imitation.outputs import Part, float_outputs, without_padding
 
 _BEST_SNR = 200.0  # in decibels; it stands for no error at all, which JSON cannot hold
@@ -27,7 +26,7 @@ def _log_probabilities(scores: Tensor, *, are_shares: bool) -> Tensor:
 
 
 @dataclass(frozen=True)
-class ImitationScorer(ScorerDefaults):
+class ImitationScorer(Scorer):
     """Scores a model against a target that holds the dense model's floating-point outputs.
 
     The loss is the mean over the `parts` of the squared error divided by that part's variance. The score `signal` is
@@ -35,17 +34,9 @@ class ImitationScorer(ScorerDefaults):
     axis.
     """
 
-    name: str
+    metric_name: str
     parts: Sequence[Part] = ()
     imitates_evaluation = True
-
-    @property
-    def metric(self) -> Metric:
-        return Metric(self.name, higher_is_better=True)
-
-    def require_fit(self, output: Any) -> None:
-        if not float_outputs(output):
-            raise ParingError("without labels, the model must give floating-point outputs to compare")
 
     @staticmethod
     def _paired(output: Any, reference: Any, target: Any = None) -> tuple[list[Tensor], list[Tensor]]:
@@ -62,12 +53,12 @@ class ImitationScorer(ScorerDefaults):
         ours = without_padding([x.reshape(y.shape) for x, y in zip(ours, theirs, strict=True)], mask)
         return ours, [y.to(ours[0].device) for y in without_padding(theirs, mask)]
 
-    def imitation(self, output: Any, teacher: Any) -> Tensor:
-        ours, theirs = self._paired(output, teacher)
+    def loss(self, output: Any, target: Any) -> Tensor:
+        ours, theirs = self._paired(output, target)
         errors = [torch.where(y.isfinite(), x - y, 0) for x, y in zip(ours, theirs, strict=True)]
         return torch.stack([part.of(errors).square().mean() / part.variance for part in self.parts]).mean()
 
-    loss = imitation
+    imitation = loss
 
     @torch.no_grad()
     def statistics(self, output: Any, target: Any) -> Tensor:
@@ -88,17 +79,15 @@ class ImitationScorer(ScorerDefaults):
         loss /= values
         found = {"signal": 1 - loss, "top_class": same / vectors, "cosine": cosines / vectors}
         snr = -10 * math.log10(max(loss, 10 ** (-_BEST_SNR / 10)))
-        return {self.name: found[self.name], "snr": snr, "loss": loss, "count": count}
+        return {self.metric_name: found[self.metric_name], "snr": snr, "loss": loss, "count": count}
 
     @torch.no_grad()
     def comparison(self, output: Any, reference: Any, target: Any) -> Tensor:
         """Compare with the reference. The divergence is KL(reference || output) for class scores, and else the loss."""
         ours, theirs = self._paired(output, reference, target)
-        if self.name != "top_class":
+        if self.metric_name != "top_class":
             close = torch.stack([closeness(part.of(ours), part.of(theirs)) for part in self.parts])
-            shares = [float((close[:, 0] / close[:, 2]).mean()), float(self.imitation(ours, theirs)), 1.0]
+            shares = [float((close[:, 0] / close[:, 2]).mean()), float(self.loss(ours, theirs)), 1.0]
             return len(target) * torch.tensor(shares, dtype=torch.float64)
         x, y = (_log_probabilities(side[0], are_shares=are_probabilities(theirs[0])) for side in (ours, theirs))
-        same = x.argmax(-1) == y.argmax(-1)
-        divergence = F.kl_div(x, y, log_target=True, reduction="sum")
-        return torch.stack([same.sum(), divergence, divergence.new_tensor(same.numel())])
+        return agreement(x, y)

@@ -6,7 +6,6 @@ from typing import Any
 from paring.config.schema import Config, PluginConfig
 from paring.data.batches import Data
 from paring.layers.checkpoints import InputRecord
-from paring.records.metrics import Metric
 from paring.scoring.scorer import Scorer
 from paring.system.progress import Progress
 from paring.tasks.multilabel.scorer import MultiLabelScorer
@@ -20,7 +19,7 @@ class MultilabelHandler(SigmoidHandler):
     reads_own_files = True
 
     def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
-        return MultiLabelScorer(Metric(settings.metric, higher_is_better=True), bool(settings.probabilities), classes)
+        return MultiLabelScorer(settings.metric, bool(settings.probabilities), width=len(classes))
 
     def recognises(self, config: Config) -> bool:
         return isinstance(config.data.label, list)

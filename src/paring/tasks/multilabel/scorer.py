@@ -1,30 +1,27 @@
 """A yes or no for each label, with a sigmoid."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from paring.errors import NothingScoredError, ParingError
+from paring.errors import ParingError
 from paring.scoring.logits import logits_of
-from paring.scoring.scorer import summed_statistics
-from paring.scoring.sigmoids import SigmoidScorer, sigmoid_divergence
+from paring.scoring.scorer import mean_loss, summed_statistics
+from paring.scoring.sigmoids import SigmoidScorer
 
 
-@dataclass(frozen=True)
 class MultiLabelScorer(SigmoidScorer):
     """Scores by F1. A target is [batch, labels] of 0 and 1. Macro F1 is over the labels that occur or are predicted."""
 
-    classes: Sequence[str]
     likely_causes = ("the labels are in another order than in training (data.classes sets it)",)
 
     def require_fit(self, output: Any) -> None:
         shape = tuple(logits_of(output).shape)
-        if shape[1:] != (len(self.classes),):
-            raise ParingError(f"the model must give logits of [batch, {len(self.classes)}], but gives {shape}")
+        if shape[1:] != (self.width,):
+            raise ParingError(f"the model must give logits of [batch, {self.width}], but gives {shape}")
 
     def loss(self, output: Any, target: Tensor) -> Tensor:
         logits = self.logits(output)
@@ -42,26 +39,15 @@ class MultiLabelScorer(SigmoidScorer):
         return torch.cat([totals, 2 * (predicted * target).sum(0), (predicted + target).sum(0)])
 
     def scores(self, statistics: Tensor) -> dict[str, float]:
-        loss, count = statistics[:2].tolist()
-        if count < 0.5:
-            raise NothingScoredError("the data has no sample")
+        averaged = mean_loss(*statistics[:2].tolist())
         numerators, denominators = statistics[2:].chunk(2)
-        if self.metric.name == "micro_f1":
+        if self.metric_name == "micro_f1":
             score = numerators.sum() / denominators.sum()
         else:
             score = (numerators / denominators).nanmean()
-        return {self.metric.name: float(score.nan_to_num(1.0)), "loss": loss / count, "count": count}
+        return {self.metric_name: float(score.nan_to_num(1.0)), **averaged}
 
     def class_scores(self, outputs: Iterable[Any], targets: Iterable[Tensor]) -> dict[int, float]:
         """Return each label's F1, which is 1 for a label that neither occurs nor is predicted."""
         numerators, denominators = summed_statistics(self, outputs, targets)[2:].chunk(2)
         return dict(enumerate((numerators / denominators).nan_to_num(1.0).tolist()))
-
-    @torch.no_grad()
-    def comparison(self, output: Any, reference: Any, target: Tensor) -> Tensor:
-        ours, theirs = self.logits(output).cpu(), self.logits(reference).cpu()
-        same = ((ours > 0) == (theirs > 0)).all(1).sum()
-        return torch.tensor([float(same), float(sigmoid_divergence(ours, theirs)) * ours.numel(), len(ours)])
-
-    def skill(self, outputs: Iterable[Any], targets: Iterable[Tensor]) -> float:
-        return self.scores(summed_statistics(self, outputs, targets))[self.metric.name]

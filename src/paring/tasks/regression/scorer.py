@@ -16,7 +16,7 @@ from paring.records.metrics import Metric
 from paring.scoring.closeness import closeness
 from paring.scoring.logits import logits_of
 from paring.scoring.measures import Measure
-from paring.scoring.scorer import ScorerDefaults
+from paring.scoring.scorer import Scorer
 
 _BEST_PSNR = 200.0  # stands for no error at all, which JSON cannot hold
 
@@ -35,22 +35,24 @@ def _paired(output: Any, target: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @dataclass(frozen=True)
-class RegressionScorer(ScorerDefaults):
+class RegressionScorer(Scorer):
     """`mae` trains on the absolute error, and the others on the squared one. `peak` is the targets' range, for PSNR."""
 
-    name: str
+    metric_name: str
     peak: float
     likely_causes = ("the targets are in other units than in training",)
 
-    @property
+    @cached_property
     def metric(self) -> Metric:
-        return Metric(self.name, higher_is_better=self.name == "psnr", points=1.0)
+        return Metric(self.metric_name, higher_is_better=self.metric_name == "psnr", points=1.0)
 
     @cached_property
     def measure(self) -> Measure:
-        if self.name == "psnr":
-            return Measure(PeakSignalNoiseRatio(data_range=self.peak))
-        return Measure(MeanAbsoluteError() if self.name == "mae" else MeanSquaredError(squared=False))
+        if self.metric_name == "psnr":
+            return Measure(PeakSignalNoiseRatio(data_range=self.peak), self.metric_name)
+        return Measure(
+            MeanAbsoluteError() if self.metric_name == "mae" else MeanSquaredError(squared=False), self.metric_name
+        )
 
     def require_fit(self, output: Any) -> None:
         if not logits_of(output).is_floating_point():
@@ -60,7 +62,7 @@ class RegressionScorer(ScorerDefaults):
         values, target = _paired(output, target)
         if not len(target):
             return 0 * values.sum()  # a zero that has a gradient
-        return F.l1_loss(values, target) if self.name == "mae" else F.mse_loss(values, target)
+        return F.l1_loss(values, target) if self.metric_name == "mae" else F.mse_loss(values, target)
 
     def imitation(self, output: Any, teacher: Any) -> Tensor:
         return self.loss(output, logits_of(teacher))
@@ -70,8 +72,8 @@ class RegressionScorer(ScorerDefaults):
         return self.measure.statistics(float(self.loss(values, known)), len(known), values, known)
 
     def scores(self, statistics: Tensor) -> dict[str, float]:
-        scores = self.measure.scores(self.name, statistics)
-        if self.name == "psnr":
+        scores = self.measure.scores(statistics)
+        if self.metric_name == "psnr":
             scores["psnr"] = min(scores["psnr"], _BEST_PSNR)
         return scores
 

@@ -1,38 +1,34 @@
 """Choosing a class for each pixel."""
 
+import math
 from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
-from torchmetrics.classification import MulticlassF1Score
 
 from paring.data.images.pictures import sheet_of
-from paring.errors import NothingScoredError, ParingError
-from paring.records.metrics import Metric
-from paring.scoring.classes import ClassScorer
+from paring.errors import ParingError
+from paring.scoring.classes import TallyScorer, whole_tally
 from paring.scoring.logits import as_logits, labelled_rows, logits_of
-from paring.scoring.measures import Measure
-from paring.scoring.scorer import ScorerDefaults, summed_statistics
+from paring.scoring.scorer import mean_loss
 
 
-@dataclass(frozen=True)
-class MaskScorer(ScorerDefaults, ClassScorer):
+def _ious(right: Tensor, predicted: Tensor, true: Tensor) -> dict[int, float]:
+    """Return the IoU, which is F1 / (2 - F1), of each class that occurs or is predicted in this tally."""
+    f1 = 2 * right / (predicted + true)
+    return {label: iou for label, iou in enumerate((f1 / (2 - f1)).tolist()) if not math.isnan(iou)}
+
+
+class MaskScorer(TallyScorer):
     """Scores by mean IoU, over all pixels and the classes that occur or are predicted.
 
-    A target is [batch, height, width]. A class's IoU is F1 / (2 - F1), whose statistics grow with the classes, and not
-    with their square.
+    A target is [batch, height, width].
     """
 
-    metric = Metric("miou", higher_is_better=True)
+    metric_name = "miou"
     likely_causes = ("the masks number the classes otherwise than in training",)
-
-    @cached_property
-    def measure(self) -> Measure:
-        return Measure(MulticlassF1Score(len(self.classes), average="none", validate_args=False))
 
     def require_fit(self, output: Any) -> None:
         shape = tuple(logits_of(output).shape)
@@ -54,30 +50,15 @@ class MaskScorer(ScorerDefaults, ClassScorer):
             return 0 * logits.sum()  # a zero that has a gradient
         return F.cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
 
-    def statistics(self, output: Any, target: Tensor) -> Any:
-        logits, labels = labelled_rows(output, target)
-        loss = float(F.cross_entropy(logits.float(), labels))
-        return self.measure.statistics(loss, len(labels), logits.argmax(1), labels)
-
-    def _ious(self, statistics: Tensor) -> dict[int, float]:
-        """Return the IoU of each class that occurs or is predicted. The measure's metric keeps the statistics."""
-        f1 = self.measure.result(statistics)
-        counts: Any = self.measure.metric
-        seen = (counts.tp + counts.fp + counts.fn).nonzero()[:, 0].tolist()
-        return {label: float(f1[label] / (2 - f1[label])) for label in seen}
-
     def scores(self, statistics: Tensor) -> dict[str, float]:
-        loss, count = statistics[:2].tolist()
-        if count < 0.5:
-            raise NothingScoredError("the masks have no pixel with a class")
-        ious = self._ious(statistics)
-        return {"miou": sum(ious.values()) / len(ious), "loss": loss / count, "count": count}
+        averaged = mean_loss(*statistics[:2].tolist())
+        ious = _ious(*statistics[2:].chunk(3))
+        return {"miou": sum(ious.values()) / len(ious), **averaged}
 
     def class_scores(self, outputs: Iterable[Any], targets: Iterable[Tensor]) -> dict[int, float]:
         """Return the IoU of each class that occurs in the targets."""
-        ious = self._ious(summed_statistics(self, outputs, targets))
-        counts: Any = self.measure.metric
-        return {label: iou for label, iou in ious.items() if counts.tp[label] + counts.fn[label]}
+        right, predicted, true = whole_tally(outputs, targets)
+        return {label: iou for label, iou in _ious(right, predicted, true).items() if true[label]}
 
     def picture(self, images: Iterable[Any], targets: Iterable[Tensor], *outputs: Iterable[Any]) -> Image.Image | None:
         """Return a sheet of the first batch's images, with their true masks and those of each model."""
@@ -86,13 +67,3 @@ class MaskScorer(ScorerDefaults, ClassScorer):
             return None
         predicted = [logits_of(next(iter(batches))).argmax(1) for batches in outputs]
         return sheet_of(first, [next(iter(targets)), *predicted])
-
-    def skill(self, outputs: Iterable[Any], targets: Iterable[Tensor]) -> float:
-        """Return Cohen's kappa over the pixels."""
-        statistics = summed_statistics(self, outputs, targets)
-        self.measure.result(statistics)  # loads the counts into the metric
-        counts: Any = self.measure.metric
-        pixels = statistics[1]
-        chance = float(((counts.tp + counts.fp) * (counts.tp + counts.fn)).sum() / pixels**2)
-        accuracy = float(counts.tp.sum() / pixels)
-        return (accuracy - chance) / (1 - chance) if chance < 1 else 1.0

@@ -1,25 +1,23 @@
 """Entity F1: an entity counts only if its type and both its ends are right."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from paring.errors import ParingError
-from paring.records.metrics import Metric
 from paring.scoring.classes import ClassScorer
 from paring.scoring.logits import logits_of
-from paring.scoring.scorer import ScorerDefaults
+from paring.scoring.scorer import Scorer
 from paring.tasks.token_classification.standalone import entities
 
 
-@dataclass(frozen=True)
-class TagScorer(ScorerDefaults, ClassScorer):
+class TagScorer(ClassScorer):
     """Scores by entity F1. A target is [batch, length], with a word's tag at its first token and -1 elsewhere."""
 
-    metric = Metric("entity_f1", higher_is_better=True)
+    metric_name = "entity_f1"
     likely_causes = ("the tags are numbered otherwise than in training (data.classes sets their order)",)
+    skill = Scorer.skill  # entity F1 is 0 at chance
 
     def require_fit(self, output: Any) -> None:
         shape = tuple(logits_of(output).shape)
