@@ -42,7 +42,7 @@ def _data_module(file: ShippedFile, words: Sequence[str]) -> tuple[Scorer, Itera
     if config.task.kind == "auto":
         if file.task.kind not in TASKS or TASKS[file.task.kind].labels == "any":
             raise ParingError("a file never supplies code to import; add the run's task=custom task._target_=...")
-        config.task = file.task.changed(metric=config.task.metric or file.task.metric)
+        config.task = file.task_with(config.task.metric)
     data = load_data(config, Bars(enabled=False))
     classes = file.classes if len(data.classes) <= len(file.classes) else data.classes
     return scorer_for(settings_of(task_of(config), config, data), classes), data.evaluation("test")
@@ -53,7 +53,7 @@ def _labelled_files(file: ShippedFile, handler: TaskHandler, words: Sequence[str
     config = _config(handler.eval_overrides(file, words))
     if config.data.classes is not None:
         file.rename_classes(config.data.classes)
-    scorer = scorer_for(file.task.changed(metric=config.task.metric or file.task.metric), file.classes)
+    scorer = scorer_for(file.task_with(config.task.metric), file.classes)
     return scorer, own_test_split(file, config.data) or handler.test_batches(file, config)
 
 

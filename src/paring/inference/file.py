@@ -57,6 +57,10 @@ class ShippedFile:
         except Exception as error:  # each runtime has errors of its own
             raise ParingError(f"{self.path} cannot take this input; it has {name_some(names)}: {error}") from error
 
+    def task_with(self, metric: str | None) -> PluginConfig:
+        """Return the settings of the file's task, with the metric that the user has asked for, if any."""
+        return self.task.changed(metric=metric or self.task.metric)
+
     def rename_classes(self, names: Sequence[str]) -> None:
         if len(names) != len(self.classes):
             raise ParingError(f"data.classes has {len(names)} names, but {self.path} has {len(self.classes)} classes")

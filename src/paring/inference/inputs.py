@@ -68,15 +68,16 @@ def array_inputs(given: Sequence[str]) -> Iterator[tuple[list[str], Any]]:
     for path in given:
         try:
             loaded = np.load(path)
-            arrays = dict(loaded) if isinstance(loaded, Mapping) else {"input": loaded}
-            tensors = {name: torch.as_tensor(array)[None] for name, array in arrays.items()}
+            if isinstance(loaded, Mapping):
+                inputs: Any = {name: torch.as_tensor(array)[None] for name, array in loaded.items()}
+            else:
+                inputs = torch.as_tensor(loaded)[None]
         except (OSError, ValueError, EOFError, TypeError) as error:
             raise ParingError(
                 f"cannot read {path} as a NumPy array. This file does not say how to prepare an image or a text, as "
                 "none from data=custom can, so give each sample as the model takes it, in an .npy or .npz file"
             ) from error
-        inputs = in_float32(tensors)
-        yield [path], inputs if isinstance(loaded, Mapping) else inputs["input"]
+        yield [path], in_float32(inputs)
 
 
 def inputs_for(file: ShippedFile, given: Sequence[str], size: int) -> Iterator[tuple[list[str], Any]]:

@@ -171,7 +171,7 @@ def as_the_run_did(file: ShippedFile, words: Sequence[str], plugins: Sequence[st
         scorer = run.scorer()
         data = run.data
     else:
-        scorer = scorer_for(file.task.changed(metric=record.config.task.metric or file.task.metric), file.classes)
+        scorer = scorer_for(file.task_with(record.config.task.metric), file.classes)
     is_new = data.fingerprint != section["input"]["fingerprint"]
     splits = ("test", "val", "train") if is_new and "test" in data.cut else ("test",)
     return scorer, (batch for split in splits for batch in data.evaluation(split))

@@ -14,7 +14,6 @@ from paring.errors import ParingError
 from paring.tasks.detection.annotated import CROWD, DIFFICULT
 
 _NO_SIZE = 1e11  # an area beyond every range of COCO's, which makes it ignore a box
-_THRESHOLDS = 10  # of IoU, from 0.5 to 0.95
 _SIZES = 4  # the ranges of area: all, small, medium and large
 _MOST_DETECTIONS = 100  # in an image
 _KEPT = ("dtScores", "dtMatches", "dtIgnore", "gtIgnore")
@@ -78,8 +77,6 @@ def matches_of(found: Mapping[str, Tensor], truth: Mapping[str, Tensor]) -> Matc
 def precisions(images: Sequence[Matches]) -> tuple[list[int], NDArray[np.float64]]:
     """Return the classes, and their average precisions as [IoU thresholds, classes, sizes]. NaN marks no true box."""
     labels = sorted({label for image in images for label, _ in image})
-    if not labels:
-        return [], np.full((_THRESHOLDS, 0, _SIZES), np.nan)
     with redirect_stdout(io.StringIO()):
         evaluation = _evaluation()
         evaluation.params.catIds = labels

@@ -1,8 +1,7 @@
 """Images with their boxes, which are kept as shares of the sides of the model's input."""
 
 import hashlib
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,7 @@ from torch import Tensor
 from paring.config.schema import DataConfig
 from paring.data.batches import Batch, ImageData
 from paring.data.feeding import reading_threads
-from paring.data.images.collection import Collection, mapped
+from paring.data.images.collection import Collection, mapped, room_for
 from paring.data.images.decoding import image_size
 from paring.data.images.folder_images import require_readable
 from paring.data.images.preprocessing import Pixels, Preprocessing
@@ -27,6 +26,8 @@ from paring.tasks.detection.annotated import Annotations, Box
 
 Truth = dict[str, Tensor]
 """One image's `boxes` as shares, their `labels`, `kinds` and `fills`, and its original `size` as (width, height)."""
+Found = dict[str, Tensor]
+"""One image's detections: `boxes` as shares of its sides, with their `scores` and `labels`."""
 _ZOOM = 1.3  # the most that training zooms in or out
 _LEAST_LEFT = 0.3  # the share of a box that must stay in view
 
@@ -70,16 +71,14 @@ def _read_images(
         except Exception as error:  # Pillow's decoders raise all kinds of errors on damaged files
             raise ParingError(f"cannot use {paths[index]}: {error}") from error
 
-    shape = (len(paths), *steps.stored, steps.shape[0])
-    fits = math.prod(shape) <= settings.memory_mb * 2**20
-    held = np.empty(shape if fits else 0, np.uint8)
+    held = room_for(len(paths), (*steps.stored, steps.shape[0]), settings.memory_mb)
     marks = []
     for index, pixels in enumerate(mapped(read, range(len(paths)), reading_threads(settings.workers))):
-        if fits:
+        if len(held):
             held[index] = pixels
         marks.append(mark_of(pixels.tobytes()))
         progress("Reading images", index + 1, len(paths))
-    return torch.from_numpy(held) if fits else read, marks
+    return torch.from_numpy(held) if len(held) else read, marks
 
 
 def _moved(truth: Truth, scale: Tensor, shift: Tensor) -> Truth:
@@ -138,10 +137,10 @@ class BoxData(ImageData):
             list(classes), strata, splits, steps, digest.hexdigest(), images, found.notes, np.array(marks)
         )
         collection.complete_splits(**shares_in(settings))
-        super().__init__(collection, **{key: settings[key] for key in ("batch_size", "pad", "flip", "workers")})
-        self.sizes = {name: len(splits[name]) for name in self.class_counts}
-        for name in self.sizes:
-            labels = torch.cat([self.truths[index]["labels"] for index in splits[name].tolist()])
+        super().__init__(collection, **settings.picked("batch_size", "pad", "flip", "workers"))
+        self.sizes = {name: len(indices) for name, indices in self.splits.items()}
+        for name, indices in self.splits.items():
+            labels = torch.cat([truth["labels"] for truth in self._truths_at(indices)])
             self.class_counts[name] = labels.bincount(minlength=len(classes)).tolist()
         self.labels = "boxes"
         self.task = {"unlabelled": not found.boxes}
@@ -153,17 +152,16 @@ class BoxData(ImageData):
     def has_fixed_shapes(self) -> bool:
         return False  # each image has its own number of boxes
 
+    def _truths_at(self, indices: Tensor) -> list[Truth]:
+        return [self.truths[index] for index in indices.tolist()]
+
     def _stored_batch(self, indices: Tensor, *position: object) -> Batch:
         pixels = self.collection.load(indices)
-        truths = [self.truths[index] for index in indices.tolist()]
+        truths = self._truths_at(indices)
         if self.pad != 0:
             pixels, truths = _augmented(pixels, truths, generator_for(*position), flip=self.flip)
         return pixels, Targets({"truths": truths}, len(truths))
 
-    def evaluation(self, split: str) -> Iterator[Batch]:
-        def load(indices: Tensor) -> Batch:
-            truths = [self.truths[index] for index in indices.tolist()]
-            images = self.collection.preprocessing.plain(self.collection.load(indices))
-            return images, Targets({"truths": truths}, len(truths))
-
-        return mapped(load, self.collection.splits[split].split(self.batch_size), self.workers)
+    def _evaluation_batch(self, indices: Tensor) -> Batch:
+        images, _ = super()._evaluation_batch(indices)
+        return images, Targets({"truths": self._truths_at(indices)}, len(indices))

@@ -58,9 +58,9 @@ class Decoder(nn.Module):
         """Return the model's own loss, if it has one."""
         return None
 
-    def own_answers(self, model: Any, images: Tensor) -> list[dict[str, Tensor]] | None:
+    def own_answers(self, model: Any, images: Tensor) -> list[dict[str, Tensor]]:
         """Return the boxes that the model's own library finds in each image, if the library has a way to."""
-        return None
+        return []
 
 
 class OwnDecoder(Decoder):
@@ -182,12 +182,12 @@ class DetrDecoder(Decoder):
     def loss(self, model: Any, raw: Any, truths: Sequence[Truth]) -> Tensor:
         return cast(Tensor, raw["loss"])
 
-    def own_answers(self, model: Any, images: Tensor) -> list[dict[str, Tensor]] | None:
+    def own_answers(self, model: Any, images: Tensor) -> list[dict[str, Tensor]]:
         from transformers import IMAGE_PROCESSOR_MAPPING
 
         kinds = IMAGE_PROCESSOR_MAPPING.get(type(model.config), None)
         if not kinds:
-            return None
+            return []
         processor = next(filter(None, kinds.values()))()
         return list(processor.post_process_object_detection(self._own_output(model, images), threshold=0))
 

@@ -22,11 +22,12 @@ from paring.system.progress import Progress
 from paring.tasks.detection.annotated import PLAIN
 from paring.tasks.detection.annotations import has_boxes
 from paring.tasks.detection.batches import take_boxes
+from paring.tasks.detection.data import Found
 from paring.tasks.detection.detectors import OwnDecoder
 from paring.tasks.detection.folder import load_annotated
 from paring.tasks.detection.models import HEAD, build_detector, is_detector, is_torchvision_detector
 from paring.tasks.detection.pictures import drawn_answer
-from paring.tasks.detection.scorer import BoxScorer, Found
+from paring.tasks.detection.scorer import BoxScorer
 from paring.tasks.detection.standalone import answer
 from paring.tasks.imitation.targets import DenseOutputs
 from paring.tasks.task import Builder, TaskHandler
@@ -147,7 +148,7 @@ class DetectionHandler(TaskHandler):
         with evaluating(dense):
             theirs = dense.box_decoder.own_answers(dense, placed(dense, images).args[0])
             ours = _detections(data, call(dense, images))
-        if not all(map(_has_best_box, ours, theirs or ())):
+        if not all(map(_has_best_box, ours, theirs)):
             raise ParingError(
                 f"{type(dense).__name__} finds other boxes in its own library than Paring decodes from its outputs. "
                 "Give a function that decodes them, as task.decode or `decode`"

@@ -4,47 +4,52 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from PIL import Image, ImageDraw
+from torch import Tensor
 
 from paring.data.images.decoding import decode
-from paring.data.images.pictures import PALETTE
+from paring.data.images.pictures import PALETTE, visible
+from paring.tasks.detection.data import Found
 
+CONFIDENT = 0.25  # the score from which a box is drawn, and counts for the agreement
 # The layout of a sheet, in pixels.
 _SIDE = 320  # of an image
 _GAP = 4  # between images
 _MARGIN = 64  # on the left, for the rows' names
-Drawn = tuple[Sequence[float], int, str]
-"""A box as shares of the image's sides, its class, and the words beside it."""
 
 
-def with_boxes(image: Image.Image, boxes: Iterable[Drawn]) -> Image.Image:
-    """Return a copy of the image with the boxes drawn on it, in a colour for each class."""
+def _with_boxes(
+    image: Image.Image, boxes: Iterable[tuple[list[float], int, float]], classes: Sequence[str]
+) -> Image.Image:
+    """Return a copy of the image with the confident boxes on it. Each has corners in pixels, a label and a score."""
     image = image.convert("RGB")
     pen = ImageDraw.Draw(image)
     font_size = max(image.width // 40, 10)
-    for shares, label, words in boxes:
-        left, top, right, bottom = (share * side for share, side in zip(shares, image.size * 2, strict=True))
+    for (left, top, right, bottom), label, score in boxes:
+        if score < CONFIDENT:
+            continue
         colour = tuple(PALETTE[3 * (1 + label % 254) :][:3])
         pen.rectangle((left, top, max(right, left), max(bottom, top)), outline=colour, width=font_size // 5)
+        words = f"{classes[label]} {score:.2f}"
         pen.text((left + 2, top + 1), words, colour, font_size=font_size, stroke_width=1, stroke_fill="black")
     return image
 
 
-def side_by_side(columns: Sequence[tuple[Image.Image, Sequence[Drawn], Sequence[Drawn]]]) -> Image.Image:
+def side_by_side(columns: Sequence[tuple[Tensor, Found, Found]], classes: Sequence[str]) -> Image.Image:
     """Return a sheet with each image in a column: its dense boxes above, and its shipped ones below."""
     step = _SIDE + _GAP
     sheet = Image.new("RGB", (_MARGIN + step * len(columns), 2 * step), "white")
     for row, name in enumerate(("dense", "shipped")):
         ImageDraw.Draw(sheet).text((2, row * step + _SIDE // 2), name, "black", font_size=13)
-        for column, (image, *boxes) in enumerate(columns):
-            sheet.paste(with_boxes(image.resize((_SIDE, _SIDE)), boxes[row]), (_MARGIN + column * step, row * step))
+        for column, (image, *sides) in enumerate(columns):
+            found = sides[row]
+            corners = found["boxes"].double() * _SIDE
+            boxes = zip(corners.tolist(), found["labels"].tolist(), found["scores"].tolist(), strict=True)
+            cell = _with_boxes(visible(image).resize((_SIDE, _SIDE)), boxes, classes)
+            sheet.paste(cell, (_MARGIN + column * step, row * step))
     return sheet
 
 
 def drawn_answer(answer: Mapping[str, Any], classes: Sequence[str]) -> Image.Image:
     """Return the image of one of `paring predict`'s answers, with its boxes."""
-    image = decode(answer["input"])
-    boxes = []
-    for found in answer["boxes"]:
-        shares = [value / side for value, side in zip(found["box"], image.size * 2, strict=True)]
-        boxes.append((shares, classes.index(found["label"]), f"{found['label']} {found['score']:.2f}"))
-    return with_boxes(image, boxes)
+    boxes = [(found["box"], classes.index(found["label"]), found["score"]) for found in answer["boxes"]]
+    return _with_boxes(decode(answer["input"]), boxes, classes)

@@ -12,7 +12,6 @@ from PIL import Image
 from torch import Tensor
 from torchvision.ops import batched_nms, box_iou
 
-from paring.data.images.pictures import visible
 from paring.errors import NothingScoredError, ParingError
 from paring.graph.calls import device_of
 from paring.graph.trees import in_float32, map_tensors
@@ -20,13 +19,10 @@ from paring.scoring.measures import Kept
 from paring.scoring.scorer import Scorer, evaluate
 from paring.tasks.detection import coco
 from paring.tasks.detection.annotated import CROWD
-from paring.tasks.detection.data import Truth
-from paring.tasks.detection.pictures import Drawn, side_by_side
+from paring.tasks.detection.data import Found, Truth
+from paring.tasks.detection.pictures import CONFIDENT, side_by_side
 
-Found = dict[str, Tensor]
-"""One image's `boxes` as shares of its sides, with their `scores` and `labels`."""
 _SHOWN = 4  # images in the report's picture
-_CONFIDENT = 0.25  # the score from which a box is drawn, and counts for the agreement
 _SAME_BOX = 0.5  # the IoU above which two boxes of a class agree
 _NEAREST = 1e-6  # to 0 and to 1, that a score is taken to be
 _ADDED_SIZE = 0.02  # keeps a tiny box's error over its size bounded
@@ -48,7 +44,7 @@ def _difference(ours: Found, theirs: Found) -> tuple[float, float]:
     )
     if not len(their_scores):
         return 1.0, distance
-    confident = theirs["scores"] >= min(_CONFIDENT, float(their_scores.max()))
+    confident = theirs["scores"] >= min(CONFIDENT, float(their_scores.max()))
     matched = (overlaps[confident] > _SAME_BOX).any(1)
     return int(matched.sum()) / len(matched), distance
 
@@ -165,13 +161,13 @@ class BoxScorer(Scorer):
         true = sum(int((entry["gtIgnore"] == 0).sum()) for entry in of_any_size)
         found = sum(int(((entry["dtMatches"][0] > 0) & ~entry["dtIgnore"][0]).sum()) for entry in of_any_size)
         sums = torch.tensor([true - found, true, len(images)], dtype=torch.float64)
-        return Kept(sums, [(image, None) for image in images])
+        return Kept(sums, images)
 
     def scores(self, statistics: Any) -> dict[str, float]:
         missed, true, images = statistics.sums.tolist()
         if true < 0.5:
             raise NothingScoredError("a split has no true box to score by; give it more images")
-        _, precisions = coco.precisions([image for image, _ in statistics.pairs])
+        _, precisions = coco.precisions(statistics.pairs)
         parts = {"map": precisions[..., 0], "map50": precisions[0, :, 0]}
         parts |= {f"map_{name}": precisions[..., size] for size, name in enumerate(("small", "medium", "large"), 1)}
         scores = {name: float(np.nanmean(part)) for name, part in parts.items() if not np.isnan(part).all()}
@@ -179,7 +175,7 @@ class BoxScorer(Scorer):
 
     def class_scores(self, outputs: Iterable[Any], targets: Iterable[Any]) -> dict[int, float]:
         """Return the average precision of each class that has a true box."""
-        images = [image for batch in map(self.statistics, outputs, targets) for image, _ in batch.pairs]
+        images = [image for batch in map(self.statistics, outputs, targets) for image in batch.pairs]
         labels, precisions = coco.precisions(images)
         means = precisions[0, :, 0] if self.metric_name == "map50" else precisions[..., 0].mean(0)
         return {label: float(mean) for label, mean in zip(labels, means, strict=True) if not np.isnan(mean)}
@@ -188,10 +184,6 @@ class BoxScorer(Scorer):
         """Compare the detections. An image agrees by the share of the reference's confident boxes that it has too."""
         shares, distances = zip(*map(_difference, self.detections(output), self.detections(reference)), strict=True)
         return torch.tensor([sum(shares), sum(distances), len(shares)])
-
-    def _drawn(self, found: Found) -> list[Drawn]:
-        rows = zip(*(found[key].tolist() for key in ("boxes", "labels", "scores")), strict=True)
-        return [(box, label, f"{self.classes[label]} {score:.2f}") for box, label, score in rows if score >= _CONFIDENT]
 
     def picture(
         self, images: Iterable[Tensor], targets: Iterable[Any], dense: Iterable[Any], shipped: Iterable[Any]
@@ -205,7 +197,7 @@ class BoxScorer(Scorer):
             for index, (image, theirs, ours) in enumerate(samples)
         )
         worst = heapq.nlargest(_SHOWN, ranked)
-        return side_by_side([(visible(x), self._drawn(theirs), self._drawn(ours)) for *_, x, theirs, ours in worst])
+        return side_by_side([entry[2:] for entry in worst], self.classes)
 
     def skill(self, outputs: Iterable[Any], targets: Iterable[Any]) -> float:
         """Return the root of mAP at IoU 0.5. Boxes at random score next to nothing, so even a low mAP shows skill."""

@@ -12,7 +12,7 @@ from paring.data.batches import WHOLE, Batch, Data, Shard
 from paring.graph.calls import call, evaluating, without_tf32
 from paring.graph.layouts import faster_layout
 from paring.graph.spool import Spool
-from paring.graph.trees import Targets, map_tensors
+from paring.graph.trees import Targets, in_float32, map_tensors
 from paring.tasks.imitation.outputs import float_outputs, token_mask
 
 # The scales of the outputs are taken from a sample, which ends at whichever of these it reaches first.
@@ -58,11 +58,10 @@ class DenseOutputs(Data):
             return call(self.dense, inputs)
 
     def _with_targets(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        for inputs, given in batches:
+        for batch in batches:
             with self.precision():
-                output = self._output(inputs)
-            output = map_tensors(lambda _, y: y.float() if y.dtype in (torch.bfloat16, torch.half) else y, output)
-            yield inputs, self.target_for(output, (inputs, given))
+                output = self._output(batch[0])
+            yield batch[0], self.target_for(in_float32(output), batch)
 
     @property
     def as_read(self) -> Data:

@@ -123,7 +123,7 @@ class TaggedTexts(TextData):
     tags: Sequence[Sequence[tuple[int, int]]] | None = None
 
     def _batch(self, indices: Tensor) -> Batch:
-        texts = [self.texts[index] for index in indices.tolist()]
+        texts = self._texts_at(indices)
         inputs = self.encoder(texts)
         encoded = self.encoder.tokenizer(
             [text or " " for (text,) in texts], truncation=True, max_length=self.encoder.max_length
