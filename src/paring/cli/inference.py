@@ -1,9 +1,8 @@
 """`paring eval` and `paring predict`."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from PIL import Image
@@ -12,16 +11,14 @@ from paring.config.plugins import task_of
 from paring.config.schema import Config
 from paring.config.validation import import_plugins
 from paring.config.words import key_of, plugins_named
-from paring.data.batches import Batch
 from paring.data.images.folder_images import unreadable
 from paring.data.images.pictures import write_png
 from paring.errors import ParingError
-from paring.inference.file import ShippedFile
+from paring.inference.file import Prediction, ShippedFile
 from paring.plugins.registry import TASKS
 from paring.recipes.composition import Request, config_for
 from paring.reports.terminal import Bars, say, warn
-from paring.run.inference import as_the_run_did, open_file, own_test_split
-from paring.scoring.scorer import Scorer
+from paring.run.inference import ToScore, as_the_run_did, open_file, own_test_split
 from paring.tasks.choice import load_data, scorer_for, settings_of
 from paring.tasks.task import TaskHandler
 
@@ -36,7 +33,7 @@ def _config(words: Sequence[str]) -> Config:
     return config
 
 
-def _data_module(file: ShippedFile, words: Sequence[str]) -> tuple[Scorer, Iterable[Batch]]:
+def _data_module(file: ShippedFile, words: Sequence[str]) -> ToScore:
     """Return the test split of the data that the words name, for the file's task unless they name another."""
     config = _config(words)
     if config.task.kind == "auto":
@@ -48,7 +45,7 @@ def _data_module(file: ShippedFile, words: Sequence[str]) -> tuple[Scorer, Itera
     return scorer_for(settings_of(task_of(config), config, data), classes), data.evaluation("test")
 
 
-def _labelled_files(file: ShippedFile, handler: TaskHandler, words: Sequence[str]) -> tuple[Scorer, Iterable[Batch]]:
+def _labelled_files(file: ShippedFile, handler: TaskHandler, words: Sequence[str]) -> ToScore:
     """Return the samples of the folder, table or text that the words name."""
     config = _config(handler.eval_overrides(file, words))
     if config.data.classes is not None:
@@ -92,7 +89,7 @@ def eval_command(source: Path, overrides: Sequence[str], *, as_json: bool) -> No
         say(f"{score} on {samples:,} {handler.samples_are(file)}: {file.path} in {runtime}")
 
 
-def _save_picture(picture: Image.Image, answer: Mapping[str, Any], out: Path) -> Path:
+def _save_picture(picture: Image.Image, answer: Prediction, out: Path) -> Path:
     """Save a picture under its input's name, unless such a file exists, and return its path."""
     path = out / f"{Path(answer['input']).stem}.png"
     if path.exists():

@@ -13,10 +13,15 @@ from paring.data.images.preprocessing import Preprocessing
 from paring.data.tables.tokens import Encoder
 from paring.errors import ParingError, name_some
 from paring.plugins.target import Target
+from paring.records.summaries import Figures
 from paring.scoring.scorer import Scorer
+from paring.system.files import PlainData
 from paring.targets.artifact import Answer, Artifact, Split
 from paring.targets.backend import backend_of
 from paring.targets.runner import Runner
+
+Prediction = dict[str, Any]
+"""What `paring predict` answers for one input."""
 
 
 class ShippedFile:
@@ -25,7 +30,7 @@ class ShippedFile:
     `problems` gathers the images that could not be read, and `notes` what else the user should be told.
     """
 
-    def __init__(self, path: Path, metadata: Mapping[str, Any], target: Target, answer: Answer) -> None:
+    def __init__(self, path: Path, metadata: PlainData, target: Target, answer: Answer) -> None:
         if not isinstance(metadata.get("preprocessing"), dict) or not isinstance(metadata.get("classes"), list):
             raise ParingError(
                 f"{path} does not say how to prepare an image, or what its classes are. "
@@ -37,7 +42,7 @@ class ShippedFile:
         self.backend = backend_of(target, metadata.get("format", "int"), self._guarded_answer)
         self.classes = [str(name) for name in metadata["classes"]]
         self.task = PluginConfig(metadata.get("task") or migrations.FIRST_TASK)
-        self.steps: dict[str, Any] = metadata["preprocessing"]
+        self.steps: PlainData = metadata["preprocessing"]
         self.preprocessing = Preprocessing.described(self.steps) if "center_crop" in self.steps else None
         self.encoder = Encoder.beside(path, self.steps) if "max_length" in self.steps else None
         self.problems: dict[str, str] = {}
@@ -66,7 +71,7 @@ class ShippedFile:
             raise ParingError(f"data.classes has {len(names)} names, but {self.path} has {len(self.classes)} classes")
         self.classes = list(names)
 
-    def score(self, scorer: Scorer, batches: Iterable[Batch]) -> dict[str, float]:
+    def score(self, scorer: Scorer, batches: Iterable[Batch]) -> Figures:
         """Return the scores on these batches, and the number of `samples`. Only one batch is held at a time."""
         to_run, to_score = tee(batches)
         split = Split("test", lambda: to_run, keeps_outputs=False, divisible=False)

@@ -17,6 +17,8 @@ from paring.graph.trees import in_float32
 from paring.inference.file import ShippedFile
 from paring.system.files import read_lines
 
+NamedBatches = Iterator[tuple[list[str], Any]]
+"""Each batch's names of its samples, with the model's inputs for them."""
 BATCH_SIZE = 16
 READERS = 2  # threads that decode images
 _READABLE = (*SUFFIXES, ".txt")
@@ -57,13 +59,13 @@ def _texts_in(given: str, columns: Sequence[str]) -> list[Text]:
     return texts
 
 
-def text_inputs(encoder: Encoder, given: Sequence[str], size: int) -> Iterator[tuple[list[str], Any]]:
+def text_inputs(encoder: Encoder, given: Sequence[str], size: int) -> NamedBatches:
     """Yield up to `size` texts at a time, with the model's inputs for them."""
     for texts in chunks([text for each in given for text in _texts_in(each, encoder.columns)], size):
         yield ["\t".join(text) for text in texts], encoder(texts)
 
 
-def array_inputs(given: Sequence[str]) -> Iterator[tuple[list[str], Any]]:
+def array_inputs(given: Sequence[str]) -> NamedBatches:
     """Yield the one prepared sample in each file: an .npy, or an .npz with an array for each input."""
     for path in given:
         try:
@@ -80,7 +82,7 @@ def array_inputs(given: Sequence[str]) -> Iterator[tuple[list[str], Any]]:
         yield [path], in_float32(inputs)
 
 
-def inputs_for(file: ShippedFile, given: Sequence[str], size: int) -> Iterator[tuple[list[str], Any]]:
+def inputs_for(file: ShippedFile, given: Sequence[str], size: int) -> NamedBatches:
     """Yield batches of up to `size` samples, each with the samples' names."""
     if file.preprocessing is not None:
         paths = [path for each in given for path in images_in(each)]

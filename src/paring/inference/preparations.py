@@ -1,13 +1,16 @@
 """How a run's `predict.py` makes the model's inputs from an argument, and how its README says that."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from paring.data.images import pixels
 from paring.errors import ParingError
 from paring.inference import standalone
+from paring.system.files import PlainData
 
+Script = tuple[Callable[..., Any], ...]
+"""Functions that `predict.py` gets a copy of. The last is the one that it calls."""
 _TOKENIZERS = '"tokenizers>=0.20,<1"'  # its 1.0 has another interface for padding and truncation
 
 
@@ -31,12 +34,12 @@ class Preparation:
 
     argument: str
     description: str
-    functions: tuple[Callable[..., Any], ...] = ()
+    functions: Script = ()
     packages: tuple[str, ...] = ()
     imports: str = ""
 
 
-def _image_steps(steps: Mapping[str, Any]) -> str:
+def _image_steps(steps: PlainData) -> str:
     """Return the steps of an image's preprocessing in words, as a numbered list."""
     mode = next(key for key in _RESIZING if key in steps)
     size, crop = ("{} x {} pixels (height x width)".format(*steps[key]) for key in (mode, "center_crop"))
@@ -50,7 +53,7 @@ def _image_steps(steps: Mapping[str, Any]) -> str:
     return "\n".join(f"{number}. {line}" for number, line in enumerate(lines, 1))
 
 
-def preparation_for(steps: Mapping[str, Any]) -> Preparation:
+def preparation_for(steps: PlainData) -> Preparation:
     """Return the preparation of images, of texts, or of arrays that are prepared already."""
     if "center_crop" in steps:
         parts = (ParingError, pixels.unit_values, pixels.eight_bits, pixels.crop_start, pixels.resized)

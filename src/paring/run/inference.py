@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import yaml
 
@@ -26,11 +26,13 @@ from paring.run.storage.folder import RunFolder
 from paring.run.storage.records import Record
 from paring.run.workload import from_config
 from paring.scoring.scorer import Scorer
-from paring.system.files import read_mapping
+from paring.system.files import PlainData, read_mapping
 from paring.targets.backend import backend_of
 from paring.tasks.choice import handler_of, load_data, scorer_for
 from paring.tasks.task import TaskHandler
 
+ToScore = tuple[Scorer, Iterable[Batch]]
+"""How `paring eval` scores a file, and on which batches."""
 _NO_RUN = {"optim": {"kind": "adamw"}, "logger": {"kind": "none"}}
 """What a config needs beside its model, data and task."""
 
@@ -131,7 +133,7 @@ def own_test_split(file: ShippedFile, asked: DataConfig) -> Iterable[Batch] | No
     return None
 
 
-def _stored_settings(record: Record, task: str, words: Sequence[str]) -> dict[str, Any]:
+def _stored_settings(record: Record, task: str, words: Sequence[str]) -> PlainData:
     """Return the part of a run's config that loads its data, changed by the overrides in `words`."""
     if others := [word for word in words if not key_of(word).startswith(("data.", "task.", "model."))]:
         raise ParingError(
@@ -146,7 +148,7 @@ def _stored_settings(record: Record, task: str, words: Sequence[str]) -> dict[st
     return stored
 
 
-def as_the_run_did(file: ShippedFile, words: Sequence[str], plugins: Sequence[str]) -> tuple[Scorer, Iterable[Batch]]:
+def as_the_run_did(file: ShippedFile, words: Sequence[str], plugins: Sequence[str]) -> ToScore:
     """Load the data with the settings that the file's run has stored, changed by `words`.
 
     Return the scorer and the test split. Of other data with no test split of its own, return all the samples.

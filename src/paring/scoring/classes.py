@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from paring.errors import ParingError, name_some, warn
+from paring.records.summaries import Figures
 from paring.scoring.closeness import agreement
 from paring.scoring.logits import LEAST_LOG_PROBABILITY, as_logits, labelled_rows, logits_of
-from paring.scoring.scorer import Scorer, mean_loss
+from paring.scoring.scorer import ByClass, Outputs, Scorer, mean_loss
 
 # A class counts as steadily taken for another within these bounds.
 _LEAST_SHARE_SWAPPED = 0.7  # of its samples, that are predicted as the other class
@@ -27,7 +28,7 @@ def tally(logits: Tensor, labels: Tensor) -> Tensor:
     return torch.stack(counts).cpu().double()
 
 
-def whole_tally(outputs: Iterable[Any], targets: Iterable[Tensor]) -> Tensor:
+def whole_tally(outputs: Outputs, targets: Iterable[Tensor]) -> Tensor:
     """Return the `tally` of all these batches together."""
     return torch.stack([tally(*rows) for rows in map(labelled_rows, outputs, targets)]).sum(0)
 
@@ -67,7 +68,7 @@ class ClassScorer(Scorer):
         loss = F.cross_entropy(logits.float(), labels, reduction="sum")
         return torch.stack([loss, (logits.argmax(1) == labels).sum(), loss.new_tensor(len(labels))])
 
-    def scores(self, statistics: Tensor) -> dict[str, float]:
+    def scores(self, statistics: Tensor) -> Figures:
         loss, correct, count = statistics.tolist()
         averaged = mean_loss(loss, count)
         return {"accuracy": correct / count, **averaged}
@@ -82,7 +83,7 @@ class ClassScorer(Scorer):
         theirs = theirs.clamp_min(-1e30)  # at minus infinity, the divergence would be NaN
         return agreement(ours, theirs)
 
-    def class_scores(self, outputs: Iterable[Any], targets: Iterable[Tensor]) -> dict[int, float]:
+    def class_scores(self, outputs: Outputs, targets: Iterable[Tensor]) -> ByClass:
         """Return the accuracy on each class that occurs. It is empty unless each sample has one class."""
         targets = list(targets)
         if targets[0].dim() != 1:
@@ -90,7 +91,7 @@ class ClassScorer(Scorer):
         right, _, true = whole_tally(outputs, targets).tolist()
         return {label: right[label] / count for label, count in enumerate(true) if count}
 
-    def skill(self, outputs: Iterable[Any], targets: Iterable[Tensor]) -> float:
+    def skill(self, outputs: Outputs, targets: Iterable[Tensor]) -> float:
         """Return Cohen's kappa, which uneven classes do not flatter."""
         right, predicted, true = whole_tally(outputs, targets)
         chance = float(predicted @ true / true.sum() ** 2)

@@ -11,6 +11,7 @@ from torchmetrics.utilities.data import dim_zero_sum
 
 from paring.errors import ParingError, name_some
 from paring.graph.trees import map_tensors, tensor_list
+from paring.records.summaries import Figures
 from paring.scoring.scorer import mean_loss
 
 
@@ -91,7 +92,7 @@ class Measure:
             warnings.simplefilter("ignore")  # that nothing has been through `update`
             return self.metric.compute()
 
-    def scores(self, statistics: Any) -> dict[str, float]:
+    def scores(self, statistics: Any) -> Figures:
         sums = statistics.sums if isinstance(statistics, Kept) else statistics
         scores = mean_loss(*sums[:2].tolist())
         value = self._result(statistics)

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from paring.errors import ParingError
 from paring.records.metrics import Metric
+from paring.records.summaries import Figures
 from paring.scoring.classes import ClassScorer
 from paring.scoring.logits import logits_of
-from paring.scoring.scorer import evaluate
+from paring.scoring.scorer import Outputs, evaluate
 
 _WORST_LOSS = 100.0  # keeps the perplexity finite
 PERPLEXITY = Metric("perplexity", higher_is_better=False, points=1.0)
@@ -62,14 +63,14 @@ class NextTokenScorer(ClassScorer):
             return torch.tensor(output.comparison or [positions, 0.0, positions], dtype=torch.float64)
         return super().comparison(output, reference, target)
 
-    def scores(self, statistics: Tensor) -> dict[str, float]:
+    def scores(self, statistics: Tensor) -> Figures:
         scores = super().scores(statistics[:3])
         del scores["accuracy"]
         if len(statistics) > 3:
             scores["divergence"] = max(float(statistics[3] / statistics[2]), 0.0)
         return {"perplexity": math.exp(min(scores["loss"], _WORST_LOSS)), **scores}
 
-    def skill(self, outputs: Iterable[Any], targets: Iterable[Tensor]) -> float:
+    def skill(self, outputs: Outputs, targets: Iterable[Tensor]) -> float:
         """Return the share of a uniform guess's loss that the model avoids."""
         first = next(iter(outputs))
         tokens = first.tokens if isinstance(first, Scored) else logits_of(first).shape[-1]

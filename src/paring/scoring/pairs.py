@@ -1,7 +1,7 @@
 """Comparing a model with the dense one on the same samples, which tells far more than two separate scores do."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,14 +9,16 @@ from torch import Tensor
 
 from paring.errors import ParingError
 from paring.graph.trees import Targets, has_rows, map_tensors
-from paring.scoring.scorer import Scorer
+from paring.records.summaries import Figures
+from paring.scoring.scorer import ByClass, Outputs, Scorer
+from paring.system.files import PlainData
 
 _MOST_BLOCKS = 2000  # that the jackknife leaves out in turn, unless the scorer has its own `most_blocks`
 _Z = 1.96  # standard errors on each side of a 95% interval
 _FEWEST_FOR_AN_INTERVAL = 10
 
 
-def _parts(task: Scorer, outputs: Iterable[Any], targets: Iterable[Any], size: int) -> Iterator[tuple[int, Any]]:
+def _parts(task: Scorer, outputs: Outputs, targets: Iterable[Any], size: int) -> Iterator[tuple[int, Any]]:
     """Yield a count and the statistics for `size` samples at a time.
 
     A batch stays whole unless all its tensors have a row for each sample.
@@ -33,7 +35,7 @@ def _parts(task: Scorer, outputs: Iterable[Any], targets: Iterable[Any], size: i
             yield len(labels), task.statistics(rows, labels).cpu().double()
 
 
-def _blocks(task: Scorer, outputs: Iterable[Any], targets: Sequence[Any]) -> list[Any]:
+def _blocks(task: Scorer, outputs: Outputs, targets: Sequence[Any]) -> list[Any]:
     """Divide the samples into the jackknife's blocks, and return the statistics of each."""
     size = math.ceil(sum(map(len, targets)) / getattr(task, "most_blocks", _MOST_BLOCKS))
     blocks: list[Any] = []
@@ -57,7 +59,7 @@ def _without_each(task: Scorer, blocks: Sequence[Any]) -> list[float]:
     return [_score(task, total - block) for block in blocks]
 
 
-def paired_drop(task: Scorer, outputs: Iterable[Any], dense: Iterable[Any], targets: Sequence[Any]) -> dict[str, float]:
+def paired_drop(task: Scorer, outputs: Outputs, dense: Outputs, targets: Sequence[Any]) -> Figures:
     """Return the `drop` from the dense score, in the metric's points, with its standard error and its 95% interval.
 
     The error is the jackknife's, so it serves any metric whose statistics add up. Where few samples differ it would
@@ -85,13 +87,13 @@ def paired_drop(task: Scorer, outputs: Iterable[Any], dense: Iterable[Any], targ
     return {"drop": drop, "drop_error": error, "drop_low": drop - _Z * error, "drop_high": drop + _Z * error}
 
 
-def as_reported(drop: Mapping[str, Any], count: int) -> dict[str, Any]:
+def as_reported(drop: Figures, count: int) -> Figures:
     """Leave out the error and the interval of a drop that too few samples give. Their spread says next to nothing."""
     left_out = ("drop_error", "drop_low", "drop_high") if count < _FEWEST_FOR_AN_INTERVAL else ()
     return {key: value for key, value in drop.items() if key not in left_out}
 
 
-def scores_by_block(task: Scorer, outputs: Iterable[Any], targets: Sequence[Any]) -> dict[str, Any]:
+def scores_by_block(task: Scorer, outputs: Outputs, targets: Sequence[Any]) -> PlainData:
     """Return the `score`, and as `blocks` what each block of the samples adds to it, by the jackknife.
 
     For a mean over samples, such as accuracy, that is the block's own score less the whole one.
@@ -105,6 +107,6 @@ def scores_by_block(task: Scorer, outputs: Iterable[Any], targets: Sequence[Any]
     return {"score": score, "blocks": [float(f"{share:.4g}") for share in shares]}
 
 
-def class_scores(task: Scorer, outputs: Iterable[Any], targets: Iterable[Tensor]) -> dict[int, float]:
+def class_scores(task: Scorer, outputs: Outputs, targets: Iterable[Tensor]) -> ByClass:
     """Return each class's own score, if the task has such scores."""
     return task.class_scores(outputs, targets)

@@ -14,6 +14,12 @@ from paring.errors import NothingScoredError
 from paring.graph.calls import call
 from paring.graph.trees import Targets
 from paring.records.metrics import Metric as Metric
+from paring.records.summaries import Figures
+
+Outputs = Iterable[Any]
+"""What a model or its file gives for each batch of a split, in turn."""
+ByClass = dict[int, float]
+"""A score for each class, by its label."""
 
 
 class Scorer(ABC):
@@ -44,7 +50,7 @@ class Scorer(ABC):
         """Return sums that add up over batches and ranks."""
 
     @abstractmethod
-    def scores(self, statistics: Tensor) -> dict[str, float]:
+    def scores(self, statistics: Tensor) -> Figures:
         """Return the metric under its name, the `loss`, and the `count` of what was scored."""
 
     @abstractmethod
@@ -55,11 +61,11 @@ class Scorer(ABC):
         """Return a target that counts for nothing, with which a rank that has run out of batches keeps in step."""
         return Targets(target.value, 0) if isinstance(target, Targets) else torch.full_like(target, -1)
 
-    def class_scores(self, outputs: Iterable[Any], targets: Iterable[Tensor]) -> dict[int, float]:
+    def class_scores(self, outputs: Outputs, targets: Iterable[Tensor]) -> ByClass:
         """Return each class's own score, if the task has such scores."""
         return {}
 
-    def skill(self, outputs: Iterable[Any], targets: Iterable[Tensor]) -> float:
+    def skill(self, outputs: Outputs, targets: Iterable[Tensor]) -> float:
         """Return a score that is 0 for outputs that ignore the input, and 1 for no mistake; by default, the metric."""
         return evaluate(self, outputs, targets)[self.metric.name]
 
@@ -68,14 +74,14 @@ class Scorer(ABC):
         return "", list(self.likely_causes)
 
 
-def mean_loss(total: float, count: float) -> dict[str, float]:
+def mean_loss(total: float, count: float) -> Figures:
     """Return the `loss` and the `count` that every task's scores have. Refuse data in which nothing was scored."""
     if count < 0.5:
         raise NothingScoredError("the data has no sample or position with a label")
     return {"loss": total / count, "count": count}
 
 
-def summed_statistics(task: Scorer, outputs: Iterable[Any], targets: Iterable[Tensor]) -> Tensor:
+def summed_statistics(task: Scorer, outputs: Outputs, targets: Iterable[Tensor]) -> Tensor:
     return torch.stack([*map(task.statistics, outputs, targets)]).sum(0)
 
 
@@ -85,9 +91,7 @@ def batch_loss(task: Scorer, model: nn.Module, inputs: Any, target: Any) -> Tens
         return task.loss(call(model, inputs), target)
 
 
-def evaluate(
-    task: Scorer, outputs: Iterable[Any], targets: Iterable[Tensor], references: Iterable[Any] | None = None
-) -> dict[str, float]:
+def evaluate(task: Scorer, outputs: Outputs, targets: Iterable[Tensor], references: Outputs | None = None) -> Figures:
     """Return the task's scores, taking one batch at a time. `references` add the `agreement` and the `divergence`."""
     statistics: Any = 0.0
     comparison: Any = 0.0

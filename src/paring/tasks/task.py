@@ -1,7 +1,7 @@
 """What a task does in a run, and for the file that the run leaves."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,10 +18,10 @@ from paring.data.images.pictures import picture_of
 from paring.errors import ParingError, name_some
 from paring.graph.axes import of_size
 from paring.graph.inputs import Inputs
-from paring.inference.file import ShippedFile
+from paring.inference.file import Prediction, ShippedFile
 from paring.inference.inputs import BATCH_SIZE, inputs_for
 from paring.inference.labelled import images_by_class, labelled_texts, paired_images
-from paring.inference.preparations import Preparation, preparation_for
+from paring.inference.preparations import Preparation, Script, preparation_for
 from paring.inference.standalone import class_answer, plain_answer
 from paring.layers.checkpoints import InputRecord
 from paring.models.builders import build_model
@@ -33,12 +33,15 @@ from paring.sources.digests import results_digest
 from paring.sources.objects import Objects
 from paring.sources.pipelines import require_same_as_pipeline
 from paring.sources.taken import take_batches, take_texts
+from paring.system.files import PlainData
 from paring.system.progress import Progress
 from paring.targets.artifact import Answer, only_graph
 from paring.targets.graphs import ExportOptions, Graph, Graphs
 
 Builder = Callable[[bool], nn.Module]
 """Returns a new dense model each time. Given True it has its pretrained weights; given False, any weights will do."""
+DenseLoader = Callable[[], nn.Module]
+"""Returns the run's trained dense model, which is loaded only if it is asked for."""
 
 _EVAL_KEYS = (
     "data.root",
@@ -58,7 +61,7 @@ class TaskHandler:
     `settings` are those of the config's `task`, with those that the data adds. A key that is not there reads as None.
     """
 
-    script: tuple[Callable[..., Any], ...] = ()
+    script: Script = ()
     """Functions that `predict.py` gets a copy of, so they use only NumPy and imports of their own. The last takes a
     sample's name, its outputs by name and the file's metadata, and returns its answer as a dict."""
     reads_own_files = False
@@ -102,7 +105,7 @@ class TaskHandler:
         """Build the model that the config names, for the classes and the input that `record` describes."""
         return build_model(config.model, len(record["classes"]), tuple(record["shape"]), download=pretrained)
 
-    def complete(self, settings: PluginConfig, data: Data, dense: Callable[[], nn.Module], build: Builder) -> Data:
+    def complete(self, settings: PluginConfig, data: Data, dense: DenseLoader, build: Builder) -> Data:
         """Return the data with what the task takes from the trained `dense` model, or from one that is just built."""
         return data
 
@@ -130,7 +133,7 @@ class TaskHandler:
     def save_beside(self, config: Config, data: Data, dense: nn.Module, model: nn.Module, folder: Path) -> None:
         """Write the compressed `model` in any further form that its own library loads."""
 
-    def described(self, settings: PluginConfig, data: Data) -> dict[str, Any]:
+    def described(self, settings: PluginConfig, data: Data) -> PlainData:
         """Return what the file says of its task. A config's text stays out, since it may name code or be secret."""
         numbers = {key: value for key, value in settings.items() if isinstance(value, int | float)}
         described = {"kind": self.task.name, **data.task, **numbers}
@@ -138,11 +141,11 @@ class TaskHandler:
             described["metric"] = settings.metric
         return described
 
-    def preparation(self, steps: Mapping[str, Any]) -> Preparation:
+    def preparation(self, steps: PlainData) -> Preparation:
         """Return how `predict.py` prepares an input, from the preprocessing that the file carries."""
         return preparation_for(steps)
 
-    def script_for(self, settings: PluginConfig) -> tuple[Callable[..., Any], ...]:
+    def script_for(self, settings: PluginConfig) -> Script:
         """Return the functions with which `predict.py` answers."""
         if self.script:
             return self.script
@@ -188,7 +191,7 @@ class TaskHandler:
 
     # `paring predict`
 
-    def predict(self, file: ShippedFile, given: Sequence[str], tokens: int) -> Iterator[dict[str, Any]]:
+    def predict(self, file: ShippedFile, given: Sequence[str], tokens: int) -> Iterator[Prediction]:
         """Yield the answer for each input. `tokens` is how far a model that writes text goes on."""
         in_batches = self.task.labels in ("class", "mask", "values")
         for names, inputs in inputs_for(file, given, BATCH_SIZE if in_batches else 1):
@@ -196,7 +199,7 @@ class TaskHandler:
             for name, answer in zip(names, answers, strict=True):
                 yield {"input": name, **answer}
 
-    def answers(self, file: ShippedFile, names: Sequence[str], output: Any) -> list[dict[str, Any]]:
+    def answers(self, file: ShippedFile, names: Sequence[str], output: Any) -> list[Prediction]:
         """Return the answer for each sample of a batch. By default it is that of `predict.py`."""
         answer = self.script_for(file.task)[-1]
         about = {**file.metadata, "file": file.path, "task": file.task}
@@ -209,7 +212,7 @@ class TaskHandler:
             answer(name, {key: y[row : row + 1] for key, y in arrays.items()}, about) for row, name in enumerate(names)
         ]
 
-    def picture_of(self, file: ShippedFile, answer: dict[str, Any]) -> Callable[[], Image.Image] | None:
+    def picture_of(self, file: ShippedFile, answer: Prediction) -> Callable[[], Image.Image] | None:
         """Return what draws an answer, if it has a picture. A mask or an image is replaced by its shape."""
         values = answer.pop("mask", answer.pop("image", None))
         if values is None:
@@ -218,11 +221,11 @@ class TaskHandler:
         answer["shape"] = list(values.shape)
         return partial(picture_of, values, answer["input"])
 
-    def in_words(self, file: ShippedFile, answer: Mapping[str, Any]) -> str:
+    def in_words(self, file: ShippedFile, answer: Prediction) -> str:
         """Return the line that the terminal shows for an answer."""
         return f"{answer['input']}: {self.phrase(answer)}"
 
-    def phrase(self, answer: Mapping[str, Any]) -> str:
+    def phrase(self, answer: Prediction) -> str:
         """Return an answer in a few words, without its input."""
         if "probability" in answer:
             return f"{answer['label']} ({answer['probability']:.1%})"
@@ -234,7 +237,7 @@ class TaskHandler:
 class SigmoidHandler(TaskHandler):
     """The handler of a task whose outputs are each a yes or no."""
 
-    def complete(self, settings: PluginConfig, data: Data, dense: Callable[[], nn.Module], build: Builder) -> Data:
+    def complete(self, settings: PluginConfig, data: Data, dense: DenseLoader, build: Builder) -> Data:
         """Tell the task whether the model ends in a sigmoid, so that it does not apply a second one."""
         if gives_probabilities(build(False), data.typical):
             data.task = {**data.task, "probabilities": True}

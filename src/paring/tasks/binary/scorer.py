@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from paring.errors import NothingScoredError, ParingError
+from paring.records.summaries import Figures
 from paring.scoring.logits import logits_of
-from paring.scoring.scorer import evaluate, mean_loss
+from paring.scoring.scorer import Outputs, evaluate, mean_loss
 from paring.scoring.sigmoids import SigmoidScorer
 
 _BINS = 4096  # of the logit, in which each class's samples are counted, so that the ROC curve adds up over batches
@@ -55,7 +56,7 @@ class BinaryScorer(SigmoidScorer):
         counts = (bins + _BINS * (labels > 0.5)).bincount(minlength=2 * _BINS)
         return torch.cat([loss[None], counts.float()])
 
-    def scores(self, statistics: Tensor) -> dict[str, float]:
+    def scores(self, statistics: Tensor) -> Figures:
         counts = statistics[1:].double().reshape(2, _BINS)
         negatives, positives = counts
         # Each class's lower half of the bins lies below the threshold.
@@ -73,7 +74,7 @@ class BinaryScorer(SigmoidScorer):
             raise NothingScoredError("ROC AUC needs samples of both classes")
         return scores
 
-    def skill(self, outputs: Iterable[Any], targets: Iterable[Tensor]) -> float:
+    def skill(self, outputs: Outputs, targets: Iterable[Tensor]) -> float:
         """Return twice the ROC AUC, less one. With one class alone, chance is unknown, and the result is 1."""
         by_accuracy = replace(self, metric_name="accuracy")
         return 2 * evaluate(by_accuracy, outputs, targets).get("auc", 1.0) - 1

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from paring.errors import ParingError
+from paring.records.summaries import Figures
 from paring.scoring.classes import TallyScorer
 from paring.scoring.logits import labelled_rows, logits_of
 from paring.scoring.scorer import mean_loss
@@ -36,7 +37,7 @@ class MeasuredClassScorer(TallyScorer):
         among_five = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
         return torch.cat([super().statistics(output, target), among_five.sum().cpu()[None]])
 
-    def scores(self, statistics: Tensor) -> dict[str, float]:
+    def scores(self, statistics: Tensor) -> Figures:
         loss, count = statistics[:2].tolist()
         right, predicted, true = statistics[2:-1].chunk(3)
         f1 = 2 * right / (predicted + true)  # NaN for a class that neither occurs nor is predicted

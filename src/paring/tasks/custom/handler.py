@@ -1,13 +1,13 @@
 """Models that are trained and scored by the user's own code."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from paring.config.schema import Config, PluginConfig
 from paring.data.batches import Data
 from paring.errors import ParingError
 from paring.layers.checkpoints import InputRecord
 from paring.scoring.scorer import Scorer
+from paring.system.files import PlainData
 from paring.system.progress import Progress
 from paring.system.user_code import instantiate
 from paring.tasks.task import TaskHandler
@@ -29,6 +29,6 @@ class CustomHandler(TaskHandler):
     def purpose(self, data: Data) -> str:
         return ", for a custom task"
 
-    def described(self, settings: PluginConfig, data: Data) -> dict[str, Any]:
+    def described(self, settings: PluginConfig, data: Data) -> PlainData:
         """Return the task's name alone, since its settings are the arguments of the user's code."""
         return {"kind": self.task.name}

@@ -11,9 +11,10 @@ from torch import Tensor
 from paring.errors import ParingError
 from paring.graph.trees import Targets, in_float32, map_tensors, tensor_list, tensors_in
 from paring.records.metrics import Metric
+from paring.records.summaries import Figures
 from paring.scoring.closeness import closeness
 from paring.scoring.measures import Measure
-from paring.scoring.scorer import Scorer, mean_loss
+from paring.scoring.scorer import Outputs, Scorer, mean_loss
 
 _TAKEN = re.compile(
     r"score|count|images|(dense_)?agreement|divergence|(explained_)?error|.*(sparsity|bytes|_ms|_layers)"
@@ -111,7 +112,7 @@ class CustomTask(Scorer):
             return torch.tensor([loss * count, count], dtype=torch.float64)
         return self.measure.statistics(loss, count, self.decode(_plain(output)), _as_given(target))
 
-    def scores(self, statistics: Any) -> dict[str, float]:
+    def scores(self, statistics: Any) -> Figures:
         if self.measure is not None:
             return self.measure.scores(statistics)
         scores = mean_loss(*statistics.tolist())
@@ -123,6 +124,6 @@ class CustomTask(Scorer):
     def ignored(self, target: Any) -> Any:
         return Targets(_as_given(target), 0)
 
-    def skill(self, outputs: Iterable[Any], targets: Iterable[Any]) -> float:
+    def skill(self, outputs: Outputs, targets: Iterable[Any]) -> float:
         """Return the score, if the metric is 0 at chance and 1 at best. For others chance is unknown, so return 1."""
         return super().skill(outputs, targets) if self.zero_at_chance else 1.0

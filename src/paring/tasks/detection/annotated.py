@@ -17,6 +17,8 @@ DIFFICULT = 2  # Pascal VOC's `difficult`
 
 Images = dict[str, list[Path]]
 """The images of a folder, by their stem in lower case."""
+Splits = dict[Path, str]
+"""The split of each image."""
 
 
 class Box(NamedTuple):
@@ -32,7 +34,7 @@ class Box(NamedTuple):
 class Annotations:
     boxes: dict[Path, list[Box]] = field(default_factory=dict)
     """The boxes of each image."""
-    splits: dict[Path, str] = field(default_factory=dict)
+    splits: Splits = field(default_factory=dict)
     declared: list[str] = field(default_factory=list)
     """The classes in the order that the files give them."""
     notes: list[str] = field(default_factory=list)
@@ -75,9 +77,9 @@ def nearest(candidates: list[Path], to: Path, root: Path) -> Path | None:
     return next(iter(ranked), None)
 
 
-def listed_splits(lists: dict[Path, str], images: Images, root: Path) -> dict[Path, str]:
+def listed_splits(lists: dict[Path, str], images: Images, root: Path) -> Splits:
     """Return the split of each image that these files list, one on each line."""
-    splits: dict[Path, str] = {}
+    splits: Splits = {}
     for path, split in lists.items():
         for line in filled_lines(path):
             given = PureWindowsPath(line)

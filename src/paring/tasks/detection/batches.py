@@ -15,6 +15,7 @@ from paring.graph.trees import tensors_in
 from paring.sources.objects import Objects
 from paring.sources.taken import loader_data
 from paring.system.progress import Progress
+from paring.tasks.detection.data import Truth
 from paring.tasks.detection.detectors import as_detector
 from paring.tasks.detection.models import decoder_for
 
@@ -65,7 +66,7 @@ def read_batch(images: Any, given: Any, size: Sequence[int] | None) -> tuple[Ten
     return pixels, {"truths": [_truth_of(target, own) for target, own in zip(given, sizes, strict=True)]}
 
 
-def _truth_of(target: Mapping[str, Any], size: Tensor) -> dict[str, Tensor]:
+def _truth_of(target: Mapping[str, Any], size: Tensor) -> Truth:
     """Read one image's target. One without `boxes` is that of an image with no object, as torchvision's COCO has it."""
     if "boxes" not in target and target.keys() & {"bbox", "bboxes", "annotation", "annotations", "objects"}:
         raise ParingError(_TARGET_FORM)

@@ -1,7 +1,7 @@
 """COCO's mean average precision, by pycocotools. Each image's boxes are matched once, and any set is then ranked."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from typing import Any
 
@@ -11,7 +11,9 @@ from torch import Tensor
 from torchvision.ops import box_convert
 
 from paring.errors import ParingError
+from paring.system.files import PlainData
 from paring.tasks.detection.annotated import CROWD, DIFFICULT
+from paring.tasks.detection.data import Found, Truth
 
 _NO_SIZE = 1e11  # an area beyond every range of COCO's, which makes it ignore a box
 _SIZES = 4  # the ranges of area: all, small, medium and large
@@ -21,7 +23,7 @@ Matches = dict[tuple[int, int], dict[str, Any]]
 """For each class and range of sizes, the matches of one image."""
 
 
-def _evaluation(*sides: list[dict[str, Any]]) -> Any:
+def _evaluation(*sides: list[PlainData]) -> Any:
     """Return pycocotools' evaluation of one image's true and found boxes, or an empty one if no `sides` are given."""
     try:
         from pycocotools.coco import COCO
@@ -42,7 +44,7 @@ def _evaluation(*sides: list[dict[str, Any]]) -> Any:
     return evaluation
 
 
-def _as_coco(side: Mapping[str, Tensor], size: Tensor) -> list[dict[str, Any]]:
+def _as_coco(side: Found | Truth, size: Tensor) -> list[PlainData]:
     """Return one image's boxes as COCO's annotations, in the pixels of an image of this (width, height)."""
     boxes = box_convert(side["boxes"].cpu() * size.cpu().repeat(2), "xyxy", "xywh").tolist()
     return [
@@ -51,7 +53,7 @@ def _as_coco(side: Mapping[str, Tensor], size: Tensor) -> list[dict[str, Any]]:
     ]
 
 
-def matches_of(found: Mapping[str, Tensor], truth: Mapping[str, Tensor]) -> Matches:
+def matches_of(found: Found, truth: Truth) -> Matches:
     """Match one image's boxes, in the pixels of the original image, by which COCO tells small objects from large."""
     true_boxes = _as_coco(truth, truth["size"])
     if "fills" in truth:

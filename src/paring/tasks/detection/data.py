@@ -26,6 +26,8 @@ from paring.tasks.detection.annotated import Annotations, Box
 
 Truth = dict[str, Tensor]
 """One image's `boxes` as shares, their `labels`, `kinds` and `fills`, and its original `size` as (width, height)."""
+Truths = list[Truth]
+"""The true boxes of a batch, image by image."""
 Found = dict[str, Tensor]
 """One image's detections: `boxes` as shares of its sides, with their `scores` and `labels`."""
 _ZOOM = 1.3  # the most that training zooms in or out
@@ -92,9 +94,7 @@ def _moved(truth: Truth, scale: Tensor, shift: Tensor) -> Truth:
     return moved | {key: moved[key][kept] for key in ("boxes", "labels", "kinds", "fills")}
 
 
-def _augmented(
-    pixels: Tensor, truths: list[Truth], generator: torch.Generator, *, flip: bool
-) -> tuple[Tensor, list[Truth]]:
+def _augmented(pixels: Tensor, truths: Truths, generator: torch.Generator, *, flip: bool) -> tuple[Tensor, Truths]:
     """Zoom and shift each image at random, and mirror half of them if `flip`."""
     zoom, *shifts, mirror = torch.rand(4, len(pixels), generator=generator)
     scale = (_ZOOM ** (2 * zoom - 1))[:, None].repeat(1, 2)
@@ -152,7 +152,7 @@ class BoxData(ImageData):
     def has_fixed_shapes(self) -> bool:
         return False  # each image has its own number of boxes
 
-    def _truths_at(self, indices: Tensor) -> list[Truth]:
+    def _truths_at(self, indices: Tensor) -> Truths:
         return [self.truths[index] for index in indices.tolist()]
 
     def _stored_batch(self, indices: Tensor, *position: object) -> Batch:

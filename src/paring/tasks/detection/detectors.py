@@ -19,9 +19,11 @@ from torchvision.ops import box_convert, box_iou
 
 from paring.errors import ParingError
 from paring.graph.calls import evaluating
-from paring.graph.trees import tensor_list
-from paring.tasks.detection.data import Truth
+from paring.graph.trees import NamedTensors, tensor_list
+from paring.tasks.detection.data import Found, Truths
 
+Candidates = dict[str, Any]
+"""A detector's output for a batch, in the form above."""
 _MOST_GROWTH = math.log(1000 / 16)  # of a box over its anchor, as torchvision clips it
 _BLANK = 0.01  # the most that the mean colour is from zero, once it has been rounded to bytes and normalised
 
@@ -40,25 +42,25 @@ class Decoder(nn.Module):
     """The model's own label for class 0."""
     sides: list[int]
     """The width and the height that the model's boxes are in, twice, as a box's corners have them."""
-    truths: Sequence[Truth] | None = None
+    truths: Truths | None = None
     """The true boxes of the batch that is being run, during training."""
 
-    def run(self, model: Any, images: Tensor) -> dict[str, Any]:
+    def run(self, model: Any, images: Tensor) -> Candidates:
         """Run the model on the images, and decode its output. This is the detector's forward pass."""
         return self(model.own_forward(images))  # type: ignore[no-any-return]
 
-    def targets(self, truths: Sequence[Truth]) -> list[dict[str, Tensor]]:
+    def targets(self, truths: Truths) -> list[NamedTensors]:
         """Return the true boxes as the model's own loss takes them: in pixels, and with its own labels."""
         return [
             {"boxes": truth["boxes"] * truth["boxes"].new_tensor(self.sides), "labels": truth["labels"] + self.first}
             for truth in truths
         ]
 
-    def loss(self, model: Any, raw: Any, truths: Sequence[Truth]) -> Tensor | None:
+    def loss(self, model: Any, raw: Any, truths: Truths) -> Tensor | None:
         """Return the model's own loss, if it has one."""
         return None
 
-    def own_answers(self, model: Any, images: Tensor) -> list[dict[str, Tensor]]:
+    def own_answers(self, model: Any, images: Tensor) -> list[Found]:
         """Return the boxes that the model's own library finds in each image, if the library has a way to."""
         return []
 
@@ -73,7 +75,7 @@ class OwnDecoder(Decoder):
         self.sides = [size[1], size[0]] * 2
         self.functions = decode, loss
 
-    def forward(self, raw: Any) -> dict[str, Any]:
+    def forward(self, raw: Any) -> Candidates:
         decode, _ = self.functions
         found = raw if decode is None else decode(raw)
         if isinstance(found, dict):
@@ -91,7 +93,7 @@ class OwnDecoder(Decoder):
             f"It gives {[tuple(part.shape) for part in tensor_list(found)]}"
         )
 
-    def loss(self, model: Any, raw: Any, truths: Sequence[Truth]) -> Tensor | None:
+    def loss(self, model: Any, raw: Any, truths: Truths) -> Tensor | None:
         _, loss = self.functions
         return None if loss is None else loss(raw, self.targets(truths))
 
@@ -115,7 +117,7 @@ class YoloDecoder(OwnDecoder):
     iou = 0.7
     best_only = True
 
-    def run(self, model: Any, images: Tensor) -> dict[str, Any]:
+    def run(self, model: Any, images: Tensor) -> Candidates:
         head = model.model[-1]
         training = head.training
         head.training = False  # it decodes only in evaluation
@@ -154,7 +156,7 @@ class DetrDecoder(Decoder):
             more["pixel_mask"] = _pixel_mask(images)
         return model.own_forward(pixel_values=images, **more)
 
-    def run(self, model: Any, images: Tensor) -> dict[str, Any]:
+    def run(self, model: Any, images: Tensor) -> Candidates:
         raw = {}
         if self.truths is None:
             output = self._own_output(model, images)
@@ -173,16 +175,16 @@ class DetrDecoder(Decoder):
             raw |= {"logits": output.logits[:, real], "boxes": output.pred_boxes[:, real]}
         return self(raw)  # type: ignore[no-any-return]
 
-    def forward(self, raw: dict[str, Tensor]) -> dict[str, Any]:
+    def forward(self, raw: NamedTensors) -> Candidates:
         logits = raw["logits"]
         # An output beyond the classes stands for no object, and takes part in a softmax.
         scores = logits.softmax(2)[..., :-1] if logits.shape[2] > self.classes else logits.sigmoid()
         return {"boxes": box_convert(raw["boxes"], "cxcywh", "xyxy").clamp(0, 1), "scores": scores, "raw": raw}
 
-    def loss(self, model: Any, raw: Any, truths: Sequence[Truth]) -> Tensor:
+    def loss(self, model: Any, raw: Any, truths: Truths) -> Tensor:
         return cast(Tensor, raw["loss"])
 
-    def own_answers(self, model: Any, images: Tensor) -> list[dict[str, Tensor]]:
+    def own_answers(self, model: Any, images: Tensor) -> list[Found]:
         from transformers import IMAGE_PROCESSOR_MAPPING
 
         kinds = IMAGE_PROCESSOR_MAPPING.get(type(model.config), None)
@@ -252,15 +254,15 @@ class AnchorDecoder(Decoder):
         maps = model.backbone(self.prepared(images))
         return list(maps.values()) if isinstance(maps, dict) else [maps]
 
-    def run(self, model: Any, images: Tensor) -> dict[str, Any]:
+    def run(self, model: Any, images: Tensor) -> Candidates:
         return self(model.head(self.features(model, images)))  # type: ignore[no-any-return]
 
-    def shaped(self, boxes: Tensor, scores: Tensor, raw: Any) -> dict[str, Any]:
+    def shaped(self, boxes: Tensor, scores: Tensor, raw: Any) -> Candidates:
         """Return the detector's output, from boxes in pixels and scores that start with the background's."""
         scores = scores[..., 1:] if self.first else F.pad(scores[..., 1:], (1, 0))
         return {"boxes": (boxes / boxes.new_tensor(self.sides)).clamp(0, 1), "scores": scores, "raw": raw}
 
-    def forward(self, raw: dict[str, Tensor]) -> dict[str, Any]:
+    def forward(self, raw: NamedTensors) -> Candidates:
         logits, deltas = raw["cls_logits"], raw["bbox_regression"]
         if self.weights is None:  # FCOS gives the distances from a cell's centre to the sides, and its centredness
             sizes = self.anchors[:, 2:] - self.anchors[:, :2]
@@ -272,7 +274,7 @@ class AnchorDecoder(Decoder):
             scores = logits.softmax(2) if self.exclusive else logits.sigmoid()
         return self.shaped(boxes, scores, dict(raw))
 
-    def own_answers(self, model: Any, images: Tensor) -> list[dict[str, Tensor]]:
+    def own_answers(self, model: Any, images: Tensor) -> list[Found]:
         sides = images.new_tensor(images.shape[:1:-1] * 2)
         answers = []
         for found in model.own_forward(list(images)):
@@ -281,7 +283,7 @@ class AnchorDecoder(Decoder):
             answers.append(objects | {"labels": objects["labels"] - self.first})
         return answers
 
-    def loss(self, model: Any, raw: Any, truths: Sequence[Truth]) -> Tensor:
+    def loss(self, model: Any, raw: Any, truths: Truths) -> Tensor:
         targets = self.targets(truths)
         anchors = self.anchors.to(raw["cls_logits"])
         arguments = [targets, raw, [anchors] * len(targets)]
@@ -300,7 +302,7 @@ class AnchorDecoder(Decoder):
 def _detector_type(own: type) -> type:
     """Return a subclass whose forward pass is its decoder's `run`, and which keeps the model's as `own_forward`."""
 
-    def forward(self: Any, x: Tensor) -> dict[str, Any]:
+    def forward(self: Any, x: Tensor) -> Candidates:
         return self.box_decoder.run(self, x)  # type: ignore[no-any-return]
 
     def steps(self: Any) -> Iterator[nn.Module]:

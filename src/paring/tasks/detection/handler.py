@@ -1,20 +1,19 @@
 """Detectors."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from PIL import Image
-from torch import nn
 
 from paring.config.schema import Config, PluginConfig
 from paring.data.batches import Batch, Data
 from paring.errors import ParingError
 from paring.graph.calls import call, evaluating, placed
 from paring.graph.trees import Targets
-from paring.inference.file import ShippedFile
+from paring.inference.file import Prediction, ShippedFile
 from paring.models import hugging_face
 from paring.scoring.scorer import Scorer
 from paring.sources.objects import Objects
@@ -30,7 +29,7 @@ from paring.tasks.detection.pictures import drawn_answer
 from paring.tasks.detection.scorer import BoxScorer
 from paring.tasks.detection.standalone import answer
 from paring.tasks.imitation.targets import DenseOutputs
-from paring.tasks.task import Builder, TaskHandler
+from paring.tasks.task import Builder, DenseLoader, TaskHandler
 
 _COMPARED = 2  # images, on which the model's own library is asked too
 _SURE = 0.1  # the score from which a box must be the same in both
@@ -114,7 +113,7 @@ class DetectionHandler(TaskHandler):
     def take(self, objects: Objects, config: Config, progress: Progress) -> Data:
         return take_boxes(objects, config.data, progress)
 
-    def complete(self, settings: PluginConfig, data: Data, dense: Callable[[], nn.Module], build: Builder) -> Data:
+    def complete(self, settings: PluginConfig, data: Data, dense: DenseLoader, build: Builder) -> Data:
         """Give the task the model's own loss and NMS, and the data the dense model's outputs if they are needed."""
         model: Any = build(False)
         decoder = model.box_decoder
@@ -154,8 +153,8 @@ class DetectionHandler(TaskHandler):
                 "Give a function that decodes them, as task.decode or `decode`"
             )
 
-    def picture_of(self, file: ShippedFile, answer: dict[str, Any]) -> Callable[[], Image.Image] | None:
+    def picture_of(self, file: ShippedFile, answer: Prediction) -> Callable[[], Image.Image] | None:
         return partial(drawn_answer, answer, file.classes)
 
-    def phrase(self, answer: Mapping[str, Any]) -> str:
+    def phrase(self, answer: Prediction) -> str:
         return ", ".join(f"{box['label']} ({box['score']:.0%}) at {box['box']}" for box in answer["boxes"]) or "no box"

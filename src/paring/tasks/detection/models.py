@@ -110,7 +110,7 @@ def build_detector(config: Config, record: InputRecord, pretrained: bool) -> nn.
     functions = {
         key: import_callable(config.task[key], f"task.{key}") for key in ("decode", "loss") if config.task.get(key)
     }
-    decoder = decoder_for(model, size, **functions)
+    decoder = decoder_for(model, size, functions.get("decode"), functions.get("loss"))
     if isinstance(decoder, DetrDecoder):
         decoder.padded = record["task"].get("padded", False)
     return as_detector(model, decoder)

@@ -1,13 +1,13 @@
 """Drawing boxes on images."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 from PIL import Image, ImageDraw
 from torch import Tensor
 
 from paring.data.images.decoding import decode
 from paring.data.images.pictures import PALETTE, visible
+from paring.inference.file import Prediction
 from paring.tasks.detection.data import Found
 
 CONFIDENT = 0.25  # the score from which a box is drawn, and counts for the agreement
@@ -49,7 +49,7 @@ def side_by_side(columns: Sequence[tuple[Tensor, Found, Found]], classes: Sequen
     return sheet
 
 
-def drawn_answer(answer: Mapping[str, Any], classes: Sequence[str]) -> Image.Image:
+def drawn_answer(answer: Prediction, classes: Sequence[str]) -> Image.Image:
     """Return the image of one of `paring predict`'s answers, with its boxes."""
     boxes = [(found["box"], classes.index(found["label"]), found["score"]) for found in answer["boxes"]]
     return _with_boxes(decode(answer["input"]), boxes, classes)

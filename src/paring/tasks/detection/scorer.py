@@ -1,7 +1,7 @@
 """Scoring, training and comparing detectors. A model gives candidates, and its file gives what NMS leaves of them."""
 
 import heapq
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -15,11 +15,14 @@ from torchvision.ops import batched_nms, box_iou
 from paring.errors import NothingScoredError, ParingError
 from paring.graph.calls import device_of
 from paring.graph.trees import in_float32, map_tensors
+from paring.records.summaries import Figures
 from paring.scoring.measures import Kept
-from paring.scoring.scorer import Scorer, evaluate
+from paring.scoring.scorer import ByClass, Outputs, Scorer, evaluate
+from paring.system.files import PlainData
 from paring.tasks.detection import coco
 from paring.tasks.detection.annotated import CROWD
-from paring.tasks.detection.data import Found, Truth
+from paring.tasks.detection.data import Found, Truths
+from paring.tasks.detection.detectors import Candidates
 from paring.tasks.detection.pictures import CONFIDENT, side_by_side
 
 _SHOWN = 4  # images in the report's picture
@@ -49,7 +52,7 @@ def _difference(ours: Found, theirs: Found) -> tuple[float, float]:
     return int(matched.sum()) / len(matched), distance
 
 
-def _learned_from(target: Any, device: torch.device) -> list[Truth]:
+def _learned_from(target: Any, device: torch.device) -> Truths:
     """Return each image's boxes and labels, without the boxes that mark a crowd."""
     truths = map_tensors(lambda _, y: y.to(device), target.value["truths"])
     return [{key: truth[key][truth["kinds"] != CROWD] for key in ("boxes", "labels")} for truth in truths]
@@ -61,9 +64,9 @@ class BoxScorer(Scorer):
 
     classes: Sequence[str]
     metric_name: str
-    suppression: Mapping[str, Any]
+    suppression: PlainData
     """What NMS does, in the file and here. See `targets.onnx.suppression`."""
-    criterion: Callable[[Any, Sequence[Truth]], Tensor | None] | None = None
+    criterion: Callable[[Any, Truths], Tensor | None] | None = None
     imitates_evaluation: bool = False
     most_blocks = 10
     likely_causes = ("the classes are in another order than in training (data.classes sets it)",)
@@ -76,7 +79,7 @@ class BoxScorer(Scorer):
             )
 
     @staticmethod
-    def gist(output: Mapping[str, Any]) -> Tensor:
+    def gist(output: Candidates) -> Tensor:
         """Return for each image and class the sum of its candidates' corners, with their squared scores as weights.
 
         Rounding may reorder the candidates, or move those that hold no object. Neither changes this, or the detections.
@@ -102,7 +105,7 @@ class BoxScorer(Scorer):
         kept = batched_nms(boxes, scores, labels, settings["iou"])[: settings["most"]]
         return boxes[kept], scores[kept], labels[kept]
 
-    def detections(self, output: Mapping[str, Any]) -> list[Found]:
+    def detections(self, output: Candidates) -> list[Found]:
         """Return each image's boxes after NMS, by falling score."""
         found = []
         all_boxes, all_scores = (output[key].detach().float().cpu() for key in ("boxes", "scores"))
@@ -163,7 +166,7 @@ class BoxScorer(Scorer):
         sums = torch.tensor([true - found, true, len(images)], dtype=torch.float64)
         return Kept(sums, images)
 
-    def scores(self, statistics: Any) -> dict[str, float]:
+    def scores(self, statistics: Any) -> Figures:
         missed, true, images = statistics.sums.tolist()
         if true < 0.5:
             raise NothingScoredError("a split has no true box to score by; give it more images")
@@ -173,7 +176,7 @@ class BoxScorer(Scorer):
         scores = {name: float(np.nanmean(part)) for name, part in parts.items() if not np.isnan(part).all()}
         return scores | {"loss": missed / true, "count": images}
 
-    def class_scores(self, outputs: Iterable[Any], targets: Iterable[Any]) -> dict[int, float]:
+    def class_scores(self, outputs: Outputs, targets: Iterable[Any]) -> ByClass:
         """Return the average precision of each class that has a true box."""
         images = [image for batch in map(self.statistics, outputs, targets) for image in batch.pairs]
         labels, precisions = coco.precisions(images)
@@ -186,7 +189,7 @@ class BoxScorer(Scorer):
         return torch.tensor([sum(shares), sum(distances), len(shares)])
 
     def picture(
-        self, images: Iterable[Tensor], targets: Iterable[Any], dense: Iterable[Any], shipped: Iterable[Any]
+        self, images: Iterable[Tensor], targets: Iterable[Any], dense: Outputs, shipped: Outputs
     ) -> Image.Image:
         """Return a sheet of the images on which the shipped boxes are furthest from the dense ones."""
         batches = zip(images, map(self.detections, dense), map(self.detections, shipped), strict=True)
@@ -199,6 +202,6 @@ class BoxScorer(Scorer):
         worst = heapq.nlargest(_SHOWN, ranked)
         return side_by_side([entry[2:] for entry in worst], self.classes)
 
-    def skill(self, outputs: Iterable[Any], targets: Iterable[Any]) -> float:
+    def skill(self, outputs: Outputs, targets: Iterable[Any]) -> float:
         """Return the root of mAP at IoU 0.5. Boxes at random score next to nothing, so even a low mAP shows skill."""
         return float(evaluate(self, outputs, targets)["map50"] ** 0.5)

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from torchvision.models.detection.roi_heads import fastrcnn_loss
 from torchvision.ops import roi_align
 
-from paring.tasks.detection.data import Truth
-from paring.tasks.detection.detectors import AnchorDecoder, moved
+from paring.graph.trees import NamedTensors
+from paring.tasks.detection.data import Truths
+from paring.tasks.detection.detectors import AnchorDecoder, Candidates, moved
 
 _ROUNDS = 12  # of suppression; each settles one more link in a chain of boxes that overlap
 
@@ -77,7 +78,7 @@ class Proposals(nn.Module):
 
     def forward(
         self, maps: Sequence[Tensor], logits: Sequence[Tensor], deltas: Sequence[Tensor]
-    ) -> tuple[Tensor, dict[str, Tensor]]:
+    ) -> tuple[Tensor, NamedTensors]:
         logits = [x.permute(0, 2, 3, 1).flatten(1) for x in logits]
         raw = {
             "objectness": torch.cat(logits, 1),
@@ -96,7 +97,7 @@ class Proposals(nn.Module):
         return self._pooled(maps, boxes), raw | {"proposals": boxes, "kept": (scores >= 0).to(boxes.dtype)}
 
 
-def _second_stage_losses(heads: Any, raw: Any, targets: Sequence[Truth]) -> Any:
+def _second_stage_losses(heads: Any, raw: Any, targets: Truths) -> Any:
     """Return Fast R-CNN's losses of the classes and of the boxes, on a sample of the proposals that were kept."""
     proposals = list(raw["proposals"])
     true_boxes = [target["boxes"] for target in targets]
@@ -125,19 +126,19 @@ class TwoStageDecoder(AnchorDecoder):
         self.proposals = Proposals(model, self)
         self.weights = model.roi_heads.box_coder.weights
 
-    def run(self, model: Any, images: Tensor) -> dict[str, Any]:
+    def run(self, model: Any, images: Tensor) -> Candidates:
         maps = self.features(model, images)
         found = self.proposals(maps, *model.rpn.head(maps))
         return self(found[1], *model.roi_heads.box_predictor(model.roi_heads.box_head(found[0])))  # type: ignore[no-any-return]
 
-    def forward(self, raw: dict[str, Tensor], logits: Tensor, offsets: Tensor) -> dict[str, Any]:  # type: ignore[override]
+    def forward(self, raw: NamedTensors, logits: Tensor, offsets: Tensor) -> Candidates:  # type: ignore[override]
         shape = (-1, raw["kept"].shape[1], logits.shape[1])
         logits, offsets = logits.reshape(shape), offsets.reshape(*shape, 4)
         boxes = moved(raw["proposals"][:, :, None], offsets, self.weights)[:, :, self.first :]
         scores = logits.softmax(2) * raw["kept"][..., None]
         return self.shaped(boxes, scores, raw | {"logits": logits, "offsets": offsets})
 
-    def loss(self, model: Any, raw: Any, truths: Sequence[Truth]) -> Tensor:
+    def loss(self, model: Any, raw: Any, truths: Truths) -> Tensor:
         """Return the model's own loss, except that the true boxes are not added to the proposals."""
         targets = self.targets(truths)
         anchors = [self.anchors.to(raw["deltas"])] * len(targets)

@@ -8,11 +8,12 @@ from typing import Any
 
 from paring.data.images.folders import split_named_within
 from paring.errors import ParingError, name_some
-from paring.system.files import read_mapping, read_text
+from paring.system.files import PlainData, read_mapping, read_text
 from paring.tasks.detection.annotated import (
     Annotations,
     Box,
     Images,
+    Splits,
     files_in,
     filled_lines,
     listed_splits,
@@ -60,7 +61,7 @@ def _description_in(root: Path) -> Path | None:
     return next(iter(ranked), None)
 
 
-def _names_in(path: Path, described: Mapping[str, Any]) -> dict[int, str]:
+def _names_in(path: Path, described: PlainData) -> dict[int, str]:
     """Return each class's name by its number, from a list of names or from the YAML file's content, `described`."""
     if _is_name_file(path):
         return dict(enumerate(filled_lines(path)))
@@ -86,7 +87,7 @@ def _located(place: str, base: str, path: Path, root: Path) -> Path | None:
     return None if parts else path.parent
 
 
-def _declared_places(described: Mapping[str, Any]) -> list[tuple[str, Any]]:
+def _declared_places(described: PlainData) -> list[tuple[str, Any]]:
     """Return each folder or list of images that the YAML file names, after its split. Those for training come first."""
     places: list[tuple[str, Any]] = []
     for split in ("train", "val", "test"):
@@ -96,11 +97,9 @@ def _declared_places(described: Mapping[str, Any]) -> list[tuple[str, Any]]:
     return places
 
 
-def _declared_splits(
-    path: Path, described: Mapping[str, Any], images: Images, root: Path, notes: list[str]
-) -> dict[Path, str]:
+def _declared_splits(path: Path, described: PlainData, images: Images, root: Path, notes: list[str]) -> Splits:
     """Return the split of each image that the YAML file names. One that is named for training stays there alone."""
-    splits: dict[Path, str] = {}
+    splits: Splits = {}
     for split, place in _declared_places(described):
         located = _located(str(place), str(described.get("path") or ""), path, root)
         if located is None:
@@ -117,7 +116,7 @@ def _declared_splits(
     return splits
 
 
-def _splits_by_name(path: Path, images: Images, root: Path) -> dict[Path, str]:
+def _splits_by_name(path: Path, images: Images, root: Path) -> Splits:
     """Return the split of every image, by the lists beside the classes' file or else by its folder."""
     lists = {}
     for text in files_in(root, ".txt"):

@@ -2,16 +2,15 @@
 
 import json
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-from torch import Tensor
 
 from paring.config.schema import ModelConfig
 from paring.data.tables.tokens import save_tokenizer
 from paring.errors import ParingError
+from paring.graph.trees import NamedTensors
 from paring.system.files import write_bytes, write_json
 from paring.system.manifest import Manifest
 from paring.tasks.embedding.models import (
@@ -26,7 +25,7 @@ from paring.tasks.embedding.models import (
 FOLDER = "sentence-transformers"
 
 
-def save_folder(model: ModelConfig, dense: Embedder, state: Mapping[str, Tensor], tokenizer: Any, folder: Path) -> None:
+def save_folder(model: ModelConfig, dense: Embedder, state: NamedTensors, tokenizer: Any, folder: Path) -> None:
     """Write the model's own settings, with the weights in `state`."""
     names = [MODULES, ENCODER_SETTINGS, MODEL_SETTINGS]
     names += [f"{module['path']}/config.json" for module in settings_in(model, MODULES) if module["path"]]

@@ -11,8 +11,10 @@ from torch import Tensor, nn
 
 from paring.config.schema import ModelConfig
 from paring.errors import ParingError, name_some
+from paring.graph.trees import NamedTensors
 from paring.models import hugging_face
 from paring.models.weights import read_weights
+from paring.system.files import PlainData
 
 _MODES = {
     "cls_token": "cls",
@@ -79,7 +81,7 @@ class Embedder(nn.Module):
         self.skipped = skipped
         self.width = width
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> dict[str, Tensor]:
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> NamedTensors:
         states = self.encoder(input_ids=input_ids, attention_mask=attention_mask)[0]
         mask = attention_mask[..., None].to(states.dtype)
         if self.skipped:
@@ -129,7 +131,7 @@ def is_cross_encoder(model: ModelConfig) -> bool:
     return hugging_face.is_for(model, "ForSequenceClassification")
 
 
-def _pooling_modes(model: ModelConfig, pooling: Mapping[str, Any]) -> list[str]:
+def _pooling_modes(model: ModelConfig, pooling: PlainData) -> list[str]:
     """Return the ways to pool, which the settings give by name or by a flag for each."""
     flagged = [mode for flag, mode in _MODES.items() if pooling.get(f"pooling_mode_{flag}")]
     named = pooling.get("pooling_mode") or flagged

@@ -9,6 +9,7 @@ from torch import Tensor
 from torchmetrics.functional import spearman_corrcoef
 
 from paring.errors import ParingError
+from paring.records.summaries import Figures
 from paring.scoring.measures import Kept
 from paring.tasks.imitation.scorer import ImitationScorer
 
@@ -49,7 +50,7 @@ class EmbeddingScorer(ImitationScorer):
             raise ParingError("task.metric=rank is for one score for each sample, and the others for one embedding")
         return Kept(super().statistics(output, target), [(ours, dense)] if len(target) else [])
 
-    def scores(self, statistics: Any) -> dict[str, float]:
+    def scores(self, statistics: Any) -> Figures:
         found = ImitationScorer("cosine").scores(statistics.sums)
         ours, dense = (torch.cat(side) for side in zip(*statistics.pairs, strict=True))
         if self.metric_name == "rank":

@@ -1,11 +1,11 @@
 """Any model, scored against its own dense outputs."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from paring.config.schema import PluginConfig
 from paring.errors import ParingError
 from paring.inference.file import ShippedFile
+from paring.inference.preparations import Script
 from paring.inference.standalone import class_answer, plain_answer
 from paring.plugins.registry import usual_task
 from paring.scoring.scorer import Scorer
@@ -17,7 +17,7 @@ class FidelityHandler(ImitationHandler):
     def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
         return ImitationScorer(settings.metric, settings.parts or ())
 
-    def script_for(self, settings: PluginConfig) -> tuple[Callable[..., Any], ...]:
+    def script_for(self, settings: PluginConfig) -> Script:
         return (plain_answer, class_answer) if settings.metric == "top_class" else (plain_answer,)
 
     def needs_run(self, file: ShippedFile, words: Sequence[str]) -> bool:

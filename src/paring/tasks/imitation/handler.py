@@ -1,21 +1,17 @@
 """What the tasks share that score a model against the dense one."""
 
-from collections.abc import Callable
-
-from torch import nn
-
 from paring.config.schema import PluginConfig
 from paring.data.batches import Data
 from paring.errors import ParingError
 from paring.tasks.imitation.outputs import float_outputs, parts_of, suitable_metric, token_mask, without_padding
 from paring.tasks.imitation.targets import DenseOutputs
-from paring.tasks.task import Builder, TaskHandler
+from paring.tasks.task import Builder, DenseLoader, TaskHandler
 
 
 class ImitationHandler(TaskHandler):
     """Gives the data the dense model's outputs as its targets, and chooses the metric that suits them."""
 
-    def complete(self, settings: PluginConfig, data: Data, dense: Callable[[], nn.Module], build: Builder) -> Data:
+    def complete(self, settings: PluginConfig, data: Data, dense: DenseLoader, build: Builder) -> Data:
         imitated = DenseOutputs(data, dense())
         sample = imitated.sample()
         outputs = [without_padding(float_outputs(output), token_mask(inputs)) for inputs, output in sample]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from paring.errors import NothingScoredError, ParingError
 from paring.graph.trees import Targets
+from paring.records.summaries import Figures
 from paring.scoring.closeness import agreement, closeness
 from paring.scoring.logits import LEAST_LOG_PROBABILITY, LEAST_PROBABILITY, are_probabilities
 from paring.scoring.scorer import Scorer
@@ -72,7 +73,7 @@ class ImitationScorer(Scorer):
         statistics = torch.tensor(sums, dtype=torch.float64)
         return statistics if len(target) else torch.zeros_like(statistics)  # an ignored target has no sample
 
-    def scores(self, statistics: Tensor) -> dict[str, float]:
+    def scores(self, statistics: Tensor) -> Figures:
         loss, values, count, same, cosines, vectors = statistics.tolist()
         if count < 0.5:
             raise NothingScoredError("the data has no sample")

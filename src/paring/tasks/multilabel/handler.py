@@ -1,10 +1,10 @@
 """Classifiers with a sigmoid for each label."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from paring.config.schema import Config, PluginConfig
 from paring.data.batches import Data
+from paring.inference.file import Prediction
 from paring.layers.checkpoints import InputRecord
 from paring.scoring.scorer import Scorer
 from paring.system.progress import Progress
@@ -27,5 +27,5 @@ class MultilabelHandler(SigmoidHandler):
     def load(self, config: Config, progress: Progress, started: InputRecord | None) -> Data:
         return load_tagged_rows(config, started)
 
-    def phrase(self, answer: Mapping[str, Any]) -> str:
+    def phrase(self, answer: Prediction) -> str:
         return ", ".join(f"{name} ({chance:.1%})" for name, chance in answer["labels"].items()) or "no label"

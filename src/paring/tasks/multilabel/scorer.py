@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from paring.errors import ParingError
+from paring.records.summaries import Figures
 from paring.scoring.logits import logits_of
-from paring.scoring.scorer import mean_loss, summed_statistics
+from paring.scoring.scorer import ByClass, Outputs, mean_loss, summed_statistics
 from paring.scoring.sigmoids import SigmoidScorer
 
 
@@ -38,7 +39,7 @@ class MultiLabelScorer(SigmoidScorer):
         totals = torch.stack([loss, loss.new_tensor(len(logits))])
         return torch.cat([totals, 2 * (predicted * target).sum(0), (predicted + target).sum(0)])
 
-    def scores(self, statistics: Tensor) -> dict[str, float]:
+    def scores(self, statistics: Tensor) -> Figures:
         averaged = mean_loss(*statistics[:2].tolist())
         numerators, denominators = statistics[2:].chunk(2)
         if self.metric_name == "micro_f1":
@@ -47,7 +48,7 @@ class MultiLabelScorer(SigmoidScorer):
             score = (numerators / denominators).nanmean()
         return {self.metric_name: float(score.nan_to_num(1.0)), **averaged}
 
-    def class_scores(self, outputs: Iterable[Any], targets: Iterable[Tensor]) -> dict[int, float]:
+    def class_scores(self, outputs: Outputs, targets: Iterable[Tensor]) -> ByClass:
         """Return each label's F1, which is 1 for a label that neither occurs nor is predicted."""
         numerators, denominators = summed_statistics(self, outputs, targets)[2:].chunk(2)
         return dict(enumerate((numerators / denominators).nan_to_num(1.0).tolist()))

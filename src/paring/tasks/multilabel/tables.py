@@ -20,13 +20,15 @@ from paring.layers.checkpoints import InputRecord
 from paring.models.heads import own_labels
 from paring.sources.encoding import encoder_for
 
+RowLabels = list[list[str]]
+"""The labels of each row."""
 _YES = {"1", "1.0", "1,0", "true", "yes", "x"}
 _NO = {"0", "0.0", "0,0", "false", "no", ""}
 _ESCAPE = r"\\(?:['\"\\]|u[0-9a-fA-F]{4})"
 _QUOTED = rf"'(?:[^'\\\n]|{_ESCAPE})*+'|\"(?:[^\"\\\n]|{_ESCAPE})*+\""
 
 
-def _labels_in(table: Table, label: str | list[str]) -> list[list[str]]:
+def _labels_in(table: Table, label: str | list[str]) -> RowLabels:
     """Return each row's labels, from the one column that lists them, or from a column for each label."""
     if isinstance(label, list):
         columns = [[cell.strip().lower() for cell in table.column(name, "data.label")] for name in label]
@@ -75,7 +77,7 @@ def _names_in(cell: Any) -> list[str]:
     return list(filter(None, names))
 
 
-def _flags_in(labels: list[list[str]]) -> list[list[bool]] | None:
+def _flags_in(labels: RowLabels) -> list[list[bool]] | None:
     """Return each row's yes or no for every class, if that is what the rows are, and not lists of classes."""
     flags = [[name.lower() for name in row] for row in labels]
     if len(set(map(len, flags))) > 1 or len(flags[0]) < 2:
@@ -85,10 +87,10 @@ def _flags_in(labels: list[list[str]]) -> list[list[bool]] | None:
     return [[flag in _YES for flag in row] for row in flags]
 
 
-def _read(settings: DataConfig, label: str | list[str]) -> tuple[Rows, list[list[str]]]:
+def _read(settings: DataConfig, label: str | list[str]) -> tuple[Rows, RowLabels]:
     """Return the texts of every split, and each one's labels."""
     rows = Rows(columns=list(settings.text or ()))
-    labels: list[list[str]] = []
+    labels: RowLabels = []
     label_columns = label if isinstance(label, list) else [label]
     for split, paths in by_split(Path(settings.root), rows.notes).items():
         for path in paths:

@@ -7,7 +7,7 @@ import torch
 
 from paring.config.schema import PluginConfig
 from paring.errors import ParingError
-from paring.inference.file import ShippedFile
+from paring.inference.file import Prediction, ShippedFile
 from paring.scoring.logits import logits_of
 from paring.scoring.scorer import Scorer
 from paring.tasks.regression.scorer import RegressionScorer
@@ -18,7 +18,7 @@ class RegressionHandler(TaskHandler):
     def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
         return RegressionScorer(settings.metric, settings.peak)
 
-    def answers(self, file: ShippedFile, names: Sequence[str], output: Any) -> list[dict[str, Any]]:
+    def answers(self, file: ShippedFile, names: Sequence[str], output: Any) -> list[Prediction]:
         values = logits_of(output).float()
         if not values.isfinite().all():
             raise ParingError("the model's output is not finite")

@@ -13,10 +13,11 @@ from torchmetrics.regression import MeanAbsoluteError, MeanSquaredError
 
 from paring.errors import ParingError
 from paring.records.metrics import Metric
+from paring.records.summaries import Figures
 from paring.scoring.closeness import closeness
 from paring.scoring.logits import logits_of
 from paring.scoring.measures import Measure
-from paring.scoring.scorer import Scorer
+from paring.scoring.scorer import Outputs, Scorer
 
 _BEST_PSNR = 200.0  # stands for no error at all, which JSON cannot hold
 
@@ -71,7 +72,7 @@ class RegressionScorer(Scorer):
         values, known = _paired(output, target)
         return self.measure.statistics(float(self.loss(values, known)), len(known), values, known)
 
-    def scores(self, statistics: Tensor) -> dict[str, float]:
+    def scores(self, statistics: Tensor) -> Figures:
         scores = self.measure.scores(statistics)
         if self.metric_name == "psnr":
             scores["psnr"] = min(scores["psnr"], _BEST_PSNR)
@@ -83,7 +84,7 @@ class RegressionScorer(Scorer):
     def ignored(self, target: Tensor) -> Tensor:
         return torch.full_like(target, torch.nan)
 
-    def skill(self, outputs: Iterable[Any], targets: Iterable[Tensor]) -> float:
+    def skill(self, outputs: Outputs, targets: Iterable[Tensor]) -> float:
         """Return the share of the targets' variance that is explained."""
         sums = torch.zeros(4, dtype=torch.float64)
         for values, target in map(_paired, outputs, targets):

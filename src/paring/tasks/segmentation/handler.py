@@ -1,10 +1,10 @@
 """Segmenters."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from paring.config.schema import PluginConfig
-from paring.inference.file import ShippedFile
+from paring.inference.file import Prediction, ShippedFile
 from paring.scoring.logits import as_logits, logits_of
 from paring.scoring.scorer import Scorer
 from paring.tasks.segmentation.scorer import MaskScorer
@@ -18,7 +18,7 @@ class SegmentationHandler(TaskHandler):
     def scorer(self, settings: PluginConfig, classes: Sequence[str], label_smoothing: float) -> Scorer:
         return MaskScorer(classes, label_smoothing)
 
-    def answers(self, file: ShippedFile, names: Sequence[str], output: Any) -> list[dict[str, Any]]:
+    def answers(self, file: ShippedFile, names: Sequence[str], output: Any) -> list[Prediction]:
         """Return each image's mask. The `label` is the class with the most pixels, the `probability` its mean there."""
         probabilities, masks = as_logits(logits_of(output).float()).softmax(1).max(1)
         answers = []
@@ -35,5 +35,5 @@ class SegmentationHandler(TaskHandler):
             )
         return answers
 
-    def phrase(self, answer: Mapping[str, Any]) -> str:
+    def phrase(self, answer: Prediction) -> str:
         return ", ".join(f"{name} {share:.1%}" for name, share in answer["shares"].items())

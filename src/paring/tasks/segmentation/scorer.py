@@ -10,12 +10,13 @@ from torch import Tensor
 
 from paring.data.images.pictures import sheet_of
 from paring.errors import ParingError
+from paring.records.summaries import Figures
 from paring.scoring.classes import TallyScorer, whole_tally
 from paring.scoring.logits import as_logits, labelled_rows, logits_of
-from paring.scoring.scorer import mean_loss
+from paring.scoring.scorer import ByClass, Outputs, mean_loss
 
 
-def _ious(right: Tensor, predicted: Tensor, true: Tensor) -> dict[int, float]:
+def _ious(right: Tensor, predicted: Tensor, true: Tensor) -> ByClass:
     """Return the IoU, which is F1 / (2 - F1), of each class that occurs or is predicted in this tally."""
     f1 = 2 * right / (predicted + true)
     return {label: iou for label, iou in enumerate((f1 / (2 - f1)).tolist()) if not math.isnan(iou)}
@@ -50,17 +51,17 @@ class MaskScorer(TallyScorer):
             return 0 * logits.sum()  # a zero that has a gradient
         return F.cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
 
-    def scores(self, statistics: Tensor) -> dict[str, float]:
+    def scores(self, statistics: Tensor) -> Figures:
         averaged = mean_loss(*statistics[:2].tolist())
         ious = _ious(*statistics[2:].chunk(3))
         return {"miou": sum(ious.values()) / len(ious), **averaged}
 
-    def class_scores(self, outputs: Iterable[Any], targets: Iterable[Tensor]) -> dict[int, float]:
+    def class_scores(self, outputs: Outputs, targets: Iterable[Tensor]) -> ByClass:
         """Return the IoU of each class that occurs in the targets."""
         right, predicted, true = whole_tally(outputs, targets)
         return {label: iou for label, iou in _ious(right, predicted, true).items() if true[label]}
 
-    def picture(self, images: Iterable[Any], targets: Iterable[Tensor], *outputs: Iterable[Any]) -> Image.Image | None:
+    def picture(self, images: Iterable[Any], targets: Iterable[Tensor], *outputs: Outputs) -> Image.Image | None:
         """Return a sheet of the first batch's images, with their true masks and those of each model."""
         first = next(iter(images))
         if not isinstance(first, Tensor):

@@ -1,12 +1,13 @@
 """Taggers."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from paring.config.schema import Config, PluginConfig
 from paring.data.batches import Batch, Data
+from paring.inference.file import Prediction
 from paring.layers.checkpoints import InputRecord
 from paring.models import hugging_face
 from paring.scoring.logits import logits_of
@@ -15,7 +16,7 @@ from paring.sources.objects import Objects
 from paring.sources.taken import take_texts
 from paring.system.progress import Progress
 from paring.tasks.imitation.targets import DenseOutputs
-from paring.tasks.task import Builder, TaskHandler
+from paring.tasks.task import Builder, DenseLoader, TaskHandler
 from paring.tasks.token_classification.scorer import TagScorer
 from paring.tasks.token_classification.sentences import HEAD, TaggedTexts, load_sentences
 from paring.tasks.token_classification.standalone import answer, entities
@@ -61,8 +62,8 @@ class TokenClassificationHandler(TaskHandler):
             model, len(record["classes"]), pretrained=pretrained and model.pretrained, purpose=HEAD
         )
 
-    def complete(self, settings: PluginConfig, data: Data, dense: Callable[[], nn.Module], build: Builder) -> Data:
+    def complete(self, settings: PluginConfig, data: Data, dense: DenseLoader, build: Builder) -> Data:
         return _DenseTags(data, dense()) if settings.unlabelled else data
 
-    def phrase(self, answer: Mapping[str, Any]) -> str:
+    def phrase(self, answer: Prediction) -> str:
         return ", ".join(f"{span['text']} ({span['label']})" for span in answer["spans"]) or "no entity"

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from paring.errors import ParingError
+from paring.records.summaries import Figures
 from paring.scoring.classes import ClassScorer
 from paring.scoring.logits import logits_of
 from paring.scoring.scorer import Scorer
@@ -39,6 +40,6 @@ class TagScorer(ClassScorer):
         sums = super().statistics(output, target)
         return torch.cat([sums, sums.new_tensor([2 * len(found & true), len(found) + len(true)])])
 
-    def scores(self, statistics: Tensor) -> dict[str, float]:
+    def scores(self, statistics: Tensor) -> Figures:
         numerator, denominator = statistics[3:].tolist()
         return {"entity_f1": numerator / denominator if denominator else 1.0, **super().scores(statistics[:3])}

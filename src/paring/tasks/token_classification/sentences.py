@@ -29,6 +29,8 @@ _MOST_BYTES = 2**30
 HEAD = "TokenClassification"
 Sentence = tuple[list[str], list[str]]
 """The words, and the tag of each."""
+Lines = list[list[str]]
+"""Lines of a CoNLL file, each as its cells."""
 
 
 def _is_comment(line: str) -> bool:
@@ -36,7 +38,7 @@ def _is_comment(line: str) -> bool:
     return bool(re.match(r"#\s*(id\b\s+\S|[\w.]+(\s+id)?\s*=)|#\s*(newdoc|newpar)\s*$", line))
 
 
-def _tag_column(rows: list[list[str]], path: Path) -> int:
+def _tag_column(rows: Lines, path: Path) -> int:
     """Return the last column, unless it has no `O` and an earlier one holds tags such as B-PER."""
     last = {row[-1].strip().upper() for row in rows}
     if max(map(len, rows)) == 2 or "O" in last or all(map(str.isdigit, last)):
@@ -52,14 +54,14 @@ def _tag_column(rows: list[list[str]], path: Path) -> int:
     return -1
 
 
-def _rows_of_sentence(lines: Iterable[tuple[int, str]], path: Path) -> list[list[str]]:
+def _rows_of_sentence(lines: Iterable[tuple[int, str]], path: Path) -> Lines:
     """Return the cells of a sentence's numbered lines, without the comments and the header before it."""
     rows = []
     for number, line in lines:
         text = line.strip()
         if text and not line.startswith("-DOCSTART-"):
             rows.append((number, text.split("\t" if "\t" in text else None)))
-    sentence: list[list[str]] = []
+    sentence: Lines = []
     for number, cells in rows:
         if not sentence and cells[0].startswith("#"):
             has_other_columns = len(cells) != len(rows[-1][1])
