@@ -59,13 +59,13 @@ def _texts_in(given: str, columns: Sequence[str]) -> list[Text]:
     return texts
 
 
-def text_inputs(encoder: Encoder, given: Sequence[str], size: int) -> NamedBatches:
+def _text_inputs(encoder: Encoder, given: Sequence[str], size: int) -> NamedBatches:
     """Yield up to `size` texts at a time, with the model's inputs for them."""
     for texts in chunks([text for each in given for text in _texts_in(each, encoder.columns)], size):
         yield ["\t".join(text) for text in texts], encoder(texts)
 
 
-def array_inputs(given: Sequence[str]) -> NamedBatches:
+def _array_inputs(given: Sequence[str]) -> NamedBatches:
     """Yield the one prepared sample in each file: an .npy, or an .npz with an array for each input."""
     for path in given:
         try:
@@ -87,4 +87,4 @@ def inputs_for(file: ShippedFile, given: Sequence[str], size: int) -> NamedBatch
     if file.preprocessing is not None:
         paths = [path for each in given for path in images_in(each)]
         return batches_of(paths, file.preprocessing, file.problems, size=size, workers=READERS)
-    return array_inputs(given) if file.encoder is None else text_inputs(file.encoder, given, size)
+    return _array_inputs(given) if file.encoder is None else _text_inputs(file.encoder, given, size)

@@ -83,9 +83,8 @@ class ClassScorer(Scorer):
         theirs = theirs.clamp_min(-1e30)  # at minus infinity, the divergence would be NaN
         return agreement(ours, theirs)
 
-    def class_scores(self, outputs: Outputs, targets: Iterable[Tensor]) -> ByClass:
+    def class_scores(self, outputs: Outputs, targets: Sequence[Tensor]) -> ByClass:
         """Return the accuracy on each class that occurs. It is empty unless each sample has one class."""
-        targets = list(targets)
         if targets[0].dim() != 1:
             return {}
         right, _, true = whole_tally(outputs, targets).tolist()

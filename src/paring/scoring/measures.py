@@ -10,7 +10,7 @@ from torch import Tensor
 from torchmetrics.utilities.data import dim_zero_sum
 
 from paring.errors import ParingError, name_some
-from paring.graph.trees import map_tensors, tensor_list
+from paring.graph.trees import in_float32, map_tensors, tensor_list
 from paring.records.summaries import Figures
 from paring.scoring.scorer import mean_loss
 
@@ -19,7 +19,8 @@ from paring.scoring.scorer import mean_loss
 class Kept:
     """The statistics of a metric that needs all its samples at once, such as mAP.
 
-    It keeps `pairs`, each of which sets predictions beside their targets. It is added and subtracted as a tensor is.
+    Each of its `pairs` holds predictions with their targets, or the matches between them. It is added and subtracted
+    as a tensor of sums is.
     """
 
     sums: Tensor
@@ -57,10 +58,11 @@ class Measure:
         self.adds = len(parts) == 1 and {*reductions.values()} == {dim_zero_sum}
         """Whether its own states, in the shapes that they start with, are all that it keeps."""
 
+    @torch.no_grad()
     def statistics(self, loss: float, count: int, prediction: Any, target: Any) -> Any:
         """Return a batch's statistics, given its mean `loss`: a tensor if the states add up, and else `Kept`."""
         sums = torch.tensor([loss * count if count else 0.0, count], dtype=torch.float64)
-        pair = map_tensors(lambda _, x: (x.float() if x.is_floating_point() else x).detach(), (prediction, target))
+        pair = in_float32((prediction, target))
         if self.adds:  # on the predictions' device, from which only the sums come back
             device = next(iter(tensor_list(pair)), sums).device
             self.metric.to(device).reset()

@@ -107,6 +107,6 @@ def scores_by_block(task: Scorer, outputs: Outputs, targets: Sequence[Any]) -> P
     return {"score": score, "blocks": [float(f"{share:.4g}") for share in shares]}
 
 
-def class_scores(task: Scorer, outputs: Outputs, targets: Iterable[Tensor]) -> ByClass:
+def class_scores(task: Scorer, outputs: Outputs, targets: Sequence[Tensor]) -> ByClass:
     """Return each class's own score, if the task has such scores."""
     return task.class_scores(outputs, targets)

@@ -30,7 +30,7 @@ class Scorer(ABC):
     """
 
     metric_name: str
-    """It is all that a scorer need give if its metric is a share, of which more is better. Others set `metric`."""
+    """The name of a metric that is a share, of which more is better. A scorer with another sets `metric` itself."""
     likely_causes: Sequence[str] = ()
     """What a poor score of the dense model may come from."""
 
@@ -61,7 +61,7 @@ class Scorer(ABC):
         """Return a target that counts for nothing, with which a rank that has run out of batches keeps in step."""
         return Targets(target.value, 0) if isinstance(target, Targets) else torch.full_like(target, -1)
 
-    def class_scores(self, outputs: Outputs, targets: Iterable[Tensor]) -> ByClass:
+    def class_scores(self, outputs: Outputs, targets: Sequence[Tensor]) -> ByClass:
         """Return each class's own score, if the task has such scores."""
         return {}
 
@@ -79,10 +79,6 @@ def mean_loss(total: float, count: float) -> Figures:
     if count < 0.5:
         raise NothingScoredError("the data has no sample or position with a label")
     return {"loss": total / count, "count": count}
-
-
-def summed_statistics(task: Scorer, outputs: Outputs, targets: Iterable[Tensor]) -> Tensor:
-    return torch.stack([*map(task.statistics, outputs, targets)]).sum(0)
 
 
 def batch_loss(task: Scorer, model: nn.Module, inputs: Any, target: Any) -> Tensor:

@@ -9,6 +9,7 @@ import torchmetrics
 from torch import Tensor
 
 from paring.errors import ParingError
+from paring.graph.calls import flat_output
 from paring.graph.trees import Targets, in_float32, map_tensors, tensor_list, tensors_in
 from paring.records.metrics import Metric
 from paring.records.summaries import Figures
@@ -30,10 +31,6 @@ def _plain(output: Any) -> Any:
     if all(re.fullmatch(r"[\d.]*|output\d*", name) for name in named):
         return tuple(named.values()) if len(named) > 1 else next(iter(named.values()))
     return {re.sub(r"^output\.", "", name): tensor for name, tensor in named.items()}
-
-
-def _flat(output: Any) -> Tensor:
-    return torch.cat([tensor.flatten().float() for tensor in tensor_list(output)])
 
 
 def _as_given(target: Any) -> Any:
@@ -119,7 +116,7 @@ class CustomTask(Scorer):
         return {"loss": scores["loss"], self.metric.name: scores["loss"], "count": scores["count"]}
 
     def comparison(self, output: Any, reference: Any, target: Any) -> Tensor:
-        return closeness(_flat(output), _flat(reference))
+        return closeness(flat_output(in_float32(output)), flat_output(in_float32(reference)))
 
     def ignored(self, target: Any) -> Any:
         return Targets(_as_given(target), 0)

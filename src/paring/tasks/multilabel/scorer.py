@@ -10,7 +10,7 @@ from torch import Tensor
 from paring.errors import ParingError
 from paring.records.summaries import Figures
 from paring.scoring.logits import logits_of
-from paring.scoring.scorer import ByClass, Outputs, mean_loss, summed_statistics
+from paring.scoring.scorer import ByClass, Outputs, mean_loss
 from paring.scoring.sigmoids import SigmoidScorer
 
 
@@ -50,5 +50,6 @@ class MultiLabelScorer(SigmoidScorer):
 
     def class_scores(self, outputs: Outputs, targets: Iterable[Tensor]) -> ByClass:
         """Return each label's F1, which is 1 for a label that neither occurs nor is predicted."""
-        numerators, denominators = summed_statistics(self, outputs, targets)[2:].chunk(2)
+        statistics = torch.stack([*map(self.statistics, outputs, targets)]).sum(0)
+        numerators, denominators = statistics[2:].chunk(2)
         return dict(enumerate((numerators / denominators).nan_to_num(1.0).tolist()))

@@ -18,6 +18,7 @@ from paring.data.tables.texts import TextData
 from paring.errors import ParingError, name_some
 from paring.layers.checkpoints import InputRecord
 from paring.models.heads import own_labels
+from paring.plugins.values import listed
 from paring.sources.encoding import encoder_for
 
 RowLabels = list[list[str]]
@@ -91,7 +92,7 @@ def _read(settings: DataConfig, label: str | list[str]) -> tuple[Rows, RowLabels
     """Return the texts of every split, and each one's labels."""
     rows = Rows(columns=list(settings.text or ()))
     labels: RowLabels = []
-    label_columns = label if isinstance(label, list) else [label]
+    label_columns = listed(label)
     for split, paths in by_split(Path(settings.root), rows.notes).items():
         for path in paths:
             table = read_table(path, [*rows.columns, *label_columns])
