@@ -10,6 +10,7 @@ import pytest
 from paring.cli.main import main
 from paring.reports import workspace
 from paring.reports.curves import aggregate, pareto_front
+from paring.reports.ranking import rankings_of
 from paring.reports.results import Run, level_label, wilson_interval
 from paring.reports.wandb_run import choose_mode
 
@@ -137,6 +138,12 @@ def test_a_label_starts_with_the_method_and_says_what_sets_a_run_apart():
     ]
     points = [{"bits": 4}, {"sparsity": 0.75, "n": 1, "m": 4}, {"sparsity": 0.995}, {"sparsity": 0.7}]
     assert list(map(level_label, points)) == ["4 bits", "1:4", "99.5%", "70%"]
+
+
+def test_a_sweep_over_the_count_of_removed_blocks_is_one_curve_along_the_macs():
+    runs = [made_up(f"run{count}", 0, 0.8, shrink={"kind": "blocks", "count": count}) for count in (1, 2)]
+    (ranking,) = rankings_of(runs)
+    assert ranking.axis == "macs" and [point["curve"] for point in ranking.points] == ["shrink=blocks"] * 2
 
 
 @pytest.mark.parametrize("host", [None, "https://wandb.example.com"])

@@ -5,6 +5,7 @@ import os
 import re
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,10 +13,15 @@ from paring.reports.labels import short_label
 from paring.reports.results import Run, find_runs, result_row
 
 Item = TypeVar("Item")
-_ALONG_A_CURVE = ("prune.sparsity", "prune.n", "prune.macs", "shrink.macs", "shrink.sparsity", "shrink.weights",
-                  "shrink.latency", "resize.scale",
-                  "prune.threshold", "prune.max_drop", "prune.acc_loss_threshold",
-                  "quant.weight_bits", "quant.size_budget")  # fmt: skip
+AXES = {
+    "sparsity": ("prune.sparsity", "prune.n", "prune.threshold", "prune.max_drop", "prune.acc_loss_threshold"),
+    "macs": ("prune.macs", "shrink.macs", "shrink.sparsity", "shrink.weights", "shrink.latency", "shrink.count",
+             "resize.scale"),
+    "bits": ("quant.weight_bits",),
+    "packed_bytes": ("quant.size_budget",),
+}  # fmt: skip
+"""What a curve runs along, and the keys that set it."""
+_ALONG_A_CURVE = set(chain(*AXES.values()))
 _METHODS = ("resize", "shrink", "prune", "quant")
 _IRRELEVANT = ("seed", "logger", "resume", "threads", "cache_dir", "checkpoint.every", "export.latency", "data.workers",
             "data.memory_mb", "cache_mb", "accept_changes", "trainer.enable_progress_bar",

@@ -15,21 +15,13 @@ import numpy as np
 
 from paring.records.metrics import Metric
 from paring.reports.answers import comparable
-from paring.reports.curves import aggregate, grouped
+from paring.reports.curves import AXES, aggregate, grouped
 from paring.reports.labels import job_title
 from paring.reports.results import Run
 from paring.reports.significance import Difference, difference_of
 
 _ALPHA = 0.05  # for all of a ranking's comparisons together
 _EXTREME_SPARSITY = 0.97  # beyond this, the axis is logarithmic
-_AXES = {
-    "sparsity": ("prune.sparsity", "prune.n", "prune.threshold", "prune.max_drop", "prune.acc_loss_threshold"),
-    "macs": ("prune.macs", "shrink.macs", "shrink.sparsity", "shrink.weights", "shrink.latency", "shrink.count",
-             "resize.scale"),
-    "bits": ("quant.weight_bits",),
-    "packed_bytes": ("quant.size_budget",),
-}  # fmt: skip
-"""What a curve runs along, and the keys that set it."""
 AXIS_TITLES = {"sparsity": "sparsity", "macs": "MACs", "bits": "weight bits", "packed_bytes": "bytes"}
 Point = dict[str, Any]
 
@@ -98,7 +90,7 @@ def _swept_axis(points: Sequence[Point]) -> tuple[str, tuple[str, ...]]:
         pairs = {(point["curve"], point["settings"][key]) for point in points if key in point["settings"]}
         return len(pairs) > len({curve for curve, _ in pairs})
 
-    for axis, keys in _AXES.items():
+    for axis, keys in AXES.items():
         if any(map(is_swept, keys)):
             only_channels = all(point["settings"].get("prune") == "channel" for point in points)
             if axis == "sparsity" and only_channels:
