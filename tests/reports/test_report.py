@@ -193,6 +193,14 @@ def test_a_scan_with_a_broken_point_is_named(tmp_path, capsys, curve, place):
     assert "sensitivity.json" in capsys.readouterr().err
 
 
+def test_a_scan_without_its_score_names_the_metric(tmp_path, capsys):
+    metric = {"name": "perplexity", "higher_is_better": False, "points": 1}
+    table = {"format": 1, "metric": metric, "baseline": 20, "layers": {"fc": [{"sparsity": 0.5}]}}
+    (tmp_path / "sensitivity.json").write_text(json.dumps(table))
+    assert main(["report", str(tmp_path), "-o", str(tmp_path / "page.html")]) == 1
+    assert "a score (perplexity) of fc is None" in capsys.readouterr().err
+
+
 def write_mixed_runs(root):
     """Two networks. The first has a recipe that only its test split favours, and one that is barely faster."""
     jobs = [

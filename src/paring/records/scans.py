@@ -62,7 +62,7 @@ def read_table(path: Path) -> Table:
             raise ParingError(f"{path}: layer {name} must have a list of points")
         for point in curve:
             _require_number(point.get(axis), 0, 16 if axis == "bits" else 1, f"{path}: a level ({axis}) of {name}")
-            _require_number(point.get(metric.name), low, high, f"{path}: an {metric.name} of {name}")
+            _require_number(point.get(metric.name), low, high, f"{path}: a score ({metric.name}) of {name}")
             _require_number(point.get("divergence", 0), 0, math.inf, f"{path}: a divergence of {name}")
             if "n" in point:
                 _require_number(point["n"], 1, 256, f"{path}: an n of {name}")
