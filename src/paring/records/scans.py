@@ -6,7 +6,7 @@ from typing import Any, TypedDict, cast
 
 from paring.errors import ParingError
 from paring.records.metrics import metric_in
-from paring.system.files import read_mapping, require_format
+from paring.records.reading import read_record
 
 FORMAT = 1
 Point = dict[str, float]
@@ -46,8 +46,7 @@ def read_table(path: Path) -> Table:
     """Read and check a table. A run's folder stands for the `sensitivity.json` in it."""
     if path.is_dir():
         path /= "sensitivity.json"
-    table = read_mapping(path)
-    require_format(table.get("format"), FORMAT, path)
+    table = read_record(path, FORMAT)
     if not isinstance(table.get("layers"), dict) or not table["layers"]:
         raise ParingError(f"{path} is not a sensitivity table: it has no layers")
     metric = metric_in(table)

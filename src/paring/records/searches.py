@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict, cast
 
-from paring.errors import ParingError, name_some
 from paring.migrations import add_cause_of_stop
-from paring.system.files import read_mapping, require_format
+from paring.records.reading import read_record
 
 FORMAT = 1
 NAME = "search.json"
@@ -110,10 +109,7 @@ def frontier_of(search: Search) -> list[Trial]:
 
 
 def read_search(path: Path) -> Search:
-    content = read_mapping(path)
-    require_format(content.get("format"), FORMAT, path)
-    if missing := sorted(Search.__required_keys__ - content.keys()):
-        raise ParingError(f"{path} lacks {name_some(missing)}")
+    content = read_record(path, FORMAT, sorted(Search.__required_keys__))
     for trial in content["trials"]:
         add_cause_of_stop(trial)
     return cast(Search, content)

@@ -12,10 +12,11 @@ from typing import Any, cast
 
 from paring.errors import ParingError, name_some, warn
 from paring.records.metrics import Metric, metric_in
+from paring.records.reading import read_record
 from paring.records.scans import Point, Table, read_table
 from paring.records.searches import NAME, Search, read_search
 from paring.records.summaries import BLOCKS, FORMAT, PICTURES, STAGES, Summary, shipped_bytes
-from paring.system.files import read_mapping, read_text, require_format
+from paring.system.files import read_text
 
 _SCANS = "sensitivity*.json"
 _REQUIRED = {
@@ -144,22 +145,13 @@ def scan_rows(table: Table) -> list[dict[str, Any]]:
     ]
 
 
-def _read(path: Path, *keys: str) -> dict[str, Any]:
-    """Read a stored record, and refuse one of another format or without these keys."""
-    content = read_mapping(path)
-    require_format(content.get("format"), FORMAT, path)
-    if missing := [key for key in keys if key not in content]:
-        raise ParingError(f"{path} lacks {name_some(missing)}")
-    return content
-
-
 def read_scans(folder: Path) -> list[Table]:
     return [read_table(path) for path in sorted(folder.glob(_SCANS))]
 
 
 def _read_summary(path: Path) -> Summary:
     """Read a summary, and refuse one that lacks a number which the reports need."""
-    summary = _read(path, *_REQUIRED, "layers")
+    summary = read_record(path, FORMAT, [*_REQUIRED, "layers"])
     metric = metric_in(summary)
     is_labelled = "file" not in summary or "score" in summary["exported"]
     is_timed = "file" not in summary or "latency_ms" in summary["dense"]
@@ -189,7 +181,7 @@ def read_run(folder: Path, name: str) -> Run:
         if (folder / BLOCKS).exists():
             run.blocks = json.loads(read_text(folder / BLOCKS))
     elif (folder / "run.json").exists():
-        record = _read(folder / "run.json", "command", "flags", "overrides")
+        record = read_record(folder / "run.json", FORMAT, ["command", "flags", "overrides"])
         run.command = shlex.join(["paring", record["command"], *record["flags"], *record["overrides"]])
     return run
 
