@@ -4,12 +4,16 @@ import os
 import random
 import shutil
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 
 from paring.cli.main import main
+from paring.records.metrics import ACCURACY
 from paring.reports import workspace
-from paring.reports.curves import aggregate, pareto_front
+from paring.reports.answers import Frontier
+from paring.reports.curves import aggregate
+from paring.reports.frontiers import front_of
 from paring.reports.ranking import rankings_of
 from paring.reports.results import Run, level_label, wilson_interval
 from paring.reports.wandb_run import choose_mode
@@ -109,16 +113,15 @@ def test_an_unreadable_run_is_named_and_left_out(tmp_path, capsys):
 
 def test_the_interval_and_the_front():
     assert wilson_interval(0.9, 100) == pytest.approx((0.8256, 0.9448), abs=1e-4)
-    rows = [
-        {"bytes": size, "accuracy": accuracy} for size, accuracy in ((3, 0.9), (1, 0.5), (2, 0.5), (1, 0.4), (4, 0.8))
-    ]
-    assert pareto_front(rows, "bytes") == [rows[1], rows[0]]
+    rows = [{"bytes": size, "score": score} for size, score in ((3, 0.9), (1, 0.5), (2, 0.5), (1, 0.4), (4, 0.8))]
+    frontier = Frontier(made_up("run", 0, 0.9), "", "", {}, rows, 0.8, ACCURACY)
+    assert front_of(frontier, "bytes") == [rows[1], rows[0]]
 
 
 def made_up(name, seed, accuracy, **config):
     figures = {"accuracy": accuracy, "macs": 1, "bytes": 1, "latency_ms": 1, "agreement": 1, "sparsity": 0.5}
     stages = dict.fromkeys(("dense", "compressed", "exported"), figures)
-    return Run(name, "", {**stages, "seed": seed, "config": {"seed": seed, **config}})
+    return Run(name, "", Path(name), {**stages, "seed": seed, "config": {"seed": seed, **config}})
 
 
 def test_a_seed_that_was_run_twice_counts_once():

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from paring.errors import ParingError
-from paring.reports.page import scan_table_beside
+from paring.reports.page import beside, table_beside
 from paring.reports.results import find_runs
-from paring.run.shipping.closing import compare, table_beside
+from paring.run.shipping.closing import compare
 from paring.run.storage.folder import RunFolder
 
 
@@ -24,9 +24,8 @@ def report_command(folders: Sequence[Path], page: Path | None, goal: str | None,
     if page.suffix.lower() not in (".html", ".htm"):
         raise ParingError(f"--out {page} must be an .html file; the CSV is written beside it")
     runs = find_runs(folders)
-    table = table_beside(page)
-    names = [page.name, table.name]
+    names = [page.name, table_beside(page).name]
     if any(run.scans for run in runs):
-        names.append(scan_table_beside(table).name)
+        names.append(beside(page, "sensitivity.csv").name)
     RunFolder(page.parent).manifest().claim(names, "choose another page with --out")
     compare(runs, page, {}, goal, max_drop)

@@ -30,6 +30,8 @@ class Frontier:
     A point has a `label`, a `detail`, a `score`, its `latency_ms` and `bytes`, and its score's `margin`.
     """
 
+    run: Run
+    """The search, or the first run of the recommended recipe."""
     title: str
     axis: str
     dense: dict[str, float]
@@ -38,11 +40,20 @@ class Frontier:
     """The worst score that the tolerance allows."""
     metric: Metric
     chosen: dict[str, Any] | None = None
-    headline: str = ""
+    headline: str = "No trial has finished."
     notes: list[str] = field(default_factory=list)
-    met: bool = True
-    file: str | None = None
-    winner: Summary | None = None
+    met: bool = False
+    file: Path | None = None
+
+    def recommend(self, chosen: dict[str, Any], headline: str, file: Path, *, met: bool) -> None:
+        """Choose a point. If its file is not worth shipping, say so instead of naming the file."""
+        self.chosen = chosen
+        if self.run.objections:
+            self.headline = f"Not worth shipping: {'; '.join(self.run.objections)}. {headline}"
+        else:
+            self.headline = headline
+            self.file = file
+            self.met = met
 
     @property
     def costs(self) -> list[str]:
@@ -103,14 +114,6 @@ def _test_figures(summary: Summary, goal: str = "latency") -> dict[str, float]:
     return figures
 
 
-def _apply_objections(frontier: Frontier) -> None:
-    """Withdraw the recommendation if the winner's file is not worth shipping."""
-    if frontier.winner and frontier.winner.get("objections"):
-        frontier.headline = f"Not worth shipping: {'; '.join(frontier.winner['objections'])}. {frontier.headline}"
-        frontier.met = False
-        frontier.file = None
-
-
 def _alternatives(search: Search, folder: Path, best: Trial) -> list[str]:
     """Name each other file that no trial beats in both cost and drop, with the tolerance that would choose it."""
     lines = []
@@ -155,8 +158,8 @@ def _search_notes(search: Search, folder: Path, best: Trial, tested: Mapping[str
     return notes
 
 
-def search_frontier(search: Search, folder: Path, winner: Summary | None) -> Frontier:
-    """Recommend a search's best trial. `winner` is its summary, once it has been scored on the test split."""
+def _search_frontier(run: Run, search: Search) -> Frontier:
+    """Recommend a search's best trial. The run has its summary, once it has been scored on the test split."""
     metric = metric_in(search)
     points = {
         trial["number"]: {
@@ -168,42 +171,41 @@ def search_frontier(search: Search, folder: Path, winner: Summary | None) -> Fro
         for trial in measured(search)
     }
     frontier = Frontier(
+        run=run,
         title=job_title(search["record"]["config"]),
         axis=f"validation {metric.title}",
         dense=search["dense"],
         points=list(points.values()),
         limit=metric.worse_by(search["dense"]["score"], search["max_drop"]),
         metric=metric,
-        winner=winner,
     )
     best = best_of(search)
     if best is None:
-        frontier.headline = "No trial has finished."
-        frontier.met = False
         return frontier
-    frontier.chosen = points[best["number"]]
-    frontier.met = passes(search, best)
-    frontier.file = str(folder / "best" / best["file"])
-    tested = {} if winner is None else _test_figures(winner)
+    met = passes(search, best)
+    tested = _test_figures(run.summary) if run.summary else {}
     if "drop" in tested:
         loss = _loss_in_words(tested, "the test split", metric)
     else:
         loss = _loss_in_words(best["validation"], "validation", metric)
-    lead = "" if frontier.met else f"Nothing met the tolerance of {_points(search['max_drop'])}. The nearest is "
-    frontier.headline = f"{lead}{best['label']}: {gains(tested or best['validation'])}, for {loss}."
-    _apply_objections(frontier)
+    lead = "" if met else f"Nothing met the tolerance of {_points(search['max_drop'])}. The nearest is "
+    headline = f"{lead}{best['label']}: {gains(tested or best['validation'])}, for {loss}."
+    frontier.recommend(points[best["number"]], headline, run.folder / best["file"], met=met)
     # The loss on the test split needs a note only where the headline says that the tolerance is met.
-    frontier.notes = _search_notes(search, folder, best, tested if frontier.met else {})
+    frontier.notes = _search_notes(search, run.folder.parent, best, tested if frontier.met else {})
     return frontier
 
 
 def comparable(runs: Sequence[Run]) -> list[list[Run]]:
-    """Group the scored runs by their model, data and target. Runs of one seed must have the same dense score too."""
+    """Group the scored runs by their model, data and target. A search is in no group.
+
+    Runs of one seed must have the same dense score too.
+    """
     groups: dict[tuple[str, int], list[Run]] = {}
     dense_scores: dict[tuple[str, object], list[float]] = {}
     for run in runs:
         summary, config = run.summary, run.config
-        if summary is None or not run.is_scored:
+        if run.search or not run.is_scored:
             continue
         setting = [
             job_title(config),
@@ -232,25 +234,25 @@ def _choose(points: Sequence[dict[str, Any]], goal: str) -> dict[str, Any]:
     return min(points, key=lambda point: point["bytes"])
 
 
-def sweep_frontier(runs: Sequence[Run], goal: str, tolerance: float | None) -> Frontier:
+def _sweep_frontier(runs: Sequence[Run], goal: str, tolerance: float | None) -> Frontier:
     """Recommend one recipe among comparable runs.
 
     Times are speed-ups over one dense time, since a machine's speed drifts between runs.
     """
-    summaries = {run.name: run.summary for run in runs if run.summary is not None}
+    by_name = {run.name: run for run in runs}
     metric = runs[0].metric
-    baselines = [summary["dense"] for summary in summaries.values()]
+    baselines = [run.summary["dense"] for run in runs]
     dense = means_of(baselines, ("latency_ms", "bytes"))
     dense["score"] = statistics.fmean(baseline[metric.name] for baseline in baselines)
     if "latency_ms" not in dense:
         goal = "size"
     if tolerance is None:
         tolerance = metric.usual_tolerance(dense["score"])
-    validated = all(summary.get("validation") for summary in summaries.values())
+    validated = all(run.summary.get("validation") for run in runs)
 
     points = aggregate(runs)
     for point in points:
-        repeats = [summaries[name] for name in point["names"]]
+        repeats = [by_name[name].summary for name in point["names"]]
         point |= means_of([_test_figures(summary, goal) for summary in repeats], _TEST_FIGURES)
         if validated:
             scores = [summary["validation"] for summary in repeats]
@@ -264,43 +266,33 @@ def sweep_frontier(runs: Sequence[Run], goal: str, tolerance: float | None) -> F
 
     passing = [point for point in points if point["judged"] <= tolerance + 1e-9]
     best = _choose(passing, goal) if passing else min(points, key=lambda point: point["judged"])
-    winner = next(run for run in runs if run.name == best["names"][0])
-    file: Mapping[str, Any] = summaries[winner.name].get("file", {"name": FIRST_FILE})
+    winner = by_name[best["names"][0]]
+    file: Mapping[str, Any] = winner.summary.get("file", {"name": FIRST_FILE})
     file_name = file.get("smallest", file["name"]) if goal == "size" else file["name"]
     lead = "" if passing else f"Nothing is within {_points(tolerance)}. The nearest is "
     where = "validation" if validated else "the test split, for want of validation scores, which flatters it"
     frontier = Frontier(
-        title=job_title(runs[0].config),
+        run=winner,
+        title=job_title(winner.config),
         axis=f"test {metric.title}",
         dense=dense,
         points=points,
         limit=metric.worse_by(dense["score"], tolerance),
         metric=metric,
-        chosen=best,
-        headline=f"{lead}{best['label']}: {gains(best)}, for {_loss_in_words(best, 'the test split', metric)}.",
         notes=[
             f"Chosen among {len(points)} recipes, for {goal} within {_points(tolerance)}, on {where}.",
             *_resolution_notes(best, tolerance),
         ],
-        met=bool(passing),
-        file=str(Path(winner.folder or winner.name, file_name)),
-        winner=winner.summary,
     )
-    _apply_objections(frontier)
+    headline = f"{lead}{best['label']}: {gains(best)}, for {_loss_in_words(best, 'the test split', metric)}."
+    frontier.recommend(best, headline, winner.folder / file_name, met=bool(passing))
     return frontier
 
 
-def frontiers_of(runs: Sequence[Run], goal: str, tolerance: float | None) -> list[tuple[list[Run], Frontier]]:
-    """Return a frontier for each search, and one for each set of comparable runs where there are several runs."""
-    found = [
-        ([run], search_frontier(run.search, run.folder.parent, run.summary))
-        for run in runs
-        if run.search is not None and run.folder is not None
-    ]
-    groups = comparable([run for run in runs if run.search is None])
-    if len(found) + sum(map(len, groups)) > 1:
-        found += [(group, sweep_frontier(group, goal, tolerance)) for group in groups]
-    return found
+def frontiers_of(runs: Sequence[Run], goal: str, tolerance: float | None) -> list[Frontier]:
+    """Return a frontier for each search, and one for each set of comparable runs."""
+    searches = [_search_frontier(run, run.search) for run in runs if run.search]
+    return searches + [_sweep_frontier(group, goal, tolerance) for group in comparable(runs)]
 
 
 def trial_rows(search: Search) -> list[dict[str, Any]]:

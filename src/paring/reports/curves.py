@@ -47,7 +47,6 @@ def means_of(rows: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> dict[str
 
 def _settings(run: Run) -> dict[str, str]:
     """Return the run's recipe, with `prune=asp` for a group's choice and `prune.n=2` for a value."""
-    assert run.summary is not None
     flat = {}
     for section, values in run.summary.get("config", {"run": run.name}).items():
         if not isinstance(values, dict):
@@ -151,13 +150,13 @@ def aggregate(runs: Sequence[Run]) -> list[dict[str, Any]]:
 
 def _overrides(run: Run) -> dict[str, str]:
     """Return the value of each key that the run's command line sets."""
-    parts = (word.lstrip("+").partition("=") for word in (run.summary or {}).get("overrides", ()))
+    parts = (word.lstrip("+").partition("=") for word in run.summary.get("overrides", ()))
     return {key: value for key, _, value in parts if not key.startswith("hydra")}
 
 
 def result_rows(runs: Sequence[Run]) -> list[dict[str, Any]]:
     """Return a row for each finished run, with a column for each key whose value is not the same in all."""
-    runs = [run for run in runs if run.summary is not None]
+    runs = [run for run in runs if run.summary]
     overrides = list(map(_overrides, runs))
     swept = {key for own in overrides for key in own if any(other.get(key) != own[key] for other in overrides)}
     swept |= _varied(list(map(_settings, runs))) - {"run"}
@@ -182,12 +181,3 @@ def _value_at(config: Any, key: str, otherwise: Any) -> Any:
 def load_runs(*folders: str | os.PathLike[str]) -> list[dict[str, Any]]:
     """Return the finished runs under these folders as the rows of `results.csv`, ready for `pandas.DataFrame`."""
     return result_rows(find_runs([Path(folder).expanduser() for folder in folders]))
-
-
-def pareto_front(rows: Sequence[Mapping[str, Any]], cost: str) -> list[Mapping[str, Any]]:
-    """Return the rows that no other beats in both accuracy and `cost`, from the cheapest up."""
-    front: list[Mapping[str, Any]] = []
-    for row in sorted(rows, key=lambda row: (row[cost], -row["accuracy"])):
-        if not front or row["accuracy"] > front[-1]["accuracy"]:
-            front.append(row)
-    return front

@@ -8,6 +8,7 @@ from typing import Any
 
 from paring.records.metrics import Metric, metric_in
 from paring.records.scans import Table, axis_of
+from paring.records.summaries import STAGES, Summary
 from paring.reports.ranking import AXIS_TITLES, Ranking, shifted_scores
 from paring.reports.results import Run, level_label, wilson_interval
 
@@ -23,6 +24,7 @@ _PERCENT = {"tickformat": ".1~%"}
 _MARGIN = {"t": 16, "r": 16, "b": 48, "l": 56}
 _CURVES_HEIGHT = 320  # in pixels, without the margins and the legend
 _COLOURED_LAYERS = 6  # the most sensitive of a scan
+_MOST_CLASSES = 12
 _KINDS = {
     "unstructured": "unstructured pruning",
     "nm": "N:M pruning",
@@ -178,7 +180,7 @@ def intervals(named_scores: Sequence[tuple[str, float]], run: Run, title_suffix:
     return figure(title + title_suffix, [trace], x, names_axis(names), height_for(len(names)))
 
 
-def layer_sparsity(layers: Rows) -> Figure:
+def _layer_sparsity(layers: Rows) -> Figure:
     bar = {
         "type": "bar",
         "orientation": "h",
@@ -192,6 +194,38 @@ def layer_sparsity(layers: Rows) -> Figure:
     }
     x = titled("zeros", range=[0, 1.2], tickvals=[0, 0.25, 0.5, 0.75, 1], **_PERCENT)
     return figure("Sparsity by layer", [bar], x, names_axis(_column(layers, "name")), height_for(len(layers)))
+
+
+def classes_that_lost(summary: Summary) -> list[Figure]:
+    """Return a chart of the classes whose score fell most, or no chart if the summary has no scores by class."""
+    if not summary.get("by_class"):
+        return []
+    rows = sorted(summary["by_class"], key=lambda row: -row["drop"])[:_MOST_CLASSES]
+    bar = {
+        "type": "bar",
+        "orientation": "h",
+        "x": [row["drop"] for row in rows],
+        "y": list(range(len(rows))),
+        "hovertext": [f"{row['dense']:.1%} dense, {row['exported']:.1%} now" for row in rows],
+        "hoverinfo": "text",
+        "marker": {"color": [ORANGE if row["drop"] > 0 else GREY for row in rows]},
+    }
+    names = names_axis([f"{row['name']} ({row['samples']})" for row in rows])
+    unit = "IoU" if metric_in(summary).name == "miou" else "accuracy"
+    x = titled(f"points of {unit} lost on the test split", zeroline=True)
+    return [figure("The classes that lost most, with their samples", [bar], x, names, height_for(len(rows)))]
+
+
+def summary_charts(run: Run, *, with_classes: bool) -> list[Figure]:
+    """Chart a finished run's score at each stage, its layers, and the classes that lost most if they are asked for."""
+    summary = run.summary
+    charts = []
+    if run.is_scored:
+        charts.append(intervals([(stage, summary[stage][run.metric.name]) for stage in STAGES], run))
+    charts.append(_layer_sparsity(summary["layers"]))
+    if with_classes:
+        charts += classes_that_lost(summary)
+    return charts
 
 
 def training(history: Rows, metric: Metric) -> list[Figure]:

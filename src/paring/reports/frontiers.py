@@ -1,13 +1,10 @@
-"""The charts that answer the question: score against cost, and the classes that lost most."""
+"""The charts that answer the question: which recipe scores best for its cost."""
 
 import math
 from collections.abc import Mapping
 from typing import Any
 
-from paring.records.metrics import metric_in
-from paring.records.summaries import Summary
 from paring.reports.answers import Frontier
-from paring.reports.curves import pareto_front
 from paring.reports.figures import (
     BLUE,
     GREY,
@@ -16,23 +13,27 @@ from paring.reports.figures import (
     RED,
     Figure,
     as_text,
+    classes_that_lost,
     figure,
-    height_for,
-    names_axis,
+    intervals,
     score_axis,
     titled,
 )
 
 _MOST_LABELS = 8  # on the points of a front
-_MOST_CLASSES = 12
+_MOST_INTERVALS = 25  # recipes in the chart of scores
 _MOST_HOVER_WORDS = 24
 _COSTS = {"latency_ms": ("latency", "milliseconds", 1.0), "bytes": ("size", "megabytes on disk", 1e-6)}
 
 
 def front_of(frontier: Frontier, cost: str) -> list[Mapping[str, Any]]:
     """Return the points that no other beats in both score and `cost`, from the cheapest up."""
-    signed = [{**point, "accuracy": frontier.metric.sign * point["score"]} for point in frontier.points]
-    return pareto_front(signed, cost)
+    sign = frontier.metric.sign
+    front: list[Mapping[str, Any]] = []
+    for point in sorted(frontier.points, key=lambda point: (point[cost], -sign * point["score"])):
+        if not front or sign * point["score"] > sign * front[-1]["score"]:
+            front.append(point)
+    return front
 
 
 def _hover_text(point: Mapping[str, Any]) -> str:
@@ -45,10 +46,10 @@ def _labelled(front: list[Mapping[str, Any]], chosen: Mapping[str, Any] | None) 
     spread = front[:: math.ceil(len(front) / _MOST_LABELS) or 1]
     if chosen is None:
         return spread
-    return [chosen, *(point for point in spread if point["detail"] != chosen["detail"])]
+    return [chosen, *(point for point in spread if point is not chosen)]
 
 
-def score_against(frontier: Frontier, cost: str) -> Figure:
+def _score_against(frontier: Frontier, cost: str) -> Figure:
     """Chart each point's score against `cost`, with the front, the dense model, the choice and the tolerance."""
     name, unit, factor = _COSTS[cost]
     front = front_of(frontier, cost)
@@ -99,21 +100,12 @@ def score_against(frontier: Frontier, cost: str) -> Figure:
     return figure(f"Score against {name}", data, x, y, 420, legend=legend) | {"labels": labels}
 
 
-def classes_that_lost(summary: Summary | None) -> list[Figure]:
-    """Return a chart of the classes whose score fell most, or no chart if the summary has no scores by class."""
-    if summary is None or not summary.get("by_class"):
-        return []
-    rows = sorted(summary["by_class"], key=lambda row: -row["drop"])[:_MOST_CLASSES]
-    bar = {
-        "type": "bar",
-        "orientation": "h",
-        "x": [row["drop"] for row in rows],
-        "y": list(range(len(rows))),
-        "hovertext": [f"{row['dense']:.1%} dense, {row['exported']:.1%} now" for row in rows],
-        "hoverinfo": "text",
-        "marker": {"color": [ORANGE if row["drop"] > 0 else GREY for row in rows]},
-    }
-    names = names_axis([f"{row['name']} ({row['samples']})" for row in rows])
-    unit = "IoU" if metric_in(summary).name == "miou" else "accuracy"
-    x = titled(f"points of {unit} lost on the test split", zeroline=True)
-    return [figure("The classes that lost most, with their samples", [bar], x, names, height_for(len(rows)))]
+def frontier_charts(frontier: Frontier) -> list[list[Figure]]:
+    """Return two rows of charts: the score against each cost, and then the winner's classes and a sweep's scores."""
+    run = frontier.run
+    details = classes_that_lost(run.summary)
+    if not run.search:
+        best = sorted(frontier.points, key=lambda point: -frontier.metric.sign * point["score"])[:_MOST_INTERVALS]
+        suffix = f": the best {len(best)}" if len(frontier.points) > len(best) else ""
+        details.append(intervals([(point["label"], point["score"]) for point in best], run, suffix))
+    return [[_score_against(frontier, cost) for cost in frontier.costs], details]

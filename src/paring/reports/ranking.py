@@ -123,7 +123,7 @@ def _by_seed(point: Point, runs: Mapping[str, Run]) -> dict[object, Any]:
     found: dict[object, list[Any]] = {}
     for name in point["names"]:
         run = runs[name]
-        summary: Any = run.summary
+        summary = run.summary
         shares = np.array(run.blocks[0] if run.blocks and run.blocks[0] else [0.0])
         found.setdefault(summary.get("seed"), []).append(summary["exported"][run.metric.name] + shares - shares.mean())
     return {seed: np.mean(np.broadcast_arrays(*repeats), 0) for seed, repeats in found.items()}
@@ -214,7 +214,7 @@ def _ranking(members: Sequence[Run]) -> Ranking:
 
 def rankings_of(runs: Sequence[Run]) -> list[Ranking]:
     """Return a ranking for each set of comparable runs that has several results."""
-    found = map(_ranking, comparable([run for run in runs if run.search is None]))
+    found = map(_ranking, comparable(runs))
     return [ranking for ranking in found if len(ranking.points) > 1]
 
 

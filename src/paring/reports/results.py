@@ -32,10 +32,11 @@ class Run:
 
     name: str
     command: str
-    summary: Summary | None
+    folder: Path
+    summary: Summary = field(default_factory=Summary)
+    """It is empty unless a run has finished."""
     history: list[dict[str, float]] = field(default_factory=list)
     scans: list[Table] = field(default_factory=list)
-    folder: Path | None = None
     search: Search | None = None
     """The search, if the folder holds one. Then `summary` is its winner's."""
     blocks: list[list[float]] = field(default_factory=list)
@@ -43,12 +44,16 @@ class Run:
 
     @property
     def config(self) -> dict[str, Any]:
-        return (self.summary or {}).get("config", {})
+        return self.summary.get("config", {})
+
+    @property
+    def objections(self) -> list[str]:
+        return self.summary.get("objections", [])
 
     @property
     def is_scored(self) -> bool:
         """Tell whether it has finished, and its test split had labels."""
-        return self.summary is not None and self.metric.name in self.summary["exported"]
+        return self.metric.name in self.summary.get("exported", ())
 
     @property
     def metric(self) -> Metric:
@@ -58,14 +63,14 @@ class Run:
     def picture(self) -> tuple[Path, str] | None:
         """Return a picture of test images and its caption. Under another metric, a file of that name is the user's."""
         name, caption = PICTURES.get(self.metric.name, ("", ""))
-        if self.folder is None or not (self.folder / name).is_file():
+        if not (self.folder / name).is_file():
             return None
         return self.folder / name, caption
 
     @property
     def binomial_samples(self) -> int | None:
         """Return the number of test samples, if the score is the share of them that is right."""
-        return (self.summary or {}).get("test_images") if self.metric.name in ("accuracy", "top5") else None
+        return self.summary.get("test_images") if self.metric.name in ("accuracy", "top5") else None
 
 
 def wilson_interval(accuracy: float, count: int | None) -> tuple[float, float]:
@@ -89,7 +94,6 @@ def speedup_in(summary: Summary) -> float | None:
 def result_row(run: Run) -> dict[str, Any]:
     """Return a finished run's row of `results.csv`."""
     summary = run.summary
-    assert summary is not None
     dense, compressed, exported = (summary[stage] for stage in STAGES)
     low = high = None
     if "accuracy" in exported:
@@ -172,7 +176,7 @@ def read_run(folder: Path, name: str) -> Run:
         if "dense" not in search:
             raise ParingError(f"the search in {folder} has no baseline yet")
         return replace(read_run(folder / "best", name), search=search)
-    run = Run(name, "", None, scans=read_scans(folder), folder=folder)
+    run = Run(name, "", folder, scans=read_scans(folder))
     if (folder / "summary.json").exists():
         run.summary = _read_summary(folder / "summary.json")
         run.command = run.summary.get("command", "")

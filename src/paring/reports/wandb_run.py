@@ -170,7 +170,7 @@ class Tracker:
     def log_run(self, run: Run, files: Sequence[Path]) -> None:
         """Log a finished run's scans, figures and layers, and its picture and `files` if the settings ask for them."""
         self.log_scans(run.scans)
-        if not self.working or run.summary is None:
+        if not self.working:
             return
         with self._guarded():
             summary = run.summary

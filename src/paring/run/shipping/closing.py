@@ -9,9 +9,9 @@ from typing import Any
 from paring.plugins.registry import target_in
 from paring.records.searches import Search, Trial
 from paring.records.summaries import History, Summary
-from paring.reports.answers import Frontier, comparable, frontiers_of, search_frontier, sweep_frontier, trial_rows
+from paring.reports.answers import Frontier, frontiers_of, trial_rows
 from paring.reports.curves import aggregate
-from paring.reports.page import write_csv, write_report
+from paring.reports.page import Report, beside, write_csv
 from paring.reports.papers import as_latex, as_markdown, can_draw, drawn
 from paring.reports.ranking import Ranking, ranking_rows, ranking_table, rankings_of
 from paring.reports.results import Run, find_runs, level_label, read_run, read_scans
@@ -51,9 +51,9 @@ def tracked(record: Record, folder: Path, device: str) -> Iterator[Tracker]:
 
 def close_run(folder: RunFolder, summary: Summary, history: History, tracker: Tracker) -> None:
     """Write a run's history and report, log it, and then write the summary, which marks it as finished."""
-    run = Run(folder.path.name, summary["command"], summary, history, read_scans(folder.path), folder.path)
+    run = Run(folder.path.name, summary["command"], folder.path, summary, history, read_scans(folder.path))
     write_json(folder.path / "history.json", history)
-    write_report([run], folder.path / "report.html", folder.path / "results.csv")
+    Report([run]).write(folder.path / "report.html")
     names = (target_in(summary).file_name, summary["file"]["name"], WEIGHTS)
     files = [*(folder.path / name for name in names), *folder.path.glob(TOKENIZER_FILES)]
     tracker.log_run(run, [path for path in dict.fromkeys(files) if path.exists()])
@@ -65,7 +65,7 @@ def close_run(folder: RunFolder, summary: Summary, history: History, tracker: Tr
 def close_scan(folder: RunFolder, tracker: Tracker) -> None:
     """Write a scan's report, log it, and show the most sensitive layers of each table."""
     (run,) = find_runs([folder.path])
-    write_report([run], folder.path / "report.html", folder.path / "results.csv")
+    Report([run]).write(folder.path / "report.html")
     tracker.log_scans(run.scans)
     metric = run.metric
     for table in run.scans:
@@ -78,11 +78,6 @@ def close_scan(folder: RunFolder, tracker: Tracker) -> None:
     dense = metric.shown(first["baseline"], 1)
     say(f"{metric.heading} on {first['samples']} validation samples (dense: {dense}), worst layers first.")
     say(f"Every layer: {folder.path / 'report.html'}")
-
-
-def table_beside(page: Path) -> Path:
-    """Return the path of the CSV that goes with a report's page."""
-    return page.with_name("results.csv" if page.name == "report.html" else f"{page.stem}.csv")
 
 
 def _show_trials(search: Search, frontier: Frontier) -> None:
@@ -121,12 +116,12 @@ def _show_points(frontier: Frontier) -> None:
     show_table(headings, rows)
 
 
-def _show_frontier(search: Search | None, frontier: Frontier) -> None:
+def _show_frontier(frontier: Frontier) -> None:
     """Print the table of a search or of a sweep, and what to ship."""
-    if search is None:
-        _show_points(frontier)
+    if frontier.run.search:
+        _show_trials(frontier.run.search, frontier)
     else:
-        _show_trials(search, frontier)
+        _show_points(frontier)
     for line in (frontier.headline, *frontier.notes):
         say(line)
     if frontier.file:
@@ -135,35 +130,35 @@ def _show_frontier(search: Search | None, frontier: Frontier) -> None:
 
 def _write_rankings(rankings: Sequence[Ranking], page: Path) -> None:
     """Write the rankings beside `page` as CSV, LaTeX and Markdown, with their curves if those can be drawn."""
-    stem = "" if page.name == "report.html" else f"{page.stem}-"
-    texts = {f"{stem}ranking.tex": as_latex(rankings), f"{stem}ranking.md": as_markdown(rankings)}
-    pictures = {f"{stem}curves.{kind}": kind for kind in ("pdf", "svg") if can_draw()}
-    table = f"{stem}ranking.csv"
-    RunFolder(page.parent).manifest().claim([table, *texts, *pictures])
-    write_csv(page.with_name(table), ranking_rows(rankings))
-    for name, text in texts.items():
-        write_text(page.with_name(name), text)
-    for name, kind in pictures.items():
-        write_bytes(page.with_name(name), drawn(rankings, kind))
+    texts = {beside(page, "ranking.tex"): as_latex(rankings), beside(page, "ranking.md"): as_markdown(rankings)}
+    pictures = {beside(page, f"curves.{kind}"): kind for kind in ("pdf", "svg") if can_draw()}
+    table = beside(page, "ranking.csv")
+    names = [path.name for path in (*texts, *pictures)]
+    RunFolder(page.parent).manifest().claim([table.name, *names])
+    write_csv(table, ranking_rows(rankings))
+    for path, text in texts.items():
+        write_text(path, text)
+    for path, kind in pictures.items():
+        write_bytes(path, drawn(rankings, kind))
     figures = "" if pictures else "; the paper extra adds the curves as PDF and SVG"
-    say(f"For a paper: {', '.join([*texts, *pictures])}, beside the report{figures}")
+    say(f"For a paper: {', '.join(names)}, beside the report{figures}")
 
 
 def compare(
     runs: Sequence[Run], page: Path, failures: Mapping[str, str], goal: str | None = None, max_drop: float | None = None
-) -> list[Ranking]:
+) -> Report:
     """Write the page and the tables. The terminal shows what to deploy if a goal is given, and else the ranking."""
     rankings = rankings_of(runs)
-    write_report(runs, page, table_beside(page), failures, goal, max_drop, rankings)
-    aim = goal or "latency"
-    sections = frontiers_of(runs, aim, max_drop)
-    if not sections:
-        sections = [(group, sweep_frontier(group, aim, max_drop)) for group in comparable(runs)]
-    shown_rankings = rankings if goal is None and max_drop is None else []
+    frontiers = frontiers_of(runs, goal or "latency", max_drop)
+    has_a_choice = any(run.search for run in runs) or sum(run.is_scored for run in runs) > 1
+    for_a_goal = goal is not None or max_drop is not None
+    report = Report(runs, frontiers if has_a_choice else [], rankings, failures, for_a_goal)
+    report.write(page)
+    shown_rankings = [] if for_a_goal else rankings
     ranked = {name for ranking in shown_rankings for point in ranking.points for name in point["names"]}
-    for members, frontier in sections:
-        if members[0].name not in ranked:
-            _show_frontier(members[0].search, frontier)
+    for frontier in frontiers:
+        if frontier.run.name not in ranked:
+            _show_frontier(frontier)
     for ranking in shown_rankings:
         say(ranking.title)
         say(table_as_text(*ranking_table(ranking)))
@@ -171,7 +166,7 @@ def compare(
     if rankings:
         _write_rankings(rankings, page)
     say(f"Report: {page}")
-    return rankings
+    return report
 
 
 def _start_in_group(
@@ -206,14 +201,14 @@ def close_search(record: Record, folder: Path) -> None:
     """Write a search's page, show its answer, and log its frontier to W&B. The winner's own run has the artifact."""
     run = read_run(folder, folder.name)
     assert run.search is not None
-    compare([run], folder / "report.html", {})
+    report = compare([run], folder / "report.html", {})
     say(f"To make it again: {run.command}")
     if record.config.logger.kind != "wandb":
         return
     columns = ("number", "label", "verdict", "score", "drop", "drop_low", "drop_high", "latency_ms", "bytes", "command")
     config = record.stored()["config"]
     tracker = _start_in_group(record.config.logger, folder, f"{folder.name} summary", "summary", config)
-    tracker.log_frontier(search_frontier(run.search, folder, run.summary), "search")
+    tracker.log_frontier(report.frontiers[0], "search")
     tracker.log_table("search/trials", trial_rows(run.search), columns)
     _finish_summary(tracker, folder, "best")
 
@@ -221,13 +216,13 @@ def close_search(record: Record, folder: Path) -> None:
 def close_sweep(folder: Path, logger: Mapping[str, Any], failures: Mapping[str, str]) -> None:
     """Write the report of everything in the folder, and log its curves as a W&B run."""
     runs = find_runs([folder])
-    rankings = compare(runs, folder / "report.html", failures)
+    report = compare(runs, folder / "report.html", failures)
     points = aggregate(runs)
     if points and logger["kind"] == "wandb":
         tracker = _start_in_group(logger, folder, f"{folder.name} summary", "summary", {"failed": list(failures)})
-        for index, ranking in enumerate(rankings):
+        for index, ranking in enumerate(report.rankings):
             tracker.log_ranking(ranking, f"ranking{index or ''}")
         tracker.log_sweep(points)
-        for index, (_, frontier) in enumerate(frontiers_of(runs, "latency", None)):
+        for index, frontier in enumerate(report.frontiers):
             tracker.log_frontier(frontier, f"sweep{index or ''}")
         _finish_summary(tracker, folder, "*")

@@ -4,7 +4,6 @@ import inspect
 import json
 import pprint
 import textwrap
-from collections.abc import Iterator
 from typing import Any
 
 from paring.errors import ParingError, warn
@@ -12,6 +11,7 @@ from paring.inference import standalone
 from paring.inference.preparations import Preparation
 from paring.plugins.target import Target
 from paring.records.summaries import ShippedFile, Summary
+from paring.reports.templating import render
 from paring.reports.verdict import HEADINGS, summary_rows
 from paring.run.context import RunContext
 from paring.system.files import write_text
@@ -27,24 +27,6 @@ from pathlib import Path
 
 import numpy as np
 '''
-
-
-def _describe_ports(summary: Summary) -> Iterator[str]:
-    """Yield the README's lines on the file's inputs and outputs."""
-    file = summary["file"]
-    for name, shape in file["inputs"].items():
-        dtype = file.get("types", {}).get(name, "int64")
-        axes = {int(axis) % len(shape) for axis in file.get("axes", {}).get(name, ())}
-        free = f" The size along axis {' and '.join(map(str, sorted(axes)))} may vary." if axes else ""
-        yield f"- The input `{name}` is {dtype}, {shape} for one sample.{free}"
-    outputs = file.get("outputs", {})
-    for name, shape in outputs.items():
-        yield f"- The output `{name}` is {shape} for one sample."
-    if "labels" in outputs:
-        yield "- Boxes are left, top, right and bottom, in the input's pixels, after NMS. A score of 0 marks no box."
-        yield "- Labels count from 0, in the order of `classes` in `predict.py`."
-    elif summary.get("classes"):
-        yield "- The output has a score for each class, in the order of `classes` in `predict.py`."
 
 
 def _graph_settings(file: ShippedFile) -> dict[str, Any]:
@@ -75,26 +57,23 @@ def _script(run: RunContext, summary: Summary, preparation: Preparation) -> list
     ]
 
 
-def _readme(target: Target, summary: Summary, preparation: Preparation) -> list[str]:
-    """Return the blocks of `README.md`."""
-    opening = f"This model was compressed by Paring, and needs {target.requires} or later."
-    if objections := summary.get("objections"):
-        opening += f" **It is not worth shipping: {'; '.join(objections)}.**"
-    packages = " ".join([*target.packages, "numpy", *preparation.packages])
-    table = [HEADINGS, ["---"] * len(HEADINGS), *summary_rows(summary)]
-    return [
-        f"# {summary['file']['name']}",
-        opening,
-        f"    pip install {packages}\n    python predict.py {preparation.argument}",
-        "## Inputs and outputs",
-        "\n".join(_describe_ports(summary)),
-        "## Preprocessing",
-        preparation.description,
-        "## Figures",
-        f"They were measured in {summary['file']['measured_in']}, on {summary['test_images']:,} test samples. "
-        "Dense is the model before compression, and Exported is this file. `report.html` has the details.",
-        "\n".join(f"| {' | '.join(row)} |" for row in table),
-    ]
+def _readme(target: Target, summary: Summary, preparation: Preparation) -> str:
+    file = summary["file"]
+    free_axes = {
+        name: {int(axis) % len(shape) for axis in file.get("axes", {}).get(name, ())}
+        for name, shape in file["inputs"].items()
+    }
+    return render(
+        "paring.run.shipping",
+        "README.md.jinja",
+        target=target,
+        summary=summary,
+        preparation=preparation,
+        packages=[*target.packages, "numpy", *preparation.packages],
+        free_axes=free_axes,
+        headings=HEADINGS,
+        rows=summary_rows(summary),
+    )
 
 
 def write_handover(run: RunContext, summary: Summary) -> None:
@@ -103,7 +82,7 @@ def write_handover(run: RunContext, summary: Summary) -> None:
         preparation = Preparation("PROMPT", "The model's own tokenizer is part of it.")
     else:
         preparation = run.handler.preparation(run.data.preprocessing)
-    files = {"predict.py": _script(run, summary, preparation), "README.md": _readme(run.target, summary, preparation)}
+    files = {"predict.py": _script(run, summary, preparation), "README.md": [_readme(run.target, summary, preparation)]}
     for name, blocks in run.target.documents(summary).items():
         files[name] = [*files.get(name, ()), *blocks]
     for name, blocks in files.items():
