@@ -1,19 +1,20 @@
-"""The report's charts, as Plotly figures in plain data."""
+"""The report's charts, as Plotly figures in plain data. The look that they share is in `templates/page.html`."""
 
 import html
 import math
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from paring.records.metrics import Metric, metric_in
 from paring.records.scans import Table, axis_of
 from paring.records.summaries import STAGES, Summary
 from paring.reports.ranking import AXIS_TITLES, Ranking, shifted_scores
-from paring.reports.results import Run, level_label, wilson_interval
+from paring.reports.results import Rows, Run, level_label, wilson_interval
 
 Figure = dict[str, Any]
-Rows = Sequence[Mapping[str, Any]]
+Trace = dict[str, Any]
+Axis = dict[str, Any]
 BLUE = "#2563eb"
 ORANGE = "#ea580c"
 RED = "#dc2626"
@@ -21,7 +22,7 @@ GREY = "#c3c9d1"
 INK = "#111827"
 COLOURS = (BLUE, ORANGE, "#16a34a", "#9333ea", RED, "#0891b2", "#a16207", "#db2777")
 _PERCENT = {"tickformat": ".1~%"}
-_MARGIN = {"t": 16, "r": 16, "b": 48, "l": 56}
+_TOP_MARGIN = 16
 _CURVES_HEIGHT = 320  # in pixels, without the margins and the legend
 _COLOURED_LAYERS = 6  # the most sensitive of a scan
 _MOST_CLASSES = 12
@@ -42,20 +43,9 @@ def _short(name: str) -> str:
     return as_text(name if len(name) <= 48 else f"{name[:20]}…{name[-27:]}")
 
 
-def figure(title: str, data: list[Any], x: dict[str, Any], y: dict[str, Any], height: int, **more: Any) -> Figure:
-    """Put the traces `data` in the report's common layout, with the axes `x` and `y` and `more` of the layout."""
-    axes = {"automargin": True, "gridcolor": "#eceff3", "zeroline": False}
-    layout = {
-        "height": height,
-        "margin": _MARGIN,
-        "font": {"family": "system-ui, sans-serif", "size": 12},
-        "xaxis": {**axes, **x},
-        "yaxis": {**axes, **y},
-        "hovermode": "closest",
-        "hoverlabel": {"namelength": -1},
-        **more,
-    }
-    return {"title": title, "data": data, "layout": layout}
+def figure(title: str, data: list[Trace], x: Axis, y: Axis, height: int, **more: Any) -> Figure:
+    """Lay out the traces `data` with the axes `x` and `y`, and `more` of the layout."""
+    return {"title": title, "data": data, "layout": {"height": height, "xaxis": x, "yaxis": y, **more}}
 
 
 def colour_at(rank: int) -> str:
@@ -63,47 +53,51 @@ def colour_at(rank: int) -> str:
     return COLOURS[rank] if rank < len(COLOURS) else GREY
 
 
-def titled(text: str, **more: Any) -> dict[str, Any]:
+def titled(text: str, **more: Any) -> Axis:
     """Return an axis with this title."""
     return {"title": {"text": text}, **more}
 
 
-def score_axis(metric: Metric, text: str) -> dict[str, Any]:
+def score_axis(metric: Metric, text: str) -> Axis:
     if not metric.higher_is_better:
         text += " (lower is better)"
     axis = titled(as_text(text))
     return axis | _PERCENT if metric.is_share else axis
 
 
-def names_axis(names: Sequence[str]) -> dict[str, Any]:
-    """Return an axis with a row for each name. Rows are numbered, since Plotly reads a name like `0` as a number."""
-    ticks = {"tickvals": list(range(len(names))), "ticktext": [_short(name) for name in names]}
-    return {**ticks, "range": [len(names) - 0.5, -0.5], "showgrid": False, "tickfont": {"size": 11}}
-
-
-def height_for(rows: int) -> int:
-    return max(17 * rows + 80, 180)
+def _by_name(title: str, trace: Trace, x: Axis, names: Sequence[str]) -> Figure:
+    """Chart a trace with a row for each name. Rows are numbered, since Plotly reads a name like `0` as a number."""
+    rows = list(range(len(names)))
+    y = {
+        "tickvals": rows,
+        "ticktext": list(map(_short, names)),
+        "range": [len(names) - 0.5, -0.5],
+        "showgrid": False,
+        "tickfont": {"size": 11},
+    }
+    return figure(title, [trace | {"y": rows}], x, y, max(17 * len(names) + 80, 180))
 
 
 def _column(rows: Rows, key: str) -> list[Any]:
     return [row[key] for row in rows]
 
 
-def _method_traces(ranking: Ranking, rank: int, legend_entry: str, points: Rows) -> list[dict[str, Any]]:
+def _method_traces(ranking: Ranking, rank: int, legend_entry: str, points: Rows) -> list[Trace]:
     """Return a method's line and, if it has a colour, a band of one standard deviation around it."""
     x = [ranking.position(point["x"]) for point in points]
     colour = colour_at(rank)
-    line: dict[str, Any] = {
+    line: Trace = {
         "name": legend_entry,
         "mode": "lines+markers",
         "line": {"color": colour},
         "x": x,
         "y": _column(points, "score"),
         "text": [as_text(point["recipe"]) for point in points],
+        "legendgroup": rank,
+        "showlegend": colour != GREY,
     }
     if len(points) == 1:
         line["error_y"] = {"array": _column(points, "score_std"), "thickness": 1}
-    line.update(legendgroup=rank, showlegend=colour != GREY)
     if colour == GREY:
         return [line]
     band = {
@@ -150,10 +144,10 @@ def sweep_curves(ranking: Ranking) -> Figure:
         [*reversed(data), dense],
         x,
         score_axis(metric, f"test {metric.title}"),
-        _MARGIN["t"] + _CURVES_HEIGHT + legend_height,
+        _TOP_MARGIN + _CURVES_HEIGHT + legend_height,
         showlegend=True,
         legend=legend,
-        margin=_MARGIN | {"b": legend_height},
+        margin={"t": _TOP_MARGIN, "b": legend_height},
     )
 
 
@@ -168,7 +162,6 @@ def intervals(named_scores: Sequence[tuple[str, float]], run: Run, title_suffix:
     trace = {
         "mode": "markers",
         "x": scores,
-        "y": list(range(len(names))),
         "error_x": {"array": above, "arrayminus": below},
         "hoverinfo": "x",
         "marker": {"color": BLUE, "size": 8},
@@ -177,7 +170,7 @@ def intervals(named_scores: Sequence[tuple[str, float]], run: Run, title_suffix:
     if run.binomial_samples:
         title += " with 95% confidence intervals"
     x = score_axis(run.metric, f"test {run.metric.title}")
-    return figure(title + title_suffix, [trace], x, names_axis(names), height_for(len(names)))
+    return _by_name(title + title_suffix, trace, x, names)
 
 
 def _layer_sparsity(layers: Rows) -> Figure:
@@ -185,15 +178,11 @@ def _layer_sparsity(layers: Rows) -> Figure:
         "type": "bar",
         "orientation": "h",
         "x": _column(layers, "sparsity"),
-        "y": list(range(len(layers))),
         "text": [f"{row['sparsity']:.1%}, {row['weight_bits']} bits" for row in layers],
-        "textposition": "outside",
-        "cliponaxis": False,
-        "hoverinfo": "text",
         "marker": {"color": BLUE},
     }
     x = titled("zeros", range=[0, 1.2], tickvals=[0, 0.25, 0.5, 0.75, 1], **_PERCENT)
-    return figure("Sparsity by layer", [bar], x, names_axis(_column(layers, "name")), height_for(len(layers)))
+    return _by_name("Sparsity by layer", bar, x, _column(layers, "name"))
 
 
 def classes_that_lost(summary: Summary) -> list[Figure]:
@@ -204,16 +193,14 @@ def classes_that_lost(summary: Summary) -> list[Figure]:
     bar = {
         "type": "bar",
         "orientation": "h",
-        "x": [row["drop"] for row in rows],
-        "y": list(range(len(rows))),
+        "x": _column(rows, "drop"),
         "hovertext": [f"{row['dense']:.1%} dense, {row['exported']:.1%} now" for row in rows],
-        "hoverinfo": "text",
         "marker": {"color": [ORANGE if row["drop"] > 0 else GREY for row in rows]},
     }
-    names = names_axis([f"{row['name']} ({row['samples']})" for row in rows])
+    names = [f"{row['name']} ({row['samples']})" for row in rows]
     unit = "IoU" if metric_in(summary).name == "miou" else "accuracy"
     x = titled(f"points of {unit} lost on the test split", zeroline=True)
-    return [figure("The classes that lost most, with their samples", [bar], x, names, height_for(len(rows)))]
+    return [_by_name("The classes that lost most, with their samples", bar, x, names)]
 
 
 def summary_charts(run: Run, *, with_classes: bool) -> list[Figure]:
@@ -231,7 +218,7 @@ def summary_charts(run: Run, *, with_classes: bool) -> list[Figure]:
 def training(history: Rows, metric: Metric) -> list[Figure]:
     """Chart the loss and the score against the step. Sparsity shares the axis of a score that is a share too."""
 
-    def chart(title: str, y: dict[str, Any], *keys: str) -> Figure:
+    def chart(title: str, y: Axis, *keys: str) -> Figure:
         lines = []
         for key, colour in zip(keys, COLOURS, strict=False):
             rows = [row for row in history if key in row]
@@ -245,13 +232,13 @@ def training(history: Rows, metric: Metric) -> list[Figure]:
     return [loss, chart(metric.heading, {}, *scores)]
 
 
-def _sensitivity_curves(table: Table) -> list[dict[str, Any]]:
+def _sensitivity_curves(table: Table) -> list[Trace]:
     """Return a trace for each layer, with the most sensitive in colour, and one for the whole model."""
     layers = table["layers"]
     metric = metric_in(table)
     worst = sorted(layers, key=lambda name: metric.sign * sum(_column(layers[name], metric.name)))[:_COLOURED_LAYERS]
 
-    def curve(name: str, points: Rows, colour: str, **line: Any) -> dict[str, Any]:
+    def curve(name: str, points: Rows, colour: str, **line: Any) -> Trace:
         return {
             "x": _column(points, axis_of(table)),
             "y": _column(points, metric.name),
@@ -268,7 +255,7 @@ def _sensitivity_curves(table: Table) -> list[dict[str, Any]]:
     return data
 
 
-def _sensitivity_heat_map(table: Table, levels: Sequence[float]) -> dict[str, Any]:
+def _sensitivity_heat_map(table: Table, levels: Sequence[float]) -> Trace:
     """Return the trace of the points that each layer loses at each level, coloured on a logarithmic scale."""
     metric = metric_in(table)
     if metric.is_share:
@@ -286,13 +273,8 @@ def _sensitivity_heat_map(table: Table, levels: Sequence[float]) -> dict[str, An
         "type": "heatmap",
         "z": colours,
         "text": texts,
-        "texttemplate": "%{text}",
-        "textfont": {"size": 10},
-        "hoverinfo": "text",
-        "colorscale": [[0, "#f8fafc"], [0.4, "#fdba74"], [1, "#991b1b"]],
         "zmin": 0,
         "zmax": math.log1p(80),
-        "showscale": False,
     }
 
 
@@ -321,11 +303,10 @@ def sensitivity(table: Table) -> list[Figure]:
         "line": {"width": 1, "dash": "dot"},
     }
     curves = figure(f"Sensitivity to {what}", _sensitivity_curves(table), x, y, 440, shapes=[dense])
-    heat_map = figure(
+    heat_map = _by_name(
         f"Points of {metric.title} lost to {what}",
-        [_sensitivity_heat_map(table, levels)],
+        _sensitivity_heat_map(table, levels),
         titled(axis, tickvals=list(range(len(levels))), ticktext=ticks, showgrid=False, side="top"),
-        names_axis(list(layers)),
-        height_for(len(layers)),
+        list(layers),
     )
     return [curves, heat_map]
