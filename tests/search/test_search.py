@@ -25,7 +25,7 @@ from paring.errors import ParingError
 from paring.run import trials
 from paring.run.launch import run_job
 from paring.run.processes.process import Interrupted
-from paring.search import launch as command
+from paring.search import launcher
 from paring.search.proposals import Proposer
 from paring.search.recipes import Recipe
 from paring.search.schedule import Clock
@@ -50,7 +50,7 @@ def jobs(monkeypatch):
         except ParingError as error:
             return str(error)
 
-    monkeypatch.setattr(command, "run_apart", here)
+    monkeypatch.setattr(launcher, "run_apart", here)
     return ran
 
 

@@ -1,11 +1,8 @@
-"""Starting a search, and running its trials through Hydra's launcher or in this process."""
+"""Starting a search: its config, its data, and what the user has left to it."""
 
 import shlex
-import time
-from collections.abc import Collection, Sequence
-from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from collections.abc import Collection
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +11,15 @@ from hydra.core.hydra_config import HydraConfig
 from paring import migrations
 from paring.config.plugins import needs_whole_model, target_of, task_of
 from paring.config.validation import require_files
-from paring.config.words import key_of, path_override, quoted
+from paring.config.words import key_of, path_override
 from paring.errors import ParingError, not_among
 from paring.plugins.registry import METHODS, TARGETS
-from paring.recipes.composition import Request, compose, hydra_for, plain_values, prepared, record_of, typed_keys
-from paring.recipes.hydra_internals import Hydra
-from paring.recipes.jobs import jobs_at_once, launcher_failure, remove_credentials, run_apart, share_of_cores
-from paring.recipes.steps import step_record
+from paring.recipes.composition import Request, compose, hydra_for, plain_values, record_of, typed_keys
+from paring.recipes.jobs import jobs_at_once, share_of_cores
 from paring.records.searches import NAME, read_search
 from paring.reports.terminal import Bars, say
-from paring.run.launch import cause_of, run_job
 from paring.run.storage.commands import CALL_AGAIN
-from paring.run.storage.folder import LOG, locked
+from paring.run.storage.folder import LOCK_SECONDS, locked
 from paring.run.storage.records import Record
 from paring.run.storage.sharing import shared_overrides
 from paring.search.recipes import Space, fixed_keys, users_methods
@@ -67,47 +61,6 @@ def _methods(record: Record, fixed: set[str]) -> list[str]:
     return [method for method in methods if key_of(method) not in fixed]
 
 
-def _job(jobs: Sequence[Any], dump: Path, _: object) -> tuple[str | None, float]:
-    """Run the job that Hydra's launcher has come to, in a process of its own."""
-    remove_credentials(dump)
-    job, began = jobs[int(HydraConfig.get().job.num)], time.time()
-    log = job.folder / LOG if job.quiet else None
-    return run_apart(job.record, job.folder, job.deadline, trial=job.order, log=log), time.time() - began
-
-
-def _job_here(job: Any, source: Any) -> tuple[str | None, float]:
-    """Run a job in this process, where it must keep its deadline itself."""
-    began = time.time()
-    order = job.order if job.deadline is None else {**job.order, "deadline": job.deadline}
-    job.folder.mkdir(parents=True, exist_ok=True)
-    with (job.folder / LOG).open("a", encoding="utf-8") as log, ExitStack() as streams:
-        if job.quiet:
-            streams.enter_context(redirect_stdout(log))
-            streams.enter_context(redirect_stderr(log))
-        try:
-            run_job(job.record, job.folder, in_sweep=True, trial=order, source=source)
-        except Exception as error:  # one trial's failure is not the search's
-            return cause_of(error, job.record), time.time() - began
-    return None, time.time() - began
-
-
-def _launch(hydra: Hydra, request: Request, folder: Path, jobs: Sequence[Any]) -> list[tuple[str | None, float]]:
-    """Run the jobs as one multirun. Return for each why it failed, if it did, and its seconds."""
-    own = [word for word in request.overrides if not key_of(word).startswith(("hydra.run", "hydra.sweep.", "search."))]
-    scratch, counter = folder / ".launcher", ",".join(str(number + 1) for number in range(len(jobs)))
-    sweep = [f"++search.trials={counter}", f"hydra.sweep.dir={quoted(str(scratch))}", "hydra.sweep.subdir=."]
-    try:
-        work = partial(_job, jobs, scratch / "multirun.yaml")
-        batches = hydra.multirun(request.config_name or "config", work, [*prepared(hydra, own), *sweep], False)
-    except Exception as error:
-        if (failure := launcher_failure(error)) is None:
-            raise
-        return [(failure, 0.0)] * len(jobs)
-    finally:
-        remove_credentials(scratch / "multirun.yaml")
-    return [job.return_value for batch in batches for job in batch]
-
-
 def _require_searchable(record: Record) -> None:
     config = record.config
     cause = needs_whole_model(config)
@@ -145,23 +98,17 @@ def run_search(request: Request, source: Any = None) -> Path:
         if record.config.search.goal == "size" and not target_of(record.config).weights_only:
             base.append("export.smallest=true")
         each = replace(request, command="train", overrides=[*base, f"threads={record.threads}"])
-
-        def record_for(steps: Sequence[Sequence[str]], start: Path | None) -> Record:
-            return replace(step_record(hydra, each, steps, start), group=path.name, threads=record.threads)
-
-        from paring.search.loop import Launcher, Loop, Outcome
-        from paring.search.trial_log import TrialLog
-
-        def run(jobs: Sequence[Any]) -> list[Outcome]:
-            ended = [_job_here(job, source) for job in jobs] if source else _launch(hydra, request, path, jobs)
-            return [Outcome(*result) for result in ended]
-
         shown = shared_overrides([word for word in words if key_of(word) != "hydra.run.dir"], record.config)
         command = shlex.join(["paring", "search", *request.flags, *shown, path_override("hydra.run.dir", path)])
         command = CALL_AGAIN.format(str(path)) if source else command
         slots = 1 if source else record.config.search.parallel or jobs_at_once(launcher)
-        with locked(path, f"Waiting for another process to leave {path}", 20):
+
+        from paring.search.launcher import Launcher  # these load torch
+        from paring.search.loop import Loop
+        from paring.search.trial_log import TrialLog
+
+        with locked(path, f"Waiting for another process to leave {path}", LOCK_SECONDS):
             space = Space(record.config.search.goal, record.config, fixed)
             log = TrialLog(record, path, command)
-            Loop(record, log, space, methods, Launcher(run, record_for, slots, source)).run()
+            Loop(record, log, space, methods, Launcher(hydra, request, each, record.threads, path, slots, source)).run()
     return path

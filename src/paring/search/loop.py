@@ -1,8 +1,7 @@
 """A search from its dense baseline to its report."""
 
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import cast
@@ -23,10 +22,11 @@ from paring.run.processes.process import SIGNALS, Interrupted
 from paring.run.shipping.closing import close_search, log_trial
 from paring.run.storage.records import Record
 from paring.run.trials import RESULT, STOP, TrialOrder
-from paring.run.workload import Source, from_config
+from paring.run.workload import from_config
 from paring.search.budgets import next_in_one_shot
 from paring.search.evaluator import Evaluator
 from paring.search.judgement import judged_drop
+from paring.search.launcher import Launcher, Order, Outcome
 from paring.search.proposals import Proposer
 from paring.search.recipes import Recipe, Space, recipe_in
 from paring.search.survey import survey
@@ -38,36 +38,6 @@ _HOPELESS_TOLERANCES = 3  # with the noise below, the drop at half time from whi
 _NOISE_POINTS = 6  # of a share in the middle of a training; for another metric it is a quarter of the dense score
 _GRACE = 0.04  # of the search's time, by which a trial may pass its deadline
 _CTRL_C = 130
-
-
-@dataclass
-class Order:
-    """A run for the launcher to make."""
-
-    record: Record
-    folder: Path
-    order: TrialOrder | None
-    """None for a whole run, with its test."""
-    deadline: float | None = None
-    quiet: bool = True
-
-
-@dataclass
-class Outcome:
-    error: str | None
-    seconds: float
-
-
-@dataclass
-class Launcher:
-    """How a search runs its trials. It can run `slots` of them at once."""
-
-    run: Callable[[Sequence[Order]], list[Outcome]]
-    """Makes the runs, and returns when all have ended."""
-    record_for: Callable[[Sequence[Sequence[str]], Path | None], Record]
-    """Gives the record of `train` with the search's overrides and these steps. The last starts from that folder."""
-    slots: int = 1
-    source: Source | None = None
 
 
 class Loop:
