@@ -6,6 +6,8 @@ from typing import Any, Literal, NotRequired, TypedDict, cast
 
 from paring.migrations import add_cause_of_stop
 from paring.records.reading import read_record
+from paring.records.summaries import Figures
+from paring.system.files import PlainData
 
 FORMAT = 1
 NAME = "search.json"
@@ -20,7 +22,7 @@ class Trial(TypedDict):
     label: str
     origin: str
     """`safe`, `ladder`, `method` or `sampler`: what proposed it."""
-    recipe: dict[str, Any]
+    recipe: PlainData
     overrides: list[str]
     """What it adds to the search's own. Its cuts count from those of its recipe's `parent`."""
     command: str
@@ -36,7 +38,7 @@ class Trial(TypedDict):
     steps: NotRequired[int]
     file: NotRequired[str]
     warnings: NotRequired[list[str]]
-    validation: NotRequired[dict[str, float]]
+    validation: NotRequired[Figures]
     """`score`, `divergence`, the paired `drop` with its interval, `judged_drop`, `latency_ms` and `bytes`."""
 
 
@@ -56,11 +58,11 @@ class Search(TypedDict):
     test_scorings: int
     """How many winners have been scored on the test split: one, unless the search went on after it had ended."""
     data: NotRequired[str]
-    metric: NotRequired[dict[str, Any]]
-    dense: NotRequired[dict[str, float]]
+    metric: NotRequired[PlainData]
+    dense: NotRequired[Figures]
     val_may_be_learned: NotRequired[bool]
     """The validation samples came out of the training data, and the dense model was trained elsewhere."""
-    survey: NotRequired[dict[str, Any]]
+    survey: NotRequired[PlainData]
     best: NotRequired[int]
     met: NotRequired[bool]
 

@@ -1,7 +1,9 @@
 """What `summary.json` holds. These are plain dicts, as the file has them, with types that mypy checks."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Literal, NotRequired, TypedDict
+
+from paring.system.files import PlainData
 
 FORMAT = 1
 BLOCKS = "test_blocks.json"
@@ -56,7 +58,7 @@ class KernelRow(TypedDict):
 
     name: str
     kernel: str
-    ms: dict[str, float]
+    ms: Figures
     """The time of each kernel that was timed for the layer."""
     algorithm: NotRequired[list[int]]
     """For a 2:4 kernel, the `alg_id`, `split_k` and `split_k_mode` that cuSPARSELt's search found."""
@@ -141,11 +143,11 @@ class Summary(TypedDict, total=False):
     identity: dict[str, str]
     command: str
     overrides: list[str]
-    config: dict[str, Any]
+    config: PlainData
     environment: Environment
 
 
-def is_faster(figures: Mapping[str, float]) -> bool | None:
+def is_faster(figures: Figures) -> bool | None:
     """Return True if a file is faster than the dense one, False if it is slower, and None if the timing cannot tell."""
     speedup = figures.get("speedup", 1.0)
     if figures.get("speedup_low", speedup) > NOISE:

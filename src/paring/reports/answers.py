@@ -11,10 +11,10 @@ from typing import Any
 from paring.migrations import FIRST_FILE
 from paring.records.metrics import ACCURACY, Metric, metric_in
 from paring.records.searches import Search, Trial, best_of, frontier_of, measured, passes
-from paring.records.summaries import NOISE, Summary, shipped_bytes
-from paring.reports.curves import aggregate, means_of
+from paring.records.summaries import NOISE, Figures, Summary, shipped_bytes
+from paring.reports.curves import Point, aggregate, means_of
 from paring.reports.labels import job_title, ratio_in_words, speed_in_words
-from paring.reports.results import Run, speedup_in
+from paring.reports.results import Row, Run, speedup_in
 
 MAY_BE_LEARNED = (
     "The validation samples came out of the training data. If the dense model was trained on them, their drops do not "
@@ -34,18 +34,18 @@ class Frontier:
     """The search, or the first run of the recommended recipe."""
     title: str
     axis: str
-    dense: dict[str, float]
-    points: list[dict[str, Any]]
+    dense: Figures
+    points: list[Point]
     limit: float
     """The worst score that the tolerance allows."""
     metric: Metric
-    chosen: dict[str, Any] | None = None
+    chosen: Point | None = None
     headline: str = "No trial has finished."
     notes: list[str] = field(default_factory=list)
     met: bool = False
     file: Path | None = None
 
-    def recommend(self, chosen: dict[str, Any], headline: str, file: Path, *, met: bool) -> None:
+    def recommend(self, chosen: Point, headline: str, file: Path, *, met: bool) -> None:
         """Choose a point. If its file is not worth shipping, say so instead of naming the file."""
         self.chosen = chosen
         if self.run.objections:
@@ -60,7 +60,7 @@ class Frontier:
         return [cost for cost in ("latency_ms", "bytes") if cost in self.dense]
 
 
-def gains(figures: Mapping[str, float]) -> str:
+def gains(figures: Figures) -> str:
     """Word what a file gains over the dense one, such as "2.0x faster and 4.0x smaller"."""
     size = ratio_in_words(figures["times_smaller"], "smaller", "larger")
     return f"{speed_in_words(figures)} and {size}" if "speedup" in figures else size
@@ -70,7 +70,7 @@ def _points(tolerance: float) -> str:
     return "1 point" if tolerance == 1 else f"{tolerance:g} points"
 
 
-def _loss_in_words(figures: Mapping[str, float], where: str, metric: Metric) -> str:
+def _loss_in_words(figures: Figures, where: str, metric: Metric) -> str:
     shown = metric.shown_points
     unit = "points" if metric == ACCURACY else f"points of {metric.title}"
     text = f"{shown(figures['drop'])} {unit} lost on {where}"
@@ -79,7 +79,7 @@ def _loss_in_words(figures: Mapping[str, float], where: str, metric: Metric) -> 
     return text
 
 
-def _resolution_notes(figures: Mapping[str, float], tolerance: float) -> list[str]:
+def _resolution_notes(figures: Figures, tolerance: float) -> list[str]:
     """Return a note if the interval of the loss is too wide to judge it by the tolerance."""
     margin = (figures["drop_high"] - figures["drop_low"]) / 2 if "drop_low" in figures else 0.0
     if not margin > tolerance:
@@ -93,7 +93,7 @@ def _resolution_notes(figures: Mapping[str, float], tolerance: float) -> list[st
     ]
 
 
-def _test_figures(summary: Summary, goal: str = "latency") -> dict[str, float]:
+def _test_figures(summary: Summary, goal: str = "latency") -> Figures:
     """Return a run's gains, and its drop on the test split.
 
     Where the summary has no paired interval, the two scores count as unrelated, which makes the interval wider.
@@ -132,7 +132,7 @@ def _alternatives(search: Search, folder: Path, best: Trial) -> list[str]:
     return lines
 
 
-def _search_notes(search: Search, folder: Path, best: Trial, tested: Mapping[str, float]) -> list[str]:
+def _search_notes(search: Search, folder: Path, best: Trial, tested: Figures) -> list[str]:
     """Say how the best trial was chosen, what else there is, and what casts doubt on the choice."""
     metric = metric_in(search)
     tolerance = search["max_drop"]
@@ -226,7 +226,7 @@ def comparable(runs: Sequence[Run]) -> list[list[Run]]:
     return list(groups.values())
 
 
-def _choose(points: Sequence[dict[str, Any]], goal: str) -> dict[str, Any]:
+def _choose(points: Sequence[Point], goal: str) -> Point:
     """Return the smallest of the points. For latency, only those count that are about as fast as the fastest."""
     if goal != "size":
         fastest = max(point["speedup"] for point in points)
@@ -295,12 +295,12 @@ def frontiers_of(runs: Sequence[Run], goal: str, tolerance: float | None) -> lis
     return searches + [_sweep_frontier(group, goal, tolerance) for group in comparable(runs)]
 
 
-def trial_rows(search: Search) -> list[dict[str, Any]]:
+def trial_rows(search: Search) -> list[Row]:
     """Return a row for each trial, with its validation figures and a `verdict` in words."""
     shown = metric_in(search).shown_points
     rows = []
     for trial in search["trials"]:
-        row: dict[str, Any] = {**trial, "verdict": f"{trial['status']}: {trial.get('reason', 'not to its end')}"}
+        row: Row = {**trial, "verdict": f"{trial['status']}: {trial.get('reason', 'not to its end')}"}
         if trial["status"] == "finished":
             row |= trial["validation"]
             row["verdict"] = "within" if passes(search, trial) else "outside"

@@ -4,15 +4,20 @@ import json
 import os
 import re
 import statistics
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
+from paring.records.summaries import Figures
 from paring.reports.labels import short_label
-from paring.reports.results import Run, find_runs, result_row
+from paring.reports.results import Row, Rows, Run, find_runs, result_row
 
 Item = TypeVar("Item")
+Point = dict[str, Any]
+"""A recipe's names and figures, as a chart or a table shows them."""
+_Recipe = dict[str, str]
+"""A run's settings, with `prune=asp` for a group's choice and `prune.n=2` for a value."""
 AXES = {
     "sparsity": ("prune.sparsity", "prune.n", "prune.threshold", "prune.max_drop", "prune.acc_loss_threshold"),
     "macs": ("prune.macs", "shrink.macs", "shrink.sparsity", "shrink.weights", "shrink.latency", "shrink.count",
@@ -39,14 +44,14 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Any]) -> dict[Any, list
     return groups
 
 
-def means_of(rows: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> dict[str, float]:
+def means_of(rows: Rows, keys: Sequence[str]) -> Figures:
     """Return the mean of each of the keys that all rows have a value for."""
     known = [key for key in keys if all(row.get(key) is not None for row in rows)]
     return {key: statistics.fmean(row[key] for row in rows) for key in known}
 
 
-def _settings(run: Run) -> dict[str, str]:
-    """Return the run's recipe, with `prune=asp` for a group's choice and `prune.n=2` for a value."""
+def _settings(run: Run) -> _Recipe:
+    """Return the run's recipe, with the digests of its code, data and files."""
     flat = {}
     for section, values in run.summary.get("config", {"run": run.name}).items():
         if not isinstance(values, dict):
@@ -58,20 +63,20 @@ def _settings(run: Run) -> dict[str, str]:
     return {key: value for key, value in flat.items() if not key.startswith(_IRRELEVANT)}
 
 
-def _label(settings: dict[str, str], keys: Iterable[str]) -> str:
+def _label(settings: _Recipe, keys: Iterable[str]) -> str:
     """Write the settings of `keys` as overrides: the methods first, and nothing that is switched off."""
     ordered = sorted(keys, key=lambda key: (key not in _METHODS, not key.startswith(_METHODS), key))
     said = [key for key in ordered if settings.get(key) not in (None, "null", "[]", "{}")]
     return " ".join(f"{key}={settings[key]}" for key in said if key not in _METHODS or settings[key] != "none")
 
 
-def _means_by_seed(runs: Sequence[Run]) -> list[dict[str, float]]:
+def _means_by_seed(runs: Sequence[Run]) -> list[Figures]:
     """Average the runs that repeat a seed, so that they neither weigh on the mean nor narrow the spread."""
     repeats = grouped(map(result_row, runs), lambda row: row["run"] if row["seed"] is None else row["seed"])
     return [means_of(rows, _MEANS) for rows in repeats.values()]
 
 
-def _tell_apart(points: Sequence[dict[str, Any]]) -> None:
+def _tell_apart(points: Sequence[Point]) -> None:
     """Add to the points' common label the first settings in which they differ, and a number if those do not suffice."""
     recipes = [point["recipe"].split() for point in points]
     common = set(recipes[0]).intersection(*recipes)
@@ -86,7 +91,7 @@ def _tell_apart(points: Sequence[dict[str, Any]]) -> None:
             point["label"] += f" ({suffix})"
 
 
-def _varied(recipes: Sequence[dict[str, str]]) -> set[str]:
+def _varied(recipes: Sequence[_Recipe]) -> set[str]:
     """Return the keys whose values differ, but not those that differ only because two methods' defaults do."""
     by_option: dict[tuple[str, str | None], set[str]] = {}
     for settings in recipes:
@@ -96,7 +101,7 @@ def _varied(recipes: Sequence[dict[str, str]]) -> set[str]:
     return {key for (key, _), seen in by_option.items() if len(seen) > 1}
 
 
-def _naming_keys(recipes: Sequence[dict[str, str]]) -> set[str]:
+def _naming_keys(recipes: Sequence[_Recipe]) -> set[str]:
     """Return the keys by which these recipes are named."""
     keys = _varied(recipes)
     # Code, data and files are named only where nothing else tells two recipes apart.
@@ -106,7 +111,7 @@ def _naming_keys(recipes: Sequence[dict[str, str]]) -> set[str]:
     return {*keys, *_METHODS, "quant.size_budget"}  # a budget turns `weight_bits` into a ceiling
 
 
-def _point(runs: Sequence[Run], keys: set[str]) -> dict[str, Any]:
+def _point(runs: Sequence[Run], keys: set[str]) -> Point:
     """Sum up the runs of one recipe, which is named by `keys`."""
     settings = _settings(runs[0])
     metric = runs[0].metric.name
@@ -134,7 +139,7 @@ def _point(runs: Sequence[Run], keys: set[str]) -> dict[str, Any]:
     }
 
 
-def aggregate(runs: Sequence[Run]) -> list[dict[str, Any]]:
+def aggregate(runs: Sequence[Run]) -> list[Point]:
     """Return one point for each recipe: runs that differ in their seed alone. `curve` names the line it lies on.
 
     The `score` and its spread are also under the metric's own name.
@@ -154,7 +159,7 @@ def _overrides(run: Run) -> dict[str, str]:
     return {key: value for key, _, value in parts if not key.startswith("hydra")}
 
 
-def result_rows(runs: Sequence[Run]) -> list[dict[str, Any]]:
+def result_rows(runs: Sequence[Run]) -> list[Row]:
     """Return a row for each finished run, with a column for each key whose value is not the same in all."""
     runs = [run for run in runs if run.summary]
     overrides = list(map(_overrides, runs))
@@ -178,6 +183,6 @@ def _value_at(config: Any, key: str, otherwise: Any) -> Any:
     return json.dumps(config) if isinstance(config, dict | list) else config
 
 
-def load_runs(*folders: str | os.PathLike[str]) -> list[dict[str, Any]]:
+def load_runs(*folders: str | os.PathLike[str]) -> list[Row]:
     """Return the finished runs under these folders as the rows of `results.csv`, ready for `pandas.DataFrame`."""
     return result_rows(find_runs([Path(folder).expanduser() for folder in folders]))

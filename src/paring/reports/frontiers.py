@@ -1,10 +1,10 @@
 """The charts that answer the question: which recipe scores best for its cost."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 from paring.reports.answers import Frontier
+from paring.reports.curves import Point
 from paring.reports.figures import (
     BLUE,
     GREY,
@@ -12,6 +12,7 @@ from paring.reports.figures import (
     ORANGE,
     RED,
     Figure,
+    Trace,
     as_text,
     classes_that_lost,
     figure,
@@ -26,22 +27,22 @@ _MOST_HOVER_WORDS = 24
 _COSTS = {"latency_ms": ("latency", "milliseconds", 1.0), "bytes": ("size", "megabytes on disk", 1e-6)}
 
 
-def front_of(frontier: Frontier, cost: str) -> list[Mapping[str, Any]]:
+def front_of(frontier: Frontier, cost: str) -> list[Point]:
     """Return the points that no other beats in both score and `cost`, from the cheapest up."""
     sign = frontier.metric.sign
-    front: list[Mapping[str, Any]] = []
+    front: list[Point] = []
     for point in sorted(frontier.points, key=lambda point: (point[cost], -sign * point["score"])):
         if not front or sign * point["score"] > sign * front[-1]["score"]:
             front.append(point)
     return front
 
 
-def _hover_text(point: Mapping[str, Any]) -> str:
+def _hover_text(point: Point) -> str:
     words = point["detail"].split()[:_MOST_HOVER_WORDS]
     return f"<b>{as_text(point['label'])}</b><br>" + "<br>".join(map(as_text, words))
 
 
-def _labelled(front: list[Mapping[str, Any]], chosen: Mapping[str, Any] | None) -> list[Mapping[str, Any]]:
+def _labelled(front: list[Point], chosen: Point | None) -> list[Point]:
     """Return the points that get a label: the chosen one, and a few that are spread along the front."""
     spread = front[:: math.ceil(len(front) / _MOST_LABELS) or 1]
     if chosen is None:
@@ -55,7 +56,7 @@ def _score_against(frontier: Frontier, cost: str) -> Figure:
     front = front_of(frontier, cost)
     chosen = frontier.chosen
 
-    def trace(title: str, points: list[Any], **marker: Any) -> dict[str, Any]:
+    def trace(title: str, points: list[Point], **marker: Any) -> Trace:
         return {
             "name": title,
             "mode": "markers",

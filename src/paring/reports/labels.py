@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
-from paring.records.summaries import is_faster
+from paring.records.summaries import Figures, is_faster
+from paring.system.files import PlainData
 
 _SHARES = {0.5: "half the", 0.25: "a quarter of the"}
 _GOALS = {"macs": "MACs", "weights": "weights", "latency": "time"}
@@ -18,7 +18,7 @@ def ratio_in_words(ratio: float, better: str, worse: str, digits: int = 1) -> st
     return f"{1 / ratio:.{digits}f}x {worse}"
 
 
-def speed_in_words(figures: Mapping[str, float], digits: int = 1) -> str:
+def speed_in_words(figures: Figures, digits: int = 1) -> str:
     """Word a file's speed-up, which is "no faster" where the timing cannot tell."""
     if is_faster(figures) is None:
         return "no faster"
@@ -33,7 +33,7 @@ def _share_in_words(share: float) -> str:
     return _SHARES.get(share, _percent(share))
 
 
-def _what_is_left(section: Mapping[str, Any]) -> str:
+def _what_is_left(section: PlainData) -> str:
     """Say what a cut leaves, such as "half the MACs"."""
     for key, what in _GOALS.items():
         if section.get(key) is not None:
@@ -41,7 +41,7 @@ def _what_is_left(section: Mapping[str, Any]) -> str:
     return f"{_share_in_words(round(1 - (section.get('sparsity') or 0), 6))} channels"
 
 
-def _quantization_label(section: Mapping[str, Any], language: bool) -> str:
+def _quantization_label(section: PlainData, language: bool) -> str:
     if budget := section.get("size_budget"):
         if not language:
             return "mixed bits"
@@ -52,7 +52,7 @@ def _quantization_label(section: Mapping[str, Any], language: bool) -> str:
     return "int8" if bits in (7, 8) and not language else f"{bits}-bit"
 
 
-def _method_label(group: str, section: Mapping[str, Any], language: bool) -> str:
+def _method_label(group: str, section: PlainData, language: bool) -> str:
     match group, section["kind"]:
         case ("shrink", "channels") | ("prune", "channel"):
             return _what_is_left(section)
@@ -71,7 +71,7 @@ def _method_label(group: str, section: Mapping[str, Any], language: bool) -> str
     return str(section.get("_target_", section["kind"])).rpartition(".")[2]
 
 
-def short_label(config: Mapping[str, Any]) -> str:
+def short_label(config: PlainData) -> str:
     """Name the config's methods in a few words each, or return "dense" if it has none."""
     language = (config.get("data") or {}).get("kind") == "text"
     parts = ["an earlier run"] if config.get("start") else []
@@ -86,7 +86,7 @@ def _last_part(path: str) -> str:
     return re.split(r"[/\\]", path)[-1]
 
 
-def job_title(config: Mapping[str, Any]) -> str:
+def job_title(config: PlainData) -> str:
     """Name the config's model and data, such as "resnet18 on flowers"."""
     model = config.get("model") or {}
     data = config.get("data") or {}

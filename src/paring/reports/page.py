@@ -15,14 +15,14 @@ from paring.reports.curves import result_rows
 from paring.reports.figures import sensitivity, summary_charts, sweep_curves, training
 from paring.reports.frontiers import frontier_charts
 from paring.reports.ranking import Ranking, ranking_table
-from paring.reports.results import Run, scan_rows
+from paring.reports.results import Rows, Run, scan_rows
 from paring.reports.templating import render
 from paring.system.files import write_text
 
 _MOST_DETAILED = 12  # runs whose own charts are on a page of several
 
 
-def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+def write_csv(path: Path, rows: Rows) -> None:
     """Write the rows, with a column for each key that any of them has."""
 
     def as_text(value: Any) -> Any:  # a spreadsheet would run a name that starts like a formula

@@ -15,15 +15,16 @@ import numpy as np
 
 from paring.records.metrics import Metric
 from paring.reports.answers import comparable
-from paring.reports.curves import AXES, aggregate, grouped
+from paring.reports.curves import AXES, Point, aggregate, grouped
 from paring.reports.labels import job_title
-from paring.reports.results import Run
+from paring.reports.results import Row, Rows, Run
 from paring.reports.significance import Difference, difference_of
 
 _ALPHA = 0.05  # for all of a ranking's comparisons together
 _EXTREME_SPARSITY = 0.97  # beyond this, the axis is logarithmic
 AXIS_TITLES = {"sparsity": "sparsity", "macs": "MACs", "bits": "weight bits", "packed_bytes": "bytes"}
-Point = dict[str, Any]
+_BySeed = Mapping[object, Any]
+"""For each seed, the scores on the blocks of the test samples."""
 
 
 @dataclass
@@ -63,7 +64,7 @@ class Ranking:
         return {density: f"{100 - 100 * density:g}%" for density in densities}
 
 
-def shifted_scores(points: Sequence[Mapping[str, Any]], deviations: int) -> list[float]:
+def shifted_scores(points: Rows, deviations: int) -> list[float]:
     """Return each point's mean score plus so many standard deviations over its seeds."""
     return [point["score"] + deviations * point["score_std"] for point in points]
 
@@ -118,7 +119,7 @@ def _place(points: Sequence[Point]) -> str:
     return axis
 
 
-def _by_seed(point: Point, runs: Mapping[str, Run]) -> dict[object, Any]:
+def _by_seed(point: Point, runs: Mapping[str, Run]) -> _BySeed:
     """Return each seed's score on each block of the test samples. Repeats of a seed count as their mean."""
     found: dict[object, list[Any]] = {}
     for name in point["names"]:
@@ -129,7 +130,7 @@ def _by_seed(point: Point, runs: Mapping[str, Run]) -> dict[object, Any]:
     return {seed: np.mean(np.broadcast_arrays(*repeats), 0) for seed, repeats in found.items()}
 
 
-def _paired(ours: Mapping[object, Any], theirs: Mapping[object, Any]) -> Difference | None:
+def _paired(ours: _BySeed, theirs: _BySeed) -> Difference | None:
     """Compare two methods on the seeds that both have. Where a run has not kept its blocks, only the seeds count."""
     pairs = [(ours[seed], theirs[seed]) for seed in ours if seed in theirs]
     if len({len(side) for pair in pairs for side in pair}) > 1:
@@ -137,7 +138,7 @@ def _paired(ours: Mapping[object, Any], theirs: Mapping[object, Any]) -> Differe
     return difference_of(np.array([a - b for a, b in pairs])) if pairs else None
 
 
-def rank_level(points: list[Point], scores: Sequence[Mapping[object, Any]], alpha: float) -> None:
+def rank_level(points: list[Point], scores: Sequence[_BySeed], alpha: float) -> None:
     """Give each point its rank, and its difference from the best with an interval.
 
     `points` are in order, with the best first. A new rank begins only where all above beat all below. `more_seeds` is
@@ -218,7 +219,7 @@ def rankings_of(runs: Sequence[Run]) -> list[Ranking]:
     return [ranking for ranking in found if len(ranking.points) > 1]
 
 
-def ranking_rows(rankings: Sequence[Ranking]) -> list[Point]:
+def ranking_rows(rankings: Sequence[Ranking]) -> list[Row]:
     """Return the rows of `ranking.csv`. A difference is a score less the best one, in the score's own unit."""
     keys = ("recipe", "rank", "score", "difference", "low", "high", "method", "level", "seeds", "more_seeds",
             "score_std", "dense_score", "sparsity", "steps", "samples_seen", "method_seconds")  # fmt: skip

@@ -5,7 +5,7 @@ import json
 import math
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
@@ -15,8 +15,8 @@ from paring.records.metrics import Metric, metric_in
 from paring.records.reading import read_record
 from paring.records.scans import Point, Table, read_table
 from paring.records.searches import NAME, Search, read_search
-from paring.records.summaries import BLOCKS, FORMAT, PICTURES, STAGES, Summary, shipped_bytes
-from paring.system.files import read_text
+from paring.records.summaries import BLOCKS, FORMAT, PICTURES, STAGES, History, Summary, shipped_bytes
+from paring.system.files import PlainData, read_text
 
 _SCANS = "sensitivity*.json"
 _REQUIRED = {
@@ -24,6 +24,9 @@ _REQUIRED = {
     "compressed": ("macs", "sparsity"),
     "exported": ("agreement", "bytes", "latency_ms"),
 }
+Row = dict[str, Any]
+"""A row of a table, with its cells by their columns."""
+Rows = Sequence[Mapping[str, Any]]
 
 
 @dataclass
@@ -35,7 +38,7 @@ class Run:
     folder: Path
     summary: Summary = field(default_factory=Summary)
     """It is empty unless a run has finished."""
-    history: list[dict[str, float]] = field(default_factory=list)
+    history: History = field(default_factory=list)
     scans: list[Table] = field(default_factory=list)
     search: Search | None = None
     """The search, if the folder holds one. Then `summary` is its winner's."""
@@ -43,7 +46,7 @@ class Run:
     """The content of the file `BLOCKS`, if the run has one."""
 
     @property
-    def config(self) -> dict[str, Any]:
+    def config(self) -> PlainData:
         return self.summary.get("config", {})
 
     @property
@@ -91,7 +94,7 @@ def speedup_in(summary: Summary) -> float | None:
     return None if dense is None or exported is None else dense / exported
 
 
-def result_row(run: Run) -> dict[str, Any]:
+def result_row(run: Run) -> Row:
     """Return a finished run's row of `results.csv`."""
     summary = run.summary
     dense, compressed, exported = (summary[stage] for stage in STAGES)
@@ -134,7 +137,7 @@ def level_label(point: Point) -> str:
     return f"{point['n']:g}:{point['m']:g}" if "n" in point else f"{100 * point['sparsity']:.4g}%"
 
 
-def scan_rows(table: Table) -> list[dict[str, Any]]:
+def scan_rows(table: Table) -> list[Row]:
     """Return a row for each point of each of the scan's curves."""
     curves = {**table["layers"], "(whole model)": table.get("whole_model", [])}
     return [

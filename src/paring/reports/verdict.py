@@ -11,7 +11,7 @@ from paring.records.summaries import NOISE, STAGES, Figures, KernelRow, Summary,
 from paring.reports.labels import ratio_in_words, speed_in_words
 from paring.reports.terminal import say, show_table
 
-Row = tuple[str, ...]
+Cells = tuple[str, ...]
 HEADINGS = ("", "Dense", "Compressed", "Exported", "Against dense")
 _OTHER_SCORES = {
     "cosine": "Cosine to dense",
@@ -59,18 +59,18 @@ def _inputs_in_words(summary: Summary) -> str:
     return f"one sample is {shapes}{prepared}"
 
 
-def _row(label: str, stages: Sequence[Figures], key: str, form: Callable[[float], str], against: str = "") -> Row:
+def _row(label: str, stages: Sequence[Figures], key: str, form: Callable[[float], str], against: str = "") -> Cells:
     """Return a row with one figure of each stage that has it."""
     return label, *(form(stage[key]) if key in stage else "" for stage in stages), against
 
 
-def _score_rows(summary: Summary) -> list[Row]:
+def _score_rows(summary: Summary) -> list[Cells]:
     """Return the rows of the scores, or without labels those of how close the file is to the dense model."""
     metric = metric_in(summary)
     stages = [summary[stage] for stage in STAGES]
     dense, _, exported = stages
 
-    def of_file(label: str, key: str, form: str = ".4f") -> Row:
+    def of_file(label: str, key: str, form: str = ".4f") -> Cells:
         return label, "", "", format(exported[key], form), ""
 
     if metric.name not in exported:
@@ -94,7 +94,7 @@ def _score_rows(summary: Summary) -> list[Row]:
     return [_row(label, stages, metric.name, metric.shown, f"{change} points"), *others]
 
 
-def summary_rows(summary: Summary) -> list[Row]:
+def summary_rows(summary: Summary) -> list[Cells]:
     """Return the score, size and speed, and sparsity and MACs where a method changed them. The page has the rest."""
     dense, compressed, exported = (summary[stage] for stage in STAGES)
     size = shipped_bytes(summary)

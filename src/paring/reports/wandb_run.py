@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from http.client import HTTPException
 from pathlib import Path
@@ -14,12 +14,13 @@ from urllib.request import Request, urlopen
 from paring.errors import warn
 from paring.records.metrics import Metric, metric_in
 from paring.records.scans import Table
-from paring.records.summaries import STAGES
+from paring.records.summaries import STAGES, Figures
 from paring.reports.answers import Frontier
 from paring.reports.curves import grouped
 from paring.reports.frontiers import front_of
 from paring.reports.ranking import AXIS_TITLES, Ranking, ranking_rows
-from paring.reports.results import Run, scan_rows
+from paring.reports.results import Rows, Run, scan_rows
+from paring.system.files import PlainData
 
 STEP = "trainer/global_step"
 _LAYER_COLUMNS = ("name", "weights", "sparsity", "pattern", "weight_bits", "activation_bits")
@@ -95,13 +96,13 @@ class Tracker:
 
     def start(
         self,
-        settings: Mapping[str, Any],
+        settings: PlainData,
         folder: Path,
         *,
         run_id: str | None,
         group: str | None,
         job_type: str,
-        config: dict[str, Any],
+        config: PlainData,
     ) -> None:
         """Open the W&B run, by the config's `logger` section in `settings`."""
         self.log_model = settings["log_model"]
@@ -139,17 +140,17 @@ class Tracker:
                 self.run.define_metric(pattern, step_metric=STEP)
             self.working = True
 
-    def log_step(self, values: Mapping[str, float]) -> None:
+    def log_step(self, values: Figures) -> None:
         if self.working:
             with self._guarded():
                 self.run.log({STEP if key == "step" else key: value for key, value in values.items()})
 
-    def _table(self, rows: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> Any:
+    def _table(self, rows: Rows, columns: Sequence[str]) -> Any:
         if len(rows) > _MAX_ROWS:
             warn(f"W&B keeps {_MAX_ROWS} rows of a table; the CSV has all", stacklevel=2)
         return self.wandb.Table(list(columns), [[row.get(key) for key in columns] for row in rows[:_MAX_ROWS]])
 
-    def _line_chart(self, rows: Sequence[Mapping[str, Any]], columns: Sequence[str], title: str) -> Any:
+    def _line_chart(self, rows: Rows, columns: Sequence[str], title: str) -> Any:
         """Return a chart whose x, y and line names are the first three `columns`."""
         x, y, stroke = columns[:3]
         return self.wandb.plot.line(self._table(rows, columns), x, y, stroke, title)
@@ -210,7 +211,7 @@ class Tracker:
             table = self._table(rows, list(rows[0]))
             self.run.log({f"{prefix}/curves": curves, f"{prefix}/answer": ranking.headline, f"{prefix}/table": table})
 
-    def log_sweep(self, points: Sequence[dict[str, Any]]) -> None:
+    def log_sweep(self, points: Rows) -> None:
         """Log the table of recipes, and each metric's curves against sparsity, size and latency."""
         if not self.working:
             return
@@ -245,7 +246,7 @@ class Tracker:
                 logged[f"{prefix}/frontier_{cost}"] = self._line_chart(lines, (cost, "score", "line", "label"), title)
             self.run.log(logged)
 
-    def log_table(self, key: str, rows: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> None:
+    def log_table(self, key: str, rows: Rows, columns: Sequence[str]) -> None:
         if self.working:
             with self._guarded():
                 self.run.log({key: self._table(rows, columns)})

@@ -1,10 +1,10 @@
 """Every combination of the surveyed settings, ranked by a cost and a damage that need no training."""
 
-from collections.abc import Mapping
 from itertools import product
 from typing import Any, NamedTuple
 
 from paring.search.recipes import Recipe
+from paring.system.files import PlainData
 
 _LASTING = {"scale": 1.0, "channels": 1.0, "blocks": 0.5, "sparsity": 0.6, "bits": 0.6}
 """The share of each kind's damage that fine-tuning leaves, against that of a cut, which has been refitted already."""
@@ -20,7 +20,7 @@ class Candidate(NamedTuple):
     """The time of a training step, against the dense model's."""
 
 
-def candidates(facts: Mapping[str, Any], goal: str, bits: int | None) -> list[Candidate]:
+def candidates(facts: PlainData, goal: str, bits: int | None) -> list[Candidate]:
     """Return every combination, from the cheapest up. `bits` is the weights' width where it is not lowered.
 
     A point of a curve is [setting, share of the cost, damage]. One of channels also has the share of the MACs.

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from paring.layers.checkpoints import read_checkpoint
+from paring.records.summaries import Figures
 from paring.reports.terminal import Bars
 from paring.run.shipping.files import dense_artifact, graphs_of
 from paring.run.shipping.scores import split_of, targets_of
@@ -39,7 +40,7 @@ class Evaluator:
         threads, seconds = settings.latency_threads, settings.latency_seconds
         return self.run.backend.time([self.dense, *others], self.batch, threads=threads, seconds=seconds, progress=None)
 
-    def dense_figures(self) -> dict[str, float]:
+    def dense_figures(self) -> Figures:
         (outputs,) = self.run.backend.outputs(self.split, self.dense)
         score = evaluate(self.scorer, outputs, self.targets)[self.scorer.metric.name]
         figures = {"score": score, "samples": sum(map(len, self.targets)), "bytes": self.dense.size}
@@ -47,7 +48,7 @@ class Evaluator:
             figures["latency_ms"] = timings[0].ms
         return figures
 
-    def figures(self, path: Path, dense_ms: float | None) -> dict[str, float]:
+    def figures(self, path: Path, dense_ms: float | None) -> Figures:
         """Return a file's figures. The machine's speed drifts, so its time is `dense_ms` over its speed-up."""
         file = self.run.backend.open_file(path)
         dense, outputs = self.run.backend.outputs(self.split, self.dense, file)

@@ -1,12 +1,14 @@
 """Whether a trial is within the tolerance, allowing for the luck of the best among several."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+
+from paring.records.summaries import Figures
 
 _ALLOWANCE = 0.25  # trials share their samples and their teacher, so most of their luck is common to all
 
 
-def judged_drop(figures: Mapping[str, float], earlier: Sequence[Mapping[str, float]]) -> float:
+def judged_drop(figures: Figures, earlier: Sequence[Figures]) -> float:
     """Return the drop that a trial is held to.
 
     Divergence from the dense model varies far less between samples than the score does. A drop below what the trials

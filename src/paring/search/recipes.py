@@ -1,6 +1,6 @@
 """What a search may vary, and the overrides of `paring train` that a choice stands for."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ from paring.plugins.method import GROUPS
 from paring.plugins.registry import METHODS
 from paring.records.searches import Trial
 from paring.reports.labels import short_label
+from paring.system.files import PlainData
 
 ENDS = ("@first", "@last")
 """Few weights, which matter most. A new head's are small, so a ranking across layers would take them all."""
@@ -34,8 +35,8 @@ _DEPTHS = {
 }
 
 
-Groups = dict[str, dict[str, object]]
-"""Overrides by their group, each as its key and its value."""
+Overrides = dict[str, object]
+"""Values by the keys that they override."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Recipe:
         return smaller and coarser and (self.channels == earlier.channels or self.blocks == earlier.blocks)
 
 
-def fixed_keys(values: Mapping[str, Any], typed: Collection[str]) -> set[str]:
+def fixed_keys(values: PlainData, typed: Collection[str]) -> set[str]:
     """Return the groups and keys that the user has chosen, in any way. `values` is the config before its check."""
     fixed = set(map(key_of, typed))
     usual_kinds = {"fold": "auto", "bn": "auto", "optim": "adamw"}
@@ -100,7 +101,7 @@ class Space:
     goal: str
     config: Config
     fixed: set[str]
-    facts: Mapping[str, Any] = field(default_factory=dict)
+    facts: PlainData = field(default_factory=dict)
     """The survey."""
     careful: bool = False
     """Rounding after the training has cost too much, so trials train with it."""
@@ -145,9 +146,9 @@ class Space:
         parts.append(config.picked("prune", "quant", key_of(recipe.method or "quant")))
         return " + ".join(label for label in map(short_label, parts) if label != "dense") or "dense"
 
-    def _cuts(self, recipe: Recipe, earlier: Recipe, trains: bool) -> Groups:
+    def _cuts(self, recipe: Recipe, earlier: Recipe, trains: bool) -> dict[str, Overrides]:
         """Return the overrides that make the model smaller than `earlier`, by their group."""
-        groups: Groups = {}
+        groups: dict[str, Overrides] = {}
         if recipe.scale < earlier.scale:
             groups["resize"] = {"resize": "input", "resize.scale": recipe.scale}
         share = round(recipe.channels / earlier.channels, 4)
@@ -169,7 +170,7 @@ class Space:
             groups["shrink"] = {"shrink": "blocks", "shrink.count": recipe.blocks - earlier.blocks}
         return groups
 
-    def _rounding(self, recipe: Recipe, trains: bool) -> dict[str, object]:
+    def _rounding(self, recipe: Recipe, trains: bool) -> Overrides:
         if recipe.size:
             return {"quant": "ptq", "quant.size_budget": recipe.size}
         if recipe.format:
@@ -181,13 +182,13 @@ class Space:
         ends = "{@first:{weight_bits:7},@last:{weight_bits:7}}"
         return {"quant": "lsq" if trains else "ptq", "quant.weight_bits": recipe.bits, "quant.overrides": ends}
 
-    def _distillation(self) -> dict[str, object]:
+    def _distillation(self) -> Overrides:
         if not self.facts["features"]:
             return {"distill": "kd"}
         weight = 40 if self.config.optim.kind == "adamw" else 1  # SGD's steps grow with the loss, and diverge
         return {"distill": "kd", "distill.features": weight}
 
-    def _length(self, steps: int) -> dict[str, object]:
+    def _length(self, steps: int) -> Overrides:
         """Return the overrides for a training of so many steps. A long one is validated only at half time."""
         epochs = steps // self.facts["steps_per_epoch"]
         if steps and epochs < 3:
@@ -209,7 +210,7 @@ class Space:
             offered = METHODS[group][kind].options.keys()
             shared = {key: value for key, value in groups.get(group, {}).items() if key.partition(".")[2] in offered}
             groups[group] = {group: kind, **shared}
-        chosen: dict[str, object] = {}
+        chosen: Overrides = {}
         for group, values in groups.items():
             if group not in self.fixed or (group in _OWN and self.varies(group)):
                 chosen |= values

@@ -1,6 +1,6 @@
 """What each kind of compression saves, and what it costs before any training, from a small sample.
 
-Damage is the share of the output's energy that is lost. A curve is a list of [setting, share of the cost, damage].
+Damage is the share of the output's energy that is lost.
 """
 
 import math
@@ -37,6 +37,7 @@ from paring.methods.resize.callback import resize_input
 from paring.run.context import RunContext
 from paring.scoring.scorer import Scorer, evaluate
 from paring.search.recipes import ENDS, SAMPLES, Space
+from paring.system.files import PlainData
 from paring.system.seeding import kept_generators
 
 _JUDGED_SAMPLES = 128  # on which each change's damage is measured
@@ -48,6 +49,8 @@ _MACS_FOR_A_LAYER = 500_000  # that take as long as starting a kernel
 _STEP = 0.8  # from one share of the channels to the next
 _TRIED_SHARE = 0.5  # of the one cut that is made and scored
 _POINTS_FOR_A_NAT = 25  # of divergence between class scores, which is far steadier than the accuracy of so few samples
+Curve = list[list[float]]
+"""The points of one kind of change, each as [setting, share of the cost, damage]."""
 
 
 def _scales(side: int) -> list[float]:
@@ -75,10 +78,10 @@ def _cost(model: nn.Module, example: Inputs, goal: str) -> float:
     return sum(costs) or 1
 
 
-def _channels(planner: ChannelPlanner, goal: str, cost: Callable[[Cuts], float]) -> list[list[float]]:
+def _channels(planner: ChannelPlanner, goal: str, cost: Callable[[Cuts], float]) -> Curve:
     """Return the curve of ever deeper cuts. Each point also has the share of the MACs that is left."""
     left = planner.macs_left if goal == "latency" else planner.weights_left
-    curve: list[list[float]] = []
+    curve: Curve = []
     for step in range(1, 25):
         share = float(f"{_STEP**step:.2g}")
         counts = planner.by_score(left, share)
@@ -91,7 +94,7 @@ def _channels(planner: ChannelPlanner, goal: str, cost: Callable[[Cuts], float])
     return curve
 
 
-def _blocks(dense: nn.Module, batches: list[Inputs], cost: Callable[[Cuts], float]) -> list[list[float]]:
+def _blocks(dense: nn.Module, batches: list[Inputs], cost: Callable[[Cuts], float]) -> Curve:
     """Return the curve of removing up to two thirds of the residual blocks, the least harmful first."""
     edits = residual_blocks(dense, batches[0])
     count = 2 * len(edits) // 3
@@ -138,7 +141,7 @@ def _has_bfloat16_kernels() -> bool:
     return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
-def _training(config: Config, data: Data, dense: nn.Module, space: Space) -> dict[str, Any]:
+def _training(config: Config, data: Data, dense: nn.Module, space: Space) -> PlainData:
     """Return the batch size and the precision with which trials train, and how long the dense model's step takes."""
     on_cpu = device_of(dense).type == "cpu"
     is_free = not space.fixed & {"data.batch_size", "data.tuning_batch_size"}
@@ -200,7 +203,7 @@ class _Survey:
         remove_channels(model, cuts)
         return self._cost_share(model)
 
-    def _curve(self, change: Callable[[nn.Module, Any], object], settings: Iterable[float]) -> list[list[float]]:
+    def _curve(self, change: Callable[[nn.Module, Any], object], settings: Iterable[float]) -> Curve:
         """Return a point for each setting that the model allows."""
         curve = []
         for setting in settings:
@@ -224,7 +227,7 @@ class _Survey:
         calibrate(model, [self.example], method="mse")
         reestimate_bn(model, self.few)
 
-    def _add_channels(self, facts: dict[str, Any]) -> None:
+    def _add_channels(self, facts: PlainData) -> None:
         """Add the curve of channels, and the damage and the drop of one cut that is made and scored."""
         goal = self.space.goal
         options: dict[str, Any] = {"round_to": facts["round_to"], "max_ratio": _MAX_RATIO, "inputs": self.batches}
@@ -235,7 +238,7 @@ class _Survey:
             planner.cut(planner.for_macs(share) if goal == "latency" else planner.for_weights(share), self.batches)
             facts["untrained"] = [damage, _lost(self.run.scorer(), self.run.data, self.dense, planner.model)]
 
-    def add_curves(self, facts: dict[str, Any]) -> None:
+    def add_curves(self, facts: PlainData) -> None:
         """Add a curve for each kind of change that serves the goal, and that the user has left to the search."""
         space, example = self.space, self.example
         if space.goal == "latency" and space.varies("resize") and isinstance(example, Tensor) and example.dim() == 4:
@@ -253,14 +256,14 @@ class _Survey:
                 facts["blocks"] = _blocks(self.dense, self.few[: math.ceil(len(self.few) / 2)], self._cost_after)
 
 
-def survey(run: RunContext, dense: nn.Module, space: Space) -> dict[str, Any]:
+def survey(run: RunContext, dense: nn.Module, space: Space) -> PlainData:
     """Return the facts from which a search plans its trials."""
     began = time.perf_counter()
     trials = _Survey(run, dense, space)
     forward_began = time.perf_counter()
     with evaluating(dense):
         output, last_map = with_last_map(dense, trials.few[0])
-    facts: dict[str, Any] = {
+    facts: PlainData = {
         "forward_seconds": time.perf_counter() - forward_began,
         **_training(run.config, run.data, dense, space),
         # What a detector or a segmenter pools last is a gate's input, and matching that holds the training back.

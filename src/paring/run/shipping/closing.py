@@ -21,7 +21,7 @@ from paring.reports.wandb_run import Tracker
 from paring.run.storage.folder import TOKENIZER_FILES, WEIGHTS, RunFolder
 from paring.run.storage.provenance import environment
 from paring.run.storage.records import Record
-from paring.system.files import write_bytes, write_json, write_text
+from paring.system.files import PlainData, write_bytes, write_json, write_text
 
 _SHOWN_LAYERS = 3  # the most sensitive ones, which the terminal lists after a scan
 
@@ -169,9 +169,7 @@ def compare(
     return report
 
 
-def _start_in_group(
-    logger: Mapping[str, Any], folder: Path, name: str, job_type: str, config: dict[str, Any]
-) -> Tracker:
+def _start_in_group(logger: PlainData, folder: Path, name: str, job_type: str, config: PlainData) -> Tracker:
     """Start a W&B run in the group of the search or the sweep in `folder`."""
     tracker = Tracker()
     tracker.start({**logger, "name": name}, folder, run_id=None, group=folder.name, job_type=job_type, config=config)
@@ -213,7 +211,7 @@ def close_search(record: Record, folder: Path) -> None:
     _finish_summary(tracker, folder, "best")
 
 
-def close_sweep(folder: Path, logger: Mapping[str, Any], failures: Mapping[str, str]) -> None:
+def close_sweep(folder: Path, logger: PlainData, failures: Mapping[str, str]) -> None:
     """Write the report of everything in the folder, and log its curves as a W&B run."""
     runs = find_runs([folder])
     report = compare(runs, folder / "report.html", failures)

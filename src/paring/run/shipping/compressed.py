@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Self
 
 from torch import nn
 
@@ -13,6 +13,7 @@ from paring.records.summaries import History
 from paring.run.context import RunContext
 from paring.run.shipping.files import dense_artifact
 from paring.run.stored import compressed_model, unpacked
+from paring.system.files import PlainData
 from paring.targets.artifact import Artifact
 
 
@@ -32,7 +33,7 @@ class Compressed:
     one_off_seconds: float = 0.0
     """The time of the methods' work before and after the training."""
     history: History = field(default_factory=list)
-    rounds: list[dict[str, Any]] = field(default_factory=list)
+    rounds: list[PlainData] = field(default_factory=list)
     """The earlier results of a method that passes through several."""
 
     @cached_property

@@ -14,7 +14,7 @@ from paring.records.summaries import ShippedFile, Summary
 from paring.reports.templating import render
 from paring.reports.verdict import HEADINGS, summary_rows
 from paring.run.context import RunContext
-from paring.system.files import write_text
+from paring.system.files import PlainData, write_text
 
 _HEAD = '''"""Run the model that lies beside this file. README.md says what to install, and what the inputs are."""
 
@@ -29,11 +29,11 @@ import numpy as np
 '''
 
 
-def _graph_settings(file: ShippedFile) -> dict[str, Any]:
+def _graph_settings(file: ShippedFile) -> PlainData:
     """Return what makes `predict.py` fill the batch that was timed, and replay it from a CUDA graph."""
     if "graph_shapes" not in file:
         return {}
-    settings: dict[str, Any] = {"loading": {"timed_shapes": file["graph_shapes"]}}
+    settings: PlainData = {"loading": {"timed_shapes": file["graph_shapes"]}}
     one_sample = [*file["inputs"].values(), *file["outputs"].values()]
     batch_sizes = {shape[0] for shape in file["graph_shapes"] if shape}
     if all(shape[:1] == [1] for shape in one_sample) and len(batch_sizes) == 1:

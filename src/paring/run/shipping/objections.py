@@ -9,9 +9,11 @@ _SMALLER = 0.95  # of the dense file's bytes, up to which a file counts as small
 _MOST_POINTS = 3  # that int8 may cost; a good file loses under a point
 _MOST_KL = 0.1  # from the dense model, that int8 may cost; a good file has 0.02
 _ERROR_GROWTH = 4  # times the dense model's, for an error whose chance level is unknown
+Skills = tuple[float, float]
+"""How far above chance the dense model and the file are."""
 
 
-def _lost_most(summary: Summary, skills: tuple[float, float] | None) -> bool:
+def _lost_most(summary: Summary, skills: Skills | None) -> bool:
     """Return whether the file has lost over half of the dense model's score or skill, or multiplied its error."""
     metric = metric_in(summary)
     dense = summary["dense"].get("score")
@@ -46,7 +48,7 @@ def _is_plain_int8(summary: Summary) -> bool:
     return config["quant"]["kind"] == "ptq" and not is_cut and min(widths, default=32) >= 7
 
 
-def _fault_in_score(summary: Summary, skills: tuple[float, float] | None, has_labels: bool) -> str | None:
+def _fault_in_score(summary: Summary, skills: Skills | None, has_labels: bool) -> str | None:
     """Return the gravest reason for which the file's score is not good enough, if there is one."""
     metric = metric_in(summary)
     dense, exported = summary["dense"], summary["exported"]
@@ -70,7 +72,7 @@ def _fault_in_score(summary: Summary, skills: tuple[float, float] | None, has_la
     return f"8-bit quantization alone has cost {loss}; {advice}"
 
 
-def reasons_not_to_ship(summary: Summary, skills: tuple[float, float] | None, *, has_labels: bool = True) -> list[str]:
+def reasons_not_to_ship(summary: Summary, skills: Skills | None, *, has_labels: bool = True) -> list[str]:
     """Return the reasons for which the file is not worth shipping, and warn of each.
 
     `skills` are the dense model's and the file's on the test split. Without `has_labels` the dense model's answers are

@@ -1,7 +1,7 @@
 """Scoring a run's file beside the dense one, on the test and the validation split."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from paring.graph.layouts import faster_layout
 from paring.graph.spool import Spool
 from paring.records.summaries import BLOCKS, PICTURES, ClassRow, Figures
 from paring.run.context import RunContext
+from paring.run.shipping.objections import Skills
 from paring.scoring.pairs import as_reported, class_scores, paired_drop, scores_by_block
 from paring.scoring.scorer import evaluate
 from paring.system.files import write_text
@@ -57,7 +58,7 @@ class HeldOutScores:
         self.targets = targets_of(run.data, "test")
         self.labelled = "test" not in run.data.unlabelled
 
-    def reported(self, scores: Mapping[str, float]) -> Figures:
+    def reported(self, scores: Figures) -> Figures:
         """Return the scores that a summary keeps."""
         if not self.labelled:
             return {}
@@ -109,7 +110,7 @@ class HeldOutScores:
             if label < len(data.classes)
         ]
 
-    def skills(self) -> tuple[float, float] | None:
+    def skills(self) -> Skills | None:
         """Return how far above chance the dense file and the exported one are."""
         if not self.labelled:
             return None
