@@ -93,12 +93,14 @@ def passes(search: Search, trial: Trial) -> bool:
     return trial["status"] == "finished" and _judged_drop(trial) <= search["max_drop"]
 
 
+def answer_of(search: Search) -> Trial | None:
+    """Return the cheapest trial that passes, if one does."""
+    return next((trial for trial in _cheapest_first(search) if passes(search, trial)), None)
+
+
 def best_of(search: Search) -> Trial | None:
     """Return the cheapest trial that passes, or else the nearest to passing."""
-    for trial in _cheapest_first(search):
-        if passes(search, trial):
-            return trial
-    return min(measured(search), key=_judged_drop, default=None)
+    return answer_of(search) or min(measured(search), key=_judged_drop, default=None)
 
 
 def frontier_of(search: Search) -> list[Trial]:

@@ -16,21 +16,21 @@ _FAST_FORMAT = "iq4_nl"  # a 4-bit type that has fast kernels on every processor
 
 def _next_size(search: Search) -> float | None:
     """Return the size at which the drop should just pass, from the nearest trials on each side of that."""
-    trials = [trial for trial in measured(search) if not trial["recipe"]["blocks"]]
-    passed = [trial["validation"] for trial in trials if passes(search, trial)]
+    tried = [trial["validation"] for trial in measured(search) if not trial["recipe"]["blocks"]]
+    passed = [figures for figures in tried if figures["judged_drop"] <= search["max_drop"]]
     if not passed:
         return None
     good = min(passed, key=itemgetter("bytes"))
-    smaller = [trial["validation"] for trial in trials if trial["validation"]["bytes"] < good["bytes"]]
+    smaller = [figures for figures in tried if figures["bytes"] < good["bytes"]]
     bad = max(smaller, key=itemgetter("bytes"), default=None)
     refused = [trial["recipe"]["size"] or 0 for trial in search["trials"] if trial["status"] == "failed"]
     floor = max([*refused, 0 if bad is None else bad["bytes"]])
     if good["bytes"] < _CLOSE_ENOUGH**2 * floor:
         return None
-    if len(trials) == 1:
+    if len(tried) == 1:
         return max(_FIRST_SHARE * good["bytes"], math.sqrt(floor * good["bytes"]))
     # The divergence is far steadier than the drop, and the two go together.
-    worst = max((trial["validation"] for trial in trials), key=itemgetter("divergence"))
+    worst = max(tried, key=itemgetter("divergence"))
     wanted = _AIM * search["max_drop"] * worst["divergence"] / max(worst["judged_drop"], 1e-9)
     steepness = _STEEPNESS
     if bad is not None and bad["divergence"] > good["divergence"] > 0:

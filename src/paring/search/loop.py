@@ -1,7 +1,7 @@
 """A search from its dense baseline to its report."""
 
 import time
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import cast
@@ -13,7 +13,7 @@ from paring.errors import ParingError
 from paring.models.heads import keeps_head
 from paring.plugins.method import GROUPS
 from paring.records.metrics import metric_in
-from paring.records.searches import LATE, Trial, best_of, lineage, measured, passes
+from paring.records.searches import LATE, Trial, answer_of, best_of, lineage, measured, passes
 from paring.records.summaries import History
 from paring.reports.answers import MAY_BE_LEARNED, gains
 from paring.reports.labels import short_label
@@ -40,10 +40,20 @@ _GRACE = 0.04  # of the search's time, by which a trial may pass its deadline
 _CTRL_C = 130
 
 
+@dataclass
 class Loop:
-    def __init__(self, record: Record, log: TrialLog, space: Space, methods: list[str], launcher: Launcher) -> None:
-        self.record, self.config, self.log, self.search = record, record.config, log, log.search
-        self.space, self.methods, self.launcher = space, methods, launcher
+    """Proposes trials, has the `launcher` run them, and keeps their outcomes in the `log`."""
+
+    record: Record
+    log: TrialLog
+    space: Space
+    methods: list[str]
+    launcher: Launcher
+
+    def __post_init__(self) -> None:
+        self.config = self.record.config
+        self.search = self.log.search
+        self.trials = self.search["trials"]
         self.in_one_shot = goes_by_blocks(self.config)
 
     @cached_property
@@ -70,8 +80,8 @@ class Loop:
 
     def _measure_dense(self, began: float) -> None:
         """Score and time the dense model. The search's time counts from when that model was ready."""
-        ready = self.log.dense.checkpoint.stat().st_mtime if self.log.dense.checkpoint.exists() else began
-        self.log.mark = max(ready, began)
+        checkpoint = self.log.dense.checkpoint
+        self.log.mark = max(checkpoint.stat().st_mtime, began) if checkpoint.exists() else began
         if "dense" in self.search:
             return
         figures = self.evaluator.dense_figures()
@@ -99,14 +109,14 @@ class Loop:
         return self.launcher.record_for([step["overrides"] for step in line], start)
 
     def _overrides(self, recipe: Recipe) -> list[str]:
-        earlier = recipe_in(self.search["trials"][recipe.parent - 1]) if recipe.parent else Recipe()
+        earlier = recipe_in(self.trials[recipe.parent - 1]) if recipe.parent else Recipe()
         return self.space.overrides(recipe, earlier)
 
     def _add(self, recipe: Recipe, origin: str, seconds: float = 0.0) -> None:
         """List a trial that is still to run. Its training may take `seconds`."""
         overrides = self._overrides(recipe)
         trial = Trial(
-            number=len(self.search["trials"]) + 1,
+            number=len(self.trials) + 1,
             label=" ".join(overrides),
             origin=origin,
             recipe=asdict(recipe),
@@ -123,7 +133,7 @@ class Loop:
         except ParingError as error:
             trial.update({"status": "failed", "reason": str(error), "seconds": 0.0})
             warn(f"trial {trial['number']} ({trial['label']}) failed: {error}")
-        self.search["trials"].append(trial)
+        self.trials.append(trial)
 
     def _order(self, trial: Trial) -> TrialOrder:
         """Return the limits at which a trial stops itself."""
@@ -177,12 +187,12 @@ class Loop:
         log_trial(job.record, self.log.path, trial, history)
 
     def _run_open_trials(self) -> None:
-        trials = [trial for trial in self.search["trials"] if trial["status"] == "running"]
+        trials = [trial for trial in self.trials if trial["status"] == "running"]
         self.log.save()
         if not trials:
             return
         deadline = None  # the first trial always runs to its end, so that there is an answer
-        if len(self.search["trials"]) > 1:
+        if len(self.trials) > 1:
             deadline = time.time() + self.log.left - self._reserve() + _GRACE * 60 * self.search["minutes"]
         jobs = []
         for trial in trials:
@@ -196,8 +206,8 @@ class Loop:
 
     def _standing(self) -> str:
         minutes, seconds = divmod(max(round(self.log.left), 0), 60)
-        best = best_of(self.search)
-        if best is None or not passes(self.search, best):
+        best = answer_of(self.search)
+        if best is None:
             return f"[{minutes}:{seconds:02} left; no answer yet]"
         return f"[{minutes}:{seconds:02} left; best so far: {best['label']}, {gains(best['validation'])}]"
 
@@ -220,16 +230,15 @@ class Loop:
 
     def _propose(self) -> bool:
         """Add a trial for each free slot, and return whether there is any."""
-        trials = self.search["trials"]
-        if sum(trial["status"] == "failed" for trial in trials[-_MOST_FAILURES:]) == _MOST_FAILURES:
+        if sum(trial["status"] == "failed" for trial in self.trials[-_MOST_FAILURES:]) == _MOST_FAILURES:
             return False
-        before = len(trials)
+        before = len(self.trials)
         for _ in range(min(self.launcher.slots, self.config.search.trials - before)):
             proposal = self._next(self.log.left - self._reserve())
             if proposal is None:
                 break
             self._add(*proposal)
-        return len(trials) > before
+        return len(self.trials) > before
 
     def _survey(self) -> None:
         """Measure what each method saves and costs, if there is time for a trial after that."""
@@ -239,7 +248,7 @@ class Loop:
             self.space.facts = self.search["survey"] = survey(self.evaluator.run, self.evaluator.model, self.space)
 
     def _explore(self) -> None:
-        if not self.search["trials"]:
+        if not self.trials:
             safe_bits = 8 if self.in_one_shot else 7
             self._add(Recipe(bits=safe_bits if self.space.varies("quant") else None), "safe")
         self.space.facts = self.search.get("survey", {})
@@ -262,7 +271,7 @@ class Loop:
             best["warnings"] = list(dict.fromkeys([*best.get("warnings", []), *tested]))
         self.log.save()
         if best is None:
-            causes = "".join(f"\n  {trial['label']}: {trial.get('reason')}" for trial in self.search["trials"])
+            causes = "".join(f"\n  {trial['label']}: {trial.get('reason')}" for trial in self.trials)
             raise ParingError(f"no trial has finished:{causes}")
         close_search(self.record, self.log.path)
 

@@ -11,7 +11,7 @@ from itertools import accumulate
 from typing import Any
 
 from paring.records.metrics import metric_in
-from paring.records.searches import COSTS, Search, Trial, best_of, measured, passes
+from paring.records.searches import COSTS, Search, Trial, answer_of, best_of, measured, passes
 from paring.search.candidates import Candidate, candidates
 from paring.search.recipes import SAMPLES, Recipe, Space, recipe_in
 from paring.search.schedule import Clock
@@ -50,35 +50,36 @@ class Proposer:
 
     def __init__(self, search: Search, space: Space, methods: list[str], max_epochs: int, seed: int) -> None:
         self.search, self.space, self.methods, self.seed = search, space, methods, seed
-        facts, safe = search["survey"], search["trials"][0]
+        self.trials = search["trials"]
+        self.facts = search["survey"]
+        safe = self.trials[0]
         self.tolerance = search["max_drop"]
-        self.tried = [trial for trial in search["trials"] if trial.get("stopped") != "slow"]
-        self.most_steps = max_epochs * facts["steps_per_epoch"]
-        self.rate = facts["lr"]
+        self.tried = [trial for trial in self.trials if trial.get("stopped") != "slow"]
+        self.most_steps = max_epochs * self.facts["steps_per_epoch"]
+        self.rate = self.facts["lr"]
         self.bits = recipe_in(safe).bits
         self.point = metric_in(search).usual_tolerance(search["dense"].get("score", 1.0)) or 1.0
         """In the metric's own points, the loss that counts as one point of accuracy does."""
         self.rounding = {"drop": 0.0, "divergence": 0.0}
         """What every trial loses by its rounding alone. Only against the dense model's outputs does that show."""
         chooses_rounding = space.varies("quant") and "quant" not in space.fixed
-        if chooses_rounding and not self._rounding_pays(safe):
-            self.bits, facts = None, {**facts, "bits": []}
-        elif facts.get("imitates") and passes(search, safe) and safe["validation"]["drop_low"] > 0:
+        # The first trial only rounds. That pays if it has worked and serves the goal.
+        rounding_pays = safe["status"] == "finished"
+        if rounding_pays and space.goal == "latency":
+            rounding_pays = safe["validation"].get("speedup", 1.0) >= 1
+        if chooses_rounding and not rounding_pays:
+            self.bits = None
+            self.facts = self.facts | {"bits": []}
+        elif self.facts.get("imitates") and passes(search, safe) and safe["validation"]["drop_low"] > 0:
             self.rounding = safe["validation"]
-        if chooses_rounding and self._rounding_pays(safe):
+        if chooses_rounding and rounding_pays:
             has_lost = safe["validation"]["drop_low"] > 0 or not passes(search, safe)
             space.careful = has_lost and not self.rounding["drop"]
-        trained = (trial for trial in measured(search) if trial["origin"] != "safe" and not recipe_in(trial).method)
-        self.parents = list(trained) if space.carries else []
-        self.every = candidates(facts, space.goal, self.bits)
+        trained = [trial for trial in measured(search) if trial["origin"] != "safe" and not recipe_in(trial).method]
+        self.parents = trained if space.carries else []
+        self.every = candidates(self.facts, space.goal, self.bits)
         self.by_shape = {candidate.recipe.shape: candidate for candidate in self.every}
         self.clock = Clock(search, lambda trial: self.candidate_of(trial).effort)
-
-    def _rounding_pays(self, safe: Trial) -> bool:
-        """Return whether the first trial, which only rounds, has worked and serves the goal."""
-        if safe["status"] != "finished":
-            return False
-        return self.space.goal != "latency" or safe["validation"].get("speedup", 1.0) >= 1
 
     def candidate_of(self, trial: Trial) -> Candidate:
         return self.by_shape.get(recipe_in(trial).shape, self.every[-1])
@@ -87,13 +88,13 @@ class Proposer:
         """Return what its own training and that of the trials before it are worth, in steps."""
         if not recipe.parent:
             return recipe.steps
-        earlier = recipe_in(self.search["trials"][recipe.parent - 1])
+        earlier = recipe_in(self.trials[recipe.parent - 1])
         return recipe.steps + self._learned(earlier) * (1 if earlier.shape == recipe.shape else _WORTH_BEFORE_A_CUT)
 
     def _filled(self, candidate: Candidate, seconds: float, **changes: Any) -> Recipe | None:
         """Return the candidate with its length and its parent, or None if no one run leads to it."""
         steps = self.clock.steps(seconds, candidate.effort, self.most_steps) if self.space.sets_length else 0
-        epoch = self.search["survey"]["steps_per_epoch"]
+        epoch = self.facts["steps_per_epoch"]
         if steps >= 3 * epoch:  # so long a training is given in whole epochs
             steps -= steps % epoch
         rate = self.rate * min(max(candidate.damage / _SHALLOW_DAMAGE, 1), 4) ** 0.5
@@ -105,8 +106,8 @@ class Proposer:
 
     def _cheaper_than_best(self) -> list[Candidate]:
         """Return the candidates that would be a clear gain over the best trial that passes."""
-        best = best_of(self.search)
-        if best is None or not passes(self.search, best):
+        best = answer_of(self.search)
+        if best is None:
             return self.every
         return [one for one in self.every if one.cost <= _MOST_COST_OF_BEST * self.candidate_of(best).cost]
 
@@ -130,7 +131,7 @@ class Proposer:
         The drop grows as the square root of the damage.
         """
         total = weights = 0.0
-        for trial in self.search["trials"]:
+        for trial in self.trials:
             drop = self._drop_by_cut(trial)
             if drop is not None:
                 other, length = self.candidate_of(trial), self._learned(recipe_in(trial)) + _HEAD_START_STEPS
@@ -150,7 +151,7 @@ class Proposer:
         allowed = min(_DAMAGE_FOR_A_POINT * max(self.tolerance / self.point, 0.25), _MOST_DAMAGE)
         if self.space.sets_length:
             allowed *= min((steps + _HEAD_START_STEPS) / _FULL_TRAINING_STEPS, 1) ** (2 * _LEARNING_POWER)
-        damage, lost = self.search["survey"].get("untrained", (1.0, 0.0))
+        damage, lost = self.facts.get("untrained", (1.0, 0.0))
         scored = lost / _RECOVERY * (candidate.damage / max(damage, 1e-12)) ** 1.5
         return float(max(self.tolerance * _USUAL_AIM * candidate.damage / allowed, scored))
 
@@ -169,10 +170,9 @@ class Proposer:
 
     def _untrained(self) -> Recipe | None:
         """Return the deepest cut of channels that should pass as it is, if it is worth the first trial."""
-        facts = self.search["survey"]
-        if len(self.search["trials"]) > 1 or "untrained" not in facts or not self.space.may_skip_training:
+        if len(self.trials) > 1 or "untrained" not in self.facts or not self.space.may_skip_training:
             return None
-        scored_damage, lost = facts["untrained"]
+        scored_damage, lost = self.facts["untrained"]
         lost = max(lost, _LEAST_UNTRAINED_DROP * self.point) * (SAMPLES / self.space.samples) ** 0.5
         for recipe, cost, damage, _ in self.every:
             cuts_channels_only = recipe == Recipe(channels=recipe.channels, bits=self.bits)
@@ -207,7 +207,7 @@ class Proposer:
         """Return the best recipe so far with one of the user's methods that has not had its turn."""
         used = [trial["recipe"]["method"] for trial in self.tried]
         waiting = [method for method in self.methods if method not in used]
-        if not waiting or (len(self.search["trials"]) < 2 and len(self.every) > 1):
+        if not waiting or (len(self.trials) < 2 and len(self.every) > 1):
             return None
         best = best_of(self.search)
         return self._filled(self.every[-1] if best is None else self.candidate_of(best), seconds, method=waiting[0])
@@ -224,7 +224,7 @@ class Proposer:
             "lr": optuna.distributions.FloatDistribution(self.rate / 4, self.rate * 4, log=True),
             "mix": optuna.distributions.IntDistribution(0, _SAMPLED_MIXES - 1),
         }
-        sampler = optuna.samplers.TPESampler(n_startup_trials=3, seed=(self.seed + len(self.search["trials"])) % 2**32)
+        sampler = optuna.samplers.TPESampler(n_startup_trials=3, seed=(self.seed + len(self.trials)) % 2**32)
         study = optuna.create_study(sampler=sampler)
         unit = max(self.tolerance, 0.1 * self.point)
         for trial in measured(self.search):

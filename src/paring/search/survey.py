@@ -230,8 +230,15 @@ class _Survey:
     def _add_channels(self, facts: PlainData) -> None:
         """Add the curve of channels, and the damage and the drop of one cut that is made and scored."""
         goal = self.space.goal
-        options: dict[str, Any] = {"round_to": facts["round_to"], "max_ratio": _MAX_RATIO, "inputs": self.batches}
-        planner = ChannelPlanner(copy_of(self.dense), self.example, score="obs", progress=lambda *_: None, **options)
+        planner = ChannelPlanner(
+            copy_of(self.dense),
+            self.example,
+            score="obs",
+            round_to=facts["round_to"],
+            max_ratio=_MAX_RATIO,
+            inputs=self.batches,
+            progress=lambda *_: None,
+        )
         facts["channels"] = _channels(planner, goal, self._cost_after)
         if facts["channels"] and not self.run.imitates:
             share, _, damage, _ = min(facts["channels"], key=lambda point: abs(point[0] - _TRIED_SHARE))
