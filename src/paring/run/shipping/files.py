@@ -5,7 +5,7 @@ import tempfile
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torch import nn
@@ -89,12 +89,15 @@ def _budget_bytes(budget: float, dense: Artifact) -> float:
 
 @dataclass
 class Files:
-    """Holds a run's artifacts. `shipped` is either the `plain` one or its `packed` twin."""
+    """Holds a run's artifacts.
+
+    The `smallest` is the `plain` one's packed twin, if it has one, and `shipped` is either.
+    """
 
     plain: Artifact
-    packed: Artifact | None
+    smallest: Artifact
     shipped: Artifact
-    load_costs: Figures = field(default_factory=dict)
+    load_costs: Figures
 
 
 def _remove_files(run: RunContext, graphs: Graphs) -> None:
@@ -137,11 +140,10 @@ def write_files(run: RunContext, model: nn.Module, dense: Artifact | None, outco
         _remove_files(run, graphs)
         raise WrongFileError(f"the smallest one has {smallest:,} bytes, over quant.size_budget's {most:,.0f}")
     if smallest > most:
-        message = f"the smallest file has {smallest:,} bytes, which is over quant.size_budget's {most:,.0f}"
-        warn(message)
+        warn(f"the smallest file has {smallest:,} bytes, which is over quant.size_budget's {most:,.0f}")
     costs = backend.load_cost(plain.path) if len(graphs) == 1 else {}
     if packed is None:
-        return Files(plain, None, plain, costs)
+        return Files(plain, plain, plain, costs)
     packed_costs = backend.load_cost(packed.path)
     is_light = costs and packed_costs and packed_costs["load_bytes"] <= _MOST_LOAD_RATIO * costs["load_bytes"]
     shipped = packed if is_light or is_over or run.config.export.smallest else plain

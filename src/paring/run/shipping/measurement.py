@@ -30,10 +30,6 @@ from paring.targets.timing import Timing
 _MOST_CLIPPED = 0.2  # of an activation's values, beyond which training has probably diverged
 
 
-def _warn(message: str) -> None:
-    warn(message, stacklevel=2)
-
-
 def _write_weights(compressed: Compressed) -> None:
     """Write the weights for PyTorch, beside the file for the runtime."""
     run = compressed.run
@@ -41,7 +37,7 @@ def _write_weights(compressed: Compressed) -> None:
         export_safetensors(compressed.model, run.folder.path / WEIGHTS)
         run.handler.save_beside(run.config, run.data.as_read, compressed.dense, compressed.model, run.folder.path)
     except NoPlainWeightsError as error:
-        _warn(f"model.safetensors was not written, since {error}")
+        warn(f"model.safetensors was not written, since {error}")
 
 
 def _warn_if_clipped(model: nn.Module, inputs: Inputs) -> None:
@@ -49,7 +45,7 @@ def _warn_if_clipped(model: nn.Module, inputs: Inputs) -> None:
     clipped = clipped_shares(model, inputs)
     layers = [name.partition(".activations")[0] for name, share in clipped.items() if share > _MOST_CLIPPED]
     if layers:
-        _warn(
+        warn(
             f"up to {max(clipped.values()):.0%} of the activations at {name_some(dict.fromkeys(layers), 3)} lie far "
             "beyond their range, as when training has diverged: lower optim.lr, or set trainer.gradient_clip_val"
         )
@@ -57,15 +53,15 @@ def _warn_if_clipped(model: nn.Module, inputs: Inputs) -> None:
 
 def _warn_if_disagrees(name: str, agreement: float, least: float) -> None:
     if agreement < least:
-        _warn(f"{name} agrees with PyTorch on only {agreement:.2%} of the test samples, below export.min_agreement")
+        warn(f"{name} agrees with PyTorch on only {agreement:.2%} of the test samples, below export.min_agreement")
 
 
 def _time_files(run: RunContext, batch: Inputs, dense: Artifact, files: Files) -> tuple[Figures, Figures]:
     """Return the dense file's figures and the exported one's. They are empty if this machine cannot time the target."""
     settings = run.config.export
     artifacts = [dense, files.plain]
-    if files.packed:
-        artifacts.append(files.packed)
+    if files.smallest is not files.plain:
+        artifacts.append(files.smallest)
     timings = run.backend.time(
         artifacts, batch, threads=settings.latency_threads, seconds=settings.latency_seconds, progress=run.bars
     )
@@ -100,7 +96,7 @@ def _file_entry(run: RunContext, model: nn.Module, files: Files) -> Any:
     entry = {
         "name": files.shipped.path.name,
         "bytes": files.shipped.size,
-        "smallest": (files.packed or files.plain).path.name,
+        "smallest": files.smallest.path.name,
         "axes": _dynamic_sizes(run.config, run.data, list(ports["inputs"])),
         "target": run.config.target,
         "measured_in": run.backend.runs_in,
@@ -196,7 +192,7 @@ def export_and_measure(compressed: Compressed) -> Summary:
             **test.exported_figures(),
             "agreement": simulated["agreement"],
             **file_sizes,
-            "packed_bytes": (files.packed or files.plain).size,
+            "packed_bytes": files.smallest.size,
             **times,
             **files.load_costs,
             **files.plain.written.figures,
