@@ -9,6 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
+from paring.records.metrics import Metric
 from paring.records.summaries import Figures
 from paring.reports.labels import short_label
 from paring.reports.results import Row, Rows, Run, find_runs, result_row
@@ -74,6 +75,14 @@ def _means_by_seed(runs: Sequence[Run]) -> list[Figures]:
     """Average the runs that repeat a seed, so that they neither weigh on the mean nor narrow the spread."""
     repeats = grouped(map(result_row, runs), lambda row: row["run"] if row["seed"] is None else row["seed"])
     return [means_of(rows, _MEANS) for rows in repeats.values()]
+
+
+def score_with_spread(point: Point, metric: Metric) -> str:
+    """Format a point's score, with its standard deviation in points if it has several seeds."""
+    score = metric.shown(point["score"])
+    if point["seeds"] > 1:
+        score += f" ± {metric.shown_points(metric.points * point['score_std'])}"
+    return score
 
 
 def _tell_apart(points: Sequence[Point]) -> None:

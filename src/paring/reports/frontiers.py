@@ -21,7 +21,7 @@ from paring.reports.figures import (
     titled,
 )
 
-_MOST_LABELS = 8  # on the points of a front
+_MOST_LABELS = 8  # spread along a front, beside that of the chosen point
 _MOST_INTERVALS = 25  # recipes in the chart of scores
 _MOST_HOVER_WORDS = 24
 _COSTS = {"latency_ms": ("latency", "milliseconds", 1.0), "bytes": ("size", "megabytes on disk", 1e-6)}
@@ -40,14 +40,6 @@ def front_of(frontier: Frontier, cost: str) -> list[Point]:
 def _hover_text(point: Point) -> str:
     words = point["detail"].split()[:_MOST_HOVER_WORDS]
     return f"<b>{as_text(point['label'])}</b><br>" + "<br>".join(map(as_text, words))
-
-
-def _labelled(front: list[Point], chosen: Point | None) -> list[Point]:
-    """Return the points that get a label: the chosen one, and a few that are spread along the front."""
-    spread = front[:: math.ceil(len(front) / _MOST_LABELS) or 1]
-    if chosen is None:
-        return spread
-    return [chosen, *(point for point in spread if point is not chosen)]
 
 
 def _score_against(frontier: Frontier, cost: str) -> Figure:
@@ -75,9 +67,15 @@ def _score_against(frontier: Frontier, cost: str) -> Figure:
         trace("front", front, color=BLUE, size=8) | staircase,
         trace("dense", [dense], color=INK, size=11, symbol="diamond"),
     ]
+    labels = []
     if chosen is not None:
         error_bar = {"error_y": {"array": [chosen["margin"]], "thickness": 1.5, "color": ORANGE}}
         data.append(trace("chosen", [chosen], color=ORANGE, size=15, symbol="star") | error_bar)
+        spread = [point for point in front[:: math.ceil(len(front) / _MOST_LABELS)] if point is not chosen]
+        labels = [
+            {"x": point[cost] * factor, "y": point["score"], "text": as_text(point["label"]), "chosen": point is chosen}
+            for point in (chosen, *spread)
+        ]
     costs = [point[cost] * factor for point in (dense, *frontier.points)]
     data.append(
         {
@@ -89,10 +87,6 @@ def _score_against(frontier: Frontier, cost: str) -> Figure:
             "hoverinfo": "name+y",
         }
     )
-    labels = [
-        {"x": point[cost] * factor, "y": point["score"], "text": as_text(point["label"]), "chosen": point is chosen}
-        for point in _labelled(front, chosen)
-    ]
     x = titled(unit, tickformat="~g")
     if max(costs) > 4 * min(costs):
         x.update(type="log", dtick="D2")

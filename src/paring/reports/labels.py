@@ -1,7 +1,6 @@
 """A recipe and its gains in a few words, such as "half the MACs + int8" and "2.0x faster"."""
 
 import re
-from collections.abc import Mapping
 
 from paring.records.summaries import Figures, is_faster
 from paring.system.files import PlainData
@@ -77,7 +76,7 @@ def short_label(config: PlainData) -> str:
     parts = ["an earlier run"] if config.get("start") else []
     for group in ("resize", "shrink", "prune", "quant"):
         section = config.get(group)
-        if isinstance(section, Mapping) and section.get("kind", "none") != "none":
+        if isinstance(section, dict) and section.get("kind", "none") != "none":
             parts.append(_method_label(group, section, language))
     return " + ".join(parts) or "dense"
 

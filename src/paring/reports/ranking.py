@@ -15,7 +15,7 @@ import numpy as np
 
 from paring.records.metrics import Metric
 from paring.reports.answers import comparable
-from paring.reports.curves import AXES, Point, aggregate, grouped
+from paring.reports.curves import AXES, Point, aggregate, grouped, score_with_spread
 from paring.reports.labels import job_title
 from paring.reports.results import Row, Rows, Run
 from paring.reports.significance import Difference, difference_of
@@ -124,9 +124,9 @@ def _by_seed(point: Point, runs: Mapping[str, Run]) -> _BySeed:
     found: dict[object, list[Any]] = {}
     for name in point["names"]:
         run = runs[name]
-        summary = run.summary
         shares = np.array(run.blocks[0] if run.blocks and run.blocks[0] else [0.0])
-        found.setdefault(summary.get("seed"), []).append(summary["exported"][run.metric.name] + shares - shares.mean())
+        score = run.summary["exported"][run.metric.name]
+        found.setdefault(run.summary.get("seed"), []).append(score + shares - shares.mean())
     return {seed: np.mean(np.broadcast_arrays(*repeats), 0) for seed, repeats in found.items()}
 
 
@@ -234,15 +234,13 @@ def ranking_table(ranking: Ranking) -> tuple[list[str], list[list[str]]]:
     """Return the headings and the cells that the terminal, the page and a paper show."""
     metric = ranking.metric
 
-    def in_points(value: float, sign: str = "+") -> str:
-        return metric.shown_points(metric.points * value, sign)
+    def in_points(value: float) -> str:
+        return metric.shown_points(metric.points * value, "+")
 
     rows = []
     for level, points in groupby(ranking.points, itemgetter("level")):
         for place, point in enumerate(points):
-            score = metric.shown(point["score"])
-            if point["seeds"] > 1:
-                score += f" ± {in_points(point['score_std'], sign='')}"
+            score = score_with_spread(point, metric)
             values = against = ""
             if place == 0:
                 values = " ".join(word.rpartition("=")[2] for word in level.split())

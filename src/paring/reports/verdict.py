@@ -39,10 +39,9 @@ def _show_usage(summary: Summary, path: Path) -> None:
     else:
         share = summary["coverage"]["compressed"]
         say(f"Ship {path}" + (f", in which only {share:.0%} of the weights are compressed" if 0 < share < 0.5 else ""))
-    if "center_crop" in summary["preprocessing"]:
-        say(f"  paring predict {shlex.quote(str(path))} IMAGE")
-    if "max_length" in summary["preprocessing"]:
-        say(f"  paring predict {shlex.quote(str(path))} TEXT")
+    for key, argument in (("center_crop", "IMAGE"), ("max_length", "TEXT")):
+        if key in summary["preprocessing"]:
+            say(f"  paring predict {shlex.quote(str(path))} {argument}")
     target = target_in(summary)
     lines = target.usage(summary, path)
     if lines and not target.weights_only and "graph_shapes" not in summary["file"]:

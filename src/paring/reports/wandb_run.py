@@ -4,6 +4,7 @@ import os
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
 from ssl import SSLError
@@ -77,12 +78,12 @@ def server_answers() -> bool:
     return True
 
 
+@dataclass(eq=False)
 class Tracker:
     """Logs a job's curves and results to W&B. It does nothing until it is started."""
 
-    def __init__(self) -> None:
-        self.run: Any = None
-        self.working = False
+    run: Any = None
+    working: bool = False
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -91,8 +92,7 @@ class Tracker:
             yield
         except Exception as error:  # whatever W&B raises, the job must go on
             self.working = False
-            message = f"W&B failed, so the job goes on without it: {type(error).__name__}: {error}"
-            warn(message, stacklevel=3)
+            warn(f"W&B failed, so the job goes on without it: {type(error).__name__}: {error}", stacklevel=3)
 
     def start(
         self,

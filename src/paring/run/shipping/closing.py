@@ -10,7 +10,7 @@ from paring.plugins.registry import target_in
 from paring.records.searches import Search, Trial
 from paring.records.summaries import History, Summary
 from paring.reports.answers import Frontier, frontiers_of, trial_rows
-from paring.reports.curves import aggregate
+from paring.reports.curves import aggregate, score_with_spread
 from paring.reports.page import Report, beside, write_csv
 from paring.reports.papers import as_latex, as_markdown, can_draw, drawn
 from paring.reports.ranking import Ranking, ranking_rows, ranking_table, rankings_of
@@ -106,9 +106,7 @@ def _show_points(frontier: Frontier) -> None:
         baseline += [f"{dense['latency_ms']:.3f}", ""]
     rows = [baseline]
     for point in frontier.points:
-        score = metric.shown(point["score"])
-        if point["seeds"] > 1:
-            score += f" ± {metric.shown_points(metric.points * point['score_std'])}"
+        score = score_with_spread(point, metric)
         row = [point["label"], str(point["seeds"]), score, f"{point['bytes']:,.0f}", f"{point['times_smaller']:.2f}x"]
         if is_timed:
             row += [f"{point['latency_ms']:.3f}", f"{point['speedup']:.2f}x"]
@@ -188,8 +186,11 @@ def log_trial(record: Record, search: Path, trial: Trial, history: History) -> N
     tracker.finish(int(trial["status"] == "failed"))
 
 
-def _finish_summary(tracker: Tracker, folder: Path, inner: str) -> None:
-    """Close the summary's run. Offline, name it with the runs in the folders `inner`, which is a glob."""
+@contextmanager
+def _summary_run(logger: PlainData, folder: Path, config: PlainData, inner: str) -> Iterator[Tracker]:
+    """Yield the W&B run that sums up `folder`. Offline, name it with the runs in the folders `inner`, a glob."""
+    tracker = _start_in_group(logger, folder, f"{folder.name} summary", "summary", config)
+    yield tracker
     if line := tracker.finish(0):
         places = " ".join(f"{shlex.quote(str(folder))}{part}/wandb/offline-run-*" for part in ("", f"/{inner}"))
         say(f"W&B ran offline. To upload: wandb sync {places}" if "offline" in line else line)
@@ -204,11 +205,9 @@ def close_search(record: Record, folder: Path) -> None:
     if record.config.logger.kind != "wandb":
         return
     columns = ("number", "label", "verdict", "score", "drop", "drop_low", "drop_high", "latency_ms", "bytes", "command")
-    config = record.stored()["config"]
-    tracker = _start_in_group(record.config.logger, folder, f"{folder.name} summary", "summary", config)
-    tracker.log_frontier(report.frontiers[0], "search")
-    tracker.log_table("search/trials", trial_rows(run.search), columns)
-    _finish_summary(tracker, folder, "best")
+    with _summary_run(record.config.logger, folder, record.stored()["config"], "best") as tracker:
+        tracker.log_frontier(report.frontiers[0], "search")
+        tracker.log_table("search/trials", trial_rows(run.search), columns)
 
 
 def close_sweep(folder: Path, logger: PlainData, failures: Mapping[str, str]) -> None:
@@ -216,11 +215,11 @@ def close_sweep(folder: Path, logger: PlainData, failures: Mapping[str, str]) ->
     runs = find_runs([folder])
     report = compare(runs, folder / "report.html", failures)
     points = aggregate(runs)
-    if points and logger["kind"] == "wandb":
-        tracker = _start_in_group(logger, folder, f"{folder.name} summary", "summary", {"failed": list(failures)})
+    if not points or logger["kind"] != "wandb":
+        return
+    with _summary_run(logger, folder, {"failed": list(failures)}, "*") as tracker:
         for index, ranking in enumerate(report.rankings):
             tracker.log_ranking(ranking, f"ranking{index or ''}")
         tracker.log_sweep(points)
         for index, frontier in enumerate(report.frontiers):
             tracker.log_frontier(frontier, f"sweep{index or ''}")
-        _finish_summary(tracker, folder, "*")
