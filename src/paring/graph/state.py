@@ -1,15 +1,15 @@
 """Finding a model that remembers one call in the next, which an exported file cannot do."""
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from paring.errors import ParingError, name_some
 from paring.graph.calls import copy_of, probe
 from paring.graph.inputs import Inputs
-from paring.graph.trees import map_tensors, tensors_in
+from paring.graph.trees import NamedTensors, map_floats, tensors_in
 
 
-def _held(model: nn.Module) -> dict[str, Tensor]:
+def _held(model: nn.Module) -> NamedTensors:
     """Return a copy of each buffer, and of each tensor that a module keeps in a plain attribute."""
     held = dict(model.named_buffers())
     for name, module in model.named_modules():
@@ -22,7 +22,7 @@ def _held(model: nn.Module) -> dict[str, Tensor]:
 
 def require_stateless(model: nn.Module, inputs: Inputs) -> None:
     """Refuse a model whose output depends on the call before. A cache, which changes no output, is fine."""
-    other = map_tensors(lambda _, x: x + 1 if x.is_floating_point() else x, inputs)
+    other = map_floats(lambda x: x + 1, inputs)
     model = copy_of(model)
     before = _held(model)
     probe(model, other)

@@ -36,9 +36,21 @@ class Targets:
         return self.count
 
 
-def _from_fx(tree: object) -> bool:
-    """Return whether this is one of the dicts that a traced graph gives, which refuse to be changed."""
-    return type(tree).__name__ == "immutable_dict"
+def _is_record(tree: object) -> bool:
+    return dataclasses.is_dataclass(tree) and not isinstance(tree, type)
+
+
+def _parts(tree: Any) -> Iterable[tuple[Any, Any]]:
+    """Return the key and the value of each part of a container. Anything else has no parts."""
+    if isinstance(tree, Call):
+        return [*enumerate(tree.args), *tree.kwargs.items()]
+    if isinstance(tree, list | tuple):
+        return zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True)
+    if isinstance(tree, Mapping):
+        return tree.items()
+    if _is_record(tree):
+        return [(field.name, getattr(tree, field.name)) for field in dataclasses.fields(tree)]
+    return ()
 
 
 def map_tensors(change: Callable[[TreePath, Tensor], Any], tree: Any, path: TreePath = ()) -> Any:
@@ -47,39 +59,33 @@ def map_tensors(change: Callable[[TreePath, Tensor], Any], tree: Any, path: Tree
         return change(path, tree)
     if isinstance(tree, Call):
         return Call(*map_tensors(change, tree.args, path), **map_tensors(change, tree.kwargs, path))
+    parts = {key: map_tensors(change, part, (*path, key)) for key, part in _parts(tree)}
     if isinstance(tree, list | tuple):
-        names = getattr(tree, "_fields", range(len(tree)))
-        parts = [map_tensors(change, part, (*path, name)) for name, part in zip(names, tree, strict=True)]
-        return type(tree)(*parts) if hasattr(tree, "_fields") else type(tree)(parts)
+        return type(tree)(*parts.values()) if hasattr(tree, "_fields") else type(tree)([*parts.values()])
     if isinstance(tree, Mapping):
-        has_own_type = isinstance(tree, MutableMapping) and type(tree) is not dict and not _from_fx(tree)
-        mapping: Any = copy.copy(tree) if has_own_type else {}
-        for key, part in tree.items():
-            mapping[key] = map_tensors(change, part, (*path, key))
-        return mapping
-    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        record = copy.copy(tree)
-        for field in dataclasses.fields(tree):
-            changed = map_tensors(change, getattr(tree, field.name), (*path, field.name))
-            object.__setattr__(record, field.name, changed)  # the dataclass may be frozen
-        return record
+        # The dicts that a traced graph gives refuse to be changed.
+        if not isinstance(tree, MutableMapping) or type(tree).__name__ == "immutable_dict":
+            return parts
+        tree = copy.copy(tree)
+        for key, part in parts.items():
+            tree[key] = part
+    elif _is_record(tree):
+        tree = copy.copy(tree)
+        for key, part in parts.items():
+            object.__setattr__(tree, key, part)  # the dataclass may be frozen
     return tree
+
+
+def map_floats(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    """Return a copy of `tree` with each tensor of floats changed."""
+    return map_tensors(lambda _, tensor: change(tensor) if tensor.is_floating_point() else tensor, tree)
 
 
 def tensors_in(tree: Any, path: TreePath = ()) -> dict[TreePath, Tensor]:
     """Return each tensor in `tree` under its path, in the order in which `map_tensors` meets them."""
-    parts: Iterable[tuple[Any, Any]] = ()
     if isinstance(tree, Tensor):
         return {path: tree}
-    if isinstance(tree, Call):
-        parts = [*enumerate(tree.args), *tree.kwargs.items()]
-    elif isinstance(tree, list | tuple):
-        parts = zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True)
-    elif isinstance(tree, Mapping):
-        parts = tree.items()
-    elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        parts = [(field.name, getattr(tree, field.name)) for field in dataclasses.fields(tree)]
-    return {inner: tensor for key, part in parts for inner, tensor in tensors_in(part, (*path, key)).items()}
+    return {inner: tensor for key, part in _parts(tree) for inner, tensor in tensors_in(part, (*path, key)).items()}
 
 
 def tensor_list(tree: Any) -> list[Tensor]:
@@ -102,4 +108,4 @@ def first_tensor(tree: Any) -> Tensor:
 
 def in_float32(tree: Any) -> Any:
     """Return a copy of `tree` in which every tensor of floats has 32 bits."""
-    return map_tensors(lambda _, tensor: tensor.float() if tensor.is_floating_point() else tensor, tree)
+    return map_floats(lambda tensor: tensor.float(), tree)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from paring.graph.calls import call, evaluating, without_tf32
 from paring.graph.channels.trials import Ranking
 from paring.graph.inputs import Inputs
-from paring.graph.trees import map_tensors, tensor_list
+from paring.graph.trees import map_floats, map_tensors, tensor_list
 from paring.layers.compressed import compressed_layers
 from paring.layers.grids import in_float, quantizers_of
 from paring.layers.quantizers.groups import BlockQuantizer
@@ -38,7 +38,7 @@ def _in_bfloat16(model: nn.Module, inputs: Inputs) -> list[Tensor]:
     """Return the outputs as they would be if every module rounded its result to 16 bits."""
 
     def rounded(_: nn.Module, args: Any, output: Any) -> Any:
-        return map_tensors(lambda _, y: y.bfloat16().to(y.dtype) if y.is_floating_point() else y, output)
+        return map_floats(lambda y: y.bfloat16().to(y.dtype), output)
 
     with ExitStack() as hooks:
         for module in model.modules():

@@ -13,7 +13,7 @@ from paring.errors import ParingError, WrongFileError, name_some, warn
 from paring.graph.axes import BATCH, SEQUENCE, Axes, runs
 from paring.graph.calls import probe, same_output
 from paring.graph.inputs import Inputs
-from paring.graph.trees import Call, first_tensor, map_tensors, tensor_list
+from paring.graph.trees import Call, first_tensor, map_floats, tensor_list
 from paring.records.summaries import Figures
 from paring.targets.agreement import export_error
 from paring.targets.graphs import ExportOptions, Sizes
@@ -32,12 +32,10 @@ _BLANK_LEEWAY = 5  # all values of a blank input round the same way, so their er
 def _filled(example: Call, value: float, noise: float = 0.0) -> Call:
     """Return the example with `value` in each floating-point tensor, give or take `noise`."""
 
-    def fill(_: object, x: Tensor) -> Tensor:
-        if not x.is_floating_point():
-            return x
+    def fill(x: Tensor) -> Tensor:
         return value + noise * torch.arange(x.numel(), device=x.device).sin().reshape(x.shape).to(x.dtype)
 
-    filled: Call = map_tensors(fill, example)
+    filled: Call = map_floats(fill, example)
     return filled
 
 

@@ -14,7 +14,7 @@ from paring.errors import ParingError
 from paring.graph.axes import BATCH, Axes, output_names
 from paring.graph.calls import call, evaluating
 from paring.graph.inputs import Inputs
-from paring.graph.trees import first_tensor, map_tensors, tensor_list
+from paring.graph.trees import first_tensor, in_float32, map_floats, map_tensors, tensor_list
 from paring.graph.weights import WEIGHTED
 from paring.layers.adoption import uncompiled
 from paring.layers.grids import quantizers_of
@@ -43,8 +43,8 @@ class _HalfEntry(Entry):
     """
 
     def forward(self, *inputs: Tensor) -> Any:
-        halved = (x.bfloat16() if x.is_floating_point() else x for x in inputs)
-        outputs = tuple(y.float() if y.is_floating_point() else y for y in super().forward(*halved))
+        halved = map_floats(lambda x: x.bfloat16(), inputs)
+        outputs = in_float32(super().forward(*halved))
         return outputs[0] if len(outputs) == 1 else outputs
 
 

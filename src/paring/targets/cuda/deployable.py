@@ -14,7 +14,7 @@ from paring.formats.numbers import ROUNDINGS
 from paring.graph.calls import call
 from paring.graph.channels.attention import NarrowAttention
 from paring.graph.inputs import Inputs
-from paring.graph.trees import map_tensors
+from paring.graph.trees import NamedTensors, map_floats
 from paring.graph.weights import turned
 from paring.layers.compressed import COMPRESSED_TYPES, CompressedLayer, CompressedMatrix, compressed_layers, per_row
 from paring.layers.computed import source_of
@@ -86,7 +86,7 @@ def _projection(layer: nn.Module, x: Tensor, rows: slice) -> Any:
 
 def _halved(_: nn.Module, args: Any) -> Any:
     """Cast a module's float arguments to bfloat16. This is a forward pre-hook."""
-    return map_tensors(lambda _, x: x.bfloat16() if x.is_floating_point() else x, args)
+    return map_floats(Tensor.bfloat16, args)
 
 
 def _use_fused_attention(model: nn.Module) -> None:
@@ -203,7 +203,7 @@ class Deployment:
                 self.model.set_submodule(path, KernelLinear(self.products[path], kernel))
         return self.model
 
-    def nonzeros(self) -> dict[str, Tensor]:
+    def nonzeros(self) -> NamedTensors:
         """Return where each stored weight is not zero."""
         found = {name: (tensor != 0).cpu() for name, tensor in self.model.named_parameters() if tensor.dim() > 1}
         for path in self.products:
