@@ -23,5 +23,7 @@ def test_a_file_that_is_wrong_only_for_a_lone_sample_is_mended():
         return types.SimpleNamespace(file=file, mended=lambda agrees: mended if agrees(mended.file) else None)
 
     right = draft_of(1)
-    assert gate._same_for_one_sample(right, x) is right
-    assert gate._same_for_one_sample(draft_of(1.2, mended=right), x) is right
+    for draft in (right, draft_of(1.2, mended=right)):
+        gate.candidate = draft
+        gate._mend_for_one_sample(x)
+        assert gate.candidate is right

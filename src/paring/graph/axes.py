@@ -57,6 +57,10 @@ class Axes:
         pairs = zip(tensor_list(self.example), self.named, strict=True)
         return {name: tensor.shape[axis] for tensor, axes in pairs for axis, name in axes.items()}
 
+    def besides_batch(self) -> list[str]:
+        """Return the names of all the dynamic axes but the batch."""
+        return [name for name in self.sizes() if name != BATCH]
+
     def resized(self, sizes: Mapping[str, int]) -> Call:
         """Return the example, cut or repeated along the named axes."""
         named = iter(self.named)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,14 +13,15 @@ from paring.errors import ParingError, WrongFileError, name_some, warn
 from paring.graph.axes import BATCH, SEQUENCE, Axes, runs
 from paring.graph.calls import probe, same_output
 from paring.graph.inputs import Inputs
-from paring.graph.trees import Call, first_tensor, map_floats, tensor_list
+from paring.graph.trees import Call, NamedTensors, first_tensor, map_floats, tensor_list
 from paring.records.summaries import Figures
 from paring.targets.agreement import export_error
 from paring.targets.graphs import ExportOptions, Sizes
 from paring.targets.patterns import broken_patterns, stored_sparsity
 from paring.targets.runner import Runner
 
-Content = TypeVar("Content")
+FileTest = Callable[[Runner], bool]
+"""Says whether an open file is right."""
 _LARGEST_USUAL_BATCH = 8  # for a check that is not about the batch size
 _LONE_SAMPLES = 4  # that are also run one at a time
 _SMALL_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)  # tried for a dynamic axis, in this order
@@ -40,16 +41,16 @@ def _filled(example: Call, value: float, noise: float = 0.0) -> Call:
 
 
 @dataclass
-class UncheckedFile(Generic[Content]):
+class UncheckedFile:
     """A file that has not been checked yet."""
 
-    content: Content
+    content: bytes
     file: Runner
-    nonzeros: Callable[[], dict[str, Tensor]]
+    nonzeros: Callable[[], NamedTensors]
     """Gives, for each stored weight, where it is not zero."""
     suspect_sizes: list[Sizes] = field(default_factory=list)
     """Sizes at which the forward may take another path than the traced one."""
-    mended: "Callable[[Callable[[Runner], bool]], UncheckedFile[Content] | None]" = lambda agrees: None
+    mended: "Callable[[FileTest], UncheckedFile | None]" = lambda agrees: None
     """Gives a file that passes the given test, if leaving some of the runtime's operators in float makes one."""
 
 
@@ -62,12 +63,18 @@ def _described(error: float, explained: float) -> str:
 
 @dataclass
 class Gate:
-    """Checks files against `model`, the one that the user evaluates. With `half`, they compute in 16 bits."""
+    """Checks files against `model`, the one that the user evaluates. With `half`, they compute in 16 bits.
+
+    `make_file` gives a file whose dynamic axes are those that `axes` has at that time.
+    """
 
     model: nn.Module
     axes: Axes
     options: ExportOptions
+    make_file: Callable[[], UncheckedFile]
     half: bool = False
+    candidate: UncheckedFile = field(init=False)
+    """The file that is being checked."""
 
     def _example_at(self, sizes: Sizes) -> Call:
         """Return the example with these sizes along its named axes, and by default with a small batch."""
@@ -99,10 +106,10 @@ class Gate:
             wanted.append({**declared, BATCH: 1})
         return list(filter(self._runs_at, wanted))
 
-    def _other_sizes(self, suspects: list[Sizes]) -> Iterator[Sizes]:
-        """Yield the sizes to check a file at: of each dynamic axis, of all at once, of the batch, and `suspects`."""
+    def _other_sizes(self) -> Iterator[Sizes]:
+        """Yield the sizes to check a file at: of each dynamic axis, of all at once, of the batch, and suspect ones."""
         own = self.axes.sizes()
-        names = [name for name in own if name != BATCH]
+        names = self.axes.besides_batch()
         for name in names:
             alike = [other for other in names if own[other] == own[name]]
             larger = self._larger([name])
@@ -120,7 +127,7 @@ class Gate:
         if len(names) > 1:
             yield from self._smallest(names) + self._larger(names)[-1:]
         batches = [{BATCH: 1}, {BATCH: 3}] if BATCH in own else []
-        yield from filter(self._runs_at, batches + suspects)
+        yield from filter(self._runs_at, batches + self.candidate.suspect_sizes)
 
     def _fault(self, file: Runner, batches: Sequence[Inputs]) -> str | None:
         """Say what is wrong with the file on these batches, if anything is. Keep the errors that were measured."""
@@ -154,15 +161,19 @@ class Gate:
                 samples += filter(self._fits_the_file, batch.split(1))
         return samples or [self._example_at({})]
 
-    def _same_for_one_sample(self, candidate: UncheckedFile[Content], batch: Inputs) -> UncheckedFile[Content]:
-        """Return a file that answers a lone sample as it does in a batch, if some operators in float make it so.
+    def _mend(self, agrees: FileTest) -> None:
+        """Go on with a file that passes this test, if some operators in float make one."""
+        self.candidate = self.candidate.mended(agrees) or self.candidate
+
+    def _mend_for_one_sample(self, batch: Inputs) -> None:
+        """Make the file answer a lone sample as it does in a batch, if some operators in float do that.
 
         OpenVINO has other kernels for a batch of one. Their mistakes can lie within what rounding explains.
         """
-        if candidate.file.keeps_samples_apart or not isinstance(batch, Tensor) or len(batch) < 2:
-            return candidate
+        if self.candidate.file.keeps_samples_apart or not isinstance(batch, Tensor) or len(batch) < 2:
+            return
         if self.axes.named[0].get(0) != BATCH or not self._runs_at({BATCH: 1}):
-            return candidate
+            return
         few = batch[:_LONE_SAMPLES]
         tolerance = self.explained / 4
 
@@ -171,11 +182,10 @@ class Gate:
             alone = torch.cat([first_tensor(predict(sample)).flatten() for sample in few.split(1)]).float()
             return alone.shape == together.shape and bool((alone - together).norm() <= tolerance * together.norm())
 
-        if keeps_apart(candidate.file.predict) or not keeps_apart(partial(probe, self.model)):
-            return candidate
-        return candidate.mended(lambda file: keeps_apart(file.predict)) or candidate
+        if not keeps_apart(self.candidate.file.predict) and keeps_apart(partial(probe, self.model)):
+            self._mend(lambda file: keeps_apart(file.predict))
 
-    def _require_same_on_blanks(self, file: Runner) -> None:
+    def _require_same_on_blanks(self) -> None:
         """Check an input of zeros and a constant one, as padding and silence are. Small constants decide there.
 
         Such an input is passed over if the model itself is unsteady on it, as one is that ranks equal scores.
@@ -192,59 +202,49 @@ class Gate:
             nearby = probe(model, _filled(example, value, _FLOAT32_NOISE))
             if not expected.isfinite().all() or not expected.any() or not same_output(expected, nearby):
                 continue
-            error, explained = export_error(model, file, [blank], half=self.half)
+            error, explained = export_error(model, self.candidate.file, [blank], half=self.half)
             if error > _BLANK_LEEWAY * explained:
                 raise WrongFileError(f"on an input of {name}, the file {_described(error, explained)}")
 
-    def _mended(
-        self, candidate: UncheckedFile[Content], batches: Sequence[Inputs]
-    ) -> tuple[UncheckedFile[Content], str | None]:
-        """Return the file, mended if it is wrong on these batches and can be, and the fault that it is left with."""
-        fault = self._fault(candidate.file, batches)
-        if fault is None:
-            return candidate, None
-        better = candidate.mended(lambda file: self._fault(file, batches) is None)
-        if better is None:
-            return candidate, fault
-        return better, self._fault(better.file, batches)
+    def _fault_after_mending(self, batches: Sequence[Inputs]) -> str | None:
+        """Mend the file if it is wrong on these batches and can be mended, and say what is still wrong with it."""
+        if self._fault(self.candidate.file, batches) is None:
+            return None
+        self._mend(lambda file: self._fault(file, batches) is None)
+        return self._fault(self.candidate.file, batches)
 
-    def passed(self, file_for: Callable[[Axes], UncheckedFile[Content]]) -> tuple[UncheckedFile[Content], Figures]:
-        """Return a file that agrees with the model, and its figures. `file_for` makes one with given dynamic axes."""
-        candidate = file_for(self.axes)
+    def passed(self) -> tuple[UncheckedFile, Figures]:
+        """Return a file that agrees with the model, and its figures."""
         if BATCH not in self.axes.sizes():
-            message = "the file takes only the example's batch size, since the model does not run at another"
-            warn(message, stacklevel=4)
-        candidate = self._right_at_every_size(candidate, file_for)
+            warn("the file takes only the example's batch size, since the model does not run at another", stacklevel=4)
+        self._make_right_at_every_size()
 
         samples = self._samples()
-        candidate = self._same_for_one_sample(candidate, samples[0])
-        candidate, fault = self._mended(candidate, samples)
-        if fault is not None:
+        self._mend_for_one_sample(samples[0])
+        if fault := self._fault_after_mending(samples):
             raise WrongFileError(f"on real samples, the file {fault}")
-        self._require_same_on_blanks(candidate.file)
+        self._require_same_on_blanks()
 
-        with torch.no_grad():
-            stored = candidate.nonzeros()
-            if broken := broken_patterns(self.model, stored):
-                raise WrongFileError(f"the file lacks the pruning pattern of {name_some(broken)}")
-            sparsity = stored_sparsity(self.model, stored)
-        return candidate, {"error": self.error, "explained_error": self.explained, "sparsity": sparsity}
+        stored = self.candidate.nonzeros()
+        if broken := broken_patterns(self.model, stored):
+            raise WrongFileError(f"the file lacks the pruning pattern of {name_some(broken)}")
+        sparsity = stored_sparsity(self.model, stored)
+        return self.candidate, {"error": self.error, "explained_error": self.explained, "sparsity": sparsity}
 
-    def _right_at_every_size(
-        self, candidate: UncheckedFile[Content], file_for: Callable[[Axes], UncheckedFile[Content]]
-    ) -> UncheckedFile[Content]:
-        """Return a file that agrees on the example at each size. A batch or sequence axis that fails is made static."""
+    def _make_right_at_every_size(self) -> None:
+        """Make a file that agrees on the example at each size. A batch or sequence axis that fails is made static."""
+        self.candidate = self.make_file()
         own = self.axes.sizes()
-        candidate, fault = self._mended(candidate, [self._example_at({})])
+        fault = self._fault_after_mending([self._example_at({})])
         if fault is None:
-            trials: Iterable[Sizes] = self._other_sizes(candidate.suspect_sizes)
-        elif BATCH in own and self._fault(candidate.file, [self._example_at({BATCH: 2})]) is None:
+            trials: Iterable[Sizes] = self._other_sizes()
+        elif BATCH in own and self._fault(self.candidate.file, [self._example_at({BATCH: 2})]) is None:
             trials = [{BATCH: own[BATCH]}]  # the file is right at the traced batch size, so that axis is at fault
         else:
             raise WrongFileError(f"on the example, the file {fault}")
 
         for sizes in trials:
-            candidate, fault = self._mended(candidate, [self._example_at(sizes)])
+            fault = self._fault_after_mending([self._example_at(sizes)])
             if fault is None:
                 continue
             name = next((name for name in sizes if name != BATCH), BATCH)
@@ -255,5 +255,5 @@ class Gate:
             self.axes.named = [
                 {axis: label for axis, label in named.items() if label != name} for named in self.axes.named
             ]
-            return self._right_at_every_size(file_for(self.axes), file_for)
-        return candidate
+            self._make_right_at_every_size()
+            return

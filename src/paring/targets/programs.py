@@ -6,20 +6,19 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from paring.errors import ParingError, first_line
-from paring.graph.axes import BATCH, Axes, DynamicAxes, add_axes, batch_axes, output_names, parameter_names
+from paring.graph.axes import BATCH, Axes, add_axes, batch_axes, output_names, parameter_names
 from paring.graph.calls import call, copy_of, evaluating, placed, probe
-from paring.graph.inputs import Inputs
 from paring.graph.trees import Call, in_float32, map_tensors, tensor_list, tensors_in
 from paring.layers.adoption import adopt, uncompiled
 from paring.layers.compressed import compressed_layers, masked_layers
 from paring.layers.grids import quantizers_of
+from paring.layers.recipe import runtime_of
 from paring.targets.graphs import Graph, Sizes
 
 # The sizes at which a guard is tried: all small ones, and the usual large ones and those just above them.
@@ -48,8 +47,7 @@ def root_cause(error: BaseException) -> str:
     """Return the type and the first line of the error's root cause."""
     while error.__cause__ is not None:
         error = error.__cause__
-    line = first_line(error)
-    return f"{type(error).__name__}: {line[:200]}"
+    return f"{type(error).__name__}: {first_line(error)[:200]}"
 
 
 class Entry(nn.Module):
@@ -62,6 +60,7 @@ class Entry(nn.Module):
         super().__init__()
         self.model = model
         self.outline = map_tensors(lambda *_: torch.empty(0), example)
+        self.eval()
 
     def forward(self, *inputs: Tensor) -> Any:
         tensors = iter(inputs)
@@ -69,9 +68,13 @@ class Entry(nn.Module):
         return tuple(tensor_list(self.model(*given.args, **given.kwargs)))
 
 
+def _traced_sizes(axes: Axes) -> Sizes:
+    """Return the sizes to trace at. None of them is one, which torch.export takes for a constant."""
+    return {name: 2 if size == 1 or name == BATCH else size for name, size in axes.sizes().items()}
+
+
 def traced_example(axes: Axes) -> Call:
-    """Return the example to trace. It has no dynamic axis of size one, which torch.export takes for a constant."""
-    return axes.resized({name: 2 for name, size in axes.sizes().items() if size == 1 or name == BATCH})
+    return axes.resized(_traced_sizes(axes))
 
 
 def captured(entry: nn.Module, axes: Axes) -> torch.export.ExportedProgram:
@@ -94,9 +97,8 @@ def _values_at(axes: Axes, sizes: Sizes) -> int:
 def large_sizes(axes: Axes) -> list[Sizes]:
     """Return a large batch, and all other axes large, where a forward would start to work in chunks or in tiles."""
     batch = [BATCH] if BATCH in axes.sizes() else []
-    others = [label for label in axes.sizes() if label != BATCH]
     found = []
-    for labels in (batch, others):
+    for labels in (batch, axes.besides_batch()):
         for size in _LARGE_SIZES:
             sizes = dict.fromkeys(labels, size)
             if labels and _values_at(axes, sizes) <= _MOST_VALUES / 8:
@@ -125,7 +127,7 @@ def sizes_beyond_guards(program: torch.export.ExportedProgram, axes: Axes) -> li
     ONNX keeps no such condition, so the file must be run at these sizes to see whether the other path matters.
     """
     guards, symbols = _guards_of(program, axes)
-    traced = {label: 2 if label == BATCH else max(size, 2) for label, size in axes.sizes().items()}
+    traced = _traced_sizes(axes)
     numbers = {abs(int(atom)) for guard in guards for atom in guard.atoms() if atom.is_Integer}
     multiples = {number * 2**power + extra for number in numbers for power in range(6) for extra in (0, 1)}
 
@@ -144,7 +146,7 @@ def sizes_beyond_guards(program: torch.export.ExportedProgram, axes: Axes) -> li
         return nearest[:_MOST_SUSPECTS]
 
     found = breaking([[label] for label in traced])
-    others = [label for label in traced if label != BATCH]
+    others = axes.besides_batch()
     if len(others) > 1:
         found += breaking([others])
     # Behind a condition that fails for larger sizes there may be others, which tracing never met.
@@ -170,37 +172,41 @@ def _input_names(model: nn.Module, axes: Axes, given: Sequence[str] | None) -> l
     return parameter_names(model, axes.example)
 
 
-@dataclass
 class Source:
-    """A float32 copy of the model that is to be exported, and the form of its inputs."""
+    """A float32 copy of a graph's model, and the names and dynamic axes of its inputs.
 
-    model: nn.Module
-    axes: Axes
-    inputs: list[str]
+    A model that is not fit to export is refused.
+    """
 
-    @classmethod
-    def of(
-        cls,
-        model: nn.Module,
-        example_input: Inputs,
-        dynamic_axes: DynamicAxes | None,
-        names: Sequence[str] | None = None,
-    ) -> "Source":
-        """Copy the model and find its inputs' names and dynamic axes. Refuse one that is not fit to export."""
-        model = copy_of(uncompiled(model)).cpu().float().eval()
-        example = in_float32(placed(model, example_input))
-        axes = batch_axes(model, example)
-        small = axes.resized({BATCH: 2})
-        adopt(model, small)
+    def __init__(self, graph: Graph) -> None:
+        self.model = model = copy_of(uncompiled(graph.model)).cpu().float().eval()
+        example = in_float32(placed(model, graph.example))
+        self.axes = batch_axes(model, example)
+        adopt(model, self.two_samples())
         if not all(quantizer.active or quantizer.floating for quantizer in quantizers_of(model)):
             raise ParingError("the quantizers are not calibrated yet: call paring.calibrate, or let quant=ptq finish")
-        outputs = probe(model, small)
+        outputs = probe(model, self.two_samples())
         if outputs.isnan().any() or outputs.isposinf().any():
             raise ParingError("the model gives NaN or infinite outputs, so it was not exported")
-        inputs = _input_names(model, axes, names)
-        positions = [str(index) for index in range(len(inputs))]
-        add_axes(axes, dynamic_axes or {}, inputs, parameter_names(model, example), positions)
-        return cls(model, axes, inputs)
+        self.inputs = _input_names(model, self.axes, graph.options.input_names)
+        positions = [str(index) for index in range(len(self.inputs))]
+        add_axes(self.axes, graph.options.dynamic_axes or {}, self.inputs, parameter_names(model, example), positions)
+
+    def two_samples(self) -> Call:
+        """Return the example as a batch of two."""
+        return self.axes.resized({BATCH: 2})
+
+    def outputs_of(self, model: nn.Module) -> list[str]:
+        """Return the names of the outputs that this form of the model gives."""
+        with evaluating(model):
+            return output_names(call(model, traced_example(self.axes)), self.inputs)
+
+
+def require_quantized_for(model: nn.Module, runtime: str) -> None:
+    """Refuse a model that has the grids of another runtime."""
+    own = runtime_of(uncompiled(model))
+    if quantizers_of(model) and own != runtime:
+        raise ParingError(f"this model was quantized for {own}, and its grids are not those of {runtime}")
 
 
 def export_program(graph: Graph) -> tuple[torch.export.ExportedProgram, list[str], list[str]]:
@@ -208,14 +214,12 @@ def export_program(graph: Graph) -> tuple[torch.export.ExportedProgram, list[str
 
     Pruned weights are zeros in it, and it rounds as training does, in float.
     """
-    source = Source.of(graph.model, graph.example, graph.options.dynamic_axes, graph.options.input_names)
+    source = Source(graph)
     for layer in masked_layers(source.model).values():
         is_tied = any(other.twin is layer for other in compressed_layers(source.model).values())
         if layer.fittable and not is_tied:
             with torch.no_grad():
                 layer.write(layer.masked_weight())
             layer.mask = None
-    example = traced_example(source.axes)
-    with evaluating(source.model):
-        outputs = output_names(call(source.model, example), source.inputs)
-    return captured(Entry(source.model, example).eval(), source.axes), source.inputs, outputs
+    outputs = source.outputs_of(source.model)
+    return captured(Entry(source.model, source.axes.example), source.axes), source.inputs, outputs

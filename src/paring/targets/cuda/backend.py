@@ -11,14 +11,12 @@ import torch
 from torch import Tensor
 
 from paring.errors import ParingError
-from paring.graph.axes import BATCH, Axes, output_names
-from paring.graph.calls import call, evaluating
+from paring.graph.axes import BATCH
 from paring.graph.inputs import Inputs
 from paring.graph.trees import first_tensor, in_float32, map_floats, map_tensors, tensor_list
 from paring.graph.weights import WEIGHTED
 from paring.layers.adoption import uncompiled
-from paring.layers.grids import quantizers_of
-from paring.layers.recipe import format_of, runtime_of
+from paring.layers.recipe import format_of
 from paring.records.summaries import KernelRow
 from paring.system.files import write_bytes
 from paring.system.progress import Progress, counted
@@ -26,13 +24,22 @@ from paring.system.seeding import kept_generators
 from paring.targets.artifact import Artifact, Written, only_graph
 from paring.targets.backend import Backend
 from paring.targets.cuda import device as gpu
-from paring.targets.cuda.choice import fastest, kernel_times, sparsity_speedup
+from paring.targets.cuda.choice import Times, fastest, kernel_times, sparsity_speedup
 from paring.targets.cuda.deployable import Deployment
 from paring.targets.cuda.kernels import Kernel
 from paring.targets.cuda.runner import METADATA, Program, metadata_in
 from paring.targets.gate import Gate, UncheckedFile
 from paring.targets.graphs import Graph
-from paring.targets.programs import Entry, Source, captured, root_cause, silenced, sizes_beyond_guards, traced_example
+from paring.targets.programs import (
+    Entry,
+    Source,
+    captured,
+    require_quantized_for,
+    root_cause,
+    silenced,
+    sizes_beyond_guards,
+    traced_example,
+)
 from paring.targets.timing import Timing
 
 
@@ -61,29 +68,13 @@ def _serialised(program: torch.export.ExportedProgram, metadata: Mapping[str, An
     return stream.getvalue()
 
 
-def _kernel_row(path: str, kernel: Kernel, times: Mapping[Kernel, float]) -> KernelRow:
+def _kernel_row(path: str, kernel: Kernel, times: Times) -> KernelRow:
     """Return the summary's row for one product: its kernel, and its time on each that was tried."""
     milliseconds = {timed.name: ms for timed, ms in times.items()}
     row = KernelRow(name=path.removesuffix(".product"), kernel=kernel.name, ms=milliseconds)
     if kernel.sparse:
         row["algorithm"] = list(kernel.algorithm)
     return row
-
-
-def _untimed_kernels(copied: Deployment) -> tuple[dict[str, Kernel], Written]:
-    """With no GPU, give each layer the dense kernel of its number format."""
-    kernels = {path: product.dense_kernel() for path, product in copied.products.items()}
-    return kernels, Written({}, [_kernel_row(path, kernel, {}) for path, kernel in kernels.items()])
-
-
-def _timed_kernels(copied: Deployment, progress: Progress) -> tuple[dict[str, Kernel], Written]:
-    """Give each layer the kernel that is fastest for it on this GPU."""
-    times = kernel_times(copied.products, copied.rows, progress)
-    kernels = {path: fastest(own) for path, own in times.items()}
-    figures = {}
-    if any(product.sparse for product in copied.products.values()):
-        figures["sparsity_speedup"] = sparsity_speedup(times)
-    return kernels, Written(figures, [_kernel_row(path, kernel, times[path]) for path, kernel in kernels.items()])
 
 
 class CudaBackend(Backend):
@@ -105,28 +96,24 @@ class CudaBackend(Backend):
     def machine(self) -> str | None:
         return gpu.name_of(gpu.usable_gpu(self.format))
 
-    def _unchecked_file(
-        self, source: Source, axes: Axes, copied: Deployment, kernels: Mapping[str, Kernel], extra: Mapping[str, Any]
-    ) -> UncheckedFile[bytes]:
-        """Capture the copy with these kernels, and return the file for the gate to check."""
-        model = copied.with_kernels(kernels)
-        example = traced_example(axes)
+    def _unchecked_file(self, source: Source, copied: Deployment, extra: Mapping[str, Any]) -> UncheckedFile:
+        """Capture the copy with the kernels that it has, and return the file for the gate to check."""
+        axes = source.axes
+        kernels = copied.kernels
         try:
-            program = captured(_HalfEntry(model, example).eval(), axes)
+            program = captured(_HalfEntry(copied.model, axes.example), axes)
         except Exception as error:  # the forward is the user's code
             raise ParingError(f"torch.export cannot capture the model in bfloat16: {root_cause(error)}") from error
-        with evaluating(source.model):
-            outputs = output_names(call(source.model, example), source.inputs)
         narrow = sum(kernel.narrow for kernel in kernels.values())
-        plain = sum(isinstance(m, WEIGHTED) and "weight" in m._parameters for m in model.modules())
+        plain = sum(isinstance(m, WEIGHTED) and "weight" in m._parameters for m in copied.model.modules())
         metadata = {
             **extra,
             "target": self.target.name,
             "format": self.format,
             "gpu": self.machine(),
             "inputs": source.inputs,
-            "outputs": outputs,
-            "one_at_a_time": BATCH not in axes.sizes() and tensor_list(example)[0].shape[:1] == (1,),
+            "outputs": source.outputs_of(source.model),
+            "one_at_a_time": BATCH not in axes.sizes() and tensor_list(traced_example(axes))[0].shape[:1] == (1,),
             "kernels": {path: kernel.name for path, kernel in kernels.items()},
             "layers": {"integer_layers": narrow, "float_layers": len(kernels) - narrow + plain},
         }
@@ -136,39 +123,36 @@ class CudaBackend(Backend):
 
     def write_graph(self, graph: Graph, path: Path) -> Written:
         """Choose the kernels, and write the file once it has passed the gate."""
-        model, options = graph.model, graph.options
-        if quantizers_of(model):
-            own = runtime_of(uncompiled(model))
-            if own != self.target.name:
-                raise ParingError(
-                    f"this model was quantized for {own}, and its grids are not those of {self.target.name}"
-                )
-        number_format = format_of(uncompiled(model))
+        options = graph.options
+        require_quantized_for(graph.model, self.target.name)
+        number_format = format_of(uncompiled(graph.model))
         if number_format not in ("int", self.format):
             return CudaBackend(self.target, number_format).write_graph(graph, path)
         found = gpu.usable_gpu(self.format)
         device = found or torch.device("cpu")
         timed_sizes = {BATCH: options.batch_size, **options.usual}
         with kept_generators():
-            source = Source.of(model, graph.example, options.dynamic_axes, options.input_names)
+            source = Source(graph)
             source.axes.example = map_tensors(lambda _, x: x.to(device), source.axes.example)
-            small = source.axes.resized({BATCH: 2})
+            small = source.two_samples()
             batch = small if found is None else source.axes.resized(timed_sizes)
             copied = Deployment(source.model.to(device), small, batch, device)
-            if found is None:
-                kernels, written = _untimed_kernels(copied)
-            else:
-                kernels, written = _timed_kernels(copied, options.progress)
+            times = {}
+            if found is not None:
+                times = kernel_times(copied.products, copied.rows, options.progress)
+            for name, product in copied.products.items():
+                copied.use(name, fastest(times[name]) if times else product.dense_kernel())
             options.progress("Writing and checking the file", 0, 1)
-            gate = Gate(source.model, source.axes, options, half=True)
-            checked, figures = gate.passed(
-                lambda axes: self._unchecked_file(source, axes, copied, kernels, options.metadata)
-            )
+            make_file = partial(self._unchecked_file, source, copied, options.metadata)
+            checked, figures = Gate(source.model, source.axes, options, make_file, half=True).passed()
         write_bytes(path, checked.content)
         options.progress("Writing and checking the file", 1, 1)
+        if times and any(product.sparse for product in copied.products.values()):
+            figures["sparsity_speedup"] = sparsity_speedup(times)
+        rows = [_kernel_row(name, kernel, times.get(name, {})) for name, kernel in copied.kernels.items()]
         assert isinstance(checked.file, Program)
         shapes = [list(x.shape) for x in tensor_list(source.axes.resized(timed_sizes))]
-        return Written(figures | written.figures, written.kernels, shapes if checked.file.fits_cuda_graph else None)
+        return Written(figures, rows, shapes if checked.file.fits_cuda_graph else None)
 
     def metadata(self, path: Path) -> dict[str, Any]:
         return metadata_in(path)

@@ -1,6 +1,6 @@
 """A bfloat16 copy of a compressed model in which each matrix product calls a kernel of its own."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -19,6 +19,7 @@ from paring.graph.weights import turned
 from paring.layers.compressed import COMPRESSED_TYPES, CompressedLayer, CompressedMatrix, compressed_layers, per_row
 from paring.layers.computed import source_of
 from paring.layers.grids import is_product
+from paring.layers.masks import Layers
 from paring.layers.plain import folded_copy
 from paring.targets.cuda.kernels import BF16, Grid, Kernel, KernelLinear, Product
 from paring.targets.cuda.runner import plain_operators
@@ -43,7 +44,7 @@ def _product_of(layer: CompressedLayer) -> Product:
     return Product(weight, None if bias is None else bias.detach(), grid, sparse)
 
 
-def _products_of(layers: Mapping[str, CompressedLayer]) -> dict[str, Product]:
+def _products_of(layers: Layers) -> dict[str, Product]:
     """Return the product of each layer that is to call a kernel.
 
     Those are the pruned or quantized matrix products whose weights no other module reads, and both projections of
@@ -117,7 +118,7 @@ def _close_slots(layer: Any) -> None:
         vars(layer).pop(name, None)
 
 
-def _make_plain(layers: Mapping[str, CompressedLayer], with_kernels: Collection[str]) -> None:
+def _make_plain(layers: Layers, with_kernels: Collection[str]) -> None:
     """Turn compressed layers into plain ones that hold their deployed weights. Those `with_kernels` hold none."""
     deployed = {name: layer.deployed() for name, layer in layers.items()}
     tied: dict[int, nn.Parameter] = {}
@@ -162,6 +163,8 @@ class Deployment:
         _cast_to_bfloat16(self.model)
         _use_fused_attention(self.model.requires_grad_(False))
         self.products: dict[str, Product] = {}
+        self.kernels: dict[str, Kernel] = {}
+        """The kernel that has been chosen for each product."""
         for name, product in products.items():
             self._install(name, layers[name], product)
         self.rows = self._count_rows(batch)
@@ -196,12 +199,10 @@ class Deployment:
             call(self.model, _halved(self.model, batch))
         return rows
 
-    def with_kernels(self, kernels: Mapping[str, Kernel]) -> nn.Module:
-        """Give each product the kernel that is named for it, and return the copy."""
-        for path, kernel in kernels.items():
-            if self.model.get_submodule(path).kernel != kernel:
-                self.model.set_submodule(path, KernelLinear(self.products[path], kernel))
-        return self.model
+    def use(self, path: str, kernel: Kernel) -> None:
+        """Have this product call this kernel."""
+        self.kernels[path] = kernel
+        self.model.set_submodule(path, KernelLinear(self.products[path], kernel))
 
     def nonzeros(self) -> NamedTensors:
         """Return where each stored weight is not zero."""

@@ -16,19 +16,17 @@ from torch.onnx._internal.exporter import _core
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from paring.errors import ParingError, WrongFileError, name_some, warn
-from paring.graph.axes import BATCH, Axes, DynamicAxes, output_names
+from paring.graph.axes import DynamicAxes
 from paring.graph.branches import branch_on_values
-from paring.graph.calls import call
 from paring.graph.inputs import Inputs
 from paring.graph.layouts import faster_layout
-from paring.graph.trees import Call, tensor_list
+from paring.graph.trees import tensor_list
 from paring.layers.adoption import uncompiled
-from paring.layers.grids import quantizers_of
 from paring.layers.recipe import runtime_of
 from paring.records.summaries import Figures
 from paring.system.files import write_bytes
 from paring.system.seeding import kept_generators
-from paring.targets.gate import Gate, UncheckedFile
+from paring.targets.gate import FileTest, Gate, UncheckedFile
 from paring.targets.graphs import ExportOptions, Graph, Sizes
 from paring.targets.onnx.deployable import deployable
 from paring.targets.onnx.engines import Engine, engine_of
@@ -43,6 +41,7 @@ from paring.targets.programs import (
     Source,
     captured,
     large_sizes,
+    require_quantized_for,
     root_cause,
     silenced,
     sizes_beyond_guards,
@@ -71,26 +70,14 @@ def _by_torchscript(entry: nn.Module, example: Inputs, **options: Any) -> onnx.M
     return onnx.version_converter.convert_version(onnx.load_from_string(stream.getvalue()), OPSET)
 
 
-def _require_fixed_path(model: nn.Module, example: Call, reason: str) -> None:
-    """Refuse a model that branches on its input's values. `reason` is why torch.export failed."""
-    branch = branch_on_values(model, example, by_sizes="DataDependent" in reason)
-    if branch is not None:
-        raise WrongFileError(
-            f"the model's path depends on its input's values ({branch}), and a file would hold only the example's "
-            "path. Write the choice with torch.where or torch.cond"
-        )
-
-
-def _convert(stored: nn.Module, source: Source, axes: Axes) -> tuple[onnx.ModelProto, list[Sizes]]:
+def _convert(stored: nn.Module, source: Source) -> tuple[onnx.ModelProto, list[Sizes]]:
     """Return the ONNX model of `stored`, and the sizes at which the forward may take another path.
 
     It comes from torch.export, or from the TorchScript exporter where that fails.
     """
-    example = traced_example(axes)
-    entry = Entry(stored, example).eval()
-    with torch.no_grad():
-        outputs = output_names(call(stored, example), source.inputs)
-    names = {"input_names": source.inputs, "output_names": outputs}
+    axes = source.axes
+    entry = Entry(stored, axes.example)
+    names = {"input_names": source.inputs, "output_names": source.outputs_of(stored)}
     try:
         program = captured(entry, axes)
         suspects = sizes_beyond_guards(program, axes)
@@ -101,8 +88,12 @@ def _convert(stored: nn.Module, source: Source, axes: Axes) -> tuple[onnx.ModelP
     except Exception as error:  # the forward is the user's code
         reason = root_cause(error)
 
-    example = traced_example(axes)  # a fresh one, since the forward may have written to its input
-    _require_fixed_path(source.model, example, reason)
+    example = traced_example(axes)
+    if branch := branch_on_values(source.model, example, by_sizes="DataDependent" in reason):
+        raise WrongFileError(
+            f"the model's path depends on its input's values ({branch}), and a file would hold only the example's "
+            "path. Write the choice with torch.where or torch.cond"
+        )
     dynamic = dict(zip(source.inputs, axes.named, strict=True))
     try:
         return _by_torchscript(entry, example, dynamic_axes=dynamic, **names), large_sizes(axes)
@@ -110,11 +101,11 @@ def _convert(stored: nn.Module, source: Source, axes: Axes) -> tuple[onnx.ModelP
         raise ParingError(f"the model cannot be exported to ONNX: {reason}") from error
 
 
-def _name_axes(graph: onnx.GraphProto, named: Mapping[str, Mapping[int, str]]) -> None:
-    """Replace the exporter's symbols for dynamic axes by their `named` labels, in the inputs and the outputs."""
+def _name_axes(graph: onnx.GraphProto, source: Source) -> None:
+    """Replace the exporter's symbols for dynamic axes by their labels, in the inputs and the outputs."""
     labels = {}
     for value in graph.input:
-        for axis, label in named[value.name].items():
+        for axis, label in source.axes.named[source.inputs.index(value.name)].items():
             dimension = value.type.tensor_type.shape.dim[axis]
             labels[dimension.dim_param] = label
             dimension.dim_param = label
@@ -136,22 +127,24 @@ class _WithEveryInput(Runner):
         return self.session.run({name: feed[name] for name in self.session.names})
 
 
-def _opened(proto: onnx.ModelProto, inputs: list[str], engine: Engine, suspects: list[Sizes]) -> UncheckedFile[bytes]:
+def _opened(proto: onnx.ModelProto, inputs: list[str], engine: Engine, suspects: list[Sizes]) -> UncheckedFile:
     """Open the model in the runtime for the gate to check, with a way to mend it by leaving operators in float."""
 
-    def with_float(outputs: list[str]) -> UncheckedFile[bytes]:
+    def with_float(outputs: list[str]) -> UncheckedFile:
         changed = deepcopy(proto)
         leave_in_float(changed.graph, outputs)
         return _opened(changed, inputs, engine, suspects)
 
-    def mended(agrees: Callable[[Runner], bool]) -> UncheckedFile[bytes] | None:
+    def mended(agrees: FileTest) -> UncheckedFile | None:
         kinds = {node.output[0]: node.op_type for node in fusable_operators(proto.graph)}
         wrong = fewest_needed(list(kinds), lambda outputs: agrees(with_float(outputs).file))
         if not wrong:
             return None
         names = name_some(sorted({kinds[output] for output in wrong}))
-        message = f"{len(wrong)} operators ({names}) stay float, since {engine.runs_in} gets them wrong on integers"
-        warn(message, stacklevel=2)
+        warn(
+            f"{len(wrong)} operators ({names}) stay float, since {engine.runs_in} gets them wrong on integers",
+            stacklevel=2,
+        )
         return with_float(wrong)
 
     try:
@@ -174,47 +167,39 @@ def _finish(graph: onnx.GraphProto, runtime: str) -> None:
 
 def file_to_time(model: nn.Module, example: Inputs, runtime: str) -> bytes:
     """Return a file with the kernels of the one to ship. It is quicker to make, and is not checked."""
-    source = Source.of(model, example, None)
+    source = Source(Graph(model, example))
     given = source.axes.example
-    entry = Entry(deployable(source.model, given), given).eval()
+    entry = Entry(deployable(source.model, given), given)
     proto = onnx.shape_inference.infer_shapes(_by_torchscript(entry, given, input_names=source.inputs))
     _finish(proto.graph, runtime)
     return proto.SerializeToString()
 
 
-def _lone_tensor(inputs: Call) -> Inputs:
-    """Return the call's argument if it has only one, and else the call."""
-    return inputs.args[0] if len(inputs.args) == 1 and not inputs.kwargs else inputs
-
-
 def write_onnx(graph: Graph, path: Path, runtime: str) -> Figures:
     """Write the file if it passes the gate, and return what the gate has measured."""
-    model = graph.model
     options = graph.options
-    own_runtime = runtime_of(uncompiled(model))
-    if quantizers_of(model) and runtime != own_runtime:
-        raise ParingError(f"this model was quantized for {own_runtime}, and its grids are not those of {runtime}")
+    require_quantized_for(graph.model, runtime)
     engine = engine_of(runtime)
     metadata = dict(options.metadata)
     if runtime != "cpu":
         metadata["target"] = runtime
 
-    def file_for(axes: Axes) -> UncheckedFile[bytes]:
-        proto, suspects = _convert(stored, source, axes)
+    def make_file() -> UncheckedFile:
+        proto, suspects = _convert(stored, source)
         _finish(proto.graph, runtime)
         if broken := engine.broken_rules(proto):
             raise ParingError(f"the target would reject this file: {'; '.join(broken)}")
-        _name_axes(proto.graph, dict(zip(source.inputs, axes.named, strict=True)))
+        _name_axes(proto.graph, source)
         onnx.helper.set_model_props(proto, {key: json.dumps(value) for key, value in metadata.items()})
         return _opened(proto, source.inputs, engine, suspects)
 
     with kept_generators():
-        source = Source.of(model, graph.example, options.dynamic_axes, options.input_names)
-        stored = deployable(source.model, source.axes.resized({BATCH: 2}), options.weight_storage)
-        stored = options.around(stored).eval()
-        if options.samples:  # the check runs the model on them, which for a conv network is faster channels-last
-            faster_layout(source.model, _lone_tensor(source.axes.resized({BATCH: 2})))
-        checked, figures = Gate(source.model, source.axes, options).passed(file_for)
+        source = Source(graph)
+        example = source.two_samples()
+        stored = options.around(deployable(source.model, example, options.weight_storage)).eval()
+        if options.samples and len(example.args) == 1 and not example.kwargs:
+            faster_layout(source.model, example.args[0])  # for the check, which runs the model on the samples
+        checked, figures = Gate(source.model, source.axes, options, make_file).passed()
     if options.suppression is not None:
         proto = onnx.load_from_string(checked.content)
         outputs = checked.file.predict(source.axes.example)
