@@ -16,11 +16,11 @@ from paring.layers.norm import norm_scale
 from paring.layers.placement import placement_of
 from paring.layers.plain import folded_copy
 from paring.layers.quantizers.gates import FACTOR_LEVELS, GATE_LEVELS, GATE_STEPS, GATE_ZERO, along_channels, gated
-from paring.layers.quantizers.groups import BlockQuantizer, spread
+from paring.layers.quantizers.groups import BlockQuantizer
 from paring.layers.quantizers.tensors import ActivationQuantizer
 from paring.layers.recipe import recipe_of, runtime_of
 from paring.plugins.registry import TARGETS
-from paring.targets.onnx.operators import clip, dequantize_linear, quantize_linear
+from paring.targets.onnx.operators import clip, dequantize_linear, for_each_entry, quantize_linear
 from paring.targets.weight_types import stored_weight_type
 
 WEIGHT_STORAGE = ("portable", "int8")
@@ -188,16 +188,14 @@ class StoredWeights(nn.Module):
         else:
             if isinstance(quantizer, BlockQuantizer):
                 zero_point, dtype = _zero_points(layer, quantizer)
-                steps, zeros = (spread(part, quantizer.size, weight.shape[1]) for part in (scale, zero_point))
                 self.block = quantizer.size or 0
                 if not self.block:
                     scale = scale.flatten()
                     zero_point = zero_point.flatten()
             else:
                 zero_point = torch.full_like(scale, 128 if dtype == torch.uint8 else 0)
-                steps = per_row(scale, weight)
-                zeros = per_row(zero_point, weight)
-            weight = ((layer.smoothed(weight) / steps).round() + zeros).to(dtype)
+            levels = (layer.smoothed(weight) / for_each_entry(scale, weight, self.block)).round()
+            weight = (levels + for_each_entry(zero_point, weight, self.block)).to(dtype)
             self.register_buffer("weight_zero_point", zero_point.to(dtype))
         if bias is not None and bias_scale is not None:
             bias = (bias / bias_scale).round().to(torch.int32)

@@ -11,7 +11,7 @@ from paring.layers.quantizers.groups import spread
 OPSET = 21
 
 
-def _for_each_entry(values: Tensor, x: Tensor, block: int) -> Tensor:
+def for_each_entry(values: Tensor, x: Tensor, block: int) -> Tensor:
     """Shape the scales or zero points of the rows or blocks of `x` to broadcast over it."""
     if block:
         return spread(values, block, x.shape[1])
@@ -36,7 +36,7 @@ class _Traced(torch.autograd.Function):
         if name == "Clip":
             return x.float().clamp(first.float(), second.float()).to(x.dtype)
         if name == "DequantizeLinear":
-            return (x.float() - _for_each_entry(second, x, block).float()) * _for_each_entry(first, x, block)
+            return (x.float() - for_each_entry(second, x, block).float()) * for_each_entry(first, x, block)
         limits = torch.iinfo(second.dtype)
         return ((x / first).round() + second.float()).clamp(limits.min, limits.max).to(second.dtype)
 
