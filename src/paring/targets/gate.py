@@ -215,6 +215,7 @@ class Gate:
 
     def passed(self) -> tuple[UncheckedFile, Figures]:
         """Return a file that agrees with the model, and its figures."""
+        self.candidate = self.make_file()
         if BATCH not in self.axes.sizes():
             warn("the file takes only the example's batch size, since the model does not run at another", stacklevel=4)
         self._make_right_at_every_size()
@@ -232,8 +233,7 @@ class Gate:
         return self.candidate, {"error": self.error, "explained_error": self.explained, "sparsity": sparsity}
 
     def _make_right_at_every_size(self) -> None:
-        """Make a file that agrees on the example at each size. A batch or sequence axis that fails is made static."""
-        self.candidate = self.make_file()
+        """Make the file agree on the example at each size. A batch or sequence axis that fails is made static."""
         own = self.axes.sizes()
         fault = self._fault_after_mending([self._example_at({})])
         if fault is None:
@@ -255,5 +255,6 @@ class Gate:
             self.axes.named = [
                 {axis: label for axis, label in named.items() if label != name} for named in self.axes.named
             ]
+            self.candidate = self.make_file()
             self._make_right_at_every_size()
             return
