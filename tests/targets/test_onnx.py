@@ -13,7 +13,7 @@ from running import assert_parity, fullest_group, nonzeros_of, onnx_weights
 from safetensors.torch import load_file
 
 import paring
-from paring.targets.onnx.runtime import Session, count_layers, runtime_operators
+from paring.targets.onnx.runtime import Session, runtime_operators
 from paring.targets.patterns import broken_patterns
 
 
@@ -46,7 +46,7 @@ def test_a_residual_network_runs_wholly_on_integers(tmp_path):
     path = tmp_path / "model.onnx"
     exported(path, Residual())
     operators = runtime_operators(path)
-    assert count_layers(operators) == {"integer_layers": 5, "float_layers": 0}
+    assert Session(path).count_layers() == {"integer_layers": 5, "float_layers": 0}
     assert operators["QLinearAdd"] == operators["QuantizeLinear"] == 1 and not operators["Add"]
     onnx.checker.check_model(path, full_check=True)
     assert "BatchNormalization" not in {node.op_type for node in onnx.load(path).graph.node}

@@ -17,7 +17,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from paring.errors import first_line
 from paring.graph.channels.sizes import ResizedForward
 from paring.graph.hooks import has_hooks, run_hooks, run_pre_hooks
-from paring.graph.inputs import Inputs, by_name
+from paring.graph.inputs import Inputs, by_name, signature_of
 from paring.graph.recomputation import checkpoint_region
 from paring.graph.trees import Call
 
@@ -130,7 +130,7 @@ class _Tracer(fx.Tracer):
 
 def optional_arguments(model: nn.Module) -> dict[str, Any]:
     """Return the default of each of the forward's parameters that has one."""
-    parameters = inspect.signature(type(model).forward).parameters
+    parameters = signature_of(model).parameters
     return {name: p.default for name, p in parameters.items() if p.default is not p.empty}
 
 
@@ -150,7 +150,7 @@ def trace(
     """
     if is_leaf(model):
         raise UntraceableError("the model is a single layer")
-    parameters = inspect.signature(type(model).forward).parameters.values()
+    parameters = signature_of(model).parameters.values()
     if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters):
         raise UntraceableError("its forward takes *args or **kwargs")
     unusual = [] if example is None else unusual_arguments(model, (), by_name(model, example))

@@ -21,7 +21,7 @@ from torch import nn
 
 from paring.errors import ParingError
 from paring.graph.inputs import Inputs
-from paring.system.files import read_mapping, write_json
+from paring.system.files import PlainData, read_mapping, write_json
 from paring.targets.kernels import Kernel
 
 _PROBE = Kernel(16, 96, (1, 28, 28), (1, 1), (1, 1), (1, 1))  # a conv that does little beside writing its values
@@ -53,13 +53,13 @@ def _digest(*parts: object) -> str:
 class Timings:
     """What has been timed on this kind of processor, in this version of the runtime and with so many threads."""
 
-    def __init__(self, runtime: str, library: str, threads: int, folder: Path | None = None) -> None:
+    def __init__(self, runtime: str, library: str, threads: int, folder: Path | None) -> None:
         machine = platform.node(), platform.machine(), torch.backends.cpu.get_cpu_capability(), os.cpu_count()
         folder = folder or Path(os.environ.get("PARING_CACHE") or Path.home() / ".cache" / "paring")
         self.path = folder / f"timings-{_digest(machine, runtime, version(library), threads)}.json"
         self.known = self._stored()
 
-    def _stored(self) -> dict[str, Any]:
+    def _stored(self) -> PlainData:
         try:
             return dict(read_mapping(self.path))
         except ParingError:  # missing or damaged: it is all measured again
@@ -77,10 +77,7 @@ class Timings:
 class Clock(ABC):
     """Times kernels and files in one runtime. The times are kept, so that one machine always gives one answer."""
 
-    def __init__(self, runtime: str, library: str, threads: int, cache: Path | None) -> None:
-        self.runtime = runtime
-        self.threads = threads
-        self.timings = Timings(runtime, library, threads, cache)
+    timings: Timings
 
     @abstractmethod
     def kernel_times(self, kernels: Sequence[Kernel]) -> list[float]:
@@ -109,7 +106,7 @@ class Clock(ABC):
         a gate or a factor costs for each value is measured once, on a probe.
         """
         probes = [replace(_INTEGER_PROBE, gate=gate) for gate in ("", *_GATES)]
-        integer_kernels = list(dict.fromkeys(chain(probes, *kernels.values())))
+        integer_kernels = dict.fromkeys(chain(probes, *kernels.values()))
         with_factors = replace(_INTEGER_PROBE, factors=True)
         wanted = [*integer_kernels, *map(_in_float, integer_kernels), with_factors]
         times = self.timings.of(wanted, lambda: self.kernel_times(wanted))

@@ -64,8 +64,7 @@ def _checked_layer(product: Product, kernel: Kernel, x: Tensor) -> KernelLinear:
     except (RuntimeError, ValueError) as error:
         layer = KernelLinear(product, kernel)
         _require_agreement(product, layer, x)
-        message = f"the {kernel.name} kernel keeps its slower, default settings here: {root_cause(error)}"
-        warn(message)
+        warn(f"the {kernel.name} kernel keeps its slower, default settings here: {root_cause(error)}")
     return layer
 
 
@@ -77,8 +76,7 @@ def _usable_layers(product: Product, x: Tensor) -> Iterator[KernelLinear]:
         except (RuntimeError, ValueError) as error:
             if kernel.name == BF16:
                 raise
-            message = f"the {kernel.name} kernel is not used here: {root_cause(error)}"
-            warn(message)
+            warn(f"the {kernel.name} kernel is not used here: {root_cause(error)}")
 
 
 def _multiply_repeatedly(layer: KernelLinear, rows: Tensor) -> None:

@@ -44,9 +44,6 @@ class plain_operators(TorchDispatchMode):
     The CPU's own kernels for these types are slow loops on most processors.
     """
 
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kind = func.overloadpacket
         kwargs = kwargs or {}

@@ -314,9 +314,12 @@ def _store_activations(model: nn.Module, weights: dict[CompressedLayer, Deployed
 
 @torch.no_grad()
 def deployable(model: nn.Module, example: Inputs, weight_storage: str = "portable") -> nn.Module:
-    """Return a copy of the model with its batch norms folded, its weights as integers and its quantizers as ONNX's."""
+    """Return a copy of the model with its batch norms folded, its weights as integers and its quantizers as ONNX's.
+
+    The model is in float32 and on the CPU.
+    """
     require_choice("weight_storage", weight_storage, WEIGHT_STORAGE)
-    model = folded_copy(model, example).cpu().float().to(memory_format=torch.contiguous_format)
+    model = folded_copy(model, example).to(memory_format=torch.contiguous_format)
     runtime = runtime_of(model)
     layers = compressed_layers(model)
     weights = {layer: layer.deployed() for layer in layers.values()}

@@ -138,5 +138,4 @@ def speed_up_float_layers(graph: onnx.GraphProto) -> None:
             _add_matmul(new, node)
         else:
             new.nodes.append(node)
-    if new.count:
-        set_nodes(graph, new.nodes)
+    set_nodes(graph, new.nodes)

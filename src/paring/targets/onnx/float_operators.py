@@ -40,8 +40,7 @@ def leave_in_float(graph: onnx.GraphProto, outputs: Collection[str]) -> None:
             if name in quantized and node.output[0] in outputs:
                 node.input[index] = new.node("Max", name, new.constant(LOWEST_FLOAT, np.float32))
         new.nodes.append(node)
-    if new.count:
-        set_nodes(graph, new.nodes)
+    set_nodes(graph, new.nodes)
 
 
 def fewest_needed(suspects: list[str], suffices: Callable[[list[str]], bool]) -> list[str] | None:

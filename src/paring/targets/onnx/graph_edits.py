@@ -120,23 +120,20 @@ def _swapped(tensor: onnx.TensorProto, name: str) -> onnx.TensorProto:
 def store_as_transposed_convs_read(graph: onnx.GraphProto) -> None:
     """Give the weight of each ConvTranspose that operator's own layout, in place of a Transpose before it."""
     constants = initializers_of(graph)
-    transposes = {node.output[0]: node.input[0] for node in nodes_of(graph, "Transpose")}
+    transposes = {node.output[0]: node for node in nodes_of(graph, "Transpose")}
     dequantizers = {node.output[0]: node for node in nodes_of(graph, "DequantizeLinear")}
     uses = Counter(name for node in graph.node for name in node.input)
-    removed = set()
+    removed = []
     for conv in nodes_of(graph, "ConvTranspose"):
-        transposed = conv.input[1]
-        if transposed not in transposes:
+        transpose = transposes.pop(conv.input[1], None)  # so that a layer which is called twice is turned once
+        if transpose is None:
             continue
-        weight = transposes[transposed]
+        weight = transpose.input[0]
         dequantizer = dequantizers.get(weight)
         stored, *grid = dequantizer.input if dequantizer else [weight]
         if not {stored, *grid} <= constants.keys() or uses[weight] > 1 or uses[stored] > 1:
             continue
-        conv.input[1] = weight
-        if transposed in removed:
-            continue
-        removed.add(transposed)
+        removed.append(transpose)
         constants[stored].CopyFrom(_swapped(constants[stored], stored))
         if dequantizer is None:
             continue
@@ -147,5 +144,4 @@ def store_as_transposed_convs_read(graph: onnx.GraphProto) -> None:
         for attribute in dequantizer.attribute:
             if attribute.name == "axis":
                 attribute.i = 1 - attribute.i
-    if removed:
-        set_nodes(graph, [node for node in graph.node if node.output[0] not in removed])
+    bypass(graph, removed)

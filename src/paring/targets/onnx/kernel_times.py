@@ -11,14 +11,14 @@ from onnx import GraphProto, TensorProto, helper
 from torch import nn
 
 from paring.graph.inputs import Inputs
-from paring.targets.clock import Clock
+from paring.targets.clock import Clock, Timings
 from paring.targets.kernels import Kernel
 from paring.targets.onnx.engines import engine_of
 from paring.targets.onnx.graph_edits import Additions
 from paring.targets.onnx.onnx_file import file_to_time
 from paring.targets.onnx.operators import OPSET
 from paring.targets.onnx.runtime import latencies_ms
-from paring.targets.runner import Runner
+from paring.targets.runner import Feed, Runner
 from paring.targets.timing import wall_ms
 
 _COPIES = 3  # of the layer in one file, which share the cost of bringing the input into the kernel's layout
@@ -82,14 +82,13 @@ def _file_of_kernel(kernel: Kernel) -> bytes:
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=10).SerializeToString()
 
 
-def _fastest_call(session: Runner, feed: dict[str, Any]) -> float:
+def _fastest_call(session: Runner, feed: Feed) -> float:
     """Call the session for one turn, and return the milliseconds of its fastest call."""
     deadline = time.perf_counter() + _SECONDS_PER_TURN
-    call = partial(session.run, feed)
-    fastest = wall_ms(call)
-    while time.perf_counter() < deadline:
-        fastest = min(fastest, wall_ms(call))
-    return fastest
+    times: list[float] = []
+    while not times or time.perf_counter() < deadline:
+        times.append(wall_ms(partial(session.run, feed)))
+    return min(times)
 
 
 class OnnxClock(Clock):
@@ -97,7 +96,9 @@ class OnnxClock(Clock):
 
     def __init__(self, runtime: str, threads: int, cache: Path | None) -> None:
         self.engine = engine_of(runtime)
-        super().__init__(runtime, self.engine.library, threads, cache)
+        self.runtime = runtime
+        self.threads = threads
+        self.timings = Timings(runtime, self.engine.library, threads, cache)
 
     def kernel_times(self, kernels: Sequence[Kernel]) -> list[float]:
         """Time the kernels in turns. The fastest call of each counts, since a busy moment only ever adds."""

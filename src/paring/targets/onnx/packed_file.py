@@ -31,8 +31,10 @@ def export_packed(path: str | Path, example_input: Inputs, *, least_saving: floa
     try:
         torch.testing.assert_close(engine.open(content).predict(example), expected, rtol=0, atol=0, equal_nan=True)
     except Exception:  # each runtime has errors of its own
-        message = f"{packed_path.name} was not written, since {engine.runs_in} does not give the same outputs for it"
-        warn(message, stacklevel=2)
+        warn(
+            f"{packed_path.name} was not written, since {engine.runs_in} does not give the same outputs for it",
+            stacklevel=2,
+        )
         return None
     write_bytes(packed_path, content)
     return packed_path

@@ -67,7 +67,12 @@ class Session(Runner):
         return list(self.session.run(None, feed))
 
     def count_layers(self) -> dict[str, int]:
-        return count_layers(runtime_operators(self.path, fused=self.fused))
+        """Count convs and matrix products by the arithmetic that they run in. Attention's own count as float."""
+        operators = runtime_operators(self.path, fused=self.fused)
+        return {
+            "integer_layers": sum(operators[name] for name in _INTEGER_LAYERS),
+            "float_layers": sum(operators[name] for name in _FLOAT_LAYERS),
+        }
 
 
 def runtime_operators(path: Path | bytes, *, fused: bool = True) -> Counter[str]:
@@ -76,14 +81,6 @@ def runtime_operators(path: Path | bytes, *, fused: bool = True) -> Counter[str]
         optimised = Path(folder, "optimised.onnx")
         Session(path, optimised_copy=optimised, fused=fused)
         return Counter(node.op_type for node in onnx.load(optimised).graph.node)
-
-
-def count_layers(operators: Counter[str]) -> dict[str, int]:
-    """Count convs and matrix products by the arithmetic that they run in. Attention's own products count as float."""
-    return {
-        "integer_layers": sum(operators[name] for name in _INTEGER_LAYERS),
-        "float_layers": sum(operators[name] for name in _FLOAT_LAYERS),
-    }
 
 
 def latencies_ms(
