@@ -14,8 +14,9 @@ from torch import Tensor
 from paring.graph.spool import Spool
 from paring.graph.trees import map_tensors, tensor_list
 from paring.records.summaries import Figures, KernelRow
+from paring.system.files import PlainData
 from paring.system.progress import Progress
-from paring.targets.runner import Runner
+from paring.targets.runner import LayerCounts, Runner
 
 Answer = Callable[[Mapping[str, Runner], Any], Any]
 """Gives the model's output for a batch of inputs, from a runner for each of its graphs."""
@@ -124,7 +125,7 @@ class Artifact:
         """Return what a model that takes a prompt answers to a few."""
         return {}
 
-    def description(self, example: Any) -> dict[str, Any]:
+    def description(self, example: Any) -> PlainData:
         """Return the names, shapes and types of the inputs and outputs, for an `example` of the first graph."""
         runner = next(iter(self.runners.values()))
         inputs = dict(zip(runner.names, tensor_list(example), strict=False))
@@ -134,7 +135,7 @@ class Artifact:
             "outputs": {name: list(y.shape) for name, y in runner.predict(example).items()},
         }
 
-    def count_layers(self) -> dict[str, int]:
+    def count_layers(self) -> LayerCounts:
         """Return how many layers run on integers and how many on floats, in all the graphs."""
         counts: Counter[str] = Counter()
         for runner in self.runners.values():

@@ -20,7 +20,7 @@ from paring.layers.recipe import recipe_of
 from paring.plugins.target import Target
 from paring.records.summaries import Figures, LayerRow
 from paring.system.digests import cache_key
-from paring.system.files import write_bytes
+from paring.system.files import PlainData, write_bytes
 from paring.system.progress import Progress
 from paring.system.user_code import import_callable
 from paring.targets.agreement import export_error
@@ -61,7 +61,7 @@ class Backend:
         """Open a file in the runtime."""
         raise NotImplementedError
 
-    def metadata(self, path: Path) -> dict[str, Any]:
+    def metadata(self, path: Path) -> PlainData:
         """Return the metadata that the file was written with."""
         raise NotImplementedError
 

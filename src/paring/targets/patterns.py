@@ -4,12 +4,13 @@ import torch
 from torch import Tensor, nn
 
 from paring.formats.nm import check_sparsity
+from paring.graph.trees import NamedTensors
 from paring.graph.weights import turned
 from paring.layers.compressed import CompressedLayer, CompressedMatrix, compressed_layers, masked_layers
 from paring.layers.recipe import recipe_of
 
 
-def _holds_every_row(stored: dict[str, Tensor], expected: Tensor) -> bool:
+def _holds_every_row(stored: NamedTensors, expected: Tensor) -> bool:
     """Return whether each row of `expected` is in some stored matrix of its size, or of a third of its rows."""
     height = len(expected)
     width = expected.shape[-1]
@@ -23,7 +24,7 @@ def _holds_every_row(stored: dict[str, Tensor], expected: Tensor) -> bool:
 
 
 @torch.no_grad()
-def _stored_nonzeros(stored: dict[str, Tensor], name: str, layer: CompressedLayer) -> Tensor | None:
+def _stored_nonzeros(stored: NamedTensors, name: str, layer: CompressedLayer) -> Tensor | None:
     """Return where the layer's weight in the file is not zero, or None if the file lacks it.
 
     It is found by name, or else by content: the exporter renames a weight that it transposes, or that equals another.
@@ -43,7 +44,7 @@ def _stored_nonzeros(stored: dict[str, Tensor], name: str, layer: CompressedLaye
     return None
 
 
-def broken_patterns(model: nn.Module, stored: dict[str, Tensor]) -> list[str]:
+def broken_patterns(model: nn.Module, stored: NamedTensors) -> list[str]:
     """Return the pruned layers for which the file holds no weight with the mask's zeros and the promised pattern."""
     broken = []
     for name, layer in masked_layers(model).items():
@@ -55,7 +56,7 @@ def broken_patterns(model: nn.Module, stored: dict[str, Tensor]) -> list[str]:
     return broken
 
 
-def stored_sparsity(model: nn.Module, stored: dict[str, Tensor]) -> float:
+def stored_sparsity(model: nn.Module, stored: NamedTensors) -> float:
     """Return the share of zeros in the file, among the weights that pruning targets; among all if there is no mask."""
     layers = masked_layers(model)
     if not layers:

@@ -6,7 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paring.graph.trees import tensor_list
+from paring.graph.trees import NamedTensors, tensor_list
+
+LayerCounts = dict[str, int]
+"""How many layers run on integers and how many on floats, as `integer_layers` and `float_layers`."""
+Feed = dict[str, Any]
+"""The inputs of one run by their names, in the form that the runtime takes."""
 
 
 class Runner(ABC):
@@ -23,14 +28,14 @@ class Runner(ABC):
     """The first axis of every input and output is the batch, which may have any size."""
 
     @abstractmethod
-    def run(self, feed: dict[str, Any]) -> list[Any]:
+    def run(self, feed: Feed) -> list[Any]:
         """Return the outputs in order, for NumPy arrays by the names of the inputs."""
 
-    def count_layers(self) -> dict[str, int]:
+    def count_layers(self) -> LayerCounts:
         """Return the `integer_layers` and `float_layers` that run, if the runtime tells them."""
         return {}
 
-    def feed(self, *inputs: Tensor) -> dict[str, Any]:
+    def feed(self, *inputs: Tensor) -> Feed:
         """Return the input tensors as `run` takes them."""
         return {name: x.detach().cpu().contiguous().numpy() for name, x in zip(self.names, inputs, strict=True)}
 
@@ -38,7 +43,7 @@ class Runner(ABC):
         """Return the output tensors in order, for input tensors in order."""
         return [torch.as_tensor(array) for array in self.run(self.feed(*inputs))]
 
-    def predict(self, inputs: Any) -> dict[str, Tensor]:
+    def predict(self, inputs: Any) -> NamedTensors:
         """Return every output by its name, for inputs as the model takes them."""
         if isinstance(inputs, Tensor) and self.one_at_a_time:
             by_sample = map(self.outputs, inputs.split(1))

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 from paring.records.summaries import Figures
 
+Timed = Callable[[], object]
+"""A call that is made for its time, and whose result is of no interest."""
 _FEWEST_ROUNDS = 4  # even if the time is up
 _CALLS_PER_ROUND = 3  # of which the median counts
 
@@ -32,16 +34,14 @@ class Timing:
         return low, high
 
 
-def wall_ms(call: Callable[[], object]) -> float:
+def wall_ms(call: Timed) -> float:
     """Return the milliseconds that one call takes by the wall clock."""
     began = time.perf_counter()
     call()
     return 1000 * (time.perf_counter() - began)
 
 
-def in_turns(
-    calls: Sequence[Callable[[], object]], seconds: float, clock: Callable[[Callable[[], object]], float] = wall_ms
-) -> list[Timing]:
+def in_turns(calls: Sequence[Timed], seconds: float, clock: Callable[[Timed], float] = wall_ms) -> list[Timing]:
     """Time the calls in rounds, so that a busy moment costs them all alike. Each turn starts with an untimed call."""
     timings = [Timing([]) for _ in calls]
     deadline = time.perf_counter() + seconds

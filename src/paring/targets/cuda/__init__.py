@@ -1,10 +1,9 @@
 """PyTorch on an NVIDIA GPU, with its int8, FP8 and 2:4 kernels."""
 
-from typing import Any
-
 from paring.config.schema import Config
 from paring.plugins.registry import register
 from paring.plugins.target import Target
+from paring.system.files import PlainData
 from paring.targets.cuda.standalone import cuda_graph, load
 from paring.targets.cuda.usage import cuda_call, full_speed_section, notes_on_timing
 
@@ -12,7 +11,7 @@ _USUAL_BATCH = 64  # to time, where the batches are the user's own
 _UNUSED = ("quant.placement", "quant.float_layers", "export.latency_threads", "export.weight_storage")
 
 
-def _defaults(config: Config) -> dict[str, Any]:
+def _defaults(config: Config) -> PlainData:
     batch = _USUAL_BATCH if config.data.kind == "custom" else config.data.batch_size
     return {"quant.weight_bits": 8, "quant.activation_bits": 8, "export.latency_batch": batch}
 

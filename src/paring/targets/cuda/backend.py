@@ -18,7 +18,7 @@ from paring.graph.weights import WEIGHTED
 from paring.layers.adoption import uncompiled
 from paring.layers.recipe import format_of
 from paring.records.summaries import KernelRow
-from paring.system.files import write_bytes
+from paring.system.files import PlainData, write_bytes
 from paring.system.progress import Progress, counted
 from paring.system.seeding import kept_generators
 from paring.targets.artifact import Artifact, Written, only_graph
@@ -154,7 +154,7 @@ class CudaBackend(Backend):
         shapes = [list(x.shape) for x in tensor_list(source.axes.resized(timed_sizes))]
         return Written(figures, rows, shapes if checked.file.fits_cuda_graph else None)
 
-    def metadata(self, path: Path) -> dict[str, Any]:
+    def metadata(self, path: Path) -> PlainData:
         return metadata_in(path)
 
     def open_graph(self, path: Path, *, threads: int | None = None) -> Program:

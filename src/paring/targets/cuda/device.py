@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from paring.targets.cuda.standalone import cuda_graph
-from paring.targets.timing import Timing, in_turns
+from paring.targets.timing import Timed, Timing, in_turns
 
 _LEAST_CAPABILITY = {"int": (8, 0), "fp8": (8, 9)}
 
@@ -35,7 +35,7 @@ def compiled(module: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(module, dynamic=False)
 
 
-def event_ms(call: Callable[[], object]) -> float:
+def event_ms(call: Timed) -> float:
     """Return the milliseconds that the GPU takes for one call, from CUDA events."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     start.record()
@@ -45,7 +45,7 @@ def event_ms(call: Callable[[], object]) -> float:
     return float(start.elapsed_time(end))
 
 
-def working_bytes(call: Callable[[], object]) -> int:
+def working_bytes(call: Timed) -> int:
     """Return the most memory that one call holds at once, beyond what was allocated before it."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
@@ -54,7 +54,7 @@ def working_bytes(call: Callable[[], object]) -> int:
 
 
 @torch.no_grad()
-def timed(calls: Sequence[Callable[[], object]], seconds: float, *, in_graphs: bool = True) -> list[Timing]:
+def timed(calls: Sequence[Timed], seconds: float, *, in_graphs: bool = True) -> list[Timing]:
     """Time the calls in turns, with CUDA events. Each is replayed from a CUDA graph, unless `in_graphs` is false."""
     for call in calls:
         call()  # the first call compiles, and takes memory that later ones do not

@@ -16,9 +16,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from paring.errors import ParingError
+from paring.system.files import PlainData
 from paring.targets.cuda import device as gpu
 from paring.targets.programs import silenced
-from paring.targets.runner import Runner
+from paring.targets.runner import Feed, LayerCounts, Runner
 
 METADATA = "paring.json"
 _aten = torch.ops.aten
@@ -44,6 +45,9 @@ class plain_operators(TorchDispatchMode):
     The CPU's own kernels for these types are slow loops on most processors.
     """
 
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kind = func.overloadpacket
         kwargs = kwargs or {}
@@ -60,7 +64,7 @@ class plain_operators(TorchDispatchMode):
         return func(*args, **kwargs)
 
 
-def metadata_in(file: Path | bytes) -> dict[str, Any]:
+def metadata_in(file: Path | bytes) -> PlainData:
     """Return the metadata in a `model.pt2`, which is given as a path or as its content."""
     try:
         with zipfile.ZipFile(io.BytesIO(file) if isinstance(file, bytes) else file) as archive:
@@ -110,14 +114,14 @@ class Program(Runner):
     def weight_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in {*self.module.parameters(), *self.module.buffers()})
 
-    def feed(self, *inputs: Tensor) -> dict[str, Any]:
+    def feed(self, *inputs: Tensor) -> Feed:
         return {name: x.detach().to(self.device).contiguous() for name, x in zip(self.names, inputs, strict=True)}
 
     @torch.no_grad()
-    def run(self, feed: dict[str, Any]) -> list[Any]:
+    def run(self, feed: Feed) -> list[Any]:
         with plain_operators() if self.device.type == "cpu" else nullcontext():
             output = self.forward(*feed.values())
         return [output] if isinstance(output, Tensor) else list(output)
 
-    def count_layers(self) -> dict[str, int]:
+    def count_layers(self) -> LayerCounts:
         return dict(self.metadata["layers"])

@@ -6,14 +6,15 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError
+from onnx import ModelProto
 
 from paring.errors import ParingError
 from paring.graph.inputs import Inputs
 from paring.records.summaries import Figures
+from paring.system.files import PlainData
 from paring.targets.artifact import Written
 from paring.targets.backend import Backend
 from paring.targets.clock import Clock
@@ -70,13 +71,13 @@ class OnnxBackend(Backend):
     def clock(self, threads: int, cache: Path | None) -> Clock | None:
         return OnnxClock(self.target.name, threads, cache) if self.is_run else None
 
-    def metadata(self, path: Path) -> dict[str, Any]:
+    def metadata(self, path: Path) -> PlainData:
         try:
             model = onnx.load(path, format="protobuf", load_external_data=False)
         except OSError as error:
             raise ParingError(f"cannot read {path}: {error.strerror}") from error
         except DecodeError:
-            model = onnx.ModelProto()
+            model = ModelProto()
         if not model.graph.node:
             raise ParingError(f"{path} is not an ONNX file, or is damaged; paring export writes one from a checkpoint")
         return metadata_of(model)

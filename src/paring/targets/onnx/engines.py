@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import onnx
+from onnx import GraphProto, ModelProto
 
 from paring.errors import require_choice
 from paring.plugins.registry import TARGETS
@@ -22,9 +22,9 @@ class Engine:
     """The title of the runtime that `open` uses."""
     library: str = "onnxruntime"
     """The package that runs the file here."""
-    finish: Callable[[onnx.GraphProto], None] = lambda graph: None
+    finish: Callable[[GraphProto], None] = lambda graph: None
     """Makes the last edits to a graph, in place."""
-    broken_rules: Callable[[onnx.ModelProto], list[str]] = lambda model: []
+    broken_rules: Callable[[ModelProto], list[str]] = lambda model: []
     """Gives the reasons for which the runtime would reject a model."""
     packs: bool = True
     """It loads the operators that expand packed weights."""

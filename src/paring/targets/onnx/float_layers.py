@@ -9,8 +9,8 @@ from collections import defaultdict
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto, helper
+from onnx.numpy_helper import to_array
 
 from paring.targets.onnx.float_operators import LOWEST_FLOAT
 from paring.targets.onnx.graph_edits import (
@@ -33,7 +33,7 @@ _ARITHMETIC = (*_LAYERS, "Add", "Mul", "Relu", "Clip", "HardSwish", "Sigmoid", "
 _REARRANGING = ("Slice", "Gather", "Unsqueeze")  # for a recurrent layer, or an embedding
 
 
-def _expand_while_loading(new: Additions, node: onnx.NodeProto, weight: Any, scale: Any, zero: Any) -> None:
+def _expand_while_loading(new: Additions, node: NodeProto, weight: Any, scale: Any, zero: Any) -> None:
     """Write the DequantizeLinear `node` as Cast, Sub and Mul, which the runtime folds into a constant."""
     block = attributes_of(node).get("block_size")
     axis = attributes_of(node).get("axis", 1)
@@ -59,7 +59,7 @@ def _fits_four_bits(weight: Any, zero: Any) -> bool:
     return bool(min(weight.min(), zero.min()) >= -8 and max(weight.max(), zero.max()) <= highest)
 
 
-def _store_transposed(new: Additions, node: onnx.NodeProto, weight: Any, scale: Any, zero: Any) -> None:
+def _store_transposed(new: Additions, node: NodeProto, weight: Any, scale: Any, zero: Any) -> None:
     """Write the DequantizeLinear `node` for a weight that is [K, N], and in four bits if it fits them."""
     signed = weight.dtype == np.int8
     dtype = None
@@ -72,13 +72,13 @@ def _store_transposed(new: Additions, node: onnx.NodeProto, weight: Any, scale: 
     new.node("DequantizeLinear", *inputs, output=node.output[0], axis=0 if block else 1, block_size=block)
 
 
-def _is_plain_product(node: onnx.NodeProto) -> bool:
+def _is_plain_product(node: NodeProto) -> bool:
     """Return whether the node is a Gemm that computes x W' + b, as a linear layer does."""
     defaults = {"transA": 0, "transB": 0, "alpha": 1.0, "beta": 1.0}
     return node.op_type == "Gemm" and defaults | attributes_of(node) == defaults | {"transB": 1}
 
 
-def _drop_idle_guards(graph: onnx.GraphProto) -> None:
+def _drop_idle_guards(graph: GraphProto) -> None:
     """Remove each Max that keeps a float layer from being quantized, where no integers could reach that layer anyway.
 
     It would take a pass over the tensor, and two changes of its layout.
@@ -90,13 +90,13 @@ def _drop_idle_guards(graph: onnx.GraphProto) -> None:
     for node in nodes_of(graph, "Max"):
         if len(node.input) != 2 or node.input[1] not in constants:
             continue
-        is_guard = numpy_helper.to_array(constants[node.input[1]]).tolist() == LOWEST_FLOAT
+        is_guard = to_array(constants[node.input[1]]).tolist() == LOWEST_FLOAT
         if is_guard and node.input[0] in floats and node.output[0] not in output_names_of(graph):
             idle.append(node)
     bypass(graph, idle)
 
 
-def _add_matmul(new: Additions, gemm: onnx.NodeProto) -> None:
+def _add_matmul(new: Additions, gemm: NodeProto) -> None:
     """Write a Gemm whose weight has been transposed as a MatMul."""
     x, weight, *bias = gemm.input
     if bias:  # an Add would be fused with the product, and then with an activation
@@ -105,7 +105,7 @@ def _add_matmul(new: Additions, gemm: onnx.NodeProto) -> None:
         new.node("MatMul", x, weight, output=gemm.output[0])
 
 
-def speed_up_float_layers(graph: onnx.GraphProto) -> None:
+def speed_up_float_layers(graph: GraphProto) -> None:
     """Rewrite each integer weight that only float layers use, so that it is not dequantized on every call."""
     _drop_idle_guards(graph)
     constants = initializers_of(graph)
@@ -115,7 +115,7 @@ def speed_up_float_layers(graph: onnx.GraphProto) -> None:
         for name in node.input:
             users[name].append(node)
 
-    def takes_floats(user: onnx.NodeProto) -> bool:
+    def takes_floats(user: NodeProto) -> bool:
         if user.op_type in ("Transpose", "Cast"):  # for a weight that a parent module multiplies by itself
             return all(map(takes_floats, users[user.output[0]]))
         return user.op_type in _REARRANGING or (user.op_type in _LAYERS and user.input[0] not in dequantized)
@@ -126,7 +126,7 @@ def speed_up_float_layers(graph: onnx.GraphProto) -> None:
         layers = users[node.output[0]]
         is_stored = node.op_type == "DequantizeLinear" and len(node.input) == 3 and set(node.input) <= constants.keys()
         if is_stored and all(map(takes_floats, layers)) and len(constants[node.input[0]].dims) > 1:
-            weight, scale, zero = (numpy_helper.to_array(constants[name]) for name in node.input)
+            weight, scale, zero = (to_array(constants[name]) for name in node.input)
             fusable = weight.itemsize == 1 and scale.ndim and attributes_of(node).get("block_size") in _FUSABLE_BLOCKS
             pays = weight.size >= _LARGE_MATRIX or _fits_four_bits(weight, zero)
             if fusable and pays and all(map(_is_plain_product, layers)) and len(users[node.input[0]]) == 1:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 
 import numpy as np
-import onnx
+from onnx import GraphProto, NodeProto
 
 from paring.targets.onnx.graph_edits import QUANTIZERS, Additions, attributes_of, initializers_of, nodes_of, set_nodes
 
@@ -11,18 +11,18 @@ LOWEST_FLOAT = float(np.finfo(np.float32).min)
 """A Max with this changes no value, but keeps a runtime from fusing the operators on either side of it."""
 
 
-def _quantized_activations(graph: onnx.GraphProto) -> set[str]:
+def _quantized_activations(graph: GraphProto) -> set[str]:
     constants = initializers_of(graph)
     return {node.output[0] for node in nodes_of(graph, "DequantizeLinear") if node.input[0] not in constants}
 
 
-def fusable_operators(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+def fusable_operators(graph: GraphProto) -> list[NodeProto]:
     """Return the nodes that take a quantized activation, and so may run on integers."""
     quantized = _quantized_activations(graph)
     return [node for node in graph.node if node.op_type not in QUANTIZERS and quantized.intersection(node.input)]
 
 
-def known_to_be_wrong(graph: onnx.GraphProto) -> list[str]:
+def known_to_be_wrong(graph: GraphProto) -> list[str]:
     """Return the outputs of averages whose last window may overhang, which ONNX Runtime's integer form miscounts."""
     return [
         node.output[0]
@@ -31,7 +31,7 @@ def known_to_be_wrong(graph: onnx.GraphProto) -> list[str]:
     ]
 
 
-def leave_in_float(graph: onnx.GraphProto, outputs: Collection[str]) -> None:
+def leave_in_float(graph: GraphProto, outputs: Collection[str]) -> None:
     """Put a Max that changes nothing before the operators that give `outputs`. The values stay on their grids."""
     quantized = _quantized_activations(graph)
     new = Additions(graph, f"f{len(graph.node)}_")

@@ -6,8 +6,10 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+from onnx.numpy_helper import from_array, to_array
+
+from paring.system.files import PlainData
 
 QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 _SMALL_CONSTANT = 1024  # values, below which equal constants are stored once
@@ -16,11 +18,11 @@ _SMALL_CONSTANT = 1024  # values, below which equal constants are stored once
 class Additions:
     """New nodes, with short names that start with `prefix`. Equal small constants are stored once."""
 
-    def __init__(self, graph: onnx.GraphProto, prefix: str) -> None:
+    def __init__(self, graph: GraphProto, prefix: str) -> None:
         self.graph = graph
         self.prefix = prefix
         self.count = 0
-        self.nodes: list[onnx.NodeProto] = []
+        self.nodes: list[NodeProto] = []
         self.known: dict[object, str] = {}
 
     def _name(self) -> str:
@@ -34,7 +36,7 @@ class Additions:
         key = (array.dtype, array.shape, array.tobytes()) if may_be_shared else object()
         if key not in self.known:
             self.known[key] = name or self._name()
-            self.graph.initializer.append(numpy_helper.from_array(array, self.known[key]))
+            self.graph.initializer.append(from_array(array, self.known[key]))
         return self.known[key]
 
     def node(self, operator: str, *inputs: str, output: str | None = None, **attributes: Any) -> str:
@@ -44,34 +46,34 @@ class Additions:
         return output
 
 
-def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
+def attributes_of(node: NodeProto) -> dict[str, Any]:
     return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
-def nodes_of(graph: onnx.GraphProto, *operators: str) -> list[onnx.NodeProto]:
+def nodes_of(graph: GraphProto, *operators: str) -> list[NodeProto]:
     """Return the nodes that apply one of these operators."""
     return [node for node in graph.node if node.op_type in operators]
 
 
-def initializers_of(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
+def initializers_of(graph: GraphProto) -> dict[str, TensorProto]:
     return {tensor.name: tensor for tensor in graph.initializer}
 
 
-def constants_of(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
+def constants_of(graph: GraphProto) -> dict[str, TensorProto]:
     """Return the initializers and the values of the Constant nodes, by name."""
     return initializers_of(graph) | {node.output[0]: node.attribute[0].t for node in nodes_of(graph, "Constant")}
 
 
-def output_names_of(graph: onnx.GraphProto) -> set[str]:
+def output_names_of(graph: GraphProto) -> set[str]:
     return {value.name for value in graph.output}
 
 
-def has_subgraphs(graph: onnx.GraphProto) -> bool:
+def has_subgraphs(graph: GraphProto) -> bool:
     """Return whether the graph has branches or loops, whose nodes may read any of its values by name."""
     return any(attribute.HasField("g") for node in graph.node for attribute in node.attribute)
 
 
-def metadata_of(model: onnx.ModelProto) -> dict[str, Any]:
+def metadata_of(model: ModelProto) -> PlainData:
     """Return the entries of the model's metadata that are JSON, as Paring's are."""
     found = {}
     for entry in model.metadata_props:
@@ -80,7 +82,7 @@ def metadata_of(model: onnx.ModelProto) -> dict[str, Any]:
     return found
 
 
-def drop_unused_initializers(graph: onnx.GraphProto) -> None:
+def drop_unused_initializers(graph: GraphProto) -> None:
     if has_subgraphs(graph):
         return
     used = {name for node in graph.node for name in node.input} | output_names_of(graph)
@@ -89,22 +91,22 @@ def drop_unused_initializers(graph: onnx.GraphProto) -> None:
             del graph.initializer[index]
 
 
-def set_nodes(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
+def set_nodes(graph: GraphProto, nodes: list[NodeProto]) -> None:
     """Replace the graph's nodes, and drop the constants that none of them uses."""
-    fresh = onnx.GraphProto(node=nodes)
+    fresh = GraphProto(node=nodes)
     del graph.node[:]
     graph.node.extend(fresh.node)
     drop_unused_initializers(graph)
 
 
-def rename_values(graph: onnx.GraphProto, new_names: dict[str, str]) -> None:
+def rename_values(graph: GraphProto, new_names: dict[str, str]) -> None:
     """Rename values wherever a node reads or writes them."""
     for node in graph.node:
         for side in (node.input, node.output):
             side[:] = [new_names.get(name, name) for name in side]
 
 
-def bypass(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
+def bypass(graph: GraphProto, nodes: list[NodeProto]) -> None:
     """Remove these nodes. Whatever read the output of one reads its first input instead."""
     sources = {node.output[0]: node.input[0] for node in nodes}
     kept = [node for node in graph.node if node.output[0] not in sources]
@@ -112,12 +114,12 @@ def bypass(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
     set_nodes(graph, kept)
 
 
-def _swapped(tensor: onnx.TensorProto, name: str) -> onnx.TensorProto:
+def _swapped(tensor: TensorProto, name: str) -> TensorProto:
     """Return a copy of the tensor under this name, with its first two axes swapped."""
-    return numpy_helper.from_array(numpy_helper.to_array(tensor).swapaxes(0, 1), name)
+    return from_array(to_array(tensor).swapaxes(0, 1), name)
 
 
-def store_as_transposed_convs_read(graph: onnx.GraphProto) -> None:
+def store_as_transposed_convs_read(graph: GraphProto) -> None:
     """Give the weight of each ConvTranspose that operator's own layout, in place of a Transpose before it."""
     constants = initializers_of(graph)
     transposes = {node.output[0]: node for node in nodes_of(graph, "Transpose")}

@@ -11,6 +11,7 @@ from typing import Any
 
 import onnx
 import torch
+from onnx import GraphProto, ModelProto
 from torch import nn
 from torch.onnx._internal.exporter import _core
 from torch.onnx._internal.exporter._registration import ONNXRegistry
@@ -47,7 +48,7 @@ from paring.targets.programs import (
     sizes_beyond_guards,
     traced_example,
 )
-from paring.targets.runner import Runner
+from paring.targets.runner import Feed, Runner
 
 
 @cache
@@ -61,7 +62,7 @@ def exporter() -> Callable[..., Any]:
     return partial(_core.export, registry=ONNXRegistry.from_torchlib(opset_version=OPSET), optimize=False)
 
 
-def _by_torchscript(entry: nn.Module, example: Inputs, **options: Any) -> onnx.ModelProto:
+def _by_torchscript(entry: nn.Module, example: Inputs, **options: Any) -> ModelProto:
     """Export with the TorchScript exporter, which records the path that the example takes."""
     stream = io.BytesIO()
     args = tuple(tensor_list(example))
@@ -70,7 +71,7 @@ def _by_torchscript(entry: nn.Module, example: Inputs, **options: Any) -> onnx.M
     return onnx.version_converter.convert_version(onnx.load_from_string(stream.getvalue()), OPSET)
 
 
-def _convert(stored: nn.Module, source: Source) -> tuple[onnx.ModelProto, list[Sizes]]:
+def _convert(stored: nn.Module, source: Source) -> tuple[ModelProto, list[Sizes]]:
     """Return the ONNX model of `stored`, and the sizes at which the forward may take another path.
 
     It comes from torch.export, or from the TorchScript exporter where that fails.
@@ -101,7 +102,7 @@ def _convert(stored: nn.Module, source: Source) -> tuple[onnx.ModelProto, list[S
         raise ParingError(f"the model cannot be exported to ONNX: {reason}") from error
 
 
-def _name_axes(graph: onnx.GraphProto, source: Source) -> None:
+def _name_axes(graph: GraphProto, source: Source) -> None:
     """Replace the exporter's symbols for dynamic axes by their labels, in the inputs and the outputs."""
     labels = {}
     for value in graph.input:
@@ -123,11 +124,11 @@ class _WithEveryInput(Runner):
         self.names = names
         self.output_names = session.output_names
 
-    def run(self, feed: dict[str, Any]) -> list[Any]:
+    def run(self, feed: Feed) -> list[Any]:
         return self.session.run({name: feed[name] for name in self.session.names})
 
 
-def _opened(proto: onnx.ModelProto, inputs: list[str], engine: Engine, suspects: list[Sizes]) -> UncheckedFile:
+def _opened(proto: ModelProto, inputs: list[str], engine: Engine, suspects: list[Sizes]) -> UncheckedFile:
     """Open the model in the runtime for the gate to check, with a way to mend it by leaving operators in float."""
 
     def with_float(outputs: list[str]) -> UncheckedFile:
@@ -155,7 +156,7 @@ def _opened(proto: onnx.ModelProto, inputs: list[str], engine: Engine, suspects:
     return UncheckedFile(content, _WithEveryInput(session, inputs), lambda: nonzeros_in(proto.graph), suspects, mended)
 
 
-def _finish(graph: onnx.GraphProto, runtime: str) -> None:
+def _finish(graph: GraphProto, runtime: str) -> None:
     """Bring an exporter's graph into the form that is shipped for this runtime, in place."""
     use_global_pooling(graph)
     tidy(graph)

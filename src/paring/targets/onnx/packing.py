@@ -10,9 +10,9 @@ from copy import deepcopy
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
 from numpy.typing import NDArray
-from onnx import TensorProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, TensorProto, helper
+from onnx.numpy_helper import to_array
 
 from paring.targets.onnx.graph_edits import Additions, set_nodes
 
@@ -76,7 +76,7 @@ class _Expansion(Additions):
     weight where it can: a byte is taken apart by looking it up in a table.
     """
 
-    def __init__(self, graph: onnx.GraphProto) -> None:
+    def __init__(self, graph: GraphProto) -> None:
         super().__init__(graph, "p")
         self.tables: dict[object, str] = {}
 
@@ -204,7 +204,7 @@ def _in_streams(weights: dict[str, Array]) -> Iterator[dict[str, Array]]:
     yield stream
 
 
-def packed(model: onnx.ModelProto, *, drops_zeros: bool = True) -> onnx.ModelProto:
+def packed(model: ModelProto, *, drops_zeros: bool = True) -> ModelProto:
     """Return a copy of the model in which each weight that gains by it is packed."""
     model = deepcopy(model)
     graph = model.graph
@@ -212,7 +212,7 @@ def packed(model: onnx.ModelProto, *, drops_zeros: bool = True) -> onnx.ModelPro
     types = {}
     for index, tensor in reversed(list(enumerate(graph.initializer))):
         if tensor.data_type in (*_WHOLE_BYTE_TYPES, *_FOUR_BIT_TYPES) and len(tensor.dims) > 1 and all(tensor.dims):
-            array = numpy_helper.to_array(tensor)
+            array = to_array(tensor)
             array = array.astype(_FOUR_BIT_TYPES.get(tensor.data_type, array.dtype))
             if kind := _kind_of(array, len(tensor.raw_data), drops_zeros):
                 types[tensor.name] = tensor.data_type

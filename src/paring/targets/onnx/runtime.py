@@ -13,7 +13,7 @@ import torch
 
 from paring.graph.axes import BATCH
 from paring.graph.trees import tensor_list
-from paring.targets.runner import Runner
+from paring.targets.runner import Feed, LayerCounts, Runner
 from paring.targets.timing import in_turns
 
 _INTEGER_LAYERS = ("QLinearConv", "QGemm", "QLinearMatMul", "MatMulIntegerToFloat", "MatMulInteger", "ConvInteger")
@@ -63,10 +63,10 @@ class Session(Runner):
         self.one_at_a_time = bool(inputs) and inputs[0].shape[:1] == [1]
         self.keeps_samples_apart = all(port.shape[:1] == [BATCH] for port in inputs + outputs)
 
-    def run(self, feed: dict[str, Any]) -> list[Any]:
+    def run(self, feed: Feed) -> list[Any]:
         return list(self.session.run(None, feed))
 
-    def count_layers(self) -> dict[str, int]:
+    def count_layers(self) -> LayerCounts:
         """Count convs and matrix products by the arithmetic that they run in. Attention's own count as float."""
         operators = runtime_operators(self.path, fused=self.fused)
         return {

@@ -8,6 +8,8 @@ import re
 
 import onnx
 import onnx_ir
+from onnx import GraphProto
+from onnx.numpy_helper import to_array
 from onnx_ir.passes import common as passes
 from onnxscript import optimizer, rewriter
 from onnxscript.rewriter.rules.common import _no_op
@@ -47,7 +49,7 @@ def simplify(model: onnx_ir.Model) -> None:
     )(model)
 
 
-def use_global_pooling(graph: onnx.GraphProto) -> None:
+def use_global_pooling(graph: GraphProto) -> None:
     """Write each mean over all spatial axes as a GlobalAveragePool, which ONNX Runtime can run on integers.
 
     It has no integer ReduceMean.
@@ -58,7 +60,7 @@ def use_global_pooling(graph: onnx.GraphProto) -> None:
         if node.op_type != "ReduceMean" or len(node.input) < 2 or node.input[1] not in constants:
             continue
         rank = ranks.get(node.input[0], 0)
-        axes = onnx.numpy_helper.to_array(constants[node.input[1]]).flatten().tolist()
+        axes = to_array(constants[node.input[1]]).flatten().tolist()
         if rank < 3 or sorted(axis % rank for axis in axes) != list(range(2, rank)):
             continue
         if attributes_of(node).get("keepdims") == 0:
@@ -69,7 +71,7 @@ def use_global_pooling(graph: onnx.GraphProto) -> None:
         del node.input[1:], node.attribute[:]
 
 
-def _shorten_names(graph: onnx.GraphProto) -> None:
+def _shorten_names(graph: GraphProto) -> None:
     """Name the weights by their layers, and number the values between the nodes."""
     names = {name: name.removeprefix("model.").replace("stored.", "") for name in initializers_of(graph)}
     results = [name for node in graph.node for name in node.output if name]
@@ -80,7 +82,7 @@ def _shorten_names(graph: onnx.GraphProto) -> None:
     rename_values(graph, names)
 
 
-def tidy(graph: onnx.GraphProto) -> None:
+def tidy(graph: GraphProto) -> None:
     """Drop stack traces, which hold local paths, and all that only takes space. Name weights by their layers."""
     # The TorchScript exporter stores equal tensors once, with an Identity for each further name.
     constants = initializers_of(graph)

@@ -3,9 +3,9 @@
 from typing import Any
 
 import numpy as np
-import onnx
 import torch
-from onnx import numpy_helper
+from onnx import GraphProto
+from onnx.numpy_helper import to_array
 from onnx.reference import ReferenceEvaluator
 
 from paring.graph.trees import NamedTensors
@@ -16,12 +16,12 @@ from paring.targets.onnx.graph_edits import attributes_of
 _SPREADING: dict[str, Any] = {"Range": np.arange, "Div": np.floor_divide, "Gather": np.take}
 
 
-def nonzeros_in(graph: onnx.GraphProto) -> NamedTensors:
+def nonzeros_in(graph: GraphProto) -> NamedTensors:
     """Return where each matrix or kernel in the file differs from its zero point.
 
     That is an input of its DequantizeLinear, or is subtracted after a Cast if the weight is expanded while loading.
     """
-    arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    arrays = {tensor.name: to_array(tensor) for tensor in graph.initializer}
     nonzeros = {name: array != 0 for name, array in arrays.items() if array.ndim > 1}
     cast_from = {}
     for node in graph.node:

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import GraphProto, TensorProto, helper
+from onnx.numpy_helper import from_array
 
 from paring.targets.onnx.graph_edits import rename_values
 
 
-def add_suppression(graph: onnx.GraphProto, settings: Mapping[str, Any], shapes: Sequence[Sequence[int]]) -> None:
+def add_suppression(graph: GraphProto, settings: Mapping[str, Any], shapes: Sequence[Sequence[int]]) -> None:
     """Replace the outputs `boxes`, as shares, and `scores`, which have these `shapes`, by what NMS leaves of them.
 
     The best `candidates` are taken: pairs of a box and a class, or with `best_only` boxes with their best class. Among
@@ -23,7 +23,7 @@ def add_suppression(graph: onnx.GraphProto, settings: Mapping[str, Any], shapes:
 
     def constant(value: Any, dtype: Any = np.int64) -> str:
         name = f"nms_{len(graph.initializer)}"
-        graph.initializer.append(numpy_helper.from_array(np.array(value, dtype), name))
+        graph.initializer.append(from_array(np.array(value, dtype), name))
         return name
 
     def op(kind: str, *inputs: str, name: str = "", **attributes: Any) -> str:

@@ -10,7 +10,7 @@ import torch
 from paring.errors import ParingError
 from paring.targets.onnx.backend import OnnxBackend
 from paring.targets.onnx.engines import Engine
-from paring.targets.runner import Runner
+from paring.targets.runner import Feed, LayerCounts, Runner
 
 _LAYERS = ("Convolution", "GroupConvolution", "FullyConnected", "MatMul", "Deconvolution")
 
@@ -58,10 +58,10 @@ class OpenVinoSession(Runner):
         first = model.inputs[0].partial_shape
         self.one_at_a_time = len(first) > 0 and first[0].is_static and first[0].get_length() == 1
 
-    def run(self, feed: dict[str, Any]) -> list[Any]:
+    def run(self, feed: Feed) -> list[Any]:
         return list(self.request.infer(list(feed.values())).to_tuple())
 
-    def count_layers(self) -> dict[str, int]:
+    def count_layers(self) -> LayerCounts:
         described = [node.get_rt_info() for node in self.compiled.get_runtime_model().get_ops()]
         types = [info["runtimePrecision"].astype(str) for info in described if info["layerType"].astype(str) in _LAYERS]
         integer = sum(name in ("u8", "i8") for name in types)

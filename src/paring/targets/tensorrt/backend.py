@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
-import onnx
-from onnx import TensorProto
+from onnx import GraphProto, ModelProto, TensorProto
 from onnx.numpy_helper import to_array
 
 from paring.targets.onnx.backend import OnnxBackend
@@ -13,7 +12,7 @@ from paring.targets.onnx.graph_edits import QUANTIZERS, attributes_of, initializ
 from paring.targets.onnx.runtime import Session
 
 
-def _violations(graph: onnx.GraphProto) -> Iterator[str]:
+def _violations(graph: GraphProto) -> Iterator[str]:
     """Yield a rule each time that a node breaks it."""
     constants = initializers_of(graph)
     integers = {node.output[0] for node in nodes_of(graph, "QuantizeLinear")}
@@ -39,7 +38,7 @@ def _violations(graph: onnx.GraphProto) -> Iterator[str]:
                 yield "a weight's scales must run along its output channels"
 
 
-def broken_rules(model: onnx.ModelProto) -> list[str]:
+def broken_rules(model: ModelProto) -> list[str]:
     """Return each of TensorRT's rules that the model breaks, once."""
     return list(dict.fromkeys(_violations(model.graph)))
 
