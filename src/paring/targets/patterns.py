@@ -7,7 +7,7 @@ from paring.formats.nm import check_sparsity
 from paring.graph.trees import NamedTensors
 from paring.graph.weights import turned
 from paring.layers.compressed import CompressedLayer, CompressedMatrix, compressed_layers, masked_layers
-from paring.layers.recipe import recipe_of
+from paring.layers.recipe import child_path, recipe_of
 
 
 def _holds_every_row(stored: NamedTensors, expected: Tensor) -> bool:
@@ -29,7 +29,7 @@ def _stored_nonzeros(stored: NamedTensors, name: str, layer: CompressedLayer) ->
 
     It is found by name, or else by content: the exporter renames a weight that it transposes, or that equals another.
     """
-    key = f"{name}.weight".lstrip(".")
+    key = child_path(name, "weight")
     if key in stored and not getattr(layer, "transposed", False):
         return stored[key]
     if f"{key}.T" in stored:

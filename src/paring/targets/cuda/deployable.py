@@ -21,6 +21,7 @@ from paring.layers.computed import source_of
 from paring.layers.grids import is_product
 from paring.layers.masks import Layers
 from paring.layers.plain import folded_copy
+from paring.layers.recipe import child_path
 from paring.targets.cuda.kernels import BF16, Grid, Kernel, KernelLinear, Product
 from paring.targets.cuda.runner import plain_operators
 
@@ -54,7 +55,7 @@ def _products_of(layers: Layers) -> dict[str, Product]:
     for name, layer in layers.items():
         if is_product(layer) and (layer.live_mask is not None or layer.weight_quantizer is not None):
             if isinstance(layer, nn.MultiheadAttention):
-                names |= {name, f"{name}.out_proj".lstrip(".")}
+                names |= {name, child_path(name, "out_proj")}
             elif not layer.exposed:
                 names.add(name)
     return {name: _product_of(layer) for name, layer in layers.items() if name in names}
@@ -183,19 +184,19 @@ class Deployment:
         else:
             vars(layer)["forward"] = partial(_linear if isinstance(layer, nn.Linear) else _pointwise_conv, layer)
         for part, own in parts.items():
-            self.products[f"{name}.{part}".lstrip(".")] = own
+            self.products[child_path(name, part)] = own
             layer.add_module(part, KernelLinear(own, Kernel(BF16)))
 
     def _count_rows(self, batch: Inputs) -> dict[str, int]:
         """Return the most rows that each product multiplies for `batch`. One that never runs has no entry."""
         rows: dict[str, int] = {}
+
+        def count(path: str, _: nn.Module, args: Any) -> None:
+            rows[path] = max(rows.get(path, 0), args[0].shape[:-1].numel())
+
         with ExitStack() as hooks, plain_operators():
             for path in self.products:
-
-                def count(_: nn.Module, args: Any, path: str = path) -> None:
-                    rows[path] = max(rows.get(path, 0), args[0].shape[:-1].numel())
-
-                hooks.enter_context(self.model.get_submodule(path).register_forward_pre_hook(count))
+                hooks.enter_context(self.model.get_submodule(path).register_forward_pre_hook(partial(count, path)))
             call(self.model, _halved(self.model, batch))
         return rows
 
