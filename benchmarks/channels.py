@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from jobs import job_for
+from jobs import job_for, predictions
 from lightning.pytorch.callbacks import Checkpoint
 from presets import run_preset
 from publishing import PAGE, publish
@@ -28,7 +28,6 @@ from paring.run.processes.process import prepare_process, quiet_libraries
 from paring.run.training.module import TrainingModule
 from paring.run.training.optimization import Optimization
 from paring.run.training.trainer import fit
-from paring.scoring.classes import predictions
 from paring.system.files import write_json
 
 CRITERIA = ("L1", "Taylor", "FPGM")
@@ -90,7 +89,7 @@ def run_peer(overrides: list[str], criterion: str, rate: float, steps: int, devi
     if steps:
         task = TrainingModule(model, Optimization(**{**config["optim"], "lr": rate}), layout=torch.channels_last)
         limits = {"max_epochs": steps, "max_steps": steps, "limit_val_batches": 0, "accelerator": device}
-        fit(task, data, {**config["trainer"], **limits}, [Checkpoint()], seed=config["seed"], checkpoint=None)
+        fit(task, data, config.trainer.changed(**limits), [Checkpoint()], seed=config["seed"], checkpoint=None)
     seconds = time.process_time() - began
     paring.reestimate_bn(model.cpu(), [images for images, _ in batches])
     model.eval()

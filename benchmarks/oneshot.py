@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import torch
+from jobs import predictions
 from publishing import show
 from reference import Reference, add_arguments
 from torch import nn
@@ -18,7 +19,6 @@ from paring.callbacks.base import CompressionCallback
 from paring.callbacks.context import Context
 from paring.callbacks.order import begin, finish
 from paring.run.processes.process import prepare_process, quiet_libraries
-from paring.scoring.classes import predictions
 from paring.targets.onnx.runtime import Session
 
 BLOCKS = {"exclude": ["@first", "@last"]}

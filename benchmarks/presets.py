@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import torch
+from jobs import predictions
 from lightning.pytorch.callbacks import Checkpoint
 from peers import PEERS
 from publishing import PAGE, publish
@@ -21,7 +22,6 @@ from paring.run.processes.process import prepare_process, quiet_libraries
 from paring.run.training.module import TrainingModule
 from paring.run.training.optimization import Optimization
 from paring.run.training.trainer import fit
-from paring.scoring.classes import predictions
 from paring.system.files import write_json
 
 

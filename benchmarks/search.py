@@ -16,7 +16,7 @@ from pathlib import Path
 import hub
 import onnx
 import torch
-from jobs import job_for
+from jobs import job_for, predictions
 from lightning.pytorch.callbacks import Checkpoint
 from publishing import PAGE, publish
 
@@ -29,7 +29,6 @@ from paring.run.shipping.files import write_plain
 from paring.run.training.module import TrainingModule
 from paring.run.training.optimization import Optimization
 from paring.run.training.trainer import fit
-from paring.scoring.classes import predictions
 from paring.scoring.scorer import evaluate
 from paring.targets.onnx.runtime import Session, latencies_ms
 from paring.targets.openvino.backend import import_openvino
@@ -150,7 +149,7 @@ def halved_and_trained(job: RunContext, seconds: float) -> Path:
             model, Optimization("adamw", 2e-3, warmup=0.03), layout=torch.channels_last, task=job.scorer(training=True)
         )
         limits, began = {"max_epochs": steps, "max_steps": steps, "limit_val_batches": 0}, time.perf_counter()
-        fit(module, data, {**config["trainer"], **limits}, [Checkpoint()], seed=config["seed"], checkpoint=None)
+        fit(module, data, config.trainer.changed(**limits), [Checkpoint()], seed=config["seed"], checkpoint=None)
         return time.perf_counter() - began
 
     model.to(memory_format=torch.channels_last)

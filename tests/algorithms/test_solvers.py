@@ -5,7 +5,7 @@ import torch
 
 from paring import nm_mask
 from paring.algorithms.permutation import search_permutation
-from paring.algorithms.reconstruction import reconstruct
+from paring.algorithms.reconstruction import Reconstruction
 from paring.algorithms.sparsity_budget import share_sparsity
 
 
@@ -17,9 +17,8 @@ def test_reconstruction_is_least_squares_on_its_mask_and_beats_refitted_magnitud
         fits = [x[:, kept] @ torch.linalg.lstsq(x[:, kept], y[:, [row]]).solution for row, kept in enumerate(mask)]
         return float((torch.cat(fits, 1) - y).square().sum())
 
-    found, mask = reconstruct(
-        weight[None], (x.T @ x)[None], (y.T @ x)[None], lambda s: nm_mask(s[0])[None], damping=1e-4
-    )
+    solver = Reconstruction((x.T @ x)[None], 1e-4, steady=False)
+    found, mask = solver.solve(weight[None], (y.T @ x)[None], lambda s: nm_mask(s[0])[None], 100)
     error = float((x @ found[0].T - y).square().sum())
     assert not found[~mask].any() and mask.sum() == 96
     assert error == pytest.approx(refitted_error(mask[0]), rel=1e-3)

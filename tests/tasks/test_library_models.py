@@ -15,7 +15,7 @@ import paring
 from paring.config.schema import DataConfig
 from paring.data.given import loaders_for
 from paring.errors import ParingError
-from paring.graph.state import require_stateless
+from paring.graph.statelessness import require_stateless
 from paring.layers.copies import own_copy
 from paring.run.baseline import dense_baseline
 from paring.scoring.logits import logits_of

@@ -74,17 +74,3 @@ class Reconstruction:
             sparse = proposal * mask
             dual += penalty * (free - sparse)
         return _refit(sparse, mask, self.hessian, cross, max(iterations // 4, 10)) / self.norm, mask
-
-
-def reconstruct(
-    weight: Tensor,
-    hessian: Tensor,
-    cross: Tensor,
-    project: Projection,
-    *,
-    damping: float = 0.01,
-    iterations: int = 100,
-    steady: bool = False,
-) -> tuple[Tensor, Tensor]:
-    """Return the sparse weight and its mask, both [G, O, D]."""
-    return Reconstruction(hessian, damping, steady=steady).solve(weight, cross, project, iterations)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paring.algorithms.reconstruction import reconstruct, steady_energy
+from paring.algorithms.reconstruction import Reconstruction, steady_energy
 from paring.algorithms.sparsity_budget import share_sparsity
 from paring.calibration.layer_samples import Sampler
 from paring.calibration.moments import Moments
@@ -85,9 +85,7 @@ class _Problem:
             return in_parts(layer, as_rows(layer, mask))
 
         start = in_parts(layer, as_rows(layer, layer.masked_weight()).float())
-        solved = reconstruct(
-            start, self.hessian, self.cross, project, damping=damping, iterations=iterations, steady=steady
-        )
+        solved = Reconstruction(self.hessian, damping, steady=steady).solve(start, self.cross, project, iterations)
         weight, mask = (from_parts(layer, part) for part in solved)
         layer.write(from_rows(layer, weight))
         if layer.mask is not None:

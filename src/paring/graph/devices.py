@@ -3,7 +3,6 @@
 import torch
 
 from paring.config.schema import TrainerConfig
-from paring.config.schema import world_size as world_size
 from paring.errors import ParingError
 
 

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from paring.errors import ParingError
@@ -109,3 +110,8 @@ def first_tensor(tree: Any) -> Tensor:
 def in_float32(tree: Any) -> Any:
     """Return a copy of `tree` in which every tensor of floats has 32 bits."""
     return map_floats(lambda tensor: tensor.float(), tree)
+
+
+def on_device(tree: Any, device: torch.device | str) -> Any:
+    """Return a copy of `tree` with its tensors on this device."""
+    return map_tensors(lambda _, tensor: tensor.to(device), tree)

@@ -119,7 +119,7 @@ def _obstacle(layer: nn.Module, holders: _Holders) -> str | None:
     return None
 
 
-def _dry_run(model: nn.Module, layers: _Candidates, example: Inputs) -> tuple[list[str], set[str]]:
+def order_of_use(model: nn.Module, layers: _Candidates, example: Inputs) -> tuple[list[str], set[str]]:
     """Return the layers in the order in which `example` uses them, and those whose weights other code reads."""
     owners = defaultdict(list)
     for name, layer in layers.items():
@@ -253,7 +253,7 @@ def _layer_entries(model: nn.Module, example: Inputs | None) -> dict[str, LayerE
     if example is None:
         order, read = list(layers), _read_without_example(model, layers)
     else:
-        order, read = _dry_run(model, layers, example)
+        order, read = order_of_use(model, layers, example)
     for name, module in model.named_modules():
         if isinstance(module, nn.MultiheadAttention):
             read |= {name, child_path(name, "out_proj")}

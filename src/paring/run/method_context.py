@@ -10,7 +10,7 @@ from paring.data.batches import Batch
 from paring.errors import ParingError
 from paring.graph.calls import call, evaluating
 from paring.graph.spool import Spool
-from paring.graph.trees import NamedTensors, map_tensors
+from paring.graph.trees import NamedTensors, on_device
 from paring.layers.recipe import recipe_of
 from paring.reports.terminal import show_plan
 from paring.run.context import RunContext
@@ -64,7 +64,7 @@ def context_for(run: RunContext) -> Context:
     def test(model: nn.Module) -> PlainData:
         """Score `model` on each block of the test split's samples."""
         with evaluating(model):
-            outputs = (map_tensors(lambda _, y: y.cpu(), call(model, x)) for x, _ in data.evaluation("test"))
+            outputs = (on_device(call(model, x), "cpu") for x, _ in data.evaluation("test"))
             return scores_by_block(run.scorer(), outputs, Spool(target for _, target in data.evaluation("test")))
 
     return Context(

@@ -13,7 +13,7 @@ from paring.callbacks.order import begin, finish
 from paring.config.plugins import methods_in
 from paring.errors import HopelessError, NothingScoredError, ParingError, ParingWarning
 from paring.graph.calls import copy_of
-from paring.graph.state import require_stateless
+from paring.graph.statelessness import require_stateless
 from paring.layers.adoption import adopt
 from paring.layers.macs import layer_macs
 from paring.reports.terminal import Bars

@@ -1,7 +1,7 @@
 """Choosing one class for each sample, or for each of its tokens or pixels."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -131,11 +131,3 @@ class TallyScorer(ClassScorer):
         count = len(labels)
         loss = float(F.cross_entropy(logits.float(), labels)) * count if count else 0.0
         return torch.cat([torch.tensor([loss, count], dtype=torch.float64), tally(logits, labels).flatten()])
-
-
-@torch.no_grad()
-def predictions(predict: Callable[[Tensor], Tensor], batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-    """Return the predicted and the true class of each sample."""
-    pairs = [(predict(inputs).argmax(1).cpu(), labels) for inputs, labels in batches]
-    predicted, true = zip(*pairs, strict=True)
-    return torch.cat(predicted), torch.cat(true)

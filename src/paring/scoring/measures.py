@@ -10,7 +10,7 @@ from torch import Tensor
 from torchmetrics.utilities.data import dim_zero_sum
 
 from paring.errors import ParingError, name_some
-from paring.graph.trees import in_float32, map_tensors, tensor_list
+from paring.graph.trees import in_float32, map_tensors, on_device, tensor_list
 from paring.records.summaries import Figures
 from paring.scoring.scorer import mean_loss
 
@@ -67,7 +67,7 @@ class Measure:
             device = next(iter(tensor_list(pair)), sums).device
             self.metric.to(device).reset()
             if count:
-                self._update(*map_tensors(lambda _, x: x.to(device), pair))
+                self._update(*on_device(pair, device))
             states = [getattr(self.metric, name).cpu() for name in self.states]
             self.adds = [state.shape for state in states] == [state.shape for state in self.states.values()]
             if self.adds:

@@ -242,7 +242,7 @@ class _Survey:
         facts["channels"] = _channels(planner, goal, self._cost_after)
         if facts["channels"] and not self.run.imitates:
             share, _, damage, _ = min(facts["channels"], key=lambda point: abs(point[0] - _TRIED_SHARE))
-            planner.cut(planner.for_macs(share) if goal == "latency" else planner.for_weights(share), self.batches)
+            planner.cut(planner.for_share("macs" if goal == "latency" else "weights", share), self.batches)
             facts["untrained"] = [damage, _lost(self.run.scorer(), self.run.data, self.dense, planner.model)]
 
     def add_curves(self, facts: PlainData) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from paring.graph.spool import Spool
-from paring.graph.trees import map_tensors, tensor_list
+from paring.graph.trees import on_device, tensor_list
 from paring.records.summaries import Figures, KernelRow
 from paring.system.files import PlainData
 from paring.system.progress import Progress
@@ -117,7 +117,7 @@ class Artifact:
 
         def outputs() -> Iterator[Any]:
             for inputs, _ in split.batches():
-                yield map_tensors(lambda _, y: y.cpu(), predict(inputs))
+                yield on_device(predict(inputs), "cpu")
 
         return Spool(outputs(), split.scratch) if split.keeps_outputs else _Recomputed(outputs)
 

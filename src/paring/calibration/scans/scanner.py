@@ -21,10 +21,10 @@ from paring.graph.calls import copy_of, device_of, widened
 from paring.graph.inputs import Inputs
 from paring.graph.layouts import faster_layout
 from paring.graph.spool import Spool
-from paring.graph.trees import map_tensors, tensor_list
+from paring.graph.trees import on_device, tensor_list
 from paring.graph.walker import Walker
 from paring.graph.weights import turned
-from paring.layers.adoption import _dry_run, adopt, uncompiled
+from paring.layers.adoption import adopt, order_of_use, uncompiled
 from paring.layers.compressed import CompressedLayer, Deployed
 from paring.layers.computed import source_of
 from paring.layers.plain import folded_copy
@@ -92,7 +92,7 @@ def _starting_points(model: nn.Module, layers: Mapping[str, Any], example: Input
 
     That is the layer itself or, if other code reads its weight, an earlier one. None stands for the model's start.
     """
-    order, read = _dry_run(model, dict(layers), example)
+    order, read = order_of_use(model, dict(layers), example)
     # A layer that this example does not use may be used anywhere by another batch.
     starts: dict[str, nn.Module | None] = {name: None for name in layers if name not in order}
     latest = None
@@ -156,7 +156,7 @@ class Scanner:
         self.mapper = across_threads if is_fused else map
         # While the walk moves on, it holds the values of two places.
         self.walker = Walker(self.model, self.inputs, self.layers.values(), memory_mb=memory_mb / 2)
-        self.dense = Spool(map_tensors(lambda _, y: y.cpu(), output) for output in self._outputs({}))
+        self.dense = Spool(on_device(output, "cpu") for output in self._outputs({}))
         self.baseline = self._score(self.dense)
         self.setup_seconds = time.perf_counter() - began
 

@@ -85,12 +85,6 @@ class ChannelPlanner(RankedGroups):
             )
         return counts
 
-    def for_weights(self, share: float) -> Counts:
-        return self.for_share("weights", share)
-
-    def for_macs(self, share: float) -> Counts:
-        return self.for_share("macs", share)
-
     def for_latency(
         self, share: float, deployment: Deployment, allocation: Allocation | None = None
     ) -> tuple[Counts, float]:

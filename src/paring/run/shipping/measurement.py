@@ -7,10 +7,10 @@ from typing import Any, cast
 
 from torch import nn
 
-from paring.config.schema import Config
+from paring.config.schema import Config, world_size
 from paring.data.batches import Data
 from paring.errors import NoPlainWeightsError, name_some, warn
-from paring.graph.devices import device_name, world_size
+from paring.graph.devices import device_name
 from paring.graph.inputs import Inputs
 from paring.layers.accounts import clipped_shares, zero_share
 from paring.layers.safetensors_file import export_safetensors

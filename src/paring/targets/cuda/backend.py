@@ -13,7 +13,7 @@ from torch import Tensor
 from paring.errors import ParingError
 from paring.graph.axes import BATCH
 from paring.graph.inputs import Inputs
-from paring.graph.trees import first_tensor, in_float32, map_floats, map_tensors, tensor_list
+from paring.graph.trees import first_tensor, in_float32, map_floats, on_device, tensor_list
 from paring.graph.weights import WEIGHTED
 from paring.layers.adoption import uncompiled
 from paring.layers.recipe import format_of
@@ -133,7 +133,7 @@ class CudaBackend(Backend):
         timed_sizes = {BATCH: options.batch_size, **options.usual}
         with kept_generators():
             source = Source(graph)
-            source.axes.example = map_tensors(lambda _, x: x.to(device), source.axes.example)
+            source.axes.example = on_device(source.axes.example, device)
             small = source.two_samples()
             batch = small if found is None else source.axes.resized(timed_sizes)
             copied = Deployment(source.model.to(device), small, batch, device)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from paring.errors import ParingError
 from paring.graph.calls import flat_output
-from paring.graph.trees import Targets, in_float32, map_tensors, tensor_list, tensors_in
+from paring.graph.trees import Targets, in_float32, on_device, tensor_list, tensors_in
 from paring.records.metrics import Metric
 from paring.records.summaries import Figures
 from paring.scoring.closeness import closeness
@@ -89,7 +89,7 @@ class CustomTask(Scorer):
 
     def loss(self, output: Any, target: Any) -> Tensor:
         device = tensor_list(output)[0].device
-        given = map_tensors(lambda _, y: y.to(device), _as_given(target))
+        given = on_device(_as_given(target), device)
         loss = self.own_loss(_plain(output), given)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise ParingError("the task's loss must give a tensor with one number: the mean over the batch")

@@ -12,15 +12,14 @@ from torch import Tensor
 from paring.config.schema import DataConfig
 from paring.data.batches import Batch, ImageData
 from paring.data.feeding import reading_threads
-from paring.data.images.collection import Collection, mapped, room_for
+from paring.data.images.collection import Collection, gather, mapped
 from paring.data.images.decoding import image_size
 from paring.data.images.folder_images import require_readable
 from paring.data.images.preprocessing import Pixels, Preprocessing
-from paring.data.repeats import mark_of
 from paring.data.splits import shares_in
 from paring.errors import ParingError
 from paring.graph.trees import Targets
-from paring.system.progress import Progress
+from paring.system.progress import Progress, counted
 from paring.system.seeding import generator_for
 from paring.tasks.detection.annotated import Annotations, Box
 
@@ -73,14 +72,11 @@ def _read_images(
         except Exception as error:  # Pillow's decoders raise all kinds of errors on damaged files
             raise ParingError(f"cannot use {paths[index]}: {error}") from error
 
-    held = room_for(len(paths), (*steps.stored, steps.shape[0]), settings.memory_mb)
-    marks = []
-    for index, pixels in enumerate(mapped(read, range(len(paths)), reading_threads(settings.workers))):
-        if len(held):
-            held[index] = pixels
-        marks.append(mark_of(pixels.tobytes()))
-        progress("Reading images", index + 1, len(paths))
-    return torch.from_numpy(held) if len(held) else read, marks
+    indices = counted(range(len(paths)), "Reading images", progress)
+    held, marks, _ = gather(
+        mapped(read, indices, reading_threads(settings.workers)), len(paths), steps, settings.memory_mb
+    )
+    return torch.from_numpy(held) if len(held) else read, marks.tolist()
 
 
 def _moved(truth: Truth, scale: Tensor, shift: Tensor) -> Truth:
@@ -138,7 +134,6 @@ class BoxData(ImageData):
         )
         collection.complete_splits(**shares_in(settings))
         super().__init__(collection, **settings.picked("batch_size", "pad", "flip", "workers"))
-        self.sizes = {name: len(indices) for name, indices in self.splits.items()}
         for name, indices in self.splits.items():
             labels = torch.cat([truth["labels"] for truth in self._truths_at(indices)])
             self.class_counts[name] = labels.bincount(minlength=len(classes)).tolist()

@@ -14,7 +14,7 @@ from torchvision.ops import batched_nms, box_iou
 
 from paring.errors import NothingScoredError, ParingError
 from paring.graph.calls import device_of
-from paring.graph.trees import in_float32, map_tensors
+from paring.graph.trees import in_float32, map_tensors, on_device
 from paring.records.summaries import Figures
 from paring.scoring.measures import Kept
 from paring.scoring.scorer import ByClass, Outputs, Scorer, evaluate
@@ -54,7 +54,7 @@ def _difference(ours: Found, theirs: Found) -> tuple[float, float]:
 
 def _learned_from(target: Any, device: torch.device) -> Truths:
     """Return each image's boxes and labels, without the boxes that mark a crowd."""
-    truths = map_tensors(lambda _, y: y.to(device), target.value["truths"])
+    truths = on_device(target.value["truths"], device)
     return [{key: truth[key][truth["kinds"] != CROWD] for key in ("boxes", "labels")} for truth in truths]
 
 

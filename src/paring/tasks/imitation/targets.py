@@ -12,7 +12,7 @@ from paring.data.batches import WHOLE, Batch, Data, Shard
 from paring.graph.calls import call, evaluating, without_tf32
 from paring.graph.layouts import faster_layout
 from paring.graph.spool import Spool
-from paring.graph.trees import Targets, in_float32, map_tensors
+from paring.graph.trees import Targets, in_float32, on_device
 from paring.tasks.imitation.outputs import float_outputs, token_mask
 
 # The scales of the outputs are taken from a sample, which ends at whichever of these it reaches first.
@@ -38,7 +38,7 @@ class DenseOutputs(Data):
         found = []
         values = 0
         for inputs, _ in self.inner.calibration(0, _MOST_SAMPLES):
-            output = map_tensors(lambda _, y: y.cpu(), self._output(inputs))
+            output = on_device(self._output(inputs), "cpu")
             found.append((inputs, output))
             values += sum(y.numel() for y in float_outputs(output))
             if values > _MOST_VALUES:
@@ -125,5 +125,5 @@ class DenseOutputs(Data):
         kept = self.kept.setdefault(split, Spool(()))
         for index, batch in enumerate(self.inner.evaluation(split)):
             if index == len(kept):
-                kept.append(map_tensors(lambda _, y: y.cpu(), self.target_for(self._output(batch[0]), batch)))
+                kept.append(on_device(self.target_for(self._output(batch[0]), batch), "cpu"))
             yield batch[0], kept[index]

@@ -135,6 +135,5 @@ def load_tagged_rows(config: Config, started: InputRecord | None) -> Data:
     encoder = encoder_for(config, rows)
     data = TextData(rows, targets, classes, encoder, batch_size=settings.batch_size, **shares_in(settings))
     data.labels = "flags"
-    data.sizes = {split: len(members) for split, members in data.splits.items()}
     data.class_counts = {split: targets[members].sum(0).long().tolist() for split, members in data.splits.items()}
     return data

@@ -224,7 +224,6 @@ def load_sentences(config: Config, started: InputRecord | None) -> Data:
     data.model_is_trained = has_head and classes == own
     if sentences:
         data.tags = [_placed_tags(sentence, numbers) for sentence in sentences]
-        data.sizes = data.unlabelled  # `TextData` got no labels, and so counted every row there
         data.unlabelled = {}
         data.fingerprint = hashlib.sha256(json.dumps([data.fingerprint, data.tags]).encode()).hexdigest()[:20]
     return data
