@@ -122,6 +122,7 @@ def test_without_llama_cpp_the_file_is_written_and_its_weights_are_scored(tmp_pa
     types, fields = types_in(tmp_path / "model.gguf"), gguf.GGUFReader(tmp_path / "model.gguf").fields
     wanted = {"token_embd": "Q8_0", "blk.0.ffn_down": "Q4_K", "blk.0.ffn_up": "IQ4_NL", "output_norm": "F32"}
     assert {name: types[f"{name}.weight"] for name in wanted} == wanted and "output.weight" not in types
+    assert {note["method"] for note in summary["remarks"]} == {"quant"}
     assert (
         "<|start|>" in fields["tokenizer.chat_template"].contents()
         and fields["tokenizer.ggml.eos_token_id"].contents() == 2
@@ -224,6 +225,7 @@ def test_a_head_with_a_huge_input_gets_no_k_type(tmp_path, outlier, kind):
     model.transformer.ln_f.bias.data[5], model.lm_head.weight.data[:, 5] = outlier, 0
     result = compressed(tmp_path, model, "quant=ptq", "quant.format=q4_k")
     assert types_in(result.path)["token_embd.weight"] == kind
+    assert [note["method"] for note in result.summary["remarks"]] == (["quant"] if outlier else [])
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,8 @@ class GgufTypes(WeightsBackend):
         """Return the types that a layer can take, from the narrowest up to the one that it gets without a budget.
 
         A layer that cannot take the type that was asked for gets the narrowest one with at least as many bits.
-        The head gets at least 6 bits, as llama-quantize gives it, since its errors reach the logits directly.
+        The head's errors reach the logits directly. So it gets at least 6 bits, as llama-quantize gives it, or 5 if
+        `try_head` has kept the K types from it.
         """
         model = self.stack.model
         is_head = name == self.stack.ends[0 if self.stack.is_tied else 1]
@@ -81,10 +82,11 @@ class GgufTypes(WeightsBackend):
             return []
         widest = asked if asked in able else next(kind for kind in able if kind.bits >= bits)
         if is_head and self.head_block < K_BLOCK and bits < 8 and asked is not widest:
-            note_fallback(model, name, f"it is {widest.title}, since a K type would round its inputs too coarsely")
+            cause = "a K type would round its inputs too coarsely"
+            note_fallback(model, name, f"it is {widest.title}, since {cause}", method="quant")
         elif asked not in (None, widest):
             cause = "its inputs are no multiple of 256" if inputs % asked.block else f"{asked.title} has no exact zero"
-            note_fallback(model, name, f"it is {widest.title}, since {cause}")
+            note_fallback(model, name, f"it is {widest.title}, since {cause}", method="quant")
         narrower = [kind for kind in able if kind.bytes_for(1, inputs) < widest.bytes_for(1, inputs)]
         return [*narrower, widest]
 
