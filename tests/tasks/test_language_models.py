@@ -7,10 +7,11 @@ import shutil
 import signal
 import weakref
 from itertools import pairwise
+from types import MethodType
 
 import pytest
 import torch
-from language import prose, save_language_model
+from language import prose, random_language_model, save_language_model
 from running import (
     assert_same_run,
     config_of,
@@ -28,7 +29,7 @@ from paring.calibration.blockwise import walk
 from paring.cli.main import main
 from paring.config.schema import ModelConfig
 from paring.graph.blocks import Stack
-from paring.models.language_models import load_language_model
+from paring.models.language_models import as_language_model, load_language_model
 
 NARROW = ["quant=ptq", "quant.weight_bits=3", "quant.group_size=16", "quant.symmetric=false"]
 
@@ -382,6 +383,20 @@ def test_the_copy_of_a_packed_block_is_freed_without_the_collector(tmp_path, job
         assert {weight() is None for weight in weights} == {True}
     finally:
         gc.enable()
+
+
+@torch.no_grad()
+def test_a_block_keeps_a_forward_of_its_own_when_the_model_is_taken_apart():
+    model, tokens = random_language_model(), torch.arange(8)[None]
+    first = model.model.layers[0]
+    first.forward = own = MethodType(lambda self, x, **options: x + type(self).forward(self, x, **options), first)
+    expected = model(tokens).logits
+    stack = Stack(as_language_model(model), torch.device("cpu"))
+    states = stack.first_states(tokens)
+    for index in range(len(stack)):
+        states = stack.block(index, 8)(states)
+    assert first.forward is own and model.model.layers[0] is first
+    torch.testing.assert_close(stack.logits(states), expected)
 
 
 OWN_CODE = """

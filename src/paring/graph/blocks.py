@@ -4,7 +4,7 @@ No family is known by name. The blocks are the largest list of modules, and the 
 """
 
 import copy
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from functools import partial
@@ -102,7 +102,7 @@ class Stack:
         self.blocks_give_tuples = not all(map(torch.is_tensor, outputs))
         as_linear_layers(model)
         separate_experts(model)
-        with self._without_blocks():
+        with self._with_blocks([]):
             first_names = {id(tensor): name for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
             self.outside = {name: tensor for name, tensor in model.state_dict().items() if name in first_names.values()}
             nn.Module.float(model)  # transformers refuses `model.float()` for a model that was packed
@@ -127,14 +127,14 @@ class Stack:
         return self.model.get_input_embeddings().weight is self.model.get_output_embeddings().weight
 
     @contextmanager
-    def _without_blocks(self) -> Iterator[None]:
-        """Hide the blocks, so that what is done to the model within reaches only the rest."""
-        held = dict(self.blocks._modules)
-        self.blocks._modules.clear()
+    def _with_blocks(self, others: Sequence[nn.Module]) -> Iterator[None]:
+        """Put `others` in the blocks' place. With none, what is done to the model within reaches only the rest."""
+        held = self.blocks._modules
+        self.blocks._modules = dict(zip(held, others, strict=False))
         try:
             yield
         finally:
-            self.blocks._modules.update(held)
+            self.blocks._modules = held
 
     def _forward(self, tokens: Tensor, in_place_of_block: Callable[[int, Tensor, Call], Tensor]) -> Tensor:
         """Return the model's logits, with `in_place_of_block(index, states, arguments)` called for each block."""
@@ -143,22 +143,20 @@ class Stack:
             result = in_place_of_block(index, states, Call(*args, **kwargs))
             return (result, None) if self.blocks_give_tuples else result
 
-        for index, block in enumerate(self.blocks):
-            vars(block)["forward"] = partial(stand_in, index)
-        try:
+        copies = [copy.copy(block) for block in self.blocks]  # shallow ones, since the model may read their attributes
+        for index, block in enumerate(copies):
+            block.forward = partial(stand_in, index)
+        with self._with_blocks(copies):
             return self.model(tokens.to(device_of(self.model))).logits  # type: ignore[no-any-return]
-        finally:
-            for block in self.blocks:
-                vars(block).pop("forward", None)
 
     def _require_faithful(self, first: Tensor, second: Tensor) -> None:
         """Refuse a model unless the arguments that its blocks got for one text give its own output on another."""
+        blocks = list(self.blocks)
 
         def run(index: int, states: Tensor, arguments: Call) -> Tensor:
-            del vars(self.blocks[index])["forward"]  # so that the copies run the block's own
-            with_recorded = Block(self.blocks[index], recorded[index], states.device)
+            with_recorded = Block(blocks[index], recorded[index], states.device)
             walked.append(with_recorded(walked[-1]))
-            with_own = Block(self.blocks[index], arguments, states.device)
+            with_own = Block(blocks[index], arguments, states.device)
             return with_own(states)  # type: ignore[no-any-return]
 
         with suppress(TypeError, ValueError, IndexError, KeyError, AttributeError):
@@ -219,10 +217,10 @@ class Stack:
     @contextmanager
     def head_on_device(self) -> Iterator[None]:
         """Keep everything but the blocks on the device within, and move it to the CPU afterwards."""
-        with self._without_blocks():
+        with self._with_blocks([]):
             self.model.to(self.device)
         try:
             yield
         finally:
-            with self._without_blocks():
+            with self._with_blocks([]):
                 self.model.cpu()
