@@ -18,26 +18,33 @@ def nonzero_scale(scale: Tensor) -> Tensor:
     return scale.where(scale != 0, 1e-30)
 
 
+def _joined(pieces: Sequence[Parts]) -> Parts:
+    """Return the parts that have the rows of all these."""
+    return {key: torch.cat([parts[key] for parts in pieces]) for key in pieces[0]}
+
+
 class Grid(NamedTuple):
-    """The values that each group can take. Each field is [outputs, groups, 1]. Levels run from `low` to `high`."""
+    """The values that each group can take. Each tensor is [outputs, groups, 1]. Levels run from `low` to `high`."""
 
     scale: Tensor
-    low: Tensor
-    high: Tensor
+    low: Tensor | int
+    high: Tensor | int
     offset: Tensor | None = None
+
+    def shifted(self, weight: Tensor) -> Tensor:
+        """Return the weight plus the offsets, as [outputs, groups, inputs of one group]."""
+        groups = weight.reshape(*self.scale.shape[:2], -1)
+        return groups if self.offset is None else groups + self.offset
 
 
 class Format(ABC):
     """A way to store a linear layer's weight as codes: how its scales are fitted, and how it rounds."""
 
+    title: str
+    """The format's name in reports."""
     bits: int
     has_zero = True
     """Zero is one of the values in every group, so a pruned weight stays zero."""
-
-    @property
-    @abstractmethod
-    def title(self) -> str:
-        """The format's name in reports."""
 
     @abstractmethod
     def bytes_for(self, outputs: int, inputs: int) -> float:
@@ -52,8 +59,8 @@ class Format(ABC):
         """Return the grid that the stored `parts` describe."""
 
     @abstractmethod
-    def rescaled(self, parts: Parts, factors: Tensor) -> Parts:
-        """Multiply the values by a factor for each of the `scales`, as nearly as the format can store it."""
+    def stored(self, scales: Tensor) -> Tensor:
+        """Return scales, or offsets, as nearly as the format can store them."""
 
     def nearest(self, values: Tensor) -> Tensor:
         """Return the nearest level to each value, which lies within the levels' range."""
@@ -65,21 +72,38 @@ class Format(ABC):
 
     def decode(self, codes: Tensor, grid: Grid) -> Tensor:
         """Return the level of each code."""
-        return codes + grid.low
+        return codes.float() + grid.low
+
+    def _levels(self, shifted: Tensor, grid: Grid) -> Tensor:
+        """Return the nearest level of the grid to each of the `shifted` weights."""
+        return self.nearest((shifted / nonzero_scale(grid.scale)).clamp_(grid.low, grid.high))  # type: ignore[arg-type]
 
     def coded(self, weight: Tensor, parts: Parts) -> "Coded":
         """Round each weight to the nearest value of this grid."""
         grid = self.grid(parts)
-        groups = weight.reshape(*grid.scale.shape[:2], -1)
-        values = (groups if grid.offset is None else groups + grid.offset) / nonzero_scale(grid.scale)
-        levels = self.nearest(values.clamp_(grid.low, grid.high))
+        levels = self._levels(grid.shifted(weight), grid)
         return Coded(self, self.encode(levels, grid).flatten(1), parts)
 
-    def fitted(self, weight: Tensor, costs: Tensor | None = None) -> Parts:
+    def best_of(self, candidates: Sequence[Parts], weight: Tensor, costs: Tensor | None, **fixed: Tensor) -> Parts:
+        """Give each group its values from the candidate with which it loses least, or without `costs` the first.
+
+        The candidates' parts are [outputs, groups]. `fixed` has the parts that they all share.
+        """
+        if costs is None:
+            return fixed | candidates[0]
+        errors = []
+        for parts in candidates:
+            grid = self.grid(fixed | parts)
+            shifted = grid.shifted(weight)
+            error = self._levels(shifted, grid).mul_(grid.scale).sub_(shifted)
+            errors.append(error.square_().mul_(costs.reshape(shifted.shape[1:])).sum(2))
+        best = torch.stack(errors).argmin(0, keepdim=True)
+        return fixed | {key: torch.stack([own[key] for own in candidates]).gather(0, best)[0] for key in candidates[0]}
+
+    def fitted(self, weight: Tensor, costs: Tensor | None) -> Parts:
         """Call `fit`, on a CPU for a few rows at a time."""
         rows = max(_CACHED // weight.shape[1], 1) if weight.is_cpu and costs is not None else len(weight)
-        found = [self.fit(part, costs) for part in weight.split(rows)]
-        return {key: torch.cat([parts[key] for parts in found]) for key in found[0]}
+        return _joined([self.fit(part, costs) for part in weight.split(rows)])
 
 
 @dataclass(frozen=True)
@@ -98,10 +122,14 @@ class Coded:
         return (values if grid.offset is None else values - grid.offset).flatten(1)
 
     def rescaled(self, factors: Tensor) -> "Coded":
-        return replace(self, parts=self.form.rescaled(self.parts, factors))
+        """Multiply the values by a factor for each of the `scales`, as nearly as the format can store it."""
+        changed = {
+            key: self.form.stored(self.parts[key] * factors) for key in self.parts.keys() & {"scales", "offsets"}
+        }
+        return replace(self, parts=self.parts | changed)
 
     @classmethod
     def joined(cls, pieces: Sequence["Coded"]) -> "Coded":
         """Return the weight that has these pieces' rows."""
-        parts = {key: torch.cat([piece.parts[key] for piece in pieces]) for key in pieces[0].parts}
-        return cls(pieces[0].form, torch.cat([piece.codes for piece in pieces]), parts)
+        codes = torch.cat([piece.codes for piece in pieces])
+        return cls(pieces[0].form, codes, _joined([piece.parts for piece in pieces]))

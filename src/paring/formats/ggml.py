@@ -11,7 +11,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from paring.formats.coded import Coded, Format, Grid, Parts, nonzero_scale
+from paring.formats.coded import Coded, Format, Grid, Parts
 
 BLOCK = 32
 K_BLOCK = 256
@@ -29,14 +29,9 @@ def _nearest_uneven(device: torch.device) -> Tensor:
     return levels[torch.bucketize(halves, (levels[1:] + levels[:-1]) / 2)].to(device)
 
 
-def _half(values: Tensor) -> Tensor:
-    """Round to float16's precision."""
-    return values.half().float()
-
-
 def _extreme(values: Tensor) -> Tensor:
     """Return the value of the largest magnitude along the last axis, with its sign."""
-    return values.gather(-1, values.abs().argmax(-1, keepdim=True))
+    return values.gather(-1, values.abs().argmax(-1, keepdim=True))[..., 0]
 
 
 def _fields(values: Tensor, bits: int, width: int) -> Tensor:
@@ -49,7 +44,7 @@ def _fields(values: Tensor, bits: int, width: int) -> Tensor:
 class GgmlType(Format):
     """One of GGML's types. Its levels run from `low` to `high`, and `group` weights share a scale."""
 
-    name: str
+    title: str
     bits: int
     low: int
     high: int
@@ -58,9 +53,8 @@ class GgmlType(Format):
     scale_bits: int = 0
     """The bits of each group's multiplier, in a K type."""
 
-    @property
-    def title(self) -> str:
-        return self.name.upper()
+    level_step = 1
+    """About how far apart the levels are."""
 
     @property
     def block(self) -> int:
@@ -71,129 +65,101 @@ class GgmlType(Format):
         return self.low == 0
 
     @property
-    def is_uneven(self) -> bool:
-        return self.name == "iq4_nl"
-
-    @property
     def has_zero(self) -> bool:  # type: ignore[override]
-        return not self.has_offsets and not self.is_uneven
+        return not self.has_offsets
 
     def bytes_for(self, outputs: int, inputs: int) -> float:
         return outputs * inputs // self.block * self.block_bytes
 
-    def nearest(self, values: Tensor) -> Tensor:
-        if not self.is_uneven:
-            return values.round()
-        return _nearest_uneven(values.device)[(2 * values - 2 * self.low).int()]
-
-    def encode(self, levels: Tensor, grid: Grid) -> Tensor:
-        if not self.is_uneven:
-            return super().encode(levels, grid)
-        return torch.bucketize(levels.contiguous(), levels.new_tensor(_UNEVEN)).to(torch.uint8)
-
-    def decode(self, codes: Tensor, grid: Grid) -> Tensor:
-        return grid.scale.new_tensor(_UNEVEN)[codes.int()] if self.is_uneven else super().decode(codes, grid)
-
-    def rescaled(self, parts: Parts, factors: Tensor) -> Parts:
-        return parts | {key: _half(parts[key] * factors) for key in parts.keys() & {"scales", "offsets"}}
+    def stored(self, scales: Tensor) -> Tensor:
+        return scales.half().float()
 
     def grid(self, parts: Parts) -> Grid:
+        """Return the grid. A part without multipliers has a value for each group."""
+
         def for_groups(key: str) -> Tensor:
-            if not self.scale_bits:
+            if f"{key}_times" not in parts:
                 return parts[key][..., None]
             return (parts[key].repeat_interleave(self.block // self.group, 1) * parts[f"{key}_times"])[..., None]
 
-        scale = for_groups("scales")
-        low, high = (scale.new_tensor(end).expand_as(scale) for end in (self.low, self.high))
-        return Grid(scale, low, high, for_groups("offsets") if self.has_offsets else None)
+        return Grid(for_groups("scales"), self.low, self.high, for_groups("offsets") if self.has_offsets else None)
 
-    def _best(self, groups: Tensor, costs: Tensor, candidates: list[tuple[Tensor, Tensor]]) -> Tensor:
-        """Return, for each group, the number of the (scale, offset) with which it loses least."""
-        errors = []
-        for scale, offset in candidates:
-            shifted = groups + offset if self.has_offsets else groups
-            levels = self.nearest((shifted / nonzero_scale(scale)).clamp_(self.low, self.high))
-            errors.append(levels.mul_(scale).sub_(shifted).square_().mul_(costs).sum(2, keepdim=True))
-        return torch.stack(errors).argmin(0, keepdim=True)
-
-    def _free_fit(self, groups: Tensor, costs: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Return each group's scale and offset, before they are themselves rounded.
+    def _free_fit(self, weight: Tensor, costs: Tensor | None) -> Parts:
+        """Return each group's scale, and any offset, before they are themselves rounded.
 
         A scale may be negative, so the largest weight can take either end of the levels.
         """
+        groups = weight.reshape(len(weight), -1, self.group)
         if self.has_offsets:
-            floor = -groups.amin(2, True).clamp_max(0)
-            span = groups.amax(2, True) + floor
+            floor = -groups.amin(2).clamp_max(0)
+            span = groups.amax(2) + floor
             if costs is None:
-                return span / self.high, floor
+                return {"scales": span / self.high, "offsets": floor}
             candidates = []
             for reach, side in product(_REACHES[2:], (0.0, 0.5, 1.0)):
                 scale = span / (self.high + reach)
-                candidates.append((scale, (floor - side * reach * scale).clamp_min(0)))
+                candidates.append({"scales": scale, "offsets": (floor - side * reach * scale).clamp_min(0)})
         else:
             peak = _extreme(groups)
             if costs is None:
-                return peak / self.low, torch.zeros_like(peak)
-            level_step = 16 if self.is_uneven else 1
+                return {"scales": peak / self.low}
             reaches = _REACHES[::2] if self.bits > 6 else _REACHES
-            peak_levels = [self.low - level_step * reach for reach in reaches]
+            peak_levels = [self.low - self.level_step * reach for reach in reaches]
             if self.bits < 6:
-                peak_levels += [self.high + level_step * reach for reach in _REACHES[2:]]
-            candidates = [(peak / level, torch.zeros_like(peak)) for level in peak_levels]
-        best = self._best(groups, costs, candidates)
-        scale, offset = (torch.stack(side).gather(0, best)[0] for side in zip(*candidates, strict=True))
-        return scale, offset
+                peak_levels += [self.high + self.level_step * reach for reach in _REACHES[2:]]
+            candidates = [{"scales": peak / level} for level in peak_levels]
+        return self.best_of(candidates, weight, costs)
 
-    def _fit_multipliers(self, groups: Tensor, costs: Tensor | None, wanted: Parts) -> Parts:
-        """Express a K type's `wanted` scales and offsets as a float16 for each block, times a whole number.
+    def fit(self, weight: Tensor, costs: Tensor | None) -> Parts:
+        """Fit each group freely. A K type then expresses that as a float16 for each block, times a whole number.
 
         With `costs`, the whole numbers beside the nearest are tried too.
         """
+        wanted = self._free_fit(weight, costs)
+        if not self.scale_bits:
+            return {"scales": self.stored(wanted["scales"])}
         least = 0 if self.has_offsets else -(1 << (self.scale_bits - 1))
         most = least + (1 << self.scale_bits) - 1
         groups_per_block = self.block // self.group
-        steps = (0,) if costs is None else (0, -1, 1)
-        parts, units, multipliers = {}, [], []
+        units = {}
+        candidates: list[Parts] = [{}]
         for key, values in wanted.items():
-            extremes = _extreme(values.reshape(len(groups), -1, groups_per_block))[..., 0]
-            parts[key] = _half(extremes / (least or most))
-            unit = parts[key].repeat_interleave(groups_per_block, 1)[..., None]
+            units[key] = self.stored(_extreme(values.reshape(len(weight), -1, groups_per_block)) / (least or most))
+            unit = units[key].repeat_interleave(groups_per_block, 1)
             nearest = (values / unit.where(unit != 0, 1)).round()
-            units.append(unit)
-            multipliers.append([(nearest + step).clamp(least, most) for step in steps])
-        choices = list(product(*multipliers))
-        # Without offsets, the scale fills their place, and `_best` ignores it.
-        candidates = [(units[0] * choice[0], units[-1] * choice[-1]) for choice in choices]
-        best = self._best(groups, groups.new_ones(()) if costs is None else costs, candidates)
-        for index, key in enumerate(wanted):
-            parts[f"{key}_times"] = torch.stack([choice[index] for choice in choices]).gather(0, best)[0, ..., 0]
-        return parts
+            tried = [(nearest + step).clamp(least, most) for step in (0, -1, 1)]
+            candidates = [parts | {f"{key}_times": times} for parts in candidates for times in tried]
+        return self.best_of(candidates, weight, costs, **units)
 
-    def fit(self, weight: Tensor, costs: Tensor | None) -> Parts:
-        groups = weight.reshape(len(weight), -1, self.group)
-        if costs is not None:
-            costs = costs.reshape(1, -1, self.group)
-        scale, offset = self._free_fit(groups, costs)
-        if not self.scale_bits:
-            return {"scales": _half(scale[..., 0])}
-        wanted = {"scales": scale}
-        if self.has_offsets:
-            wanted["offsets"] = offset
-        return self._fit_multipliers(groups, costs, wanted)
+
+class UnevenType(GgmlType):
+    """IQ4_NL, whose levels lie closer together near zero. A code is the number of its level."""
+
+    has_zero = False
+    level_step = 16
+
+    def nearest(self, values: Tensor) -> Tensor:
+        return _nearest_uneven(values.device)[(2 * values - 2 * self.low).int()]
+
+    def encode(self, levels: Tensor, grid: Grid) -> Tensor:
+        return torch.bucketize(levels.contiguous(), levels.new_tensor(_UNEVEN)).to(torch.uint8)
+
+    def decode(self, codes: Tensor, grid: Grid) -> Tensor:
+        return grid.scale.new_tensor(_UNEVEN)[codes.int()]
 
 
 GGML_TYPES = {
-    kind.name: kind
+    kind.title.lower(): kind
     for kind in (
-        GgmlType("q2_k", 2, 0, 3, 84, 16, 4),
-        GgmlType("q3_k", 3, -4, 3, 110, 16, 6),
-        GgmlType("q4_k", 4, 0, 15, 144, 32, 6),
-        GgmlType("iq4_nl", 4, _UNEVEN[0], _UNEVEN[-1], 18),
-        GgmlType("q4_0", 4, -8, 7, 18),
-        GgmlType("q5_k", 5, 0, 31, 176, 32, 6),
-        GgmlType("q5_0", 5, -16, 15, 22),
-        GgmlType("q6_k", 6, -32, 31, 210, 16, 8),
-        GgmlType("q8_0", 8, -127, 127, 34),
+        GgmlType("Q2_K", 2, 0, 3, 84, 16, 4),
+        GgmlType("Q3_K", 3, -4, 3, 110, 16, 6),
+        GgmlType("Q4_K", 4, 0, 15, 144, 32, 6),
+        UnevenType("IQ4_NL", 4, _UNEVEN[0], _UNEVEN[-1], 18),
+        GgmlType("Q4_0", 4, -8, 7, 18),
+        GgmlType("Q5_K", 5, 0, 31, 176, 32, 6),
+        GgmlType("Q5_0", 5, -16, 15, 22),
+        GgmlType("Q6_K", 6, -32, 31, 210, 16, 8),
+        GgmlType("Q8_0", 8, -127, 127, 34),
     )
 }
 """From the narrowest up. Of two that have the same size, the one that loses less comes first."""
@@ -208,16 +174,16 @@ def packed_rows(weight: Coded) -> Tensor:
     # `d` and `d_min` are GGML's names. A part that the type lacks gets a stand-in, which is not written.
     d, d_min = (parts.get(key, parts["scales"]).half().view(torch.uint8) for key in ("scales", "offsets"))
     times, mins = (parts.get(f"{key}_times", d).to(torch.int8).view(torch.uint8) for key in ("scales", "offsets"))
-    match kind.name:
-        case "q8_0":
+    match kind.title:
+        case "Q8_0":
             pieces = [d, codes - 127]
-        case "q5_0":
+        case "Q5_0":
             pieces = [d, _fields(codes >> 4, 1, 1), _fields(codes, 4, 16)]
-        case "q4_0" | "iq4_nl":
+        case "Q4_0" | "IQ4_NL":
             pieces = [d, _fields(codes, 4, 16)]
-        case "q6_k":
+        case "Q6_K":
             pieces = [_fields(codes, 4, 64), _fields(codes >> 4, 2, 32), times, d]
-        case "q5_k" | "q4_k":
+        case "Q5_K" | "Q4_K":
             # The first four groups' six bits lie in a byte each, below the two high bits of the last four's.
             first_four = [side[:, :4] | (side[:, 4:] >> 4 << 6) for side in (times, mins)]
             last_four = (times[:, 4:] & 15) | (mins[:, 4:] << 4)
@@ -225,7 +191,7 @@ def packed_rows(weight: Coded) -> Tensor:
             if kind.bits == 5:
                 pieces.append(_fields(codes >> 4, 1, 32))
             pieces.append(_fields(codes, 4, 32))
-        case "q3_k":
+        case "Q3_K":
             times = times + 32
             pieces = [
                 _fields(codes >> 2, 1, 32),
@@ -234,6 +200,6 @@ def packed_rows(weight: Coded) -> Tensor:
                 _fields(times >> 4, 2, 4),
                 d,
             ]
-        case _:  # q2_k
+        case _:  # Q2_K
             pieces = [times | (mins << 4), _fields(codes, 2, 32), d, d_min]
     return torch.cat(pieces, 1).reshape(len(weight.codes), -1)

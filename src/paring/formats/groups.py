@@ -1,6 +1,7 @@
 """The formats of compressed-tensors: integers with a scale and a zero point for each group of inputs, and FP8."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -28,8 +29,8 @@ class IntegerFormat(Format):
     rounds_inputs: bool = False
     """The runtime also rounds each token's inputs to 8 bits, with a scale from their largest magnitude."""
 
-    @property
-    def title(self) -> str:
+    @cached_property
+    def title(self) -> str:  # type: ignore[override]
         return f"int{self.bits}"
 
     @property
@@ -54,9 +55,6 @@ class IntegerFormat(Format):
         """Return the scales as the file holds them: positive, and rounded to `dtype`."""
         return scales.clamp_min(max(MIN_SCALE, torch.finfo(self.dtype).tiny)).to(self.dtype).float()
 
-    def rescaled(self, parts: Parts, factors: Tensor) -> Parts:
-        return parts | {"scales": self.stored(parts["scales"] * factors)}
-
     def grid(self, parts: Parts) -> Grid:
         zeros = parts["zeros"][..., None]
         return Grid(parts["scales"][..., None], -zeros, self.top - zeros)
@@ -72,32 +70,21 @@ class IntegerFormat(Format):
         if self.symmetric:
             zeros = torch.full_like(scales, self.middle)
         elif costs is None:
-            zeros = centred.round().clamp_(0, self.top)
+            zeros = centred.round()
         else:
             scales = scales.repeat(2, 1, 1)
-            zeros = torch.cat([centred.floor(), centred.ceil()]).clamp_(0, self.top)
-        if costs is None:
-            return {"scales": scales[0], "zeros": zeros[0]}
-        grouped_costs = self.groups(costs[None])
-
-        def error(scale: Tensor, zero: Tensor) -> Tensor:
-            levels = (groups / scale).round_().clamp_(-zero, self.top - zero)
-            return levels.mul_(scale).sub_(groups).square_().mul_(grouped_costs).sum(2)
-
-        best = torch.stack([*map(error, scales[..., None], zeros[..., None])]).argmin(0, keepdim=True)
-        return {"scales": scales.gather(0, best)[0], "zeros": zeros.gather(0, best)[0]}
+            zeros = torch.cat([centred.floor(), centred.ceil()])
+        pairs = zip(scales, zeros.clamp_(0, self.top), strict=True)
+        return self.best_of([{"scales": scale, "zeros": zero} for scale, zero in pairs], weight, costs)
 
 
 class Fp8Format(IntegerFormat):
     """E4M3 with a scale for each output. A code is the number's byte."""
 
-    @property
-    def title(self) -> str:
-        return "fp8"
+    title = "fp8"
 
     def grid(self, parts: Parts) -> Grid:
-        scales = parts["scales"][..., None]
-        return Grid(scales, torch.full_like(scales, -FP8_MAX), torch.full_like(scales, FP8_MAX))
+        return Grid(parts["scales"][..., None], -FP8_MAX, FP8_MAX)
 
     def fit(self, weight: Tensor, costs: Tensor | None) -> Parts:
         return {"scales": self.stored(self.groups(weight).abs().amax(2) / FP8_MAX)}

@@ -126,18 +126,18 @@ class Rounding:
         if self.rule == "nearest" or stats is None:
             return self.form.coded(weight, parts)
         grid = self.form.grid(parts)
+        shifted = grid.shifted(weight)
 
-        def spread(part: Tensor) -> Tensor:
+        def spread(part: Tensor | int) -> Tensor:
             """Repeat each group's value for its inputs, as [1, outputs, inputs]."""
-            return part.expand(-1, -1, weight.shape[1] // part.shape[1]).flatten(1)[None]
+            return torch.as_tensor(part).to(weight).expand_as(shifted).flatten(1)[None]
 
-        offset = 0.0 if grid.offset is None else spread(grid.offset)
         if self.rule == "gptq":
             hessian, damping = stats.hessian, stats.damping
         else:
             hessian, damping = stats.damped, 0.0
         rounded = compensated_round(
-            weight[None] + offset,
+            spread(shifted),
             hessian[None],
             spread(nonzero_scale(grid.scale)),
             spread(grid.high),
@@ -147,4 +147,6 @@ class Rounding:
             polish=self.rule == "sequential" or not kept.all(),
             rounding=self.form.nearest,
         )
-        return self.form.coded((rounded - offset)[0], parts)
+        if grid.offset is not None:
+            rounded -= spread(grid.offset)
+        return self.form.coded(rounded[0], parts)
