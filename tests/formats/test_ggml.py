@@ -21,7 +21,7 @@ def test_gguf_dequantizes_exactly_what_was_simulated(name):
         Rounding(kind, "nearest", True),
         Rounding(kind, "sequential", True),
     ):
-        coded = rounding.apply(weight, kept, stats, None)
+        coded = rounding.apply(weight, kept, stats)
         errors.append(((coded.weight() - weight)[6:] @ x.T).square().mean())
         coded = coded.rescaled(torch.rand_like(coded.parts["scales"]) / 10 + 0.95)
         packed = packed_rows(coded).numpy()
@@ -43,6 +43,6 @@ def test_the_scales_lose_less_than_ggufs_own(name):
 def test_pruned_weights_stay_zero(name):
     x, kept = torch.randn(600, 256) @ torch.randn(256, 256), torch.rand(8, 256) < 0.5
     coded = Rounding(GGML_TYPES[name], "sequential", True).apply(
-        torch.randn(8, 256) * kept, kept, LayerStats(x.T @ x, 0.01), None
+        torch.randn(8, 256) * kept, kept, LayerStats(x.T @ x, 0.01)
     )
     assert not coded.weight()[~kept].any()

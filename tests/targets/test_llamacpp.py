@@ -17,7 +17,7 @@ from language import bpe_tokenizer, prose, random_language_model, save_language_
 from running import fullest_group, read_json, send, train
 
 import paring
-from paring.calibration.blockwise import walk
+from paring.calibration.blockwise.outcomes import BlockOutcomes
 from paring.cli.main import main
 from paring.errors import ParingError
 from paring.targets.llamacpp.architectures import describe_model
@@ -155,7 +155,7 @@ def test_the_file_is_timed_only_by_a_build_for_this_processor_and_eval_repeats_i
 @pytest.mark.long
 def test_a_budget_a_pattern_and_fewer_blocks_compose_and_resume(tmp_path, job, without_llama_cpp, monkeypatch):
     words = [*job, "shrink=blocks", "shrink.count=1", "prune=obs", "quant=ptq", "quant.size_budget=125000"]
-    summary, write = train(tmp_path / "whole", *words), walk.write_outcome
+    summary, write = train(tmp_path / "whole", *words), BlockOutcomes.write
     assert (
         119000 < summary["exported"]["bytes"] <= 125000
         and len(set(types_in(tmp_path / "whole/model.gguf").values())) > 3
@@ -163,12 +163,12 @@ def test_a_budget_a_pattern_and_fewer_blocks_compose_and_resume(tmp_path, job, w
     blocks = read_model(tmp_path / "whole/model.gguf").model.layers
     assert len(blocks) == 2 and {fullest_group(w.detach()) for w in blocks.parameters() if w.dim() == 2} == {2}
 
-    def stopping(path, *args):
-        write(path, *args)
-        if path.stem == "0":
+    def stopping(self, part, outcome):
+        write(self, part, outcome)
+        if part == 0:
             send(signal.SIGTERM)
 
-    monkeypatch.setattr(walk, "write_outcome", stopping)
+    monkeypatch.setattr(BlockOutcomes, "write", stopping)
     assert main(["train", *words, f"hydra.run.dir={tmp_path / 'parts'}"]) == 143
     assert main(["train", f"resume={tmp_path / 'parts'}"]) == 0
     assert len({(tmp_path / run / "model.gguf").read_bytes() for run in ("whole", "parts")}) == 1

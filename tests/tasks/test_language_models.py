@@ -25,7 +25,7 @@ from running import (
 )
 from safetensors.torch import load_file
 
-from paring.calibration.blockwise import walk
+from paring.calibration.blockwise.outcomes import OUTSIDE, BlockOutcomes
 from paring.cli.main import main
 from paring.config.schema import ModelConfig
 from paring.graph.blocks import Stack
@@ -150,16 +150,16 @@ def test_wanda_takes_the_same_share_of_each_output_by_its_inputs(tmp_path, job, 
 @pytest.mark.long
 def test_a_killed_run_goes_on_at_its_block_unless_the_text_has_changed(tmp_path, job, home, capsys, monkeypatch):
     text = shutil.copy(home / "train.txt", tmp_path)
-    words, written, write = [*job, f"data.train={text}", "prune=obs", *NARROW], [], walk.write_outcome
+    words, written, write = [*job, f"data.train={text}", "prune=obs", *NARROW], [], BlockOutcomes.write
     train(tmp_path / "whole", *words)
 
-    def counted(path, *args):
-        write(path, *args)
-        written.extend({path.stem} - {walk.OUTSIDE})
+    def counted(self, part, outcome):
+        write(self, part, outcome)
+        written.extend({str(part)} - {OUTSIDE})
         if written == ["0"]:
             send(signal.SIGTERM)
 
-    monkeypatch.setattr(walk, "write_outcome", counted)
+    monkeypatch.setattr(BlockOutcomes, "write", counted)
     assert main(["train", *words, f"hydra.run.dir={tmp_path / 'parts'}"]) == 143
     (tmp_path / "train.txt").write_text(prose(2000, 5))
     assert main(["train", f"resume={tmp_path / 'parts'}"]) == 1 and "text changed" in capsys.readouterr().err

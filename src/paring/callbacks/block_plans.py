@@ -6,9 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from paring.calibration.blockwise.block_fit import FitSettings, Work
 from paring.calibration.blockwise.layer_fits import Pruning
 from paring.calibration.blockwise.selection import chosen
+from paring.calibration.blockwise.work import FitSettings, Work
 from paring.callbacks.context import Context
 from paring.config.schema import BlocksConfig, Config
 from paring.errors import ParingError
@@ -50,7 +50,7 @@ def plan_pruning(config: Config, backend: WeightsBackend, work: Work, context: C
     """Add each layer's pruning to `work`."""
     stack, prune = backend.stack, config.prune
     for name, pruning in _prunings(config, stack.model).items():
-        if backend.prunes_outside_blocks or name.startswith(f"{stack.path}."):
+        if backend.prunes_outside_blocks or stack.in_blocks(name):
             work.prunings[name] = pruning
     solved = prune.kind == "obs" and config.blocks.solver == "admm"
     work.pruning_fit = replace(full_fit(config.blocks) if solved else FitSettings(), damping=prune.damping or 0.01)

@@ -1,24 +1,22 @@
 """Running any method's callback on one block of a language model, as if that block were a model."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from paring.calibration.blockwise.block_fit import Outcome, Work
 from paring.calibration.blockwise.selection import candidates
+from paring.calibration.blockwise.work import Outcome, Work, under
 from paring.callbacks.building import build_methods
 from paring.callbacks.context import Context
 from paring.callbacks.order import begin, finish
 from paring.config.plugins import methods_in, solves_blocks, through_callbacks
 from paring.config.schema import Config
 from paring.errors import NothingToDoError
-from paring.formats.coded import Coded
-from paring.graph.blocks import Block
+from paring.graph.blocks import Block, States
 from paring.graph.calls import copy_of
-from paring.graph.trees import first_tensor
+from paring.graph.trees import NamedTensors, first_tensor
 from paring.layers.adoption import adopt
 from paring.layers.compressed import CompressedLayer
 from paring.layers.coverage import OUTSIDE
@@ -55,9 +53,6 @@ class BlockCallback:
         self.backend = backend
         self.context = context
         self.stack = stack = backend.stack
-        self.names = [
-            name for name, layer in stack.model.named_modules() if isinstance(layer, nn.Linear | nn.Embedding)
-        ]
         # These mean the ends of the whole model, and not those of each block.
         ends = {"@first": next(iter(stack.layers(0))), "@last": stack.ends[1]}
         section = dict(config.choice(group))
@@ -68,14 +63,14 @@ class BlockCallback:
                 section[key] = {ends.get(glob, glob): value for glob, value in section[key].items()}
         self.config = config.changed(**{other: {"kind": "none"} for other in GROUPS} | {group: section})
 
-    def __call__(self, index: int, block: Block, inputs: Sequence[Tensor], earlier: Outcome) -> Outcome:
+    def __call__(self, index: int, block: Block, inputs: States, earlier: Outcome) -> Outcome:
         path = f"{self.stack.path}.{index}"
         prefix = f"{path}."
         model = _OneBlock(path, block).requires_grad_()
         context = replace(self.context, train_batches=lambda: inputs, inputs_of=lambda states: states, trains=False)
         before = {key: tensor.clone() for key, tensor in model.state_dict().items()}
         adopt(model, context.example)
-        for name in self.names:
+        for name in recipe_of(self.stack.model)["layers"]:
             if not name.startswith(prefix):  # so that a glob may name a layer of another block
                 note_skipped(model, name, "all", OUTSIDE)
         keep_zeros(model, self.config.keep_zeros or bool(earlier.patterns))
@@ -89,7 +84,7 @@ class BlockCallback:
                 note_skipped(self.stack.model, **note)
         return self._outcome(model, before, prefix)
 
-    def _outcome(self, model: nn.Module, before: dict[str, Tensor], prefix: str) -> Outcome:
+    def _outcome(self, model: nn.Module, before: NamedTensors, prefix: str) -> Outcome:
         """Return the compressed layers, and all else that differs from the state `before`, by names in the block."""
         self.backend.require_writable(model, self.config.quant)
         found = self.backend.outcome_of(model)
@@ -102,12 +97,8 @@ class BlockCallback:
                 found.results[name] = layer.deployed().weight
             else:
                 found.results[key] = tensor
-        results = {
-            name.removeprefix(prefix): result if isinstance(result, Coded) else result.detach()
-            for name, result in found.results.items()
-        }
         patterns = found.patterns if self.group == "prune" else {}
-        return Outcome(results, {name.removeprefix(prefix): pattern for name, pattern in patterns.items()})
+        return Outcome(under(prefix, found.results), under(prefix, patterns))
 
 
 def work_for(config: Config, backend: WeightsBackend, context: Context) -> Work:

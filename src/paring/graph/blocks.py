@@ -17,10 +17,12 @@ from paring.errors import ParingError, name_some
 from paring.graph.calls import copy_of, device_of, same_output
 from paring.graph.experts import separate_experts
 from paring.graph.trees import Call, first_tensor, map_tensors
-from paring.graph.weights import as_linear_layers
+from paring.graph.weights import as_linear_layers, turned
 from paring.system.allocator import return_freed_memory
 
 _TRIAL_TOKENS = 4
+States = Sequence[Tensor]
+"""The hidden states at one place between the blocks, as [1, tokens, channels] for each window."""
 
 
 class Reached(BaseException):
@@ -64,6 +66,12 @@ def linear_layers(module: nn.Module, prefix: str = "") -> dict[str, nn.Linear]:
     return {name: layer for name, layer in module.named_modules(prefix=prefix) if isinstance(layer, nn.Linear)}
 
 
+def weight_of(module: nn.Module, name: str) -> Tensor:
+    """Return a view of the named layer's weight as [outputs, inputs]."""
+    layer = module.get_submodule(name)
+    return turned(layer, layer.get_parameter("weight"))
+
+
 def macs_of(module: nn.Module) -> int:
     """Return the linear layers' MACs for one token. Every expert counts."""
     return sum(layer.weight.numel() for layer in linear_layers(module).values())
@@ -76,7 +84,7 @@ class Block(nn.Module):
         super().__init__()
         self.inner = copy_of(inner).to(device, torch.float32).requires_grad_(False)
         self.device = device
-        self.arguments: Call = map_tensors(lambda _, tensor: tensor.to(device), arguments)
+        self.arguments = map_tensors(lambda _, tensor: tensor.to(device), arguments)
 
     def forward(self, states: Tensor) -> Tensor:
         return first_tensor(self.inner(states.to(self.device), *self.arguments.args, **self.arguments.kwargs))
@@ -110,21 +118,25 @@ class Stack:
         self.bytes = sum(t.nbytes for t in (*self.outside.values(), *self.blocks.state_dict().values()))
         untied = [f"{name}.weight" for name, module in model.named_modules() if hasattr(module, "untied")]
         self.dense_bytes = self.bytes - sum(self.outside[key].nbytes for key in untied)
+        names = {layer: name for name, layer in model.named_modules()}
+        embedding, self.head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+        self.ends = names[embedding], names[self.head]
+        """The names of the embedding and of the head."""
+        self.is_tied = embedding.weight is self.head.weight
+        self.head_owner = names[embedding if self.is_tied else self.head]
+        """The layer under whose name the head's weight is compressed."""
         self._require_faithful(*texts)
 
     def __len__(self) -> int:
         return len(self.blocks)
 
-    @property
-    def ends(self) -> tuple[str, str]:
-        """The names of the embedding and of the head."""
-        names = {layer: name for name, layer in self.model.named_modules()}
-        return names[self.model.get_input_embeddings()], names[self.model.get_output_embeddings()]
+    def prefix(self, index: int) -> str:
+        """Return how the names within a block begin."""
+        return f"{self.path}.{index}."
 
-    @property
-    def is_tied(self) -> bool:
-        """Whether the embedding and the head share their weight."""
-        return self.model.get_input_embeddings().weight is self.model.get_output_embeddings().weight
+    def in_blocks(self, name: str) -> bool:
+        """Return whether the layer of this name lies in one of the blocks."""
+        return name.startswith(f"{self.path}.")
 
     @contextmanager
     def _with_blocks(self, others: Sequence[nn.Module]) -> Iterator[None]:

@@ -73,7 +73,7 @@ def compress_by_blocks(run: RunContext, deadline: float = math.inf) -> Compresse
         windows = torch.cat(list(map(first_tensor, context.inputs)))
         if work.needs_data:
             say(f"Calibration: {len(windows):,} windows of {windows.shape[1]:,} tokens")
-        walk(backend.stack, work, windows, run.folder.blocks, run.scratch, progress)
-    compressed.outcomes = BlockOutcomes(work, run.folder.blocks)
+        compressed.outcomes = BlockOutcomes(backend.stack, work, run.folder.blocks)
+        walk(compressed.outcomes, windows, run.scratch, progress)
     compressed.train_seconds = time.perf_counter() - began
     return compressed

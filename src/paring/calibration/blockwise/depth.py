@@ -1,6 +1,6 @@
 """Removing whole blocks from a language model."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from torch import Tensor
@@ -16,30 +16,27 @@ from paring.calibration.blockwise.window_scores import (
 )
 from paring.calibration.blockwise.wiring import watch, wiring_of
 from paring.calibration.moments import Moments
-from paring.graph.blocks import Block, Stack
-from paring.graph.weights import turned
+from paring.graph.blocks import Block, Stack, States, weight_of
+from paring.graph.trees import NamedTensors
 
 _SAMPLE_DAMPING = 4.0  # for each input for each token
 _MOST_ZEROS = 0.01  # the share above which a weight counts as pruned
 
 
-class SkippedBlocks:
-    """Measures the divergence from the dense model when some blocks are left out."""
+def divergence_without(stack: Stack, windows: Tensor, scratch: Path | None) -> Callable[[Collection[int]], float]:
+    """Return a function that measures the divergence from the dense model when some blocks are left out."""
+    inputs = states_between_blocks(stack, windows, range(len(stack)), scratch)
 
-    def __init__(self, stack: Stack, windows: Tensor, scratch: Path | None) -> None:
-        self.stack = stack
-        self.windows = windows
-        self.scratch = scratch
-        self.inputs = states_between_blocks(stack, windows, range(len(stack)), scratch)
+    def divergence(skipped: Collection[int]) -> float:
+        later = [index for index in range(min(skipped), len(stack)) if index not in skipped]
+        states = through(stack, inputs[min(skipped)], later, scratch)
+        sums = window_sums(windows, FinalStates(stack, inputs[-1]), FinalStates(stack, states))
+        return scores_in(*sums[1:])["divergence"]
 
-    def __call__(self, skipped: Collection[int]) -> float:
-        later = [index for index in range(min(skipped), len(self.stack)) if index not in skipped]
-        states = through(self.stack, self.inputs[min(skipped)], later, self.scratch)
-        finals = (FinalStates(self.stack, side) for side in (self.inputs[-1], states))
-        return scores_in(*window_sums(self.windows, *finals)[1:])["divergence"]
+    return divergence
 
 
-def absorb(block: Block, removed: Sequence[Block], inputs: Sequence[Tensor]) -> dict[str, Tensor]:
+def absorb(block: Block, removed: Sequence[Block], inputs: States) -> NamedTensors:
     """Return a weight for the block's last layer, with which it also adds what the `removed` blocks after it did.
 
     It is a least-squares fit, as in ReplaceMe (Shopkhoev et al., 2025). Zeros of an earlier pruning would be lost, and
@@ -49,18 +46,16 @@ def absorb(block: Block, removed: Sequence[Block], inputs: Sequence[Tensor]) -> 
     if wiring.writers[-1:] not in wiring.groups:  # there is no writer, or the last one shares its input
         return {}
     last = wiring.writers[-1]
-    layer = block.inner.get_submodule(last)
-    weight = turned(layer, layer.get_parameter("weight"))
+    weight = weight_of(block.inner, last)
     if (weight == 0).float().mean() > _MOST_ZEROS:
         return {}
     moments = Moments()
     for states in inputs:
         seen = watch(block, wiring, states)
-        assert seen.output is not None
         target = seen.output
         for other in removed:
             target = other(target)
         weights = token_weights(target).reshape(-1, 1)
         moments.add((seen.inputs[last] * weights)[None], ((target - seen.output).flatten(0, -2) * weights)[None])
-    stats = LayerStats.of(moments, DAMPING, _SAMPLE_DAMPING)
-    return {last: stats.corrected(weight, moments.cross[0])}
+    stats = LayerStats.of(moments, DAMPING, _SAMPLE_DAMPING, of_outputs=True)
+    return {last: stats.corrected(weight)}

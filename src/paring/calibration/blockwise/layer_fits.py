@@ -28,15 +28,20 @@ class LayerStats:
     """X'X over the tokens, for the inputs in the model as compressed so far."""
     damping: float
     """In units of each input's own energy; for the papers' methods, of the mean."""
+    cross: Tensor | None = None
+    """E'X, for an error E that the fit is to make up for. Without one, the layer aims at its own outputs."""
+    of_outputs: bool = False
+    """Whether E is the error of the layer's outputs, and not that of its inputs."""
 
     @classmethod
-    def of(cls, moments: Moments, damping: float, sample_damping: float) -> Self:
-        """Return the stats of these moments.
+    def of(cls, moments: Moments, damping: float, sample_damping: float, *, of_outputs: bool = False) -> Self:
+        """Return the stats of these moments, whose outputs are the error E, if they have any.
 
         Few tokens show correlations that are not there, so `sample_damping` is added for each input per token.
         """
         hessian = moments.hessian[0]
-        return cls(hessian, damping + sample_damping * len(hessian) / moments.count)
+        cross = moments.cross[0] if torch.is_tensor(moments.products) else None
+        return cls(hessian, damping + sample_damping * len(hessian) / moments.count, cross, of_outputs)
 
     @cached_property
     def reconstruction(self) -> Reconstruction:
@@ -52,9 +57,14 @@ class LayerStats:
         """The lower Cholesky factor of the damped Hessian."""
         return torch.linalg.cholesky(self.damped)  # type: ignore[no-any-return]
 
-    def corrected(self, weight: Tensor, missed: Tensor) -> Tensor:
-        """Return the weight, changed by least squares to make up for `missed`, which is (Y - X W')' X."""
-        return weight + torch.cholesky_solve(missed.T, self.factor).T
+    def missed(self, weight: Tensor) -> Tensor:
+        """Map a weight W to (Y - X W')' X, for the outputs Y to aim at."""
+        assert self.cross is not None
+        return self.cross if self.of_outputs else weight @ self.cross
+
+    def corrected(self, weight: Tensor) -> Tensor:
+        """Return the weight, changed by least squares to make up for what it misses."""
+        return weight + torch.cholesky_solve(self.missed(weight).T, self.factor).T
 
     @cached_property
     def uncompensated(self) -> Tensor:
@@ -89,11 +99,8 @@ class Pruning:
             return nm_mask(scores, self.n, self.m, self.mask_algo)
         return ratio_mask(scores, self.sparsity)
 
-    def apply(self, weight: Tensor, kept: Tensor, stats: LayerStats | None, missed: Tensor | None) -> Tensor:
-        """Return the pruned weight. Zeros outside `kept` stay.
-
-        `missed` is (Y - X W')' X, for the outputs Y to aim at.
-        """
+    def apply(self, weight: Tensor, kept: Tensor, stats: LayerStats | None) -> Tensor:
+        """Return the pruned weight. Zeros outside `kept` stay."""
         if self.solver is None or stats is None:
             rms = None if stats is None else stats.hessian.diagonal().sqrt()[None]
             scores = weight.abs() if self.score is None else self.score(weight, rms)
@@ -101,7 +108,9 @@ class Pruning:
         if self.solver == "sparsegpt":
             group_size = self.m if self.sparsity is None else None
             return sparsegpt(weight, stats.hessian, self.mask, group_size, stats.damping)[0] * kept
-        cross = weight @ stats.hessian + (0 if missed is None else missed)
+        cross = weight @ stats.hessian
+        if stats.cross is not None:
+            cross += stats.missed(weight)
         sparse, _ = stats.reconstruction.solve(
             weight[None], cross[None], lambda scores: (self.mask(scores[0] * kept) & kept)[None], self.iterations
         )
@@ -117,10 +126,10 @@ class Rounding:
     searched: bool
     """Whether ranges are clipped where that loses less."""
 
-    def apply(self, weight: Tensor, kept: Tensor, stats: LayerStats | None, missed: Tensor | None) -> Coded:
-        """Return the rounded weight. The arguments are those of `Pruning.apply`."""
-        if stats is not None and missed is not None and kept.all():
-            weight = stats.corrected(weight, missed)
+    def apply(self, weight: Tensor, kept: Tensor, stats: LayerStats | None) -> Coded:
+        """Return the rounded weight. Zeros outside `kept` stay."""
+        if stats is not None and stats.cross is not None and kept.all():
+            weight = stats.corrected(weight)
         costs = torch.ones_like(weight[0]) if stats is None else stats.hessian.diagonal()
         parts = self.form.fitted(weight, costs if self.searched else None)
         if self.rule == "nearest" or stats is None:

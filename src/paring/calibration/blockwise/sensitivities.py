@@ -93,7 +93,7 @@ def sensitivities_of(
         drawn = torch.multinomial(logits.detach().softmax(1).cpu(), 1, generator=draws)[:, 0].to(logits.device)
         return torch.autograd.grad(F.cross_entropy(logits, drawn, reduction="sum"), states)[0]
 
-    with stack.head_on_device(), _observed({head: stack.model.get_output_embeddings()}, found, tokens, damping):
+    with stack.head_on_device(), _observed({head: stack.head}, found, tokens, damping):
         gradients = Spool(
             (torch.cat([*map(head_gradient, states.split(POSITIONS, 1))], 1) for states in inputs.pop()), scratch
         )

@@ -1,11 +1,11 @@
 """A short reconstruction of a whole block by gradient descent, which sees what no single layer's fit does."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
-from paring.graph.blocks import Block
+from paring.graph.blocks import Block, States
 from paring.graph.weights import turned
 from paring.system.seeding import generator_for
 
@@ -25,8 +25,8 @@ def token_weights(states: Tensor) -> Tensor:
 def tune(
     block: Block,
     tunables: Mapping[str, Tunable],
-    inputs: Sequence[Tensor],
-    targets: Sequence[Tensor],
+    inputs: States,
+    targets: States,
     *,
     epochs: int,
     rate: float,
@@ -53,5 +53,3 @@ def tune(
             ((output - target) * token_weights(target)).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
-    for value in values:
-        value.requires_grad_(False)

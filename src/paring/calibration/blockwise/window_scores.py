@@ -1,6 +1,6 @@
 """Scoring language models block by block, with the logits of a few positions at a time."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,33 +8,32 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from paring.graph.blocks import Block, Stack
+from paring.graph.blocks import Block, Stack, States
 from paring.graph.spool import Spool
+from paring.records.summaries import Figures
 from paring.scoring.next_tokens import NextTokenScorer
 
 POSITIONS = 128  # whose logits are held at a time
 
 
-def first_states(stack: Stack, windows: Tensor, scratch: Path | None) -> Spool[Tensor]:
+def first_states(stack: Stack, windows: Tensor, scratch: Path | None) -> States:
     """Return the first block's input for each window."""
     return Spool(map(stack.first_states, windows.split(1)), scratch)
 
 
-def outputs_of(block: Block, states: Iterable[Tensor], scratch: Path | None) -> Spool[Tensor]:
+def outputs_of(block: Block, states: States, scratch: Path | None) -> States:
     """Return the block's output for each window's states."""
     return Spool((block(window).cpu() for window in states), scratch)
 
 
-def through(stack: Stack, states: Sequence[Tensor], blocks: Iterable[int], scratch: Path | None) -> Sequence[Tensor]:
+def through(stack: Stack, states: States, blocks: Iterable[int], scratch: Path | None) -> States:
     """Pass each window's states through the blocks that have these numbers, one block at a time."""
     for index in blocks:
         states = outputs_of(stack.block(index, states[0].shape[1]), states, scratch)
     return states
 
 
-def states_between_blocks(
-    stack: Stack, windows: Tensor, blocks: Iterable[int], scratch: Path | None
-) -> list[Spool[Tensor]]:
+def states_between_blocks(stack: Stack, windows: Tensor, blocks: Iterable[int], scratch: Path | None) -> list[States]:
     """Return each block's inputs, and then the last one's outputs. All but the first block's lie on disk."""
     found = [first_states(stack, windows, scratch)]
     for index in blocks:
@@ -47,7 +46,7 @@ class FinalStates:
     """All that scoring needs of a model: its last block's output for each window, and its head."""
 
     stack: Stack
-    states: Sequence[Tensor]
+    states: States
 
     def logits(self, window: int, first: int = 0) -> Iterator[Tensor]:
         """Yield the logits of the positions from `first` on that have a next token."""
@@ -59,8 +58,8 @@ def window_sums(windows: Tensor, *finals: FinalStates, first: int = 0) -> list[T
     task = NextTokenScorer()
     rows = []
     with ExitStack() as placed:
-        for stack in {id(final.stack): final.stack for final in finals}.values():
-            placed.enter_context(stack.head_on_device())
+        for final in finals:
+            placed.enter_context(final.stack.head_on_device())
         for index, window in enumerate(windows):
             targets = window[None, first + 1 :].split(POSITIONS, 1)
             parts = []
@@ -72,7 +71,7 @@ def window_sums(windows: Tensor, *finals: FinalStates, first: int = 0) -> list[T
     return list(torch.tensor(rows, dtype=torch.float64).unbind(1))
 
 
-def scores_in(statistics: Tensor, comparison: Tensor | None = None) -> dict[str, float]:
+def scores_in(statistics: Tensor, comparison: Tensor | None = None) -> Figures:
     """Return the task's scores from the windows' sums, and with a `comparison` the agreement and the divergence."""
     scores = NextTokenScorer().scores(statistics.sum(0))
     if comparison is not None:

@@ -1,7 +1,7 @@
 """How a block's linear layers are connected, as one run of it shows."""
 
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from paring.graph.blocks import Block, Reached, linear_layers
 from paring.graph.calls import same_output
+from paring.graph.trees import NamedTensors
 
 
 @dataclass
@@ -26,14 +27,15 @@ class Wiring:
 class Seen:
     """What `watch` recorded of one run of a block."""
 
-    inputs: dict[str, Tensor]
+    inputs: NamedTensors
     """[tokens, channels], for the first layer of each group."""
-    streams: dict[str, Tensor]
+    streams: NamedTensors
     """The residual stream that each writer adds to."""
-    output: Tensor | None = None
+    output: Tensor = field(init=False)
+    """The block's output, which only a whole run has."""
 
 
-def _writers(outputs: dict[str, Tensor], states: Tensor, added: Tensor) -> list[str]:
+def _writers(outputs: NamedTensors, states: Tensor, added: Tensor) -> list[str]:
     """Return the layers whose flat `outputs` sum to what the block `added` to `states`, or none if no set does."""
     if not outputs:
         return []

@@ -5,21 +5,22 @@ import fnmatch
 from torch import Tensor
 
 from paring.algorithms.greedy import least_harmful
-from paring.calibration.blockwise.block_fit import Work
-from paring.calibration.blockwise.depth import SkippedBlocks
+from paring.calibration.blockwise.depth import divergence_without
+from paring.calibration.blockwise.work import Work
 from paring.callbacks.context import Context
 from paring.config.schema import Config, PluginConfig
 from paring.errors import ParingError, name_some
 from paring.graph.blocks import Stack, macs_of
+from paring.records.summaries import Figures
 from paring.targets.weights.backend import WeightsBackend
 
 
-def _choose_blocks(settings: PluginConfig, stack: Stack, windows: Tensor, context: Context) -> dict[str, float]:
+def _choose_blocks(settings: PluginConfig, stack: Stack, windows: Tensor, context: Context) -> Figures:
     """Return the blocks whose loss changes the predictions least, each with the divergence once it has gone.
 
     The first block stays, since much rests on it.
     """
-    names = [f"{stack.path}.{index}" for index in range(len(stack.blocks))]
+    names = [f"{stack.path}.{index}" for index in range(len(stack))]
     for glob in settings.exclude:
         if not fnmatch.filter(names, glob):
             raise ParingError(f"shrink.exclude: {glob!r} matches no block. The blocks are: {name_some(names)}")
@@ -32,7 +33,7 @@ def _choose_blocks(settings: PluginConfig, stack: Stack, windows: Tensor, contex
     wanted = settings.count or 1 - settings.macs
     if wanted > sum(savings.values()):
         raise ParingError(f"shrink=blocks cannot remove so much: only {len(savings)} of the blocks may go")
-    found = least_harmful(savings, SkippedBlocks(stack, windows, context.scratch), wanted)
+    found = least_harmful(savings, divergence_without(stack, windows, context.scratch), wanted)
     return {names[index]: divergence for index, divergence in found.items()}
 
 

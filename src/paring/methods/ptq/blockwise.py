@@ -1,23 +1,21 @@
 """Each layer's format and rounding, for a model that is compressed block by block."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 
-from paring.calibration.blockwise.block_fit import FitSettings, Work
 from paring.calibration.blockwise.layer_fits import Rounding
 from paring.calibration.blockwise.selection import candidates
+from paring.calibration.blockwise.work import FitSettings, Work
 from paring.callbacks.block_plans import full_fit
 from paring.callbacks.context import Context
 from paring.config.schema import Config, PluginConfig
 from paring.errors import ParingError
-from paring.formats.coded import Format
 from paring.graph.blocks import Stack
 from paring.layers.coverage import EXCLUDED
 from paring.layers.recipe import note_skipped
 from paring.layers.selection import matching, nothing_to_do, per_layer
-from paring.methods.ptq.widths import formats_within, removed_prefixes
+from paring.methods.ptq.widths import Choices, formats_within
 from paring.targets.weights.backend import WeightsBackend
 
 _JOINED = "the runtime joins it with a layer that is excluded"
@@ -40,7 +38,7 @@ def _own_bits(stack: Stack, settings: PluginConfig) -> dict[str, int]:
     return bits
 
 
-def _formats(settings: PluginConfig, backend: WeightsBackend, work: Work) -> dict[str, Sequence[Format]]:
+def _formats(settings: PluginConfig, backend: WeightsBackend, work: Work) -> Choices:
     """Return the formats that each layer may get, of which the last is the one without a budget.
 
     Layers that the runtime joins are excluded together, and take the widest of their own widths.
@@ -53,7 +51,7 @@ def _formats(settings: PluginConfig, backend: WeightsBackend, work: Work) -> dic
     excluded = matching(model, settings.exclude, "quant.exclude")
     if stack.is_tied and head in excluded:
         excluded.add(embedding)
-    removed = removed_prefixes(stack, work)
+    removed = tuple(map(stack.prefix, work.removed))
     kept = [name for name, weight in weights.items() if len(weight) > 1 and not name.startswith(removed)]
     formats = {}
     for names in backend.together(kept):
@@ -64,9 +62,9 @@ def _formats(settings: PluginConfig, backend: WeightsBackend, work: Work) -> dic
         bits = None
         if any(name in own for name in names):
             bits = max(int(own.get(name) or settings.weight_bits) for name in names)
-        pruned = any(name in work.prunings or not work.kept(name, weights[name], pruned=False).all() for name in names)
+        pruned = any(name in work.prunings or not work.kept(weights[name]).all() for name in names)
         # A pruning callback has yet to run on each block, so none of its zeros shows here.
-        pruned |= "prune" in work.callbacks and names[0].startswith(f"{stack.path}.")
+        pruned |= "prune" in work.callbacks and stack.in_blocks(names[0])
         for name in names:
             if options := backend.formats_for(name, weights[name].shape[1], bits, pruned=pruned):
                 formats[name] = options if bits is None else options[-1:]

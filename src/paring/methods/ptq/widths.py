@@ -2,51 +2,47 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import starmap
 from typing import Any
 
 import torch
 
 from paring.algorithms import budgets
-from paring.calibration.blockwise.block_fit import Work
+from paring.calibration.blockwise.selection import candidates
 from paring.calibration.blockwise.sensitivities import sensitivities_of
+from paring.calibration.blockwise.work import Work
 from paring.callbacks.context import Context
 from paring.config.schema import Config
 from paring.errors import ParingError
 from paring.formats.coded import Format
-from paring.graph.blocks import Stack
 from paring.graph.trees import first_tensor
-from paring.graph.weights import turned
 from paring.targets.weights.backend import WeightsBackend
 
 _TOKENS = 4096  # on which the layers' sensitivity is measured
 Choices = Mapping[str, Sequence[Format]]
 """The formats that each layer may get, with the widest last."""
-
-
-def removed_prefixes(stack: Stack, work: Work) -> tuple[str, ...]:
-    """Return how the names of the layers in removed blocks begin."""
-    return tuple(f"{stack.path}.{index}." for index in work.removed)
+Formats = dict[str, Format]
+"""One format for each of some layers."""
 
 
 def _plan(config: Config, backend: WeightsBackend, options: Choices, work: Work, context: Context) -> dict[str, Any]:
     """Measure the layers' sensitivity, and return the plan with the least divergence within the budget."""
     stack = backend.stack
-    layers = {name: stack.model.get_submodule(name) for name in options}
-    weights = {name: turned(layer, layer.weight) for name, layer in layers.items()}
-    groups = list(backend.together(options))  # the layers of a group all take the same of their options
-    sizes = [
-        [
-            sum(options[n][choice].bytes_for(*weights[n].shape) for n in names)
-            for choice in range(len(options[names[0]]))
-        ]
-        for names in groups
+    weights = candidates(stack.model)
+
+    def size(forms: Formats) -> float:
+        return sum(form.bytes_for(*weights[name].shape) for name, form in forms.items())
+
+    # The layers of a group all take the same of their options.
+    groups = [
+        [{name: options[name][choice] for name in names} for choice in range(len(options[names[0]]))]
+        for names in backend.together(options)
     ]
     most = config.quant.size_budget
     if most <= 1:  # a share of the dense file
         most *= backend.bytes_besides({}, ())
-    widest = {name: forms[-1] for name, forms in options.items()}
-    other_bytes = backend.bytes_besides(widest, removed_prefixes(stack, work))
-    least = other_bytes + sum(map(min, sizes))
+    other_bytes = backend.bytes_besides(options, work.removed)
+    least = other_bytes + sum(min(map(size, group)) for group in groups)
     if least > most:
         raise ParingError(f"quant.size_budget allows {most:,.0f} bytes, but the narrowest widths take {least:,.0f}")
 
@@ -54,16 +50,13 @@ def _plan(config: Config, backend: WeightsBackend, options: Choices, work: Work,
     windows = windows[: math.ceil(_TOKENS / windows.shape[1])]
     sensitivities = sensitivities_of(stack, windows, config.blocks.damping, context.scratch, context.progress)
 
-    def divergence(name: str, choice: int) -> float:
+    def divergence(name: str, form: Format) -> float:
         uses = stack.ends if stack.is_tied and name in stack.ends else [name]
-        return sum(sensitivities[use].of(weights[name], options[name][choice]) for use in uses if use in sensitivities)
+        return sum(sensitivities[use].of(weights[name], form) for use in uses if use in sensitivities)
 
-    losses = [
-        [(size, sum(divergence(name, choice) for name in names)) for choice, size in enumerate(group_sizes)]
-        for names, group_sizes in zip(groups, sizes, strict=True)
-    ]
+    losses = [[(size(forms), sum(starmap(divergence, forms.items()))) for forms in group] for group in groups]
     chosen = budgets.least_loss_within(losses, most - other_bytes)
-    forms = {name: options[name][choice] for names, choice in zip(groups, chosen, strict=True) for name in names}
+    forms = {name: form for group, choice in zip(groups, chosen, strict=True) for name, form in group[choice].items()}
     bits = {name: form.bits for name, form in forms.items()}
     return {
         "unit": "weight bits",
@@ -73,9 +66,7 @@ def _plan(config: Config, backend: WeightsBackend, options: Choices, work: Work,
     }
 
 
-def formats_within(
-    config: Config, backend: WeightsBackend, options: Choices, work: Work, context: Context
-) -> dict[str, Format]:
+def formats_within(config: Config, backend: WeightsBackend, options: Choices, work: Work, context: Context) -> Formats:
     """Choose among each layer's `options`, for the least divergence in a file of at most `quant.size_budget`.
 
     A plan that the run has made already is kept.

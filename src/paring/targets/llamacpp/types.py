@@ -40,18 +40,18 @@ class GgufTypes(WeightsBackend):
 
         A few huge activations, as GPT-2 has there, leave few levels for the 255 others that share their scale.
         """
-        head = self.stack.model.get_output_embeddings()
-        if head.weight.shape[1] % K_BLOCK:
+        stack = self.stack
+        if stack.head.weight.shape[1] % K_BLOCK:
             return
         states = states[:, -_TRIED_POSITIONS:]
 
         def divergence(block: int) -> Tensor:
-            with head.register_forward_pre_hook(lambda _, given: _as_bytes(given[0], block)):
-                rounded = self.stack.logits(states)[0].log_softmax(1)
+            with stack.head.register_forward_pre_hook(lambda _, given: _as_bytes(given[0], block)):
+                rounded = stack.logits(states)[0].log_softmax(1)
             return F.kl_div(rounded, dense, reduction="batchmean", log_target=True)
 
-        with self.stack.head_on_device():
-            dense = self.stack.logits(states)[0].log_softmax(1)
+        with stack.head_on_device():
+            dense = stack.logits(states)[0].log_softmax(1)
             added = divergence(K_BLOCK) - divergence(BLOCK)
         self.head_block = BLOCK if added > _MOST_ADDED_DIVERGENCE else K_BLOCK
 
@@ -66,7 +66,7 @@ class GgufTypes(WeightsBackend):
         `try_head` has kept the K types from it.
         """
         model = self.stack.model
-        is_head = name == self.stack.ends[0 if self.stack.is_tied else 1]
+        is_head = name == self.stack.head_owner
         asked = None
         if bits is None:
             asked = GGML_TYPES.get(self.language.quant.format)
@@ -101,12 +101,12 @@ class GgufTypes(WeightsBackend):
         is_half = is_layer and role == "weight" and len(parameter) > 1
         return parameter.numel() * (2 if is_half else 4)
 
-    def bytes_besides(self, forms: Collection[str], gone: tuple[str, ...]) -> float:
+    def bytes_besides(self, forms: Collection[str], removed: Collection[int]) -> float:
         with tempfile.TemporaryDirectory() as scratch:
             header = Path(scratch, "header.gguf")
             self.writer().write(header)
             total = header.stat().st_size
-        removed = [int(prefix.split(".")[-2]) for prefix in gone]
+        gone = tuple(map(self.stack.prefix, removed))
         keeps_empty_blocks = gone and self.needs_every_block(self.stack.config_without(removed))
         for key, parameter in self.stack.model.named_parameters():
             if key.startswith(gone):

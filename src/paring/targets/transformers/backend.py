@@ -85,7 +85,7 @@ class FolderBackend(WeightsBackend):
             else:
                 cause = "vLLM loads zero points only with 4 or 8 bits"
             note_fallback(self.stack.model, name, f"its grid is symmetric, since {cause}", method="quant")
-        narrower = range(2, widest.bits) if name.startswith(f"{self.stack.path}.") else ()
+        narrower = range(2, widest.bits) if self.stack.in_blocks(name) else ()
         return [*(self._format(name, inputs, bits) for bits in narrower), widest]
 
     def format_group(self, name: str) -> str:
@@ -94,7 +94,7 @@ class FolderBackend(WeightsBackend):
             return "experts"
         return re.sub(r"\.[kv]_proj$", ".q_proj", re.sub(r"\.up_proj$", ".gate_proj", name))
 
-    def bytes_besides(self, forms: Collection[str], gone: tuple[str, ...]) -> float:
+    def bytes_besides(self, forms: Collection[str], removed: Collection[int]) -> float:
         model = self.stack.model
         if not forms:
             return self.stack.dense_bytes
@@ -102,7 +102,7 @@ class FolderBackend(WeightsBackend):
             raise ParingError("quant.size_budget cannot be met, since only plain linear layers can be packed")
         state = model.state_dict()
         total: float = self.stack.bytes + sum(len(key) + _HEADER_BYTES for key in state)
-        total -= sum(tensor.nbytes for key, tensor in state.items() if key.startswith(gone))
+        total -= sum(tensor.nbytes for index in removed for tensor in self.stack.blocks[index].state_dict().values())
         added_tensors = 2 if self.language.quant.symmetric else 3  # the scales, the shape and any zero points
         for name in forms:
             total += added_tensors * (len(f"{name}.weight_zero_point") + _HEADER_BYTES)

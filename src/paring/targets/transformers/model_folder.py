@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from paring.calibration.blockwise.block_fit import weight_in
+from paring.calibration.blockwise.work import weight_in
 from paring.errors import ParingError, warn
 from paring.formats.coded import Coded
 from paring.formats.groups import Fp8Format, IntegerFormat

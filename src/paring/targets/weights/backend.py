@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paring.calibration.blockwise.block_fit import Outcome, Work
-from paring.calibration.blockwise.outcomes import OUTSIDE, BlockOutcomes, read_outcome
+from paring.calibration.blockwise.outcomes import OUTSIDE, BlockOutcomes
 from paring.calibration.blockwise.selection import candidates
 from paring.calibration.blockwise.window_scores import FinalStates, window_sums
+from paring.calibration.blockwise.work import Outcome, Work
 from paring.data.tables.tokens import load_tokenizer
 from paring.errors import ParingError, name_some
 from paring.formats.coded import Coded, Format
@@ -69,8 +69,8 @@ class WeightsBackend(Backend, ABC):
         """Return a key that is the same for all layers that the runtime needs in one format."""
 
     @abstractmethod
-    def bytes_besides(self, forms: Collection[str], gone: tuple[str, ...]) -> float:
-        """Return the file's size, less the weights of the layers in `forms` and all whose keys start as in `gone`."""
+    def bytes_besides(self, forms: Collection[str], removed: Collection[int]) -> float:
+        """Return the file's size, less the weights of the layers in `forms` and the `removed` blocks."""
 
     def together(self, names: Collection[str]) -> Iterable[list[str]]:
         """Divide layers into the sets that the runtime needs in one format."""
@@ -113,28 +113,26 @@ class WeightsBackend(Backend, ABC):
         gone = [] if cause else work.removed
         shipment = Shipment(stack.model, self.writer(stack.config_without(gone)))
         outside = {
-            name: stack.model.get_submodule(name)
-            for name in candidates(stack.model)
-            if not name.startswith(f"{stack.path}.")
+            name: stack.model.get_submodule(name) for name in candidates(stack.model) if not stack.in_blocks(name)
         }
 
-        def outcome(part: int | str, own: Work) -> Outcome:
-            return read_outcome(outcomes.folder, part, own, stack.dtype) if outcomes else Outcome()
+        def outcome(part: int | str) -> Outcome:
+            return outcomes.read(part) if outcomes else Outcome()
 
         remaining = [index for index in range(len(stack)) if index not in gone]
         for place, index in enumerate(remaining):
             block = stack.blocks[index]
-            old = f"{stack.path}.{index}."
-            new = f"{stack.path}.{place}."
+            old = stack.prefix(index)
+            new = stack.prefix(place)
             if index in work.removed:
                 shipment.writer.add_empty(new, block)
                 remark = f"it stays in the file as an empty block, which saves bytes but little time, since {cause}"
                 note_fallback(stack.model, old[:-1], remark, method="shrink")
                 continue
-            shipment.add(linear_layers(block), block.state_dict(), outcome(index, work.within(old)), old, new)
+            shipment.add(linear_layers(block), block.state_dict(), outcome(index), old, new)
             if outcomes:
                 stack.release(index)
-        shipment.add(outside, stack.outside, outcome(OUTSIDE, work))
+        shipment.add(outside, stack.outside, outcome(OUTSIDE))
         return shipment
 
     def _from_whole(self, model: Any) -> Shipment:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from paring.calibration.blockwise.block_fit import Outcome, weight_in
+from paring.calibration.blockwise.work import Outcome, weight_in
 from paring.errors import WrongFileError, name_some
 from paring.formats.coded import Coded
 from paring.formats.nm import check_sparsity
