@@ -35,6 +35,7 @@ _CONVERSION_ERROR = 0.005  # the most divergence that 16 bits may cause
 class LlamaCppBackend(GgufTypes):
     """Scores a file with llama.cpp's programs, or by its dequantized weights where they are not installed."""
 
+    writer_class = GgufWriter
     prunes_outside_blocks = False
 
     @cached_property
@@ -52,19 +53,6 @@ class LlamaCppBackend(GgufTypes):
         if self.programs is not None:
             return None
         return f"llama.cpp is not here, so the file's dequantized weights will be scored, and not timed. {HOW_TO_GET}"
-
-    @cached_property
-    def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.language.tokenizer)
-
-    def writer(self, config: Any = None) -> GgufWriter:
-        config = config or self.stack.model.config
-        listed = getattr(self.language.generation, "eos_token_id", None)
-        if not isinstance(listed, list):
-            listed = [listed]
-        ends = dict.fromkeys([self.language.tokenizer.eos_token_id, *listed])
-        known = [end for end in ends if end is not None and end < config.vocab_size]
-        return GgufWriter(self.stack.model, config, self.vocabulary, known)
 
     def load(self, path: Path, *, trusted: bool = False) -> nn.Module:
         return as_language_model(read_model(path), marked=False)
@@ -100,7 +88,8 @@ class LlamaCppBackend(GgufTypes):
             raise ParingError(
                 f"llama.cpp does not slide this model's window, so set data.sequence_length to at most {most}"
             )
-        described = [config.to_dict(), self.vocabulary.spec, language.tokenizer.chat_template, str(language.generation)]
+        spec = Vocabulary(language.tokenizer).spec
+        described = [config.to_dict(), spec, language.tokenizer.chat_template, str(language.generation)]
         path = cache / f"dense-{cache_key(weights_hash(self.stack.model), str(described))}.gguf"
         if not path.exists():
             self.from_blocks(None).write(path)
@@ -122,7 +111,7 @@ class LlamaCppBackend(GgufTypes):
                 f"their divergence is {divergence / count:.3g}"
             )
         if programs.has("llama-tokenize"):
-            require_same_tokens(programs, dense.path, self.vocabulary, self.language)
+            require_same_tokens(programs, dense.path, self.language)
         if programs.lacks:
             say(f"This llama.cpp lacks the processor's {programs.lacks}, so nothing will be timed. {HOW_TO_GET}")
 

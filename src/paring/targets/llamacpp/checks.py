@@ -14,7 +14,7 @@ def _text_has_any(words: list[str], language: LanguageParts) -> bool:
     return any(word in text for text in texts for word in words)
 
 
-def require_same_tokens(programs: LlamaCpp, file: Path, vocabulary: Vocabulary, language: LanguageParts) -> None:
+def require_same_tokens(programs: LlamaCpp, file: Path, language: LanguageParts) -> None:
     """Refuse a file with which llama.cpp splits text otherwise. Warn of the lesser differences."""
     tokenizer = language.tokenizer
 
@@ -25,7 +25,7 @@ def require_same_tokens(programs: LlamaCpp, file: Path, vocabulary: Vocabulary, 
     if not agrees(whole):
         text = next((text for text in AWKWARD if not agrees(text)), whole)
         raise HopelessError(f"llama.cpp splits text into other tokens than the model's tokenizer does, as in {text!r}")
-    added = (token for token in vocabulary.spec["added_tokens"] if not token["special"])
+    added = (token for token in Vocabulary(tokenizer).spec["added_tokens"] if not token["special"])
     words = [token["content"] for token in added if token["single_word"] or token["lstrip"] or token["rstrip"]]
     if words and not agrees(" ".join(f"a {word} a{word}a" for word in words[:100])):
         message = (
@@ -37,5 +37,4 @@ def require_same_tokens(programs: LlamaCpp, file: Path, vocabulary: Vocabulary, 
         warn(f"{message}. None of them occurs in your text")
     text = f"One{tokenizer.eos_token or ''}two {tokenizer.eos_token or ''} three"
     if not agrees(text):
-        message = f"after a special token, llama.cpp and the tokenizer treat spaces differently, as in {text!r}"
-        warn(message)
+        warn(f"after a special token, llama.cpp and the tokenizer treat spaces differently, as in {text!r}")

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from paring.calibration.blockwise.work import Result
 from paring.errors import ParingError
 from paring.formats.coded import Coded
 from paring.formats.ggml import GGML_TYPES, GgmlType, packed_rows
@@ -18,8 +20,7 @@ from paring.graph.weights import as_linear_layers, turned
 from paring.system.files import replacing
 from paring.targets.llamacpp.architectures import added_to, architecture_of, describe_model, row_order
 from paring.targets.llamacpp.vocabulary import Vocabulary
-from paring.targets.weights.digests import digest_of
-from paring.targets.weights.shipment import Writer
+from paring.targets.weights.writer import Writer
 
 _CONFIG = "paring.transformers_config"
 _FILE_TYPES = {"Q4_K": "Q4_K_S", "Q5_K": "Q5_K_S", "Q3_K": "Q3_K_S"}
@@ -66,21 +67,17 @@ def empty_bytes(parameter: Tensor) -> int:
     return 4 * parameter.numel() if kind is None else int(kind.bytes_for(*parameter.shape))
 
 
+@dataclass
 class GgufWriter(Writer):
-    """Gathers the tensors of a GGUF file. Each of the tokens in `ends` stops a generation.
+    """Gathers the tensors of a GGUF file.
 
     A weight that is not rounded is stored in float16. Norms, biases, routers and positions stay in float32.
     """
 
-    def __init__(self, model: Any, config: Any, vocabulary: Vocabulary, ends: list[int]) -> None:
-        self.model = model
-        self.config = config
-        self.vocabulary = vocabulary
-        self.ends = ends
-        self.place = _places(config)
+    def __post_init__(self) -> None:
+        self.place = _places(self.config)
         self.tensors: dict[str, tuple[str, dict[int | None, Tensor]]] = {}
         """By its name in the file, each tensor's type, and its rows under each expert's number or under None."""
-        self.digests: dict[str, str] = {}
 
     def _keep(self, key: str, kind: str, rows: Tensor) -> None:
         """Hold a tensor of the GGML type `kind`, with its rows in the file's order."""
@@ -89,15 +86,12 @@ class GgufWriter(Writer):
         parts[expert] = rows.cpu()[row_order(self.config, key, len(rows))]
 
     def add(self, key: str, tensor: Tensor) -> None:
-        if key.removesuffix(".weight") not in self.digests:
-            self._keep(key, "F32", tensor.detach().float() + added_to(self.config, key))
+        self._keep(key, "F32", tensor.detach().float() + added_to(self.config, key))
 
-    def add_weight(self, name: str, layer: nn.Module, weight: Tensor | Coded) -> None:
+    def add_weight(self, name: str, layer: nn.Module, weight: Result) -> None:
         values = weight.weight() if isinstance(weight, Coded) else weight.detach().half()
-        if not values.isfinite().all():
-            raise ParingError(f"the weight of {name} is not finite in float16")
-        self.digests[name] = digest_of(turned(layer, values))
         key = f"{name}.weight"
+        self.expect(key, turned(layer, values))
         if isinstance(weight, Coded):
             self._keep(key, weight.form.title, packed_rows(weight))
         elif len(values) == 1:  # a single row is stored as a vector
@@ -114,9 +108,6 @@ class GgufWriter(Writer):
             else:
                 zeros = torch.zeros(empty_bytes(parameter), dtype=torch.uint8)
                 self._keep(prefix + key, kind.title, zeros.reshape(len(parameter), -1))
-
-    def differences(self, loaded: nn.Module) -> list[str]:
-        return [name for name, own in self.digests.items() if digest_of(loaded.get_parameter(f"{name}.weight")) != own]
 
     def _add_tensors(self, file: Any) -> str:
         """Move the tensors into a `gguf.GGUFWriter`, and return the type that takes most of the blocks' bytes."""
@@ -140,8 +131,8 @@ class GgufWriter(Writer):
         settings = {key: value for key, value in settings.items() if key[0] != "_" and key != "auto_map"}
         with replacing(path) as stream:
             file = gguf.GGUFWriter(Path(stream.name), architecture)
-            describe_model(file, self.model, self.config)
-            self.vocabulary.describe(file, self.config.vocab_size, self.ends)
+            describe_model(file, self.stack.model, self.config)
+            Vocabulary(self.language.tokenizer).describe(file, self.config.vocab_size, self.language.generation)
             main_type = self._add_tensors(file)
             file.add_file_type(gguf.LlamaFileType[f"MOSTLY_{_FILE_TYPES.get(main_type, main_type)}"])
             file.add_quantization_version(gguf.GGML_QUANT_VERSION)

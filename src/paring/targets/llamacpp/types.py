@@ -13,7 +13,7 @@ from paring.formats.ggml import BLOCK, GGML_TYPES, K_BLOCK
 from paring.graph.experts import EXPERT
 from paring.layers.recipe import note_fallback, note_skipped
 from paring.targets.llamacpp.architectures import other_attention
-from paring.targets.llamacpp.gguf_file import empty_bytes
+from paring.targets.llamacpp.gguf_file import GgufWriter, empty_bytes
 from paring.targets.weights.backend import WeightsBackend
 
 _ENTRY_BYTES = 128  # at most, for a tensor's name, shape and padding
@@ -104,7 +104,7 @@ class GgufTypes(WeightsBackend):
     def bytes_besides(self, forms: Collection[str], removed: Collection[int]) -> float:
         with tempfile.TemporaryDirectory() as scratch:
             header = Path(scratch, "header.gguf")
-            self.writer().write(header)
+            GgufWriter(self.stack, self.language, self.stack.model.config).write(header)
             total = header.stat().st_size
         gone = tuple(map(self.stack.prefix, removed))
         keeps_empty_blocks = gone and self.needs_every_block(self.stack.config_without(removed))

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from paring.errors import ParingError
+from paring.system.files import PlainData
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -32,7 +33,7 @@ AWKWARD = (
 """Texts on which llama.cpp's tokens are compared with the tokenizer's."""
 
 
-def _steps(part: dict[str, Any] | None) -> list[dict[str, Any]]:
+def _steps(part: PlainData | None) -> list[PlainData]:
     """Return the steps of a pre-tokenizer or a normalizer, with any nested sequences flattened."""
     if part is None:
         return []
@@ -42,7 +43,7 @@ def _steps(part: dict[str, Any] | None) -> list[dict[str, Any]]:
     return [step for each in inner for step in _steps(each)]
 
 
-def _splitting(spec: dict[str, Any]) -> str | None:
+def _splitting(spec: PlainData) -> str | None:
     """Return llama.cpp's name for how this tokenizer splits text, `default` for SentencePiece's way, or None."""
     model = spec["model"]
     steps = _steps(spec["pre_tokenizer"])
@@ -104,9 +105,13 @@ class Vocabulary:
             types.append(kind)
         return tokens, types
 
-    def describe(self, file: Any, size: int, ends: list[int]) -> None:
-        """Add `size` tokens to a `gguf.GGUFWriter`. Each of the tokens in `ends` stops a generation."""
+    def describe(self, file: Any, size: int, generation: Any) -> None:
+        """Add `size` tokens to a `gguf.GGUFWriter`. The model's `generation` settings may name more that end a text."""
         tokenizer = self.tokenizer
+        listed = getattr(generation, "eos_token_id", None)
+        if not isinstance(listed, list):
+            listed = [listed]
+        ends = [end for end in dict.fromkeys([tokenizer.eos_token_id, *listed]) if end is not None and end < size]
         tokens, types = self._tokens(size, ends)
         merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in self.spec["model"]["merges"]]
         # llama.cpp drops the spaces after special tokens only in a model of this name.

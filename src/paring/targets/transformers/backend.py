@@ -4,7 +4,6 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -40,6 +39,8 @@ def format_for(name: str, inputs: int, bits: int, settings: PluginConfig, dtype:
 class FolderBackend(WeightsBackend):
     """Writes a language model as a folder, and scores it as transformers loads it."""
 
+    writer_class = ModelFolder
+
     def load(self, path: Path, *, trusted: bool = False) -> nn.Module:
         return load_language_model(folder_settings(path).changed(trust_remote_code=trusted), quantized=True).eval()
 
@@ -63,12 +64,6 @@ class FolderBackend(WeightsBackend):
         if not torch.allclose(found.weight(), weight, 1e-4, 0):
             raise ParingError(f"the grid of {name} is not the one that quant.group_size and quant.symmetric describe")
         return found.rescaled(torch.ones_like(scale))
-
-    def writer(self, config: Any = None) -> ModelFolder:
-        model = self.stack.model
-        return ModelFolder(
-            model, config or model.config, self.stack.dtype, self.language.tokenizer, self.language.generation
-        )
 
     def _format(self, name: str, inputs: int, bits: int) -> IntegerFormat:
         """Return a layer's format at these bits. It is symmetric where zero points would not load."""

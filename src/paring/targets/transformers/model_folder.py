@@ -2,22 +2,24 @@
 
 import copy
 import shutil
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from paring.calibration.blockwise.work import weight_in
+from paring.calibration.blockwise.work import Result, weight_in
 from paring.errors import ParingError, warn
 from paring.formats.coded import Coded
 from paring.formats.groups import Fp8Format, IntegerFormat
 from paring.graph.experts import EXPERT, stacked_again
+from paring.graph.trees import NamedTensors
 from paring.graph.weights import turned
 from paring.layers.compressed import CompressedLinear
+from paring.system.files import PlainData
 from paring.system.manifest import Manifest
-from paring.targets.weights.digests import digest_of
-from paring.targets.weights.shipment import Writer
+from paring.targets.weights.writer import Writer
 
 
 def packing() -> Any:
@@ -39,7 +41,7 @@ def packs(layer: nn.Module, form: IntegerFormat) -> bool:
     return type(layer) in (nn.Linear, CompressedLinear) and not hasattr(layer, "unpackable")
 
 
-def _packed_tensors(weight: Coded, form: IntegerFormat, dtype: torch.dtype) -> dict[str, Tensor]:
+def _packed_tensors(weight: Coded, form: IntegerFormat, dtype: torch.dtype) -> NamedTensors:
     """Return the tensors in which compressed-tensors holds a weight, by their names within the layer."""
     tensors = {"weight_scale": weight.parts["scales"].to(dtype)}
     if isinstance(form, Fp8Format):
@@ -60,7 +62,7 @@ def _packed_tensors(weight: Coded, form: IntegerFormat, dtype: torch.dtype) -> d
     return tensors
 
 
-def _config_group(form: IntegerFormat, targets: list[str]) -> dict[str, Any]:
+def _config_group(form: IntegerFormat, targets: list[str]) -> PlainData:
     """Return compressed-tensors' description of the layers that have one format."""
     number_type = "float" if isinstance(form, Fp8Format) else "int"
     numbers = {"num_bits": form.bits, "symmetric": form.symmetric, "type": number_type}
@@ -86,31 +88,22 @@ def _install(partial: Path, folder: Path) -> None:
     shutil.rmtree(partial)
 
 
+@dataclass
 class ModelFolder(Writer):
-    """Gathers the tensors of a model's folder. The `companions`, such as the tokenizer, save themselves in it."""
+    """Gathers the tensors of a model's folder."""
 
-    def __init__(self, model: Any, config: Any, dtype: torch.dtype, *companions: Any) -> None:
-        self.model = model
-        self.config = copy.deepcopy(config)
-        self.dtype = dtype
-        self.companions = companions
-        self.tensors: dict[str, Tensor] = {}
-        self.digests: dict[str, str] = {}
-        """The digest of each tensor, as it should be once the folder is loaded."""
-        self.formats: dict[tuple[IntegerFormat, bool], list[str]] = {}
-        """The layers of each format, with experts apart."""
-        self.packs_experts = True
-        """Experts load only if all are packed or none is."""
+    tensors: NamedTensors = field(default_factory=dict)
+    formats: dict[tuple[IntegerFormat, bool], list[str]] = field(default_factory=dict)
+    """The layers of each format, with experts apart."""
+    packs_experts = True
+    """Experts load only if all are packed or none is."""
 
     def add(self, key: str, tensor: Tensor) -> None:
-        if key not in self.digests:
-            self.tensors[key] = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-            if not self.tensors[key].isfinite().all():
-                raise ParingError(f"{key} is not finite in {tensor.dtype}")
-            self.digests[key] = digest_of(tensor)
+        self.tensors[key] = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        self.expect(key, tensor)
 
-    def add_weight(self, name: str, layer: nn.Module, weight: Tensor | Coded) -> None:
-        self.add(f"{name}.weight", turned(layer, weight_in(weight)).to(self.dtype) + 0.0)  # -0.0 would zip worse
+    def add_weight(self, name: str, layer: nn.Module, weight: Result) -> None:
+        self.add(f"{name}.weight", turned(layer, weight_in(weight)).to(self.stack.dtype) + 0.0)  # -0.0 would zip worse
         if not isinstance(weight, Coded):
             return
         form = cast(IntegerFormat, weight.form)
@@ -120,23 +113,18 @@ class ModelFolder(Writer):
             self.packs_experts &= is_packed
             is_packed = self.packs_experts
         if not is_packed:
-            message = (
+            warn(
                 "transformers loads only plain linear layers in the compressed-tensors format, so others, such as "
                 "Conv1D, embeddings, Mamba's and experts with rounded inputs, are stored rounded but unpacked, "
                 "and are no smaller"
             )
-            warn(message)
             return
         del self.tensors[f"{name}.weight"]
-        for key, tensor in _packed_tensors(weight, form, self.dtype).items():
+        for key, tensor in _packed_tensors(weight, form, self.stack.dtype).items():
             self.tensors[f"{name}.{key}"] = tensor.cpu().contiguous()
         self.formats.setdefault((form, is_expert), []).append(name)
 
-    def differences(self, loaded: nn.Module) -> list[str]:
-        state = loaded.state_dict()
-        return [key for key, digest in self.digests.items() if key not in state or digest_of(state[key]) != digest]
-
-    def _quantization(self) -> dict[str, Any]:
+    def _quantization(self) -> PlainData:
         """Return the `quantization_config` for `config.json`."""
         from compressed_tensors import __version__
         from compressed_tensors.quantization import QuantizationConfig
@@ -159,7 +147,7 @@ class ModelFolder(Writer):
         )
         return {**described.model_dump(mode="json"), "version": __version__}
 
-    def _as_first_published(self) -> dict[str, Tensor]:
+    def _as_first_published(self) -> NamedTensors:
         """Return the tensors under the names that a mixture's original checkpoint has, which vLLM expects."""
         from transformers.core_model_loading import revert_weight_conversion
 
@@ -170,7 +158,7 @@ class ModelFolder(Writer):
         numbered = stacked_again({key: torch.tensor([[number]]) for number, key in enumerate(keys)})
         names = {
             keys[int(number)]: key
-            for key, number in revert_weight_conversion(self.model, numbered).items()
+            for key, number in revert_weight_conversion(self.stack.model, numbered).items()
             if number.numel() == 1
         }
         published = {}
@@ -190,14 +178,16 @@ class ModelFolder(Writer):
         partial = path.with_name(f".{path.name}.partial")
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
-        self.config.dtype = self.dtype
-        self.config.architectures = self.config.architectures or [type(self.model).__name__]
-        vars(self.config).pop("is_text_part", None)
+        model = self.stack.model
+        config = copy.deepcopy(self.config)
+        config.dtype = self.stack.dtype
+        config.architectures = config.architectures or [type(model).__name__]
+        vars(config).pop("is_text_part", None)
         if self.formats:
-            self.config.quantization_config = self._quantization()
-        if self.model.is_remote_code():
-            custom_object_save(self.model, partial, config=self.config)
-        for part in (self.config, *self.companions):
+            config.quantization_config = self._quantization()
+        if model.is_remote_code():
+            custom_object_save(model, partial, config=config)
+        for part in (config, self.language.tokenizer, self.language.generation):
             if part is not None:
                 part.save_pretrained(partial)
         if any(map(EXPERT.match, self.digests)):

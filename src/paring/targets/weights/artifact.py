@@ -14,11 +14,10 @@ from paring.graph.calls import without_tf32
 from paring.graph.trees import first_tensor
 from paring.models.generation import greedy_answers
 from paring.models.hugging_face import positions_in
-from paring.records.summaries import Figures
+from paring.records.summaries import Figures, LayerRow
 from paring.scoring.next_tokens import Scored
 from paring.system.progress import counted
 from paring.targets.artifact import Artifact, Split, Written
-from paring.targets.weights.shipment import Shipment
 
 
 class LanguageArtifact(Artifact):
@@ -27,8 +26,8 @@ class LanguageArtifact(Artifact):
     `load` gives the model with its weights unpacked.
     """
 
-    shipment: Shipment
-    """What was put into the file, if this process wrote it."""
+    rows: list[LayerRow]
+    """The summary's row for each layer, if this process wrote the file."""
 
     def __init__(self, path: Path, load: Callable[[], Any], tokenizer: Any, device: torch.device) -> None:
         self.files = {"model": path}

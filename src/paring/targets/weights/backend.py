@@ -36,7 +36,7 @@ from paring.targets.backend import Account, Backend
 from paring.targets.graphs import Graphs, LanguageParts
 from paring.targets.timing import Timing
 from paring.targets.weights.artifact import LanguageArtifact
-from paring.targets.weights.shipment import Shipment, Writer
+from paring.targets.weights.writer import Writer
 
 
 class WeightsBackend(Backend, ABC):
@@ -45,13 +45,10 @@ class WeightsBackend(Backend, ABC):
     `write_dense` takes the dense model apart as `stack`. The methods and `write` then work from that.
     """
 
+    writer_class: type[Writer]
     stack: Stack
     language: LanguageParts
     prunes_outside_blocks = True
-
-    @abstractmethod
-    def writer(self, config: Any = None) -> Writer:
-        """Return a writer for the model's own configuration, or for another one."""
 
     @abstractmethod
     def load(self, path: Path, *, trusted: bool = False) -> nn.Module:
@@ -105,13 +102,13 @@ class WeightsBackend(Backend, ABC):
                 found.results[name] = layer.deployed().weight
         return found
 
-    def from_blocks(self, outcomes: BlockOutcomes | None) -> Shipment:
+    def from_blocks(self, outcomes: BlockOutcomes | None) -> Writer:
         """Gather each block's outcome, and free the dense block. Without `outcomes`, gather the dense model."""
         stack = self.stack
         work = outcomes.work if outcomes else Work()
         cause = self.needs_every_block(stack.config_without(work.removed)) if work.removed else None
         gone = [] if cause else work.removed
-        shipment = Shipment(stack.model, self.writer(stack.config_without(gone)))
+        writer = self.writer_class(stack, self.language, stack.config_without(gone))
         outside = {
             name: stack.model.get_submodule(name) for name in candidates(stack.model) if not stack.in_blocks(name)
         }
@@ -125,27 +122,27 @@ class WeightsBackend(Backend, ABC):
             old = stack.prefix(index)
             new = stack.prefix(place)
             if index in work.removed:
-                shipment.writer.add_empty(new, block)
+                writer.add_empty(new, block)
                 remark = f"it stays in the file as an empty block, which saves bytes but little time, since {cause}"
                 note_fallback(stack.model, old[:-1], remark, method="shrink")
                 continue
-            shipment.add(linear_layers(block), block.state_dict(), outcome(index), old, new)
+            writer.add_part(linear_layers(block), block.state_dict(), outcome(index), old, new)
             if outcomes:
                 stack.release(index)
-        shipment.add(outside, stack.outside, outcome(OUTSIDE))
-        return shipment
+        writer.add_part(outside, stack.outside, outcome(OUTSIDE))
+        return writer
 
-    def _from_whole(self, model: Any) -> Shipment:
+    def _from_whole(self, model: Any) -> Writer:
         """Gather a model that the methods have acted on as a whole."""
-        shipment = Shipment(model, self.writer(model.config))
+        writer = self.writer_class(self.stack, self.language, model.config)
         repeats = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
         state = {
             key: tensor.to(self.stack.dtype) if tensor.is_floating_point() else tensor
             for key, tensor in plain_state(model).items()
             if key not in repeats and not key.endswith("earlier_mask")
         }
-        shipment.add(compressed_layers(model), state, self.outcome_of(model))
-        return shipment
+        writer.add_part(compressed_layers(model), state, self.outcome_of(model))
+        return writer
 
     def artifact_of(self, path: Path, load: Callable[[], Any], tokenizer: Any) -> LanguageArtifact:
         """Return the artifact of the model that `load` gives, on the run's device or else on the best one here."""
@@ -174,14 +171,14 @@ class WeightsBackend(Backend, ABC):
         """Write the file, and refuse it unless it gives back the values that were written."""
         graph = graphs["model"]
         path = folder / self.target.file_name
-        shipment = self.from_blocks(graph.outcomes) if graph.outcomes else self._from_whole(graph.model)
-        shipment.write(path)
+        writer = self.from_blocks(graph.outcomes) if graph.outcomes else self._from_whole(graph.model)
+        writer.write(path)
         return_freed_memory()
         artifact = self.open({"model": path})
-        artifact.shipment = shipment
-        artifact.written.figures["sparsity"] = zero_share(shipment.rows)
+        artifact.rows = writer.rows
+        artifact.written.figures["sparsity"] = zero_share(writer.rows)
         artifact.ask()
-        if other := shipment.writer.differences(artifact.stack.model):
+        if other := writer.differences(artifact.stack.model):
             raise ParingError(f"{path} gives back other values than were written, for {name_some(other, 3)}")
         return artifact
 
@@ -256,7 +253,8 @@ class WeightsBackend(Backend, ABC):
         return ours, theirs
 
     def account(self, model: nn.Module, shipped: Any) -> Account:
-        rows, recipe = shipped.shipment.rows, shipped.shipment.recipe
+        rows = shipped.rows
+        recipe = recipe_of(model)
         loaded = sum(weight.numel() for weight in weights_of(shipped.model).values())
         total = max(loaded, sum(row["weights"] for row in rows))
         counts = {

@@ -1,0 +1,98 @@
+"""From compressed layers to the file that ships, with an account of what it holds."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from paring.calibration.blockwise.work import Outcome, Result, weight_in
+from paring.errors import ParingError, WrongFileError
+from paring.formats.coded import Coded
+from paring.formats.nm import check_sparsity
+from paring.graph.blocks import Stack
+from paring.graph.trees import NamedTensors
+from paring.graph.weights import turned
+from paring.records.summaries import LayerRow
+from paring.targets.graphs import LanguageParts
+
+
+def _digest(tensor: Tensor) -> str:
+    """Return a hash of the tensor's values in float32. Adding zero makes -0.0 count as 0.0."""
+    return hashlib.sha256((tensor.detach().float().cpu() + 0.0).contiguous().numpy().data).hexdigest()
+
+
+@dataclass
+class Writer(ABC):
+    """Gathers the tensors of a model that has this `config`, and writes them. A weight is [outputs, inputs]."""
+
+    stack: Stack
+    language: LanguageParts
+    config: Any
+    rows: list[LayerRow] = field(default_factory=list)
+    """The summary's row for each layer."""
+    digests: dict[str, str] = field(default_factory=dict)
+    """The digest of each tensor that must come back from the file as it was."""
+
+    @abstractmethod
+    def add(self, key: str, tensor: Tensor) -> None:
+        """Add a tensor as it is."""
+
+    @abstractmethod
+    def add_weight(self, name: str, layer: nn.Module, weight: Result) -> None:
+        """Add the weight of the layer `name`, as values or as codes, and `expect` it."""
+
+    def add_empty(self, prefix: str, block: nn.Module) -> None:
+        """Add a block that passes its input on, in as few bytes as the format allows."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def write(self, path: Path) -> None:
+        """Write all that was added."""
+
+    def expect(self, key: str, tensor: Tensor) -> None:
+        """Note the values that the file must give back for this key. They must be finite."""
+        if not tensor.isfinite().all():
+            raise ParingError(f"{key} is not finite in {tensor.dtype}")
+        self.digests[key] = _digest(tensor)
+
+    def differences(self, loaded: nn.Module) -> list[str]:
+        """Return the keys at which a model that was loaded from the file differs from what was added."""
+        state = loaded.state_dict()
+        return [key for key, digest in self.digests.items() if key not in state or _digest(state[key]) != digest]
+
+    def add_part(
+        self, layers: Mapping[str, nn.Module], state: NamedTensors, outcome: Outcome, old: str = "", new: str = ""
+    ) -> None:
+        """Add a part of the model. Its names are given without their prefix, which is `old` and becomes `new`."""
+        for name, layer in layers.items():
+            result = outcome.results[name] if name in outcome.results else turned(layer, state[f"{name}.weight"])
+            self.add_weight(new + name, layer, result)
+            weight = weight_in(result)
+            zeros = int((weight == 0).sum()) / weight.numel()
+            row = LayerRow(
+                name=old + name,
+                weights=weight.numel(),
+                shape=list(weight.shape),
+                sparsity=zeros,
+                masked=zeros if name in outcome.patterns else None,
+                pattern=None,
+                weight_bits=32,
+                activation_bits=32,
+            )
+            if pattern := outcome.patterns.get(name):
+                if not check_sparsity(weight, **pattern):
+                    raise WrongFileError(f"the weights lack the pruning pattern of {old}{name}")
+                row["pattern"] = f"{pattern['n']}:{pattern['m']}"
+            if isinstance(result, Coded):
+                row["weight_bits"] = result.form.bits
+                row["format"] = result.form.title
+                if getattr(result.form, "rounds_inputs", False):
+                    row["activation_bits"] = 8
+            self.rows.append(row)
+        for key, tensor in state.items():
+            if new + key not in self.digests:
+                self.add(new + key, weight_in(outcome.results.get(key, tensor)).to(tensor.dtype))
