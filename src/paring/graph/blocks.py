@@ -98,7 +98,8 @@ class Stack:
 
     @torch.no_grad()
     def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self.model: Any = model.eval()
+        model.eval()
+        self.model: Any = model
         self.device = device
         self.path, self.blocks = find_blocks(model)
         self.arguments: dict[int, list[Call]] = {}
@@ -119,7 +120,8 @@ class Stack:
         untied = [f"{name}.weight" for name, module in model.named_modules() if hasattr(module, "untied")]
         self.dense_bytes = self.bytes - sum(self.outside[key].nbytes for key in untied)
         names = {layer: name for name, layer in model.named_modules()}
-        embedding, self.head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+        embedding = self.model.get_input_embeddings()
+        self.head: nn.Linear = self.model.get_output_embeddings()
         self.ends = names[embedding], names[self.head]
         """The names of the embedding and of the head."""
         self.is_tied = embedding.weight is self.head.weight

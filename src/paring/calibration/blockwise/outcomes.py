@@ -30,7 +30,7 @@ class BlockOutcomes:
         return self.folder / f"{part}.safetensors"
 
     def write(self, part: int | str, outcome: Outcome) -> None:
-        """Store each result's tensors as NAME/ROLE, with unrounded weights in the model's type, and the rest as notes."""
+        """Store the tensors as NAME/ROLE, with unrounded weights in the model's type, and the rest as JSON notes."""
         tensors, grids = {}, {}
         for name, result in outcome.results.items():
             if isinstance(result, Coded):

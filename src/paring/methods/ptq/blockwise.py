@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from torch import nn
-
 from paring.calibration.blockwise.layer_fits import Rounding
 from paring.calibration.blockwise.selection import candidates
 from paring.calibration.blockwise.work import FitSettings, Work
@@ -24,17 +22,17 @@ _JOINED = "the runtime joins it with a layer that is excluded"
 def _own_bits(stack: Stack, settings: PluginConfig) -> dict[str, int]:
     """Return the widths that `quant.overrides` gives to single layers. A tied embedding takes its head's."""
     model = stack.model
-    embedding, head = stack.ends
+    _, head = stack.ends
     given = {glob: own["weight_bits"] for glob, own in (settings.overrides or {}).items() if "weight_bits" in own}
     reachable = set(candidates(model))
-    if stack.is_tied and any(isinstance(model.get_submodule(name), nn.Embedding) for name in reachable):
+    if stack.head_owner in reachable:
         reachable.add(head)
     for glob in given:
         if not matching(model, [glob], "quant.overrides") & reachable:
             raise ParingError(f"quant.overrides: {glob!r} lies outside the blocks, so name it in blocks.also too")
     bits = per_layer(model, given, "quant.overrides")
-    if stack.is_tied and head in bits:
-        bits.setdefault(embedding, bits[head])
+    if head in bits:
+        bits.setdefault(stack.head_owner, bits[head])
     return bits
 
 
@@ -45,12 +43,11 @@ def _formats(settings: PluginConfig, backend: WeightsBackend, work: Work) -> Cho
     """
     stack = backend.stack
     model = stack.model
-    embedding, head = stack.ends
     weights = candidates(model)
     own = _own_bits(stack, settings)
     excluded = matching(model, settings.exclude, "quant.exclude")
-    if stack.is_tied and head in excluded:
-        excluded.add(embedding)
+    if stack.ends[1] in excluded:
+        excluded.add(stack.head_owner)
     removed = tuple(map(stack.prefix, work.removed))
     kept = [name for name, weight in weights.items() if len(weight) > 1 and not name.startswith(removed)]
     formats = {}
@@ -61,7 +58,7 @@ def _formats(settings: PluginConfig, backend: WeightsBackend, work: Work) -> Cho
             continue
         bits = None
         if any(name in own for name in names):
-            bits = max(int(own.get(name) or settings.weight_bits) for name in names)
+            bits = max(own.get(name) or settings.weight_bits for name in names)
         pruned = any(name in work.prunings or not work.kept(weights[name]).all() for name in names)
         # A pruning callback has yet to run on each block, so none of its zeros shows here.
         pruned |= "prune" in work.callbacks and stack.in_blocks(names[0])
