@@ -239,7 +239,7 @@ def test_a_head_with_a_huge_input_gets_no_k_type(tmp_path, outlier, kind):
 def test_an_attention_that_llama_cpp_would_compute_otherwise_is_refused(family, changes, cause):
     with pytest.raises(ParingError, match=cause):
         model = random_language_model(family, **changes)
-        describe_model(gguf.GGUFWriter(None, "any"), model, model.config)
+        describe_model(gguf.GGUFWriter(None, "any"), model.config)
 
 
 @needs_llama_cpp

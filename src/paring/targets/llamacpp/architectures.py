@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from paring.errors import ParingError
+from paring.system.files import PlainData
 
 ARCHITECTURES = {
     "llama": "llama",
@@ -30,7 +31,7 @@ _FAMILY_ROPE_TYPES = {"llama": ("llama3",), "phi3": ("longrope",)}
 _YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True}  # which llama.cpp does not take from these families' files
 
 
-def _rope(config: Any, kind: str = "full_attention") -> dict[str, Any]:
+def _rope(config: Any, kind: str = "full_attention") -> PlainData:
     """Return the parameters of the rotary embedding, for blocks of this kind where the kinds differ."""
     found = getattr(config, "rope_parameters", None) or {}
     return dict(found.get(kind, found))
@@ -50,10 +51,10 @@ def context_length(config: Any) -> int:
     return int(config.max_position_embeddings)
 
 
-def _assumed_settings(name: str) -> dict[str, Any]:
+def _assumed_settings(name: str) -> PlainData:
     """Return the values of transformers' settings that llama.cpp's code for this architecture takes for granted."""
     activation_keys = ("hidden_act", "hidden_activation", "activation_function")
-    assumed: dict[str, Any] = dict.fromkeys(activation_keys, _ACTIVATIONS.get(name, "silu"))
+    assumed: PlainData = dict.fromkeys(activation_keys, _ACTIVATIONS.get(name, "silu"))
     if name != "llama":
         assumed["attention_bias"] = False
     if "moe" in name:
@@ -65,7 +66,7 @@ def _assumed_settings(name: str) -> dict[str, Any]:
     return assumed | {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False}
 
 
-def _other_than(assumed: dict[str, Any], value_of: Callable[[str], Any]) -> list[str]:
+def _other_than(assumed: PlainData, value_of: Callable[[str], Any]) -> list[str]:
     """Return `key=value` for each setting that is given, and is not as assumed."""
     return [f"{key}={value_of(key)}" for key, usual in assumed.items() if value_of(key) not in (None, usual)]
 
@@ -148,28 +149,27 @@ def added_to(config: Any, key: str) -> float:
     return 1.0 if config.model_type.startswith("gemma") and key.endswith("norm.weight") else 0.0
 
 
-def _describe_rope(file: Any, model: Any, config: Any) -> None:
+def _describe_rope(file: Any, config: Any) -> None:
     """Add the rotary embedding to a `gguf.GGUFWriter`: that of the blocks of full attention, if there are any."""
     from gguf import RopeScalingType
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     layer_types = getattr(config, "layer_types", None) or ["full_attention"]
     rope = _rope(config, min(layer_types))  # "full_attention" sorts before "sliding_attention"
     kind = rope.get("rope_type")
     size = int(head_size(config) * rope.get("partial_rotary_factor", 1))
     file.add_rope_dimension_count(size)
-    file.add_rope_freq_base(float(rope["rope_theta"]))
+    file.add_rope_freq_base(rope["rope_theta"])
     if kind in ("linear", "yarn"):
         file.add_rope_scaling_type(RopeScalingType(kind))
-        file.add_rope_scaling_factor(float(rope["factor"]))
+        file.add_rope_scaling_factor(rope["factor"])
     if kind in ("yarn", "longrope"):
         file.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
     if kind == "llama3":  # whose frequencies are each divided by a factor
-        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-        plain = float(rope["rope_theta"]) ** -(torch.arange(0, size, 2) / size)
+        plain = rope["rope_theta"] ** -(torch.arange(0, size, 2) / size)
         file.add_tensor("rope_freqs.weight", (plain / ROPE_INIT_FUNCTIONS[kind](config)[0]).numpy())
     if kind == "longrope":
-        file.add_rope_scaling_attn_factors(float(model.model.rotary_emb.attention_scaling))
+        file.add_rope_scaling_attn_factors(ROPE_INIT_FUNCTIONS[kind](config)[1])
         for length in ("long", "short"):
             file.add_tensor(f"rope_factors_{length}.weight", torch.tensor(rope[f"{length}_factor"]).float().numpy())
 
@@ -183,16 +183,16 @@ def _describe_gemma(file: Any, config: Any, name: str) -> None:
         file.add_sliding_window(config.sliding_window)
     elif name == "gemma2":
         file.add_sliding_window(context_length(config))
-    file.add_rope_freq_base_swa(float(_rope(config, "sliding_attention")["rope_theta"]))
+    file.add_rope_freq_base_swa(_rope(config, "sliding_attention")["rope_theta"])
     if any(slides):
         file.add_sliding_window_pattern(slides.index(False) + 1)
     if name == "gemma2":
-        file.add_attn_logit_softcapping(float(config.attn_logit_softcapping or _NO_CAP))
+        file.add_attn_logit_softcapping(config.attn_logit_softcapping or _NO_CAP)
     if name == "gemma2" or config.final_logit_softcapping:
-        file.add_final_logit_softcapping(float(config.final_logit_softcapping or _NO_CAP))
+        file.add_final_logit_softcapping(config.final_logit_softcapping or _NO_CAP)
 
 
-def describe_model(file: Any, model: Any, config: Any) -> None:
+def describe_model(file: Any, config: Any) -> None:
     """Add the model's sizes to a `gguf.GGUFWriter`."""
     name = architecture_of(config)
     heads = config.num_attention_heads
@@ -209,7 +209,7 @@ def describe_model(file: Any, model: Any, config: Any) -> None:
     file.add_key_length(head_size(config))
     file.add_value_length(head_size(config))
     file.add_layer_norm_rms_eps(config.rms_norm_eps)
-    _describe_rope(file, model, config)
+    _describe_rope(file, config)
     if name == "llama":
         file.add_vocab_size(config.vocab_size)
     if name == "phi3":

@@ -128,9 +128,8 @@ class LlamaCppBackend(GgufTypes):
     @staticmethod
     def _require_borne_out(file: LanguageArtifact, sums: Tensor, simulated: Iterable[Scored]) -> None:
         """Refuse a file that llama.cpp runs far worse than its weights give, over all the windows scored so far."""
-        in_runtime = sums[:, 2].sum()
+        *_, in_runtime, positions = sums.sum(0)
         from_weights = sum(window.statistics[3] for window in simulated)
-        positions = sums[:, 3].sum()
         file.divergences += torch.tensor([in_runtime, from_weights, positions])
         found, expected = (file.divergences[:2] / file.divergences[2]).tolist()
         if not found <= 2 * expected + 10 * _CONVERSION_ERROR:

@@ -2,12 +2,12 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -58,7 +58,7 @@ def _places(config: Any) -> Callable[[str], tuple[str, int | None]]:
 def _narrowest_type(weight: Tensor) -> GgmlType | None:
     """Return the type in which the weight takes the fewest bytes, or None if no type fits its shape."""
     able = (kind for kind in GGML_TYPES.values() if weight.dim() == 2 and weight.shape[1] % kind.block == 0)
-    return min(able, key=lambda kind: kind.bytes_for(*weight.shape), default=None)
+    return next(able, None)
 
 
 def empty_bytes(parameter: Tensor) -> int:
@@ -112,12 +112,11 @@ class GgufWriter(Writer):
     def _add_tensors(self, file: Any) -> str:
         """Move the tensors into a `gguf.GGUFWriter`, and return the type that takes most of the blocks' bytes."""
         types = import_gguf().GGMLQuantizationType
-        sizes: dict[str, int] = {}
+        sizes = Counter[str]()
         for name in list(self.tensors):
             kind, parts = self.tensors.pop(name)
             rows = parts[None] if None in parts else torch.stack([parts[number] for number in range(len(parts))])
             file.add_tensor(name, rows.contiguous().numpy(), raw_dtype=types[kind])
-            sizes.setdefault(kind, 0)
             if name.startswith("blk") and kind != "F32":
                 sizes[kind] += rows.nbytes
         return max(sizes, key=sizes.__getitem__, default="F16")
@@ -131,7 +130,7 @@ class GgufWriter(Writer):
         settings = {key: value for key, value in settings.items() if key[0] != "_" and key != "auto_map"}
         with replacing(path) as stream:
             file = gguf.GGUFWriter(Path(stream.name), architecture)
-            describe_model(file, self.stack.model, self.config)
+            describe_model(file, self.config)
             Vocabulary(self.language.tokenizer).describe(file, self.config.vocab_size, self.language.generation)
             main_type = self._add_tensors(file)
             file.add_file_type(gguf.LlamaFileType[f"MOSTLY_{_FILE_TYPES.get(main_type, main_type)}"])
@@ -169,7 +168,7 @@ def read_model(path: Path) -> nn.Module:
         name, expert = place(key)
         stored = tensors[name]
         data = stored.data if expert is None else stored.data[expert]
-        values = torch.from_numpy(np.array(gguf.dequantize(data, stored.tensor_type))) - added_to(config, key)
+        values = torch.tensor(gguf.dequantize(data, stored.tensor_type)) - added_to(config, key)
         values = values[row_order(config, key, len(values)).argsort()]
         layer = model.get_submodule(key.rpartition(".")[0])
         parameter.copy_(turned(layer, values) if values.dim() == 2 else values)

@@ -4,12 +4,12 @@ import json
 import math
 import re
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 
 import torch
 import torch.nn.functional as F
@@ -73,24 +73,20 @@ class LlamaCpp:
         """Run a program and return its standard output. Its log and the peak of its memory are kept."""
         command = [str(word) for word in (self.folder / program, *words)]
         self.peak_bytes = None
-        with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
-            child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=errors)
+        with Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, encoding="utf-8", errors="replace") as child:
             try:
-                while child.poll() is None:
+                while child.returncode is None:
                     with suppress(OSError, IndexError):  # the system has no /proc, or the program has just ended
                         status = Path(f"/proc/{child.pid}/status").read_text("utf-8")
                         self.peak_bytes = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
-                    with suppress(subprocess.TimeoutExpired):
-                        child.wait(0.05)
+                    with suppress(TimeoutExpired):
+                        printed, self.log = child.communicate(timeout=0.05)
             finally:
                 child.kill()
-            output.seek(0)
-            errors.seek(0)
-            printed, self.log = (stream.read().decode(errors="replace") for stream in (output, errors))
-        if child.wait():
+        if child.returncode:
             causes = [line for line in self.log.splitlines() if re.search("error|assert|fail", line, re.IGNORECASE)]
             raise ParingError(f"{program} failed: {' '.join(causes[:3]) or self.log[-400:]}")
-        return str(printed)
+        return printed
 
     def tokens(self, path: Path, text: str) -> list[int]:
         """Return the tokens into which llama.cpp splits the text, with the tokenizer in the file at `path`."""
