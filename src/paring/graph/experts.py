@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from paring.graph.calls import same_output
+from paring.graph.trees import NamedTensors
 
 EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj")
 """Matches the name of an expert's layer."""
@@ -67,7 +68,7 @@ def separate_experts(model: nn.Module) -> None:
             model.set_submodule(name, experts)
 
 
-def stacked_again(state: dict[str, Tensor]) -> dict[str, Tensor]:
+def stacked_again(state: NamedTensors) -> NamedTensors:
     """Return a state dict with the experts' weights as transformers holds them."""
     for owner in {found[1] for found in map(EXPERT.match, state) if found}:
         count = sum(key.startswith(f"{owner}.") for key in state) // 3

@@ -1,15 +1,16 @@
 """The layers of a language model that a method may act on."""
 
-from torch import Tensor, nn
+from torch import nn
 
 from paring.config.schema import PluginConfig, SensitivityConfig
+from paring.graph.trees import NamedTensors
 from paring.graph.weights import turned
 from paring.layers.coverage import EXCLUDED, OUTSIDE
 from paring.layers.recipe import note_skipped, recipe_of
 from paring.layers.selection import matching, nothing_to_do
 
 
-def candidates(model: nn.Module) -> dict[str, Tensor]:
+def candidates(model: nn.Module) -> NamedTensors:
     """Return the weight of each layer that may be compressed, as [outputs, inputs]. Note the others as skipped."""
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Embedding)}
     recipe_of(model)["layers"] = {name: {"exposed": False} for name in layers}
@@ -22,7 +23,7 @@ def candidates(model: nn.Module) -> dict[str, Tensor]:
     return {name: turned(layer, layer.weight) for name, layer in layers.items() if not hasattr(layer, "left_alone")}
 
 
-def chosen(model: nn.Module, settings: PluginConfig | SensitivityConfig, method: str) -> dict[str, Tensor]:
+def chosen(model: nn.Module, settings: PluginConfig | SensitivityConfig, method: str) -> NamedTensors:
     """Return the candidates that the method's settings do not exclude. Refuse if none is left."""
     weights = candidates(model)
     excluded = matching(model, settings.exclude, f"{method}.exclude")

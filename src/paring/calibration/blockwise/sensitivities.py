@@ -47,10 +47,12 @@ class Sensitivity:
         return self.whole * float(share)
 
 
+Sensitivities = dict[str, Sensitivity]
+"""The sensitivity of each layer, by its name."""
+
+
 @contextmanager
-def _observed(
-    layers: Mapping[str, nn.Linear], found: dict[str, Sensitivity], tokens: int, damping: float
-) -> Iterator[None]:
+def _observed(layers: Mapping[str, nn.Linear], found: Sensitivities, tokens: int, damping: float) -> Iterator[None]:
     """Add the sensitivity of each of these layers to `found`, from the passes that run within."""
     moments: dict[str, Moments] = defaultdict(Moments)
     squares: dict[str, Any] = defaultdict(float)
@@ -75,14 +77,14 @@ def _observed(
 @torch.no_grad()
 def sensitivities_of(
     stack: Stack, windows: Tensor, damping: float, scratch: Path | None, progress: Progress
-) -> dict[str, Sensitivity]:
+) -> Sensitivities:
     """Return the sensitivity of each linear layer that runs, and of the embedding.
 
     `damping` is a fit's `sample_damping`.
     """
     blocks = range(len(stack))
     inputs = states_between_blocks(stack, windows, counted(blocks, "Measuring sensitivity, forward", progress), scratch)
-    found: dict[str, Sensitivity] = {}
+    found: Sensitivities = {}
     embedding, head = stack.ends
     tokens = windows.numel()
     draws = generator_for("harms")

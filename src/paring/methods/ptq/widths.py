@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from itertools import starmap
-from typing import Any
 
 import torch
 
@@ -16,6 +15,7 @@ from paring.config.schema import Config
 from paring.errors import ParingError
 from paring.formats.coded import Format
 from paring.graph.trees import first_tensor
+from paring.system.files import PlainData
 from paring.targets.weights.backend import WeightsBackend
 
 _TOKENS = 4096  # on which the layers' sensitivity is measured
@@ -25,7 +25,7 @@ Formats = dict[str, Format]
 """One format for each of some layers."""
 
 
-def _plan(config: Config, backend: WeightsBackend, options: Choices, work: Work, context: Context) -> dict[str, Any]:
+def _plan(config: Config, backend: WeightsBackend, options: Choices, work: Work, context: Context) -> PlainData:
     """Measure the layers' sensitivity, and return the plan with the least divergence within the budget."""
     stack = backend.stack
     weights = candidates(stack.model)

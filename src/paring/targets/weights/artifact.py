@@ -16,6 +16,7 @@ from paring.models.generation import greedy_answers
 from paring.models.hugging_face import positions_in
 from paring.records.summaries import Figures, LayerRow
 from paring.scoring.next_tokens import Scored
+from paring.system.files import PlainData
 from paring.system.progress import counted
 from paring.targets.artifact import Artifact, Split, Written
 
@@ -80,7 +81,7 @@ class LanguageArtifact(Artifact):
             states = first_states(self.stack, windows, split.scratch)
             return FinalStates(self.stack, through(self.stack, states, blocks, split.scratch))
 
-    def description(self, example: Any) -> dict[str, Any]:
+    def description(self, example: Any) -> PlainData:
         return {"inputs": {"input_ids": list(first_tensor(example).shape)}}
 
     def count_layers(self) -> dict[str, int]:

@@ -29,7 +29,7 @@ from paring.layers.recipe import note_fallback, recipe_of
 from paring.plugins.registry import TASKS
 from paring.scoring.next_tokens import Scored, scored_windows
 from paring.system.allocator import return_freed_memory
-from paring.system.files import read_mapping
+from paring.system.files import PlainData, read_mapping
 from paring.system.progress import Progress
 from paring.targets.artifact import Artifact, Split
 from paring.targets.backend import Account, Backend
@@ -200,7 +200,7 @@ class WeightsBackend(Backend, ABC):
             raise ParingError(f"{path} brings code of its own, which eval and predict never run; {advice}") from error
         return self.artifact_of(path, lambda: model, tokenizer)
 
-    def metadata(self, path: Path) -> dict[str, Any]:
+    def metadata(self, path: Path) -> PlainData:
         """Return how the model's text is prepared. The file does not say, so a run's summary beside it is read."""
         task = next(task for task in TASKS.values() if "language model" in task.needs)
         steps = {"sequence_length": None, "start_token": True}

@@ -5,13 +5,14 @@ from typing import Any
 
 from paring.data.tables.reading import Table
 from paring.errors import ParingError
+from paring.system.files import PlainData
 
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
 _KEYS = {"from": "role", "value": "content"}
 """ShareGPT's names for roles and for the keys of a message."""
 
 
-def _message(given: Mapping[str, Any]) -> dict[str, Any]:
+def _message(given: Mapping[str, Any]) -> PlainData:
     """Return a message with the keys and the role that chat templates expect, and its content as one text."""
     message = {_KEYS.get(key, key): value for key, value in given.items() if value is not None}
     if "role" not in message or not message.keys() & {"content", "tool_calls"}:

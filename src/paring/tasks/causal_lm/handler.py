@@ -33,6 +33,7 @@ from paring.scoring.next_tokens import DIVERGENCE, PERPLEXITY, NextTokenScorer
 from paring.scoring.scorer import Scorer
 from paring.sources.digests import marks_of, short_digest
 from paring.sources.objects import Objects
+from paring.system.files import PlainData
 from paring.system.progress import Progress
 from paring.targets.graphs import ExportOptions, Graphs, LanguageParts
 from paring.tasks.causal_lm.prompts import continued
@@ -136,7 +137,7 @@ class CausalLmHandler(TaskHandler):
     def samples_are(self, file: ShippedFile) -> str:
         return "windows"
 
-    def predict(self, file: ShippedFile, given: Sequence[str], tokens: int) -> Iterator[dict[str, Any]]:
+    def predict(self, file: ShippedFile, given: Sequence[str], tokens: int) -> Iterator[PlainData]:
         if tokens < 1:
             raise ParingError(f"--tokens {tokens} must be at least 1")
         model, tokenizer = _model_and_tokenizer(file)

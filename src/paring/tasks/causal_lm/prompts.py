@@ -7,6 +7,7 @@ import torch
 from paring.errors import ParingError
 from paring.models.generation import GREEDY
 from paring.models.hugging_face import positions_in
+from paring.system.files import PlainData
 
 
 def _tokens_of(prompt: str, tokenizer: Any) -> Any:
@@ -22,7 +23,7 @@ def _tokens_of(prompt: str, tokenizer: Any) -> Any:
 
 
 @torch.no_grad()
-def continued(model: Any, tokenizer: Any, prompt: str, tokens: int) -> dict[str, Any]:
+def continued(model: Any, tokenizer: Any, prompt: str, tokens: int) -> PlainData:
     """Continue with the likeliest token at each step. The `probability` is that of them all."""
     given = _tokens_of(prompt, tokenizer)
     length = given.shape[1]

@@ -1,14 +1,14 @@
 """A language model's defaults, and the settings that it cannot follow. Nothing here loads torch."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from paring.config.effects import SOLVER_KEYS
 from paring.config.plugins import needs_whole_model, not_in_one_shot, through_callbacks, widths_in
 from paring.config.schema import Config, PluginConfig
 from paring.errors import ParingError
+from paring.system.files import PlainData
 
-_DEFAULTS: dict[str, Any] = {
+_DEFAULTS: PlainData = {
     "baseline.epochs": 0,
     "calibration.samples": 128,
     "sensitivity.samples": 2,
@@ -36,7 +36,7 @@ def _has_wide_weights(quant: PluginConfig) -> bool:
     return isinstance(bits, int) and bits >= 7 and not (quant.size_budget or quant.overrides)
 
 
-def defaults_for(config: Config) -> dict[str, Any]:
+def defaults_for(config: Config) -> PlainData:
     """Return a language model's defaults, some of which follow from the config's methods."""
     wanted = dict(_DEFAULTS)
     if config.quant.format == "fp8":

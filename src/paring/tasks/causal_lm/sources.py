@@ -24,15 +24,20 @@ from paring.sources.taken import require_texts, text_length, tokenizer_of
 from paring.system.digests import cache_key
 from paring.system.files import write_bytes
 from paring.system.progress import Progress
-from paring.tasks.causal_lm.text_windows import TextWindows, cut_into_windows, read_texts, text_windows, windows_in
+from paring.tasks.causal_lm.text_windows import (
+    TextWindows,
+    Windows,
+    cut_into_windows,
+    read_texts,
+    text_windows,
+    windows_in,
+)
 
 _OWN_WINDOWS = 8  # for the test and for validation, where the model writes them
 _MOST_BATCH = 4  # of a caller's windows
 
 
-def _own_text(
-    config: Config, tokenizer: Any, length: int, given: Collection[str], progress: Progress
-) -> dict[str, Tensor]:
+def _own_text(config: Config, tokenizer: Any, length: int, given: Collection[str], progress: Progress) -> Windows:
     """Return windows that the model writes itself, for the splits that are not `given`. They are kept in the cache."""
     counts = {"train": config.calibration.samples}
     for split in ("test", "val"):

@@ -27,9 +27,13 @@ _PASSAGE = 32  # tokens in a row, which two texts hardly share by chance
 _MOST_SET_ASIDE = 64  # test windows
 _HASH_FACTOR = 0x1E3779B97F4A7C15
 _USUAL_VAL_WINDOWS = 8
+Text = str | list[str]
+"""A plain text, or a list of chats as the model's template writes them."""
+Windows = dict[str, Tensor]
+"""Each split's tokens, as [windows, length]."""
 
 
-def read_texts(path: Path, tokenizer: Any) -> str | list[str]:
+def read_texts(path: Path, tokenizer: Any) -> Text:
     """Return a file's text, or a list of its chats. A table's column `text` gives a paragraph for each row."""
     if path.suffix.lower() not in SUFFIXES:
         text = read_text(path, _MOST_BYTES)
@@ -81,7 +85,7 @@ def cut_into_windows(tokens: Tensor, length: int) -> Tensor:
 
 
 def windows_of(
-    text: str | list[str],
+    text: Text,
     name: object,
     tokenizer: Any,
     length: int,
@@ -141,16 +145,14 @@ def batch_of(windows: Tensor) -> Batch:
 
 
 class TextWindows(Data):
-    """A language model's data: [windows, length] of tokens for each split."""
+    """A language model's data."""
 
     batch_size: int
     labels = "any"
     dtype: torch.dtype
     """The type in which the model came."""
 
-    def __init__(
-        self, windows: dict[str, Tensor], settings: DataConfig, tokenizer: Any, *, chats: bool = False
-    ) -> None:
+    def __init__(self, windows: Windows, settings: DataConfig, tokenizer: Any, *, chats: bool = False) -> None:
         """Take the windows of each split. One that `windows` lacks is set aside from the end of `train`."""
         self.tokenizer = tokenizer
         self.batch_size = settings.batch_size
@@ -234,9 +236,7 @@ class TextWindows(Data):
         return map(batch_of, self.windows[split].split(1))
 
 
-def text_windows(
-    texts: Mapping[str, str | list[str]], settings: DataConfig, tokenizer: Any, length: int
-) -> TextWindows:
+def text_windows(texts: Mapping[str, Text], settings: DataConfig, tokenizer: Any, length: int) -> TextWindows:
     """Tokenize the text or the chats of each split. A chat that is held out is dropped from `train`."""
     chats = isinstance(texts["train"], list)
     if chats:
@@ -249,9 +249,7 @@ def text_windows(
     return TextWindows(windows_in(texts, settings, tokenizer, length), settings, tokenizer, chats=chats)
 
 
-def windows_in(
-    texts: Mapping[str, str | list[str]], settings: DataConfig, tokenizer: Any, length: int
-) -> dict[str, Tensor]:
+def windows_in(texts: Mapping[str, Text], settings: DataConfig, tokenizer: Any, length: int) -> Windows:
     """Return the windows of each split's text, up to the number that the settings ask for."""
     return {
         split: windows_of(
