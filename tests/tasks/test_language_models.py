@@ -345,6 +345,7 @@ def test_fine_tuning_keeps_masks_and_grids_and_resumes_exactly(tmp_path, job, ho
         ("quant=ptq quant.activation_bits=8 quant.weight_bits=4", "activations stay float"),
         ("quant=ptq quant.size_budget=0.01", "narrowest widths"),
         ("shrink=channels", "needs layers or inputs of other sizes"),
+        ("prune=obs blocks.also=[lm_head]", "not collected outside the blocks, as for lm_head"),
         ("blocks.also=[head]", "matches no layer outside"),
         ("data.test=/no/such.txt", "does not exist"),
     ],

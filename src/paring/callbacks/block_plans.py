@@ -4,21 +4,21 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from paring.calibration.blockwise.layer_fits import Pruning
 from paring.calibration.blockwise.selection import chosen
 from paring.calibration.blockwise.work import FitSettings, Work
 from paring.callbacks.context import Context
 from paring.config.schema import BlocksConfig, Config
-from paring.errors import ParingError
+from paring.errors import ParingError, name_some
 from paring.layers.scores import answer_of, positive, rule_for
 from paring.targets.weights.backend import WeightsBackend
 
 
-def _prunings(config: Config, model: nn.Module) -> dict[str, Pruning]:
+def _prunings(config: Config, backend: WeightsBackend) -> dict[str, Pruning]:
     """Return how each chosen layer is pruned. A score that needs the whole model is refused."""
-    settings = config.prune
+    stack, settings = backend.stack, config.prune
     rule = rule_for(settings.get("score", "magnitude"))
     for name in ("gradient", "fisher", "flow", "movement"):
         if rule and rule.takes(name):
@@ -27,7 +27,7 @@ def _prunings(config: Config, model: nn.Module) -> dict[str, Pruning]:
     def score(name: str, weight: Tensor, rms: Tensor | None) -> Tensor:
         assert rule is not None
         rms = torch.ones_like(weight[:1]) if rms is None else rms
-        answer = answer_of(rule, weight.clone(), name, model.get_submodule(name), 0, config.seed, input_rms=rms)
+        answer = answer_of(rule, weight.clone(), name, stack.model.get_submodule(name), 0, config.seed, input_rms=rms)
         return positive(answer.float())
 
     solver = config.blocks.solver if settings.kind == "obs" else None
@@ -36,9 +36,18 @@ def _prunings(config: Config, model: nn.Module) -> dict[str, Pruning]:
         raise ParingError("blocks.solver=sparsegpt needs prune.mask_algo=mask_1d")
     n, m = settings.get("n", 2), settings.get("m", 4)
     usual = Pruning(settings.sparsity, n, m, mask_algo, solver, settings.get("iterations", 0))
-    return {
-        name: replace(usual, score=partial(score, name) if rule else None) for name in chosen(model, settings, "prune")
-    }
+    names = [
+        name
+        for name in chosen(stack.model, settings, "prune")
+        if backend.prunes_outside_blocks or stack.in_blocks(name)
+    ]
+    outside = [name for name in names if not stack.in_blocks(name)]
+    if outside and (solver or rule):  # without their inputs, any method would be a magnitude's
+        raise ParingError(
+            "this pruning needs each layer's inputs, which are not collected outside the blocks, as for "
+            f"{name_some(outside)}. List that in prune.exclude, or prune by magnitude"
+        )
+    return {name: replace(usual, score=partial(score, name) if rule else None) for name in names}
 
 
 def full_fit(settings: BlocksConfig) -> FitSettings:
@@ -48,9 +57,7 @@ def full_fit(settings: BlocksConfig) -> FitSettings:
 
 def plan_pruning(config: Config, backend: WeightsBackend, work: Work, context: Context) -> None:
     """Add each layer's pruning to `work`."""
-    stack, prune = backend.stack, config.prune
-    for name, pruning in _prunings(config, stack.model).items():
-        if backend.prunes_outside_blocks or stack.in_blocks(name):
-            work.prunings[name] = pruning
+    prune = config.prune
+    work.prunings = _prunings(config, backend)
     solved = prune.kind == "obs" and config.blocks.solver == "admm"
     work.pruning_fit = replace(full_fit(config.blocks) if solved else FitSettings(), damping=prune.damping or 0.01)

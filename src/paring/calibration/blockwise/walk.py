@@ -14,7 +14,6 @@ from paring.calibration.blockwise.outcomes import OUTSIDE, BlockOutcomes
 from paring.calibration.blockwise.window_scores import first_states, outputs_of, through
 from paring.calibration.blockwise.work import Outcome, Work, weight_in
 from paring.calibration.moments import Moments
-from paring.errors import ParingError, name_some
 from paring.formats.coded import Coded
 from paring.graph.blocks import Reached, Stack, States, weight_of
 from paring.graph.weights import turned
@@ -81,19 +80,6 @@ def _with_weights(stack: Stack, outcome: Outcome) -> Iterator[None]:
             layer.weight.data = dense[name]
 
 
-def _require_no_inputs_outside(stack: Stack, work: Work) -> None:
-    """Refuse a pruning that needs the inputs of a layer outside the blocks.
-
-    Those layers are pruned without their inputs, which would make any method a magnitude's.
-    """
-    needing = [name for name, own in work.prunings.items() if (own.solver or own.score) and not stack.in_blocks(name)]
-    if needing:
-        raise ParingError(
-            f"this pruning needs each layer's inputs, which are not collected outside the blocks, as for "
-            f"{name_some(needing)}. List that in prune.exclude, or prune by magnitude"
-        )
-
-
 def walk(outcomes: BlockOutcomes, windows: Tensor, scratch: Path, progress: Progress) -> None:
     """Compress the layers outside the blocks, and then each block, unless its outcome is stored already.
 
@@ -101,7 +87,6 @@ def walk(outcomes: BlockOutcomes, windows: Tensor, scratch: Path, progress: Prog
     `dense` in the dense one. Each is empty if the work does not need it. The model itself stays dense.
     """
     stack, work = outcomes.stack, outcomes.work
-    _require_no_inputs_outside(stack, work)
     dense: States = ()
     if work.needs_data:
         dense = first_states(stack, windows, scratch)
