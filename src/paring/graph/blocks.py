@@ -4,9 +4,9 @@ No family is known by name. The blocks are the largest list of modules, and the 
 """
 
 import copy
+import fnmatch
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
@@ -45,14 +45,16 @@ def sparing_the_outside(model: Any, also: Collection[str]) -> nn.Module:
         for name, layer in model.named_modules()
         if isinstance(layer, nn.Linear | nn.Embedding) and layer not in inside
     }
+    spared = set(outside)
     for glob in also:
-        if not any(fnmatchcase(name, glob) for name in outside):
+        named = fnmatch.filter(outside, glob)
+        if not named:
             raise ParingError(
                 f"blocks.also: {glob!r} matches no layer outside the blocks, which are {name_some(outside)}"
             )
-    for name, layer in outside.items():
-        if not any(fnmatchcase(name, glob) for glob in also):
-            vars(layer)["left_alone"] = True
+        spared.difference_update(named)
+    for name in spared:
+        vars(outside[name])["left_alone"] = True
     embedding = model.get_input_embeddings()
     head = model.get_output_embeddings()
     if head.weight is embedding.weight and not (hasattr(embedding, "left_alone") and hasattr(head, "left_alone")):
