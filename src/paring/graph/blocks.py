@@ -8,7 +8,7 @@ import fnmatch
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -100,8 +100,7 @@ class Stack:
 
     @torch.no_grad()
     def __init__(self, model: nn.Module, device: torch.device) -> None:
-        model.eval()
-        self.model: Any = model
+        self.model = cast(Any, model.eval())
         self.device = device
         self.path, self.blocks = find_blocks(model)
         self.arguments: dict[int, list[Call]] = {}
@@ -123,7 +122,7 @@ class Stack:
         self.dense_bytes = self.bytes - sum(self.outside[key].nbytes for key in untied)
         names = {layer: name for name, layer in model.named_modules()}
         embedding = self.model.get_input_embeddings()
-        self.head: nn.Linear = self.model.get_output_embeddings()
+        self.head = self.model.get_output_embeddings()
         self.ends = names[embedding], names[self.head]
         """The names of the embedding and of the head."""
         self.is_tied = embedding.weight is self.head.weight
