@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -63,19 +64,16 @@ class IntegerFormat(Format):
         groups = self.groups(weight)
         low, high = groups.amin(2).clamp_max(0), groups.amax(2).clamp_min(0)
         span = 2 * torch.maximum(-low, high) if self.symmetric else high - low
-        shares = weight.new_tensor(_SHARES[:1] if costs is None else _SHARES)
-        # The candidates are [tried, outputs, groups].
-        scales = self.stored(shares[:, None, None] * span / self.top)
-        centred = self.top / 2 - (low + high) / 2 / scales
-        if self.symmetric:
-            zeros = torch.full_like(scales, self.middle)
-        elif costs is None:
-            zeros = centred.round()
-        else:
-            scales = scales.repeat(2, 1, 1)
-            zeros = torch.cat([centred.floor(), centred.ceil()])
-        pairs = zip(scales, zeros.clamp_(0, self.top), strict=True)
-        return self.best_of([{"scales": scale, "zeros": zero} for scale, zero in pairs], weight, costs)
+        roundings = [torch.round] if self.symmetric or costs is None else [torch.floor, torch.ceil]  # of a zero point
+        candidates = []
+        for rounded, share in product(roundings, _SHARES):
+            scales = self.stored(share * span / self.top)
+            if self.symmetric:
+                zeros = torch.full_like(scales, self.middle)
+            else:
+                zeros = rounded(self.top / 2 - (low + high) / 2 / scales).clamp_(0, self.top)
+            candidates.append({"scales": scales, "zeros": zeros})
+        return self.best_of(candidates, weight, costs)
 
 
 class Fp8Format(IntegerFormat):
