@@ -7,6 +7,7 @@ import hashlib
 import importlib
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from filecmp import cmpfiles
 from functools import partial
 from pathlib import Path
@@ -80,12 +81,37 @@ def register_pickled_modules() -> None:
         vars(module)["__getattr__"] = partial(_moved_class, home)
 
 
-def pickled_options(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the options of a callback that the first release pickled, by today's names and among other attributes."""
+def pickled_options(state: Mapping[str, Any], declared: Any, owner: str) -> Any:
+    """Return the options of a callback that the first release pickled, where they were attributes or in dicts."""
     parts = [state, *(state.get(name, {}) for name in ("selection", "solver", "options"))]
     known = {_PICKLED_OPTIONS.get(key, key): value for part in parts for key, value in part.items()}
     known |= dict(zip(("start_epoch", "end_epoch"), state.get("window", ()), strict=False))
-    return known | {"teacher": state.get("source"), "acc_loss_threshold": state.get("threshold")}
+    known |= {"teacher": state.get("source"), "acc_loss_threshold": state.get("threshold")}
+    return declared.from_keywords(owner, {f.name: known[f.name] for f in fields(declared) if f.name in known})
+
+
+def pickled_layer(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a pickled layer's state with the slot for its factors, which one of format 1 may lack."""
+    return {**state, "_buffers": {**state["_buffers"], "smoothing": state["_buffers"].get("smoothing")}}
+
+
+HOOKS_INLINE = "inline"
+"""How a trace held a block's hooks when a plan of format 1 was made, which may name the nodes inside them."""
+
+
+def role_in_outcome(role: str) -> str:
+    """Return today's name for a tensor's role in the file of a block's outcome."""
+    return "scales" if role == "steps" else role
+
+
+def formats_in_plan(plan: Mapping[str, Any]) -> Any:
+    """Return the title of each layer's format. A plan of format 1 may have only the widths."""
+    return plan.get("formats") or {name: f"int{bits}" for name, bits in plan["layers"].items()}
+
+
+def has_start_token(summary: Mapping[str, Any], path: Path) -> bool:
+    """Return whether a run's windows began with the start token. Before that was a key, only a single file's did."""
+    return bool(summary["config"]["data"].get("start_token", path.is_file()))
 
 
 def add_cause_of_stop(trial: dict[str, Any]) -> None:

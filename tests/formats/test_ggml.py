@@ -15,7 +15,7 @@ def awkward_weight():
 @pytest.mark.parametrize("name", GGML_TYPES)
 def test_gguf_dequantizes_exactly_what_was_simulated(name):
     kind, weight, x = GGML_TYPES[name], awkward_weight(), torch.randn(600, 512) @ torch.randn(512, 512)
-    stats, kept, errors = LayerStats(x.T @ x / 600, 0.01), torch.ones(12, 512, dtype=torch.bool), []
+    stats, kept, errors = LayerStats(x.T @ x / 600, 0.01, 600), torch.ones(12, 512, dtype=torch.bool), []
     for rounding in (
         Rounding(kind, "nearest", False),
         Rounding(kind, "nearest", True),
@@ -43,6 +43,6 @@ def test_the_scales_lose_less_than_ggufs_own(name):
 def test_pruned_weights_stay_zero(name):
     x, kept = torch.randn(600, 256) @ torch.randn(256, 256), torch.rand(8, 256) < 0.5
     coded = Rounding(GGML_TYPES[name], "sequential", True).apply(
-        torch.randn(8, 256) * kept, kept, LayerStats(x.T @ x, 0.01)
+        torch.randn(8, 256) * kept, kept, LayerStats(x.T @ x, 0.01, len(x))
     )
     assert not coded.weight()[~kept].any()

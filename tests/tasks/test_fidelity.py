@@ -85,7 +85,7 @@ def test_outputs_that_ignore_the_input_keep_no_signal_however_far_apart_their_me
 
 def test_data_without_labels_gets_the_defaults_of_its_task(tmp_path, capsys):
     case = cases.embedding(tmp_path)
-    shutil.copytree(Path(cases.fidelity(tmp_path / "images").inputs[0]).parent, tmp_path / "plain" / "train")
+    shutil.copytree(Path(cases.fidelity(tmp_path / "images").inputs[0]).parent, tmp_path / "plain")
     for words, task in ((case.words, "embedding"), (["data=folder", f"data.root={tmp_path / 'plain'}"], "fidelity")):
         capsys.readouterr()
         assert (

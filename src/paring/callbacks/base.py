@@ -108,11 +108,8 @@ class CompressionCallback(Callback, Generic[Declared]):
             super().__setattr__(name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Restore a pickle. In one of the first release, the options are attributes, or in dicts of several names."""
         if not isinstance(state.get("options"), Options) and fields(self.declared):
-            known = pickled_options(state)
-            keywords = {entry.name: known[entry.name] for entry in fields(self.declared) if entry.name in known}
-            state = {**state, "options": self.declared.from_keywords(type(self).__name__, keywords)}
+            state = {**state, "options": pickled_options(state, self.declared, type(self).__name__)}
         vars(self).update(state)
 
     @property

@@ -36,7 +36,9 @@ class Absent(Tensor):
                 raise RuntimeError("an absent value would be written to a real tensor")
             args[0].sources = sources
             args[0].value = None
-        return absent(result, sources, home) if tensors_in(result) else result
+        return (
+            map_tensors(lambda _, tensor: _placeholder(tensor, sources, home), result) if tensors_in(result) else result
+        )
 
 
 def placeholders_in(tree: Any) -> list[Absent]:
@@ -54,26 +56,31 @@ def _blank(tensor: Tensor) -> Tensor:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
-def absent(tree: Any, sources: frozenset[object], home: torch.device | None = None) -> Any:
-    """Return `tree` with a placeholder for each tensor."""
-
-    def placeholder(_: object, tensor: Tensor) -> Tensor:
-        blank = _blank(tensor).as_subclass(Absent)
-        blank.sources = sources
-        blank.home = home or tensor.device
-        return blank
-
-    return map_tensors(placeholder, tree)
+def _placeholder(tensor: Tensor, sources: frozenset[object], home: torch.device | None = None) -> Tensor:
+    blank = _blank(tensor).as_subclass(Absent)
+    blank.sources = sources
+    blank.home = home or (tensor.home if isinstance(tensor, Absent) else tensor.device)
+    return blank
 
 
 def outline(tree: Any, sources: frozenset[object] = frozenset()) -> Any:
     """Return a module's output without its values, except for masks, at which a forward may look to choose its path."""
-    return map_tensors(lambda _, x: x.clone() if x.dtype == torch.bool else absent(x, sources), filled(tree))
+
+    def outlined(_: object, tensor: Tensor) -> Tensor:
+        tensor = _value_of(tensor)
+        is_mask = not isinstance(tensor, Absent) and tensor.dtype == torch.bool
+        return tensor.clone() if is_mask else _placeholder(tensor, sources)
+
+    return map_tensors(outlined, tree)
+
+
+def _value_of(tensor: Tensor) -> Tensor:
+    return tensor.value if isinstance(tensor, Absent) and tensor.value is not None else tensor
 
 
 def filled(tree: Any) -> Any:
     """Return `tree` with each placeholder that has been given a value replaced by that value."""
-    return map_tensors(lambda _, x: x.value if isinstance(x, Absent) and x.value is not None else x, tree)
+    return map_tensors(lambda _, tensor: _value_of(tensor), tree)
 
 
 def sources_of(tree: Any) -> frozenset[object]:

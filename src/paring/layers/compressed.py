@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch.nn.modules.conv import _ConvTransposeNd
 
+from paring import migrations
 from paring.formats.integers import MIN_SCALE, fake_quantize, round_through
 from paring.graph.layouts import needs_plain_layout
 from paring.graph.recomputation import repeatable
@@ -78,8 +79,7 @@ class CompressedLayer(nn.Module):
         self.weight_quantizer = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._buffers.setdefault("smoothing", None)  # which an older pickle lacks
+        super().__setstate__(migrations.pickled_layer(state))  # type: ignore[no-untyped-call]
 
     def link(self, name: str, module: nn.Module | None) -> None:
         """Refer to a module without registering it as a child, since it is registered elsewhere."""

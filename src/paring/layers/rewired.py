@@ -11,6 +11,7 @@ from typing import Any
 from torch import fx, nn
 from torch.utils.checkpoint import checkpoint
 
+from paring import migrations
 from paring.errors import ParingError
 from paring.graph.calls import in_mode
 from paring.graph.hooks import has_hooks, run_hooks, run_pre_hooks
@@ -104,7 +105,7 @@ def _keep_hooks(activation: str, node: fx.Node) -> None:
 
 def _planned_graph(model: nn.Module, plan: Placement) -> tuple[fx.Graph, dict[str | None, fx.Node]]:
     """Trace the model in its present mode, and return the graph with its nodes by the keys that `plan` uses."""
-    for hooks in ("call", "inline"):  # a plan of format 1 may name nodes of a hook that changes its block's output
+    for hooks in ("call", migrations.HOOKS_INLINE):
         graph = follow_writes(model, trace(model, hooks=hooks), strict=False)
         if plan.get("opened"):
             open_tails(model, graph)
@@ -145,7 +146,7 @@ class RewiredForward:
     blocks and activations that have hooks.
     """
 
-    activations: Sequence[nn.Module] = ()  # which a pickle of format 1 lacks
+    activations: Sequence[nn.Module] = ()
 
     def __init__(self, model: nn.Module, plan: Placement) -> None:
         self.model, self.plan = model, plan

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from paring.algorithms.reconstruction import Reconstruction, steady_energy
-from paring.algorithms.rounding import compensated_round
+from paring.algorithms.rounding import compensated_round, shrink_correlations
 from paring.algorithms.sparsegpt import sparsegpt
 from paring.calibration.moments import Moments
 from paring.formats.coded import Coded, Format, nonzero_scale
@@ -28,6 +28,7 @@ class LayerStats:
     """X'X over the tokens, for the inputs in the model as compressed so far."""
     damping: float
     """In units of each input's own energy; for the papers' methods, of the mean."""
+    tokens: int
     cross: Tensor | None = None
     """E'X, for an error E that the fit is to make up for. Without one, the layer aims at its own outputs."""
     of_outputs: bool = False
@@ -41,7 +42,7 @@ class LayerStats:
         """
         hessian = moments.hessian[0]
         cross = moments.cross[0] if torch.is_tensor(moments.products) else None
-        return cls(hessian, damping + sample_damping * len(hessian) / moments.count, cross, of_outputs)
+        return cls(hessian, damping + sample_damping * len(hessian) / moments.count, moments.count, cross, of_outputs)
 
     @cached_property
     def reconstruction(self) -> Reconstruction:
@@ -142,7 +143,8 @@ class Rounding:
             return torch.as_tensor(part).to(weight).expand_as(shifted).flatten(1)[None]
 
         if self.rule == "gptq":
-            hessian, damping = stats.hessian, stats.damping
+            hessian, damping = stats.hessian.clone(), stats.damping
+            shrink_correlations(hessian[None], stats.tokens)
         else:
             hessian, damping = stats.damped, 0.0
         rounded = compensated_round(

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import safetensors.torch
 
+from paring import migrations
 from paring.calibration.blockwise.work import Outcome, Work
 from paring.errors import ParingError
 from paring.formats.coded import Coded, Parts
@@ -46,15 +47,15 @@ class BlockOutcomes:
         write_bytes(self.file(part), safetensors.torch.save(tensors, {"notes": notes}))
 
     def read(self, part: int | str) -> Outcome:
-        """Read an outcome. What a file of format 1 does not say follows from the work."""
+        """Read an outcome. What its notes do not say follows from the work."""
         path = self.file(part)
         work = self.work.within(self.stack.prefix(part)) if isinstance(part, int) else self.work
         tensors: dict[str, Parts] = defaultdict(dict)
         try:
             with safetensors.safe_open(path, "pt") as file:
                 for key in file.keys():  # noqa: SIM118
-                    name, _, role = key.replace("/steps", "/scales").partition("/")
-                    tensors[name][role] = file.get_tensor(key).clone()
+                    name, _, role = key.partition("/")
+                    tensors[name][migrations.role_in_outcome(role)] = file.get_tensor(key).clone()
                 notes = json.loads((file.metadata() or {}).get("notes", "{}"))
         except safetensors.SafetensorError as error:
             raise ParingError(f"{path} is damaged; delete it and the later blocks' files to go on") from error

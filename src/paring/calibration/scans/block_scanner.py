@@ -6,15 +6,21 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from paring.calibration.blockwise.window_scores import FinalStates, first_states, scores_in, through, window_sums
+from paring.calibration.blockwise.window_scores import (
+    FinalStates,
+    first_states,
+    outputs_of,
+    scores_in,
+    through,
+    window_sums,
+)
 from paring.calibration.scans.probes import Probe
 from paring.calibration.scans.scanner import Scanner, finite_scores
 from paring.calibration.scans.tables import weights_hash
-from paring.graph.blocks import Stack
+from paring.graph.blocks import Stack, weight_of
 from paring.graph.spool import Spool
-from paring.graph.weights import turned
 from paring.layers.compressed import Deployed
 from paring.scoring.next_tokens import NextTokenScorer
 
@@ -36,7 +42,7 @@ class BlockScanner(Scanner):
         self.block_of = {name: index for index in range(len(stack)) for name in stack.layers(index) if name in names}
         self.names = list(self.block_of)
         self.score_digests = []
-        self.raw = {name: _weight_of(stack.model, name) for name in self.names}
+        self.raw = {name: weight_of(stack.model, name) for name in self.names}
         self.inputs = self.labels = Spool(windows.split(1))
         self.first = first_states(stack, windows, scratch)
         # `states` are the undamaged inputs of the block at `position`, from which the next evaluation goes on.
@@ -59,16 +65,10 @@ class BlockScanner(Scanner):
             block = stack.block(index, self.windows.shape[1])
             for name, probe in plan.items():
                 if self.block_of[name] == index:
-                    weight = _weight_of(block.inner, name.removeprefix(f"{stack.path}.{index}."))
+                    weight = weight_of(block.inner, name.removeprefix(stack.prefix(index)))
                     intact = weight.contiguous()
                     damaged, _ = probe.damage(intact, Deployed(intact, None))
                     weight.copy_(damaged)
-            states = Spool((block(window).cpu() for window in states), self.scratch)
+            states = outputs_of(block, states, self.scratch)
         scores = scores_in(*window_sums(self.windows, self.reference, FinalStates(stack, states))[1:])
         return finite_scores(scores, _WORST_SCORES)
-
-
-def _weight_of(model: nn.Module, name: str) -> Tensor:
-    """Return a view of the named layer's weight as [outputs, inputs]."""
-    layer = model.get_submodule(name)
-    return turned(layer, layer.get_parameter("weight"))

@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 from paring.graph.calls import probe, same_output
 from paring.graph.resolution import resize_of
 from paring.graph.traces import UntraceableError, kind_of, module_of, sole_consumer, trace
-from paring.layers.compressed import CompressedConv2d
+from paring.layers.compressed import CompressedConv2d, CompressedLayer
 from paring.layers.norm import FoldedBatchNorm, has_tail
 
 _PREPARING = threading.Lock()
@@ -75,36 +75,46 @@ def _run_graph(model: nn.Module, graph: fx.Graph, x: Tensor) -> Any:
     return fx.Interpreter(model, graph=graph).run(x)
 
 
-def fuse_for_inference(model: nn.Module, example: Tensor) -> bool:
-    """Give a model whose convs hold their folded weights a faster forward, which threads can share.
+def _is_plain_conv(layer: nn.Module) -> bool:
+    is_conv = isinstance(layer, CompressedConv2d) and "forward" not in vars(layer)
+    return is_conv and layer.padding_mode == "zeros" and layer.padding != "same"
 
-    Returns whether it did. The model stays as it is unless that forward gives the same output on `example`.
+
+def _try_forwards(model: nn.Module, forwards: dict[nn.Module, Any], example: Tensor) -> None:
+    """Give the modules these forwards, and take them back unless the model's output stays the same."""
+    expected = probe(model, example)
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
+    with suppress(Exception):  # oneDNN's calls are private to torch, and a forward may take another path for proxies
+        if same_output(expected, probe(model, example)):
+            return
+    for module in forwards:
+        del vars(module)["forward"]
+
+
+def fuse_for_inference(model: nn.Module, example: Tensor) -> bool:
+    """Give a network of convs, which hold their folded weights, a faster forward if that gives the same output.
+
+    Returns whether threads can share the model, which they can if its forward is one fixed graph and it has no hooks.
     """
     hooks = [hook for m in model.modules() for hook in (*m._forward_hooks.values(), *m._forward_pre_hooks.values())]
     if any(hook is not resize_of(model) for hook in hooks):  # one may keep a value, which threads would mix up
         return False
-    if not next(model.parameters()).is_cpu or not torch.backends.mkldnn.is_available():
+    if "forward" in vars(model) or not next(model.parameters()).is_cpu or not torch.backends.mkldnn.is_available():
         return False
-    expected = probe(model, example)
     try:
         graph = trace(model, example)
     except UntraceableError:
         return False
-    forwards = {model: partial(_run_graph, model, graph)}
-    for node in list(graph.nodes):
-        layer = module_of(model, node)
-        if isinstance(layer, CompressedConv2d) and layer.padding_mode == "zeros" and layer.padding != "same":
-            forwards[layer] = partial(_FusedConv().run, layer)
-            _fuse(model, graph, node)
+    modules = {node: module_of(model, node) for node in graph.nodes}
+    layers: dict[fx.Node, Any] = {node: m for node, m in modules.items() if isinstance(m, CompressedLayer)}
+    convs = {node: layer for node, layer in layers.items() if _is_plain_conv(layer)}
+    if 2 * len(convs) <= len(layers):  # a walk skips a model's own blocks faster than it skips a graph's nodes
+        return True
+    for node in convs:
+        _fuse(model, graph, node)
     for node in graph.find_nodes(op="call_method", target="view"):  # the kernels give channels-last
         node.target = "reshape"
-    if any("forward" in vars(module) for module in forwards):
-        return False
-    for module, forward in forwards.items():
-        vars(module)["forward"] = forward
-    with suppress(Exception):  # oneDNN's calls are private to torch, and the forward may take another path for proxies
-        if same_output(expected, probe(model, example)):
-            return True
-    for module in forwards:
-        del vars(module)["forward"]
-    return False
+    forwards = {layer: partial(_FusedConv().run, layer) for layer in convs.values()}
+    _try_forwards(model, {model: partial(_run_graph, model, graph), **forwards}, example)
+    return True

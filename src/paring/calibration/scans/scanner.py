@@ -152,8 +152,8 @@ class Scanner:
         self._keep_weights(scores or {})
 
         self.starts = _starting_points(self.model, self.layers, example)
-        is_fused = are_tensors and fuse_for_inference(self.model, self.inputs[0])
-        self.mapper = across_threads if is_fused else map
+        is_shareable = are_tensors and fuse_for_inference(self.model, self.inputs[0])
+        self.mapper = across_threads if is_shareable else map
         # While the walk moves on, it holds the values of two places.
         self.walker = Walker(self.model, self.inputs, self.layers.values(), memory_mb=memory_mb / 2)
         self.dense = Spool(on_device(output, "cpu") for output in self._outputs({}))

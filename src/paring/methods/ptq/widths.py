@@ -6,6 +6,7 @@ from itertools import starmap
 
 import torch
 
+from paring import migrations
 from paring.algorithms import budgets
 from paring.calibration.blockwise.selection import candidates
 from paring.calibration.blockwise.sensitivities import sensitivities_of
@@ -75,7 +76,7 @@ def formats_within(config: Config, backend: WeightsBackend, options: Choices, wo
     if plan is None:
         plan = _plan(config, backend, options, work, context)
         context.report("plan_bits", plan)
-    titles = plan.get("formats") or {name: f"int{bits}" for name, bits in plan["layers"].items()}
+    titles = migrations.formats_in_plan(plan)
     return {
         name: next((form for form in forms if form.title == titles[name]), forms[-1]) for name, forms in options.items()
     }

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from paring import migrations
 from paring.calibration.blockwise.outcomes import OUTSIDE, BlockOutcomes
 from paring.calibration.blockwise.selection import candidates
 from paring.calibration.blockwise.window_scores import FinalStates, window_sums
@@ -139,7 +140,7 @@ class WeightsBackend(Backend, ABC):
         state = {
             key: tensor.to(self.stack.dtype) if tensor.is_floating_point() else tensor
             for key, tensor in plain_state(model).items()
-            if key not in repeats and not key.endswith("earlier_mask")
+            if key not in repeats
         }
         writer.add_part(compressed_layers(model), state, self.outcome_of(model))
         return writer
@@ -208,7 +209,7 @@ class WeightsBackend(Backend, ABC):
         if summary_file.is_file():
             summary = read_mapping(summary_file)
             steps["sequence_length"] = summary["preprocessing"]["sequence_length"]
-            steps["start_token"] = summary["config"]["data"].get("start_token", path.is_file())
+            steps["start_token"] = migrations.has_start_token(summary, path)
         return {"task": {"kind": task.name}, "target": self.target.name, "classes": [], "preprocessing": steps}
 
     @torch.no_grad()
