@@ -91,8 +91,9 @@ def pickled_options(state: Mapping[str, Any], declared: Any, owner: str) -> Any:
 
 
 def pickled_layer(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a pickled layer's state with the slot for its factors, which one of format 1 may lack."""
-    return {**state, "_buffers": {**state["_buffers"], "smoothing": state["_buffers"].get("smoothing")}}
+    """Return a pickled layer's state. In format 1, it may lack the slot for factors, and `tied_to` was `twin`."""
+    buffers = {**state["_buffers"], "smoothing": state["_buffers"].get("smoothing")}
+    return {"tied_to" if key == "twin" else key: value for key, value in state.items()} | {"_buffers": buffers}
 
 
 HOOKS_INLINE = "inline"

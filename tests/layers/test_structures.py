@@ -17,7 +17,7 @@ from torch import nn
 import paring
 from paring.graph.calls import copy_of
 from paring.graph.channels.trials import masked
-from paring.layers.adoption import adopt
+from paring.layers.adoption import make_compressible
 from paring.layers.compressed import compressed_layers
 from paring.layers.macs import layer_macs
 from paring.layers.recipe import recipe_of
@@ -202,7 +202,7 @@ def test_a_scan_gives_what_pruning_each_layer_gives(x, name):
 @pytest.mark.parametrize("name", ["unet", "grouped_unet", "volumes"])
 def test_second_order_pruning_and_rounding_beat_the_plain_ones(name):
     dense, (unseen, *batches) = build(name), torch.randn(5, 32, 3, 8, 8)
-    others = [other for other in adopt(dense) if other != ("4" if name == "volumes" else "up")]
+    others = [other for other in make_compressible(dense) if other != ("4" if name == "volumes" else "up")]
     errors = []
     for careful in (True, False):
         pruned, rounded = copy.deepcopy(dense), copy.deepcopy(dense)

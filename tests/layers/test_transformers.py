@@ -13,7 +13,7 @@ import paring
 from paring.calibration.smoothing import best_factors
 from paring.graph.calls import probe
 from paring.graph.walker import Walker
-from paring.layers.adoption import adopt
+from paring.layers.adoption import make_compressible
 from paring.layers.compressed import CompressedLinear
 from paring.layers.plain import plain_state
 from paring.targets.agreement import export_error
@@ -118,7 +118,7 @@ def test_the_walk_through_a_model_that_looks_at_its_mask_costs_about_one_pass(fa
     model, products = text_model(family), []
     model.config.use_cache = False
     batches = [{"input_ids": torch.randint(5, 17, (4, n)), "attention_mask": torch.ones(4, n).long()} for n in (5, 7)]
-    layers = [layer for layer in adopt(model, batches[0]).values() if isinstance(layer, nn.Linear)]
+    layers = [layer for layer in make_compressible(model, batches[0]).values() if isinstance(layer, nn.Linear)]
     with torch.no_grad():
         walker, operate = Walker(model, batches, layers), CompressedLinear.operate
         monkeypatch.setattr(CompressedLinear, "operate", lambda *args: products.append(1) or operate(*args))

@@ -13,7 +13,7 @@ from torch import nn
 import paring
 from paring.algorithms.scores import erk_sparsities, lamp
 from paring.cli.main import main
-from paring.layers.adoption import adopt
+from paring.layers.adoption import make_compressible
 from paring.layers.compressed import masked_layers
 from paring.layers.gradients import Evidence
 from paring.layers.scores import scores_of
@@ -36,7 +36,7 @@ def test_scores_equal_their_formulas():
     }
     evidence = Evidence(lambda: [x], lambda: [(x[:4], y[:4]), (x[4:], y[4:])])
     for name, scores in expected.items():
-        torch.testing.assert_close(scores_of(model, adopt(model), name, evidence)["0"], scores)
+        torch.testing.assert_close(scores_of(model, make_compressible(model), name, evidence)["0"], scores)
     assert lamp(torch.tensor([[1.0, -3.0, 2.0]])).tolist() == [pytest.approx([1 / 14, 1, 4 / 13])]
 
 
@@ -76,7 +76,7 @@ def test_snip_ranks_by_the_gradient_of_a_training_step():
     inputs, labels = torch.randn(16, 3, 8, 8), torch.arange(16) % 3
     reference = copy.deepcopy(model).train()
     torch.nn.functional.cross_entropy(reference(inputs), labels).backward()
-    layers = adopt(model, inputs)
+    layers = make_compressible(model, inputs)
     scores = scores_of(model, layers, "snip", Evidence(lambda: [inputs], lambda: [(inputs, labels)]))
     for name, score in scores.items():
         weight = reference.get_parameter(f"{name}.weight")

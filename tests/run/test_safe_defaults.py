@@ -35,7 +35,7 @@ from paring.run.launch import cause_of
 from paring.run.processes.launchers import Launch
 from paring.run.shipping.objections import reasons_not_to_ship
 from paring.run.storage.records import Record
-from paring.run.storage.sharing import shared_overrides
+from paring.run.storage.sharing import redacted_overrides
 from paring.system.manifest import Manifest
 from paring.targets.onnx.backend import OnnxBackend
 from paring.targets.timing import Timing
@@ -281,7 +281,7 @@ def test_the_cache_is_trimmed_whatever_the_data(tmp_path):
 
 def test_a_string_of_digits_is_text_and_a_list_of_numbers_is_not():
     words = ["+data.card=48151623424-1111", "+data.sizes=[1, 2.5e-3]", "+data.width=8,16"]
-    assert [word == shown for word, shown in zip(words, shared_overrides(words), strict=True)] == [False, True, True]
+    assert [word == shown for word, shown in zip(words, redacted_overrides(words), strict=True)] == [False, True, True]
 
 
 def test_the_closing_table_has_the_score_the_size_that_ships_and_the_speed(capsys):

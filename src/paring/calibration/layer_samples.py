@@ -15,7 +15,7 @@ from paring.graph.placeholders import filled
 from paring.graph.traces import UntraceableError, kind_of, sole_consumer, trace
 from paring.graph.trees import first_tensor
 from paring.graph.walker import Stop, Walker
-from paring.layers.adoption import adopt
+from paring.layers.adoption import make_compressible
 from paring.layers.compressed import per_row
 from paring.layers.folds import find_pairs
 from paring.layers.norm import has_tail, norm_scale
@@ -66,7 +66,9 @@ class Sampler:
             dense = copy_of(model)
             with suppress(UntraceableError):
                 self.graph = trace(model, batches[0], hooks="skip")
-        self.walkers = [Walker(one, batches, adopt(one).values(), memory_mb=memory_mb / 2) for one in (model, dense)]
+        self.walkers = [
+            Walker(one, batches, make_compressible(one).values(), memory_mb=memory_mb / 2) for one in (model, dense)
+        ]
 
     def _shortcut_factor(self, name: str) -> Tensor | None:
         """Return the factor that undoes the layer's norm, or None unless its output only goes into a residual sum."""

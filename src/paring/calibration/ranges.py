@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from paring.algorithms.ranges import RANGE_METHODS, choose_interval, choose_range, relative_interval, row_intervals
 from paring.calibration.equalisation import ChannelStatistics, equalise
 from paring.calibration.smoothing import smooth, smoothed_layers
-from paring.calibration.sums import leave_lossy_adds
+from paring.calibration.sums import keep_lossy_adds_in_float
 from paring.errors import ParingError, require_choice
 from paring.formats.integers import levels
 from paring.formats.numbers import FP8_MAX
@@ -19,7 +19,7 @@ from paring.graph.calls import call, evaluating
 from paring.graph.inputs import Inputs
 from paring.graph.layouts import over_batch
 from paring.graph.loaders import model_inputs, stored_inputs
-from paring.layers.adoption import adopt, uncompiled
+from paring.layers.adoption import make_compressible, uncompiled
 from paring.layers.grids import in_float, quantizers_of, traces_faithfully
 from paring.layers.quantizers.groups import BlockQuantizer
 from paring.layers.quantizers.tensors import ActivationQuantizer, Quantizer
@@ -57,7 +57,7 @@ class _Record:
     def __call__(self, quantizer: ActivationQuantizer, args: object, x: object) -> None:
         if not isinstance(x, Tensor) or not x.numel():  # a plain number may be added to a tensor
             return
-        self.extremes.append(quantizer.within(self._extremes_of(x).float()))
+        self.extremes.append(quantizer.clamped(self._extremes_of(x).float()))
         if self.method != "minmax" or self.by_channel:
             self._add_sample(quantizer, x if x.dim() > 1 else x.reshape(1, -1))
 
@@ -66,7 +66,7 @@ class _Record:
         count = x.numel()
         picks = torch.arange(count) if count <= _SAMPLE else torch.randint(count, (_SAMPLE,), generator=self.generator)
         index = torch.unravel_index(picks.to(x.device), x.shape)
-        values = quantizer.within(x[index]).float()
+        values = quantizer.clamped(x[index]).float()
         energies = torch.ones_like(values)
         if self.method == "relative":
             norms = torch.linalg.vector_norm(x, dim=tuple(range(1, x.dim())), dtype=torch.float32)
@@ -170,7 +170,7 @@ def _start_weights(quantizer: Quantizer, rows: Tensor, method: RangeMethod) -> N
 
 def _start_layers(model: nn.Module, method: RangeMethod) -> None:
     """Set the ranges of every layer's weights. Refuse a layer that did not run, unless its parent uses its weight."""
-    for name, layer in adopt(model).items():
+    for name, layer in make_compressible(model).items():
         quantizer = layer.weight_quantizer
         if quantizer is None:
             continue
@@ -270,7 +270,7 @@ def set_ranges(
         for quantizer, record in records.items():
             if math.isfinite(record.peak):
                 record.start(quantizer, percentile, averaged)
-        leave_lossy_adds(model, peaks, example)
+        keep_lossy_adds_in_float(model, peaks, example)
         for quantizer, record in records.items():
             if record.extremes and not math.isfinite(record.peak) and not quantizer.floating:
                 raise ParingError("the model gives NaN or infinite activations on the calibration data")

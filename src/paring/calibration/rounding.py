@@ -22,8 +22,8 @@ from paring.graph.layouts import over_batch
 from paring.graph.loaders import model_inputs, stored_inputs
 from paring.graph.walker import Walker
 from paring.graph.weights import groups_of
-from paring.layers.adoption import adopt, uncompiled
-from paring.layers.compressed import CompressedLayer
+from paring.layers.adoption import make_compressible, uncompiled
+from paring.layers.compressed import CompressedLayer, refittable_layers
 from paring.layers.grids import in_float, quantizers_of
 from paring.layers.norm import norm_scale
 from paring.system.progress import Progress, counted
@@ -39,13 +39,13 @@ _HELD_VALUES = 1 << 26  # in the Hessians of all the layers
 
 def _roundable(model: nn.Module, *, calibrated: bool = True) -> list[CompressedLayer]:
     """Return the layers to round. A weight that is shared, computed or used by its parent is rounded to nearest."""
-    layers = adopt(model).values()
+    layers = make_compressible(model).values()
     for layer in layers:
         quantizer = layer.weight_quantizer
         if quantizer and (quantizer.rule not in ("fixed", "learned") or (calibrated and not quantizer.calibrated)):
             raise ParingError("round_weights needs calibrated weight quantizers of type fixed or learned")
-    shared = {layer.twin for layer in layers}
-    return [layer for layer in layers if layer.weight_quantizer and layer.fittable and layer not in shared]
+    refittable = set(refittable_layers(model).values())
+    return [layer for layer in layers if layer.weight_quantizer and layer in refittable]
 
 
 def _widest(layer: CompressedLayer) -> int | None:

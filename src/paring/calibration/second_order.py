@@ -23,8 +23,8 @@ from paring.graph.inputs import Inputs
 from paring.graph.loaders import stored_inputs
 from paring.graph.weights import groups_of
 from paring.layers import pruners
-from paring.layers.adoption import adopt, uncompiled
-from paring.layers.compressed import CompressedLayer, per_row
+from paring.layers.adoption import make_compressible, uncompiled
+from paring.layers.compressed import CompressedLayer, per_row, refittable_layers
 from paring.layers.coverage import warn_if_off_target
 from paring.layers.masks import Layers, kept_by, open_masks, set_mask
 from paring.layers.norm import norm_scale
@@ -111,13 +111,6 @@ class _Problem:
         self.offset.add_(shift if self.norm is None else -shift)
 
 
-def _refittable(model: nn.Module) -> dict[str, CompressedLayer]:
-    """Return the layers whose weight can be refitted: not shared, computed or read directly."""
-    layers = adopt(model)
-    shared = {layer.twin for layer in layers.values()}
-    return {name: layer for name, layer in layers.items() if layer.fittable and layer not in shared}
-
-
 def _has_direct_solution(layer: CompressedLayer) -> bool:
     """Return whether the layer's refit is one least-squares problem over the same inputs for every output."""
     return groups_of(layer) == 1 and layer.mask is None and not is_wide(layer)
@@ -151,10 +144,10 @@ def refit_for_cuts(
     gone = {name: sides["in"] for name, sides in cuts.items() if "in" in sides}
     with evaluating(model), opened_attention(model):
         sampler = Sampler(model, batches, _REFIT_MEMORY_MB)
-        refittable = _refittable(model)
+        refittable = refittable_layers(model)
         layers = {
             name: layer
-            for name, layer in adopt(model).items()
+            for name, layer in make_compressible(model).items()
             if name in refittable or (name in gone and name.endswith("out_proj"))
         }
         affected = False
@@ -175,7 +168,10 @@ def refit_towards(
     """Refit these layers in turn, so that each gives what the layer of its name gives in `dense`."""
     with evaluating(model), evaluating(dense):
         sampler = Sampler(model, batches, _REFIT_MEMORY_MB, dense)
-        layers = {name: layer for name, layer in _refittable(model).items() if name in names}
+        refittable = refittable_layers(model)
+        layers = {
+            name: layer for name, layer in make_compressible(model).items() if name in names and name in refittable
+        }
         for name, layer in counted(layers.items(), "Refitting", progress):
             if _has_direct_solution(layer):
                 _refit(sampler, name, layer, gone=(), directly=True)
@@ -252,10 +248,12 @@ def prune_obs(
         example_input=batches[0],
     )
     open_masks(model, layers, pattern)
-    refittable = _refittable(model)
+    refittable = refittable_layers(model)
     refitted = {name: layer for name, layer in layers.items() if name in refittable}
     visited = {
-        name: layer for name, layer in adopt(model).items() if name in layers or (refit_dense and name in refittable)
+        name: layer
+        for name, layer in make_compressible(model).items()
+        if name in layers or (refit_dense and name in refittable)
     }
     ratios = dict.fromkeys(layers, sparsity or 0.0)
     with evaluating(model):

@@ -28,7 +28,7 @@ def _output_error(model: nn.Module, quantizers: Sequence[ActivationQuantizer], e
             quantizer.bypassed = True
 
 
-def leave_lossy_adds(model: nn.Module, peaks: Mapping[ActivationQuantizer, float], example: Inputs) -> None:
+def keep_lossy_adds_in_float(model: nn.Module, peaks: Mapping[ActivationQuantizer, float], example: Inputs) -> None:
     """Leave an add in float, with the adds and poolings that follow it, unless both sides survive its grid.
 
     `peaks` are the largest magnitudes that calibration saw. Every quantizer is bypassed when this is called.

@@ -17,7 +17,7 @@ from paring.errors import NothingToDoError
 from paring.graph.blocks import Block, States
 from paring.graph.calls import copy_of
 from paring.graph.trees import NamedTensors, first_tensor
-from paring.layers.adoption import adopt
+from paring.layers.adoption import make_compressible
 from paring.layers.compressed import CompressedLayer
 from paring.layers.coverage import OUTSIDE
 from paring.layers.masks import keep_zeros
@@ -69,7 +69,7 @@ class BlockCallback:
         model = _OneBlock(path, block).requires_grad_()
         context = replace(self.context, train_batches=lambda: inputs, inputs_of=lambda states: states, trains=False)
         before = {key: tensor.clone() for key, tensor in model.state_dict().items()}
-        adopt(model, context.example)
+        make_compressible(model, context.example)
         for name in recipe_of(self.stack.model)["layers"]:
             if not name.startswith(prefix):  # so that a glob may name a layer of another block
                 note_skipped(model, name, "all", OUTSIDE)

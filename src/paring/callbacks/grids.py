@@ -25,7 +25,7 @@ from paring.errors import ParingError, ParingWarning, warn
 from paring.graph.axes import of_size
 from paring.graph.calls import copy_of
 from paring.graph.weights import TABLES
-from paring.layers.adoption import adopt
+from paring.layers.adoption import make_compressible
 from paring.layers.compressed import NamedLayers, layer_at
 from paring.layers.folds import fold_bn
 from paring.layers.grids import (
@@ -99,15 +99,15 @@ class Quantization(CompressionCallback[Grid]):
         for name in in_float:
             bits[name]["activation_bits"] = None
         if options.mixed and options.weight_bits == _SAFE_BITS and options.size_budget is None:
-            layers = adopt(model)
+            layers = make_compressible(model)
             for name in bits.keys() - self._pinned(model, "weight_bits"):
-                if name in in_float or (never_saturates(layers[name]) and layers[name].twin is None):
+                if name in in_float or (never_saturates(layers[name]) and layers[name].tied_to is None):
                     bits[name]["weight_bits"] = 8
         return bits
 
     def _quantize(self, model: nn.Module, widening: Widening, planned: Bits) -> None:
         """Add the quantizers, apart from what `float_layers` and `widening` leave in float, and record those."""
-        adopt(model, self.context.example)
+        make_compressible(model, self.context.example)
         first = self._first_layers(model, self.options.float_layers)
         widened = list(widening.in_float)
         keywords = self.keywords(*_QUANTIZE_KEYWORDS)
@@ -206,7 +206,7 @@ class Quantization(CompressionCallback[Grid]):
     def _budgeted_bits(self, budget: float) -> Bits:
         """Scan each layer's sensitivity to its weight bits, and return the bits that meet `budget`."""
         model, options, context = self.model, self.options, self.context
-        layers = adopt(model, context.example)
+        layers = make_compressible(model, context.example)
         chosen = self._chosen(model)
         bits = self._layer_bits(model, (), {})
         scanner = Scanner(model, context.validation_batches(options.validation_samples), task=context.task)
@@ -234,7 +234,7 @@ class Quantization(CompressionCallback[Grid]):
 
     def _has_activation_bits(self, bits: LayerWidths, chosen: Collection[str], in_float: Collection[str]) -> bool:
         """Return whether each layer whose input is rounded, or could be, has the width in `bits`."""
-        for name, layer in adopt(self.model).items():
+        for name, layer in make_compressible(self.model).items():
             present = None if layer.input_quantizer is None else layer.input_quantizer.bits
             could_round = name in chosen and not layer.exposed and not isinstance(layer, TABLES)
             if name not in in_float and (present or could_round) and bits[name]["activation_bits"] != present:

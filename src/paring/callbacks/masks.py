@@ -19,8 +19,8 @@ from paring.callbacks.order import Stage
 from paring.errors import ParingError, warn
 from paring.graph.inputs import Inputs
 from paring.graph.trees import NamedTensors
-from paring.graph.weights import turned
-from paring.layers.adoption import adopt
+from paring.graph.weights import transposed_if_needed
+from paring.layers.adoption import make_compressible
 from paring.layers.compressed import CompressedLayer
 from paring.layers.coverage import warn_if_off_target
 from paring.layers.masks import Layers, open_masks, set_mask
@@ -105,7 +105,7 @@ class RankedPruning(ScheduledPruning[ByRank]):
         return layers if ratios is None else {name: layers[name] for name in layer_ratios(self.model, layers, ratios)}
 
     def apply(self) -> None:
-        adopt(self.model, self.context.example)
+        make_compressible(self.model, self.context.example)
         open_masks(self.model, self.layers(), regrow=self.options.regrow)
         if not self.context.trains or (self.options.start_epoch == 0 and self.options.initial_sparsity is None):
             self.update(1.0, 0, last=True)
@@ -117,7 +117,9 @@ class RankedPruning(ScheduledPruning[ByRank]):
         for name, total in self.movement.items():
             layer = self.model.get_submodule(name)
             if isinstance(layer, CompressedLayer) and layer.parameter.grad is not None:
-                total -= turned(layer, layer.parameter.grad * layer.parameter.detach()).nan_to_num(0, 0, 0)
+                total -= transposed_if_needed(layer, layer.parameter.grad * layer.parameter.detach()).nan_to_num(
+                    0, 0, 0
+                )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)

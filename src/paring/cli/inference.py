@@ -64,7 +64,7 @@ def eval_command(source: Path, overrides: Sequence[str], *, as_json: bool) -> No
         scorer, batches = _data_module(file, overrides)
     elif file.task.kind not in TASKS:
         raise ParingError(f"to score the task {file.task.kind!r}, name the module that registers it: plugins=[MODULE]")
-    elif handler.needs_run(file, words):
+    elif handler.needs_run_folder(file, words):
         scorer, batches = as_the_run_did(file, words, plugins)
     else:
         scorer, batches = _labelled_files(file, handler, words)

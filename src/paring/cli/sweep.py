@@ -23,7 +23,7 @@ from paring.config.schema import Config
 from paring.config.words import key_of, names_in, path_override, quoted, without
 from paring.data.images.folders import file_states
 from paring.errors import ParingError
-from paring.recipes.composition import Request, own_folder, prepared, record_of
+from paring.recipes.composition import Request, prepare_config_folder, prepared, record_of
 from paring.recipes.hydra_internals import Hydra, parsed_overrides
 from paring.recipes.jobs import launcher_failure, remove_credentials, run_apart, share_of_cores
 from paring.records.metrics import metric_in
@@ -33,7 +33,7 @@ from paring.run.processes.process import SIGNALS, Interrupted, prepare_process
 from paring.run.shipping.closing import close_sweep
 from paring.run.storage.folder import LOCK_SECONDS, LOG, REPORT_FILES, RunFolder, changes, locked
 from paring.run.storage.records import Record
-from paring.run.storage.sharing import shared_overrides
+from paring.run.storage.sharing import redacted_overrides
 from paring.system.files import PlainData, read_mapping, write_text
 from paring.system.manifest import Manifest
 
@@ -116,14 +116,14 @@ def _job(request: Request, sweep: Path, swept_keys: list[str], jobs: int | None,
     remove_credentials(sweep / "multirun.yaml")
     settings = HydraConfig.get()
     folder = RunFolder(Path(settings.runtime.output_dir))
-    outcome = Outcome(shared_overrides([override.lstrip("+") for override in settings.overrides.task]))
+    outcome = Outcome(redacted_overrides([override.lstrip("+") for override in settings.overrides.task]))
     swept = (word for word in outcome.overrides if key_of(word) in swept_keys)
     name = " ".join(re.sub(r"^(\w+\.)+|^(prune|quant)=", "", word) for word in swept)
     total = f" of {jobs}" if jobs else ""
     label = f"Job {settings.job.num + 1}{total} ({name or folder.path.name})"
     try:
         prepare_process()  # a launcher's own process has not looked in the working folder yet
-        own_folder(request)  # nor in that of the user's configs
+        prepare_config_folder(request)  # nor in that of the user's configs
         record = record_of(request, composed, settings, among_others=True)
         outcome.logger = redact(record.config.logger)
         record.data_state = _data_state(record.config)
@@ -144,7 +144,9 @@ def _share_swept(overrides: list[str]) -> list[str]:
     """Return the override that lets the report show the values which the sweep is about, if it would hide any."""
     hidden = [
         parsed.key_or_group
-        for parsed, text, shown in zip(parsed_overrides(overrides), overrides, shared_overrides(overrides), strict=True)
+        for parsed, text, shown in zip(
+            parsed_overrides(overrides), overrides, redacted_overrides(overrides), strict=True
+        )
         if parsed.is_sweep_override() and shown != redact_override(text)
     ]
     return [f"++share=[{','.join(names_in('share', overrides) + hidden)}]"] if hidden else []
@@ -210,7 +212,7 @@ def run_sweep(hydra: Hydra, request: Request, sweep: Path, listed: Mapping[str, 
     overrides += [f"hydra.sweep.dir={quoted(str(sweep))}", "hydra.mode=MULTIRUN"]
     if listed:
         overrides.append("hydra.sweeper.params=null")
-    shown = shared_overrides(typed + share)[: len(typed)]
+    shown = redacted_overrides(typed + share)[: len(typed)]
     again = shlex.join(
         ["paring", request.command, "-m", *request.flags, *shown, path_override("hydra.sweep.dir", sweep)]
     )

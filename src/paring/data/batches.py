@@ -17,7 +17,7 @@ from torch import Tensor
 
 from paring.data.feeding import Workers, fits_on, reading_threads, sent
 from paring.data.images.collection import Collection, mapped
-from paring.data.repeats import Marks, repeat_notes
+from paring.data.repeats import SampleHashes, repeat_notes
 from paring.data.splits import SPLITS, Splits, shuffled
 from paring.errors import ParingError
 from paring.graph.trees import tensor_list
@@ -84,7 +84,7 @@ class Data(ABC):
     """The task's settings that are objects, and so stay in this process."""
     batch_size: int | None = None
     """None where the batches are the user's own."""
-    cut: Set[str] = frozenset()
+    derived_splits: Set[str] = frozenset()
     """The splits that came out of the training data."""
     dynamic_axes: Sequence[Mapping[int, str]] = ()
     """For each input tensor, the axes besides the batch whose size varies, and their names."""
@@ -128,7 +128,7 @@ class Data(ABC):
         return next(self.evaluation("val"))[0]
 
     @property
-    def traced(self) -> Any:
+    def tracing_input(self) -> Any:
         """The inputs on which the model is traced for its export."""
         return self.typical
 
@@ -220,15 +220,15 @@ class IndexedData(Data):
     splits: Splits
     """It has train, val and test, in that order."""
 
-    def _count(self, splits: Splits, labels: Tensor, marks: Marks | None) -> None:
+    def _count(self, splits: Splits, labels: Tensor, hashes: SampleHashes | None) -> None:
         """Keep the splits, count their samples and classes, and note repeated samples. The label -1 stands for none."""
         self.splits = {name: splits[name] for name in SPLITS}
         self.sizes = {name: len(splits[name]) for name in SPLITS}
         own = {name: labels[splits[name]] for name in SPLITS}
         self.class_counts = {name: y[y >= 0].bincount(minlength=len(self.classes)).tolist() for name, y in own.items()}
         self.unlabelled = {name: len(y) for name, y in own.items() if (y < 0).any()}
-        if marks is not None:
-            self.notes += repeat_notes({name: marks[splits[name].numpy()] for name in SPLITS})
+        if hashes is not None:
+            self.notes += repeat_notes({name: hashes[splits[name].numpy()] for name in SPLITS})
 
     def batch_count(self, split: str, world: int = 1) -> int:
         steps = self.sizes[split] / (self.batch_size * world)
@@ -269,10 +269,10 @@ class ImageData(IndexedData):
         self.workers = 0 if isinstance(collection.images, Tensor) else reading_threads(workers)
         self.classes = collection.classes
         self.notes = collection.notes
-        self.cut = collection.cut
+        self.derived_splits = collection.derived_splits
         self.shape = collection.preprocessing.shape
         self.preprocessing = collection.preprocessing.describe()
-        self._count(collection.splits, collection.labels, collection.marks)
+        self._count(collection.splits, collection.labels, collection.hashes)
         description = collection.digest, self.classes, self.preprocessing, pad, flip
         self.fingerprint = fingerprint_of(description, [collection.labels, *self.splits.values()])
         if pad is not None and pad > max(*self.shape[1:], 64):

@@ -32,7 +32,7 @@ class Loaders:
     """Stands for a DataModule. `cut` names the splits that were set aside from the training data."""
 
     loaders: LoaderOfSplit
-    cut: set[str]
+    derived_splits: set[str]
     classes: Sequence[str] | None = None
     num_classes: int | None = None
     split_names = _KEYWORDS

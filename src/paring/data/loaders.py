@@ -21,7 +21,7 @@ from torch.utils.data import (
 from paring import migrations
 from paring.data.batches import WHOLE, Batch, Data, Shard, first_samples
 from paring.data.drawing import evenly_drawn, part_of
-from paring.data.repeats import mark_of, repeat_notes
+from paring.data.repeats import repeat_notes, sample_hash
 from paring.data.targets import as_target
 from paring.errors import ParingError
 from paring.graph.loaders import Reading, label_key_in, read_leading
@@ -100,8 +100,10 @@ def _marks(inputs: Any, count: int) -> list[int]:
     arrays = [tensor.numpy() for tensor in tensor_list(inputs)]
     by_sample = [array for array in arrays if array.shape[:1] == (count,)]
     shared = [array.tobytes() for array in arrays if array.shape[:1] != (count,)]
-    shared_mark = mark_of(b"".join(shared)) if shared else 0
-    return [mark_of(b"".join(array[index].tobytes() for array in by_sample)) ^ shared_mark for index in range(count)]
+    shared_mark = sample_hash(b"".join(shared)) if shared else 0
+    return [
+        sample_hash(b"".join(array[index].tobytes() for array in by_sample)) ^ shared_mark for index in range(count)
+    ]
 
 
 class LoaderData(Data):
@@ -166,12 +168,12 @@ class LoaderData(Data):
         if isinstance(target, Tensor) and not target.is_floating_point():
             for mask in target:
                 counts.update(mask[mask >= 0].unique().tolist())
-        return [mark_of(part.numpy().tobytes()) for part in tensor_list(target)]
+        return [sample_hash(part.numpy().tobytes()) for part in tensor_list(target)]
 
     def _survey(self, progress: Progress) -> dict[str, Counter[int]]:
         """Read everything once, for the fingerprint, the shapes and repeated samples. Return the labels' counts."""
         digest = hashlib.sha256()
-        marks: dict[str, list[int]] = {split: [] for split in LOADERS}
+        hashes: dict[str, list[int]] = {split: [] for split in LOADERS}
         labels = {split: Counter[int]() for split in LOADERS}
         shapes, batch_sizes = [], []
         for split, count in self.counts.items():
@@ -180,27 +182,27 @@ class LoaderData(Data):
             for done, (x, y) in enumerate(self._batches(split, 0, 0), 1):
                 if split == "test" and done == 1:
                     self._take_shapes_from(x, y)
-                marks[split] += _marks(x, len(y))
+                hashes[split] += _marks(x, len(y))
                 shapes.append([tensor.shape for tensor in tensor_list(x)])
                 batch_sizes.append(len(y))
                 label_marks = self._count_labels(y, labels[split])
-                digest.update(repr((split, marks[split][-len(y) :], label_marks)).encode())
+                digest.update(repr((split, hashes[split][-len(y) :], label_marks)).encode())
                 progress(f"Reading {split}", done, count)
-            if split != "train" and not self._repeats(split, marks[split]):
+            if split != "train" and not self._repeats(split, hashes[split]):
                 self.kept[split] = Spool(self._batches(split, 0, 0))
         for batch in self._unsampled():
-            tensor_marks = [mark_of(part.float().numpy().tobytes()) for part in tensor_list(batch)]
+            tensor_marks = [sample_hash(part.float().numpy().tobytes()) for part in tensor_list(batch)]
             digest.update(repr(tensor_marks).encode())
         self.fingerprint = _WHOLE_PASS + digest.hexdigest()[:20]
         self.dynamic_axes, self.largest = _varying_axes(shapes, batch_sizes)
-        self.notes += repeat_notes(marks)
-        self.sizes = {split: len(found) for split, found in marks.items()}
+        self.notes += repeat_notes(hashes)
+        self.sizes = {split: len(found) for split, found in hashes.items()}
         return labels
 
-    def _repeats(self, split: str, marks: list[int]) -> bool:
+    def _repeats(self, split: str, hashes: list[int]) -> bool:
         """Return whether a second pass gives the same samples, as it does not if they are augmented without a seed."""
         again = [mark for x, y in first_samples(self._batches(split, 0, 0), _READ_TWICE) for mark in _marks(x, len(y))]
-        return again == marks[: len(again)]
+        return again == hashes[: len(again)]
 
     def _name_of(self, split: str) -> str:
         """Return what a message calls the source of this split."""
@@ -298,7 +300,7 @@ class LoaderData(Data):
         return self._drawn("train", samples, seed, -1)
 
     def validation_sample(self, samples: int) -> Iterator[Batch]:
-        is_shuffled = "val" in self.cut and isinstance(self._loader("val"), DataLoader)
+        is_shuffled = "val" in self.derived_splits and isinstance(self._loader("val"), DataLoader)
         if samples >= self.sizes["val"] or is_shuffled:
             return super().validation_sample(samples)
         return self._drawn("val", samples, 0, 0)

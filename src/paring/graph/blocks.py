@@ -17,7 +17,7 @@ from paring.errors import ParingError, name_some
 from paring.graph.calls import copy_of, device_of, same_output
 from paring.graph.experts import separate_experts
 from paring.graph.trees import Call, first_tensor, map_tensors
-from paring.graph.weights import as_linear_layers, turned
+from paring.graph.weights import as_linear_layers, transposed_if_needed
 from paring.system.allocator import return_freed_memory
 
 _TRIAL_TOKENS = 4
@@ -71,7 +71,7 @@ def linear_layers(module: nn.Module, prefix: str = "") -> dict[str, nn.Linear]:
 def weight_of(module: nn.Module, name: str) -> Tensor:
     """Return a view of the named layer's weight as [outputs, inputs]."""
     layer = module.get_submodule(name)
-    return turned(layer, layer.get_parameter("weight"))
+    return transposed_if_needed(layer, layer.get_parameter("weight"))
 
 
 def macs_of(module: nn.Module) -> int:

@@ -29,7 +29,7 @@ def groups_of(layer: nn.Module) -> int:
     return int(getattr(layer, "groups", 1))
 
 
-def turned(layer: nn.Module, weight: Tensor) -> Tensor:
+def transposed_if_needed(layer: nn.Module, weight: Tensor) -> Tensor:
     """Convert a weight from the layer's own layout to the common one, or back. Only transposed layers differ."""
     if isinstance(layer, TurnedLinear):
         return weight.T

@@ -30,7 +30,7 @@ def describe_layers(model: nn.Module) -> list[LayerRow]:
     rows: list[LayerRow] = []
     for name in recipe.get("layers", layers):
         layer = layers[name]
-        if layer.twin is not None:
+        if layer.tied_to is not None:
             continue
         weight = layer.deployed().weight
         pattern = masks[name]["pattern"] if name in masks else None
@@ -79,7 +79,7 @@ def compressed_share(model: nn.Module) -> dict[str, float]:
     on a grid, `compressed` are either, and `zeros` are zero as the model runs.
     """
     model = uncompiled(model)
-    layers = {id(layer.parameter): layer for layer in compressed_layers(model).values() if layer.twin is None}
+    layers = {id(layer.parameter): layer for layer in compressed_layers(model).values() if layer.tied_to is None}
     total = 0
     counts = dict.fromkeys(("pruned", "quantized", "compressed", "zeros"), 0)
     for weight in weights_of(model).values():
@@ -107,7 +107,7 @@ def clipped_shares(model: nn.Module, inputs: Inputs) -> dict[str, float]:
     shares: dict[str, float] = {}
 
     def count(name: str, quantizer: ActivationQuantizer, args: tuple[Tensor], output: object) -> None:
-        x = quantizer.within(quantizer.unrounded(args[0]))
+        x = quantizer.clamped(quantizer.unrounded(args[0]))
         widest = max(map(abs, quantizer.bounds)) * quantizer.scale(x)
         shares[name] = float((x.abs() > 2 * widest).float().mean())
 

@@ -208,7 +208,7 @@ def install_layers(model: nn.Module, entries: dict[str, LayerEntry]) -> None:
     for layer in sorted(layers, key=lambda layer: isinstance(layer, TABLES)):  # so that a tied embedding comes second
         holder = first_holder.setdefault(id(layer.parameter), layer)
         if holder is not layer:
-            layer.link("twin", holder)
+            layer.link("tied_to", holder)
     avoid_fused_encoders(model)
     recipe_of(model)["layers"] = entries
 
@@ -266,7 +266,7 @@ def _layer_entries(model: nn.Module, example: Inputs | None) -> dict[str, LayerE
     return {name: {"exposed": name in read} for name in order}
 
 
-def adopt(model: nn.Module, example_input: Inputs | None = None) -> NamedLayers:
+def make_compressible(model: nn.Module, example_input: Inputs | None = None) -> NamedLayers:
     """Give slots to every layer that can have them, once, and return those layers.
 
     With `example_input` they come in the order in which they run, and unused ones are left out.

@@ -14,7 +14,7 @@ from paring import migrations
 from paring.formats.integers import MIN_SCALE, fake_quantize, round_through
 from paring.graph.layouts import needs_plain_layout
 from paring.graph.recomputation import repeatable
-from paring.graph.weights import WEIGHTED, channel_axis, groups_of, turned
+from paring.graph.weights import WEIGHTED, channel_axis, groups_of, transposed_if_needed
 from paring.layers.computed import advance, computed_weight, originals_of, source_of
 from paring.layers.norm import FoldedBatchNorm, norm_scale, norm_shift
 from paring.layers.quantizers.gates import along_channels
@@ -69,7 +69,7 @@ class CompressedLayer(nn.Module):
     # Registered elsewhere in the model, and set with `link`.
     norm: FoldedBatchNorm | None = None
     input_quantizer: ActivationQuantizer | None = None
-    twin: "CompressedLayer | None" = None
+    tied_to: "CompressedLayer | None" = None
     """An earlier layer with the same weight, which holds the mask of both."""
 
     def open_slots(self) -> None:
@@ -96,9 +96,9 @@ class CompressedLayer(nn.Module):
         return self.weight_name not in self.holder._parameters
 
     @property
-    def fittable(self) -> bool:
+    def can_be_refitted(self) -> bool:
         """Return whether a solver can see the layer's inputs, and give it another weight."""
-        return isinstance(self, WEIGHTED) and not (self.exposed or self.computed or self.twin)
+        return isinstance(self, WEIGHTED) and not (self.exposed or self.computed or self.tied_to)
 
     @property
     def parameter(self) -> nn.Parameter:
@@ -110,7 +110,7 @@ class CompressedLayer(nn.Module):
     @property
     def raw_weight(self) -> Tensor:
         """Return the weight before any slot acts, as [outputs, inputs of one group, *kernel]."""
-        return turned(self, computed_weight(self) if self.computed else self.parameter)
+        return transposed_if_needed(self, computed_weight(self) if self.computed else self.parameter)
 
     @property
     def raw_bias(self) -> nn.Parameter | None:
@@ -119,22 +119,22 @@ class CompressedLayer(nn.Module):
     def write(self, weight: Tensor) -> None:
         """Overwrite the parameter with `weight`, which is laid out as `raw_weight` is."""
         assert not self.computed
-        self.parameter.copy_(turned(self, weight))
+        self.parameter.copy_(transposed_if_needed(self, weight))
 
     @property
     def live_mask(self) -> Tensor | None:
         """Return the mask that applies: the layer's own, or that of its twin."""
-        return self.mask if self.twin is None else self.twin.mask
+        return self.mask if self.tied_to is None else self.tied_to.mask
 
     def visible_weight(self) -> Any:
         """Return what other code gets when it reads the layer's weight attribute."""
         if self.computed and not self.exposed:
-            return turned(self, self.masked_weight())
+            return transposed_if_needed(self, self.masked_weight())
         raw: Any = self.parameter if self.computed else self.holder.__getattr__(self.weight_name)
         if not self.exposed or isinstance(raw, fx.Proxy):  # as it is while torch.fx traces
             return raw
         with repeatable(raw, self.weight_quantizer):
-            return turned(self, self.deployed(observe=True).weight).to(raw.dtype)
+            return transposed_if_needed(self, self.deployed(observe=True).weight).to(raw.dtype)
 
     def assign_weight(self, weight: Tensor) -> None:
         """Pass an assigned weight on to its parametrization, if it has one.
@@ -330,7 +330,9 @@ class _Transposed(_Called, _ConvTransposeNd):
 
     def operate(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation
-        output: Tensor = getattr(F, f"conv_transpose{len(self.kernel_size)}d")(x, turned(self, weight), bias, *settings)
+        output: Tensor = getattr(F, f"conv_transpose{len(self.kernel_size)}d")(
+            x, transposed_if_needed(self, weight), bias, *settings
+        )
         return output
 
 
@@ -372,7 +374,7 @@ class _Table(_Called):
     def _run(self, x: Tensor) -> Tensor:
         """Look the rows up, and round only those where each has a scale of its own."""
         grid = self.weight_quantizer
-        if self.twin is not None or type(grid) is not Quantizer or not grid.channels or not grid.active:
+        if self.tied_to is not None or type(grid) is not Quantizer or not grid.channels or not grid.active:
             return super()._run(x)
         rows = self.operate(x.flatten(), self.masked_weight(), None)
         scale = grid.scale(rows) if grid.rule == "abs_max" else F.embedding(x.flatten(), grid.scale()[:, None])[:, 0]
@@ -380,9 +382,9 @@ class _Table(_Called):
         return rounded.to(self.parameter.dtype).reshape(*x.shape, self.embedding_dim)
 
     def deployed(self, *, observe: bool = False) -> Deployed:
-        if self.twin is None:
+        if self.tied_to is None:
             return super().deployed(observe=observe)
-        return self.twin.deployed(observe=observe)._replace(bias=None, bias_scale=None)
+        return self.tied_to.deployed(observe=observe)._replace(bias=None, bias_scale=None)
 
 
 class CompressedEmbedding(_Table, nn.Embedding):
@@ -470,6 +472,13 @@ def layer_at(model: nn.Module, name: str) -> CompressedLayer:
     layer = model.get_submodule(name)
     assert isinstance(layer, CompressedLayer)
     return layer
+
+
+def refittable_layers(model: nn.Module) -> dict[str, CompressedLayer]:
+    """Return the layers whose weight a solver may replace: those that can be refitted, and to which none is tied."""
+    layers = compressed_layers(model)
+    shared = {layer.tied_to for layer in layers.values()}
+    return {name: layer for name, layer in layers.items() if layer.can_be_refitted and layer not in shared}
 
 
 def compressed_layers(model: nn.Module) -> NamedLayers:

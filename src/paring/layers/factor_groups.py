@@ -22,7 +22,7 @@ from paring.graph.calls import arguments, evaluating, same_output
 from paring.graph.hooks import has_hooks
 from paring.graph.inputs import Inputs
 from paring.graph.traces import consumers, first_input, kind_of, module_of
-from paring.layers.compressed import CompressedLayer, compressed_layers
+from paring.layers.compressed import CompressedLayer, refittable_layers
 from paring.layers.norm import FoldedBatchNorm, has_tail
 from paring.layers.placement import Tensors
 from paring.layers.quantizers.gates import GATES, along_channels
@@ -201,8 +201,7 @@ def factor_groups(
     with evaluating(model):
         trial.run(*arguments(model, example), enable_io_processing=False)
     calls = Counter(module_of(model, node) for node in graph.nodes)
-    shared = {layer.twin for layer in compressed_layers(model).values()}
-    own = {layer for layer in absorbing if layer.fittable and calls[layer] == 1 and layer not in shared}
+    own = {layer for layer in refittable_layers(model).values() if layer in absorbing and calls[layer] == 1}
     finder = _Finder(model, plan, own, trial.shapes, trial.commuting)
     groups = map(finder.described, finder.connected())
     return [group for group in groups if group is not None and group["channels"] > 1]

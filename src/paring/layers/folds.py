@@ -15,7 +15,7 @@ from paring.graph.loaders import model_inputs
 from paring.graph.traces import UntraceableError, module_of, sole_consumer, trace
 from paring.graph.trees import first_tensor
 from paring.graph.weights import WEIGHTED
-from paring.layers.adoption import adopt, uncompiled
+from paring.layers.adoption import make_compressible, uncompiled
 from paring.layers.compressed import CompressedLayer, layer_at
 from paring.layers.norm import FoldedBatchNorm, is_foldable, is_frozen_norm
 from paring.layers.recipe import FoldEntry, NormPairs, note_skipped, recipe_of, skipped_by
@@ -101,7 +101,7 @@ def fold_bn(
     recipe = recipe_of(model)
     if "fold" in recipe or "quant" in recipe:
         raise ParingError("call fold_bn once, and before quantize: the ranges depend on the folded weights")
-    layers = adopt(model, example_input)
+    layers = make_compressible(model, example_input)
     modules = dict(model.named_modules())
     for conv, norm in (pairs or {}).items():
         if not _can_pair(layers.get(conv), modules.get(norm)):

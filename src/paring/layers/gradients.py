@@ -12,7 +12,7 @@ from paring.errors import ParingError
 from paring.graph.calls import call, copy_of, device_of
 from paring.graph.inputs import Inputs
 from paring.graph.trees import NamedTensors, first_tensor, has_rows, map_tensors
-from paring.graph.weights import turned
+from paring.graph.weights import transposed_if_needed
 from paring.layers.compressed import NamedLayers, compressed_layers
 from paring.layers.grids import quantizers_of
 from paring.layers.masks import Layers
@@ -53,7 +53,10 @@ def _in_float(model: nn.Module, layers: Layers) -> tuple[nn.Module, NamedLayers]
 def _gradients(value: Tensor, layers: Layers) -> NamedTensors:
     """Return the gradient of `value` for each layer's weight, laid out as `raw_weight` is."""
     found = torch.autograd.grad(value, [layer.parameter for layer in layers.values()], materialize_grads=True)
-    return {name: turned(layer, gradient) for (name, layer), gradient in zip(layers.items(), found, strict=True)}
+    return {
+        name: transposed_if_needed(layer, gradient)
+        for (name, layer), gradient in zip(layers.items(), found, strict=True)
+    }
 
 
 def _one_by_one(batches: Iterable[tuple[Inputs, Any]]) -> Iterator[tuple[Inputs, Any]]:

@@ -20,7 +20,7 @@ from paring.graph.traces import UntraceableError, is_leaf, trace
 from paring.graph.trees import Call
 from paring.graph.weights import TABLES, WEIGHTED
 from paring.graph.writes import follow_writes
-from paring.layers.adoption import adopt, uncompiled
+from paring.layers.adoption import make_compressible, uncompiled
 from paring.layers.compressed import CompressedLayer, NamedLayers, layer_at
 from paring.layers.coverage import warn_if_missed
 from paring.layers.factor_groups import factor_groups
@@ -283,11 +283,11 @@ def quantizable_layers(
 
     A tied embedding is not among them: it takes the weight of the layer that it is tied to, grid and all.
     """
-    layers = adopt(model)
+    layers = make_compressible(model)
     chosen = select(model, layers, "quant", exclude=exclude, layer_types=layer_types)
     if TARGETS[runtime].products_only:
         chosen = _products(model, chosen)
-    tied = {name: m.twin for name, m in layers.items() if isinstance(m, TABLES) and m.twin is not None}
+    tied = {name: m.tied_to for name, m in layers.items() if isinstance(m, TABLES) and m.tied_to is not None}
     spared = [holder for name, holder in tied.items() if name not in chosen]
     result = {}
     for name, layer in chosen.items():
@@ -302,7 +302,7 @@ def _with_rounded_inputs(model: nn.Module, layers: NamedLayers, example: Inputs 
     """Return those of `layers` whose input a quantizer can reach. An embedding's input is no activation."""
     attentions = _attention_layers(layers)
     # Without an example, an untraceable model has every weight exposed as a precaution.
-    all_exposed = example is None and all(layer.exposed for layer in adopt(model).values())
+    all_exposed = example is None and all(layer.exposed for layer in make_compressible(model).values())
     result = {}
     for name, layer in layers.items():
         if isinstance(layer, TABLES):
@@ -321,18 +321,18 @@ def _smoothable(model: nn.Module, layers: NamedLayers, example: Inputs, runtime:
     that quantizes products alone they are also the convs: each rounds its own input, and a factor is part of that.
     """
     attentions = _attention_layers(layers)
-    shared = {layer.twin for layer in adopt(model).values()}
+    shared = {layer.tied_to for layer in make_compressible(model).values()}
     linear = [
         name
         for name, layer in layers.items()
         if (name in attentions or (isinstance(layer, nn.Linear) and not layer.exposed))
-        and not (layer.norm or layer.twin or layer in shared)
+        and not (layer.norm or layer.tied_to or layer in shared)
     ]
     shapes = output_shapes(model, example, map(model.get_submodule, linear))
     has_tokens = attentions or any(len(shape) > 2 for _, shape in shapes)
     smoothed = linear if has_tokens else []
     if runtime.products_only:
-        smoothed += [name for name, layer in layers.items() if isinstance(layer, _ConvNd) and layer.fittable]
+        smoothed += [name for name, layer in layers.items() if isinstance(layer, _ConvNd) and layer.can_be_refitted]
     return smoothed
 
 
@@ -387,7 +387,7 @@ def quantize(
     model = uncompiled(model)
     if "quant" in recipe_of(model):
         raise ParingError("this model is quantized already")
-    adopt(model, example_input)
+    make_compressible(model, example_input)
     keep_zeros(model)
     bits = layer_bits(model, weight_bits, activation_bits, scheme.overrides)
     layers = quantizable_layers(model, exclude, quantizable_layer_type, runtime)

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from paring.errors import name_some, warn
 from paring.formats.nm import Pattern, find_pattern
 from paring.formats.unstructured import calculate_density, has_pruned_zeros
-from paring.graph.weights import TABLES, turned
-from paring.layers.adoption import adopt, uncompiled
+from paring.graph.weights import TABLES, transposed_if_needed
+from paring.layers.adoption import make_compressible, uncompiled
 from paring.layers.compressed import CompressedLayer, compressed_layers, layer_at
 from paring.layers.coverage import warn_if_missed
 from paring.layers.recipe import MaskEntry, note_fallback, recipe_of
@@ -31,7 +31,7 @@ def install_masks(model: nn.Module, entries: Entries) -> None:
         elif "earlier_mask" not in layer._buffers:
             layer.register_buffer("earlier_mask", layer.mask.clone())
         for module in compressed_layers(model).values():
-            if layer in (module, module.twin):
+            if layer in (module, module.tied_to):
                 module.straight_through = entry["straight_through"]
     recipe_of(model).setdefault("masks", {}).update(entries)
 
@@ -81,7 +81,7 @@ def set_mask(layer: CompressedLayer, mask: Tensor) -> None:
     if earlier is not None:
         layer.mask &= earlier
     if not layer.straight_through and not layer.computed:
-        layer.parameter.masked_fill_(~turned(layer, layer.mask), 0)
+        layer.parameter.masked_fill_(~transposed_if_needed(layer, layer.mask), 0)
 
 
 @torch.no_grad()
@@ -97,9 +97,9 @@ def keep_zeros(model: nn.Module, keep: bool = True) -> None:
     if "masks" in recipe or not recipe.get("keep_zeros", True):
         return
     pruned = {}
-    for name, layer in adopt(model).items():
+    for name, layer in make_compressible(model).items():
         has_other_zeros = name in recipe.get("rounded", ()) or isinstance(layer, TABLES)  # from rounding, or padding
-        if not layer.twin and not has_other_zeros and has_pruned_zeros(layer.raw_weight):
+        if not layer.tied_to and not has_other_zeros and has_pruned_zeros(layer.raw_weight):
             pruned[name] = layer
     if all(calculate_density(layer.raw_weight) > 1 - _CLEARLY_PRUNED for layer in pruned.values()):
         return

@@ -7,7 +7,7 @@ from paring.errors import NoPlainWeightsError
 from paring.graph.calls import copy_of, probe, same_output
 from paring.graph.inputs import Inputs
 from paring.graph.trees import NamedTensors
-from paring.graph.weights import turned
+from paring.graph.weights import transposed_if_needed
 from paring.layers.compressed import CompressedLayer, compressed_layers, per_row
 from paring.layers.computed import computed_weight, state_giving
 from paring.layers.folds import find_pairs, install_folds
@@ -37,7 +37,7 @@ def _plain_weight(layer: CompressedLayer) -> Tensor:
     if deployed.weight_scale is not None:
         gain = torch.ones(()) if layer.norm is None else per_row(norm_scale(layer.norm), weight)
         weight = torch.where(gain != 0, deployed.weight / gain, weight)
-    return turned(layer, weight).to(layer.parameter.dtype) + 0.0  # -0.0 would zip worse
+    return transposed_if_needed(layer, weight).to(layer.parameter.dtype) + 0.0  # -0.0 would zip worse
 
 
 @torch.no_grad()

@@ -14,7 +14,7 @@ from paring.graph.inputs import Inputs
 from paring.graph.loaders import model_inputs, reading_of
 from paring.graph.trees import NamedTensors
 from paring.graph.weights import TABLES
-from paring.layers.adoption import adopt, uncompiled
+from paring.layers.adoption import make_compressible, uncompiled
 from paring.layers.compressed import CompressedLayer, NamedLayers, masked_layers
 from paring.layers.computed import originals_of
 from paring.layers.coverage import UNMAPPED, WantedSparsity, warn_if_off_target
@@ -36,7 +36,7 @@ def prunable_layers(
     example_input: Inputs | None = None,
 ) -> NamedLayers:
     """Return the layers to prune, with a shared weight listed once. The others are noted as skipped."""
-    layers = adopt(model, example_input)
+    layers = make_compressible(model, example_input)
     chosen = select(model, layers, "prune", exclude=exclude, layer_types=layer_types)
     for name in [name for name, layer in chosen.items() if isinstance(layer, TABLES) and layer_types is None]:
         note_skipped(model, name, "prune", "an embedding is pruned only if layer_types names it")
@@ -51,7 +51,7 @@ def prunable_layers(
         elif other is not None:
             kind = "embedding" if isinstance(layers[other], TABLES) else "excluded layer"
             note_skipped(model, name, "prune", f"it shares its weight with an {kind}")
-        elif layer.twin is None:
+        elif layer.tied_to is None:
             result[name] = layer
     if not result:
         raise nothing_to_do(model, "prune")

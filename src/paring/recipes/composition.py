@@ -64,7 +64,7 @@ class Request:
         return flags
 
 
-def own_folder(request: Request) -> Path | None:
+def prepare_config_folder(request: Request) -> Path | None:
     """Return the folder of the user's configs. Put those of its folders that have Python files on Python's path."""
     if request.config_dir is None:
         return None
@@ -100,7 +100,7 @@ def hydra_for(request: Request) -> Iterator[Hydra]:
     OmegaConf.register_new_resolver("paring_job", job_folder_name, replace=True)
     GlobalHydra.instance().clear()
     try:
-        folder = own_folder(request)
+        folder = prepare_config_folder(request)
         import_plugins(plugins_named(request.overrides))  # the other overrides may choose what they register
         yield new_hydra(folder, own_main=bool(request.config_name))
     except RecursionError:
@@ -180,7 +180,7 @@ def typed_keys(request: Request, overrides: Overrides) -> set[str]:
         typed |= {f"{override.key_or_group}.{key}" for key in cast(PlainData, override.value())}
     if request.config_dir is not None or typed & {"experiment", "sweeps"}:
         hydra = GlobalHydra.instance().hydra  # which a launcher's worker lacks
-        hydra = hydra or new_hydra(own_folder(request), own_main=bool(request.config_name))
+        hydra = hydra or new_hydra(prepare_config_folder(request), own_main=bool(request.config_name))
         typed |= keys_in_own_files(hydra, request.config_name or "config", prepared(hydra, own))
     return typed
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from paring.config.words import Overrides, key_of
 from paring.reports.redaction import redact_override, secret_digest
 from paring.run.storage.records import is_free
-from paring.run.storage.sharing import shared_overrides
+from paring.run.storage.sharing import redacted_overrides
 
 _READABLE_LETTERS = 56
 
@@ -43,5 +43,5 @@ def job_folder_name(overrides: Overrides, sweep: str | None = None) -> str:
     earlier = [] if sweep is None else sorted(Path(sweep).glob(f"*_{digest}/run.json"))
     if earlier:
         return earlier[0].parent.name
-    readable = _readable(_of_recipe(shared_overrides(overrides)))
+    readable = _readable(_of_recipe(redacted_overrides(overrides)))
     return f"{readable[:_READABLE_LETTERS]}_{digest}".lstrip("_.")

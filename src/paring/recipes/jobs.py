@@ -16,7 +16,7 @@ from paring.records.searches import LATE
 from paring.run.processes.children import spawn
 from paring.run.processes.process import Interrupted, cores
 from paring.run.storage.records import Record
-from paring.run.storage.sharing import shared_dump
+from paring.run.storage.sharing import redacted_dump
 from paring.system.files import read_text, write_text
 from paring.system.manifest import Manifest
 
@@ -82,4 +82,4 @@ def remove_credentials(dump: Path) -> None:
     """Remove credentials from the copy of the config that Hydra writes just before the first job."""
     with suppress(OSError, yaml.YAMLError, ParingError):
         Manifest(dump.parent).adopt([dump.name])
-        write_text(dump, yaml.safe_dump(shared_dump(yaml.safe_load(read_text(dump)))))
+        write_text(dump, yaml.safe_dump(redacted_dump(yaml.safe_load(read_text(dump)))))

@@ -20,9 +20,9 @@ from paring.reports.terminal import say
 from paring.run.launch import run_job
 from paring.run.storage.commands import CALL_AGAIN
 from paring.run.storage.records import Record
-from paring.run.storage.sharing import shared_overrides
+from paring.run.storage.sharing import redacted_overrides
 
-_OF_A_STEP = (*GROUPS, "optim", "trainer", "calibration", "checkpoint", "data.tuning_batch_size")
+_PER_STEP_KEYS = (*GROUPS, "optim", "trainer", "calibration", "checkpoint", "data.tuning_batch_size")
 _MOST_STEPS = 1000
 
 
@@ -37,7 +37,7 @@ def _steps_in(text: str) -> list[list[str]]:
             f'steps must be a list of up to {_MOST_STEPS:,} recipes, as in \'steps=["shrink=channels","quant=qat"]\''
         )
     for key in map(key_of, chain(*steps)):
-        if not any(f"{key}.".startswith(f"{own}.") for own in _OF_A_STEP):
+        if not any(f"{key}.".startswith(f"{own}.") for own in _PER_STEP_KEYS):
             raise ParingError(f"all steps share {key}, so set it outside steps")
     return steps
 
@@ -49,8 +49,8 @@ def step_record(hydra: Hydra, request: Request, steps: Sequence[Overrides], star
     composed = compose(hydra, own)
     record = record_of(own, composed, composed.hydra, among_others=True)
     if len(steps) > 1:
-        shared = shared_overrides(without(request.overrides, "hydra*"), record.config)
-        recipes = [" ".join(shlex.quote(w) if " " in w else w for w in shared_overrides(step)) for step in steps]
+        shared = redacted_overrides(without(request.overrides, "hydra*"), record.config)
+        recipes = [" ".join(shlex.quote(w) if " " in w else w for w in redacted_overrides(step)) for step in steps]
         record.step = len(steps) - 1
         record.from_dense = [*shared, f"steps={json.dumps(recipes)}"]
     return record

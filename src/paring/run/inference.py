@@ -125,7 +125,7 @@ def own_test_split(file: ShippedFile, asked: DataConfig) -> Iterable[Batch] | No
         return None
     if data.fingerprint == summary["identity"]["data"]:
         return data.evaluation("test")
-    if not moved and "test" in data.cut:
+    if not moved and "test" in data.derived_splits:
         raise ParingError(
             f"{root} has changed since the run set its test samples aside, so they cannot be told from those that it "
             "trained on; give a folder of test samples alone"
@@ -175,5 +175,5 @@ def as_the_run_did(file: ShippedFile, words: Sequence[str], plugins: Sequence[st
     else:
         scorer = scorer_for(file.task_with(record.config.task.metric), file.classes)
     is_new = data.fingerprint != section["input"]["fingerprint"]
-    splits = ("test", "val", "train") if is_new and "test" in data.cut else ("test",)
+    splits = ("test", "val", "train") if is_new and "test" in data.derived_splits else ("test",)
     return scorer, (batch for split in splits for batch in data.evaluation(split))

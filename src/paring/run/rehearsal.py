@@ -14,7 +14,7 @@ from paring.config.plugins import methods_in
 from paring.errors import HopelessError, NothingScoredError, ParingError, ParingWarning
 from paring.graph.calls import copy_of
 from paring.graph.statelessness import require_stateless
-from paring.layers.adoption import adopt
+from paring.layers.adoption import make_compressible
 from paring.layers.macs import layer_macs
 from paring.reports.terminal import Bars
 from paring.run.context import RunContext
@@ -56,7 +56,7 @@ def _compressed_quickly(run: RunContext, model: nn.Module) -> RunContext:
         cheap[method.group] = {"kind": "none"} if method.rehearsal is None else own.changed(**method.rehearsal)
     run = replace(run.with_config(**cheap), bars=Bars(enabled=False))
     context = context_for(run)
-    adopt(model, context.example)
+    make_compressible(model, context.example)
     context.on_finding = lambda name: None
     methods = build_methods(run.config)
     begin(methods, model, context)

@@ -32,7 +32,7 @@ from paring.graph.calls import probe
 from paring.graph.inputs import Inputs
 from paring.graph.layouts import faster_layout
 from paring.graph.trees import NamedTensors
-from paring.layers.adoption import adopt
+from paring.layers.adoption import make_compressible
 from paring.layers.checkpoints import (
     Checkpoint,
     InputRecord,
@@ -124,7 +124,7 @@ def _start(run: RunContext, *, is_trial: bool) -> Checkpoint:
     context = context_for(run)
     context.weight_bytes = partial(bytes_for_weights, run, extras["dense"])
     faster_layout(model, data.example)
-    adopt(model, context.example)
+    make_compressible(model, context.example)
     keep_zeros(model, config.keep_zeros)
     seed_everything(config.seed, "start")
     began = time.perf_counter()

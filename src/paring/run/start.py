@@ -10,7 +10,7 @@ from paring.config.schema import Config
 from paring.data.batches import Data
 from paring.errors import HopelessError, ParingError, name_some, warn
 from paring.graph.states import assign_state
-from paring.layers.adoption import adopt
+from paring.layers.adoption import make_compressible
 from paring.layers.checkpoints import Checkpoint, InputRecord, PackedModel, ParingSection, packed
 from paring.layers.compressed import masked_layers
 from paring.layers.masks import install_masks, keep_zeros, set_mask
@@ -59,7 +59,7 @@ def _model_of_earlier_run(run: RunContext, checkpoint: Checkpoint) -> nn.Module:
     masks = masked_layers(earlier)
     model = with_cuts(run.build(False).float(), recipe.get("channels", []))
     assign_state(model, plain_state(earlier))
-    layers = adopt(model, next(run.data.evaluation("val"))[0])
+    layers = make_compressible(model, next(run.data.evaluation("val"))[0])
     keep_zeros(model, False)  # the masks tell its zeros from those of rounding
     if config.keep_zeros and masks:
         entries = recipe["masks"]

@@ -21,7 +21,7 @@ from paring.reports.terminal import Bars, say
 from paring.run.storage.commands import CALL_AGAIN
 from paring.run.storage.folder import LOCK_SECONDS, locked
 from paring.run.storage.records import Record
-from paring.run.storage.sharing import shared_overrides
+from paring.run.storage.sharing import redacted_overrides
 from paring.search.recipes import Space, fixed_keys, users_methods
 
 
@@ -42,7 +42,7 @@ def _data_overrides(record: Record, path: Path, typed: Collection[str]) -> list[
     from paring.tasks.choice import load_data
 
     data = load_data(config, Bars(enabled=config.trainer.enable_progress_bar))
-    if data.cut != {"val"} or (config.weights is None and not keeps_head(config, data.classes)):
+    if data.derived_splits != {"val"} or (config.weights is None and not keeps_head(config, data.classes)):
         return []
     say("The model may have been trained on train, so half of the test split validates, and only the rest is tested.")
     return ["data.val_from=test"]
@@ -98,7 +98,7 @@ def run_search(request: Request, source: Any = None) -> Path:
         if record.config.search.goal == "size" and not target_of(record.config).weights_only:
             base.append("export.smallest=true")
         each = replace(request, command="train", overrides=[*base, f"threads={record.threads}"])
-        shown = shared_overrides([word for word in words if key_of(word) != "hydra.run.dir"], record.config)
+        shown = redacted_overrides([word for word in words if key_of(word) != "hydra.run.dir"], record.config)
         command = shlex.join(["paring", "search", *request.flags, *shown, path_override("hydra.run.dir", path)])
         command = CALL_AGAIN.format(str(path)) if source else command
         slots = 1 if source else record.config.search.parallel or jobs_at_once(launcher)

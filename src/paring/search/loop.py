@@ -90,7 +90,7 @@ class Loop:
         self.search["dense"] = figures | {"seconds": time.time() - self.log.mark}
         run = self.evaluator.run
         was_given = self.config.weights is not None or self.config.model.kind == "given"
-        may_know_val = "val" in run.data.cut and not run.imitates and not self.in_one_shot
+        may_know_val = "val" in run.data.derived_splits and not run.imitates and not self.in_one_shot
         if may_know_val and (was_given or keeps_head(self.config, run.data.classes)):
             self.search["val_may_be_learned"] = True
             warn(MAY_BE_LEARNED)

@@ -25,7 +25,7 @@ from paring.graph.inputs import Inputs
 from paring.graph.layouts import faster_layout
 from paring.graph.trees import first_tensor
 from paring.graph.weights import WEIGHTED
-from paring.layers.adoption import adopt
+from paring.layers.adoption import make_compressible
 from paring.layers.compressed import compressed_layers
 from paring.layers.folds import reestimate_bn
 from paring.layers.grids import quantize
@@ -171,7 +171,7 @@ def _learning_rate(config: Config, dense: nn.Module) -> float:
 
 def _round_to(dense: nn.Module, goal: str) -> int:
     """Return the multiple to which cut widths are rounded, for the sake of the kernels' vectors."""
-    widths = sorted(len(layer.raw_weight) for layer in adopt(dense).values())
+    widths = sorted(len(layer.raw_weight) for layer in make_compressible(dense).values())
     if goal == "latency" and widths[len(widths) // 2] >= 64:
         return 16
     return 8 if widths[-1] > 32 else 4
@@ -187,7 +187,7 @@ class _Survey:
         self.batches = [inputs for inputs, _ in data.calibration(config.seed, min(SAMPLES, config.calibration.samples))]
         self.few = self.batches[: math.ceil(_JUDGED_SAMPLES / len(first_tensor(self.batches[0])))]
         self.example = self.few[0][:2] if isinstance(self.few[0], Tensor) else self.few[0]
-        adopt(dense, self.example)
+        make_compressible(dense, self.example)
         self.timed_batch = run.sample(dense, config.export.latency_batch)
         self.dense_cost = _cost(dense, self.timed_batch, space.goal)
         self.expected = self._outputs(dense)

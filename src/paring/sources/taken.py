@@ -25,7 +25,7 @@ from paring.system.progress import Progress
 def loader_data(loaders: Loaders, progress: Progress, labels: LabelForm, reading: Reading) -> Data:
     """Return the data of a caller's loaders, whose batches `reading` takes apart."""
     data = LoaderData(loaders, progress=progress, labels=labels, reading=reading)
-    data.cut = loaders.cut
+    data.derived_splits = loaders.derived_splits
     data.preprocessing = {"defined_by": "the caller"}
     return data
 
@@ -43,7 +43,7 @@ def take_batches(objects: Objects, settings: DataConfig, progress: Progress, lab
     paths = list(tensors_in(by_name(objects.model, first.inputs)))
     if paths != [("x",)] and all(len(path) == 1 for path in paths) and not isinstance(first.inputs, dict):
         data.input_names = [str(path[0]) for path in paths]
-    if "test" in data.cut and labels != "none":
+    if "test" in data.derived_splits and labels != "none":
         data.notes.append(
             "The test samples were set aside from `data`. If the model was trained on them, both scores read too "
             "high; pass samples that it has not seen as `test`."

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from paring.formats.nm import check_sparsity
 from paring.graph.trees import NamedTensors
-from paring.graph.weights import turned
+from paring.graph.weights import transposed_if_needed
 from paring.layers.compressed import CompressedLayer, CompressedMatrix, compressed_layers, masked_layers
 from paring.layers.recipe import child_path, recipe_of
 
@@ -35,7 +35,7 @@ def _stored_nonzeros(stored: NamedTensors, name: str, layer: CompressedLayer) ->
     if f"{key}.T" in stored:
         return stored[f"{key}.T"].T
     expected = (layer.deployed().weight != 0).cpu()
-    layouts = [expected, turned(layer, expected), expected.mT]
+    layouts = [expected, transposed_if_needed(layer, expected), expected.mT]
     if any(found.equal(layout) for found in stored.values() for layout in layouts):
         return expected
     # ONNX orders a recurrent layer's gates otherwise, and joins its two directions. An attention's weight may be split.
@@ -60,7 +60,7 @@ def stored_sparsity(model: nn.Module, stored: NamedTensors) -> float:
     """Return the share of zeros in the file, among the weights that pruning targets; among all if there is no mask."""
     layers = masked_layers(model)
     if not layers:
-        layers = {name: layer for name, layer in compressed_layers(model).items() if layer.twin is None}
+        layers = {name: layer for name, layer in compressed_layers(model).items() if layer.tied_to is None}
     found = [_stored_nonzeros(stored, name, layer) for name, layer in layers.items()]
     zeros = sum(int((~nonzero).sum()) for nonzero in found if nonzero is not None)
     return zeros / max(sum(layer.raw_weight.numel() for layer in layers.values()), 1)

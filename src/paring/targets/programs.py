@@ -15,8 +15,8 @@ from paring.errors import ParingError, first_line
 from paring.graph.axes import BATCH, Axes, add_axes, batch_axes, output_names, parameter_names
 from paring.graph.calls import call, copy_of, evaluating, placed, probe
 from paring.graph.trees import Call, in_float32, map_tensors, tensor_list, tensors_in
-from paring.layers.adoption import adopt, uncompiled
-from paring.layers.compressed import compressed_layers, masked_layers
+from paring.layers.adoption import make_compressible, uncompiled
+from paring.layers.compressed import refittable_layers
 from paring.layers.grids import quantizers_of
 from paring.layers.recipe import runtime_of
 from paring.targets.graphs import Graph, Sizes
@@ -182,7 +182,7 @@ class Source:
         self.model = model = copy_of(uncompiled(graph.model)).cpu().float().eval()
         example = in_float32(placed(model, graph.example))
         self.axes = batch_axes(model, example)
-        adopt(model, self.two_samples())
+        make_compressible(model, self.two_samples())
         if not all(quantizer.active or quantizer.floating for quantizer in quantizers_of(model)):
             raise ParingError("the quantizers are not calibrated yet: call paring.calibrate, or let quant=ptq finish")
         outputs = probe(model, self.two_samples())
@@ -215,9 +215,8 @@ def export_program(graph: Graph) -> tuple[torch.export.ExportedProgram, list[str
     Pruned weights are zeros in it, and it rounds as training does, in float.
     """
     source = Source(graph)
-    for layer in masked_layers(source.model).values():
-        is_tied = any(other.twin is layer for other in compressed_layers(source.model).values())
-        if layer.fittable and not is_tied:
+    for layer in refittable_layers(source.model).values():  # any other weight is read through its mask
+        if layer.mask is not None:
             with torch.no_grad():
                 layer.write(layer.masked_weight())
             layer.mask = None

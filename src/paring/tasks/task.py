@@ -125,7 +125,7 @@ class TaskHandler:
 
     def graphs(self, config: Config, data: Data, model: nn.Module, options: ExportOptions) -> Graphs:
         """Return the model as named graphs, each with an example. A target writes a file for each."""
-        return {"model": Graph(model, self.resized(model, data.traced, 1), options)}
+        return {"model": Graph(model, self.resized(model, data.tracing_input, 1), options)}
 
     answer: Answer = staticmethod(only_graph)
     """Gives the model's output for a batch, from a runner for each of those graphs."""
@@ -153,7 +153,7 @@ class TaskHandler:
 
     # `paring eval`
 
-    def needs_run(self, file: ShippedFile, words: Sequence[str]) -> bool:
+    def needs_run_folder(self, file: ShippedFile, words: Sequence[str]) -> bool:
         """Return whether scoring the file needs its run's settings, and perhaps its dense model."""
         return self.reads_own_files
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from paring.calibration.blockwise.layer_fits import LayerStats, Pruning, Rounding
 from paring.calibration.blockwise.tuning import Tunable, token_weights, tune
 from paring.calibration.blockwise.wiring import Wiring, watch, wiring_of
-from paring.calibration.blockwise.work import FitSettings, Outcome, Result, Work, weight_in
+from paring.calibration.blockwise.work import FitSettings, Outcome, Result, Work, dequantized
 from paring.calibration.moments import Moments
 from paring.errors import ParingError
 from paring.formats.coded import Coded
@@ -32,7 +32,7 @@ def assign(block: Block, results: Mapping[str, Result]) -> None:
     parameters = dict(block.inner.named_parameters())
     for name, result in results.items():
         target = parameters[name] if name in parameters else weight_of(block.inner, name)
-        target.copy_(weight_in(result))
+        target.copy_(dequantized(result))
 
 
 def _routed_stats(

@@ -4,7 +4,7 @@ from torch import nn
 
 from paring.config.schema import PluginConfig, SensitivityConfig
 from paring.graph.trees import NamedTensors
-from paring.graph.weights import turned
+from paring.graph.weights import transposed_if_needed
 from paring.layers.coverage import EXCLUDED, OUTSIDE
 from paring.layers.recipe import note_skipped, recipe_of
 from paring.layers.selection import matching, nothing_to_do
@@ -20,7 +20,11 @@ def candidates(model: nn.Module) -> NamedTensors:
     for name, parameter in model.named_parameters():
         if parameter.dim() > 1 and name.removesuffix(".weight") not in layers:
             note_skipped(model, name, "all", "it is not the weight of a linear layer")
-    return {name: turned(layer, layer.weight) for name, layer in layers.items() if not hasattr(layer, "left_alone")}
+    return {
+        name: transposed_if_needed(layer, layer.weight)
+        for name, layer in layers.items()
+        if not hasattr(layer, "left_alone")
+    }
 
 
 def chosen(model: nn.Module, settings: PluginConfig | SensitivityConfig, method: str) -> NamedTensors:

@@ -23,7 +23,7 @@ from paring.calibration.moments import Moments
 from paring.formats.coded import Format
 from paring.graph.blocks import Stack, linear_layers
 from paring.graph.spool import Spool
-from paring.graph.weights import turned
+from paring.graph.weights import transposed_if_needed
 from paring.system.progress import Progress, counted
 from paring.system.seeding import generator_for
 
@@ -70,7 +70,7 @@ def _observed(layers: Mapping[str, nn.Linear], found: Sensitivities, tokens: int
         yield
     for name, square in squares.items():
         costs = LayerStats.of(moments.pop(name), DAMPING, damping).uncompensated
-        whole = square @ (turned(layers[name], layers[name].weight).square() @ costs) / (2 * tokens)
+        whole = square @ (transposed_if_needed(layers[name], layers[name].weight).square() @ costs) / (2 * tokens)
         found[name] = Sensitivity(float(whole), costs.cpu())
 
 

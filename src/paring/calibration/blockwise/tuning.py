@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from paring.graph.blocks import Block, States
-from paring.graph.weights import turned
+from paring.graph.weights import transposed_if_needed
 from paring.system.seeding import generator_for
 
 Tunable = tuple[Tensor, Callable[[Tensor], Tensor]]
@@ -44,7 +44,7 @@ def tune(
         for step, window in enumerate(order.tolist()):
             optimizer.param_groups[0]["lr"] = rate * min((step + 1) / _WARMUP_STEPS, 1 - step / len(order))
             weights = {
-                f"inner.{name}.weight": turned(block.inner.get_submodule(name), weight_for(value))
+                f"inner.{name}.weight": transposed_if_needed(block.inner.get_submodule(name), weight_for(value))
                 for name, (value, weight_for) in tunables.items()
             }
             target = targets[window].to(block.device)

@@ -12,11 +12,11 @@ from paring.calibration.blockwise.depth import absorb
 from paring.calibration.blockwise.layer_fits import DAMPING, LayerStats
 from paring.calibration.blockwise.outcomes import OUTSIDE, BlockOutcomes
 from paring.calibration.blockwise.window_scores import first_states, outputs_of, through
-from paring.calibration.blockwise.work import Outcome, Work, weight_in
+from paring.calibration.blockwise.work import Outcome, Work, dequantized
 from paring.calibration.moments import Moments
 from paring.formats.coded import Coded
 from paring.graph.blocks import Reached, Stack, States, weight_of
-from paring.graph.weights import turned
+from paring.graph.weights import transposed_if_needed
 from paring.system.progress import Progress, counted
 
 _VALUES_AT_ONCE = 1 << 23  # of an embedding or a head
@@ -57,7 +57,7 @@ def _outside(stack: Stack, work: Work, states: States, scratch: Path, progress: 
             blocks = counted(range(len(stack)), "Calibrating the head", progress)
             stats = _head_stats(stack, through(stack, states, blocks, scratch))
         if name in found.results:
-            weight = weight_in(found.results[name])
+            weight = dequantized(found.results[name])
             found.results[name] = rounding.apply(weight, work.kept(weight, pruned=True), stats)
         else:
             weight = weight_of(stack.model, name)
@@ -73,7 +73,7 @@ def _with_weights(stack: Stack, outcome: Outcome) -> Iterator[None]:
     dense = {name: layer.weight.data for name, layer in layers.items()}
     try:
         for name, layer in layers.items():
-            layer.weight.data = turned(layer, weight_in(outcome.results[name])).float()
+            layer.weight.data = transposed_if_needed(layer, dequantized(outcome.results[name])).float()
         yield
     finally:
         for name, layer in layers.items():

@@ -91,6 +91,6 @@ class Work:
         return weight != 0 if held else torch.ones_like(weight, dtype=torch.bool)
 
 
-def weight_in(result: Result) -> Tensor:
+def dequantized(result: Result) -> Tensor:
     """Return the values that a result stands for."""
     return result.weight() if isinstance(result, Coded) else result

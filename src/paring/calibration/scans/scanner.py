@@ -23,8 +23,8 @@ from paring.graph.layouts import faster_layout
 from paring.graph.spool import Spool
 from paring.graph.trees import on_device, tensor_list
 from paring.graph.walker import Walker
-from paring.graph.weights import turned
-from paring.layers.adoption import adopt, order_of_use, uncompiled
+from paring.graph.weights import transposed_if_needed
+from paring.layers.adoption import make_compressible, order_of_use, uncompiled
 from paring.layers.compressed import CompressedLayer, Deployed
 from paring.layers.computed import source_of
 from paring.layers.plain import folded_copy
@@ -77,9 +77,11 @@ def _bake(layer: CompressedLayer) -> Deployed:
     hooks = layer._forward_pre_hooks.items()
     layer._forward_pre_hooks = OrderedDict((key, hook) for key, hook in hooks if hook is not source_of(layer))
     layer.link("norm", None)
-    layer.link("twin", None)
+    layer.link("tied_to", None)
     layer.mask = None
-    layer.holder._parameters[layer.weight_name] = nn.Parameter(turned(layer, weight).clone(), requires_grad=False)
+    layer.holder._parameters[layer.weight_name] = nn.Parameter(
+        transposed_if_needed(layer, weight).clone(), requires_grad=False
+    )
     if bias is None:
         layer._parameters[layer.bias_name] = None
     else:
@@ -162,11 +164,11 @@ class Scanner:
 
     def _keep_weights(self, scores: Mapping[str, Tensor]) -> None:
         """Keep each layer's `raw` weight, which probes rank by magnitude, and the `folded` one, which they damage."""
-        self.layers = adopt(self.model)
+        self.layers = make_compressible(self.model)
         self.raw = {name: layer.masked_weight().clone() for name, layer in self.layers.items()}
         # The layers that compute with each weight: its own, and any that are tied to it.
         self.users = {
-            name: [user for user, other in self.layers.items() if self.layers[name] in (other, other.twin)]
+            name: [user for user, other in self.layers.items() if self.layers[name] in (other, other.tied_to)]
             for name in self.names
         }
         self.score_digests = [_digest(score) for score in scores.values()]

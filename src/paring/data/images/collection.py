@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from paring.data.images.preprocessing import Pixels, Preprocessing
-from paring.data.repeats import Marks, mark_of
+from paring.data.repeats import SampleHashes, sample_hash
 from paring.data.splits import Splits, complete_splits
 
 Item = TypeVar("Item")
@@ -36,8 +36,8 @@ def mapped(work: Callable[[Item], Result], items: Iterable[Item], workers: int) 
 
 def gather(
     images: Iterable[Pixels], most: int, steps: Preprocessing, memory_mb: float, extra_channels: int = 0
-) -> tuple[Pixels, Marks, str]:
-    """Return the images as one array, their marks, and their digest. The array is empty unless `most` images fit.
+) -> tuple[Pixels, SampleHashes, str]:
+    """Return the images as one array, their hashes, and their digest. The array is empty unless `most` images fit.
 
     `extra_channels` follow those of each image, and count for the digest but not for its mark.
     """
@@ -46,13 +46,13 @@ def gather(
     fits = math.prod(shape) <= memory_mb * 2**20
     held = np.empty(shape if fits else (0, *shape[1:]), np.uint8)
     digest = hashlib.sha256()
-    marks = []
+    hashes = []
     for index, pixels in enumerate(images):
         if fits:
             held[index] = pixels
         digest.update(pixels.tobytes())
-        marks.append(mark_of(pixels[..., :channels].tobytes()))
-    return held[: len(marks)], np.array(marks), digest.hexdigest()
+        hashes.append(sample_hash(pixels[..., :channels].tobytes()))
+    return held[: len(hashes)], np.array(hashes), digest.hexdigest()
 
 
 @dataclass
@@ -67,8 +67,8 @@ class Collection:
     images: Tensor | Callable[[int], Pixels]
     """uint8 [N, H, W, C], or a function that reads one of them."""
     notes: list[str] = field(default_factory=list)
-    marks: Marks | None = None
-    cut: set[str] = field(default_factory=set)
+    hashes: SampleHashes | None = None
+    derived_splits: set[str] = field(default_factory=set)
     """The splits that came out of `train`."""
 
     def load(self, indices: Tensor) -> Tensor:
@@ -81,4 +81,4 @@ class Collection:
         """Set aside the splits that are missing, by the keywords of `complete_splits`."""
         if "test" not in self.splits and "val" in self.splits:
             self.notes.append("With no test folder, the validation folder is the test split and decides nothing.")
-        self.cut = complete_splits(self.splits, self.labels, noun="images", **shares)
+        self.derived_splits = complete_splits(self.splits, self.labels, noun="images", **shares)

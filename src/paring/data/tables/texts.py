@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from paring.data.batches import WHOLE, Batch, IndexedData, Shard, fingerprint_of
-from paring.data.repeats import mark_of
+from paring.data.repeats import sample_hash
 from paring.data.splits import complete_splits
 from paring.data.tables.text_rows import Rows
 from paring.data.tables.tokens import Encoder, Text
@@ -48,12 +48,12 @@ class TextData(IndexedData):
         self.labels = "values" if self.targets.is_floating_point() else "class"
         strata = zeros if self.labels == "values" else self.targets
         splits = {name: torch.tensor(indices) for name, indices in rows.splits.items()}
-        self.cut = complete_splits(splits, strata, noun="rows", **shares)
-        marks = torch.tensor([mark_of(ascii(text).encode()) for text in rows.texts])
-        self._count(splits, torch.full_like(zeros, -1) if targets is None else strata, marks.numpy())
+        self.derived_splits = complete_splits(splits, strata, noun="rows", **shares)
+        hashes = torch.tensor([sample_hash(ascii(text).encode()) for text in rows.texts])
+        self._count(splits, torch.full_like(zeros, -1) if targets is None else strata, hashes.numpy())
         self.letters = torch.tensor([sum(map(len, text)) for text in rows.texts])
         description = self.classes, self.preprocessing["tokenizer"], encoder.max_length
-        self.fingerprint = fingerprint_of(description, [marks, self.targets, *self.splits.values()])
+        self.fingerprint = fingerprint_of(description, [hashes, self.targets, *self.splits.values()])
         sample = self.splits["test"][:_CHECKED_FOR_CUTS]
         if cut := int((self._lengths(sample) > encoder.max_length).sum()):
             share = f"{cut / len(sample):.1%} of the test texts"
@@ -85,7 +85,7 @@ class TextData(IndexedData):
         return self._batch(sample[median][None])[0]
 
     @property
-    def traced(self) -> Any:
+    def tracing_input(self) -> Any:
         return self.example
 
     def save_beside(self, folder: Path) -> None:

@@ -25,7 +25,7 @@ from paring.graph.channels.attention import NarrowAttention, avoid_fused_encoder
 from paring.graph.channels.sizes import override_size
 from paring.graph.resolution import Resize, set_resolution
 from paring.graph.trees import NamedTensors
-from paring.graph.weights import WEIGHTED, TurnedLinear, as_linear_layers, groups_of, turned
+from paring.graph.weights import WEIGHTED, TurnedLinear, as_linear_layers, groups_of, transposed_if_needed
 
 Cuts = Mapping[str, Mapping[str, Sequence[int]]]
 """{module: {side: the channels to remove}}"""
@@ -86,13 +86,13 @@ def _gather_tensors(module: nn.Module, side: str, index: Tensor, width: int) -> 
     transposed = not depthwise and (isinstance(module, TurnedLinear) or getattr(module, "transposed", False))
     for name, tensor in _tensors(module).items():
         turns = transposed and name == "weight"
-        values = turned(module, tensor.data) if turns else tensor.data
+        values = transposed_if_needed(module, tensor.data) if turns else tensor.data
         if side == "out":
             values = values[index.to(tensor.device)]
         elif tensor.dim() > 1 and by_group is not None:
             parts = zip(values.chunk(len(by_group)), by_group.to(tensor.device), strict=True)
             values = torch.cat([part[:, kept] for part, kept in parts])
-        tensor.data = turned(module, values).contiguous() if turns else values
+        tensor.data = transposed_if_needed(module, values).contiguous() if turns else values
         tensor.grad = None
 
 

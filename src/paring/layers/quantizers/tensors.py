@@ -225,14 +225,14 @@ class ActivationQuantizer(Quantizer):
             low -= 1  # QuantizeLinear saturates at -128, and clipping that one level away would cost an operator
         return low, high
 
-    def within(self, x: Tensor) -> Tensor:
+    def clamped(self, x: Tensor) -> Tensor:
         """Clamp `x` to the window, if there is one."""
         return x if self.window is None else x.clamp(*self.window)
 
     def peak(self, x: Tensor) -> Tensor:
         x = x.detach()
         axes = [axis for axis in range(x.dim()) if axis != 1 or not self.has_factors]
-        extremes = self.within(torch.stack([x.amin(axes), x.amax(axes)]).float())
+        extremes = self.clamped(torch.stack([x.amin(axes), x.amax(axes)]).float())
         return self.range_for(extremes / self.factors if self.has_factors else extremes)
 
     def range_for(self, values: Tensor) -> Tensor:

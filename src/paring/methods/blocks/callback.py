@@ -19,7 +19,7 @@ from paring.graph.channels.edits import Cuts, remove_channels, undone
 from paring.graph.inputs import Inputs
 from paring.graph.loaders import stored_inputs
 from paring.graph.trees import first_tensor
-from paring.layers.adoption import adopt, uncompiled
+from paring.layers.adoption import make_compressible, uncompiled
 from paring.layers.folds import reestimate_bn
 from paring.layers.macs import layer_macs
 from paring.layers.recipe import recipe_of
@@ -58,7 +58,7 @@ def residual_blocks(model: nn.Module, example: Inputs) -> dict[str, str]:
     with ExitStack() as hooks, evaluating(model):
         for name, module in model.named_modules():
             listed = name and isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Sequential | nn.ModuleList)
-            if listed and sum(layer.startswith(f"{name}.") for layer in adopt(model)) > 1:
+            if listed and sum(layer.startswith(f"{name}.") for layer in make_compressible(model)) > 1:
                 hooks.enter_context(module.register_forward_pre_hook(partial(before, name), with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(partial(after, name)))
         call(model, example)
@@ -111,7 +111,7 @@ def prune_blocks(
         raise ParingError("call prune_blocks before fold_bn and quantize")
     inputs = stored_inputs(model, batches)
     judged = _first_batches(inputs)
-    layers = list(adopt(model, judged[0]))
+    layers = list(make_compressible(model, judged[0]))
     edits = residual_blocks(model, judged[0])
     for glob in exclude:
         if not any(fnmatchcase(name, glob) for name in edits):
@@ -150,7 +150,7 @@ def prune_blocks(
     recipe_of(model).setdefault("channels", []).append(cuts_for(chosen))
     _forget(model, chosen)
     if refit:
-        first_gap = min(index for index, name in enumerate(layers) if name not in adopt(model))
+        first_gap = min(index for index, name in enumerate(layers) if name not in make_compressible(model))
         refit_towards(model, dense, layers[first_gap:], inputs, progress)
     else:
         reestimate_bn(model, inputs)

@@ -16,8 +16,8 @@ from paring.graph.channels.groups import scrambled
 from paring.graph.channels.trials import is_exact
 from paring.graph.inputs import Inputs
 from paring.graph.loaders import stored_inputs
-from paring.layers.adoption import adopt, uncompiled
-from paring.layers.compressed import CompressedLayer
+from paring.layers.adoption import make_compressible, uncompiled
+from paring.layers.compressed import CompressedLayer, refittable_layers
 from paring.layers.coverage import warn_if_missed
 from paring.layers.folds import find_pairs
 from paring.layers.norm import norm_scale
@@ -29,7 +29,7 @@ from paring.methods.channels.ranking import RankedGroups
 
 def _drop_broken_patterns(model: nn.Module) -> None:
     """Take the N:M patterns that a cut has broken out of the recipe, with a warning."""
-    layers = adopt(model)
+    layers = make_compressible(model)
     broken = []
     for name, entry in recipe_of(model).get("masks", {}).items():
         if entry["pattern"] and not check_sparsity(layers[name].raw_weight, **entry["pattern"]):
@@ -47,13 +47,12 @@ def _root_mean_square(layer: CompressedLayer) -> float:
 @torch.no_grad()
 def _restore_sizes(model: nn.Module, example: Inputs, sizes: Mapping[str, float]) -> None:
     """Scale each layer that a batch norm follows back to its size. The model computes what it did."""
-    layers = adopt(model)
-    shared = {layer.twin for layer in layers.values()}
+    layers = refittable_layers(model)
     for name, path in find_pairs(model, example).items():
-        layer = layers[name]
         norm: Any = model.get_submodule(path)
-        if not layer.fittable or layer in shared or norm.weight is None:
+        if name not in layers or norm.weight is None:
             continue
+        layer = layers[name]
         size = _root_mean_square(layer)
         if size > sizes[name]:
             factor = sizes[name] / size
@@ -93,7 +92,7 @@ class ChannelPlanner(RankedGroups):
 
     def warn_if_off_target(self, counts: Counts, macs: float | None, sparsity: float | None) -> None:
         """Warn of a plan that is far from what was asked, as groups that stay whole or `round_to` can make it."""
-        layers = adopt(self.model)
+        layers = make_compressible(self.model)
         warn_if_missed(self.model, self.method, layers.values())
         uncut = {
             note["name"]
@@ -127,7 +126,9 @@ class ChannelPlanner(RankedGroups):
             raise ParingError(f"no channel would be removed; ask for more, or lower round_to={self.round_to}")
         if not is_exact(scrambled(self.model), cuts, self.example):
             raise ParingError("the planned cuts are safe one by one but not together; exclude some of the layers")
-        sizes = {name: _root_mean_square(layer) for name, layer in adopt(self.model).items()} if rescale else {}
+        sizes = (
+            {name: _root_mean_square(layer) for name, layer in make_compressible(self.model).items()} if rescale else {}
+        )
         if refit_on:
             refit_for_cuts(self.model, refit_on, cuts, self.progress, directly=self.score == "obs")
         remove_channels(self.model, cuts)

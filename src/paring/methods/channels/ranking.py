@@ -15,7 +15,7 @@ from paring.graph.channels.ties import FIXED_WIDTH
 from paring.graph.channels.trials import verdicts
 from paring.graph.inputs import Inputs
 from paring.graph.weights import TABLES
-from paring.layers.adoption import adopt
+from paring.layers.adoption import make_compressible
 from paring.layers.compressed import CompressedLayer
 from paring.layers.macs import layer_macs
 from paring.layers.masks import keep_zeros
@@ -48,7 +48,7 @@ def _cuttable_groups(
     model: nn.Module, example: Inputs, exclude: Collection[str], progress: Progress, method: str
 ) -> list[ChannelGroup]:
     """Return the groups whose channels can be removed. The others are noted as skipped."""
-    layers = adopt(model, example)
+    layers = make_compressible(model, example)
     keep_zeros(model)
     if any(entry["pattern"] and not entry.get("inherited") for entry in recipe_of(model).get("masks", {}).values()):
         raise ParingError("remove channels before adding masks with a pattern, whose groups a cut would break up")
@@ -113,7 +113,7 @@ class RankedGroups:
         self.progress = progress or OccasionalLines()
         self.groups = _cuttable_groups(model, example_input, exclude, self.progress, group)
         self.macs, self.total_macs = layer_macs(model, example_input)
-        self.sizes = {name: layer.raw_weight.numel() for name, layer in adopt(model).items()}
+        self.sizes = {name: layer.raw_weight.numel() for name, layer in make_compressible(model).items()}
         self.macs |= {name: 0 for name in self.sizes if isinstance(model.get_submodule(name), nn.MultiheadAttention)}
         self.order = self._rank(batches, loss, inputs)
         self._damage = {root: [0.0, *order.costs.cumsum(0).tolist()] for root, order in self.order.items()}

@@ -14,7 +14,7 @@ from paring.graph.channels.attention import opened_attention
 from paring.graph.channels.groups import ChannelGroup
 from paring.graph.inputs import Inputs
 from paring.graph.trees import NamedTensors, map_tensors
-from paring.graph.weights import channel_axis, groups_of, turned
+from paring.graph.weights import channel_axis, groups_of, transposed_if_needed
 from paring.layers.recipe import note_fallback
 from paring.scoring.classes import ClassScorer
 from paring.scoring.scorer import Scorer, batch_loss
@@ -40,7 +40,7 @@ def weight_scores(model: nn.Module, group: ChannelGroup, score: str) -> Tensor:
     for member in (*group.producers.values(), *group.readers.values()):
         module = model.get_submodule(member.name)
         weight = module.get_parameter("in_proj_weight" if isinstance(module, nn.MultiheadAttention) else "weight")
-        magnitude = turned(module, weight).abs().float()
+        magnitude = transposed_if_needed(module, weight).abs().float()
         if member.side == "out":
             norms = member.totals(magnitude.flatten(1).sum(1))
         else:

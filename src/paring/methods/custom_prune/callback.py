@@ -6,7 +6,7 @@ import torch
 
 from paring.callbacks.masks import ScheduledPruning
 from paring.errors import ParingError, warn
-from paring.layers.adoption import adopt
+from paring.layers.adoption import make_compressible
 from paring.layers.masks import open_masks, set_mask
 from paring.layers.scores import asked_of
 from paring.methods.custom_prune import CustomPruneOptions
@@ -37,7 +37,7 @@ class CustomPruning(ScheduledPruning[CustomPruneOptions]):
         return self.steady and self.options.start_epoch == 0
 
     def apply(self) -> None:
-        adopt(self.model, self.context.example)
+        make_compressible(self.model, self.context.example)
         open_masks(self.model, self.layers(), regrow=True)
         if not self.context.trains or self._at_once:
             self._ask(1.0, 0, last=True)

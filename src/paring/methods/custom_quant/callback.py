@@ -8,7 +8,7 @@ from torch import Tensor
 from paring.calibration.ranges import calibrate
 from paring.callbacks.grids import LateQuantization
 from paring.errors import ParingError
-from paring.layers.adoption import adopt
+from paring.layers.adoption import make_compressible
 from paring.layers.recipe import note_skipped
 from paring.layers.scores import asked_of
 from paring.methods.custom_quant import CustomQuantOptions
@@ -55,8 +55,8 @@ class CustomQuantization(LateQuantization[CustomQuantOptions]):
             return
         self.calibrate()
         layers, grids, levels = {}, {}, {}
-        for name, layer in adopt(self.model).items():
-            if layer.weight_quantizer is None or layer.twin is not None:
+        for name, layer in make_compressible(self.model).items():
+            if layer.weight_quantizer is None or layer.tied_to is not None:
                 continue
             if layer.computed:
                 note_skipped(self.model, name, "quant", "it is rounded to nearest, since its weight is computed")

@@ -14,7 +14,7 @@ from paring.errors import ParingError, warn
 from paring.graph.calls import call, copy_of, device_of, evaluating
 from paring.graph.inputs import Inputs
 from paring.graph.trees import NamedTensors, first_tensor, tensors_in
-from paring.layers.adoption import adopt
+from paring.layers.adoption import make_compressible
 from paring.layers.checkpoints import load_strictly
 from paring.layers.macs import layer_macs
 from paring.layers.plain import folded_copy
@@ -87,7 +87,7 @@ class Distillation(CompressionCallback[KdOptions]):
         self.step = trainer.global_step
         if self.source != "ema":
             teacher = copy_of(teacher)
-            adopt(teacher, self.context.example)
+            make_compressible(teacher, self.context.example)
             teacher = folded_copy(teacher, self.context.example)
         self.teacher = teacher
         with kept_generators():

@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from paring.callbacks.lengths import total_steps
 from paring.callbacks.restarts import RestartingPruning
-from paring.graph.weights import turned
+from paring.graph.weights import transposed_if_needed
 from paring.layers.compressed import CompressedLayer
 from paring.layers.masks import kept_by, open_masks, set_mask
 from paring.methods.rigl import RiglOptions
@@ -24,9 +24,9 @@ def _drop_and_grow(layer: CompressedLayer, share: float, allowed: torch.Tensor, 
     magnitudes = layer.raw_weight.abs().masked_fill(~mask, math.inf).flatten()
     kept = mask.flatten().index_fill(0, magnitudes.topk(count, largest=False).indices, False)
     cannot_grow = kept | ~allowed.flatten()
-    growth_scores = turned(layer, gradient).abs().nan_to_num(0).flatten().masked_fill(cannot_grow, -1)
+    growth_scores = transposed_if_needed(layer, gradient).abs().nan_to_num(0).flatten().masked_fill(cannot_grow, -1)
     set_mask(layer, kept.index_fill(0, growth_scores.topk(count).indices, True).reshape(mask.shape))
-    reset = turned(layer, ~(before & mask))  # `set_mask` has changed `mask` in place
+    reset = transposed_if_needed(layer, ~(before & mask))  # `set_mask` has changed `mask` in place
     for tensor in (layer.parameter, gradient, *optimizer.state.get(layer.parameter, {}).values()):
         if isinstance(tensor, torch.Tensor) and tensor.shape == reset.shape:
             tensor.masked_fill_(reset, 0)

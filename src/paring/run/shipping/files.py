@@ -15,7 +15,7 @@ from paring.errors import HopelessError, ParingError, ParingWarning, WrongFileEr
 from paring.graph.calls import probe
 from paring.graph.spool import Spool
 from paring.graph.trees import tensor_list
-from paring.layers.adoption import adopt
+from paring.layers.adoption import make_compressible
 from paring.layers.checkpoints import PackedModel
 from paring.records.summaries import Figures
 from paring.run.baseline import model_identity
@@ -159,7 +159,7 @@ def bytes_for_weights(
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore", ParingWarning)  # the real export gives them
         size = run.backend.write(graphs_of(run, trial, samples=0), Path(folder)).size
-        rest = size - sum(adopt(trial)[name].raw_weight.numel() for name in layers)
+        rest = size - sum(make_compressible(trial)[name].raw_weight.numel() for name in layers)
         most = _budget_bytes(budget, dense_artifact(run, original))
     return most - rest - run.backend.packing_overhead(len(layers), min(len(layers), _BUDGET_WIDTHS))
 

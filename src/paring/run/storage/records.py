@@ -15,7 +15,7 @@ from paring.config.words import key_of, without
 from paring.errors import ParingError, warn
 from paring.reports.redaction import REDACTED, redact, secret_digest
 from paring.run.storage.code_identity import code_of
-from paring.run.storage.sharing import keep_private, recalled, shared_config, shared_overrides
+from paring.run.storage.sharing import keep_private, recalled, redacted_config, redacted_overrides
 from paring.system.digests import Digests
 from paring.system.files import PlainData
 
@@ -135,7 +135,7 @@ class Record:
         """Take the digests of what the stored config does not show."""
         self.code = code_of(self.config)
         self.number_keys = _number_keys(self.config)
-        shared = shared_config(self.config)
+        shared = redacted_config(self.config)
         self.hidden = [
             [key, secret_digest(value)]
             for (key, value), (_, shown) in zip(flatten(self.config), flatten(shared), strict=True)
@@ -179,8 +179,8 @@ class Record:
         return {
             "format": FORMAT,
             **redact(vars(self)),
-            "config": shared_config(self.config),
-            "overrides": shared_overrides(self.overrides, self.config),
+            "config": redacted_config(self.config),
+            "overrides": redacted_overrides(self.overrides, self.config),
         }
 
     def keep_private(self) -> None:
@@ -199,7 +199,7 @@ class Record:
 
     def shell_command(self) -> str:
         """Return the command, or the call, that makes this run again, as it may be shared."""
-        words = self.from_dense or shared_overrides(self.overrides, self.config)
+        words = self.from_dense or redacted_overrides(self.overrides, self.config)
         if self.config.model.kind == "given":
             overrides = shlex.join(without(words, "model", "data"))
             return f"paring.compress(model, data, {overrides!r})"

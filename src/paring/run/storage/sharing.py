@@ -69,15 +69,15 @@ def _without_text(value: Any, key: str, share: Sequence[str], *, private: bool) 
     return shared
 
 
-def shared_config(config: PlainData) -> PlainData:
+def redacted_config(config: PlainData) -> PlainData:
     """Return the config as it may be stored and shown: without credentials, or text for users' code."""
     share = config.get("share") or ()
     return {key: _without_text(value, key, share, private=False) for key, value in redact(config).items()}
 
 
 def private_texts(config: PlainData) -> list[str]:
-    """Return the texts that `shared_config` hides, longest first, to keep them out of a report's error messages."""
-    shown = dict(descendants(shared_config(config)))
+    """Return the texts that `redacted_config` hides, longest first, to keep them out of a report's error messages."""
+    shown = dict(descendants(redacted_config(config)))
     texts = {text for path, text in descendants(config) if isinstance(text, str) and shown.get(path, text) != text}
     return sorted(texts, key=len, reverse=True)
 
@@ -105,14 +105,14 @@ def _deepest_value(values: Any, key: str) -> Any:
     return values
 
 
-def shared_overrides(overrides: Overrides, config: PlainData | None = None) -> list[str]:
+def redacted_overrides(overrides: Overrides, config: PlainData | None = None) -> list[str]:
     """Return the overrides as they may be stored and shown.
 
     With the `config` that they lead to, exactly those are hidden whose values it hides.
     """
     share = names_in("share", overrides)
     whole = redact(config or {})
-    shown = shared_config(config or {})
+    shown = redacted_config(config or {})
 
     def is_private(key: str, value: str) -> bool:
         if config is None:
@@ -127,13 +127,13 @@ def shared_overrides(overrides: Overrides, config: PlainData | None = None) -> l
     return shared
 
 
-def shared_dump(dump: PlainData) -> PlainData:
+def redacted_dump(dump: PlainData) -> PlainData:
     """Return what may be shared of Hydra's copy of a multirun's config, which also lists the overrides."""
-    shared = shared_config(dump)
+    shared = redacted_config(dump)
     with suppress(KeyError, TypeError):
         # A swept value is not in the config, so the overrides are judged both with the config and without.
-        overrides = shared_overrides(dump["hydra"]["overrides"]["task"], dump)
-        shared["hydra"]["overrides"]["task"] = shared_overrides(overrides)
+        overrides = redacted_overrides(dump["hydra"]["overrides"]["task"], dump)
+        shared["hydra"]["overrides"]["task"] = redacted_overrides(overrides)
         shared["hydra"]["job"].pop("override_dirname", None)
     return shared
 

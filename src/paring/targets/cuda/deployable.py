@@ -15,7 +15,7 @@ from paring.graph.calls import call
 from paring.graph.channels.attention import NarrowAttention
 from paring.graph.inputs import Inputs
 from paring.graph.trees import NamedTensors, map_floats
-from paring.graph.weights import turned
+from paring.graph.weights import transposed_if_needed
 from paring.layers.compressed import COMPRESSED_TYPES, CompressedLayer, CompressedMatrix, compressed_layers, per_row
 from paring.layers.computed import source_of
 from paring.layers.grids import is_product
@@ -115,7 +115,7 @@ def _close_slots(layer: Any) -> None:
     layer._buffers.clear()
     for name in layer._modules.keys() - {"out_proj"}:
         del layer._modules[name]
-    for name in ("norm", "input_quantizer", "twin"):
+    for name in ("norm", "input_quantizer", "tied_to"):
         vars(layer).pop(name, None)
 
 
@@ -124,10 +124,10 @@ def _make_plain(layers: Layers, with_kernels: Collection[str]) -> None:
     deployed = {name: layer.deployed() for name, layer in layers.items()}
     tied: dict[int, nn.Parameter] = {}
     for name, layer in layers.items():
-        weight = turned(layer, deployed[name].weight).bfloat16()
+        weight = transposed_if_needed(layer, deployed[name].weight).bfloat16()
         bias = deployed[name].bias
         weight_name, bias_name = layer.weight_name, layer.bias_name
-        owner = id(layer.twin or layer)
+        owner = id(layer.tied_to or layer)
         _close_slots(layer)
         if name in with_kernels:  # a parent may still look at the weight's shape and type
             vars(layer).update({weight_name: weight.new_zeros(()).expand_as(weight), bias_name: None})

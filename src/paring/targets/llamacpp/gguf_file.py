@@ -16,7 +16,7 @@ from paring.errors import ParingError
 from paring.formats.coded import Coded
 from paring.formats.ggml import GGML_TYPES, GgmlType, packed_rows
 from paring.graph.experts import EXPERT, separate_experts
-from paring.graph.weights import as_linear_layers, turned
+from paring.graph.weights import as_linear_layers, transposed_if_needed
 from paring.system.files import replacing
 from paring.targets.llamacpp.architectures import added_to, architecture_of, describe_model, row_order
 from paring.targets.llamacpp.vocabulary import Vocabulary
@@ -91,7 +91,7 @@ class GgufWriter(Writer):
     def add_weight(self, name: str, layer: nn.Module, weight: Result) -> None:
         values = weight.weight() if isinstance(weight, Coded) else weight.detach().half()
         key = f"{name}.weight"
-        self.expect(key, turned(layer, values))
+        self.expect(key, transposed_if_needed(layer, values))
         if isinstance(weight, Coded):
             self._keep(key, weight.form.title, packed_rows(weight))
         elif len(values) == 1:  # a single row is stored as a vector
@@ -171,5 +171,5 @@ def read_model(path: Path) -> nn.Module:
         values = torch.tensor(gguf.dequantize(data, stored.tensor_type)) - added_to(config, key)
         values = values[row_order(config, key, len(values)).argsort()]
         layer = model.get_submodule(key.rpartition(".")[0])
-        parameter.copy_(turned(layer, values) if values.dim() == 2 else values)
+        parameter.copy_(transposed_if_needed(layer, values) if values.dim() == 2 else values)
     return model.eval()  # type: ignore[no-any-return]

@@ -328,11 +328,11 @@ def deployable(model: nn.Module, example: Inputs, weight_storage: str = "portabl
     guards_float_layers = activations and runtime == "cpu"
 
     # A tied table takes the stored weights of its twin, so tied layers come last.
-    for layer in sorted(weights, key=lambda layer: layer.twin is not None):
+    for layer in sorted(weights, key=lambda layer: layer.tied_to is not None):
         if isinstance(layer, TABLES):
             vars(layer)["_run"] = partial(_look_up, layer)
-            if layer.twin is not None:
-                shared = layer.twin.get_submodule("stored")
+            if layer.tied_to is not None:
+                shared = layer.tied_to.get_submodule("stored")
                 layer.link("stored", shared)
                 layer.link("deployed", shared)
                 continue

@@ -9,13 +9,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from paring.calibration.blockwise.work import Result, weight_in
+from paring.calibration.blockwise.work import Result, dequantized
 from paring.errors import ParingError, warn
 from paring.formats.coded import Coded
 from paring.formats.groups import Fp8Format, IntegerFormat
 from paring.graph.experts import EXPERT, stacked_again
 from paring.graph.trees import NamedTensors
-from paring.graph.weights import turned
+from paring.graph.weights import transposed_if_needed
 from paring.layers.compressed import CompressedLinear
 from paring.system.files import PlainData
 from paring.system.manifest import Manifest
@@ -103,7 +103,9 @@ class ModelFolder(Writer):
         self.expect(key, tensor)
 
     def add_weight(self, name: str, layer: nn.Module, weight: Result) -> None:
-        self.add(f"{name}.weight", turned(layer, weight_in(weight)).to(self.stack.dtype) + 0.0)  # -0.0 would zip worse
+        self.add(
+            f"{name}.weight", transposed_if_needed(layer, dequantized(weight)).to(self.stack.dtype) + 0.0
+        )  # -0.0 would zip worse
         if not isinstance(weight, Coded):
             return
         form = cast(IntegerFormat, weight.form)

@@ -9,13 +9,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from paring.calibration.blockwise.work import Outcome, Result, weight_in
+from paring.calibration.blockwise.work import Outcome, Result, dequantized
 from paring.errors import ParingError, WrongFileError
 from paring.formats.coded import Coded
 from paring.formats.nm import check_sparsity
 from paring.graph.blocks import Stack
 from paring.graph.trees import NamedTensors
-from paring.graph.weights import turned
+from paring.graph.weights import transposed_if_needed
 from paring.records.summaries import LayerRow
 from paring.targets.graphs import LanguageParts
 
@@ -69,9 +69,13 @@ class Writer(ABC):
     ) -> None:
         """Add a part of the model. Its names are given without their prefix, which is `old` and becomes `new`."""
         for name, layer in layers.items():
-            result = outcome.results[name] if name in outcome.results else turned(layer, state[f"{name}.weight"])
+            result = (
+                outcome.results[name]
+                if name in outcome.results
+                else transposed_if_needed(layer, state[f"{name}.weight"])
+            )
             self.add_weight(new + name, layer, result)
-            weight = weight_in(result)
+            weight = dequantized(result)
             zeros = int((weight == 0).sum()) / weight.numel()
             row = LayerRow(
                 name=old + name,
@@ -95,4 +99,4 @@ class Writer(ABC):
             self.rows.append(row)
         for key, tensor in state.items():
             if new + key not in self.digests:
-                self.add(new + key, weight_in(outcome.results.get(key, tensor)).to(tensor.dtype))
+                self.add(new + key, dequantized(outcome.results.get(key, tensor)).to(tensor.dtype))

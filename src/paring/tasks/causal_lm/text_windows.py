@@ -160,7 +160,7 @@ class TextWindows(Data):
         self.classes = []
         self.notes = []
         self.shape = ()
-        self.cut = {"test", "val"} - windows.keys()
+        self.derived_splits = {"test", "val"} - windows.keys()
         length = windows["train"].shape[1]
         self.preprocessing = {"tokenizer": tokenizer and vocabulary_digest(tokenizer), "sequence_length": length}
         self.dynamic_axes = [{1: "length"}]
@@ -206,7 +206,7 @@ class TextWindows(Data):
         return {"input_ids": torch.ones(2, 2, dtype=torch.long)}
 
     @property
-    def traced(self) -> Any:
+    def tracing_input(self) -> Any:
         return self.example
 
     def save_beside(self, folder: Path) -> None:

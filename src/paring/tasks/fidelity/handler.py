@@ -20,7 +20,7 @@ class FidelityHandler(ImitationHandler):
     def script_for(self, settings: PluginConfig) -> Script:
         return (plain_answer, class_answer) if settings.metric == "top_class" else (plain_answer,)
 
-    def needs_run(self, file: ShippedFile, words: Sequence[str]) -> bool:
+    def needs_run_folder(self, file: ShippedFile, words: Sequence[str]) -> bool:
         return file.task.metric != "top_class" or "data.label=null" in words
 
     def eval_overrides(self, file: ShippedFile, words: Sequence[str]) -> list[str]:

@@ -84,8 +84,8 @@ class DenseOutputs(Data):
         return self.inner.typical
 
     @property
-    def traced(self) -> Any:
-        return self.inner.traced
+    def tracing_input(self) -> Any:
+        return self.inner.tracing_input
 
     def in_batches_of(self, size: int | None) -> Self:
         other = copy.copy(self)
